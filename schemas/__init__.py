@@ -1,0 +1,1 @@
+"""What the other packages exchange: events, incidents, ledger rows and the store protocol."""

@@ -1,0 +1,195 @@
+"""Messages on `warpvane.telemetry.<cluster>`.
+
+Inventory, bindings and boots are levels: each one is the whole truth about its node, so a lost
+message heals with the next. Readers ignore fields and metrics that they don't know.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
+from schemas.text import MAX_NAME_CHARS
+
+SCHEMA_VERSION = 1
+MAX_MESSAGE_BYTES = 1_000_000
+MAX_GPUS_PER_NODE = 128
+MAX_XID_TEXT_CHARS = 400
+
+# Each metric's largest plausible value. Drivers report failure as -1 or as 4294967295, so a value
+# below zero or above this is missing.
+METRIC_LIMITS: dict[str, float] = {
+    "utilization_pct": 100,
+    "memory_used_mib": 4_000_000,
+    "memory_total_mib": 4_000_000,
+    "temperature_c": 150,
+    "power_w": 5_000,
+    "power_limit_w": 5_000,
+    "sm_clock_mhz": 10_000,
+    "max_sm_clock_mhz": 10_000,
+    "clock_reasons": 0xFFFF,
+}
+METRICS = tuple(METRIC_LIMITS)
+
+# An idle GPU that holds a context reads 0 to 2%. The ledger, the detectors and the file readers
+# must agree on where work begins.
+IDLE_UTILIZATION_PCT = 2.0
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f]*(?!\n)$")]
+GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}(?!\n)$")]
+WorkloadClass = Literal["training", "inference", "batch", "interactive", "unknown"]
+XidKind = Literal["xid", "sxid"]
+
+
+class GpuInfo(Struct, frozen=True, omit_defaults=True):
+    """One GPU. `id` is how the node's other events name it: its UUID wherever that is known."""
+
+    id: Name
+    index: Annotated[int, Meta(ge=0, le=65_535)] | None = None
+    uuid: Name | None = None
+    model: Name | None = None
+    pci: PciAddress | None = None
+
+
+class Binding(Struct, frozen=True, omit_defaults=True):
+    """The GPUs that one run holds on one node. `run` is unique in the cluster; `workload` outlives it."""
+
+    run: Annotated[str, Meta(min_length=1)]
+    gpus: GpuIds
+    workload: str = ""
+    namespace: str = ""
+    team: str = ""
+    workload_class: WorkloadClass = "unknown"
+
+
+class _NodeEvent(Struct, frozen=True, omit_defaults=True, tag_field="type"):
+    node: Name
+
+
+class Inventory(_NodeEvent, frozen=True, tag="inventory"):
+    """Every GPU of a node."""
+
+    gpus: Annotated[tuple[GpuInfo, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
+
+
+class Bindings(_NodeEvent, frozen=True, tag="bindings"):
+    """Every allocation on a node. A GPU that no binding names is unallocated."""
+
+    bindings: Annotated[tuple[Binding, ...], Meta(max_length=1024)]
+
+
+class Boot(_NodeEvent, frozen=True, tag="boot"):
+    """The node's current boot. A new id means that it has restarted."""
+
+    boot_id: Name
+
+
+class Samples(_NodeEvent, frozen=True, tag="samples"):
+    """One reading of a node's GPUs. `values` holds each GPU's metrics in turn; null is missing."""
+
+    interval_ms: Annotated[int, Meta(ge=1, le=HOUR_MS)]
+    gpus: GpuIds
+    metrics: Annotated[tuple[str, ...], Meta(max_length=256)]
+    values: list[float | None]
+
+    def __post_init__(self) -> None:
+        if len(self.values) != len(self.gpus) * len(self.metrics):
+            raise ValueError(
+                f"{len(self.values)} values for {len(self.gpus)} GPUs and {len(self.metrics)} metrics"
+            )
+        if len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("a GPU is listed twice")
+
+
+class Xid(_NodeEvent, frozen=True, tag="xid"):
+    """An Xid or SXid line, or `count` like ones that followed within `span_ms`."""
+
+    kind: XidKind
+    code: Annotated[int, Meta(ge=0, le=999_999)]
+    pci: PciAddress
+    text: Annotated[str, Meta(max_length=MAX_XID_TEXT_CHARS)] = ""
+    pid: Count | None = None
+    process: Name | None = None
+    uuid: Name | None = None
+    count: Annotated[int, Meta(ge=1, le=2**40)] = 1
+    span_ms: Annotated[int, Meta(ge=0, le=HOUR_MS)] = 0
+    # Together these tell a line that was read twice from one that the driver printed twice.
+    boot_id: Name | None = None
+    log_seq: Count | None = None
+    # False for a line from a log with no dates: it can't be tied to the workload of that moment.
+    dated: bool = True
+
+
+class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended"):
+    """Nothing follows, so the last windows may close without a later record to move the clock."""
+
+
+NodeEvent = Samples | Inventory | Bindings | Boot | Xid
+Event = NodeEvent | RecordingEnded
+
+
+class Message(Struct, frozen=True):
+    """One record's value. The event happened `age_ms` before the record's timestamp."""
+
+    v: Literal[1]
+    collector_run: Name
+    seq: Count
+    age_ms: Annotated[int, Meta(ge=0, le=3650 * DAY_MS)]
+    event: Event
+
+
+class Record(NamedTuple):
+    time_ms: int
+    message: Message
+
+
+class Timed(NamedTuple):
+    time_ms: int
+    event: Event
+
+
+class UndecodableError(Exception):
+    """A record to count, set aside and pass."""
+
+
+class _Versioned(Struct):
+    v: int
+
+
+encode_message = msgspec.json.Encoder().encode
+_decode_message = msgspec.json.Decoder(Message).decode
+
+
+def decode_record(time_ms: int, value: bytes | None) -> Record:
+    if not value:
+        raise UndecodableError("the record is empty")
+    if len(value) > MAX_MESSAGE_BYTES:
+        raise UndecodableError(f"{len(value):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    if not 0 <= time_ms <= MAX_TIME_MS:
+        raise UndecodableError(f"the record's timestamp, {time_ms}, is not a time")
+    try:
+        return Record(time_ms, _decode_message(value))
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise UndecodableError(_version_mismatch(value) or str(error)) from error
+
+
+def _version_mismatch(value: bytes) -> str | None:
+    try:
+        version = msgspec.json.decode(value, type=_Versioned).v
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    if version == SCHEMA_VERSION:
+        return None
+    return f"schema version {version}, and this worker reads version {SCHEMA_VERSION}"
+
+
+def as_recording(events: Iterable[Timed], collector_run: str) -> Iterator[Record]:
+    """Number events that carry their own times, and mark their end."""
+    seq = time_ms = 0
+    for seq, (time_ms, event) in enumerate(events):
+        yield Record(time_ms, Message(1, collector_run, seq, 0, event))
+    yield Record(time_ms, Message(1, collector_run, seq + 1, 0, RecordingEnded()))

@@ -1,0 +1,158 @@
+"""Incidents, and the event that tells the outside world of each change to one."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime
+from decimal import Decimal
+from enum import StrEnum
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from schemas.events import XidKind
+from schemas.text import counted, listed
+
+
+class Severity(StrEnum):
+    INFO = "info"
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+    @property
+    def rank(self) -> int:
+        return SEVERITIES.index(self) + 1
+
+
+SEVERITIES = tuple(Severity)
+
+Blame = Literal["application", "driver", "hardware", "unknown"]
+Resolution = Literal["recovered", "run_ended", "node_removed", "replaced", "rebooted", "superseded"]
+ChangeType = Literal["opened", "changed", "resolved"]
+
+
+class GpuRef(Struct, frozen=True):
+    node: str
+    index: int | None = None
+    uuid: str | None = None
+    pci: str | None = None
+
+    @property
+    def label(self) -> str:
+        if self.index is not None:
+            return str(self.index)
+        return f"{self.pci}.0" if self.pci else self.uuid or "?"
+
+    @property
+    def argument(self) -> str:
+        """For `nvidia-smi -i`, in a command that someone will paste into a shell."""
+        return shlex.quote(self.label)
+
+
+def name_gpus(gpus: Iterable[GpuRef]) -> str:
+    """
+    >>> name_gpus([GpuRef("a", 0), GpuRef("a", 3), GpuRef("b", 1)])
+    'GPUs 0 and 3 on a and GPU 1 on b'
+    """
+    by_node: dict[str, list[str]] = defaultdict(list)
+    for gpu in gpus:
+        by_node[gpu.node].append(gpu.label)
+    if len(by_node) > 3:
+        return f"{counted(sum(map(len, by_node.values())), 'GPU')} on {listed(list(by_node), 3)}"
+    return listed(
+        [f"GPU{'s' * (len(names) > 1)} {listed(names, 8)} on {node}" for node, names in by_node.items()]
+    )
+
+
+class Series(Struct, frozen=True):
+    """Evenly spaced readings, the last of which ends at `until`."""
+
+    name: str
+    unit: str
+    until: datetime
+    step_s: int
+    values: tuple[float | None, ...]
+
+
+class XidTally(Struct, frozen=True):
+    """The like lines that one device printed during an incident."""
+
+    kind: XidKind
+    code: int
+    device: GpuRef
+    text: str
+    pid: int | None
+    process: str | None
+    count: int
+    first_at: datetime
+    last_at: datetime
+
+
+class Incident(Struct, frozen=True, kw_only=True):
+    """The whole state of one incident. `severity` is the highest that it has reached."""
+
+    id: str
+    cluster: str
+    kind: str
+    subject: str
+    revision: int = 0
+    severity: Severity
+    workload: str | None = None
+    namespace: str | None = None
+    team: str | None = None
+    run: str | None = None
+    nodes: tuple[str, ...] = ()
+    gpus: tuple[GpuRef, ...] = ()
+    started_at: datetime
+    opened_at: datetime
+    alerted_at: datetime | None = None
+    updated_at: datetime
+    resolved_at: datetime | None = None
+    resolution: Resolution | None = None
+    caused_by: str | None = None
+    summary: str
+    action: str
+    blame: Blame = "unknown"
+    cause: str | None = None
+    facts: dict[str, float] = {}
+    evidence: tuple[Series, ...] = ()
+    xids: tuple[XidTally, ...] = ()
+    # The pipeline knows no prices, so it counts losses in GPU time, by model ("" where unknown).
+    lost_gpu_hours: dict[str, float] = {}
+    losing_gpus: dict[str, float] = {}
+
+    @property
+    def is_alert(self) -> bool:
+        """Whether people should hear of it. A symptom is covered by its cause's alert."""
+        return self.severity is not Severity.INFO and self.caused_by is None
+
+
+class PricedIncident(Incident, frozen=True, kw_only=True):
+    """An incident with its estimated loss. `unpriced` means that the fallback rate was used."""
+
+    wasted_usd: Decimal
+    usd_per_hour: Decimal
+    unpriced: bool
+
+
+class Change(Struct, frozen=True):
+    type: ChangeType
+    incident: Incident
+
+
+class AnomalyEvent(Struct, frozen=True, kw_only=True):
+    """A CloudEvent in structured mode. `id` is the same on every delivery of one revision."""
+
+    specversion: Literal["1.0"] = "1.0"
+    id: str
+    source: str
+    type: Literal["warpvane.incident.opened", "warpvane.incident.changed", "warpvane.incident.resolved"]
+    subject: str
+    time: datetime
+    datacontenttype: Literal["application/json"] = "application/json"
+    data: PricedIncident
+
+
+# Money is a JSON number with its exact digits, never a string.
+encode_json = msgspec.json.Encoder(decimal_format="number").encode

@@ -1,0 +1,26 @@
+"""The published JSON Schemas. `make schemas` writes them beside this file."""
+
+from pathlib import Path
+
+import msgspec
+
+from schemas.events import Message
+from schemas.incidents import AnomalyEvent
+
+FOLDER = Path(__file__).parent
+PUBLISHED = {"telemetry.schema.json": Message, "anomaly.schema.json": AnomalyEvent}
+
+
+def render(struct: type) -> bytes:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(struct)}
+    for definition in schema["$defs"].values():
+        for name, field in definition.get("properties", {}).items():
+            # msgspec describes a Decimal as a string, but `encode_json` writes numbers.
+            if field.get("format") == "decimal":
+                definition["properties"][name] = {"type": "number"}
+    return msgspec.json.format(msgspec.json.encode(schema)) + b"\n"
+
+
+if __name__ == "__main__":
+    for file_name, published in PUBLISHED.items():
+        (FOLDER / file_name).write_bytes(render(published))

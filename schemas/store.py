@@ -1,0 +1,90 @@
+"""What the pipeline hands over to be stored, and what it needs back to take over a cluster."""
+
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from schemas.errors import UserError
+from schemas.incidents import Change, Incident
+from schemas.ledger import LedgerDelta
+
+
+class Level(Struct, frozen=True):
+    """A learned mean, and how much observation stands behind it."""
+
+    mean: float
+    learned_s: float
+
+
+class Baseline(Struct, frozen=True):
+    workload: str
+    model: str
+    used_ms: int
+    levels: dict[str, Level]
+
+
+class Output(Struct):
+    """What the pipeline has produced since it was last asked."""
+
+    changes: list[Change] = []
+    # The latest state of each incident that moved at all, by id. A growing loss is no `Change`.
+    incidents: dict[str, Incident] = {}
+    ledger: list[LedgerDelta] = []
+    # Each node's `booked_until`; None forgets a node.
+    cursors: dict[str, int | None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.incidents or self.ledger or self.cursors)
+
+
+class Checkpoint(NamedTuple):
+    """Detector state and baselines as they stood just before the record at `offset`."""
+
+    offset: int
+    snapshot: bytes
+    baselines: list[Baseline]
+
+
+class DeadLetter(NamedTuple):
+    offset: int
+    reason: str
+    value: bytes
+
+
+class Commit(NamedTuple):
+    """Everything that the records from `from_offset` up to `to_offset` led to."""
+
+    cluster: str
+    epoch: int
+    from_offset: int
+    to_offset: int
+    output: Output
+    dead_letters: list[DeadLetter]
+    checkpoint: Checkpoint | None
+
+
+class Claim(NamedTuple):
+    epoch: int
+    offset: int
+    open_incidents: list[Incident]
+    cursors: dict[str, int]
+    checkpoint: Checkpoint
+
+
+class FencedError(Exception):
+    """The cluster has another owner, or this commit has landed before. Drop all state and claim again."""
+
+
+class StoreUnavailableError(UserError):
+    """The database failed. A service backs off and claims again, since the commit's fate is unknown."""
+
+
+class Store(Protocol):
+    def claim(self, cluster: str) -> Claim:
+        """Become the cluster's only writer."""
+
+    def owns(self, cluster: str, epoch: int) -> bool:
+        """Whether nobody has claimed the cluster since `epoch`."""
+
+    def commit(self, commit: Commit) -> None:
+        """Write all of it or none of it."""
