@@ -1,0 +1,79 @@
+"""State as named arrays with one row per slot, which grow, reset and snapshot together."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Bools = NDArray[np.bool_]
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
+
+class Column(Generic[_Scalar]):
+    """Declares one array of a `Columns` class. A `width` makes it a ring of that many cells per slot."""
+
+    def __init__(self, dtype: type[_Scalar], fill: float = 0, width: int | None = None) -> None:
+        self.dtype = dtype
+        self.fill = fill
+        self.cell_shape = () if width is None else (width,)
+
+    def __get__(self, instance: object, owner: type) -> NDArray[_Scalar]:
+        # The instance's own array shadows this, which is here to give the attribute its type.
+        raise AttributeError("a column exists only after Columns.__init__")
+
+    def __set_name__(self, owner: type["Columns"], name: str) -> None:
+        owner.declared = {**owner.declared, name: self}
+
+    def blank(self, slots: int) -> NDArray[_Scalar]:
+        return np.full((slots, *self.cell_shape), self.fill, self.dtype)
+
+
+class Columns:
+    declared: Mapping[str, Column[Any]] = {}
+
+    def __init__(self) -> None:
+        self.capacity = 0
+        vars(self).update({name: column.blank(0) for name, column in self.declared.items()})
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: vars(self)[name] for name in self.declared}
+
+    def grow(self, capacity: int) -> None:
+        if capacity > self.capacity:
+            for name, array in self.arrays().items():
+                vars(self)[name] = np.concatenate([array, self.declared[name].blank(capacity - len(array))])
+            self.capacity = capacity
+
+    def reset(self, slots: Ints | list[int]) -> None:
+        for name, array in self.arrays().items():
+            array[slots] = self.declared[name].fill
+
+    def restore(self, saved: Mapping[str, NDArray[Any]]) -> bool:
+        """Take saved arrays if every one fits. Otherwise stay as we are and return False."""
+        own = self.arrays()
+        if any(
+            name not in saved or (saved[name].shape, saved[name].dtype) != (array.shape, array.dtype)
+            for name, array in own.items()
+        ):
+            return False
+        vars(self).update({name: saved[name] for name in own})
+        return True
+
+
+def write_ring(ring: Floats, step_ms: int, previous_ms: int, now_ms: int, values: Floats) -> None:
+    """Keep each slot's minimum for the step that ends at or after `now_ms`. Skipped steps are missing."""
+    width = ring.shape[1]
+    previous, current = (previous_ms - 1) // step_ms, (now_ms - 1) // step_ms
+    for step in range(max(previous + 1, current - width + 1), current + 1):
+        ring[:, step % width] = np.nan
+    np.fmin(ring[:, current % width], values, out=ring[:, current % width])
+
+
+def read_ring(ring: Floats, step_ms: int, now_ms: int, slots: Ints) -> Floats:
+    """Those slots' cells, oldest first."""
+    split = ((now_ms - 1) // step_ms + 1) % ring.shape[1]
+    return np.concatenate([ring[slots, split:], ring[slots, :split]], axis=1)

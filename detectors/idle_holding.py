@@ -1,0 +1,91 @@
+"""Allocated, with no meaningful compute."""
+
+from functools import partial
+
+import numpy as np
+from msgspec import Struct
+
+from detectors.base import (
+    INFO,
+    WARNING,
+    Case,
+    Detector,
+    Finding,
+    HoldPolicy,
+    Seconds,
+    Verdicts,
+    verdict_levels,
+)
+from detectors.baselines import Baselines
+from detectors.columns import Column
+from detectors.window import Window
+from schemas.text import duration
+
+# A keep-alive kernel can fill one sample, and so one window, or straddle two. More than that is work.
+_WORK_STREAK_WINDOWS = 3
+_WORK_BURST_WINDOWS = 1.5
+# Blips are forgotten at this rate, so they add up to work only above a tenth of the GPU's time.
+_BLIP_ALLOWANCE = 0.12
+
+
+class IdleHoldingSettings(Struct, frozen=True):
+    info_after_s: Seconds = 600
+    warning_after_s: Seconds = 1800
+
+
+class IdleHolding(Detector):
+    kind = "idle_holding"
+    needs = ("utilization_pct",)
+
+    streak_windows = Column(np.int32)
+    burst_windows = Column(np.float32)
+    undecided_s = Column(np.float32)
+
+    def __init__(self, settings: IdleHoldingSettings) -> None:
+        super().__init__()
+        # The detector forgives blips itself, so whatever it calls work restarts the wait.
+        self.policy = HoldPolicy(settings.info_after_s, settings.warning_after_s, clear_s=0, clear_weight=1e9)
+
+    def judge(self, window: Window, baselines: Baselines) -> Verdicts:
+        now = window.readings
+        held = window.placement.run >= 0
+        idle, active = held & now.idle, held & now.working
+
+        self.streak_windows[idle] = 0
+        self.streak_windows[active] += 1
+        self.burst_windows[active] += now.utilization_pct[active] / 100
+        working = active & (
+            (self.streak_windows >= _WORK_STREAK_WINDOWS) | (self.burst_windows >= _WORK_BURST_WINDOWS)
+        )
+        self.burst_windows[working] = 0
+        self.burst_windows[idle] = np.maximum(self.burst_windows[idle] - _BLIP_ALLOWANCE, 0)
+
+        # A blip is unknown while it lasts. Once the GPU is quiet again, its time counts as idle.
+        covered_s = now.covered_s + self.undecided_s
+        self.undecided_s[active] = covered_s[active]
+        self.undecided_s[idle | working] = 0
+
+        # Serving waits for traffic by design: it is priced, but it pages nobody.
+        severity = np.where(window.placement.serving, INFO, WARNING)
+        levels = verdict_levels(idle, severity, working)
+        return Verdicts(levels, covered_s, np.ones(self.capacity), partial(_explain, window))
+
+
+def _explain(window: Window, case: Case) -> Finding:
+    memory_gib = window.readings.memory_floor_mib[case.slots].sum() / 1024
+    memory = f", with {memory_gib:,.1f} GiB in use" if memory_gib >= 0.1 else ""
+    them = case.verb("it", "them")
+    if window.placement.serving[case.slots[0]]:
+        action = "If this much quiet is usual, run fewer replicas, scale to zero, or share the GPU."
+    elif len(case.slots) < len(case.run_slots):
+        action = f"Ask the owner to put {them} to work or to request fewer GPUs."
+    else:
+        action = f"Ask the owner whether the job is stuck or forgotten, and stop it to free {them}."
+    return Finding(
+        summary=f"{case.names} {case.verb('has', 'have')} been held by {case.job} for "
+        f"{duration(case.held_s)} with no compute{memory}.",
+        action=action,
+        blame="application",
+        facts={"idle_s": case.held_s, "memory_used_mib": memory_gib * 1024},
+        evidence=[window.series("Utilisation", "%", window.history.utilization_pct, case.slots)],
+    )

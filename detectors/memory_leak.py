@@ -1,0 +1,210 @@
+"""The memory floor keeps rising.
+
+A trend test can't tell a leak from a warm-up or a single step. So the recent past is cut into four
+blocks, and a leak is a floor that rises from each block to the next without slowing down.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from detectors.base import (
+    CRITICAL,
+    INFO,
+    WARNING,
+    Case,
+    Detector,
+    Finding,
+    HoldPolicy,
+    Seconds,
+    Verdicts,
+    verdict_levels,
+)
+from detectors.baselines import Baselines, Usual
+from detectors.columns import Bools, Column, Floats, Ints, read_ring, write_ring
+from detectors.window import Window
+from schemas.text import duration
+
+_FINE_STEP_S, _COARSE_STEP_S = 60, 900
+_BLOCKS = 4
+
+
+class _Scale(NamedTuple):
+    step_s: int
+    block_steps: int
+    # A short look is easier to fool, so it must see a straight line and an early end.
+    evenness: float
+    horizon_s: float = np.inf
+
+    @property
+    def block_s(self) -> int:
+        return self.step_s * self.block_steps
+
+
+# A leak in steps puts one or two of them in a block, so the longer scales let rises differ that much.
+_SCALES = (
+    _Scale(_FINE_STEP_S, 4, evenness=0.85, horizon_s=3600),
+    _Scale(_FINE_STEP_S, 8, evenness=0.85, horizon_s=4 * 3600),
+    _Scale(_FINE_STEP_S, 12, evenness=0.4),
+    _Scale(_FINE_STEP_S, 15, evenness=0.4),
+    _Scale(_COARSE_STEP_S, 3, evenness=0.4),
+    _Scale(_COARSE_STEP_S, 6, evenness=0.4),
+)
+_DEFAULT_SCALE = 2
+# A warm-up slows down: its last rise is well short of its largest.
+_LAST_RISE_SHARE = 0.85
+# Loading and compiling take memory in steps. They are over once the GPU has worked a while.
+_WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
+# With the card's size unknown there is no horizon. This rate fills most cards' spare room in a day.
+_BLIND_MIB_PER_S = 1024 / 3600
+_URGENT_S = 3600
+
+
+class MemoryLeakSettings(Struct, frozen=True):
+    min_growth_mib: Annotated[int, Meta(ge=1)] = 200
+    horizon_s: Seconds = 24 * 3600
+    critical_within_s: Seconds = 1800
+    hold_s: Seconds = 180
+    clear_s: Seconds = 300
+
+
+@dataclass(frozen=True)
+class _Trend:
+    leaking: Bools
+    settled: Bools
+    rate_mib_per_s: Floats
+
+
+class MemoryLeak(Detector):
+    kind = "memory_leak"
+    needs = ("memory_used_mib",)
+
+    fine_mib = Column(np.float32, np.nan, 60)
+    coarse_mib = Column(np.float32, np.nan, 24)
+    age_s = Column(np.float32)
+    worked_s = Column(np.float32)
+    # The scale at which it last looked like a leak, which is the one that must see it stop.
+    scale = Column(np.int8, _DEFAULT_SCALE)
+    has_leaked = Column(np.bool_)
+
+    def __init__(self, settings: MemoryLeakSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.policy = HoldPolicy(settings.hold_s, settings.hold_s, settings.clear_s)
+
+    def judge(self, window: Window, baselines: Baselines) -> Verdicts:
+        now = window.readings
+        floor_mib = self._record_floor(window)
+        free_mib = np.maximum(now.memory_total_mib - floor_mib, 0)
+        trend = self._trend(window, floor_mib, free_mib)
+        left_s = free_mib / trend.rate_mib_per_s
+
+        # Growth towards a size at which this workload has settled before is most likely a cache filling.
+        familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, window)) & ~(left_s < _URGENT_S)
+        severity = np.where(
+            left_s <= self.settings.critical_within_s, CRITICAL, np.where(familiar, INFO, WARNING)
+        )
+        self.has_leaked[trend.leaking & ~familiar] = True
+        baselines.learn(Usual.settled_memory_mib, window, floor_mib, trend.settled & ~self.has_leaked)
+
+        levels = verdict_levels(trend.leaking, severity, trend.settled)
+        explain = partial(self._explain, window, trend.rate_mib_per_s, left_s)
+        return Verdicts(levels, now.covered_s, np.zeros(self.capacity), explain)
+
+    def _ring(self, step_s: int) -> Floats:
+        return self.fine_mib if step_s == _FINE_STEP_S else self.coarse_mib
+
+    def _record_floor(self, window: Window) -> Floats:
+        now = window.readings
+        self.age_s[:] += now.covered_s
+        # A source with no utilisation can't show that start-up is over, so it gets the benefit.
+        self.worked_s[:] += np.where(now.idle, 0, now.covered_s)
+        warm = (self.worked_s >= _WARM_AFTER_WORK_S) | (self.age_s >= _WARM_AFTER_AGE_S)
+        floor_mib = np.where(warm & (window.placement.run >= 0), now.memory_floor_mib, np.nan)
+        for step_s in (_FINE_STEP_S, _COARSE_STEP_S):
+            write_ring(self._ring(step_s), step_s * 1000, window.previous_end_ms, window.end_ms, floor_mib)
+        return floor_mib
+
+    def _trend(self, window: Window, floor_mib: Floats, free_mib: Floats) -> _Trend:
+        trend = _Trend(
+            np.zeros(self.capacity, bool), np.zeros(self.capacity, bool), np.full(self.capacity, np.nan)
+        )
+        grown = floor_mib - np.fmin.reduce(self.coarse_mib, axis=1) >= self.settings.min_growth_mib
+        # Most GPUs have not grown in hours, and need no closer look.
+        trend.settled[:] = ~grown & ~np.isnan(floor_mib) & ~np.isnan(self.fine_mib).all(axis=1)
+        trend.settled[:] &= self.age_s >= (_BLOCKS - 1) * _SCALES[_DEFAULT_SCALE].block_s
+        if len(slots := np.flatnonzero(grown)):
+            # Longest first, so that the freshest rate stands where several scales agree.
+            for number in reversed(range(len(_SCALES))):
+                self._look(window, number, slots, floor_mib[slots], free_mib[slots], trend)
+        return trend
+
+    def _look(
+        self, window: Window, number: int, slots: Ints, floor_mib: Floats, free_mib: Floats, trend: _Trend
+    ) -> None:
+        scale = _SCALES[number]
+        cells = read_ring(self._ring(scale.step_s), scale.step_s * 1000, window.end_ms, slots)
+        floors = np.fmin.reduce(
+            cells[:, -_BLOCKS * scale.block_steps :].reshape(len(slots), _BLOCKS, -1), axis=2
+        )
+        rises = floors[:, 1:] - floors[:, :-1]
+        largest = rises.max(axis=1)
+        # The first rise may hold the leak's start, so the rate comes from the other two.
+        rate = (floors[:, -1] - floors[:, 1]) / (2 * scale.block_s)
+        horizon_s = min(scale.horizon_s, self.settings.horizon_s)
+        leaking = (
+            (floors[:, -1] - floors[:, 0] >= self.settings.min_growth_mib)
+            & (rises.min(axis=1) >= scale.evenness * largest)
+            & (rises[:, -1] >= _LAST_RISE_SHARE * largest)
+            & (
+                (free_mib <= rate * horizon_s)
+                | (np.isnan(free_mib) & np.isinf(scale.horizon_s) & (rate >= _BLIND_MIB_PER_S))
+            )
+        )
+        # Where the rise is smooth, the last block shows whether it has already stopped.
+        smooth = (np.diff(cells[:, -_BLOCKS * scale.block_steps : -scale.block_steps]) > 0).mean(axis=1) > 0.7
+        leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
+
+        flat = floor_mib - floors[:, 1] < self.settings.min_growth_mib / 4
+        trend.settled[slots[flat & (self.scale[slots] == number)]] = True
+        self.scale[slots[leaking & ~trend.leaking[slots]]] = number
+        trend.leaking[slots[leaking]] = True
+        trend.rate_mib_per_s[slots[leaking]] = rate[leaking]
+
+    def _explain(self, window: Window, rate_mib_per_s: Floats, left_s: Floats, case: Case) -> Finding:
+        now = window.readings
+        sized = not np.isnan(left_s[case.slots]).any()
+        slot, _ = case.worst(-left_s if sized else rate_mib_per_s)
+        used_gib, rate_gib_per_h = now.memory_floor_mib[slot] / 1024, rate_mib_per_s[slot] * 3600 / 1024
+        outlook = (
+            f"{used_gib:.1f} of {now.memory_total_mib[slot] / 1024:.1f} GiB, and runs out in about "
+            f"{duration(left_s[slot])}"
+            if sized
+            else f"{used_gib:.1f} GiB (record memory.total to get the time until it runs out)"
+        )
+        step_s = _SCALES[self.scale[slot]].step_s
+        return Finding(
+            summary=f"Memory on {case.names} is rising by {rate_gib_per_h:.1f} GiB an hour under {case.job}; "
+            f"it stands at {outlook}.",
+            action="Checkpoint now, since running out of memory loses all work since the last one; then look "
+            "for tensors that are kept across steps, such as losses logged with their graph.",
+            blame="application",
+            facts={
+                "memory_used_mib": now.memory_floor_mib[slot],
+                "memory_total_mib": now.memory_total_mib[slot],
+                "growth_mib_per_hour": rate_gib_per_h * 1024,
+                "time_to_oom_s": left_s[slot],
+            },
+            evidence=[window.series("Memory floor", "MiB", self._ring(step_s), np.array([slot]), step_s)],
+            started_ms=self._onset_ms(window, slot),
+        )
+
+    def _onset_ms(self, window: Window, slot: int) -> int:
+        """The last moment at which the floor was at its lowest, within the span that showed the leak."""
+        scale = _SCALES[self.scale[slot]]
+        cells = read_ring(self._ring(scale.step_s), scale.step_s * 1000, window.end_ms, np.array([slot]))[0]
+        newest_first = cells[::-1][: _BLOCKS * scale.block_steps]
+        return window.end_ms - int(np.nanargmin(newest_first)) * scale.step_s * 1000

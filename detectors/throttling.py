@@ -1,0 +1,269 @@
+"""Busy but clocked low, against the job's other GPUs, its own history or the device's top clock."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from msgspec import Struct
+
+from detectors.base import (
+    CRITICAL,
+    WARNING,
+    Case,
+    Detector,
+    Finding,
+    Fraction,
+    HoldPolicy,
+    Seconds,
+    Verdicts,
+    verdict_levels,
+)
+from detectors.baselines import Baselines, Usual
+from detectors.columns import Bools, Column, Floats
+from detectors.groups import group_stats, share_of_job_loss
+from detectors.window import Window
+from schemas.text import counted, duration
+
+# A reason bit flickers during clock changes, so it counts only when it is on most of the time.
+_REASON_SHARE = 0.6
+# Healthy GPUs at their power cap differ by up to 9% in clock, and single windows by a few more.
+_SILICON_MARGIN = 0.03
+# No healthy spread in clock comes near this, whatever the power.
+_BEYOND_DOUBT = 0.25
+# A fall in power or in its limit smaller than this is noise.
+_POWER_TOLERANCE = 0.05
+# A lightly loaded GPU may clock down to save power, which only peers under the same load would share.
+_FULL_LOAD_PCT = 80
+# A window with only a blip of work, as while compiling, says little and costs less.
+_MIN_BUSY_SHARE = 0.25
+# Cards begin to slow themselves at 83 to 93 °C.
+_HOT_C = 83
+# A GPU that is held back by power or heat hunts between clock steps; a locked one never moves.
+_LOCKED_AFTER_S = 180
+
+_ACTIONS = {
+    "power brake": "The chassis is asserting the power brake: check the power supplies and the BMC's "
+    "event log, and drain the node until it clears.",
+    "thermal": "Check this GPU's airflow, fans and heat sink (`nvidia-smi -i {gpu} -q -d TEMPERATURE`), "
+    "and move the job if it stays hot.",
+    "power cap": "Compare its enforced and default power limits (`nvidia-smi -i {gpu} -q -d POWER`), "
+    "and restore the default with `-pl`.",
+    "locked clock": "Unlock it with `nvidia-smi -i {gpu} --reset-gpu-clocks`; if the clock stays put, "
+    "reset its application clocks with `-rac`.",
+    "unknown": "Read its clock event reasons (`nvidia-smi -i {gpu} -q -d PERFORMANCE`), and move the job "
+    "off this GPU if it stays slow.",
+}
+
+
+class ThrottlingSettings(Struct, frozen=True):
+    min_shortfall: Fraction = 0.10
+    critical_shortfall: Fraction = 0.40
+    hold_s: Seconds = 300
+    clear_s: Seconds = 300
+    # A slower clock that only history objects to is the workload's new normal after this long.
+    adopt_after_s: Seconds = 6 * 3600
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """Each GPU against one reference."""
+
+    phrase: str
+    clock_mhz: Floats
+    power_w: Floats
+    shortfall: Floats
+    suspect: Bools
+    limit_cut: Bools
+
+
+class Throttling(Detector):
+    kind = "throttling"
+    needs = ("utilization_pct", "sm_clock_mhz")
+
+    top_clock_mhz = Column(np.float32, np.nan)
+    steady_clock_mhz = Column(np.float32, np.nan)
+    steady_s = Column(np.float32)
+    below_usual_s = Column(np.float32)
+
+    def __init__(self, settings: ThrottlingSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.policy = HoldPolicy(settings.hold_s, settings.hold_s, settings.clear_s)
+
+    def judge(self, window: Window, baselines: Baselines) -> Verdicts:
+        now = window.readings
+        self._follow_clock(window)
+        flagged = np.fmax(now.thermal_share, now.hardware_slowdown_share) >= _REASON_SHARE
+        peers = self._against_peers(window, flagged)
+        usual = self._against_usual(window, baselines, flagged)
+        device = self._against_device(window, flagged & np.isnan(usual.clock_mhz))
+        comparisons = (peers, usual, device)
+
+        at_work = (now.busy_share >= _MIN_BUSY_SHARE) & (window.placement.run >= 0)
+        suspect = (peers.suspect | usual.suspect | device.suspect) & at_work
+        shortfall = np.where(
+            peers.suspect, peers.shortfall, np.where(usual.suspect, usual.shortfall, device.shortfall)
+        )
+        compared = at_work & ~np.isnan(np.fmax(peers.shortfall, usual.shortfall))
+        severity = np.where(shortfall >= self.settings.critical_shortfall, CRITICAL, WARNING)
+        loss = np.where(
+            window.placement.serving, shortfall, share_of_job_loss(shortfall, suspect, window.placement.run)
+        )
+        self._learn(window, baselines, usual, faulty=flagged | peers.suspect)
+        explain = partial(self._explain, window, comparisons, shortfall)
+        return Verdicts(
+            verdict_levels(suspect, severity, compared), now.covered_s, loss * now.busy_share, explain
+        )
+
+    def _follow_clock(self, window: Window) -> None:
+        now = window.readings
+        seen = ~np.isnan(now.highest_clock_mhz)
+        same = (now.lowest_clock_mhz == self.steady_clock_mhz) & (
+            now.highest_clock_mhz == now.lowest_clock_mhz
+        )
+        self.steady_s[seen] = np.where(same, self.steady_s + now.covered_s, 0)[seen]
+        self.steady_clock_mhz[seen] = now.highest_clock_mhz[seen]
+        np.fmax(
+            self.top_clock_mhz, np.fmax(now.highest_clock_mhz, now.max_sm_clock_mhz), out=self.top_clock_mhz
+        )
+
+    def _against_peers(self, window: Window, flagged: Bools) -> _Comparison:
+        now, groups = window.readings, window.placement.peers
+        clocks = group_stats(now.busy_clock_mhz, groups)
+        # The upper median still stands on a healthy GPU when half the job is slow.
+        clock_mhz = np.where(clocks.size > 1, clocks.upper_median, np.nan)
+        power_w = group_stats(now.busy_power_w, groups).upper_median
+        limit_cut = _is_below(now.power_limit_w, group_stats(now.power_limit_w, groups).upper_median)
+        shortfall = 1 - now.busy_clock_mhz / clock_mhz
+
+        # The slowest healthy GPU draws the most power: it is leaky silicon, or it has more to do.
+        leaky = ~_is_below(now.busy_power_w, power_w) & (
+            shortfall < self.settings.min_shortfall + _SILICON_MARGIN
+        )
+        works_harder = _is_below(power_w, now.busy_power_w) & (shortfall < _BEYOND_DOUBT)
+        coasting = (now.utilization_pct < _FULL_LOAD_PCT) & (
+            window.placement.serving
+            | (now.utilization_pct < 0.8 * group_stats(now.utilization_pct, groups).upper_median)
+        )
+        excused = leaky | works_harder | coasting | _at_power_limit(window)
+        suspect = (shortfall >= self.settings.min_shortfall) & (flagged | limit_cut | ~excused)
+        return _Comparison("its peers'", clock_mhz, power_w, shortfall, suspect, limit_cut)
+
+    def _against_usual(self, window: Window, baselines: Baselines, flagged: Bools) -> _Comparison:
+        now = window.readings
+        clock_mhz = baselines.usual(Usual.busy_clock_mhz, window)
+        power_w = baselines.usual(Usual.busy_power_w, window)
+        limit_cut = _is_below(now.power_limit_w, baselines.usual(Usual.power_limit_w, window))
+        shortfall = 1 - now.busy_clock_mhz / clock_mhz
+
+        # A heavier phase also lowers the clock, but never the power with it.
+        held_back = (
+            _is_below(now.busy_power_w, power_w)
+            | ((now.busy_temperature_c >= _HOT_C) & ~_is_below(power_w, now.busy_power_w))
+            | (np.isnan(now.busy_power_w) & (shortfall >= _BEYOND_DOUBT))
+        )
+        excused = (
+            (now.utilization_pct < _FULL_LOAD_PCT)
+            | (now.set_clock_share >= _REASON_SHARE)
+            | _at_power_limit(window)
+        )
+        suspect = (shortfall >= self.settings.min_shortfall) & (flagged | limit_cut | (held_back & ~excused))
+        return _Comparison("the usual", clock_mhz, power_w, shortfall, suspect, limit_cut)
+
+    def _against_device(self, window: Window, flagged: Bools) -> _Comparison:
+        """For a job that has been throttled from its start, on all its GPUs."""
+        now = window.readings
+        shortfall = 1 - now.busy_clock_mhz / self.top_clock_mhz
+        # With no faster clock ever seen the loss is unknown, but hardware slowdown at least halves it.
+        unmeasured = np.isnan(now.max_sm_clock_mhz) & (now.hardware_slowdown_share >= _REASON_SHARE)
+        suspect = flagged & ((shortfall >= self.settings.min_shortfall) | (unmeasured & (shortfall >= 0)))
+        nothing = np.full(self.capacity, np.nan)
+        return _Comparison("its top", self.top_clock_mhz, nothing, shortfall, suspect, nothing > 0)
+
+    def _learn(self, window: Window, baselines: Baselines, usual: _Comparison, faulty: Bools) -> None:
+        now = window.readings
+        # Learning stops at half the threshold, or a slow slide would drag its own reference along.
+        sliding = usual.suspect | (
+            (usual.shortfall >= self.settings.min_shortfall / 2) & _is_below(now.busy_power_w, usual.power_w)
+        )
+        busy = now.utilization_pct >= _FULL_LOAD_PCT
+        self.below_usual_s[busy] = np.where(sliding, self.below_usual_s + now.covered_s, 0)[busy]
+        adopted = (self.below_usual_s > self.settings.adopt_after_s) & ~(now.busy_temperature_c >= _HOT_C)
+        healthy = busy & ~faulty & (~sliding | adopted)
+        baselines.learn(Usual.busy_clock_mhz, window, now.busy_clock_mhz, healthy)
+        baselines.learn(Usual.busy_power_w, window, now.busy_power_w, healthy)
+        baselines.learn(Usual.power_limit_w, window, now.power_limit_w, healthy)
+
+    def _cause(self, window: Window, slot: int, limit_cut: bool) -> str:
+        now = window.readings
+        if now.brake_share[slot] >= _REASON_SHARE:
+            return "power brake"
+        if now.thermal_share[slot] >= _REASON_SHARE:
+            return "thermal"
+        if limit_cut:
+            return "power cap"
+        if now.busy_temperature_c[slot] >= _HOT_C:
+            return "thermal"
+        if now.power_cap_share[slot] >= _REASON_SHARE:
+            return "power cap"
+        if now.hardware_slowdown_share[slot] >= _REASON_SHARE:
+            return "unknown"
+        if self.steady_s[slot] >= _LOCKED_AFTER_S or now.set_clock_share[slot] >= _REASON_SHARE:
+            return "locked clock"
+        return "unknown"
+
+    def _explain(
+        self, window: Window, comparisons: tuple[_Comparison, ...], shortfall: Floats, case: Case
+    ) -> Finding:
+        now = window.readings
+        slot, gpu = case.worst(shortfall)
+        reference = next(comparison for comparison in comparisons if comparison.suspect[slot])
+        cause = self._cause(window, slot, any(comparison.limit_cut[slot] for comparison in comparisons))
+        facts = {
+            "clock_mhz": now.busy_clock_mhz[slot],
+            "reference_clock_mhz": reference.clock_mhz[slot],
+            "shortfall_pct": 100 * shortfall[slot],
+            "power_w": now.busy_power_w[slot],
+            "reference_power_w": reference.power_w[slot],
+            "temperature_c": now.busy_temperature_c[slot],
+        }
+        gap = (
+            f"{shortfall[slot]:.0%} below {reference.phrase} {reference.clock_mhz[slot]:,.0f} MHz"
+            if shortfall[slot] >= self.settings.min_shortfall
+            else "under hardware slowdown"
+        )
+        why = {
+            "thermal": "from heat" + _if_known(" at {:.0f} °C", facts["temperature_c"]),
+            "power cap": "under a power cap" + _if_known(" of {:.0f} W", now.power_limit_w[slot]),
+            "power brake": "under the power brake",
+            "locked clock": "with the clock locked",
+            "unknown": "for no reported reason",
+        }[cause]
+        whole_job = len(case.run_slots) > len(case.slots) and not window.placement.serving[slot]
+        slowed = f"all {counted(len(case.run_slots), 'GPU')} of {case.job}" if whole_job else case.job
+        ring = window.history.busy_clock_mhz
+        evidence = [window.series("SM clock", "MHz", ring, np.array([slot]))]
+        if len(peers := case.peers_of(slot, window)):
+            evidence.append(window.series("Peers' SM clock", "MHz", ring, peers))
+        return Finding(
+            summary=f"{case.names} {case.verb('has', 'have')} run at {facts['clock_mhz']:,.0f} MHz for "
+            f"{duration(case.held_s)}, {gap}, {why}, which slows {slowed}.",
+            action=_ACTIONS[cause].format(gpu=gpu.argument),
+            blame="hardware",
+            cause=cause,
+            facts=facts,
+            evidence=evidence,
+        )
+
+
+def _is_below(values: Floats, reference: Floats) -> Bools:
+    return values < reference * (1 - _POWER_TOLERANCE)
+
+
+def _at_power_limit(window: Window) -> Bools:
+    """Sagging at an uncut power limit is what a healthy GPU does under full load."""
+    return window.readings.busy_power_w >= window.readings.power_limit_w * (1 - _POWER_TOLERANCE)
+
+
+def _if_known(template: str, value: float) -> str:
+    return "" if np.isnan(value) else template.format(value)

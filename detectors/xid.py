@@ -1,0 +1,176 @@
+"""Reads a burst of Xid lines as one story: what failed, who is to blame, and what to do."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from detectors.base import Seconds
+from detectors.xid_catalog import RECOVERY_ACTIONS, SXIDS, UNLISTED, XIDS, Entry, Remedy
+from schemas.events import XidKind
+from schemas.incidents import Blame, GpuRef, Severity, XidTally, name_gpus
+from schemas.text import counted, duration, listed
+
+KIND = "xid"
+
+# These mostly report what another fault did, so they lead a burst only when nothing else can.
+_CONSEQUENCES = {45, 154, 171, 172}
+_CONSEQUENCES_OF_FAULTS = {74, 119, 120, *range(144, 151)}
+_HARMLESS_NVLINK_BITS = 1 << 0 | 1 << 23 | 1 << 30
+
+_ACTIONS = {
+    Remedy.NONE: "Nothing to do.",
+    Remedy.TRACK: "Nothing to do now; have the hardware checked if it keeps coming back.",
+    Remedy.RESET_WHEN_IDLE: "Reset the GPU when it is next idle (`nvidia-smi -r -i {gpu}`).",
+    Remedy.INVESTIGATE: "Run `nvidia-bug-report.sh` now, and look the code up in NVIDIA's Xid catalog.",
+    Remedy.RESTART_APP: "Restart the application; the GPU needs no reset.",
+    Remedy.FIX_VERSIONS: "Install host and guest vGPU drivers that match.",
+    Remedy.CHECK_COOLING: "Check the node's fans and inlet temperature.",
+    Remedy.RESET_IF_STUCK: "Restart the job, and reset the GPU (`nvidia-smi -r -i {gpu}`) if this repeats.",
+    Remedy.STOP_PEER_TRAFFIC: "Stop peer-to-peer traffic to this GPU, then read its recovery action again.",
+    Remedy.RECOVER_IMEX: "Stop the jobs that share memory across nodes, and restart the IMEX domain.",
+    Remedy.RESET_GPU: "Stop the work on this GPU and reset it (`nvidia-smi -r -i {gpu}`); reboot the node if "
+    "that fails.",
+    Remedy.RESET_WITH_PEERS: "Drain the node and reset this GPU with its NVLink peers (`nvidia-smi -r`).",
+    Remedy.DRAIN_AND_RESET: "Drain the node, then reset the GPU (`nvidia-smi -r -i {gpu}`).",
+    Remedy.REBOOT_NODE: "Drain and reboot the node; contact the vendor if the fault returns.",
+    Remedy.CONTACT_VENDOR: "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor.",
+}
+
+
+class XidSettings(Struct, frozen=True):
+    # NVIDIA ends a burst after three minutes of silence on a node.
+    burst_s: Seconds = 180
+    # Long enough that a job in a crash loop stays one incident.
+    quiet_s: Seconds = 1800
+    # A stuck GPU prints rarely, so within this its next line is still the same fault.
+    same_fault_s: Seconds = 3 * 3600
+    history_s: Seconds = 600
+
+
+class Judgement(NamedTuple):
+    severity: Severity
+    blame: Blame
+    remedy: Remedy
+    cause: str
+    gpus: tuple[GpuRef, ...]
+    summary: str
+    action: str
+
+
+def severity_of(remedy: Remedy) -> Severity:
+    if remedy >= Remedy.STOP_PEER_TRAFFIC:
+        return Severity.CRITICAL
+    return Severity.WARNING if remedy >= Remedy.INVESTIGATE else Severity.INFO
+
+
+def read_line(kind: XidKind, code: int, text: str) -> Entry:
+    """The catalog's entry, corrected by what this line's text adds."""
+    if kind == "sxid":
+        return SXIDS.get(code) or _unlisted_sxid(text)
+    entry = XIDS.get(code, UNLISTED)
+    if code == 154 and (verdict := re.search(r"\bto 0x([0-9a-fA-F]+)", text)):
+        return entry._replace(remedy=RECOVERY_ACTIONS.get(int(verdict[1], 16), Remedy.INVESTIGATE))
+    if code == 64 and "already pending" in text:
+        return Entry("memory row already awaiting remap", "hardware", Remedy.RESET_GPU)
+    if code in (94, 95) and "D-RST: Yes" in text:
+        return entry._replace(remedy=Remedy.DRAIN_AND_RESET)
+    if code == 94 and "RST: Yes" in text:
+        return entry._replace(remedy=Remedy.RESET_GPU)
+    if 144 <= code <= 150 and re.search(r"\bnon-?fatal\b", text, re.IGNORECASE):
+        breaks_job = code == 145 and re.search("REMAP|SRC_TRACK", text)
+        return Entry("non-fatal NVLink error", "hardware", Remedy.RESTART_APP if breaks_job else Remedy.TRACK)
+    if code == 74 and _only_harmless_bits(text):
+        return Entry("harmless NVLink error", "hardware", Remedy.TRACK)
+    return entry
+
+
+def _unlisted_sxid(text: str) -> Entry:
+    if text.startswith("Fatal"):
+        return Entry("fatal error", "hardware", Remedy.REBOOT_NODE)
+    if text.startswith(("Non-fatal", "Severity", "Data")):
+        return Entry("non-fatal error", "hardware", Remedy.TRACK)
+    return UNLISTED
+
+
+def _only_harmless_bits(text: str) -> bool:
+    first, *others = [int(word, 16) for word in re.findall(r"0x[0-9a-fA-F]+", text)] or [0]
+    return first != 0 and not first & ~_HARMLESS_NVLINK_BITS and not any(others)
+
+
+def _precedence(line: XidTally, entry: Entry) -> tuple[int, ...]:
+    """Higher for the line that better explains the others."""
+    consequence = line.kind == "xid" and line.code in _CONSEQUENCES
+    secondary = line.kind == "sxid" or line.code in _CONSEQUENCES_OF_FAULTS
+    severity = severity_of(entry.remedy)
+    return (
+        severity is not Severity.INFO and not consequence,
+        severity.rank,
+        not consequence,
+        not secondary,
+        entry.remedy,
+    )
+
+
+def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
+    """`lines` are in order of first appearance, so that of two equal causes the earlier leads."""
+    read = [(line, read_line(line.kind, line.code, line.text)) for line in lines]
+    lead, entry = max(read, key=lambda pair: _precedence(*pair))
+    remedy = max(entry.remedy for _, entry in read)
+    codes = {line.code for line in lines if line.kind == "xid" and line.device == lead.device}
+    if {48, 63} <= codes:
+        remedy = max(remedy, Remedy.DRAIN_AND_RESET)
+    severity = severity_of(remedy)
+
+    rank = _precedence(lead, entry)[:4]
+    culprits = list(dict.fromkeys(line.device for line, own in read if _precedence(line, own)[:4] == rank))
+    blame = entry.blame
+    if severity is Severity.CRITICAL and blame in ("application", "unknown"):
+        # The driver has asked for recovery, which no application can be the whole reason for.
+        blame = "driver"
+
+    action = _ACTIONS[remedy].format(gpu=",".join(gpu.argument for gpu in culprits))
+    if blame == "application" and remedy is Remedy.RESTART_APP:
+        action += " If it repeats, run it under `compute-sanitizer` to find the faulty kernel."
+    if 172 in codes or (48 in codes and any(" cache" in line.text for line in lines)):
+        action += (
+            " The error is in SRAM: return the GPU if `nvidia-smi -q -d ECC` shows its threshold exceeded."
+        )
+    summary = _summary(lines, lead, entry, [gpu for gpu in culprits if _printed(lines, gpu, lead)], job)
+    gpus = tuple(culprits) if lead.kind == "xid" else ()
+    return Judgement(severity, blame, remedy, _label(lead), gpus, summary, action)
+
+
+def _printed(lines: Sequence[XidTally], device: GpuRef, like: XidTally) -> bool:
+    return any(line.device == device and _label(line) == _label(like) for line in lines)
+
+
+def _label(line: XidTally) -> str:
+    return f"{'SXid' if line.kind == 'sxid' else 'Xid'} {line.code}"
+
+
+def _summary(
+    lines: Sequence[XidTally], lead: XidTally, entry: Entry, devices: list[GpuRef], job: str | None
+) -> str:
+    if lead.kind == "xid":
+        where = name_gpus(devices)
+    else:
+        where = f"NVSwitch {listed([device.label for device in devices])} on {lead.device.node}"
+    summary = f"{where} logged {_label(lead)} ({entry.meaning})"
+    # After a hardware or firmware fault, the process on the line is only whoever called next.
+    named = next((line for line in (lead, *lines) if line.process), None)
+    if named and entry.blame == "application":
+        summary += f" in process {named.process}" + (f" (pid {named.pid})" if named.pid else "")
+    if job:
+        summary += f" under {job}"
+    others = {_label(line): None for line in lines if _label(line) != _label(lead)}
+    for line in lines:
+        if _label(line) == _label(lead) and line.device not in devices:
+            others[f"{_label(line)} elsewhere"] = None
+    if others:
+        summary += f", along with {listed(list(others))}"
+    if (count := sum(line.count for line in lines)) > 1:
+        span_s = (max(line.last_at for line in lines) - min(line.first_at for line in lines)).total_seconds()
+        summary += f": {counted(count, 'line')}" + (f" in {duration(span_s)}" if span_s >= 1 else "")
+    return summary + "."
