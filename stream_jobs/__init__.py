@@ -1,0 +1,1 @@
+"""The pipeline, and the runner and Kafka worker that drive it."""

@@ -1,0 +1,248 @@
+"""Takes records in log order, keeps the log's clock, and closes windows as that clock passes them."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+
+from detectors.baselines import Baselines
+from detectors.columns import Columns
+from detectors.window import History, Placement, Window
+from schemas.clock import MINUTE_MS
+from schemas.events import METRICS, Bindings, Boot, Inventory, Message, NodeEvent, Record, Samples, Xid
+from schemas.incidents import Incident
+from schemas.store import Baseline, Output
+from stream_jobs.pipeline import snapshot
+from stream_jobs.pipeline.attribution import Attribution, OverLimitError
+from stream_jobs.pipeline.book import IncidentBook
+from stream_jobs.pipeline.fleet import Fleet, Node, is_new
+from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
+from stream_jobs.pipeline.lifecycle import Lifecycle
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.pipeline.staging import Block, Rows, Staging, reduce
+from stream_jobs.pipeline.xid_bursts import XidBursts
+
+MAX_NODES = 200_000
+MAX_SAMPLES_PER_WINDOW = 1_000
+# How often the ledger is flushed, and open incidents get fresh figures.
+_REFRESH_MS = 5 * MINUTE_MS
+# A sample speaks for the time since the last one, unless this much is missing in between.
+_MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
+
+
+class _Clock(Struct):
+    now_ms: int = 0
+    closed_until_ms: int = 0
+    judged_until_ms: int = 0
+
+
+class _Saved(Struct):
+    """The state that is not arrays. Without it the arrays' slots mean nothing."""
+
+    metrics: tuple[str, ...]
+    capacity: int
+    clock: _Clock
+    nodes: list[Node]
+    incidents: list[Incident]
+
+
+class Pipeline:
+    def __init__(
+        self,
+        cluster: str,
+        settings: DetectionSettings,
+        cursors: dict[str, int] | None = None,
+        baselines: Iterable[Baseline] = (),
+    ) -> None:
+        self.dropped: Counter[str] = Counter()
+        self.baselines = Baselines(baselines)
+        self._settings = settings
+        self._window_ms = settings.window_s * 1000
+        self._clock = _Clock()
+        self._history = History()
+        self._staging = Staging(self._window_ms)
+        self._ledger = Ledger(cursors or {})
+        self._book = IncidentBook(cluster)
+        self._fleet = Fleet(Placement(), self.baselines)
+        self._lifecycles = [Lifecycle(detector, self._fleet, self._book) for detector in settings.detectors()]
+        self._bursts = XidBursts(settings.xid, self._fleet, self._book)
+        self._attribution = Attribution(self._fleet, self._ledger, self._lifecycles, self._history)
+
+    def feed(self, record: Record) -> None:
+        time_ms, message = record
+        if time_ms > self._clock.now_ms:
+            self._advance(time_ms)
+        if not isinstance(message.event, NodeEvent):
+            self._finish()
+            return
+        try:
+            node = self._node(message.event.node)
+            if is_new(node.last_seqs, message.collector_run, message.seq):
+                self._apply(node, message, max(time_ms - message.age_ms, 0))
+            else:
+                self.dropped["repeated"] += 1
+        except OverLimitError as limit:
+            self.dropped[str(limit)] += 1
+
+    def take_output(self) -> Output:
+        output, self._book.output = self._book.output, Output()
+        return output
+
+    def _node(self, name: str) -> Node:
+        now_ms, nodes = self._clock.now_ms, self._fleet.nodes
+        if (node := nodes.get(name)) is None:
+            if len(nodes) >= MAX_NODES:
+                raise OverLimitError(f"more than {MAX_NODES:,} nodes in a cluster")
+            node = nodes[name] = Node(name, now_ms, now_ms)
+        node.seen_ms = now_ms
+        return node
+
+    def _apply(self, node: Node, message: Message, time_ms: int) -> None:
+        match event := message.event:
+            case Samples():
+                self._add_samples(node, event, time_ms)
+                return
+            case Bindings():
+                self._attribution.apply_bindings(node, event, time_ms)
+                return
+            case Inventory():
+                if not self._attribution.apply_inventory(node, event, time_ms):
+                    return
+                self._bursts.inventory_changed(node, time_ms)
+            case Boot():
+                if node.boot_id == event.boot_id:
+                    return
+                if node.boot_id is not None:
+                    self._bursts.rebooted(node, time_ms)
+                node.boot_id = event.boot_id
+            case Xid():
+                if (
+                    event.boot_id
+                    and event.log_seq is not None
+                    and not is_new(node.last_log_seqs, event.boot_id, event.log_seq)
+                ):
+                    self.dropped["repeated"] += 1
+                    return
+                self._bursts.observe(node, event, time_ms, self._clock.now_ms, message.seq)
+        self._attribution.set_broken(self._bursts.broken_slots())
+
+    def _add_samples(self, node: Node, event: Samples, time_ms: int) -> None:
+        layout = self._attribution.layout(node, event.gpus)
+        gap_ms = 0 if node.sampled_ms is None else max(time_ms - node.sampled_ms, 0)
+        unbroken = gap_ms <= max(_MAX_GAP_INTERVALS * event.interval_ms, _MAX_GAP_MS)
+        covered_ms = gap_ms if unbroken else event.interval_ms
+        node.sampled_ms = max(time_ms, node.sampled_ms or 0)
+
+        values = np.array(event.values, np.float64).reshape(len(event.gpus), len(event.metrics))
+        if "utilization_pct" in event.metrics:
+            utilization_pct = values[:, event.metrics.index("utilization_pct")]
+        else:
+            utilization_pct = np.full(len(values), np.nan)
+        self._ledger.book(node, layout, utilization_pct, time_ms, covered_ms)
+
+        window = time_ms // self._window_ms
+        node.staged_samples = node.staged_samples + 1 if window == node.staged_window else 1
+        node.staged_window = window
+        if time_ms < self._clock.closed_until_ms:
+            self.dropped["too late to judge"] += 1
+        elif node.staged_samples > MAX_SAMPLES_PER_WINDOW:
+            self.dropped[f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window"] += 1
+        else:
+            self._staging.add(event.metrics, Block(time_ms, covered_ms, layout.slots, values))
+
+    def _advance(self, now_ms: int) -> None:
+        clock = self._clock
+        if (jump_ms := now_ms - clock.now_ms) > 2 * _REFRESH_MS:
+            # When the whole log was silent, no one node's silence means anything.
+            for node in self._fleet.nodes.values():
+                node.seen_ms += jump_ms
+        clock.now_ms = now_ms
+        closable_ms = (now_ms - self._settings.lateness_s * 1000) // self._window_ms * self._window_ms
+        if closable_ms <= clock.closed_until_ms:
+            return
+        for end_ms in self._staging.ends_ms():
+            if end_ms <= closable_ms:
+                self._judge(end_ms, refresh=end_ms // _REFRESH_MS > clock.judged_until_ms // _REFRESH_MS)
+        self._bursts.expire(closable_ms)
+        if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
+            self._ledger.flush(self._book.output)
+            self._forget_the_departed()
+        clock.closed_until_ms = closable_ms
+
+    def _judge(self, end_ms: int, refresh: bool) -> None:
+        clock, placement = self._clock, self._fleet.placement
+        readings = reduce(self._staging.take(end_ms), placement.since_ms)
+        window = Window(
+            end_ms, clock.judged_until_ms, self._settings.window_s, readings, placement, self._history
+        )
+        self._history.add(window)
+        at_ms = min(end_ms, clock.now_ms)
+        self._bursts.step(window, at_ms)
+        self._attribution.set_broken(self._bursts.broken_slots())
+        for lifecycle in self._lifecycles:
+            lifecycle.step(window, lifecycle.detector.judge(window, self.baselines), at_ms, refresh)
+        clock.judged_until_ms = end_ms
+
+    def _forget_the_departed(self) -> None:
+        now_ms = self._clock.now_ms
+        for node in [node for node in self._fleet.nodes.values() if now_ms - node.seen_ms > NODE_GONE_MS]:
+            # A node that only ever sent Xids is silent when all is well.
+            if node.sampled_ms is not None:
+                self._bursts.end_all(node, now_ms, "node_removed")
+            self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
+            self._ledger.forget(node)
+            del self._fleet.nodes[node.name]
+        self.baselines.expire(now_ms, self._fleet.placement.baseline)
+
+    def _finish(self) -> None:
+        for end_ms in self._staging.ends_ms():
+            self._judge(end_ms, refresh=True)
+            self._clock.closed_until_ms = end_ms
+        for lifecycle in self._lifecycles:
+            lifecycle.settle(self._clock.now_ms)
+        self._ledger.flush(self._book.output)
+
+    def _sections(self) -> dict[str, Columns]:
+        sections: dict[str, Columns] = {f"history_{self._settings.window_s}s": self._history}
+        for lifecycle in self._lifecycles:
+            sections[lifecycle.detector.kind] = lifecycle.detector
+            sections[f"{lifecycle.detector.kind}_holds"] = lifecycle.holds
+        return sections
+
+    def save(self) -> bytes:
+        """A snapshot. The ledger is flushed with it, because a new owner replays from no further back."""
+        self._ledger.flush(self._book.output)
+        nodes = list(self._fleet.nodes.values())
+        saved = _Saved(METRICS, self._ledger.capacity, self._clock, nodes, self._book.all_open())
+        sections = {name: columns.arrays() for name, columns in self._sections().items()}
+        return snapshot.pack(
+            {"core": snapshot.to_section(saved), "staging": self._staging.export()._asdict(), **sections}
+        )
+
+    def restore(self, saved_bytes: bytes) -> list[str]:
+        """Load a snapshot into a new pipeline. Returns the sections that didn't fit and start cold."""
+        sections = snapshot.unpack(saved_bytes)
+        if (saved := snapshot.from_section(sections["core"], _Saved)) is None:
+            return ["all"]
+        self._clock = saved.clock
+        self._fleet.restore(saved.nodes)
+        self._attribution.grow(saved.capacity)
+        for gpu in self._fleet.by_slot.values():
+            self._attribution.seat(gpu)
+        self._book.load(saved.incidents)
+        self._attribution.set_broken(self._bursts.broken_slots())
+        cold = [name for name, columns in self._sections().items() if not columns.restore(sections[name])]
+        if saved.metrics == METRICS and sections["staging"].keys() == set(Rows._fields):
+            self._staging.restore(Rows(**sections["staging"]))
+            return cold
+        return [*cold, "staging"]
+
+    def resume(self, open_incidents: Iterable[Incident]) -> None:
+        """End a replay that only warmed the detectors: from here on the stored incidents are the truth."""
+        self._book.output.changes.clear()
+        self._book.output.incidents.clear()
+        self._book.load(open_incidents)
+        for lifecycle in self._lifecycles:
+            lifecycle.attach(self._clock.now_ms)
+        self._attribution.set_broken(self._bursts.broken_slots())

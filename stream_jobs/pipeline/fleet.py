@@ -1,0 +1,167 @@
+"""The cluster's nodes and GPUs, who holds them, and the array slot that each GPU has."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from detectors.baselines import Baselines
+from detectors.columns import Ints
+from detectors.slots import Slots
+from detectors.window import Placement
+from schemas.events import Binding, GpuInfo, WorkloadClass
+from schemas.incidents import GpuRef
+from schemas.text import clean_name
+
+# A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
+_COLLECTOR_RUNS_KEPT = 8
+
+
+class Holder(NamedTuple):
+    """A binding without its GPUs, and with names that are safe to store."""
+
+    run: str
+    workload: str
+    namespace: str
+    team: str
+    workload_class: WorkloadClass
+
+    @classmethod
+    def of(cls, binding: Binding) -> "Holder":
+        names = map(clean_name, (binding.run, binding.workload, binding.namespace, binding.team))
+        return cls(next(names), next(names), next(names), next(names), binding.workload_class)
+
+    @property
+    def qualified(self) -> str:
+        return f"{self.namespace}/{self.workload}" if self.namespace and self.workload else self.workload
+
+    @property
+    def job(self) -> str:
+        return self.qualified or "an unnamed job"
+
+
+class Gpu(Struct, array_like=True):
+    node: str
+    info: GpuInfo
+    slot: int
+    holder: Holder | None = None
+    since_ms: int = 0
+
+    @property
+    def ref(self) -> GpuRef:
+        return GpuRef(self.node, self.info.index, self.info.uuid, self.info.pci)
+
+    @property
+    def model(self) -> str:
+        return self.info.model or ""
+
+    @property
+    def order(self) -> tuple[str, int, str]:
+        return self.node, self.info.index or 0, self.info.id
+
+
+class Node(Struct):
+    name: str
+    first_seen_ms: int
+    seen_ms: int
+    gpus: dict[str, Gpu] = {}
+    bindings_known: bool = False
+    sampled_ms: int | None = None
+    boot_id: str | None = None
+    last_seqs: dict[str, int] = {}
+    last_log_seqs: dict[str, int] = {}
+    staged_window: int = -1
+    staged_samples: int = 0
+
+
+def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
+    """Note `seq`, unless that sender has been this far already."""
+    if seq <= last_seqs.get(sender, -1):
+        return False
+    last_seqs[sender] = seq
+    if len(last_seqs) > _COLLECTOR_RUNS_KEPT:
+        del last_seqs[next(iter(last_seqs))]
+    return True
+
+
+class Layout(NamedTuple):
+    """The slots of the GPUs that a node's samples list, and of those that they leave out."""
+
+    ids: tuple[str, ...]
+    slots: Ints
+    absent: Ints
+
+
+class Fleet:
+    def __init__(self, placement: Placement, baselines: Baselines) -> None:
+        self.placement = placement
+        self.nodes: dict[str, Node] = {}
+        self.by_slot: dict[int, Gpu] = {}
+        self.gpu_slots: Slots[tuple[str, str]] = Slots()
+        self._baselines = baselines
+        self._runs: dict[str, dict[int, Gpu]] = {}
+        self._run_slots: Slots[str] = Slots()
+        self._peer_counts: dict[tuple[str, str], int] = {}
+        self._peer_slots: Slots[tuple[str, str]] = Slots()
+        self._layouts: dict[str, Layout] = {}
+
+    def restore(self, nodes: Iterable[Node]) -> None:
+        """Take back saved nodes. The caller seats their GPUs once the columns are large enough."""
+        self.nodes = {node.name: node for node in nodes}
+        self.by_slot = {gpu.slot: gpu for node in self.nodes.values() for gpu in node.gpus.values()}
+        self.gpu_slots = Slots({(gpu.node, gpu.info.id): slot for slot, gpu in self.by_slot.items()})
+
+    def add(self, node: Node, gpu_id: str) -> Gpu:
+        slot = self.gpu_slots.take((node.name, gpu_id))
+        gpu = self.by_slot[slot] = node.gpus[gpu_id] = Gpu(node.name, GpuInfo(gpu_id), slot)
+        self._layouts.pop(node.name, None)
+        return gpu
+
+    def remove(self, gpu: Gpu) -> None:
+        del self.by_slot[gpu.slot], self.nodes[gpu.node].gpus[gpu.info.id]
+        self.gpu_slots.release((gpu.node, gpu.info.id))
+        self._layouts.pop(gpu.node, None)
+
+    def known_layout(self, node: Node, ids: tuple[str, ...]) -> Layout | None:
+        layout = self._layouts.get(node.name)
+        return layout if layout and layout.ids == ids else None
+
+    def lay_out(self, node: Node, ids: tuple[str, ...], gpus: list[Gpu]) -> Layout:
+        slots = [gpu.slot for gpu in gpus]
+        absent = sorted({gpu.slot for gpu in node.gpus.values()} - set(slots))
+        layout = self._layouts[node.name] = Layout(ids, np.array(slots, np.intp), np.array(absent, np.intp))
+        return layout
+
+    def members(self, run: str) -> list[Gpu]:
+        return sorted(self._runs.get(run, {}).values(), key=lambda gpu: gpu.order)
+
+    def seat(self, gpu: Gpu) -> None:
+        """Enter a GPU into its holder's groups."""
+        if (holder := gpu.holder) is None:
+            return
+        peers = holder.run, gpu.model
+        self._runs.setdefault(holder.run, {})[gpu.slot] = gpu
+        self._peer_counts[peers] = self._peer_counts.get(peers, 0) + 1
+        placed = self.placement
+        placed.run[gpu.slot] = self._run_slots.take(holder.run)
+        placed.peers[gpu.slot] = self._peer_slots.take(peers)
+        # Nothing says that two unnamed runs are the same program, so each learns alone.
+        placed.baseline[gpu.slot] = self._baselines.slot(holder.qualified or f"(run) {holder.run}", gpu.model)
+        placed.serving[gpu.slot] = holder.workload_class == "inference"
+        placed.since_ms[gpu.slot] = gpu.since_ms
+
+    def unseat(self, gpu: Gpu) -> None:
+        """Take a GPU out of its groups, before its holder or its model changes."""
+        if (holder := gpu.holder) is None:
+            return
+        peers = holder.run, gpu.model
+        del self._runs[holder.run][gpu.slot]
+        if not self._runs[holder.run]:
+            del self._runs[holder.run]
+            self._run_slots.release(holder.run)
+        self._peer_counts[peers] -= 1
+        if not self._peer_counts[peers]:
+            del self._peer_counts[peers]
+            self._peer_slots.release(peers)
+        self.placement.reset([gpu.slot])

@@ -1,0 +1,130 @@
+"""Books every GPU-millisecond between a node's samples exactly once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from detectors.columns import Column, Columns, Floats, Ints
+from schemas.clock import DAY_MS, HOUR_MS
+from schemas.events import IDLE_UTILIZATION_PCT, METRIC_LIMITS
+from schemas.ledger import LEDGER_STATES, Account, LedgerDelta, LedgerState
+from schemas.store import Output
+from stream_jobs.pipeline.fleet import Gpu, Layout, Node
+
+# A node that is silent for longer has left the fleet, and its capacity ended with its last sample.
+NODE_GONE_MS = 7 * DAY_MS
+
+_UNKNOWN, _FREE, _HELD, _BROKEN = range(4)
+# By standing as above, then by what the sample says: nothing, idle, working.
+_STATES: list[list[LedgerState]] = [
+    ["unmeasured", "unmeasured", "busy"],
+    ["unallocated", "unallocated", "unallocated"],
+    ["unmeasured", "idle", "busy"],
+    ["unavailable", "unavailable", "busy"],
+]
+_STATE_NUMBERS = np.array([[LEDGER_STATES.index(state) for state in row] for row in _STATES])
+_MAX_PENDING_MESSAGES = 20_000
+
+
+class Ledger(Columns):
+    """Samples queue up and are summed in bulk; `flush` turns the sums into deltas."""
+
+    # The account's number times four, plus the GPU's standing.
+    booking = Column(np.int64)
+
+    def __init__(self, cursors: dict[str, int]) -> None:
+        super().__init__()
+        self._cursors = dict(cursors)
+        self._moved: dict[str, int | None] = {}
+        self._accounts: dict[Account, int] = {Account(""): 0}
+        self._pending: dict[int, list[tuple[Ints, Floats, int]]] = defaultdict(list)
+        self._pending_messages = 0
+        self._totals: Counter[tuple[int, Account, LedgerState]] = Counter()
+
+    def assign(self, gpu: Gpu, bindings_known: bool, broken: bool) -> None:
+        standing = _BROKEN if broken else _HELD if gpu.holder else _FREE if bindings_known else _UNKNOWN
+        self.booking[gpu.slot] = self._accounts.setdefault(_account(gpu), len(self._accounts)) * 4 + standing
+
+    def book(
+        self, node: Node, layout: Layout, utilization_pct: Floats, time_ms: int, covered_ms: int
+    ) -> None:
+        """A sample speaks for the `covered_ms` before it. The rest of a gap is unmeasured."""
+        cursor_ms = self._cursors.get(node.name)
+        if cursor_ms is not None and time_ms <= cursor_ms:
+            return
+        self._cursors[node.name] = self._moved[node.name] = time_ms
+        if cursor_ms is None or time_ms - cursor_ms > NODE_GONE_MS:
+            return
+        measured_from_ms = max(cursor_ms, time_ms - covered_ms)
+        if cursor_ms < measured_from_ms:
+            self._book_gap(node, cursor_ms, measured_from_ms)
+        for hour_ms, span_ms in _by_hour(measured_from_ms, time_ms):
+            self._pending[hour_ms].append((self.booking[layout.slots], utilization_pct, span_ms))
+            if len(layout.absent):
+                nothing = np.full(len(layout.absent), np.nan)
+                self._pending[hour_ms].append((self.booking[layout.absent], nothing, span_ms))
+        self._pending_messages += 1
+        if self._pending_messages >= _MAX_PENDING_MESSAGES:
+            self._sum_pending()
+
+    def _book_gap(self, node: Node, from_ms: int, to_ms: int) -> None:
+        # Only a run that was there on both sides of the gap is known to have held the GPU through it.
+        owners = Counter(
+            _account(gpu) if gpu.since_ms <= from_ms else Account(gpu.model) for gpu in node.gpus.values()
+        )
+        for hour_ms, span_ms in _by_hour(from_ms, to_ms):
+            for account, gpus in owners.items():
+                self._totals[hour_ms, account, "unmeasured"] += gpus * span_ms
+
+    def forget(self, node: Node) -> None:
+        # While a new owner replays old records, the stored cursor is ahead of them and must stay.
+        if self._cursors.get(node.name, np.inf) <= (node.sampled_ms or 0):
+            del self._cursors[node.name]
+            self._moved[node.name] = None
+
+    def _sum_pending(self) -> None:
+        accounts = list(self._accounts)
+        for hour_ms, entries in self._pending.items():
+            bookings, readings, spans_ms = zip(*entries, strict=True)
+            booking, pct = np.concatenate(bookings), np.concatenate(readings)
+            valid = (pct >= 0) & (pct <= METRIC_LIMITS["utilization_pct"])
+            states = _STATE_NUMBERS[booking % 4, valid * (1 + (pct > IDLE_UTILIZATION_PCT))]
+            weights = np.repeat(spans_ms, [len(part) for part in bookings])
+            sums = np.bincount(booking // 4 * len(LEDGER_STATES) + states, weights)
+            for key in np.flatnonzero(sums).tolist():
+                account, state = accounts[key // len(LEDGER_STATES)], LEDGER_STATES[key % len(LEDGER_STATES)]
+                # A team doesn't pay for a GPU that the platform has let break under it.
+                owner = Account(account.model) if state == "unavailable" else account
+                self._totals[hour_ms, owner, state] += int(sums[key])
+        self._pending.clear()
+        self._pending_messages = 0
+
+    def flush(self, output: Output) -> None:
+        self._sum_pending()
+        output.ledger += [LedgerDelta(*key, gpu_ms) for key, gpu_ms in sorted(self._totals.items())]
+        output.cursors |= self._moved
+        self._totals.clear()
+        self._moved = {}
+        self._drop_unused_accounts()
+
+    def _drop_unused_accounts(self) -> None:
+        accounts = list(self._accounts)
+        used, numbers = np.unique(self.booking // 4, return_inverse=True)
+        self.booking[:] = numbers * 4 + self.booking % 4
+        self._accounts = {accounts[old]: new for new, old in enumerate(used.tolist())}
+
+
+def _account(gpu: Gpu) -> Account:
+    holder = gpu.holder
+    return (
+        Account(gpu.model, holder.namespace, holder.workload, holder.team) if holder else Account(gpu.model)
+    )
+
+
+def _by_hour(from_ms: int, to_ms: int) -> Iterator[tuple[int, int]]:
+    while from_ms < to_ms:
+        hour_ms = from_ms - from_ms % HOUR_MS
+        until_ms = min(to_ms, hour_ms + HOUR_MS)
+        yield hour_ms, until_ms - from_ms
+        from_ms = until_ms

@@ -1,0 +1,212 @@
+"""Gathers Xid lines into incidents, and ends those on evidence. All its state is in the incidents."""
+
+from msgspec.structs import replace
+
+from detectors import xid
+from detectors.window import Window
+from detectors.xid_catalog import Remedy
+from schemas.clock import to_datetime, to_ms
+from schemas.events import Xid
+from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity, XidTally
+from schemas.text import printable
+from stream_jobs.pipeline.book import IncidentBook, held_by, new_incident, with_loss
+from stream_jobs.pipeline.fleet import Fleet, Gpu, Holder, Node
+
+# Past this many different lines, an incident takes only those that call for a stronger remedy.
+_MAX_TALLIES = 128
+
+
+class XidBursts:
+    def __init__(self, settings: xid.XidSettings, fleet: Fleet, book: IncidentBook) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._book = book
+
+    def _open(self, node: Node | None = None) -> list[Incident]:
+        incidents = self._book.of_kind(xid.KIND).values()
+        wanted = [incident for incident in incidents if node is None or node.name in incident.nodes]
+        return sorted(wanted, key=lambda incident: (incident.opened_at, incident.subject))
+
+    def observe(self, node: Node, event: Xid, time_ms: int, clock_ms: int, seq: int) -> None:
+        gpu = _find(node, GpuRef(node.name, None, event.uuid, event.pci)) if event.kind == "xid" else None
+        holder = _holder(node, gpu, time_ms) if event.dated else None
+        line = XidTally(
+            event.kind,
+            event.code,
+            replace(gpu.ref, pci=event.pci) if gpu else GpuRef(node.name, None, event.uuid, event.pci),
+            printable(event.text),
+            event.pid,
+            event.process and printable(event.process),
+            event.count,
+            to_datetime(time_ms),
+            to_datetime(time_ms + event.span_ms),
+        )
+        incident = self._burst_for(node, line, holder, clock_ms)
+        if incident is None:
+            subject = "/".join(filter(None, (node.name, event.pci, holder and holder.run)))
+            incident = new_incident(self._book.cluster, xid.KIND, subject, time_ms, clock_ms, seq)
+        if holder and incident.run is None:
+            incident = held_by(incident, holder)
+        lines = _tally(incident.xids, line)
+        verdict = xid.judge(lines, "/".join(filter(None, (incident.namespace, incident.workload))))
+        severity = SEVERITIES[max(incident.severity.rank, verdict.severity.rank) - 1]
+        if time_ms < node.first_seen_ms - self._settings.history_s * 1000 and incident.alerted_at is None:
+            # It was in the log before we came: worth showing, but long since dealt with or lived with.
+            severity = Severity.INFO
+        incident = replace(
+            incident,
+            severity=severity,
+            nodes=(node.name,),
+            gpus=verdict.gpus,
+            xids=lines,
+            summary=verdict.summary,
+            action=verdict.action,
+            blame=verdict.blame,
+            cause=verdict.cause,
+        )
+        if severity is Severity.CRITICAL and not incident.lost_gpu_hours:
+            incident = replace(
+                incident, losing_gpus=_as_loss(self._affected(incident)[: len(incident.gpus) or None])
+            )
+        self._book.put(incident, clock_ms)
+
+    def _burst_for(self, node: Node, line: XidTally, holder: Holder | None, clock_ms: int) -> Incident | None:
+        settings, entry = self._settings, xid.read_line(line.kind, line.code, line.text)
+        nearby = None
+        for incident in self._open(node):
+            silent_s = (to_ms(line.first_at) - _last_ms(incident)) / 1000
+            critical = incident.severity is Severity.CRITICAL
+            own = line.device.pci in {incident.xids[0].device.pci, *(gpu.pci for gpu in incident.gpus)}
+            other_job = holder and incident.run and holder.run != incident.run
+            if not critical and silent_s > settings.quiet_s:
+                self._book.resolve(incident, _last_ms(incident) + settings.quiet_s * 1000, "recovered")
+            elif other_job and not critical and "application" in (entry.blame, incident.blame):
+                continue
+            elif not own:
+                nearby = incident if silent_s <= settings.burst_s else nearby
+            elif silent_s > settings.same_fault_s and xid.severity_of(entry.remedy) is not Severity.INFO:
+                self._book.resolve(incident, clock_ms, "superseded")
+            else:
+                return incident
+        return nearby
+
+    def expire(self, now_ms: int) -> None:
+        """Silence ends a burst that called for no repair. It says nothing about one that did."""
+        for incident in self._open():
+            quiet_at_ms = _last_ms(incident) + self._settings.quiet_s * 1000
+            if incident.severity is not Severity.CRITICAL and quiet_at_ms < now_ms:
+                self._book.resolve(incident, quiet_at_ms, "recovered")
+
+    def step(self, window: Window, at_ms: int) -> None:
+        """Count what broken GPUs cost, and notice when they work again."""
+        for incident in self._open():
+            if incident.severity is not Severity.CRITICAL or at_ms <= to_ms(incident.opened_at):
+                continue
+            node = self._fleet.nodes.get(incident.nodes[0])
+            covered_s = (
+                max((window.readings.covered_s[gpu.slot] for gpu in node.gpus.values()), default=0)
+                if node
+                else 0
+            )
+            if not covered_s:
+                continue
+            working, gpus = window.readings.working, self._affected(incident)
+            down = [gpu for gpu in gpus if not working[gpu.slot]][: len(incident.gpus) or None]
+            # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
+            restarted = all(gpu.since_ms > _last_ms(incident) for gpu in gpus)
+            quiet = at_ms - _last_ms(incident) >= self._settings.quiet_s * 1000
+            if not down and restarted and quiet and _mends(incident):
+                self._book.resolve(incident, at_ms, "recovered")
+                continue
+            losing = _as_loss(down)
+            hours = {model: gpus * float(covered_s) / 3600 for model, gpus in losing.items()}
+            self._book.put(replace(with_loss(incident, hours), losing_gpus=losing), at_ms)
+
+    def rebooted(self, node: Node, time_ms: int) -> None:
+        for incident in self._open(node):
+            if to_ms(incident.started_at) <= time_ms and _mends(incident):
+                self._book.resolve(incident, time_ms, "rebooted")
+
+    def inventory_changed(self, node: Node, at_ms: int) -> None:
+        """A GPU that is merely missing is still broken. Another one at its address is a repair."""
+        uuids = {gpu.info.pci: gpu.info.uuid for gpu in node.gpus.values() if gpu.info.uuid}
+        for incident in self._open(node):
+            if incident.gpus and all(
+                gpu.uuid and uuids.get(gpu.pci, gpu.uuid) != gpu.uuid for gpu in incident.gpus
+            ):
+                self._book.resolve(incident, at_ms, "replaced")
+
+    def end_all(self, node: Node, at_ms: int, reason: Resolution) -> None:
+        for incident in self._open(node):
+            self._book.resolve(incident, at_ms, reason)
+
+    def broken_slots(self) -> set[int]:
+        return {
+            gpu.slot
+            for incident in self._book.of_kind(xid.KIND).values()
+            if incident.severity is Severity.CRITICAL
+            for gpu in self._blamed(incident)
+        }
+
+    def _blamed(self, incident: Incident) -> list[Gpu]:
+        node = self._fleet.nodes.get(incident.nodes[0])
+        return [gpu for ref in incident.gpus if node and (gpu := _find(node, ref))]
+
+    def _affected(self, incident: Incident) -> list[Gpu]:
+        """The blamed GPUs; the whole node for a switch, or where addresses can't be matched to samples."""
+        node = self._fleet.nodes.get(incident.nodes[0])
+        return self._blamed(incident) or (list(node.gpus.values()) if node else [])
+
+
+def _find(node: Node, ref: GpuRef) -> Gpu | None:
+    for gpu in node.gpus.values():
+        same_uuid = gpu.info.uuid == ref.uuid if ref.uuid and gpu.info.uuid else None
+        if same_uuid or (same_uuid is None and gpu.info.pci == ref.pci):
+            return gpu
+    return None
+
+
+def _holder(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
+    """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
+    holders = {
+        each.holder if each.since_ms <= time_ms else None for each in ([gpu] if gpu else node.gpus.values())
+    }
+    return holders.pop() if len(holders) == 1 else None
+
+
+def _tally(lines: tuple[XidTally, ...], line: XidTally) -> tuple[XidTally, ...]:
+    remedy = xid.read_line(line.kind, line.code, line.text).remedy
+    for position, old in enumerate(lines):
+        if old.device.pci != line.device.pci:
+            continue
+        # One device keeps one name through a burst, even if the inventory arrives in the middle of it.
+        line = replace(line, device=old.device)
+        if (old.kind, old.code) == (line.kind, line.code) and xid.read_line(
+            old.kind, old.code, old.text
+        ).remedy == remedy:
+            named = old if old.process or not line.process else line
+            merged = replace(
+                old,
+                count=old.count + line.count,
+                last_at=max(old.last_at, line.last_at),
+                pid=named.pid,
+                process=named.process,
+            )
+            return (*lines[:position], merged, *lines[position + 1 :])
+    if len(lines) >= _MAX_TALLIES and remedy <= xid.judge(lines, None).remedy:
+        return lines
+    return (*lines, line)
+
+
+def _last_ms(incident: Incident) -> int:
+    return to_ms(max(line.last_at for line in incident.xids))
+
+
+def _mends(incident: Incident) -> bool:
+    """Whether a reset or a reboot is a repair for it."""
+    return xid.judge(incident.xids, None).remedy is not Remedy.CONTACT_VENDOR
+
+
+def _as_loss(gpus: list[Gpu]) -> dict[str, float]:
+    models = [gpu.model for gpu in gpus]
+    return {model: float(models.count(model)) for model in models}

@@ -1,0 +1,127 @@
+"""Drives one cluster's pipeline against a store. The Kafka worker and in-process commands share it."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from schemas.events import Record, UndecodableError, decode_record
+from schemas.incidents import Change, Incident
+from schemas.ledger import LedgerDelta
+from schemas.store import Checkpoint, Commit, DeadLetter, Store
+from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.settings import DetectionSettings
+
+logger = logging.getLogger(__name__)
+
+_DEAD_LETTER_BYTES = 4096
+
+
+class ClusterRunner:
+    """Owns a cluster from its creation until the store raises. After that it must be thrown away."""
+
+    def __init__(self, cluster: str, store: Store, settings: DetectionSettings) -> None:
+        claim = store.claim(cluster)
+        self.cluster = cluster
+        self.epoch = claim.epoch
+        self.next_offset = claim.checkpoint.offset
+        self.committed_offset = claim.offset
+        self.checkpoint_offset = claim.checkpoint.offset
+        self.pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
+        self._store = store
+        self._dead_letters: list[DeadLetter] = []
+        # Until the stored offset is reached, records only warm the detectors.
+        self._stored_incidents: list[Incident] | None = claim.open_incidents
+        if claim.checkpoint.snapshot and (cold := self.pipeline.restore(claim.checkpoint.snapshot)):
+            logger.warning("cluster %s: these parts of the snapshot start cold: %s", cluster, ", ".join(cold))
+        self._resume_when_warm()
+
+    @property
+    def warming(self) -> bool:
+        return self._stored_incidents is not None
+
+    def _resume_when_warm(self, regardless: bool = False) -> None:
+        if self._stored_incidents is not None and (regardless or self.next_offset >= self.committed_offset):
+            self.pipeline.resume(self._stored_incidents)
+            self._stored_incidents = None
+
+    def feed(self, offset: int, time_ms: int, value: bytes | None) -> None:
+        if offset != self.next_offset:
+            logger.warning(
+                "cluster %s: expected offset %d and got %d; the topic has expired records or was made anew",
+                *(self.cluster, self.next_offset, offset),
+            )
+            self._resume_when_warm(regardless=offset < self.next_offset or offset >= self.committed_offset)
+            self.next_offset = offset
+        try:
+            self.feed_record(decode_record(time_ms, value))
+        except UndecodableError as error:
+            if not self.warming:
+                self._dead_letters.append(DeadLetter(offset, str(error), (value or b"")[:_DEAD_LETTER_BYTES]))
+            self.next_offset += 1
+            self._resume_when_warm()
+
+    def feed_record(self, record: Record) -> None:
+        self.pipeline.feed(record)
+        self.next_offset += 1
+        self._resume_when_warm()
+
+    def commit(self, checkpoint: bool = False, only_if_output: bool = False) -> list[Change]:
+        """Store everything up to `next_offset`, and return the changes that this made final."""
+        if self.warming:
+            return []
+        saved = None
+        if checkpoint and self.next_offset != self.checkpoint_offset:
+            saved = Checkpoint(self.next_offset, self.pipeline.save(), self.pipeline.baselines.rows())
+        output = self.pipeline.take_output()
+        moved = self.next_offset != self.committed_offset and not only_if_output
+        if not (output or saved or moved or self._dead_letters):
+            return []
+        self._store.commit(
+            Commit(
+                self.cluster,
+                self.epoch,
+                self.committed_offset,
+                self.next_offset,
+                output,
+                self._dead_letters,
+                saved,
+            )
+        )
+        if self._dead_letters:
+            first = self._dead_letters[0]
+            logger.warning(
+                "cluster %s: set aside %d undecodable messages, the first at offset %d: %r",
+                *(self.cluster, len(self._dead_letters), first.offset, first.reason[:200]),
+            )
+        self.committed_offset, self._dead_letters = self.next_offset, []
+        self.checkpoint_offset = saved.offset if saved else self.checkpoint_offset
+        return output.changes
+
+
+class MemoryRun:
+    """The pipeline with no store, for a recording: keeps each incident's last state and sums the ledger."""
+
+    def __init__(self, cluster: str, settings: DetectionSettings) -> None:
+        self.pipeline = Pipeline(cluster, settings)
+        self._incidents: dict[str, Incident] = {}
+        self._ledger: dict[LedgerDelta, int] = {}
+
+    def run(self, records: Iterable[Record]) -> "MemoryRun":
+        for count, record in enumerate(records):
+            self.pipeline.feed(record)
+            if count % 10_000 == 0:
+                self._collect()
+        self._collect()
+        return self
+
+    def _collect(self) -> None:
+        output = self.pipeline.take_output()
+        self._incidents |= output.incidents
+        for delta in output.ledger:
+            line = delta._replace(gpu_ms=0)
+            self._ledger[line] = self._ledger.get(line, 0) + delta.gpu_ms
+
+    def incidents(self) -> list[Incident]:
+        return sorted(self._incidents.values(), key=lambda incident: (incident.opened_at, incident.id))
+
+    def ledger(self) -> Iterator[LedgerDelta]:
+        return (line._replace(gpu_ms=gpu_ms) for line, gpu_ms in sorted(self._ledger.items()))

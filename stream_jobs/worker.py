@@ -1,0 +1,187 @@
+"""The stream worker: a Kafka consumer group member that runs the pipeline of each cluster it is given."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
+from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
+from aiokafka.errors import IllegalStateError, KafkaError
+
+from schemas.kafka import KafkaSettings
+from schemas.store import FencedError, Store, StoreUnavailableError
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.runner import ClusterRunner
+from stream_jobs.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+# Waiting for a fuller fetch makes live traffic several times cheaper, for a tenth of a second's delay.
+_FETCH_MIN_BYTES, _FETCH_MAX_WAIT_MS = 1_000_000, 100
+_POLL_MS = 250
+_MAX_RECORDS = 5_000
+_MAX_BACKOFF_S = 15
+
+
+@dataclass
+class _Owned:
+    runner: ClusterRunner
+    committed_at_s: float = field(default_factory=time.monotonic)
+    snapshot_at_s: float = field(default_factory=time.monotonic)
+
+
+class _Rebalances(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Only takes note. aiokafka swallows a listener's errors, so the work is done in the main loop."""
+
+    def __init__(self, consumer: AIOKafkaConsumer) -> None:
+        self.pending = False
+        self.settled = False
+        self._consumer = consumer
+
+    def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        self.settled = False
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        self._consumer.pause(*assigned)
+        self.pending = self.settled = True
+
+
+class Worker:
+    def __init__(
+        self, kafka: KafkaSettings, settings: WorkerSettings, detection: DetectionSettings, store: Store
+    ) -> None:
+        self._kafka = kafka
+        self._settings = settings
+        self._detection = detection
+        self._store = store
+        self._owned: dict[TopicPartition, _Owned] = {}
+        self._consumer = AIOKafkaConsumer(
+            **kafka.client_options(),
+            group_id=settings.group_id,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            partition_assignment_strategy=(StickyPartitionAssignor,),
+            session_timeout_ms=settings.session_timeout_s * 1000,
+            heartbeat_interval_ms=settings.session_timeout_s * 1000 // 5,
+            metadata_max_age_ms=settings.discover_every_s * 1000,
+            fetch_min_bytes=_FETCH_MIN_BYTES,
+            fetch_max_wait_ms=_FETCH_MAX_WAIT_MS,
+        )
+        self._rebalances = _Rebalances(self._consumer)
+
+    async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
+        """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
+        try:
+            self._consumer.subscribe(pattern=self._kafka.telemetry_pattern, listener=self._rebalances)
+            await self._consumer.start()
+            logger.info("watching topics named %s<cluster>", self._kafka.telemetry_prefix)
+            await self._loop(stop, drain)
+            for owned in self._owned.values():
+                with contextlib.suppress(FencedError):
+                    await asyncio.to_thread(owned.runner.commit, checkpoint=True)
+            await self._publish_offsets(list(self._owned))
+        except KafkaError as error:
+            raise self._kafka.failure(error) from error
+        finally:
+            await self._consumer.stop()
+
+    async def _loop(self, stop: asyncio.Event, drain: bool) -> None:
+        backoff_s = 0.5
+        while not stop.is_set():
+            try:
+                busy = await self._poll()
+                if drain and not busy and await self._caught_up():
+                    return
+                backoff_s = 0.5
+            except (StoreUnavailableError, FencedError) as error:
+                # The last commit may or may not have landed, so only the database can say where we are.
+                logger.warning("%s; reloading in %.1f s", error, backoff_s)
+                self._rebalances.pending = True
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), backoff_s)
+                backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+            except IllegalStateError:
+                # A partition was taken away between two of our calls; its rebalance will tell us.
+                self._rebalances.pending = True
+                await asyncio.sleep(_POLL_MS / 1000)
+
+    async def _poll(self) -> bool:
+        if self._rebalances.pending and self._rebalances.settled:
+            await self._take_over()
+        batches = await self._consumer.getmany(timeout_ms=_POLL_MS, max_records=_MAX_RECORDS)
+        if self._rebalances.pending:
+            return True
+        committed = []
+        for partition, owned in list(self._owned.items()):
+            before = owned.runner.committed_offset
+            try:
+                # In a thread, so that heartbeats go on however long a window or a commit takes.
+                await asyncio.to_thread(self._process, owned, batches.get(partition, []))
+            except (StoreUnavailableError, FencedError):
+                del self._owned[partition]
+                raise
+            if owned.runner.committed_offset != before:
+                committed.append(partition)
+        await self._publish_offsets(committed)
+        return bool(batches)
+
+    async def _take_over(self) -> None:
+        """Keep the clusters that are still ours, claim the others, and read each from where it stands."""
+        self._rebalances.pending = False
+        assigned = self._consumer.assignment()
+        self._consumer.pause(*assigned)
+        self._owned = {partition: owned for partition, owned in self._owned.items() if partition in assigned}
+        for partition in sorted(assigned):
+            if partition.partition != 0:
+                logger.error("%s must have one partition; partition %d is not read", *partition)
+                continue
+            cluster = partition.topic.removeprefix(self._kafka.telemetry_prefix)
+            owned = self._owned.get(partition)
+            if owned is None or not await asyncio.to_thread(self._store.owns, cluster, owned.runner.epoch):
+                self._owned.pop(partition, None)
+                runner = await asyncio.to_thread(ClusterRunner, cluster, self._store, self._detection)
+                owned = self._owned[partition] = _Owned(runner)
+                logger.info("cluster %s: taken over at offset %d", cluster, runner.committed_offset)
+            self._consumer.seek(partition, owned.runner.next_offset)
+            self._consumer.resume(partition)
+
+    def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]]) -> None:
+        runner, now_s = owned.runner, time.monotonic()
+        for record in records:
+            runner.feed(record.offset, record.timestamp, record.value)
+        due = now_s - owned.committed_at_s >= self._settings.commit_every_s
+        checkpoint = now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
+        for change in runner.commit(checkpoint, only_if_output=not due):
+            incident = change.incident
+            logger.info(
+                "%s %s %s %s: %s",
+                incident.id,
+                change.type,
+                incident.severity,
+                incident.kind,
+                incident.summary,
+            )
+        owned.committed_at_s = now_s if due else owned.committed_at_s
+        owned.snapshot_at_s = now_s if checkpoint else owned.snapshot_at_s
+        if due and runner.pipeline.dropped:
+            logger.warning("cluster %s: dropped messages: %s", runner.cluster, dict(runner.pipeline.dropped))
+            runner.pipeline.dropped.clear()
+
+    async def _publish_offsets(self, partitions: list[TopicPartition]) -> None:
+        """For lag dashboards only, so a failure costs nothing."""
+        offsets = {partition: self._owned[partition].runner.committed_offset for partition in partitions}
+        if offsets and self._rebalances.settled:
+            with contextlib.suppress(KafkaError, TimeoutError):
+                await asyncio.wait_for(self._consumer.commit(offsets), 1)
+
+    async def _caught_up(self) -> bool:
+        topics = set(filter(self._kafka.is_telemetry, await self._consumer.topics()))
+        if not topics:
+            return True
+        if self._rebalances.pending or not self._rebalances.settled or topics - self._consumer.subscription():
+            return False
+        ends = await self._consumer.end_offsets(list(self._owned)) if self._owned else {}
+        return all([await self._consumer.position(partition) >= end for partition, end in ends.items()])
