@@ -1,0 +1,1 @@
+"""Sources of telemetry events, and what publishes them to Kafka."""

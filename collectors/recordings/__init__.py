@@ -1,0 +1,1 @@
+"""Recorded files, told apart by their content and merged into one log."""

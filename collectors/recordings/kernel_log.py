@@ -1,0 +1,177 @@
+"""Finds the driver's errors in dmesg, syslog, the journal or a bug report, and folds their storms."""
+
+import re
+from copy import copy
+from dataclasses import dataclass, field
+
+import msgspec
+
+from collectors.driver_messages import DriverError, DriverMessages, mentions_driver
+from collectors.recordings.log_stamps import Stamp, StampReader
+from collectors.recordings.text_file import TextFile
+from schemas.clock import MAX_TIME_MS, MINUTE_MS
+from schemas.text import clean_name
+
+MAX_ENTRIES = 2_000_000
+
+_FOLD_MS = MINUTE_MS
+# Channels and addresses differ from line to line of one storm, but these codes are decided by their numbers.
+_NUMBERS = re.compile(r"\b(?:0x)?[0-9a-f_]*\d[0-9a-f_]*\b")
+_DECIDED_BY_NUMBERS = (74, 154)
+_MESSAGE = re.compile(r"NVRM|nvidia-nvswitch|S?Xid \(|Linux version")
+_REPEATED = re.compile(r"message repeated (\d{1,9}) times: \[")
+_KMSG_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
+_OWN_LINE = re.compile(r"(?:^|\] |kernel: |;)NVRM: ")
+_TORN = re.compile(r"NVRM: Xid \(|SXid \(")
+# `dmesg -e` dates only the first line of each minute, so its other lines matter too.
+_RELATIVE = re.compile(r"\[(?:\s*\+\d|[^\W\d]{3} ?\d\d? \d\d:\d\d\])")
+# The journal's pretty, verbose and export forms put each field on its own line.
+_JOURNAL_TIME = re.compile(r'\s*"?__REALTIME_TIMESTAMP"?\s*[:=]\s*"?(\d{16})\b')
+_MARKS = ("NVIDIA bug report", "-- No entries --", "-- Logs begin", "-- Journal begins")
+
+
+@dataclass(slots=True)
+class Entry:
+    """`count` like lines. `time_ms` is the wall clock if `dated`, and otherwise the time since boot."""
+
+    host: str
+    error: DriverError
+    dated: bool
+    time_ms: int
+    count: int
+    span_ms: int = 0
+
+
+@dataclass
+class KernelLog:
+    file: TextFile
+    entries: list[Entry] = field(default_factory=list)
+    hosts: set[str] = field(default_factory=set)
+    # Each host's starts, and its latest start as worked out from lines that carry both clocks.
+    boots: list[tuple[str, int]] = field(default_factory=list)
+    booted_ms: dict[str, int] = field(default_factory=dict)
+    recognised: bool = False
+
+
+class _Journal(
+    msgspec.Struct, rename={"time_us": "__REALTIME_TIMESTAMP", "host": "_HOSTNAME", "message": "MESSAGE"}
+):
+    message: str | list[int] | None
+    time_us: str | int = ""
+    host: str = ""
+
+
+_decode_journal = msgspec.json.Decoder(_Journal).decode
+
+
+class KernelLogReader:
+    def __init__(self, file: TextFile, stamps: StampReader) -> None:
+        self._log = KernelLog(file)
+        self._stamps = stamps
+        self._messages: dict[str, DriverMessages] = {}
+        self._folds: dict[tuple[object, ...], Entry] = {}
+        self._last = Stamp(uptime_ms=0)
+        self._last_uptimes_ms: dict[str, int] = {}
+        self._earlier_boots_ms: dict[str, int] = {}
+
+    def read(self) -> KernelLog:
+        self._look_at_head()
+        for number, line in self._log.file.lines():
+            if line[0] == "{" and line[1:].strip():
+                self._read_json(number, line)
+            elif mentions_driver(line) or "Linux version" in line:
+                start = _MESSAGE.search(line)
+                self._read_message(number, self._stamps.read(line[: start.start() if start else 0]), line)
+            elif _RELATIVE.match(line):
+                self._stamps.read(line[:20])
+            elif journal := _JOURNAL_TIME.match(line):
+                self._last = Stamp(wall_ms=min(int(journal[1]) // 1000, MAX_TIME_MS))
+        return self._log
+
+    def _look_at_head(self) -> None:
+        """A log with no Xid in it is good news, and must not be taken for a file of unknown kind."""
+        lines = [line for _, line in self._log.file.head]
+        stamps = list(map(copy(self._stamps).read, lines))
+        self._log.hosts.update(stamp.host for stamp in stamps if stamp.host)
+        log_like = sum(
+            # What `grep -i xid` leaves is a log too, whatever else it has cut away.
+            "xid" in line.lower()
+            or stamp.uptime_ms is not None
+            or (stamp.wall_ms is not None and (": " in line or "] " in line))
+            for stamp, line in zip(stamps, lines, strict=True)
+        )
+        self._log.recognised = log_like > len(lines) / 2 or any(
+            mark in line for line in lines for mark in _MARKS
+        )
+
+    def _read_json(self, number: int, line: str) -> None:
+        try:
+            entry = _decode_journal(line)
+            message = entry.message or ""
+            text = message if isinstance(message, str) else bytes(message).decode(errors="replace")
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            if '"__CURSOR"' in line and not line.rstrip().endswith("}"):
+                self._log.file.skip(number, "the journal entry is cut short")
+            elif mentions_driver(line):
+                # Another program's JSON that quotes the kernel. Go's encoder escapes angle brackets.
+                line = line.replace("\\u003c", "<").replace("\\u003e", ">")
+                self._read_message(number, self._stamps.read(line), line)
+            return
+        self._log.recognised = True
+        time_us = str(entry.time_us)
+        wall_ms = min(int(time_us) // 1000, MAX_TIME_MS) if re.fullmatch("[0-9]{1,18}", time_us) else None
+        if host := clean_name(entry.host):
+            self._log.hosts.add(host)
+        if mentions_driver(text) or "Linux version" in text:
+            self._read_message(number, Stamp(host, wall_ms), text)
+
+    def _read_message(self, number: int, stamp: Stamp, line: str) -> None:
+        log = self._log
+        if not mentions_driver(line):
+            if stamp.wall_ms is not None:
+                log.boots.append((stamp.host, stamp.wall_ms))
+                self._folds.clear()
+            return
+        if stamp.wall_ms is None and stamp.uptime_ms is None:
+            stamp = self._last._replace(host=stamp.host or self._last.host)
+        self._last = stamp
+        if stamp.wall_ms is not None and stamp.uptime_ms is not None:
+            log.booted_ms[stamp.host] = max(stamp.wall_ms - stamp.uptime_ms, log.booted_ms.get(stamp.host, 0))
+        if "\\x" in line:
+            line = _KMSG_ESCAPE.sub(lambda byte: bytes([int(byte[1], 16)]), line.encode()).decode(
+                errors="replace"
+            )
+        repeats = _REPEATED.search(line)
+        if (messages := self._messages.get(stamp.host)) is None:
+            messages = self._messages[stamp.host] = DriverMessages()
+        errors = list(messages.read(line))
+        for error in errors:
+            self._fold(stamp, error, max(int(repeats[1]), 1) if repeats else 1)
+        if not errors and _TORN.search(line):
+            log.file.skip(number, "the Xid message is cut short")
+        log.recognised = log.recognised or bool(errors) or _OWN_LINE.search(line) is not None
+
+    def _fold(self, stamp: Stamp, error: DriverError, count: int) -> None:
+        dated = stamp.wall_ms is not None
+        time_ms = stamp.wall_ms if stamp.wall_ms is not None else self._running_uptime_ms(stamp)
+        shape = error.text if error.code in _DECIDED_BY_NUMBERS else _NUMBERS.sub("", error.text)
+        key = stamp.host, dated, *error[:5], shape
+        entry = self._folds.get(key)
+        if entry and 0 <= time_ms - entry.time_ms <= _FOLD_MS:
+            entry.count += count
+            entry.span_ms = max(entry.span_ms, time_ms - entry.time_ms)
+            return
+        if len(self._log.entries) >= MAX_ENTRIES:
+            raise self._log.file.error(f"holds more than the limit of {MAX_ENTRIES:,} different Xid lines")
+        self._folds[key] = Entry(stamp.host, error, dated, time_ms, count)
+        self._log.entries.append(self._folds[key])
+        if stamp.host:
+            self._log.hosts.add(stamp.host)
+
+    def _running_uptime_ms(self, stamp: Stamp) -> int:
+        """Where dumps of several boots were joined, each goes on from the one before."""
+        uptime_ms, last_ms = stamp.uptime_ms or 0, self._last_uptimes_ms.get(stamp.host, 0)
+        if uptime_ms < last_ms - _FOLD_MS:
+            self._earlier_boots_ms[stamp.host] = self._earlier_boots_ms.get(stamp.host, 0) + last_ms
+        self._last_uptimes_ms[stamp.host] = uptime_ms
+        return uptime_ms + self._earlier_boots_ms.get(stamp.host, 0)

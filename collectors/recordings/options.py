@@ -1,0 +1,14 @@
+"""What a user can tell the readers that the files themselves don't say."""
+
+from datetime import UTC, tzinfo
+
+from msgspec import Struct
+
+
+class ReadOptions(Struct, frozen=True):
+    timezone: tzinfo = UTC
+    columns: tuple[str, ...] = ()
+    interval_s: float | None = None
+    node: str | None = None
+    gpu_model: str | None = None
+    boot_time_ms: int | None = None

@@ -1,0 +1,117 @@
+"""The rows of every table that was read. They are kept whole, because files are not always in time order."""
+
+import tempfile
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.errors import UserError
+from schemas.events import MAX_GPUS_PER_NODE, METRICS, Binding, GpuInfo
+
+MAX_ROWS = 50_000_000
+MAX_GPUS = 200_000
+# A row's holder is a number into `RowStore.holders`, or one of these.
+FREE, NOT_RECORDED = -1, -2
+
+
+class GpuKey(NamedTuple):
+    host: str
+    info: GpuInfo
+
+
+class Rows(NamedTuple):
+    time_ms: NDArray[np.int64]
+    gpu: NDArray[np.int32]
+    holder: NDArray[np.int32]
+    values: NDArray[np.float64]
+
+    def metric(self, name: str, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        return np.asarray(self.values[rows, METRICS.index(name)])
+
+
+class RowStore:
+    """Metrics go to a temporary file, which leaves 16 bytes a row in memory."""
+
+    def __init__(self) -> None:
+        self.gpus: list[GpuKey] = []
+        # Stand-ins for all of a host's GPUs, in a table that has no GPU column.
+        self.unnumbered: set[int] = set()
+        self.holders: list[Binding] = []
+        self._holder_numbers: dict[Binding, int] = {}
+        self.count = 0
+        self.metrics: set[str] = set()
+        self._numbers: dict[str, dict[str, int]] = {}
+        self._keys = [(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32))]
+        self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - open for as long as its rows are mapped
+
+    def gpu_number(self, host: str, info: GpuInfo) -> int:
+        on_host = self._numbers.setdefault(host, {})
+        if not info.uuid:
+            # A GPU in trouble still prints its index when it can no longer say who it is.
+            for number in reversed(on_host.values()):
+                known = self.gpus[number].info
+                if (
+                    (known.pci == info.pci)
+                    if info.pci and known.pci
+                    else (known.index == info.index is not None)
+                ):
+                    return number
+        if info.id not in on_host:
+            if len(on_host) >= MAX_GPUS_PER_NODE or len(self.gpus) >= MAX_GPUS:
+                raise UserError(
+                    f"more than the limit of {MAX_GPUS_PER_NODE} GPUs a node or {MAX_GPUS:,} in all"
+                )
+            on_host[info.id] = len(self.gpus)
+            self.gpus.append(GpuKey(host, info))
+        return on_host[info.id]
+
+    def holder_number(self, holder: Binding) -> int:
+        if holder not in self._holder_numbers:
+            self._holder_numbers[holder] = len(self.holders)
+            self.holders.append(holder)
+        return self._holder_numbers[holder]
+
+    def add(self, rows: Rows) -> None:
+        self.count += len(rows.time_ms)
+        if self.count > MAX_ROWS:
+            raise UserError(
+                f"more than the limit of {MAX_ROWS:,} rows; split the recording by time or by node"
+            )
+        self.metrics.update(METRICS[at] for at in np.flatnonzero(~np.isnan(rows.values).all(axis=0)))
+        self._keys.append(rows[:3])
+        try:
+            self._spill.write(rows.values.tobytes())
+            self._spill.flush()
+        except OSError as error:
+            raise UserError(f"can't write to the temporary folder: {error.strerror}; set TMPDIR") from error
+
+    def finish(self, warn: Callable[[str], None]) -> Rows:
+        time_ms, gpu, holder = (np.concatenate(column) for column in zip(*self._keys, strict=True))
+        self._keys.clear()
+        for stand_in in sorted(self.unnumbered):
+            if (size := self._number_by_position(time_ms, gpu, stand_in)) > 1:
+                warn(
+                    f"there is no GPU column, so each {size} rows that come together are taken as {size} GPUs"
+                )
+        shape = self.count, len(METRICS)
+        with self._spill:
+            values = np.memmap(self._spill, np.float64, "r", shape=shape) if self.count else np.empty(shape)
+        return Rows(time_ms, gpu, holder, np.asarray(values))
+
+    def _number_by_position(self, time_ms: NDArray[np.int64], gpu: NDArray[np.int32], stand_in: int) -> int:
+        """nvidia-smi prints a node's GPUs within milliseconds and then waits, so each burst is one sample."""
+        rows = np.flatnonzero(gpu == stand_in)
+        gaps_ms = np.abs(np.diff(time_ms[rows], prepend=time_ms[rows[0]]))
+        starts = np.union1d([0], np.flatnonzero(gaps_ms > np.quantile(gaps_ms, 0.97, method="higher") / 2))
+        sizes = np.diff(starts, append=len(rows))
+        size = int(np.bincount(sizes).argmax())
+        if size > MAX_GPUS_PER_NODE or (sizes == size).mean() < 0.75:
+            return 1
+        host, info = self.gpus[stand_in]
+        numbers = [
+            self.gpu_number(host, GpuInfo(str(index), index, model=info.model)) for index in range(size)
+        ]
+        gpu[rows] = np.array(numbers)[(np.arange(len(rows)) - np.repeat(starts, sizes)) % size]
+        return size

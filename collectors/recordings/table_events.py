@@ -1,0 +1,84 @@
+"""Turns one node's rows into the events that a collector on that node would have sent."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
+from schemas.clock import HOUR_MS, MINUTE_MS
+from schemas.events import METRICS, Bindings, Inventory, Samples, Timed
+
+_BLOCK_ROWS = 1024
+# Levels are said again so that a worker which starts in the middle learns them.
+_RESTATE_MS = 5 * MINUTE_MS
+# The rows of one sample are a little apart in time, but less than a whole interval.
+_SAME_SAMPLE = 0.9
+
+_Sample = tuple[int, dict[int, int], list[float | None]]
+
+
+def sampling_interval_ms(rows: Rows, by_gpu: dict[int, NDArray[np.intp]]) -> int:
+    gaps_ms = np.concatenate([np.diff(rows.time_ms[own]) for own in by_gpu.values()])
+    gaps_ms = gaps_ms[gaps_ms > 0]
+    return min(int(np.quantile(gaps_ms, 0.5, method="lower")), HOUR_MS) if len(gaps_ms) else 1000
+
+
+def node_events(
+    store: RowStore, rows: Rows, node: str, order: NDArray[np.intp], interval_ms: int
+) -> Iterator[Timed]:
+    """`order` is the node's rows by time."""
+    metrics = tuple(name for name in METRICS if name in store.metrics)
+    holders: dict[int, int] = {}
+    last: dict[int, int] = {}
+    ids: tuple[str, ...] = ()
+    restate_at_ms = 0
+    for time_ms, sampled, values in _samples(rows, order, metrics, interval_ms):
+        if sampled != last or list(sampled) != list(last) or time_ms >= restate_at_ms:
+            last, before = sampled, holders
+            ids = tuple(store.gpus[gpu].info.id for gpu in sampled)
+            holders = _without_replaced(store, holders, sampled) | sampled
+            due = time_ms >= restate_at_ms
+            if due or holders.keys() != before.keys():
+                yield Timed(time_ms, Inventory(node, tuple(store.gpus[gpu].info for gpu in holders)))
+            if (due or holders != before) and set(holders.values()) != {NOT_RECORDED}:
+                yield Timed(time_ms, _bindings(store, node, holders))
+            restate_at_ms = time_ms + _RESTATE_MS if due else restate_at_ms
+        yield Timed(time_ms, Samples(node, interval_ms, ids, metrics, values))
+
+
+def _samples(
+    rows: Rows, order: NDArray[np.intp], metrics: tuple[str, ...], interval_ms: int
+) -> Iterator[_Sample]:
+    """Each sample's time, the holder of each of its GPUs, and their values."""
+    columns = [METRICS.index(name) for name in metrics]
+    sample: _Sample = (int(rows.time_ms[order[0]]), {}, [])
+    spread_ms = _SAME_SAMPLE * interval_ms
+    for start in range(0, len(order), _BLOCK_ROWS):
+        block = order[start : start + _BLOCK_ROWS]
+        parts = rows.time_ms[block], rows.gpu[block], rows.holder[block], rows.values[block][:, columns]
+        for time_ms, gpu, holder, values in zip(*(part.tolist() for part in parts), strict=True):
+            if gpu in sample[1] or time_ms - sample[0] > spread_ms:
+                yield sample
+                sample = (time_ms, {}, [])
+            sample[1][gpu] = holder
+            sample[2].extend(values)
+    yield sample
+
+
+def _without_replaced(store: RowStore, holders: dict[int, int], sampled: dict[int, int]) -> dict[int, int]:
+    """A GPU that is merely absent is still capacity. One whose index another has taken is gone."""
+    taken = {store.gpus[gpu].info.index for gpu in sampled.keys() - holders.keys()} - {None}
+    return {gpu: holder for gpu, holder in holders.items() if store.gpus[gpu].info.index not in taken}
+
+
+def _bindings(store: RowStore, node: str, holders: dict[int, int]) -> Bindings:
+    held: dict[int, list[str]] = defaultdict(list)
+    for gpu, holder in holders.items():
+        if holder >= 0:
+            held[holder].append(store.gpus[gpu].info.id)
+    return Bindings(
+        node, tuple(replace(store.holders[holder], gpus=tuple(ids)) for holder, ids in held.items())
+    )

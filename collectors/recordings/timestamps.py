@@ -1,0 +1,105 @@
+"""The times in a table's cells."""
+
+import re
+from datetime import datetime, tzinfo
+
+from dateutil import parser
+
+from schemas.clock import HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_ms
+from schemas.errors import UserError
+
+_YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
+_EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
+_DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
+_CLOCK = re.compile(r"\d:\d\d|\dT\d{4}")
+# Two defaults that differ in every field show whether a cell gave its whole date.
+_DEFAULTS = (datetime(2001, 1, 1), datetime(2002, 3, 3))  # noqa: DTZ001
+
+
+class AmbiguousDateError(UserError):
+    """No one line is at fault, so the file is refused rather than the line skipped."""
+
+
+class TimeParser:
+    """Reads one file's times in order. Raises ValueError for a cell that is not a time."""
+
+    def __init__(self, timezone: tzinfo) -> None:
+        self._timezone = timezone
+        self._minute = ""
+        self._minute_ms = 0
+        self._day_first: bool | None = None
+
+    def __call__(self, cell: str) -> int:
+        cell = cell.strip()
+        if _YEAR_FIRST.fullmatch(cell):
+            # nvidia-smi's own form, for which one conversion serves a whole minute of rows.
+            if cell[:16] != self._minute:
+                self._minute_ms = self._to_ms(datetime.fromisoformat(cell[:16].replace("/", "-")))
+                self._minute = cell[:16]
+            if (seconds := float(cell[17:])) >= 61:
+                raise ValueError(f"{cell!r} is not a time")
+            return self._minute_ms + round(seconds * 1000)
+        if _EPOCH.fullmatch(cell):
+            return _epoch_ms(cell)
+        self._minute, self._minute_ms = "", self._to_ms(self._parse(cell))
+        return self._minute_ms
+
+    def _parse(self, cell: str) -> datetime:
+        if len(cell) > 64 or not _CLOCK.search(cell):
+            raise ValueError(f"{cell!r} is not a date with a time")
+        try:
+            return datetime.fromisoformat(cell)
+        except ValueError:
+            pass
+        try:
+            day_first = self._is_day_first(cell)
+            first, second = (
+                parser.parse(cell, default=default, dayfirst=day_first, tzinfos=_zone)
+                for default in _DEFAULTS
+            )
+        except (ValueError, OverflowError):
+            raise ValueError(f"{cell!r} is not a time") from None
+        if first != second:
+            raise ValueError(f"{cell!r} has no full date")
+        return first
+
+    def _is_day_first(self, cell: str) -> bool:
+        if not (match := _DAY_AND_MONTH.match(cell)):
+            return False
+        first, second = int(match[1]), int(match[3])
+        if match[2] == "." or first > 12 or second > 12:
+            self._day_first = second <= 12
+        elif self._day_first is None and first != second:
+            raise AmbiguousDateError(
+                f"{cell!r} could be day-first or month-first; save the dates as YYYY-MM-DD"
+            )
+        return bool(self._day_first)
+
+    def _to_ms(self, moment: datetime) -> int:
+        if moment.tzinfo is None:
+            time_ms = to_ms(moment.replace(tzinfo=self._timezone))
+            # When the clocks go back, an hour comes twice. Time running backwards marks the second pass.
+            if MINUTE_MS * 10 < self._minute_ms - time_ms <= HOUR_MS:
+                time_ms = to_ms(moment.replace(tzinfo=self._timezone, fold=1))
+        else:
+            time_ms = to_ms(moment)
+        if not 0 <= time_ms <= MAX_TIME_MS:
+            raise ValueError(f"the year {moment.year} is out of range")
+        return time_ms
+
+
+def _zone(name: str | None, offset_s: int | None) -> int | None:
+    if name and offset_s is None:
+        # "CST" is three different zones, and dateutil would quietly take it for none.
+        raise AmbiguousDateError(f"the zone {name!r} is ambiguous; remove it and pass --timezone")
+    return offset_s
+
+
+def _epoch_ms(cell: str) -> int:
+    """Seconds, milliseconds, microseconds or nanoseconds, told apart by size."""
+    time_ms = float(cell.replace(",", ".")) * 1000
+    while time_ms > MAX_TIME_MS:
+        time_ms /= 1000
+    if time_ms < 946_684_800_000:
+        raise ValueError(f"{cell!r} is not a Unix time of this century")
+    return round(time_ms)

@@ -1,0 +1,81 @@
+"""Publishes a recording to Kafka with its own times, on a cluster topic made for that."""
+
+import asyncio
+from collections.abc import Iterable
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.errors import KafkaError
+
+from schemas.errors import UserError
+from schemas.events import Record, UndecodableError, decode_record, encode_message
+from schemas.kafka import KafkaSettings
+from schemas.topics import ensure_topic
+
+# A live topic stamps records itself. This one keeps ours, takes them from any date, and never expires them.
+_TOPIC_CONFIG = {
+    "message.timestamp.type": "CreateTime",
+    "message.timestamp.after.max.ms": str(2**63 - 1),
+    "retention.ms": "-1",
+}
+_BATCH_BYTES = 512_000
+
+
+async def publish_recording(
+    kafka: KafkaSettings, cluster: str, collector_run: str, records: Iterable[Record]
+) -> int:
+    """Returns how many records were sent. Those that an earlier try delivered are not sent again."""
+    topic = kafka.telemetry_topic(cluster)
+    try:
+        config = await ensure_topic(kafka, topic, _TOPIC_CONFIG)
+        if any(config.get(key) != _TOPIC_CONFIG[key] for key in ("message.timestamp.type", "retention.ms")):
+            raise UserError(
+                f"{topic} was not made for replays, and would lose their times; choose another --cluster"
+            )
+        sent_until = await _last_seq(kafka, topic, collector_run)
+        return await _send(kafka, topic, (record for record in records if record.message.seq > sent_until))
+    except (KafkaError, TimeoutError) as error:
+        raise kafka.failure(error) from error
+
+
+async def _last_seq(kafka: KafkaSettings, topic: str, collector_run: str) -> int:
+    partition = TopicPartition(topic, 0)
+    consumer = AIOKafkaConsumer(**kafka.client_options(), enable_auto_commit=False)
+    try:
+        await consumer.start()
+        consumer.assign([partition])
+        if not (end := (await consumer.end_offsets([partition]))[partition]):
+            return -1
+        consumer.seek(partition, end - 1)
+        last = await asyncio.wait_for(consumer.getone(), kafka.request_timeout_s)
+    finally:
+        await consumer.stop()
+    try:
+        message = decode_record(last.timestamp, last.value).message
+    except UndecodableError:
+        message = None
+    if message is None or message.collector_run != collector_run:
+        # The log is the clock, so a second recording would arrive late or open a gap that never was.
+        raise UserError(f"{topic} already holds another recording; choose another --cluster")
+    return message.seq
+
+
+async def _send(kafka: KafkaSettings, topic: str, records: Iterable[Record]) -> int:
+    producer = AIOKafkaProducer(
+        **kafka.client_options(), acks="all", compression_type="zstd", max_batch_size=_BATCH_BYTES
+    )
+    sent = 0
+    try:
+        await producer.start()
+        batch = producer.create_batch()
+        for time_ms, message in records:
+            value = encode_message(message)
+            while batch.append(key=None, value=value, timestamp=time_ms) is None:
+                # One batch at a time, so that a failure leaves no hole before the last record delivered.
+                await (await producer.send_batch(batch, topic, partition=0))
+                batch = producer.create_batch()
+            sent += 1
+        if batch.record_count():
+            await (await producer.send_batch(batch, topic, partition=0))
+    finally:
+        await producer.stop()
+    return sent
