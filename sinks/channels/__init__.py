@@ -1,0 +1,1 @@
+"""One file for each place that events can be sent."""

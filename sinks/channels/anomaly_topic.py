@@ -1,0 +1,43 @@
+"""The anomaly topic: every revision of every incident, keyed by the incident."""
+
+import asyncio
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.errors import KafkaError, MessageSizeTooLargeError
+
+from schemas.incidents import AnomalyEvent
+from schemas.kafka import KafkaSettings
+from schemas.topics import ensure_topic
+from sinks.channels.base import CLOUD_EVENT_TYPE, RefusedError, TryLaterError
+
+
+class AnomalyTopic:
+    name = "anomaly-topic"
+    for_people = False
+
+    def __init__(self, kafka: KafkaSettings) -> None:
+        self._kafka = kafka
+        self._producer: AIOKafkaProducer | None = None
+
+    async def send(self, event: AnomalyEvent, body: bytes) -> None:
+        topic, headers = self._kafka.anomaly_topic, [("content-type", CLOUD_EVENT_TYPE.encode())]
+        try:
+            # Connecting here rather than at start-up lets Slack and webhooks work while Kafka is away.
+            if self._producer is None:
+                await ensure_topic(self._kafka, topic, {})
+                self._producer = AIOKafkaProducer(**self._kafka.client_options(), acks="all")
+                await self._producer.start()
+            await self._producer.send_and_wait(topic, body, key=event.subject.encode(), headers=headers)
+        except MessageSizeTooLargeError as error:
+            raise RefusedError(f"{len(body):,} bytes is more than the broker takes") from error
+        except KafkaError as error:
+            await self.close()
+            raise TryLaterError(str(self._kafka.failure(error))) from error
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer:
+            await producer.stop()

@@ -1,0 +1,123 @@
+"""Connections, transactions and migrations, for Postgres (also behind PgBouncer) and SQLite."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import URL, Connection, Table, create_engine, event, func, make_url, select, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from schemas.errors import UserError
+from schemas.store import StoreUnavailableError
+
+# Postgres advisory locks, held to the end of a transaction.
+MIGRATION_LOCK, ROUTING_LOCK = 0x57560001, 0x57560002
+VERSION_TABLE = "warpvane_schema_version"
+
+_URL_HELP = "database.url must look like postgresql://user:password@host/name or sqlite:///file.db"
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        parsed = _parse(url)
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        # Without the user and the query, either of which can hold a password.
+        server = "" if self.is_sqlite else f"{parsed.host or ''}:{parsed.port or 5432}/"
+        self.name = f"{server}{parsed.database or ''}"
+        # PgBouncer hands each transaction any connection, so nothing may be prepared on one.
+        options = {"timeout": 30} if self.is_sqlite else {"prepare_threshold": None, "connect_timeout": 10}
+        self._engine = create_engine(parsed, connect_args=options, pool_pre_ping=True, hide_parameters=True)
+        if self.is_sqlite:
+            event.listen(self._engine, "connect", _take_over_transactions)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def transaction(self, lock: int | None = None, write: bool = True) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                if self.is_sqlite:
+                    # A reader that turns into a writer fails at once instead of waiting its turn.
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                elif write:
+                    # A frozen process must not keep its rows locked.
+                    connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '30s'"))
+                    if lock:
+                        connection.execute(select(func.pg_advisory_xact_lock(lock)))
+                yield connection
+        except DBAPIError as error:
+            cause = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
+            raise StoreUnavailableError(f"database {self.name}: {cause}") from error
+
+    def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
+        """An INSERT that can take ON CONFLICT."""
+        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def migrate(self) -> str:
+        """Bring the schema up to date, and return its version. Several services may do so at once."""
+        config = _alembic_config()
+        with self.transaction(MIGRATION_LOCK) as connection:
+            if not self._is_current(connection):
+                config.attributes["connection"] = connection
+                command.upgrade(config, "head")
+            return str(_version(connection))
+
+    def check_schema(self) -> None:
+        # Connecting to SQLite would create the file.
+        if self.is_sqlite and not Path(self.name).exists():
+            raise UserError(f"database {self.name} doesn't exist")
+        with self.transaction(write=False) as connection:
+            if not self._is_current(connection):
+                raise UserError(
+                    f"database {self.name} has no up-to-date Warpvane tables; run `warpvane migrate`"
+                )
+
+    def _is_current(self, connection: Connection) -> bool:
+        scripts = ScriptDirectory.from_config(_alembic_config())
+        version = _version(connection)
+        if version and version not in {script.revision for script in scripts.walk_revisions()}:
+            raise UserError(
+                f"database {self.name} has schema {version}, from a newer Warpvane; upgrade this one"
+            )
+        return version == scripts.get_current_head()
+
+
+def _version(connection: Connection) -> str | None:
+    return MigrationContext.configure(
+        connection, opts={"version_table": VERSION_TABLE}
+    ).get_current_revision()
+
+
+def _alembic_config() -> Config:
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    return config
+
+
+def _parse(url: str) -> URL:
+    if not url:
+        raise UserError("no database is set; pass --database URL or set WARPVANE_DATABASE_URL")
+    try:
+        parsed = make_url(url)
+    except (ArgumentError, ValueError):
+        raise UserError(_URL_HELP) from None
+    if "@" in (parsed.host or ""):
+        raise UserError("database.url has an @ in its password; write that as %40")
+    backend = parsed.get_backend_name()
+    if backend in ("postgresql", "postgres"):
+        return parsed.set(drivername="postgresql+psycopg")
+    if backend == "sqlite" and parsed.database and not parsed.host:
+        return parsed.set(drivername="sqlite")
+    raise UserError(_URL_HELP)
+
+
+def _take_over_transactions(connection: Any, record: object) -> None:
+    """Left to itself, Python's driver starts no transaction before a read or a schema change."""
+    connection.isolation_level = None

@@ -1,0 +1,67 @@
+"""Reads incidents and cost back for people."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+
+import msgspec
+from sqlalchemy import func, or_, select
+
+from schemas.incidents import SEVERITIES, PricedIncident, Severity
+from schemas.ledger import Charge, Rate
+from sinks import tables
+from sinks.database import Database
+
+
+class Scope(msgspec.Struct, frozen=True):
+    cluster: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+def find_incidents(
+    database: Database, scope: Scope, *, only_open: bool, kind: str | None, severity: Severity, limit: int
+) -> list[PricedIncident]:
+    """The newest `limit` that were open at some time in the period, oldest first."""
+    incident = tables.incidents.c
+    query = select(incident.state).where(
+        incident.severity.in_([s.value for s in SEVERITIES[severity.rank - 1 :]])
+    )
+    if scope.cluster:
+        query = query.where(incident.cluster == scope.cluster)
+    if scope.since:
+        query = query.where(or_(incident.resolved_at.is_(None), incident.resolved_at >= scope.since))
+    if scope.until:
+        query = query.where(incident.opened_at < scope.until)
+    if only_open:
+        query = query.where(incident.resolved_at.is_(None))
+    if kind:
+        query = query.where(incident.kind == kind)
+    with database.transaction(write=False) as connection:
+        states = connection.scalars(
+            query.order_by(incident.opened_at.desc(), incident.id.desc()).limit(limit)
+        ).all()
+    return msgspec.convert(states[::-1], list[PricedIncident])
+
+
+def find_charges(database: Database, scope: Scope, by: Sequence[str]) -> dict[tuple[str, ...], list[Charge]]:
+    """The ledger's hours that overlap the period, by those columns."""
+    ledger = tables.ledger.c
+    columns = [ledger.state, ledger.usd_per_hour, ledger.priced, *(ledger[name] for name in by)]
+    query = select(func.sum(ledger.gpu_ms), *columns).group_by(*columns)
+    if scope.cluster:
+        query = query.where(ledger.cluster == scope.cluster)
+    if scope.since:
+        query = query.where(ledger.hour >= scope.since.replace(minute=0, second=0, microsecond=0))
+    if scope.until:
+        query = query.where(ledger.hour < scope.until)
+    charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
+    with database.transaction(write=False) as connection:
+        for gpu_ms, state, usd_per_hour, priced, *group in connection.execute(query):
+            charges[tuple(group)].append(Charge(state, int(gpu_ms), Rate(usd_per_hour, priced)))
+    return charges
+
+
+def cluster_names(database: Database) -> list[str]:
+    with database.transaction(write=False) as connection:
+        return sorted(connection.scalars(select(tables.clusters.c.name)))

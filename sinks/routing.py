@@ -1,0 +1,29 @@
+"""Which revisions of an incident people should hear of. The anomaly topic gets all of them."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+from schemas.incidents import Incident
+
+# One fault prints several Xids within moments, and only the last revision has the whole story.
+_SAME_MOMENT = timedelta(seconds=5)
+# A fault that spreads GPU by GPU is worth an update, but not one every window.
+_SPREAD_UPDATE = timedelta(minutes=10)
+
+
+def should_announce(incident: Incident, last_announced: Incident | None, later: Iterable[Incident]) -> bool:
+    """`later` holds the same incident's newer revisions that are already waiting."""
+    if incident.resolved_at:
+        return last_announced is not None
+    if not incident.is_alert:
+        return False
+    if any(
+        not newer.resolved_at and newer.updated_at - incident.updated_at <= _SAME_MOMENT for newer in later
+    ):
+        return False
+    if last_announced is None or incident.severity.rank > last_announced.severity.rank:
+        return True
+    if incident.xids:
+        return incident.action != last_announced.action or incident.gpus != last_announced.gpus
+    spread = len(incident.gpus) > len(last_announced.gpus)
+    return spread and incident.updated_at - last_announced.updated_at >= _SPREAD_UPDATE

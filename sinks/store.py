@@ -1,0 +1,195 @@
+"""The `Store` protocol on SQL. Prices are applied here, as rows are written."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, Table, delete, insert, select, update
+
+from schemas.clock import to_datetime, to_ms
+from schemas.incidents import AnomalyEvent, Change, Incident, encode_json
+from schemas.ledger import LedgerDelta
+from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, FencedError, Level
+from schemas.text import digest, printable
+from sinks import tables
+from sinks.database import Database
+from sinks.prices import Prices
+
+DEAD_LETTERS_KEPT = 1_000
+
+
+class SqlStore:
+    def __init__(self, database: Database, prices: Prices) -> None:
+        self._database = database
+        self._prices = prices
+
+    def claim(self, cluster: str) -> Claim:
+        clusters, incidents, cursors = tables.clusters.c, tables.incidents.c, tables.ledger_cursors.c
+        take = (
+            self._database.insert(tables.clusters)
+            .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0)
+            .on_conflict_do_update(index_elements=["name"], set_={"epoch": clusters.epoch + 1})
+            .returning(clusters.epoch, clusters.next_offset)
+        )
+        with self._database.transaction() as connection:
+            # From here the cluster's row is locked, so the old owner can't commit between these reads.
+            epoch, offset = connection.execute(take).one()
+            still_open = select(incidents.state).where(
+                incidents.cluster == cluster, incidents.resolved_at.is_(None)
+            )
+            booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
+            return Claim(
+                epoch,
+                offset,
+                msgspec.convert(connection.scalars(still_open).all(), list[Incident]),
+                {node: to_ms(until) for node, until in connection.execute(booked)},
+                _read_checkpoint(connection, cluster),
+            )
+
+    def owns(self, cluster: str, epoch: int) -> bool:
+        clusters = tables.clusters.c
+        with self._database.transaction(write=False) as connection:
+            return bool(connection.scalar(select(clusters.epoch).where(clusters.name == cluster)) == epoch)
+
+    def commit(self, commit: Commit) -> None:
+        clusters, cluster, output = tables.clusters.c, commit.cluster, commit.output
+        fence = (
+            update(tables.clusters)
+            .where(
+                clusters.name == cluster,
+                clusters.epoch == commit.epoch,
+                clusters.next_offset == commit.from_offset,
+            )
+            .values(
+                next_offset=commit.to_offset,
+                undecodable_messages=clusters.undecodable_messages + len(commit.dead_letters),
+            )
+        )
+        # Resolved ones go first, to make way for a new incident on the same subject.
+        incidents = sorted(output.incidents.values(), key=lambda incident: incident.resolved_at is None)
+        incident_rows = [self._incident_row(incident) for incident in incidents]
+        outbox_rows = [self._outbox_row(change) for change in output.changes]
+        ledger_rows = self._ledger_rows(cluster, output.ledger)
+        with self._database.transaction() as connection:
+            if connection.execute(fence).rowcount != 1:
+                raise FencedError(f"cluster {cluster} has another owner")
+            self._upsert(connection, tables.incidents, incident_rows)
+            if outbox_rows:
+                connection.execute(self._database.insert(tables.outbox).on_conflict_do_nothing(), outbox_rows)
+            self._upsert(connection, tables.ledger, ledger_rows, add_to="gpu_ms")
+            self._move_cursors(connection, cluster, output.cursors)
+            _set_aside(connection, cluster, commit.dead_letters)
+            if commit.checkpoint:
+                self._write_checkpoint(connection, cluster, commit.checkpoint)
+
+    def _upsert(
+        self, connection: Connection, table: Table, rows: Sequence[dict[str, Any]], add_to: str = ""
+    ) -> None:
+        if not rows:
+            return
+        statement = self._database.insert(table)
+        changes: dict[str, Any] = {
+            name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key
+        }
+        if add_to:
+            changes = {add_to: table.c[add_to] + statement.excluded[add_to]}
+        connection.execute(
+            statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows
+        )
+
+    def _incident_row(self, incident: Incident) -> dict[str, Any]:
+        priced = self._prices.apply(incident)
+        fields = {name: getattr(priced, name) for name in set(tables.incidents.c.keys()) - {"state"}}
+        return fields | {"severity": priced.severity.value, "state": msgspec.to_builtins(priced)}
+
+    def _outbox_row(self, change: Change) -> dict[str, Any]:
+        incident = change.incident
+        event = AnomalyEvent(
+            id=f"{incident.id}-{incident.revision}",
+            source=f"/warpvane/{incident.cluster}",
+            type=f"warpvane.incident.{change.type}",  # type: ignore[arg-type]
+            subject=incident.id,
+            time=incident.updated_at,
+            data=self._prices.apply(incident),
+        )
+        return {
+            "incident_id": incident.id,
+            "revision": incident.revision,
+            "event": encode_json(event).decode(),
+        }
+
+    def _ledger_rows(self, cluster: str, deltas: list[LedgerDelta]) -> list[dict[str, Any]]:
+        totals: Counter[LedgerDelta] = Counter()
+        for delta in deltas:
+            totals[delta._replace(gpu_ms=0)] += delta.gpu_ms
+        rows = []
+        for (hour_ms, account, state, _), gpu_ms in totals.items():
+            rate = self._prices.rate(account.model)
+            key = digest(*account, state, str(rate.usd_per_hour), rate.priced)
+            row = {
+                "hour": to_datetime(hour_ms),
+                "cluster": cluster,
+                "key": key,
+                "state": state,
+                "gpu_ms": gpu_ms,
+            }
+            rows.append(row | account._asdict() | rate._asdict())
+        return rows
+
+    def _move_cursors(self, connection: Connection, cluster: str, cursors: dict[str, int | None]) -> None:
+        table = tables.ledger_cursors
+        moved = [
+            {"cluster": cluster, "node": node, "booked_until": to_datetime(until_ms)}
+            for node, until_ms in cursors.items()
+            if until_ms is not None
+        ]
+        self._upsert(connection, table, moved)
+        for node in (node for node, until_ms in cursors.items() if until_ms is None):
+            connection.execute(delete(table).where(table.c.cluster == cluster, table.c.node == node))
+
+    def _write_checkpoint(self, connection: Connection, cluster: str, checkpoint: Checkpoint) -> None:
+        snapshot = {"cluster": cluster, "next_offset": checkpoint.offset, "arrays": checkpoint.snapshot}
+        self._upsert(connection, tables.snapshots, [snapshot])
+        connection.execute(delete(tables.baselines).where(tables.baselines.c.cluster == cluster))
+        rows = [
+            {
+                "cluster": cluster,
+                "key": digest(baseline.workload, baseline.model),
+                "workload": baseline.workload,
+                "model": baseline.model,
+                "used_at": to_datetime(baseline.used_ms),
+                "levels": msgspec.to_builtins(baseline.levels),
+            }
+            for baseline in checkpoint.baselines
+        ]
+        self._upsert(connection, tables.baselines, rows)
+
+
+def _read_checkpoint(connection: Connection, cluster: str) -> Checkpoint:
+    snapshots = tables.snapshots.c
+    saved = connection.execute(
+        select(snapshots.next_offset, snapshots.arrays).where(snapshots.cluster == cluster)
+    )
+    offset, snapshot = saved.first() or (0, b"")
+    baselines = [
+        Baseline(row.workload, row.model, to_ms(row.used_at), msgspec.convert(row.levels, dict[str, Level]))
+        for row in connection.execute(select(tables.baselines).where(tables.baselines.c.cluster == cluster))
+    ]
+    return Checkpoint(offset, snapshot, baselines)
+
+
+def _set_aside(connection: Connection, cluster: str, letters: list[DeadLetter]) -> None:
+    if not letters:
+        return
+    table = tables.dead_letters
+    rows = [
+        {"cluster": cluster, "record_offset": offset, "reason": printable(reason[:500]), "value": value}
+        for offset, reason, value in letters[-DEAD_LETTERS_KEPT:]
+    ]
+    connection.execute(insert(table), rows)
+    own = table.c.cluster == cluster
+    oldest_kept = (
+        select(table.c.id).where(own).order_by(table.c.id.desc()).offset(DEAD_LETTERS_KEPT - 1).limit(1)
+    )
+    connection.execute(delete(table).where(own, table.c.id < oldest_kept.scalar_subquery()))
