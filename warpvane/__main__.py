@@ -1,0 +1,3 @@
+from warpvane.cli import main
+
+main()

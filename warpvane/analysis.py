@@ -1,0 +1,105 @@
+"""A recording, judged and priced, in the shape that `analyze --json` prints."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from collectors.recordings.header import column_name
+from collectors.recordings.recording import Recording
+from schemas.events import Record, Xid, XidKind
+from schemas.incidents import PricedIncident
+from schemas.ledger import Charge, Cost, add_up
+from sinks.prices import Prices
+from stream_jobs.runner import MemoryRun
+from warpvane.settings import Settings
+
+_LAST_METRICS = ("utilization_pct", "memory_used_mib", "temperature_c", "power_w", "sm_clock_mhz")
+
+
+class AnalyzedGpu(Struct):
+    node: str
+    index: int | None
+    uuid: str | None
+    model: str | None
+    last: dict[str, float | None]
+
+
+class XidCount(Struct):
+    kind: XidKind
+    code: int
+    pci: str
+    pid: int | None
+    process: str | None
+    node: str
+    count: int
+
+
+class CostLine(Struct):
+    group: dict[str, str]
+    cost: Cost
+
+
+class Analysis(Struct):
+    samples: int
+    skipped_lines: int
+    gpus: list[AnalyzedGpu]
+    xids: list[XidCount]
+    incidents: list[PricedIncident]
+    cost: Cost
+    cost_by_workload: list[CostLine]
+    # Each detector that had nothing to go on, and what it lacked. Silence from it is not health.
+    not_checked: dict[str, str]
+
+
+def analyze(
+    recording: Recording, records: Iterable[Record], cluster: str, settings: Settings
+) -> tuple[Analysis, Counter[str]]:
+    """Also returns what the pipeline dropped, by reason."""
+    run = MemoryRun(cluster, settings.detection).run(records)
+    prices = Prices(settings.prices)
+    charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
+    for _, account, state, gpu_ms in run.ledger():
+        charges[account.namespace, account.workload].append(Charge(state, gpu_ms, prices.rate(account.model)))
+    total, lines = cost_lines(charges, ("namespace", "workload"))
+    analysis = Analysis(
+        samples=recording.samples,
+        skipped_lines=recording.skipped_lines,
+        gpus=[
+            AnalyzedGpu(node, info.index, info.uuid, info.model, {name: last[name] for name in _LAST_METRICS})
+            for node, info, last in recording.gpus
+        ],
+        xids=_count_xids(recording),
+        incidents=[prices.apply(incident) for incident in run.incidents()],
+        cost=total,
+        cost_by_workload=lines,
+        not_checked=_not_checked(recording, settings),
+    )
+    return analysis, run.pipeline.dropped
+
+
+def cost_lines(
+    charges: dict[tuple[str, ...], list[Charge]], by: Iterable[str]
+) -> tuple[Cost, list[CostLine]]:
+    """The total, and a line for each group with the dearest first."""
+    lines = [
+        CostLine(dict(zip(by, group, strict=True)), add_up(own)) for group, own in sorted(charges.items())
+    ]
+    total = add_up(charge for own in charges.values() for charge in own)
+    return total, sorted(lines, key=lambda line: -line.cost.total_usd)
+
+
+def _count_xids(recording: Recording) -> list[XidCount]:
+    counts: Counter[tuple[XidKind, int, str, int | None, str | None, str]] = Counter()
+    for _, event in recording.log_events:
+        if isinstance(event, Xid):
+            counts[event.kind, event.code, event.pci, event.pid, event.process, event.node] += event.count
+    return [XidCount(*key, count) for key, count in counts.items()]
+
+
+def _not_checked(recording: Recording, settings: Settings) -> dict[str, str]:
+    lacking = {} if recording.has_logs else {"xid": "a kernel log"}
+    for detector in settings.detection.detectors():
+        if missing := [column_name(metric) for metric in detector.needs if metric not in recording.metrics]:
+            lacking[detector.kind] = " and ".join(missing) if recording.samples else "GPU samples"
+    return lacking

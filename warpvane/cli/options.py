@@ -1,0 +1,91 @@
+"""The options and helpers that several commands share."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta, tzinfo
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from schemas.errors import UserError
+from schemas.incidents import encode_json
+from schemas.text import printable
+from sinks.prices import ANY_MODEL
+from warpvane.settings import KeyPath, Settings, load_settings
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="TOML settings file. Default: $WARPVANE_CONFIG."),
+]
+DatabaseOption = Annotated[
+    str | None,
+    typer.Option("--database", metavar="URL", help="postgresql://... or sqlite:///FILE (database.url)."),
+]
+KafkaOption = Annotated[
+    str | None,
+    typer.Option("--kafka", metavar="HOST:PORT", help="Bootstrap servers (kafka.bootstrap_servers)."),
+]
+PriceOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--price", metavar="[MODEL=]USD", help="Dollars per GPU-hour, for one model or all. Repeatable."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def settings_from(
+    config: Path | None,
+    *,
+    database: str | None = None,
+    kafka: str | None = None,
+    prices: Sequence[str] | None = None,
+    webhook: str | None = None,
+    slack: str | None = None,
+) -> Settings:
+    flags: dict[KeyPath, object] = {
+        ("database", "url"): database,
+        ("kafka", "bootstrap_servers"): kafka,
+        ("notify", "webhook_url"): webhook,
+        ("notify", "slack_webhook_url"): slack,
+    }
+    for price in prices or ():
+        model, _, usd = price.rpartition("=")
+        if not re.fullmatch(r"\$?(\d+\.?\d*|\.\d+)", usd.strip()):
+            raise UserError(f"--price {price!r} must be dollars an hour, as in 2.50 or H100=2.50")
+        flags["prices", "usd_per_hour", model.strip() or ANY_MODEL] = usd.strip().lstrip("$")
+    return load_settings(config, os.environ, flags)
+
+
+def parse_moment(text: str, flag: str, timezone: tzinfo = UTC) -> datetime:
+    """A date, a date and time, or an age such as `24h`."""
+    try:
+        if age := re.fullmatch(r"(\d+)([mhdw])", text):
+            return datetime.now(UTC) - timedelta(**{_AGE_UNITS[age[2]]: int(age[1])})
+        moment = datetime.fromisoformat(text)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=timezone)).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise UserError(
+            f"{flag} {text!r} must be like 2026-04-22, 2026-04-22T05:00, 90m, 24h or 7d"
+        ) from None
+
+
+def warn(message: str) -> None:
+    print(f"warpvane: {printable(message)}", file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(encode_json(value)) + b"\n")
+    sys.stdout.flush()
+
+
+def silence_kafka_client() -> None:
+    """It logs every failed connection, many times a second. We report the failure once."""
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)

@@ -1,0 +1,147 @@
+"""`incidents` and `cost`: the commands that read the database."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from detectors import xid
+from schemas.errors import UserError
+from schemas.incidents import Severity
+from schemas.text import listed
+from stream_jobs.pipeline.settings import DetectionSettings
+from warpvane import reports
+from warpvane.analysis import cost_lines
+from warpvane.cli.demo import DEMO_FILE
+from warpvane.cli.options import (
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    parse_moment,
+    print_json,
+    settings_from,
+    warn,
+)
+
+if TYPE_CHECKING:
+    from sinks.database import Database
+    from sinks.queries import Scope
+
+Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
+Since = Annotated[
+    str | None, typer.Option(metavar="TIME", help="From this time (UTC) or age, as in 2026-04-22 or 24h.")
+]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Before this time or age.")]
+
+
+class Grouping(StrEnum):
+    WORKLOAD = "workload"
+    NAMESPACE = "namespace"
+    TEAM = "team"
+    MODEL = "model"
+    CLUSTER = "cluster"
+
+
+def incidents(
+    only_open: Annotated[bool, typer.Option("--open", help="Only those that are still open.")] = False,
+    severity: Annotated[
+        Severity, typer.Option(case_sensitive=False, help="This severity and above.")
+    ] = Severity.INFO,
+    kind: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this kind, as in throttling.")
+    ] = None,
+    cluster: Cluster = None,
+    since: Since = None,
+    until: Until = None,
+    limit: Annotated[
+        int, typer.Option(min=1, max=1_000_000, help="The most to show; the newest are kept.")
+    ] = 200,
+    as_json: JsonOption = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """List stored incidents.
+
+    Example: warpvane incidents --open --severity warning
+    """
+    from sinks.queries import find_incidents
+
+    kinds = [xid.KIND, *(detector.kind for detector in DetectionSettings().detectors())]
+    _check_known("kind", kind, kinds)
+    with _reading(config, database, cluster, since, until) as (opened, scope):
+        found = find_incidents(
+            opened, scope, only_open=only_open, kind=kind, severity=severity, limit=limit + 1
+        )
+    if len(found) > limit:
+        warn(f"showing the newest {limit:,}; raise --limit for more")
+    if as_json:
+        print_json({"incidents": found[-limit:]})
+    elif found:
+        reports.print_incident_table(reports.new_console(), found[-limit:])
+    else:
+        print("No incidents.")
+
+
+def cost(
+    by: Annotated[Grouping, typer.Option(case_sensitive=False, help="What to group by.")] = Grouping.WORKLOAD,
+    cluster: Cluster = None,
+    since: Since = None,
+    until: Until = None,
+    as_json: JsonOption = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show what GPU time cost, by state.
+
+    The ledger is hourly, so a period takes in every hour that it touches.
+
+    Example: warpvane cost --by team --since 7d
+    """
+    from sinks.queries import find_charges
+
+    columns = ("namespace", "workload") if by is Grouping.WORKLOAD else (by.value,)
+    with _reading(config, database, cluster, since, until) as (opened, scope):
+        total, lines = cost_lines(find_charges(opened, scope, columns), columns)
+    if as_json:
+        print_json({"cost": total, "lines": lines})
+    elif lines:
+        reports.print_cost(reports.new_console(), total, lines, by.capitalize())
+    else:
+        print("No GPU time is booked.")
+
+
+@contextmanager
+def _reading(
+    config: Path | None, url: str | None, cluster: str | None, since: str | None, until: str | None
+) -> "Iterator[tuple[Database, Scope]]":
+    from sinks.database import Database
+    from sinks.queries import Scope, cluster_names
+
+    scope = Scope(
+        cluster,
+        parse_moment(since, "--since") if since else None,
+        parse_moment(until, "--until") if until else None,
+    )
+    if scope.since and scope.until and scope.since >= scope.until:
+        raise UserError("--since must be before --until")
+    url = settings_from(config, database=url).database.url
+    if not url and DEMO_FILE.exists():
+        warn(f"no database is set, so this is the demo's simulated fleet, from {DEMO_FILE}")
+        url = f"sqlite:///{DEMO_FILE}"
+    with closing(Database(url)) as database:
+        database.check_schema()
+        _check_known("cluster", cluster, cluster_names(database))
+        yield database, scope
+
+
+def _check_known(what: str, name: str | None, known: list[str]) -> None:
+    """A misspelt filter would otherwise look like good news."""
+    if name is not None and name not in known:
+        choices = difflib.get_close_matches(name, known, 8, cutoff=0)
+        raise UserError(
+            f"there is no {what} {name!r}" + (f"; there are {listed(choices, 8)}" if choices else "")
+        )

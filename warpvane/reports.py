@@ -1,0 +1,181 @@
+"""Incidents and cost for a terminal. Everything is printed as `Text`, so a name is never read as markup."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from decimal import Decimal
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from schemas.clock import to_datetime
+from schemas.incidents import PricedIncident, Severity
+from schemas.ledger import LEDGER_STATES, Cost
+from schemas.text import counted, duration, listed
+from sinks.prices import describe_loss, dollars
+from warpvane.analysis import Analysis, CostLine
+
+_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
+# Data with no dates is counted from 1970, and no GPU is that old.
+_FIRST_REAL_YEAR = 1990
+_SHOWN_NOTES, _SHOWN_WORKLOADS = 10, 15
+
+
+def new_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        # A pipe has no width, and a line that is wrapped can't be grepped.
+        console.width = 10_000
+    return console
+
+
+def moment(at: datetime) -> str:
+    if at.year < _FIRST_REAL_YEAR:
+        minutes, seconds = divmod(int(at.timestamp()), 60)
+        return f"T+{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    return f"{at:%Y-%m-%d %H:%M:%S}"
+
+
+def _say(console: Console, *parts: str | tuple[str, str], indent: int = 0, label: str = "") -> None:
+    """Wrapped lines hang under the first, to the right of its label."""
+    margin = Text(" " * indent).append(label and f"{label:<8}", "bold")
+    for line in Text.assemble(*parts).wrap(console, max(console.width - len(margin), 20)):
+        line.rstrip()
+        console.print(margin + line, soft_wrap=True)
+        margin = Text(" " * len(margin))
+
+
+def print_incident(
+    console: Console, incident: PricedIncident, symptoms: Iterable[PricedIncident] = ()
+) -> None:
+    heading = f"{incident.severity.upper()} {incident.kind}"
+    _say(console, (heading, _STYLES[incident.severity]), (f"  {incident.id}", "dim"))
+    _say(console, incident.summary, indent=2)
+    _say(console, incident.action, indent=2, label="Do")
+    if loss := describe_loss(incident):
+        _say(console, loss, indent=2, label="Cost")
+    began, known = moment(incident.started_at), moment(incident.alerted_at or incident.opened_at)
+    _say(console, f"began {began}, known {known}, {_ending(incident)}", indent=2, label="When")
+    for symptom in symptoms:
+        _say(console, f"{symptom.kind}: {symptom.summary}", indent=2, label="Caused")
+    console.print()
+
+
+def print_resolved(console: Console, incident: PricedIncident) -> None:
+    _say(console, (f"RESOLVED {incident.kind}", "bold green"), (f"  {incident.id}", "dim"))
+    loss = describe_loss(incident)
+    _say(console, f"{_ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
+    console.print()
+
+
+def _ending(incident: PricedIncident) -> str:
+    if incident.resolved_at and incident.resolution:
+        return f"{incident.resolution.replace('_', ' ')} {moment(incident.resolved_at)}"
+    return "still open"
+
+
+def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int]) -> None:
+    _say(console, _what_was_read(analysis, span_ms))
+    console.print()
+    alerts = [incident for incident in analysis.incidents if incident.is_alert]
+    for alert in sorted(alerts, key=lambda alert: (-alert.severity.rank, -alert.wasted_usd)):
+        print_incident(console, alert, [other for other in analysis.incidents if other.caused_by == alert.id])
+    notes = [each for each in analysis.incidents if not each.is_alert and each.caused_by is None]
+    if notes:
+        _say(console, ("For information", "bold"))
+        for note in sorted(notes, key=lambda note: -note.wasted_usd)[:_SHOWN_NOTES]:
+            loss = f" About {dollars(note.wasted_usd)}." if note.wasted_usd else ""
+            _say(console, (f"{note.kind}: ", "cyan"), f"{note.summary}{loss} {note.action}", indent=2)
+        if len(notes) > _SHOWN_NOTES:
+            _say(console, f"and {len(notes) - _SHOWN_NOTES:,} more, which --json lists", indent=2)
+        console.print()
+    if analysis.cost.gpu_hours:
+        print_cost(console, analysis.cost, analysis.cost_by_workload, "Workload", _SHOWN_WORKLOADS)
+        if analysis.cost.unpriced_gpu_hours and not any(gpu.model for gpu in analysis.gpus):
+            _say(console, "The recording names no GPU model; pass one, as in --gpu-model H100.")
+        console.print()
+    for need in dict.fromkeys(analysis.not_checked.values()):
+        kinds = [kind for kind, lacking in analysis.not_checked.items() if lacking == need]
+        _say(console, (f"Not checked, for lack of {need}: {listed(kinds)}.", "dim"))
+    lost = sum((alert.wasted_usd for alert in alerts), Decimal(0))
+    verdict = counted(len(alerts), "alert") + (f", which cost about {dollars(lost)}" if lost else "")
+    _say(console, (f"{verdict}.", "bold") if alerts else ("No alerts.", "bold green"))
+
+
+def _what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
+    parts = []
+    if analysis.samples:
+        nodes = counted(len({gpu.node for gpu in analysis.gpus}), "node")
+        parts.append(
+            f"{counted(analysis.samples, 'sample')} of {counted(len(analysis.gpus), 'GPU')} on {nodes}"
+        )
+    if "xid" not in analysis.not_checked:
+        parts.append(counted(sum(xid.count for xid in analysis.xids), "Xid line"))
+    first_ms, last_ms = span_ms
+    period = (
+        f", over {duration((last_ms - first_ms) / 1000)} from {moment(to_datetime(first_ms))}"
+        if last_ms
+        else ""
+    )
+    skipped = f" Skipped {counted(analysis.skipped_lines, 'line')}." if analysis.skipped_lines else ""
+    zone = " Times are UTC." if to_datetime(last_ms).year >= _FIRST_REAL_YEAR else ""
+    return f"Read {' and '.join(parts)}{period}.{skipped}{zone}"
+
+
+def _table(*columns: Column) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) -> None:
+    """Two rows an incident, so that its summary stays whole on a narrow terminal."""
+    heading = (
+        f"{'Opened (UTC)':<19}  {'Severity':<8}  {'Kind':<12}  {'State':<12}  {'Lost':>10}  Cluster and id"
+    )
+    _say(console, (heading, "bold"))
+    for incident in incidents:
+        state = (incident.resolution or "open").replace("_", " ")
+        _say(
+            console,
+            f"{moment(incident.opened_at):<19}  ",
+            (f"{incident.severity:<8}", _STYLES[incident.severity]),
+            f"  {incident.kind:<12}  {state:<12}  {dollars(incident.wasted_usd):>10}  ",
+            (f"{incident.cluster} {incident.id}", "dim"),
+        )
+        cause = f" A symptom of {incident.caused_by}." if incident.caused_by else ""
+        _say(console, incident.summary, cause, indent=2)
+        if incident.is_alert and not incident.resolved_at:
+            _say(console, ("Do: ", "bold"), incident.action, indent=2)
+
+
+def print_cost(
+    console: Console, total: Cost, lines: Sequence[CostLine], title: str, most: int | None = None
+) -> None:
+    states = [state for state in LEDGER_STATES if getattr(total, f"{state}_usd")]
+    headings = ["GPU-hours", "Total", *(state.capitalize() for state in states)]
+    table = _table(
+        Column(title, overflow="fold"), *(Column(name, justify="right", no_wrap=True) for name in headings)
+    )
+
+    def add(name: str, cost: Cost, style: str = "") -> None:
+        money = [cost.total_usd, *(getattr(cost, f"{state}_usd") for state in states)]
+        table.add_row(
+            Text(name),
+            f"{cost.gpu_hours:,.1f}",
+            *(dollars(usd) if usd else "-" for usd in money),
+            style=style,
+        )
+
+    named = [("/".join(filter(None, line.group.values())), line.cost) for line in lines]
+    if any(name for name, _ in named):
+        for name, cost in named[:most]:
+            add(name or "(none)", cost)
+        if most and len(lines) > most:
+            table.add_row(f"{len(lines) - most:,} more")
+    add("All GPUs", total, "bold")
+    console.print(table)
+    if total.unpriced_gpu_hours:
+        _say(
+            console,
+            f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback.",
+        )
