@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from schemas.events import XidKind
-from schemas.text import counted, listed
+from schemas.text import counted, listed, qualified
 
 
 class Severity(StrEnum):
@@ -121,6 +121,10 @@ class Incident(Struct, frozen=True, kw_only=True):
     # The pipeline knows no prices, so it counts losses in GPU time, by model ("" where unknown).
     lost_gpu_hours: dict[str, float] = {}
     losing_gpus: dict[str, float] = {}
+
+    @property
+    def job(self) -> str:
+        return qualified(self.namespace, self.workload)
 
     @property
     def is_alert(self) -> bool:

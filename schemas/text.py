@@ -26,6 +26,10 @@ def clean_name(name: str) -> str:
     return printable(name)
 
 
+def qualified(namespace: str | None, workload: str | None) -> str:
+    return f"{namespace}/{workload}" if namespace and workload else workload or ""
+
+
 def duration(seconds: float) -> str:
     """
     >>> [duration(s) for s in (20, 1800, 5400, 7200, 259200)]

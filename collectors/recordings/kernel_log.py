@@ -133,7 +133,7 @@ class KernelLogReader:
                 self._folds.clear()
             return
         if stamp.wall_ms is None and stamp.uptime_ms is None:
-            stamp = self._last._replace(host=stamp.host or self._last.host)
+            stamp = self._last._replace(host=stamp.host) if stamp.host else self._last
         self._last = stamp
         if stamp.wall_ms is not None and stamp.uptime_ms is not None:
             log.booted_ms[stamp.host] = max(stamp.wall_ms - stamp.uptime_ms, log.booted_ms.get(stamp.host, 0))

@@ -35,7 +35,7 @@ _EPOCH = re.compile(r"\s*(\d{10}\.\d+) ")
 _UPTIME = re.compile(r"\[\s*(\d{1,9}\.\d+)(?: <[ \d.]+>)?\]")
 _KMSG = re.compile(r"\d+,\d+,(\d{1,15})[,;]")
 _SINCE_LAST = re.compile(r"\[\s*\+(\d{1,9}\.\d+)\]")
-_SYSLOG_HOST = re.compile(r"\s([^\W_][\w.-]*) kernel[:\s\[]")
+_SYSLOG_HOST = re.compile(r"\s([^\W_][\w.-]*) kernel(?::|\[| - )")
 # Talos, pdsh and clush put the node first.
 _LEADING_HOST = re.compile(r"(?!kernel:|NVRM:|nvidia)([^\W_][\w.-]*): (?:kern|\[)")
 
@@ -69,10 +69,10 @@ class StampReader:
                 uptime_ms = (self._last.uptime_ms or 0) + step_ms
             else:
                 wall_ms = self._last.wall_ms + step_ms
-        stamp = Stamp(clean_name(host[1]) if host else "", wall_ms, uptime_ms)
-        if wall_ms is not None or uptime_ms is not None:
-            self._last = stamp
-        return stamp
+        if wall_ms is None and uptime_ms is None:
+            return Stamp()
+        self._last = Stamp(clean_name(host[1]) if host else "", wall_ms, uptime_ms)
+        return self._last
 
     def _wall_ms(self, prefix: str) -> int | None:
         time_ms = None

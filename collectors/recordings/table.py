@@ -26,7 +26,7 @@ from collectors.recordings.text_file import FileError, TextFile
 from collectors.recordings.timestamps import TimeParser
 from schemas.errors import UserError
 from schemas.events import METRICS, Binding, GpuInfo, WorkloadClass
-from schemas.text import clean_name, listed
+from schemas.text import clean_name, listed, qualified
 
 _BLOCK_ROWS = 20_000
 _IDENTITY = ("host", "index", "uuid", "pci", "model")
@@ -195,7 +195,7 @@ class TableReader:
             raise UserError(
                 f"the class {workload_class!r} is not one of {listed(get_args(WorkloadClass), 5)}"
             )
-        run = f"{namespace}/{workload}" if namespace else workload
+        run = qualified(namespace, workload)
         binding = Binding(
             run, (), workload, namespace, label.get("team", ""), cast(WorkloadClass, workload_class)
         )

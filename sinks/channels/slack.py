@@ -32,7 +32,7 @@ def slack_message(incident: PricedIncident) -> dict[str, Any]:
         state = f"{_MARKS[incident.severity]} {incident.severity.capitalize()}"
     title = f"{state}: {kind} in {incident.cluster}"
     facts = {
-        "Workload": "/".join(filter(None, (incident.namespace, incident.workload))),
+        "Workload": incident.job,
         "Team": incident.team,
         "Cost": describe_loss(incident),
         "Since": f"{incident.started_at:%Y-%m-%d %H:%M} UTC",

@@ -71,7 +71,7 @@ def with_loss(incident: Incident, gpu_hours: Mapping[str, float]) -> Incident:
     total = dict(incident.lost_gpu_hours)
     for model, hours in gpu_hours.items():
         if hours > 0:
-            total[model] = round(total.get(model, 0) + hours, 6)
+            total[model] = round(total.get(model, 0) + hours, 9)
     return replace(incident, lost_gpu_hours=total)
 
 

@@ -12,7 +12,7 @@ from detectors.slots import Slots
 from detectors.window import Placement
 from schemas.events import Binding, GpuInfo, WorkloadClass
 from schemas.incidents import GpuRef
-from schemas.text import clean_name
+from schemas.text import clean_name, qualified
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
 _COLLECTOR_RUNS_KEPT = 8
@@ -34,7 +34,7 @@ class Holder(NamedTuple):
 
     @property
     def qualified(self) -> str:
-        return f"{self.namespace}/{self.workload}" if self.namespace and self.workload else self.workload
+        return qualified(self.namespace, self.workload)
 
     @property
     def job(self) -> str:

@@ -43,12 +43,14 @@ class XidBursts:
         )
         incident = self._burst_for(node, line, holder, clock_ms)
         if incident is None:
-            subject = "/".join(filter(None, (node.name, event.pci, holder and holder.run)))
+            subject = "/".join(
+                filter(None, (node.name, event.pci, holder and (holder.qualified or holder.run)))
+            )
             incident = new_incident(self._book.cluster, xid.KIND, subject, time_ms, clock_ms, seq)
-        if holder and incident.run is None:
+        if holder and (incident.run is None or (holder.workload and holder.qualified == incident.job)):
             incident = held_by(incident, holder)
         lines = _tally(incident.xids, line)
-        verdict = xid.judge(lines, "/".join(filter(None, (incident.namespace, incident.workload))))
+        verdict = xid.judge(lines, incident.job)
         severity = SEVERITIES[max(incident.severity.rank, verdict.severity.rank) - 1]
         if time_ms < node.first_seen_ms - self._settings.history_s * 1000 and incident.alerted_at is None:
             # It was in the log before we came: worth showing, but long since dealt with or lived with.
@@ -77,7 +79,12 @@ class XidBursts:
             silent_s = (to_ms(line.first_at) - _last_ms(incident)) / 1000
             critical = incident.severity is Severity.CRITICAL
             own = line.device.pci in {incident.xids[0].device.pci, *(gpu.pci for gpu in incident.gpus)}
-            other_job = holder and incident.run and holder.run != incident.run
+            # A restarted job is the same job. Unnamed ones can be told apart only by their GPUs.
+            other_job = (
+                holder
+                and incident.run not in (None, holder.run)
+                and (holder.qualified != incident.job or not (holder.workload or own))
+            )
             if not critical and silent_s > settings.quiet_s:
                 self._book.resolve(incident, _last_ms(incident) + settings.quiet_s * 1000, "recovered")
             elif other_job and not critical and "application" in (entry.blame, incident.blame):

@@ -1,0 +1,86 @@
+import os
+import uuid
+from contextlib import closing
+
+import psycopg
+import pytest
+from hypothesis import HealthCheck, settings
+
+from sinks.database import Database
+from tests.support import receivers, services
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("WARPVANE_") or name == "FORCE_COLOR"]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="input.csv"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    with services.kafka_broker() as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with services.postgres_server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    name = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(services.postgres_url(postgres.port, "postgres"), autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return services.postgres_url(postgres.port, name)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    return (
+        f"sqlite:///{tmp_path}/test.db"
+        if request.param == "sqlite"
+        else request.getfixturevalue("postgres_url")
+    )
+
+
+@pytest.fixture
+def database(database_url):
+    with closing(Database(database_url)) as opened:
+        opened.migrate()
+        yield opened
+
+
+@pytest.fixture
+def webhook():
+    with receivers.receiver() as server:
+        yield server
+
+
+@pytest.fixture
+def slack():
+    with receivers.receiver(receivers.like_slack) as server:
+        yield server

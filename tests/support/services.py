@@ -1,0 +1,210 @@
+"""Real Kafka, Postgres and PgBouncer, each on a free loopback port in a folder of its own."""
+
+import base64
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+
+from tests.support.needs import missing
+
+KAFKA_VERSION = "4.4.0"
+_POM = f"""<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>test</groupId><artifactId>broker</artifactId><version>1</version>
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{KAFKA_VERSION}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
+    </dependency>
+  </dependencies>
+</project>"""
+# Postgres and PgBouncer refuse to run as root.
+_UNPRIVILEGED = {"user": "postgres"} if os.geteuid() == 0 else {}
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def wait_for(condition, what, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    def __init__(self, command, folder, is_ready, stop_signal, **options):
+        self._command, self._options = [str(part) for part in command], options
+        self._folder, self._is_ready, self._stop_signal = folder, is_ready, stop_signal
+        self.start()
+
+    def log(self):
+        return (self._folder / "server.log").read_text(errors="replace")
+
+    def start(self):
+        with (self._folder / "server.log").open("w") as log:
+            self._process = subprocess.Popen(
+                self._command, stdout=log, stderr=log, cwd=self._folder, **self._options
+            )
+        try:
+            wait_for(lambda: self._process.poll() is not None or self._is_ready(self), self.log)
+            assert self._process.poll() is None, f"{self._command[0]} didn't start:\n{self.log()[-4000:]}"
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        self._process.send_signal(self._stop_signal)
+        self._process.wait(60)
+
+
+@contextmanager
+def _folder(owner=None):
+    with tempfile.TemporaryDirectory(prefix="warpvane-test-") as name:
+        if owner:
+            shutil.chown(name, owner)
+        yield Path(name)
+
+
+def _run(command, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command[0]} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+
+
+def _kafka_jars():
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "warpvane"
+    jars = cache / f"kafka-{KAFKA_VERSION}"
+    if not jars.exists():
+        if not shutil.which("mvn"):
+            missing("Maven, to fetch Kafka (Debian: apt install maven)")
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as build:
+            Path(build, "pom.xml").write_text(_POM)
+            _run(["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"], cwd=build)
+            Path(build, "libs").rename(jars)
+    return jars
+
+
+def _java_version():
+    if not shutil.which("java"):
+        return 0
+    shown = subprocess.run(["java", "-version"], capture_output=True, text=True).stderr
+    return int(match[1]) if (match := re.search(r'version "(\d+)', shown)) else 0
+
+
+@contextmanager
+def kafka_broker():
+    if _java_version() < 17:
+        missing("Java 17 or later and Maven, to run Kafka (Debian: apt install default-jre-headless maven)")
+    java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-cp", _kafka_jars() / "*"]
+    port, controller_port = free_ports(2)
+    with _folder() as folder:
+        properties = {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "controller.quorum.voters": f"1@127.0.0.1:{controller_port}",
+            "controller.listener.names": "CONTROLLER",
+            "listeners": f"PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller_port}",
+            "log.dirs": folder / "data",
+            "offsets.topic.replication.factor": 1,
+            "offsets.topic.num.partitions": 1,
+            "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
+            "auto.create.topics.enable": "false",
+        }
+        config = folder / "server.properties"
+        config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
+        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        _run([*java, "kafka.tools.StorageTool", "format", "-c", config, f"--cluster-id={cluster_id}"])
+        server = Server(
+            [*java, "kafka.Kafka", config],
+            folder,
+            lambda s: "Kafka Server started" in s.log(),
+            signal.SIGKILL,
+        )
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.stop()
+
+
+def _accepts(port):
+    try:
+        psycopg.connect(postgres_url(port, "postgres"), connect_timeout=2).close()
+    except psycopg.OperationalError:
+        return False
+    return True
+
+
+def postgres_url(port, database):
+    return f"postgresql://postgres@127.0.0.1:{port}/{database}"
+
+
+@contextmanager
+def postgres_server():
+    found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), *filter(None, [shutil.which("initdb")])]
+    if not found:
+        missing("Postgres (Debian: apt install postgresql)")
+    programs = Path(found[-1]).resolve().parent
+    (port,) = free_ports(1)
+    with _folder(_UNPRIVILEGED.get("user")) as folder:
+        initdb = [
+            programs / "initdb",
+            "-D",
+            "data",
+            "-U",
+            "postgres",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--locale=C",
+            "--no-sync",
+        ]
+        _run(initdb, cwd=folder, **_UNPRIVILEGED)
+        command = [programs / "postgres", "-D", "data", "-p", port, "-h", "127.0.0.1", "-k", folder, "-F"]
+        server = Server(command, folder, lambda _: _accepts(port), signal.SIGINT, **_UNPRIVILEGED)
+        server.port = port
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@contextmanager
+def pgbouncer(postgres_port):
+    """One server connection for all clients, which shows any reliance on a session at once."""
+    if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
+        missing("PgBouncer (Debian: apt install pgbouncer)")
+    (port,) = free_ports(1)
+    with _folder(_UNPRIVILEGED.get("user")) as folder:
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres_port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        server = Server(
+            [program, "pgbouncer.ini"], folder, lambda _: _accepts(port), signal.SIGKILL, **_UNPRIVILEGED
+        )
+        try:
+            yield port
+        finally:
+            server.stop()

@@ -1,0 +1,68 @@
+"""Compares a database with one undisturbed pass over the same records."""
+
+import msgspec
+from sqlalchemy import select
+
+from schemas.clock import to_ms
+from schemas.incidents import AnomalyEvent, Incident
+from schemas.ledger import Account, LedgerDelta
+from sinks import tables
+from sinks.prices import Prices, PriceSettings
+from sinks.store import SqlStore
+from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.runner import ClusterRunner, MemoryRun
+
+
+def rows(database, table):
+    with database.transaction(write=False) as connection:
+        return connection.execute(select(table).order_by(*table.primary_key)).all()
+
+
+def stored_incidents(database, cluster="test"):
+    found = [msgspec.convert(row.state, Incident) for row in rows(database, tables.incidents)]
+    return sorted(
+        (each for each in found if each.cluster == cluster), key=lambda each: (each.opened_at, each.id)
+    )
+
+
+def stored_ledger(database, cluster="test"):
+    return sorted(
+        LedgerDelta(
+            to_ms(row.hour), Account(row.model, row.namespace, row.workload, row.team), row.state, row.gpu_ms
+        )
+        for row in rows(database, tables.ledger)
+        if row.cluster == cluster
+    )
+
+
+def stored_events(database, cluster="test"):
+    events = [msgspec.json.decode(row.event, type=AnomalyEvent) for row in rows(database, tables.outbox)]
+    return [event for event in events if event.data.cluster == cluster]
+
+
+def assert_stored_as_in_memory(database, cluster, records):
+    expected = MemoryRun(cluster, DetectionSettings()).run(records)
+    assert stored_incidents(database, cluster) == expected.incidents()
+    assert stored_ledger(database, cluster) == list(expected.ledger())
+
+    pipeline = Pipeline(cluster, DetectionSettings())
+    for record in records:
+        pipeline.feed(record)
+    changes = [
+        (each.incident.id, each.incident.revision, each.incident.summary)
+        for each in pipeline.take_output().changes
+    ]
+    assert [
+        (each.data.id, each.data.revision, each.data.summary) for each in stored_events(database, cluster)
+    ] == changes
+
+
+def play(database, records, checkpoint=False, settings=None, **prices):
+    """A new owner takes the cluster over, reads the log as far as it goes, and commits."""
+    store = SqlStore(database, Prices(PriceSettings(**prices)))
+    runner = ClusterRunner("test", store, settings or DetectionSettings())
+    for record in records[runner.next_offset :]:
+        runner.feed_record(record)
+    runner.commit(checkpoint)
+    return runner

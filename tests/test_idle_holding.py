@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from tests.support.scenarios import IDLE, TRAINING, Scenario, minute_of
+
+
+@pytest.mark.parametrize("every_s", [1, 10, 30, 60, 300])
+def test_info_at_ten_minutes_and_a_warning_at_thirty(every_s):
+    (incident,) = Scenario(70, 2, every_s).set(10, **IDLE).incidents()
+    assert (incident.kind, incident.severity, len(incident.gpus)) == ("idle_holding", "warning", 2)
+    moments = [minute_of(at) for at in (incident.started_at, incident.opened_at, incident.alerted_at)]
+    assert moments == pytest.approx([10, 20, 40], abs=max(every_s / 60, 0.5))
+    assert sum(incident.lost_gpu_hours.values()) == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize(("every_s", "blip_every"), [(1, 1), (10, 2), (30, 5), (60, 10)])
+def test_a_heartbeat_does_not_restart_the_wait(every_s, blip_every):
+    scenario = Scenario(45, 1, every_s).set(**IDLE)
+    for minute in range(blip_every, 45, blip_every):
+        scenario.set(minute, minute + 0.02, utilization_pct=100)
+    (incident,) = scenario.incidents()
+    assert minute_of(incident.alerted_at) == pytest.approx(30.5, abs=1)
+
+
+def test_work_ends_it_and_restarts_the_wait():
+    first, second = Scenario(50, 1).set(**IDLE).set(25, 27, **TRAINING).incidents()
+    assert (first.severity, first.resolution, second.severity) == ("info", "recovered", "info")
+
+
+def test_quiet_serving_is_priced_but_pages_nobody():
+    (incident,) = Scenario(120, 1, workload_class="inference").set(**IDLE).incidents()
+    assert incident.severity == "info"
+    assert sum(incident.lost_gpu_hours.values()) == pytest.approx(2)
+
+
+LOOK_ALIKES = {
+    "unallocated": lambda s: s.set(**IDLE).held_by(None),
+    "compiling": lambda s: s.set(0, 5, **IDLE),
+    "light but steady work": lambda s: s.set(utilization_pct=6),
+    "phases that take turns": lambda s: s.set(utilization_pct=lambda m: 99 * (m % 10 < 2)),
+    "no utilisation": lambda s: s.set(utilization_pct=np.nan),
+    "nonsense for utilisation": lambda s: s.set(utilization_pct=-1),
+    "a gap between two idle minutes": lambda s: s.set(10, 51, **IDLE).silent(11, 50),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes_are_quiet(name):
+    assert LOOK_ALIKES[name](Scenario(60, 1)).incidents() == []

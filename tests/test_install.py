@@ -1,0 +1,48 @@
+"""A plain install, far from the checkout, from a wheel and from a Git URL."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.needs import ROOT, missing
+from tests.support.scenarios import Scenario
+
+
+def call(*command, cwd):
+    done = subprocess.run([str(part) for part in command], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(folder):
+    call(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder, cwd=ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """A repository of the working tree, so that what is tested is what is about to be committed."""
+    if not shutil.which("git"):
+        missing("Git")
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__"))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        call(*git, *arguments, cwd=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_a_plain_install_runs_every_command(package, tmp_path, write):
+    call(sys.executable, "-m", "venv", "fresh", cwd=tmp_path)
+    pinned = ["--constraint", ROOT / "requirements.lock"]
+    call("fresh/bin/pip", "install", "--no-compile", *pinned, package(tmp_path / "package"), cwd=tmp_path)
+
+    table = write(Scenario(10).set(gpus=[1], sm_clock_mhz=1500, power_w=520).csv())
+    assert "1 alert" in call("fresh/bin/warpvane", "analyze", table, cwd=tmp_path)
+    assert "CRITICAL xid" in call("fresh/bin/warpvane", "demo", "--seconds", 0, cwd=tmp_path)
+    assert "throttling" in call("fresh/bin/warpvane", "incidents", cwd=tmp_path)
+    services = "collectors.replay, stream_jobs.worker, sinks.notifier, sinks.channels.slack, psycopg"
+    check = f"import aiokafka.codec, {services}; print(aiokafka.codec.has_zstd(), sinks.__file__)"
+    assert call("fresh/bin/python", "-c", check, cwd=tmp_path).startswith(f"True {tmp_path}")

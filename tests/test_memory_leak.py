@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+from tests.support.scenarios import IDLE, Scenario, minute_of
+
+TOTAL_MIB, START_MIB = 81_559, 46_000
+
+
+def leak(hours_to_full, onset=20, step_minutes=None):
+    def used_mib(minute):
+        since = np.maximum(minute - onset, 0)
+        since = np.ceil(since / step_minutes) * step_minutes if step_minutes else since
+        return np.minimum(START_MIB + (TOTAL_MIB - START_MIB) * since / (60 * hours_to_full), TOTAL_MIB)
+
+    return used_mib
+
+
+@pytest.mark.parametrize("step_minutes", [None, 1, 5, 7, 10, 15, 20])
+@pytest.mark.parametrize("hours", [2, 12])
+def test_a_leak_on_every_rank_is_one_alert_within_an_hour(hours, step_minutes):
+    (incident,) = Scenario(130, 8, every_s=30).set(memory_used_mib=leak(hours, 20, step_minutes)).incidents()
+    assert (incident.kind, len(incident.gpus), incident.resolved_at) == ("memory_leak", 8, None)
+    assert minute_of(incident.alerted_at) <= 20 + 60
+    assert minute_of(incident.started_at) == pytest.approx(20, abs=15)
+
+
+def test_it_gives_the_time_until_memory_runs_out():
+    (incident,) = Scenario(80).set(gpus=[3], memory_used_mib=leak(4)).incidents()
+    assert [gpu.index for gpu in incident.gpus] == [3]
+    assert incident.facts["time_to_oom_s"] == pytest.approx(3 * 3600, rel=0.02)
+    assert "runs out in about 3 h" in incident.summary
+
+
+def test_a_fast_leak_is_critical_before_the_card_is_full():
+    (incident,) = Scenario(50).set(memory_used_mib=leak(0.5)).incidents()
+    assert incident.severity == "critical"
+    assert minute_of(incident.alerted_at) < 42
+
+
+def test_a_leak_shows_through_a_sawtooth():
+    scenario = Scenario(90).set(memory_used_mib=lambda m: leak(8)(m) + 3_000 * (m % 3))
+    assert scenario.alerts() == [("memory_leak", [0, 1, 2, 3])]
+
+
+def test_hourly_steps_are_one_incident():
+    (incident,) = Scenario(9 * 60, 1, every_s=60).set(memory_used_mib=leak(12, step_minutes=60)).incidents()
+    assert (incident.is_alert, incident.resolved_at) == (True, None)
+
+
+def test_with_no_card_size_it_says_what_is_missing():
+    (incident,) = Scenario(80).set(memory_used_mib=leak(4)).without("memory_total_mib").incidents()
+    assert "record memory.total" in incident.summary
+    assert "time_to_oom_s" not in incident.facts
+
+
+def test_it_resolves_once_the_floor_stops_rising():
+    (incident,) = Scenario(150).set(memory_used_mib=lambda m: leak(6)(np.minimum(m, 90))).incidents()
+    assert incident.resolution == "recovered"
+
+
+def test_growth_to_a_size_that_the_workload_is_known_to_settle_at_is_only_noted():
+    scenario = Scenario(180, 1).set(0, 100, memory_used_mib=70_000).held_by("train-2", 100)
+    (incident,) = scenario.set(100, memory_used_mib=leak(6, onset=100)).incidents()
+    assert incident.severity == "info"
+
+
+LOOK_ALIKES = {
+    "a start-up staircase": lambda m: np.select([m < 1, m < 3, m < 6], [2_000, 28_000, 41_000], 46_000),
+    "one step at the first evaluation": lambda m: np.where(m < 40, 12_000, 72_000),
+    "two steps": lambda m: 20_000 + 15_000 * (m > 30) + 15_000 * (m > 45),
+    "a quick warm-up": lambda m: 70_000 - 40_000 * np.exp(-m / 8),
+    "a slow warm-up": lambda m: 70_000 - 40_000 * np.exp(-m / 25),
+    "a ramp of ten minutes": lambda m: 20_000 + 4_000 * np.clip(m - 30, 0, 10),
+    "a sawtooth with a flat floor": lambda m: 30_000 + 4_000 * (m % 10),
+    "preallocated": lambda m: 0.898 * TOTAL_MIB + 0 * m,
+    "a creep that takes weeks": lambda m: 46_000 + 1.5 * m,
+}
+
+
+@pytest.mark.parametrize("every_s", [10, 30])
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes_are_quiet(name, every_s):
+    assert Scenario(240, 1, every_s).set(memory_used_mib=LOOK_ALIKES[name]).incidents() == []
+
+
+def test_loading_a_large_model_slowly_is_no_leak():
+    scenario = Scenario(60, 1).set(0, 19, **IDLE).set(memory_used_mib=lambda m: 3_800 * np.minimum(m, 19))
+    assert scenario.alerts() == []

@@ -1,0 +1,231 @@
+"""The service path, as separate processes against real Kafka and real Postgres."""
+
+import asyncio
+import json
+import signal
+import uuid
+from contextlib import closing
+
+import jsonschema
+import psycopg
+import pytest
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+
+from schemas import json_schema
+from schemas.events import encode_message
+from schemas.kafka import KafkaSettings
+from schemas.topics import ensure_topic
+from sinks.database import Database
+from tests.support import services
+from tests.support.commands import alerts, analyze, run_json, service, spawn
+from tests.support.needs import public_data
+from tests.support.receivers import SECRET
+from tests.support.scenarios import Scenario, troubled_fleet
+from tests.support.services import wait_for
+from tests.support.stored import assert_stored_as_in_memory
+
+XID_LOG = """\
+2026-04-22T05:19:40+00:00 gpu-7 kernel: NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.
+2026-04-22T05:19:40+00:00 gpu-7 kernel: NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.
+"""
+
+
+class Deployment:
+    """Topics and a database that no other test shares."""
+
+    def __init__(self, address, url, monkeypatch):
+        name = uuid.uuid4().hex[:8]
+        self.url = url
+        self.kafka = KafkaSettings(address, f"{name}.telemetry.", f"{name}.anomalies")
+        variables = {
+            "DATABASE_URL": url,
+            "KAFKA_BOOTSTRAP_SERVERS": address,
+            "KAFKA_TELEMETRY_PREFIX": self.kafka.telemetry_prefix,
+            "KAFKA_ANOMALY_TOPIC": self.kafka.anomaly_topic,
+            "WORKER_GROUP_ID": name,
+            "WORKER_SESSION_TIMEOUT_S": 3,
+            "WORKER_DISCOVER_EVERY_S": 1,
+            "WORKER_COMMIT_EVERY_S": 1,
+            "WORKER_SNAPSHOT_EVERY_S": 2,
+        }
+        for key, value in variables.items():
+            monkeypatch.setenv(f"WARPVANE_{key}", str(value))
+
+    def send(self, cluster, records, config=None):
+        """Each record is a time and either a message or raw bytes."""
+
+        async def send():
+            topic = self.kafka.telemetry_topic(cluster)
+            await ensure_topic(self.kafka, topic, config or {"retention.ms": "-1"})
+            async with AIOKafkaProducer(**self.kafka.client_options()) as producer:
+                for time_ms, value in records:
+                    value = value if isinstance(value, bytes) else encode_message(value)
+                    await producer.send(topic, value, timestamp_ms=time_ms)
+
+        asyncio.run(send())
+
+    def read(self, topic):
+        async def read():
+            partition = TopicPartition(topic, 0)
+            async with AIOKafkaConsumer(**self.kafka.client_options()) as consumer:
+                consumer.assign([partition])
+                consumer.seek(partition, 0)
+                end = (await consumer.end_offsets([partition]))[partition]
+                return [await consumer.getone() for _ in range(end)]
+
+        return asyncio.run(read())
+
+    def sql(self, query):
+        with psycopg.connect(self.url) as connection:
+            return connection.execute(query).fetchall()
+
+    def wait_until_stored(self, count, log):
+        def stored():
+            return self.sql("SELECT sum(next_offset) FROM clusters") == [(count,)]
+
+        wait_for(stored, log.read_text)
+
+    def assert_undisturbed(self, cluster, records):
+        with closing(Database(self.url)) as database:
+            assert_stored_as_in_memory(database, cluster, records)
+
+
+@pytest.fixture
+def deployment(kafka, postgres_url, monkeypatch):
+    return Deployment(kafka, postgres_url, monkeypatch)
+
+
+def test_recording_and_xid_log_give_what_analyze_gives_and_reach_everyone(deployment, write, webhook, slack):
+    files = [public_data("recordings/4xh100-slow-gpu.csv"), write(XID_LOG, "kern.log"), "--gpu-model", "H100"]
+    expected = analyze(*files, "--cluster", "lab")
+    assert alerts(expected) == [("throttling", [0]), ("xid", [None])]
+
+    spawn("replay", *files, "--cluster", "lab")
+    spawn("process", "--drain")
+    sent = spawn("notify", "--drain", "--webhook", webhook.url, "--slack", slack.url)
+
+    assert run_json("incidents")["incidents"] == expected["incidents"]
+    assert run_json("cost") == {"cost": expected["cost"], "lines": expected["cost_by_workload"]}
+
+    story = [("opened", "throttling"), ("opened", "xid"), ("resolved", "throttling")]
+    assert [(event["type"].rpartition(".")[2], event["data"]["kind"]) for event in webhook.received] == story
+    assert len(slack.received) == len(story)
+    assert "GPU 0 on gpu-7 has run at 1,590 MHz" in slack.received[0]["text"]
+    assert "--reset-gpu-clocks" in json.dumps(slack.received[0]["blocks"])
+    assert SECRET not in sent.stdout + sent.stderr
+
+    on_topic = deployment.read(deployment.kafka.anomaly_topic)
+    events = [json.loads(record.value) for record in on_topic]
+    assert [event for event in events if event in webhook.received] == webhook.received
+    assert [record.key.decode() for record in on_topic] == [event["data"]["id"] for event in events]
+    for topic, schema in [
+        (deployment.kafka.anomaly_topic, "anomaly"),
+        (deployment.kafka.telemetry_topic("lab"), "telemetry"),
+    ]:
+        published = json.loads((json_schema.FOLDER / f"{schema}.schema.json").read_text())
+        for record in deployment.read(topic)[:20]:
+            jsonschema.validate(json.loads(record.value), published)
+
+    spawn("process", "--drain")
+    spawn("notify", "--drain", "--webhook", webhook.url, "--slack", slack.url)
+    assert len(webhook.received) == len(story)
+    assert run_json("cost")["cost"] == expected["cost"]
+
+
+def test_undecodable_messages_are_counted_set_aside_and_passed(deployment):
+    records = troubled_fleet()
+    time_ms = records[100].time_ms
+    junk = [(time_ms, b"\xff\x00 not json"), (time_ms, b'{"v": 2, "event": {}}'), (time_ms, b"[" * 100_000)]
+    deployment.send("dirty", [*records[:100], *junk, *records[90:]])
+
+    assert "set aside 3 undecodable messages" in spawn("process", "--drain").stderr
+
+    assert deployment.sql("SELECT undecodable_messages FROM clusters") == [(3,)]
+    letters = deployment.sql("SELECT record_offset, reason, value FROM dead_letters ORDER BY id")
+    assert [offset for offset, _, _ in letters] == [100, 101, 102]
+    assert (letters[0][2], "schema version 2" in letters[1][1]) == (junk[0][1], True)
+    deployment.assert_undisturbed("dirty", records)
+
+
+def test_workers_that_die_and_a_database_that_restarts_lose_nothing(deployment, postgres, tmp_path):
+    records, log = troubled_fleet(), tmp_path / "workers.log"
+    quarter = len(records) // 4 + 1
+    spawn("migrate")
+
+    def send_part(number):
+        for cluster in ("east", "west"):
+            deployment.send(cluster, records[number * quarter : (number + 1) * quarter])
+        return 2 * min((number + 1) * quarter, len(records))
+
+    with service(log, "process") as first:
+        deployment.wait_until_stored(send_part(0), log)
+        with service(log, "process") as second:
+            wait_for(lambda: deployment.sql("SELECT max(epoch) FROM clusters") != [(1,)], log.read_text)
+            deployment.wait_until_stored(send_part(1), log)
+            first.kill()
+            deployment.wait_until_stored(send_part(2), log)
+            postgres.stop()
+            try:
+                total = send_part(3)
+                wait_for(lambda: "reloading" in log.read_text(), log.read_text)
+            finally:
+                postgres.start()
+            deployment.wait_until_stored(total, log)
+            second.send_signal(signal.SIGTERM)
+            assert second.wait(60) == 0
+
+    assert "Traceback" not in log.read_text()
+    for cluster in ("east", "west"):
+        deployment.assert_undisturbed(cluster, records)
+
+
+def test_running_services_take_up_a_new_cluster_through_pgbouncer(
+    deployment, postgres, write, webhook, tmp_path
+):
+    log = tmp_path / "services.log"
+    with services.pgbouncer(postgres.port) as port:
+        pooled = ["--database", deployment.url.replace(f":{postgres.port}/", f":{port}/")]
+        with (
+            service(log, "process", *pooled),
+            service(log, "notify", *pooled, "--webhook", webhook.url) as notify,
+        ):
+            wait_for(lambda: "watching topics" in log.read_text(), log.read_text)
+            spawn(
+                "replay",
+                write("NVRM: Xid (PCI:0000:3b:00): 95, Uncontained: FBHUB. RST: Yes", "My dmesg.txt"),
+            )
+            (event,) = wait_for(lambda: webhook.received, log.read_text)
+            notify.send_signal(signal.SIGTERM)
+            assert notify.wait(60) == 0
+    assert (event["data"]["cluster"], event["data"]["severity"]) == ("replay-my-dmesg", "critical")
+    assert "WARNING" not in log.read_text()
+
+
+def test_replay_never_mixes_or_repeats_recordings(deployment, write):
+    first, second = write(Scenario(3).csv(), "first.csv"), write(Scenario(4).csv(), "second.csv")
+    assert "Published" in spawn("replay", first, "--cluster", "one").stdout
+    whole = deployment.read(deployment.kafka.telemetry_topic("one"))
+
+    assert "nothing was sent" in spawn("replay", first, "--cluster", "one").stdout
+    assert "another recording" in spawn("replay", second, "--cluster", "one", expect=2).stderr
+
+    deployment.send("cut-short", [(record.timestamp, record.value) for record in whole[:7]])
+    spawn("replay", first, "--cluster", "cut-short")
+    resumed = deployment.read(deployment.kafka.telemetry_topic("cut-short"))
+    assert [(r.timestamp, r.value) for r in resumed] == [(r.timestamp, r.value) for r in whole]
+
+    deployment.send("live", [], {"message.timestamp.type": "LogAppendTime"})
+    assert "not made for replays" in spawn("replay", first, "--cluster", "live", expect=2).stderr
+
+
+def test_draining_with_no_clusters_ends(deployment):
+    spawn("process", "--drain")
+    assert run_json("incidents") == {"incidents": []}
+
+
+@pytest.mark.parametrize("command", ["replay", "process"])
+def test_a_broker_that_is_down_is_named_in_one_line(command, write, tmp_path):
+    (port,) = services.free_ports(1)
+    rest = [write(XID_LOG)] if command == "replay" else ["--database", f"sqlite:///{tmp_path}/test.db"]
+    (line,) = spawn(command, "--kafka", f"127.0.0.1:{port}", *rest, expect=2).stderr.splitlines()
+    assert f"Kafka at 127.0.0.1:{port}" in line
