@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from schemas.events import MAX_XID_TEXT_CHARS, XidKind
@@ -17,6 +18,10 @@ _PROCESS = re.compile(
 _LOST = re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}:? (?:GPU )?has fallen off the bus")
 _PROBED = re.compile(rf"NVRM: The NVIDIA GPU {_ADDRESS}")
 _UUID = re.compile(rf"NVRM: GPU at {_ADDRESS}: (?P<uuid>GPU-[0-9a-fA-F-]{{36}})")
+_NUMBERS = re.compile(r"\b(?:0x)?[0-9a-f_]*\d[0-9a-f_]*\b")
+_DECIDED_BY_NUMBERS = (74, 154)
+_KINDS: dict[str, XidKind] = {"Xid": "xid", "SXid": "sxid"}
+_KMSG_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _PCI = re.compile(_ADDRESS)
 # Other kernel lines may fall between the three of a failed probe, but not many of the driver's own.
 _PROBE_LINES = 3
@@ -53,37 +58,62 @@ class DriverMessages:
 
     def __init__(self) -> None:
         self._uuids: dict[str | None, str] = {}
-        self._probed: str | None = None
+        self._probed = ""
         self._probe_lines_left = 0
 
-    def read(self, line: str) -> Iterator[DriverError]:
-        if matches := list(_XID.finditer(line)):
-            ends = [match.start() for match in matches[1:]] + [len(line)]
-            for match, end in zip(matches, ends, strict=True):
-                kind: XidKind = "sxid" if match["kind"] == "SXid" else "xid"
-                yield from self._error(kind, int(match["code"]), match["address"], line[match.end() : end])
-        elif named := _UUID.search(line):
-            self._uuids[pci_address(named["address"])] = named["uuid"]
-        elif lost := _LOST.search(line):
-            yield from self._error("xid", _FALLEN_OFF_THE_BUS, lost["address"], "GPU has fallen off the bus.")
-        else:
-            yield from self._read_probe(line)
-
-    def _read_probe(self, line: str) -> Iterator[DriverError]:
-        if match := _PROBED.search(line):
-            self._probed, self._probe_lines_left = match["address"], _PROBE_LINES + 1
-        self._probe_lines_left -= 1
-        if self._probed and self._probe_lines_left >= 0 and "fallen off the bus" in line:
-            yield from self._error("xid", _FALLEN_OFF_THE_BUS, self._probed, "GPU has fallen off the bus.")
-            self._probed = None
-
-    def _error(self, kind: XidKind, code: int, address: str, text: str) -> Iterator[DriverError]:
-        pid = process = None
-        if match := _PROCESS.match(text):
-            pid = int(match["pid"]) if match["pid"] else None
-            process = clean_name(match["name"]) if match["name"] not in (None, "", "<unknown>") else None
-            text = text[match.end() :]
-        if pci := pci_address(address):
-            yield DriverError(
-                kind, code, pci, pid, process, self._uuids.get(pci), text.strip()[:MAX_XID_TEXT_CHARS]
+    def read(self, line: str) -> list[DriverError]:
+        if "\\x" in line:
+            # /dev/kmsg escapes bytes, so a character may be spread over several escapes.
+            line = _KMSG_ESCAPE.sub(lambda byte: bytes([int(byte[1], 16)]), line.encode()).decode(
+                errors="replace"
             )
+        errors = _numbered(line) or self._unnumbered(line)
+        return [
+            error._replace(uuid=self._uuids[error.pci]) if error.pci in self._uuids else error
+            for error in errors
+        ]
+
+    def _unnumbered(self, line: str) -> tuple[DriverError, ...]:
+        if named := _UUID.search(line):
+            self._uuids[pci_address(named["address"])] = named["uuid"]
+            return ()
+        if probed := _PROBED.search(line):
+            self._probed, self._probe_lines_left = probed["address"], _PROBE_LINES + 1
+        self._probe_lines_left -= 1
+        if lost := _LOST.search(line):
+            address = lost["address"]
+        elif self._probe_lines_left >= 0 and "fallen off the bus" in line:
+            address, self._probe_lines_left = self._probed, 0
+        else:
+            return ()
+        return tuple(_error("xid", _FALLEN_OFF_THE_BUS, address, "GPU has fallen off the bus."))
+
+
+# A storm is a few lines, printed over and over.
+@lru_cache(maxsize=256)
+def _numbered(line: str) -> tuple[DriverError, ...]:
+    matches = list(_XID.finditer(line))
+    ends = [match.start() for match in matches[1:]] + [len(line)]
+    return tuple(
+        error
+        for match, end in zip(matches, ends, strict=False)
+        for error in _error(
+            _KINDS[match["kind"]], int(match["code"]), match["address"], line[match.end() : end]
+        )
+    )
+
+
+def _error(kind: XidKind, code: int, address: str, text: str) -> Iterator[DriverError]:
+    pid = process = None
+    if match := _PROCESS.match(text):
+        pid = int(match["pid"]) if match["pid"] else None
+        process = clean_name(match["name"]) if match["name"] not in (None, "", "<unknown>") else None
+        text = text[match.end() :]
+    if pci := pci_address(address):
+        yield DriverError(kind, code, pci, pid, process, None, text.strip()[:MAX_XID_TEXT_CHARS])
+
+
+@lru_cache(maxsize=256)
+def storm_key(error: DriverError) -> DriverError:
+    """Equal for lines that differ only in channels and addresses, which a storm may fold into one."""
+    return error if error.code in _DECIDED_BY_NUMBERS else error._replace(text=_NUMBERS.sub("", error.text))

@@ -22,6 +22,9 @@ class GroupStats(NamedTuple):
 
 def group_stats(values: Floats, groups: Ints) -> GroupStats:
     members = np.flatnonzero((groups >= 0) & ~np.isnan(values))
+    if not len(members):
+        nothing = np.full(len(groups), np.nan)
+        return GroupStats(np.zeros(len(groups)), nothing, nothing, nothing)
     member_groups, member_values = groups[members], values[members]
     # The NaN at the end is what empty groups, and group -1, look up.
     ordered = np.append(member_values[np.lexsort((member_values, member_groups))], np.nan)

@@ -81,9 +81,7 @@ LOOK_ALIKES = {
     "checkpoints of three minutes": lambda s: s.checkpoints(8, 3),
     "rank 0's extra work": lambda s: s.set(utilization_pct=88).set(gpus=[0], utilization_pct=98),
     "everyone slowing together": lambda s: s.set(20, utilization_pct=55, power_w=400),
-    "an outlier that moves": lambda s: [
-        s.set(m, m + 3, [m // 3 % 4], utilization_pct=40) for m in range(9, 90, 3)
-    ][0],
+    "an outlier that moves": lambda s: s.rotating(3, utilization_pct=40),
     "bursts": bursty,
     "separate jobs": lambda s: s.held_by("other-1", gpus=[3]).set(gpus=[3], utilization_pct=30, power_w=200),
     "a rank with no data": lambda s: s.set(20, gpus=[3], utilization_pct=np.nan, power_w=np.nan),

@@ -49,6 +49,7 @@ def log(write):
         (journal(list(FAULT.encode())), "local"),
         (json.dumps(json.loads(journal(FAULT)), indent=2), "local"),
         (json.dumps({"ts": AT, "note": {"text": FAULT}}), "local"),
+        (f"\x1b[32m[Mon Mar  2 09:05:07 2026] \x1b[0m{FAULT}".replace(" ", "\xa0"), "local"),
         (f"a shipper that nobody has heard of | {AT} | {FAULT}", "local"),
     ],
 )
@@ -74,7 +75,7 @@ def test_uptime_is_placed_by_the_flag_or_said_to_be_unknown(log):
 
 
 def test_a_bug_report_that_prints_an_error_on_two_clocks_is_one_incident(log):
-    report = f"Start of NVIDIA bug report log file.\n\nMar 02 09:05:07 gpu-7 kernel: {LOST}\n____\ndmesg:\n[ 91.5] {LOST}\n"
+    report = f"Scanning for NVIDIA kernel messages:\nMar 02 09:05:07 gpu-7 kernel: {LOST}\n[ 91.5] {LOST}\n"
     (incident,) = analyze(log(report))["incidents"]
     assert (incident["started_at"], incident["xids"][0]["last_at"], incident["nodes"]) == (AT, AT, ["gpu-7"])
 

@@ -8,7 +8,13 @@ from tests.support.commands import analyze, refusal
 from tests.support.scenarios import Scenario
 from warpvane.settings import Settings, load_settings
 
-FILE = '[kafka]\nbootstrap_servers = "file:1"\n[prices.usd_per_hour]\nH100 = 2.1\n[detection.throttling]\nhold_s = 60\n'
+FILE = """
+kafka.bootstrap_servers = "file:1"
+prices.usd_per_hour.H100 = 2.1
+
+[detection.throttling]
+hold_s = 60
+"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

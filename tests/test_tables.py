@@ -31,6 +31,7 @@ SAME_TABLE = {
     "gzip": gzip.compress(CLEAN.encode()),
     "no units": NO_UNITS,
     "no spaces": CLEAN.replace(", ", ","),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "tabs": CLEAN.replace(", ", "\t"),
     "semicolons and decimal commas": CLEAN.replace(", ", ";").replace(".00 W", ",00 W"),
     "quoted, with thousands": re.sub(r"(\d+)(\d{3}) (MiB|MHz)", r'"\1,\2 \3"', CLEAN),

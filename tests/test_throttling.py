@@ -85,7 +85,7 @@ LOOK_ALIKES = {
     "clocks set by the operator": lambda s: s.set(clock_reasons=0).set(20, clock_reasons=0x2, **SLOW),
     "one rank scores while the rest wait": lambda s: s.set(20, 23, **WAITING).set(20, 23, [0], **TRAINING),
     "a dip of two minutes": lambda s: s.set(20, 22, [1], **SLOW),
-    "a slow GPU that moves": lambda s: [s.set(m, m + 2, [m // 2 % 4], **SLOW) for m in range(10, 50, 2)][0],  # noqa: RUF015
+    "a slow GPU that moves": lambda s: s.rotating(2, **SLOW),
     "a missing clock": lambda s: s.set(20, gpus=[1], sm_clock_mhz=np.nan),
 }
 

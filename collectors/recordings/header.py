@@ -62,7 +62,7 @@ _UNITS: dict[str, dict[str, float]] = {
 _MISSING = re.compile(
     r"\[.*\]|#?n/?a|-+|nan|null|none|err!|not supported|unknown error|.*has been deprecated|"
 )
-_QUANTITY = re.compile(r"([-+]?[\d.,' \xa0\u202f]*\d(?:e[-+]?\d+)?)\.?\s*([^\d\s]*)")
+_QUANTITY = re.compile(r"([-+]?[\d.,' \u202f]*\d(?:e[-+]?\d+)?)\.?\s*([^\d\s]*)")
 _GROUPED = re.compile(r"\d{1,3}(?:([.,])\d{3})(?:\1\d{3})*")
 _TITLE = re.compile(r"(.*?)\s*(?:[\[(](.*)[\])])?")
 _MAX_CACHED_CELLS = 200_000
@@ -113,7 +113,7 @@ def name_columns(titles: list[str], delimiter: str) -> Header:
         match = _TITLE.fullmatch(title.strip()[:200])
         if match and (known := _FIELDS.get(_key(match[1]))):
             field, rank = known
-            candidate = rank, position, (match[2] or "").strip().lower()
+            candidate = rank, position, (match[2] or "").replace(" ", "").lower()
             best[field] = min(candidate, best.get(field, candidate))
     positions = {field: position for field, (_, position, _) in best.items()}
     ignored = [
@@ -171,7 +171,7 @@ class Cells(dict[str, float]):
 
     def _number(self, digits: str, whole: bool) -> float:
         """MiB and MHz are whole numbers, so in them a separator before three digits groups thousands."""
-        digits = re.sub(r"[' \xa0\u202f](?=\d{3})", "", digits)
+        digits = re.sub(r"[' \u202f](?=\d{3})", "", digits)
         grouped = _GROUPED.fullmatch(digits)
         if whole and grouped and (grouped[1] == "," or self._comma_is_decimal):
             ungrouped = float(digits.replace(grouped[1], ""))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from collectors.driver_messages import DriverError, DriverMessages, mentions_driver
+from collectors.driver_messages import DriverError, DriverMessages, mentions_driver, storm_key
 from collectors.recordings.log_stamps import Stamp, StampReader
 from collectors.recordings.text_file import TextFile
 from schemas.clock import MAX_TIME_MS, MINUTE_MS
@@ -15,12 +15,8 @@ from schemas.text import clean_name
 MAX_ENTRIES = 2_000_000
 
 _FOLD_MS = MINUTE_MS
-# Channels and addresses differ from line to line of one storm, but these codes are decided by their numbers.
-_NUMBERS = re.compile(r"\b(?:0x)?[0-9a-f_]*\d[0-9a-f_]*\b")
-_DECIDED_BY_NUMBERS = (74, 154)
 _MESSAGE = re.compile(r"NVRM|nvidia-nvswitch|S?Xid \(|Linux version")
 _REPEATED = re.compile(r"message repeated (\d{1,9}) times: \[")
-_KMSG_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _OWN_LINE = re.compile(r"(?:^|\] |kernel: |;)NVRM: ")
 _TORN = re.compile(r"NVRM: Xid \(|SXid \(")
 # `dmesg -e` dates only the first line of each minute, so its other lines matter too.
@@ -80,8 +76,8 @@ class KernelLogReader:
             if line[0] == "{" and line[1:].strip():
                 self._read_json(number, line)
             elif mentions_driver(line) or "Linux version" in line:
-                start = _MESSAGE.search(line)
-                self._read_message(number, self._stamps.read(line[: start.start() if start else 0]), line)
+                start = message.start() if (message := _MESSAGE.search(line)) else 0
+                self._read_message(number, self._stamps.read(line[:start]), line, start)
             elif _RELATIVE.match(line):
                 self._stamps.read(line[:20])
             elif journal := _JOURNAL_TIME.match(line):
@@ -125,7 +121,7 @@ class KernelLogReader:
         if mentions_driver(text) or "Linux version" in text:
             self._read_message(number, Stamp(host, wall_ms), text)
 
-    def _read_message(self, number: int, stamp: Stamp, line: str) -> None:
+    def _read_message(self, number: int, stamp: Stamp, line: str, start: int = 0) -> None:
         log = self._log
         if not mentions_driver(line):
             if stamp.wall_ms is not None:
@@ -137,14 +133,10 @@ class KernelLogReader:
         self._last = stamp
         if stamp.wall_ms is not None and stamp.uptime_ms is not None:
             log.booted_ms[stamp.host] = max(stamp.wall_ms - stamp.uptime_ms, log.booted_ms.get(stamp.host, 0))
-        if "\\x" in line:
-            line = _KMSG_ESCAPE.sub(lambda byte: bytes([int(byte[1], 16)]), line.encode()).decode(
-                errors="replace"
-            )
-        repeats = _REPEATED.search(line)
+        repeats = _REPEATED.search(line, 0, start)
         if (messages := self._messages.get(stamp.host)) is None:
             messages = self._messages[stamp.host] = DriverMessages()
-        errors = list(messages.read(line))
+        errors = messages.read(line[start:])
         for error in errors:
             self._fold(stamp, error, max(int(repeats[1]), 1) if repeats else 1)
         if not errors and _TORN.search(line):
@@ -154,8 +146,7 @@ class KernelLogReader:
     def _fold(self, stamp: Stamp, error: DriverError, count: int) -> None:
         dated = stamp.wall_ms is not None
         time_ms = stamp.wall_ms if stamp.wall_ms is not None else self._running_uptime_ms(stamp)
-        shape = error.text if error.code in _DECIDED_BY_NUMBERS else _NUMBERS.sub("", error.text)
-        key = stamp.host, dated, *error[:5], shape
+        key = stamp.host, dated, storm_key(error)
         entry = self._folds.get(key)
         if entry and 0 <= time_ms - entry.time_ms <= _FOLD_MS:
             entry.count += count

@@ -53,6 +53,7 @@ class StampReader:
         self._timezone = timezone
         self._not_after_ms = not_after_ms + 2 * DAY_MS
         self._last = Stamp()
+        self._named: tuple[str, int | None] = ("", None)
 
     def read(self, prefix: str) -> Stamp:
         """The prefix's own stamp, with `dmesg -e` steps added to the one before."""
@@ -82,7 +83,9 @@ class StampReader:
         elif epoch := _EPOCH.match(prefix):
             time_ms = round(float(epoch[1]) * 1000)
         elif named := _NAMED_MONTH.search(prefix):
-            time_ms = self._named_month_ms(*named.groups())
+            if named[0] != self._named[0]:
+                self._named = named[0], self._named_month_ms(*named.groups())
+            time_ms = self._named[1]
         return time_ms if time_ms is not None and 0 <= time_ms <= MAX_TIME_MS else None
 
     def _named_month_ms(

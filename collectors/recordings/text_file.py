@@ -21,6 +21,7 @@ HEAD_LINES = 200
 
 _SNIFF_BYTES = 1 << 16
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
@@ -120,6 +121,9 @@ class TextFile:
                 raise self.error(f"line {number} is longer than the limit of {MAX_LINE_CHARS:,} characters")
             if total_chars > MAX_TEXT_CHARS:
                 raise self.error(f"holds more than the limit of {MAX_TEXT_CHARS >> 30} GiB of text")
+            # What a copy from a web page or from a terminal leaves behind.
+            if "\xa0" in line or "\x1b" in line:
+                line = _COLOUR.sub("", line).replace("\xa0", " ")
             if line and not line.isspace():
                 yield number, line
 

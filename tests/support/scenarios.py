@@ -84,6 +84,11 @@ class Scenario:
             self.set(start, start + minutes, **WAITING).set(start, start + minutes, [0], **IDLE)
         return self
 
+    def rotating(self, minutes, **levels):
+        for turn, start in enumerate(np.arange(10, self.minute[-1], minutes)):
+            self.set(start, start + minutes, [turn % self.shape[1]], **levels)
+        return self
+
     def xid(self, minute, code, gpu=0, text="", **fields):
         kind = "sxid" if code > 1000 else "xid"
         return self.event(minute, Xid(self.node, kind, code, pci(gpu), text, **fields))
