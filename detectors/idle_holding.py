@@ -23,7 +23,7 @@ from schemas.text import duration
 
 # A keep-alive kernel can fill one sample, and so one window, or straddle two. More than that is work.
 _WORK_STREAK_WINDOWS = 3
-_WORK_BURST_WINDOWS = 1.5
+_WORK_BURST_WINDOWS = 1.15
 # Blips are forgotten at this rate, so they add up to work only above a tenth of the GPU's time.
 _BLIP_ALLOWANCE = 0.12
 
@@ -60,7 +60,7 @@ class IdleHolding(Detector):
         self.burst_windows[working] = 0
         self.burst_windows[idle] = np.maximum(self.burst_windows[idle] - _BLIP_ALLOWANCE, 0)
 
-        # A blip is unknown while it lasts. Once the GPU is quiet again, its time counts as idle.
+        # A blip is unknown while it lasts. Once the GPU is quiet again, it counts towards the wait.
         covered_s = now.covered_s + self.undecided_s
         self.undecided_s[active] = covered_s[active]
         self.undecided_s[idle | working] = 0
@@ -68,7 +68,8 @@ class IdleHolding(Detector):
         # Serving waits for traffic by design: it is priced, but it pages nobody.
         severity = np.where(window.placement.serving, INFO, WARNING)
         levels = verdict_levels(idle, severity, working)
-        return Verdicts(levels, covered_s, np.ones(self.capacity), partial(_explain, window))
+        idle_share = now.covered_s / np.maximum(covered_s, 1e-3)
+        return Verdicts(levels, covered_s, idle_share, partial(_explain, window))
 
 
 def _explain(window: Window, case: Case) -> Finding:
@@ -83,7 +84,7 @@ def _explain(window: Window, case: Case) -> Finding:
         action = f"Ask the owner whether the job is stuck or forgotten, and stop it to free {them}."
     return Finding(
         summary=f"{case.names} {case.verb('has', 'have')} been held by {case.job} for "
-        f"{duration(case.held_s)} with no compute{memory}.",
+        f"{duration(case.held_s)} with no sustained compute{memory}.",
         action=action,
         blame="application",
         facts={"idle_s": case.held_s, "memory_used_mib": memory_gib * 1024},

@@ -57,6 +57,7 @@ class _Gaps:
     reference: Floats
     lasting: Bools
     unused: Bools
+    has_majority: Bools
 
 
 class Imbalance(Detector):
@@ -93,11 +94,14 @@ class Imbalance(Detector):
         np.fmin(self.uneven_since_ms, now.first_ms, out=self.uneven_since_ms)
         self.uneven_since_ms[widest < 1] = np.nan
 
-        wide = np.abs(self.mean_gap[:, _UTILIZATION]) >= 2
+        in_step = compared & (np.abs(self.mean_gap).max(axis=1) < 0.6)
+        has_majority = 2 * group_count(in_step, groups) > everyone.size
+        # GPUs that were only guessed to be one run, and have never agreed, are more likely separate jobs.
+        wide = (np.abs(self.mean_gap[:, _UTILIZATION]) >= 2) & (placed.named | has_majority)
         severity = np.where(wide | unused | placed.serving | (self.even_s >= _EVEN_AFTER_S), WARNING, INFO)
         # One busy replica among quiet ones may just be packing; a quiet one among busy ones is left out.
         severity[placed.serving & unused & (everyone.lower_median < _REPLICA_LOADED_PCT)] = INFO
-        gaps = _Gaps(groups, reference, lasting, unused)
+        gaps = _Gaps(groups, reference, lasting, unused, has_majority)
         levels = verdict_levels(suspect, severity, compared & (widest < 1))
         return Verdicts(levels, now.covered_s, self._loss(window, gaps), partial(self._explain, window, gaps))
 
@@ -159,7 +163,7 @@ class Imbalance(Detector):
         own, reference = values[slot], gaps.reference[slot, signal]
         unused = bool(gaps.unused[case.slots].all())
         # With no majority to stand against, the gap is real but either side could be the fault.
-        names_culprit = unused or 2 * len(case.slots) < len(group)
+        names_culprit = unused or bool(gaps.has_majority[slot] or window.placement.serving[slot])
 
         shown = "{:.0f}% utilisation" if signal == _UTILIZATION else "{:.0f} W"
         reading = f"{shown.format(own)} against {shown.format(reference).removesuffix(' utilisation')}"
@@ -190,7 +194,7 @@ class Imbalance(Detector):
             )
         else:
             cause = "uneven split"
-            low, high = values[case.slots].min(), np.nanmax(values[group])
+            low, high = np.nanmin(values[group]), np.nanmax(values[group])
             summary = (
                 f"The GPUs of {case.job} have run between {low:.0f} and {shown.format(high)} for {lasted}, "
                 "with no majority to show which side is at fault."

@@ -58,8 +58,10 @@ _DEFAULT_SCALE = 2
 _LAST_RISE_SHARE = 0.85
 # Loading and compiling take memory in steps. They are over once the GPU has worked a while.
 _WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
-# With the card's size unknown there is no horizon. This rate fills most cards' spare room in a day.
-_BLIND_MIB_PER_S = 1024 / 3600
+# With the card's size unknown, it is taken to be half empty, and no smaller than most are.
+_BLIND_FREE_MIB = 24 * 1024
+# A rise that gives back this much of itself was one tooth of a sawtooth.
+_TOOTH_FALL = 0.75
 _URGENT_S = 3600
 
 
@@ -89,6 +91,10 @@ class MemoryLeak(Detector):
     # The scale at which it last looked like a leak, which is the one that must see it stop.
     scale = Column(np.int8, _DEFAULT_SCALE)
     has_leaked = Column(np.bool_)
+    # Where the present rise began and how far it has got, and the top of any rise that was given back.
+    rise_from_mib = Column(np.float32, np.nan)
+    rise_to_mib = Column(np.float32, np.nan)
+    tooth_mib = Column(np.float32)
 
     def __init__(self, settings: MemoryLeakSettings) -> None:
         super().__init__()
@@ -99,6 +105,7 @@ class MemoryLeak(Detector):
         now = window.readings
         floor_mib = self._record_floor(window)
         free_mib = np.maximum(now.memory_total_mib - floor_mib, 0)
+        self._notice_teeth(floor_mib)
         trend = self._trend(window, floor_mib, free_mib)
         left_s = free_mib / trend.rate_mib_per_s
 
@@ -113,6 +120,11 @@ class MemoryLeak(Detector):
         levels = verdict_levels(trend.leaking, severity, trend.settled)
         explain = partial(self._explain, window, trend.rate_mib_per_s, left_s)
         return Verdicts(levels, now.covered_s, np.zeros(self.capacity), explain)
+
+    def _notice_teeth(self, floor_mib: Floats) -> None:
+        fallen = self.rise_to_mib - floor_mib >= _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib)
+        self.tooth_mib[fallen] = 1.05 * self.rise_to_mib[fallen]
+        self.rise_from_mib[fallen] = self.rise_to_mib[fallen] = np.nan
 
     def _ring(self, step_s: int) -> Floats:
         return self.fine_mib if step_s == _FINE_STEP_S else self.coarse_mib
@@ -160,19 +172,24 @@ class MemoryLeak(Detector):
             & (rises.min(axis=1) >= scale.evenness * largest)
             & (rises[:, -1] >= _LAST_RISE_SHARE * largest)
             & (
-                (free_mib <= rate * horizon_s)
-                | (np.isnan(free_mib) & np.isinf(scale.horizon_s) & (rate >= _BLIND_MIB_PER_S))
+                np.where(np.isnan(free_mib), np.maximum(floor_mib, _BLIND_FREE_MIB), free_mib)
+                <= rate * horizon_s
             )
         )
         # Where the rise is smooth, the last block shows whether it has already stopped.
         smooth = (np.diff(cells[:, -_BLOCKS * scale.block_steps : -scale.block_steps]) > 0).mean(axis=1) > 0.7
         leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
+        leaking &= floors[:, -1] > self.tooth_mib[slots]
+        rising = slots[leaking]
+        self.rise_from_mib[rising] = np.fmin(self.rise_from_mib[rising], floors[leaking, 0])
+        self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], floors[leaking, -1])
 
         flat = floor_mib - floors[:, 1] < self.settings.min_growth_mib / 4
+        flat |= floors[:, -1] <= self.tooth_mib[slots]
         trend.settled[slots[flat & (self.scale[slots] == number)]] = True
         self.scale[slots[leaking & ~trend.leaking[slots]]] = number
-        trend.leaking[slots[leaking]] = True
-        trend.rate_mib_per_s[slots[leaking]] = rate[leaking]
+        trend.leaking[rising] = True
+        trend.rate_mib_per_s[rising] = rate[leaking]
 
     def _explain(self, window: Window, rate_mib_per_s: Floats, left_s: Floats, case: Case) -> Finding:
         now = window.readings

@@ -36,6 +36,8 @@ _POWER_TOLERANCE = 0.05
 _FULL_LOAD_PCT = 80
 # A window with only a blip of work, as while compiling, says little and costs less.
 _MIN_BUSY_SHARE = 0.25
+# Thermal slowdown comes in cycles, and must add up even if it is on for only half the time.
+_CLEAR_WEIGHT = 0.7
 # Cards begin to slow themselves at 83 to 93 °C.
 _HOT_C = 83
 # A GPU that is held back by power or heat hunts between clock steps; a locked one never moves.
@@ -88,7 +90,7 @@ class Throttling(Detector):
     def __init__(self, settings: ThrottlingSettings) -> None:
         super().__init__()
         self.settings = settings
-        self.policy = HoldPolicy(settings.hold_s, settings.hold_s, settings.clear_s)
+        self.policy = HoldPolicy(settings.hold_s, settings.hold_s, settings.clear_s, _CLEAR_WEIGHT)
 
     def judge(self, window: Window, baselines: Baselines) -> Verdicts:
         now = window.readings
@@ -145,7 +147,8 @@ class Throttling(Detector):
             window.placement.serving
             | (now.utilization_pct < 0.8 * group_stats(now.utilization_pct, groups).upper_median)
         )
-        excused = leaky | works_harder | coasting | _at_power_limit(window)
+        hot = now.busy_temperature_c >= _HOT_C
+        excused = ((leaky | works_harder) & ~hot) | coasting | _at_power_limit(window)
         suspect = (shortfall >= self.settings.min_shortfall) & (flagged | limit_cut | ~excused)
         return _Comparison("its peers'", clock_mhz, power_w, shortfall, suspect, limit_cut)
 
@@ -195,10 +198,11 @@ class Throttling(Detector):
         baselines.learn(Usual.power_limit_w, window, now.power_limit_w, healthy)
 
     def _cause(self, window: Window, slot: int, limit_cut: bool) -> str:
+        """The power-cap bit is routine, so any sight of a rarer reason outranks it."""
         now = window.readings
-        if now.brake_share[slot] >= _REASON_SHARE:
+        if now.brake_share[slot] > 0:
             return "power brake"
-        if now.thermal_share[slot] >= _REASON_SHARE:
+        if now.thermal_share[slot] > 0:
             return "thermal"
         if limit_cut:
             return "power cap"

@@ -164,10 +164,12 @@ def _summary(
         summary += f" in process {named.process}" + (f" (pid {named.pid})" if named.pid else "")
     if job:
         summary += f" under {job}"
-    others = {_label(line): None for line in lines if _label(line) != _label(lead)}
+    others: dict[str, None] = {}
     for line in lines:
-        if _label(line) == _label(lead) and line.device not in devices:
-            others[f"{_label(line)} elsewhere"] = None
+        if line.kind == "xid" and line.device not in devices:
+            others[f"{_label(line)} on GPU {line.device.label}"] = None
+        elif _label(line) != _label(lead):
+            others[_label(line)] = None
     if others:
         summary += f", along with {listed(list(others))}"
     if (count := sum(line.count for line in lines)) > 1:

@@ -86,3 +86,15 @@ def test_look_alikes_are_quiet(name, every_s):
 def test_loading_a_large_model_slowly_is_no_leak():
     scenario = Scenario(60, 1).set(0, 19, **IDLE).set(memory_used_mib=lambda m: 3_800 * np.minimum(m, 19))
     assert scenario.alerts() == []
+
+
+@pytest.mark.parametrize("tooth_minutes", [20, 28, 60])
+def test_only_the_first_long_tooth_of_a_sawtooth_alerts(tooth_minutes):
+    scenario = Scenario(300, 1).set(memory_used_mib=lambda m: 40_000 + 15_000 * (m / tooth_minutes % 1))
+    (incident,) = scenario.incidents()
+    assert incident.resolution == "recovered"
+
+
+def test_a_fast_leak_is_caught_with_no_card_size():
+    scenario = Scenario(35).set(memory_used_mib=leak(0.6, onset=0)).without("memory_total_mib")
+    assert scenario.alerts() == [("memory_leak", [0, 1, 2, 3])]

@@ -94,3 +94,19 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_are_quiet(name, every_s):
     assert LOOK_ALIKES[name](Scenario(50, every_s=every_s)).incidents() == []
+
+
+def test_a_hot_slow_gpu_is_not_excused_for_outdrawing_peers_that_wait_for_it():
+    scenario = Scenario(20).set(sm_clock_mhz=1980, power_w=500)
+    scenario.set(gpus=[1], sm_clock_mhz=1590, power_w=560, temperature_c=88)
+    assert scenario.alerts() == [("throttling", [1])]
+
+
+@pytest.mark.parametrize(("on", "period"), [(3, 5), (2 / 3, 1)])
+def test_thermal_slowdown_in_cycles_is_one_thermal_incident(on, period):
+    scenario = Scenario(60).set(clock_reasons=0x4)
+    for start in np.arange(10, 60, period):
+        scenario.set(start, start + on, [1], sm_clock_mhz=900, power_w=350, clock_reasons=0x48)
+    (incident,) = [each for each in scenario.incidents() if each.is_alert]
+    assert (incident.cause, incident.resolved_at) == ("thermal", None)
+    assert minute_of(incident.opened_at) < 25
