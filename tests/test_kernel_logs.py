@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.commands import alerts, analyze, run
+from tests.support.commands import alerts, analyze, refusal, run
 from tests.support.scenarios import Scenario
 
 FAULT = "NVRM: Xid (PCI:0000:3b:00): 31, pid=4021, name=my job, channel 0x00000002, intr 00000000."
@@ -80,10 +80,25 @@ def test_a_bug_report_that_prints_an_error_on_two_clocks_is_one_incident(log):
     assert (incident["started_at"], incident["xids"][0]["last_at"], incident["nodes"]) == (AT, AT, ["gpu-7"])
 
 
-def test_a_reboot_in_the_log_ends_the_fault(log):
-    text = f"Mar  2 09:05:07 gpu-7 kernel: {LOST}\nMar  2 09:30:00 gpu-7 kernel: Linux version 6.8.0\n"
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Mar  2 09:05:07 gpu-7 kernel: {LOST}\nMar  2 09:30:00 gpu-7 kernel: Linux version 6.8.0",
+        f"Mar  2 09:05:07 gpu-7 kernel: {LOST}\n-- Boot ab12 --\nMar  2 09:30:00 gpu-7 kernel: up",
+        journal(LOST, _BOOT_ID="a")
+        + "\n"
+        + journal("up", _BOOT_ID="b", __REALTIME_TIMESTAMP="1772443800000000"),
+    ],
+)
+def test_a_reboot_in_the_log_ends_the_fault(log, text):
     (incident,) = analyze(log(text))["incidents"]
     assert (incident["resolution"], incident["resolved_at"]) == ("rebooted", "2026-03-02T09:30:00Z")
+
+
+def test_a_zone_abbreviation_must_be_named(log):
+    path = log(f"Mon 2026-03-02 01:05:07 PST gpu-7 kernel: {FAULT}")
+    assert "--timezone" in refusal("analyze", path)
+    assert analyze(path, "--timezone", "America/Los_Angeles")["incidents"][0]["started_at"] == AT
 
 
 def table_with_bus_ids():

@@ -117,6 +117,8 @@ def test_a_torn_line_is_skipped_and_counted(torn, write):
         (b"PK\x03\x04" + bytes(99), "spreadsheet"),
         (b"\x1f\x8b" + b"broken" * 9, "can't be read"),
         ("Dear diary,\nnothing here.\n", "neither"),
+        ("2026-03-02 09:00:01 INFO trainer: epoch one done\n", "no line from the kernel"),
+        ("Hint: You are currently not seeing messages from other users.\n-- No entries --", "sudo"),
         ('{"a": 1, "b": 2}\n', "neither"),
         ("".join(LINES), "--columns"),
         (HEADER, "no rows"),
@@ -203,6 +205,19 @@ UNNAMED_RUNS = {
         lambda s: s.set(gpus=[3], utilization_pct=35).set(0, 9, [3], **IDLE, memory_used_mib=0),
         [],
     ),
+    "two jobs of about one size": (lambda s: s.set(gpus=[3], utilization_pct=35, memory_used_mib=42_000), []),
+    "servers that preallocate alike": (
+        lambda s: (
+            s.set(gpus=[1], utilization_pct=30)
+            .set(gpus=[2], utilization_pct=85)
+            .set(gpus=[3], utilization_pct=60)
+        ),
+        [],
+    ),
+    "a slow rank 0 with more memory": (
+        lambda s: s.set(gpus=[0], memory_used_mib=57_000, sm_clock_mhz=1500, power_w=520),
+        [("throttling", [0])],
+    ),
     "a starved rank": (lambda s: s.set(gpus=[3], utilization_pct=35), [("imbalance", [3])]),
     "a stage with less memory that pauses with the rest": (
         lambda s: s.set(gpus=[3], memory_used_mib=9000, sm_clock_mhz=1400, power_w=500).set(5, 6, **IDLE),
@@ -244,3 +259,8 @@ def test_long_work_shows_progress_on_standard_error(write, monkeypatch):
     done = run("analyze", write(CLEAN), "--json")
     assert re.search(r"Reading: \d+%\nJudging: \d+%", done.stderr)
     assert json.loads(done.stdout)["samples"] == len(LINES)
+
+
+def test_rows_that_two_exports_share_count_once(write):
+    overlapping = analyze(write(CLEAN + "".join(LINES[100:200])))
+    assert overlapping == analyze(write(CLEAN)) | {"samples": len(LINES) + 100}

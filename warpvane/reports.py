@@ -58,7 +58,7 @@ def print_incident(
     began, known = moment(incident.started_at), moment(incident.alerted_at or incident.opened_at)
     _say(console, f"began {began}, known {known}, {_ending(incident)}", indent=2, label="When")
     for symptom in symptoms:
-        _say(console, f"{symptom.kind}: {symptom.summary}", indent=2, label="Caused")
+        _say(console, f"{symptom.kind}: {symptom.summary}{_about(symptom)}", indent=2, label="Caused")
     console.print()
 
 
@@ -67,6 +67,10 @@ def print_resolved(console: Console, incident: PricedIncident) -> None:
     loss = describe_loss(incident)
     _say(console, f"{_ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
     console.print()
+
+
+def _about(incident: PricedIncident) -> str:
+    return f" About {dollars(incident.wasted_usd)}." if incident.wasted_usd else ""
 
 
 def _ending(incident: PricedIncident) -> str:
@@ -85,8 +89,7 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
     if notes:
         _say(console, ("For information", "bold"))
         for note in sorted(notes, key=lambda note: -note.wasted_usd)[:_SHOWN_NOTES]:
-            loss = f" About {dollars(note.wasted_usd)}." if note.wasted_usd else ""
-            _say(console, (f"{note.kind}: ", "cyan"), f"{note.summary}{loss} {note.action}", indent=2)
+            _say(console, (f"{note.kind}: ", "cyan"), f"{note.summary}{_about(note)} {note.action}", indent=2)
         if len(notes) > _SHOWN_NOTES:
             _say(console, f"and {len(notes) - _SHOWN_NOTES:,} more, which --json lists", indent=2)
         console.print()

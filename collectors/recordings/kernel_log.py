@@ -23,7 +23,11 @@ _TORN = re.compile(r"NVRM: Xid \(|SXid \(")
 _RELATIVE = re.compile(r"\[(?:\s*\+\d|[^\W\d]{3} ?\d\d? \d\d:\d\d\])")
 # The journal's pretty, verbose and export forms put each field on its own line.
 _JOURNAL_TIME = re.compile(r'\s*"?__REALTIME_TIMESTAMP"?\s*[:=]\s*"?(\d{16})\b')
-_MARKS = ("NVIDIA bug report", "-- No entries --", "-- Logs begin", "-- Journal begins")
+_MARKS = ("NVIDIA bug report", "-- No entries --")
+_DMESG_DATE = re.compile(
+    r"(?:kern +:\w+ *: )?(?:\[[^\W\d]{3}[^\]]* \d\d:\d\d|\[ *\+\d|[\d-]{10}T[\d:]{8},\d{6})"
+)
+_KERNEL_TAG = re.compile(r"\d .*\bkernel(?::| - )")
 
 
 @dataclass(slots=True)
@@ -50,11 +54,13 @@ class KernelLog:
 
 
 class _Journal(
-    msgspec.Struct, rename={"time_us": "__REALTIME_TIMESTAMP", "host": "_HOSTNAME", "message": "MESSAGE"}
+    msgspec.Struct,
+    rename={"time_us": "__REALTIME_TIMESTAMP", "host": "_HOSTNAME", "boot": "_BOOT_ID", "message": "MESSAGE"},
 ):
     message: str | list[int] | None
     time_us: str | int = ""
     host: str = ""
+    boot: str = ""
 
 
 _decode_journal = msgspec.json.Decoder(_Journal).decode
@@ -67,12 +73,19 @@ class KernelLogReader:
         self._messages: dict[str, DriverMessages] = {}
         self._folds: dict[tuple[object, ...], Entry] = {}
         self._last = Stamp(uptime_ms=0)
+        self._boot_ids: dict[str, str] = {}
+        self._boot_marked = False
         self._last_uptimes_ms: dict[str, int] = {}
         self._earlier_boots_ms: dict[str, int] = {}
 
     def read(self) -> KernelLog:
         self._look_at_head()
         for number, line in self._log.file.lines():
+            if self._boot_marked and (stamp := self._stamps.read(line)).wall_ms is not None:
+                self._note_boot(stamp)
+            self._boot_marked = line.startswith(("-- Boot ", "-- Reboot --"))
+            if not self._log.recognised and " kernel" in line and _KERNEL_TAG.search(line, 0, 200):
+                self._log.recognised = True
             if line[0] == "{" and line[1:].strip():
                 self._read_json(number, line)
             elif mentions_driver(line) or "Linux version" in line:
@@ -89,11 +102,11 @@ class KernelLogReader:
         lines = [line for _, line in self._log.file.head]
         stamps = list(map(copy(self._stamps).read, lines))
         self._log.hosts.update(stamp.host for stamp in stamps if stamp.host)
+        if any("not seeing messages from other users" in line for line in lines):
+            raise self._log.file.error("journalctl was not allowed to read the kernel's messages; use sudo")
+        # What `grep -i xid` leaves is a log too, whatever else it has cut away.
         log_like = sum(
-            # What `grep -i xid` leaves is a log too, whatever else it has cut away.
-            "xid" in line.lower()
-            or stamp.uptime_ms is not None
-            or (stamp.wall_ms is not None and (": " in line or "] " in line))
+            "xid" in line.lower() or stamp.uptime_ms is not None or _DMESG_DATE.match(line) is not None
             for stamp, line in zip(stamps, lines, strict=True)
         )
         self._log.recognised = log_like > len(lines) / 2 or any(
@@ -118,15 +131,21 @@ class KernelLogReader:
         wall_ms = min(int(time_us) // 1000, MAX_TIME_MS) if re.fullmatch("[0-9]{1,18}", time_us) else None
         if host := clean_name(entry.host):
             self._log.hosts.add(host)
+        if self._boot_ids.setdefault(host, entry.boot) != entry.boot:
+            self._boot_ids[host] = entry.boot
+            self._note_boot(Stamp(host, wall_ms))
         if mentions_driver(text) or "Linux version" in text:
             self._read_message(number, Stamp(host, wall_ms), text)
+
+    def _note_boot(self, stamp: Stamp) -> None:
+        if stamp.wall_ms is not None:
+            self._log.boots.append((stamp.host, stamp.wall_ms))
+            self._folds.clear()
 
     def _read_message(self, number: int, stamp: Stamp, line: str, start: int = 0) -> None:
         log = self._log
         if not mentions_driver(line):
-            if stamp.wall_ms is not None:
-                log.boots.append((stamp.host, stamp.wall_ms))
-                self._folds.clear()
+            self._note_boot(stamp)
             return
         if stamp.wall_ms is None and stamp.uptime_ms is None:
             stamp = self._last._replace(host=stamp.host) if stamp.host else self._last

@@ -5,6 +5,7 @@ from datetime import datetime, tzinfo
 from typing import NamedTuple
 
 from schemas.clock import DAY_MS, MAX_TIME_MS, to_datetime, to_ms
+from schemas.errors import UserError
 from schemas.text import clean_name
 
 # journalctl and `dmesg -T` print months in the user's language.
@@ -31,6 +32,8 @@ _NAMED_MONTH = re.compile(
     r"\b([^\W\d_]{3,5})\.? {0,2}(\d\d?) (\d\d):(\d\d)(?::(\d\d(?:\.\d+)?))?"
     r"(?: (20\d\d|19[789]\d)(?![^\s\]]))?"
 )
+# `journalctl -o short-full`. An abbreviation can stand for several zones.
+_ZONE_NAME = re.compile(r"\w{3} [\d-]{10} [\d:]{8} ([A-Z]{3,4}) ")
 _EPOCH = re.compile(r"\s*(\d{10}\.\d+) ")
 _UPTIME = re.compile(r"\[\s*(\d{1,9}\.\d+)(?: <[ \d.]+>)?\]")
 _KMSG = re.compile(r"\d+,\d+,(\d{1,15})[,;]")
@@ -80,6 +83,8 @@ class StampReader:
         if iso := _ISO.search(prefix):
             year, month, day, clock, zone = iso.groups()
             time_ms = self._local_ms(f"{year}-{month}-{day}T{clock}{(zone or '').replace('UTC', 'Z')}")
+            if time_ms is not None and (named_zone := _ZONE_NAME.match(prefix)):
+                self._check_zone(named_zone[1], time_ms)
         elif epoch := _EPOCH.match(prefix):
             time_ms = round(float(epoch[1]) * 1000)
         elif named := _NAMED_MONTH.search(prefix):
@@ -87,6 +92,12 @@ class StampReader:
                 self._named = named[0], self._named_month_ms(*named.groups())
             time_ms = self._named[1]
         return time_ms if time_ms is not None and 0 <= time_ms <= MAX_TIME_MS else None
+
+    def _check_zone(self, name: str, time_ms: int) -> None:
+        if name not in ("UTC", to_datetime(time_ms).astimezone(self._timezone).tzname()):
+            raise UserError(
+                f"a log's times are in {name}; name that zone, as in --timezone America/Los_Angeles"
+            )
 
     def _named_month_ms(
         self, name: str, day: str, hour: str, minute: str, second: str | None, year: str | None

@@ -137,6 +137,13 @@ class Recording:
             return self._table_name(host)
         return self._only_node or (self._file_name(log.file) if self._logs_are_nodes else _UNNAMED_NODE)
 
+    def _without_copies(self, own: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Exports that overlap hold some of a GPU's rows twice."""
+        rows = self._rows
+        later = np.flatnonzero(np.diff(rows.time_ms[own]) == 0) + 1
+        same = np.isclose(rows.values[own[later]], rows.values[own[later - 1]], equal_nan=True).all(axis=1)
+        return np.delete(own, later[same])
+
     def _arrange_rows(self) -> Iterator[tuple[str, _NodeRows]]:
         rows, store = self._rows, self._store
         names = [gpu.host or self._only_node or _UNNAMED_NODE for gpu in store.gpus]
@@ -146,7 +153,10 @@ class Recording:
         for node, own in zip(nodes.tolist(), np.split(order, stops[:-1]), strict=False):
             gpus = rows.gpu[own]
             numbers = sorted(np.unique(gpus).tolist(), key=lambda gpu: store.gpus[gpu].info.index or 0)
-            by_gpu = {gpu: own[gpus == gpu] for gpu in numbers}
+            by_gpu = {gpu: self._without_copies(own[gpus == gpu]) for gpu in numbers}
+            if copies := len(own) - sum(map(len, by_gpu.values())):
+                self._warn(f"{node}: {counted(copies, 'repeated row')} counted once")
+                own = own[np.isin(own, np.concatenate(list(by_gpu.values())))]
             unowned = {
                 gpu: left for gpu, its in by_gpu.items() if len(left := its[rows.holder[its] == NOT_RECORDED])
             }
@@ -161,6 +171,11 @@ class Recording:
 
 def _why_unknown(file: TextFile, options: ReadOptions) -> str:
     lines = [line for _, line in file.head]
+    if (
+        sum(bool(re.search(r"\d\d:\d\d:\d\d\S* .*[A-Za-z]{4} [a-z]{2}", line)) for line in lines)
+        > len(lines) / 2
+    ):
+        return "this log has no line from the kernel, so it can't show Xids"
     tabular = any(
         sum(mark in line and bool(re.search(r"\d", line)) for line in lines) >= len(lines) / 2
         for mark in DELIMITERS

@@ -18,12 +18,15 @@ from schemas.events import IDLE_UTILIZATION_PCT, Binding
 # Above what a display or a daemon takes.
 _HELD_MIB = 2048
 # Ranks load their weights at different speeds.
-_TOGETHER_MS = 2 * MINUTE_MS
+_TOGETHER_MS = 4 * MINUTE_MS
 # A job with little memory shows only while it works, so a pause this short doesn't end its run.
 _PAUSE_MS, _PAUSE_SHARE = 2 * MINUTE_MS, 0.25
 # How a run began says whose it is. A leak or a stall later on must not split it.
 _OPENING_MS = 10 * MINUTE_MS
 _LIKE_MEMORY, _LIKE_LOAD_PCT, _CORRELATED = 0.15, 10, 0.7
+_SAME_MEMORY, _SAME_LOAD_PCT = 0.03, 3
+# What rank 0 may hold beyond the others.
+_RANK_ZERO_MIB = 512
 
 
 @dataclass
@@ -44,6 +47,10 @@ class _Hold:
     def works(self) -> bool:
         share = np.mean(self.utilization_pct > IDLE_UTILIZATION_PCT)
         return bool(share >= 0.5 or share * (self.time_ms[-1] - self.time_ms[0]) >= MINUTE_MS)
+
+    @cached_property
+    def lifelong_pct(self) -> float:
+        return float(np.nan_to_num(self.utilization_pct).mean())
 
     @cached_property
     def opening(self) -> tuple[float, float]:
@@ -120,10 +127,14 @@ def _belongs(hold: _Hold, run: list[_Hold]) -> bool:
 
 def _alike(one: _Hold, other: _Hold) -> bool:
     (memory_mib, load_pct), (other_mib, other_pct) = one.opening, other.opening
-    if abs(memory_mib - other_mib) <= _LIKE_MEMORY * max(memory_mib, other_mib):
-        return True
     # Jobs that were already running when the recording began only seem to have started together.
+    tolerance = _LIKE_MEMORY if one.start_seen else _SAME_MEMORY
+    if abs(memory_mib - other_mib) <= max(tolerance * max(memory_mib, other_mib), _RANK_ZERO_MIB):
+        return True
     if (one.start_seen or np.isnan(memory_mib)) and abs(load_pct - other_pct) <= _LIKE_LOAD_PCT:
+        return True
+    ended_together = abs(one.time_ms[-1] - other.time_ms[-1]) <= MINUTE_MS
+    if one.works and ended_together and abs(one.lifelong_pct - other.lifelong_pct) <= _SAME_LOAD_PCT:
         return True
     if not one.works or len(one.rows) < 20:
         return False
