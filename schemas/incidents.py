@@ -118,6 +118,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     facts: dict[str, float] = {}
     evidence: tuple[Series, ...] = ()
     xids: tuple[XidTally, ...] = ()
+    # The boot in which the Xids were logged.
+    boot_id: str | None = None
     # The pipeline knows no prices, so it counts losses in GPU time, by model ("" where unknown).
     lost_gpu_hours: dict[str, float] = {}
     losing_gpus: dict[str, float] = {}

@@ -58,6 +58,8 @@ class Commit(NamedTuple):
     epoch: int
     from_offset: int
     to_offset: int
+    # The timestamp of the record before `to_offset`, by which a topic that was made anew is told.
+    last_time_ms: int | None
     output: Output
     dead_letters: list[DeadLetter]
     checkpoint: Checkpoint | None
@@ -66,6 +68,7 @@ class Commit(NamedTuple):
 class Claim(NamedTuple):
     epoch: int
     offset: int
+    last_time_ms: int | None
     open_incidents: list[Incident]
     cursors: dict[str, int]
     checkpoint: Checkpoint

@@ -108,8 +108,8 @@ def _parse(url: str) -> URL:
         parsed = make_url(url)
     except (ArgumentError, ValueError):
         raise UserError(_URL_HELP) from None
-    if "@" in (parsed.host or ""):
-        raise UserError("database.url has an @ in its password; write that as %40")
+    if not url.startswith("sqlite") and url.count("@") > 1:
+        raise UserError("database.url has more than one @; write those in a name or password as %40")
     backend = parsed.get_backend_name()
     if backend in ("postgresql", "postgres"):
         return parsed.set(drivername="postgresql+psycopg")

@@ -48,8 +48,8 @@ class Notifier:
     async def _drain(self, channel: Channel) -> int:
         while True:
             if wait_s := await self._deliver(channel):
-                left = await asyncio.to_thread(self._outbox.pending, channel.name)
-                if not left or self._failures[channel.name] >= _DRAIN_FAILURES or wait_s > _MAX_BACKOFF_S:
+                left, due_in_s = await asyncio.to_thread(self._outbox.pending, channel.name)
+                if not left or self._failures[channel.name] >= _DRAIN_FAILURES or due_in_s > _MAX_BACKOFF_S:
                     return left
                 await asyncio.sleep(wait_s)
 

@@ -60,7 +60,7 @@ class Outbox:
         return len(rows)
 
     def take(self, channel: str, lease_s: float) -> Delivery | None:
-        """The oldest delivery that is due and first for its incident. It is due again when the lease ends."""
+        """A delivery that is due and first for its incident. It is due again when the lease ends."""
         delivery, earlier = tables.deliveries.c, tables.deliveries.alias().c
         waiting_behind = exists().where(
             earlier.channel == channel,
@@ -76,7 +76,8 @@ class Outbox:
                 delivery.not_before <= _now(),
                 ~waiting_behind,
             )
-            .order_by(delivery.outbox_id)
+            # Untried ones first, or one that always fails would be the only one ever tried.
+            .order_by(delivery.attempts, delivery.outbox_id)
             .limit(1)
             .with_for_update(skip_locked=True)
         )
@@ -102,11 +103,15 @@ class Outbox:
         with self._database.transaction() as connection:
             _update(connection, delivery.channel, delivery.outbox_id, **values)
 
-    def pending(self, channel: str) -> int:
+    def pending(self, channel: str) -> tuple[int, float]:
+        """How many deliveries wait, and the seconds until the last of them is due."""
         delivery = tables.deliveries.c
         with self._database.transaction(write=False) as connection:
-            count = select(func.count()).where(delivery.channel == channel, delivery.state == "pending")
-            return connection.execute(count).scalar_one()
+            waiting = delivery.channel == channel, delivery.state == "pending"
+            count, due = connection.execute(
+                select(func.count(), func.max(delivery.not_before)).where(*waiting)
+            ).one()
+        return count, (due - _now()).total_seconds() if due else 0
 
 
 def _now(plus_s: float = 0) -> datetime:

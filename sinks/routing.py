@@ -7,8 +7,6 @@ from schemas.incidents import Incident
 
 # One fault prints several Xids within moments, and only the last revision has the whole story.
 _SAME_MOMENT = timedelta(seconds=5)
-# A fault that spreads GPU by GPU is worth an update, but not one every window.
-_SPREAD_UPDATE = timedelta(minutes=10)
 
 
 def should_announce(incident: Incident, last_announced: Incident | None, later: Iterable[Incident]) -> bool:
@@ -25,5 +23,5 @@ def should_announce(incident: Incident, last_announced: Incident | None, later: 
         return True
     if incident.xids:
         return incident.action != last_announced.action or incident.gpus != last_announced.gpus
-    spread = len(incident.gpus) > len(last_announced.gpus)
-    return spread and incident.updated_at - last_announced.updated_at >= _SPREAD_UPDATE
+    # A fault that spreads GPU by GPU is worth an update, but not one for each.
+    return len(incident.gpus) >= max(2 * len(last_announced.gpus), 1)

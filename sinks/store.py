@@ -30,11 +30,11 @@ class SqlStore:
             self._database.insert(tables.clusters)
             .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0)
             .on_conflict_do_update(index_elements=["name"], set_={"epoch": clusters.epoch + 1})
-            .returning(clusters.epoch, clusters.next_offset)
+            .returning(clusters.epoch, clusters.next_offset, clusters.last_time_ms)
         )
         with self._database.transaction() as connection:
             # From here the cluster's row is locked, so the old owner can't commit between these reads.
-            epoch, offset = connection.execute(take).one()
+            epoch, offset, last_time_ms = connection.execute(take).one()
             still_open = select(incidents.state).where(
                 incidents.cluster == cluster, incidents.resolved_at.is_(None)
             )
@@ -42,6 +42,7 @@ class SqlStore:
             return Claim(
                 epoch,
                 offset,
+                last_time_ms,
                 msgspec.convert(connection.scalars(still_open).all(), list[Incident]),
                 {node: to_ms(until) for node, until in connection.execute(booked)},
                 _read_checkpoint(connection, cluster),
@@ -63,6 +64,7 @@ class SqlStore:
             )
             .values(
                 next_offset=commit.to_offset,
+                last_time_ms=commit.last_time_ms,
                 undecodable_messages=clusters.undecodable_messages + len(commit.dead_letters),
             )
         )

@@ -39,6 +39,7 @@ clusters = Table(
     # Raised by each new owner. A commit names the epoch and offset that it expects to find.
     Column("epoch", BigInteger, nullable=False),
     Column("next_offset", BigInteger, nullable=False),
+    Column("last_time_ms", BigInteger),
     Column("undecodable_messages", BigInteger, nullable=False),
 )
 

@@ -24,7 +24,9 @@ class ClusterRunner:
         self.epoch = claim.epoch
         self.next_offset = claim.checkpoint.offset
         self.committed_offset = claim.offset
-        self.checkpoint_offset = claim.checkpoint.offset
+        self.checkpoint_offset: int | None = claim.checkpoint.offset
+        self._last_time_ms = claim.last_time_ms
+        self._unverified = claim.offset > 0
         self.pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
         self._store = store
         self._dead_letters: list[DeadLetter] = []
@@ -38,30 +40,48 @@ class ClusterRunner:
     def warming(self) -> bool:
         return self._stored_incidents is not None
 
+    @property
+    def read_from(self) -> int:
+        """The offset that `feed` wants next. A new owner first reads the last stored record again."""
+        return self.committed_offset - 1 if self._unverified else self.next_offset
+
     def _resume_when_warm(self, regardless: bool = False) -> None:
         if self._stored_incidents is not None and (regardless or self.next_offset >= self.committed_offset):
             self.pipeline.resume(self._stored_incidents)
             self._stored_incidents = None
 
-    def feed(self, offset: int, time_ms: int, value: bytes | None) -> None:
-        if offset != self.next_offset:
-            logger.warning(
-                "cluster %s: expected offset %d and got %d; the topic has expired records or was made anew",
-                *(self.cluster, self.next_offset, offset),
-            )
-            self._resume_when_warm(regardless=offset < self.next_offset or offset >= self.committed_offset)
+    def feed(self, offset: int, time_ms: int, value: bytes | None) -> bool:
+        """False means that this record wasn't taken, and that the reader must seek to `read_from`."""
+        rereading = self._unverified and offset == self.read_from
+        if offset < self.read_from or (rereading and time_ms != self._last_time_ms):
+            logger.warning("cluster %s: its topic was made anew, so it is read from the start", self.cluster)
+            self._resume_when_warm(regardless=True)
+            # The stored snapshot's offset is in the old topic, so the next commit must replace it.
+            self._unverified, self.next_offset, self.checkpoint_offset = False, 0, None
+            return False
+        self._unverified = False
+        if rereading:
+            return False
+        if offset > self.next_offset:
+            expired = offset - self.next_offset
+            logger.warning("cluster %s: %d records expired before they were read", self.cluster, expired)
             self.next_offset = offset
+            self._resume_when_warm()
         try:
             self.feed_record(decode_record(time_ms, value))
         except UndecodableError as error:
             if not self.warming:
                 self._dead_letters.append(DeadLetter(offset, str(error), (value or b"")[:_DEAD_LETTER_BYTES]))
-            self.next_offset += 1
-            self._resume_when_warm()
+            self._passed(time_ms)
+        return True
 
     def feed_record(self, record: Record) -> None:
         self.pipeline.feed(record)
+        self._passed(record.time_ms)
+
+    def _passed(self, time_ms: int) -> None:
         self.next_offset += 1
+        self._last_time_ms = time_ms
         self._resume_when_warm()
 
     def commit(self, checkpoint: bool = False, only_if_output: bool = False) -> list[Change]:
@@ -69,7 +89,7 @@ class ClusterRunner:
         if self.warming:
             return []
         saved = None
-        if checkpoint and self.next_offset != self.checkpoint_offset:
+        if self.checkpoint_offset is None or (checkpoint and self.next_offset != self.checkpoint_offset):
             saved = Checkpoint(self.next_offset, self.pipeline.save(), self.pipeline.baselines.rows())
         output = self.pipeline.take_output()
         moved = self.next_offset != self.committed_offset and not only_if_output
@@ -81,6 +101,7 @@ class ClusterRunner:
                 self.epoch,
                 self.committed_offset,
                 self.next_offset,
+                self._last_time_ms,
                 output,
                 self._dead_letters,
                 saved,

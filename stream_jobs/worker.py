@@ -86,7 +86,9 @@ class Worker:
         except KafkaError as error:
             raise self._kafka.failure(error) from error
         finally:
-            await self._consumer.stop()
+            # With the broker away, aiokafka lets the cancellation of its own tasks escape.
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._consumer.stop()
 
     async def _loop(self, stop: asyncio.Event, drain: bool) -> None:
         backoff_s = 0.5
@@ -119,10 +121,12 @@ class Worker:
             before = owned.runner.committed_offset
             try:
                 # In a thread, so that heartbeats go on however long a window or a commit takes.
-                await asyncio.to_thread(self._process, owned, batches.get(partition, []))
+                in_place = await asyncio.to_thread(self._process, owned, batches.get(partition, []))
             except (StoreUnavailableError, FencedError):
                 del self._owned[partition]
                 raise
+            if not in_place:
+                self._consumer.seek(partition, owned.runner.read_from)
             if owned.runner.committed_offset != before:
                 committed.append(partition)
         await self._publish_offsets(committed)
@@ -145,13 +149,13 @@ class Worker:
                 runner = await asyncio.to_thread(ClusterRunner, cluster, self._store, self._detection)
                 owned = self._owned[partition] = _Owned(runner)
                 logger.info("cluster %s: taken over at offset %d", cluster, runner.committed_offset)
-            self._consumer.seek(partition, owned.runner.next_offset)
+            self._consumer.seek(partition, owned.runner.read_from)
             self._consumer.resume(partition)
 
-    def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]]) -> None:
+    def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]]) -> bool:
+        """Returns whether the runner took every record."""
         runner, now_s = owned.runner, time.monotonic()
-        for record in records:
-            runner.feed(record.offset, record.timestamp, record.value)
+        in_place = all(runner.feed(record.offset, record.timestamp, record.value) for record in records)
         due = now_s - owned.committed_at_s >= self._settings.commit_every_s
         checkpoint = now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
         for change in runner.commit(checkpoint, only_if_output=not due):
@@ -169,6 +173,7 @@ class Worker:
         if due and runner.pipeline.dropped:
             logger.warning("cluster %s: dropped messages: %s", runner.cluster, dict(runner.pipeline.dropped))
             runner.pipeline.dropped.clear()
+        return in_place
 
     async def _publish_offsets(self, partitions: list[TopicPartition]) -> None:
         """For lag dashboards only, so a failure costs nothing."""

@@ -2,11 +2,21 @@ import numpy as np
 import pytest
 
 from schemas.clock import DAY_MS
-from schemas.events import MAX_GPUS_PER_NODE, Bindings, Message, Record, Samples
+from schemas.events import MAX_GPUS_PER_NODE, Message, Record, Samples
 from stream_jobs.pipeline.core import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
-from tests.support.scenarios import IDLE, START_MS, TRAINING, Scenario, at_minute, judge, minute_of, records
+from tests.support.scenarios import (
+    IDLE,
+    START_MS,
+    TRAINING,
+    Scenario,
+    at_minute,
+    heartbeat,
+    judge,
+    minute_of,
+    records,
+)
 
 SLOW = {"sm_clock_mhz": 1500, "power_w": 520, "steady": True}
 
@@ -63,10 +73,6 @@ def test_an_incident_ends_with_its_run_and_the_next_run_starts_afresh():
 def test_it_outlasts_the_release_of_other_gpus_of_its_run():
     (incident,) = Scenario(40).set(gpus=[0], **SLOW).held_by(None, 20, gpus=[3]).incidents()
     assert incident.resolved_at is None
-
-
-def heartbeat(node, time_ms, seq):
-    return Record(time_ms, Message(1, "beat", seq, 0, Bindings(node, ())))
 
 
 def test_a_node_that_is_gone_for_a_week_takes_its_incidents_along():

@@ -66,7 +66,8 @@ def test_passing_failures_lose_nothing_and_keep_the_order(database, notify, webh
 def test_a_long_retry_after_is_kept_for_the_next_run(database, notify, webhook):
     play(database, ONE_FAULT)
     webhook.script.append((429, {"retry-after": "600"}, ""))
-    assert "2 events waiting" in notify("--webhook", webhook.url, expect=1)
+    for _ in range(2):
+        assert "2 events waiting" in notify("--webhook", webhook.url, expect=1)
     assert rows(database, tables.deliveries)[0].not_before > datetime.now(UTC) + timedelta(seconds=300)
     assert Outbox(database).take("webhook", 30) is None
 
@@ -112,3 +113,12 @@ def test_a_workloads_name_stays_text_in_slack(database, notify, slack):
     assert "&lt;!channel&gt; *bold*" in message["text"]
     assert "<" not in json.dumps(message)
     assert "an hour while it lasts" in json.dumps(message["blocks"])
+
+
+def test_an_event_that_always_fails_does_not_starve_the_others(database):
+    play(database, records(*(Scenario(1, 1, node=node).xid(0.5, 79) for node in "ab")))
+    outbox = Outbox(database)
+    outbox.route(["webhook"], [])
+    first = outbox.take("webhook", 600)
+    outbox.postpone(first, 0, "HTTP 500")
+    assert outbox.take("webhook", 600).event.subject != first.event.subject

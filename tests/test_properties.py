@@ -58,7 +58,7 @@ def test_batch_cuts_and_restarts_change_nothing(actions, tmp_path, data):
         database.migrate()
         store = SqlStore(database, Prices(PriceSettings()))
         runner = ClusterRunner("test", store, DetectionSettings())
-        while (offset := runner.next_offset) < len(FLEET):
+        while (offset := runner.read_from) < len(FLEET):
             runner.feed(offset, FLEET[offset].time_ms, encode_message(FLEET[offset].message))
             action = cuts.pop(runner.next_offset, None)
             if action and action != "crash":

@@ -10,6 +10,7 @@ import jsonschema
 import psycopg
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
 
 from schemas import json_schema
 from schemas.events import encode_message
@@ -20,7 +21,7 @@ from tests.support import services
 from tests.support.commands import alerts, analyze, run_json, service, spawn
 from tests.support.needs import public_data
 from tests.support.receivers import SECRET
-from tests.support.scenarios import Scenario, troubled_fleet
+from tests.support.scenarios import Scenario, records, troubled_fleet
 from tests.support.services import wait_for
 from tests.support.stored import assert_stored_as_in_memory
 
@@ -229,3 +230,24 @@ def test_a_broker_that_is_down_is_named_in_one_line(command, write, tmp_path):
     rest = [write(XID_LOG)] if command == "replay" else ["--database", f"sqlite:///{tmp_path}/test.db"]
     (line,) = spawn(command, "--kafka", f"127.0.0.1:{port}", *rest, expect=2).stderr.splitlines()
     assert f"Kafka at 127.0.0.1:{port}" in line
+
+
+@pytest.mark.parametrize("minutes", [2, 20], ids=["shorter", "longer"])
+def test_a_topic_that_was_made_anew_is_read_from_its_start(deployment, minutes):
+    deployment.send("lab", records(Scenario(10))[:-1])
+    spawn("process", "--drain")
+
+    async def delete():
+        admin = AIOKafkaAdminClient(**deployment.kafka.client_options())
+        await admin.start()
+        await admin.delete_topics([topic := deployment.kafka.telemetry_topic("lab")])
+        while topic in await admin.list_topics():
+            await asyncio.sleep(0.1)
+        await admin.close()
+
+    asyncio.run(delete())
+    later = records(Scenario(minutes, node="n2").xid(0.1, 79))
+    deployment.send("lab", [(time_ms + 3_600_000, message) for time_ms, message in later])
+    assert "made anew" in spawn("process", "--drain").stderr
+    assert [each["xids"][0]["count"] for each in run_json("incidents")["incidents"]] == [1]
+    assert deployment.sql("SELECT next_offset FROM snapshots") == [(len(later),)]

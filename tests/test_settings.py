@@ -50,13 +50,14 @@ def test_variables_are_converted_and_kubernetes_own_are_ignored():
         ("[prices.usd_per_hour]\nH100 = -1", "the price of H100"),
         ("[prices.usd_per_hour]\nH100 = nan", "the price of H100"),
         ("[notify]\nwebhook_url = 'hooks.example/hunter2'", "webhook_url must be an http"),
+        ("kafka.bootstrap_servers = 'h:9o92'", "HOST:PORT"),
         ("kafka = 5", "kafka: Expected `object`"),
         ("[kafka", "not valid TOML"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * 2_000_000, "limit of 1 MiB"),
         (b"\xff\x00\xfe", "not UTF-8"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_gets_one_line(content, cause, write):
     line = refusal("cost", "--config", write(content, "bad.toml"))

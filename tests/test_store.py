@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from sqlalchemy import text, update
 
 from detectors.throttling import ThrottlingSettings
+from schemas.clock import DAY_MS
 from schemas.errors import UserError
-from schemas.events import encode_message
+from schemas.events import Boot, encode_message
 from schemas.store import Commit, FencedError, Output, StoreUnavailableError
 from sinks import tables
 from sinks.database import VERSION_TABLE, Database
@@ -19,7 +20,16 @@ from sinks.prices import Prices, PriceSettings
 from sinks.store import DEAD_LETTERS_KEPT, SqlStore
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.commands import refusal, run, run_json
-from tests.support.scenarios import IDLE, START_MS, Scenario, at_minute, records, troubled_fleet
+from tests.support.scenarios import (
+    IDLE,
+    START_MS,
+    Scenario,
+    at_minute,
+    heartbeat,
+    minute_of,
+    records,
+    troubled_fleet,
+)
 from tests.support.services import free_ports
 from tests.support.stored import assert_stored_as_in_memory, play, rows, stored_events, stored_incidents
 
@@ -59,7 +69,7 @@ def test_a_frozen_owner_cannot_write(database):
 
 def test_a_commit_cannot_land_twice(database):
     store = SqlStore(database, Prices(PriceSettings()))
-    commit = Commit("test", store.claim("test").epoch, 0, 10, Output(), [], None)
+    commit = Commit("test", store.claim("test").epoch, 0, 10, None, Output(), [], None)
     store.commit(commit)
     with pytest.raises(FencedError):
         store.commit(commit)
@@ -71,7 +81,7 @@ def test_a_subject_has_one_open_incident_and_a_failed_commit_leaves_nothing(data
     claim = store.claim("test")
     twin = replace(claim.open_incidents[0], id="twin")
     with pytest.raises(StoreUnavailableError):
-        store.commit(Commit("test", claim.epoch, 200, 300, Output(incidents={"twin": twin}), [], None))
+        store.commit(Commit("test", claim.epoch, 200, 300, None, Output(incidents={"twin": twin}), [], None))
     assert store.claim("test").offset == 200
 
 
@@ -160,6 +170,7 @@ def test_incidents_and_cost_can_be_filtered(database, database_url):
         ("postgresql://me:hunter2@127.0.0.1:{port}/db", "127.0.0.1:{port}/db"),
         ("postgresql://me:hunter2@127.0.0.1:port/db", "must look like"),
         ("postgresql://me:a@hunter2@127.0.0.1/db", "%40"),
+        ("postgresql://me:a@x/hunter2@127.0.0.1/db", "%40"),
         ("mysql://me:hunter2@127.0.0.1/db", "must look like"),
         ("sqlite:///nowhere.db", "doesn't exist"),
         ("", "no database is set"),
@@ -177,3 +188,24 @@ def test_readers_ask_for_a_migration(postgres_url):
     with closing(Database(postgres_url)) as database:
         assert database.migrate() == database.migrate()
     assert run("cost", "--database", postgres_url).stdout == "No GPU time is booked.\n"
+
+
+def test_a_cold_start_neither_mends_a_broken_gpu_nor_misses_its_reboot(database):
+    log = records(Scenario(90).event(0, Boot("n1", "a")).xid(5, 119).event(80, Boot("n1", "b")))
+    play(database, log[:150], checkpoint=True)
+    with database.transaction() as connection:
+        connection.execute(update(tables.snapshots).values(arrays=b"rubbish"))
+    play(database, log)
+    assert [(each.resolution, minute_of(each.resolved_at)) for each in stored_incidents(database)] == [
+        ("rebooted", 80)
+    ]
+
+
+def test_a_node_that_has_left_is_not_booked_again_by_the_next_owner(database):
+    log = records(Scenario(60, 1, every_s=60))[:-1]
+    log += [heartbeat("other", at_minute(60) + step, step) for step in range(0, 8 * DAY_MS, 600_000)]
+    for _ in range(2):
+        play(database, log)
+    play(database, log, checkpoint=True)
+    assert sum(row.gpu_ms for row in rows(database, tables.ledger)) == 3_600_000
+    assert rows(database, tables.ledger_cursors) == []

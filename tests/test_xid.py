@@ -159,3 +159,23 @@ def test_a_line_that_a_restarted_collector_reads_again_counts_once():
     line = Xid("n1", "xid", 13, pci(0), boot_id="boot", log_seq=7)
     (incident,) = live(("a", 0, 0, line), ("a", 0, 0, line), ("b", 0, 0, line))
     assert incident.xids[0].count == 1
+
+
+@pytest.mark.parametrize("code", [48, 64])
+def test_an_applications_fault_hours_later_does_not_end_a_hardware_fault(code):
+    (incident,) = broken(300, code).xid(280, 13, 1).incidents()
+    assert (incident.cause, incident.resolved_at) == (f"Xid {code}", None)
+
+
+def test_a_second_gpu_in_one_burst_is_named():
+    (incident,) = Scenario(5).xid(1, 48, 0).xid(2, 79, 3).incidents()
+    assert "GPU 3 on n1 logged Xid 79" in incident.summary
+    assert "Xid 48 on GPU 0" in incident.summary
+
+
+def test_an_old_statement_that_drains_late_changes_nothing():
+    fault = Xid("n1", "xid", 79, pci(0))
+    (incident,) = live(
+        ("new", 0, 0, Boot("n1", "b")), ("new", 1, 0, fault), ("old", 9, 3_600_000, Boot("n1", "a"))
+    )
+    assert incident.resolved_at is None

@@ -37,6 +37,10 @@ class IncidentBook:
         before = self._open[incident.kind].get(incident.subject)
         if incident == before:
             return
+        if before and before.id != incident.id:
+            # The database allows a subject one open incident.
+            self.resolve(before, at_ms, "superseded")
+            before = None
         if before is None:
             self._record(incident, at_ms, "opened")
         else:

@@ -27,6 +27,8 @@ MAX_NODES = 200_000
 MAX_SAMPLES_PER_WINDOW = 1_000
 # How often the ledger is flushed, and open incidents get fresh figures.
 _REFRESH_MS = 5 * MINUTE_MS
+# How far off an event's time can be from the delay of its request alone.
+_AGE_ERROR_MS = 2_000
 # A sample speaks for the time since the last one, unless this much is missing in between.
 _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
 
@@ -99,7 +101,14 @@ class Pipeline:
         return node
 
     def _apply(self, node: Node, message: Message, time_ms: int) -> None:
-        match event := message.event:
+        event = message.event
+        if not isinstance(event, Samples | Xid):
+            level = type(event).__name__
+            if time_ms < node.stated_ms.get(level, 0) - _AGE_ERROR_MS:
+                self.dropped["overtaken by a newer statement"] += 1
+                return
+            node.stated_ms[level] = time_ms
+        match event:
             case Samples():
                 self._add_samples(node, event, time_ms)
                 return
@@ -113,9 +122,8 @@ class Pipeline:
             case Boot():
                 if node.boot_id == event.boot_id:
                     return
-                if node.boot_id is not None:
-                    self._bursts.rebooted(node, time_ms)
                 node.boot_id = event.boot_id
+                self._bursts.rebooted(node, time_ms)
             case Xid():
                 if (
                     event.boot_id
@@ -191,7 +199,7 @@ class Pipeline:
             if node.sampled_ms is not None:
                 self._bursts.end_all(node, now_ms, "node_removed")
             self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
-            self._ledger.forget(node)
+            self._ledger.end(node)
             del self._fleet.nodes[node.name]
         self.baselines.expire(now_ms, self._fleet.placement.baseline)
 
@@ -212,6 +220,7 @@ class Pipeline:
 
     def save(self) -> bytes:
         """A snapshot. The ledger is flushed with it, because a new owner replays from no further back."""
+        self._ledger.drop_ended_cursors()
         self._ledger.flush(self._book.output)
         nodes = list(self._fleet.nodes.values())
         saved = _Saved(METRICS, self._ledger.capacity, self._clock, nodes, self._book.all_open())

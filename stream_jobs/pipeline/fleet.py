@@ -69,6 +69,8 @@ class Node(Struct):
     bindings_known: bool = False
     sampled_ms: int | None = None
     boot_id: str | None = None
+    # When each kind of level was last stated, since an old spool may drain after a new collector has spoken.
+    stated_ms: dict[str, int] = {}
     last_seqs: dict[str, int] = {}
     last_log_seqs: dict[str, int] = {}
     staged_window: int = -1
@@ -148,6 +150,7 @@ class Fleet:
         placed.peers[gpu.slot] = self._peer_slots.take(peers)
         # Nothing says that two unnamed runs are the same program, so each learns alone.
         placed.baseline[gpu.slot] = self._baselines.slot(holder.qualified or f"(run) {holder.run}", gpu.model)
+        placed.named[gpu.slot] = bool(holder.workload)
         placed.serving[gpu.slot] = holder.workload_class == "inference"
         placed.since_ms[gpu.slot] = gpu.since_ms
 

@@ -37,6 +37,7 @@ class Ledger(Columns):
         super().__init__()
         self._cursors = dict(cursors)
         self._moved: dict[str, int | None] = {}
+        self._ended: set[str] = set()
         self._accounts: dict[Account, int] = {Account(""): 0}
         self._pending: dict[int, list[tuple[Ints, Floats, int]]] = defaultdict(list)
         self._pending_messages = 0
@@ -50,11 +51,12 @@ class Ledger(Columns):
         self, node: Node, layout: Layout, utilization_pct: Floats, time_ms: int, covered_ms: int
     ) -> None:
         """A sample speaks for the `covered_ms` before it. The rest of a gap is unmeasured."""
-        cursor_ms = self._cursors.get(node.name)
+        cursor_ms, returned = self._cursors.get(node.name), node.name in self._ended
+        self._ended.discard(node.name)
         if cursor_ms is not None and time_ms <= cursor_ms:
             return
         self._cursors[node.name] = self._moved[node.name] = time_ms
-        if cursor_ms is None or time_ms - cursor_ms > NODE_GONE_MS:
+        if cursor_ms is None or returned or time_ms - cursor_ms > NODE_GONE_MS:
             return
         measured_from_ms = max(cursor_ms, time_ms - covered_ms)
         if cursor_ms < measured_from_ms:
@@ -77,11 +79,16 @@ class Ledger(Columns):
             for account, gpus in owners.items():
                 self._totals[hour_ms, account, "unmeasured"] += gpus * span_ms
 
-    def forget(self, node: Node) -> None:
-        # While a new owner replays old records, the stored cursor is ahead of them and must stay.
-        if self._cursors.get(node.name, np.inf) <= (node.sampled_ms or 0):
-            del self._cursors[node.name]
-            self._moved[node.name] = None
+    def end(self, node: Node) -> None:
+        """The node has left. If its name comes back, the time in between was never capacity."""
+        self._ended.add(node.name)
+
+    def drop_ended_cursors(self) -> None:
+        """Only with a snapshot: until then a new owner may replay the node, and needs its cursor."""
+        for name in self._ended & self._cursors.keys():
+            del self._cursors[name]
+            self._moved[name] = None
+        self._ended.clear()
 
     def _sum_pending(self) -> None:
         accounts = list(self._accounts)

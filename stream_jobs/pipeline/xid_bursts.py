@@ -4,11 +4,11 @@ from msgspec.structs import replace
 
 from detectors import xid
 from detectors.window import Window
-from detectors.xid_catalog import Remedy
+from detectors.xid_catalog import Entry, Remedy
 from schemas.clock import to_datetime, to_ms
 from schemas.events import Xid
 from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity, XidTally
-from schemas.text import printable
+from schemas.text import digest, printable
 from stream_jobs.pipeline.book import IncidentBook, held_by, new_incident, with_loss
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Holder, Node
 
@@ -43,9 +43,8 @@ class XidBursts:
         )
         incident = self._burst_for(node, line, holder, clock_ms)
         if incident is None:
-            subject = "/".join(
-                filter(None, (node.name, event.pci, holder and (holder.qualified or holder.run)))
-            )
+            job = holder and digest(holder.qualified, None if holder.workload else holder.run)
+            subject = "/".join(filter(None, (node.name, event.pci, job)))
             incident = new_incident(self._book.cluster, xid.KIND, subject, time_ms, clock_ms, seq)
         if holder and (incident.run is None or (holder.workload and holder.qualified == incident.job)):
             incident = held_by(incident, holder)
@@ -61,6 +60,7 @@ class XidBursts:
             nodes=(node.name,),
             gpus=verdict.gpus,
             xids=lines,
+            boot_id=node.boot_id,
             summary=verdict.summary,
             action=verdict.action,
             blame=verdict.blame,
@@ -91,7 +91,7 @@ class XidBursts:
                 continue
             elif not own:
                 nearby = incident if silent_s <= settings.burst_s else nearby
-            elif silent_s > settings.same_fault_s and xid.severity_of(entry.remedy) is not Severity.INFO:
+            elif silent_s > settings.same_fault_s and _supersedes(entry, incident):
                 self._book.resolve(incident, clock_ms, "superseded")
             else:
                 return incident
@@ -115,12 +115,12 @@ class XidBursts:
                 if node
                 else 0
             )
-            if not covered_s:
+            if not node or not covered_s:
                 continue
             working, gpus = window.readings.working, self._affected(incident)
             down = [gpu for gpu in gpus if not working[gpu.slot]][: len(incident.gpus) or None]
             # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
-            restarted = all(gpu.since_ms > _last_ms(incident) for gpu in gpus)
+            restarted = all(_taken_since(incident, gpu, node) for gpu in gpus)
             quiet = at_ms - _last_ms(incident) >= self._settings.quiet_s * 1000
             if not down and restarted and quiet and _mends(incident):
                 self._book.resolve(incident, at_ms, "recovered")
@@ -131,7 +131,7 @@ class XidBursts:
 
     def rebooted(self, node: Node, time_ms: int) -> None:
         for incident in self._open(node):
-            if to_ms(incident.started_at) <= time_ms and _mends(incident):
+            if incident.boot_id not in (None, node.boot_id) and _mends(incident):
                 self._book.resolve(incident, time_ms, "rebooted")
 
     def inventory_changed(self, node: Node, at_ms: int) -> None:
@@ -212,6 +212,23 @@ def _last_ms(incident: Incident) -> int:
 def _mends(incident: Incident) -> bool:
     """Whether a reset or a reboot is a repair for it."""
     return xid.judge(incident.xids, None).remedy is not Remedy.CONTACT_VENDOR
+
+
+def _supersedes(new: Entry, incident: Incident) -> bool:
+    """Whether a line that comes hours later shows that the old fault was dealt with, or makes it moot."""
+    old = xid.judge(incident.xids, None).remedy
+    if old is Remedy.CONTACT_VENDOR:
+        return new.remedy is old
+    # A GPU that needed a reboot can't run an application, let alone fault in one.
+    ran_again = old is Remedy.REBOOT_NODE and new.blame == "application" and bool(incident.gpus)
+    return ran_again or xid.severity_of(new.remedy) is Severity.CRITICAL
+
+
+def _taken_since(incident: Incident, gpu: Gpu, node: Node) -> bool:
+    """After a cold start every run looks new, so then only its name can tell."""
+    watched = node.first_seen_ms <= to_ms(incident.opened_at)
+    another = incident.run is not None and gpu.holder is not None and gpu.holder.run != incident.run
+    return gpu.since_ms > _last_ms(incident) and (watched or another)
 
 
 def _as_loss(gpus: list[Gpu]) -> dict[str, float]:

@@ -5,7 +5,18 @@ from datetime import UTC, datetime
 import numpy as np
 
 from schemas.clock import to_datetime, to_ms
-from schemas.events import Binding, Bindings, GpuInfo, Inventory, Samples, Timed, Xid, as_recording
+from schemas.events import (
+    Binding,
+    Bindings,
+    GpuInfo,
+    Inventory,
+    Message,
+    Record,
+    Samples,
+    Timed,
+    Xid,
+    as_recording,
+)
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 
@@ -140,6 +151,10 @@ class Scenario:
 
     def alerts(self):
         return [(each.kind, [gpu.index for gpu in each.gpus]) for each in self.incidents() if each.is_alert]
+
+
+def heartbeat(node, time_ms, seq):
+    return Record(time_ms, Message(1, "beat", seq, 0, Bindings(node, ())))
 
 
 def records(*scenarios):

@@ -38,9 +38,11 @@ def upgrade() -> None:
     _create(
         "clusters",
         primary="name",
+        nullable="last_time_ms",
         name=Text,
         epoch=BigInteger,
         next_offset=BigInteger,
+        last_time_ms=BigInteger,
         undecodable_messages=BigInteger,
     )
     _create("snapshots", primary="cluster", cluster=Text, next_offset=BigInteger, arrays=LargeBinary)
