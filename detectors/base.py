@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from msgspec import Meta
 
 from detectors.baselines import Baselines
 from detectors.columns import Bools, Columns, Floats, Ints
@@ -16,9 +15,6 @@ from schemas.incidents import Blame, GpuRef, Series, Severity, name_gpus
 # A verdict above CLEAR is a suspicion, and says how severe an incident it could become.
 UNKNOWN, CLEAR = -1, 0
 INFO, WARNING, CRITICAL = (severity.rank for severity in Severity)
-
-Seconds = Annotated[int, Meta(ge=1, le=30 * 86_400)]
-Fraction = Annotated[float, Meta(gt=0, lt=1)]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from functools import partial
 
 import numpy as np
-from msgspec import Struct
 
 from detectors.base import (
     INFO,
@@ -12,12 +11,12 @@ from detectors.base import (
     Detector,
     Finding,
     HoldPolicy,
-    Seconds,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines
 from detectors.columns import Column
+from detectors.settings import IdleHoldingSettings
 from detectors.window import Window
 from schemas.text import duration
 
@@ -26,11 +25,6 @@ _WORK_STREAK_WINDOWS = 3
 _WORK_BURST_WINDOWS = 1.15
 # Blips are forgotten at this rate, so they add up to work only above a tenth of the GPU's time.
 _BLIP_ALLOWANCE = 0.12
-
-
-class IdleHoldingSettings(Struct, frozen=True):
-    info_after_s: Seconds = 600
-    warning_after_s: Seconds = 1800
 
 
 class IdleHolding(Detector):
@@ -68,7 +62,7 @@ class IdleHolding(Detector):
         # Serving waits for traffic by design: it is priced, but it pages nobody.
         severity = np.where(window.placement.serving, INFO, WARNING)
         levels = verdict_levels(idle, severity, working)
-        idle_share = now.covered_s / np.maximum(covered_s, 1e-3)
+        idle_share = window.placement.held_share * now.covered_s / np.maximum(covered_s, 1e-3)
         return Verdicts(levels, covered_s, idle_share, partial(_explain, window))
 
 

@@ -6,10 +6,8 @@ while the others wait. So the gap counts in both directions, and the odd one out
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
 
 import numpy as np
-from msgspec import Meta, Struct
 
 from detectors.base import (
     INFO,
@@ -17,15 +15,14 @@ from detectors.base import (
     Case,
     Detector,
     Finding,
-    Fraction,
     HoldPolicy,
-    Seconds,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines
 from detectors.columns import Bools, Column, Floats, Ints
 from detectors.groups import group_count, group_stats, share_of_job_loss
+from detectors.settings import ImbalanceSettings
 from detectors.window import Window
 from schemas.text import counted, duration
 
@@ -42,13 +39,6 @@ _EVEN_AFTER_S = 180
 _SLOW_CLOCK = 0.92
 # The columns of the two signals.
 _UTILIZATION, _POWER = 0, 1
-
-
-class ImbalanceSettings(Struct, frozen=True):
-    min_gap_pct: Annotated[float, Meta(gt=0, le=100)] = 15.0
-    min_power_gap: Fraction = 0.20
-    hold_s: Seconds = 330
-    clear_s: Seconds = 300
 
 
 @dataclass(frozen=True)

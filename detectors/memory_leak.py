@@ -6,10 +6,9 @@ blocks, and a leak is a floor that rises from each block to the next without slo
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Meta, Struct
 
 from detectors.base import (
     CRITICAL,
@@ -19,12 +18,12 @@ from detectors.base import (
     Detector,
     Finding,
     HoldPolicy,
-    Seconds,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, write_ring
+from detectors.settings import MemoryLeakSettings
 from detectors.window import Window
 from schemas.text import duration
 
@@ -58,19 +57,11 @@ _DEFAULT_SCALE = 2
 _LAST_RISE_SHARE = 0.85
 # Loading and compiling take memory in steps. They are over once the GPU has worked a while.
 _WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
-# With the card's size unknown, it is taken to be half empty, and no smaller than most are.
-_BLIND_FREE_MIB = 24 * 1024
+# With the card's size unknown, this much is taken to be left.
+_BLIND_FREE_MIB = 32 * 1024
 # A rise that gives back this much of itself was one tooth of a sawtooth.
 _TOOTH_FALL = 0.75
 _URGENT_S = 3600
-
-
-class MemoryLeakSettings(Struct, frozen=True):
-    min_growth_mib: Annotated[int, Meta(ge=1)] = 200
-    horizon_s: Seconds = 24 * 3600
-    critical_within_s: Seconds = 1800
-    hold_s: Seconds = 180
-    clear_s: Seconds = 300
 
 
 @dataclass(frozen=True)
@@ -171,10 +162,7 @@ class MemoryLeak(Detector):
             (floors[:, -1] - floors[:, 0] >= self.settings.min_growth_mib)
             & (rises.min(axis=1) >= scale.evenness * largest)
             & (rises[:, -1] >= _LAST_RISE_SHARE * largest)
-            & (
-                np.where(np.isnan(free_mib), np.maximum(floor_mib, _BLIND_FREE_MIB), free_mib)
-                <= rate * horizon_s
-            )
+            & (np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * horizon_s)
         )
         # Where the rise is smooth, the last block shows whether it has already stopped.
         smooth = (np.diff(cells[:, -_BLOCKS * scale.block_steps : -scale.block_steps]) > 0).mean(axis=1) > 0.7

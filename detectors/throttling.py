@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from msgspec import Struct
 
 from detectors.base import (
     CRITICAL,
@@ -12,15 +11,14 @@ from detectors.base import (
     Case,
     Detector,
     Finding,
-    Fraction,
     HoldPolicy,
-    Seconds,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats
 from detectors.groups import group_stats, share_of_job_loss
+from detectors.settings import ThrottlingSettings
 from detectors.window import Window
 from schemas.text import counted, duration
 
@@ -55,15 +53,6 @@ _ACTIONS = {
     "unknown": "Read its clock event reasons (`nvidia-smi -i {gpu} -q -d PERFORMANCE`), and move the job "
     "off this GPU if it stays slow.",
 }
-
-
-class ThrottlingSettings(Struct, frozen=True):
-    min_shortfall: Fraction = 0.10
-    critical_shortfall: Fraction = 0.40
-    hold_s: Seconds = 300
-    clear_s: Seconds = 300
-    # A slower clock that only history objects to is the workload's new normal after this long.
-    adopt_after_s: Seconds = 6 * 3600
 
 
 @dataclass(frozen=True)

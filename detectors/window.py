@@ -20,6 +20,7 @@ class Placement(Columns):
     peers = Column(np.int32, -1)
     # One workload's GPUs of one model, over all its runs.
     baseline = Column(np.int32, -1)
+    held_share = Column(np.float64)
     named = Column(np.bool_)
     serving = Column(np.bool_)
     since_ms = Column(np.int64)

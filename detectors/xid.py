@@ -4,9 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from detectors.base import Seconds
 from detectors.xid_catalog import RECOVERY_ACTIONS, SXIDS, UNLISTED, XIDS, Entry, Remedy
 from schemas.events import XidKind
 from schemas.incidents import Blame, GpuRef, Severity, XidTally, name_gpus
@@ -37,16 +34,6 @@ _ACTIONS = {
     Remedy.REBOOT_NODE: "Drain and reboot the node; contact the vendor if the fault returns.",
     Remedy.CONTACT_VENDOR: "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor.",
 }
-
-
-class XidSettings(Struct, frozen=True):
-    # NVIDIA ends a burst after three minutes of silence on a node.
-    burst_s: Seconds = 180
-    # Long enough that a job in a crash loop stays one incident.
-    quiet_s: Seconds = 1800
-    # A stuck GPU prints rarely, so within this its next line is still the same fault.
-    same_fault_s: Seconds = 3 * 3600
-    history_s: Seconds = 600
 
 
 class Judgement(NamedTuple):
@@ -175,4 +162,4 @@ def _summary(
     if (count := sum(line.count for line in lines)) > 1:
         span_s = (max(line.last_at for line in lines) - min(line.first_at for line in lines)).total_seconds()
         summary += f": {counted(count, 'line')}" + (f" in {duration(span_s)}" if span_s >= 1 else "")
-    return summary + "."
+    return summary + (" (written from user space, so a drill or a forgery)." if lead.injected else ".")

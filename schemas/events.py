@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
+from schemas.cluster import ClusterState, Problem, WorkloadClass
 from schemas.text import MAX_NAME_CHARS
 
 SCHEMA_VERSION = 1
@@ -31,6 +32,7 @@ METRIC_LIMITS: dict[str, float] = {
     "max_sm_clock_mhz": 10_000,
     "clock_reasons": 0xFFFF,
 }
+# The metrics that the pipeline judges. Collectors send more, which docs/collectors.md lists.
 METRICS = tuple(METRIC_LIMITS)
 
 # An idle GPU that holds a context reads 0 to 2%. The ledger, the detectors and the file readers
@@ -41,7 +43,6 @@ Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[
 GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}(?!\n)$")]
-WorkloadClass = Literal["training", "inference", "batch", "interactive", "unknown"]
 XidKind = Literal["xid", "sxid"]
 
 
@@ -53,10 +54,20 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     uuid: Name | None = None
     model: Name | None = None
     pci: PciAddress | None = None
+    serial: Name | None = None
+    # The N of /dev/nvidiaN, which is not the index.
+    minor: Count | None = None
+    memory_total_mib: Count | None = None
+    driver: Name | None = None
+    vbios: Name | None = None
+    nvlink_domain: Name | None = None
 
 
 class Binding(Struct, frozen=True, omit_defaults=True):
-    """The GPUs that one run holds on one node. `run` is unique in the cluster; `workload` outlives it."""
+    """The GPUs that one run holds on one node. `run` is unique in the cluster; `workload` outlives it.
+
+    For a pod, the cluster's state supplies the run, workload, team and class once it is known.
+    """
 
     run: Annotated[str, Meta(min_length=1)]
     gpus: GpuIds
@@ -64,6 +75,45 @@ class Binding(Struct, frozen=True, omit_defaults=True):
     namespace: str = ""
     team: str = ""
     workload_class: WorkloadClass = "unknown"
+    # The part of each of `gpus` that it holds. Empty means all of each.
+    shares: tuple[Annotated[float, Meta(gt=0, le=1)], ...] = ()
+    pod: str = ""
+    pod_uid: str = ""
+
+    def __post_init__(self) -> None:
+        if len(self.shares) not in (0, len(self.gpus)):
+            raise ValueError(f"{len(self.shares)} shares for {len(self.gpus)} GPUs")
+
+
+class Process(Struct, frozen=True, omit_defaults=True):
+    """`program` is the kernel's short task name. Arguments and environments are never collected."""
+
+    gpu: str
+    pid: Count
+    program: str = ""
+    memory_mib: float | None = None
+    utilization_pct: float | None = None
+
+
+class Slice(Struct, frozen=True, omit_defaults=True):
+    """A MIG instance. `share` is its part of the GPU's compute."""
+
+    gpu: str
+    instance: Count
+    share: float
+    profile: str = ""
+    uuids: tuple[str, ...] = ()
+    metrics: dict[str, float] = {}
+
+
+class Port(Struct, frozen=True, omit_defaults=True):
+    """An InfiniBand or RoCE port. Counters only rise; one that has hit its ceiling is left out."""
+
+    name: str
+    link_layer: str = ""
+    state: str = ""
+    rate_gbit_s: float | None = None
+    counters: dict[str, int] = {}
 
 
 class _NodeEvent(Struct, frozen=True, omit_defaults=True, tag_field="type"):
@@ -95,6 +145,11 @@ class Samples(_NodeEvent, frozen=True, tag="samples"):
     gpus: GpuIds
     metrics: Annotated[tuple[str, ...], Meta(max_length=256)]
     values: list[float | None]
+    processes: tuple[Process, ...] = ()
+    slices: tuple[Slice, ...] = ()
+    # Of the node as a whole: CPU use, free memory and pressure.
+    host: dict[str, float] = {}
+    ports: tuple[Port, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.values) != len(self.gpus) * len(self.metrics):
@@ -122,17 +177,27 @@ class Xid(_NodeEvent, frozen=True, tag="xid"):
     log_seq: Count | None = None
     # False for a line from a log with no dates: it can't be tied to the workload of that moment.
     dated: bool = True
+    # Written to the kernel log from user space, so a drill or a forgery.
+    injected: bool = False
+    # What the process belonged to, where the collector had seen it.
+    binding: Binding | None = None
+
+
+class Status(_NodeEvent, frozen=True, tag="status"):
+    """All that a node's collector can't see at present. Silence about a thing is no proof of its health."""
+
+    problems: Annotated[tuple[Problem, ...], Meta(max_length=512)]
 
 
 class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended"):
     """Nothing follows, so the last windows may close without a later record to move the clock."""
 
 
-NodeEvent = Samples | Inventory | Bindings | Boot | Xid
-Event = NodeEvent | RecordingEnded
+NodeEvent = Samples | Inventory | Bindings | Boot | Xid | Status
+Event = NodeEvent | ClusterState | RecordingEnded
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, frozen=True, omit_defaults=True):
     """One record's value. The event happened `age_ms` before the record's timestamp."""
 
     v: Literal[1]
@@ -140,6 +205,8 @@ class Message(Struct, frozen=True):
     seq: Count
     age_ms: Annotated[int, Meta(ge=0, le=3650 * DAY_MS)]
     event: Event
+    # The sender's monotonic clock at the event, which shows up a request that a frozen broker took late.
+    mono_ms: Count | None = None
 
 
 class Record(NamedTuple):
@@ -150,6 +217,7 @@ class Record(NamedTuple):
 class Timed(NamedTuple):
     time_ms: int
     event: Event
+    age_ms: int = 0
 
 
 class UndecodableError(Exception):
@@ -190,6 +258,6 @@ def _version_mismatch(value: bytes) -> str | None:
 def as_recording(events: Iterable[Timed], collector_run: str) -> Iterator[Record]:
     """Number events that carry their own times, and mark their end."""
     seq = time_ms = 0
-    for seq, (time_ms, event) in enumerate(events):
-        yield Record(time_ms, Message(1, collector_run, seq, 0, event))
+    for seq, (time_ms, event, age_ms) in enumerate(events):
+        yield Record(time_ms, Message(1, collector_run, seq, age_ms, event))
     yield Record(time_ms, Message(1, collector_run, seq + 1, 0, RecordingEnded()))

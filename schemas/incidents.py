@@ -87,6 +87,7 @@ class XidTally(Struct, frozen=True):
     count: int
     first_at: datetime
     last_at: datetime
+    injected: bool = False
 
 
 class Incident(Struct, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """How to reach Kafka and what its topics are called. Collectors, workers and sinks share this."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -20,19 +20,29 @@ class KafkaSettings(Struct, frozen=True):
     telemetry_prefix: TopicName = "warpvane.telemetry."
     anomaly_topic: TopicName = "warpvane.anomalies"
     request_timeout_s: Annotated[int, Meta(ge=1, le=600)] = 15
+    tls: bool = False
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    sasl_mechanism: Literal["", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] = ""
+    username: str = ""
+    # Secrets come only from files, so that they show in no environment or process list.
+    password_file: str = ""
+    token_file: str = ""
 
     def __post_init__(self) -> None:
+        if not self.tls and (self.ca_file or self.cert_file or self.key_file):
+            raise ValueError("ca_file, cert_file and key_file need tls = true")
+        if self.sasl_mechanism == "OAUTHBEARER" and not self.token_file:
+            raise ValueError("OAUTHBEARER needs token_file")
+        if self.sasl_mechanism not in ("", "OAUTHBEARER") and not (self.username and self.password_file):
+            raise ValueError(f"{self.sasl_mechanism} needs username and password_file")
+        if not self.sasl_mechanism and (self.username or self.password_file or self.token_file):
+            raise ValueError("username, password_file and token_file need sasl_mechanism")
         for server in self.bootstrap_servers.split(","):
             match = _SERVER.fullmatch(server.strip())
             if not match or not 0 < int(match[1] or 1) < 65_536:
                 raise ValueError("bootstrap_servers must be HOST:PORT, with commas between several")
-
-    def client_options(self) -> dict[str, Any]:
-        return {
-            "bootstrap_servers": [server.strip() for server in self.bootstrap_servers.split(",")],
-            "client_id": "warpvane",
-            "request_timeout_ms": self.request_timeout_s * 1000,
-        }
 
     def telemetry_topic(self, cluster: str) -> str:
         return self.telemetry_prefix + check_cluster_name(cluster)
@@ -43,9 +53,6 @@ class KafkaSettings(Struct, frozen=True):
 
     def is_telemetry(self, topic: str) -> bool:
         return re.match(self.telemetry_pattern, topic) is not None
-
-    def failure(self, error: Exception) -> UserError:
-        return UserError(f"Kafka at {self.bootstrap_servers} (kafka.bootstrap_servers) failed: {error}")
 
 
 def check_cluster_name(cluster: str) -> str:

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
+from schemas.cluster import FleetObject
 from schemas.errors import UserError
 from schemas.incidents import Change, Incident
 from schemas.ledger import LedgerDelta
@@ -32,9 +33,11 @@ class Output(Struct):
     ledger: list[LedgerDelta] = []
     # Each node's `booked_until`; None forgets a node.
     cursors: dict[str, int | None] = {}
+    # Pods, nodes and the like that changed, by key; None for one that is gone.
+    objects: dict[str, FleetObject | None] = {}
 
     def __bool__(self) -> bool:
-        return bool(self.incidents or self.ledger or self.cursors)
+        return bool(self.incidents or self.ledger or self.cursors or self.objects)
 
 
 class Checkpoint(NamedTuple):
@@ -70,6 +73,7 @@ class Claim(NamedTuple):
     offset: int
     last_time_ms: int | None
     open_incidents: list[Incident]
+    objects: list[FleetObject]
     cursors: dict[str, int]
     checkpoint: Checkpoint
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 MAX_NAME_CHARS = 253
 
@@ -56,3 +57,14 @@ def listed(items: Sequence[str], most: int = 4) -> str:
     """
     shown = [*items[:most], f"{len(items) - most} more"] if len(items) > most else list(items)
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def check_http_url(name: str, url: str) -> None:
+    """For a setting that may be empty. A URL can be a secret, so the error doesn't repeat it."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        valid = False
+    if url and not valid:
+        raise ValueError(f"{name} must be an http:// or https:// URL")

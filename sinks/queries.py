@@ -7,6 +7,7 @@ from datetime import datetime
 import msgspec
 from sqlalchemy import func, or_, select
 
+from schemas.cluster import FleetObject
 from schemas.incidents import SEVERITIES, PricedIncident, Severity
 from schemas.ledger import Charge, Rate
 from sinks import tables
@@ -65,3 +66,18 @@ def find_charges(database: Database, scope: Scope, by: Sequence[str]) -> dict[tu
 def cluster_names(database: Database) -> list[str]:
     with database.transaction(write=False) as connection:
         return sorted(connection.scalars(select(tables.clusters.c.name)))
+
+
+def find_objects(database: Database, scope: Scope) -> dict[str, list[FleetObject]]:
+    """Each cluster's nodes, collectors, pods and queued work."""
+    objects = tables.fleet_objects.c
+    query = select(objects.cluster, objects.detail).order_by(
+        objects.cluster, objects.kind, objects.namespace, objects.name
+    )
+    found: dict[str, list[FleetObject]] = defaultdict(list)
+    with database.transaction(write=False) as connection:
+        for cluster, detail in connection.execute(
+            query.where(objects.cluster == scope.cluster) if scope.cluster else query
+        ):
+            found[cluster].append(msgspec.convert(detail, FleetObject))
+    return found

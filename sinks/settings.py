@@ -1,9 +1,10 @@
 """The sinks' settings, apart from the sinks so that reading them loads no driver."""
 
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
+
+from schemas.text import check_http_url
 
 
 class DatabaseSettings(Struct, frozen=True):
@@ -19,20 +20,5 @@ class NotifySettings(Struct, frozen=True):
     timeout_s: Annotated[int, Meta(ge=1, le=60)] = 15
 
     def __post_init__(self) -> None:
-        for name in ("webhook_url", "slack_webhook_url"):
-            if (url := getattr(self, name)) and not _is_http(url):
-                # The URL is a secret, so the message doesn't repeat it.
-                raise ValueError(f"{name} must be an http:// or https:// URL")
-
-
-def _is_http(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return (
-            parts.scheme in ("http", "https")
-            and bool(parts.hostname)
-            and parts.port != 0
-            and url.isprintable()
-        )
-    except ValueError:
-        return False
+        check_http_url("webhook_url", self.webhook_url)
+        check_http_url("slack_webhook_url", self.slack_webhook_url)

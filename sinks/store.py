@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Table, delete, insert, select, update
+from sqlalchemy import Column, Connection, Table, bindparam, delete, insert, select, update
 
 from schemas.clock import to_datetime, to_ms
+from schemas.cluster import FleetObject
 from schemas.incidents import AnomalyEvent, Change, Incident, encode_json
 from schemas.ledger import LedgerDelta
 from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, FencedError, Level
@@ -38,12 +39,14 @@ class SqlStore:
             still_open = select(incidents.state).where(
                 incidents.cluster == cluster, incidents.resolved_at.is_(None)
             )
+            known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
             booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
             return Claim(
                 epoch,
                 offset,
                 last_time_ms,
                 msgspec.convert(connection.scalars(still_open).all(), list[Incident]),
+                msgspec.convert(connection.scalars(known).all(), list[FleetObject]),
                 {node: to_ms(until) for node, until in connection.execute(booked)},
                 _read_checkpoint(connection, cluster),
             )
@@ -81,6 +84,7 @@ class SqlStore:
                 connection.execute(self._database.insert(tables.outbox).on_conflict_do_nothing(), outbox_rows)
             self._upsert(connection, tables.ledger, ledger_rows, add_to="gpu_ms")
             self._move_cursors(connection, cluster, output.cursors)
+            self._write_objects(connection, cluster, output.objects)
             _set_aside(connection, cluster, commit.dead_letters)
             if commit.checkpoint:
                 self._write_checkpoint(connection, cluster, commit.checkpoint)
@@ -147,8 +151,33 @@ class SqlStore:
             if until_ms is not None
         ]
         self._upsert(connection, table, moved)
-        for node in (node for node, until_ms in cursors.items() if until_ms is None):
-            connection.execute(delete(table).where(table.c.cluster == cluster, table.c.node == node))
+        _delete(
+            connection,
+            table.c.node,
+            cluster,
+            [node for node, until_ms in cursors.items() if until_ms is None],
+        )
+
+    def _write_objects(
+        self, connection: Connection, cluster: str, objects: dict[str, FleetObject | None]
+    ) -> None:
+        rows = [
+            {
+                "cluster": cluster,
+                "key": digest(key),
+                "kind": found.KIND,
+                "namespace": found.namespace,
+                "name": found.name,
+                "workload": getattr(found, "workload", None),
+                "state": found.state,
+                "detail": msgspec.to_builtins(found),
+            }
+            for key, found in objects.items()
+            if found
+        ]
+        self._upsert(connection, tables.fleet_objects, rows)
+        gone = [digest(key) for key, found in objects.items() if found is None]
+        _delete(connection, tables.fleet_objects.c.key, cluster, gone)
 
     def _write_checkpoint(self, connection: Connection, cluster: str, checkpoint: Checkpoint) -> None:
         snapshot = {"cluster": cluster, "next_offset": checkpoint.offset, "arrays": checkpoint.snapshot}
@@ -166,6 +195,12 @@ class SqlStore:
             for baseline in checkpoint.baselines
         ]
         self._upsert(connection, tables.baselines, rows)
+
+
+def _delete(connection: Connection, column: Column[Any], cluster: str, values: list[str]) -> None:
+    if values:
+        statement = delete(column.table).where(column.table.c.cluster == cluster, column == bindparam("gone"))
+        connection.execute(statement, [{"gone": value} for value in values])
 
 
 def _read_checkpoint(connection: Connection, cluster: str) -> Checkpoint:

@@ -87,6 +87,20 @@ incidents = Table(
     Index("incidents_by_time", "opened_at"),
 )
 
+fleet_objects = Table(
+    "fleet_objects",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    # A digest of the kind, namespace and name.
+    Column("key", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("namespace", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("workload", Text),
+    Column("state", Text, nullable=False),
+    Column("detail", Json, nullable=False),
+)
+
 ledger = Table(
     "ledger",
     metadata,

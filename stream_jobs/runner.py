@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from schemas.events import Record, UndecodableError, decode_record
 from schemas.incidents import Change, Incident
 from schemas.ledger import LedgerDelta
-from schemas.store import Checkpoint, Commit, DeadLetter, Store
+from schemas.store import Checkpoint, Claim, Commit, DeadLetter, Store
 from stream_jobs.pipeline.core import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 
@@ -31,14 +31,14 @@ class ClusterRunner:
         self._store = store
         self._dead_letters: list[DeadLetter] = []
         # Until the stored offset is reached, records only warm the detectors.
-        self._stored_incidents: list[Incident] | None = claim.open_incidents
+        self._stored: Claim | None = claim
         if claim.checkpoint.snapshot and (cold := self.pipeline.restore(claim.checkpoint.snapshot)):
             logger.warning("cluster %s: these parts of the snapshot start cold: %s", cluster, ", ".join(cold))
         self._resume_when_warm()
 
     @property
     def warming(self) -> bool:
-        return self._stored_incidents is not None
+        return self._stored is not None
 
     @property
     def read_from(self) -> int:
@@ -46,9 +46,14 @@ class ClusterRunner:
         return self.committed_offset - 1 if self._unverified else self.next_offset
 
     def _resume_when_warm(self, regardless: bool = False) -> None:
-        if self._stored_incidents is not None and (regardless or self.next_offset >= self.committed_offset):
-            self.pipeline.resume(self._stored_incidents)
-            self._stored_incidents = None
+        if self._stored is not None and (regardless or self.next_offset >= self.committed_offset):
+            self.pipeline.resume(self._stored.open_incidents, self._stored.objects)
+            self._stored = None
+
+    def skip_warming(self) -> None:
+        """For a process that has no log to replay. What came after the last snapshot is unmeasured."""
+        self.next_offset, self._unverified = self.committed_offset, False
+        self._resume_when_warm()
 
     def feed(self, offset: int, time_ms: int, value: bytes | None) -> bool:
         """False means that this record wasn't taken, and that the reader must seek to `read_from`."""

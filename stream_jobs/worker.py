@@ -12,6 +12,7 @@ from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitio
 from aiokafka.errors import IllegalStateError, KafkaError
 
 from schemas.kafka import KafkaSettings
+from schemas.kafka_client import client_options, failure
 from schemas.store import FencedError, Store, StoreUnavailableError
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
@@ -59,7 +60,7 @@ class Worker:
         self._store = store
         self._owned: dict[TopicPartition, _Owned] = {}
         self._consumer = AIOKafkaConsumer(
-            **kafka.client_options(),
+            **client_options(kafka),
             group_id=settings.group_id,
             enable_auto_commit=False,
             auto_offset_reset="earliest",
@@ -84,7 +85,7 @@ class Worker:
                     await asyncio.to_thread(owned.runner.commit, checkpoint=True)
             await self._publish_offsets(list(self._owned))
         except KafkaError as error:
-            raise self._kafka.failure(error) from error
+            raise failure(self._kafka, error) from error
         finally:
             # With the broker away, aiokafka lets the cancellation of its own tasks escape.
             with contextlib.suppress(asyncio.CancelledError):

@@ -96,5 +96,5 @@ def test_only_the_first_long_tooth_of_a_sawtooth_alerts(tooth_minutes):
 
 
 def test_a_fast_leak_is_caught_with_no_card_size():
-    scenario = Scenario(35).set(memory_used_mib=leak(0.6, onset=0)).without("memory_total_mib")
+    scenario = Scenario(35).set(memory_used_mib=lambda m: 46_000 + 1_000 * m).without("memory_total_mib")
     assert scenario.alerts() == [("memory_leak", [0, 1, 2, 3])]

@@ -7,7 +7,7 @@ from aiokafka.errors import KafkaError, MessageSizeTooLargeError
 
 from schemas.incidents import AnomalyEvent
 from schemas.kafka import KafkaSettings
-from schemas.topics import ensure_topic
+from schemas.kafka_client import KafkaRefusedError, client_options, ensure_topic, failure
 from sinks.channels.base import CLOUD_EVENT_TYPE, RefusedError, TryLaterError
 
 
@@ -25,14 +25,16 @@ class AnomalyTopic:
             # Connecting here rather than at start-up lets Slack and webhooks work while Kafka is away.
             if self._producer is None:
                 await ensure_topic(self._kafka, topic, {})
-                self._producer = AIOKafkaProducer(**self._kafka.client_options(), acks="all")
+                self._producer = AIOKafkaProducer(**client_options(self._kafka), acks="all")
                 await self._producer.start()
             await self._producer.send_and_wait(topic, body, key=event.subject.encode(), headers=headers)
         except MessageSizeTooLargeError as error:
             raise RefusedError(f"{len(body):,} bytes is more than the broker takes") from error
         except KafkaError as error:
             await self.close()
-            raise TryLaterError(str(self._kafka.failure(error))) from error
+            raise TryLaterError(str(failure(self._kafka, error))) from error
+        except KafkaRefusedError as error:
+            raise TryLaterError(str(error)) from error
         except asyncio.CancelledError:
             await self.close()
             raise

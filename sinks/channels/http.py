@@ -1,15 +1,10 @@
 """Posting to a URL that is itself the secret."""
 
-import logging
 import re
 
 import httpx
 
 from sinks.channels.base import RefusedError, TryLaterError
-
-# Both log each request's URL.
-logging.getLogger("httpx").setLevel(logging.WARNING)
-logging.getLogger("httpcore").setLevel(logging.WARNING)
 
 _PASSING_STATUSES = (408, 425, 429)
 _MAX_RETRY_AFTER_S = 3600

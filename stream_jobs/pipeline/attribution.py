@@ -6,10 +6,12 @@ from msgspec.structs import replace
 
 from detectors.columns import Columns
 from detectors.slots import roomy
-from schemas.events import MAX_GPUS_PER_NODE, Bindings, Inventory
+from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory
 from schemas.incidents import Resolution
 from schemas.text import clean_name
-from stream_jobs.pipeline.fleet import Fleet, Gpu, Holder, Layout, Node
+from stream_jobs.pipeline.directory import Directory
+from stream_jobs.pipeline.fleet import Fleet, Gpu, Layout, Node
+from stream_jobs.pipeline.holders import Holder, judged_as, resolve_shares
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
 
@@ -19,8 +21,16 @@ class OverLimitError(Exception):
 
 
 class Attribution:
-    def __init__(self, fleet: Fleet, ledger: Ledger, lifecycles: list[Lifecycle], history: Columns) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        directory: Directory,
+        ledger: Ledger,
+        lifecycles: list[Lifecycle],
+        history: Columns,
+    ) -> None:
         self._fleet = fleet
+        self._directory = directory
         self._ledger = ledger
         self._lifecycles = lifecycles
         self._per_holder = [history, *(lifecycle.detector for lifecycle in lifecycles)]
@@ -36,7 +46,7 @@ class Attribution:
         self._assign(gpu)
 
     def _assign(self, gpu: Gpu) -> None:
-        self._ledger.assign(gpu, self._fleet.nodes[gpu.node].bindings_known, gpu.slot in self._broken)
+        self._ledger.assign(gpu, self._fleet.nodes[gpu.node].bindings is not None, gpu.slot in self._broken)
 
     def set_broken(self, slots: set[int]) -> None:
         changed, self._broken = slots ^ self._broken, slots
@@ -76,25 +86,26 @@ class Attribution:
             self.seat(gpu)
         return True
 
-    def apply_bindings(self, node: Node, event: Bindings, time_ms: int) -> None:
-        holders: dict[int, Holder] = {}
-        for binding in event.bindings:
-            holder = Holder.of(binding)
-            for gpu in self._gpus(node, binding.gpus):
-                holders.setdefault(gpu.slot, holder)
+    def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
+        """Also called with the same bindings again, when the cluster says something new about their pods."""
+        self._gpus(node, (gpu for binding in bindings for gpu in binding.gpus))
+        infos = {name: gpu.info for name, gpu in node.gpus.items()}
+        wanted = resolve_shares(
+            bindings, infos, self._directory, {name: gpu.shares for name, gpu in node.gpus.items()}
+        )
         changed = [
-            gpu
-            for gpu in node.gpus.values()
-            if gpu.holder != holders.get(gpu.slot) or not node.bindings_known
+            gpu for name, gpu in node.gpus.items() if gpu.shares != wanted[name] or node.bindings is None
         ]
-        node.bindings_known = True
-        handed_over = [gpu for gpu in changed if _run(gpu.holder) != _run(holders.get(gpu.slot))]
+        node.bindings = bindings
+        handed_over = [
+            gpu for gpu in changed if _run(gpu.holder) != _run(judged_as(wanted[gpu.info.id], gpu.info.id))
+        ]
         self._release(handed_over, time_ms, "run_ended")
         for gpu in handed_over:
             gpu.since_ms = time_ms
         for gpu in changed:
             self._fleet.unseat(gpu)
-            gpu.holder = holders.get(gpu.slot)
+            gpu.shares = wanted[gpu.info.id]
             self.seat(gpu)
 
     def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution) -> None:

@@ -9,7 +9,7 @@ from schemas.clock import to_datetime
 from schemas.incidents import Change, ChangeType, Incident, Resolution, Severity
 from schemas.store import Output
 from schemas.text import digest
-from stream_jobs.pipeline.fleet import Holder
+from stream_jobs.pipeline.holders import Holder
 
 
 class IncidentBook:

@@ -1,5 +1,6 @@
 """Takes records in log order, keeps the log's clock, and closes windows as that clock passes them."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable
 
@@ -10,15 +11,31 @@ from detectors.baselines import Baselines
 from detectors.columns import Columns
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
-from schemas.events import METRICS, Bindings, Boot, Inventory, Message, NodeEvent, Record, Samples, Xid
+from schemas.cluster import ClusterNode, ClusterState, FleetObject, Pod
+from schemas.events import (
+    METRICS,
+    Bindings,
+    Boot,
+    Inventory,
+    Message,
+    NodeEvent,
+    Record,
+    Samples,
+    Status,
+    Xid,
+)
 from schemas.incidents import Incident
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.attribution import Attribution, OverLimitError
 from stream_jobs.pipeline.book import IncidentBook
+from stream_jobs.pipeline.directory import Directory
+from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet import Fleet, Node, is_new
+from stream_jobs.pipeline.holders import holder_of
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
+from stream_jobs.pipeline.registry import make_detectors
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.staging import Block, Rows, Staging, reduce
 from stream_jobs.pipeline.xid_bursts import XidBursts
@@ -27,8 +44,6 @@ MAX_NODES = 200_000
 MAX_SAMPLES_PER_WINDOW = 1_000
 # How often the ledger is flushed, and open incidents get fresh figures.
 _REFRESH_MS = 5 * MINUTE_MS
-# How far off an event's time can be from the delay of its request alone.
-_AGE_ERROR_MS = 2_000
 # A sample speaks for the time since the last one, unless this much is missing in between.
 _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
 
@@ -37,6 +52,7 @@ class _Clock(Struct):
     now_ms: int = 0
     closed_until_ms: int = 0
     judged_until_ms: int = 0
+    watcher_seqs: dict[str, int] = {}
 
 
 class _Saved(Struct):
@@ -47,6 +63,12 @@ class _Saved(Struct):
     clock: _Clock
     nodes: list[Node]
     incidents: list[Incident]
+    objects: list[FleetObject]
+
+
+def _is_gone(node: Node, now_ms: int) -> bool:
+    """A node that Kubernetes has dropped still gets a few minutes to drain its spool."""
+    return now_ms - node.seen_ms > (_REFRESH_MS if node.left_cluster else NODE_GONE_MS)
 
 
 class Pipeline:
@@ -66,22 +88,31 @@ class Pipeline:
         self._staging = Staging(self._window_ms)
         self._ledger = Ledger(cursors or {})
         self._book = IncidentBook(cluster)
+        self._directory = Directory()
         self._fleet = Fleet(Placement(), self.baselines)
-        self._lifecycles = [Lifecycle(detector, self._fleet, self._book) for detector in settings.detectors()]
+        self._lifecycles = [
+            Lifecycle(detector, self._fleet, self._book) for detector in make_detectors(settings)
+        ]
         self._bursts = XidBursts(settings.xid, self._fleet, self._book)
-        self._attribution = Attribution(self._fleet, self._ledger, self._lifecycles, self._history)
+        self._attribution = Attribution(
+            self._fleet, self._directory, self._ledger, self._lifecycles, self._history
+        )
 
     def feed(self, record: Record) -> None:
         time_ms, message = record
         if time_ms > self._clock.now_ms:
             self._advance(time_ms)
+        if isinstance(message.event, ClusterState):
+            if is_new(self._clock.watcher_seqs, message.collector_run, message.seq):
+                self._apply_cluster_state(message.event)
+            return
         if not isinstance(message.event, NodeEvent):
             self._finish()
             return
         try:
             node = self._node(message.event.node)
             if is_new(node.last_seqs, message.collector_run, message.seq):
-                self._apply(node, message, max(time_ms - message.age_ms, 0))
+                self._apply(node, message, event_time_ms(node, record))
             else:
                 self.dropped["repeated"] += 1
         except OverLimitError as limit:
@@ -89,6 +120,7 @@ class Pipeline:
 
     def take_output(self) -> Output:
         output, self._book.output = self._book.output, Output()
+        output.objects = self._directory.take_changes()
         return output
 
     def _node(self, name: str) -> Node:
@@ -104,7 +136,7 @@ class Pipeline:
         event = message.event
         if not isinstance(event, Samples | Xid):
             level = type(event).__name__
-            if time_ms < node.stated_ms.get(level, 0) - _AGE_ERROR_MS:
+            if time_ms < node.stated_ms.get(level, 0) - AGE_ERROR_MS:
                 self.dropped["overtaken by a newer statement"] += 1
                 return
             node.stated_ms[level] = time_ms
@@ -113,7 +145,10 @@ class Pipeline:
                 self._add_samples(node, event, time_ms)
                 return
             case Bindings():
-                self._attribution.apply_bindings(node, event, time_ms)
+                self._attribution.apply_bindings(node, event.bindings, time_ms)
+                return
+            case Status():
+                self._directory.note_status(event)
                 return
             case Inventory():
                 if not self._attribution.apply_inventory(node, event, time_ms):
@@ -132,8 +167,20 @@ class Pipeline:
                 ):
                     self.dropped["repeated"] += 1
                     return
-                self._bursts.observe(node, event, time_ms, self._clock.now_ms, message.seq)
+                culprit = (
+                    holder_of(event.binding, self._directory.pod_of(event.binding)) if event.binding else None
+                )
+                self._bursts.observe(node, event, time_ms, self._clock.now_ms, message.seq, culprit)
         self._attribution.set_broken(self._bursts.broken_slots())
+
+    def _apply_cluster_state(self, event: ClusterState) -> None:
+        for before, after in self._directory.apply(event):
+            found = after or before
+            if isinstance(found, ClusterNode) and (node := self._fleet.nodes.get(found.name)):
+                node.left_cluster = after is None
+            elif isinstance(after, Pod) and (node := self._fleet.nodes.get(after.node)) and node.bindings:
+                with contextlib.suppress(OverLimitError):
+                    self._attribution.apply_bindings(node, node.bindings, self._clock.now_ms)
 
     def _add_samples(self, node: Node, event: Samples, time_ms: int) -> None:
         layout = self._attribution.layout(node, event.gpus)
@@ -194,12 +241,13 @@ class Pipeline:
 
     def _forget_the_departed(self) -> None:
         now_ms = self._clock.now_ms
-        for node in [node for node in self._fleet.nodes.values() if now_ms - node.seen_ms > NODE_GONE_MS]:
+        for node in [node for node in self._fleet.nodes.values() if _is_gone(node, now_ms)]:
             # A node that only ever sent Xids is silent when all is well.
             if node.sampled_ms is not None:
                 self._bursts.end_all(node, now_ms, "node_removed")
             self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
             self._ledger.end(node)
+            self._directory.forget_status(node.name)
             del self._fleet.nodes[node.name]
         self.baselines.expire(now_ms, self._fleet.placement.baseline)
 
@@ -223,7 +271,9 @@ class Pipeline:
         self._ledger.drop_ended_cursors()
         self._ledger.flush(self._book.output)
         nodes = list(self._fleet.nodes.values())
-        saved = _Saved(METRICS, self._ledger.capacity, self._clock, nodes, self._book.all_open())
+        saved = _Saved(
+            METRICS, self._ledger.capacity, self._clock, nodes, self._book.all_open(), self._directory.all()
+        )
         sections = {name: columns.arrays() for name, columns in self._sections().items()}
         return snapshot.pack(
             {"core": snapshot.to_section(saved), "staging": self._staging.export()._asdict(), **sections}
@@ -240,6 +290,7 @@ class Pipeline:
         for gpu in self._fleet.by_slot.values():
             self._attribution.seat(gpu)
         self._book.load(saved.incidents)
+        self._directory.load(saved.objects)
         self._attribution.set_broken(self._bursts.broken_slots())
         cold = [name for name, columns in self._sections().items() if not columns.restore(sections[name])]
         if saved.metrics == METRICS and sections["staging"].keys() == set(Rows._fields):
@@ -247,11 +298,12 @@ class Pipeline:
             return cold
         return [*cold, "staging"]
 
-    def resume(self, open_incidents: Iterable[Incident]) -> None:
-        """End a replay that only warmed the detectors: from here on the stored incidents are the truth."""
+    def resume(self, open_incidents: Iterable[Incident], objects: Iterable[FleetObject]) -> None:
+        """End a replay that only warmed the detectors: from here on what is stored is the truth."""
         self._book.output.changes.clear()
         self._book.output.incidents.clear()
         self._book.load(open_incidents)
+        self._directory.load(objects)
         for lifecycle in self._lifecycles:
             lifecycle.attach(self._clock.now_ms)
         self._attribution.set_broken(self._bursts.broken_slots())

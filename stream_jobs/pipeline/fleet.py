@@ -10,43 +10,24 @@ from detectors.baselines import Baselines
 from detectors.columns import Ints
 from detectors.slots import Slots
 from detectors.window import Placement
-from schemas.events import Binding, GpuInfo, WorkloadClass
+from schemas.events import Binding, GpuInfo
 from schemas.incidents import GpuRef
-from schemas.text import clean_name, qualified
+from stream_jobs.pipeline.holders import Holder, Share, judged_as
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
 _COLLECTOR_RUNS_KEPT = 8
-
-
-class Holder(NamedTuple):
-    """A binding without its GPUs, and with names that are safe to store."""
-
-    run: str
-    workload: str
-    namespace: str
-    team: str
-    workload_class: WorkloadClass
-
-    @classmethod
-    def of(cls, binding: Binding) -> "Holder":
-        names = map(clean_name, (binding.run, binding.workload, binding.namespace, binding.team))
-        return cls(next(names), next(names), next(names), next(names), binding.workload_class)
-
-    @property
-    def qualified(self) -> str:
-        return qualified(self.namespace, self.workload)
-
-    @property
-    def job(self) -> str:
-        return self.qualified or "an unnamed job"
 
 
 class Gpu(Struct, array_like=True):
     node: str
     info: GpuInfo
     slot: int
-    holder: Holder | None = None
+    shares: tuple[Share, ...] = ()
     since_ms: int = 0
+
+    @property
+    def holder(self) -> Holder | None:
+        return judged_as(self.shares, self.info.id)
 
     @property
     def ref(self) -> GpuRef:
@@ -66,7 +47,13 @@ class Node(Struct):
     first_seen_ms: int
     seen_ms: int
     gpus: dict[str, Gpu] = {}
-    bindings_known: bool = False
+    # None until the node has said, which is not the same as none.
+    bindings: tuple[Binding, ...] | None = None
+    left_cluster: bool = False
+    # The log's clock less the collector's, and the last request that seemed to break with it.
+    clock_run: str = ""
+    clock_offset_ms: int = 0
+    stale_request_ms: int | None = None
     sampled_ms: int | None = None
     boot_id: str | None = None
     # When each kind of level was last stated, since an old spool may drain after a new collector has spoken.
@@ -150,6 +137,7 @@ class Fleet:
         placed.peers[gpu.slot] = self._peer_slots.take(peers)
         # Nothing says that two unnamed runs are the same program, so each learns alone.
         placed.baseline[gpu.slot] = self._baselines.slot(holder.qualified or f"(run) {holder.run}", gpu.model)
+        placed.held_share[gpu.slot] = sum(share.fraction for share in gpu.shares)
         placed.named[gpu.slot] = bool(holder.workload)
         placed.serving[gpu.slot] = holder.workload_class == "inference"
         placed.since_ms[gpu.slot] = gpu.since_ms

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,10 +28,17 @@ _STATE_NUMBERS = np.array([[LEDGER_STATES.index(state) for state in row] for row
 _MAX_PENDING_MESSAGES = 20_000
 
 
+class _Split(NamedTuple):
+    """Who holds what fraction of one GPU."""
+
+    model: str
+    parts: tuple[tuple[Account, float], ...]
+
+
 class Ledger(Columns):
     """Samples queue up and are summed in bulk; `flush` turns the sums into deltas."""
 
-    # The account's number times four, plus the GPU's standing.
+    # The split's number times four, plus the GPU's standing.
     booking = Column(np.int64)
 
     def __init__(self, cursors: dict[str, int]) -> None:
@@ -38,14 +46,14 @@ class Ledger(Columns):
         self._cursors = dict(cursors)
         self._moved: dict[str, int | None] = {}
         self._ended: set[str] = set()
-        self._accounts: dict[Account, int] = {Account(""): 0}
+        self._splits: dict[_Split, int] = {_Split("", ()): 0}
         self._pending: dict[int, list[tuple[Ints, Floats, int]]] = defaultdict(list)
         self._pending_messages = 0
         self._totals: Counter[tuple[int, Account, LedgerState]] = Counter()
 
     def assign(self, gpu: Gpu, bindings_known: bool, broken: bool) -> None:
-        standing = _BROKEN if broken else _HELD if gpu.holder else _FREE if bindings_known else _UNKNOWN
-        self.booking[gpu.slot] = self._accounts.setdefault(_account(gpu), len(self._accounts)) * 4 + standing
+        standing = _BROKEN if broken else _HELD if gpu.shares else _FREE if bindings_known else _UNKNOWN
+        self.booking[gpu.slot] = self._splits.setdefault(_split(gpu), len(self._splits)) * 4 + standing
 
     def book(
         self, node: Node, layout: Layout, utilization_pct: Floats, time_ms: int, covered_ms: int
@@ -72,12 +80,23 @@ class Ledger(Columns):
 
     def _book_gap(self, node: Node, from_ms: int, to_ms: int) -> None:
         # Only a run that was there on both sides of the gap is known to have held the GPU through it.
-        owners = Counter(
-            _account(gpu) if gpu.since_ms <= from_ms else Account(gpu.model) for gpu in node.gpus.values()
-        )
+        splits = [
+            _split(gpu) if gpu.since_ms <= from_ms else _Split(gpu.model, ()) for gpu in node.gpus.values()
+        ]
         for hour_ms, span_ms in _by_hour(from_ms, to_ms):
-            for account, gpus in owners.items():
-                self._totals[hour_ms, account, "unmeasured"] += gpus * span_ms
+            for split in splits:
+                self._divide(hour_ms, split, "unmeasured", span_ms, 1)
+
+    def _divide(self, hour_ms: int, split: _Split, state: LedgerState, span_ms: int, times: int) -> None:
+        """Each holder gets its fraction, rounded down, and the pool the rest."""
+        # A team doesn't pay for a GPU that the platform has let break under it.
+        parts = () if state == "unavailable" else split.parts
+        left_ms = span_ms
+        for account, fraction in parts:
+            part_ms = min(int(span_ms * fraction + 1e-3), left_ms)
+            self._totals[hour_ms, account, state] += times * part_ms
+            left_ms -= part_ms
+        self._totals[hour_ms, Account(split.model), "unallocated" if parts else state] += times * left_ms
 
     def end(self, node: Node) -> None:
         """The node has left. If its name comes back, the time in between was never capacity."""
@@ -91,42 +110,50 @@ class Ledger(Columns):
         self._ended.clear()
 
     def _sum_pending(self) -> None:
-        accounts = list(self._accounts)
+        splits = list(self._splits)
+        is_divided = np.array([any(fraction < 1 for _, fraction in split.parts) for split in splits])
         for hour_ms, entries in self._pending.items():
             bookings, readings, spans_ms = zip(*entries, strict=True)
             booking, pct = np.concatenate(bookings), np.concatenate(readings)
             valid = (pct >= 0) & (pct <= METRIC_LIMITS["utilization_pct"])
             states = _STATE_NUMBERS[booking % 4, valid * (1 + (pct > IDLE_UTILIZATION_PCT))]
-            weights = np.repeat(spans_ms, [len(part) for part in bookings])
-            sums = np.bincount(booking // 4 * len(LEDGER_STATES) + states, weights)
-            for key in np.flatnonzero(sums).tolist():
-                account, state = accounts[key // len(LEDGER_STATES)], LEDGER_STATES[key % len(LEDGER_STATES)]
-                # A team doesn't pay for a GPU that the platform has let break under it.
-                owner = Account(account.model) if state == "unavailable" else account
-                self._totals[hour_ms, owner, state] += int(sums[key])
+            keys = booking // 4 * len(LEDGER_STATES) + states
+            span_ms = np.repeat(spans_ms, [len(part) for part in bookings])
+            # A divided GPU is rounded sample by sample, so that the result doesn't depend on when we sum.
+            divided = is_divided[booking // 4]
+            sums = np.bincount(keys[~divided], span_ms[~divided])
+            groups = [(key, int(sums[key]), 1) for key in np.flatnonzero(sums).tolist()]
+            pairs, counts = np.unique(keys[divided] * (HOUR_MS + 1) + span_ms[divided], return_counts=True)
+            groups += [
+                (*divmod(pair, HOUR_MS + 1), times)
+                for pair, times in zip(pairs.tolist(), counts.tolist(), strict=True)
+            ]
+            for key, group_ms, times in groups:
+                number, state = divmod(key, len(LEDGER_STATES))
+                self._divide(hour_ms, splits[number], LEDGER_STATES[state], group_ms, times)
         self._pending.clear()
         self._pending_messages = 0
 
     def flush(self, output: Output) -> None:
         self._sum_pending()
-        output.ledger += [LedgerDelta(*key, gpu_ms) for key, gpu_ms in sorted(self._totals.items())]
+        output.ledger += [LedgerDelta(*key, gpu_ms) for key, gpu_ms in sorted(self._totals.items()) if gpu_ms]
         output.cursors |= self._moved
         self._totals.clear()
         self._moved = {}
-        self._drop_unused_accounts()
+        self._drop_unused_splits()
 
-    def _drop_unused_accounts(self) -> None:
-        accounts = list(self._accounts)
+    def _drop_unused_splits(self) -> None:
+        splits = list(self._splits)
         used, numbers = np.unique(self.booking // 4, return_inverse=True)
         self.booking[:] = numbers * 4 + self.booking % 4
-        self._accounts = {accounts[old]: new for new, old in enumerate(used.tolist())}
+        self._splits = {splits[old]: new for new, old in enumerate(used.tolist())}
 
 
-def _account(gpu: Gpu) -> Account:
-    holder = gpu.holder
-    return (
-        Account(gpu.model, holder.namespace, holder.workload, holder.team) if holder else Account(gpu.model)
+def _split(gpu: Gpu) -> _Split:
+    parts = (
+        (Account(gpu.model, held.namespace, held.workload, held.team), part) for held, part in gpu.shares
     )
+    return _Split(gpu.model, tuple(parts))
 
 
 def _by_hour(from_ms: int, to_ms: int) -> Iterator[tuple[int, int]]:

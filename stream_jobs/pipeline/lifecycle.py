@@ -153,7 +153,7 @@ class Lifecycle:
             if self._confirmed(members):
                 continue
             nodes = [self._fleet.nodes.get(name) for name in incident.nodes]
-            if all(node and node.bindings_known for node in nodes):
+            if all(node and node.bindings is not None for node in nodes):
                 there = [gpu for gpu in members if gpu.node in incident.nodes]
                 slots = [gpu.slot for gpu in [gpu for gpu in there if gpu.ref in incident.gpus] or there]
                 self.holds.level[slots] = incident.severity.rank

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from detectors.base import Detector
-from detectors.idle_holding import IdleHolding, IdleHoldingSettings
-from detectors.imbalance import Imbalance, ImbalanceSettings
-from detectors.memory_leak import MemoryLeak, MemoryLeakSettings
-from detectors.throttling import Throttling, ThrottlingSettings
-from detectors.xid import XidSettings
+from detectors.settings import (
+    IdleHoldingSettings,
+    ImbalanceSettings,
+    MemoryLeakSettings,
+    ThrottlingSettings,
+    XidSettings,
+)
 
 
 class DetectionSettings(Struct, frozen=True):
@@ -21,12 +22,3 @@ class DetectionSettings(Struct, frozen=True):
     imbalance: ImbalanceSettings = ImbalanceSettings()
     idle_holding: IdleHoldingSettings = IdleHoldingSettings()
     xid: XidSettings = XidSettings()
-
-    def detectors(self) -> list[Detector]:
-        """Causes come before their symptoms, so that both can open in one window and be linked."""
-        return [
-            Throttling(self.throttling),
-            MemoryLeak(self.memory_leak),
-            Imbalance(self.imbalance),
-            IdleHolding(self.idle_holding),
-        ]

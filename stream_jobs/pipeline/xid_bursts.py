@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from detectors import xid
+from detectors.settings import XidSettings
 from detectors.window import Window
 from detectors.xid_catalog import Entry, Remedy
 from schemas.clock import to_datetime, to_ms
@@ -10,14 +11,15 @@ from schemas.events import Xid
 from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity, XidTally
 from schemas.text import digest, printable
 from stream_jobs.pipeline.book import IncidentBook, held_by, new_incident, with_loss
-from stream_jobs.pipeline.fleet import Fleet, Gpu, Holder, Node
+from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
+from stream_jobs.pipeline.holders import Holder
 
 # Past this many different lines, an incident takes only those that call for a stronger remedy.
 _MAX_TALLIES = 128
 
 
 class XidBursts:
-    def __init__(self, settings: xid.XidSettings, fleet: Fleet, book: IncidentBook) -> None:
+    def __init__(self, settings: XidSettings, fleet: Fleet, book: IncidentBook) -> None:
         self._settings = settings
         self._fleet = fleet
         self._book = book
@@ -27,9 +29,19 @@ class XidBursts:
         wanted = [incident for incident in incidents if node is None or node.name in incident.nodes]
         return sorted(wanted, key=lambda incident: (incident.opened_at, incident.subject))
 
-    def observe(self, node: Node, event: Xid, time_ms: int, clock_ms: int, seq: int) -> None:
+    def observe(
+        self, node: Node, event: Xid, time_ms: int, clock_ms: int, seq: int, culprit: Holder | None
+    ) -> None:
+        """`culprit` is whom the line's process belonged to, where the collector knew."""
         gpu = _find(node, GpuRef(node.name, None, event.uuid, event.pci)) if event.kind == "xid" else None
         holder = _holder(node, gpu, time_ms) if event.dated else None
+        # Only for its own fault: after any other, the process on the line is just whoever called next.
+        if (
+            culprit
+            and (holder is None or holder.shared)
+            and xid.read_line(event.kind, event.code, event.text).blame == "application"
+        ):
+            holder = culprit
         line = XidTally(
             event.kind,
             event.code,
@@ -40,6 +52,7 @@ class XidBursts:
             event.count,
             to_datetime(time_ms),
             to_datetime(time_ms + event.span_ms),
+            event.injected,
         )
         incident = self._burst_for(node, line, holder, clock_ms)
         if incident is None:
@@ -196,6 +209,7 @@ def _tally(lines: tuple[XidTally, ...], line: XidTally) -> tuple[XidTally, ...]:
                 old,
                 count=old.count + line.count,
                 last_at=max(old.last_at, line.last_at),
+                injected=old.injected and line.injected,
                 pid=named.pid,
                 process=named.process,
             )

@@ -1,4 +1,4 @@
-"""Clusters, incidents, the ledger and the outbox."""
+"""Clusters and their objects, incidents, the ledger and the outbox."""
 
 from typing import Any
 
@@ -95,6 +95,19 @@ def upgrade() -> None:
         usd_per_hour=Usd,
         priced=Boolean,
         gpu_ms=BigInteger,
+    )
+    _create(
+        "fleet_objects",
+        primary="cluster key",
+        nullable="workload",
+        cluster=Text,
+        key=Text,
+        kind=Text,
+        namespace=Text,
+        name=Text,
+        workload=Text,
+        state=Text,
+        detail=Json,
     )
     _create("ledger_cursors", primary="cluster node", cluster=Text, node=Text, booked_until=Instant)
     _create(

@@ -1,0 +1,132 @@
+"""What a cluster looks like from its API server, and what each node's collector can't see."""
+
+import zlib
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+WorkloadClass = Literal["training", "inference", "batch", "interactive", "unknown"]
+ProblemKind = Literal[
+    "gpu_lost",
+    "gpu_hung",
+    "gpu_unreadable",
+    "no_gpus",
+    "driver_missing",
+    "driver_mismatch",
+    "driver_hung",
+    "driver_released",
+    "exporter_unreachable",
+    "earlier_xid",
+    "kernel_log_unreadable",
+    "kernel_log_overrun",
+    "bindings_unreadable",
+    "operator_unwatched",
+    "spool_full",
+    "topic_keeps_node_time",
+]
+Sharing = Literal["none", "time_slicing", "mps", "mig", "vgpu"]
+MAX_BUCKETS = 4096
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    kind: ProblemKind
+    detail: str
+    gpu: str = ""
+
+
+class _Object(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="kind"):
+    KIND: ClassVar[str]
+    name: str
+    namespace: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.KIND}/{self.namespace}/{self.name}"
+
+
+class VirtualGpu(Struct, frozen=True):
+    """The real GPU that HAMi or Volcano gave a pod, which kubelet's device ids don't tell."""
+
+    uuid: str
+    memory_mib: Annotated[int, Meta(ge=0, le=2**40)]
+    cores_pct: Annotated[int, Meta(ge=0, le=2**40)]
+
+
+class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
+    """A pod that asks for GPUs. `workload` is its top owner, and `run` is shared by ranks alone."""
+
+    KIND = "pod"
+    uid: str
+    state: Literal["waiting", "starting", "running", "finished"]
+    workload: str
+    run: str
+    owner_kind: str = ""
+    workload_class: WorkloadClass = "unknown"
+    team: str = ""
+    node: str = ""
+    priority: int = 0
+    created_ms: int = 0
+    requests: dict[str, float] = {}
+    virtual_gpus: tuple[VirtualGpu, ...] = ()
+    # Why it waits or hasn't started.
+    reason: str = ""
+    restarts: int = 0
+    exit_reason: str = ""
+    exit_code: int | None = None
+
+
+class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):
+    """A Volcano PodGroup or a Kueue Workload. One that waits often has no pods yet."""
+
+    KIND = "queued"
+    scheduler: Literal["volcano", "kueue"]
+    state: Literal["waiting", "running", "finished"]
+    workload: str
+    queue: str = ""
+    priority_class: str = ""
+    created_ms: int = 0
+    requests: dict[str, float] = {}
+    reason: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.scheduler}/{self.namespace}/{self.name}"
+
+
+class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
+    KIND = "node"
+    state: Literal["ready", "not_ready", "cordoned"]
+    pool: str = ""
+    instance_type: str = ""
+    capacity_type: Literal["on_demand", "spot", "reserved"] = "on_demand"
+    gpu_model: str = ""
+    sharing: Sharing = "none"
+    advertised: dict[str, float] = {}
+
+
+class NodeCollector(_Object, frozen=True, kw_only=True, tag="collector"):
+    """A node's last `Status`."""
+
+    KIND = "collector"
+    state: Literal["ok", "impaired"]
+    problems: tuple[Problem, ...] = ()
+
+
+WatchedObject = Pod | QueuedWork | ClusterNode
+FleetObject = WatchedObject | NodeCollector
+
+
+class ClusterState(Struct, frozen=True, tag_field="type", tag="cluster_state"):
+    """Every object whose key hashes to `bucket`. One that isn't listed no longer exists."""
+
+    bucket: Annotated[int, Meta(ge=0)]
+    buckets: Annotated[int, Meta(ge=1, le=MAX_BUCKETS)]
+    objects: tuple[WatchedObject, ...]
+
+    def __post_init__(self) -> None:
+        if MAX_BUCKETS % self.buckets or self.bucket >= self.buckets:
+            raise ValueError("buckets must be a power of two, and bucket less than it")
+
+
+def bucket_of(key: str, buckets: int = MAX_BUCKETS) -> int:
+    return zlib.crc32(key.encode()) % buckets

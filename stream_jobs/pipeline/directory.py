@@ -1,0 +1,90 @@
+"""The cluster's pods, nodes and queued work as last stated, and each collector's problems."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+from schemas.cluster import MAX_BUCKETS, ClusterState, FleetObject, NodeCollector, Pod, bucket_of
+from schemas.events import Binding, Status
+from schemas.text import clean_name, printable
+
+_MAX_TEXT_CHARS = 1_000
+_Object = TypeVar("_Object", bound=FleetObject)
+
+
+class Directory:
+    def __init__(self) -> None:
+        self.load(())
+
+    def load(self, objects: Iterable[FleetObject]) -> None:
+        self._objects: dict[str, FleetObject] = {}
+        self._keys_by_bucket: dict[int, set[str]] = defaultdict(set)
+        self._pods_by_uid: dict[str, Pod] = {}
+        self._changes: dict[str, FleetObject | None] = {}
+        for found in objects:
+            self._set(found.key, found)
+        self._changes.clear()
+
+    def all(self) -> list[FleetObject]:
+        return list(self._objects.values())
+
+    def take_changes(self) -> dict[str, FleetObject | None]:
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def pod_of(self, binding: Binding) -> Pod | None:
+        found = self._objects.get(f"{Pod.KIND}/{binding.namespace}/{binding.pod}") if binding.pod else None
+        return found if isinstance(found, Pod) else self._pods_by_uid.get(binding.pod_uid)
+
+    def apply(self, event: ClusterState) -> list[tuple[FleetObject | None, FleetObject | None]]:
+        """Returns each object that changed, before and after."""
+        stated: dict[str, FleetObject | None] = {
+            key: None
+            for bucket in range(event.bucket, MAX_BUCKETS, event.buckets)
+            for key in self._keys_by_bucket.get(bucket, ())
+        }
+        for found in event.objects:
+            clean = found if self._objects.get(found.key) == found else _storable(found)
+            stated[clean.key] = clean
+        changes = [(key, self._objects.get(key), after) for key, after in sorted(stated.items())]
+        return [(before, after) for key, before, after in changes if self._set(key, after)]
+
+    def note_status(self, event: Status) -> None:
+        state = NodeCollector(
+            name=event.node, state="impaired" if event.problems else "ok", problems=event.problems
+        )
+        self._set(state.key, _storable(state))
+
+    def forget_status(self, node: str) -> None:
+        self._set(NodeCollector(name=node, state="ok").key, None)
+
+    def _set(self, key: str, found: FleetObject | None) -> bool:
+        if (before := self._objects.get(key)) == found:
+            return False
+        self._changes[key] = found
+        if isinstance(before, Pod):
+            self._pods_by_uid.pop(before.uid, None)
+        if found is None:
+            del self._objects[key]
+            self._keys_by_bucket[bucket_of(key)].discard(key)
+            return True
+        self._objects[key] = found
+        if not isinstance(found, NodeCollector):
+            self._keys_by_bucket[bucket_of(key)].add(key)
+        if isinstance(found, Pod) and found.uid:
+            self._pods_by_uid[found.uid] = found
+        return True
+
+
+def _storable(found: _Object) -> _Object:
+    return msgspec.convert(_clean(msgspec.to_builtins(found)), type(found))
+
+
+def _clean(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {clean_name(key): _clean(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_clean(each) for each in value]
+    return printable(value[:_MAX_TEXT_CHARS]) if isinstance(value, str) else value

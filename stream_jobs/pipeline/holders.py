@@ -1,0 +1,105 @@
+"""Who holds what part of each GPU, once a node's bindings are joined with the cluster's pods."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from schemas.cluster import Pod, WorkloadClass
+from schemas.events import Binding, GpuInfo
+from schemas.text import clean_name, digest, qualified
+from stream_jobs.pipeline.directory import Directory
+
+
+class Holder(NamedTuple):
+    """A run, with names that are safe to store."""
+
+    run: str
+    workload: str
+    namespace: str
+    team: str
+    workload_class: WorkloadClass
+    # The binding that it came from, by which it is found again.
+    origin: str = ""
+    shared: bool = False
+
+    @property
+    def qualified(self) -> str:
+        return qualified(self.namespace, self.workload)
+
+    @property
+    def job(self) -> str:
+        return "the workloads that share it" if self.shared else self.qualified or "an unnamed job"
+
+
+class Share(NamedTuple):
+    holder: Holder
+    fraction: float
+
+
+def holder_of(binding: Binding, pod: Pod | None) -> Holder:
+    source = pod or binding
+    run, workload, namespace, team = map(
+        clean_name, (source.run, source.workload, source.namespace, source.team)
+    )
+    return Holder(run or "?", workload, namespace, team, source.workload_class, clean_name(binding.run))
+
+
+def judged_as(shares: tuple[Share, ...], gpu_id: str) -> Holder | None:
+    """A shared GPU is one device, and its metrics belong to no one sharer."""
+    if len(shares) <= 1:
+        return shares[0].holder if shares else None
+    return _sharers(tuple(share.holder for share in shares), gpu_id)
+
+
+@lru_cache(maxsize=4096)
+def _sharers(holders: tuple[Holder, ...], gpu_id: str) -> Holder:
+    serving = all(holder.workload_class == "inference" for holder in holders)
+    run = f"shared-{digest(gpu_id, [holder.run for holder in holders])}"
+    return Holder(run, "", "", "", "inference" if serving else "unknown", shared=True)
+
+
+def resolve_shares(
+    bindings: Iterable[Binding],
+    gpus: Mapping[str, GpuInfo],
+    directory: Directory,
+    former: Mapping[str, tuple[Share, ...]],
+) -> dict[str, tuple[Share, ...]]:
+    """The shares of each of `gpus`, which add up to 1 at most."""
+    held: dict[str, dict[Holder, float]] = {name: defaultdict(float) for name in gpus}
+    for binding in bindings:
+        pod = directory.pod_of(binding)
+        if pod and pod.state == "finished":
+            # Before Kubernetes 1.34, kubelet goes on listing the devices of a pod that has ended.
+            continue
+        holder = holder_of(binding, pod)
+        parts = [(name, holder, fraction) for name, fraction in _parts(binding, pod, gpus)]
+        if pod is None and (binding.pod or binding.pod_uid):
+            # A deleted pod keeps its GPUs until it has stopped, and keeps its owner's name meanwhile.
+            kept = [
+                (name, *share)
+                for name, own in former.items()
+                for share in own
+                if share.holder.origin == holder.origin
+            ]
+            parts = kept if any(old.run != holder.run for _, old, _ in kept) else parts
+        for name, owner, fraction in parts:
+            # Two pods of one run on one GPU are one holder.
+            same = next((other for other in held[name] if other.run == owner.run), owner)
+            held[name][same] += fraction
+    return {name: _at_most_whole(holders) for name, holders in held.items()}
+
+
+def _parts(binding: Binding, pod: Pod | None, gpus: Mapping[str, GpuInfo]) -> Iterator[tuple[str, float]]:
+    virtual = [each for each in (pod.virtual_gpus if pod else ()) if each.uuid in gpus]
+    for each in virtual:
+        total_mib = gpus[each.uuid].memory_total_mib
+        yield each.uuid, max(each.cores_pct / 100, each.memory_mib / total_mib if total_mib else 0) or 1.0
+    if not virtual:
+        names = (clean_name(gpu) or "?" for gpu in binding.gpus)
+        yield from zip(names, binding.shares or [1.0] * len(binding.gpus), strict=True)
+
+
+def _at_most_whole(holders: dict[Holder, float]) -> tuple[Share, ...]:
+    scale = max(sum(holders.values()), 1.0)
+    return tuple(Share(holder, round(fraction / scale, 9)) for holder, fraction in sorted(holders.items()))

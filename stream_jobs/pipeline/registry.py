@@ -1,0 +1,18 @@
+"""The detectors that judge windows."""
+
+from detectors.base import Detector
+from detectors.idle_holding import IdleHolding
+from detectors.imbalance import Imbalance
+from detectors.memory_leak import MemoryLeak
+from detectors.throttling import Throttling
+from stream_jobs.pipeline.settings import DetectionSettings
+
+
+def make_detectors(settings: DetectionSettings) -> list[Detector]:
+    """Causes come before their symptoms, so that both can open in one window and be linked."""
+    return [
+        Throttling(settings.throttling),
+        MemoryLeak(settings.memory_leak),
+        Imbalance(settings.imbalance),
+        IdleHolding(settings.idle_holding),
+    ]
