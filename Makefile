@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

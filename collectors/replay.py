@@ -9,7 +9,7 @@ from aiokafka.errors import KafkaError
 from schemas.errors import UserError
 from schemas.events import Record, UndecodableError, decode_record, encode_message
 from schemas.kafka import KafkaSettings
-from schemas.topics import ensure_topic
+from schemas.kafka_client import client_options, ensure_topic, failure
 
 # A live topic stamps records itself. This one keeps ours, takes them from any date, and never expires them.
 _TOPIC_CONFIG = {
@@ -34,12 +34,12 @@ async def publish_recording(
         sent_until = await _last_seq(kafka, topic, collector_run)
         return await _send(kafka, topic, (record for record in records if record.message.seq > sent_until))
     except (KafkaError, TimeoutError) as error:
-        raise kafka.failure(error) from error
+        raise failure(kafka, error) from error
 
 
 async def _last_seq(kafka: KafkaSettings, topic: str, collector_run: str) -> int:
     partition = TopicPartition(topic, 0)
-    consumer = AIOKafkaConsumer(**kafka.client_options(), enable_auto_commit=False)
+    consumer = AIOKafkaConsumer(**client_options(kafka), enable_auto_commit=False)
     try:
         await consumer.start()
         consumer.assign([partition])
@@ -61,7 +61,7 @@ async def _last_seq(kafka: KafkaSettings, topic: str, collector_run: str) -> int
 
 async def _send(kafka: KafkaSettings, topic: str, records: Iterable[Record]) -> int:
     producer = AIOKafkaProducer(
-        **kafka.client_options(), acks="all", compression_type="zstd", max_batch_size=_BATCH_BYTES
+        **client_options(kafka), acks="all", compression_type="zstd", max_batch_size=_BATCH_BYTES
     )
     sent = 0
     try:

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from sinks.database import Database
 from tests.support import receivers, services
+from tests.support.deployment import Deployment
+from tests.support.node import FakeKubelet, FakeNode, build_driver
 
 settings.register_profile(
     "seeded",
@@ -22,7 +24,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("WARPVANE_") or name == "FORCE_COLOR"]:
+    for name in [
+        name
+        for name in os.environ
+        if name.startswith("WARPVANE_") or name in ("FORCE_COLOR", "KUBERNETES_SERVICE_HOST")
+    ]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
@@ -40,8 +46,8 @@ def write(tmp_path):
 
 @pytest.fixture(scope="session")
 def kafka():
-    with services.kafka_broker() as address:
-        yield address
+    with services.kafka_broker() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
@@ -84,3 +90,29 @@ def webhook():
 def slack():
     with receivers.receiver(receivers.like_slack) as server:
         yield server
+
+
+@pytest.fixture
+def deployment(kafka, postgres_url, monkeypatch):
+    return Deployment(kafka.address, postgres_url, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    return build_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def node(driver, monkeypatch):
+    # Not under tmp_path, which can be too long for a socket's name.
+    with services.scratch_folder() as folder:
+        made = FakeNode(folder, driver)
+        for name, value in made.environment().items():
+            monkeypatch.setenv(name, value)
+        yield made
+
+
+@pytest.fixture
+def kubelet(node):
+    with FakeKubelet().serving(node.socket) as serving:
+        yield serving

@@ -3,97 +3,24 @@
 import asyncio
 import json
 import signal
-import uuid
-from contextlib import closing
 
 import jsonschema
-import psycopg
 import pytest
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 
 from schemas import json_schema
-from schemas.events import encode_message
-from schemas.kafka import KafkaSettings
-from schemas.topics import ensure_topic
-from sinks.database import Database
+from schemas.kafka_client import client_options
 from tests.support import services
 from tests.support.commands import alerts, analyze, run_json, service, spawn
 from tests.support.needs import public_data
 from tests.support.receivers import SECRET
 from tests.support.scenarios import Scenario, records, troubled_fleet
 from tests.support.services import wait_for
-from tests.support.stored import assert_stored_as_in_memory
 
 XID_LOG = """\
 2026-04-22T05:19:40+00:00 gpu-7 kernel: NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.
 2026-04-22T05:19:40+00:00 gpu-7 kernel: NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.
 """
-
-
-class Deployment:
-    """Topics and a database that no other test shares."""
-
-    def __init__(self, address, url, monkeypatch):
-        name = uuid.uuid4().hex[:8]
-        self.url = url
-        self.kafka = KafkaSettings(address, f"{name}.telemetry.", f"{name}.anomalies")
-        variables = {
-            "DATABASE_URL": url,
-            "KAFKA_BOOTSTRAP_SERVERS": address,
-            "KAFKA_TELEMETRY_PREFIX": self.kafka.telemetry_prefix,
-            "KAFKA_ANOMALY_TOPIC": self.kafka.anomaly_topic,
-            "WORKER_GROUP_ID": name,
-            "WORKER_SESSION_TIMEOUT_S": 3,
-            "WORKER_DISCOVER_EVERY_S": 1,
-            "WORKER_COMMIT_EVERY_S": 1,
-            "WORKER_SNAPSHOT_EVERY_S": 2,
-        }
-        for key, value in variables.items():
-            monkeypatch.setenv(f"WARPVANE_{key}", str(value))
-
-    def send(self, cluster, records, config=None):
-        """Each record is a time and either a message or raw bytes."""
-
-        async def send():
-            topic = self.kafka.telemetry_topic(cluster)
-            await ensure_topic(self.kafka, topic, config or {"retention.ms": "-1"})
-            async with AIOKafkaProducer(**self.kafka.client_options()) as producer:
-                for time_ms, value in records:
-                    value = value if isinstance(value, bytes) else encode_message(value)
-                    await producer.send(topic, value, timestamp_ms=time_ms)
-
-        asyncio.run(send())
-
-    def read(self, topic):
-        async def read():
-            partition = TopicPartition(topic, 0)
-            async with AIOKafkaConsumer(**self.kafka.client_options()) as consumer:
-                consumer.assign([partition])
-                consumer.seek(partition, 0)
-                end = (await consumer.end_offsets([partition]))[partition]
-                return [await consumer.getone() for _ in range(end)]
-
-        return asyncio.run(read())
-
-    def sql(self, query):
-        with psycopg.connect(self.url) as connection:
-            return connection.execute(query).fetchall()
-
-    def wait_until_stored(self, count, log):
-        def stored():
-            return self.sql("SELECT sum(next_offset) FROM clusters") == [(count,)]
-
-        wait_for(stored, log.read_text)
-
-    def assert_undisturbed(self, cluster, records):
-        with closing(Database(self.url)) as database:
-            assert_stored_as_in_memory(database, cluster, records)
-
-
-@pytest.fixture
-def deployment(kafka, postgres_url, monkeypatch):
-    return Deployment(kafka, postgres_url, monkeypatch)
 
 
 def test_recording_and_xid_log_give_what_analyze_gives_and_reach_everyone(deployment, write, webhook, slack):
@@ -238,7 +165,7 @@ def test_a_topic_that_was_made_anew_is_read_from_its_start(deployment, minutes):
     spawn("process", "--drain")
 
     async def delete():
-        admin = AIOKafkaAdminClient(**deployment.kafka.client_options())
+        admin = AIOKafkaAdminClient(**client_options(deployment.kafka))
         await admin.start()
         await admin.delete_topics([topic := deployment.kafka.telemetry_topic("lab")])
         while topic in await admin.list_topics():

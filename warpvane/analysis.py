@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from collectors.recordings.header import column_name
 from collectors.recordings.recording import Recording
-from schemas.events import Record, Xid, XidKind
+from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
 from schemas.ledger import Charge, Cost, add_up
 from sinks.prices import Prices
+from stream_jobs.pipeline.registry import make_detectors
 from stream_jobs.runner import MemoryRun
 from warpvane.settings import Settings
 
@@ -66,7 +67,9 @@ def analyze(
         samples=recording.samples,
         skipped_lines=recording.skipped_lines,
         gpus=[
-            AnalyzedGpu(node, info.index, info.uuid, info.model, {name: last[name] for name in _LAST_METRICS})
+            AnalyzedGpu(
+                node, info.index, info.uuid, info.model, {name: last.get(name) for name in _LAST_METRICS}
+            )
             for node, info, last in recording.gpus
         ],
         xids=_count_xids(recording),
@@ -91,15 +94,14 @@ def cost_lines(
 
 def _count_xids(recording: Recording) -> list[XidCount]:
     counts: Counter[tuple[XidKind, int, str, int | None, str | None, str]] = Counter()
-    for _, event in recording.log_events:
-        if isinstance(event, Xid):
-            counts[event.kind, event.code, event.pci, event.pid, event.process, event.node] += event.count
+    for event in recording.xids:
+        counts[event.kind, event.code, event.pci, event.pid, event.process, event.node] += event.count
     return [XidCount(*key, count) for key, count in counts.items()]
 
 
 def _not_checked(recording: Recording, settings: Settings) -> dict[str, str]:
     lacking = {} if recording.has_logs else {"xid": "a kernel log"}
-    for detector in settings.detection.detectors():
+    for detector in make_detectors(settings.detection):
         if missing := [column_name(metric) for metric in detector.needs if metric not in recording.metrics]:
             lacking[detector.kind] = " and ".join(missing) if recording.samples else "GPU samples"
     return lacking

@@ -9,11 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from schemas.clock import to_datetime
-from schemas.incidents import PricedIncident, Severity
+from schemas.clock import MAX_TIME_MS, to_datetime
+from schemas.cluster import ClusterNode, FleetObject, NodeCollector, Pod, QueuedWork
+from schemas.incidents import Change, PricedIncident, Severity
 from schemas.ledger import LEDGER_STATES, Cost
 from schemas.text import counted, duration, listed
-from sinks.prices import describe_loss, dollars
+from sinks.prices import Prices, describe_loss, dollars
 from warpvane.analysis import Analysis, CostLine
 
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
@@ -39,7 +40,7 @@ def moment(at: datetime) -> str:
 
 def _say(console: Console, *parts: str | tuple[str, str], indent: int = 0, label: str = "") -> None:
     """Wrapped lines hang under the first, to the right of its label."""
-    margin = Text(" " * indent).append(label and f"{label:<8}", "bold")
+    margin = Text(" " * indent).append(label and f"{label:<9}", "bold")
     for line in Text.assemble(*parts).wrap(console, max(console.width - len(margin), 20)):
         line.rstrip()
         console.print(margin + line, soft_wrap=True)
@@ -62,7 +63,25 @@ def print_incident(
     console.print()
 
 
-def print_resolved(console: Console, incident: PricedIncident) -> None:
+class IncidentFeed:
+    """Prints incidents as they open, get worse and end."""
+
+    def __init__(self, console: Console, prices: Prices) -> None:
+        self._console = console
+        self._prices = prices
+        self._severities: dict[str, Severity] = {}
+
+    def show(self, change: Change) -> None:
+        incident, before = self._prices.apply(change.incident), self._severities.pop(change.incident.id, None)
+        if change.type == "resolved":
+            _print_resolved(self._console, incident)
+            return
+        self._severities[incident.id] = incident.severity
+        if before is not incident.severity:
+            print_incident(self._console, incident)
+
+
+def _print_resolved(console: Console, incident: PricedIncident) -> None:
     _say(console, (f"RESOLVED {incident.kind}", "bold green"), (f"  {incident.id}", "dim"))
     loss = describe_loss(incident)
     _say(console, f"{_ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
@@ -149,6 +168,37 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
         _say(console, incident.summary, cause, indent=2)
         if incident.is_alert and not incident.resolved_at:
             _say(console, ("Do: ", "bold"), incident.action, indent=2)
+
+
+def print_status(console: Console, cluster: str, objects: Sequence[FleetObject]) -> None:
+    collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
+    nodes = [each for each in objects if isinstance(each, ClusterNode)]
+    running = sum(isinstance(each, Pod) and each.state == "running" for each in objects)
+    waiting = [each for each in objects if isinstance(each, Pod | QueuedWork) and each.state == "waiting"]
+    counts = [counted(len(collectors), "collector")]
+    if len(objects) > len(collectors):
+        counts += [
+            counted(len(nodes), "GPU node"),
+            f"{counted(running, 'pod')} running",
+            f"{len(waiting):,} waiting",
+        ]
+    _say(console, (f"{cluster}: ", "bold"), ", ".join(counts))
+    for collector in collectors.values():
+        for problem in collector.problems:
+            _say(console, f"{collector.name}: {problem.kind}: {problem.detail}", indent=2, label="Blind")
+    for node in nodes:
+        if notes := [node.state.replace("_", " ")] * (node.state != "ready") + ["no collector"] * (
+            node.name not in collectors
+        ):
+            _say(console, f"{node.name}: {', '.join(notes)}", indent=2, label="Node")
+    for work in sorted(waiting, key=lambda work: work.created_ms):
+        wants = (
+            listed([f"{amount:g} {name}" for name, amount in work.requests.items() if "/" in name]) or "GPUs"
+        )
+        since = moment(to_datetime(min(max(work.created_ms, 0), MAX_TIME_MS)))
+        kind = work.key.partition("/")[0]
+        line = f"{work.namespace}/{work.workload} ({kind} {work.name}) wants {wants} since {since}"
+        _say(console, line, f": {work.reason}" if work.reason else "", indent=2, label="Waiting")
 
 
 def print_cost(

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from collectors.settings import CollectSettings, KubernetesSettings
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
 from sinks.prices import PriceSettings
@@ -28,6 +29,8 @@ KeyPath = tuple[str, ...]
 class Settings(Struct, frozen=True):
     database: DatabaseSettings = DatabaseSettings()
     kafka: KafkaSettings = KafkaSettings()
+    collect: CollectSettings = CollectSettings()
+    kubernetes: KubernetesSettings = KubernetesSettings()
     worker: WorkerSettings = WorkerSettings()
     notify: NotifySettings = NotifySettings()
     prices: PriceSettings = msgspec.field(default_factory=PriceSettings)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.events import Binding, Bindings, GpuInfo, Inventory, Samples, Timed, WorkloadClass, Xid
+from schemas.cluster import WorkloadClass
+from schemas.events import Binding, Bindings, GpuInfo, Inventory, Samples, Timed, Xid
 
 MINUTES = 120
 _INTERVAL_MS = 10_000

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.recordings.collected import Collected, is_collected
 from collectors.recordings.header import DELIMITERS
 from collectors.recordings.kernel_log import KernelLog, KernelLogReader
 from collectors.recordings.log_events import log_events
@@ -22,7 +23,7 @@ from collectors.recordings.table_events import node_events, sampling_interval_ms
 from collectors.recordings.text_file import TextFile
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
-from schemas.events import METRICS, GpuInfo, Record, Timed, as_recording
+from schemas.events import METRICS, GpuInfo, Record, Timed, Xid, as_recording
 from schemas.text import clean_name, counted, digest
 
 MAX_FILES = 500
@@ -55,18 +56,33 @@ class Recording:
         self._store = RowStore()
         # A file that is named twice would count its Xids twice.
         self._files = [TextFile(path, on_read) for path in {path.resolve(): path for path in paths}.values()]
+        self._collected = collected = Collected()
+        for file in filter(is_collected, self._files):
+            collected.read(file)
+        for (node, _, _), problem in collected.problems.items():
+            warn(f"{node}: {problem.kind}: {problem.detail}")
         others = self._read_tables()
         self._rows = self._store.finish(warn)
-        self.samples = self._store.count
-        self.metrics = self._store.metrics
-        end_ms = int(self._rows.time_ms.max()) if self.samples else None
+        self.samples = self._store.count + collected.samples
+        self.metrics = self._store.metrics | collected.metrics
+        self._sampled_ms = collected.span_ms
+        if self._store.count:
+            self._sampled_ms += [int(self._rows.time_ms.min()), int(self._rows.time_ms.max())]
+        end_ms = max(self._sampled_ms, default=None)
         logs = [self._read_log(file, end_ms) for file in others]
-        self.has_logs = bool(logs)
+        self.has_logs = bool(logs) or collected.saw_kernel_log
 
         self._name_nodes(logs)
-        self.gpus: list[RecordedGpu] = []
+        self.gpus = [
+            RecordedGpu(node, info, collected.last.get((node, id), {}))
+            for (node, id), info in collected.infos.items()
+        ]
         self._nodes = dict(self._arrange_rows())
-        self.log_events = log_events(logs, self._node_of, options.boot_time_ms, end_ms, warn)
+        self._log_events = log_events(logs, self._node_of, options.boot_time_ms, end_ms, warn)
+        self.xids = [
+            *collected.xids,
+            *(timed.event for timed in self._log_events if isinstance(timed.event, Xid)),
+        ]
         self.skipped_lines = sum(file.skipped_lines for file in self._files)
         for file in self._files:
             if file.skipped_lines:
@@ -74,9 +90,8 @@ class Recording:
 
     @property
     def span_ms(self) -> tuple[int, int]:
-        times_ms = [event.time_ms for event in (*self.log_events[:1], *self.log_events[-1:])]
-        if self.samples:
-            times_ms += [int(self._rows.time_ms.min()), int(self._rows.time_ms.max())]
+        times_ms = [event.time_ms for event in (*self._log_events[:1], *self._log_events[-1:])]
+        times_ms += self._sampled_ms
         return min(times_ms, default=0), max(times_ms, default=0)
 
     @property
@@ -86,12 +101,14 @@ class Recording:
 
     def records(self) -> Iterator[Record]:
         tables = [node_events(self._store, self._rows, node, *rows) for node, rows in self._nodes.items()]
-        merged: Iterator[Timed] = heapq.merge(*tables, self.log_events, key=lambda event: event.time_ms)
+        merged: Iterator[Timed] = heapq.merge(
+            *tables, self._collected.events(), self._log_events, key=lambda event: event.time_ms
+        )
         return as_recording(merged, self.collector_run)
 
     def _read_tables(self) -> list[TextFile]:
         """Returns the files that are not tables."""
-        found = [(file, find_header(file, self._options)) for file in self._files]
+        found = [(file, find_header(file, self._options)) for file in self._files if not is_collected(file)]
         hostless = [file for file, header in found if header and "host" not in header[1].positions]
         separate = len(hostless) > 1 and not self._options.node
         if separate:
@@ -119,7 +136,7 @@ class Recording:
 
     def _name_nodes(self, logs: list[KernelLog]) -> None:
         """Files that name no host belong to the one host that the others name, if there is just one."""
-        table_hosts = {gpu.host for gpu in self._store.gpus}
+        table_hosts = {gpu.host for gpu in self._store.gpus} | self._collected.nodes
         self._by_short_name = {
             host.partition(".")[0]: host for host in sorted(table_hosts) if not host[:1].isdigit()
         }
@@ -184,4 +201,4 @@ def _why_unknown(file: TextFile, options: ReadOptions) -> str:
         return f"its rows have fewer cells than the {len(options.columns)} that --columns names"
     if tabular and not re.search(r"^\s*[\[<]|{", lines[0]):
         return "no header names a GPU metric; pass the names, as in --columns timestamp,utilization.gpu"
-    return "this is neither an `nvidia-smi --query-gpu` CSV table nor a kernel log"
+    return "this is neither an `nvidia-smi --query-gpu` CSV table, a kernel log nor a collector's output"

@@ -11,19 +11,17 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.bindings.unnamed import HELD_MIB, LIKE_MEMORY, TOGETHER_S
 from collectors.recordings.rows import FREE, Rows, RowStore
 from schemas.clock import MINUTE_MS
 from schemas.events import IDLE_UTILIZATION_PCT, Binding
 
-# Above what a display or a daemon takes.
-_HELD_MIB = 2048
-# Ranks load their weights at different speeds.
-_TOGETHER_MS = 4 * MINUTE_MS
+_TOGETHER_MS = TOGETHER_S * 1000
 # A job with little memory shows only while it works, so a pause this short doesn't end its run.
 _PAUSE_MS, _PAUSE_SHARE = 2 * MINUTE_MS, 0.25
 # How a run began says whose it is. A leak or a stall later on must not split it.
 _OPENING_MS = 10 * MINUTE_MS
-_LIKE_MEMORY, _LIKE_LOAD_PCT, _CORRELATED = 0.15, 10, 0.7
+_LIKE_LOAD_PCT, _CORRELATED = 10, 0.7
 _SAME_MEMORY, _SAME_LOAD_PCT = 0.03, 3
 # What rank 0 may hold beyond the others.
 _RANK_ZERO_MIB = 512
@@ -94,7 +92,7 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
 def _held_spans(
     time_ms: NDArray[np.int64], utilization_pct: NDArray[np.float64], memory_mib: NDArray[np.float64]
 ) -> Iterator[slice]:
-    loaded = _carry_forward(memory_mib) > _HELD_MIB
+    loaded = _carry_forward(memory_mib) > HELD_MIB
     held = loaded | (_carry_forward(utilization_pct) > IDLE_UTILIZATION_PCT)
     edges = np.flatnonzero(np.diff(held, prepend=False, append=False)).reshape(-1, 2).tolist()
     if not edges:
@@ -128,7 +126,7 @@ def _belongs(hold: _Hold, run: list[_Hold]) -> bool:
 def _alike(one: _Hold, other: _Hold) -> bool:
     (memory_mib, load_pct), (other_mib, other_pct) = one.opening, other.opening
     # Jobs that were already running when the recording began only seem to have started together.
-    tolerance = _LIKE_MEMORY if one.start_seen else _SAME_MEMORY
+    tolerance = LIKE_MEMORY if one.start_seen else _SAME_MEMORY
     if abs(memory_mib - other_mib) <= max(tolerance * max(memory_mib, other_mib), _RANK_ZERO_MIB):
         return True
     if (one.start_seen or np.isnan(memory_mib)) and abs(load_pct - other_pct) <= _LIKE_LOAD_PCT:

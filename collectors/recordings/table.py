@@ -24,8 +24,9 @@ from collectors.recordings.options import ReadOptions
 from collectors.recordings.rows import FREE, NOT_RECORDED, Rows, RowStore
 from collectors.recordings.text_file import FileError, TextFile
 from collectors.recordings.timestamps import TimeParser
+from schemas.cluster import WorkloadClass
 from schemas.errors import UserError
-from schemas.events import METRICS, Binding, GpuInfo, WorkloadClass
+from schemas.events import METRICS, Binding, GpuInfo
 from schemas.text import clean_name, listed, qualified
 
 _BLOCK_ROWS = 20_000

@@ -17,6 +17,7 @@ import psycopg
 
 from tests.support.needs import missing
 
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "warpvane"
 KAFKA_VERSION = "4.4.0"
 _POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
@@ -71,34 +72,38 @@ class Server:
             self.stop()
             raise
 
+    def send_signal(self, number):
+        self._process.send_signal(number)
+
     def stop(self):
         self._process.send_signal(self._stop_signal)
         self._process.wait(60)
 
 
 @contextmanager
-def _folder(owner=None):
+def scratch_folder(owner=None):
     with tempfile.TemporaryDirectory(prefix="warpvane-test-") as name:
         if owner:
             shutil.chown(name, owner)
         yield Path(name)
 
 
-def _run(command, **options):
+def run_checked(command, **options):
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{command[0]} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
 
 
 def _kafka_jars():
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "warpvane"
-    jars = cache / f"kafka-{KAFKA_VERSION}"
+    jars = CACHE / f"kafka-{KAFKA_VERSION}"
     if not jars.exists():
         if not shutil.which("mvn"):
             missing("Maven, to fetch Kafka (Debian: apt install maven)")
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as build:
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as build:
             Path(build, "pom.xml").write_text(_POM)
-            _run(["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"], cwd=build)
+            run_checked(
+                ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"], cwd=build
+            )
             Path(build, "libs").rename(jars)
     return jars
 
@@ -111,37 +116,51 @@ def _java_version():
 
 
 @contextmanager
-def kafka_broker():
+def kafka_broker(listener=None, extra=None, format_flags=()):
+    """Its address is `address`. `listener` is one more, and `extra` the properties for it."""
     if _java_version() < 17:
         missing("Java 17 or later and Maven, to run Kafka (Debian: apt install default-jre-headless maven)")
     java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-cp", _kafka_jars() / "*"]
     port, controller_port = free_ports(2)
-    with _folder() as folder:
+    with scratch_folder() as folder:
         properties = {
             "process.roles": "broker,controller",
             "node.id": 1,
             "controller.quorum.voters": f"1@127.0.0.1:{controller_port}",
             "controller.listener.names": "CONTROLLER",
-            "listeners": f"PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller_port}",
+            "listeners": f"PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller_port}"
+            + (f",{listener}" if listener else ""),
             "log.dirs": folder / "data",
             "offsets.topic.replication.factor": 1,
             "offsets.topic.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
             "auto.create.topics.enable": "false",
+            **(extra or {}),
         }
         config = folder / "server.properties"
         config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        _run([*java, "kafka.tools.StorageTool", "format", "-c", config, f"--cluster-id={cluster_id}"])
+        run_checked(
+            [
+                *java,
+                "kafka.tools.StorageTool",
+                "format",
+                "-c",
+                config,
+                f"--cluster-id={cluster_id}",
+                *format_flags,
+            ]
+        )
         server = Server(
             [*java, "kafka.Kafka", config],
             folder,
             lambda s: "Kafka Server started" in s.log(),
             signal.SIGKILL,
         )
+        server.address = f"127.0.0.1:{port}"
         try:
-            yield f"127.0.0.1:{port}"
+            yield server
         finally:
             server.stop()
 
@@ -165,7 +184,7 @@ def postgres_server():
         missing("Postgres (Debian: apt install postgresql)")
     programs = Path(found[-1]).resolve().parent
     (port,) = free_ports(1)
-    with _folder(_UNPRIVILEGED.get("user")) as folder:
+    with scratch_folder(_UNPRIVILEGED.get("user")) as folder:
         initdb = [
             programs / "initdb",
             "-D",
@@ -179,7 +198,7 @@ def postgres_server():
             "--locale=C",
             "--no-sync",
         ]
-        _run(initdb, cwd=folder, **_UNPRIVILEGED)
+        run_checked(initdb, cwd=folder, **_UNPRIVILEGED)
         command = [programs / "postgres", "-D", "data", "-p", port, "-h", "127.0.0.1", "-k", folder, "-F"]
         server = Server(command, folder, lambda _: _accepts(port), signal.SIGINT, **_UNPRIVILEGED)
         server.port = port
@@ -195,7 +214,7 @@ def pgbouncer(postgres_port):
     if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
         missing("PgBouncer (Debian: apt install pgbouncer)")
     (port,) = free_ports(1)
-    with _folder(_UNPRIVILEGED.get("user")) as folder:
+    with scratch_folder(_UNPRIVILEGED.get("user")) as folder:
         (folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={postgres_port} user=postgres\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"

@@ -1,37 +1,39 @@
-"""The `warpvane` command. Each command imports its own heavy libraries, so the others start quickly."""
+"""The `warpvane` command."""
 
 import sys
-from importlib.metadata import version
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from schemas.errors import UserError
-from warpvane.cli import demo, queries, recordings, services
 from warpvane.cli.options import warn
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-for command in (
-    demo.demo,
-    recordings.analyze,
-    recordings.replay,
-    services.process,
-    services.notify,
-    queries.incidents,
-    queries.cost,
-    services.migrate,
-):
-    app.command()(command)
+# Each command's module. Only the one that is asked for is imported, which keeps a collector small.
+_MODULES = {
+    "demo": "demo",
+    "analyze": "recordings",
+    "watch": "watch",
+    "collect": "collect",
+    "collect-cluster": "collect",
+    "replay": "recordings",
+    "process": "services",
+    "notify": "services",
+    "incidents": "queries",
+    "cost": "queries",
+    "status": "queries",
+    "migrate": "services",
+}
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"warpvane {version('warpvane')}")
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -41,6 +43,12 @@ def _root(
 
 
 def main() -> None:
+    app = typer.Typer(
+        no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, callback=_root
+    )
+    asked = [name for name in sys.argv[1:2] if name in _MODULES]
+    for name in asked or _MODULES:
+        app.command(name)(getattr(import_module(f"warpvane.cli.{_MODULES[name]}"), name.replace("-", "_")))
     try:
         app(prog_name="warpvane")
     except UserError as error:

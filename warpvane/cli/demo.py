@@ -11,14 +11,15 @@ from rich.console import Console
 from schemas.clock import MINUTE_MS
 from schemas.errors import UserError
 from schemas.events import as_recording
-from schemas.incidents import Change, PricedIncident
+from sinks.database import Database
 from sinks.prices import Prices
+from sinks.queries import Scope, cluster_names, find_charges
+from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane import reports, simulator
 from warpvane.analysis import cost_lines
-from warpvane.cli.options import ConfigOption, settings_from
+from warpvane.cli.options import DEMO_FILE, WATCH_FILE, ConfigOption, settings_from
 
-DEMO_FILE = Path("warpvane-demo.db")
 _CLUSTER = "demo"
 
 
@@ -33,10 +34,6 @@ def demo(
     config: ConfigOption = None,
 ) -> None:
     """Watch incidents open on a small simulated fleet."""
-    from sinks.database import Database
-    from sinks.queries import Scope, find_charges
-    from sinks.store import SqlStore
-
     settings, console = settings_from(config), reports.new_console()
     prices = Prices(settings.prices)
     _remove_earlier_demo(output)
@@ -59,7 +56,11 @@ def demo(
         reports.print_cost(
             console, *cost_lines(find_charges(database, Scope(), columns), columns), "Workload"
         )
-    flag = "" if output == DEMO_FILE and not settings.database.url else f" --database sqlite:///{output}"
+    flag = (
+        ""
+        if output == DEMO_FILE and not (settings.database.url or WATCH_FILE.exists())
+        else f" --database sqlite:///{output}"
+    )
     console.print(
         "\nCheckpoints, power capping and start-up memory steps were all in there, and raised nothing."
     )
@@ -72,31 +73,19 @@ def _play(runner: ClusterRunner, prices: Prices, console: Console, seconds: floa
     length_ms = simulator.MINUTES * MINUTE_MS
     start_ms = int(time.time() // 300 * 300_000) - length_ms
     began_s, shown_ms = time.monotonic(), start_ms
-    shown: dict[str, PricedIncident] = {}
+    feed = reports.IncidentFeed(console, prices)
     for record in as_recording(simulator.simulate(start_ms, seed), _CLUSTER):
         if record.time_ms > shown_ms:
             for change in runner.commit(only_if_output=True):
-                _show(console, change, prices, shown)
+                feed.show(change)
             shown_ms = record.time_ms
             time.sleep(max(began_s + seconds * (shown_ms - start_ms) / length_ms - time.monotonic(), 0))
         runner.feed_record(record)
     for change in runner.commit(checkpoint=True):
-        _show(console, change, prices, shown)
-
-
-def _show(console: Console, change: Change, prices: Prices, shown: dict[str, PricedIncident]) -> None:
-    incident, before = prices.apply(change.incident), shown.get(change.incident.id)
-    shown[incident.id] = incident
-    if change.type == "resolved":
-        reports.print_resolved(console, incident)
-    elif before is None or before.severity is not incident.severity:
-        reports.print_incident(console, incident)
+        feed.show(change)
 
 
 def _remove_earlier_demo(file: Path) -> None:
-    from sinks.database import Database
-    from sinks.queries import cluster_names
-
     try:
         if not file.exists() or not file.stat().st_size:
             return

@@ -1,10 +1,9 @@
 """The options and helpers that several commands share."""
 
-import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +16,9 @@ from schemas.incidents import encode_json
 from schemas.text import printable
 from sinks.prices import ANY_MODEL
 from warpvane.settings import KeyPath, Settings, load_settings
+
+DEMO_FILE = Path("warpvane-demo.db")
+WATCH_FILE = Path("warpvane.db")
 
 ConfigOption = Annotated[
     Path | None,
@@ -36,6 +38,13 @@ PriceOption = Annotated[
         "--price", metavar="[MODEL=]USD", help="Dollars per GPU-hour, for one model or all. Repeatable."
     ),
 ]
+WebhookOption = Annotated[
+    str | None, typer.Option("--webhook", metavar="URL", help="Post alerts here (notify.webhook_url).")
+]
+SlackOption = Annotated[
+    str | None,
+    typer.Option("--slack", metavar="URL", help="A Slack incoming webhook (notify.slack_webhook_url)."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -49,12 +58,14 @@ def settings_from(
     prices: Sequence[str] | None = None,
     webhook: str | None = None,
     slack: str | None = None,
+    more: Mapping[KeyPath, object] | None = None,
 ) -> Settings:
     flags: dict[KeyPath, object] = {
         ("database", "url"): database,
         ("kafka", "bootstrap_servers"): kafka,
         ("notify", "webhook_url"): webhook,
         ("notify", "slack_webhook_url"): slack,
+        **(more or {}),
     }
     for price in prices or ():
         model, _, usd = price.rpartition("=")
@@ -84,8 +95,3 @@ def warn(message: str) -> None:
 def print_json(value: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(encode_json(value)) + b"\n")
     sys.stdout.flush()
-
-
-def silence_kafka_client() -> None:
-    """It logs every failed connection, many times a second. We report the failure once."""
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)

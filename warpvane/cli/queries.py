@@ -1,11 +1,11 @@
-"""`incidents` and `cost`: the commands that read the database."""
+"""`incidents`, `cost` and `status`: the commands that read the database."""
 
 import difflib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,11 +13,15 @@ from detectors import xid
 from schemas.errors import UserError
 from schemas.incidents import Severity
 from schemas.text import listed
+from sinks.database import Database
+from sinks.queries import Scope, cluster_names, find_charges, find_incidents, find_objects
+from stream_jobs.pipeline.registry import make_detectors
 from stream_jobs.pipeline.settings import DetectionSettings
 from warpvane import reports
 from warpvane.analysis import cost_lines
-from warpvane.cli.demo import DEMO_FILE
 from warpvane.cli.options import (
+    DEMO_FILE,
+    WATCH_FILE,
     ConfigOption,
     DatabaseOption,
     JsonOption,
@@ -26,10 +30,6 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-
-if TYPE_CHECKING:
-    from sinks.database import Database
-    from sinks.queries import Scope
 
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
 Since = Annotated[
@@ -68,9 +68,7 @@ def incidents(
 
     Example: warpvane incidents --open --severity warning
     """
-    from sinks.queries import find_incidents
-
-    kinds = [xid.KIND, *(detector.kind for detector in DetectionSettings().detectors())]
+    kinds = [xid.KIND, *(detector.kind for detector in make_detectors(DetectionSettings()))]
     _check_known("kind", kind, kinds)
     with _reading(config, database, cluster, since, until) as (opened, scope):
         found = find_incidents(
@@ -101,8 +99,6 @@ def cost(
 
     Example: warpvane cost --by team --since 7d
     """
-    from sinks.queries import find_charges
-
     columns = ("namespace", "workload") if by is Grouping.WORKLOAD else (by.value,)
     with _reading(config, database, cluster, since, until) as (opened, scope):
         total, lines = cost_lines(find_charges(opened, scope, columns), columns)
@@ -114,13 +110,28 @@ def cost(
         print("No GPU time is booked.")
 
 
+def status(
+    cluster: Cluster = None,
+    as_json: JsonOption = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show what collectors can't see, and what work is waiting."""
+    with _reading(config, database, cluster, None, None) as (opened, scope):
+        found = find_objects(opened, scope)
+    if as_json:
+        print_json({"clusters": found})
+        return
+    for name, objects in found.items():
+        reports.print_status(reports.new_console(), name, objects)
+    if not found:
+        print("No collector has reported.")
+
+
 @contextmanager
 def _reading(
     config: Path | None, url: str | None, cluster: str | None, since: str | None, until: str | None
-) -> "Iterator[tuple[Database, Scope]]":
-    from sinks.database import Database
-    from sinks.queries import Scope, cluster_names
-
+) -> Iterator[tuple[Database, Scope]]:
     scope = Scope(
         cluster,
         parse_moment(since, "--since") if since else None,
@@ -129,6 +140,8 @@ def _reading(
     if scope.since and scope.until and scope.since >= scope.until:
         raise UserError("--since must be before --until")
     url = settings_from(config, database=url).database.url
+    if not url and WATCH_FILE.exists():
+        url = f"sqlite:///{WATCH_FILE}"
     if not url and DEMO_FILE.exists():
         warn(f"no database is set, so this is the demo's simulated fleet, from {DEMO_FILE}")
         url = f"sqlite:///{DEMO_FILE}"

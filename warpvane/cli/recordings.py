@@ -25,7 +25,6 @@ from warpvane.cli.options import (
     parse_moment,
     print_json,
     settings_from,
-    silence_kafka_client,
     warn,
 )
 from warpvane.progress import Meter, with_progress
@@ -117,7 +116,6 @@ def replay(
     cluster = cluster or "-".join(["replay", *re.findall("[a-z0-9]+", files[0].stem.lower())])[:63]
     topic = settings.kafka.telemetry_topic(cluster)
     recording = _read(files, _read_options(timezone, columns, interval, node, gpu_model, boot_time))
-    silence_kafka_client()
     with closing(with_progress("Publishing", recording.records(), recording.span_ms)) as records:
         sent = asyncio.run(publish_recording(settings.kafka, cluster, recording.collector_run, records))
     if sent:

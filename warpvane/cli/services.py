@@ -2,31 +2,36 @@
 
 import asyncio
 import logging
-import signal
-import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, closing, contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from schemas.errors import UserError
 from schemas.text import counted, listed
+from sinks.channels.anomaly_topic import AnomalyTopic
+from sinks.channels.base import Channel
+from sinks.channels.slack import SlackWebhook
+from sinks.channels.webhook import Webhook
+from sinks.database import Database
+from sinks.notifier import Notifier
+from sinks.outbox import Outbox
 from sinks.prices import Prices
+from sinks.store import SqlStore
+from stream_jobs.worker import Worker
 from warpvane.cli.options import (
     ConfigOption,
     DatabaseOption,
     KafkaOption,
     PriceOption,
+    SlackOption,
+    WebhookOption,
     settings_from,
-    silence_kafka_client,
     warn,
 )
+from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.settings import Settings
-
-if TYPE_CHECKING:
-    from sinks.channels.base import Channel
-    from sinks.database import Database
 
 Drain = Annotated[
     bool, typer.Option("--drain", help="Exit once everything that is waiting has been handled.")
@@ -44,13 +49,10 @@ def process(
 
     Example: warpvane process --kafka 127.0.0.1:9092 --database postgresql://localhost/warpvane
     """
-    from sinks.store import SqlStore
-    from stream_jobs.worker import Worker
-
     settings = settings_from(config, database=database, kafka=kafka, prices=price)
 
     async def work(store: SqlStore) -> None:
-        await Worker(settings.kafka, settings.worker, settings.detection, store).run(_stop_on_signal(), drain)
+        await Worker(settings.kafka, settings.worker, settings.detection, store).run(stop_on_signal(), drain)
 
     with _service(settings) as opened:
         asyncio.run(work(SqlStore(opened, Prices(settings.prices))))
@@ -59,12 +61,8 @@ def process(
 def notify(
     database: DatabaseOption = None,
     kafka: KafkaOption = None,
-    webhook: Annotated[
-        str | None, typer.Option(metavar="URL", help="Post alerts here (notify.webhook_url).")
-    ] = None,
-    slack: Annotated[
-        str | None, typer.Option(metavar="URL", help="A Slack incoming webhook (notify.slack_webhook_url).")
-    ] = None,
+    webhook: WebhookOption = None,
+    slack: SlackOption = None,
     drain: Drain = False,
     config: ConfigOption = None,
 ) -> None:
@@ -74,7 +72,11 @@ def notify(
     WARPVANE_NOTIFY_SLACK_WEBHOOK_URL. With --drain, exits 1 if anything was refused or is left.
     """
     settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack)
-    channels = _channels(settings)
+    channels = make_channels(settings, settings.notify.publish_anomalies)
+    if not channels:
+        raise UserError(
+            "there is nowhere to send to; pass --webhook or --slack, or turn on notify.publish_anomalies"
+        )
     with _service(settings) as opened:
         problems = asyncio.run(_notify(opened, channels, settings, drain))
     if problems:
@@ -84,44 +86,29 @@ def notify(
 
 def migrate(database: DatabaseOption = None, config: ConfigOption = None) -> None:
     """Create the database's tables, or bring them up to date."""
-    from sinks.database import Database
-
     with closing(Database(settings_from(config, database=database).database.url)) as opened:
         print(f"Database {opened.name} is at schema {opened.migrate()}.")
 
 
-def _channels(settings: Settings) -> "list[Channel]":
-    from sinks.channels.anomaly_topic import AnomalyTopic
-    from sinks.channels.slack import SlackWebhook
-    from sinks.channels.webhook import Webhook
-
+def make_channels(settings: Settings, with_topic: bool) -> list[Channel]:
     channels: list[Channel] = []
     if settings.notify.webhook_url:
         channels.append(Webhook(settings.notify.webhook_url))
     if settings.notify.slack_webhook_url:
         channels.append(SlackWebhook(settings.notify.slack_webhook_url))
-    if settings.notify.publish_anomalies:
+    if with_topic:
         channels.append(AnomalyTopic(settings.kafka))
-    if not channels:
-        raise UserError(
-            "there is nowhere to send to; pass --webhook or --slack, or turn on notify.publish_anomalies"
-        )
     return channels
 
 
-async def _notify(
-    database: "Database", channels: "list[Channel]", settings: Settings, drain: bool
-) -> list[str]:
-    from sinks.notifier import Notifier
-    from sinks.outbox import Outbox
-
+async def _notify(database: Database, channels: list[Channel], settings: Settings, drain: bool) -> list[str]:
     notifier = Notifier(Outbox(database), channels, settings.notify.timeout_s)
     logging.getLogger(__name__).info("sending to %s", listed([channel.name for channel in channels]))
     async with AsyncExitStack() as stack:
         for channel in channels:
             stack.push_async_callback(channel.close)
         if not drain:
-            await notifier.run(_stop_on_signal())
+            await notifier.run(stop_on_signal())
             return []
         left = await notifier.drain()
     return [
@@ -131,24 +118,10 @@ async def _notify(
 
 
 @contextmanager
-def _service(settings: Settings) -> "Iterator[Database]":
-    from sinks.database import Database
-
-    logging.Formatter.converter = time.gmtime
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%SZ"
-    )
-    logging.getLogger("alembic").setLevel(logging.WARNING)
-    silence_kafka_client()
+def _service(settings: Settings) -> Iterator[Database]:
+    log_to_stderr()
     with closing(Database(settings.database.url)) as database:
         if settings.database.auto_migrate:
             database.migrate()
         database.check_schema()
         yield database
-
-
-def _stop_on_signal() -> asyncio.Event:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop

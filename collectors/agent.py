@@ -1,0 +1,259 @@
+"""The node agent: looks at the GPUs on a timer, follows the kernel log, and spools what it sees."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from collectors.bindings.binder import Binder
+from collectors.gpus.nvml import NvmlSource
+from collectors.gpus.survey import Device, GpuSource, Survey
+from collectors.host import HostLoad, read_ports, read_text
+from collectors.kernel.gauge import GaugeXids
+from collectors.kernel.xids import POLL_S, KernelXids
+from collectors.publishing.spool import Spool, monotonic_ms
+from collectors.settings import CollectSettings
+from schemas.cluster import Problem
+from schemas.events import (
+    MAX_GPUS_PER_NODE,
+    Binding,
+    Bindings,
+    Boot,
+    GpuInfo,
+    Inventory,
+    NodeEvent,
+    Samples,
+    Status,
+)
+from schemas.text import clean_name, counted
+
+if TYPE_CHECKING:
+    from collectors.gpus.operator import OperatorWatch
+
+logger = logging.getLogger(__name__)
+
+_RESTATE_S = 60
+# On some adapters every read of a counter writes a line to the kernel log.
+_PORTS_EVERY_S = 60
+_MAX_PROCESSES = 1024
+_OPERATOR_WAIT_S = 5
+_SHED_SHOWN_S = 3600
+
+
+def node_name(settings: CollectSettings) -> str:
+    return clean_name(settings.node or socket.gethostname())
+
+
+def boot_id(settings: CollectSettings) -> str:
+    return read_text(Path(settings.proc_dir, "sys/kernel/random/boot_id")) or "unknown"
+
+
+def gpu_source(settings: CollectSettings) -> GpuSource:
+    if not settings.dcgm_url:
+        return NvmlSource(settings.watchdog_s)
+    from collectors.gpus.dcgm import DcgmSource
+
+    return DcgmSource(settings.dcgm_url, settings.watchdog_s)
+
+
+class Agent:
+    def __init__(
+        self, settings: CollectSettings, spool: Spool, sending_problem: Callable[[], Problem | None]
+    ) -> None:
+        self._settings = settings
+        self._spool = spool
+        self._sending_problem = sending_problem
+        self._node, self._boot_id = node_name(settings), boot_id(settings)
+        self._source = gpu_source(settings)
+        self._binder = Binder(self._node, Path(settings.proc_dir), Path(settings.kubelet_socket))
+        self._kernel = KernelXids(
+            self._node, Path(settings.kernel_log), self._boot_id, spool, self._binding_of
+        )
+        self._gauge = GaugeXids(self._node, spool)
+        self._load = HostLoad(Path(settings.proc_dir))
+        self._operator: OperatorWatch | None = None
+        self._known: dict[str, Device] = {}
+        self._stated: dict[type, tuple[NodeEvent, float]] = {}
+        self._wake = asyncio.Event()
+        self._released_until_s = self._ports_due_s = 0.0
+        self._shed = 0, 0.0
+        self._problems: tuple[Problem, ...] = ()
+
+    def release(self) -> None:
+        """Let go of the driver for a while, so that a GPU can be reset or the driver unloaded."""
+        self._released_until_s = time.monotonic() + self._settings.release_s
+        self._wake.set()
+
+    def take_back(self) -> None:
+        self._released_until_s = 0
+        self._wake.set()
+
+    async def run(self, stop: asyncio.Event) -> None:
+        loops: list[asyncio.Task[None]] = []
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                if operator := self._watch_operator():
+                    loops.append(tasks.create_task(operator.run()))
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(operator.answered.wait(), _OPERATOR_WAIT_S)
+                # The first look comes before the log's backlog, so that old Xids can be tied to their GPUs.
+                await self._tick(first=True)
+                loops += [tasks.create_task(self._follow_kernel()), tasks.create_task(self._sample())]
+                await stop.wait()
+                for loop in loops:
+                    loop.cancel()
+        finally:
+            self._kernel.close()
+            self._binder.close()
+            await self._source.close()
+
+    def _watch_operator(self) -> "OperatorWatch | None":
+        account_dir = Path(self._settings.service_account_dir)
+        if (
+            not self._settings.dcgm_url
+            and "KUBERNETES_SERVICE_HOST" in os.environ
+            and os.access(account_dir, os.R_OK)
+        ):
+            from collectors.gpus.operator import OperatorWatch
+
+            self._operator = OperatorWatch(self._node, account_dir, self._wake.set)
+        return self._operator
+
+    async def _follow_kernel(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_S)
+            await self._kernel.poll()
+
+    async def _sample(self) -> None:
+        interval_s, due_s = self._settings.interval_s, time.monotonic()
+        while True:
+            now_s = time.monotonic()
+            due_s += ((now_s - due_s) // interval_s + 1) * interval_s
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), due_s - now_s)
+            self._wake.clear()
+            await self._tick()
+
+    async def _tick(self, first: bool = False) -> None:
+        at_ms = monotonic_ms()
+        survey = await self._survey()
+        self._note_devices(survey)
+        bindings = await asyncio.to_thread(self._binder.bind, list(self._known.values()))
+        with self._spool.together():
+            self._state(Boot(self._node, self._boot_id), at_ms)
+            if self._known:
+                self._state(
+                    Inventory(self._node, tuple(device.info for device in self._known.values())), at_ms
+                )
+                if bindings is not None:
+                    self._state(Bindings(self._node, bindings), at_ms)
+            self._spool.add(self._samples(survey.devices), at_ms)
+            self._kernel.flush()
+        if first:
+            await self._kernel.poll()
+        self._report(survey)
+
+    async def _survey(self) -> Survey:
+        reason = self._operator and self._operator.maintenance
+        if not reason and time.monotonic() < self._released_until_s:
+            reason = "it was asked for with SIGUSR1"
+        if not reason:
+            return await self._source.survey()
+        await self._source.close()
+        return Survey(problems=[Problem("driver_released", f"the driver is let go, because {reason}")])
+
+    def _note_devices(self, survey: Survey) -> None:
+        """A GPU that has gone quiet stays, as it was last seen, until another takes its place."""
+        present = {device.info.id: device for device in survey.devices}
+        places = {_place(device.info) for device in survey.devices}
+        absent = {
+            id: old for id, old in self._known.items() if id not in present and _place(old.info) not in places
+        }
+        self._known = dict(
+            sorted((absent | present).items(), key=lambda entry: entry[1].info.index or 0)[:MAX_GPUS_PER_NODE]
+        )
+        if survey.devices:
+            explained = {problem.gpu for problem in survey.problems}
+            survey.problems += [
+                Problem("gpu_lost", f"GPU {old.info.index} is no longer listed", id)
+                for id, old in absent.items()
+                if id not in explained
+            ]
+
+    def _samples(self, devices: list[Device]) -> Samples:
+        metrics = tuple(dict.fromkeys(name for device in devices for name in device.metrics))
+        processes = [
+            replace(process, program=owner.program)
+            if (owner := self._binder.owners.get(process.pid))
+            else process
+            for device in devices
+            for process in device.processes
+        ]
+        ports_due = time.monotonic() >= self._ports_due_s
+        self._ports_due_s = time.monotonic() + _PORTS_EVERY_S if ports_due else self._ports_due_s
+        return Samples(
+            self._node,
+            round(self._settings.interval_s * 1000),
+            tuple(device.info.id for device in devices),
+            metrics,
+            [device.metrics.get(name) for device in devices for name in metrics],
+            tuple(processes[:_MAX_PROCESSES]),
+            tuple(piece for device in devices for piece in device.slices),
+            self._load.read(),
+            read_ports(Path(self._settings.sys_dir)) if ports_due else (),
+        )
+
+    def _binding_of(self, pid: int | None) -> Binding | None:
+        owner = self._binder.owners.get(pid)
+        return owner.binding if owner else None
+
+    def _report(self, survey: Survey) -> None:
+        earlier = (
+            self._gauge.update(survey.devices, send=not self._kernel.readable)
+            if self._settings.dcgm_url
+            else []
+        )
+        if self._spool.shed != self._shed[0]:
+            self._shed = self._spool.shed, time.monotonic() + _SHED_SHOWN_S
+        shed = Problem(
+            "spool_full", f"a full spool has shed {counted(self._spool.shed, 'event')}, oldest samples first"
+        )
+        optional = (
+            self._kernel.problem,
+            self._binder.problem,
+            self._operator.problem if self._operator else None,
+            self._sending_problem(),
+            shed if time.monotonic() < self._shed[1] else None,
+        )
+        problems = (*survey.problems, *earlier, *filter(None, optional))[:512]
+        before, after = (
+            {(each.kind, each.gpu): each for each in some} for some in (self._problems, problems)
+        )
+        for key in after.keys() - before.keys():
+            logger.warning("%s: %s", key[0], after[key].detail)
+        for key in before.keys() - after.keys():
+            logger.info("%s is over: %s", key[0], before[key].detail)
+        # A count that grows is not worth a message each tick, least of all in a spool that is full.
+        if after.keys() != before.keys() or self._is_due(Status):
+            self._state(Status(self._node, problems))
+        self._problems = problems
+
+    def _is_due(self, level: type) -> bool:
+        return level not in self._stated or time.monotonic() >= self._stated[level][1]
+
+    def _state(self, level: NodeEvent, at_ms: int | None = None) -> None:
+        """On change and again on a timer, so that a lost message heals."""
+        if self._is_due(type(level)) or self._stated[type(level)][0] != level:
+            self._stated[type(level)] = level, time.monotonic() + _RESTATE_S
+            self._spool.add(level, at_ms)
+
+
+def _place(info: GpuInfo) -> object:
+    return info.pci or info.index

@@ -1,0 +1,148 @@
+"""Puts a node's bindings together. For each GPU the best witness that names a holder is believed."""
+
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from collectors.bindings.device_ids import DeviceIds, slice_part
+from collectors.bindings.processes import ProcessOwners
+from collectors.bindings.unnamed import UnnamedRuns, in_use
+from collectors.gpus.survey import Device
+from schemas.cluster import Problem
+from schemas.events import Binding
+from schemas.text import listed, qualified
+
+if TYPE_CHECKING:
+    from collectors.bindings.kubelet import Kubelet, PodDevices
+
+# For each GPU, its holders and their shares.
+_Held = dict[str, dict[Binding, float]]
+# kubelet's clients share one rate limit, and what a node can offer rarely changes.
+_ALLOCATABLE_EVERY_S = 60
+
+
+def _pod(namespace: str, name: str) -> Binding:
+    return Binding(qualified(namespace, name), (), name, namespace, pod=name)
+
+
+class Binder:
+    """Its calls block, so make them from a thread."""
+
+    def __init__(self, node: str, proc_dir: Path, kubelet_socket: Path) -> None:
+        self.owners = ProcessOwners(node, proc_dir)
+        self.problem: Problem | None = None
+        self._unnamed = UnnamedRuns(node)
+        self._socket = kubelet_socket
+        self._kubelet: Kubelet | None = None
+        self._pods: list[PodDevices] | None = None
+        self._allocatable: list[str] = []
+        self._allocatable_due_s = 0.0
+        self._labelled: _Held = {}
+
+    def bind(self, devices: list[Device]) -> tuple[Binding, ...] | None:
+        """None while it is unknown, which is not the same as nobody."""
+        self.problem = None
+        pids = [process.pid for device in devices for process in device.processes]
+        self.owners.update(pids, {claim.slurm_job for device in devices for claim in device.claims})
+        self._ask_kubelet()
+        ids = DeviceIds(devices, self._allocatable)
+        labelled = self._from_labels(devices, ids)
+        held = self._from_processes(devices) | self._from_kubelet(ids, quiet=bool(labelled)) | labelled
+        if self._kubelet is None:
+            # A container may be unable to see other processes, so an empty list proves nothing.
+            unclaimed = [device for device in devices if device.info.id not in held]
+            held |= {
+                gpu: {Binding(run, ()): 1.0}
+                for gpu, run in self._unnamed.update(unclaimed, time.time()).items()
+            }
+        elif self._pods is None and not labelled:
+            return None
+        return _as_bindings(held)
+
+    def _ask_kubelet(self) -> None:
+        """If kubelet fails, its last answer stands."""
+        try:
+            if self._kubelet is None and not self._socket.exists():
+                return
+        except OSError as error:
+            self.problem = Problem("bindings_unreadable", f"{self._socket}: {error.strerror}")
+            return
+        # gRPC is large, and most nodes outside Kubernetes never need it.
+        from collectors.bindings.kubelet import Kubelet, KubeletError
+
+        self._kubelet = self._kubelet or Kubelet(self._socket)
+        try:
+            self._pods = self._kubelet.pods()
+            used = {id for pod in self._pods for id in pod.ids if not id.startswith("gpu-")}
+            if time.monotonic() >= self._allocatable_due_s or not used <= set(self._allocatable):
+                self._allocatable_due_s = time.monotonic() + _ALLOCATABLE_EVERY_S
+                self._allocatable = self._kubelet.allocatable()
+        except KubeletError as error:
+            self.problem = Problem("bindings_unreadable", f"{self._socket}: {error}")
+
+    def _from_kubelet(self, ids: DeviceIds, quiet: bool) -> _Held:
+        held: _Held = defaultdict(lambda: defaultdict(float))
+        unmatched = []
+        for pod in self._pods or ():
+            for device_id in pod.ids:
+                if part := ids.resolve(device_id):
+                    held[part.gpu][_pod(pod.namespace, pod.name)] += part.share
+                else:
+                    unmatched.append(device_id)
+        if unmatched and not quiet and not self.problem:
+            self.problem = Problem(
+                "bindings_unreadable", f"kubelet's devices {listed(unmatched)} match no GPU"
+            )
+        return dict(held)
+
+    def _from_labels(self, devices: list[Device], ids: DeviceIds) -> _Held:
+        held: _Held = defaultdict(lambda: defaultdict(float))
+        for device in devices:
+            for claim in device.claims:
+                holder = (
+                    _pod(claim.namespace, claim.pod) if claim.pod else self.owners.slurm_job(claim.slurm_job)
+                )
+                sharers = sum(other.instance == claim.instance for other in device.claims)
+                replicas = max(sharers, ids.replicas(device.info.id))
+                held[device.info.id][holder] += slice_part(device, claim.instance).share / replicas
+        if not held and self._kubelet is None:
+            # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
+            held = {
+                gpu: self._labelled[gpu]
+                for device in devices
+                if (gpu := device.info.id) in self._labelled and in_use(device)
+            }
+        self._labelled = dict(held)
+        # Unless it is told to list sharers, the exporter names just one, and kubelet knows better.
+        return {gpu: holders for gpu, holders in held.items() if ids.replicas(gpu) <= 1}
+
+    def _from_processes(self, devices: list[Device]) -> _Held:
+        held: _Held = {}
+        for device in devices:
+            pids = [process.pid for process in device.processes if process.pid not in device.graphics_pids]
+            holders = {
+                owner.binding: None for pid in pids if (owner := self.owners.get(pid)) and owner.binding
+            }
+            if holders:
+                held[device.info.id] = dict.fromkeys(holders, 1 / len(holders))
+        return held
+
+    def close(self) -> None:
+        if self._kubelet:
+            self._kubelet.close()
+
+
+def _as_bindings(held: _Held) -> tuple[Binding, ...]:
+    by_holder: dict[Binding, dict[str, float]] = defaultdict(dict)
+    for gpu, holders in sorted(held.items()):
+        for holder, share in holders.items():
+            by_holder[holder][gpu] = min(round(share, 9), 1.0)
+    return tuple(
+        replace(
+            holder, gpus=tuple(shares), shares=() if set(shares.values()) == {1.0} else tuple(shares.values())
+        )
+        for holder, shares in sorted(by_holder.items(), key=lambda entry: entry[0].run)
+    )

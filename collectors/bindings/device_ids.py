@@ -1,0 +1,67 @@
+"""From the device ids of each Kubernetes GPU provider to a physical GPU and a share of it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from collectors.gpus.survey import Device, mig_share
+
+# What follows a device's id when it is one of several replicas: NVIDIA's, GKE's, then HAMi's and Volcano's.
+_REPLICA = re.compile(r"(.+?)(?:::\d+|/vgpu\d+|(?<=-[0-9a-f]{12})-\d+)?")
+_GKE = re.compile(r"nvidia(?P<minor>\d{1,4})(?:/gi(?P<instance>\d{1,4}))?")
+_DRA = re.compile(r"gpu-(?P<minor>\d{1,4})(?:-mig-(?P<slices>\d)g.*)?")
+_OLD_MIG = re.compile(r"MIG-(?P<uuid>GPU-[^/]+)/(?P<instance>\d{1,4})/\d+")
+
+
+class Part(NamedTuple):
+    gpu: str
+    share: float
+
+
+def _base(device_id: str) -> str:
+    match = _REPLICA.fullmatch(device_id)
+    return match[1] if match else device_id
+
+
+class DeviceIds:
+    def __init__(self, devices: Iterable[Device], allocatable: Iterable[str]) -> None:
+        self._devices = {device.info.id: device for device in devices}
+        self._replicas = Counter(map(_base, set(allocatable)))
+
+    def replicas(self, gpu: str) -> int:
+        return self._replicas[gpu]
+
+    def resolve(self, device_id: str) -> Part | None:
+        base = _base(device_id)
+        part = self._whole(base)
+        return part and Part(part.gpu, part.share / max(self._replicas[base], 1))
+
+    def _whole(self, base: str) -> Part | None:
+        if base in self._devices:
+            return Part(base, 1.0)
+        if (old := _OLD_MIG.fullmatch(base)) and old["uuid"] in self._devices:
+            return slice_part(self._devices[old["uuid"]], int(old["instance"]))
+        if (gke := _GKE.fullmatch(base)) and (device := self._by_minor(int(gke["minor"]))):
+            return slice_part(device, int(gke["instance"]) if gke["instance"] else None)
+        if (dra := _DRA.fullmatch(base)) and (device := self._by_minor(int(dra["minor"]))):
+            return Part(
+                device.info.id, mig_share(device.info.model, int(dra["slices"])) if dra["slices"] else 1.0
+            )
+        for device in self._devices.values():
+            for piece in device.slices:
+                if base in piece.uuids:
+                    return Part(device.info.id, piece.share / len(piece.uuids))
+        return None
+
+    def _by_minor(self, minor: int) -> Device | None:
+        """dcgm-exporter doesn't give the minor, so there the index has to stand in for it."""
+        for device in self._devices.values():
+            if minor == (device.info.index if device.info.minor is None else device.info.minor):
+                return device
+        return None
+
+
+def slice_part(device: Device, instance: int | None) -> Part:
+    shares = (piece.share for piece in device.slices if piece.instance == instance)
+    return Part(device.info.id, 1.0 if instance is None else next(shares, mig_share(device.info.model, 1)))

@@ -1,0 +1,137 @@
+"""Whose a process is: a pod's or a Slurm job's by its cgroup, and otherwise its user's."""
+
+import os
+import pwd
+import re
+import subprocess
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from collectors.host import read_text
+from schemas.events import Binding
+from schemas.text import clean_name
+
+# Not anchored, since a path seen from another cgroup namespace starts with `..`.
+_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})\b")
+# From Slurm 26.05, a job's folder is named by its SLUID.
+_SLURM = re.compile(r"/slurm[^/]*/uid_\d+/job_(\d+)|slurmstepd\.scope/(?:job_(\d+)|(s[0-9A-Z]{13}))")
+# They keep the driver warm or watch it, and are nobody's work. The kernel cuts names at 15 characters.
+_DAEMONS = (
+    "nvidia-persiste",
+    "nvidia-cuda-mps",
+    "nv-hostengine",
+    "nv-fabricmanage",
+    "dcgm-exporter",
+    "Xorg",
+    "gnome-",
+)
+# Children of these have nothing in common but their parent.
+_LAUNCHERS = re.compile(
+    r"(ba|z|da|k|c|tc|fi)?sh|systemd|init|tmux.*|screen|sshd.*|cron|containerd-shim|conmon|jupyter.*"
+)
+_RANKS_START_WITHIN_S = 60
+_SQUEUE_TIMEOUT_S = 3
+
+
+class Owner(NamedTuple):
+    """`binding` has no GPUs, and is None for a daemon."""
+
+    program: str
+    binding: Binding | None
+    started_s: float
+    family: frozenset[int]
+
+
+class ProcessOwners:
+    """Remembers each process while it is on a GPU, and one look longer, for the Xid of its crash."""
+
+    def __init__(self, node: str, proc_dir: Path) -> None:
+        self._node = node
+        self._proc_dir = proc_dir
+        self._owners: dict[int, Owner] = {}
+        self._previous: dict[int, Owner] = {}
+        self._jobs: dict[str, Binding] = {}
+
+    def update(self, pids: Collection[int], slurm_jobs: Collection[str]) -> None:
+        self._previous, self._owners = (
+            self._owners,
+            {pid: self._owners[pid] for pid in pids if pid in self._owners},
+        )
+        for pid in sorted(set(pids) - self._owners.keys()):
+            if owner := self._look_up(pid):
+                self._owners[pid] = owner
+        runs = {owner.binding.run for owner in self._owners.values() if owner.binding}
+        self._jobs = {
+            job: binding for job, binding in self._jobs.items() if binding.run in runs or job in slurm_jobs
+        }
+
+    def get(self, pid: int | None) -> Owner | None:
+        return None if pid is None else self._owners.get(pid) or self._previous.get(pid)
+
+    def _stat(self, pid: int) -> tuple[str, int, float] | None:
+        """Name, parent and start time. The name may hold anything, brackets included."""
+        match = re.fullmatch(
+            r"(?s)\d+ \((.*)\) \S (\d+)(?: \S+){17} (\d+).*", read_text(self._proc_dir / f"{pid}/stat")
+        )
+        return (
+            (clean_name(match[1]), int(match[2]), int(match[3]) / os.sysconf("SC_CLK_TCK")) if match else None
+        )
+
+    def _look_up(self, pid: int) -> Owner | None:
+        if not (stat := self._stat(pid)):
+            return None
+        program, parent, started_s = stat
+        parent_stat = self._stat(parent)
+        family = frozenset(
+            [pid, parent] if parent_stat and not _LAUNCHERS.fullmatch(parent_stat[0]) else [pid]
+        )
+        cgroup = read_text(self._proc_dir / f"{pid}/cgroup")
+        binding = None
+        if program.startswith(_DAEMONS):
+            pass
+        elif pods := _POD.findall(cgroup):
+            uid = pods[-1].replace("_", "-")
+            binding = Binding(uid, (), program, pod_uid=uid)
+        elif job := _SLURM.search(cgroup):
+            binding = self.slurm_job(job[1] or job[2] or job[3], self._user(pid), program)
+        else:
+            binding = self._plain(pid, program, started_s, family)
+        return Owner(program, binding, started_s, family)
+
+    def _user(self, pid: int) -> str:
+        match = re.search(r"(?m)^Uid:\s*(\d+)", read_text(self._proc_dir / f"{pid}/status"))
+        try:
+            return pwd.getpwuid(int(match[1])).pw_name if match else ""
+        except KeyError:
+            return f"uid-{match[1]}" if match else ""
+
+    def _plain(self, pid: int, program: str, started_s: float, family: frozenset[int]) -> Binding:
+        """Ranks are kin, and start together."""
+        user = self._user(pid)
+        for other in self._owners.values():
+            kin = other.family & family and abs(other.started_s - started_s) <= _RANKS_START_WITHIN_S
+            if kin and other.binding and other.binding.namespace == user:
+                return other.binding
+        return Binding(f"{self._node}/{pid}@{started_s:.0f}", (), program, user)
+
+    def slurm_job(self, job: str, user: str = "", program: str = "") -> Binding:
+        """Asks Slurm once a job. Where it can't be asked, the program stands in for the job's name."""
+        if job not in self._jobs:
+            account, user, name = _ask_slurm(job) or ("", user, program or job)
+            self._jobs[job] = Binding(
+                f"slurm/{job}", (), f"{user}/{name}" if user else name, account, account
+            )
+        return self._jobs[job]
+
+
+def _ask_slurm(job: str) -> tuple[str, str, str] | None:
+    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%a|%u|%j"]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_SQUEUE_TIMEOUT_S
+        )
+        account, user, name = map(clean_name, done.stdout.splitlines()[0].split("|", 2))
+    except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
+        return None
+    return "" if account == "(null)" else account, user, name

@@ -1,0 +1,1 @@
+"""The Kubernetes watcher. It only ever reads."""

@@ -1,0 +1,1 @@
+"""The two sources of GPU samples: NVML, and an existing dcgm-exporter."""

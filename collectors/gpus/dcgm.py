@@ -1,0 +1,61 @@
+"""Samples from an existing dcgm-exporter, which needs no privileges."""
+
+import asyncio
+
+import httpx
+
+from collectors.gpus.dcgm_page import read_page
+from collectors.gpus.survey import Survey
+from schemas.cluster import Problem
+
+MAX_PAGE_BYTES = 16 << 20
+
+
+class DcgmSource:
+    def __init__(self, url: str, timeout_s: float) -> None:
+        parsed = httpx.URL(url)
+        self._url = parsed if parsed.path != "/" else parsed.copy_with(path="/metrics")
+        self._timeout_s = timeout_s
+        self._client: httpx.AsyncClient | None = None
+
+    async def survey(self) -> Survey:
+        try:
+            page = await asyncio.wait_for(self._fetch(), self._timeout_s)
+        except (httpx.HTTPError, TimeoutError) as error:
+            # Only the type, since the text may quote a password in the URL.
+            return self._failed(type(error).__name__)
+        except ValueError as error:
+            return self._failed(str(error))
+        if devices := read_page(page):
+            return Survey(devices)
+        return Survey(
+            problems=[Problem("no_gpus", f"the page at {self._url.netloc.decode()} has no DCGM metrics")]
+        )
+
+    def _failed(self, cause: str) -> Survey:
+        return Survey(
+            problems=[
+                Problem("exporter_unreachable", f"dcgm-exporter at {self._url.netloc.decode()}: {cause}")
+            ]
+        )
+
+    async def _fetch(self) -> str:
+        if self._client is None:
+            # The exporter is on this node, so no proxy applies, and plain HTTP needs no certificates loaded.
+            self._client = httpx.AsyncClient(
+                timeout=None, trust_env=False, verify=self._url.scheme == "https"
+            )
+        page = bytearray()
+        async with self._client.stream("GET", self._url) as response:
+            if not response.is_success:
+                raise ValueError(f"HTTP {response.status_code}")
+            async for chunk in response.aiter_bytes():
+                page += chunk
+                if len(page) > MAX_PAGE_BYTES:
+                    raise ValueError(f"the page is over the limit of {MAX_PAGE_BYTES >> 20} MiB")
+        return page.decode(errors="replace")
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()

@@ -1,0 +1,118 @@
+"""Samples through NVML in a child process under a watchdog, since a stuck driver call can't be cancelled."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+
+import msgspec
+
+from collectors.gpus.nvml_protocol import Answer, Failed, Read, Started
+from collectors.gpus.survey import Survey
+from schemas.cluster import Problem
+from schemas.events import GpuInfo
+
+# Without persistence mode, starting NVML and opening a GPU take seconds each.
+_START_FACTOR = 6
+# A hung GPU is tried again after this many watchdog periods, since each try stalls the others for one.
+_RETRY_FACTOR = 60
+# A process that is stuck in the driver can't be killed. Making more would only fill the node.
+_MAX_STUCK_CHILDREN = 4
+_MAX_ANSWER_BYTES = 1 << 22
+_HUNG = Failed("gpu_hung", "an NVML call doesn't return", whole_driver=False)
+_decode_answer = msgspec.json.Decoder(Answer).decode
+
+
+class NvmlSource:
+    def __init__(self, watchdog_s: float) -> None:
+        self._watchdog_s = watchdog_s
+        self._child: Process | None = None
+        self._killed: list[Process] = []
+        self._count = 0
+        # A GPU that is lost can't say who it was.
+        self._known: dict[int, GpuInfo] = {}
+        self._hung_until_s: dict[int, float] = {}
+
+    async def survey(self) -> Survey:
+        survey, index, let_go = Survey(), 0, False
+        while self._child or not (problem := await self._start()):
+            if index >= self._count:
+                break
+            answer = await self._read(index)
+            if isinstance(answer, Read):
+                self._known[index] = answer.device.info
+                survey.devices.append(answer.device)
+                let_go |= answer.mig_change_pending
+            elif answer.whole_driver:
+                survey.problems.append(Problem(answer.kind, answer.detail))
+                let_go = True
+                break
+            else:
+                known = self._known.get(index)
+                survey.problems.append(
+                    Problem(answer.kind, f"GPU {index}: {answer.detail}", known.id if known else "")
+                )
+                # Whoever comes to reset a broken GPU would find it in use by us.
+                let_go |= answer.kind != "gpu_hung"
+            index += 1
+        else:
+            survey.problems.append(problem)
+        if let_go:
+            await self.close()
+        return survey
+
+    async def _start(self) -> Problem | None:
+        self._killed = [child for child in self._killed if child.returncode is None]
+        if len(self._killed) >= _MAX_STUCK_CHILDREN:
+            return Problem("driver_hung", f"{len(self._killed)} sampler processes are stuck in the driver")
+        # -P keeps a folder named like one of our packages, in the working directory, from being imported.
+        command = sys.executable, "-P", "-m", "collectors.gpus.nvml_sampler"
+        self._child = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, limit=_MAX_ANSWER_BYTES
+        )
+        answer = await self._hear(_START_FACTOR * self._watchdog_s)
+        if isinstance(answer, Started) and answer.gpus:
+            if answer.gpus != self._count:
+                # The indexes have shifted, so what we knew by index no longer holds.
+                self._count, self._known, self._hung_until_s = answer.gpus, {}, {}
+            return None
+        await self.close()
+        if isinstance(answer, Failed):
+            return Problem("driver_hung" if answer.kind == "gpu_hung" else answer.kind, answer.detail)
+        return Problem("no_gpus", "the driver is loaded but has no GPU")
+
+    async def _read(self, index: int) -> Read | Failed:
+        if time.monotonic() < self._hung_until_s.get(index, 0):
+            return _HUNG
+        assert self._child is not None
+        assert self._child.stdin is not None
+        self._child.stdin.write(b"%d\n" % index)
+        fresh = index not in self._known and index not in self._hung_until_s
+        answer = await self._hear(self._watchdog_s * (2 if fresh else 1))
+        assert not isinstance(answer, Started)
+        if answer is _HUNG:
+            self._hung_until_s[index] = time.monotonic() + _RETRY_FACTOR * self._watchdog_s
+        return answer
+
+    async def _hear(self, timeout_s: float) -> Answer:
+        assert self._child is not None
+        assert self._child.stdout is not None
+        try:
+            return _decode_answer(await asyncio.wait_for(self._child.stdout.readline(), timeout_s))
+        except TimeoutError:
+            failure = _HUNG
+        except (ValueError, msgspec.DecodeError):
+            failure = Failed("gpu_unreadable", "the sampler process crashed", whole_driver=False)
+        await self.close()
+        return failure
+
+    async def close(self) -> None:
+        """The library stays loaded after its shutdown call, so only ending the process frees the driver."""
+        child, self._child = self._child, None
+        if child is None:
+            return
+        self._killed.append(child)
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            child.kill()
+            await asyncio.wait_for(child.wait(), 1)

@@ -1,0 +1,65 @@
+"""One look at a node's GPUs, in the same shape from either source."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from msgspec import Struct
+
+from schemas.cluster import Problem
+from schemas.events import GpuInfo, Process, Slice
+
+
+class Claim(Struct, frozen=True):
+    """A holder that dcgm-exporter's labels name. `replica` marks one of several that share a device."""
+
+    instance: int | None = None
+    namespace: str = ""
+    pod: str = ""
+    slurm_job: str = ""
+    replica: str = ""
+
+
+class Device(Struct, omit_defaults=True):
+    info: GpuInfo
+    # Only what the GPU supports. Missing is never 0.
+    metrics: dict[str, float] = {}
+    slices: list[Slice] = []
+    processes: list[Process] = []
+    # Of those, the ones that only draw, such as a display server. They hold no GPU.
+    graphics_pids: list[int] = []
+    claims: list[Claim] = []
+    # By code, a value that changes when dcgm-exporter sees that Xid again.
+    xid_marks: dict[int, float] = {}
+
+
+class Survey(Struct):
+    devices: list[Device] = []
+    problems: list[Problem] = []
+
+
+class GpuSource(Protocol):
+    async def survey(self) -> Survey:
+        """Never raises for a fault of the driver or the exporter; those are problems."""
+
+    async def close(self) -> None:
+        """Let go of everything. The next survey takes it up again."""
+
+
+def mig_share(model: str | None, compute_slices: int) -> float:
+    """An A30 or an RTX PRO has four compute slices, and every other MIG part seven."""
+    total = 4 if model and ("A30" in model or "RTX" in model) else 7
+    return min(max(compute_slices, 1) / total, 1.0)
+
+
+def fill_utilization(device: Device) -> None:
+    """MIG has no utilisation. Engine activity means the same, and a GPU works while any slice does."""
+    if "utilization_pct" not in device.metrics:
+        activity = _present(
+            each.get("engine_activity_pct") for each in (device.metrics, *(s.metrics for s in device.slices))
+        )
+        if activity:
+            device.metrics["utilization_pct"] = max(activity)
+
+
+def _present(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]

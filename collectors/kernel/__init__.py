@@ -1,0 +1,1 @@
+"""Xids from the running kernel's log."""

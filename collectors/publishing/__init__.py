@@ -1,0 +1,1 @@
+"""From a collector to its destination, by way of a spool."""

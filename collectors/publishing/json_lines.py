@@ -1,0 +1,51 @@
+"""A file as a destination: each line is a message, with the time that a broker would have given it."""
+
+import os
+import time
+from pathlib import Path
+
+from collectors.publishing.sender import UnavailableError
+from schemas.errors import UserError
+
+LINE_START = '{"time_ms":'
+
+
+class FileDestination:
+    problem = None
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # A line that a crash or a full disk cut short must not take the next one with it.
+        self._torn = False
+        try:
+            self._file = path.open("ab", buffering=0)
+            if path.is_file() and path.stat().st_size:
+                self._check_earlier()
+        except OSError as error:
+            raise UserError(f"{path}: {error.strerror}") from error
+
+    def _check_earlier(self) -> None:
+        with self._path.open("rb") as earlier:
+            if not LINE_START.encode().startswith(earlier.read(len(LINE_START))):
+                raise UserError(f"{self._path} exists and is not a collector's output")
+            earlier.seek(-1, os.SEEK_END)
+            self._torn = earlier.read(1) != b"\n"
+
+    async def connect(self) -> None:
+        pass
+
+    async def send(self, messages: list[bytes]) -> None:
+        start = b'%s%d,"message":' % (LINE_START.encode(), time.time_ns() // 10**6)
+        lines = b"\n" * self._torn + b"".join(b"%s%s}\n" % (start, message) for message in messages)
+        self._torn = True
+        try:
+            while lines:
+                lines = lines[self._file.write(lines) :]
+        except BrokenPipeError as error:
+            raise UserError(f"{self._path}: its reader has gone") from error
+        except OSError as error:
+            raise UnavailableError(f"{self._path}: {error.strerror}") from error
+        self._torn = False
+
+    async def close(self) -> None:
+        self._file.close()

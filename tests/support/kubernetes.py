@@ -1,0 +1,162 @@
+"""A real API server, controller manager and scheduler. No kubelet runs, so tests play its part."""
+
+import json
+import os
+import shutil
+import signal
+import ssl
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import trustme
+import yaml
+
+from tests.support.needs import ROOT, missing
+from tests.support.services import CACHE, Server, free_ports, run_checked, scratch_folder, wait_for
+
+_VERSION = "1.34"
+_CONTROLLERS = "deployment,replicaset,job,cronjob,garbagecollector,serviceaccount,namespace"
+
+
+def _programs():
+    if shutil.which("kube-apiserver") and shutil.which("etcd"):
+        return Path()
+    prefix = CACHE / f"kubernetes-{_VERSION}"
+    if not (prefix / "bin/kube-apiserver").exists():
+        if not shutil.which("micromamba"):
+            missing("micromamba to fetch Kubernetes, or etcd and the kube-* servers on PATH")
+        run_checked(
+            [
+                "micromamba",
+                "create",
+                "-qy",
+                "-p",
+                prefix,
+                "-c",
+                "conda-forge",
+                f"kubernetes-server={_VERSION}",
+                "etcd",
+            ]
+        )
+    return prefix / "bin"
+
+
+class Cluster:
+    def __init__(self, folder, port):
+        self.folder, self.port, self.url = folder, port, f"https://127.0.0.1:{port}"
+        authority = trustme.CA(key_type=trustme.KeyType.RSA)
+        authority.cert_pem.write_to_path(folder / "ca.crt")
+        authority.private_key_pem.write_to_path(folder / "accounts.key")
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+        (folder / "tokens").write_text("admin-token,admin,1,system:masters\n")
+        trust = ssl.create_default_context(cafile=folder / "ca.crt")
+        headers = {"authorization": "Bearer admin-token"}
+        self.http = httpx.Client(
+            base_url=self.url, verify=trust, headers=headers, trust_env=False, timeout=30
+        )
+
+    def is_ready(self, _):
+        with suppress(httpx.HTTPError):
+            return self.http.get("/readyz").is_success
+        return False
+
+    def call(self, method, path, body=None):
+        headers = {"content-type": "application/merge-patch+json"} if method == "PATCH" else {}
+        response = self.http.request(method, path, json=body, headers=headers)
+        assert response.is_success, response.text
+        return response.json()
+
+    def create(self, manifest, namespace=None):
+        version, plural = manifest["apiVersion"], f"{manifest['kind'].lower()}s"
+        scope = (
+            f"namespaces/{namespace}/"
+            if (namespace := namespace or manifest["metadata"].get("namespace"))
+            else ""
+        )
+        return self.call(
+            "POST", f"/{'apis' if '/' in version else 'api'}/{version}/{scope}{plural}", manifest
+        )
+
+    def token(self, account):
+        path = f"/api/v1/namespaces/warpvane/serviceaccounts/{account}/token"
+        return self.call("POST", path, {"spec": {}})["status"]["token"]
+
+    def kubeconfig(self, account=None):
+        config = {
+            "current-context": "test",
+            "clusters": [
+                {
+                    "name": "test",
+                    "cluster": {"server": self.url, "certificate-authority": str(self.folder / "ca.crt")},
+                }
+            ],
+            "users": [{"name": "test", "user": {"token": self.token(account) if account else "admin-token"}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        }
+        path = self.folder / f"{account or 'admin'}.kubeconfig"
+        path.write_text(json.dumps(config))
+        return path
+
+    def define(self, group, version, kind):
+        """A custom resource that takes any content, as if its operator were installed."""
+        plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        served = {"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+        spec = {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"plural": plural, "kind": kind},
+            "versions": [served],
+        }
+        metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
+        self.create(
+            {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinition",
+                "metadata": metadata,
+                "spec": spec,
+            }
+        )
+        wait_for(lambda: self.http.get(f"/apis/{group}/{version}/{plural}").is_success, kind)
+
+
+@contextmanager
+def kubernetes_cluster():
+    programs, (etcd_port, peer_port, port) = _programs(), free_ports(3)
+    etcd_url, peer_url = f"http://127.0.0.1:{etcd_port}", f"http://127.0.0.1:{peer_port}"
+    with scratch_folder() as folder, ExitStack() as stack:
+        cluster = Cluster(folder, port)
+
+        def start(name, is_ready, **flags):
+            (folder / name).mkdir()
+            command = [
+                programs / name,
+                *(f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()),
+            ]
+            server = Server(
+                command, folder / name, is_ready, signal.SIGKILL, env=os.environ | {"GOMAXPROCS": "2"}
+            )
+            stack.callback(server.stop)
+            return server
+
+        start(
+            "etcd", lambda server: "ready to serve" in server.log(), data_dir="data", unsafe_no_fsync="true",
+            listen_client_urls=etcd_url, advertise_client_urls=etcd_url, listen_peer_urls=peer_url,
+        )  # fmt: skip
+        cluster.api_server = start(
+            "kube-apiserver", cluster.is_ready, etcd_servers=etcd_url, bind_address="127.0.0.1",
+            advertise_address="127.0.0.1", endpoint_reconciler_type="none", secure_port=port,
+            tls_cert_file=folder / "server.pem", tls_private_key_file=folder / "server.pem",
+            token_auth_file=folder / "tokens", authorization_mode="RBAC",
+            service_cluster_ip_range="10.96.0.0/24",
+            service_account_key_file=folder / "accounts.key", service_account_issuer="https://localhost",
+            service_account_signing_key_file=folder / "accounts.key",
+            disable_admission_plugins="ServiceAccount,TaintNodesByCondition",
+        )  # fmt: skip
+        member = {"kubeconfig": cluster.kubeconfig(), "leader_elect": "false", "secure_port": 0}
+        start("kube-scheduler", lambda _: True, **member)
+        start("kube-controller-manager", lambda _: True, controllers=_CONTROLLERS, **member)
+        cluster.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "warpvane"}})
+        for manifest in yaml.safe_load_all((ROOT / "deploy/rbac.yaml").read_text()):
+            cluster.create(manifest)
+        yield cluster

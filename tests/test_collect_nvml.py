@@ -1,0 +1,278 @@
+"""`collect` with the real pynvml bindings, against a driver library that these tests compile."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from collectors.gpus.nvml import NvmlSource
+from tests.support.commands import alerts, analyze, run_json, service, spawn
+from tests.support.node import NAN, build_driver, gpu_uuid, mig_uuid
+from tests.support.services import wait_for
+
+LOST, MISMATCH, NOT_LOADED = 15, 18, 9
+
+
+def surveys(count=2):
+    async def look():
+        source = NvmlSource(watchdog_s=20)
+        found = [await asyncio.sleep(0.15) or await source.survey() for _ in range(count)]
+        await source.close()
+        return found
+
+    return asyncio.run(look())
+
+
+@contextmanager
+def collecting(node):
+    with service(node.folder / "collect.log", "collect", "--output", node.output) as process:
+        wait_for(lambda: node.problems() is not None, (node.folder / "collect.log").read_text)
+        yield process
+    assert "Traceback" not in (node.folder / "collect.log").read_text()
+
+
+def children(process):
+    return [
+        pid
+        for task in Path(f"/proc/{process.pid}/task").iterdir()
+        for pid in (task / "children").read_text().split()
+    ]
+
+
+def wait_for_samples_of(node, *indexes):
+    start = len(node.events("samples"))
+    wanted = [gpu_uuid(index) for index in indexes]
+    wait_for(lambda: [event["gpus"] for event in node.events("samples")[start:]][-3:] == [wanted] * 3, wanted)
+
+
+def test_every_reading_arrives_in_our_units(node):
+    node.set(0, minor=5, clique=7, margin=-2, links_down=1, pid0=4021, pid1=4022, drawing0=900)
+    first, second = (survey.devices[0] for survey in surveys())
+    assert (first.info.uuid, first.info.pci, first.info.minor, first.info.serial) == (
+        gpu_uuid(0),
+        "0000:1a:00",
+        5,
+        "1650000000",
+    )
+    assert (first.info.driver, first.info.vbios) == ("580.105.08", "96.00.99.00.01")
+    assert first.info.nvlink_domain == "abababab-abab-abab-abab-abababababab.7"
+    assert not {"sm_activity_pct", "nvlink_tx_mib_s"} & first.metrics.keys()
+    assert [second.metrics.pop(f"nvlink_{way}_mib_s") for way in ("tx", "rx")] == pytest.approx(
+        [5000, 4000], rel=0.5
+    )
+    assert second.metrics == {
+        "utilization_pct": 98, "memory_activity_pct": 49, "engine_activity_pct": 97, "sm_activity_pct": 88.5,
+        "tensor_activity_pct": 60, "dram_activity_pct": 41, "memory_used_mib": 46_000,
+        "memory_total_mib": 81_559, "temperature_c": 61, "memory_temperature_c": 66,
+        "temperature_margin_c": -2, "power_w": 682.5, "power_limit_w": 700, "energy_j": 5e9,
+        "sm_clock_mhz": 1890, "max_sm_clock_mhz": 1980, "memory_clock_mhz": 2619, "clock_reasons": 4,
+        "pcie_tx_mib_s": 310, "pcie_rx_mib_s": 220, "pcie_width": 16, "max_pcie_width": 16,
+        "pcie_generation": 5, "pcie_replays": 0, "nvlinks": 18, "nvlinks_up": 17, "nvlink_replays": 18,
+        "nvlink_crc_errors": 36, "nvlink_recoveries": 0, "ecc_corrected": 3, "ecc_uncorrected": 0,
+        "remapped_rows_corrected": 0, "remapped_rows_uncorrected": 0, "remap_pending": 0, "remap_failed": 0,
+        "recovery_action": 0,
+    }  # fmt: skip
+    assert [(each.pid, each.memory_mib, each.utilization_pct) for each in second.processes] == [
+        (900, 3000, 0),
+        (4021, 3000, 98),
+        (4022, 3000, 0),
+    ]
+    assert second.graphics_pids == [900]
+
+
+def test_what_is_unsupported_or_nonsense_is_missing_and_never_zero(node):
+    node.set(power_mw=NAN, total_mib=NAN, field82=0, field230=NAN, gpm5=NAN, gpm1=NAN, utilization=4294967295)
+    metrics = surveys()[1].devices[0].metrics
+    absent = {
+        "power_w",
+        "memory_used_mib",
+        "memory_temperature_c",
+        "recovery_action",
+        "tensor_activity_pct",
+        "utilization_pct",
+    }
+    assert not absent & metrics.keys()
+    assert metrics["sm_activity_pct"] == 88.5
+
+
+def test_an_old_driver_is_read_through_its_older_calls(node, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(build_driver(tmp_path, "-DOLD_DRIVER")))
+    node.set(slowdown_c=89)
+    metrics = surveys(1)[0].devices[0].metrics
+    names = ("temperature_c", "slowdown_temperature_c", "clock_reasons", "memory_used_mib", "pcie_tx_mib_s")
+    assert [metrics[name] for name in names] == [61, 89, 4, 46_000, 2]
+
+
+def test_mig_instances_have_their_own_activity_and_the_gpu_works_while_any_does(node):
+    node.set(0, mig=1, mig_slices0=3, mig_slices2=1, mig_activity10=5, mig_activity12=70)
+    device = surveys()[1].devices[0]
+    found = [
+        (each.instance, each.profile, each.share, each.uuids, each.metrics["sm_activity_pct"])
+        for each in device.slices
+    ]
+    assert found == [
+        (10, "3g.30gb", 3 / 7, (mig_uuid(0, 0),), 5),
+        (12, "1g.10gb", 1 / 7, (mig_uuid(0, 2),), 70),
+    ]
+    assert device.metrics["utilization_pct"] == 70
+
+
+@pytest.mark.parametrize(
+    ("state", "kind"),
+    [
+        ({"init_error": MISMATCH}, "driver_mismatch"),
+        ({"init_error": NOT_LOADED}, "driver_missing"),
+        ({"count": 0}, "no_gpus"),
+    ],
+)
+def test_a_driver_that_will_not_start_is_reported_while_xids_flow_and_is_taken_up_later(node, state, kind):
+    node.set(**state)
+    with collecting(node):
+        assert node.problems() == {(kind, "")}
+        node.log("NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus.")
+        wait_for(lambda: node.events("xid"), "the Xid")
+        node.set(init_error=0, count=2)
+        wait_for_samples_of(node, 0, 1)
+        assert node.problems() == set()
+
+
+@pytest.mark.parametrize(
+    ("state", "kind"),
+    [({"error": LOST}, "gpu_lost"), ({"hang": 1}, "gpu_hung"), ({"crash": 1}, "gpu_unreadable")],
+)
+def test_a_gpu_in_trouble_is_named_and_the_rest_keep_flowing(node, state, kind):
+    node.set(count=3)
+    with collecting(node) as process:
+        node.set(1, **state)
+        wait_for_samples_of(node, 0, 2)
+        assert node.problems() == {(kind, gpu_uuid(1))}
+        assert len(node.events("inventory")[-1]["gpus"]) == 3
+        assert len(children(process)) <= 2
+
+
+def test_a_hung_gpu_is_tried_again_and_a_hung_start_is_reported(node):
+    async def story():
+        source = NvmlSource(watchdog_s=20)
+        await source.survey()
+        source._watchdog_s = 0.05
+        node.set(1, hang=1)
+        node.set(init_hang=1)
+        kinds = [{problem.kind for problem in (await source.survey()).problems}]
+        source._watchdog_s = 20
+        node.set(hang=0, init_hang=0)
+        await asyncio.sleep(0.05 * 60)
+        kinds.append({problem.kind for problem in (await source.survey()).problems})
+        await source.close()
+        return kinds
+
+    assert asyncio.run(story()) == [{"gpu_hung", "driver_hung"}, set()]
+
+
+def test_a_gpu_that_drops_from_the_list_is_lost_until_another_takes_its_place(node):
+    with collecting(node) as process:
+        node.set(count=1)
+        process.send_signal(signal.SIGUSR1)
+        wait_for(lambda: node.problems() == {("driver_released", "")}, "the release")
+        process.send_signal(signal.SIGUSR2)
+        wait_for(lambda: node.problems() == {("gpu_lost", gpu_uuid(1))}, "the loss")
+        node.set(1, card=9, mig_next=1)
+        node.set(0, mig_next=1)
+        node.set(count=2)
+        wait_for_samples_of(node, 0, 9)
+        assert (node.problems(), len(node.events("inventory")[-1]["gpus"])) == (set(), 2)
+
+
+def test_a_signal_lets_go_of_the_driver_and_stopping_leaves_no_child(node):
+    with collecting(node) as process:
+        assert len(children(process)) == 1
+        process.send_signal(signal.SIGUSR1)
+        wait_for(lambda: node.problems() == {("driver_released", "")}, "the release")
+        assert children(process) == []
+        process.send_signal(signal.SIGUSR2)
+        wait_for_samples_of(node, 0, 1)
+        (child,) = children(process)
+        process.send_signal(signal.SIGTERM)
+        assert (process.wait(60), Path(f"/proc/{child}").exists()) == (0, False)
+
+
+def test_the_node_around_the_gpus_is_read(node):
+    node.write("proc/meminfo", "MemTotal: 2097152 kB\nMemAvailable: 1048576 kB\n")
+    node.write("proc/pressure/memory", "some avg10=12.50 avg60=1.00 avg300=0.10 total=5\n")
+    port = {"state": "4: ACTIVE", "rate": "400 Gb/sec (4X NDR)", "link_layer": "InfiniBand"}
+    counters = {
+        "port_xmit_data": "1000",
+        "link_downed": "2",
+        "symbol_error": "65535",
+        "port_rcv_errors": "N/A (no PMA)",
+    }
+    for name, text in (port | {f"counters/{name}": text for name, text in counters.items()}).items():
+        node.write(f"sys/class/infiniband/mlx5_0/ports/1/{name}", f"{text}\n")
+    with collecting(node):
+        wait_for_samples_of(node, 0, 1)
+    first, second, *_ = node.events("samples")
+    assert first["host"] == {
+        "memory_total_mib": 2048,
+        "memory_available_mib": 1024,
+        "memory_pressure_pct": 12.5,
+    }
+    expected = {"name": "mlx5_0/1", "link_layer": "InfiniBand", "state": "active", "rate_gbit_s": 400}
+    assert first["ports"] == [expected | {"counters": {"link_downed": 2, "sent_bytes": 4000}}]
+    assert "ports" not in second
+
+
+def test_analyze_reads_the_output_and_finds_an_xids_gpu_and_job(node):
+    node.process(4021, "train.py")
+    node.set(1, pid0=4021)
+    with collecting(node):
+        node.log("NVRM: Xid (PCI:0000:1b:00): 31, pid=4021, name=train.py, channel 2")
+        wait_for(lambda: node.events("xid"), "the Xid")
+        wait_for_samples_of(node, 0, 1)
+    assert "hunter2" not in node.output.read_text()
+    result = analyze(node.output)
+    assert (alerts(result), result["incidents"][0]["workload"]) == ([("xid", [1])], "train.py")
+    assert (result["gpus"][0]["last"]["power_w"], result["not_checked"]) == (682.5, {})
+    assert result["cost"]["busy_usd"] == result["cost"]["total_usd"] > 0
+
+    twice = node.folder / "twice.jsonl"
+    twice.write_text(node.output.read_text() * 2 + '{"time_ms":17')
+    assert analyze(twice) == result | {"skipped_lines": 1}
+
+
+def test_output_is_never_appended_to_another_kind_of_file_nor_spooled_by_two(node, write):
+    assert "not a collector's output" in spawn("collect", "--output", write("my notes"), expect=2).stderr
+    with collecting(node):
+        assert "another collector is using it" in spawn("collect", "--output", node.output, expect=2).stderr
+
+
+def test_the_collector_loads_no_heavy_library():
+    heavy = "{'numpy', 'sqlalchemy', 'kubernetes', 'rich', 'pynvml'}"
+    code = (
+        f"import sys, warpvane.cli.collect, collectors.publishing.kafka; print(sys.modules.keys() & {heavy})"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_watch_alerts_and_stores_and_goes_on_after_a_crash(node, webhook, tmp_path):
+    log = tmp_path / "watch.log"
+    node.process(4021, "train.py")
+    node.set(pid0=4021)
+    with service(log, "watch", "--webhook", webhook.url):
+        wait_for(lambda: "collecting on" in log.read_text(), log.read_text)
+        node.log("NVRM: Xid (PCI:0000:1b:00): 48, An uncorrectable double bit error")
+        wait_for(lambda: "sent event" in log.read_text(), log.read_text)
+    assert "CRITICAL xid" in log.read_text()
+    spawn("watch", "--webhook", webhook.url, "--duration", 3)
+    (incident,) = run_json("incidents")["incidents"]
+    assert (len(webhook.received), incident["xids"][0]["count"], incident["gpus"][0]["index"]) == (1, 1, 1)
+    assert "root/train.py" in spawn("cost").stdout
+
+
+def test_watch_with_no_gpu_points_to_the_demo(node):
+    node.set(init_error=NOT_LOADED)
+    (line,) = spawn("watch", expect=2).stderr.splitlines()
+    assert "no GPU to watch" in line
+    assert "warpvane demo" in line

@@ -1,0 +1,153 @@
+"""`collect` and `collect-cluster`. Nothing here may import numpy or SQLAlchemy: it runs on every node."""
+
+import asyncio
+import logging
+import os
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collectors.agent import Agent, boot_id, node_name
+from collectors.publishing.json_lines import FileDestination
+from collectors.publishing.sender import Destination, publish
+from collectors.publishing.spool import Spool
+from collectors.settings import CollectSettings
+from schemas.errors import UserError
+from schemas.text import digest
+from warpvane.cli.options import ConfigOption, KafkaOption, settings_from
+from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.settings import KeyPath, Settings
+
+logger = logging.getLogger(__name__)
+
+_CLUSTER_SPOOL_BYTES = 1 << 30
+
+Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="The cluster's name (collect.cluster).")]
+Output = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", readable=False, help="Append JSON Lines here, and use no Kafka."),
+]
+Node = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The node's name (collect.node). Default: the host name.")
+]
+DcgmUrl = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Read this dcgm-exporter instead of NVML (collect.dcgm_url)."),
+]
+Interval = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="The time between samples (collect.interval_s).")
+]
+KernelLog = Annotated[
+    str | None, typer.Option(metavar="FILE", help="/dev/kmsg, or a log to follow (collect.kernel_log).")
+]
+StateDir = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Where the spool lives (collect.state_dir).")
+]
+Duration = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Stop after this long.")]
+
+
+def collect_flags(**flags: object) -> dict[KeyPath, object]:
+    return {("collect", name): value for name, value in flags.items()}
+
+
+def collect(
+    cluster: Cluster = None,
+    kafka: KafkaOption = None,
+    output: Output = None,
+    dcgm_url: DcgmUrl = None,
+    node: Node = None,
+    interval: Interval = None,
+    kernel_log: KernelLog = None,
+    state_dir: StateDir = None,
+    duration: Duration = None,
+    config: ConfigOption = None,
+) -> None:
+    """Run the node agent: GPU samples, Xids and who holds each GPU.
+
+    SIGUSR1 makes it let go of the driver for ten minutes, and SIGUSR2 ends that early.
+
+    Example: warpvane collect --dcgm-url http://127.0.0.1:9400/metrics --output node.jsonl
+    """
+    flags = collect_flags(
+        cluster=cluster,
+        dcgm_url=dcgm_url,
+        node=node,
+        interval_s=interval,
+        kernel_log=kernel_log,
+        state_dir=state_dir,
+    )
+    settings = settings_from(config, kafka=kafka, more=flags)
+    log_to_stderr()
+    destination = _destination(settings, output)
+    # Each destination has its own spool and place in the log, so a trial run takes nothing from the real one.
+    name = f"file-{digest(str(output.resolve()))}" if output else f"cluster-{settings.collect.cluster}"
+
+    async def work() -> None:
+        await run_agent(settings.collect, name, destination, stop_on_signal(duration))
+
+    asyncio.run(work())
+
+
+async def run_agent(
+    settings: CollectSettings, spool_name: str, destination: Destination, stop: asyncio.Event
+) -> None:
+    path = _state_dir(settings) / f"{spool_name}.spool"
+    with closing(Spool(path, settings.spool_mib << 20, boot_id(settings))) as spool:
+        agent = Agent(settings, spool, lambda: destination.problem)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, agent.release)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, agent.take_back)
+        source = "dcgm-exporter" if settings.dcgm_url else "NVML"
+        logger.info("collecting on %s from %s, every %g s", node_name(settings), source, settings.interval_s)
+        try:
+            await publish(spool, destination, agent.run(stop))
+        except* sqlite3.Error as errors:
+            raise UserError(f"the spool {path} can't be written: {errors.exceptions[0]}") from None
+
+
+def collect_cluster(
+    cluster: Cluster = None,
+    kafka: KafkaOption = None,
+    output: Output = None,
+    kubeconfig: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Default: the pod's service account, or else $KUBECONFIG."),
+    ] = None,
+    duration: Duration = None,
+    config: ConfigOption = None,
+) -> None:
+    """Run the Kubernetes watcher: owners, waiting work and nodes.
+
+    Example: warpvane collect-cluster --cluster prod --kafka kafka:9092
+    """
+    from collectors.cluster.watcher import ClusterWatcher
+
+    flags = collect_flags(cluster=cluster) | {("kubernetes", "kubeconfig"): kubeconfig}
+    settings = settings_from(config, kafka=kafka, more=flags)
+    log_to_stderr()
+
+    async def work() -> None:
+        with closing(Spool(None, _CLUSTER_SPOOL_BYTES, "")) as spool:
+            watcher = ClusterWatcher(settings.kubernetes, spool)
+            await publish(spool, _destination(settings, output), watcher.run(stop_on_signal(duration)))
+
+    asyncio.run(work())
+
+
+def _destination(settings: Settings, output: Path | None) -> Destination:
+    if output:
+        return FileDestination(output)
+    from collectors.publishing.kafka import KafkaDestination
+
+    return KafkaDestination(settings.kafka, settings.collect.cluster)
+
+
+def _state_dir(settings: CollectSettings) -> Path:
+    if settings.state_dir:
+        return Path(settings.state_dir)
+    if state_home := os.environ.get("XDG_STATE_HOME"):
+        return Path(state_home, "warpvane")
+    return Path("/var/lib/warpvane") if os.geteuid() == 0 else Path("~/.local/state/warpvane").expanduser()

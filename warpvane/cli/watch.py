@@ -1,0 +1,157 @@
+"""`watch`: collector, pipeline, store and alerts for one machine, in one process."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, closing, contextmanager
+from pathlib import Path
+
+from collectors.agent import gpu_source
+from collectors.publishing.sender import UnavailableError
+from collectors.settings import CollectSettings
+from schemas.errors import UserError
+from schemas.store import FencedError, Store, StoreUnavailableError
+from schemas.text import counted, digest
+from sinks.database import Database
+from sinks.notifier import Notifier
+from sinks.outbox import Outbox
+from sinks.prices import Prices
+from sinks.store import SqlStore
+from stream_jobs.runner import ClusterRunner
+from warpvane import reports
+from warpvane.cli.collect import (
+    DcgmUrl,
+    Duration,
+    Interval,
+    KernelLog,
+    Node,
+    StateDir,
+    collect_flags,
+    run_agent,
+)
+from warpvane.cli.options import (
+    WATCH_FILE,
+    ConfigOption,
+    DatabaseOption,
+    PriceOption,
+    SlackOption,
+    WebhookOption,
+    settings_from,
+)
+from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.services import make_channels
+from warpvane.settings import Settings
+
+# With no log to replay, this is the most that a crash can leave unmeasured.
+_CHECKPOINT_S = 60
+
+
+def watch(
+    database: DatabaseOption = None,
+    webhook: WebhookOption = None,
+    slack: SlackOption = None,
+    price: PriceOption = None,
+    dcgm_url: DcgmUrl = None,
+    node: Node = None,
+    interval: Interval = None,
+    kernel_log: KernelLog = None,
+    state_dir: StateDir = None,
+    duration: Duration = None,
+    config: ConfigOption = None,
+) -> None:
+    """Watch this machine's GPUs, with no Kafka or Postgres.
+
+    Incidents print as they open, and are kept with the ledger in ./warpvane.db.
+    """
+    flags = collect_flags(
+        dcgm_url=dcgm_url, node=node, interval_s=interval, kernel_log=kernel_log, state_dir=state_dir
+    )
+    settings = settings_from(
+        config, database=database, prices=price, webhook=webhook, slack=slack, more=flags
+    )
+    gpus = asyncio.run(_count_gpus(settings.collect))
+    log_to_stderr()
+    url = settings.database.url or f"sqlite:///{WATCH_FILE}"
+    with closing(Database(url)) as opened:
+        opened.migrate()
+        print(f"Watching {counted(gpus, 'GPU')}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
+        asyncio.run(_watch(settings, opened, duration))
+
+
+async def _count_gpus(settings: CollectSettings) -> int:
+    source = gpu_source(settings)
+    survey = await source.survey()
+    await source.close()
+    broken = [problem for problem in survey.problems if problem.kind.startswith("gpu_")]
+    if not survey.devices and not broken:
+        raise UserError(
+            f"no GPU to watch ({survey.problems[0].detail}); `warpvane demo` shows a simulated fleet"
+        )
+    return len(survey.devices) + len(broken)
+
+
+async def _watch(settings: Settings, database: Database, duration_s: float | None) -> None:
+    prices, stop = Prices(settings.prices), stop_on_signal(duration_s)
+    pipeline = _InProcess(
+        settings, SqlStore(database, prices), reports.IncidentFeed(reports.new_console(), prices)
+    )
+    channels = make_channels(settings, with_topic=False)
+    notified = asyncio.Event()
+    notifying = asyncio.ensure_future(
+        Notifier(Outbox(database), channels, settings.notify.timeout_s).run(notified)
+    )
+    async with AsyncExitStack() as stack:
+        for channel in channels:
+            stack.push_async_callback(channel.close)
+        try:
+            spool_name = f"watch-{digest(str(Path(database.name).absolute()))}"
+            await run_agent(settings.collect, spool_name, pipeline, stop)
+        finally:
+            notified.set()
+            await notifying
+
+
+class _InProcess:
+    """The pipeline as a collector's destination. This machine's clock stands in for the broker's."""
+
+    problem = None
+
+    def __init__(self, settings: Settings, store: Store, feed: reports.IncidentFeed) -> None:
+        self._settings = settings
+        self._store = store
+        self._feed = feed
+        self._runner: ClusterRunner | None = None
+        self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
+
+    async def connect(self) -> None:
+        with self._guarded():
+            if self._runner is None:
+                arguments = self._settings.collect.cluster, self._store, self._settings.detection
+                self._runner = await asyncio.to_thread(ClusterRunner, *arguments)
+                self._runner.skip_warming()
+
+    async def send(self, messages: list[bytes]) -> None:
+        assert self._runner is not None
+        now_ms = time.time_ns() // 10**6
+        for message in messages:
+            self._runner.feed(self._runner.next_offset, now_ms, message)
+        if due := time.monotonic() >= self._checkpoint_at_s:
+            self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
+        with self._guarded():
+            for change in self._runner.commit(checkpoint=due, only_if_output=True):
+                self._feed.show(change)
+
+    async def close(self) -> None:
+        if self._runner:
+            self._runner.commit(checkpoint=True)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except FencedError as error:
+            self._runner = None
+            raise UserError("another process has taken over this database's cluster") from error
+        except StoreUnavailableError as error:
+            self._runner = None
+            raise UnavailableError(str(error)) from error
