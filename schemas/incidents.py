@@ -28,7 +28,11 @@ class Severity(StrEnum):
 SEVERITIES = tuple(Severity)
 
 Blame = Literal["application", "driver", "hardware", "unknown"]
-Resolution = Literal["recovered", "run_ended", "node_removed", "replaced", "rebooted", "superseded"]
+Resolution = Literal[
+    "recovered", "run_ended", "node_removed", "replaced", "rebooted", "superseded", "new_normal"
+]
+# How an incident hangs on its `caused_by`. One that is `gathering` may yet become an alert of its own.
+Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]
 
 
@@ -90,6 +94,19 @@ class XidTally(Struct, frozen=True):
     injected: bool = False
 
 
+class OwnPart(Struct, frozen=True):
+    """What an incident found by itself, before it was muted or took in the incidents that it explains."""
+
+    severity: Severity
+    summary: str
+    action: str
+    nodes: tuple[str, ...]
+    gpus: tuple[GpuRef, ...]
+    blocked_gpus: int
+    lost_gpu_hours: dict[str, float]
+    losing_gpus: dict[str, float]
+
+
 class Incident(Struct, frozen=True, kw_only=True):
     """The whole state of one incident. `severity` is the highest that it has reached."""
 
@@ -112,18 +129,37 @@ class Incident(Struct, frozen=True, kw_only=True):
     resolved_at: datetime | None = None
     resolution: Resolution | None = None
     caused_by: str | None = None
+    link: Link | None = None
+    # The kinds of the incidents that this one explains.
+    symptoms: tuple[str, ...] = ()
+    # Why it stays `info` although it would be an alert.
+    muted: str | None = None
     summary: str
     action: str
     blame: Blame = "unknown"
     cause: str | None = None
     facts: dict[str, float] = {}
     evidence: tuple[Series, ...] = ()
+    # What the readings were compared with.
+    reference: str = ""
+    # For each metric that the detector reads, the share of recent windows in which the GPUs had it.
+    coverage: dict[str, float] = {}
+    # The detector's settings that were in force, and the overrides that made them so.
+    settings: dict[str, float | str] = {}
+    overrides: tuple[str, ...] = ()
+    # The severity that those settings put in place of the detector's own.
+    set_severity: Severity | None = None
+    exempt_until: datetime | None = None
     xids: tuple[XidTally, ...] = ()
     # The boot in which the Xids were logged.
     boot_id: str | None = None
     # The pipeline knows no prices, so it counts losses in GPU time, by model ("" where unknown).
     lost_gpu_hours: dict[str, float] = {}
     losing_gpus: dict[str, float] = {}
+    # How many GPUs it stops or slows.
+    blocked_gpus: int = 0
+    # Left out where it would only repeat the fields above.
+    own: OwnPart | None = None
 
     @property
     def job(self) -> str:

@@ -11,10 +11,16 @@ from schemas.ledger import LedgerDelta
 
 
 class Level(Struct, frozen=True):
-    """A learned mean, and how much observation stands behind it."""
+    """A learned mean, how much observation stands behind it, and the mean distance from it."""
 
     mean: float
     learned_s: float
+    deviation: float = 0.0
+
+
+class PastRun(Struct, frozen=True):
+    duration_s: float
+    peak_memory_mib: float | None
 
 
 class Baseline(Struct, frozen=True):
@@ -22,6 +28,10 @@ class Baseline(Struct, frozen=True):
     model: str
     used_ms: int
     levels: dict[str, Level]
+    # For each quantity, 24 weekday hours and then 24 weekend hours, in UTC.
+    hours: dict[str, tuple[Level, ...]] = {}
+    # Oldest first.
+    runs: tuple[PastRun, ...] = ()
 
 
 class Output(Struct):

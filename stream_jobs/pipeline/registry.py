@@ -1,5 +1,7 @@
 """The detectors that judge windows."""
 
+from collections.abc import Collection
+
 from detectors.base import Detector
 from detectors.idle_holding import IdleHolding
 from detectors.imbalance import Imbalance
@@ -16,3 +18,10 @@ def make_detectors(settings: DetectionSettings) -> list[Detector]:
         Imbalance(settings.imbalance),
         IdleHolding(settings.idle_holding),
     ]
+
+
+def lacking(metrics: Collection[str]) -> dict[str, str]:
+    """Each kind that these metrics can't show, and what it would need."""
+    needs = {detector.kind: detector.needs for detector in make_detectors(DetectionSettings())}
+    missing = {kind: [name for name in names if name not in metrics] for kind, names in needs.items()}
+    return {kind: " and ".join(names) for kind, names in missing.items() if names}
