@@ -6,6 +6,9 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from collectors.recordings.options import ReadOptions
+from collectors.recordings.recording import Recording
+from schemas.events import Samples
 from tests.support.commands import alerts, analyze, refusal, run
 from tests.support.needs import public_data
 
@@ -63,35 +66,56 @@ def test_the_report_names_the_gpu_its_cost_and_what_to_do():
         assert expected in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("name", "columns", "samples", "gpus"),
-    [
-        (
-            "no-header.csv",
-            "timestamp,utilization.gpu,utilization.memory,memory.used,memory.free,temperature.gpu,power.draw",
-            1923,
-            1,
-        ),
-        ("2gpu-two-days.csv", "timestamp,index,name,temperature.gpu,utilization.gpu,clocks.gr", 4334, 2),
-        (
-            "no-time-no-header.log",
-            "power.draw,temperature.gpu,temperature.memory,utilization.gpu,utilization.memory",
-            7915,
-            1,
-        ),
-        ("8gpu-custom-header.csv", "timestamp,index,temperature.gpu,utilization.gpu,power.draw", 5112, 8),
-    ],
-)
-def test_tables_whose_columns_must_be_named(name, columns, samples, gpus):
-    path = public_data(f"recordings/{name}")
-    result = analyze(path, "--columns", columns, "--interval", 1)
-    assert (result["samples"], result["skipped_lines"], len(result["gpus"]), alerts(result)) == (
-        samples,
-        0,
-        gpus,
-        [],
-    )
-    assert "--columns" in refusal("analyze", path)
+# Each recording's flags, rows and GPUs.
+RECORDINGS = {
+    "4xh100-slow-gpu.csv": ("", 6904, 4),
+    "4xh100-healthy.csv": ("", 6880, 4),
+    "8xh100-healthy.csv": ("", 15_920, 8),
+    "8gpu-custom-header.csv": ("", 5112, 8),
+    "3xv100-dmon.log": ("--interval 1", 225, 3),
+    "no-header.csv": (
+        "--columns timestamp,utilization.gpu,utilization.memory,memory.used,memory.free,"
+        "temperature.gpu,power.draw",
+        1923,
+        1,
+    ),
+    "2gpu-two-days.csv": (
+        "--columns timestamp,index,name,temperature.gpu,utilization.gpu,clocks.gr",
+        4334,
+        2,
+    ),
+    "a100-dcgm-short-names.csv": ("", 10_112, 1),
+    "no-time-no-header.log": (
+        "--interval 1 --columns power.draw,temperature.gpu,temperature.memory,"
+        "utilization.gpu,utilization.memory",
+        7915,
+        1,
+    ),
+    "rtx6000-desktop-idle.csv": ("", 4333, 1),
+}
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_each_recording_is_read_whole_and_only_the_slow_one_alerts(name):
+    path, (flags, samples, gpus) = public_data(f"recordings/{name}"), RECORDINGS[name]
+    result = analyze(path, *flags.split())
+    assert (result["samples"], result["skipped_lines"], len(result["gpus"])) == (samples, 0, gpus)
+    assert alerts(result) == ([("throttling", [0])] if "slow" in name else [])
+    assert "memory_leak" not in {incident["kind"] for incident in result["incidents"]}
+    if flags:
+        assert ("--columns" if "--columns" in flags else "--interval") in refusal("analyze", path)
+
+
+def readings(name, metric):
+    records = Recording([public_data(f"recordings/{name}")], ReadOptions()).records()
+    samples = [record.message.event for record in records if isinstance(record.message.event, Samples)]
+    return [each.values[each.metrics.index(metric)] for each in samples if metric in each.metrics]
+
+
+def test_gract_is_a_ratio_and_minus_one_is_no_ecc_count():
+    assert max(readings("a100-dcgm-short-names.csv", "utilization_pct")) == 100
+    assert readings("rtx6000-desktop-idle.csv", "ecc_uncorrected") == []
+    assert readings("rtx6000-desktop-idle.csv", "sm_clock_mhz")[:2] == [210, 2505]
 
 
 def test_every_xid_case_gives_its_events(write):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from collectors.recordings.header import column_name
+from collectors.recordings.fields import column_name
 from collectors.recordings.recording import Recording
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident

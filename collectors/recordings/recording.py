@@ -10,20 +10,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.recordings.cells import DELIMITERS
 from collectors.recordings.collected import Collected, is_collected
-from collectors.recordings.header import DELIMITERS
+from collectors.recordings.header import find_header
 from collectors.recordings.kernel_log import KernelLog, KernelLogReader
 from collectors.recordings.log_events import log_events
 from collectors.recordings.log_stamps import StampReader
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.rows import NOT_RECORDED, RowStore
 from collectors.recordings.runs import infer_runs
-from collectors.recordings.table import TableReader, find_header
+from collectors.recordings.table import TableReader
 from collectors.recordings.table_events import node_events, sampling_interval_ms
 from collectors.recordings.text_file import TextFile
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
-from schemas.events import METRICS, GpuInfo, Record, Timed, Xid, as_recording
+from schemas.events import GpuInfo, Record, Timed, Xid, as_recording
 from schemas.text import clean_name, counted, digest
 
 MAX_FILES = 500
@@ -63,8 +64,8 @@ class Recording:
             warn(f"{node}: {problem.kind}: {problem.detail}")
         others = self._read_tables()
         self._rows = self._store.finish(warn)
-        self.samples = self._store.count + collected.samples
-        self.metrics = self._store.metrics | collected.metrics
+        self.samples = self._store.samples + collected.samples
+        self.metrics = set(self._rows.names[:-1]) | collected.metrics
         self._sampled_ms = collected.span_ms
         if self._store.count:
             self._sampled_ms += [int(self._rows.time_ms.min()), int(self._rows.time_ms.max())]
@@ -108,8 +109,10 @@ class Recording:
 
     def _read_tables(self) -> list[TextFile]:
         """Returns the files that are not tables."""
-        found = [(file, find_header(file, self._options)) for file in self._files if not is_collected(file)]
-        hostless = [file for file, header in found if header and "host" not in header[1].positions]
+        found = [
+            (file, find_header(file, self._options.columns)) for file in self._files if not is_collected(file)
+        ]
+        hostless = [file for file, header in found if header and not header.names_host]
         separate = len(hostless) > 1 and not self._options.node
         if separate:
             self._warn(
@@ -118,7 +121,7 @@ class Recording:
         for file, header in found:
             if header:
                 host = self._options.node or (self._file_name(file) if separate else "")
-                TableReader(file, self._store, self._options, self._warn).read(*header, host)
+                TableReader(file, self._store, self._options, self._warn).read(header, host)
         return [file for file, header in found if not header]
 
     def _file_name(self, file: TextFile) -> str:
@@ -179,7 +182,7 @@ class Recording:
             }
             infer_runs(store, rows, node, unowned)
             for gpu, its in by_gpu.items():
-                last = zip(METRICS, rows.values[its[-1]].tolist(), strict=True)
+                last = zip(rows.names[:-1], rows.values[its[-1]].tolist(), strict=False)
                 self.gpus.append(
                     RecordedGpu(node, store.gpus[gpu].info, {n: None if isnan(v) else v for n, v in last})
                 )
@@ -201,4 +204,4 @@ def _why_unknown(file: TextFile, options: ReadOptions) -> str:
         return f"its rows have fewer cells than the {len(options.columns)} that --columns names"
     if tabular and not re.search(r"^\s*[\[<]|{", lines[0]):
         return "no header names a GPU metric; pass the names, as in --columns timestamp,utilization.gpu"
-    return "this is neither an `nvidia-smi --query-gpu` CSV table, a kernel log nor a collector's output"
+    return "this is neither a table of GPU readings, a kernel log nor a collector's output"

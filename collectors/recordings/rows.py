@@ -1,19 +1,23 @@
 """The rows of every table that was read. They are kept whole, because files are not always in time order."""
 
 import tempfile
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.recordings.faults import FAULT
 from schemas.errors import UserError
-from schemas.events import MAX_GPUS_PER_NODE, METRICS, Binding, GpuInfo
+from schemas.events import MAX_GPUS_PER_NODE, Binding, GpuInfo
 
 MAX_ROWS = 50_000_000
 MAX_GPUS = 200_000
 # A row's holder is a number into `RowStore.holders`, or one of these.
 FREE, NOT_RECORDED = -1, -2
+
+Metrics = dict[str, NDArray[np.float64]]
+Settle = Callable[[NDArray[np.float64]], Metrics]
 
 
 class GpuKey(NamedTuple):
@@ -26,9 +30,13 @@ class Rows(NamedTuple):
     gpu: NDArray[np.int32]
     holder: NDArray[np.int32]
     values: NDArray[np.float64]
+    # Of the columns of `values`: each metric that some row has, and last of all the fault.
+    names: tuple[str, ...]
 
     def metric(self, name: str, rows: NDArray[np.intp]) -> NDArray[np.float64]:
-        return np.asarray(self.values[rows, METRICS.index(name)])
+        if name not in self.names:
+            return np.full(len(rows), np.nan)
+        return np.asarray(self.values[rows, self.names.index(name)])
 
 
 class RowStore:
@@ -40,24 +48,25 @@ class RowStore:
         self.unnumbered: set[int] = set()
         self.holders: list[Binding] = []
         self._holder_numbers: dict[Binding, int] = {}
-        self.count = 0
-        self.metrics: set[str] = set()
+        # Rows in all, and those of them that were rows in a file.
+        self.count = self.samples = 0
+        self._blocks: list[tuple[tuple[int, ...], Settle]] = []
         self._numbers: dict[str, dict[str, int]] = {}
         self._keys = [(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32))]
-        self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - open for as long as its rows are mapped
+        self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - open until every table has been read
+
+    def find(self, host: str, info: GpuInfo) -> int | None:
+        """A GPU in trouble still prints its index or its bus id when it can no longer say who it is."""
+        for number in reversed(self._numbers.get(host, {}).values()):
+            known = self.gpus[number].info
+            if known.pci == info.pci if info.pci and known.pci else known.index == info.index is not None:
+                return number
+        return None
 
     def gpu_number(self, host: str, info: GpuInfo) -> int:
         on_host = self._numbers.setdefault(host, {})
-        if not info.uuid:
-            # A GPU in trouble still prints its index when it can no longer say who it is.
-            for number in reversed(on_host.values()):
-                known = self.gpus[number].info
-                if (
-                    (known.pci == info.pci)
-                    if info.pci and known.pci
-                    else (known.index == info.index is not None)
-                ):
-                    return number
+        if not info.uuid and (number := self.find(host, info)) is not None:
+            return number
         if info.id not in on_host:
             if len(on_host) >= MAX_GPUS_PER_NODE or len(self.gpus) >= MAX_GPUS:
                 raise UserError(
@@ -73,19 +82,21 @@ class RowStore:
             self.holders.append(holder)
         return self._holder_numbers[holder]
 
-    def add(self, rows: Rows) -> None:
-        self.count += len(rows.time_ms)
+    def add(self, keys: NDArray[np.int64], values: NDArray[np.float64], settle: Settle) -> None:
+        """`keys` is each row's time, GPU and holder. `settle` waits, as a unit may show only later."""
+        self.count += len(keys)
         if self.count > MAX_ROWS:
             raise UserError(
                 f"more than the limit of {MAX_ROWS:,} rows; split the recording by time or by node"
             )
-        self.metrics.update(METRICS[at] for at in np.flatnonzero(~np.isnan(rows.values).all(axis=0)))
-        self._keys.append(rows[:3])
-        try:
-            self._spill.write(rows.values.tobytes())
-            self._spill.flush()
-        except OSError as error:
-            raise UserError(f"can't write to the temporary folder: {error.strerror}; set TMPDIR") from error
+        self._keys.append((keys[:, 0].copy(), keys[:, 1].astype(np.int32), keys[:, 2].astype(np.int32)))
+        self._blocks.append((values.shape, settle))
+        _write(self._spill, values)
+
+    def _settled(self) -> Iterator[Metrics]:
+        self._spill.seek(0)
+        for (rows, width), settle in self._blocks:
+            yield settle(np.frombuffer(self._spill.read(rows * width * 8)).reshape(rows, width))
 
     def finish(self, warn: Callable[[str], None]) -> Rows:
         time_ms, gpu, holder = (np.concatenate(column) for column in zip(*self._keys, strict=True))
@@ -95,10 +106,15 @@ class RowStore:
                 warn(
                     f"there is no GPU column, so each {size} rows that come together are taken as {size} GPUs"
                 )
-        shape = self.count, len(METRICS)
-        with self._spill:
-            values = np.memmap(self._spill, np.float64, "r", shape=shape) if self.count else np.empty(shape)
-        return Rows(time_ms, gpu, holder, np.asarray(values))
+        present = {name for block in self._settled() for name in block if not np.isnan(block[name]).all()}
+        names = (*sorted(present - {FAULT}), FAULT)
+        shape = self.count, len(names)
+        with self._spill, tempfile.TemporaryFile() as table:
+            for block in self._settled():
+                missing = np.full_like(block[FAULT], np.nan)
+                _write(table, np.stack([block.get(name, missing) for name in names], axis=1))
+            values = np.memmap(table, np.float64, "r", shape=shape) if self.count else np.empty(shape)
+        return Rows(time_ms, gpu, holder, np.asarray(values), names)
 
     def _number_by_position(self, time_ms: NDArray[np.int64], gpu: NDArray[np.int32], stand_in: int) -> int:
         """nvidia-smi prints a node's GPUs within milliseconds and then waits, so each burst is one sample."""
@@ -115,3 +131,11 @@ class RowStore:
         ]
         gpu[rows] = np.array(numbers)[(np.arange(len(rows)) - np.repeat(starts, sizes)) % size]
         return size
+
+
+def _write(file: IO[bytes], values: NDArray[np.float64]) -> None:
+    try:
+        file.write(values.tobytes())
+        file.flush()
+    except OSError as error:
+        raise UserError(f"can't write to the temporary folder: {error.strerror}; set TMPDIR") from error

@@ -1,56 +1,33 @@
-"""Reads an `nvidia-smi --query-gpu` table into the row store, and counts the lines that don't fit."""
+"""Reads a table into the row store, says how it was understood, and counts the lines that don't fit."""
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast, get_args
 
-import numpy as np
-from numpy.typing import NDArray
-
 from collectors.driver_messages import pci_address
-from collectors.recordings.header import (
-    DELIMITERS,
-    MAX_COLUMNS,
-    REASON_FIELDS,
-    Cells,
-    Header,
-    is_missing,
-    name_columns,
-    read_header,
-    split,
-)
+from collectors.recordings.cells import DELIMITERS, SPACES, is_missing, split
+from collectors.recordings.columns import GPU_INDEX, Column, Sample, name_columns
+from collectors.recordings.explanation import explain
+from collectors.recordings.faults import fault_in, gpu_without_handle, may_tell_of_fault
+from collectors.recordings.fields import IDENTITY, NUMERIC_FIELDS, OWNER, TIMES
+from collectors.recordings.header import MAX_COLUMNS, Header, read_header
 from collectors.recordings.options import ReadOptions
-from collectors.recordings.rows import FREE, NOT_RECORDED, Rows, RowStore
+from collectors.recordings.readings import Readings
+from collectors.recordings.row_writer import RowWriter
+from collectors.recordings.rows import FREE, NOT_RECORDED, RowStore
+from collectors.recordings.shapes import Gatherer, metric_and_value, side_by_side
 from collectors.recordings.text_file import FileError, TextFile
-from collectors.recordings.timestamps import TimeParser
+from collectors.recordings.timestamps import row_clock
+from collectors.recordings.units import UNITS
 from schemas.cluster import WorkloadClass
 from schemas.errors import UserError
-from schemas.events import METRICS, Binding, GpuInfo
+from schemas.events import Binding, GpuInfo
 from schemas.text import clean_name, listed, qualified
 
-_BLOCK_ROWS = 20_000
-_IDENTITY = ("host", "index", "uuid", "pci", "model")
-_OWNER = ("workload", "namespace", "team", "class")
 _WITH_UNIT = re.compile(r"[\d.]+ ?(?:%|W|MiB|MHz)")
 # A few torn lines are an accident. When most are bad, the file is being misread.
 _TOLERATED_SKIPS = 20
-
-
-def find_header(file: TextFile, options: ReadOptions) -> tuple[int, Header] | None:
-    """The header and the line that it is on, which is 0 for a file that has none."""
-    first_number, first_line = file.head[0]
-    for number, line in file.head:
-        header = read_header(line)
-        if header and (len(header.positions) > 1 or number == first_number):
-            renamed = len(options.columns) == header.width
-            return number, name_columns(list(options.columns), header.delimiter) if renamed else header
-    for delimiter in DELIMITERS if options.columns else "":
-        fitting = sum(line.count(delimiter) >= len(options.columns) - 1 for _, line in file.head)
-        if fitting > len(file.head) / 2:
-            titled = not re.search(r"(^|[,;\t|])[\s\"]*\d", first_line)
-            return first_number if titled else 0, name_columns(list(options.columns), delimiter)
-    return None
 
 
 class TableReader:
@@ -60,120 +37,187 @@ class TableReader:
         self._file = file
         self._store = store
         self._options = options
-        self._warn = warn
-        self._parse_time = TimeParser(options.timezone)
-        self._rows_by_gpu: Counter[int] = Counter()
-        self._keys: list[tuple[int, int, int]] = []
-        self._values: list[list[float]] = []
+        self._warn: Callable[[str], None] = lambda message: warn(f"{file.path}: {message}")
+        self._writer = RowWriter(store, options.interval_s)
+        self._gatherer: Gatherer | None = None
+        self._readings: Readings | None = None
 
-    def read(self, header_line: int, header: Header, host: str) -> None:
+    def read(self, header: Header, host: str) -> None:
         """`host` is for rows that name none."""
-        file, rows_before = self._file, self._store.count
-        self._host = host
-        self._use(header, self._row_width(header_line, header))
-        previous = ""
+        file, previous = self._file, ""
+        self._host, self._last_header_line = host, header.line
         try:
+            self._use(header, header.sample(file.head))
             for number, line in file.lines():
-                if number > header_line:
+                if number > header.line:
                     self._read_line(number, line, previous)
                     previous = line
-            self._flush()
+            self._finish_header()
+            self._writer.close()
         except FileError:
             raise
-        except UserError as error:
+        except (UserError, ValueError) as error:
             raise file.error(str(error)) from error
-        rows = self._store.count - rows_before
+        rows = self._writer.rows
         if not rows or file.skipped_lines > max(rows, _TOLERATED_SKIPS):
             cause = f"most lines don't fit the columns; {file.first_skip}"
             raise file.error(cause if file.skipped_lines else "there is a header but no rows")
 
-    def _row_width(self, header_line: int, header: Header) -> int:
+    def _row_width(self, header: Header, sample: Sample) -> int:
         """Some loggers add a column that their header doesn't name."""
-        lines = [line for number, line in self._file.head if number > header_line and '"' not in line]
-        widths = Counter(line.count(header.delimiter) + 1 for line in lines)
-        width, count = max(widths.items(), key=lambda entry: entry[1], default=(0, 0))
-        if width <= header.width or count < 0.9 * len(lines):
-            return header.width
-        if any(line.split(header.delimiter)[-1].strip() for line in lines):
-            if width > header.width + 1:
-                raise self._file.error(
-                    f"its rows have {width} cells, but only {header.width} columns are named"
-                )
-            self._warn(f"{self._file.path}: rows have one more cell than the header; the last is ignored")
+        named = len(header.titles)
+        width, count = max(Counter(map(len, sample)).items(), key=lambda entry: entry[1], default=(0, 0))
+        if width <= named or count < 0.9 * len(sample):
+            return named
+        if any(cells[-1].strip() for cells in sample):
+            if width > named + 1 or header.delimiter == SPACES:
+                raise ValueError(f"its rows have {width} cells, but only {named} columns are named")
+            self._warn("rows have one more cell than the header; the last is ignored")
         return width
 
-    def _use(self, header: Header, width: int) -> None:
-        if width > MAX_COLUMNS:
-            raise self._file.error(f"{width:,} columns is more than the limit of {MAX_COLUMNS}")
-        if not header.numeric:
-            raise self._file.error(
-                "--columns names no metric; use nvidia-smi's names, such as utilization.gpu"
-            )
-        if "time" not in header.positions and self._options.interval_s is None:
-            raise self._file.error("there is no timestamp column; pass --interval SECONDS to space the rows")
-        if header.ignored:
-            self._warn(
-                f"{self._file.path}: columns not used: {listed([clean_name(n) for n in header.ignored], 8)}"
-            )
-        try:
-            self._numeric = [(header.positions[field], Cells(field, header)) for field in header.numeric]
-        except ValueError as error:
-            raise self._file.error(str(error)) from error
-        self._header, self._width = header, width
-        self._time_at = header.positions.get("time")
-        self._label_at = [at for field, at in header.positions.items() if field in (*_IDENTITY, *_OWNER)]
+    def _use(self, header: Header, sample: Sample) -> None:
+        self._header, self._width = header, self._row_width(header, sample)
+        if self._width > MAX_COLUMNS:
+            raise ValueError(f"{self._width:,} columns is more than the limit of {MAX_COLUMNS}")
+        titles = header.titles
+        self._single = metric_and_value(titles)
+        self._wide = None if self._single else side_by_side(titles)
+        if self._wide:
+            titles, sample = self._wide.titles, [row for cells in sample for row in self._wide.rows(cells)]
+        if self._single:
+            self._unit_at = next((at for at, title in enumerate(titles) if title.lower() == "unit"), None)
+            titles = [
+                "" if at in (*self._single, self._unit_at) else title for at, title in enumerate(titles)
+            ]
+        columns = name_columns(titles, sample)
+        if self._single or self._wide:
+            # Any other reading is a total or the host's.
+            columns = {
+                field: column
+                for field, column in columns.items()
+                if field not in NUMERIC_FIELDS or column.title not in header.titles
+            }
+        elapsed = columns.get("elapsed_ms")
+        if elapsed and not elapsed.meaning.unit and self._options.interval_s:
+            del columns["elapsed_ms"]
+        if not columns.keys() & TIMES and self._options.interval_s is None:
+            raise ValueError("there is no timestamp column; pass --interval SECONDS to space the rows")
+        self._titles, self._columns = titles, columns
+        self._time_of = row_clock(
+            {field: (c.position, c.meaning.unit) for field, c in columns.items()}, self._options.timezone
+        )
+        self._label_at = {
+            field: column.position for field, column in columns.items() if field in (*IDENTITY, *OWNER)
+        }
         self._labels: dict[tuple[str, ...], tuple[int, int]] = {}
-        self._unnumbered = not header.positions.keys() & {"index", "uuid", "pci"}
+        if self._single:
+            self._gatherer = Gatherer()
+        else:
+            self._start_readings(columns)
+
+    def _start_readings(self, columns: dict[str, Column]) -> Readings:
+        if not (numeric := [column for field, column in columns.items() if field in NUMERIC_FIELDS]):
+            raise ValueError(
+                "no column is a GPU metric; pass nvidia-smi's names, as in --columns utilization.gpu"
+            )
+        self._readings = Readings(numeric, self._header.delimiter)
+        self._writer.start(len(numeric), self._readings.settle)
+        return self._readings
 
     def _read_line(self, number: int, line: str, previous: str) -> None:
         try:
             cells = split(line, self._header.delimiter)
             if len(cells) != self._width and (
-                len(cells) < self._header.width or "".join(cells[self._width :]).strip()
+                len(cells) < len(self._header.titles) or "".join(cells[self._width :]).strip()
             ):
                 raise ValueError(f"{len(cells)} cells where {self._width} were expected")
-            values = [column[cells[at]] for at, column in self._numeric]
             if line[-1] != "\n" and self._is_cut_short(cells, previous):
                 raise ValueError("the last line is cut short")
-            time_ms = None if self._time_at is None else self._parse_time(cells[self._time_at])
-            key = tuple([cells[at].rstrip() for at in self._label_at])
-            gpu, holder = self._labels.get(key) or self._labels.setdefault(key, self._label(cells))
+            suspect = may_tell_of_fault(line) is not None
+            for row in self._wide.rows(cells) if self._wide else (cells,):
+                time_ms, labels = (
+                    self._time_of(row),
+                    tuple([row[at].strip() for at in self._label_at.values()]),
+                )
+                if self._gatherer and self._single:
+                    self._gatherer.add(number, time_ms, labels, self._metric_title(row), row[self._single[1]])
+                else:
+                    self._add(time_ms, labels, row, suspect)
         except ValueError as problem:
             self._read_odd_line(number, line, str(problem))
-            return
-        if time_ms is None:
-            time_ms = round(self._rows_by_gpu[gpu] * (self._options.interval_s or 0) * 1000)
-            self._rows_by_gpu[gpu] += 1
-        self._keys.append((time_ms, gpu, holder))
-        self._values.append(values)
-        if len(self._keys) >= _BLOCK_ROWS:
-            self._flush()
+
+    def _metric_title(self, row: Sequence[str]) -> str:
+        assert self._single
+        assert self._gatherer
+        name, unit = row[self._single[0]].strip(), "" if self._unit_at is None else row[self._unit_at].strip()
+        if name == self._header.titles[self._single[0]]:
+            raise ValueError("the header is repeated")
+        if len(self._gatherer.metrics) > MAX_COLUMNS:
+            raise UserError(f"more than the limit of {MAX_COLUMNS} metrics")
+        return f"{name} [{unit}]" if unit.lower() in UNITS else name
+
+    def _add(self, time_ms: int | None, labels: tuple[str, ...], row: Sequence[str], suspect: bool) -> None:
+        assert self._readings
+        by_position = self._readings.by_position
+        values = [cells[row[at]] for at, cells in by_position]
+        gpu, holder = self._labels.get(labels) or self._labels.setdefault(labels, self._label(labels))
+        fault = fault_in([row[at] for at, _ in by_position]) if suspect else None
+        self._writer.add(time_ms, gpu, holder, values, fault)
 
     def _is_cut_short(self, cells: list[str], previous: str) -> bool:
         """A cut in the last cell leaves a smaller number, and shows only in its missing unit."""
-        if self._width - 1 not in dict(self._numeric):
-            return False
         cell, above = cells[-1].strip(), previous.rpartition(self._header.delimiter)[2].strip()
         return bool(_WITH_UNIT.fullmatch(above)) and not cell.strip("0123456789.")
 
     def _read_odd_line(self, number: int, line: str, problem: str) -> None:
-        if header := read_header(line):
-            if header != self._header:
-                self._flush()
-                self._use(header, header.width)
-        elif line.strip(DELIMITERS + ' "\n') and not line.startswith("#"):
+        if lost := gpu_without_handle(line):
+            if self._gatherer or not self._writer.add_lost(lost):
+                self._file.skip(number, f"nvidia-smi has lost GPU {lost.id}, which the rows don't identify")
+        elif header := read_header(number, line, self._options.columns):
+            self._last_header_line = number
+            if header.written != self._header.written and header.titles != self._header.titles:
+                self._finish_header()
+                self._use(header, ())
+        elif (
+            line.strip(DELIMITERS + ' "\n') and not line.startswith("#") and not self._is_units(number, line)
+        ):
             self._file.skip(number, problem)
 
-    def _label(self, cells: list[str]) -> tuple[int, int]:
-        positions = self._header.positions
-        named = {
-            field: cells[at].strip() for field, at in positions.items() if field in (*_IDENTITY, *_OWNER)
-        }
-        label = {field: clean_name(cell) for field, cell in named.items() if not is_missing(cell)}
-        index = label.get("index", "0" if self._unnumbered else None)
-        if index is not None and not re.fullmatch(r"[0-9]{1,4}([.,]0*)?", index):
+    def _is_units(self, number: int, line: str) -> bool:
+        return number == self._last_header_line + 1 and not re.search(r"\d", line)
+
+    def _finish_header(self) -> None:
+        """The rows under one header have all been seen."""
+        titles, columns = self._titles, self._columns
+        used = {column.position for column in columns.values()}
+        ignored = [title for at, title in enumerate(titles) if at not in used and title]
+        if (gatherer := self._gatherer) and gatherer.rows:
+            names = list(gatherer.metrics)
+            sample = [
+                [examples[at % len(examples)] for examples in gatherer.metrics.values()] for at in range(5)
+            ]
+            metrics = {f: c for f, c in name_columns(names, sample).items() if f in NUMERIC_FIELDS}
+            self._start_readings(metrics)
+            for line, time_ms, labels, cells in gatherer.rows:
+                try:
+                    self._add(time_ms, labels, [cells.get(name, "") for name in names], True)
+                except ValueError as problem:
+                    self._file.skip(line, str(problem))
+            columns = columns | metrics
+            ignored += [name for name in names if all(name != column.title for column in metrics.values())]
+        self._gatherer = None
+        guessed = self._readings.guessed_units if self._readings else {}
+        for sentence in explain(columns, guessed, ignored):
+            self._warn(sentence)
+
+    def _label(self, labels: tuple[str, ...]) -> tuple[int, int]:
+        named = zip(self._label_at, labels, strict=True)
+        label = {field: clean_name(cell) for field, cell in named if not is_missing(cell)}
+        unnumbered = not self._label_at.keys() & {"index", "uuid", "pci"}
+        index = label.get("index", "0" if unnumbered else None)
+        if not (match := GPU_INDEX.fullmatch(index or "")) and index is not None:
             raise ValueError(f"{index[:40]!r} is not a GPU index")
-        number = None if index is None else int(re.split("[.,]", index)[0])
+        number = int(match[1]) if match else None
         uuid, pci = label.get("uuid"), pci_address(label.get("pci", ""))
         if number is None and not uuid and not pci:
             raise ValueError("the row names no GPU")
@@ -181,12 +225,12 @@ class TableReader:
             uuid or pci or str(number), number, uuid, label.get("model") or self._options.gpu_model, pci
         )
         gpu = self._store.gpu_number(label.get("host", self._host), info)
-        if self._unnumbered and self._time_at is not None:
+        if unnumbered and self._columns.keys() & TIMES:
             self._store.unnumbered.add(gpu)
         return gpu, self._holder(label)
 
     def _holder(self, label: dict[str, str]) -> int:
-        if "workload" not in self._header.positions:
+        if "workload" not in self._label_at:
             return NOT_RECORDED
         if "workload" not in label:
             return FREE
@@ -201,27 +245,3 @@ class TableReader:
             run, (), workload, namespace, label.get("team", ""), cast(WorkloadClass, workload_class)
         )
         return self._store.holder_number(binding)
-
-    def _flush(self) -> None:
-        if not self._keys:
-            return
-        time_ms, gpu, holder = np.array(self._keys, np.int64).T
-        values = _as_metrics(dict(zip(self._header.numeric, np.array(self._values).T, strict=True)))
-        self._keys, self._values = [], []
-        self._store.add(Rows(time_ms.copy(), gpu.astype(np.int32), holder.astype(np.int32), values))
-
-
-def _as_metrics(columns: dict[str, NDArray[np.float64]]) -> NDArray[np.float64]:
-    """Lay the columns out as `METRICS`, working out those that the file gives only in parts."""
-    if "memory_free_mib" in columns:
-        free_mib = columns["memory_free_mib"]
-        if "memory_used_mib" in columns:
-            columns.setdefault("memory_total_mib", columns["memory_used_mib"] + free_mib)
-        elif "memory_total_mib" in columns:
-            columns["memory_used_mib"] = columns["memory_total_mib"] - free_mib
-    if bits := [columns[field] * bit for field, bit in REASON_FIELDS.items() if field in columns]:
-        columns.setdefault(
-            "clock_reasons", np.where(np.isnan(bits).all(axis=0), np.nan, np.nansum(bits, axis=0))
-        )
-    missing = np.full(len(next(iter(columns.values()))), np.nan)
-    return np.stack([columns.get(name, missing) for name in METRICS], axis=1)

@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from math import isnan
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from collectors.recordings.faults import FAULTS
 from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
 from schemas.clock import HOUR_MS, MINUTE_MS
-from schemas.events import METRICS, Bindings, Inventory, Samples, Timed
+from schemas.events import Bindings, Inventory, Samples, Status, Timed
 
 _BLOCK_ROWS = 1024
 # Levels are said again so that a worker which starts in the middle learns them.
@@ -17,7 +20,14 @@ _RESTATE_MS = 5 * MINUTE_MS
 # The rows of one sample are a little apart in time, but less than a whole interval.
 _SAME_SAMPLE = 0.9
 
-_Sample = tuple[int, dict[int, int], list[float | None]]
+
+class _Sample(NamedTuple):
+    """Each GPU that has a row has a holder, and either a fault or values."""
+
+    time_ms: int
+    holders: dict[int, int]
+    faults: dict[int, int]
+    values: list[float | None]
 
 
 def sampling_interval_ms(rows: Rows, by_gpu: dict[int, NDArray[np.intp]]) -> int:
@@ -30,41 +40,49 @@ def node_events(
     store: RowStore, rows: Rows, node: str, order: NDArray[np.intp], interval_ms: int
 ) -> Iterator[Timed]:
     """`order` is the node's rows by time."""
-    metrics = tuple(name for name in METRICS if name in store.metrics)
     holders: dict[int, int] = {}
     last: dict[int, int] = {}
-    ids: tuple[str, ...] = ()
+    faults: dict[int, int] = {}
     restate_at_ms = 0
-    for time_ms, sampled, values in _samples(rows, order, metrics, interval_ms):
-        if sampled != last or list(sampled) != list(last) or time_ms >= restate_at_ms:
+    for time_ms, sampled, failed, values in _samples(rows, order, interval_ms):
+        due = time_ms >= restate_at_ms
+        if due or sampled != last:
             last, before = sampled, holders
-            ids = tuple(store.gpus[gpu].info.id for gpu in sampled)
             holders = _without_replaced(store, holders, sampled) | sampled
-            due = time_ms >= restate_at_ms
             if due or holders.keys() != before.keys():
                 yield Timed(time_ms, Inventory(node, tuple(store.gpus[gpu].info for gpu in holders)))
             if (due or holders != before) and set(holders.values()) != {NOT_RECORDED}:
                 yield Timed(time_ms, _bindings(store, node, holders))
             restate_at_ms = time_ms + _RESTATE_MS if due else restate_at_ms
-        yield Timed(time_ms, Samples(node, interval_ms, ids, metrics, values))
+        if faults or failed:
+            before = faults
+            faults = {
+                gpu: fault for gpu, fault in faults.items() if gpu in holders and gpu not in sampled
+            } | failed
+            if due or faults != before:
+                problems = (
+                    replace(FAULTS[fault], gpu=store.gpus[gpu].info.id) for gpu, fault in faults.items()
+                )
+                yield Timed(time_ms, Status(node, tuple(problems)))
+        ids = tuple([store.gpus[gpu].info.id for gpu in sampled if gpu not in failed])
+        yield Timed(time_ms, Samples(node, interval_ms, ids, rows.names[:-1], values))
 
 
-def _samples(
-    rows: Rows, order: NDArray[np.intp], metrics: tuple[str, ...], interval_ms: int
-) -> Iterator[_Sample]:
-    """Each sample's time, the holder of each of its GPUs, and their values."""
-    columns = [METRICS.index(name) for name in metrics]
-    sample: _Sample = (int(rows.time_ms[order[0]]), {}, [])
+def _samples(rows: Rows, order: NDArray[np.intp], interval_ms: int) -> Iterator[_Sample]:
+    sample = _Sample(int(rows.time_ms[order[0]]), {}, {}, [])
     spread_ms = _SAME_SAMPLE * interval_ms
     for start in range(0, len(order), _BLOCK_ROWS):
         block = order[start : start + _BLOCK_ROWS]
-        parts = rows.time_ms[block], rows.gpu[block], rows.holder[block], rows.values[block][:, columns]
+        parts = rows.time_ms[block], rows.gpu[block], rows.holder[block], rows.values[block]
         for time_ms, gpu, holder, values in zip(*(part.tolist() for part in parts), strict=True):
-            if gpu in sample[1] or time_ms - sample[0] > spread_ms:
+            if gpu in sample.holders or time_ms - sample.time_ms > spread_ms:
                 yield sample
-                sample = (time_ms, {}, [])
-            sample[1][gpu] = holder
-            sample[2].extend(values)
+                sample = _Sample(time_ms, {}, {}, [])
+            sample.holders[gpu] = holder
+            if isnan(fault := values.pop()):
+                sample.values.extend(values)
+            else:
+                sample.faults[gpu] = int(fault)
     yield sample
 
 

@@ -1,17 +1,26 @@
 """The times in a table's cells."""
 
 import re
+from collections.abc import Callable, Sequence
 from datetime import datetime, tzinfo
 
 from dateutil import parser
 
-from schemas.clock import HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_ms
+from collectors.recordings.units import UNITS, Unit
+from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_ms
 from schemas.errors import UserError
 
 _YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
 _EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
 _CLOCK = re.compile(r"\d:\d\d|\dT\d{4}")
+_DATE = re.compile(r"20\d{6}|\d{1,4}([-/.])\d\d?\1\d{1,4}")
+_TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d):([0-5]\d(?:[.,]\d+)?) ?([AP]M)?", re.IGNORECASE)
+_NUMBER = re.compile(r"\d{1,19}(?:[.,]\d+)?")
+_COMPACT = re.compile(r"(20\d\d[01]\d[0-3]\d)[ _T-]?([0-2]\d[0-5]\d[0-5]\d)")
+_CENTURY_MS = 946_684_800_000
+# A spreadsheet counts days from 1900, which would pass for a few seconds of elapsed time.
+_SPREADSHEET_DAYS = re.compile(r"4\d{4}[.,]\d{4,}")
 # Two defaults that differ in every field show whether a cell gave its whole date.
 _DEFAULTS = (datetime(2001, 1, 1), datetime(2002, 3, 3))  # noqa: DTZ001
 
@@ -39,7 +48,9 @@ class TimeParser:
             if (seconds := float(cell[17:])) >= 61:
                 raise ValueError(f"{cell!r} is not a time")
             return self._minute_ms + round(seconds * 1000)
-        if _EPOCH.fullmatch(cell):
+        if compact := _COMPACT.fullmatch(cell):
+            cell = f"{compact[1]}T{compact[2]}"
+        elif _EPOCH.fullmatch(cell):
             return _epoch_ms(cell)
         self._minute, self._minute_ms = "", self._to_ms(self._parse(cell))
         return self._minute_ms
@@ -100,6 +111,61 @@ def _epoch_ms(cell: str) -> int:
     time_ms = float(cell.replace(",", ".")) * 1000
     while time_ms > MAX_TIME_MS:
         time_ms /= 1000
-    if time_ms < 946_684_800_000:
+    if time_ms < _CENTURY_MS:
         raise ValueError(f"{cell!r} is not a Unix time of this century")
     return round(time_ms)
+
+
+def time_field(cells: Sequence[str], unit: Unit | None) -> str | None:
+    """Which of `fields.TIMES` a column of these cells is."""
+    cell = cells[len(cells) // 2]
+    if _DATE.fullmatch(cell) and not unit:
+        return "date"
+    if _TIME_OF_DAY.fullmatch(cell):
+        return "time_of_day"
+    if not _NUMBER.fullmatch(cell):
+        return "time" if _CLOCK.search(cell) or _COMPACT.fullmatch(cell) else None
+    if float(cell.replace(",", ".")) * (unit or UNITS["s"]).scale >= _CENTURY_MS:
+        return "time"
+    return None if _SPREADSHEET_DAYS.fullmatch(cell) and not unit else "elapsed_ms"
+
+
+def row_clock(columns: dict[str, tuple[int, str]], timezone: tzinfo) -> Callable[[Sequence[str]], int | None]:
+    """Reads each row's time, given the position and unit of each field."""
+    parse, at = TimeParser(timezone), {field: position for field, (position, _) in columns.items()}
+    if "time" in at:
+        return lambda row: parse(row[at["time"]])
+    if "date" in at:
+        return lambda row: parse(f"{_with_dashes(row[at['date']].strip())} {row[at['time_of_day']].strip()}")
+    if "time_of_day" in at:
+        count = _DayCounter()
+        return lambda row: count(row[at["time_of_day"]].strip())
+    if "elapsed_ms" in at:
+        unit = UNITS.get(columns["elapsed_ms"][1].lower(), UNITS["s"])
+        return lambda row: _elapsed_ms(row[at["elapsed_ms"]].strip(), unit)
+    return lambda row: None
+
+
+def _with_dashes(date: str) -> str:
+    return f"{date[:4]}-{date[4:6]}-{date[6:]}" if date.isdigit() else date
+
+
+def _elapsed_ms(cell: str, unit: Unit) -> int:
+    if not _NUMBER.fullmatch(cell) or (time_ms := float(cell.replace(",", ".")) * unit.scale) > MAX_TIME_MS:
+        raise ValueError(f"{cell[:40]!r} is not an elapsed time")
+    return round(time_ms)
+
+
+class _DayCounter:
+    """Times of day with no date count from the first midnight, and each is taken to be near the last."""
+
+    def __init__(self) -> None:
+        self._last_ms = 0
+
+    def __call__(self, cell: str) -> int:
+        if not (match := _TIME_OF_DAY.fullmatch(cell)):
+            raise ValueError(f"{cell[:40]!r} is not a time of day")
+        hour = int(match[1]) % 12 + 12 * (match[4].upper() == "PM") if match[4] else int(match[1])
+        time_ms = hour * HOUR_MS + int(match[2]) * MINUTE_MS + round(float(match[3].replace(",", ".")) * 1000)
+        self._last_ms = time_ms + max(round((self._last_ms - time_ms) / DAY_MS), 0) * DAY_MS
+        return self._last_ms

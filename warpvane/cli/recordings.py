@@ -32,14 +32,19 @@ from warpvane.progress import Meter, with_progress
 Files = Annotated[
     list[Path],
     typer.Argument(
-        metavar="FILE...", readable=False, help="nvidia-smi CSV tables and kernel logs, in any mix."
+        metavar="FILE...", readable=False, help="Tables of GPU readings and kernel logs, in any mix."
     ),
 ]
 Timezone = Annotated[
     str, typer.Option(metavar="ZONE", help="The zone of times that name none, as in Europe/Paris.")
 ]
 Columns = Annotated[
-    str, typer.Option(metavar="A,B,C", help="The columns of a table with no header.", show_default=False)
+    str,
+    typer.Option(
+        metavar="A,B,C",
+        help="The columns of a table with no header, or OLD=NEW to rename some.",
+        show_default=False,
+    ),
 ]
 Interval = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="The time between rows that have none.")
@@ -140,7 +145,7 @@ def _read_options(
         raise UserError("--interval must be from 0.001 to 3600 seconds")
     return ReadOptions(
         zone,
-        tuple(columns.split(",")) if columns else (),
+        tuple(name.strip() for name in columns.split(",")) if columns else (),
         interval_s,
         clean_name(node) if node else None,
         clean_name(gpu_model) if gpu_model else None,

@@ -1,0 +1,40 @@
+"""Tells the user how a table was understood, so that a wrong guess is never a silent one."""
+
+from collections.abc import Iterator, Mapping
+
+from collectors.recordings.columns import Column
+from collectors.recordings.fields import column_name
+from collectors.recordings.units import UNITS, Unit, unit_kind
+from schemas.text import clean_name, listed
+
+_IGNORED_SHOWN = 24
+_PHRASES = {
+    "time": "the time",
+    "date": "the date",
+    "time_of_day": "the time of day",
+    "elapsed_ms": "elapsed time",
+    "index": "the GPU's index",
+    "model": "the GPU's model",
+    "memory_used_pct": "the part of memory.total in use",
+}
+
+
+def explain(
+    columns: Mapping[str, Column], guessed: Mapping[str, Unit | None], ignored: list[str]
+) -> Iterator[str]:
+    phrases = []
+    for field, (_, title, meaning) in sorted(columns.items(), key=lambda entry: entry[1].position):
+        if field == "memory_used_pct" and ("memory_total_mib" not in columns or "memory_used_mib" in columns):
+            ignored = [*ignored, title]
+        elif meaning.home_made or guessed.get(field) or field == "elapsed_ms":
+            usual = "s" if field == "elapsed_ms" else unit_kind(field).replace("_", "/")
+            unit = usual and (guessed.get(field) or UNITS.get(meaning.unit.lower() or usual))
+            how = "" if not unit else " from 0 to 1" if unit.name == "ratio" else f" in {unit.name}"
+            phrases.append(f"{clean_name(title)} as {_PHRASES.get(field, column_name(field))}{how}")
+    if phrases:
+        yield f"read {'; '.join(phrases)}. --columns OLD=NEW corrects that"
+    if ignored:
+        yield f"columns not used: {listed([clean_name(title) for title in ignored], _IGNORED_SHOWN)}"
+    if "utilization_pct" not in columns:
+        for field in [name for name in ("engine_activity_pct", "sm_activity_pct") if name in columns][:1]:
+            yield f"{clean_name(columns[field].title)} stands in for utilization.gpu"

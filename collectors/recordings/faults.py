@@ -1,0 +1,46 @@
+"""What nvidia-smi prints for a GPU that it can't read: in its cells, or in place of its row."""
+
+import re
+from collections.abc import Sequence
+
+from collectors.driver_messages import pci_address
+from schemas.cluster import Problem
+from schemas.events import GpuInfo
+
+# A row's fault is kept among its readings, as a number into `FAULTS`.
+FAULT = "fault"
+FAULTS = (
+    Problem("gpu_lost", "nvidia-smi says that the GPU is lost"),
+    Problem("gpu_lost", "nvidia-smi is unable to determine the device handle"),
+    Problem("gpu_unreadable", "nvidia-smi says that the GPU requires a reset"),
+    Problem("gpu_unreadable", "nvidia-smi gives an error for every reading"),
+)
+_LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS = range(len(FAULTS))
+
+may_tell_of_fault = re.compile(r"is lost|requires reset|Unknown Error|ERR!").search
+_NO_HANDLE = re.compile(
+    r"Unable to determine the device handle for (?:GPU|gpu) ?"
+    r"(?:(?P<index>\d{1,3})(?=: |:?\s*$):? ?)?(?P<pci>[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2})?"
+)
+
+
+def fault_in(readings: Sequence[str]) -> int | None:
+    cells = [cell.strip(" []\n") for cell in readings]
+    if "GPU is lost" in cells:
+        return _LOST
+    if "GPU requires reset" in cells:
+        return _NEEDS_RESET
+    errors = {"Unknown Error", "ERR!"}.intersection(cells)
+    return _ALL_ERRORS if errors and not any(cell[:1].isdigit() for cell in cells) else None
+
+
+def gpu_without_handle(line: str) -> GpuInfo | None:
+    """
+    >>> gpu = gpu_without_handle("Unable to determine the device handle for GPU6: 0000:C1:00.0: Not Found")
+    >>> gpu.index, gpu.pci
+    (6, '0000:c1:00')
+    """
+    if not (match := _NO_HANDLE.search(line)):
+        return None
+    index, pci = match["index"], pci_address(match["pci"] or "")
+    return GpuInfo(pci or index or "", int(index) if index else None, pci=pci)

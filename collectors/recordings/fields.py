@@ -1,0 +1,186 @@
+"""What a table's column can hold, and the names that NVIDIA's own tools give it."""
+
+import re
+from typing import NamedTuple
+
+from collectors.gpus.dcgm_page import _METRICS as _DCGM_METRICS
+
+IDENTITY = ("host", "index", "uuid", "pci", "model")
+OWNER = ("workload", "namespace", "team", "class")
+TIMES = ("time", "date", "time_of_day", "elapsed_ms")
+
+_REASON_BITS = {
+    "applications_clocks_setting": 0x02,
+    "sw_power_cap": 0x04,
+    "hw_slowdown": 0x08,
+    "sw_thermal_slowdown": 0x20,
+    "hw_thermal_slowdown": 0x40,
+    "hw_power_brake_slowdown": 0x80,
+}
+REASON_FIELDS = {f"reason_{name}": bit for name, bit in _REASON_BITS.items()}
+FLAGS = (*REASON_FIELDS, "remap_pending", "remap_failed")
+
+
+def _reasons(suffix: str) -> str:
+    return f"clocks_event_reasons.{suffix} clocks_throttle_reasons.{suffix}"
+
+
+def _ecc(kind: str) -> str:
+    parts = "volatile.total", "volatile.dram", "volatile.device_memory", "aggregate.total"
+    return " ".join(f"ecc.errors.{kind}.{part}" for part in parts)
+
+
+# `nvidia-smi --query-gpu`'s names. Where a file has several for one field, the earlier name here wins.
+_QUERY_NAMES = {
+    "time": "timestamp",
+    "host": "hostname",
+    "index": "index",
+    "uuid": "uuid gpu_uuid",
+    "pci": "pci.bus_id gpu_bus_id",
+    "model": "name gpu_name",
+    "workload": "workload",
+    "namespace": "namespace",
+    "team": "team",
+    "class": "workload_class class",
+    "utilization_pct": "utilization.gpu",
+    "memory_activity_pct": "utilization.memory",
+    "memory_used_mib": "memory.used",
+    "memory_free_mib": "memory.free",
+    "memory_reserved_mib": "memory.reserved",
+    "memory_total_mib": "memory.total",
+    "temperature_c": "temperature.gpu",
+    "memory_temperature_c": "temperature.memory",
+    "temperature_margin_c": "temperature.gpu.tlimit",
+    "power_w": "power.draw power.draw.average power.draw.instant "
+    "gpu.power.draw.average gpu.power.draw.instant",
+    "power_limit_w": "enforced.power.limit gpu.power.current_limit",
+    "requested_power_limit_w": "power.limit gpu.power.requested_limit",
+    "sm_clock_mhz": "clocks.sm clocks.current.sm clocks.gr clocks.current.graphics",
+    "max_sm_clock_mhz": "clocks.max.sm clocks.max.graphics clocks.max.gr",
+    "memory_clock_mhz": "clocks.mem clocks.current.memory",
+    "clock_reasons": _reasons("active"),
+    **{f"reason_{name}": _reasons(name) for name in _REASON_BITS},
+    "pcie_width": "pcie.link.width.current",
+    "max_pcie_width": "pcie.link.width.max",
+    "pcie_generation": "pcie.link.gen.gpucurrent pcie.link.gen.current",
+    "ecc_corrected": _ecc("corrected"),
+    "ecc_uncorrected": _ecc("uncorrected"),
+    "remapped_rows_corrected": "remapped_rows.correctable remapped_rows.sbe",
+    "remapped_rows_uncorrected": "remapped_rows.uncorrectable remapped_rows.dbe",
+    "remap_pending": "remapped_rows.pending",
+    "remap_failed": "remapped_rows.failure",
+    "recovery_action": "gpu_recovery_action",
+}
+# `nvidia-smi dmon`'s. In any other table `sm`, `mem` or `pci` would mean something else.
+DMON_NAMES = {
+    "date": "time",
+    "time": "time",
+    "gpu": "index",
+    "pwr": "power_w",
+    "temp": "temperature_c",
+    "gtemp": "temperature_c",
+    "mtemp": "memory_temperature_c",
+    "sm": "utilization_pct",
+    "mem": "memory_activity_pct",
+    "mclk": "memory_clock_mhz",
+    "pclk": "sm_clock_mhz",
+    "pviol": "reason_sw_power_cap",
+    "tviol": "reason_sw_thermal_slowdown",
+    "fb": "memory_used_mib",
+    "sbecc": "ecc_corrected",
+    "dbecc": "ecc_uncorrected",
+    "pci": "pcie_replays",
+    "rxpci": "pcie_rx_mib_s",
+    "txpci": "pcie_tx_mib_s",
+    "gract": "engine_activity_pct",
+    "smutil": "sm_activity_pct",
+    "mmaact": "tensor_activity_pct",
+    "dram": "dram_activity_pct",
+    "pcirx": "pcie_rx_mib_s",
+    "pcitx": "pcie_tx_mib_s",
+    "nvlrx": "nvlink_rx_mib_s",
+    "nvltx": "nvlink_tx_mib_s",
+    **dict.fromkeys(("enc", "dec", "jpg", "ofa", "bar1", "ccpm", "smocc", "intutil"), ""),
+}
+# `dcgmi dmon`'s, and the long names that they stand for.
+_DCGM_SHORT_NAMES = {
+    "GPUTL": "GPU_UTIL",
+    "MCUTL": "MEM_COPY_UTIL",
+    "GRACT": "GR_ENGINE_ACTIVE",
+    "SMACT": "SM_ACTIVE",
+    "TENSO": "PIPE_TENSOR_ACTIVE",
+    "DRAMA": "DRAM_ACTIVE",
+    "FBUSD": "FB_USED",
+    "FBFRE": "FB_FREE",
+    "FBTTL": "FB_TOTAL",
+    "TMPTR": "GPU_TEMP",
+    "MMTMP": "MEMORY_TEMP",
+    "EPLMT": "ENFORCED_POWER_LIMIT",
+    "PMLMT": "POWER_MGMT_LIMIT",
+    "TOTEC": "TOTAL_ENERGY_CONSUMPTION",
+    "SMCLK": "SM_CLOCK",
+    "MMCLK": "MEM_CLOCK",
+    "DVCCTR": "CLOCK_THROTTLE_REASONS",
+    "PCITX": "PCIE_TX_BYTES",
+    "PCIRX": "PCIE_RX_BYTES",
+    "PCILG": "PCIE_LINK_GEN",
+    "PCILW": "PCIE_LINK_WIDTH",
+    "RPCTR": "PCIE_REPLAY_COUNTER",
+    "NVLTX": "NVLINK_TX_BYTES",
+    "NVLRX": "NVLINK_RX_BYTES",
+    "ESVTL": "ECC_SBE_VOL_TOTAL",
+    "EDVTL": "ECC_DBE_VOL_TOTAL",
+}
+_DCGM_UNITS = {100: "ratio", 1e-3: "mJ", 1 / (1 << 20): "B/s"}
+_DCGM_PREFIX = re.compile("DCGM_FI_(?:DEV|PROF)_")
+
+NUMERIC_FIELDS = tuple(
+    field
+    for field in dict.fromkeys(
+        [
+            *_QUERY_NAMES,
+            *(name for name, _ in _DCGM_METRICS.values()),
+            "memory_used_pct",
+            "nvlinks",
+            "nvlinks_up",
+        ]
+    )
+    if field not in (*TIMES, *IDENTITY, *OWNER, "xid", "xid_count")
+)
+
+
+class Meaning(NamedTuple):
+    """Of several columns for one field, the lowest `rank` is read. An empty `unit` is the field's own."""
+
+    field: str
+    unit: str = ""
+    rank: int = 0
+    home_made: bool = False
+
+
+def column_name(field: str) -> str:
+    """nvidia-smi's name for a field, where it has one."""
+    return _QUERY_NAMES.get(field, field).split()[0]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+_BY_KEY = {
+    _key(name): (name, field, rank)
+    for field, names in (*((field, field) for field in NUMERIC_FIELDS), *_QUERY_NAMES.items())
+    for rank, name in enumerate(names.split())
+}
+
+
+def look_up(name: str) -> Meaning | None:
+    """A name of nvidia-smi's, DCGM's or our own. One that is punctuated otherwise may have another unit."""
+    prefix = _DCGM_PREFIX.match(upper := name.upper())
+    if dcgm := _DCGM_METRICS.get(upper[prefix.end() :] if prefix else _DCGM_SHORT_NAMES.get(upper, "")):
+        field, factor = dcgm
+        return Meaning(field, _DCGM_UNITS.get(factor, "")) if field in NUMERIC_FIELDS else None
+    if known := _BY_KEY.get(_key(name)):
+        spelling, field, rank = known
+        return Meaning(field, "", rank, spelling != name.lower())
+    return None

@@ -1,0 +1,62 @@
+"""Turns a table's numeric columns into the metrics that a collector would have sent."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectors.recordings.cells import Cells
+from collectors.recordings.columns import Column
+from collectors.recordings.faults import FAULT
+from collectors.recordings.fields import REASON_FIELDS
+from collectors.recordings.rows import Metrics
+from collectors.recordings.units import Unit
+
+
+class Readings:
+    def __init__(self, columns: Iterable[Column], delimiter: str) -> None:
+        self._cells = {
+            column.meaning.field: (column.position, Cells(column.meaning, delimiter)) for column in columns
+        }
+        self.by_position = list(self._cells.values())
+
+    @cached_property
+    def guessed_units(self) -> dict[str, Unit | None]:
+        """To be asked once every row has been read."""
+        return {field: cells.guessed_unit for field, (_, cells) in self._cells.items()}
+
+    def settle(self, values: NDArray[np.float64]) -> Metrics:
+        """`values` has a column for each of ours, and then the row's fault."""
+        metrics = {
+            field: cells.settle(column, self.guessed_units[field])
+            for (field, (_, cells)), column in zip(self._cells.items(), values.T, strict=False)
+        }
+        _complete_memory(metrics)
+        if bits := [metrics.pop(field) * bit for field, bit in REASON_FIELDS.items() if field in metrics]:
+            mask = np.where(np.isnan(bits).all(axis=0), np.nan, np.nansum(bits, axis=0))
+            _fill(metrics, "clock_reasons", mask)
+        _fill(metrics, "power_limit_w", metrics.pop("requested_power_limit_w", None))
+        # MIG has no utilisation, and engine activity means the same.
+        _fill(metrics, "utilization_pct", metrics.get("engine_activity_pct"))
+        if "utilization_pct" not in metrics:
+            _fill(metrics, "utilization_pct", metrics.get("sm_activity_pct"))
+        return metrics | {FAULT: values[:, -1]}
+
+
+def _fill(metrics: Metrics, name: str, values: NDArray[np.float64] | None) -> None:
+    if values is not None:
+        metrics[name] = np.where(np.isnan(own := metrics.get(name, values)), values, own)
+
+
+def _complete_memory(metrics: Metrics) -> None:
+    free_mib, used_pct = metrics.pop("memory_free_mib", None), metrics.pop("memory_used_pct", None)
+    reserved_mib = np.nan_to_num(metrics.pop("memory_reserved_mib", 0))
+    used_mib, total_mib = metrics.get("memory_used_mib"), metrics.get("memory_total_mib")
+    if used_mib is not None:
+        if free_mib is not None:
+            metrics.setdefault("memory_total_mib", used_mib + free_mib + reserved_mib)
+    elif total_mib is not None and free_mib is not None:
+        metrics["memory_used_mib"] = np.maximum(total_mib - free_mib - reserved_mib, 0)
+    elif total_mib is not None and used_pct is not None:
+        metrics["memory_used_mib"] = total_mib * used_pct / 100

@@ -1,0 +1,113 @@
+"""Puts one table's rows into the store, and finds a time for those that have none."""
+
+from collections import Counter
+from math import nan
+
+import numpy as np
+
+from collectors.recordings.faults import NO_HANDLE
+from collectors.recordings.rows import NOT_RECORDED, RowStore, Settle
+from schemas.events import GpuInfo
+
+_BLOCK_ROWS = 20_000
+# Rows closer than this, in a table with no GPU column, are different GPUs.
+_BURST_MS = 100
+
+
+class RowWriter:
+    def __init__(self, store: RowStore, interval_s: float | None) -> None:
+        self.rows = 0
+        self._store = store
+        self._interval_ms = (interval_s or 0) * 1000
+        self._keys: list[tuple[int, int, int]] = []
+        self._values: list[list[float]] = []
+        self._width = 0
+        self._settle: Settle | None = None
+        # Each GPU's last two rows, as (row number, time, holder).
+        self._last: dict[int, tuple[int, int, int]] = {}
+        self._before: dict[int, tuple[int, int, int]] = {}
+        self._last_gpu = -1
+        self._ticks: dict[int, int] = {}
+        self._mourned_at_row: dict[str, int] = {}
+        self._named: dict[str, int] = {}
+        self._mourned: Counter[int] = Counter()
+
+    def start(self, width: int, settle: Settle) -> None:
+        """Rows from here on have this many readings."""
+        self._flush()
+        self._width, self._settle = width, settle
+
+    def add(self, time_ms: int | None, gpu: int, holder: int, values: list[float], fault: int | None) -> None:
+        if time_ms is None:
+            time_ms = round(self._tick(gpu) * self._interval_ms)
+        self.rows += 1
+        if gpu in self._last:
+            self._before[gpu] = self._last[gpu]
+        self._last[gpu], self._last_gpu = (self.rows, time_ms, holder), gpu
+        if self._mourned:
+            self._mourned.clear()
+        self._append(time_ms, gpu, holder, [*values, nan] if fault is None else self._blank(fault))
+
+    def _tick(self, gpu: int) -> int:
+        """A GPU that missed some rounds catches up with the one that is printed before it."""
+        tick = self._ticks.get(gpu, -1) + 1
+        if tick and self._store.gpus[gpu].host == self._store.gpus[self._last_gpu].host:
+            tick = max(tick, self._ticks.get(self._last_gpu, 0))
+        self._ticks[gpu] = tick
+        return tick
+
+    def add_lost(self, info: GpuInfo) -> bool:
+        """For the line that stands in place of a GPU's row. False if there's no telling which GPU it is."""
+        if not self.rows or (gpu := self._identify(info)) is None:
+            return False
+        if not self._mourned[gpu]:
+            self._append_lost(gpu, 1)
+        self._mourned[gpu] += 1
+        return True
+
+    def _identify(self, info: GpuInfo) -> int | None:
+        store, since = self._store, self._mourned_at_row.get(info.id)
+        self._mourned_at_row[info.id] = self.rows
+        if self._last_gpu in store.unnumbered:
+            return self._last_gpu if self._gap_ms() > _BURST_MS and not info.index else None
+        host = store.gpus[self._last_gpu].host
+        own = [gpu for gpu in self._last if store.gpus[gpu].host == host]
+        if (found := store.find(host, info)) is not None:
+            return found
+        if info.index is not None and all(store.gpus[gpu].info.index is not None for gpu in own):
+            return store.gpu_number(host, info)
+        # The table has no bus ids, so it is the one GPU that has had no row since the last such line.
+        absent = [gpu for gpu in own if len(own) == 1 or self._last[gpu][0] <= (since or 0)]
+        if len(absent) == 1 and not store.gpus[absent[0]].info.pci:
+            self._named.setdefault(info.id, absent[0])
+        return self._named.get(info.id)
+
+    def _gap_ms(self) -> int:
+        last = self._last[self._last_gpu]
+        return last[1] - self._before.get(self._last_gpu, last)[1]
+
+    def _append_lost(self, gpu: int, after_ms: int) -> None:
+        holder = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
+        self._append(self._last[self._last_gpu][1] + after_ms, gpu, holder, self._blank(NO_HANDLE))
+
+    def _blank(self, fault: int) -> list[float]:
+        return [*[nan] * self._width, fault]
+
+    def _append(self, time_ms: int, gpu: int, holder: int, values: list[float]) -> None:
+        self._keys.append((time_ms, gpu, holder))
+        self._values.append(values)
+        if len(self._keys) >= _BLOCK_ROWS:
+            self._flush()
+
+    def close(self) -> None:
+        # Older drivers print nothing but the error, once a round, so only its count says how long it lasted.
+        for gpu, count in self._mourned.items():
+            for rounds in range(2, count + 1) if self._gap_ms() > 0 else ():
+                self._append_lost(gpu, rounds * self._gap_ms())
+        self._flush()
+        self._store.samples += self.rows
+
+    def _flush(self) -> None:
+        if self._keys and self._settle:
+            self._store.add(np.array(self._keys, np.int64), np.array(self._values), self._settle)
+        self._keys, self._values = [], []
