@@ -1,4 +1,8 @@
-# Read-only roles for the two collectors. Apply it with the namespace `warpvane` in place.
+# Read-only roles for the two collectors. docs/kubernetes.md says what each right is for.
+apiVersion: v1
+kind: Namespace
+metadata: {name: warpvane}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: warpvane-collect-cluster, namespace: warpvane}
@@ -8,11 +12,16 @@ kind: ClusterRole
 metadata: {name: warpvane-collect-cluster}
 rules:
   - {apiGroups: [""], resources: [pods, nodes], verbs: [list, watch]}
-  # To follow a pod up to its top owner.
-  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  # To follow a pod up to its top owner, and for the team and class labels on the way.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets], verbs: [get]}
+  - {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [get]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
-  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [mpijobs, notebooks, pytorchjobs, tfjobs], verbs: [get]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get]}
   # Work that waits before it has pods.
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list, watch]}
@@ -32,7 +41,7 @@ kind: ClusterRole
 metadata: {name: warpvane-collect}
 rules:
   # To let go of the driver when the GPU Operator marks the node.
-  - {apiGroups: [""], resources: [nodes], verbs: [watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -9,7 +9,9 @@ from hypothesis import HealthCheck, settings
 from sinks.database import Database
 from tests.support import receivers, services
 from tests.support.deployment import Deployment
+from tests.support.kubernetes import kubernetes_cluster
 from tests.support.node import FakeKubelet, FakeNode, build_driver
+from tests.support.tenant import Tenant
 
 settings.register_profile(
     "seeded",
@@ -116,3 +118,15 @@ def node(driver, monkeypatch):
 def kubelet(node):
     with FakeKubelet().serving(node.socket) as serving:
         yield serving
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    with kubernetes_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def tenant(kubernetes, tmp_path):
+    with closing(Tenant(kubernetes, tmp_path)) as made:
+        yield made

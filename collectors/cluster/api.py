@@ -5,95 +5,138 @@ resource version in raw mode. So it supplies the credentials and the connection,
 """
 
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, cast
 
 import msgspec
 import urllib3
 from kubernetes import client, config
+from kubernetes.config.incluster_config import InClusterConfigLoader
 
 from collectors.settings import KubernetesSettings
 from schemas.errors import UserError
+from schemas.text import printable
 
 Json = dict[str, Any]
-UNAUTHORIZED, FORBIDDEN, NOT_FOUND, GONE = 401, 403, 404, 410
+NO_ANSWER, UNAUTHORIZED, FORBIDDEN, NOT_FOUND, GONE = 0, 401, 403, 404, 410
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 _PAGE_ITEMS = 500
-_CONNECT_S, _READ_S, _WATCH_S = 10, 60, 240
+# The server gives up on a request after a minute, and its reason says more than our timeout would.
+_CONNECT_S, _READ_S, _WATCH_S = 10, 70, 240
+_MAX_CAUSE_CHARS = 400
 
 
 class ApiError(Exception):
-    """`status` is 0 where there was no answer."""
-
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+        super().__init__(printable(message[:_MAX_CAUSE_CHARS]))
         self.status = status
 
 
 class Api:
-    def __init__(self, settings: KubernetesSettings) -> None:
+    def __init__(self, settings: KubernetesSettings, account_dir: Path) -> None:
         configuration = client.Configuration()
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not (settings.kubeconfig or settings.context)
+        kubeconfig = settings.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
         try:
-            if "KUBERNETES_SERVICE_HOST" in os.environ and not settings.kubeconfig:
-                config.load_incluster_config(configuration)
+            if in_pod:
+                loader = InClusterConfigLoader(str(account_dir / "token"), str(account_dir / "ca.crt"))
+                loader.load_and_set(configuration)
             else:
-                config.load_kube_config(
-                    settings.kubeconfig or None, settings.context or None, configuration, False
-                )
+                config.load_kube_config(kubeconfig, settings.context or None, configuration, False)
         except Exception as error:
-            # The loader raises whatever its YAML and plugin code does, and a YAML error quotes the file.
-            cause = str(error) if isinstance(error, config.ConfigException) else type(error).__name__
-            raise UserError(f"no usable Kubernetes credentials ({cause}); pass --kubeconfig FILE") from None
+            raise UserError(
+                f"no usable Kubernetes credentials in {account_dir if in_pod else kubeconfig}"
+                f" ({_why_unusable(error)}); see --kubeconfig and --context"
+            ) from None
         configuration.retries = 0
         configuration.connection_pool_maxsize = 16
         self._host: str = configuration.host
         self._client = client.ApiClient(configuration)
 
-    def get(self, path: str, **query: object) -> Json:
-        found: Json = msgspec.json.decode(b"".join(self._stream(path, query, _READ_S)))
+    def metadata(self, path: str) -> Json:
+        """An owner's spec holds commands and environments, so it is not even fetched."""
+        found: Json = self._get(path, {}, _METADATA_ONLY)["metadata"]
         return found
 
     def pages(self, path: str) -> Iterator[Json]:
-        page = self.get(path, limit=_PAGE_ITEMS)
+        page = self._get(path, {"limit": _PAGE_ITEMS})
         yield page
         while token := page["metadata"].get("continue"):
-            page = self.get(path, limit=_PAGE_ITEMS, **{"continue": token})
+            page = self._get(path, {"limit": _PAGE_ITEMS, "continue": token})
             yield page
 
-    def watch(self, path: str, version: str) -> Iterator[Json]:
+    @contextmanager
+    def watch(self, path: str, version: str) -> Iterator[Iterator[Json]]:
+        """Entered once the server has accepted the watch."""
         query = {
             "watch": "1",
             "resourceVersion": version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": _WATCH_S,
         }
-        partial = b""
-        for chunk in self._stream(path, query, _WATCH_S + 30):
-            *lines, partial = (partial + chunk).split(b"\n")
-            for event in map(msgspec.json.decode, lines):
-                # An expired version arrives as an event, inside a stream that began with 200.
-                if event["type"] == "ERROR":
-                    raise ApiError(
-                        event["object"].get("code", 0), event["object"].get("message", "the watch failed")
-                    )
-                yield event
+        with self._open(path, query, _WATCH_S + 30) as chunks:
+            yield _events(chunks)
 
-    def _stream(self, path: str, query: Json, read_s: int) -> Iterator[bytes]:
-        request = self._client.param_serialize(
-            "GET",
-            path,
-            query_params=list(query.items()),
-            header_params={"Accept": "application/json"},
-            auth_settings=["BearerToken"],
-        )
+    def _get(self, path: str, query: Json, accept: str = "application/json") -> Json:
+        with self._open(path, query, _READ_S, accept) as chunks:
+            found = msgspec.json.decode(b"".join(chunks), type=Json)
+        if "metadata" not in found:
+            raise ApiError(NO_ANSWER, f"{self._host} doesn't answer as an API server does")
+        return found
+
+    @contextmanager
+    def _open(
+        self, path: str, query: Json, read_s: int, accept: str = "application/json"
+    ) -> Iterator[Iterator[bytes]]:
         try:
-            response = self._client.call_api(*request, _request_timeout=(_CONNECT_S, read_s)).response
+            response = self._request(path, query, read_s, accept)
             try:
                 if response.status != 200:
-                    raise ApiError(response.status, f"{path} answers {response.status} {response.reason}")
-                yield from response.stream(1 << 16)
+                    raise ApiError(response.status, _why_refused(path, response))
+                yield response.stream(1 << 16)
             finally:
                 response.close()
                 response.release_conn()
-        except (urllib3.exceptions.HTTPError, client.ApiException, OSError) as error:
-            cause = str(getattr(error, "reason", error))[-160:]
-            raise ApiError(0, f"{self._host} can't be reached: {cause}") from error
+        except msgspec.DecodeError as error:
+            raise ApiError(NO_ANSWER, f"{self._host} doesn't answer as an API server does") from error
+        except (urllib3.exceptions.HTTPError, client.ApiException, config.ConfigException, OSError) as error:
+            cause = str(getattr(error, "reason", error))[-200:]
+            raise ApiError(NO_ANSWER, f"{self._host} can't be reached: {cause}") from error
+
+    def _request(self, path: str, query: Json, read_s: int, accept: str) -> urllib3.HTTPResponse:
+        # This also renews a token that is about to expire.
+        method, url, headers, _, _ = self._client.param_serialize(
+            "GET", path, None, list(query.items()), {"Accept": accept}, auth_settings=["BearerToken"]
+        )
+        # A token file often ends in a line break, and http.client's complaint would quote the token.
+        headers = {name: " ".join(value.split()) for name, value in headers.items()}
+        sent = self._client.call_api(method, url, headers, _request_timeout=(_CONNECT_S, read_s))
+        return cast(urllib3.HTTPResponse, sent.response)
+
+
+def _events(chunks: Iterable[bytes]) -> Iterator[Json]:
+    partial = b""
+    for chunk in chunks:
+        *lines, partial = (partial + chunk).split(b"\n")
+        for event in map(msgspec.json.decode, lines):
+            # An expired version arrives as an event, inside a stream that began with 200.
+            if event["type"] == "ERROR":
+                raise ApiError(event["object"].get("code", 500), event["object"].get("message", "no reason"))
+            yield event
+
+
+def _why_refused(path: str, response: urllib3.HTTPResponse) -> str:
+    """The server's own words name the account, the verb and the resource."""
+    message = response.reason
+    with suppress(msgspec.DecodeError, KeyError):
+        message = msgspec.json.decode(response.read(1 << 16), type=Json)["message"]
+    return f"{path} answers {response.status}: {message}"
+
+
+def _why_unusable(error: Exception) -> str:
+    """The loader raises whatever its YAML and plugin code does, and a YAML error quotes the file."""
+    if isinstance(error, config.ConfigException):
+        return str(error).rstrip(".")
+    return str(error.strerror) if isinstance(error, OSError) else "it is not a kubeconfig"

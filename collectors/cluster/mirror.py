@@ -2,77 +2,86 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 
-from collectors.cluster.api import FORBIDDEN, GONE, NOT_FOUND, UNAUTHORIZED, Api, ApiError, Json
+from collectors.cluster.api import FORBIDDEN, GONE, NO_ANSWER, NOT_FOUND, UNAUTHORIZED, Api, ApiError, Json
 from schemas.cluster import WatchedObject
 
 logger = logging.getLogger(__name__)
 
+# Custom resources can hold anything, and a message that is too large would stop all the others.
+MAX_OBJECT_BYTES = 16_000
 _MAX_BACKOFF_S = 10
+# No event tells of a relabelled owner, or of an etcd that was restored from a backup.
+_RELIST_S = 3600
+# A restarting API server refuses everyone for a moment.
+_GRACE_S = 60
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, msgspec.ValidationError)
+
+Convert = Callable[[Json], WatchedObject | None]
 
 
 class Mirror:
-    """`convert` keeps the little that we need of each object, or returns None for one of no interest."""
+    def __init__(self, api: Api, paths: Sequence[str], convert: Convert) -> None:
+        """`paths` are versions of one resource, newest first.
 
-    def __init__(
-        self,
-        api: Api,
-        paths: Sequence[str],
-        convert: Callable[[Json], WatchedObject | None],
-        look_again_s: float | None = None,
-    ) -> None:
-        """`paths` are versions of one resource, newest first. With `look_again_s`, it may be missing."""
-        self.listed = False
-        # Whether the copy is being kept up. A stale copy must not be stated as the truth.
-        self.live = False
-        self.refusal: ApiError | None = None
+        `convert` keeps the little that we need of an object, or returns None for one of no interest.
+        """
+        # Whether the copy may be stated as the truth.
+        self.usable = False
+        self.has_worked = False
+        self.error: ApiError | None = None
         self.changed = threading.Event()
         self._api = api
         self._paths = paths
         self._convert = convert
-        self._look_again_s = look_again_s
         self._objects: dict[str, WatchedObject] = {}
 
     def objects(self) -> list[WatchedObject]:
         return list(self._objects.copy().values())
 
     def run(self, stop: threading.Event) -> None:
-        path, version, failures = self._paths[0], None, 0
+        path, version, relist_at_s, failures = "", "", 0.0, 0
         while not stop.is_set():
             try:
-                if version is None:
+                if time.monotonic() >= relist_at_s:
                     path, version = self._list()
-                self.listed = self.live = True
-                for event in self._api.watch(path, version):
-                    self._apply(event)
-                    version, failures = event["object"]["metadata"]["resourceVersion"], 0
-                stop.wait(0.1)
-            except (ApiError, msgspec.DecodeError) as error:
-                # Listing again also finds the deletions that the watch missed.
-                version, failures = None, failures + 1
-                stop.wait(self._after(error, failures))
+                    relist_at_s = time.monotonic() + _RELIST_S
+                with self._api.watch(path, version) as events:
+                    self._working(path)
+                    for event in events:
+                        self._apply(event)
+                        version, failures = event["object"]["metadata"]["resourceVersion"], 0
+                stop.wait(0.5)
+            except ApiError as error:
+                # Load balancers cut quiet connections, and listing a large cluster is dear. So a broken
+                # connection resumes. Otherwise we list again, which also finds the deletions that we missed.
+                relist_at_s = relist_at_s if error.status == NO_ANSWER else 0.0
+                failures += 1
+                stop.wait(self._failed(error) or min(0.25 * 2.0 ** min(failures, 8), _MAX_BACKOFF_S))
 
-    def _after(self, error: Exception, failures: int) -> float:
-        """Take note of a failure, and say how long to wait."""
-        status = error.status if isinstance(error, ApiError) else 0
-        # A restarting API server refuses everyone for a moment, so only a first refusal is believed.
-        if self._look_again_s and (status == NOT_FOUND or (status == FORBIDDEN and not self._objects)):
-            if status == FORBIDDEN and not self.listed:
-                logger.warning("%s, so its queued work is not shown", error)
-            self._objects, self.listed, self.live = {}, True, True
-            self.changed.set()
-            return self._look_again_s
-        if status == GONE and failures == 1:
-            return 0
-        self.live = False
-        self.refusal = error if isinstance(error, ApiError) and status in (UNAUTHORIZED, FORBIDDEN) else None
-        if failures % 30 == 1 and (self.listed or not self.refusal):
-            logger.warning("%s; trying again", error)
-        return min(0.25 * 2.0 ** min(failures, 8), _MAX_BACKOFF_S)
+    def _working(self, path: str) -> None:
+        if self.error:
+            logger.info("watching %s", path)
+        self.usable, self.has_worked, self.error = True, True, None
+
+    def _failed(self, error: ApiError) -> float | None:
+        """Returns how long to wait, unless that is the usual back-off."""
+        self.usable = False
+        # A refusal at the start ends the command, which then says why.
+        if self.has_worked or error.status not in (UNAUTHORIZED, FORBIDDEN):
+            self._tell(error, "the cluster is not stated meanwhile")
+        self.error = error
+        return None
+
+    def _tell(self, error: ApiError, effect: str) -> None:
+        if error.status == GONE:
+            logger.info("the watch of %s has expired (410 Gone), so it is listed again", self._paths[0])
+        elif not self.error or self.error.status != error.status:
+            logger.warning("%s; %s", error, effect)
 
     def _list(self) -> tuple[str, str]:
         for path in self._paths[:-1]:
@@ -106,9 +115,37 @@ class Mirror:
 
     def _keep(self, item: Json) -> WatchedObject | None:
         try:
-            kept = self._convert(item)
-            # Custom resources can hold any type, and one wrong value would void its whole bucket.
-            return msgspec.convert(msgspec.to_builtins(kept), type(kept)) if kept else None
+            if (kept := self._convert(item)) is None:
+                return None
+            if len(encoded := msgspec.json.encode(kept)) > MAX_OBJECT_BYTES:
+                raise ValueError(f"what we keep of it is over {MAX_OBJECT_BYTES:,} bytes")
+            # One value of the wrong type would void its whole bucket.
+            return msgspec.json.decode(encoded, type=type(kept))
         except _MALFORMED as error:
-            logger.warning("%r in %s is left out: %r", item["metadata"].get("name"), self._paths[0], error)
+            name = "/".join(filter(None, map(item["metadata"].get, ("namespace", "name"))))
+            logger.warning("%s in %s is left out: %.200r", name, self._paths[0], error)
             return None
+
+
+class OptionalMirror(Mirror):
+    """Of a custom resource. Whether it is missing, forbidden or broken, pods and nodes are still stated."""
+
+    def __init__(self, api: Api, paths: Sequence[str], convert: Convert, look_again_s: float) -> None:
+        super().__init__(api, paths, convert)
+        self._look_again_s = look_again_s
+        self._trusted_until_s = 0.0
+
+    def _failed(self, error: ApiError) -> float | None:
+        if error.status not in (NO_ANSWER, NOT_FOUND):
+            self._tell(error, "that queued work is not followed meanwhile")
+        if error.status == NO_ANSWER or not self.error:
+            self._trusted_until_s = time.monotonic() + _GRACE_S * self.has_worked
+        self.error = error
+        if error.status == NO_ANSWER:
+            return None
+        over = error.status == NOT_FOUND or time.monotonic() >= self._trusted_until_s
+        if over and self._objects:
+            self._objects = {}
+            self.changed.set()
+        self.usable = True
+        return self._look_again_s if over and error.status in (NOT_FOUND, FORBIDDEN) else None

@@ -1,4 +1,4 @@
-"""The little that we keep of pods, nodes and queued work. Commands and environments are never kept."""
+"""The little that we keep of pods and queued work. Commands and environments are never kept."""
 
 import re
 from collections import defaultdict
@@ -9,10 +9,9 @@ from typing import Any, Literal
 from kubernetes.utils import parse_quantity
 
 from collectors.cluster.api import Json
-from collectors.cluster.owners import Owners, controller_of
-from collectors.settings import KubernetesSettings
+from collectors.cluster.owners import Owners
 from schemas.clock import to_ms
-from schemas.cluster import ClusterNode, Pod, QueuedWork, Sharing, VirtualGpu
+from schemas.cluster import Pod, QueuedWork, VirtualGpu
 
 _GPU_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu")
 _MAX_REASON_CHARS = 500
@@ -20,43 +19,23 @@ _VIRTUAL_GPU_ANNOTATIONS = ("hami.io/vgpu-devices-allocated", "volcano.sh/vgpu-i
 _VIRTUAL_GPU = re.compile(r"(GPU-[\w-]{1,64})[^,:;]{0,64},[^,:;]{0,64},(\d{1,9}),(\d{1,4})")
 _POD_GROUP_STATES = {"Running": "running", "Unknown": "running", "Completed": "finished"}
 
-_POOL_LABELS = (
-    "karpenter.sh/nodepool",
-    "cloud.google.com/gke-nodepool",
-    "eks.amazonaws.com/nodegroup",
-    "kubernetes.azure.com/agentpool",
-)
-_SPOT_LABELS = {
-    "cloud.google.com/gke-spot": "true",
-    "cloud.google.com/gke-preemptible": "true",
-    "eks.amazonaws.com/capacityType": "SPOT",
-    "karpenter.sh/capacity-type": "spot",
-    "kubernetes.azure.com/scalesetpriority": "spot",
-}
-_MODEL_LABELS = (
-    "nvidia.com/gpu.product",
-    "cloud.google.com/gke-accelerator",
-    "karpenter.k8s.aws/instance-gpu-name",
-)
-_GPU_NODE_LABELS = ("nvidia.com/gpu.present", "feature.node.kubernetes.io/pci-10de.present", *_MODEL_LABELS)
 
-
-def _amounts(resources: Mapping[str, Any] | None) -> dict[str, float]:
+def amounts(resources: Mapping[str, Any] | None) -> dict[str, float]:
     """GPUs of every kind, CPUs in cores and memory in bytes."""
     return {
         name: value
         for name, amount in (resources or {}).items()
-        if (name in ("cpu", "memory") or _is_gpu(name))
+        if (name in ("cpu", "memory") or is_gpu(name))
         and 0 <= (value := float(parse_quantity(amount))) < 1e30
     }
 
 
-def _is_gpu(resource: str) -> bool:
+def is_gpu(resource: str) -> bool:
     return resource.startswith(_GPU_PREFIXES)
 
 
 def _wants_gpus(requests: Mapping[str, float]) -> bool:
-    return any(amount and _is_gpu(name) for name, amount in requests.items())
+    return any(amount and is_gpu(name) for name, amount in requests.items())
 
 
 def _pod_requests(spec: Json) -> dict[str, float]:
@@ -65,7 +44,7 @@ def _pod_requests(spec: Json) -> dict[str, float]:
     init = spec.get("initContainers", ())
     for container in sorted((*spec.get("containers", ()), *init), key=lambda each: _runs_alone(each, init)):
         resources = container.get("resources", {})
-        for name, amount in _amounts(resources.get("limits", {}) | resources.get("requests", {})).items():
+        for name, amount in amounts(resources.get("limits", {}) | resources.get("requests", {})).items():
             total[name] = max(total[name], amount) if _runs_alone(container, init) else total[name] + amount
     return dict(total)
 
@@ -78,7 +57,7 @@ def _created_ms(metadata: Json) -> int:
     return to_ms(datetime.fromisoformat(metadata["creationTimestamp"]))
 
 
-def _conditions(item: Json) -> dict[str, Json]:
+def conditions_of(item: Json) -> dict[str, Json]:
     return {condition["type"]: condition for condition in (item.get("status") or {}).get("conditions") or ()}
 
 
@@ -86,15 +65,15 @@ def _why(condition: Json) -> str:
     return str(condition.get("message") or condition.get("reason") or "")[:_MAX_REASON_CHARS]
 
 
-def read_pod(item: Json, owners: Owners, settings: KubernetesSettings) -> Pod | None:
+def read_pod(item: Json, owners: Owners) -> Pod | None:
     metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
     requests = _pod_requests(spec)
     # A claim doesn't say which driver will serve it, so every pod that has one is kept.
     if not _wants_gpus(requests) and not spec.get("resourceClaims"):
         return None
-    lineage = owners.lineage(metadata, settings.class_label)
+    lineage = owners.lineage(metadata)
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    ending, state = _last_exit(containers), _pod_state(spec, status)
+    ending, state = _last_exit(containers), _pod_state(item)
     stuck: Json = next(
         (each["state"]["waiting"] for each in containers if "waiting" in each.get("state", {})), {}
     )
@@ -107,27 +86,35 @@ def read_pod(item: Json, owners: Owners, settings: KubernetesSettings) -> Pod | 
         run=lineage.run,
         owner_kind=lineage.top.kind.lstrip("/"),
         workload_class=lineage.workload_class,
-        team=lineage.labels.get(settings.team_label, ""),
+        team=lineage.team,
         node=spec.get("nodeName", ""),
         priority=spec.get("priority", 0),
         created_ms=_created_ms(metadata),
         requests=requests,
         virtual_gpus=_virtual_gpus(metadata.get("annotations") or {}),
-        reason=_why(_conditions(item).get("PodScheduled", {}))
+        reason=_why(conditions_of(item).get("PodScheduled", {}))
         if state == "waiting"
         else stuck.get("reason", ""),
         restarts=sum(each.get("restartCount", 0) for each in containers),
-        exit_reason=status.get("reason") or ending.get("reason", ""),
+        exit_reason=_disruption(item) or status.get("reason") or ending.get("reason", ""),
         exit_code=ending.get("exitCode"),
     )
 
 
-def _pod_state(spec: Json, status: Json) -> Literal["waiting", "starting", "running", "finished"]:
-    if status.get("phase") in ("Succeeded", "Failed"):
+def _pod_state(item: Json) -> Literal["waiting", "starting", "running", "finished"]:
+    phase = item.get("status", {}).get("phase")
+    if phase in ("Succeeded", "Failed"):
         return "finished"
-    if not spec.get("nodeName"):
-        return "waiting"
-    return "running" if status.get("phase") == "Running" else "starting"
+    if not item["spec"].get("nodeName"):
+        # A finalizer can keep a deleted pod, which will never be scheduled.
+        return "finished" if "deletionTimestamp" in item["metadata"] else "waiting"
+    return "running" if phase == "Running" else "starting"
+
+
+def _disruption(item: Json) -> str:
+    """A pod that is preempted or drained exits with 137 or 143, through no fault of its own."""
+    condition = conditions_of(item).get("DisruptionTarget", {})
+    return str(condition.get("reason", "")) if condition.get("status") == "True" else ""
 
 
 def _last_exit(containers: Iterable[Json]) -> Json:
@@ -144,63 +131,20 @@ def _virtual_gpus(annotations: Mapping[str, str]) -> tuple[VirtualGpu, ...]:
     )
 
 
-def read_node(item: Json) -> ClusterNode | None:
-    labels, status = item["metadata"].get("labels") or {}, item.get("status", {})
-    if not any(map(_is_gpu, status.get("capacity", {}))) and not labels.keys() & _GPU_NODE_LABELS:
-        return None
-    advertised = {name: count for name, count in _amounts(status.get("allocatable")).items() if _is_gpu(name)}
-    ready = _conditions(item).get("Ready", {}).get("status") == "True"
-    spot = any(labels.get(name) == value for name, value in _SPOT_LABELS.items())
-    reserved = labels.get("karpenter.sh/capacity-type") == "reserved"
-    return ClusterNode(
-        name=item["metadata"]["name"],
-        state="cordoned" if item.get("spec", {}).get("unschedulable") else "ready" if ready else "not_ready",
-        pool=_first(labels, _POOL_LABELS),
-        instance_type=labels.get("node.kubernetes.io/instance-type", ""),
-        capacity_type="spot" if spot else "reserved" if reserved else "on_demand",
-        gpu_model=re.sub(r"(-MIG-.*|-SHARED)$", "", _first(labels, _MODEL_LABELS)),
-        sharing=_sharing(item, labels, advertised),
-        advertised=advertised,
-    )
-
-
-def _first(labels: Mapping[str, str], names: Iterable[str]) -> str:
-    return next((labels[name] for name in names if name in labels), "")
-
-
-def _sharing(item: Json, labels: Mapping[str, str], advertised: Mapping[str, float]) -> Sharing:
-    strategy = _first(
-        labels, ("cloud.google.com/gke-gpu-sharing-strategy", "nvidia.com/gpu.sharing-strategy")
-    )
-    offered = " ".join(name for name, count in advertised.items() if count)
-    if "volcano.sh/vgpu" in offered or "hami.io/node-nvidia-register" in (
-        item["metadata"].get("annotations") or {}
-    ):
-        return "vgpu"
-    if (
-        "mig-" in offered
-        or "-MIG-" in _first(labels, _MODEL_LABELS)
-        or "cloud.google.com/gke-gpu-partition-size" in labels
-    ):
-        return "mig"
-    return "mps" if strategy == "mps" else "time_slicing" if strategy.startswith("time-") else "none"
-
-
-def _queued(item: Json, **fields: Any) -> QueuedWork:
+def _queued(item: Json, owners: Owners, **fields: Any) -> QueuedWork:
     metadata = item["metadata"]
-    workload = (controller_of(metadata) or metadata)["name"]
     return QueuedWork(
         name=metadata["name"],
         namespace=metadata["namespace"],
-        workload=workload,
+        workload=owners.lineage(metadata).top.name,
         created_ms=_created_ms(metadata),
         **fields,
     )
 
 
-def read_pod_group(item: Json) -> QueuedWork | None:
+def read_pod_group(item: Json, owners: Owners) -> QueuedWork | None:
     spec = item.get("spec") or {}
-    requests = _amounts(spec.get("minResources"))
+    requests = amounts(spec.get("minResources"))
     # A group need not state its resources, and then it may well want GPUs.
     if requests and not _wants_gpus(requests):
         return None
@@ -208,32 +152,43 @@ def read_pod_group(item: Json) -> QueuedWork | None:
     state = _POD_GROUP_STATES.get((item.get("status") or {}).get("phase", ""), "waiting")
     return _queued(
         item,
+        owners,
         scheduler="volcano",
         state=state,
         queue=spec.get("queue", ""),
         priority_class=spec.get("priorityClassName", ""),
         requests=requests,
-        reason=_why(_conditions(item).get("Unschedulable", {})) if state == "waiting" else "",
+        reason=_why(conditions_of(item).get("Unschedulable", {})) if state == "waiting" else "",
     )
 
 
-def read_kueue_workload(item: Json) -> QueuedWork | None:
-    spec, conditions = item["spec"], _conditions(item)
+def read_kueue_workload(item: Json, owners: Owners) -> QueuedWork | None:
+    spec, conditions = item["spec"], conditions_of(item)
     requests: dict[str, float] = defaultdict(float)
     for pod_set in spec["podSets"]:
         for name, amount in _pod_requests(pod_set["template"]["spec"]).items():
             requests[name] += amount * pod_set.get("count", 1)
-    if not _wants_gpus(requests):
+    claims = any(pod_set["template"]["spec"].get("resourceClaims") for pod_set in spec["podSets"])
+    if not _wants_gpus(requests) and not claims:
         return None
     holds = {name for name, condition in conditions.items() if condition.get("status") == "True"}
     over = "Finished" in holds or spec.get("active") is False
     state = "finished" if over else "running" if "Admitted" in holds else "waiting"
     return _queued(
         item,
+        owners,
         scheduler="kueue",
         state=state,
         queue=spec.get("queueName", ""),
         priority_class=spec.get("priorityClassRef", {}).get("name") or spec.get("priorityClassName", ""),
         requests=dict(requests),
-        reason=_why(conditions.get("QuotaReserved", {})) if state == "waiting" else "",
+        reason=_why_not_admitted(item, "QuotaReserved" in holds) if state == "waiting" else "",
     )
+
+
+def _why_not_admitted(item: Json, has_quota: bool) -> str:
+    if not has_quota:
+        return _why(conditions_of(item).get("QuotaReserved", {}))
+    checks = (check for check in item["status"].get("admissionChecks", ()) if check["state"] != "Ready")
+    reasons = (f"admission check {check['name']}: {_why(check) or check['state']}" for check in checks)
+    return "; ".join(reasons)[:_MAX_REASON_CHARS]

@@ -1,116 +1,178 @@
 """From a pod to the workload that a person would name."""
 
+import logging
+import math
+import re
+import time
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, get_args
-from urllib.parse import quote
 
-from collectors.cluster.api import FORBIDDEN, NOT_FOUND, Api, ApiError, Json
+from collectors.cluster.api import NO_ANSWER, NOT_FOUND, UNAUTHORIZED, Api, ApiError, Json
+from collectors.settings import KubernetesSettings
 from schemas.cluster import WorkloadClass
 
-# The owners that are read, for their own owner and their labels. Volcano's Job has another group.
-_READ_KINDS = {
-    "apps/ReplicaSet": "replicasets",
-    "batch/Job": "jobs",
-    "apps/StatefulSet": "statefulsets",
-    "jobset.x-k8s.io/JobSet": "jobsets",
-    "ray.io/RayCluster": "rayclusters",
-}
-_CLASSES: dict[str, WorkloadClass] = {
-    "apps/Deployment": "inference",
-    "leaderworkerset.x-k8s.io/LeaderWorkerSet": "inference",
-    "ray.io/RayService": "inference",
-    "batch/Job": "batch",
-    "batch/CronJob": "batch",
-    "ray.io/RayJob": "batch",
-    "jobset.x-k8s.io/JobSet": "training",
-    "trainer.kubeflow.org/TrainJob": "training",
-    "kubeflow.org/PyTorchJob": "training",
-    "kubeflow.org/MPIJob": "training",
-    "kubeflow.org/TFJob": "training",
-    "batch.volcano.sh/Job": "training",
-    "kubeflow.org/Notebook": "interactive",
+logger = logging.getLogger(__name__)
+
+
+class Kind(NamedTuple):
+    workload_class: WorkloadClass = "unknown"
+    # Whether it is often a part of something larger. An operator that owns a Deployment is not followed,
+    # since it may own many that have nothing else in common.
+    climbs: bool = False
+    # Whether it outlives its runs, and so may be relabelled.
+    lasts: bool = False
+
+
+_LEADER_WORKER_SET = "leaderworkerset.x-k8s.io/LeaderWorkerSet"
+# The owners that are read, by group, since Volcano's Job shares its name with the built-in one.
+KINDS = {
+    "apps/ReplicaSet": Kind("inference", climbs=True),
+    "apps/Deployment": Kind("inference", lasts=True),
+    "apps/StatefulSet": Kind(climbs=True, lasts=True),
+    "apps/DaemonSet": Kind(lasts=True),
+    "batch/Job": Kind("batch", climbs=True),
+    "batch/CronJob": Kind("batch", lasts=True),
+    "batch.volcano.sh/Job": Kind("training"),
+    "jobset.x-k8s.io/JobSet": Kind("training", climbs=True),
+    "kubeflow.org/MPIJob": Kind("training"),
+    "kubeflow.org/Notebook": Kind("interactive", lasts=True),
+    "kubeflow.org/PyTorchJob": Kind("training"),
+    "kubeflow.org/TFJob": Kind("training"),
+    "trainer.kubeflow.org/TrainJob": Kind("training"),
+    "ray.io/RayCluster": Kind(climbs=True),
+    "ray.io/RayJob": Kind("batch"),
+    "ray.io/RayService": Kind("inference", lasts=True),
+    _LEADER_WORKER_SET: Kind("inference", lasts=True),
 }
 _BY_NAME: dict[str, WorkloadClass] = {name: name for name in get_args(WorkloadClass)}
 _MAX_DEPTH = 8
+_MAX_REMEMBERED = 50_000
+_RELABEL_S, _RETRY_S = 600, 60
+# Anyone who can make a pod can write its owner reference, so it must not steer the request.
+_PATH_PART = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 
 class Owner(NamedTuple):
     kind: str
     name: str
-    uid: str
+    uid: str = ""
+    version: str = "v1"
 
 
 class Lineage(NamedTuple):
     top: Owner
     run: str
     workload_class: WorkloadClass
-    # The pod's labels, over those of the owners that were read.
-    labels: dict[str, str]
+    team: str
 
 
 class _Read(NamedTuple):
-    controller: Json | None
+    controller: Owner | None
     labels: dict[str, str]
 
 
-def controller_of(metadata: Json) -> Json | None:
-    return next((ref for ref in metadata.get("ownerReferences") or () if ref.get("controller")), None)
+@dataclass(slots=True)
+class _Memory:
+    read: _Read | None = None
+    good_until_s: float = 0.0
+
+
+def _controller_of(metadata: Json) -> Owner | None:
+    for ref in metadata.get("ownerReferences") or ():
+        group, _, version = ref["apiVersion"].rpartition("/")
+        # A static pod is owned by its node, which is no workload.
+        if ref.get("controller") and (group, ref["kind"]) != ("", "Node"):
+            return Owner(f"{group}/{ref['kind']}", ref["name"], ref["uid"], version)
+    return None
 
 
 class Owners:
-    def __init__(self, api: Api) -> None:
+    """For one thread."""
+
+    def __init__(self, api: Api, settings: KubernetesSettings) -> None:
         self._api = api
-        # By uid, so a later object of the same name is read anew.
-        self._read = lru_cache(maxsize=20_000)(self._fetch)
+        self._settings = settings
+        # By uid as well, so a later object of the same name is read anew.
+        self._memory_of = lru_cache(_MAX_REMEMBERED)(lambda path, uid: _Memory())
+        self._unreadable: set[str] = set()
 
-    def _fetch(self, path: str, uid: str) -> _Read | None:
-        try:
-            metadata = self._api.get(path)["metadata"]
-        except ApiError as error:
-            if error.status not in (FORBIDDEN, NOT_FOUND):
-                raise
-            return None
-        return _Read(controller_of(metadata), metadata.get("labels") or {})
-
-    def lineage(self, metadata: Json, class_label: str) -> Lineage:
-        labels: dict[str, str] = metadata.get("labels") or {}
-        chain = [Owner("/Pod", metadata["name"], metadata["uid"])]
-        ref = controller_of(metadata)
-        if group := labels.get("leaderworkerset.sigs.k8s.io/name"):
+    def lineage(self, metadata: Json) -> Lineage:
+        """The nearest label wins: the object's own, then its owners', then its namespace's."""
+        namespace, own_labels = metadata["namespace"], metadata.get("labels") or {}
+        chain, labels = [Owner("/Pod", metadata["name"], metadata["uid"])], own_labels
+        owner = _controller_of(metadata)
+        if name := own_labels.get("leaderworkerset.sigs.k8s.io/name"):
             # Its workers are owned by way of the leader's pod, so the label is the shorter road.
-            chain.append(Owner("leaderworkerset.x-k8s.io/LeaderWorkerSet", group, ""))
-            ref = None
-        while ref and len(chain) < _MAX_DEPTH:
-            kind = f"{ref['apiVersion'].rpartition('/')[0]}/{ref['kind']}"
-            chain.append(Owner(kind, ref["name"], ref["uid"]))
-            if kind not in _READ_KINDS:
+            owner = Owner(_LEADER_WORKER_SET, name)
+        while owner and len(chain) < _MAX_DEPTH:
+            chain.append(owner)
+            if not (kind := KINDS.get(owner.kind)):
                 break
-            # Anyone who can make a pod can write its owner reference, so it must not steer the request.
-            version, name = quote(ref["apiVersion"]), quote(ref["name"], safe="")
-            path = f"/apis/{version}/namespaces/{metadata['namespace']}/{_READ_KINDS[kind]}/{name}"
-            if (read := self._read(path, ref["uid"])) is None:
-                chain += _from_labels(chain[-1], labels)
-                break
-            ref, labels = read.controller, read.labels | labels
-        top = chain[-1]
-        labelled = _BY_NAME.get(labels.get(class_label, "").lower())
-        return Lineage(top, _run(chain, labelled), labelled or _CLASSES.get(top.kind, "unknown"), labels)
+            read = self._read_owner(namespace, owner) or _Read(_from_labels(owner, own_labels), {})
+            owner, labels = read.controller if kind.climbs else None, read.labels | labels
+        if read_namespace := self._read(f"/api/v1/namespaces/{namespace}", Owner("/Namespace", ""), True):
+            labels = read_namespace.labels | labels
+        labelled = _BY_NAME.get(labels.get(self._settings.class_label, "").lower())
+        implied = next(filter(lambda name: name != "unknown", map(_class_of, reversed(chain))), None)
+        team = labels.get(self._settings.team_label, "")
+        return Lineage(chain[-1], _run(chain, labelled), labelled or implied or "unknown", team)
+
+    def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
+        if not (_PATH_PART.fullmatch(owner.name) and _PATH_PART.fullmatch(owner.version)):
+            return None
+        group, _, kind = owner.kind.partition("/")
+        path = f"/apis/{group}/{owner.version}/namespaces/{namespace}/{kind.lower()}s/{owner.name}"
+        return self._read(path, owner, KINDS[owner.kind].lasts)
+
+    def _read(self, path: str, owner: Owner, lasts: bool) -> _Read | None:
+        """What was once read stands when the owner is deleted, so that its last pods keep their name."""
+        memory = self._memory_of(path, owner.uid)
+        if time.monotonic() < memory.good_until_s:
+            return memory.read
+        keep_s = _RELABEL_S if lasts else math.inf
+        try:
+            metadata = self._api.metadata(path)
+            if owner.uid in ("", metadata.get("uid")):
+                wanted = self._settings.team_label, self._settings.class_label
+                labels = {name: text for name, text in metadata.get("labels", {}).items() if name in wanted}
+                memory.read = _Read(_controller_of(metadata), labels)
+        except ApiError as error:
+            if error.status != NOT_FOUND:
+                self._do_without(owner.kind, error)
+                keep_s = _RETRY_S
+        memory.good_until_s = time.monotonic() + keep_s
+        return memory.read
+
+    def _do_without(self, kind: str, error: ApiError) -> None:
+        """A missing right or a broken operator must not hide pods. A server in trouble is waited for."""
+        built_in = "." not in kind
+        if error.status in (NO_ANSWER, UNAUTHORIZED, 429) or (built_in and error.status >= 500):
+            raise error
+        if kind not in self._unreadable:
+            self._unreadable.add(kind)
+            logger.warning("%s; so some workloads may lack their name, team or class", error)
 
 
-def _from_labels(unread: Owner, labels: dict[str, str]) -> list[Owner]:
+def _class_of(owner: Owner) -> WorkloadClass:
+    return KINDS.get(owner.kind, Kind()).workload_class
+
+
+def _from_labels(unread: Owner, labels: dict[str, str]) -> Owner | None:
     """The owner of one that is already deleted, or that we may not read."""
     if unread.kind == "apps/ReplicaSet" and (suffix := labels.get("pod-template-hash")):
-        return [Owner("apps/Deployment", unread.name.removesuffix(f"-{suffix}"), "")]
+        return Owner("apps/Deployment", unread.name.removesuffix(f"-{suffix}"))
     if unread.kind == "batch/Job" and (name := labels.get("jobset.sigs.k8s.io/jobset-name")):
-        return [Owner("jobset.x-k8s.io/JobSet", name, unread.uid)]
+        uid = labels.get("jobset.sigs.k8s.io/jobset-uid", unread.uid)
+        return Owner("jobset.x-k8s.io/JobSet", name, uid, "v1alpha2")
     if unread.kind == "ray.io/RayCluster" and (name := labels.get("ray.io/originated-from-cr-name")):
-        return [Owner(f"ray.io/{labels.get('ray.io/originated-from-crd', 'RayJob')}", name, "")]
-    return []
+        return Owner(f"ray.io/{labels.get('ray.io/originated-from-crd', 'RayJob')}", name)
+    return None
 
 
 def _run(chain: list[Owner], labelled: WorkloadClass | None) -> str:
     """Ranks share a run. Replicas, a plain Job's parallel pods and Ray's actors each have their own."""
-    if gang := next((owner for owner in reversed(chain) if _CLASSES.get(owner.kind) == "training"), None):
+    if gang := next((owner for owner in reversed(chain) if _class_of(owner) == "training"), None):
         return gang.uid
     # An indexed Job is as often a sweep, so its pods are ranks only where a label says so.
     return chain[1].uid if labelled == "training" and len(chain) > 1 and chain[1].uid else chain[0].uid

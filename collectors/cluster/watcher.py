@@ -4,23 +4,29 @@ import asyncio
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 
 import msgspec
 
 from collectors.cluster import objects
-from collectors.cluster.api import Api
-from collectors.cluster.mirror import Mirror
+from collectors.cluster.api import FORBIDDEN, UNAUTHORIZED, Api
+from collectors.cluster.mirror import Mirror, OptionalMirror
+from collectors.cluster.nodes import read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool
 from collectors.settings import KubernetesSettings
 from schemas.cluster import MAX_BUCKETS, ClusterState, WatchedObject, bucket_of
 from schemas.errors import UserError
+from schemas.text import counted
 
 logger = logging.getLogger(__name__)
 
 MAX_BUCKET_BYTES = 200_000
+# One changed pod sends its whole bucket again, so they are kept far smaller than a message may be.
+_MEAN_BUCKET_BYTES = 16_000
 _POLL_S = 1.0
 _RESTATE_S = 300
 _VOLCANO = ["/apis/scheduling.volcano.sh/v1beta1/podgroups"]
@@ -28,7 +34,7 @@ _KUEUE = [f"/apis/kueue.x-k8s.io/{version}/workloads" for version in ("v1beta2",
 
 
 def into_buckets(found: Iterable[WatchedObject], at_least: int = 1) -> list[ClusterState]:
-    """The fewest buckets that each fit a message."""
+    """The fewest buckets that are small enough."""
     ordered = sorted(found, key=lambda each: each.key)
     sized = [(bucket_of(each.key), len(msgspec.json.encode(each)), each) for each in ordered]
     count = at_least
@@ -36,7 +42,9 @@ def into_buckets(found: Iterable[WatchedObject], at_least: int = 1) -> list[Clus
         sizes = [0] * count
         for bucket, size, _ in sized:
             sizes[bucket % count] += size + 1
-        if max(sizes) <= MAX_BUCKET_BYTES or count == MAX_BUCKETS:
+        if (
+            max(sizes) <= MAX_BUCKET_BYTES and sum(sizes) <= count * _MEAN_BUCKET_BYTES
+        ) or count == MAX_BUCKETS:
             break
         count *= 2
     members: list[list[WatchedObject]] = [[] for _ in range(count)]
@@ -46,14 +54,16 @@ def into_buckets(found: Iterable[WatchedObject], at_least: int = 1) -> list[Clus
 
 
 class ClusterWatcher:
-    def __init__(self, settings: KubernetesSettings, spool: Spool) -> None:
-        api = Api(settings)
+    def __init__(self, settings: KubernetesSettings, account_dir: Path, spool: Spool) -> None:
+        api = Api(settings, account_dir)
         self._spool = spool
-        self._mirrors = [
-            Mirror(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api), settings=settings)),
-            Mirror(api, ["/api/v1/nodes"], objects.read_node),
-            Mirror(api, _VOLCANO, objects.read_pod_group, settings.discover_every_s),
-            Mirror(api, _KUEUE, objects.read_kueue_workload, settings.discover_every_s),
+        self._required = [
+            Mirror(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api, settings))),
+            Mirror(api, ["/api/v1/nodes"], read_node),
+        ]
+        self._mirrors = self._required + [
+            OptionalMirror(api, paths, partial(read, owners=Owners(api, settings)), settings.discover_every_s)
+            for paths, read in ((_VOLCANO, objects.read_pod_group), (_KUEUE, objects.read_kueue_workload))
         ]
         self._sent: list[ClusterState] = []
         self._restate_at_s = 0.0
@@ -71,15 +81,23 @@ class ClusterWatcher:
                 await asyncio.sleep(_POLL_S)
                 if not all(thread.is_alive() for thread in threads):
                     raise UserError("a watch has crashed, for the reason printed above")
-                if refusal := next(
-                    (each.refusal for each in self._mirrors if each.refusal and not each.listed), None
-                ):
-                    raise UserError(f"Kubernetes refuses us: {refusal}; see deploy/rbac.yaml")
+                self._check_rights()
                 # Levels need no backlog: while the broker is away, the next round is simply put off.
-                if self._spool.is_empty and all(mirror.live for mirror in self._mirrors):
+                if self._spool.is_empty and all(mirror.usable for mirror in self._mirrors):
                     self._state()
         finally:
             stopping.set()
+        if not self._sent:
+            errors = (each.error for each in self._required if each.error)
+            raise UserError(f"the cluster was never read: {next(errors, 'we were stopped too soon')}")
+
+    def _check_rights(self) -> None:
+        """Only at the start: later, a refusal is more likely an API server that is restarting."""
+        for error in (mirror.error for mirror in self._required if not mirror.has_worked):
+            if error and error.status == FORBIDDEN:
+                raise UserError(f"a right is missing: {error}; deploy/rbac.yaml grants what is needed")
+            if error and error.status == UNAUTHORIZED:
+                raise UserError(f"Kubernetes doesn't accept our credentials: {error}")
 
     def _state(self) -> None:
         due = time.monotonic() >= self._restate_at_s
@@ -91,7 +109,9 @@ class ClusterWatcher:
             (each for mirror in self._mirrors for each in mirror.objects()), max(len(self._sent), 1)
         )
         if not self._sent:
-            logger.info("watching %d objects", sum(len(bucket.objects) for bucket in buckets))
+            kinds = Counter(each.KIND for bucket in buckets for each in bucket.objects)
+            found = counted(kinds["node"], "GPU node"), counted(kinds["pod"], "GPU pod")
+            logger.info("found %s, %s and %s", *found, counted(kinds["queued"], "queued workload"))
         due = due or len(buckets) != len(self._sent)
         for bucket in buckets:
             if due or bucket != self._sent[bucket.bucket]:

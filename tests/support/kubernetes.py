@@ -1,5 +1,6 @@
 """A real API server, controller manager and scheduler. No kubelet runs, so tests play its part."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -13,33 +14,41 @@ import trustme
 import yaml
 
 from tests.support.needs import ROOT, missing
-from tests.support.services import CACHE, Server, free_ports, run_checked, scratch_folder, wait_for
+from tests.support.services import CACHE, Server, free_ports, run_checked, scratch_folder
 
 _VERSION = "1.34"
-_CONTROLLERS = "deployment,replicaset,job,cronjob,garbagecollector,serviceaccount,namespace"
+_PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
+_CONTROLLERS = "deployment,replicaset,statefulset,job,cronjob,garbagecollector,serviceaccount,namespace"
+RBAC = list(yaml.safe_load_all((ROOT / "deploy/rbac.yaml").read_text()))
 
 
 def _programs():
-    if shutil.which("kube-apiserver") and shutil.which("etcd"):
+    if all(map(shutil.which, _PROGRAMS)):
         return Path()
     prefix = CACHE / f"kubernetes-{_VERSION}"
-    if not (prefix / "bin/kube-apiserver").exists():
+    if not (prefix / "complete").exists():
         if not shutil.which("micromamba"):
-            missing("micromamba to fetch Kubernetes, or etcd and the kube-* servers on PATH")
-        run_checked(
-            [
-                "micromamba",
-                "create",
-                "-qy",
-                "-p",
-                prefix,
-                "-c",
-                "conda-forge",
-                f"kubernetes-server={_VERSION}",
-                "etcd",
-            ]
-        )
+            missing(f"micromamba, to fetch Kubernetes from conda-forge, or {', '.join(_PROGRAMS)} on PATH")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        # Test processes start together, and one must not run what another is still unpacking.
+        with (CACHE / "kubernetes.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (prefix / "complete").exists():
+                shutil.rmtree(prefix, ignore_errors=True)
+                packages = f"kubernetes-server={_VERSION}", "etcd"
+                run_checked(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages])
+                (prefix / "complete").touch()
     return prefix / "bin"
+
+
+def path_of(manifest):
+    """Of the collection that it belongs to, and then of itself."""
+    version, kind, metadata = manifest["apiVersion"], manifest["kind"].lower(), manifest["metadata"]
+    scope = f"namespaces/{metadata['namespace']}/" if "namespace" in metadata else ""
+    collection = (
+        f"/{'apis' if '/' in version else 'api'}/{version}/{scope}{kind}{'es' if kind[-1] == 's' else 's'}"
+    )
+    return collection, f"{collection}/{metadata['name']}"
 
 
 class Cluster:
@@ -67,16 +76,16 @@ class Cluster:
         assert response.is_success, response.text
         return response.json()
 
-    def create(self, manifest, namespace=None):
-        version, plural = manifest["apiVersion"], f"{manifest['kind'].lower()}s"
-        scope = (
-            f"namespaces/{namespace}/"
-            if (namespace := namespace or manifest["metadata"].get("namespace"))
-            else ""
-        )
-        return self.call(
-            "POST", f"/{'apis' if '/' in version else 'api'}/{version}/{scope}{plural}", manifest
-        )
+    def create(self, manifest):
+        return self.call("POST", path_of(manifest)[0], manifest)
+
+    def patch(self, made, part="", **changes):
+        return self.call("PATCH", path_of(made)[1] + part, changes)
+
+    def delete(self, made):
+        """At once, as kubelet would when the pod has stopped."""
+        response = self.http.delete(path_of(made)[1], params={"gracePeriodSeconds": 0})
+        assert response.is_success or response.status_code == 404, response.text
 
     def token(self, account):
         path = f"/api/v1/namespaces/warpvane/serviceaccounts/{account}/token"
@@ -98,26 +107,16 @@ class Cluster:
         path.write_text(json.dumps(config))
         return path
 
-    def define(self, group, version, kind):
-        """A custom resource that takes any content, as if its operator were installed."""
-        plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-        served = {"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
-        spec = {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"plural": plural, "kind": kind},
-            "versions": [served],
+    def account_dir(self, account, folder):
+        """As a pod finds it. Returns the variables that go with it."""
+        folder.mkdir(exist_ok=True)
+        (folder / "token").write_text(self.token(account))
+        shutil.copy(self.folder / "ca.crt", folder)
+        return {
+            "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+            "KUBERNETES_SERVICE_PORT": str(self.port),
+            "WARPVANE_COLLECT_SERVICE_ACCOUNT_DIR": str(folder),
         }
-        metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
-        self.create(
-            {
-                "apiVersion": "apiextensions.k8s.io/v1",
-                "kind": "CustomResourceDefinition",
-                "metadata": metadata,
-                "spec": spec,
-            }
-        )
-        wait_for(lambda: self.http.get(f"/apis/{group}/{version}/{plural}").is_success, kind)
 
 
 @contextmanager
@@ -156,7 +155,6 @@ def kubernetes_cluster():
         member = {"kubeconfig": cluster.kubeconfig(), "leader_elect": "false", "secure_port": 0}
         start("kube-scheduler", lambda _: True, **member)
         start("kube-controller-manager", lambda _: True, controllers=_CONTROLLERS, **member)
-        cluster.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "warpvane"}})
-        for manifest in yaml.safe_load_all((ROOT / "deploy/rbac.yaml").read_text()):
+        for manifest in RBAC:
             cluster.create(manifest)
         yield cluster

@@ -116,6 +116,9 @@ def collect_cluster(
         str | None,
         typer.Option(metavar="FILE", help="Default: the pod's service account, or else $KUBECONFIG."),
     ] = None,
+    context: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The kubeconfig's context. Default: its current one.")
+    ] = None,
     duration: Duration = None,
     config: ConfigOption = None,
 ) -> None:
@@ -125,13 +128,16 @@ def collect_cluster(
     """
     from collectors.cluster.watcher import ClusterWatcher
 
-    flags = collect_flags(cluster=cluster) | {("kubernetes", "kubeconfig"): kubeconfig}
+    flags = collect_flags(cluster=cluster) | {
+        ("kubernetes", "kubeconfig"): kubeconfig,
+        ("kubernetes", "context"): context,
+    }
     settings = settings_from(config, kafka=kafka, more=flags)
     log_to_stderr()
 
     async def work() -> None:
         with closing(Spool(None, _CLUSTER_SPOOL_BYTES, "")) as spool:
-            watcher = ClusterWatcher(settings.kubernetes, spool)
+            watcher = ClusterWatcher(settings.kubernetes, Path(settings.collect.service_account_dir), spool)
             await publish(spool, _destination(settings, output), watcher.run(stop_on_signal(duration)))
 
     asyncio.run(work())

@@ -1,0 +1,96 @@
+"""A GPU node's pool, price class and sharing, under each cloud's labels."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from collectors.cluster.api import Json
+from collectors.cluster.objects import amounts, conditions_of, is_gpu
+from schemas.cluster import ClusterNode, Sharing
+
+_POOL_LABELS = (
+    "karpenter.sh/nodepool",
+    "cloud.google.com/gke-nodepool",
+    "eks.amazonaws.com/nodegroup",
+    "alpha.eksctl.io/nodegroup-name",
+    "kubernetes.azure.com/agentpool",
+)
+_SPOT_LABELS = {
+    ("cloud.google.com/gke-spot", "true"),
+    ("cloud.google.com/gke-preemptible", "true"),
+    ("eks.amazonaws.com/capacityType", "SPOT"),
+    ("karpenter.sh/capacity-type", "spot"),
+    ("kubernetes.azure.com/scalesetpriority", "spot"),
+}
+_RESERVED_LABELS = {
+    ("eks.amazonaws.com/capacityType", "CAPACITY_BLOCK"),
+    ("karpenter.sh/capacity-type", "reserved"),
+}
+_MODEL_LABELS = (
+    "nvidia.com/gpu.product",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "eks.amazonaws.com/instance-gpu-name",
+    "karpenter.azure.com/sku-gpu-name",
+)
+# These find a node whose device plugin never started, or whose GPUs are offered through DRA.
+_PRESENCE_LABELS = {
+    ("nvidia.com/gpu.present", "true"),
+    ("feature.node.kubernetes.io/pci-10de.present", "true"),
+    ("kubernetes.azure.com/accelerator", "nvidia"),
+}
+_STRATEGY_LABELS = ("cloud.google.com/gke-gpu-sharing-strategy", "nvidia.com/gpu.sharing-strategy")
+# Autoscalers drain a node under a taint, without cordoning it.
+_LEAVING_TAINTS = {
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "cloud.google.com/impending-node-termination",
+}
+
+
+def read_node(item: Json) -> ClusterNode | None:
+    labels, status = item["metadata"].get("labels") or {}, item.get("status", {})
+    model, pairs = _first(labels, _MODEL_LABELS), set(labels.items())
+    if not (any(map(is_gpu, status.get("capacity", {}))) or model or pairs & _PRESENCE_LABELS):
+        return None
+    advertised = {name: count for name, count in amounts(status.get("allocatable")).items() if is_gpu(name)}
+    return ClusterNode(
+        name=item["metadata"]["name"],
+        state=_state(item),
+        pool=_first(labels, _POOL_LABELS),
+        instance_type=labels.get("node.kubernetes.io/instance-type", ""),
+        capacity_type="spot"
+        if pairs & _SPOT_LABELS
+        else "reserved"
+        if pairs & _RESERVED_LABELS
+        else "on_demand",
+        gpu_model=re.sub(r"(-MIG-.*|-SHARED)$", "", model),
+        sharing=_sharing(item["metadata"], model, advertised),
+        advertised=advertised,
+    )
+
+
+def _first(labels: Mapping[str, str], names: Iterable[str]) -> str:
+    return next((labels[name] for name in names if labels.get(name)), "")
+
+
+def _state(item: Json) -> Literal["ready", "not_ready", "cordoned"]:
+    spec = item.get("spec", {})
+    leaving = any(taint["key"] in _LEAVING_TAINTS for taint in spec.get("taints", ()))
+    if leaving or spec.get("unschedulable") or "deletionTimestamp" in item["metadata"]:
+        return "cordoned"
+    return "ready" if conditions_of(item).get("Ready", {}).get("status") == "True" else "not_ready"
+
+
+def _sharing(metadata: Json, model: str, advertised: Mapping[str, float]) -> Sharing:
+    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+    offered = " ".join(name for name, count in advertised.items() if count)
+    if "volcano.sh/vgpu" in offered or "hami.io/node-nvidia-register" in annotations:
+        return "vgpu"
+    if "mig-" in offered or "-MIG-" in model or "cloud.google.com/gke-gpu-partition-size" in labels:
+        return "mig"
+    if (strategy := _first(labels, _STRATEGY_LABELS)) == "mps":
+        return "mps"
+    # Older feature discovery has no strategy label, and shows sharing only in these names.
+    shared = strategy.startswith("time-") or ".shared" in offered or model.endswith("-SHARED")
+    return "time_slicing" if shared else "none"
