@@ -29,7 +29,13 @@ class Tenant:
 
     def close(self):
         self.cluster.delete(self.namespace)
-        self.cluster.call("DELETE", f"/api/v1/namespaces/{self.name}/pods?gracePeriodSeconds=0")
+        # Until the namespace refuses new pods, controllers would replace the ones that we delete.
+        pods = f"/api/v1/namespaces/{self.name}/pods"
+        probe = {"metadata": {"name": "probe"}, "spec": self.pod_spec()}
+        wait_for(
+            lambda: self.cluster.http.post(f"{pods}?dryRun=All", json=probe).is_client_error, "a refusal"
+        )
+        self.cluster.call("DELETE", f"{pods}?gracePeriodSeconds=0")
         for made in self._cluster_wide[1:]:
             self.remove(made)
 
