@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint format schemas lock
+.PHONY: demo scorecard test lint format schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+# DATA holds recordings/, the real ones that faults are spliced into.
+DATA ?= $(wildcard ../shared/data)
+scorecard: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.scorecard --preset full --held-out --jobs 2 $(if $(DATA),--data $(DATA)) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

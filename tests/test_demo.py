@@ -1,6 +1,12 @@
+from collections import deque
+
 import pytest
 
 from tests.support.commands import alerts, refusal, run, run_json
+from warpvane.simulator.demo import demo_fleet
+
+# Each node's capacity begins at its first sample and ends at its last.
+GPU_HOURS = pytest.approx(36 * 2, abs=0.2)
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
@@ -9,20 +15,18 @@ def test_it_finds_each_planted_fault_once_and_stores_it(seed):
     assert done.returncode == 0
     assert "simulated" in done.stdout.splitlines()[0]
     stored = run_json("incidents")
-    assert sorted(alerts(stored)) == [
-        ("idle_holding", [4, 5]),
-        ("imbalance", [6]),
-        ("memory_leak", [0, 1, 2, 3]),
-        ("throttling", [5]),
-        ("xid", [1]),
-    ]
+    fleet = demo_fleet(seed, start_ms=0)
+    deque(fleet.records(), maxlen=0)
+    planted = [(fault.kind, [index for _, index in fault.culprit_gpus]) for fault in fleet.truth.faults]
+    assert len(planted) == 5
+    assert sorted(alerts(stored)) == sorted(planted)
     assert all(incident["id"] in done.stdout for incident in stored["incidents"])
-    assert run_json("cost")["cost"]["gpu_hours"] == 36 * 2
+    assert run_json("cost")["cost"]["gpu_hours"] == GPU_HOURS
 
 
 def test_it_replaces_its_own_file_and_no_other(write):
     assert [run("demo", "--seconds", 0).returncode for _ in range(2)] == [0, 0]
-    assert run_json("cost")["cost"]["gpu_hours"] == 36 * 2
+    assert run_json("cost")["cost"]["gpu_hours"] == GPU_HOURS
     precious = write("my thesis", "thesis.txt")
     assert "not a demo's database" in refusal("demo", "--output", precious)
     assert precious.read_text() == "my thesis"

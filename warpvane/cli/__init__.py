@@ -17,6 +17,7 @@ _MODULES = {
     "collect": "collect",
     "collect-cluster": "collect",
     "replay": "recordings",
+    "simulate": "simulate",
     "process": "services",
     "notify": "services",
     "incidents": "queries",

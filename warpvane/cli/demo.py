@@ -8,17 +8,18 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from schemas.clock import MINUTE_MS
+from schemas.clock import HOUR_MS
 from schemas.errors import UserError
-from schemas.events import as_recording
 from sinks.database import Database
 from sinks.prices import Prices
 from sinks.queries import Scope, cluster_names, find_charges
 from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
-from warpvane import reports, simulator
+from warpvane import reports
 from warpvane.analysis import cost_lines
 from warpvane.cli.options import DEMO_FILE, WATCH_FILE, ConfigOption, settings_from
+from warpvane.simulator.demo import HOURS, demo_fleet
+from warpvane.simulator.fleet import Simulation
 
 _CLUSTER = "demo"
 
@@ -30,7 +31,7 @@ def demo(
     output: Annotated[
         Path, typer.Option(metavar="FILE", help="The SQLite file; an earlier demo's is replaced.")
     ] = DEMO_FILE,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the simulated noise.")] = 1,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the simulated fleet.")] = 1,
     config: ConfigOption = None,
 ) -> None:
     """Watch incidents open on a small simulated fleet."""
@@ -39,9 +40,9 @@ def demo(
     _remove_earlier_demo(output)
     with closing(Database(f"sqlite:///{output}")) as database:
         database.migrate()
-        gpus = sum(count for _, count in simulator.NODES.values())
+        fleet = demo_fleet(seed, int(time.time() // 300 * 300_000) - HOURS * HOUR_MS)
         console.print(
-            f"This fleet is simulated: {gpus} GPUs on {len(simulator.NODES)} nodes, for two hours.",
+            f"This fleet is simulated: {fleet.spec.gpus} GPUs on {fleet.nodes} nodes, for two hours.",
             style="bold",
         )
         console.print("The pipeline and the store are the real ones. Times are UTC.\n")
@@ -50,7 +51,7 @@ def demo(
             prices,
             console,
             seconds,
-            seed,
+            fleet,
         )
         columns = ("namespace", "workload")
         reports.print_cost(
@@ -62,19 +63,18 @@ def demo(
         else f" --database sqlite:///{output}"
     )
     console.print(
-        "\nCheckpoints, power capping and start-up memory steps were all in there, and raised nothing."
+        "\nCheckpoints, power capping and start-up memory steps were in there too; they are not faults."
     )
     console.print(
         f"It is stored in {output}. Try `warpvane incidents{flag}` and `warpvane cost --by team{flag}`."
     )
 
 
-def _play(runner: ClusterRunner, prices: Prices, console: Console, seconds: float, seed: int) -> None:
-    length_ms = simulator.MINUTES * MINUTE_MS
-    start_ms = int(time.time() // 300 * 300_000) - length_ms
+def _play(runner: ClusterRunner, prices: Prices, console: Console, seconds: float, fleet: Simulation) -> None:
+    start_ms, length_ms = fleet.spec.start_ms, HOURS * HOUR_MS
     began_s, shown_ms = time.monotonic(), start_ms
     feed = reports.IncidentFeed(console, prices)
-    for record in as_recording(simulator.simulate(start_ms, seed), _CLUSTER):
+    for record in fleet.records():
         if record.time_ms > shown_ms:
             for change in runner.commit(only_if_output=True):
                 feed.show(change)

@@ -1,0 +1,1 @@
+"""Measurements of the product, which are not installed with it."""

@@ -1,0 +1,1 @@
+"""Scores the detectors against known faults. docs/scorecard.md gives the method."""

@@ -1,0 +1,52 @@
+"""Which fleets are run."""
+
+from typing import NamedTuple
+
+from warpvane.simulator.faults.catalog import HISTORY_KINDS
+from warpvane.simulator.spec import FleetSpec
+
+# Seeds from here on are for reporting. Nothing may be tuned on them.
+HELD_OUT_FROM = 1000
+
+SHAPES = {
+    "wide": FleetSpec(gpus=400, hours=4, faults=36),
+    # From a Wednesday to the next Monday night.
+    "long": FleetSpec(gpus=128, hours=144, faults=20, kinds=HISTORY_KINDS),
+    # Just long enough for every kind that needs history.
+    "brief": FleetSpec(gpus=48, hours=70, faults=8, kinds=HISTORY_KINDS),
+}
+REAL = "real"
+
+
+class Fleet(NamedTuple):
+    """A shape or `REAL`, with a seed and an interval. Its text is what `--fleet` takes."""
+
+    shape: str
+    seed: int
+    interval_s: int
+
+    def __str__(self) -> str:
+        return f"{self.shape}:{self.seed}:{self.interval_s}"
+
+
+# How many seeds, by shape and interval.
+PRESETS = {
+    "quick": {("wide", 30): 3, ("wide", 10): 1, ("brief", 30): 1},
+    "full": {
+        ("long", 10): 1,
+        ("long", 30): 3,
+        ("wide", 1): 4,
+        ("wide", 10): 10,
+        ("wide", 30): 16,
+        (REAL, 1): 2,
+        (REAL, 10): 3,
+        (REAL, 30): 3,
+    },
+}
+
+
+def preset_fleets(preset: str, held_out: bool) -> list[Fleet]:
+    """No two fleets have the same seed, so that no fault is counted twice."""
+    cells = [cell for cell, seeds in PRESETS[preset].items() for _ in range(seeds)]
+    first = HELD_OUT_FROM if held_out else 1
+    return [Fleet(shape, seed, interval_s) for seed, (shape, interval_s) in enumerate(cells, first)]

@@ -1,0 +1,100 @@
+"""What every fault's story shares."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from warpvane.simulator.gpus import IDLE, WAITING, Slots
+from warpvane.simulator.nodes import Node
+from warpvane.simulator.runs import Run
+from warpvane.simulator.timeline import HOUR_S, MINUTE_S, Script
+from warpvane.simulator.truth import Fault
+from warpvane.simulator.workloads.jobs import jobs
+from warpvane.simulator.world import Lane, Story, Workload
+
+# Time for a job to show what it is like when well, and for the last alert to come before the end.
+_SETTLE_S = 25 * MINUTE_S
+_SPARE_S = 12 * MINUTE_S
+
+
+class Variant(NamedTuple):
+    kind: str
+    story: Story
+    also: tuple[str, ...]
+    least_hours: float
+
+
+class Case:
+    """One telling of a variant."""
+
+    def __init__(self, lane: Lane, kind: str, name: str, also: tuple[str, ...]) -> None:
+        self.lane, self.world, self.gpus, self.rng = lane, lane.world, lane.world.gpus, lane.rng
+        self._kind, self._name, self._also = kind, name, also
+        self._fault: Fault | None = None
+
+    def wait(self, lasts_s: float, run: Run | None = None) -> Script:
+        """Until a random time that leaves this long, and then until the run is at its ordinary work."""
+        latest_s = self.world.spec.hours * HOUR_S - lasts_s - _SPARE_S
+        yield self.rng.uniform(min(_SETTLE_S, latest_s), latest_s) - self.lane.now_s
+        while run and not run.working:
+            yield 20
+
+    def begin(
+        self,
+        workload: Workload | None = None,
+        size: float | None = None,
+        unit: str = "",
+        gpus: Slots | None = None,
+        nodes: Sequence[Node] = (),
+    ) -> None:
+        """`gpus` or `nodes` are the culprits."""
+        world = self.world
+        self._fault = Fault(
+            kind=self._kind,
+            variant=self._name,
+            accepted=(self._kind, *self._also),
+            size=None if size is None else round(size, 2),
+            unit=unit,
+            onset_ms=world.tick_ms,
+            end_ms=world.end_ms,
+            workload=workload.name if workload else "",
+            nodes=tuple(node.name for node in self.lane.nodes),
+            gpus=world.names(self.lane.slots),
+            culprit_gpus=() if gpus is None else world.names(gpus),
+            culprit_nodes=tuple(node.name for node in nodes),
+            hardware=str(self.lane.kit),
+        )
+        world.truth.faults.append(self._fault)
+
+    def end(self) -> None:
+        assert self._fault
+        self._fault.end_ms = self.world.tick_ms
+
+
+def variant(
+    kind: str,
+    name: str,
+    script: Callable[[Case], Script],
+    also: tuple[str, ...] = (),
+    least_hours: float = 1.5,
+    **lane_needs: Any,
+) -> Variant:
+    return Variant(
+        kind, Story(name, partial(_tell, script, kind, name, also), **lane_needs), also, least_hours
+    )
+
+
+def _tell(
+    script: Callable[[Case], Script], kind: str, name: str, also: tuple[str, ...], lane: Lane
+) -> Script:
+    yield from script(Case(lane, kind, name, also))
+    yield lane.minutes(6, 15)
+    yield from jobs(lane)
+
+
+def stall(run: Run, stopped: Slots | None = None) -> None:
+    """Every rank waits in a collective for those that have stopped."""
+    run.halt()
+    run.do(WAITING if len(run.slots) > 1 else IDLE)
+    if stopped is not None:
+        run.do(IDLE, stopped)

@@ -1,0 +1,55 @@
+"""Every variant of every fault, and the choice of them for one fleet."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+from random import Random
+
+from schemas.errors import UserError
+from warpvane.simulator.faults import clocks, devices, history, links, memory, work
+from warpvane.simulator.faults.case import Variant
+from warpvane.simulator.spec import FleetSpec
+from warpvane.simulator.world import Story
+
+VARIANTS: tuple[Variant, ...] = tuple(
+    each for module in (devices, links, clocks, memory, work, history) for each in module.variants()
+)
+KINDS = tuple(dict.fromkeys(each.kind for each in VARIANTS))
+HISTORY_KINDS = tuple(dict.fromkeys(each.kind for each in history.variants()))
+# These have the most variants, and cost the most when missed.
+_TWICE = ("throttling", "imbalance", "hang", "memory_leak")
+_FLEET_WIDE_NODES = 5
+
+
+def _is_fleet_wide(variant: Variant) -> bool:
+    return min(variant.story.nodes) >= _FLEET_WIDE_NODES
+
+
+def _deck(spec: FleetSpec, rng: Random) -> Iterator[Variant]:
+    """Kinds take turns, and so do the variants of each."""
+    decks = []
+    for kind in spec.kinds or KINDS:
+        possible = [
+            each
+            for each in VARIANTS
+            if each.kind == kind and each.least_hours <= spec.hours and each.story.needs(spec)
+        ]
+        if possible:
+            decks += [cycle(rng.sample(possible, len(possible)))] * (2 if kind in _TWICE else 1)
+    rng.shuffle(decks)
+    return (next(deck) for deck in cycle(decks))
+
+
+def choose_faults(spec: FleetSpec, rng: Random) -> list[Story]:
+    if unknown := set(spec.kinds) - set(KINDS):
+        raise UserError(f"{min(unknown)!r} is not a simulated kind of fault; those are {', '.join(KINDS)}")
+    chosen = list(islice(_deck(spec, rng), min(spec.faults, spec.gpus)))
+    # A lone fault like a fleet-wide one, at the same time, could fairly be taken for a part of it.
+    if wide := next(filter(_is_fleet_wide, chosen), None):
+        alike = {wide.kind, *wide.also}
+        others = [each for each in chosen if not _is_fleet_wide(each) and not alike & {each.kind, *each.also}]
+        chosen = [wide, *others]
+    return [each.story for each in chosen]
+
+
+def fault_story(kind: str, name: str) -> Story:
+    return next(each.story for each in VARIANTS if (each.kind, each.story.name) == (kind, name))

@@ -1,0 +1,197 @@
+"""Jobs that hang, straggle, idle, crash or pile up."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from warpvane.simulator.faults.case import Case, Variant, variant
+from warpvane.simulator.gpus import IDLE, WAITING, Activity
+from warpvane.simulator.runs import Run
+from warpvane.simulator.timeline import MINUTE_S, Script
+from warpvane.simulator.workloads import sharing
+from warpvane.simulator.workloads.batch import steadily
+from warpvane.simulator.workloads.serving import Service
+from warpvane.simulator.workloads.training import draw_recipe, new_run, start_training
+from warpvane.simulator.world import has_nvlink, on_kubernetes
+
+_HEARTBEAT = Activity(45, 4, 0, 1, 0.05, 20, 0, 0.4)
+
+
+def _hang(odd: str, case: Case) -> Script:
+    lane, run, lasts_s = case.lane, start_training(case.lane), case.rng.choice((600, 1800))
+    yield from case.wait(lasts_s, run)
+    stopped = {"rank": lane.one_gpu(), "node": case.rng.choice(lane.nodes).slots}.get(odd)
+    case.begin(run.workload, len(run.slots), "ranks", stopped)
+    run.halt()
+    run.do(WAITING._replace(load=case.rng.uniform(0.005, 0.063)))
+    if stopped is not None:
+        run.do(IDLE, stopped)
+    yield lasts_s
+    run.end(1)
+    case.end()
+
+
+def _straggler(how: str, case: Case) -> Script:
+    """A rank with more to do is the busiest. One that is starved of input sleeps while the others spin."""
+    lane, gpus, lasts_s = case.lane, case.gpus, case.lane.minutes(25, 50)
+    run = start_training(
+        lane, draw_recipe(lane, case.rng.choice(("power-capped", "dense", "model-parallel")))
+    )
+    yield from case.wait(lasts_s, run)
+    slow, pace = lane.one_gpu(), case.rng.uniform(0.4, 0.75)
+    case.begin(run.workload, 100 * (1 - pace), "% of speed lost", slow)
+    gpus.duty[run.slots] = pace
+    if how == "starved":
+        gpus.spins[slow] = 0
+    else:
+        gpus.duty[slow], gpus.spins[run.slots] = 1, how == "spinning"
+    yield lasts_s
+    gpus.duty[run.slots] = gpus.spins[run.slots] = 1
+    case.end()
+    yield lane.minutes(10, 30)
+    run.end()
+
+
+def _unused_gpus(case: Case) -> Script:
+    lane, lasts_s = case.lane, case.lane.minutes(45, 55)
+    yield from case.wait(lasts_s)
+    recipe, used = draw_recipe(lane), case.rng.choice((1, len(lane.slots) // 2))
+    run = new_run(lane, recipe, more=f"on only {used} of its GPUs").start()
+    case.begin(run.workload, gpus=run.slots[used:])
+    run.hold(np.where(np.arange(len(run.slots)) < used, recipe.memory, 0))
+    yield MINUTE_S
+    run.do(run.work, run.slots[:used])
+    yield lasts_s
+    run.end()
+    case.end()
+
+
+def _uneven_replicas(overloaded: bool, case: Case) -> Script:
+    service, lasts_s = Service(case.lane, peak=0.45 if overloaded else 0.7, swing=0.2).start(), 3000
+    yield from case.wait(lasts_s)
+    odd = case.rng.randrange(len(service.skew))
+    times = case.rng.uniform(2.2, 4) if overloaded else case.rng.uniform(0.1, 0.35)
+    case.begin(service.workload, max(times, 1 / times), "times apart", case.lane.slots[[odd]])
+    service.skew[odd] = times
+    service.skew /= service.skew.mean()
+    yield lasts_s
+    service.stop()
+    case.end()
+
+
+def _idle(how: str, case: Case) -> Script:
+    lane, lasts_s = case.lane, case.lane.minutes(45, 70)
+    if how in ("never used", "only loaded"):
+        yield from case.wait(lasts_s)
+        run = Run(lane, lane.workload("notebook", "interactive", "a forgotten session")).start()
+        if how == "only loaded":
+            run.hold(case.rng.uniform(0.1, 0.9))
+    else:
+        run = start_training(lane)
+        yield from case.wait(lasts_s, run)
+        run.halt()
+        run.do(IDLE)
+    case.begin(run.workload, len(run.slots), "GPUs", run.slots)
+    if how == "heartbeat":
+        run.spawn(_beat(run, lane.minutes(2, 10)))
+    yield lasts_s
+    run.end()
+    case.end()
+
+
+def _beat(run: Run, every_s: float) -> Script:
+    while True:
+        yield every_s
+        run.do(_HEARTBEAT)
+        yield run.lane.rng.uniform(1, 5)
+        run.do(IDLE)
+
+
+def _underused(burst: float, case: Case) -> Script:
+    lane, lasts_s, level = case.lane, case.lane.minutes(150, 170), case.rng.uniform(0.06, 0.16)
+    yield from case.wait(lasts_s)
+    run = Run(lane, lane.workload("train", "training", "training that is starved of data")).start()
+    case.begin(run.workload, 100 * level, "% utilisation")
+    work = Activity(100 * level, 70 * level, 25 * level, 30 * level, 0.7 * level, 300, 0, burst)
+    run.spawn(steadily(run, work, case.rng.uniform(0.15, 0.6)))
+    yield lasts_s
+    run.end()
+    case.end()
+
+
+def _crash_loop(how: str, case: Case) -> Script:
+    lane, recipe, lasts_s = case.lane, draw_recipe(case.lane), case.lane.minutes(45, 60)
+    yield from case.wait(lasts_s + 600)
+    run, lives_s = new_run(lane, recipe).start(), lane.minutes(1, 5)
+    code, reason = (137, "OOMKilled") if how == "out of memory" else (1, "Error")
+    until_s, crashes = lane.now_s + lasts_s, 0
+    while lane.now_s < until_s:
+        yield 15
+        run.hold(recipe.memory)
+        yield lives_s / 2
+        run.do(recipe.work)
+        yield lives_s / 2 * case.rng.uniform(0.8, 1.2)
+        if not crashes:
+            case.begin(run.workload, lives_s / MINUTE_S, "minutes to each crash")
+        crashes += 1
+        if how == "new pods":
+            run.end(code)
+            yield 20
+            run = Run(lane, run.workload).start()
+            continue
+        run.exit()
+        run.change_pods(reason="CrashLoopBackOff", exit_code=code, exit_reason=reason)
+        yield min(5 * 2**crashes, 300) if case.world.kubernetes.present else 20
+        run.change_pods(reason="", restarts=crashes)
+    run.end(code, reason)
+    case.end()
+
+
+def _hotspot(piled_gpus: int, case: Case) -> Script:
+    lane, lasts_s, demand = case.lane, case.lane.minutes(80, 100), case.rng.uniform(1.5, 3)
+    sharing.offer_time_slices(lane)
+    yield from case.wait(lasts_s)
+    piled = lane.slots[:piled_gpus]
+    case.begin(None, demand, "times the GPU's time wanted", piled)
+    for slot in piled:
+        part = lane.part(np.array([slot]))
+        case.world.timeline.spawn(sharing.share_by_time(part, sharing.REPLICAS, demand, lasts_s))
+    yield lasts_s + 2 * MINUTE_S
+    case.end()
+    yield from sharing.light_tenants(lane.part(lane.slots[:1]))
+
+
+def variants() -> Iterator[Variant]:
+    hang = partial(variant, "hang")
+    yield hang("every rank spins", partial(_hang, ""), nodes=(1, 1, 2))
+    yield hang("odd rank", partial(_hang, "rank"), nodes=(1, 1, 2))
+    yield hang("odd rank of a small job", partial(_hang, "rank"), gpus=(4,))
+    yield hang("odd node", partial(_hang, "node"), nodes=(4,), suits=has_nvlink)
+    yield hang("stuck kernel on a single GPU", partial(_hang, ""), gpus=(1,))
+
+    uneven = partial(variant, "imbalance")
+    yield uneven("busiest rank, peers spin", partial(_straggler, "spinning"), nodes=(1, 1, 2))
+    yield uneven("busiest rank, peers sleep", partial(_straggler, "sleeping"), gpus=(4,))
+    yield uneven("starved rank", partial(_straggler, "starved"), nodes=(1, 1, 2))
+    yield uneven("unused GPUs", _unused_gpus, ("idle_holding",), gpus=(4,))
+    yield uneven("overloaded replica", partial(_uneven_replicas, True), gpus=(4,))
+    yield uneven("neglected replica", partial(_uneven_replicas, False), gpus=(4,))
+
+    for how in ("after work", "heartbeat", "never used", "only loaded"):
+        yield variant("idle_holding", how, partial(_idle, how), least_hours=2, gpus=(1, 2, 4))
+    for how, burst in (("steady", 0.2), ("bursty", 0.8)):
+        yield variant("underutilized", how, partial(_underused, burst), least_hours=3.2, gpus=(1, 2, 4))
+
+    crash = partial(variant, "crash_loop", least_hours=2, gpus=(1, 2, 4))
+    for how in ("back-off", "out of memory", "new pods"):
+        yield crash(how, partial(_crash_loop, how), needs=on_kubernetes)
+    yield crash(
+        "processes restart in one allocation",
+        partial(_crash_loop, "processes"),
+        needs=lambda spec: not spec.kubernetes,
+        suits=lambda kit: kit.has_processes,
+    )
+    pile = partial(variant, "hotspot", least_hours=2.3, needs=on_kubernetes, own_pool=True)
+    yield pile("two GPUs of a node", partial(_hotspot, 2))
+    yield pile("four GPUs of two nodes", partial(_hotspot, 4), nodes=(2,))

@@ -1,0 +1,96 @@
+"""Lays stories out over nodes, and runs them."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+import numpy as np
+
+from schemas.events import Message, Record, RecordingEnded
+from warpvane.simulator.collector import records
+from warpvane.simulator.faults.catalog import choose_faults
+from warpvane.simulator.gpus import Slots
+from warpvane.simulator.hardware import KITS, Kit
+from warpvane.simulator.nodes import Node
+from warpvane.simulator.spec import FleetSpec
+from warpvane.simulator.truth import GpuName
+from warpvane.simulator.workloads.catalog import HEALTHY
+from warpvane.simulator.workloads.jobs import collector_restarts, jobs
+from warpvane.simulator.world import Lane, Story, World
+
+# The rest of a fleet stays healthy, however many faults are asked for.
+_MOST_FAULTY = 0.7
+
+
+class Layout:
+    """Nodes are added as stories need them."""
+
+    def __init__(self, spec: FleetSpec) -> None:
+        self.spec, self.rng = spec, Random(f"layout {spec.seed}")
+        self.nodes: list[Node] = []
+        self.lanes: list[tuple[Story, Slots]] = []
+        self.gpus = 0
+        self._spare: dict[Kit, list[Slots]] = {}
+
+    def place(self, story: Story, most_gpus: float) -> bool:
+        """False if it would take the fleet past that size."""
+        suited = [kit for kit in KITS if story.suits(kit)]
+        kit = story.kit or self.rng.choices(suited, [KITS[kit] for kit in suited])[0]
+        spare, size = self._spare.setdefault(kit, []), self.rng.choice(story.gpus or (0,))
+        fit = next((position for position, slots in enumerate(spare) if 0 < size <= len(slots)), None)
+        if fit is not None:
+            slots = spare.pop(fit)
+        else:
+            nodes = 1 if size else self.rng.choice(story.nodes)
+            if self.gpus + nodes * kit.model.per_node > most_gpus:
+                return False
+            pool = f"shared-{len(self.lanes)}" if story.own_pool else ""
+            slots = np.concatenate([self._add_node(kit, kit.model.per_node, pool) for _ in range(nodes)])
+        if 0 < size < len(slots):
+            spare.append(slots[size:])
+        self.lanes.append((story, slots[: size or None]))
+        return True
+
+    def _add_node(self, kit: Kit, size: int, pool: str = "") -> Slots:
+        family = kit.model.name.split()[1].partition("-")[0].lower()
+        name, rng = f"{family}-{len(self.nodes) + 1:02d}", Random(self.rng.getrandbits(64))
+        self.nodes.append(Node(name, kit, self.gpus, size, pool or family, rng))
+        self.gpus += size
+        return self.nodes[-1].slots
+
+    def fill(self) -> None:
+        """With healthy work, up to exactly the size that was asked for."""
+        stories, weights = zip(*(each for each in HEALTHY if each[0].needs(self.spec)), strict=True)
+        refusals = 0
+        while refusals < 30:
+            refusals += not self.place(self.rng.choices(stories, weights)[0], self.spec.gpus)
+        plain, kit = Story("training", jobs), next(iter(KITS))
+        while left := min(self.spec.gpus - self.gpus, kit.model.per_node):
+            self.lanes.append((plain, self._add_node(kit, left)))
+        self.lanes += [(plain, slots) for spare in self._spare.values() for slots in spare]
+
+
+class Simulation:
+    """`truth` is whole once `records` has been read to its end, which can be done once."""
+
+    def __init__(self, spec: FleetSpec, stories: Sequence[Story] = ()) -> None:
+        """With `stories` it tells those, in place of faults of its own choice."""
+        layout = Layout(spec)
+        for story in stories or choose_faults(spec, layout.rng):
+            layout.place(story, spec.gpus * (1 if stories else _MOST_FAULTY))
+        layout.fill()
+        self._world = world = World(spec, layout.nodes)
+        self.spec, self.truth, self.nodes = spec, world.truth, len(layout.nodes)
+        self.span_ms = spec.start_ms, world.end_ms
+        restarts = [(Story("restarts", collector_restarts), node.slots) for node in layout.nodes]
+        for number, (story, slots) in enumerate(layout.lanes + restarts):
+            world.timeline.spawn(story.script(Lane(world, slots, Random(f"lane {spec.seed} {number}"))))
+
+    def gpu_names(self) -> tuple[GpuName, ...]:
+        return self._world.names(np.arange(self.spec.gpus))
+
+    def records(self) -> Iterator[Record]:
+        time_ms = self.spec.start_ms
+        for record in records(self._world):
+            time_ms = record.time_ms
+            yield record
+        yield Record(time_ms, Message(1, self.spec.name, 0, 0, RecordingEnded()))

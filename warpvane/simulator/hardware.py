@@ -1,0 +1,91 @@
+"""GPU models, and the metrics that each kind of source reports of them."""
+
+from typing import Literal, NamedTuple
+
+Source = Literal["gpm", "nvml", "dcgm", "smi", "mig"]
+
+
+class GpuModel(NamedTuple):
+    name: str
+    per_node: int
+    memory_mib: int
+    limit_w: float
+    # With no process, and idle with a model loaded.
+    empty_w: float
+    loaded_w: float
+    idle_clock_mhz: int
+    max_clock_mhz: int
+    memory_clock_mhz: int
+    # The driver lowers the clock to hold the first; the hardware steps in at the second.
+    max_operating_c: int
+    slowdown_c: int
+    # Above the inlet air, at the power limit.
+    rise_c: float
+    pcie_generation: int
+    # The parts that have NVLink also have HBM, with its own sensor, and sit in InfiniBand nodes.
+    nvlinks: int
+
+
+# The H100's power, clocks and heat are measured on public recordings. The others' limits are the devices'
+# own, and their idle power and heat are estimates.
+H100 = GpuModel("NVIDIA H100 80GB HBM3", 8, 81_559, 700, 70, 117, 345, 1980, 2619, 87, 89, 37, 5, 18)
+A100 = GpuModel("NVIDIA A100-SXM4-80GB", 8, 81_920, 400, 55, 78, 210, 1410, 1593, 85, 89, 34, 4, 12)
+L40S = GpuModel("NVIDIA L40S", 4, 46_068, 350, 35, 82, 210, 2520, 9001, 88, 90, 40, 4, 0)
+T4 = GpuModel("Tesla T4", 4, 15_360, 70, 10, 27, 300, 1590, 5001, 85, 93, 41, 3, 0)
+
+_SMI = "utilization_pct memory_used_mib temperature_c power_w sm_clock_mhz"
+_COMMON = f"""{_SMI} memory_activity_pct memory_total_mib memory_temperature_c energy_j memory_clock_mhz
+    pcie_replays pcie_tx_mib_s pcie_rx_mib_s remapped_rows_corrected remapped_rows_uncorrected remap_failed"""
+_PROFILING = "engine_activity_pct tensor_activity_pct dram_activity_pct"
+_NVML = f"""{_COMMON} clock_reasons power_limit_w temperature_margin_c slowdown_temperature_c max_sm_clock_mhz
+    pcie_width max_pcie_width pcie_generation ecc_corrected ecc_uncorrected remap_pending recovery_action
+    nvlink_tx_mib_s nvlink_rx_mib_s nvlinks nvlinks_up nvlink_replays nvlink_crc_errors nvlink_recoveries"""
+_METRICS: dict[Source, list[str]] = {
+    "gpm": f"{_NVML} {_PROFILING} sm_activity_pct".split(),
+    "nvml": _NVML.split(),
+    "dcgm": f"{_COMMON} {_PROFILING} nvlink_mib_s".split(),
+    "smi": _SMI.split(),
+    "mig": [name for name in _NVML.split() if name != "memory_activity_pct"],
+}
+ALL_METRICS = tuple(dict.fromkeys(name for names in _METRICS.values() for name in names))
+
+
+class Kit(NamedTuple):
+    """What a node is made of, and how it is watched."""
+
+    model: GpuModel
+    source: Source
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        absent = () if self.model.nvlinks else ("nvlink", "memory_temperature")
+        # Before Ampere there is no row remapping, and an A100 gives absolute limits only.
+        absent_too = {T4: ("remap", "temperature_margin"), A100: ("temperature_margin",)}.get(self.model, ())
+        return tuple(name for name in _METRICS[self.source] if not name.startswith((*absent, *absent_too)))
+
+    @property
+    def has_agent(self) -> bool:
+        """A table of nvidia-smi's columns comes with no boot, status, host or ports."""
+        return self.source != "smi"
+
+    @property
+    def has_processes(self) -> bool:
+        return self.source not in ("smi", "dcgm")
+
+    def __str__(self) -> str:
+        return f"{self.model.name} by {self.source}"
+
+
+# By how common each is.
+KITS = {
+    Kit(H100, "gpm"): 5,
+    Kit(H100, "dcgm"): 2,
+    Kit(H100, "smi"): 1,
+    Kit(A100, "nvml"): 3,
+    Kit(A100, "dcgm"): 1,
+    Kit(A100, "smi"): 1,
+    Kit(L40S, "nvml"): 1,
+    Kit(L40S, "dcgm"): 1,
+    Kit(T4, "nvml"): 1,
+}
+MIG_KIT = Kit(H100, "mig")

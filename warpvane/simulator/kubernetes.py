@@ -1,0 +1,69 @@
+"""The cluster's objects, stated in buckets as the watcher states them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from schemas.cluster import MAX_BUCKETS, ClusterNode, ClusterState, WatchedObject, bucket_of
+from warpvane.simulator.nodes import Node
+
+GPU_RESOURCE = "nvidia.com/gpu"
+_RESTATE_MS = 300_000
+# With a few objects to a GPU at most, a bucket stays under 200 KB.
+_GPUS_PER_BUCKET = 128
+
+
+class Kubernetes:
+    """With `present` off, objects are kept but never stated."""
+
+    def __init__(self, present: bool, gpus: int) -> None:
+        self.present = present
+        count = min(1 << (gpus // _GPUS_PER_BUCKET).bit_length(), MAX_BUCKETS)
+        self._buckets: list[dict[str, WatchedObject]] = [{} for _ in range(count)]
+        self._changed: set[int] = set()
+        self._restate_at_ms = 0
+
+    def _bucket(self, key: str) -> dict[str, WatchedObject]:
+        number = bucket_of(key, len(self._buckets))
+        self._changed.add(number)
+        return self._buckets[number]
+
+    def put(self, item: WatchedObject) -> str:
+        self._bucket(item.key)[item.key] = item
+        return item.key
+
+    def change(self, key: str, **fields: Any) -> None:
+        if key in (bucket := self._bucket(key)):
+            bucket[key] = replace(bucket[key], **fields)
+
+    def remove(self, key: str) -> None:
+        self._bucket(key).pop(key, None)
+
+    def add_node(self, node: Node) -> None:
+        self.put(
+            ClusterNode(
+                name=node.name,
+                state="ready",
+                pool=node.pool,
+                gpu_model=node.kit.model.name.replace(" ", "-"),
+                advertised={GPU_RESOURCE: len(node.slots)},
+            )
+        )
+
+    def change_node(self, node: Node, **fields: Any) -> None:
+        self.change(f"node//{node.name}", **fields)
+
+    def advertise(self, node: Node, gpus: int) -> None:
+        self.change_node(node, advertised={GPU_RESOURCE: gpus})
+
+    def remove_node(self, node: Node) -> None:
+        self.remove(f"node//{node.name}")
+
+    def states(self, time_ms: int) -> Iterator[ClusterState]:
+        if time_ms >= self._restate_at_ms:
+            self._changed, self._restate_at_ms = set(range(len(self._buckets))), time_ms + _RESTATE_MS
+        changed, self._changed = self._changed, set()
+        for number in sorted(changed) if self.present else ():
+            objects = tuple(item for _, item in sorted(self._buckets[number].items()))
+            yield ClusterState(number, len(self._buckets), objects)
