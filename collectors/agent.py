@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from collectors.bindings.binder import Binder
 from collectors.gpus.nvml import NvmlSource
+from collectors.gpus.roster import Roster
 from collectors.gpus.survey import Device, GpuSource, Survey
 from collectors.host import HostLoad, read_ports, read_text
 from collectors.kernel.gauge import GaugeXids
@@ -21,17 +23,7 @@ from collectors.kernel.xids import POLL_S, KernelXids
 from collectors.publishing.spool import Spool, monotonic_ms
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem
-from schemas.events import (
-    MAX_GPUS_PER_NODE,
-    Binding,
-    Bindings,
-    Boot,
-    GpuInfo,
-    Inventory,
-    NodeEvent,
-    Samples,
-    Status,
-)
+from schemas.events import Bindings, Boot, Inventory, NodeEvent, Port, Samples, Status
 from schemas.text import clean_name, counted
 
 if TYPE_CHECKING:
@@ -55,9 +47,15 @@ def boot_id(settings: CollectSettings) -> str:
     return read_text(Path(settings.proc_dir, "sys/kernel/random/boot_id")) or "unknown"
 
 
+def _spare_httpx_its_command_line() -> None:
+    """Wherever rich and click are installed it loads them for that, which takes 5 MiB."""
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+
 def gpu_source(settings: CollectSettings) -> GpuSource:
     if not settings.dcgm_url:
         return NvmlSource(settings.watchdog_s)
+    _spare_httpx_its_command_line()
     from collectors.gpus.dcgm import DcgmSource
 
     return DcgmSource(settings.dcgm_url, settings.watchdog_s)
@@ -73,13 +71,11 @@ class Agent:
         self._node, self._boot_id = node_name(settings), boot_id(settings)
         self._source = gpu_source(settings)
         self._binder = Binder(self._node, Path(settings.proc_dir), Path(settings.kubelet_socket))
-        self._kernel = KernelXids(
-            self._node, Path(settings.kernel_log), self._boot_id, spool, self._binding_of
-        )
+        self._kernel = KernelXids(self._node, settings, self._boot_id, spool, self._binder.owners.binding_of)
         self._gauge = GaugeXids(self._node, spool)
         self._load = HostLoad(Path(settings.proc_dir))
         self._operator: OperatorWatch | None = None
-        self._known: dict[str, Device] = {}
+        self._roster = Roster(self._node, spool)
         self._stated: dict[type, tuple[NodeEvent, float]] = {}
         self._wake = asyncio.Event()
         self._released_until_s = self._ports_due_s = 0.0
@@ -121,6 +117,7 @@ class Agent:
             and "KUBERNETES_SERVICE_HOST" in os.environ
             and os.access(account_dir, os.R_OK)
         ):
+            _spare_httpx_its_command_line()
             from collectors.gpus.operator import OperatorWatch
 
             self._operator = OperatorWatch(self._node, account_dir, self._wake.set)
@@ -144,17 +141,17 @@ class Agent:
     async def _tick(self, first: bool = False) -> None:
         at_ms = monotonic_ms()
         survey = await self._survey()
-        self._note_devices(survey)
-        bindings = await asyncio.to_thread(self._binder.bind, list(self._known.values()))
+        survey.problems = self._roster.update(survey, time.time())
+        known = self._roster.devices
+        bindings = await asyncio.to_thread(self._binder.bind, known)
+        ports = await self._ports()
         with self._spool.together():
             self._state(Boot(self._node, self._boot_id), at_ms)
-            if self._known:
-                self._state(
-                    Inventory(self._node, tuple(device.info for device in self._known.values())), at_ms
-                )
+            if known:
+                self._state(Inventory(self._node, tuple(device.info for device in known)), at_ms)
                 if bindings is not None:
                     self._state(Bindings(self._node, bindings), at_ms)
-            self._spool.add(self._samples(survey.devices), at_ms)
+            self._spool.add(self._samples(survey.devices, ports), at_ms)
             self._kernel.flush()
         if first:
             await self._kernel.poll()
@@ -169,25 +166,14 @@ class Agent:
         await self._source.close()
         return Survey(problems=[Problem("driver_released", f"the driver is let go, because {reason}")])
 
-    def _note_devices(self, survey: Survey) -> None:
-        """A GPU that has gone quiet stays, as it was last seen, until another takes its place."""
-        present = {device.info.id: device for device in survey.devices}
-        places = {_place(device.info) for device in survey.devices}
-        absent = {
-            id: old for id, old in self._known.items() if id not in present and _place(old.info) not in places
-        }
-        self._known = dict(
-            sorted((absent | present).items(), key=lambda entry: entry[1].info.index or 0)[:MAX_GPUS_PER_NODE]
-        )
-        if survey.devices:
-            explained = {problem.gpu for problem in survey.problems}
-            survey.problems += [
-                Problem("gpu_lost", f"GPU {old.info.index} is no longer listed", id)
-                for id, old in absent.items()
-                if id not in explained
-            ]
+    async def _ports(self) -> tuple[Port, ...]:
+        if time.monotonic() < self._ports_due_s:
+            return ()
+        self._ports_due_s = time.monotonic() + _PORTS_EVERY_S
+        # Each counter is a command to the adapter's firmware.
+        return await asyncio.to_thread(read_ports, Path(self._settings.sys_dir))
 
-    def _samples(self, devices: list[Device]) -> Samples:
+    def _samples(self, devices: list[Device], ports: tuple[Port, ...]) -> Samples:
         metrics = tuple(dict.fromkeys(name for device in devices for name in device.metrics))
         processes = [
             replace(process, program=owner.program)
@@ -196,8 +182,6 @@ class Agent:
             for device in devices
             for process in device.processes
         ]
-        ports_due = time.monotonic() >= self._ports_due_s
-        self._ports_due_s = time.monotonic() + _PORTS_EVERY_S if ports_due else self._ports_due_s
         return Samples(
             self._node,
             round(self._settings.interval_s * 1000),
@@ -207,12 +191,8 @@ class Agent:
             tuple(processes[:_MAX_PROCESSES]),
             tuple(piece for device in devices for piece in device.slices),
             self._load.read(),
-            read_ports(Path(self._settings.sys_dir)) if ports_due else (),
+            ports,
         )
-
-    def _binding_of(self, pid: int | None) -> Binding | None:
-        owner = self._binder.owners.get(pid)
-        return owner.binding if owner else None
 
     def _report(self, survey: Survey) -> None:
         earlier = (
@@ -253,7 +233,3 @@ class Agent:
         if self._is_due(type(level)) or self._stated[type(level)][0] != level:
             self._stated[type(level)] = level, time.monotonic() + _RESTATE_S
             self._spool.add(level, at_ms)
-
-
-def _place(info: GpuInfo) -> object:
-    return info.pci or info.index

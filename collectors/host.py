@@ -20,6 +20,8 @@ _COUNTER_BITS = {
 }
 # These count 4-byte words.
 _DATA_COUNTERS = {"port_xmit_data": "sent_bytes", "port_rcv_data": "received_bytes"}
+# With SR-IOV a node can have hundreds.
+_MAX_PORTS = 128
 _HARDWARE_COUNTERS = ("rnr_nak_retry_err", "local_ack_timeout_err")
 
 
@@ -57,7 +59,7 @@ class HostLoad:
 
 
 def read_ports(sys_dir: Path) -> tuple[Port, ...]:
-    return tuple(map(_read_port, sorted(sys_dir.glob("class/infiniband/*/ports/*"))))
+    return tuple(map(_read_port, sorted(sys_dir.glob("class/infiniband/*/ports/*"))[:_MAX_PORTS]))
 
 
 def _read_port(port: Path) -> Port:

@@ -30,6 +30,8 @@ class CollectSettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         check_cluster_name(self.cluster)
         check_http_url("dcgm_url", self.dcgm_url)
+        if self.kernel_log == "/proc/kmsg":
+            raise ValueError("reading /proc/kmsg would take its lines from syslog; use /dev/kmsg")
 
 
 class KubernetesSettings(Struct, frozen=True):

@@ -4,14 +4,18 @@ import asyncio
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from collectors.gpus.nvml import NvmlSource
+from collectors.gpus.roster import Roster
+from collectors.gpus.survey import Device, Survey
+from collectors.host import HostLoad, read_ports
+from collectors.publishing.spool import Spool
+from schemas.events import GpuInfo, Port
 from tests.support.commands import alerts, analyze, run_json, service, spawn
-from tests.support.node import NAN, build_driver, gpu_uuid, mig_uuid
+from tests.support.node import NAN, build_driver, collecting, gpu_uuid, mig_uuid
 from tests.support.services import wait_for
 
 LOST, MISMATCH, NOT_LOADED = 15, 18, 9
@@ -25,14 +29,6 @@ def surveys(count=2):
         return found
 
     return asyncio.run(look())
-
-
-@contextmanager
-def collecting(node):
-    with service(node.folder / "collect.log", "collect", "--output", node.output) as process:
-        wait_for(lambda: node.problems() is not None, (node.folder / "collect.log").read_text)
-        yield process
-    assert "Traceback" not in (node.folder / "collect.log").read_text()
 
 
 def children(process):
@@ -86,8 +82,11 @@ def test_every_reading_arrives_in_our_units(node):
 
 def test_what_is_unsupported_or_nonsense_is_missing_and_never_zero(node):
     node.set(power_mw=NAN, total_mib=NAN, field82=0, field230=NAN, gpm5=NAN, gpm1=NAN, utilization=4294967295)
+    node.set(sm_mhz=4294967295, gpm_nan=10)
     metrics = surveys()[1].devices[0].metrics
     absent = {
+        "sm_clock_mhz",
+        "dram_activity_pct",
         "power_w",
         "memory_used_mib",
         "memory_temperature_c",
@@ -152,6 +151,38 @@ def test_a_gpu_in_trouble_is_named_and_the_rest_keep_flowing(node, state, kind):
         assert node.problems() == {(kind, gpu_uuid(1))}
         assert len(node.events("inventory")[-1]["gpus"]) == 3
         assert len(children(process)) <= 2
+
+
+def test_a_lost_gpu_costs_the_others_no_metric_for_long(node):
+    node.set(0, mig=1, mig_slices0=7, mig_activity10=70)
+    node.set(1, error=LOST)
+    last = surveys(3)[-1]
+    assert [problem.kind for problem in last.problems] == ["gpu_lost"]
+    assert last.devices[0].metrics["utilization_pct"] == 70
+
+
+@pytest.mark.parametrize("state", [{"error": LOST}, {"count": 1}], ids=["broken", "unlisted"])
+def test_a_gpu_that_is_gone_after_a_reboot_is_still_missed(node, state):
+    with collecting(node):
+        wait_for_samples_of(node, 0, 1)
+    node.output.unlink()
+    node.write("proc/sys/kernel/random/boot_id", "boot-2\n")
+    node.set(1 if "error" in state else -1, **state)
+    with collecting(node):
+        wait_for(lambda: node.problems() == {("gpu_lost", gpu_uuid(1))}, node.problems)
+    assert [len(event["gpus"]) for event in node.events("inventory")] == [2]
+
+
+def test_a_missing_gpu_is_forgotten_after_a_week_or_in_another_machine():
+    def survey(*cards):
+        return Survey([Device(GpuInfo(gpu_uuid(card), index)) for index, card in enumerate(cards)])
+
+    spool = Spool(None, 1 << 20, "")
+    roster = Roster("gpu-1", spool)
+    roster.update(survey(0, 1), 0)
+    assert [len(roster.update(survey(0), day * 86_400)) for day in (1, 7, 8, 9)] == [1, 1, 0, 0]
+    roster.update(survey(0, 1), 0)
+    assert Roster("gpu-1", spool).update(survey(5), 0) == []
 
 
 def test_a_hung_gpu_is_tried_again_and_a_hung_start_is_reported(node):
@@ -224,6 +255,26 @@ def test_the_node_around_the_gpus_is_read(node):
     assert "ports" not in second
 
 
+def test_cpu_use_is_the_share_of_time_since_the_last_look(node):
+    load = HostLoad(node.folder / "proc")
+    node.write("proc/stat", "cpu  100 0 100 700 100 0 0 0 55 0\ncpu0 1 2 3 4\n")
+    assert load.read() == {}
+    node.write("proc/stat", "cpu  160 0 115 720 105 0 0 0 99 0\n")
+    node.write("proc/pressure/cpu", "some avg10=3.25 avg60=1.00 avg300=0.10 total=5\n")
+    assert load.read() == {"cpu_busy_pct": 75, "cpu_pressure_pct": 3.25}
+
+
+def test_a_port_that_is_down_or_will_not_answer_is_read_as_far_as_it_goes(node):
+    port = "sys/class/infiniband/mlx5_1/ports/1"
+    node.write(f"{port}/state", "1: DOWN\n")
+    node.write(f"{port}/link_layer", "Ethernet\n")
+    node.write(f"{port}/hw_counters/rnr_nak_retry_err", "7\n")
+    node.write(f"{port}/counters/link_downed/unreadable", "")
+    assert read_ports(node.folder / "sys") == (
+        Port("mlx5_1/1", "Ethernet", "down", None, {"rnr_nak_retry_err": 7}),
+    )
+
+
 def test_analyze_reads_the_output_and_finds_an_xids_gpu_and_job(node):
     node.process(4021, "train.py")
     node.set(1, pid0=4021)
@@ -250,9 +301,10 @@ def test_output_is_never_appended_to_another_kind_of_file_nor_spooled_by_two(nod
 
 def test_the_collector_loads_no_heavy_library():
     heavy = "{'numpy', 'sqlalchemy', 'kubernetes', 'rich', 'pynvml'}"
-    code = (
-        f"import sys, warpvane.cli.collect, collectors.publishing.kafka; print(sys.modules.keys() & {heavy})"
-    )
+    code = f"""
+import sys, warpvane.cli.collect, collectors.publishing.kafka, collectors.agent as agent
+agent.gpu_source(agent.CollectSettings(dcgm_url="http://127.0.0.1/metrics"))
+print(sys.modules.keys() & {heavy})"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

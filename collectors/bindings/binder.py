@@ -1,13 +1,13 @@
 """Puts a node's bindings together. For each GPU the best witness that names a holder is believed."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from collectors.bindings.device_ids import DeviceIds, slice_part
+from collectors.bindings.device_ids import DeviceIds, is_claim, slice_part
 from collectors.bindings.processes import ProcessOwners
 from collectors.bindings.unnamed import UnnamedRuns, in_use
 from collectors.gpus.survey import Device
@@ -48,19 +48,30 @@ class Binder:
         pids = [process.pid for device in devices for process in device.processes]
         self.owners.update(pids, {claim.slurm_job for device in devices for claim in device.claims})
         self._ask_kubelet()
-        ids = DeviceIds(devices, self._allocatable)
+        # kubelet stops offering the replicas of an unhealthy GPU, though pods still hold some.
+        ids = DeviceIds(devices, [*self._allocatable, *self._held_ids()])
         labelled = self._from_labels(devices, ids)
         held = self._from_processes(devices) | self._from_kubelet(ids, quiet=bool(labelled)) | labelled
         if self._kubelet is None:
             # A container may be unable to see other processes, so an empty list proves nothing.
-            unclaimed = [device for device in devices if device.info.id not in held]
+            unclaimed = [
+                device
+                for device in devices
+                if device.info.id not in held and not self.owners.have_ended(device.processes)
+            ]
             held |= {
                 gpu: {Binding(run, ()): 1.0}
                 for gpu, run in self._unnamed.update(unclaimed, time.time()).items()
             }
+            if not self.problem and any(holder.pod_uid for holders in held.values() for holder in holders):
+                detail = f"{self._socket} is not there, so pods that hold a GPU and don't use it go unseen"
+                self.problem = Problem("bindings_unreadable", detail)
         elif self._pods is None and not labelled:
             return None
         return _as_bindings(held)
+
+    def _held_ids(self) -> list[str]:
+        return [device_id for pod in self._pods or () for device_id in pod.ids]
 
     def _ask_kubelet(self) -> None:
         """If kubelet fails, its last answer stands."""
@@ -76,7 +87,7 @@ class Binder:
         self._kubelet = self._kubelet or Kubelet(self._socket)
         try:
             self._pods = self._kubelet.pods()
-            used = {id for pod in self._pods for id in pod.ids if not id.startswith("gpu-")}
+            used = {device_id for device_id in self._held_ids() if not is_claim(device_id)}
             if time.monotonic() >= self._allocatable_due_s or not used <= set(self._allocatable):
                 self._allocatable_due_s = time.monotonic() + _ALLOCATABLE_EVERY_S
                 self._allocatable = self._kubelet.allocatable()
@@ -85,11 +96,11 @@ class Binder:
 
     def _from_kubelet(self, ids: DeviceIds, quiet: bool) -> _Held:
         held: _Held = defaultdict(lambda: defaultdict(float))
-        unmatched = []
+        unmatched, sharers = [], Counter(filter(is_claim, self._held_ids()))
         for pod in self._pods or ():
             for device_id in pod.ids:
                 if part := ids.resolve(device_id):
-                    held[part.gpu][_pod(pod.namespace, pod.name)] += part.share
+                    held[part.gpu][_pod(pod.namespace, pod.name)] += part.share / max(sharers[device_id], 1)
                 else:
                     unmatched.append(device_id)
         if unmatched and not quiet and not self.problem:
@@ -106,8 +117,7 @@ class Binder:
                     _pod(claim.namespace, claim.pod) if claim.pod else self.owners.slurm_job(claim.slurm_job)
                 )
                 sharers = sum(other.instance == claim.instance for other in device.claims)
-                replicas = max(sharers, ids.replicas(device.info.id))
-                held[device.info.id][holder] += slice_part(device, claim.instance).share / replicas
+                held[device.info.id][holder] += slice_part(device, claim.instance).share / sharers
         if not held and self._kubelet is None:
             # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
             held = {
@@ -117,18 +127,22 @@ class Binder:
             }
         self._labelled = dict(held)
         # Unless it is told to list sharers, the exporter names just one, and kubelet knows better.
-        return {gpu: holders for gpu, holders in held.items() if ids.replicas(gpu) <= 1}
+        shared = ids.shared_gpus() if held else set()
+        return {gpu: holders for gpu, holders in held.items() if gpu not in shared}
 
     def _from_processes(self, devices: list[Device]) -> _Held:
-        held: _Held = {}
+        """Those who use a GPU, or one MIG instance of it, split it evenly."""
+        held: _Held = defaultdict(lambda: defaultdict(float))
         for device in devices:
-            pids = [process.pid for process in device.processes if process.pid not in device.graphics_pids]
-            holders = {
-                owner.binding: None for pid in pids if (owner := self.owners.get(pid)) and owner.binding
-            }
-            if holders:
-                held[device.info.id] = dict.fromkeys(holders, 1 / len(holders))
-        return held
+            users: dict[int | None, dict[Binding, None]] = defaultdict(dict)
+            for process in device.processes:
+                owner = self.owners.get(process.pid)
+                if owner and owner.binding and not owner.ended and process.pid not in device.graphics_pids:
+                    users[device.instance_of_pid.get(process.pid)][owner.binding] = None
+            for instance, holders in users.items():
+                for holder in holders:
+                    held[device.info.id][holder] += slice_part(device, instance).share / len(holders)
+        return dict(held)
 
     def close(self) -> None:
         if self._kubelet:

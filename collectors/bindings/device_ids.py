@@ -19,18 +19,24 @@ class Part(NamedTuple):
     share: float
 
 
+def is_claim(device_id: str) -> bool:
+    """Whether it comes from DRA, where several pods may name one device."""
+    return device_id.startswith("gpu-")
+
+
 def _base(device_id: str) -> str:
     match = _REPLICA.fullmatch(device_id)
     return match[1] if match else device_id
 
 
 class DeviceIds:
-    def __init__(self, devices: Iterable[Device], allocatable: Iterable[str]) -> None:
+    def __init__(self, devices: Iterable[Device], offered: Iterable[str]) -> None:
         self._devices = {device.info.id: device for device in devices}
-        self._replicas = Counter(map(_base, set(allocatable)))
+        self._replicas = Counter(map(_base, set(offered)))
 
-    def replicas(self, gpu: str) -> int:
-        return self._replicas[gpu]
+    def shared_gpus(self) -> set[str]:
+        parts = (self._whole(base) for base, count in self._replicas.items() if count > 1)
+        return {part.gpu for part in parts if part}
 
     def resolve(self, device_id: str) -> Part | None:
         base = _base(device_id)

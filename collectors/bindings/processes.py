@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from collectors.host import read_text
-from schemas.events import Binding
+from schemas.events import Binding, Process
 from schemas.text import clean_name
 
 # Not anchored, since a path seen from another cgroup namespace starts with `..`.
@@ -41,6 +41,8 @@ class Owner(NamedTuple):
     binding: Binding | None
     started_s: float
     family: frozenset[int]
+    # It has exited, though a GPU that no longer answers was last seen running it.
+    ended: bool = False
 
 
 class ProcessOwners:
@@ -56,18 +58,30 @@ class ProcessOwners:
     def update(self, pids: Collection[int], slurm_jobs: Collection[str]) -> None:
         self._previous, self._owners = (
             self._owners,
-            {pid: self._owners[pid] for pid in pids if pid in self._owners},
+            {pid: self._checked(pid, self._owners[pid]) for pid in pids if pid in self._owners},
         )
         for pid in sorted(set(pids) - self._owners.keys()):
-            if owner := self._look_up(pid):
+            if owner := self._look_up(pid, ask_slurm=True):
                 self._owners[pid] = owner
         runs = {owner.binding.run for owner in self._owners.values() if owner.binding}
         self._jobs = {
             job: binding for job, binding in self._jobs.items() if binding.run in runs or job in slurm_jobs
         }
 
-    def get(self, pid: int | None) -> Owner | None:
-        return None if pid is None else self._owners.get(pid) or self._previous.get(pid)
+    def _checked(self, pid: int, owner: Owner) -> Owner:
+        stat = self._stat(pid)
+        return owner if stat and stat[2] == owner.started_s else owner._replace(ended=True)
+
+    def get(self, pid: int) -> Owner | None:
+        return self._owners.get(pid) or self._previous.get(pid)
+
+    def have_ended(self, processes: Collection[Process]) -> bool:
+        return bool(processes) and all((owner := self.get(each.pid)) and owner.ended for each in processes)
+
+    def binding_of(self, pid: int) -> Binding | None:
+        """Never blocks. A job that faults as it starts has not been seen on a GPU yet."""
+        owner = self.get(pid) or self._look_up(pid, ask_slurm=False)
+        return owner.binding if owner else None
 
     def _stat(self, pid: int) -> tuple[str, int, float] | None:
         """Name, parent and start time. The name may hold anything, brackets included."""
@@ -78,7 +92,7 @@ class ProcessOwners:
             (clean_name(match[1]), int(match[2]), int(match[3]) / os.sysconf("SC_CLK_TCK")) if match else None
         )
 
-    def _look_up(self, pid: int) -> Owner | None:
+    def _look_up(self, pid: int, ask_slurm: bool) -> Owner | None:
         if not (stat := self._stat(pid)):
             return None
         program, parent, started_s = stat
@@ -94,7 +108,11 @@ class ProcessOwners:
             uid = pods[-1].replace("_", "-")
             binding = Binding(uid, (), program, pod_uid=uid)
         elif job := _SLURM.search(cgroup):
-            binding = self.slurm_job(job[1] or job[2] or job[3], self._user(pid), program)
+            job_id, user = job[1] or job[2] or job[3], self._user(pid)
+            if ask_slurm:
+                binding = self.slurm_job(job_id, user, program)
+            else:
+                binding = self._jobs.get(job_id) or _job_binding(job_id, "", user, program)
         else:
             binding = self._plain(pid, program, started_s, family)
         return Owner(program, binding, started_s, family)
@@ -109,7 +127,7 @@ class ProcessOwners:
     def _plain(self, pid: int, program: str, started_s: float, family: frozenset[int]) -> Binding:
         """Ranks are kin, and start together."""
         user = self._user(pid)
-        for other in self._owners.values():
+        for other in list(self._owners.values()):
             kin = other.family & family and abs(other.started_s - started_s) <= _RANKS_START_WITHIN_S
             if kin and other.binding and other.binding.namespace == user:
                 return other.binding
@@ -118,11 +136,12 @@ class ProcessOwners:
     def slurm_job(self, job: str, user: str = "", program: str = "") -> Binding:
         """Asks Slurm once a job. Where it can't be asked, the program stands in for the job's name."""
         if job not in self._jobs:
-            account, user, name = _ask_slurm(job) or ("", user, program or job)
-            self._jobs[job] = Binding(
-                f"slurm/{job}", (), f"{user}/{name}" if user else name, account, account
-            )
+            self._jobs[job] = _job_binding(job, *_ask_slurm(job) or ("", user, program or job))
         return self._jobs[job]
+
+
+def _job_binding(job: str, account: str, user: str, name: str) -> Binding:
+    return Binding(f"slurm/{job}", (), f"{user}/{name}" if user else name, account, account)
 
 
 def _ask_slurm(job: str) -> tuple[str, str, str] | None:

@@ -1,14 +1,17 @@
 """Samples from an existing dcgm-exporter, which needs no privileges."""
 
 import asyncio
+import time
 
 import httpx
 
 from collectors.gpus.dcgm_page import read_page
-from collectors.gpus.survey import Survey
+from collectors.gpus.survey import Device, Survey
 from schemas.cluster import Problem
 
 MAX_PAGE_BYTES = 16 << 20
+# A powered GPU's energy counter always rises, and the exporter reads it every 30 s by default.
+_FROZEN_AFTER_S = 300
 
 
 class DcgmSource:
@@ -17,20 +20,43 @@ class DcgmSource:
         self._url = parsed if parsed.path != "/" else parsed.copy_with(path="/metrics")
         self._timeout_s = timeout_s
         self._client: httpx.AsyncClient | None = None
+        self._energy_since: dict[str, tuple[float, float]] = {}
 
     async def survey(self) -> Survey:
         try:
             page = await asyncio.wait_for(self._fetch(), self._timeout_s)
-        except (httpx.HTTPError, TimeoutError) as error:
+        except TimeoutError:
+            return self._failed(f"no whole page within {self._timeout_s:g} s")
+        except httpx.HTTPError as error:
             # Only the type, since the text may quote a password in the URL.
-            return self._failed(type(error).__name__)
+            refused = isinstance(error, httpx.ConnectError)
+            return self._failed("can't connect" if refused else type(error).__name__)
         except ValueError as error:
             return self._failed(str(error))
-        if devices := read_page(page):
-            return Survey(devices)
-        return Survey(
-            problems=[Problem("no_gpus", f"the page at {self._url.netloc.decode()} has no DCGM metrics")]
-        )
+        if not (devices := await asyncio.to_thread(read_page, page)):
+            detail = f"the page at {self._url.netloc.decode()} has no DCGM metrics"
+            return Survey(problems=[Problem("no_gpus", detail)])
+        return self._without_the_dead(devices)
+
+    def _without_the_dead(self, devices: list[Device]) -> Survey:
+        """An exporter that has lost a GPU, or its own engine, goes on serving blanks or the last values."""
+        now_s, survey, before, frozen = time.monotonic(), Survey(), self._energy_since, 0
+        self._energy_since = {}
+        stale = f"has not changed for {_FROZEN_AFTER_S} s"
+        for device in devices:
+            gpu, cause = device.info.id, None
+            if energy_j := device.metrics.get("energy_j"):
+                last_j, since_s = before.get(gpu, (0, 0))
+                self._energy_since[gpu] = energy_j, since_s if energy_j == last_j else now_s
+                if now_s - self._energy_since[gpu][1] > _FROZEN_AFTER_S:
+                    cause, frozen = f"its energy counter {stale}", frozen + 1
+            elif not (device.metrics or device.slices or device.xid_marks):
+                cause = "dcgm-exporter has no value for it"
+            if cause:
+                survey.problems.append(Problem("gpu_unreadable", f"GPU {device.info.index}: {cause}", gpu))
+            else:
+                survey.devices.append(device)
+        return self._failed(f"its page {stale}") if frozen == len(devices) else survey
 
     def _failed(self, cause: str) -> Survey:
         return Survey(
@@ -46,14 +72,14 @@ class DcgmSource:
                 timeout=None, trust_env=False, verify=self._url.scheme == "https"
             )
         page = bytearray()
-        async with self._client.stream("GET", self._url) as response:
+        async with self._client.stream("GET", self._url, headers={"accept-encoding": "identity"}) as response:
             if not response.is_success:
                 raise ValueError(f"HTTP {response.status_code}")
             async for chunk in response.aiter_bytes():
                 page += chunk
                 if len(page) > MAX_PAGE_BYTES:
                     raise ValueError(f"the page is over the limit of {MAX_PAGE_BYTES >> 20} MiB")
-        return page.decode(errors="replace")
+        return page.decode("utf-8-sig", errors="replace")
 
     async def close(self) -> None:
         client, self._client = self._client, None

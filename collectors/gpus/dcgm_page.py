@@ -6,6 +6,7 @@ lines: it doesn't escape label values, and it writes an error's text in place of
 
 import re
 from collections import defaultdict
+from functools import lru_cache
 from math import isfinite
 
 from collectors.driver_messages import pci_address
@@ -66,10 +67,10 @@ _METRICS = {name: (metric, factor) for metric, (names, factor) in _NAMES.items()
 _PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
 # DCGM's blank values. The 32-bit ones are honest numbers in a 64-bit counter.
 _BLANK_FROM, _BLANK_32_FROM = 2**47, 0x7FFFFFF0
-_WIDE = re.compile(r"energy_j|.*_mib_s")
+_WIDE = re.compile(r"energy_j|nvlink_.*|ecc_.*|pcie_(?:.x_mib_s|replays)")
 
 _LINE = re.compile(r"\s*DCGM_(?:FI_DEV|FI_PROF|EXP)_(\w+)\{(.*)\}\s+(\S+)")
-_LABEL = re.compile(r'(\w+)="(.*?)"(?=\s*(?:,\s*\w+="|,?\s*$))')
+_LABEL = re.compile(r'\b(\w+)="(.*?)"(?=\s*(?:,\s*\w+="|,?\s*$))')
 
 _Values = dict[str, float]
 
@@ -97,7 +98,7 @@ class _Card:
         if value is None:
             return
         if metric == "xid":
-            self.xid_marks.update({int(value): 0} if value else {})
+            self.xid_marks = ({int(value): 0.0} if value else {}) | self.xid_marks
         elif metric == "xid_count":
             self.xid_marks.update({code: value} if value and (code := _number(labels.get("xid"))) else {})
         elif instance is not None and _PER_INSTANCE.fullmatch(metric):
@@ -149,9 +150,7 @@ def read_page(page: str) -> list[Device]:
     for line in page.splitlines():
         if len(line) > 8192 or not (match := _LINE.match(line)) or match[1] not in _METRICS:
             continue
-        labels = {
-            name: clean_name(text) for name, text in _LABEL.findall(match[2]) if text and "<<<" not in text
-        }
+        labels = _labels(match[2])
         identity = labels.get("UUID") or labels.get("uuid") or labels.get("gpu_uuid") or labels.get("gpu")
         if not identity or "nvlink" in labels or (identity not in cards and len(cards) >= MAX_GPUS_PER_NODE):
             continue
@@ -160,6 +159,12 @@ def read_page(page: str) -> list[Device]:
             cards[identity] = _Card(identity)
         cards[identity].add(metric, _value(metric, match[3], factor), labels)
     return sorted((card.device() for card in cards.values()), key=lambda device: device.info.index or 0)
+
+
+# Every metric of a GPU repeats the same labels.
+@lru_cache(maxsize=256)
+def _labels(text: str) -> dict[str, str]:
+    return {name: clean_name(value) for name, value in _LABEL.findall(text) if value and "<<<" not in value}
 
 
 def _value(metric: str, text: str, factor: float) -> float | None:

@@ -5,6 +5,7 @@ import contextlib
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,7 +16,8 @@ from schemas.events import GpuInfo
 
 # Without persistence mode, starting NVML and opening a GPU take seconds each.
 _START_FACTOR = 6
-# A hung GPU is tried again after this many watchdog periods, since each try stalls the others for one.
+# A GPU in trouble is tried ever less often, up to this many watchdog periods apart. Each try costs a
+# new sampler, and so costs the healthy GPUs one tick of the metrics that need two readings.
 _RETRY_FACTOR = 60
 # A process that is stuck in the driver can't be killed. Making more would only fill the node.
 _MAX_STUCK_CHILDREN = 4
@@ -24,22 +26,31 @@ _HUNG = Failed("gpu_hung", "an NVML call doesn't return", whole_driver=False)
 _decode_answer = msgspec.json.Decoder(Answer).decode
 
 
+class _SetAside(NamedTuple):
+    failure: Failed
+    periods: int
+    until_s: float
+    child: Process
+
+
 class NvmlSource:
     def __init__(self, watchdog_s: float) -> None:
         self._watchdog_s = watchdog_s
         self._child: Process | None = None
         self._killed: list[Process] = []
         self._count = 0
+        self._opened: set[int] = set()
         # A GPU that is lost can't say who it was.
         self._known: dict[int, GpuInfo] = {}
-        self._hung_until_s: dict[int, float] = {}
+        self._aside: dict[int, _SetAside] = {}
 
     async def survey(self) -> Survey:
         survey, index, let_go = Survey(), 0, False
         while self._child or not (problem := await self._start()):
             if index >= self._count:
                 break
-            answer = await self._read(index)
+            resting = self._resting(index)
+            answer = resting or await self._read(index)
             if isinstance(answer, Read):
                 self._known[index] = answer.device.info
                 survey.devices.append(answer.device)
@@ -54,12 +65,12 @@ class NvmlSource:
                     Problem(answer.kind, f"GPU {index}: {answer.detail}", known.id if known else "")
                 )
                 # Whoever comes to reset a broken GPU would find it in use by us.
-                let_go |= answer.kind != "gpu_hung"
+                let_go |= not resting and self._child is not None
             index += 1
         else:
             survey.problems.append(problem)
         if let_go:
-            await self.close()
+            await self._end_child()
         return survey
 
     async def _start(self) -> Problem | None:
@@ -71,28 +82,38 @@ class NvmlSource:
         self._child = await asyncio.create_subprocess_exec(
             *command, stdin=PIPE, stdout=PIPE, limit=_MAX_ANSWER_BYTES
         )
+        self._opened.clear()
         answer = await self._hear(_START_FACTOR * self._watchdog_s)
         if isinstance(answer, Started) and answer.gpus:
             if answer.gpus != self._count:
                 # The indexes have shifted, so what we knew by index no longer holds.
-                self._count, self._known, self._hung_until_s = answer.gpus, {}, {}
+                self._count, self._known, self._aside = answer.gpus, {}, {}
             return None
-        await self.close()
+        await self._end_child()
         if isinstance(answer, Failed):
             return Problem("driver_hung" if answer.kind == "gpu_hung" else answer.kind, answer.detail)
         return Problem("no_gpus", "the driver is loaded but has no GPU")
 
+    def _resting(self, index: int) -> Failed | None:
+        """A GPU whose last sampler is still stuck on it would only trap another."""
+        aside = self._aside.get(index)
+        if aside and (time.monotonic() < aside.until_s or aside.child.returncode is None):
+            return aside.failure
+        return None
+
     async def _read(self, index: int) -> Read | Failed:
-        if time.monotonic() < self._hung_until_s.get(index, 0):
-            return _HUNG
-        assert self._child is not None
-        assert self._child.stdin is not None
-        self._child.stdin.write(b"%d\n" % index)
-        fresh = index not in self._known and index not in self._hung_until_s
-        answer = await self._hear(self._watchdog_s * (2 if fresh else 1))
+        child = self._child
+        assert child is not None
+        assert child.stdin is not None
+        child.stdin.write(b"%d\n" % index)
+        before = self._aside.pop(index, None)
+        answer = await self._hear(self._watchdog_s * (1 if before or index in self._opened else 2))
         assert not isinstance(answer, Started)
-        if answer is _HUNG:
-            self._hung_until_s[index] = time.monotonic() + _RETRY_FACTOR * self._watchdog_s
+        self._opened.add(index)
+        if isinstance(answer, Failed) and not answer.whole_driver:
+            periods = min(2 * before.periods, _RETRY_FACTOR) if before else 1
+            until_s = time.monotonic() + periods * self._watchdog_s
+            self._aside[index] = _SetAside(answer, periods, until_s, child)
         return answer
 
     async def _hear(self, timeout_s: float) -> Answer:
@@ -104,10 +125,15 @@ class NvmlSource:
             failure = _HUNG
         except (ValueError, msgspec.DecodeError):
             failure = Failed("gpu_unreadable", "the sampler process crashed", whole_driver=False)
-        await self.close()
+        await self._end_child()
         return failure
 
     async def close(self) -> None:
+        # The driver is let go for a repair, after which every GPU deserves a try at once.
+        self._aside = {index: aside._replace(until_s=0) for index, aside in self._aside.items()}
+        await self._end_child()
+
+    async def _end_child(self) -> None:
         """The library stays loaded after its shutdown call, so only ending the process frees the driver."""
         child, self._child = self._child, None
         if child is None:

@@ -4,6 +4,7 @@ import ctypes
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from math import isfinite
 from typing import Any
 
 import pynvml as nvml
@@ -15,6 +16,8 @@ from schemas.text import clean_name
 
 _MIB = 1 << 20
 _ALL_LINKS = 0xFFFFFFFF
+# How a getter says "no value" while it reports success.
+_NO_VALUE = (2**32 - 1, 2**64 - 1)
 # After these the handle is useless. Any other error only means that one value is missing.
 FATAL_ERRORS = {
     nvml.NVML_ERROR_GPU_IS_LOST,
@@ -84,14 +87,22 @@ def _ask(*getters: Callable[..., Any], on: Any, args: tuple[Any, ...] = ()) -> A
     """The first answer of these getters, newest first, or None where the GPU or its driver has none."""
     for getter in getters:
         try:
-            return getter(on, *args)
+            answer = getter(on, *args)
+            return None if answer in _NO_VALUE else answer
         except nvml.NVMLError as error:
             if error.value in FATAL_ERRORS:
                 raise
         except nvml.NVMLLibraryMismatchError:
             # What some calls raise in place of "function not found", on a driver older than the bindings.
             pass
+        except UnicodeDecodeError:
+            # Some drivers fill a name with rubbish.
+            pass
     return None
+
+
+def _rounded(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: round(value, 2) for name, value in metrics.items() if value is not None and isfinite(value)}
 
 
 def _name(getter: Callable[..., Any], handle: Any) -> str | None:
@@ -193,9 +204,7 @@ class NvmlGpu:
             self._activity.pop(gone).free()
         found = {} if current else self._gpm(None)
         found |= dict(self._metrics(has_pcie="pcie_tx_mib_s" in found))
-        device = Device(
-            self.info, {name: round(value, 2) for name, value in found.items() if value is not None}, slices
-        )
+        device = Device(self.info, _rounded(found), slices)
         self._add_processes(device)
         fill_utilization(device)
         return device
@@ -274,9 +283,7 @@ class NvmlGpu:
             share = mig_share(self.info.model, attributes.gpuInstanceSliceCount if attributes else 1)
             profile = (_name(nvml.nvmlDeviceGetName, migs[0]) or "").partition(" MIG ")[2]
             uuids = tuple(filter(None, (_name(nvml.nvmlDeviceGetUUID, mig) for mig in migs)))
-            metrics = {
-                name: round(value, 2) for name, value in (_memory(migs[0]) | self._gpm(instance)).items()
-            }
+            metrics = _rounded(_memory(migs[0]) | self._gpm(instance))
             yield Slice(self.info.id, instance, share, profile, uuids, metrics)
 
     def _add_processes(self, device: Device) -> None:
@@ -294,6 +301,8 @@ class NvmlGpu:
         self._processes_since_us = time.time_ns() // 1000
         utilization_pct = {sample.pid: sample.smUtil for sample in samples or () if sample.smUtil <= 100}
         for pid, process in running.items():
+            if device.slices and process.gpuInstanceId not in _NO_VALUE:
+                device.instance_of_pid[pid] = process.gpuInstanceId
             memory_mib = None if process.usedGpuMemory is None else process.usedGpuMemory // _MIB
             device.processes.append(
                 Process(self.info.id, pid, "", memory_mib, utilization_pct.get(pid, 0 if samples else None))

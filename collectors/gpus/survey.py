@@ -27,6 +27,7 @@ class Device(Struct, omit_defaults=True):
     processes: list[Process] = []
     # Of those, the ones that only draw, such as a display server. They hold no GPU.
     graphics_pids: list[int] = []
+    instance_of_pid: dict[int, int] = {}
     claims: list[Claim] = []
     # By code, a value that changes when dcgm-exporter sees that Xid again.
     xid_marks: dict[int, float] = {}

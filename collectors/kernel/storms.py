@@ -9,6 +9,8 @@ from collectors.kernel.lines import Line
 _FOLD_MS = 60_000
 # Past this many kinds of line in one period, those that differ only in process are one kind.
 _MAX_KINDS = 50
+# And past this many, those that differ only in process and text.
+_MAX_TEXTS = 200
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Storms:
         key, at_ms = storm_key(error), now_ms - line.age_ms
         if len(self._seen_ms) >= _MAX_KINDS and key not in self._seen_ms:
             key = key._replace(pid=None, process=None)
+        if len(self._seen_ms) >= _MAX_TEXTS and key not in self._seen_ms:
+            key = key._replace(text="")
         seen_ms = self._seen_ms.get(key)
         if seen_ms is None or abs(at_ms - seen_ms) > _FOLD_MS or line.epoch != self._epoch:
             self._seen_ms[key], self._epoch = at_ms, line.epoch

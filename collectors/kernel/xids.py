@@ -1,19 +1,22 @@
 """Turns the kernel log into Xid events, and keeps its place in the same transaction as they are spooled."""
 
 import asyncio
+import stat
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from collectors.driver_messages import DriverMessages
-from collectors.kernel.lines import Follower, Position, open_follower
+from collectors.kernel.kmsg import KmsgFollower
+from collectors.kernel.lines import Follower, Position
+from collectors.kernel.log_file import FileFollower
 from collectors.kernel.storms import Fold, Storms
 from collectors.publishing.spool import Spool, monotonic_ms
+from collectors.settings import CollectSettings
 from schemas.cluster import Problem
 from schemas.events import Binding, Xid
 
 POLL_S = 0.2
-_RETRY_S = 10
 _OVERRUN_SHOWN_S = 3600
 _YIELD_EVERY_LINES = 1000
 _POSITION = "kernel-log"
@@ -23,14 +26,14 @@ class KernelXids:
     def __init__(
         self,
         node: str,
-        path: Path,
+        settings: CollectSettings,
         boot_id: str,
         spool: Spool,
-        owner_of: Callable[[int | None], Binding | None],
+        owner_of: Callable[[int], Binding | None],
     ) -> None:
-        self.problem: Problem | None = None
         self._node = node
-        self._path = path
+        self._path = Path(settings.kernel_log)
+        self._retry_s = settings.interval_s
         self._boot_id = boot_id
         self._spool = spool
         self._owner_of = owner_of
@@ -38,7 +41,13 @@ class KernelXids:
         self._storms = Storms()
         self._follower: Follower | None = None
         self._retry_at_s = 0.0
-        self._overrun_until_s = 0.0
+        self._unreadable: Problem | None = None
+        self._overrun: tuple[Problem | None, float] = None, 0.0
+
+    @property
+    def problem(self) -> Problem | None:
+        overrun, until_s = self._overrun
+        return self._unreadable or (overrun if time.monotonic() < until_s else None)
 
     @property
     def readable(self) -> bool:
@@ -48,32 +57,35 @@ class KernelXids:
         if self._follower is None and time.monotonic() < self._retry_at_s:
             return
         try:
-            if self._follower is None:
-                position = self._spool.recall(_POSITION, Position) or Position()
-                self._follower = open_follower(self._path, position, self._boot_id)
+            self._follower = self._follower or self._open()
             await self._read(self._follower)
+            self._unreadable = None
         except OSError as error:
             self.close()
-            self._retry_at_s = time.monotonic() + _RETRY_S
-            self.problem = Problem(
+            self._retry_at_s = time.monotonic() + self._retry_s
+            self._unreadable = Problem(
                 "kernel_log_unreadable", f"{self._path}: {error.strerror}, so Xids can't be seen"
             )
 
+    def _open(self) -> Follower:
+        position = self._spool.recall(_POSITION, Position) or Position()
+        if stat.S_ISREG(self._path.stat().st_mode):
+            return FileFollower(self._path, position)
+        return KmsgFollower(self._path, position, self._boot_id)
+
     async def _read(self, follower: Follower) -> None:
         for count, line in enumerate(follower.read(), 1):
-            for error in self._messages.read(line.text):
-                if folds := self._storms.add(error, line, monotonic_ms()):
+            if line:
+                errors = self._messages.read(line.text)
+                if folds := [
+                    fold for error in errors for fold in self._storms.add(error, line, monotonic_ms())
+                ]:
                     self._spool_folds(folds, follower.position)
             if count % _YIELD_EVERY_LINES == 0:
-                # A long storm must not hold up sampling and sending.
+                # A long log must not hold up sampling and sending.
                 await asyncio.sleep(0)
-        if follower.lost_lines:
-            self.problem = Problem(
-                "kernel_log_overrun", f"{follower.lost_lines:,} kernel lines were overwritten unread"
-            )
-            follower.lost_lines, self._overrun_until_s = 0, time.monotonic() + _OVERRUN_SHOWN_S
-        elif time.monotonic() >= self._overrun_until_s:
-            self.problem = None
+        if loss := follower.take_loss():
+            self._overrun = Problem("kernel_log_overrun", loss), time.monotonic() + _OVERRUN_SHOWN_S
 
     def flush(self) -> None:
         """Send the repeats that are waiting, and note how far the log has been read."""
@@ -83,6 +95,8 @@ class KernelXids:
     def _spool_folds(self, folds: list[Fold], position: Position) -> None:
         with self._spool.together():
             for fold in folds:
+                # A pid from before we were watching may have been anyone's.
+                pid = None if fold.first.age_ms else fold.error.pid
                 event = Xid(
                     self._node,
                     **fold.error._asdict(),
@@ -91,8 +105,7 @@ class KernelXids:
                     boot_id=fold.first.epoch,
                     log_seq=fold.last_seq,
                     injected=fold.first.injected,
-                    # A pid from before we were watching may have been anyone's.
-                    binding=None if fold.first.age_ms else self._owner_of(fold.error.pid),
+                    binding=self._owner_of(pid) if pid else None,
                 )
                 self._spool.add(event, fold.first_ms)
             self._spool.remember(_POSITION, position)

@@ -3,6 +3,7 @@
  * Its state is the file that FAKE_NVML names: lines of "gpu key value", where gpu -1 is every GPU
  * and the last line wins. The file is read again whenever it is replaced. A getter whose key is
  * missing answers "not supported". With -DOLD_DRIVER the newer entry points are left out. */
+#include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -151,7 +152,8 @@ static int list_processes(handle h, const char *key, unsigned *count, struct pro
     while (numbered(GPU(h), key, found, 0)) found++;
     if (found > *count) { *count = found; return TOO_SMALL; }
     for (*count = 0; *count < found; ++*count)
-        out[*count] = (struct process){numbered(GPU(h), key, *count, 0), 3000 * MIB, 0xFFFFFFFF, 0xFFFFFFFF};
+        out[*count] = (struct process){numbered(GPU(h), key, *count, 0), 3000 * MIB,
+                                       numbered(GPU(h), "instance", *count, 0xFFFFFFFF), 0xFFFFFFFF};
     return OK;
 }
 int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, struct process *out) { return list_processes(h, "pid", count, out); }
@@ -229,6 +231,7 @@ int nvmlGpmMetricsGet(struct request *request) {
     for (struct metric *metric = request->metrics; metric < request->metrics + request->count; metric++) {
         metric->value = numbered(second->gpu, "gpm", metric->id, -1);
         metric->result = metric->value < 0 ? UNSUPPORTED : OK;
+        if (metric->id == value_or(second->gpu, "gpm_nan", 0)) metric->value = NAN;
         metric->value = numbered(second->gpu, "mig_activity", second->instance, metric->value);
     }
     return OK;

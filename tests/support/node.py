@@ -1,15 +1,19 @@
-"""A made-up GPU node in a folder: its driver, /proc, /sys, kernel log and kubelet."""
+"""A made-up GPU node in a folder: its driver, /proc, /sys, kernel log, kubelet and exporter."""
 
 import json
 import shutil
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import grpc
 
+from tests.support.commands import service
 from tests.support.needs import missing
+from tests.support.services import wait_for
 
 NAN = float("nan")
 BUSY_H100 = {
@@ -103,6 +107,53 @@ class FakeNode:
         )
 
 
+@contextmanager
+def collecting(node, *flags):
+    """`collect` on that node, which ends with kill -9."""
+    with service(node.folder / "collect.log", "collect", "--output", node.output, *flags) as process:
+        wait_for(lambda: node.problems() is not None, (node.folder / "collect.log").read_text)
+        yield process
+    assert "Traceback" not in (node.folder / "collect.log").read_text()
+
+
+class _ExporterHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        page = self.server.page.encode()
+        self.send_response(self.server.status if self.path == "/metrics" else 404)
+        self.send_header("content-length", len(page))
+        self.end_headers()
+        self.server.answering.wait(60)
+        with suppress(ConnectionError):
+            self.wfile.write(page)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def exporter(page):
+    """Serves its `page` with its `status`, and stalls after the headers while `answering` is clear."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _ExporterHandler) as server:
+        server.page, server.status, server.answering = page, 200, threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}/metrics"
+        server.answering.set()
+        thread = threading.Thread(target=server.serve_forever, args=(0.02,))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.answering.set()
+            server.shutdown()
+            thread.join()
+
+
+def dcgm_row(name, value, gpu=0, **labels):
+    """A line of an exporter's page. `name` is what follows DCGM_FI_DEV_, unless it is whole."""
+    identity = {"gpu": gpu, "UUID": gpu_uuid(gpu), "pci_bus_id": f"00000000:{0x1A + gpu:02X}:00.0"}
+    text = ",".join(f'{key}="{each}"' for key, each in (identity | labels).items())
+    return f"{name if name.startswith('DCGM_') else f'DCGM_FI_DEV_{name}'}{{{text}}} {value}\n"
+
+
 def _field(number, content):
     """A length-delimited protobuf field, written out so that it checks the collector's own definitions."""
     content = content.encode() if isinstance(content, str) else content
@@ -122,8 +173,10 @@ class FakeKubelet:
 
     def __init__(self):
         self.pods, self.allocatable, self.refusing = {}, [], False
+        self.listings = 0
 
     def list(self, request, context):
+        self.listings += 1
         if self.refusing:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rate limited")
         reply = b""
