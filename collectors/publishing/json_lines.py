@@ -1,5 +1,6 @@
 """A file as a destination: each line is a message, with the time that a broker would have given it."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -32,18 +33,31 @@ class FileDestination:
             self._torn = earlier.read(1) != b"\n"
 
     async def connect(self) -> None:
-        pass
+        """Begin a new file if the old one has been rotated away or deleted."""
+        try:
+            opened = os.fstat(self._file.fileno())
+            if not (self._path.exists() and os.path.samestat(self._path.stat(), opened)):
+                earlier, self._file, self._torn = self._file, self._path.open("ab", buffering=0), False
+                earlier.close()
+        except OSError as error:
+            raise UnavailableError(f"{self._path}: {error.strerror}") from error
 
     async def send(self, messages: list[bytes]) -> None:
         start = b'%s%d,"message":' % (LINE_START.encode(), time.time_ns() // 10**6)
         lines = b"\n" * self._torn + b"".join(b"%s%s}\n" % (start, message) for message in messages)
-        self._torn = True
+        size = os.fstat(self._file.fileno()).st_size
+        was_torn, self._torn = self._torn, True
         try:
             while lines:
                 lines = lines[self._file.write(lines) :]
         except BrokenPipeError as error:
             raise UserError(f"{self._path}: its reader has gone") from error
         except OSError as error:
+            # These lines will be sent again, so what a full disk took of them is taken back.
+            with contextlib.suppress(OSError):
+                if os.fstat(self._file.fileno()).st_size > size:
+                    self._file.truncate(size)
+                self._torn = was_torn
             raise UnavailableError(f"{self._path}: {error.strerror}") from error
         self._torn = False
 

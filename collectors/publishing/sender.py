@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import random
+import time
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_BACKOFF_S = 10
 _LAST_SEND_S = 5
+_REMIND_S = 60
 
 
 class UnavailableError(Exception):
@@ -52,7 +54,7 @@ async def publish(spool: Spool, destination: Destination, produce: Coroutine[Any
 
 
 async def _send(spool: Spool, destination: Destination, producing: asyncio.Future[None]) -> None:
-    failures = 0
+    failures, remind_at_s = 0, 0.0
     while not (spool.is_empty and producing.done()):
         if spool.is_empty:
             spool.filled.clear()
@@ -61,15 +63,20 @@ async def _send(spool: Spool, destination: Destination, producing: asyncio.Futur
         try:
             await destination.connect()
             batch = spool.peek()
-            await destination.send(batch.messages)
+            if batch.messages:
+                await destination.send(batch.messages)
         except UnavailableError as error:
-            if failures % 30 == 0:
+            # One failure alone is routine: a leader has moved, or a login has expired.
+            if failures and time.monotonic() >= remind_at_s:
                 logger.warning("%s; events wait in the spool", error)
+                remind_at_s = time.monotonic() + _REMIND_S
             failures += 1
             # Spread out, so that a whole fleet doesn't come back in the same instant.
             await asyncio.sleep(min(0.25 * 2.0 ** min(failures, 8), _MAX_BACKOFF_S) * random.uniform(0.5, 1))
             continue
         spool.acknowledge(batch)
-        if failures:
+        if remind_at_s:
             logger.info("sending again")
-        failures = 0
+        failures, remind_at_s = 0, 0
+        # A file never makes us wait, and a long backlog must not hold up sampling.
+        await asyncio.sleep(0)

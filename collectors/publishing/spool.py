@@ -1,43 +1,35 @@
 """Events wait here until their destination has acknowledged them.
 
-Every event passes through, so an outage needs no other path. SQLite makes that safe against kill -9.
+Every event passes through, so an outage needs no other path. Each goes to disk at once. While the disk
+won't take them they stay in memory, because a node with a full disk still needs watching.
 """
 
 import asyncio
 import contextlib
+import heapq
 import logging
 import sqlite3
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from collectors.publishing.spool_file import Row, SpoolFile, is_damage, set_aside
 from schemas.clock import DAY_MS
-from schemas.errors import UserError
 from schemas.events import SCHEMA_VERSION, Event, Samples, Xid
 
 logger = logging.getLogger(__name__)
 
 _BATCH_EVENTS, _BATCH_BYTES = 500, 400_000
 _MAX_AGE_MS = 3650 * DAY_MS
+_FALLBACK_BYTES = 8 << 20
+_DISK_RETRY_S = 1
 _Value = TypeVar("_Value")
-
-_TABLES = """
-PRAGMA locking_mode = EXCLUSIVE;
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
-PRAGMA cache_size = -256;
-PRAGMA wal_autocheckpoint = 200;
-CREATE TABLE IF NOT EXISTS events (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT, boot TEXT, mono_ms INT, wall_ms INT, worth INT, event BLOB
-);
-CREATE INDEX IF NOT EXISTS events_by_worth ON events (worth, id);
-CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB);
-"""
-_BYTES = "SELECT coalesce(sum(length(event)), 0) FROM events"
 
 
 def monotonic_ms() -> int:
@@ -61,100 +53,173 @@ class Batch(NamedTuple):
     messages: list[bytes]
 
 
+class _Unsaved:
+    """Rows in memory, with a queue for each worth."""
+
+    def __init__(self) -> None:
+        self._queues: list[deque[Row]] = [deque(), deque(), deque()]
+        self._bytes = 0
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(heapq.merge(*self._queues))
+
+    def add(self, row: Row) -> None:
+        self._queues[row.worth].append(row)
+        self._bytes += len(row.event)
+
+    def drop_until(self, last_id: int) -> None:
+        for queue in self._queues:
+            while queue and queue[0].id <= last_id:
+                self._bytes -= len(queue.popleft().event)
+
+    def shed_to(self, max_bytes: int) -> int:
+        shed = 0
+        while self._bytes > max_bytes:
+            self._bytes -= len(next(filter(None, self._queues)).popleft().event)
+            shed += 1
+        return shed
+
+
 class Spool:
     def __init__(self, path: Path | None, max_bytes: int, boot_id: str) -> None:
         """With no path it is in memory, for events that are stated again anyway."""
         self.shed = 0
         self.filled = asyncio.Event()
+        self._path = path
         self._max_bytes = max_bytes
         self._boot_id = boot_id
         self._run = uuid.uuid4().hex[:16]
-        self._notes: dict[str, bytes] = {}
-        self._db, self._bytes = _open(path)
+        self._unsaved = _Unsaved()
+        self._depth = self._sent_id = 0
+        # While the disk is failing, when to try it again.
+        self._retry_at_s: float | None = None
+        self._file = self._open()
+        self._notes = dict(self._file.notes) if self._file else {}
+        self._last_id = self._file.last_id if self._file else 0
 
     @property
     def is_empty(self) -> bool:
-        return self._bytes == 0
+        return self._sent_id == self._last_id
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """All that is added and remembered inside survives a crash, or none of it does."""
-        self._db.execute("SAVEPOINT together")
-        yield
-        self._db.execute("RELEASE together")
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        self._save()
 
     def add(self, event: Event, mono_ms: int | None = None) -> None:
         now_ms = monotonic_ms()
         mono_ms = now_ms if mono_ms is None else mono_ms
-        encoded = msgspec.json.encode(event)
+        wall_ms = time.time_ns() // 10**6 - (now_ms - mono_ms)
         # A level gives meaning to many samples, and an Xid is never stated again.
         worth = 0 if isinstance(event, Samples) else 2 if isinstance(event, Xid) else 1
-        row = self._run, self._boot_id, mono_ms, time.time_ns() // 10**6 - (now_ms - mono_ms), worth, encoded
-        self._db.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
-        self._bytes += len(encoded)
-        while self._bytes > self._max_bytes:
-            oldest = "SELECT id, length(event) FROM events ORDER BY worth, id LIMIT 1"
-            shed_id, size = self._db.execute(oldest).fetchone()
-            self._db.execute("DELETE FROM events WHERE id = ?", (shed_id,))
-            self._bytes, self.shed = self._bytes - size, self.shed + 1
+        self._last_id += 1
+        self._unsaved.add(
+            Row(self._last_id, self._run, self._boot_id, mono_ms, wall_ms, worth, msgspec.json.encode(event))
+        )
+        self._save()
         self.filled.set()
 
     def peek(self) -> Batch:
-        """The oldest events, with their ages as of now."""
-        now_ms, wall_now_ms = monotonic_ms(), time.time_ns() // 10**6
-        messages: list[bytes] = []
-        last_id = size = 0
-        oldest = self._db.execute("SELECT * FROM events ORDER BY id LIMIT ?", (_BATCH_EVENTS,))
-        for row_id, run, boot, mono_ms, wall_ms, _, event in oldest:
-            if messages and size + len(event) > _BATCH_BYTES:
-                break
-            # Only across a reboot does the node's wall clock have to be trusted.
-            age_ms = now_ms - mono_ms if boot == self._boot_id else wall_now_ms - wall_ms
-            envelope = _Envelope(
-                SCHEMA_VERSION, run, row_id, min(max(age_ms, 0), _MAX_AGE_MS), msgspec.Raw(event)
-            )
-            envelope.mono_ms = mono_ms if mono_ms >= 0 else None
-            messages.append(msgspec.json.encode(envelope))
-            last_id, size = row_id, size + len(event)
-        oldest.close()
-        return Batch(last_id, messages)
+        """The oldest events, with their ages as of now. There are none if all that waited were shed."""
+        try:
+            rows = self._oldest()
+        except sqlite3.Error as error:
+            self._give_up_file(error)
+            rows = self._oldest()
+        return Batch(rows[-1].id if rows else self._last_id, [self._message(row) for row in rows])
 
     def acknowledge(self, batch: Batch) -> None:
-        self._bytes -= self._db.execute(f"{_BYTES} WHERE id <= ?", (batch.last_id,)).fetchone()[0]
-        self._db.execute("DELETE FROM events WHERE id <= ?", (batch.last_id,))
+        self._sent_id = batch.last_id
+        self._unsaved.drop_until(batch.last_id)
+        self._save()
 
     def remember(self, name: str, value: object) -> None:
-        if (encoded := msgspec.json.encode(value)) != self._notes.get(name):
-            self._db.execute("REPLACE INTO notes VALUES (?, ?)", (name, encoded))
-            self._notes[name] = encoded
+        self._notes[name] = msgspec.json.encode(value)
+        self._save()
 
     def recall(self, name: str, shape: type[_Value]) -> _Value | None:
-        row = self._db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
         try:
-            return msgspec.json.decode(row[0], type=shape) if row else None
+            return msgspec.json.decode(self._notes.get(name, b""), type=shape)
         except msgspec.DecodeError:
             return None
 
     def close(self) -> None:
-        self._db.close()
+        if self._retry_at_s is not None:
+            self._retry_at_s = 0
+            self._save()
+        if self._file:
+            self._file.close()
 
+    def _oldest(self) -> list[Row]:
+        rows: list[Row] = []
+        size = 0
+        saved = self._file.after(self._sent_id) if self._file else ()
+        for row in islice(chain(saved, self._unsaved), _BATCH_EVENTS):
+            size += len(row.event)
+            if rows and size > _BATCH_BYTES:
+                break
+            rows.append(row)
+        return rows
 
-def _open(path: Path | None) -> tuple[sqlite3.Connection, int]:
-    try:
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        db = sqlite3.connect(path or ":memory:", timeout=1, isolation_level=None)
-        db.executescript(_TABLES)
-        return db, db.execute(_BYTES).fetchone()[0]
-    except sqlite3.OperationalError as error:
-        cause = "another collector is using it" if "locked" in str(error) else error
-        raise UserError(f"the spool {path} can't be opened: {cause}; see --state-dir") from error
-    except sqlite3.DatabaseError:
-        db.close()
-        assert path is not None
-        logger.error(
-            "the spool is damaged; it is kept as %s, and a new one begins", path.replace(f"{path}.damaged")
+    def _message(self, row: Row) -> bytes:
+        # Only across a reboot does the node's wall clock have to be trusted.
+        same_boot = row.boot == self._boot_id
+        age_ms = monotonic_ms() - row.mono_ms if same_boot else time.time_ns() // 10**6 - row.wall_ms
+        age_ms, mono_ms = min(max(age_ms, 0), _MAX_AGE_MS), row.mono_ms if row.mono_ms >= 0 else None
+        return msgspec.json.encode(
+            _Envelope(SCHEMA_VERSION, row.run, row.id, age_ms, msgspec.Raw(row.event), mono_ms)
         )
-        return _open(path)
-    except OSError as error:
-        raise UserError(f"the spool {path} can't be made: {error.strerror}; see --state-dir") from error
+
+    def _save(self) -> None:
+        if self._depth:
+            return
+        if self._file and time.monotonic() >= (self._retry_at_s or 0):
+            try:
+                self.shed += self._file.write(self._sent_id, self._unsaved, self._notes)
+            except sqlite3.Error as error:
+                if is_damage(error):
+                    self._give_up_file(error)
+                else:
+                    self._disk_failed(error)
+            else:
+                # A write of nothing succeeds on any disk.
+                if self._retry_at_s is not None and any(self._unsaved):
+                    logger.info("the spool is on disk again")
+                    self._retry_at_s = None
+                self._unsaved = _Unsaved()
+        limit_bytes = min(self._max_bytes, _FALLBACK_BYTES) if self._path else self._max_bytes
+        self.shed += self._unsaved.shed_to(limit_bytes)
+
+    def _open(self, damaged: bool = False) -> SpoolFile | None:
+        if self._path is None:
+            return None
+        try:
+            if damaged:
+                set_aside(self._path)
+            return SpoolFile(self._path, self._max_bytes)
+        except (sqlite3.Error, OSError) as error:
+            if is_damage(error) and not damaged:
+                return self._open(damaged=True)
+            self._disk_failed(error)
+            return None
+
+    def _give_up_file(self, error: sqlite3.Error) -> None:
+        """A file that can't be read would hold up every event behind it."""
+        assert self._file is not None
+        logger.error("the spool %s can't be read: %s", self._path, error)
+        self._file.close()
+        self._file = self._open(damaged=True)
+
+    def _disk_failed(self, error: Exception) -> None:
+        if self._retry_at_s is None:
+            logger.error(
+                "the spool %s can't be written (%s), so events wait in memory; see --state-dir",
+                self._path,
+                getattr(error, "strerror", error),
+            )
+        self._retry_at_s = time.monotonic() + _DISK_RETRY_S

@@ -1,5 +1,6 @@
 """Reads what `warpvane collect --output` wrote."""
 
+import re
 import tempfile
 from array import array
 from collections import Counter
@@ -8,11 +9,14 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from collectors.publishing.json_lines import LINE_START
 from collectors.recordings.text_file import TextFile
 from schemas.clock import MAX_TIME_MS
 from schemas.cluster import Problem
 from schemas.events import GpuInfo, Inventory, Message, RecordingEnded, Samples, Status, Timed, Xid
+
+_BLOCK_BITS = 1024
+_RUN_KEY = re.compile(r'[\s\ufeff]*(?:[\[{].*)?"collector_run"\s*:')
+_REMARKS = ("#", "//", "```")
 
 
 class _Line(msgspec.Struct):
@@ -20,13 +24,12 @@ class _Line(msgspec.Struct):
     message: Message
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+# Tools that a file has passed through may have turned 5 into 5.0 or "5".
+_decode_line = msgspec.json.Decoder(_Line, strict=False).decode
 
 
 def is_collected(file: TextFile) -> bool:
-    return any(
-        line.lstrip("{ ").startswith(LINE_START[1:-1]) and '"collector_run"' in line for _, line in file.head
-    )
+    return any(_RUN_KEY.match(line) for _, line in file.head)
 
 
 class Collected:
@@ -37,20 +40,32 @@ class Collected:
         self.metrics: set[str] = set()
         self.infos: dict[tuple[str, str], GpuInfo] = {}
         self.last: dict[tuple[str, str], dict[str, float | None]] = {}
-        self.xids: list[Xid] = []
+        self._xids: list[tuple[int, Xid]] = []
         self.problems: dict[tuple[str, str, str], Problem] = {}
         self.nodes: set[str] = set()
-        self._times_ms, self._offsets = array("q"), array("q")
-        self._last_seqs: Counter[tuple[str, str]] = Counter()
+        self._times_ms, self._seqs, self._offsets = array("q"), array("q"), array("q")
+        # A bit for each sequence number, in blocks.
+        self._seen: Counter[tuple[str, str, int]] = Counter()
+        self._noted_ms: dict[tuple[str, str, type], int] = {}
         self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - open until the events have been read back
+
+    @property
+    def xids(self) -> list[Xid]:
+        return [xid for _, xid in sorted(self._xids, key=lambda timed: timed[0])]
 
     @property
     def span_ms(self) -> list[int]:
         return [min(self._times_ms), max(self._times_ms)] if self._times_ms else []
 
     def read(self, file: TextFile) -> None:
-        count_before = len(self._times_ms)
-        for number, text in file.lines():
+        if re.match(r"\s*(\[\s*({|$)|{\s*$)", file.head[0][1]):
+            raise file.error("a collector's messages must be one to a line; use `jq -c .[]` or `jq -c .`")
+        has_message = False
+        for number, raw in file.lines():
+            # Each of several files that were joined may have begun with a byte order mark.
+            text = raw.strip().lstrip("\ufeff")
+            if text.startswith(_REMARKS):
+                continue
             try:
                 line = _decode_line(text)
                 if not 0 <= line.time_ms <= MAX_TIME_MS:
@@ -58,47 +73,57 @@ class Collected:
             except (ValueError, RecursionError, msgspec.DecodeError) as error:
                 file.skip(number, str(error))
                 continue
+            has_message = True
             if self._is_new(line.message):
-                self._note(line.message)
+                self._note(line.message, line.time_ms)
                 self._times_ms.append(line.time_ms)
+                self._seqs.append(line.message.seq)
                 self._offsets.append(self._spill.tell())
-                self._spill.write(text.strip().encode() + b"\n")
-        if file.skipped_lines and len(self._times_ms) == count_before:
+                self._spill.write(text.encode() + b"\n")
+        if not has_message:
             raise file.error(f"no line is a collector's message; {file.first_skip}")
 
     def _is_new(self, message: Message) -> bool:
-        """A collector that was killed between writing and noting so writes those lines again."""
-        key = message.collector_run, getattr(message.event, "node", "")
-        if message.seq < self._last_seqs[key] or isinstance(message.event, RecordingEnded):
+        """A collector that was killed writes some lines again, and rotated files may come in any order."""
+        block, bit = divmod(message.seq, _BLOCK_BITS)
+        key = message.collector_run, getattr(message.event, "node", ""), block
+        if self._seen[key] >> bit & 1 or isinstance(message.event, RecordingEnded):
             return False
-        self._last_seqs[key] = message.seq + 1
+        self._seen[key] |= 1 << bit
         return True
 
-    def _note(self, message: Message) -> None:
+    def _is_latest(self, event: Inventory | Samples, gpu: str, time_ms: int) -> bool:
+        key = event.node, gpu, type(event)
+        self._noted_ms[key] = max(time_ms, self._noted_ms.get(key, time_ms))
+        return self._noted_ms[key] == time_ms
+
+    def _note(self, message: Message, time_ms: int) -> None:
         match event := message.event:
             case Inventory():
-                self.infos |= {(event.node, info.id): info for info in event.gpus}
+                latest = (info for info in event.gpus if self._is_latest(event, info.id, time_ms))
+                self.infos |= {(event.node, info.id): info for info in latest}
             case Samples():
                 self.samples += len(event.gpus)
                 self.metrics.update(event.metrics)
                 self.nodes.add(event.node)
                 for row, gpu in enumerate(event.gpus):
-                    values = event.values[row * len(event.metrics) : (row + 1) * len(event.metrics)]
-                    self.last[event.node, gpu] = dict(zip(event.metrics, values, strict=True))
                     self.infos.setdefault((event.node, gpu), GpuInfo(gpu))
+                    if self._is_latest(event, gpu, time_ms):
+                        values = event.values[row * len(event.metrics) : (row + 1) * len(event.metrics)]
+                        self.last[event.node, gpu] = dict(zip(event.metrics, values, strict=True))
             case Xid():
-                self.xids.append(event)
+                self._xids.append((time_ms, event))
             case Status():
                 self.problems |= {(event.node, each.kind, each.gpu): each for each in event.problems}
 
     @property
     def saw_kernel_log(self) -> bool:
         blind = {node for node, kind, _ in self.problems if kind == "kernel_log_unreadable"}
-        return bool(self.xids or self.nodes - blind)
+        return bool(self._xids or self.nodes - blind)
 
     def events(self) -> Iterator[Timed]:
         with self._spill:
-            for position in np.argsort(self._times_ms, kind="stable").tolist():
+            for position in np.lexsort((self._seqs, self._times_ms)).tolist():
                 self._spill.seek(self._offsets[position])
                 line = _decode_line(self._spill.readline())
                 yield Timed(line.time_ms, line.message.event, line.message.age_ms)
