@@ -4,12 +4,15 @@ import asyncio
 from collections.abc import Iterable
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.errors import KafkaError, for_code
 
 from schemas.errors import UserError
 from schemas.events import Record, UndecodableError, decode_record, encode_message
 from schemas.kafka import KafkaSettings
-from schemas.kafka_client import client_options, ensure_topic, failure
+from schemas.kafka_client import client_options, disconnect, ensure_topic
+from schemas.kafka_probe import diagnose
 
 # A live topic stamps records itself. This one keeps ours, takes them from any date, and never expires them.
 _TOPIC_CONFIG = {
@@ -26,15 +29,30 @@ async def publish_recording(
     """Returns how many records were sent. Those that an earlier try delivered are not sent again."""
     topic = kafka.telemetry_topic(cluster)
     try:
-        config = await ensure_topic(kafka, topic, _TOPIC_CONFIG)
-        if any(config.get(key) != _TOPIC_CONFIG[key] for key in ("message.timestamp.type", "retention.ms")):
-            raise UserError(
-                f"{topic} was not made for replays, and would lose their times; choose another --cluster"
-            )
+        await ensure_topic(kafka, topic, _TOPIC_CONFIG)
+        await _check_config(kafka, topic)
         sent_until = await _last_seq(kafka, topic, collector_run)
         return await _send(kafka, topic, (record for record in records if record.message.seq > sent_until))
     except (KafkaError, TimeoutError) as error:
-        raise failure(kafka, error) from error
+        raise await diagnose(kafka, error) from error
+
+
+async def _check_config(kafka: KafkaSettings, topic: str) -> None:
+    admin = AIOKafkaAdminClient(**client_options(kafka))
+    try:
+        await admin.start()
+        (response,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
+    finally:
+        await disconnect(admin.close())
+    ((code, _, _, _, entries),) = response.resources
+    if code:
+        raise for_code(code)(f"can't read the settings of {topic}")
+    config = {name: value for name, value, *_ in entries}
+    needed = {key: _TOPIC_CONFIG[key] for key in ("message.timestamp.type", "retention.ms")}
+    if lacking := [f"{key}={value}" for key, value in needed.items() if config.get(key) != value]:
+        raise UserError(
+            f"{topic} was not made for replays, which need {' and '.join(lacking)}; choose another --cluster"
+        )
 
 
 async def _last_seq(kafka: KafkaSettings, topic: str, collector_run: str) -> int:
@@ -48,7 +66,7 @@ async def _last_seq(kafka: KafkaSettings, topic: str, collector_run: str) -> int
         consumer.seek(partition, end - 1)
         last = await asyncio.wait_for(consumer.getone(), kafka.request_timeout_s)
     finally:
-        await consumer.stop()
+        await disconnect(consumer.stop())
     try:
         message = decode_record(last.timestamp, last.value).message
     except UndecodableError:
@@ -77,5 +95,5 @@ async def _send(kafka: KafkaSettings, topic: str, records: Iterable[Record]) -> 
         if batch.record_count():
             await (await producer.send_batch(batch, topic, partition=0))
     finally:
-        await producer.stop()
+        await disconnect(producer.stop())
     return sent

@@ -39,6 +39,10 @@ class KafkaSettings(Struct, frozen=True):
             raise ValueError(f"{self.sasl_mechanism} needs username and password_file")
         if not self.sasl_mechanism and (self.username or self.password_file or self.token_file):
             raise ValueError("username, password_file and token_file need sasl_mechanism")
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file")
+        if self.is_telemetry(self.anomaly_topic):
+            raise ValueError("anomaly_topic would be read as a cluster; it can't start with telemetry_prefix")
         for server in self.bootstrap_servers.split(","):
             match = _SERVER.fullmatch(server.strip())
             if not match or not 0 < int(match[1] or 1) < 65_536:

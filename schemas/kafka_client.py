@@ -1,73 +1,47 @@
-"""Connects to Kafka, explains its refusals, and creates topics. Collectors, workers and sinks share this."""
+"""Connects to Kafka and creates topics. Collectors, workers and sinks share this."""
 
 import asyncio
 import contextlib
 import logging
 import ssl
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
+from aiokafka import AIOKafkaClient
 from aiokafka.abc import AbstractTokenProvider
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import (
-    KafkaConnectionError,
-    TopicAlreadyExistsError,
-    UnknownTopicOrPartitionError,
-    for_code,
-)
+from aiokafka.errors import KafkaError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
+from aiokafka.protocol.admin import CreateTopicsRequest
+from aiokafka.protocol.metadata import MetadataRequest
 
-from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
+from schemas.kafka_errors import KafkaRefusedError
 
 _BROKER_DEFAULT = -1
-_METADATA_TRIES = 50
+_CREATE_TIMEOUT_MS = 5_000
+_METADATA_TRIES = 100
+_MAX_SECRET_BYTES = 65_536
+_DISCONNECT_S = 3
 
-
-class KafkaFailedError(UserError):
-    pass
-
-
-class KafkaRefusedError(KafkaFailedError):
-    """The broker is there and won't have us, so waiting won't help."""
-
-
-class _LastCause(logging.Handler):
-    """A wrong password raises the same error as a dead broker. The cause shows only in aiokafka's log."""
-
-    cause: BaseException | None = None
-
-    def emit(self, record: logging.LogRecord) -> None:
-        arguments = record.args if isinstance(record.args, tuple) else ()
-        self.cause = next((each for each in arguments if isinstance(each, BaseException)), self.cause)
-
-
-_last = _LastCause()
 # It logs every failed connection, many times a second. We report the failure once.
 logging.getLogger("aiokafka").propagate = False
-logging.getLogger("aiokafka").addHandler(_last)
+logging.getLogger("aiokafka").addHandler(logging.NullHandler())
 
-
-def failure(kafka: KafkaSettings, error: BaseException) -> KafkaFailedError:
-    cause, _last.cause = (_last.cause if isinstance(error, KafkaConnectionError) else None) or error, None
-    where, text = f"Kafka at {kafka.bootstrap_servers}", str(cause) or "no answer in time"
-    if isinstance(cause, ssl.SSLError):
-        return KafkaRefusedError(f"{where} failed TLS: {text}; check kafka.ca_file and kafka.cert_file")
-    if "Sasl" in type(cause).__name__ or "Authentication" in type(cause).__name__:
-        secret = "kafka.token_file" if kafka.token_file else "kafka.username and kafka.password_file"
-        return KafkaRefusedError(f"{where} refused our login; check {secret} ({text})")
-    if "Authorization" in type(cause).__name__:
-        return KafkaRefusedError(f"{where} doesn't allow this; check its ACLs ({text})")
-    return KafkaFailedError(f"{where} failed: {text}; check kafka.bootstrap_servers, tls and sasl_mechanism")
+_disconnecting: set[asyncio.Task[None]] = set()
 
 
 def _read_secret(setting: str, path: str) -> str:
+    """Its errors leave the path out, in case the secret itself was put there."""
     try:
-        return Path(path).read_text("utf-8-sig").strip("\r\n")
-    except (OSError, UnicodeError) as error:
-        raise KafkaRefusedError(
-            f"kafka.{setting} can't be read: {getattr(error, 'strerror', 'not text')}"
-        ) from None
+        with Path(path).open("rb") as file:
+            content = file.read(_MAX_SECRET_BYTES + 1)
+        secret = content.decode("utf-8-sig").strip("\r\n")
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", "it is not UTF-8 text")
+        raise KafkaRefusedError(f"kafka.{setting} can't be read: {cause}") from None
+    if not secret or len(content) > _MAX_SECRET_BYTES:
+        raise KafkaRefusedError(f"kafka.{setting} must hold from 1 to {_MAX_SECRET_BYTES:,} bytes")
+    return secret
 
 
 class _TokenFile(AbstractTokenProvider):  # type: ignore[misc]
@@ -80,7 +54,7 @@ class _TokenFile(AbstractTokenProvider):  # type: ignore[misc]
     async def token(self) -> str:
         with contextlib.suppress(KafkaRefusedError):
             self._token = _read_secret("token_file", self._path)
-        return self._token
+        return self._token.strip()
 
 
 def _tls_context(kafka: KafkaSettings) -> ssl.SSLContext:
@@ -92,7 +66,9 @@ def _tls_context(kafka: KafkaSettings) -> ssl.SSLContext:
             # With no password, OpenSSL would ask for an encrypted key's on the terminal.
             context.load_cert_chain(kafka.cert_file, kafka.key_file or None, password="")
     except OSError as error:
-        raise KafkaRefusedError(f"kafka.{setting} can't be used: {error.strerror}") from error
+        unfit = "it must be PEM, and a key must be unencrypted and match its certificate"
+        cause = unfit if isinstance(error, ssl.SSLError) else error.strerror
+        raise KafkaRefusedError(f"kafka.{setting} can't be used: {cause}") from error
     return context
 
 
@@ -113,36 +89,61 @@ def client_options(kafka: KafkaSettings) -> dict[str, Any]:
     return options
 
 
-async def ensure_topic(kafka: KafkaSettings, topic: str, config: dict[str, str]) -> dict[str, str]:
-    """Create a one-partition topic unless it exists. Returns the configuration that it has."""
-    admin = AIOKafkaAdminClient(**client_options(kafka))
+def credentials_stamp(kafka: KafkaSettings) -> list[int]:
+    """Changes when a file that `client_options` has read is rewritten."""
+    stamp = []
+    for path in filter(None, (kafka.password_file, kafka.ca_file, kafka.cert_file, kafka.key_file)):
+        with contextlib.suppress(OSError):
+            stamp.append(Path(path).stat().st_mtime_ns)
+    return stamp
+
+
+async def disconnect(closing: Coroutine[Any, Any, None]) -> None:
+    """A frozen broker holds up a client's close for half a minute, so that is left to end by itself."""
+
+    async def quietly() -> None:
+        with contextlib.suppress(KafkaError, OSError):
+            await closing
+
+    task = asyncio.create_task(quietly())
+    _disconnecting.add(task)
+    task.add_done_callback(_disconnecting.discard)
+    await asyncio.wait([task], timeout=_DISCONNECT_S)
+
+
+async def ensure_topic(kafka: KafkaSettings, topic: str, config: dict[str, str]) -> None:
+    client = AIOKafkaClient(**client_options(kafka))
     try:
-        await admin.start()
-        if topic not in await admin.list_topics():
-            await _create(admin, topic, config)
-        return await _describe(admin, topic)
+        await client.bootstrap()
+        await find_or_create(client, topic, config)
     finally:
-        await admin.close()
+        await disconnect(client.close())
 
 
-async def _create(admin: AIOKafkaAdminClient, topic: str, config: dict[str, str]) -> None:
-    wanted = NewTopic(topic, num_partitions=1, replication_factor=1, topic_configs=config)
-    # The constructor refuses -1, though the broker takes it.
-    wanted.replication_factor = _BROKER_DEFAULT
-    # This call returns its errors and raises none.
-    for _, code, *detail in (await admin.create_topics([wanted])).topic_errors:
-        if code not in (0, TopicAlreadyExistsError.errno):
-            raise for_code(code)(f"can't create {topic}", *detail)
-
-
-async def _describe(admin: AIOKafkaAdminClient, topic: str) -> dict[str, str]:
-    """The controller answers for a new topic a moment before the brokers know it."""
-    for _ in range(_METADATA_TRIES):
-        (response,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
-        ((code, detail, _, _, entries),) = response.resources
+async def find_or_create(client: AIOKafkaClient, topic: str, config: dict[str, str]) -> int:
+    """Returns the broker that leads partition 0. A topic that exists needs only the right to describe it."""
+    # Left to itself, a broker may create a topic that it is asked about, with the wrong settings.
+    request = MetadataRequest([topic], allow_auto_topic_creation=False)
+    for attempt in range(_METADATA_TRIES):
+        ((code, _, _, partitions),) = (await client.send(client.get_random_node(), request)).topics
         if code == 0:
-            return {name: value for name, value, *_ in entries}
+            return int(next(leader for _, number, leader, *_ in partitions if number == 0))
         if code != UnknownTopicOrPartitionError.errno:
             break
+        if attempt == 0:
+            await _create(client, topic, config)
+        # The controller answers for a new topic a moment before the brokers know it.
         await asyncio.sleep(0.1)
-    raise for_code(code)(f"can't read the settings of {topic}", detail)
+    raise for_code(code)(f"can't describe {topic}")
+
+
+async def _create(client: AIOKafkaClient, topic: str, config: dict[str, str]) -> None:
+    wanted: tuple[object, ...] = topic, 1, _BROKER_DEFAULT, [], list(config.items())
+    controller = client.cluster.controller
+    response = await client.send(
+        controller.nodeId if controller else client.get_random_node(),
+        CreateTopicsRequest([wanted], _CREATE_TIMEOUT_MS, validate_only=False),
+    )
+    for _, code, *detail in response.topic_errors:
+        if code not in (0, TopicAlreadyExistsError.errno):
+            raise for_code(code)(f"{topic} doesn't exist and can't be created: {detail[0] if detail else ''}")

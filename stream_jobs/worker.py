@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
-from aiokafka.errors import IllegalStateError, KafkaError
+from aiokafka.errors import IllegalStateError, KafkaError, TopicAuthorizationFailedError
 
 from schemas.kafka import KafkaSettings
-from schemas.kafka_client import client_options, failure
+from schemas.kafka_client import client_options, credentials_stamp, disconnect
+from schemas.kafka_errors import KafkaRefusedError
+from schemas.kafka_probe import diagnose
 from schemas.store import FencedError, Store, StoreUnavailableError
+from schemas.text import counted
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from stream_jobs.settings import WorkerSettings
@@ -25,6 +29,14 @@ _FETCH_MIN_BYTES, _FETCH_MAX_WAIT_MS = 1_000_000, 100
 _POLL_MS = 250
 _MAX_RECORDS = 5_000
 _MAX_BACKOFF_S = 15
+_REBALANCE_WAIT_S = 2
+_RECONNECT_S = 3
+_REMIND_S = 60
+_FORBIDDEN_RETRY_S = 30
+
+
+class _CredentialsChangedError(Exception):
+    """A consumer reads them once, and would fail at its next connection."""
 
 
 @dataclass
@@ -59,8 +71,37 @@ class Worker:
         self._detection = detection
         self._store = store
         self._owned: dict[TopicPartition, _Owned] = {}
+        self._has_connected = self._has_joined = False
+        self._remind_at_s = self._check_at_s = 0.0
+        self._retry_forbidden_at_s = math.inf
+
+    async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
+        """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
+        while not stop.is_set():
+            try:
+                await self._consume(stop, drain)
+                return
+            except _CredentialsChangedError:
+                logger.info("Kafka's credentials have changed, so we connect again")
+                continue
+            except (KafkaError, KafkaRefusedError, TimeoutError) as error:
+                explained = await diagnose(self._kafka, error)
+            # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.
+            mistake = isinstance(explained, KafkaRefusedError) and not self._has_joined
+            if drain or mistake or not self._has_connected:
+                raise explained
+            if time.monotonic() >= self._remind_at_s:
+                logger.warning("%s; trying again", explained)
+                self._remind_at_s = time.monotonic() + _REMIND_S
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _RECONNECT_S)
+        await self._checkpoint()
+
+    async def _consume(self, stop: asyncio.Event, drain: bool) -> None:
+        """Each consumer reads the secrets anew. The clusters' state outlives it, as it does a rebalance."""
+        settings, self._credentials = self._settings, credentials_stamp(self._kafka)
         self._consumer = AIOKafkaConsumer(
-            **client_options(kafka),
+            **client_options(self._kafka),
             group_id=settings.group_id,
             enable_auto_commit=False,
             auto_offset_reset="earliest",
@@ -72,24 +113,35 @@ class Worker:
             fetch_max_wait_ms=_FETCH_MAX_WAIT_MS,
         )
         self._rebalances = _Rebalances(self._consumer)
-
-    async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
-        """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
         try:
             self._consumer.subscribe(pattern=self._kafka.telemetry_pattern, listener=self._rebalances)
-            await self._consumer.start()
-            logger.info("watching topics named %s<cluster>", self._kafka.telemetry_prefix)
+            # This too may wait for a rebalance.
+            async with asyncio.timeout(2 * (self._kafka.request_timeout_s + settings.session_timeout_s)):
+                await self._consumer.start()
+            found = counted(len(await self._topics()), "topic")
+            logger.info("watching topics named %s<cluster>: %s so far", self._kafka.telemetry_prefix, found)
+            self._has_connected, self._remind_at_s = True, 0
             await self._loop(stop, drain)
-            for owned in self._owned.values():
-                with contextlib.suppress(FencedError):
-                    await asyncio.to_thread(owned.runner.commit, checkpoint=True)
+            await self._checkpoint()
             await self._publish_offsets(list(self._owned))
-        except KafkaError as error:
-            raise failure(self._kafka, error) from error
         finally:
-            # With the broker away, aiokafka lets the cancellation of its own tasks escape.
-            with contextlib.suppress(asyncio.CancelledError):
-                await self._consumer.stop()
+            await disconnect(self._consumer.stop())
+
+    async def _checkpoint(self) -> None:
+        for owned in self._owned.values():
+            with contextlib.suppress(FencedError):
+                await asyncio.to_thread(owned.runner.commit, checkpoint=True)
+
+    async def _topics(self) -> set[str]:
+        return set(filter(self._kafka.is_telemetry, await self._consumer.topics()))
+
+    async def _check_connection(self) -> None:
+        """A consumer that has lost the broker looks just like one with nothing to read."""
+        if time.monotonic() >= self._check_at_s:
+            if credentials_stamp(self._kafka) != self._credentials:
+                raise _CredentialsChangedError
+            await self._topics()
+            self._check_at_s = time.monotonic() + self._settings.discover_every_s
 
     async def _loop(self, stop: asyncio.Event, drain: bool) -> None:
         backoff_s = 0.5
@@ -98,7 +150,12 @@ class Worker:
                 busy = await self._poll()
                 if drain and not busy and await self._caught_up():
                     return
+                await self._check_connection()
                 backoff_s = 0.5
+            except TopicAuthorizationFailedError as error:
+                if drain:
+                    raise
+                self._put_off(error.args[0])
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
                 logger.warning("%s; reloading in %.1f s", error, backoff_s)
@@ -111,10 +168,23 @@ class Worker:
                 self._rebalances.pending = True
                 await asyncio.sleep(_POLL_MS / 1000)
 
+    def _put_off(self, topic: str) -> None:
+        """One cluster's missing ACL must not stop the others."""
+        logger.error("Kafka doesn't allow us to read %s; check its ACLs", topic)
+        self._consumer.pause(*(each for each in self._consumer.assignment() if each.topic == topic))
+        self._retry_forbidden_at_s = time.monotonic() + _FORBIDDEN_RETRY_S
+
     async def _poll(self) -> bool:
+        if time.monotonic() >= self._retry_forbidden_at_s:
+            self._rebalances.pending, self._retry_forbidden_at_s = True, math.inf
         if self._rebalances.pending and self._rebalances.settled:
             await self._take_over()
-        batches = await self._consumer.getmany(timeout_ms=_POLL_MS, max_records=_MAX_RECORDS)
+        try:
+            # Its own time-out doesn't cover a rebalance, which lasts as long as the broker is away.
+            async with asyncio.timeout(_REBALANCE_WAIT_S):
+                batches = await self._consumer.getmany(timeout_ms=_POLL_MS, max_records=_MAX_RECORDS)
+        except TimeoutError:
+            return True
         if self._rebalances.pending:
             return True
         committed = []
@@ -135,7 +205,7 @@ class Worker:
 
     async def _take_over(self) -> None:
         """Keep the clusters that are still ours, claim the others, and read each from where it stands."""
-        self._rebalances.pending = False
+        self._rebalances.pending, self._has_joined = False, True
         assigned = self._consumer.assignment()
         self._consumer.pause(*assigned)
         self._owned = {partition: owned for partition, owned in self._owned.items() if partition in assigned}
@@ -184,7 +254,7 @@ class Worker:
                 await asyncio.wait_for(self._consumer.commit(offsets), 1)
 
     async def _caught_up(self) -> bool:
-        topics = set(filter(self._kafka.is_telemetry, await self._consumer.topics()))
+        topics = await self._topics()
         if not topics:
             return True
         if self._rebalances.pending or not self._rebalances.settled or topics - self._consumer.subscription():

@@ -11,6 +11,7 @@ from tests.support import receivers, services
 from tests.support.deployment import Deployment
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.node import FakeKubelet, FakeNode, build_driver
+from tests.support.secured_kafka import Account, secured_broker
 from tests.support.tenant import Tenant
 
 settings.register_profile(
@@ -50,6 +51,17 @@ def write(tmp_path):
 def kafka():
     with services.kafka_broker() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def secured_kafka():
+    with secured_broker() as broker:
+        yield broker
+
+
+@pytest.fixture
+def account(secured_kafka, postgres_url, monkeypatch, tmp_path):
+    return Account(secured_kafka, postgres_url, monkeypatch, tmp_path)
 
 
 @pytest.fixture(scope="session")

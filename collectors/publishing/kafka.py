@@ -1,21 +1,37 @@
-"""A cluster's telemetry topic as a destination."""
+"""A cluster's telemetry topic as a destination.
 
-import asyncio
+This uses aiokafka's client and not its producer. The producer tries a failed batch again by itself, with
+the ages that it stated at first, and so would move every event in it by as long as that took.
+"""
+
 import contextlib
+import logging
 from collections.abc import AsyncIterator
 
-from aiokafka import AIOKafkaProducer
-from aiokafka.errors import KafkaError
+from aiokafka import AIOKafkaClient
+from aiokafka.errors import (
+    KafkaError,
+    LeaderNotAvailableError,
+    MessageSizeTooLargeError,
+    NodeNotReadyError,
+    for_code,
+)
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 from msgspec.structs import replace
 
 from collectors.publishing.sender import UnavailableError
+from schemas.clock import DAY_MS
 from schemas.cluster import Problem
-from schemas.events import MAX_MESSAGE_BYTES
 from schemas.kafka import KafkaSettings
-from schemas.kafka_client import KafkaRefusedError, client_options, ensure_topic, failure
+from schemas.kafka_client import client_options, disconnect, find_or_create
+from schemas.kafka_errors import KafkaRefusedError
+from schemas.kafka_probe import diagnose
+
+logger = logging.getLogger(__name__)
 
 _TOPIC_CONFIG = {"message.timestamp.type": "LogAppendTime"}
-_LOG_APPEND_TIME = 1
+_ALL_REPLICAS = _NOT_STAMPED = _NONE = -1
 # An age is stated once a request, so a request must not linger.
 _DEADLINE_S = 5
 
@@ -25,56 +41,81 @@ class KafkaDestination:
         self.problem: Problem | None = None
         self._kafka = replace(kafka, request_timeout_s=min(kafka.request_timeout_s, _DEADLINE_S))
         self._topic = kafka.telemetry_topic(cluster)
-        self._producer: AIOKafkaProducer | None = None
+        self._client: AIOKafkaClient | None = None
+        self._leader = _NONE
         self._has_sent = False
 
     async def connect(self) -> None:
-        if self._producer:
-            return
-        async with self._explained(3 * _DEADLINE_S):
-            # With idempotence on, a message would wait out an outage and be stamped with its end.
-            self._producer = AIOKafkaProducer(
-                **client_options(self._kafka),
-                acks="all",
-                enable_idempotence=False,
-                compression_type="zstd",
-                max_batch_size=MAX_MESSAGE_BYTES,
-            )
-            await self._producer.start()
-            # Asked about one topic, a broker may create it with the wrong settings. So we ask about all.
-            if self._topic not in (await self._producer.client.fetch_all_metadata()).topics():
-                await ensure_topic(self._kafka, self._topic, _TOPIC_CONFIG)
-            await self._producer.partitions_for(self._topic)
+        async with self._explained():
+            if self._client is None:
+                # A leader that moves makes a send fail, so a whole fleet need not poll for that.
+                self._client = AIOKafkaClient(**client_options(self._kafka), metadata_max_age_ms=DAY_MS)
+                await self._client.bootstrap()
+                self._leader = await find_or_create(self._client, self._topic, _TOPIC_CONFIG)
+            if self._leader == _NONE:
+                raise LeaderNotAvailableError(self._topic)
+            if not await self._client.ready(self._leader):
+                raise NodeNotReadyError(f"broker {self._leader} doesn't answer")
 
     async def send(self, messages: list[bytes]) -> None:
-        assert self._producer is not None
-        batch = self._producer.create_batch()
-        for message in messages:
-            batch.append(key=None, value=message, timestamp=None)
-        async with self._explained(_DEADLINE_S):
-            receipt = await (await self._producer.send_batch(batch, self._topic, partition=0))
+        async with self._explained():
+            await self._produce(messages)
         self._has_sent = True
-        advice = f"set message.timestamp.type=LogAppendTime on {self._topic}, or a wrong clock will harm it"
-        self.problem = (
-            None if receipt.timestamp_type == _LOG_APPEND_TIME else Problem("topic_keeps_node_time", advice)
-        )
+
+    async def _produce(self, messages: list[bytes]) -> None:
+        assert self._client is not None
+        topics = [(self._topic, [(0, _record_batch(messages))])]
+        request = ProduceRequest(None, _ALL_REPLICAS, self._kafka.request_timeout_s * 1000, topics)
+        ((_, ((_, code, _, appended_ms, *_),)),) = (await self._client.send(self._leader, request)).topics
+        if code == MessageSizeTooLargeError.errno:
+            await self._produce_in_halves(messages)
+        elif code:
+            raise for_code(code)(f"can't write to {self._topic}")
+        elif appended_ms == _NOT_STAMPED:
+            advice = f"set message.timestamp.type=LogAppendTime on {self._topic}, or wrong clocks harm it"
+            self.problem = Problem("topic_keeps_node_time", advice)
+        else:
+            self.problem = None
+
+    async def _produce_in_halves(self, messages: list[bytes]) -> None:
+        if middle := len(messages) // 2:
+            await self._produce(messages[:middle])
+            await self._produce(messages[middle:])
+        else:
+            # Kept, it would hold up every event behind it for good.
+            logger.error(
+                "an event of %d bytes is lost; raise max.message.bytes on %s", len(messages[0]), self._topic
+            )
 
     @contextlib.asynccontextmanager
-    async def _explained(self, deadline_s: float) -> AsyncIterator[None]:
+    async def _explained(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(deadline_s):
-                yield
+            yield
         except (KafkaError, KafkaRefusedError, OSError) as error:
-            explained = error if isinstance(error, KafkaRefusedError) else failure(self._kafka, error)
             await self.close()
+            explained = await diagnose(self._kafka, error)
             # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.
             if isinstance(explained, KafkaRefusedError) and not self._has_sent:
                 raise explained from None
             raise UnavailableError(str(explained)) from error
 
     async def close(self) -> None:
-        producer, self._producer = self._producer, None
-        if producer:
-            # Its stop waits for the batch that failed, which expires with the request's deadline.
-            with contextlib.suppress(KafkaError, TimeoutError):
-                await asyncio.wait_for(producer.stop(), 2 * _DEADLINE_S)
+        client, self._client = self._client, None
+        if client:
+            await disconnect(client.close())
+
+
+def _record_batch(messages: list[bytes]) -> bytes:
+    """With no producer id, so not idempotent: the pipeline drops repeats."""
+    builder = DefaultRecordBatchBuilder(
+        magic=2,
+        compression_type=DefaultRecordBatch.CODEC_ZSTD,
+        is_transactional=0,
+        producer_id=_NONE,
+        producer_epoch=_NONE,
+        base_sequence=0,
+        batch_size=2**31 - 1,
+    )
+    for offset, message in enumerate(messages):
+        builder.append(offset, None, key=None, value=message, headers=[])
+    return bytes(builder.build())

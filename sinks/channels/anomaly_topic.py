@@ -7,7 +7,9 @@ from aiokafka.errors import KafkaError, MessageSizeTooLargeError
 
 from schemas.incidents import AnomalyEvent
 from schemas.kafka import KafkaSettings
-from schemas.kafka_client import KafkaRefusedError, client_options, ensure_topic, failure
+from schemas.kafka_client import client_options, disconnect, ensure_topic
+from schemas.kafka_errors import KafkaRefusedError
+from schemas.kafka_probe import diagnose
 from sinks.channels.base import CLOUD_EVENT_TYPE, RefusedError, TryLaterError
 
 
@@ -30,11 +32,9 @@ class AnomalyTopic:
             await self._producer.send_and_wait(topic, body, key=event.subject.encode(), headers=headers)
         except MessageSizeTooLargeError as error:
             raise RefusedError(f"{len(body):,} bytes is more than the broker takes") from error
-        except KafkaError as error:
+        except (KafkaError, KafkaRefusedError, OSError) as error:
             await self.close()
-            raise TryLaterError(str(failure(self._kafka, error))) from error
-        except KafkaRefusedError as error:
-            raise TryLaterError(str(error)) from error
+            raise TryLaterError(str(await diagnose(self._kafka, error))) from error
         except asyncio.CancelledError:
             await self.close()
             raise
@@ -42,4 +42,4 @@ class AnomalyTopic:
     async def close(self) -> None:
         producer, self._producer = self._producer, None
         if producer:
-            await producer.stop()
+            await disconnect(producer.stop())

@@ -72,6 +72,10 @@ class Server:
             self.stop()
             raise
 
+    def start_if_stopped(self):
+        if self._process.poll() is not None:
+            self.start()
+
     def send_signal(self, number):
         self._process.send_signal(number)
 
@@ -116,8 +120,8 @@ def _java_version():
 
 
 @contextmanager
-def kafka_broker(listener=None, extra=None, format_flags=()):
-    """Its address is `address`. `listener` is one more, and `extra` the properties for it."""
+def kafka_broker(listener=None, extra=None):
+    """Its address is `address`. `listener` names more, and `extra` has the properties for them."""
     if _java_version() < 17:
         missing("Java 17 or later and Maven, to run Kafka (Debian: apt install default-jre-headless maven)")
     java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-cp", _kafka_jars() / "*"]
@@ -138,20 +142,12 @@ def kafka_broker(listener=None, extra=None, format_flags=()):
             "auto.create.topics.enable": "false",
             **(extra or {}),
         }
+        if advertised := properties.get("advertised.listeners"):
+            properties["advertised.listeners"] = f"PLAINTEXT://127.0.0.1:{port},{advertised}"
         config = folder / "server.properties"
         config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        run_checked(
-            [
-                *java,
-                "kafka.tools.StorageTool",
-                "format",
-                "-c",
-                config,
-                f"--cluster-id={cluster_id}",
-                *format_flags,
-            ]
-        )
+        run_checked([*java, "kafka.tools.StorageTool", "format", "-c", config, f"--cluster-id={cluster_id}"])
         server = Server(
             [*java, "kafka.Kafka", config],
             folder,
