@@ -9,7 +9,9 @@ from functools import partial
 
 from schemas.store import StoreUnavailableError
 from sinks.channels.base import Channel, RefusedError, TryLaterError
+from sinks.links import linked
 from sinks.outbox import Outbox
+from sinks.settings import DETECTORS_PAGE
 
 logger = logging.getLogger(__name__)
 
@@ -21,12 +23,19 @@ _DRAIN_FAILURES = 4
 
 
 class Notifier:
-    def __init__(self, outbox: Outbox, channels: Sequence[Channel], timeout_s: float) -> None:
+    def __init__(
+        self,
+        outbox: Outbox,
+        channels: Sequence[Channel],
+        timeout_s: float,
+        detectors_url: str = DETECTORS_PAGE,
+    ) -> None:
         self.sent: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()
         self._outbox = outbox
         self._channels = channels
         self._timeout_s = timeout_s
+        self._detectors_url = detectors_url
         self._failures: Counter[str] = Counter()
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -64,8 +73,9 @@ class Notifier:
         delivery = await asyncio.to_thread(self._outbox.take, channel.name, 2 * self._timeout_s)
         if delivery is None:
             return _POLL_S
+        event, body = linked(delivery.event, delivery.body, self._detectors_url)
         try:
-            await asyncio.wait_for(channel.send(delivery.event, delivery.body), self._timeout_s)
+            await asyncio.wait_for(channel.send(event, body), self._timeout_s)
         except (TryLaterError, TimeoutError) as error:
             self._failures[channel.name] += 1
             asked_s = error.wait_s if isinstance(error, TryLaterError) else 0

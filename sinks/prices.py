@@ -93,4 +93,6 @@ def describe_loss(incident: PricedIncident) -> str | None:
         parts.append(f"{dollars(incident.usd_per_hour)} an hour while it lasts")
     if not parts:
         return None
-    return ", and ".join(parts) + (" (at the fallback price)" if incident.unpriced else "")
+    return ", and ".join(parts) + (
+        " (an estimate, at the fallback price)" if incident.unpriced else " (an estimate)"
+    )

@@ -11,9 +11,10 @@ from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject
 from schemas.incidents import AnomalyEvent, Change, Incident, encode_json
 from schemas.ledger import LedgerDelta
-from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, FencedError, Level
+from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError
 from schemas.text import digest, printable
 from sinks import tables
+from sinks.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.database import Database
 from sinks.prices import Prices
 
@@ -78,6 +79,10 @@ class SqlStore:
         ledger_rows = self._ledger_rows(cluster, output.ledger)
         with self._database.transaction() as connection:
             if connection.execute(fence).rowcount != 1:
+                if connection.scalar(
+                    select(clusters.reset_epoch == clusters.epoch).where(clusters.name == cluster)
+                ):
+                    raise BaselinesResetError(f"some baselines of cluster {cluster} were reset")
                 raise FencedError(f"cluster {cluster} has another owner")
             self._upsert(connection, tables.incidents, incident_rows)
             if outbox_rows:
@@ -182,19 +187,9 @@ class SqlStore:
     def _write_checkpoint(self, connection: Connection, cluster: str, checkpoint: Checkpoint) -> None:
         snapshot = {"cluster": cluster, "next_offset": checkpoint.offset, "arrays": checkpoint.snapshot}
         self._upsert(connection, tables.snapshots, [snapshot])
-        connection.execute(delete(tables.baselines).where(tables.baselines.c.cluster == cluster))
-        rows = [
-            {
-                "cluster": cluster,
-                "key": digest(baseline.workload, baseline.model),
-                "workload": baseline.workload,
-                "model": baseline.model,
-                "used_at": to_datetime(baseline.used_ms),
-                "levels": msgspec.to_builtins(baseline.levels),
-            }
-            for baseline in checkpoint.baselines
-        ]
+        rows, gone = changed_rows(connection, cluster, checkpoint.baselines)
         self._upsert(connection, tables.baselines, rows)
+        _delete(connection, tables.baselines.c.key, cluster, gone)
 
 
 def _delete(connection: Connection, column: Column[Any], cluster: str, values: list[str]) -> None:
@@ -209,10 +204,7 @@ def _read_checkpoint(connection: Connection, cluster: str) -> Checkpoint:
         select(snapshots.next_offset, snapshots.arrays).where(snapshots.cluster == cluster)
     )
     offset, snapshot = saved.first() or (0, b"")
-    baselines = [
-        Baseline(row.workload, row.model, to_ms(row.used_at), msgspec.convert(row.levels, dict[str, Level]))
-        for row in connection.execute(select(tables.baselines).where(tables.baselines.c.cluster == cluster))
-    ]
+    baselines = [baseline for _, baseline in read_baselines(connection, BaselineScope(cluster))]
     return Checkpoint(offset, snapshot, baselines)
 
 

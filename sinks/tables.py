@@ -38,6 +38,8 @@ clusters = Table(
     Column("name", Text, primary_key=True),
     # Raised by each new owner. A commit names the epoch and offset that it expects to find.
     Column("epoch", BigInteger, nullable=False),
+    # The last epoch that was raised by a reset of baselines, and so has no owner.
+    Column("reset_epoch", BigInteger),
     Column("next_offset", BigInteger, nullable=False),
     Column("last_time_ms", BigInteger),
     Column("undecodable_messages", BigInteger, nullable=False),
@@ -59,8 +61,9 @@ baselines = Table(
     Column("key", Text, primary_key=True),
     Column("workload", Text, nullable=False),
     Column("model", Text, nullable=False),
-    Column("used_at", Instant, nullable=False),
-    Column("levels", Json, nullable=False),
+    # The whole baseline, and a digest by which a checkpoint sees that it hasn't changed.
+    Column("state", Json, nullable=False),
+    Column("digest", Text, nullable=False),
 )
 
 incidents = Table(
@@ -85,6 +88,7 @@ incidents = Table(
     Column("state", Json, nullable=False),
     Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **_where("resolved_at IS NULL")),
     Index("incidents_by_time", "opened_at"),
+    Index("incidents_by_cause", "caused_by", **_where("caused_by IS NOT NULL")),
 )
 
 fleet_objects = Table(

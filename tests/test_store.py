@@ -105,7 +105,7 @@ def test_an_open_incident_survives_a_new_deploy_and_pages_nobody_twice(database,
     assert [event.type.rpartition(".")[2] for event in stored_events(database)] == ["opened", "resolved"]
     assert sum(row.gpu_ms for row in rows(database, tables.ledger)) == 4 * 3_600_000
     (baseline,) = rows(database, tables.baselines)
-    assert baseline.levels["busy_clock_mhz"]["learned_s"] > 50 * 60
+    assert baseline.state["levels"]["busy_clock_mhz"]["learned_s"] > 50 * 60
 
 
 def test_a_row_keeps_the_rate_at_which_it_was_booked(database, database_url):

@@ -126,6 +126,12 @@ def test_memory_between_the_cpus_columns_and_the_gpus_is_the_hosts(read):
     assert read(f"ts,cpu_pct,mem_used_gb,gpu_pct\n{T0_S},5,200,80\n").last() == {"utilization_pct": 80}
 
 
+def test_points_group_thousands_only_beside_semicolons(read):
+    table = f"time;gpu_mem_used\n{T0_S};41.234\n"
+    assert read(table).last() == {"memory_used_mib": 41_234}
+    assert read(table.replace(";", ",")).last() == {"memory_used_mib": pytest.approx(41.234 * 1024)}
+
+
 def test_a_ratio_shows_even_after_a_long_idle_start(read):
     rows = "".join(f"{T0_S + s},0,{0 if s < 25_000 else 0.75}\n" for s in range(25_002))
     result = read("time,gpu,util\n" + rows)
@@ -147,6 +153,8 @@ def test_the_command_says_how_it_read_and_takes_a_correction(write):
     ("titles", "first", "second", "start_s"),
     [
         ("date,time", "2026-03-02,09:00:00", "2026-03-02,09:00:05", T0_S),
+        ("date,time", "2 March 2026,9:00:00 AM", "2 March 2026,9:00:05 AM", T0_S),
+        ("Date,Time", "46083,09:00:00", "46083,09:00:05", T0_S),
         ("elapsed_s,wall_time", f"0,{T0_S}.0", f"5,{T0_S + 5}.0", T0_S),
         ("ts", "20260302_090000", "20260302_090005", T0_S),
         ("elapsed_ms", "1000", "6000", 1),

@@ -1,5 +1,6 @@
 """A recording, judged and priced, in the shape that `analyze --json` prints."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -10,8 +11,9 @@ from collectors.recordings.recording import Recording
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
 from schemas.ledger import Charge, Cost, add_up
+from sinks.links import docs_url
 from sinks.prices import Prices
-from stream_jobs.pipeline.registry import make_detectors
+from stream_jobs.pipeline.registry import lacking
 from stream_jobs.runner import MemoryRun
 from warpvane.settings import Settings
 
@@ -51,6 +53,8 @@ class Analysis(Struct):
     cost_by_workload: list[CostLine]
     # Each detector that had nothing to go on, and what it lacked. Silence from it is not health.
     not_checked: dict[str, str]
+    # Where each kind that was found is described.
+    docs: dict[str, str]
 
 
 def analyze(
@@ -63,6 +67,7 @@ def analyze(
     for _, account, state, gpu_ms in run.ledger():
         charges[account.namespace, account.workload].append(Charge(state, gpu_ms, prices.rate(account.model)))
     total, lines = cost_lines(charges, ("namespace", "workload"))
+    incidents = [prices.apply(incident) for incident in run.incidents()]
     analysis = Analysis(
         samples=recording.samples,
         skipped_lines=recording.skipped_lines,
@@ -73,10 +78,11 @@ def analyze(
             for node, info, last in recording.gpus
         ],
         xids=_count_xids(recording),
-        incidents=[prices.apply(incident) for incident in run.incidents()],
+        incidents=incidents,
         cost=total,
         cost_by_workload=lines,
-        not_checked=_not_checked(recording, settings),
+        not_checked=_not_checked(recording),
+        docs={each.kind: docs_url(settings.notify.detectors_url, each.kind) for each in incidents},
     )
     return analysis, run.pipeline.dropped
 
@@ -99,9 +105,12 @@ def _count_xids(recording: Recording) -> list[XidCount]:
     return [XidCount(*key, count) for key, count in counts.items()]
 
 
-def _not_checked(recording: Recording, settings: Settings) -> dict[str, str]:
-    lacking = {} if recording.has_logs else {"xid": "a kernel log"}
-    for detector in make_detectors(settings.detection):
-        if missing := [column_name(metric) for metric in detector.needs if metric not in recording.metrics]:
-            lacking[detector.kind] = " and ".join(missing) if recording.samples else "GPU samples"
-    return lacking
+def _not_checked(recording: Recording) -> dict[str, str]:
+    """Metrics go by nvidia-smi's names, which are what the user would add to the next recording."""
+    needs = {
+        kind: re.sub(r"\w+_\w+", lambda match: column_name(match[0]), need)
+        if recording.samples
+        else "GPU samples"
+        for kind, need in lacking(recording.metrics).items()
+    }
+    return needs if recording.has_logs else {"xid": "a kernel log"} | needs

@@ -1,8 +1,11 @@
 """Incidents and cost for a terminal. Everything is printed as `Text`, so a name is never read as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
+from itertools import pairwise
+from math import isfinite
+from statistics import fmean
 
 from rich import box
 from rich.console import Console
@@ -17,10 +20,11 @@ from schemas.text import counted, duration, listed
 from sinks.prices import Prices, describe_loss, dollars
 from warpvane.analysis import Analysis, CostLine
 
-_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
+SEVERITY_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
 # Data with no dates is counted from 1970, and no GPU is that old.
 _FIRST_REAL_YEAR = 1990
 _SHOWN_NOTES, _SHOWN_WORKLOADS = 10, 15
+_BARS, _NO_READING = "▁▂▃▄▅▆▇█", "·"
 
 
 def new_console(stderr: bool = False) -> Console:
@@ -38,28 +42,64 @@ def moment(at: datetime) -> str:
     return f"{at:%Y-%m-%d %H:%M:%S}"
 
 
-def _say(console: Console, *parts: str | tuple[str, str], indent: int = 0, label: str = "") -> None:
+def say(console: Console, *parts: str | tuple[str, str], indent: int = 0, label: str = "") -> None:
     """Wrapped lines hang under the first, to the right of its label."""
-    margin = Text(" " * indent).append(label and f"{label:<9}", "bold")
+    margin = Text(" " * indent).append(label and f"{label:<8} ", "bold")
     for line in Text.assemble(*parts).wrap(console, max(console.width - len(margin), 20)):
         line.rstrip()
         console.print(margin + line, soft_wrap=True)
         margin = Text(" " * len(margin))
 
 
-def print_incident(
-    console: Console, incident: PricedIncident, symptoms: Iterable[PricedIncident] = ()
-) -> None:
+def figure(value: float) -> str:
+    """Three significant digits, or all of a number's whole part."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def sparkline(values: Sequence[float | None], width: int, low: float, high: float) -> str:
+    """A range under a tenth of its top is stretched to that, so that noise looks flat."""
+    low = min(low, high - abs(high) / 10)
+    count = min(len(values), max(width, 1))
+    bars = []
+    for start, stop in pairwise(len(values) * edge // count for edge in range(count + 1)):
+        known = [value for value in values[start:stop] if value is not None and isfinite(value)]
+        height = (fmean(known) - low) / (high - low) if known and high > low else 0
+        bars.append(_BARS[round(height * (len(_BARS) - 1))] if known else _NO_READING)
+    return "".join(bars)
+
+
+def print_heading(console: Console, incident: PricedIncident, more: str = "") -> None:
     heading = f"{incident.severity.upper()} {incident.kind}"
-    _say(console, (heading, _STYLES[incident.severity]), (f"  {incident.id}", "dim"))
-    _say(console, incident.summary, indent=2)
-    _say(console, incident.action, indent=2, label="Do")
+    say(console, (heading, SEVERITY_STYLES[incident.severity]), (f"  {incident.id}{more}", "dim"))
+
+
+def print_consequences(console: Console, incident: PricedIncident) -> None:
+    say(console, incident.action, indent=2, label="Do")
+    if incident.blocked_gpus:
+        say(console, counted(incident.blocked_gpus, "GPU"), indent=2, label="Blocks")
     if loss := describe_loss(incident):
-        _say(console, loss, indent=2, label="Cost")
+        say(console, loss, indent=2, label="Cost")
+
+
+def print_link(console: Console, url: str) -> None:
+    """A link that is wrapped can't be clicked."""
+    console.print(Text.assemble(("  About    ", "bold"), url), soft_wrap=True)
+
+
+def print_incident(
+    console: Console, incident: PricedIncident, symptoms: Sequence[PricedIncident] = (), docs_url: str = ""
+) -> None:
+    print_heading(console, incident)
+    say(console, incident.summary, indent=2)
+    print_consequences(console, incident)
     began, known = moment(incident.started_at), moment(incident.alerted_at or incident.opened_at)
-    _say(console, f"began {began}, known {known}, {_ending(incident)}", indent=2, label="When")
-    for symptom in symptoms:
-        _say(console, f"{symptom.kind}: {symptom.summary}{_about(symptom)}", indent=2, label="Caused")
+    say(console, f"began {began}, known {known}, {_ending(incident)}", indent=2, label="When")
+    for symptom in symptoms[:_SHOWN_NOTES]:
+        say(console, f"{symptom.kind}: {symptom.summary}{_about(symptom)}", indent=2, label="Explains")
+    if len(symptoms) > _SHOWN_NOTES:
+        say(console, f"{len(symptoms) - _SHOWN_NOTES:,} more, which --json lists", indent=2, label="Explains")
+    if docs_url:
+        print_link(console, docs_url)
     console.print()
 
 
@@ -82,9 +122,9 @@ class IncidentFeed:
 
 
 def _print_resolved(console: Console, incident: PricedIncident) -> None:
-    _say(console, (f"RESOLVED {incident.kind}", "bold green"), (f"  {incident.id}", "dim"))
+    say(console, (f"RESOLVED {incident.kind}", "bold green"), (f"  {incident.id}", "dim"))
     loss = describe_loss(incident)
-    _say(console, f"{_ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
+    say(console, f"{_ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
     console.print()
 
 
@@ -99,30 +139,37 @@ def _ending(incident: PricedIncident) -> str:
 
 
 def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int]) -> None:
-    _say(console, _what_was_read(analysis, span_ms))
+    say(console, _what_was_read(analysis, span_ms))
     console.print()
     alerts = [incident for incident in analysis.incidents if incident.is_alert]
     for alert in sorted(alerts, key=lambda alert: (-alert.severity.rank, -alert.wasted_usd)):
-        print_incident(console, alert, [other for other in analysis.incidents if other.caused_by == alert.id])
+        print_incident(
+            console,
+            alert,
+            [other for other in analysis.incidents if other.caused_by == alert.id],
+            analysis.docs[alert.kind],
+        )
     notes = [each for each in analysis.incidents if not each.is_alert and each.caused_by is None]
     if notes:
-        _say(console, ("For information", "bold"))
+        say(console, ("For information", "bold"))
         for note in sorted(notes, key=lambda note: -note.wasted_usd)[:_SHOWN_NOTES]:
-            _say(console, (f"{note.kind}: ", "cyan"), f"{note.summary}{_about(note)} {note.action}", indent=2)
+            say(console, (f"{note.kind}: ", "cyan"), f"{note.summary}{_about(note)} {note.action}", indent=2)
         if len(notes) > _SHOWN_NOTES:
-            _say(console, f"and {len(notes) - _SHOWN_NOTES:,} more, which --json lists", indent=2)
+            say(console, f"and {len(notes) - _SHOWN_NOTES:,} more, which --json lists", indent=2)
+        for kind in sorted({note.kind for note in notes}):
+            print_link(console, analysis.docs[kind])
         console.print()
     if analysis.cost.gpu_hours:
         print_cost(console, analysis.cost, analysis.cost_by_workload, "Workload", _SHOWN_WORKLOADS)
         if analysis.cost.unpriced_gpu_hours and not any(gpu.model for gpu in analysis.gpus):
-            _say(console, "The recording names no GPU model; pass one, as in --gpu-model H100.")
+            say(console, "The recording names no GPU model; pass one, as in --gpu-model H100.")
         console.print()
     for need in dict.fromkeys(analysis.not_checked.values()):
         kinds = [kind for kind, lacking in analysis.not_checked.items() if lacking == need]
-        _say(console, (f"Not checked, for lack of {need}: {listed(kinds)}.", "dim"))
+        say(console, (f"Not checked, for lack of {need}: {listed(kinds, len(kinds))}.", "dim"))
     lost = sum((alert.wasted_usd for alert in alerts), Decimal(0))
-    verdict = counted(len(alerts), "alert") + (f", which cost about {dollars(lost)}" if lost else "")
-    _say(console, (f"{verdict}.", "bold") if alerts else ("No alerts.", "bold green"))
+    verdict = counted(len(alerts), "alert") + (f", which cost an estimated {dollars(lost)}" if lost else "")
+    say(console, (f"{verdict}.", "bold") if alerts else ("No alerts.", "bold green"))
 
 
 def _what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
@@ -151,23 +198,22 @@ def _table(*columns: Column) -> Table:
 
 def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) -> None:
     """Two rows an incident, so that its summary stays whole on a narrow terminal."""
-    heading = (
-        f"{'Opened (UTC)':<19}  {'Severity':<8}  {'Kind':<12}  {'State':<12}  {'Lost':>10}  Cluster and id"
-    )
-    _say(console, (heading, "bold"))
+    kind_width = max(len(incident.kind) for incident in incidents)
+    heading = f"{'Id':<16}  {'Opened (UTC)':<16}  {'Severity':<8}  {'Kind':<{kind_width}}  {'Est. loss':>10}"
+    say(console, (heading, "bold"))
     for incident in incidents:
-        state = (incident.resolution or "open").replace("_", " ")
-        _say(
+        say(
             console,
-            f"{moment(incident.opened_at):<19}  ",
-            (f"{incident.severity:<8}", _STYLES[incident.severity]),
-            f"  {incident.kind:<12}  {state:<12}  {dollars(incident.wasted_usd):>10}  ",
-            (f"{incident.cluster} {incident.id}", "dim"),
+            (f"{incident.id:<16}", "dim"),
+            f"  {moment(incident.opened_at)[:16]:<16}  ",
+            (f"{incident.severity:<8}", SEVERITY_STYLES[incident.severity]),
+            f"  {incident.kind:<{kind_width}}  {dollars(incident.wasted_usd):>10}",
         )
+        state = (incident.resolution or "open").replace("_", " ")
         cause = f" A symptom of {incident.caused_by}." if incident.caused_by else ""
-        _say(console, incident.summary, cause, indent=2)
+        say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, cause, indent=2)
         if incident.is_alert and not incident.resolved_at:
-            _say(console, ("Do: ", "bold"), incident.action, indent=2)
+            say(console, ("Do: ", "bold"), incident.action, indent=2)
 
 
 def print_status(console: Console, cluster: str, objects: Sequence[FleetObject]) -> None:
@@ -182,15 +228,15 @@ def print_status(console: Console, cluster: str, objects: Sequence[FleetObject])
             f"{counted(running, 'pod')} running",
             f"{len(waiting):,} waiting",
         ]
-    _say(console, (f"{cluster}: ", "bold"), ", ".join(counts))
+    say(console, (f"{cluster}: ", "bold"), ", ".join(counts))
     for collector in collectors.values():
         for problem in collector.problems:
-            _say(console, f"{collector.name}: {problem.kind}: {problem.detail}", indent=2, label="Blind")
+            say(console, f"{collector.name}: {problem.kind}: {problem.detail}", indent=2, label="Blind")
     for node in nodes:
         if notes := [node.state.replace("_", " ")] * (node.state != "ready") + ["no collector"] * (
             node.name not in collectors
         ):
-            _say(console, f"{node.name}: {', '.join(notes)}", indent=2, label="Node")
+            say(console, f"{node.name}: {', '.join(notes)}", indent=2, label="Node")
     for work in sorted(waiting, key=lambda work: work.created_ms):
         wants = (
             listed([f"{amount:g} {name}" for name, amount in work.requests.items() if "/" in name]) or "GPUs"
@@ -198,7 +244,7 @@ def print_status(console: Console, cluster: str, objects: Sequence[FleetObject])
         since = moment(to_datetime(min(max(work.created_ms, 0), MAX_TIME_MS)))
         kind = work.key.partition("/")[0]
         line = f"{work.namespace}/{work.workload} ({kind} {work.name}) wants {wants} since {since}"
-        _say(console, line, f": {work.reason}" if work.reason else "", indent=2, label="Waiting")
+        say(console, line, f": {work.reason}" if work.reason else "", indent=2, label="Waiting")
 
 
 def print_cost(
@@ -228,7 +274,7 @@ def print_cost(
     add("All GPUs", total, "bold")
     console.print(table)
     if total.unpriced_gpu_hours:
-        _say(
+        say(
             console,
             f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback.",
         )

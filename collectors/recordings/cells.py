@@ -76,7 +76,7 @@ class Cells(dict[str, float]):
         self._field = meaning.field
         self._kind = unit_kind(meaning.field)
         self._unit = UNITS.get(meaning.unit.lower())
-        self._comma_is_decimal = delimiter != ","
+        self._delimiter = delimiter
         self._limit = _FIELD_LIMITS.get(meaning.field, _LIMITS[self._kind])
         self._unsure = meaning.home_made and not meaning.unit
         self._bare: set[float] = set()
@@ -138,8 +138,12 @@ class Cells(dict[str, float]):
         grouped = _GROUPED.fullmatch(digits)
         if grouped and digits.count(grouped[1]) > 1:
             return float(digits.replace(grouped[1], ""))
-        if whole and grouped and (grouped[1] == "," or (self._comma_is_decimal and not self._unsure)):
-            return float(digits.replace(grouped[1], ""))
+        # With no unit `1.500` is more likely GiB, unless semicolons show that commas are the decimals.
+        point_groups = self._delimiter == ";" or (self._delimiter in "\t|" and not self._unsure)
+        if whole and grouped and (grouped[1] == "," or point_groups):
+            ungrouped = float(digits.replace(grouped[1], ""))
+            if ungrouped <= self._limit:
+                return ungrouped
         if "," in digits and "." in digits:
             digits = digits.replace(min(",.", key=digits.index), "")
         return float(digits.replace(",", "."))

@@ -70,7 +70,7 @@ def _check(meaning: Meaning, title: str, cells: list[str]) -> Meaning | None:
     if not cells:
         return meaning
     if field == "time":
-        found = time_field(cells, UNITS.get(meaning.unit.lower()))
+        found = time_field(cells, title, UNITS.get(meaning.unit.lower()))
         if found == "elapsed_ms" and (title.lower() == "epoch" or not _rises(cells)):
             found = None
         return meaning._replace(field=found) if found else None if meaning.home_made else meaning

@@ -179,7 +179,7 @@ class TableReader:
                 self._finish_header()
                 self._use(header, ())
         elif (
-            line.strip(DELIMITERS + ' "\n') and not line.startswith("#") and not self._is_units(number, line)
+            line.strip(DELIMITERS + ' "`\n') and not line.startswith("#") and not self._is_units(number, line)
         ):
             self._file.skip(number, problem)
 

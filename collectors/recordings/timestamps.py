@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import datetime, tzinfo
+from datetime import date, datetime, timedelta, tzinfo
+from statistics import mode
 
 from dateutil import parser
 
@@ -14,13 +15,14 @@ _YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
 _EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
 _CLOCK = re.compile(r"\d:\d\d|\dT\d{4}")
-_DATE = re.compile(r"20\d{6}|\d{1,4}([-/.])\d\d?\1\d{1,4}")
+_DATE = re.compile(r"20\d{6}|\d{1,4}([-/.])\d\d?\1\d{1,4}|(?=.*[A-Za-z]{3})(?=.*\d{4})[\w ,./-]{8,40}")
 _TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d):([0-5]\d(?:[.,]\d+)?) ?([AP]M)?", re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,19}(?:[.,]\d+)?")
 _COMPACT = re.compile(r"(20\d\d[01]\d[0-3]\d)[ _T-]?([0-2]\d[0-5]\d[0-5]\d)")
 _CENTURY_MS = 946_684_800_000
 # A spreadsheet counts days from 1900, which would pass for a few seconds of elapsed time.
 _SPREADSHEET_DAYS = re.compile(r"4\d{4}[.,]\d{4,}")
+_SPREADSHEET_DAY_ZERO = date(1899, 12, 30)
 # Two defaults that differ in every field show whether a cell gave its whole date.
 _DEFAULTS = (datetime(2001, 1, 1), datetime(2002, 3, 3))  # noqa: DTZ001
 
@@ -116,10 +118,13 @@ def _epoch_ms(cell: str) -> int:
     return round(time_ms)
 
 
-def time_field(cells: Sequence[str], unit: Unit | None) -> str | None:
-    """Which of `fields.TIMES` a column of these cells is."""
-    cell = cells[len(cells) // 2]
-    if _DATE.fullmatch(cell) and not unit:
+def time_field(cells: Sequence[str], title: str, unit: Unit | None) -> str | None:
+    """Which of `fields.TIMES` most of these cells are."""
+    return mode(_time_field(cell[:64], title.lower() == "date", unit) for cell in cells)
+
+
+def _time_field(cell: str, called_date: bool, unit: Unit | None) -> str | None:
+    if (_DATE.fullmatch(cell) and not unit) or (called_date and len(cell) == 5 and cell.isdecimal()):
         return "date"
     if _TIME_OF_DAY.fullmatch(cell):
         return "time_of_day"
@@ -146,8 +151,10 @@ def row_clock(columns: dict[str, tuple[int, str]], timezone: tzinfo) -> Callable
     return lambda row: None
 
 
-def _with_dashes(date: str) -> str:
-    return f"{date[:4]}-{date[4:6]}-{date[6:]}" if date.isdigit() else date
+def _with_dashes(day: str) -> str:
+    if len(day) == 5 and day.isdecimal():
+        return str(_SPREADSHEET_DAY_ZERO + timedelta(days=int(day)))
+    return f"{day[:4]}-{day[4:6]}-{day[6:]}" if day.isdecimal() else day
 
 
 def _elapsed_ms(cell: str, unit: Unit) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from schemas.incidents import AnomalyEvent
+from sinks.links import LinkedEvent
 
 CLOUD_EVENT_TYPE = "application/cloudevents+json"
 
@@ -22,7 +22,7 @@ class Channel(Protocol):
     # People get alerts; machines get every revision of every incident.
     for_people: bool
 
-    async def send(self, event: AnomalyEvent, body: bytes) -> None:
-        """`body` is the event as stored."""
+    async def send(self, event: LinkedEvent, body: bytes) -> None:
+        """`body` is the event as JSON."""
 
     async def close(self) -> None: ...

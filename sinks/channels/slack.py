@@ -4,8 +4,10 @@ import html
 import re
 from typing import Any
 
-from schemas.incidents import AnomalyEvent, PricedIncident, Severity, encode_json
+from schemas.incidents import PricedIncident, Severity, encode_json
+from schemas.text import counted
 from sinks.channels.http import HttpChannel
+from sinks.links import LinkedEvent
 from sinks.prices import describe_loss
 
 # Slack refuses a whole message for one section over 3,000 characters or one field over 2,000.
@@ -20,11 +22,13 @@ _MARKS = {
 class SlackWebhook(HttpChannel):
     name = "slack"
 
-    async def send(self, event: AnomalyEvent, body: bytes) -> None:
-        await self.post(encode_json(slack_message(event.data)), {"content-type": "application/json"})
+    async def send(self, event: LinkedEvent, body: bytes) -> None:
+        await self.post(
+            encode_json(slack_message(event.data, event.docsurl)), {"content-type": "application/json"}
+        )
 
 
-def slack_message(incident: PricedIncident) -> dict[str, Any]:
+def slack_message(incident: PricedIncident, docs_url: str) -> dict[str, Any]:
     kind = incident.kind.replace("_", " ")
     if incident.resolution:
         state = f"\N{WHITE HEAVY CHECK MARK} Resolved ({incident.resolution.replace('_', ' ')})"
@@ -34,6 +38,7 @@ def slack_message(incident: PricedIncident) -> dict[str, Any]:
     facts = {
         "Workload": incident.job,
         "Team": incident.team,
+        "Blocks": incident.blocked_gpus and counted(incident.blocked_gpus, "GPU"),
         "Cost": describe_loss(incident),
         "Since": f"{incident.started_at:%Y-%m-%d %H:%M} UTC",
     }
@@ -46,7 +51,12 @@ def slack_message(incident: PricedIncident) -> dict[str, Any]:
         # The action is our own text, and its backticks mark commands.
         action = {"type": "mrkdwn", "verbatim": True, "text": _escape(f"*What to do:* {incident.action}")}
         blocks.append({"type": "section", "text": action})
-    blocks.append({"type": "context", "elements": [_plain(f"Incident {incident.id}")]})
+    about = _plain(f"About {kind}: {docs_url}")
+    if "://" in docs_url:
+        about = {"type": "mrkdwn", "verbatim": True, "text": f"<{_escape(docs_url)}|About {kind}>"}
+    blocks.append(
+        {"type": "context", "elements": [about, _plain(f"warpvane incidents explain {incident.id}")]}
+    )
     return {"text": _escape(f"{title}. {incident.summary}"), "mrkdwn": False, "blocks": blocks}
 
 

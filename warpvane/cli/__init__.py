@@ -23,6 +23,8 @@ _MODULES = {
     "incidents": "queries",
     "cost": "queries",
     "status": "queries",
+    "baselines": "baselines",
+    "backtest": "backtest",
     "migrate": "services",
 }
 
@@ -49,7 +51,11 @@ def main() -> None:
     )
     asked = [name for name in sys.argv[1:2] if name in _MODULES]
     for name in asked or _MODULES:
-        app.command(name)(getattr(import_module(f"warpvane.cli.{_MODULES[name]}"), name.replace("-", "_")))
+        command = getattr(import_module(f"warpvane.cli.{_MODULES[name]}"), name.replace("-", "_"))
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
     try:
         app(prog_name="warpvane")
     except UserError as error:

@@ -46,6 +46,10 @@ SlackOption = Annotated[
     typer.Option("--slack", metavar="URL", help="A Slack incoming webhook (notify.slack_webhook_url)."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SinceOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="From this time (UTC) or age, as in 2026-04-22 or 24h.")
+]
+UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="Before this time or age.")]
 
 _AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -86,6 +90,14 @@ def parse_moment(text: str, flag: str, timezone: tzinfo = UTC) -> datetime:
         raise UserError(
             f"{flag} {text!r} must be like 2026-04-22, 2026-04-22T05:00, 90m, 24h or 7d"
         ) from None
+
+
+def parse_period(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
+    start = parse_moment(since, "--since") if since else None
+    end = parse_moment(until, "--until") if until else None
+    if start and end and start >= end:
+        raise UserError("--since must be before --until")
+    return start, end
 
 
 def warn(message: str) -> None:

@@ -14,10 +14,11 @@ from schemas.errors import UserError
 from schemas.incidents import Severity
 from schemas.text import listed
 from sinks.database import Database
+from sinks.history import find_history
 from sinks.queries import Scope, cluster_names, find_charges, find_incidents, find_objects
 from stream_jobs.pipeline.registry import make_detectors
 from stream_jobs.pipeline.settings import DetectionSettings
-from warpvane import reports
+from warpvane import explanation, reports
 from warpvane.analysis import cost_lines
 from warpvane.cli.options import (
     DEMO_FILE,
@@ -25,17 +26,17 @@ from warpvane.cli.options import (
     ConfigOption,
     DatabaseOption,
     JsonOption,
-    parse_moment,
+    SinceOption,
+    UntilOption,
+    parse_period,
     print_json,
     settings_from,
     warn,
 )
 
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
-Since = Annotated[
-    str | None, typer.Option(metavar="TIME", help="From this time (UTC) or age, as in 2026-04-22 or 24h.")
-]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Before this time or age.")]
+
+incidents = typer.Typer()
 
 
 class Grouping(StrEnum):
@@ -46,7 +47,9 @@ class Grouping(StrEnum):
     CLUSTER = "cluster"
 
 
-def incidents(
+@incidents.callback(invoke_without_command=True)
+def list_incidents(
+    context: typer.Context,
     only_open: Annotated[bool, typer.Option("--open", help="Only those that are still open.")] = False,
     severity: Annotated[
         Severity, typer.Option(case_sensitive=False, help="This severity and above.")
@@ -55,8 +58,8 @@ def incidents(
         str | None, typer.Option(metavar="NAME", help="Only this kind, as in throttling.")
     ] = None,
     cluster: Cluster = None,
-    since: Since = None,
-    until: Until = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     limit: Annotated[
         int, typer.Option(min=1, max=1_000_000, help="The most to show; the newest are kept.")
     ] = 200,
@@ -64,13 +67,16 @@ def incidents(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List stored incidents.
+    """List stored incidents, or explain one.
 
     Example: warpvane incidents --open --severity warning
     """
+    if context.invoked_subcommand:
+        context.obj = config, database, as_json
+        return
     kinds = [xid.KIND, *(detector.kind for detector in make_detectors(DetectionSettings()))]
-    _check_known("kind", kind, kinds)
-    with _reading(config, database, cluster, since, until) as (opened, scope):
+    check_known("kind", kind, kinds)
+    with reading(config, database, cluster, since, until) as (opened, scope):
         found = find_incidents(
             opened, scope, only_open=only_open, kind=kind, severity=severity, limit=limit + 1
         )
@@ -84,11 +90,35 @@ def incidents(
         print("No incidents.")
 
 
+@incidents.command()
+def explain(
+    context: typer.Context,
+    id_prefix: Annotated[str, typer.Argument(metavar="ID", help="An incident's id, or the start of it.")],
+    as_json: JsonOption = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show an incident's timeline, evidence and settings.
+
+    Example: warpvane incidents explain 4214f0
+    """
+    # The same flags are taken before the word `explain`.
+    outer_config, outer_database, outer_json = context.obj
+    config = config or outer_config
+    with reading(config, database or outer_database) as (opened, _):
+        history = find_history(opened, id_prefix.strip())
+    explained = explanation.explain(history, settings_from(config).notify.detectors_url)
+    if as_json or outer_json:
+        print_json(explained)
+    else:
+        explanation.print_explanation(reports.new_console(), explained)
+
+
 def cost(
     by: Annotated[Grouping, typer.Option(case_sensitive=False, help="What to group by.")] = Grouping.WORKLOAD,
     cluster: Cluster = None,
-    since: Since = None,
-    until: Until = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     as_json: JsonOption = False,
     database: DatabaseOption = None,
     config: ConfigOption = None,
@@ -100,7 +130,7 @@ def cost(
     Example: warpvane cost --by team --since 7d
     """
     columns = ("namespace", "workload") if by is Grouping.WORKLOAD else (by.value,)
-    with _reading(config, database, cluster, since, until) as (opened, scope):
+    with reading(config, database, cluster, since, until) as (opened, scope):
         total, lines = cost_lines(find_charges(opened, scope, columns), columns)
     if as_json:
         print_json({"cost": total, "lines": lines})
@@ -117,7 +147,7 @@ def status(
     config: ConfigOption = None,
 ) -> None:
     """Show what collectors can't see, and what work is waiting."""
-    with _reading(config, database, cluster, None, None) as (opened, scope):
+    with reading(config, database, cluster) as (opened, scope):
         found = find_objects(opened, scope)
     if as_json:
         print_json({"clusters": found})
@@ -129,16 +159,14 @@ def status(
 
 
 @contextmanager
-def _reading(
-    config: Path | None, url: str | None, cluster: str | None, since: str | None, until: str | None
+def reading(
+    config: Path | None,
+    url: str | None,
+    cluster: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
 ) -> Iterator[tuple[Database, Scope]]:
-    scope = Scope(
-        cluster,
-        parse_moment(since, "--since") if since else None,
-        parse_moment(until, "--until") if until else None,
-    )
-    if scope.since and scope.until and scope.since >= scope.until:
-        raise UserError("--since must be before --until")
+    scope = Scope(cluster, *parse_period(since, until))
     url = settings_from(config, database=url).database.url
     if not url and WATCH_FILE.exists():
         url = f"sqlite:///{WATCH_FILE}"
@@ -147,11 +175,11 @@ def _reading(
         url = f"sqlite:///{DEMO_FILE}"
     with closing(Database(url)) as database:
         database.check_schema()
-        _check_known("cluster", cluster, cluster_names(database))
+        check_known("cluster", cluster, cluster_names(database))
         yield database, scope
 
 
-def _check_known(what: str, name: str | None, known: list[str]) -> None:
+def check_known(what: str, name: str | None, known: list[str]) -> None:
     """A misspelt filter would otherwise look like good news."""
     if name is not None and name not in known:
         choices = difflib.get_close_matches(name, known, 8, cutoff=0)

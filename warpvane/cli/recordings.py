@@ -29,6 +29,8 @@ from warpvane.cli.options import (
 )
 from warpvane.progress import Meter, with_progress
 
+DEFAULT_CLUSTER = "recording"
+
 Files = Annotated[
     list[Path],
     typer.Argument(
@@ -73,8 +75,8 @@ def analyze(
     boot_time: BootTime = None,
     price: PriceOption = None,
     cluster: Annotated[
-        str, typer.Option(metavar="NAME", help="The cluster name, which goes into ids.")
-    ] = "recording",
+        str, typer.Option(metavar="NAME", help="The cluster name, for ids and overrides.")
+    ] = DEFAULT_CLUSTER,
     config: ConfigOption = None,
 ) -> None:
     """Report the incidents and cost in recorded files.
@@ -83,7 +85,7 @@ def analyze(
     """
     settings = settings_from(config, prices=price)
     check_cluster_name(cluster)
-    recording = _read(files, _read_options(timezone, columns, interval, node, gpu_model, boot_time))
+    recording = read_files(files, read_options(timezone, columns, interval, node, gpu_model, boot_time))
     records = with_progress("Judging", recording.records(), recording.span_ms)
     result, dropped = analysis.analyze(recording, records, cluster, settings)
     for reason, count in dropped.items():
@@ -120,7 +122,7 @@ def replay(
     settings = settings_from(config, kafka=kafka)
     cluster = cluster or "-".join(["replay", *re.findall("[a-z0-9]+", files[0].stem.lower())])[:63]
     topic = settings.kafka.telemetry_topic(cluster)
-    recording = _read(files, _read_options(timezone, columns, interval, node, gpu_model, boot_time))
+    recording = read_files(files, read_options(timezone, columns, interval, node, gpu_model, boot_time))
     with closing(with_progress("Publishing", recording.records(), recording.span_ms)) as records:
         sent = asyncio.run(publish_recording(settings.kafka, cluster, recording.collector_run, records))
     if sent:
@@ -129,7 +131,7 @@ def replay(
         print(f"{topic} already holds this recording, so nothing was sent.")
 
 
-def _read_options(
+def read_options(
     timezone: str,
     columns: str,
     interval_s: float | None,
@@ -153,7 +155,7 @@ def _read_options(
     )
 
 
-def _read(files: list[Path], options: ReadOptions) -> Recording:
+def read_files(files: list[Path], options: ReadOptions) -> Recording:
     """Warnings wait until the files have proved readable, so that a refusal stays one line."""
     warnings: list[str] = []
     total_bytes = 0

@@ -38,9 +38,10 @@ def upgrade() -> None:
     _create(
         "clusters",
         primary="name",
-        nullable="last_time_ms",
+        nullable="reset_epoch last_time_ms",
         name=Text,
         epoch=BigInteger,
+        reset_epoch=BigInteger,
         next_offset=BigInteger,
         last_time_ms=BigInteger,
         undecodable_messages=BigInteger,
@@ -53,8 +54,8 @@ def upgrade() -> None:
         key=Text,
         workload=Text,
         model=Text,
-        used_at=Instant,
-        levels=Json,
+        state=Json,
+        digest=Text,
     )
     _create(
         "incidents",
@@ -81,6 +82,7 @@ def upgrade() -> None:
         "incidents_one_open", "incidents", "cluster kind subject", "resolved_at IS NULL", unique=True
     )
     op.create_index("incidents_by_time", "incidents", ["opened_at"])
+    _partial_index("incidents_by_cause", "incidents", "caused_by", "caused_by IS NOT NULL")
     _create(
         "ledger",
         primary="hour cluster key",

@@ -1,0 +1,101 @@
+"""`backtest`: what a change of settings would have done to the alerts."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collectors.recordings.kafka_log import KafkaLog
+from schemas.clock import to_ms
+from schemas.errors import UserError
+from schemas.events import Record
+from schemas.kafka import check_cluster_name
+from schemas.text import counted
+from sinks.prices import Prices
+from warpvane import backtest as comparison
+from warpvane import reports
+from warpvane.cli import recordings
+from warpvane.cli.options import (
+    ConfigOption,
+    JsonOption,
+    KafkaOption,
+    PriceOption,
+    SinceOption,
+    UntilOption,
+    parse_period,
+    print_json,
+    settings_from,
+    warn,
+)
+from warpvane.progress import Meter, with_progress
+from warpvane.settings import load_settings
+
+
+def backtest(
+    after: Annotated[Path, typer.Option(metavar="FILE", help="The settings file to try.")],
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE...]", readable=False, help="Recordings, as for analyze."),
+    ] = None,
+    before: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The one to compare it with. Default: the settings in force."),
+    ] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="With no files, the cluster whose Kafka log to read; else its name."
+        ),
+    ] = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    as_json: JsonOption = False,
+    kafka: KafkaOption = None,
+    timezone: recordings.Timezone = "UTC",
+    columns: recordings.Columns = "",
+    interval: recordings.Interval = None,
+    node: recordings.Node = None,
+    gpu_model: recordings.GpuModel = None,
+    boot_time: recordings.BootTime = None,
+    price: PriceOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show which alerts other settings would add, drop or move.
+
+    It sends and stores nothing, and commits no offset.
+
+    Example: warpvane backtest --cluster prod --since 2d --after stricter.toml
+    """
+    in_force = settings_from(config, kafka=kafka, prices=price)
+    # Variables would override both files alike, and hide the difference between them.
+    old = load_settings(before, {}, {}) if before else in_force
+    new = load_settings(after, {}, {})
+    if not files and not cluster:
+        raise UserError("name recorded files, or pass --cluster NAME to read its log from Kafka")
+    if files and (since or until):
+        raise UserError("--since and --until are for a Kafka log; files are judged whole")
+    cluster, log = check_cluster_name(cluster or recordings.DEFAULT_CLUSTER), None
+    with ExitStack() as stack:
+        if files:
+            options = recordings.read_options(timezone, columns, interval, node, gpu_model, boot_time)
+            recording = recordings.read_files(files, options)
+            records: Iterator[Record] = with_progress("Judging", recording.records(), recording.span_ms)
+        else:
+            log = stack.enter_context(closing(KafkaLog(in_force.kafka, cluster)))
+            log.open(*(to_ms(moment) if moment else None for moment in parse_period(since, until)))
+            records = _metered(log, stack.enter_context(closing(Meter("Judging", len(log.offsets)))))
+        result = comparison.backtest(records, cluster, old.detection, new.detection, Prices(in_force.prices))
+    if log and log.undecodable:
+        warn(f"passed over {counted(log.undecodable, 'undecodable message')}")
+    if as_json:
+        print_json(result)
+    else:
+        comparison.print_backtest(reports.new_console(), result)
+
+
+def _metered(log: KafkaLog, meter: Meter) -> Iterator[Record]:
+    for record in log.records():
+        meter.advance(1)
+        yield record

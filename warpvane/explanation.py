@@ -1,0 +1,190 @@
+"""One incident in full: what `incidents explain` prints."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+from rich.console import Console
+
+from schemas.incidents import PricedIncident, Series, name_gpus
+from schemas.text import counted, duration, listed
+from sinks.history import History, Revision
+from sinks.links import docs_url
+from warpvane.reports import figure, moment, print_consequences, print_heading, print_link, say, sparkline
+
+_SHOWN_SYMPTOMS = _SHOWN_XIDS = 12
+_DELIVERY_PHRASES = {"sent": "sent to", "pending": "waiting for", "refused": "refused by"}
+
+
+class Step(Struct):
+    at: datetime
+    what: str
+    deliveries: dict[str, str] = {}
+
+
+class Explanation(Struct):
+    incident: PricedIncident
+    timeline: list[Step]
+    cause: PricedIncident | None
+    symptoms: list[PricedIncident]
+    docs_url: str
+    # For a program that shows `wasted_usd` to people.
+    loss_is_estimate: bool = True
+
+
+def explain(history: History, page_url: str) -> Explanation:
+    incident = history.incident
+    steps = [
+        Step(incident.started_at, "the trouble began"),
+        *_steps(history.revisions or [Revision(incident, {})]),
+    ]
+    steps += [
+        Step(each.opened_at, f"{each.kind} opened, as {each.id}")
+        for each in history.symptoms[:_SHOWN_SYMPTOMS]
+    ]
+    steps.sort(key=lambda step: step.at)
+    return Explanation(incident, steps, history.cause, history.symptoms, docs_url(page_url, incident.kind))
+
+
+def _steps(revisions: Sequence[Revision]) -> Iterator[Step]:
+    before: PricedIncident | None = None
+    for after, deliveries in revisions:
+        if before is None:
+            yield Step(
+                after.opened_at, f"opened as {after.severity}", {} if after.resolved_at else deliveries
+            )
+        news = list(_news(before, after))
+        if news or (before and deliveries):
+            at = after.resolved_at or after.updated_at
+            yield Step(at, ", ".join(news) or "updated", deliveries if before or after.resolved_at else {})
+        before = after
+
+
+def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]:
+    if before and before.severity is not after.severity:
+        yield f"became {after.severity}"
+    if before and before.gpus != after.gpus and after.gpus:
+        yield f"now blames {name_gpus(after.gpus)}"
+    if before and before.cause != after.cause and after.cause:
+        yield f"the cause is now {after.cause}"
+    if before and (codes := {xid.code for xid in after.xids} - {xid.code for xid in before.xids}):
+        yield f"Xid {listed([str(code) for code in sorted(codes)])} followed"
+    if after.caused_by != (before and before.caused_by):
+        yield f"put under {after.caused_by}" if after.caused_by else "stands by itself"
+    if after.muted and after.muted != (before and before.muted):
+        yield f"muted: {after.muted}"
+    if after.resolution:
+        yield f"resolved: {after.resolution.replace('_', ' ')}"
+
+
+def print_explanation(console: Console, explanation: Explanation) -> None:
+    incident = explanation.incident
+    print_heading(
+        console, incident, f" in {incident.cluster}, {'resolved' if incident.resolved_at else 'still open'}"
+    )
+    say(console, incident.summary, indent=2)
+    print_consequences(console, incident)
+    blame = "" if incident.blame == "unknown" else f"the {incident.blame}'s fault"
+    about = {
+        "Workload": ", of team ".join(filter(None, [incident.job, incident.job and incident.team])),
+        "Blames": name_gpus(incident.gpus) or listed(incident.nodes),
+        "Cause": ", ".join(filter(None, [incident.cause, blame])),
+        "Muted": incident.muted,
+    }
+    for label, text in about.items():
+        if text:
+            say(console, text, indent=2, label=label)
+    print_link(console, explanation.docs_url)
+
+    _section(console, "Timeline (UTC)")
+    for step in explanation.timeline:
+        told = [
+            f"; {phrase} {listed(channels)}"
+            for state, phrase in _DELIVERY_PHRASES.items()
+            if (channels := [channel for channel, own in step.deliveries.items() if own == state])
+        ]
+        say(console, step.what, *told, indent=2, label=f"{moment(step.at)} ")
+    _print_related(console, "Caused by", [explanation.cause] if explanation.cause else [])
+    _print_related(console, "Explains", explanation.symptoms)
+    _print_evidence(console, incident)
+    if incident.reference:
+        _section(console, "Compared with")
+        say(console, incident.reference, indent=2)
+    if incident.coverage:
+        _section(console, "Data coverage: the share of recent windows that had each metric")
+        _print_pairs(console, {name: f"{share:.0%}" for name, share in incident.coverage.items()})
+    if incident.settings or incident.overrides or incident.exempt_until:
+        _section(console, "Settings in force")
+        _print_pairs(console, {name: _setting(value) for name, value in incident.settings.items()})
+        for override in incident.overrides:
+            say(console, override, indent=2, label="Override")
+        if incident.exempt_until:
+            say(console, f"until {moment(incident.exempt_until)}", indent=2, label="Exempt")
+
+
+def _setting(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:.12g}"
+
+
+def _section(console: Console, title: str) -> None:
+    console.print()
+    say(console, (title, "bold underline"))
+
+
+def _print_pairs(console: Console, pairs: dict[str, str]) -> None:
+    width = max(map(len, pairs), default=0)
+    for name, value in sorted(pairs.items()):
+        say(console, f"{name:<{width}}  {value}", indent=2)
+
+
+def _print_related(console: Console, title: str, incidents: Sequence[PricedIncident]) -> None:
+    if incidents:
+        _section(console, title)
+    for other in incidents[:_SHOWN_SYMPTOMS]:
+        say(console, (other.kind, "bold"), (f" {other.id}", "dim"), f": {other.summary}", indent=2)
+    if len(incidents) > _SHOWN_SYMPTOMS:
+        say(console, f"and {len(incidents) - _SHOWN_SYMPTOMS:,} more, which --json lists", indent=2)
+
+
+def _print_evidence(console: Console, incident: PricedIncident) -> None:
+    if incident.evidence or incident.xids or incident.facts:
+        _section(console, "Evidence")
+    periods: dict[str, list[Series]] = {}
+    for series in incident.evidence:
+        length = timedelta(seconds=series.step_s * len(series.values))
+        periods.setdefault(f"The {duration(length.total_seconds())} to {moment(series.until)}", []).append(
+            series
+        )
+    for period, alike in periods.items():
+        say(console, (period, "dim"), indent=2)
+        for series in alike:
+            _print_series(console, series, [other for other in alike if other.unit == series.unit])
+    for xid in incident.xids[:_SHOWN_XIDS]:
+        name = f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}"
+        source = f" from {xid.process or xid.pid}" if xid.process or xid.pid else ""
+        seen = f"{counted(xid.count, 'line')} on {name_gpus([xid.device])}{source}"
+        say(
+            console,
+            f"{seen}, first at {moment(xid.first_at)}",
+            xid.text and f": {xid.text}",
+            indent=2,
+            label=name,
+        )
+    if len(incident.xids) > _SHOWN_XIDS:
+        say(console, f"and {len(incident.xids) - _SHOWN_XIDS:,} more, which --json lists", indent=2)
+    _print_pairs(console, {name: figure(value) for name, value in incident.facts.items()})
+
+
+def _print_series(console: Console, series: Series, same_unit: Sequence[Series]) -> None:
+    """Series in one unit share a scale, so that a GPU can be seen against its peers."""
+    if not (own := [value for value in series.values if value is not None]):
+        say(console, f"{series.name}: no readings", indent=2)
+        return
+    span = " to ".join(dict.fromkeys(map(figure, (min(own), max(own)))))
+    say(console, f"{series.name}: {span} {series.unit}".rstrip(), f", last {figure(own[-1])}", indent=2)
+    shared = [value for other in same_unit for value in other.values if value is not None]
+    say(
+        console,
+        (sparkline(series.values, min(console.width - 4, 120), min(shared), max(shared)), "cyan"),
+        indent=4,
+    )
