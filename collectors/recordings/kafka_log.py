@@ -12,7 +12,8 @@ from aiokafka.errors import KafkaError
 from schemas.errors import UserError
 from schemas.events import Record, UndecodableError, decode_record
 from schemas.kafka import KafkaSettings
-from schemas.kafka_client import client_options, failure
+from schemas.kafka_client import client_options, disconnect
+from schemas.kafka_probe import diagnose
 from schemas.text import listed
 
 _POLL_MS = 500
@@ -45,16 +46,15 @@ class KafkaLog:
                     self.undecodable += 1
 
     def close(self) -> None:
-        # With the broker away, aiokafka lets the cancellation of its own tasks escape.
-        with contextlib.closing(self._loop), contextlib.suppress(asyncio.CancelledError):
+        with contextlib.closing(self._loop):
             if self._consumer:
-                self._loop.run(self._consumer.stop())
+                self._loop.run(disconnect(self._consumer.stop()))
 
     def _run(self, step: Coroutine[Any, Any, _T]) -> _T:
         try:
             return self._loop.run(step)
         except (KafkaError, TimeoutError) as error:
-            raise failure(self._kafka, error) from error
+            raise self._loop.run(diagnose(self._kafka, error)) from error
 
     async def _open(self, since_ms: int | None, until_ms: int | None) -> range:
         partition, prefix = self._partition, self._kafka.telemetry_prefix
