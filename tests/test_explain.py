@@ -146,6 +146,7 @@ def test_what_the_pipeline_stored_is_explained(database, database_url):
         for each in run_json("incidents", "--database", database_url)["incidents"]
     }
     assert all(text in pages["throttling"] for text in ("GPU 1 on n1", "█", "resolved: recovered"))
+    assert "09:35:00  first Xid 79" in pages["xid"]
     assert "Xid 79   1 line on GPU 2 on n1" in pages["xid"]
 
 

@@ -77,6 +77,14 @@ def read(write):
         ("throttle_reasons", "0x0000000000000044", "clock_reasons", 0x44),
         ("throttle_mask", "68", "clock_reasons", 0x44),
         ("hw_thermal_slowdown", "True", "clock_reasons", 0x40),
+        ("power_capped", "1", "clock_reasons", 4),
+        ("power_cap", "0", "clock_reasons", 0),
+        ("throttle_active", "0x20", "clock_reasons", 0x20),
+        ("memory_used_MiB", "12.5", "memory_used_mib", 12.5),
+        ("gpu_util (0-1)", "1", "utilization_pct", 100),
+        ("sclk_mhz", "1500", "sm_clock_mhz", 1500),
+        ("pcie_tx_kbs", "1024", "pcie_tx_mib_s", 1),
+        ("nvlink_errors", "5", "nvlink_crc_errors", 5),
         ("pcie_link_width", "x8", "pcie_width", 8),
         ("pcie_width_max", "16", "max_pcie_width", 16),
         ("pcie_gen", "4", "pcie_generation", 4),
@@ -113,6 +121,8 @@ def test_a_column_is_understood(read, title, cell, metric, value):
         "memory_pct",
         "step_time_s",
         "epoch",
+        "throttled",
+        "gpu_100ms_flops",
         "disk_used_gb",
     ],
 )
@@ -124,6 +134,12 @@ def test_what_is_not_surely_the_gpus_is_ignored_aloud(read, title):
 
 def test_memory_between_the_cpus_columns_and_the_gpus_is_the_hosts(read):
     assert read(f"ts,cpu_pct,mem_used_gb,gpu_pct\n{T0_S},5,200,80\n").last() == {"utilization_pct": 80}
+
+
+def test_counters_are_neither_times_nor_gpus(read, write):
+    table = "index,sample,gpu_id,util\n" + "".join(f"{row},{row // 2},{row % 2},50\n" for row in range(40))
+    assert "--interval" in refusal("analyze", write(table))
+    assert len(read(table, interval_s=1).recording.gpus) == 2
 
 
 def test_points_group_thousands_only_beside_semicolons(read):

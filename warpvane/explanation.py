@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 from rich.console import Console
 
-from schemas.incidents import PricedIncident, Series, name_gpus
+from schemas.incidents import PricedIncident, Series, XidTally, name_gpus
 from schemas.text import counted, duration, listed
 from sinks.history import History, Revision
 from sinks.links import docs_url
@@ -42,8 +42,16 @@ def explain(history: History, page_url: str) -> Explanation:
         Step(each.opened_at, f"{each.kind} opened, as {each.id}")
         for each in history.symptoms[:_SHOWN_SYMPTOMS]
     ]
+    firsts: dict[str, datetime] = {}
+    for xid in sorted(incident.xids, key=lambda xid: xid.first_at):
+        firsts.setdefault(_xid_name(xid), xid.first_at)
+    steps[1:1] = [Step(at, f"first {name}") for name, at in firsts.items()]
     steps.sort(key=lambda step: step.at)
     return Explanation(incident, steps, history.cause, history.symptoms, docs_url(page_url, incident.kind))
+
+
+def _xid_name(xid: XidTally) -> str:
+    return f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}"
 
 
 def _steps(revisions: Sequence[Revision]) -> Iterator[Step]:
@@ -67,8 +75,6 @@ def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]
         yield f"now blames {name_gpus(after.gpus)}"
     if before and before.cause != after.cause and after.cause:
         yield f"the cause is now {after.cause}"
-    if before and (codes := {xid.code for xid in after.xids} - {xid.code for xid in before.xids}):
-        yield f"Xid {listed([str(code) for code in sorted(codes)])} followed"
     if after.caused_by != (before and before.caused_by):
         yield f"put under {after.caused_by}" if after.caused_by else "stands by itself"
     if after.muted and after.muted != (before and before.muted):
@@ -160,7 +166,6 @@ def _print_evidence(console: Console, incident: PricedIncident) -> None:
         for series in alike:
             _print_series(console, series, [other for other in alike if other.unit == series.unit])
     for xid in incident.xids[:_SHOWN_XIDS]:
-        name = f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}"
         source = f" from {xid.process or xid.pid}" if xid.process or xid.pid else ""
         seen = f"{counted(xid.count, 'line')} on {name_gpus([xid.device])}{source}"
         say(
@@ -168,7 +173,7 @@ def _print_evidence(console: Console, incident: PricedIncident) -> None:
             f"{seen}, first at {moment(xid.first_at)}",
             xid.text and f": {xid.text}",
             indent=2,
-            label=name,
+            label=_xid_name(xid),
         )
     if len(incident.xids) > _SHOWN_XIDS:
         say(console, f"and {len(incident.xids) - _SHOWN_XIDS:,} more, which --json lists", indent=2)

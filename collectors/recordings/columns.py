@@ -8,7 +8,7 @@ from typing import NamedTuple
 from collectors.driver_messages import pci_address
 from collectors.recordings.cells import is_missing, is_quantity, unit_in
 from collectors.recordings.fields import DMON_NAMES, FLAGS, NUMERIC_FIELDS, Meaning, look_up
-from collectors.recordings.home_made import names_gpu, work_out
+from collectors.recordings.home_made import names_a_span, names_gpu, work_out
 from collectors.recordings.timestamps import time_field
 from collectors.recordings.units import UNITS
 
@@ -18,6 +18,8 @@ _GPU_MODEL = re.compile(
     r"nvidia|tesla|geforce|quadro|[rg]tx|\b(?:g?[bh]|[avplt])\d{1,4}[a-z]?\b", re.IGNORECASE
 )
 _MOST_GPUS_TO_ASSUME = 16
+_LAST_RANK = 1000
+_FLAG_CELLS = {"0", "1", "true", "false", "active", "not active"}
 
 Sample = Sequence[Sequence[str]]
 
@@ -57,7 +59,7 @@ def _meaning(title: str, cells: list[str]) -> Meaning | None:
     unit = (match[2] or "").replace(" ", "")
     if known.home_made:
         worked_out = work_out(title, cell_unit)
-        if unit or (worked_out and cell_unit):
+        if unit or (worked_out and worked_out.unit):
             return worked_out
     return known._replace(unit=unit or known.unit)
 
@@ -71,11 +73,23 @@ def _check(meaning: Meaning, title: str, cells: list[str]) -> Meaning | None:
         return meaning
     if field == "time":
         found = time_field(cells, title, UNITS.get(meaning.unit.lower()))
-        if found == "elapsed_ms" and (title.lower() == "epoch" or not _rises(cells)):
+        if found == "elapsed_ms" and (not names_a_span(title) or not _rises(cells)):
             found = None
         return meaning._replace(field=found) if found else None if meaning.home_made else meaning
+    if field == "index" and len(set(cells)) == len(cells) > _MOST_GPUS_TO_ASSUME:
+        # A data frame's row numbers, if any other column can tell the GPUs apart.
+        meaning = meaning._replace(rank=_LAST_RANK)
     if not meaning.home_made:
         return meaning
+    if field.endswith("power_limit_w") and {cell.lower() for cell in cells} <= _FLAG_CELLS:
+        return meaning._replace(field="reason_sw_power_cap", unit="")
+    if (
+        field == "clock_reasons"
+        and "throttle" in title.lower()
+        and not re.search("reason|mask|hex", title.lower())
+    ):
+        # A bare `throttled` of 0 and 1 would read as the idle bit.
+        return meaning if cells[0].startswith("0x") else None
     if field == "index":
         return _identity(meaning, title, cells)
     if field in NUMERIC_FIELDS:

@@ -12,12 +12,13 @@ from collectors.recordings.units import UNITS, Unit, unit_kind
 # Each idea's spellings. Those of "" add nothing to a name.
 _SPELLINGS = {
     "": "nvidia nv smi nvml dcgm fi dev prof current curr cur now instant inst avg average mean value "
-    "reading of in per the deg degrees stats metrics",
+    "reading of in per the deg degrees stats metrics cycle",
     "gpu": "gpu gpus device card cuda",
-    "util": "util utils utl utilization utilisation utilized load busy",
+    "util": "util utils utl utilization utilisation utilized load busy duty",
     "active": "active activity act",
     "usage": "usage use",
     "used": "used occupied consumed",
+    "allocated": "allocated alloc",
     "free": "free avail available",
     "total": "total tot",
     "capacity": "capacity size",
@@ -32,19 +33,20 @@ _SPELLINGS = {
     "threshold": "threshold thresh",
     "power": "power pwr pow wattage",
     "draw": "draw drawn consumption board",
-    "limit": "limit lim cap capped",
+    "limit": "limit lim cap",
     "enforced": "enforced",
     "mgmt": "mgmt management",
     "energy": "energy",
-    "clock": "clock clocks clk freq frequency",
+    "clock": "clock clocks clk sclk pclk freq frequency",
+    "mclk": "mclk",
     "speed": "speed rate",
     "sm": "sm",
-    "core": "core graphics graphic gr gfx compute",
+    "core": "core graphics graphic gr gfx compute edge",
     "engine": "engine",
     "tensor": "tensor",
     "pipe": "pipe",
     "max": "max maximum",
-    "throttle": "throttle throttling throttled",
+    "throttle": "throttle throttling throttled capped",
     "reason": "reason reasons mask bitmask bits flags event events hex",
     "sw": "sw",
     "hw": "hw",
@@ -61,7 +63,8 @@ _SPELLINGS = {
     "crc": "crc flit",
     "data": "data",
     "recovery": "recovery recoveries",
-    "count": "count counter cnt errors error errs err num",
+    "count": "count counter cnt num",
+    "errors": "errors error errs err",
     "ecc": "ecc",
     "corrected": "corrected correctable corr sbe ce single",
     "uncorrected": "uncorrected uncorrectable uncorr dbe ue double",
@@ -77,7 +80,7 @@ _SPELLINGS = {
     "epoch": "epoch",
     "elapsed": "elapsed rel relative offset uptime monotonic mono runtime",
     "id": "id idx index number no minor",
-    "entity": "entity",
+    "entity": "entity rank",
     "uuid": "uuid",
     "bus": "bus bdf",
     "host": "host hostname node server machine",
@@ -121,6 +124,7 @@ _RULES = (
     ("memory_free_mib", "memory|vram free", "memory vram"),
     ("memory_total_mib", "memory|vram total|capacity", "memory vram capacity"),
     ("memory_used_mib", "memory|vram", "memory vram"),
+    ("memory_used_mib", "memory|vram allocated", "memory vram"),
     ("memory_used_mib", "used size", ""),
     ("memory_free_mib", "free size", ""),
     ("memory_total_mib", "total size", ""),
@@ -128,7 +132,7 @@ _RULES = (
     ("memory_used_pct", "vram util", ""),
     ("temperature_c", "temp", "core"),
     ("memory_temperature_c", "temp memory|vram", "memory vram"),
-    ("temperature_margin_c", "margin", "temp thermal"),
+    ("temperature_margin_c", "margin", "temp thermal limit"),
     ("slowdown_temperature_c", "temp slowdown", "threshold limit"),
     ("power_w", "power", "draw usage used"),
     ("power_limit_w", "power limit enforced", ""),
@@ -139,7 +143,9 @@ _RULES = (
     ("sm_clock_mhz", "clock", "speed"),
     ("max_sm_clock_mhz", "clock max", "sm core speed"),
     ("memory_clock_mhz", "clock memory|vram", "speed"),
+    ("memory_clock_mhz", "mclk", "clock"),
     ("clock_reasons", "throttle|clock reason", "throttle clock active"),
+    ("clock_reasons", "throttle", "clock active"),
     ("reason_sw_power_cap", "sw|throttle power", "sw limit throttle reason clock active"),
     ("reason_hw_power_brake_slowdown", "brake", "hw power slowdown throttle reason clock active"),
     ("reason_hw_thermal_slowdown", "hw thermal", "slowdown throttle reason clock active"),
@@ -152,30 +158,32 @@ _RULES = (
     ("pcie_width", "pcie|link width", "pcie link"),
     ("max_pcie_width", "pcie|link width max", "pcie link"),
     ("pcie_generation", "pcie|link gen", "pcie link"),
-    ("pcie_replays", "pcie replay", "count total"),
+    ("pcie_replays", "pcie replay", "count errors total"),
+    ("pcie_replays", "pcie errors", "count errors total"),
     *(
         (f"{bus}_{way}_mib_s", f"{bus} {way}", "traffic copy speed total data")
         for bus in ("pcie", "nvlink")
         for way in ("tx", "rx")
     ),
     ("nvlink_mib_s", "nvlink traffic|copy", "total"),
-    ("nvlink_crc_errors", "nvlink crc", "count total"),
-    ("nvlink_data_crc_errors", "nvlink crc data", "count total"),
-    ("nvlink_replays", "nvlink replay", "count total"),
-    ("nvlink_recoveries", "nvlink recovery", "count total"),
+    ("nvlink_crc_errors", "nvlink crc", "count errors total"),
+    ("nvlink_crc_errors", "nvlink errors", "count errors total"),
+    ("nvlink_data_crc_errors", "nvlink crc data", "count errors total"),
+    ("nvlink_replays", "nvlink replay", "count errors total"),
+    ("nvlink_recoveries", "nvlink recovery", "count errors total"),
     *(
         rule
         for kind in ("corrected", "uncorrected")
         for rule in (
-            (f"remapped_rows_{kind}", f"remap {kind}", "row count total"),
-            (f"ecc_{kind}", f"ecc|count|volatile {kind}", "ecc count total volatile bit"),
-            (f"ecc_{kind}", f"aggregate {kind}", "ecc count total bit"),
+            (f"remapped_rows_{kind}", f"remap {kind}", "row count errors total"),
+            (f"ecc_{kind}", f"ecc|errors|volatile {kind}", "ecc count errors total volatile bit"),
+            (f"ecc_{kind}", f"aggregate {kind}", "ecc count errors total bit"),
         )
     ),
     ("remap_pending", "remap pending", "row"),
     ("remap_failed", "remap failed", "row"),
     # Only its cells can say what a column called `gpu` or `id` holds.
-    ("index", "gpu|entity|id", ""),
+    ("index", "gpu|entity|id", "when"),
 )
 _FIRST_RANK = 100
 _PER_SECOND = re.compile(r"(?<![a-z])([kmg]i?b|bytes|b)[ _]?(?:/|_|per[ _])(?:s|sec|second)\b")
@@ -212,6 +220,16 @@ def work_out(title: str, cell_unit: Unit | None = None) -> Meaning | None:
     return None
 
 
+def _with_plain_units(title: str) -> str:
+    title = re.sub(r"[\[(]0(?:-|\.\.)1[\])]", " ratio", re.sub(r"[\[(]0(?:-|\.\.)100[\])]", " %", title))
+    return _PER_SECOND.sub(r"\1/s", title)
+
+
+def names_a_span(title: str) -> bool:
+    """Whether small numbers under this title are times. Under `sample` or `epoch` they are counts."""
+    return any(_IDEAS.get(word) in ("time", "elapsed") or word in UNITS for word in words_of(title))
+
+
 def names_gpu(title: str) -> bool:
     return any(_IDEAS.get(word) in ("gpu", "vram", "sm") for word in words_of(title))
 
@@ -220,7 +238,7 @@ def names_gpu(title: str) -> bool:
 def words_of(title: str) -> tuple[str, ...]:
     """Nothing, if any part of the name is unknown."""
     words: list[str] = []
-    for chunk in _CHUNK.findall(_PER_SECOND.sub(r"\1/s", title.lower())) if len(title) <= 100 else ():
+    for chunk in _CHUNK.findall(_with_plain_units(title.lower())) if len(title) <= 100 else ():
         if not (parts := _take_apart(chunk)):
             return ()
         words += parts

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from collectors.recordings.home_made import work_out
 from schemas.errors import UserError
 
 # Such a table is turned round in memory, since its series may follow one another.
 MAX_SINGLE_READINGS = 10_000_000
 _SAME_SAMPLE_MS = 400
 _NUMBERED = re.compile(r"(?:system[./])?(.*?gpu)[ _.:-]?(\d{1,3})(?!\d)(.*)", re.IGNORECASE)
+_NUMBER_LAST = re.compile(r"(gpu\D+)[ _.](\d{1,2})()", re.IGNORECASE)
 _METRIC_TITLES = ("__name__", "metric_name", "metric", "field", "_field", "field_name", "variable", "name")
 _VALUE_TITLES = ("value", "metric_value", "_value", "val")
 
@@ -30,13 +32,12 @@ def side_by_side(titles: Sequence[str]) -> SideBySide | None:
     shared: dict[str, int] = {}
     by_gpu: dict[str, dict[str, int]] = {}
     for at, title in enumerate(titles):
-        if match := _NUMBERED.fullmatch(title[:200]):
+        if match := _NUMBERED.fullmatch(title[:200]) or _NUMBER_LAST.fullmatch(title[:200]):
             by_gpu.setdefault(match[2], {})[match[1] + match[3]] = at
         else:
             shared[title] = at
-    if not by_gpu:
+    if not any(work_out(name) for own in by_gpu.values() for name in own):
         return None
-    # A reading with no GPU's number is a total or the host's, so of those only labels and times are kept.
     names = list(dict.fromkeys([*(name for own in by_gpu.values() for name in own), *shared]))
     places = {index: [(shared | own).get(name) for name in names] for index, own in by_gpu.items()}
     return SideBySide(["index", *names], places)

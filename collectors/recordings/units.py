@@ -27,7 +27,9 @@ _SPELLINGS = {
     **_SIZES,
     **{
         Unit(f"{size.name}/s", "mib_s", size.scale): " ".join(
-            name + per for name in names.split() for per in ("/s", "ps", "/sec")
+            name + per
+            for name in names.split()
+            for per in ("/s", "ps", "/sec", "s" if len(name) == 2 else "/s")
         )
         for size, names in _SIZES.items()
     },
