@@ -1,5 +1,6 @@
 """Baselines in the database, and `baselines show|reset`."""
 
+import asyncio
 import signal
 from math import isnan, nan
 
@@ -7,6 +8,9 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import event
 
+from collectors.publishing.sender import UnavailableError
+from collectors.settings import CollectSettings
+from schemas.events import encode_message
 from schemas.store import (
     Baseline,
     Checkpoint,
@@ -22,6 +26,9 @@ from sinks.store import SqlStore
 from tests.support.commands import refusal, run, run_json, service
 from tests.support.scenarios import H100, START_MS, Scenario, at_minute, records
 from tests.support.services import wait_for
+from warpvane.cli import watch
+from warpvane.reports import IncidentFeed, new_console
+from warpvane.settings import Settings
 
 DAY = tuple(Level(10 if hour < 12 else 80, 3600, 2) for hour in range(24))
 TRAIN = Baseline(
@@ -158,3 +165,23 @@ def test_a_reset_holds_although_a_running_worker_remembers(deployment, tmp_path)
     assert learned["ml/train"]["mean"] == pytest.approx(500, rel=0.02)
     assert learned["ml/train"]["learned_s"] < 21 * 60 < 35 * 60 < learned["ml/other"]["learned_s"]
     assert "baselines of cluster lab were reset" in output.read_text()
+
+
+def test_watch_reloads_after_a_reset_and_goes_on(owner, database):
+    prices = Prices(PriceSettings())
+    settings = Settings(collect=CollectSettings(cluster="test"))
+    destination = watch._InProcess(settings, owner.store, IncidentFeed(new_console(), prices))
+    xid = records(Scenario(0, 1).xid(0, 79))
+
+    async def send_twice():
+        await destination.connect()
+        run_json("baselines", "reset", "--all")
+        with pytest.raises(UnavailableError):
+            await destination.send([encode_message(record.message) for record in xid])
+        await destination.connect()
+        await destination.send([encode_message(record.message) for record in xid])
+        await destination.close()
+
+    asyncio.run(send_twice())
+    assert "xid" in [each["kind"] for each in run_json("incidents")["incidents"]]
+    assert ("test", "web/serve", H100) not in shown()
