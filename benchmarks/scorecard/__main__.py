@@ -20,6 +20,7 @@ from benchmarks.scorecard.trials import OURS, Contenders, Trial, simulated_trial
 from schemas.errors import UserError
 from stream_jobs.pipeline.settings import DetectionSettings
 from warpvane.settings import load_settings
+from warpvane.simulator.faults.catalog import KUBERNETES_KINDS
 
 
 def _numbers(text: str, flag: str) -> list[int]:
@@ -48,8 +49,9 @@ def _trials(
     fleet: Fleet, changes: dict[str, Any], data: Path | None, contenders: Contenders
 ) -> Iterator[Callable[[], Trial]]:
     if fleet.shape != REAL:
-        # One fleet in three is not on Kubernetes.
-        own = {"seed": fleet.seed, "interval_s": fleet.interval_s, "kubernetes": fleet.seed % 3 > 0}
+        # One fleet in three is not on Kubernetes, unless a kind that was asked for needs it.
+        kubernetes = fleet.seed % 3 > 0 or not KUBERNETES_KINDS.isdisjoint(changes.get("kinds", ()))
+        own = {"seed": fleet.seed, "interval_s": fleet.interval_s, "kubernetes": kubernetes}
         yield partial(simulated_trial, str(fleet), replace(SHAPES[fleet.shape], **own, **changes), contenders)
         return
     for name in splicing.RECORDINGS if data else ():

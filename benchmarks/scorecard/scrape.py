@@ -13,9 +13,10 @@ Column = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _STALE_MS = 120_000
-_METRICS = """utilization_pct sm_activity_pct memory_activity_pct memory_used_mib temperature_c
+_NAMES = """utilization_pct sm_activity_pct memory_activity_pct memory_used_mib temperature_c
     temperature_margin_c slowdown_temperature_c power_w sm_clock_mhz clock_reasons pcie_replays pcie_width
-    pcie_generation pcie_rx_mib_s pcie_tx_mib_s ecc_uncorrected remap_pending remap_failed""".split()  # noqa: SIM905
+    pcie_generation pcie_rx_mib_s pcie_tx_mib_s ecc_uncorrected remap_pending remap_failed"""
+_METRICS = _NAMES.split()
 
 
 class Scrape:

@@ -14,7 +14,7 @@ from warpvane.simulator.nodes import Node
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.truth import GpuName
 from warpvane.simulator.workloads.catalog import HEALTHY
-from warpvane.simulator.workloads.jobs import collector_restarts, jobs
+from warpvane.simulator.workloads.jobs import background_noise, jobs
 from warpvane.simulator.world import Lane, Story, World
 
 # The rest of a fleet stays healthy, however many faults are asked for.
@@ -81,8 +81,8 @@ class Simulation:
         self._world = world = World(spec, layout.nodes)
         self.spec, self.truth, self.nodes = spec, world.truth, len(layout.nodes)
         self.span_ms = spec.start_ms, world.end_ms
-        restarts = [(Story("restarts", collector_restarts), node.slots) for node in layout.nodes]
-        for number, (story, slots) in enumerate(layout.lanes + restarts):
+        noise = [(Story("noise", background_noise), node.slots) for node in layout.nodes]
+        for number, (story, slots) in enumerate(layout.lanes + noise):
             world.timeline.spawn(story.script(Lane(world, slots, Random(f"lane {spec.seed} {number}"))))
 
     def gpu_names(self) -> tuple[GpuName, ...]:

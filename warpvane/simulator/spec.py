@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from schemas.clock import HOUR_MS, MAX_TIME_MS
 from schemas.errors import UserError
 from schemas.text import digest
 
@@ -40,5 +41,5 @@ class FleetSpec(Struct, frozen=True, kw_only=True):
             raise UserError("the simulated interval is from 1 to 60 seconds")
         if self.seed < 0 or self.faults < 0:
             raise UserError("the seed and the number of faults can't be negative")
-        if self.start_ms < 0:
-            raise UserError("a simulation can't start before 1970")
+        if not 0 <= self.start_ms <= MAX_TIME_MS - self.hours * HOUR_MS:
+            raise UserError("a simulation must lie between 1970 and 2200")

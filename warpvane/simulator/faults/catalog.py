@@ -15,6 +15,9 @@ VARIANTS: tuple[Variant, ...] = tuple(
 )
 KINDS = tuple(dict.fromkeys(each.kind for each in VARIANTS))
 HISTORY_KINDS = tuple(dict.fromkeys(each.kind for each in history.variants()))
+KUBERNETES_KINDS = set(KINDS) - {
+    each.kind for each in VARIANTS if each.story.needs(FleetSpec(kubernetes=False))
+}
 # These have the most variants, and cost the most when missed.
 _TWICE = ("throttling", "imbalance", "hang", "memory_leak")
 _FLEET_WIDE_NODES = 5
@@ -24,16 +27,21 @@ def _is_fleet_wide(variant: Variant) -> bool:
     return min(variant.story.nodes) >= _FLEET_WIDE_NODES
 
 
+def _possible(kind: str, spec: FleetSpec) -> list[Variant]:
+    """A kind that was asked for by name must be possible."""
+    visible = [each for each in VARIANTS if each.kind == kind and each.story.needs(spec)]
+    if spec.kinds and not visible:
+        raise UserError(f"{kind} needs Kubernetes")
+    if spec.kinds and (least_hours := min(each.least_hours for each in visible)) > spec.hours:
+        raise UserError(f"{kind} needs at least {least_hours:g} hours")
+    return [each for each in visible if each.least_hours <= spec.hours]
+
+
 def _deck(spec: FleetSpec, rng: Random) -> Iterator[Variant]:
     """Kinds take turns, and so do the variants of each."""
     decks = []
     for kind in spec.kinds or KINDS:
-        possible = [
-            each
-            for each in VARIANTS
-            if each.kind == kind and each.least_hours <= spec.hours and each.story.needs(spec)
-        ]
-        if possible:
+        if possible := _possible(kind, spec):
             decks += [cycle(rng.sample(possible, len(possible)))] * (2 if kind in _TWICE else 1)
     rng.shuffle(decks)
     return (next(deck) for deck in cycle(decks))

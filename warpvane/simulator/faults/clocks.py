@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 
 from warpvane.simulator.faults.case import Case, Variant, variant
-from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT, POWER_BRAKE_BITS, Column, Slots
+from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT, POWER_BRAKE_BITS, Slots
 from warpvane.simulator.hardware import T4
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
+from warpvane.simulator.workloads.jobs import ramp
 from warpvane.simulator.workloads.training import draw_recipe, start_training
 from warpvane.simulator.world import Lane, has_nvlink
 
@@ -94,12 +95,6 @@ def _many_nodes(cause: str, case: Case) -> Script:
         run.end()
 
 
-def _ramp(column: Column, slots: Slots, target: Column, over_s: float) -> Script:
-    for values in np.linspace(column[slots], target, max(int(over_s / 15), 2))[1:]:
-        column[slots] = values
-        yield 15
-
-
 def _overheat(how: str, case: Case) -> Script:
     """At its limit, but with little clock lost as yet."""
     lane, gpus = case.lane, case.gpus
@@ -110,11 +105,11 @@ def _overheat(how: str, case: Case) -> Script:
     power_w = gpus.power_at(hot, run.work.load, gpus.usual_clock(hot, run.work.load))
     if how == "memory":
         case.begin(run.workload, gpus=hot)
-        yield from _ramp(gpus.memory_rise, hot, gpus.memory_rise_for(hot, power_w, 96), ramp_s)
+        yield from ramp(gpus.memory_rise, hot, gpus.memory_rise_for(hot, power_w, 96), ramp_s)
     else:
         excess_c = case.rng.uniform(0, 3)
         case.begin(run.workload, excess_c, "°C that it would pass its limit by", hot)
-        yield from _ramp(gpus.c_per_w, hot, gpus.cooling_for(hot, power_w, -excess_c), ramp_s)
+        yield from ramp(gpus.c_per_w, hot, gpus.cooling_for(hot, power_w, -excess_c), ramp_s)
     yield lasts_s
     _mend(case)
     run.end()

@@ -90,12 +90,14 @@ def _outlier(in_memory: bool, case: Case) -> Script:
 def _offender(with_xid: bool, case: Case) -> Script:
     """Six unrelated jobs die in turn. It is a pattern from the second on."""
     lane, gpu = case.lane, case.lane.one_gpu()
+    # Or else a later job's own bug would be a seventh failure.
+    lane.nodes[0].has_failed_a_job = True
     yield from case.wait(14 * HOUR_S)
     for failures in range(1, 7):
         run = start_training(lane)
         yield lane.minutes(20, 110)
         if failures == 2:
-            case.begin(gpus=gpu) if with_xid else case.begin(nodes=lane.nodes)
+            case.begin(gpus=gpu if with_xid else None, nodes=() if with_xid else lane.nodes)
         if with_xid:
             crash_with_xid(run, int(gpu[0]))
         else:

@@ -33,8 +33,8 @@ class Recurring:
 
 
 def steadily(run: Run, work: Activity, memory: float) -> Script:
-    yield from start_up(run, memory)
     run.work = work
+    yield from start_up(run, memory)
     run.do(work)
 
 
@@ -61,10 +61,13 @@ def notebooks(lane: Lane) -> Script:
         about = "a notebook that runs cells of 4-15 min, up to 22 min apart"
         run = Run(lane, lane.workload("notebook", "interactive", about)).start()
         lane.note_light(run.workload)
+        memory, cells = rng.uniform(0.1, 0.6), 0
         for _ in range(rng.randint(3, 12)):
             run.do(IDLE)
             yield lane.minutes(1, 22)
-            run.hold(rng.uniform(0.1, 0.5))
+            # The allocator keeps what the first cells took, until the kernel is restarted.
+            cells = 1 if rng.random() < 0.15 else cells + 1
+            run.hold(memory * (rng.uniform(0.3, 1) if cells == 1 else 1))
             level = rng.uniform(0.35, 0.95)
             run.do(Activity(100 * level, 65 * level, 20 * level, 30 * level, 0.6 * level, 800, 0, 0.2))
             yield lane.minutes(4, 15)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from warpvane.simulator.hardware import MIG_KIT
+from warpvane.simulator.hardware import MIG_KIT, T4, Kit
 from warpvane.simulator.workloads import batch, jobs, serving, sharing
 from warpvane.simulator.world import Story, has_nvlink, on_kubernetes
 
@@ -24,6 +24,7 @@ HEALTHY = (
     (Story("MIG", sharing.mig_node, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 1),
     (Story("time-slicing", sharing.time_sliced_node, needs=on_kubernetes, own_pool=True), 1),
     (Story("warm node", jobs.warm_node), 1),
+    (Story("draughty node", jobs.draughty_node, kit=Kit(T4, "nvml")), 0.5),
     (Story("operator's clocks", jobs.operator_clocks), 1),
     (Story("operator's power limit", jobs.operator_power_limit, suits=has_nvlink), 1),
     (Story("maintenance", jobs.maintained_node, needs=on_kubernetes), 1),

@@ -1,13 +1,15 @@
 """One healthy job after another, on nodes that are sometimes odd, drained or taken away."""
 
-from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT
+import numpy as np
+
+from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT, Column, Slots
 from warpvane.simulator.nodes import Node
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import MINUTE_S, Script
 from warpvane.simulator.workloads import training
 from warpvane.simulator.world import Lane, World
 
-PAGE_FAULT = "MMU Fault: ENGINE GRAPHICS GPC2 faulted @ 0x7f11_22220000. Fault is of type FAULT_PDE"
+_PAGE_FAULT = "MMU Fault: ENGINE GRAPHICS GPC2 faulted @ 0x7f11_22220000. Fault is of type FAULT_PDE"
 _OTHER_SCRIPTS = {
     "or rather no checkpoints, but 8-26 idle minutes of scoring": training.long_scoring,
     "or rather two halves that take turns": training.taking_turns,
@@ -34,6 +36,11 @@ def _next_job(lane: Lane, lasts_s: float) -> Script:
 def _finish(run: Run) -> None:
     """Jobs have bugs. One failure on a node is no pattern."""
     lane = run.lane
+    if lane.rng.random() < 0.03:
+        # Its owner cancels it, which tears its channels down.
+        lane.world.log_xid(int(run.slots[0]), 45, "Ch 00000008", lines=8)
+        run.delete()
+        return
     if lane.rng.random() > 0.1 or any(node.has_failed_a_job for node in lane.nodes):
         run.end()
         return
@@ -47,7 +54,7 @@ def _finish(run: Run) -> None:
 
 def crash_with_xid(run: Run, slot: int) -> None:
     run.lane.leave_open(["xid"], run.workload, "an application's own Xid", 5 * MINUTE_S)
-    run.lane.world.log_xid(slot, 31, PAGE_FAULT)
+    run.lane.world.log_xid(slot, 31, _PAGE_FAULT)
     run.lane.world.log_xid(slot, 43, "channel 0x00000008")
     run.end(1)
 
@@ -68,6 +75,23 @@ def warm_node(lane: Lane) -> Script:
     wanted = gpus.cooling_for(lane.slots, gpus["power_limit_w"][lane.slots], margin_c)
     gpus.c_per_w[lane.slots] *= (wanted / gpus.c_per_w[lane.slots]).min()
     yield from jobs(lane)
+
+
+def draughty_node(lane: Lane) -> Script:
+    """A passively cooled T4 was recorded anywhere from 35 to 76 C while busy."""
+    gpus = lane.world.gpus
+    _note(lane, "its busy GPUs wander between 35 and 76 C")
+    lane.world.timeline.spawn(jobs(lane))
+    while True:
+        margin_c = lane.kit.model.max_operating_c - lane.rng.uniform(35, 75)
+        wanted = gpus.cooling_for(lane.slots, gpus["power_limit_w"][lane.slots], margin_c)
+        yield from ramp(gpus.c_per_w, lane.slots, wanted, lane.minutes(10, 60))
+
+
+def ramp(column: Column, slots: Slots, target: Column, over_s: float) -> Script:
+    for values in np.linspace(column[slots], target, max(int(over_s / 15), 2))[1:]:
+        column[slots] = values
+        yield 15
 
 
 def operator_clocks(lane: Lane) -> Script:
@@ -155,11 +179,19 @@ def spot_node(lane: Lane) -> Script:
         lasts_s = lane.minutes(60, 900)
 
 
-def collector_restarts(lane: Lane) -> Script:
-    (node,) = lane.nodes
+def background_noise(lane: Lane) -> Script:
+    """What happens to any node: its collector restarts, and its links and switch correct an error."""
+    (node,), rng = lane.nodes, lane.rng
     while True:
-        yield lane.rng.expovariate(1 / (720 * MINUTE_S)) + 5 * MINUTE_S
-        if node.collecting:
+        yield rng.expovariate(1 / (360 * MINUTE_S)) + 5 * MINUTE_S
+        if (chance := rng.random()) < 0.5:
             node.collecting = False
-            yield lane.rng.uniform(15, 90)
+            yield rng.uniform(15, 90)
             node.restart_collector()
+        elif node.ports and chance < 0.95:
+            counter = rng.choice(("symbol_error", "port_rcv_errors", "port_xmit_discards"))
+            rng.choice(node.ports).counters[counter] += rng.randint(1, 4)
+        elif node.ports and node.up:
+            lane.world.log_xid(
+                node.first_slot, 12021, "Non-fatal, Link 12 egress input ECC error", kind="sxid"
+            )

@@ -117,6 +117,9 @@ def steady_service(lane: Lane) -> Script:
     while True:
         yield from service.redeploy()
         yield lane.minutes(600, 3000)
+        if lane.rng.random() < 0.1:
+            # Its users' clocks change for daylight saving.
+            service.peak_hour += lane.rng.choice((-1, 1))
 
 
 def autoscaled_service(lane: Lane) -> Script:

@@ -17,8 +17,8 @@ Evaluation = Literal["none", "on rank 0", "on all ranks", "by idle scoring"]
 # The lowest and highest of each style. On an H100 they draw 690 W, 520-620 W, 400-450 W and 290-400 W.
 STYLES = {
     "power-capped": (
-        Activity(99.6, 82, 45, 35, 1.05, 300, 15_000),
-        Activity(99.9, 94, 65, 50, 1.14, 1500, 40_000),
+        Activity(99.6, 82, 45, 35, 1.07, 300, 15_000),
+        Activity(99.9, 94, 65, 50, 1.11, 1500, 40_000),
     ),
     "dense": (Activity(98, 70, 35, 30, 0.7, 300, 10_000), Activity(99.9, 85, 50, 45, 0.87, 2000, 30_000)),
     "model-parallel": (
@@ -90,7 +90,8 @@ def start_up(run: Run, memory: float | Column, download_s: float = 0) -> Script:
         yield download_s + lane.minutes(0.1, 0.7)
         for stair in (0.04, 0.6, 0.9):
             run.hold(memory * stair)
-            run.do(_EVALUATING)
+            # A copy, since a trial step is not yet the ordinary work.
+            run.do(Activity(*run.work))
             yield lane.rng.uniform(0, 4)
             run.do(IDLE)
             yield lane.minutes(0.4, 1.6)
@@ -232,6 +233,7 @@ def long_scoring(run: Run, recipe: Recipe) -> Script:
 
 def taking_turns(run: Run, recipe: Recipe) -> Script:
     """Reinforcement learning: half of the GPUs generate while the others sleep, and then those learn."""
+    run.lane.note_light(run.workload)
     actors, learners = np.array_split(run.slots, 2)
     generate_s, learn_s = run.lane.minutes(1.5, 6), run.lane.minutes(1, 4)
     yield from start_up(run, np.where(np.isin(run.slots, actors), 0.898, recipe.memory))
