@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.commands import analyze, refusal, run
+from tests.support.commands import analyze, refusal, run, run_json, spawn
 
 SMALL = ("--gpus", 24, "--hours", 1.5, "--interval", 30)
 
@@ -53,3 +53,15 @@ def test_it_replaces_its_own_files_and_no_other(tmp_path, write):
 )
 def test_bad_options_are_refused_by_name(arguments, cause):
     assert cause in refusal("simulate", *arguments)
+
+
+def test_through_kafka_it_gives_what_the_file_gives(deployment, tmp_path):
+    fleet = "simulate", *SMALL, "--faults", 1, "--kind", "xid", "--seed", 2
+    assert run(*fleet, "--output", tmp_path / "fleet.jsonl").returncode == 0
+    expected = analyze(tmp_path / "fleet.jsonl", "--cluster", "made-up")
+    for _ in range(2):
+        spawn(*fleet, "--cluster", "made-up")
+    spawn("process", "--drain")
+    assert run_json("incidents")["incidents"] == expected["incidents"] != []
+    assert run_json("cost")["cost"] == expected["cost"]
+    assert "another recording" in spawn(*fleet, "--seed", 3, "--cluster", "made-up", expect=2).stderr

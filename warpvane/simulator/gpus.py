@@ -54,6 +54,7 @@ class Gpus:
         self._empty_w, self._loaded_w = of_model("empty_w"), of_model("loaded_w")
         self._idle_clock_mhz, self._max_operating_c = of_model("idle_clock_mhz"), of_model("max_operating_c")
         self._pcie_generation, self._inlet_c = of_model("pcie_generation"), inlet_c
+        self._mean_inlet_c = inlet_c
         # Leaky chips need more power for the same work, which puts healthy clocks 8-9% apart at the cap.
         silicon = 1 + rng.normal(0, 0.04, count).clip(-0.065, 0.065)
         self._span_w = (of_model("limit_w") - self._loaded_w) * silicon
@@ -127,7 +128,7 @@ class Gpus:
         self["pcie_generation"][:] = np.where(loaded, self._pcie_generation, 1)
         load = self._work(noise, interval_s)
         # One sample in fifty falls between steps, and one in a hundred on a kernel that is dearer than most.
-        load *= 1 + 0.045 * noise[1] - 20 * np.maximum(0.02 - chance, 0) + 50 * np.maximum(chance - 0.99, 0)
+        load *= 1 + 0.04 * noise[1] - 20 * np.maximum(0.02 - chance, 0) + 50 * np.maximum(chance - 0.99, 0)
         self._power(load * self._span_w, loaded, noise, chance, time_s, interval_s)
         for metric, per_s in self.counts_per_s.items():
             if len(rising := per_s.nonzero()[0]):
@@ -169,7 +170,7 @@ class Gpus:
     ) -> None:
         wanted_w = np.maximum(wanted_w, 1e-3)
         base_w = np.where(loaded, self._loaded_w, self._empty_w)
-        inlet_c = self._inlet_c + 1.5 * sin(tau * (time_s / 86_400 - 0.375))
+        self._inlet_c = inlet_c = self._mean_inlet_c + 1.5 * sin(tau * (time_s / 86_400 - 0.375))
         # Each limit as the share of the wanted power that it lets through.
         by_cap = (self["power_limit_w"] * _CAP_HEADROOM - base_w) / wanted_w
         by_ceiling = self.clock_ceiling**_POWER_EXPONENT

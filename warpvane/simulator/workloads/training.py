@@ -17,7 +17,7 @@ Evaluation = Literal["none", "on rank 0", "on all ranks", "by idle scoring"]
 # The lowest and highest of each style. On an H100 they draw 690 W, 520-620 W, 400-450 W and 290-400 W.
 STYLES = {
     "power-capped": (
-        Activity(99.6, 82, 45, 35, 1.07, 300, 15_000),
+        Activity(99.6, 82, 45, 35, 1.08, 300, 15_000),
         Activity(99.9, 94, 65, 50, 1.11, 1500, 40_000),
     ),
     "dense": (Activity(98, 70, 35, 30, 0.7, 300, 10_000), Activity(99.9, 85, 50, 45, 0.87, 2000, 30_000)),
