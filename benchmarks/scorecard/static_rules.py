@@ -116,7 +116,9 @@ class StaticRules:
             )
             slope = (count * sum_xy - sum_x * sum_y) / np.maximum(count * sum_xx - sum_x**2, 1)
             latest_mib = (sum_y - slope * sum_x) / np.maximum(count, 1)
-            self._filling = latest_mib + slope * _FIT_SCRAPES >= self._scrape.total_mib
+            # On less than the hour, every job's start-up would fire it.
+            whole = count >= 0.95 * _FIT_SCRAPES
+            self._filling = whole & (latest_mib + slope * _FIT_SCRAPES >= self._scrape.total_mib)
         return self._filling
 
     def _spinning(self) -> Mask:
