@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import KafkaError, for_code
+from aiokafka.errors import KafkaError, UnknownTopicOrPartitionError, for_code
 
 from schemas.errors import UserError
 from schemas.events import Record, UndecodableError, decode_record, encode_message
@@ -21,6 +21,7 @@ _TOPIC_CONFIG = {
     "retention.ms": "-1",
 }
 _BATCH_BYTES = 512_000
+_DESCRIBE_TRIES = 50
 
 
 async def publish_recording(
@@ -41,10 +42,15 @@ async def _check_config(kafka: KafkaSettings, topic: str) -> None:
     admin = AIOKafkaAdminClient(**client_options(kafka))
     try:
         await admin.start()
-        (response,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
+        # The broker that we ask may not be the first to hear of a new topic.
+        for _ in range(_DESCRIBE_TRIES):
+            (response,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
+            ((code, _, _, _, entries),) = response.resources
+            if code != UnknownTopicOrPartitionError.errno:
+                break
+            await asyncio.sleep(0.1)
     finally:
         await disconnect(admin.close())
-    ((code, _, _, _, entries),) = response.resources
     if code:
         raise for_code(code)(f"can't read the settings of {topic}")
     config = {name: value for name, value, *_ in entries}

@@ -10,7 +10,13 @@ from typing import Any
 
 from aiokafka import AIOKafkaClient
 from aiokafka.abc import AbstractTokenProvider
-from aiokafka.errors import KafkaError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
+from aiokafka.errors import (
+    KafkaError,
+    LeaderNotAvailableError,
+    TopicAlreadyExistsError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
 from aiokafka.protocol.admin import CreateTopicsRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
@@ -128,9 +134,9 @@ async def find_or_create(client: AIOKafkaClient, topic: str, config: dict[str, s
         ((code, _, _, partitions),) = (await client.send(client.get_random_node(), request)).topics
         if code == 0:
             return int(next(leader for _, number, leader, *_ in partitions if number == 0))
-        if code != UnknownTopicOrPartitionError.errno:
+        if code not in (UnknownTopicOrPartitionError.errno, LeaderNotAvailableError.errno):
             break
-        if attempt == 0:
+        if attempt == 0 and code == UnknownTopicOrPartitionError.errno:
             await _create(client, topic, config)
         # The controller answers for a new topic a moment before the brokers know it.
         await asyncio.sleep(0.1)

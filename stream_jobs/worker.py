@@ -85,6 +85,8 @@ class Worker:
                 logger.info("Kafka's credentials have changed, so we connect again")
                 continue
             except (KafkaError, KafkaRefusedError, TimeoutError) as error:
+                if stop.is_set():
+                    break
                 explained = await diagnose(self._kafka, error)
             # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.
             mistake = isinstance(explained, KafkaRefusedError) and not self._has_joined

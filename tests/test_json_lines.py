@@ -35,12 +35,15 @@ def wait_for_more(node):
     wait_for(lambda: len(node.events("samples")) > count + 2, "samples")
 
 
-def test_a_collectors_file_gives_the_same_by_analyze_and_by_replay(node, deployment):
+def test_a_collectors_file_gives_the_same_by_analyze_and_by_replay(node, account):
+    account.use_plain().allow_everything()
     with service(node.folder / "collect.log", "collect", "--output", node.output):
         wait_for_more(node)
         node.log(XID)
         wait_for(lambda: node.events("xid"), "the Xid")
-    with service(node.folder / "collect.log", "collect", "--output", node.output):
+    # With a new spool it has lost its place in the kernel log, and reports the Xid again.
+    with service(node.folder / "collect.log", "collect", "--output", node.output, "--state-dir", "another"):
+        wait_for(lambda: len(node.events("xid")) > 1, "the Xid again")
         wait_for_more(node)
 
     expected = analyze(node.output, "--cluster", "lab", "--price", 3600)

@@ -51,7 +51,15 @@ class Collected:
 
     @property
     def xids(self) -> list[Xid]:
-        return [xid for _, xid in sorted(self._xids, key=lambda timed: timed[0])]
+        """A collector that has lost its spool reads the kernel's old lines again."""
+        kept, last_seqs = [], dict[tuple[str, str | None], int]()
+        for _, xid in sorted(self._xids, key=lambda timed: timed[0]):
+            if xid.boot_id and xid.log_seq is not None:
+                if xid.log_seq <= last_seqs.get((xid.node, xid.boot_id), -1):
+                    continue
+                last_seqs[xid.node, xid.boot_id] = xid.log_seq
+            kept.append(xid)
+        return kept
 
     @property
     def span_ms(self) -> list[int]:
