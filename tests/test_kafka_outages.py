@@ -73,7 +73,7 @@ def test_a_broker_stopped_for_a_minute_loses_nothing_and_every_event_keeps_its_t
                     lambda: account.log.read_text().count("wait in the spool") > 1, account.log.read_text
                 )
                 account.secret_file.write_text("the-next-password")
-                time.sleep(max(60 - (monotonic_ms() - stopped_ms) / 1000, 0))
+                time.sleep(max(60 - (monotonic_ms() - stopped_ms) / 1000, 2 * TIME_ERROR_MS / 1000))
                 broker.start()
                 wait_for_a_new_sample(account)
                 second.send_signal(signal.SIGTERM)

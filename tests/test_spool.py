@@ -18,18 +18,19 @@ from tests.support.services import wait_for
 
 MIB = 1 << 20
 PATH = Path("state/test.spool")
-# Adds pairs for ever, and prints each number once it is safe.
+# Adds pairs until it is killed, and prints each number once it is safe.
 WRITER = """
-import itertools, pathlib, sys
+import pathlib, signal, sys
 from collectors.publishing.spool import Spool
 from schemas.events import Boot
 spool = Spool(pathlib.Path(sys.argv[1]), 64 << 20, "boot-1")
-for number in itertools.count():
+for number in range(int(sys.argv[2])):
     with spool.together():
         spool.add(Boot("n", f"{number}a"))
         spool.add(Boot("n", f"{number}b"))
         spool.remember("place", number)
     print(number, flush=True)
+signal.pause()
 """
 
 
@@ -147,11 +148,11 @@ def test_shedding_while_a_batch_is_in_flight_loses_nothing_newer():
         assert events(spool) == [sample(number) for number in range(spool.shed, 100)]
 
 
-@pytest.mark.parametrize("torn_bytes", [0, 1, 700])
-def test_kill_9_loses_nothing_and_a_torn_last_record_only_itself(torn_bytes):
-    writer = subprocess.Popen([sys.executable, "-c", WRITER, PATH], stdout=subprocess.PIPE)
+# A record is torn by hand only while the write-ahead log is short, and so holds the only copy of it.
+@pytest.mark.parametrize(("pairs", "torn_bytes"), [(100_000, 0), (20, 1), (20, 700)])
+def test_kill_9_loses_nothing_and_a_torn_last_record_only_itself(pairs, torn_bytes):
+    writer = subprocess.Popen([sys.executable, "-c", WRITER, PATH, str(pairs)], stdout=subprocess.PIPE)
     with writer.stdout:
-        # Too few for the write-ahead log to start over, unless the kill is slow to come.
         confirmed = [int(writer.stdout.readline()) for _ in range(20)]
         writer.kill()
         writer.wait()
