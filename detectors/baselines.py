@@ -1,4 +1,4 @@
-"""What is usual for each workload on each GPU model."""
+"""What is usual for each workload, and for each class of workload, on each GPU model."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -8,89 +8,210 @@ import numpy as np
 from detectors.columns import Bools, Column, Columns, Floats, Ints
 from detectors.slots import Slots, roomy
 from detectors.window import Window
-from schemas.clock import DAY_MS
-from schemas.store import Baseline, Level
+from schemas.clock import DAY_MS, HOUR_MS
+from schemas.store import Baseline, Level, PastRun
 
 # Long enough that a fault can't teach itself in before its hold runs out.
 _MEMORY_S = 6 * 3600
+# Each hour of the day remembers about a week of its own kind of day.
+_HOUR_MEMORY_S = 5 * 3600
 # Less than this is start-up, which says little of how the workload runs.
 _TRUSTED_AFTER_S = 180
 # A monthly job must still find its baseline.
 _KEEP_MS = 35 * DAY_MS
+_PAST_RUNS = 16
+HOURS = 48
+# What stands before the names of baselines that are not a named workload's.
+UNNAMED, CLASS = "(run) ", "(class) "
 
 
 class Usual(IntEnum):
     """The quantities that are learned. The names are stored, so they must not change."""
 
-    busy_clock_mhz = 0
-    busy_power_w = 1
-    power_limit_w = 2
-    settled_memory_mib = 3
+    utilization_pct = 0
+    power_w = 1
+    pcie_traffic_mib_s = 2
+    nvlink_traffic_mib_s = 3
+    busy_clock_mhz = 4
+    busy_power_w = 5
+    power_limit_w = 6
+    settled_memory_mib = 7
+    peak_memory_mib = 8
+    longest_pause_s = 9
+    # How long it has lately been far from its usual load, over all its runs.
+    shifted_s = 10
+
+
+# These are also learned for each hour of a weekday and of a weekend day.
+SEASONAL = tuple(Usual)[:4]
+
+
+def hour_of(time_ms: int) -> int:
+    """Which of the 48. The epoch began on a Thursday."""
+    weekend = (time_ms // DAY_MS + 3) % 7 >= 5
+    return 24 * weekend + time_ms // HOUR_MS % 24
+
+
+class Levels(Columns):
+    """Running means that turn into exponentially weighted ones once they have `memory_s` behind them."""
+
+    mean: Floats
+    deviation: Floats
+    learned_s: Floats
+
+    def learn(self, cell: int, owners: Ints, values: Floats, covered_s: Floats, memory_s: float) -> None:
+        """Move each owner towards the mean of its values. A big job learns no faster for it."""
+        counts = np.bincount(owners)
+        slots = np.flatnonzero(counts)
+        distance = np.abs(values - self.mean[owners, cell]) * (self.learned_s[owners, cell] > 0)
+        observed, apart, seconds = (
+            np.bincount(owners, each)[slots] / counts[slots] for each in (values, distance, covered_s)
+        )
+        learned_s = np.minimum(self.learned_s[slots, cell] + seconds, memory_s)
+        weight = seconds / np.maximum(learned_s, 1e-3)
+        self.mean[slots, cell] += weight * (observed - self.mean[slots, cell])
+        self.deviation[slots, cell] += weight * (apart - self.deviation[slots, cell])
+        self.learned_s[slots, cell] = learned_s
+
+    def put(self, slot: int, cell: int, level: Level) -> None:
+        self.mean[slot, cell], self.learned_s[slot, cell] = level.mean, level.learned_s
+        self.deviation[slot, cell] = level.deviation
+
+    def row(self, slot: int) -> list[Level]:
+        return list(
+            map(Level, *(each[slot].tolist() for each in (self.mean, self.learned_s, self.deviation)))
+        )
+
+
+class _AllDay(Levels):
+    mean = Column(np.float64, 0, len(Usual))
+    deviation = Column(np.float64, 0, len(Usual))
+    learned_s = Column(np.float64, 0, len(Usual))
+
+
+class _Hourly(Levels):
+    mean = Column(np.float32, 0, len(SEASONAL) * HOURS)
+    deviation = Column(np.float32, 0, len(SEASONAL) * HOURS)
+    learned_s = Column(np.float32, 0, len(SEASONAL) * HOURS)
 
 
 class Baselines(Columns):
-    """A running mean that turns into an exponentially weighted one once it has `_MEMORY_S` behind it."""
+    """There is always one spare slot at the end, which is what a GPU with no baseline (-1) looks up."""
 
-    mean = Column(np.float64, 0, len(Usual))
-    learned_s = Column(np.float64, 0, len(Usual))
     used_ms = Column(np.int64)
+    # The last few runs, newest last.
+    run_duration_s = Column(np.float64, np.nan, _PAST_RUNS)
+    run_memory_mib = Column(np.float64, np.nan, _PAST_RUNS)
 
     def __init__(self, stored: Iterable[Baseline] = ()) -> None:
         super().__init__()
+        self.all_day: Levels = _AllDay()
+        self.hourly: Levels = _Hourly()
         self._slots: Slots[tuple[str, str]] = Slots()
+        self._make_room(0)
         for baseline in stored:
-            slot = self.slot(baseline.workload, baseline.model)
-            self.used_ms[slot] = baseline.used_ms
-            for quantity in Usual:
-                if level := baseline.levels.get(quantity.name):
-                    self.mean[slot, quantity], self.learned_s[slot, quantity] = level.mean, level.learned_s
+            self._load(self.slot(baseline.workload, baseline.model), baseline)
+
+    def _make_room(self, slots: int) -> None:
+        if slots >= self.capacity:
+            for columns in (self, self.all_day, self.hourly):
+                columns.grow(roomy(slots + 1))
+
+    def _load(self, slot: int, baseline: Baseline) -> None:
+        self.used_ms[slot] = baseline.used_ms
+        for quantity in Usual:
+            if level := baseline.levels.get(quantity.name):
+                self.all_day.put(slot, quantity, level)
+        for quantity in SEASONAL:
+            for hour, level in enumerate(baseline.hours.get(quantity.name, ())[:HOURS]):
+                self.hourly.put(slot, quantity * HOURS + hour, level)
+        for run in baseline.runs:
+            self.add_run(slot, run.duration_s, run.peak_memory_mib or np.nan)
 
     def slot(self, workload: str, model: str) -> int:
         slot = self._slots.take((workload, model))
-        if slot >= self.capacity:
-            self.grow(roomy(slot + 1))
+        self._make_room(slot + 1)
         return slot
 
-    def usual(self, quantity: Usual, window: Window) -> Floats:
+    def usual(self, quantity: Usual, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
         """Each GPU's baseline; NaN where too little has been seen."""
-        trusted = np.where(self.learned_s[:, quantity] >= _TRUSTED_AFTER_S, self.mean[:, quantity], np.nan)
-        return np.append(trusted, np.nan)[window.placement.baseline]
+        levels = self.all_day
+        return np.where(levels.learned_s[:, quantity] >= after_s, levels.mean[:, quantity], np.nan)[owners]
 
-    def learn(self, quantity: Usual, window: Window, values: Floats, healthy: Bools) -> None:
-        """Move each baseline towards the mean of its healthy GPUs. A big job learns no faster for it."""
-        gpus = np.flatnonzero(healthy & (window.placement.baseline >= 0) & ~np.isnan(values))
-        if not len(gpus):
-            return
-        owners = window.placement.baseline[gpus]
-        counts = np.bincount(owners)
-        slots = np.flatnonzero(counts)
-        observed = np.bincount(owners, values[gpus])[slots] / counts[slots]
-        seconds = np.bincount(owners, window.readings.covered_s[gpus])[slots] / counts[slots]
-        learned_s = np.minimum(self.learned_s[slots, quantity] + seconds, _MEMORY_S)
-        self.mean[slots, quantity] += (observed - self.mean[slots, quantity]) * (
-            seconds / np.maximum(learned_s, 1e-3)
-        )
-        self.learned_s[slots, quantity] = learned_s
-        self.used_ms[slots] = window.end_ms
+    def learn(self, quantity: Usual, owners: Ints, values: Floats, covered_s: Floats, healthy: Bools) -> None:
+        if len(gpus := np.flatnonzero(healthy & (owners >= 0) & ~np.isnan(values))):
+            self.all_day.learn(quantity, owners[gpus], values[gpus], covered_s[gpus], _MEMORY_S)
+
+    def learn_hour(
+        self, quantity: Usual, window: Window, values: Floats, covered_s: Floats, healthy: Bools
+    ) -> None:
+        owners, cell = window.placement.baseline, quantity * HOURS + hour_of(window.end_ms - 1)
+        if len(gpus := np.flatnonzero(healthy & (owners >= 0) & ~np.isnan(values))):
+            self.hourly.learn(cell, owners[gpus], values[gpus], covered_s[gpus], _HOUR_MEMORY_S)
+
+    def learn_highest(
+        self, quantity: Usual, owners: Ints, values: Floats, seconds: float, fade: float
+    ) -> None:
+        """A record, which gives up `fade` of its lead each time that it isn't reached."""
+        levels = self.all_day
+        highest = np.full(self.capacity, -np.inf)
+        np.maximum.at(highest, owners, values)
+        slots = np.flatnonzero(highest > -np.inf)
+        lead = np.maximum(levels.mean[slots, quantity] - highest[slots], 0)
+        levels.mean[slots, quantity] = highest[slots] + (1 - fade) * lead
+        levels.learned_s[slots, quantity] += seconds
+
+    def forget_load(self, slots: Ints) -> None:
+        """The workload has changed for good, so its usual load is learned anew."""
+        self.hourly.reset(slots)
+        for array in self.all_day.arrays().values():
+            array[slots[:, None], (*SEASONAL, Usual.shifted_s)] = 0
+
+    def add_run(self, slot: int, duration_s: float, peak_memory_mib: float) -> None:
+        for ring, value in ((self.run_duration_s, duration_s), (self.run_memory_mib, peak_memory_mib)):
+            ring[slot] = [*ring[slot, 1:], value]
+
+    def past_runs(self, owners: Ints) -> Ints:
+        counts: Ints = np.count_nonzero(~np.isnan(self.run_duration_s[owners]), axis=1)
+        return counts
 
     def expire(self, now_ms: int, in_use: Ints) -> None:
-        """Forget workloads that have been gone for long, and gone ones that taught us nothing."""
+        """Forget workloads that have been gone for long, and gone ones that can never be asked for again."""
         held = np.zeros(self.capacity, bool)
         held[in_use[in_use >= 0]] = True
         self.used_ms[held] = now_ms
-        stale = ~held & ((now_ms - self.used_ms > _KEEP_MS) | ~self.learned_s.any(axis=1))
-        for key, slot in list(self._slots.of.items()):
-            if stale[slot]:
-                self._slots.release(key)
-        self.reset(np.flatnonzero(stale))
+        blank = ~self.all_day.learned_s.any(axis=1) & np.isnan(self.run_duration_s[:, -1])
+        stale = ~held & ((now_ms - self.used_ms > _KEEP_MS) | blank)
+        gone = {
+            key: slot
+            for key, slot in self._slots.of.items()
+            if stale[slot] or (not held[slot] and key[0].startswith(UNNAMED))
+        }
+        for key in gone:
+            self._slots.release(key)
+        for columns in (self, self.all_day, self.hourly):
+            columns.reset(list(gone.values()))
 
     def rows(self) -> list[Baseline]:
-        return [
-            Baseline(workload, model, int(self.used_ms[slot]), levels)
-            for (workload, model), slot in sorted(self._slots.of.items())
-            if (levels := self._levels(slot))
-        ]
+        rows = (
+            self._row(workload, model, slot) for (workload, model), slot in sorted(self._slots.of.items())
+        )
+        return [row for row in rows if row.levels or row.runs]
 
-    def _levels(self, slot: int) -> dict[str, Level]:
-        learned = zip(Usual, self.mean[slot].tolist(), self.learned_s[slot].tolist(), strict=True)
-        return {quantity.name: Level(mean, seconds) for quantity, mean, seconds in learned if seconds}
+    def _row(self, workload: str, model: str, slot: int) -> Baseline:
+        all_day = zip(Usual, self.all_day.row(slot), strict=True)
+        learned = self.hourly.learned_s[slot].reshape(-1, HOURS).any(axis=1)
+        hourly = self.hourly.row(slot) if learned.any() else []
+        runs = zip(self.run_duration_s[slot].tolist(), self.run_memory_mib[slot].tolist(), strict=True)
+        return Baseline(
+            workload,
+            model,
+            int(self.used_ms[slot]),
+            {quantity.name: level for quantity, level in all_day if level.learned_s},
+            {
+                each.name: tuple(hourly[each * HOURS : (each + 1) * HOURS])
+                for each in SEASONAL
+                if learned[each]
+            },
+            tuple(PastRun(s, None if np.isnan(mib) else mib) for s, mib in runs if not np.isnan(s)),
+        )

@@ -64,6 +64,10 @@ class Columns:
         return True
 
 
+def any_in_row(mask: Bools) -> Bools:
+    return np.asarray(mask.any(axis=1))
+
+
 def write_ring(ring: Floats, step_ms: int, previous_ms: int, now_ms: int, values: Floats) -> None:
     """Keep each slot's minimum for the step that ends at or after `now_ms`. Skipped steps are missing."""
     width = ring.shape[1]

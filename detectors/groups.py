@@ -39,6 +39,19 @@ def group_count(mask: Bools, groups: Ints) -> Ints:
     return counts[groups]
 
 
+def group_mean(values: Floats, groups: Ints) -> Floats:
+    known = (groups >= 0) & ~np.isnan(values)
+    counts = group_count(known, groups)
+    sums = np.bincount(groups[known], values[known], groups.max(initial=-1) + 2)[groups]
+    return sums / np.where(counts > 0, counts, np.nan)
+
+
+def group_highest(values: Floats, groups: Ints) -> Floats:
+    highest = np.full(groups.max(initial=-1) + 2, np.nan)
+    np.fmax.at(highest, groups[groups >= 0], values[groups >= 0])
+    return highest[groups]
+
+
 def share_of_job_loss(slowdown: Floats, suspect: Bools, groups: Ints) -> Floats:
     """Ranks move at the pace of the slowest, so the whole group loses its slowdown, once.
 

@@ -6,18 +6,20 @@ import numpy as np
 
 from detectors.base import (
     INFO,
+    RESTARTS_WAIT,
     WARNING,
     Case,
     Detector,
     Finding,
     HoldPolicy,
+    Tuned,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines
 from detectors.columns import Column
-from detectors.settings import IdleHoldingSettings
 from detectors.window import Window
+from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration
 
 # A keep-alive kernel can fill one sample, and so one window, or straddle two. More than that is work.
@@ -29,18 +31,15 @@ _BLIP_ALLOWANCE = 0.12
 
 class IdleHolding(Detector):
     kind = "idle_holding"
-    needs = ("utilization_pct",)
+    needs = (("utilization_pct",),)
+    also_reads = ("sm_activity_pct", "memory_used_mib")
+    info_can_be_raised = True
 
     streak_windows = Column(np.int32)
     burst_windows = Column(np.float32)
     undecided_s = Column(np.float32)
 
-    def __init__(self, settings: IdleHoldingSettings) -> None:
-        super().__init__()
-        # The detector forgives blips itself, so whatever it calls work restarts the wait.
-        self.policy = HoldPolicy(settings.info_after_s, settings.warning_after_s, clear_s=0, clear_weight=1e9)
-
-    def judge(self, window: Window, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
         now = window.readings
         held = window.placement.run >= 0
         idle, active = held & now.idle, held & now.working
@@ -63,7 +62,9 @@ class IdleHolding(Detector):
         severity = np.where(window.placement.serving, INFO, WARNING)
         levels = verdict_levels(idle, severity, working)
         idle_share = window.placement.held_share * now.covered_s / np.maximum(covered_s, 1e-3)
-        return Verdicts(levels, covered_s, idle_share, partial(_explain, window))
+        # Blips are forgiven above, so whatever counts as work restarts the wait.
+        policy = HoldPolicy(tuned.warning_after_s, np.zeros(self.capacity), RESTARTS_WAIT, tuned.info_after_s)
+        return Verdicts(levels, covered_s, policy, partial(_explain, window), idle_share)
 
 
 def _explain(window: Window, case: Case) -> Finding:
@@ -72,7 +73,7 @@ def _explain(window: Window, case: Case) -> Finding:
     them = case.verb("it", "them")
     if window.placement.serving[case.slots[0]]:
         action = "If this much quiet is usual, run fewer replicas, scale to zero, or share the GPU."
-    elif len(case.slots) < len(case.run_slots):
+    elif len(case.slots) < len(case.members):
         action = f"Ask the owner to put {them} to work or to request fewer GPUs."
     else:
         action = f"Ask the owner whether the job is stuck or forgotten, and stop it to free {them}."
@@ -81,6 +82,7 @@ def _explain(window: Window, case: Case) -> Finding:
         f"{duration(case.held_s)} with no sustained compute{memory}.",
         action=action,
         blame="application",
+        reference=f"an idle GPU's {IDLE_UTILIZATION_PCT:.0f}% utilisation",
         facts={"idle_s": case.held_s, "memory_used_mib": memory_gib * 1024},
-        evidence=[window.series("Utilisation", "%", window.history.utilization_pct, case.slots)],
+        evidence=[window.utilization_series(case.slots)],
     )

@@ -6,44 +6,68 @@ while the others wait. So the gap counts in both directions, and the odd one out
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from detectors.base import (
     INFO,
+    NOBODY,
     WARNING,
     Case,
     Detector,
     Finding,
     HoldPolicy,
+    Tuned,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines
-from detectors.columns import Bools, Column, Floats, Ints
+from detectors.columns import Bools, Column, Floats, Ints, any_in_row
 from detectors.groups import group_count, group_stats, share_of_job_loss
-from detectors.settings import ImbalanceSettings
 from detectors.window import Window
 from schemas.text import counted, duration
 
 _SMOOTHING_S = 150
 # Below this nobody is under load, so nobody is being held back.
-_LOADED_PCT = 50
+_LOADED_PCT, _LOADED_SM_PCT = 50, 20
 # Replicas follow their own traffic, so they must be further apart, with one side close to full.
 _REPLICA_GAP_FACTOR = 2.5
 _REPLICA_LOADED_PCT = 70
 # A rank that kept pace for this long and then fell out of step has changed. One that never did may
 # be a pipeline stage that was designed so.
 _EVEN_AFTER_S = 180
+# Runs of no class are replicas once they have shared a load that isn't simply all that the GPU can do.
+_REPLICA_AFTER_S, _SATURATED_PCT = 900, 90
+# In reinforcement learning one part of a job rests while the other works, for minutes at a time.
+_TURN_S = 60
+# A guess about either waits this many times as long.
+_DOUBTFUL_HOLDS = 3
 # A lower clock explains lower power, and is the throttling detector's to report.
 _SLOW_CLOCK = 0.92
-# The columns of the two signals.
-_UTILIZATION, _POWER = 0, 1
+
+
+class _Signal(NamedTuple):
+    metric: str
+    name: str
+    unit: str
+    shown: str
+
+
+# In order of preference. SM activity sees through a rank that spins at 100% utilisation.
+_SIGNALS = (
+    _Signal("sm_activity_pct", "SM activity", "%", "{:.0f}% SM activity"),
+    _Signal("utilization_pct", "Utilisation", "%", "{:.0f}% utilisation"),
+    _Signal("power_w", "Power", "W", "{:.0f} W"),
+)
+_SM_ACTIVITY, _UTILIZATION, _POWER = range(len(_SIGNALS))
 
 
 @dataclass(frozen=True)
 class _Gaps:
     groups: Ints
+    replica: Bools
+    own: Floats
     reference: Floats
     lasting: Bools
     unused: Bools
@@ -52,31 +76,44 @@ class _Gaps:
 
 class Imbalance(Detector):
     kind = "imbalance"
-    needs = ("utilization_pct",)
+    needs = (("utilization_pct",),)
+    also_reads = ("sm_activity_pct", "power_w", "sm_clock_mhz")
 
     # Gaps are in units of their threshold, so that 1 is the least that matters.
-    mean_gap = Column(np.float32, 0, 2)
-    mean_square_gap = Column(np.float32, 0, 2)
+    mean_gap = Column(np.float32, 0, len(_SIGNALS))
+    mean_square_gap = Column(np.float32, 0, len(_SIGNALS))
     even_s = Column(np.float32)
     uneven_since_ms = Column(np.float64, np.nan)
+    # How long it has worked while others of its run did nothing, and the reverse.
+    alone_s = Column(np.float32)
+    unused_s = Column(np.float32)
+    # How long it has had the same partial load as other runs of its workload.
+    alike_s = Column(np.float32)
 
-    def __init__(self, settings: ImbalanceSettings) -> None:
-        super().__init__()
-        self.settings = settings
-        self.policy = HoldPolicy(settings.hold_s, settings.hold_s, settings.clear_s)
-
-    def judge(self, window: Window, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
         now, placed = window.readings, window.placement
-        groups = np.where(placed.serving, placed.baseline + self.capacity, placed.peers)
+        # With no class to say so, single GPUs of one workload may prove to be replicas.
+        classless = (
+            placed.named & (placed.class_baseline < 0) & (group_count(placed.run >= 0, placed.run) == 1)
+        )
+        replica = placed.serving | classless
+        groups = np.where(replica, placed.baseline + self.capacity, placed.peers)
         everyone = group_stats(now.utilization_pct, groups)
-        compared = (everyone.size > 1) & ~np.isnan(now.utilization_pct)
-        loaded = compared & (everyone.highest >= np.where(placed.serving, _REPLICA_LOADED_PCT, _LOADED_PCT))
+        compared = (everyone.size > 1) & ~np.isnan(now.utilization_pct) & ~window.waiting
+        loaded = compared & (everyone.highest >= np.where(replica, _REPLICA_LOADED_PCT, _LOADED_PCT))
         unused = loaded & now.idle
 
-        reference, gap = self._gaps(window, groups, unused)
-        gap[~loaded] = 0
+        own = np.stack([getattr(now, signal.metric) for signal in _SIGNALS], axis=1)
+        # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
+        reference = np.stack([_peer_reference(values, groups, unused) for values in own.T], axis=1)
+        gap = _gaps(window, tuned, groups, replica, own, reference)
+        traffic_bound = (everyone.size > 2) & now.working & (everyone.median < _SATURATED_PCT)
+        self.alike_s[:] += now.covered_s * (compared & traffic_bound & (np.abs(gap[:, _UTILIZATION]) < 0.5))
+        unproven = classless & (self.alike_s < _REPLICA_AFTER_S)
+        taking_turns, might_take_turns = self._turns(window, groups, everyone.size, unused & ~replica)
+        gap[~loaded | unproven | taking_turns] = 0
         lasting = self._smooth(gap, np.where(compared, now.covered_s, 0)) & loaded[:, None]
-        suspect = lasting[:, _UTILIZATION] | lasting[:, _POWER]
+        suspect = any_in_row(lasting)
         widest = np.abs(gap).max(axis=1)
         even = loaded & (widest < 0.5)
         self.even_s[even] += now.covered_s[even]
@@ -86,33 +123,27 @@ class Imbalance(Detector):
 
         in_step = compared & (np.abs(self.mean_gap).max(axis=1) < 0.6)
         has_majority = 2 * group_count(in_step, groups) > everyone.size
-        # GPUs that were only guessed to be one run, and have never agreed, are more likely separate jobs.
-        wide = (np.abs(self.mean_gap[:, _UTILIZATION]) >= 2) & (placed.named | has_majority)
-        severity = np.where(wide | unused | placed.serving | (self.even_s >= _EVEN_AFTER_S), WARNING, INFO)
-        # One busy replica among quiet ones may just be packing; a quiet one among busy ones is left out.
-        severity[placed.serving & unused & (everyone.lower_median < _REPLICA_LOADED_PCT)] = INFO
-        gaps = _Gaps(groups, reference, lasting, unused, has_majority)
-        levels = verdict_levels(suspect, severity, compared & (widest < 1))
-        return Verdicts(levels, now.covered_s, self._loss(window, gaps), partial(self._explain, window, gaps))
-
-    def _gaps(self, window: Window, groups: Ints, unused: Bools) -> tuple[Floats, Floats]:
-        now, serving = window.readings, window.placement.serving
-        # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
-        utilization_pct = _peer_reference(now.utilization_pct, groups, unused)
-        power_w = _peer_reference(now.power_w, groups, unused)
-        slow = now.busy_clock_mhz < _SLOW_CLOCK * group_stats(now.busy_clock_mhz, groups).upper_median
-        threshold_pct = self.settings.min_gap_pct * np.where(serving, _REPLICA_GAP_FACTOR, 1)
-        power_gap = (now.power_w - power_w) / np.maximum(np.maximum(now.power_w, power_w), 1)
-        power_gap[serving | (group_count(slow, groups) > 0)] = 0
-        gap = np.stack(
-            [
-                (now.utilization_pct - utilization_pct) / threshold_pct,
-                power_gap / self.settings.min_power_gap,
-            ],
-            axis=1,
+        # Two groups that have never agreed are more likely two roles, or two jobs guessed to be one.
+        wide = (np.abs(self.mean_gap[:, _UTILIZATION]) >= 2) & (
+            has_majority | (placed.named & (everyone.size == 2))
         )
-        gap[np.isnan(gap)] = 0
-        return np.stack([utilization_pct, power_w], axis=1), gap
+        severity = np.where(wide | unused | replica | (self.even_s >= _EVEN_AFTER_S), WARNING, INFO)
+        # One busy replica among quiet ones may just be packing; a quiet one among busy ones is left out.
+        severity[replica & unused & (everyone.lower_median < _REPLICA_LOADED_PCT)] = INFO
+        gaps = _Gaps(groups, replica, own, reference, lasting, unused, has_majority)
+        levels = verdict_levels(suspect, severity, compared & (widest < 1))
+        hold_s = tuned.hold_s * np.where(might_take_turns | classless, _DOUBTFUL_HOLDS, 1)
+        policy = HoldPolicy(hold_s, tuned.clear_s, info_s=np.where(classless, hold_s, tuned.hold_s))
+        explain = partial(self._explain, window, gaps)
+        return Verdicts(levels, now.covered_s, policy, explain, self._loss(window, gaps))
+
+    def _turns(self, window: Window, groups: Ints, ranks: Floats, unused: Bools) -> tuple[Bools, Bools]:
+        """Runs whose parts have been seen to work in turn, and those with a part at rest that yet might."""
+        now, resting = window.readings, group_count(unused, groups)
+        self.unused_s[:] += now.covered_s * unused
+        self.alone_s[:] += now.covered_s * (now.working & (resting > 0) & (4 * resting >= ranks))
+        both = np.minimum(self.unused_s, self.alone_s) >= _TURN_S
+        return (resting > 0) & (2 * group_count(both, groups) > ranks), 4 * resting >= np.maximum(ranks, 5)
 
     def _smooth(self, gap: Floats, covered_s: Floats) -> Bools:
         """Whether each gap is large, steadier than its own noise, and still there now."""
@@ -124,49 +155,38 @@ class Imbalance(Detector):
         return lasting
 
     def _loss(self, window: Window, gaps: _Gaps) -> Floats:
-        now, suspect = window.readings, gaps.lasting.any(axis=1)
+        suspect = gaps.lasting.any(axis=1)
         if not suspect.any():
             return np.zeros(self.capacity)
-        by_utilization = gaps.lasting[:, _UTILIZATION]
-        own = np.where(by_utilization, now.utilization_pct, now.power_w)
-        peers = np.where(by_utilization, gaps.reference[:, _UTILIZATION], gaps.reference[:, _POWER])
+        preferred = np.arange(self.capacity), gaps.lasting.argmax(axis=1)
+        own, peers = gaps.own[preferred], gaps.reference[preferred]
         slowdown = 1 - np.minimum(own, peers) / np.maximum(np.maximum(own, peers), 1)
-        alone = gaps.unused | window.placement.serving
+        alone = gaps.unused | gaps.replica
         job_loss = share_of_job_loss(slowdown, suspect & ~alone, window.placement.run)
         return np.where(alone, np.where(own < peers, slowdown, 0), job_loss)
 
     def _explain(self, window: Window, gaps: _Gaps, case: Case) -> Finding:
-        now = window.readings
         slot, _ = case.worst(np.abs(self.mean_gap).max(axis=1))
         group = np.flatnonzero(gaps.groups == gaps.groups[slot])
         peers = np.setdiff1d(group, case.slots)
-        if gaps.lasting[slot, _UTILIZATION]:
-            signal, name, unit, values, ring = (
-                _UTILIZATION,
-                "Utilisation",
-                "%",
-                now.utilization_pct,
-                window.history.utilization_pct,
-            )
-        else:
-            signal, name, unit, values, ring = _POWER, "Power", "W", now.power_w, window.history.power_w
-        own, reference = values[slot], gaps.reference[slot, signal]
+        number = int(gaps.lasting[slot].argmax())
+        metric, name, unit, shown = _SIGNALS[number]
+        values, ring = gaps.own[:, number], getattr(window.history, metric)
+        own, reference = values[slot], gaps.reference[slot, number]
         unused = bool(gaps.unused[case.slots].all())
         # With no majority to stand against, the gap is real but either side could be the fault.
-        names_culprit = unused or bool(gaps.has_majority[slot] or window.placement.serving[slot])
+        names_culprit = unused or bool(gaps.has_majority[slot] or gaps.replica[slot])
 
-        shown = "{:.0f}% utilisation" if signal == _UTILIZATION else "{:.0f} W"
-        reading = f"{shown.format(own)} against {shown.format(reference).removesuffix(' utilisation')}"
+        reading = f"{shown.format(own)} against {reference:.0f}{unit if unit == '%' else f' {unit}'}"
         subject, lasted = f"{case.names} {case.verb('has', 'have')}", duration(case.held_s)
-        if window.placement.serving[slot]:
+        if gaps.replica[slot]:
             cause = "uneven traffic"
             summary = f"{subject} run at {reading} on the other replicas of {case.job} for {lasted}."
             action = "Check the load balancer's weights, sticky sessions and this replica's readiness."
         elif unused:
             cause = "unused GPUs"
-            summary = (
-                f"{subject} done nothing for {lasted} while the rest of {case.job} runs at {reference:.0f}%."
-            )
+            rest = shown.format(reference)
+            summary = f"{subject} done nothing for {lasted} while the rest of {case.job} runs at {rest}."
             action = (
                 "Check that the job starts one process per GPU and that none is stuck (`py-spy dump`), "
                 "or request fewer GPUs."
@@ -175,7 +195,7 @@ class Imbalance(Detector):
             cause = "straggler"
             summary = (
                 f"{subject} run at {reading} on the other ranks for {lasted}, which sets the pace for all "
-                f"{counted(len(case.run_slots), 'GPU')} of {case.job}."
+                f"{counted(len(case.members), 'GPU')} of {case.job}."
             )
             action = (
                 "The others wait for this rank: check for a larger shard or another process on its GPU."
@@ -192,19 +212,37 @@ class Imbalance(Detector):
             action = "Compare step times by rank, and rebalance the layers or the data between them."
         evidence = [window.series(name, unit, ring, np.array([slot]))]
         if len(peers):
-            evidence.append(window.series(f"Peers' {name.lower()}", unit, ring, peers))
-        key = "utilization_pct" if signal == _UTILIZATION else "power_w"
-        facts = {key: own, f"reference_{key}": reference}
+            evidence.append(window.series(f"{name} of its peers", unit, ring, peers))
+        others = "replicas" if gaps.replica[slot] else "ranks"
         return Finding(
             summary,
             action,
             "application",
+            f"the median of the other {others}",
             cause,
-            facts,
+            {metric: own, f"reference_{metric}": reference},
             evidence,
             int(self.uneven_since_ms[slot]),
-            names_culprit,
+            culprits=None if names_culprit else NOBODY,
+            blocks_job=not unused,
         )
+
+
+def _gaps(
+    window: Window, tuned: Tuned, groups: Ints, replica: Bools, own: Floats, reference: Floats
+) -> Floats:
+    now = window.readings
+    threshold_pct = tuned.min_gap_pct * np.where(replica, _REPLICA_GAP_FACTOR, 1)
+    gap = (own - reference) / np.maximum(np.maximum(own, reference), 1)
+    gap[:, _UTILIZATION] = (own - reference)[:, _UTILIZATION] / threshold_pct
+    # SM activity tops out wherever the kernels put it, so its gap is a share of the higher side.
+    gap[:, _SM_ACTIVITY] *= 100 / threshold_pct
+    gap[:, _POWER] /= tuned.min_power_gap
+    slow = now.busy_clock_mhz < _SLOW_CLOCK * group_stats(now.busy_clock_mhz, groups).upper_median
+    gap[replica | (group_count(slow, groups) > 0), _POWER] = 0
+    gap[replica | (np.maximum(own, reference)[:, _SM_ACTIVITY] < _LOADED_SM_PCT), _SM_ACTIVITY] = 0
+    gap[np.isnan(gap)] = 0
+    return gap
 
 
 def _peer_reference(values: Floats, groups: Ints, left_out: Bools) -> Floats:

@@ -18,12 +18,12 @@ from detectors.base import (
     Detector,
     Finding,
     HoldPolicy,
+    Tuned,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, write_ring
-from detectors.settings import MemoryLeakSettings
 from detectors.window import Window
 from schemas.text import duration
 
@@ -73,7 +73,8 @@ class _Trend:
 
 class MemoryLeak(Detector):
     kind = "memory_leak"
-    needs = ("memory_used_mib",)
+    needs = (("memory_used_mib",),)
+    also_reads = ("memory_total_mib", "utilization_pct")
 
     fine_mib = Column(np.float32, np.nan, 60)
     coarse_mib = Column(np.float32, np.nan, 24)
@@ -87,30 +88,24 @@ class MemoryLeak(Detector):
     rise_to_mib = Column(np.float32, np.nan)
     tooth_mib = Column(np.float32)
 
-    def __init__(self, settings: MemoryLeakSettings) -> None:
-        super().__init__()
-        self.settings = settings
-        self.policy = HoldPolicy(settings.hold_s, settings.hold_s, settings.clear_s)
-
-    def judge(self, window: Window, baselines: Baselines) -> Verdicts:
-        now = window.readings
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+        now, owners = window.readings, window.placement.baseline
         floor_mib = self._record_floor(window)
         free_mib = np.maximum(now.memory_total_mib - floor_mib, 0)
         self._notice_teeth(floor_mib)
-        trend = self._trend(window, floor_mib, free_mib)
+        trend = self._trend(window, tuned, floor_mib, free_mib)
         left_s = free_mib / trend.rate_mib_per_s
 
         # Growth towards a size at which this workload has settled before is most likely a cache filling.
-        familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, window)) & ~(left_s < _URGENT_S)
-        severity = np.where(
-            left_s <= self.settings.critical_within_s, CRITICAL, np.where(familiar, INFO, WARNING)
-        )
+        familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
+        severity = np.where(left_s <= tuned.critical_within_s, CRITICAL, np.where(familiar, INFO, WARNING))
         self.has_leaked[trend.leaking & ~familiar] = True
-        baselines.learn(Usual.settled_memory_mib, window, floor_mib, trend.settled & ~self.has_leaked)
+        healthy = trend.settled & ~self.has_leaked
+        baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
 
         levels = verdict_levels(trend.leaking, severity, trend.settled)
         explain = partial(self._explain, window, trend.rate_mib_per_s, left_s)
-        return Verdicts(levels, now.covered_s, np.zeros(self.capacity), explain)
+        return Verdicts(levels, now.covered_s, HoldPolicy(tuned.hold_s, tuned.clear_s), explain)
 
     def _notice_teeth(self, floor_mib: Floats) -> None:
         fallen = self.rise_to_mib - floor_mib >= _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib)
@@ -131,22 +126,29 @@ class MemoryLeak(Detector):
             write_ring(self._ring(step_s), step_s * 1000, window.previous_end_ms, window.end_ms, floor_mib)
         return floor_mib
 
-    def _trend(self, window: Window, floor_mib: Floats, free_mib: Floats) -> _Trend:
+    def _trend(self, window: Window, tuned: Tuned, floor_mib: Floats, free_mib: Floats) -> _Trend:
         trend = _Trend(
             np.zeros(self.capacity, bool), np.zeros(self.capacity, bool), np.full(self.capacity, np.nan)
         )
-        grown = floor_mib - np.fmin.reduce(self.coarse_mib, axis=1) >= self.settings.min_growth_mib
+        grown = floor_mib - np.fmin.reduce(self.coarse_mib, axis=1) >= tuned.min_growth_mib
         # Most GPUs have not grown in hours, and need no closer look.
         trend.settled[:] = ~grown & ~np.isnan(floor_mib) & ~np.isnan(self.fine_mib).all(axis=1)
         trend.settled[:] &= self.age_s >= (_BLOCKS - 1) * _SCALES[_DEFAULT_SCALE].block_s
         if len(slots := np.flatnonzero(grown)):
             # Longest first, so that the freshest rate stands where several scales agree.
             for number in reversed(range(len(_SCALES))):
-                self._look(window, number, slots, floor_mib[slots], free_mib[slots], trend)
+                self._look(window, tuned, number, slots, floor_mib[slots], free_mib[slots], trend)
         return trend
 
     def _look(
-        self, window: Window, number: int, slots: Ints, floor_mib: Floats, free_mib: Floats, trend: _Trend
+        self,
+        window: Window,
+        tuned: Tuned,
+        number: int,
+        slots: Ints,
+        floor_mib: Floats,
+        free_mib: Floats,
+        trend: _Trend,
     ) -> None:
         scale = _SCALES[number]
         cells = read_ring(self._ring(scale.step_s), scale.step_s * 1000, window.end_ms, slots)
@@ -157,9 +159,9 @@ class MemoryLeak(Detector):
         largest = rises.max(axis=1)
         # The first rise may hold the leak's start, so the rate comes from the other two.
         rate = (floors[:, -1] - floors[:, 1]) / (2 * scale.block_s)
-        horizon_s = min(scale.horizon_s, self.settings.horizon_s)
+        horizon_s = np.minimum(scale.horizon_s, tuned.horizon_s[slots])
         leaking = (
-            (floors[:, -1] - floors[:, 0] >= self.settings.min_growth_mib)
+            (floors[:, -1] - floors[:, 0] >= tuned.min_growth_mib[slots])
             & (rises.min(axis=1) >= scale.evenness * largest)
             & (rises[:, -1] >= _LAST_RISE_SHARE * largest)
             & (np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * horizon_s)
@@ -172,7 +174,7 @@ class MemoryLeak(Detector):
         self.rise_from_mib[rising] = np.fmin(self.rise_from_mib[rising], floors[leaking, 0])
         self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], floors[leaking, -1])
 
-        flat = floor_mib - floors[:, 1] < self.settings.min_growth_mib / 4
+        flat = floor_mib - floors[:, 1] < tuned.min_growth_mib[slots] / 4
         flat |= floors[:, -1] <= self.tooth_mib[slots]
         trend.settled[slots[flat & (self.scale[slots] == number)]] = True
         self.scale[slots[leaking & ~trend.leaking[slots]]] = number
@@ -190,13 +192,15 @@ class MemoryLeak(Detector):
             if sized
             else f"{used_gib:.1f} GiB (record memory.total to get the time until it runs out)"
         )
-        step_s = _SCALES[self.scale[slot]].step_s
+        scale = _SCALES[self.scale[slot]]
+        step_s = scale.step_s
         return Finding(
             summary=f"Memory on {case.names} is rising by {rate_gib_per_h:.1f} GiB an hour under {case.job}; "
             f"it stands at {outlook}.",
             action="Checkpoint now, since running out of memory loses all work since the last one; then look "
             "for tensors that are kept across steps, such as losses logged with their graph.",
             blame="application",
+            reference=f"its own memory floor over the last {duration(_BLOCKS * scale.block_s)}",
             facts={
                 "memory_used_mib": now.memory_floor_mib[slot],
                 "memory_total_mib": now.memory_total_mib[slot],

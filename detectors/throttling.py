@@ -7,18 +7,19 @@ import numpy as np
 
 from detectors.base import (
     CRITICAL,
+    INFO,
     WARNING,
     Case,
     Detector,
     Finding,
     HoldPolicy,
+    Tuned,
     Verdicts,
     verdict_levels,
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats
 from detectors.groups import group_stats, share_of_job_loss
-from detectors.settings import ThrottlingSettings
 from detectors.window import Window
 from schemas.text import counted, duration
 
@@ -69,41 +70,47 @@ class _Comparison:
 
 class Throttling(Detector):
     kind = "throttling"
-    needs = ("utilization_pct", "sm_clock_mhz")
+    needs = (("utilization_pct",), ("sm_clock_mhz",))
+    also_reads = ("clock_reasons", "power_w", "power_limit_w", "temperature_c")
 
     top_clock_mhz = Column(np.float32, np.nan)
     steady_clock_mhz = Column(np.float32, np.nan)
     steady_s = Column(np.float32)
     below_usual_s = Column(np.float32)
 
-    def __init__(self, settings: ThrottlingSettings) -> None:
-        super().__init__()
-        self.settings = settings
-        self.policy = HoldPolicy(settings.hold_s, settings.hold_s, settings.clear_s, _CLEAR_WEIGHT)
-
-    def judge(self, window: Window, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        if not window.has("sm_clock_mhz"):
+            return None
         now = window.readings
         self._follow_clock(window)
         flagged = np.fmax(now.thermal_share, now.hardware_slowdown_share) >= _REASON_SHARE
-        peers = self._against_peers(window, flagged)
-        usual = self._against_usual(window, baselines, flagged)
-        device = self._against_device(window, flagged & np.isnan(usual.clock_mhz))
-        comparisons = (peers, usual, device)
+        peers = self._against_peers(window, tuned, flagged)
+        usual = self._against_usual(window, tuned, baselines, flagged)
+        device = self._against_device(window, tuned, flagged & np.isnan(usual.clock_mhz))
+        its_class = self._against_class(window, baselines)
+        comparisons = (peers, usual, device, its_class)
 
         at_work = (now.busy_share >= _MIN_BUSY_SHARE) & (window.placement.run >= 0)
-        suspect = (peers.suspect | usual.suspect | device.suspect) & at_work
-        shortfall = np.where(
-            peers.suspect, peers.shortfall, np.where(usual.suspect, usual.shortfall, device.shortfall)
+        certain = peers.suspect | usual.suspect | device.suspect
+        suspect = (certain | its_class.suspect) & at_work
+        shortfall = np.select(
+            [each.suspect for each in comparisons], [each.shortfall for each in comparisons], 0
         )
         compared = at_work & ~np.isnan(np.fmax(peers.shortfall, usual.shortfall))
-        severity = np.where(shortfall >= self.settings.critical_shortfall, CRITICAL, WARNING)
+        severity = np.where(certain, np.where(shortfall >= tuned.critical_shortfall, CRITICAL, WARNING), INFO)
         loss = np.where(
             window.placement.serving, shortfall, share_of_job_loss(shortfall, suspect, window.placement.run)
         )
-        self._learn(window, baselines, usual, faulty=flagged | peers.suspect)
-        explain = partial(self._explain, window, comparisons, shortfall)
+        healthy = self._learn(window, tuned, baselines, usual, faulty=flagged | peers.suspect)
+        classes, typical = window.placement.class_baseline, healthy & ~its_class.suspect
+        baselines.learn(Usual.busy_clock_mhz, classes, now.busy_clock_mhz, now.covered_s, typical)
         return Verdicts(
-            verdict_levels(suspect, severity, compared), now.covered_s, loss * now.busy_share, explain
+            verdict_levels(suspect, severity, compared),
+            now.covered_s,
+            HoldPolicy(tuned.hold_s, tuned.clear_s, _CLEAR_WEIGHT),
+            partial(self._explain, window, tuned, comparisons, shortfall),
+            loss * now.busy_share,
+            adopted=self.below_usual_s > tuned.adopt_after_s,
         )
 
     def _follow_clock(self, window: Window) -> None:
@@ -118,19 +125,19 @@ class Throttling(Detector):
             self.top_clock_mhz, np.fmax(now.highest_clock_mhz, now.max_sm_clock_mhz), out=self.top_clock_mhz
         )
 
-    def _against_peers(self, window: Window, flagged: Bools) -> _Comparison:
+    def _against_peers(self, window: Window, tuned: Tuned, flagged: Bools) -> _Comparison:
         now, groups = window.readings, window.placement.peers
         clocks = group_stats(now.busy_clock_mhz, groups)
         # The upper median still stands on a healthy GPU when half the job is slow.
         clock_mhz = np.where(clocks.size > 1, clocks.upper_median, np.nan)
-        power_w = group_stats(now.busy_power_w, groups).upper_median
-        limit_cut = _is_below(now.power_limit_w, group_stats(now.power_limit_w, groups).upper_median)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
+        if not (slow := shortfall >= tuned.min_shortfall).any():
+            return _Comparison("its peers'", clock_mhz, np.full(self.capacity, np.nan), shortfall, slow, slow)
+        power_w = group_stats(now.busy_power_w, groups).upper_median
+        limit_cut = slow & _is_below(now.power_limit_w, group_stats(now.power_limit_w, groups).upper_median)
 
         # The slowest healthy GPU draws the most power: it is leaky silicon, or it has more to do.
-        leaky = ~_is_below(now.busy_power_w, power_w) & (
-            shortfall < self.settings.min_shortfall + _SILICON_MARGIN
-        )
+        leaky = ~_is_below(now.busy_power_w, power_w) & (shortfall < tuned.min_shortfall + _SILICON_MARGIN)
         works_harder = _is_below(power_w, now.busy_power_w) & (shortfall < _BEYOND_DOUBT)
         coasting = (now.utilization_pct < _FULL_LOAD_PCT) & (
             window.placement.serving
@@ -138,14 +145,16 @@ class Throttling(Detector):
         )
         hot = now.busy_temperature_c >= _HOT_C
         excused = ((leaky | works_harder) & ~hot) | coasting | _at_power_limit(window)
-        suspect = (shortfall >= self.settings.min_shortfall) & (flagged | limit_cut | ~excused)
+        suspect = slow & (flagged | limit_cut | ~excused)
         return _Comparison("its peers'", clock_mhz, power_w, shortfall, suspect, limit_cut)
 
-    def _against_usual(self, window: Window, baselines: Baselines, flagged: Bools) -> _Comparison:
-        now = window.readings
-        clock_mhz = baselines.usual(Usual.busy_clock_mhz, window)
-        power_w = baselines.usual(Usual.busy_power_w, window)
-        limit_cut = _is_below(now.power_limit_w, baselines.usual(Usual.power_limit_w, window))
+    def _against_usual(
+        self, window: Window, tuned: Tuned, baselines: Baselines, flagged: Bools
+    ) -> _Comparison:
+        now, owners = window.readings, window.placement.baseline
+        clock_mhz = baselines.usual(Usual.busy_clock_mhz, owners)
+        power_w = baselines.usual(Usual.busy_power_w, owners)
+        limit_cut = _is_below(now.power_limit_w, baselines.usual(Usual.power_limit_w, owners))
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
 
         # A heavier phase also lowers the clock, but never the power with it.
@@ -159,32 +168,46 @@ class Throttling(Detector):
             | (now.set_clock_share >= _REASON_SHARE)
             | _at_power_limit(window)
         )
-        suspect = (shortfall >= self.settings.min_shortfall) & (flagged | limit_cut | (held_back & ~excused))
+        suspect = (shortfall >= tuned.min_shortfall) & (flagged | limit_cut | (held_back & ~excused))
         return _Comparison("the usual", clock_mhz, power_w, shortfall, suspect, limit_cut)
 
-    def _against_device(self, window: Window, flagged: Bools) -> _Comparison:
+    def _against_device(self, window: Window, tuned: Tuned, flagged: Bools) -> _Comparison:
         """For a job that has been throttled from its start, on all its GPUs."""
         now = window.readings
         shortfall = 1 - now.busy_clock_mhz / self.top_clock_mhz
         # With no faster clock ever seen the loss is unknown, but hardware slowdown at least halves it.
         unmeasured = np.isnan(now.max_sm_clock_mhz) & (now.hardware_slowdown_share >= _REASON_SHARE)
-        suspect = flagged & ((shortfall >= self.settings.min_shortfall) | (unmeasured & (shortfall >= 0)))
+        suspect = flagged & ((shortfall >= tuned.min_shortfall) | (unmeasured & (shortfall >= 0)))
         nothing = np.full(self.capacity, np.nan)
         return _Comparison("its top", self.top_clock_mhz, nothing, shortfall, suspect, nothing > 0)
 
-    def _learn(self, window: Window, baselines: Baselines, usual: _Comparison, faulty: Bools) -> None:
+    def _against_class(self, window: Window, baselines: Baselines) -> _Comparison:
+        """Other workloads are a loose guide, and an operator may have set this one's clock: only noted."""
+        now = window.readings
+        clock_mhz = baselines.usual(Usual.busy_clock_mhz, window.placement.class_baseline)
+        shortfall = 1 - now.busy_clock_mhz / clock_mhz
+        excused = (now.set_clock_share >= _REASON_SHARE) | _at_power_limit(window)
+        suspect = (shortfall >= _BEYOND_DOUBT) & (now.utilization_pct >= _FULL_LOAD_PCT) & ~excused
+        nothing = np.full(self.capacity, np.nan)
+        return _Comparison("its class's usual", clock_mhz, nothing, shortfall, suspect, nothing > 0)
+
+    def _learn(
+        self, window: Window, tuned: Tuned, baselines: Baselines, usual: _Comparison, faulty: Bools
+    ) -> Bools:
+        """Returns the GPUs that it learned from."""
         now = window.readings
         # Learning stops at half the threshold, or a slow slide would drag its own reference along.
         sliding = usual.suspect | (
-            (usual.shortfall >= self.settings.min_shortfall / 2) & _is_below(now.busy_power_w, usual.power_w)
+            (usual.shortfall >= tuned.min_shortfall / 2) & _is_below(now.busy_power_w, usual.power_w)
         )
-        busy = now.utilization_pct >= _FULL_LOAD_PCT
+        busy = (now.utilization_pct >= _FULL_LOAD_PCT) & ~window.waiting
         self.below_usual_s[busy] = np.where(sliding, self.below_usual_s + now.covered_s, 0)[busy]
-        adopted = (self.below_usual_s > self.settings.adopt_after_s) & ~(now.busy_temperature_c >= _HOT_C)
+        adopted = (self.below_usual_s > tuned.adopt_after_s) & ~(now.busy_temperature_c >= _HOT_C)
         healthy = busy & ~faulty & (~sliding | adopted)
-        baselines.learn(Usual.busy_clock_mhz, window, now.busy_clock_mhz, healthy)
-        baselines.learn(Usual.busy_power_w, window, now.busy_power_w, healthy)
-        baselines.learn(Usual.power_limit_w, window, now.power_limit_w, healthy)
+        for quantity in (Usual.busy_clock_mhz, Usual.busy_power_w, Usual.power_limit_w):
+            values = getattr(now, quantity.name)
+            baselines.learn(quantity, window.placement.baseline, values, now.covered_s, healthy)
+        return healthy
 
     def _cause(self, window: Window, slot: int, limit_cut: bool) -> str:
         """The power-cap bit is routine, so any sight of a rarer reason outranks it."""
@@ -206,7 +229,12 @@ class Throttling(Detector):
         return "unknown"
 
     def _explain(
-        self, window: Window, comparisons: tuple[_Comparison, ...], shortfall: Floats, case: Case
+        self,
+        window: Window,
+        tuned: Tuned,
+        comparisons: tuple[_Comparison, ...],
+        shortfall: Floats,
+        case: Case,
     ) -> Finding:
         now = window.readings
         slot, gpu = case.worst(shortfall)
@@ -222,7 +250,7 @@ class Throttling(Detector):
         }
         gap = (
             f"{shortfall[slot]:.0%} below {reference.phrase} {reference.clock_mhz[slot]:,.0f} MHz"
-            if shortfall[slot] >= self.settings.min_shortfall
+            if shortfall[slot] >= tuned.min_shortfall[slot]
             else "under hardware slowdown"
         )
         why = {
@@ -232,8 +260,8 @@ class Throttling(Detector):
             "locked clock": "with the clock locked",
             "unknown": "for no reported reason",
         }[cause]
-        whole_job = len(case.run_slots) > len(case.slots) and not window.placement.serving[slot]
-        slowed = f"all {counted(len(case.run_slots), 'GPU')} of {case.job}" if whole_job else case.job
+        whole_job = len(case.members) > len(case.slots) and not window.placement.serving[slot]
+        slowed = f"all {counted(len(case.members), 'GPU')} of {case.job}" if whole_job else case.job
         ring = window.history.busy_clock_mhz
         evidence = [window.series("SM clock", "MHz", ring, np.array([slot]))]
         if len(peers := case.peers_of(slot, window)):
@@ -243,9 +271,11 @@ class Throttling(Detector):
             f"{duration(case.held_s)}, {gap}, {why}, which slows {slowed}.",
             action=_ACTIONS[cause].format(gpu=gpu.argument),
             blame="hardware",
+            reference=f"{reference.phrase} clock when busy",
             cause=cause,
             facts=facts,
             evidence=evidence,
+            blocks_job=True,
         )
 
 

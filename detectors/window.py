@@ -1,15 +1,20 @@
 """What a detector sees: one closed window over the whole cluster. Every array has one cell per GPU slot."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from detectors.columns import Bools, Column, Columns, Floats, Ints, read_ring, write_ring
 from schemas.clock import to_datetime
-from schemas.events import IDLE_UTILIZATION_PCT
+from schemas.events import IDLE_UTILIZATION_PCT, METRICS
 from schemas.incidents import Series
 
-_HISTORY_WINDOWS = 30
+HISTORY_WINDOWS = 30
+# A kernel on a single SM of the largest GPU still reads 0.6%.
+_NO_SM_ACTIVITY_PCT = 0.1
+# An idle GPU that holds a model draws up to a fifth of its limit.
+_IDLE_POWER_SHARE = 0.25
 
 
 class Placement(Columns):
@@ -18,28 +23,94 @@ class Placement(Columns):
     run = Column(np.int32, -1)
     # One run's GPUs of one model: different models are never compared.
     peers = Column(np.int32, -1)
-    # One workload's GPUs of one model, over all its runs.
+    # One workload's GPUs of one model, over all its runs; and the same for all workloads of its class.
     baseline = Column(np.int32, -1)
+    class_baseline = Column(np.int32, -1)
     held_share = Column(np.float64)
+    sharers = Column(np.int16)
     named = Column(np.bool_)
     serving = Column(np.bool_)
+    interactive = Column(np.bool_)
     since_ms = Column(np.int64)
+
+
+class Site(Columns):
+    """What is known of each GPU and its node apart from the samples."""
+
+    node = Column(np.int32, -1)
+    # GPUs that could take each other's work: one pool, one model and one way of sharing.
+    pool = Column(np.int32, -1)
+    model_limit_c = Column(np.float32, np.nan)
+    # When the node's last samples arrived, however old they were, and how often it sends them.
+    heard_ms = Column(np.float64, np.nan)
+    interval_ms = Column(np.float64, np.nan)
+    bindings_known = Column(np.bool_)
+    sliced = Column(np.bool_)
+    # What the collector says: of this GPU, of the driver, of its exporter, and of itself.
+    gone = Column(np.bool_)
+    driver_down = Column(np.bool_)
+    exporter_down = Column(np.bool_)
+    paused = Column(np.bool_)
+    # What Kubernetes says. A node that it doesn't know is neither ready nor closed.
+    ready = Column(np.bool_)
+    closed = Column(np.bool_)
+    # The whole GPUs that it offers; infinite where they are divided, and so can't be counted.
+    advertised = Column(np.float32, np.nan)
+    # Network ports that are worse than they have been, and running totals of their counters.
+    bad_ports = Column(np.float32, np.nan)
+    port_flaps = Column(np.float64, np.nan)
+    port_errors = Column(np.float64, np.nan)
 
 
 @dataclass(frozen=True)
 class Readings:
     """Means over the window unless named otherwise. Missing is NaN."""
 
+    # Those that any GPU had, and for each GPU a bit for each of `METRICS` that it had.
+    metrics: frozenset[str]
+    metric_bits: Floats
     first_ms: Floats
+    # Also above zero for a GPU that its node's samples left out.
     covered_s: Floats
     utilization_pct: Floats
+    lowest_utilization_pct: Floats
+    sm_activity_pct: Floats
+    tensor_activity_pct: Floats
+    dram_activity_pct: Floats
+    memory_activity_pct: Floats
     memory_floor_mib: Floats
+    memory_peak_mib: Floats
     memory_total_mib: Floats
+    temperature_c: Floats
+    memory_temperature_c: Floats
+    temperature_margin_c: Floats
+    slowdown_temperature_c: Floats
     power_w: Floats
+    lowest_power_w: Floats
+    highest_power_w: Floats
     power_limit_w: Floats
     lowest_clock_mhz: Floats
     highest_clock_mhz: Floats
     max_sm_clock_mhz: Floats
+    pcie_tx_mib_s: Floats
+    pcie_rx_mib_s: Floats
+    nvlink_tx_mib_s: Floats
+    nvlink_rx_mib_s: Floats
+    nvlink_mib_s: Floats
+    # The highest in the window.
+    pcie_width: Floats
+    max_pcie_width: Floats
+    pcie_generation: Floats
+    pcie_replays: Floats
+    nvlinks_up: Floats
+    nvlink_crc_errors: Floats
+    nvlink_data_crc_errors: Floats
+    nvlink_replays: Floats
+    nvlink_recoveries: Floats
+    ecc_corrected: Floats
+    ecc_uncorrected: Floats
+    remap_pending: Floats
+    remap_failed: Floats
     busy_share: Floats
     # Over the samples in which the GPU was busy, since an idle GPU clocks down by design.
     busy_clock_mhz: Floats
@@ -51,26 +122,42 @@ class Readings:
     power_cap_share: Floats
     set_clock_share: Floats
 
-    @property
-    def working(self) -> Bools:
-        return self.utilization_pct > IDLE_UTILIZATION_PCT
-
-    @property
+    @cached_property
     def idle(self) -> Bools:
-        return self.utilization_pct <= IDLE_UTILIZATION_PCT
+        """Utilisation can stick at 100% and SM activity at 0, so power settles which of them lies."""
+        stuck = (self.sm_activity_pct < _NO_SM_ACTIVITY_PCT) & (
+            self.power_w < _IDLE_POWER_SHARE * self.power_limit_w
+        )
+        return (self.utilization_pct <= IDLE_UTILIZATION_PCT) | stuck
+
+    @cached_property
+    def working(self) -> Bools:
+        return (self.utilization_pct > IDLE_UTILIZATION_PCT) & ~self.idle
+
+    @cached_property
+    def pcie_traffic_mib_s(self) -> Floats:
+        return self.pcie_tx_mib_s + self.pcie_rx_mib_s
+
+    @cached_property
+    def nvlink_traffic_mib_s(self) -> Floats:
+        both = self.nvlink_tx_mib_s + self.nvlink_rx_mib_s
+        return np.where(np.isnan(both), self.nvlink_mib_s, both)
 
 
 class History(Columns):
     """The last few windows, kept as evidence."""
 
-    utilization_pct = Column(np.float32, np.nan, _HISTORY_WINDOWS)
-    busy_clock_mhz = Column(np.float32, np.nan, _HISTORY_WINDOWS)
-    power_w = Column(np.float32, np.nan, _HISTORY_WINDOWS)
+    utilization_pct = Column(np.float32, np.nan, HISTORY_WINDOWS)
+    sm_activity_pct = Column(np.float32, np.nan, HISTORY_WINDOWS)
+    busy_clock_mhz = Column(np.float32, np.nan, HISTORY_WINDOWS)
+    power_w = Column(np.float32, np.nan, HISTORY_WINDOWS)
+    temperature_c = Column(np.float32, np.nan, HISTORY_WINDOWS)
+    memory_peak_mib = Column(np.float32, np.nan, HISTORY_WINDOWS)
+    metric_bits = Column(np.float64, np.nan, HISTORY_WINDOWS)
 
     def add(self, window: "Window") -> None:
         for name, ring in self.arrays().items():
-            values = getattr(window.readings, name)
-            write_ring(ring, window.length_s * 1000, window.previous_end_ms, window.end_ms, values)
+            window.write(ring, getattr(window.readings, name))
 
 
 @dataclass(frozen=True)
@@ -80,7 +167,19 @@ class Window:
     length_s: int
     readings: Readings
     placement: Placement
+    site: Site
     history: History
+    # The GPUs of runs that stand still at a barrier. The hang detector fills it in for those after it.
+    waiting: Bools
+
+    def has(self, *metrics: str) -> bool:
+        return not self.readings.metrics.isdisjoint(metrics)
+
+    def write(self, ring: Floats, values: Floats) -> None:
+        write_ring(ring, self.length_s * 1000, self.previous_end_ms, self.end_ms, values)
+
+    def recent(self, ring: Floats, slots: Ints) -> Floats:
+        return read_ring(ring, self.length_s * 1000, self.end_ms, slots)
 
     def series(self, name: str, unit: str, ring: Floats, slots: Ints, step_s: int | None = None) -> Series:
         """The median of those slots' rows in a ring."""
@@ -90,3 +189,13 @@ class Window:
         medians = rows[middle, np.arange(rows.shape[1])].tolist()
         values = tuple(None if np.isnan(value) else round(value, 1) for value in medians)
         return Series(name, unit, to_datetime(self.end_ms), step_s, values)
+
+    def utilization_series(self, slots: Ints, name: str = "Utilisation") -> Series:
+        return self.series(name, "%", self.history.utilization_pct, slots)
+
+    def coverage(self, metrics: tuple[str, ...], slots: Ints) -> dict[str, float]:
+        """The share of recent windows, since those GPUs' first, in which they had each metric."""
+        bits = self.recent(self.history.metric_bits, slots)
+        bits = bits[:, np.argmax(~np.isnan(bits).all(axis=0)) :]
+        had = np.nan_to_num(bits).astype(np.int64)
+        return {name: round(float((had >> METRICS.index(name) & 1).mean()), 2) for name in metrics}

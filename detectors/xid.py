@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from detectors.settings import XidRule, XidSettings
 from detectors.xid_catalog import RECOVERY_ACTIONS, SXIDS, UNLISTED, XIDS, Entry, Remedy
 from schemas.events import XidKind
 from schemas.incidents import Blame, GpuRef, Severity, XidTally, name_gpus
@@ -127,6 +128,35 @@ def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
     summary = _summary(lines, lead, entry, [gpu for gpu in culprits if _printed(lines, gpu, lead)], job)
     gpus = tuple(culprits) if lead.kind == "xid" else ()
     return Judgement(severity, blame, remedy, _label(lead), gpus, summary, action)
+
+
+def is_ignored(code: int, settings: XidSettings) -> bool:
+    severities = {rule.severity for rule in settings.rules if rule.code == code}
+    return severities == {"off"} if severities else settings.severity == "off"
+
+
+def ruled_severity(lines: Sequence[XidTally], settings: XidSettings) -> Severity | None:
+    """The burst's severity under the user's rules, of which the last that is met wins. None if none is."""
+    ruled = {
+        rule.code: Severity.INFO if rule.severity == "off" else Severity(rule.severity)
+        for rule in settings.rules
+        if _meets([line for line in lines if line.code == rule.code], rule)
+    }
+    if not ruled:
+        return None
+    others = [line for line in lines if line.code not in ruled]
+    return max(
+        [*ruled.values(), *([judge(others, None).severity] if others else [])], key=lambda each: each.rank
+    )
+
+
+def _meets(lines: Sequence[XidTally], rule: XidRule) -> bool:
+    """Only the first and last times are kept, so it goes by the lines' mean rate."""
+    count = sum(line.count for line in lines)
+    if count < rule.count:
+        return False
+    span_s = (max(line.last_at for line in lines) - min(line.first_at for line in lines)).total_seconds()
+    return span_s * (rule.count - 1) <= rule.within_s * (count - 1)
 
 
 def _printed(lines: Sequence[XidTally], device: GpuRef, like: XidTally) -> bool:

@@ -23,7 +23,10 @@ ProblemKind = Literal[
     "operator_unwatched",
     "spool_full",
     "topic_keeps_node_time",
+    "stopped",
 ]
+GPU_PROBLEMS = ("gpu_lost", "gpu_hung", "gpu_unreadable")
+DRIVER_PROBLEMS = ("driver_missing", "driver_mismatch", "driver_hung", "no_gpus")
 Sharing = Literal["none", "time_slicing", "mps", "mig", "vgpu"]
 MAX_BUCKETS = 4096
 

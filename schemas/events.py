@@ -19,6 +19,8 @@ MAX_MESSAGE_BYTES = 1_000_000
 MAX_GPUS_PER_NODE = 128
 MAX_XID_TEXT_CHARS = 400
 
+# DCGM's blank values begin just above this.
+_MAX_COUNT = 0x7FFFFFEF
 # Each metric's largest plausible value. Drivers report failure as -1 or as 4294967295, so a value
 # below zero or above this is missing.
 METRIC_LIMITS: dict[str, float] = {
@@ -31,7 +33,22 @@ METRIC_LIMITS: dict[str, float] = {
     "sm_clock_mhz": 10_000,
     "max_sm_clock_mhz": 10_000,
     "clock_reasons": 0xFFFF,
+    **dict.fromkeys(
+        ("sm_activity_pct", "tensor_activity_pct", "dram_activity_pct", "memory_activity_pct"), 100
+    ),
+    **dict.fromkeys(("memory_temperature_c", "temperature_margin_c", "slowdown_temperature_c"), 150),
+    **dict.fromkeys(
+        ("pcie_tx_mib_s", "pcie_rx_mib_s", "nvlink_tx_mib_s", "nvlink_rx_mib_s", "nvlink_mib_s"), 1e8
+    ),
+    **dict.fromkeys(("pcie_width", "max_pcie_width", "pcie_generation", "nvlinks_up"), 128),
+    **dict.fromkeys(("pcie_replays", "ecc_corrected", "ecc_uncorrected"), _MAX_COUNT),
+    **dict.fromkeys(
+        ("nvlink_crc_errors", "nvlink_data_crc_errors", "nvlink_replays", "nvlink_recoveries"), _MAX_COUNT
+    ),
+    **dict.fromkeys(("remap_pending", "remap_failed"), 1),
 }
+# The one reading that is honestly below zero, when a GPU is past its limit.
+METRIC_FLOORS: dict[str, float] = {"temperature_margin_c": -50}
 # The metrics that the pipeline judges. Collectors send more, which docs/collectors.md lists.
 METRICS = tuple(METRIC_LIMITS)
 

@@ -48,6 +48,12 @@ class GpuRef(Struct, frozen=True):
             return str(self.index)
         return f"{self.pci}.0" if self.pci else self.uuid or "?"
 
+    def is_same(self, other: "GpuRef") -> bool:
+        """By the best name that both have."""
+        names = ((self.uuid, other.uuid), (self.pci, other.pci), (self.index, other.index))
+        shared = next(((own, its) for own, its in names if own is not None and its is not None), (0, 1))
+        return self.node == other.node and shared[0] == shared[1]
+
     @property
     def argument(self) -> str:
         """For `nvidia-smi -i`, in a command that someone will paste into a shell."""

@@ -9,7 +9,7 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, or_, select, update
 
 from schemas.incidents import encode_json
-from schemas.store import Baseline, StoreUnavailableError
+from schemas.store import Baseline, FencedError, StoreUnavailableError
 from schemas.text import digest
 from sinks import tables
 from sinks.database import Database
@@ -17,7 +17,7 @@ from sinks.database import Database
 logger = logging.getLogger(__name__)
 
 
-class BaselinesResetError(StoreUnavailableError):
+class BaselinesResetError(StoreUnavailableError, FencedError):
     """The cluster has no other owner, but this one must reload as it does after a failed commit."""
 
 

@@ -133,7 +133,7 @@ def test_a_reset_tells_the_owner_to_reload_and_leaves_other_clusters_alone(owner
         owner.save(TRAIN)
     west.save(TRAIN)
     assert Owner(database).claim.checkpoint.baselines == []
-    with pytest.raises(FencedError):
+    with pytest.raises(FencedError, match="another owner"):
         owner.save(TRAIN)
 
 

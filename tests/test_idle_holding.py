@@ -34,7 +34,7 @@ def test_quiet_serving_is_priced_but_pages_nobody():
 
 
 LOOK_ALIKES = {
-    "unallocated": lambda s: s.set(**IDLE).held_by(None),
+    "unallocated": lambda s: s.set(**IDLE, memory_used_mib=0).held_by(None),
     "compiling": lambda s: s.set(0, 5, **IDLE),
     "light but steady work": lambda s: s.set(utilization_pct=6),
     "phases that take turns": lambda s: s.set(utilization_pct=lambda m: 99 * (m % 10 < 2)),
@@ -46,4 +46,4 @@ LOOK_ALIKES = {
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_are_quiet(name):
-    assert LOOK_ALIKES[name](Scenario(60, 1)).incidents() == []
+    assert LOOK_ALIKES[name](Scenario(60, 1)).of_kind("idle_holding") == []

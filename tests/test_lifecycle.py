@@ -55,8 +55,8 @@ def test_one_terrible_sample_does_not_make_it_critical():
 )
 def test_unknown_never_clears(blind):
     slow = blind(Scenario(28).set(0, 20, [0], **SLOW))
-    (incident,) = judge(slow, Scenario(120, node="other").held_by("other-1")).incidents()
-    assert incident.resolved_at is None
+    incident, *_ = judge(slow, Scenario(120, node="other").held_by("other-1")).incidents()
+    assert (incident.kind, incident.resolved_at) == ("throttling", None)
 
 
 def test_two_half_holds_hours_apart_do_not_add_up():

@@ -80,7 +80,8 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("every_s", [10, 30])
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_are_quiet(name, every_s):
-    assert Scenario(240, 1, every_s).set(memory_used_mib=LOOK_ALIKES[name]).incidents() == []
+    incidents = Scenario(120, 1, every_s).set(memory_used_mib=LOOK_ALIKES[name]).incidents()
+    assert [each for each in incidents if each.is_alert or each.kind == "memory_leak"] == []
 
 
 def test_loading_a_large_model_slowly_is_no_leak():

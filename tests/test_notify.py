@@ -122,3 +122,10 @@ def test_an_event_that_always_fails_does_not_starve_the_others(database):
     first = outbox.take("webhook", 600)
     outbox.postpone(first, 0, "HTTP 500")
     assert outbox.take("webhook", 600).event.subject != first.event.subject
+
+
+def test_alerts_link_to_the_page_that_the_setting_names(database, notify, webhook, monkeypatch):
+    monkeypatch.setenv("WARPVANE_NOTIFY_DETECTORS_URL", "https://wiki.example/detectors")
+    play(database, ONE_FAULT)
+    notify("--webhook", webhook.url)
+    assert {event["docsurl"] for event in webhook.received} == {"https://wiki.example/detectors#throttling"}

@@ -43,6 +43,7 @@ def test_the_fleet_for_these_laws_has_every_kind_of_incident():
         "idle_holding",
         "imbalance",
         "xid",
+        "node_silent",
     }
     assert {each.resolution for each in incidents} == {None, "recovered", "run_ended"}
 

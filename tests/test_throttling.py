@@ -72,7 +72,7 @@ def test_a_baseline_outlives_its_run():
 
 def test_a_lasting_change_becomes_the_new_normal():
     (incident,) = Scenario(14 * 60, 1, every_s=60).set(60, **SLOW).incidents()
-    assert incident.resolution == "recovered"
+    assert incident.resolution == "new_normal"
     assert minute_of(incident.resolved_at) > 7 * 60
 
 

@@ -5,15 +5,23 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from detectors.columns import Columns
+from detectors.outlier_run import OutlierRun
 from detectors.slots import roomy
+from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory
 from schemas.incidents import Resolution
 from schemas.text import clean_name
+from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Layout, Node
-from stream_jobs.pipeline.holders import Holder, judged_as, resolve_shares
+from stream_jobs.pipeline.holders import Holder, Share, judged_as, resolve_shares
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
+from stream_jobs.pipeline.surroundings import Surroundings
+from stream_jobs.pipeline.tuning import Tuning
+
+# A GPU that vanishes from the inventory is lost. After this long it is taken to have been removed.
+_DROPPED_MS = DAY_MS
 
 
 class OverLimitError(Exception):
@@ -25,20 +33,28 @@ class Attribution:
         self,
         fleet: Fleet,
         directory: Directory,
+        around: Surroundings,
+        tuning: Tuning,
         ledger: Ledger,
         lifecycles: list[Lifecycle],
+        loops: CrashLoops,
         history: Columns,
     ) -> None:
         self._fleet = fleet
         self._directory = directory
         self._ledger = ledger
         self._lifecycles = lifecycles
-        self._per_holder = [history, *(lifecycle.detector for lifecycle in lifecycles)]
+        self._around = around
+        self._tuning = tuning
+        self._loops = loops
+        self._history = history
+        self._outliers = next(each.detector for each in lifecycles if isinstance(each.detector, OutlierRun))
         self._broken: set[int] = set()
 
     def grow(self, capacity: int) -> None:
-        holds = (lifecycle.holds for lifecycle in self._lifecycles)
-        for columns in (self._fleet.placement, self._ledger, *self._per_holder, *holds):
+        judging = (columns for each in self._lifecycles for columns in (each.detector, each.holds))
+        placing = self._fleet.placement, self._around.site, self._tuning
+        for columns in (*placing, self._ledger, self._history, self._loops.lives, *judging):
             columns.grow(capacity)
 
     def seat(self, gpu: Gpu) -> None:
@@ -46,6 +62,7 @@ class Attribution:
         self._assign(gpu)
 
     def _assign(self, gpu: Gpu) -> None:
+        self._tuning.assign(gpu)
         self._ledger.assign(gpu, self._fleet.nodes[gpu.node].bindings is not None, gpu.slot in self._broken)
 
     def set_broken(self, slots: set[int]) -> None:
@@ -64,6 +81,7 @@ class Attribution:
                 if gpu.slot >= self._ledger.capacity:
                     self.grow(roomy(gpu.slot + 1))
                 self._assign(gpu)
+                self._around.touch(node.name)
         return [node.gpus[name] for name in names]
 
     def layout(self, node: Node, ids: tuple[str, ...]) -> Layout:
@@ -77,51 +95,102 @@ class Attribution:
             )
             for info in event.gpus
         }
-        if stated == {name: gpu.info for name, gpu in node.gpus.items()}:
+        if stated == {name: gpu.info for name, gpu in node.gpus.items() if gpu.dropped_ms is None}:
             return False
-        self.remove([gpu for name, gpu in node.gpus.items() if name not in stated], time_ms, "replaced")
+        unlisted = [gpu for name, gpu in node.gpus.items() if name not in stated]
+        # A collector that has restarted can't know that the node once had more.
+        shrunk = len(unlisted) < len(node.gpus) > len(stated)
+        places = {info.pci for info in stated.values()} - {None}
+        lost = [gpu for gpu in unlisted if shrunk and gpu.info.uuid and gpu.info.pci not in places]
+        for gpu in lost:
+            gpu.dropped_ms = gpu.dropped_ms or time_ms
+        self.remove([gpu for gpu in unlisted if gpu not in lost], time_ms, "replaced")
         for gpu in self._gpus(node, stated):
             self._fleet.unseat(gpu)
-            gpu.info = stated[gpu.info.id]
+            gpu.info, gpu.dropped_ms = stated[gpu.info.id], None
             self.seat(gpu)
+        self._around.touch(node.name)
         return True
+
+    def remove_dropped(self, now_ms: int) -> None:
+        gpus = [
+            gpu for gpu in self._fleet.by_slot.values() if now_ms - (gpu.dropped_ms or now_ms) > _DROPPED_MS
+        ]
+        self.remove(sorted(gpus, key=lambda gpu: gpu.order), now_ms, "replaced")
 
     def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
         """Also called with the same bindings again, when the cluster says something new about their pods."""
         self._gpus(node, (gpu for binding in bindings for gpu in binding.gpus))
         infos = {name: gpu.info for name, gpu in node.gpus.items()}
+        node.dead_pods = [
+            each.pod_uid
+            for each in bindings
+            if each.pod_uid
+            and (
+                pod.state == "finished"
+                if (pod := self._directory.pod_of(each))
+                else each.pod_uid in node.dead_pods
+            )
+        ]
         wanted = resolve_shares(
-            bindings, infos, self._directory, {name: gpu.shares for name, gpu in node.gpus.items()}
+            [each for each in bindings if each.pod_uid not in node.dead_pods],
+            infos,
+            self._directory,
+            {name: gpu.shares for name, gpu in node.gpus.items()},
         )
         changed = [
             gpu for name, gpu in node.gpus.items() if gpu.shares != wanted[name] or node.bindings is None
         ]
+        if node.bindings is None:
+            self._around.touch(node.name)
         node.bindings = bindings
         handed_over = [
             gpu for gpu in changed if _run(gpu.holder) != _run(judged_as(wanted[gpu.info.id], gpu.info.id))
         ]
-        self._release(handed_over, time_ms, "run_ended")
+        self._note_ended_runs(node, handed_over, wanted, time_ms)
+        self._release(handed_over, time_ms, "run_ended", [each for each in self._lifecycles if each.by_run])
         for gpu in handed_over:
-            gpu.since_ms = time_ms
+            gpu.since_ms, gpu.former = time_ms, gpu.holder or gpu.former
         for gpu in changed:
             self._fleet.unseat(gpu)
             gpu.shares = wanted[gpu.info.id]
             self.seat(gpu)
 
+    def _note_ended_runs(
+        self, node: Node, leaving: list[Gpu], wanted: dict[str, tuple[Share, ...]], time_ms: int
+    ) -> None:
+        # A pod that has only been given its owner's name is the same program still.
+        staying = {share.holder.origin for shares in wanted.values() for share in shares}
+        runs = {
+            holder.run: holder for gpu in leaving if (holder := gpu.holder) and holder.origin not in staying
+        }
+        for run, holder in sorted(runs.items()):
+            gpus = [gpu for gpu in leaving if _run(gpu.holder) == run]
+            if len(gpus) < self._fleet.run_size(run):
+                continue
+            self._loops.life_ended(gpus, time_ms, ended=True)
+            since_ms, slots = min(gpu.since_ms for gpu in gpus), [gpu.slot for gpu in gpus]
+            if holder.workload and since_ms > node.first_seen_ms + MINUTE_MS:
+                owner = int(self._fleet.placement.baseline[slots[0]])
+                self._outliers.learn_run(slots, owner, (time_ms - since_ms) / 1000, self._fleet.baselines)
+
     def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution) -> None:
-        self._release(gpus, time_ms, reason)
+        self._release(gpus, time_ms, reason, self._lifecycles)
+        self._history.reset([gpu.slot for gpu in gpus])
+        self._around.site.reset([gpu.slot for gpu in gpus])
         for gpu in gpus:
             self._fleet.unseat(gpu)
             self._fleet.remove(gpu)
             self._broken.discard(gpu.slot)
 
-    def _release(self, gpus: list[Gpu], time_ms: int, reason: Resolution) -> None:
+    def _release(
+        self, gpus: list[Gpu], time_ms: int, reason: Resolution, lifecycles: list[Lifecycle]
+    ) -> None:
         if not gpus:
             return
-        for lifecycle in self._lifecycles:
+        for lifecycle in lifecycles:
             lifecycle.release(gpus, time_ms, reason)
-        for columns in self._per_holder:
-            columns.reset([gpu.slot for gpu in gpus])
+        self._loops.lives.reset([gpu.slot for gpu in gpus])
 
 
 def _run(holder: Holder | None) -> str | None:

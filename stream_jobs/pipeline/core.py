@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from detectors.baselines import Baselines
 from detectors.columns import Columns
+from detectors.crash_loop import Failure
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterNode, ClusterState, FleetObject, Pod
@@ -29,15 +30,19 @@ from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.attribution import Attribution, OverLimitError
 from stream_jobs.pipeline.book import IncidentBook
+from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet import Fleet, Node, is_new
 from stream_jobs.pipeline.holders import holder_of
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
-from stream_jobs.pipeline.registry import make_detectors
+from stream_jobs.pipeline.offenders import Offenders
+from stream_jobs.pipeline.registry import DETECTORS
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.staging import Block, Rows, Staging, reduce
+from stream_jobs.pipeline.surroundings import Surroundings
+from stream_jobs.pipeline.tuning import Tuning
 from stream_jobs.pipeline.xid_bursts import XidBursts
 
 MAX_NODES = 200_000
@@ -64,6 +69,7 @@ class _Saved(Struct):
     nodes: list[Node]
     incidents: list[Incident]
     objects: list[FleetObject]
+    failures: dict[str, tuple[int, list[Failure]]]
 
 
 def _is_gone(node: Node, now_ms: int) -> bool:
@@ -87,21 +93,34 @@ class Pipeline:
         self._history = History()
         self._staging = Staging(self._window_ms)
         self._ledger = Ledger(cursors or {})
-        self._book = IncidentBook(cluster)
-        self._directory = Directory()
-        self._fleet = Fleet(Placement(), self.baselines)
-        self._lifecycles = [
-            Lifecycle(detector, self._fleet, self._book) for detector in make_detectors(settings)
-        ]
-        self._bursts = XidBursts(settings.xid, self._fleet, self._book)
+        self._directory = directory = Directory()
+        self._fleet = fleet = Fleet(Placement(), self.baselines)
+        self._around = around = Surroundings(fleet, directory, settings.booting_s)
+        self._book = book = IncidentBook(cluster, settings, fleet, around)
+        tuning = Tuning(cluster, settings)
+        self._lifecycles = [Lifecycle(detector(), fleet, around, tuning, book) for detector in DETECTORS]
+        self._bursts = XidBursts(fleet, tuning, book)
+        self._loops = CrashLoops(fleet, tuning, book)
+        self._offenders = Offenders(fleet, tuning, book)
         self._attribution = Attribution(
-            self._fleet, self._directory, self._ledger, self._lifecycles, self._history
+            fleet, directory, around, tuning, self._ledger, self._lifecycles, self._loops, self._history
         )
 
     def feed(self, record: Record) -> None:
-        time_ms, message = record
-        if time_ms > self._clock.now_ms:
-            self._advance(time_ms)
+        if record.time_ms > self._clock.now_ms:
+            self._advance(record.time_ms)
+        self._take(record)
+        self._publish(self._clock.now_ms)
+
+    def _publish(self, at_ms: int) -> None:
+        if self._book.has_drafts:
+            for draft in self._book.affirmed():
+                self._offenders.note(draft, at_ms)
+            self._book.publish()
+            self._attribution.set_broken(self._bursts.broken_slots())
+
+    def _take(self, record: Record) -> None:
+        message = record.message
         if isinstance(message.event, ClusterState):
             if is_new(self._clock.watcher_seqs, message.collector_run, message.seq):
                 self._apply_cluster_state(message.event)
@@ -143,21 +162,21 @@ class Pipeline:
         match event:
             case Samples():
                 self._add_samples(node, event, time_ms)
-                return
             case Bindings():
                 self._attribution.apply_bindings(node, event.bindings, time_ms)
-                return
             case Status():
                 self._directory.note_status(event)
-                return
+                self._around.touch(node.name)
             case Inventory():
                 if not self._attribution.apply_inventory(node, event, time_ms):
                     return
                 self._bursts.inventory_changed(node, time_ms)
+                self._offenders.inventory_changed(node, time_ms)
+                self._attribution.set_broken(self._bursts.broken_slots())
             case Boot():
                 if node.boot_id == event.boot_id:
                     return
-                node.boot_id = event.boot_id
+                node.boot_id, node.booted_ms = event.boot_id, time_ms if node.boot_id else None
                 self._bursts.rebooted(node, time_ms)
             case Xid():
                 if (
@@ -171,13 +190,15 @@ class Pipeline:
                     holder_of(event.binding, self._directory.pod_of(event.binding)) if event.binding else None
                 )
                 self._bursts.observe(node, event, time_ms, self._clock.now_ms, message.seq, culprit)
-        self._attribution.set_broken(self._bursts.broken_slots())
 
     def _apply_cluster_state(self, event: ClusterState) -> None:
         for before, after in self._directory.apply(event):
             found = after or before
+            if isinstance(before, Pod) and isinstance(after, Pod) and before.uid == after.uid:
+                self._loops.pod_changed(before, after, self._clock.now_ms)
             if isinstance(found, ClusterNode) and (node := self._fleet.nodes.get(found.name)):
                 node.left_cluster = after is None
+                self._around.touch(node.name)
             elif isinstance(after, Pod) and (node := self._fleet.nodes.get(after.node)) and node.bindings:
                 with contextlib.suppress(OverLimitError):
                     self._attribution.apply_bindings(node, node.bindings, self._clock.now_ms)
@@ -187,6 +208,7 @@ class Pipeline:
         gap_ms = 0 if node.sampled_ms is None else max(time_ms - node.sampled_ms, 0)
         unbroken = gap_ms <= max(_MAX_GAP_INTERVALS * event.interval_ms, _MAX_GAP_MS)
         covered_ms = gap_ms if unbroken else event.interval_ms
+        self._around.hear(node, layout, event, self._clock.now_ms, time_ms)
         node.sampled_ms = max(time_ms, node.sampled_ms or 0)
 
         values = np.array(event.values, np.float64).reshape(len(event.gpus), len(event.metrics))
@@ -205,6 +227,10 @@ class Pipeline:
             self.dropped[f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window"] += 1
         else:
             self._staging.add(event.metrics, Block(time_ms, covered_ms, layout.slots, values))
+            if len(layout.absent):
+                self._staging.add(
+                    (), Block(time_ms, covered_ms, layout.absent, np.empty((len(layout.absent), 0)))
+                )
 
     def _advance(self, now_ms: int) -> None:
         clock = self._clock
@@ -219,24 +245,35 @@ class Pipeline:
         for end_ms in self._staging.ends_ms():
             if end_ms <= closable_ms:
                 self._judge(end_ms, refresh=end_ms // _REFRESH_MS > clock.judged_until_ms // _REFRESH_MS)
-        self._bursts.expire(closable_ms)
+        self._book.release_gathered(closable_ms)
+        for tracker in (self._bursts, self._loops, self._offenders):
+            tracker.expire(closable_ms)
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
             self._ledger.flush(self._book.output)
             self._forget_the_departed()
         clock.closed_until_ms = closable_ms
+        self._publish(now_ms)
 
     def _judge(self, end_ms: int, refresh: bool) -> None:
         clock, placement = self._clock, self._fleet.placement
         readings = reduce(self._staging.take(end_ms), placement.since_ms)
         window = Window(
-            end_ms, clock.judged_until_ms, self._settings.window_s, readings, placement, self._history
+            end_ms,
+            clock.judged_until_ms,
+            self._settings.window_s,
+            readings,
+            placement,
+            self._around.refresh(),
+            self._history,
+            waiting=np.zeros(placement.capacity, bool),
         )
         self._history.add(window)
         at_ms = min(end_ms, clock.now_ms)
         self._bursts.step(window, at_ms)
-        self._attribution.set_broken(self._bursts.broken_slots())
+        self._loops.step(window, at_ms)
         for lifecycle in self._lifecycles:
-            lifecycle.step(window, lifecycle.detector.judge(window, self.baselines), at_ms, refresh)
+            lifecycle.step(window, self.baselines, at_ms, refresh)
+        self._publish(at_ms)
         clock.judged_until_ms = end_ms
 
     def _forget_the_departed(self) -> None:
@@ -246,10 +283,14 @@ class Pipeline:
             if node.sampled_ms is not None:
                 self._bursts.end_all(node, now_ms, "node_removed")
             self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
+            self._offenders.end(node, now_ms, "node_removed")
+            self._around.touch(node.name)
             self._ledger.end(node)
             self._directory.forget_status(node.name)
             del self._fleet.nodes[node.name]
-        self.baselines.expire(now_ms, self._fleet.placement.baseline)
+        self._attribution.remove_dropped(now_ms)
+        placement = self._fleet.placement
+        self.baselines.expire(now_ms, np.concatenate([placement.baseline, placement.class_baseline]))
 
     def _finish(self) -> None:
         for end_ms in self._staging.ends_ms():
@@ -257,13 +298,16 @@ class Pipeline:
             self._clock.closed_until_ms = end_ms
         for lifecycle in self._lifecycles:
             lifecycle.settle(self._clock.now_ms)
+        self._publish(self._clock.now_ms)
+        self._book.release_gathered(None)
         self._ledger.flush(self._book.output)
 
     def _sections(self) -> dict[str, Columns]:
         sections: dict[str, Columns] = {f"history_{self._settings.window_s}s": self._history}
+        sections["lives"] = self._loops.lives
         for lifecycle in self._lifecycles:
-            sections[lifecycle.detector.kind] = lifecycle.detector
-            sections[f"{lifecycle.detector.kind}_holds"] = lifecycle.holds
+            sections[lifecycle.detector.name()] = lifecycle.detector
+            sections[f"{lifecycle.detector.name()}_holds"] = lifecycle.holds
         return sections
 
     def save(self) -> bytes:
@@ -272,7 +316,13 @@ class Pipeline:
         self._ledger.flush(self._book.output)
         nodes = list(self._fleet.nodes.values())
         saved = _Saved(
-            METRICS, self._ledger.capacity, self._clock, nodes, self._book.all_open(), self._directory.all()
+            METRICS,
+            self._ledger.capacity,
+            self._clock,
+            nodes,
+            self._book.all_open(),
+            self._directory.all(),
+            self._loops.failures,
         )
         sections = {name: columns.arrays() for name, columns in self._sections().items()}
         return snapshot.pack(
@@ -289,9 +339,8 @@ class Pipeline:
         self._attribution.grow(saved.capacity)
         for gpu in self._fleet.by_slot.values():
             self._attribution.seat(gpu)
-        self._book.load(saved.incidents)
-        self._directory.load(saved.objects)
-        self._attribution.set_broken(self._bursts.broken_slots())
+        self._loops.failures = saved.failures
+        self._load(saved.incidents, saved.objects)
         cold = [name for name, columns in self._sections().items() if not columns.restore(sections[name])]
         if saved.metrics == METRICS and sections["staging"].keys() == set(Rows._fields):
             self._staging.restore(Rows(**sections["staging"]))
@@ -302,8 +351,14 @@ class Pipeline:
         """End a replay that only warmed the detectors: from here on what is stored is the truth."""
         self._book.output.changes.clear()
         self._book.output.incidents.clear()
-        self._book.load(open_incidents)
-        self._directory.load(objects)
+        self._load(open_incidents, objects)
         for lifecycle in self._lifecycles:
             lifecycle.attach(self._clock.now_ms)
+        self._publish(self._clock.now_ms)
+
+    def _load(self, open_incidents: Iterable[Incident], objects: Iterable[FleetObject]) -> None:
+        self._book.load(open_incidents)
+        self._directory.load(objects)
+        for name in self._fleet.nodes:
+            self._around.touch(name)
         self._attribution.set_broken(self._bursts.broken_slots())

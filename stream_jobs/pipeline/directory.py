@@ -6,7 +6,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from schemas.cluster import MAX_BUCKETS, ClusterState, FleetObject, NodeCollector, Pod, bucket_of
+from schemas.cluster import (
+    MAX_BUCKETS,
+    ClusterNode,
+    ClusterState,
+    FleetObject,
+    NodeCollector,
+    Pod,
+    Problem,
+    bucket_of,
+)
 from schemas.events import Binding, Status
 from schemas.text import clean_name, printable
 
@@ -37,6 +46,14 @@ class Directory:
     def pod_of(self, binding: Binding) -> Pod | None:
         found = self._objects.get(f"{Pod.KIND}/{binding.namespace}/{binding.pod}") if binding.pod else None
         return found if isinstance(found, Pod) else self._pods_by_uid.get(binding.pod_uid)
+
+    def node(self, name: str) -> ClusterNode | None:
+        found = self._objects.get(f"{ClusterNode.KIND}//{name}")
+        return found if isinstance(found, ClusterNode) else None
+
+    def problems(self, node: str) -> tuple[Problem, ...]:
+        found = self._objects.get(f"{NodeCollector.KIND}//{node}")
+        return found.problems if isinstance(found, NodeCollector) else ()
 
     def apply(self, event: ClusterState) -> list[tuple[FleetObject | None, FleetObject | None]]:
         """Returns each object that changed, before and after."""

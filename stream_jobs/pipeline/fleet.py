@@ -4,15 +4,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
-from detectors.baselines import Baselines
+from detectors.baselines import CLASS, UNNAMED, Baselines
 from detectors.columns import Ints
+from detectors.repeat_offender import Fault
 from detectors.slots import Slots
 from detectors.window import Placement
-from schemas.events import Binding, GpuInfo
+from schemas.events import Binding, GpuInfo, Process
 from schemas.incidents import GpuRef
 from stream_jobs.pipeline.holders import Holder, Share, judged_as
+from stream_jobs.pipeline.ports import Ports
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
 _COLLECTOR_RUNS_KEPT = 8
@@ -24,6 +26,10 @@ class Gpu(Struct, array_like=True):
     slot: int
     shares: tuple[Share, ...] = ()
     since_ms: int = 0
+    # Its last holder before the present one.
+    former: Holder | None = None
+    # When the inventory stopped listing it, with nothing in its place.
+    dropped_ms: int | None = None
 
     @property
     def holder(self) -> Holder | None:
@@ -49,13 +55,24 @@ class Node(Struct):
     gpus: dict[str, Gpu] = {}
     # None until the node has said, which is not the same as none.
     bindings: tuple[Binding, ...] | None = None
+    # Pods that have ended, though a process of theirs is still bound.
+    dead_pods: list[str] = []
     left_cluster: bool = False
     # The log's clock less the collector's, and the last request that seemed to break with it.
     clock_run: str = ""
     clock_offset_ms: int = 0
     stale_request_ms: int | None = None
     sampled_ms: int | None = None
+    # When its last samples arrived, and what else they said.
+    heard_ms: int | None = None
+    interval_ms: int = 0
+    sliced: bool = False
+    processes: tuple[Process, ...] = ()
+    ports: Ports = field(default_factory=Ports)
+    faults: list[Fault] = []
     boot_id: str | None = None
+    # None unless it was seen to restart.
+    booted_ms: int | None = None
     # When each kind of level was last stated, since an old spool may drain after a new collector has spoken.
     stated_ms: dict[str, int] = {}
     last_seqs: dict[str, int] = {}
@@ -80,6 +97,7 @@ class Layout(NamedTuple):
     ids: tuple[str, ...]
     slots: Ints
     absent: Ints
+    everyone: Ints
 
 
 class Fleet:
@@ -88,7 +106,7 @@ class Fleet:
         self.nodes: dict[str, Node] = {}
         self.by_slot: dict[int, Gpu] = {}
         self.gpu_slots: Slots[tuple[str, str]] = Slots()
-        self._baselines = baselines
+        self.baselines = baselines
         self._runs: dict[str, dict[int, Gpu]] = {}
         self._run_slots: Slots[str] = Slots()
         self._peer_counts: dict[tuple[str, str], int] = {}
@@ -119,11 +137,15 @@ class Fleet:
     def lay_out(self, node: Node, ids: tuple[str, ...], gpus: list[Gpu]) -> Layout:
         slots = [gpu.slot for gpu in gpus]
         absent = sorted({gpu.slot for gpu in node.gpus.values()} - set(slots))
-        layout = self._layouts[node.name] = Layout(ids, np.array(slots, np.intp), np.array(absent, np.intp))
+        arrays = (np.array(each, np.intp) for each in (slots, absent, slots + absent))
+        layout = self._layouts[node.name] = Layout(ids, *arrays)
         return layout
 
     def members(self, run: str) -> list[Gpu]:
         return sorted(self._runs.get(run, {}).values(), key=lambda gpu: gpu.order)
+
+    def run_size(self, run: str) -> int:
+        return len(self._runs.get(run, ()))
 
     def seat(self, gpu: Gpu) -> None:
         """Enter a GPU into its holder's groups."""
@@ -136,7 +158,11 @@ class Fleet:
         placed.run[gpu.slot] = self._run_slots.take(holder.run)
         placed.peers[gpu.slot] = self._peer_slots.take(peers)
         # Nothing says that two unnamed runs are the same program, so each learns alone.
-        placed.baseline[gpu.slot] = self._baselines.slot(holder.qualified or f"(run) {holder.run}", gpu.model)
+        placed.baseline[gpu.slot] = self.baselines.slot(holder.qualified or UNNAMED + holder.run, gpu.model)
+        if holder.workload_class != "unknown":
+            placed.class_baseline[gpu.slot] = self.baselines.slot(CLASS + holder.workload_class, gpu.model)
+        placed.sharers[gpu.slot] = len(gpu.shares)
+        placed.interactive[gpu.slot] = holder.workload_class == "interactive"
         placed.held_share[gpu.slot] = sum(share.fraction for share in gpu.shares)
         placed.named[gpu.slot] = bool(holder.workload)
         placed.serving[gpu.slot] = holder.workload_class == "inference"

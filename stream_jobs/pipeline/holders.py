@@ -22,6 +22,8 @@ class Holder(NamedTuple):
     # The binding that it came from, by which it is found again.
     origin: str = ""
     shared: bool = False
+    # Whether Kubernetes will say how it ends.
+    exits_known: bool = False
 
     @property
     def qualified(self) -> str:
@@ -42,7 +44,8 @@ def holder_of(binding: Binding, pod: Pod | None) -> Holder:
     run, workload, namespace, team = map(
         clean_name, (source.run, source.workload, source.namespace, source.team)
     )
-    return Holder(run or "?", workload, namespace, team, source.workload_class, clean_name(binding.run))
+    origin, known = clean_name(binding.run), pod is not None
+    return Holder(run or "?", workload, namespace, team, source.workload_class, origin, exits_known=known)
 
 
 def judged_as(shares: tuple[Share, ...], gpu_id: str) -> Holder | None:

@@ -1,125 +1,160 @@
-"""Opens, escalates, links and resolves one detector's incidents: one for each run in trouble."""
+"""Opens, escalates and resolves one detector's incidents: one for each run, node or pool in trouble."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
-from math import isfinite
 
 import numpy as np
 from msgspec.structs import replace
 
-from detectors import xid
-from detectors.base import CLEAR, Case, Detector, Verdicts
+from detectors.base import CLEAR, INFO, UNKNOWN, WARNING, Case, Detector, Verdicts
+from detectors.baselines import Baselines
+from detectors.memory_left_behind import MemoryLeftBehind
 from detectors.window import Window
 from schemas.clock import to_ms
 from schemas.incidents import SEVERITIES, Incident, Resolution, Severity
-from stream_jobs.pipeline.book import IncidentBook, held_by, new_incident, with_loss
+from stream_jobs.pipeline.book import IncidentBook
+from stream_jobs.pipeline.drafts import held_by, new_incident, with_finding, with_loss
 from stream_jobs.pipeline.fleet import Fleet, Gpu
+from stream_jobs.pipeline.holders import Holder
 from stream_jobs.pipeline.holds import Holds
 from stream_jobs.pipeline.ledger import NODE_GONE_MS
-
-# For each kind, the open incidents of the same run that would explain it.
-_CAUSES = {
-    "imbalance": (xid.KIND, "throttling"),
-    "idle_holding": (xid.KIND, "imbalance"),
-}
+from stream_jobs.pipeline.surroundings import Surroundings
+from stream_jobs.pipeline.tuning import Tuning
 
 
 class Lifecycle:
-    def __init__(self, detector: Detector, fleet: Fleet, book: IncidentBook) -> None:
+    def __init__(
+        self, detector: Detector, fleet: Fleet, around: Surroundings, tuning: Tuning, book: IncidentBook
+    ) -> None:
         self.detector = detector
-        self.holds = Holds(detector.policy)
-        self._kind = detector.kind
+        self.holds = Holds()
+        self.by_run = detector.scope == "run"
+        self._name = detector.name()
+        # Two detectors may share a kind, so a subject says whose it is.
+        self._prefix = f"{self._name}:"
         self._fleet = fleet
+        self._around = around
+        self._tuning = tuning
         self._book = book
 
-    def step(self, window: Window, verdicts: Verdicts, at_ms: int, refresh: bool) -> None:
-        """Look at the runs in which something moved, or on a refresh at all that are in trouble."""
+    def step(self, window: Window, baselines: Baselines, at_ms: int, refresh: bool) -> None:
+        """Look at the subjects in which something moved, or on a refresh at all that are in trouble."""
         if refresh:
             self.attach(at_ms)
+        if (verdicts := self.detector.judge(window, self._tuning.tuned(self._name), baselines)) is None:
+            return
+        verdicts = self._as_settings_say(verdicts)
         slots = self.holds.advance(window, verdicts)
         if refresh:
             slots = np.union1d(slots, np.flatnonzero(self.holds.level))
-        moved = set(slots.tolist())
-        for run in sorted(self._runs_of(moved)):
-            self._review(run, moved, verdicts, at_ms)
+        if len(slots):
+            moved = set(slots.tolist())
+            for subject in sorted(self._subjects_of(self._fleet.by_slot[slot] for slot in moved)):
+                self._review(subject, moved, window, verdicts, at_ms)
 
-    def _runs_of(self, slots: Iterable[int]) -> set[str]:
-        return {holder.run for slot in slots if (holder := self._fleet.by_slot[slot].holder)}
+    def _as_settings_say(self, verdicts: Verdicts) -> Verdicts:
+        if not self._tuning.sets_severity(self._name):
+            return verdicts
+        levels = np.where(self._tuning.with_severity(self._name, "off"), UNKNOWN, verdicts.levels)
+        if self.detector.info_can_be_raised:
+            levels[(levels == INFO) & self._tuning.with_severity(self._name, "warning", "critical")] = WARNING
+        return dataclasses.replace(verdicts, levels=levels)
+
+    def _subjects_of(self, gpus: Iterable[Gpu]) -> set[str]:
+        if self.by_run:
+            return {holder.run for gpu in gpus if (holder := gpu.holder)}
+        return {gpu.node if self.detector.scope == "node" else self._around.pool_of(gpu) for gpu in gpus}
+
+    def _members(self, subject: str) -> list[Gpu]:
+        if self.by_run:
+            return self._fleet.members(subject)
+        if self.detector.scope == "node":
+            gpus = list(node.gpus.values()) if (node := self._fleet.nodes.get(subject)) else []
+        else:
+            gpus = [gpu for gpu in self._fleet.by_slot.values() if self._around.pool_of(gpu) == subject]
+        return sorted(gpus, key=lambda gpu: gpu.order)
+
+    def _incident(self, subject: str) -> Incident | None:
+        return self._book.of_kind(self.detector.kind).get(self._prefix + subject)
+
+    def _open(self) -> list[tuple[str, Incident]]:
+        incidents = sorted(self._book.of_kind(self.detector.kind).items())
+        return [
+            (key.removeprefix(self._prefix), each) for key, each in incidents if key.startswith(self._prefix)
+        ]
 
     def _confirmed(self, gpus: Iterable[Gpu]) -> list[Gpu]:
         return [gpu for gpu in gpus if self.holds.level[gpu.slot] > CLEAR]
 
-    def _review(self, run: str, moved: set[int], verdicts: Verdicts, at_ms: int) -> None:
-        members = self._fleet.members(run)
+    def _review(self, subject: str, moved: set[int], window: Window, verdicts: Verdicts, at_ms: int) -> None:
+        members = self._members(subject)
         confirmed = self._confirmed(members)
         suspects = [gpu for gpu in confirmed if verdicts.levels[gpu.slot] > CLEAR]
-        incident = self._book.of_kind(self._kind).get(run)
+        incident = self._incident(subject)
+        # An alert is about the GPUs that earned it, and not about others that are merely noted.
+        if any(self.holds.level[gpu.slot] > INFO for gpu in confirmed):
+            suspects = [gpu for gpu in suspects if self.holds.level[gpu.slot] > INFO]
         if suspects:
-            incident = self._describe(incident, suspects, members, verdicts, at_ms)
+            incident = self._describe(subject, suspects, members, window, verdicts, at_ms)
         if incident is None:
             return
-        incident = self._take_loss(
-            incident, [gpu for gpu in members if gpu.slot in moved or self.holds.level[gpu.slot]]
-        )
+        touched = [gpu for gpu in members if gpu.slot in moved or self.holds.level[gpu.slot]]
+        incident = self._take_loss(incident, touched)
         if not confirmed:
-            self._book.resolve(incident, at_ms, "recovered")
+            adopted = verdicts.adopted is not None and any(verdicts.adopted[gpu.slot] for gpu in touched)
+            self._book.resolve(incident, at_ms, "new_normal" if adopted else "recovered")
             return
         losing: dict[str, float] = defaultdict(float)
         for gpu in suspects:
-            losing[gpu.model] += verdicts.losing_gpus[gpu.slot].item()
-        self._book.put(replace(incident, losing_gpus={m: round(n, 3) for m, n in losing.items() if n}), at_ms)
+            losing[gpu.model] += 0 if verdicts.losing_gpus is None else verdicts.losing_gpus[gpu.slot].item()
+        incident = replace(incident, losing_gpus={model: round(n, 3) for model, n in losing.items() if n})
+        self._book.put(incident, at_ms, affirmed=bool(suspects))
 
     def _describe(
         self,
-        incident: Incident | None,
+        subject: str,
         suspects: list[Gpu],
         members: list[Gpu],
+        window: Window,
         verdicts: Verdicts,
         at_ms: int,
     ) -> Incident:
-        holder = suspects[0].holder
-        assert holder is not None
-        slots = np.array([gpu.slot for gpu in suspects])
-        refs = [gpu.ref for gpu in suspects]
-        held_s = float(self.holds.held_s[slots].max())
-        finding = verdicts.explain(
-            Case(slots, refs, np.array([gpu.slot for gpu in members]), holder.job, held_s)
+        slots, holder = np.array([gpu.slot for gpu in suspects]), self._holder(suspects)
+        case = Case(
+            slots,
+            {gpu.slot: gpu.ref for gpu in members},
+            holder.job if holder else "",
+            float(self.holds.held_s[slots].max()),
+            self._around.notes(suspects[0].node, at_ms),
         )
-        if incident is None:
+        finding = verdicts.explain(case)
+        culprits = case.gpus if finding.culprits is None else case.refs(finding.culprits)
+        nodes = {gpu.node for gpu in culprits or case.gpus}
+        severity = SEVERITIES[int(self.holds.level[slots].max()) - 1]
+        if (incident := self._incident(subject)) is None:
             started_ms = min(int(self.holds.since_ms[slots].min()), finding.started_ms or at_ms)
-            incident = new_incident(self._book.cluster, self._kind, holder.run, started_ms, at_ms)
+            incident = new_incident(
+                self._book.cluster, self.detector.kind, self._prefix + subject, started_ms, at_ms
+            )
+        elif incident.severity is not Severity.INFO or severity is Severity.INFO:
+            nodes, culprits = nodes | set(incident.nodes), [*incident.gpus, *culprits]
+        runs = {each.run for gpu in suspects if finding.blocks_job and (each := gpu.holder)}
         incident = replace(
-            held_by(incident, holder),
-            severity=SEVERITIES[max(incident.severity.rank, int(self.holds.level[slots].max())) - 1],
-            nodes=tuple(sorted({*incident.nodes, *(gpu.node for gpu in suspects)})),
-            gpus=tuple(dict.fromkeys([*incident.gpus, *(refs if finding.names_culprit else ())])),
-            summary=finding.summary,
-            action=finding.action,
-            blame=finding.blame,
-            cause=finding.cause,
-            facts={name: round(float(value), 1) for name, value in finding.facts.items() if isfinite(value)},
-            evidence=tuple(finding.evidence),
+            with_finding(held_by(incident, holder) if holder else incident, finding),
+            severity=max(incident.severity, severity, key=lambda each: each.rank),
+            nodes=tuple(sorted(nodes)),
+            gpus=tuple(dict.fromkeys(culprits)),
+            blocked_gpus=sum(self._fleet.run_size(run) for run in runs),
+            coverage=window.coverage(self.detector.reads(), slots),
         )
-        # People who have been alerted must also hear of the end, so an alert never becomes a symptom.
-        return incident if incident.alerted_at else replace(incident, caused_by=self._cause_of(incident))
+        return self._tuning.of(suspects[0]).stamp(incident, self._name, at_ms)
 
-    def _cause_of(self, symptom: Incident) -> str | None:
-        for kind in _CAUSES.get(self._kind, ()):
-            if kind == xid.KIND:
-                faults = self._book.of_kind(kind).values()
-                causes = [
-                    fault
-                    for fault in faults
-                    if fault.run == symptom.run and fault.severity is Severity.CRITICAL
-                ]
-            else:
-                cause = self._book.of_kind(kind).get(symptom.subject)
-                # Imbalance explains the idleness of the GPUs that it names, not of a whole job.
-                covers = cause and (kind != "imbalance" or set(symptom.gpus) <= set(cause.gpus))
-                causes = [cause] if cause and covers and cause.severity is not Severity.INFO else []
-            if causes:
-                return min(cause.caused_by or cause.id for cause in causes)
-        return None
+    def _holder(self, suspects: list[Gpu]) -> Holder | None:
+        """The one run that they belong to, if there is just one."""
+        left_behind = isinstance(self.detector, MemoryLeftBehind)
+        holders = {each.run: each for gpu in suspects if (each := gpu.former if left_behind else gpu.holder)}
+        return next(iter(holders.values())) if len(holders) == 1 else None
 
     def _take_loss(self, incident: Incident, gpus: Iterable[Gpu]) -> Incident:
         hours: dict[str, float] = defaultdict(float)
@@ -129,36 +164,41 @@ class Lifecycle:
         return with_loss(incident, hours)
 
     def release(self, gpus: list[Gpu], at_ms: int, reason: Resolution) -> None:
-        """These GPUs are about to leave their runs. An incident that has no others ends with them."""
+        """These GPUs are about to leave their subjects. An incident that has no others ends with them."""
         leaving = {gpu.slot for gpu in gpus}
-        for run in sorted(self._runs_of(gpu.slot for gpu in self._confirmed(gpus))):
-            if incident := self._book.of_kind(self._kind).get(run):
-                confirmed = self._confirmed(self._fleet.members(run))
+        for subject in sorted(self._subjects_of(self._confirmed(gpus))):
+            if incident := self._incident(subject):
+                confirmed = self._confirmed(self._members(subject))
                 incident = self._take_loss(incident, confirmed)
                 if all(gpu.slot in leaving for gpu in confirmed):
                     self._book.resolve(incident, at_ms, reason)
                 else:
                     self._book.put(incident, at_ms)
         self.holds.reset(list(leaving))
+        self.detector.reset(list(leaving))
 
     def settle(self, at_ms: int) -> None:
         """Bring every open incident's loss up to date."""
-        for run, incident in sorted(self._book.of_kind(self._kind).items()):
-            self._book.put(self._take_loss(incident, self._confirmed(self._fleet.members(run))), at_ms)
+        for subject, incident in self._open():
+            self._book.put(self._take_loss(incident, self._confirmed(self._members(subject))), at_ms)
 
     def attach(self, at_ms: int) -> None:
         """Tie stored incidents that our state doesn't know to their GPUs, so that only evidence ends them."""
-        for run, incident in sorted(self._book.of_kind(self._kind).items()):
-            members = self._fleet.members(run)
+        for subject, incident in self._open():
+            members = self._members(subject)
+            if members and self._tuning.with_severity(self._name, "off")[[gpu.slot for gpu in members]].all():
+                self.holds.reset([gpu.slot for gpu in members])
+                self._book.resolve(incident, at_ms, "superseded")
+                continue
             if self._confirmed(members):
                 continue
             nodes = [self._fleet.nodes.get(name) for name in incident.nodes]
-            if all(node and node.bindings is not None for node in nodes):
+            if all(node and (node.bindings is not None if self.by_run else node.gpus) for node in nodes):
                 there = [gpu for gpu in members if gpu.node in incident.nodes]
                 slots = [gpu.slot for gpu in [gpu for gpu in there if gpu.ref in incident.gpus] or there]
                 self.holds.level[slots] = incident.severity.rank
                 self.holds.held_s[slots] = max(at_ms - to_ms(incident.started_at), 1) / 1000
                 if not slots:
-                    self._book.resolve(incident, at_ms, "run_ended")
+                    self._book.resolve(incident, at_ms, "run_ended" if self.by_run else "superseded")
             elif at_ms - to_ms(incident.updated_at) > NODE_GONE_MS:
                 self._book.resolve(incident, at_ms, "node_removed")

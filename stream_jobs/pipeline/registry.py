@@ -2,26 +2,57 @@
 
 from collections.abc import Collection
 
+from detectors import crash_loop, repeat_offender, xid
 from detectors.base import Detector
+from detectors.baseline_shift import BaselineShift
+from detectors.gpu_lost import GpuLost
+from detectors.gpus_unadvertised import GpusUnadvertised
+from detectors.hang import Hang
+from detectors.hotspot import Hotspot
 from detectors.idle_holding import IdleHolding
 from detectors.imbalance import Imbalance
+from detectors.link_errors import LinkErrors
+from detectors.memory_errors import MemoryErrors
 from detectors.memory_leak import MemoryLeak
+from detectors.memory_left_behind import MemoryLeftBehind
+from detectors.memory_spike import MemorySpike
+from detectors.node_silent import NodeSilent
+from detectors.outlier_run import OutlierRun
+from detectors.overheating import Overheating
+from detectors.power_limit import PowerLimit
 from detectors.throttling import Throttling
-from stream_jobs.pipeline.settings import DetectionSettings
+from detectors.underutilized import Underutilized
 
-
-def make_detectors(settings: DetectionSettings) -> list[Detector]:
-    """Causes come before their symptoms, so that both can open in one window and be linked."""
-    return [
-        Throttling(settings.throttling),
-        MemoryLeak(settings.memory_leak),
-        Imbalance(settings.imbalance),
-        IdleHolding(settings.idle_holding),
-    ]
+# The hang detector is first, because it tells the others which runs are only waiting.
+DETECTORS: tuple[type[Detector], ...] = (
+    Hang,
+    MemoryErrors,
+    LinkErrors,
+    GpuLost,
+    NodeSilent,
+    GpusUnadvertised,
+    Overheating,
+    Throttling,
+    PowerLimit,
+    IdleHolding,
+    Underutilized,
+    MemoryLeak,
+    MemorySpike,
+    MemoryLeftBehind,
+    Imbalance,
+    BaselineShift,
+    OutlierRun,
+    Hotspot,
+)
+# With those that are judged on events.
+KINDS = tuple(sorted({xid.KIND, crash_loop.KIND, repeat_offender.KIND, *(each.kind for each in DETECTORS)}))
 
 
 def lacking(metrics: Collection[str]) -> dict[str, str]:
     """Each kind that these metrics can't show, and what it would need."""
-    needs = {detector.kind: detector.needs for detector in make_detectors(DetectionSettings())}
-    missing = {kind: [name for name in names if name not in metrics] for kind, names in needs.items()}
-    return {kind: " and ".join(names) for kind, names in missing.items() if names}
+    missing = {
+        each.kind: [" or ".join(group) for group in each.needs if set(group).isdisjoint(metrics)]
+        for each in DETECTORS
+        if not each.section
+    }
+    return {kind: " and ".join(groups) for kind, groups in missing.items() if groups}

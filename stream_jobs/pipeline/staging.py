@@ -2,18 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import fields
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from detectors.columns import Floats, Ints
 from detectors.window import Readings
-from schemas.events import METRIC_LIMITS, METRICS
+from schemas.events import METRIC_FLOORS, METRIC_LIMITS, METRICS
 
 # From here on a GPU is expected to run at its working clock.
 _BUSY_PCT = 50
 _LIMITS = np.array(list(METRIC_LIMITS.values()))
+_FLOORS = np.array([METRIC_FLOORS.get(name, 0) for name in METRICS])
+_BITS = 2.0 ** np.arange(len(METRICS))
+_READINGS = [field.name for field in fields(Readings) if field.name != "metrics"]
 # NVML's clock event reasons. A power brake and hardware thermal slowdown are hardware slowdowns too.
 _REASON_MASKS = {
     "thermal_share": 0x20 | 0x40,
@@ -22,7 +27,24 @@ _REASON_MASKS = {
     "power_cap_share": 0x04,
     "set_clock_share": 0x02,
 }
-_MEANS = ("utilization_pct", "memory_total_mib", "power_w", "power_limit_w", "max_sm_clock_mhz")
+_LOWEST = {
+    "lowest_utilization_pct": "utilization_pct",
+    "memory_floor_mib": "memory_used_mib",
+    "lowest_power_w": "power_w",
+    "lowest_clock_mhz": "sm_clock_mhz",
+}
+_STATES = (
+    *("pcie_width", "max_pcie_width", "pcie_generation", "pcie_replays", "nvlinks_up", "nvlink_crc_errors"),
+    *("nvlink_data_crc_errors", "nvlink_replays", "nvlink_recoveries", "ecc_corrected", "ecc_uncorrected"),
+    *("remap_pending", "remap_failed"),
+)
+_HIGHEST = {
+    "memory_peak_mib": "memory_used_mib",
+    "highest_power_w": "power_w",
+    "highest_clock_mhz": "sm_clock_mhz",
+    **{name: name for name in _STATES},
+}
+_MEANS = [name for name in METRICS if name in _READINGS and name not in _STATES]
 _BUSY_MEANS = {
     "busy_clock_mhz": "sm_clock_mhz",
     "busy_power_w": "power_w",
@@ -90,7 +112,7 @@ def _gather(layouts: Iterable[tuple[tuple[str, ...], list[Block]]]) -> Rows:
         parts[-1][:, target] = sent[:, source]
         blocks += alike
     values = np.concatenate(parts)
-    values[(values < 0) | (values > _LIMITS)] = np.nan
+    values[(values < _FLOORS) | (values > _LIMITS)] = np.nan
     stamps = np.array([block[:2] for block in blocks], np.int64).reshape(-1, 2)
     time_ms, covered_ms = np.repeat(stamps, [len(block.slots) for block in blocks], axis=0).T
     slots = np.concatenate([np.empty(0, np.intp), *(block.slots for block in blocks)])
@@ -101,28 +123,45 @@ def _gather(layouts: Iterable[tuple[tuple[str, ...], list[Block]]]) -> Rows:
 def reduce(rows: Rows, since_ms: Ints) -> Readings:
     """Rows from before a GPU's present holder took it describe another job, and are left out."""
     keep = rows.time_ms >= since_ms[rows.slots]
-    time_ms, covered_ms, slots = rows.time_ms[keep], rows.covered_ms[keep], rows.slots[keep]
-    metric = dict(zip(METRICS, rows.values[keep].T, strict=True))
+    time_ms, covered_ms, slots, values = (
+        rows.time_ms[keep],
+        rows.covered_ms[keep],
+        rows.slots[keep],
+        rows.values[keep],
+    )
     starts = np.flatnonzero(np.diff(slots, prepend=-1))
+    had = np.logical_or.reduceat(~np.isnan(values), starts)
+    present = frozenset(compress(METRICS, np.count_nonzero(had, axis=0)))
+    metric = dict(zip(METRICS, values.T, strict=True))
 
     busy = np.where(metric["utilization_pct"] >= _BUSY_PCT, 1.0, np.nan)
-    # Adding zero times the mask keeps a missing mask missing.
-    reasons_known = busy + 0 * metric["clock_reasons"]
-    reasons = np.fmax(metric["clock_reasons"], 0).astype(np.int64)
-    averaged = {name: metric[name] for name in _MEANS}
+    averaged = {name: metric[name] for name in _MEANS if name in present}
     averaged |= {name: metric[source] * busy for name, source in _BUSY_MEANS.items()}
-    averaged |= {name: (reasons & mask != 0) * reasons_known for name, mask in _REASON_MASKS.items()}
+    # Adding zero times a reading keeps a missing one missing.
     averaged["busy_share"] = (busy == 1) + 0 * metric["utilization_pct"]
+    if "clock_reasons" in present:
+        known, reasons = (
+            busy + 0 * metric["clock_reasons"],
+            np.fmax(metric["clock_reasons"], 0).astype(np.int64),
+        )
+        averaged |= {name: (reasons & mask != 0) * known for name, mask in _REASON_MASKS.items()}
     stacked = np.array(list(averaged.values()))
-    counts = np.add.reduceat(~np.isnan(stacked), starts, axis=1, dtype=np.float64)
-    means = np.add.reduceat(np.fmax(stacked, 0), starts, axis=1) / np.where(counts > 0, counts, np.nan)
+    missing = np.isnan(stacked)
+    stacked[missing] = 0
+    counts = np.add.reduceat(~missing, starts, axis=1, dtype=np.float64)
+    means = np.add.reduceat(stacked, starts, axis=1) / np.where(counts > 0, counts, np.nan)
 
-    reduced = dict(zip(averaged, means, strict=True))
-    reduced["first_ms"] = time_ms[starts]
-    reduced["memory_floor_mib"] = np.fmin.reduceat(metric["memory_used_mib"], starts)
-    reduced["lowest_clock_mhz"] = np.fmin.reduceat(metric["sm_clock_mhz"], starts)
-    reduced["highest_clock_mhz"] = np.fmax.reduceat(metric["sm_clock_mhz"], starts)
-    table = np.full((len(reduced), len(since_ms)), np.nan)
-    table[:, slots[starts]] = list(reduced.values())
-    covered_s = np.bincount(slots, covered_ms, len(since_ms)) / 1000
-    return Readings(covered_s=covered_s, **dict(zip(reduced, table, strict=True)))
+    reduced = dict(zip(averaged, means, strict=True)) | {
+        "first_ms": time_ms[starts],
+        "metric_bits": had @ _BITS,
+    }
+    for extreme, sources in ((np.fmin, _LOWEST), (np.fmax, _HIGHEST)):
+        reduced |= {
+            name: extreme.reduceat(metric[own], starts) for name, own in sources.items() if own in present
+        }
+    table = np.full((len(reduced) + 1, len(since_ms)), np.nan)
+    table[1:, slots[starts]] = list(reduced.values())
+    table.flags.writeable = False
+    readings = dict.fromkeys(_READINGS, table[0]) | dict(zip(reduced, table[1:], strict=True))
+    readings["covered_s"] = np.bincount(slots, covered_ms, len(since_ms)) / 1000
+    return Readings(present, **readings)

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from detectors import xid
+from detectors.gpu_lost import GpuLost
 from detectors.settings import XidSettings
 from detectors.window import Window
 from detectors.xid_catalog import Entry, Remedy
@@ -10,17 +11,19 @@ from schemas.clock import to_datetime, to_ms
 from schemas.events import Xid
 from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity, XidTally
 from schemas.text import digest, printable
-from stream_jobs.pipeline.book import IncidentBook, held_by, new_incident, with_loss
+from stream_jobs.pipeline.book import IncidentBook
+from stream_jobs.pipeline.drafts import held_by, new_incident, with_loss
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
 from stream_jobs.pipeline.holders import Holder
+from stream_jobs.pipeline.tuning import Tuning
 
 # Past this many different lines, an incident takes only those that call for a stronger remedy.
 _MAX_TALLIES = 128
 
 
 class XidBursts:
-    def __init__(self, settings: XidSettings, fleet: Fleet, book: IncidentBook) -> None:
-        self._settings = settings
+    def __init__(self, fleet: Fleet, tuning: Tuning, book: IncidentBook) -> None:
+        self._tuning = tuning
         self._fleet = fleet
         self._book = book
 
@@ -42,6 +45,11 @@ class XidBursts:
             and xid.read_line(event.kind, event.code, event.text).blame == "application"
         ):
             holder = culprit
+        model = gpu.model if gpu else next((each.model for each in node.gpus.values()), "")
+        profile = self._tuning.profile_for(model, (holder,) if holder else ())
+        settings = profile.settings.xid
+        if xid.is_ignored(event.code, settings):
+            return
         line = XidTally(
             event.kind,
             event.code,
@@ -54,7 +62,7 @@ class XidBursts:
             to_datetime(time_ms + event.span_ms),
             event.injected,
         )
-        incident = self._burst_for(node, line, holder, clock_ms)
+        incident = self._burst_for(node, line, holder, settings, clock_ms)
         if incident is None:
             job = holder and digest(holder.qualified, None if holder.workload else holder.run)
             subject = "/".join(filter(None, (node.name, event.pci, job)))
@@ -64,7 +72,8 @@ class XidBursts:
         lines = _tally(incident.xids, line)
         verdict = xid.judge(lines, incident.job)
         severity = SEVERITIES[max(incident.severity.rank, verdict.severity.rank) - 1]
-        if time_ms < node.first_seen_ms - self._settings.history_s * 1000 and incident.alerted_at is None:
+        history = time_ms < node.first_seen_ms - settings.history_s * 1000 and incident.alerted_at is None
+        if history:
             # It was in the log before we came: worth showing, but long since dealt with or lived with.
             severity = Severity.INFO
         incident = replace(
@@ -78,15 +87,25 @@ class XidBursts:
             action=verdict.action,
             blame=verdict.blame,
             cause=verdict.cause,
+            reference="NVIDIA's Xid catalog",
         )
+        incident = profile.stamp(incident, xid.KIND, clock_ms)
+        if not history and (ruled := xid.ruled_severity(lines, settings)):
+            incident = replace(incident, set_severity=ruled)
+        if holder and severity is Severity.CRITICAL:
+            incident = replace(
+                incident, blocked_gpus=self._fleet.run_size(holder.run) or incident.blocked_gpus
+            )
         if severity is Severity.CRITICAL and not incident.lost_gpu_hours:
             incident = replace(
                 incident, losing_gpus=_as_loss(self._affected(incident)[: len(incident.gpus) or None])
             )
-        self._book.put(incident, clock_ms)
+        self._book.put(incident, clock_ms, affirmed=True)
 
-    def _burst_for(self, node: Node, line: XidTally, holder: Holder | None, clock_ms: int) -> Incident | None:
-        settings, entry = self._settings, xid.read_line(line.kind, line.code, line.text)
+    def _burst_for(
+        self, node: Node, line: XidTally, holder: Holder | None, settings: XidSettings, clock_ms: int
+    ) -> Incident | None:
+        entry = xid.read_line(line.kind, line.code, line.text)
         nearby = None
         for incident in self._open(node):
             silent_s = (to_ms(line.first_at) - _last_ms(incident)) / 1000
@@ -113,7 +132,7 @@ class XidBursts:
     def expire(self, now_ms: int) -> None:
         """Silence ends a burst that called for no repair. It says nothing about one that did."""
         for incident in self._open():
-            quiet_at_ms = _last_ms(incident) + self._settings.quiet_s * 1000
+            quiet_at_ms = _quiet_at_ms(incident)
             if incident.severity is not Severity.CRITICAL and quiet_at_ms < now_ms:
                 self._book.resolve(incident, quiet_at_ms, "recovered")
 
@@ -134,7 +153,7 @@ class XidBursts:
             down = [gpu for gpu in gpus if not working[gpu.slot]][: len(incident.gpus) or None]
             # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
             restarted = all(_taken_since(incident, gpu, node) for gpu in gpus)
-            quiet = at_ms - _last_ms(incident) >= self._settings.quiet_s * 1000
+            quiet = at_ms >= _quiet_at_ms(incident)
             if not down and restarted and quiet and _mends(incident):
                 self._book.resolve(incident, at_ms, "recovered")
                 continue
@@ -163,7 +182,8 @@ class XidBursts:
     def broken_slots(self) -> set[int]:
         return {
             gpu.slot
-            for incident in self._book.of_kind(xid.KIND).values()
+            for kind in (xid.KIND, GpuLost.kind)
+            for incident in self._book.of_kind(kind).values()
             if incident.severity is Severity.CRITICAL
             for gpu in self._blamed(incident)
         }
@@ -179,11 +199,7 @@ class XidBursts:
 
 
 def _find(node: Node, ref: GpuRef) -> Gpu | None:
-    for gpu in node.gpus.values():
-        same_uuid = gpu.info.uuid == ref.uuid if ref.uuid and gpu.info.uuid else None
-        if same_uuid or (same_uuid is None and gpu.info.pci == ref.pci):
-            return gpu
-    return None
+    return next((gpu for gpu in node.gpus.values() if gpu.ref.is_same(ref)), None)
 
 
 def _holder(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
@@ -221,6 +237,10 @@ def _tally(lines: tuple[XidTally, ...], line: XidTally) -> tuple[XidTally, ...]:
 
 def _last_ms(incident: Incident) -> int:
     return to_ms(max(line.last_at for line in incident.xids))
+
+
+def _quiet_at_ms(incident: Incident) -> int:
+    return _last_ms(incident) + 1000 * int(incident.settings["quiet_s"])
 
 
 def _mends(incident: Incident) -> bool:

@@ -1,6 +1,7 @@
 """Made-up telemetry for one node, in a few lines a scenario. Its levels are those of a real H100."""
 
 from datetime import UTC, datetime
+from itertools import compress
 
 import numpy as np
 
@@ -58,6 +59,10 @@ class Scenario:
         self.random = np.random.default_rng(seed)
         self.run_ids = np.full(self.shape, "train-1", object)
         self.values, self.extra = {}, []
+        self.listed = np.ones(self.shape, bool)
+        # A GPU that nobody holds is empty, unless a test says what is left on it.
+        self.left_mib = 0
+        self.ports = None
         self.reported = np.ones(len(self.minute), bool)
         self.set(**TRAINING, memory_used_mib=46_000, memory_total_mib=81_559)
 
@@ -86,6 +91,10 @@ class Scenario:
         self.run_ids[self._cells(start, stop, gpus)] = run
         return self
 
+    def without_row(self, start, stop, gpus):
+        self.listed[self._cells(start, stop, gpus)] = False
+        return self
+
     def silent(self, start, stop):
         self.reported &= (self.minute < start) | (self.minute >= stop)
         return self
@@ -111,7 +120,12 @@ class Scenario:
     def events(self):
         ids = tuple(f"GPU-{self.node}-{gpu}" for gpu in range(self.shape[1]))
         inventory = Inventory(self.node, tuple(GpuInfo(id, n, id, H100, pci(n)) for n, id in enumerate(ids)))
-        rows = np.stack(list(self.values.values()), axis=2).reshape(self.shape[0], -1)
+        values = dict(self.values)
+        if "memory_used_mib" in values:
+            values["memory_used_mib"] = np.where(
+                self.run_ids.astype(bool), values["memory_used_mib"], self.left_mib
+            )
+        rows = np.stack(list(values.values()), axis=2)
         events, stated = [], None
         for tick in np.flatnonzero(self.reported):
             time_ms, runs = at_minute(self.minute[tick]), self.run_ids[tick].tolist()
@@ -119,7 +133,16 @@ class Scenario:
                 stated = runs, time_ms // 120_000
                 bindings = (self._binding(run, ids, runs) for run in dict.fromkeys(runs) if run)
                 events += [Timed(time_ms, inventory), Timed(time_ms, Bindings(self.node, tuple(bindings)))]
-            samples = Samples(self.node, self.every_s * 1000, ids, tuple(self.values), rows[tick].tolist())
+            listed, ports = self.listed[tick], self.ports(self.minute[tick]) if self.ports else ()
+            readings = rows[tick, listed].ravel().tolist()
+            samples = Samples(
+                self.node,
+                self.every_s * 1000,
+                tuple(compress(ids, listed)),
+                tuple(values),
+                readings,
+                ports=ports,
+            )
             events.append(Timed(time_ms, samples))
         return sorted(events + self.extra, key=lambda event: event.time_ms)
 
@@ -149,8 +172,16 @@ class Scenario:
     def incidents(self, settings=None):
         return judge(self, settings=settings).incidents()
 
-    def alerts(self):
-        return [(each.kind, [gpu.index for gpu in each.gpus]) for each in self.incidents() if each.is_alert]
+    def of_kind(self, kind, settings=None):
+        return [each for each in self.incidents(settings) if each.kind == kind]
+
+    def alerts(self, settings=None):
+        return alerts_in(self.incidents(settings))
+
+
+def alerts_in(incidents):
+    """Every incident that paged, whatever became of it."""
+    return [(each.kind, [gpu.index for gpu in each.gpus]) for each in incidents if each.alerted_at]
 
 
 def heartbeat(node, time_ms, seq):

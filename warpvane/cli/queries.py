@@ -9,15 +9,13 @@ from typing import Annotated
 
 import typer
 
-from detectors import xid
 from schemas.errors import UserError
 from schemas.incidents import Severity
 from schemas.text import listed
 from sinks.database import Database
 from sinks.history import find_history
 from sinks.queries import Scope, cluster_names, find_charges, find_incidents, find_objects
-from stream_jobs.pipeline.registry import make_detectors
-from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.pipeline.registry import KINDS
 from warpvane import explanation, reports
 from warpvane.analysis import cost_lines
 from warpvane.cli.options import (
@@ -74,8 +72,7 @@ def list_incidents(
     if context.invoked_subcommand:
         context.obj = config, database, as_json
         return
-    kinds = [xid.KIND, *(detector.kind for detector in make_detectors(DetectionSettings()))]
-    check_known("kind", kind, kinds)
+    check_known("kind", kind, list(KINDS))
     with reading(config, database, cluster, since, until) as (opened, scope):
         found = find_incidents(
             opened, scope, only_open=only_open, kind=kind, severity=severity, limit=limit + 1

@@ -102,7 +102,7 @@ def make_channels(settings: Settings, with_topic: bool) -> list[Channel]:
 
 
 async def _notify(database: Database, channels: list[Channel], settings: Settings, drain: bool) -> list[str]:
-    notifier = Notifier(Outbox(database), channels, settings.notify.timeout_s)
+    notifier = Notifier(Outbox(database), channels, settings.notify.timeout_s, settings.notify.detectors_url)
     logging.getLogger(__name__).info("sending to %s", listed([channel.name for channel in channels]))
     async with AsyncExitStack() as stack:
         for channel in channels:

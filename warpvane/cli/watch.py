@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from collectors.agent import gpu_source
@@ -12,6 +12,7 @@ from collectors.settings import CollectSettings
 from schemas.errors import UserError
 from schemas.store import FencedError, Store, StoreUnavailableError
 from schemas.text import counted, digest
+from sinks.baselines import BaselinesResetError
 from sinks.database import Database
 from sinks.notifier import Notifier
 from sinks.outbox import Outbox
@@ -98,7 +99,9 @@ async def _watch(settings: Settings, database: Database, duration_s: float | Non
     channels = make_channels(settings, with_topic=False)
     notified = asyncio.Event()
     notifying = asyncio.ensure_future(
-        Notifier(Outbox(database), channels, settings.notify.timeout_s).run(notified)
+        Notifier(Outbox(database), channels, settings.notify.timeout_s, settings.notify.detectors_url).run(
+            notified
+        )
     )
     async with AsyncExitStack() as stack:
         for channel in channels:
@@ -143,15 +146,16 @@ class _InProcess:
 
     async def close(self) -> None:
         if self._runner:
-            self._runner.commit(checkpoint=True)
+            with suppress(BaselinesResetError):
+                self._runner.commit(checkpoint=True)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
-        except FencedError as error:
-            self._runner = None
-            raise UserError("another process has taken over this database's cluster") from error
         except StoreUnavailableError as error:
             self._runner = None
             raise UnavailableError(str(error)) from error
+        except FencedError as error:
+            self._runner = None
+            raise UserError("another process has taken over this database's cluster") from error

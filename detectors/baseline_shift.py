@@ -1,0 +1,189 @@
+"""Utilisation, power or link traffic is far from what is usual for this workload at this hour."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.baselines import SEASONAL, Baselines, Usual
+from detectors.columns import Bools, Column, Floats, any_in_row, write_ring
+from detectors.groups import group_count, group_mean
+from detectors.seasons import Band, all_day_band, days_seen, hourly_band
+from detectors.window import Window
+from schemas.events import IDLE_UTILIZATION_PCT
+from schemas.text import duration
+
+_BLOCK_S, _BLOCKS_KEPT = 300, 24
+_START_UP_S = 600
+# For each of `SEASONAL`: its name and unit, the least change that matters, and its multiple of `min_shift`.
+_NAMES = (("Utilisation", "%"), ("Power", " W"), ("PCIe traffic", " MiB/s"), ("NVLink traffic", " MiB/s"))
+_LEAST_CHANGE = np.array([10, 20, 200, 500])
+_SHIFT_FACTOR = np.array([1, 1, 2, 2])
+# Until it has the days for a pattern, only a steady workload is judged, and only on a sudden change.
+_STEADY_AFTER_S, _STEADY_DEVIATION = 3600, 0.1
+_RECENT_WEIGHT, _SUDDEN = 0.25, 0.7
+# A load this high is bound by the GPU and not by traffic, so that it has no quiet hours to come.
+_SATURATED_PCT, _SATURATED_RANKS_PCT = 90, 70
+# One name can stand for different experiments, until enough runs have shown it to be one job.
+_KNOWN_AFTER_RUNS = 3
+_FORGIVING = 0.25
+
+
+@dataclass(frozen=True)
+class _Shift:
+    observed: Floats
+    usual: Floats
+    outside: Bools
+    by_hour: Bools
+
+
+class BaselineShift(Detector):
+    kind = "baseline_shift"
+    needs = (("utilization_pct", "power_w"),)
+    also_reads = ("pcie_tx_mib_s", "nvlink_tx_mib_s")
+    info_can_be_raised = True
+
+    sums = Column(np.float64, 0, len(SEASONAL))
+    summed_s = Column(np.float64, 0, len(SEASONAL))
+    # This run's level while it was last as expected.
+    recent = Column(np.float32, np.nan, len(SEASONAL))
+    past = Column(np.float32, np.nan, len(SEASONAL) * _BLOCKS_KEPT)
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        self._add_to_block(window)
+        if window.end_ms // (1000 * _BLOCK_S) == window.previous_end_ms // (1000 * _BLOCK_S):
+            return None
+        placed, observed = window.placement, self._close_block(window)
+        shift = self._compare(window, tuned, baselines, observed)
+        shifted, judged = any_in_row(shift.outside), any_in_row(~np.isnan(observed))
+        severity = np.where(self._is_certain(window, baselines, shift), WARNING, INFO)
+        adopted = self._learn(window, tuned, baselines, observed, shifted, judged)
+        # Stopping altogether is idle-holding's to report, unless it is a service, which that leaves alone.
+        stopped = (observed[:, Usual.utilization_pct] <= IDLE_UTILIZATION_PCT) & ~placed.serving
+        compared = ~np.isnan(observed + shift.usual).all(axis=1)
+        fallen = np.where(shift.outside, 1 - observed / np.maximum(shift.usual, 1), 0)[:, :2].max(axis=1)
+        return Verdicts(
+            verdict_levels(shifted & ~stopped & ~adopted, severity, (compared & ~shifted) | adopted),
+            np.full(self.capacity, float(_BLOCK_S)),
+            HoldPolicy(tuned.hold_s, np.where(adopted, 0, tuned.clear_s)),
+            partial(self._explain, window, shift),
+            placed.held_share * np.maximum(fallen, 0),
+            adopted,
+        )
+
+    def _add_to_block(self, window: Window) -> None:
+        now, placed = window.readings, window.placement
+        counted = (placed.run >= 0) & (window.end_ms - placed.since_ms > 1000 * _START_UP_S) & ~window.waiting
+        values = np.stack([getattr(now, quantity.name) for quantity in SEASONAL], axis=1)
+        seconds = (now.covered_s * counted)[:, None] * ~np.isnan(values)
+        self.sums[:] += np.fmax(values, 0) * seconds
+        self.summed_s[:] += seconds
+
+    def _close_block(self, window: Window) -> Floats:
+        """Each run's mean over its GPUs."""
+        means = self.sums / np.where(self.summed_s >= _BLOCK_S / 3, self.summed_s, np.nan)
+        self.sums[:] = self.summed_s[:] = 0
+        observed = np.stack([group_mean(each, window.placement.peers) for each in means.T], axis=1)
+        end_ms = window.end_ms // (1000 * _BLOCK_S) * 1000 * _BLOCK_S
+        before_ms = window.previous_end_ms // (1000 * _BLOCK_S) * 1000 * _BLOCK_S
+        for quantity in SEASONAL:
+            write_ring(self._ring(quantity), 1000 * _BLOCK_S, before_ms, end_ms, observed[:, quantity])
+        return observed
+
+    def _ring(self, quantity: int) -> Floats:
+        return self.past[:, quantity * _BLOCKS_KEPT : (quantity + 1) * _BLOCKS_KEPT]
+
+    def _compare(self, window: Window, tuned: Tuned, baselines: Baselines, observed: Floats) -> _Shift:
+        owners = window.placement.baseline
+        hourly, all_day = (
+            Band(*(each[owners] for each in band))
+            for band in (hourly_band(baselines, window.end_ms - 1), all_day_band(baselines, _STEADY_AFTER_S))
+        )
+        by_hour = ~np.isnan(hourly.usual)
+        usual, low, high, deviation = (np.where(by_hour, *pair) for pair in zip(hourly, all_day, strict=True))
+        least = np.minimum(tuned.min_shift[:, None] * _SHIFT_FACTOR, 0.9)
+        margin = np.maximum(tuned.deviations[:, None] * deviation, _LEAST_CHANGE)
+        outside = (observed < np.minimum(low - margin, low * (1 - least))) | (
+            observed > np.maximum(high + margin, high / (1 - least))
+        )
+        gradual = np.abs(observed - self.recent) < _SUDDEN * least * self.recent
+        outside &= by_hour | ((deviation <= _STEADY_DEVIATION * usual) & ~gradual)
+        return _Shift(observed, usual, outside, by_hour)
+
+    def _is_certain(self, window: Window, baselines: Baselines, shift: _Shift) -> Bools:
+        placed = window.placement
+        ranks = group_count(placed.run >= 0, placed.run)
+        floor_pct = np.where(ranks > 1, _SATURATED_RANKS_PCT, _SATURATED_PCT)
+        saturated = (shift.usual[:, Usual.utilization_pct] >= floor_pct) & ~placed.serving
+        fallen = (shift.outside & (shift.observed < shift.usual)).any(axis=1)
+        known = (
+            ~np.isnan(self.recent).all(axis=1)
+            | (baselines.past_runs(placed.baseline) >= _KNOWN_AFTER_RUNS)
+            | (days_seen(baselines)[placed.baseline] >= 1)
+        )
+        certain: Bools = any_in_row(shift.outside & shift.by_hour) | (saturated & fallen & known)
+        certain &= ~placed.interactive & (placed.sharers == 1)
+        return certain
+
+    def _learn(
+        self,
+        window: Window,
+        tuned: Tuned,
+        baselines: Baselines,
+        observed: Floats,
+        shifted: Bools,
+        judged: Bools,
+    ) -> Bools:
+        """Returns the GPUs whose workload has been shifted for so long that it starts afresh."""
+        owners, seconds = window.placement.baseline, np.full(self.capacity, float(_BLOCK_S))
+        for quantity in SEASONAL:
+            baselines.learn(quantity, owners, observed[:, quantity], seconds, ~shifted)
+            baselines.learn_hour(quantity, window, observed[:, quantity], seconds, ~shifted)
+        moved = np.where(
+            np.isnan(self.recent), observed, self.recent + _RECENT_WEIGHT * (observed - self.recent)
+        )
+        np.copyto(self.recent, moved, where=~shifted[:, None] & ~np.isnan(moved), casting="same_kind")
+
+        # It is counted by workload, or a job of short runs would be news every time.
+        levels, mostly = baselines.all_day, 2 * group_count(shifted, owners) > group_count(judged, owners)
+        shifted_s = np.maximum(
+            levels.mean[owners, Usual.shifted_s] + _BLOCK_S * np.where(mostly, 1, -_FORGIVING), 0
+        )
+        levels.mean[owners[judged], Usual.shifted_s] = shifted_s[judged]
+        levels.learned_s[owners[judged], Usual.shifted_s] = shifted_s[judged]
+        adopted: Bools = judged & (shifted_s >= tuned.adopt_after_s)
+        baselines.forget_load(np.unique(owners[adopted]))
+        self.recent[adopted] = np.nan
+        return adopted
+
+    def _explain(self, window: Window, shift: _Shift, case: Case) -> Finding:
+        slot = int(case.slots[0])
+        quantity = SEASONAL[int(shift.outside[slot].argmax())]
+        (name, unit), by_hour = _NAMES[quantity], shift.by_hour[slot, quantity]
+        observed, usual = shift.observed[slot, quantity], shift.usual[slot, quantity]
+        signal = name if quantity > Usual.power_w else name.lower()
+        rescheduled = np.isnan(self.recent[slot]).all()
+        if rescheduled:
+            action = (
+                "Compare this placement with the last: the nodes, their links, the storage and the image."
+            )
+        elif observed > usual:
+            action = "Look for a surge in traffic or a retry loop, and add replicas if it is real."
+        elif quantity <= Usual.power_w:
+            action = (
+                "Check what feeds it (storage, the data loader, or its traffic), and what was last deployed."
+            )
+        else:
+            action = "Check whether NCCL has fallen back to a slower path (`NCCL_DEBUG=INFO`)."
+        return Finding(
+            summary=f"{name} of {case.job} has been {observed:,.0f}{unit} for {duration(case.held_s)}, "
+            f"against its usual {usual:,.0f}{unit}{' at this hour' if by_hour else ''}"
+            f"{f', ever since it was rescheduled to {case.names}' if rescheduled else ''}.",
+            action=action,
+            blame="application",
+            reference=f"this workload's usual {'for this hour of such a day' if by_hour else 'over the day'}",
+            cause=f"{signal} {'up' if observed > usual else 'down'}",
+            facts={quantity.name: observed, f"usual_{quantity.name}": usual},
+            evidence=[window.series(name, unit.strip(), self._ring(quantity), case.slots, _BLOCK_S)],
+        )

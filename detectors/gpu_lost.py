@@ -1,0 +1,67 @@
+"""A GPU is gone or unreadable while its node still reports."""
+
+from functools import partial
+
+import numpy as np
+
+from detectors.base import CRITICAL, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.baselines import Baselines
+from detectors.columns import Column
+from detectors.groups import group_count
+from detectors.window import Window
+from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS
+from schemas.text import duration
+
+_DRIVER_ACTIONS = {
+    "driver_mismatch": "Reboot the node: its kernel module is not the version of its driver libraries.",
+    "driver_hung": "Drain and reboot the node; run `nvidia-bug-report.sh` first if it still answers.",
+}
+
+
+class GpuLost(Detector):
+    kind = "gpu_lost"
+    scope = "node"
+    also_reads = ("utilization_pct",)
+
+    was_read = Column(np.bool_)
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+        now, site = window.readings, window.site
+        read = now.metric_bits > 0
+        self.was_read[read] = True
+        unread = (now.covered_s > 0) & ~read & ~site.paused
+        # When no GPU of a node has readings, only the collector can say whether the GPUs are to blame.
+        alone = self.was_read & (group_count(read, site.node) > 0)
+        return Verdicts(
+            verdict_levels(unread & (alone | site.gone | site.driver_down), CRITICAL, read),
+            # However rare the samples are, one that is missing proves nothing.
+            np.minimum(now.covered_s, tuned.hold_s / 2),
+            HoldPolicy(tuned.hold_s, tuned.clear_s, critical_after_s=0),
+            partial(_explain, window),
+            np.ones(self.capacity),
+        )
+
+
+def _explain(window: Window, case: Case) -> Finding:
+    problems, lasted = case.notes.problems, duration(case.held_s)
+    if driver := next((each for each in problems if each.kind in DRIVER_PROBLEMS), None):
+        summary = f"No GPU on {case.node} has been usable for {lasted}: {driver.detail.rstrip('.')}."
+        action = _DRIVER_ACTIONS.get(
+            driver.kind, "See why the driver isn't up (`nvidia-smi`, `dmesg | grep NVRM`), and reinstall it."
+        )
+    else:
+        said = next((f" ({each.detail})" for each in problems if each.kind in GPU_PROBLEMS), "")
+        summary = (
+            f"{case.names} {case.verb('has', 'have')} not answered for {lasted}{said}, though the node does."
+        )
+        action = "Drain and reboot the node; contact the vendor if the GPU doesn't return, or goes again."
+    return Finding(
+        summary,
+        action,
+        blame="driver" if driver else "hardware",
+        reference="the node's inventory",
+        cause=driver.kind.replace("_", " ") if driver else "no answer",
+        facts={"lost_gpus": len(case.slots)},
+        evidence=[window.utilization_series(case.slots)],
+        blocks_job=True,
+    )

@@ -1,0 +1,63 @@
+"""A node has working GPUs that Kubernetes doesn't offer."""
+
+from functools import partial
+
+import numpy as np
+
+from detectors.base import (
+    NOBODY,
+    WARNING,
+    Case,
+    Detector,
+    Finding,
+    HoldPolicy,
+    Tuned,
+    Verdicts,
+    verdict_levels,
+)
+from detectors.baselines import Baselines
+from detectors.columns import Floats
+from detectors.groups import group_count
+from detectors.window import Window
+from schemas.text import counted, duration
+
+
+class GpusUnadvertised(Detector):
+    kind = "gpus_unadvertised"
+    scope = "node"
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        now, site = window.readings, window.site
+        if not site.ready.any():
+            return None
+        read = now.metric_bits > 0
+        present = group_count(read, site.node)
+        # With DRA no node offers any, so a node that names none is at fault only if its like do.
+        unused = group_count(window.placement.run >= 0, site.node) == 0
+        expected = unused & (group_count(site.advertised > 0, site.pool) > 0)
+        missing = 1.0 * present - np.where(np.isnan(site.advertised) & expected, 0, site.advertised)
+        judged = read & site.ready & ~np.isnan(missing)
+        return Verdicts(
+            verdict_levels(judged & (missing > 0), WARNING, judged),
+            now.covered_s,
+            HoldPolicy(tuned.hold_s, tuned.clear_s),
+            partial(_explain, window, missing),
+            np.maximum(missing, 0) / np.maximum(present, 1),
+        )
+
+
+def _explain(window: Window, missing: Floats, case: Case) -> Finding:
+    present = len(case.slots)
+    offered = max(present - int(missing[case.slots[0]]), 0)
+    return Finding(
+        summary=f"{case.node} has {counted(present, 'working GPU')}, but Kubernetes has offered "
+        f"{f'only {offered}' if offered else 'none'} for {duration(case.held_s)}.",
+        action="Read the log of the device plugin on this node, and restart its pod: it never takes back "
+        "a GPU that it once marked unhealthy.",
+        blame="driver",
+        reference="the GPUs that the node's collector can read",
+        cause="some unadvertised" if offered else "none advertised",
+        facts={"gpus": present, "advertised_gpus": offered},
+        evidence=[window.utilization_series(case.slots)],
+        culprits=NOBODY if offered else None,
+    )

@@ -1,0 +1,68 @@
+"""Work stays piled on some GPUs of a pool, which are contended or hot while others are free."""
+
+from functools import partial
+
+import numpy as np
+
+from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.baselines import Baselines
+from detectors.columns import Bools, Ints
+from detectors.groups import group_count
+from detectors.overheating import margin_c
+from detectors.window import Window
+from schemas.text import counted, duration
+
+_HOT_WITHIN_C = 5
+# A shared GPU with no more than this given out, and nothing running, has room for a neighbour's work.
+_ROOMY_SHARE = 0.5
+
+
+class Hotspot(Detector):
+    kind = "hotspot"
+    scope = "pool"
+    needs = (("utilization_pct",),)
+    also_reads = ("temperature_c",)
+    info_can_be_raised = True
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+        now, placed, site = window.readings, window.placement, window.site
+        # MIG slices have their own SMs, so a full card slows none of them.
+        contended = (placed.sharers > 1) & ~site.sliced & (now.utilization_pct >= tuned.contended_pct)
+        hot = (placed.run >= 0) & now.working & (margin_c(window) <= _HOT_WITHIN_C)
+        open_for_work = now.idle & site.bindings_known & ~site.closed
+        free = group_count(open_for_work & (placed.run < 0), site.pool)
+        roomy = group_count(open_for_work & (placed.held_share <= _ROOMY_SHARE), site.pool)
+        suspect = (contended & (roomy > 0)) | (hot & (free > 0))
+        return Verdicts(
+            verdict_levels(suspect, np.where(contended, WARNING, INFO), ~np.isnan(now.utilization_pct)),
+            now.covered_s,
+            HoldPolicy(tuned.hold_s, tuned.clear_s),
+            partial(_explain, window, contended, np.where(contended, roomy, free)),
+            # What the free GPUs could be doing for those who queue on these.
+            1.0
+            * contended
+            * np.minimum(placed.sharers - 1, roomy / np.maximum(group_count(contended, site.pool), 1)),
+        )
+
+
+def _explain(window: Window, contended: Bools, free: Ints, case: Case) -> Finding:
+    now = window.readings
+    slot, _ = case.worst(contended * window.placement.sharers)
+    sharers, pool = (
+        int(window.placement.sharers[slot]),
+        f"pool {case.notes.pool}" if case.notes.pool else "the cluster",
+    )
+    if contended[slot]:
+        state = f"at {now.utilization_pct[slot]:.0f}% under {counted(sharers, 'workload')}"
+    else:
+        state = f"at {now.temperature_c[slot]:.0f} °C"
+    return Finding(
+        summary=f"{case.names} {case.verb('has', 'have')} run {state} for {duration(case.held_s)}, while "
+        f"{pool} has {counted(int(free[slot]), 'like GPU')} to spare.",
+        action="Move some of this work to the free GPUs, and have the scheduler spread it in future.",
+        blame="unknown",
+        reference="the pool's other GPUs of that model",
+        cause="contended" if contended[slot] else "hot",
+        facts={"sharers": sharers, "free_gpus": free[slot], "utilization_pct": now.utilization_pct[slot]},
+        evidence=[window.utilization_series(case.slots)],
+    )

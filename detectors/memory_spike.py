@@ -1,0 +1,97 @@
+"""Memory jumps far above the most that this workload has been seen to use."""
+
+from functools import partial
+
+import numpy as np
+
+from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.baselines import Baselines, Usual
+from detectors.columns import Column, Floats, Ints
+from detectors.window import Window
+
+# Healthy jobs take memory in steps as they start, and later phases jump by tens of GiB.
+_WARM_AFTER_S, _NOTED_AFTER_S = 600, 1800
+# So it alerts only where every phase has been seen: in earlier runs, or over a day.
+_KNOWN_AFTER_RUNS, _KNOWN_AFTER_S = 2, 24 * 3600
+# A rise slower than this is a leak's or a cache's.
+_RECENT_MEMORY_S = 300
+_PEAK_MEMORY_S = 14 * 86_400
+
+
+class MemorySpike(Detector):
+    kind = "memory_spike"
+    needs = (("memory_used_mib",),)
+    also_reads = ("memory_total_mib",)
+    info_can_be_raised = True
+
+    recent_mib = Column(np.float32, np.nan)
+    # The usual peak as it stood before the present spike, which teaches a new one.
+    exceeded_mib = Column(np.float32, np.nan)
+    spiking_s = Column(np.float32)
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        if not window.has("memory_used_mib"):
+            return None
+        now, placed = window.readings, window.placement
+        owners, peak_mib = placed.baseline, now.memory_peak_mib
+        # What people do in a notebook, or side by side on a shared GPU, has no usual size.
+        judged = (owners >= 0) & ~np.isnan(peak_mib) & ~placed.interactive & (placed.sharers == 1)
+        usual_mib = np.fmin(self.exceeded_mib, baselines.usual(Usual.peak_memory_mib, owners, _NOTED_AFTER_S))
+        above = judged & (peak_mib >= np.maximum(tuned.min_ratio * usual_mib, usual_mib + tuned.min_jump_mib))
+        warm = window.end_ms - placed.since_ms >= 1000 * _WARM_AFTER_S
+        jumped = (
+            warm
+            & (self.recent_mib > usual_mib / 2)
+            & (peak_mib - self.recent_mib >= (peak_mib - usual_mib) / 2)
+        )
+        spiking = above & (jumped | (self.spiking_s > 0))
+        self.spiking_s[judged] = np.where(spiking, self.spiking_s + now.covered_s, 0)[judged]
+        adopted = self.spiking_s >= tuned.adopt_after_s
+        spiking &= ~adopted
+        self.spiking_s[adopted] = 0
+        self.exceeded_mib[judged] = np.where(spiking, usual_mib, np.nan)[judged]
+
+        severity = np.full(self.capacity, INFO)
+        if len(slots := np.flatnonzero(spiking)):
+            seen_s = baselines.all_day.learned_s[owners[slots], Usual.peak_memory_mib]
+            known = (baselines.past_runs(owners[slots]) >= _KNOWN_AFTER_RUNS) | (seen_s >= _KNOWN_AFTER_S)
+            severity[slots[known]] = WARNING
+        self._learn(window, baselines, np.flatnonzero(judged))
+        return Verdicts(
+            verdict_levels(spiking, severity, judged),
+            now.covered_s,
+            HoldPolicy(tuned.hold_s, np.where(adopted, 0, tuned.clear_s)),
+            partial(_explain, window, usual_mib),
+            adopted=adopted,
+        )
+
+    def _learn(self, window: Window, baselines: Baselines, slots: Ints) -> None:
+        """A spike teaches too, so that a phase which comes back is reported once."""
+        now = window.readings
+        peak_mib, covered_s = now.memory_peak_mib[slots], now.covered_s[slots]
+        recent_mib = np.where(np.isnan(self.recent_mib[slots]), peak_mib, self.recent_mib[slots])
+        weight = np.minimum(covered_s / _RECENT_MEMORY_S, 1)
+        self.recent_mib[slots] = recent_mib + weight * (peak_mib - recent_mib)
+        if len(slots):
+            seconds = max(window.length_s, float(covered_s.min()))
+            owners = window.placement.baseline[slots]
+            baselines.learn_highest(
+                Usual.peak_memory_mib, owners, peak_mib, seconds, seconds / _PEAK_MEMORY_S
+            )
+
+
+def _explain(window: Window, usual_mib: Floats, case: Case) -> Finding:
+    now = window.readings
+    slot, _ = case.worst(now.memory_peak_mib)
+    peak_mib, total_mib = now.memory_peak_mib[slot], now.memory_total_mib[slot]
+    of_card = "" if np.isnan(total_mib) else f" of {total_mib / 1024:.1f}"
+    return Finding(
+        summary=f"Memory on {case.names} has jumped to {peak_mib / 1024:.1f}{of_card} GiB under {case.job}, "
+        f"whose usual peak is {usual_mib[slot] / 1024:.1f} GiB.",
+        action="Look for an unusually large batch or request, or a second process (`nvidia-smi`), and cap it "
+        "before the card runs out.",
+        blame="application",
+        reference="the most memory that this workload has used",
+        facts={"memory_used_mib": peak_mib, "usual_peak_mib": usual_mib[slot], "memory_total_mib": total_mib},
+        evidence=[window.series("Memory", "MiB", window.history.memory_peak_mib, np.array([slot]))],
+    )

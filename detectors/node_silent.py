@@ -1,0 +1,97 @@
+"""A node has stopped reporting while the rest of its cluster goes on."""
+
+from functools import partial
+
+import numpy as np
+
+from detectors.base import (
+    CRITICAL,
+    NOBODY,
+    WARNING,
+    Case,
+    Detector,
+    Finding,
+    HoldPolicy,
+    Tuned,
+    Verdicts,
+    verdict_levels,
+)
+from detectors.baselines import Baselines
+from detectors.columns import Column, Floats
+from detectors.groups import group_count
+from detectors.window import Window
+from schemas.text import counted, duration
+
+_MISSED_SAMPLES = 3
+_LOG_GAP_MS = 60_000
+
+
+class NodeSilent(Detector):
+    kind = "node_silent"
+    scope = "node"
+    also_reads = ("utilization_pct",)
+
+    # The last moment at which its silence meant nothing.
+    excused_ms = Column(np.float64, np.nan)
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+        site = window.site
+        # When the whole log was silent, no one node's silence means anything.
+        gap_ms = window.end_ms - window.length_s * 1000 - window.previous_end_ms
+        restarted = gap_ms > np.maximum(_LOG_GAP_MS, 2 * site.interval_ms)
+        self.excused_ms[restarted] = window.end_ms
+        # A collector that can't reach its exporter still sends, but has nothing to tell.
+        np.fmax(self.excused_ms, np.where(site.exporter_down, np.nan, site.heard_ms), out=self.excused_ms)
+        self.excused_ms[site.exporter_down & np.isnan(self.excused_ms)] = window.end_ms
+        silent_s = (window.end_ms - self.excused_ms) / 1000
+
+        in_use = group_count(window.placement.run >= 0, site.node) > 0
+        hold_s = np.where(in_use, tuned.hold_s, tuned.unused_hold_s)
+        suspect = silent_s >= np.maximum(hold_s, _MISSED_SAMPLES * site.interval_ms / 1000)
+        back = (site.heard_ms >= window.end_ms - window.length_s * 1000) & ~site.exporter_down
+        # Where the node is known to be up, only the watch on it is lost, and not its work.
+        down = ~site.ready & ~site.exporter_down
+        at_once = np.zeros(self.capacity)
+        return Verdicts(
+            verdict_levels(suspect, np.where(down & in_use, CRITICAL, WARNING), back),
+            np.full(self.capacity, min(gap_ms, _LOG_GAP_MS) / 1000 + window.length_s),
+            HoldPolicy(at_once, at_once, critical_after_s=0),
+            partial(_explain, window, silent_s),
+            1.0 * down,
+        )
+
+
+def _explain(window: Window, silent_s: Floats, case: Case) -> Finding:
+    site, slot = window.site, case.slots[0]
+    lasted, gpus = duration(silent_s[slot]), counted(len(case.members), "GPU")
+    if site.exporter_down[slot]:
+        cause, action = "exporter unreachable", "Restart dcgm-exporter on the node, and read its log."
+        summary = (
+            f"{case.node} has had no answer from its exporter for {lasted}, so nobody watches its {gpus}."
+        )
+    elif site.ready[slot]:
+        cause, action = (
+            "collector silent",
+            "Read the collector's log on the node, and check its path to Kafka.",
+        )
+        summary = (
+            f"{case.node} has sent nothing for {lasted} though it is Ready, so nobody watches its {gpus}."
+        )
+    else:
+        cause, action = (
+            "no word",
+            "Check the node's power, console and network; if it is up, restart its collector.",
+        )
+        summary = f"{case.node} and its {gpus} have sent nothing for {lasted}, while other nodes report."
+    return Finding(
+        summary,
+        action,
+        blame="unknown",
+        reference="the cluster's other nodes",
+        cause=cause,
+        facts={"silent_s": silent_s[slot]},
+        evidence=[window.utilization_series(case.slots)],
+        started_ms=window.end_ms - int(silent_s[slot] * 1000),
+        culprits=NOBODY,
+        blocks_job=cause == "no word",
+    )

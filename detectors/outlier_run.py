@@ -1,0 +1,109 @@
+"""A run lasts far longer, or holds far more memory, than its workload's earlier runs."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from detectors.base import WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.baselines import Baselines
+from detectors.columns import Bools, Column, Floats, Ints
+from detectors.window import Window
+from schemas.text import counted, duration
+
+# A shorter run is as likely a crash or a try-out as the job itself.
+_SHORTEST_RUN_S = 300
+_MIN_EXTRA_S, _MIN_EXTRA_MIB = 900, 2048
+# Runs that differ among themselves must be beaten by as much again, twice over.
+_SPREAD_POWER = 2
+
+
+@dataclass(frozen=True)
+class _Usual:
+    runs: Ints
+    duration_s: Floats
+    memory_mib: Floats
+    too_long: Bools
+
+
+class OutlierRun(Detector):
+    kind = "outlier_run"
+    also_reads = ("memory_used_mib",)
+
+    peak_mib = Column(np.float32, np.nan)
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        now, placed = window.readings, window.placement
+        np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, casting="same_kind")
+        # A service or a notebook runs for as long as it is wanted.
+        judged = (now.metric_bits > 0) & ~placed.serving & ~placed.interactive
+        judged &= ~np.isnan(baselines.run_duration_s[placed.baseline, -2])
+        if not judged.any():
+            return None
+        owners = placed.baseline
+        runs = baselines.past_runs(np.arange(baselines.capacity))[owners]
+        judged &= runs >= tuned.min_runs
+        usual_s, limit_s = _usual_and_limit(baselines.run_duration_s, owners, tuned.duration_ratio)
+        usual_mib, limit_mib = _usual_and_limit(baselines.run_memory_mib, owners, tuned.memory_ratio)
+        too_long = (window.end_ms - placed.since_ms) / 1000 > np.maximum(limit_s, usual_s + _MIN_EXTRA_S)
+        too_large = now.memory_floor_mib > np.maximum(limit_mib, usual_mib + _MIN_EXTRA_MIB)
+        return Verdicts(
+            verdict_levels(
+                judged & (too_long | too_large), WARNING, judged & ~np.isnan(now.memory_floor_mib)
+            ),
+            now.covered_s,
+            HoldPolicy(tuned.hold_s, 6 * tuned.hold_s),
+            partial(_explain, window, _Usual(runs, usual_s, usual_mib, too_long)),
+            placed.held_share * too_long,
+        )
+
+    def learn_run(self, slots: list[int], owner: int, duration_s: float, baselines: Baselines) -> None:
+        """For a run that was seen from its start to its end."""
+        if duration_s >= _SHORTEST_RUN_S:
+            baselines.add_run(owner, duration_s, float(np.fmax.reduce(self.peak_mib[slots])))
+
+
+def _usual_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats, Floats]:
+    ordered = np.sort(past, axis=1)
+    last = np.maximum(np.count_nonzero(~np.isnan(past), axis=1) - 1, 0)
+    # The extremes are left out once there are runs enough, so that one outlier can't hide the next.
+    low, median, high = (
+        np.maximum(ordered[np.arange(len(past)), position][owners], 1)
+        for position in (last // 5, last // 2, last - last // 5)
+    )
+    spread = np.maximum(high / median, median / low)
+    return median, np.maximum(median * ratio, high * spread**_SPREAD_POWER)
+
+
+def _explain(window: Window, usual: _Usual, case: Case) -> Finding:
+    now = window.readings
+    slot, _ = case.worst(now.memory_floor_mib)
+    earlier, age_s = (
+        counted(int(usual.runs[slot]), "run"),
+        (window.end_ms - window.placement.since_ms[slot]) / 1000,
+    )
+    if too_long := usual.too_long[slot]:
+        what = f"lasted {duration(age_s)}, against {duration(usual.duration_s[slot])}"
+        action = "Ask the owner whether it is still making progress, and read its log."
+    else:
+        taken_gib, usual_gib = now.memory_floor_mib[slot] / 1024, usual.memory_mib[slot] / 1024
+        what = f"taken {taken_gib:.1f} GiB, against {usual_gib:.1f} GiB"
+        action = "Compare its input, batch size and code with the last run's, before it runs out of memory."
+    return Finding(
+        summary=f"This run of {case.job}, on {case.names}, has {what} in its last {earlier}.",
+        action=action,
+        blame="application",
+        reference=f"the median of this workload's last {earlier}",
+        cause="long run" if too_long else "large run",
+        facts={
+            "duration_s": age_s,
+            "usual_duration_s": usual.duration_s[slot],
+            "memory_used_mib": now.memory_floor_mib[slot],
+            "usual_memory_mib": usual.memory_mib[slot],
+        },
+        evidence=[
+            window.utilization_series(case.slots),
+            window.series("Memory", "MiB", window.history.memory_peak_mib, case.slots),
+        ],
+        started_ms=int(window.placement.since_ms[slot] + 1000 * usual.duration_s[slot]) if too_long else None,
+    )

@@ -1,0 +1,135 @@
+"""Hot for long, or climbing, against the device's own limit."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from detectors.base import (
+    CRITICAL,
+    WARNING,
+    Case,
+    Detector,
+    Finding,
+    HoldPolicy,
+    Tuned,
+    Verdicts,
+    verdict_levels,
+)
+from detectors.baselines import Baselines
+from detectors.columns import Bools, Floats, Ints
+from detectors.window import HISTORY_WINDOWS, Window
+from schemas.text import duration
+
+# The highest working temperature, above which the driver lowers the clock, for sources that don't give it.
+_MODEL_LIMITS_C = {
+    "V100": 83,
+    "A100": 85,
+    "A800": 85,
+    "T4": 85,
+    "H100": 87,
+    "H200": 87,
+    "H800": 87,
+    "A10G": 88,
+}
+# Hardware slowdown begins this far above that limit: 2 °C on an H100, 4 on an A100 and more on others.
+_SLOWDOWN_OVER_LIMIT_C = 4
+_COOLED_C = 3
+# A climb counts from this close to the limit, if it would get there within as long again as it has lasted.
+_CLIMB_FROM_C, _MIN_CLIMB_C = 10, 2
+_STEADY_POWER = 0.05
+
+
+def model_limit_c(model: str) -> float:
+    words = re.split(r"[\s-]+", model.upper())
+    return next((_MODEL_LIMITS_C[word] for word in words if word in _MODEL_LIMITS_C), np.nan)
+
+
+def margin_c(window: Window) -> Floats:
+    """How far each GPU is below its own limit; NaN where that isn't known."""
+    now = window.readings
+    limit_c = np.where(
+        np.isnan(now.slowdown_temperature_c),
+        window.site.model_limit_c,
+        now.slowdown_temperature_c - _SLOWDOWN_OVER_LIMIT_C,
+    )
+    return np.where(np.isnan(now.temperature_margin_c), limit_c - now.temperature_c, now.temperature_margin_c)
+
+
+@dataclass(frozen=True)
+class _Heat:
+    core_margin_c: Floats
+    memory_margin_c: Floats
+    climbing: Bools
+
+
+class Overheating(Detector):
+    kind = "overheating"
+    scope = "node"
+    needs = (("temperature_c",),)
+    also_reads = ("temperature_margin_c", "slowdown_temperature_c", "memory_temperature_c", "power_w")
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        if not window.has("temperature_c"):
+            return None
+        now, own_c = window.readings, margin_c(window)
+        core_c = np.where(np.isnan(own_c), tuned.fallback_limit_c - now.temperature_c, own_c)
+        heat = _Heat(core_c, tuned.memory_limit_c - now.memory_temperature_c, np.zeros(self.capacity, bool))
+        if len(near := np.flatnonzero(core_c <= _CLIMB_FROM_C)):
+            heat.climbing[near] = _is_climbing(window, near, core_c[near])
+        least_c = np.where(np.isnan(core_c), np.nan, np.fmin(core_c, heat.memory_margin_c))
+        return Verdicts(
+            verdict_levels(
+                (least_c <= tuned.min_margin_c) | heat.climbing,
+                np.where(own_c <= -_SLOWDOWN_OVER_LIMIT_C, CRITICAL, WARNING),
+                least_c >= tuned.min_margin_c + _COOLED_C,
+            ),
+            now.covered_s,
+            HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
+            partial(_explain, window, tuned, heat),
+        )
+
+
+def _is_climbing(window: Window, slots: Ints, left_c: Floats) -> Bools:
+    """A GPU that was given more work warms up too, but its power rises, and its climb levels off."""
+    history = window.history
+    temperature_c, power_w = (
+        np.median(window.recent(ring, slots).reshape(len(slots), 3, HISTORY_WINDOWS // 3), axis=2)
+        for ring in (history.temperature_c, history.power_w)
+    )
+    first_c, last_c = np.diff(temperature_c).T
+    steady = power_w[:, 2] <= (1 + _STEADY_POWER) * power_w[:, 0]
+    climbing: Bools = steady & (np.minimum(first_c, last_c) >= _MIN_CLIMB_C) & (last_c >= 0.7 * first_c)
+    climbing &= left_c <= 3 * last_c
+    return climbing
+
+
+def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Finding:
+    now = window.readings
+    slot, gpu = case.worst(-np.fmin(heat.core_margin_c, heat.memory_margin_c))
+    in_memory = heat.memory_margin_c[slot] < min(heat.core_margin_c[slot], tuned.min_margin_c[slot] + 1e-6)
+    temperature_c = (now.memory_temperature_c if in_memory else now.temperature_c)[slot]
+    left_c = (heat.memory_margin_c if in_memory else heat.core_margin_c)[slot]
+    assumed = in_memory or np.isnan(margin_c(window)[slot])
+    limit = f"{'an assumed' if assumed else 'its'} limit of {temperature_c + left_c:.0f} °C"
+    if left_c > tuned.min_margin_c[slot]:
+        cause, what = "climbing", f"kept heating up under a steady load, to {temperature_c:.0f} °C"
+    else:
+        cause = "hot memory" if in_memory else "hot"
+        what = f"run at {temperature_c:.0f} °C{' in memory' * bool(in_memory)} for {duration(case.held_s)}"
+    several = len(case.slots) > max(len(case.members) / 2, 1)
+    return Finding(
+        summary=f"{case.names} {case.verb('has', 'have')} {what}, against {limit}.",
+        action="Check the node's fans and inlet temperature (`ipmitool sensor`); drain it if it stays hot."
+        if several
+        else f"Check this GPU's airflow and heat sink (`nvidia-smi -i {gpu.argument} -q -d TEMPERATURE`).",
+        blame="hardware",
+        reference=limit,
+        cause=cause,
+        facts={"temperature_c": temperature_c, "limit_c": temperature_c + left_c},
+        evidence=[
+            window.series("Temperature", "°C", window.history.temperature_c, np.array([slot])),
+            window.series("Power", "W", window.history.power_w, np.array([slot])),
+        ],
+    )

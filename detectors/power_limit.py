@@ -1,0 +1,57 @@
+"""Power held at its limit for long. That is how a healthy GPU works flat out, so it is only noted."""
+
+from functools import partial
+
+import numpy as np
+
+from detectors.base import INFO, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.baselines import Baselines
+from detectors.window import Window
+from schemas.text import duration
+
+_AT_LIMIT = 0.96
+_CAPPED_SHARE = 0.9
+
+
+class PowerLimit(Detector):
+    kind = "throttling"
+    section = "power_limit"
+    needs = (("utilization_pct",), ("power_limit_w", "clock_reasons"))
+    also_reads = ("power_w",)
+    info_can_be_raised = True
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        if not window.has("power_limit_w", "clock_reasons"):
+            return None
+        now = window.readings
+        share_of_limit = now.power_w / np.maximum(now.power_limit_w, 1)
+        capped_share = now.power_cap_share * now.busy_share
+        at_limit = np.where(
+            np.isnan(share_of_limit), capped_share >= _CAPPED_SHARE, share_of_limit >= _AT_LIMIT
+        )
+        judged = (
+            ~np.isnan(np.fmax(share_of_limit, capped_share)) & (window.placement.run >= 0) & ~window.waiting
+        )
+        return Verdicts(
+            verdict_levels(at_limit & judged, INFO, judged),
+            now.covered_s,
+            HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
+            partial(_explain, window),
+        )
+
+
+def _explain(window: Window, case: Case) -> Finding:
+    now = window.readings
+    slot, gpu = case.worst(now.power_w)
+    limit = "" if np.isnan(now.power_limit_w[slot]) else f" of {now.power_limit_w[slot]:.0f} W"
+    return Finding(
+        summary=f"{case.names} {case.verb('has', 'have')} worked at the power limit{limit} for "
+        f"{duration(case.held_s)} under {case.job}.",
+        action="Nothing to do. If the limit is below the card's highest "
+        f"(`nvidia-smi -i {gpu.argument} -q -d POWER`), raising it may speed the job up.",
+        blame="application",
+        reference="its enforced power limit",
+        cause="at power limit",
+        facts={"power_w": now.power_w[slot], "power_limit_w": now.power_limit_w[slot]},
+        evidence=[window.series("Power", "W", window.history.power_w, case.slots)],
+    )

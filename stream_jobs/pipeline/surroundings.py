@@ -1,0 +1,112 @@
+"""Keeps the detectors' view of each node in step with what its collector and Kubernetes say of it."""
+
+import numpy as np
+
+from detectors.base import NodeNotes
+from detectors.overheating import model_limit_c
+from detectors.slots import Slots
+from detectors.window import Site
+from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS, ClusterNode
+from schemas.events import Samples
+from stream_jobs.pipeline.directory import Directory
+from stream_jobs.pipeline.fleet import Fleet, Gpu, Layout, Node
+
+
+class Surroundings:
+    """It holds nothing that the nodes and the directory don't, so it needs no place in a snapshot."""
+
+    def __init__(self, fleet: Fleet, directory: Directory, booting_s: int) -> None:
+        self.site = Site()
+        self._fleet = fleet
+        self._directory = directory
+        self._booting_ms = booting_s * 1000
+        self._node_slots: Slots[str] = Slots()
+        self._pool_slots: Slots[str] = Slots()
+        self._stale: set[str] = set()
+
+    def touch(self, name: str) -> None:
+        self._stale.add(name)
+
+    def hear(self, node: Node, layout: Layout, event: Samples, now_ms: int, time_ms: int) -> None:
+        node.heard_ms, node.processes = now_ms, event.processes
+        self.site.heard_ms[layout.everyone] = now_ms
+        sliced = bool(event.slices)
+        if event.ports or (node.interval_ms, node.sliced) != (event.interval_ms, sliced):
+            node.interval_ms, node.sliced = event.interval_ms, sliced
+            # Samples that an old spool sends late would take the counters backwards.
+            if event.ports and time_ms >= (node.sampled_ms or 0):
+                node.ports.update(event.ports, time_ms)
+            self.touch(node.name)
+
+    def refresh(self) -> Site:
+        for name in sorted(self._stale):
+            if node := self._fleet.nodes.get(name):
+                self._restate(node)
+            elif name in self._node_slots.of:
+                self._node_slots.release(name)
+        self._stale.clear()
+        return self.site
+
+    def _restate(self, node: Node) -> None:
+        site, gpus = self.site, list(node.gpus.values())
+        slots, listed = [gpu.slot for gpu in gpus], self._directory.node(node.name)
+        problems = {(each.kind, each.gpu) for each in self._directory.problems(node.name)}
+        kinds = {kind for kind, gpu in problems if not gpu}
+        site.reset(slots)
+        site.node[slots] = self._node_slots.take(node.name)
+        site.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
+        site.model_limit_c[slots] = [model_limit_c(gpu.model) for gpu in gpus]
+        if node.heard_ms is not None:
+            site.heard_ms[slots], site.interval_ms[slots] = node.heard_ms, node.interval_ms
+        site.bindings_known[slots] = node.bindings is not None and "bindings_unreadable" not in kinds
+        site.sliced[slots] = node.sliced or bool(listed and listed.sharing == "mig")
+        for gpu in gpus:
+            own = kinds | {kind for kind, named in problems if named == gpu.info.id}
+            site.gone[gpu.slot] = gpu.dropped_ms is not None or not own.isdisjoint(GPU_PROBLEMS)
+            site.paused[gpu.slot] = not own.isdisjoint(("driver_released", "stopped"))
+        site.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
+        site.exporter_down[slots] = "exporter_unreachable" in kinds
+        if listed:
+            site.ready[slots], site.closed[slots] = listed.state == "ready", listed.state != "ready"
+            site.advertised[slots] = _advertised(listed)
+        if node.ports.states:
+            site.bad_ports[slots] = len(node.ports.bad)
+            site.port_flaps[slots], site.port_errors[slots] = node.ports.flaps, node.ports.errors
+
+    def pool_of(self, gpu: Gpu) -> str:
+        listed = self._directory.node(gpu.node)
+        return "/".join((listed.pool, gpu.model, listed.sharing) if listed else ("", gpu.model, ""))
+
+    def notes(self, name: str, now_ms: int) -> NodeNotes:
+        node, listed = self._fleet.nodes[name], self._directory.node(name)
+        pool = listed.pool if listed else ""
+        return NodeNotes(self._directory.problems(name), node.processes, node.ports.by_trouble(now_ms), pool)
+
+    def excuse(self, name: str, kind: str, at_ms: int) -> str | None:
+        """Why trouble on this node should page nobody."""
+        node, listed = self._fleet.nodes.get(name), self._directory.node(name)
+        problems = {each.kind for each in self._directory.problems(name) if not each.gpu}
+        if node is None or node.left_cluster:
+            return "the node is being removed"
+        if listed and listed.state == "cordoned":
+            return "the node is cordoned"
+        if kind == "xid":
+            return None
+        if "driver_released" in problems:
+            return "the node's driver is under maintenance"
+        if kind != "node_silent":
+            booting = node.booted_ms is not None and at_ms - node.booted_ms < self._booting_ms
+            return "the node is booting" if booting else None
+        if listed and listed.state == "ready":
+            return None
+        if listed and listed.capacity_type == "spot":
+            return "it is a spot node, most likely taken back"
+        return "its collector was stopped on purpose" if "stopped" in problems else None
+
+
+def _advertised(listed: ClusterNode) -> float:
+    if not listed.advertised:
+        return np.nan
+    whole = listed.advertised.get("nvidia.com/gpu", 0)
+    offered = sum(listed.advertised.values())
+    return np.inf if offered and (listed.sharing != "none" or offered > whole) else whole
