@@ -112,7 +112,7 @@ def _check_keys(tree: dict[str, Any], section: Struct, path: KeyPath, file: Path
 
 def _from_environment(environ: Mapping[str, str]) -> dict[KeyPath, object]:
     paths = {
-        ENV_PREFIX + "_".join(path).upper(): path for path, value in defaults() if not isinstance(value, dict)
+        ENV_PREFIX + "_".join(path).upper(): path for path, value in defaults() if not isinstance(value, dict | tuple)
     }
     for name in environ.keys() - paths.keys() - {FILE_VARIABLE}:
         # Kubernetes sets WARPVANE_PORT and the like for a Service so named, so only near misses are errors.
