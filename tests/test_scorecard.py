@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.scorecard.matching import Alert, match
 from benchmarks.scorecard.plan import HELD_OUT_FROM, PRESETS, preset_fleets
@@ -16,6 +17,7 @@ from schemas.cluster import ClusterNode, ClusterState
 from schemas.events import Binding, Bindings, GpuInfo, Inventory, Samples, Timed, Xid, as_recording
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.needs import ROOT, public_data
+from warpvane.settings import load_settings
 from warpvane.simulator.truth import Fault, Truth, Undecidable
 
 A0, A1, A2, B0 = ("a", 0), ("a", 1), ("a", 2), ("b", 0)
@@ -165,6 +167,21 @@ def test_tuning_and_held_out_seeds_never_meet(preset):
     tuning, held_out = ([fleet.seed for fleet in preset_fleets(preset, each)] for each in (False, True))
     assert max(tuning) < HELD_OUT_FROM <= min(held_out)
     assert len(set(held_out)) == len(held_out)
+
+
+def test_each_ablation_changes_settings_that_exist():
+    files = ROOT.glob("benchmarks/scorecard/ablations/*.toml")
+    assert [load_settings(file, {}, {}).detection != DetectionSettings() for file in files] == [True, True]
+
+
+def test_a_node_is_blamed_by_name_or_by_its_gpus():
+    dead = replace(HOT, nodes=("a", "b"), gpus=(A0, B0), culprit_gpus=(), culprit_nodes=("b",))
+    given = (
+        alert(gpus=(), nodes=("b",)),
+        alert(gpus=(B0,), nodes=("a", "b")),
+        alert(gpus=(), nodes=("a", "b")),
+    )
+    assert [match([each], Truth([dead])).found[0].right_culprit for each in given] == [True, True, False]
 
 
 def test_a_spliced_fault_is_found_and_the_recording_alone_is_quiet():

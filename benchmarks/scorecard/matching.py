@@ -41,8 +41,10 @@ class Found(Struct):
         if self.alert and self.fault.culprit_gpus:
             return set(self.alert.gpus) == set(self.fault.culprit_gpus)
         if self.alert and self.fault.culprit_nodes:
-            blamed = {node for node, _ in self.alert.gpus} or set(self.alert.nodes)
-            return blamed == set(self.fault.culprit_nodes)
+            return set(self.fault.culprit_nodes) in (
+                set(self.alert.nodes),
+                {node for node, _ in self.alert.gpus},
+            )
         return None
 
 

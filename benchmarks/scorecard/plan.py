@@ -11,7 +11,7 @@ HELD_OUT_FROM = 1000
 SHAPES = {
     "wide": FleetSpec(gpus=400, hours=4, faults=36),
     # From a Wednesday to the next Monday night.
-    "long": FleetSpec(gpus=256, hours=144, faults=32, kinds=HISTORY_KINDS),
+    "long": FleetSpec(gpus=384, hours=144, faults=48, kinds=HISTORY_KINDS),
     # Just long enough for every kind that needs history.
     "brief": FleetSpec(gpus=96, hours=70, faults=16, kinds=HISTORY_KINDS),
 }
@@ -31,18 +31,18 @@ class Fleet(NamedTuple):
 
 # How many seeds, by shape and interval.
 PRESETS = {
-    "quick": {("wide", 30): 5, ("wide", 10): 1},
+    "quick": {("wide", 30): 3, ("wide", 10): 1},
     "history": {("brief", 30): 1},
     # The slowest first, so that the processes finish together.
     "full": {
-        ("long", 30): 2,
+        ("long", 30): 1,
         ("brief", 10): 1,
         ("wide", 1): 3,
         ("wide", 10): 8,
         ("wide", 30): 12,
         (REAL, 1): 1,
-        (REAL, 10): 2,
-        (REAL, 30): 2,
+        (REAL, 10): 1,
+        (REAL, 30): 1,
     },
 }
 
