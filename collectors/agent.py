@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +36,8 @@ _RESTATE_S = 60
 # On some adapters every read of a counter writes a line to the kernel log.
 _PORTS_EVERY_S = 60
 _MAX_PROCESSES = 1024
-_OPERATOR_WAIT_S = 5
+# How long the start waits for the operator's labels, and again for the kernel log's backlog.
+_START_WAIT_S = 5
 _SHED_SHOWN_S = 3600
 
 
@@ -61,6 +63,13 @@ def gpu_source(settings: CollectSettings) -> GpuSource:
     return DcgmSource(settings.dcgm_url, settings.watchdog_s)
 
 
+async def _wait(event: asyncio.Event, timeout_s: float) -> None:
+    # Python 3.11's wait_for can swallow a cancellation that comes as the event is set.
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+
+
 class Agent:
     def __init__(
         self, settings: CollectSettings, spool: Spool, sending_problem: Callable[[], Problem | None]
@@ -78,6 +87,8 @@ class Agent:
         self._roster = Roster(self._node, spool)
         self._stated: dict[type, tuple[NodeEvent, float]] = {}
         self._wake = asyncio.Event()
+        # The loop's own pool adds a thread now and then, and each keeps memory of its own.
+        self._thread = ThreadPoolExecutor(1)
         self._released_until_s = self._ports_due_s = 0.0
         self._shed = 0, 0.0
         self._problems: tuple[Problem, ...] = ()
@@ -97,16 +108,19 @@ class Agent:
             async with asyncio.TaskGroup() as tasks:
                 if operator := self._watch_operator():
                     loops.append(tasks.create_task(operator.run()))
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(operator.answered.wait(), _OPERATOR_WAIT_S)
+                    await _wait(operator.answered, _START_WAIT_S)
                 # The first look comes before the log's backlog, so that old Xids can be tied to their GPUs.
-                await self._tick(first=True)
-                loops += [tasks.create_task(self._follow_kernel()), tasks.create_task(self._sample())]
+                survey, log_read = await self._look(), asyncio.Event()
+                loops.append(tasks.create_task(self._follow_kernel(log_read)))
+                await _wait(log_read, _START_WAIT_S)
+                self._report(survey)
+                loops.append(tasks.create_task(self._sample()))
                 await stop.wait()
                 for loop in loops:
                     loop.cancel()
         finally:
             self._kernel.close()
+            self._thread.shutdown(wait=False)
             self._binder.close()
             await self._source.close()
 
@@ -123,27 +137,27 @@ class Agent:
             self._operator = OperatorWatch(self._node, account_dir, self._wake.set)
         return self._operator
 
-    async def _follow_kernel(self) -> None:
+    async def _follow_kernel(self, log_read: asyncio.Event) -> None:
         while True:
-            await asyncio.sleep(POLL_S)
             await self._kernel.poll()
+            log_read.set()
+            await asyncio.sleep(POLL_S)
 
     async def _sample(self) -> None:
         interval_s, due_s = self._settings.interval_s, time.monotonic()
         while True:
             now_s = time.monotonic()
             due_s += ((now_s - due_s) // interval_s + 1) * interval_s
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), due_s - now_s)
+            await _wait(self._wake, due_s - now_s)
             self._wake.clear()
-            await self._tick()
+            self._report(await self._look())
 
-    async def _tick(self, first: bool = False) -> None:
+    async def _look(self) -> Survey:
         at_ms = monotonic_ms()
         survey = await self._survey()
         survey.problems = self._roster.update(survey, time.time())
         known = self._roster.devices
-        bindings = await asyncio.to_thread(self._binder.bind, known)
+        bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))
         ports = await self._ports()
         with self._spool.together():
             self._state(Boot(self._node, self._boot_id), at_ms)
@@ -153,9 +167,7 @@ class Agent:
                     self._state(Bindings(self._node, bindings), at_ms)
             self._spool.add(self._samples(survey.devices, ports), at_ms)
             self._kernel.flush()
-        if first:
-            await self._kernel.poll()
-        self._report(survey)
+        return survey
 
     async def _survey(self) -> Survey:
         reason = self._operator and self._operator.maintenance
@@ -171,7 +183,7 @@ class Agent:
             return ()
         self._ports_due_s = time.monotonic() + _PORTS_EVERY_S
         # Each counter is a command to the adapter's firmware.
-        return await asyncio.to_thread(read_ports, Path(self._settings.sys_dir))
+        return await asyncio.wrap_future(self._thread.submit(read_ports, Path(self._settings.sys_dir)))
 
     def _samples(self, devices: list[Device], ports: tuple[Port, ...]) -> Samples:
         metrics = tuple(dict.fromkeys(name for device in devices for name in device.metrics))

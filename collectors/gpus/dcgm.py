@@ -24,7 +24,8 @@ class DcgmSource:
 
     async def survey(self) -> Survey:
         try:
-            page = await asyncio.wait_for(self._fetch(), self._timeout_s)
+            async with asyncio.timeout(self._timeout_s):
+                page = await self._fetch()
         except TimeoutError:
             return self._failed(f"no whole page within {self._timeout_s:g} s")
         except httpx.HTTPError as error:

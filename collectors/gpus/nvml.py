@@ -120,7 +120,8 @@ class NvmlSource:
         assert self._child is not None
         assert self._child.stdout is not None
         try:
-            return _decode_answer(await asyncio.wait_for(self._child.stdout.readline(), timeout_s))
+            async with asyncio.timeout(timeout_s):
+                return _decode_answer(await self._child.stdout.readline())
         except TimeoutError:
             failure = _HUNG
         except (ValueError, msgspec.DecodeError):
@@ -141,4 +142,5 @@ class NvmlSource:
         self._killed.append(child)
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             child.kill()
-            await asyncio.wait_for(child.wait(), 1)
+            async with asyncio.timeout(1):
+                await child.wait()

@@ -9,7 +9,6 @@ from pathlib import Path
 from collectors.driver_messages import DriverMessages
 from collectors.kernel.kmsg import KmsgFollower
 from collectors.kernel.lines import Follower, Position
-from collectors.kernel.log_file import FileFollower
 from collectors.kernel.storms import Fold, Storms
 from collectors.publishing.spool import Spool, monotonic_ms
 from collectors.settings import CollectSettings
@@ -70,6 +69,9 @@ class KernelXids:
     def _open(self) -> Follower:
         position = self._spool.recall(_POSITION, Position) or Position()
         if stat.S_ISREG(self._path.stat().st_mode):
+            # Its time zones take memory that a reader of /dev/kmsg has no use for.
+            from collectors.kernel.log_file import FileFollower
+
             return FileFollower(self._path, position)
         return KmsgFollower(self._path, position, self._boot_id)
 
