@@ -1,21 +1,26 @@
 """`collect` with the real pynvml bindings, against a driver library that these tests compile."""
 
 import asyncio
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from collectors.gpus import dcgm_page
 from collectors.gpus.nvml import NvmlSource
 from collectors.gpus.roster import Roster
 from collectors.gpus.survey import Device, Survey
 from collectors.host import HostLoad, read_ports
 from collectors.publishing.spool import Spool
+from schemas.cluster import ProblemKind
 from schemas.events import GpuInfo, Port
 from tests.support.commands import alerts, analyze, run_json, service, spawn
-from tests.support.node import NAN, build_driver, collecting, gpu_uuid, mig_uuid
+from tests.support.needs import ROOT
+from tests.support.node import NAN, build_driver, collecting, dcgm_row, gpu_uuid, mig_uuid
 from tests.support.services import wait_for
 
 LOST, MISMATCH, NOT_LOADED = 15, 18, 9
@@ -146,8 +151,10 @@ def test_a_driver_that_will_not_start_is_reported_while_xids_flow_and_is_taken_u
 def test_a_gpu_in_trouble_is_named_and_the_rest_keep_flowing(node, state, kind):
     node.set(count=3)
     with collecting(node) as process:
+        (holding_it,) = children(process)
         node.set(1, **state)
         wait_for_samples_of(node, 0, 2)
+        assert holding_it not in children(process)
         assert node.problems() == {(kind, gpu_uuid(1))}
         assert len(node.events("inventory")[-1]["gpus"]) == 3
         assert len(children(process)) <= 2
@@ -170,7 +177,7 @@ def test_a_gpu_that_is_gone_after_a_reboot_is_still_missed(node, state):
     node.set(1 if "error" in state else -1, **state)
     with collecting(node):
         wait_for(lambda: node.problems() == {("gpu_lost", gpu_uuid(1))}, node.problems)
-    assert [len(event["gpus"]) for event in node.events("inventory")] == [2]
+    assert {len(event["gpus"]) for event in node.events("inventory")} == {2}
 
 
 def test_a_missing_gpu_is_forgotten_after_a_week_or_in_another_machine():
@@ -297,6 +304,12 @@ def test_output_is_never_appended_to_another_kind_of_file_nor_spooled_by_two(nod
     assert "not a collector's output" in spawn("collect", "--output", write("my notes"), expect=2).stderr
     with collecting(node):
         assert "another collector is using it" in spawn("collect", "--output", node.output, expect=2).stderr
+
+
+def test_the_manual_lists_every_metric_and_problem(node):
+    names = {*surveys()[1].devices[0].metrics, *get_args(ProblemKind)}
+    names.update(*(dcgm_page.read_page(dcgm_row(name, 1))[0].metrics for name in dcgm_page._METRICS))
+    assert names - set(re.findall(r"`(\w+)`", (ROOT / "docs/collectors.md").read_text())) == set()
 
 
 def test_the_collector_loads_no_heavy_library():
