@@ -36,6 +36,7 @@ _RESTATE_S = 60
 # On some adapters every read of a counter writes a line to the kernel log.
 _PORTS_EVERY_S = 60
 _MAX_PROCESSES = 1024
+_MAX_PROBLEMS = 512
 # How long the start waits for the operator's labels, and again for the kernel log's backlog.
 _START_WAIT_S = 5
 _SHED_SHOWN_S = 3600
@@ -118,6 +119,9 @@ class Agent:
                 await stop.wait()
                 for loop in loops:
                     loop.cancel()
+            # So that the silence that follows isn't taken for a dead node.
+            stopped = Problem("stopped", "the collector was stopped")
+            self._state(Status(self._node, (stopped, *self._problems)[:_MAX_PROBLEMS]))
         finally:
             self._kernel.close()
             self._thread.shutdown(wait=False)
@@ -224,7 +228,7 @@ class Agent:
             self._sending_problem(),
             shed if time.monotonic() < self._shed[1] else None,
         )
-        problems = (*survey.problems, *earlier, *filter(None, optional))[:512]
+        problems = (*survey.problems, *earlier, *filter(None, optional))[:_MAX_PROBLEMS]
         before, after = (
             {(each.kind, each.gpu): each for each in some} for some in (self._problems, problems)
         )

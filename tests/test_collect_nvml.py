@@ -224,7 +224,7 @@ def test_a_gpu_that_drops_from_the_list_is_lost_until_another_takes_its_place(no
         assert (node.problems(), len(node.events("inventory")[-1]["gpus"])) == (set(), 2)
 
 
-def test_a_signal_lets_go_of_the_driver_and_stopping_leaves_no_child(node):
+def test_a_signal_lets_go_of_the_driver_and_stopping_says_so_and_leaves_no_child(node):
     with collecting(node) as process:
         assert len(children(process)) == 1
         process.send_signal(signal.SIGUSR1)
@@ -235,6 +235,7 @@ def test_a_signal_lets_go_of_the_driver_and_stopping_leaves_no_child(node):
         (child,) = children(process)
         process.send_signal(signal.SIGTERM)
         assert (process.wait(60), Path(f"/proc/{child}").exists()) == (0, False)
+    assert node.problems() == {("stopped", "")}
 
 
 def test_the_node_around_the_gpus_is_read(node):
