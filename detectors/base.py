@@ -13,7 +13,7 @@ from detectors.settings import DetectorSettings
 from detectors.window import Window
 from schemas.cluster import Problem
 from schemas.events import Process
-from schemas.incidents import Blame, GpuRef, Series, Severity, name_gpus
+from schemas.incidents import Blame, GpuRef, Incident, Series, Severity, name_gpus
 
 # A verdict above CLEAR is a suspicion, and says how severe an incident it could become.
 UNKNOWN, CLEAR = -1, 0
@@ -159,6 +159,9 @@ class Detector(Columns, ABC):
     @classmethod
     def reads(cls) -> tuple[str, ...]:
         return *(metric for group in cls.needs for metric in group), *cls.also_reads
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        """Its state was lost while this incident was open: take back what it needs to keep that true."""
 
     @abstractmethod
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:

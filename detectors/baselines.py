@@ -46,10 +46,14 @@ class Usual(IntEnum):
 SEASONAL = tuple(Usual)[:4]
 
 
+def is_weekend(time_ms: Ints | int) -> Bools:
+    """The epoch began on a Thursday."""
+    return np.asarray((time_ms // DAY_MS + 3) % 7 >= 5)
+
+
 def hour_of(time_ms: int) -> int:
-    """Which of the 48. The epoch began on a Thursday."""
-    weekend = (time_ms // DAY_MS + 3) % 7 >= 5
-    return 24 * weekend + time_ms // HOUR_MS % 24
+    """Which of the 48."""
+    return 24 * bool(is_weekend(time_ms)) + time_ms // HOUR_MS % 24
 
 
 class Levels(Columns):

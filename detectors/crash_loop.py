@@ -30,10 +30,10 @@ _TAKEN_AWAY = {
     "DeadlineExceeded",
 }
 _SIGKILL, _SIGTERM = 137, 143
-_SHORT_LIFE_S, _LITTLE_WORK_S = 600, 90
+_SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
 _OF_USUAL_DURATION = 0.2
-# A program that is restarted fails at the same point each time, and a person who is debugging doesn't.
-_ALIKE_LIVES = 3.5
+# A program that is restarted fails at the same point each time. A sweep, or a person at work, varies.
+_ALIKE_LIVES, _ALIKE_MEMORY = 3.5, 1.05
 _LOADED_MIB, _UNLOADED = 1024, 0.1
 
 
@@ -47,6 +47,7 @@ class Failure(Struct, frozen=True):
     lived_s: float
     gpus: tuple[GpuRef, ...]
     models: tuple[str, ...]
+    peak_mib: float = 0
     pod: str = ""
 
 
@@ -64,7 +65,7 @@ def pod_failure(before: Pod, after: Pod) -> str | None:
 
 
 def was_cut_short(lived_s: float, worked_s: float, usual_s: float) -> bool:
-    did_little = worked_s <= min(_LITTLE_WORK_S, lived_s / 2)
+    did_little = worked_s <= _LITTLE_WORK * lived_s
     return lived_s <= _SHORT_LIFE_S and (did_little or lived_s <= _OF_USUAL_DURATION * usual_s)
 
 
@@ -74,9 +75,15 @@ class Lives(Columns):
     lived_s = Column(np.float32)
     worked_s = Column(np.float32)
     peak_mib = Column(np.float32)
+    # The longest that a program has lived in this run.
+    longest_s = Column(np.float32)
+
+    def end(self, slots: list[int]) -> None:
+        self.longest_s[slots] = np.maximum(self.longest_s[slots], self.lived_s[slots])
+        self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
 
     def follow(self, window: Window) -> Ints:
-        """Returns the GPUs whose program has just gone. The caller resets them."""
+        """Returns the GPUs whose program has just gone. The caller ends their lives."""
         now = window.readings
         held = window.placement.run >= 0
         gone = held & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib <= _UNLOADED * self.peak_mib)
@@ -96,8 +103,13 @@ def loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[Fa
     ]
     if last.reason:
         return alike if len(alike) >= settings.failures else []
-    lives_s = [each.lived_s for each in alike[-settings.failures - 1 :]]
-    regular = max(lives_s) <= _ALIKE_LIVES * max(min(lives_s), 60)
+    latest = alike[-settings.failures - 1 :]
+    lives_s, peaks_mib = [each.lived_s for each in latest], sorted(each.peak_mib for each in latest)
+    # The smallest is left out, since the samples may have missed a short life's peak.
+    regular = (
+        max(lives_s) <= _ALIKE_LIVES * max(min(lives_s), 60)
+        and peaks_mib[-1] <= _ALIKE_MEMORY * peaks_mib[len(latest) // 2 - 1]
+    )
     return alike if len(alike) > settings.failures and regular else []
 
 

@@ -10,6 +10,7 @@ from detectors.columns import Column
 from detectors.groups import group_count
 from detectors.window import Window
 from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS
+from schemas.incidents import Incident
 from schemas.text import duration
 
 _DRIVER_ACTIONS = {
@@ -24,6 +25,9 @@ class GpuLost(Detector):
     also_reads = ("utilization_pct",)
 
     was_read = Column(np.bool_)
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        self.was_read[slots] = True
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
         now, site = window.readings, window.site

@@ -24,7 +24,7 @@ from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints
 from detectors.groups import group_count, group_highest
 from detectors.window import Window
-from schemas.incidents import name_gpus
+from schemas.incidents import Incident, name_gpus
 from schemas.text import counted, duration
 
 _PINNED_PCT = 95
@@ -32,7 +32,8 @@ _PINNED_PCT = 95
 _STOPPED_PCT = 10
 _STILL_MEMORY_PCT = 5
 _STILL_LINK_MIB_S = 1000
-# A waiting H100 draws under 0.4 of its working power. Small cards draw more, so memory must bear them out.
+# A waiting H100 draws under 0.4 of its working power. Small cards and light jobs draw more, so something else
+# must bear them out: still memory, a rank that has stopped, or a utilisation that never used to be this high.
 _LOW_POWER, _LOW_POWER_IF_STILL = 0.5, 0.75
 _LOW_POWER_OVER_IDLE = 0.3
 _FLAT_POWER = 0.25
@@ -58,9 +59,14 @@ class Hang(Detector):
 
     working_power_w = Column(np.float32)
     working_clock_mhz = Column(np.float32, np.nan)
+    working_pct = Column(np.float32, 100)
     worked_s = Column(np.float32)
     idle_power_w = Column(np.float32, np.nan)
     paused_s = Column(np.float32)
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        if working_w := incident.facts.get("working_power_w"):
+            self.working_power_w[slots], self.worked_s[slots] = working_w, _WORKING_MEMORY_S
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("power_w"):
@@ -101,8 +107,11 @@ class Hang(Detector):
         activity_pct = np.fmax(
             now.memory_activity_pct, np.fmax(now.dram_activity_pct, now.tensor_activity_pct)
         )
+        stopped = now.utilization_pct <= _STOPPED_PCT
+        borne_out = (activity_pct < _STILL_MEMORY_PCT) | (self.working_pct < _PINNED_PCT - 10)
+        borne_out |= group_count(stopped, placed.run) > 0
         ceiling_w = np.fmax(
-            working_w * np.where(activity_pct < _STILL_MEMORY_PCT, _LOW_POWER_IF_STILL, _LOW_POWER),
+            working_w * np.where(borne_out, _LOW_POWER_IF_STILL, _LOW_POWER),
             np.minimum(
                 self.idle_power_w + _LOW_POWER_OVER_IDLE * (working_w - self.idle_power_w),
                 _LOW_POWER_IF_STILL * working_w,
@@ -116,7 +125,7 @@ class Hang(Detector):
         flat = now.highest_power_w - now.lowest_power_w <= _FLAT_POWER * now.power_w
         return _Ranks(
             spinning=quiet & flat & (now.lowest_utilization_pct >= _PINNED_PCT) & ~now.idle,
-            stopped=now.utilization_pct <= _STOPPED_PCT,
+            stopped=stopped,
             working=(now.utilization_pct > _STOPPED_PCT) & ~quiet & ~np.isnan(now.power_w),
             working_power_w=working_w,
         )
@@ -131,6 +140,7 @@ class Hang(Detector):
         self.worked_s[slots] = np.minimum(self.worked_s[slots] + covered_s, _WORKING_MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.worked_s[slots], 1e-3), 1)
         self.working_power_w[slots] += weight * (now.power_w[slots] - self.working_power_w[slots])
+        self.working_pct[slots] += weight * (now.utilization_pct[slots] - self.working_pct[slots])
         clock_mhz, before_mhz = now.busy_clock_mhz[slots], self.working_clock_mhz[slots]
         moved_mhz = before_mhz + weight * (clock_mhz - before_mhz)
         self.working_clock_mhz[slots] = np.where(

@@ -26,23 +26,27 @@ from detectors.baselines import Baselines
 from detectors.columns import Bools, Column, Floats, Ints, any_in_row
 from detectors.groups import group_count, group_stats, share_of_job_loss
 from detectors.window import Window
+from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import counted, duration
 
 _SMOOTHING_S = 150
 # Below this nobody is under load, so nobody is being held back.
 _LOADED_PCT, _LOADED_SM_PCT = 50, 20
-# Replicas follow their own traffic, so they must be further apart, with one side close to full.
-_REPLICA_GAP_FACTOR = 2.5
-_REPLICA_LOADED_PCT = 70
+# Replicas follow their own traffic, so they must be twice as far apart, and one twice as busy as the other.
+_REPLICA_GAP_FACTOR = _REPLICA_RATIO = 2
+# Their requests come in bursts, which one window can't average out.
+_REPLICA_SMOOTHING_S = 120
 # A rank that kept pace for this long and then fell out of step has changed. One that never did may
 # be a pipeline stage that was designed so.
 _EVEN_AFTER_S = 180
 # Runs of no class are replicas once they have shared a load that isn't simply all that the GPU can do.
 _REPLICA_AFTER_S, _SATURATED_PCT = 900, 90
 # In reinforcement learning one part of a job rests while the other works, for minutes at a time.
-_TURN_S = 60
+_TURN_S, _LOADED_MIB = 60, 2048
 # A guess about either waits this many times as long.
-_DOUBTFUL_HOLDS = 3
+_CLASSLESS_HOLDS, _TURN_HOLDS = 2, 3
+# A run that has paused shows nothing either way, so it clears at this part of the usual pace.
+_UNLOADED_PACE = 0.25
 # A lower clock explains lower power, and is the throttling detector's to report.
 _SLOW_CLOCK = 0.92
 
@@ -82,6 +86,8 @@ class Imbalance(Detector):
     # Gaps are in units of their threshold, so that 1 is the least that matters.
     mean_gap = Column(np.float32, 0, len(_SIGNALS))
     mean_square_gap = Column(np.float32, 0, len(_SIGNALS))
+    load_pct = Column(np.float32, np.nan)
+    # How much longer it has kept pace than it has been out of step by design.
     even_s = Column(np.float32)
     uneven_since_ms = Column(np.float64, np.nan)
     # How long it has worked while others of its run did nothing, and the reverse.
@@ -98,16 +104,20 @@ class Imbalance(Detector):
         )
         replica = placed.serving | classless
         groups = np.where(replica, placed.baseline + self.capacity, placed.peers)
-        everyone = group_stats(now.utilization_pct, groups)
+        load_pct = np.where(replica, self._smooth_load(window), now.utilization_pct)
+        everyone = group_stats(load_pct, groups)
         compared = (everyone.size > 1) & ~np.isnan(now.utilization_pct) & ~window.waiting
-        loaded = compared & (everyone.highest >= np.where(replica, _REPLICA_LOADED_PCT, _LOADED_PCT))
-        unused = loaded & now.idle
+        loaded = compared & (everyone.highest >= _LOADED_PCT)
+        unused = loaded & now.idle & (~replica | (load_pct <= IDLE_UTILIZATION_PCT))
 
         own = np.stack([getattr(now, signal.metric) for signal in _SIGNALS], axis=1)
+        own[:, _UTILIZATION] = load_pct
         # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
         reference = np.stack([_peer_reference(values, groups, unused) for values in own.T], axis=1)
         gap = _gaps(window, tuned, groups, replica, own, reference)
-        traffic_bound = (everyone.size > 2) & now.working & (everyone.median < _SATURATED_PCT)
+        traffic_bound = (
+            (everyone.size > 2) & (load_pct > IDLE_UTILIZATION_PCT) & (everyone.median < _SATURATED_PCT)
+        )
         self.alike_s[:] += now.covered_s * (compared & traffic_bound & (np.abs(gap[:, _UTILIZATION]) < 0.5))
         unproven = classless & (self.alike_s < _REPLICA_AFTER_S)
         taking_turns, might_take_turns = self._turns(window, groups, everyone.size, unused & ~replica)
@@ -129,13 +139,25 @@ class Imbalance(Detector):
         )
         severity = np.where(wide | unused | replica | (self.even_s >= _EVEN_AFTER_S), WARNING, INFO)
         # One busy replica among quiet ones may just be packing; a quiet one among busy ones is left out.
-        severity[replica & unused & (everyone.lower_median < _REPLICA_LOADED_PCT)] = INFO
+        severity[replica & unused & (everyone.lower_median < _LOADED_PCT)] = INFO
+        self.even_s[:] -= 2 * now.covered_s * (suspect & (severity == INFO))
+        np.maximum(self.even_s, -_EVEN_AFTER_S, out=self.even_s)
         gaps = _Gaps(groups, replica, own, reference, lasting, unused, has_majority)
         levels = verdict_levels(suspect, severity, compared & (widest < 1))
-        hold_s = tuned.hold_s * np.where(might_take_turns | classless, _DOUBTFUL_HOLDS, 1)
+        hold_s = tuned.hold_s * np.where(
+            might_take_turns, _TURN_HOLDS, np.where(classless, _CLASSLESS_HOLDS, 1)
+        )
         policy = HoldPolicy(hold_s, tuned.clear_s, info_s=np.where(classless, hold_s, tuned.hold_s))
         explain = partial(self._explain, window, gaps)
-        return Verdicts(levels, now.covered_s, policy, explain, self._loss(window, gaps))
+        covered_s = now.covered_s * np.where(loaded, 1, _UNLOADED_PACE)
+        return Verdicts(levels, covered_s, policy, explain, self._loss(window, gaps))
+
+    def _smooth_load(self, window: Window) -> Floats:
+        now = window.readings
+        weight = np.minimum(now.covered_s / _REPLICA_SMOOTHING_S, 1)
+        moved = self.load_pct + weight * (now.utilization_pct - self.load_pct)
+        self.load_pct[:] = np.where(np.isnan(moved), np.fmax(self.load_pct, now.utilization_pct), moved)
+        return self.load_pct + 0 * now.utilization_pct
 
     def _turns(self, window: Window, groups: Ints, ranks: Floats, unused: Bools) -> tuple[Bools, Bools]:
         """Runs whose parts have been seen to work in turn, and those with a part at rest that yet might."""
@@ -143,7 +165,10 @@ class Imbalance(Detector):
         self.unused_s[:] += now.covered_s * unused
         self.alone_s[:] += now.covered_s * (now.working & (resting > 0) & (4 * resting >= ranks))
         both = np.minimum(self.unused_s, self.alone_s) >= _TURN_S
-        return (resting > 0) & (2 * group_count(both, groups) > ranks), 4 * resting >= np.maximum(ranks, 5)
+        # One that holds no memory has no turn coming, and one rank of many is no part.
+        ready = group_count(unused & ~(now.memory_peak_mib < _LOADED_MIB), groups)
+        is_part = (4 * ready >= ranks) & ((ready > 1) | (ranks == 2))
+        return (resting > 0) & (2 * group_count(both, groups) > ranks), is_part
 
     def _smooth(self, gap: Floats, covered_s: Floats) -> Bools:
         """Whether each gap is large, steadier than its own noise, and still there now."""
@@ -234,12 +259,16 @@ def _gaps(
     now = window.readings
     threshold_pct = tuned.min_gap_pct * np.where(replica, _REPLICA_GAP_FACTOR, 1)
     gap = (own - reference) / np.maximum(np.maximum(own, reference), 1)
-    gap[:, _UTILIZATION] = (own - reference)[:, _UTILIZATION] / threshold_pct
+    least_pct = np.maximum(
+        threshold_pct, replica * (_REPLICA_RATIO - 1) * np.minimum(own, reference)[:, _UTILIZATION]
+    )
+    gap[:, _UTILIZATION] = (own - reference)[:, _UTILIZATION] / least_pct
     # SM activity tops out wherever the kernels put it, so its gap is a share of the higher side.
     gap[:, _SM_ACTIVITY] *= 100 / threshold_pct
     gap[:, _POWER] /= tuned.min_power_gap
     slow = now.busy_clock_mhz < _SLOW_CLOCK * group_stats(now.busy_clock_mhz, groups).upper_median
-    gap[replica | (group_count(slow, groups) > 0), _POWER] = 0
+    # The rank that the others wait for sags at its power cap, and that is the very one to find.
+    gap[replica | (group_count(slow & (gap[:, _POWER] < 0), groups) > 0), _POWER] = 0
     gap[replica | (np.maximum(own, reference)[:, _SM_ACTIVITY] < _LOADED_SM_PCT), _SM_ACTIVITY] = 0
     gap[np.isnan(gap)] = 0
     return gap

@@ -21,7 +21,7 @@ from detectors.columns import Bools, Column, Floats, any_in_row
 from detectors.counters import fade_in, rise, total_of
 from detectors.groups import group_stats
 from detectors.window import HISTORY_WINDOWS, Window
-from schemas.incidents import name_gpus
+from schemas.incidents import Incident, Severity, name_gpus
 from schemas.text import counted, duration, listed
 
 _METRICS = ("pcie_width", "pcie_replays", "nvlinks_up", "nvlink_crc_errors", "nvlink_recoveries")
@@ -72,13 +72,20 @@ class LinkErrors(Detector):
     new_errors = Column(np.float32, np.nan, HISTORY_WINDOWS)
     cause = Column(np.int8)
 
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        if incident.cause in _CAUSES:
+            self.cause[slots] = _CAUSES.index(incident.cause)
+        self.best_links[slots] = incident.facts.get("nvlinks", np.nan)
+        if incident.severity is not Severity.INFO:
+            self.best_width[slots] = incident.facts.get("max_pcie_width", np.nan)
+
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, site = window.readings, window.site
         if not window.has(*_METRICS) and np.isnan(site.bad_ports).all():
             return None
         counts = self._count(window)
         per_min = self.recent * 60 / _RATE_MEMORY_S * (self.quiet_s < _ONGOING_S)
-        flapping = self.recent >= _FADED_FLAPS * tuned.flaps[:, None]
+        flapping = (self.recent >= _FADED_FLAPS * tuned.flaps[:, None]) & (self.quiet_s < _FLAP_MEMORY_S / 2)
         lanes = np.where(np.isnan(now.max_pcie_width), 16, now.max_pcie_width)
         # An idle link drops to the first generation, whose allowance would be far too strict.
         generation = np.where(np.isnan(now.pcie_generation), 5, np.maximum(now.pcie_generation, 3))

@@ -19,6 +19,7 @@ from detectors.baselines import Baselines
 from detectors.columns import Column, Ints
 from detectors.counters import fade_in, rise
 from detectors.window import HISTORY_WINDOWS, Window
+from schemas.incidents import Incident
 from schemas.text import counted, duration
 
 _METRICS = ("ecc_uncorrected", "ecc_corrected", "remap_pending", "remap_failed")
@@ -40,6 +41,9 @@ class MemoryErrors(Detector):
     recent_corrected = Column(np.float64)
     new_errors = Column(np.float32, np.nan, HISTORY_WINDOWS)
     worst = Column(np.int8)
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        self.new_uncorrected[slots] = incident.facts.get("new_uncorrected_errors", 0)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has(*_METRICS):

@@ -53,8 +53,9 @@ _SCALES = (
     _Scale(_COARSE_STEP_S, 6, evenness=0.4),
 )
 _DEFAULT_SCALE = 2
-# A warm-up slows down: its last rise is well short of its largest.
-_LAST_RISE_SHARE = 0.85
+_SCALES_STEP_S = np.array([scale.step_s for scale in _SCALES])
+# A warm-up slows down: its last rise is well short of its largest. Steps vary more by themselves.
+_LAST_RISE_SHARE, _LAST_STEP_SHARE = 0.85, 0.65
 # Loading and compiling take memory in steps. They are over once the GPU has worked a while.
 _WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
 # With the card's size unknown, this much is taken to be left.
@@ -62,6 +63,7 @@ _BLIND_FREE_MIB = 32 * 1024
 # A rise that gives back this much of itself was one tooth of a sawtooth.
 _TOOTH_FALL = 0.75
 _URGENT_S = 3600
+_LONGEST_TOOTH_S, _LARGEST_TOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 20 * 1024, 15 * 60
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ class MemoryLeak(Detector):
         # Growth towards a size at which this workload has settled before is most likely a cache filling.
         familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
         severity = np.where(left_s <= tuned.critical_within_s, CRITICAL, np.where(familiar, INFO, WARNING))
+        if len(slots := np.flatnonzero(trend.leaking)):
+            severity[slots[self._may_be_a_tooth(window, slots, floor_mib[slots], left_s[slots])]] = INFO
         self.has_leaked[trend.leaking & ~familiar] = True
         healthy = trend.settled & ~self.has_leaked
         baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
@@ -106,6 +110,16 @@ class MemoryLeak(Detector):
         levels = verdict_levels(trend.leaking, severity, trend.settled)
         explain = partial(self._explain, window, trend.rate_mib_per_s, left_s)
         return Verdicts(levels, now.covered_s, HoldPolicy(tuned.hold_s, tuned.clear_s), explain)
+
+    def _may_be_a_tooth(self, window: Window, slots: Ints, floor_mib: Floats, left_s: Floats) -> Bools:
+        """A young, modest rise may still be given back, so it can wait while there is time to."""
+        cells = read_ring(self.fine_mib, _FINE_STEP_S * 1000, window.end_ms, slots)
+        lowest_mib = np.fmin.reduce(cells, axis=1)
+        grown_mib = floor_mib - lowest_mib
+        rising_s = _FINE_STEP_S * np.argmax(cells[:, ::-1] <= (lowest_mib + grown_mib / 100)[:, None], axis=1)
+        young: Bools = (rising_s < _LONGEST_TOOTH_S) & (_SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S)
+        young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_TOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
+        return young
 
     def _notice_teeth(self, floor_mib: Floats) -> None:
         fallen = self.rise_to_mib - floor_mib >= _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib)
@@ -163,11 +177,11 @@ class MemoryLeak(Detector):
         leaking = (
             (floors[:, -1] - floors[:, 0] >= tuned.min_growth_mib[slots])
             & (rises.min(axis=1) >= scale.evenness * largest)
-            & (rises[:, -1] >= _LAST_RISE_SHARE * largest)
             & (np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * horizon_s)
         )
         # Where the rise is smooth, the last block shows whether it has already stopped.
         smooth = (np.diff(cells[:, -_BLOCKS * scale.block_steps : -scale.block_steps]) > 0).mean(axis=1) > 0.7
+        leaking &= rises[:, -1] >= np.where(smooth, _LAST_RISE_SHARE, _LAST_STEP_SHARE) * largest
         leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
         leaking &= floors[:, -1] > self.tooth_mib[slots]
         rising = slots[leaking]

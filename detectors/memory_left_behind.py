@@ -8,6 +8,7 @@ from detectors.base import WARNING, Case, Detector, Finding, HoldPolicy, Tuned, 
 from detectors.baselines import Baselines
 from detectors.columns import Column
 from detectors.window import Window
+from schemas.incidents import Incident
 from schemas.text import duration, listed
 
 
@@ -18,6 +19,9 @@ class MemoryLeftBehind(Detector):
     also_reads = ("utilization_pct",)
 
     was_held = Column(np.bool_)
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        self.was_held[slots] = True
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("memory_used_mib"):

@@ -8,6 +8,7 @@ from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, T
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Column, Floats, Ints
 from detectors.window import Window
+from schemas.incidents import Incident
 
 # Healthy jobs take memory in steps as they start, and later phases jump by tens of GiB.
 _WARM_AFTER_S, _NOTED_AFTER_S = 600, 1800
@@ -28,6 +29,9 @@ class MemorySpike(Detector):
     # The usual peak as it stood before the present spike, which teaches a new one.
     exceeded_mib = Column(np.float32, np.nan)
     spiking_s = Column(np.float32)
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        self.spiking_s[slots], self.exceeded_mib[slots] = 1, incident.facts.get("usual_peak_mib", np.nan)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("memory_used_mib"):

@@ -48,6 +48,8 @@ class NodeSilent(Detector):
         in_use = group_count(window.placement.run >= 0, site.node) > 0
         hold_s = np.where(in_use, tuned.hold_s, tuned.unused_hold_s)
         suspect = silent_s >= np.maximum(hold_s, _MISSED_SAMPLES * site.interval_ms / 1000)
+        # A collector that says goodbye was stopped on purpose, which matters only if its node stays up.
+        suspect &= (group_count(~site.paused, site.node) > 0) | site.ready
         back = (site.heard_ms >= window.end_ms - window.length_s * 1000) & ~site.exporter_down
         # Where the node is known to be up, only the watch on it is lost, and not its work.
         down = ~site.ready & ~site.exporter_down

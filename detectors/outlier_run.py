@@ -9,6 +9,7 @@ from detectors.base import WARNING, Case, Detector, Finding, HoldPolicy, Tuned, 
 from detectors.baselines import Baselines
 from detectors.columns import Bools, Column, Floats, Ints
 from detectors.window import Window
+from schemas.incidents import Incident
 from schemas.text import counted, duration
 
 # A shorter run is as likely a crash or a try-out as the job itself.
@@ -21,6 +22,7 @@ _SPREAD_POWER = 2
 @dataclass(frozen=True)
 class _Usual:
     runs: Ints
+    age_s: Floats
     duration_s: Floats
     memory_mib: Floats
     too_long: Bools
@@ -31,6 +33,11 @@ class OutlierRun(Detector):
     also_reads = ("memory_used_mib",)
 
     peak_mib = Column(np.float32, np.nan)
+    # How long it had run before it seemed to begin.
+    unseen_s = Column(np.float32)
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        self.unseen_s[slots] = incident.facts.get("duration_s", 0)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
@@ -45,7 +52,8 @@ class OutlierRun(Detector):
         judged &= runs >= tuned.min_runs
         usual_s, limit_s = _usual_and_limit(baselines.run_duration_s, owners, tuned.duration_ratio)
         usual_mib, limit_mib = _usual_and_limit(baselines.run_memory_mib, owners, tuned.memory_ratio)
-        too_long = (window.end_ms - placed.since_ms) / 1000 > np.maximum(limit_s, usual_s + _MIN_EXTRA_S)
+        age_s = (window.end_ms - placed.since_ms) / 1000 + self.unseen_s
+        too_long = age_s > np.maximum(limit_s, usual_s + _MIN_EXTRA_S)
         too_large = now.memory_floor_mib > np.maximum(limit_mib, usual_mib + _MIN_EXTRA_MIB)
         return Verdicts(
             verdict_levels(
@@ -53,7 +61,7 @@ class OutlierRun(Detector):
             ),
             now.covered_s,
             HoldPolicy(tuned.hold_s, 6 * tuned.hold_s),
-            partial(_explain, window, _Usual(runs, usual_s, usual_mib, too_long)),
+            partial(_explain, window, _Usual(runs, age_s, usual_s, usual_mib, too_long)),
             placed.held_share * too_long,
         )
 
@@ -80,7 +88,7 @@ def _explain(window: Window, usual: _Usual, case: Case) -> Finding:
     slot, _ = case.worst(now.memory_floor_mib)
     earlier, age_s = (
         counted(int(usual.runs[slot]), "run"),
-        (window.end_ms - window.placement.since_ms[slot]) / 1000,
+        usual.age_s[slot],
     )
     if too_long := usual.too_long[slot]:
         what = f"lasted {duration(age_s)}, against {duration(usual.duration_s[slot])}"

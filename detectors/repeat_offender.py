@@ -1,6 +1,7 @@
 """One GPU or node keeps failing under different workloads."""
 
 from collections.abc import Sequence
+from math import comb
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,6 +16,8 @@ KIND = "repeat_offender"
 _FAULT_KINDS = {"xid", "memory_errors", "link_errors", "gpu_lost", "overheating", "throttling"}
 # A buggy program raises these wherever it runs. A bad GPU raises them whatever runs on it.
 _AMBIGUOUS = {"Xid 13", "Xid 31"}
+# A large fleet ends ten thousand pods a day, and chance alone must seldom make a node look guilty.
+_CHANCE, _LEAST_FAILED_SHARE = 1e-4, 0.02
 
 
 class Fault(Struct, frozen=True):
@@ -24,6 +27,14 @@ class Fault(Struct, frozen=True):
     gpus: tuple[GpuRef, ...]
     workload: str
     ambiguous: bool
+
+
+class Ending(Struct, frozen=True, array_like=True):
+    """How a pod on the node ended."""
+
+    at_ms: int
+    workload: str
+    failed: bool
 
 
 class Offence(NamedTuple):
@@ -62,6 +73,32 @@ def offence_in(faults: Sequence[Fault], settings: RepeatOffenderSettings) -> Off
     certain_faults = [each for each in faults if not each.ambiguous]
     if len(certain_faults) > settings.faults and _workloads(certain_faults) > 1 and not faults[-1].ambiguous:
         return Offence(certain_faults, None)
+    return None
+
+
+def unlucky_streak(endings: Sequence[Ending], settings: RepeatOffenderSettings) -> list[Ending]:
+    """The shortest run of latest endings in which enough workloads failed; empty if there is none."""
+    for start in reversed(range(len(endings))):
+        if len({each.workload for each in endings[start:] if each.failed}) > settings.faults:
+            return list(endings[start:])
+    return []
+
+
+def offence_in_streak(
+    endings: Sequence[Ending], failed_share: float, settings: RepeatOffenderSettings
+) -> Offence | None:
+    """Jobs fail everywhere for reasons of their own, so it must be far beyond the other nodes' share."""
+    share, shortest = max(failed_share, _LEAST_FAILED_SHARE), len(unlucky_streak(endings, settings))
+    for count in range(shortest, len(endings) + 1) if shortest else ():
+        failed = [each for each in endings[-count:] if each.failed]
+        least = len({each.workload for each in failed})
+        if (
+            sum(comb(count, n) * share**n * (1 - share) ** (count - n) for n in range(least, count + 1))
+            < _CHANCE
+        ):
+            return Offence(
+                [Fault("", each.at_ms, "failed pods", (), each.workload, False) for each in failed], None
+            )
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from schemas.events import Record, UndecodableError, decode_record
 from schemas.incidents import Change, Incident
 from schemas.ledger import LedgerDelta
-from schemas.store import Checkpoint, Claim, Commit, DeadLetter, Store
+from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, Store
 from stream_jobs.pipeline.core import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 
@@ -126,8 +126,8 @@ class ClusterRunner:
 class MemoryRun:
     """The pipeline with no store, for a recording: keeps each incident's last state and sums the ledger."""
 
-    def __init__(self, cluster: str, settings: DetectionSettings) -> None:
-        self.pipeline = Pipeline(cluster, settings)
+    def __init__(self, cluster: str, settings: DetectionSettings, baselines: Iterable[Baseline] = ()) -> None:
+        self.pipeline = Pipeline(cluster, settings, baselines=baselines)
         self._incidents: dict[str, Incident] = {}
         self._ledger: dict[LedgerDelta, int] = {}
 

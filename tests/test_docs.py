@@ -18,14 +18,18 @@ def test_the_manual_has_every_setting_once_with_its_default():
     text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("settings", "detectors", "incidents"))
     listed = re.findall(r"(?m)^\| `(\w+\.[\w.]+)` \| `(.*?)` \|", text)
     # Each detector has the same `severity`, which is described once.
-    keys = [(".".join(path), encode_json(value).decode()) for path, value in defaults() if path[-1] != "severity"]
+    keys = [
+        (".".join(path), encode_json(value).decode()) for path, value in defaults() if path[-1] != "severity"
+    ]
     assert sorted(listed) == sorted(keys)
 
 
 def test_every_kind_has_the_section_that_its_alerts_link_to():
     sections = dict(re.findall(r"(?ms)^## (\w+)$(.*?)(?=^## |\Z)", (ROOT / "docs/detectors.md").read_text()))
     assert sorted(sections) == list(KINDS)
-    assert all(f"**{part}:**" in text for text in sections.values() for part in ("Do", "Ignores", "Can't see"))
+    assert all(
+        f"**{part}:**" in text for text in sections.values() for part in ("Do", "Ignores", "Can't see")
+    )
 
 
 def test_the_cost_page_has_every_default_price():

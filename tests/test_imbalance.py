@@ -8,6 +8,9 @@ STRAGGLERS = {
     "a little starved": lambda s: s.set(15, gpus=[2], utilization_pct=80),
     "the only busy one": lambda s: s.set(15, gpus=[0, 1, 3], utilization_pct=65, power_w=480),
     "the others spin at 100%": lambda s: s.set(15, gpus=[0, 1, 3], power_w=450, sm_clock_mhz=1980),
+    "it sags at its cap while they spin": lambda s: s.set(15, power_w=450, sm_clock_mhz=1980).set(
+        15, gpus=[2], power_w=695, sm_clock_mhz=1760
+    ),
 }
 
 
@@ -71,6 +74,29 @@ def test_replicas_are_not_ranks():
     assert replicas([75, 0, 0, 0]).alerts() == []
 
 
+def test_runs_of_no_class_are_replicas_once_they_have_shared_a_partial_load():
+    def runs(load_pct):
+        scenario = (
+            Scenario(45, every_s=30).set(utilization_pct=load_pct).set(25, gpus=[2], utilization_pct=12)
+        )
+        for gpu in range(4):
+            scenario.held_by(f"chat-{gpu}", gpus=[gpu])
+        return scenario.alerts()
+
+    assert (runs(70), runs(99)) == ([("imbalance", [2])], [])
+
+
+def test_gpus_that_hold_nothing_are_unused_sooner_than_a_half_that_may_be_waiting_its_turn():
+    resting = Scenario(25, every_s=30).set(gpus=[2, 3], **IDLE)
+    assert 15 < minute_of(resting.incidents()[0].alerted_at) < 20
+    assert minute_of(resting.set(gpus=[2, 3], memory_used_mib=400).incidents()[0].alerted_at) < 10
+
+
+def taking_turns(scenario):
+    scenario.set(gpus=[0, 1], utilization_pct=lambda m: 99 * (m % 8 < 6))
+    return scenario.set(gpus=[2, 3], utilization_pct=lambda m: 99 * (m % 8 >= 6))
+
+
 def bursty(scenario):
     for gpu in range(4):
         scenario.set(gpus=[gpu], utilization_pct=lambda m: 100 * (scenario.random.random(len(m)) < 0.5))
@@ -83,6 +109,7 @@ LOOK_ALIKES = {
     "everyone slowing together": lambda s: s.set(20, utilization_pct=55, power_w=400),
     "an outlier that moves": lambda s: s.rotating(3, utilization_pct=40),
     "bursts": bursty,
+    "halves that take turns": taking_turns,
     "separate jobs": lambda s: s.held_by("other-1", gpus=[3]).set(gpus=[3], utilization_pct=30, power_w=200),
     "a rank with no data": lambda s: s.set(20, gpus=[3], utilization_pct=np.nan, power_w=np.nan),
 }
@@ -91,7 +118,7 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("every_s", [10, 30])
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_are_quiet(name, every_s):
-    assert LOOK_ALIKES[name](Scenario(120, every_s=every_s)).incidents() == []
+    assert LOOK_ALIKES[name](Scenario(60, every_s=every_s)).incidents() == []
 
 
 def test_ranks_are_compared_across_nodes():

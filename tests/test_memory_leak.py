@@ -89,11 +89,11 @@ def test_loading_a_large_model_slowly_is_no_leak():
     assert scenario.alerts() == []
 
 
-@pytest.mark.parametrize("tooth_minutes", [20, 28, 60])
-def test_only_the_first_long_tooth_of_a_sawtooth_alerts(tooth_minutes):
-    scenario = Scenario(300, 1).set(memory_used_mib=lambda m: 40_000 + 15_000 * (m / tooth_minutes % 1))
+@pytest.mark.parametrize(("tooth_minutes", "severity"), [(20, "info"), (38, "info"), (60, "warning")])
+def test_only_the_first_tooth_of_a_long_sawtooth_alerts(tooth_minutes, severity):
+    scenario = Scenario(200, 1, 30).set(memory_used_mib=lambda m: 40_000 + 15_000 * (m / tooth_minutes % 1))
     (incident,) = scenario.incidents()
-    assert incident.resolution == "recovered"
+    assert (incident.severity, incident.resolution) == (severity, "recovered")
 
 
 def test_a_fast_leak_is_caught_with_no_card_size():

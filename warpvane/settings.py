@@ -12,16 +12,19 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from collectors.settings import CollectSettings, KubernetesSettings
+from detectors.settings import XidRule
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
 from sinks.prices import PriceSettings
 from sinks.settings import DatabaseSettings, NotifySettings
-from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
 from stream_jobs.settings import WorkerSettings
 
 ENV_PREFIX = "WARPVANE_"
 FILE_VARIABLE = "WARPVANE_CONFIG"
 _MAX_FILE_BYTES = 1 << 20
+
+_RULES: dict[str, type[Struct]] = {"overrides": Override, "exemptions": Exemption, "rules": XidRule}
 
 KeyPath = tuple[str, ...]
 
@@ -108,11 +111,26 @@ def _check_keys(tree: dict[str, Any], section: Struct, path: KeyPath, file: Path
             raise UserError(f"{file}: unknown setting {'.'.join((*path, name))}{hint}")
         if isinstance(known[name], Struct) and isinstance(value, dict):
             _check_keys(value, known[name], (*path, name), file)
+        elif name in _RULES and isinstance(value, list):
+            for number, rule in enumerate(value, 1):
+                _check_rule(rule, _RULES[name], f"{file}: {'.'.join((*path, name))}, number {number}")
+
+
+def _check_rule(rule: object, shape: type[Struct], where: str) -> None:
+    known = list(shape.__struct_encode_fields__)
+    if "set" in known:
+        known += [f"set.{name}" for name in DetectionSettings().sections()]
+    for name in rule if isinstance(rule, dict) else ():
+        if name not in known:
+            near = difflib.get_close_matches(name.lower(), known, 1)
+            raise UserError(f"{where}: unknown key {name}" + (f"; did you mean {near[0]}?" if near else ""))
 
 
 def _from_environment(environ: Mapping[str, str]) -> dict[KeyPath, object]:
     paths = {
-        ENV_PREFIX + "_".join(path).upper(): path for path, value in defaults() if not isinstance(value, dict | tuple)
+        ENV_PREFIX + "_".join(path).upper(): path
+        for path, value in defaults()
+        if not isinstance(value, dict | tuple)
     }
     for name in environ.keys() - paths.keys() - {FILE_VARIABLE}:
         # Kubernetes sets WARPVANE_PORT and the like for a Service so named, so only near misses are errors.

@@ -62,7 +62,9 @@ _NAMES: dict[str, tuple[str, float]] = {
     "xid": ("XID_ERRORS XID_ERROR", 1),
     "xid_count": ("XID_ERRORS_COUNT", 1),
 }
-_METRICS = {name: (metric, factor) for metric, (names, factor) in _NAMES.items() for name in names.split()}
+METRICS_BY_FIELD = {
+    name: (metric, factor) for metric, (names, factor) in _NAMES.items() for name in names.split()
+}
 # On a MIG row these are the instance's own. Every other value is the board's, repeated.
 _PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
 # DCGM's blank values. The 32-bit ones are honest numbers in a 64-bit counter.
@@ -148,13 +150,13 @@ class _Card:
 def read_page(page: str) -> list[Device]:
     cards: dict[str, _Card] = {}
     for line in page.splitlines():
-        if len(line) > 8192 or not (match := _LINE.match(line)) or match[1] not in _METRICS:
+        if len(line) > 8192 or not (match := _LINE.match(line)) or match[1] not in METRICS_BY_FIELD:
             continue
         labels = _labels(match[2])
         identity = labels.get("UUID") or labels.get("uuid") or labels.get("gpu_uuid") or labels.get("gpu")
         if not identity or "nvlink" in labels or (identity not in cards and len(cards) >= MAX_GPUS_PER_NODE):
             continue
-        metric, factor = _METRICS[match[1]]
+        metric, factor = METRICS_BY_FIELD[match[1]]
         if identity not in cards:
             cards[identity] = _Card(identity)
         cards[identity].add(metric, _value(metric, match[3], factor), labels)

@@ -14,8 +14,9 @@ FAULTS = (
     Problem("gpu_lost", "nvidia-smi is unable to determine the device handle"),
     Problem("gpu_unreadable", "nvidia-smi says that the GPU requires a reset"),
     Problem("gpu_unreadable", "nvidia-smi gives an error for every reading"),
+    Problem("stopped", "its recording has ended"),
 )
-_LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS = range(len(FAULTS))
+_LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS, STOPPED = range(len(FAULTS))
 
 may_tell_of_fault = re.compile(r"is lost|requires reset|Unknown Error|ERR!").search
 _NO_HANDLE = re.compile(

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from collectors.gpus.dcgm_page import _METRICS as _DCGM_METRICS
+from collectors.gpus.dcgm_page import METRICS_BY_FIELD
 
 IDENTITY = ("host", "index", "uuid", "pci", "model")
 OWNER = ("workload", "namespace", "team", "class")
@@ -151,7 +151,7 @@ NUMERIC_FIELDS = tuple(
     for field in dict.fromkeys(
         [
             *_QUERY_NAMES,
-            *(name for name, _ in _DCGM_METRICS.values()),
+            *(name for name, _ in METRICS_BY_FIELD.values()),
             "memory_used_pct",
             "nvlinks",
             "nvlinks_up",
@@ -189,7 +189,7 @@ _BY_KEY = {
 def look_up(name: str) -> Meaning | None:
     """A name of nvidia-smi's, DCGM's or our own. One that is punctuated otherwise may have another unit."""
     prefix = _DCGM_PREFIX.match(upper := name.upper())
-    if dcgm := _DCGM_METRICS.get(upper[prefix.end() :] if prefix else _DCGM_SHORT_NAMES.get(upper, "")):
+    if dcgm := METRICS_BY_FIELD.get(upper[prefix.end() :] if prefix else _DCGM_SHORT_NAMES.get(upper, "")):
         field, factor = dcgm
         return Meaning(field, _DCGM_UNITS.get(factor, "")) if field in NUMERIC_FIELDS else None
     if known := _BY_KEY.get(_key(name)):

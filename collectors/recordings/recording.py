@@ -20,7 +20,7 @@ from collectors.recordings.options import ReadOptions
 from collectors.recordings.rows import NOT_RECORDED, RowStore
 from collectors.recordings.runs import infer_runs
 from collectors.recordings.table import TableReader
-from collectors.recordings.table_events import node_events, sampling_interval_ms
+from collectors.recordings.table_events import node_events, recording_stops, sampling_interval_ms
 from collectors.recordings.text_file import TextFile
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
@@ -40,6 +40,7 @@ class RecordedGpu(NamedTuple):
 class _NodeRows(NamedTuple):
     order: NDArray[np.intp]
     interval_ms: int
+    stops: list[tuple[int, int]]
 
 
 class Recording:
@@ -61,7 +62,9 @@ class Recording:
         for file in filter(is_collected, self._files):
             collected.read(file)
         for (node, _, _), problem in collected.problems.items():
-            warn(f"{node}: {problem.kind}: {problem.detail}")
+            if problem.kind != "stopped":
+                warn(f"{node}: {problem.kind}: {problem.detail}")
+        self._table_rows: list[range] = []
         others = self._read_tables()
         self._rows = self._store.finish(warn)
         self.samples = self._store.samples + collected.samples
@@ -121,7 +124,9 @@ class Recording:
         for file, header in found:
             if header:
                 host = self._options.node or (self._file_name(file) if separate else "")
+                first = self._store.count
                 TableReader(file, self._store, self._options, self._warn).read(header, host)
+                self._table_rows.append(range(first, self._store.count))
         return [file for file, header in found if not header]
 
     def _file_name(self, file: TextFile) -> str:
@@ -170,6 +175,9 @@ class Recording:
         nodes, node_of_gpu = np.unique(names, return_inverse=True)
         order = np.lexsort((rows.time_ms, node_of_gpu[rows.gpu]))
         stops = np.cumsum(np.bincount(node_of_gpu[rows.gpu], minlength=len(nodes)))
+        # Where there is one table and nothing else, nothing can follow its end.
+        spans = self._table_rows if len(self._files) > 1 else []
+        files = [(span, int(rows.time_ms[span.start : span.stop].max())) for span in spans if span]
         for node, own in zip(nodes.tolist(), np.split(order, stops[:-1]), strict=False):
             gpus = rows.gpu[own]
             numbers = sorted(np.unique(gpus).tolist(), key=lambda gpu: store.gpus[gpu].info.index or 0)
@@ -186,7 +194,8 @@ class Recording:
                 self.gpus.append(
                     RecordedGpu(node, store.gpus[gpu].info, {n: None if isnan(v) else v for n, v in last})
                 )
-            yield node, _NodeRows(own, sampling_interval_ms(rows, by_gpu))
+            interval_ms = sampling_interval_ms(rows, by_gpu)
+            yield node, _NodeRows(own, interval_ms, recording_stops(rows, by_gpu, files, interval_ms))
 
 
 def _why_unknown(file: TextFile, options: ReadOptions) -> str:

@@ -1,7 +1,7 @@
 """Turns one node's rows into the events that a collector on that node would have sent."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from math import isnan
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from collectors.recordings.faults import FAULTS
+from collectors.recordings.faults import FAULTS, STOPPED
 from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.events import Bindings, Inventory, Samples, Status, Timed
@@ -19,6 +19,7 @@ _BLOCK_ROWS = 1024
 _RESTATE_MS = 5 * MINUTE_MS
 # The rows of one sample are a little apart in time, but less than a whole interval.
 _SAME_SAMPLE = 0.9
+_MISSED_SAMPLES = 3
 
 
 class _Sample(NamedTuple):
@@ -36,10 +37,31 @@ def sampling_interval_ms(rows: Rows, by_gpu: dict[int, NDArray[np.intp]]) -> int
     return min(int(np.quantile(gaps_ms, 0.5, method="lower")), HOUR_MS) if len(gaps_ms) else 1000
 
 
+def recording_stops(
+    rows: Rows, by_gpu: dict[int, NDArray[np.intp]], files: Iterable[tuple[range, int]], interval_ms: int
+) -> list[tuple[int, int]]:
+    """When each GPU's rows stop only because their file does. `files` has each one's rows and last time."""
+    stops, slack_ms = [], _MISSED_SAMPLES * interval_ms
+    for span, end_ms in files:
+        for gpu, own in by_gpu.items():
+            after = int(np.searchsorted(rows.time_ms[own], end_ms, side="right"))
+            goes_on = after < len(own) and rows.time_ms[own[after]] <= end_ms + slack_ms
+            last = int(own[max(after - 1, 0)])
+            if last in span and rows.time_ms[last] >= end_ms - slack_ms and not goes_on:
+                stops.append((int(rows.time_ms[last]), gpu))
+    return sorted(stops)
+
+
 def node_events(
-    store: RowStore, rows: Rows, node: str, order: NDArray[np.intp], interval_ms: int
+    store: RowStore,
+    rows: Rows,
+    node: str,
+    order: NDArray[np.intp],
+    interval_ms: int,
+    stops: list[tuple[int, int]],
 ) -> Iterator[Timed]:
     """`order` is the node's rows by time."""
+    to_stop = deque(stops)
     holders: dict[int, int] = {}
     last: dict[int, int] = {}
     faults: dict[int, int] = {}
@@ -60,12 +82,19 @@ def node_events(
                 gpu: fault for gpu, fault in faults.items() if gpu in holders and gpu not in sampled
             } | failed
             if due or faults != before:
-                problems = (
-                    replace(FAULTS[fault], gpu=store.gpus[gpu].info.id) for gpu, fault in faults.items()
-                )
-                yield Timed(time_ms, Status(node, tuple(problems)))
+                yield Timed(time_ms, _status(store, node, faults))
         ids = tuple([store.gpus[gpu].info.id for gpu in sampled if gpu not in failed])
         yield Timed(time_ms, Samples(node, interval_ms, ids, rows.names[:-1], values))
+        if to_stop and to_stop[0][0] <= time_ms + _SAME_SAMPLE * interval_ms:
+            while to_stop and to_stop[0][0] <= time_ms + _SAME_SAMPLE * interval_ms:
+                faults.setdefault(to_stop.popleft()[1], STOPPED)
+            yield Timed(time_ms, _status(store, node, faults))
+
+
+def _status(store: RowStore, node: str, faults: dict[int, int]) -> Status:
+    return Status(
+        node, tuple(replace(FAULTS[fault], gpu=store.gpus[gpu].info.id) for gpu, fault in faults.items())
+    )
 
 
 def _samples(rows: Rows, order: NDArray[np.intp], interval_ms: int) -> Iterator[_Sample]:

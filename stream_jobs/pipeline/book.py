@@ -1,7 +1,7 @@
 """The open incidents, and the one place where they open, change, are linked to their causes, and resolve."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -91,6 +91,7 @@ class IncidentBook:
         """Only a change that a reader would act on makes a new revision."""
         drafts = sorted(self._drafts.values(), key=lambda each: links.causes_first(each.incident))
         moved: dict[str, int] = {}
+        seen_again: set[str | None] = set()
         # Members end before their alerts, and both before anything can take their subjects.
         for incident, at_ms, _ in sorted(drafts, key=lambda each: each.incident.caused_by is None):
             if incident.resolution and incident.id in self._drafts:
@@ -102,16 +103,29 @@ class IncidentBook:
                     own = self._place(own, at_ms)
                 self._record(own, at_ms)
                 moved |= {own.caused_by: at_ms} if own.caused_by else {}
+                seen_again |= {own.caused_by} if affirmed else set()
         for root, at_ms in sorted(moved.items()):
             if root in self._published:
-                self._record(own_part(self._published[root]), at_ms)
+                own = own_part(self._published[root])
+                # A cause that prints nothing more is still there for as long as its symptoms are.
+                self._record(self._place(own, at_ms) if own.muted and root in seen_again else own, at_ms)
 
-    def release_gathered(self, now_ms: int | None) -> None:
-        """Those that waited in vain for a fault to spread are alerts of their own. None waits no longer."""
+    def release_gathered(self, now_ms: int | None, brewing: Callable[[str], set[str]]) -> None:
+        """Those that waited in vain for a fault to spread are alerts of their own. None waits no longer.
+
+        `brewing` gives the nodes on which a kind of fault is suspected, and not yet confirmed.
+        """
         waiting = sorted((own_part(self._published[id]) for id in self._gathering), key=links.causes_first)
         for own in waiting:
-            latest = max(each.opened_at for each in waiting if each.caused_by == own.caused_by)
-            due_ms = to_ms(latest) + self._settings.gather_s * 1000
+            alike, settings = [each for each in waiting if each.caused_by == own.caused_by], self._settings
+            latest_ms = to_ms(max(each.opened_at for each in alike))
+            due_ms = latest_ms + settings.gather_s * 1000
+            if now_ms is not None and due_ms <= now_ms:
+                leader = [self._published[id] for id in [own.caused_by] if id in self._published]
+                if len(brewing(own.kind).union(links.nodes_of(alike + leader))) >= settings.fleet_wide_nodes:
+                    due_ms = latest_ms + settings.fleet_wide_within_s * 1000
+                elif own.kind != "xid":
+                    due_ms = now_ms
             if now_ms is None or due_ms <= now_ms:
                 self._record(replace(own, caused_by=None, link=None), 0 if now_ms is None else due_ms)
 

@@ -196,6 +196,7 @@ class Pipeline:
             found = after or before
             if isinstance(before, Pod) and isinstance(after, Pod) and before.uid == after.uid:
                 self._loops.pod_changed(before, after, self._clock.now_ms)
+                self._offenders.pod_changed(before, after, self._clock.now_ms)
             if isinstance(found, ClusterNode) and (node := self._fleet.nodes.get(found.name)):
                 node.left_cluster = after is None
                 self._around.touch(node.name)
@@ -245,7 +246,7 @@ class Pipeline:
         for end_ms in self._staging.ends_ms():
             if end_ms <= closable_ms:
                 self._judge(end_ms, refresh=end_ms // _REFRESH_MS > clock.judged_until_ms // _REFRESH_MS)
-        self._book.release_gathered(closable_ms)
+        self._book.release_gathered(closable_ms, self._brewing)
         for tracker in (self._bursts, self._loops, self._offenders):
             tracker.expire(closable_ms)
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
@@ -276,6 +277,11 @@ class Pipeline:
         self._publish(at_ms)
         clock.judged_until_ms = end_ms
 
+    def _brewing(self, kind: str) -> set[str]:
+        return {
+            node for each in self._lifecycles if each.detector.kind == kind for node in each.brewing_nodes()
+        }
+
     def _forget_the_departed(self) -> None:
         now_ms = self._clock.now_ms
         for node in [node for node in self._fleet.nodes.values() if _is_gone(node, now_ms)]:
@@ -299,7 +305,7 @@ class Pipeline:
         for lifecycle in self._lifecycles:
             lifecycle.settle(self._clock.now_ms)
         self._publish(self._clock.now_ms)
-        self._book.release_gathered(None)
+        self._book.release_gathered(None, self._brewing)
         self._ledger.flush(self._book.output)
 
     def _sections(self) -> dict[str, Columns]:
@@ -342,6 +348,10 @@ class Pipeline:
         self._loops.failures = saved.failures
         self._load(saved.incidents, saved.objects)
         cold = [name for name, columns in self._sections().items() if not columns.restore(sections[name])]
+        for lifecycle in self._lifecycles:
+            if lifecycle.detector.name() in cold:
+                # Its open incidents are then attached anew, which lets it recall them.
+                lifecycle.holds.reset(np.arange(saved.capacity))
         if saved.metrics == METRICS and sections["staging"].keys() == set(Rows._fields):
             self._staging.restore(Rows(**sections["staging"]))
             return cold

@@ -54,16 +54,26 @@ class CrashLoops:
     def life_ended(self, gpus: list[Gpu], at_ms: int, ended: bool) -> None:
         """The program on these GPUs, all of one run, has given them or its memory back."""
         slots, holder = [gpu.slot for gpu in gpus], gpus[0].holder
-        lived_s, worked_s = (float(each[slots].max()) for each in (self.lives.lived_s, self.lives.worked_s))
-        self.lives.reset(slots)
+        lived_s, worked_s, peak_mib = (
+            float(each[slots].max())
+            for each in (self.lives.lived_s, self.lives.worked_s, self.lives.peak_mib)
+        )
+        self.lives.end(slots)
         if holder is None or holder.exits_known or holder.shared or holder.workload_class == "interactive":
             return
         past_s = np.sort(self._fleet.baselines.run_duration_s[self._fleet.placement.baseline[slots[0]]])
-        usual_s = float(past_s[np.count_nonzero(~np.isnan(past_s)) // 2])
+        usual_s = float(
+            np.fmax(past_s[np.count_nonzero(~np.isnan(past_s)) // 2], self.lives.longest_s[slots].max())
+        )
         if not crash_loop.was_cut_short(lived_s, worked_s, usual_s):
             self._succeeded(_subject(holder, gpus))
         elif lived_s:
-            self._add(holder, gpus, _failure(at_ms, holder, ended, "", lived_s, gpus), "")
+            self._add(
+                holder,
+                gpus,
+                replace(_failure(at_ms, holder, ended, "", lived_s, gpus), peak_mib=peak_mib),
+                "",
+            )
 
     def _succeeded(self, subject: str) -> None:
         """Of a thousand tasks a few may fail, with no loop in it."""

@@ -46,7 +46,9 @@ def with_family(
 ) -> Incident:
     """`lead` lends its words: it is `own`, unless that is over and the alert is open for the others' sake."""
     alike = [each for each in members if each.link == "same_fault"]
-    symptoms = [each for each in members if each.link == "symptom" and each.severity is not Severity.INFO]
+    symptoms = [
+        each for each in members if each.link == "symptom" and wanted_severity(each) is not Severity.INFO
+    ]
     gravest = max([lead, *members], key=lambda each: wanted_severity(each).rank)
     severities = [wanted_severity(own), wanted_severity(gravest), *([before.severity] if before else [])]
     whole = replace(

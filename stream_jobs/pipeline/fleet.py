@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from detectors.baselines import CLASS, UNNAMED, Baselines
 from detectors.columns import Ints
-from detectors.repeat_offender import Fault
+from detectors.repeat_offender import Ending, Fault
 from detectors.slots import Slots
 from detectors.window import Placement
 from schemas.events import Binding, GpuInfo, Process
@@ -70,6 +70,7 @@ class Node(Struct):
     processes: tuple[Process, ...] = ()
     ports: Ports = field(default_factory=Ports)
     faults: list[Fault] = []
+    endings: list[Ending] = []
     boot_id: str | None = None
     # None unless it was seen to restart.
     booted_ms: int | None = None

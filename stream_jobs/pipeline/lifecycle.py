@@ -141,7 +141,10 @@ class Lifecycle:
             nodes, culprits = nodes | set(incident.nodes), [*incident.gpus, *culprits]
         runs = {each.run for gpu in suspects if finding.blocks_job and (each := gpu.holder)}
         incident = replace(
-            with_finding(held_by(incident, holder) if holder else incident, finding),
+            with_finding(
+                held_by(incident, holder) if holder and incident.run in (None, holder.run) else incident,
+                finding,
+            ),
             severity=max(incident.severity, severity, key=lambda each: each.rank),
             nodes=tuple(sorted(nodes)),
             gpus=tuple(dict.fromkeys(culprits)),
@@ -177,6 +180,10 @@ class Lifecycle:
         self.holds.reset(list(leaving))
         self.detector.reset(list(leaving))
 
+    def brewing_nodes(self) -> set[str]:
+        slots = np.flatnonzero((self.holds.grave_s > 0) & (self.holds.level <= INFO))
+        return {self._fleet.by_slot[slot].node for slot in slots.tolist()}
+
     def settle(self, at_ms: int) -> None:
         """Bring every open incident's loss up to date."""
         for subject, incident in self._open():
@@ -195,10 +202,19 @@ class Lifecycle:
             nodes = [self._fleet.nodes.get(name) for name in incident.nodes]
             if all(node and (node.bindings is not None if self.by_run else node.gpus) for node in nodes):
                 there = [gpu for gpu in members if gpu.node in incident.nodes]
-                slots = [gpu.slot for gpu in [gpu for gpu in there if gpu.ref in incident.gpus] or there]
+                blamed = [gpu for gpu in there if any(map(gpu.ref.is_same, incident.gpus))]
+                if incident.gpus and not (blamed or self.by_run) and not _is_abandoned(incident, at_ms):
+                    # The inventory may not have come yet, or the GPU may be the very one that is missing.
+                    continue
+                slots = [gpu.slot for gpu in blamed or there]
+                self.detector.recall([gpu.slot for gpu in members] if self.by_run else slots, incident)
                 self.holds.level[slots] = incident.severity.rank
                 self.holds.held_s[slots] = max(at_ms - to_ms(incident.started_at), 1) / 1000
                 if not slots:
                     self._book.resolve(incident, at_ms, "run_ended" if self.by_run else "superseded")
-            elif at_ms - to_ms(incident.updated_at) > NODE_GONE_MS:
+            elif _is_abandoned(incident, at_ms):
                 self._book.resolve(incident, at_ms, "node_removed")
+
+
+def _is_abandoned(incident: Incident, at_ms: int) -> bool:
+    return at_ms - to_ms(incident.updated_at) > NODE_GONE_MS

@@ -169,7 +169,8 @@ def fault_key(incident: Incident) -> tuple[str, str | None] | None:
         return None
     if incident.kind == "overheating" or (incident.kind, incident.cause) == ("throttling", "thermal"):
         return "heat", None
-    return incident.kind, incident.cause
+    # Without the driver's reasons, the cause of a low clock is a guess that can differ from node to node.
+    return incident.kind, None if incident.kind == "throttling" else incident.cause
 
 
 def nodes_of(incidents: Iterable[Incident]) -> tuple[str, ...]:

@@ -5,17 +5,20 @@ from collections import Counter
 from msgspec.structs import replace
 
 from detectors import repeat_offender
-from detectors.repeat_offender import Fault
+from detectors.crash_loop import pod_failure
+from detectors.repeat_offender import Ending, Fault, Offence
 from schemas.clock import DAY_MS, MINUTE_MS, to_datetime, to_ms
+from schemas.cluster import Pod
 from schemas.incidents import Incident, Resolution, Series, Severity
+from schemas.text import qualified
 from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import new_incident, with_finding
 from stream_jobs.pipeline.fleet import Fleet, Node
-from stream_jobs.pipeline.tuning import Tuning
+from stream_jobs.pipeline.tuning import Profile, Tuning
 
 # One fault shows as several incidents, which open within minutes of each other.
 _ONE_FAULT_MS = 15 * MINUTE_MS
-_MAX_FAULTS = 32
+_MAX_FAULTS, _MAX_ENDINGS = 32, 16
 
 
 class Offenders:
@@ -34,14 +37,54 @@ class Offenders:
         fault = repeat_offender.as_fault(incident, node.name, to_ms(incident.opened_at))
         if any(_is_echo(fault, each) for each in node.faults):
             return
-        profile = self._tuning.profile_for(next((gpu.model for gpu in node.gpus.values()), ""), ())
+        profile = self._profile(node)
         settings = profile.settings.repeat_offender
         recent = [each for each in node.faults if at_ms - each.at_ms <= 1000 * settings.within_s]
         node.faults = [*recent, fault][-_MAX_FAULTS:]
-        if settings.severity == "off" or not (offence := repeat_offender.offence_in(node.faults, settings)):
+        self._open(node, repeat_offender.offence_in(node.faults, settings), profile, at_ms)
+
+    def pod_changed(self, before: Pod, after: Pod, at_ms: int) -> None:
+        node, failed = self._fleet.nodes.get(after.node), pod_failure(before, after) is not None
+        if not (node and after.state == "finished" != before.state and (failed or after.exit_code == 0)):
             return
-        own = self._book.of_kind(repeat_offender.KIND).get(node.name) or new_incident(
-            self._book.cluster, repeat_offender.KIND, node.name, offence.faults[0].at_ms, at_ms
+        profile, ending = (
+            self._profile(node),
+            Ending(at_ms, qualified(after.namespace, after.workload), failed),
+        )
+        settings = profile.settings.repeat_offender
+        recent = [each for each in node.endings if at_ms - each.at_ms <= 1000 * settings.within_s]
+        node.endings = [*recent, ending][-_MAX_ENDINGS:]
+        # Where the node's faults already show what is wrong, the pods that they kill add nothing.
+        explained = any(at_ms - each.at_ms < _ONE_FAULT_MS for each in node.faults)
+        if failed and explained:
+            node.endings.pop()
+        elif failed and repeat_offender.unlucky_streak(node.endings, settings):
+            others = [
+                each.failed
+                for other in self._fleet.nodes.values()
+                if other is not node
+                for each in other.endings
+            ]
+            share = (sum(others) + 1) / (len(others) + 4)
+            self._open(node, repeat_offender.offence_in_streak(node.endings, share, settings), profile, at_ms)
+
+    def _profile(self, node: Node) -> Profile:
+        return self._tuning.profile_for(next((gpu.model for gpu in node.gpus.values()), ""), ())
+
+    def _open(self, node: Node, offence: Offence | None, profile: Profile, at_ms: int) -> None:
+        if offence is None or profile.settings.repeat_offender.severity == "off":
+            return
+        subject = f"{node.name}/{offence.gpu.label}" if offence.gpu else node.name
+        # A node that has been named needs no second alert for one of its GPUs, nor the reverse.
+        known = [
+            each for each in self._on(node) if subject == each.subject or not (each.gpus and offence.gpu)
+        ]
+        own = (
+            known[0]
+            if known
+            else new_incident(
+                self._book.cluster, repeat_offender.KIND, subject, offence.faults[0].at_ms, at_ms
+            )
         )
         own = replace(
             with_finding(own, repeat_offender.explain(offence, node.name)),
@@ -51,6 +94,10 @@ class Offenders:
             evidence=(_by_day(offence.faults),),
         )
         self._book.put(profile.stamp(own, repeat_offender.KIND, at_ms), at_ms, affirmed=True)
+
+    def _on(self, node: Node) -> list[Incident]:
+        incidents = sorted(self._book.of_kind(repeat_offender.KIND).items())
+        return [each for _, each in incidents if node.name in each.nodes]
 
     def expire(self, now_ms: int) -> None:
         for _, incident in sorted(self._book.of_kind(repeat_offender.KIND).items()):
@@ -63,12 +110,12 @@ class Offenders:
         node.faults = [
             each for each in node.faults if all(gpu.uuid is None or gpu.uuid in uuids for gpu in each.gpus)
         ]
-        incident = self._book.of_kind(repeat_offender.KIND).get(node.name)
-        if incident and any(gpu.uuid and gpu.uuid not in uuids for gpu in incident.gpus) and any(uuids):
-            self.end(node, at_ms, "replaced")
+        for incident in self._on(node):
+            if any(gpu.uuid and gpu.uuid not in uuids for gpu in incident.gpus) and any(uuids):
+                self._book.resolve(incident, at_ms, "replaced")
 
     def end(self, node: Node, at_ms: int, reason: Resolution) -> None:
-        if incident := self._book.of_kind(repeat_offender.KIND).get(node.name):
+        for incident in self._on(node):
             self._book.resolve(incident, at_ms, reason)
 
 

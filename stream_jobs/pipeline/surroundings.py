@@ -97,11 +97,8 @@ class Surroundings:
         if kind != "node_silent":
             booting = node.booted_ms is not None and at_ms - node.booted_ms < self._booting_ms
             return "the node is booting" if booting else None
-        if listed and listed.state == "ready":
-            return None
-        if listed and listed.capacity_type == "spot":
-            return "it is a spot node, most likely taken back"
-        return "its collector was stopped on purpose" if "stopped" in problems else None
+        taken_back = listed and listed.state != "ready" and listed.capacity_type == "spot"
+        return "it is a spot node, most likely taken back" if taken_back else None
 
 
 def _advertised(listed: ClusterNode) -> float:

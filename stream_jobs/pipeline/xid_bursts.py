@@ -41,7 +41,7 @@ class XidBursts:
         # Only for its own fault: after any other, the process on the line is just whoever called next.
         if (
             culprit
-            and (holder is None or holder.shared)
+            and (holder is None or not holder.workload)
             and xid.read_line(event.kind, event.code, event.text).blame == "application"
         ):
             holder = culprit

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import sqlite3
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +15,6 @@ from collectors.publishing.json_lines import FileDestination
 from collectors.publishing.sender import Destination, publish
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
-from schemas.errors import UserError
 from schemas.text import digest
 from warpvane.cli.options import ConfigOption, KafkaOption, settings_from
 from warpvane.cli.running import log_to_stderr, stop_on_signal
@@ -84,7 +82,7 @@ def collect(
     log_to_stderr()
     destination = _destination(settings, output)
     # Each destination has its own spool and place in the log, so a trial run takes nothing from the real one.
-    name = f"file-{digest(str(output.resolve()))}" if output else f"cluster-{settings.collect.cluster}"
+    name = f"file-{digest(str(output.absolute()))}" if output else f"cluster-{settings.collect.cluster}"
 
     async def work() -> None:
         await run_agent(settings.collect, name, destination, stop_on_signal(duration))
@@ -102,10 +100,7 @@ async def run_agent(
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, agent.take_back)
         source = "dcgm-exporter" if settings.dcgm_url else "NVML"
         logger.info("collecting on %s from %s, every %g s", node_name(settings), source, settings.interval_s)
-        try:
-            await publish(spool, destination, agent.run(stop))
-        except* sqlite3.Error as errors:
-            raise UserError(f"the spool {path} can't be written: {errors.exceptions[0]}") from None
+        await publish(spool, destination, agent.run(stop))
 
 
 def collect_cluster(

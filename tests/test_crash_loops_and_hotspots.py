@@ -1,0 +1,133 @@
+import pytest
+from msgspec.structs import replace
+
+from schemas.cluster import ClusterNode, ClusterState, Pod
+from schemas.events import Binding, Bindings
+from tests.support.scenarios import IDLE, Scenario, judge, minute_of
+
+POD = Pod(name="train-a", namespace="ml", uid="a", state="running", workload="train", run="train-1")
+
+
+def with_pods(states):
+    scenario = Scenario(60, every_s=30)
+    for minute, pods in states:
+        scenario.event(minute, ClusterState(0, 1, tuple(pods)))
+    return scenario
+
+
+def test_a_pod_that_keeps_restarting_is_one_alert_until_it_stops():
+    ranks = [POD, replace(POD, name="train-b", uid="b")]
+    states = [
+        (4 * n, [replace(pod, restarts=n, exit_reason="Error", exit_code=1) for pod in ranks])
+        for n in range(6)
+    ]
+    (incident,) = with_pods(states).incidents()
+    assert (incident.kind, minute_of(incident.alerted_at), minute_of(incident.resolved_at)) == (
+        "crash_loop",
+        12,
+        50,
+    )
+    assert incident.summary.startswith("ml/train has failed 5 times in 16 min, last with exit code 1")
+    assert sum(incident.lost_gpu_hours.values()) == pytest.approx(4 * 20 / 60)
+
+
+def tasks(endings):
+    states = []
+    for number, (reason, code) in enumerate(endings):
+        pod = replace(POD, name=f"task-{number}", uid=str(number), run=f"task-{number}")
+        states += [
+            (3 * number, [pod]),
+            (3 * number + 2, [replace(pod, state="finished", exit_reason=reason, exit_code=code)]),
+        ]
+    return with_pods(states)
+
+
+def test_runs_that_fail_one_after_another_are_a_loop():
+    (incident,) = tasks([("OOMKilled", 137)] * 3).incidents()
+    assert (incident.cause, incident.action.startswith("Raise its limit")) == ("OOMKilled", True)
+
+
+@pytest.mark.parametrize(
+    "endings", [[("Error", 1), ("Completed", 0)] * 4, [("Evicted", 1), ("Error", 143)] * 3]
+)
+def test_some_failures_among_successes_and_evictions_are_none(endings):
+    assert tasks(endings).incidents() == []
+
+
+def test_replicas_that_each_restart_once_are_none():
+    replicas = [replace(POD, name=f"r{n}", uid=f"r{n}", run=f"r{n}") for n in range(5)]
+    states = [
+        (2 * n, [replace(pod, restarts=int(at < n)) for at, pod in enumerate(replicas)]) for n in range(6)
+    ]
+    assert with_pods(states).incidents() == []
+
+
+@pytest.mark.parametrize(("failures_elsewhere", "named"), [(0, True), (8, False)])
+def test_a_node_on_which_unrelated_pods_keep_failing_is_named_unless_they_do_everywhere(
+    failures_elsewhere, named
+):
+    states = []
+    for number in range(21):
+        here = number >= 16
+        pod = replace(
+            POD, name=f"p{number}", uid=str(number), workload=f"w{number}", node="n1" if here else "other"
+        )
+        failed = here or (number % 2 and number < 2 * failures_elsewhere)
+        states += [
+            (1 + 2 * number, [pod]),
+            (2 + 2 * number, [replace(pod, state="finished", exit_code=int(failed))]),
+        ]
+    incidents = judge(with_pods(states), Scenario(60, 1, 30, node="other").held_by("other-1")).incidents()
+    assert [(each.kind, each.nodes) for each in incidents] == [("repeat_offender", ("n1",))] * named
+
+
+def short_runs(**levels):
+    scenario = Scenario(40, every_s=10).set(**levels).held_by(None)
+    for number in range(8):
+        scenario.held_by(f"train-{number}", 4 * number + 1, 4 * number + 4)
+    return scenario
+
+
+def test_without_exit_codes_short_runs_that_do_no_work_are_a_loop():
+    assert [kind for kind, _ in short_runs(**IDLE).alerts()] == ["crash_loop"]
+    assert short_runs().incidents() == []
+    assert short_runs(**IDLE, memory_used_mib=lambda m: 3_000 * 1.5 ** (m // 4)).incidents() == []
+
+
+def test_a_program_that_reloads_inside_one_run_is_a_loop_and_its_idleness_a_symptom():
+    scenario = Scenario(40).set(**IDLE, memory_used_mib=lambda m: 30_000 * (m % 3 > 0.5))
+    assert [kind for kind, _ in scenario.alerts()] == ["crash_loop"]
+
+
+class Shared(Scenario):
+    """Four tenants on GPU 0, and nobody on the others."""
+
+    def events(self):
+        tenants = tuple(Binding(f"t{n}", ("GPU-n1-0",), f"tenant-{n}", shares=(0.25,)) for n in range(4))
+        return [
+            each._replace(event=Bindings("n1", tenants)) if isinstance(each.event, Bindings) else each
+            for each in super().events()
+        ]
+
+
+def shared(gpus=2):
+    return Shared(40, gpus, 30).set(gpus=range(1, gpus), **IDLE, memory_used_mib=0)
+
+
+def test_sharers_that_queue_beside_a_free_gpu_are_a_hotspot():
+    assert shared().alerts() == [("hotspot", [0])]
+
+
+NO_HOTSPOTS = {
+    "nothing is free": lambda: shared(1),
+    "packed but not contended": lambda: shared().set(gpus=[0], utilization_pct=60),
+    "MIG": lambda: shared().event(
+        0, ClusterState(0, 1, (ClusterNode(name="n1", state="ready", sharing="mig"),))
+    ),
+    "whole GPUs, bin-packed": lambda: Scenario(40, 4, 30).held_by(None, gpus=[2, 3]).set(gpus=[2, 3], **IDLE),
+}
+
+
+@pytest.mark.parametrize("name", NO_HOTSPOTS)
+def test_plain_packing_is_none(name):
+    assert judge(NO_HOTSPOTS[name]()).incidents() == []

@@ -1,0 +1,119 @@
+"""One cause, one alert."""
+
+import pytest
+
+from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.settings import DetectionSettings
+from tests.support.scenarios import IDLE, WAITING, Scenario, alerts_in, judge, minute_of, records
+
+HOT_AND_SLOW = {"sm_clock_mhz": 1300, "power_w": 420, "temperature_c": 89, "utilization_pct": 99}
+
+
+def nodes(count, minutes=30, gpus=2, one_job=False):
+    made = [Scenario(minutes, gpus, 30, seed=n, node=f"n{n}") for n in range(count)]
+    return made if one_job else [each.held_by(f"job{n}-1") for n, each in enumerate(made)]
+
+
+def paged(*scenarios):
+    return [each for each in judge(*scenarios).incidents() if each.alerted_at]
+
+
+def test_a_throttled_rank_its_heat_and_the_imbalance():
+    (alert,) = paged(Scenario(40).set(10, utilization_pct=65).set(10, gpus=[1], **HOT_AND_SLOW))
+    assert (alert.kind, alert.cause, set(alert.symptoms)) == (
+        "throttling",
+        "thermal",
+        {"overheating", "imbalance"},
+    )
+
+
+def test_xid_79_gains_the_lost_gpu_the_hang_and_the_whole_jobs_loss():
+    job = [each.set(10, **WAITING) for each in nodes(4, 50, 8, one_job=True)]
+    job[2].xid(10, 79, 3).without_row(10, 51, [3])
+    job[0].xid(10.5, 31, 1)
+    (alert,) = paged(*job)
+    assert (alerts_in([alert]), alert.nodes, minute_of(alert.alerted_at)) == ([("xid", [3])], ("n2",), 10)
+    assert (alert.symptoms, alert.blocked_gpus) == (("xid", "gpu_lost", "hang"), 32)
+    assert "a lost GPU and a hang, which holds up 32 GPUs" in alert.summary
+    assert sum(alert.losing_gpus.values()) == 32
+    assert sum(alert.lost_gpu_hours.values()) == pytest.approx(32 * 40 / 60, rel=0.03)
+
+
+def test_a_dead_node_is_the_page_and_not_the_job_that_it_stalls():
+    job = [each.set(10, **WAITING) for each in nodes(3, one_job=True)]
+    job[1].silent(10, 31)
+    (alert,) = paged(*job)
+    assert (alert.kind, alert.nodes, alert.symptoms) == ("node_silent", ("n1",), ("hang",))
+
+
+def test_a_graver_symptom_raises_its_alert():
+    (alert,) = paged(Scenario(30).set(nvlinks_up=18).set(5, gpus=[1], nvlinks_up=12).set(15, **WAITING))
+    assert (alert.kind, alert.severity, alert.symptoms) == ("link_errors", "critical", ("hang",))
+
+
+def test_an_old_fault_on_the_node_does_not_hide_another_jobs_hang():
+    scenario = Scenario(40).held_by(None, gpus=[3]).xid(2, 79, 3).set(25, **WAITING)
+    assert [kind for kind, _ in scenario.alerts()] == ["xid", "hang"]
+
+
+def test_a_leak_in_eight_replicas_is_one_alert_that_outlasts_the_first():
+    scenario = Scenario(70, 8, 30).set(memory_used_mib=lambda m: 20_000 + 300 * m)
+    for gpu in range(8):
+        scenario.held_by(f"chat-{gpu}", gpus=[gpu])
+    (alert,) = paged(scenario.held_by(None, 50, gpus=[0]).held_by(None, 60))
+    assert (alert.kind, len(alert.gpus), minute_of(alert.resolved_at)) == ("memory_leak", 8, 60)
+
+
+def test_a_cooling_failure_is_one_alert_that_lists_its_nodes_and_ends_with_the_last():
+    fleet = nodes(7, 60)
+    for n, each in enumerate(fleet):
+        each.set(10 + n, 25 + 2 * n, **HOT_AND_SLOW)
+    (alert,) = paged(*fleet)
+    assert (alert.nodes, len(alert.gpus)) == (tuple(each.node for each in fleet), 14)
+    assert alert.summary.startswith("The same fault is on 7 nodes (n0, n1, n2")
+    assert (minute_of(alert.alerted_at), minute_of(alert.resolved_at)) == (15, 42)
+    assert sum(alert.lost_gpu_hours.values()) == pytest.approx(2 * 0.31 * 18 * 7 / 60, rel=0.1)
+
+
+def test_they_wait_for_a_fifth_node_that_is_already_suspect():
+    fleet = [each.set(10, sm_clock_mhz=700, power_w=220) for each in nodes(5)]
+    (alert,) = paged(*fleet[:4], fleet[4].set(12, 17, **IDLE))
+    assert len(alert.nodes) == 5
+
+
+def rolled_out(count, minutes_apart):
+    return [each.xid(5 + n * minutes_apart, 119, 0) for n, each in enumerate(nodes(count))]
+
+
+def test_a_driver_roll_out_pages_at_once_and_once():
+    (alert,) = paged(*rolled_out(6, 1))
+    assert (minute_of(alert.alerted_at), len(alert.nodes), len(alert.gpus)) == (5, 6, 6)
+
+
+def test_fewer_than_five_nodes_each_get_their_alert_after_a_short_wait():
+    assert [minute_of(each.alerted_at) for each in paged(*rolled_out(4, 0.5))] == [5, 9.5, 9.5, 9.5]
+    assert [minute_of(each.alerted_at) for each in paged(*rolled_out(3, 5))] == [5, 10, 15]
+
+
+def test_a_recording_that_ends_while_they_wait_still_has_every_alert():
+    assert len(paged(*(each.xid(29, 79, 0) for each in nodes(3)))) == 3
+
+
+def test_separate_workloads_faults_stay_separate():
+    assert len(paged(*(each.set(10, **WAITING) for each in nodes(6)))) == 6
+    assert len(paged(*(each.set(**IDLE) for each in nodes(6, 35)))) == 6
+    assert len(paged(*(each.xid(5, 13, 0) for each in nodes(6)))) == 6
+
+
+def test_a_power_brake_under_several_jobs_of_a_node_is_one_alert():
+    scenario = Scenario(30).set(clock_reasons=0).set(10, sm_clock_mhz=500, power_w=200, clock_reasons=0x88)
+    for gpu in range(4):
+        scenario.held_by(f"job{gpu}-1", gpus=[gpu])
+    assert scenario.alerts() == [("throttling", [0, 1, 2, 3])]
+
+
+def test_nobody_is_ever_told_of_a_follower():
+    pipeline = Pipeline("test", DetectionSettings())
+    for record in records(*rolled_out(6, 1)):
+        pipeline.feed(record)
+    assert len({each.incident.id for each in pipeline.take_output().changes if each.incident.is_alert}) == 1
