@@ -203,5 +203,12 @@ class AnomalyEvent(Struct, frozen=True, kw_only=True):
     data: PricedIncident
 
 
+class LinkedEvent(AnomalyEvent, frozen=True, kw_only=True):
+    """An event as it is sent, with a link to its kind's section of the manual."""
+
+    # CloudEvents allows only letters and digits in an attribute's name.
+    docsurl: str
+
+
 # Money is a JSON number with its exact digits, never a string.
 encode_json = msgspec.json.Encoder(decimal_format="number").encode

@@ -5,10 +5,10 @@ from pathlib import Path
 import msgspec
 
 from schemas.events import Message
-from schemas.incidents import AnomalyEvent
+from schemas.incidents import LinkedEvent
 
 FOLDER = Path(__file__).parent
-PUBLISHED = {"telemetry.schema.json": Message, "anomaly.schema.json": AnomalyEvent}
+PUBLISHED = {"telemetry.schema.json": Message, "anomaly.schema.json": LinkedEvent}
 
 
 def render(struct: type) -> bytes:

@@ -2,13 +2,7 @@
 
 from msgspec.structs import asdict
 
-from schemas.incidents import AnomalyEvent, encode_json
-
-
-class LinkedEvent(AnomalyEvent, frozen=True, kw_only=True):
-    """An event as it is sent. CloudEvents allows only letters and digits in an attribute's name."""
-
-    docsurl: str
+from schemas.incidents import AnomalyEvent, LinkedEvent, encode_json
 
 
 def docs_url(page_url: str, kind: str) -> str:

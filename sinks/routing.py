@@ -21,7 +21,12 @@ def should_announce(incident: Incident, last_announced: Incident | None, later: 
         return False
     if last_announced is None or incident.severity.rank > last_announced.severity.rank:
         return True
-    if incident.xids:
-        return incident.action != last_announced.action or incident.gpus != last_announced.gpus
-    # A fault that spreads GPU by GPU is worth an update, but not one for each.
-    return len(incident.gpus) >= max(2 * len(last_announced.gpus), 1)
+    if "hang" in incident.symptoms and "hang" not in last_announced.symptoms:
+        return True
+    own, told = incident.own or incident, last_announced.own or last_announced
+    if incident.xids and (own.action, own.gpus) != (told.action, told.gpus):
+        return True
+    # A fault that spreads GPU by GPU, or node by node, is worth an update, but not one for each.
+    return len(incident.gpus) >= max(2 * len(last_announced.gpus), 1) or len(incident.nodes) >= max(
+        2 * len(last_announced.nodes), 1
+    )

@@ -10,7 +10,7 @@ from sinks import tables
 from sinks.outbox import Outbox
 from tests.support.commands import COMMAND, spawn
 from tests.support.receivers import SECRET
-from tests.support.scenarios import IDLE, Scenario, records
+from tests.support.scenarios import IDLE, WAITING, Scenario, records
 from tests.support.services import free_ports
 from tests.support.stored import play, rows
 
@@ -53,6 +53,17 @@ def test_people_hear_of_alerts_and_their_ends_but_not_of_notes_or_symptoms(datab
     assert [headers["webhook-id"] for headers in webhook.headers] == [
         event["id"] for event in webhook.received
     ]
+
+
+def test_a_fault_that_spreads_or_stalls_a_job_is_an_update_but_not_one_for_each_node(
+    database, notify, webhook
+):
+    fleet = [Scenario(30, 1, 30, node=f"n{n}").held_by(f"job{n}-1").xid(5 + n / 2, 119) for n in range(12)]
+    play(database, records(fleet[0].set(15, **WAITING), *fleet[1:]))
+    notify("--webhook", webhook.url)
+    assert len({event["subject"] for event in webhook.received}) == 1
+    told = [(len(event["data"]["nodes"]), event["data"]["symptoms"]) for event in webhook.received]
+    assert told == [(1, []), (5, []), (10, []), (12, ["hang"])]
 
 
 def test_passing_failures_lose_nothing_and_keep_the_order(database, notify, webhook):

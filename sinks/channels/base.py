@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from sinks.links import LinkedEvent
+from schemas.incidents import LinkedEvent
 
 CLOUD_EVENT_TYPE = "application/cloudevents+json"
 

@@ -4,10 +4,9 @@ import html
 import re
 from typing import Any
 
-from schemas.incidents import PricedIncident, Severity, encode_json
+from schemas.incidents import LinkedEvent, PricedIncident, Severity, encode_json
 from schemas.text import counted
 from sinks.channels.http import HttpChannel
-from sinks.links import LinkedEvent
 from sinks.prices import describe_loss
 
 # Slack refuses a whole message for one section over 3,000 characters or one field over 2,000.

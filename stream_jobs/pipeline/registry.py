@@ -51,8 +51,12 @@ KINDS = tuple(sorted({xid.KIND, crash_loop.KIND, repeat_offender.KIND, *(each.ki
 def lacking(metrics: Collection[str]) -> dict[str, str]:
     """Each kind that these metrics can't show, and what it would need."""
     missing = {
-        each.kind: [" or ".join(group) for group in each.needs if set(group).isdisjoint(metrics)]
+        each.kind: [_any_of(group) for group in each.needs if set(group).isdisjoint(metrics)]
         for each in DETECTORS
         if not each.section
     }
     return {kind: " and ".join(groups) for kind, groups in missing.items() if groups}
+
+
+def _any_of(metrics: tuple[str, ...]) -> str:
+    return " or ".join(metrics) if len(metrics) <= 2 else f"{metrics[0]} or the like"
