@@ -23,7 +23,7 @@ from collectors.kernel.gauge import GaugeXids
 from collectors.kernel.xids import POLL_S, KernelXids
 from collectors.publishing.spool import Spool, monotonic_ms
 from collectors.settings import CollectSettings
-from schemas.cluster import Problem
+from schemas.cluster import GPU_PROBLEMS, Problem
 from schemas.events import Bindings, Boot, Inventory, NodeEvent, Port, Samples, Status
 from schemas.text import clean_name, counted
 
@@ -40,6 +40,12 @@ _MAX_PROBLEMS = 512
 # How long the start waits for the operator's labels, and again for the kernel log's backlog.
 _START_WAIT_S = 5
 _SHED_SHOWN_S = 3600
+# A MIG instance's activity takes two readings, so a look or two without it is usual.
+_UNMEASURED_LOOKS = 6
+_UNMEASURED = (
+    "GPU {} shows no activity under MIG, so idle instances go unseen; "
+    "before Hopper, that takes --dcgm-url with DCGM_FI_PROF_GR_ENGINE_ACTIVE on"
+)
 
 
 def node_name(settings: CollectSettings) -> str:
@@ -71,6 +77,11 @@ async def _wait(event: asyncio.Event, timeout_s: float) -> None:
             await event.wait()
 
 
+def _identity(problem: Problem) -> tuple[str, str]:
+    """A GPU that was broken before we came has no id, and only the detail tells it from another."""
+    return problem.kind, problem.gpu or (problem.detail if problem.kind in GPU_PROBLEMS else "")
+
+
 class Agent:
     def __init__(
         self, settings: CollectSettings, spool: Spool, sending_problem: Callable[[], Problem | None]
@@ -92,6 +103,7 @@ class Agent:
         self._thread = ThreadPoolExecutor(1)
         self._released_until_s = self._ports_due_s = 0.0
         self._shed = 0, 0.0
+        self._unmeasured_looks: dict[str, int] = {}
         self._problems: tuple[Problem, ...] = ()
 
     def release(self) -> None:
@@ -226,20 +238,31 @@ class Agent:
             self._binder.problem,
             self._operator.problem if self._operator else None,
             self._sending_problem(),
+            self._spool.problem,
             shed if time.monotonic() < self._shed[1] else None,
         )
-        problems = (*survey.problems, *earlier, *filter(None, optional))[:_MAX_PROBLEMS]
-        before, after = (
-            {(each.kind, each.gpu): each for each in some} for some in (self._problems, problems)
-        )
-        for key in after.keys() - before.keys():
+        problems = (*survey.problems, *earlier, *self._unmeasured(survey), *filter(None, optional))
+        problems = problems[:_MAX_PROBLEMS]
+        before, after = ({_identity(each): each for each in some} for some in (self._problems, problems))
+        for key in sorted(after.keys() - before.keys()):
             logger.warning("%s: %s", key[0], after[key].detail)
-        for key in before.keys() - after.keys():
+        for key in sorted(before.keys() - after.keys()):
             logger.info("%s is over: %s", key[0], before[key].detail)
         # A count that grows is not worth a message each tick, least of all in a spool that is full.
         if after.keys() != before.keys() or self._is_due(Status):
             self._state(Status(self._node, problems))
         self._problems = problems
+
+    def _unmeasured(self, survey: Survey) -> list[Problem]:
+        blind = [
+            each.info for each in survey.devices if each.slices and "utilization_pct" not in each.metrics
+        ]
+        self._unmeasured_looks = {info.id: self._unmeasured_looks.get(info.id, 0) + 1 for info in blind}
+        return [
+            Problem("utilization_unknown", _UNMEASURED.format(info.index), info.id)
+            for info in blind
+            if self._unmeasured_looks[info.id] >= _UNMEASURED_LOOKS
+        ]
 
     def _is_due(self, level: type) -> bool:
         return level not in self._stated or time.monotonic() >= self._stated[level][1]

@@ -5,6 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from schemas.clock import MAX_TIME_MS
+
 WorkloadClass = Literal["training", "inference", "batch", "interactive", "unknown"]
 ProblemKind = Literal[
     "gpu_lost",
@@ -21,7 +23,9 @@ ProblemKind = Literal[
     "kernel_log_overrun",
     "bindings_unreadable",
     "operator_unwatched",
+    "utilization_unknown",
     "spool_full",
+    "spool_unwritable",
     "topic_keeps_node_time",
     "stopped",
 ]
@@ -29,6 +33,7 @@ GPU_PROBLEMS = ("gpu_lost", "gpu_hung", "gpu_unreadable")
 DRIVER_PROBLEMS = ("driver_missing", "driver_mismatch", "driver_hung", "no_gpus")
 Sharing = Literal["none", "time_slicing", "mps", "mig", "vgpu"]
 MAX_BUCKETS = 4096
+RESTATE_CLUSTER_MS = 300_000
 
 
 class Problem(Struct, frozen=True, omit_defaults=True):
@@ -71,6 +76,8 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     created_ms: int = 0
     requests: dict[str, float] = {}
     virtual_gpus: tuple[VirtualGpu, ...] = ()
+    # The Volcano PodGroup that it is scheduled with.
+    pod_group: str = ""
     # Why it waits or hasn't started.
     reason: str = ""
     restarts: int = 0
@@ -107,6 +114,14 @@ class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
     advertised: dict[str, float] = {}
 
 
+class Watcher(_Object, frozen=True, kw_only=True, tag="watcher"):
+    """When `collect-cluster` last stated the whole cluster, by its own clock. Only `status` reads it."""
+
+    KIND = "watcher"
+    state: Literal["ok"]
+    stated_ms: Annotated[int, Meta(ge=0, le=MAX_TIME_MS)]
+
+
 class NodeCollector(_Object, frozen=True, kw_only=True, tag="collector"):
     """A node's last `Status`."""
 
@@ -115,7 +130,7 @@ class NodeCollector(_Object, frozen=True, kw_only=True, tag="collector"):
     problems: tuple[Problem, ...] = ()
 
 
-WatchedObject = Pod | QueuedWork | ClusterNode
+WatchedObject = Pod | QueuedWork | ClusterNode | Watcher
 FleetObject = WatchedObject | NodeCollector
 
 

@@ -81,3 +81,11 @@ def find_objects(database: Database, scope: Scope) -> dict[str, list[FleetObject
         ):
             found[cluster].append(msgspec.convert(detail, FleetObject))
     return found
+
+
+def last_heard_ms(database: Database) -> dict[str, int | None]:
+    """The time of each cluster's last stored record."""
+    clusters = tables.clusters.c
+    with database.transaction(write=False) as connection:
+        rows = connection.execute(select(clusters.name, clusters.last_time_ms))
+        return {row.name: row.last_time_ms for row in rows}

@@ -32,11 +32,15 @@ _MAX_BACKOFF_S = 15
 _REBALANCE_WAIT_S = 2
 _RECONNECT_S = 3
 _REMIND_S = 60
-_FORBIDDEN_RETRY_S = 30
+_PUT_OFF_S = 30
 
 
 class _CredentialsChangedError(Exception):
     """A consumer reads them once, and would fail at its next connection."""
+
+
+class _PipelineError(Exception):
+    """A fault of our own in one cluster's pipeline. Its argument is the topic."""
 
 
 @dataclass
@@ -73,7 +77,7 @@ class Worker:
         self._owned: dict[TopicPartition, _Owned] = {}
         self._has_connected = self._has_joined = False
         self._remind_at_s = self._check_at_s = 0.0
-        self._retry_forbidden_at_s = math.inf
+        self._retry_at_s = math.inf
 
     async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
         """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
@@ -157,6 +161,12 @@ class Worker:
             except TopicAuthorizationFailedError as error:
                 if drain:
                     raise
+                logger.error("Kafka doesn't allow us to read %s; check its ACLs", error.args[0])
+                self._put_off(error.args[0])
+            except _PipelineError as error:
+                if drain:
+                    raise
+                logger.exception("%s can't be processed; trying again in %d s", error.args[0], _PUT_OFF_S)
                 self._put_off(error.args[0])
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
@@ -171,14 +181,13 @@ class Worker:
                 await asyncio.sleep(_POLL_MS / 1000)
 
     def _put_off(self, topic: str) -> None:
-        """One cluster's missing ACL must not stop the others."""
-        logger.error("Kafka doesn't allow us to read %s; check its ACLs", topic)
+        """One cluster's trouble must not stop the others."""
         self._consumer.pause(*(each for each in self._consumer.assignment() if each.topic == topic))
-        self._retry_forbidden_at_s = time.monotonic() + _FORBIDDEN_RETRY_S
+        self._retry_at_s = time.monotonic() + _PUT_OFF_S
 
     async def _poll(self) -> bool:
-        if time.monotonic() >= self._retry_forbidden_at_s:
-            self._rebalances.pending, self._retry_forbidden_at_s = True, math.inf
+        if time.monotonic() >= self._retry_at_s:
+            self._rebalances.pending, self._retry_at_s = True, math.inf
         if self._rebalances.pending and self._rebalances.settled:
             await self._take_over()
         try:
@@ -198,6 +207,12 @@ class Worker:
             except (StoreUnavailableError, FencedError):
                 del self._owned[partition]
                 raise
+            except Exception as error:
+                del self._owned[partition]
+                # What was fetched for the clusters after it has not been fed to them.
+                for other, waiting in self._owned.items():
+                    self._consumer.seek(other, waiting.runner.read_from)
+                raise _PipelineError(partition.topic) from error
             if not in_place:
                 self._consumer.seek(partition, owned.runner.read_from)
             if owned.runner.committed_offset != before:

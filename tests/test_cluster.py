@@ -51,7 +51,12 @@ def test_pods_reach_postgres_under_their_owners_names(tenant, deployment, node, 
     assert "lab: 1 collector, 1 GPU node, 2 pods running, 1 waiting" in status
     assert f"{tenant.name}/too-big (pod too-big) wants 8 nvidia.com/gpu" in status
     assert "0/1 nodes are available: 1 Insufficient nvidia.com/gpu" in status
-    assert "hunter2" not in str(run_json("status"))
+    assert "Stale" not in status
+    stored = run_json("status")
+    assert [each["name"] for each in stored["clusters"]["lab"] if each["kind"] == "watcher"] == [
+        "collect-cluster"
+    ]
+    assert "hunter2" not in str(stored)
     assert "Traceback" not in log.read_text()
 
 

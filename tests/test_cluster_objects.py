@@ -207,6 +207,12 @@ def test_a_deleted_pod_no_longer_waits(api, owners):
     assert pod.state == "finished"
 
 
+def test_a_pod_names_its_volcano_group(api, owners):
+    metadata = api.pod_under() | {"annotations": {"scheduling.k8s.io/group-name": "gang"}}
+    pod = read_pod({"metadata": metadata, "spec": {"containers": [asking("a", {GPU: 2})]}}, owners)
+    assert pod.pod_group == "gang"
+
+
 def test_queued_work_has_the_name_that_its_pods_will_have(api, owners):
     group = read_pod_group({"metadata": api.pod_under(REPLICAS, "apps/v1/Deployment/web")}, owners)
     assert (group.workload, group.state) == ("web", "waiting")

@@ -18,9 +18,9 @@ from collectors.host import HostLoad, read_ports
 from collectors.publishing.spool import Spool
 from schemas.cluster import ProblemKind
 from schemas.events import GpuInfo, Port
-from tests.support.commands import alerts, analyze, run_json, service, spawn
+from tests.support.commands import alerts, analyze, run, run_json, service, spawn
 from tests.support.needs import ROOT
-from tests.support.node import NAN, build_driver, collecting, dcgm_row, gpu_uuid, mig_uuid
+from tests.support.node import NAN, build_driver, collecting, dcgm_row, exporter, gpu_uuid, mig_uuid
 from tests.support.services import wait_for
 
 LOST, MISMATCH, NOT_LOADED = 15, 18, 9
@@ -309,17 +309,21 @@ def test_output_is_never_appended_to_another_kind_of_file_nor_spooled_by_two(nod
 
 def test_the_manual_lists_every_metric_and_problem(node):
     names = {*surveys()[1].devices[0].metrics, *get_args(ProblemKind)}
-    names.update(*(dcgm_page.read_page(dcgm_row(name, 1))[0].metrics for name in dcgm_page._METRICS))
+    names.update(*(dcgm_page.read_page(dcgm_row(name, 1))[0].metrics for name in dcgm_page.METRICS_BY_FIELD))
     assert names - set(re.findall(r"`(\w+)`", (ROOT / "docs/collectors.md").read_text())) == set()
 
 
-def test_the_collector_loads_no_heavy_library():
-    heavy = "{'numpy', 'sqlalchemy', 'kubernetes', 'rich', 'pynvml'}"
+def test_the_collector_loads_no_heavy_library(node):
+    heavy = "{'numpy', 'sqlalchemy', 'kubernetes', 'rich', 'pynvml', 'pydantic'}"
     code = f"""
-import sys, warpvane.cli.collect, collectors.publishing.kafka, collectors.agent as agent
-agent.gpu_source(agent.CollectSettings(dcgm_url="http://127.0.0.1/metrics"))
-print(sys.modules.keys() & {heavy})"""
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+import atexit, sys, warpvane.cli, collectors.publishing.kafka
+atexit.register(lambda: print(sys.modules.keys() & {heavy}))
+warpvane.cli.main()"""
+    with exporter(dcgm_row("GPU_UTIL", 5)) as server:
+        flags = ["--dcgm-url", server.url, f"--output={node.output}", "--duration", "0"]
+        done = subprocess.run([sys.executable, "-c", code, "collect", *flags], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "set()\n")
+    assert node.events("samples")
 
 
 def test_watch_alerts_and_stores_and_goes_on_after_a_crash(node, webhook, tmp_path):
@@ -342,3 +346,32 @@ def test_watch_with_no_gpu_points_to_the_demo(node):
     (line,) = spawn("watch", expect=2).stderr.splitlines()
     assert "no GPU to watch" in line
     assert "warpvane demo" in line
+
+
+def test_mig_with_no_activity_and_a_spool_with_no_disk_are_reported(node, write):
+    node.set(0, mig=1, mig_slices0=3, gpm=0)
+    node.set(1, mig=1, mig_slices0=3)
+    with collecting(node, "--state-dir", write("", "a-file")):
+        wanted = {("utilization_unknown", gpu_uuid(0)), ("spool_unwritable", "")}
+        wait_for(lambda: node.problems() == wanted, node.problems)
+
+
+def test_each_gpu_that_was_lost_before_the_first_start_is_logged(node):
+    node.set(error=LOST)
+    with collecting(node):
+        log = (node.folder / "collect.log").read_text()
+    assert re.findall(r"gpu_lost: GPU (\d)", log) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--interval", "soon"], "--interval"),
+        (["--duration=-1"], "--duration"),
+        (["--kafka"], "requires an argument"),
+        (["--dcgm_url", "x"], "--dcgm-url"),
+    ],
+)
+def test_a_mistake_in_the_options_is_explained(flags, cause):
+    done = run("collect", *flags)
+    assert (done.returncode, cause in done.stderr) == (2, True)

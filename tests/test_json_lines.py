@@ -49,6 +49,7 @@ def test_a_collectors_file_gives_the_same_by_analyze_and_by_replay(node, account
     expected = analyze(node.output, "--cluster", "lab", "--price", 3600)
     assert alerts(expected) == [("xid", [0])]
     assert [each["count"] for each in expected["xids"]] == [1]
+    assert "1 message counted once: repeated" in run("analyze", node.output).stderr
     assert float(expected["cost"]["total_usd"]) > 1
 
     assert run("replay", node.output, "--cluster", "lab").returncode == 0

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+from contextlib import closing
 
 import jsonschema
 import pytest
@@ -10,6 +11,13 @@ from aiokafka.admin import AIOKafkaAdminClient
 
 from schemas import json_schema
 from schemas.kafka_client import client_options
+from sinks.database import Database
+from sinks.prices import Prices, PriceSettings
+from sinks.store import SqlStore
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.runner import ClusterRunner
+from stream_jobs.settings import WorkerSettings
+from stream_jobs.worker import Worker
 from tests.support import services
 from tests.support.commands import alerts, analyze, run_json, service, spawn
 from tests.support.needs import public_data
@@ -178,3 +186,33 @@ def test_a_topic_that_was_made_anew_is_read_from_its_start(deployment, minutes):
     assert "made anew" in spawn("process", "--drain").stderr
     assert [each["xids"][0]["count"] for each in run_json("incidents")["incidents"]] == [1]
     assert deployment.sql("SELECT next_offset FROM snapshots") == [(len(later),)]
+
+
+def test_a_crash_in_one_clusters_pipeline_holds_up_no_other(deployment, monkeypatch, caplog):
+    log, feed = records(Scenario(2, 1, 30)), ClusterRunner.feed
+    for cluster in ("a", "b", "c"):
+        deployment.send(cluster, log)
+    monkeypatch.setattr(
+        ClusterRunner, "feed", lambda self, *record: 1 / 0 if self.cluster == "b" else feed(self, *record)
+    )
+
+    def others_are_done():
+        offsets = deployment.sql("SELECT next_offset FROM clusters ORDER BY name")
+        return offsets == [(len(log),), (0,), (len(log),)] and "ZeroDivisionError" in caplog.text
+
+    async def work(store):
+        settings, stop = WorkerSettings(deployment.kafka.anomaly_topic, commit_every_s=1), asyncio.Event()
+        working = asyncio.create_task(
+            Worker(deployment.kafka, settings, DetectionSettings(), store).run(stop)
+        )
+        try:
+            await asyncio.to_thread(wait_for, lambda: working.done() or others_are_done(), "the others")
+        finally:
+            stop.set()
+            await working
+
+    with closing(Database(deployment.url)) as database:
+        database.migrate()
+        asyncio.run(work(SqlStore(database, Prices(PriceSettings()))))
+    assert "telemetry.b can't be processed" in caplog.text
+    deployment.assert_undisturbed("c", log)

@@ -189,8 +189,7 @@ def test_two_collectors_never_share_a_spool():
         Spool(PATH, MIB, "boot-1")
 
 
-def test_with_a_full_disk_events_still_flow_in_order_and_return_to_it_later(caplog):
-    caplog.set_level("INFO")
+def test_with_a_full_disk_events_still_flow_in_order_and_return_to_it_later():
     with opened() as spool:
         spool.add(sample(0))
         with full_disk():
@@ -199,9 +198,8 @@ def test_with_a_full_disk_events_still_flow_in_order_and_return_to_it_later(capl
             with spool.together():
                 spool.add(xid(2))
                 spool.remember("place", 2)
-        assert caplog.text.count("events wait in memory") == 1
-        assert "on disk again" not in caplog.text
-        wait_for(lambda: spool.remember("place", 2) or "on disk again" in caplog.text, "the disk")
+        assert spool.problem.kind == "spool_unwritable"
+        wait_for(lambda: spool.remember("place", 2) or not spool.problem, "the disk")
     with opened() as spool:
         assert (events(spool), spool.recall("place", int)) == ([xid(2)], 2)
 
@@ -215,9 +213,9 @@ def test_memory_is_bounded_while_the_disk_is_full():
     assert 1000 < spool.shed < 1500
 
 
-def test_with_nowhere_to_write_it_says_so_and_works_in_memory(write, caplog):
+def test_with_nowhere_to_write_it_says_so_and_works_in_memory(write):
     with opened(path=write("", "a-file") / "test.spool") as spool:
         spool.add(xid(79))
         spool.remember("place", 1)
         assert (events(spool), spool.recall("place", int)) == ([xid(79)], 1)
-    assert "events wait in memory; see --state-dir" in caplog.text
+    assert "events wait in memory; see --state-dir" in spool.problem.detail

@@ -12,8 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from schemas.clock import MAX_TIME_MS, to_datetime
-from schemas.cluster import ClusterNode, FleetObject, NodeCollector, Pod, QueuedWork
+from schemas.clock import to_datetime
 from schemas.incidents import Change, PricedIncident, Severity
 from schemas.ledger import LEDGER_STATES, Cost
 from schemas.text import counted, duration, listed
@@ -189,7 +188,7 @@ def _what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
     )
     skipped = f" Skipped {counted(analysis.skipped_lines, 'line')}." if analysis.skipped_lines else ""
     zone = " Times are UTC." if to_datetime(last_ms).year >= _FIRST_REAL_YEAR else ""
-    return f"Read {' and '.join(parts)}{period}.{skipped}{zone}"
+    return f"Read {' and '.join(parts) or 'no GPU samples'}{period}.{skipped}{zone}"
 
 
 def _table(*columns: Column) -> Table:
@@ -214,37 +213,6 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
         say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, cause, indent=2)
         if incident.is_alert and not incident.resolved_at:
             say(console, ("Do: ", "bold"), incident.action, indent=2)
-
-
-def print_status(console: Console, cluster: str, objects: Sequence[FleetObject]) -> None:
-    collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
-    nodes = [each for each in objects if isinstance(each, ClusterNode)]
-    running = sum(isinstance(each, Pod) and each.state == "running" for each in objects)
-    waiting = [each for each in objects if isinstance(each, Pod | QueuedWork) and each.state == "waiting"]
-    counts = [counted(len(collectors), "collector")]
-    if len(objects) > len(collectors):
-        counts += [
-            counted(len(nodes), "GPU node"),
-            f"{counted(running, 'pod')} running",
-            f"{len(waiting):,} waiting",
-        ]
-    say(console, (f"{cluster}: ", "bold"), ", ".join(counts))
-    for collector in collectors.values():
-        for problem in collector.problems:
-            say(console, f"{collector.name}: {problem.kind}: {problem.detail}", indent=2, label="Blind")
-    for node in nodes:
-        if notes := [node.state.replace("_", " ")] * (node.state != "ready") + ["no collector"] * (
-            node.name not in collectors
-        ):
-            say(console, f"{node.name}: {', '.join(notes)}", indent=2, label="Node")
-    for work in sorted(waiting, key=lambda work: work.created_ms):
-        wants = (
-            listed([f"{amount:g} {name}" for name, amount in work.requests.items() if "/" in name]) or "GPUs"
-        )
-        since = moment(to_datetime(min(max(work.created_ms, 0), MAX_TIME_MS)))
-        kind = work.key.partition("/")[0]
-        line = f"{work.namespace}/{work.workload} ({kind} {work.name}) wants {wants} since {since}"
-        say(console, line, f": {work.reason}" if work.reason else "", indent=2, label="Waiting")
 
 
 def print_cost(

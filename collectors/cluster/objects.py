@@ -12,6 +12,7 @@ from collectors.cluster.api import Json
 from collectors.cluster.owners import Owners
 from schemas.clock import to_ms
 from schemas.cluster import Pod, QueuedWork, VirtualGpu
+from schemas.text import MAX_NAME_CHARS
 
 _GPU_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu")
 _MAX_REASON_CHARS = 500
@@ -71,7 +72,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
     # A claim doesn't say which driver will serve it, so every pod that has one is kept.
     if not _wants_gpus(requests) and not spec.get("resourceClaims"):
         return None
-    lineage = owners.lineage(metadata)
+    lineage, annotations = owners.lineage(metadata), metadata.get("annotations") or {}
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     ending, state = _last_exit(containers), _pod_state(item)
     stuck: Json = next(
@@ -91,7 +92,8 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         priority=spec.get("priority", 0),
         created_ms=_created_ms(metadata),
         requests=requests,
-        virtual_gpus=_virtual_gpus(metadata.get("annotations") or {}),
+        virtual_gpus=_virtual_gpus(annotations),
+        pod_group=annotations.get("scheduling.k8s.io/group-name", "")[:MAX_NAME_CHARS],
         reason=_why(conditions_of(item).get("PodScheduled", {}))
         if state == "waiting"
         else stuck.get("reason", ""),

@@ -18,7 +18,7 @@ from collectors.cluster.nodes import read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool
 from collectors.settings import KubernetesSettings
-from schemas.cluster import MAX_BUCKETS, ClusterState, WatchedObject, bucket_of
+from schemas.cluster import MAX_BUCKETS, RESTATE_CLUSTER_MS, ClusterState, WatchedObject, Watcher, bucket_of
 from schemas.errors import UserError
 from schemas.text import counted
 
@@ -28,7 +28,6 @@ MAX_BUCKET_BYTES = 200_000
 # One changed pod sends its whole bucket again, so they are kept far smaller than a message may be.
 _MEAN_BUCKET_BYTES = 16_000
 _POLL_S = 1.0
-_RESTATE_S = 300
 _VOLCANO = ["/apis/scheduling.volcano.sh/v1beta1/podgroups"]
 _KUEUE = [f"/apis/kueue.x-k8s.io/{version}/workloads" for version in ("v1beta2", "v1beta1")]
 
@@ -67,6 +66,7 @@ class ClusterWatcher:
         ]
         self._sent: list[ClusterState] = []
         self._restate_at_s = 0.0
+        self._stated_ms = 0
 
     async def run(self, stop: asyncio.Event) -> None:
         stopping = threading.Event()
@@ -105,16 +105,17 @@ class ClusterWatcher:
             return
         for mirror in self._mirrors:
             mirror.changed.clear()
-        buckets = into_buckets(
-            (each for mirror in self._mirrors for each in mirror.objects()), max(len(self._sent), 1)
-        )
+        if due:
+            self._stated_ms = time.time_ns() // 10**6
+        known = [each for mirror in self._mirrors for each in mirror.objects()]
+        known.append(Watcher(name="collect-cluster", state="ok", stated_ms=self._stated_ms))
+        buckets = into_buckets(known, max(len(self._sent), 1))
         if not self._sent:
             kinds = Counter(each.KIND for bucket in buckets for each in bucket.objects)
             found = counted(kinds["node"], "GPU node"), counted(kinds["pod"], "GPU pod")
             logger.info("found %s, %s and %s", *found, counted(kinds["queued"], "queued workload"))
-        due = due or len(buckets) != len(self._sent)
         for bucket in buckets:
-            if due or bucket != self._sent[bucket.bucket]:
+            if due or len(buckets) != len(self._sent) or bucket != self._sent[bucket.bucket]:
                 self._spool.add(bucket)
         self._sent = buckets
-        self._restate_at_s = time.monotonic() + _RESTATE_S if due else self._restate_at_s
+        self._restate_at_s = time.monotonic() + RESTATE_CLUSTER_MS / 1000 if due else self._restate_at_s

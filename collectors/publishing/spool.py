@@ -21,6 +21,7 @@ import msgspec
 
 from collectors.publishing.spool_file import Row, SpoolFile, is_damage, set_aside
 from schemas.clock import DAY_MS
+from schemas.cluster import Problem
 from schemas.events import SCHEMA_VERSION, Event, Samples, Xid
 
 logger = logging.getLogger(__name__)
@@ -84,6 +85,7 @@ class Spool:
     def __init__(self, path: Path | None, max_bytes: int, boot_id: str) -> None:
         """With no path it is in memory, for events that are stated again anyway."""
         self.shed = 0
+        self.problem: Problem | None = None
         self.filled = asyncio.Event()
         self._path = path
         self._max_bytes = max_bytes
@@ -189,8 +191,7 @@ class Spool:
             else:
                 # A write of nothing succeeds on any disk.
                 if self._retry_at_s is not None and any(self._unsaved):
-                    logger.info("the spool is on disk again")
-                    self._retry_at_s = None
+                    self._retry_at_s = self.problem = None
                 self._unsaved = _Unsaved()
         limit_bytes = min(self._max_bytes, _FALLBACK_BYTES) if self._path else self._max_bytes
         self.shed += self._unsaved.shed_to(limit_bytes)
@@ -216,10 +217,7 @@ class Spool:
         self._file = self._open(damaged=True)
 
     def _disk_failed(self, error: Exception) -> None:
-        if self._retry_at_s is None:
-            logger.error(
-                "the spool %s can't be written (%s), so events wait in memory; see --state-dir",
-                self._path,
-                getattr(error, "strerror", error),
-            )
+        cause = getattr(error, "strerror", error)
+        detail = f"{self._path} can't be written ({cause}), so events wait in memory; see --state-dir"
+        self.problem = Problem("spool_unwritable", detail)
         self._retry_at_s = time.monotonic() + _DISK_RETRY_S

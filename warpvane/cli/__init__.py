@@ -45,19 +45,29 @@ def _root(
     """Finds the GPU or job that is in trouble, and says why, what it costs and what to do."""
 
 
-def main() -> None:
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["collect"]:
+        from warpvane.cli.collect import collect, plain_options
+
+        if (options := plain_options(arguments[1:])) is not None:
+            collect(**options)
+            sys.exit(0)
     app = typer.Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, callback=_root
     )
-    asked = [name for name in sys.argv[1:2] if name in _MODULES]
+    asked = [name for name in arguments[:1] if name in _MODULES]
     for name in asked or _MODULES:
         command = getattr(import_module(f"warpvane.cli.{_MODULES[name]}"), name.replace("-", "_"))
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
             app.command(name)(command)
+    app(prog_name="warpvane")
+
+
+def main() -> None:
     try:
-        app(prog_name="warpvane")
+        _run(sys.argv[1:])
     except UserError as error:
         warn(str(error))
         sys.exit(2)

@@ -6,7 +6,7 @@ import os
 import signal
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 
@@ -88,6 +88,24 @@ def collect(
         await run_agent(settings.collect, name, destination, stop_on_signal(duration))
 
     asyncio.run(work())
+
+
+def plain_options(arguments: list[str]) -> dict[str, Any] | None:
+    """`collect`'s options, or None for help and for mistakes, which are Typer's to explain.
+
+    Typer's own parsing loads pydantic, and the collector would carry those 9 MiB for as long as it runs.
+    """
+    types = get_type_hints(collect)
+    flags = {f"--{name.replace('_', '-')}": name for name in types if name != "return"}
+    options, words = {}, iter(arguments)
+    try:
+        for word in words:
+            flag, equals, text = word.partition("=")
+            name = flags[flag]
+            options[name] = get_args(types[name])[0](text if equals else next(words))
+    except (KeyError, ValueError, StopIteration):
+        return None
+    return options if options.get("duration", 0) >= 0 else None
 
 
 async def run_agent(

@@ -1,6 +1,7 @@
 """`incidents`, `cost` and `status`: the commands that read the database."""
 
 import difflib
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from enum import StrEnum
@@ -9,12 +10,13 @@ from typing import Annotated
 
 import typer
 
+from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.incidents import Severity
 from schemas.text import listed
 from sinks.database import Database
 from sinks.history import find_history
-from sinks.queries import Scope, cluster_names, find_charges, find_incidents, find_objects
+from sinks.queries import Scope, cluster_names, find_charges, find_incidents, find_objects, last_heard_ms
 from stream_jobs.pipeline.registry import KINDS
 from warpvane import explanation, reports
 from warpvane.analysis import cost_lines
@@ -31,8 +33,11 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
+from warpvane.status import print_status
 
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
+
+_MAX_INCIDENTS = 1_000_000
 
 incidents = typer.Typer()
 
@@ -59,7 +64,7 @@ def list_incidents(
     since: SinceOption = None,
     until: UntilOption = None,
     limit: Annotated[
-        int, typer.Option(min=1, max=1_000_000, help="The most to show; the newest are kept.")
+        int, typer.Option(min=1, max=_MAX_INCIDENTS, help="The most to show; the newest are kept.")
     ] = 200,
     as_json: JsonOption = False,
     database: DatabaseOption = None,
@@ -145,12 +150,20 @@ def status(
 ) -> None:
     """Show what collectors can't see, and what work is waiting."""
     with reading(config, database, cluster) as (opened, scope):
-        found = find_objects(opened, scope)
+        found, heard_ms = find_objects(opened, scope), last_heard_ms(opened)
+        silences = find_incidents(
+            opened, scope, only_open=True, kind="node_silent", severity=Severity.INFO, limit=_MAX_INCIDENTS
+        )
     if as_json:
-        print_json({"clusters": found})
+        heard_at = {name: to_datetime(at_ms) for name in found if (at_ms := heard_ms[name]) is not None}
+        silent = {
+            name: [node for each in silences if each.cluster == name for node in each.nodes] for name in found
+        }
+        print_json({"clusters": found, "last_heard_at": heard_at, "silent_nodes": silent})
         return
     for name, objects in found.items():
-        reports.print_status(reports.new_console(), name, objects)
+        own = [each for each in silences if each.cluster == name]
+        print_status(reports.new_console(), name, objects, own, heard_ms[name], time.time_ns() // 10**6)
     if not found:
         print("No collector has reported.")
 

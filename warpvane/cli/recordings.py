@@ -89,7 +89,8 @@ def analyze(
     records = with_progress("Judging", recording.records(), recording.span_ms)
     result, dropped = analysis.analyze(recording, records, cluster, settings)
     for reason, count in dropped.items():
-        warn(f"{counted(count, 'sample')} not judged: {reason}")
+        effect = "counted once" if reason == "repeated" else "not judged"
+        warn(f"{counted(count, 'message')} {effect}: {reason}")
     if as_json:
         print_json(result)
     else:
