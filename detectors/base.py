@@ -63,9 +63,16 @@ class Case:
 
     slots: Ints
     members: dict[int, GpuRef]
+    # GPUs that its run gave back as the trouble began.
+    leavers: dict[int, GpuRef]
     job: str
-    held_s: float
+    # Of every GPU, by slot.
+    each_held_s: Floats
     notes: NodeNotes
+
+    @property
+    def held_s(self) -> float:
+        return float(self.each_held_s[self.slots].max())
 
     @property
     def gpus(self) -> list[GpuRef]:
@@ -84,10 +91,14 @@ class Case:
         return self.members[int(self.slots[0])].node
 
     def refs(self, slots: Ints) -> list[GpuRef]:
-        return [self.members[slot] for slot in slots.tolist()]
+        return [self.members.get(slot) or self.leavers[slot] for slot in slots.tolist()]
 
     def verb(self, singular: str, plural: str) -> str:
         return singular if len(self.slots) == 1 else plural
+
+    def whole_job(self) -> str:
+        size = len(self.members)
+        return f"{'both' if size == 2 else f'all {size:,}'} GPUs of {self.job}"
 
     def worst(self, scores: Floats | Ints) -> tuple[int, GpuRef]:
         slot = int(self.slots[np.argmax(np.nan_to_num(scores[self.slots], nan=-np.inf))])

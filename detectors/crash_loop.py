@@ -30,7 +30,7 @@ _TAKEN_AWAY = {
     "DeadlineExceeded",
 }
 _SIGKILL, _SIGTERM = 137, 143
-_SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
+SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
 _OF_USUAL_DURATION = 0.2
 # A program that is restarted fails at the same point each time. A sweep, or a person at work, varies.
 _ALIKE_LIVES, _ALIKE_MEMORY = 3.5, 1.05
@@ -48,6 +48,8 @@ class Failure(Struct, frozen=True):
     gpus: tuple[GpuRef, ...]
     models: tuple[str, ...]
     peak_mib: float = 0
+    # A short life that was spent at work may as well be a short task.
+    doubtful: bool = False
     pod: str = ""
 
 
@@ -65,8 +67,7 @@ def pod_failure(before: Pod, after: Pod) -> str | None:
 
 
 def was_cut_short(lived_s: float, worked_s: float, usual_s: float) -> bool:
-    did_little = worked_s <= _LITTLE_WORK * lived_s
-    return lived_s <= _SHORT_LIFE_S and (did_little or lived_s <= _OF_USUAL_DURATION * usual_s)
+    return worked_s <= _LITTLE_WORK * lived_s or lived_s <= _OF_USUAL_DURATION * usual_s
 
 
 class Lives(Columns):
@@ -116,6 +117,7 @@ def loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[Fa
 def explain(loop: Sequence[Failure], count: int, since_ms: int, job: str) -> Finding:
     last = loop[-1]
     span = duration((last.at_ms - since_ms) / 1000)
+    job = "An unnamed job" if job == "an unnamed job" else job
     where = f" on {name_gpus(last.gpus)}" if last.gpus else ""
     if last.reason:
         summary = f"{job} has failed {count} times in {span}, last with {last.reason}{where}."

@@ -4,7 +4,17 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import CRITICAL, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.base import (
+    CRITICAL,
+    RESTARTS_WAIT,
+    Case,
+    Detector,
+    Finding,
+    HoldPolicy,
+    Tuned,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.baselines import Baselines
 from detectors.columns import Column
 from detectors.groups import group_count
@@ -13,6 +23,7 @@ from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS
 from schemas.incidents import Incident
 from schemas.text import duration
 
+_MISSED_SAMPLES = 2.5
 _DRIVER_ACTIONS = {
     "driver_mismatch": "Reboot the node: its kernel module is not the version of its driver libraries.",
     "driver_hung": "Drain and reboot the node; run `nvidia-bug-report.sh` first if it still answers.",
@@ -36,11 +47,15 @@ class GpuLost(Detector):
         unread = (now.covered_s > 0) & ~read & ~site.paused
         # When no GPU of a node has readings, only the collector can say whether the GPUs are to blame.
         alone = self.was_read & (group_count(read, site.node) > 0)
+        told = site.gone | site.driver_down
+        # A row or two may simply have been dropped, unless the collector says why.
+        hold_s = np.where(
+            told, tuned.hold_s, np.fmax(tuned.hold_s, _MISSED_SAMPLES * site.interval_ms / 1000)
+        )
         return Verdicts(
-            verdict_levels(unread & (alone | site.gone | site.driver_down), CRITICAL, read),
-            # However rare the samples are, one that is missing proves nothing.
-            np.minimum(now.covered_s, tuned.hold_s / 2),
-            HoldPolicy(tuned.hold_s, tuned.clear_s, critical_after_s=0),
+            verdict_levels(unread & (alone | told), CRITICAL, read),
+            np.minimum(now.covered_s, hold_s / 2),
+            HoldPolicy(hold_s, tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
             partial(_explain, window),
             np.ones(self.capacity),
         )
@@ -54,9 +69,9 @@ def _explain(window: Window, case: Case) -> Finding:
             driver.kind, "See why the driver isn't up (`nvidia-smi`, `dmesg | grep NVRM`), and reinstall it."
         )
     else:
-        said = next((f" ({each.detail})" for each in problems if each.kind in GPU_PROBLEMS), "")
+        said = next((f": {each.detail.rstrip('.')}" for each in problems if each.kind in GPU_PROBLEMS), "")
         summary = (
-            f"{case.names} {case.verb('has', 'have')} not answered for {lasted}{said}, though the node does."
+            f"{case.names} {case.verb('has', 'have')} given no readings for {lasted} on a live node{said}."
         )
         action = "Drain and reboot the node; contact the vendor if the GPU doesn't return, or goes again."
     return Finding(

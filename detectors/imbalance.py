@@ -27,7 +27,7 @@ from detectors.columns import Bools, Column, Floats, Ints, any_in_row
 from detectors.groups import group_count, group_stats, share_of_job_loss
 from detectors.window import Window
 from schemas.events import IDLE_UTILIZATION_PCT
-from schemas.text import counted, duration
+from schemas.text import duration
 
 _SMOOTHING_S = 150
 # Below this nobody is under load, so nobody is being held back.
@@ -38,7 +38,9 @@ _REPLICA_GAP_FACTOR = _REPLICA_RATIO = 2
 _REPLICA_SMOOTHING_S = 120
 # A rank that kept pace for this long and then fell out of step has changed. One that never did may
 # be a pipeline stage that was designed so.
-_EVEN_AFTER_S = 180
+_EVEN_AFTER_S, _EVEN_WITH_MOST_AFTER_S = 180, 60
+# Once it has kept pace, this much of the least gap is already no accident of design.
+_GAP_IF_CHANGED = 0.75
 # Runs of no class are replicas once they have shared a load that isn't simply all that the GPU can do.
 _REPLICA_AFTER_S, _SATURATED_PCT = 900, 90
 # In reinforcement learning one part of a job rests while the other works, for minutes at a time.
@@ -89,6 +91,7 @@ class Imbalance(Detector):
     load_pct = Column(np.float32, np.nan)
     # How much longer it has kept pace than it has been out of step by design.
     even_s = Column(np.float32)
+    throttled_ms = Column(np.float64, np.nan)
     uneven_since_ms = Column(np.float64, np.nan)
     # How long it has worked while others of its run did nothing, and the reverse.
     alone_s = Column(np.float32)
@@ -114,7 +117,9 @@ class Imbalance(Detector):
         own[:, _UTILIZATION] = load_pct
         # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
         reference = np.stack([_peer_reference(values, groups, unused) for values in own.T], axis=1)
-        gap = _gaps(window, tuned, groups, replica, own, reference)
+        gap = _gaps(tuned, replica, own, reference)
+        throttled = self._has_slow_rank(window, groups, gap)
+        gap[throttled, _POWER] = 0
         traffic_bound = (
             (everyone.size > 2) & (load_pct > IDLE_UTILIZATION_PCT) & (everyone.median < _SATURATED_PCT)
         )
@@ -122,11 +127,12 @@ class Imbalance(Detector):
         unproven = classless & (self.alike_s < _REPLICA_AFTER_S)
         taking_turns, might_take_turns = self._turns(window, groups, everyone.size, unused & ~replica)
         gap[~loaded | unproven | taking_turns] = 0
+        even = loaded & (np.abs(gap).max(axis=1) < 0.5)
+        self.even_s[even] += now.covered_s[even]
+        gap[(self.even_s >= _EVEN_AFTER_S) & ~replica] /= _GAP_IF_CHANGED
         lasting = self._smooth(gap, np.where(compared, now.covered_s, 0)) & loaded[:, None]
         suspect = any_in_row(lasting)
         widest = np.abs(gap).max(axis=1)
-        even = loaded & (widest < 0.5)
-        self.even_s[even] += now.covered_s[even]
 
         np.fmin(self.uneven_since_ms, now.first_ms, out=self.uneven_since_ms)
         self.uneven_since_ms[widest < 1] = np.nan
@@ -137,7 +143,8 @@ class Imbalance(Detector):
         wide = (np.abs(self.mean_gap[:, _UTILIZATION]) >= 2) & (
             has_majority | (placed.named & (everyone.size == 2))
         )
-        severity = np.where(wide | unused | replica | (self.even_s >= _EVEN_AFTER_S), WARNING, INFO)
+        changed = self.even_s >= np.where(has_majority, _EVEN_WITH_MOST_AFTER_S, _EVEN_AFTER_S)
+        severity = np.where(wide | unused | replica | changed, WARNING, INFO)
         # One busy replica among quiet ones may just be packing; a quiet one among busy ones is left out.
         severity[replica & unused & (everyone.lower_median < _LOADED_PCT)] = INFO
         self.even_s[:] -= 2 * now.covered_s * (suspect & (severity == INFO))
@@ -147,10 +154,20 @@ class Imbalance(Detector):
         hold_s = tuned.hold_s * np.where(
             might_take_turns, _TURN_HOLDS, np.where(classless, _CLASSLESS_HOLDS, 1)
         )
+        # Slowdown that comes in cycles takes longer to confirm, and it is the better explanation.
+        hold_s = np.where(window.end_ms - self.throttled_ms < 1000 * hold_s, 2 * hold_s, hold_s)
         policy = HoldPolicy(hold_s, tuned.clear_s, info_s=np.where(classless, hold_s, tuned.hold_s))
         explain = partial(self._explain, window, gaps)
         covered_s = now.covered_s * np.where(loaded, 1, _UNLOADED_PACE)
         return Verdicts(levels, covered_s, policy, explain, self._loss(window, gaps))
+
+    def _has_slow_rank(self, window: Window, groups: Ints, gap: Floats) -> Bools:
+        now = window.readings
+        slow = now.busy_clock_mhz < _SLOW_CLOCK * group_stats(now.busy_clock_mhz, groups).upper_median
+        # The rank that the others wait for sags at its power cap, and that is the very one to find.
+        throttled = group_count(slow & (gap[:, _POWER] < 0), groups) > 0
+        self.throttled_ms[group_count(slow & (gap[:, _POWER] < -0.5), groups) > 0] = window.end_ms
+        return throttled
 
     def _smooth_load(self, window: Window) -> Floats:
         now = window.readings
@@ -198,6 +215,10 @@ class Imbalance(Detector):
         metric, name, unit, shown = _SIGNALS[number]
         values, ring = gaps.own[:, number], getattr(window.history, metric)
         own, reference = values[slot], gaps.reference[slot, number]
+        if len(peers) and not gaps.unused[slot]:
+            own, reference = (
+                window.recent_mean(ring, each, case.held_s) for each in (np.array([slot]), peers)
+            )
         unused = bool(gaps.unused[case.slots].all())
         # With no majority to stand against, the gap is real but either side could be the fault.
         names_culprit = unused or bool(gaps.has_majority[slot] or gaps.replica[slot])
@@ -219,8 +240,8 @@ class Imbalance(Detector):
         elif names_culprit:
             cause = "straggler"
             summary = (
-                f"{subject} run at {reading} on the other ranks for {lasted}, which sets the pace for all "
-                f"{counted(len(case.members), 'GPU')} of {case.job}."
+                f"{subject} run at {reading} on the other ranks for {lasted}, which sets the pace for "
+                f"{case.whole_job()}."
             )
             action = (
                 "The others wait for this rank: check for a larger shard or another process on its GPU."
@@ -253,10 +274,7 @@ class Imbalance(Detector):
         )
 
 
-def _gaps(
-    window: Window, tuned: Tuned, groups: Ints, replica: Bools, own: Floats, reference: Floats
-) -> Floats:
-    now = window.readings
+def _gaps(tuned: Tuned, replica: Bools, own: Floats, reference: Floats) -> Floats:
     threshold_pct = tuned.min_gap_pct * np.where(replica, _REPLICA_GAP_FACTOR, 1)
     gap = (own - reference) / np.maximum(np.maximum(own, reference), 1)
     least_pct = np.maximum(
@@ -266,9 +284,7 @@ def _gaps(
     # SM activity tops out wherever the kernels put it, so its gap is a share of the higher side.
     gap[:, _SM_ACTIVITY] *= 100 / threshold_pct
     gap[:, _POWER] /= tuned.min_power_gap
-    slow = now.busy_clock_mhz < _SLOW_CLOCK * group_stats(now.busy_clock_mhz, groups).upper_median
-    # The rank that the others wait for sags at its power cap, and that is the very one to find.
-    gap[replica | (group_count(slow & (gap[:, _POWER] < 0), groups) > 0), _POWER] = 0
+    gap[replica, _POWER] = 0
     gap[replica | (np.maximum(own, reference)[:, _SM_ACTIVITY] < _LOADED_SM_PCT), _SM_ACTIVITY] = 0
     gap[np.isnan(gap)] = 0
     return gap

@@ -28,6 +28,8 @@ _METRICS = ("pcie_width", "pcie_replays", "nvlinks_up", "nvlink_crc_errors", "nv
 _RATE_MEMORY_S, _FLAP_MEMORY_S = 120, 3600
 # Ports are read once a minute, so errors that are still coming need not show in every window.
 _ONGOING_S = 90
+# A link changes speed to save power far more readily than it changes width.
+_FULL_LOAD_SHARE = 0.9
 # Flaps fade as they are counted, so the last of a few finds the others at less than one each.
 _FADED_FLAPS = 0.75
 # The counters' columns.
@@ -41,6 +43,7 @@ _ACTIONS = {
     "NVLink down": f"{_NVLINK}.",
     "port down": f"{_CABLE}, and keep multi-node jobs off this node meanwhile.",
     "narrow PCIe link": f"{_RESEAT} (`nvidia-smi -i {{gpu}} -q` shows the width).",
+    "slow PCIe link": f"{_RESEAT} (`nvidia-smi -i {{gpu}} -q` shows the generation).",
     "NVLink flaps": f"{_NVLINK}.",
     "port flaps": f"{_CABLE}.",
     "PCIe replays": f"{_RESEAT}.",
@@ -68,6 +71,7 @@ class LinkErrors(Detector):
     recent = Column(np.float64, 0, 5)
     quiet_s = Column(np.float32, np.inf, 5)
     best_width = Column(np.float32, np.nan)
+    best_speed = Column(np.float32, np.nan)
     best_links = Column(np.float32, np.nan)
     new_errors = Column(np.float32, np.nan, HISTORY_WINDOWS)
     cause = Column(np.int8)
@@ -75,6 +79,7 @@ class LinkErrors(Detector):
     def recall(self, slots: list[int], incident: Incident) -> None:
         if incident.cause in _CAUSES:
             self.cause[slots] = _CAUSES.index(incident.cause)
+        self.best_speed[slots] = incident.facts.get("best_generation", np.nan)
         self.best_links[slots] = incident.facts.get("nvlinks", np.nan)
         if incident.severity is not Severity.INFO:
             self.best_width[slots] = incident.facts.get("max_pcie_width", np.nan)
@@ -96,12 +101,18 @@ class LinkErrors(Detector):
         full_links = np.fmax(self.best_links, _most_have(self.best_links, window))
         width_under_load = np.where(now.busy_share > 0, now.pcie_width, np.nan)
         was_wider = width_under_load < np.fmax(self.best_width, _most_have(self.best_width, window))
+        speed_under_load = np.where(now.busy_share >= _FULL_LOAD_SHARE, now.pcie_generation, np.nan)
+        np.fmax(self.best_speed, now.pcie_generation, out=self.best_speed, casting="same_kind")
         ports = np.where(now.covered_s > 0, site.bad_ports, np.nan)
         # Each cause, with the reading without which it can't be said to be over.
         shown, readings = zip(
             (now.nvlinks_up < full_links, now.nvlinks_up),
             (ports > 0, ports),
             (was_wider | (width_under_load < now.max_pcie_width), width_under_load),
+            (
+                speed_under_load < np.fmax(self.best_speed, _most_have(self.best_speed, window)),
+                speed_under_load,
+            ),
             (flapping[:, _NVLINK_FLAPS], counts[:, _NVLINK_FLAPS]),
             (flapping[:, _PORT_FLAPS], counts[:, _PORT_FLAPS]),
             (per_min[:, _REPLAYS] > allowed, counts[:, _REPLAYS]),
@@ -154,6 +165,10 @@ class LinkErrors(Detector):
             "narrow PCIe link": (
                 f"worked over a PCIe link of {now.pcie_width[slot]:.0f} lanes",
                 {"pcie_width": now.pcie_width[slot], "max_pcie_width": links.full_width[slot]},
+            ),
+            "slow PCIe link": (
+                "worked over a PCIe link that has dropped to generation {:.0f}",
+                {"pcie_generation": now.pcie_generation[slot], "best_generation": self.best_speed[slot]},
             ),
             "NVLink flaps": ("kept losing an NVLink", {"recent_flaps": recent[_NVLINK_FLAPS]}),
             "port flaps": ("kept dropping the link", {"recent_flaps": recent[_PORT_FLAPS]}),

@@ -24,6 +24,7 @@ from detectors.base import (
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, write_ring
+from detectors.stairs import staircase_mib_per_cell
 from detectors.window import Window
 from schemas.text import duration
 
@@ -52,18 +53,19 @@ _SCALES = (
     _Scale(_COARSE_STEP_S, 3, evenness=0.4),
     _Scale(_COARSE_STEP_S, 6, evenness=0.4),
 )
-_DEFAULT_SCALE = 2
+_DEFAULT_SCALE, _STAIRS_SCALE = 2, 3
+_MOSTLY_AT_WORK = 0.7
 _SCALES_STEP_S = np.array([scale.step_s for scale in _SCALES])
 # A warm-up slows down: its last rise is well short of its largest. Steps vary more by themselves.
 _LAST_RISE_SHARE, _LAST_STEP_SHARE = 0.85, 0.65
 # Loading and compiling take memory in steps. They are over once the GPU has worked a while.
 _WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
 # With the card's size unknown, this much is taken to be left.
-_BLIND_FREE_MIB = 32 * 1024
+_BLIND_FREE_MIB = 10 * 1024
 # A rise that gives back this much of itself was one tooth of a sawtooth.
 _TOOTH_FALL = 0.75
 _URGENT_S = 3600
-_LONGEST_TOOTH_S, _LARGEST_TOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 20 * 1024, 15 * 60
+_LONGEST_TOOTH_S, _LARGEST_TOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class MemoryLeak(Detector):
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
         now, owners = window.readings, window.placement.baseline
         floor_mib = self._record_floor(window)
-        free_mib = np.maximum(now.memory_total_mib - floor_mib, 0)
+        free_mib = np.maximum(window.memory_total_mib - floor_mib, 0)
         self._notice_teeth(floor_mib)
         trend = self._trend(window, tuned, floor_mib, free_mib)
         left_s = free_mib / trend.rate_mib_per_s
@@ -104,6 +106,7 @@ class MemoryLeak(Detector):
         if len(slots := np.flatnonzero(trend.leaking)):
             severity[slots[self._may_be_a_tooth(window, slots, floor_mib[slots], left_s[slots])]] = INFO
         self.has_leaked[trend.leaking & ~familiar] = True
+        window.leaked[:] = self.has_leaked
         healthy = trend.settled & ~self.has_leaked
         baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
 
@@ -152,7 +155,26 @@ class MemoryLeak(Detector):
             # Longest first, so that the freshest rate stands where several scales agree.
             for number in reversed(range(len(_SCALES))):
                 self._look(window, tuned, number, slots, floor_mib[slots], free_mib[slots], trend)
+            # Cells run in a notebook take memory in steps too, with long rests between them.
+            slots = slots[
+                ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
+            ]
+            self._look_for_stairs(window, tuned, slots, free_mib[slots], trend)
         return trend
+
+    def _look_for_stairs(
+        self, window: Window, tuned: Tuned, slots: Ints, free_mib: Floats, trend: _Trend
+    ) -> None:
+        cells = read_ring(self.fine_mib, _FINE_STEP_S * 1000, window.end_ms, slots)
+        rate = staircase_mib_per_cell(cells, tuned.min_growth_mib[slots]) / _FINE_STEP_S
+        leaking = np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * tuned.horizon_s[slots]
+        leaking &= cells[:, -1] > self.tooth_mib[slots]
+        rising = slots[leaking]
+        self.scale[rising], trend.leaking[rising], trend.rate_mib_per_s[rising] = (
+            _STAIRS_SCALE,
+            True,
+            rate[leaking],
+        )
 
     def _look(
         self,
@@ -201,7 +223,7 @@ class MemoryLeak(Detector):
         slot, _ = case.worst(-left_s if sized else rate_mib_per_s)
         used_gib, rate_gib_per_h = now.memory_floor_mib[slot] / 1024, rate_mib_per_s[slot] * 3600 / 1024
         outlook = (
-            f"{used_gib:.1f} of {now.memory_total_mib[slot] / 1024:.1f} GiB, and runs out in about "
+            f"{used_gib:.1f} of {window.memory_total_mib[slot] / 1024:.1f} GiB, and runs out in about "
             f"{duration(left_s[slot])}"
             if sized
             else f"{used_gib:.1f} GiB (record memory.total to get the time until it runs out)"
@@ -217,7 +239,7 @@ class MemoryLeak(Detector):
             reference=f"its own memory floor over the last {duration(_BLOCKS * scale.block_s)}",
             facts={
                 "memory_used_mib": now.memory_floor_mib[slot],
-                "memory_total_mib": now.memory_total_mib[slot],
+                "memory_total_mib": window.memory_total_mib[slot],
                 "growth_mib_per_hour": rate_gib_per_h * 1024,
                 "time_to_oom_s": left_s[slot],
             },

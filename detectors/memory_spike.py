@@ -76,9 +76,9 @@ class MemorySpike(Detector):
         recent_mib = np.where(np.isnan(self.recent_mib[slots]), peak_mib, self.recent_mib[slots])
         weight = np.minimum(covered_s / _RECENT_MEMORY_S, 1)
         self.recent_mib[slots] = recent_mib + weight * (peak_mib - recent_mib)
-        if len(slots):
+        if len(slots := slots[~window.leaked[slots]]):
             seconds = max(window.length_s, float(covered_s.min()))
-            owners = window.placement.baseline[slots]
+            owners, peak_mib = window.placement.baseline[slots], now.memory_peak_mib[slots]
             baselines.learn_highest(
                 Usual.peak_memory_mib, owners, peak_mib, seconds, seconds / _PEAK_MEMORY_S
             )

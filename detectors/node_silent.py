@@ -81,7 +81,7 @@ def _explain(window: Window, silent_s: Floats, case: Case) -> Finding:
         )
     else:
         cause, action = (
-            "no word",
+            "node down",
             "Check the node's power, console and network; if it is up, restart its collector.",
         )
         summary = f"{case.node} and its {gpus} have sent nothing for {lasted}, while other nodes report."
@@ -95,5 +95,5 @@ def _explain(window: Window, silent_s: Floats, case: Case) -> Finding:
         evidence=[window.utilization_series(case.slots)],
         started_ms=window.end_ms - int(silent_s[slot] * 1000),
         culprits=NOBODY,
-        blocks_job=cause == "no word",
+        blocks_job=cause == "node down",
     )

@@ -1,6 +1,5 @@
 """Hot for long, or climbing, against the device's own limit."""
 
-import re
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,28 +21,12 @@ from detectors.columns import Bools, Floats, Ints
 from detectors.window import HISTORY_WINDOWS, Window
 from schemas.text import duration
 
-# The highest working temperature, above which the driver lowers the clock, for sources that don't give it.
-_MODEL_LIMITS_C = {
-    "V100": 83,
-    "A100": 85,
-    "A800": 85,
-    "T4": 85,
-    "H100": 87,
-    "H200": 87,
-    "H800": 87,
-    "A10G": 88,
-}
 # Hardware slowdown begins this far above that limit: 2 °C on an H100, 4 on an A100 and more on others.
 _SLOWDOWN_OVER_LIMIT_C = 4
 _COOLED_C = 3
 # A climb counts from this close to the limit, if it would get there within as long again as it has lasted.
 _CLIMB_FROM_C, _MIN_CLIMB_C = 10, 2
 _STEADY_POWER = 0.05
-
-
-def model_limit_c(model: str) -> float:
-    words = re.split(r"[\s-]+", model.upper())
-    return next((_MODEL_LIMITS_C[word] for word in words if word in _MODEL_LIMITS_C), np.nan)
 
 
 def margin_c(window: Window) -> Floats:
@@ -112,12 +95,13 @@ def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Finding:
     temperature_c = (now.memory_temperature_c if in_memory else now.temperature_c)[slot]
     left_c = (heat.memory_margin_c if in_memory else heat.core_margin_c)[slot]
     assumed = in_memory or np.isnan(margin_c(window)[slot])
-    limit = f"{'an assumed' if assumed else 'its'} limit of {temperature_c + left_c:.0f} °C"
+    limit = f"{'an assumed' if assumed else 'a'} limit of {temperature_c + left_c:.0f} °C"
     if left_c > tuned.min_margin_c[slot]:
         cause, what = "climbing", f"kept heating up under a steady load, to {temperature_c:.0f} °C"
     else:
         cause = "hot memory" if in_memory else "hot"
-        what = f"run at {temperature_c:.0f} °C{' in memory' * bool(in_memory)} for {duration(case.held_s)}"
+        what = f"been too hot for {duration(case.held_s)}, "
+        what += f"now {temperature_c:.0f} °C{' in memory' * bool(in_memory)}"
     several = len(case.slots) > max(len(case.members) / 2, 1)
     return Finding(
         summary=f"{case.names} {case.verb('has', 'have')} {what}, against {limit}.",
@@ -125,7 +109,7 @@ def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Finding:
         if several
         else f"Check this GPU's airflow and heat sink (`nvidia-smi -i {gpu.argument} -q -d TEMPERATURE`).",
         blame="hardware",
-        reference=limit,
+        reference=f"{limit}{', given by the device or its model' * (not assumed)}",
         cause=cause,
         facts={"temperature_c": temperature_c, "limit_c": temperature_c + left_c},
         evidence=[

@@ -140,7 +140,7 @@ class HangSettings(DetectorSettings, frozen=True):
 class ImbalanceSettings(DetectorSettings, frozen=True):
     min_gap_pct: Percent = 15.0
     min_power_gap: Fraction = 0.20
-    hold_s: Seconds = 330
+    hold_s: Seconds = 300
     clear_s: Seconds = 300
 
 

@@ -1,6 +1,6 @@
 """Busy but clocked low, against the job's other GPUs, its own history or the device's top clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -21,7 +21,8 @@ from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats
 from detectors.groups import group_stats, share_of_job_loss
 from detectors.window import Window
-from schemas.text import counted, duration
+from schemas.incidents import name_gpus
+from schemas.text import duration, listed
 
 # A reason bit flickers during clock changes, so it counts only when it is on most of the time.
 _REASON_SHARE = 0.6
@@ -70,8 +71,8 @@ class _Comparison:
 
 class Throttling(Detector):
     kind = "throttling"
-    needs = (("utilization_pct",), ("sm_clock_mhz",))
-    also_reads = ("clock_reasons", "power_w", "power_limit_w", "temperature_c")
+    needs = (("utilization_pct",), ("sm_clock_mhz", "clock_reasons"))
+    also_reads = ("power_w", "power_limit_w", "temperature_c")
 
     top_clock_mhz = Column(np.float32, np.nan)
     steady_clock_mhz = Column(np.float32, np.nan)
@@ -79,7 +80,7 @@ class Throttling(Detector):
     below_usual_s = Column(np.float32)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        if not window.has("sm_clock_mhz"):
+        if not window.has("sm_clock_mhz", "clock_reasons"):
             return None
         now = window.readings
         self._follow_clock(window)
@@ -94,9 +95,10 @@ class Throttling(Detector):
         certain = peers.suspect | usual.suspect | device.suspect
         suspect = (certain | its_class.suspect) & at_work
         shortfall = np.select(
-            [each.suspect for each in comparisons], [each.shortfall for each in comparisons], 0
+            [each.suspect for each in comparisons], [np.fmax(each.shortfall, 0) for each in comparisons], 0
         )
-        compared = at_work & ~np.isnan(np.fmax(peers.shortfall, usual.shortfall))
+        by_reasons_alone = np.isnan(self.steady_clock_mhz) & ~np.isnan(now.hardware_slowdown_share)
+        compared = at_work & (~np.isnan(np.fmax(peers.shortfall, usual.shortfall)) | by_reasons_alone)
         severity = np.where(certain, np.where(shortfall >= tuned.critical_shortfall, CRITICAL, WARNING), INFO)
         loss = np.where(
             window.placement.serving, shortfall, share_of_job_loss(shortfall, suspect, window.placement.run)
@@ -178,6 +180,7 @@ class Throttling(Detector):
         # With no faster clock ever seen the loss is unknown, but hardware slowdown at least halves it.
         unmeasured = np.isnan(now.max_sm_clock_mhz) & (now.hardware_slowdown_share >= _REASON_SHARE)
         suspect = flagged & ((shortfall >= tuned.min_shortfall) | (unmeasured & (shortfall >= 0)))
+        suspect |= np.isnan(self.steady_clock_mhz) & (now.hardware_slowdown_share >= _REASON_SHARE)
         nothing = np.full(self.capacity, np.nan)
         return _Comparison("its top", self.top_clock_mhz, nothing, shortfall, suspect, nothing > 0)
 
@@ -238,8 +241,14 @@ class Throttling(Detector):
     ) -> Finding:
         now = window.readings
         slot, gpu = case.worst(shortfall)
+        # GPUs of one run may be slow for different reasons, and each sentence must hold for all that it names.
+        causes = {
+            each: self._cause(window, each, any(comparison.limit_cut[each] for comparison in comparisons))
+            for each in case.slots.tolist()
+        }
+        cause, alike = causes[slot], shortfall[case.slots] >= shortfall[slot] - _BEYOND_DOUBT / 2
+        others, case = case.slots[~alike], replace(case, slots=case.slots[alike])
         reference = next(comparison for comparison in comparisons if comparison.suspect[slot])
-        cause = self._cause(window, slot, any(comparison.limit_cut[slot] for comparison in comparisons))
         facts = {
             "clock_mhz": now.busy_clock_mhz[slot],
             "reference_clock_mhz": reference.clock_mhz[slot],
@@ -249,7 +258,7 @@ class Throttling(Detector):
             "temperature_c": now.busy_temperature_c[slot],
         }
         gap = (
-            f"{shortfall[slot]:.0%} below {reference.phrase} {reference.clock_mhz[slot]:,.0f} MHz"
+            f"{shortfall[slot]:.0%} below {reference.phrase.replace('its', case.verb('its', 'their'))} {reference.clock_mhz[slot]:,.0f} MHz"
             if shortfall[slot] >= tuned.min_shortfall[slot]
             else "under hardware slowdown"
         )
@@ -261,14 +270,16 @@ class Throttling(Detector):
             "unknown": "for no reported reason",
         }[cause]
         whole_job = len(case.members) > len(case.slots) and not window.placement.serving[slot]
-        slowed = f"all {counted(len(case.members), 'GPU')} of {case.job}" if whole_job else case.job
+        slowed = case.whole_job() if whole_job else case.job
         ring = window.history.busy_clock_mhz
         evidence = [window.series("SM clock", "MHz", ring, np.array([slot]))]
         if len(peers := case.peers_of(slot, window)):
             evidence.append(window.series("Peers' SM clock", "MHz", ring, peers))
+        also = listed(list(dict.fromkeys(causes[each] for each in others.tolist())))
+        also = also and f"; less slow: {name_gpus(case.refs(others))} ({also})"
         return Finding(
-            summary=f"{case.names} {case.verb('has', 'have')} run at {facts['clock_mhz']:,.0f} MHz for "
-            f"{duration(case.held_s)}, {gap}, {why}, which slows {slowed}.",
+            summary=f"{case.names} {case.verb('has', 'have')} run{_if_known(' at {:,.0f} MHz', facts['clock_mhz'])} "
+            f"for {duration(case.held_s)}, {gap}, {why}, which slows {slowed}{also}.",
             action=_ACTIONS[cause].format(gpu=gpu.argument),
             blame="hardware",
             reference=f"{reference.phrase} clock when busy",

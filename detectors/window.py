@@ -41,6 +41,7 @@ class Site(Columns):
     # GPUs that could take each other's work: one pool, one model and one way of sharing.
     pool = Column(np.int32, -1)
     model_limit_c = Column(np.float32, np.nan)
+    model_memory_mib = Column(np.float32, np.nan)
     # When the node's last samples arrived, however old they were, and how often it sends them.
     heard_ms = Column(np.float64, np.nan)
     interval_ms = Column(np.float64, np.nan)
@@ -171,6 +172,13 @@ class Window:
     history: History
     # The GPUs of runs that stand still at a barrier. The hang detector fills it in for those after it.
     waiting: Bools
+    # Likewise from the leak detector: those whose memory says nothing of what their workload needs.
+    leaked: Bools
+
+    @cached_property
+    def memory_total_mib(self) -> Floats:
+        total_mib = self.readings.memory_total_mib
+        return np.where(np.isnan(total_mib), self.site.model_memory_mib, total_mib)
 
     def has(self, *metrics: str) -> bool:
         return not self.readings.metrics.isdisjoint(metrics)
@@ -180,6 +188,12 @@ class Window:
 
     def recent(self, ring: Floats, slots: Ints) -> Floats:
         return read_ring(ring, self.length_s * 1000, self.end_ms, slots)
+
+    def recent_mean(self, ring: Floats, slots: Ints, span_s: float) -> float:
+        """Those slots' mean over as much of the span as the ring holds."""
+        cells = self.recent(ring, slots)[:, -max(round(span_s / self.length_s), 1) :]
+        known = cells[~np.isnan(cells)]
+        return float(known.mean()) if len(known) else np.nan
 
     def series(self, name: str, unit: str, ring: Floats, slots: Ints, step_s: int | None = None) -> Series:
         """The median of those slots' rows in a ring."""

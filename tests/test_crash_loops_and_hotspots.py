@@ -90,7 +90,7 @@ def short_runs(**levels):
 
 def test_without_exit_codes_short_runs_that_do_no_work_are_a_loop():
     assert [kind for kind, _ in short_runs(**IDLE).alerts()] == ["crash_loop"]
-    assert short_runs().incidents() == []
+    assert [(each.severity, each.lost_gpu_hours) for each in short_runs().incidents()] == [("info", {})]
     assert short_runs(**IDLE, memory_used_mib=lambda m: 3_000 * 1.5 ** (m // 4)).incidents() == []
 
 

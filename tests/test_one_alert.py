@@ -34,7 +34,7 @@ def test_xid_79_gains_the_lost_gpu_the_hang_and_the_whole_jobs_loss():
     (alert,) = paged(*job)
     assert (alerts_in([alert]), alert.nodes, minute_of(alert.alerted_at)) == ([("xid", [3])], ("n2",), 10)
     assert (alert.symptoms, alert.blocked_gpus) == (("xid", "gpu_lost", "hang"), 32)
-    assert "a lost GPU and a hang, which holds up 32 GPUs" in alert.summary
+    assert "a lost GPU and a hang; in all it holds up 32 GPUs" in alert.summary
     assert sum(alert.losing_gpus.values()) == 32
     assert sum(alert.lost_gpu_hours.values()) == pytest.approx(32 * 40 / 60, rel=0.03)
 

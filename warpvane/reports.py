@@ -103,20 +103,20 @@ def print_incident(
 
 
 class IncidentFeed:
-    """Prints incidents as they open, get worse and end."""
+    """Prints incidents as they open, get worse and end. A symptom shows only in its cause."""
 
     def __init__(self, console: Console, prices: Prices) -> None:
         self._console = console
         self._prices = prices
-        self._severities: dict[str, Severity] = {}
+        self._shown: dict[str, tuple[Severity, bool]] = {}
 
     def show(self, change: Change) -> None:
-        incident, before = self._prices.apply(change.incident), self._severities.pop(change.incident.id, None)
+        incident, before = self._prices.apply(change.incident), self._shown.get(change.incident.id)
         if change.type == "resolved":
-            _print_resolved(self._console, incident)
-            return
-        self._severities[incident.id] = incident.severity
-        if before is not incident.severity:
+            if self._shown.pop(incident.id, None):
+                _print_resolved(self._console, incident)
+        elif incident.caused_by is None and before != (incident.severity, "hang" in incident.symptoms):
+            self._shown[incident.id] = incident.severity, "hang" in incident.symptoms
             print_incident(self._console, incident)
 
 

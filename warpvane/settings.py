@@ -102,7 +102,9 @@ def _check_keys(tree: dict[str, Any], section: Struct, path: KeyPath, file: Path
             names = {".".join((*path, own)): own for own in known} | {
                 ".".join(key): key[-1] for key, _ in defaults()
             }
-            near = difflib.get_close_matches(name.lower(), names.values(), 1)
+            near = difflib.get_close_matches(
+                name.lower(), known, 1, cutoff=0.75
+            ) or difflib.get_close_matches(name.lower(), names.values(), 1)
             hint = (
                 f"; did you mean {next(full for full, own in names.items() if own == near[0])}?"
                 if near

@@ -267,6 +267,7 @@ class Pipeline:
             self._around.refresh(),
             self._history,
             waiting=np.zeros(placement.capacity, bool),
+            leaked=np.zeros(placement.capacity, bool),
         )
         self._history.add(window)
         at_ms = min(end_ms, clock.now_ms)

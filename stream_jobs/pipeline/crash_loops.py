@@ -65,15 +65,12 @@ class CrashLoops:
         usual_s = float(
             np.fmax(past_s[np.count_nonzero(~np.isnan(past_s)) // 2], self.lives.longest_s[slots].max())
         )
-        if not crash_loop.was_cut_short(lived_s, worked_s, usual_s):
+        if lived_s > crash_loop.SHORT_LIFE_S:
             self._succeeded(_subject(holder, gpus))
         elif lived_s:
-            self._add(
-                holder,
-                gpus,
-                replace(_failure(at_ms, holder, ended, "", lived_s, gpus), peak_mib=peak_mib),
-                "",
-            )
+            doubtful = not crash_loop.was_cut_short(lived_s, worked_s, usual_s)
+            failure = _failure(at_ms, holder, ended, "", lived_s, gpus)
+            self._add(holder, gpus, replace(failure, peak_mib=peak_mib, doubtful=doubtful), "")
 
     def _succeeded(self, subject: str) -> None:
         """Of a thousand tasks a few may fail, with no loop in it."""
@@ -101,14 +98,15 @@ class CrashLoops:
             self._book.cluster, crash_loop.KIND, subject, loop[0].at_ms, at_ms
         )
         count = int(incident.facts.get("failures", 0)) + len(new)
-        for each in new:
+        for each in (each for each in new if not each.doubtful):
             # A run that had worked for long before it first failed didn't waste all of that.
             hours = min(each.lived_s, settings.within_s / settings.failures) / 3600
             incident = with_loss(incident, {model: n * hours for model, n in Counter(each.models).items()})
+        certain = holder.workload and sum(each.doubtful for each in loop[-settings.failures - 1 :]) <= 1
         finding = crash_loop.explain(loop, count, to_ms(incident.started_at), holder.job)
         incident = replace(
             with_finding(held_by(incident, holder), finding),
-            severity=Severity.WARNING if holder.workload else Severity.INFO,
+            severity=Severity.WARNING if certain else incident.severity,
             nodes=tuple(sorted({gpu.node for gpu in failure.gpus})) or incident.nodes,
             gpus=failure.gpus or incident.gpus,
             losing_gpus={model: float(n) for model, n in Counter(failure.models).items()}

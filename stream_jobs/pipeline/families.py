@@ -53,12 +53,20 @@ def with_family(
     severities = [wanted_severity(own), wanted_severity(gravest), *([before.severity] if before else [])]
     whole = replace(
         own,
-        severity=Severity.INFO if own.muted else max(severities, key=lambda each: each.rank),
+        severity=Severity.INFO
+        if own.muted and not own.caused_by
+        else max(severities, key=lambda each: each.rank),
         symptoms=tuple(dict.fromkeys([*own.symptoms, *(each.kind for each in symptoms)])),
     )
     if members or (before and before.own):
         family = [own, *members]
         named = [own, *alike, *([before] if before and before.alerted_at else [])]
+        lost = [each for each in symptoms if each.kind == "gpu_lost"]
+        gpus = [gpu for each in [*named, *lost] for gpu in each.gpus]
+        # A kernel log's address that matched no sample is better given by the GPU that was then lost.
+        gpus = [
+            gpu for gpu in gpus if gpu.index is not None or gpu.uuid or gpu.node not in nodes_of(lost)
+        ] or gpus
         # What is broken comes first: a stalled job can't be restarted on a GPU that is gone.
         advisers = [lead] if gravest.blame == "application" else [gravest, lead]
         if lead.kind == "repeat_offender":
@@ -66,7 +74,7 @@ def with_family(
         whole = replace(
             whole,
             nodes=nodes_of(named),
-            gpus=tuple(dict.fromkeys(gpu for each in named for gpu in each.gpus))[:_MAX_GPUS_LISTED],
+            gpus=tuple({(gpu.node, gpu.label): gpu for gpu in gpus}.values())[:_MAX_GPUS_LISTED],
             action=" ".join(dict.fromkeys(each.action for each in advisers)),
             blocked_gpus=int(sum(_once_per_run(family, lambda each: {"": each.blocked_gpus}).values())),
             lost_gpu_hours=_once_per_run(family, lambda each: each.lost_gpu_hours),
@@ -110,5 +118,5 @@ def _summary(whole: Incident, lead: Incident, alike: Sequence[Incident]) -> str:
             f"with it came {listed([_PHRASES.get(kind, kind.replace('_', ' ')) for kind in whole.symptoms])}"
         )
     if whole.blocked_gpus > lead.blocked_gpus or ("hang" in whole.symptoms and whole.blocked_gpus):
-        clauses[-1] += f", which holds up {counted(whole.blocked_gpus, 'GPU')}"
+        clauses.append(f"in all it holds up {counted(whole.blocked_gpus, 'GPU')}")
     return "; ".join(clauses) + "."

@@ -160,6 +160,8 @@ class Fleet:
         placed.peers[gpu.slot] = self._peer_slots.take(peers)
         # Nothing says that two unnamed runs are the same program, so each learns alone.
         placed.baseline[gpu.slot] = self.baselines.slot(holder.qualified or UNNAMED + holder.run, gpu.model)
+        used_ms = self.baselines.used_ms
+        used_ms[placed.baseline[gpu.slot]] = max(used_ms[placed.baseline[gpu.slot]], gpu.since_ms)
         if holder.workload_class != "unknown":
             placed.class_baseline[gpu.slot] = self.baselines.slot(CLASS + holder.workload_class, gpu.model)
         placed.sharers[gpu.slot] = len(gpu.shares)

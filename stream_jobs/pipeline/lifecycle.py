@@ -12,7 +12,7 @@ from detectors.baselines import Baselines
 from detectors.memory_left_behind import MemoryLeftBehind
 from detectors.window import Window
 from schemas.clock import to_ms
-from schemas.incidents import SEVERITIES, Incident, Resolution, Severity
+from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity
 from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import held_by, new_incident, with_finding, with_loss
 from stream_jobs.pipeline.fleet import Fleet, Gpu
@@ -21,6 +21,8 @@ from stream_jobs.pipeline.holds import Holds
 from stream_jobs.pipeline.ledger import NODE_GONE_MS
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
+
+_TOGETHER_MS = 120_000
 
 
 class Lifecycle:
@@ -124,8 +126,9 @@ class Lifecycle:
         case = Case(
             slots,
             {gpu.slot: gpu.ref for gpu in members},
+            self._leavers(subject, members, int(self.holds.since_ms[slots].min())),
             holder.job if holder else "",
-            float(self.holds.held_s[slots].max()),
+            self.holds.held_s,
             self._around.notes(suspects[0].node, at_ms),
         )
         finding = verdicts.explain(case)
@@ -152,6 +155,18 @@ class Lifecycle:
             coverage=window.coverage(self.detector.reads(), slots),
         )
         return self._tuning.of(suspects[0]).stamp(incident, self._name, at_ms)
+
+    def _leavers(self, run: str, members: list[Gpu], since_ms: int) -> dict[int, GpuRef]:
+        nodes = dict.fromkeys(gpu.node for gpu in members) if self.by_run else ()
+        return {
+            gpu.slot: gpu.ref
+            for name in nodes
+            for gpu in self._fleet.nodes[name].gpus.values()
+            if gpu.former
+            and gpu.former.run == run
+            and not gpu.shares
+            and abs(gpu.since_ms - since_ms) <= _TOGETHER_MS
+        }
 
     def _holder(self, suspects: list[Gpu]) -> Holder | None:
         """The one run that they belong to, if there is just one."""

@@ -60,18 +60,31 @@ def _last_sign(incident: Incident) -> datetime:
 
 
 _Test = Callable[[_Pair], bool]
+
+
+def _set_off(pair: _Pair) -> bool:
+    """A run that has gone on working beside an old fault has new troubles for new reasons."""
+    return pair.same_run() and pair.near()
+
+
+def _set_off_or_on_it(pair: _Pair) -> bool:
+    return pair.same_run() and (pair.near() or pair.same_gpu())
+
+
 # What stops or slows a whole run.
 _BROKEN_RUN: dict[str, _Test] = {
-    "xid": lambda pair: pair.same_run() and (pair.fatal() or pair.near()),
-    "gpu_lost": _Pair.same_run,
-    "node_silent": lambda pair: pair.same_run() and pair.fatal(),
-    "memory_errors": lambda pair: pair.same_run() and pair.fatal(),
+    "xid": lambda pair: _set_off_or_on_it(pair) if pair.fatal() else _set_off(pair),
+    "gpu_lost": _set_off,
+    "node_silent": lambda pair: _set_off(pair) and pair.fatal(),
+    "memory_errors": lambda pair: _set_off(pair) and pair.fatal(),
 }
-_STALLED_RUN = _BROKEN_RUN | {"link_errors": _Pair.same_run}
-_SLOWED_RUN = _STALLED_RUN | dict.fromkeys(("throttling", "hang"), _Pair.same_run)
+_STALLED_RUN = _BROKEN_RUN | {"link_errors": _set_off}
+_SLOWED_RUN = (
+    _BROKEN_RUN | dict.fromkeys(("link_errors", "throttling"), _set_off_or_on_it) | {"hang": _Pair.same_run}
+)
 _TROUBLED_RUN = (
-    _SLOWED_RUN
-    | dict.fromkeys(("imbalance", "idle_holding"), _Pair.same_run)
+    _BROKEN_RUN
+    | dict.fromkeys(("link_errors", "throttling", "hang", "imbalance", "idle_holding"), _Pair.same_run)
     | {"crash_loop": _Pair.same_workload}
 )
 _BROKEN_NODE: dict[str, _Test] = dict.fromkeys(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from detectors import models
 from detectors.base import NodeNotes
-from detectors.overheating import model_limit_c
 from detectors.slots import Slots
 from detectors.window import Site
 from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS, ClusterNode
@@ -55,7 +55,10 @@ class Surroundings:
         site.reset(slots)
         site.node[slots] = self._node_slots.take(node.name)
         site.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
-        site.model_limit_c[slots] = [model_limit_c(gpu.model) for gpu in gpus]
+        site.model_limit_c[slots] = [models.limit_c(gpu.model) for gpu in gpus]
+        site.model_memory_mib[slots] = [
+            gpu.info.memory_total_mib or models.memory_mib(gpu.model) for gpu in gpus
+        ]
         if node.heard_ms is not None:
             site.heard_ms[slots], site.interval_ms[slots] = node.heard_ms, node.interval_ms
         site.bindings_known[slots] = node.bindings is not None and "bindings_unreadable" not in kinds

@@ -130,7 +130,13 @@ def _print_baseline(console: Console, baseline: Shown) -> None:
     for key, (name, unit) in names.items():
         if level := baseline.levels.get(key):
             usual = f"{figure(level.mean)}{f' ± {figure(level.deviation)}' * bool(level.deviation)} {unit}"
-            say(console, f"{name:<{width}}  {usual:<22}  from {duration(level.learned_s)}", indent=2)
+            # A length of time that is counted, and not averaged, has no observation behind it to speak of.
+            behind = (
+                ""
+                if key.endswith("_s") and not key.endswith("_mib_s")
+                else f"from {duration(level.learned_s)}"
+            )
+            say(console, f"{name:<{width}}  {usual:<22}  {behind}".rstrip(), indent=2)
         else:
             say(console, name, indent=2)
         means = [hour.mean if hour.learned_s else None for hour in baseline.hours.get(key, ())]

@@ -193,6 +193,7 @@ def check_known(what: str, name: str | None, known: list[str]) -> None:
     """A misspelt filter would otherwise look like good news."""
     if name is not None and name not in known:
         choices = difflib.get_close_matches(name, known, 8, cutoff=0)
+        those = "there are" if len(choices) == len(known) else "the nearest are"
         raise UserError(
-            f"there is no {what} {name!r}" + (f"; there are {listed(choices, 8)}" if choices else "")
+            f"there is no {what} {name!r}" + (f"; {those} {listed(choices, 8)}" if choices else "")
         )

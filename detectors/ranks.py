@@ -1,0 +1,118 @@
+"""Tells a GPU that spins in a collective from one that works, by what it has drawn at work before."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from detectors.baselines import Baselines, Usual
+from detectors.columns import Bools, Column, Columns, Floats
+from detectors.groups import group_count
+from detectors.window import Window
+
+_PINNED_PCT, _NEVER_PINNED_PCT = 95, 85
+# A rank that has left the collective reads 0 to 2%, and a little more while it copies a checkpoint out.
+_STOPPED_PCT = 10
+_STILL_MEMORY_PCT, _BUSY_MEMORY_PCT = 5, 15
+_STILL_LINK_MIB_S = 1000
+# A waiting H100 draws up to 154 W, which is under 0.4 of its lightest training, and larger cards a little more.
+_WAITING_W, _WAITING_SHARE, _LOW_POWER = 175, 0.27, 0.45
+# Small cards and light jobs draw more of their working power, so something else must bear them out.
+_LOW_POWER_IF_BORNE_OUT = 0.75
+_LOW_POWER_OVER_IDLE = 0.3
+# Above a waiting card's power it may be light work, which is never as steady as spinning is.
+_FLAT_POWER, _DEAD_FLAT_POWER = 0.25, 0.04
+# Power that fell with the clock is throttling.
+_FULL_CLOCK = 0.9
+_WORKING_PCT, _WORKING_MEMORY_S, _WORKED_S = 50, 300, 60
+_POWER, _CLOCK, _UTILIZATION, _ACTIVITY = range(4)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A GPU that is read is at most one of spinning, stopped and working."""
+
+    read: Bools
+    spinning: Bools
+    stopped: Bools
+    working: Bools
+    has_worked: Bools
+    working_power_w: Floats
+
+
+class RankReader(Columns):
+    at_work = Column(np.float32, np.nan, 4)
+    worked_s = Column(np.float32)
+    idle_power_w = Column(np.float32, np.nan)
+    last_power_w = Column(np.float32, np.nan)
+
+    def assume_work(self, slots: list[int], power_w: float) -> None:
+        self.at_work[slots, _POWER], self.at_work[slots, _ACTIVITY] = power_w, 100
+        self.worked_s[slots] = _WORKING_MEMORY_S
+
+    def read_ranks(self, window: Window, baselines: Baselines) -> Ranks:
+        now, placed = window.readings, window.placement
+        has_worked, activity_pct = self.worked_s >= _WORKED_S, _activity_pct(window)
+        # A lone GPU may just be running something lighter under an old name, so it needs its own past.
+        several = group_count(placed.run >= 0, placed.run) > 1
+        usual_w = np.where(several, baselines.usual(Usual.busy_power_w, placed.baseline), np.nan)
+        working_w = np.where(has_worked, self.at_work[:, _POWER], usual_w)
+
+        stopped, still = now.utilization_pct <= _STOPPED_PCT, activity_pct < _STILL_MEMORY_PCT
+        one_stopped = group_count(stopped, placed.run) > 0
+        quiet = self._draws_little(window, working_w, still, one_stopped)
+        # With no power to compare, memory must have gone still, or be so while a rank is missing from the job.
+        gone_still = has_worked & (self.at_work[:, _ACTIVITY] >= _BUSY_MEMORY_PCT)
+        quiet |= np.isnan(now.power_w + working_w) & still & (gone_still | one_stopped)
+        quiet &= ~(
+            (activity_pct >= _STILL_MEMORY_PCT)
+            | (np.fmax(now.pcie_traffic_mib_s, now.nvlink_traffic_mib_s) >= _STILL_LINK_MIB_S)
+            | (now.busy_clock_mhz < _FULL_CLOCK * self.at_work[:, _CLOCK])
+            | (np.fmax(now.thermal_share, now.hardware_slowdown_share) >= 0.5)
+        )
+        flat = ~(now.highest_power_w - now.lowest_power_w > _FLAT_POWER * now.power_w)
+        # Memory activity stands in for power only on a GPU that has never given its power.
+        sensed = np.where(np.isnan(self.last_power_w), np.fmax(now.power_w, activity_pct), now.power_w)
+        read = ~np.isnan(now.utilization_pct + sensed)
+        np.copyto(self.last_power_w, now.power_w, where=~np.isnan(now.power_w), casting="same_kind")
+        return Ranks(
+            read=read,
+            spinning=read & quiet & flat & (now.lowest_utilization_pct >= _PINNED_PCT) & ~now.idle,
+            stopped=stopped,
+            working=read & ~stopped & ~quiet,
+            has_worked=has_worked,
+            working_power_w=working_w,
+        )
+
+    def _draws_little(self, window: Window, working_w: Floats, still: Bools, one_stopped: Bools) -> Bools:
+        now, most_w = window.readings, _LOW_POWER_IF_BORNE_OUT * working_w
+        borne_out = still | one_stopped | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
+        over_idle_w = self.idle_power_w + _LOW_POWER_OVER_IDLE * (working_w - self.idle_power_w)
+        ceiling_w = np.where(
+            borne_out, most_w, np.fmax(_LOW_POWER * working_w, np.minimum(over_idle_w, most_w))
+        )
+        swing_w = np.fmax(
+            np.abs(now.power_w - self.last_power_w), (now.highest_power_w - now.lowest_power_w) / 2
+        )
+        plain = still | (now.power_w <= np.maximum(_WAITING_W, _WAITING_SHARE * working_w))
+        low: Bools = (now.power_w <= ceiling_w) & (plain | (swing_w <= _DEAD_FLAT_POWER * now.power_w))
+        return low
+
+    def learn_work(self, window: Window, working: Bools) -> None:
+        now = window.readings
+        np.copyto(
+            self.idle_power_w, now.power_w, where=now.idle & ~np.isnan(now.power_w), casting="same_kind"
+        )
+        slots = np.flatnonzero(working & (now.utilization_pct >= _WORKING_PCT))
+        covered_s, before = now.covered_s[slots], self.at_work[slots]
+        self.worked_s[slots] = np.minimum(self.worked_s[slots] + covered_s, _WORKING_MEMORY_S)
+        weight = np.minimum(covered_s / np.maximum(self.worked_s[slots], 1e-3), 1)[:, None]
+        seen = np.array([now.power_w, now.busy_clock_mhz, now.utilization_pct, _activity_pct(window)]).T[
+            slots
+        ]
+        moved = before + weight * (seen - before)
+        self.at_work[slots] = np.where(np.isnan(moved), np.fmax(seen, before), moved)
+
+
+def _activity_pct(window: Window) -> Floats:
+    now = window.readings
+    return np.fmax(now.memory_activity_pct, np.fmax(now.dram_activity_pct, now.tensor_activity_pct))

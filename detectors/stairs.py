@@ -1,0 +1,40 @@
+"""Finds a memory floor that climbs in steps too wide or too uneven for blocks of fixed length."""
+
+import numpy as np
+
+from detectors.columns import Floats
+
+# One or two steps are phases, and several close together are a start-up.
+_MIN_STEPS, _MIN_SPAN_CELLS = 3, 38
+# A few steps must be alike to be a pattern. More of them need only keep coming.
+_MANY_STEPS, _ALIKE_STEPS, _LARGEST_STEP_SHARE = 5, 1.6, 0.45
+# A warm-up has most of its growth early.
+_LATE_SHARE = 0.4
+
+
+def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
+    """Each row's rate of growth, oldest cell first; NaN for a row that is no staircase."""
+    # What memory never again falls below. A cell that is missing takes the next one's.
+    floors = np.fmin.accumulate(cells[:, ::-1], axis=1)[:, ::-1]
+    rises = np.diff(floors, axis=1)
+    steps = np.where(rises >= min_growth_mib[:, None] / 2, rises, 0)
+    count, total = np.count_nonzero(steps, axis=1), steps.sum(axis=1)
+    position = np.arange(steps.shape[1])
+    first, last = np.argmax(steps > 0, axis=1), position[-1] - np.argmax(steps[:, ::-1] > 0, axis=1)
+    span, largest = np.maximum(last - first, 1), steps.max(axis=1)
+    smallest = np.where(steps > 0, steps, np.inf).min(axis=1)
+    middle = (first + last)[:, None] / 2
+    late = (steps * (np.sign(position - middle) + 1) / 2).sum(axis=1)
+    apart = span / np.maximum(count - 1, 1)
+    climbing = (
+        (count >= _MIN_STEPS)
+        & (span >= _MIN_SPAN_CELLS)
+        & np.where(
+            count >= _MANY_STEPS, largest <= _LARGEST_STEP_SHARE * total, largest <= _ALIKE_STEPS * smallest
+        )
+        & (late >= np.where(count == _MIN_STEPS, 0, _LATE_SHARE) * total)
+        # A rise in every cell is a slope, which the blocks judge better.
+        & (apart >= 3)
+        & (position[-1] - last <= 1.5 * apart)
+    )
+    return np.where(climbing, total / np.maximum(count, 1) / apart, np.nan)
