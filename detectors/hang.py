@@ -117,8 +117,8 @@ class Hang(RankReader, Detector):
             f"at {power_w:.0f} W against {working_w:.0f} W at work" if by_power else "with no memory traffic"
         )
         summary = (
-            f"{counted(len(members), 'GPU')} of {case.job} {'has' if len(members) == 1 else 'have'} stood still "
-            f"for {duration(case.held_s)}, reading 100% {sign}"
+            f"{counted(len(members), 'GPU')} of {case.job} {'has' if len(members) == 1 else 'have'} stood "
+            f"still for {duration(case.held_s)}, reading 100% {sign}"
         )
         if len(odd):
             summary += f", and {name_gpus(case.refs(odd))} {'is' if len(odd) == 1 else 'are'} {state}"

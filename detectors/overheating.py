@@ -61,7 +61,9 @@ class Overheating(Detector):
         heat = _Heat(core_c, tuned.memory_limit_c - now.memory_temperature_c, np.zeros(self.capacity, bool))
         if len(near := np.flatnonzero(core_c <= _CLIMB_FROM_C)):
             heat.climbing[near] = _is_climbing(window, near, core_c[near])
-        least_c = np.where(np.isnan(core_c), np.nan, np.fmin(core_c, heat.memory_margin_c))
+        least_c = np.where(
+            np.isnan(core_c + now.temperature_c), np.nan, np.fmin(core_c, heat.memory_margin_c)
+        )
         return Verdicts(
             verdict_levels(
                 (least_c <= tuned.min_margin_c) | heat.climbing,

@@ -14,7 +14,7 @@ _PINNED_PCT, _NEVER_PINNED_PCT = 95, 85
 _STOPPED_PCT = 10
 _STILL_MEMORY_PCT, _BUSY_MEMORY_PCT = 5, 15
 _STILL_LINK_MIB_S = 1000
-# A waiting H100 draws up to 154 W, which is under 0.4 of its lightest training, and larger cards a little more.
+# A waiting H100 draws up to 154 W, under 0.4 of its lightest training, and larger cards a little more.
 _WAITING_W, _WAITING_SHARE, _LOW_POWER = 175, 0.27, 0.45
 # Small cards and light jobs draw more of their working power, so something else must bear them out.
 _LOW_POWER_IF_BORNE_OUT = 0.75
@@ -60,7 +60,7 @@ class RankReader(Columns):
         stopped, still = now.utilization_pct <= _STOPPED_PCT, activity_pct < _STILL_MEMORY_PCT
         one_stopped = group_count(stopped, placed.run) > 0
         quiet = self._draws_little(window, working_w, still, one_stopped)
-        # With no power to compare, memory must have gone still, or be so while a rank is missing from the job.
+        # With no power to compare, memory must have gone still, or be still while a rank is missing.
         gone_still = has_worked & (self.at_work[:, _ACTIVITY] >= _BUSY_MEMORY_PCT)
         quiet |= np.isnan(now.power_w + working_w) & still & (gone_still | one_stopped)
         quiet &= ~(

@@ -241,7 +241,7 @@ class Throttling(Detector):
     ) -> Finding:
         now = window.readings
         slot, gpu = case.worst(shortfall)
-        # GPUs of one run may be slow for different reasons, and each sentence must hold for all that it names.
+        # GPUs of one run may be slow for different reasons, and the sentence must hold for all it names.
         causes = {
             each: self._cause(window, each, any(comparison.limit_cut[each] for comparison in comparisons))
             for each in case.slots.tolist()
@@ -257,8 +257,12 @@ class Throttling(Detector):
             "reference_power_w": reference.power_w[slot],
             "temperature_c": now.busy_temperature_c[slot],
         }
+        whose, clock = (
+            reference.phrase.replace("its", case.verb("its", "their")),
+            _if_known(" at {:,.0f} MHz", facts["clock_mhz"]),
+        )
         gap = (
-            f"{shortfall[slot]:.0%} below {reference.phrase.replace('its', case.verb('its', 'their'))} {reference.clock_mhz[slot]:,.0f} MHz"
+            f"{shortfall[slot]:.0%} below {whose} {reference.clock_mhz[slot]:,.0f} MHz"
             if shortfall[slot] >= tuned.min_shortfall[slot]
             else "under hardware slowdown"
         )
@@ -278,7 +282,7 @@ class Throttling(Detector):
         also = listed(list(dict.fromkeys(causes[each] for each in others.tolist())))
         also = also and f"; less slow: {name_gpus(case.refs(others))} ({also})"
         return Finding(
-            summary=f"{case.names} {case.verb('has', 'have')} run{_if_known(' at {:,.0f} MHz', facts['clock_mhz'])} "
+            summary=f"{case.names} {case.verb('has', 'have')} run{clock} "
             f"for {duration(case.held_s)}, {gap}, {why}, which slows {slowed}{also}.",
             action=_ACTIONS[cause].format(gpu=gpu.argument),
             blame="hardware",

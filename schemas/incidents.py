@@ -131,6 +131,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     started_at: datetime
     opened_at: datetime
     alerted_at: datetime | None = None
+    # When it first called for an alert, or when the same fault last did on another node.
+    raised_at: datetime | None = None
     updated_at: datetime
     resolved_at: datetime | None = None
     resolution: Resolution | None = None
@@ -162,6 +164,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     # The pipeline knows no prices, so it counts losses in GPU time, by model ("" where unknown).
     lost_gpu_hours: dict[str, float] = {}
     losing_gpus: dict[str, float] = {}
+    # What the incidents that it spoke for had lost when they ended, by kind and run. It is in the total.
+    ended_gpu_hours: dict[str, dict[str, float]] = {}
     # How many GPUs it stops or slows.
     blocked_gpus: int = 0
     # Left out where it would only repeat the fields above.

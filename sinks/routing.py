@@ -26,6 +26,8 @@ def should_announce(incident: Incident, last_announced: Incident | None, later: 
     own, told = incident.own or incident, last_announced.own or last_announced
     if incident.xids and (own.action, own.gpus) != (told.action, told.gpus):
         return True
+    if incident.blocked_gpus >= 2 * last_announced.blocked_gpus > 0:
+        return True
     # A fault that spreads GPU by GPU, or node by node, is worth an update, but not one for each.
     return len(incident.gpus) >= max(2 * len(last_announced.gpus), 1) or len(incident.nodes) >= max(
         2 * len(last_announced.nodes), 1

@@ -17,6 +17,7 @@ from stream_jobs.pipeline.fleet import Fleet, Gpu, Layout, Node
 from stream_jobs.pipeline.holders import Holder, Share, judged_as, resolve_shares
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
+from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
 
@@ -39,6 +40,7 @@ class Attribution:
         lifecycles: list[Lifecycle],
         loops: CrashLoops,
         history: Columns,
+        staging: Staging,
     ) -> None:
         self._fleet = fleet
         self._directory = directory
@@ -48,6 +50,7 @@ class Attribution:
         self._tuning = tuning
         self._loops = loops
         self._history = history
+        self._staging = staging
         self._outliers = next(each.detector for each in lifecycles if isinstance(each.detector, OutlierRun))
         self._broken: set[int] = set()
 
@@ -99,7 +102,7 @@ class Attribution:
             return False
         unlisted = [gpu for name, gpu in node.gpus.items() if name not in stated]
         # A collector that has restarted can't know that the node once had more.
-        shrunk = len(unlisted) < len(node.gpus) > len(stated)
+        shrunk = not stated or len(unlisted) < len(node.gpus) > len(stated)
         places = {info.pci for info in stated.values()} - {None}
         lost = [gpu for gpu in unlisted if shrunk and gpu.info.uuid and gpu.info.pci not in places]
         for gpu in lost:
@@ -175,7 +178,10 @@ class Attribution:
                 self._outliers.learn_run(slots, owner, (time_ms - since_ms) / 1000, self._fleet.baselines)
 
     def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution) -> None:
+        if not gpus:
+            return
         self._release(gpus, time_ms, reason, self._lifecycles)
+        self._staging.drop([gpu.slot for gpu in gpus])
         self._history.reset([gpu.slot for gpu in gpus])
         self._around.site.reset([gpu.slot for gpu in gpus])
         for gpu in gpus:

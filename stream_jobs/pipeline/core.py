@@ -103,7 +103,15 @@ class Pipeline:
         self._loops = CrashLoops(fleet, tuning, book)
         self._offenders = Offenders(fleet, tuning, book)
         self._attribution = Attribution(
-            fleet, directory, around, tuning, self._ledger, self._lifecycles, self._loops, self._history
+            fleet,
+            directory,
+            around,
+            tuning,
+            self._ledger,
+            self._lifecycles,
+            self._loops,
+            self._history,
+            self._staging,
         )
 
     def feed(self, record: Record) -> None:
@@ -116,7 +124,8 @@ class Pipeline:
         if self._book.has_drafts:
             for draft in self._book.affirmed():
                 self._offenders.note(draft, at_ms)
-            self._book.publish()
+            for incident in self._book.publish():
+                self._offenders.pardon(incident)
             self._attribution.set_broken(self._bursts.broken_slots())
 
     def _take(self, record: Record) -> None:
@@ -246,7 +255,7 @@ class Pipeline:
         for end_ms in self._staging.ends_ms():
             if end_ms <= closable_ms:
                 self._judge(end_ms, refresh=end_ms // _REFRESH_MS > clock.judged_until_ms // _REFRESH_MS)
-        self._book.release_gathered(closable_ms, self._brewing)
+        self._book.catch_up(closable_ms, self._brewing)
         for tracker in (self._bursts, self._loops, self._offenders):
             tracker.expire(closable_ms)
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
@@ -306,7 +315,7 @@ class Pipeline:
         for lifecycle in self._lifecycles:
             lifecycle.settle(self._clock.now_ms)
         self._publish(self._clock.now_ms)
-        self._book.release_gathered(None, self._brewing)
+        self._book.catch_up(self._clock.now_ms, None)
         self._ledger.flush(self._book.output)
 
     def _sections(self) -> dict[str, Columns]:

@@ -14,6 +14,7 @@ from schemas.events import Binding
 from schemas.incidents import Series, Severity
 from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import held_by, new_incident, with_finding, with_loss
+from stream_jobs.pipeline.families import MAX_GPUS_LISTED
 from stream_jobs.pipeline.fleet import Fleet, Gpu
 from stream_jobs.pipeline.holders import Holder, holder_of
 from stream_jobs.pipeline.tuning import Tuning
@@ -108,7 +109,7 @@ class CrashLoops:
             with_finding(held_by(incident, holder), finding),
             severity=Severity.WARNING if certain else incident.severity,
             nodes=tuple(sorted({gpu.node for gpu in failure.gpus})) or incident.nodes,
-            gpus=failure.gpus or incident.gpus,
+            gpus=failure.gpus[:MAX_GPUS_LISTED] or incident.gpus,
             losing_gpus={model: float(n) for model, n in Counter(failure.models).items()}
             or incident.losing_gpus,
             evidence=(_by_minute(loop),),

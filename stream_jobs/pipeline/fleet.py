@@ -145,6 +145,9 @@ class Fleet:
     def members(self, run: str) -> list[Gpu]:
         return sorted(self._runs.get(run, {}).values(), key=lambda gpu: gpu.order)
 
+    def nodes_of_run(self, run: str | None) -> set[str]:
+        return {gpu.node for gpu in self._runs.get(run or "", {}).values()}
+
     def run_size(self, run: str) -> int:
         return len(self._runs.get(run, ()))
 

@@ -15,6 +15,7 @@ from schemas.clock import to_ms
 from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity
 from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import held_by, new_incident, with_finding, with_loss
+from stream_jobs.pipeline.families import MAX_GPUS_LISTED
 from stream_jobs.pipeline.fleet import Fleet, Gpu
 from stream_jobs.pipeline.holders import Holder
 from stream_jobs.pipeline.holds import Holds
@@ -150,7 +151,7 @@ class Lifecycle:
             ),
             severity=max(incident.severity, severity, key=lambda each: each.rank),
             nodes=tuple(sorted(nodes)),
-            gpus=tuple(dict.fromkeys(culprits)),
+            gpus=tuple(dict.fromkeys(culprits))[:MAX_GPUS_LISTED],
             blocked_gpus=sum(self._fleet.run_size(run) for run in runs),
             coverage=window.coverage(self.detector.reads(), slots),
         )

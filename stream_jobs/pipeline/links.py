@@ -11,6 +11,7 @@ from stream_jobs.pipeline.fleet import Fleet
 _NEAR = timedelta(minutes=10)
 # Replicas meet one bug at different times, as their traffic and their age differ.
 _SAME_BUG = timedelta(hours=2)
+_SHADOWS = {"imbalance", "baseline_shift", "underutilized", "outlier_run", "memory_spike", "hotspot"}
 _NVLINK_XIDS = {f"Xid {code}" for code in (74, *range(144, 151))}
 
 
@@ -33,9 +34,11 @@ class _Pair(NamedTuple):
         run, cause = self.symptom.run, self.cause
         if run is None or run == cause.run:
             return run is not None
+        nodes = filter(None, map(self.fleet.nodes.get, cause.nodes))
         return cause.blame != "application" and any(
-            gpu.node in cause.nodes and (not cause.gpus or any(map(gpu.ref.is_same, cause.gpus)))
-            for gpu in self.fleet.members(run)
+            gpu.holder and gpu.holder.run == run and (not cause.gpus or any(map(gpu.ref.is_same, cause.gpus)))
+            for node in nodes
+            for gpu in node.gpus.values()
         )
 
     def covers(self) -> bool:
@@ -88,7 +91,7 @@ _TROUBLED_RUN = (
     | {"crash_loop": _Pair.same_workload}
 )
 _BROKEN_NODE: dict[str, _Test] = dict.fromkeys(
-    ("xid", "gpu_lost", "memory_errors"), lambda pair: pair.same_node() and pair.fatal()
+    ("xid", "gpu_lost", "memory_errors"), lambda pair: pair.same_node() and pair.fatal() and pair.near()
 )
 
 # For each kind, what could explain it. Causes come first, so that both can open at once and be linked.
@@ -115,7 +118,7 @@ _CAUSES: dict[str, dict[str, _Test]] = {
     },
     "node_silent": _BROKEN_NODE,
     "link_errors": dict.fromkeys(("xid", "gpu_lost"), lambda pair: pair.same_node() and pair.near()),
-    "gpus_unadvertised": _BROKEN_NODE | {"xid": _Pair.same_node},
+    "gpus_unadvertised": dict.fromkeys(("xid", "gpu_lost", "memory_errors"), _Pair.same_node),
     "throttling": {
         "overheating": lambda pair: pair.same_node() and pair.symptom.cause in ("thermal", "unknown"),
         "xid": lambda pair: pair.same_gpu() and pair.fatal(),
@@ -156,29 +159,37 @@ def causes_first(incident: Incident) -> tuple[object, ...]:
 def explains(cause: Incident, symptom: Incident, fleet: Fleet) -> bool:
     pair = _Pair(symptom, cause, fleet)
     if cause.kind == "repeat_offender":
-        # Its alert stands for the fault that completed the pattern, and for later ones short of a breakdown.
-        covered = symptom.severity is not Severity.CRITICAL or symptom.opened_at <= cause.opened_at
-        on_it = pair.same_gpu() if cause.gpus else pair.same_node()
-        return covered and on_it and is_fault(symptom)
+        return is_fault(symptom) and (pair.same_gpu() if cause.gpus else pair.same_node())
     test = _CAUSES.get(symptom.kind, {}).get(cause.kind)
-    # A job that stands still costs the same whether or not the node that stopped it was cordoned.
-    return test is not None and not (cause.muted and symptom.kind == "hang") and test(pair)
+    return test is not None and test(pair)
+
+
+def kinds_that_explain(symptom: Incident) -> list[str]:
+    return ["repeat_offender", *_CAUSES.get(symptom.kind, ())]
+
+
+def may_speak_for(root: Incident, other: Incident) -> bool:
+    """Nobody hears of a muted incident, so it may hide only what is muted too, or is just its shadow."""
+    if root.muted:
+        return (
+            bool(other.muted)
+            or other.kind in _SHADOWS
+            or (other.set_severity or other.severity) is Severity.INFO
+        )
+    breakdown = other.severity is Severity.CRITICAL and other.opened_at > root.opened_at + _NEAR
+    return not (root.kind == "repeat_offender" and breakdown)
 
 
 def is_same_bug(one: Incident, other: Incident) -> bool:
-    """Two runs or replicas of one workload, with the same trouble."""
-    return (
-        one.kind == other.kind
-        and one.blame == other.blame == "application"
-        and bool(one.job)
-        and one.job == other.job
-        and abs(one.started_at - other.started_at) <= _SAME_BUG
-    )
+    """For two runs or replicas with one `trouble_key`. Each hang is urgent, so those must be together."""
+    return abs(one.started_at - other.started_at) <= (_NEAR if one.kind == "hang" else _SAME_BUG)
 
 
-def fault_key(incident: Incident) -> tuple[str, str | None] | None:
-    """Equal for incidents that could be one hardware or driver fault. None for a workload's own."""
-    if incident.blame == "application" or incident.kind in ("hotspot", "repeat_offender"):
+def trouble_key(incident: Incident) -> tuple[str, str | None] | None:
+    """Equal for incidents that could be one workload's bug, or one hardware or driver fault."""
+    if incident.blame == "application":
+        return (f"{incident.kind} in", incident.job) if incident.job else None
+    if incident.kind in ("hotspot", "repeat_offender"):
         return None
     if incident.kind == "overheating" or (incident.kind, incident.cause) == ("throttling", "thermal"):
         return "heat", None

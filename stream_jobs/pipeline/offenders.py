@@ -28,7 +28,6 @@ class Offenders:
         self._book = book
 
     def note(self, incident: Incident, at_ms: int) -> None:
-        # A fault on several nodes at once is no mark against any one of them.
         if not repeat_offender.is_fault(incident) or incident.caused_by or len(incident.nodes) != 1:
             return
         node = self._fleet.nodes.get(incident.nodes[0])
@@ -42,6 +41,11 @@ class Offenders:
         recent = [each for each in node.faults if at_ms - each.at_ms <= 1000 * settings.within_s]
         node.faults = [*recent, fault][-_MAX_FAULTS:]
         self._open(node, repeat_offender.offence_in(node.faults, settings), profile, at_ms)
+
+    def pardon(self, incident: Incident) -> None:
+        """A fault on many nodes at once is no mark against any one of them."""
+        for node in filter(None, map(self._fleet.nodes.get, incident.nodes)):
+            node.faults = [each for each in node.faults if each.incident_id != incident.id]
 
     def pod_changed(self, before: Pod, after: Pod, at_ms: int) -> None:
         node, failed = self._fleet.nodes.get(after.node), pod_failure(before, after) is not None

@@ -76,7 +76,19 @@ class Staging:
         self._windows: dict[int, dict[tuple[str, ...], list[Block]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, metrics: tuple[str, ...], block: Block) -> None:
-        self._windows[block.time_ms // self._window_ms][metrics].append(block)
+        if len(block.slots):
+            self._windows[block.time_ms // self._window_ms][metrics].append(block)
+
+    def drop(self, slots: list[int]) -> None:
+        """These GPUs are gone, and their slots may go to others."""
+        gone, windows = set(slots), list(self._windows.values())
+        self._windows.clear()
+        for metrics, blocks in (entry for window in windows for entry in window.items()):
+            for block in blocks:
+                if not gone.isdisjoint(block.slots.tolist()):
+                    keep = ~np.isin(block.slots, slots)
+                    block = block._replace(slots=block.slots[keep], values=block.values[keep])
+                self.add(metrics, block)
 
     def ends_ms(self) -> list[int]:
         return [(number + 1) * self._window_ms for number in sorted(self._windows)]
@@ -136,6 +148,8 @@ def reduce(rows: Rows, since_ms: Ints) -> Readings:
 
     busy = np.where(metric["utilization_pct"] >= _BUSY_PCT, 1.0, np.nan)
     averaged = {name: metric[name] for name in _MEANS if name in present}
+    # A busy GPU with no clock at all is a failed reading.
+    metric["sm_clock_mhz"] = np.where(metric["sm_clock_mhz"] > 0, metric["sm_clock_mhz"], np.nan)
     averaged |= {name: metric[source] * busy for name, source in _BUSY_MEANS.items()}
     # Adding zero times a reading keeps a missing one missing.
     averaged["busy_share"] = (busy == 1) + 0 * metric["utilization_pct"]

@@ -7,7 +7,7 @@ from detectors.base import NodeNotes
 from detectors.slots import Slots
 from detectors.window import Site
 from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS, ClusterNode
-from schemas.events import Samples
+from schemas.events import MAX_GPUS_PER_NODE, Samples
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Layout, Node
 
@@ -109,4 +109,8 @@ def _advertised(listed: ClusterNode) -> float:
         return np.nan
     whole = listed.advertised.get("nvidia.com/gpu", 0)
     offered = sum(listed.advertised.values())
-    return np.inf if offered and (listed.sharing != "none" or offered > whole) else whole
+    return (
+        np.inf
+        if offered and (listed.sharing != "none" or offered > whole)
+        else min(max(whole, 0), MAX_GPUS_PER_NODE)
+    )

@@ -157,9 +157,11 @@ class XidBursts:
             if not down and restarted and quiet and _mends(incident):
                 self._book.resolve(incident, at_ms, "recovered")
                 continue
+            # No reset can have mended it, so it must be told once whatever kept it quiet is over.
+            unheard = incident.alerted_at is None and not _mends(incident)
             losing = _as_loss(down)
             hours = {model: gpus * float(covered_s) / 3600 for model, gpus in losing.items()}
-            self._book.put(replace(with_loss(incident, hours), losing_gpus=losing), at_ms)
+            self._book.put(replace(with_loss(incident, hours), losing_gpus=losing), at_ms, affirmed=unheard)
 
     def rebooted(self, node: Node, time_ms: int) -> None:
         for incident in self._open(node):
