@@ -19,11 +19,12 @@ from detectors.baselines import Baselines
 from detectors.columns import Column
 from detectors.groups import group_count
 from detectors.window import Window
-from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS
+from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS, Problem
 from schemas.incidents import Incident
 from schemas.text import duration
 
 _MISSED_SAMPLES = 2.5
+_REBOOT = "Drain and reboot the node; contact the vendor if the GPU doesn't return, or goes again."
 _DRIVER_ACTIONS = {
     "driver_mismatch": "Reboot the node: its kernel module is not the version of its driver libraries.",
     "driver_hung": "Drain and reboot the node; run `nvidia-bug-report.sh` first if it still answers.",
@@ -73,7 +74,7 @@ def _explain(window: Window, case: Case) -> Finding:
         summary = (
             f"{case.names} {case.verb('has', 'have')} given no readings for {lasted} on a live node{said}."
         )
-        action = "Drain and reboot the node; contact the vendor if the GPU doesn't return, or goes again."
+        action = _REBOOT
     return Finding(
         summary,
         action,
@@ -83,4 +84,16 @@ def _explain(window: Window, case: Case) -> Finding:
         facts={"lost_gpus": len(case.slots)},
         evidence=[window.utilization_series(case.slots)],
         blocks_job=True,
+    )
+
+
+def explain_unlisted(node: str, problem: Problem) -> Finding:
+    driver = problem.kind in DRIVER_PROBLEMS
+    return Finding(
+        f"{'No GPU' if driver else 'A GPU'} on {node} has {'ever' if driver else 'never'} given readings: "
+        f"{problem.detail.rstrip('.')}.",
+        _DRIVER_ACTIONS.get(problem.kind, _REBOOT),
+        blame="driver" if driver else "hardware",
+        reference="what the node's collector says",
+        cause=problem.kind.replace("_", " ") if driver else "no answer",
     )

@@ -24,7 +24,7 @@ from detectors.base import (
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, write_ring
-from detectors.stairs import staircase_mib_per_cell
+from detectors.stairs import staircase_mib_per_cell, without_jumps
 from detectors.window import Window
 from schemas.text import duration
 
@@ -62,8 +62,8 @@ _LAST_RISE_SHARE, _LAST_STEP_SHARE = 0.85, 0.65
 _WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
 # With the card's size unknown, this much is taken to be left.
 _BLIND_FREE_MIB = 10 * 1024
-# A rise that gives back this much of itself was one tooth of a sawtooth.
-_TOOTH_FALL = 0.75
+# A rise that gives back this much of itself, or this much at all, was one tooth of a sawtooth.
+_TOOTH_FALL, _TOOTH_FALL_MIB = 0.75, 2048
 _URGENT_S = 3600
 _LONGEST_TOOTH_S, _LARGEST_TOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
 
@@ -125,8 +125,11 @@ class MemoryLeak(Detector):
         return young
 
     def _notice_teeth(self, floor_mib: Floats) -> None:
-        fallen = self.rise_to_mib - floor_mib >= _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib)
-        self.tooth_mib[fallen] = 1.05 * self.rise_to_mib[fallen]
+        fall_mib = self.rise_to_mib - floor_mib
+        fallen = fall_mib >= np.minimum(
+            _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib), _TOOTH_FALL_MIB
+        )
+        self.tooth_mib[fallen] = (self.rise_to_mib + fall_mib / 4)[fallen]
         self.rise_from_mib[fallen] = self.rise_to_mib[fallen] = np.nan
 
     def _ring(self, step_s: int) -> Floats:
@@ -188,9 +191,13 @@ class MemoryLeak(Detector):
     ) -> None:
         scale = _SCALES[number]
         cells = read_ring(self._ring(scale.step_s), scale.step_s * 1000, window.end_ms, slots)
-        floors = np.fmin.reduce(
-            cells[:, -_BLOCKS * scale.block_steps :].reshape(len(slots), _BLOCKS, -1), axis=2
-        )
+        cells = cells[:, -_BLOCKS * scale.block_steps :]
+        smooth = (np.diff(cells[:, : -scale.block_steps]) > 0).mean(axis=1) > 0.7
+        if smooth.any():
+            cells[smooth] = without_jumps(cells[smooth])
+        floors = np.fmin.reduce(cells.reshape(len(slots), _BLOCKS, -1), axis=2)
+        # Where the floor would stand without a phase that has just taken more for a while.
+        top_mib = np.fmin(floor_mib, 2 * floors[:, -1] - floors[:, -2])
         rises = floors[:, 1:] - floors[:, :-1]
         largest = rises.max(axis=1)
         # The first rise may hold the leak's start, so the rate comes from the other two.
@@ -201,14 +208,15 @@ class MemoryLeak(Detector):
             & (rises.min(axis=1) >= scale.evenness * largest)
             & (np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * horizon_s)
         )
-        # Where the rise is smooth, the last block shows whether it has already stopped.
-        smooth = (np.diff(cells[:, -_BLOCKS * scale.block_steps : -scale.block_steps]) > 0).mean(axis=1) > 0.7
+        at_work = self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots]
+        leaking &= smooth | at_work | (scale.step_s > _FINE_STEP_S)
         leaking &= rises[:, -1] >= np.where(smooth, _LAST_RISE_SHARE, _LAST_STEP_SHARE) * largest
+        # Where the rise is smooth, the last block shows whether it has already stopped.
         leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
         leaking &= floors[:, -1] > self.tooth_mib[slots]
         rising = slots[leaking]
         self.rise_from_mib[rising] = np.fmin(self.rise_from_mib[rising], floors[leaking, 0])
-        self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], floors[leaking, -1])
+        self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], top_mib[leaking])
 
         flat = floor_mib - floors[:, 1] < tuned.min_growth_mib[slots] / 4
         flat |= floors[:, -1] <= self.tooth_mib[slots]

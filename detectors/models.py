@@ -4,7 +4,17 @@ import re
 from math import nan
 
 # The highest working temperature, above which the driver lowers the clock.
-_LIMITS_C = {"V100": 83, "A100": 85, "A800": 85, "T4": 85, "H100": 87, "H200": 87, "H800": 87, "A10G": 88}
+_LIMITS_C = {
+    "V100": 83,
+    "A100": 85,
+    "A800": 85,
+    "T4": 85,
+    "H100": 87,
+    "H200": 87,
+    "H800": 87,
+    "A10G": 88,
+    "L40S": 88,
+}
 # Of models that come in one size and don't name it, as nvidia-smi reports it with ECC on.
 _MEMORY_MIB = {"T4": 15_360, "L4": 23_034, "A10": 23_028, "A10G": 23_028, "L40S": 46_068, "H200": 143_771}
 

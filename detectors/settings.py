@@ -148,7 +148,7 @@ class BaselineShiftSettings(DetectorSettings, frozen=True):
     min_shift: Fraction = 0.25
     deviations: Annotated[float, Meta(ge=0, le=100)] = 3.0
     # Longer than an evaluation, which can take half an hour.
-    hold_s: Seconds = 2100
+    hold_s: Seconds = 2400
     clear_s: Seconds = 1800
     adopt_after_s: Seconds = 6 * 3600
 

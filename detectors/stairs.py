@@ -1,4 +1,4 @@
-"""Finds a memory floor that climbs in steps too wide or too uneven for blocks of fixed length."""
+"""Steps in a memory floor: those that are the leak, and those that only lie on top of a slope."""
 
 import numpy as np
 
@@ -10,13 +10,28 @@ _MIN_STEPS, _MIN_SPAN_CELLS = 3, 38
 _MANY_STEPS, _ALIKE_STEPS, _LARGEST_STEP_SHARE = 5, 1.6, 0.45
 # A warm-up has most of its growth early.
 _LATE_SHARE = 0.4
+_JUMP_OVER_SLOPE = 4
+
+
+def _never_again_below(cells: Floats) -> Floats:
+    """A cell that is missing takes the next one's."""
+    return np.fmin.accumulate(cells[:, ::-1], axis=1)[:, ::-1]
+
+
+def without_jumps(cells: Floats) -> Floats:
+    """A slope without the phases that took memory on top of it, ending where it really does."""
+    floors = _never_again_below(cells)
+    rises = np.nan_to_num(np.diff(floors, axis=1))
+    usual = np.median(rises, axis=1, keepdims=True)
+    jumps = np.where((rises > _JUMP_OVER_SLOPE * usual) & (usual > 0), rises - usual, 0)
+    later = np.cumsum(jumps[:, ::-1], axis=1)[:, ::-1]
+    level: Floats = floors + np.pad(later, ((0, 0), (0, 1))) + 0 * cells
+    return level
 
 
 def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
-    """Each row's rate of growth, oldest cell first; NaN for a row that is no staircase."""
-    # What memory never again falls below. A cell that is missing takes the next one's.
-    floors = np.fmin.accumulate(cells[:, ::-1], axis=1)[:, ::-1]
-    rises = np.diff(floors, axis=1)
+    """For steps too wide or uneven for blocks: each row's rate of growth, or NaN if it is no staircase."""
+    rises = np.diff(_never_again_below(cells), axis=1)
     steps = np.where(rises >= min_growth_mib[:, None] / 2, rises, 0)
     count, total = np.count_nonzero(steps, axis=1), steps.sum(axis=1)
     position = np.arange(steps.shape[1])

@@ -77,6 +77,8 @@ class Throttling(Detector):
     top_clock_mhz = Column(np.float32, np.nan)
     steady_clock_mhz = Column(np.float32, np.nan)
     steady_s = Column(np.float32)
+    # A clock that is set before a run is policy. One that is set in the middle of it is news.
+    ran_free = Column(np.bool_)
     below_usual_s = Column(np.float32)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
@@ -122,6 +124,7 @@ class Throttling(Detector):
             now.highest_clock_mhz == now.lowest_clock_mhz
         )
         self.steady_s[seen] = np.where(same, self.steady_s + now.covered_s, 0)[seen]
+        self.ran_free[now.set_clock_share == 0] = True
         self.steady_clock_mhz[seen] = now.highest_clock_mhz[seen]
         np.fmax(
             self.top_clock_mhz, np.fmax(now.highest_clock_mhz, now.max_sm_clock_mhz), out=self.top_clock_mhz
@@ -167,7 +170,7 @@ class Throttling(Detector):
         )
         excused = (
             (now.utilization_pct < _FULL_LOAD_PCT)
-            | (now.set_clock_share >= _REASON_SHARE)
+            | ((now.set_clock_share >= _REASON_SHARE) & ~self.ran_free)
             | _at_power_limit(window)
         )
         suspect = (shortfall >= tuned.min_shortfall) & (flagged | limit_cut | (held_back & ~excused))

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.support.scenarios import IDLE, TRAINING, WAITING, Scenario, minute_of
@@ -38,6 +39,15 @@ def test_a_small_card_needs_memory_activity_to_show_it():
     assert scenario.set(memory_activity_pct=55).set(10, memory_activity_pct=0).alerts() == [("hang", [])]
 
 
+def test_memory_activity_stands_in_for_power():
+    scenario = Scenario(20).set(memory_activity_pct=55).set(10, **WAITING, memory_activity_pct=0)
+    assert scenario.set(10, gpus=[2], **IDLE).without("power_w").alerts() == [("hang", [2])]
+
+
+def test_a_rank_that_has_exited_is_the_culprit():
+    assert Scenario(20).set(10, **WAITING).held_by(None, 10, gpus=[3]).alerts() == [("hang", [3])]
+
+
 LOOK_ALIKES = {
     "pauses of three minutes": lambda s: s.checkpoints(6, 3),
     "a small kernel": lambda s: s.set(utilization_pct=100, power_w=58, memory_activity_pct=0),
@@ -45,6 +55,10 @@ LOOK_ALIKES = {
     "a communication benchmark": lambda s: s.set(10, **WAITING, nvlink_mib_s=150_000),
     "a throttled job": lambda s: s.set(10, power_w=200, sm_clock_mhz=500),
     "rank 0 evaluates for eight minutes": lambda s: s.set(10, 18, **WAITING).set(10, 18, [0], **TRAINING),
+    "a lighter phase": lambda s: s.set(10, utilization_pct=100, power_w=lambda m: 240 + 35 * np.sin(7 * m)),
+    "barriers between idle spells": lambda s: s.set(5, **IDLE).set(
+        5, utilization_pct=lambda m: 100 * (m % 3 < 1)
+    ),
     "no power readings": lambda s: s.set(10, **WAITING).without("power_w"),
 }
 

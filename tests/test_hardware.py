@@ -31,6 +31,7 @@ FAULTS = {
     "corrected ECC storm": ("memory_errors", "warning", 5, {"ecc_corrected": rising(300)}),
     "PCIe replays": ("link_errors", "warning", 6, {"pcie_replays": rising(200)}),
     "narrow PCIe link": ("link_errors", "warning", 5, {"pcie_width": 8}),
+    "slow PCIe link": ("link_errors", "warning", 5, {"pcie_generation": 1}),
     "NVLink down": ("link_errors", "warning", 5, {"nvlinks_up": 16}),
     "NVLink errors": ("link_errors", "warning", 5, {"nvlink_crc_errors": rising(500)}),
     "NVLink flaps": ("link_errors", "warning", 12, {"nvlink_recoveries": rising(0.5)}),

@@ -6,6 +6,7 @@ from tests.support.scenarios import IDLE, Scenario, judge, minute_of
 STRAGGLERS = {
     "starved": lambda s: s.set(15, gpus=[2], utilization_pct=55, power_w=420),
     "a little starved": lambda s: s.set(15, gpus=[2], utilization_pct=80),
+    "a gap of just 15 points": lambda s: s.set(15, gpus=[2], utilization_pct=84),
     "the only busy one": lambda s: s.set(15, gpus=[0, 1, 3], utilization_pct=65, power_w=480),
     "the others spin at 100%": lambda s: s.set(15, gpus=[0, 1, 3], power_w=450, sm_clock_mhz=1980),
     "it sags at its cap while they spin": lambda s: s.set(15, power_w=450, sm_clock_mhz=1980).set(

@@ -48,7 +48,10 @@ def test_hourly_steps_are_one_incident():
 
 
 def test_with_no_card_size_it_says_what_is_missing():
-    (incident,) = Scenario(80).set(memory_used_mib=leak(4)).without("memory_total_mib").incidents()
+    scenario = Scenario(80).set(memory_used_mib=leak(4)).without("memory_total_mib")
+    assert "of 80.0 GiB" in scenario.incidents()[0].summary
+    scenario.model = "Unheard Of 9000"
+    (incident,) = scenario.incidents()
     assert "record memory.total" in incident.summary
     assert "time_to_oom_s" not in incident.facts
 
@@ -62,6 +65,29 @@ def test_growth_to_a_size_that_the_workload_is_known_to_settle_at_is_only_noted(
     scenario = Scenario(180, 1).set(0, 100, memory_used_mib=70_000).held_by("train-2", 100)
     (incident,) = scenario.set(100, memory_used_mib=leak(6, onset=100)).incidents()
     assert incident.severity == "info"
+
+
+AWKWARD = {
+    "steps 25 minutes apart": lambda m: 46_000 + 1_900 * np.ceil(np.maximum(m - 20, 0) / 25),
+    "uneven steps": lambda m: (
+        46_000
+        + sum(
+            mib * (m > at)
+            for at, mib in ((20, 900), (24, 400), (41, 1_300), (46, 600), (62, 1_100), (69, 700))
+        )
+    ),
+    "a slope with a step in it": lambda m: 40_000 + 70 * np.maximum(m - 20, 0) + 6_000 * (m > 45),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_leaks_alert_within_the_hour(name):
+    assert Scenario(80, 1, 30).set(memory_used_mib=AWKWARD[name]).alerts() == [("memory_leak", [0])]
+
+
+def test_a_sawtooth_near_the_top_alerts_once_though_a_step_came_before_it():
+    scenario = Scenario(150, 1, 30).set(memory_used_mib=lambda m: 63_000 + 8_000 * (m > 4) + 400 * (m % 19))
+    assert len(scenario.alerts()) <= 1
 
 
 LOOK_ALIKES = {

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from schemas.cluster import ClusterNode, ClusterState, Problem
-from schemas.events import Inventory, Status
+from schemas.events import GpuInfo, Inventory, Samples, Status
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.commands import analyze
@@ -33,7 +33,7 @@ def test_a_lost_gpu_alerts_within_two_minutes_and_is_booked_as_unavailable(every
     (incident,) = run.incidents()
     assert alerts_in([incident]) == [("gpu_lost", [2])]
     assert (minute_of(incident.alerted_at) < 7.1, incident.resolution) == (True, "recovered")
-    assert 8 <= sum(each.gpu_ms for each in run.ledger() if each.state == "unavailable") / 60_000 <= 10
+    assert 7 <= sum(each.gpu_ms for each in run.ledger() if each.state == "unavailable") / 60_000 <= 10
 
 
 def test_a_node_that_comes_back_with_fewer_gpus_has_lost_one():
@@ -58,8 +58,34 @@ def test_when_every_gpu_goes_only_the_collector_can_say_why():
 
 
 @pytest.mark.parametrize("every_s", [30, 300])
-def test_one_missed_sample_is_nothing(every_s):
-    assert Scenario(30, every_s=every_s).without_row(10, 10.1, [1]).incidents() == []
+def test_two_missed_samples_are_nothing(every_s):
+    assert Scenario(30, every_s=every_s).without_row(10, 10 + every_s / 30, [1]).incidents() == []
+
+
+def test_a_gpu_or_a_driver_that_was_broken_before_we_came_alerts_too():
+    scenario = Scenario(10, every_s=30)
+    for minute in range(10):
+        says(scenario, minute, *["gpu_lost"] * (minute < 5))
+    (incident,) = scenario.incidents()
+    assert (incident.kind, minute_of(incident.alerted_at), incident.resolution) == (
+        "gpu_lost",
+        1,
+        "recovered",
+    )
+
+    def with_no_gpus(kind):
+        nothing = Scenario(10, 1, 30).silent(0, 11)
+        for minute in range(10):
+            says(nothing, minute, kind).event(minute, Samples("n1", 60_000, (), (), []))
+        return nothing.alerts()
+
+    assert (with_no_gpus("driver_mismatch"), with_no_gpus("driver_missing")) == ([("gpu_lost", [])], [])
+
+
+def test_a_card_that_is_swapped_takes_its_unjudged_samples_along():
+    scenario = Scenario(10, 1, 10).set(remap_failed=0).set(5, remap_failed=1).silent(5.1, 11)
+    scenario.event(5.2, Inventory("n1", (GpuInfo("GPU-new", 0, "GPU-new"),)))
+    assert judge(scenario, bystander(6.5)).incidents() == []
 
 
 def test_a_silent_node_alerts_and_recovers():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from schemas.events import Boot
 from stream_jobs.pipeline.core import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.scenarios import IDLE, WAITING, Scenario, alerts_in, judge, minute_of, records
@@ -56,6 +57,22 @@ def test_an_old_fault_on_the_node_does_not_hide_another_jobs_hang():
     assert [kind for kind, _ in scenario.alerts()] == ["xid", "hang"]
 
 
+def test_a_run_that_worked_on_beside_a_bad_link_has_a_hang_of_its_own():
+    scenario = Scenario(55, every_s=30).set(pcie_width=16).set(5, gpus=[3], pcie_width=8).set(45, **WAITING)
+    assert scenario.set(45, gpus=[1], **IDLE).alerts() == [("link_errors", [3]), ("hang", [1])]
+
+
+def test_a_fault_that_needs_the_vendor_is_told_when_the_gpu_that_it_lost_is_back():
+    scenario = Scenario(30).without_row(5, 15, [1]).xid(8, 64, 1)
+    assert scenario.alerts() == [("gpu_lost", [1]), ("xid", [1])]
+
+
+def test_silent_nodes_of_one_run_are_each_priced():
+    job = nodes(7, 40, one_job=True)
+    (alert,) = paged(job[0], *(each.silent(10, 41) for each in job[1:]))
+    assert sum(alert.lost_gpu_hours.values()) == pytest.approx(12 * 26.5 / 60, rel=0.05)
+
+
 def test_a_leak_in_eight_replicas_is_one_alert_that_outlasts_the_first():
     scenario = Scenario(70, 8, 30).set(memory_used_mib=lambda m: 20_000 + 300 * m)
     for gpu in range(8):
@@ -88,6 +105,22 @@ def rolled_out(count, minutes_apart):
 def test_a_driver_roll_out_pages_at_once_and_once():
     (alert,) = paged(*rolled_out(6, 1))
     assert (minute_of(alert.alerted_at), len(alert.nodes), len(alert.gpus)) == (5, 6, 6)
+
+
+def test_roll_outs_that_keep_failing_make_no_node_an_offender():
+    fleet = [Scenario(180, 1, 120, node=f"n{n}") for n in range(6)]
+    for hour in range(3):
+        for n, each in enumerate(fleet):
+            each.held_by(f"job{n}{hour}-1", 60 * hour).xid(60 * hour + 5 + n / 4, 94, 0)
+    assert [(each.kind, len(each.nodes)) for each in paged(*fleet)] == [("xid", 6)] * 3
+
+
+def test_faults_that_come_out_of_a_boot_together_are_gathered():
+    fleet = [each.event(0, Boot(each.node, "a")).event(5, Boot(each.node, "b")) for each in nodes(8)]
+    (alert,) = paged(
+        *(each.set(nvlinks_up=18).set(5, nvlinks_up=12).without_row(5, 31, [1]) for each in fleet)
+    )
+    assert (alert.kind, len(alert.nodes)) == ("gpu_lost", 8)
 
 
 def test_fewer_than_five_nodes_each_get_their_alert_after_a_short_wait():

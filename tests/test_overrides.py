@@ -81,6 +81,11 @@ def test_the_symptom_of_a_quietened_fault_does_not_page_in_its_place():
     assert scenario.alerts(settings('throttling.severity = "info"')) == []
 
 
+def test_a_quietened_cause_does_not_hide_a_breakdown():
+    scenario = Scenario(20).xid(5, 79, 1).without_row(5, 21, [1])
+    assert scenario.alerts(RULES) == [("gpu_lost", [1])]
+
+
 def test_an_exemption_still_bills_and_expires():
     chosen = settings('[[exemptions]]\nworkload = "train"\nuntil = 2026-03-02T09:47:00Z\nreason = "a demo"')
     (exempt,) = idle().incidents(chosen)

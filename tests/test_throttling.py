@@ -64,6 +64,26 @@ def test_the_whole_job_loses_the_shortfall():
     assert sum(incident.lost_gpu_hours.values()) == pytest.approx(8 * 0.2, rel=0.05)
 
 
+def test_a_clock_that_is_set_in_the_middle_of_a_run_is_news():
+    (incident,) = Scenario(30, 1).set(clock_reasons=0).set(15, clock_reasons=0x2, **SLOW).incidents()
+    assert (incident.cause, incident.is_alert) == ("locked clock", True)
+
+
+def test_the_drivers_reasons_are_enough_with_no_clock():
+    scenario = (
+        Scenario(30).set(clock_reasons=0).set(15, clock_reasons=0x88, power_w=170).without("sm_clock_mhz")
+    )
+    (incident,) = scenario.incidents()
+    assert (incident.kind, incident.cause, "nan" in incident.summary) == ("throttling", "power brake", False)
+
+
+def test_gpus_that_are_slow_for_different_reasons_are_told_apart():
+    scenario = Scenario(40).set(5, gpus=[3], steady=True, **SLOW)
+    (incident,) = scenario.set(25, gpus=[1], sm_clock_mhz=1100, power_w=380, temperature_c=85).incidents()
+    assert incident.summary.startswith("GPU 1 on n1 has run at 1,")
+    assert incident.summary.endswith("less slow: GPU 3 on n1 (locked clock).")
+
+
 def test_a_baseline_outlives_its_run():
     scenario = Scenario(40, 1).held_by(None, 15, 16).held_by("train-2", 16).set(16, **SLOW)
     assert scenario.alerts() == [("throttling", [0])]
@@ -82,7 +102,9 @@ LOOK_ALIKES = {
     "hot at full clock": lambda s: s.set(gpus=[1], temperature_c=86),
     "low clock while idle": lambda s: s.set(20, 28, **IDLE).set(20, 28, sm_clock_mhz=345),
     "a heavier phase": lambda s: s.set(0, 20, sm_clock_mhz=1980, power_w=400).set(20, sm_clock_mhz=1650),
-    "clocks set by the operator": lambda s: s.set(clock_reasons=0).set(20, clock_reasons=0x2, **SLOW),
+    "clocks set by the operator": lambda s: (
+        s.set(clock_reasons=0).held_by("train-2", 20).set(20, clock_reasons=0x2, **SLOW)
+    ),
     "one rank scores while the rest wait": lambda s: s.set(20, 23, **WAITING).set(20, 23, [0], **TRAINING),
     "a dip of two minutes": lambda s: s.set(20, 22, [1], **SLOW),
     "a slow GPU that moves": lambda s: s.rotating(2, **SLOW),

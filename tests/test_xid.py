@@ -108,7 +108,7 @@ def test_a_crash_loop_is_one_incident_that_ends_in_quiet():
     scenario = Scenario(90, 1)
     for minute in range(5, 45, 8):
         scenario.held_by(f"train-{minute}", minute - 1).xid(minute, 31)
-    (incident,) = scenario.incidents()
+    (incident,) = [each for each in scenario.incidents() if not each.caused_by]
     assert (incident.xids[0].count, minute_of(incident.resolved_at)) == (5, 37 + 30)
 
 

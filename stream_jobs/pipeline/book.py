@@ -157,7 +157,7 @@ class IncidentBook:
         if root and (own.link == "gathering" or links.may_speak_for(root, own)):
             return own
         own = replace(own, caused_by=None, link=None)
-        # Hardware anywhere under a run can explain the run's trouble, but only its own node explains a node's.
+        # Hardware anywhere under a run can explain the run's trouble, but a node's needs its own.
         nodes = {*own.nodes, *(self._fleet.nodes_of_run(own.run) if own.blame == "application" else ())}
         for cause in register.beside(own, nodes, links.kinds_that_explain(own)):
             root = register.root_of(cause)

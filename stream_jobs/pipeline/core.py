@@ -43,6 +43,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.staging import Block, Rows, Staging, reduce
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
+from stream_jobs.pipeline.unlisted import Unlisted
 from stream_jobs.pipeline.xid_bursts import XidBursts
 
 MAX_NODES = 200_000
@@ -102,6 +103,7 @@ class Pipeline:
         self._bursts = XidBursts(fleet, tuning, book)
         self._loops = CrashLoops(fleet, tuning, book)
         self._offenders = Offenders(fleet, tuning, book)
+        self._unlisted = Unlisted(directory, tuning, book)
         self._attribution = Attribution(
             fleet,
             directory,
@@ -175,6 +177,7 @@ class Pipeline:
                 self._attribution.apply_bindings(node, event.bindings, time_ms)
             case Status():
                 self._directory.note_status(event)
+                self._unlisted.note_status(node, self._clock.now_ms)
                 self._around.touch(node.name)
             case Inventory():
                 if not self._attribution.apply_inventory(node, event, time_ms):
@@ -299,6 +302,7 @@ class Pipeline:
             if node.sampled_ms is not None:
                 self._bursts.end_all(node, now_ms, "node_removed")
             self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
+            self._unlisted.end(node, now_ms)
             self._offenders.end(node, now_ms, "node_removed")
             self._around.touch(node.name)
             self._ledger.end(node)

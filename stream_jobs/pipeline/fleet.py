@@ -71,6 +71,8 @@ class Node(Struct):
     ports: Ports = field(default_factory=Ports)
     faults: list[Fault] = []
     endings: list[Ending] = []
+    # Since when its collector has told of a broken GPU that it can't name.
+    broken_since_ms: int | None = None
     boot_id: str | None = None
     # None unless it was seen to restart.
     booted_ms: int | None = None

@@ -111,7 +111,7 @@ class Ledger(Columns):
 
     def _sum_pending(self) -> None:
         splits = list(self._splits)
-        is_divided = np.array([any(fraction < 1 for _, fraction in split.parts) for split in splits])
+        is_divided = np.array([any(fraction < 1 for _, fraction in split.parts) for split in splits], bool)
         for hour_ms, entries in self._pending.items():
             bookings, readings, spans_ms = zip(*entries, strict=True)
             booking, pct = np.concatenate(bookings), np.concatenate(readings)

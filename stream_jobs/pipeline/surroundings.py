@@ -51,7 +51,8 @@ class Surroundings:
         site, gpus = self.site, list(node.gpus.values())
         slots, listed = [gpu.slot for gpu in gpus], self._directory.node(node.name)
         problems = {(each.kind, each.gpu) for each in self._directory.problems(node.name)}
-        kinds = {kind for kind, gpu in problems if not gpu}
+        # A fault of one GPU that the collector can't name is no fault of those that it can.
+        kinds = {kind for kind, gpu in problems if not gpu and kind not in GPU_PROBLEMS}
         site.reset(slots)
         site.node[slots] = self._node_slots.take(node.name)
         site.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]

@@ -62,7 +62,7 @@ class Scenario:
         self.listed = np.ones(self.shape, bool)
         # A GPU that nobody holds is empty, unless a test says what is left on it.
         self.left_mib = 0
-        self.ports = None
+        self.ports, self.model = None, H100
         self.reported = np.ones(len(self.minute), bool)
         self.set(**TRAINING, memory_used_mib=46_000, memory_total_mib=81_559)
 
@@ -119,7 +119,9 @@ class Scenario:
 
     def events(self):
         ids = tuple(f"GPU-{self.node}-{gpu}" for gpu in range(self.shape[1]))
-        inventory = Inventory(self.node, tuple(GpuInfo(id, n, id, H100, pci(n)) for n, id in enumerate(ids)))
+        inventory = Inventory(
+            self.node, tuple(GpuInfo(id, n, id, self.model, pci(n)) for n, id in enumerate(ids))
+        )
         values = dict(self.values)
         if "memory_used_mib" in values:
             values["memory_used_mib"] = np.where(
