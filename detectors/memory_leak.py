@@ -80,7 +80,7 @@ class MemoryLeak(Detector):
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib", "utilization_pct")
 
-    fine_mib = Column(np.float32, np.nan, 60)
+    fine_mib = Column(np.float32, np.nan, 72)
     coarse_mib = Column(np.float32, np.nan, 24)
     age_s = Column(np.float32)
     worked_s = Column(np.float32)

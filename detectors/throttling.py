@@ -37,7 +37,7 @@ _FULL_LOAD_PCT = 80
 # A window with only a blip of work, as while compiling, says little and costs less.
 _MIN_BUSY_SHARE = 0.25
 # Thermal slowdown comes in cycles, and must add up even if it is on for only half the time.
-_CLEAR_WEIGHT = 0.7
+_CLEAR_WEIGHT = 0.6
 # Cards begin to slow themselves at 83 to 93 °C.
 _HOT_C = 83
 # A GPU that is held back by power or heat hunts between clock steps; a locked one never moves.

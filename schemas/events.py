@@ -47,8 +47,12 @@ METRIC_LIMITS: dict[str, float] = {
     ),
     **dict.fromkeys(("remap_pending", "remap_failed"), 1),
 }
-# The one reading that is honestly below zero, when a GPU is past its limit.
-METRIC_FLOORS: dict[str, float] = {"temperature_margin_c": -50}
+# Where the least plausible value isn't zero. A GPU past its limit has a margin below that.
+METRIC_FLOORS: dict[str, float] = {
+    "temperature_margin_c": -50,
+    **dict.fromkeys(("sm_clock_mhz", "max_sm_clock_mhz", "power_limit_w", "memory_total_mib"), 1),
+    "slowdown_temperature_c": 40,
+}
 # The metrics that the pipeline judges. Collectors send more, which docs/collectors.md lists.
 METRICS = tuple(METRIC_LIMITS)
 

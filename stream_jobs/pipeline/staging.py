@@ -148,8 +148,6 @@ def reduce(rows: Rows, since_ms: Ints) -> Readings:
 
     busy = np.where(metric["utilization_pct"] >= _BUSY_PCT, 1.0, np.nan)
     averaged = {name: metric[name] for name in _MEANS if name in present}
-    # A busy GPU with no clock at all is a failed reading.
-    metric["sm_clock_mhz"] = np.where(metric["sm_clock_mhz"] > 0, metric["sm_clock_mhz"], np.nan)
     averaged |= {name: metric[source] * busy for name, source in _BUSY_MEANS.items()}
     # Adding zero times a reading keeps a missing one missing.
     averaged["busy_share"] = (busy == 1) + 0 * metric["utilization_pct"]
