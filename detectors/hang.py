@@ -30,7 +30,7 @@ from schemas.text import counted, duration
 _SIGNS = ("power_w", "memory_activity_pct", "dram_activity_pct")
 # Each shorter pause takes this much off the longest, so that one freak stall is forgotten in time.
 _PAUSE_FADE = 0.01
-_MISSED_SAMPLES = 3
+_MISSED_SAMPLES, _SET_OFF_WITHIN_S = 3, 600
 
 
 class Hang(RankReader, Detector):
@@ -90,6 +90,8 @@ class Hang(RankReader, Detector):
         """Who differs, how, and what to look at."""
         members, trace = case.member_slots, "Take stack traces there (`py-spy dump --pid PID`)"
         gone = self.unread_s >= _MISSED_SAMPLES * np.fmax(window.site.interval_ms / 1000, window.length_s)
+        # One that the run has long worked without is not what stopped it.
+        gone &= self.unread_s <= case.held_s + _SET_OFF_WITHIN_S
         for odd, state, advice in (
             (members[gone[members]], "no longer reporting", "Find out what became of that GPU or its node"),
             (

@@ -17,7 +17,7 @@ from detectors.base import (
     verdict_levels,
 )
 from detectors.baselines import Baselines
-from detectors.columns import Column
+from detectors.columns import Bools, Column
 from detectors.window import Window
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration
@@ -27,6 +27,8 @@ _WORK_STREAK_WINDOWS = 3
 _WORK_BURST_WINDOWS = 1.15
 # Blips are forgotten at this rate, so they add up to work only above a tenth of the GPU's time.
 _BLIP_ALLOWANCE = 0.12
+# A lone sample that comes like clockwork is a timer's kernel, and far shorter than the sample makes it look.
+_TICK_WEIGHT = 0.3
 
 
 class IdleHolding(Detector):
@@ -38,6 +40,9 @@ class IdleHolding(Detector):
     streak_windows = Column(np.int32)
     burst_windows = Column(np.float32)
     undecided_s = Column(np.float32)
+    # The idle windows since the last blip, and those before it.
+    quiet_windows = Column(np.float32)
+    last_quiet_windows = Column(np.float32, np.nan)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
         now = window.readings
@@ -46,7 +51,8 @@ class IdleHolding(Detector):
 
         self.streak_windows[idle] = 0
         self.streak_windows[active] += 1
-        self.burst_windows[active] += now.utilization_pct[active] / 100
+        weight = np.where(self._is_tick(window, idle, active), _TICK_WEIGHT, 1)
+        self.burst_windows[active] += (weight * now.utilization_pct)[active] / 100
         working = active & (
             (self.streak_windows >= _WORK_STREAK_WINDOWS) | (self.burst_windows >= _WORK_BURST_WINDOWS)
         )
@@ -65,6 +71,18 @@ class IdleHolding(Detector):
         # Blips are forgiven above, so whatever counts as work restarts the wait.
         policy = HoldPolicy(tuned.warning_after_s, np.zeros(self.capacity), RESTARTS_WAIT, tuned.info_after_s)
         return Verdicts(levels, covered_s, policy, partial(_explain, window), idle_share)
+
+    def _is_tick(self, window: Window, idle: Bools, active: Bools) -> Bools:
+        now = window.readings
+        self.quiet_windows[idle] += 1
+        lone = now.utilization_pct / 100 * now.covered_s <= 1.1 * window.site.interval_ms / 1000
+        drift = np.abs(self.quiet_windows - self.last_quiet_windows)
+        tick: Bools = lone & np.where(
+            np.isnan(drift), self.quiet_windows >= 4, 4 * drift <= self.quiet_windows
+        )
+        self.last_quiet_windows[active] = np.where(self.quiet_windows > 0, self.quiet_windows, np.nan)[active]
+        self.quiet_windows[active] = 0
+        return tick
 
 
 def _explain(window: Window, case: Case) -> Finding:

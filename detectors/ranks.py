@@ -93,7 +93,7 @@ class RankReader(Columns):
         swing_w = np.fmax(
             np.abs(now.power_w - self.last_power_w), (now.highest_power_w - now.lowest_power_w) / 2
         )
-        plain = still | (now.power_w <= np.maximum(_WAITING_W, _WAITING_SHARE * working_w))
+        plain = still | one_stopped | (now.power_w <= np.maximum(_WAITING_W, _WAITING_SHARE * working_w))
         low: Bools = (now.power_w <= ceiling_w) & (plain | (swing_w <= _DEAD_FLAT_POWER * now.power_w))
         return low
 

@@ -13,7 +13,7 @@ def test_info_at_ten_minutes_and_a_warning_at_thirty(every_s):
     assert sum(incident.lost_gpu_hours.values()) == pytest.approx(2, rel=0.1)
 
 
-@pytest.mark.parametrize(("every_s", "blip_every"), [(1, 1), (10, 2), (30, 5), (60, 10)])
+@pytest.mark.parametrize(("every_s", "blip_every"), [(1, 1), (10, 1), (30, 3), (60, 10)])
 def test_a_heartbeat_does_not_restart_the_wait(every_s, blip_every):
     scenario = Scenario(45, 1, every_s).set(**IDLE)
     for minute in range(blip_every, 45, blip_every):
@@ -38,6 +38,7 @@ LOOK_ALIKES = {
     "compiling": lambda s: s.set(0, 5, **IDLE),
     "light but steady work": lambda s: s.set(utilization_pct=6),
     "phases that take turns": lambda s: s.set(utilization_pct=lambda m: 99 * (m % 10 < 2)),
+    "sparse traffic": lambda s: s.set(utilization_pct=lambda m: 90 * (s.random.random(len(m)) < 0.4)),
     "no utilisation": lambda s: s.set(utilization_pct=np.nan),
     "nonsense for utilisation": lambda s: s.set(utilization_pct=-1),
     "a gap between two idle minutes": lambda s: s.set(10, 51, **IDLE).silent(11, 50),
