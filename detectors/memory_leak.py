@@ -54,7 +54,7 @@ _SCALES = (
     _Scale(_COARSE_STEP_S, 6, evenness=0.4),
 )
 _DEFAULT_SCALE, _STAIRS_SCALE = 2, 3
-_MOSTLY_AT_WORK = 0.7
+_MOSTLY_AT_WORK, _LOADED_SHARE = 0.7, 0.4
 _SCALES_STEP_S = np.array([scale.step_s for scale in _SCALES])
 # A warm-up slows down: its last rise is well short of its largest. Steps vary more by themselves.
 _LAST_RISE_SHARE, _LAST_STEP_SHARE = 0.85, 0.65
@@ -91,6 +91,8 @@ class MemoryLeak(Detector):
     rise_from_mib = Column(np.float32, np.nan)
     rise_to_mib = Column(np.float32, np.nan)
     tooth_mib = Column(np.float32)
+    last_floor_mib = Column(np.float32, np.nan)
+    last_jump_mib = Column(np.float32, np.nan)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
         now, owners = window.readings, window.placement.baseline
@@ -121,10 +123,23 @@ class MemoryLeak(Detector):
         grown_mib = floor_mib - lowest_mib
         rising_s = _FINE_STEP_S * np.argmax(cells[:, ::-1] <= (lowest_mib + grown_mib / 100)[:, None], axis=1)
         young: Bools = (rising_s < _LONGEST_TOOTH_S) & (_SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S)
+        young |= self.scale[slots] < _DEFAULT_SCALE
         young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_TOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
         return young
 
     def _notice_teeth(self, floor_mib: Floats) -> None:
+        change_mib = floor_mib - self.last_floor_mib
+        np.copyto(self.last_floor_mib, floor_mib, where=~np.isnan(floor_mib), casting="same_kind")
+        np.copyto(
+            self.last_jump_mib, change_mib, where=change_mib >= _TOOTH_FALL_MIB / 2, casting="same_kind"
+        )
+        # A phase that gives back just what it took, such as an evaluation, says nothing of the rise under it.
+        returned = np.abs(change_mib + self.last_jump_mib) <= self.last_jump_mib / 5
+        for level_mib in (self.rise_from_mib, self.rise_to_mib):
+            level_mib[returned] = np.minimum(level_mib, floor_mib)[returned]
+        self.rise_from_mib[returned] -= self.last_jump_mib[returned]
+        self.last_jump_mib[returned] = np.nan
+
         fall_mib = self.rise_to_mib - floor_mib
         fallen = fall_mib >= np.minimum(
             _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib), _TOOTH_FALL_MIB
@@ -196,8 +211,6 @@ class MemoryLeak(Detector):
         if smooth.any():
             cells[smooth] = without_jumps(cells[smooth])
         floors = np.fmin.reduce(cells.reshape(len(slots), _BLOCKS, -1), axis=2)
-        # Where the floor would stand without a phase that has just taken more for a while.
-        top_mib = np.fmin(floor_mib, 2 * floors[:, -1] - floors[:, -2])
         rises = floors[:, 1:] - floors[:, :-1]
         largest = rises.max(axis=1)
         # The first rise may hold the leak's start, so the rate comes from the other two.
@@ -209,13 +222,20 @@ class MemoryLeak(Detector):
             & (np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * horizon_s)
         )
         at_work = self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots]
-        leaking &= smooth | at_work | (scale.step_s > _FINE_STEP_S)
+        # Steps from next to nothing are a program that is still loading.
+        loaded = floors[:, 0] >= _LOADED_SHARE * floors[:, -1]
+        leaking &= smooth | (at_work & loaded) | (scale.step_s > _FINE_STEP_S)
         leaking &= rises[:, -1] >= np.where(smooth, _LAST_RISE_SHARE, _LAST_STEP_SHARE) * largest
+        if scale.step_s > _FINE_STEP_S:
+            # Dips in a level floor can happen to get shallower, but a leak stands higher than it mostly did.
+            leaking &= (cells[:, : 2 * scale.block_steps] >= floors[:, -1:]).mean(axis=1) < 0.3
         # Where the rise is smooth, the last block shows whether it has already stopped.
         leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
         leaking &= floors[:, -1] > self.tooth_mib[slots]
         rising = slots[leaking]
         self.rise_from_mib[rising] = np.fmin(self.rise_from_mib[rising], floors[leaking, 0])
+        # Where the trend has got to, which leaves out any shorter teeth on top of it.
+        top_mib = np.fmin(floor_mib, floors[:, -1] + rises[:, -1])
         self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], top_mib[leaking])
 
         flat = floor_mib - floors[:, 1] < tuned.min_growth_mib[slots] / 4

@@ -48,8 +48,9 @@ def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
             count >= _MANY_STEPS, largest <= _LARGEST_STEP_SHARE * total, largest <= _ALIKE_STEPS * smallest
         )
         & (late >= np.where(count == _MIN_STEPS, 0, _LATE_SHARE) * total)
-        # A rise in every cell is a slope, which the blocks judge better.
-        & (apart >= 3)
+        & (steps * (np.abs(position - middle) <= span[:, None] / 3)).any(axis=1)
+        # A rise in most cells is a slope or a sawtooth, which the blocks judge better.
+        & (3 * np.count_nonzero(np.diff(cells, axis=1) >= min_growth_mib[:, None] / 2, axis=1) <= span + 1)
         & (position[-1] - last <= 1.5 * apart)
     )
     return np.where(climbing, total / np.maximum(count, 1) / apart, np.nan)

@@ -76,6 +76,7 @@ AWKWARD = {
             for at, mib in ((20, 900), (24, 400), (41, 1_300), (46, 600), (62, 1_100), (69, 700))
         )
     ),
+    "a slope under evaluations": lambda m: 30_000 + 150 * np.maximum(m - 20, 0) + 9_000 * (m % 20 > 17),
     "a slope with a step in it": lambda m: 40_000 + 70 * np.maximum(m - 20, 0) + 6_000 * (m > 45),
 }
 
