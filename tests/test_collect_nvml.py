@@ -293,7 +293,10 @@ def test_analyze_reads_the_output_and_finds_an_xids_gpu_and_job(node):
     assert "hunter2" not in node.output.read_text()
     result = analyze(node.output)
     assert (alerts(result), result["incidents"][0]["workload"]) == ([("xid", [1])], "train.py")
-    assert (result["gpus"][0]["last"]["power_w"], result["not_checked"]) == (682.5, {})
+    assert (result["gpus"][0]["last"]["power_w"], list(result["not_checked"])) == (
+        682.5,
+        ["gpus_unadvertised"],
+    )
     assert result["cost"]["busy_usd"] == result["cost"]["total_usd"] > 0
 
     twice = node.folder / "twice.jsonl"

@@ -20,7 +20,11 @@ def test_it_finds_each_planted_fault_once_and_stores_it(seed):
     planted = [(fault.kind, [index for _, index in fault.culprit_gpus]) for fault in fleet.truth.faults]
     assert len(planted) == 5
     assert sorted(alerts(stored)) == sorted(planted)
-    assert all(incident["id"] in done.stdout for incident in stored["incidents"])
+    assert all(
+        (each["id"] in done.stdout) == (each["caused_by"] is None)
+        for each in stored["incidents"]
+        if each["severity"] != "info"
+    )
     assert run_json("cost")["cost"]["gpu_hours"] == GPU_HOURS
 
 

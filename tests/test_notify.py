@@ -63,7 +63,7 @@ def test_a_fault_that_spreads_or_stalls_a_job_is_an_update_but_not_one_for_each_
     notify("--webhook", webhook.url)
     assert len({event["subject"] for event in webhook.received}) == 1
     told = [(len(event["data"]["nodes"]), event["data"]["symptoms"]) for event in webhook.received]
-    assert told == [(1, []), (5, []), (10, []), (12, ["hang"])]
+    assert told == [(1, []), (5, []), (12, ["hang"])]
 
 
 def test_passing_failures_lose_nothing_and_keep_the_order(database, notify, webhook):
@@ -103,7 +103,8 @@ def test_a_dead_channel_holds_up_no_other_and_catches_up_later(database, notify,
 
 
 def test_two_senders_send_nothing_twice(database, notify, webhook):
-    play(database, records(*(Scenario(1, 1, node=f"n{number}").xid(0.5, 79) for number in range(40))))
+    jobs = (Scenario(1, 1, node=f"n{number}").held_by(f"job{number}-1") for number in range(40))
+    play(database, records(*(job.xid(0.5, 31) for job in jobs)))
     both = [subprocess.Popen([*COMMAND, "notify", "--drain", "--webhook", webhook.url]) for _ in range(2)]
     assert [process.wait(120) for process in both] == [0, 0]
     assert len({event["id"] for event in webhook.received}) == len(webhook.received) == 40

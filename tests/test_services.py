@@ -184,7 +184,7 @@ def test_a_topic_that_was_made_anew_is_read_from_its_start(deployment, minutes):
     later = records(Scenario(minutes, node="n2").xid(0.1, 79))
     deployment.send("lab", [(time_ms + 3_600_000, message) for time_ms, message in later])
     assert "made anew" in spawn("process", "--drain").stderr
-    assert [each["xids"][0]["count"] for each in run_json("incidents")["incidents"]] == [1]
+    assert [each["xids"][0]["count"] for each in run_json("incidents", "--kind", "xid")["incidents"]] == [1]
     assert deployment.sql("SELECT next_offset FROM snapshots") == [(len(later),)]
 
 

@@ -145,7 +145,7 @@ def test_incidents_and_cost_can_be_filtered(database, database_url):
             each["kind"] for each in run_json("incidents", "--database", database_url, *flags)["incidents"]
         ]
 
-    assert kinds("--severity", "critical") == ["xid"]
+    assert kinds("--severity", "critical") == ["node_silent", "xid"]
     assert set(kinds("--open", "--severity", "warning")) == {"imbalance", "memory_leak", "xid"}
     assert (
         kinds("--kind", "throttling", "--cluster", "test")

@@ -73,7 +73,12 @@ def test_the_json_has_the_promised_shape(write):
     assert (incident["workload"], incident["caused_by"], incident["gpus"][0]["index"]) == (None, None, 1)
     assert incident["wasted_usd"] == pytest.approx(4 * 0.2 * 0.21 * 6.88, rel=0.1)
     assert result["cost"]["total_usd"] == result["cost"]["busy_usd"] == pytest.approx(4 * 0.2 * 6.88)
-    assert result["not_checked"] == {"xid": "a kernel log"}
+    assert result["not_checked"] == {
+        "xid": "a kernel log",
+        "memory_errors": "ecc.errors.uncorrected.volatile.total or the like",
+        "link_errors": "pcie.link.width.current or the like",
+        "gpus_unadvertised": "Kubernetes's state",
+    }
 
 
 @pytest.mark.parametrize(
@@ -171,7 +176,7 @@ def test_reason_columns_name_the_cause(write):
 
 
 def test_an_empty_workload_cell_is_unallocated_and_a_gap_is_unmeasured(write):
-    scenario = Scenario(60, 2).set(gpus=[1], **IDLE).held_by(None, gpus=[1]).silent(20, 50)
+    scenario = Scenario(60, 2).set(gpus=[1], **IDLE, memory_used_mib=0).held_by(None, gpus=[1]).silent(20, 50)
     result = analyze(write(scenario.csv(workload=True)), "--price", 1)
     states = [result["cost"][f"{state}_usd"] for state in ("busy", "unallocated", "unmeasured", "total")]
     assert states == pytest.approx([0.5, 0.5, 1, 2])

@@ -113,4 +113,6 @@ def _not_checked(recording: Recording) -> dict[str, str]:
         else "GPU samples"
         for kind, need in lacking(recording.metrics).items()
     }
+    if not recording.has_cluster_state:
+        needs["gpus_unadvertised"] = "Kubernetes's state"
     return needs if recording.has_logs else {"xid": "a kernel log"} | needs

@@ -11,7 +11,7 @@ import numpy as np
 
 from collectors.recordings.text_file import TextFile
 from schemas.clock import MAX_TIME_MS
-from schemas.cluster import Problem
+from schemas.cluster import ClusterState, Problem
 from schemas.events import GpuInfo, Inventory, Message, RecordingEnded, Samples, Status, Timed, Xid
 
 _BLOCK_BITS = 1024
@@ -43,6 +43,7 @@ class Collected:
         self._xids: list[tuple[int, Xid]] = []
         self.problems: dict[tuple[str, str, str], Problem] = {}
         self.nodes: set[str] = set()
+        self.saw_cluster_state = False
         self._times_ms, self._seqs, self._offsets = array("q"), array("q"), array("q")
         # A bit for each sequence number, in blocks.
         self._seen: Counter[tuple[str, str, int]] = Counter()
@@ -123,6 +124,8 @@ class Collected:
                 self._xids.append((time_ms, event))
             case Status():
                 self.problems |= {(event.node, each.kind, each.gpu): each for each in event.problems}
+            case ClusterState():
+                self.saw_cluster_state = True
 
     @property
     def saw_kernel_log(self) -> bool:

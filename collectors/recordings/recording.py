@@ -75,6 +75,7 @@ class Recording:
         end_ms = max(self._sampled_ms, default=None)
         logs = [self._read_log(file, end_ms) for file in others]
         self.has_logs = bool(logs) or collected.saw_kernel_log
+        self.has_cluster_state = collected.saw_cluster_state
 
         self._name_nodes(logs)
         self.gpus = [
