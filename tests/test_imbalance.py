@@ -28,6 +28,16 @@ def test_the_straggler_is_named_within_ten_minutes(name, every_s):
     assert minute_of(incident.alerted_at) <= 25
 
 
+def test_a_straggler_far_from_peers_that_differ_among_themselves_is_named():
+    scenario = Scenario(40).set(15, utilization_pct=60, power_w=510).set(15, gpus=[2], utilization_pct=100)
+    scenario.set(15, gpus=[0], utilization_pct=49).set(15, gpus=[3], power_w=440)
+    assert scenario.alerts() == [("imbalance", [2])]
+
+
+def test_an_even_split_blames_nobody():
+    assert Scenario(40).set(15, gpus=[0, 1], utilization_pct=50).alerts() == [("imbalance", [])]
+
+
 def test_unused_gpus_are_one_alert_with_their_idleness_as_a_symptom():
     imbalance, idle = Scenario(60, 8).set(gpus=range(1, 8), **IDLE).incidents()
     assert (imbalance.cause, [gpu.index for gpu in imbalance.gpus]) == ("unused GPUs", list(range(1, 8)))
