@@ -28,6 +28,13 @@ def test_it_finds_each_planted_fault_once_and_stores_it(seed):
     assert run_json("cost")["cost"]["gpu_hours"] == GPU_HOURS
 
 
+def test_a_muted_incident_says_why_it_pages_nobody(write):
+    settings = write('[detection.idle_holding]\nseverity = "info"\n', "settings.toml")
+    reason = "It pages nobody, as the settings make it info."
+    assert run("demo", "--seconds", 0, "--config", settings).returncode == 0
+    assert reason in run("incidents").stdout
+
+
 def test_it_replaces_its_own_file_and_no_other(write):
     assert [run("demo", "--seconds", 0).returncode for _ in range(2)] == [0, 0]
     assert run_json("cost")["cost"]["gpu_hours"] == GPU_HOURS

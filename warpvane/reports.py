@@ -91,6 +91,8 @@ def print_incident(
     print_heading(console, incident)
     say(console, incident.summary, indent=2)
     print_consequences(console, incident)
+    if incident.muted:
+        say(console, _why_quiet(incident).strip(), indent=2, label="Muted")
     began, known = moment(incident.started_at), moment(incident.alerted_at or incident.opened_at)
     say(console, f"began {began}, known {known}, {_ending(incident)}", indent=2, label="When")
     for symptom in symptoms[:_SHOWN_NOTES]:
@@ -131,6 +133,10 @@ def _about(incident: PricedIncident) -> str:
     return f" About {dollars(incident.wasted_usd)}." if incident.wasted_usd else ""
 
 
+def _why_quiet(incident: PricedIncident) -> str:
+    return f" It pages nobody, as {incident.muted}." if incident.muted else ""
+
+
 def _ending(incident: PricedIncident) -> str:
     if incident.resolved_at and incident.resolution:
         return f"{incident.resolution.replace('_', ' ')} {moment(incident.resolved_at)}"
@@ -152,7 +158,8 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
     if notes:
         say(console, ("For information", "bold"))
         for note in sorted(notes, key=lambda note: -note.wasted_usd)[:_SHOWN_NOTES]:
-            say(console, (f"{note.kind}: ", "cyan"), f"{note.summary}{_about(note)} {note.action}", indent=2)
+            text = f"{note.summary}{_about(note)}{_why_quiet(note)} {note.action}"
+            say(console, (f"{note.kind}: ", "cyan"), text, indent=2)
         if len(notes) > _SHOWN_NOTES:
             say(console, f"and {len(notes) - _SHOWN_NOTES:,} more, which --json lists", indent=2)
         for kind in sorted({note.kind for note in notes}):
@@ -209,8 +216,8 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
             f"  {incident.kind:<{kind_width}}  {dollars(incident.wasted_usd):>10}",
         )
         state = (incident.resolution or "open").replace("_", " ")
-        cause = f" A symptom of {incident.caused_by}." if incident.caused_by else ""
-        say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, cause, indent=2)
+        why = f" A symptom of {incident.caused_by}." if incident.caused_by else _why_quiet(incident)
+        say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, why, indent=2)
         if incident.is_alert and not incident.resolved_at:
             say(console, ("Do: ", "bold"), incident.action, indent=2)
 
