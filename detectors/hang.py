@@ -39,6 +39,8 @@ class Hang(RankReader, Detector):
     also_reads = ("tensor_activity_pct", "sm_clock_mhz")
 
     paused_s = Column(np.float32)
+    # A pause whose end shared the last window with what came next, so that it showed neither.
+    ending_s = Column(np.float32)
     hung = Column(np.bool_)
     unread_s = Column(np.float32)
 
@@ -68,10 +70,12 @@ class Hang(RankReader, Detector):
         patience = np.where((working > 0) | ~ranks.has_worked, 2, 1)
         hold_s = np.fmax(patience * tuned.hold_s, tuned.pause_margin * longest_s + window.length_s)
         self._learn_pause(window, tuned, baselines, resumed)
+        all_stopped = group_count(ranks.stopped, runs) >= reporting
+        self.ending_s[:] = self.paused_s * (over & ~resumed & ~all_stopped)
         self.paused_s[:] = np.where(over, 0, self.paused_s + paused * covered_s)
         self.hung[:] = (self.hung | (self.paused_s >= hold_s)) & ~resumed
         # Ranks that all stop end a pause. They don't end a hang, for the job is no more at work than it was.
-        rested = (reporting > 0) & (group_count(ranks.stopped, runs) >= reporting) & ~self.hung
+        rested = (reporting > 0) & all_stopped & ~self.hung
         return Verdicts(
             verdict_levels(paused, CRITICAL, resumed | rested),
             covered_s,
@@ -82,8 +86,9 @@ class Hang(RankReader, Detector):
 
     def _learn_pause(self, window: Window, tuned: Tuned, baselines: Baselines, resumed: Bools) -> None:
         """A pause that ends with every rank stopped was a time-out and a restart, and teaches nothing."""
-        if len(slots := np.flatnonzero(resumed & (self.paused_s > 0) & (self.paused_s <= tuned.max_pause_s))):
-            owners, paused_s = window.placement.baseline[slots], self.paused_s[slots]
+        lasted_s = np.maximum(self.paused_s, self.ending_s)
+        if len(slots := np.flatnonzero(resumed & (lasted_s > 0) & (lasted_s <= tuned.max_pause_s))):
+            owners, paused_s = window.placement.baseline[slots], lasted_s[slots]
             baselines.learn_highest(Usual.longest_pause_s, owners, paused_s, window.length_s, _PAUSE_FADE)
 
     def _odd_ranks(self, window: Window, ranks: Ranks, case: Case) -> tuple[Ints, str, str]:

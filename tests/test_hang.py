@@ -28,6 +28,12 @@ def test_a_job_teaches_its_pauses_to_its_later_runs():
     assert 9 <= minute_of(second.alerted_at) - 80 <= 10.5
 
 
+@pytest.mark.parametrize("over_s", range(0, 30, 4))
+def test_a_pause_is_learned_wherever_in_a_window_it_ends(over_s):
+    scenario = Scenario(50, every_s=1).checkpoints(20, 6 + over_s / 60)
+    assert [minute_of(each.started_at) for each in scenario.of_kind("hang")] == [pytest.approx(20, abs=0.5)]
+
+
 def test_a_time_out_and_a_restart_teach_nothing():
     scenario = Scenario(45).set(10, 20, **WAITING).set(20, 22, **IDLE).set(35, **WAITING)
     assert [minute_of(each.alerted_at) for each in scenario.of_kind("hang")] == [14.5, 39.5]
