@@ -128,7 +128,8 @@ class Imbalance(Detector):
         unproven = classless & (self.alike_s < _REPLICA_AFTER_S)
         taking_turns, might_take_turns = self._turns(window, groups, everyone.size, unused & ~replica)
         gap[~loaded | unproven | taking_turns] = 0
-        even = loaded & (np.abs(gap).max(axis=1) < 0.5)
+        # Two roles with noisy loads meet now and then, which over hours would add up to keeping pace.
+        even = loaded & (np.maximum(np.abs(gap), np.abs(self.mean_gap)).max(axis=1) < 0.5)
         self.even_s[even] += now.covered_s[even]
         gap[(self.even_s >= _EVEN_AFTER_S) & ~replica] /= _GAP_IF_CHANGED
         lasting = self._smooth(gap, np.where(compared, now.covered_s, 0)) & loaded[:, None]

@@ -68,6 +68,13 @@ def test_a_modest_offset_from_the_start_is_only_noted():
     assert (incident.kind, incident.severity) == ("imbalance", "info")
 
 
+def test_two_roles_that_meet_now_and_then_have_not_kept_pace():
+    scenario = Scenario(180, every_s=30).set(gpus=[0, 1], utilization_pct=74)
+    for minute in range(10, 180, 12):
+        scenario.set(minute, minute + 0.5, gpus=[0, 1], utilization_pct=92)
+    assert scenario.alerts() == []
+
+
 def replicas(loads_pct):
     scenario = Scenario(40, len(loads_pct), workload_class="inference")
     for gpu, load_pct in enumerate(loads_pct):
