@@ -24,7 +24,7 @@ from detectors.base import (
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, write_ring
-from detectors.stairs import staircase_mib_per_cell, without_jumps
+from detectors.stairs import staircase_mib_per_cell, without_jumps, without_largest_step
 from detectors.window import Window
 from schemas.text import duration
 
@@ -224,11 +224,15 @@ class MemoryLeak(Detector):
         at_work = self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots]
         # Steps from next to nothing are a program that is still loading.
         loaded = floors[:, 0] >= _LOADED_SHARE * floors[:, -1]
-        leaking &= smooth | (at_work & loaded) | (scale.step_s > _FINE_STEP_S)
+        leaking &= smooth | (at_work | loaded if scale.step_s > _FINE_STEP_S else at_work & loaded)
         leaking &= rises[:, -1] >= np.where(smooth, _LAST_RISE_SHARE, _LAST_STEP_SHARE) * largest
         if scale.step_s > _FINE_STEP_S:
             # Dips in a level floor can happen to get shallower, but a leak stands higher than it mostly did.
             leaking &= (cells[:, : 2 * scale.block_steps] >= floors[:, -1:]).mean(axis=1) < 0.3
+        elif len(stepped := np.flatnonzero(leaking & ~smooth)):
+            # One late step can make a warm-up that has levelled off look as if it went on.
+            others = np.diff(without_largest_step(cells[stepped])[:, :: scale.block_steps], axis=1)
+            leaking[stepped] = others[:, -1] >= _LAST_STEP_SHARE * others.max(axis=1)
         # Where the rise is smooth, the last block shows whether it has already stopped.
         leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
         leaking &= floors[:, -1] > self.tooth_mib[slots]

@@ -29,6 +29,13 @@ def without_jumps(cells: Floats) -> Floats:
     return level
 
 
+def without_largest_step(cells: Floats) -> Floats:
+    """The floor from zero, with its largest step cut down to the size of the next."""
+    rises = np.nan_to_num(np.diff(_never_again_below(cells), axis=1))
+    second = np.partition(rises, -2, axis=1)[:, -2:-1]
+    return np.pad(np.cumsum(np.minimum(rises, second), axis=1), ((0, 0), (1, 0)))
+
+
 def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
     """For steps too wide or uneven for blocks: each row's rate of growth, or NaN if it is no staircase."""
     rises = np.diff(_never_again_below(cells), axis=1)

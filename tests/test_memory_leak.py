@@ -97,6 +97,9 @@ LOOK_ALIKES = {
     "two steps": lambda m: 20_000 + 15_000 * (m > 30) + 15_000 * (m > 45),
     "a quick warm-up": lambda m: 70_000 - 40_000 * np.exp(-m / 8),
     "a slow warm-up": lambda m: 70_000 - 40_000 * np.exp(-m / 25),
+    "a warm-up and then one step": lambda m: (
+        60_000 - 10_000 * np.exp(-np.minimum(m, 22) / 5) + 5_000 * (m > 28)
+    ),
     "a ramp of ten minutes": lambda m: 20_000 + 4_000 * np.clip(m - 30, 0, 10),
     "a sawtooth with a flat floor": lambda m: 30_000 + 4_000 * (m % 10),
     "preallocated": lambda m: 0.898 * TOTAL_MIB + 0 * m,
@@ -113,6 +116,14 @@ def test_look_alikes_are_quiet(name, every_s):
 
 def test_loading_a_large_model_slowly_is_no_leak():
     scenario = Scenario(60, 1).set(0, 19, **IDLE).set(memory_used_mib=lambda m: 3_800 * np.minimum(m, 19))
+    assert scenario.alerts() == []
+
+
+def test_a_notebook_that_loads_more_over_hours_is_no_leak():
+    scenario = Scenario(240, 1, 30).set(
+        utilization_pct=lambda m: 80 * (m % 20 < 8),
+        memory_used_mib=lambda m: np.select([m < 40, m < 85, m < 130], [4_000, 6_500, 9_500], 12_800),
+    )
     assert scenario.alerts() == []
 
 
