@@ -39,6 +39,8 @@ class IdleHolding(Detector):
 
     streak_windows = Column(np.int32)
     burst_windows = Column(np.float32)
+    # What the last window was let off as a timer's kernel.
+    forgiven_windows = Column(np.float32)
     undecided_s = Column(np.float32)
     # The idle windows since the last blip, and those before it.
     quiet_windows = Column(np.float32)
@@ -52,7 +54,10 @@ class IdleHolding(Detector):
         self.streak_windows[idle] = 0
         self.streak_windows[active] += 1
         weight = np.where(self._is_tick(window, idle, active), _TICK_WEIGHT, 1)
-        self.burst_windows[active] += (weight * now.utilization_pct)[active] / 100
+        # If the next window is busy too, it was no lone sample after all.
+        self.burst_windows[active] += (weight * now.utilization_pct / 100 + self.forgiven_windows)[active]
+        self.forgiven_windows[active] = ((1 - weight) * now.utilization_pct / 100)[active]
+        self.forgiven_windows[idle] = 0
         working = active & (
             (self.streak_windows >= _WORK_STREAK_WINDOWS) | (self.burst_windows >= _WORK_BURST_WINDOWS)
         )

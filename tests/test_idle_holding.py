@@ -22,6 +22,11 @@ def test_a_heartbeat_does_not_restart_the_wait(every_s, blip_every):
     assert minute_of(incident.alerted_at) == pytest.approx(30.5, abs=1)
 
 
+def test_regular_turns_of_two_samples_are_work():
+    scenario = Scenario(60, 1, 30).set(utilization_pct=lambda m: 75 * (m % 6 >= 5))
+    assert scenario.of_kind("idle_holding") == []
+
+
 def test_work_ends_it_and_restarts_the_wait():
     first, second = Scenario(50, 1).set(**IDLE).set(25, 27, **TRAINING).incidents()
     assert (first.severity, first.resolution, second.severity) == ("info", "recovered", "info")
