@@ -24,6 +24,8 @@ from schemas.text import duration
 # Hardware slowdown begins this far above that limit: 2 °C on an H100, 4 on an A100 and more on others.
 _SLOWDOWN_OVER_LIMIT_C = 4
 _COOLED_C = 3
+# Sensors give whole degrees, so a GPU that is held at its limit often reads one under.
+_ROUNDING_C = 0.5
 # A climb counts from this close to the limit, if it would get there within as long again as it has lasted.
 _CLIMB_FROM_C, _MIN_CLIMB_C = 10, 2
 _STEADY_POWER = 0.05
@@ -66,7 +68,7 @@ class Overheating(Detector):
         )
         return Verdicts(
             verdict_levels(
-                (least_c <= tuned.min_margin_c) | heat.climbing,
+                (least_c <= tuned.min_margin_c + _ROUNDING_C) | heat.climbing,
                 np.where(own_c <= -_SLOWDOWN_OVER_LIMIT_C, CRITICAL, WARNING),
                 least_c >= tuned.min_margin_c + _COOLED_C,
             ),
@@ -93,12 +95,13 @@ def _is_climbing(window: Window, slots: Ints, left_c: Floats) -> Bools:
 def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Finding:
     now = window.readings
     slot, gpu = case.worst(-np.fmin(heat.core_margin_c, heat.memory_margin_c))
-    in_memory = heat.memory_margin_c[slot] < min(heat.core_margin_c[slot], tuned.min_margin_c[slot] + 1e-6)
+    hot_within_c = tuned.min_margin_c[slot] + _ROUNDING_C
+    in_memory = heat.memory_margin_c[slot] < min(heat.core_margin_c[slot], hot_within_c + 1e-6)
     temperature_c = (now.memory_temperature_c if in_memory else now.temperature_c)[slot]
     left_c = (heat.memory_margin_c if in_memory else heat.core_margin_c)[slot]
     assumed = in_memory or np.isnan(margin_c(window)[slot])
     limit = f"{'an assumed' if assumed else 'a'} limit of {temperature_c + left_c:.0f} °C"
-    if left_c > tuned.min_margin_c[slot]:
+    if left_c > hot_within_c:
         cause, what = "climbing", f"kept heating up under a steady load, to {temperature_c:.0f} °C"
     else:
         cause = "hot memory" if in_memory else "hot"

@@ -109,3 +109,9 @@ def test_power_held_at_its_limit_is_noted_and_a_later_slowdown_still_alerts():
     note, slow = scenario.set(70, gpus=[1], sm_clock_mhz=1400, power_w=500).incidents()
     assert (note.kind, note.cause, note.severity) == ("throttling", "at power limit", "info")
     assert (slow.is_alert, [gpu.index for gpu in slow.gpus]) == (True, [1])
+
+
+@pytest.mark.parametrize(("usual_c", "alerts"), [(87, [("overheating", [2])]), (86, [])])
+def test_a_gpu_held_at_its_limit_is_hot_though_some_readings_round_down(usual_c, alerts):
+    scenario = Scenario(40, every_s=10).set(10, gpus=[2], temperature_c=lambda m: usual_c - (m % 0.5 < 0.1))
+    assert scenario.alerts() == alerts
