@@ -28,6 +28,12 @@ def test_a_throttled_rank_its_heat_and_the_imbalance():
     )
 
 
+@pytest.mark.parametrize(("until", "kinds"), [(47, ["throttling"]), (70, ["throttling", "overheating"])])
+def test_a_symptom_that_had_eased_must_last_again_to_page(until, kinds):
+    scenario = Scenario(70).set(10, 30, gpus=[1], **HOT_AND_SLOW).set(44, until, gpus=[1], temperature_c=89)
+    assert [each.kind for each in paged(scenario)] == kinds
+
+
 def test_xid_79_gains_the_lost_gpu_the_hang_and_the_whole_jobs_loss():
     job = [each.set(10, **WAITING) for each in nodes(4, 50, 8, one_job=True)]
     job[2].xid(10, 79, 3).without_row(10, 51, [3])

@@ -19,6 +19,7 @@ class Holds(Columns):
     level = Column(np.int8, CLEAR)
     held_s = Column(np.float64)
     # The part of that spent above `info`, so that an old note can't serve a new fault's hold.
+    # It stops at one hold, so that it also says whether the trouble is still in full force.
     grave_s = Column(np.float64)
     clear_s = Column(np.float64)
     critical_s = Column(np.float64)
@@ -54,15 +55,15 @@ class Holds(Columns):
             ]
         self.suspected_ms[slots] = window.end_ms
         self.held_s[slots] += np.maximum(covered_s, 1e-3)
-        self.grave_s[slots] = np.maximum(
-            self.grave_s[slots] + np.where(levels > INFO, covered_s, -covered_s), 0
+        hold_s = policy.hold_s[slots]
+        self.grave_s[slots] = np.clip(
+            self.grave_s[slots] + np.where(levels > INFO, covered_s, -covered_s), 0, hold_s
         )
         if verdicts.losing_gpus is not None:
             self.lost_gpu_s[slots] += covered_s * verdicts.losing_gpus[slots]
         self.clear_s[slots] = np.maximum(self.clear_s[slots] - policy.clear_weight * covered_s, 0)
         self.critical_s[slots] = np.where(levels == CRITICAL, self.critical_s[slots] + covered_s, 0)
 
-        hold_s = policy.hold_s[slots]
         noted = self.held_s[slots] >= (
             hold_s if policy.info_s is None else np.minimum(policy.info_s[slots], hold_s)
         )

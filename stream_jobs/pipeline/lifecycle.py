@@ -112,6 +112,11 @@ class Lifecycle:
         for gpu in suspects:
             losing[gpu.model] += 0 if verdicts.losing_gpus is None else verdicts.losing_gpus[gpu.slot].item()
         incident = replace(incident, losing_gpus={model: round(n, 3) for model, n in losing.items() if n})
+        if incident.link == "symptom" and incident.severity is not Severity.INFO:
+            # It stays open for a while after its cause, and a blip in that time must not page.
+            suspects = [
+                gpu for gpu in suspects if self.holds.grave_s[gpu.slot] >= verdicts.policy.hold_s[gpu.slot]
+            ]
         self._book.put(incident, at_ms, affirmed=bool(suspects))
 
     def _describe(
