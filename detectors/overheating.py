@@ -17,7 +17,7 @@ from detectors.base import (
     verdict_levels,
 )
 from detectors.baselines import Baselines
-from detectors.columns import Bools, Floats, Ints
+from detectors.columns import Bools, Column, Floats, Ints
 from detectors.window import HISTORY_WINDOWS, Window
 from schemas.text import duration
 
@@ -29,6 +29,8 @@ _ROUNDING_C = 0.5
 # A climb counts from this close to the limit, if it would get there within as long again as it has lasted.
 _CLIMB_FROM_C, _MIN_CLIMB_C = 10, 2
 _STEADY_POWER = 0.05
+# A checkpoint or an evaluation lets a GPU cool off, which says nothing about its cooling.
+_LONGEST_REST_S = 600
 
 
 def margin_c(window: Window) -> Floats:
@@ -55,6 +57,9 @@ class Overheating(Detector):
     needs = (("temperature_c",),)
     also_reads = ("temperature_margin_c", "slowdown_temperature_c", "memory_temperature_c", "power_w")
 
+    hot_power_w = Column(np.float32, np.nan)
+    since_hot_s = Column(np.float32)
+
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("temperature_c"):
             return None
@@ -66,11 +71,17 @@ class Overheating(Detector):
         least_c = np.where(
             np.isnan(core_c + now.temperature_c), np.nan, np.fmin(core_c, heat.memory_margin_c)
         )
+        hot = least_c <= tuned.min_margin_c + _ROUNDING_C
+        self.hot_power_w[hot] = now.power_w[hot]
+        self.since_hot_s[:] = np.where(hot, 0, self.since_hot_s + now.covered_s)
+        resting = (now.power_w < (1 - _STEADY_POWER) * self.hot_power_w) & (
+            self.since_hot_s <= _LONGEST_REST_S
+        )
         return Verdicts(
             verdict_levels(
-                (least_c <= tuned.min_margin_c + _ROUNDING_C) | heat.climbing,
+                hot | heat.climbing,
                 np.where(own_c <= -_SLOWDOWN_OVER_LIMIT_C, CRITICAL, WARNING),
-                least_c >= tuned.min_margin_c + _COOLED_C,
+                (least_c >= tuned.min_margin_c + _COOLED_C) & ~resting,
             ),
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),

@@ -115,3 +115,16 @@ def test_power_held_at_its_limit_is_noted_and_a_later_slowdown_still_alerts():
 def test_a_gpu_held_at_its_limit_is_hot_though_some_readings_round_down(usual_c, alerts):
     scenario = Scenario(40, every_s=10).set(10, gpus=[2], temperature_c=lambda m: usual_c - (m % 0.5 < 0.1))
     assert scenario.alerts() == alerts
+
+
+def test_cooling_off_in_a_pause_does_not_undo_the_wait():
+    scenario = node(60).set(10, gpus=[2], temperature_c=88)
+    for minute in range(14, 60, 8):
+        scenario.set(minute, minute + 4, **IDLE)
+    (incident,) = scenario.of_kind("overheating")
+    assert minute_of(incident.alerted_at) == pytest.approx(22, abs=1)
+
+
+def test_it_resolves_once_the_work_has_stopped_for_good():
+    (incident,) = node(60).set(5, gpus=[2], temperature_c=88).set(20, **IDLE).of_kind("overheating")
+    assert incident.resolution == "recovered"
