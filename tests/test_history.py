@@ -92,6 +92,15 @@ def test_a_run_is_compared_with_earlier_ones(cause, minutes, memory_mib):
     )
 
 
+@pytest.mark.parametrize(("workload_class", "outliers"), [("unknown", 0), ("batch", 1)])
+def test_a_replica_that_outlives_its_fellows_is_an_outlier_only_in_a_known_job(workload_class, outliers):
+    steady, scaled = (Scenario(170, 1, 60, node=node, workload_class=workload_class) for node in "ab")
+    runs(scaled, 5, 20)
+    assert [each.kind for each in judge(steady.held_by("train-99"), scaled).incidents()] == [
+        "outlier_run"
+    ] * outliers
+
+
 def test_runs_that_have_always_varied_have_no_outlier():
     scenario, start = Scenario(400, 1, every_s=60).held_by(None), 5
     for number, minutes in enumerate([10, 45, 20, 80, 15, 35, 150]):

@@ -174,7 +174,14 @@ class Attribution:
             self._loops.life_ended(gpus, time_ms, ended=True)
             since_ms, slots = min(gpu.since_ms for gpu in gpus), [gpu.slot for gpu in gpus]
             if holder.workload and since_ms > node.first_seen_ms + MINUTE_MS:
-                owner = int(self._fleet.placement.baseline[slots[0]])
+                placed = self._fleet.placement
+                owner = int(placed.baseline[slots[0]])
+                # A service's replicas come and go beside each other, and their lives say nothing of the rest.
+                if holder.workload_class == "unknown":
+                    beside = (placed.baseline == owner) & (placed.run >= 0)
+                    beside[[gpu.slot for gpu in leaving]] = False
+                    if beside.any():
+                        continue
                 self._outliers.learn_run(slots, owner, (time_ms - since_ms) / 1000, self._fleet.baselines)
 
     def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution) -> None:
