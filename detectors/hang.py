@@ -31,6 +31,8 @@ _SIGNS = ("power_w", "memory_activity_pct", "dram_activity_pct")
 # Each shorter pause takes this much off the longest, so that one freak stall is forgotten in time.
 _PAUSE_FADE = 0.01
 _MISSED_SAMPLES, _SET_OFF_WITHIN_S = 3, 600
+# By default a silent node or a lost GPU has its own alert within this.
+_TOLD_AS_SILENT_S = 270
 
 
 class Hang(RankReader, Detector):
@@ -69,6 +71,9 @@ class Hang(RankReader, Detector):
         # A rank that still works is more likely finishing something, and so is a run that hasn't begun.
         patience = np.where((working > 0) | ~ranks.has_worked, 2, 1)
         hold_s = np.fmax(patience * tuned.hold_s, tuned.pause_margin * longest_s + window.length_s)
+        # A node can die in a checkpoint. Its own alert is the one to page, so that has to come first.
+        just_gone = group_count(self._gone(window) & (self.unread_s <= _TOLD_AS_SILENT_S), runs) > 0
+        hold_s = np.where(just_gone, np.fmax(hold_s, self.paused_s + 2 * covered_s), hold_s)
         self._learn_pause(window, tuned, baselines, resumed)
         all_stopped = group_count(ranks.stopped, runs) >= reporting
         self.ending_s[:] = self.paused_s * (over & ~resumed & ~all_stopped)
@@ -91,12 +96,17 @@ class Hang(RankReader, Detector):
             owners, paused_s = window.placement.baseline[slots], lasted_s[slots]
             baselines.learn_highest(Usual.longest_pause_s, owners, paused_s, window.length_s, _PAUSE_FADE)
 
+    def _gone(self, window: Window) -> Bools:
+        gone: Bools = self.unread_s >= _MISSED_SAMPLES * np.fmax(
+            window.site.interval_ms / 1000, window.length_s
+        )
+        return gone
+
     def _odd_ranks(self, window: Window, ranks: Ranks, case: Case) -> tuple[Ints, str, str]:
         """Who differs, how, and what to look at."""
         members, trace = case.member_slots, "Take stack traces there (`py-spy dump --pid PID`)"
-        gone = self.unread_s >= _MISSED_SAMPLES * np.fmax(window.site.interval_ms / 1000, window.length_s)
         # One that the run has long worked without is not what stopped it.
-        gone &= self.unread_s <= case.held_s + _SET_OFF_WITHIN_S
+        gone = self._gone(window) & (self.unread_s <= case.held_s + _SET_OFF_WITHIN_S)
         for odd, state, advice in (
             (members[gone[members]], "no longer reporting", "Find out what became of that GPU or its node"),
             (

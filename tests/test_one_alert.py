@@ -53,6 +53,18 @@ def test_a_dead_node_is_the_page_and_not_the_job_that_it_stalls():
     assert (alert.kind, alert.nodes, alert.symptoms) == ("node_silent", ("n1",), ("hang",))
 
 
+def test_a_node_that_dies_in_a_checkpoint_is_still_the_only_page():
+    job = [each.set(10, **WAITING) for each in nodes(3, one_job=True)]
+    job[1].silent(12, 31)
+    assert [(each.kind, each.symptoms) for each in paged(*job)] == [("node_silent", ("hang",))]
+
+
+@pytest.mark.parametrize("ends", [30, 30.2, 35])
+def test_the_heat_of_a_throttled_job_that_has_just_ended_pages_nobody(ends):
+    scenario = Scenario(50).set(10, gpus=[1], **HOT_AND_SLOW).set(ends, **IDLE, memory_used_mib=0)
+    assert [each.kind for each in paged(scenario.held_by(None, ends))] == ["throttling"]
+
+
 def test_a_graver_symptom_raises_its_alert():
     (alert,) = paged(Scenario(30).set(nvlinks_up=18).set(5, gpus=[1], nvlinks_up=12).set(15, **WAITING))
     assert (alert.kind, alert.severity, alert.symptoms) == ("link_errors", "critical", ("hang",))

@@ -114,8 +114,12 @@ class Lifecycle:
         incident = replace(incident, losing_gpus={model: round(n, 3) for model, n in losing.items() if n})
         if incident.link == "symptom" and incident.severity is not Severity.INFO:
             # It stays open for a while after its cause, and a blip in that time must not page.
+            # Nor must the last window of the run that the cause ended with.
             suspects = [
-                gpu for gpu in suspects if self.holds.grave_s[gpu.slot] >= verdicts.policy.hold_s[gpu.slot]
+                gpu
+                for gpu in suspects
+                if self.holds.grave_s[gpu.slot] >= verdicts.policy.hold_s[gpu.slot]
+                and gpu.since_ms < window.previous_end_ms
             ]
         self._book.put(incident, at_ms, affirmed=bool(suspects))
 
