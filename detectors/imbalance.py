@@ -24,7 +24,7 @@ from detectors.base import (
 )
 from detectors.baselines import Baselines
 from detectors.columns import Bools, Column, Floats, Ints, any_in_row
-from detectors.groups import group_count, group_highest, group_stats, share_of_job_loss
+from detectors.groups import group_count, group_stats, share_of_job_loss
 from detectors.window import Window
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration
@@ -78,7 +78,7 @@ class _Gaps:
     reference: Floats
     lasting: Bools
     unused: Bools
-    stands_out: Bools
+    compared: Bools
 
 
 class Imbalance(Detector):
@@ -139,11 +139,8 @@ class Imbalance(Detector):
         np.fmin(self.uneven_since_ms, now.first_ms, out=self.uneven_since_ms)
         self.uneven_since_ms[widest < 1] = np.nan
 
-        apart = np.abs(self.mean_gap).max(axis=1)
-        has_majority = 2 * group_count(compared & (apart < _IN_STEP), groups) > everyone.size
-        # Ranks that differ a little among themselves still show up one that is far from them all.
-        near = apart < np.maximum(_IN_STEP, group_highest(apart, groups) / _STANDS_OUT_TIMES)
-        stands_out = 2 * group_count(compared & near, groups) > everyone.size
+        in_step = compared & (np.abs(self.mean_gap).max(axis=1) < _IN_STEP)
+        has_majority = 2 * group_count(in_step, groups) > everyone.size
         # Two groups that have never agreed are more likely two roles, or two jobs guessed to be one.
         wide = (np.abs(self.mean_gap[:, _UTILIZATION]) >= 2) & (
             has_majority | (placed.named & (everyone.size == 2))
@@ -154,7 +151,7 @@ class Imbalance(Detector):
         severity[replica & unused & (everyone.lower_median < _LOADED_PCT)] = INFO
         self.even_s[:] -= 2 * now.covered_s * (suspect & (severity == INFO))
         np.maximum(self.even_s, -_EVEN_AFTER_S, out=self.even_s)
-        gaps = _Gaps(groups, replica, own, reference, lasting, unused, stands_out)
+        gaps = _Gaps(groups, replica, own, reference, lasting, unused, compared)
         levels = verdict_levels(suspect, severity, compared & (widest < 1))
         hold_s = tuned.hold_s * np.where(
             might_take_turns, _TURN_HOLDS, np.where(classless, _CLASSLESS_HOLDS, 1)
@@ -212,6 +209,12 @@ class Imbalance(Detector):
         job_loss = share_of_job_loss(slowdown, suspect & ~alone, window.placement.run)
         return np.where(alone, np.where(own < peers, slowdown, 0), job_loss)
 
+    def _stands_out(self, gaps: _Gaps, group: Ints) -> bool:
+        """Ranks that differ a little among themselves still show up one that is far from them all."""
+        apart = np.abs(self.mean_gap[group]).max(axis=1)
+        near = gaps.compared[group] & (apart < max(_IN_STEP, apart.max() / _STANDS_OUT_TIMES))
+        return bool(2 * np.count_nonzero(near) > np.count_nonzero(~np.isnan(gaps.own[group, _UTILIZATION])))
+
     def _explain(self, window: Window, gaps: _Gaps, case: Case) -> Finding:
         slot, _ = case.worst(np.abs(self.mean_gap).max(axis=1))
         group = np.flatnonzero(gaps.groups == gaps.groups[slot])
@@ -226,7 +229,7 @@ class Imbalance(Detector):
             )
         unused = bool(gaps.unused[case.slots].all())
         # With no majority to stand against, the gap is real but either side could be the fault.
-        names_culprit = unused or bool(gaps.stands_out[slot] or gaps.replica[slot])
+        names_culprit = unused or bool(gaps.replica[slot]) or self._stands_out(gaps, group)
 
         reading = f"{shown.format(own)} against {reference:.0f}{unit if unit == '%' else f' {unit}'}"
         subject, lasted = f"{case.names} {case.verb('has', 'have')}", duration(case.held_s)
