@@ -33,7 +33,7 @@ schemas: $(INSTALLED)
 
 # Needs uv. The file holds versions only, so that it works with any package index.
 lock:
-	uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+	uv pip compile pyproject.toml --group dev --extra faust --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock
 
 $(INSTALLED): pyproject.toml requirements.lock
