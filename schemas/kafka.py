@@ -19,6 +19,7 @@ class KafkaSettings(Struct, frozen=True):
     bootstrap_servers: str = "127.0.0.1:9092"
     telemetry_prefix: TopicName = "warpvane.telemetry."
     anomaly_topic: TopicName = "warpvane.anomalies"
+    team_totals_topic: TopicName = "warpvane.team-totals"
     request_timeout_s: Annotated[int, Meta(ge=1, le=600)] = 15
     tls: bool = False
     ca_file: str = ""
@@ -41,8 +42,11 @@ class KafkaSettings(Struct, frozen=True):
             raise ValueError("username, password_file and token_file need sasl_mechanism")
         if self.key_file and not self.cert_file:
             raise ValueError("key_file needs cert_file")
-        if self.is_telemetry(self.anomaly_topic):
-            raise ValueError("anomaly_topic would be read as a cluster; it can't start with telemetry_prefix")
+        for name in ("anomaly_topic", "team_totals_topic"):
+            if self.is_telemetry(getattr(self, name)):
+                raise ValueError(f"{name} would be read as a cluster; it can't start with telemetry_prefix")
+        if self.team_totals_topic == self.anomaly_topic:
+            raise ValueError("team_totals_topic and anomaly_topic must differ")
         for server in self.bootstrap_servers.split(","):
             match = _SERVER.fullmatch(server.strip())
             if not match or not 0 < int(match[1] or 1) < 65_536:
