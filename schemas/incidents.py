@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from schemas.events import XidKind
 from schemas.text import counted, listed, qualified
@@ -29,8 +29,19 @@ SEVERITIES = tuple(Severity)
 
 Blame = Literal["application", "driver", "hardware", "unknown"]
 Resolution = Literal[
-    "recovered", "run_ended", "node_removed", "replaced", "rebooted", "superseded", "new_normal"
+    "recovered",
+    "run_ended",
+    "node_removed",
+    "replaced",
+    "rebooted",
+    "superseded",
+    "new_normal",
+    "manual",
+    "false_positive",
 ]
+Action = Literal["acknowledged", "resolved", "false_positive"]
+# The incidents that `notify` raises about Warpvane itself, by the wall clock.
+WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "worker_behind")
 # How an incident hangs on its `caused_by`. One that is `gathering` may yet become an alert of its own.
 Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]
@@ -181,12 +192,22 @@ class Incident(Struct, frozen=True, kw_only=True):
         return self.severity is not Severity.INFO and self.caused_by is None
 
 
+class Handling(Struct, frozen=True):
+    """What a person last did about an incident."""
+
+    action: Action
+    by: str
+    at: datetime
+    note: str = ""
+
+
 class PricedIncident(Incident, frozen=True, kw_only=True):
     """An incident with its estimated loss. `unpriced` means that the fallback rate was used."""
 
     wasted_usd: Decimal
     usd_per_hour: Decimal
     unpriced: bool
+    handling: Handling | None = None
 
 
 class Change(Struct, frozen=True):
@@ -208,10 +229,13 @@ class AnomalyEvent(Struct, frozen=True, kw_only=True):
 
 
 class LinkedEvent(AnomalyEvent, frozen=True, kw_only=True):
-    """An event as it is sent, with a link to its kind's section of the manual."""
+    """An event as it is sent, with links to its runbook and, where that is set, to its own page."""
 
     # CloudEvents allows only letters and digits in an attribute's name.
     docsurl: str
+    incidenturl: str | UnsetType = UNSET
+    # Only on an alert that says again what was said before.
+    reminder: bool | UnsetType = UNSET
 
 
 # Money is a JSON number with its exact digits, never a string.

@@ -1,5 +1,6 @@
 """What the pipeline hands over to be stored, and what it needs back to take over a cluster."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -76,6 +77,14 @@ class Commit(NamedTuple):
     output: Output
     dead_letters: list[DeadLetter]
     checkpoint: Checkpoint | None
+    # Whether the log keeps the time of day, and should go on. None leaves what is stored.
+    live: bool | None = None
+
+
+class Lag(NamedTuple):
+    cluster: str
+    epoch: int
+    records: int
 
 
 class Claim(NamedTuple):
@@ -105,3 +114,6 @@ class Store(Protocol):
 
     def commit(self, commit: Commit) -> None:
         """Write all of it or none of it."""
+
+    def report(self, lags: Sequence[Lag]) -> None:
+        """Say that these clusters are being read, by which a quiet one is told from a dead worker."""

@@ -1,6 +1,6 @@
 """Connections, transactions and migrations, for Postgres (also behind PgBouncer) and SQLite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,21 @@ class Database:
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that can take ON CONFLICT."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def upsert(
+        self, connection: Connection, table: Table, rows: Sequence[dict[str, Any]], add_to: str = ""
+    ) -> None:
+        if not rows:
+            return
+        statement = self.insert(table)
+        changes: dict[str, Any] = {
+            name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key
+        }
+        if add_to:
+            changes = {add_to: table.c[add_to] + statement.excluded[add_to]}
+        connection.execute(
+            statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows
+        )
 
     def migrate(self) -> str:
         """Bring the schema up to date, and return its version. Several services may do so at once."""

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import Column, Connection, Table, bindparam, delete, insert, select, update
+from sqlalchemy import Column, Connection, bindparam, delete, insert, select, update
 
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject
-from schemas.incidents import AnomalyEvent, Change, Incident, encode_json
+from schemas.incidents import WATCHDOG_KINDS
 from schemas.ledger import LedgerDelta
-from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError
+from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
 from schemas.text import digest, printable
 from sinks import tables
 from sinks.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
+from sinks.clock import wall_clock
 from sinks.database import Database
+from sinks.incident_rows import still_followed, write_incidents
 from sinks.prices import Prices
 
 DEAD_LETTERS_KEPT = 1_000
@@ -27,7 +29,7 @@ class SqlStore:
         self._prices = prices
 
     def claim(self, cluster: str) -> Claim:
-        clusters, incidents, cursors = tables.clusters.c, tables.incidents.c, tables.ledger_cursors.c
+        clusters, cursors = tables.clusters.c, tables.ledger_cursors.c
         take = (
             self._database.insert(tables.clusters)
             .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0)
@@ -37,16 +39,15 @@ class SqlStore:
         with self._database.transaction() as connection:
             # From here the cluster's row is locked, so the old owner can't commit between these reads.
             epoch, offset, last_time_ms = connection.execute(take).one()
-            still_open = select(incidents.state).where(
-                incidents.cluster == cluster, incidents.resolved_at.is_(None)
-            )
+            incidents = tables.incidents.c
+            own = incidents.cluster == cluster, incidents.kind.not_in(WATCHDOG_KINDS)
             known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
             booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
             return Claim(
                 epoch,
                 offset,
                 last_time_ms,
-                msgspec.convert(connection.scalars(still_open).all(), list[Incident]),
+                still_followed(connection, *own),
                 msgspec.convert(connection.scalars(known).all(), list[FleetObject]),
                 {node: to_ms(until) for node, until in connection.execute(booked)},
                 _read_checkpoint(connection, cluster),
@@ -70,65 +71,38 @@ class SqlStore:
                 next_offset=commit.to_offset,
                 last_time_ms=commit.last_time_ms,
                 undecodable_messages=clusters.undecodable_messages + len(commit.dead_letters),
+                live=clusters.live if commit.live is None else commit.live,
             )
+            .returning(clusters.live)
         )
-        # Resolved ones go first, to make way for a new incident on the same subject.
-        incidents = sorted(output.incidents.values(), key=lambda incident: incident.resolved_at is None)
-        incident_rows = [self._incident_row(incident) for incident in incidents]
-        outbox_rows = [self._outbox_row(change) for change in output.changes]
+        incidents = [self._prices.apply(incident) for incident in output.incidents.values()]
+        changes = [(change.type, self._prices.apply(change.incident)) for change in output.changes]
         ledger_rows = self._ledger_rows(cluster, output.ledger)
         with self._database.transaction() as connection:
-            if connection.execute(fence).rowcount != 1:
+            if (fenced := connection.execute(fence).first()) is None:
                 if connection.scalar(
                     select(clusters.reset_epoch == clusters.epoch).where(clusters.name == cluster)
                 ):
                     raise BaselinesResetError(f"some baselines of cluster {cluster} were reset")
                 raise FencedError(f"cluster {cluster} has another owner")
-            self._upsert(connection, tables.incidents, incident_rows)
-            if outbox_rows:
-                connection.execute(self._database.insert(tables.outbox).on_conflict_do_nothing(), outbox_rows)
-            self._upsert(connection, tables.ledger, ledger_rows, add_to="gpu_ms")
+            write_incidents(self._database, connection, incidents, changes, bool(fenced.live))
+            self._database.upsert(connection, tables.ledger, ledger_rows, add_to="gpu_ms")
             self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)
             _set_aside(connection, cluster, commit.dead_letters)
             if commit.checkpoint:
                 self._write_checkpoint(connection, cluster, commit.checkpoint)
 
-    def _upsert(
-        self, connection: Connection, table: Table, rows: Sequence[dict[str, Any]], add_to: str = ""
-    ) -> None:
-        if not rows:
-            return
-        statement = self._database.insert(table)
-        changes: dict[str, Any] = {
-            name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key
-        }
-        if add_to:
-            changes = {add_to: table.c[add_to] + statement.excluded[add_to]}
-        connection.execute(
-            statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows
+    def report(self, lags: Sequence[Lag]) -> None:
+        clusters = tables.clusters.c
+        statement = (
+            update(tables.clusters)
+            .where(clusters.name == bindparam("cluster"), clusters.epoch == bindparam("owner"))
+            .values(polled_at=wall_clock(), lag_records=bindparam("records"))
         )
-
-    def _incident_row(self, incident: Incident) -> dict[str, Any]:
-        priced = self._prices.apply(incident)
-        fields = {name: getattr(priced, name) for name in set(tables.incidents.c.keys()) - {"state"}}
-        return fields | {"severity": priced.severity.value, "state": msgspec.to_builtins(priced)}
-
-    def _outbox_row(self, change: Change) -> dict[str, Any]:
-        incident = change.incident
-        event = AnomalyEvent(
-            id=f"{incident.id}-{incident.revision}",
-            source=f"/warpvane/{incident.cluster}",
-            type=f"warpvane.incident.{change.type}",  # type: ignore[arg-type]
-            subject=incident.id,
-            time=incident.updated_at,
-            data=self._prices.apply(incident),
-        )
-        return {
-            "incident_id": incident.id,
-            "revision": incident.revision,
-            "event": encode_json(event).decode(),
-        }
+        if rows := [{"cluster": each.cluster, "owner": each.epoch, "records": each.records} for each in lags]:
+            with self._database.transaction() as connection:
+                connection.execute(statement, rows)
 
     def _ledger_rows(self, cluster: str, deltas: list[LedgerDelta]) -> list[dict[str, Any]]:
         totals: Counter[LedgerDelta] = Counter()
@@ -155,7 +129,7 @@ class SqlStore:
             for node, until_ms in cursors.items()
             if until_ms is not None
         ]
-        self._upsert(connection, table, moved)
+        self._database.upsert(connection, table, moved)
         _delete(
             connection,
             table.c.node,
@@ -180,15 +154,15 @@ class SqlStore:
             for key, found in objects.items()
             if found
         ]
-        self._upsert(connection, tables.fleet_objects, rows)
+        self._database.upsert(connection, tables.fleet_objects, rows)
         gone = [digest(key) for key, found in objects.items() if found is None]
         _delete(connection, tables.fleet_objects.c.key, cluster, gone)
 
     def _write_checkpoint(self, connection: Connection, cluster: str, checkpoint: Checkpoint) -> None:
         snapshot = {"cluster": cluster, "next_offset": checkpoint.offset, "arrays": checkpoint.snapshot}
-        self._upsert(connection, tables.snapshots, [snapshot])
+        self._database.upsert(connection, tables.snapshots, [snapshot])
         rows, gone = changed_rows(connection, cluster, checkpoint.baselines)
-        self._upsert(connection, tables.baselines, rows)
+        self._database.upsert(connection, tables.baselines, rows)
         _delete(connection, tables.baselines.c.key, cluster, gone)
 
 

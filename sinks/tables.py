@@ -6,7 +6,6 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
-    ForeignKey,
     Index,
     Integer,
     LargeBinary,
@@ -43,6 +42,11 @@ clusters = Table(
     Column("next_offset", BigInteger, nullable=False),
     Column("last_time_ms", BigInteger),
     Column("undecodable_messages", BigInteger, nullable=False),
+    # Whether its log keeps the time of day, as a replay's doesn't. Only then does silence mean trouble.
+    Column("live", Boolean),
+    # When its worker last reached Kafka, and how many records it had yet to read.
+    Column("polled_at", Instant),
+    Column("lag_records", BigInteger),
 )
 
 snapshots = Table(
@@ -86,6 +90,14 @@ incidents = Table(
     Column("wasted_usd", Usd, nullable=False),
     # The whole incident. The columns above repeat its main fields for queries.
     Column("state", Json, nullable=False),
+    Column("blame", Text, nullable=False, server_default="unknown"),
+    Column("revision", Integer, nullable=False, server_default="0"),
+    Column("handled", Text),
+    # The revisions that people made, of which the pipeline knows nothing.
+    Column("extra_revisions", Integer, nullable=False, server_default="0"),
+    # The pipeline's copy, as JSON, while it still follows an incident that a person has closed.
+    Column("hidden_state", Text),
+    Index("incidents_hidden", "cluster", **_where("hidden_state IS NOT NULL")),
     Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **_where("resolved_at IS NULL")),
     Index("incidents_by_time", "opened_at"),
     Index("incidents_by_cause", "caused_by", **_where("caused_by IS NOT NULL")),
@@ -150,6 +162,8 @@ outbox = Table(
     Column("event", Text, nullable=False),
     # Null until `notify` has decided whether people should hear of it.
     Column("announced", Boolean),
+    # By the wall clock, which for a replay is when it was stored.
+    Column("happened_at", Instant),
     UniqueConstraint("incident_id", "revision"),
     Index("outbox_unrouted", "id", **_where("announced IS NULL")),
 )
@@ -157,12 +171,69 @@ outbox = Table(
 deliveries = Table(
     "deliveries",
     metadata,
-    Column("channel", Text, primary_key=True),
-    Column("outbox_id", BigInteger, ForeignKey("outbox.id"), primary_key=True),
-    Column("incident_id", Text, nullable=False),
+    Column("id", Serial, primary_key=True),
+    Column("channel", Text, nullable=False),
+    # An incident's or a summary's id. A channel gets the deliveries of one key in order.
+    Column("key", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("severity", Text),
+    # Null for a summary. With no `body`, the outbox's row of this revision is sent.
+    Column("revision", Integer),
+    Column("body", Text),
+    # What it is held back with, to go out as one message.
+    Column("bundle", Text),
     Column("state", Text, nullable=False),
     Column("attempts", Integer, nullable=False),
+    Column("created_at", Instant, nullable=False),
+    Column("happened_at", Instant, nullable=False),
     Column("not_before", Instant, nullable=False),
+    Column("leased_until", Instant),
     Column("last_error", Text),
-    Index("deliveries_pending", "channel", "incident_id", "outbox_id", **_where("state = 'pending'")),
+    Index("deliveries_pending", "channel", "attempts", "id", **_where("state = 'pending'")),
+    Index("deliveries_by_key", "key", "channel", "id"),
+    Index("deliveries_by_time", "created_at"),
+)
+
+# What one channel knows of one incident or summary.
+conversations = Table(
+    "conversations",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("channel", Text, primary_key=True),
+    Column("state", Text, nullable=False),
+    # The last revision that was news, and the last that was weighed as such.
+    Column("told_revision", Integer, nullable=False),
+    Column("seen_revision", Integer, nullable=False),
+    Column("told_at", Instant, nullable=False),
+    Column("ended_at", Instant),
+    # The ids of a summary's incidents, with spaces between.
+    Column("members", Text),
+    # JSON that the channel keeps for its next message, such as the id of a Slack thread.
+    Column("memo", Text),
+    Index("conversations_by_end", "channel", "ended_at"),
+)
+
+channels = Table(
+    "channels",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("not_before", Instant, nullable=False),
+    Column("digest_at", Instant, nullable=False),
+    Column("sent_at", Instant),
+    Column("failing_since", Instant),
+    Column("refused", Boolean, nullable=False),
+    Column("last_error", Text),
+)
+
+silences = Table(
+    "silences",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("matcher", Json, nullable=False),
+    Column("starts_at", Instant, nullable=False),
+    Column("ends_at", Instant, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("created_by", Text, nullable=False),
+    Column("created_at", Instant, nullable=False),
+    Column("ended_by", Text),
 )

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 
-from schemas.events import Record, UndecodableError, decode_record
+from schemas.events import Record, RecordingEnded, UndecodableError, decode_record
 from schemas.incidents import Change, Incident
 from schemas.ledger import LedgerDelta
 from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, Store
@@ -25,6 +25,9 @@ class ClusterRunner:
         self.next_offset = claim.checkpoint.offset
         self.committed_offset = claim.offset
         self.checkpoint_offset: int | None = claim.checkpoint.offset
+        # Whether the log keeps the time of day, which only its reader can know.
+        self.live: bool | None = None
+        self._ended = False
         self._last_time_ms = claim.last_time_ms
         self._unverified = claim.offset > 0
         self.pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
@@ -82,6 +85,7 @@ class ClusterRunner:
 
     def feed_record(self, record: Record) -> None:
         self.pipeline.feed(record)
+        self._ended = isinstance(record.message.event, RecordingEnded)
         self._passed(record.time_ms)
 
     def _passed(self, time_ms: int) -> None:
@@ -110,6 +114,7 @@ class ClusterRunner:
                 output,
                 self._dead_letters,
                 saved,
+                False if self._ended else self.live,
             )
         )
         if self._dead_letters:
@@ -118,7 +123,7 @@ class ClusterRunner:
                 "cluster %s: set aside %d undecodable messages, the first at offset %d: %r",
                 *(self.cluster, len(self._dead_letters), first.offset, first.reason[:200]),
             )
-        self.committed_offset, self._dead_letters = self.next_offset, []
+        self.committed_offset, self._dead_letters, self.live = self.next_offset, [], None
         self.checkpoint_offset = saved.offset if saved else self.checkpoint_offset
         return output.changes
 

@@ -16,7 +16,7 @@ from schemas.kafka import KafkaSettings
 from schemas.kafka_client import client_options, credentials_stamp, disconnect
 from schemas.kafka_errors import KafkaRefusedError
 from schemas.kafka_probe import diagnose
-from schemas.store import FencedError, Store, StoreUnavailableError
+from schemas.store import FencedError, Lag, Store, StoreUnavailableError
 from schemas.text import counted
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
@@ -33,6 +33,9 @@ _REBALANCE_WAIT_S = 2
 _RECONNECT_S = 3
 _REMIND_S = 60
 _PUT_OFF_S = 30
+_LOG_APPEND_TIME = 1
+# On a topic that keeps the senders' times, a record this young is no replay.
+_RECENT_S = 60
 
 
 class _CredentialsChangedError(Exception):
@@ -66,6 +69,11 @@ class _Rebalances(ConsumerRebalanceListener):  # type: ignore[misc]
         self.pending = self.settled = True
 
 
+def _keeps_the_time_of_day(record: ConsumerRecord[bytes, bytes]) -> bool:
+    recent = abs(time.time() - record.timestamp / 1000) < _RECENT_S
+    return bool(record.timestamp_type == _LOG_APPEND_TIME or recent)
+
+
 class Worker:
     def __init__(
         self, kafka: KafkaSettings, settings: WorkerSettings, detection: DetectionSettings, store: Store
@@ -76,7 +84,7 @@ class Worker:
         self._store = store
         self._owned: dict[TopicPartition, _Owned] = {}
         self._has_connected = self._has_joined = False
-        self._remind_at_s = self._check_at_s = 0.0
+        self._remind_at_s = self._check_at_s = self._report_at_s = 0.0
         self._retry_at_s = math.inf
 
     async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
@@ -149,6 +157,18 @@ class Worker:
             await self._topics()
             self._check_at_s = time.monotonic() + self._settings.discover_every_s
 
+    async def _report_lag(self) -> None:
+        if time.monotonic() < self._report_at_s or self._rebalances.pending or not self._rebalances.settled:
+            return
+        lags = [
+            Lag(owned.runner.cluster, owned.runner.epoch, max(end - owned.runner.next_offset, 0))
+            for partition, owned in self._owned.items()
+            if partition in self._consumer.assignment()
+            and (end := self._consumer.highwater(partition)) is not None
+        ]
+        await asyncio.to_thread(self._store.report, lags)
+        self._report_at_s = time.monotonic() + self._settings.commit_every_s
+
     async def _loop(self, stop: asyncio.Event, drain: bool) -> None:
         backoff_s = 0.5
         while not stop.is_set():
@@ -157,6 +177,7 @@ class Worker:
                 if drain and not busy and await self._caught_up():
                     return
                 await self._check_connection()
+                await self._report_lag()
                 backoff_s = 0.5
             except TopicAuthorizationFailedError as error:
                 if drain:
@@ -244,6 +265,8 @@ class Worker:
         """Returns whether the runner took every record."""
         runner, now_s = owned.runner, time.monotonic()
         in_place = all(runner.feed(record.offset, record.timestamp, record.value) for record in records)
+        if records and in_place and _keeps_the_time_of_day(records[-1]):
+            runner.live = True
         due = now_s - owned.committed_at_s >= self._settings.commit_every_s
         checkpoint = now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
         for change in runner.commit(checkpoint, only_if_output=not due):

@@ -1,0 +1,7 @@
+"""The time of day, which only the sinks know. The pipeline has the log's time alone."""
+
+from datetime import UTC, datetime
+
+
+def wall_clock() -> datetime:
+    return datetime.now(UTC)

@@ -1,0 +1,168 @@
+"""Writes incidents and their outbox rows, laying what people did over what the pipeline found.
+
+People's actions never enter the pipeline. It goes on following an incident that someone has closed,
+which keeps the same trouble from opening a second one, and its copy waits in `hidden_state`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, select
+
+from schemas.incidents import AnomalyEvent, ChangeType, Incident, PricedIncident, encode_json
+from sinks import tables
+from sinks.clock import wall_clock
+from sinks.database import Database
+from sinks.news import is_news
+
+# Long enough for a repair to show in every detector's figures.
+REOPEN_AFTER = timedelta(minutes=30)
+_IDS_PER_QUERY = 1_000
+_REPEATED_FIELDS = [name for name in PricedIncident.__struct_fields__ if name in tables.incidents.c]
+
+PricedChange = tuple[ChangeType, PricedIncident]
+
+
+@dataclass
+class Stored:
+    """An incident as people see it."""
+
+    shown: PricedIncident
+    extra_revisions: int = 0
+    hidden: PricedIncident | None = None
+
+    def follow(self, change: ChangeType | None, found: PricedIncident) -> ChangeType | None:
+        """Take in the pipeline's next state, and return the change that people see."""
+        handling = self.shown.handling
+        if self.shown.resolved_at:
+            self.hidden = None if found.resolved_at else found
+            if found.resolved_at or not _reopens(found, self.shown):
+                return None
+            self.extra_revisions += change is None
+            self.hidden, handling, change = None, None, "changed"
+        elif found.severity.rank > self.shown.severity.rank:
+            handling = None
+        self.shown = replace(found, revision=found.revision + self.extra_revisions, handling=handling)
+        return change
+
+    def row(self) -> dict[str, Any]:
+        shown = self.shown
+        return {name: getattr(shown, name) for name in _REPEATED_FIELDS} | {
+            "severity": shown.severity.value,
+            "state": msgspec.to_builtins(shown),
+            "handled": shown.handling and shown.handling.action,
+            "extra_revisions": self.extra_revisions,
+            "hidden_state": self.hidden and msgspec.json.encode(self.hidden).decode(),
+        }
+
+
+def _reopens(found: PricedIncident, closed: PricedIncident) -> bool:
+    if is_news(found, closed):
+        return True
+    if closed.resolution == "false_positive":
+        return False
+    if found.xids:
+        return sum(each.count for each in found.xids) > sum(each.count for each in closed.xids)
+    return bool(found.losing_gpus) and found.updated_at - closed.updated_at >= REOPEN_AFTER
+
+
+def in_chunks(ids: Iterable[str]) -> Iterator[list[str]]:
+    """A statement takes only so many parameters."""
+    ordered = sorted(ids)
+    return (ordered[start : start + _IDS_PER_QUERY] for start in range(0, len(ordered), _IDS_PER_QUERY))
+
+
+def read_stored(connection: Connection, *conditions: ColumnElement[bool]) -> list[Stored]:
+    row = tables.incidents.c
+    rows = connection.execute(select(row.state, row.extra_revisions, row.hidden_state).where(*conditions))
+    return [
+        Stored(
+            msgspec.convert(state, PricedIncident),
+            extra,
+            msgspec.json.decode(hidden, type=PricedIncident) if hidden else None,
+        )
+        for state, extra, hidden in rows
+    ]
+
+
+def read_incidents(
+    connection: Connection, ids: Iterable[str], *conditions: ColumnElement[bool]
+) -> dict[str, Stored]:
+    return {
+        each.shown.id: each
+        for chunk in in_chunks(ids)
+        for each in read_stored(connection, tables.incidents.c.id.in_(chunk), *conditions)
+    }
+
+
+def still_followed(connection: Connection, *conditions: ColumnElement[bool]) -> list[Incident]:
+    """The open incidents, as the one who wrote them left them."""
+    row = tables.incidents.c
+    stored = [
+        *read_stored(connection, row.resolved_at.is_(None), *conditions),
+        *read_stored(connection, row.hidden_state.is_not(None), *conditions),
+    ]
+    own = (
+        each.hidden or replace(each.shown, revision=each.shown.revision - each.extra_revisions)
+        for each in stored
+    )
+    return [Incident(**{name: getattr(each, name) for name in Incident.__struct_fields__}) for each in own]
+
+
+def write_incidents(
+    database: Database,
+    connection: Connection,
+    incidents: Sequence[PricedIncident],
+    changes: Sequence[PricedChange],
+    live: bool,
+) -> None:
+    """The caller holds a lock that keeps people's actions out: the cluster's row, or the routing lock."""
+    handled = read_incidents(
+        connection, (each.id for each in incidents), tables.incidents.c.extra_revisions > 0
+    )
+    shown: list[PricedChange] = []
+    steps: list[tuple[ChangeType | None, PricedIncident]] = [*changes, *((None, each) for each in incidents)]
+    for change, incident in steps:
+        if stored := handled.get(incident.id):
+            change, incident = stored.follow(change, incident), stored.shown
+        if change:
+            shown.append((change, incident))
+    # Resolved ones go first, to make way for a new incident on the same subject.
+    ordered = sorted(incidents, key=lambda each: each.resolved_at is None)
+    database.upsert(
+        connection, tables.incidents, [(handled.get(each.id) or Stored(each)).row() for each in ordered]
+    )
+    now = wall_clock()
+    events = [as_event(change, incident, incident.updated_at) for change, incident in shown]
+    add_to_outbox(database, connection, [(event, min(event.time, now) if live else now) for event in events])
+
+
+def as_event(change: ChangeType, incident: PricedIncident, at: datetime, suffix: str = "") -> AnomalyEvent:
+    return AnomalyEvent(
+        id=f"{incident.id}-{incident.revision}{suffix}",
+        source=f"/warpvane/{incident.cluster}",
+        type=f"warpvane.incident.{change}",  # type: ignore[arg-type]
+        subject=incident.id,
+        time=at,
+        data=incident,
+    )
+
+
+def add_to_outbox(
+    database: Database, connection: Connection, events: Sequence[tuple[AnomalyEvent, datetime]]
+) -> None:
+    rows = [
+        {
+            "incident_id": event.subject,
+            "revision": event.data.revision,
+            "event": encode_json(event).decode(),
+            "happened_at": happened_at,
+        }
+        for event, happened_at in events
+    ]
+    if rows:
+        connection.execute(database.insert(tables.outbox).on_conflict_do_nothing(), rows)
