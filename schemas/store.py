@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from schemas.cluster import FleetObject
 from schemas.errors import UserError
+from schemas.events import GpuInfo
 from schemas.incidents import Change, Incident
 from schemas.ledger import LedgerDelta
 
@@ -35,6 +36,16 @@ class Baseline(Struct, frozen=True):
     runs: tuple[PastRun, ...] = ()
 
 
+class NodeGpus(NamedTuple):
+    """Every GPU that a node has from `at_ms` on. A node that has left has none."""
+
+    node: str
+    at_ms: int
+    gpus: tuple[GpuInfo, ...]
+    # None unless it was seen to restart.
+    booted_ms: int | None
+
+
 class Output(Struct):
     """What the pipeline has produced since it was last asked."""
 
@@ -46,9 +57,11 @@ class Output(Struct):
     cursors: dict[str, int | None] = {}
     # Pods, nodes and the like that changed, by key; None for one that is gone.
     objects: dict[str, FleetObject | None] = {}
+    # In the order of the log. One may only repeat what is stored.
+    inventories: list[NodeGpus] = []
 
     def __bool__(self) -> bool:
-        return bool(self.incidents or self.ledger or self.cursors or self.objects)
+        return bool(self.incidents or self.ledger or self.cursors or self.objects or self.inventories)
 
 
 class Checkpoint(NamedTuple):

@@ -35,6 +35,7 @@ from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet import Fleet, Node, is_new
 from stream_jobs.pipeline.holders import holder_of
+from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.offenders import Offenders
@@ -95,6 +96,7 @@ class Pipeline:
         self._staging = Staging(self._window_ms)
         self._ledger = Ledger(cursors or {})
         self._directory = directory = Directory()
+        self._inventories = Inventories()
         self._fleet = fleet = Fleet(Placement(), self.baselines)
         self._around = around = Surroundings(fleet, directory, settings.booting_s)
         self._book = book = IncidentBook(cluster, settings, fleet, around)
@@ -151,6 +153,7 @@ class Pipeline:
     def take_output(self) -> Output:
         output, self._book.output = self._book.output, Output()
         output.objects = self._directory.take_changes()
+        output.inventories = self._inventories.take()
         return output
 
     def _node(self, name: str) -> Node:
@@ -180,7 +183,9 @@ class Pipeline:
                 self._unlisted.note_status(node, self._clock.now_ms)
                 self._around.touch(node.name)
             case Inventory():
-                if not self._attribution.apply_inventory(node, event, time_ms):
+                changed = self._attribution.apply_inventory(node, event, time_ms)
+                self._inventories.note(node, time_ms, changed)
+                if not changed:
                     return
                 self._bursts.inventory_changed(node, time_ms)
                 self._offenders.inventory_changed(node, time_ms)
@@ -306,6 +311,7 @@ class Pipeline:
             self._offenders.end(node, now_ms, "node_removed")
             self._around.touch(node.name)
             self._ledger.end(node)
+            self._inventories.end(node)
             self._directory.forget_status(node.name)
             del self._fleet.nodes[node.name]
         self._attribution.remove_dropped(now_ms)
@@ -375,6 +381,7 @@ class Pipeline:
         """End a replay that only warmed the detectors: from here on what is stored is the truth."""
         self._book.output.changes.clear()
         self._book.output.incidents.clear()
+        self._inventories = Inventories()
         self._load(open_incidents, objects)
         for lifecycle in self._lifecycles:
             lifecycle.attach(self._clock.now_ms)
