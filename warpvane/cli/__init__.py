@@ -20,6 +20,7 @@ _MODULES = {
     "simulate": "simulate",
     "process": "services",
     "notify": "services",
+    "team-totals": "team_totals",
     "incidents": "queries",
     "cost": "queries",
     "status": "queries",

@@ -1,0 +1,45 @@
+"""`team-totals`: the Faust job."""
+
+import asyncio
+import os
+import traceback
+from importlib.util import find_spec
+
+from schemas.errors import UserError
+from warpvane.cli.options import ConfigOption, KafkaOption, settings_from, warn
+from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.settings import Settings
+
+_INSTALL = "install Warpvane with its `faust` extra, as in pip install '.[faust]'"
+
+
+def team_totals(kafka: KafkaOption = None, config: ConfigOption = None) -> None:
+    """Keep each team's open incidents and money lost in a compacted topic. Needs the `faust` extra.
+
+    Example: warpvane team-totals --kafka 127.0.0.1:9092
+    """
+    asyncio.run(_run(settings_from(config, kafka=kafka)))
+
+
+async def _run(settings: Settings) -> None:
+    stop = stop_on_signal()
+    if not find_spec("faust"):
+        raise UserError(f"team-totals needs Faust; {_INSTALL}")
+    try:
+        from stream_jobs.team_totals.job import TeamTotalsJob
+    except ImportError as error:
+        raise UserError(f"Faust can't be loaded ({error}); {_INSTALL}") from error
+    app = TeamTotalsJob(settings.kafka, settings.worker.session_timeout_s).app
+    await app.create_topics()
+    log_to_stderr()
+    try:
+        await app.run(stop)
+        status = 0
+    except UserError as error:
+        warn(str(error))
+        status = 2
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    # An ordinary exit cancels Faust's tasks, which restart, and waits for its thread.
+    os._exit(status)
