@@ -48,9 +48,10 @@ class Columns:
                 vars(self)[name] = np.concatenate([array, self.declared[name].blank(capacity - len(array))])
             self.capacity = capacity
 
-    def reset(self, slots: Ints | list[int]) -> None:
-        for name, array in self.arrays().items():
-            array[slots] = self.declared[name].fill
+    def reset(self, slots: Ints | list[int] | slice) -> None:
+        own, index = vars(self), index_of(slots) if isinstance(slots, list) else slots
+        for name, column in self.declared.items():
+            own[name][index] = column.fill
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> bool:
         """Take saved arrays if every one fits. Otherwise stay as we are and return False."""
@@ -62,6 +63,13 @@ class Columns:
             return False
         vars(self).update({name: saved[name] for name in own})
         return True
+
+
+def index_of(slots: list[int]) -> Ints | slice:
+    """A node's or a run's slots are mostly in a row, and a slice is several times as fast as a list."""
+    if slots and slots == list(range(slots[0], slots[0] + len(slots))):
+        return slice(slots[0], slots[0] + len(slots))
+    return np.array(slots, np.intp)
 
 
 def any_in_row(mask: Bools) -> Bools:

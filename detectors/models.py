@@ -1,6 +1,7 @@
 """What a GPU's name says about it, for sources that give little else."""
 
 import re
+from functools import lru_cache
 from math import nan
 
 # The highest working temperature, above which the driver lowers the clock.
@@ -23,10 +24,12 @@ def _look_up(table: dict[str, int], model: str) -> float:
     return next((table[word] for word in re.split(r"[\s-]+", model.upper()) if word in table), nan)
 
 
+@lru_cache(maxsize=256)
 def limit_c(model: str) -> float:
     return _look_up(_LIMITS_C, model)
 
 
+@lru_cache(maxsize=256)
 def memory_mib(model: str) -> float:
     named = re.search(r"\b(\d{1,3}) ?GB\b", model)
     return 1024 * int(named[1]) if named else _look_up(_MEMORY_MIB, model)

@@ -17,7 +17,7 @@ def digest(*parts: object) -> str:
 
 
 def printable(text: str) -> str:
-    return _UNPRINTABLE.sub("\ufffd", text)
+    return text if text.isprintable() else _UNPRINTABLE.sub("\ufffd", text)
 
 
 def clean_name(name: str) -> str:

@@ -4,17 +4,18 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from detectors.columns import Columns
+from detectors.columns import Columns, index_of
 from detectors.outlier_run import OutlierRun
 from detectors.slots import roomy
 from schemas.clock import DAY_MS, MINUTE_MS
-from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory
+from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
 from schemas.incidents import Resolution
 from schemas.text import clean_name
 from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.fleet import Fleet, Gpu, Layout, Node
+from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
 from stream_jobs.pipeline.holders import Holder, Share, judged_as, resolve_shares
+from stream_jobs.pipeline.layouts import Layout
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.staging import Staging
@@ -87,11 +88,16 @@ class Attribution:
                 self._around.touch(node.name)
         return [node.gpus[name] for name in names]
 
-    def layout(self, node: Node, ids: tuple[str, ...]) -> Layout:
-        return self._fleet.known_layout(node, ids) or self._fleet.lay_out(node, ids, self._gpus(node, ids))
+    def layout(self, node: Node, event: Samples) -> Layout:
+        known = self._fleet.layouts.get(node.name)
+        if known is not None and known.ids == event.gpus and known.shape.metrics == event.metrics:
+            return known
+        return self._fleet.lay_out(node, event.gpus, event.metrics, self._gpus(node, event.gpus))
 
     def apply_inventory(self, node: Node, event: Inventory, time_ms: int) -> bool:
         """Returns whether anything changed."""
+        if list(event.gpus) == [gpu.info for gpu in node.gpus.values() if gpu.dropped_ms is None]:
+            return False
         stated = {
             clean_name(info.id): replace(
                 info, id=clean_name(info.id), model=info.model and clean_name(info.model)
@@ -112,6 +118,7 @@ class Attribution:
             self._fleet.unseat(gpu)
             gpu.info, gpu.dropped_ms = stated[gpu.info.id], None
             self.seat(gpu)
+        self._fleet.forget(node.name)
         self._around.touch(node.name)
         return True
 
@@ -123,18 +130,19 @@ class Attribution:
 
     def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
         """Also called with the same bindings again, when the cluster says something new about their pods."""
+        pods = [self._directory.pod_of(each) for each in bindings]
+        if self._fleet.settled.get(node.name) == (bindings, pods):
+            return
         self._gpus(node, (gpu for binding in bindings for gpu in binding.gpus))
         infos = {name: gpu.info for name, gpu in node.gpus.items()}
-        node.dead_pods = [
-            each.pod_uid
-            for each in bindings
-            if each.pod_uid
-            and (
-                pod.state == "finished"
-                if (pod := self._directory.pod_of(each))
-                else each.pod_uid in node.dead_pods
-            )
-        ]
+        were_dead, node.dead_pods = (
+            node.dead_pods,
+            [
+                each.pod_uid
+                for each, pod in zip(bindings, pods, strict=True)
+                if each.pod_uid and (pod.state == "finished" if pod else each.pod_uid in node.dead_pods)
+            ],
+        )
         wanted = resolve_shares(
             [each for each in bindings if each.pod_uid not in node.dead_pods],
             infos,
@@ -147,6 +155,10 @@ class Attribution:
         if node.bindings is None:
             self._around.touch(node.name)
         node.bindings = bindings
+        if not changed and node.dead_pods == were_dead:
+            self._fleet.settled[node.name] = bindings, pods
+            return
+        self._fleet.settled.pop(node.name, None)
         handed_over = [
             gpu for gpu in changed if _run(gpu.holder) != _run(judged_as(wanted[gpu.info.id], gpu.info.id))
         ]
@@ -188,9 +200,10 @@ class Attribution:
         if not gpus:
             return
         self._release(gpus, time_ms, reason, self._lifecycles)
-        self._staging.drop([gpu.slot for gpu in gpus])
-        self._history.reset([gpu.slot for gpu in gpus])
-        self._around.site.reset([gpu.slot for gpu in gpus])
+        slots = [gpu.slot for gpu in gpus]
+        self._staging.drop(slots)
+        self._history.reset(slots)
+        self._around.site.reset(slots)
         for gpu in gpus:
             self._fleet.unseat(gpu)
             self._fleet.remove(gpu)
@@ -201,9 +214,10 @@ class Attribution:
     ) -> None:
         if not gpus:
             return
+        slots = index_of([gpu.slot for gpu in gpus])
         for lifecycle in lifecycles:
-            lifecycle.release(gpus, time_ms, reason)
-        self._loops.lives.reset([gpu.slot for gpu in gpus])
+            lifecycle.release(gpus, slots, time_ms, reason)
+        self._loops.lives.reset(slots)
 
 
 def _run(holder: Holder | None) -> str | None:

@@ -19,8 +19,8 @@ from schemas.events import (
     Boot,
     Inventory,
     Message,
-    NodeEvent,
     Record,
+    RecordingEnded,
     Samples,
     Status,
     Xid,
@@ -41,7 +41,7 @@ from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.offenders import Offenders
 from stream_jobs.pipeline.registry import DETECTORS
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.staging import Block, Rows, Staging, reduce
+from stream_jobs.pipeline.staging import Staging, reduce
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
 from stream_jobs.pipeline.unlisted import Unlisted
@@ -122,7 +122,8 @@ class Pipeline:
         if record.time_ms > self._clock.now_ms:
             self._advance(record.time_ms)
         self._take(record)
-        self._publish(self._clock.now_ms)
+        if self._book.has_drafts:
+            self._publish(self._clock.now_ms)
 
     def _publish(self, at_ms: int) -> None:
         if self._book.has_drafts:
@@ -138,7 +139,7 @@ class Pipeline:
             if is_new(self._clock.watcher_seqs, message.collector_run, message.seq):
                 self._apply_cluster_state(message.event)
             return
-        if not isinstance(message.event, NodeEvent):
+        if isinstance(message.event, RecordingEnded):
             self._finish()
             return
         try:
@@ -167,21 +168,22 @@ class Pipeline:
 
     def _apply(self, node: Node, message: Message, time_ms: int) -> None:
         event = message.event
-        if not isinstance(event, Samples | Xid):
+        if isinstance(event, Samples):
+            self._add_samples(node, event, time_ms)
+            return
+        if not isinstance(event, Xid):
             level = type(event).__name__
             if time_ms < node.stated_ms.get(level, 0) - AGE_ERROR_MS:
                 self.dropped["overtaken by a newer statement"] += 1
                 return
             node.stated_ms[level] = time_ms
         match event:
-            case Samples():
-                self._add_samples(node, event, time_ms)
             case Bindings():
                 self._attribution.apply_bindings(node, event.bindings, time_ms)
             case Status():
-                self._directory.note_status(event)
+                if self._directory.note_status(event):
+                    self._around.touch(node.name)
                 self._unlisted.note_status(node, self._clock.now_ms)
-                self._around.touch(node.name)
             case Inventory():
                 changed = self._attribution.apply_inventory(node, event, time_ms)
                 self._inventories.note(node, time_ms, changed)
@@ -222,19 +224,14 @@ class Pipeline:
                     self._attribution.apply_bindings(node, node.bindings, self._clock.now_ms)
 
     def _add_samples(self, node: Node, event: Samples, time_ms: int) -> None:
-        layout = self._attribution.layout(node, event.gpus)
-        gap_ms = 0 if node.sampled_ms is None else max(time_ms - node.sampled_ms, 0)
-        unbroken = gap_ms <= max(_MAX_GAP_INTERVALS * event.interval_ms, _MAX_GAP_MS)
-        covered_ms = gap_ms if unbroken else event.interval_ms
-        self._around.hear(node, layout, event, self._clock.now_ms, time_ms)
-        node.sampled_ms = max(time_ms, node.sampled_ms or 0)
-
-        values = np.array(event.values, np.float64).reshape(len(event.gpus), len(event.metrics))
-        if "utilization_pct" in event.metrics:
-            utilization_pct = values[:, event.metrics.index("utilization_pct")]
-        else:
-            utilization_pct = np.full(len(values), np.nan)
-        self._ledger.book(node, layout, utilization_pct, time_ms, covered_ms)
+        layout, sampled_ms = self._attribution.layout(node, event), node.sampled_ms
+        self._around.hear(node, event, self._clock.now_ms, time_ms)
+        covered_ms = 0
+        if sampled_ms is None or time_ms > sampled_ms:
+            gap_ms, node.sampled_ms = 0 if sampled_ms is None else time_ms - sampled_ms, time_ms
+            unbroken = gap_ms <= _MAX_GAP_MS or gap_ms <= _MAX_GAP_INTERVALS * event.interval_ms
+            covered_ms = gap_ms if unbroken else event.interval_ms
+        self._ledger.book(node, layout, event.values, time_ms, covered_ms)
 
         window = time_ms // self._window_ms
         node.staged_samples = node.staged_samples + 1 if window == node.staged_window else 1
@@ -244,11 +241,10 @@ class Pipeline:
         elif node.staged_samples > MAX_SAMPLES_PER_WINDOW:
             self.dropped[f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window"] += 1
         else:
-            self._staging.add(event.metrics, Block(time_ms, covered_ms, layout.slots, values))
-            if len(layout.absent):
-                self._staging.add(
-                    (), Block(time_ms, covered_ms, layout.absent, np.empty((len(layout.absent), 0)))
-                )
+            shape = layout.shape
+            self._staging.add(shape.metrics, time_ms, covered_ms, layout.slots, shape.pack(event.values))
+            if layout.absent:
+                self._staging.add((), time_ms, covered_ms, layout.absent, b"")
 
     def _advance(self, now_ms: int) -> None:
         clock = self._clock
@@ -313,6 +309,7 @@ class Pipeline:
             self._ledger.end(node)
             self._inventories.end(node)
             self._directory.forget_status(node.name)
+            self._fleet.forget(node.name)
             del self._fleet.nodes[node.name]
         self._attribution.remove_dropped(now_ms)
         placement = self._fleet.placement
@@ -352,7 +349,7 @@ class Pipeline:
         )
         sections = {name: columns.arrays() for name, columns in self._sections().items()}
         return snapshot.pack(
-            {"core": snapshot.to_section(saved), "staging": self._staging.export()._asdict(), **sections}
+            {"core": snapshot.to_section(saved), "staging": self._staging.export(), **sections}
         )
 
     def restore(self, saved_bytes: bytes) -> list[str]:
@@ -372,8 +369,7 @@ class Pipeline:
             if lifecycle.detector.name() in cold:
                 # Its open incidents are then attached anew, which lets it recall them.
                 lifecycle.holds.reset(np.arange(saved.capacity))
-        if saved.metrics == METRICS and sections["staging"].keys() == set(Rows._fields):
-            self._staging.restore(Rows(**sections["staging"]))
+        if saved.metrics == METRICS and self._staging.restore(sections["staging"]):
             return cold
         return [*cold, "staging"]
 

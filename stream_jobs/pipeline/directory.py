@@ -63,16 +63,21 @@ class Directory:
             for key in self._keys_by_bucket.get(bucket, ())
         }
         for found in event.objects:
-            clean = found if self._objects.get(found.key) == found else _storable(found)
-            stated[clean.key] = clean
-        changes = [(key, self._objects.get(key), after) for key, after in sorted(stated.items())]
+            if (known := self._objects.get(key := found.key)) == found:
+                stated[key] = known
+            else:
+                clean = _storable(found)
+                stated[clean.key] = clean
+        news = sorted(key for key, after in stated.items() if after is not self._objects.get(key))
+        changes = [(key, self._objects.get(key), stated[key]) for key in news]
         return [(before, after) for key, before, after in changes if self._set(key, after)]
 
-    def note_status(self, event: Status) -> None:
+    def note_status(self, event: Status) -> bool:
+        """Returns whether it is news."""
         state = NodeCollector(
             name=event.node, state="impaired" if event.problems else "ok", problems=event.problems
         )
-        self._set(state.key, _storable(state))
+        return self._objects.get(key := state.key) != state and self._set(key, _storable(state))
 
     def forget_status(self, node: str) -> None:
         self._set(NodeCollector(name=node, state="ok").key, None)

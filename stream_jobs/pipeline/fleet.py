@@ -1,19 +1,18 @@
 """The cluster's nodes and GPUs, who holds them, and the array slot that each GPU has."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
-import numpy as np
 from msgspec import Struct, field
 
 from detectors.baselines import CLASS, UNNAMED, Baselines
-from detectors.columns import Ints
 from detectors.repeat_offender import Ending, Fault
 from detectors.slots import Slots
 from detectors.window import Placement
+from schemas.cluster import Pod
 from schemas.events import Binding, GpuInfo, Process
 from schemas.incidents import GpuRef
 from stream_jobs.pipeline.holders import Holder, Share, judged_as
+from stream_jobs.pipeline.layouts import Layout, packed, shape_of
 from stream_jobs.pipeline.ports import Ports
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
@@ -94,15 +93,6 @@ def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
     return True
 
 
-class Layout(NamedTuple):
-    """The slots of the GPUs that a node's samples list, and of those that they leave out."""
-
-    ids: tuple[str, ...]
-    slots: Ints
-    absent: Ints
-    everyone: Ints
-
-
 class Fleet:
     def __init__(self, placement: Placement, baselines: Baselines) -> None:
         self.placement = placement
@@ -114,7 +104,10 @@ class Fleet:
         self._run_slots: Slots[str] = Slots()
         self._peer_counts: dict[tuple[str, str], int] = {}
         self._peer_slots: Slots[tuple[str, str]] = Slots()
-        self._layouts: dict[str, Layout] = {}
+        # By node, and good until its GPUs change.
+        self.layouts: dict[str, Layout] = {}
+        # Likewise: bindings that changed nothing when last applied, with their pods as they were then.
+        self.settled: dict[str, tuple[tuple[Binding, ...], list[Pod | None]]] = {}
 
     def restore(self, nodes: Iterable[Node]) -> None:
         """Take back saved nodes. The caller seats their GPUs once the columns are large enough."""
@@ -125,23 +118,25 @@ class Fleet:
     def add(self, node: Node, gpu_id: str) -> Gpu:
         slot = self.gpu_slots.take((node.name, gpu_id))
         gpu = self.by_slot[slot] = node.gpus[gpu_id] = Gpu(node.name, GpuInfo(gpu_id), slot)
-        self._layouts.pop(node.name, None)
+        self.forget(node.name)
         return gpu
 
     def remove(self, gpu: Gpu) -> None:
         del self.by_slot[gpu.slot], self.nodes[gpu.node].gpus[gpu.info.id]
         self.gpu_slots.release((gpu.node, gpu.info.id))
-        self._layouts.pop(gpu.node, None)
+        self.forget(gpu.node)
 
-    def known_layout(self, node: Node, ids: tuple[str, ...]) -> Layout | None:
-        layout = self._layouts.get(node.name)
-        return layout if layout and layout.ids == ids else None
+    def forget(self, name: str) -> None:
+        """Drop what was worked out from this node's GPUs."""
+        self.layouts.pop(name, None)
+        self.settled.pop(name, None)
 
-    def lay_out(self, node: Node, ids: tuple[str, ...], gpus: list[Gpu]) -> Layout:
+    def lay_out(self, node: Node, ids: tuple[str, ...], metrics: tuple[str, ...], gpus: list[Gpu]) -> Layout:
         slots = [gpu.slot for gpu in gpus]
         absent = sorted({gpu.slot for gpu in node.gpus.values()} - set(slots))
-        arrays = (np.array(each, np.intp) for each in (slots, absent, slots + absent))
-        layout = self._layouts[node.name] = Layout(ids, *arrays)
+        layout = self.layouts[node.name] = Layout(
+            ids, shape_of(metrics, len(ids)), packed(slots), packed(absent)
+        )
         return layout
 
     def members(self, run: str) -> list[Gpu]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from detectors.base import CLEAR, INFO, UNKNOWN, WARNING, Case, Detector, Verdicts
 from detectors.baselines import Baselines
+from detectors.columns import Ints
 from detectors.memory_left_behind import MemoryLeftBehind
 from detectors.window import Window
 from schemas.clock import to_ms
@@ -191,19 +192,19 @@ class Lifecycle:
             self.holds.lost_gpu_s[gpu.slot] = 0
         return with_loss(incident, hours)
 
-    def release(self, gpus: list[Gpu], at_ms: int, reason: Resolution) -> None:
+    def release(self, gpus: list[Gpu], slots: Ints | slice, at_ms: int, reason: Resolution) -> None:
         """These GPUs are about to leave their subjects. An incident that has no others ends with them."""
-        leaving = {gpu.slot for gpu in gpus}
-        for subject in sorted(self._subjects_of(self._confirmed(gpus))):
+        troubled = self._confirmed(gpus) if np.count_nonzero(self.holds.level[slots]) else []
+        for subject in sorted(self._subjects_of(troubled)):
             if incident := self._incident(subject):
                 confirmed = self._confirmed(self._members(subject))
                 incident = self._take_loss(incident, confirmed)
-                if all(gpu.slot in leaving for gpu in confirmed):
+                if {gpu.slot for gpu in confirmed} <= {gpu.slot for gpu in troubled}:
                     self._book.resolve(incident, at_ms, reason)
                 else:
                     self._book.put(incident, at_ms)
-        self.holds.reset(list(leaving))
-        self.detector.reset(list(leaving))
+        self.holds.reset(slots)
+        self.detector.reset(slots)
 
     def brewing_nodes(self) -> set[str]:
         slots = np.flatnonzero((self.holds.grave_s > 0) & (self.holds.level <= INFO))

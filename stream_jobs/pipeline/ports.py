@@ -1,6 +1,6 @@
 """Follows a node's InfiniBand and RoCE ports from one reading to the next."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ _ERRORS = (
     "excessive_buffer_overrun_errors",
     "rnr_nak_retry_err",
 )
+_COUNTED = frozenset(_FLAPS + _ERRORS)
 # A port that has been worse for this long has been unplugged or recabled for good.
 _SETTLED_MS = 7 * DAY_MS
 
@@ -39,13 +40,17 @@ class Ports(Struct):
     def bad(self) -> list[str]:
         return [name for name, state in self.states.items() if state.bad_since_ms is not None]
 
-    def update(self, ports: Iterable[Port], time_ms: int) -> None:
+    def update(self, ports: Sequence[Port], time_ms: int) -> bool:
+        """False means that they are all as they were."""
+        if [port.name for port in ports] == list(self.states) and all(
+            map(_is_as_before, self.states.values(), ports)
+        ):
+            return False
         listed = {clean_name(port.name): port for port in ports}
         flaps = 0
         for name in list(dict.fromkeys([*self.states, *listed]))[:_MAX_PORTS]:
             port, state = listed.get(name, Port(name)), self.states.setdefault(name, _PortState({}))
-            # Not every port states its rate, and then it is only up or down.
-            gbit_s = (port.rate_gbit_s or state.best_gbit_s or 1) if port.state in ("active", "armed") else 0
+            gbit_s = _gbit_s(state, port)
             if gbit_s >= state.best_gbit_s or time_ms - (state.bad_since_ms or time_ms) > _SETTLED_MS:
                 state.best_gbit_s, state.bad_since_ms = gbit_s, None
             elif state.bad_since_ms is None:
@@ -56,6 +61,7 @@ class Ports(Struct):
                 self.errors, state.erred_ms = self.errors + risen, time_ms
         # A switch that restarts takes every port down at once, which is one event.
         self.flaps += flaps
+        return True
 
     def by_trouble(self, now_ms: int) -> dict[str, list[str]]:
         lately_ms = now_ms - HOUR_MS
@@ -64,6 +70,21 @@ class Ports(Struct):
             "port flaps": [name for name, each in self.states.items() if (each.flapped_ms or 0) > lately_ms],
             "port errors": [name for name, each in self.states.items() if (each.erred_ms or 0) > lately_ms],
         }
+
+
+def _gbit_s(state: _PortState, port: Port) -> float:
+    """Not every port states its rate, and then it is only up or down."""
+    return (port.rate_gbit_s or state.best_gbit_s or 1) if port.state in ("active", "armed") else 0
+
+
+def _is_as_before(state: _PortState, port: Port) -> bool:
+    known = state.counters
+    return (
+        state.bad_since_ms is None
+        and _gbit_s(state, port) == state.best_gbit_s
+        and known.items() <= port.counters.items()
+        and (len(known) == len(_COUNTED) or _COUNTED.intersection(port.counters) == known.keys())
+    )
 
 
 def _rise(state: _PortState, port: Port, names: tuple[str, ...]) -> int:

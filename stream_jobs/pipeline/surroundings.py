@@ -4,12 +4,13 @@ import numpy as np
 
 from detectors import models
 from detectors.base import NodeNotes
+from detectors.columns import index_of
 from detectors.slots import Slots
 from detectors.window import Site
 from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS, ClusterNode
 from schemas.events import MAX_GPUS_PER_NODE, Samples
 from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.fleet import Fleet, Gpu, Layout, Node
+from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
 
 
 class Surroundings:
@@ -21,21 +22,20 @@ class Surroundings:
         self._directory = directory
         self._booting_ms = booting_s * 1000
         self._node_slots: Slots[str] = Slots()
+        self._nodes: dict[int, Node] = {}
         self._pool_slots: Slots[str] = Slots()
         self._stale: set[str] = set()
 
     def touch(self, name: str) -> None:
         self._stale.add(name)
 
-    def hear(self, node: Node, layout: Layout, event: Samples, now_ms: int, time_ms: int) -> None:
+    def hear(self, node: Node, event: Samples, now_ms: int, time_ms: int) -> None:
         node.heard_ms, node.processes = now_ms, event.processes
-        self.site.heard_ms[layout.everyone] = now_ms
-        sliced = bool(event.slices)
-        if event.ports or (node.interval_ms, node.sliced) != (event.interval_ms, sliced):
-            node.interval_ms, node.sliced = event.interval_ms, sliced
-            # Samples that an old spool sends late would take the counters backwards.
-            if event.ports and time_ms >= (node.sampled_ms or 0):
-                node.ports.update(event.ports, time_ms)
+        if node.interval_ms != event.interval_ms or node.sliced != bool(event.slices):
+            node.interval_ms, node.sliced = event.interval_ms, bool(event.slices)
+            self.touch(node.name)
+        # Samples that an old spool sends late would take the counters backwards.
+        if event.ports and time_ms >= (node.sampled_ms or 0) and node.ports.update(event.ports, time_ms):
             self.touch(node.name)
 
     def refresh(self) -> Site:
@@ -43,25 +43,38 @@ class Surroundings:
             if node := self._fleet.nodes.get(name):
                 self._restate(node)
             elif name in self._node_slots.of:
+                del self._nodes[self._node_slots.of[name]]
                 self._node_slots.release(name)
+        if self._stale:
+            self._release_empty_pools()
         self._stale.clear()
+        # The spare cell at the end is what a slot with no node looks up.
+        heard_ms = np.full(self._node_slots.high_water + 1, np.nan)
+        heard_ms[list(self._nodes)] = np.array([node.heard_ms for node in self._nodes.values()], np.float64)
+        self.site.heard_ms[:] = heard_ms[self.site.node]
         return self.site
+
+    def _release_empty_pools(self) -> None:
+        sizes = np.bincount(self.site.pool + 1, minlength=self._pool_slots.high_water + 1)[1:].tolist()
+        for pool in [pool for pool, slot in self._pool_slots.of.items() if not sizes[slot]]:
+            self._pool_slots.release(pool)
 
     def _restate(self, node: Node) -> None:
         site, gpus = self.site, list(node.gpus.values())
-        slots, listed = [gpu.slot for gpu in gpus], self._directory.node(node.name)
+        slots, listed = index_of([gpu.slot for gpu in gpus]), self._directory.node(node.name)
         problems = {(each.kind, each.gpu) for each in self._directory.problems(node.name)}
         # A fault of one GPU that the collector can't name is no fault of those that it can.
         kinds = {kind for kind, gpu in problems if not gpu and kind not in GPU_PROBLEMS}
         site.reset(slots)
-        site.node[slots] = self._node_slots.take(node.name)
+        site.node[slots] = number = self._node_slots.take(node.name)
+        self._nodes[number] = node
         site.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
         site.model_limit_c[slots] = [models.limit_c(gpu.model) for gpu in gpus]
         site.model_memory_mib[slots] = [
             gpu.info.memory_total_mib or models.memory_mib(gpu.model) for gpu in gpus
         ]
         if node.heard_ms is not None:
-            site.heard_ms[slots], site.interval_ms[slots] = node.heard_ms, node.interval_ms
+            site.interval_ms[slots] = node.interval_ms
         site.bindings_known[slots] = node.bindings is not None and "bindings_unreadable" not in kinds
         site.sliced[slots] = node.sliced or bool(listed and listed.sharing == "mig")
         for gpu in gpus:

@@ -24,7 +24,7 @@ class Unlisted:
 
     def note_status(self, node: Node, now_ms: int) -> None:
         """Collectors restate their problems every minute, which is the only timer that this needs."""
-        incidents, profile = self._book.of_kind(GpuLost.kind), self._tuning.profile_for("", ())
+        incidents = self._book.of_kind(GpuLost.kind)
         incident, problems = incidents.get(_PREFIX + node.name), self._directory.problems(node.name)
         broken = [each for each in problems if _is_unlisted(each, node)]
         if not broken:
@@ -37,6 +37,7 @@ class Unlisted:
                 self._book.resolve(incident, now_ms, "recovered")
             return
         since_ms = node.broken_since_ms = node.broken_since_ms or now_ms
+        profile = self._tuning.profile_for("", ())
         settings = profile.settings.gpu_lost
         named = f"{GpuLost.kind}:{node.name}" in incidents and not incident
         if named or settings.severity == "off" or now_ms - since_ms < 1000 * settings.hold_s:

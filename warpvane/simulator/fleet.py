@@ -1,6 +1,6 @@
 """Lays stories out over nodes, and runs them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
 import numpy as np
@@ -24,8 +24,8 @@ _MOST_FAULTY = 0.7
 class Layout:
     """Nodes are added as stories need them."""
 
-    def __init__(self, spec: FleetSpec) -> None:
-        self.spec, self.rng = spec, Random(f"layout {spec.seed}")
+    def __init__(self, spec: FleetSpec, kits: Mapping[Kit, int] = KITS) -> None:
+        self.spec, self.rng, self._kits = spec, Random(f"layout {spec.seed}"), kits
         self.nodes: list[Node] = []
         self.lanes: list[tuple[Story, Slots]] = []
         self.gpus = 0
@@ -33,8 +33,8 @@ class Layout:
 
     def place(self, story: Story, most_gpus: float) -> bool:
         """False if it would take the fleet past that size."""
-        suited = [kit for kit in KITS if story.suits(kit)]
-        kit = story.kit or self.rng.choices(suited, [KITS[kit] for kit in suited])[0]
+        suited = [kit for kit in self._kits if story.suits(kit)]
+        kit = story.kit or self.rng.choices(suited, [self._kits[kit] for kit in suited])[0]
         spare, size = self._spare.setdefault(kit, []), self.rng.choice(story.gpus or (0,))
         fit = next((position for position, slots in enumerate(spare) if 0 < size <= len(slots)), None)
         if fit is not None:
@@ -63,7 +63,7 @@ class Layout:
         refusals = 0
         while refusals < 30:
             refusals += not self.place(self.rng.choices(stories, weights)[0], self.spec.gpus)
-        plain, kit = Story("training", jobs), next(iter(KITS))
+        plain, kit = Story("training", jobs), next(iter(self._kits))
         while left := min(self.spec.gpus - self.gpus, kit.model.per_node):
             self.lanes.append((plain, self._add_node(kit, left)))
         self.lanes += [(plain, slots) for spare in self._spare.values() for slots in spare]
@@ -72,9 +72,11 @@ class Layout:
 class Simulation:
     """`truth` is whole once `records` has been read to its end, which can be done once."""
 
-    def __init__(self, spec: FleetSpec, stories: Sequence[Story] = ()) -> None:
-        """With `stories` it tells those, in place of faults of its own choice."""
-        layout = Layout(spec)
+    def __init__(
+        self, spec: FleetSpec, stories: Sequence[Story] = (), kits: Mapping[Kit, int] = KITS
+    ) -> None:
+        """With `stories` it tells those, in place of faults of its own choice. `kits` has their weights."""
+        layout = Layout(spec, kits)
         for story in stories or choose_faults(spec, layout.rng):
             layout.place(story, spec.gpus * (1 if stories else _MOST_FAULTY))
         layout.fill()

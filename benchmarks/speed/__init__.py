@@ -1,0 +1,1 @@
+"""What Warpvane costs to run, beside the floor and Prometheus."""
