@@ -1,6 +1,6 @@
 """Connections, transactions and migrations, for Postgres (also behind PgBouncer) and SQLite."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from schemas.errors import UserError
 from schemas.store import StoreUnavailableError
+from sinks import readers, views
 
 # Postgres advisory locks, held to the end of a transaction.
 MIGRATION_LOCK, ROUTING_LOCK = 0x57560001, 0x57560002
 VERSION_TABLE = "warpvane_schema_version"
 
+_IDS_PER_QUERY = 1_000
 _URL_HELP = "database.url must look like postgresql://user:password@host/name or sqlite:///file.db"
 
 
@@ -61,8 +63,14 @@ class Database:
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
 
     def upsert(
-        self, connection: Connection, table: Table, rows: Sequence[dict[str, Any]], add_to: str = ""
+        self,
+        connection: Connection,
+        table: Table,
+        rows: Sequence[dict[str, Any]],
+        add_to: str = "",
+        renew: Sequence[str] = (),
     ) -> None:
+        """With `add_to`, a row that exists changes only in that column and those in `renew`."""
         if not rows:
             return
         statement = self.insert(table)
@@ -70,19 +78,36 @@ class Database:
             name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key
         }
         if add_to:
-            changes = {add_to: table.c[add_to] + statement.excluded[add_to]}
+            changes = {name: changes[name] for name in renew} | {add_to: table.c[add_to] + changes[add_to]}
         connection.execute(
             statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows
         )
 
     def migrate(self) -> str:
         """Bring the schema up to date, and return its version. Several services may do so at once."""
-        config = _alembic_config()
         with self.transaction(MIGRATION_LOCK) as connection:
             if not self._is_current(connection):
-                config.attributes["connection"] = connection
-                command.upgrade(config, "head")
+                self._upgrade(connection)
             return str(_version(connection))
+
+    def _upgrade(self, connection: Connection) -> None:
+        if self.is_sqlite:
+            # It can neither replace a view nor rebuild a table that one reads.
+            views.drop_views(connection)
+            upgrade_tables(connection, "head")
+            views.create_views(connection)
+        else:
+            grants = readers.read_grants(connection)
+            upgrade_tables(connection, "head")
+            views.create_views(connection)
+            readers.restore_grants(connection, grants)
+
+    def add_reader(self, role: str) -> bool:
+        """Let a role read the views. Returns whether it had to be created."""
+        if self.is_sqlite:
+            raise UserError("SQLite has no roles; whoever can read the file can read its views")
+        with self.transaction(MIGRATION_LOCK) as connection:
+            return readers.add_reader(connection, role)
 
     def check_schema(self) -> None:
         # Connecting to SQLite would create the file.
@@ -104,10 +129,22 @@ class Database:
         return version == scripts.get_current_head()
 
 
+def in_chunks(ids: Iterable[str]) -> Iterator[list[str]]:
+    """A statement takes only so many parameters."""
+    ordered = sorted(ids)
+    return (ordered[start : start + _IDS_PER_QUERY] for start in range(0, len(ordered), _IDS_PER_QUERY))
+
+
 def _version(connection: Connection) -> str | None:
     return MigrationContext.configure(
         connection, opts={"version_table": VERSION_TABLE}
     ).get_current_revision()
+
+
+def upgrade_tables(connection: Connection, version: str) -> None:
+    config = _alembic_config()
+    config.attributes["connection"] = connection
+    command.upgrade(config, version)
 
 
 def _alembic_config() -> Config:

@@ -4,7 +4,7 @@ People's actions never enter the pipeline. It goes on following an incident that
 which keeps the same trouble from opening a second one, and its copy waits in `hidden_state`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,15 +13,16 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, select
 
-from schemas.incidents import AnomalyEvent, ChangeType, Incident, PricedIncident, encode_json
+from schemas.incidents import Action, AnomalyEvent, ChangeType, Incident, PricedIncident, encode_json
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
+from sinks.database import in_chunks as in_chunks
+from sinks.gpu_history import write_blame
 from sinks.news import is_news
 
 # Long enough for a repair to show in every detector's figures.
 REOPEN_AFTER = timedelta(minutes=30)
-_IDS_PER_QUERY = 1_000
 _REPEATED_FIELDS = [name for name in PricedIncident.__struct_fields__ if name in tables.incidents.c]
 
 PricedChange = tuple[ChangeType, PricedIncident]
@@ -68,12 +69,6 @@ def _reopens(found: PricedIncident, closed: PricedIncident) -> bool:
     if found.xids:
         return sum(each.count for each in found.xids) > sum(each.count for each in closed.xids)
     return bool(found.losing_gpus) and found.updated_at - closed.updated_at >= REOPEN_AFTER
-
-
-def in_chunks(ids: Iterable[str]) -> Iterator[list[str]]:
-    """A statement takes only so many parameters."""
-    ordered = sorted(ids)
-    return (ordered[start : start + _IDS_PER_QUERY] for start in range(0, len(ordered), _IDS_PER_QUERY))
 
 
 def read_stored(connection: Connection, *conditions: ColumnElement[bool]) -> list[Stored]:
@@ -133,9 +128,9 @@ def write_incidents(
             shown.append((change, incident))
     # Resolved ones go first, to make way for a new incident on the same subject.
     ordered = sorted(incidents, key=lambda each: each.resolved_at is None)
-    database.upsert(
-        connection, tables.incidents, [(handled.get(each.id) or Stored(each)).row() for each in ordered]
-    )
+    written = [handled.get(each.id) or Stored(each) for each in ordered]
+    database.upsert(connection, tables.incidents, [each.row() for each in written])
+    write_blame(database, connection, [each.shown for each in written])
     now = wall_clock()
     events = [as_event(change, incident, incident.updated_at) for change, incident in shown]
     add_to_outbox(database, connection, [(event, min(event.time, now) if live else now) for event in events])
@@ -152,6 +147,12 @@ def as_event(change: ChangeType, incident: PricedIncident, at: datetime, suffix:
     )
 
 
+def _action_behind(event: AnomalyEvent) -> Action | None:
+    """Later revisions carry a person's action on, but only the one that it made has its time."""
+    handling = event.data.handling
+    return handling.action if handling and handling.at == event.time else None
+
+
 def add_to_outbox(
     database: Database, connection: Connection, events: Sequence[tuple[AnomalyEvent, datetime]]
 ) -> None:
@@ -161,6 +162,8 @@ def add_to_outbox(
             "revision": event.data.revision,
             "event": encode_json(event).decode(),
             "happened_at": happened_at,
+            "changed_at": event.time,
+            "handled": _action_behind(event),
         }
         for event, happened_at in events
     ]

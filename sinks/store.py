@@ -1,6 +1,5 @@
 """The `Store` protocol on SQL. Prices are applied here, as rows are written."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,15 @@ from sqlalchemy import Column, Connection, bindparam, delete, insert, select, up
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject
 from schemas.incidents import WATCHDOG_KINDS
-from schemas.ledger import LedgerDelta
 from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
 from schemas.text import digest, printable
 from sinks import tables
 from sinks.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.clock import wall_clock
 from sinks.database import Database
+from sinks.gpu_history import write_placements
 from sinks.incident_rows import still_followed, write_incidents
+from sinks.ledger_rows import write_ledger
 from sinks.prices import Prices
 
 DEAD_LETTERS_KEPT = 1_000
@@ -77,7 +77,6 @@ class SqlStore:
         )
         incidents = [self._prices.apply(incident) for incident in output.incidents.values()]
         changes = [(change.type, self._prices.apply(change.incident)) for change in output.changes]
-        ledger_rows = self._ledger_rows(cluster, output.ledger)
         with self._database.transaction() as connection:
             if (fenced := connection.execute(fence).first()) is None:
                 if connection.scalar(
@@ -85,8 +84,9 @@ class SqlStore:
                 ):
                     raise BaselinesResetError(f"some baselines of cluster {cluster} were reset")
                 raise FencedError(f"cluster {cluster} has another owner")
+            write_placements(self._database, connection, cluster, output.inventories)
             write_incidents(self._database, connection, incidents, changes, bool(fenced.live))
-            self._database.upsert(connection, tables.ledger, ledger_rows, add_to="gpu_ms")
+            write_ledger(self._database, connection, self._prices, cluster, output.ledger)
             self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)
             _set_aside(connection, cluster, commit.dead_letters)
@@ -103,24 +103,6 @@ class SqlStore:
         if rows := [{"cluster": each.cluster, "owner": each.epoch, "records": each.records} for each in lags]:
             with self._database.transaction() as connection:
                 connection.execute(statement, rows)
-
-    def _ledger_rows(self, cluster: str, deltas: list[LedgerDelta]) -> list[dict[str, Any]]:
-        totals: Counter[LedgerDelta] = Counter()
-        for delta in deltas:
-            totals[delta._replace(gpu_ms=0)] += delta.gpu_ms
-        rows = []
-        for (hour_ms, account, state, _), gpu_ms in totals.items():
-            rate = self._prices.rate(account.model)
-            key = digest(*account, state, str(rate.usd_per_hour), rate.priced)
-            row = {
-                "hour": to_datetime(hour_ms),
-                "cluster": cluster,
-                "key": key,
-                "state": state,
-                "gpu_ms": gpu_ms,
-            }
-            rows.append(row | account._asdict() | rate._asdict())
-        return rows
 
     def _move_cursors(self, connection: Connection, cluster: str, cursors: dict[str, int | None]) -> None:
         table = tables.ledger_cursors

@@ -6,6 +6,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Date,
     Index,
     Integer,
     LargeBinary,
@@ -97,10 +98,55 @@ incidents = Table(
     Column("extra_revisions", Integer, nullable=False, server_default="0"),
     # The pipeline's copy, as JSON, while it still follows an incident that a person has closed.
     Column("hidden_state", Text),
+    Column("alerted_at", Instant),
+    Column("resolution", Text),
     Index("incidents_hidden", "cluster", **_where("hidden_state IS NOT NULL")),
     Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **_where("resolved_at IS NULL")),
     Index("incidents_by_time", "opened_at"),
     Index("incidents_by_cause", "caused_by", **_where("caused_by IS NOT NULL")),
+    Index("incidents_by_end", "resolved_at"),
+    *(Index(f"incidents_by_{name}", name, "opened_at") for name in ("cluster", "kind", "team", "workload")),
+    Index("incidents_of_hardware", "opened_at", **_where("blame = 'hardware'")),
+)
+
+# One card's unbroken stay in one slot.
+gpu_placements = Table(
+    "gpu_placements",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("cluster", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("gpu_index", Integer),
+    Column("pci", Text),
+    Column("uuid", Text),
+    Column("serial", Text),
+    Column("model", Text),
+    Column("seen_from", Instant, nullable=False),
+    Column("seen_until", Instant),
+    # When its end was stored, by the wall clock.
+    Column("closed_at", Instant),
+    Index("gpu_placements_by_node", "node", "cluster"),
+    Index("gpu_placements_by_serial", "serial"),
+    Index("gpu_placements_by_uuid", "uuid", "seen_from"),
+)
+
+# The GPUs that an incident itself blames, as it names them.
+incident_gpus = Table(
+    "incident_gpus",
+    metadata,
+    Column("incident_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("cluster", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("gpu_index", Integer),
+    Column("pci", Text),
+    Column("named_uuid", Text),
+    # The card that those names turn out to mean.
+    Column("uuid", Text),
+    Column("placement", Text),
+    Index("incident_gpus_by_node", "node", "cluster"),
+    Index("incident_gpus_by_placement", "placement"),
+    Index("incident_gpus_by_uuid", "uuid"),
 )
 
 fleet_objects = Table(
@@ -117,21 +163,39 @@ fleet_objects = Table(
     Column("detail", Json, nullable=False),
 )
 
+
+def _booking(owners: str) -> list[Column[Any]]:
+    return [
+        Column("cluster", Text, primary_key=True),
+        # A digest of the columns from `model` to `priced`: a new price or team starts a new row.
+        Column("key", Text, primary_key=True),
+        *(Column(name, Text, nullable=False) for name in ("model", *owners.split(), "state")),
+        Column("usd_per_hour", Usd, nullable=False),
+        Column("priced", Boolean, nullable=False),
+        Column("gpu_ms", BigInteger, nullable=False),
+    ]
+
+
 ledger = Table(
-    "ledger",
+    "ledger", metadata, Column("hour", Instant, primary_key=True), *_booking("namespace workload team")
+)
+
+# These two are sums of `ledger`, in UTC. Whatever writes to it must write to them in the same transaction.
+ledger_days = Table(
+    "ledger_days",
     metadata,
-    Column("hour", Instant, primary_key=True),
-    Column("cluster", Text, primary_key=True),
-    # A digest of the columns from `model` to `priced`: a new price or team starts a new row.
-    Column("key", Text, primary_key=True),
-    Column("model", Text, nullable=False),
-    Column("namespace", Text, nullable=False),
-    Column("workload", Text, nullable=False),
-    Column("team", Text, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("usd_per_hour", Usd, nullable=False),
-    Column("priced", Boolean, nullable=False),
-    Column("gpu_ms", BigInteger, nullable=False),
+    Column("day", Date, primary_key=True),
+    *_booking("namespace workload team"),
+    Index("ledger_days_by_workload", "workload", "day"),
+)
+
+ledger_months = Table(
+    "ledger_months",
+    metadata,
+    Column("month", Date, primary_key=True),
+    *_booking("namespace team"),
+    # When it was last added to, by the wall clock.
+    Column("stored_at", Instant, nullable=False),
 )
 
 ledger_cursors = Table(
@@ -164,7 +228,12 @@ outbox = Table(
     Column("announced", Boolean),
     # By the wall clock, which for a replay is when it was stored.
     Column("happened_at", Instant),
+    # The event's own time, and what a person did if that is what made this revision.
+    Column("changed_at", Instant),
+    Column("handled", Text),
     UniqueConstraint("incident_id", "revision"),
+    Index("outbox_by_time", "changed_at"),
+    Index("outbox_by_people", "changed_at", **_where("handled IS NOT NULL")),
     Index("outbox_unrouted", "id", **_where("announced IS NULL")),
 )
 

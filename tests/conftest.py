@@ -1,8 +1,6 @@
 import os
-import uuid
 from contextlib import closing
 
-import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -72,10 +70,7 @@ def postgres():
 
 @pytest.fixture
 def postgres_url(postgres):
-    name = f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(services.postgres_url(postgres.port, "postgres"), autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
-    return services.postgres_url(postgres.port, name)
+    return services.new_database(postgres.port)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -173,6 +173,13 @@ def postgres_url(port, database):
     return f"postgresql://postgres@127.0.0.1:{port}/{database}"
 
 
+def new_database(port):
+    name = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(postgres_url(port, "postgres"), autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return postgres_url(port, name)
+
+
 @contextmanager
 def postgres_server():
     found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), *filter(None, [shutil.which("initdb")])]

@@ -58,10 +58,10 @@ def assert_stored_as_in_memory(database, cluster, records):
     ] == changes
 
 
-def play(database, records, checkpoint=False, settings=None, **prices):
+def play(database, records, checkpoint=False, settings=None, cluster="test", **prices):
     """A new owner takes the cluster over, reads the log as far as it goes, and commits."""
     store = SqlStore(database, Prices(PriceSettings(**prices)))
-    runner = ClusterRunner("test", store, settings or DetectionSettings())
+    runner = ClusterRunner(cluster, store, settings or DetectionSettings())
     for record in records[runner.next_offset :]:
         runner.feed_record(record)
     runner.commit(checkpoint)

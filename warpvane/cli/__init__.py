@@ -19,14 +19,15 @@ _MODULES = {
     "replay": "recordings",
     "simulate": "simulate",
     "process": "services",
-    "notify": "services",
+    "notify": "notify",
     "team-totals": "team_totals",
-    "incidents": "queries",
+    "incidents": "handling",
+    "silence": "silence",
     "cost": "queries",
     "status": "queries",
     "baselines": "baselines",
     "backtest": "backtest",
-    "migrate": "services",
+    "migrate": "upkeep",
 }
 
 

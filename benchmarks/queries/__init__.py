@@ -1,0 +1,1 @@
+"""How long the documented queries take on a database that has grown for a year."""

@@ -1,0 +1,203 @@
+"""Where each card has sat, and which card each incident blamed.
+
+A placement is one card's unbroken stay in one slot. The rows depend on the log alone, and not on where
+commits fall or how often an inventory is repeated.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, bindparam, delete, func, select, update
+
+from schemas.clock import to_datetime
+from schemas.events import GpuInfo
+from schemas.incidents import GpuRef, Incident
+from schemas.store import NodeGpus
+from schemas.text import digest, printable
+from sinks import tables
+from sinks.clock import wall_clock
+from sinks.database import Database, in_chunks
+
+# An Xid can be read before its node's first inventory. A card that is listed later may be the replacement.
+_LISTED_WITHIN = timedelta(minutes=10)
+# Event times wobble by seconds. An inventory that is older than this is from a log that was read before.
+_OUT_OF_ORDER = timedelta(minutes=1)
+
+
+class _Placement(Struct, frozen=True):
+    key: str
+    cluster: str
+    node: str
+    gpu_index: int | None
+    pci: str | None
+    uuid: str | None
+    serial: str | None
+    model: str | None
+    seen_from: datetime
+    seen_until: datetime | None = None
+
+    def holds(self, gpu: GpuInfo) -> bool:
+        """Whether nothing that both know tells them apart. Indexes shift when a neighbour is lost."""
+        slot = (self.pci, gpu.pci) if self.pci and gpu.pci else (self.gpu_index, gpu.index)
+        names = [slot, (self.uuid, gpu.uuid), (self.serial, gpu.serial)]
+        # A driver may spell a model anew, so that counts only for a card with no name of its own.
+        if not any(own and its for own, its in names[1:]):
+            names.append((self.model, gpu.model))
+        return all(own == its for own, its in names if own is not None and its is not None)
+
+    def with_news(self, gpu: GpuInfo) -> "_Placement":
+        news = {"gpu_index": gpu.index} | {
+            name: getattr(gpu, name) for name in ("pci", "uuid", "serial", "model")
+        }
+        return replace(self, **{name: value for name, value in news.items() if value is not None})
+
+
+_History = dict[str, _Placement]
+
+
+def write_placements(
+    database: Database, connection: Connection, cluster: str, inventories: Sequence[NodeGpus]
+) -> None:
+    histories = _read_histories(connection, cluster, {each.node for each in inventories})
+    unwritten: _History = {}
+    changed_nodes: set[str] = set()
+    for inventory in inventories:
+        # After a reboot we ask where else its cards have been, and that may be in this very commit.
+        if inventory.booted_ms is not None:
+            _flush(database, connection, unwritten)
+        history = histories[inventory.node]
+        before = dict(history)
+        _take_in(connection, cluster, history, inventory)
+        if history != before:
+            unwritten |= {key: each for key, each in history.items() if before.get(key) != each}
+            changed_nodes.add(inventory.node)
+    _flush(database, connection, unwritten)
+    _blame_anew(connection, cluster, {node: histories[node] for node in changed_nodes})
+
+
+def _flush(database: Database, connection: Connection, unwritten: _History) -> None:
+    now = wall_clock()
+    rows = [asdict(each) | {"closed_at": each.seen_until and now} for each in unwritten.values()]
+    database.upsert(connection, tables.gpu_placements, rows)
+    unwritten.clear()
+
+
+def _take_in(connection: Connection, cluster: str, history: _History, inventory: NodeGpus) -> None:
+    at = to_datetime(inventory.at_ms)
+    latest = max((each.seen_until or each.seen_from for each in history.values()), default=at)
+    if at < latest - _OUT_OF_ORDER:
+        return
+    at = max(at, latest)
+    present = [each for each in history.values() if each.seen_until is None]
+    booted = None if inventory.booted_ms is None else to_datetime(inventory.booted_ms)
+    away = _seen_elsewhere(connection, present, booted) if booted else {}
+    for gpu in map(_storable, inventory.gpus):
+        known = next((each for each in present if each.holds(gpu)), None)
+        if known and known.key not in away:
+            present.remove(known)
+            history[known.key] = known.with_news(gpu)
+            continue
+        since = booted if known and booted else at
+        key = digest(cluster, inventory.node, gpu.id, since.isoformat(), len(history))
+        history[key] = _Placement(
+            key, cluster, inventory.node, gpu.index, gpu.pci, gpu.uuid, gpu.serial, gpu.model, since
+        )
+    for gone in present:
+        history[gone.key] = replace(gone, seen_until=away.get(gone.key, at))
+
+
+def _storable(gpu: GpuInfo) -> GpuInfo:
+    return replace(gpu, uuid=gpu.uuid and printable(gpu.uuid), serial=gpu.serial and printable(gpu.serial))
+
+
+def _seen_elsewhere(
+    connection: Connection, present: list[_Placement], booted: datetime
+) -> dict[str, datetime]:
+    """When each of these cards turned up in another slot, while its own node was off."""
+    own, other = tables.gpu_placements, tables.gpu_placements.alias("other")
+    query = (
+        select(own.c.key, func.min(other.c.seen_from))
+        .join_from(own, other, (other.c.uuid == own.c.uuid) & (other.c.seen_from > own.c.seen_from))
+        .where(own.c.key.in_([each.key for each in present]), other.c.seen_from < booted)
+        .group_by(own.c.key)
+    )
+    return dict(connection.execute(query).all())
+
+
+def _read_histories(connection: Connection, cluster: str, nodes: Iterable[str]) -> dict[str, _History]:
+    row = tables.gpu_placements.c
+    query = select(*(row[name] for name in _Placement.__struct_fields__)).where(row.cluster == cluster)
+    histories: dict[str, _History] = defaultdict(dict)
+    for chunk in in_chunks(nodes):
+        for found in connection.execute(query.where(row.node.in_(chunk)).order_by(row.seen_from, row.key)):
+            histories[found.node][found.key] = _Placement(*found)
+    return histories
+
+
+def write_blame(database: Database, connection: Connection, incidents: Sequence[Incident]) -> None:
+    """An alert also lists the GPUs of the incidents that it speaks for, but those have rows of their own."""
+    row = tables.incident_gpus.c
+    query = select(row.incident_id, row.node, row.gpu_index, row.named_uuid, row.pci).order_by(row.number)
+    stored: dict[str, tuple[GpuRef, ...]] = defaultdict(tuple)
+    for chunk in in_chunks(each.id for each in incidents):
+        for incident_id, *names in connection.execute(query.where(row.incident_id.in_(chunk))):
+            stored[incident_id] += (GpuRef(*names),)
+    changed = [each for each in incidents if _blamed(each) != stored.get(each.id, ())]
+    for chunk in in_chunks(each.id for each in changed if each.id in stored):
+        connection.execute(delete(tables.incident_gpus).where(row.incident_id.in_(chunk)))
+    for cluster in {each.cluster for each in changed}:
+        own = [each for each in changed if each.cluster == cluster]
+        histories = _read_histories(connection, cluster, {gpu.node for each in own for gpu in _blamed(each)})
+        rows = [
+            {"incident_id": each.id, "number": number, "cluster": cluster, "node": gpu.node}
+            | {"gpu_index": gpu.index, "named_uuid": gpu.uuid, "pci": gpu.pci}
+            | _card(histories[gpu.node], gpu, each.started_at, each.opened_at)
+            for each in own
+            for number, gpu in enumerate(_blamed(each))
+        ]
+        database.upsert(connection, tables.incident_gpus, rows)
+
+
+def _blamed(incident: Incident) -> tuple[GpuRef, ...]:
+    return (incident.own or incident).gpus
+
+
+def _blame_anew(connection: Connection, cluster: str, histories: dict[str, _History]) -> None:
+    """An incident may have been stored before the inventory that says which card it meant."""
+    row, incident = tables.incident_gpus.c, tables.incidents.c
+    query = (
+        select(tables.incident_gpus, incident.started_at, incident.opened_at)
+        .join_from(tables.incident_gpus, tables.incidents, row.incident_id == incident.id)
+        .where(row.cluster == cluster)
+    )
+    changes = []
+    for chunk in in_chunks(histories):
+        for found in connection.execute(query.where(row.node.in_(chunk))):
+            gpu = GpuRef(found.node, found.gpu_index, found.named_uuid, found.pci)
+            card = _card(histories[gpu.node], gpu, found.started_at, found.opened_at)
+            if card != {"placement": found.placement, "uuid": found.uuid}:
+                changes.append(card | {"of": found.incident_id, "at": found.number})
+    if changes:
+        own = row.incident_id == bindparam("of"), row.number == bindparam("at")
+        connection.execute(update(tables.incident_gpus).where(*own), changes)
+
+
+def _card(history: _History, gpu: GpuRef, started_at: datetime, opened_at: datetime) -> dict[str, Any]:
+    """A UUID means one card at any time. An address or an index means the card that was there then."""
+
+    def distance(placement: _Placement) -> timedelta:
+        too_late = placement.seen_from - _LISTED_WITHIN - opened_at
+        return max(too_late, started_at - (placement.seen_until or started_at), timedelta(0))
+
+    candidates = [
+        each
+        for each in history.values()
+        if gpu.is_same(GpuRef(each.node, each.gpu_index, each.uuid, each.pci))
+        and ((gpu.uuid and each.uuid) or not distance(each))
+    ]
+    found = min(candidates, key=lambda each: (distance(each), each.seen_from, each.key), default=None)
+    return {"placement": found and found.key, "uuid": gpu.uuid or (found and found.uuid)}

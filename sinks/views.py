@@ -1,0 +1,230 @@
+"""The `report_*` views: the public face of the tables, which docs/sql.md describes.
+
+They are replaced after every upgrade, so a change here needs a migration, if only an empty one.
+New columns go last: Postgres then keeps the grants, and whatever users have built on a view.
+"""
+
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from schemas.clock import HOUR_MS
+
+
+class View(NamedTuple):
+    # Each column's name, with its type on Postgres and its expression.
+    columns: dict[str, tuple[str, str]]
+    source: str
+
+
+class _Postgres:
+    revisions = (
+        # OFFSET keeps the planner from parsing the event again for each column.
+        "outbox o CROSS JOIN LATERAL (SELECT CAST(o.event AS jsonb) AS event OFFSET 0) parsed"
+    )
+    event = "parsed.event"
+    nodes = "ARRAY(SELECT jsonb_array_elements_text(i.state -> 'nodes'))"
+    lost_gpu_hours = "(SELECT SUM(CAST(value AS numeric)) FROM jsonb_each_text(i.state -> 'lost_gpu_hours'))"
+    xid_codes = """ARRAY(
+        SELECT DISTINCT CAST(line ->> 'code' AS integer) FROM jsonb_array_elements(i.state -> 'xids') line
+        WHERE line #>> '{device,pci}' = g.pci ORDER BY 1
+    )"""
+
+    def field(self, document: str, path: str) -> str:
+        return f"({document} #>> '{{{path.replace('.', ',')}}}')"
+
+    def instant(self, document: str, path: str) -> str:
+        return self.field(document, path)
+
+    def typed(self, kind: str, expression: str) -> str:
+        return f"CAST({expression} AS {kind})"
+
+
+class _Sqlite(_Postgres):
+    revisions = "outbox o"
+    event = "o.event"
+    nodes = "json_extract(i.state, '$.nodes')"
+    lost_gpu_hours = "(SELECT SUM(value) FROM json_each(i.state, '$.lost_gpu_hours'))"
+    xid_codes = """(
+        SELECT json_group_array(code) FROM (
+            SELECT DISTINCT json_extract(value, '$.code') AS code FROM json_each(i.state, '$.xids')
+            WHERE json_extract(value, '$.device.pci') = g.pci ORDER BY 1
+        )
+    )"""
+
+    def field(self, document: str, path: str) -> str:
+        return f"json_extract({document}, '$.{path}')"
+
+    def instant(self, document: str, path: str) -> str:
+        """In the form of the tables' own times, so that the two compare."""
+        return f"strftime('%Y-%m-%d %H:%M:%f000', {self.field(document, path)})"
+
+    def typed(self, kind: str, expression: str) -> str:
+        return f"CAST({expression} AS REAL)" if kind == "numeric" else expression
+
+
+def _plain(table: str, kind: str, names: str) -> dict[str, tuple[str, str]]:
+    return {name: (kind, f"{table}.{name}") for name in names.split()}
+
+
+_ADDS_UP = (
+    "(i.caused_by IS NULL AND 'false_positive' NOT IN (COALESCE(i.resolution, ''), COALESCE(i.handled, '')))"
+)
+
+
+def _incidents(sql: _Postgres) -> View:
+    def counted(amount: str) -> tuple[str, str]:
+        return "numeric", f"CASE WHEN {_ADDS_UP} THEN {amount} ELSE 0 END"
+
+    usd_per_hour = sql.typed("numeric", sql.field("i.state", "usd_per_hour"))
+    columns = {
+        **_plain("i", "text", "id cluster kind severity blame"),
+        "cause": ("text", sql.field("i.state", "cause")),
+        **_plain("i", "text", "namespace workload team"),
+        "nodes": ("text[]", sql.nodes),
+        **_plain("i", "timestamptz", "started_at opened_at alerted_at resolved_at"),
+        **_plain("i", "text", "resolution caused_by summary action handled"),
+        "handled_by": ("text", sql.field("i.state", "handling.by")),
+        "handled_at": ("timestamptz", sql.instant("i.state", "handling.at")),
+        "blocked_gpus": ("integer", sql.field("i.state", "blocked_gpus")),
+        "adds_up": ("boolean", _ADDS_UP),
+        "wasted_usd": counted("i.wasted_usd"),
+        "wasted_gpu_hours": counted(f"COALESCE({sql.lost_gpu_hours}, 0)"),
+        "usd_per_hour": counted(f"CASE WHEN i.resolved_at IS NULL THEN {usd_per_hour} ELSE 0 END"),
+        "estimate_usd": ("numeric", "i.wasted_usd"),
+        "priced": ("boolean", f"NOT {sql.typed('boolean', sql.field('i.state', 'unpriced'))}"),
+        "revision": ("integer", "i.revision"),
+    }
+    return View(columns, "incidents i")
+
+
+def _timeline(sql: _Postgres) -> View:
+    def if_handled(name: str) -> tuple[str, str]:
+        return (
+            "text",
+            f"CASE WHEN o.handled IS NOT NULL THEN {sql.field(sql.event, f'data.handling.{name}')} END",
+        )
+
+    columns = {
+        "incident_id": ("text", "o.incident_id"),
+        "revision": ("integer", "o.revision"),
+        "changed_at": ("timestamptz", "o.changed_at"),
+        "change": ("text", f"REPLACE({sql.field(sql.event, 'type')}, 'warpvane.incident.', '')"),
+        **{
+            name: ("text", sql.field(sql.event, f"data.{name}"))
+            for name in ("severity", "summary", "caused_by", "resolution")
+        },
+        "handled": ("text", "o.handled"),
+        "handled_by": if_handled("by"),
+        "note": if_handled("note"),
+        "event": ("jsonb", sql.event),
+    }
+    return View(columns, sql.revisions)
+
+
+def _gpu_placements() -> View:
+    # A node that is switched off can't say that its card has left, but the card's next node can.
+    moved_on = """(
+        SELECT MIN(later.seen_from) FROM gpu_placements later
+        WHERE later.uuid = p.uuid AND later.seen_from > p.seen_from
+            AND (p.seen_until IS NULL OR later.seen_from < p.seen_until)
+    )"""
+    columns = {
+        **_plain("p", "text", "serial uuid model cluster node"),
+        "gpu_index": ("integer", "p.gpu_index"),
+        "pci": ("text", "p.pci"),
+        "seen_from": ("timestamptz", "p.seen_from"),
+        "seen_until": ("timestamptz", f"COALESCE({moved_on}, p.seen_until)"),
+    }
+    return View(columns, "gpu_placements p")
+
+
+def _gpu_incidents(sql: _Postgres) -> View:
+    columns = {
+        "serial": ("text", "p.serial"),
+        "uuid": ("text", "g.uuid"),
+        "model": ("text", "p.model"),
+        **_plain("g", "text", "cluster node"),
+        "gpu_index": ("integer", "COALESCE(g.gpu_index, p.gpu_index)"),
+        "pci": ("text", "COALESCE(g.pci, p.pci)"),
+        "incident_id": ("text", "g.incident_id"),
+        **_plain("i", "text", "kind severity blame"),
+        **_plain("i", "timestamptz", "opened_at resolved_at"),
+        **_plain("i", "text", "resolution caused_by summary"),
+        "adds_up": ("boolean", _ADDS_UP),
+        "xid_codes": ("integer[]", sql.xid_codes),
+    }
+    source = """incident_gpus g
+        JOIN incidents i ON i.id = g.incident_id
+        LEFT JOIN gpu_placements p ON p.key = g.placement"""
+    return View(columns, source)
+
+
+def _ledger(sql: _Postgres, table: str, period: str, kind: str, names: str) -> View:
+    gpu_ms, rate = sql.typed("numeric", "l.gpu_ms"), sql.typed("numeric", "l.usd_per_hour")
+    columns = {
+        **_plain("l", kind, period),
+        **_plain("l", "text", names),
+        "gpu_hours": ("numeric", f"{gpu_ms} / {HOUR_MS}"),
+        "cost_usd": ("numeric", f"{gpu_ms} * {rate} / {HOUR_MS}"),
+        "usd_per_hour": ("numeric", "l.usd_per_hour"),
+        "priced": ("boolean", "l.priced"),
+    }
+    return View(columns, f"{table} l")
+
+
+def _silences() -> View:
+    columns = {
+        "id": ("bigint", "s.id"),
+        "matcher": ("jsonb", "s.matcher"),
+        **_plain("s", "timestamptz", "starts_at ends_at created_at"),
+        **_plain("s", "text", "reason created_by ended_by"),
+    }
+    return View(columns, "silences s")
+
+
+def _deliveries() -> View:
+    columns = {
+        "id": ("bigint", "d.id"),
+        "channel": ("text", "d.channel"),
+        "subject_id": ("text", "d.key"),
+        "revision": ("integer", "d.revision"),
+        **_plain("d", "text", "reason severity state"),
+        "attempts": ("integer", "d.attempts"),
+        "created_at": ("timestamptz", "d.created_at"),
+        "last_error": ("text", "d.last_error"),
+    }
+    return View(columns, "deliveries d")
+
+
+def _views(sql: _Postgres) -> dict[str, View]:
+    owners = "cluster model namespace workload team state"
+    return {
+        "report_incidents": _incidents(sql),
+        "report_timeline": _timeline(sql),
+        "report_gpu_placements": _gpu_placements(),
+        "report_gpu_incidents": _gpu_incidents(sql),
+        "report_ledger": _ledger(sql, "ledger", "hour", "timestamptz", owners),
+        "report_ledger_days": _ledger(sql, "ledger_days", "day", "date", owners),
+        "report_ledger_months": _ledger(
+            sql, "ledger_months", "month", "date", owners.replace("workload", "")
+        ),
+        "report_silences": _silences(),
+        "report_deliveries": _deliveries(),
+    }
+
+
+VIEW_NAMES = tuple(_views(_Postgres()))
+
+
+def create_views(connection: Connection) -> None:
+    is_sqlite = connection.dialect.name == "sqlite"
+    sql, create = (_Sqlite(), "CREATE VIEW") if is_sqlite else (_Postgres(), "CREATE OR REPLACE VIEW")
+    for name, view in _views(sql).items():
+        columns = ",\n".join(f'{sql.typed(*typed)} AS "{column}"' for column, typed in view.columns.items())
+        connection.exec_driver_sql(f"{create} {name} AS SELECT\n{columns}\nFROM {view.source}")
+
+
+def drop_views(connection: Connection) -> None:
+    for name in VIEW_NAMES:
+        connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
