@@ -69,10 +69,11 @@ class Attribution:
         self._tuning.assign(gpu)
         self._ledger.assign(gpu, self._fleet.nodes[gpu.node].bindings is not None, gpu.slot in self._broken)
 
-    def set_broken(self, slots: set[int]) -> None:
-        changed, self._broken = slots ^ self._broken, slots
-        for slot in changed:
-            self._assign(self._fleet.by_slot[slot])
+    def set_broken(self, node: Node, slots: set[int]) -> None:
+        for gpu in node.gpus.values():
+            if (gpu.slot in slots) != (gpu.slot in self._broken):
+                self._broken ^= {gpu.slot}
+                self._assign(gpu)
 
     def _gpus(self, node: Node, ids: Iterable[str]) -> list[Gpu]:
         """Samples and bindings may name a GPU before any inventory has."""
@@ -189,11 +190,9 @@ class Attribution:
                 placed = self._fleet.placement
                 owner = int(placed.baseline[slots[0]])
                 # A service's replicas come and go beside each other, and their lives say nothing of the rest.
-                if holder.workload_class == "unknown":
-                    beside = (placed.baseline == owner) & (placed.run >= 0)
-                    beside[[gpu.slot for gpu in leaving]] = False
-                    if beside.any():
-                        continue
+                going = sum(placed.baseline[gpu.slot] == owner for gpu in leaving)
+                if holder.workload_class == "unknown" and self._fleet.baseline_sizes[owner] > going:
+                    continue
                 self._outliers.learn_run(slots, owner, (time_ms - since_ms) / 1000, self._fleet.baselines)
 
     def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution) -> None:

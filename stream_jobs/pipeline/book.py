@@ -15,6 +15,7 @@ from stream_jobs.pipeline.families import is_lingering, own_part, wanted_severit
 from stream_jobs.pipeline.fleet import Fleet
 from stream_jobs.pipeline.register import Register
 from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.pipeline.subjects import Subjects
 from stream_jobs.pipeline.surroundings import Surroundings
 
 # An alert with more members than this is brought up to date once a window, and not for each of them.
@@ -49,7 +50,7 @@ class IncidentBook:
 
     def load(self, incidents: Iterable[Incident]) -> None:
         self._register = Register()
-        self._by_subject: dict[str, dict[str, Incident]] = defaultdict(dict)
+        self._subjects = Subjects()
         self._drafts: dict[str, _Draft] = {}
         # Alerts whose members have moved during this `publish`, and when.
         self._moved: dict[str, int] = {}
@@ -58,11 +59,18 @@ class IncidentBook:
         for incident in incidents:
             self._register.file(incident)
             if not is_lingering(incident):
-                self._by_subject[incident.kind][incident.subject] = own_part(incident)
+                self._subjects.put(own_part(incident))
 
     def of_kind(self, kind: str) -> Mapping[str, Incident]:
         """By subject."""
-        return self._by_subject[kind]
+        return self._subjects.by_kind[kind]
+
+    def on_node(self, kind: str, node: str) -> list[Incident]:
+        return self._subjects.on_node(kind, node)
+
+    def take_changed_nodes(self) -> set[str]:
+        changed, self._subjects.changed_nodes = self._subjects.changed_nodes, set()
+        return changed
 
     def all_open(self) -> list[Incident]:
         return list(self._register.published.values())
@@ -77,18 +85,18 @@ class IncidentBook:
         )
 
     def put(self, incident: Incident, at_ms: int, affirmed: bool = False) -> None:
-        before = self._by_subject[incident.kind].get(incident.subject)
+        before = self._subjects.by_kind[incident.kind].get(incident.subject)
         if incident == before and not affirmed:
             return
         if before and before.id != incident.id:
             # The database allows a subject one open incident.
             self.resolve(before, at_ms, "superseded")
-        self._by_subject[incident.kind][incident.subject] = incident
+        self._subjects.put(incident)
         affirmed |= incident.id in self._drafts and self._drafts[incident.id].affirmed
         self._drafts[incident.id] = _Draft(incident, at_ms, affirmed)
 
     def resolve(self, incident: Incident, at_ms: int, resolution: Resolution) -> None:
-        del self._by_subject[incident.kind][incident.subject]
+        self._subjects.remove(incident)
         self._drafts[incident.id] = _Draft(
             replace(incident, resolution=resolution, losing_gpus={}), at_ms, False
         )
@@ -269,9 +277,9 @@ class IncidentBook:
             self.output.changes += [Change(change, incident)] if change else []
             roots = {each.caused_by for each in (before, incident) if each and each.link != "gathering"}
             self._moved |= {root: at_ms for root in roots if root}
-        filed = self._by_subject[own.kind].get(own.subject)
+        filed = self._subjects.by_kind[own.kind].get(own.subject)
         if filed and filed.id == own.id and own.id not in self._drafts:
-            self._by_subject[own.kind][own.subject] = own_part(incident)
+            self._subjects.put(own_part(incident))
 
 
 def _essence(incident: Incident) -> tuple[object, ...]:

@@ -39,9 +39,10 @@ from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.offenders import Offenders
+from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.registry import DETECTORS
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.staging import Staging, reduce
+from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
 from stream_jobs.pipeline.unlisted import Unlisted
@@ -131,7 +132,11 @@ class Pipeline:
                 self._offenders.note(draft, at_ms)
             for incident in self._book.publish():
                 self._offenders.pardon(incident)
-            self._attribution.set_broken(self._bursts.broken_slots())
+            self._mark_broken()
+
+    def _mark_broken(self, also_on: Iterable[str] = ()) -> None:
+        for node in filter(None, map(self._fleet.nodes.get, self._book.take_changed_nodes().union(also_on))):
+            self._attribution.set_broken(node, self._bursts.broken_slots(node))
 
     def _take(self, record: Record) -> None:
         message = record.message
@@ -191,7 +196,7 @@ class Pipeline:
                     return
                 self._bursts.inventory_changed(node, time_ms)
                 self._offenders.inventory_changed(node, time_ms)
-                self._attribution.set_broken(self._bursts.broken_slots())
+                self._mark_broken([node.name])
             case Boot():
                 if node.boot_id == event.boot_id:
                     return
@@ -388,4 +393,4 @@ class Pipeline:
         self._directory.load(objects)
         for name in self._fleet.nodes:
             self._around.touch(name)
-        self._attribution.set_broken(self._bursts.broken_slots())
+        self._mark_broken(self._fleet.nodes)

@@ -1,5 +1,6 @@
 """The cluster's nodes and GPUs, who holds them, and the array slot that each GPU has."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import Struct, field
@@ -100,6 +101,8 @@ class Fleet:
         self.by_slot: dict[int, Gpu] = {}
         self.gpu_slots: Slots[tuple[str, str]] = Slots()
         self.baselines = baselines
+        # How many GPUs each baseline has now.
+        self.baseline_sizes: Counter[int] = Counter()
         self._runs: dict[str, dict[int, Gpu]] = {}
         self._run_slots: Slots[str] = Slots()
         self._peer_counts: dict[tuple[str, str], int] = {}
@@ -159,9 +162,11 @@ class Fleet:
         placed.run[gpu.slot] = self._run_slots.take(holder.run)
         placed.peers[gpu.slot] = self._peer_slots.take(peers)
         # Nothing says that two unnamed runs are the same program, so each learns alone.
-        placed.baseline[gpu.slot] = self.baselines.slot(holder.qualified or UNNAMED + holder.run, gpu.model)
-        used_ms = self.baselines.used_ms
-        used_ms[placed.baseline[gpu.slot]] = max(used_ms[placed.baseline[gpu.slot]], gpu.since_ms)
+        placed.baseline[gpu.slot] = owner = self.baselines.slot(
+            holder.qualified or UNNAMED + holder.run, gpu.model
+        )
+        self.baseline_sizes[owner] += 1
+        self.baselines.used_ms[owner] = max(self.baselines.used_ms[owner], gpu.since_ms)
         if holder.workload_class != "unknown":
             placed.class_baseline[gpu.slot] = self.baselines.slot(CLASS + holder.workload_class, gpu.model)
         placed.sharers[gpu.slot] = len(gpu.shares)
@@ -184,4 +189,5 @@ class Fleet:
         if not self._peer_counts[peers]:
             del self._peer_counts[peers]
             self._peer_slots.release(peers)
+        self.baseline_sizes[self.placement.baseline.item(gpu.slot)] -= 1
         self.placement.reset([gpu.slot])

@@ -76,7 +76,7 @@ class Lifecycle:
         if self.detector.scope == "node":
             gpus = list(node.gpus.values()) if (node := self._fleet.nodes.get(subject)) else []
         else:
-            gpus = [gpu for gpu in self._fleet.by_slot.values() if self._around.pool_of(gpu) == subject]
+            gpus = self._around.pool_members(subject)
         return sorted(gpus, key=lambda gpu: gpu.order)
 
     def _incident(self, subject: str) -> Incident | None:

@@ -100,8 +100,7 @@ class Offenders:
         self._book.put(profile.stamp(own, repeat_offender.KIND, at_ms), at_ms, affirmed=True)
 
     def _on(self, node: Node) -> list[Incident]:
-        incidents = sorted(self._book.of_kind(repeat_offender.KIND).items())
-        return [each for _, each in incidents if node.name in each.nodes]
+        return self._book.on_node(repeat_offender.KIND, node.name)
 
     def expire(self, now_ms: int) -> None:
         for _, incident in sorted(self._book.of_kind(repeat_offender.KIND).items()):

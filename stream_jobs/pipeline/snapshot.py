@@ -6,20 +6,33 @@ import zlib
 from collections import defaultdict
 from typing import Any, TypeVar
 
+import cramjam
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 Section = dict[str, NDArray[Any]]
 _Value = TypeVar("_Value")
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    cramjam.DecompressionError,
+)
 
 
 def pack(sections: dict[str, Section]) -> bytes:
+    """A zip of .npy files, each under zstd. Zip's own deflate would hold a large cluster up for seconds."""
     buffer = io.BytesIO()
-    arrays = {
-        f"{section}/{name}": array for section, named in sections.items() for name, array in named.items()
-    }
-    np.savez_compressed(buffer, allow_pickle=False, **arrays)
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for section, named in sections.items():
+            for name, array in named.items():
+                np.lib.format.write_array(plain := io.BytesIO(), array, allow_pickle=False)
+                packed = cramjam.zstd.compress(plain.getvalue(), level=1)
+                archive.writestr(zipfile.ZipInfo(f"{section}/{name}"), bytes(packed))
     return buffer.getvalue()
 
 
@@ -27,11 +40,12 @@ def unpack(snapshot: bytes) -> dict[str, Section]:
     """A section that is missing, like every section of an unreadable snapshot, is empty."""
     sections: dict[str, Section] = defaultdict(dict)
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(snapshot), allow_pickle=False) as saved:
-            for key in saved.files:
+        with zipfile.ZipFile(io.BytesIO(snapshot)) as archive:
+            for key in archive.namelist():
                 section, _, name = key.partition("/")
-                sections[section][name] = saved[key]
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
+                plain = io.BytesIO(bytes(cramjam.zstd.decompress(archive.read(key))))
+                sections[section][name] = np.lib.format.read_array(plain, allow_pickle=False)
+    except _UNREADABLE:
         sections.clear()
     return sections
 

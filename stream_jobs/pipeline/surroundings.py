@@ -38,7 +38,7 @@ class Surroundings:
         if event.ports and time_ms >= (node.sampled_ms or 0) and node.ports.update(event.ports, time_ms):
             self.touch(node.name)
 
-    def refresh(self) -> Site:
+    def _catch_up(self) -> None:
         for name in sorted(self._stale):
             if node := self._fleet.nodes.get(name):
                 self._restate(node)
@@ -48,6 +48,9 @@ class Surroundings:
         if self._stale:
             self._release_empty_pools()
         self._stale.clear()
+
+    def refresh(self) -> Site:
+        self._catch_up()
         # The spare cell at the end is what a slot with no node looks up.
         heard_ms = np.full(self._node_slots.high_water + 1, np.nan)
         heard_ms[list(self._nodes)] = np.array([node.heard_ms for node in self._nodes.values()], np.float64)
@@ -93,6 +96,11 @@ class Surroundings:
     def pool_of(self, gpu: Gpu) -> str:
         listed = self._directory.node(gpu.node)
         return "/".join((listed.pool, gpu.model, listed.sharing) if listed else ("", gpu.model, ""))
+
+    def pool_members(self, pool: str) -> list[Gpu]:
+        self._catch_up()
+        slots = np.flatnonzero(self.site.pool == self._pool_slots.of.get(pool, -2))
+        return [self._fleet.by_slot[slot] for slot in slots.tolist()]
 
     def notes(self, name: str, now_ms: int) -> NodeNotes:
         node, listed = self._fleet.nodes[name], self._directory.node(name)

@@ -28,8 +28,7 @@ class XidBursts:
         self._book = book
 
     def _open(self, node: Node | None = None) -> list[Incident]:
-        incidents = self._book.of_kind(xid.KIND).values()
-        wanted = [incident for incident in incidents if node is None or node.name in incident.nodes]
+        wanted = self._book.on_node(xid.KIND, node.name) if node else self._book.of_kind(xid.KIND).values()
         return sorted(wanted, key=lambda incident: (incident.opened_at, incident.subject))
 
     def observe(
@@ -181,12 +180,12 @@ class XidBursts:
         for incident in self._open(node):
             self._book.resolve(incident, at_ms, reason)
 
-    def broken_slots(self) -> set[int]:
+    def broken_slots(self, node: Node) -> set[int]:
         return {
             gpu.slot
             for kind in (xid.KIND, GpuLost.kind)
-            for incident in self._book.of_kind(kind).values()
-            if incident.severity is Severity.CRITICAL
+            for incident in self._book.on_node(kind, node.name)
+            if incident.severity is Severity.CRITICAL and incident.nodes[0] == node.name
             for gpu in self._blamed(incident)
         }
 
