@@ -6,11 +6,16 @@ import msgspec
 
 from schemas.events import Message
 from schemas.incidents import LinkedEvent
+from schemas.summaries import SummaryEvent
 from schemas.team_totals import TeamTotals
 
 FOLDER = Path(__file__).parent
-PUBLISHED = {"telemetry.schema.json": Message, "anomaly.schema.json": LinkedEvent}
-PUBLISHED["team-totals.schema.json"] = TeamTotals
+PUBLISHED = {
+    "telemetry.schema.json": Message,
+    "anomaly.schema.json": LinkedEvent,
+    "summary.schema.json": SummaryEvent,
+    "team-totals.schema.json": TeamTotals,
+}
 
 
 def render(struct: type) -> bytes:

@@ -22,11 +22,11 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from schemas.kafka import KafkaSettings
 from schemas.kafka_errors import KafkaRefusedError
+from schemas.secret_files import read_secret
 
 _BROKER_DEFAULT = -1
 _CREATE_TIMEOUT_MS = 5_000
 _METADATA_TRIES = 100
-_MAX_SECRET_BYTES = 65_536
 _DISCONNECT_S = 3
 
 # It logs every failed connection, many times a second. We report the failure once.
@@ -37,17 +37,7 @@ _disconnecting: set[asyncio.Task[None]] = set()
 
 
 def _read_secret(setting: str, path: str) -> str:
-    """Its errors leave the path out, in case the secret itself was put there."""
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(_MAX_SECRET_BYTES + 1)
-        secret = content.decode("utf-8-sig").strip("\r\n")
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", "it is not UTF-8 text")
-        raise KafkaRefusedError(f"kafka.{setting} can't be read: {cause}") from None
-    if not secret or len(content) > _MAX_SECRET_BYTES:
-        raise KafkaRefusedError(f"kafka.{setting} must hold from 1 to {_MAX_SECRET_BYTES:,} bytes")
-    return secret
+    return read_secret(f"kafka.{setting}", path, KafkaRefusedError)
 
 
 class _TokenFile(AbstractTokenProvider):  # type: ignore[misc]

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 
 from schemas.errors import UserError
 from schemas.incidents import AnomalyEvent, PricedIncident
-from schemas.text import listed
+from schemas.text import listed, printable
 from sinks import tables
 from sinks.database import Database
 
@@ -17,7 +17,7 @@ _MATCHES_SHOWN = 5
 
 class Revision(NamedTuple):
     incident: PricedIncident
-    # By channel: pending, sent or refused. Only for a revision that people were to hear of.
+    # By channel: pending, sent, refused, folded or dropped. Only for a revision that people were to hear of.
     deliveries: dict[str, str]
 
 
@@ -28,21 +28,29 @@ class History(NamedTuple):
     symptoms: list[PricedIncident]
 
 
+def complete_id(connection: Connection, id_prefix: str) -> str:
+    row = tables.incidents.c
+    prefix = printable(id_prefix.lower())
+    # Ids are hexadecimal. A range can use the index, as LIKE can't under most collations.
+    matching = select(row.id, row.kind).where(
+        row.id.between(prefix, f"{prefix}g"), row.id.startswith(prefix, autoescape=True)
+    )
+    found = connection.execute(matching.order_by(row.id).limit(_MATCHES_SHOWN + 1)).all()
+    if not found or not id_prefix:
+        raise UserError(f"no incident's id starts with {id_prefix!r}; `warpvane incidents` lists them")
+    if len(found) > 1:
+        shown = [f"{id} ({kind})" for id, kind in found[:_MATCHES_SHOWN]] + ["more"] * (
+            len(found) > _MATCHES_SHOWN
+        )
+        raise UserError(f"{id_prefix!r} starts several ids: {listed(shown, len(shown))}")
+    return str(found[0].id)
+
+
 def find_history(database: Database, id_prefix: str) -> History:
     row = tables.incidents.c
-    matching = select(row.state).where(row.id.startswith(id_prefix.lower(), autoescape=True)).order_by(row.id)
     with database.transaction(write=False) as connection:
-        found = msgspec.convert(
-            connection.scalars(matching.limit(_MATCHES_SHOWN + 1)).all(), list[PricedIncident]
-        )
-        if not found or not id_prefix:
-            raise UserError(f"no incident's id starts with {id_prefix!r}; `warpvane incidents` lists them")
-        if len(found) > 1:
-            shown = [f"{each.id} ({each.kind})" for each in found[:_MATCHES_SHOWN]] + ["more"] * (
-                len(found) > _MATCHES_SHOWN
-            )
-            raise UserError(f"{id_prefix!r} starts several ids: {listed(shown, len(shown))}")
-        incident = found[0]
+        own = select(row.state).where(row.id == complete_id(connection, id_prefix))
+        incident = msgspec.convert(connection.scalar(own), PricedIncident)
         cause = connection.scalar(select(row.state).where(row.id == (incident.caused_by or "")))
         symptoms = select(row.state).where(row.caused_by == incident.id).order_by(row.opened_at, row.id)
         return History(
@@ -55,17 +63,20 @@ def find_history(database: Database, id_prefix: str) -> History:
 
 def _revisions(connection: Connection, incident_id: str) -> list[Revision]:
     outbox, delivery = tables.outbox.c, tables.deliveries.c
-    own = outbox.incident_id == incident_id
     sent = (
-        select(outbox.id, delivery.channel, delivery.state)
-        .join_from(tables.outbox, tables.deliveries)
-        .where(own, outbox.announced)
-        .order_by(delivery.channel)
+        select(delivery.revision, delivery.channel, delivery.state)
+        .where(delivery.key == incident_id, delivery.reason.not_in(("event", "edit", "reminder")))
+        .order_by(delivery.channel, delivery.id)
     )
     deliveries: dict[int, dict[str, str]] = defaultdict(dict)
-    for outbox_id, channel, state in connection.execute(sent):
-        deliveries[outbox_id][channel] = state
-    events = connection.execute(select(outbox.id, outbox.event).where(own).order_by(outbox.revision))
+    for revision, channel, state in connection.execute(sent):
+        deliveries[revision][channel] = state
+    events = (
+        select(outbox.revision, outbox.event)
+        .where(outbox.incident_id == incident_id)
+        .order_by(outbox.revision)
+    )
     return [
-        Revision(msgspec.json.decode(body, type=AnomalyEvent).data, deliveries[id]) for id, body in events
+        Revision(msgspec.json.decode(body, type=AnomalyEvent).data, deliveries[revision])
+        for revision, body in connection.execute(events)
     ]

@@ -1,18 +1,22 @@
-"""The link from an alert to its kind's section of the manual."""
+"""The links from an alert to its runbook and to the incident's own page."""
+
+from typing import Any
 
 from msgspec.structs import asdict
 
 from schemas.incidents import AnomalyEvent, LinkedEvent, encode_json
+from sinks.settings import NotifySettings
 
 
 def docs_url(page_url: str, kind: str) -> str:
     return f"{page_url}#{kind}"
 
 
-def linked(event: AnomalyEvent, body: bytes, page_url: str) -> tuple[LinkedEvent, bytes]:
+def incident_url(settings: NotifySettings, id: str) -> str | None:
+    return settings.incident_url.replace("{id}", id) or None
+
+
+def linked(event: AnomalyEvent, body: bytes, **more: str | bool | None) -> tuple[LinkedEvent, bytes]:
     """The stored bytes are kept, since a newer worker may have written fields that we don't know."""
-    url = docs_url(page_url, event.data.kind)
-    return LinkedEvent(**asdict(event), docsurl=url), b'%s,"docsurl":%s}' % (
-        body[:-1],
-        encode_json(url),
-    )
+    given: dict[str, Any] = {name: value for name, value in more.items() if value}
+    return LinkedEvent(**asdict(event) | given), b"%s,%s" % (body[:-1], encode_json(given)[1:])

@@ -1,14 +1,35 @@
 """The sinks' settings, apart from the sinks so that reading them loads no driver."""
 
+import difflib
 import re
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
 
 from msgspec import Meta, Struct
 
-from schemas.text import check_http_url
+from schemas.text import check_http_url, listed
+from sinks.matching import Matcher, Names, as_tuple
 
 # Where the page is in the source. Set a URL wherever your people can open it.
 DETECTORS_PAGE = "docs/detectors.md"
+OWNER, PLATFORM, TOPIC = "owner", "platform", "anomaly-topic"
+
+ChannelType = Literal["slack", "slack_bot", "webhook", "alertmanager", "pagerduty"]
+GroupField = Literal["cluster", "kind", "namespace", "team", "workload"]
+_WEEK_S = 604_800
+Period = Annotated[int, Meta(ge=1, le=_WEEK_S)]
+PeriodOrNever = Annotated[int, Meta(ge=0, le=_WEEK_S)]
+
+_SECRETS = ("url", "secret", "token", "routing_key")
+# What each type needs, and what else it may have.
+_KEYS: dict[ChannelType, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "slack": (("url",), ()),
+    "slack_bot": (("token", "channel"), ("url",)),
+    "webhook": (("url",), ("secret", "token")),
+    "alertmanager": (("url",), ("token",)),
+    "pagerduty": (("routing_key",), ("url",)),
+}
 
 
 class DatabaseSettings(Struct, frozen=True):
@@ -17,17 +38,119 @@ class DatabaseSettings(Struct, frozen=True):
     auto_migrate: bool = True
 
 
-class NotifySettings(Struct, frozen=True):
-    webhook_url: str = ""
-    slack_webhook_url: str = ""
-    publish_anomalies: bool = True
-    timeout_s: Annotated[int, Meta(ge=1, le=60)] = 15
-    detectors_url: str = DETECTORS_PAGE
+class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}(?!\n)$")]
+    type: ChannelType
+    url: str = ""
+    url_file: str = ""
+    secret: str = ""
+    secret_file: str = ""
+    token: str = ""
+    token_file: str = ""
+    routing_key: str = ""
+    routing_key_file: str = ""
+    channel: str = ""
+    # Whose workloads' alerts it gets.
+    teams: Names = ()
+    namespaces: Names = ()
+    summaries: bool = True
+    digest: bool = True
+    resend_s: Annotated[int, Meta(ge=1, le=900)] = 60
 
     def __post_init__(self) -> None:
-        check_http_url("webhook_url", self.webhook_url)
-        check_http_url("slack_webhook_url", self.slack_webhook_url)
+        needed, optional = _KEYS[self.type]
+        for key in (*_SECRETS, "channel"):
+            given = [name for name in (key, f"{key}_file") if getattr(self, name, "")]
+            if len(given) > 1:
+                raise ValueError(f"channel {self.name} has both {listed(given)}")
+            if given and key not in needed + optional:
+                raise ValueError(f"channel {self.name} is of type {self.type}, which takes no {given[0]}")
+            if not given and key in needed:
+                raise ValueError(f"channel {self.name} needs {key}" + f" or {key}_file" * (key in _SECRETS))
+        check_http_url(f"channel {self.name}'s url", self.url)
+
+    @property
+    def has_owner(self) -> bool:
+        return bool(self.teams or self.namespaces)
+
+
+class Route(Matcher, frozen=True, kw_only=True):
+    to: Names
+    group_by: GroupField | tuple[GroupField, ...] = ()
+    group_wait_s: Annotated[int, Meta(ge=0, le=3600)] | None = None
+    remind_every_s: PeriodOrNever | None = None
+    runbook_url: str = ""
+
+    def __post_init__(self) -> None:
+        _check_link("runbook_url", self.runbook_url)
+
+
+class NotifySettings(Struct, frozen=True):
+    webhook_url: str = ""
+    webhook_secret: str = ""
+    slack_webhook_url: str = ""
+    channels: Annotated[tuple[ChannelSettings, ...], Meta(max_length=200)] = ()
+    routes: Annotated[tuple[Route, ...], Meta(max_length=1000)] = ()
+    publish_anomalies: bool = True
+    shadow: bool = False
+    timeout_s: Annotated[int, Meta(ge=1, le=60)] = 15
+    detectors_url: str = DETECTORS_PAGE
+    incident_url: str = ""
+    remind_warning_every_s: PeriodOrNever = 14_400
+    remind_critical_every_s: PeriodOrNever = 3_600
+    storm_alerts: Annotated[int, Meta(ge=0)] = 10
+    storm_within_s: Annotated[int, Meta(ge=1, le=3600)] = 300
+    stale_after_s: Period = 600
+    summary_wait_s: Annotated[int, Meta(ge=0, le=600)] = 15
+    digest_at: str = "09:00"
+    timezone: str = "UTC"
+    quiet_after_s: PeriodOrNever = 420
+    behind_after_s: PeriodOrNever = 300
+    heartbeat_url: str = ""
+    heartbeat_every_s: Period = 60
+
+    def __post_init__(self) -> None:
+        for name in ("webhook_url", "slack_webhook_url", "heartbeat_url"):
+            check_http_url(name, getattr(self, name))
         if self.detectors_url != DETECTORS_PAGE:
             check_http_url("detectors_url", self.detectors_url)
         if not re.fullmatch(r"[^\s#<>|]{1,1000}", self.detectors_url):
             raise ValueError("detectors_url must be a page's URL, with no spaces and no # part")
+        _check_link("incident_url", self.incident_url)
+        if self.incident_url and "{id}" not in self.incident_url:
+            raise ValueError("incident_url must have {id} where the incident's id goes")
+        if not re.fullmatch(r"(([01]?[0-9]|2[0-3]):[0-5][0-9])?", self.digest_at):
+            raise ValueError('digest_at must be a time such as "09:00", or "" for no digest')
+        if self.timezone != "UTC":
+            try:
+                ZoneInfo(self.timezone)
+            except (KeyError, ValueError, OSError):
+                raise ValueError(f"timezone {self.timezone!r} is not a zone such as Europe/Berlin") from None
+
+    def all_channels(self) -> list[ChannelSettings]:
+        """Raises ValueError. A variable or a flag may add a channel, so the file alone can't be checked."""
+        found = list(self.channels)
+        if url := self.webhook_url:
+            found.append(ChannelSettings(name="webhook", type="webhook", url=url, secret=self.webhook_secret))
+        if url := self.slack_webhook_url:
+            found.append(ChannelSettings(name="slack", type="slack", url=url))
+        names = Counter(channel.name for channel in found)
+        for name, count in names.items():
+            if name in (OWNER, TOPIC):
+                raise ValueError(f"no channel may be named {name}")
+            if count > 1:
+                raise ValueError(f"two channels are named {name}, counting those of --slack and --webhook")
+        known = [*names, OWNER, PLATFORM]
+        for number, route in enumerate(self.routes, 1):
+            for name in as_tuple(route.to):
+                if name not in known:
+                    near = difflib.get_close_matches(name, known, 1)
+                    hint = f"; did you mean {near[0]}?" if near else ""
+                    raise ValueError(f"route {number} goes to {name!r}, which is no channel's name{hint}")
+        return found
+
+
+def _check_link(name: str, url: str) -> None:
+    check_http_url(name, url)
+    if not re.fullmatch(r"[^\s<>|]{0,1000}", url):
+        raise ValueError(f"{name} must be a URL of up to 1,000 characters, with no spaces")

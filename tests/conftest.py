@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from sinks.database import Database
 from tests.support import receivers, services
+from tests.support.alerting import Fleet
 from tests.support.deployment import Deployment
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.node import FakeKubelet, FakeNode, build_driver
@@ -99,6 +100,26 @@ def webhook():
 def slack():
     with receivers.receiver(receivers.like_slack) as server:
         yield server
+
+
+@pytest.fixture
+def slack_api():
+    with receivers.receiver(receivers.SlackApi()) as server:
+        yield server
+
+
+@pytest.fixture
+def pagerduty():
+    with receivers.receiver(receivers.PagerDuty()) as server:
+        yield server
+
+
+@pytest.fixture
+def fleet(postgres_url, monkeypatch):
+    with closing(Database(postgres_url)) as opened:
+        opened.migrate()
+        with closing(Fleet(opened, postgres_url, monkeypatch)) as made:
+            yield made
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """`incidents explain`, and what alerts and reports say beside the summary."""
 
-import asyncio
 import io
 import json
 
@@ -12,11 +11,7 @@ from rich.console import Console
 from schemas.clock import to_datetime
 from schemas.incidents import Change, GpuRef, Incident, Series, Severity
 from schemas.store import Commit, Output
-from sinks.channels.slack import SlackWebhook
-from sinks.channels.webhook import Webhook
 from sinks.history import find_history
-from sinks.notifier import Notifier
-from sinks.outbox import Outbox
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
 from tests.support.commands import analyze, refusal, run, run_json
@@ -69,6 +64,7 @@ SYMPTOM = replace(
 @pytest.fixture
 def stored(database, database_url, monkeypatch):
     monkeypatch.setenv("WARPVANE_DATABASE_URL", database_url)
+    monkeypatch.setenv("WARPVANE_NOTIFY_PUBLISH_ANOMALIES", "false")
     store = SqlStore(database, Prices(PriceSettings()))
     changes = [Change("opened", OPENED), Change("opened", SYMPTOM), Change("changed", WORSE)]
     output = Output(changes, {change.incident.id: change.incident for change in changes})
@@ -76,13 +72,8 @@ def stored(database, database_url, monkeypatch):
     return store
 
 
-def deliver(database, *channels, page=PAGE):
-    async def drain():
-        await Notifier(Outbox(database), channels, 30, page).drain()
-        for channel in channels:
-            await channel.close()
-
-    asyncio.run(drain())
+def deliver(*flags):
+    assert run("notify", "--drain", *flags).returncode == 0
 
 
 def test_every_field_comes_back(stored):
@@ -93,8 +84,8 @@ def test_every_field_comes_back(stored):
     assert run_json("incidents", "explain", "abc9")["cause"]["id"] == OPENED.id
 
 
-def test_the_page_says_it_all(stored, database, webhook):
-    deliver(database, Webhook(webhook.url))
+def test_the_page_says_it_all(stored, webhook):
+    deliver("--webhook", webhook.url)
     page = run("incidents", "explain", "abc1").stdout
     for expected in (
         "CRITICAL memory_left_behind  abc1230000000000 in test, still open",
@@ -151,14 +142,15 @@ def test_what_the_pipeline_stored_is_explained(database, database_url):
 
 
 @pytest.mark.parametrize("page", [PAGE, "docs/detectors.md"])
-def test_alerts_link_to_their_kind_and_show_what_is_blocked(stored, database, webhook, slack, page):
-    deliver(database, Webhook(webhook.url), SlackWebhook(slack.url), page=page)
+def test_alerts_link_to_their_kind_and_show_what_is_blocked(stored, webhook, slack, page, monkeypatch):
+    monkeypatch.setenv("WARPVANE_NOTIFY_DETECTORS_URL", page)
+    deliver("--webhook", webhook.url, "--slack", slack.url)
     link = f"{page}#memory_left_behind"
     assert [(event["docsurl"], event["data"]["blocked_gpus"]) for event in webhook.received] == [
         (link, 8)
     ] * 2
     blocks = json.dumps(slack.received[0]["blocks"])
-    assert (f"<{link}|About memory left behind>" if page == PAGE else f": {link}") in blocks
+    assert (f"<{link}|Runbook>" if page == PAGE else f": {link}") in blocks
     assert all(text in blocks for text in ("Blocks: 8 GPUs", "(an estimate)", f"explain {OPENED.id}"))
 
 

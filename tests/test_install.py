@@ -43,6 +43,6 @@ def test_a_plain_install_runs_every_command(package, tmp_path, write):
     assert "1 alert" in call("fresh/bin/warpvane", "analyze", table, cwd=tmp_path)
     assert "CRITICAL xid" in call("fresh/bin/warpvane", "demo", "--seconds", 0, cwd=tmp_path)
     assert "throttling" in call("fresh/bin/warpvane", "incidents", cwd=tmp_path)
-    services = "collectors.replay, stream_jobs.worker, sinks.notifier, sinks.channels.slack, psycopg"
+    services = "collectors.replay, stream_jobs.worker, sinks.alerts.notifier, sinks.channels.slack, psycopg"
     check = f"import aiokafka.codec, {services}; print(aiokafka.codec.has_zstd(), sinks.__file__)"
     assert call("fresh/bin/python", "-c", check, cwd=tmp_path).startswith(f"True {tmp_path}")

@@ -3,28 +3,29 @@
 import json
 import subprocess
 from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
 
 import pytest
 
 from sinks import tables
-from sinks.outbox import Outbox
-from tests.support.commands import COMMAND, spawn
-from tests.support.receivers import SECRET
+from tests.support.commands import COMMAND, run, service
+from tests.support.receivers import HANG, SECRET
 from tests.support.scenarios import IDLE, WAITING, Scenario, records
-from tests.support.services import free_ports
+from tests.support.services import free_ports, wait_for
 from tests.support.stored import play, rows
 
 ONE_FAULT = records(Scenario(40).set(0, 20, [1], sm_clock_mhz=1500, power_w=520))
 
 
 @pytest.fixture
-def notify(database_url, monkeypatch):
+def notify(database_url, monkeypatch, caplog):
     monkeypatch.setenv("WARPVANE_DATABASE_URL", database_url)
     monkeypatch.setenv("WARPVANE_NOTIFY_PUBLISH_ANOMALIES", "false")
 
     def notify(*flags, expect=0):
-        done = spawn("notify", "--drain", *flags, expect=expect)
-        assert SECRET not in done.stdout + done.stderr
+        done = run("notify", "--drain", *flags)
+        assert done.returncode == expect, done.stderr
+        assert SECRET not in done.stdout + done.stderr + caplog.text
         return done.stderr
 
     return notify
@@ -50,7 +51,7 @@ def test_people_hear_of_alerts_and_their_ends_but_not_of_notes_or_symptoms(datab
         ("changed", "xid", "critical"),
     ]
     assert ["vendor" in event["data"]["action"] for event in webhook.received[2:]] == [False, True]
-    assert [headers["webhook-id"] for headers in webhook.headers] == [
+    assert [request.headers["webhook-id"] for request in webhook.requests] == [
         event["id"] for event in webhook.received
     ]
 
@@ -66,12 +67,13 @@ def test_a_fault_that_spreads_or_stalls_a_job_is_an_update_but_not_one_for_each_
     assert told == [(1, []), (5, []), (12, ["hang"])]
 
 
-def test_passing_failures_lose_nothing_and_keep_the_order(database, notify, webhook):
+def test_passing_failures_lose_nothing_and_keep_the_order(database, notify, webhook, monkeypatch):
     play(database, ONE_FAULT)
-    webhook.script += [(500, {}, f"no route for {SECRET}"), (429, {"retry-after": "1"}, "")]
+    monkeypatch.setenv("WARPVANE_NOTIFY_TIMEOUT_S", "1")
+    webhook.script += [(500, {}, f"no route for {SECRET}"), (429, {"retry-after": "1"}, ""), HANG]
     notify("--webhook", webhook.url)
     assert story(webhook) == [("opened", "throttling", "warning"), ("resolved", "throttling", "warning")]
-    assert webhook.attempts[:3] == [webhook.received[0]] * 3
+    assert webhook.attempts[:4] == [webhook.received[0]] * 4
 
 
 def test_a_long_retry_after_is_kept_for_the_next_run(database, notify, webhook):
@@ -79,8 +81,8 @@ def test_a_long_retry_after_is_kept_for_the_next_run(database, notify, webhook):
     webhook.script.append((429, {"retry-after": "600"}, ""))
     for _ in range(2):
         assert "2 events waiting" in notify("--webhook", webhook.url, expect=1)
-    assert rows(database, tables.deliveries)[0].not_before > datetime.now(UTC) + timedelta(seconds=300)
-    assert Outbox(database).take("webhook", 30) is None
+    assert rows(database, tables.channels)[0].not_before > datetime.now(UTC) + timedelta(seconds=300)
+    assert len(webhook.attempts) == 1
 
 
 def test_a_refusal_is_final_and_visible(database, notify, slack):
@@ -88,7 +90,7 @@ def test_a_refusal_is_final_and_visible(database, notify, slack):
     slack.script.append((410, {}, "channel_is_archived"))
     assert "slack refused 1 event" in notify("--slack", slack.url, expect=1)
     outcomes = [(row.state, row.last_error) for row in rows(database, tables.deliveries)]
-    assert outcomes == [("refused", "HTTP 410 channel_is_archived"), ("sent", None)]
+    assert outcomes == [("refused", "HTTP 410 channel_is_archived"), ("dropped", None)]
 
 
 def test_a_dead_channel_holds_up_no_other_and_catches_up_later(database, notify, slack):
@@ -102,7 +104,8 @@ def test_a_dead_channel_holds_up_no_other_and_catches_up_later(database, notify,
     ] * 2
 
 
-def test_two_senders_send_nothing_twice(database, notify, webhook):
+def test_two_senders_send_nothing_twice(database, notify, webhook, monkeypatch):
+    monkeypatch.setenv("WARPVANE_NOTIFY_STORM_ALERTS", "0")
     jobs = (Scenario(1, 1, node=f"n{number}").held_by(f"job{number}-1") for number in range(40))
     play(database, records(*(job.xid(0.5, 31) for job in jobs)))
     both = [subprocess.Popen([*COMMAND, "notify", "--drain", "--webhook", webhook.url]) for _ in range(2)]
@@ -110,12 +113,16 @@ def test_two_senders_send_nothing_twice(database, notify, webhook):
     assert len({event["id"] for event in webhook.received}) == len(webhook.received) == 40
 
 
-def test_a_sender_that_died_gives_way_when_its_lease_ends(database):
+def test_a_sender_that_is_killed_in_mid_send_loses_nothing(database, notify, webhook, tmp_path, monkeypatch):
     play(database, ONE_FAULT)
-    outbox = Outbox(database)
-    outbox.route(["webhook"], [])
-    first, again = outbox.take("webhook", lease_s=0), outbox.take("webhook", lease_s=600)
-    assert (again.body, again.attempts, outbox.take("webhook", 600)) == (first.body, 2, None)
+    monkeypatch.setenv("WARPVANE_NOTIFY_TIMEOUT_S", "2")
+    webhook.outage = HANG
+    with service(tmp_path / "log", "notify", "--webhook", webhook.url):
+        wait_for(lambda: webhook.attempts, "the first try")
+    webhook.outage = None
+    notify("--webhook", webhook.url)
+    assert story(webhook) == [("opened", "throttling", "warning"), ("resolved", "throttling", "warning")]
+    assert webhook.attempts[0] == webhook.received[0]
 
 
 def test_a_workloads_name_stays_text_in_slack(database, notify, slack):
@@ -127,17 +134,21 @@ def test_a_workloads_name_stays_text_in_slack(database, notify, slack):
     assert "an hour while it lasts" in json.dumps(message["blocks"])
 
 
-def test_an_event_that_always_fails_does_not_starve_the_others(database):
-    play(database, records(*(Scenario(1, 1, node=node).xid(0.5, 79) for node in "ab")))
-    outbox = Outbox(database)
-    outbox.route(["webhook"], [])
-    first = outbox.take("webhook", 600)
-    outbox.postpone(first, 0, "HTTP 500")
-    assert outbox.take("webhook", 600).event.subject != first.event.subject
+def test_an_event_that_always_fails_does_not_starve_the_others(fleet, webhook):
+    fleet.configure(webhook_url=webhook.url)
+    webhook.judge = lambda event, _: (500 if event["data"]["workload"] == "poison" else 200, {}, "")
+    fleet.open("poison", "sound")
+    fleet.settle()
+    assert [event["data"]["workload"] for event in webhook.received] == ["sound"]
 
 
-def test_alerts_link_to_the_page_that_the_setting_names(database, notify, webhook, monkeypatch):
-    monkeypatch.setenv("WARPVANE_NOTIFY_DETECTORS_URL", "https://wiki.example/detectors")
-    play(database, ONE_FAULT)
-    notify("--webhook", webhook.url)
-    assert {event["docsurl"] for event in webhook.received} == {"https://wiki.example/detectors#throttling"}
+def test_retry_after_may_be_a_date_and_holds_for_the_whole_channel(fleet, webhook):
+    fleet.configure(webhook_url=webhook.url)
+    webhook.script.append(
+        (429, {"retry-after": format_datetime(fleet.now + timedelta(seconds=200), True)}, "")
+    )
+    fleet.open("a", "b")
+    fleet.settle()
+    assert len(webhook.attempts) == 1
+    fleet.tick(130)
+    assert len(webhook.received) == 2

@@ -8,12 +8,20 @@ from rich.console import Console
 
 from schemas.incidents import PricedIncident, Series, XidTally, name_gpus
 from schemas.text import counted, duration, listed
+from sinks.alerts.silences import Silence
+from sinks.channels.wording import handled
+from sinks.clock import wall_clock
 from sinks.history import History, Revision
 from sinks.links import docs_url
 from warpvane.reports import figure, moment, print_consequences, print_heading, print_link, say, sparkline
 
 _SHOWN_SYMPTOMS = _SHOWN_XIDS = 12
-_DELIVERY_PHRASES = {"sent": "sent to", "pending": "waiting for", "refused": "refused by"}
+_DELIVERY_PHRASES = {
+    "sent": "sent to",
+    "pending": "waiting for",
+    "refused": "refused by",
+    "folded": "put in a summary for",
+}
 
 
 class Step(Struct):
@@ -28,11 +36,13 @@ class Explanation(Struct):
     cause: PricedIncident | None
     symptoms: list[PricedIncident]
     docs_url: str
+    # Those that were in force while it was open.
+    silences: list[Silence]
     # For a program that shows `wasted_usd` to people.
     loss_is_estimate: bool = True
 
 
-def explain(history: History, page_url: str) -> Explanation:
+def explain(history: History, page_url: str, silences: Sequence[Silence] = ()) -> Explanation:
     incident = history.incident
     steps = [
         Step(incident.started_at, "the trouble began"),
@@ -47,7 +57,10 @@ def explain(history: History, page_url: str) -> Explanation:
         firsts.setdefault(_xid_name(xid), xid.first_at)
     steps[1:1] = [Step(at, f"first {name}") for name, at in firsts.items()]
     steps.sort(key=lambda step: step.at)
-    return Explanation(incident, steps, history.cause, history.symptoms, docs_url(page_url, incident.kind))
+    period = incident.opened_at, incident.resolved_at or wall_clock()
+    covering = [each for each in silences if each.starts_at < each.ends_at and each.covers(incident, *period)]
+    url = docs_url(page_url, incident.kind)
+    return Explanation(incident, steps, history.cause, history.symptoms, url, covering)
 
 
 def _xid_name(xid: XidTally) -> str:
@@ -64,11 +77,20 @@ def _steps(revisions: Sequence[Revision]) -> Iterator[Step]:
         news = list(_news(before, after))
         if news or (before and deliveries):
             at = after.resolved_at or after.updated_at
+            if after.handling and before and after.handling != before.handling:
+                at = after.handling.at
             yield Step(at, ", ".join(news) or "updated", deliveries if before or after.resolved_at else {})
         before = after
 
 
 def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]:
+    if (handling := after.handling) and before and handling != before.handling:
+        yield f"{handling.action.replace('_', ' ')} by {handling.by}" + f": {handling.note}" * bool(
+            handling.note
+        )
+        return
+    if before and before.resolved_at and not after.resolved_at:
+        yield "reopened"
     if before and before.severity is not after.severity:
         yield f"became {after.severity}"
     if before and before.gpus != after.gpus and after.gpus:
@@ -96,6 +118,11 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
         "Blames": name_gpus(incident.gpus) or listed(incident.nodes),
         "Cause": ", ".join(filter(None, [incident.cause, blame])),
         "Muted": incident.muted,
+        "Silenced": "; ".join(
+            f"until {moment(each.ends_at)} by {each.created_by} (silence {each.id})"
+            for each in explanation.silences
+        ),
+        "Handled": handled(incident),
     }
     for label, text in about.items():
         if text:

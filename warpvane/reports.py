@@ -216,6 +216,8 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
             f"  {incident.kind:<{kind_width}}  {dollars(incident.wasted_usd):>10}",
         )
         state = (incident.resolution or "open").replace("_", " ")
+        if incident.handling and (incident.resolution or "manual") in ("manual", "false_positive"):
+            state = f"{incident.handling.action.replace('_', ' ')} by {incident.handling.by}"
         why = f" A symptom of {incident.caused_by}." if incident.caused_by else _why_quiet(incident)
         say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, why, indent=2)
         if incident.is_alert and not incident.resolved_at:

@@ -16,7 +16,7 @@ from detectors.settings import XidRule
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
 from sinks.prices import PriceSettings
-from sinks.settings import DatabaseSettings, NotifySettings
+from sinks.settings import ChannelSettings, DatabaseSettings, NotifySettings, Route
 from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
 from stream_jobs.settings import WorkerSettings
 
@@ -24,7 +24,13 @@ ENV_PREFIX = "WARPVANE_"
 FILE_VARIABLE = "WARPVANE_CONFIG"
 _MAX_FILE_BYTES = 1 << 20
 
-_RULES: dict[str, type[Struct]] = {"overrides": Override, "exemptions": Exemption, "rules": XidRule}
+_RULES: dict[str, type[Struct]] = {
+    "overrides": Override,
+    "exemptions": Exemption,
+    "rules": XidRule,
+    "channels": ChannelSettings,
+    "routes": Route,
+}
 
 KeyPath = tuple[str, ...]
 

@@ -1,4 +1,4 @@
-"""What `status` prints: what the collectors can't see, and what work waits."""
+"""What `status` prints: what the collectors can't see, what work waits, and how the channels fare."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +17,7 @@ from schemas.cluster import (
 )
 from schemas.incidents import Incident
 from schemas.text import counted, duration, listed
+from sinks.alerts.health import ChannelHealth
 from warpvane.reports import moment, say
 
 # The longest that a healthy sender is quiet, with time for the worker to store what it says.
@@ -62,6 +63,26 @@ def print_status(
         kind, since = work.key.partition("/")[0], _moment(work.created_ms)
         line = f"{work.namespace}/{work.workload} ({kind} {work.name}) wants {wants} since {since}"
         say(console, line, f": {work.reason}" if work.reason else "", indent=2, label="Waiting")
+
+
+def print_channels(console: Console, channels: Sequence[ChannelHealth]) -> None:
+    if channels:
+        say(console, ("Channels", "bold"))
+    for each in channels:
+        notes = [f"last sent {moment(each.sent_at)} UTC" if each.sent_at else "nothing sent yet"]
+        if each.failing_since:
+            notes.append(f"failing since {moment(each.failing_since)} UTC ({each.last_error})")
+        notes += [
+            f"{count:,} {what}"
+            for what, count in (("waiting", each.waiting), ("refused", each.refused))
+            if count
+        ]
+        say(
+            console,
+            f"{each.name}: {', '.join(notes)}",
+            indent=2,
+            label="Failing" if each.failing_since else "Ok",
+        )
 
 
 def _moment(time_ms: int) -> str:

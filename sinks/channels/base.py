@@ -1,10 +1,20 @@
 """What a channel is, and the two ways in which a send can fail. Their messages are logged and stored."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from schemas.incidents import LinkedEvent
+from schemas.summaries import SummaryEvent
 
 CLOUD_EVENT_TYPE = "application/cloudevents+json"
+
+# Why something is sent. An `update` is news and an `edit` isn't; an `event` is any revision, for programs.
+Reason = Literal["alert", "update", "edit", "reminder", "acknowledged", "resolved", "digest", "event"]
+FOR_PEOPLE: frozenset[Reason] = frozenset(
+    ("alert", "update", "reminder", "acknowledged", "resolved", "digest")
+)
 
 
 class TryLaterError(Exception):
@@ -17,12 +27,44 @@ class RefusedError(Exception):
     """Sending it again would get the same answer."""
 
 
-class Channel(Protocol):
-    name: str
-    # People get alerts; machines get every revision of every incident.
-    for_people: bool
+async def _nowhere() -> None:
+    """A notice that came from no queue has no memo to store."""
 
-    async def send(self, event: LinkedEvent, body: bytes) -> None:
-        """`body` is the event as JSON."""
 
+@dataclass
+class Notice:
+    reason: Reason
+    event: LinkedEvent | SummaryEvent
+    # The event as JSON.
+    body: bytes
+    # What the channel noted when it last sent about this subject. It is stored after each try.
+    memo: dict[str, Any] = field(default_factory=dict)
+    # Stores the memo at once, after a step that a crash must not repeat.
+    remember: Callable[[], Awaitable[None]] = _nowhere
+
+
+class Channel(ABC):
+    hears: frozenset[Reason] = FOR_PEOPLE
+    # What becomes of deliveries that are too many or too late.
+    backlog: Literal["summary", "latest", "all"] = "summary"
+    # Whether it shows each alert as open until it is told otherwise, for which a summary won't do.
+    keeps_state = False
+    # Whether a send that failed may have left an alert open there, and an idle resolve does no harm.
+    resolves_blindly = False
+    # The least time between two messages, and how many may be in flight.
+    gap_s = 0.0
+    batch = 1
+    # How often it must hear again of what is open.
+    resend_s: int | None = None
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    async def send(self, notice: Notice) -> None: ...
+
+    async def resend(self, notices: Sequence[Notice]) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
     async def close(self) -> None: ...

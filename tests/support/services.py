@@ -1,4 +1,4 @@
-"""Real Kafka, Postgres and PgBouncer, each on a free loopback port in a folder of its own."""
+"""Real Kafka, Postgres, PgBouncer and Alertmanager, each on a free loopback port in a folder of its own."""
 
 import base64
 import os
@@ -10,9 +10,10 @@ import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import psycopg
 
 from tests.support.needs import missing
@@ -228,5 +229,33 @@ def pgbouncer(postgres_port):
         )
         try:
             yield port
+        finally:
+            server.stop()
+
+
+@contextmanager
+def alertmanager(resolve_timeout_s):
+    if not (program := shutil.which("prometheus-alertmanager") or shutil.which("alertmanager")):
+        missing("Alertmanager (Debian: apt install prometheus-alertmanager)")
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+
+    def is_ready(_):
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/api/v2/alerts").is_success
+
+    with scratch_folder() as folder:
+        (folder / "config.yml").write_text(
+            f"global: {{resolve_timeout: {resolve_timeout_s}s}}\n"
+            "route: {receiver: nobody}\nreceivers: [{name: nobody}]\n"
+        )
+        # With no cluster address it gossips on no interface.
+        flags = ["--config.file=config.yml", "--storage.path=data", "--cluster.listen-address="]
+        server = Server(
+            [program, *flags, f"--web.listen-address=127.0.0.1:{port}"], folder, is_ready, signal.SIGKILL
+        )
+        server.url = url
+        try:
+            yield server
         finally:
             server.stop()

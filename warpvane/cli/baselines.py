@@ -15,7 +15,8 @@ from schemas.text import counted, duration, listed
 from sinks.baselines import BaselineScope, baseline_names, find_baselines, reset_baselines
 from sinks.database import Database
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, warn
-from warpvane.cli.queries import Cluster, check_known, reading
+from warpvane.cli.queries import Cluster, reading
+from warpvane.names import check_known
 from warpvane.reports import figure, moment, new_console, say, sparkline
 
 baselines = typer.Typer(no_args_is_help=True, help="Show or reset what is usual for each workload.")

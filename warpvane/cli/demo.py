@@ -1,7 +1,11 @@
 """`demo`: a simulated fleet through the real pipeline and store."""
 
+import asyncio
+import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,14 +14,26 @@ from rich.console import Console
 
 from schemas.clock import HOUR_MS
 from schemas.errors import UserError
+from schemas.text import counted
+from sinks.alerts.health import channel_health
+from sinks.alerts.routes import Routes
 from sinks.database import Database
 from sinks.prices import Prices
 from sinks.queries import Scope, cluster_names, find_charges
+from sinks.settings import NotifySettings
 from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane import reports
+from warpvane.alerting import make_routes, open_notifier
 from warpvane.analysis import cost_lines
-from warpvane.cli.options import DEMO_FILE, WATCH_FILE, ConfigOption, settings_from
+from warpvane.cli.options import (
+    DEMO_FILE,
+    WATCH_FILE,
+    ConfigOption,
+    SlackOption,
+    WebhookOption,
+    settings_from,
+)
 from warpvane.simulator.demo import HOURS, demo_fleet
 from warpvane.simulator.fleet import Simulation
 
@@ -32,10 +48,18 @@ def demo(
         Path, typer.Option(metavar="FILE", help="The SQLite file; an earlier demo's is replaced.")
     ] = DEMO_FILE,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the simulated fleet.")] = 1,
+    webhook: WebhookOption = None,
+    slack: SlackOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Watch incidents open on a small simulated fleet."""
-    settings, console = settings_from(config), reports.new_console()
+    """Watch incidents open on a small simulated fleet.
+
+    Its alerts go only where --webhook and --slack say, and never to the channels in your settings.
+
+    Example: warpvane demo --slack https://hooks.slack.com/services/...
+    """
+    settings, console = settings_from(config, webhook=webhook, slack=slack), reports.new_console()
+    routes = make_routes(_only_from_flags(settings.notify, webhook, slack))
     prices = Prices(settings.prices)
     _remove_earlier_demo(output)
     with closing(Database(f"sqlite:///{output}")) as database:
@@ -46,13 +70,9 @@ def demo(
             style="bold",
         )
         console.print("The pipeline and the store are the real ones. Times are UTC.\n")
-        _play(
-            ClusterRunner(_CLUSTER, SqlStore(database, prices), settings.detection),
-            prices,
-            console,
-            seconds,
-            fleet,
-        )
+        runner = ClusterRunner(_CLUSTER, SqlStore(database, prices), settings.detection)
+        play = partial(_play, runner, prices, console, seconds, fleet)
+        sending = asyncio.run(_play_and_send(play, database, routes))
         columns = ("namespace", "workload")
         reports.print_cost(
             console, *cost_lines(find_charges(database, Scope(), columns), columns), "Workload"
@@ -62,6 +82,8 @@ def demo(
         if output == DEMO_FILE and not (settings.database.url or WATCH_FILE.exists())
         else f" --database sqlite:///{output}"
     )
+    for line in sending:
+        console.print(line)
     console.print(
         "\nCheckpoints, power capping and start-up memory steps were in there too; they are not faults."
     )
@@ -70,7 +92,47 @@ def demo(
     )
 
 
-def _play(runner: ClusterRunner, prices: Prices, console: Console, seconds: float, fleet: Simulation) -> None:
+def _only_from_flags(settings: NotifySettings, webhook: str | None, slack: str | None) -> NotifySettings:
+    """Two hours pass in seconds, which is no storm."""
+    return NotifySettings(
+        webhook_url=webhook or "",
+        webhook_secret=settings.webhook_secret,
+        slack_webhook_url=slack or "",
+        timeout_s=settings.timeout_s,
+        detectors_url=settings.detectors_url,
+        storm_alerts=0,
+        digest_at="",
+    )
+
+
+async def _play_and_send(
+    play: Callable[[threading.Event], None], database: Database, routes: Routes
+) -> list[str]:
+    """Returns what became of the alerts, for each channel."""
+    interrupted = threading.Event()
+    async with open_notifier(database, routes) as notifier:
+        async with notifier.in_background():
+            try:
+                await asyncio.to_thread(play, interrupted)
+            finally:
+                interrupted.set()
+        await notifier.drain()
+    sent = {each.name: each.sent for each in notifier.senders}
+    return [
+        f"Sent {counted(sent[each.name], 'message')} to {each.name}."
+        + f" {each.waiting + each.refused:,} failed: {each.last_error}." * bool(each.waiting + each.refused)
+        for each in channel_health(database)
+    ]
+
+
+def _play(
+    runner: ClusterRunner,
+    prices: Prices,
+    console: Console,
+    seconds: float,
+    fleet: Simulation,
+    stop: threading.Event,
+) -> None:
     start_ms, length_ms = fleet.spec.start_ms, HOURS * HOUR_MS
     began_s, shown_ms = time.monotonic(), start_ms
     feed = reports.IncidentFeed(console, prices)
@@ -79,7 +141,8 @@ def _play(runner: ClusterRunner, prices: Prices, console: Console, seconds: floa
             for change in runner.commit(only_if_output=True):
                 feed.show(change)
             shown_ms = record.time_ms
-            time.sleep(max(began_s + seconds * (shown_ms - start_ms) / length_ms - time.monotonic(), 0))
+            if stop.wait(max(began_s + seconds * (shown_ms - start_ms) / length_ms - time.monotonic(), 0)):
+                return
         runner.feed_record(record)
     for change in runner.commit(checkpoint=True):
         feed.show(change)

@@ -1,5 +1,6 @@
 """The options and helpers that several commands share."""
 
+import getpass
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ import typer
 
 from schemas.errors import UserError
 from schemas.incidents import encode_json
-from schemas.text import printable
+from schemas.text import clean_name, printable
 from sinks.prices import ANY_MODEL
 from warpvane.settings import KeyPath, Settings, load_settings
 
@@ -45,12 +46,16 @@ SlackOption = Annotated[
     str | None,
     typer.Option("--slack", metavar="URL", help="A Slack incoming webhook (notify.slack_webhook_url)."),
 ]
+ByOption = Annotated[
+    str | None, typer.Option("--by", metavar="NAME", help="Who you are. Default: your login name.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SinceOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="From this time (UTC) or age, as in 2026-04-22 or 24h.")
 ]
 UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="Before this time or age.")]
 
+_MAX_NOTE_CHARS = 500
 _AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -98,6 +103,19 @@ def parse_period(since: str | None, until: str | None) -> tuple[datetime | None,
     if start and end and start >= end:
         raise UserError("--since must be before --until")
     return start, end
+
+
+def who(by: str | None) -> str:
+    try:
+        return clean_name((by or "").strip() or os.environ.get("SUDO_USER") or getpass.getuser())
+    except (KeyError, OSError):
+        raise UserError("your user has no name here; pass --by NAME") from None
+
+
+def check_note(flag: str, text: str) -> str:
+    if len(text) > _MAX_NOTE_CHARS:
+        raise UserError(f"{flag} is {len(text):,} characters long, and the limit is {_MAX_NOTE_CHARS}")
+    return printable(" ".join(text.split()))
 
 
 def warn(message: str) -> None:

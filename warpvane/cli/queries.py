@@ -1,6 +1,5 @@
 """`incidents`, `cost` and `status`: the commands that read the database."""
 
-import difflib
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,13 +10,12 @@ from typing import Annotated
 import typer
 
 from schemas.clock import to_datetime
-from schemas.errors import UserError
 from schemas.incidents import Severity
-from schemas.text import listed
+from sinks.alerts.health import channel_health
+from sinks.alerts.silences import find_silences
 from sinks.database import Database
 from sinks.history import find_history
 from sinks.queries import Scope, cluster_names, find_charges, find_incidents, find_objects, last_heard_ms
-from stream_jobs.pipeline.registry import KINDS
 from warpvane import explanation, reports
 from warpvane.analysis import cost_lines
 from warpvane.cli.options import (
@@ -33,11 +31,12 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.status import print_status
+from warpvane.names import ALL_KINDS, check_known
+from warpvane.status import print_channels, print_status
 
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
 
-_MAX_INCIDENTS = 1_000_000
+MAX_INCIDENTS = 1_000_000
 
 incidents = typer.Typer()
 
@@ -64,20 +63,20 @@ def list_incidents(
     since: SinceOption = None,
     until: UntilOption = None,
     limit: Annotated[
-        int, typer.Option(min=1, max=_MAX_INCIDENTS, help="The most to show; the newest are kept.")
+        int, typer.Option(min=1, max=MAX_INCIDENTS, help="The most to show; the newest are kept.")
     ] = 200,
     as_json: JsonOption = False,
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List stored incidents, or explain one.
+    """List stored incidents, or explain, acknowledge or close one.
 
     Example: warpvane incidents --open --severity warning
     """
     if context.invoked_subcommand:
         context.obj = config, database, as_json
         return
-    check_known("kind", kind, list(KINDS))
+    check_known("kind", kind, ALL_KINDS)
     with reading(config, database, cluster, since, until) as (opened, scope):
         found = find_incidents(
             opened, scope, only_open=only_open, kind=kind, severity=severity, limit=limit + 1
@@ -109,7 +108,8 @@ def explain(
     config = config or outer_config
     with reading(config, database or outer_database) as (opened, _):
         history = find_history(opened, id_prefix.strip())
-    explained = explanation.explain(history, settings_from(config).notify.detectors_url)
+        silences = find_silences(opened, ended_too=True)
+    explained = explanation.explain(history, settings_from(config).notify.detectors_url, silences)
     if as_json or outer_json:
         print_json(explained)
     else:
@@ -148,24 +148,28 @@ def status(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Show what collectors can't see, and what work is waiting."""
+    """Show what collectors can't see, what work is waiting, and how the alert channels fare."""
     with reading(config, database, cluster) as (opened, scope):
         found, heard_ms = find_objects(opened, scope), last_heard_ms(opened)
+        channels = channel_health(opened)
         silences = find_incidents(
-            opened, scope, only_open=True, kind="node_silent", severity=Severity.INFO, limit=_MAX_INCIDENTS
+            opened, scope, only_open=True, kind="node_silent", severity=Severity.INFO, limit=MAX_INCIDENTS
         )
     if as_json:
         heard_at = {name: to_datetime(at_ms) for name in found if (at_ms := heard_ms[name]) is not None}
         silent = {
             name: [node for each in silences if each.cluster == name for node in each.nodes] for name in found
         }
-        print_json({"clusters": found, "last_heard_at": heard_at, "silent_nodes": silent})
+        print_json(
+            {"clusters": found, "last_heard_at": heard_at, "silent_nodes": silent, "channels": channels}
+        )
         return
     for name, objects in found.items():
         own = [each for each in silences if each.cluster == name]
         print_status(reports.new_console(), name, objects, own, heard_ms[name], time.time_ns() // 10**6)
     if not found:
         print("No collector has reported.")
+    print_channels(reports.new_console(), channels)
 
 
 @contextmanager
@@ -187,13 +191,3 @@ def reading(
         database.check_schema()
         check_known("cluster", cluster, cluster_names(database))
         yield database, scope
-
-
-def check_known(what: str, name: str | None, known: list[str]) -> None:
-    """A misspelt filter would otherwise look like good news."""
-    if name is not None and name not in known:
-        choices = difflib.get_close_matches(name, known, 8, cutoff=0)
-        those = "there are" if len(choices) == len(known) else "the nearest are"
-        raise UserError(
-            f"there is no {what} {name!r}" + (f"; {those} {listed(choices, 8)}" if choices else "")
-        )

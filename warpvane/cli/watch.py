@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from collectors.agent import gpu_source
@@ -12,14 +12,14 @@ from collectors.settings import CollectSettings
 from schemas.errors import UserError
 from schemas.store import FencedError, Store, StoreUnavailableError
 from schemas.text import counted, digest
+from sinks.alerts.routes import Routes
 from sinks.baselines import BaselinesResetError
 from sinks.database import Database
-from sinks.notifier import Notifier
-from sinks.outbox import Outbox
 from sinks.prices import Prices
 from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane import reports
+from warpvane.alerting import make_routes, open_notifier
 from warpvane.cli.collect import (
     DcgmUrl,
     Duration,
@@ -40,7 +40,6 @@ from warpvane.cli.options import (
     settings_from,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.cli.services import make_channels
 from warpvane.settings import Settings
 
 # With no log to replay, this is the most that a crash can leave unmeasured.
@@ -70,13 +69,14 @@ def watch(
     settings = settings_from(
         config, database=database, prices=price, webhook=webhook, slack=slack, more=flags
     )
+    routes = make_routes(settings.notify)
     gpus = asyncio.run(_count_gpus(settings.collect))
     log_to_stderr()
     url = settings.database.url or f"sqlite:///{WATCH_FILE}"
     with closing(Database(url)) as opened:
         opened.migrate()
         print(f"Watching {counted(gpus, 'GPU')}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
-        asyncio.run(_watch(settings, opened, duration))
+        asyncio.run(_watch(settings, opened, routes, duration))
 
 
 async def _count_gpus(settings: CollectSettings) -> int:
@@ -91,27 +91,14 @@ async def _count_gpus(settings: CollectSettings) -> int:
     return len(survey.devices) + len(broken)
 
 
-async def _watch(settings: Settings, database: Database, duration_s: float | None) -> None:
+async def _watch(settings: Settings, database: Database, routes: Routes, duration_s: float | None) -> None:
     prices, stop = Prices(settings.prices), stop_on_signal(duration_s)
     pipeline = _InProcess(
         settings, SqlStore(database, prices), reports.IncidentFeed(reports.new_console(), prices)
     )
-    channels = make_channels(settings, with_topic=False)
-    notified = asyncio.Event()
-    notifying = asyncio.ensure_future(
-        Notifier(Outbox(database), channels, settings.notify.timeout_s, settings.notify.detectors_url).run(
-            notified
-        )
-    )
-    async with AsyncExitStack() as stack:
-        for channel in channels:
-            stack.push_async_callback(channel.close)
-        try:
-            spool_name = f"watch-{digest(str(Path(database.name).absolute()))}"
-            await run_agent(settings.collect, spool_name, pipeline, stop)
-        finally:
-            notified.set()
-            await notifying
+    async with open_notifier(database, routes) as notifier, notifier.in_background():
+        spool_name = f"watch-{digest(str(Path(database.name).absolute()))}"
+        await run_agent(settings.collect, spool_name, pipeline, stop)
 
 
 class _InProcess:

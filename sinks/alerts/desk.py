@@ -1,0 +1,106 @@
+"""One transaction's hold on the deliveries, and on what each channel has been told."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import ColumnElement, Connection, insert, select, update
+
+from schemas.incidents import AnomalyEvent, PricedIncident, encode_json
+from schemas.summaries import SummaryEvent
+from sinks import tables
+from sinks.channels.base import Channel, Reason
+from sinks.clock import wall_clock
+from sinks.database import ROUTING_LOCK, Database, in_chunks
+from sinks.incident_rows import as_event, read_incidents
+
+# The bundles that aren't a route's group. What a bundle has turned into is `RELEASED`.
+STORM, BACKLOG, RELEASED = "storm", "backlog", "released"
+
+decode_event = msgspec.json.Decoder(AnomalyEvent).decode
+
+
+@dataclass
+class Conversation:
+    """An incident that is `summarized` was only named in a summary, and ends with that."""
+
+    key: str
+    channel: str
+    state: Literal["waiting", "told", "summarized", "refused"]
+    told_revision: int
+    seen_revision: int
+    told_at: datetime
+    ended_at: datetime | None = None
+    members: str | None = None
+    memo: str | None = None
+
+
+class Desk:
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self.database = database
+        self.connection = connection
+        self.now = wall_clock()
+
+    def conversations(self, *conditions: ColumnElement[bool]) -> list[Conversation]:
+        rows = self.connection.execute(select(tables.conversations).where(*conditions))
+        return [Conversation(**row._asdict()) for row in rows]
+
+    def conversations_on(self, keys: Iterable[str]) -> dict[tuple[str, str], Conversation]:
+        """By key and channel."""
+        return {
+            (each.key, each.channel): each
+            for chunk in in_chunks(keys)
+            for each in self.conversations(tables.conversations.c.key.in_(chunk))
+        }
+
+    def save(self, *conversations: Conversation) -> None:
+        self.database.upsert(self.connection, tables.conversations, [asdict(each) for each in conversations])
+
+    def incidents(self, ids: Iterable[str]) -> dict[str, PricedIncident]:
+        return {id: each.shown for id, each in read_incidents(self.connection, ids).items()}
+
+    def stored_event(self, incident_id: str, revision: int) -> str | None:
+        outbox = tables.outbox.c
+        query = select(outbox.event).where(outbox.incident_id == incident_id, outbox.revision == revision)
+        body: str | None = self.connection.scalar(query)
+        return body
+
+    def delivery(self, channel: Channel, key: str, reason: Reason, **values: Any) -> dict[str, Any]:
+        times = dict.fromkeys(("created_at", "happened_at", "not_before"), self.now)
+        row = {"channel": channel.name, "key": key, "reason": reason, "state": "pending", "attempts": 0}
+        return row | times | values
+
+    def enqueue(self, *rows: dict[str, Any]) -> None:
+        if rows:
+            self.connection.execute(insert(tables.deliveries), list(rows))
+
+    def restate(self, channel: Channel, incident: PricedIncident, reason: Reason, **values: Any) -> None:
+        """Send the incident as it stands, with today's figures, and so under an id of its own."""
+        change: Literal["resolved", "changed"] = "resolved" if incident.resolved_at else "changed"
+        event = as_event(change, incident, self.now, f"-{reason}-{self.now.timestamp() * 1000:.0f}")
+        about = {"revision": incident.revision, "severity": incident.severity.value}
+        self.enqueue(self.delivery(channel, incident.id, reason, body=_text(event), **about, **values))
+
+    def send_summary(self, channel: Channel, event: SummaryEvent, reason: Reason) -> None:
+        about = {"severity": event.data.severity.value, "bundle": RELEASED}
+        self.enqueue(self.delivery(channel, event.subject, reason, body=_text(event), **about))
+
+    def update_deliveries(self, *conditions: ColumnElement[bool], **values: Any) -> None:
+        self.connection.execute(update(tables.deliveries).where(*conditions).values(values))
+
+    def update_channel(self, name: str, **values: Any) -> None:
+        self.connection.execute(update(tables.channels).where(tables.channels.c.name == name).values(values))
+
+
+def _text(event: AnomalyEvent | SummaryEvent) -> str:
+    return encode_json(event).decode()
+
+
+@contextmanager
+def open_desk(database: Database, write: bool = True) -> Iterator[Desk]:
+    """Writers take turns, so that any number of `notify` processes decide as one would."""
+    with database.transaction(ROUTING_LOCK, write) as connection:
+        yield Desk(database, connection)

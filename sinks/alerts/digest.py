@@ -1,0 +1,79 @@
+"""Once a day, the costliest waste. It is the only word that people get of `info` incidents."""
+
+from datetime import UTC, datetime, time, timedelta
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import or_, select
+
+from schemas.incidents import PricedIncident, Severity
+from schemas.ledger import round_usd
+from schemas.summaries import SummaryEvent
+from schemas.text import counted, digest
+from sinks import tables
+from sinks.alerts.desk import Desk
+from sinks.alerts.routes import Routes
+from sinks.alerts.summaries import lost_usd, summarize
+from sinks.prices import dollars
+from sinks.settings import NotifySettings
+
+_DAY, _CENT = timedelta(days=1), Decimal("0.01")
+
+
+def last_due(settings: NotifySettings, now: datetime) -> datetime:
+    zone, at = ZoneInfo(settings.timezone), time(*map(int, settings.digest_at.split(":")))  # type: ignore[arg-type]
+    today = now.astimezone(zone).date()
+    times = (
+        datetime.combine(day, at, zone).astimezone(UTC) for day in (today, today - _DAY, today - 2 * _DAY)
+    )
+    return next(each for each in times if each <= now)
+
+
+def send_digests(desk: Desk, routes: Routes) -> None:
+    if not routes.settings.digest_at:
+        return
+    row, delivery = tables.channels.c, tables.deliveries.c
+    behind = set(
+        desk.connection.scalars(select(row.name).where(row.digest_at < last_due(routes.settings, desk.now)))
+    )
+    channels = [each for each in routes.channels if each.name in behind and "digest" in each.hears]
+    wasteful = _waste_of_the_day(desk) if channels else []
+    targets = {each.id: routes.channels_for(each) for each in wasteful}
+    for channel in channels:
+        desk.update_channel(channel.name, digest_at=desk.now)
+        unsent = delivery.channel == channel.name, delivery.state == "pending", delivery.reason == "digest"
+        desk.update_deliveries(*unsent, state="dropped")
+        if own := [each for each in wasteful if channel in routes.platform or channel in targets[each.id]]:
+            key = digest("digest", channel.name, desk.now)
+            data = summarize(key, "digest", _sentence(own), own, routes.settings)
+            data = replace(data, severity=Severity.INFO)
+            event = SummaryEvent(id=key, type="warpvane.digest", subject=key, time=desk.now, data=data)
+            desk.send_summary(channel, event, "digest")
+
+
+def _waste_of_the_day(desk: Desk) -> list[PricedIncident]:
+    """Costliest first, each with the part of its loss that fell in the last 24 hours."""
+    row, since = tables.incidents.c, desk.now - _DAY
+    query = select(row.state).where(
+        row.caused_by.is_(None), or_(row.resolved_at.is_(None), row.resolved_at > since)
+    )
+    found = []
+    for state in desk.connection.scalars(query.execution_options(yield_per=500)):
+        incident = msgspec.convert(state, PricedIncident)
+        start, end = incident.started_at, incident.updated_at
+        share = (
+            1 if start >= since else max(end - since, timedelta()) / max(end - start, timedelta(seconds=1))
+        )
+        usd = round_usd(incident.wasted_usd * Decimal(share))
+        if usd >= _CENT and incident.resolution != "false_positive":
+            found.append(replace(incident, wasted_usd=usd, evidence=(), own=None))
+    return sorted(found, key=lambda each: (-each.wasted_usd, each.id))
+
+
+def _sentence(incidents: list[PricedIncident]) -> str:
+    text = f"{counted(len(incidents), 'incident')} wasted about {dollars(lost_usd(incidents))} in 24 hours"
+    if quiet := [each for each in incidents if each.severity is Severity.INFO]:
+        return f"{text}. Of that, {dollars(lost_usd(quiet))} went on {len(quiet):,} that raised no alert."
+    return f"{text}."

@@ -1,0 +1,143 @@
+"""Turns each revision of an incident into the deliveries that it calls for."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import select, update
+
+from schemas.incidents import PricedIncident
+from sinks import tables
+from sinks.alerts.desk import Conversation, Desk, decode_event
+from sinks.alerts.routes import Routes
+from sinks.alerts.silences import silences_after
+from sinks.channels.base import Channel, Reason
+from sinks.news import is_news
+
+ROUTING_BATCH = 500
+# One fault prints several Xids within moments, and only the last revision has the whole story.
+_SAME_MOMENT = timedelta(seconds=5)
+
+
+def has_unrouted(desk: Desk) -> bool:
+    outbox = tables.outbox.c
+    return desk.connection.scalar(select(outbox.id).where(outbox.announced.is_(None)).limit(1)) is not None
+
+
+def route_outbox(desk: Desk, routes: Routes, topic: Channel | None) -> int:
+    """Make the deliveries for a batch of new rows. Returns how many rows there were."""
+    outbox = tables.outbox.c
+    unrouted = select(outbox.id, outbox.event, outbox.happened_at).where(outbox.announced.is_(None))
+    rows = [
+        (id, decode_event(body), happened_at or desk.now)
+        for id, body, happened_at in desk.connection.execute(
+            unrouted.order_by(outbox.id).limit(ROUTING_BATCH)
+        )
+    ]
+    if not rows:
+        return 0
+    waiting: dict[str, list[PricedIncident]] = defaultdict(list)
+    for _, event, _ in rows:
+        waiting[event.subject].append(event.data)
+    dispatcher = Dispatcher(desk, routes, waiting, min(happened_at for _, _, happened_at in rows))
+    announced: dict[bool, list[int]] = defaultdict(list)
+    for id, event, happened_at in rows:
+        incident = waiting[event.subject].pop(0)
+        by_hand = incident.handling is not None and incident.handling.at == event.time
+        counts = by_hand or not _is_superseded(incident, waiting[event.subject])
+        announced[counts and dispatcher.consider(incident, happened_at, by_hand)].append(id)
+    if topic:
+        desk.enqueue(
+            *(
+                desk.delivery(topic, event.subject, "event", revision=event.data.revision)
+                for _, event, _ in rows
+            )
+        )
+    for outcome, ids in announced.items():
+        desk.connection.execute(update(tables.outbox).where(outbox.id.in_(ids)).values(announced=outcome))
+    return len(rows)
+
+
+def _is_superseded(incident: PricedIncident, later: Sequence[PricedIncident]) -> bool:
+    return not incident.resolved_at and any(
+        not newer.resolved_at
+        and newer.handling == incident.handling
+        and newer.updated_at - incident.updated_at <= _SAME_MOMENT
+        for newer in later
+    )
+
+
+class Dispatcher:
+    def __init__(self, desk: Desk, routes: Routes, incident_ids: Iterable[str], since: datetime) -> None:
+        self._desk = desk
+        self._routes = routes
+        self._conversations = desk.conversations_on(incident_ids)
+        self._silences = silences_after(desk.connection, since)
+
+    def consider(self, incident: PricedIncident, happened_at: datetime | None, by_hand: bool = False) -> bool:
+        """Returns whether anyone is to hear of it. With no `happened_at`, it is no new revision."""
+        now = self._desk.now
+        silenced = any(each.covers(incident, happened_at or now, now) for each in self._silences)
+        wanted = incident.is_alert and not (silenced or incident.resolved_at or incident.handling)
+        routed, heard = self._routes.channels_for(incident) if wanted else [], False
+        for channel in self._routes.channels:
+            known = self._conversations.get((incident.id, channel.name))
+            reason: Reason | None = None
+            if known and not known.ended_at:
+                reason = self._go_on(known, incident, silenced, by_hand)
+                self._desk.save(known)
+            elif channel in routed:
+                reason = "alert"
+                self._begin(channel, known, incident)
+            elif known and known.state == "told" and by_hand and incident.resolved_at:
+                reason = "edit"
+            if reason and reason in channel.hears:
+                self._send(channel, incident, reason, happened_at)
+                heard = True
+        return heard
+
+    def _begin(self, channel: Channel, before: Conversation | None, incident: PricedIncident) -> None:
+        revision = incident.revision
+        begun = Conversation(incident.id, channel.name, "waiting", revision, revision, self._desk.now)
+        if before and before.state == "told":
+            # It has reopened, and goes on where it was.
+            begun.state, begun.memo = "told", before.memo
+        self._conversations[incident.id, channel.name] = begun
+        self._desk.save(begun)
+
+    def _go_on(
+        self, known: Conversation, incident: PricedIncident, silenced: bool, by_hand: bool
+    ) -> Reason | None:
+        knows_it = known.state in ("waiting", "told")
+        if incident.resolved_at:
+            known.ended_at = self._desk.now
+            return "resolved" if knows_it else None
+        if incident.revision <= known.seen_revision or (silenced and not by_hand):
+            return None
+        known.seen_revision = incident.revision
+        if by_hand:
+            known.told_revision = incident.revision
+            return "acknowledged" if knows_it else None
+        told = self._desk.stored_event(incident.id, known.told_revision)
+        if told is None or not is_news(incident, decode_event(told).data):
+            return "edit" if knows_it else None
+        known.told_revision = incident.revision
+        if not knows_it:
+            known.state = "waiting"
+        return "update" if knows_it else "alert"
+
+    def _send(
+        self, channel: Channel, incident: PricedIncident, reason: Reason, happened_at: datetime | None
+    ) -> None:
+        desk = self._desk
+        held: dict[str, Any] = {}
+        if reason == "alert" and channel.backlog == "summary" and (group := self._routes.group(incident)):
+            held = {"bundle": group[0], "not_before": desk.now + group[1]}
+        if happened_at is None:
+            desk.restate(channel, incident, reason, **held)
+        else:
+            about = {"revision": incident.revision, "severity": incident.severity.value}
+            desk.enqueue(
+                desk.delivery(channel, incident.id, reason, happened_at=happened_at, **about, **held)
+            )

@@ -1,0 +1,193 @@
+"""Hands out deliveries in order, each to one sender at a time, and records what became of them."""
+
+import json
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import Row, exists, func, literal, or_, select, update
+
+from schemas.incidents import encode_json
+from schemas.summaries import SummaryEvent
+from sinks import tables
+from sinks.alerts.bundles import is_idle, is_loose, is_stale
+from sinks.alerts.desk import Conversation, Desk, decode_event, open_desk
+from sinks.alerts.routes import Routes
+from sinks.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
+from sinks.database import Database
+from sinks.incident_rows import as_event
+from sinks.links import incident_url, linked
+
+_MAX_BACKOFF_S = 60
+# One message that always fails may hold up its channel's others for no longer than this.
+_MAX_CHANNEL_BACKOFF_S = 10
+# Alertmanager asks that an end be repeated for this long.
+_REPEAT_ENDS_FOR = timedelta(minutes=5)
+_ANNOUNCING = ("alert", "update", "reminder")
+
+_delivery, _conversation, _channel = tables.deliveries.c, tables.conversations.c, tables.channels.c
+
+Failure = TryLaterError | RefusedError
+
+
+class Delivery(NamedTuple):
+    id: int
+    key: str
+    notice: Notice
+
+
+class DeliveryQueue:
+    def __init__(self, database: Database, routes: Routes, channel: Channel) -> None:
+        self.channel = channel
+        # In a row, as this process has seen them.
+        self.failures = 0
+        self._database = database
+        self._routes = routes
+        self._pending = _delivery.channel == channel.name, _delivery.state == "pending"
+
+    def _due(self, desk: Desk) -> list[Row[Any]]:
+        channel, earlier = self.channel, tables.deliveries.alias().c
+        behind_another = exists().where(
+            earlier.key == _delivery.key,
+            earlier.channel == channel.name,
+            earlier.state == "pending",
+            earlier.id < _delivery.id,
+        )
+        paused = exists().where(_channel.name == channel.name, _channel.not_before > desk.now)
+        query = select(tables.deliveries).where(
+            *self._pending, _delivery.not_before <= desk.now, is_idle(desk.now), ~behind_another, ~paused
+        )
+        if channel.backlog != "all":
+            query = query.where(is_loose(), ~is_stale(self._routes.settings, desk.now))
+        # Untried ones first, or one that always fails would be the only one ever tried.
+        query = query.order_by(_delivery.attempts, _delivery.id).limit(1 if self.failures else channel.batch)
+        return list(desk.connection.execute(query))
+
+    def take(self, lease_s: float) -> list[Delivery]:
+        """Deliveries that are due and first for their keys. They are due again when the lease ends."""
+        with open_desk(self._database, write=False) as desk:
+            if not self._due(desk):
+                return []
+        taken: list[Delivery] = []
+        with open_desk(self._database) as desk:
+            while not taken and (rows := self._due(desk)):
+                taken = [each for row in rows if (each := self._prepare(desk, row))]
+            ours = _delivery.id.in_([each.id for each in taken])
+            lease_end = desk.now + timedelta(seconds=lease_s)
+            desk.update_deliveries(ours, attempts=_delivery.attempts + 1, leased_until=lease_end)
+            if taken and self.channel.gap_s:
+                desk.update_channel(
+                    self.channel.name, not_before=desk.now + timedelta(seconds=self.channel.gap_s)
+                )
+        return taken
+
+    def _prepare(self, desk: Desk, row: Row[Any]) -> Delivery | None:
+        known = (
+            None if row.reason == "event" else desk.conversations_on([row.key]).get((row.key, row.channel))
+        )
+        body = row.body or desk.stored_event(row.key, row.revision)
+        if body is None or (known and known.state == "refused" and row.reason not in _ANNOUNCING):
+            desk.update_deliveries(_delivery.id == row.id, state="dropped")
+            return None
+        if known and known.state != "told" and self.channel.resolves_blindly:
+            known.state = "told"
+            desk.save(known)
+        notice = self._notice(row.reason, body.encode(), row.revision is None, known)
+        return Delivery(row.id, row.key, notice)
+
+    def _notice(self, reason: Reason, body: bytes, is_summary: bool, known: Conversation | None) -> Notice:
+        memo = json.loads(known.memo) if known and known.memo else {}
+        if is_summary:
+            return Notice(reason, msgspec.json.decode(body, type=SummaryEvent), body, memo)
+        event, routes = decode_event(body), self._routes
+        links = {
+            "docsurl": routes.runbook_url(event.data),
+            "incidenturl": incident_url(routes.settings, event.subject),
+        }
+        return Notice(reason, *linked(event, body, **links, reminder=reason == "reminder"), memo)
+
+    def remember(self, delivery: Delivery) -> None:
+        with open_desk(self._database) as desk:
+            self._note(desk, delivery)
+
+    def _note(self, desk: Desk, delivery: Delivery, *conditions: Any, **values: Any) -> None:
+        if delivery.notice.memo:
+            values["memo"] = json.dumps(delivery.notice.memo)
+        if values and delivery.notice.reason != "event":
+            own = _conversation.key == delivery.key, _conversation.channel == self.channel.name
+            desk.connection.execute(update(tables.conversations).where(*own, *conditions).values(values))
+
+    def finish(self, outcomes: list[tuple[Delivery, Failure | None]]) -> None:
+        failures = [failure for _, failure in outcomes if failure]
+        self.failures = self.failures + 1 if any(isinstance(each, TryLaterError) for each in failures) else 0
+        with open_desk(self._database) as desk:
+            sent = [delivery for delivery, failure in outcomes if failure is None]
+            desk.update_deliveries(
+                _delivery.id.in_([each.id for each in sent]),
+                state="sent",
+                last_error=None,
+                not_before=desk.now,
+            )
+            for delivery in sent:
+                announced = delivery.notice.reason in _ANNOUNCING
+                self._note(desk, delivery, **{"state": "told", "told_at": desk.now} if announced else {})
+            for delivery, failure in outcomes:
+                if failure:
+                    self._fail(desk, delivery, failure)
+            if not failures:
+                healthy = {"failing_since": None, "refused": False, "last_error": None}
+                desk.update_channel(self.channel.name, sent_at=desk.now, **healthy)
+
+    def _fail(self, desk: Desk, delivery: Delivery, failure: Failure) -> None:
+        own, name = (_delivery.id == delivery.id, _delivery.state == "pending"), self.channel.name
+        since = func.coalesce(_channel.failing_since, literal(desk.now, _channel.failing_since.type))
+        desk.update_channel(name, failing_since=since, last_error=str(failure))
+        self._note(desk, delivery)
+        if isinstance(failure, RefusedError):
+            desk.update_deliveries(*own, state="refused", last_error=str(failure))
+            desk.update_channel(name, refused=True)
+            self._note(desk, delivery, _conversation.state == "waiting", state="refused", told_at=desk.now)
+            return
+        attempts = desk.connection.scalar(select(_delivery.attempts).where(own[0])) or 0
+        again = desk.now + timedelta(seconds=max(failure.wait_s, _backoff_s(attempts, _MAX_BACKOFF_S)))
+        desk.update_deliveries(*own, not_before=again, leased_until=None, last_error=str(failure))
+        # Retry-After speaks for the whole channel, and binds every process.
+        pause_s = max(failure.wait_s, _backoff_s(self.failures, _MAX_CHANNEL_BACKOFF_S), self.channel.gap_s)
+        desk.update_channel(name, not_before=desk.now + timedelta(seconds=pause_s))
+
+    def waiting(self) -> tuple[int, float]:
+        """How many deliveries wait, and the seconds until the channel may be tried again."""
+        with open_desk(self._database, write=False) as desk:
+            count = desk.connection.scalar(
+                select(func.count()).select_from(tables.deliveries).where(*self._pending)
+            )
+            due = desk.connection.scalar(
+                select(_channel.not_before).where(_channel.name == self.channel.name)
+            )
+        return count or 0, (due - desk.now).total_seconds() if due else 0
+
+    def standing(self) -> list[Notice]:
+        """What the channel was last told of each incident that is open, or has only just ended."""
+        with open_desk(self._database, write=False) as desk:
+            lately = or_(
+                _conversation.ended_at.is_(None), _conversation.ended_at > desk.now - _REPEAT_ENDS_FOR
+            )
+            busy = exists().where(*self._pending, _delivery.key == _conversation.key)
+            told = desk.conversations(
+                _conversation.channel == self.channel.name, _conversation.state == "told", lately, ~busy
+            )
+            incidents = desk.incidents(each.key for each in told)
+        return [
+            self._notice(
+                "resolved" if each.ended_at else "edit",
+                encode_json(as_event("changed", incidents[each.key], desk.now)),
+                False,
+                each,
+            )
+            for each in told
+            if each.key in incidents
+        ]
+
+
+def _backoff_s(failures: int, most_s: float) -> float:
+    return min(0.25 * 2.0 ** min(failures, 16), most_s)

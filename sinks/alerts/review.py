@@ -1,0 +1,113 @@
+"""Compares what is open with what each channel knows, and sends the difference and the reminders.
+
+So an alert goes out when its silence ends, when shadow mode does, or when a route first leads somewhere.
+"""
+
+from datetime import datetime
+
+from sqlalchemy import select
+
+from schemas.incidents import PricedIncident
+from sinks import tables
+from sinks.alerts.desk import Conversation, Desk
+from sinks.alerts.dispatch import Dispatcher
+from sinks.alerts.routes import Routes
+from sinks.alerts.silences import silences_after
+from sinks.alerts.summaries import summary_event
+from sinks.channels.base import Channel
+
+
+class Review:
+    def __init__(self, routes: Routes) -> None:
+        self._routes = routes
+        self._channels = {channel.name: channel for channel in routes.channels}
+        # Only to decide by. What is sent is read afresh, since figures move without a new revision.
+        self._open: dict[str, PricedIncident] = {}
+
+    def run(self, desk: Desk) -> None:
+        if not self._channels:
+            return
+        self._read_open_alerts(desk)
+        row, outbox, delivery = tables.conversations.c, tables.outbox.c, tables.deliveries.c
+        going_on = desk.conversations(row.channel.in_(self._channels), row.ended_at.is_(None))
+        # Read last, so that it has every incident whose newest revision is still on its way.
+        unrouted = set(desk.connection.scalars(select(outbox.incident_id).where(outbox.announced.is_(None))))
+        silences = silences_after(desk.connection, desk.now)
+        loud = {
+            id: incident
+            for id, incident in self._open.items()
+            if id not in unrouted and not any(each.covers(incident, desk.now, desk.now) for each in silences)
+        }
+        self._catch_up(desk, going_on, loud, unrouted)
+        pending = select(delivery.key, delivery.channel).where(
+            delivery.state == "pending", delivery.channel.in_(self._channels)
+        )
+        busy = {(key, channel) for key, channel in desk.connection.execute(pending)}
+        summarized = {(each.key, each.channel) for each in going_on if each.state == "summarized"}
+        for known in going_on:
+            channel = self._channels[known.channel]
+            members = known.members.split() if known.members else [known.key]
+            if known.members and not any(id in self._open for id in members):
+                self._end_summary(desk, channel, known, members)
+            elif "reminder" in channel.hears and known.state != "summarized":
+                # A member that has since been told by itself has reminders of its own.
+                own = (id for id in members if id == known.key or (id, known.channel) in summarized)
+                unanswered = [loud[id] for id in own if id in loud and not loud[id].handling]
+                if (known.key, known.channel) not in busy and self._is_due(known, unanswered, desk.now):
+                    self._remind(desk, channel, known, [each.id for each in unanswered])
+
+    def _read_open_alerts(self, desk: Desk) -> None:
+        row = tables.incidents.c
+        query = select(row.id, row.revision).where(
+            row.resolved_at.is_(None), row.caused_by.is_(None), row.severity != "info"
+        )
+        revisions = {each.id: each.revision for each in desk.connection.execute(query)}
+        kept = {id: each for id, each in self._open.items() if revisions.get(id) == each.revision}
+        self._open = kept | desk.incidents(revisions.keys() - kept.keys())
+
+    def _catch_up(
+        self, desk: Desk, going_on: list[Conversation], loud: dict[str, PricedIncident], unrouted: set[str]
+    ) -> None:
+        known = {(each.key, each.channel) for each in going_on}
+        due = {
+            id
+            for id, incident in loud.items()
+            if not incident.handling
+            and any((id, channel.name) not in known for channel in self._routes.channels_for(incident))
+        }
+        for each in going_on:
+            ended_unseen = not each.members and each.key not in self._open and each.key not in unrouted
+            if ended_unseen or (each.key in loud and loud[each.key].revision > each.seen_revision):
+                due.add(each.key)
+        if not due:
+            return
+        dispatcher, incidents = Dispatcher(desk, self._routes, due, desk.now), desk.incidents(due)
+        for id, incident in sorted(incidents.items(), key=lambda entry: entry[1].opened_at):
+            # One that has moved on since we looked is left to its outbox row.
+            if incident.revision == self._open[id].revision if id in self._open else incident.resolved_at:
+                dispatcher.consider(incident, None)
+        going_on[:] = [each for each in going_on if each.key not in due]
+
+    def _is_due(self, known: Conversation, unanswered: list[PricedIncident], now: datetime) -> bool:
+        periods = filter(None, map(self._routes.remind_every, unanswered))
+        return any(now - known.told_at >= period for period in periods)
+
+    def _remind(self, desk: Desk, channel: Channel, known: Conversation, ids: list[str]) -> None:
+        incidents, known.told_at = desk.incidents(ids), desk.now
+        if known.members:
+            event = summary_event(
+                "reminder", "reminder", known.key, list(incidents.values()), self._routes.settings, desk.now
+            )
+            desk.send_summary(channel, event, "reminder")
+        elif not incidents[known.key].resolved_at:
+            # A channel that refused the alert may have been put right since.
+            desk.restate(channel, incidents[known.key], "alert" if known.state == "refused" else "reminder")
+            known.state = "waiting" if known.state == "refused" else known.state
+        desk.save(known)
+
+    def _end_summary(self, desk: Desk, channel: Channel, known: Conversation, members: list[str]) -> None:
+        known.ended_at = desk.now
+        desk.save(known)
+        incidents = list(desk.incidents(members).values())
+        event = summary_event("resolved", "group", known.key, incidents, self._routes.settings, desk.now)
+        desk.send_summary(channel, event, "resolved")

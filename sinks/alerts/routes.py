@@ -1,0 +1,76 @@
+"""Which channels an incident goes to, and on what terms."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+
+from schemas.incidents import Incident, Severity
+from schemas.text import digest
+from sinks.channels.base import Channel
+from sinks.links import docs_url
+from sinks.matching import as_tuple, is_among
+from sinks.settings import OWNER, PLATFORM, NotifySettings, Route
+
+_GROUP_WAIT_S = 30
+_TO_OWNER, _TO_PLATFORM = Route(to=OWNER), Route(to=PLATFORM)
+
+
+class Routes:
+    def __init__(self, settings: NotifySettings, channels: Mapping[str, Channel]) -> None:
+        """`channels` has people's, by their names in the settings."""
+        self.settings = settings
+        self.channels = list(channels.values())
+        self._by_name = channels
+        declared = settings.all_channels()
+        self._owned = [each for each in declared if each.has_owner]
+        named = {name for route in settings.routes for name in as_tuple(route.to)} - {PLATFORM}
+        common = [each.name for each in declared if not each.has_owner or each.name == PLATFORM]
+        self._common = [channels[name] for name in common]
+        # An alert that no route takes must still reach someone.
+        self.platform = (
+            [channels[name] for name in common if name not in named] or self._common or self.channels
+        )
+
+    def route(self, incident: Incident) -> Route:
+        default = _TO_OWNER if incident.blame == "application" else _TO_PLATFORM
+        return next((each for each in self.settings.routes if each.matches(incident)), default)
+
+    def channels_for(self, incident: Incident) -> list[Channel]:
+        found: list[Channel] = []
+        for name in as_tuple(self.route(incident).to):
+            if name == OWNER:
+                found += self._owners(incident) or self.platform
+            else:
+                found += self.platform if name == PLATFORM else [self._by_name[name]]
+        if incident.kind == "channel_failing" and found:
+            # It can't carry the news of its own failure.
+            others = [each for each in self._common if each.name != incident.subject]
+            found = [each for each in found if each.name != incident.subject] or others
+        return list(dict.fromkeys(found))
+
+    def _owners(self, incident: Incident) -> list[Channel]:
+        return [
+            self._by_name[each.name]
+            for each in self._owned
+            if is_among(incident.team, as_tuple(each.teams))
+            or is_among(incident.namespace, as_tuple(each.namespaces))
+        ]
+
+    def group(self, incident: Incident) -> tuple[str, timedelta] | None:
+        """What its first alert waits together with, and for how long."""
+        route = self.route(incident)
+        fields = as_tuple(route.group_by)
+        wait_s = _GROUP_WAIT_S * bool(fields) if route.group_wait_s is None else route.group_wait_s
+        if not wait_s:
+            return None
+        return digest(route, *(getattr(incident, name) for name in fields)), timedelta(seconds=wait_s)
+
+    def remind_every(self, incident: Incident) -> timedelta | None:
+        every_s, settings = self.route(incident).remind_every_s, self.settings
+        if every_s is None:
+            critical = incident.severity is Severity.CRITICAL
+            every_s = settings.remind_critical_every_s if critical else settings.remind_warning_every_s
+        return timedelta(seconds=every_s) if every_s else None
+
+    def runbook_url(self, incident: Incident) -> str:
+        own = self.route(incident).runbook_url.replace("{kind}", incident.kind)
+        return own or docs_url(self.settings.detectors_url, incident.kind)

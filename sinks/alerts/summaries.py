@@ -1,0 +1,83 @@
+"""Puts many incidents into one message."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from schemas.incidents import PricedIncident, Severity
+from schemas.summaries import Brief, Occasion, Summary, SummaryEvent
+from schemas.text import counted, listed
+from sinks.links import incident_url
+from sinks.prices import dollars
+from sinks.settings import NotifySettings
+
+MAX_BRIEFS = 100
+
+Stage = Literal["opened", "reminder", "resolved"]
+
+
+def summary_event(
+    stage: Stage,
+    occasion: Occasion,
+    key: str,
+    incidents: Sequence[PricedIncident],
+    settings: NotifySettings,
+    now: datetime,
+) -> SummaryEvent:
+    pressing = sorted(
+        incidents,
+        key=lambda each: (bool(each.resolved_at), -each.severity.rank, -each.usd_per_hour, -each.wasted_usd),
+    )
+    data = summarize(key, occasion, _sentence(stage, occasion, pressing), pressing, settings)
+    id = f"{key}-{stage}" + f"-{now.timestamp() * 1000:.0f}" * (stage == "reminder")
+    return SummaryEvent(id=id, type=f"warpvane.summary.{stage}", subject=key, time=now, data=data)  # type: ignore[arg-type]
+
+
+def summarize(
+    key: str, occasion: Occasion, text: str, incidents: Sequence[PricedIncident], settings: NotifySettings
+) -> Summary:
+    still_open = [each for each in incidents if not each.resolved_at]
+    shared = set(Brief.__struct_fields__) - {"url"}
+    briefs = (
+        Brief(**{name: getattr(each, name) for name in shared}, url=incident_url(settings, each.id))
+        for each in incidents[:MAX_BRIEFS]
+    )
+    severities = (each.severity for each in still_open or incidents)
+    return Summary(
+        id=key,
+        occasion=occasion,
+        severity=max(severities, key=lambda each: each.rank, default=Severity.INFO),
+        summary=text,
+        open_count=len(still_open),
+        ended_count=len(incidents) - len(still_open),
+        blocked_gpus=sum(each.blocked_gpus for each in still_open),
+        wasted_usd=lost_usd(incidents),
+        usd_per_hour=sum((each.usd_per_hour for each in still_open), Decimal(0)),
+        incidents=tuple(briefs),
+        incident_ids=tuple(each.id for each in incidents),
+    )
+
+
+def lost_usd(incidents: Sequence[PricedIncident]) -> Decimal:
+    return sum((each.wasted_usd for each in incidents if each.resolution != "false_positive"), Decimal(0))
+
+
+def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncident]) -> str:
+    kinds = Counter(each.kind.replace("_", " ") for each in incidents).most_common()
+    what = f"{counted(len(incidents), 'alert')} in {listed(sorted({each.cluster for each in incidents}))}"
+    what += f" ({listed([f'{count:,} {kind}' for kind, count in kinds])})"
+    lost = f" They cost about {dollars(usd)}." if (usd := lost_usd(incidents)) >= Decimal("0.01") else ""
+    still_open = [each for each in incidents if not each.resolved_at]
+    if stage == "resolved":
+        return f"Nothing is left open of {what}.{lost}"
+    what += {"backlog": " couldn't be sent in time", "reminder": " nobody has acknowledged"}.get(occasion, "")
+    if not still_open:
+        return f"{what}. None is still open.{lost}"
+    state = f"{len(still_open):,} still open"
+    if blocked := sum(each.blocked_gpus for each in still_open):
+        state += f", blocking {counted(blocked, 'GPU')}"
+    if rate := sum((each.usd_per_hour for each in still_open), Decimal(0)):
+        state += f", at about {dollars(rate)} an hour"
+    return f"{what}: {state}."

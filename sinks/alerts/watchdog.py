@@ -1,0 +1,184 @@
+"""Raises incidents about Warpvane itself. A log that has stopped can't say so, so this goes by the clock."""
+
+from collections.abc import Collection, Iterator
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from sqlalchemy import Row, select
+
+from schemas.clock import to_datetime
+from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
+from schemas.text import counted, digest, duration, listed
+from sinks import tables
+from sinks.alerts.desk import Desk
+from sinks.incident_rows import PricedChange, read_stored, write_incidents
+from sinks.settings import TOPIC, NotifySettings
+
+# Stands in for a cluster's name where no one cluster is meant. No cluster can have it.
+ALL_CLUSTERS = "(all)"
+# After an outage of everything, workers and collectors get this long to come back.
+_LONGEST_HOLD_S = 60
+_REFRESH = timedelta(minutes=5)
+
+
+class _Trouble(NamedTuple):
+    cluster: str
+    kind: str
+    subject: str
+    severity: Severity
+    since: datetime
+    summary: str
+    action: str
+    # For each cluster that it concerns, the seconds since its data.
+    facts: dict[str, float] = {}  # noqa: RUF012
+
+
+class Watchdog:
+    def __init__(self, settings: NotifySettings, channel_names: Collection[str]) -> None:
+        self._settings = settings
+        self._channel_names = channel_names
+        self._first_seen: dict[tuple[str, str], datetime] = {}
+
+    def forget(self) -> None:
+        """While the database was away no worker could write, which is no fault of theirs."""
+        self._first_seen.clear()
+
+    def run(self, desk: Desk) -> set[str]:
+        """Returns the channels that are failing."""
+        row, now = tables.incidents.c, desk.now
+        stored = read_stored(desk.connection, row.resolved_at.is_(None), row.kind.in_(WATCHDOG_KINDS))
+        # People's actions take the routing lock too, so they can't come between this read and the write.
+        known = {
+            (each.shown.kind, each.shown.subject): replace(
+                each.shown, revision=each.shown.revision - each.extra_revisions, handling=None
+            )
+            for each in stored
+        }
+        clusters = desk.connection.execute(select(tables.clusters).where(tables.clusters.c.live)).all()
+        troubles = [*self._workers(clusters, now), *self._quiet(clusters, now)]
+        # Without Kafka neither works, and one alert will do.
+        watched = set(self._channel_names) - {TOPIC for each in troubles if each.kind == "worker_behind"}
+        troubles += self._channels(desk, watched)
+        seen = {(each.kind, each.subject): each for each in troubles}
+        self._first_seen = {key: self._first_seen.get(key, now) for key in seen}
+
+        changes: list[PricedChange] = []
+        refreshed = []
+        for key, trouble in seen.items():
+            if (before := known.get(key)) is None:
+                if (now - self._first_seen[key]).total_seconds() >= self._hold_s(trouble.kind):
+                    changes.append(("opened", _incident(trouble, now)))
+            elif now - before.updated_at >= _REFRESH:
+                refreshed.append(
+                    replace(before, updated_at=now, summary=trouble.summary, facts=trouble.facts)
+                )
+        for key, before in known.items():
+            if key not in seen and self._has_recovered(before, clusters, watched, now):
+                ended = replace(before, resolved_at=now, updated_at=now, resolution="recovered")
+                changes.append(("resolved", replace(ended, revision=before.revision + 1)))
+        if incidents := [*refreshed, *(incident for _, incident in changes)]:
+            write_incidents(desk.database, desk.connection, incidents, changes, live=True)
+        return {subject for kind, subject in seen if kind == "channel_failing"}
+
+    def _hold_s(self, kind: str) -> float:
+        after_s = {
+            "cluster_quiet": self._settings.quiet_after_s,
+            "worker_behind": self._settings.behind_after_s,
+        }
+        return min(after_s.get(kind, 0) / 2, _LONGEST_HOLD_S)
+
+    def _has_recovered(
+        self, incident: PricedIncident, clusters: Collection[Row[Any]], watched: set[str], now: datetime
+    ) -> bool:
+        """What can't be judged just now stays open."""
+        if incident.kind == "channel_failing":
+            return incident.subject in watched or incident.subject not in self._channel_names
+        after_s = self._settings.quiet_after_s
+        return incident.kind != "cluster_quiet" or not any(
+            each.name == incident.cluster and _age_s(each, now) > after_s > 0 for each in clusters
+        )
+
+    def _is_unread(self, cluster: Row[Any], now: datetime) -> bool:
+        after_s = self._settings.behind_after_s or self._settings.quiet_after_s
+        polled_s = (now - cluster.polled_at).total_seconds() if cluster.polled_at else _age_s(cluster, now)
+        return bool(min(polled_s, _age_s(cluster, now)) > after_s)
+
+    def _workers(self, clusters: Collection[Row[Any]], now: datetime) -> Iterator[_Trouble]:
+        """One incident for all clusters, since they share their workers."""
+        after_s = self._settings.behind_after_s
+        unread = [each for each in clusters if self._is_unread(each, now)]
+        slow = [each for each in clusters if each.lag_records and _age_s(each, now) > after_s]
+        if not after_s or not (ages_s := {each.name: _age_s(each, now) for each in unread + slow}):
+            return
+        names, age_s = listed(sorted(ages_s)), max(ages_s.values())
+        if unread:
+            summary = f"No worker is reading {names}, so nothing there has been judged for {duration(age_s)}."
+            action = "Check that `warpvane process` is running, and that its log shows it reaching Kafka."
+        else:
+            waiting = counted(sum(each.lag_records for each in slow), "record")
+            summary = f"The worker is {duration(age_s)} behind on {names}, with {waiting} waiting."
+            action = "Look at its CPU and log, and at the database. If it has several clusters, add a worker."
+        cluster = next(iter(ages_s)) if len(ages_s) == 1 else ALL_CLUSTERS
+        since = now - timedelta(seconds=age_s)
+        yield _Trouble(cluster, "worker_behind", "workers", Severity.CRITICAL, since, summary, action, ages_s)
+
+    def _quiet(self, clusters: Collection[Row[Any]], now: datetime) -> Iterator[_Trouble]:
+        for each in clusters:
+            age_s, since = _age_s(each, now), to_datetime(each.last_time_ms or 0)
+            after = timedelta(seconds=self._settings.quiet_after_s)
+            # Only a worker that has looked since, and found nothing, can vouch for the silence.
+            if after and each.lag_records == 0 and each.polled_at and each.polled_at - since > after:
+                summary = (
+                    f"Nothing has come from {each.name} for {duration(age_s)}, so its GPUs are unwatched."
+                )
+                action = (
+                    "Look at a collector's log for its reason: the network, its Kafka login or an ACL. "
+                    f"`warpvane status --cluster {each.name}` shows what was last known. "
+                    "If the cluster is gone for good, resolve this incident."
+                )
+                facts = {each.name: age_s}
+                yield _Trouble(
+                    each.name, "cluster_quiet", each.name, Severity.CRITICAL, since, summary, action, facts
+                )
+
+    def _channels(self, desk: Desk, names: set[str]) -> Iterator[_Trouble]:
+        row, long_ago = tables.channels.c, desk.now - timedelta(seconds=self._settings.stale_after_s)
+        failing = select(tables.channels).where(
+            row.name.in_(names), row.refused | (row.failing_since < long_ago)
+        )
+        for each in desk.connection.execute(failing).all():
+            age = duration((desk.now - each.failing_since).total_seconds())
+            what = "refused a message for good" if each.refused else f"has failed for {age}"
+            summary = f"Channel {each.name} {what} ({each.last_error}), so alerts aren't reaching it."
+            action = "Check its URL or token, and then try it with `warpvane notify --test`."
+            yield _Trouble(
+                ALL_CLUSTERS,
+                "channel_failing",
+                each.name,
+                Severity.WARNING,
+                each.failing_since,
+                summary,
+                action,
+            )
+
+
+def _age_s(cluster: Row[Any], now: datetime) -> float:
+    return round((now - to_datetime(cluster.last_time_ms or 0)).total_seconds(), 1)
+
+
+def _incident(trouble: _Trouble, now: datetime) -> PricedIncident:
+    found = trouble._asdict()
+    return PricedIncident(
+        id=digest(trouble.kind, trouble.subject, now),
+        revision=1,
+        started_at=found.pop("since"),
+        opened_at=now,
+        alerted_at=now,
+        updated_at=now,
+        wasted_usd=Decimal(0),
+        usd_per_hour=Decimal(0),
+        unpriced=False,
+        **found,
+    )

@@ -1,0 +1,157 @@
+"""Slack messages, in which foreign text stays text and everything stays inside Slack's limits."""
+
+import html
+import re
+from typing import Any
+
+from schemas.incidents import LinkedEvent, PricedIncident, Severity
+from schemas.summaries import Brief, SummaryEvent
+from schemas.text import counted
+from sinks.channels import wording
+from sinks.channels.base import Notice
+
+Json = dict[str, Any]
+
+# Slack refuses a whole message for one section over 3,000 characters, or near 13,000 in all.
+_HEADER_CHARS, _TEXT_CHARS, _FIELD_CHARS, _LINK_CHARS = 150, 1_200, 320, 1_200
+_BRIEFS, _BRIEF_CHARS = 10, 640
+_DONE = "\N{WHITE HEAVY CHECK MARK}"
+_MARKS = {
+    Severity.INFO: "\N{INFORMATION SOURCE}",
+    Severity.WARNING: "\N{WARNING SIGN}",
+    Severity.CRITICAL: "\N{POLICE CARS REVOLVING LIGHT}",
+}
+_PREFIXES = {"update": "Update. ", "reminder": "Not yet acknowledged. "}
+
+
+def message(notice: Notice, standing: bool = False) -> Json:
+    """A `standing` one is edited in place, so it doesn't say why it was sent this time."""
+    if isinstance(notice.event, SummaryEvent):
+        return _summary(notice.event)
+    if notice.reason == "acknowledged" and not standing:
+        return follow_up(notice)
+    return _incident(notice.event, "" if standing else _PREFIXES.get(notice.reason, ""))
+
+
+def follow_up(notice: Notice) -> Json:
+    """What has changed, in a few lines."""
+    if isinstance(notice.event, SummaryEvent):
+        return _summary(notice.event)
+    incident = notice.event.data
+    title = _PREFIXES.get(notice.reason, "") + _title(incident)
+    if incident.handling and notice.reason in ("acknowledged", "resolved") and _ended_by_hand(incident):
+        lines = [wording.handled(incident) or "", incident.summary]
+    else:
+        lines = [incident.summary, *([] if incident.resolution else [incident.action])]
+    cost = wording.facts(incident).get("Cost")
+    blocks = [_section(line) for line in (title, *lines, cost and f"Cost: {cost}") if line]
+    return _whole(f"{title}. {lines[0]}", blocks)
+
+
+def _ended_by_hand(incident: PricedIncident) -> bool:
+    return incident.resolution in (None, "manual", "false_positive")
+
+
+def _title(incident: PricedIncident) -> str:
+    if incident.resolution:
+        state = f"{_DONE} Resolved ({incident.resolution.replace('_', ' ')})"
+    else:
+        state = f"{_MARKS[incident.severity]} {incident.severity.capitalize()}"
+        state += ", acknowledged" * bool(incident.handling)
+    return f"{state}: {wording.topic(incident)}"
+
+
+def _incident(event: LinkedEvent, prefix: str) -> Json:
+    incident = event.data
+    title = prefix + _title(incident)
+    fields = [_plain(f"{name}: {value}", _FIELD_CHARS) for name, value in wording.facts(incident).items()]
+    blocks = [_header(title), _section(incident.summary), {"type": "section", "fields": fields}]
+    if not incident.resolution:
+        blocks.append({"type": "section", "text": _action(incident)})
+        command = _escape(wording.next_command(incident), _FIELD_CHARS * 2)
+        # Half a command is worse than none.
+        if not command.endswith("\N{HORIZONTAL ELLIPSIS}"):
+            blocks.append({"type": "section", "text": _marked_up(f"*Next:* `{command}`")})
+    if handled := wording.handled(incident):
+        blocks.append(_section(handled, _FIELD_CHARS * 2))
+    explain = _plain(f"warpvane incidents explain {incident.id}")
+    links = [_link(event.incidenturl, "Incident") if event.incidenturl else explain]
+    links.append(_link(event.docsurl, "Runbook"))
+    if not incident.resolution and not incident.handling:
+        links.append(_plain(f"warpvane incidents ack {incident.id}"))
+    return _whole(f"{title}. {incident.summary}", [*blocks, {"type": "context", "elements": links}])
+
+
+def _action(incident: PricedIncident) -> Json:
+    """The action is our own text, whose backticks mark commands, but a name in it may hold markup."""
+    prose = re.sub(r"`[^`]*`", "", incident.action)
+    if re.search(r"[*~`]|(?<!\w)_", prose):
+        return _plain(f"What to do: {incident.action}")
+    return _marked_up(_escape(f"*What to do:* {incident.action}", _TEXT_CHARS))
+
+
+def _summary(event: SummaryEvent) -> Json:
+    summary, is_digest = event.data, event.type == "warpvane.digest"
+    mark = _MARKS[summary.severity] if summary.open_count or is_digest else _DONE
+    title = f"{mark} {wording.occasion(summary)}"
+    if event.type == "warpvane.summary.resolved":
+        return _whole(f"{title}. {summary.summary}", [_header(f"{title}: over"), _section(summary.summary)])
+    blocks = [_header(title), _section(summary.summary)]
+    for brief in summary.incidents[:_BRIEFS]:
+        blocks += _brief(brief, is_digest)
+    hints = []
+    if (more := len(summary.incident_ids) - _BRIEFS) > 0:
+        hints.append(f"{counted(more, 'more incident')}: warpvane incidents --since 1d")
+    if summary.open_count and not is_digest:
+        hints.append(f"To acknowledge them all: warpvane incidents ack {summary.id}")
+    if hints:
+        blocks.append({"type": "context", "elements": [_plain(hint) for hint in hints]})
+    return _whole(f"{title}. {summary.summary}", blocks)
+
+
+def _brief(brief: Brief, in_digest: bool) -> list[Json]:
+    lines = [
+        wording.shorten(wording.brief_heading(brief, in_digest), 160),
+        wording.shorten(brief.summary, 300),
+    ]
+    lines += [] if brief.resolved_at else [brief.action]
+    about = _plain(f"warpvane incidents explain {brief.id}")
+    if brief.url and len(brief.url) < 200:
+        about = _link(brief.url, "Incident")
+    return [_section("\n".join(lines), _BRIEF_CHARS), {"type": "context", "elements": [about]}]
+
+
+def _whole(text: str, blocks: list[Json]) -> Json:
+    quiet = {"mrkdwn": False, "parse": "none", "unfurl_links": False, "unfurl_media": False}
+    return {"text": _escape(text, _TEXT_CHARS), "blocks": blocks, **quiet}
+
+
+def _header(text: str) -> Json:
+    return {"type": "header", "text": _plain(text, _HEADER_CHARS)}
+
+
+def _section(text: str, most: int = _TEXT_CHARS) -> Json:
+    return {"type": "section", "text": _plain(text, most)}
+
+
+def _link(url: str, label: str) -> Json:
+    if "://" not in url:
+        return _plain(f"{label}: {url}")
+    return _marked_up(f"<{_escape(url, _LINK_CHARS)}|{label}>")
+
+
+def _marked_up(text: str) -> Json:
+    # Without `verbatim`, Slack would turn a name such as @here into a mention.
+    return {"type": "mrkdwn", "verbatim": True, "text": text}
+
+
+def _plain(text: str, most: int = _TEXT_CHARS) -> Json:
+    return {"type": "plain_text", "emoji": False, "text": _escape(text, most)}
+
+
+def _escape(text: str, most: int) -> str:
+    """Otherwise `<!channel>` in a workload's name would ping everyone."""
+    escaped = html.escape(text, quote=False)
+    if len(escaped) <= most:
+        return escaped
+    return re.sub(r"&[a-z]*$", "", escaped[: most - 1]) + "\N{HORIZONTAL ELLIPSIS}"

@@ -1,0 +1,74 @@
+"""What every channel says of an incident or a summary, as plain text."""
+
+import re
+
+from schemas.incidents import PricedIncident
+from schemas.summaries import Brief, Summary
+from schemas.text import counted, listed, qualified
+from sinks.prices import describe_loss, dollars
+
+_OCCASIONS = {
+    "group": "Grouped alerts",
+    "storm": "Alert storm",
+    "backlog": "Delayed alerts",
+    "reminder": "Still open",
+    "digest": "GPU waste in the last day",
+}
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def topic(incident: PricedIncident | Brief) -> str:
+    return f"{incident.kind.replace('_', ' ')} in {incident.cluster}"
+
+
+def occasion(summary: Summary) -> str:
+    return _OCCASIONS[summary.occasion]
+
+
+def next_command(incident: PricedIncident) -> str:
+    """The action's first command, which its backticks mark."""
+    found = re.search(r"`([a-z][^` ]* [^`]+)`", incident.action)
+    return found[1] if found else f"warpvane incidents explain {incident.id}"
+
+
+def handled(incident: PricedIncident) -> str | None:
+    if (handling := incident.handling) is None:
+        return None
+    verb = "Marked a false positive" if handling.action == "false_positive" else handling.action.capitalize()
+    return f"{verb} by {handling.by} at {handling.at:%Y-%m-%d %H:%M} UTC" + (
+        f": {handling.note}" if handling.note else ""
+    )
+
+
+def facts(incident: PricedIncident) -> dict[str, str]:
+    several_nodes = len({gpu.node for gpu in incident.gpus}) > 1
+    gpus = [f"{gpu.label} on {gpu.node}" if several_nodes else gpu.label for gpu in incident.gpus]
+    if len(incident.gpus) == 1 and incident.gpus[0].uuid not in (None, gpus[0]):
+        gpus[0] += f" ({incident.gpus[0].uuid})"
+    known = {
+        "Cluster": incident.cluster,
+        "Node" + "s" * (len(incident.nodes) > 1): listed(incident.nodes),
+        "GPU" + "s" * (len(gpus) > 1): listed(gpus, 4 if several_nodes else 8),
+        "Workload": incident.job,
+        "Owner": incident.team or (incident.namespace and f"namespace {incident.namespace}"),
+        "Blocked" if incident.resolved_at else "Blocks": counted(incident.blocked_gpus, "GPU")
+        * bool(incident.blocked_gpus),
+        "Cost": incident.resolution != "false_positive" and describe_loss(incident),
+        "Since": f"{incident.started_at:%Y-%m-%d %H:%M} UTC",
+    }
+    return {name: value for name, value in known.items() if value}
+
+
+def brief_heading(brief: Brief, in_digest: bool = False) -> str:
+    """As in "Critical: hang in prod, ml/train of team vision, $55.04 an hour"."""
+    whose = " of team ".join(filter(None, [qualified(brief.namespace, brief.workload), brief.team]))
+    cost = ""
+    if brief.usd_per_hour and not in_digest:
+        cost = f"{dollars(brief.usd_per_hour)} an hour"
+    elif brief.wasted_usd:
+        cost = f"about {dollars(brief.wasted_usd)}"
+    state = "Ended" if brief.resolved_at else brief.severity.capitalize()
+    return ", ".join(filter(None, [f"{state}: {topic(brief)}", whose, cost]))

@@ -1,0 +1,65 @@
+"""`incidents ack`, `resolve` and `false-positive`, which join the commands that list and explain."""
+
+from typing import Annotated
+
+import typer
+
+from schemas.incidents import Action
+from sinks.alerts.handling import handle
+from sinks.channels.wording import handled
+from warpvane.cli.options import (
+    ByOption,
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    check_note,
+    print_json,
+    who,
+)
+from warpvane.cli.queries import incidents, reading
+
+__all__ = ["incidents"]
+
+Ids = Annotated[
+    list[str],
+    typer.Argument(metavar="ID...", help="Incidents' ids or the starts of them, or a summary's id."),
+]
+Note = Annotated[str, typer.Option(metavar="TEXT", help="Stored and sent with your name.")]
+
+_COMMANDS: dict[str, tuple[Action, str]] = {
+    "ack": ("acknowledged", "Say that you are on it, which stops reminders unless it gets more severe."),
+    "resolve": ("resolved", "Close an incident that you have put right. It reopens if the trouble goes on."),
+    "false-positive": (
+        "false_positive",
+        "Close an incident that was no trouble, and take its loss out of the totals.",
+    ),
+}
+
+
+def _add_command(name: str, action: Action, summary: str) -> None:
+    @incidents.command(
+        name, help=f"{summary}\n\nExample: warpvane incidents {name} 4214f0 --note 'node drained'"
+    )
+    def command(
+        context: typer.Context,
+        ids: Ids,
+        note: Note = "",
+        by: ByOption = None,
+        as_json: JsonOption = False,
+        database: DatabaseOption = None,
+        config: ConfigOption = None,
+    ) -> None:
+        outer_config, outer_database, outer_json = context.obj
+        with reading(config or outer_config, database or outer_database) as (opened, _):
+            outcomes = handle(opened, [id.strip() for id in ids], action, who(by), check_note("--note", note))
+        if as_json or outer_json:
+            print_json({"incidents": [incident for incident, _ in outcomes]})
+            return
+        for incident, changed in outcomes:
+            over = incident.resolved_at and incident.resolution not in ("manual", "false_positive")
+            state = "It is over already" if over else handled(incident)
+            print(f"{incident.id} {incident.kind}: {'' if changed else 'Nothing to do. '}{state}")
+
+
+for _name, (_action, _summary) in _COMMANDS.items():
+    _add_command(_name, _action, _summary)

@@ -1,0 +1,96 @@
+"""`notify`: sends alerts, and publishes to the anomaly topic."""
+
+import asyncio
+import logging
+from typing import Annotated
+
+import typer
+
+from schemas.errors import UserError
+from schemas.text import counted, listed
+from sinks.alerts.routes import Routes
+from sinks.channels.anomaly_topic import AnomalyTopic
+from sinks.database import Database
+from warpvane.alerting import make_routes, open_notifier, try_channels
+from warpvane.cli.options import (
+    ConfigOption,
+    DatabaseOption,
+    KafkaOption,
+    SlackOption,
+    WebhookOption,
+    settings_from,
+    warn,
+)
+from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.services import Drain, service_database
+from warpvane.settings import KeyPath, Settings
+
+logger = logging.getLogger(__name__)
+
+
+def notify(
+    database: DatabaseOption = None,
+    kafka: KafkaOption = None,
+    webhook: WebhookOption = None,
+    slack: SlackOption = None,
+    drain: Drain = False,
+    test: Annotated[bool, typer.Option("--test", help="Send each channel a test alert, and exit.")] = False,
+    shadow: Annotated[
+        bool, typer.Option("--shadow", help="Store what would be sent, and send nothing (notify.shadow).")
+    ] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Send alerts, and publish every incident to the anomaly topic.
+
+    The URLs are secrets, and flags show in `ps`: in service, set WARPVANE_NOTIFY_WEBHOOK_URL and
+    WARPVANE_NOTIFY_SLACK_WEBHOOK_URL, or declare channels in the settings file. With --drain or --test,
+    exits 1 if anything was refused or is left.
+
+    Example: warpvane notify --test --config warpvane.toml
+    """
+    more: dict[KeyPath, object] = {("notify", "shadow"): shadow or None}
+    settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack, more=more)
+    routes = make_routes(settings.notify)
+    if not (routes.channels or settings.notify.publish_anomalies):
+        raise UserError(
+            "there is nowhere to send to; pass --webhook or --slack, or turn on notify.publish_anomalies"
+        )
+    if test:
+        problems = _test(settings)
+    else:
+        with service_database(settings) as opened:
+            problems = asyncio.run(_notify(opened, routes, settings, drain))
+    if problems:
+        warn("; ".join(problems))
+        raise typer.Exit(1)
+
+
+def _test(settings: Settings) -> list[str]:
+    log_to_stderr()
+    trials = asyncio.run(try_channels(settings))
+    width = max(len(each.name) for each in trials)
+    for name, role, problem in trials:
+        print(f"{'FAILED' if problem else 'ok':<6}  {name:<{width}}  {role}" + f": {problem}" * bool(problem))
+    failed = [each.name for each in trials if each.problem]
+    return [f"{listed(failed)} failed the test"] if failed else []
+
+
+async def _notify(database: Database, routes: Routes, settings: Settings, drain: bool) -> list[str]:
+    topic = AnomalyTopic(settings.kafka) if settings.notify.publish_anomalies else None
+    async with open_notifier(database, routes, topic) as notifier:
+        if settings.notify.shadow:
+            logger.warning("in shadow mode: nothing is sent")
+        else:
+            logger.info("sending to %s", listed([each.name for each in notifier.senders], 20))
+        if not drain:
+            await notifier.run(stop_on_signal())
+            return []
+        left = await notifier.drain()
+    return [
+        *(
+            f"{each.name} refused {counted(each.refused, 'event')}"
+            for each in notifier.senders
+            if each.refused
+        ),
+        *(f"{name} is failing, and has {counted(count, 'event')} waiting" for name, count in left.items()),
+    ]

@@ -1,0 +1,200 @@
+"""`silence`: keeps some alerts from people for a while."""
+
+import re
+from datetime import datetime, timedelta
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from schemas.errors import UserError
+from schemas.incidents import Severity
+from schemas.text import MAX_NAME_CHARS, counted, printable
+from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences
+from sinks.clock import wall_clock
+from sinks.history import complete_id
+from sinks.matching import Matcher
+from sinks.queries import Scope, cluster_names, find_incidents
+from warpvane.cli.options import (
+    ByOption,
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    check_note,
+    parse_moment,
+    print_json,
+    warn,
+    who,
+)
+from warpvane.cli.queries import MAX_INCIDENTS, reading
+from warpvane.names import ALL_KINDS, check_known
+from warpvane.reports import moment
+
+_LONGEST = timedelta(days=366)
+_UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_MAX_VALUES = 1_000
+
+silence = typer.Typer()
+
+
+def _names(what: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"{what} Repeatable.")
+
+
+@silence.callback(invoke_without_command=True)
+def add(
+    context: typer.Context,
+    incident: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="One incident. Repeatable.")
+    ] = None,
+    kind: Annotated[list[str] | None, _names("A kind, as in throttling.")] = None,
+    cluster: Annotated[list[str] | None, _names("A cluster; '*' silences everything.")] = None,
+    node: Annotated[list[str] | None, _names("A node. All of an incident's nodes must match.")] = None,
+    namespace: Annotated[list[str] | None, _names("A namespace.")] = None,
+    workload: Annotated[list[str] | None, _names("A workload.")] = None,
+    team: Annotated[list[str] | None, _names("A team.")] = None,
+    severity: Annotated[list[str] | None, _names("warning or critical.")] = None,
+    blame: Annotated[list[str] | None, _names("application, driver, hardware or unknown.")] = None,
+    length: Annotated[
+        str | None, typer.Option("--for", metavar="DURATION", help="As in 30m, 2h or 3d. Default: 2h.")
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="TIME", help="A later start, in UTC.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="The end, in place of --for.")] = None,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever finds it.")] = "",
+    by: ByOption = None,
+    as_json: JsonOption = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Keep matching alerts from people for a while. With no options, list the silences.
+
+    Names may hold * and ?. Incidents are still stored and published, and one that outlasts the silence
+    is sent then.
+
+    Example: warpvane silence --node gpu-7 --for 4h --reason "new fans"
+    """
+    given = {"id": incident, "kind": kind, "cluster": cluster, "node": node, "namespace": namespace}
+    given |= {"workload": workload, "team": team, "severity": severity, "blame": blame}
+    wanted = {name: values for name, values in given.items() if values}
+    context.obj = config, database, as_json
+    if context.invoked_subcommand and wanted:
+        raise UserError(f"`silence {context.invoked_subcommand}` takes no filters")
+    if context.invoked_subcommand:
+        return
+    if not wanted:
+        if length or start or until or reason:
+            raise UserError("say what to silence, as in --node gpu-7; --cluster '*' silences everything")
+        list_silences(context)
+        return
+    _check(wanted)
+    period = _period(length, start, until)
+    with reading(config, database) as (opened, _):
+        for name in cluster or ():
+            try:
+                check_known("cluster", name, cluster_names(opened), as_pattern=True)
+            except UserError as error:
+                # It may be one that is about to be set up.
+                warn(str(error))
+        if incident:
+            with opened.transaction(write=False) as connection:
+                wanted["id"] = [complete_id(connection, prefix.strip()) for prefix in incident]
+        matcher = msgspec.convert(wanted, Matcher)
+        added = add_silence(opened, matcher, *period, check_note("--reason", reason), who(by))
+        still_open = find_incidents(
+            opened, Scope(), only_open=True, kind=None, severity=Severity.WARNING, limit=MAX_INCIDENTS
+        )
+    matched = [each.id for each in still_open if each.is_alert and matcher.matches(each)]
+    if as_json:
+        print_json({"silence": added, "matches": matched})
+    else:
+        print(f"{_describe(added)}\nIt matches {counted(len(matched), 'open alert')}.")
+
+
+@silence.command("list")
+def list_silences(
+    context: typer.Context,
+    ended_too: Annotated[bool, typer.Option("--all", help="Those that have ended too.")] = False,
+    as_json: JsonOption = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """List the silences that are in force or yet to begin."""
+    outer_config, outer_database, outer_json = context.obj
+    with reading(config or outer_config, database or outer_database) as (opened, _):
+        found = find_silences(opened, ended_too)
+    if as_json or outer_json:
+        print_json({"silences": found})
+    else:
+        print("\n".join(map(_describe, found)) or "No silences.")
+
+
+@silence.command()
+def end(
+    context: typer.Context,
+    id: Annotated[int, typer.Argument(metavar="NUMBER", min=1, max=2**62, help="The silence's number.")],
+    by: ByOption = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """End a silence now."""
+    outer_config, outer_database, _ = context.obj
+    with reading(config or outer_config, database or outer_database) as (opened, _):
+        print(_describe(end_silence(opened, id, who(by))))
+
+
+def _check(wanted: dict[str, list[str]]) -> None:
+    choices = {"kind": ALL_KINDS, "severity": ["warning", "critical"]}
+    choices["blame"] = ["application", "driver", "hardware", "unknown"]
+    for name, values in wanted.items():
+        flag = "--incident" if name == "id" else f"--{name}"
+        if len(values) > _MAX_VALUES:
+            raise UserError(f"{flag} may be given up to {_MAX_VALUES:,} times")
+        for value in values:
+            if not 0 < len(value) <= 2 * MAX_NAME_CHARS + 1 or printable(value) != value:
+                raise UserError(
+                    f"{flag} must be a name of 1 to {2 * MAX_NAME_CHARS + 1} printable characters"
+                )
+            if name in choices:
+                check_known(name, value, choices[name], as_pattern=name == "kind")
+
+
+def _period(length: str | None, start: str | None, until: str | None) -> tuple[datetime, datetime]:
+    now = wall_clock()
+    starts_at = max(_moment(start, "--from"), now) if start else now
+    if length and until:
+        raise UserError("give --for or --until, but not both")
+    if starts_at - now > _LONGEST:
+        raise UserError(f"--from must be within {_LONGEST.days} days")
+    if until:
+        ends_at = _moment(until, "--until")
+    elif re.fullmatch(r"([0-9]{1,5}[smhdw]){1,5}", text := "2h" if length is None else length):
+        parts = re.findall(r"([0-9]+)(\w)", text)
+        ends_at = starts_at + min(
+            timedelta(seconds=sum(int(n) * _UNIT_S[unit] for n, unit in parts)), 2 * _LONGEST
+        )
+    else:
+        raise UserError(f"--for {length!r} must be like 30m, 2h, 1h30m or 3d")
+    if not starts_at < ends_at <= starts_at + _LONGEST:
+        raise UserError(f"a silence must end after it starts, and within {_LONGEST.days} days")
+    return starts_at, ends_at
+
+
+def _moment(text: str, flag: str) -> datetime:
+    # Elsewhere `2h` means two hours ago.
+    if not re.match(r"[0-9]{4}-?[0-9]{2}", text):
+        raise UserError(f"{flag} {text!r} must be a time such as 2027-04-22T05:00; for a length, use --for")
+    return parse_moment(text, flag)
+
+
+def _describe(found: Silence) -> str:
+    what = ", ".join(
+        f"{'incident' if name == 'id' else name} {' or '.join(values)}"
+        for name, values in found.matcher.conditions().items()
+    )
+    period = f"from {moment(found.starts_at)} to {moment(found.ends_at)} UTC"
+    ended = f", ended by {found.ended_by}" if found.ended_by else ""
+    return f"Silence {found.id}: {what}, {period}, by {found.created_by}{ended}" + (
+        f": {found.reason}" if found.reason else ""
+    )

@@ -1,0 +1,21 @@
+"""Refuses a name that doesn't exist, and suggests the near ones."""
+
+import difflib
+import fnmatch
+
+from schemas.errors import UserError
+from schemas.incidents import WATCHDOG_KINDS
+from schemas.text import listed
+from stream_jobs.pipeline.registry import KINDS
+
+ALL_KINDS = sorted([*KINDS, *WATCHDOG_KINDS])
+
+
+def check_known(what: str, name: str | None, known: list[str], as_pattern: bool = False) -> None:
+    """A misspelt filter would otherwise look like good news."""
+    if name is not None and name not in known and not (as_pattern and fnmatch.filter(known, name)):
+        choices = difflib.get_close_matches(name, known, 8, cutoff=0)
+        those = "there are" if len(choices) == len(known) else "the nearest are"
+        raise UserError(
+            f"there is no {what} {name!r}" + (f"; {those} {listed(choices, 8)}" if choices else "")
+        )
