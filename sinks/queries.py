@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any
 
 import msgspec
-from sqlalchemy import func, or_, select
+from sqlalchemy import Column, func, or_, select, union_all
 
+from schemas.clock import MAX_TIME_MS, next_month, to_datetime
 from schemas.cluster import FleetObject
 from schemas.incidents import SEVERITIES, PricedIncident, Severity
 from schemas.ledger import Charge, Rate
@@ -47,20 +49,43 @@ def find_incidents(
 
 def find_charges(database: Database, scope: Scope, by: Sequence[str]) -> dict[tuple[str, ...], list[Charge]]:
     """The ledger's hours that overlap the period, by those columns."""
-    ledger = tables.ledger.c
-    columns = [ledger.state, ledger.usd_per_hour, ledger.priced, *(ledger[name] for name in by)]
-    query = select(func.sum(ledger.gpu_ms), *columns).group_by(*columns)
-    if scope.cluster:
-        query = query.where(ledger.cluster == scope.cluster)
-    if scope.since:
-        query = query.where(ledger.hour >= scope.since.replace(minute=0, second=0, microsecond=0))
-    if scope.until:
-        query = query.where(ledger.hour < scope.until)
+    names = ["state", "usd_per_hour", "priced", *by]
+    parts = []
+    for period, start, end in _cover(scope, with_months="workload" not in by):
+        row = period.table.c
+        part = select(row.gpu_ms, *(row[name] for name in dict.fromkeys(names)))
+        part = part.where(row.cluster == scope.cluster) if scope.cluster else part
+        parts.append(part.where(period >= start, period < end))
+    if not parts:
+        return {}
+    rows = union_all(*parts).subquery().c
+    columns = [rows[name] for name in names]
     charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
     with database.transaction(write=False) as connection:
-        for gpu_ms, state, usd_per_hour, priced, *group in connection.execute(query):
+        for gpu_ms, state, usd_per_hour, priced, *group in connection.execute(
+            select(func.sum(rows.gpu_ms), *columns).group_by(*columns)
+        ):
             charges[tuple(group)].append(Charge(state, int(gpu_ms), Rate(usd_per_hour, priced)))
     return charges
+
+
+def _cover(scope: Scope, with_months: bool) -> list[tuple[Column[Any], date, date]]:
+    """Splits the period into whole months, the whole days beside those, and the hours at either end."""
+    first, last = to_datetime(0), to_datetime(MAX_TIME_MS)
+    since = (
+        min(max(scope.since or first, first), last).astimezone(UTC).replace(minute=0, second=0, microsecond=0)
+    )
+    until = min(max(scope.until or last, first), last).astimezone(UTC)
+    hour, day, month = tables.ledger.c.hour, tables.ledger_days.c.day, tables.ledger_months.c.month
+    days = (since + timedelta(hours=23)).date(), until.date()
+    months = next_month(days[0] - timedelta(days=1)), days[1].replace(day=1)
+    spans: list[tuple[Column[Any], date, date]] = [(hour, since, until)]
+    if days[0] < days[1]:
+        midnights = [datetime.combine(each, time(), UTC) for each in days]
+        spans = [(hour, since, midnights[0]), (hour, midnights[1], until), (day, *days)]
+    if with_months and months[0] < months[1]:
+        spans[-1:] = [(day, days[0], months[0]), (day, months[1], days[1]), (month, *months)]
+    return [(period, start, end) for period, start, end in spans if start < end]
 
 
 def cluster_names(database: Database) -> list[str]:
