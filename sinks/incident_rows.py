@@ -56,6 +56,7 @@ class Stored:
             "severity": shown.severity.value,
             "state": msgspec.to_builtins(shown),
             "handled": shown.handling and shown.handling.action,
+            "closed_at": shown.resolved_at and wall_clock(),
             "extra_revisions": self.extra_revisions,
             "hidden_state": self.hidden and msgspec.json.encode(self.hidden).decode(),
         }

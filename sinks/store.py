@@ -30,10 +30,11 @@ class SqlStore:
 
     def claim(self, cluster: str) -> Claim:
         clusters, cursors = tables.clusters.c, tables.ledger_cursors.c
+        stored = {"stored_at": wall_clock()}
         take = (
             self._database.insert(tables.clusters)
-            .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0)
-            .on_conflict_do_update(index_elements=["name"], set_={"epoch": clusters.epoch + 1})
+            .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0, **stored)
+            .on_conflict_do_update(index_elements=["name"], set_={"epoch": clusters.epoch + 1} | stored)
             .returning(clusters.epoch, clusters.next_offset, clusters.last_time_ms)
         )
         with self._database.transaction() as connection:
@@ -72,6 +73,7 @@ class SqlStore:
                 last_time_ms=commit.last_time_ms,
                 undecodable_messages=clusters.undecodable_messages + len(commit.dead_letters),
                 live=clusters.live if commit.live is None else commit.live,
+                stored_at=wall_clock(),
             )
             .returning(clusters.live)
         )
@@ -172,7 +174,7 @@ def _set_aside(connection: Connection, cluster: str, letters: list[DeadLetter]) 
         {"cluster": cluster, "record_offset": offset, "reason": printable(reason[:500]), "value": value}
         for offset, reason, value in letters[-DEAD_LETTERS_KEPT:]
     ]
-    connection.execute(insert(table), rows)
+    connection.execute(insert(table).values(stored_at=wall_clock()), rows)
     own = table.c.cluster == cluster
     oldest_kept = (
         select(table.c.id).where(own).order_by(table.c.id.desc()).offset(DEAD_LETTERS_KEPT - 1).limit(1)

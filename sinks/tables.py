@@ -48,6 +48,8 @@ clusters = Table(
     # When its worker last reached Kafka, and how many records it had yet to read.
     Column("polled_at", Instant),
     Column("lag_records", BigInteger),
+    # When it was last claimed or committed to, by the wall clock.
+    Column("stored_at", Instant),
 )
 
 snapshots = Table(
@@ -100,11 +102,14 @@ incidents = Table(
     Column("hidden_state", Text),
     Column("alerted_at", Instant),
     Column("resolution", Text),
+    # When it was last stored as resolved, by the wall clock.
+    Column("closed_at", Instant),
     Index("incidents_hidden", "cluster", **_where("hidden_state IS NOT NULL")),
     Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **_where("resolved_at IS NULL")),
     Index("incidents_by_time", "opened_at"),
     Index("incidents_by_cause", "caused_by", **_where("caused_by IS NOT NULL")),
     Index("incidents_by_end", "resolved_at"),
+    Index("incidents_by_closing", "closed_at"),
     *(Index(f"incidents_by_{name}", name, "opened_at") for name in ("cluster", "kind", "team", "workload")),
     Index("incidents_of_hardware", "opened_at", **_where("blame = 'hardware'")),
 )
@@ -214,6 +219,7 @@ dead_letters = Table(
     Column("record_offset", BigInteger, nullable=False),
     Column("reason", Text, nullable=False),
     Column("value", LargeBinary, nullable=False),
+    Column("stored_at", Instant),
 )
 
 outbox = Table(
@@ -292,6 +298,8 @@ channels = Table(
     Column("failing_since", Instant),
     Column("refused", Boolean, nullable=False),
     Column("last_error", Text),
+    # Since when the senders' settings have lacked it.
+    Column("missing_since", Instant),
 )
 
 silences = Table(
