@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from schemas.clock import DAY_MS, KeptDays
 from schemas.errors import UserError
 
 # No dots or underscores: Kafka treats topic names that differ only in those as one.
@@ -30,6 +31,8 @@ class KafkaSettings(Struct, frozen=True):
     # Secrets come only from files, so that they show in no environment or process list.
     password_file: str = ""
     token_file: str = ""
+    telemetry_retention_days: KeptDays = 7
+    anomaly_retention_days: KeptDays = 30
 
     def __post_init__(self) -> None:
         if not self.tls and (self.ca_file or self.cert_file or self.key_file):
@@ -59,8 +62,17 @@ class KafkaSettings(Struct, frozen=True):
     def telemetry_pattern(self) -> str:
         return f"^{re.escape(self.telemetry_prefix)}{_CLUSTER}$"
 
+    @property
+    def team_shares_topic(self) -> str:
+        return f"{self.team_totals_topic}.shares"
+
     def is_telemetry(self, topic: str) -> bool:
         return re.match(self.telemetry_pattern, topic) is not None
+
+
+def retention(days: int) -> dict[str, str]:
+    """As a topic's setting."""
+    return {"retention.ms": str(days * DAY_MS or -1)}
 
 
 def check_cluster_name(cluster: str) -> str:

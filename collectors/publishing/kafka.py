@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from collectors.publishing.sender import UnavailableError
 from schemas.clock import DAY_MS
 from schemas.cluster import Problem
-from schemas.kafka import KafkaSettings
+from schemas.kafka import KafkaSettings, retention
 from schemas.kafka_client import client_options, disconnect, find_or_create
 from schemas.kafka_errors import KafkaRefusedError
 from schemas.kafka_probe import diagnose
@@ -51,7 +51,8 @@ class KafkaDestination:
                 # A leader that moves makes a send fail, so a whole fleet need not poll for that.
                 self._client = AIOKafkaClient(**client_options(self._kafka), metadata_max_age_ms=DAY_MS)
                 await self._client.bootstrap()
-                self._leader = await find_or_create(self._client, self._topic, _TOPIC_CONFIG)
+                config = _TOPIC_CONFIG | retention(self._kafka.telemetry_retention_days)
+                self._leader = await find_or_create(self._client, self._topic, config)
             if self._leader == _NONE:
                 raise LeaderNotAvailableError(self._topic)
             if not await self._client.ready(self._leader):

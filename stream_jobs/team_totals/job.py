@@ -3,11 +3,10 @@
 import logging
 
 import msgspec
-from faust.types import Message
 
 from schemas.incidents import encode_json
-from schemas.kafka import KafkaSettings
-from stream_jobs.faust_job import FaustJob
+from schemas.kafka import KafkaSettings, retention
+from stream_jobs.faust_job import FaustJob, Record
 from stream_jobs.team_totals.shares import Share, Tally, share_of
 
 _log = logging.getLogger(__name__)
@@ -18,11 +17,11 @@ _COMPACTED = {"cleanup.policy": "compact"}
 class TeamTotalsJob:
     def __init__(self, kafka: KafkaSettings, session_timeout_s: int) -> None:
         self._totals_topic = kafka.team_totals_topic
-        self._shares_topic = f"{self._totals_topic}.shares"
+        self._shares_topic = kafka.team_shares_topic
         self._changelog_topic = f"{self._totals_topic}.changelog"
         topics = {
-            kafka.anomaly_topic: {},
-            self._shares_topic: {},
+            kafka.anomaly_topic: retention(kafka.anomaly_retention_days),
+            self._shares_topic: retention(kafka.anomaly_retention_days),
             self._changelog_topic: _COMPACTED,
             self._totals_topic: _COMPACTED,
         }
@@ -33,16 +32,18 @@ class TeamTotalsJob:
         self.app.consume(kafka.anomaly_topic, self._gather)
         self.app.consume(self._shares_topic, self._count)
 
-    async def _gather(self, record: Message) -> None:
+    async def _gather(self, record: Record) -> None:
         """A team's incidents are spread over the source's partitions, so they are brought into one."""
         try:
             share = share_of(record.value or b"")
         except ValueError as error:
-            _log.warning("skipped offset %d of %s[%d]: %s", record.offset, *record.tp, error)
+            _log.warning(
+                "skipped offset %d of %s[%d]: %s", record.offset, record.topic, record.partition, error
+            )
             return
         await self.app.write(self._shares_topic, share.incident_id.encode(), encode_json(share))
 
-    async def _count(self, record: Message) -> None:
+    async def _count(self, record: Record) -> None:
         new = _decode_share(record.value or b"")
         row = self._latest.get(record.key)
         old = _decode_share(row) if row else None
