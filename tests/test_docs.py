@@ -3,19 +3,24 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from schemas import json_schema
 from schemas.incidents import encode_json
 from sinks.prices import DEFAULT_USD_PER_HOUR
-from stream_jobs.pipeline.registry import KINDS
 from tests.support.needs import ROOT
-from warpvane.settings import defaults
+from tests.support.scenarios import Scenario
+from warpvane.alerting import make_routes
+from warpvane.names import ALL_KINDS
+from warpvane.settings import defaults, load_settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_manual_has_every_setting_once_with_its_default():
-    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("settings", "detectors", "incidents"))
+    text = "".join(
+        (ROOT / f"docs/{name}.md").read_text() for name in ("settings", "detectors", "incidents", "alerts")
+    )
     listed = re.findall(r"(?m)^\| `(\w+\.[\w.]+)` \| `(.*?)` \|", text)
     # Each detector has the same `severity`, which is described once.
     keys = [
@@ -26,7 +31,7 @@ def test_the_manual_has_every_setting_once_with_its_default():
 
 def test_every_kind_has_the_section_that_its_alerts_link_to():
     sections = dict(re.findall(r"(?ms)^## (\w+)$(.*?)(?=^## |\Z)", (ROOT / "docs/detectors.md").read_text()))
-    assert sorted(sections) == list(KINDS)
+    assert sorted(sections) == ALL_KINDS
     assert all(
         f"**{part}:**" in text for text in sections.values() for part in ("Do", "Ignores", "Can't see")
     )
@@ -53,3 +58,17 @@ def test_the_published_schemas_are_current(name):
     assert (json_schema.FOLDER / name).read_bytes() == json_schema.render(json_schema.PUBLISHED[name]), (
         "run make schemas"
     )
+
+
+def test_the_alerts_pages_example_routes_as_it_says(write):
+    (example,) = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/alerts.md").read_text())
+    for name, secret in {
+        "slack-token": "xoxb-1",
+        "vision-webhook": "http://127.0.0.1:9",
+        "pagerduty-key": "0" * 32,
+    }.items():
+        example = example.replace(f"/run/secrets/{name}", str(write(secret, name)))
+    routes = make_routes(load_settings(write(example, "warpvane.toml"), {}, {}).notify)
+    (lost,) = [each for each in Scenario(1, 1).xid(0.5, 79).incidents() if each.kind == "xid"]
+    sent_to = routes.channels_for(replace(lost, team="vision"))
+    assert [each.name for each in sent_to] == ["pager", "platform", "vision"]
