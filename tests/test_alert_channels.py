@@ -42,6 +42,21 @@ def test_a_message_says_what_where_whose_what_it_costs_and_what_to_run(fleet, sl
     assert len(slack.received) == len(slack_api.judge.messages) == len(pagerduty.received) == 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "action", "expected"),
+    [
+        ("xid", "Reset it (`nvidia-smi -r -i 3`).", "On gpu-7: nvidia-smi -r -i 3"),
+        ("idle_holding", "Ask its owner.", "On gpu-7: nvidia-smi -i 3 --query-compute-apps="),
+        ("crash_loop", "Read `kubectl logs --previous`.", "warpvane incidents explain "),
+    ],
+)
+def test_the_next_command_can_be_pasted(fleet, pagerduty, kind, action, expected):
+    fleet.configure(channel("pager", "pagerduty", pagerduty.url, routing_key=ROUTING_KEY))
+    fleet.open("a", kind=kind, action=action)
+    fleet.tick()
+    assert pagerduty.received[0]["payload"]["custom_details"]["Next"].startswith(expected)
+
+
 def test_a_route_can_name_its_own_runbook(fleet, webhook):
     fleet.configure(route("platform", runbook_url="https://wiki.example/{kind}"), webhook_url=webhook.url)
     fleet.open("a")

@@ -9,6 +9,7 @@ from schemas.incidents import LinkedEvent, encode_json
 from sinks.channels import wording
 from sinks.channels.base import Notice
 from sinks.channels.http import HttpChannel
+from sinks.channels.next_step import next_step
 from sinks.clock import wall_clock
 from sinks.settings import ChannelSettings
 
@@ -68,7 +69,7 @@ def _alerts(notice: Notice) -> list[dict[str, Any]]:
         "summary": incident.summary,
         "description": "\n".join(f"{name}: {value}" for name, value in wording.facts(incident).items()),
         "action": incident.action,
-        "next_command": wording.next_command(incident),
+        "next_command": str(next_step(incident)),
         "runbook_url": event.docsurl,
         "handled": wording.handled(incident),
     }

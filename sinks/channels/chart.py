@@ -63,7 +63,8 @@ class _Panel:
         self._font = ImageFont.load_default(15 * _SCALE)
         points = [point for series in alike for point in _points(series)]
         values = [value for _, value in points if value is not None]
-        self._ticks = _ticks(min(values), max(values))
+        is_share = alike[0].unit == "%" and 0 <= min(values) <= max(values) <= 100
+        self._ticks = [0.0, 25, 50, 75, 100] if is_share else _ticks(min(values), max(values))
         self._start, self._end = min(at for at, _ in points), max(at for at, _ in points)
 
     def _place(self, at: datetime, value: float) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from schemas.summaries import SummaryEvent
 from sinks.channels import wording
 from sinks.channels.base import Notice
 from sinks.channels.http import HttpChannel
+from sinks.channels.next_step import next_step
 from sinks.channels.secrets import Secret
 from sinks.settings import ChannelSettings
 
@@ -40,7 +41,7 @@ class PagerDuty(HttpChannel):
 def _incident(event: LinkedEvent) -> dict[str, Any]:
     incident = event.data
     source = incident.nodes[0] if len(incident.nodes) == 1 else incident.cluster
-    advice = {"What to do": incident.action, "Next": wording.next_command(incident), "Runbook": event.docsurl}
+    advice = {"What to do": incident.action, "Next": str(next_step(incident)), "Runbook": event.docsurl}
     links = {"Incident": event.incidenturl, "Runbook": event.docsurl}
     payload = {
         "summary": wording.shorten(f"{wording.topic(incident)}: {incident.summary}", _SUMMARY_CHARS),

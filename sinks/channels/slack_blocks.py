@@ -9,12 +9,13 @@ from schemas.summaries import Brief, SummaryEvent
 from schemas.text import counted
 from sinks.channels import wording
 from sinks.channels.base import Notice
+from sinks.channels.next_step import next_step
 
 Json = dict[str, Any]
 
 # Slack refuses a whole message for one section over 3,000 characters, or near 13,000 in all.
 _HEADER_CHARS, _TEXT_CHARS, _FIELD_CHARS, _LINK_CHARS = 150, 1_200, 320, 1_200
-_BRIEFS, _BRIEF_CHARS = 10, 640
+_COMMAND_CHARS, _BRIEFS, _BRIEF_CHARS = 640, 10, 640
 _DONE = "\N{WHITE HEAVY CHECK MARK}"
 _MARKS = {
     Severity.INFO: "\N{INFORMATION SOURCE}",
@@ -68,10 +69,7 @@ def _incident(event: LinkedEvent, prefix: str) -> Json:
     blocks = [_header(title), _section(incident.summary), {"type": "section", "fields": fields}]
     if not incident.resolution:
         blocks.append({"type": "section", "text": _action(incident)})
-        command = _escape(wording.next_command(incident), _FIELD_CHARS * 2)
-        # Half a command is worse than none.
-        if not command.endswith("\N{HORIZONTAL ELLIPSIS}"):
-            blocks.append({"type": "section", "text": _marked_up(f"*Next:* `{command}`")})
+        blocks += _next(incident)
     if handled := wording.handled(incident):
         blocks.append(_section(handled, _FIELD_CHARS * 2))
     explain = _plain(f"warpvane incidents explain {incident.id}")
@@ -80,6 +78,17 @@ def _incident(event: LinkedEvent, prefix: str) -> Json:
     if not incident.resolution and not incident.handling:
         links.append(_plain(f"warpvane incidents ack {incident.id}"))
     return _whole(f"{title}. {incident.summary}", [*blocks, {"type": "context", "elements": links}])
+
+
+def _next(incident: PricedIncident) -> list[Json]:
+    step = next_step(incident)
+    # Half a command is worse than none.
+    if len(html.escape(str(step))) > _COMMAND_CHARS:
+        return []
+    if "`" in str(step):
+        return [_section(f"Next: {step}")]
+    where = f", on `{step.node}`" if step.node else ""
+    return [{"type": "section", "text": _marked_up(_escape(f"*Next*{where}: `{step.command}`", _TEXT_CHARS))}]
 
 
 def _action(incident: PricedIncident) -> Json:

@@ -1,7 +1,5 @@
 """What every channel says of an incident or a summary, as plain text."""
 
-import re
-
 from schemas.incidents import PricedIncident
 from schemas.summaries import Brief, Summary
 from schemas.text import counted, listed, qualified
@@ -26,12 +24,6 @@ def topic(incident: PricedIncident | Brief) -> str:
 
 def occasion(summary: Summary) -> str:
     return _OCCASIONS[summary.occasion]
-
-
-def next_command(incident: PricedIncident) -> str:
-    """The action's first command, which its backticks mark."""
-    found = re.search(r"`([a-z][^` ]* [^`]+)`", incident.action)
-    return found[1] if found else f"warpvane incidents explain {incident.id}"
 
 
 def handled(incident: PricedIncident) -> str | None:
