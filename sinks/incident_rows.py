@@ -16,8 +16,7 @@ from sqlalchemy import ColumnElement, Connection, select
 from schemas.incidents import Action, AnomalyEvent, ChangeType, Incident, PricedIncident, encode_json
 from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.database import in_chunks as in_chunks
+from sinks.database import Database, in_chunks
 from sinks.gpu_history import write_blame
 from sinks.news import is_news
 

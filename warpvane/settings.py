@@ -16,6 +16,7 @@ from detectors.settings import XidRule
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
 from sinks.prices import PriceSettings
+from sinks.retention.settings import RetentionSettings
 from sinks.settings import ChannelSettings, DatabaseSettings, NotifySettings, Route
 from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
 from stream_jobs.settings import WorkerSettings
@@ -42,6 +43,7 @@ class Settings(Struct, frozen=True):
     kubernetes: KubernetesSettings = KubernetesSettings()
     worker: WorkerSettings = WorkerSettings()
     notify: NotifySettings = NotifySettings()
+    retention: RetentionSettings = RetentionSettings()
     prices: PriceSettings = msgspec.field(default_factory=PriceSettings)
     detection: DetectionSettings = DetectionSettings()
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError, MessageSizeTooLargeError
 
-from schemas.kafka import KafkaSettings
+from schemas.kafka import KafkaSettings, retention
 from schemas.kafka_client import client_options, disconnect, ensure_topic
 from schemas.kafka_errors import KafkaRefusedError
 from schemas.kafka_probe import diagnose
@@ -30,7 +30,8 @@ class AnomalyTopic(Channel):
         """At the first send rather than at start-up, so that Slack and webhooks work while Kafka is away."""
         if self._producer is None:
             async with self._explained():
-                await ensure_topic(self._kafka, self._kafka.anomaly_topic, {})
+                config = retention(self._kafka.anomaly_retention_days)
+                await ensure_topic(self._kafka, self._kafka.anomaly_topic, config)
                 self._producer = AIOKafkaProducer(**client_options(self._kafka), acks="all")
                 await self._producer.start()
                 self.batch = _BATCH

@@ -28,6 +28,7 @@ _MODULES = {
     "baselines": "baselines",
     "backtest": "backtest",
     "migrate": "upkeep",
+    "prune": "upkeep",
 }
 
 

@@ -24,6 +24,7 @@ from warpvane.cli.options import (
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.cli.services import Drain, service_database
 from warpvane.settings import KeyPath, Settings
+from warpvane.upkeep import noting_channels
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,10 @@ def notify(
     if test:
         problems = _test(settings)
     else:
-        with service_database(settings) as opened:
+        with (
+            service_database(settings) as opened,
+            noting_channels(opened, routes, settings.notify.publish_anomalies),
+        ):
             problems = asyncio.run(_notify(opened, routes, settings, drain))
     if problems:
         warn("; ".join(problems))

@@ -1,8 +1,8 @@
-"""`process` and `migrate`, and how a service opens its database."""
+"""`process`, and how a service opens its database."""
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Annotated
 
 import typer
@@ -20,6 +20,7 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.settings import Settings
+from warpvane.upkeep import pruning
 
 Drain = Annotated[
     bool, typer.Option("--drain", help="Exit once everything that is waiting has been handled.")
@@ -42,14 +43,8 @@ def process(
     async def work(store: SqlStore) -> None:
         await Worker(settings.kafka, settings.worker, settings.detection, store).run(stop_on_signal(), drain)
 
-    with service_database(settings) as opened:
+    with service_database(settings) as opened, nullcontext() if drain else pruning(opened, settings):
         asyncio.run(work(SqlStore(opened, Prices(settings.prices))))
-
-
-def migrate(database: DatabaseOption = None, config: ConfigOption = None) -> None:
-    """Create the database's tables, or bring them up to date."""
-    with closing(Database(settings_from(config, database=database).database.url)) as opened:
-        print(f"Database {opened.name} is at schema {opened.migrate()}.")
 
 
 @contextmanager

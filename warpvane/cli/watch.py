@@ -41,6 +41,7 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.settings import Settings
+from warpvane.upkeep import noting_channels, pruning
 
 # With no log to replay, this is the most that a crash can leave unmeasured.
 _CHECKPOINT_S = 60
@@ -76,7 +77,8 @@ def watch(
     with closing(Database(url)) as opened:
         opened.migrate()
         print(f"Watching {counted(gpus, 'GPU')}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
-        asyncio.run(_watch(settings, opened, routes, duration))
+        with noting_channels(opened, routes), pruning(opened, settings, settings.collect.cluster):
+            asyncio.run(_watch(settings, opened, routes, duration))
 
 
 async def _count_gpus(settings: CollectSettings) -> int:

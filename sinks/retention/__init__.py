@@ -1,0 +1,1 @@
+"""Deletes what has outlived its setting, from the database and from Kafka."""
