@@ -11,10 +11,10 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, bindparam, delete, func, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, select, update
 
 from schemas.clock import to_datetime
-from schemas.events import GpuInfo
+from schemas.events import MAX_GPUS_PER_NODE, GpuInfo
 from schemas.incidents import GpuRef, Incident
 from schemas.store import NodeGpus
 from schemas.text import digest, printable
@@ -26,6 +26,8 @@ from sinks.database import Database, in_chunks
 _LISTED_WITHIN = timedelta(minutes=10)
 # Event times wobble by seconds. An inventory that is older than this is from a log that was read before.
 _OUT_OF_ORDER = timedelta(minutes=1)
+# Twice the most that a node may have. One that invents cards without end must not fill the table.
+MAX_STAYS_A_DAY, _DAY = 2 * MAX_GPUS_PER_NODE, timedelta(days=1)
 
 
 class _Placement(Struct, frozen=True):
@@ -62,9 +64,13 @@ _History = dict[str, _Placement]
 def write_placements(
     database: Database, connection: Connection, cluster: str, inventories: Sequence[NodeGpus]
 ) -> None:
-    histories = _read_histories(connection, cluster, {each.node for each in inventories})
+    if not inventories:
+        return
+    until = tables.gpu_placements.c.seen_until
+    recent = until.is_(None) | (until > to_datetime(min(each.at_ms for each in inventories)) - _DAY)
+    histories = _read_histories(connection, cluster, {each.node for each in inventories}, recent)
+    changed: _History = {}
     unwritten: _History = {}
-    changed_nodes: set[str] = set()
     for inventory in inventories:
         # After a reboot we ask where else its cards have been, and that may be in this very commit.
         if inventory.booted_ms is not None:
@@ -72,11 +78,11 @@ def write_placements(
         history = histories[inventory.node]
         before = dict(history)
         _take_in(connection, cluster, history, inventory)
-        if history != before:
-            unwritten |= {key: each for key, each in history.items() if before.get(key) != each}
-            changed_nodes.add(inventory.node)
+        news = {key: each for key, each in history.items() if before.get(key) != each}
+        unwritten |= news
+        changed |= news
     _flush(database, connection, unwritten)
-    _blame_anew(connection, cluster, {node: histories[node] for node in changed_nodes})
+    _blame_anew(connection, cluster, changed)
 
 
 def _flush(database: Database, connection: Connection, unwritten: _History) -> None:
@@ -95,14 +101,20 @@ def _take_in(connection: Connection, cluster: str, history: _History, inventory:
     present = [each for each in history.values() if each.seen_until is None]
     booted = None if inventory.booted_ms is None else to_datetime(inventory.booted_ms)
     away = _seen_elsewhere(connection, present, booted) if booted else {}
+    room = MAX_STAYS_A_DAY - sum(each.seen_from > at - _DAY for each in history.values())
     for gpu in map(_storable, inventory.gpus):
         known = next((each for each in present if each.holds(gpu)), None)
         if known and known.key not in away:
             present.remove(known)
             history[known.key] = known.with_news(gpu)
             continue
+        if (room := room - 1) < 0:
+            continue
         since = booted if known and booted else at
-        key = digest(cluster, inventory.node, gpu.id, since.isoformat(), len(history))
+        key = digest(cluster, inventory.node, gpu.id, since.isoformat())
+        # A card can leave and come back within one millisecond of the log.
+        while key in history:
+            key = digest(key)
         history[key] = _Placement(
             key, cluster, inventory.node, gpu.index, gpu.pci, gpu.uuid, gpu.serial, gpu.model, since
         )
@@ -128,9 +140,12 @@ def _seen_elsewhere(
     return dict(connection.execute(query).all())
 
 
-def _read_histories(connection: Connection, cluster: str, nodes: Iterable[str]) -> dict[str, _History]:
+def _read_histories(
+    connection: Connection, cluster: str, nodes: Iterable[str], *conditions: ColumnElement[bool]
+) -> dict[str, _History]:
     row = tables.gpu_placements.c
-    query = select(*(row[name] for name in _Placement.__struct_fields__)).where(row.cluster == cluster)
+    query = select(*(row[name] for name in _Placement.__struct_fields__))
+    query = query.where(row.cluster == cluster, *conditions)
     histories: dict[str, _History] = defaultdict(dict)
     for chunk in in_chunks(nodes):
         for found in connection.execute(query.where(row.node.in_(chunk)).order_by(row.seen_from, row.key)):
@@ -166,7 +181,7 @@ def _blamed(incident: Incident) -> tuple[GpuRef, ...]:
     return (incident.own or incident).gpus
 
 
-def _blame_anew(connection: Connection, cluster: str, histories: dict[str, _History]) -> None:
+def _blame_anew(connection: Connection, cluster: str, changed: _History) -> None:
     """An incident may have been stored before the inventory that says which card it meant."""
     row, incident = tables.incident_gpus.c, tables.incidents.c
     query = (
@@ -174,13 +189,25 @@ def _blame_anew(connection: Connection, cluster: str, histories: dict[str, _Hist
         .join_from(tables.incident_gpus, tables.incidents, row.incident_id == incident.id)
         .where(row.cluster == cluster)
     )
+    earliest: dict[str, datetime] = {}
+    for each in changed.values():
+        earliest[each.node] = min(earliest.get(each.node, each.seen_from), each.seen_from)
+    # A stay that began well after an incident can't take it from the card that it has.
+    doubtful = [
+        found
+        for chunk in in_chunks(earliest)
+        for found in connection.execute(query.where(row.node.in_(chunk)))
+        if found.placement is None
+        or found.placement in changed
+        or found.opened_at >= earliest[found.node] - _LISTED_WITHIN
+    ]
+    histories = _read_histories(connection, cluster, {found.node for found in doubtful})
     changes = []
-    for chunk in in_chunks(histories):
-        for found in connection.execute(query.where(row.node.in_(chunk))):
-            gpu = GpuRef(found.node, found.gpu_index, found.named_uuid, found.pci)
-            card = _card(histories[gpu.node], gpu, found.started_at, found.opened_at)
-            if card != {"placement": found.placement, "uuid": found.uuid}:
-                changes.append(card | {"of": found.incident_id, "at": found.number})
+    for found in doubtful:
+        gpu = GpuRef(found.node, found.gpu_index, found.named_uuid, found.pci)
+        card = _card(histories[gpu.node], gpu, found.started_at, found.opened_at)
+        if card != {"placement": found.placement, "uuid": found.uuid}:
+            changes.append(card | {"of": found.incident_id, "at": found.number})
     if changes:
         own = row.incident_id == bindparam("of"), row.number == bindparam("at")
         connection.execute(update(tables.incident_gpus).where(*own), changes)
@@ -189,15 +216,14 @@ def _blame_anew(connection: Connection, cluster: str, histories: dict[str, _Hist
 def _card(history: _History, gpu: GpuRef, started_at: datetime, opened_at: datetime) -> dict[str, Any]:
     """A UUID means one card at any time. An address or an index means the card that was there then."""
 
-    def distance(placement: _Placement) -> timedelta:
-        too_late = placement.seen_from - _LISTED_WITHIN - opened_at
-        return max(too_late, started_at - (placement.seen_until or started_at), timedelta(0))
+    def was_there(stay: _Placement) -> bool:
+        return stay.seen_from - _LISTED_WITHIN <= opened_at and started_at <= (stay.seen_until or started_at)
 
     candidates = [
         each
         for each in history.values()
-        if gpu.is_same(GpuRef(each.node, each.gpu_index, each.uuid, each.pci))
-        and ((gpu.uuid and each.uuid) or not distance(each))
+        if (each.uuid == gpu.uuid if gpu.uuid and each.uuid else was_there(each))
+        and gpu.is_same(GpuRef(each.node, each.gpu_index, each.uuid, each.pci))
     ]
-    found = min(candidates, key=lambda each: (distance(each), each.seen_from, each.key), default=None)
+    found = min(candidates, key=lambda each: (not was_there(each), each.seen_from, each.key), default=None)
     return {"placement": found and found.key, "uuid": gpu.uuid or (found and found.uuid)}

@@ -9,6 +9,7 @@ from schemas.events import Boot, Timed
 from sinks import tables
 from sinks.column_types import Instant
 from sinks.database import Database
+from sinks.gpu_history import MAX_STAYS_A_DAY
 from tests.support.cards import ask, card, lists, log_of, xid
 from tests.support.scenarios import at_minute, heartbeat, minute_of
 from tests.support.stored import play, rows
@@ -22,7 +23,7 @@ def boots(minute, node):
 
 
 def placements(database):
-    query = "SELECT serial, node, seen_from, seen_until FROM report_gpu_placements ORDER BY 3, 2, pci"
+    query = "SELECT serial, node, seen_from, seen_until FROM report_gpu_placements ORDER BY 3, 2, pci, 4, 1"
     found = ask(database, query, seen_from=Instant, seen_until=Instant)
     return [
         (serial, node, minute_of(since), until and minute_of(until)) for serial, node, since, until in found
@@ -67,6 +68,10 @@ PLACEMENTS = {
         [boots(0, "n"), lists(0, "n", A), lists(5, "other", A), boots(8, "n"), lists(9, "n", A)],
         [("a", "n", 0, 5), ("a", "other", 5, 8), ("a", "n", 8, None)],
     ),
+    "out and in again at one moment": (
+        [lists(0, "n", A), lists(0, "n", C), lists(0, "n", A), lists(1, "n", C)],
+        [("a", "n", 0, 0), ("c", "n", 0, 0), ("a", "n", 0, 1), ("c", "n", 1, None)],
+    ),
     "rebooted": ([boots(0, "n"), lists(0, "n", A), boots(8, "n"), lists(9, "n", A)], [("a", "n", 0, None)]),
 }
 
@@ -100,6 +105,14 @@ BLAME = {
 def test_an_xid_blames(sqlite, events, expected):
     play(sqlite, log_of(*events))
     assert blamed(sqlite) == expected
+
+
+def test_a_node_that_invents_cards_is_cut_off_for_a_day(sqlite):
+    flood = [lists(minute, "n", *(card(f"{minute}-{n}", n) for n in range(100))) for minute in range(4)]
+    play(sqlite, log_of(*flood, lists(5, "other", B), lists(1445, "n", A)))
+    stays = placements(sqlite)
+    assert len(stays) == MAX_STAYS_A_DAY + 2
+    assert [each for each in stays if each[3] is None] == [("b", "other", 5, None), ("a", "n", 1445, None)]
 
 
 def test_a_stay_ends_when_a_departed_node_was_last_heard(sqlite):
