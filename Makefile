@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo scorecard bench-collector test lint format schemas lock
+.PHONY: demo scorecard bench-collector bench-queries test lint format schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -17,6 +17,9 @@ scorecard: $(INSTALLED)
 
 bench-collector: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.collector $(ARGS)
+
+bench-queries: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.queries $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
