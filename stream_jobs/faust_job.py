@@ -4,17 +4,20 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import faust
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 from faust.auth import Credentials, OAuthCredentials, SASLCredentials, SSLCredentials
 from faust.exceptions import ProducerSendError
-from faust.types import Message, TableT
+from faust.types import TableT
+from mode.utils.queues import FlowControlEvent
 
 from schemas.kafka import KafkaSettings
 from schemas.kafka_client import client_options, ensure_topic
 from schemas.kafka_probe import diagnose
+from stream_jobs.missed_records import MissedRecords
 
 _CHECK_EVERY_S = 0.2
 # A stop commits offsets, which an absent broker would hold up. Without them, records are only repeated.
@@ -24,6 +27,14 @@ _STOP_WITHIN_S = 10
 for _library in ("faust", "mode"):
     logging.getLogger(_library).propagate = False
     logging.getLogger(_library).addHandler(logging.NullHandler())
+
+
+class Record(Protocol):
+    topic: str
+    partition: int
+    offset: int
+    key: bytes | None
+    value: bytes | None
 
 
 def _credentials(options: Mapping[str, Any]) -> Credentials | None:
@@ -44,8 +55,9 @@ class FaustJob:
     ) -> None:
         self._kafka, self._topics = kafka, topics
         self._failure: BaseException | None = None
+        self._missed = MissedRecords(kafka, group)
         options = client_options(kafka)
-        self._app = _DisklessApp(
+        self._app = _App(
             group,
             # Otherwise variables such as BROKER_URL would override what is passed here.
             env={},
@@ -65,6 +77,7 @@ class FaustJob:
             topic_disable_leader=True,
             web_enabled=False,
         )
+        self._app.flow_control = _FlowControl()
 
     def bytes_table(self, changelog: str, on_recover: Callable[[], None]) -> TableT[Any, Any]:
         """`on_recover` is called when the table has been read back, before any record is handled."""
@@ -78,12 +91,15 @@ class FaustJob:
             changelog, key_type=bytes, value_type=bytes, changelog_topic=topic, on_recover=recovered
         )
 
-    def consume(self, topic: str, handle: Callable[[Message], Awaitable[None]]) -> None:
+    def consume(self, topic: str, handle: Callable[[Record], Awaitable[None]]) -> None:
         async def agent(stream: Any) -> None:
             async with self._or_halt():
                 # Left to itself, Faust acknowledges a record whose handler failed or was cancelled.
                 async for event in stream.noack().events():
-                    await handle(event.message)
+                    record = event.message
+                    async for missed in self._missed.before(topic, record.partition, record.offset):
+                        await handle(missed)
+                    await handle(record)
                     event.ack()
 
         self._app.agent(self._app.topic(topic), name=topic)(agent)
@@ -106,15 +122,20 @@ class FaustJob:
         await self.write(table.changelog_topic.get_topic_name(), key, value)
         table.data[key] = value
 
-    async def create_topics(self) -> None:
+    async def prepare(self) -> None:
+        """Creates missing topics, and tries the group: if Faust may not join it, it waits in silence."""
         try:
             for topic, config in self._topics.items():
                 await ensure_topic(self._kafka, topic, config)
+            consumer = AIOKafkaConsumer(**client_options(self._kafka), group_id=self._app.conf.id)
+            async with consumer:
+                await consumer.committed(TopicPartition(topic, 0))
         except (KafkaError, OSError) as error:
             raise await diagnose(self._kafka, error) from error
 
     async def run(self, stop: asyncio.Event) -> None:
         """Faust's tasks may outlive this and restart when cancelled, so end the process afterwards."""
+        _fetch_from_a_fixed_set(self._app.consumer)
         starting = asyncio.create_task(self._app.start())
         while not stop.is_set():
             failure = self._failure or self._app.crash_reason or (starting.done() and starting.exception())
@@ -129,7 +150,23 @@ class FaustJob:
             await asyncio.wait([asyncio.create_task(self._app.stop())], timeout=_STOP_WITHIN_S)
 
 
-class _DisklessApp(faust.App):
+def _fetch_from_a_fixed_set(consumer: Any) -> None:
+    """Faust empties the set of partitions under a waiting fetch when it has read a table back.
+
+    aiokafka takes an empty set for all of them, and Faust then drops the records that it didn't ask for.
+    """
+    fetch = consumer._getmany
+    consumer._getmany = lambda active_partitions, timeout: fetch(set(active_partitions), timeout)
+
+
+class _FlowControl(FlowControlEvent):
+    def resume(self) -> None:
+        """Faust resumes twice after reading a table back, and each time would empty the streams' queues."""
+        if not self.is_active():
+            super().resume()
+
+
+class _App(faust.App):
     logger = logging.getLogger("faust")
 
     async def on_first_start(self) -> None:

@@ -2,19 +2,20 @@
 
 import asyncio
 import json
-import os
 import sys
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
 import jsonschema
 import pytest
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from schemas import json_schema
 from schemas.incidents import encode_json
 from schemas.kafka_client import client_options
 from schemas.team_totals import TeamTotals
+from stream_jobs.missed_records import MissedRecords
 from stream_jobs.team_totals.shares import Tally, share_of
 from tests.support.commands import refusal, service, spawn
 from tests.support.secured_kafka import PASSWORD
@@ -98,7 +99,7 @@ class Job:
         self.account, self.topic = account, f"{account.group}.totals"
         account.configure(team_totals_topic=self.topic)
         account.create(account.kafka.anomaly_topic, partitions=3)
-        account.allow(account.kafka.anomaly_topic, "READ").allow(self.topic, "READ", kind="GROUP")
+        account.allow(account.kafka.anomaly_topic, "READ")
 
     def running(self):
         return service(self.account.log, "team-totals")
@@ -126,18 +127,18 @@ class Job:
 
 
 def listening_sockets(pid):
-    rows = [line.split() for name in ("tcp", "tcp6") for line in _lines(f"/proc/{pid}/net/{name}")]
-    listening = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
-    return listening & {Path(os.path.realpath(file)).name for file in Path(f"/proc/{pid}/fd").glob("*")}
-
-
-def _lines(path):
-    return Path(path).read_text().splitlines() if Path(path).exists() else []
+    tables = Path(f"/proc/{pid}/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+    held = set()
+    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+        with suppress(FileNotFoundError):
+            held.add(str(descriptor.readlink()))
+    return held & {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
 
 
 def test_repeats_garbage_and_kills_leave_the_totals_right(account, tmp_path, monkeypatch):
     job = Job(account.use_scram())
-    account.allow(job.topic, "READ", "WRITE", "CREATE")
+    account.allow(job.topic, "READ", "WRITE", "CREATE").allow(job.topic, "READ", kind="GROUP")
     # Faust would take this for its own setting.
     monkeypatch.setenv("BROKER_URL", f"kafka://127.0.0.1:{free_ports(1)[0]}")
     names = [f"incident-{number}" for number in range(100)]
@@ -177,17 +178,34 @@ def test_repeats_garbage_and_kills_leave_the_totals_right(account, tmp_path, mon
     assert not [path for path in tmp_path.iterdir() if path.is_dir()]
 
 
-def test_a_refused_write_ends_the_job_and_loses_nothing(account):
+def test_a_refused_group_or_write_ends_the_job_and_loses_nothing(account):
     job = Job(account.use_token())
     for suffix, config in (("", COMPACTED), (".changelog", COMPACTED), (".shares", {})):
         account.create(job.topic + suffix, config)
     account.allow(job.topic, "READ").allow(f"{job.topic}.", "WRITE")
     job.send([event("a", 1, 5), event("b", 1, 7)])
+    assert "GroupAuthorizationFailedError" in refusal("team-totals")
+
+    account.allow(job.topic, "READ", kind="GROUP")
     assert "check its ACLs" in spawn("team-totals", expect=2).stderr.splitlines()[-1]
 
     account.allow(job.topic, "WRITE")
     with job.running():
         job.wait_until(totals("ads", 2, 12))
+
+
+def test_records_that_faust_drops_are_read_from_the_committed_offset_on(account):
+    Job(account).send([b"{}"] * 30)
+    kafka, topic = account.kafka, account.kafka.anomaly_topic
+
+    async def missed_before_each(offsets):
+        async with AIOKafkaConsumer(**client_options(kafka), group_id=account.group) as consumer:
+            consumer.assign([TopicPartition(topic, 1)])
+            await consumer.commit({TopicPartition(topic, 1): 2})
+        missed = MissedRecords(kafka, account.group)
+        return [[record.offset async for record in missed.before(topic, 1, offset)] for offset in offsets]
+
+    assert asyncio.run(missed_before_each([4, 5, 3, 9])) == [[2, 3], [], [], [6, 7, 8]]
 
 
 def test_an_absent_broker_is_named_in_one_line():
@@ -197,6 +215,8 @@ def test_an_absent_broker_is_named_in_one_line():
 
 def test_a_missing_extra_is_named_in_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "faust", None)
+    for name in ("stream_jobs.team_totals.job", "stream_jobs.faust_job"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     assert "`faust` extra" in refusal("team-totals", "--kafka", f"127.0.0.1:{free_ports(1)[0]}")
 
 

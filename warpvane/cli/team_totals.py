@@ -3,7 +3,6 @@
 import asyncio
 import os
 import traceback
-from importlib.util import find_spec
 
 from schemas.errors import UserError
 from warpvane.cli.options import ConfigOption, KafkaOption, settings_from, warn
@@ -23,14 +22,12 @@ def team_totals(kafka: KafkaOption = None, config: ConfigOption = None) -> None:
 
 async def _run(settings: Settings) -> None:
     stop = stop_on_signal()
-    if not find_spec("faust"):
-        raise UserError(f"team-totals needs Faust; {_INSTALL}")
     try:
         from stream_jobs.team_totals.job import TeamTotalsJob
     except ImportError as error:
-        raise UserError(f"Faust can't be loaded ({error}); {_INSTALL}") from error
+        raise UserError(f"team-totals can't load Faust ({error}); {_INSTALL}") from error
     app = TeamTotalsJob(settings.kafka, settings.worker.session_timeout_s).app
-    await app.create_topics()
+    await app.prepare()
     log_to_stderr()
     try:
         await app.run(stop)
