@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo scorecard bench-collector bench-queries test lint format schemas lock
+.PHONY: chaos demo scorecard bench-collector bench-queries test lint format schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -14,6 +14,9 @@ test: $(INSTALLED)
 DATA ?= $(wildcard ../shared/data)
 scorecard: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.scorecard --preset full --held-out --jobs 2 $(if $(DATA),--data $(DATA)) $(ARGS)
+
+chaos: $(INSTALLED)
+	@$(BIN)/python -m tests.chaos $(ARGS)
 
 bench-collector: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.collector $(ARGS)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -46,6 +46,13 @@ _UNMEASURED = (
     "GPU {} shows no activity under MIG, so idle instances go unseen; "
     "before Hopper, that takes --dcgm-url with DCGM_FI_PROF_GR_ENGINE_ACTIVE on"
 )
+
+
+class Look(NamedTuple):
+    at_s: float
+    gpus_known: int
+    gpus_read: int
+    problems: tuple[Problem, ...]
 
 
 def node_name(settings: CollectSettings) -> str:
@@ -93,6 +100,7 @@ class Agent:
         self._source = gpu_source(settings)
         self._binder = Binder(self._node, Path(settings.proc_dir), Path(settings.kubelet_socket))
         self._kernel = KernelXids(self._node, settings, self._boot_id, spool, self._binder.owners.binding_of)
+        self.last_look: Look | None = None
         self._gauge = GaugeXids(self._node, spool)
         self._load = HostLoad(Path(settings.proc_dir))
         self._operator: OperatorWatch | None = None
@@ -252,6 +260,7 @@ class Agent:
         if after.keys() != before.keys() or self._is_due(Status):
             self._state(Status(self._node, problems))
         self._problems = problems
+        self.last_look = Look(time.monotonic(), len(self._roster.devices), len(survey.devices), problems)
 
     def _unmeasured(self, survey: Survey) -> list[Problem]:
         blind = [

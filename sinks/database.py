@@ -22,6 +22,13 @@ MIGRATION_LOCK, ROUTING_LOCK = 0x57560001, 0x57560002
 VERSION_TABLE = "warpvane_schema_version"
 
 _IDS_PER_QUERY = 1_000
+# A server that vanishes with no goodbye, as in a failover, would otherwise hold a commit for hours.
+_DEADLINES = {
+    "connect_timeout": 10,
+    "keepalives_idle": 20,
+    "keepalives_interval": 10,
+    "tcp_user_timeout": 60_000,
+}
 _URL_HELP = "database.url must look like postgresql://user:password@host/name or sqlite:///file.db"
 
 
@@ -33,7 +40,7 @@ class Database:
         server = "" if self.is_sqlite else f"{parsed.host or ''}:{parsed.port or 5432}/"
         self.name = f"{server}{parsed.database or ''}"
         # PgBouncer hands each transaction any connection, so nothing may be prepared on one.
-        options = {"timeout": 30} if self.is_sqlite else {"prepare_threshold": None, "connect_timeout": 10}
+        options = {"timeout": 30} if self.is_sqlite else {"prepare_threshold": None, **_DEADLINES}
         self._engine = create_engine(parsed, connect_args=options, pool_pre_ping=True, hide_parameters=True)
         if self.is_sqlite:
             event.listen(self._engine, "connect", _take_over_transactions)

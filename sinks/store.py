@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import Column, Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delete, insert, select, update
 
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject
@@ -63,11 +63,7 @@ class SqlStore:
         clusters, cluster, output = tables.clusters.c, commit.cluster, commit.output
         fence = (
             update(tables.clusters)
-            .where(
-                clusters.name == cluster,
-                clusters.epoch == commit.epoch,
-                clusters.next_offset == commit.from_offset,
-            )
+            .where(self._is_ours(commit))
             .values(
                 next_offset=commit.to_offset,
                 last_time_ms=commit.last_time_ms,
@@ -85,7 +81,7 @@ class SqlStore:
                     select(clusters.reset_epoch == clusters.epoch).where(clusters.name == cluster)
                 ):
                     raise BaselinesResetError(f"some baselines of cluster {cluster} were reset")
-                raise FencedError(f"cluster {cluster} has another owner")
+                raise FencedError(f"cluster {cluster} has another owner, or the database was restored")
             write_placements(self._database, connection, cluster, output.inventories)
             write_incidents(self._database, connection, incidents, changes, bool(fenced.live))
             write_ledger(self._database, connection, self._prices, cluster, output.ledger)
@@ -94,6 +90,14 @@ class SqlStore:
             _set_aside(connection, cluster, commit.dead_letters)
             if commit.checkpoint:
                 self._write_checkpoint(connection, cluster, commit.checkpoint)
+
+    @staticmethod
+    def _is_ours(commit: Commit) -> ColumnElement[bool]:
+        """The fence: nobody has claimed the cluster since, and this commit hasn't landed before."""
+        row = tables.clusters.c
+        return and_(
+            row.name == commit.cluster, row.epoch == commit.epoch, row.next_offset == commit.from_offset
+        )
 
     def report(self, lags: Sequence[Lag]) -> None:
         clusters = tables.clusters.c

@@ -15,6 +15,19 @@ logger = logging.getLogger(__name__)
 _DEAD_LETTER_BYTES = 4096
 
 
+def _restored(cluster: str, settings: DetectionSettings, claim: Claim) -> Pipeline:
+    pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
+    try:
+        cold = pipeline.restore(claim.checkpoint.snapshot) if claim.checkpoint.snapshot else []
+    except Exception as error:
+        # A snapshot is disposable, and one that is wrong in a new way must not keep its cluster down.
+        cold = [f"all ({type(error).__name__})"]
+        pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
+    if cold:
+        logger.warning("cluster %s: these parts of the snapshot start cold: %s", cluster, ", ".join(cold))
+    return pipeline
+
+
 class ClusterRunner:
     """Owns a cluster from its creation until the store raises. After that it must be thrown away."""
 
@@ -28,15 +41,15 @@ class ClusterRunner:
         # Whether the log keeps the time of day, which only its reader can know.
         self.live: bool | None = None
         self._ended = False
-        self._last_time_ms = claim.last_time_ms
-        self._unverified = claim.offset > 0
-        self.pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
+        self.last_time_ms = claim.last_time_ms
+        # The last record that we took, which is read again in case the topic has been made anew.
+        self._to_verify = claim.offset - 1 if claim.offset else None
+        self.pipeline = _restored(cluster, settings, claim)
+        self.undecodable = 0
         self._store = store
         self._dead_letters: list[DeadLetter] = []
         # Until the stored offset is reached, records only warm the detectors.
         self._stored: Claim | None = claim
-        if claim.checkpoint.snapshot and (cold := self.pipeline.restore(claim.checkpoint.snapshot)):
-            logger.warning("cluster %s: these parts of the snapshot start cold: %s", cluster, ", ".join(cold))
         self._resume_when_warm()
 
     @property
@@ -46,7 +59,12 @@ class ClusterRunner:
     @property
     def read_from(self) -> int:
         """The offset that `feed` wants next. A new owner first reads the last stored record again."""
-        return self.committed_offset - 1 if self._unverified else self.next_offset
+        return self.next_offset if self._to_verify is None else self._to_verify
+
+    def verify_again(self) -> None:
+        """For a reader that has been away from the log."""
+        if self._to_verify is None and self.next_offset and not self.warming:
+            self._to_verify = self.next_offset - 1
 
     def _resume_when_warm(self, regardless: bool = False) -> None:
         if self._stored is not None and (regardless or self.next_offset >= self.committed_offset):
@@ -55,30 +73,35 @@ class ClusterRunner:
 
     def skip_warming(self) -> None:
         """For a process that has no log to replay. What came after the last snapshot is unmeasured."""
-        self.next_offset, self._unverified = self.committed_offset, False
+        self.next_offset, self._to_verify = self.committed_offset, None
         self._resume_when_warm()
 
     def feed(self, offset: int, time_ms: int, value: bytes | None) -> bool:
         """False means that this record wasn't taken, and that the reader must seek to `read_from`."""
-        rereading = self._unverified and offset == self.read_from
-        if offset < self.read_from or (rereading and time_ms != self._last_time_ms):
+        rereading = offset == self._to_verify
+        if offset < self.read_from or (rereading and time_ms != self.last_time_ms):
             logger.warning("cluster %s: its topic was made anew, so it is read from the start", self.cluster)
             self._resume_when_warm(regardless=True)
             # The stored snapshot's offset is in the old topic, so the next commit must replace it.
-            self._unverified, self.next_offset, self.checkpoint_offset = False, 0, None
+            self._to_verify, self.next_offset, self.checkpoint_offset = None, 0, None
             return False
-        self._unverified = False
+        self._to_verify = None
         if rereading:
             return False
         if offset > self.next_offset:
             expired = offset - self.next_offset
-            logger.warning("cluster %s: %d records expired before they were read", self.cluster, expired)
-            self.next_offset = offset
+            logger.warning(
+                "cluster %s: %d records expired before they were read, so their time is unmeasured",
+                *(self.cluster, expired),
+            )
+            # With a new snapshot, the next owner neither meets the gap nor reports it again.
+            self.next_offset, self.checkpoint_offset = offset, None
             self._resume_when_warm()
         try:
             self.feed_record(decode_record(time_ms, value))
         except UndecodableError as error:
             if not self.warming:
+                self.undecodable += 1
                 self._dead_letters.append(DeadLetter(offset, str(error), (value or b"")[:_DEAD_LETTER_BYTES]))
             self._passed(time_ms)
         return True
@@ -90,7 +113,7 @@ class ClusterRunner:
 
     def _passed(self, time_ms: int) -> None:
         self.next_offset += 1
-        self._last_time_ms = time_ms
+        self.last_time_ms = time_ms
         self._resume_when_warm()
 
     def commit(self, checkpoint: bool = False, only_if_output: bool = False) -> list[Change]:
@@ -110,7 +133,7 @@ class ClusterRunner:
                 self.epoch,
                 self.committed_offset,
                 self.next_offset,
-                self._last_time_ms,
+                self.last_time_ms,
                 output,
                 self._dead_letters,
                 saved,

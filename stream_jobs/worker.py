@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -51,6 +52,8 @@ class _Owned:
     runner: ClusterRunner
     committed_at_s: float = field(default_factory=time.monotonic)
     snapshot_at_s: float = field(default_factory=time.monotonic)
+    # As of the last report. None until a fetch has told where the topic ends.
+    lag_records: int | None = None
 
 
 class _Rebalances(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -83,9 +86,23 @@ class Worker:
         self._detection = detection
         self._store = store
         self._owned: dict[TopicPartition, _Owned] = {}
+        # For monitoring, which reads them from another thread.
+        self.problem: str | None = "it is connecting to Kafka"
+        self.turned_at_s = time.monotonic()
+        self.records_read: Counter[str] = Counter()
+        self.dropped: Counter[tuple[str, str]] = Counter()
+        self.reloads = 0
         self._has_connected = self._has_joined = False
         self._remind_at_s = self._check_at_s = self._report_at_s = 0.0
         self._retry_at_s = math.inf
+
+    def progress(self) -> list[tuple[ClusterRunner, int]]:
+        """Each of our clusters, and how many records it has yet to read."""
+        return [
+            (each.runner, each.lag_records)
+            for each in list(self._owned.values())
+            if each.lag_records is not None
+        ]
 
     async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
         """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
@@ -100,6 +117,7 @@ class Worker:
                 if stop.is_set():
                     break
                 explained = await diagnose(self._kafka, error)
+            self.problem, self.turned_at_s = str(explained), time.monotonic()
             # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.
             mistake = isinstance(explained, KafkaRefusedError) and not self._has_joined
             if drain or mistake or not self._has_connected:
@@ -134,17 +152,24 @@ class Worker:
                 await self._consumer.start()
             found = counted(len(await self._topics()), "topic")
             logger.info("watching topics named %s<cluster>: %s so far", self._kafka.telemetry_prefix, found)
-            self._has_connected, self._remind_at_s = True, 0
+            self._has_connected, self._remind_at_s, self.problem = True, 0, None
             await self._loop(stop, drain)
-            await self._checkpoint()
+            await self._checkpoint(must=drain)
             await self._publish_offsets(list(self._owned))
         finally:
             await disconnect(self._consumer.stop())
 
-    async def _checkpoint(self) -> None:
+    async def _checkpoint(self, must: bool = False) -> None:
         for owned in self._owned.values():
-            with contextlib.suppress(FencedError):
+            try:
                 await asyncio.to_thread(owned.runner.commit, checkpoint=True)
+            except FencedError:
+                continue
+            except StoreUnavailableError as error:
+                if must:
+                    raise
+                logger.warning("%s; the next worker reads on from what is stored", error)
+                return
 
     async def _topics(self) -> set[str]:
         return set(filter(self._kafka.is_telemetry, await self._consumer.topics()))
@@ -160,18 +185,17 @@ class Worker:
     async def _report_lag(self) -> None:
         if time.monotonic() < self._report_at_s or self._rebalances.pending or not self._rebalances.settled:
             return
-        lags = [
-            Lag(owned.runner.cluster, owned.runner.epoch, max(end - owned.runner.next_offset, 0))
-            for partition, owned in self._owned.items()
-            if partition in self._consumer.assignment()
-            and (end := self._consumer.highwater(partition)) is not None
-        ]
+        for partition in self._owned.keys() & self._consumer.assignment():
+            owned, end = self._owned[partition], self._consumer.highwater(partition)
+            owned.lag_records = None if end is None else max(end - owned.runner.next_offset, 0)
+        lags = [Lag(runner.cluster, runner.epoch, records) for runner, records in self.progress()]
         await asyncio.to_thread(self._store.report, lags)
-        self._report_at_s = time.monotonic() + self._settings.commit_every_s
+        self.problem, self._report_at_s = None, time.monotonic() + self._settings.commit_every_s
 
     async def _loop(self, stop: asyncio.Event, drain: bool) -> None:
         backoff_s = 0.5
         while not stop.is_set():
+            self.turned_at_s = time.monotonic()
             try:
                 busy = await self._poll()
                 if drain and not busy and await self._caught_up():
@@ -192,7 +216,8 @@ class Worker:
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
                 logger.warning("%s; reloading in %.1f s", error, backoff_s)
-                self._rebalances.pending = True
+                self._rebalances.pending, self.reloads, self._report_at_s = True, self.reloads + 1, 0
+                self.problem = str(error) if isinstance(error, StoreUnavailableError) else self.problem
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), backoff_s)
                 backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
@@ -258,8 +283,21 @@ class Worker:
                 runner = await asyncio.to_thread(ClusterRunner, cluster, self._store, self._detection)
                 owned = self._owned[partition] = _Owned(runner)
                 logger.info("cluster %s: taken over at offset %d", cluster, runner.committed_offset)
+                await self._notice_a_restore(partition, runner)
+            owned.runner.verify_again()
             self._consumer.seek(partition, owned.runner.read_from)
             self._consumer.resume(partition)
+
+    async def _notice_a_restore(self, partition: TopicPartition, runner: ClusterRunner) -> None:
+        """Kafka hears of an offset only after the database has it, so it is ahead only of an older copy."""
+        with contextlib.suppress(KafkaError, TimeoutError):
+            reached = await asyncio.wait_for(self._consumer.committed(partition), _REBALANCE_WAIT_S) or 0
+            if reached > runner.committed_offset:
+                logger.warning(
+                    "cluster %s: the database is new or a backup, so %d records are read again",
+                    *(runner.cluster, reached - runner.committed_offset),
+                )
+                await self._publish_offsets([partition])
 
     def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]]) -> bool:
         """Returns whether the runner took every record."""
@@ -281,10 +319,18 @@ class Worker:
             )
         owned.committed_at_s = now_s if due else owned.committed_at_s
         owned.snapshot_at_s = now_s if checkpoint else owned.snapshot_at_s
-        if due and runner.pipeline.dropped:
-            logger.warning("cluster %s: dropped messages: %s", runner.cluster, dict(runner.pipeline.dropped))
-            runner.pipeline.dropped.clear()
+        self.records_read[runner.cluster] += len(records) * in_place
+        if due:
+            self._count_drops(runner)
         return in_place
+
+    def _count_drops(self, runner: ClusterRunner) -> None:
+        if dropped := runner.pipeline.dropped:
+            logger.warning("cluster %s: dropped messages: %s", runner.cluster, dict(dropped))
+        for reason, count in [*dropped.items(), ("undecodable", runner.undecodable)]:
+            self.dropped[runner.cluster, reason] += count
+        dropped.clear()
+        runner.undecodable = 0
 
     async def _publish_offsets(self, partitions: list[TopicPartition]) -> None:
         """For lag dashboards only, so a failure costs nothing."""

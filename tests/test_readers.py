@@ -48,8 +48,8 @@ def test_a_role_reads_only_the_databases_in_which_it_was_named(url, postgres):
     run("migrate", "--database", other)
     member = new_login(other, role)
     assert readable(member) == set()
-    with pgbouncer(postgres.port) as port:
-        run("migrate", "--database", postgres_url(port, other.rpartition("/")[2]), "--reader", role)
+    with pgbouncer(postgres.port) as bouncer:
+        run("migrate", "--database", postgres_url(bouncer.port, other.rpartition("/")[2]), "--reader", role)
     assert readable(member) == set(VIEW_NAMES)
 
 

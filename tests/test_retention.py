@@ -207,8 +207,8 @@ def test_pruners_behind_pgbouncer_share_the_work_and_wait_for_no_writer(fleet, p
     before = counts(database)
 
     with (
-        pgbouncer(postgres.port) as port,
-        closing(Database(postgres_url(port, database.name.rpartition("/")[2]))) as pooled,
+        pgbouncer(postgres.port) as bouncer,
+        closing(Database(postgres_url(bouncer.port, database.name.rpartition("/")[2]))) as pooled,
         ThreadPoolExecutor() as threads,
         database.transaction() as writer,
     ):

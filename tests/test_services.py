@@ -119,8 +119,8 @@ def test_running_services_take_up_a_new_cluster_through_pgbouncer(
     deployment, postgres, write, webhook, tmp_path
 ):
     log = tmp_path / "services.log"
-    with services.pgbouncer(postgres.port) as port:
-        pooled = ["--database", deployment.url.replace(f":{postgres.port}/", f":{port}/")]
+    with services.pgbouncer(postgres.port) as bouncer:
+        pooled = ["--database", deployment.url.replace(f":{postgres.port}/", f":{bouncer.port}/")]
         with (
             service(log, "process", *pooled),
             service(log, "notify", *pooled, "--webhook", webhook.url) as notify,

@@ -20,6 +20,7 @@ from sinks.retention.settings import RetentionSettings
 from sinks.settings import ChannelSettings, DatabaseSettings, NotifySettings, Route
 from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
 from stream_jobs.settings import WorkerSettings
+from warpvane.monitoring.probe import ServiceSettings
 
 ENV_PREFIX = "WARPVANE_"
 FILE_VARIABLE = "WARPVANE_CONFIG"
@@ -41,6 +42,7 @@ class Settings(Struct, frozen=True):
     kafka: KafkaSettings = KafkaSettings()
     collect: CollectSettings = CollectSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
+    service: ServiceSettings = ServiceSettings()
     worker: WorkerSettings = WorkerSettings()
     notify: NotifySettings = NotifySettings()
     retention: RetentionSettings = RetentionSettings()

@@ -91,6 +91,10 @@ class ClusterWatcher:
             errors = (each.error for each in self._required if each.error)
             raise UserError(f"the cluster was never read: {next(errors, 'we were stopped too soon')}")
 
+    def problem(self) -> str | None:
+        blind = next((mirror for mirror in self._mirrors if not mirror.usable), None)
+        return blind and f"Kubernetes can't be read: {blind.error or 'the first list is yet to come'}"
+
     def _check_rights(self) -> None:
         """Only at the start: later, a refusal is more likely an API server that is restarting."""
         for error in (mirror.error for mirror in self._required if not mirror.has_worked):

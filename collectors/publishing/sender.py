@@ -70,13 +70,13 @@ async def _send(spool: Spool, destination: Destination, producing: asyncio.Futur
             if failures and time.monotonic() >= remind_at_s:
                 logger.warning("%s; events wait in the spool", error)
                 remind_at_s = time.monotonic() + _REMIND_S
-            failures += 1
+            failures, spool.held_up = failures + 1, str(error)
             # Spread out, so that a whole fleet doesn't come back in the same instant.
             await asyncio.sleep(min(0.25 * 2.0 ** min(failures, 8), _MAX_BACKOFF_S) * random.uniform(0.5, 1))
             continue
         spool.acknowledge(batch)
         if remind_at_s:
             logger.info("sending again")
-        failures, remind_at_s = 0, 0
+        failures, remind_at_s, spool.held_up = 0, 0, None
         # A file never makes us wait, and a long backlog must not hold up sampling.
         await asyncio.sleep(0)

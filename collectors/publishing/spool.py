@@ -85,6 +85,8 @@ class Spool:
     def __init__(self, path: Path | None, max_bytes: int, boot_id: str) -> None:
         """With no path it is in memory, for events that are stated again anyway."""
         self.shed = 0
+        # Why its destination takes nothing just now.
+        self.held_up: str | None = "nothing has been sent yet"
         self.problem: Problem | None = None
         self.filled = asyncio.Event()
         self._path = path
@@ -125,6 +127,11 @@ class Spool:
         )
         self._save()
         self.filled.set()
+
+    @property
+    def waiting(self) -> int:
+        """At most: some of the oldest may have been shed."""
+        return self._last_id - max(self._sent_id, self._file.first_id - 1 if self._file else 0)
 
     def peek(self) -> Batch:
         """The oldest events, with their ages as of now. There are none if all that waited were shed."""

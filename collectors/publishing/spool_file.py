@@ -50,7 +50,12 @@ class SpoolFile:
         try:
             self._db.executescript(_TABLES)
             self.notes: dict[str, bytes] = dict(self._db.execute("SELECT * FROM notes"))
-            self.last_id: int = self._db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0]
+            ends = self._db.execute(
+                "SELECT coalesce(min(id), 0), coalesce(max(id), 0) FROM events"
+            ).fetchone()
+            # As it was opened.
+            self.first_id: int = ends[0]
+            self.last_id: int = ends[1]
         except sqlite3.Error as error:
             self._db.close()
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:

@@ -11,7 +11,7 @@ from sinks import tables
 from sinks.alerts.desk import Desk, open_desk
 from sinks.database import Database
 from sinks.history import complete_id
-from sinks.incident_rows import Stored, add_to_outbox, as_event, read_incidents
+from sinks.incident_rows import Stored, add_to_outbox, as_event, read_incidents, write_stored
 
 
 def handle(
@@ -59,7 +59,7 @@ def _apply(desk: Desk, stored: Stored, handling: Handling) -> bool:
         else:
             stored.hidden = replace(before, revision=before.revision - stored.extra_revisions, handling=None)
     stored.shown, stored.extra_revisions = after, stored.extra_revisions + 1
-    desk.database.upsert(desk.connection, tables.incidents, [stored.row()])
+    write_stored(desk.database, desk.connection, [stored])
     event = as_event("resolved" if after.resolved_at else "changed", after, handling.at)
     add_to_outbox(desk.database, desk.connection, [(event, handling.at)])
     return True

@@ -33,3 +33,11 @@ def channel_health(database: Database) -> list[ChannelHealth]:
     query = select(row.name, row.sent_at, row.failing_since, row.last_error, *counts).order_by(row.name)
     with database.transaction(write=False) as connection:
         return [ChannelHealth(*found) for found in connection.execute(query)]
+
+
+def oldest_unrouted_at(database: Database) -> datetime | None:
+    outbox = tables.outbox.c
+    oldest = select(outbox.happened_at).where(outbox.announced.is_(None)).order_by(outbox.id).limit(1)
+    with database.transaction(write=False) as connection:
+        found: datetime | None = connection.scalar(oldest)
+        return found

@@ -46,6 +46,8 @@ class Notifier:
         self.senders = [Sender(DeliveryQueue(database, routes, each), settings.timeout_s) for each in sent_to]
         self._review = Review(routes)
         self._watchdog = Watchdog(settings, [each.name for each in sent_to])
+        self.problem: str | None = "it is starting"
+        self.turned_at_s = time.monotonic()
         self._registered = False
         self._reviewed_at_s = -math.inf
         self._failing: set[str] = set()
@@ -91,14 +93,18 @@ class Notifier:
                 await asyncio.to_thread(self.decide, False, True)
 
     async def _route(self) -> bool:
+        self.turned_at_s = time.monotonic()
         review = time.monotonic() - self._reviewed_at_s >= _REVIEW_EVERY_S
         try:
             if not (review or await asyncio.to_thread(self._has_unrouted)):
                 return False
             more = await asyncio.to_thread(self.decide, review, False)
-        except StoreUnavailableError:
+        except StoreUnavailableError as error:
+            # It may come back as an older copy, which lacks a channel's row.
+            self.problem, self._registered = str(error), False
             self._watchdog.forget()
             raise
+        self.problem = None
         for sender in self.senders:
             sender.wake.set()
         return more

@@ -18,16 +18,13 @@ from stream_jobs.pipeline.holders import Holder, Share, judged_as, resolve_share
 from stream_jobs.pipeline.layouts import Layout
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
+from stream_jobs.pipeline.limits import MAX_GPUS, NAMES, NAMES_PER_GPU, OverLimitError
 from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
 
 # A GPU that vanishes from the inventory is lost. After this long it is taken to have been removed.
 _DROPPED_MS = DAY_MS
-
-
-class OverLimitError(Exception):
-    """The event would take the cluster past a stated limit, so it is dropped."""
 
 
 class Attribution:
@@ -80,6 +77,8 @@ class Attribution:
         names = [clean_name(gpu_id) or "?" for gpu_id in ids]
         if len(node.gpus.keys() | set(names)) > MAX_GPUS_PER_NODE:
             raise OverLimitError(f"more than {MAX_GPUS_PER_NODE} GPUs on a node")
+        if len(self._fleet.by_slot) + len(set(names) - node.gpus.keys()) > MAX_GPUS:
+            raise OverLimitError(f"more than {MAX_GPUS:,} GPUs in a cluster")
         for name in names:
             if name not in node.gpus:
                 gpu = self._fleet.add(node, name)
@@ -107,6 +106,8 @@ class Attribution:
         }
         if stated == {name: gpu.info for name, gpu in node.gpus.items() if gpu.dropped_ms is None}:
             return False
+        known = {name: gpu.info for name, gpu in node.gpus.items()}
+        _allow(node, NAMES_PER_GPU * sum(info != known.get(name) for name, info in stated.items()), time_ms)
         unlisted = [gpu for name, gpu in node.gpus.items() if name not in stated]
         # A collector that has restarted can't know that the node once had more.
         shrunk = not stated or len(unlisted) < len(node.gpus) > len(stated)
@@ -134,6 +135,8 @@ class Attribution:
         pods = [self._directory.pod_of(each) for each in bindings]
         if self._fleet.settled.get(node.name) == (bindings, pods):
             return
+        if bindings != node.bindings:
+            _allow(node, len(_accounts(bindings) - _accounts(node.bindings or ())), time_ms)
         self._gpus(node, (gpu for binding in bindings for gpu in binding.gpus))
         infos = {name: gpu.info for name, gpu in node.gpus.items()}
         were_dead, node.dead_pods = (
@@ -217,6 +220,16 @@ class Attribution:
         for lifecycle in lifecycles:
             lifecycle.release(gpus, slots, time_ms, reason)
         self._loops.lives.reset(slots)
+
+
+def _accounts(bindings: Iterable[Binding]) -> set[tuple[str, ...]]:
+    return {(each.namespace, each.workload, each.team) for each in bindings if each.workload}
+
+
+def _allow(node: Node, names: int, time_ms: int) -> None:
+    """A level that is dropped here is stated again within a minute."""
+    if not node.new_names.spend(names, time_ms, *NAMES):
+        raise OverLimitError("a node names new GPUs or workloads too fast")
 
 
 def _run(holder: Holder | None) -> str | None:

@@ -28,8 +28,9 @@ from schemas.events import (
 from schemas.incidents import Incident
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
-from stream_jobs.pipeline.attribution import Attribution, OverLimitError
+from stream_jobs.pipeline.attribution import Attribution
 from stream_jobs.pipeline.book import IncidentBook
+from stream_jobs.pipeline.coverage import Coverage, count_gpus
 from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
@@ -38,6 +39,12 @@ from stream_jobs.pipeline.holders import holder_of
 from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
+from stream_jobs.pipeline.limits import (
+    MAX_NODES,
+    MAX_SAMPLES_PER_WINDOW,
+    STATEMENTS,
+    OverLimitError,
+)
 from stream_jobs.pipeline.offenders import Offenders
 from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.registry import DETECTORS
@@ -48,8 +55,6 @@ from stream_jobs.pipeline.tuning import Tuning
 from stream_jobs.pipeline.unlisted import Unlisted
 from stream_jobs.pipeline.xid_bursts import XidBursts
 
-MAX_NODES = 200_000
-MAX_SAMPLES_PER_WINDOW = 1_000
 # How often the ledger is flushed, and open incidents get fresh figures.
 _REFRESH_MS = 5 * MINUTE_MS
 # A sample speaks for the time since the last one, unless this much is missing in between.
@@ -156,6 +161,9 @@ class Pipeline:
         except OverLimitError as limit:
             self.dropped[str(limit)] += 1
 
+    def coverage(self, now_ms: int) -> Coverage:
+        return count_gpus(self._fleet, self._directory, max(now_ms, self._clock.now_ms))
+
     def take_output(self) -> Output:
         output, self._book.output = self._book.output, Output()
         output.objects = self._directory.take_changes()
@@ -182,6 +190,17 @@ class Pipeline:
                 self.dropped["overtaken by a newer statement"] += 1
                 return
             node.stated_ms[level] = time_ms
+        elif (
+            event.boot_id
+            and event.log_seq is not None
+            and not is_new(node.last_log_seqs, event.boot_id, event.log_seq)
+        ):
+            self.dropped["repeated"] += 1
+            return
+        # A log file, which has no monotonic clock, may hold any number of lines under one time.
+        flooding = message.mono_ms is not None and not node.statements.spend(1, time_ms, *STATEMENTS)
+        if flooding and not (isinstance(event, Xid) and self._bursts.would_be_news(node, event)):
+            raise OverLimitError("a node sends Xids and statements too fast")
         match event:
             case Bindings():
                 self._attribution.apply_bindings(node, event.bindings, time_ms)
@@ -203,13 +222,6 @@ class Pipeline:
                 node.boot_id, node.booted_ms = event.boot_id, time_ms if node.boot_id else None
                 self._bursts.rebooted(node, time_ms)
             case Xid():
-                if (
-                    event.boot_id
-                    and event.log_seq is not None
-                    and not is_new(node.last_log_seqs, event.boot_id, event.log_seq)
-                ):
-                    self.dropped["repeated"] += 1
-                    return
                 culprit = (
                     holder_of(event.binding, self._directory.pod_of(event.binding)) if event.binding else None
                 )

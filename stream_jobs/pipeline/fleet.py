@@ -14,6 +14,7 @@ from schemas.events import Binding, GpuInfo, Process
 from schemas.incidents import GpuRef
 from stream_jobs.pipeline.holders import Holder, Share, judged_as
 from stream_jobs.pipeline.layouts import Layout, packed, shape_of
+from stream_jobs.pipeline.limits import Allowance
 from stream_jobs.pipeline.ports import Ports
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
@@ -65,6 +66,7 @@ class Node(Struct):
     sampled_ms: int | None = None
     # When its last samples arrived, and what else they said.
     heard_ms: int | None = None
+    heard_gpus: int = 0
     interval_ms: int = 0
     sliced: bool = False
     processes: tuple[Process, ...] = ()
@@ -80,6 +82,8 @@ class Node(Struct):
     stated_ms: dict[str, int] = {}
     last_seqs: dict[str, int] = {}
     last_log_seqs: dict[str, int] = {}
+    new_names: Allowance = field(default_factory=Allowance)
+    statements: Allowance = field(default_factory=Allowance)
     staged_window: int = -1
     staged_samples: int = 0
 

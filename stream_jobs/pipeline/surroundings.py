@@ -30,7 +30,7 @@ class Surroundings:
         self._stale.add(name)
 
     def hear(self, node: Node, event: Samples, now_ms: int, time_ms: int) -> None:
-        node.heard_ms, node.processes = now_ms, event.processes
+        node.heard_ms, node.heard_gpus, node.processes = now_ms, len(event.gpus), event.processes
         if node.interval_ms != event.interval_ms or node.sliced != bool(event.slices):
             node.interval_ms, node.sliced = event.interval_ms, bool(event.slices)
             self.touch(node.name)
@@ -88,7 +88,7 @@ class Surroundings:
         site.exporter_down[slots] = "exporter_unreachable" in kinds
         if listed:
             site.ready[slots], site.closed[slots] = listed.state == "ready", listed.state != "ready"
-            site.advertised[slots] = _advertised(listed)
+            site.advertised[slots] = advertised_gpus(listed)
         if node.ports.states:
             site.bad_ports[slots] = len(node.ports.bad)
             site.port_flaps[slots], site.port_errors[slots] = node.ports.flaps, node.ports.errors
@@ -126,7 +126,7 @@ class Surroundings:
         return "it is a spot node, most likely taken back" if taken_back else None
 
 
-def _advertised(listed: ClusterNode) -> float:
+def advertised_gpus(listed: ClusterNode) -> float:
     if not listed.advertised:
         return np.nan
     whole = listed.advertised.get("nvidia.com/gpu", 0)

@@ -101,6 +101,14 @@ class XidBursts:
             )
         self._book.put(incident, clock_ms, affirmed=True)
 
+    def would_be_news(self, node: Node, event: Xid) -> bool:
+        """Whether it calls for more than any of the node's open incidents does. No flood may hide that."""
+        lines = (line for each in self._book.on_node(xid.KIND, node.name) for line in each.xids)
+        remedy = xid.read_line(event.kind, event.code, event.text).remedy
+        return remedy > Remedy.INVESTIGATE and all(
+            remedy > xid.read_line(line.kind, line.code, line.text).remedy for line in lines
+        )
+
     def _burst_for(
         self, node: Node, line: XidTally, holder: Holder | None, settings: XidSettings, clock_ms: int
     ) -> Incident | None:

@@ -15,6 +15,18 @@ from tests.support.services import wait_for
 from tests.support.stored import assert_stored_as_in_memory
 
 
+def read_topic(kafka, topic):
+    async def read():
+        partition = TopicPartition(topic, 0)
+        async with AIOKafkaConsumer(**client_options(kafka)) as consumer:
+            consumer.assign([partition])
+            consumer.seek(partition, 0)
+            end = (await consumer.end_offsets([partition]))[partition]
+            return [await consumer.getone() for _ in range(end)]
+
+    return asyncio.run(read())
+
+
 class Deployment:
     """Topics and a database that no other test shares."""
 
@@ -50,15 +62,7 @@ class Deployment:
         asyncio.run(send())
 
     def read(self, topic):
-        async def read():
-            partition = TopicPartition(topic, 0)
-            async with AIOKafkaConsumer(**client_options(self.kafka)) as consumer:
-                consumer.assign([partition])
-                consumer.seek(partition, 0)
-                end = (await consumer.end_offsets([partition]))[partition]
-                return [await consumer.getone() for _ in range(end)]
-
-        return asyncio.run(read())
+        return read_topic(self.kafka, topic)
 
     def sql(self, query):
         with psycopg.connect(self.url) as connection:

@@ -80,8 +80,8 @@ class Server:
     def send_signal(self, number):
         self._process.send_signal(number)
 
-    def stop(self):
-        self._process.send_signal(self._stop_signal)
+    def stop(self, number=None):
+        self._process.send_signal(number or self._stop_signal)
         self._process.wait(60)
 
 
@@ -213,7 +213,7 @@ def postgres_server():
 
 
 @contextmanager
-def pgbouncer(postgres_port):
+def pgbouncer(postgres_port, pool_size=1):
     """One server connection for all clients, which shows any reliance on a session at once."""
     if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
         missing("PgBouncer (Debian: apt install pgbouncer)")
@@ -222,13 +222,15 @@ def pgbouncer(postgres_port):
         (folder / "pgbouncer.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={postgres_port} user=postgres\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+            f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {pool_size}\n"
+            "server_login_retry = 1\n"
         )
         server = Server(
             [program, "pgbouncer.ini"], folder, lambda _: _accepts(port), signal.SIGKILL, **_UNPRIVILEGED
         )
+        server.port = port
         try:
-            yield port
+            yield server
         finally:
             server.stop()
 

@@ -16,8 +16,10 @@ from collectors.publishing.sender import Destination, publish
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
 from schemas.text import digest
-from warpvane.cli.options import ConfigOption, KafkaOption, settings_from
+from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, settings_from
 from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.monitoring.collectors import AgentProbe, SpoolProbe
+from warpvane.monitoring.probe import ServiceSettings, monitored
 from warpvane.settings import KeyPath, Settings
 
 logger = logging.getLogger(__name__)
@@ -62,6 +64,7 @@ def collect(
     kernel_log: KernelLog = None,
     state_dir: StateDir = None,
     duration: Duration = None,
+    listen: ListenOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Run the node agent: GPU samples, Xids and who holds each GPU.
@@ -78,14 +81,14 @@ def collect(
         kernel_log=kernel_log,
         state_dir=state_dir,
     )
-    settings = settings_from(config, kafka=kafka, more=flags)
-    log_to_stderr()
+    settings = settings_from(config, kafka=kafka, listen=listen, more=flags)
+    log_to_stderr(settings.service.log_format)
     destination = _destination(settings, output)
     # Each destination has its own spool and place in the log, so a trial run takes nothing from the real one.
     name = f"file-{digest(str(output.absolute()))}" if output else f"cluster-{settings.collect.cluster}"
 
     async def work() -> None:
-        await run_agent(settings.collect, name, destination, stop_on_signal(duration))
+        await run_agent(settings.collect, settings.service, name, destination, stop_on_signal(duration))
 
     asyncio.run(work())
 
@@ -109,7 +112,11 @@ def plain_options(arguments: list[str]) -> dict[str, Any] | None:
 
 
 async def run_agent(
-    settings: CollectSettings, spool_name: str, destination: Destination, stop: asyncio.Event
+    settings: CollectSettings,
+    service: ServiceSettings,
+    spool_name: str,
+    destination: Destination,
+    stop: asyncio.Event,
 ) -> None:
     path = _state_dir(settings) / f"{spool_name}.spool"
     with closing(Spool(path, settings.spool_mib << 20, boot_id(settings))) as spool:
@@ -118,7 +125,8 @@ async def run_agent(
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, agent.take_back)
         source = "dcgm-exporter" if settings.dcgm_url else "NVML"
         logger.info("collecting on %s from %s, every %g s", node_name(settings), source, settings.interval_s)
-        await publish(spool, destination, agent.run(stop))
+        async with monitored(service, AgentProbe(spool, agent, settings.interval_s)):
+            await publish(spool, destination, agent.run(stop))
 
 
 def collect_cluster(
@@ -133,6 +141,7 @@ def collect_cluster(
         str | None, typer.Option(metavar="NAME", help="The kubeconfig's context. Default: its current one.")
     ] = None,
     duration: Duration = None,
+    listen: ListenOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Run the Kubernetes watcher: owners, waiting work and nodes.
@@ -145,13 +154,15 @@ def collect_cluster(
         ("kubernetes", "kubeconfig"): kubeconfig,
         ("kubernetes", "context"): context,
     }
-    settings = settings_from(config, kafka=kafka, more=flags)
-    log_to_stderr()
+    settings = settings_from(config, kafka=kafka, listen=listen, more=flags)
+    log_to_stderr(settings.service.log_format)
 
     async def work() -> None:
         with closing(Spool(None, _CLUSTER_SPOOL_BYTES, "")) as spool:
             watcher = ClusterWatcher(settings.kubernetes, Path(settings.collect.service_account_dir), spool)
-            await publish(spool, _destination(settings, output), watcher.run(stop_on_signal(duration)))
+            destination, stop = _destination(settings, output), stop_on_signal(duration)
+            async with monitored(settings.service, SpoolProbe(spool, watcher.problem)):
+                await publish(spool, destination, watcher.run(stop))
 
     asyncio.run(work())
 

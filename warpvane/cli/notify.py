@@ -16,6 +16,7 @@ from warpvane.cli.options import (
     ConfigOption,
     DatabaseOption,
     KafkaOption,
+    ListenOption,
     SlackOption,
     WebhookOption,
     settings_from,
@@ -23,6 +24,8 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.cli.services import Drain, service_database
+from warpvane.monitoring.probe import monitored
+from warpvane.monitoring.services import NotifyProbe
 from warpvane.settings import KeyPath, Settings
 from warpvane.upkeep import noting_channels
 
@@ -39,6 +42,7 @@ def notify(
     shadow: Annotated[
         bool, typer.Option("--shadow", help="Store what would be sent, and send nothing (notify.shadow).")
     ] = False,
+    listen: ListenOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Send alerts, and publish every incident to the anomaly topic.
@@ -50,7 +54,9 @@ def notify(
     Example: warpvane notify --test --config warpvane.toml
     """
     more: dict[KeyPath, object] = {("notify", "shadow"): shadow or None}
-    settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack, more=more)
+    settings = settings_from(
+        config, database=database, kafka=kafka, webhook=webhook, slack=slack, listen=listen, more=more
+    )
     routes = make_routes(settings.notify)
     if not (routes.channels or settings.notify.publish_anomalies):
         raise UserError(
@@ -87,7 +93,9 @@ async def _notify(database: Database, routes: Routes, settings: Settings, drain:
         else:
             logger.info("sending to %s", listed([each.name for each in notifier.senders], 20))
         if not drain:
-            await notifier.run(stop_on_signal())
+            stop = stop_on_signal()
+            async with monitored(settings.service, NotifyProbe(notifier, database)):
+                await notifier.run(stop)
             return []
         left = await notifier.drain()
     return [

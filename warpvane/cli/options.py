@@ -1,6 +1,7 @@
 """The options and helpers that several commands share."""
 
 import getpass
+import logging
 import os
 import re
 import sys
@@ -16,6 +17,7 @@ from schemas.errors import UserError
 from schemas.incidents import encode_json
 from schemas.text import clean_name, printable
 from sinks.prices import ANY_MODEL
+from warpvane.cli.running import logs_json
 from warpvane.settings import KeyPath, Settings, load_settings
 
 DEMO_FILE = Path("warpvane-demo.db")
@@ -49,6 +51,12 @@ SlackOption = Annotated[
 ByOption = Annotated[
     str | None, typer.Option("--by", metavar="NAME", help="Who you are. Default: your login name.")
 ]
+ListenOption = Annotated[
+    str | None,
+    typer.Option(
+        "--listen", metavar="[HOST:]PORT", help="Serve /healthz, /readyz and /metrics (service.listen)."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SinceOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="From this time (UTC) or age, as in 2026-04-22 or 24h.")
@@ -67,6 +75,7 @@ def settings_from(
     prices: Sequence[str] | None = None,
     webhook: str | None = None,
     slack: str | None = None,
+    listen: str | None = None,
     more: Mapping[KeyPath, object] | None = None,
 ) -> Settings:
     flags: dict[KeyPath, object] = {
@@ -74,6 +83,7 @@ def settings_from(
         ("kafka", "bootstrap_servers"): kafka,
         ("notify", "webhook_url"): webhook,
         ("notify", "slack_webhook_url"): slack,
+        ("service", "listen"): listen,
         **(more or {}),
     }
     for price in prices or ():
@@ -119,7 +129,10 @@ def check_note(flag: str, text: str) -> str:
 
 
 def warn(message: str) -> None:
-    print(f"warpvane: {printable(message)}", file=sys.stderr)
+    if logs_json():
+        logging.getLogger("warpvane").error(message)
+    else:
+        print(f"warpvane: {printable(message)}", file=sys.stderr)
 
 
 def print_json(value: object) -> None:

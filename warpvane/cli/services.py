@@ -15,10 +15,13 @@ from warpvane.cli.options import (
     ConfigOption,
     DatabaseOption,
     KafkaOption,
+    ListenOption,
     PriceOption,
     settings_from,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.monitoring.probe import monitored
+from warpvane.monitoring.services import WorkerProbe
 from warpvane.settings import Settings
 from warpvane.upkeep import pruning
 
@@ -32,16 +35,19 @@ def process(
     kafka: KafkaOption = None,
     price: PriceOption = None,
     drain: Drain = False,
+    listen: ListenOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Run a stream worker: telemetry in, incidents and cost out.
 
     Example: warpvane process --kafka 127.0.0.1:9092 --database postgresql://localhost/warpvane
     """
-    settings = settings_from(config, database=database, kafka=kafka, prices=price)
+    settings = settings_from(config, database=database, kafka=kafka, prices=price, listen=listen)
 
     async def work(store: SqlStore) -> None:
-        await Worker(settings.kafka, settings.worker, settings.detection, store).run(stop_on_signal(), drain)
+        worker, stop = Worker(settings.kafka, settings.worker, settings.detection, store), stop_on_signal()
+        async with monitored(settings.service, WorkerProbe(worker)):
+            await worker.run(stop, drain)
 
     with service_database(settings) as opened, nullcontext() if drain else pruning(opened, settings):
         asyncio.run(work(SqlStore(opened, Prices(settings.prices))))
@@ -49,7 +55,7 @@ def process(
 
 @contextmanager
 def service_database(settings: Settings) -> Iterator[Database]:
-    log_to_stderr()
+    log_to_stderr(settings.service.log_format)
     with closing(Database(settings.database.url)) as database:
         if settings.database.auto_migrate:
             database.migrate()

@@ -34,6 +34,7 @@ from warpvane.cli.options import (
     WATCH_FILE,
     ConfigOption,
     DatabaseOption,
+    ListenOption,
     PriceOption,
     SlackOption,
     WebhookOption,
@@ -58,6 +59,7 @@ def watch(
     kernel_log: KernelLog = None,
     state_dir: StateDir = None,
     duration: Duration = None,
+    listen: ListenOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Watch this machine's GPUs, with no Kafka or Postgres.
@@ -68,11 +70,11 @@ def watch(
         dcgm_url=dcgm_url, node=node, interval_s=interval, kernel_log=kernel_log, state_dir=state_dir
     )
     settings = settings_from(
-        config, database=database, prices=price, webhook=webhook, slack=slack, more=flags
+        config, database=database, prices=price, webhook=webhook, slack=slack, listen=listen, more=flags
     )
     routes = make_routes(settings.notify)
     gpus = asyncio.run(_count_gpus(settings.collect))
-    log_to_stderr()
+    log_to_stderr(settings.service.log_format)
     url = settings.database.url or f"sqlite:///{WATCH_FILE}"
     with closing(Database(url)) as opened:
         opened.migrate()
@@ -100,7 +102,7 @@ async def _watch(settings: Settings, database: Database, routes: Routes, duratio
     )
     async with open_notifier(database, routes) as notifier, notifier.in_background():
         spool_name = f"watch-{digest(str(Path(database.name).absolute()))}"
-        await run_agent(settings.collect, spool_name, pipeline, stop)
+        await run_agent(settings.collect, settings.service, spool_name, pipeline, stop)
 
 
 class _InProcess:

@@ -1,0 +1,32 @@
+"""How much a cluster may hold, and how fast one node may add to it, so that none can harm the rest."""
+
+from msgspec import Struct
+
+MAX_NODES = 200_000
+MAX_GPUS = 250_000
+MAX_SAMPLES_PER_WINDOW = 1_000
+# These two are how many may come at once, and how many more each second.
+# Each new workload or GPU leaves rows behind for months. A GPU counts as several, as real ones seldom change.
+NAMES, NAMES_PER_GPU = (2_048, 1), 8
+# A collector folds repeats, so even in a storm it sends under 300 Xids a minute.
+STATEMENTS = (2_000, 20)
+
+
+class OverLimitError(Exception):
+    """The event would take the cluster past a stated limit, so it is dropped."""
+
+
+class Allowance(Struct, array_like=True):
+    """A leaky bucket on the events' own times, so that a spool that drains at once stays within it."""
+
+    spent: float = 0
+    until_ms: int = 0
+
+    def spend(self, amount: float, time_ms: int, at_once: int, per_s: int) -> bool:
+        if time_ms > self.until_ms:
+            self.spent = max(self.spent - (time_ms - self.until_ms) / 1000 * per_s, 0)
+            self.until_ms = time_ms
+        if self.spent + amount > at_once:
+            return False
+        self.spent += amount
+        return True

@@ -1,0 +1,1 @@
+"""Real services under a seeded schedule of faults. `make chaos` runs it."""

@@ -1,0 +1,9 @@
+"""`warpvane` with a store that takes anyone's commit, to show that the check can fail."""
+
+from sinks import tables
+from sinks.store import SqlStore
+from warpvane.cli import main
+
+if __name__ == "__main__":
+    SqlStore._is_ours = staticmethod(lambda commit: tables.clusters.c.name == commit.cluster)
+    main()

@@ -1,0 +1,1 @@
+"""What a running service says of itself: health, readiness and metrics."""

@@ -1,0 +1,79 @@
+"""What a service offers to its monitoring. This loads no library, as every collector imports it."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Literal, NamedTuple, Protocol
+
+from msgspec import Struct
+
+_ADDRESS = re.compile(r"(?:([\w.-]+|\[[0-9a-fA-F:]+\])?:)?([0-9]{1,5})")
+
+# By the values of the labels.
+Values = dict[tuple[str, ...], float]
+
+
+class ServiceSettings(Struct, frozen=True):
+    listen: str = ""
+    log_format: Literal["text", "json"] = "text"
+
+    def __post_init__(self) -> None:
+        if self.listen:
+            self.address()
+
+    def address(self) -> tuple[str, int]:
+        match = _ADDRESS.fullmatch(self.listen)
+        if not match or not 0 < int(match[2]) < 65_536:
+            raise ValueError("listen must be PORT or HOST:PORT, as in 9471 or 0.0.0.0:9471")
+        return (match[1] or "127.0.0.1").strip("[]"), int(match[2])
+
+
+class Metric(NamedTuple):
+    """A name that ends in `_total` is a counter's."""
+
+    name: str
+    help: str
+    labels: tuple[str, ...]
+    values: Values
+
+
+class Probe(Protocol):
+    """Called from the server's threads, while the service goes on."""
+
+    def stuck(self) -> str | None:
+        """Why only a restart would help. An outage of Kafka or the database is no such reason."""
+
+    def unready(self) -> str | None:
+        """Why it can't do its work just now."""
+
+    def metrics(self) -> Iterable[Metric]: ...
+
+
+class Pulse:
+    """Shows whether the event loop still turns."""
+
+    def __init__(self) -> None:
+        self.at_s = time.monotonic()
+
+    async def keep(self) -> None:
+        while True:
+            self.at_s = time.monotonic()
+            await asyncio.sleep(5)
+
+
+@asynccontextmanager
+async def monitored(settings: ServiceSettings, probe: Probe) -> AsyncIterator[None]:
+    if not settings.listen:
+        yield
+        return
+    from warpvane.monitoring.server import serving
+
+    pulse = Pulse()
+    with serving(settings.address(), probe, pulse):
+        keeping = asyncio.ensure_future(pulse.keep())
+        try:
+            yield
+        finally:
+            keeping.cancel()
