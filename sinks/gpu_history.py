@@ -156,12 +156,17 @@ def _read_histories(
 def write_blame(database: Database, connection: Connection, incidents: Sequence[Incident]) -> None:
     """An alert also lists the GPUs of the incidents that it speaks for, but those have rows of their own."""
     row = tables.incident_gpus.c
-    query = select(row.incident_id, row.node, row.gpu_index, row.named_uuid, row.pci).order_by(row.number)
-    stored: dict[str, tuple[GpuRef, ...]] = defaultdict(tuple)
+    names = row.node, row.gpu_index, row.named_uuid, row.pci
+    query = select(row.incident_id, row.blame, row.adds_up, *names).order_by(row.number)
+    stored: dict[str, list[tuple[str, bool, GpuRef]]] = defaultdict(list)
     for chunk in in_chunks(each.id for each in incidents):
-        for incident_id, *names in connection.execute(query.where(row.incident_id.in_(chunk))):
-            stored[incident_id] += (GpuRef(*names),)
-    changed = [each for each in incidents if _blamed(each) != stored.get(each.id, ())]
+        for incident_id, blame, adds_up, *gpu in connection.execute(query.where(row.incident_id.in_(chunk))):
+            stored[incident_id].append((blame, adds_up, GpuRef(*gpu)))
+    changed = [
+        each
+        for each in incidents
+        if stored.get(each.id, []) != [(each.blame, _adds_up(each), gpu) for gpu in _blamed(each)]
+    ]
     for chunk in in_chunks(each.id for each in changed if each.id in stored):
         connection.execute(delete(tables.incident_gpus).where(row.incident_id.in_(chunk)))
     for cluster in {each.cluster for each in changed}:
@@ -170,6 +175,7 @@ def write_blame(database: Database, connection: Connection, incidents: Sequence[
         rows = [
             {"incident_id": each.id, "number": number, "cluster": cluster, "node": gpu.node}
             | {"gpu_index": gpu.index, "named_uuid": gpu.uuid, "pci": gpu.pci}
+            | {"opened_at": each.opened_at, "blame": each.blame, "adds_up": _adds_up(each)}
             | _card(histories[gpu.node], gpu, each.started_at, each.opened_at)
             for each in own
             for number, gpu in enumerate(_blamed(each))
@@ -181,11 +187,15 @@ def _blamed(incident: Incident) -> tuple[GpuRef, ...]:
     return (incident.own or incident).gpus
 
 
+def _adds_up(incident: Incident) -> bool:
+    return incident.caused_by is None and incident.resolution != "false_positive"
+
+
 def _blame_anew(connection: Connection, cluster: str, changed: _History) -> None:
     """An incident may have been stored before the inventory that says which card it meant."""
     row, incident = tables.incident_gpus.c, tables.incidents.c
     query = (
-        select(tables.incident_gpus, incident.started_at, incident.opened_at)
+        select(tables.incident_gpus, incident.started_at)
         .join_from(tables.incident_gpus, tables.incidents, row.incident_id == incident.id)
         .where(row.cluster == cluster)
     )

@@ -108,6 +108,12 @@ def still_followed(connection: Connection, *conditions: ColumnElement[bool]) -> 
     return [Incident(**{name: getattr(each, name) for name in Incident.__struct_fields__}) for each in own]
 
 
+def write_stored(database: Database, connection: Connection, stored: Sequence[Stored]) -> None:
+    """The one way to write an incident's row, since the GPUs that it blames repeat some of it."""
+    database.upsert(connection, tables.incidents, [each.row() for each in stored])
+    write_blame(database, connection, [each.shown for each in stored])
+
+
 def write_incidents(
     database: Database,
     connection: Connection,
@@ -128,9 +134,7 @@ def write_incidents(
             shown.append((change, incident))
     # Resolved ones go first, to make way for a new incident on the same subject.
     ordered = sorted(incidents, key=lambda each: each.resolved_at is None)
-    written = [handled.get(each.id) or Stored(each) for each in ordered]
-    database.upsert(connection, tables.incidents, [each.row() for each in written])
-    write_blame(database, connection, [each.shown for each in written])
+    write_stored(database, connection, [handled.get(each.id) or Stored(each) for each in ordered])
     now = wall_clock()
     events = [as_event(change, incident, incident.updated_at) for change, incident in shown]
     add_to_outbox(database, connection, [(event, min(event.time, now) if live else now) for event in events])

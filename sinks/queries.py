@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 import msgspec
-from sqlalchemy import Column, func, or_, select, union_all
+from sqlalchemy import BigInteger, Column, cast, func, or_, select, union_all
 
 from schemas.clock import MAX_TIME_MS, next_month, to_datetime
 from schemas.cluster import FleetObject
@@ -63,9 +63,9 @@ def find_charges(database: Database, scope: Scope, by: Sequence[str]) -> dict[tu
     charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
     with database.transaction(write=False) as connection:
         for gpu_ms, state, usd_per_hour, priced, *group in connection.execute(
-            select(func.sum(rows.gpu_ms), *columns).group_by(*columns)
-        ):
-            charges[tuple(group)].append(Charge(state, int(gpu_ms), Rate(usd_per_hour, priced)))
+            select(cast(func.sum(rows.gpu_ms), BigInteger), *columns).group_by(*columns)
+        ).all():
+            charges[tuple(group)].append(Charge(state, gpu_ms, Rate(usd_per_hour, priced)))
     return charges
 
 

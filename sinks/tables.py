@@ -111,7 +111,6 @@ incidents = Table(
     Index("incidents_by_end", "resolved_at"),
     Index("incidents_by_closing", "closed_at"),
     *(Index(f"incidents_by_{name}", name, "opened_at") for name in ("cluster", "kind", "team", "workload")),
-    Index("incidents_of_hardware", "opened_at", **_where("blame = 'hardware'")),
 )
 
 # One card's unbroken stay in one slot.
@@ -149,6 +148,11 @@ incident_gpus = Table(
     # The card that those names turn out to mean.
     Column("uuid", Text),
     Column("placement", Text),
+    # Repeated from the incident, so that a question about all cards reads none of those wide rows.
+    Column("opened_at", Instant),
+    Column("blame", Text),
+    Column("adds_up", Boolean),
+    Index("incident_gpus_by_blame", "blame", "opened_at"),
     Index("incident_gpus_by_node", "node", "cluster"),
     Index("incident_gpus_by_placement", "placement"),
     Index("incident_gpus_by_uuid", "uuid"),

@@ -67,9 +67,7 @@ def _plain(table: str, kind: str, names: str) -> dict[str, tuple[str, str]]:
     return {name: (kind, f"{table}.{name}") for name in names.split()}
 
 
-_ADDS_UP = (
-    "(i.caused_by IS NULL AND 'false_positive' NOT IN (COALESCE(i.resolution, ''), COALESCE(i.handled, '')))"
-)
+_ADDS_UP = "(i.caused_by IS NULL AND COALESCE(i.resolution, '') <> 'false_positive')"
 
 
 def _incidents(sql: _Postgres) -> View:
@@ -148,14 +146,17 @@ def _gpu_incidents(sql: _Postgres) -> View:
         "gpu_index": ("integer", "COALESCE(g.gpu_index, p.gpu_index)"),
         "pci": ("text", "COALESCE(g.pci, p.pci)"),
         "incident_id": ("text", "g.incident_id"),
-        **_plain("i", "text", "kind severity blame"),
-        **_plain("i", "timestamptz", "opened_at resolved_at"),
+        **_plain("i", "text", "kind severity"),
+        "blame": ("text", "g.blame"),
+        "opened_at": ("timestamptz", "g.opened_at"),
+        "resolved_at": ("timestamptz", "i.resolved_at"),
         **_plain("i", "text", "resolution caused_by summary"),
-        "adds_up": ("boolean", _ADDS_UP),
+        "adds_up": ("boolean", "g.adds_up"),
         "xid_codes": ("integer[]", sql.xid_codes),
     }
+    # Every row has its incident, but only an outer join is left out where a query doesn't need it.
     source = """incident_gpus g
-        JOIN incidents i ON i.id = g.incident_id
+        LEFT JOIN incidents i ON i.id = g.incident_id
         LEFT JOIN gpu_placements p ON p.key = g.placement"""
     return View(columns, source)
 

@@ -6,10 +6,11 @@ import pytest
 from sqlalchemy import delete, event, update
 
 from schemas.events import Boot, Timed
+from schemas.store import NodeGpus
 from sinks import tables
 from sinks.column_types import Instant
 from sinks.database import Database
-from sinks.gpu_history import MAX_STAYS_A_DAY
+from sinks.gpu_history import MAX_STAYS_A_DAY, write_placements
 from tests.support.cards import ask, card, lists, log_of, xid
 from tests.support.scenarios import at_minute, heartbeat, minute_of
 from tests.support.stored import play, rows
@@ -108,8 +109,10 @@ def test_an_xid_blames(sqlite, events, expected):
 
 
 def test_a_node_that_invents_cards_is_cut_off_for_a_day(sqlite):
-    flood = [lists(minute, "n", *(card(f"{minute}-{n}", n) for n in range(100))) for minute in range(4)]
-    play(sqlite, log_of(*flood, lists(5, "other", B), lists(1445, "n", A)))
+    flood = [(minute, "n", tuple(card(f"{minute}-{n}", n) for n in range(100))) for minute in range(4)]
+    with sqlite.transaction() as connection:
+        for minute, node, cards in [*flood, (5, "other", (B,)), (1445, "n", (A,))]:
+            write_placements(sqlite, connection, "test", [NodeGpus(node, at_minute(minute), cards, None)])
     stays = placements(sqlite)
     assert len(stays) == MAX_STAYS_A_DAY + 2
     assert [each for each in stays if each[3] is None] == [("b", "other", 5, None), ("a", "n", 1445, None)]

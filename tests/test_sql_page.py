@@ -132,6 +132,7 @@ def test_the_queries_about_cards(fleet):
         (0, "broken", pci(0), "installed", None),
         (20, "broken", pci(0), "xid", [79]),
     ]
+    # The throttled GPU was a false positive.
     assert [row[:3] for row in fleet.answers[6]] == [("GPU-broken-0", SERIAL, 1)]
 
 

@@ -9,14 +9,15 @@ from sinks.database import Database, upgrade_tables
 from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute, records
 from tests.support.stored import play, rows
 
-WALL_CLOCK = {"stored_at", "closed_at", "happened_at"}
+# The wall clock's, and a stay's key: the first schema doesn't say since when a card has been there.
+INCOMPARABLE = {"stored_at", "closed_at", "happened_at", "placement"}
 # The ledger crosses the end of a month.
 SHIFT_MS = at_minute(29 * 1440 + 14.5 * 60) - at_minute(0)
 
 
 def logged(database, kept):
     return [
-        {name: value for name, value in row._asdict().items() if name not in WALL_CLOCK}
+        {name: value for name, value in row._asdict().items() if name not in INCOMPARABLE}
         for row in rows(database, kept)
     ]
 
@@ -54,7 +55,5 @@ def test_a_filled_first_schema_is_carried_into_every_new_table_and_column(databa
             tables.ledger_months,
         ):
             assert logged(old, kept) == logged(new, kept), kept.name
-        assert [row[:-1] for row in rows(old, tables.incident_gpus)] == [
-            row[:-1] for row in rows(new, tables.incident_gpus)
-        ]
+        assert logged(old, tables.incident_gpus) == logged(new, tables.incident_gpus)
         assert all(row.placement for row in rows(old, tables.incident_gpus))

@@ -109,7 +109,7 @@ SELECT p.id, p.cluster, kind, p.id, severity, 'team-' || slot % 40,
     concat('job-', slot % 1000, '-', n / 3000),
     'team-' || slot % 40, p.opened_at - interval '5 minutes', p.opened_at,
     CASE WHEN alerted_at IS NOT NULL THEN p.opened_at END, p.resolved_at, p.resolved_at,
-    CASE WHEN p.resolved_at IS NOT NULL THEN 'recovered' END,
+    CASE WHEN p.resolved_at IS NOT NULL THEN COALESCE(NULLIF(p.handled, 'acknowledged'), 'recovered') END,
     CASE WHEN caused_by IS NOT NULL THEN left(md5(concat(n - 1)), 16) END, summary, action, wasted_usd,
     state || jsonb_build_object('id', p.id), blame, revision, p.handled
 FROM plan p, LATERAL (SELECT * FROM model_incidents WHERE id = p.model_id OFFSET 0) m
@@ -123,8 +123,11 @@ FROM plan p, LATERAL (
 ) m
 """
 _BLAME = """
-INSERT INTO incident_gpus (incident_id, number, cluster, node, gpu_index, pci, named_uuid, uuid, placement)
-SELECT p.id, m.number, c.cluster, c.node, c.gpu_index, c.pci, c.uuid, c.uuid, c.key
+INSERT INTO incident_gpus
+    (incident_id, number, cluster, node, gpu_index, pci, named_uuid, uuid, placement,
+    opened_at, blame, adds_up)
+SELECT p.id, m.number, c.cluster, c.node, c.gpu_index, c.pci, c.uuid, c.uuid, c.key,
+    p.opened_at, m.blame, m.adds_up AND (p.resolved_at IS NULL OR p.handled IS DISTINCT FROM 'false_positive')
 FROM plan p JOIN model_incident_gpus m ON m.incident_id = p.model_id
 JOIN gpu_placements c ON c.node = 'node-' || slot / 8 AND c.gpu_index = (slot + m.number) % 8
     AND p.opened_at >= c.seen_from AND p.opened_at < COALESCE(c.seen_until, 'infinity')
