@@ -10,7 +10,7 @@ from schemas.errors import UserError
 from schemas.incidents import AnomalyEvent, PricedIncident
 from schemas.text import listed, printable
 from sinks import tables
-from sinks.database import Database
+from sinks.database import Database, in_chunks
 
 _MATCHES_SHOWN = 5
 
@@ -28,7 +28,8 @@ class History(NamedTuple):
     symptoms: list[PricedIncident]
 
 
-def complete_id(connection: Connection, id_prefix: str) -> str:
+def ids_meant_by(connection: Connection, id_prefix: str) -> list[str]:
+    """One incident's, or those of a summary's members."""
     row = tables.incidents.c
     prefix = printable(id_prefix.lower())
     # Ids are hexadecimal. A range can use the index, as LIKE can't under most collations.
@@ -36,6 +37,8 @@ def complete_id(connection: Connection, id_prefix: str) -> str:
         row.id.between(prefix, f"{prefix}g"), row.id.startswith(prefix, autoescape=True)
     )
     found = connection.execute(matching.order_by(row.id).limit(_MATCHES_SHOWN + 1)).all()
+    if id_prefix and not found and (members := _members_of(connection, prefix)):
+        return members
     if not found or not id_prefix:
         raise UserError(f"no incident's id starts with {id_prefix!r}; `warpvane incidents` lists them")
     if len(found) > 1:
@@ -43,13 +46,25 @@ def complete_id(connection: Connection, id_prefix: str) -> str:
             len(found) > _MATCHES_SHOWN
         )
         raise UserError(f"{id_prefix!r} starts several ids: {listed(shown, len(shown))}")
-    return str(found[0].id)
+    return [found[0].id]
+
+
+def _members_of(connection: Connection, prefix: str) -> list[str]:
+    row, id = tables.conversations.c, tables.incidents.c.id
+    summaries = select(row.members).where(
+        row.key.startswith(prefix, autoescape=True), row.members.is_not(None)
+    )
+    found = connection.scalars(summaries.limit(2)).all()
+    chunks = in_chunks(found[0].split() if len(found) == 1 else ())
+    return [each for chunk in chunks for each in connection.scalars(select(id).where(id.in_(chunk)))]
 
 
 def find_history(database: Database, id_prefix: str) -> History:
     row = tables.incidents.c
     with database.transaction(write=False) as connection:
-        own = select(row.state).where(row.id == complete_id(connection, id_prefix))
+        if len(ids := ids_meant_by(connection, id_prefix)) > 1:
+            raise UserError(f"{id_prefix!r} is a summary's id; its incidents are {listed(ids, 20)}")
+        own = select(row.state).where(row.id == ids[0])
         incident = msgspec.convert(connection.scalar(own), PricedIncident)
         cause = connection.scalar(select(row.state).where(row.id == (incident.caused_by or "")))
         symptoms = select(row.state).where(row.caused_by == incident.id).order_by(row.opened_at, row.id)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from schemas.incidents import Blame, Incident, Severity
 
-Names = str | tuple[str, ...]
 _Name = TypeVar("_Name", bound=str)
+# An empty one would match everything, which is the opposite of how it reads.
+_NOT_EMPTY = Meta(min_length=1)
+Names = Annotated[str, _NOT_EMPTY] | Annotated[tuple[str, ...], _NOT_EMPTY]
 
 
 def as_tuple(names: _Name | tuple[_Name, ...]) -> tuple[_Name, ...]:
@@ -25,8 +27,8 @@ class Matcher(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     """Every field that is given must match one of its values. Names may hold `*` and `?`."""
 
     kind: Names = ()
-    severity: Severity | tuple[Severity, ...] = ()
-    blame: Blame | tuple[Blame, ...] = ()
+    severity: Severity | Annotated[tuple[Severity, ...], _NOT_EMPTY] = ()
+    blame: Blame | Annotated[tuple[Blame, ...], _NOT_EMPTY] = ()
     cluster: Names = ()
     namespace: Names = ()
     team: Names = ()
@@ -39,14 +41,16 @@ class Matcher(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
         return {name: patterns for name, patterns in given.items() if patterns}
 
     def matches(self, incident: Incident) -> bool:
-        for name, patterns in self.conditions().items():
-            if name == "node":
+        for field in Matcher.__struct_fields__:
+            if given := getattr(self, field):
+                found = [is_among(name, as_tuple(given)) for name in names_of(incident, field)]
                 # Work on one node must not hide a fault that has spread to others.
-                found = bool(incident.nodes) and all(is_among(node, patterns) for node in incident.nodes)
-            elif name == "workload":
-                found = is_among(incident.workload, patterns) or is_among(incident.job or None, patterns)
-            else:
-                found = is_among(getattr(incident, name), patterns)
-            if not found:
-                return False
+                if not (any(found) and (field != "node" or all(found))):
+                    return False
         return True
+
+
+def names_of(incident: Incident, field: str) -> tuple[str | None, ...]:
+    if field == "node":
+        return incident.nodes
+    return (incident.workload, incident.job or None) if field == "workload" else (getattr(incident, field),)

@@ -75,7 +75,7 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class Route(Matcher, frozen=True, kw_only=True):
-    to: Names
+    to: str | tuple[str, ...]
     group_by: GroupField | tuple[GroupField, ...] = ()
     group_wait_s: Annotated[int, Meta(ge=0, le=3600)] | None = None
     remind_every_s: PeriodOrNever | None = None
@@ -146,7 +146,8 @@ class NotifySettings(Struct, frozen=True):
                 if name not in known:
                     near = difflib.get_close_matches(name, known, 1)
                     hint = f"; did you mean {near[0]}?" if near else ""
-                    raise ValueError(f"route {number} goes to {name!r}, which is no channel's name{hint}")
+                    # Not quoted, in case a URL or a token was put there.
+                    raise ValueError(f"route {number} goes to something that is no channel's name{hint}")
         return found
 
 

@@ -89,7 +89,7 @@ def test_a_group_waits_and_goes_as_one_message(fleet, webhook):
     fleet.tick(100)
     assert story(webhook) == []
     fleet.tick(30)
-    assert sorted(story(webhook)) == [("opened", "alone"), ("summary.opened", 3)]
+    assert sorted(story(webhook)) == [("changed", "alone"), ("summary.opened", 3)]
 
 
 def test_reminders_go_on_until_someone_acknowledges_and_resume_if_it_gets_worse(fleet, webhook):
@@ -169,6 +169,7 @@ def test_a_wrong_silence_is_refused(fleet):
         "--node a --until 2020-01-01": "must end after it starts",
         "--severity info": "warning",
         "--incident ffff": "no incident",
+        "--node a,b": "repeat the flag",
         "end 9": "no silence 9",
     }.items():
         assert cause in refusal("silence", *arguments.split())
@@ -219,6 +220,8 @@ def test_wrong_channels_and_routes_are_refused_by_name(fleet, write):
     hook = channel("ops", "webhook", "http://127.0.0.1:9/s3cr3t")
     for cause, declared in {
         "did you mean ops?": [hook, route("opps")],
+        "no channel's name": [hook, route("http://127.0.0.1:9/s3cr3t")],
+        "team: Expected `array` of length >= 1": [hook, route([], team=[])],
         "did you mean namespace?": [hook, route("ops", namespaces="a")],
         "did you mean teams?": [channel("a", "slack", "http://127.0.0.1:9", team="a")],
         "there is no kind 'xids'": [hook, route("ops", kind="xids")],

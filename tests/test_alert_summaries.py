@@ -188,7 +188,7 @@ def test_whatever_happens_every_channel_ends_up_knowing_what_is_open(
         for seconds in (0, 901, 301):
             fleet.skip(seconds)
             fleet.settle()
-        assert {row.state for row in rows(fleet.database, tables.deliveries)} <= {"sent", "folded"}
+        assert {row.state for row in rows(fleet.database, tables.deliveries)} <= {"sent", "folded", "dropped"}
 
     come_to_rest()
     still_open = run_json("incidents", "--open")["incidents"]

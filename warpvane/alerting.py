@@ -61,7 +61,7 @@ async def open_notifier(
         yield Notifier(database, routes, topic)
 
 
-async def try_channels(settings: Settings) -> list[Trial]:
+async def try_channels(settings: Settings, topic_too: bool) -> list[Trial]:
     """Sends each channel a test alert. The anomaly topic is only connected to, as programs read it."""
     notify = replace(settings.notify, shadow=False)
     routes = make_routes(notify)
@@ -71,7 +71,7 @@ async def try_channels(settings: Settings) -> list[Trial]:
     ]
     if notify.heartbeat_url:
         trials.append(_try("heartbeat", "pinged while notify works", _ping(notify.heartbeat_url), notify))
-    if notify.publish_anomalies:
+    if topic_too:
         topic = AnomalyTopic(settings.kafka)
         trials.append(
             _try(topic.name, f"Kafka topic {settings.kafka.anomaly_topic}", _connect(topic), notify)

@@ -93,7 +93,7 @@ class ClusterWatcher:
 
     def problem(self) -> str | None:
         blind = next((mirror for mirror in self._mirrors if not mirror.usable), None)
-        return blind and f"Kubernetes can't be read: {blind.error or 'the first list is yet to come'}"
+        return f"Kubernetes can't be read: {blind.error or 'no list has come yet'}" if blind else None
 
     def _check_rights(self) -> None:
         """Only at the start: later, a refusal is more likely an API server that is restarting."""

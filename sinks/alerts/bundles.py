@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, func, or_, select, update
+from sqlalchemy import ColumnElement, bindparam, exists, func, or_, select, update
 
 from schemas.clock import to_ms
 from schemas.incidents import PricedIncident
 from schemas.summaries import Occasion
 from schemas.text import digest
 from sinks import tables
-from sinks.alerts.desk import BACKLOG, RELEASED, STORM, Conversation, Desk
-from sinks.alerts.silences import silences_after
-from sinks.alerts.summaries import summary_event
+from sinks.alerts.desk import BACKLOG, RELEASED, REMINDERS, STORM, Conversation, Desk, is_idle, is_loose
+from sinks.alerts.silences import Silences
+from sinks.alerts.summaries import Stage, summary_event
 from sinks.channels.base import Channel, Reason
 from sinks.settings import NotifySettings
 
 # A backlog that keeps growing is reported after this long all the same.
 _LONGEST_BACKLOG_WAIT = timedelta(minutes=5)
-_PAGES = ("alert", "reminder")
+_PAGES = {"alert", "reminder", "update"}
 
 _delivery = tables.deliveries.c
 
@@ -43,14 +43,6 @@ def is_stale(settings: NotifySettings, now: datetime) -> ColumnElement[bool]:
     )
 
 
-def is_idle(now: datetime) -> ColumnElement[bool]:
-    return or_(_delivery.leased_until.is_(None), _delivery.leased_until <= now)
-
-
-def is_loose() -> ColumnElement[bool]:
-    return or_(_delivery.bundle.is_(None), _delivery.bundle == RELEASED)
-
-
 class Bundler:
     def __init__(self, desk: Desk, channel: Channel, settings: NotifySettings) -> None:
         self._desk = desk
@@ -65,14 +57,15 @@ class Bundler:
         late = *self._waiting, is_loose(), is_stale(settings, desk.now)
         desk.update_deliveries(*late, bundle=BACKLOG, not_before=desk.now + self._wait)
         if self._channel.backlog == "summary" and settings.storm_alerts:
-            self._hold_storm()
+            self._hold_storm("alert", STORM)
+            self._hold_storm("reminder", REMINDERS)
 
-    def _hold_storm(self) -> None:
+    def _hold_storm(self, reason: Reason, bundle: str) -> None:
         """Each severity counts alone, so that a flood of warnings holds up no critical alert."""
         desk, within = self._desk, timedelta(seconds=self._settings.storm_within_s)
-        pages = _delivery.reason.in_(_PAGES), _delivery.revision.is_not(None)
+        pages = _delivery.reason == reason, _delivery.revision.is_not(None)
         recent = self._own, _delivery.created_at > desk.now - within
-        single = or_(_delivery.bundle.is_(None), _delivery.bundle == STORM)
+        single = or_(_delivery.bundle.is_(None), _delivery.bundle == bundle)
         too_many = (
             select(_delivery.severity)
             .where(*recent, *pages, single)
@@ -84,14 +77,21 @@ class Bundler:
         folded = select(func.max(_delivery.not_before)).where(
             self._own,
             _delivery.created_at > desk.now - 2 * within - self._wait,
-            _delivery.bundle == STORM,
+            _delivery.bundle == bundle,
             _delivery.state == "folded",
+        )
+        later = tables.deliveries.alias().c
+        has_worsened = exists().where(
+            later.key == _delivery.key,
+            later.channel == _delivery.channel,
+            later.id > _delivery.id,
+            later.severity != _delivery.severity,
         )
         for severity in severities:
             last = desk.connection.scalar(folded.where(_delivery.severity == severity))
             due = max(desk.now + self._wait, last + within if last else desk.now)
             new = _delivery.bundle.is_(None), _delivery.attempts == 0, _delivery.severity == severity
-            desk.update_deliveries(*self._waiting, *pages, *new, bundle=STORM, not_before=due)
+            desk.update_deliveries(*self._waiting, *pages, *new, ~has_worsened, bundle=bundle, not_before=due)
 
     def release(self, at_once: bool) -> None:
         desk = self._desk
@@ -122,25 +122,25 @@ class Bundler:
         if not by_key:
             return
         rows = [row for own in by_key.values() for row in own]
-        if bundle != BACKLOG and len(by_key) == 1:
-            self._mark(rows, bundle=RELEASED, not_before=desk.now, happened_at=desk.now)
-            return
         self._mark(rows, state="folded", not_before=desk.now)
         known = self._conversations(list(by_key))
         ids = {key for key, own in by_key.items() if own[0].revision is not None}
-        for key in by_key.keys() - ids:
-            ids.update(self._reopen_summary(known.get(key), by_key[key]))
+        unsent = [
+            known[key] for key in by_key.keys() - ids if self._is_unsent_summary(known.get(key), by_key[key])
+        ]
+        ids.update(id for each in unsent for id in (each.members or "").split())
         known |= self._conversations(list(ids - known.keys()))
-        silences = silences_after(desk.connection, desk.now)
-        listed = []
+        silences, listed = Silences(desk.connection, desk.now), []
         for id, incident in sorted(desk.incidents(ids & known.keys()).items()):
             reasons = {row.reason for row in by_key.get(id, ())}
-            silenced = any(each.covers(incident, desk.now, desk.now) for each in silences)
-            if self._settle(known[id], incident, reasons, silenced):
+            if self._settle(known[id], incident, reasons, silences.cover(incident, desk.now, desk.now)):
                 listed.append(incident)
         reminders = all(row.reason == "reminder" for row in rows)
         occasions: dict[str, Occasion] = {STORM: "storm", BACKLOG: "backlog"}
-        self._announce(listed, known, "reminder" if reminders else occasions.get(bundle, "group"))
+        spare = sorted((each for each in unsent if not each.ended_at), key=lambda each: each.key)
+        self._announce(listed, known, "reminder" if reminders else occasions.get(bundle, "group"), spare)
+        for each in spare:
+            self._withdraw(each)
 
     def _take(self, bundle: str) -> dict[str, list[_Waiting]]:
         """The bundle, with whatever else waits for its keys. In an outage, earlier summaries too."""
@@ -166,48 +166,50 @@ class Bundler:
         found = self._desk.conversations_on(keys).values()
         return {each.key: each for each in found if each.channel == self._channel.name}
 
-    def _reopen_summary(self, known: Conversation | None, rows: _Rows) -> list[str]:
-        """A summary that never went out gives its incidents to the next one."""
-        desk, unsent = self._desk, rows[0].reason == "alert"
-        if known is None or not known.members:
-            return []
-        if known.state == "told" and rows[-1].reason == "resolved":
-            self._mark(rows[-1:], state="pending", bundle=RELEASED, happened_at=desk.now)
-        elif unsent and not known.ended_at:
-            known.ended_at = desk.now
-            desk.save(known)
-            if known.state == "told":
-                ended = summary_event("resolved", "backlog", known.key, [], self._settings, desk.now)
-                desk.send_summary(self._channel, ended, "resolved")
-        return known.members.split() if unsent else []
+    def _is_unsent_summary(self, known: Conversation | None, rows: _Rows) -> bool:
+        """If so, it gives its incidents to the next one. The end of one that may have arrived still goes."""
+        if known and known.may_be_open_there and rows[-1].reason in ("resolved", "acknowledged"):
+            self._mark(rows[-1:], state="pending", bundle=RELEASED, happened_at=self._desk.now)
+        return known is not None and rows[0].reason == "alert"
+
+    def _withdraw(self, summary: Conversation) -> None:
+        desk, summary.ended_at = self._desk, self._desk.now
+        desk.save(summary)
+        if summary.may_be_open_there:
+            ended = summary_event("resolved", "backlog", summary.key, [], self._settings, desk.now)
+            desk.send_summary(self._channel, ended, "resolved")
 
     def _settle(
         self, known: Conversation, incident: PricedIncident, reasons: set[Reason], silenced: bool
     ) -> bool:
         """Send what a summary can't stand for. Returns whether the summary should list it."""
-        desk, channel = self._desk, self._channel
-        told = known.state == "told"
+        desk, channel, there = self._desk, self._channel, known.may_be_open_there
         if incident.resolved_at:
             was_open, known.ended_at = not known.ended_at, known.ended_at or desk.now
-            known.state = "told" if told else "summarized"
+            known.state = known.state if there else "summarized"
             desk.save(known)
-            if told and channel.keeps_state:
+            if there and channel.keeps_state:
                 if was_open or reasons:
                     self._restate(incident, "resolved" if was_open or "resolved" in reasons else "edit")
                 return False
             return channel.backlog == "summary"
         if channel.backlog == "latest":
-            self._restate(incident, "update" if told else "alert")
+            self._restate(incident, "update" if there else "alert")
             return False
-        # An end that was folded away has been overtaken by a reopening.
-        pages = not silenced and (not reasons or bool(reasons & {*_PAGES, "update"}))
-        if told and "acknowledged" in reasons:
-            self._restate(incident, "acknowledged")
-        elif told and "edit" in channel.hears:
+        pages = not (silenced or incident.handling) and (not reasons or bool(reasons & _PAGES))
+        if known.state == "told" and channel.resolves_blindly and "update" in reasons:
+            # Under its own key it adds to the alert that is there, where a summary would page again.
+            self._restate(incident, "update")
+            pages = False
+        if there and incident.handling and reasons:
+            self._restate(
+                incident, "acknowledged" if "acknowledged" in reasons or channel.resolves_blindly else "edit"
+            )
+        elif there:
             self._restate(incident, "edit")
-        if not told and silenced:
-            # The review begins it anew if it outlasts the silence.
-            known.state, known.ended_at = "summarized", desk.now
+        elif not pages:
+            # With its conversation ended, the review begins anew if it outlasts the silence.
+            known.state, known.ended_at = "summarized", desk.now if silenced else None
             desk.save(known)
         return pages
 
@@ -216,33 +218,36 @@ class Bundler:
             self._desk.restate(self._channel, incident, reason, bundle=RELEASED)
 
     def _announce(
-        self, listed: list[PricedIncident], known: dict[str, Conversation], occasion: Occasion
+        self,
+        listed: list[PricedIncident],
+        known: dict[str, Conversation],
+        occasion: Occasion,
+        spare: list[Conversation],
     ) -> None:
-        desk, channel = self._desk, self._channel
+        """It takes over a `spare` summary's key, in case a try that seemed to fail has opened that."""
+        desk, channel, is_reminder = self._desk, self._channel, occasion == "reminder"
         still_open = [known[each.id] for each in listed if not each.resolved_at]
         if len(listed) == len(still_open) == 1:
             (only,) = still_open
-            told: Reason = "reminder" if occasion == "reminder" else "update"
-            self._restate(listed[0], told if only.state == "told" else "alert")
-            only.state = "told" if only.state == "told" else "waiting"
+            again: Reason = "reminder" if is_reminder else "update"
+            self._restate(listed[0], again if only.state == "told" else "alert")
+            only.state = only.state if only.may_be_open_there else "waiting"
             desk.save(only)
             return
         # A pager has no use for news of what is over.
         if not listed or (not still_open and channel.resolves_blindly):
             return
         for each in still_open:
-            each.state = "told" if each.state == "told" else "summarized"
-        key = digest(channel.name, desk.now, [each.id for each in listed])
-        members = " ".join(each.id for each in listed)
-        # Incidents that were announced one by one end one by one too.
-        ended_at = None if still_open and occasion != "reminder" else desk.now
-        desk.save(*still_open, Conversation(key, channel.name, "waiting", 0, 0, desk.now, ended_at, members))
-        event = summary_event(
-            "reminder" if occasion == "reminder" else "opened",
-            occasion,
-            key,
-            listed,
-            self._settings,
-            desk.now,
-        )
-        desk.send_summary(channel, event, "reminder" if occasion == "reminder" else "alert")
+            each.state = each.state if each.may_be_open_there else "summarized"
+        ids = [each.id for each in listed]
+        summary = Conversation(digest(channel.name, desk.now, ids), channel.name, "waiting", 0, 0, desk.now)
+        if not still_open or is_reminder:
+            # Incidents that were announced one by one end one by one too.
+            summary.ended_at = desk.now
+        elif spare:
+            summary = spare.pop()
+        summary.members = " ".join(ids)
+        desk.save(*still_open, summary)
+        stage: Stage = "reminder" if is_reminder else "opened"
+        event = summary_event(stage, occasion, summary.key, listed, self._settings, desk.now)
+        desk.send_summary(channel, event, "reminder" if is_reminder else "alert")

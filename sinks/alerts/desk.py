@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, insert, or_, select, update
 
 from schemas.incidents import AnomalyEvent, PricedIncident, encode_json
 from schemas.summaries import SummaryEvent
@@ -18,24 +18,36 @@ from sinks.database import ROUTING_LOCK, Database, in_chunks
 from sinks.incident_rows import as_event, read_incidents
 
 # The bundles that aren't a route's group. What a bundle has turned into is `RELEASED`.
-STORM, BACKLOG, RELEASED = "storm", "backlog", "released"
+STORM, REMINDERS, BACKLOG, RELEASED = "storm", "reminders", "backlog", "released"
 
 decode_event = msgspec.json.Decoder(AnomalyEvent).decode
 
 
 @dataclass
 class Conversation:
-    """An incident that is `summarized` was only named in a summary, and ends with that."""
+    """What is `tried` may or may not have arrived. What is `summarized` ends with its summary, if any."""
 
     key: str
     channel: str
-    state: Literal["waiting", "told", "summarized", "refused"]
+    state: Literal["waiting", "tried", "told", "summarized", "refused"]
     told_revision: int
     seen_revision: int
     told_at: datetime
     ended_at: datetime | None = None
     members: str | None = None
     memo: str | None = None
+
+    @property
+    def may_be_open_there(self) -> bool:
+        return self.state in ("tried", "told")
+
+
+def is_idle(now: datetime) -> ColumnElement[bool]:
+    return or_(tables.deliveries.c.leased_until.is_(None), tables.deliveries.c.leased_until <= now)
+
+
+def is_loose() -> ColumnElement[bool]:
+    return or_(tables.deliveries.c.bundle.is_(None), tables.deliveries.c.bundle == RELEASED)
 
 
 class Desk:
@@ -88,8 +100,8 @@ class Desk:
         about = {"severity": event.data.severity.value, "bundle": RELEASED}
         self.enqueue(self.delivery(channel, event.subject, reason, body=_text(event), **about))
 
-    def update_deliveries(self, *conditions: ColumnElement[bool], **values: Any) -> None:
-        self.connection.execute(update(tables.deliveries).where(*conditions).values(values))
+    def update_deliveries(self, *conditions: ColumnElement[bool], **values: Any) -> int:
+        return self.connection.execute(update(tables.deliveries).where(*conditions).values(values)).rowcount
 
     def update_channel(self, name: str, **values: Any) -> None:
         self.connection.execute(update(tables.channels).where(tables.channels.c.name == name).values(values))

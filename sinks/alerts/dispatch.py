@@ -9,9 +9,9 @@ from sqlalchemy import select, update
 
 from schemas.incidents import PricedIncident
 from sinks import tables
-from sinks.alerts.desk import Conversation, Desk, decode_event
+from sinks.alerts.desk import Conversation, Desk, decode_event, is_idle, is_loose
 from sinks.alerts.routes import Routes
-from sinks.alerts.silences import silences_after
+from sinks.alerts.silences import Silences
 from sinks.channels.base import Channel, Reason
 from sinks.news import is_news
 
@@ -73,12 +73,12 @@ class Dispatcher:
         self._desk = desk
         self._routes = routes
         self._conversations = desk.conversations_on(incident_ids)
-        self._silences = silences_after(desk.connection, since)
+        self._silences = Silences(desk.connection, since)
 
     def consider(self, incident: PricedIncident, happened_at: datetime | None, by_hand: bool = False) -> bool:
         """Returns whether anyone is to hear of it. With no `happened_at`, it is no new revision."""
         now = self._desk.now
-        silenced = any(each.covers(incident, happened_at or now, now) for each in self._silences)
+        silenced = self._silences.cover(incident, happened_at or now, now)
         wanted = incident.is_alert and not (silenced or incident.resolved_at or incident.handling)
         routed, heard = self._routes.channels_for(incident) if wanted else [], False
         for channel in self._routes.channels:
@@ -100,16 +100,16 @@ class Dispatcher:
     def _begin(self, channel: Channel, before: Conversation | None, incident: PricedIncident) -> None:
         revision = incident.revision
         begun = Conversation(incident.id, channel.name, "waiting", revision, revision, self._desk.now)
-        if before and before.state == "told":
+        if before and before.may_be_open_there:
             # It has reopened, and goes on where it was.
-            begun.state, begun.memo = "told", before.memo
+            begun.state, begun.memo = before.state, before.memo
         self._conversations[incident.id, channel.name] = begun
         self._desk.save(begun)
 
     def _go_on(
         self, known: Conversation, incident: PricedIncident, silenced: bool, by_hand: bool
     ) -> Reason | None:
-        knows_it = known.state in ("waiting", "told")
+        knows_it = known.state == "waiting" or known.may_be_open_there
         if incident.resolved_at:
             known.ended_at = self._desk.now
             return "resolved" if knows_it else None
@@ -119,13 +119,22 @@ class Dispatcher:
         if by_hand:
             known.told_revision = incident.revision
             return "acknowledged" if knows_it else None
-        told = self._desk.stored_event(incident.id, known.told_revision)
-        if told is None or not is_news(incident, decode_event(told).data):
+        stored = self._desk.stored_event(incident.id, known.told_revision)
+        if stored is None or not is_news(incident, told := decode_event(stored).data):
             return "edit" if knows_it else None
         known.told_revision = incident.revision
         if not knows_it:
             known.state = "waiting"
-        return "update" if knows_it else "alert"
+        overtakes = (
+            incident.severity is not told.severity and self._drop_held(known) and known.state == "waiting"
+        )
+        return "update" if knows_it and not overtakes else "alert"
+
+    def _drop_held(self, known: Conversation) -> int:
+        """What has got more severe must not wait behind its own milder self."""
+        row = tables.deliveries.c
+        own = row.key == known.key, row.channel == known.channel, row.state == "pending"
+        return self._desk.update_deliveries(*own, is_idle(self._desk.now), ~is_loose(), state="dropped")
 
     def _send(
         self, channel: Channel, incident: PricedIncident, reason: Reason, happened_at: datetime | None

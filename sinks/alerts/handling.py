@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import select, update
 
-from schemas.errors import UserError
 from schemas.incidents import WATCHDOG_KINDS, Action, Handling, PricedIncident
 from sinks import tables
 from sinks.alerts.desk import Desk, open_desk
 from sinks.database import Database
-from sinks.history import complete_id
+from sinks.history import ids_meant_by
 from sinks.incident_rows import Stored, add_to_outbox, as_event, read_incidents, write_stored
 
 
@@ -19,7 +18,7 @@ def handle(
 ) -> list[tuple[PricedIncident, bool]]:
     """All or none. A summary's id stands for its incidents. Returns each, and whether it changed."""
     with open_desk(database) as desk:
-        ids = [id for prefix in id_prefixes for id in _ids_meant_by(desk, prefix)]
+        ids = [id for prefix in id_prefixes for id in ids_meant_by(desk.connection, prefix)]
         # A worker's commit holds its cluster's row, so neither of us can overwrite the other.
         names = sorted({each.cluster for each in desk.incidents(ids).values()})
         cluster = tables.clusters.c.name
@@ -27,15 +26,6 @@ def handle(
         stored, handling = read_incidents(desk.connection, ids), Handling(action, by, desk.now, note)
         outcomes = {id: _apply(desk, stored[id], handling) for id in dict.fromkeys(ids)}
         return [(stored[id].shown, changed) for id, changed in outcomes.items()]
-
-
-def _ids_meant_by(desk: Desk, prefix: str) -> list[str]:
-    row = tables.conversations.c
-    if summaries := desk.conversations(row.key == prefix.lower(), row.members.is_not(None)):
-        return list(desk.incidents((summaries[0].members or "").split()))
-    if not prefix:
-        raise UserError("an incident's id is empty")
-    return [complete_id(desk.connection, prefix)]
 
 
 def _apply(desk: Desk, stored: Stored, handling: Handling) -> bool:

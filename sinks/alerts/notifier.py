@@ -50,6 +50,7 @@ class Notifier:
         self.turned_at_s = time.monotonic()
         self._registered = False
         self._reviewed_at_s = -math.inf
+        self._review_every_s: float = _REVIEW_EVERY_S
         self._failing: set[str] = set()
 
     @property
@@ -94,7 +95,7 @@ class Notifier:
 
     async def _route(self) -> bool:
         self.turned_at_s = time.monotonic()
-        review = time.monotonic() - self._reviewed_at_s >= _REVIEW_EVERY_S
+        review = self.turned_at_s - self._reviewed_at_s >= self._review_every_s
         try:
             if not (review or await asyncio.to_thread(self._has_unrouted)):
                 return False
@@ -105,6 +106,10 @@ class Notifier:
             self._watchdog.forget()
             raise
         self.problem = None
+        if review:
+            # With thousands of open alerts, it still takes only a tenth of the time.
+            taken_s = time.monotonic() - self.turned_at_s
+            self._review_every_s = min(max(10 * taken_s, _REVIEW_EVERY_S), _STALLED_S / 2)
         for sender in self.senders:
             sender.wake.set()
         return more

@@ -10,8 +10,8 @@ from sqlalchemy import Row, exists, func, literal, or_, select, update
 from schemas.incidents import encode_json
 from schemas.summaries import SummaryEvent
 from sinks import tables
-from sinks.alerts.bundles import is_idle, is_loose, is_stale
-from sinks.alerts.desk import Conversation, Desk, decode_event, open_desk
+from sinks.alerts.bundles import is_stale
+from sinks.alerts.desk import Conversation, Desk, decode_event, is_idle, is_loose, open_desk
 from sinks.alerts.routes import Routes
 from sinks.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
 from sinks.database import Database
@@ -89,8 +89,8 @@ class DeliveryQueue:
         if body is None or (known and known.state == "refused" and row.reason not in _ANNOUNCING):
             desk.update_deliveries(_delivery.id == row.id, state="dropped")
             return None
-        if known and known.state != "told" and self.channel.resolves_blindly:
-            known.state = "told"
+        if known and known.state == "waiting" and self.channel.resolves_blindly:
+            known.state = "tried"
             desk.save(known)
         notice = self._notice(row.reason, body.encode(), row.revision is None, known)
         return Delivery(row.id, row.key, notice)
@@ -135,18 +135,39 @@ class DeliveryQueue:
                 if failure:
                     self._fail(desk, delivery, failure)
             if not failures:
-                healthy = {"failing_since": None, "refused": False, "last_error": None}
-                desk.update_channel(self.channel.name, sent_at=desk.now, **healthy)
+                self._note_health(desk, None)
+
+    def note_resent(self, failure: Failure | None) -> None:
+        with open_desk(self._database) as desk:
+            self._note_health(desk, failure)
+
+    def _note_health(self, desk: Desk, failure: Failure | None) -> None:
+        values: dict[str, Any] = {
+            "sent_at": desk.now,
+            "failing_since": None,
+            "refused": False,
+            "last_error": None,
+        }
+        if failure:
+            since = func.coalesce(_channel.failing_since, literal(desk.now, _channel.failing_since.type))
+            values = {"failing_since": since, "last_error": str(failure)}
+        desk.update_channel(self.channel.name, **values)
 
     def _fail(self, desk: Desk, delivery: Delivery, failure: Failure) -> None:
         own, name = (_delivery.id == delivery.id, _delivery.state == "pending"), self.channel.name
-        since = func.coalesce(_channel.failing_since, literal(desk.now, _channel.failing_since.type))
-        desk.update_channel(name, failing_since=since, last_error=str(failure))
+        self._note_health(desk, failure)
         self._note(desk, delivery)
         if isinstance(failure, RefusedError):
             desk.update_deliveries(*own, state="refused", last_error=str(failure))
             desk.update_channel(name, refused=True)
-            self._note(desk, delivery, _conversation.state == "waiting", state="refused", told_at=desk.now)
+            if delivery.notice.reason in _ANNOUNCING:
+                self._note(
+                    desk,
+                    delivery,
+                    _conversation.state.in_(("waiting", "tried")),
+                    state="refused",
+                    told_at=desk.now,
+                )
             return
         attempts = desk.connection.scalar(select(_delivery.attempts).where(own[0])) or 0
         again = desk.now + timedelta(seconds=max(failure.wait_s, _backoff_s(attempts, _MAX_BACKOFF_S)))
@@ -174,7 +195,10 @@ class DeliveryQueue:
             )
             busy = exists().where(*self._pending, _delivery.key == _conversation.key)
             told = desk.conversations(
-                _conversation.channel == self.channel.name, _conversation.state == "told", lately, ~busy
+                _conversation.channel == self.channel.name,
+                _conversation.state.in_(("tried", "told")),
+                lately,
+                ~busy,
             )
             incidents = desk.incidents(each.key for each in told)
         return [

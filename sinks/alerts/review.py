@@ -12,7 +12,7 @@ from sinks import tables
 from sinks.alerts.desk import Conversation, Desk
 from sinks.alerts.dispatch import Dispatcher
 from sinks.alerts.routes import Routes
-from sinks.alerts.silences import silences_after
+from sinks.alerts.silences import Silences
 from sinks.alerts.summaries import summary_event
 from sinks.channels.base import Channel
 
@@ -23,6 +23,9 @@ class Review:
         self._channels = {channel.name: channel for channel in routes.channels}
         # Only to decide by. What is sent is read afresh, since figures move without a new revision.
         self._open: dict[str, PricedIncident] = {}
+        # By id and revision, for as long as the same silences are in force.
+        self._verdicts: dict[tuple[str, int], bool] = {}
+        self._in_force: list[int] = []
 
     def run(self, desk: Desk) -> None:
         if not self._channels:
@@ -32,11 +35,11 @@ class Review:
         going_on = desk.conversations(row.channel.in_(self._channels), row.ended_at.is_(None))
         # Read last, so that it has every incident whose newest revision is still on its way.
         unrouted = set(desk.connection.scalars(select(outbox.incident_id).where(outbox.announced.is_(None))))
-        silences = silences_after(desk.connection, desk.now)
+        silenced = self._silenced(desk)
         loud = {
-            id: incident
-            for id, incident in self._open.items()
-            if id not in unrouted and not any(each.covers(incident, desk.now, desk.now) for each in silences)
+            id: each
+            for id, each in self._open.items()
+            if id not in unrouted and not silenced[id, each.revision]
         }
         self._catch_up(desk, going_on, loud, unrouted)
         pending = select(delivery.key, delivery.channel).where(
@@ -49,12 +52,26 @@ class Review:
             members = known.members.split() if known.members else [known.key]
             if known.members and not any(id in self._open for id in members):
                 self._end_summary(desk, channel, known, members)
-            elif "reminder" in channel.hears and known.state != "summarized":
+            elif known.members and channel.resolves_blindly and known.state != "refused":
+                self._acknowledge_summary(
+                    desk, channel, known, [self._open[id] for id in members if id in self._open]
+                )
+            elif known.state == "refused" or ("reminder" in channel.hears and known.state != "summarized"):
                 # A member that has since been told by itself has reminders of its own.
                 own = (id for id in members if id == known.key or (id, known.channel) in summarized)
                 unanswered = [loud[id] for id in own if id in loud and not loud[id].handling]
                 if (known.key, known.channel) not in busy and self._is_due(known, unanswered, desk.now):
                     self._remind(desk, channel, known, [each.id for each in unanswered])
+
+    def _silenced(self, desk: Desk) -> dict[tuple[str, int], bool]:
+        silences = Silences(desk.connection, desk.now)
+        in_force = [each.id for each in silences.all if each.starts_at <= desk.now]
+        known = self._verdicts if in_force == self._in_force else {}
+        self._in_force, self._verdicts = in_force, {}
+        for incident in self._open.values():
+            key = incident.id, incident.revision
+            self._verdicts[key] = known[key] if key in known else silences.cover(incident, desk.now, desk.now)
+        return self._verdicts
 
     def _read_open_alerts(self, desk: Desk) -> None:
         row = tables.incidents.c
@@ -94,16 +111,30 @@ class Review:
 
     def _remind(self, desk: Desk, channel: Channel, known: Conversation, ids: list[str]) -> None:
         incidents, known.told_at = desk.incidents(ids), desk.now
+        # A channel that refused the alert may have been put right since.
+        anew = known.state == "refused"
         if known.members:
+            listed, settings = list(incidents.values()), self._routes.settings
             event = summary_event(
-                "reminder", "reminder", known.key, list(incidents.values()), self._routes.settings, desk.now
+                "opened" if anew else "reminder", "reminder", known.key, listed, settings, desk.now
             )
-            desk.send_summary(channel, event, "reminder")
-        elif not incidents[known.key].resolved_at:
-            # A channel that refused the alert may have been put right since.
-            desk.restate(channel, incidents[known.key], "alert" if known.state == "refused" else "reminder")
-            known.state = "waiting" if known.state == "refused" else known.state
+            desk.send_summary(channel, event, "alert" if anew else "reminder")
+        elif incidents[known.key].resolved_at:
+            return
+        else:
+            desk.restate(channel, incidents[known.key], "alert" if anew else "reminder")
+        known.state = "waiting" if anew else known.state
         desk.save(known)
+
+    def _acknowledge_summary(
+        self, desk: Desk, channel: Channel, known: Conversation, still_open: list[PricedIncident]
+    ) -> None:
+        """A pager escalates until it hears this. A summary has no revisions, so 1 marks that it has."""
+        if not known.told_revision and all(each.handling for each in still_open):
+            known.told_revision = 1
+            desk.save(known)
+            event = summary_event("reminder", "group", known.key, still_open, self._routes.settings, desk.now)
+            desk.send_summary(channel, event, "acknowledged")
 
     def _end_summary(self, desk: Desk, channel: Channel, known: Conversation, members: list[str]) -> None:
         known.ended_at = desk.now

@@ -85,9 +85,11 @@ class Sender:
             return
         notices = await asyncio.to_thread(self.queue.standing)
         self._resend_at_s = time.monotonic() + channel.resend_s
+        failure = None
         for start in range(0, len(notices), _RESEND_BATCH):
-            if failure := await attempt(
-                channel.resend(notices[start : start + _RESEND_BATCH]), self._timeout_s
-            ):
+            batch = notices[start : start + _RESEND_BATCH]
+            if failure := await attempt(channel.resend(batch), self._timeout_s):
                 logger.warning("%s: what is open couldn't be sent again: %s", self.name, failure)
-                return
+                break
+        if notices:
+            await asyncio.to_thread(self.queue.note_resent, failure)

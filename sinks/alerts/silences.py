@@ -1,6 +1,9 @@
 """Periods in which people hear nothing new of the incidents that match."""
 
+import re
+from collections import defaultdict
 from datetime import datetime
+from itertools import chain
 
 import msgspec
 from msgspec import Struct
@@ -11,7 +14,7 @@ from schemas.incidents import Incident
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
-from sinks.matching import Matcher
+from sinks.matching import Matcher, names_of
 
 MAX_SILENCES = 1_000
 
@@ -35,15 +38,45 @@ def _read(connection: Connection, *conditions: ColumnElement[bool]) -> list[Sile
     return [msgspec.convert(row, Silence, from_attributes=True) for row in rows]
 
 
-def silences_after(connection: Connection, moment: datetime) -> list[Silence]:
+def _unended(connection: Connection, moment: datetime) -> list[Silence]:
     """Those that hadn't ended by then."""
     silence = tables.silences.c
     return _read(connection, silence.ends_at > moment, silence.ends_at > silence.starts_at)
 
 
+class Silences:
+    """Those that hadn't ended by some moment, filed so that an incident is tried against few of them."""
+
+    def __init__(self, connection: Connection, moment: datetime) -> None:
+        self.all = _unended(connection, moment)
+        self._patterned: list[Silence] = []
+        self._by_name: dict[tuple[str, str | None], list[Silence]] = defaultdict(list)
+        for silence in self.all:
+            plain = [
+                (field, names)
+                for field, names in silence.matcher.conditions().items()
+                if not any(re.search(r"[*?\[]", name) for name in names)
+            ]
+            # The later fields are the more telling.
+            for field, names in plain[-1:]:
+                for name in names:
+                    self._by_name[field, name].append(silence)
+            self._patterned += [] if plain else [silence]
+
+    def cover(self, incident: Incident, since: datetime, until: datetime) -> bool:
+        if not self.all:
+            return False
+        named = (
+            self._by_name.get((field, name), ())
+            for field in Matcher.__struct_fields__
+            for name in names_of(incident, field)[:2]
+        )
+        return any(each.covers(incident, since, until) for each in chain(self._patterned, *named))
+
+
 def find_silences(database: Database, ended_too: bool = False) -> list[Silence]:
     with database.transaction(write=False) as connection:
-        return _read(connection) if ended_too else silences_after(connection, wall_clock())
+        return _read(connection) if ended_too else _unended(connection, wall_clock())
 
 
 def add_silence(
@@ -51,7 +84,7 @@ def add_silence(
 ) -> Silence:
     row = {"matcher": msgspec.to_builtins(matcher), "starts_at": starts_at, "ends_at": ends_at}
     with database.transaction() as connection:
-        if len(silences_after(connection, now := wall_clock())) >= MAX_SILENCES:
+        if len(_unended(connection, now := wall_clock())) >= MAX_SILENCES:
             raise UserError(f"there are {MAX_SILENCES:,} silences already, which is the limit; end some")
         statement = insert(tables.silences).values(**row, reason=reason, created_by=by, created_at=now)
         id = connection.scalar(statement.returning(tables.silences.c.id))

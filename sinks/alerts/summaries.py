@@ -31,7 +31,7 @@ def summary_event(
         key=lambda each: (bool(each.resolved_at), -each.severity.rank, -each.usd_per_hour, -each.wasted_usd),
     )
     data = summarize(key, occasion, _sentence(stage, occasion, pressing), pressing, settings)
-    id = f"{key}-{stage}" + f"-{now.timestamp() * 1000:.0f}" * (stage == "reminder")
+    id = f"{key}-{stage}-{now.timestamp() * 1000:.0f}"
     return SummaryEvent(id=id, type=f"warpvane.summary.{stage}", subject=key, time=now, data=data)  # type: ignore[arg-type]
 
 

@@ -152,7 +152,7 @@ class Watchdog:
             age = duration((desk.now - each.failing_since).total_seconds())
             what = "refused a message for good" if each.refused else f"has failed for {age}"
             summary = f"Channel {each.name} {what} ({each.last_error}), so alerts aren't reaching it."
-            action = "Check its URL or token, and then try it with `warpvane notify --test`."
+            action = "Check its URL or token with `warpvane notify --test`, and then resolve this incident."
             yield _Trouble(
                 ALL_CLUSTERS,
                 "channel_failing",

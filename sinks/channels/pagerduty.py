@@ -33,6 +33,11 @@ class PagerDuty(HttpChannel):
     async def send(self, notice: Notice) -> None:
         event, action = notice.event, _ACTIONS.get(notice.reason, "trigger")
         body: dict[str, Any] = {"routing_key": self._routing_key.get(), "dedup_key": event.subject}
+        if isinstance(event, LinkedEvent):
+            if action == "trigger" and notice.memo.get("acknowledged") and not event.data.handling:
+                # It has got more severe, and a trigger on an acknowledged alert would page nobody.
+                await self.post(encode_json(body | {"event_action": "resolve"}))
+            notice.memo["acknowledged"] = event.data.handling is not None
         if action == "trigger":
             body |= _summary(event) if isinstance(event, SummaryEvent) else _incident(event)
         await self.post(encode_json(body | {"event_action": action}))

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from schemas.errors import UserError
+from schemas.kafka import KafkaSettings
 from schemas.text import counted, listed
 from sinks.alerts.routes import Routes
 from sinks.channels.anomaly_topic import AnomalyTopic
@@ -62,8 +63,12 @@ def notify(
         raise UserError(
             "there is nowhere to send to; pass --webhook or --slack, or turn on notify.publish_anomalies"
         )
+    if test and shadow:
+        raise UserError("--test really sends, so it can't go with --shadow")
     if test:
-        problems = _test(settings)
+        # Someone who only tries a channel may have no Kafka yet.
+        no_kafka = not kafka and settings.kafka == KafkaSettings() and bool(routes.channels)
+        problems = _test(settings, settings.notify.publish_anomalies and not no_kafka)
     else:
         with (
             service_database(settings) as opened,
@@ -75,9 +80,9 @@ def notify(
         raise typer.Exit(1)
 
 
-def _test(settings: Settings) -> list[str]:
+def _test(settings: Settings, topic_too: bool) -> list[str]:
     log_to_stderr()
-    trials = asyncio.run(try_channels(settings))
+    trials = asyncio.run(try_channels(settings, topic_too))
     width = max(len(each.name) for each in trials)
     for name, role, problem in trials:
         print(f"{'FAILED' if problem else 'ok':<6}  {name:<{width}}  {role}" + f": {problem}" * bool(problem))

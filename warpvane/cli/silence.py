@@ -12,7 +12,7 @@ from schemas.incidents import Severity
 from schemas.text import MAX_NAME_CHARS, counted, printable
 from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences
 from sinks.clock import wall_clock
-from sinks.history import complete_id
+from sinks.history import ids_meant_by
 from sinks.matching import Matcher
 from sinks.queries import Scope, cluster_names, find_incidents
 from warpvane.cli.options import (
@@ -99,7 +99,7 @@ def add(
                 warn(str(error))
         if incident:
             with opened.transaction(write=False) as connection:
-                wanted["id"] = [complete_id(connection, prefix.strip()) for prefix in incident]
+                wanted["id"] = [id for prefix in incident for id in ids_meant_by(connection, prefix.strip())]
         matcher = msgspec.convert(wanted, Matcher)
         added = add_silence(opened, matcher, *period, check_note("--reason", reason), who(by))
         still_open = find_incidents(
@@ -156,6 +156,8 @@ def _check(wanted: dict[str, list[str]]) -> None:
                 raise UserError(
                     f"{flag} must be a name of 1 to {2 * MAX_NAME_CHARS + 1} printable characters"
                 )
+            if "," in value and name != "workload":
+                raise UserError(f"{flag} takes one name; repeat the flag for more")
             if name in choices:
                 check_known(name, value, choices[name], as_pattern=name == "kind")
 
