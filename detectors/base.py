@@ -163,6 +163,9 @@ class Detector(Columns, ABC):
     # Whether a severity in the settings also applies to what it would leave at `info`.
     info_can_be_raised: ClassVar[bool] = False
 
+    # Kept by the lifecycle: whether any GPU has an incident, or part of a hold, for a clear verdict to end.
+    has_suspects = True
+
     @classmethod
     def name(cls) -> str:
         return cls.section or cls.kind
@@ -170,6 +173,10 @@ class Detector(Columns, ABC):
     @classmethod
     def reads(cls) -> tuple[str, ...]:
         return *(metric for group in cls.needs for metric in group), *cls.also_reads
+
+    def is_quiet(self, suspect: Bools) -> bool:
+        """No verdict could change anything, so `judge` may stop once it has learned. Most windows are so."""
+        return not (self.has_suspects or np.count_nonzero(suspect))
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         """Its state was lost while this incident was open: take back what it needs to keep that true."""

@@ -57,8 +57,11 @@ class BaselineShift(Detector):
         placed, observed = window.placement, self._close_block(window)
         shift = self._compare(window, tuned, baselines, observed)
         shifted, judged = any_in_row(shift.outside), any_in_row(~np.isnan(observed))
-        severity = np.where(self._is_certain(window, baselines, shift), WARNING, INFO)
+        certain = None if self.is_quiet(shifted) else self._is_certain(window, baselines, shift)
         adopted = self._learn(window, tuned, baselines, observed, shifted, judged)
+        if certain is None:
+            return None
+        severity = np.where(certain, WARNING, INFO)
         # Stopping altogether is idle-holding's to report, unless it is a service, which that leaves alone.
         stopped = (observed[:, Usual.utilization_pct] <= IDLE_UTILIZATION_PCT) & ~placed.serving
         compared = ~np.isnan(observed + shift.usual).all(axis=1)
@@ -75,7 +78,7 @@ class BaselineShift(Detector):
     def _add_to_block(self, window: Window) -> None:
         now, placed = window.readings, window.placement
         counted = (placed.run >= 0) & (window.end_ms - placed.since_ms > 1000 * _START_UP_S) & ~window.waiting
-        values = np.stack([getattr(now, quantity.name) for quantity in SEASONAL], axis=1)
+        values = np.array([getattr(now, quantity.name) for quantity in SEASONAL]).T
         seconds = (now.covered_s * counted)[:, None] * ~np.isnan(values)
         self.sums[:] += np.fmax(values, 0) * seconds
         self.summed_s[:] += seconds
@@ -84,7 +87,7 @@ class BaselineShift(Detector):
         """Each run's mean over its GPUs."""
         means = self.sums / np.where(self.summed_s >= _BLOCK_S / 3, self.summed_s, np.nan)
         self.sums[:] = self.summed_s[:] = 0
-        observed = np.stack([group_mean(each, window.placement.peers) for each in means.T], axis=1)
+        observed = np.array([group_mean(each, window.placement.peers) for each in means.T]).T
         end_ms = window.end_ms // (1000 * _BLOCK_S) * 1000 * _BLOCK_S
         before_ms = window.previous_end_ms // (1000 * _BLOCK_S) * 1000 * _BLOCK_S
         for quantity in SEASONAL:
@@ -113,7 +116,7 @@ class BaselineShift(Detector):
 
     def _is_certain(self, window: Window, baselines: Baselines, shift: _Shift) -> Bools:
         placed = window.placement
-        ranks = group_count(placed.run >= 0, placed.run)
+        ranks = window.run_sizes
         floor_pct = np.where(ranks > 1, _SATURATED_RANKS_PCT, _SATURATED_PCT)
         saturated = (shift.usual[:, Usual.utilization_pct] >= floor_pct) & ~placed.serving
         fallen = (shift.outside & (shift.observed < shift.usual)).any(axis=1)
@@ -153,8 +156,9 @@ class BaselineShift(Detector):
         levels.mean[owners[judged], Usual.shifted_s] = shifted_s[judged]
         levels.learned_s[owners[judged], Usual.shifted_s] = shifted_s[judged]
         adopted: Bools = judged & (shifted_s >= tuned.adopt_after_s)
-        baselines.forget_load(np.unique(owners[adopted]))
-        self.recent[adopted] = np.nan
+        if np.count_nonzero(adopted):
+            baselines.forget_load(np.unique(owners[adopted]))
+            self.recent[adopted] = np.nan
         return adopted
 
     def _explain(self, window: Window, shift: _Shift, case: Case) -> Finding:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from math import isnan
 
 import numpy as np
 
-from detectors.columns import Bools, Column, Columns, Floats, Ints
+from detectors.columns import Bools, Column, Columns, Floats, Ints, any_in_row, where_true
 from detectors.slots import Slots, roomy
 from detectors.window import Window
 from schemas.clock import DAY_MS, HOUR_MS
@@ -44,6 +45,7 @@ class Usual(IntEnum):
 
 # These are also learned for each hour of a weekday and of a weekend day.
 SEASONAL = tuple(Usual)[:4]
+_NAMES = [quantity.name for quantity in Usual]
 
 
 def is_weekend(time_ms: Ints | int) -> Bools:
@@ -65,17 +67,18 @@ class Levels(Columns):
 
     def learn(self, cell: int, owners: Ints, values: Floats, covered_s: Floats, memory_s: float) -> None:
         """Move each owner towards the mean of its values. A big job learns no faster for it."""
+        mean, deviation, learned_s = self.mean[:, cell], self.deviation[:, cell], self.learned_s[:, cell]
         counts = np.bincount(owners)
-        slots = np.flatnonzero(counts)
-        distance = np.abs(values - self.mean[owners, cell]) * (self.learned_s[owners, cell] > 0)
-        observed, apart, seconds = (
-            np.bincount(owners, each)[slots] / counts[slots] for each in (values, distance, covered_s)
-        )
-        learned_s = np.minimum(self.learned_s[slots, cell] + seconds, memory_s)
-        weight = seconds / np.maximum(learned_s, 1e-3)
-        self.mean[slots, cell] += weight * (observed - self.mean[slots, cell])
-        self.deviation[slots, cell] += weight * (apart - self.deviation[slots, cell])
-        self.learned_s[slots, cell] = learned_s
+        slots = counts.nonzero()[0]
+        counts = counts[slots]
+        distance = np.abs(values - mean[owners]) * (learned_s[owners] > 0)
+        observed, apart, seconds = [
+            np.bincount(owners, each)[slots] / counts for each in (values, distance, covered_s)
+        ]
+        learned_s[slots] = total_s = np.minimum(learned_s[slots] + seconds, memory_s)
+        weight = seconds / np.maximum(total_s, 1e-3)
+        mean[slots] += weight * (observed - mean[slots])
+        deviation[slots] += weight * (apart - deviation[slots])
 
     def put(self, slot: int, cell: int, level: Level) -> None:
         self.mean[slot, cell], self.learned_s[slot, cell] = level.mean, level.learned_s
@@ -139,31 +142,31 @@ class Baselines(Columns):
 
     def usual(self, quantity: Usual, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
         """Each GPU's baseline; NaN where too little has been seen."""
-        levels = self.all_day
-        return np.where(levels.learned_s[:, quantity] >= after_s, levels.mean[:, quantity], np.nan)[owners]
+        levels, cell = self.all_day, int(quantity)
+        return np.where(levels.learned_s[:, cell] >= after_s, levels.mean[:, cell], np.nan).take(owners)
 
     def learn(self, quantity: Usual, owners: Ints, values: Floats, covered_s: Floats, healthy: Bools) -> None:
-        if len(gpus := np.flatnonzero(healthy & (owners >= 0) & ~np.isnan(values))):
-            self.all_day.learn(quantity, owners[gpus], values[gpus], covered_s[gpus], _MEMORY_S)
+        if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
+            self.all_day.learn(
+                int(quantity), owners[gpus].astype(np.intp), values[gpus], covered_s[gpus], _MEMORY_S
+            )
 
     def learn_hour(
         self, quantity: Usual, window: Window, values: Floats, covered_s: Floats, healthy: Bools
     ) -> None:
         owners, cell = window.placement.baseline, quantity * HOURS + hour_of(window.end_ms - 1)
-        if len(gpus := np.flatnonzero(healthy & (owners >= 0) & ~np.isnan(values))):
+        if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
             self.hourly.learn(cell, owners[gpus], values[gpus], covered_s[gpus], _HOUR_MEMORY_S)
 
     def learn_highest(
         self, quantity: Usual, owners: Ints, values: Floats, seconds: float, fade: float
     ) -> None:
         """A record, which gives up `fade` of its lead each time that it isn't reached."""
-        levels = self.all_day
-        highest = np.full(self.capacity, -np.inf)
-        np.maximum.at(highest, owners, values)
-        slots = np.flatnonzero(highest > -np.inf)
-        lead = np.maximum(levels.mean[slots, quantity] - highest[slots], 0)
-        levels.mean[slots, quantity] = highest[slots] + (1 - fade) * lead
-        levels.learned_s[slots, quantity] += seconds
+        record, highest = self.all_day.mean[:, int(quantity)], np.full(self.capacity, -np.inf)
+        np.maximum.at(highest, owners, values.astype(np.float64, copy=False))
+        slots = where_true(highest > -np.inf)
+        record[slots] = highest[slots] + (1 - fade) * np.maximum(record[slots] - highest[slots], 0)
+        self.all_day.learned_s[:, int(quantity)][slots] += seconds
 
     def forget_load(self, slots: Ints) -> None:
         """The workload has changed for good, so its usual load is learned anew."""
@@ -203,19 +206,19 @@ class Baselines(Columns):
         return [row for row in rows if row.levels or row.runs]
 
     def _row(self, workload: str, model: str, slot: int) -> Baseline:
-        all_day = zip(Usual, self.all_day.row(slot), strict=True)
-        learned = self.hourly.learned_s[slot].reshape(-1, HOURS).any(axis=1)
-        hourly = self.hourly.row(slot) if learned.any() else []
+        all_day = zip(_NAMES, self.all_day.row(slot), strict=True)
+        learned = any_in_row(self.hourly.learned_s[slot].reshape(-1, HOURS) != 0).tolist()
+        hourly = self.hourly.row(slot) if any(learned) else []
         runs = zip(self.run_duration_s[slot].tolist(), self.run_memory_mib[slot].tolist(), strict=True)
         return Baseline(
             workload,
             model,
             int(self.used_ms[slot]),
-            {quantity.name: level for quantity, level in all_day if level.learned_s},
+            {name: level for name, level in all_day if level.learned_s},
             {
-                each.name: tuple(hourly[each * HOURS : (each + 1) * HOURS])
+                _NAMES[each]: tuple(hourly[each * HOURS : (each + 1) * HOURS])
                 for each in SEASONAL
                 if learned[each]
             },
-            tuple(PastRun(s, None if np.isnan(mib) else mib) for s, mib in runs if not np.isnan(s)),
+            tuple(PastRun(s, None if isnan(mib) else mib) for s, mib in runs if not isnan(s)),
         )

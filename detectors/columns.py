@@ -11,6 +11,7 @@ Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
+_NARROW_CELLS = 5
 
 
 class Column(Generic[_Scalar]):
@@ -29,7 +30,9 @@ class Column(Generic[_Scalar]):
         owner.declared = {**owner.declared, name: self}
 
     def blank(self, slots: int) -> NDArray[_Scalar]:
-        return np.full((slots, *self.cell_shape), self.fill, self.dtype)
+        # numpy is slow along short rows, so a few cells for each slot are laid out as so many arrays.
+        narrow = self.cell_shape and self.cell_shape[0] <= _NARROW_CELLS
+        return np.full((slots, *self.cell_shape), self.fill, self.dtype, "F" if narrow else "C")
 
 
 class Columns:
@@ -45,7 +48,8 @@ class Columns:
     def grow(self, capacity: int) -> None:
         if capacity > self.capacity:
             for name, array in self.arrays().items():
-                vars(self)[name] = np.concatenate([array, self.declared[name].blank(capacity - len(array))])
+                vars(self)[name] = grown = self.declared[name].blank(capacity)
+                grown[: len(array)] = array
             self.capacity = capacity
 
     def reset(self, slots: Ints | list[int] | slice) -> None:
@@ -73,19 +77,26 @@ def index_of(slots: list[int]) -> Ints | slice:
 
 
 def any_in_row(mask: Bools) -> Bools:
-    return np.asarray(mask.any(axis=1))
+    found: Bools = np.logical_or.reduce(mask, axis=1)
+    return found
+
+
+def where_true(mask: Bools) -> Ints:
+    """`np.flatnonzero` for one dimension, at a fifth of its cost on a small cluster."""
+    return mask.nonzero()[0]
 
 
 def write_ring(ring: Floats, step_ms: int, previous_ms: int, now_ms: int, values: Floats) -> None:
     """Keep each slot's minimum for the step that ends at or after `now_ms`. Skipped steps are missing."""
     width = ring.shape[1]
     previous, current = (previous_ms - 1) // step_ms, (now_ms - 1) // step_ms
-    for step in range(max(previous + 1, current - width + 1), current + 1):
+    for step in range(max(previous + 1, current - width + 1), current):
         ring[:, step % width] = np.nan
-    np.fmin(ring[:, current % width], values, out=ring[:, current % width])
+    ring[:, current % width] = values if previous < current else np.fmin(ring[:, current % width], values)
 
 
 def read_ring(ring: Floats, step_ms: int, now_ms: int, slots: Ints) -> Floats:
     """Those slots' cells, oldest first."""
     split = ((now_ms - 1) // step_ms + 1) % ring.shape[1]
-    return np.concatenate([ring[slots, split:], ring[slots, :split]], axis=1)
+    rows = ring[slots]
+    return np.concatenate([rows[:, split:], rows[:, :split]], axis=1)

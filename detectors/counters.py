@@ -14,11 +14,11 @@ def rise(count: Floats, last: Floats) -> Floats:
 
 def fade_in(total: Floats, risen: Floats, covered_s: Floats, memory_s: float) -> None:
     """Keep a count of recent events, which settles at their rate times `memory_s`."""
-    known = ~np.isnan(risen)
-    total[known] = total[known] * np.exp(-covered_s[known] / memory_s) + risen[known]
+    np.copyto(total, total * np.exp(-covered_s / memory_s) + risen, where=~np.isnan(risen))
 
 
 def total_of(*counts: Floats) -> Floats:
     """The sum of those that are known; NaN where none is."""
     stacked = np.array(counts)
-    return np.where(np.isnan(stacked).all(axis=0), np.nan, np.nansum(stacked, axis=0))
+    total: Floats = np.add.reduce(np.fmax(stacked, 0)) + 0 * np.fmax.reduce(stacked)
+    return total

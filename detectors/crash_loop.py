@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from detectors.base import Finding
-from detectors.columns import Column, Columns, Ints
+from detectors.columns import Column, Columns, Ints, where_true
 from detectors.settings import CrashLoopSettings
 from detectors.window import Window
 from schemas.cluster import Pod
@@ -90,8 +90,8 @@ class Lives(Columns):
         gone = held & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib <= _UNLOADED * self.peak_mib)
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, where=held, casting="same_kind")
         self.lived_s[:] += now.covered_s * held
-        self.worked_s[:] += now.covered_s * held * np.nan_to_num(now.busy_share, nan=1)
-        return np.flatnonzero(gone)
+        self.worked_s[:] += now.covered_s * held * np.fmin(now.busy_share, 1)
+        return where_true(gone)
 
 
 def loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[Failure]:

@@ -41,11 +41,13 @@ class GpuLost(Detector):
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.was_read[slots] = True
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, site = window.readings, window.site
         read = now.metric_bits > 0
         self.was_read[read] = True
         unread = (now.covered_s > 0) & ~read & ~site.paused
+        if self.is_quiet(unread):
+            return None
         # When no GPU of a node has readings, only the collector can say whether the GPUs are to blame.
         alone = self.was_read & (group_count(read, site.node) > 0)
         told = site.gone | site.driver_down

@@ -28,14 +28,16 @@ class GpusUnadvertised(Detector):
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, site = window.readings, window.site
-        if not site.ready.any():
+        if not np.count_nonzero(site.ready):
             return None
         read = now.metric_bits > 0
         present = group_count(read, site.node)
+        if self.is_quiet(read & ~(present <= site.advertised)):
+            return None
         # With DRA no node offers any, so a node that names none is at fault only if its like do.
         unused = group_count(window.placement.run >= 0, site.node) == 0
         expected = unused & (group_count(site.advertised > 0, site.pool) > 0)
-        missing = 1.0 * present - np.where(np.isnan(site.advertised) & expected, 0, site.advertised)
+        missing = present - np.where(np.isnan(site.advertised) & expected, 0, site.advertised)
         judged = read & site.ready & ~np.isnan(missing)
         return Verdicts(
             verdict_levels(judged & (missing > 0), WARNING, judged),

@@ -1,55 +1,77 @@
 """Statistics over groups of GPUs, handed back to each member. Group -1 is no group."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from detectors.columns import Bools, Floats, Ints
 
+# From about here, two of numpy's vectorised sorts beat its one sort by two keys.
+_MANY_GPUS = 400
 
-class GroupStats(NamedTuple):
+
+class GroupStats:
     """For each GPU, over the members of its group that have a value. NaN where none has."""
 
-    size: Floats
-    lower_median: Floats
-    upper_median: Floats
-    highest: Floats
+    def __init__(self, values: Floats, groups: Ints) -> None:
+        bins = _bins(groups)
+        totals, sizes = np.bincount(bins), np.bincount(bins, values == values).astype(np.intp)
+        # A group's missing values come last, so one that has no others finds NaN at its start.
+        self._ordered: Floats = values[_by_bin_and_value(bins, values)]
+        self._ordered[: totals[0]], sizes[0] = np.nan, 0
+        self._first: Ints = (totals.cumsum() - totals)[bins]
+        self.size: Ints = sizes[bins]
+
+    @property
+    def lower_median(self) -> Floats:
+        return self._ordered.take(self._first + (np.maximum(self.size - 1, 0) >> 1))
+
+    @property
+    def upper_median(self) -> Floats:
+        return self._ordered.take(self._first + (self.size >> 1))
 
     @property
     def median(self) -> Floats:
         return (self.lower_median + self.upper_median) / 2
 
-
-def group_stats(values: Floats, groups: Ints) -> GroupStats:
-    members = np.flatnonzero((groups >= 0) & ~np.isnan(values))
-    if not len(members):
-        nothing = np.full(len(groups), np.nan)
-        return GroupStats(np.zeros(len(groups)), nothing, nothing, nothing)
-    member_groups, member_values = groups[members], values[members]
-    # The NaN at the end is what empty groups, and group -1, look up.
-    ordered = np.append(member_values[np.lexsort((member_values, member_groups))], np.nan)
-    sizes = np.bincount(member_groups, minlength=groups.max(initial=-1) + 2)
-    size, first = sizes[groups], (np.cumsum(sizes) - sizes)[groups]
-    positions = np.where(size > 0, first + np.array([(size - 1) // 2, size // 2, size - 1]), -1)
-    return GroupStats(size.astype(np.float64), *ordered[positions])
+    @property
+    def highest(self) -> Floats:
+        return self._ordered.take(self._first + np.maximum(self.size - 1, 0))
 
 
-def group_count(mask: Bools, groups: Ints) -> Ints:
-    counts = np.bincount(groups[mask & (groups >= 0)], minlength=groups.max(initial=-1) + 2)
-    return counts[groups]
+def _bins(groups: Ints) -> Ints:
+    """Bin 0 is for GPUs in no group."""
+    bins: Ints = groups.astype(np.intp) + 1
+    return bins
+
+
+def _by_bin_and_value(bins: Ints, values: Floats) -> Ints:
+    if len(values) < _MANY_GPUS:
+        return np.lexsort((values, bins))
+    # A single NaN would make the first sort take its slow path.
+    by_value = np.fmin(values, np.inf).argsort()
+    keys = bins[by_value] << 32 | np.arange(len(values))
+    keys.sort()
+    return by_value.take(keys & 0xFFFFFFFF)
+
+
+def group_count(mask: Bools, groups: Ints) -> Floats:
+    counts = np.bincount(bins := _bins(groups), mask).astype(np.float64, copy=False)
+    counts[0] = 0
+    return counts[bins]
 
 
 def group_mean(values: Floats, groups: Ints) -> Floats:
-    known = (groups >= 0) & ~np.isnan(values)
+    known, bins = values == values, _bins(groups)
     counts = group_count(known, groups)
-    sums = np.bincount(groups[known], values[known], groups.max(initial=-1) + 2)[groups]
-    return sums / np.where(counts > 0, counts, np.nan)
+    return np.bincount(bins, np.where(known, values, 0))[bins] / np.where(counts, counts, np.nan)
 
 
 def group_highest(values: Floats, groups: Ints) -> Floats:
-    highest = np.full(groups.max(initial=-1) + 2, np.nan)
-    np.fmax.at(highest, groups[groups >= 0], values[groups >= 0])
-    return highest[groups]
+    """Of values that are not below zero; 0 for a GPU in no group."""
+    bins = _bins(groups)
+    highest = np.zeros(np.maximum.reduce(bins) + 1)
+    np.maximum.at(highest, bins, values)
+    highest[0] = 0
+    return highest[bins]
 
 
 def share_of_job_loss(slowdown: Floats, suspect: Bools, groups: Ints) -> Floats:
@@ -57,8 +79,8 @@ def share_of_job_loss(slowdown: Floats, suspect: Bools, groups: Ints) -> Floats:
 
     The loss is in GPUs, and is divided among the suspects so that summing them gives the job's.
     """
-    if not suspect.any():
+    if not np.count_nonzero(suspect):
         return np.zeros(len(groups))
-    worst = group_stats(np.where(suspect, slowdown, np.nan), groups)
+    worst = GroupStats(np.where(suspect, slowdown, np.nan), groups)
     ranks = group_count(groups >= 0, groups)
     return np.where(suspect & (worst.size > 0), ranks * worst.highest / np.maximum(worst.size, 1), 0.0)

@@ -20,7 +20,7 @@ from detectors.base import (
     verdict_levels,
 )
 from detectors.baselines import Baselines, Usual
-from detectors.columns import Bools, Column, Floats, Ints
+from detectors.columns import Bools, Column, Floats, Ints, where_true
 from detectors.groups import group_count, group_highest
 from detectors.ranks import RankReader, Ranks
 from detectors.window import Window
@@ -56,6 +56,9 @@ class Hang(RankReader, Detector):
         now, runs = window.readings, window.placement.run
         ranks = self.read_ranks(window, baselines)
         self.unread_s[:] = np.where(now.metric_bits > 0, 0, self.unread_s + window.length_s)
+        if self.is_quiet(ranks.spinning | self.hung | (self.paused_s + self.ending_s > 0)):
+            self.learn_work(window, ranks.working)
+            return None
         reporting, spinning, working = (
             group_count(each, runs) for each in (ranks.read, ranks.spinning, ranks.working)
         )
@@ -66,7 +69,7 @@ class Hang(RankReader, Detector):
         window.waiting[:] = paused
         self.learn_work(window, ranks.working & ~paused)
 
-        covered_s = np.nan_to_num(group_highest(now.covered_s, runs))
+        covered_s = group_highest(now.covered_s, runs)
         longest_s = baselines.usual(Usual.longest_pause_s, window.placement.baseline, after_s=1)
         # A rank that still works is more likely finishing something, and so is a run that hasn't begun.
         patience = np.where((working > 0) | ~ranks.has_worked, 2, 1)
@@ -92,7 +95,7 @@ class Hang(RankReader, Detector):
     def _learn_pause(self, window: Window, tuned: Tuned, baselines: Baselines, resumed: Bools) -> None:
         """A pause that ends with every rank stopped was a time-out and a restart, and teaches nothing."""
         lasted_s = np.maximum(self.paused_s, self.ending_s)
-        if len(slots := np.flatnonzero(resumed & (lasted_s > 0) & (lasted_s <= tuned.max_pause_s))):
+        if len(slots := where_true(resumed & (lasted_s > 0) & (lasted_s <= tuned.max_pause_s))):
             owners, paused_s = window.placement.baseline[slots], lasted_s[slots]
             baselines.learn_highest(Usual.longest_pause_s, owners, paused_s, window.length_s, _PAUSE_FADE)
 

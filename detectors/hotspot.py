@@ -6,7 +6,7 @@ import numpy as np
 
 from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import Baselines
-from detectors.columns import Bools, Ints
+from detectors.columns import Bools, Floats
 from detectors.groups import group_count
 from detectors.overheating import margin_c
 from detectors.window import Window
@@ -24,11 +24,13 @@ class Hotspot(Detector):
     also_reads = ("temperature_c",)
     info_can_be_raised = True
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, placed, site = window.readings, window.placement, window.site
         # MIG slices have their own SMs, so a full card slows none of them.
         contended = (placed.sharers > 1) & ~site.sliced & (now.utilization_pct >= tuned.contended_pct)
         hot = (placed.run >= 0) & now.working & (margin_c(window) <= _HOT_WITHIN_C)
+        if self.is_quiet(contended | hot):
+            return None
         open_for_work = now.idle & site.bindings_known & ~site.closed
         free = group_count(open_for_work & (placed.run < 0), site.pool)
         roomy = group_count(open_for_work & (placed.held_share <= _ROOMY_SHARE), site.pool)
@@ -45,7 +47,7 @@ class Hotspot(Detector):
         )
 
 
-def _explain(window: Window, contended: Bools, free: Ints, case: Case) -> Finding:
+def _explain(window: Window, contended: Bools, free: Floats, case: Case) -> Finding:
     now = window.readings
     slot, _ = case.worst(contended * window.placement.sharers)
     sharers, pool = (

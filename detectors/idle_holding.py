@@ -46,13 +46,13 @@ class IdleHolding(Detector):
     quiet_windows = Column(np.float32)
     last_quiet_windows = Column(np.float32, np.nan)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now = window.readings
         held = window.placement.run >= 0
         idle, active = held & now.idle, held & now.working
 
         self.streak_windows[idle] = 0
-        self.streak_windows[active] += 1
+        self.streak_windows[:] += active
         weight = np.where(self._is_tick(window, idle, active), _TICK_WEIGHT, 1)
         # If the next window is busy too, it was no lone sample after all.
         self.burst_windows[active] += (weight * now.utilization_pct / 100 + self.forgiven_windows)[active]
@@ -68,6 +68,8 @@ class IdleHolding(Detector):
         covered_s = now.covered_s + self.undecided_s
         self.undecided_s[active] = covered_s[active]
         self.undecided_s[idle | working] = 0
+        if self.is_quiet(idle):
+            return None
 
         # Serving waits for traffic by design: it is priced, but it pages nobody.
         severity = np.where(window.placement.serving, INFO, WARNING)
@@ -79,7 +81,7 @@ class IdleHolding(Detector):
 
     def _is_tick(self, window: Window, idle: Bools, active: Bools) -> Bools:
         now = window.readings
-        self.quiet_windows[idle] += 1
+        self.quiet_windows[:] += idle
         lone = now.utilization_pct / 100 * now.covered_s <= 1.1 * window.site.interval_ms / 1000
         drift = np.abs(self.quiet_windows - self.last_quiet_windows)
         tick: Bools = lone & np.where(

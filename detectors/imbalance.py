@@ -23,8 +23,8 @@ from detectors.base import (
     verdict_levels,
 )
 from detectors.baselines import Baselines
-from detectors.columns import Bools, Column, Floats, Ints, any_in_row
-from detectors.groups import group_count, group_stats, share_of_job_loss
+from detectors.columns import Bools, Column, Floats, Ints, any_in_row, where_true
+from detectors.groups import GroupStats, group_count, share_of_job_loss
 from detectors.window import Window
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration
@@ -100,46 +100,52 @@ class Imbalance(Detector):
     # How long it has had the same partial load as other runs of its workload.
     alike_s = Column(np.float32)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
         # With no class to say so, single GPUs of one workload may prove to be replicas.
-        classless = (
-            placed.named & (placed.class_baseline < 0) & (group_count(placed.run >= 0, placed.run) == 1)
-        )
+        classless = placed.named & (placed.class_baseline < 0) & (window.run_sizes == 1)
         replica = placed.serving | classless
         groups = np.where(replica, placed.baseline + self.capacity, placed.peers)
         load_pct = np.where(replica, self._smooth_load(window), now.utilization_pct)
-        everyone = group_stats(load_pct, groups)
+        everyone = GroupStats(load_pct, groups)
         compared = (everyone.size > 1) & ~np.isnan(now.utilization_pct) & ~window.waiting
         loaded = compared & (everyone.highest >= _LOADED_PCT)
         unused = loaded & now.idle & (~replica | (load_pct <= IDLE_UTILIZATION_PCT))
 
-        own = np.stack([getattr(now, signal.metric) for signal in _SIGNALS], axis=1)
+        own = np.array([getattr(now, signal.metric) for signal in _SIGNALS]).T
         own[:, _UTILIZATION] = load_pct
         # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
-        reference = np.stack([_peer_reference(values, groups, unused) for values in own.T], axis=1)
+        known = None if np.count_nonzero(unused) else everyone
+        reference = np.array(
+            [
+                _peer_reference(values, groups, unused, known if number == _UTILIZATION else None)
+                for number, values in enumerate(own.T)
+            ]
+        ).T
         gap = _gaps(tuned, replica, own, reference)
         throttled = self._has_slow_rank(window, groups, gap)
-        gap[throttled, _POWER] = 0
+        gap[:, _POWER][throttled] = 0
         traffic_bound = (
             (everyone.size > 2) & (load_pct > IDLE_UTILIZATION_PCT) & (everyone.median < _SATURATED_PCT)
         )
         self.alike_s[:] += now.covered_s * (compared & traffic_bound & (np.abs(gap[:, _UTILIZATION]) < 0.5))
         unproven = classless & (self.alike_s < _REPLICA_AFTER_S)
         taking_turns, might_take_turns = self._turns(window, groups, everyone.size, unused & ~replica)
-        gap[~loaded | unproven | taking_turns] = 0
+        np.copyto(gap, 0, where=(~loaded | unproven | taking_turns)[:, None])
         # Two roles with noisy loads meet now and then, which over hours would add up to keeping pace.
-        even = loaded & (np.maximum(np.abs(gap), np.abs(self.mean_gap)).max(axis=1) < 0.5)
-        self.even_s[even] += now.covered_s[even]
-        gap[(self.even_s >= _EVEN_AFTER_S) & ~replica] /= _GAP_IF_CHANGED
+        even = loaded & (np.maximum(_widest(gap), _widest(self.mean_gap)) < 0.5)
+        self.even_s[:] += now.covered_s * even
+        gap /= np.where((self.even_s >= _EVEN_AFTER_S) & ~replica, _GAP_IF_CHANGED, 1)[:, None]
         lasting = self._smooth(gap, np.where(compared, now.covered_s, 0)) & loaded[:, None]
         suspect = any_in_row(lasting)
-        widest = np.abs(gap).max(axis=1)
+        widest = _widest(gap)
 
         np.fmin(self.uneven_since_ms, now.first_ms, out=self.uneven_since_ms)
         self.uneven_since_ms[widest < 1] = np.nan
+        if self.is_quiet(suspect):
+            return None
 
-        in_step = compared & (np.abs(self.mean_gap).max(axis=1) < _IN_STEP)
+        in_step = compared & (_widest(self.mean_gap) < _IN_STEP)
         has_majority = 2 * group_count(in_step, groups) > everyone.size
         # Two groups that have never agreed are more likely two roles, or two jobs guessed to be one.
         wide = (np.abs(self.mean_gap[:, _UTILIZATION]) >= 2) & (
@@ -165,7 +171,9 @@ class Imbalance(Detector):
 
     def _has_slow_rank(self, window: Window, groups: Ints, gap: Floats) -> Bools:
         now = window.readings
-        slow = now.busy_clock_mhz < _SLOW_CLOCK * group_stats(now.busy_clock_mhz, groups).upper_median
+        slow = now.busy_clock_mhz < _SLOW_CLOCK * GroupStats(now.busy_clock_mhz, groups).upper_median
+        if not np.count_nonzero(slow):
+            return slow
         # The rank that the others wait for sags at its power cap, and that is the very one to find.
         throttled = group_count(slow & (gap[:, _POWER] < 0), groups) > 0
         self.throttled_ms[group_count(slow & (gap[:, _POWER] < -0.5), groups) > 0] = window.end_ms
@@ -178,8 +186,10 @@ class Imbalance(Detector):
         self.load_pct[:] = np.where(np.isnan(moved), np.fmax(self.load_pct, now.utilization_pct), moved)
         return self.load_pct + 0 * now.utilization_pct
 
-    def _turns(self, window: Window, groups: Ints, ranks: Floats, unused: Bools) -> tuple[Bools, Bools]:
+    def _turns(self, window: Window, groups: Ints, ranks: Ints, unused: Bools) -> tuple[Bools, Bools]:
         """Runs whose parts have been seen to work in turn, and those with a part at rest that yet might."""
+        if not np.count_nonzero(unused):
+            return unused, unused
         now, resting = window.readings, group_count(unused, groups)
         self.unused_s[:] += now.covered_s * unused
         self.alone_s[:] += now.covered_s * (now.working & (resting > 0) & (4 * resting >= ranks))
@@ -199,8 +209,8 @@ class Imbalance(Detector):
         return lasting
 
     def _loss(self, window: Window, gaps: _Gaps) -> Floats:
-        suspect = gaps.lasting.any(axis=1)
-        if not suspect.any():
+        suspect = any_in_row(gaps.lasting)
+        if not np.count_nonzero(suspect):
             return np.zeros(self.capacity)
         preferred = np.arange(self.capacity), gaps.lasting.argmax(axis=1)
         own, peers = gaps.own[preferred], gaps.reference[preferred]
@@ -211,13 +221,13 @@ class Imbalance(Detector):
 
     def _stands_out(self, gaps: _Gaps, group: Ints) -> bool:
         """Ranks that differ a little among themselves still show up one that is far from them all."""
-        apart = np.abs(self.mean_gap[group]).max(axis=1)
+        apart = _widest(self.mean_gap[group])
         near = gaps.compared[group] & (apart < max(_IN_STEP, apart.max() / _STANDS_OUT_TIMES))
         return bool(2 * np.count_nonzero(near) > np.count_nonzero(~np.isnan(gaps.own[group, _UTILIZATION])))
 
     def _explain(self, window: Window, gaps: _Gaps, case: Case) -> Finding:
-        slot, _ = case.worst(np.abs(self.mean_gap).max(axis=1))
-        group = np.flatnonzero(gaps.groups == gaps.groups[slot])
+        slot, _ = case.worst(_widest(self.mean_gap))
+        group = where_true(gaps.groups == gaps.groups[slot])
         peers = np.setdiff1d(group, case.slots)
         number = int(gaps.lasting[slot].argmax())
         metric, name, unit, shown = _SIGNALS[number]
@@ -282,23 +292,32 @@ class Imbalance(Detector):
         )
 
 
+def _widest(gap: Floats) -> Floats:
+    widest: Floats = np.maximum.reduce(np.abs(gap), axis=1)
+    return widest
+
+
 def _gaps(tuned: Tuned, replica: Bools, own: Floats, reference: Floats) -> Floats:
     threshold_pct = tuned.min_gap_pct * np.where(replica, _REPLICA_GAP_FACTOR, 1)
-    gap = (own - reference) / np.maximum(np.maximum(own, reference), 1)
+    apart, higher = own - reference, np.maximum(own, reference)
+    gap = apart / np.maximum(higher, 1)
     least_pct = np.maximum(
         threshold_pct, replica * (_REPLICA_RATIO - 1) * np.minimum(own, reference)[:, _UTILIZATION]
     )
-    gap[:, _UTILIZATION] = (own - reference)[:, _UTILIZATION] / least_pct
+    gap[:, _UTILIZATION] = apart[:, _UTILIZATION] / least_pct
     # SM activity tops out wherever the kernels put it, so its gap is a share of the higher side.
     gap[:, _SM_ACTIVITY] *= 100 / threshold_pct
     gap[:, _POWER] /= tuned.min_power_gap
-    gap[replica, _POWER] = 0
-    gap[replica | (np.maximum(own, reference)[:, _SM_ACTIVITY] < _LOADED_SM_PCT), _SM_ACTIVITY] = 0
-    gap[np.isnan(gap)] = 0
+    gap[:, _POWER][replica] = 0
+    gap[:, _SM_ACTIVITY][replica | (higher[:, _SM_ACTIVITY] < _LOADED_SM_PCT)] = 0
+    np.copyto(gap, 0, where=np.isnan(gap))
     return gap
 
 
-def _peer_reference(values: Floats, groups: Ints, left_out: Bools) -> Floats:
-    """The group's median, or the other GPU's value in a group of two."""
-    stats = group_stats(np.where(left_out, np.nan, values), groups)
-    return np.where((stats.size == 2) & ~left_out, 2 * stats.median - values, stats.median)
+def _peer_reference(values: Floats, groups: Ints, left_out: Bools, stats: GroupStats | None) -> Floats:
+    """The group's median, or the other GPU's value in a group of two. `stats` spares finding them again."""
+    if not np.count_nonzero(values == values):
+        return values
+    stats = stats or GroupStats(np.where(left_out, np.nan, values), groups)
+    median = stats.median
+    return np.where((stats.size == 2) & ~left_out, 2 * median - values, median)

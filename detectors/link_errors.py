@@ -19,7 +19,7 @@ from detectors.base import (
 from detectors.baselines import Baselines
 from detectors.columns import Bools, Column, Floats, any_in_row
 from detectors.counters import fade_in, rise, total_of
-from detectors.groups import group_stats
+from detectors.groups import GroupStats
 from detectors.window import HISTORY_WINDOWS, Window
 from schemas.incidents import Incident, Severity, name_gpus
 from schemas.text import counted, duration, listed
@@ -123,6 +123,8 @@ class LinkErrors(Detector):
         readable = ~np.isnan(readings)
         links = _Links(np.array(shown) & readable, full_links, np.fmax(self.best_width, now.max_pcie_width))
         suspect = any_in_row(links.shown.T)
+        if self.is_quiet(suspect):
+            return None
         # A card that has never been wider may simply sit in a narrow slot.
         narrow = _CAUSES.index("narrow PCIe link")
         links.shown[narrow] &= was_wider | (links.shown.sum(axis=0) == 1)
@@ -138,15 +140,14 @@ class LinkErrors(Detector):
     def _count(self, window: Window) -> Floats:
         now, site = window.readings, window.site
         nvlink_errors = total_of(now.nvlink_crc_errors, now.nvlink_data_crc_errors, now.nvlink_replays)
-        counts = np.stack(
-            [now.pcie_replays, nvlink_errors, site.port_errors, now.nvlink_recoveries, site.port_flaps],
-            axis=1,
-        )
-        counts[now.covered_s == 0] = np.nan
+        counts = np.array(
+            [now.pcie_replays, nvlink_errors, site.port_errors, now.nvlink_recoveries, site.port_flaps]
+        ).T
+        np.copyto(counts, np.nan, where=(now.covered_s == 0)[:, None])
         risen = rise(counts, self.last)
-        covered_s = np.broadcast_to(now.covered_s[:, None], risen.shape)
+        covered_s = now.covered_s[:, None]
         for columns, memory_s in ((np.s_[:, :3], _RATE_MEMORY_S), (np.s_[:, 3:], _FLAP_MEMORY_S)):
-            fade_in(self.recent[columns], risen[columns], covered_s[columns], memory_s)
+            fade_in(self.recent[columns], risen[columns], covered_s, memory_s)
         self.quiet_s[:] = np.where(risen > 0, 0, self.quiet_s + covered_s)
         window.write(self.new_errors, np.fmax.reduce(risen, axis=1))
         return counts
@@ -212,5 +213,8 @@ class LinkErrors(Detector):
 
 def _most_have(values: Floats, window: Window) -> Floats:
     """What most GPUs of the node have, for a link that was already bad when it was first seen."""
-    on_node = group_stats(values, window.site.node)
+    if not np.count_nonzero(values > np.fmin.reduce(values)):
+        # Where all are alike, each has what most have.
+        return values
+    on_node = GroupStats(values, window.site.node)
     return np.where(on_node.size >= 4, on_node.lower_median, np.nan)

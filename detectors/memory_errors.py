@@ -51,7 +51,7 @@ class MemoryErrors(Detector):
         now = window.readings
         self.new_uncorrected[now.ecc_uncorrected < self.last_uncorrected] = 0
         uncorrected = rise(now.ecc_uncorrected, self.last_uncorrected)
-        self.new_uncorrected[:] += np.nan_to_num(uncorrected)
+        self.new_uncorrected[:] += np.fmax(uncorrected, 0)
         corrected = rise(now.ecc_corrected, self.last_corrected)
         fade_in(self.recent_corrected, corrected, now.covered_s, _RATE_MEMORY_S)
         window.write(self.new_errors, np.fmax(corrected, uncorrected))
@@ -60,6 +60,8 @@ class MemoryErrors(Detector):
         storm = (self.recent_corrected * 60 / _RATE_MEMORY_S >= tuned.corrected_per_min) & (corrected > 0)
         signs = np.array([now.ecc_corrected, now.remap_pending, now.ecc_uncorrected, now.remap_failed])
         shown = [storm, now.remap_pending > 0, (self.new_uncorrected > 0) & ~np.isnan(signs[2]), signs[3] > 0]
+        if self.is_quiet(shown[0] | shown[1] | shown[2] | shown[3]):
+            return None
         fault = np.select(shown[::-1], [_FAILED, _UNCORRECTED, _PENDING, _STORM], _NONE)
         np.copyto(self.worst, fault, where=fault > _NONE, casting="unsafe")
         # Only the metric that showed a fault can show that it is over.

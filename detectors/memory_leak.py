@@ -23,8 +23,8 @@ from detectors.base import (
     verdict_levels,
 )
 from detectors.baselines import Baselines, Usual
-from detectors.columns import Bools, Column, Floats, Ints, read_ring, write_ring
-from detectors.stairs import staircase_mib_per_cell, without_jumps, without_largest_step
+from detectors.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
+from detectors.stairs import may_be_staircase, staircase_mib_per_cell, without_jumps, without_largest_step
 from detectors.window import Window
 from schemas.text import duration
 
@@ -42,6 +42,10 @@ class _Scale(NamedTuple):
     @property
     def block_s(self) -> int:
         return self.step_s * self.block_steps
+
+    @property
+    def block_starts(self) -> list[int]:
+        return list(range(0, _BLOCKS * self.block_steps, self.block_steps))
 
 
 # A leak in steps puts one or two of them in a block, so the longer scales let rises differ that much.
@@ -75,6 +79,16 @@ class _Trend:
     rate_mib_per_s: Floats
 
 
+class _Span(NamedTuple):
+    """Some GPUs' cells at one scale, with each block's floor."""
+
+    number: int
+    slots: Ints
+    cells: Floats
+    floors: Floats
+    smooth: Bools
+
+
 class MemoryLeak(Detector):
     kind = "memory_leak"
     needs = (("memory_used_mib",),)
@@ -94,7 +108,7 @@ class MemoryLeak(Detector):
     last_floor_mib = Column(np.float32, np.nan)
     last_jump_mib = Column(np.float32, np.nan)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, owners = window.readings, window.placement.baseline
         floor_mib = self._record_floor(window)
         free_mib = np.maximum(window.memory_total_mib - floor_mib, 0)
@@ -105,12 +119,14 @@ class MemoryLeak(Detector):
         # Growth towards a size at which this workload has settled before is most likely a cache filling.
         familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
         severity = np.where(left_s <= tuned.critical_within_s, CRITICAL, np.where(familiar, INFO, WARNING))
-        if len(slots := np.flatnonzero(trend.leaking)):
+        if len(slots := where_true(trend.leaking)):
             severity[slots[self._may_be_a_tooth(window, slots, floor_mib[slots], left_s[slots])]] = INFO
         self.has_leaked[trend.leaking & ~familiar] = True
         window.leaked[:] = self.has_leaked
         healthy = trend.settled & ~self.has_leaked
         baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
+        if self.is_quiet(trend.leaking):
+            return None
 
         levels = verdict_levels(trend.leaking, severity, trend.settled)
         explain = partial(self._explain, window, trend.rate_mib_per_s, left_s)
@@ -135,17 +151,19 @@ class MemoryLeak(Detector):
         )
         # A phase that gives back just what it took, such as an evaluation, says nothing of the rise under it.
         returned = np.abs(change_mib + self.last_jump_mib) <= self.last_jump_mib / 5
-        for level_mib in (self.rise_from_mib, self.rise_to_mib):
-            level_mib[returned] = np.minimum(level_mib, floor_mib)[returned]
-        self.rise_from_mib[returned] -= self.last_jump_mib[returned]
-        self.last_jump_mib[returned] = np.nan
+        if np.count_nonzero(returned):
+            for level_mib in (self.rise_from_mib, self.rise_to_mib):
+                level_mib[returned] = np.minimum(level_mib, floor_mib)[returned]
+            self.rise_from_mib[returned] -= self.last_jump_mib[returned]
+            self.last_jump_mib[returned] = np.nan
 
         fall_mib = self.rise_to_mib - floor_mib
         fallen = fall_mib >= np.minimum(
             _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib), _TOOTH_FALL_MIB
         )
-        self.tooth_mib[fallen] = (self.rise_to_mib + fall_mib / 4)[fallen]
-        self.rise_from_mib[fallen] = self.rise_to_mib[fallen] = np.nan
+        if np.count_nonzero(fallen):
+            self.tooth_mib[fallen] = (self.rise_to_mib + fall_mib / 4)[fallen]
+            self.rise_from_mib[fallen] = self.rise_to_mib[fallen] = np.nan
 
     def _ring(self, step_s: int) -> Floats:
         return self.fine_mib if step_s == _FINE_STEP_S else self.coarse_mib
@@ -167,23 +185,55 @@ class MemoryLeak(Detector):
         )
         grown = floor_mib - np.fmin.reduce(self.coarse_mib, axis=1) >= tuned.min_growth_mib
         # Most GPUs have not grown in hours, and need no closer look.
-        trend.settled[:] = ~grown & ~np.isnan(floor_mib) & ~np.isnan(self.fine_mib).all(axis=1)
+        trend.settled[:] = ~grown & ~np.isnan(floor_mib)
         trend.settled[:] &= self.age_s >= (_BLOCKS - 1) * _SCALES[_DEFAULT_SCALE].block_s
-        if len(slots := np.flatnonzero(grown)):
-            # Longest first, so that the freshest rate stands where several scales agree.
-            for number in reversed(range(len(_SCALES))):
-                self._look(window, tuned, number, slots, floor_mib[slots], free_mib[slots], trend)
+        if len(slots := where_true(grown)):
+            rings = {
+                step_s: read_ring(self._ring(step_s), step_s * 1000, window.end_ms, slots)
+                for step_s in (_FINE_STEP_S, _COARSE_STEP_S)
+            }
+            self._look_at_each_scale(tuned, slots, rings, floor_mib, free_mib, trend)
             # Cells run in a notebook take memory in steps too, with long rests between them.
-            slots = slots[
-                ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
-            ]
-            self._look_for_stairs(window, tuned, slots, free_mib[slots], trend)
+            stepped = ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
+            stepped &= may_be_staircase(rings[_FINE_STEP_S], tuned.min_growth_mib[slots])
+            if len(slots := slots[stepped]):
+                self._look_for_stairs(tuned, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
         return trend
 
-    def _look_for_stairs(
-        self, window: Window, tuned: Tuned, slots: Ints, free_mib: Floats, trend: _Trend
+    def _look_at_each_scale(
+        self,
+        tuned: Tuned,
+        slots: Ints,
+        rings: dict[int, Floats],
+        floor_mib: Floats,
+        free_mib: Floats,
+        trend: _Trend,
     ) -> None:
-        cells = read_ring(self.fine_mib, _FINE_STEP_S * 1000, window.end_ms, slots)
+        """Longest first, so that the freshest rate stands where several scales agree."""
+        for number, scale in reversed(list(enumerate(_SCALES))):
+            cells = rings[scale.step_s][:, -_BLOCKS * scale.block_steps :]
+            early = cells[:, : -scale.block_steps]
+            smooth = np.add.reduce(early[:, 1:] > early[:, :-1], axis=1) / (early.shape[1] - 1) > 0.7
+            floors = np.fmin.reduceat(cells, scale.block_starts, axis=1)
+            if np.count_nonzero(smooth):
+                cells = cells.copy()
+                cells[smooth] = without_jumps(cells[smooth])
+                floors = np.fmin.reduceat(cells, scale.block_starts, axis=1)
+            # Most have taken one step and stayed there.
+            rising = np.logical_and.reduce(floors[:, 1:] > floors[:, :-1], axis=1)
+            own = where_true(self.scale[slots] == number)
+            if np.count_nonzero(rising):
+                some = slots[rising]
+                span = _Span(number, some, cells[rising], floors[rising], smooth[rising])
+                self._look(tuned, span, floor_mib[some], free_mib[some], trend)
+            if len(own):
+                some, floors = slots[own], floors[own]
+                flat = floor_mib[some] - floors[:, 1] < tuned.min_growth_mib[some] / 4
+                trend.settled[some[flat | (floors[:, -1] <= self.tooth_mib[some])]] = True
+
+    def _look_for_stairs(
+        self, tuned: Tuned, slots: Ints, cells: Floats, free_mib: Floats, trend: _Trend
+    ) -> None:
         rate = staircase_mib_per_cell(cells, tuned.min_growth_mib[slots]) / _FINE_STEP_S
         leaking = np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * tuned.horizon_s[slots]
         leaking &= cells[:, -1] > self.tooth_mib[slots]
@@ -194,23 +244,9 @@ class MemoryLeak(Detector):
             rate[leaking],
         )
 
-    def _look(
-        self,
-        window: Window,
-        tuned: Tuned,
-        number: int,
-        slots: Ints,
-        floor_mib: Floats,
-        free_mib: Floats,
-        trend: _Trend,
-    ) -> None:
+    def _look(self, tuned: Tuned, span: _Span, floor_mib: Floats, free_mib: Floats, trend: _Trend) -> None:
+        number, slots, cells, floors, smooth = span
         scale = _SCALES[number]
-        cells = read_ring(self._ring(scale.step_s), scale.step_s * 1000, window.end_ms, slots)
-        cells = cells[:, -_BLOCKS * scale.block_steps :]
-        smooth = (np.diff(cells[:, : -scale.block_steps]) > 0).mean(axis=1) > 0.7
-        if smooth.any():
-            cells[smooth] = without_jumps(cells[smooth])
-        floors = np.fmin.reduce(cells.reshape(len(slots), _BLOCKS, -1), axis=2)
         rises = floors[:, 1:] - floors[:, :-1]
         largest = rises.max(axis=1)
         # The first rise may hold the leak's start, so the rate comes from the other two.
@@ -229,7 +265,7 @@ class MemoryLeak(Detector):
         if scale.step_s > _FINE_STEP_S:
             # Dips in a level floor can happen to get shallower, but a leak stands higher than it mostly did.
             leaking &= (cells[:, : 2 * scale.block_steps] >= floors[:, -1:]).mean(axis=1) < 0.3
-        elif len(stepped := np.flatnonzero(leaking & ~smooth)):
+        elif len(stepped := where_true(leaking & ~smooth)):
             # One late step can make a warm-up that has levelled off look as if it went on.
             others = np.diff(without_largest_step(cells[stepped])[:, :: scale.block_steps], axis=1)
             leaking[stepped] = others[:, -1] >= _LAST_STEP_SHARE * others.max(axis=1)
@@ -242,9 +278,6 @@ class MemoryLeak(Detector):
         top_mib = np.fmin(floor_mib, floors[:, -1] + rises[:, -1])
         self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], top_mib[leaking])
 
-        flat = floor_mib - floors[:, 1] < tuned.min_growth_mib[slots] / 4
-        flat |= floors[:, -1] <= self.tooth_mib[slots]
-        trend.settled[slots[flat & (self.scale[slots] == number)]] = True
         self.scale[slots[leaking & ~trend.leaking[slots]]] = number
         trend.leaking[rising] = True
         trend.rate_mib_per_s[rising] = rate[leaking]

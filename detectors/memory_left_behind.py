@@ -32,6 +32,8 @@ class MemoryLeftBehind(Detector):
         free = ~held & window.site.bindings_known & ~np.isnan(now.memory_floor_mib)
         # Work that was never bound to anyone is somebody's job that we can't name, and not a leftover.
         left = free & (now.memory_floor_mib >= tuned.min_held_mib) & (self.was_held | now.idle)
+        if self.is_quiet(left):
+            return None
         return Verdicts(
             verdict_levels(left, WARNING, free | (held & (now.covered_s > 0))),
             now.covered_s,

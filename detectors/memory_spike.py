@@ -6,7 +6,7 @@ import numpy as np
 
 from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import Baselines, Usual
-from detectors.columns import Column, Floats, Ints
+from detectors.columns import Column, Floats, Ints, where_true
 from detectors.window import Window
 from schemas.incidents import Incident
 
@@ -56,11 +56,13 @@ class MemorySpike(Detector):
         self.exceeded_mib[judged] = np.where(spiking, usual_mib, np.nan)[judged]
 
         severity = np.full(self.capacity, INFO)
-        if len(slots := np.flatnonzero(spiking)):
+        if len(slots := where_true(spiking)):
             seen_s = baselines.all_day.learned_s[owners[slots], Usual.peak_memory_mib]
             known = (baselines.past_runs(owners[slots]) >= _KNOWN_AFTER_RUNS) | (seen_s >= _KNOWN_AFTER_S)
             severity[slots[known]] = WARNING
-        self._learn(window, baselines, np.flatnonzero(judged))
+        self._learn(window, baselines, where_true(judged))
+        if self.is_quiet(spiking):
+            return None
         return Verdicts(
             verdict_levels(spiking, severity, judged),
             now.covered_s,
@@ -77,7 +79,7 @@ class MemorySpike(Detector):
         weight = np.minimum(covered_s / _RECENT_MEMORY_S, 1)
         self.recent_mib[slots] = recent_mib + weight * (peak_mib - recent_mib)
         if len(slots := slots[~window.leaked[slots]]):
-            seconds = max(window.length_s, float(covered_s.min()))
+            seconds = max(window.length_s, float(np.minimum.reduce(covered_s)))
             owners, peak_mib = window.placement.baseline[slots], now.memory_peak_mib[slots]
             baselines.learn_highest(
                 Usual.peak_memory_mib, owners, peak_mib, seconds, seconds / _PEAK_MEMORY_S

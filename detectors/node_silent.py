@@ -34,7 +34,7 @@ class NodeSilent(Detector):
     # The last moment at which its silence meant nothing.
     excused_ms = Column(np.float64, np.nan)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         site = window.site
         # When the whole log was silent, no one node's silence means anything.
         gap_ms = window.end_ms - window.length_s * 1000 - window.previous_end_ms
@@ -44,6 +44,8 @@ class NodeSilent(Detector):
         np.fmax(self.excused_ms, np.where(site.exporter_down, np.nan, site.heard_ms), out=self.excused_ms)
         self.excused_ms[site.exporter_down & np.isnan(self.excused_ms)] = window.end_ms
         silent_s = (window.end_ms - self.excused_ms) / 1000
+        if self.is_quiet(silent_s >= np.minimum(tuned.hold_s, tuned.unused_hold_s)):
+            return None
 
         in_use = group_count(window.placement.run >= 0, site.node) > 0
         hold_s = np.where(in_use, tuned.hold_s, tuned.unused_hold_s)

@@ -44,8 +44,8 @@ class OutlierRun(Detector):
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, casting="same_kind")
         # A service or a notebook runs for as long as it is wanted.
         judged = (now.metric_bits > 0) & ~placed.serving & ~placed.interactive
-        judged &= ~np.isnan(baselines.run_duration_s[placed.baseline, -2])
-        if not judged.any():
+        judged &= ~np.isnan(baselines.run_duration_s[:, -2].take(placed.baseline))
+        if not np.count_nonzero(judged):
             return None
         owners = placed.baseline
         runs = baselines.past_runs(np.arange(baselines.capacity))[owners]

@@ -17,7 +17,7 @@ from detectors.base import (
     verdict_levels,
 )
 from detectors.baselines import Baselines
-from detectors.columns import Bools, Column, Floats, Ints
+from detectors.columns import Bools, Column, Floats, Ints, where_true
 from detectors.window import HISTORY_WINDOWS, Window
 from schemas.text import duration
 
@@ -66,7 +66,7 @@ class Overheating(Detector):
         now, own_c = window.readings, margin_c(window)
         core_c = np.where(np.isnan(own_c), tuned.fallback_limit_c - now.temperature_c, own_c)
         heat = _Heat(core_c, tuned.memory_limit_c - now.memory_temperature_c, np.zeros(self.capacity, bool))
-        if len(near := np.flatnonzero(core_c <= _CLIMB_FROM_C)):
+        if len(near := where_true(core_c <= _CLIMB_FROM_C)):
             heat.climbing[near] = _is_climbing(window, near, core_c[near])
         least_c = np.where(
             np.isnan(core_c + now.temperature_c), np.nan, np.fmin(core_c, heat.memory_margin_c)
@@ -74,6 +74,8 @@ class Overheating(Detector):
         hot = least_c <= tuned.min_margin_c + _ROUNDING_C
         self.hot_power_w[hot] = now.power_w[hot]
         self.since_hot_s[:] = np.where(hot, 0, self.since_hot_s + now.covered_s)
+        if self.is_quiet(hot | heat.climbing):
+            return None
         resting = (now.power_w < (1 - _STEADY_POWER) * self.hot_power_w) & (
             self.since_hot_s <= _LONGEST_REST_S
         )

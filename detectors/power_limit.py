@@ -29,6 +29,8 @@ class PowerLimit(Detector):
         at_limit = np.where(
             np.isnan(share_of_limit), capped_share >= _CAPPED_SHARE, share_of_limit >= _AT_LIMIT
         )
+        if self.is_quiet(at_limit):
+            return None
         judged = (
             ~np.isnan(np.fmax(share_of_limit, capped_share)) & (window.placement.run >= 0) & ~window.waiting
         )

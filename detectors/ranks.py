@@ -53,7 +53,7 @@ class RankReader(Columns):
         now, placed = window.readings, window.placement
         has_worked, activity_pct = self.worked_s >= _WORKED_S, _activity_pct(window)
         # A lone GPU may just be running something lighter under an old name, so it needs its own past.
-        several = group_count(placed.run >= 0, placed.run) > 1
+        several = window.run_sizes > 1
         usual_w = np.where(several, baselines.usual(Usual.busy_power_w, placed.baseline), np.nan)
         working_w = np.where(has_worked, self.at_work[:, _POWER], usual_w)
 
@@ -63,28 +63,38 @@ class RankReader(Columns):
         # With no power to compare, memory must have gone still, or be still while a rank is missing.
         gone_still = has_worked & (self.at_work[:, _ACTIVITY] >= _BUSY_MEMORY_PCT)
         quiet |= np.isnan(now.power_w + working_w) & still & (gone_still | one_stopped)
-        quiet &= ~(
-            (activity_pct >= _STILL_MEMORY_PCT)
-            | (np.fmax(now.pcie_traffic_mib_s, now.nvlink_traffic_mib_s) >= _STILL_LINK_MIB_S)
-            | (now.busy_clock_mhz < _FULL_CLOCK * self.at_work[:, _CLOCK])
-            | (np.fmax(now.thermal_share, now.hardware_slowdown_share) >= 0.5)
-        )
-        flat = ~(now.highest_power_w - now.lowest_power_w > _FLAT_POWER * now.power_w)
+        spinning = quiet
+        if np.count_nonzero(quiet):
+            quiet = quiet & ~self._has_other_cause(window, activity_pct)
+            flat = ~(now.highest_power_w - now.lowest_power_w > _FLAT_POWER * now.power_w)
+            spinning = quiet & flat & (now.lowest_utilization_pct >= _PINNED_PCT) & ~now.idle
         # Memory activity stands in for power only on a GPU that has never given its power.
         sensed = np.where(np.isnan(self.last_power_w), np.fmax(now.power_w, activity_pct), now.power_w)
         read = ~np.isnan(now.utilization_pct + sensed)
         np.copyto(self.last_power_w, now.power_w, where=~np.isnan(now.power_w), casting="same_kind")
         return Ranks(
             read=read,
-            spinning=read & quiet & flat & (now.lowest_utilization_pct >= _PINNED_PCT) & ~now.idle,
+            spinning=read & spinning,
             stopped=stopped,
             working=read & ~stopped & ~quiet,
             has_worked=has_worked,
             working_power_w=working_w,
         )
 
+    def _has_other_cause(self, window: Window, activity_pct: Floats) -> Bools:
+        now = window.readings
+        explained: Bools = (
+            (activity_pct >= _STILL_MEMORY_PCT)
+            | (np.fmax(now.pcie_traffic_mib_s, now.nvlink_traffic_mib_s) >= _STILL_LINK_MIB_S)
+            | (now.busy_clock_mhz < _FULL_CLOCK * self.at_work[:, _CLOCK])
+            | (np.fmax(now.thermal_share, now.hardware_slowdown_share) >= 0.5)
+        )
+        return explained
+
     def _draws_little(self, window: Window, working_w: Floats, still: Bools, one_stopped: Bools) -> Bools:
         now, most_w = window.readings, _LOW_POWER_IF_BORNE_OUT * working_w
+        if not np.count_nonzero(under_most := now.power_w <= most_w):
+            return under_most
         borne_out = still | one_stopped | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
         over_idle_w = self.idle_power_w + _LOW_POWER_OVER_IDLE * (working_w - self.idle_power_w)
         ceiling_w = np.where(
@@ -102,15 +112,16 @@ class RankReader(Columns):
         np.copyto(
             self.idle_power_w, now.power_w, where=now.idle & ~np.isnan(now.power_w), casting="same_kind"
         )
-        slots = np.flatnonzero(working & (now.utilization_pct >= _WORKING_PCT))
-        covered_s, before = now.covered_s[slots], self.at_work[slots]
-        self.worked_s[slots] = np.minimum(self.worked_s[slots] + covered_s, _WORKING_MEMORY_S)
-        weight = np.minimum(covered_s / np.maximum(self.worked_s[slots], 1e-3), 1)[:, None]
-        seen = np.array([now.power_w, now.busy_clock_mhz, now.utilization_pct, _activity_pct(window)]).T[
-            slots
-        ]
+        learns, before = working & (now.utilization_pct >= _WORKING_PCT), self.at_work
+        np.copyto(
+            self.worked_s, np.minimum(self.worked_s + now.covered_s, _WORKING_MEMORY_S), "same_kind", learns
+        )
+        weight = np.minimum(now.covered_s / np.maximum(self.worked_s, 1e-3), 1)[:, None]
+        seen = np.array([now.power_w, now.busy_clock_mhz, now.utilization_pct, _activity_pct(window)]).T
         moved = before + weight * (seen - before)
-        self.at_work[slots] = np.where(np.isnan(moved), np.fmax(seen, before), moved)
+        np.copyto(
+            before, np.where(np.isnan(moved), np.fmax(seen, before), moved), "same_kind", learns[:, None]
+        )
 
 
 def _activity_pct(window: Window) -> Floats:

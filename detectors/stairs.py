@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from detectors.columns import Floats
+from detectors.columns import Bools, Floats
 
 # One or two steps are phases, and several close together are a start-up.
 _MIN_STEPS, _MIN_SPAN_CELLS = 3, 38
@@ -21,12 +21,12 @@ def _never_again_below(cells: Floats) -> Floats:
 def without_jumps(cells: Floats) -> Floats:
     """A slope without the phases that took memory on top of it, ending where it really does."""
     floors = _never_again_below(cells)
-    rises = np.nan_to_num(np.diff(floors, axis=1))
-    usual = np.median(rises, axis=1, keepdims=True)
+    rises = np.fmax(floors[:, 1:] - floors[:, :-1], 0)
+    ordered, last = np.sort(rises, axis=1), rises.shape[1] - 1
+    usual = (ordered[:, last // 2, None] + ordered[:, (last + 1) // 2, None]) / 2
     jumps = np.where((rises > _JUMP_OVER_SLOPE * usual) & (usual > 0), rises - usual, 0)
-    later = np.cumsum(jumps[:, ::-1], axis=1)[:, ::-1]
-    level: Floats = floors + np.pad(later, ((0, 0), (0, 1))) + 0 * cells
-    return level
+    floors[:, :-1] += jumps[:, ::-1].cumsum(axis=1)[:, ::-1]
+    return floors + 0 * cells
 
 
 def without_largest_step(cells: Floats) -> Floats:
@@ -34,6 +34,14 @@ def without_largest_step(cells: Floats) -> Floats:
     rises = np.nan_to_num(np.diff(_never_again_below(cells), axis=1))
     second = np.partition(rises, -2, axis=1)[:, -2:-1]
     return np.pad(np.cumsum(np.minimum(rises, second), axis=1), ((0, 0), (1, 0)))
+
+
+def may_be_staircase(cells: Floats, min_growth_mib: Floats) -> Bools:
+    """A quick test that lets every staircase pass."""
+    floors = _never_again_below(cells)
+    steps = floors[:, 1:] - floors[:, :-1] >= min_growth_mib[:, None] / 2
+    enough: Bools = np.add.reduce(steps, axis=1) >= _MIN_STEPS
+    return enough
 
 
 def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:

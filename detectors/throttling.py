@@ -1,7 +1,8 @@
 """Busy but clocked low, against the job's other GPUs, its own history or the device's top clock."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from detectors.base import (
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats
-from detectors.groups import group_stats, share_of_job_loss
+from detectors.groups import GroupStats, share_of_job_loss
 from detectors.window import Window
 from schemas.incidents import name_gpus
 from schemas.text import duration, listed
@@ -57,8 +58,7 @@ _ACTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class _Comparison:
+class _Comparison(NamedTuple):
     """Each GPU against one reference."""
 
     phrase: str
@@ -96,18 +96,20 @@ class Throttling(Detector):
         at_work = (now.busy_share >= _MIN_BUSY_SHARE) & (window.placement.run >= 0)
         certain = peers.suspect | usual.suspect | device.suspect
         suspect = (certain | its_class.suspect) & at_work
-        shortfall = np.select(
-            [each.suspect for each in comparisons], [np.fmax(each.shortfall, 0) for each in comparisons], 0
-        )
+        healthy = self._learn(window, tuned, baselines, usual, faulty=flagged | peers.suspect)
+        classes, typical = window.placement.class_baseline, healthy & ~its_class.suspect
+        baselines.learn(Usual.busy_clock_mhz, classes, now.busy_clock_mhz, now.covered_s, typical)
+        if self.is_quiet(suspect):
+            return None
+        shortfall = np.zeros(self.capacity)
+        for each in reversed(comparisons):
+            np.fmax(each.shortfall, 0, out=shortfall, where=each.suspect)
         by_reasons_alone = np.isnan(self.steady_clock_mhz) & ~np.isnan(now.hardware_slowdown_share)
         compared = at_work & (~np.isnan(np.fmax(peers.shortfall, usual.shortfall)) | by_reasons_alone)
         severity = np.where(certain, np.where(shortfall >= tuned.critical_shortfall, CRITICAL, WARNING), INFO)
         loss = np.where(
             window.placement.serving, shortfall, share_of_job_loss(shortfall, suspect, window.placement.run)
         )
-        healthy = self._learn(window, tuned, baselines, usual, faulty=flagged | peers.suspect)
-        classes, typical = window.placement.class_baseline, healthy & ~its_class.suspect
-        baselines.learn(Usual.busy_clock_mhz, classes, now.busy_clock_mhz, now.covered_s, typical)
         return Verdicts(
             verdict_levels(suspect, severity, compared),
             now.covered_s,
@@ -132,21 +134,21 @@ class Throttling(Detector):
 
     def _against_peers(self, window: Window, tuned: Tuned, flagged: Bools) -> _Comparison:
         now, groups = window.readings, window.placement.peers
-        clocks = group_stats(now.busy_clock_mhz, groups)
+        clocks = GroupStats(now.busy_clock_mhz, groups)
         # The upper median still stands on a healthy GPU when half the job is slow.
         clock_mhz = np.where(clocks.size > 1, clocks.upper_median, np.nan)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
-        if not (slow := shortfall >= tuned.min_shortfall).any():
+        if not np.count_nonzero(slow := shortfall >= tuned.min_shortfall):
             return _Comparison("its peers'", clock_mhz, np.full(self.capacity, np.nan), shortfall, slow, slow)
-        power_w = group_stats(now.busy_power_w, groups).upper_median
-        limit_cut = slow & _is_below(now.power_limit_w, group_stats(now.power_limit_w, groups).upper_median)
+        power_w = GroupStats(now.busy_power_w, groups).upper_median
+        limit_cut = slow & _is_below(now.power_limit_w, GroupStats(now.power_limit_w, groups).upper_median)
 
         # The slowest healthy GPU draws the most power: it is leaky silicon, or it has more to do.
         leaky = ~_is_below(now.busy_power_w, power_w) & (shortfall < tuned.min_shortfall + _SILICON_MARGIN)
         works_harder = _is_below(power_w, now.busy_power_w) & (shortfall < _BEYOND_DOUBT)
         coasting = (now.utilization_pct < _FULL_LOAD_PCT) & (
             window.placement.serving
-            | (now.utilization_pct < 0.8 * group_stats(now.utilization_pct, groups).upper_median)
+            | (now.utilization_pct < 0.8 * GroupStats(now.utilization_pct, groups).upper_median)
         )
         hot = now.busy_temperature_c >= _HOT_C
         excused = ((leaky | works_harder) & ~hot) | coasting | _at_power_limit(window)
@@ -161,6 +163,8 @@ class Throttling(Detector):
         power_w = baselines.usual(Usual.busy_power_w, owners)
         limit_cut = _is_below(now.power_limit_w, baselines.usual(Usual.power_limit_w, owners))
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
+        if not np.count_nonzero(slow := shortfall >= tuned.min_shortfall):
+            return _Comparison("the usual", clock_mhz, power_w, shortfall, slow, limit_cut)
 
         # A heavier phase also lowers the clock, but never the power with it.
         held_back = (
@@ -173,7 +177,7 @@ class Throttling(Detector):
             | ((now.set_clock_share >= _REASON_SHARE) & ~self.ran_free)
             | _at_power_limit(window)
         )
-        suspect = (shortfall >= tuned.min_shortfall) & (flagged | limit_cut | (held_back & ~excused))
+        suspect = slow & (flagged | limit_cut | (held_back & ~excused))
         return _Comparison("the usual", clock_mhz, power_w, shortfall, suspect, limit_cut)
 
     def _against_device(self, window: Window, tuned: Tuned, flagged: Bools) -> _Comparison:
@@ -192,8 +196,9 @@ class Throttling(Detector):
         now = window.readings
         clock_mhz = baselines.usual(Usual.busy_clock_mhz, window.placement.class_baseline)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
-        excused = (now.set_clock_share >= _REASON_SHARE) | _at_power_limit(window)
-        suspect = (shortfall >= _BEYOND_DOUBT) & (now.utilization_pct >= _FULL_LOAD_PCT) & ~excused
+        if np.count_nonzero(suspect := shortfall >= _BEYOND_DOUBT):
+            excused = (now.set_clock_share >= _REASON_SHARE) | _at_power_limit(window)
+            suspect &= (now.utilization_pct >= _FULL_LOAD_PCT) & ~excused
         nothing = np.full(self.capacity, np.nan)
         return _Comparison("its class's usual", clock_mhz, nothing, shortfall, suspect, nothing > 0)
 

@@ -27,7 +27,7 @@ class Underutilized(Detector):
     rested_s = Column(np.float32, np.inf)
     seen_s = Column(np.float32)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts:
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
         # Utilisation reads 100% while any kernel runs, however little of the GPU it fills.
         load_pct = np.where(now.sm_activity_pct > 0, now.sm_activity_pct, now.utilization_pct)
@@ -35,15 +35,17 @@ class Underutilized(Detector):
         covered_s = np.where(judged, now.covered_s, 0)
         self.seen_s[:] = np.minimum(self.seen_s + covered_s, _MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.seen_s, 1e-3), 1)
-        self.load_pct[:] += weight * np.nan_to_num(load_pct - self.load_pct)
+        self.load_pct[:] += weight * np.where(np.isnan(load_pct), 0, load_pct - self.load_pct)
         self.streak_windows[:] = np.where(now.idle, 0, self.streak_windows + now.working)
         self.rested_s[:] = np.where(self.streak_windows >= _WORK_WINDOWS, 0, self.rested_s + covered_s)
 
         # Whoever holds a seventh of a GPU can't be asked to use more than that.
         below_pct, at_work = tuned.below_pct * placed.held_share, self.rested_s < _REST_S
+        if self.is_quiet(low := judged & at_work & (self.load_pct < below_pct)):
+            return None
         return Verdicts(
             verdict_levels(
-                judged & at_work & (self.load_pct < below_pct),
+                low,
                 INFO,
                 judged & (~at_work | (self.load_pct >= _RECOVERED * below_pct)),
             ),

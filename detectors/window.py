@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import isnan
 
 import numpy as np
 
 from detectors.columns import Bools, Column, Columns, Floats, Ints, read_ring, write_ring
+from detectors.groups import group_count
 from schemas.clock import to_datetime
 from schemas.events import IDLE_UTILIZATION_PCT, METRICS
 from schemas.incidents import Series
@@ -180,6 +182,10 @@ class Window:
         total_mib = self.readings.memory_total_mib
         return np.where(np.isnan(total_mib), self.site.model_memory_mib, total_mib)
 
+    @cached_property
+    def run_sizes(self) -> Floats:
+        return group_count(self.placement.run >= 0, self.placement.run)
+
     def has(self, *metrics: str) -> bool:
         return not self.readings.metrics.isdisjoint(metrics)
 
@@ -201,7 +207,7 @@ class Window:
         rows = np.sort(read_ring(ring, step_s * 1000, self.end_ms, slots), axis=0)
         middle = np.count_nonzero(~np.isnan(rows), axis=0) // 2
         medians = rows[middle, np.arange(rows.shape[1])].tolist()
-        values = tuple(None if np.isnan(value) else round(value, 1) for value in medians)
+        values = tuple(None if isnan(value) else round(value, 1) for value in medians)
         return Series(name, unit, to_datetime(self.end_ms), step_s, values)
 
     def utilization_series(self, slots: Ints, name: str = "Utilisation") -> Series:
@@ -211,5 +217,6 @@ class Window:
         """The share of recent windows, since those GPUs' first, in which they had each metric."""
         bits = self.recent(self.history.metric_bits, slots)
         bits = bits[:, np.argmax(~np.isnan(bits).all(axis=0)) :]
-        had = np.nan_to_num(bits).astype(np.int64)
-        return {name: round(float((had >> METRICS.index(name) & 1).mean()), 2) for name in metrics}
+        had = np.fmax(bits, 0).astype(np.int64)
+        counts = {name: np.count_nonzero(had & 1 << METRICS.index(name)) for name in metrics}
+        return {name: round(int(count) / had.size, 2) for name, count in counts.items()}

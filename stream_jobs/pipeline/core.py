@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
-from msgspec import Struct
 
 from detectors.baselines import Baselines
 from detectors.columns import Columns
-from detectors.crash_loop import Failure
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterNode, ClusterState, FleetObject, Pod
@@ -61,25 +59,6 @@ _REFRESH_MS = 5 * MINUTE_MS
 _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
 
 
-class _Clock(Struct):
-    now_ms: int = 0
-    closed_until_ms: int = 0
-    judged_until_ms: int = 0
-    watcher_seqs: dict[str, int] = {}
-
-
-class _Saved(Struct):
-    """The state that is not arrays. Without it the arrays' slots mean nothing."""
-
-    metrics: tuple[str, ...]
-    capacity: int
-    clock: _Clock
-    nodes: list[Node]
-    incidents: list[Incident]
-    objects: list[FleetObject]
-    failures: dict[str, tuple[int, list[Failure]]]
-
-
 def _is_gone(node: Node, now_ms: int) -> bool:
     """A node that Kubernetes has dropped still gets a few minutes to drain its spool."""
     return now_ms - node.seen_ms > (_REFRESH_MS if node.left_cluster else NODE_GONE_MS)
@@ -97,7 +76,7 @@ class Pipeline:
         self.baselines = Baselines(baselines)
         self._settings = settings
         self._window_ms = settings.window_s * 1000
-        self._clock = _Clock()
+        self._clock = snapshot.Clock()
         self._history = History()
         self._staging = Staging(self._window_ms)
         self._ledger = Ledger(cursors or {})
@@ -163,6 +142,11 @@ class Pipeline:
 
     def coverage(self, now_ms: int) -> Coverage:
         return count_gpus(self._fleet, self._directory, max(now_ms, self._clock.now_ms))
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the output holds something that people may be waiting to hear."""
+        return bool(self._book.output.changes)
 
     def take_output(self) -> Output:
         output, self._book.output = self._book.output, Output()
@@ -355,7 +339,7 @@ class Pipeline:
         self._ledger.drop_ended_cursors()
         self._ledger.flush(self._book.output)
         nodes = list(self._fleet.nodes.values())
-        saved = _Saved(
+        saved = snapshot.Core(
             METRICS,
             self._ledger.capacity,
             self._clock,
@@ -372,7 +356,7 @@ class Pipeline:
     def restore(self, saved_bytes: bytes) -> list[str]:
         """Load a snapshot into a new pipeline. Returns the sections that didn't fit and start cold."""
         sections = snapshot.unpack(saved_bytes)
-        if (saved := snapshot.from_section(sections["core"], _Saved)) is None:
+        if (saved := snapshot.from_section(sections["core"], snapshot.Core)) is None:
             return ["all"]
         self._clock = saved.clock
         self._fleet.restore(saved.nodes)

@@ -6,7 +6,7 @@ Holding per GPU rather than per job means that an outlier which moves around nev
 import numpy as np
 
 from detectors.base import CLEAR, CRITICAL, INFO, WARNING, Verdicts
-from detectors.columns import Column, Columns, Ints
+from detectors.columns import Column, Columns, Ints, where_true
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
 
@@ -30,14 +30,14 @@ class Holds(Columns):
 
     def advance(self, window: Window, verdicts: Verdicts) -> Ints:
         """Returns the slots whose level changed. An unknown verdict moves nothing."""
-        slots = np.flatnonzero((verdicts.levels > CLEAR) | ((verdicts.levels == CLEAR) & (self.held_s > 0)))
+        slots = where_true((verdicts.levels > CLEAR) | ((verdicts.levels == CLEAR) & (self.held_s > 0)))
         if not len(slots):
             return slots
         before = self.level[slots]
         suspect = verdicts.levels[slots] > CLEAR
-        if suspect.any():
+        if suspects := np.count_nonzero(suspect):
             self._suspect(slots[suspect], window, verdicts)
-        if not suspect.all():
+        if suspects < len(slots):
             self._clear(slots[~suspect], verdicts)
         changed: Ints = slots[self.level[slots] != before]
         return changed
@@ -45,7 +45,7 @@ class Holds(Columns):
     def _suspect(self, slots: Ints, window: Window, verdicts: Verdicts) -> None:
         policy, covered_s, levels = verdicts.policy, verdicts.covered_s[slots], verdicts.levels[slots]
         lapsed = (self.held_s[slots] == 0) | (window.end_ms - self.suspected_ms[slots] > _STALE_MS)
-        if (fresh := lapsed & (self.level[slots] == CLEAR)).any():
+        if np.count_nonzero(fresh := lapsed & (self.level[slots] == CLEAR)):
             self.reset(slots[fresh])
             first_ms = window.readings.first_ms[slots]
             # A verdict may speak for a longer time than its window, or for a GPU that sent nothing.
@@ -56,9 +56,8 @@ class Holds(Columns):
         self.suspected_ms[slots] = window.end_ms
         self.held_s[slots] += np.maximum(covered_s, 1e-3)
         hold_s = policy.hold_s[slots]
-        self.grave_s[slots] = np.clip(
-            self.grave_s[slots] + np.where(levels > INFO, covered_s, -covered_s), 0, hold_s
-        )
+        grave_s = self.grave_s[slots] + np.where(levels > INFO, covered_s, -covered_s)
+        self.grave_s[slots] = np.minimum(np.maximum(grave_s, 0), hold_s)
         if verdicts.losing_gpus is not None:
             self.lost_gpu_s[slots] += covered_s * verdicts.losing_gpus[slots]
         self.clear_s[slots] = np.maximum(self.clear_s[slots] - policy.clear_weight * covered_s, 0)

@@ -1,8 +1,10 @@
 """Books every GPU-millisecond between a node's samples exactly once."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from math import nan
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +43,7 @@ class _Pending:
 
     def __init__(self) -> None:
         self.bookings = bytearray()
-        self.readings_pct: list[float | None] = []
+        self.readings_pct = array("d")
         self.spans_ms: list[int] = []
         self.sizes: list[int] = []
 
@@ -100,16 +102,20 @@ class Ledger(Columns):
             slots = np.frombuffer(layout.slots + layout.absent, np.int64)
             known = self._bookings[name] = layout, self.booking[slots].tobytes()
         bookings, column = known[1], layout.shape.utilization
-        readings_pct, size = [] if column is None else values[column], len(bookings) // 8
+        readings_pct: list[Any] = [] if column is None else values[column]
+        size = len(bookings) // 8
         if len(readings_pct) < size:
-            readings_pct += [None] * (size - len(readings_pct))
+            readings_pct += [nan] * (size - len(readings_pct))
         hour_ms = cursor_ms - cursor_ms % HOUR_MS
         within_the_hour = cursor_ms < time_ms <= hour_ms + HOUR_MS
         spans = ((hour_ms, time_ms - cursor_ms),) if within_the_hour else _by_hour(cursor_ms, time_ms)
         for hour_ms, span_ms in spans:
             pending = self._pending[hour_ms]
             pending.bookings += bookings
-            pending.readings_pct += readings_pct
+            try:
+                pending.readings_pct.fromlist(readings_pct)
+            except TypeError:
+                pending.readings_pct.extend(nan if each is None else each for each in readings_pct)
             pending.spans_ms.append(span_ms)
             pending.sizes.append(size)
         self._pending_messages += 1
@@ -153,7 +159,7 @@ class Ledger(Columns):
         for hour_ms, pending in self._pending.items():
             booking, pct = (
                 np.frombuffer(pending.bookings, np.int64),
-                np.array(pending.readings_pct, np.float64),
+                np.frombuffer(pending.readings_pct),
             )
             valid = (pct >= 0) & (pct <= METRIC_LIMITS["utilization_pct"])
             states = _STATE_NUMBERS[booking & 3, valid * (1 + (pct > IDLE_UTILIZATION_PCT))]

@@ -46,6 +46,7 @@ class Lifecycle:
         """Look at the subjects in which something moved, or on a refresh at all that are in trouble."""
         if refresh:
             self.attach(at_ms)
+        self.detector.has_suspects = bool(np.count_nonzero(self.holds.held_s))
         if (verdicts := self.detector.judge(window, self._tuning.tuned(self._name), baselines)) is None:
             return
         verdicts = self._as_settings_say(verdicts)

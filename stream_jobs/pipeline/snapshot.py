@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 import cramjam
 import msgspec
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
+
+from detectors.crash_loop import Failure
+from schemas.cluster import FleetObject
+from schemas.incidents import Incident
+from stream_jobs.pipeline.fleet import Node
 
 Section = dict[str, NDArray[Any]]
 _Value = TypeVar("_Value")
@@ -22,6 +28,25 @@ _UNREADABLE = (
     zlib.error,
     cramjam.DecompressionError,
 )
+
+
+class Clock(Struct):
+    now_ms: int = 0
+    closed_until_ms: int = 0
+    judged_until_ms: int = 0
+    watcher_seqs: dict[str, int] = {}
+
+
+class Core(Struct):
+    """The state that is not arrays. Without it the arrays' slots mean nothing."""
+
+    metrics: tuple[str, ...]
+    capacity: int
+    clock: Clock
+    nodes: list[Node]
+    incidents: list[Incident]
+    objects: list[FleetObject]
+    failures: dict[str, tuple[int, list[Failure]]]
 
 
 def pack(sections: dict[str, Section]) -> bytes:
