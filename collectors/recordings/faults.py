@@ -18,11 +18,14 @@ FAULTS = (
 )
 _LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS, STOPPED = range(len(FAULTS))
 
-may_tell_of_fault = re.compile(r"is lost|requires reset|Unknown Error|ERR!").search
 _NO_HANDLE = re.compile(
     r"Unable to determine the device handle for (?:GPU|gpu) ?"
     r"(?:(?P<index>\d{1,3})(?=: |:?\s*$):? ?)?(?P<pci>[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2})?"
 )
+
+
+def may_tell_of_fault(text: str) -> bool:
+    return "is lost" in text or "requires reset" in text or "Unknown Error" in text or "ERR!" in text
 
 
 def fault_in(readings: Sequence[str]) -> int | None:

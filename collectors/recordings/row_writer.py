@@ -1,6 +1,8 @@
 """Puts one table's rows into the store, and finds a time for those that have none."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain, count, repeat
 from math import nan
 
 import numpy as np
@@ -19,8 +21,9 @@ class RowWriter:
         self.rows = 0
         self._store = store
         self._interval_ms = (interval_s or 0) * 1000
-        self._keys: list[tuple[int, int, int]] = []
-        self._values: list[list[float]] = []
+        # Each row's time, GPU and holder in turn; and its readings and its fault.
+        self._keys: list[int] = []
+        self._values: list[float] = []
         self._width = 0
         self._settle: Settle | None = None
         # Each GPU's last two rows, as (row number, time, holder).
@@ -41,12 +44,34 @@ class RowWriter:
         if time_ms is None:
             time_ms = round(self._tick(gpu) * self._interval_ms)
         self.rows += 1
-        if gpu in self._last:
-            self._before[gpu] = self._last[gpu]
-        self._last[gpu], self._last_gpu = (self.rows, time_ms, holder), gpu
+        self._note_last(gpu, (self.rows, time_ms, holder))
         if self._mourned:
             self._mourned.clear()
-        self._append(time_ms, gpu, holder, [*values, nan] if fault is None else self._blank(fault))
+        self._append((time_ms, gpu, holder), [*values, nan] if fault is None else self._blank(fault))
+
+    def add_all(
+        self,
+        times_ms: Sequence[int],
+        gpus: Sequence[int],
+        holders: Sequence[int],
+        columns: Sequence[Sequence[float]],
+    ) -> None:
+        """For rows that have a time and no fault."""
+        lasts = dict(zip(gpus, count()))
+        earlier = {gpu: row for row, gpu in enumerate(gpus) if row != lasts[gpu]}
+        for gpu, row in chain(earlier.items(), lasts.items()):
+            self._note_last(gpu, (self.rows + row + 1, times_ms[row], holders[row]))
+        self.rows, self._last_gpu = self.rows + len(gpus), gpus[-1]
+        self._mourned.clear()
+        self._append(
+            chain.from_iterable(zip(times_ms, gpus, holders, strict=True)),
+            chain.from_iterable(zip(*columns, repeat(nan))),
+        )
+
+    def _note_last(self, gpu: int, row: tuple[int, int, int]) -> None:
+        if gpu in self._last:
+            self._before[gpu] = self._last[gpu]
+        self._last[gpu], self._last_gpu = row, gpu
 
     def _tick(self, gpu: int) -> int:
         """A GPU that missed some rounds catches up with the one that is printed before it."""
@@ -88,26 +113,27 @@ class RowWriter:
 
     def _append_lost(self, gpu: int, after_ms: int) -> None:
         holder = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
-        self._append(self._last[self._last_gpu][1] + after_ms, gpu, holder, self._blank(NO_HANDLE))
+        self._append((self._last[self._last_gpu][1] + after_ms, gpu, holder), self._blank(NO_HANDLE))
 
     def _blank(self, fault: int) -> list[float]:
         return [*[nan] * self._width, fault]
 
-    def _append(self, time_ms: int, gpu: int, holder: int, values: list[float]) -> None:
-        self._keys.append((time_ms, gpu, holder))
-        self._values.append(values)
-        if len(self._keys) >= _BLOCK_ROWS:
+    def _append(self, keys: Iterable[int], values: Iterable[float]) -> None:
+        self._keys += keys
+        self._values += values
+        if len(self._keys) >= 3 * _BLOCK_ROWS:
             self._flush()
 
     def close(self) -> None:
         # Older drivers print nothing but the error, once a round, so only its count says how long it lasted.
-        for gpu, count in self._mourned.items():
-            for rounds in range(2, count + 1) if self._gap_ms() > 0 else ():
+        for gpu, lines in self._mourned.items():
+            for rounds in range(2, lines + 1) if self._gap_ms() > 0 else ():
                 self._append_lost(gpu, rounds * self._gap_ms())
         self._flush()
         self._store.samples += self.rows
 
     def _flush(self) -> None:
         if self._keys and self._settle:
-            self._store.add(np.array(self._keys, np.int64), np.array(self._values), self._settle)
+            keys = np.fromiter(self._keys, np.int64).reshape(-1, 3)
+            self._store.add(keys, np.fromiter(self._values, np.float64).reshape(len(keys), -1), self._settle)
         self._keys, self._values = [], []

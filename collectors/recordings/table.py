@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import dropwhile, islice, repeat
 from typing import cast, get_args
 
 from collectors.driver_messages import pci_address
@@ -18,7 +19,7 @@ from collectors.recordings.row_writer import RowWriter
 from collectors.recordings.rows import FREE, NOT_RECORDED, RowStore
 from collectors.recordings.shapes import Gatherer, metric_and_value, side_by_side
 from collectors.recordings.text_file import FileError, TextFile
-from collectors.recordings.timestamps import row_clock
+from collectors.recordings.timestamps import TimeParser, row_clock
 from collectors.recordings.units import UNITS
 from schemas.cluster import WorkloadClass
 from schemas.errors import UserError
@@ -28,6 +29,7 @@ from schemas.text import clean_name, listed, qualified
 _WITH_UNIT = re.compile(r"[\d.]+ ?(?:%|W|MiB|MHz)")
 # A few torn lines are an accident. When most are bad, the file is being misread.
 _TOLERATED_SKIPS = 20
+_LINES_AT_ONCE = 256
 
 
 class TableReader:
@@ -48,10 +50,13 @@ class TableReader:
         self._host, self._last_header_line = host, header.line
         try:
             self._use(header, header.sample(file.head))
-            for number, line in file.lines():
-                if number > header.line:
-                    self._read_line(number, line, previous)
-                    previous = line
+            lines = dropwhile(lambda each: each[0] <= header.line, file.lines())
+            while some := list(islice(lines, _LINES_AT_ONCE)):
+                if not self._read_plain([line for _, line in some]):
+                    for number, line in some:
+                        self._read_line(number, line, previous)
+                        previous = line
+                previous = some[-1][1]
             self._finish_header()
             self._writer.close()
         except FileError:
@@ -103,8 +108,9 @@ class TableReader:
         if not columns.keys() & TIMES and self._options.interval_s is None:
             raise ValueError("there is no timestamp column; pass --interval SECONDS to space the rows")
         self._titles, self._columns = titles, columns
+        self._times = TimeParser(self._options.timezone)
         self._time_of = row_clock(
-            {field: (c.position, c.meaning.unit) for field, c in columns.items()}, self._options.timezone
+            {field: (c.position, c.meaning.unit) for field, c in columns.items()}, self._times
         )
         self._label_at = {
             field: column.position for field, column in columns.items() if field in (*IDENTITY, *OWNER)
@@ -124,6 +130,35 @@ class TableReader:
         self._writer.start(len(numeric), self._readings.settle)
         return self._readings
 
+    def _read_plain(self, lines: list[str]) -> bool:
+        """By column, which is far faster. False, with no row taken, if any line needs a closer look."""
+        text, delimiter, width = "".join(lines), self._header.delimiter, self._width
+        if (
+            self._wide
+            or self._single
+            or not self._readings
+            or delimiter == SPACES
+            or "time" not in self._columns
+        ):
+            return False
+        uneven = set(map(str.count, lines, repeat(delimiter))) != {width - 1}
+        if uneven or '"' in text or text[-1] != "\n" or may_tell_of_fault(text):
+            return False
+        cells = text[:-1].replace("\n", delimiter).split(delimiter)
+        labels = [map(str.strip, cells[at::width]) for at in self._label_at.values()]
+        try:
+            # New labels are left to `_add`, since a row that is then skipped must not number a GPU.
+            owners = [
+                self._labels[each] for each in (zip(*labels, strict=True) if labels else [()] * len(lines))
+            ]
+            values = [list(map(own.__getitem__, cells[at::width])) for at, own in self._readings.by_position]
+            times_ms = self._times.parse_all(cells[self._columns["time"].position :: width])
+        except (KeyError, ValueError):
+            return False
+        gpus, holders = zip(*owners, strict=True)
+        self._writer.add_all(times_ms, gpus, holders, values)
+        return True
+
     def _read_line(self, number: int, line: str, previous: str) -> None:
         try:
             cells = split(line, self._header.delimiter)
@@ -133,7 +168,7 @@ class TableReader:
                 raise ValueError(f"{len(cells)} cells where {self._width} were expected")
             if line[-1] != "\n" and self._is_cut_short(cells, previous):
                 raise ValueError("the last line is cut short")
-            suspect = may_tell_of_fault(line) is not None
+            suspect = may_tell_of_fault(line)
             for row in self._wide.rows(cells) if self._wide else (cells,):
                 time_ms, labels = (
                     self._time_of(row),

@@ -39,6 +39,22 @@ class TimeParser:
         self._minute = ""
         self._minute_ms = 0
         self._day_first: bool | None = None
+        # What follows the minute, as it was written, in milliseconds.
+        self._seconds_ms: dict[str, int] = {}
+
+    def parse_all(self, cells: Sequence[str]) -> list[int]:
+        """If one isn't a time, it is as though none had been read."""
+        before, seconds_ms, times_ms = dict(vars(self)), self._seconds_ms, []
+        try:
+            for cell in map(str.strip, cells):
+                if cell[:16] == self._minute and (known_ms := seconds_ms.get(cell[16:])) is not None:
+                    times_ms.append(self._minute_ms + known_ms)
+                else:
+                    times_ms.append(self(cell))
+        except ValueError:
+            vars(self).update(before)
+            raise
+        return times_ms
 
     def __call__(self, cell: str) -> int:
         cell = cell.strip()
@@ -49,6 +65,8 @@ class TimeParser:
                 self._minute = cell[:16]
             if (seconds := float(cell[17:])) >= 61:
                 raise ValueError(f"{cell!r} is not a time")
+            if len(cell) <= len("2026/01/07 00:00:00.000"):
+                self._seconds_ms[cell[16:]] = round(seconds * 1000)
             return self._minute_ms + round(seconds * 1000)
         if compact := _COMPACT.fullmatch(cell):
             cell = f"{compact[1]}T{compact[2]}"
@@ -135,9 +153,11 @@ def _time_field(cell: str, called_date: bool, unit: Unit | None) -> str | None:
     return None if _SPREADSHEET_DAYS.fullmatch(cell) and not unit else "elapsed_ms"
 
 
-def row_clock(columns: dict[str, tuple[int, str]], timezone: tzinfo) -> Callable[[Sequence[str]], int | None]:
+def row_clock(
+    columns: dict[str, tuple[int, str]], parse: TimeParser
+) -> Callable[[Sequence[str]], int | None]:
     """Reads each row's time, given the position and unit of each field."""
-    parse, at = TimeParser(timezone), {field: position for field, (position, _) in columns.items()}
+    at = {field: position for field, (position, _) in columns.items()}
     if "time" in at:
         return lambda row: parse(row[at["time"]])
     if "date" in at:
