@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import time
@@ -26,9 +27,11 @@ from stream_jobs.settings import WorkerSettings
 logger = logging.getLogger(__name__)
 
 # Waiting for a fuller fetch makes live traffic several times cheaper, for a tenth of a second's delay.
-_FETCH_MIN_BYTES, _FETCH_MAX_WAIT_MS = 1_000_000, 100
+FETCH_OPTIONS = {"fetch_min_bytes": 1_000_000, "fetch_max_wait_ms": 100}
 _POLL_MS = 250
 _MAX_RECORDS = 5_000
+# By default Python searches a large fleet's whole state for cycles, of which it has none, again and again.
+_GC_THRESHOLDS = 10_000, 20, 50
 _MAX_BACKOFF_S = 15
 _REBALANCE_WAIT_S = 2
 _RECONNECT_S = 3
@@ -106,6 +109,7 @@ class Worker:
 
     async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
         """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
+        gc.set_threshold(*_GC_THRESHOLDS)
         while not stop.is_set():
             try:
                 await self._consume(stop, drain)
@@ -141,8 +145,7 @@ class Worker:
             session_timeout_ms=settings.session_timeout_s * 1000,
             heartbeat_interval_ms=settings.session_timeout_s * 1000 // 5,
             metadata_max_age_ms=settings.discover_every_s * 1000,
-            fetch_min_bytes=_FETCH_MIN_BYTES,
-            fetch_max_wait_ms=_FETCH_MAX_WAIT_MS,
+            **FETCH_OPTIONS,
         )
         self._rebalances = _Rebalances(self._consumer)
         try:
@@ -246,6 +249,8 @@ class Worker:
             return True
         committed = []
         for partition, owned in list(self._owned.items()):
+            if partition not in batches and not self._is_due(owned):
+                continue
             before = owned.runner.committed_offset
             try:
                 # In a thread, so that heartbeats go on however long a window or a commit takes.
@@ -299,6 +304,12 @@ class Worker:
                 )
                 await self._publish_offsets([partition])
 
+    def _is_due(self, owned: _Owned) -> bool:
+        settings = self._settings
+        return time.monotonic() >= min(
+            owned.committed_at_s + settings.commit_every_s, owned.snapshot_at_s + settings.snapshot_every_s
+        )
+
     def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]]) -> bool:
         """Returns whether the runner took every record."""
         runner, now_s = owned.runner, time.monotonic()
@@ -307,7 +318,9 @@ class Worker:
             runner.live = True
         due = now_s - owned.committed_at_s >= self._settings.commit_every_s
         checkpoint = now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
-        for change in runner.commit(checkpoint, only_if_output=not due):
+        # Pods come and go all the time in a large cluster, and a transaction for each would cost too much.
+        wanted = due or checkpoint or runner.pipeline.has_news or runner.checkpoint_offset is None
+        for change in runner.commit(checkpoint) if wanted else ():
             incident = change.incident
             logger.info(
                 "%s %s %s %s: %s",
