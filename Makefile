@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: chaos demo scorecard bench-collector bench-queries test lint format schemas lock
+.PHONY: chaos demo scorecard bench bench-collector bench-queries test lint format schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -17,6 +17,9 @@ scorecard: $(INSTALLED)
 
 chaos: $(INSTALLED)
 	@$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-collector: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.collector $(ARGS)

@@ -7,7 +7,6 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +20,8 @@ from collectors.gpus.survey import Device, GpuSource, Survey
 from collectors.host import HostLoad, read_ports, read_text
 from collectors.kernel.gauge import GaugeXids
 from collectors.kernel.xids import POLL_S, KernelXids
+from collectors.publishing.batching import may_wait
+from collectors.publishing.sender import Destination
 from collectors.publishing.spool import Spool, monotonic_ms
 from collectors.settings import CollectSettings
 from schemas.cluster import GPU_PROBLEMS, Problem
@@ -90,12 +91,10 @@ def _identity(problem: Problem) -> tuple[str, str]:
 
 
 class Agent:
-    def __init__(
-        self, settings: CollectSettings, spool: Spool, sending_problem: Callable[[], Problem | None]
-    ) -> None:
+    def __init__(self, settings: CollectSettings, spool: Spool, destination: Destination) -> None:
         self._settings = settings
         self._spool = spool
-        self._sending_problem = sending_problem
+        self._destination = destination
         self._node, self._boot_id = node_name(settings), boot_id(settings)
         self._source = gpu_source(settings)
         self._binder = Binder(self._node, Path(settings.proc_dir), Path(settings.kubelet_socket))
@@ -111,6 +110,7 @@ class Agent:
         self._thread = ThreadPoolExecutor(1)
         self._released_until_s = self._ports_due_s = 0.0
         self._shed = 0, 0.0
+        self._may_wait = False
         self._unmeasured_looks: dict[str, int] = {}
         self._problems: tuple[Problem, ...] = ()
 
@@ -183,13 +183,15 @@ class Agent:
         known = self._roster.devices
         bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))
         ports = await self._ports()
+        log_ms, interval_ms = self._destination.log_time_ms(at_ms), round(self._settings.interval_s * 1000)
+        self._may_wait = log_ms is not None and may_wait(log_ms, interval_ms, self._settings.batch_s)
         with self._spool.together():
             self._state(Boot(self._node, self._boot_id), at_ms)
             if known:
                 self._state(Inventory(self._node, tuple(device.info for device in known)), at_ms)
                 if bindings is not None:
                     self._state(Bindings(self._node, bindings), at_ms)
-            self._spool.add(self._samples(survey.devices, ports), at_ms)
+            self._spool.add(self._samples(survey.devices, ports), at_ms, self._may_wait)
             self._kernel.flush()
         return survey
 
@@ -245,7 +247,7 @@ class Agent:
             self._kernel.problem,
             self._binder.problem,
             self._operator.problem if self._operator else None,
-            self._sending_problem(),
+            self._destination.problem,
             self._spool.problem,
             shed if time.monotonic() < self._shed[1] else None,
         )
@@ -278,6 +280,7 @@ class Agent:
 
     def _state(self, level: NodeEvent, at_ms: int | None = None) -> None:
         """On change and again on a timer, so that a lost message heals."""
-        if self._is_due(type(level)) or self._stated[type(level)][0] != level:
+        is_news = type(level) not in self._stated or self._stated[type(level)][0] != level
+        if is_news or self._is_due(type(level)):
             self._stated[type(level)] = level, time.monotonic() + _RESTATE_S
-            self._spool.add(level, at_ms)
+            self._spool.add(level, at_ms, self._may_wait and not is_news)

@@ -1,6 +1,6 @@
 """The collectors' settings."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,6 +14,8 @@ class CollectSettings(Struct, frozen=True):
     cluster: str = "default"
     node: str = ""
     interval_s: Seconds = 10.0
+    # The length of the worker's windows, to send all of one's samples together; 0 sends each at once.
+    batch_s: Literal[0, 10, 15, 20, 30, 60] = 0
     dcgm_url: str = ""
     kernel_log: str = "/dev/kmsg"
     kubelet_socket: str = "/var/lib/kubelet/pod-resources/kubelet.sock"

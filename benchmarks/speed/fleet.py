@@ -8,6 +8,8 @@ from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.hardware import A100, H100, KITS, Kit
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.workloads.catalog import HEALTHY
+from warpvane.simulator.workloads.jobs import jobs
+from warpvane.simulator.world import Story
 
 INTERVAL_S = 10
 # Enough to keep every detector at work, with dcgm-exporter's name for each.
@@ -54,10 +56,14 @@ SHAPES: dict[str, Mapping[Kit, int]] = {
 }
 
 
-def simulate(gpus: int, minutes: float, shape: str = USUAL_SHAPE) -> Iterator[Record]:
+def simulate(
+    gpus: int, minutes: float, shape: str = USUAL_SHAPE, interval_s: int = INTERVAL_S
+) -> Iterator[Record]:
     """A Kubernetes cluster's log, cut off after `minutes` as a live one would be."""
     # Faults are spread over the whole span, and most need hours.
-    spec = FleetSpec(gpus=gpus, hours=max(minutes / 60, 4), faults=gpus // _GPUS_PER_FAULT)
+    spec = FleetSpec(
+        gpus=gpus, hours=max(minutes / 60, 4), interval_s=interval_s, faults=gpus // _GPUS_PER_FAULT
+    )
     end_ms = spec.start_ms + minutes * 60_000
     # The other stories take a node to have several GPUs.
     stories = cycle(
@@ -68,3 +74,9 @@ def simulate(gpus: int, minutes: float, shape: str = USUAL_SHAPE) -> Iterator[Re
         if record.time_ms >= end_ms or isinstance(record.message.event, RecordingEnded):
             return
         yield record
+
+
+def one_node(hours: float, interval_s: int) -> Iterator[Record]:
+    """Eight H100s that run one training job after another."""
+    spec = FleetSpec(gpus=8, hours=hours, interval_s=interval_s, kubernetes=False)
+    return Simulation(spec, [Story("training", jobs, kit=Kit(H100, "smi"))]).records()

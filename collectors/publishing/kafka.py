@@ -21,6 +21,7 @@ from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBat
 from msgspec.structs import replace
 
 from collectors.publishing.sender import UnavailableError
+from collectors.publishing.spool import monotonic_ms
 from schemas.clock import DAY_MS
 from schemas.cluster import Problem
 from schemas.kafka import KafkaSettings, retention
@@ -40,10 +41,15 @@ class KafkaDestination:
     def __init__(self, kafka: KafkaSettings, cluster: str) -> None:
         self.problem: Problem | None = None
         self._kafka = replace(kafka, request_timeout_s=min(kafka.request_timeout_s, _DEADLINE_S))
+        # The broker's clock less our monotonic one, once it has stamped a request.
+        self._clock_offset_ms: int | None = None
         self._topic = kafka.telemetry_topic(cluster)
         self._client: AIOKafkaClient | None = None
         self._leader = _NONE
         self._has_sent = False
+
+    def log_time_ms(self, mono_ms: int) -> int | None:
+        return None if self._clock_offset_ms is None else mono_ms + self._clock_offset_ms
 
     async def connect(self) -> None:
         async with self._explained():
@@ -65,7 +71,7 @@ class KafkaDestination:
 
     async def _produce(self, messages: list[bytes]) -> None:
         assert self._client is not None
-        topics = [(self._topic, [(0, _record_batch(messages))])]
+        topics = [(self._topic, [(0, record_batch(messages))])]
         request = ProduceRequest(None, _ALL_REPLICAS, self._kafka.request_timeout_s * 1000, topics)
         ((_, ((_, code, _, appended_ms, *_),)),) = (await self._client.send(self._leader, request)).topics
         if code == MessageSizeTooLargeError.errno:
@@ -76,7 +82,7 @@ class KafkaDestination:
             advice = f"set message.timestamp.type=LogAppendTime on {self._topic}, or wrong clocks harm it"
             self.problem = Problem("topic_keeps_node_time", advice)
         else:
-            self.problem = None
+            self.problem, self._clock_offset_ms = None, appended_ms - monotonic_ms()
 
     async def _produce_in_halves(self, messages: list[bytes]) -> None:
         if middle := len(messages) // 2:
@@ -106,7 +112,7 @@ class KafkaDestination:
             await disconnect(client.close())
 
 
-def _record_batch(messages: list[bytes]) -> bytes:
+def record_batch(messages: list[bytes], time_ms: int | None = None) -> bytes:
     """With no producer id, so not idempotent: the pipeline drops repeats."""
     builder = DefaultRecordBatchBuilder(
         magic=2,
@@ -118,5 +124,5 @@ def _record_batch(messages: list[bytes]) -> bytes:
         batch_size=2**31 - 1,
     )
     for offset, message in enumerate(messages):
-        builder.append(offset, None, key=None, value=message, headers=[])
+        builder.append(offset, time_ms, key=None, value=message, headers=[])
     return bytes(builder.build())

@@ -26,6 +26,9 @@ class Destination(Protocol):
     @property
     def problem(self) -> Problem | None: ...
 
+    def log_time_ms(self, mono_ms: int) -> int | None:
+        """That moment by the clock that cuts the windows, if it is known."""
+
     async def connect(self) -> None:
         """Apart from `send`, so that no time passes between stating an event's age and sending it."""
 
@@ -56,7 +59,7 @@ async def publish(spool: Spool, destination: Destination, produce: Coroutine[Any
 async def _send(spool: Spool, destination: Destination, producing: asyncio.Future[None]) -> None:
     failures, remind_at_s = 0, 0.0
     while not (spool.is_empty and producing.done()):
-        if spool.is_empty:
+        if not (spool.is_due or producing.done()):
             spool.filled.clear()
             await spool.filled.wait()
             continue

@@ -99,11 +99,15 @@ class Spool:
         self._retry_at_s: float | None = None
         self._file = self._open()
         self._notes = dict(self._file.notes) if self._file else {}
-        self._last_id = self._file.last_id if self._file else 0
+        self._last_id = self._due_id = self._file.last_id if self._file else 0
 
     @property
     def is_empty(self) -> bool:
         return self._sent_id == self._last_id
+
+    @property
+    def is_due(self) -> bool:
+        return self._sent_id < self._due_id
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -115,7 +119,8 @@ class Spool:
             self._depth -= 1
         self._save()
 
-    def add(self, event: Event, mono_ms: int | None = None) -> None:
+    def add(self, event: Event, mono_ms: int | None = None, may_wait: bool = False) -> None:
+        """An event that `may_wait` goes with the next one that may not."""
         now_ms = monotonic_ms()
         mono_ms = now_ms if mono_ms is None else mono_ms
         wall_ms = time.time_ns() // 10**6 - (now_ms - mono_ms)
@@ -126,7 +131,9 @@ class Spool:
             Row(self._last_id, self._run, self._boot_id, mono_ms, wall_ms, worth, msgspec.json.encode(event))
         )
         self._save()
-        self.filled.set()
+        if not may_wait:
+            self._due_id = self._last_id
+            self.filled.set()
 
     @property
     def waiting(self) -> int:

@@ -58,6 +58,10 @@ class Server:
         self._folder, self._is_ready, self._stop_signal = folder, is_ready, stop_signal
         self.start()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def log(self):
         return (self._folder / "server.log").read_text(errors="replace")
 
@@ -121,11 +125,14 @@ def _java_version():
 
 
 @contextmanager
-def kafka_broker(listener=None, extra=None):
-    """Its address is `address`. `listener` names more, and `extra` has the properties for them."""
+def kafka_broker(listener=None, extra=None, warms_up=False):
+    """Its address is `address`. `listener` names more, and `extra` has the properties for them.
+
+    Java's optimising compiler would only slow a short test. One that `warms_up` has it, as in service.
+    """
     if _java_version() < 17:
         missing("Java 17 or later and Maven, to run Kafka (Debian: apt install default-jre-headless maven)")
-    java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-cp", _kafka_jars() / "*"]
+    java = ["java", "-Xmx768m", f"-XX:TieredStopAtLevel={4 if warms_up else 1}", "-cp", _kafka_jars() / "*"]
     port, controller_port = free_ports(2)
     with scratch_folder() as folder:
         properties = {

@@ -120,7 +120,7 @@ async def run_agent(
 ) -> None:
     path = _state_dir(settings) / f"{spool_name}.spool"
     with closing(Spool(path, settings.spool_mib << 20, boot_id(settings))) as spool:
-        agent = Agent(settings, spool, lambda: destination.problem)
+        agent = Agent(settings, spool, destination)
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, agent.release)
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, agent.take_back)
         source = "dcgm-exporter" if settings.dcgm_url else "NVML"

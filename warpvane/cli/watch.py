@@ -117,6 +117,9 @@ class _InProcess:
         self._runner: ClusterRunner | None = None
         self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
 
+    def log_time_ms(self, mono_ms: int) -> None:
+        """With no broker, nothing is gained if events wait."""
+
     async def connect(self) -> None:
         with self._guarded():
             if self._runner is None:

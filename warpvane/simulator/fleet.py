@@ -32,8 +32,10 @@ class Layout:
         self._spare: dict[Kit, list[Slots]] = {}
 
     def place(self, story: Story, most_gpus: float) -> bool:
-        """False if it would take the fleet past that size."""
+        """False if no kit suits it, or if it would take the fleet past that size."""
         suited = [kit for kit in self._kits if story.suits(kit)]
+        if not (story.kit or suited):
+            return False
         kit = story.kit or self.rng.choices(suited, [self._kits[kit] for kit in suited])[0]
         spare, size = self._spare.setdefault(kit, []), self.rng.choice(story.gpus or (0,))
         fit = next((position for position, slots in enumerate(spare) if 0 < size <= len(slots)), None)
