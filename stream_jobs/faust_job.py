@@ -122,6 +122,10 @@ class FaustJob:
         await self.write(table.changelog_topic.get_topic_name(), key, value)
         table.data[key] = value
 
+    def problem(self) -> str | None:
+        reading = self._app.started and not self._app.rebalancing
+        return None if reading else "it is joining its group, or reading its table back"
+
     async def prepare(self) -> None:
         """Creates missing topics, and tries the group: if Faust may not join it, it waits in silence."""
         try:

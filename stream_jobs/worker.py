@@ -7,8 +7,9 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Coroutine
 from dataclasses import dataclass, field
+from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
@@ -78,6 +79,19 @@ class _Rebalances(ConsumerRebalanceListener):  # type: ignore[misc]
 def _keeps_the_time_of_day(record: ConsumerRecord[bytes, bytes]) -> bool:
     recent = abs(time.time() - record.timestamp / 1000) < _RECENT_S
     return bool(record.timestamp_type == _LOG_APPEND_TIME or recent)
+
+
+async def _unless_stopped(connecting: Coroutine[Any, Any, None], stop: asyncio.Event) -> None:
+    """A broker that is away must not hold up a stop."""
+    tasks = asyncio.ensure_future(connecting), asyncio.ensure_future(stop.wait())
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    if tasks[0] not in done:
+        raise TimeoutError
+    tasks[0].result()
 
 
 class Worker:
@@ -152,7 +166,7 @@ class Worker:
             self._consumer.subscribe(pattern=self._kafka.telemetry_pattern, listener=self._rebalances)
             # This too may wait for a rebalance.
             async with asyncio.timeout(2 * (self._kafka.request_timeout_s + settings.session_timeout_s)):
-                await self._consumer.start()
+                await _unless_stopped(self._consumer.start(), stop)
             found = counted(len(await self._topics()), "topic")
             logger.info("watching topics named %s<cluster>: %s so far", self._kafka.telemetry_prefix, found)
             self._has_connected, self._remind_at_s, self.problem = True, 0, None

@@ -35,7 +35,7 @@ def main():
         )
         print(
             *outcome.problems,
-            f"Seed {seed} {'FAILED' if outcome.problems else 'passed'}: {outcome.records:,} simulated records, "
+            f"Seed {seed} {'FAILED' if outcome.problems else 'passed'}: {outcome.records:,} records, "
             f"{outcome.incidents} incidents, {outcome.alerts} alerts, {outcome.repeats} messages sent twice.",
             sep="\n",
             flush=True,

@@ -45,7 +45,7 @@ def differences(found, expected):
         if sorted(ours) != sorted(theirs):
             odd = [*sorted(set(ours) - set(theirs))[:1], *sorted(set(theirs) - set(ours))[:1]]
             example = " against ".join(each[:300] for each in odd)
-            yield f"{name}: {len(set(ours) ^ set(theirs))} rows differ, of {len(ours)} and {len(theirs)}: {example}"
+            yield f"{name} differs, with {len(ours)} rows against {len(theirs)}: {example}"
 
 
 def undelivered(rig, expected):

@@ -39,9 +39,8 @@ def run(seed, gpus=32, fenced=True, say=print, keep_logs_in=None, **plan):
         for fault in planned:
             rig.feeder.allow_a_part()
             rig.pause(chance.uniform(0.5, 2))
-            say(
-                f"{time.monotonic() - began_s:4.0f} s  {getattr(fault, 'func', fault).__name__.replace('_', ' ')}"
-            )
+            name = getattr(fault, "func", fault).__name__.replace("_", " ")
+            say(f"{time.monotonic() - began_s:4.0f} s  {name}")
             fault(rig)
         _come_to_rest(rig)
         rig.drain("process", "calm", WARPVANE_WORKER_GROUP_ID="calm")
@@ -65,7 +64,7 @@ def _come_to_rest(rig):
     rig.feeder.finish()
     for collector in rig.those("collector"):
         rig.wait(lambda each=collector: each.get("/readyz"), f"{collector.name} to be sending")
-    xids = "SELECT coalesce(sum((xid ->> 'count')::int), 0) FROM incidents, jsonb_array_elements(state -> 'xids') xid"
+    xids = "SELECT count(*) FROM incidents, jsonb_array_elements(state -> 'xids')"
     rig.wait(lambda: rig.sql("chaos", f"{xids} WHERE cluster = 'live'")[0][0] >= rig.xids_logged, "the Xids")
     for collector in rig.those("collector"):
         rig.stop(collector)

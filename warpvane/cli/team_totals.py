@@ -1,23 +1,24 @@
 """`team-totals`: the Faust job."""
 
 import asyncio
+import logging
 import os
-import traceback
 
 from schemas.errors import UserError
-from warpvane.cli.options import ConfigOption, KafkaOption, settings_from, warn
+from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, settings_from, warn
 from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.monitoring.probe import PlainProbe, monitored
 from warpvane.settings import Settings
 
 _INSTALL = "install Warpvane with its `faust` extra, as in pip install '.[faust]'"
 
 
-def team_totals(kafka: KafkaOption = None, config: ConfigOption = None) -> None:
+def team_totals(kafka: KafkaOption = None, listen: ListenOption = None, config: ConfigOption = None) -> None:
     """Keep each team's open incidents and money lost in a compacted topic. Needs the `faust` extra.
 
     Example: warpvane team-totals --kafka 127.0.0.1:9092
     """
-    asyncio.run(_run(settings_from(config, kafka=kafka)))
+    asyncio.run(_run(settings_from(config, kafka=kafka, listen=listen)))
 
 
 async def _run(settings: Settings) -> None:
@@ -28,15 +29,16 @@ async def _run(settings: Settings) -> None:
         raise UserError(f"team-totals can't load Faust ({error}); {_INSTALL}") from error
     app = TeamTotalsJob(settings.kafka, settings.worker.session_timeout_s).app
     await app.prepare()
-    log_to_stderr()
+    log_to_stderr(settings.service.log_format)
     try:
-        await app.run(stop)
+        async with monitored(settings.service, PlainProbe(app.problem)):
+            await app.run(stop)
         status = 0
     except UserError as error:
         warn(str(error))
         status = 2
     except Exception:
-        traceback.print_exc()
+        logging.getLogger(__name__).exception("team-totals has failed")
         status = 1
     # An ordinary exit cancels Faust's tasks, which restart, and waits for its thread.
     os._exit(status)

@@ -6,22 +6,16 @@ from collections.abc import Callable, Iterator
 
 from collectors.agent import Agent
 from collectors.publishing.spool import Spool
-from warpvane.monitoring.probe import Metric, Values
+from warpvane.monitoring.probe import Metric, PlainProbe, Values
 
 # A look at a node whose every GPU hangs waits for each in turn.
 _STUCK_S = 600
 
 
-class SpoolProbe:
+class SpoolProbe(PlainProbe):
     def __init__(self, spool: Spool, source_problem: Callable[[], str | None]) -> None:
+        super().__init__(lambda: source_problem() or spool.held_up)
         self._spool = spool
-        self._source_problem = source_problem
-
-    def stuck(self) -> str | None:
-        return None
-
-    def unready(self) -> str | None:
-        return self._source_problem() or self._spool.held_up
 
     def metrics(self) -> Iterator[Metric]:
         spool = self._spool

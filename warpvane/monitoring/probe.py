@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Literal, NamedTuple, Protocol
 
@@ -49,6 +49,20 @@ class Probe(Protocol):
         """Why it can't do its work just now."""
 
     def metrics(self) -> Iterable[Metric]: ...
+
+
+class PlainProbe:
+    def __init__(self, problem: Callable[[], str | None]) -> None:
+        self._problem = problem
+
+    def stuck(self) -> str | None:
+        return None
+
+    def unready(self) -> str | None:
+        return self._problem()
+
+    def metrics(self) -> Iterable[Metric]:
+        return ()
 
 
 class Pulse:
