@@ -80,9 +80,10 @@ class Rig:
         self.running, self._numbers = [], count(1)
         stack.callback(lambda: [each.kill() for each in self.running])
         driver, self.nodes = build_driver(stack.enter_context(services.scratch_folder())), []
-        for name in ("gpu-1", "gpu-2"):
+        for name, batch_s in (("gpu-1", "0"), ("gpu-2", "10")):
             self.nodes.append(node := FakeNode(stack.enter_context(services.scratch_folder()), driver))
-            own = node.environment(interval_s=2, watchdog_s=30) | {"WARPVANE_COLLECT_NODE": name}
+            own = node.environment(interval_s=2, watchdog_s=30)
+            own |= {"WARPVANE_COLLECT_NODE": name, "WARPVANE_COLLECT_BATCH_S": batch_s}
             self._start("collector", "warpvane", ["collect", "--cluster", LIVE], own)
         for _ in range(3):
             self.add_worker()

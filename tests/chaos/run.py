@@ -64,8 +64,10 @@ def _come_to_rest(rig):
     rig.feeder.finish()
     for collector in rig.those("collector"):
         rig.wait(lambda each=collector: each.get("/readyz"), f"{collector.name} to be sending")
-    xids = "SELECT count(*) FROM incidents, jsonb_array_elements(state -> 'xids')"
-    rig.wait(lambda: rig.sql("chaos", f"{xids} WHERE cluster = 'live'")[0][0] >= rig.xids_logged, "the Xids")
+    xids = "SELECT sum((xid ->> 'count')::int) FROM incidents, jsonb_array_elements(state -> 'xids') xid"
+    rig.wait(
+        lambda: (rig.sql("chaos", f"{xids} WHERE cluster = 'live'")[0][0] or 0) >= rig.xids_logged, "the Xids"
+    )
     for collector in rig.those("collector"):
         rig.stop(collector)
     ends = rig.feeder.records + len(read_topic(rig.kafka, rig.kafka.telemetry_topic(LIVE)))
