@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
+from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from benchmarks.speed.requests import Producer, Request
 from schemas.kafka import KafkaSettings
@@ -36,9 +37,15 @@ class Services:
 
     def make_topics(self, clusters: Iterable[str]) -> list[str]:
         topics = [self.kafka.telemetry_topic(cluster) for cluster in clusters]
-        for topic in topics:
-            asyncio.run(ensure_topic(self.kafka, topic, _TOPIC_CONFIG))
+        asyncio.run(self._make(topics))
         return topics
+
+    async def _make(self, topics: list[str]) -> None:
+        for topic in topics:
+            await ensure_topic(self.kafka, topic, _TOPIC_CONFIG)
+        # The broker lists a topic a moment before it leads it, and this waits for that.
+        async with AIOKafkaConsumer(bootstrap_servers=self.broker.address) as consumer:
+            await consumer.end_offsets([TopicPartition(topic, 0) for topic in topics])
 
     def fill(self, topics: Sequence[str], requests: Iterable[Request]) -> tuple[int, int]:
         """As fast as the broker takes them. Returns the records and the samples of all the topics."""
