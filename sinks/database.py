@@ -69,23 +69,11 @@ class Database:
         """An INSERT that can take ON CONFLICT."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
 
-    def upsert(
-        self,
-        connection: Connection,
-        table: Table,
-        rows: Sequence[dict[str, Any]],
-        add_to: str = "",
-        renew: Sequence[str] = (),
-    ) -> None:
-        """With `add_to`, a row that exists changes only in that column and those in `renew`."""
+    def upsert(self, connection: Connection, table: Table, rows: Sequence[dict[str, Any]]) -> None:
         if not rows:
             return
         statement = self.insert(table)
-        changes: dict[str, Any] = {
-            name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key
-        }
-        if add_to:
-            changes = {name: changes[name] for name in renew} | {add_to: table.c[add_to] + changes[add_to]}
+        changes = {name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key}
         connection.execute(
             statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows
         )

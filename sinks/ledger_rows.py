@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from datetime import date
 from typing import Any
 
-from sqlalchemy import Connection
+import msgspec
+from sqlalchemy import JSON, Connection, Table, cast, func, literal, literal_column, select
 
 from schemas.clock import to_datetime
 from schemas.ledger import Account, LedgerDelta, LedgerState
@@ -31,9 +32,26 @@ def write_ledger(
     by_month = [row | {"stored_at": stored_at} for row in _rows(prices, cluster, "month", months)]
     for row in by_month:
         del row["workload"]
-    database.upsert(connection, tables.ledger, _rows(prices, cluster, "hour", hours), add_to="gpu_ms")
-    database.upsert(connection, tables.ledger_days, _rows(prices, cluster, "day", days), add_to="gpu_ms")
-    database.upsert(connection, tables.ledger_months, by_month, add_to="gpu_ms", renew=["stored_at"])
+    _add(database, connection, tables.ledger, _rows(prices, cluster, "hour", hours))
+    _add(database, connection, tables.ledger_days, _rows(prices, cluster, "day", days))
+    _add(database, connection, tables.ledger_months, by_month)
+
+
+def _add(database: Database, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
+    if not rows:
+        return
+    statement = database.insert(table)
+    if not database.is_sqlite:
+        # As one document, since the driver takes several times as long over a row as Postgres does.
+        document = cast(literal(msgspec.json.encode(rows).decode()), JSON)
+        unpacked = func.json_populate_recordset(literal_column(f"NULL::{table.name}"), document)
+        statement = statement.from_select(list(rows[0]), select(unpacked.table_valued(*rows[0])))
+    new = statement.excluded
+    changes = {"gpu_ms": table.c.gpu_ms + new.gpu_ms} | {
+        name: new[name] for name in ["stored_at"] if name in new
+    }
+    adding = statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
+    connection.execute(adding, rows if database.is_sqlite else None)
 
 
 def _rows(prices: Prices, cluster: str, period: str, totals: _Totals) -> list[dict[str, Any]]:
