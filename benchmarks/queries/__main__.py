@@ -93,7 +93,7 @@ def _describe(database: Database) -> None:
 
 
 def _time_pruning(database: _TimedDatabase) -> None:
-    for what, days in (("with nothing expired", 2 * DAYS), ("the oldest weeks", DAYS - 40)):
+    for what, days in (("as on any hour", 2 * DAYS), ("the oldest weeks", DAYS - 40)):
         database.longest_write_s, began_s = 0.0, time.perf_counter()
         pruned = prune_tables(database, RetentionSettings(ledger_days=days, incidents_days=days), None)
         print(
