@@ -79,6 +79,8 @@ class Services:
     def start(self, *command: object, **settings: object) -> Iterator[subprocess.Popen[bytes]]:
         """It is killed at the end. `settings` are named as their variables are, less `WARPVANE_`."""
         named = {"kafka_bootstrap_servers": self.broker.address, "database_url": self._url, **settings}
+        # By the wall clock the simulated log is long past, and would be pruned.
+        named["retention_every_s"] = 0
         environment = os.environ | {f"WARPVANE_{name.upper()}": str(value) for name, value in named.items()}
         with (self.folder / "services.log").open("a") as log:
             process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
