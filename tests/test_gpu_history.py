@@ -1,5 +1,6 @@
 """Cards are followed through moves and swaps, and blamed for their own faults only."""
 
+import shutil
 from contextlib import closing
 
 import pytest
@@ -35,10 +36,17 @@ def blamed(database):
     return ask(database, "SELECT serial, uuid, node FROM report_gpu_incidents ORDER BY opened_at, node")
 
 
-@pytest.fixture
-def sqlite(tmp_path):
-    with closing(Database(f"sqlite:///{tmp_path}/cards.db")) as opened:
+@pytest.fixture(scope="module")
+def migrated_file(tmp_path_factory):
+    file = tmp_path_factory.mktemp("cards") / "empty.db"
+    with closing(Database(f"sqlite:///{file}")) as opened:
         opened.migrate()
+    return file
+
+
+@pytest.fixture
+def sqlite(migrated_file, tmp_path):
+    with closing(Database(f"sqlite:///{shutil.copy(migrated_file, tmp_path)}")) as opened:
         yield opened
 
 
