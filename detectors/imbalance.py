@@ -27,6 +27,7 @@ from detectors.columns import Bools, Column, Floats, Ints, any_in_row, where_tru
 from detectors.groups import GroupStats, group_count, share_of_job_loss
 from detectors.window import Window
 from schemas.events import IDLE_UTILIZATION_PCT
+from schemas.incidents import Incident, Severity
 from schemas.text import duration
 
 _SMOOTHING_S = 150
@@ -99,6 +100,13 @@ class Imbalance(Detector):
     unused_s = Column(np.float32)
     # How long it has had the same partial load as other runs of its workload.
     alike_s = Column(np.float32)
+
+    def recall(self, slots: list[int], incident: Incident) -> None:
+        # A narrow gap counts only in a run that once kept pace, or among replicas that once were alike.
+        if incident.severity is not Severity.INFO:
+            self.even_s[slots] = _EVEN_AFTER_S
+        if incident.cause == "uneven traffic":
+            self.alike_s[slots] = _REPLICA_AFTER_S
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement

@@ -49,7 +49,8 @@ class MemoryErrors(Detector):
         if not window.has(*_METRICS):
             return None
         now = window.readings
-        self.new_uncorrected[now.ecc_uncorrected < self.last_uncorrected] = 0
+        # After a cold start there is no last reading, but a counter below our own count was reset too.
+        self.new_uncorrected[now.ecc_uncorrected < np.fmax(self.last_uncorrected, self.new_uncorrected)] = 0
         uncorrected = rise(now.ecc_uncorrected, self.last_uncorrected)
         self.new_uncorrected[:] += np.fmax(uncorrected, 0)
         corrected = rise(now.ecc_corrected, self.last_corrected)

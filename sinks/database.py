@@ -1,7 +1,7 @@
 """Connections, transactions and migrations, for Postgres (also behind PgBouncer) and SQLite."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,21 @@ from schemas.store import StoreUnavailableError
 from sinks import readers, views
 
 # Postgres advisory locks, held to the end of a transaction.
-MIGRATION_LOCK, ROUTING_LOCK = 0x57560001, 0x57560002
+MIGRATION_LOCK, ROUTING_LOCK, _WRITER_MARK = 0x57560001, 0x57560002, 0x575600FF
 VERSION_TABLE = "warpvane_schema_version"
 
+# How long a process may stand still in a transaction, and keep others waiting.
+FROZEN_MS = 30_000
+_BEGIN_WRITING = text(
+    "SELECT set_config('idle_in_transaction_session_timeout', :idle_ms, true),"
+    f" set_config('lock_timeout', :wait_ms, true), pg_advisory_xact_lock_shared({_WRITER_MARK})"
+)
+# Postgres's own time-out misses a client that froze within a batch of statements, or within an answer.
+_END_FROZEN_WRITERS = text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid)"
+    f" WHERE locktype = 'advisory' AND objid = {_WRITER_MARK} AND datname = current_database()"
+    " AND wait_event_type = 'Client' AND state_change < now() - :frozen_ms * interval '1 ms'"
+)
 _IDS_PER_QUERY = 1_000
 # A server that vanishes with no goodbye, as in a failover, would otherwise hold a commit for hours.
 _DEADLINES = {
@@ -29,6 +41,7 @@ _DEADLINES = {
     "keepalives_interval": 10,
     "tcp_user_timeout": 60_000,
 }
+_LOCK_NOT_AVAILABLE = "55P03"
 _URL_HELP = "database.url must look like postgresql://user:password@host/name or sqlite:///file.db"
 
 
@@ -56,12 +69,16 @@ class Database:
                     # A reader that turns into a writer fails at once instead of waiting its turn.
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 elif write:
-                    # A frozen process must not keep its rows locked.
-                    connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '30s'"))
+                    # Another service's migration may take any time.
+                    wait_ms = 0 if lock == MIGRATION_LOCK else FROZEN_MS + FROZEN_MS // 10
+                    connection.execute(_BEGIN_WRITING, {"idle_ms": str(FROZEN_MS), "wait_ms": str(wait_ms)})
                     if lock:
                         connection.execute(select(func.pg_advisory_xact_lock(lock)))
                 yield connection
         except DBAPIError as error:
+            if getattr(error.orig, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
+                with suppress(DBAPIError), self._engine.begin() as connection:
+                    connection.execute(_END_FROZEN_WRITERS, {"frozen_ms": FROZEN_MS})
             cause = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
             raise StoreUnavailableError(f"database {self.name}: {cause}") from error
 

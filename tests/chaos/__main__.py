@@ -1,6 +1,7 @@
 """Runs the schedule for some seeds, and exits 1 if any of them loses, repeats or changes anything."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ BY_NAME = {fault.__name__: fault for fault in FAULTS}
 
 
 def main():
+    # So that the servers are stopped too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     parser = argparse.ArgumentParser("make chaos ARGS=...", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1, help="how many to run")

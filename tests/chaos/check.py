@@ -34,18 +34,36 @@ def contents(url):
                 for row in rows(database, tables.metadata.tables[name])
                 if own.isdisjoint([getattr(row, "id", None), getattr(row, "incident_id", None)])
             ]
+        # Postgres gives a stored incident's keys back in an order of its own.
+        for row in found["outbox"]:
+            row["event"] = json.loads(row["event"])
         return found
+
+
+def _flat(value, path=""):
+    if isinstance(value, dict | list):
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        return {where: each for key, part in pairs for where, each in _flat(part, f"{path}.{key}").items()}
+    return {path: value}
 
 
 def differences(found, expected):
     for name in COMPARED:
-        ours, theirs = (
-            [json.dumps(row, sort_keys=True, default=str) for row in each[name]] for each in (found, expected)
-        )
-        if sorted(ours) != sorted(theirs):
-            odd = [*sorted(set(ours) - set(theirs))[:1], *sorted(set(theirs) - set(ours))[:1]]
-            example = " against ".join(each[:300] for each in odd)
+        ours, theirs = (sorted(each[name], key=_as_text) for each in (found, expected))
+        if list(map(_as_text, ours)) != list(map(_as_text, theirs)):
+            one, other = (
+                _flat([row for row in own if row not in rest][:1])
+                for own, rest in ((ours, theirs), (theirs, ours))
+            )
+            odd = [key for key in sorted(one | other) if one.get(key) != other.get(key)][:5]
+            example = "; ".join(
+                f"{key[3:]} is {one.get(key)!r:.200}, not {other.get(key)!r:.200}" for key in odd
+            )
             yield f"{name} differs, with {len(ours)} rows against {len(theirs)}: {example}"
+
+
+def _as_text(row):
+    return json.dumps(row, sort_keys=True, default=str)
 
 
 def undelivered(rig, expected):
@@ -59,7 +77,7 @@ def undelivered(rig, expected):
         elif heard and row["resolved_at"] and heard[-1] != row["revision"]:
             yield f"the webhook never heard the end of {row['kind']} {row['id']}"
     published = {json.loads(record.value)["id"] for record in read_topic(rig.kafka, rig.kafka.anomaly_topic)}
-    if missing := {json.loads(row["event"])["id"] for row in expected["outbox"]} - published:
+    if missing := {row["event"]["id"] for row in expected["outbox"]} - published:
         yield f"the anomaly topic lacks {len(missing)} events"
 
 
