@@ -39,6 +39,7 @@ format: $(INSTALLED)
 
 schemas: $(INSTALLED)
 	$(BIN)/python -m schemas.json_schema
+	$(BIN)/python -m tests.support.promises
 
 # Needs uv. The file holds versions only, so that it works with any package index.
 lock:

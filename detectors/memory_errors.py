@@ -26,6 +26,7 @@ _METRICS = ("ecc_uncorrected", "ecc_corrected", "remap_pending", "remap_failed")
 _RATE_MEMORY_S = 120
 # In rising order of urgency.
 _NONE, _STORM, _PENDING, _UNCORRECTED, _FAILED = range(5)
+_CAUSES = ("", "corrected ECC storm", "row remap pending", "uncorrectable ECC", "row remap failed")
 _RESET = "reset it (`nvidia-smi -r -i {gpu}`)"
 
 
@@ -44,6 +45,7 @@ class MemoryErrors(Detector):
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.new_uncorrected[slots] = incident.facts.get("new_uncorrected_errors", 0)
+        self.worst[slots] = _CAUSES.index(incident.cause) if incident.cause in _CAUSES else _NONE
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has(*_METRICS):
@@ -82,24 +84,20 @@ class MemoryErrors(Detector):
     def _explain(self, window: Window, fault: Ints, case: Case) -> Finding:
         slot, gpu = case.worst(fault)
         new, per_min = int(self.new_uncorrected[slot]), self.recent_corrected[slot] * 60 / _RATE_MEMORY_S
-        cause, what, action = {
+        what, action = {
             _FAILED: (
-                "row remap failed",
                 "failed to replace a faulty memory row, so the memory can no longer mend itself",
                 "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor.",
             ),
             _UNCORRECTED: (
-                "uncorrectable ECC",
                 f"had {counted(new, 'new uncorrectable memory error')}, so what ran there may be corrupt",
                 f"Stop the work on this GPU and {_RESET}; restart the job from an earlier checkpoint.",
             ),
             _PENDING: (
-                "row remap pending",
                 "a faulty memory row that stays in use until the next reset",
                 f"Let the work on this GPU finish, then {_RESET}.",
             ),
             _STORM: (
-                "corrected ECC storm",
                 f"corrected about {per_min:,.0f} memory errors a minute for {duration(case.held_s)}",
                 "Run `dcgmi diag -r 3` when the GPU is free: such a storm often comes before a failure.",
             ),
@@ -109,7 +107,7 @@ class MemoryErrors(Detector):
             action=action.format(gpu=gpu.argument),
             blame="hardware",
             reference="its own counters when they were last read",
-            cause=cause,
+            cause=_CAUSES[fault[slot]],
             facts={"new_uncorrected_errors": new, "corrected_errors_per_min": per_min},
             evidence=[window.series("New ECC errors", "errors", self.new_errors, np.array([slot]))],
         )

@@ -65,6 +65,14 @@ def test_existing_topics_are_brought_into_line_as_far_as_the_acls_allow(account,
     assert account.config_of(replay)["retention.ms"] == "-1"
 
 
+def test_only_a_setting_that_someone_changed_shortens_a_topic(deployment, monkeypatch):
+    deployment.send("lab", [], LIVE_TOPIC | {"retention.ms": "-1"})
+    run("migrate")
+    assert run("prune").stdout == "Nothing has expired.\n"
+    monkeypatch.setenv("WARPVANE_KAFKA_TELEMETRY_RETENTION_DAYS", "3")
+    assert "from for ever to 3 days" in run("prune").stdout
+
+
 @pytest.mark.usefixtures("database")
 @pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
 def test_without_kafka_the_tables_are_still_pruned(database_url):

@@ -14,6 +14,7 @@ from schemas.kafka_client import client_options, disconnect
 from schemas.kafka_probe import diagnose
 from schemas.text import listed
 
+_DEFAULTS = KafkaSettings()
 _TOPIC, _SET = 2, 0
 _RETENTION, _STAMP = "retention.ms", "message.timestamp.type"
 
@@ -93,7 +94,14 @@ async def _align(
         if code or (kafka.is_telemetry(topic) and config.get(_STAMP) != "LogAppendTime"):
             continue
         change = TopicChange(topic, int(config[_RETENTION]), int(retention(days[topic])[_RETENTION]))
-        if change.from_ms != change.to_ms:
+        # Someone chose to keep it longer, and nobody has chosen otherwise: a default must delete nothing.
+        usual = (
+            _DEFAULTS.telemetry_retention_days
+            if kafka.is_telemetry(topic)
+            else _DEFAULTS.anomaly_retention_days
+        )
+        kept_longer = days[topic] == usual and not 0 <= change.from_ms <= change.to_ms
+        if change.from_ms != change.to_ms and not kept_longer:
             wanted[topic] = change
     if wanted:
         request = _AlterOne({topic: str(each.to_ms) for topic, each in wanted.items()}, dry_run)
