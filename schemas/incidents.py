@@ -164,7 +164,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     # For each metric that the detector reads, the share of recent windows in which the GPUs had it.
     coverage: dict[str, float] = {}
     # The detector's settings that were in force, and the overrides that made them so.
-    settings: dict[str, float | str] = {}
+    settings: dict[str, int | float | str] = {}
     overrides: tuple[str, ...] = ()
     # The severity that those settings put in place of the detector's own.
     set_severity: Severity | None = None

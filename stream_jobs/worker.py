@@ -112,6 +112,7 @@ class Worker:
         self._has_connected = self._has_joined = False
         self._remind_at_s = self._check_at_s = self._report_at_s = 0.0
         self._retry_at_s = math.inf
+        self._publishing: asyncio.Future[None] | None = None
 
     def progress(self) -> list[tuple[ClusterRunner, int]]:
         """Each of our clusters, and how many records it has yet to read."""
@@ -161,7 +162,7 @@ class Worker:
             metadata_max_age_ms=settings.discover_every_s * 1000,
             **FETCH_OPTIONS,
         )
-        self._rebalances = _Rebalances(self._consumer)
+        self._rebalances, self._publishing = _Rebalances(self._consumer), None
         try:
             self._consumer.subscribe(pattern=self._kafka.telemetry_pattern, listener=self._rebalances)
             # This too may wait for a rebalance.
@@ -362,9 +363,11 @@ class Worker:
     async def _publish_offsets(self, partitions: list[TopicPartition]) -> None:
         """For lag dashboards only, so a failure costs nothing."""
         offsets = {partition: self._owned[partition].runner.committed_offset for partition in partitions}
-        if offsets and self._rebalances.settled:
-            with contextlib.suppress(KafkaError, TimeoutError):
-                await asyncio.wait_for(self._consumer.commit(offsets), 1)
+        if offsets and self._rebalances.settled and (self._publishing is None or self._publishing.done()):
+            # It isn't cancelled when we stop waiting, since aiokafka would then log its failure as a crash.
+            self._publishing = asyncio.ensure_future(self._consumer.commit(offsets))
+            self._publishing.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.wait([self._publishing], timeout=1)
 
     async def _caught_up(self) -> bool:
         topics = await self._topics()

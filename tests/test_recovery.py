@@ -20,8 +20,8 @@ from sinks.store import SqlStore
 from stream_jobs.pipeline.core import Pipeline
 from tests.support import services
 from tests.support.commands import run
-from tests.support.scenarios import Scenario, at_minute, minute_of, records
-from tests.support.stored import play, stored_incidents
+from tests.support.scenarios import IDLE, Scenario, at_minute, minute_of, records
+from tests.support.stored import play, rows, stored_incidents
 
 SLOW = records(Scenario(40, every_s=30).set(5, 25, [1], sm_clock_mhz=1500, power_w=520))
 
@@ -62,6 +62,16 @@ def test_a_cold_start_sees_that_a_gpu_was_reset_while_it_was_unreadable(one_data
         one_database, records(scenario.set(10, 20, [0], ecc_uncorrected=float("nan"), steady=True)), 15
     )
     assert [(kind, ended is not None) for kind, ended in found] == [("memory_errors", True)]
+
+
+def test_a_new_owner_writes_the_very_same_bytes(one_database, tmp_path):
+    with closing(Database(f"sqlite:///{tmp_path}/calm.db")) as calm:
+        calm.migrate()
+        play(calm, log := records(Scenario(20, 1, 30).set(**IDLE).held_by(None, 14)))
+        play(one_database, log[: offset_of(12, log)])
+        play(one_database, log)
+        ours, theirs = ([row.event for row in rows(each, tables.outbox)] for each in (one_database, calm))
+    assert ours == theirs != []
 
 
 def test_a_snapshot_that_crashes_its_reader_is_only_a_cold_start(one_database, monkeypatch, caplog):
