@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 
@@ -25,7 +26,7 @@ def memory_mib(pid: int) -> float:
 
 def show(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(f"\n## {title}\n")
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -84,13 +84,16 @@ def _measure(gpus: int, shape: str, periods: int, period_ms: int, interval_s: in
 
 
 def by_size(sizes: Sequence[int]) -> None:
-    found = {
-        (shape, gpus): _measure(gpus, shape, 2, _PERIOD_MINUTES * MINUTE_MS)[-1]
-        for shape in SHAPES
-        for gpus in (sizes if shape in (USUAL_SHAPE, ONE_GPU_SHAPE) else sizes[len(sizes) // 2 :][:1])
-    }
-    rows = [[shape, f"{gpus:,}", *period.cells()] for (shape, gpus), period in found.items()]
-    show("One cluster, decoded and judged with no Kafka or Postgres", ["Fleet", "GPUs", *_HEADER], rows)
+    found: dict[tuple[str, int], _Period] = {}
+
+    def rows() -> Iterator[list[str]]:
+        """Each is shown as it comes, since the largest take minutes."""
+        for shape in SHAPES:
+            for gpus in sizes if shape in (USUAL_SHAPE, ONE_GPU_SHAPE) else [sizes[len(sizes) // 2]]:
+                found[shape, gpus] = period = _measure(gpus, shape, 2, _PERIOD_MINUTES * MINUTE_MS)[-1]
+                yield [shape, f"{gpus:,}", *period.cells()]
+
+    show("One cluster, decoded and judged with no Kafka or Postgres", ["Fleet", "GPUs", *_HEADER], rows())
     for shape in (USUAL_SHAPE, ONE_GPU_SHAPE):
         growth, peak_mib = (
             found[shape, sizes[-1]].ratio / found[shape, sizes[0]].ratio,

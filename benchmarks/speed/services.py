@@ -21,12 +21,14 @@ from tests.support.services import kafka_broker, postgres_server, postgres_url, 
 # The simulator's own times, so that every run judges the same log however long its steps take.
 _TOPIC_CONFIG = {"message.timestamp.type": "CreateTime", "retention.ms": "-1"}
 _LONGEST_WAIT_S = 3600
+# The producer's connections lie idle while a backlog is read.
+_BROKER_CONFIG = {"connections.max.idle.ms": 86_400_000}
 
 
 class Services:
     def __init__(self, stack: ExitStack) -> None:
         self.folder: Path = stack.enter_context(scratch_folder())
-        self.broker = stack.enter_context(kafka_broker(warms_up=True))
+        self.broker = stack.enter_context(kafka_broker(extra=_BROKER_CONFIG, warms_up=True))
         self.postgres = stack.enter_context(postgres_server())
         self.kafka = KafkaSettings(self.broker.address)
         self.producer = stack.enter_context(closing(Producer(self.broker.address)))
