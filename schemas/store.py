@@ -108,6 +108,7 @@ class Claim(NamedTuple):
     objects: list[FleetObject]
     cursors: dict[str, int]
     checkpoint: Checkpoint
+    live: bool = False
 
 
 class FencedError(Exception):

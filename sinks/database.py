@@ -127,8 +127,9 @@ class Database:
             raise UserError(f"database {self.name} doesn't exist")
         with self.transaction(write=False) as connection:
             if not self._is_current(connection):
+                flag = f" --database sqlite:///{self.name}" if self.is_sqlite else ""
                 raise UserError(
-                    f"database {self.name} has no up-to-date Warpvane tables; run `warpvane migrate`"
+                    f"database {self.name} has no up-to-date Warpvane tables; run `warpvane migrate{flag}`"
                 )
 
     def _is_current(self, connection: Connection) -> bool:

@@ -35,11 +35,11 @@ class SqlStore:
             self._database.insert(tables.clusters)
             .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0, **stored)
             .on_conflict_do_update(index_elements=["name"], set_={"epoch": clusters.epoch + 1} | stored)
-            .returning(clusters.epoch, clusters.next_offset, clusters.last_time_ms)
+            .returning(clusters.epoch, clusters.next_offset, clusters.last_time_ms, clusters.live)
         )
         with self._database.transaction() as connection:
             # From here the cluster's row is locked, so the old owner can't commit between these reads.
-            epoch, offset, last_time_ms = connection.execute(take).one()
+            epoch, offset, last_time_ms, live = connection.execute(take).one()
             incidents = tables.incidents.c
             own = incidents.cluster == cluster, incidents.kind.not_in(WATCHDOG_KINDS)
             known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
@@ -52,6 +52,7 @@ class SqlStore:
                 msgspec.convert(connection.scalars(known).all(), list[FleetObject]),
                 {node: to_ms(until) for node, until in connection.execute(booked)},
                 _read_checkpoint(connection, cluster),
+                bool(live),
             )
 
     def owns(self, cluster: str, epoch: int) -> bool:

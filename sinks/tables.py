@@ -49,7 +49,7 @@ clusters = Table(
     Column("polled_at", Instant),
     Column("lag_records", BigInteger),
     # When it was last claimed or committed to, by the wall clock.
-    Column("stored_at", Instant),
+    Column("stored_at", Instant, nullable=False),
 )
 
 snapshots = Table(

@@ -40,6 +40,9 @@ class ClusterRunner:
         self.checkpoint_offset: int | None = claim.checkpoint.offset
         # Whether the log keeps the time of day, which only its reader can know.
         self.live: bool | None = None
+        self._was_live = claim.live
+        # When a live topic is read from its start again, what is no later than this has been taken before.
+        self._taken_until_ms: int | None = None
         self._ended = False
         self.last_time_ms = claim.last_time_ms
         # The last record that we took, which is read again in case the topic has been made anew.
@@ -80,14 +83,22 @@ class ClusterRunner:
         """False means that this record wasn't taken, and that the reader must seek to `read_from`."""
         rereading = offset == self._to_verify
         if offset < self.read_from or (rereading and time_ms != self.last_time_ms):
-            logger.warning("cluster %s: its topic was made anew, so it is read from the start", self.cluster)
+            logger.warning(
+                "cluster %s: its topic was made anew or cut short, so we read it from the start", self.cluster
+            )
             self._resume_when_warm(regardless=True)
             # The stored snapshot's offset is in the old topic, so the next commit must replace it.
             self._to_verify, self.next_offset, self.checkpoint_offset = None, 0, None
+            self._taken_until_ms = self.last_time_ms if self._was_live or self.live else None
             return False
         self._to_verify = None
         if rereading:
             return False
+        if self._taken_until_ms is not None:
+            self.next_offset = offset + (time_ms <= self._taken_until_ms)
+            if time_ms <= self._taken_until_ms:
+                return True
+            self._taken_until_ms = None
         if offset > self.next_offset:
             expired = offset - self.next_offset
             logger.warning(
@@ -118,7 +129,8 @@ class ClusterRunner:
 
     def commit(self, checkpoint: bool = False, only_if_output: bool = False) -> list[Change]:
         """Store everything up to `next_offset`, and return the changes that this made final."""
-        if self.warming:
+        # Until then the stored offset and time must stand, so that a new owner passes over the same records.
+        if self.warming or self._taken_until_ms is not None:
             return []
         saved = None
         if self.checkpoint_offset is None or (checkpoint and self.next_offset != self.checkpoint_offset):
@@ -146,6 +158,7 @@ class ClusterRunner:
                 "cluster %s: set aside %d undecodable messages, the first at offset %d: %r",
                 *(self.cluster, len(self._dead_letters), first.offset, first.reason[:200]),
             )
+        self._was_live |= bool(self.live)
         self.committed_offset, self._dead_letters, self.live = self.next_offset, [], None
         self.checkpoint_offset = saved.offset if saved else self.checkpoint_offset
         return output.changes

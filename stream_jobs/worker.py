@@ -124,6 +124,7 @@ class Worker:
 
     async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
         """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
+        self._draining = drain
         gc.set_threshold(*_GC_THRESHOLDS)
         while not stop.is_set():
             try:
@@ -300,13 +301,26 @@ class Worker:
             owned = self._owned.get(partition)
             if owned is None or not await asyncio.to_thread(self._store.owns, cluster, owned.runner.epoch):
                 self._owned.pop(partition, None)
-                runner = await asyncio.to_thread(ClusterRunner, cluster, self._store, self._detection)
+                if (runner := await self._claim(partition.topic, cluster)) is None:
+                    continue
                 owned = self._owned[partition] = _Owned(runner)
                 logger.info("cluster %s: taken over at offset %d", cluster, runner.committed_offset)
                 await self._notice_a_restore(partition, runner)
             owned.runner.verify_again()
             self._consumer.seek(partition, owned.runner.read_from)
             self._consumer.resume(partition)
+
+    async def _claim(self, topic: str, cluster: str) -> ClusterRunner | None:
+        try:
+            return await asyncio.to_thread(ClusterRunner, cluster, self._store, self._detection)
+        except StoreUnavailableError:
+            raise
+        except Exception:
+            if self._draining:
+                raise
+            logger.exception("%s can't be processed; trying again in %d s", topic, _PUT_OFF_S)
+            self._put_off(topic)
+            return None
 
     async def _notice_a_restore(self, partition: TopicPartition, runner: ClusterRunner) -> None:
         """Kafka hears of an offset only after the database has it, so it is ahead only of an older copy."""

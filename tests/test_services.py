@@ -190,8 +190,10 @@ def test_a_topic_that_was_made_anew_is_read_from_its_start(deployment, minutes):
 
 def test_a_crash_in_one_clusters_pipeline_holds_up_no_other(deployment, monkeypatch, caplog):
     log, feed = records(Scenario(2, 1, 30)), ClusterRunner.feed
-    for cluster in ("a", "b", "c"):
+    for cluster in ("a", "b", "bb", "c"):
         deployment.send(cluster, log)
+    claim = SqlStore.claim
+    monkeypatch.setattr(SqlStore, "claim", lambda self, name: {}[name] if name == "bb" else claim(self, name))
     monkeypatch.setattr(
         ClusterRunner, "feed", lambda self, *record: 1 / 0 if self.cluster == "b" else feed(self, *record)
     )
@@ -214,5 +216,5 @@ def test_a_crash_in_one_clusters_pipeline_holds_up_no_other(deployment, monkeypa
     with closing(Database(deployment.url)) as database:
         database.migrate()
         asyncio.run(work(SqlStore(database, Prices(PriceSettings()))))
-    assert "telemetry.b can't be processed" in caplog.text
+    assert all(f"telemetry.{name} can't be processed" in caplog.text for name in ("b", "bb"))
     deployment.assert_undisturbed("c", log)

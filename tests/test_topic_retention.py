@@ -36,6 +36,8 @@ def test_existing_topics_are_brought_into_line_as_far_as_the_acls_allow(account,
     account.create(anomalies, HOUR)
     account.use_scram().allow(account.group, "READ").allow(account.group, "READ", kind="GROUP")
     account.allow(account.kafka.telemetry_prefix, "DESCRIBE_CONFIGS")
+    monkeypatch.setenv("WARPVANE_KAFKA_TELEMETRY_RETENTION_DAYS", "8")
+    monkeypatch.setenv("WARPVANE_KAFKA_ANOMALY_RETENTION_DAYS", "40")
     run("migrate")
 
     refused = run("prune")
@@ -49,8 +51,8 @@ def test_existing_topics_are_brought_into_line_as_far_as_the_acls_allow(account,
 
     account.allow(account.group, "ALTER_CONFIGS")
     assert run("prune", "--dry-run").stdout.splitlines() == [
-        f"Would change the retention of {anomalies} from 1 h to 30 days.",
-        f"Would change the retention of {live} from 1 h to 7 days.",
+        f"Would change the retention of {anomalies} from 1 h to 40 days.",
+        f"Would change the retention of {live} from 1 h to 8 days.",
     ]
 
     monkeypatch.setenv("WARPVANE_RETENTION_EVERY_S", "1")
@@ -59,9 +61,9 @@ def test_existing_topics_are_brought_into_line_as_far_as_the_acls_allow(account,
             lambda: f"retention: changed the retention of {live}" in account.log.read_text(),
             account.log.read_text,
         )
-    wanted = LIVE_TOPIC | {"retention.ms": str(7 * DAY_MS), "segment.ms": "123456"}
+    wanted = LIVE_TOPIC | {"retention.ms": str(8 * DAY_MS), "segment.ms": "123456"}
     wait_for(lambda: wanted.items() <= account.config_of(live).items(), "the new retention")
-    wait_for(lambda: account.config_of(anomalies)["retention.ms"] == str(30 * DAY_MS), "the new retention")
+    wait_for(lambda: account.config_of(anomalies)["retention.ms"] == str(40 * DAY_MS), "the new retention")
     assert account.config_of(replay)["retention.ms"] == "-1"
 
 

@@ -32,6 +32,7 @@ def report(fleet, data_age_s, lag_records, name="east"):
             update(tables.clusters).where(tables.clusters.c.name == name).values(values)
         ).rowcount:
             row = {"name": name, "epoch": 1, "next_offset": 1, "undecodable_messages": 0, "live": True}
+            row["stored_at"] = fleet.now
             connection.execute(insert(tables.clusters).values(row | values))
 
 

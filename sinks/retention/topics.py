@@ -67,12 +67,14 @@ async def align_topics(kafka: KafkaSettings, align: bool, dry_run: bool = False)
             visible = (await client.fetch_all_metadata()).topics()
             telemetry = set(filter(kafka.is_telemetry, visible))
             found = Topics({topic.removeprefix(kafka.telemetry_prefix) for topic in telemetry}, [], [])
-            if align:
-                days = dict.fromkeys(telemetry, kafka.telemetry_retention_days)
-                days |= dict.fromkeys(
-                    {kafka.anomaly_topic} | ({kafka.team_shares_topic} & visible),
-                    kafka.anomaly_retention_days,
-                )
+            # A default must not undo what someone set on a topic: it might delete records, or fill a disk.
+            days: dict[str, int] = {}
+            if kafka.telemetry_retention_days != _DEFAULTS.telemetry_retention_days:
+                days |= dict.fromkeys(telemetry, kafka.telemetry_retention_days)
+            if kafka.anomaly_retention_days != _DEFAULTS.anomaly_retention_days:
+                topics = {kafka.anomaly_topic} | ({kafka.team_shares_topic} & visible)
+                days |= dict.fromkeys(topics, kafka.anomaly_retention_days)
+            if align and days:
                 await _align(client, kafka, days, dry_run, found)
             return found
     except (KafkaError, OSError) as error:
@@ -94,14 +96,7 @@ async def _align(
         if code or (kafka.is_telemetry(topic) and config.get(_STAMP) != "LogAppendTime"):
             continue
         change = TopicChange(topic, int(config[_RETENTION]), int(retention(days[topic])[_RETENTION]))
-        # Someone chose to keep it longer, and nobody has chosen otherwise: a default must delete nothing.
-        usual = (
-            _DEFAULTS.telemetry_retention_days
-            if kafka.is_telemetry(topic)
-            else _DEFAULTS.anomaly_retention_days
-        )
-        kept_longer = days[topic] == usual and not 0 <= change.from_ms <= change.to_ms
-        if change.from_ms != change.to_ms and not kept_longer:
+        if change.from_ms != change.to_ms:
             wanted[topic] = change
     if wanted:
         request = _AlterOne({topic: str(each.to_ms) for topic, each in wanted.items()}, dry_run)

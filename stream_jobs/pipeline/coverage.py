@@ -19,7 +19,8 @@ class Coverage(NamedTuple):
 def count_gpus(fleet: Fleet, directory: Directory, now_ms: int) -> Coverage:
     """Expected are those of every node that hasn't left, and those that Kubernetes offers on any other."""
     expected = reporting = 0
-    for node in fleet.nodes.values():
+    # A copy, since monitoring asks from another thread.
+    for node in list(fleet.nodes.values()):
         if not node.left_cluster:
             expected += len(node.gpus)
             if node.heard_ms and now_ms - node.heard_ms <= max(

@@ -20,12 +20,12 @@ class Allowance(Struct, array_like=True):
     """A leaky bucket on the events' own times, so that a spool that drains at once stays within it."""
 
     spent: float = 0
-    until_ms: int = 0
+    last_ms: int = 0
 
     def spend(self, amount: float, time_ms: int, at_once: int, per_s: int) -> bool:
-        if time_ms > self.until_ms:
-            self.spent = max(self.spent - (time_ms - self.until_ms) / 1000 * per_s, 0)
-            self.until_ms = time_ms
+        # Time goes back when an old spool drains after a new collector has spoken.
+        self.spent = max(self.spent - max(time_ms - self.last_ms, 0) / 1000 * per_s, 0)
+        self.last_ms = time_ms
         if self.spent + amount > at_once:
             return False
         self.spent += amount

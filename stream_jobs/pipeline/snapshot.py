@@ -67,9 +67,10 @@ def unpack(snapshot: bytes) -> dict[str, Section]:
     try:
         with zipfile.ZipFile(io.BytesIO(snapshot)) as archive:
             for key in archive.namelist():
-                section, _, name = key.partition("/")
-                plain = io.BytesIO(bytes(cramjam.zstd.decompress(archive.read(key))))
-                sections[section][name] = np.lib.format.read_array(plain, allow_pickle=False)
+                (section, _, name), content = key.removesuffix(".npy").partition("/"), archive.read(key)
+                # The first schema's snapshots are numpy's own .npz files.
+                plain = content if key.endswith(".npy") else bytes(cramjam.zstd.decompress(content))
+                sections[section][name] = np.lib.format.read_array(io.BytesIO(plain), allow_pickle=False)
     except _UNREADABLE:
         sections.clear()
     return sections
