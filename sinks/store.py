@@ -109,7 +109,10 @@ class SqlStore:
         )
         if rows := [{"cluster": each.cluster, "owner": each.epoch, "records": each.records} for each in lags]:
             with self._database.transaction() as connection:
-                connection.execute(statement, rows)
+                reported = connection.execute(statement, rows).rowcount
+            # A quiet cluster has no commit to find this out by, and would look as if nobody read it.
+            if reported != len(rows):
+                raise FencedError("a cluster has another owner")
 
     def _move_cursors(self, connection: Connection, cluster: str, cursors: dict[str, int | None]) -> None:
         table = tables.ledger_cursors

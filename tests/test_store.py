@@ -13,7 +13,7 @@ from detectors.settings import ThrottlingSettings
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
 from schemas.events import Boot, encode_message
-from schemas.store import Commit, FencedError, Output, StoreUnavailableError
+from schemas.store import Commit, FencedError, Lag, Output, StoreUnavailableError
 from sinks import tables
 from sinks.database import VERSION_TABLE, Database
 from sinks.prices import Prices, PriceSettings
@@ -65,6 +65,15 @@ def test_a_frozen_owner_cannot_write(database):
     with pytest.raises(FencedError):
         frozen.commit()
     assert_stored_as_in_memory(database, "test", SLOW)
+
+
+def test_a_report_tells_an_idle_owner_that_it_was_replaced(database):
+    store = SqlStore(database, Prices(PriceSettings()))
+    lags = [Lag(name, store.claim(name).epoch, 0) for name in ("a", "b")]
+    store.report(lags)
+    store.claim("b")
+    with pytest.raises(FencedError):
+        store.report(lags)
 
 
 def test_a_commit_cannot_land_twice(database):

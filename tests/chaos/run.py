@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tests.chaos import check
 from tests.chaos.faults import FAULTS, kill_the_broker
-from tests.chaos.rig import LIVE, Rig
+from tests.chaos.rig import LIVE, SIMULATED, Rig
 from tests.support.deployment import read_topic
 
 
@@ -70,11 +70,16 @@ def _come_to_rest(rig):
     )
     for collector in rig.those("collector"):
         rig.stop(collector)
-    ends = rig.feeder.records + len(read_topic(rig.kafka, rig.kafka.telemetry_topic(LIVE)))
-    rig.wait(
-        lambda: rig.sql("chaos", "SELECT sum(next_offset) FROM clusters") == [(ends,)],
-        "the workers to catch up",
-    )
+    ends = {name: len(read_topic(rig.kafka, rig.kafka.telemetry_topic(name))) for name in (LIVE, *SIMULATED)}
+
+    def stored():
+        return dict(rig.sql("chaos", "SELECT name, next_offset FROM clusters"))
+
+    def progress():
+        workers = {each.name: (each.clusters(), each.get("/readyz")) for each in rig.those("worker")}
+        return f"the workers {workers} to get from {stored()} to {ends}; {rig.feeder.records} were fed"
+
+    rig.wait(lambda: stored() == ends, progress, 90)
     for worker in rig.those("worker"):
         rig.stop(worker)
     # A worker that lost its cluster just before it stopped leaves the last minutes of the ledger to the next.
