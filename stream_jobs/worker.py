@@ -138,6 +138,9 @@ class Worker:
                     break
                 explained = await diagnose(self._kafka, error)
             self.problem, self.turned_at_s = str(explained), time.monotonic()
+            # Another worker may have them by now, and their metrics must come from one.
+            for owned in self._owned.values():
+                owned.lag_records = None
             # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.
             mistake = isinstance(explained, KafkaRefusedError) and not self._has_joined
             if drain or mistake or not self._has_connected:

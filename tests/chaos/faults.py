@@ -58,14 +58,13 @@ def freeze_a_worker_past_its_session(rig):
     """With PgBouncer held for a moment first, it is caught on its way to a commit."""
     worker = _busy_worker(rig)
     owned = worker.clusters()
-    epochs = f"SELECT sum(epoch) FROM clusters WHERE name IN {(*owned, '', '')}"
-    before = rig.sql("chaos", epochs)
     with _frozen(rig.bouncer):
         rig.pause(1.5)
         worker.process.send_signal(signal.SIGSTOP)
     try:
         rig.pause(SESSION_S + 1)
-        rig.wait(lambda: not owned or rig.sql("chaos", epochs) != before, "another worker to take over")
+        others = [each for each in rig.those("worker") if each is not worker]
+        rig.wait(lambda: set(owned) <= {name for each in others for name in each.clusters()}, "a takeover")
         rig.pause(2)
     finally:
         worker.process.send_signal(signal.SIGCONT)

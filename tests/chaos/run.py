@@ -42,7 +42,7 @@ def run(seed, gpus=32, fenced=True, say=print, keep_logs_in=None, **plan):
             name = getattr(fault, "func", fault).__name__.replace("_", " ")
             say(f"{time.monotonic() - began_s:4.0f} s  {name}")
             fault(rig)
-        _come_to_rest(rig)
+        _come_to_rest(rig, say)
         rig.drain("process", "calm", WARPVANE_WORKER_GROUP_ID="calm")
         found, expected = (check.contents(rig.url(name)) for name in ("chaos", "calm"))
         problems = [
@@ -59,7 +59,7 @@ def run(seed, gpus=32, fenced=True, say=print, keep_logs_in=None, **plan):
         )
 
 
-def _come_to_rest(rig):
+def _come_to_rest(rig, say):
     """The running services must catch up by themselves, and then stop cleanly."""
     rig.feeder.finish()
     for collector in rig.those("collector"):
@@ -79,7 +79,9 @@ def _come_to_rest(rig):
         workers = {each.name: (each.clusters(), each.get("/readyz")) for each in rig.those("worker")}
         return f"the workers {workers} to get from {stored()} to {ends}; {rig.feeder.records} were fed"
 
-    rig.wait(lambda: stored() == ends, progress, 90)
+    if extra := sum(ends[name] for name in SIMULATED) - rig.feeder.records:
+        say(f"The broker has {extra:+,} records beside those that were fed")
+    rig.wait(lambda: stored() == ends, progress)
     for worker in rig.those("worker"):
         rig.stop(worker)
     # A worker that lost its cluster just before it stopped leaves the last minutes of the ledger to the next.
