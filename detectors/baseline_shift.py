@@ -98,10 +98,14 @@ class BaselineShift(Detector):
         return self.past[:, quantity * _BLOCKS_KEPT : (quantity + 1) * _BLOCKS_KEPT]
 
     def _compare(self, window: Window, tuned: Tuned, baselines: Baselines, observed: Floats) -> _Shift:
-        owners = window.placement.baseline
+        # Baselines outlive their workloads by weeks, so most are not in use.
+        used, owners = np.unique(window.placement.baseline, return_inverse=True)
         hourly, all_day = (
             Band(*(each[owners] for each in band))
-            for band in (hourly_band(baselines, window.end_ms - 1), all_day_band(baselines, _STEADY_AFTER_S))
+            for band in (
+                hourly_band(baselines, used, window.end_ms - 1),
+                all_day_band(baselines, used, _STEADY_AFTER_S),
+            )
         )
         by_hour = ~np.isnan(hourly.usual)
         usual, low, high, deviation = (np.where(by_hour, *pair) for pair in zip(hourly, all_day, strict=True))

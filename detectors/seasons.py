@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detectors.baselines import HOURS, SEASONAL, Baselines, Usual, hour_of, is_weekend
-from detectors.columns import Bools, Floats
+from detectors.columns import Bools, Floats, Ints
 from schemas.clock import DAY_MS, HOUR_MS
 
 # Two days of that hour, less their gaps.
@@ -17,7 +17,7 @@ _UNSEEN_WEEKEND = 0.4
 
 
 class Band(NamedTuple):
-    """A row for each baseline, and a column for each of `SEASONAL`. NaN where too little has been seen."""
+    """A row for each slot, and a column for each of `SEASONAL`. NaN where too little has been seen."""
 
     usual: Floats
     low: Floats
@@ -25,10 +25,10 @@ class Band(NamedTuple):
     deviation: Floats
 
 
-def hourly_band(baselines: Baselines, time_ms: int) -> Band:
+def hourly_band(baselines: Baselines, slots: Ints, time_ms: int) -> Band:
     """It spans the hours on either side, so that neither a late start nor a change of clocks is a shift."""
     mean, deviation, learned_s = (
-        each.reshape(-1, len(SEASONAL), HOURS).astype(np.float64)
+        each[slots].reshape(-1, len(SEASONAL), HOURS).astype(np.float64)
         for each in (baselines.hourly.mean, baselines.hourly.deviation, baselines.hourly.learned_s)
     )
     hour = hour_of(time_ms)
@@ -61,10 +61,10 @@ def _may_be_other_day(weekday_pct: Floats, time_ms: int) -> Bools:
     return other
 
 
-def all_day_band(baselines: Baselines, after_s: float) -> Band:
-    levels = baselines.all_day
-    usual = np.where(levels.learned_s >= after_s, levels.mean, np.nan)[:, : len(SEASONAL)]
-    return Band(usual, usual, usual, levels.deviation[:, : len(SEASONAL)])
+def all_day_band(baselines: Baselines, slots: Ints, after_s: float) -> Band:
+    levels, cells = baselines.all_day, np.s_[slots, : len(SEASONAL)]
+    usual = np.where(levels.learned_s[cells] >= after_s, levels.mean[cells], np.nan)
+    return Band(usual, usual, usual, levels.deviation[cells])
 
 
 def days_seen(baselines: Baselines) -> Floats:
