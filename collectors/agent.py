@@ -188,7 +188,9 @@ class Agent:
         with self._spool.together():
             self._state(Boot(self._node, self._boot_id), at_ms)
             if known:
-                self._state(Inventory(self._node, tuple(device.info for device in known)), at_ms)
+                self._state(
+                    Inventory(self._node, tuple(device.info for device in known), self._settings.pool), at_ms
+                )
                 if bindings is not None:
                     self._state(Bindings(self._node, bindings), at_ms)
             self._spool.add(self._samples(survey.devices, ports), at_ms, self._may_wait)

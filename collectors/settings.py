@@ -28,6 +28,7 @@ class CollectSettings(Struct, frozen=True):
     watchdog_s: Seconds = 5.0
     release_s: Seconds = 600.0
     service_account_dir: str = "/var/run/secrets/kubernetes.io/serviceaccount"
+    pool: str = ""
 
     def __post_init__(self) -> None:
         check_cluster_name(self.cluster)
@@ -43,3 +44,7 @@ class KubernetesSettings(Struct, frozen=True):
     class_label: str = "warpvane/class"
     # How soon a newly installed Volcano or Kueue is noticed.
     discover_every_s: Seconds = 300.0
+    user_label: str = "user"
+    cost_centre_label: str = "cost-centre"
+    # It wins over the clouds' own labels.
+    pool_label: str = "warpvane/pool"

@@ -83,6 +83,8 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     restarts: int = 0
     exit_reason: str = ""
     exit_code: int | None = None
+    user: str = ""
+    cost_centre: str = ""
 
 
 class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):

@@ -100,6 +100,7 @@ class Binding(Struct, frozen=True, omit_defaults=True):
     shares: tuple[Annotated[float, Meta(gt=0, le=1)], ...] = ()
     pod: str = ""
     pod_uid: str = ""
+    user: str = ""
 
     def __post_init__(self) -> None:
         if len(self.shares) not in (0, len(self.gpus)):
@@ -145,6 +146,8 @@ class Inventory(_NodeEvent, frozen=True, tag="inventory"):
     """Every GPU of a node."""
 
     gpus: Annotated[tuple[GpuInfo, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
+    # Where it is empty, the node's labels in Kubernetes name the pool.
+    pool: str = ""
 
 
 class Bindings(_NodeEvent, frozen=True, tag="bindings"):

@@ -34,6 +34,21 @@ class LedgerDelta(NamedTuple):
     gpu_ms: int
 
 
+class Holding(NamedTuple):
+    pool: str
+    model: str
+    capacity: str
+    gpus: int
+
+
+class PoolChange(NamedTuple):
+    """What a node adds to its pool from `at_ms` on. One that has left adds nothing."""
+
+    node: str
+    at_ms: int
+    holdings: tuple[Holding, ...]
+
+
 class Rate(NamedTuple):
     usd_per_hour: Decimal
     priced: bool

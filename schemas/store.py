@@ -9,7 +9,7 @@ from schemas.cluster import FleetObject
 from schemas.errors import UserError
 from schemas.events import GpuInfo
 from schemas.incidents import Change, Incident
-from schemas.ledger import LedgerDelta
+from schemas.ledger import LedgerDelta, PoolChange
 
 
 class Level(Struct, frozen=True):
@@ -59,6 +59,8 @@ class Output(Struct):
     objects: dict[str, FleetObject | None] = {}
     # In the order of the log. One may only repeat what is stored.
     inventories: list[NodeGpus] = []
+    # They come only with `cursors`. One may only repeat what is stored.
+    pool_changes: list[PoolChange] = []
 
     def __bool__(self) -> bool:
         return bool(self.incidents or self.ledger or self.cursors or self.objects or self.inventories)

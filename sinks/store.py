@@ -17,7 +17,8 @@ from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.gpu_history import write_placements
 from sinks.incident_rows import still_followed, write_incidents
-from sinks.ledger_rows import write_ledger
+from sinks.ledger.pool_changes import write_pool_changes
+from sinks.ledger.rows import write_ledger
 from sinks.prices import Prices
 
 DEAD_LETTERS_KEPT = 1_000
@@ -30,7 +31,7 @@ class SqlStore:
 
     def claim(self, cluster: str) -> Claim:
         clusters, cursors = tables.clusters.c, tables.ledger_cursors.c
-        stored = {"stored_at": wall_clock()}
+        stored = {"stored_at": wall_clock(), "writer_version": 1}
         take = (
             self._database.insert(tables.clusters)
             .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0, **stored)
@@ -86,6 +87,7 @@ class SqlStore:
             write_placements(self._database, connection, cluster, output.inventories)
             write_incidents(self._database, connection, incidents, changes, bool(fenced.live))
             write_ledger(self._database, connection, self._prices, cluster, output.ledger)
+            write_pool_changes(self._database, connection, cluster, output.pool_changes)
             self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)
             _set_aside(connection, cluster, commit.dead_letters)

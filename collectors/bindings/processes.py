@@ -131,7 +131,7 @@ class ProcessOwners:
             kin = other.family & family and abs(other.started_s - started_s) <= _RANKS_START_WITHIN_S
             if kin and other.binding and other.binding.namespace == user:
                 return other.binding
-        return Binding(f"{self._node}/{pid}@{started_s:.0f}", (), program, user)
+        return Binding(f"{self._node}/{pid}@{started_s:.0f}", (), program, user, user=user)
 
     def slurm_job(self, job: str, user: str = "", program: str = "") -> Binding:
         """Asks Slurm once a job. Where it can't be asked, the program stands in for the job's name."""
@@ -141,7 +141,7 @@ class ProcessOwners:
 
 
 def _job_binding(job: str, account: str, user: str, name: str) -> Binding:
-    return Binding(f"slurm/{job}", (), f"{user}/{name}" if user else name, account, account)
+    return Binding(f"slurm/{job}", (), f"{user}/{name}" if user else name, account, account, user=user)
 
 
 def _ask_slurm(job: str) -> tuple[str, str, str] | None:

@@ -48,7 +48,7 @@ _LEAVING_TAINTS = {
 }
 
 
-def read_node(item: Json) -> ClusterNode | None:
+def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
     labels, status = item["metadata"].get("labels") or {}, item.get("status", {})
     model, pairs = _first(labels, _MODEL_LABELS), set(labels.items())
     if not (any(map(is_gpu, status.get("capacity", {}))) or model or pairs & _PRESENCE_LABELS):
@@ -57,7 +57,7 @@ def read_node(item: Json) -> ClusterNode | None:
     return ClusterNode(
         name=item["metadata"]["name"],
         state=_state(item),
-        pool=_first(labels, _POOL_LABELS),
+        pool=_first(labels, (pool_label, *_POOL_LABELS)),
         instance_type=labels.get("node.kubernetes.io/instance-type", ""),
         capacity_type="spot"
         if pairs & _SPOT_LABELS

@@ -88,6 +88,8 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         owner_kind=lineage.top.kind.lstrip("/"),
         workload_class=lineage.workload_class,
         team=lineage.team,
+        user=lineage.user,
+        cost_centre=lineage.cost_centre,
         node=spec.get("nodeName", ""),
         priority=spec.get("priority", 0),
         created_ms=_created_ms(metadata),

@@ -65,6 +65,8 @@ class Lineage(NamedTuple):
     run: str
     workload_class: WorkloadClass
     team: str
+    user: str = ""
+    cost_centre: str = ""
 
 
 class _Read(NamedTuple):
@@ -92,7 +94,8 @@ class Owners:
 
     def __init__(self, api: Api, settings: KubernetesSettings) -> None:
         self._api = api
-        self._settings = settings
+        self._class_label = settings.class_label
+        self._owner_labels = settings.team_label, settings.user_label, settings.cost_centre_label
         # By uid as well, so a later object of the same name is read anew.
         self._memory_of = lru_cache(_MAX_REMEMBERED)(lambda path, uid: _Memory())
         self._unreadable: set[str] = set()
@@ -113,10 +116,10 @@ class Owners:
             owner, labels = read.controller if kind.climbs else None, read.labels | labels
         if read_namespace := self._read(f"/api/v1/namespaces/{namespace}", Owner("/Namespace", ""), True):
             labels = read_namespace.labels | labels
-        labelled = _BY_NAME.get(labels.get(self._settings.class_label, "").lower())
+        labelled = _BY_NAME.get(labels.get(self._class_label, "").lower())
         implied = next(filter(lambda name: name != "unknown", map(_class_of, reversed(chain))), None)
-        team = labels.get(self._settings.team_label, "")
-        return Lineage(chain[-1], _run(chain, labelled), labelled or implied or "unknown", team)
+        owners = (labels.get(name, "") for name in self._owner_labels)
+        return Lineage(chain[-1], _run(chain, labelled), labelled or implied or "unknown", *owners)
 
     def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
         if not (_PATH_PART.fullmatch(owner.name) and _PATH_PART.fullmatch(owner.version)):
@@ -134,7 +137,7 @@ class Owners:
         try:
             metadata = self._api.metadata(path)
             if owner.uid in ("", metadata.get("uid")):
-                wanted = self._settings.team_label, self._settings.class_label
+                wanted = self._class_label, *self._owner_labels
                 labels = {name: text for name, text in metadata.get("labels", {}).items() if name in wanted}
                 memory.read = _Read(_controller_of(metadata), labels)
         except ApiError as error:

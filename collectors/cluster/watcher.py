@@ -58,7 +58,7 @@ class ClusterWatcher:
         self._spool = spool
         self._required = [
             Mirror(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api, settings))),
-            Mirror(api, ["/api/v1/nodes"], read_node),
+            Mirror(api, ["/api/v1/nodes"], partial(read_node, pool_label=settings.pool_label)),
         ]
         self._mirrors = self._required + [
             OptionalMirror(api, paths, partial(read, owners=Owners(api, settings)), settings.discover_every_s)

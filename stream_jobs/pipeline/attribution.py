@@ -13,7 +13,7 @@ from schemas.incidents import Resolution
 from schemas.text import clean_name
 from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
+from stream_jobs.pipeline.fleet import Fleet, Gpu, Home, Node
 from stream_jobs.pipeline.holders import Holder, Share, judged_as, resolve_shares
 from stream_jobs.pipeline.layouts import Layout
 from stream_jobs.pipeline.ledger import Ledger
@@ -64,7 +64,16 @@ class Attribution:
 
     def _assign(self, gpu: Gpu) -> None:
         self._tuning.assign(gpu)
-        self._ledger.assign(gpu, self._fleet.nodes[gpu.node].bindings is not None, gpu.slot in self._broken)
+        self._ledger.assign(gpu, self._fleet.nodes[gpu.node], gpu.slot in self._broken)
+
+    def place(self, node: Node) -> None:
+        home = node.home
+        if listed := self._directory.node(node.name):
+            pool, model = clean_name(listed.pool), clean_name(listed.gpu_model)
+            home = Home(pool, listed.capacity_type, model, drained=listed.state != "ready")
+        node.home = replace(home, pool=node.stated_pool or home.pool)
+        for gpu in node.gpus.values():
+            self._ledger.assign(gpu, node, gpu.slot in self._broken)
 
     def set_broken(self, node: Node, slots: set[int]) -> None:
         for gpu in node.gpus.values():
@@ -95,7 +104,11 @@ class Attribution:
         return self._fleet.lay_out(node, event.gpus, event.metrics, self._gpus(node, event.gpus))
 
     def apply_inventory(self, node: Node, event: Inventory, time_ms: int) -> bool:
-        """Returns whether anything changed."""
+        """Returns whether its GPUs changed."""
+        if (pool := clean_name(event.pool)) != node.stated_pool:
+            _allow(node, 1, time_ms)
+            node.stated_pool, node.home = pool, replace(node.home, pool="")
+            self.place(node)
         if list(event.gpus) == [gpu.info for gpu in node.gpus.values() if gpu.dropped_ms is None]:
             return False
         stated = {
@@ -223,7 +236,11 @@ class Attribution:
 
 
 def _accounts(bindings: Iterable[Binding]) -> set[tuple[str, ...]]:
-    return {(each.namespace, each.workload, each.team) for each in bindings if each.workload}
+    return {
+        (each.namespace, each.workload, each.team, each.user)
+        for each in bindings
+        if each.workload or each.user
+    }
 
 
 def _allow(node: Node, names: int, time_ms: int) -> None:

@@ -160,6 +160,7 @@ class Pipeline:
             if len(nodes) >= MAX_NODES:
                 raise OverLimitError(f"more than {MAX_NODES:,} nodes in a cluster")
             node = nodes[name] = Node(name, now_ms, now_ms)
+            self._attribution.place(node)
         node.seen_ms = now_ms
         return node
 
@@ -219,6 +220,7 @@ class Pipeline:
                 self._offenders.pod_changed(before, after, self._clock.now_ms)
             if isinstance(found, ClusterNode) and (node := self._fleet.nodes.get(found.name)):
                 node.left_cluster = after is None
+                self._attribution.place(node)
                 self._around.touch(node.name)
             elif isinstance(after, Pod) and (node := self._fleet.nodes.get(after.node)) and node.bindings:
                 with contextlib.suppress(OverLimitError):
@@ -387,6 +389,7 @@ class Pipeline:
     def _load(self, open_incidents: Iterable[Incident], objects: Iterable[FleetObject]) -> None:
         self._book.load(open_incidents)
         self._directory.load(objects)
-        for name in self._fleet.nodes:
-            self._around.touch(name)
+        for node in self._fleet.nodes.values():
+            self._around.touch(node.name)
+            self._attribution.place(node)
         self._mark_broken(self._fleet.nodes)

@@ -49,6 +49,16 @@ class Gpu(Struct, array_like=True):
         return self.node, self.info.index or 0, self.info.id
 
 
+class Home(Struct, frozen=True):
+    """Where a node belongs. It outlasts the node's entry in Kubernetes, since a spool may drain later."""
+
+    pool: str = ""
+    capacity: str = ""
+    # From the node's labels, for GPUs that don't say.
+    model: str = ""
+    drained: bool = False
+
+
 class Node(Struct):
     name: str
     first_seen_ms: int
@@ -86,6 +96,8 @@ class Node(Struct):
     statements: Allowance = field(default_factory=Allowance)
     staged_window: int = -1
     staged_samples: int = 0
+    stated_pool: str = ""
+    home: Home = Home()
 
 
 def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:

@@ -24,6 +24,8 @@ class Holder(NamedTuple):
     shared: bool = False
     # Whether Kubernetes will say how it ends.
     exits_known: bool = False
+    user: str = ""
+    cost_centre: str = ""
 
     @property
     def qualified(self) -> str:
@@ -45,7 +47,9 @@ def holder_of(binding: Binding, pod: Pod | None) -> Holder:
         clean_name, (source.run, source.workload, source.namespace, source.team)
     )
     origin, known = clean_name(binding.run), pod is not None
-    return Holder(run or "?", workload, namespace, team, source.workload_class, origin, exits_known=known)
+    user, cost_centre = clean_name(source.user), clean_name(pod.cost_centre) if pod else ""
+    names = run or "?", workload, namespace, team, source.workload_class, origin
+    return Holder(*names, exits_known=known, user=user, cost_centre=cost_centre)
 
 
 def judged_as(shares: tuple[Share, ...], gpu_id: str) -> Holder | None:

@@ -72,7 +72,8 @@ class Ledger(Columns):
         self._divided_spans: Counter[tuple[int, int]] = Counter()
         self._totals: Counter[tuple[int, Account, LedgerState]] = Counter()
 
-    def assign(self, gpu: Gpu, bindings_known: bool, broken: bool) -> None:
+    def assign(self, gpu: Gpu, node: Node, broken: bool) -> None:
+        bindings_known = node.bindings is not None
         standing = _BROKEN if broken else _HELD if gpu.shares else _FREE if bindings_known else _UNKNOWN
         if (number := self._splits.setdefault(split := _split(gpu), len(self._splits))) == len(
             self._is_divided

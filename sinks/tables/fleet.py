@@ -1,36 +1,18 @@
-"""The tables as the newest migration leaves them. A test keeps the two in step."""
-
-from typing import Any
+"""Clusters, what is known of them, and their incidents."""
 
 from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
-    Date,
     Index,
     Integer,
     LargeBinary,
-    MetaData,
     Table,
     Text,
-    UniqueConstraint,
-    text,
 )
 
 from sinks.column_types import Instant, Json, Serial, Usd
-
-metadata = MetaData(
-    naming_convention={
-        "pk": "%(table_name)s_pkey",
-        "fk": "%(table_name)s_%(column_0_name)s_fkey",
-        "uq": "%(table_name)s_%(column_0_N_name)s_key",
-    }
-)
-
-
-def _where(condition: str) -> dict[str, Any]:
-    return {"postgresql_where": text(condition), "sqlite_where": text(condition)}
-
+from sinks.tables.base import metadata, where
 
 clusters = Table(
     "clusters",
@@ -50,6 +32,8 @@ clusters = Table(
     Column("lag_records", BigInteger),
     # When it was last claimed or committed to, by the wall clock.
     Column("stored_at", Instant, nullable=False),
+    # An older worker's claim gives it no value and fails, which keeps that worker out of the ledger.
+    Column("writer_version", Integer, nullable=False),
 )
 
 snapshots = Table(
@@ -104,10 +88,10 @@ incidents = Table(
     Column("resolution", Text),
     # When it was last stored as resolved, by the wall clock.
     Column("closed_at", Instant),
-    Index("incidents_hidden", "cluster", **_where("hidden_state IS NOT NULL")),
-    Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **_where("resolved_at IS NULL")),
+    Index("incidents_hidden", "cluster", **where("hidden_state IS NOT NULL")),
+    Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **where("resolved_at IS NULL")),
     Index("incidents_by_time", "opened_at"),
-    Index("incidents_by_cause", "caused_by", **_where("caused_by IS NOT NULL")),
+    Index("incidents_by_cause", "caused_by", **where("caused_by IS NOT NULL")),
     Index("incidents_by_end", "resolved_at"),
     Index("incidents_by_closing", "closed_at"),
     *(Index(f"incidents_by_{name}", name, "opened_at") for name in ("cluster", "kind", "team", "workload")),
@@ -173,48 +157,6 @@ fleet_objects = Table(
 )
 
 
-def _booking(owners: str) -> list[Column[Any]]:
-    return [
-        Column("cluster", Text, primary_key=True),
-        # A digest of the columns from `model` to `priced`: a new price or team starts a new row.
-        Column("key", Text, primary_key=True),
-        *(Column(name, Text, nullable=False) for name in ("model", *owners.split(), "state")),
-        Column("usd_per_hour", Usd, nullable=False),
-        Column("priced", Boolean, nullable=False),
-        Column("gpu_ms", BigInteger, nullable=False),
-    ]
-
-
-ledger = Table(
-    "ledger", metadata, Column("hour", Instant, primary_key=True), *_booking("namespace workload team")
-)
-
-# These two are sums of `ledger`, in UTC. Whatever writes to it must write to them in the same transaction.
-ledger_days = Table(
-    "ledger_days",
-    metadata,
-    Column("day", Date, primary_key=True),
-    *_booking("namespace workload team"),
-    Index("ledger_days_by_workload", "workload", "day"),
-)
-
-ledger_months = Table(
-    "ledger_months",
-    metadata,
-    Column("month", Date, primary_key=True),
-    *_booking("namespace team"),
-    # When it was last added to, by the wall clock.
-    Column("stored_at", Instant, nullable=False),
-)
-
-ledger_cursors = Table(
-    "ledger_cursors",
-    metadata,
-    Column("cluster", Text, primary_key=True),
-    Column("node", Text, primary_key=True),
-    Column("booked_until", Instant, nullable=False),
-)
-
 dead_letters = Table(
     "dead_letters",
     metadata,
@@ -224,97 +166,4 @@ dead_letters = Table(
     Column("reason", Text, nullable=False),
     Column("value", LargeBinary, nullable=False),
     Column("stored_at", Instant),
-)
-
-outbox = Table(
-    "outbox",
-    metadata,
-    Column("id", Serial, primary_key=True),
-    Column("incident_id", Text, nullable=False),
-    Column("revision", Integer, nullable=False),
-    # The exact bytes to send, so that every try sends the same.
-    Column("event", Text, nullable=False),
-    # Null until `notify` has decided whether people should hear of it.
-    Column("announced", Boolean),
-    # By the wall clock, which for a replay is when it was stored.
-    Column("happened_at", Instant),
-    # The event's own time, and what a person did if that is what made this revision.
-    Column("changed_at", Instant),
-    Column("handled", Text),
-    UniqueConstraint("incident_id", "revision"),
-    Index("outbox_by_time", "changed_at"),
-    Index("outbox_by_people", "changed_at", **_where("handled IS NOT NULL")),
-    Index("outbox_unrouted", "id", **_where("announced IS NULL")),
-)
-
-deliveries = Table(
-    "deliveries",
-    metadata,
-    Column("id", Serial, primary_key=True),
-    Column("channel", Text, nullable=False),
-    # An incident's or a summary's id. A channel gets the deliveries of one key in order.
-    Column("key", Text, nullable=False),
-    Column("reason", Text, nullable=False),
-    Column("severity", Text),
-    # Null for a summary. With no `body`, the outbox's row of this revision is sent.
-    Column("revision", Integer),
-    Column("body", Text),
-    # What it is held back with, to go out as one message.
-    Column("bundle", Text),
-    Column("state", Text, nullable=False),
-    Column("attempts", Integer, nullable=False),
-    Column("created_at", Instant, nullable=False),
-    Column("happened_at", Instant, nullable=False),
-    Column("not_before", Instant, nullable=False),
-    Column("leased_until", Instant),
-    Column("last_error", Text),
-    Index("deliveries_pending", "channel", "attempts", "id", **_where("state = 'pending'")),
-    Index("deliveries_by_key", "key", "channel", "id"),
-    Index("deliveries_by_time", "created_at"),
-)
-
-# What one channel knows of one incident or summary.
-conversations = Table(
-    "conversations",
-    metadata,
-    Column("key", Text, primary_key=True),
-    Column("channel", Text, primary_key=True),
-    Column("state", Text, nullable=False),
-    # The last revision that was news, and the last that was weighed as such.
-    Column("told_revision", Integer, nullable=False),
-    Column("seen_revision", Integer, nullable=False),
-    Column("told_at", Instant, nullable=False),
-    Column("ended_at", Instant),
-    # The ids of a summary's incidents, with spaces between.
-    Column("members", Text),
-    # JSON that the channel keeps for its next message, such as the id of a Slack thread.
-    Column("memo", Text),
-    Index("conversations_by_end", "channel", "ended_at"),
-)
-
-channels = Table(
-    "channels",
-    metadata,
-    Column("name", Text, primary_key=True),
-    Column("not_before", Instant, nullable=False),
-    Column("digest_at", Instant, nullable=False),
-    Column("sent_at", Instant),
-    Column("failing_since", Instant),
-    Column("refused", Boolean, nullable=False),
-    Column("last_error", Text),
-    # Since when the senders' settings have lacked it.
-    Column("missing_since", Instant),
-)
-
-silences = Table(
-    "silences",
-    metadata,
-    Column("id", Serial, primary_key=True),
-    Column("matcher", Json, nullable=False),
-    Column("starts_at", Instant, nullable=False),
-    Column("ends_at", Instant, nullable=False),
-    Column("reason", Text, nullable=False),
-    Column("created_by", Text, nullable=False),
-    Column("created_at", Instant, nullable=False),
-    Column("ended_by", Text),
 )

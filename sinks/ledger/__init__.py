@@ -1,0 +1,1 @@
+"""The stored ledger: booking, closing, repricing and reading it."""
