@@ -10,6 +10,7 @@ from schemas.errors import UserError
 from schemas.events import GpuInfo
 from schemas.incidents import Change, Incident
 from schemas.ledger import LedgerDelta, PoolChange
+from schemas.use import PackedUse
 
 
 class Level(Struct, frozen=True):
@@ -61,9 +62,13 @@ class Output(Struct):
     inventories: list[NodeGpus] = []
     # They come only with `cursors`. One may only repeat what is stored.
     pool_changes: list[PoolChange] = []
+    # About once a minute of the log. It replaces the last.
+    use: PackedUse | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.incidents or self.ledger or self.cursors or self.objects or self.inventories)
+        return bool(
+            self.incidents or self.ledger or self.cursors or self.objects or self.inventories or self.use
+        )
 
 
 class Checkpoint(NamedTuple):

@@ -20,6 +20,7 @@ from sinks.incident_rows import still_followed, write_incidents
 from sinks.ledger.pool_changes import write_pool_changes
 from sinks.ledger.rows import write_ledger
 from sinks.prices import Prices
+from sinks.use import write_use
 
 DEAD_LETTERS_KEPT = 1_000
 
@@ -90,6 +91,7 @@ class SqlStore:
             write_pool_changes(self._database, connection, cluster, output.pool_changes)
             self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)
+            write_use(self._database, connection, cluster, output.use)
             _set_aside(connection, cluster, commit.dead_letters)
             if commit.checkpoint:
                 self._write_checkpoint(connection, cluster, commit.checkpoint)

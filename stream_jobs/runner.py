@@ -181,7 +181,7 @@ class MemoryRun:
         return self
 
     def _collect(self) -> None:
-        output = self.pipeline.take_output()
+        output = self.pipeline.take_output(with_use=False)
         self._incidents |= output.incidents
         for delta in output.ledger:
             line = delta._replace(gpu_ms=0)

@@ -19,6 +19,7 @@ from sinks.tables.fleet import baselines as baselines
 from sinks.tables.fleet import clusters as clusters
 from sinks.tables.fleet import dead_letters as dead_letters
 from sinks.tables.fleet import fleet_objects as fleet_objects
+from sinks.tables.fleet import fleet_use as fleet_use
 from sinks.tables.fleet import gpu_placements as gpu_placements
 from sinks.tables.fleet import incident_gpus as incident_gpus
 from sinks.tables.fleet import incidents as incidents

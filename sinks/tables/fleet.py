@@ -156,6 +156,15 @@ fleet_objects = Table(
     Column("detail", Json, nullable=False),
 )
 
+fleet_use = Table(
+    "fleet_use",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    # By the log's clock, and by the wall clock.
+    Column("as_of", Instant, nullable=False),
+    Column("stored_at", Instant, nullable=False),
+    Column("packed", LargeBinary, nullable=False),
+)
 
 dead_letters = Table(
     "dead_letters",

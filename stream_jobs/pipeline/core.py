@@ -51,6 +51,7 @@ from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
 from stream_jobs.pipeline.unlisted import Unlisted
+from stream_jobs.pipeline.use import Use
 from stream_jobs.pipeline.xid_bursts import XidBursts
 
 # How often the ledger is flushed, and open incidents get fresh figures.
@@ -91,6 +92,7 @@ class Pipeline:
         self._loops = CrashLoops(fleet, tuning, book)
         self._offenders = Offenders(fleet, tuning, book)
         self._unlisted = Unlisted(directory, tuning, book)
+        self._use = Use(fleet, directory, around)
         self._attribution = Attribution(
             fleet,
             directory,
@@ -148,10 +150,13 @@ class Pipeline:
         """Whether the output holds something that people may be waiting to hear."""
         return bool(self._book.output.changes)
 
-    def take_output(self) -> Output:
+    def take_output(self, with_use: bool = True) -> Output:
         output, self._book.output = self._book.output, Output()
         output.objects = self._directory.take_changes()
         output.inventories = self._inventories.take()
+        if with_use:
+            clock = self._clock
+            output.use = self._use.take(clock.now_ms, clock.judged_until_ms, clock.closed_until_ms)
         return output
 
     def _node(self, name: str) -> Node:
@@ -222,6 +227,7 @@ class Pipeline:
                 node.left_cluster = after is None
                 self._attribution.place(node)
                 self._around.touch(node.name)
+                self._fleet.rosters.pop(node.name, None)
             elif isinstance(after, Pod) and (node := self._fleet.nodes.get(after.node)) and node.bindings:
                 with contextlib.suppress(OverLimitError):
                     self._attribution.apply_bindings(node, node.bindings, self._clock.now_ms)
@@ -286,6 +292,7 @@ class Pipeline:
             leaked=np.zeros(placement.capacity, bool),
         )
         self._history.add(window)
+        self._use.step(window, clock.now_ms)
         at_ms = min(end_ms, clock.now_ms)
         self._bursts.step(window, at_ms)
         self._loops.step(window, at_ms)
@@ -331,6 +338,8 @@ class Pipeline:
     def _sections(self) -> dict[str, Columns]:
         sections: dict[str, Columns] = {f"history_{self._settings.window_s}s": self._history}
         sections["lives"] = self._loops.lives
+        self._use.recent.grow(self._ledger.capacity)
+        sections["use"] = self._use.recent
         for lifecycle in self._lifecycles:
             sections[lifecycle.detector.name()] = lifecycle.detector
             sections[f"{lifecycle.detector.name()}_holds"] = lifecycle.holds

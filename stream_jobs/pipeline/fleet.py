@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from detectors.baselines import CLASS, UNNAMED, Baselines
+from detectors.columns import Columns
 from detectors.repeat_offender import Ending, Fault
 from detectors.slots import Slots
 from detectors.window import Placement
 from schemas.cluster import Pod
-from schemas.events import Binding, GpuInfo, Process
+from schemas.events import Binding, GpuInfo, Process, Slice
 from schemas.incidents import GpuRef
 from stream_jobs.pipeline.holders import Holder, Share, judged_as
 from stream_jobs.pipeline.layouts import Layout, packed, shape_of
@@ -98,6 +99,7 @@ class Node(Struct):
     staged_samples: int = 0
     stated_pool: str = ""
     home: Home = Home()
+    slices: tuple[Slice, ...] = ()
 
 
 def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
@@ -127,6 +129,10 @@ class Fleet:
         self.layouts: dict[str, Layout] = {}
         # Likewise: bindings that changed nothing when last applied, with their pods as they were then.
         self.settled: dict[str, tuple[tuple[Binding, ...], list[Pod | None]]] = {}
+        # Its GPUs and their holders, packed for the store, and good until either changes.
+        self.rosters: dict[str, Raw] = {}
+        # Columns that grow by themselves, and forget a GPU that goes.
+        self.followers: list[Columns] = []
 
     def restore(self, nodes: Iterable[Node]) -> None:
         """Take back saved nodes. The caller seats their GPUs once the columns are large enough."""
@@ -144,11 +150,14 @@ class Fleet:
         del self.by_slot[gpu.slot], self.nodes[gpu.node].gpus[gpu.info.id]
         self.gpu_slots.release((gpu.node, gpu.info.id))
         self.forget(gpu.node)
+        for columns in self.followers:
+            columns.reset(slice(gpu.slot, gpu.slot + 1))
 
     def forget(self, name: str) -> None:
         """Drop what was worked out from this node's GPUs."""
         self.layouts.pop(name, None)
         self.settled.pop(name, None)
+        self.rosters.pop(name, None)
 
     def lay_out(self, node: Node, ids: tuple[str, ...], metrics: tuple[str, ...], gpus: list[Gpu]) -> Layout:
         slots = [gpu.slot for gpu in gpus]
@@ -169,6 +178,7 @@ class Fleet:
 
     def seat(self, gpu: Gpu) -> None:
         """Enter a GPU into its holder's groups."""
+        self.rosters.pop(gpu.node, None)
         if (holder := gpu.holder) is None:
             return
         peers = holder.run, gpu.model

@@ -31,6 +31,7 @@ class Surroundings:
 
     def hear(self, node: Node, event: Samples, now_ms: int, time_ms: int) -> None:
         node.heard_ms, node.heard_gpus, node.processes = now_ms, len(event.gpus), event.processes
+        node.slices = event.slices
         if node.interval_ms != event.interval_ms or node.sliced != bool(event.slices):
             node.interval_ms, node.sliced = event.interval_ms, bool(event.slices)
             self.touch(node.name)

@@ -1,0 +1,105 @@
+"""What each GPU of a cluster is doing now, and the packed form in which that is stored."""
+
+from typing import NamedTuple
+
+from msgspec import Raw, Struct
+
+from schemas.cluster import WorkloadClass
+from schemas.events import Slice
+
+USE_MINUTES = 10
+# Packed percentages are whole tenths, and this stands for one that is missing.
+NO_TENTHS = 1001
+
+
+class Holding(Struct, frozen=True, array_like=True, gc=False):
+    """One run's part of a GPU. Where two of its pods share that GPU, `pod` is the first."""
+
+    namespace: str
+    workload: str
+    run: str
+    pod: str
+    share: float
+    team: str = ""
+    workload_class: WorkloadClass = "unknown"
+
+
+class GpuUse(Struct, frozen=True, gc=False):
+    """None is unknown. Times are the log's. A shared GPU's readings belong to no one of its holders."""
+
+    node: str
+    id: str
+    index: int | None = None
+    model: str = ""
+    nvlink_domain: str = ""
+    memory_total_mib: float | None = None
+    sliced: bool = False
+    holders: tuple[Holding, ...] = ()
+    # Unless this is true, a GPU with no holders may be held all the same.
+    holders_known: bool = True
+    # When it last changed hands, or was first seen in these.
+    held_since_ms: int | None = None
+    # When its node's samples last arrived, and the end of the last window in which it had a reading.
+    heard_ms: int | None = None
+    measured_ms: int | None = None
+    # `USE_MINUTES` means, oldest first, up to `FleetUse.minutes_end_ms`. None before it last changed hands.
+    utilization_pct: tuple[float | None, ...] = (None,) * USE_MINUTES
+    sm_activity_pct: tuple[float | None, ...] = (None,) * USE_MINUTES
+    # Any work, a gap in the readings or a change of hands starts it anew. None if it is free or not idle.
+    idle_since_ms: int | None = None
+    memory_used_mib: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    # As last sampled, with their own metrics.
+    slices: tuple[Slice, ...] = ()
+
+
+class FleetUse(Struct, frozen=True):
+    cluster: str
+    # The log's time. A worker that is behind stores an old one, so check both against the wall clock.
+    at_ms: int
+    stored_ms: int
+    minutes_end_ms: int
+    # By node, then by index.
+    gpus: tuple[GpuUse, ...]
+
+
+class Seat(Struct, frozen=True, array_like=True, gc=False):
+    """What is true of a GPU until it or its holders change. `slot` is its row in the columns."""
+
+    slot: int
+    id: str
+    index: int | None
+    model: str
+    nvlink_domain: str
+    holders: tuple[Holding, ...]
+
+
+class UseColumns(Struct, frozen=True):
+    """Stored as MessagePack under zstd. Arrays are little-endian, with a row for each slot."""
+
+    minutes_end_ms: int
+    # For each node, its name and its seats.
+    rosters: list[Raw]
+    slices: dict[str, tuple[Slice, ...]]
+    # uint16, `USE_MINUTES` in a row.
+    utilization_tenths: bytes
+    sm_activity_tenths: bytes
+    # One byte each.
+    sliced: bytes
+    holders_known: bytes
+    # int64, with -1 for missing.
+    held_since_ms: bytes
+    heard_ms: bytes
+    measured_ms: bytes
+    idle_since_ms: bytes
+    # float32, with NaN for missing.
+    memory_total_mib: bytes
+    memory_used_mib: bytes
+    temperature_c: bytes
+    power_w: bytes
+
+
+class PackedUse(NamedTuple):
+    at_ms: int
+    columns: bytes
