@@ -33,7 +33,8 @@ def read_use(database: Database, cluster: str) -> FleetUse | None:
     if row is None:
         return None
     try:
-        columns = msgspec.msgpack.decode(cramjam.zstd.decompress(row.packed), type=UseColumns)
+        # Rosters point into what is decoded, and with cramjam's own buffer that crashes the interpreter.
+        columns = msgspec.msgpack.decode(bytes(cramjam.zstd.decompress(row.packed)), type=UseColumns)
         gpus = tuple(_gpus(columns))
     except (cramjam.DecompressionError, msgspec.DecodeError):
         return None

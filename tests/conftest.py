@@ -91,6 +91,13 @@ def database(database_url):
 
 
 @pytest.fixture
+def one_database(tmp_path):
+    with closing(Database(f"sqlite:///{tmp_path}/test.db")) as opened:
+        opened.migrate()
+        yield opened
+
+
+@pytest.fixture
 def webhook():
     with receivers.receiver() as server:
         yield server

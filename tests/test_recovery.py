@@ -35,13 +35,6 @@ def offset_of(minute, log=SLOW):
     return next(offset for offset, record in enumerate(log) if record.time_ms >= at_minute(minute))
 
 
-@pytest.fixture
-def one_database(tmp_path):
-    with closing(Database(f"sqlite:///{tmp_path}/test.db")) as opened:
-        opened.migrate()
-        yield opened
-
-
 def start_cold(database, log, minute):
     play(database, log[: offset_of(minute, log)], checkpoint=True)
     with database.transaction() as connection:

@@ -1,6 +1,5 @@
 """Takes records in log order, keeps the log's clock, and closes windows as that clock passes them."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterable
 
@@ -10,18 +9,11 @@ from detectors.baselines import Baselines
 from detectors.columns import Columns
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
-from schemas.cluster import ClusterNode, ClusterState, FleetObject, Pod
+from schemas.cluster import ClusterState, FleetObject
 from schemas.events import (
     METRICS,
-    Bindings,
-    Boot,
-    Inventory,
-    Message,
     Record,
     RecordingEnded,
-    Samples,
-    Status,
-    Xid,
 )
 from schemas.incidents import Incident
 from schemas.store import Baseline, Output
@@ -31,18 +23,11 @@ from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.coverage import Coverage, count_gpus
 from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet import Fleet, Node, is_new
-from stream_jobs.pipeline.holders import holder_of
+from stream_jobs.pipeline.intake import Intake
 from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
-from stream_jobs.pipeline.limits import (
-    MAX_NODES,
-    MAX_SAMPLES_PER_WINDOW,
-    STATEMENTS,
-    OverLimitError,
-)
 from stream_jobs.pipeline.offenders import Offenders
 from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.registry import DETECTORS
@@ -56,8 +41,6 @@ from stream_jobs.pipeline.xid_bursts import XidBursts
 
 # How often the ledger is flushed, and open incidents get fresh figures.
 _REFRESH_MS = 5 * MINUTE_MS
-# A sample speaks for the time since the last one, unless this much is missing in between.
-_MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
 
 
 def _is_gone(node: Node, now_ms: int) -> bool:
@@ -104,6 +87,11 @@ class Pipeline:
             self._history,
             self._staging,
         )
+        self._intake = Intake(
+            *(self._window_ms, self.dropped, self._clock, fleet, directory, around, self._staging),
+            *(self._ledger, self._inventories, self._attribution, book),
+            *(self._bursts, self._loops, self._offenders, self._unlisted),
+        )
 
     def feed(self, record: Record) -> None:
         if record.time_ms > self._clock.now_ms:
@@ -118,29 +106,18 @@ class Pipeline:
                 self._offenders.note(draft, at_ms)
             for incident in self._book.publish():
                 self._offenders.pardon(incident)
-            self._mark_broken()
-
-    def _mark_broken(self, also_on: Iterable[str] = ()) -> None:
-        for node in filter(None, map(self._fleet.nodes.get, self._book.take_changed_nodes().union(also_on))):
-            self._attribution.set_broken(node, self._bursts.broken_slots(node))
+            self._intake.mark_broken()
 
     def _take(self, record: Record) -> None:
         message = record.message
         if isinstance(message.event, ClusterState):
             if is_new(self._clock.watcher_seqs, message.collector_run, message.seq):
-                self._apply_cluster_state(message.event)
+                self._intake.apply_cluster_state(message.event)
             return
         if isinstance(message.event, RecordingEnded):
             self._finish()
             return
-        try:
-            node = self._node(message.event.node)
-            if is_new(node.last_seqs, message.collector_run, message.seq):
-                self._apply(node, message, event_time_ms(node, record))
-            else:
-                self.dropped["repeated"] += 1
-        except OverLimitError as limit:
-            self.dropped[str(limit)] += 1
+        self._intake.take(record, message.event.node)
 
     def coverage(self, now_ms: int) -> Coverage:
         return count_gpus(self._fleet, self._directory, max(now_ms, self._clock.now_ms))
@@ -158,102 +135,6 @@ class Pipeline:
             clock = self._clock
             output.use = self._use.take(clock.now_ms, clock.judged_until_ms, clock.closed_until_ms)
         return output
-
-    def _node(self, name: str) -> Node:
-        now_ms, nodes = self._clock.now_ms, self._fleet.nodes
-        if (node := nodes.get(name)) is None:
-            if len(nodes) >= MAX_NODES:
-                raise OverLimitError(f"more than {MAX_NODES:,} nodes in a cluster")
-            node = nodes[name] = Node(name, now_ms, now_ms)
-            self._attribution.place(node)
-        node.seen_ms = now_ms
-        return node
-
-    def _apply(self, node: Node, message: Message, time_ms: int) -> None:
-        event = message.event
-        if isinstance(event, Samples):
-            self._add_samples(node, event, time_ms)
-            return
-        if not isinstance(event, Xid):
-            level = type(event).__name__
-            if time_ms < node.stated_ms.get(level, 0) - AGE_ERROR_MS:
-                self.dropped["overtaken by a newer statement"] += 1
-                return
-            node.stated_ms[level] = time_ms
-        elif (
-            event.boot_id
-            and event.log_seq is not None
-            and not is_new(node.last_log_seqs, event.boot_id, event.log_seq)
-        ):
-            self.dropped["repeated"] += 1
-            return
-        # A log file, which has no monotonic clock, may hold any number of lines under one time.
-        flooding = message.mono_ms is not None and not node.statements.spend(1, time_ms, *STATEMENTS)
-        if flooding and not (isinstance(event, Xid) and self._bursts.would_be_news(node, event)):
-            raise OverLimitError("a node sends Xids and statements too fast")
-        match event:
-            case Bindings():
-                self._attribution.apply_bindings(node, event.bindings, time_ms)
-            case Status():
-                if self._directory.note_status(event):
-                    self._around.touch(node.name)
-                self._unlisted.note_status(node, self._clock.now_ms)
-            case Inventory():
-                changed = self._attribution.apply_inventory(node, event, time_ms)
-                self._inventories.note(node, time_ms, changed)
-                if not changed:
-                    return
-                self._bursts.inventory_changed(node, time_ms)
-                self._offenders.inventory_changed(node, time_ms)
-                self._mark_broken([node.name])
-            case Boot():
-                if node.boot_id == event.boot_id:
-                    return
-                node.boot_id, node.booted_ms = event.boot_id, time_ms if node.boot_id else None
-                self._bursts.rebooted(node, time_ms)
-            case Xid():
-                culprit = (
-                    holder_of(event.binding, self._directory.pod_of(event.binding)) if event.binding else None
-                )
-                self._bursts.observe(node, event, time_ms, self._clock.now_ms, message.seq, culprit)
-
-    def _apply_cluster_state(self, event: ClusterState) -> None:
-        for before, after in self._directory.apply(event):
-            found = after or before
-            if isinstance(before, Pod) and isinstance(after, Pod) and before.uid == after.uid:
-                self._loops.pod_changed(before, after, self._clock.now_ms)
-                self._offenders.pod_changed(before, after, self._clock.now_ms)
-            if isinstance(found, ClusterNode) and (node := self._fleet.nodes.get(found.name)):
-                node.left_cluster = after is None
-                self._attribution.place(node)
-                self._around.touch(node.name)
-                self._fleet.rosters.pop(node.name, None)
-            elif isinstance(after, Pod) and (node := self._fleet.nodes.get(after.node)) and node.bindings:
-                with contextlib.suppress(OverLimitError):
-                    self._attribution.apply_bindings(node, node.bindings, self._clock.now_ms)
-
-    def _add_samples(self, node: Node, event: Samples, time_ms: int) -> None:
-        layout, sampled_ms = self._attribution.layout(node, event), node.sampled_ms
-        self._around.hear(node, event, self._clock.now_ms, time_ms)
-        covered_ms = 0
-        if sampled_ms is None or time_ms > sampled_ms:
-            gap_ms, node.sampled_ms = 0 if sampled_ms is None else time_ms - sampled_ms, time_ms
-            unbroken = gap_ms <= _MAX_GAP_MS or gap_ms <= _MAX_GAP_INTERVALS * event.interval_ms
-            covered_ms = gap_ms if unbroken else event.interval_ms
-        self._ledger.book(node, layout, event.values, time_ms, covered_ms)
-
-        window = time_ms // self._window_ms
-        node.staged_samples = node.staged_samples + 1 if window == node.staged_window else 1
-        node.staged_window = window
-        if time_ms < self._clock.closed_until_ms:
-            self.dropped["too late to judge"] += 1
-        elif node.staged_samples > MAX_SAMPLES_PER_WINDOW:
-            self.dropped[f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window"] += 1
-        else:
-            shape = layout.shape
-            self._staging.add(shape.metrics, time_ms, covered_ms, layout.slots, shape.pack(event.values))
-            if layout.absent:
-                self._staging.add((), time_ms, covered_ms, layout.absent, b"")
 
     def _advance(self, now_ms: int) -> None:
         clock = self._clock
@@ -369,7 +250,7 @@ class Pipeline:
         sections = snapshot.unpack(saved_bytes)
         if (saved := snapshot.from_section(sections["core"], snapshot.Core)) is None:
             return ["all"]
-        self._clock = saved.clock
+        self._clock = self._intake.clock = saved.clock
         self._fleet.restore(saved.nodes)
         self._attribution.grow(saved.capacity)
         for gpu in self._fleet.by_slot.values():
@@ -389,7 +270,7 @@ class Pipeline:
         """End a replay that only warmed the detectors: from here on what is stored is the truth."""
         self._book.output.changes.clear()
         self._book.output.incidents.clear()
-        self._inventories = Inventories()
+        self._inventories = self._intake.inventories = Inventories()
         self._load(open_incidents, objects)
         for lifecycle in self._lifecycles:
             lifecycle.attach(self._clock.now_ms)
@@ -401,4 +282,4 @@ class Pipeline:
         for node in self._fleet.nodes.values():
             self._around.touch(node.name)
             self._attribution.place(node)
-        self._mark_broken(self._fleet.nodes)
+        self._intake.mark_broken(self._fleet.nodes)

@@ -1,0 +1,173 @@
+"""Applies what collectors say: drops repeats and floods, and hands each event to those who need it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from schemas.clock import MINUTE_MS
+from schemas.cluster import ClusterNode, ClusterState, Pod
+from schemas.events import (
+    Bindings,
+    Boot,
+    Inventory,
+    Message,
+    Record,
+    Samples,
+    Status,
+    Xid,
+)
+from stream_jobs.pipeline import snapshot
+from stream_jobs.pipeline.attribution import Attribution
+from stream_jobs.pipeline.book import IncidentBook
+from stream_jobs.pipeline.crash_loops import CrashLoops
+from stream_jobs.pipeline.directory import Directory
+from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
+from stream_jobs.pipeline.fleet import Fleet, Node, is_new
+from stream_jobs.pipeline.holders import holder_of
+from stream_jobs.pipeline.inventories import Inventories
+from stream_jobs.pipeline.ledger import Ledger
+from stream_jobs.pipeline.limits import (
+    MAX_NODES,
+    MAX_SAMPLES_PER_WINDOW,
+    STATEMENTS,
+    OverLimitError,
+)
+from stream_jobs.pipeline.offenders import Offenders
+from stream_jobs.pipeline.staging import Staging
+from stream_jobs.pipeline.surroundings import Surroundings
+from stream_jobs.pipeline.unlisted import Unlisted
+from stream_jobs.pipeline.xid_bursts import XidBursts
+
+# A sample speaks for the time since the last one, unless this much is missing in between.
+_MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
+
+
+@dataclass
+class Intake:
+    window_ms: int
+    dropped: Counter[str]
+    clock: snapshot.Clock
+    fleet: Fleet
+    directory: Directory
+    around: Surroundings
+    staging: Staging
+    ledger: Ledger
+    inventories: Inventories
+    attribution: Attribution
+    book: IncidentBook
+    bursts: XidBursts
+    loops: CrashLoops
+    offenders: Offenders
+    unlisted: Unlisted
+
+    def take(self, record: Record, name: str) -> None:
+        message = record.message
+        try:
+            node = self._node(name)
+            if is_new(node.last_seqs, message.collector_run, message.seq):
+                self._apply(node, message, event_time_ms(node, record))
+            else:
+                self.dropped["repeated"] += 1
+        except OverLimitError as limit:
+            self.dropped[str(limit)] += 1
+
+    def mark_broken(self, also_on: Iterable[str] = ()) -> None:
+        for node in filter(None, map(self.fleet.nodes.get, self.book.take_changed_nodes().union(also_on))):
+            self.attribution.set_broken(node, self.bursts.broken_slots(node))
+
+    def _node(self, name: str) -> Node:
+        now_ms, nodes = self.clock.now_ms, self.fleet.nodes
+        if (node := nodes.get(name)) is None:
+            if len(nodes) >= MAX_NODES:
+                raise OverLimitError(f"more than {MAX_NODES:,} nodes in a cluster")
+            node = nodes[name] = Node(name, now_ms, now_ms)
+            self.attribution.place(node)
+        node.seen_ms = now_ms
+        return node
+
+    def _apply(self, node: Node, message: Message, time_ms: int) -> None:
+        event = message.event
+        if isinstance(event, Samples):
+            self._add_samples(node, event, time_ms)
+            return
+        if not isinstance(event, Xid):
+            level = type(event).__name__
+            if time_ms < node.stated_ms.get(level, 0) - AGE_ERROR_MS:
+                self.dropped["overtaken by a newer statement"] += 1
+                return
+            node.stated_ms[level] = time_ms
+        elif (
+            event.boot_id
+            and event.log_seq is not None
+            and not is_new(node.last_log_seqs, event.boot_id, event.log_seq)
+        ):
+            self.dropped["repeated"] += 1
+            return
+        # A log file, which has no monotonic clock, may hold any number of lines under one time.
+        flooding = message.mono_ms is not None and not node.statements.spend(1, time_ms, *STATEMENTS)
+        if flooding and not (isinstance(event, Xid) and self.bursts.would_be_news(node, event)):
+            raise OverLimitError("a node sends Xids and statements too fast")
+        match event:
+            case Bindings():
+                self.attribution.apply_bindings(node, event.bindings, time_ms)
+            case Status():
+                if self.directory.note_status(event):
+                    self.around.touch(node.name)
+                self.unlisted.note_status(node, self.clock.now_ms)
+            case Inventory():
+                changed = self.attribution.apply_inventory(node, event, time_ms)
+                self.inventories.note(node, time_ms, changed)
+                if not changed:
+                    return
+                self.bursts.inventory_changed(node, time_ms)
+                self.offenders.inventory_changed(node, time_ms)
+                self.mark_broken([node.name])
+            case Boot():
+                if node.boot_id == event.boot_id:
+                    return
+                node.boot_id, node.booted_ms = event.boot_id, time_ms if node.boot_id else None
+                self.bursts.rebooted(node, time_ms)
+            case Xid():
+                culprit = (
+                    holder_of(event.binding, self.directory.pod_of(event.binding)) if event.binding else None
+                )
+                self.bursts.observe(node, event, time_ms, self.clock.now_ms, message.seq, culprit)
+
+    def apply_cluster_state(self, event: ClusterState) -> None:
+        for before, after in self.directory.apply(event):
+            found = after or before
+            if isinstance(before, Pod) and isinstance(after, Pod) and before.uid == after.uid:
+                self.loops.pod_changed(before, after, self.clock.now_ms)
+                self.offenders.pod_changed(before, after, self.clock.now_ms)
+            if isinstance(found, ClusterNode) and (node := self.fleet.nodes.get(found.name)):
+                node.left_cluster = after is None
+                self.attribution.place(node)
+                self.around.touch(node.name)
+                self.fleet.rosters.pop(node.name, None)
+            elif isinstance(after, Pod) and (node := self.fleet.nodes.get(after.node)) and node.bindings:
+                with contextlib.suppress(OverLimitError):
+                    self.attribution.apply_bindings(node, node.bindings, self.clock.now_ms)
+
+    def _add_samples(self, node: Node, event: Samples, time_ms: int) -> None:
+        layout, sampled_ms = self.attribution.layout(node, event), node.sampled_ms
+        self.around.hear(node, event, self.clock.now_ms, time_ms)
+        covered_ms = 0
+        if sampled_ms is None or time_ms > sampled_ms:
+            gap_ms, node.sampled_ms = 0 if sampled_ms is None else time_ms - sampled_ms, time_ms
+            unbroken = gap_ms <= _MAX_GAP_MS or gap_ms <= _MAX_GAP_INTERVALS * event.interval_ms
+            covered_ms = gap_ms if unbroken else event.interval_ms
+        self.ledger.book(node, layout, event.values, time_ms, covered_ms)
+
+        window = time_ms // self.window_ms
+        node.staged_samples = node.staged_samples + 1 if window == node.staged_window else 1
+        node.staged_window = window
+        if time_ms < self.clock.closed_until_ms:
+            self.dropped["too late to judge"] += 1
+        elif node.staged_samples > MAX_SAMPLES_PER_WINDOW:
+            self.dropped[f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window"] += 1
+        else:
+            shape = layout.shape
+            self.staging.add(shape.metrics, time_ms, covered_ms, layout.slots, shape.pack(event.values))
+            if layout.absent:
+                self.staging.add((), time_ms, covered_ms, layout.absent, b"")
