@@ -1,6 +1,6 @@
 """Conversions between the log's integer milliseconds and the datetimes that people read."""
 
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from typing import Annotated
 
 from msgspec import Meta
@@ -24,6 +24,18 @@ def to_datetime(time_ms: int) -> datetime:
 
 def to_ms(moment: datetime) -> int:
     return (moment - _EPOCH) // _MILLISECOND
+
+
+def find_zone(name: str) -> tzinfo:
+    if name == "UTC":
+        return UTC
+    # A collector never needs it, and must stay small.
+    from zoneinfo import ZoneInfo
+
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"timezone {name!r} is not a zone such as Europe/Berlin") from None
 
 
 def next_month(day: date) -> date:

@@ -181,6 +181,9 @@ class Incident(Struct, frozen=True, kw_only=True):
     blocked_gpus: int = 0
     # Left out where it would only repeat the fields above.
     own: OwnPart | None = None
+    # Those of its first node, by which it is priced.
+    pool: str = ""
+    capacity: str = ""
 
     @property
     def job(self) -> str:
@@ -208,6 +211,7 @@ class PricedIncident(Incident, frozen=True, kw_only=True):
     usd_per_hour: Decimal
     unpriced: bool
     handling: Handling | None = None
+    currency: str = "USD"
 
 
 class Change(Struct, frozen=True):

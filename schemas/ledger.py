@@ -6,12 +6,18 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
-from schemas.clock import HOUR_MS
+from schemas.clock import HOUR_MS, MINUTE_MS
 
 LedgerState = Literal["busy", "idle", "unmeasured", "unallocated", "unavailable"]
 LEDGER_STATES: tuple[LedgerState, ...] = get_args(LedgerState)
 
+Capacity = Literal["on_demand", "spot", "reserved", "owned"]
+Source = Literal["settled", "ledger estimate", "rate estimate", "no price"]
+# The finest time that the pipeline books by, and so the finest at which a rate can change.
+SLICE_MS = 5 * MINUTE_MS
+
 _MICRO_USD = Decimal("0.000001")
+_MJ_PER_KWH = 3_600_000_000
 
 
 def round_usd(amount: Decimal) -> Decimal:
@@ -25,6 +31,38 @@ class Account(NamedTuple):
     namespace: str = ""
     workload: str = ""
     team: str = ""
+    user_name: str = ""
+    cost_centre: str = ""
+    pool: str = ""
+    capacity: str = ""
+    # Only the settings name it, so it is empty until the row is written.
+    project: str = ""
+
+
+class Amounts(NamedTuple):
+    """None is unmeasured. `used_us` is GPU time times utilisation."""
+
+    gpu_ms: int
+    energy_mj: int | None = None
+    used_us: int | None = None
+
+    def plus(self, other: "Amounts") -> "Amounts":
+        return Amounts(self[0] + other[0], _sum(self[1], other[1]), _sum(self[2], other[2]))
+
+    def part(self, first: int, last: int, whole: int) -> "Amounts":
+        """From `first` to `last` out of `whole`. Parts that meet add up exactly."""
+
+        def of(amount: int) -> int:
+            return amount * last // whole - amount * first // whole
+
+        return Amounts(of(self[0]), self[1] and of(self[1]), self[2] and of(self[2]))
+
+    def negated(self) -> "Amounts":
+        return self.part(1, 0, 1)
+
+
+def _sum(one: int | None, other: int | None) -> int | None:
+    return other if one is None else one + (other or 0)
 
 
 class LedgerDelta(NamedTuple):
@@ -32,6 +70,15 @@ class LedgerDelta(NamedTuple):
     account: Account
     state: LedgerState
     gpu_ms: int
+    energy_mj: int | None = None
+    used_us: int | None = None
+    # The part of the hour that it lies in.
+    minute: int = 0
+    minutes: int = 60
+
+    @property
+    def amounts(self) -> Amounts:
+        return Amounts(*self[3:6])
 
 
 class Holding(NamedTuple):
@@ -58,10 +105,13 @@ class Charge(NamedTuple):
     state: LedgerState
     gpu_ms: int
     rate: Rate
+    energy_mj: int | None = None
+    used_us: int | None = None
+    settled: bool = False
 
 
 class Cost(Struct, frozen=True):
-    """A sum of charges. The five states add up to `total_usd` exactly."""
+    """A sum of charges. The five states add up to `total_usd` exactly. Money is in `currency`."""
 
     total_usd: Decimal
     busy_usd: Decimal
@@ -71,19 +121,32 @@ class Cost(Struct, frozen=True):
     unavailable_usd: Decimal
     gpu_hours: float
     unpriced_gpu_hours: float
+    currency: str = "USD"
+    source: Source = "ledger estimate"
+    energy_kwh: float | None = None
+    # The time that was held and measured, and how much of it the GPUs worked.
+    requested_gpu_hours: float = 0.0
+    used_gpu_hours: float = 0.0
 
 
-def add_up(charges: Iterable[Charge]) -> Cost:
+def add_up(charges: Iterable[Charge], currency: str = "USD") -> Cost:
     usd_ms = dict.fromkeys(LEDGER_STATES, Decimal(0))
-    total_ms = unpriced_ms = 0
-    for state, gpu_ms, rate in charges:
-        usd_ms[state] += gpu_ms * rate.usd_per_hour
-        total_ms += gpu_ms
-        unpriced_ms += 0 if rate.priced else gpu_ms
+    total, unpriced_ms, requested_ms, settled = Amounts(0), 0, 0, set()
+    for each in charges:
+        usd_ms[each.state] += each.gpu_ms * each.rate.usd_per_hour
+        total = total.plus(Amounts(each.gpu_ms, each.energy_mj, each.used_us))
+        unpriced_ms += 0 if each.rate.priced else each.gpu_ms
+        requested_ms += 0 if each.used_us is None else each.gpu_ms
+        settled.add(each.settled)
     usd = {f"{state}_usd": round_usd(amount / HOUR_MS) for state, amount in usd_ms.items()}
     return Cost(
         total_usd=sum(usd.values(), Decimal(0)),
-        gpu_hours=round(total_ms / HOUR_MS, 6),
-        unpriced_gpu_hours=round(unpriced_ms / HOUR_MS, 6),
+        gpu_hours=round(total.gpu_ms / HOUR_MS, 6),
+        unpriced_gpu_hours=round(max(unpriced_ms, 0) / HOUR_MS, 6),
+        currency=currency,
+        source="no price" if unpriced_ms > 0 else "settled" if settled == {True} else "ledger estimate",
+        energy_kwh=None if total.energy_mj is None else round(total.energy_mj / _MJ_PER_KWH, 6),
+        requested_gpu_hours=round(requested_ms / HOUR_MS, 6),
+        used_gpu_hours=round((total.used_us or 0) / 1000 / HOUR_MS, 6),
         **usd,
     )

@@ -30,6 +30,7 @@ class Brief(Struct, frozen=True, kw_only=True):
     wasted_usd: Decimal
     usd_per_hour: Decimal
     url: str | None
+    currency: str = "USD"
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -46,6 +47,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     usd_per_hour: Decimal
     incidents: tuple[Brief, ...]
     incident_ids: tuple[str, ...]
+    currency: str = "USD"
 
 
 class SummaryEvent(Struct, frozen=True, kw_only=True):

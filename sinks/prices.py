@@ -1,16 +1,24 @@
-"""What an hour of each GPU model costs."""
+"""What an hour of a GPU costs, by its model, its place and the date."""
 
 import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, tzinfo
 from decimal import Decimal
-from typing import Any
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
+from schemas.clock import MAX_TIME_MS, to_ms
 from schemas.incidents import Incident, PricedIncident
-from schemas.ledger import Rate, round_usd
+from schemas.ledger import SLICE_MS, Capacity, Rate, round_usd
+from sinks.billing import MAX_RULES, BillingSettings
 
-# AWS on-demand in us-east-1 on 2026-07-20: each model's cheapest instance, over its number of GPUs.
+# AWS on-demand in us-east-1: each model's cheapest instance, over its number of GPUs.
+DEFAULTS_DATE = date(2026, 7, 20)
 DEFAULT_USD_PER_HOUR = {
     "T4": "0.526",
     "A10G": "1.006",
@@ -25,72 +33,171 @@ DEFAULT_USD_PER_HOUR = {
     "B200": "14.2416",
 }
 ANY_MODEL = "*"
-_MAX_USD_PER_HOUR = 1_000_000
+_MAX_PER_HOUR = 1_000_000
+# Words that only some of NVML, GKE and the node labels put in one model's name.
+_OPTIONAL_WORDS = frozenset(["NVIDIA", "TESLA", "GEFORCE", "MEGA", "VWS", "SHARED", "HBM3", "HBM3E", "141GB"])
+
+
+class DatedRate(Struct, frozen=True):
+    per_hour: Decimal
+    # A TOML date or time, or one in quotes.
+    start: Any = field(default=None, name="from")
+    cluster: str = ""
+    pool: str = ""
+    model: str = ""
+    capacity: Capacity | None = None
+
+    def __post_init__(self) -> None:
+        _check_price(self.model or ANY_MODEL, self.per_hour)
+        if self.start_ms(UTC) % SLICE_MS:
+            raise ValueError("from must be on a multiple of five minutes, as in 2026-04-22T14:35:00")
+
+    def start_ms(self, zone: tzinfo) -> int:
+        start = self.start
+        if start is None:
+            return 0
+        with suppress(ValueError):
+            start = datetime.fromisoformat(start.strip()) if isinstance(start, str) else start
+        if not (isinstance(start, date) and 1972 < start.year < 2200):
+            raise ValueError("from must be a date or a time, as in 2026-04-22 or 2026-04-22T14:35:00")
+        moment = start if isinstance(start, datetime) else datetime.combine(start, time())
+        return to_ms(moment if moment.tzinfo else moment.replace(tzinfo=zone))
 
 
 class PriceSettings(Struct, frozen=True):
     usd_per_hour: dict[str, Decimal] = {}
     fallback_usd_per_hour: Decimal = Decimal(1)
+    currency: str = "USD"
+    rates: Annotated[tuple[DatedRate, ...], Meta(max_length=MAX_RULES)] = ()
 
     def __post_init__(self) -> None:
         for model, price in [*self.usd_per_hour.items(), ("the fallback", self.fallback_usd_per_hour)]:
-            if not (price.is_finite() and 0 <= price <= _MAX_USD_PER_HOUR):
-                raise ValueError(f"the price of {model} must be from 0 to {_MAX_USD_PER_HOUR:,}")
-            if model != ANY_MODEL and not _words(model):
-                raise ValueError(f"{model!r} is not a GPU model")
+            _check_price(model, price)
+        if not re.fullmatch("[A-Z]{3}", self.currency):
+            raise ValueError("currency must be a code of three capitals, such as USD or EUR")
+        seen: dict[object, int] = {}
+        for number, each in enumerate(self.rates, 1):
+            what = each.start_ms(UTC), each.cluster, each.pool, _wanted_words(each.model), each.capacity
+            if (first := seen.setdefault(what, number)) != number:
+                raise ValueError(f"rates {first} and {number} price the same GPUs from the same time")
+
+
+def _check_price(model: str, price: Decimal) -> None:
+    if not (price.is_finite() and 0 <= price <= _MAX_PER_HOUR):
+        raise ValueError(f"the price of {model} must be from 0 to {_MAX_PER_HOUR:,}")
+    if model != ANY_MODEL and not _words(model):
+        raise ValueError(f"{model!r} is not a GPU model")
 
 
 def _words(model: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[A-Z0-9]+", re.sub(r"(\d) GB", r"\1GB", model.upper())))
+    """A MIG profile's memory is not the card's."""
+    card = re.sub(r"[ _-]MIG[ _-].*", "", model.upper())
+    return frozenset(re.findall(r"[A-Z0-9]+", re.sub(r"(\d) GB", r"\1GB", card)))
+
+
+def _wanted_words(model: str) -> frozenset[str]:
+    return _words(model) - _OPTIONAL_WORDS or _words(model)
+
+
+class Listing(NamedTuple):
+    rate: DatedRate
+    words: frozenset[str]
+    start_ms: int
+    is_default: bool = False
+
+    def applies(self, words: frozenset[str], cluster: str, pool: str, capacity: str) -> bool:
+        own = self.rate
+        placed = own.cluster in ("", cluster) and own.pool in ("", pool)
+        return placed and self.words <= words and own.capacity in (None, capacity or "on_demand")
+
+
+def _listings(rates: Iterable[DatedRate], zone: tzinfo, is_default: bool = False) -> list[Listing]:
+    """The one that wins comes first."""
+
+    def rank(each: Listing) -> tuple[int, ...]:
+        own = each.rate
+        named = sum(map(bool, (own.cluster, own.capacity, each.words)))
+        return bool(own.pool), named, bool(own.capacity), len(each.words), each.start_ms
+
+    found = (Listing(each, _wanted_words(each.model), each.start_ms(zone), is_default) for each in rates)
+    return sorted(found, key=rank, reverse=True)
+
+
+def _undated(prices: dict[str, Decimal] | dict[str, str]) -> Iterator[DatedRate]:
+    return (DatedRate(Decimal(price), model=model) for model, price in prices.items())
 
 
 class Prices:
-    """A price applies to every model whose name has all its words. The user's win, then the longest."""
-
-    def __init__(self, settings: PriceSettings) -> None:
-        self._fallback = Rate(round_usd(settings.fallback_usd_per_hour), priced=False)
-        self._rates: dict[str, Rate] = {}
-        defaults = {name: Decimal(price) for name, price in DEFAULT_USD_PER_HOUR.items()}
-        self._listed = [
-            (_words(name), round_usd(price))
-            for prices in (settings.usd_per_hour, defaults)
-            for name, price in sorted(prices.items(), key=lambda entry: -len(_words(entry[0])))
+    def __init__(self, settings: PriceSettings, billing: BillingSettings | None = None) -> None:
+        self.currency = settings.currency
+        self.billing = billing or BillingSettings()
+        self.fallback = Rate(round_usd(settings.fallback_usd_per_hour), priced=False)
+        zone = self.billing.zone
+        self.listings = [
+            *_listings(settings.rates, zone),
+            *_listings(_undated(settings.usd_per_hour), zone),
+            # There is no exchange rate here, so the defaults serve only dollars.
+            *_listings(_undated(DEFAULT_USD_PER_HOUR if self.currency == "USD" else {}), zone, True),
         ]
+        self.changes_ms = sorted({0, *(each.start_ms for each in self.listings)})
+        self._look_up = lru_cache(10_000)(self._find)
 
-    def rate(self, model: str) -> Rate:
-        if model not in self._rates:
-            words = _words(model)
-            matches = (Rate(price, priced=True) for wanted, price in self._listed if wanted <= words)
-            self._rates[model] = next(matches, self._fallback)
-        return self._rates[model]
+    def rate(
+        self, model: str, cluster: str = "", pool: str = "", capacity: str = "", at_ms: int | None = None
+    ) -> Rate:
+        """With no time, the rate of now."""
+        at_ms = to_ms(datetime.now(UTC)) if at_ms is None else min(max(at_ms, 0), MAX_TIME_MS)
+        since_ms = self.changes_ms[bisect_right(self.changes_ms, at_ms) - 1]
+        return self._look_up(model, cluster, pool, capacity, since_ms)
+
+    def _find(self, model: str, cluster: str, pool: str, capacity: str, at_ms: int) -> Rate:
+        words = _words(model)
+        capacity = self.billing.capacity_of(cluster, pool) or capacity
+        for each in self.listings:
+            if each.start_ms <= at_ms and each.applies(words, cluster, pool, capacity):
+                return Rate(round_usd(each.rate.per_hour), priced=True)
+        return self.fallback
 
     def apply(self, incident: Incident) -> PricedIncident:
-        models = {*incident.lost_gpu_hours, *incident.losing_gpus}
+        """At the rates of when it opened, so that its loss never shrinks with a price."""
+        place = incident.cluster, incident.pool, incident.capacity, to_ms(incident.opened_at)
+        rates = {
+            model: self.rate(model, *place) for model in (*incident.lost_gpu_hours, *incident.losing_gpus)
+        }
+
+        def worth(by_model: dict[str, float]) -> Decimal:
+            amounts = (Decimal(str(gpus)) * rates[model].usd_per_hour for model, gpus in by_model.items())
+            return round_usd(sum(amounts, Decimal(0)))
+
         priced: dict[str, Any] = {
-            "wasted_usd": self._usd(incident.lost_gpu_hours),
-            "usd_per_hour": self._usd(incident.losing_gpus),
-            "unpriced": not all(self.rate(model).priced for model in models),
+            "wasted_usd": worth(incident.lost_gpu_hours),
+            "usd_per_hour": worth(incident.losing_gpus),
+            "unpriced": not all(rate.priced for rate in rates.values()),
+            "currency": self.currency,
         }
         return PricedIncident(**asdict(incident) | priced)
 
-    def _usd(self, by_model: dict[str, float]) -> Decimal:
-        amounts = (Decimal(str(amount)) * self.rate(model).usd_per_hour for model, amount in by_model.items())
-        return round_usd(sum(amounts, Decimal(0)))
+
+def money(amount: Decimal, currency: str) -> str:
+    """
+    >>> money(Decimal("-1234.5"), "USD"), money(Decimal(3), "EUR")
+    ('-$1,234.50', '3.00 EUR')
+    """
+    return f"{'-' * (amount < 0)}${abs(amount):,.2f}" if currency == "USD" else f"{amount:,.2f} {currency}"
 
 
-def dollars(amount: Decimal) -> str:
-    return f"${amount:,.2f}"
+def currency_of(incidents: Iterable[PricedIncident]) -> str:
+    return next((each.currency for each in incidents if each.wasted_usd or each.usd_per_hour), "USD")
 
 
 def describe_loss(incident: PricedIncident) -> str | None:
     """The loss in words, or None where nothing has been lost yet."""
     parts = []
     if incident.wasted_usd:
-        parts.append(
-            f"about {dollars(incident.wasted_usd)}" + (" so far" if incident.resolved_at is None else "")
-        )
+        so_far = " so far" if incident.resolved_at is None else ""
+        parts.append(f"about {money(incident.wasted_usd, incident.currency)}{so_far}")
     if incident.usd_per_hour:
-        parts.append(f"{dollars(incident.usd_per_hour)} an hour while it lasts")
+        parts.append(f"{money(incident.usd_per_hour, incident.currency)} an hour while it lasts")
     if not parts:
         return None
     return ", and ".join(parts) + (

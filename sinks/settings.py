@@ -4,10 +4,10 @@ import difflib
 import re
 from collections import Counter
 from typing import Annotated, Literal
-from zoneinfo import ZoneInfo
 
 from msgspec import Meta, Struct
 
+from schemas.clock import find_zone
 from schemas.text import check_http_url, listed
 from sinks.matching import Matcher, Names, as_tuple
 
@@ -121,11 +121,7 @@ class NotifySettings(Struct, frozen=True):
             raise ValueError("incident_url must have {id} where the incident's id goes")
         if not re.fullmatch(r"(([01]?[0-9]|2[0-3]):[0-5][0-9])?", self.digest_at):
             raise ValueError('digest_at must be a time such as "09:00", or "" for no digest')
-        if self.timezone != "UTC":
-            try:
-                ZoneInfo(self.timezone)
-            except (KeyError, ValueError, OSError):
-                raise ValueError(f"timezone {self.timezone!r} is not a zone such as Europe/Berlin") from None
+        find_zone(self.timezone)
 
     def all_channels(self) -> list[ChannelSettings]:
         """Raises ValueError. A variable or a flag may add a channel, so the file alone can't be checked."""

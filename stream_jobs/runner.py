@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from schemas.events import Record, RecordingEnded, UndecodableError, decode_record
 from schemas.incidents import Change, Incident
-from schemas.ledger import LedgerDelta
+from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
 from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, Store
 from stream_jobs.pipeline.core import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
@@ -170,7 +170,7 @@ class MemoryRun:
     def __init__(self, cluster: str, settings: DetectionSettings, baselines: Iterable[Baseline] = ()) -> None:
         self.pipeline = Pipeline(cluster, settings, baselines=baselines)
         self._incidents: dict[str, Incident] = {}
-        self._ledger: dict[LedgerDelta, int] = {}
+        self._ledger: dict[LedgerDelta, Amounts] = {}
 
     def run(self, records: Iterable[Record]) -> "MemoryRun":
         for count, record in enumerate(records):
@@ -184,11 +184,18 @@ class MemoryRun:
         output = self.pipeline.take_output(with_use=False)
         self._incidents |= output.incidents
         for delta in output.ledger:
-            line = delta._replace(gpu_ms=0)
-            self._ledger[line] = self._ledger.get(line, 0) + delta.gpu_ms
+            line = delta._replace(**Amounts(0)._asdict())
+            self._ledger[line] = delta.amounts.plus(self._ledger.get(line, Amounts(0)))
 
     def incidents(self) -> list[Incident]:
         return sorted(self._incidents.values(), key=lambda incident: (incident.opened_at, incident.id))
 
+    def slices(self) -> Iterator[LedgerDelta]:
+        return (line._replace(**amounts._asdict()) for line, amounts in self._ledger.items())
+
     def ledger(self) -> Iterator[LedgerDelta]:
-        return (line._replace(gpu_ms=gpu_ms) for line, gpu_ms in sorted(self._ledger.items()))
+        """By the hour."""
+        hours: dict[tuple[int, Account, LedgerState], Amounts] = {}
+        for line, amounts in self._ledger.items():
+            hours[line[:3]] = amounts.plus(hours.get(line[:3], Amounts(0)))
+        return (LedgerDelta(*hour, *amounts) for hour, amounts in sorted(hours.items()))

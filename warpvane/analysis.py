@@ -11,8 +11,8 @@ from collectors.recordings.recording import Recording
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
 from schemas.ledger import Charge, Cost, add_up
+from sinks.ledger.entries import Pricer
 from sinks.links import docs_url
-from sinks.prices import Prices
 from stream_jobs.pipeline.registry import lacking
 from stream_jobs.runner import MemoryRun
 from warpvane.settings import Settings
@@ -62,11 +62,12 @@ def analyze(
 ) -> tuple[Analysis, Counter[str]]:
     """Also returns what the pipeline dropped, by reason."""
     run = MemoryRun(cluster, settings.detection).run(records)
-    prices = Prices(settings.prices)
+    prices = settings.price_list()
     charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
-    for _, account, state, gpu_ms in run.ledger():
-        charges[account.namespace, account.workload].append(Charge(state, gpu_ms, prices.rate(account.model)))
-    total, lines = cost_lines(charges, ("namespace", "workload"))
+    for entry, (gpu_ms, energy_mj, used_us) in Pricer(prices, cluster).price(run.slices()).items():
+        own = charges[entry.account.namespace, entry.account.workload]
+        own.append(Charge(entry.state, gpu_ms, entry.rate, energy_mj, used_us))
+    total, lines = cost_lines(charges, ("namespace", "workload"), prices.currency)
     incidents = [prices.apply(incident) for incident in run.incidents()]
     analysis = Analysis(
         samples=recording.samples,
@@ -88,13 +89,14 @@ def analyze(
 
 
 def cost_lines(
-    charges: dict[tuple[str, ...], list[Charge]], by: Iterable[str]
+    charges: dict[tuple[str, ...], list[Charge]], by: Iterable[str], currency: str = "USD"
 ) -> tuple[Cost, list[CostLine]]:
     """The total, and a line for each group with the dearest first."""
     lines = [
-        CostLine(dict(zip(by, group, strict=True)), add_up(own)) for group, own in sorted(charges.items())
+        CostLine(dict(zip(by, group, strict=True)), add_up(own, currency))
+        for group, own in sorted(charges.items())
     ]
-    total = add_up(charge for own in charges.values() for charge in own)
+    total = add_up((charge for own in charges.values() for charge in own), currency)
     return total, sorted(lines, key=lambda line: -line.cost.total_usd)
 
 

@@ -14,7 +14,7 @@ from schemas.clock import to_datetime
 from schemas.events import Record
 from schemas.incidents import PricedIncident, name_gpus
 from schemas.text import counted, duration
-from sinks.prices import Prices, dollars
+from sinks.prices import Prices, money
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.reports import SEVERITY_STYLES, moment, say
@@ -193,7 +193,7 @@ def _print_change(console: Console, verb: str, change: AlertChange) -> None:
         (f"{verb:<8}", "bold"),
         f"  {moment(_told_at(alert)):<19}  ",
         (f"{alert.severity:<8}", SEVERITY_STYLES[alert.severity]),
-        f"  {alert.kind:<18}  {dollars(alert.wasted_usd):>10}",
+        f"  {alert.kind:<18}  {money(alert.wasted_usd, alert.currency):>10}",
     )
     if differences := "; ".join(change.differences):
         say(console, (f"{differences[0].upper()}{differences[1:]}.", "bold"), indent=2)

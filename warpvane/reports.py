@@ -16,7 +16,7 @@ from schemas.clock import to_datetime
 from schemas.incidents import Change, PricedIncident, Severity
 from schemas.ledger import LEDGER_STATES, Cost
 from schemas.text import counted, duration, listed
-from sinks.prices import Prices, describe_loss, dollars
+from sinks.prices import Prices, describe_loss, money
 from warpvane.analysis import Analysis, CostLine
 
 SEVERITY_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
@@ -130,7 +130,7 @@ def _print_resolved(console: Console, incident: PricedIncident) -> None:
 
 
 def _about(incident: PricedIncident) -> str:
-    return f" About {dollars(incident.wasted_usd)}." if incident.wasted_usd else ""
+    return f" About {money(incident.wasted_usd, incident.currency)}." if incident.wasted_usd else ""
 
 
 def _why_quiet(incident: PricedIncident) -> str:
@@ -174,7 +174,8 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
         kinds = [kind for kind, lacking in analysis.not_checked.items() if lacking == need]
         say(console, (f"Not checked, for lack of {need}: {listed(kinds, len(kinds))}.", "dim"))
     lost = sum((alert.wasted_usd for alert in alerts), Decimal(0))
-    verdict = counted(len(alerts), "alert") + (f", which cost an estimated {dollars(lost)}" if lost else "")
+    cost = f", which cost an estimated {money(lost, analysis.cost.currency)}" if lost else ""
+    verdict = counted(len(alerts), "alert") + cost
     say(console, (f"{verdict}.", "bold") if alerts else ("No alerts.", "bold green"))
 
 
@@ -213,7 +214,7 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
             (f"{incident.id:<16}", "dim"),
             f"  {moment(incident.opened_at)[:16]:<16}  ",
             (f"{incident.severity:<8}", SEVERITY_STYLES[incident.severity]),
-            f"  {incident.kind:<{kind_width}}  {dollars(incident.wasted_usd):>10}",
+            f"  {incident.kind:<{kind_width}}  {money(incident.wasted_usd, incident.currency):>10}",
         )
         state = (incident.resolution or "open").replace("_", " ")
         if incident.handling and (incident.resolution or "manual") in ("manual", "false_positive"):
@@ -234,11 +235,11 @@ def print_cost(
     )
 
     def add(name: str, cost: Cost, style: str = "") -> None:
-        money = [cost.total_usd, *(getattr(cost, f"{state}_usd") for state in states)]
+        amounts = [cost.total_usd, *(getattr(cost, f"{state}_usd") for state in states)]
         table.add_row(
             Text(name),
             f"{cost.gpu_hours:,.1f}",
-            *(dollars(usd) if usd else "-" for usd in money),
+            *(money(usd, cost.currency) if usd else "-" for usd in amounts),
             style=style,
         )
 

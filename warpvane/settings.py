@@ -15,7 +15,8 @@ from collectors.settings import CollectSettings, KubernetesSettings
 from detectors.settings import XidRule
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
-from sinks.prices import PriceSettings
+from sinks.billing import BillingSettings, PoolRule, TeamRule
+from sinks.prices import DatedRate, Prices, PriceSettings
 from sinks.retention.settings import RetentionSettings
 from sinks.settings import ChannelSettings, DatabaseSettings, NotifySettings, Route
 from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
@@ -32,6 +33,9 @@ _RULES: dict[str, type[Struct]] = {
     "rules": XidRule,
     "channels": ChannelSettings,
     "routes": Route,
+    "rates": DatedRate,
+    "pools": PoolRule,
+    "teams": TeamRule,
 }
 
 KeyPath = tuple[str, ...]
@@ -48,6 +52,10 @@ class Settings(Struct, frozen=True):
     retention: RetentionSettings = RetentionSettings()
     prices: PriceSettings = msgspec.field(default_factory=PriceSettings)
     detection: DetectionSettings = DetectionSettings()
+    billing: BillingSettings = BillingSettings()
+
+    def price_list(self) -> Prices:
+        return Prices(self.prices, self.billing)
 
 
 def defaults(section: Struct | None = None, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

@@ -10,7 +10,7 @@ from schemas.incidents import PricedIncident, Severity
 from schemas.summaries import Brief, Occasion, Summary, SummaryEvent
 from schemas.text import counted, listed
 from sinks.links import incident_url
-from sinks.prices import dollars
+from sinks.prices import currency_of, money
 from sinks.settings import NotifySettings
 
 MAX_BRIEFS = 100
@@ -57,6 +57,7 @@ def summarize(
         usd_per_hour=sum((each.usd_per_hour for each in still_open), Decimal(0)),
         incidents=tuple(briefs),
         incident_ids=tuple(each.id for each in incidents),
+        currency=currency_of(incidents),
     )
 
 
@@ -68,7 +69,8 @@ def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncide
     kinds = Counter(each.kind.replace("_", " ") for each in incidents).most_common()
     what = f"{counted(len(incidents), 'alert')} in {listed(sorted({each.cluster for each in incidents}))}"
     what += f" ({listed([f'{count:,} {kind}' for kind, count in kinds])})"
-    lost = f" They cost about {dollars(usd)}." if (usd := lost_usd(incidents)) >= Decimal("0.01") else ""
+    usd, currency = lost_usd(incidents), currency_of(incidents)
+    lost = f" They cost about {money(usd, currency)}." if usd >= Decimal("0.01") else ""
     still_open = [each for each in incidents if not each.resolved_at]
     if stage == "resolved":
         return f"Nothing is left open of {what}.{lost}"
@@ -79,5 +81,5 @@ def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncide
     if blocked := sum(each.blocked_gpus for each in still_open):
         state += f", blocking {counted(blocked, 'GPU')}"
     if rate := sum((each.usd_per_hour for each in still_open), Decimal(0)):
-        state += f", at about {dollars(rate)} an hour"
+        state += f", at about {money(rate, currency)} an hour"
     return f"{what}: {state}."

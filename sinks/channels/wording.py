@@ -3,7 +3,7 @@
 from schemas.incidents import PricedIncident
 from schemas.summaries import Brief, Summary
 from schemas.text import counted, listed, qualified
-from sinks.prices import describe_loss, dollars
+from sinks.prices import describe_loss, money
 
 _OCCASIONS = {
     "group": "Grouped alerts",
@@ -59,8 +59,8 @@ def brief_heading(brief: Brief, in_digest: bool = False) -> str:
     whose = " of team ".join(filter(None, [qualified(brief.namespace, brief.workload), brief.team]))
     cost = ""
     if brief.usd_per_hour and not in_digest:
-        cost = f"{dollars(brief.usd_per_hour)} an hour"
+        cost = f"{money(brief.usd_per_hour, brief.currency)} an hour"
     elif brief.wasted_usd:
-        cost = f"about {dollars(brief.wasted_usd)}"
+        cost = f"about {money(brief.wasted_usd, brief.currency)}"
     state = "Ended" if brief.resolved_at else brief.severity.capitalize()
     return ", ".join(filter(None, [f"{state}: {topic(brief)}", whose, cost]))

@@ -23,7 +23,7 @@ _LARGE_FAMILY = 16
 # What the book decides, and a draft that was made earlier may not know.
 _DECIDED = (
     *("revision", "updated_at", "alerted_at", "raised_at"),
-    *("caused_by", "link", "symptoms", "muted", "ended_gpu_hours"),
+    *("caused_by", "link", "symptoms", "muted", "ended_gpu_hours", "pool", "capacity"),
 )
 
 
@@ -256,6 +256,8 @@ class IncidentBook:
     def _put_out(self, own: Incident, at_ms: int, nodes: tuple[str, ...] = ()) -> None:
         """Only a change that a reader would act on makes a new revision."""
         before = self._register.published.get(own.id)
+        if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
+            own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
         own = families.with_ended(own, self._ended_members.pop(own.id, ()))
         incident = families.with_family(own, self._register.members(own.id), before, nodes)
         if incident != before:

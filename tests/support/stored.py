@@ -29,7 +29,9 @@ def stored_incidents(database, cluster="test"):
 def stored_ledger(database, cluster="test"):
     return sorted(
         LedgerDelta(
-            to_ms(row.hour), Account(row.model, row.namespace, row.workload, row.team), row.state, row.gpu_ms
+            to_ms(row.hour),
+            Account(*(getattr(row, name) for name in Account._fields)),
+            *(row.state, row.gpu_ms, row.energy_mj, row.used_us),
         )
         for row in rows(database, tables.ledger)
         if row.cluster == cluster

@@ -13,7 +13,6 @@ from schemas.errors import UserError
 from schemas.events import Record
 from schemas.kafka import check_cluster_name
 from schemas.text import counted
-from sinks.prices import Prices
 from warpvane import backtest as comparison
 from warpvane import reports
 from warpvane.cli import recordings
@@ -86,7 +85,7 @@ def backtest(
             log = stack.enter_context(closing(KafkaLog(in_force.kafka, cluster)))
             log.open(*(to_ms(moment) if moment else None for moment in parse_period(since, until)))
             records = _metered(log, stack.enter_context(closing(Meter("Judging", len(log.offsets)))))
-        result = comparison.backtest(records, cluster, old.detection, new.detection, Prices(in_force.prices))
+        result = comparison.backtest(records, cluster, old.detection, new.detection, in_force.price_list())
     if log and log.undecodable:
         warn(f"passed over {counted(log.undecodable, 'undecodable message')}")
     if as_json:

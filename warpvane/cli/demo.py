@@ -60,7 +60,7 @@ def demo(
     """
     settings, console = settings_from(config, webhook=webhook, slack=slack), reports.new_console()
     routes = make_routes(_only_from_flags(settings.notify, webhook, slack))
-    prices = Prices(settings.prices)
+    prices = settings.price_list()
     _remove_earlier_demo(output)
     with closing(Database(f"sqlite:///{output}")) as database:
         database.migrate()

@@ -91,6 +91,8 @@ def settings_from(
         if not re.fullmatch(r"\$?(\d+\.?\d*|\.\d+)", usd.strip()):
             raise UserError(f"--price {price!r} must be dollars an hour, as in 2.50 or H100=2.50")
         flags["prices", "usd_per_hour", model.strip() or ANY_MODEL] = usd.strip().lstrip("$")
+        # They would outrank the flag.
+        flags["prices", "rates"] = ()
     return load_settings(config, os.environ, flags)
 
 

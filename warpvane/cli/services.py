@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from sinks.database import Database
-from sinks.prices import Prices
 from sinks.store import SqlStore
 from stream_jobs.worker import Worker
 from warpvane.cli.options import (
@@ -50,7 +49,7 @@ def process(
             await worker.run(stop, drain)
 
     with service_database(settings) as opened, nullcontext() if drain else pruning(opened, settings):
-        asyncio.run(work(SqlStore(opened, Prices(settings.prices))))
+        asyncio.run(work(SqlStore(opened, settings.price_list())))
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from schemas.text import counted, digest
 from sinks.alerts.routes import Routes
 from sinks.baselines import BaselinesResetError
 from sinks.database import Database
-from sinks.prices import Prices
 from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane import reports
@@ -96,7 +95,7 @@ async def _count_gpus(settings: CollectSettings) -> int:
 
 
 async def _watch(settings: Settings, database: Database, routes: Routes, duration_s: float | None) -> None:
-    prices, stop = Prices(settings.prices), stop_on_signal(duration_s)
+    prices, stop = settings.price_list(), stop_on_signal(duration_s)
     pipeline = _InProcess(
         settings, SqlStore(database, prices), reports.IncidentFeed(reports.new_console(), prices)
     )
