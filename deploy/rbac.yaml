@@ -25,6 +25,8 @@ rules:
   # Work that waits before it has pods.
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list, watch]}
+  # What autoscalers, resource quotas and Volcano's queues say about work that waits.
+  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

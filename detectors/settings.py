@@ -169,3 +169,11 @@ class HotspotSettings(DetectorSettings, frozen=True):
     contended_pct: Percent = 90.0
     hold_s: Seconds = 1800
     clear_s: Seconds = 600
+
+
+class QueueStalledSettings(DetectorSettings, frozen=True):
+    # Longer than a cloud takes to add a GPU node.
+    hold_s: Seconds = 900
+    warning_after_s: Seconds = 1800
+    clear_s: Seconds = 300
+    min_free_share: Annotated[float, Meta(ge=0, le=1)] = 0.1

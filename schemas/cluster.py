@@ -34,6 +34,10 @@ DRIVER_PROBLEMS = ("driver_missing", "driver_mismatch", "driver_hung", "no_gpus"
 Sharing = Literal["none", "time_slicing", "mps", "mig", "vgpu"]
 MAX_BUCKETS = 4096
 RESTATE_CLUSTER_MS = 300_000
+# The longest that a healthy sender is quiet, with time for the worker to store what it says.
+STALE_CLUSTER_MS = RESTATE_CLUSTER_MS + 120_000
+# How a selector names a node's own name, which no label can be called.
+NODE_NAME_KEY = "$name"
 
 
 class Problem(Struct, frozen=True, omit_defaults=True):
@@ -60,6 +64,52 @@ class VirtualGpu(Struct, frozen=True):
     cores_pct: Annotated[int, Meta(ge=0, le=2**40)]
 
 
+class Requirement(Struct, frozen=True, omit_defaults=True):
+    """Of a node's label, with Kubernetes's operators."""
+
+    key: str
+    operator: str = "In"
+    values: tuple[str, ...] = ()
+
+
+class Taint(Struct, frozen=True, omit_defaults=True):
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+
+class Toleration(Struct, frozen=True, omit_defaults=True):
+    """An empty key or effect matches all, and so does a value of None."""
+
+    key: str = ""
+    value: str | None = None
+    effect: str = ""
+
+
+class Constraints(Struct, frozen=True, omit_defaults=True):
+    """A node must meet every requirement of one of `terms`, and have no taint that isn't tolerated."""
+
+    terms: tuple[tuple[Requirement, ...], ...] = ((),)
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class Scaling(Struct, frozen=True):
+    """What an autoscaler last said about a pod that waits."""
+
+    state: Literal["adding", "failed", "at_max", "declined"]
+    message: str
+
+
+class Refusal(Struct, frozen=True):
+    """A workload whose pods a ResourceQuota keeps from being made. `requests` are one pod's."""
+
+    namespace: str
+    workload: str
+    since_ms: int
+    requests: dict[str, float]
+    reason: str
+
+
 class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     """A pod that asks for GPUs. `workload` is its top owner, and `run` is shared by ranks alone."""
 
@@ -76,7 +126,7 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     created_ms: int = 0
     requests: dict[str, float] = {}
     virtual_gpus: tuple[VirtualGpu, ...] = ()
-    # The Volcano PodGroup that it is scheduled with.
+    # The Volcano PodGroup or Kueue pod group that it is scheduled with.
     pod_group: str = ""
     # Why it waits or hasn't started.
     reason: str = ""
@@ -85,6 +135,10 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     exit_code: int | None = None
     user: str = ""
     cost_centre: str = ""
+    # These three are stated only while it waits.
+    constraints: Constraints = Constraints()
+    gated: bool = False
+    scaling: Scaling | None = None
 
 
 class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):
@@ -99,6 +153,7 @@ class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):
     created_ms: int = 0
     requests: dict[str, float] = {}
     reason: str = ""
+    priority: int | None = None
 
     @property
     def key(self) -> str:
@@ -114,14 +169,23 @@ class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
     gpu_model: str = ""
     sharing: Sharing = "none"
     advertised: dict[str, float] = {}
+    # Only those that waiting pods have selected on. None is unknown.
+    labels: dict[str, str] | None = None
+    # Those that keep pods away.
+    taints: tuple[Taint, ...] = ()
+    # CPUs in cores and memory in bytes.
+    allocatable: dict[str, float] = {}
 
 
 class Watcher(_Object, frozen=True, kw_only=True, tag="watcher"):
-    """When `collect-cluster` last stated the whole cluster, by its own clock. Only `status` reads it."""
+    """When `collect-cluster` last stated the whole cluster, by its own clock, and what is no object."""
 
     KIND = "watcher"
     state: Literal["ok"]
     stated_ms: Annotated[int, Meta(ge=0, le=MAX_TIME_MS)]
+    # Which of "volcano", "kueue" and "events" are there but can't be read.
+    unread: tuple[str, ...] = ()
+    refusals: tuple[Refusal, ...] = ()
 
 
 class NodeCollector(_Object, frozen=True, kw_only=True, tag="collector"):

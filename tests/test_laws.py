@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from schemas.clock import to_ms
-from schemas.cluster import ClusterNode, ClusterState
+from schemas.cluster import ClusterNode, ClusterState, Pod
 from schemas.events import Binding, Bindings, Samples, Xid
 from stream_jobs.pipeline.core import Pipeline
 from stream_jobs.pipeline.registry import KINDS
@@ -16,8 +16,8 @@ from stream_jobs.runner import MemoryRun
 from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute, pci, records
 
 MINUTES, BLIND_FROM = 150, 135
-# These are judged on Xids and on runs coming and going, or are themselves about data that is missing.
-NOT_FROM_READINGS = {"xid", "repeat_offender", "crash_loop", "node_silent"}
+# These are judged on Xids, runs and pods coming and going, or are themselves about data that is missing.
+NOT_FROM_READINGS = {"xid", "repeat_offender", "crash_loop", "node_silent", "queue_stalled"}
 
 
 def every_trouble():
@@ -36,12 +36,18 @@ def every_trouble():
     left.left_mib = np.array([0, 30_000])
     offender = rerun(node("offender", 2), [1]).held_by("a-1", 61).held_by("b-1", 80).held_by("c-1", 100)
     listed = ClusterNode(name="unlisted", state="ready", advertised={"nvidia.com/gpu": 1})
+    stuck = Pod(
+        name="big", uid="big", state="waiting", workload="big", run="big", requests={"nvidia.com/gpu": 8}
+    )
+    unlisted = node("unlisted", 2)
+    for minute in range(70, MINUTES, 5):
+        unlisted.event(minute, ClusterState(0, 1, (listed, stuck)))
     return [
         node("ecc").set(ecc_uncorrected=0).set(70, gpus=[1], ecc_uncorrected=1),
         node("link").set(nvlinks_up=18).set(70, gpus=[2], nvlinks_up=12),
         node("lost").without_row(70, MINUTES + 1, [3]),
         node("silent").silent(70, MINUTES + 1),
-        node("unlisted", 2).event(70, ClusterState(0, 1, (listed,))),
+        unlisted,
         node("hot").set(70, gpus=[0], temperature_c=89),
         node("slow").set(90, gpus=[1], sm_clock_mhz=1400, power_w=450),
         offender.xid(65, 31, 1).xid(85, 31, 1).xid(105, 31, 1),

@@ -9,8 +9,9 @@ from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, Pod, QueuedWork, Watcher
 from schemas.events import Message, Record, Status, encode_message
 from sinks.database import Database
+from tests.support import queues
 from tests.support.commands import run, run_json
-from tests.support.scenarios import Scenario, records
+from tests.support.scenarios import IDLE, Scenario, records
 from tests.support.stored import play
 
 URL = "sqlite:///warpvane.db"
@@ -47,8 +48,27 @@ def test_a_queues_entry_stands_for_its_pods():
         )
     )
     assert "3 waiting" in shown
-    assert "(volcano gang) wants GPUs since T+0:00:00: no room" in shown
+    assert "(volcano gang) wants GPUs since T+0:00:00; unknown: it doesn't say" in shown
+    assert '("no room")' in shown
     assert [name in shown for name in ("job-1", "alone", "rank-", "tune-0")] == [True, True, False, False]
+
+
+def test_a_long_queue_is_summed_up_by_cause():
+    asking = {"requests": {"nvidia.com/gpu": 1}}
+    pods = [pod(f"job-{n}", "job", created_ms=ago_ms(n), **asking) for n in range(41)]
+    shown = status(stated(0, *pods))
+    assert "no_fitting_node: 41 waiting, for 20 min on average" in shown
+    assert ("(pod job-40)" in shown, "(pod job-0)" in shown, "and 21 more" in shown) == (True, False, True)
+    waiting = run_json("status")["waiting"]["test"]
+    assert (len(waiting["items"]), waiting["by_kind"]["pod"]["count"]) == (41, 41)
+
+
+def test_idle_holders_are_named_and_waits_end_where_the_news_does():
+    held = [queues.node("n1", 4), queues.pod("train-1", 4, "n1"), queues.pod("job")]
+    shown = status(queues.stated(15, lambda _: held, Scenario(15, every_s=60).set(**IDLE)))
+    assert "idle_gpus: ml/train holds 4 fitting GPUs idle" in shown
+    waiting = run_json("status")["waiting"]["test"]
+    assert (waiting["stale"], waiting["mean_wait_s"]) == (True, 900)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,8 @@ def test_it_is_the_same_after_a_restart_and_however_often_it_was_taken(one_datab
     for record in log:
         eager.feed(record)
         taken += filter(None, [eager.take_output().use])
-    assert len(taken) == 15
+    # One when the first window closes, and then one a minute.
+    assert len(taken) == 16
 
     log = log[: [record.time_ms for record in log].index(taken[-1].at_ms) + 1]
     play(one_database, log[:70], checkpoint=True)

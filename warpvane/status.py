@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
 from rich.console import Console
 
-from schemas.clock import MAX_TIME_MS, MINUTE_MS, to_datetime
+from detectors.queues.words import in_short
+from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.cluster import (
-    RESTATE_CLUSTER_MS,
+    STALE_CLUSTER_MS,
     ClusterNode,
     FleetObject,
     NodeCollector,
     Pod,
-    QueuedWork,
     Watcher,
 )
 from schemas.incidents import Incident
 from schemas.text import counted, duration, listed
 from sinks.alerts.health import ChannelHealth
 from warpvane.reports import moment, say
+from warpvane.waiting import Waiting
 
-# The longest that a healthy sender is quiet, with time for the worker to store what it says.
-_STALE_MS = RESTATE_CLUSTER_MS + 2 * MINUTE_MS
+_WAITING_SHOWN = 20
 
 
 def print_status(
@@ -29,19 +28,20 @@ def print_status(
     cluster: str,
     objects: Sequence[FleetObject],
     silences: Sequence[Incident],
+    waiting: Waiting,
     heard_ms: int | None,
     now_ms: int,
 ) -> None:
     collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
     nodes = [each for each in objects if isinstance(each, ClusterNode)]
     running = sum(isinstance(each, Pod) and each.state == "running" for each in objects)
-    waiting = _waiting(objects)
     counts = [counted(len(collectors), "collector")]
     if len(objects) > len(collectors):
         counts += [
             counted(len(nodes), "GPU node"),
             f"{counted(running, 'pod')} running",
-            f"{len(waiting):,} waiting",
+            f"{waiting.count:,} waiting"
+            + (f", for {duration(waiting.mean_wait_s)} on average" if waiting.mean_wait_s else ""),
         ]
     say(console, (f"{cluster}: ", "bold"), ", ".join(counts))
     for staleness in _stale(objects, heard_ms, now_ms):
@@ -56,13 +56,25 @@ def print_status(
         notes += ["no collector"] * (node.name not in collectors)
         if notes:
             say(console, f"{node.name}: {', '.join(notes)}", indent=2, label="Node")
-    for work in waiting:
+    for source in (source for each in objects if isinstance(each, Watcher) for source in each.unread):
+        say(console, f"collect-cluster can't read {source}; see its log", indent=2, label="Blind")
+    _print_waiting(console, waiting)
+
+
+def _print_waiting(console: Console, waiting: Waiting) -> None:
+    for cause, tally in waiting.by_cause.items():
+        line = f"{cause}: {tally.count:,} waiting, for {duration(tally.mean_wait_s)} on average"
+        say(console, line, indent=2, label="Cause")
+    for work in waiting.items[:_WAITING_SHOWN]:
         wants = (
             listed([f"{amount:g} {name}" for name, amount in work.requests.items() if "/" in name]) or "GPUs"
         )
-        kind, since = work.key.partition("/")[0], _moment(work.created_ms)
-        line = f"{work.namespace}/{work.workload} ({kind} {work.name}) wants {wants} since {since}"
-        say(console, line, f": {work.reason}" if work.reason else "", indent=2, label="Waiting")
+        since = _moment(work.since_ms)
+        line = f"{work.namespace}/{work.workload} ({work.kind} {work.name}) wants {wants} since {since}"
+        said = f' ("{in_short(work.reason)}")' if work.reason else ""
+        say(console, line, (f"; {work.cause}: {work.detail}", "bold"), said, indent=2, label="Waiting")
+    if more := len(waiting.items[_WAITING_SHOWN:]):
+        say(console, f"and {more:,} more, which --json lists", indent=2, label="Waiting")
 
 
 def print_channels(console: Console, channels: Sequence[ChannelHealth]) -> None:
@@ -93,25 +105,9 @@ def _stale(objects: Sequence[FleetObject], heard_ms: int | None, now_ms: int) ->
     def since(time_ms: int) -> str:
         return f"since {_moment(time_ms)} UTC, {duration((now_ms - time_ms) / 1000)} ago"
 
-    if heard_ms is not None and now_ms - heard_ms > _STALE_MS:
+    if heard_ms is not None and now_ms - heard_ms > STALE_CLUSTER_MS:
         yield f"nothing has been stored {since(heard_ms)}; check the collectors, Kafka and `process`"
         return
     for each in objects:
-        if isinstance(each, Watcher) and now_ms - each.stated_ms > _STALE_MS:
+        if isinstance(each, Watcher) and now_ms - each.stated_ms > STALE_CLUSTER_MS:
             yield f"pods and nodes have not been read {since(each.stated_ms)}; see `collect-cluster`'s log"
-
-
-def _waiting(objects: Sequence[FleetObject]) -> list[Pod | QueuedWork]:
-    """Oldest first. A queue's entry stands for its pods, and takes their reason if it has none."""
-    queued = [each for each in objects if isinstance(each, QueuedWork) and each.state == "waiting"]
-    by_name = {(each.namespace, each.name): each for each in queued}
-    by_workload = {(each.namespace, each.workload): each for each in queued}
-    waiting: dict[str, Pod | QueuedWork] = {each.key: each for each in queued}
-    for pod in objects:
-        if isinstance(pod, Pod) and pod.state == "waiting":
-            known, name = (by_name, pod.pod_group) if pod.pod_group else (by_workload, pod.workload)
-            if (entry := known.get((pod.namespace, name))) is None:
-                waiting[pod.key] = pod
-            elif not waiting[entry.key].reason:
-                waiting[entry.key] = replace(entry, reason=pod.reason)
-    return sorted(waiting.values(), key=lambda work: work.created_ms)

@@ -60,18 +60,20 @@ class Api:
         found: Json = self._get(path, {}, _METADATA_ONLY)["metadata"]
         return found
 
-    def pages(self, path: str) -> Iterator[Json]:
-        page = self._get(path, {"limit": _PAGE_ITEMS})
+    def pages(self, path: str, fields: str = "") -> Iterator[Json]:
+        query = {"limit": _PAGE_ITEMS, "fieldSelector": fields}
+        page = self._get(path, query)
         yield page
         while token := page["metadata"].get("continue"):
-            page = self._get(path, {"limit": _PAGE_ITEMS, "continue": token})
+            page = self._get(path, query | {"continue": token})
             yield page
 
     @contextmanager
-    def watch(self, path: str, version: str) -> Iterator[Iterator[Json]]:
+    def watch(self, path: str, version: str, fields: str = "") -> Iterator[Iterator[Json]]:
         """Entered once the server has accepted the watch."""
         query = {
             "watch": "1",
+            "fieldSelector": fields,
             "resourceVersion": version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": _WATCH_S,

@@ -4,11 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
 import msgspec
 
 from collectors.cluster.api import FORBIDDEN, GONE, NO_ANSWER, NOT_FOUND, UNAUTHORIZED, Api, ApiError, Json
-from schemas.cluster import WatchedObject
 
 logger = logging.getLogger(__name__)
 
@@ -21,14 +21,22 @@ _RELIST_S = 3600
 _GRACE_S = 60
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, msgspec.ValidationError)
 
-Convert = Callable[[Json], WatchedObject | None]
+_Kept = TypeVar("_Kept", bound=msgspec.Struct)
 
 
-class Mirror:
-    def __init__(self, api: Api, paths: Sequence[str], convert: Convert) -> None:
+class Mirror(Generic[_Kept]):
+    def __init__(
+        self,
+        api: Api,
+        paths: Sequence[str],
+        convert: Callable[[Json], _Kept | None],
+        fields: str = "",
+        max_bytes: int = MAX_OBJECT_BYTES,
+    ) -> None:
         """`paths` are versions of one resource, newest first.
 
         `convert` keeps the little that we need of an object, or returns None for one of no interest.
+        `fields` is a selector, by which the server leaves objects out.
         """
         # Whether the copy may be stated as the truth.
         self.usable = False
@@ -38,9 +46,11 @@ class Mirror:
         self._api = api
         self._paths = paths
         self._convert = convert
-        self._objects: dict[str, WatchedObject] = {}
+        self._fields = fields
+        self._max_bytes = max_bytes
+        self._objects: dict[str, _Kept] = {}
 
-    def objects(self) -> list[WatchedObject]:
+    def objects(self) -> list[_Kept]:
         return list(self._objects.copy().values())
 
     def run(self, stop: threading.Event) -> None:
@@ -50,7 +60,7 @@ class Mirror:
                 if time.monotonic() >= relist_at_s:
                     path, version = self._list()
                     relist_at_s = time.monotonic() + _RELIST_S
-                with self._api.watch(path, version) as events:
+                with self._api.watch(path, version, self._fields) as events:
                     self._working(path)
                     for event in events:
                         self._apply(event)
@@ -93,8 +103,8 @@ class Mirror:
         return self._paths[-1], self._replace_from(self._paths[-1])
 
     def _replace_from(self, path: str) -> str:
-        objects: dict[str, WatchedObject] = {}
-        for page in self._api.pages(path):
+        objects: dict[str, _Kept] = {}
+        for page in self._api.pages(path, self._fields):
             version: str = page["metadata"]["resourceVersion"]
             objects |= {item["metadata"]["uid"]: kept for item in page["items"] if (kept := self._keep(item))}
         self._objects = objects
@@ -113,12 +123,12 @@ class Mirror:
                 del self._objects[uid]
             self.changed.set()
 
-    def _keep(self, item: Json) -> WatchedObject | None:
+    def _keep(self, item: Json) -> _Kept | None:
         try:
             if (kept := self._convert(item)) is None:
                 return None
-            if len(encoded := msgspec.json.encode(kept)) > MAX_OBJECT_BYTES:
-                raise ValueError(f"what we keep of it is over {MAX_OBJECT_BYTES:,} bytes")
+            if len(encoded := msgspec.json.encode(kept)) > self._max_bytes:
+                raise ValueError(f"what we keep of it is over {self._max_bytes:,} bytes")
             # One value of the wrong type would void its whole bucket.
             return msgspec.json.decode(encoded, type=type(kept))
         except _MALFORMED as error:
@@ -127,23 +137,44 @@ class Mirror:
             return None
 
 
-class OptionalMirror(Mirror):
-    """Of a custom resource. Whether it is missing, forbidden or broken, pods and nodes are still stated."""
+class OptionalMirror(Mirror[_Kept]):
+    """Whether its resource is missing, forbidden or broken, pods and nodes are still stated."""
 
-    def __init__(self, api: Api, paths: Sequence[str], convert: Convert, look_again_s: float) -> None:
-        super().__init__(api, paths, convert)
+    def __init__(
+        self,
+        api: Api,
+        paths: Sequence[str],
+        convert: Callable[[Json], _Kept | None],
+        look_again_s: float,
+        what: str = "that queued work is",
+        fields: str = "",
+    ) -> None:
+        super().__init__(api, paths, convert, fields)
+        self._what = what
         self._look_again_s = look_again_s
         self._trusted_until_s = 0.0
+        # Whether the copy is empty only because it can't be read.
+        self.unread = False
+
+    def _working(self, path: str) -> None:
+        super()._working(path)
+        self._set_unread(False)
+
+    def _set_unread(self, unread: bool) -> None:
+        if unread != self.unread:
+            self.unread = unread
+            self.changed.set()
 
     def _failed(self, error: ApiError) -> float | None:
         if error.status not in (NO_ANSWER, NOT_FOUND):
-            self._tell(error, "that queued work is not followed meanwhile")
+            self._tell(error, f"{self._what} not followed meanwhile")
         if error.status == NO_ANSWER or not self.error:
             self._trusted_until_s = time.monotonic() + _GRACE_S * self.has_worked
         self.error = error
         if error.status == NO_ANSWER:
             return None
         over = error.status == NOT_FOUND or time.monotonic() >= self._trusted_until_s
+        self._set_unread(over and error.status != NOT_FOUND)
         if over and self._objects:
             self._objects = {}
             self.changed.set()

@@ -6,7 +6,7 @@ from typing import Literal
 
 from collectors.cluster.api import Json
 from collectors.cluster.objects import amounts, conditions_of, is_gpu
-from schemas.cluster import ClusterNode, Sharing
+from schemas.cluster import ClusterNode, Sharing, Taint
 
 _POOL_LABELS = (
     "karpenter.sh/nodepool",
@@ -46,6 +46,9 @@ _LEAVING_TAINTS = {
     "karpenter.sh/disrupted",
     "cloud.google.com/impending-node-termination",
 }
+# Feature discovery gives a node about 8,000. A node with too many is still stated, without them.
+_MAX_LABEL_CHARS = 32_000
+MAX_NODE_BYTES = 4 * _MAX_LABEL_CHARS
 
 
 def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
@@ -53,7 +56,8 @@ def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
     model, pairs = _first(labels, _MODEL_LABELS), set(labels.items())
     if not (any(map(is_gpu, status.get("capacity", {}))) or model or pairs & _PRESENCE_LABELS):
         return None
-    advertised = {name: count for name, count in amounts(status.get("allocatable")).items() if is_gpu(name)}
+    offered = amounts(status.get("allocatable"))
+    advertised = {name: count for name, count in offered.items() if is_gpu(name)}
     return ClusterNode(
         name=item["metadata"]["name"],
         state=_state(item),
@@ -67,6 +71,13 @@ def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
         gpu_model=re.sub(r"(-MIG-.*|-SHARED)$", "", model),
         sharing=_sharing(item["metadata"], model, advertised),
         advertised=advertised,
+        labels=labels if sum(len(key) + len(value) for key, value in pairs) <= _MAX_LABEL_CHARS else None,
+        taints=tuple(
+            Taint(each["key"], each.get("value", ""), each["effect"])
+            for each in item.get("spec", {}).get("taints", ())
+            if each.get("effect") in ("NoSchedule", "NoExecute")
+        ),
+        allocatable={name: amount for name, amount in offered.items() if name not in advertised},
     )
 
 

@@ -9,13 +9,14 @@ from typing import Any, Literal
 from kubernetes.utils import parse_quantity
 
 from collectors.cluster.api import Json
+from collectors.cluster.constraints import read_constraints
 from collectors.cluster.owners import Owners
 from schemas.clock import to_ms
-from schemas.cluster import Pod, QueuedWork, VirtualGpu
+from schemas.cluster import Constraints, Pod, QueuedWork, VirtualGpu
 from schemas.text import MAX_NAME_CHARS
 
 _GPU_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu")
-_MAX_REASON_CHARS = 500
+MAX_REASON_CHARS = 500
 _VIRTUAL_GPU_ANNOTATIONS = ("hami.io/vgpu-devices-allocated", "volcano.sh/vgpu-ids-new")
 _VIRTUAL_GPU = re.compile(r"(GPU-[\w-]{1,64})[^,:;]{0,64},[^,:;]{0,64},(\d{1,9}),(\d{1,4})")
 _POD_GROUP_STATES = {"Running": "running", "Unknown": "running", "Completed": "finished"}
@@ -63,7 +64,7 @@ def conditions_of(item: Json) -> dict[str, Json]:
 
 
 def _why(condition: Json) -> str:
-    return str(condition.get("message") or condition.get("reason") or "")[:_MAX_REASON_CHARS]
+    return str(condition.get("message") or condition.get("reason") or "")[:MAX_REASON_CHARS]
 
 
 def read_pod(item: Json, owners: Owners) -> Pod | None:
@@ -78,6 +79,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
     stuck: Json = next(
         (each["state"]["waiting"] for each in containers if "waiting" in each.get("state", {})), {}
     )
+    kueue_group = (metadata.get("labels") or {}).get("kueue.x-k8s.io/pod-group-name", "")
     return Pod(
         name=metadata["name"],
         namespace=metadata["namespace"],
@@ -95,13 +97,15 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         created_ms=_created_ms(metadata),
         requests=requests,
         virtual_gpus=_virtual_gpus(annotations),
-        pod_group=annotations.get("scheduling.k8s.io/group-name", "")[:MAX_NAME_CHARS],
+        pod_group=(annotations.get("scheduling.k8s.io/group-name") or kueue_group)[:MAX_NAME_CHARS],
         reason=_why(conditions_of(item).get("PodScheduled", {}))
         if state == "waiting"
         else stuck.get("reason", ""),
         restarts=sum(each.get("restartCount", 0) for each in containers),
         exit_reason=_disruption(item) or status.get("reason") or ending.get("reason", ""),
         exit_code=ending.get("exitCode"),
+        constraints=read_constraints(spec) if state == "waiting" else Constraints(),
+        gated=state == "waiting" and bool(spec.get("schedulingGates")),
     )
 
 
@@ -185,6 +189,7 @@ def read_kueue_workload(item: Json, owners: Owners) -> QueuedWork | None:
         state=state,
         queue=spec.get("queueName", ""),
         priority_class=spec.get("priorityClassRef", {}).get("name") or spec.get("priorityClassName", ""),
+        priority=spec.get("priority"),
         requests=dict(requests),
         reason=_why_not_admitted(item, "QuotaReserved" in holds) if state == "waiting" else "",
     )
@@ -195,4 +200,4 @@ def _why_not_admitted(item: Json, has_quota: bool) -> str:
         return _why(conditions_of(item).get("QuotaReserved", {}))
     checks = (check for check in item["status"].get("admissionChecks", ()) if check["state"] != "Ready")
     reasons = (f"admission check {check['name']}: {_why(check) or check['state']}" for check in checks)
-    return "; ".join(reasons)[:_MAX_REASON_CHARS]
+    return "; ".join(reasons)[:MAX_REASON_CHARS]

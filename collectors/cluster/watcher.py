@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from collectors.cluster import objects
+from collectors.cluster import events, objects
 from collectors.cluster.api import FORBIDDEN, UNAUTHORIZED, Api
+from collectors.cluster.constraints import SelectedLabels
 from collectors.cluster.mirror import Mirror, OptionalMirror
-from collectors.cluster.nodes import read_node
+from collectors.cluster.nodes import MAX_NODE_BYTES, read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool
 from collectors.settings import KubernetesSettings
@@ -56,14 +58,26 @@ class ClusterWatcher:
     def __init__(self, settings: KubernetesSettings, account_dir: Path, spool: Spool) -> None:
         api = Api(settings, account_dir)
         self._spool = spool
-        self._required = [
-            Mirror(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api, settings))),
-            Mirror(api, ["/api/v1/nodes"], partial(read_node, pool_label=settings.pool_label)),
-        ]
-        self._mirrors = self._required + [
-            OptionalMirror(api, paths, partial(read, owners=Owners(api, settings)), settings.discover_every_s)
-            for paths, read in ((_VOLCANO, objects.read_pod_group), (_KUEUE, objects.read_kueue_workload))
-        ]
+        self._pods = Mirror(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api, settings)))
+        read = partial(read_node, pool_label=settings.pool_label)
+        self._nodes = Mirror(api, ["/api/v1/nodes"], read, max_bytes=MAX_NODE_BYTES)
+        again_s = settings.discover_every_s
+        self._queues = {
+            name: OptionalMirror(api, paths, partial(read, owners=Owners(api, settings)), again_s)
+            for name, paths, read in (
+                ("volcano", _VOLCANO, objects.read_pod_group),
+                ("kueue", _KUEUE, objects.read_kueue_workload),
+            )
+        }
+        self._events = OptionalMirror(
+            *(api, ["/api/v1/events"], partial(events.read_event, owners=Owners(api, settings)), again_s),
+            what="autoscalers and quotas are",
+            fields=events.FIELDS,
+        )
+        self._required: list[Mirror[Any]] = [self._pods, self._nodes]
+        self._optional: dict[str, OptionalMirror[Any]] = {**self._queues, "events": self._events}
+        self._mirrors = [*self._required, *self._optional.values()]
+        self._labels = SelectedLabels()
         self._sent: list[ClusterState] = []
         self._restate_at_s = 0.0
         self._stated_ms = 0
@@ -103,6 +117,19 @@ class ClusterWatcher:
             if error and error.status == UNAUTHORIZED:
                 raise UserError(f"Kubernetes doesn't accept our credentials: {error}")
 
+    def _known(self) -> list[WatchedObject]:
+        pods, notes = self._pods.objects(), self._events.objects()
+        queued = [each for mirror in self._queues.values() for each in mirror.objects()]
+        watcher = Watcher(
+            name="collect-cluster",
+            state="ok",
+            stated_ms=self._stated_ms,
+            unread=tuple(name for name, mirror in self._optional.items() if mirror.unread),
+            refusals=events.refusals(notes, pods, self._stated_ms),
+        )
+        nodes = self._labels.trim(self._nodes.objects(), pods)
+        return [*events.with_notes(notes, pods, queued, self._stated_ms), *nodes, watcher]
+
     def _state(self) -> None:
         due = time.monotonic() >= self._restate_at_s
         if not due and not any(mirror.changed.is_set() for mirror in self._mirrors):
@@ -111,9 +138,7 @@ class ClusterWatcher:
             mirror.changed.clear()
         if due:
             self._stated_ms = time.time_ns() // 10**6
-        known = [each for mirror in self._mirrors for each in mirror.objects()]
-        known.append(Watcher(name="collect-cluster", state="ok", stated_ms=self._stated_ms))
-        buckets = into_buckets(known, max(len(self._sent), 1))
+        buckets = into_buckets(self._known(), max(len(self._sent), 1))
         if not self._sent:
             kinds = Counter(each.KIND for bucket in buckets for each in bucket.objects)
             found = counted(kinds["node"], "GPU node"), counted(kinds["pod"], "GPU pod")

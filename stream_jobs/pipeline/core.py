@@ -33,6 +33,7 @@ from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.registry import DETECTORS
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.staging import Staging
+from stream_jobs.pipeline.stalls import Queues, Stalls
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
 from stream_jobs.pipeline.unlisted import Unlisted
@@ -76,6 +77,7 @@ class Pipeline:
         self._offenders = Offenders(fleet, tuning, book)
         self._unlisted = Unlisted(directory, tuning, book)
         self._use = Use(fleet, directory, around)
+        self._stalls = Stalls(fleet, directory, self._use, tuning, book)
         self._attribution = Attribution(
             fleet,
             directory,
@@ -113,6 +115,7 @@ class Pipeline:
         if isinstance(message.event, ClusterState):
             if is_new(self._clock.watcher_seqs, message.collector_run, message.seq):
                 self._intake.apply_cluster_state(message.event)
+                self._stalls.note_statement(record.time_ms - message.age_ms)
             return
         if isinstance(message.event, RecordingEnded):
             self._finish()
@@ -152,6 +155,7 @@ class Pipeline:
         self._book.catch_up(closable_ms, self._brewing)
         for tracker in (self._bursts, self._loops, self._offenders):
             tracker.expire(closable_ms)
+        self._stalls.step(closable_ms)
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
             self._ledger.flush(self._book.output)
             self._forget_the_departed()
@@ -241,6 +245,7 @@ class Pipeline:
             self._loops.failures,
         )
         sections = {name: columns.arrays() for name, columns in self._sections().items()}
+        sections["queues"] = snapshot.to_section(self._stalls.state)
         return snapshot.pack(
             {"core": snapshot.to_section(saved), "staging": self._staging.export(), **sections}
         )
@@ -256,6 +261,7 @@ class Pipeline:
         for gpu in self._fleet.by_slot.values():
             self._attribution.seat(gpu)
         self._loops.failures = saved.failures
+        self._stalls.state = snapshot.from_section(sections["queues"], Queues) or Queues()
         self._load(saved.incidents, saved.objects)
         cold = [name for name, columns in self._sections().items() if not columns.restore(sections[name])]
         for lifecycle in self._lifecycles:

@@ -28,6 +28,7 @@ _PHRASES = {
     "memory_leak": "a memory leak",
     "memory_spike": "a memory spike",
     "hotspot": "a hotspot",
+    "queue_stalled": "work that can't start",
 }
 
 

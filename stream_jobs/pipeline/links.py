@@ -74,6 +74,10 @@ def _set_off_or_on_it(pair: _Pair) -> bool:
     return pair.same_run() and (pair.near() or pair.same_gpu())
 
 
+def _stalls(cause: str) -> _Test:
+    return lambda pair: pair.symptom.cause == cause and pair.same_node()
+
+
 # What stops or slows a whole run.
 _BROKEN_RUN: dict[str, _Test] = {
     "xid": lambda pair: _set_off_or_on_it(pair) if pair.fatal() else _set_off(pair),
@@ -143,6 +147,10 @@ _CAUSES: dict[str, dict[str, _Test]] = {
     | dict.fromkeys(("memory_leak", "memory_spike", "baseline_shift"), _Pair.same_run),
     "underutilized": _TROUBLED_RUN | {"baseline_shift": _Pair.same_run},
     "hotspot": dict.fromkeys(("overheating", "throttling"), _Pair.same_gpu),
+    "queue_stalled": {
+        **dict.fromkeys(("idle_holding", "imbalance"), _stalls("idle_gpus")),
+        **dict.fromkeys(("node_silent", "gpus_unadvertised"), _stalls("no_fitting_node")),
+    },
 }
 _ORDER = {kind: position for position, kind in enumerate(_CAUSES)}
 
@@ -189,7 +197,7 @@ def trouble_key(incident: Incident) -> tuple[str, str | None] | None:
     """Equal for incidents that could be one workload's bug, or one hardware or driver fault."""
     if incident.blame == "application":
         return (f"{incident.kind} in", incident.job) if incident.job else None
-    if incident.kind in ("hotspot", "repeat_offender"):
+    if incident.kind in ("hotspot", "repeat_offender", "queue_stalled"):
         return None
     if incident.kind == "overheating" or (incident.kind, incident.cause) == ("throttling", "thermal"):
         return "heat", None

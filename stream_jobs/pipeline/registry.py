@@ -20,6 +20,7 @@ from detectors.node_silent import NodeSilent
 from detectors.outlier_run import OutlierRun
 from detectors.overheating import Overheating
 from detectors.power_limit import PowerLimit
+from detectors.queues import words
 from detectors.throttling import Throttling
 from detectors.underutilized import Underutilized
 
@@ -45,7 +46,9 @@ DETECTORS: tuple[type[Detector], ...] = (
     Hotspot,
 )
 # With those that are judged on events.
-KINDS = tuple(sorted({xid.KIND, crash_loop.KIND, repeat_offender.KIND, *(each.kind for each in DETECTORS)}))
+KINDS = tuple(
+    sorted({xid.KIND, crash_loop.KIND, repeat_offender.KIND, words.KIND, *(each.kind for each in DETECTORS)})
+)
 
 
 def lacking(metrics: Collection[str]) -> dict[str, str]:

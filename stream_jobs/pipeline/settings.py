@@ -85,6 +85,7 @@ class DetectionSettings(Struct, frozen=True):
     outlier_run: detector.OutlierRunSettings = detector.OutlierRunSettings()
     crash_loop: detector.CrashLoopSettings = detector.CrashLoopSettings()
     hotspot: detector.HotspotSettings = detector.HotspotSettings()
+    queue_stalled: detector.QueueStalledSettings = detector.QueueStalledSettings()
 
     def __post_init__(self) -> None:
         """A rule that is wrong is refused now, not when a workload first matches it."""

@@ -112,6 +112,8 @@ class Surroundings:
         """Why trouble on this node should page nobody."""
         node, listed = self._fleet.nodes.get(name), self._directory.node(name)
         problems = {each.kind for each in self._directory.problems(name) if not each.gpu}
+        if kind == "queue_stalled":
+            return "the node is cordoned" if listed and listed.state == "cordoned" else None
         if node is None or node.left_cluster:
             return "the node is being removed"
         if listed and listed.state == "cordoned":

@@ -89,6 +89,19 @@ class Use:
         self.recent.follow(window.placement, now_ms)
         self.recent.add(window)
 
+    def idle_slots(self, since_ms: int, at_ms: int) -> set[int]:
+        """The held GPUs that have been idle from then until now."""
+        recent, placed = self.recent, self._fleet.placement
+        recent.grow(placed.capacity)
+        idle = (recent.idle_since_ms >= 0) & (recent.idle_since_ms <= since_ms)
+        idle &= (recent.since_ms == placed.since_ms) & recent.stands(self._around.site, at_ms)
+        return set(where_true(idle).tolist())
+
+    def knows_utilization(self, slots: list[int], at_ms: int) -> bool:
+        recent = self.recent
+        recent.grow(self._fleet.placement.capacity)
+        return bool((recent.stands(self._around.site, at_ms) & (recent.counts[:, 0] > 0))[slots].all())
+
     def take(self, now_ms: int, judged_until_ms: int, closed_until_ms: int) -> PackedUse | None:
         """The present state, if a minute has closed since the last call. Minutes between cost nothing."""
         end_ms = closed_until_ms // MINUTE_MS * MINUTE_MS

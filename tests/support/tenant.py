@@ -36,6 +36,7 @@ class Tenant:
             lambda: self.cluster.http.post(f"{pods}?dryRun=All", json=probe).is_client_error, "a refusal"
         )
         self.cluster.call("DELETE", f"{pods}?gracePeriodSeconds=0")
+        self.cluster.call("DELETE", f"/api/v1/namespaces/{self.name}/events")
         for made in self._cluster_wide[1:]:
             self.remove(made)
 

@@ -33,6 +33,7 @@ from warpvane.cli.options import (
 )
 from warpvane.names import ALL_KINDS, check_known
 from warpvane.status import print_channels, print_status
+from warpvane.waiting import find_waiting
 
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
 
@@ -148,10 +149,13 @@ def status(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Show what collectors can't see, what work is waiting, and how the alert channels fare."""
+    """Show what collectors can't see, what work waits and why, and how the alert channels fare."""
     with reading(config, database, cluster) as (opened, scope):
         found, heard_ms = find_objects(opened, scope), last_heard_ms(opened)
-        channels = channel_health(opened)
+        channels, now_ms = channel_health(opened), time.time_ns() // 10**6
+        waiting = {
+            name: find_waiting(opened, name, own, heard_ms[name], now_ms) for name, own in found.items()
+        }
         silences = find_incidents(
             opened, scope, only_open=True, kind="node_silent", severity=Severity.INFO, limit=MAX_INCIDENTS
         )
@@ -161,12 +165,18 @@ def status(
             name: [node for each in silences if each.cluster == name for node in each.nodes] for name in found
         }
         print_json(
-            {"clusters": found, "last_heard_at": heard_at, "silent_nodes": silent, "channels": channels}
+            {
+                "clusters": found,
+                "last_heard_at": heard_at,
+                "silent_nodes": silent,
+                "channels": channels,
+                "waiting": waiting,
+            }
         )
         return
     for name, objects in found.items():
         own = [each for each in silences if each.cluster == name]
-        print_status(reports.new_console(), name, objects, own, heard_ms[name], time.time_ns() // 10**6)
+        print_status(reports.new_console(), name, objects, own, waiting[name], heard_ms[name], now_ms)
     if not found:
         print("No collector has reported.")
     print_channels(reports.new_console(), channels)

@@ -1,0 +1,286 @@
+"""Why each piece of waiting work hasn't started."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from detectors.columns import Bools, Floats, where_true
+from detectors.queues.fit import HOST_RESOURCES, Room, untolerated
+from detectors.queues.work import Shape, Work, gpu_units
+from schemas.clock import MINUTE_MS
+from schemas.text import counted, listed, qualified
+
+Cause = Literal[
+    "capacity",
+    "quota",
+    "priority",
+    "fragmentation",
+    "cpu_memory",
+    "idle_gpus",
+    "scale_up",
+    "autoscaler_max",
+    "no_fitting_node",
+    "other",
+    "unknown",
+]
+IDLE_AFTER_MS = 10 * MINUTE_MS
+_MAX_NODES = 64
+# Kueue's words, Volcano's and the API server's.
+_QUOTA = re.compile(
+    r"insufficient (unused )?quota|borrowing limit|quota insufficient|overused|exceeded quota"
+)
+_HOST_SHORT = re.compile(r"Insufficient (cpu|memory)")
+# The scheduler tries these only on a node that has the resources.
+_AFTER_RESOURCES = re.compile(r"pod (anti-)?affinity|anti-affinity rules|topology spread|[Vv]olume")
+# What is left of each card is known only to the scheduler that divides it.
+_CARDS_FULL = re.compile(r"CardInsufficient|not enough gpu|[Ii]nsufficient \S*(vgpu-|gpumem|gpucores)")
+
+
+class Why(NamedTuple):
+    cause: Cause
+    # A clause, with its numbers.
+    detail: str
+    # Work with one cause and one place is stuck for one reason.
+    place: str = ""
+    resource: str = ""
+    # What it could use but isn't using, by node, in units of the resource. Held idle, or else free.
+    unused: Floats | None = None
+    # Of the resource, on the nodes that it may go to.
+    free: float = 0
+    offered: float = 0
+    # Where to look.
+    nodes: tuple[str, ...] = ()
+    model: str = ""
+    # Whether waiting is not the cure: it would start with what is there, or never will.
+    avoidable: bool = False
+
+
+def idle_holders(gpus: Iterable[tuple[str, Iterable[str], bool]]) -> set[tuple[str, str]]:
+    """From each GPU's node, runs and idleness, the runs that are idle on all that they hold of a node."""
+    found: dict[bool, set[tuple[str, str]]] = {True: set(), False: set()}
+    for node, runs, is_idle in gpus:
+        found[is_idle].update((node, run) for run in runs)
+    return found[True] - found[False]
+
+
+class Causes:
+    def __init__(self, room: Room, waiting: Sequence[Work], idle: Collection[tuple[str, str]]) -> None:
+        self._room = room
+        self._idle = np.array([(pod.node, pod.run) in idle for pod in room.pods], bool)
+        self._priorities = np.array([pod.priority for pod in room.pods], float)
+        # Outside a cloud there are often no pools, and a model is the nearest thing to one.
+        self._pools = _Names([node.pool or node.gpu_model for node in room.nodes])
+        self._models = _Names([node.gpu_model for node in room.nodes])
+        self._judge, self._ground = cache(self._by_room), cache(self._ground_of)
+        self._first_in_queue: dict[str, int] = {}
+        # For each node, the highest priority that a scheduler is trying to place there.
+        self._wanted_at = np.full(len(room.nodes), -np.inf)
+        tried: dict[Shape, float] = defaultdict(lambda: -np.inf)
+        for work in waiting:
+            if work.priority is not None and work.source == "kueue":
+                queue = _queue_of(work)
+                self._first_in_queue[queue] = max(
+                    self._first_in_queue.get(queue, work.priority), work.priority
+                )
+            elif work.priority is not None and not work.gated:
+                tried |= {shape: max(tried[shape], work.priority) for shape in work.shapes}
+        for shape, priority in tried.items():
+            np.maximum(self._wanted_at, priority, out=self._wanted_at, where=room.fitting(shape))
+
+    def of(self, work: Work) -> Why:
+        if not work.shapes:
+            return Why("unknown", "it doesn't say which GPUs it wants")
+        _, _, ground = self._ground(work.shapes)
+        if work.source in ("kueue", "refused") or _QUOTA.search(work.reason):
+            return self._by_queue(work)
+        if work.gated:
+            return ground._replace(
+                detail="a scheduling gate holds it back", place=f"gates in {work.namespace}"
+            )
+        scaling = work.scaling.state if work.scaling else None
+        if scaling in ("adding", "failed"):
+            detail = (
+                "the autoscaler is adding a node"
+                if scaling == "adding"
+                else "the autoscaler failed to add a node"
+            )
+            return ground._replace(cause="scale_up", detail=detail, avoidable=True)
+        short = () if _AFTER_RESOURCES.search(work.reason) else _HOST_SHORT.findall(work.reason)
+        why = self._judge(work.shapes, work.priority, frozenset(short), bool(_CARDS_FULL.search(work.reason)))
+        if scaling == "at_max" and why.cause in ("capacity", "fragmentation") and not why.avoidable:
+            return why._replace(
+                cause="autoscaler_max", detail=f"{why.detail}, and the autoscaler is at its maximum"
+            )
+        return why
+
+    def _ground_of(self, shapes: tuple[Shape, ...]) -> tuple[Bools, Floats, Why]:
+        """The nodes that it may go to, what is free on them, and what every cause says of those."""
+        room = self._room
+        resource = next(iter(gpu_units(dict(shapes[0].requests))))
+        fitting = np.logical_or.reduce([room.fitting(shape) for shape in shapes])
+        free, offered = room.free(resource) * fitting, float(room.offered(resource)[fitting].sum())
+        pools, models = self._pools.among(fitting), self._models.among(fitting)
+        place = f"{resource} in {listed(pools, 8)}" if any(pools) else resource
+        model = models[0] if len(models) == 1 else ""
+        return fitting, free, Why("other", "", place, resource, None, float(free.sum()), offered, model=model)
+
+    def _by_queue(self, work: Work) -> Why:
+        """It hasn't been let in, so no scheduler has looked for a node."""
+        _, free, ground = self._ground(work.shapes)
+        queue = _queue_of(work)
+        why = ground._replace(place=queue)
+        if "Pending the preemption" in work.reason:
+            return why._replace(cause="priority", detail=f"{queue} is preempting other work for it")
+        if not work.reason and work.priority is not None and self._first_in_queue[queue] > work.priority:
+            return why._replace(cause="priority", detail=f"work of higher priority is ahead of it in {queue}")
+        if work.reason.startswith("admission check") and "provision" in work.reason.lower():
+            return why._replace(cause="scale_up", detail=f"{queue} is waiting for new nodes")
+        # Kueue says nothing of work that stands behind the head of a strict queue.
+        if work.reason and not _QUOTA.search(work.reason):
+            return why._replace(detail=f"{queue} has not admitted it")
+        room = (
+            f"while {_are_free(why.free, why.resource)}" if why.free else "and no fitting GPU is free either"
+        )
+        # With several models, its quota may well be for one that has nothing free.
+        unused = free if why.model and self._room.fit_all(work.shapes) else None
+        return why._replace(cause="quota", detail=f"{queue} has no quota left for it, {room}", unused=unused)
+
+    def _by_room(
+        self, shapes: tuple[Shape, ...], priority: int | None, short: frozenset[str], cards_full: bool
+    ) -> Why:
+        room, (fitting, free, why) = self._room, self._ground(shapes)
+        # Without its pods we can't be sure of where it may go.
+        sure = all(shape.constraints for shape in shapes)
+        everyone = np.ones(len(room.pods), bool)
+        if misfit := next(
+            (each for each in shapes if not room.fit_all([each._replace(pods=1)], everyone)), None
+        ):
+            return self._no_node(misfit, why)._replace(avoidable=sure)
+        # Shares are left to hand out, but no memory or cores to go with them.
+        spent = room.virtual[fitting].any() and room.fit_all(shapes, host=(), parts=False)
+        if cards_full or (spent and not room.fit_all(shapes, host=())):
+            return why._replace(
+                cause="capacity", detail="no fitting GPU has enough memory or cores free", free=0
+            )
+        if room.fit_all(shapes, host=()):
+            why = why._replace(
+                unused=free, nodes=self._named(free), avoidable=sure and not room.virtual[fitting].any()
+            )
+            return self._despite_room(shapes, priority, short, why)
+        if self._idle.any() and room.fit_all(shapes, self._idle):
+            return self._behind_idle(why, fitting, free)._replace(avoidable=sure)
+        wanted = sum(dict(shape.requests).get(why.resource, 0) * shape.pods for shape in shapes)
+        if why.free >= wanted:
+            detail = f"{_are_free(why.free, why.resource)}, but at most {free.max():,.0f} on one node"
+            return why._replace(
+                cause="fragmentation", detail=detail, unused=free, nodes=self._named(free), avoidable=sure
+            )
+        if (
+            priority is not None
+            and (lower := self._priorities < priority).any()
+            and room.fit_all(shapes, lower)
+        ):
+            return why._replace(
+                cause="priority", detail="work of lower priority holds the GPUs and is not preempted"
+            )
+        if why.free:
+            return why._replace(
+                cause="fragmentation", detail=f"only {_are_free(why.free, why.resource)}, which is too few"
+            )
+        shut = room.free(why.resource)[~fitting].sum()
+        elsewhere = f" ({shut:,.0f} more free on nodes that it can't use)" if shut else ""
+        return why._replace(
+            cause="capacity", detail=f"no fitting GPU is free, of {why.offered:,.0f}{elsewhere}"
+        )
+
+    def _despite_room(
+        self, shapes: tuple[Shape, ...], priority: int | None, short: frozenset[str], why: Why
+    ) -> Why:
+        room, are_free = self._room, _are_free(why.free, why.resource)
+        lacking = [name for name in HOST_RESOURCES if not room.fit_all(shapes, host=[name])]
+        if lacking := lacking or sorted(short) or ([] if room.fit_all(shapes) else list(HOST_RESOURCES)):
+            what = " or ".join(lacking).replace("cpu", "CPU")
+            return why._replace(
+                cause="cpu_memory", detail=f"{are_free}, but on nodes with too little {what} left"
+            )
+        if priority is not None and (self._wanted_at[self._ground(shapes)[1] > 0] > priority).all():
+            detail = f"{are_free}, but work of higher priority waits for the same nodes"
+            return why._replace(cause="priority", detail=detail, avoidable=False)
+        return why._replace(detail=f"{are_free}, yet no scheduler has placed it")
+
+    def _behind_idle(self, why: Why, fitting: Bools, free: Floats) -> Why:
+        room = self._room
+        idle = room.free(why.resource, self._idle) * fitting - free
+        pods = (room.pods[number] for number in where_true(self._idle & (idle[room.node_of_pod] > 0)))
+        jobs = Counter(sorted(qualified(pod.namespace, pod.workload) for pod in pods))
+        holders = listed([job for job, _ in jobs.most_common()], 3) or "idle pods"
+        detail = f"{holders} {'hold' if len(jobs) != 1 else 'holds'} {_units(idle.sum(), why.resource)} idle"
+        return why._replace(cause="idle_gpus", detail=detail, unused=idle, nodes=self._named(idle))
+
+    def _no_node(self, shape: Shape, why: Why) -> Why:
+        """Names the first thing that rules out all the nodes that are left."""
+        room, constraints = self._room, shape.constraints
+        left = room.offering(shape)
+        why = why._replace(cause="no_fitting_node")
+        kinds = listed(list(gpu_units(dict(shape.requests))))
+        if not left.any():
+            return why._replace(detail=f"no node offers {kinds}", place=kinds)
+        if constraints and not (left := left & room.selected(constraints)).any():
+            keys = sorted({each.key for term in constraints.terms for each in term})
+            detail = f"no node with {kinds} matches its selector or affinity on {listed(keys) or 'nothing'}"
+            return why._replace(detail=detail, place=f"{kinds} by {listed(keys)}")
+        if not (left & room.ready).any():
+            detail = f"every node that suits it is cordoned or not ready ({listed(self._named(left), 3)})"
+            return why._replace(
+                detail=detail,
+                place=f"{kinds} closed in {listed(self._pools.among(left))}",
+                nodes=self._named(left),
+            )
+        left = left & room.ready
+        if constraints and not (left & room.tolerating(constraints.tolerations)).any():
+            taints = (
+                untolerated(room.nodes[number].taints, constraints.tolerations) for number in where_true(left)
+            )
+            named = listed(sorted({taint.key for own in taints for taint in own}))
+            return why._replace(
+                detail=f"it doesn't tolerate the taint {named}", place=f"{kinds} under {named}"
+            )
+        return why._replace(detail="one pod asks for more GPUs, CPU or memory than any fitting node has")
+
+    def _named(self, amounts: Floats | Bools) -> tuple[str, ...]:
+        """The nodes that have the most."""
+        most = np.argsort(-amounts.astype(float), kind="stable")[:_MAX_NODES]
+        return tuple(self._room.nodes[number].name for number in sorted(most[amounts[most] > 0].tolist()))
+
+
+class _Names:
+    def __init__(self, of_nodes: list[str]) -> None:
+        self._names, self._numbers = np.unique(np.array(of_nodes, str), return_inverse=True)
+
+    def among(self, nodes: Bools) -> list[str]:
+        names: list[str] = self._names[np.unique(self._numbers[nodes])].tolist()
+        return names
+
+
+def _queue_of(work: Work) -> str:
+    if work.source == "kueue":
+        return f"Kueue's queue {qualified(work.namespace, work.queue or '?')}"
+    return (
+        f"Volcano's queue {work.queue or 'default'}"
+        if work.source == "volcano"
+        else f"namespace {work.namespace}"
+    )
+
+
+def _units(count: float, resource: str) -> str:
+    profile = resource.partition("/mig-")[2]
+    noun = f"{profile} slice" if profile else "GPU" if resource.endswith("/gpu") else "GPU share"
+    return counted(round(count), f"fitting {noun}")
+
+
+def _are_free(count: float, resource: str) -> str:
+    return f"{_units(count, resource)} {'is' if round(count) == 1 else 'are'} free"

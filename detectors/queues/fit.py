@@ -1,0 +1,169 @@
+"""Where a pod would fit: by resource name, selectors, required affinity, taints and cordons."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+
+from detectors.columns import Bools, Floats
+from detectors.queues.work import Shape, gpu_units, is_part
+from schemas.cluster import (
+    NODE_NAME_KEY,
+    ClusterNode,
+    Constraints,
+    FleetObject,
+    Pod,
+    Requirement,
+    Taint,
+    Toleration,
+)
+
+HOST_RESOURCES = ("cpu", "memory")
+
+
+def meets(requirement: Requirement, value: str | None) -> bool:
+    """
+    >>> meets(Requirement("memory", "Gt", ("40000",)), "81559")
+    True
+    """
+    match requirement.operator:
+        case "In":
+            return value in requirement.values
+        case "NotIn":
+            return value not in requirement.values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+    try:
+        above = int(value or "") - int(requirement.values[0])
+    except (ValueError, IndexError):
+        return False
+    return above > 0 if requirement.operator == "Gt" else above < 0
+
+
+def untolerated(taints: Iterable[Taint], tolerations: Sequence[Toleration]) -> list[Taint]:
+    return [
+        taint
+        for taint in taints
+        if not any(
+            each.key in ("", taint.key)
+            and each.value in (None, taint.value)
+            and each.effect in ("", taint.effect)
+            for each in tolerations
+        )
+    ]
+
+
+class Room:
+    """A cluster's GPU nodes and what is taken of them. Every array has a cell for each of `nodes`.
+
+    Pods that ask for no GPU are not known, so there may be less CPU and memory free than it says.
+    """
+
+    def __init__(self, objects: Iterable[FleetObject]) -> None:
+        known = list(objects)
+        self.nodes = sorted(
+            (each for each in known if isinstance(each, ClusterNode)), key=lambda node: node.name
+        )
+        numbers = {node.name: number for number, node in enumerate(self.nodes)}
+        self.pods = [
+            each
+            for each in known
+            if isinstance(each, Pod) and each.state != "finished" and each.node in numbers
+        ]
+        self.node_of_pod = np.array([numbers[pod.node] for pod in self.pods], np.intp)
+        self.ready = self._where(lambda node: node.state == "ready")
+        self.virtual = self._where(lambda node: node.sharing == "vgpu")
+        # Ten thousand waiting pods ask a few questions between them.
+        self.offered, self._asked = cache(self._offered), cache(self._asked_by_pods)
+        self._meeting, self.tolerating = cache(self._meeting_one), cache(self._tolerating)
+
+    def _where(self, test: Callable[[ClusterNode], bool]) -> Bools:
+        return np.fromiter(map(test, self.nodes), bool, len(self.nodes))
+
+    def _offered(self, resource: str) -> Floats:
+        """A node that doesn't say how much it has of something other than GPUs sets no limit on it."""
+        unsaid = np.inf if resource in HOST_RESOURCES or is_part(resource) else 0
+        return np.array(
+            [node.advertised.get(resource, node.allocatable.get(resource, unsaid)) for node in self.nodes],
+            float,
+        )
+
+    def _asked_by_pods(self, resource: str) -> Floats:
+        if is_part(resource):
+            return np.array([_amount(pod.requests, resource) for pod in self.pods], float)
+        return np.array([pod.requests.get(resource, 0) for pod in self.pods], float)
+
+    def _meeting_one(self, requirement: Requirement) -> Bools:
+        if requirement.key == NODE_NAME_KEY:
+            return self._where(lambda node: meets(requirement, node.name))
+        return self._where(
+            lambda node: node.labels is None or meets(requirement, node.labels.get(requirement.key))
+        )
+
+    def _tolerating(self, tolerations: tuple[Toleration, ...]) -> Bools:
+        is_let_in = cache(lambda taints: not untolerated(taints, tolerations))
+        return self._where(lambda node: is_let_in(node.taints))
+
+    def selected(self, constraints: Constraints) -> Bools:
+        found = np.zeros(len(self.nodes), bool)
+        for term in constraints.terms:
+            found |= np.logical_and.reduce([np.ones_like(found), *map(self._meeting, term)])
+        return found
+
+    def offering(self, shape: Shape) -> Bools:
+        """The nodes that have its kinds of GPU."""
+        requests = dict(shape.requests)
+        kinds = [self.offered(name) > 0 for name in gpu_units(requests)]
+        found: Bools = np.logical_and.reduce([self.virtual | (not any(map(is_part, requests))), *kinds])
+        return found
+
+    def fitting(self, shape: Shape) -> Bools:
+        """The nodes that it may go to, whether or not they have room."""
+        found = self.offering(shape) & self.ready
+        if shape.constraints is None:
+            return found
+        return found & self.selected(shape.constraints) & self.tolerating(shape.constraints.tolerations)
+
+    def free(self, resource: str, without: Bools | None = None) -> Floats:
+        """`without` marks those of `pods` to think away."""
+        asked = self._asked(resource) if without is None else self._asked(resource) * ~without
+        taken = np.bincount(self.node_of_pod, asked, len(self.nodes))
+        free: Floats = np.maximum(self.offered(resource) - taken, 0)
+        return free
+
+    def fit_all(
+        self,
+        shapes: Sequence[Shape],
+        without: Bools | None = None,
+        host: Sequence[str] = HOST_RESOURCES,
+        parts: bool = True,
+    ) -> bool:
+        """Whether they all fit at once, the largest placed first.
+
+        Of CPU and memory only `host` counts, and a virtual GPU's memory and cores only with `parts`.
+        """
+        left: dict[str, Floats] = {}
+        for shape in sorted(shapes, key=lambda shape: -sum(gpu_units(dict(shape.requests)).values())):
+            requests = dict(shape.requests)
+            needs = {
+                name: amount
+                for name in requests
+                if (amount := _amount(requests, name)) > 0
+                and (name in host if name in HOST_RESOURCES else parts or not is_part(name))
+            }
+            left |= {name: self.free(name, without) for name in needs if name not in left}
+            # Sums of tenths of a core are not exact.
+            places = [np.floor(left[name] / amount + 1e-9) for name, amount in needs.items()]
+            places_on = np.minimum.reduce([self.fitting(shape) * float(shape.pods), *places])
+            if places_on.sum() < shape.pods:
+                return False
+            placed = np.diff(np.minimum(places_on.cumsum(), shape.pods), prepend=0)
+            left |= {name: left[name] - placed * amount for name, amount in needs.items()}
+        return True
+
+
+def _amount(requests: Mapping[str, float], resource: str) -> float:
+    """A virtual GPU's memory and cores are asked for each."""
+    return requests.get(resource, 0) * (sum(gpu_units(requests).values()) if is_part(resource) else 1)

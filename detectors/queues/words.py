@@ -1,0 +1,71 @@
+"""What a `queue_stalled` incident says."""
+
+import re
+from collections.abc import Sequence
+
+from detectors.base import Finding
+from detectors.queues.causes import Cause, Why
+from detectors.queues.work import Work, gpu_units
+from schemas.incidents import Series
+from schemas.text import counted, duration, listed
+
+KIND = "queue_stalled"
+_MAX_QUOTE_CHARS = 300
+_NOUNS = {"pod": "pod", "volcano": "PodGroup", "kueue": "Kueue Workload", "refused": "refused workload"}
+_ACTIONS: dict[Cause, str] = {
+    "capacity": "Wait, or add GPUs of this kind; `warpvane capacity` shows whether the shortage will last.",
+    "quota": "Raise the quota or let it borrow, if this work should run now.",
+    "priority": "Check the priority classes and the preemption policy, if this work should run now.",
+    "fragmentation": "Move small jobs together to free whole nodes, and have the scheduler pack them.",
+    "cpu_memory": "Lower its CPU and memory requests, or move work that needs no GPU off those nodes.",
+    "idle_gpus": "Ask the holders to give the GPUs back; `warpvane reclaim` plans which to evict.",
+    "scale_up": "Check the autoscaler's log, the cloud's stock and quota, and whether new nodes join.",
+    "autoscaler_max": "Raise the pool's maximum, if the cost is acceptable.",
+    "no_fitting_node": "Correct its requests, selector or tolerations, or bring up a node that suits it.",
+    "other": "Read its events, and check its volumes, its pod affinity and that its scheduler runs.",
+}
+
+
+def in_short(reason: str) -> str:
+    """Without the account of why preemption didn't help, which the default scheduler gives every time."""
+    return re.split(r" (?:no new claims to deallocate, )?preemption: 0/", reason, maxsplit=1)[0]
+
+
+def wanted_units(members: Sequence[Work], resource: str) -> float:
+    return sum(gpu_units(work.requests).get(resource, 0) for work in members)
+
+
+def explain(members: Sequence[Work], lead: Work, why: Why, at_ms: int, evidence: Sequence[Series]) -> Finding:
+    """`why` is that of `lead`, one of the members."""
+    waits_s = [max(at_ms - work.since_ms, 0) / 1000 for work in members]
+    wanted, mean_s = wanted_units(members, why.resource), sum(waits_s) / len(waits_s)
+    jobs = list(dict.fromkeys(work.job for work in (lead, *members)))
+    if len(members) == 1:
+        who = f"{lead.job} has waited {duration(mean_s)}"
+    else:
+        noun = _NOUNS[lead.source] if all(work.source == lead.source for work in members) else "job"
+        who = f"{counted(len(members), noun)} of {listed(jobs, 3)} have waited {duration(mean_s)} on average"
+    too_few = why.cause == "fragmentation" and why.unused is None
+    action = _ACTIONS["capacity" if too_few else why.cause]
+    said = [
+        ("The scheduler", in_short(lead.reason)),
+        ("The autoscaler", lead.scaling.message if lead.scaling else ""),
+    ]
+    # Backticks mark the commands in an action, and these are not our words.
+    quotes = [f'{name} says: "{text[:_MAX_QUOTE_CHARS]}"'.replace("`", "'") for name, text in said if text]
+    return Finding(
+        f"{who} for {wanted:,.0f} {why.resource}: {why.detail}.",
+        " ".join([action, *quotes]),
+        blame="unknown",
+        reference="what is free on the nodes that it may go to",
+        cause=why.cause,
+        facts={
+            "waiting": len(members),
+            "mean_wait_s": mean_s,
+            "longest_wait_s": max(waits_s),
+            "wanted": wanted,
+            "free": why.free,
+            "offered": why.offered,
+        },
+        evidence=evidence,
+    )
