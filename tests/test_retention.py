@@ -101,7 +101,15 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     assert counts(database) == full
     assert prune_tables(database, DEFAULTS, None) == planned
     assert full - counts(database) == planned.deleted
-    of_clusters = {"clusters", "snapshots", "baselines", "fleet_objects", "ledger_cursors", "gpu_placements"}
+    of_clusters = {
+        "clusters",
+        "snapshots",
+        "baselines",
+        "fleet_objects",
+        "fleet_use",
+        "ledger_cursors",
+        "gpu_placements",
+    }
     assert counts(database).keys() == of_clusters
 
     assert prune_tables(database, DEFAULTS, ()).closed == {"snapshots": 1, "gpu_placements": 1}
@@ -231,7 +239,7 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
     fleet.skip(91 * DAY_S)
     for with_topics in (None, ["test"]):
         assert prune_tables(database, DEFAULTS, with_topics) == Pruned()
-    assert prune_tables(database, DEFAULTS, ["other"]).deleted.keys() == {"baselines"}
+    assert prune_tables(database, DEFAULTS, ["other"]).deleted.keys() == {"baselines", "fleet_use"}
     assert [row.arrays for row in rows(database, tables.snapshots)] == [b""]
 
     play(database, log, checkpoint=True)

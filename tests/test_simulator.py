@@ -20,6 +20,7 @@ from schemas.events import (
     decode_record,
     encode_message,
 )
+from stream_jobs.pipeline import registry
 from tests.support.needs import ROOT, public_data
 from warpvane.simulator.faults.catalog import KINDS, VARIANTS, fault_story
 from warpvane.simulator.fleet import Simulation
@@ -223,9 +224,8 @@ def test_no_healthy_workload_of_unknown_class_idles_for_half_an_hour():
     assert fleet.truth.faults == []
 
 
-def test_every_kind_but_the_queue_is_simulated():
-    assert len(KINDS) == 20
-    assert "queue_stalled" not in KINDS
+def test_every_kind_is_simulated():
+    assert sorted(KINDS) == list(registry.KINDS)
 
 
 @pytest.mark.parametrize("kubernetes", [True, False])

@@ -9,6 +9,7 @@ from schemas.cluster import MAX_BUCKETS, ClusterNode, ClusterState, WatchedObjec
 from warpvane.simulator.nodes import Node
 
 GPU_RESOURCE = "nvidia.com/gpu"
+POOL_LABEL = "karpenter.sh/nodepool"
 _RESTATE_MS = 300_000
 # With a few objects to a GPU at most, a bucket stays under 200 KB.
 _GPUS_PER_BUCKET = 128
@@ -48,6 +49,7 @@ class Kubernetes:
                 pool=node.pool,
                 gpu_model=node.kit.model.name.replace(" ", "-"),
                 advertised={GPU_RESOURCE: len(node.slots)},
+                labels={POOL_LABEL: node.pool},
             )
         )
 

@@ -5,19 +5,21 @@ from itertools import cycle, islice
 from random import Random
 
 from schemas.errors import UserError
-from warpvane.simulator.faults import clocks, devices, history, links, memory, work
+from warpvane.simulator.faults import clocks, devices, history, links, memory, queues, work
 from warpvane.simulator.faults.case import Variant
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.world import Story
 
 VARIANTS: tuple[Variant, ...] = tuple(
-    each for module in (devices, links, clocks, memory, work, history) for each in module.variants()
+    each for module in (devices, links, clocks, memory, work, history, queues) for each in module.variants()
 )
 KINDS = tuple(dict.fromkeys(each.kind for each in VARIANTS))
 HISTORY_KINDS = tuple(dict.fromkeys(each.kind for each in history.variants()))
 KUBERNETES_KINDS = set(KINDS) - {
     each.kind for each in VARIANTS if each.story.needs(FleetSpec(kubernetes=False))
 }
+# It needs a pool to itself, so it is injected only when it is asked for.
+_BY_NAME_ONLY = ("queue_stalled",)
 # These have the most variants, and cost the most when missed.
 _TWICE = ("throttling", "imbalance", "hang", "memory_leak")
 _FLEET_WIDE_NODES = 5
@@ -40,7 +42,7 @@ def _possible(kind: str, spec: FleetSpec) -> list[Variant]:
 def _deck(spec: FleetSpec, rng: Random) -> Iterator[Variant]:
     """Kinds take turns, and so do the variants of each."""
     decks = []
-    for kind in spec.kinds or KINDS:
+    for kind in spec.kinds or (each for each in KINDS if each not in _BY_NAME_ONLY):
         if possible := _possible(kind, spec):
             decks += [cycle(rng.sample(possible, len(possible)))] * (2 if kind in _TWICE else 1)
     rng.shuffle(decks)

@@ -1,0 +1,69 @@
+"""Work that never starts, although GPUs that would do for it are free."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from schemas.cluster import Constraints, Pod, Requirement
+from warpvane.simulator.faults.case import Case, Variant, variant
+from warpvane.simulator.kubernetes import GPU_RESOURCE, POOL_LABEL
+from warpvane.simulator.runs import Run
+from warpvane.simulator.timeline import Script
+from warpvane.simulator.workloads import training
+from warpvane.simulator.world import on_kubernetes
+
+_REASONS = {
+    "fragmentation": f"2 Insufficient {GPU_RESOURCE}",
+    "CPU taken": "2 Insufficient cpu",
+    "misspelt selector": "2 node(s) didn't match Pod's node affinity/selector",
+}
+
+
+def _stuck(how: str, case: Case) -> Script:
+    """Each of two nodes is half taken by a healthy job."""
+    lane, lasts_s, kubernetes = case.lane, case.lane.minutes(50, 70), case.world.kubernetes
+    size, pool = lane.kit.model.per_node, lane.nodes[0].pool
+    runs: list[Run] = []
+    for node in lane.nodes:
+        recipe = training.draw_recipe(half := lane.part(node.slots[: size // 2]))
+        runs.append(run := training.new_run(half, recipe).start())
+        run.spawn(training.train(run, recipe))
+    yield from case.wait(lasts_s)
+    workload = lane.workload("sweep", "batch", f"can't start: {how}")
+    wanted = Requirement(POOL_LABEL, "In", (pool[:-1] + "_" if how == "misspelt selector" else pool,))
+    pods = [
+        Pod(
+            name=(name := f"{workload.name}-{number}"),
+            namespace=workload.team,
+            uid=name,
+            state="waiting",
+            workload=workload.name,
+            run=name,
+            team=workload.team,
+            created_ms=case.world.tick_ms,
+            requests={GPU_RESOURCE: size if how == "fragmentation" else 1},
+            reason=_REASONS[how],
+            constraints=Constraints(((wanted,),)),
+        )
+        for number in range(case.rng.randint(1, 40))
+    ]
+    keys = [kubernetes.put(pod) for pod in pods]
+    case.begin(workload, len(pods), "pods")
+    yield lasts_s
+    for key in keys:
+        kubernetes.remove(key)
+    case.end()
+    for run in runs:
+        run.end()
+
+
+def variants() -> Iterator[Variant]:
+    for how in _REASONS:
+        yield variant(
+            "queue_stalled",
+            how,
+            partial(_stuck, how),
+            least_hours=2,
+            nodes=(2,),
+            needs=on_kubernetes,
+            own_pool=True,
+        )
