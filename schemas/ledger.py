@@ -1,12 +1,14 @@
 """GPU time by hour, owner and state. Time is whole milliseconds, so that sums are exact."""
 
-from collections.abc import Iterable
-from decimal import Decimal
+from collections.abc import Collection, Iterable
+from decimal import ROUND_HALF_UP, Decimal
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
 from schemas.clock import HOUR_MS, MINUTE_MS
+from schemas.errors import UserError
+from schemas.text import listed
 
 LedgerState = Literal["busy", "idle", "unmeasured", "unallocated", "unavailable"]
 LEDGER_STATES: tuple[LedgerState, ...] = get_args(LedgerState)
@@ -22,6 +24,10 @@ _MJ_PER_KWH = 3_600_000_000
 
 def round_usd(amount: Decimal) -> Decimal:
     return amount.quantize(_MICRO_USD)
+
+
+def to_cents(amount: Decimal) -> Decimal:
+    return amount.quantize(Decimal("0.01"), ROUND_HALF_UP)
 
 
 class Account(NamedTuple):
@@ -108,6 +114,9 @@ class Charge(NamedTuple):
     energy_mj: int | None = None
     used_us: int | None = None
     settled: bool = False
+    currency: str = "USD"
+    # The closed month that it is an adjustment for.
+    for_month: str = ""
 
 
 class Cost(Struct, frozen=True):
@@ -129,7 +138,18 @@ class Cost(Struct, frozen=True):
     used_gpu_hours: float = 0.0
 
 
+def the_currency(found: Collection[str], otherwise: str) -> str:
+    if len(found) > 1:
+        raise UserError(
+            f"this period was booked in {listed(sorted(found))}, which don't add up;"
+            " ask for a shorter one, or bring it to one currency with `warpvane cost reprice`"
+        )
+    return next(iter(found), otherwise)
+
+
 def add_up(charges: Iterable[Charge], currency: str = "USD") -> Cost:
+    """`currency` is for when there are none."""
+    currencies = set()
     usd_ms = dict.fromkeys(LEDGER_STATES, Decimal(0))
     total, unpriced_ms, requested_ms, settled = Amounts(0), 0, 0, set()
     for each in charges:
@@ -138,12 +158,13 @@ def add_up(charges: Iterable[Charge], currency: str = "USD") -> Cost:
         unpriced_ms += 0 if each.rate.priced else each.gpu_ms
         requested_ms += 0 if each.used_us is None else each.gpu_ms
         settled.add(each.settled)
+        currencies.add(each.currency)
     usd = {f"{state}_usd": round_usd(amount / HOUR_MS) for state, amount in usd_ms.items()}
     return Cost(
         total_usd=sum(usd.values(), Decimal(0)),
         gpu_hours=round(total.gpu_ms / HOUR_MS, 6),
         unpriced_gpu_hours=round(max(unpriced_ms, 0) / HOUR_MS, 6),
-        currency=currency,
+        currency=the_currency(currencies, currency),
         source="no price" if unpriced_ms > 0 else "settled" if settled == {True} else "ledger estimate",
         energy_kwh=None if total.energy_mj is None else round(total.energy_mj / _MJ_PER_KWH, 6),
         requested_gpu_hours=round(requested_ms / HOUR_MS, 6),

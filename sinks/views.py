@@ -92,6 +92,7 @@ def _incidents(sql: _Postgres) -> View:
         "estimate_usd": ("numeric", "i.wasted_usd"),
         "priced": ("boolean", f"NOT {sql.typed('boolean', sql.field('i.state', 'unpriced'))}"),
         "revision": ("integer", "i.revision"),
+        "currency": ("text", f"COALESCE({sql.field('i.state', 'currency')}, 'USD')"),
     }
     return View(columns, "incidents i")
 
@@ -170,8 +171,41 @@ def _ledger(sql: _Postgres, table: str, period: str, kind: str, names: str) -> V
         "cost_usd": ("numeric", f"{gpu_ms} * {rate} / {HOUR_MS}"),
         "usd_per_hour": ("numeric", "l.usd_per_hour"),
         "priced": ("boolean", "l.priced"),
+        **_plain("l", "text", "currency pool project capacity user_name cost_centre"),
+        "energy_kwh": ("numeric", f"{sql.typed('numeric', 'l.energy_mj')} / {1000 * HOUR_MS}"),
+        "used_gpu_hours": ("numeric", f"{sql.typed('numeric', 'l.used_us')} / {1000 * HOUR_MS}"),
+        "for_month": ("text", "NULLIF(l.for_month, '')"),
     }
+    if table == "ledger":
+        columns |= {
+            **_plain("l", "integer", "minute minutes"),
+            "adjustment": ("text", "NULLIF(l.adjustment, '')"),
+        }
     return View(columns, f"{table} l")
+
+
+def _closed_months() -> View:
+    columns = {
+        **_plain("s", "text", "month timezone"),
+        **_plain("s", "timestamptz", "starts_at ends_at"),
+        "total": ("numeric", "s.total"),
+        **_plain("s", "text", "currency unallocated"),
+        "closed_at": ("timestamptz", "s.closed_at"),
+        **_plain("s", "text", "closed_by note"),
+    }
+    return View(columns, "settlements s")
+
+
+def _adjustments(sql: _Postgres) -> View:
+    columns = {
+        **_plain("a", "text", "id kind for_month posted_month"),
+        "gpu_hours": ("numeric", f"{sql.typed('numeric', 'a.gpu_ms')} / {HOUR_MS}"),
+        "amount": ("numeric", "a.amount"),
+        "currency": ("text", "a.currency"),
+        "made_at": ("timestamptz", "a.made_at"),
+        **_plain("a", "text", "made_by reason"),
+    }
+    return View(columns, "adjustments a")
 
 
 def _silences() -> View:
@@ -210,6 +244,9 @@ def _views(sql: _Postgres) -> dict[str, View]:
         "report_ledger_months": _ledger(
             sql, "ledger_months", "month", "date", owners.replace("workload", "")
         ),
+        "report_settled": _ledger(sql, "settled_lines", "month", "text", owners),
+        "report_closed_months": _closed_months(),
+        "report_adjustments": _adjustments(sql),
         "report_silences": _silences(),
         "report_deliveries": _deliveries(),
     }

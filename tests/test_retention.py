@@ -17,9 +17,10 @@ from sinks import tables
 from sinks.alerts.handling import handle
 from sinks.alerts.silences import add_silence
 from sinks.database import Database
+from sinks.ledger.charges import find_charges
 from sinks.matching import Matcher
 from sinks.prices import Prices, PriceSettings
-from sinks.queries import Scope, find_charges
+from sinks.queries import Scope
 from sinks.retention import sweeper
 from sinks.retention.channels import note_channels
 from sinks.retention.settings import RetentionSettings
@@ -264,7 +265,7 @@ def test_any_period_costs_the_sum_of_its_hours(database):
     for since, until in combinations([datetime.min.replace(tzinfo=UTC), *edges, None], 2):
         expected = sum(
             gpu_ms
-            for hour_ms, _, _, gpu_ms in ledger
+            for hour_ms, _, _, gpu_ms, *_ in ledger
             if since < to_datetime(hour_ms + HOUR_MS) and (until is None or to_datetime(hour_ms) < until)
         )
         for by in (["team"], ["workload"]):

@@ -1,5 +1,6 @@
 """A database that the first release filled must end up as if today's code had filled it."""
 
+from collections import Counter
 from contextlib import closing
 
 from sqlalchemy import column, insert, inspect, table
@@ -20,6 +21,15 @@ def logged(database, kept):
         {name: value for name, value in row._asdict().items() if name not in INCOMPARABLE}
         for row in rows(database, kept)
     ]
+
+
+def booked(database, kept):
+    """The first schema measured neither energy nor use, and its rows stay apart from those that do."""
+    sums = Counter()
+    for row in logged(database, kept):
+        gpu_ms, *_ = map(row.pop, ("gpu_ms", "key", "energy_mj", "used_us"))
+        sums[tuple(row.items())] += gpu_ms
+    return sums
 
 
 def test_a_filled_first_schema_is_carried_into_every_new_table_and_column(database_url, tmp_path):
@@ -47,13 +57,9 @@ def test_a_filled_first_schema_is_carried_into_every_new_table_and_column(databa
         # The worker's next inventories say which cards the old incidents meant.
         for database in (old, new):
             play(database, log, checkpoint=True)
-        for kept in (
-            tables.incidents,
-            tables.outbox,
-            tables.ledger,
-            tables.ledger_days,
-            tables.ledger_months,
-        ):
+        for kept in (tables.incidents, tables.outbox):
             assert logged(old, kept) == logged(new, kept), kept.name
+        for kept in (tables.ledger, tables.ledger_days, tables.ledger_months, tables.ledger_pools):
+            assert booked(old, kept) == booked(new, kept), kept.name
         assert logged(old, tables.incident_gpus) == logged(new, tables.incident_gpus)
         assert all(row.placement for row in rows(old, tables.incident_gpus))

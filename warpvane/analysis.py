@@ -10,11 +10,12 @@ from collectors.recordings.fields import column_name
 from collectors.recordings.recording import Recording
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
-from schemas.ledger import Charge, Cost, add_up
+from schemas.ledger import Charge, Cost
 from sinks.ledger.entries import Pricer
 from sinks.links import docs_url
 from stream_jobs.pipeline.registry import lacking
 from stream_jobs.runner import MemoryRun
+from warpvane.cost.statement import CostLine, cost_lines
 from warpvane.settings import Settings
 
 _LAST_METRICS = ("utilization_pct", "memory_used_mib", "temperature_c", "power_w", "sm_clock_mhz")
@@ -36,11 +37,6 @@ class XidCount(Struct):
     process: str | None
     node: str
     count: int
-
-
-class CostLine(Struct):
-    group: dict[str, str]
-    cost: Cost
 
 
 class Analysis(Struct):
@@ -66,7 +62,7 @@ def analyze(
     charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
     for entry, (gpu_ms, energy_mj, used_us) in Pricer(prices, cluster).price(run.slices()).items():
         own = charges[entry.account.namespace, entry.account.workload]
-        own.append(Charge(entry.state, gpu_ms, entry.rate, energy_mj, used_us))
+        own.append(Charge(entry.state, gpu_ms, entry.rate, energy_mj, used_us, currency=entry.currency))
     total, lines = cost_lines(charges, ("namespace", "workload"), prices.currency)
     incidents = [prices.apply(incident) for incident in run.incidents()]
     analysis = Analysis(
@@ -86,18 +82,6 @@ def analyze(
         docs={each.kind: docs_url(settings.notify.detectors_url, each.kind) for each in incidents},
     )
     return analysis, run.pipeline.dropped
-
-
-def cost_lines(
-    charges: dict[tuple[str, ...], list[Charge]], by: Iterable[str], currency: str = "USD"
-) -> tuple[Cost, list[CostLine]]:
-    """The total, and a line for each group with the dearest first."""
-    lines = [
-        CostLine(dict(zip(by, group, strict=True)), add_up(own, currency))
-        for group, own in sorted(charges.items())
-    ]
-    total = add_up((charge for own in charges.values() for charge in own), currency)
-    return total, sorted(lines, key=lambda line: -line.cost.total_usd)
 
 
 def _count_xids(recording: Recording) -> list[XidCount]:

@@ -7,17 +7,15 @@ from itertools import pairwise
 from math import isfinite
 from statistics import fmean
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from schemas.clock import to_datetime
 from schemas.incidents import Change, PricedIncident, Severity
-from schemas.ledger import LEDGER_STATES, Cost
 from schemas.text import counted, duration, listed
 from sinks.prices import Prices, describe_loss, money
-from warpvane.analysis import Analysis, CostLine
+from warpvane.analysis import Analysis
+from warpvane.cost.printing import print_cost
 
 SEVERITY_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
 # Data with no dates is counted from 1970, and no GPU is that old.
@@ -199,10 +197,6 @@ def _what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
     return f"Read {' and '.join(parts) or 'no GPU samples'}{period}.{skipped}{zone}"
 
 
-def _table(*columns: Column) -> Table:
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-
-
 def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) -> None:
     """Two rows an incident, so that its summary stays whole on a narrow terminal."""
     kind_width = max(len(incident.kind) for incident in incidents)
@@ -223,36 +217,3 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
         say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, why, indent=2)
         if incident.is_alert and not incident.resolved_at:
             say(console, ("Do: ", "bold"), incident.action, indent=2)
-
-
-def print_cost(
-    console: Console, total: Cost, lines: Sequence[CostLine], title: str, most: int | None = None
-) -> None:
-    states = [state for state in LEDGER_STATES if getattr(total, f"{state}_usd")]
-    headings = ["GPU-hours", "Total", *(state.capitalize() for state in states)]
-    table = _table(
-        Column(title, overflow="fold"), *(Column(name, justify="right", no_wrap=True) for name in headings)
-    )
-
-    def add(name: str, cost: Cost, style: str = "") -> None:
-        amounts = [cost.total_usd, *(getattr(cost, f"{state}_usd") for state in states)]
-        table.add_row(
-            Text(name),
-            f"{cost.gpu_hours:,.1f}",
-            *(money(usd, cost.currency) if usd else "-" for usd in amounts),
-            style=style,
-        )
-
-    named = [("/".join(filter(None, line.group.values())), line.cost) for line in lines]
-    if any(name for name, _ in named):
-        for name, cost in named[:most]:
-            add(name or "(none)", cost)
-        if most and len(lines) > most:
-            table.add_row(f"{len(lines) - most:,} more")
-    add("All GPUs", total, "bold")
-    console.print(table)
-    if total.unpriced_gpu_hours:
-        say(
-            console,
-            f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback.",
-        )

@@ -20,7 +20,8 @@ from schemas.incidents import Severity
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
-from sinks.queries import Scope, cluster_names, find_charges, find_incidents
+from sinks.ledger.charges import find_charges
+from sinks.queries import Scope, cluster_names, find_incidents
 from sinks.retention.settings import RetentionSettings
 from sinks.retention.sweeper import prune_tables
 from tests.support.services import new_database, postgres_server

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, time, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import Column, ColumnElement, Connection, Select, Table, exists, func, or_, select
+from sqlalchemy import Column, ColumnElement, Connection, Select, Table, Text, cast, exists, func, or_, select
 
 from schemas.clock import next_month, to_datetime
 from sinks import tables
@@ -54,6 +54,8 @@ class Rules:
             (settings.silences_days, self._silences),
             (settings.dead_letters_days, self._dead_letters),
             (settings.ledger_days, partial(self._ledger, connection)),
+            (settings.ledger_days, self._pool_changes),
+            (settings.closed_months_days, self._closed_months),
             (settings.gone_cluster_days, partial(self._gone_clusters, connection)),
         ]
         return [sweep for days, rule in by_setting if days for sweep in rule(self._before(days))]
@@ -128,12 +130,31 @@ class Rules:
                 fresh.month == month, fresh.cluster == cluster, fresh.stored_at >= before
             )
             emptied = []
-            for column, (start, end) in ((tables.ledger.c.hour, hours), (tables.ledger_days.c.day, days)):
+            hourly = ((table.c.hour, hours) for table in (tables.ledger, tables.ledger_pools))
+            for column, (start, end) in (*hourly, (tables.ledger_days.c.day, days)):
                 own = (column >= start) & (column < end) & (column.table.c.cluster == cluster)
                 yield Sweep(column.table, (own, untouched), column)
                 emptied.append(~exists().where(own))
             total = _month.month == month, _month.cluster == cluster, untouched
             yield Sweep(tables.ledger_months, total, after=tuple(emptied))
+
+    def _pool_changes(self, before: datetime) -> Iterator[Sweep]:
+        """A node's last old change stays while it says that the node is there."""
+        change, other = tables.pool_changes.c, tables.pool_changes.alias("other").c
+        same_node = other.cluster == change.cluster, other.node == change.node
+        outdated = exists().where(*same_node, other.changed_at > change.changed_at, other.stored_at < before)
+        yield Sweep(tables.pool_changes, (change.stored_at < before, outdated))
+        is_first = ~exists().where(*same_node, other.changed_at < change.changed_at)
+        has_left = cast(change.holdings, Text) == "[]"
+        yield Sweep(tables.pool_changes, (change.stored_at < before, has_left), after=(is_first,))
+
+    def _closed_months(self, before: datetime) -> Iterator[Sweep]:
+        """The settlement goes first, so that no month is ever read from a part of its lines."""
+        settled, adjustment = tables.settlements.c, tables.adjustments.c
+        yield Sweep(tables.settlements, (settled.closed_at < before,))
+        kept = select(settled.month).where(settled.closed_at >= before)
+        yield Sweep(tables.settled_lines, (tables.settled_lines.c.month.not_in(kept),))
+        yield Sweep(tables.adjustments, (adjustment.made_at < before, adjustment.posted_month.not_in(kept)))
 
     def _gone_clusters(self, connection: Connection, before: datetime) -> Iterator[Sweep]:
         if self._with_topics is None:
@@ -168,7 +189,7 @@ def _last_rows(is_gone: tuple[ColumnElement[bool], ...]) -> Iterator[Sweep]:
     holders = tables.ledger_months, tables.incidents, tables.gpu_placements, tables.dead_letters
     is_empty = tuple(~exists().where(table.c.cluster == _cluster.name) for table in holders)
     empty: Select[str] = select(_cluster.name).where(*is_gone, *is_empty)
-    for table in (tables.ledger_cursors, tables.snapshots):
+    for table in (tables.ledger_cursors, tables.pool_changes, tables.snapshots):
         yield Sweep(table, (table.c.cluster.in_(empty),))
     yield Sweep(tables.clusters, (*is_gone, *is_empty))
 

@@ -20,3 +20,5 @@ class RetentionSettings(Struct, frozen=True):
     removed_channel_days: KeptDays = 30
     gone_cluster_days: KeptDays = 90
     align_topics: bool = True
+    # They are small, and they are the books.
+    closed_months_days: KeptDays = 0

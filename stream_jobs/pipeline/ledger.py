@@ -34,9 +34,7 @@ class Ledger(Columns):
         self._pool_changes: list[PoolChange] = []
 
     def assign(self, gpu: Gpu, node: Node, broken: bool) -> None:
-        standing = HELD if gpu.shares else UNKNOWN if node.bindings is None else FREE
-        if broken or (standing == FREE and node.home.drained):
-            standing = BROKEN
+        standing = BROKEN if broken else HELD if gpu.shares else UNKNOWN if node.bindings is None else FREE
         self.booking[gpu.slot] = self._tally.booking(_split(gpu, node.home), standing)
         self._bookings.pop(gpu.node, None)
 

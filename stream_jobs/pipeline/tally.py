@@ -148,7 +148,7 @@ class Tally:
                 (split, place), state = self._cells[cell], LEDGER_STATES[number]
                 account = split.pool
                 # A team doesn't pay for a GPU that the platform has let break under it.
-                if split.parts and state != "unavailable":
+                if state == "unallocated" or (split.parts and state != "unavailable"):
                     held = place < len(split.parts)
                     account, state = (split.parts[place][0], state) if held else (account, split.rest)
                 amounts = Amounts(own[0], own[1] or None, own[2] if state in ("busy", "idle") else None)

@@ -23,7 +23,7 @@ _MODULES = {
     "team-totals": "team_totals",
     "incidents": "handling",
     "silence": "silence",
-    "cost": "queries",
+    "cost": "cost",
     "status": "queries",
     "baselines": "baselines",
     "backtest": "backtest",

@@ -18,14 +18,14 @@ from schemas.text import counted
 from sinks.alerts.health import channel_health
 from sinks.alerts.routes import Routes
 from sinks.database import Database
+from sinks.ledger.charges import find_charges
 from sinks.prices import Prices
-from sinks.queries import Scope, cluster_names, find_charges
+from sinks.queries import Scope, cluster_names
 from sinks.settings import NotifySettings
 from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane import reports
 from warpvane.alerting import make_routes, open_notifier
-from warpvane.analysis import cost_lines
 from warpvane.cli.options import (
     DEMO_FILE,
     WATCH_FILE,
@@ -34,6 +34,8 @@ from warpvane.cli.options import (
     WebhookOption,
     settings_from,
 )
+from warpvane.cost.printing import print_cost
+from warpvane.cost.statement import cost_lines
 from warpvane.simulator.demo import HOURS, demo_fleet
 from warpvane.simulator.fleet import Simulation
 
@@ -74,9 +76,7 @@ def demo(
         play = partial(_play, runner, prices, console, seconds, fleet)
         sending = asyncio.run(_play_and_send(play, database, routes))
         columns = ("namespace", "workload")
-        reports.print_cost(
-            console, *cost_lines(find_charges(database, Scope(), columns), columns), "Workload"
-        )
+        print_cost(console, *cost_lines(find_charges(database, Scope(), columns), columns), "Workload")
     flag = (
         ""
         if output == DEMO_FILE and not (settings.database.url or WATCH_FILE.exists())

@@ -109,9 +109,11 @@ def parse_moment(text: str, flag: str, timezone: tzinfo = UTC) -> datetime:
         ) from None
 
 
-def parse_period(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
-    start = parse_moment(since, "--since") if since else None
-    end = parse_moment(until, "--until") if until else None
+def parse_period(
+    since: str | None, until: str | None, zone: tzinfo = UTC
+) -> tuple[datetime | None, datetime | None]:
+    start = parse_moment(since, "--since", zone) if since else None
+    end = parse_moment(until, "--until", zone) if until else None
     if start and end and start >= end:
         raise UserError("--since must be before --until")
     return start, end

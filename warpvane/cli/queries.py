@@ -1,9 +1,8 @@
-"""`incidents`, `cost` and `status`: the commands that read the database."""
+"""`incidents` and `status`, and what all commands that read the database share."""
 
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -15,9 +14,8 @@ from sinks.alerts.health import channel_health
 from sinks.alerts.silences import find_silences
 from sinks.database import Database
 from sinks.history import find_history
-from sinks.queries import Scope, cluster_names, find_charges, find_incidents, find_objects, last_heard_ms
+from sinks.queries import Scope, cluster_names, find_incidents, find_objects, last_heard_ms
 from warpvane import explanation, reports
-from warpvane.analysis import cost_lines
 from warpvane.cli.options import (
     DEMO_FILE,
     WATCH_FILE,
@@ -40,14 +38,6 @@ Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this clu
 MAX_INCIDENTS = 1_000_000
 
 incidents = typer.Typer()
-
-
-class Grouping(StrEnum):
-    WORKLOAD = "workload"
-    NAMESPACE = "namespace"
-    TEAM = "team"
-    MODEL = "model"
-    CLUSTER = "cluster"
 
 
 @incidents.callback(invoke_without_command=True)
@@ -115,32 +105,6 @@ def explain(
         print_json(explained)
     else:
         explanation.print_explanation(reports.new_console(), explained)
-
-
-def cost(
-    by: Annotated[Grouping, typer.Option(case_sensitive=False, help="What to group by.")] = Grouping.WORKLOAD,
-    cluster: Cluster = None,
-    since: SinceOption = None,
-    until: UntilOption = None,
-    as_json: JsonOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """Show what GPU time cost, by state.
-
-    The ledger is hourly, so a period takes in every hour that it touches.
-
-    Example: warpvane cost --by team --since 7d
-    """
-    columns = ("namespace", "workload") if by is Grouping.WORKLOAD else (by.value,)
-    with reading(config, database, cluster, since, until) as (opened, scope):
-        total, lines = cost_lines(find_charges(opened, scope, columns), columns)
-    if as_json:
-        print_json({"cost": total, "lines": lines})
-    elif lines:
-        reports.print_cost(reports.new_console(), total, lines, by.capitalize())
-    else:
-        print("No GPU time is booked.")
 
 
 def status(

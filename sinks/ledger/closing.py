@@ -1,0 +1,76 @@
+"""Settles a month: its rows are summed once, and nothing is written to it again."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import asdict
+from sqlalchemy import Connection, delete, insert, select
+
+from schemas.clock import MINUTE_MS, to_datetime
+from schemas.errors import UserError
+from schemas.ledger import Account, Amounts, add_up, to_cents
+from schemas.text import listed
+from sinks import tables
+from sinks.billing import BillingSettings
+from sinks.clock import wall_clock
+from sinks.database import CLOSING_LOCK, Database
+from sinks.ledger.calendar import Calendar, Settlement
+from sinks.ledger.charges import Charges, read_charges
+from sinks.ledger.rows import Line, add_rows, row_of
+
+# The ledger is written every five minutes, for time that ended a little before.
+_BOOKED_WITHIN_MS = 10 * MINUTE_MS
+_COLUMNS = "cluster", *Account._fields
+_ROWS_AT_ONCE = 20_000
+
+
+def close_month(
+    database: Database, billing: BillingSettings, month: str, by: str, note: str, force: bool
+) -> Settlement:
+    with database.transaction(CLOSING_LOCK) as connection:
+        calendar, now = Calendar(connection, billing.zone), wall_clock()
+        start_ms, end_ms = span = calendar.span_ms(month)
+        if known := calendar.settlements.get(month):
+            raise UserError(f"{month} was closed on {known.closed_at:%Y-%m-%d} by {known.closed_by}")
+        if to_datetime(end_ms) > now:
+            raise UserError(f"{month} isn't over in {billing.timezone}")
+        if not (charges := read_charges(connection, calendar, None, span, _COLUMNS)):
+            raise UserError(f"no GPU time is booked in {month}")
+        cost = add_up(charge for own in charges.values() for charge in own)
+        if not force and (doubts := list(_doubts(connection, charges, month, end_ms))):
+            raise UserError(f"{'; and '.join(doubts)}. To close {month} as it is, pass --force")
+        period = month, to_datetime(start_ms), to_datetime(end_ms), billing.timezone, billing.unallocated
+        settlement = Settlement(*period, cost.currency, to_cents(cost.total_usd), now, by, note)
+        connection.execute(insert(tables.settlements).values(asdict(settlement)))
+        # A pruning that forgot this month may have been cut short.
+        connection.execute(delete(tables.settled_lines).filter_by(month=month))
+        lines = [line | {"month": month} for line in _lines(charges)]
+        for first in range(0, len(lines), _ROWS_AT_ONCE):
+            add_rows(database, connection, tables.settled_lines, lines[first : first + _ROWS_AT_ONCE])
+        return settlement
+
+
+def _lines(charges: Charges) -> Iterator[dict[str, object]]:
+    for (cluster, *account), own in charges.items():
+        for each in own:
+            what = each.state, each.rate, each.currency, each.for_month, each.used_us is not None
+            amounts = Amounts(each.gpu_ms, each.energy_mj, each.used_us)
+            yield row_of(cluster, Line(Account(*account), *what), amounts)
+
+
+def _doubts(connection: Connection, charges: Charges, month: str, end_ms: int) -> Iterator[str]:
+    cluster = tables.clusters.c
+    unread = select(cluster.name).where(
+        cluster.live,
+        cluster.last_time_ms < end_ms + _BOOKED_WITHIN_MS,
+        cluster.name.in_({key[0] for key in charges}),
+    )
+    if names := sorted(connection.scalars(unread)):
+        yield f"the log of {listed(names)} hasn't been read past the end of the month, so more may come"
+    unpriced = {
+        model or "GPUs of no known model"
+        for (_, model, *_), own in charges.items()
+        if any(not each.rate.priced and each.gpu_ms > 0 for each in own)
+    }
+    if unpriced:
+        fix = f"set one and run `warpvane cost reprice --month {month}`"
+        yield f"there is no price for {listed(sorted(unpriced))} ({fix})"

@@ -1,0 +1,1 @@
+"""The ledger as statements, for people and for spreadsheets."""

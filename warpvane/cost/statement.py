@@ -1,0 +1,125 @@
+"""Charges as lines that add up to their total, in millionths and in cents."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from itertools import accumulate, pairwise
+from math import floor
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from schemas.ledger import LEDGER_STATES, Amounts, Charge, Cost, add_up, to_cents
+from sinks.billing import Policy
+from sinks.ledger.calendar import Calendar
+from sinks.ledger.charges import Charges, read_charges
+
+# What is shared out stays among the users of the same kind of GPU in the same pool.
+SHARED_WITHIN = "cluster", "pool", "project", "model"
+_HELD = "busy", "idle", "unmeasured"
+_CENT = Decimal("0.01")
+
+
+class CostLine(Struct):
+    group: dict[str, str]
+    cost: Cost
+
+
+def cost_lines(charges: Charges, by: Iterable[str], currency: str = "USD") -> tuple[Cost, list[CostLine]]:
+    """The total, and a line for each group with the dearest first. `currency` is for when there are none."""
+    total = add_up((charge for own in charges.values() for charge in own), currency)
+    lines = [
+        CostLine(dict(zip(by, group, strict=True)), add_up(own)) for group, own in sorted(charges.items())
+    ]
+    return total, sorted(lines, key=lambda line: -line.cost.total_usd)
+
+
+def apportion(total: int, exact: Sequence[Fraction]) -> list[int]:
+    """Whole numbers that add up to `total`. The largest remainders are rounded up.
+
+    >>> apportion(100, [Fraction(100, 3)] * 3)
+    [34, 33, 33]
+    """
+    whole = [floor(each) for each in exact]
+    # Nothing stays nothing.
+    order = sorted((n for n, each in enumerate(exact) if each), key=lambda n: whole[n] - exact[n]) or [0]
+    for step in range(abs(missing := total - sum(whole))):
+        whole[order[(step if missing > 0 else -1 - step) % len(order)]] += 1 if missing > 0 else -1
+    return whole
+
+
+def cents_of(total: Decimal, amounts: Sequence[Decimal]) -> list[Decimal]:
+    cents = (
+        apportion(int(to_cents(total) * 100), [Fraction(each) * 100 for each in amounts]) if amounts else []
+    )
+    return [each * _CENT for each in cents]
+
+
+def in_cents(total: Cost, lines: Sequence[CostLine]) -> tuple[Cost, list[CostLine]]:
+    """Every row and column adds up. The total is the same under any grouping."""
+    names, rounded = [f"{state}_usd" for state in LEDGER_STATES], []
+    totals = cents_of(total.total_usd, [line.cost.total_usd for line in lines])
+    for line, own in zip(lines, totals, strict=True):
+        by_state = cents_of(own, [getattr(line.cost, name) for name in names])
+        rounded.append(
+            CostLine(line.group, replace(line.cost, total_usd=own, **dict(zip(names, by_state, strict=True))))
+        )
+    sums = {
+        name: sum((getattr(line.cost, name) for line in rounded), 0 * _CENT) for name in ("total_usd", *names)
+    }
+    return replace(total, **sums), rounded
+
+
+def share_out(charges: Charges) -> Charges:
+    """Holders take their pool's unallocated time by the time that they held, and it keeps its state.
+
+    The keys must begin with `SHARED_WITHIN`.
+    """
+    place = len(SHARED_WITHIN)
+    held_ms: dict[tuple[str, ...], Counter[tuple[str, ...]]] = defaultdict(Counter)
+    for key, own in charges.items():
+        held_ms[key[:place]][key] += sum(
+            each.gpu_ms for each in own if each.state in _HELD and not each.for_month
+        )
+    shared: Charges = defaultdict(list)
+    for key, own in sorted(charges.items()):
+        holders = (
+            sorted((+held_ms[key[:place]]).items())
+            if any(each.state == "unallocated" for each in own)
+            else []
+        )
+        for charge in own:
+            if charge.state == "unallocated" and holders:
+                for (holder, _), part in zip(
+                    holders, _divided(charge, [ms for _, ms in holders]), strict=True
+                ):
+                    shared[holder].append(part)
+            else:
+                shared[key].append(charge)
+    return shared
+
+
+def _divided(charge: Charge, weights: list[int]) -> list[Charge]:
+    whole = sum(weights)
+    edges = pairwise(accumulate(weights, initial=0))
+    parts = (Amounts(charge.gpu_ms, charge.energy_mj).part(first, last, whole) for first, last in edges)
+    return [charge._replace(gpu_ms=each.gpu_ms, energy_mj=each.energy_mj) for each in parts]
+
+
+def read_statement(
+    connection: Connection,
+    calendar: Calendar,
+    cluster: str | None,
+    span_ms: tuple[int, int],
+    by: Sequence[str],
+    policy: Policy,
+) -> Charges:
+    if policy == "apart":
+        return read_charges(connection, calendar, cluster, span_ms, by)
+    shared = share_out(read_charges(connection, calendar, cluster, span_ms, [*SHARED_WITHIN, *by]))
+    charges: Charges = defaultdict(list)
+    for key, own in shared.items():
+        charges[key[len(SHARED_WITHIN) :]] += own
+    return charges
