@@ -1,0 +1,1 @@
+"""Scores the demand forecast on simulated weeks that it has not seen."""

@@ -1,0 +1,1 @@
+"""Planning: demand forecasts, idle hours and sizing. `plan.make_plan` computes, and `printing` prints."""
