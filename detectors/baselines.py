@@ -7,6 +7,7 @@ from math import isnan
 import numpy as np
 
 from detectors.columns import Bools, Column, Columns, Floats, Ints, any_in_row, where_true
+from detectors.peaks import Peaks
 from detectors.slots import Slots, roomy
 from detectors.window import Window
 from schemas.clock import DAY_MS, HOUR_MS
@@ -114,6 +115,7 @@ class Baselines(Columns):
         super().__init__()
         self.all_day: Levels = _AllDay()
         self.hourly: Levels = _Hourly()
+        self.peaks = Peaks()
         self._slots: Slots[tuple[str, str]] = Slots()
         self._make_room(0)
         for baseline in stored:
@@ -121,7 +123,7 @@ class Baselines(Columns):
 
     def _make_room(self, slots: int) -> None:
         if slots >= self.capacity:
-            for columns in (self, self.all_day, self.hourly):
+            for columns in (self, self.all_day, self.hourly, self.peaks):
                 columns.grow(roomy(slots + 1))
 
     def _load(self, slot: int, baseline: Baseline) -> None:
@@ -132,6 +134,7 @@ class Baselines(Columns):
         for quantity in SEASONAL:
             for hour, level in enumerate(baseline.hours.get(quantity.name, ())[:HOURS]):
                 self.hourly.put(slot, quantity * HOURS + hour, level)
+        self.peaks.put(slot, baseline.peaks)
         for run in baseline.runs:
             self.add_run(slot, run.duration_s, run.peak_memory_mib or np.nan)
 
@@ -188,6 +191,7 @@ class Baselines(Columns):
         held[in_use[in_use >= 0]] = True
         self.used_ms[held] = now_ms
         blank = ~self.all_day.learned_s.any(axis=1) & np.isnan(self.run_duration_s[:, -1])
+        blank[self.peaks.slots()] = False
         stale = ~held & ((now_ms - self.used_ms > _KEEP_MS) | blank)
         gone = {
             key: slot
@@ -198,12 +202,13 @@ class Baselines(Columns):
             self._slots.release(key)
         for columns in (self, self.all_day, self.hourly):
             columns.reset(list(gone.values()))
+        self.peaks.forget(list(gone.values()))
 
     def rows(self) -> list[Baseline]:
         rows = (
             self._row(workload, model, slot) for (workload, model), slot in sorted(self._slots.of.items())
         )
-        return [row for row in rows if row.levels or row.runs]
+        return [row for row in rows if row.levels or row.runs or row.peaks]
 
     def _row(self, workload: str, model: str, slot: int) -> Baseline:
         all_day = zip(_NAMES, self.all_day.row(slot), strict=True)
@@ -221,4 +226,5 @@ class Baselines(Columns):
                 if learned[each]
             },
             tuple(PastRun(s, None if isnan(mib) else mib) for s, mib in runs if not isnan(s)),
+            self.peaks.days(slot),
         )

@@ -26,6 +26,34 @@ class PastRun(Struct, frozen=True):
     peak_memory_mib: float | None
 
 
+PEAK_DAYS = 28
+
+
+class DayPeaks(Struct, frozen=True, array_like=True):
+    """The most that a workload needed on one day in UTC. Readings are those of its busiest GPU."""
+
+    # Since 1970.
+    day: int
+    # The time of its GPUs and of its runs, where all of a run had readings, and the time in which any worked.
+    gpu_s: float
+    run_s: float
+    worked_s: int
+    memory_mib: float
+    # 0 where it is unknown.
+    card_mib: float
+    utilization_pct: int
+    # The larger of SM and DRAM activity, or utilisation where there is no SM activity.
+    load_pct: int
+    # In one run: the GPUs that it held, and those that worked or held memory.
+    gpus: int
+    used_gpus: int
+    # Whether it held only part of a GPU.
+    divided: bool
+    # Until the day is over, the seconds at each level.
+    utilization_s: tuple[int, ...] = ()
+    load_s: tuple[int, ...] = ()
+
+
 class Baseline(Struct, frozen=True):
     workload: str
     model: str
@@ -35,6 +63,7 @@ class Baseline(Struct, frozen=True):
     hours: dict[str, tuple[Level, ...]] = {}
     # Oldest first.
     runs: tuple[PastRun, ...] = ()
+    peaks: tuple[DayPeaks, ...] = ()
 
 
 class NodeGpus(NamedTuple):

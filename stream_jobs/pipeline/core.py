@@ -177,6 +177,7 @@ class Pipeline:
             leaked=np.zeros(placement.capacity, bool),
         )
         self._history.add(window)
+        self.baselines.peaks.learn(window)
         self._use.step(window, clock.now_ms)
         at_ms = min(end_ms, clock.now_ms)
         self._bursts.step(window, at_ms)
