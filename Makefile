@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: chaos demo scorecard bench bench-collector bench-queries test lint format schemas lock
+.PHONY: chaos demo scorecard bench bench-collector bench-capacity bench-queries test lint format schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -23,6 +23,9 @@ bench: $(INSTALLED)
 
 bench-collector: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.collector $(ARGS)
+
+bench-capacity: $(INSTALLED)
+	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.capacity $(ARGS)
 
 bench-queries: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.queries $(ARGS)

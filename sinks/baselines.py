@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from math import nan
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, or_, select, update
 
 from schemas.incidents import encode_json
-from schemas.store import Baseline, FencedError, StoreUnavailableError
+from schemas.store import Baseline, DayPeaks, FencedError, StoreUnavailableError
 from schemas.text import digest
 from sinks import tables
 from sinks.database import Database
@@ -70,6 +71,16 @@ def read_baselines(
         except msgspec.ValidationError as error:
             logger.warning("cluster %s: a baseline can't be read, and starts anew: %s", cluster, error)
     return sorted(found, key=lambda entry: (entry[0], entry[1].workload, entry[1].model))
+
+
+def read_peaks(connection: Connection, cluster: str) -> dict[tuple[str, str], tuple[DayPeaks, ...]]:
+    """By workload and model. They are a small part of a row, and the rest stays in the database."""
+    row, found = tables.baselines.c, {}
+    query = select(row.workload, row.model, row.state["peaks"]).where(row.cluster == cluster)
+    for workload, model, peaks in connection.execute(query):
+        with suppress(msgspec.ValidationError):
+            found[workload, model] = msgspec.convert(peaks, tuple[DayPeaks, ...])
+    return found
 
 
 def _with_nan(state: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, case, cast, func, select
 
-from schemas.clock import HOUR_MS, to_datetime, to_ms
+from schemas.clock import to_datetime, to_ms
 from schemas.ledger import LEDGER_STATES
 from sinks import tables
 
@@ -89,4 +89,4 @@ def read_workload_days(connection: Connection, cluster: str, since: date) -> lis
     names = [row[name] for name in WorkloadDay._fields[:-1]]
     query = select(*names, _total(row.gpu_ms)).group_by(*names)
     query = query.where(row.cluster == cluster, row.day >= since, row.workload != "", row.for_month == "")
-    return [WorkloadDay(*found) for found in connection.execute(query)]
+    return [WorkloadDay._make(found) for found in connection.execute(query)]

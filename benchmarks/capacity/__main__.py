@@ -123,21 +123,24 @@ def _timing(said: Floats, truth: Floats) -> list[str]:
 
 
 def print_run_out(seeds: range) -> None:
-    """Each pool has 5 to 40% more than its highest demand so far, so last week never says that it runs out."""
+    """Each pool is full at 5 to 40% above its highest demand so far, so last week never foresees it."""
     timing = ("Missed", "False", "Days late")
-    _heading("Demand", "Ran out", *timing, "In interval", *(f"Line: {each.lower()}" for each in timing))
+    _heading(
+        "Demand", "Ran out", *timing, "Unwarned", "In interval", *(f"Line: {each.lower()}" for each in timing)
+    )
     for shape in _RUN_OUT_SHAPES:
         rows = []
         for played in _pools(shape, seeds, (6, 12), _RUN_OUT_WEEKS):
-            full_gpus = np.nanmax(played.seen) * played.pool.random.uniform(1.05, 1.4)
+            full_gpus = float(np.nanmax(played.seen)) * played.pool.random.uniform(1.05, 1.4)
             (truth,) = first_full_hours(played.demand[None, played.pool.now :], full_gpus)
             said = np.quantile(first_full_hours(futures_of(played), full_gpus), QUANTILES, method="nearest")
             rows.append((truth, *said, _by_straight_line(played, full_gpus)))
         truths, early, likely, late, line = np.array(rows).T
         happens = np.isfinite(truths)
         held = np.count_nonzero((early <= truths) & (truths <= late) & happens)
+        unwarned = np.count_nonzero(happens & np.isinf(early))
         ran_out = f"{np.count_nonzero(happens)} of {len(rows)}"
-        _row(shape, ran_out, *_timing(likely, truths), held, *_timing(line, truths))
+        _row(shape, ran_out, *_timing(likely, truths), unwarned, held, *_timing(line, truths))
 
 
 def main() -> None:

@@ -44,7 +44,7 @@ class Pool:
         return np.exp(self.noise * np.convolve(shocks, memory, "valid"))
 
     def jobs(self, gpus: Floats, sizes: Floats, median_hours: float) -> Floats:
-        """Arrivals that would hold `gpus` on average. They begin four weeks early, so the start isn't empty."""
+        """Arrivals that would hold `gpus` on average. They begin early, so that the start isn't empty."""
         early, mean_hours = 4 * WEEK, median_hours * np.exp(0.5)
         rates = np.concatenate([np.full(early, gpus[:WEEK].mean()), gpus]) / (sizes.mean() * mean_hours)
         starts = np.repeat(np.arange(len(rates)), self.random.poisson(rates))

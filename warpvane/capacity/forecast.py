@@ -25,6 +25,7 @@ _MEASURED_HOURS_A_DAY = 6
 _CYCLE_POWERS = (1.0, 0.5, 0.0)
 # In robust standard deviations: an hour that counts for less, and a day that is a holiday or a burst.
 _ODD_HOUR, _ODD_DAY = 1.5, 3.5
+_NEVER_ODD_SHARE = 0.02
 # How often the last days, if they are odd, turn out to be the new level.
 _ODD_END_LASTS = 0.25
 _BLOCK_DAYS = 3
@@ -96,7 +97,8 @@ def _deviation(values: Floats) -> float:
 
 def _fit_cycle(demand: Floats, level: Floats, mean: float, hour_of_week: Ints, surprise: Floats) -> _Fit:
     recent = 0.5 ** (np.arange(len(demand))[::-1] / _CYCLE_HALF_LIFE_HOURS) * ~np.isnan(demand)
-    weights = recent / np.fmax(np.abs(surprise) / (_ODD_HOUR * _deviation(surprise)), 1)
+    odd = max(_ODD_HOUR * _deviation(surprise), _NEVER_ODD_SHARE * mean)
+    weights = recent / np.fmax(np.abs(surprise) / odd, 1)
     fits = []
     for power in _CYCLE_POWERS:
         scale = _scale(level, mean, power)

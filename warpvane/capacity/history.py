@@ -37,12 +37,18 @@ class PoolHistory(NamedTuple):
 
     @property
     def gpus(self) -> float:
-        """Its size now, less what is usually drained or broken of late."""
-        known = np.flatnonzero(~np.isnan(self.usable))
-        if not len(known):
+        """Its largest in the last day, less what was usually drained or broken."""
+        if not len(day := np.flatnonzero(~np.isnan(self.usable))[-24:]):
             return 0.0
-        size = self.usable[known[-1]] + self.unavailable[known[-1]]
-        return max(float(size - np.median(self.unavailable[known[-24:]])), 0.0)
+        return float((self.usable + self.unavailable)[day].max() - np.median(self.unavailable[day]))
+
+    def without_silence(self) -> "PoolHistory":
+        """A node that is silent now is booked only when it returns, so the last hours can lack their GPUs."""
+        if self.follows_demand:
+            return self
+        short = self.usable + self.unavailable < (1 - _MOST_UNKNOWN_SHARE) * self.gpus
+        trailing = np.logical_and.accumulate(short[::-1])[::-1]
+        return self._replace(demand=np.where(trailing, np.nan, self.demand))
 
     @property
     def follows_demand(self) -> bool:
@@ -85,4 +91,5 @@ def histories(
         measured = np.where(unknown <= _MOST_UNKNOWN_SHARE * usable, 1, np.nan)
         demand = measured * held * (1 + unknown / np.maximum(held + free, 1e-9))
         start_ms = since_ms + first * HOUR_MS
-        yield PoolHistory(pool, model, start_ms, demand, measured * (idle + free), usable, unavailable)
+        resting = measured * (idle + free)
+        yield PoolHistory(pool, model, start_ms, demand, resting, usable, unavailable).without_silence()

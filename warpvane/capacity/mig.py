@@ -26,9 +26,10 @@ def _profile(slices: int, of: int, memory_share: float, named_gb: int) -> Profil
 
 
 def _sevenths(eighth_gb: int, quarter_gb: int, half_gb: int) -> tuple[Profile, ...]:
-    shapes = (1, 1 / 8, eighth_gb), (1, 1 / 4, quarter_gb), (2, 1 / 4, quarter_gb)
-    return tuple(
-        _profile(slices, 7, *memory) for slices, *memory in (*shapes, (3, 1 / 2, half_gb), (4, 1 / 2, half_gb))
+    return (
+        _profile(1, 7, 1 / 8, eighth_gb),
+        *(_profile(slices, 7, 1 / 4, quarter_gb) for slices in (1, 2)),
+        *(_profile(slices, 7, 1 / 2, half_gb) for slices in (3, 4)),
     )
 
 

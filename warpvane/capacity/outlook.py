@@ -2,7 +2,7 @@
 
 from datetime import datetime, tzinfo
 from math import ceil, isfinite
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from msgspec import Struct
@@ -14,7 +14,9 @@ from warpvane.capacity.forecast import FULL_SHARE, NEEDED_HOURS, QUANTILES, draw
 from warpvane.capacity.history import PoolHistory
 from warpvane.capacity.weeks import WEEK_HOURS, hours_of_week
 
-Verdict = Literal["full", "runs_out", "may_run_out", "enough", "autoscaled", "too_little_history", "unmeasured"]
+Verdict = Literal[
+    "full", "runs_out", "may_run_out", "enough", "autoscaled", "unmeasured", "too_little_history", "no_gpus"
+]
 
 # A pool that was full for a working day of the last week has run out already.
 _FULL_HOURS = 8
@@ -76,6 +78,10 @@ class Outlook(Struct, frozen=True, kw_only=True):
     weeks: tuple[Week, ...] = ()
     hours: tuple[Hour, ...] = ()
 
+    @property
+    def urgency(self) -> tuple[int, datetime]:
+        return get_args(Verdict).index(self.verdict), (self.run_out and self.run_out.likely_at) or self.as_of
+
 
 def look_ahead(
     history: PoolHistory, zone: tzinfo, horizon_days: int, limit_gpus: float | None = None
@@ -87,7 +93,7 @@ def look_ahead(
         was_limit = max(limit_gpus, float(np.nanmax(history.usable))) if limit_gpus else np.inf
         full = demand >= FULL_SHARE * was_limit
     else:
-        full = (demand >= FULL_SHARE * history.usable) & (history.usable > 0)
+        full = (demand >= FULL_SHARE * history.usable) & (history.usable + history.unavailable > 0)
         limit_gpus = limit_gpus or history.gpus
     recent = demand[-WEEK_HOURS:][~np.isnan(demand[-WEEK_HOURS:])]
     lacking = max(NEEDED_HOURS - history.measured_hours, _RECENT_HOURS - len(recent), 0)
@@ -104,6 +110,8 @@ def look_ahead(
         last_week_peak_gpus=round(float(recent.max()), 1) if len(recent) else None,
         last_week_full_hours=int(np.count_nonzero(full[-WEEK_HOURS:])),
     )
+    if limit_gpus == 0 and history.measured_hours:
+        return replace(known, verdict="no_gpus")
     if lacking:
         return known
     hours = 24 * min(horizon_days, _REACH * history.measured_hours // 24)

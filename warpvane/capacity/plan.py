@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from schemas.clock import DAY_MS, HOUR_MS, to_datetime
 from schemas.errors import UserError
 from schemas.text import listed
-from sinks.baselines import BaselineScope, read_baselines
+from sinks.baselines import read_peaks
 from sinks.database import Database
 from sinks.pool_hours import last_booked_hour_ms, read_pool_hours, read_workload_days
 from sinks.prices import Prices
@@ -98,7 +98,9 @@ def make_plan(database: Database, prices: Prices, question: Question) -> Plan:
 
 
 def _choose(found: Sequence[tuple[str, PoolHistory]], question: Question) -> list[tuple[str, PoolHistory]]:
-    check_known("pool", question.pool, sorted({each.pool for _, each in found if each.pool or question.pool == ""}))
+    check_known(
+        "pool", question.pool, sorted({each.pool for _, each in found if each.pool or question.pool == ""})
+    )
     chosen = [(cluster, each) for cluster, each in found if question.covers(each.pool, each.model)]
     if not chosen:
         models = {each.model for _, each in found if question.pool in (None, each.pool)}
@@ -107,9 +109,7 @@ def _choose(found: Sequence[tuple[str, PoolHistory]], question: Question) -> lis
         titles = listed([pool_title(cluster, each.pool, each.model) for cluster, each in chosen])
         raise UserError(f"--gpus is for one pool; choose among {titles} with --cluster, --pool or --model")
     if len(chosen) > MAX_POOLS:
-        raise UserError(
-            f"there are {len(chosen):,} pools, and the limit is {MAX_POOLS}; pass --cluster, --pool or --model"
-        )
+        raise UserError(f"{len(chosen):,} pools is over the limit of {MAX_POOLS}; pass --cluster or --model")
     return chosen
 
 
@@ -129,9 +129,9 @@ def _size(
 ) -> list[Suggestion | LeftAlone]:
     with database.transaction(write=False) as connection:
         booked = read_workload_days(connection, cluster, first_day(end_ms))
-        baselines = [each for _, each in read_baselines(connection, BaselineScope(cluster))]
+        peaks = read_peaks(connection, cluster)
     return [
         each
-        for each in size_workloads(cluster, booked, baselines, prices, end_ms)
+        for each in size_workloads(cluster, booked, peaks, prices, end_ms)
         if any(question.covers(pool, each.model) for pool in each.pools)
     ]

@@ -6,8 +6,9 @@ from datetime import datetime, timedelta, tzinfo
 from itertools import groupby
 from math import ceil
 
+from rich import box
 from rich.console import Console
-from rich.table import Column
+from rich.table import Column, Table
 from rich.text import Text
 
 from schemas.clock import find_zone
@@ -19,7 +20,7 @@ from warpvane.capacity.outlook import Range
 from warpvane.capacity.plan import Plan, PoolPlan, pool_title
 from warpvane.capacity.sizing import NEEDED_DAYS, NEEDED_WORK_HOURS, NEEDED_WORKING_DAYS, Reason
 from warpvane.capacity.workloads import LeftAlone, Suggestion
-from warpvane.reports import new_table, say
+from warpvane.reports import say
 
 _STYLES = {"full": "bold red", "runs_out": "bold yellow", "may_run_out": "yellow"}
 _STALE = timedelta(days=1)
@@ -39,12 +40,19 @@ _REASONS: dict[Reason, str] = {
 
 def print_plan(console: Console, plan: Plan, now: datetime) -> None:
     zone = find_zone(plan.timezone)
+    _print_overview(console, plan.pools, zone)
+    if any(each.verdict == "too_little_history" for each in plan.pools):
+        say(console, f"A forecast needs {NEEDED_HOURS} measured hours, which is two weeks.")
+    ends = {each.cluster: each.as_of for each in plan.pools if now - each.as_of > _STALE}
+    for cluster, end in sorted(ends.items()):
+        when = f"{_day(end, zone)}, {duration((now - end).total_seconds())} ago"
+        say(console, (f"The ledger of {cluster} ends on {when}, and its plan is as of then.", "yellow"))
     if forecast := [each for each in plan.pools if each.weeks]:
-        _print_overview(console, forecast, zone)
-        say(console, (f"Demand is GPUs held. Ranges hold 8 outcomes in 10. Times are in {plan.timezone}.", "dim"))
-        console.print()
-    for pool in plan.pools:
-        _print_pool(console, pool, plan.horizon_days, zone, now)
+        key = f"Demand is GPUs held. Ranges hold 8 outcomes in 10. Times are in {plan.timezone}."
+        say(console, (key, "dim"))
+    console.print()
+    for pool in forecast:
+        _print_pool(console, pool, plan.horizon_days, zone)
     _print_suggestions(console, plan)
     _print_left_alone(console, plan.left_alone)
     if plan.ended_clusters:
@@ -69,82 +77,76 @@ def _day(at: datetime, zone: tzinfo) -> str:
 
 
 def _headline(pool: PoolPlan, zone: tzinfo) -> str:
-    if (run_out := pool.run_out) is None:
-        return "autoscaled"
-    if pool.verdict == "full":
-        return "full already"
-    if run_out.likely_at:
-        return f"runs out {_day(run_out.likely_at, zone)}"
-    return f"may run out ({run_out.chance:.0%})" if run_out.earliest_at else "enough"
+    if pool.verdict == "too_little_history":
+        lost = f" ({pool.unmeasured_hours:,} unmeasured)" * bool(pool.unmeasured_hours)
+        more = counted(ceil(pool.lacking_hours / 24), "more day")
+        return f"too little history: {counted(pool.measured_hours, 'hour')}{lost}; needs {more}"
+    if pool.verdict == "unmeasured":
+        return f"last week was hardly measured; needs {counted(pool.lacking_hours, 'more hour')}"
+    if pool.verdict == "runs_out" and pool.run_out and pool.run_out.likely_at:
+        return f"runs out {_day(pool.run_out.likely_at, zone)}"
+    if pool.verdict == "may_run_out" and pool.run_out:
+        return f"may run out ({pool.run_out.chance:.0%})"
+    return {"full": "full already", "no_gpus": "no usable GPU for a day"}.get(pool.verdict, pool.verdict)
 
 
 def _print_overview(console: Console, pools: Sequence[PoolPlan], zone: tzinfo) -> None:
-    figures = (Column(title, justify="right") for title in ("GPUs", "Last week's peak", "Needs"))
-    table = new_table(Column("Pool", overflow="fold"), *figures, Column("Outlook"))
+    figures = (Column(title, justify="right") for title in ("GPUs", "Peak", "Needs"))
+    columns = Column("Pool", overflow="fold"), *figures, Column("Outlook")
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for pool in pools:
         table.add_row(
             Text(pool_title(pool.cluster, pool.pool, pool.model)),
-            _gpus(pool.limit_gpus or pool.gpus),
-            _gpus(pool.last_week_peak_gpus or 0),
-            f"{pool.needed_gpus:,}{'+' * bool(pool.last_week_full_hours)}",
+            _gpus(pool.limit_gpus or pool.gpus) if pool.measured_hours else "",
+            "" if pool.last_week_peak_gpus is None else _gpus(pool.last_week_peak_gpus),
+            ""
+            if pool.needed_gpus is None
+            else f"{pool.needed_gpus:,}{'+' * bool(pool.last_week_full_hours)}",
             Text(_headline(pool, zone), _STYLES.get(pool.verdict, "")),
         )
     console.print(table)
 
 
 def _outlook(pool: PoolPlan, zone: tzinfo) -> str:
-    if pool.verdict == "no_gpus":
-        return "It has had no usable GPU for a day."
-    if not pool.weeks:
-        if pool.verdict == "unmeasured":
-            return f"Too little of the last week was measured; it takes {counted(pool.lacking_hours, 'more hour')}."
-        lost = f", not counting {pool.unmeasured_hours:,} unmeasured" * bool(pool.unmeasured_hours)
-        more = counted(ceil(pool.lacking_hours / 24), "more day")
-        return (
-            f"Too little history: {counted(pool.measured_hours, 'hour')}{lost}. "
-            f"A forecast needs {NEEDED_HOURS}, which is {more}."
-        )
-    until = _day(pool.weeks[-1].ends_at, zone)
-    needs = f"{_of_gpus(pool.needed_gpus or 0)} would very likely last until {until}."
+    until, size = _day(pool.weeks[-1].ends_at, zone), _of_gpus(pool.limit_gpus or 0)
+    at_least = "at least " * bool(pool.last_week_full_hours)
+    needs = f"To last until {until} it needs {at_least}{_of_gpus(pool.needed_gpus or 0)}."
     if (run_out := pool.run_out) is None:
         return f"Its size follows its demand, so only its maximum can run out; give that with --gpus. {needs}"
-    size = _of_gpus(pool.limit_gpus or 0)
     if pool.verdict == "full":
-        return f"Full already, at {size}. It needs {_of_gpus(pool.needed_gpus or 0)} or more to last until {until}."
+        return f"Full already, at {size}. {needs}"
     if not run_out.earliest_at:
-        return f"{size} {'is' if size == '1 GPU' else 'are'} enough until {until}; it needs {pool.needed_gpus:,}."
+        return f"Enough, at {size}. {needs}"
     earliest = _day(run_out.earliest_at, zone)
     if not run_out.likely_at:
-        return f"May run out of its {size}: {run_out.chance:.0%} likely by {until}, and hardly before {earliest}. {needs}"
+        return f"May run out of its {size} from {earliest} on, with a chance of {run_out.chance:.0%}. {needs}"
     latest = _day(run_out.latest_at, zone) if run_out.latest_at else f"after {until}"
     return f"Runs out of its {size} around {_day(run_out.likely_at, zone)} ({earliest} to {latest}). {needs}"
 
 
-def _print_pool(console: Console, pool: PoolPlan, horizon_days: int, zone: tzinfo, now: datetime) -> None:
-    def line(label: str, text: str, style: str = "") -> None:
-        say(console, (text, style), indent=2, label=label)
+def _print_pool(console: Console, pool: PoolPlan, horizon_days: int, zone: tzinfo) -> None:
+    def lines(label: str, *texts: str, style: str = "") -> None:
+        for number, text in enumerate(texts):
+            say(console, (text, style), indent=2, label=" " if number else label)
 
     say(console, (pool_title(pool.cluster, pool.pool, pool.model), "bold"))
-    line("Outlook", _outlook(pool, zone), _STYLES.get(pool.verdict, ""))
-    if pool.last_week_mean_gpus is not None and pool.last_week_peak_gpus is not None:
-        held = f"{_gpus(pool.last_week_mean_gpus)} held on average, and {_gpus(pool.last_week_peak_gpus)} at most"
-        line("Lately", f"{held}. It has {_of_gpus(pool.gpus)} now.")
+    lines("Outlook", _outlook(pool, zone), style=_STYLES.get(pool.verdict, ""))
+    mean, peak = _gpus(pool.last_week_mean_gpus or 0), _gpus(pool.last_week_peak_gpus or 0)
+    lines(
+        "Lately", f"Last week {mean} of its {_of_gpus(pool.gpus)} were held on average, and {peak} at most."
+    )
     if pool.last_week_full_hours:
         hidden = "A full pool hides demand, so the true figures are higher."
-        line("Full", f"For {counted(pool.last_week_full_hours, 'hour')} of the last week. {hidden}")
-    if now - pool.as_of > _STALE:
-        age = duration((now - pool.as_of).total_seconds())
-        line("Stale", f"Its ledger ends on {_day(pool.as_of, zone)}, {age} ago, and all this is as of then.")
-    if pool.weeks:
-        if (hours := round((pool.weeks[-1].ends_at - pool.as_of) / timedelta(hours=1))) < 24 * horizon_days:
-            line("Horizon", f"Cut to {hours // 24} days, which is twice its history.")
-        means = [_range(week.mean_gpus) for week in pool.weeks]
-        for number, (week, mean) in enumerate(zip(pool.weeks, means, strict=True)):
-            figures = f"mean {mean:<{max(map(len, means))}}  peak {_range(week.peak_gpus)}"
-            line(" " if number else "Week of", f"{_day(week.starts_at, zone)}  {figures}")
-    if pool.idle is not None:
-        for number, text in enumerate(_idle_lines(pool.idle)):
-            line(" " if number else "Idle", text)
+        lines("Full", f"For {counted(pool.last_week_full_hours, 'hour')} of that week. {hidden}")
+    if (days := (pool.weeks[-1].ends_at - pool.as_of).days) < horizon_days:
+        lines("Horizon", f"Cut to {days} days, which is twice its history.")
+    width = max(len(_range(week.mean_gpus)) for week in pool.weeks)
+    weeks = (
+        f"{_day(week.starts_at, zone)}  mean {_range(week.mean_gpus):<{width}}  peak {_range(week.peak_gpus)}"
+        for week in pool.weeks
+    )
+    lines("Week of", *weeks)
+    lines("Idle", *_idle_lines(pool.idle or ()))
     console.print()
 
 
@@ -175,9 +177,8 @@ def _advice(each: Suggestion) -> str:
         return f"Ask for {_of_gpus(each.gpus)} a run, not {each.peaks.gpus:,}."
     if each.kind == "mig":
         return f"Ask for the MIG profile {each.profile}, not a whole GPU."
-    return (
-        f"Share its GPU {round(1 / each.gpus)} ways, by time-slicing, MPS or a vGPU of {each.memory_mib:,} MiB."
-    )
+    ways = round(1 / each.gpus)
+    return f"Share its GPU {ways} ways, by time-slicing, MPS or a vGPU of {each.memory_mib:,} MiB."
 
 
 def _grounds(each: Suggestion) -> str:
@@ -196,9 +197,15 @@ def _print_suggestions(console: Console, plan: Plan) -> None:
     count, total = counted(len(plan.suggestions), "workload"), money(plan.saved, plan.currency)
     say(console, (f"{count} could ask for less, which would free {total} of GPU time in 30 days", "bold"))
     for each in plan.suggestions[:_SHOWN_SUGGESTIONS]:
-        say(console, (each.workload, "bold"), f" on {each.model or 'an unknown model'} in {each.cluster}", indent=2)
+        say(
+            console,
+            (each.workload, "bold"),
+            f" on {each.model or 'an unknown model'} in {each.cluster}",
+            indent=2,
+        )
         source = "at the fallback price" if each.source == "no price" else each.source
-        saves = f"{money(each.saved, plan.currency)} and {each.saved_gpu_hours:,.0f} GPU-hours in 30 days ({source})"
+        saved = f"{money(each.saved, plan.currency)} and {each.saved_gpu_hours:,.0f} GPU-hours"
+        saves = f"{saved} in 30 days ({source})"
         for label, text in (("Do", _advice(each)), ("Why", _grounds(each)), ("Saves", saves)):
             say(console, text, indent=4, label=label)
     if (more := len(plan.suggestions) - _SHOWN_SUGGESTIONS) > 0:
@@ -211,7 +218,7 @@ def _print_suggestions(console: Console, plan: Plan) -> None:
 def _print_left_alone(console: Console, workloads: Sequence[LeftAlone]) -> None:
     if workloads:
         console.print()
-        say(console, (f"{counted(len(workloads), 'workload')} left as {'it is' if len(workloads) == 1 else 'they are'}", "bold"))
+        say(console, (f"No suggestion for {counted(len(workloads), 'workload')}", "bold"))
     for reason, count in Counter(each.reason for each in workloads).most_common():
         names = listed(sorted({each.workload for each in workloads if each.reason == reason}), 3)
         say(console, f"{_REASONS[reason]}: {names}", indent=2, label=f"{count:,}")

@@ -86,6 +86,8 @@ def size(model: str, days: Sequence[DayPeaks], booked_s: Mapping[int, float], to
 def _doubt(days: Sequence[DayPeaks], booked_s: Mapping[int, float], today: int) -> Reason | None:
     if any(each.divided for each in days):
         return "divided"
+    if max(booked_s) - min(booked_s) < NEEDED_DAYS:
+        return "too_little_history"
     # Its first day may have begun before its peaks were kept, and today's are stored later than the ledger.
     since = days[0].day if days else min(booked_s)
     owed_s = sum(seconds for day, seconds in booked_s.items() if since < day < today)
@@ -121,5 +123,9 @@ def _part(model: str, needs: Needs) -> Request | Reason:
         load_pct = needs.utilization_pct
         for sharers in _SHARERS:
             if memory_mib <= needs.card_mib / sharers and _LOAD_MARGIN * load_pct <= 100 / sharers:
-                return Request("share", 1 / sharers, memory_mib=min(ceil(memory_mib / 256) * 256, int(needs.card_mib / sharers)))
+                return Request(
+                    "share",
+                    1 / sharers,
+                    memory_mib=min(ceil(memory_mib / 256) * 256, int(needs.card_mib / sharers)),
+                )
     return "fills_memory" if load_pct <= _LIGHT_PCT else "fills_its_gpus"

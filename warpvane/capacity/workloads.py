@@ -1,17 +1,17 @@
 """Sizes a cluster's workloads, and prices what each suggestion would save."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from schemas.clock import DAY_MS, HOUR_MS
 from schemas.ledger import Source
-from schemas.store import PEAK_DAYS, Baseline
+from schemas.store import PEAK_DAYS, DayPeaks
 from schemas.text import qualified
 from sinks.pool_hours import WorkloadDay
 from sinks.prices import Prices
@@ -52,10 +52,13 @@ def first_day(end_ms: int) -> date:
 
 
 def size_workloads(
-    cluster: str, booked: Iterable[WorkloadDay], baselines: Iterable[Baseline], prices: Prices, end_ms: int
+    cluster: str,
+    booked: Iterable[WorkloadDay],
+    peaks: Mapping[tuple[str, str], Sequence[DayPeaks]],
+    prices: Prices,
+    end_ms: int,
 ) -> Iterator[Suggestion | LeftAlone]:
     today = end_ms // DAY_MS
-    peaks = {(each.workload, each.model): each.peaks for each in baselines}
     by_workload: dict[tuple[str, str], list[WorkloadDay]] = defaultdict(list)
     for row in booked:
         by_workload[qualified(row.namespace, row.workload), row.model].append(row)
@@ -73,16 +76,20 @@ def size_workloads(
             yield _priced(_Workload(*names), found, rows, prices, end_ms / DAY_MS - min(booked_s))
 
 
-def _priced(of: _Workload, found: Smaller, rows: Sequence[WorkloadDay], prices: Prices, days: float) -> Suggestion:
+def _priced(
+    of: _Workload, found: Smaller, rows: Sequence[WorkloadDay], prices: Prices, days: float
+) -> Suggestion:
     held_ms: Counter[tuple[str, str]] = Counter()
     for row in rows:
         held_ms[row.pool, row.capacity] += row.gpu_ms
     rates = {place: prices.rate(of.model, of.cluster, *place) for place in held_ms}
     hours_per_ms = found.saved_share * _MONTH_DAYS / max(days, 1) / HOUR_MS
-    saved = Decimal(hours_per_ms) * sum(rates[place].usd_per_hour * gpu_ms for place, gpu_ms in held_ms.items())
+    saved = Decimal(hours_per_ms) * sum(
+        rates[place].usd_per_hour * gpu_ms for place, gpu_ms in held_ms.items()
+    )
     kind, gpus, profile, memory_mib = found.request
     return Suggestion(
-        *astuple(of),
+        **asdict(of),
         kind=kind,
         gpus=round(gpus, 3),
         profile=profile,

@@ -24,6 +24,7 @@ _MODULES = {
     "incidents": "handling",
     "silence": "silence",
     "cost": "cost",
+    "capacity": "capacity",
     "status": "queries",
     "baselines": "baselines",
     "backtest": "backtest",
