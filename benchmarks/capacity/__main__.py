@@ -126,7 +126,13 @@ def print_run_out(seeds: range) -> None:
     """Each pool is full at 5 to 40% above its highest demand so far, so last week never foresees it."""
     timing = ("Missed", "False", "Days late")
     _heading(
-        "Demand", "Ran out", *timing, "Unwarned", "In interval", *(f"Line: {each.lower()}" for each in timing)
+        "Demand",
+        "Ran out",
+        *timing,
+        "Unwarned",
+        "Warned in vain",
+        "In interval",
+        *(f"Line: {each.lower()}" for each in timing),
     )
     for shape in _RUN_OUT_SHAPES:
         rows = []
@@ -139,8 +145,9 @@ def print_run_out(seeds: range) -> None:
         happens = np.isfinite(truths)
         held = np.count_nonzero((early <= truths) & (truths <= late) & happens)
         unwarned = np.count_nonzero(happens & np.isinf(early))
+        in_vain = np.count_nonzero(~happens & np.isfinite(early))
         ran_out = f"{np.count_nonzero(happens)} of {len(rows)}"
-        _row(shape, ran_out, *_timing(likely, truths), unwarned, held, *_timing(line, truths))
+        _row(shape, ran_out, *_timing(likely, truths), unwarned, in_vain, held, *_timing(line, truths))
 
 
 def main() -> None:
