@@ -7,6 +7,7 @@ import pytest
 from sqlalchemy import update
 
 from schemas.clock import HOUR_MS, to_datetime, to_ms
+from schemas.cluster import Scaling
 from schemas.ledger import Account, LedgerDelta
 from sinks import tables
 from sinks.database import Database
@@ -14,6 +15,7 @@ from sinks.ledger.rows import write_ledger
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
 from tests.support.commands import refusal, run, run_json
+from tests.support.queues import node, pod, selecting, stated
 from tests.support.scenarios import H100, IDLE, Scenario, records
 from tests.support.stored import play
 
@@ -127,6 +129,31 @@ def test_pools_come_most_pressing_first_and_can_be_chosen_and_resized(url):
 )
 def test_a_wrong_flag_is_named(url, flags, words):
     assert words in refusal("capacity", "--database", url, *flags)
+
+
+def test_waiting_work_shows_at_the_pools_that_it_fits_and_reveals_an_autoscalers_maximum(
+    database, database_url
+):
+    nodes = [
+        node("n1", pool="burst", gpu_model="nvidia-h100-80gb", labels={"spot": "yes"}),
+        node("n2", pool="other"),
+    ]
+    refused = pod("big-1", 8, constraints=selecting("spot", "Exists"), scaling=Scaling("at_max", "max size"))
+    objects = [*nodes, pod("a-1", 8, "n1"), pod("b-1", 8, "n2"), refused, pod("any-1", 2)]
+    play(database, stated(3, lambda _: objects, Scenario(3, 8)), cluster="prod")
+    book(database, "burst", lambda hour: {"busy": 8 * (hour % 24 < 6)})
+    book(database, "other", steady)
+
+    found = pools(database_url)
+    assert found["other"]["waiting"] == {
+        "count": 1,
+        "requests": {"nvidia.com/gpu": 2},
+        "causes": {"capacity": 1},
+    }
+    burst = found["burst"]
+    assert (burst["autoscaled"], burst["limit_gpus"], burst["verdict"]) == (True, 8, "full")
+    page = run("capacity", "--database", database_url, "--pool", "burst").stdout
+    assert "2 requests for 10 nvidia.com/gpu (capacity: 1, autoscaler_max: 1)" in page
 
 
 @pytest.fixture(scope="module")

@@ -151,7 +151,9 @@ class _Story:
         # Within a piece the cost grows at the pool's rate, up to what the piece holds.
         before = within = ceiling = rate = told_cost = Decimal(0)
         last_ms, unpriced, told = 0, False, (Counter[_Kind](), rate)
-        for at_ms in (moments_ms := sorted({*stated, *starting, booked_ms, now_ms if is_running else booked_ms})):
+        for at_ms in (
+            moments_ms := sorted({*stated, *starting, booked_ms, now_ms if is_running else booked_ms})
+        ):
             within += rate * (at_ms - last_ms) / HOUR_MS
             if piece := starting.get(at_ms):
                 before, within, ceiling = before + ceiling, Decimal(0), piece.cost

@@ -16,6 +16,7 @@ from sinks.database import Database
 from sinks.pool_hours import last_booked_hour_ms, read_pool_hours, read_workload_days
 from sinks.prices import Prices
 from sinks.queries import cluster_names
+from warpvane.capacity.backlog import Backlog, find_backlogs
 from warpvane.capacity.forecast import HISTORY_HOURS, MAX_HORIZON_DAYS
 from warpvane.capacity.history import PoolHistory, histories
 from warpvane.capacity.idle import IdleSpan, idle_spans
@@ -47,6 +48,7 @@ class PoolPlan(Outlook, frozen=True, kw_only=True):
     model: str
     # None with too little history.
     idle: tuple[IdleSpan, ...] | None
+    waiting: Backlog | None
 
 
 class Plan(Struct, frozen=True):
@@ -80,11 +82,13 @@ def make_plan(database: Database, prices: Prices, question: Question) -> Plan:
             hours = read_pool_hours(connection, name, since_ms, end_ms + HOUR_MS)
             found += [(name, history) for history in histories(hours, since_ms, end_ms)]
     chosen = _choose(found, question)
-    pools = [_plan_pool(cluster, history, prices, question) for cluster, history in chosen]
+    backlogs = {name: find_backlogs(database, name) for name in sorted({name for name, _ in chosen})}
+    pools = [
+        _plan_pool(name, history, backlogs[name].get((history.pool, history.model)), prices, question)
+        for name, history in chosen
+    ]
     sized = [
-        each
-        for cluster in sorted({cluster for cluster, _ in chosen})
-        for each in _size(database, prices, cluster, ends_ms[cluster], question)
+        each for cluster in backlogs for each in _size(database, prices, cluster, ends_ms[cluster], question)
     ]
     return Plan(
         prices.billing.timezone,
@@ -117,11 +121,17 @@ def pool_title(cluster: str, pool: str, model: str) -> str:
     return f"{cluster}{'/' * bool(pool)}{pool} ({model or 'unknown model'})"
 
 
-def _plan_pool(cluster: str, history: PoolHistory, prices: Prices, question: Question) -> PoolPlan:
+def _plan_pool(
+    cluster: str, history: PoolHistory, waiting: Backlog | None, prices: Prices, question: Question
+) -> PoolPlan:
     zone = prices.billing.zone
-    outlook = look_ahead(history, zone, question.horizon_days, question.gpus)
+    # No label gives an autoscaler's maximum, but it says so when it turns work away.
+    at_most = history.gpus if waiting and "autoscaler_max" in waiting.causes else None
+    outlook = look_ahead(history, zone, question.horizon_days, question.gpus or at_most)
     idle = idle_spans(history, zone) if outlook.weeks else None
-    return PoolPlan(**asdict(outlook), cluster=cluster, pool=history.pool, model=history.model, idle=idle)
+    return PoolPlan(
+        **asdict(outlook), cluster=cluster, pool=history.pool, model=history.model, idle=idle, waiting=waiting
+    )
 
 
 def _size(

@@ -138,6 +138,10 @@ def _print_pool(console: Console, pool: PoolPlan, horizon_days: int, zone: tzinf
     if pool.last_week_full_hours:
         hidden = "A full pool hides demand, so the true figures are higher."
         lines("Full", f"For {counted(pool.last_week_full_hours, 'hour')} of that week. {hidden}")
+    if waiting := pool.waiting:
+        wants = listed([f"{amount:,g} {name}" for name, amount in waiting.requests.items()])
+        causes = ", ".join(f"{cause}: {count:,}" for cause, count in waiting.causes.items())
+        lines("Waiting", f"{counted(waiting.count, 'request')} for {wants} ({causes}), not in these figures.")
     if (days := (pool.weeks[-1].ends_at - pool.as_of).days) < horizon_days:
         lines("Horizon", f"Cut to {days} days, which is twice its history.")
     width = max(len(_range(week.mean_gpus)) for week in pool.weeks)
