@@ -1,6 +1,6 @@
 import pytest
 
-from detectors.queues.causes import Causes
+from detectors.queues.causes import MAX_SHAPES, Causes
 from detectors.queues.fit import Room
 from detectors.queues.work import waiting_work
 from schemas.cluster import NODE_NAME_KEY, Constraints, Refusal, Scaling, Taint, Toleration, Watcher
@@ -51,7 +51,7 @@ CASES = {
     "no such label": (
         EMPTY + me(constraints=selecting("ssd", "Exists")),
         "no_fitting_node",
-        "affinity on ssd",
+        "affinity (ssd Exists)",
     ),
     "labels unknown": (
         [node("a", labels=None), *me(constraints=selecting("ssd", "Exists"))],
@@ -127,6 +127,13 @@ def test_the_cause(objects, cause, words):
     (mine,) = (work for work in waiting if work.workload == "me")
     why = Causes(Room(objects), waiting, {("a", "idle-1")}).of(mine)
     assert (why.cause, words in why.detail) == (cause, True), why.detail
+
+
+def test_past_the_limit_a_cause_is_unknown():
+    pods = [pod(f"job-{n}", more={"cpu": n}, created_ms=n) for n in range(MAX_SHAPES + 1)]
+    waiting = waiting_work(pods)
+    causes = Causes(Room(FULL), waiting, ())
+    assert [causes.of(work).cause for work in waiting] == ["capacity"] * MAX_SHAPES + ["unknown"]
 
 
 def test_nothing_is_counted_twice_or_lost():

@@ -7,6 +7,9 @@ from stream_jobs.runner import MemoryRun
 from tests.support.queues import NO_QUOTA, entry, node, pod, selecting, stated
 from tests.support.scenarios import H100, IDLE, TRAINING, Scenario, minute_of
 from tests.support.stored import play, stored_incidents
+from warpvane.simulator.faults.catalog import fault_story
+from warpvane.simulator.fleet import Simulation
+from warpvane.simulator.spec import FleetSpec
 
 FULL = [node("a"), pod("busy-1", 8, "a")]
 HALVES = [node("a"), node("b"), pod("busy-1", 4, "a"), pod("busy-2", 4, "b")]
@@ -115,6 +118,23 @@ def test_free_gpus_are_lost_once_however_many_queues_want_them():
     queues = [entry("kueue", f"job-{name}", 6, queue=name, reason=NO_QUOTA) for name in "xy"]
     found = stalls(lambda _: [node("a"), *queues], minutes=20)
     assert sorted(each.losing_gpus[H100] for each in found) == [2, 6]
+
+
+def test_each_wrong_selector_is_its_own_reason():
+    pools = enumerate(["trian", "trian", "tarin"])
+    pods = [pod(f"job{n}", constraints=selecting("pool", "In", pool)) for n, pool in pools]
+    found = stalls(lambda _: [node("a", labels={"pool": "train"}), *pods], minutes=20)
+    assert sorted((each.facts["waiting"], each.summary[-13:]) for each in found) == [
+        (1, "(pool=tarin)."),
+        (2, "(pool=trian)."),
+    ]
+
+
+def test_a_simulated_fleet_stalls_only_where_it_is_made_to():
+    spec = FleetSpec(gpus=40, hours=2, interval_s=60)
+    fleet = Simulation(spec, [fault_story("queue_stalled", "fragmentation")])
+    found = [(each.cause, each.workload) for each in judged(fleet.records()) if each.kind == "queue_stalled"]
+    assert found == [("fragmentation", fleet.truth.faults[0].workload)]
 
 
 def test_a_new_cause_supersedes_the_old():

@@ -12,6 +12,7 @@ from detectors.columns import Bools, Floats, where_true
 from detectors.queues.fit import HOST_RESOURCES, Room, untolerated
 from detectors.queues.work import Shape, Work, gpu_units
 from schemas.clock import MINUTE_MS
+from schemas.cluster import NODE_NAME_KEY, Requirement
 from schemas.text import counted, listed, qualified
 
 Cause = Literal[
@@ -29,6 +30,8 @@ Cause = Literal[
 ]
 IDLE_AFTER_MS = 10 * MINUTE_MS
 _MAX_NODES = 64
+# Each different pod is tried against every node, so only the oldest work's are.
+MAX_SHAPES = 500
 # Kueue's words, Volcano's and the API server's.
 _QUOTA = re.compile(
     r"insufficient (unused )?quota|borrowing limit|quota insufficient|overused|exceeded quota"
@@ -80,7 +83,14 @@ class Causes:
         # For each node, the highest priority that a scheduler is trying to place there.
         self._wanted_at = np.full(len(room.nodes), -np.inf)
         tried: dict[Shape, float] = defaultdict(lambda: -np.inf)
+        self._weighed: set[tuple[Shape, ...]] = set()
+        spare = MAX_SHAPES
         for work in waiting:
+            if work.shapes not in self._weighed:
+                if len(work.shapes) > spare:
+                    continue
+                spare -= len(work.shapes)
+                self._weighed.add(work.shapes)
             if work.priority is not None and work.source == "kueue":
                 queue = _queue_of(work)
                 self._first_in_queue[queue] = max(
@@ -94,6 +104,8 @@ class Causes:
     def of(self, work: Work) -> Why:
         if not work.shapes:
             return Why("unknown", "it doesn't say which GPUs it wants")
+        if work.shapes not in self._weighed:
+            return Why("unknown", f"over {MAX_SHAPES} different kinds of pod wait")
         _, _, ground = self._ground(work.shapes)
         if work.source in ("kueue", "refused") or _QUOTA.search(work.reason):
             return self._by_queue(work)
@@ -155,10 +167,7 @@ class Causes:
         room, (fitting, free, why) = self._room, self._ground(shapes)
         # Without its pods we can't be sure of where it may go.
         sure = all(shape.constraints for shape in shapes)
-        everyone = np.ones(len(room.pods), bool)
-        if misfit := next(
-            (each for each in shapes if not room.fit_all([each._replace(pods=1)], everyone)), None
-        ):
+        if misfit := next((each for each in shapes if not room.is_large_enough(each)), None):
             return self._no_node(misfit, why)._replace(avoidable=sure)
         # Shares are left to hand out, but no memory or cores to go with them.
         spent = room.virtual[fitting].any() and room.fit_all(shapes, host=(), parts=False)
@@ -230,9 +239,13 @@ class Causes:
         if not left.any():
             return why._replace(detail=f"no node offers {kinds}", place=kinds)
         if constraints and not (left := left & room.selected(constraints)).any():
-            keys = sorted({each.key for term in constraints.terms for each in term})
-            detail = f"no node with {kinds} matches its selector or affinity on {listed(keys) or 'nothing'}"
-            return why._replace(detail=detail, place=f"{kinds} by {listed(keys)}")
+            asked = list(dict.fromkeys(each for term in constraints.terms for each in term))
+            unmet = [each for each in asked if not (room.offering(shape) & room.meeting(each)).any()] or asked
+            named = listed([_as_text(each) for each in unmet])
+            detail = f"no node with {kinds} matches its selector or affinity ({named})"
+            # Pods that are each tied to a node that has gone are stuck for one reason.
+            pinned = any(each.key in (NODE_NAME_KEY, "kubernetes.io/hostname") for each in unmet)
+            return why._replace(detail=detail, place=f"{kinds} by {'name' if pinned else named}")
         if not (left & room.ready).any():
             detail = f"every node that suits it is cordoned or not ready ({listed(self._named(left), 3)})"
             return why._replace(
@@ -273,6 +286,16 @@ def _queue_of(work: Work) -> str:
         f"Volcano's queue {work.queue or 'default'}"
         if work.source == "volcano"
         else f"namespace {work.namespace}"
+    )
+
+
+def _as_text(requirement: Requirement) -> str:
+    key = "name" if requirement.key == NODE_NAME_KEY else requirement.key
+    values = "|".join(requirement.values[:3]) + "|..." * (len(requirement.values) > 3)
+    return (
+        f"{key}={values}"
+        if requirement.operator == "In"
+        else f"{key} {requirement.operator} {values}".strip()
     )
 
 

@@ -77,7 +77,8 @@ class Room:
         self.virtual = self._where(lambda node: node.sharing == "vgpu")
         # Ten thousand waiting pods ask a few questions between them.
         self.offered, self._asked = cache(self._offered), cache(self._asked_by_pods)
-        self._meeting, self.tolerating = cache(self._meeting_one), cache(self._tolerating)
+        self.meeting, self.tolerating = cache(self._meeting_one), cache(self._tolerating)
+        self.fitting, self._free_now = cache(self._fitting), cache(self._free)
 
     def _where(self, test: Callable[[ClusterNode], bool]) -> Bools:
         return np.fromiter(map(test, self.nodes), bool, len(self.nodes))
@@ -109,7 +110,7 @@ class Room:
     def selected(self, constraints: Constraints) -> Bools:
         found = np.zeros(len(self.nodes), bool)
         for term in constraints.terms:
-            found |= np.logical_and.reduce([np.ones_like(found), *map(self._meeting, term)])
+            found |= np.logical_and.reduce([np.ones_like(found), *map(self.meeting, term)])
         return found
 
     def offering(self, shape: Shape) -> Bools:
@@ -119,7 +120,7 @@ class Room:
         found: Bools = np.logical_and.reduce([self.virtual | (not any(map(is_part, requests))), *kinds])
         return found
 
-    def fitting(self, shape: Shape) -> Bools:
+    def _fitting(self, shape: Shape) -> Bools:
         """The nodes that it may go to, whether or not they have room."""
         found = self.offering(shape) & self.ready
         if shape.constraints is None:
@@ -127,11 +128,20 @@ class Room:
         return found & self.selected(shape.constraints) & self.tolerating(shape.constraints.tolerations)
 
     def free(self, resource: str, without: Bools | None = None) -> Floats:
-        """`without` marks those of `pods` to think away."""
+        """`without` marks those of `pods` to think away. The result must not be changed."""
+        return self._free_now(resource) if without is None else self._free(resource, without)
+
+    def _free(self, resource: str, without: Bools | None = None) -> Floats:
         asked = self._asked(resource) if without is None else self._asked(resource) * ~without
         taken = np.bincount(self.node_of_pod, asked, len(self.nodes))
         free: Floats = np.maximum(self.offered(resource) - taken, 0)
         return free
+
+    def is_large_enough(self, shape: Shape) -> bool:
+        """Whether a node that it may go to would have room for one such pod, if it were empty."""
+        requests = dict(shape.requests)
+        enough = [self.offered(name) >= _amount(requests, name) for name in requests]
+        return bool(np.logical_and.reduce([self.fitting(shape), *enough]).any())
 
     def fit_all(
         self,

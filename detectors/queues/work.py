@@ -79,7 +79,8 @@ def waiting_work(objects: Iterable[FleetObject]) -> list[Work]:
     found: list[Work] = []
     for each in objects:
         if isinstance(each, Pod):
-            pods += [each] if each.state == "waiting" else []
+            if each.state == "waiting":
+                pods.append(each)
         elif isinstance(each, Watcher):
             found += map(_of_refusal, each.refusals)
         elif isinstance(each, QueuedWork) and each.state == "waiting":

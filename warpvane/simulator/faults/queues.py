@@ -29,7 +29,7 @@ def _stuck(how: str, case: Case) -> Script:
         run.spawn(training.train(run, recipe))
     yield from case.wait(lasts_s)
     workload = lane.workload("sweep", "batch", f"can't start: {how}")
-    wanted = Requirement(POOL_LABEL, "In", (pool[:-1] + "_" if how == "misspelt selector" else pool,))
+    wanted = Requirement(POOL_LABEL, "In", (pool.replace("-", "_") if how == "misspelt selector" else pool,))
     pods = [
         Pod(
             name=(name := f"{workload.name}-{number}"),
