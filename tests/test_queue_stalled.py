@@ -1,10 +1,10 @@
 import msgspec
 import pytest
 
-from schemas.cluster import Scaling, Watcher
+from schemas.cluster import Refusal, Scaling, Watcher
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
-from tests.support.queues import NO_QUOTA, entry, node, pod, selecting, stated
+from tests.support.queues import GPU, NO_QUOTA, entry, node, pod, selecting, stated
 from tests.support.scenarios import H100, IDLE, TRAINING, Scenario, minute_of
 from tests.support.stored import play, stored_incidents
 from warpvane.simulator.faults.catalog import fault_story
@@ -102,6 +102,22 @@ def backlog(started):
 
 def test_a_long_queue_that_moves_is_no_incident():
     assert stalls(lambda minute: backlog(minute // 10), minutes=180) == []
+
+
+def test_tasks_that_are_deleted_as_they_end_still_move_a_queue():
+    def objects(minute):
+        first, started = minute // 2, minute % 2
+        return FULL + [pod(f"job-{n}", on="a" * (n == first) * started) for n in range(first, 50)]
+
+    assert stalls(objects) == []
+
+
+@pytest.mark.parametrize(("minutes_apart", "causes"), [(10, []), (100, ["quota"])])
+def test_a_job_that_takes_turns_within_its_quota_is_moving(minutes_apart, causes):
+    refused = Refusal("ml", "job", 0, {GPU: 1}, "exceeded quota")
+    always = [node("a"), Watcher(name="collect-cluster", state="ok", stated_ms=0, refusals=(refused,))]
+    found = stalls(lambda minute: [*always, pod(f"job-{minute // minutes_apart}", on="a")])
+    assert [each.cause for each in found] == causes
 
 
 def test_one_start_is_not_yet_a_moving_queue():

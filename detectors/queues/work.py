@@ -67,6 +67,10 @@ class Work(NamedTuple):
         return qualified(self.namespace, self.workload)
 
 
+def refusal_key(namespace: str, workload: str) -> str:
+    return f"refused/{namespace}/{workload}"
+
+
 def shape_of(pod: Pod) -> Shape:
     return Shape(tuple(sorted(pod.requests.items())), pod.constraints)
 
@@ -142,7 +146,7 @@ def _of_entry(entry: QueuedWork, pods: Sequence[Pod]) -> Work:
 
 def _of_refusal(refusal: Refusal) -> Work:
     namespace, workload = refusal.namespace, refusal.workload
-    names = f"refused/{namespace}/{workload}", "refused", namespace, workload, workload
+    names = refusal_key(namespace, workload), "refused", namespace, workload, workload
     return Work(*names, refusal.since_ms, refusal.requests, _loose(refusal.requests), refusal.reason)  # type: ignore[arg-type]
 
 

@@ -90,9 +90,22 @@ class Pipeline:
             self._staging,
         )
         self._intake = Intake(
-            *(self._window_ms, self.dropped, self._clock, fleet, directory, around, self._staging),
-            *(self._ledger, self._inventories, self._attribution, book),
-            *(self._bursts, self._loops, self._offenders, self._unlisted),
+            self._window_ms,
+            self.dropped,
+            self._clock,
+            fleet,
+            directory,
+            around,
+            self._staging,
+            self._ledger,
+            self._inventories,
+            self._attribution,
+            book,
+            self._bursts,
+            self._loops,
+            self._offenders,
+            self._unlisted,
+            self._stalls,
         )
 
     def feed(self, record: Record) -> None:

@@ -39,9 +39,6 @@ class Directory:
     def all(self) -> list[FleetObject]:
         return list(self._objects.values())
 
-    def get(self, key: str) -> FleetObject | None:
-        return self._objects.get(key)
-
     def take_changes(self) -> dict[str, FleetObject | None]:
         changes, self._changes = self._changes, {}
         return changes

@@ -35,6 +35,7 @@ from stream_jobs.pipeline.limits import (
 )
 from stream_jobs.pipeline.offenders import Offenders
 from stream_jobs.pipeline.staging import Staging
+from stream_jobs.pipeline.stalls import Stalls
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.unlisted import Unlisted
 from stream_jobs.pipeline.xid_bursts import XidBursts
@@ -60,6 +61,7 @@ class Intake:
     loops: CrashLoops
     offenders: Offenders
     unlisted: Unlisted
+    stalls: Stalls
 
     def take(self, record: Record, name: str) -> None:
         message = record.message
@@ -137,6 +139,7 @@ class Intake:
     def apply_cluster_state(self, event: ClusterState) -> None:
         for before, after in self.directory.apply(event):
             found = after or before
+            self.stalls.note_change(before, after)
             if isinstance(before, Pod) and isinstance(after, Pod) and before.uid == after.uid:
                 self.loops.pod_changed(before, after, self.clock.now_ms)
                 self.offenders.pod_changed(before, after, self.clock.now_ms)

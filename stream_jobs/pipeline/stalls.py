@@ -13,10 +13,10 @@ from detectors.columns import Floats, where_true
 from detectors.queues.causes import IDLE_AFTER_MS, Causes, Why, idle_holders
 from detectors.queues.fit import Room
 from detectors.queues.words import KIND, explain, wanted_units
-from detectors.queues.work import Work, waiting_work
+from detectors.queues.work import Work, refusal_key, waiting_work
 from detectors.settings import QueueStalledSettings
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
-from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, Watcher
+from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Pod, Watcher
 from schemas.incidents import Incident, Series, Severity
 from schemas.text import clean_name
 from stream_jobs.pipeline.book import IncidentBook
@@ -56,6 +56,8 @@ class Queues(Struct):
     known_from_ms: int = 0
     judged_ms: int = 0
     stalls: dict[str, Stall] = {}
+    # The keys of the work that has started since it was last judged. A short task may be gone by then.
+    started: list[str] = []
 
 
 class _Member(NamedTuple):
@@ -85,6 +87,15 @@ class Stalls:
             state.known_from_ms = at_ms
         state.stated_ms = max(state.stated_ms, at_ms)
 
+    def note_change(self, before: FleetObject | None, after: FleetObject | None) -> None:
+        """Work that was deleted has not started. A controller may make it anew, to wait again."""
+        if not (self.state.stalls and after):
+            return
+        if before and before.state == "waiting" != after.state:
+            self.state.started.append(after.key)
+        elif before is None and isinstance(after, Pod):
+            self.state.started.append(refusal_key(after.namespace, after.workload))
+
     def step(self, at_ms: int) -> None:
         state, incidents = self.state, self._book.of_kind(KIND)
         if at_ms // _EVERY_MS <= state.judged_ms // _EVERY_MS:
@@ -94,6 +105,7 @@ class Stalls:
             for incident in list(incidents.values()):
                 self._book.put(replace(incident, losing_gpus={}), at_ms)
             return
+        started, state.started = set(state.started), []
         objects = self._directory.all()
         waiting = waiting_work(objects)
         room = Room(objects if waiting else ())
@@ -107,6 +119,7 @@ class Stalls:
                     continue
                 state.stalls[subject] = Stall(state.stated_ms)
             stall = state.stalls[subject]
+            self._note_moves(stall, started)
             if members := groups.get(subject):
                 self._follow(stall, members, at_ms)
                 losing = self._losing(room, members, taken)
@@ -115,7 +128,6 @@ class Stalls:
                     stall.lost_gpu_hours[model] = lost
                 self._judge(subject, stall, members, losing, at_ms)
             else:
-                self._note_moves(stall)
                 self._let_go(
                     subject, stall, waiting, unknown=not unread.isdisjoint(stall.sources), at_ms=at_ms
                 )
@@ -139,18 +151,14 @@ class Stalls:
             for gpu in fleet.nodes[name].gpus.values()
         )
 
-    def _note_moves(self, stall: Stall) -> None:
-        """Work that was deleted has not moved. A controller may make it anew, to wait again."""
-        started = [
-            key for key in stall.members if (found := self._directory.get(key)) and found.state != "waiting"
-        ]
+    def _note_moves(self, stall: Stall, started_keys: set[str]) -> None:
+        started = stall.members.keys() & started_keys
         for key in started:
             del stall.members[key]
         if started:
             stall.moved_ms, stall.lost_gpu_hours = (stall.moved_ms[1], self.state.stated_ms), {}
 
     def _follow(self, stall: Stall, members: Sequence[_Member], at_ms: int) -> None:
-        self._note_moves(stall)
         stall.seen_ms, step, why = self.state.stated_ms, at_ms // _EVERY_MS, members[0].why
         stall.members = {each.work.key: stall.members.get(each.work.key, stall.seen_ms) for each in members}
         sources = {
