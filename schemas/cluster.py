@@ -175,6 +175,7 @@ class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
     taints: tuple[Taint, ...] = ()
     # CPUs in cores and memory in bytes.
     allocatable: dict[str, float] = {}
+    uid: str = ""
 
 
 class Watcher(_Object, frozen=True, kw_only=True, tag="watcher"):

@@ -42,6 +42,8 @@ Resolution = Literal[
 Action = Literal["acknowledged", "resolved", "false_positive"]
 # The incidents that `notify` raises about Warpvane itself, by the wall clock.
 WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "worker_behind")
+# The warnings that `reclaim` gives before it acts.
+NOTICE_KINDS = ("cordon", "reclaim")
 # How an incident hangs on its `caused_by`. One that is `gathering` may yet become an alert of its own.
 Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]

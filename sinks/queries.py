@@ -18,6 +18,13 @@ class Scope(msgspec.Struct, frozen=True):
     until: datetime | None = None
 
 
+def open_incidents(database: Database, cluster: str) -> list[PricedIncident]:
+    incident = tables.incidents.c
+    query = select(incident.state).where(incident.cluster == cluster, incident.resolved_at.is_(None))
+    with database.transaction(write=False) as connection:
+        return msgspec.convert(connection.scalars(query.order_by(incident.id)).all(), list[PricedIncident])
+
+
 def find_incidents(
     database: Database, scope: Scope, *, only_open: bool, kind: str | None, severity: Severity, limit: int
 ) -> list[PricedIncident]:

@@ -8,7 +8,7 @@ from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delet
 
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject
-from schemas.incidents import WATCHDOG_KINDS
+from schemas.incidents import NOTICE_KINDS, WATCHDOG_KINDS
 from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
 from schemas.text import digest, printable
 from sinks import tables
@@ -43,7 +43,7 @@ class SqlStore:
             # From here the cluster's row is locked, so the old owner can't commit between these reads.
             epoch, offset, last_time_ms, live = connection.execute(take).one()
             incidents = tables.incidents.c
-            own = incidents.cluster == cluster, incidents.kind.not_in(WATCHDOG_KINDS)
+            own = incidents.cluster == cluster, incidents.kind.not_in(WATCHDOG_KINDS + NOTICE_KINDS)
             known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
             booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
             return Claim(

@@ -12,6 +12,7 @@ from tests.support.kubernetes import kubernetes_cluster
 from tests.support.node import FakeKubelet, FakeNode, build_driver
 from tests.support.secured_kafka import Account, secured_broker
 from tests.support.tenant import Tenant
+from tests.support.yard import Yard
 
 settings.register_profile(
     "seeded",
@@ -165,3 +166,9 @@ def kubernetes():
 def tenant(kubernetes, tmp_path):
     with closing(Tenant(kubernetes, tmp_path)) as made:
         yield made
+
+
+@pytest.fixture
+def yard(tenant, one_database, monkeypatch):
+    with closing(Fleet(one_database, f"sqlite:///{one_database.name}", monkeypatch)) as fleet:
+        yield Yard(tenant, fleet, monkeypatch)

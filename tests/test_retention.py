@@ -84,6 +84,8 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     with database.transaction() as connection:
         pod = {"cluster": "test", "key": "k", "kind": "pod", "namespace": "", "name": "p", "state": "running"}
         connection.execute(insert(tables.fleet_objects).values(**pod, detail={}))
+        words = dict.fromkeys(("cluster", "action_id", "account", "summary"), "test")
+        connection.execute(insert(tables.reclaim_log).values(**words, at=fleet.now, step="placed", action={}))
     fleet.configure(channel("hook", "webhook", webhook.url))
     fleet.open("train")
     fleet.tick()

@@ -21,7 +21,9 @@ from sinks.retention.settings import RetentionSettings
 from sinks.settings import ChannelSettings, DatabaseSettings, NotifySettings, Route
 from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
 from stream_jobs.settings import WorkerSettings
+from warpvane.extender.settings import ExtenderSettings
 from warpvane.monitoring.probe import ServiceSettings
+from warpvane.reclaim.settings import ReclaimSettings
 
 ENV_PREFIX = "WARPVANE_"
 FILE_VARIABLE = "WARPVANE_CONFIG"
@@ -53,6 +55,8 @@ class Settings(Struct, frozen=True):
     prices: PriceSettings = msgspec.field(default_factory=PriceSettings)
     detection: DetectionSettings = DetectionSettings()
     billing: BillingSettings = BillingSettings()
+    reclaim: ReclaimSettings = ReclaimSettings()
+    extender: ExtenderSettings = ExtenderSettings()
 
     def price_list(self) -> Prices:
         return Prices(self.prices, self.billing)

@@ -20,7 +20,7 @@ from schemas.errors import UserError
 from schemas.text import printable
 
 Json = dict[str, Any]
-NO_ANSWER, UNAUTHORIZED, FORBIDDEN, NOT_FOUND, GONE = 0, 401, 403, 404, 410
+NO_ANSWER, UNAUTHORIZED, FORBIDDEN, NOT_FOUND, CONFLICT, GONE = 0, 401, 403, 404, 409, 410
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 _PAGE_ITEMS = 500
 # The server gives up on a request after a minute, and its reason says more than our timeout would.
@@ -60,6 +60,11 @@ class Api:
         found: Json = self._get(path, {}, _METADATA_ONLY)["metadata"]
         return found
 
+    def send(self, method: str, path: str, body: Json | None = None) -> Json:
+        """A PATCH is a merge patch. Only `reclaim` has the rights to change anything."""
+        with self._open(path, {}, _READ_S, method=method, body=body) as chunks:
+            return msgspec.json.decode(b"".join(chunks), type=Json)
+
     def pages(self, path: str, fields: str = "") -> Iterator[Json]:
         query = {"limit": _PAGE_ITEMS, "fieldSelector": fields}
         page = self._get(path, query)
@@ -90,12 +95,18 @@ class Api:
 
     @contextmanager
     def _open(
-        self, path: str, query: Json, read_s: int, accept: str = "application/json"
+        self,
+        path: str,
+        query: Json,
+        read_s: int,
+        accept: str = "application/json",
+        method: str = "GET",
+        body: Json | None = None,
     ) -> Iterator[Iterator[bytes]]:
         try:
-            response = self._request(path, query, read_s, accept)
+            response = self._request(method, path, query, read_s, accept, body)
             try:
-                if response.status != 200:
+                if response.status not in (200, 201):
                     raise ApiError(response.status, _why_refused(path, response))
                 yield response.stream(1 << 16)
             finally:
@@ -107,14 +118,18 @@ class Api:
             cause = str(getattr(error, "reason", error))[-200:]
             raise ApiError(NO_ANSWER, f"{self._host} can't be reached: {cause}") from error
 
-    def _request(self, path: str, query: Json, read_s: int, accept: str) -> urllib3.HTTPResponse:
+    def _request(
+        self, method: str, path: str, query: Json, read_s: int, accept: str, body: Json | None
+    ) -> urllib3.HTTPResponse:
         # This also renews a token that is about to expire.
         method, url, headers, _, _ = self._client.param_serialize(
-            "GET", path, None, list(query.items()), {"Accept": accept}, auth_settings=["BearerToken"]
+            method, path, None, list(query.items()), {"Accept": accept}, auth_settings=["BearerToken"]
         )
         # A token file often ends in a line break, and http.client's complaint would quote the token.
         headers = {name: " ".join(value.split()) for name, value in headers.items()}
-        sent = self._client.call_api(method, url, headers, _request_timeout=(_CONNECT_S, read_s))
+        if body is not None:
+            headers["Content-Type"] = f"application/{'merge-patch+' * (method == 'PATCH')}json"
+        sent = self._client.call_api(method, url, headers, body, _request_timeout=(_CONNECT_S, read_s))
         return cast(urllib3.HTTPResponse, sent.response)
 
 

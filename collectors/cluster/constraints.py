@@ -15,6 +15,14 @@ _GIVEN_TO_ALL = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable
 
 
 def read_constraints(spec: Json) -> Constraints:
+    """To be stated. A list of a thousand host names must not cost us the pod, so that reads as anywhere."""
+    found = exact_constraints(spec)
+    return (
+        found if len(msgspec.json.encode(found)) <= _MAX_BYTES else Constraints(tolerations=(Toleration(),))
+    )
+
+
+def exact_constraints(spec: Json) -> Constraints:
     selector = [
         Requirement(key, "In", (value,)) for key, value in sorted(spec.get("nodeSelector", {}).items())
     ]
@@ -30,11 +38,7 @@ def read_constraints(spec: Json) -> Constraints:
         for each in spec.get("tolerations", ())
         if each.get("key") not in _GIVEN_TO_ALL
     )
-    found = Constraints(tuple((*selector, *term) for term in terms), tolerations)
-    # A list of a thousand host names must not cost us the pod.
-    return (
-        found if len(msgspec.json.encode(found)) <= _MAX_BYTES else Constraints(tolerations=(Toleration(),))
-    )
+    return Constraints(tuple((*selector, *term) for term in terms), tolerations)
 
 
 def _term(term: Json) -> list[Requirement]:

@@ -60,7 +60,7 @@ def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
     advertised = {name: count for name, count in offered.items() if is_gpu(name)}
     return ClusterNode(
         name=item["metadata"]["name"],
-        state=_state(item),
+        state=node_state(item),
         pool=_first(labels, (pool_label, *_POOL_LABELS)),
         instance_type=labels.get("node.kubernetes.io/instance-type", ""),
         capacity_type="spot"
@@ -72,12 +72,17 @@ def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
         sharing=_sharing(item["metadata"], model, advertised),
         advertised=advertised,
         labels=labels if sum(len(key) + len(value) for key, value in pairs) <= _MAX_LABEL_CHARS else None,
-        taints=tuple(
-            Taint(each["key"], each.get("value", ""), each["effect"])
-            for each in item.get("spec", {}).get("taints", ())
-            if each.get("effect") in ("NoSchedule", "NoExecute")
-        ),
+        taints=read_taints(item),
         allocatable={name: amount for name, amount in offered.items() if name not in advertised},
+        uid=item["metadata"].get("uid", ""),
+    )
+
+
+def read_taints(item: Json) -> tuple[Taint, ...]:
+    return tuple(
+        Taint(each["key"], each.get("value", ""), each["effect"])
+        for each in item.get("spec", {}).get("taints", ())
+        if each.get("effect") in ("NoSchedule", "NoExecute")
     )
 
 
@@ -85,7 +90,7 @@ def _first(labels: Mapping[str, str], names: Iterable[str]) -> str:
     return next((labels[name] for name in names if labels.get(name)), "")
 
 
-def _state(item: Json) -> Literal["ready", "not_ready", "cordoned"]:
+def node_state(item: Json) -> Literal["ready", "not_ready", "cordoned"]:
     spec = item.get("spec", {})
     leaving = any(taint["key"] in _LEAVING_TAINTS for taint in spec.get("taints", ()))
     if leaving or spec.get("unschedulable") or "deletionTimestamp" in item["metadata"]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal
 
@@ -40,13 +40,13 @@ def _wants_gpus(requests: Mapping[str, float]) -> bool:
     return any(amount and is_gpu(name) for name, amount in requests.items())
 
 
-def _pod_requests(spec: Json) -> dict[str, float]:
+def pod_requests(spec: Json, read: Callable[[Json], dict[str, float]] = amounts) -> dict[str, float]:
     """Containers and sidecars add up, while an ordinary init container runs alone."""
     total: dict[str, float] = defaultdict(float)
     init = spec.get("initContainers", ())
     for container in sorted((*spec.get("containers", ()), *init), key=lambda each: _runs_alone(each, init)):
         resources = container.get("resources", {})
-        for name, amount in amounts(resources.get("limits", {}) | resources.get("requests", {})).items():
+        for name, amount in read(resources.get("limits", {}) | resources.get("requests", {})).items():
             total[name] = max(total[name], amount) if _runs_alone(container, init) else total[name] + amount
     return dict(total)
 
@@ -69,7 +69,7 @@ def _why(condition: Json) -> str:
 
 def read_pod(item: Json, owners: Owners) -> Pod | None:
     metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
-    requests = _pod_requests(spec)
+    requests = pod_requests(spec)
     # A claim doesn't say which driver will serve it, so every pod that has one is kept.
     if not _wants_gpus(requests) and not spec.get("resourceClaims"):
         return None
@@ -174,7 +174,7 @@ def read_kueue_workload(item: Json, owners: Owners) -> QueuedWork | None:
     spec, conditions = item["spec"], conditions_of(item)
     requests: dict[str, float] = defaultdict(float)
     for pod_set in spec["podSets"]:
-        for name, amount in _pod_requests(pod_set["template"]["spec"]).items():
+        for name, amount in pod_requests(pod_set["template"]["spec"]).items():
             requests[name] += amount * pod_set.get("count", 1)
     claims = any(pod_set["template"]["spec"].get("resourceClaims") for pod_set in spec["podSets"])
     if not _wants_gpus(requests) and not claims:

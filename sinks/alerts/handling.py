@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import select, update
 
-from schemas.incidents import WATCHDOG_KINDS, Action, Handling, PricedIncident
+from schemas.incidents import NOTICE_KINDS, WATCHDOG_KINDS, Action, Handling, PricedIncident
 from sinks import tables
 from sinks.alerts.desk import Desk, open_desk
 from sinks.database import Database
@@ -46,7 +46,7 @@ def _apply(desk: Desk, stored: Stored, handling: Handling) -> bool:
     if after.resolved_at and not before.resolved_at:
         if before.kind in WATCHDOG_KINDS:
             _stop_watching(desk, before)
-        else:
+        elif before.kind not in NOTICE_KINDS:
             stored.hidden = replace(before, revision=before.revision - stored.extra_revisions, handling=None)
     stored.shown, stored.extra_revisions = after, stored.extra_revisions + 1
     write_stored(desk.database, desk.connection, [stored])

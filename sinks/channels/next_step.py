@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import NamedTuple
 
-from schemas.incidents import PricedIncident
+from schemas.incidents import NOTICE_KINDS, PricedIncident
 
 # They show how a thing is done, and can't be pasted as they are.
 _SKETCHES = ("py-spy", "kubectl logs")
@@ -30,6 +30,9 @@ class NextStep(NamedTuple):
 
 
 def next_step(incident: PricedIncident) -> NextStep:
+    if incident.kind in NOTICE_KINDS:
+        # Their own command calls the action off, which is a choice and no first step.
+        return NextStep("warpvane reclaim log --since 1d", None)
     node = incident.gpus[0].node if incident.gpus else next(iter(incident.nodes), None)
     # The action's backticks mark its commands.
     for command in re.findall(r"`([^`]*)`", incident.action):

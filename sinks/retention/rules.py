@@ -9,6 +9,7 @@ from sqlalchemy import Column, ColumnElement, Connection, Select, Table, Text, c
 
 from schemas.clock import next_month, to_datetime
 from sinks import tables
+from sinks.reclaim_log import LAST_STEPS
 from sinks.retention.settings import RetentionSettings
 
 _incident, _delivery, _conversation = tables.incidents.c, tables.deliveries.c, tables.conversations.c
@@ -52,6 +53,7 @@ class Rules:
             (settings.incidents_days, self._incidents),
             (settings.gpu_history_days, self._placements),
             (settings.silences_days, self._silences),
+            (settings.reclaim_days, self._reclaim_log),
             (settings.dead_letters_days, self._dead_letters),
             (settings.ledger_days, partial(self._ledger, connection)),
             (settings.ledger_days, self._pool_changes),
@@ -107,6 +109,15 @@ class Rules:
     def _silences(self, before: datetime) -> Iterator[Sweep]:
         silence = tables.silences.c
         yield Sweep(tables.silences, (silence.ends_at < before, silence.created_at < before))
+
+    def _reclaim_log(self, before: datetime) -> Iterator[Sweep]:
+        """An action's last row goes last, or it would look as if it went on."""
+        entry, last = tables.reclaim_log.c, tables.reclaim_log.alias("last").c
+        same = last.cluster == entry.cluster, last.action_id == entry.action_id
+        ended = exists().where(*same, last.step.in_(LAST_STEPS), last.at < before)
+        yield Sweep(tables.reclaim_log, (entry.at < before, entry.step.not_in(LAST_STEPS), ended))
+        alone = ~exists().where(*same, last.step.not_in(LAST_STEPS))
+        yield Sweep(tables.reclaim_log, (entry.at < before, entry.step.in_(LAST_STEPS)), after=(alone,))
 
     def _dead_letters(self, before: datetime) -> Iterator[Sweep]:
         yield Sweep(tables.dead_letters, (tables.dead_letters.c.stored_at < before,))

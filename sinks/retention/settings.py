@@ -22,3 +22,4 @@ class RetentionSettings(Struct, frozen=True):
     align_topics: bool = True
     # They are small, and they are the books.
     closed_months_days: KeptDays = 0
+    reclaim_days: KeptDays = 730

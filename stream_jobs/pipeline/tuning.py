@@ -114,6 +114,10 @@ class Tuning(Columns):
         return self._chosen[name, choices]
 
 
+def applies_in(cluster: str, rule: Match, model: str, holder: Holder) -> bool:
+    return _fits(rule.cluster, cluster) and _applies(rule, model, (holder,))
+
+
 def _fits(pattern: str, name: str) -> bool:
     return not pattern or fnmatchcase(name, pattern)
 

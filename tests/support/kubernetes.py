@@ -7,6 +7,7 @@ import shutil
 import signal
 import ssl
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import httpx
@@ -18,8 +19,13 @@ from tests.support.services import CACHE, Server, free_ports, run_checked, scrat
 
 _VERSION = "1.34"
 _PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
-_CONTROLLERS = "deployment,replicaset,statefulset,job,cronjob,garbagecollector,serviceaccount,namespace"
-RBAC = list(yaml.safe_load_all((ROOT / "deploy/rbac.yaml").read_text()))
+_CONTROLLERS = (
+    "deployment,replicaset,statefulset,job,cronjob,disruption,garbagecollector,serviceaccount,namespace"
+)
+RBAC, *_RECLAIM = (
+    list(yaml.safe_load_all((ROOT / f"deploy/{name}.yaml").read_text()))
+    for name in ("rbac", "reclaim", "reclaim-cordon")
+)
 
 
 def _programs():
@@ -45,9 +51,8 @@ def path_of(manifest):
     """Of the collection that it belongs to, and then of itself."""
     version, kind, metadata = manifest["apiVersion"], manifest["kind"].lower(), manifest["metadata"]
     scope = f"namespaces/{metadata['namespace']}/" if "namespace" in metadata else ""
-    collection = (
-        f"/{'apis' if '/' in version else 'api'}/{version}/{scope}{kind}{'es' if kind[-1] == 's' else 's'}"
-    )
+    plural = f"{kind[:-1]}ies" if kind[-1] == "y" else f"{kind}{'es' if kind[-1] == 's' else 's'}"
+    collection = f"/{'apis' if '/' in version else 'api'}/{version}/{scope}{plural}"
     return collection, f"{collection}/{metadata['name']}"
 
 
@@ -107,6 +112,21 @@ class Cluster:
         path.write_text(json.dumps(config))
         return path
 
+    @contextmanager
+    def second_scheduler(self, config, folder):
+        """One with that KubeSchedulerConfiguration, whose profile needs a name of its own."""
+        own = {
+            "clientConnection": {"kubeconfig": str(self.kubeconfig())},
+            "leaderElection": {"leaderElect": False},
+        }
+        (folder / "scheduler.json").write_text(json.dumps(config | own))
+        command = [_programs() / "kube-scheduler", "--config=scheduler.json", "--secure-port=0"]
+        server = Server(command, folder, lambda _: True, signal.SIGKILL, env=os.environ | {"GOMAXPROCS": "2"})
+        try:
+            yield server
+        finally:
+            server.stop()
+
     def account_dir(self, account, folder):
         """As a pod finds it. Returns the variables that go with it."""
         folder.mkdir(exist_ok=True)
@@ -150,11 +170,11 @@ def kubernetes_cluster():
             service_cluster_ip_range="10.96.0.0/24",
             service_account_key_file=folder / "accounts.key", service_account_issuer="https://localhost",
             service_account_signing_key_file=folder / "accounts.key",
-            disable_admission_plugins="ServiceAccount,TaintNodesByCondition",
+            disable_admission_plugins="ServiceAccount,StorageObjectInUseProtection,TaintNodesByCondition",
         )  # fmt: skip
         member = {"kubeconfig": cluster.kubeconfig(), "leader_elect": "false", "secure_port": 0}
         start("kube-scheduler", lambda _: True, **member)
         start("kube-controller-manager", lambda _: True, controllers=_CONTROLLERS, **member)
-        for manifest in RBAC:
+        for manifest in chain(RBAC, *_RECLAIM):
             cluster.create(manifest)
         yield cluster

@@ -26,6 +26,8 @@ _MODULES = {
     "cost": "cost",
     "capacity": "capacity",
     "status": "queries",
+    "reclaim": "reclaim",
+    "extender": "extender",
     "baselines": "baselines",
     "backtest": "backtest",
     "migrate": "upkeep",

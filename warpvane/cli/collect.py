@@ -16,7 +16,14 @@ from collectors.publishing.sender import Destination, publish
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
 from schemas.text import digest
-from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, settings_from
+from warpvane.cli.options import (
+    ConfigOption,
+    ContextOption,
+    KafkaOption,
+    KubeconfigOption,
+    ListenOption,
+    settings_from,
+)
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.monitoring.collectors import AgentProbe, SpoolProbe
 from warpvane.monitoring.probe import ServiceSettings, monitored
@@ -133,13 +140,8 @@ def collect_cluster(
     cluster: Cluster = None,
     kafka: KafkaOption = None,
     output: Output = None,
-    kubeconfig: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Default: the pod's service account, or else $KUBECONFIG."),
-    ] = None,
-    context: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The kubeconfig's context. Default: its current one.")
-    ] = None,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
     duration: Duration = None,
     listen: ListenOption = None,
     config: ConfigOption = None,

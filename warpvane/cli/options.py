@@ -57,6 +57,16 @@ ListenOption = Annotated[
         "--listen", metavar="[HOST:]PORT", help="Serve /healthz, /readyz and /metrics (service.listen)."
     ),
 ]
+KubeconfigOption = Annotated[
+    str | None,
+    typer.Option(
+        "--kubeconfig", metavar="FILE", help="Default: the pod's service account, or else $KUBECONFIG."
+    ),
+]
+ContextOption = Annotated[
+    str | None,
+    typer.Option("--context", metavar="NAME", help="The kubeconfig's context. Default: its current one."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SinceOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="From this time (UTC) or age, as in 2026-04-22 or 24h.")

@@ -13,6 +13,8 @@ _ADDRESS = re.compile(r"(?:([\w.-]+|\[[0-9a-fA-F:]+\])?:)?([0-9]{1,5})")
 
 # By the values of the labels.
 Values = dict[tuple[str, ...], float]
+# By path, what answers a POST: from its body to a status and JSON.
+Posts = dict[str, Callable[[bytes], tuple[int, bytes]]]
 
 
 class ServiceSettings(Struct, frozen=True):
@@ -78,14 +80,16 @@ class Pulse:
 
 
 @asynccontextmanager
-async def monitored(settings: ServiceSettings, probe: Probe) -> AsyncIterator[None]:
+async def monitored(
+    settings: ServiceSettings, probe: Probe, posts: Posts | None = None
+) -> AsyncIterator[None]:
     if not settings.listen:
         yield
         return
     from warpvane.monitoring.server import serving
 
     pulse = Pulse()
-    with serving(settings.address(), probe, pulse):
+    with serving(settings.address(), probe, pulse, posts or {}):
         keeping = asyncio.ensure_future(pulse.keep())
         try:
             yield

@@ -13,9 +13,10 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from schemas.errors import UserError
-from warpvane.monitoring.probe import Probe, Pulse
+from warpvane.monitoring.probe import Posts, Probe, Pulse
 
 _STILL_S = 120
+MAX_BODY_MIB = 16
 _TEXT, _METRICS = "text/plain; charset=utf-8", "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -34,7 +35,8 @@ class _Metrics(Collector):
 
 
 class _Server(ThreadingHTTPServer):
-    def __init__(self, address: tuple[str, int], probe: Probe, pulse: Pulse) -> None:
+    def __init__(self, address: tuple[str, int], probe: Probe, pulse: Pulse, posts: Posts) -> None:
+        self.posts = posts
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self._probe, self._pulse = probe, pulse
         self._registry = CollectorRegistry()
@@ -63,24 +65,39 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        status, kind, body = self.server.answer(self.path.partition("?")[0])
+        self._reply(*self.server.answer(self.path.partition("?")[0]))
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        length = self.headers.get("content-length", "")
+        if (route := self.server.posts.get(self.path.partition("?")[0])) is None:
+            self._reply(404, _TEXT, b"nothing takes a POST at this path\n")
+        elif not (length.isascii() and length.isdigit()):
+            self._reply(411, _TEXT, b"a POST needs a content-length\n")
+        elif len(length) > 12 or int(length) > MAX_BODY_MIB << 20:
+            self._reply(413, _TEXT, f"the limit for a body is {MAX_BODY_MIB} MiB\n".encode())
+        else:
+            with contextlib.suppress(ConnectionError):
+                status, body = route(self.rfile.read(int(length)))
+                self._reply(status, "application/json", body)
+
+    def _reply(self, status: int, kind: str, body: bytes) -> None:
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             self.send_header("content-type", kind)
             self.send_header("content-length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-    do_HEAD = do_GET
+            self.wfile.write(body * (self.command != "HEAD"))
 
     def log_message(self, format: str, *args: object) -> None:
         """A probe comes every few seconds."""
 
 
 @contextlib.contextmanager
-def serving(address: tuple[str, int], probe: Probe, pulse: Pulse) -> Iterator[None]:
+def serving(address: tuple[str, int], probe: Probe, pulse: Pulse, posts: Posts) -> Iterator[None]:
     try:
-        server = _Server(address, probe, pulse)
+        server = _Server(address, probe, pulse, posts)
     except OSError as error:
         raise UserError(f"can't listen on {address[0]}:{address[1]}: {error.strerror}") from error
     with server:

@@ -1,0 +1,1 @@
+"""Tells kube-scheduler which nodes are healthy and quiet."""

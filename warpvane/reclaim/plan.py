@@ -1,0 +1,232 @@
+"""Decides what to evict for whom. It changes nothing."""
+
+import math
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from decimal import Decimal
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from schemas.text import counted, duration, qualified
+from sinks.prices import Prices
+from sinks.reclaim_log import Action, Entry, Eviction, PodRef, Work
+from warpvane.hardware_faults import hardware_faults
+from warpvane.reclaim import wording
+from warpvane.reclaim.objects import LiveNode, LivePod
+from warpvane.reclaim.room import Floor, Room
+from warpvane.reclaim.survey import Survey
+from warpvane.reclaim.victims import Candidate, Judge, KeptError
+from warpvane.settings import Settings
+
+HOUR = timedelta(hours=1)
+# Each search may visit every node. Work that is like some that failed before it costs none.
+MAX_SEARCHES = 100
+
+
+class Note(Struct, frozen=True):
+    """Work or a node that the plan leaves as it is, and why."""
+
+    name: str
+    why: str
+
+
+class Review(NamedTuple):
+    """What has been warned of: as it would be planned now, or else why it is off."""
+
+    entry: Entry
+    action: Action | None
+    why_not: str = ""
+
+
+class _NoRoomError(Exception):
+    pass
+
+
+class Planner:
+    def __init__(self, survey: Survey, settings: Settings, prices: Prices) -> None:
+        self.evictions: list[Eviction] = []
+        self.reviews: list[Review] = []
+        self.unserved: list[Note] = []
+        self.spared: list[Note] = []
+        self._judge = Judge(survey, settings, prices)
+        self._survey, self._settings, self._currency = survey, settings.reclaim, prices.currency
+        self._gang_of = {pod.uid: gang for gang in survey.gangs for pod in gang}
+        self._past = [(e, e.action) for e in survey.journal.states if isinstance(e.action, Eviction)]
+        lately = sum(
+            each.pod_count for _, each in self._past if each.acted_at and each.acted_at > survey.now - HOUR
+        )
+        budgets = {each.name: each.allows for own in survey.budgets.values() for each in own}
+        self._floor = Floor(
+            survey.nodes, survey.pods.values(), budgets, self._settings.pods_per_hour - lately
+        )
+        sick = hardware_faults(survey.incidents)
+        self._nodes = [
+            node for name, node in sorted(survey.nodes.items()) if node.is_open and name not in sick
+        ]
+        self._failed: dict[object, str] = {}
+        self._searches = 0
+
+    def run(self) -> None:
+        """What has been warned of comes first, so that newer work can't use up its victims or its cap."""
+        busy: set[str] = set()
+        for entry, eviction in self._past:
+            if entry.step in ("warned", "told"):
+                self.reviews.append(self._review(entry, eviction))
+            if not entry.is_last:
+                busy.update(eviction.waiter.uids, *(each.uids for each in eviction.victims))
+        gangs = [gang for gang in self._survey.gangs if busy.isdisjoint(pod.uid for pod in gang)]
+        candidates = list(self._candidates([gang for gang in gangs if any(pod.node for pod in gang)]))
+        queue = filter(None, map(_waiting, gangs))
+        # In the scheduler's own order.
+        for waiters in sorted(queue, key=lambda pods: (-_priority(pods), min(pod.since for pod in pods))):
+            try:
+                self._check_turn(waiters)
+                self.evictions.append(self._serve(waiters, candidates))
+            except _NoRoomError as error:
+                self.unserved.append(Note(self._name(waiters), str(error)))
+        with_pods = {
+            (pod.namespace, pod.workload)
+            for pod in self._survey.stored_pods.values()
+            if pod.state == "waiting"
+        }
+        self.unserved += [
+            Note(
+                qualified(each.namespace, each.workload),
+                f"{each.scheduler.capitalize()} hasn't admitted it yet",
+            )
+            for each in self._survey.queued
+            if (each.namespace, each.workload) not in with_pods
+        ]
+
+    def _name(self, pods: Sequence[LivePod]) -> str:
+        return wording.named(self._work(pods, {}))
+
+    def _candidates(self, gangs: list[list[LivePod]]) -> Iterator[Candidate]:
+        for gang in gangs:
+            try:
+                yield self._judge.candidate(gang)
+            except KeptError as kept:
+                # Busy work in a namespace that isn't ours to touch would only be noise.
+                if kept.is_waste or gang[0].namespace in self._survey.opted_in:
+                    self.spared.append(Note(self._name(gang), str(kept)))
+
+    def _review(self, entry: Entry, warned: Eviction) -> Review:
+        gang = next((self._gang_of[uid] for uid in warned.waiter.uids if uid in self._gang_of), [])
+        if not (waiters := [pod for pod in _waiting(gang) if pod.uid in warned.waiter.uids]):
+            return Review(entry, None, f"{warned.waiter.job} no longer waits")
+        candidates = []
+        for victim in warned.victims:
+            gang = next((self._gang_of[uid] for uid in victim.uids if uid in self._gang_of), [])
+            if not gang or all(pod.state == "leaving" for pod in gang):
+                # Its owner took the hint.
+                continue
+            if {pod.uid for pod in gang} != victim.uids:
+                return Review(entry, None, f"the pods of {victim.job} have changed")
+            try:
+                candidates.append(self._judge.candidate(gang, is_warned=True))
+            except KeptError as kept:
+                return Review(entry, None, f"{victim.job} is left alone, since {kept}")
+            now = candidates[-1].victim
+            if now.since > (warned.warned_at or now.since) or (victim.use, now.use) == ("idle", "underused"):
+                return Review(entry, None, f"{victim.job} has been at work since the warning")
+        try:
+            again = self._serve(_waiting(self._gang_of[waiters[0].uid]), candidates, is_review=True)
+        except _NoRoomError as error:
+            return Review(entry, None, f"it wouldn't help {warned.waiter.job} now: {error}")
+        return Review(entry, replace(again, id=warned.id, warned_at=warned.warned_at, due_at=warned.due_at))
+
+    def _check_turn(self, waiters: list[LivePod]) -> None:
+        now, settings, job = self._survey.now, self._settings, self._work(waiters, {}).job
+        if (waited_s := (now - min(pod.since for pod in waiters)).total_seconds()) < settings.waited_s:
+            raise _NoRoomError(f"it has waited {duration(max(waited_s, 0))} of {duration(settings.waited_s)}")
+        stored = filter(None, (self._survey.stored_pods.get(pod.uid) for pod in waiters))
+        if any(pod.scaling and pod.scaling.state == "adding" for pod in stored):
+            raise _NoRoomError("an autoscaler is adding a node for it")
+        for entry, eviction in self._past:
+            if eviction.acted_at and any(victim.job == job for victim in eviction.victims):
+                raise _NoRoomError("it was itself evicted as unused within the last day")
+            until = entry.at + timedelta(seconds=settings.cooldown_s)
+            if entry.step in ("unplaced", "incomplete") and eviction.waiter.job == job and until > now:
+                raise _NoRoomError(
+                    f"evicting didn't help it last time, so none is tried until {wording.clock(until)}"
+                )
+
+    def _serve(
+        self, waiters: list[LivePod], candidates: list[Candidate], is_review: bool = False
+    ) -> Eviction:
+        if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
+            raise _NoRoomError(obstacle)
+        lower = [each for each in candidates if each.victim.priority < _priority(waiters)]
+        like = tuple(pod.shape for pod in waiters), tuple(lower)
+        if like in self._failed:
+            raise _NoRoomError(self._failed[like])
+        if not is_review and self._searches >= MAX_SEARCHES:
+            raise _NoRoomError(f"a plan seeks room for no more than {MAX_SEARCHES} waiting workloads")
+        self._searches += not is_review
+        room = self._floor.find(waiters, self._nodes, lower, self._floor.most_pods)
+        if room is None:
+            self._failed[like] = self._why_no_room(waiters, lower, candidates)
+            raise _NoRoomError(self._failed[like])
+        # Even with no victims, so that the next in line doesn't count on the same free GPUs.
+        self._floor.reserve(waiters, room)
+        if not room.taken:
+            raise _NoRoomError("there is room for it, or will be once pods that are ending have gone")
+        return self._eviction(waiters, room)
+
+    def _why_no_room(self, waiters: list[LivePod], lower: list[Candidate], all_of: list[Candidate]) -> str:
+        floor, nodes = self._floor, self._nodes
+        if not all(
+            any(_could_hold(node, pod) for node in nodes) for pod in {p.shape: p for p in waiters}.values()
+        ):
+            return "no healthy node that it may use is large enough"
+        if room := floor.find(waiters, nodes, lower, math.inf):
+            needs = counted(sum(len(each.pods) for each in room.taken), "eviction")
+            return f"it needs {needs}, and reclaim.pods_per_hour leaves {max(floor.most_pods, 0)}"
+        if len(all_of) > len(lower) and floor.find(waiters, nodes, all_of, math.inf):
+            return "the idle or underused work in its way has no lower priority"
+        return (
+            "the work that may be taken wouldn't free enough GPUs, CPUs and memory on a node that it may use"
+        )
+
+    def _work(self, pods: Sequence[LivePod], nodes: dict[str, str]) -> Work:
+        stored = next(filter(None, (self._survey.stored_pods.get(pod.uid) for pod in pods)), None)
+        return Work(
+            namespace=pods[0].namespace,
+            workload=stored.workload if stored else pods[0].name,
+            team=stored.team if stored else "",
+            priority=_priority(pods),
+            pods=tuple(PodRef(pod.name, pod.uid, nodes.get(pod.uid, pod.node)) for pod in pods),
+            gpus=sum(pod.gpus for pod in pods),
+            since=min(pod.since for pod in pods),
+        )
+
+    def _eviction(self, waiters: list[LivePod], room: Room) -> Eviction:
+        waiter, victims = self._work(waiters, room.nodes), tuple(each.victim for each in room.taken)
+        # What is freed beyond the waiter's need would only stand empty, which saves nothing.
+        freed = sum(pod.gpus for each in room.taken for pod in each.pods)
+        used = Decimal(f"{min(waiter.gpus / freed, 1) if freed else 1:.6f}")
+        return Eviction(
+            waiter=waiter,
+            victims=victims,
+            frees_gpus=sum(each.gpus for each in victims),
+            saves_per_hour=round(sum(each.unused_per_hour for each in victims) * used, 2),
+            currency=self._currency,
+        )
+
+
+def _waiting(gang: list[LivePod]) -> list[LivePod]:
+    """Members that want no GPU may have nodes of their own, but need a place too."""
+    waiters = [pod for pod in gang if pod.state == "waiting"]
+    return waiters if any(pod.gpus or pod.has_claims for pod in waiters) else []
+
+
+def _priority(pods: Sequence[LivePod]) -> int:
+    return min(pod.priority for pod in pods)
+
+
+def _could_hold(node: LiveNode, pod: LivePod) -> bool:
+    return node.admits(pod) and all(
+        amount <= node.allocatable.get(name, 0) for name, amount in pod.requests.items()
+    )
