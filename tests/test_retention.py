@@ -16,8 +16,10 @@ from schemas.store import Commit, DeadLetter, Output
 from sinks import tables
 from sinks.alerts.handling import handle
 from sinks.alerts.silences import add_silence
+from sinks.billing import BillingSettings
 from sinks.database import Database
 from sinks.ledger.charges import find_charges
+from sinks.ledger.closing import close_month
 from sinks.matching import Matcher
 from sinks.prices import Prices, PriceSettings
 from sinks.queries import Scope
@@ -80,7 +82,9 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     database = fleet.database
     old = [each._replace(time_ms=each.time_ms - 4_000 * DAY_MS) for each in records(Scenario(7, 1, 60))]
     play(database, old, checkpoint=True)
-    book(database, [], "other", [DeadLetter(0, "not JSON", b"?")])
+    start = to_datetime(old[0].time_ms)
+    close_month(database, BillingSettings(), f"{start:%Y-%m}", "ana", "", force=True)
+    book(database, [start], "other", [DeadLetter(0, "not JSON", b"?")])
     with database.transaction() as connection:
         pod = {"cluster": "test", "key": "k", "kind": "pod", "namespace": "", "name": "p", "state": "running"}
         connection.execute(insert(tables.fleet_objects).values(**pod, detail={}))
@@ -100,9 +104,10 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     assert prune_tables(database, DEFAULTS, ()) == Pruned()
     fleet.skip(3_000 * DAY_S)
     assert prune_tables(database, FOR_EVER, ()) == Pruned()
-    planned = prune_tables(database, DEFAULTS, None, dry_run=True)
+    settings = RetentionSettings(closed_months_days=2_999)
+    planned = prune_tables(database, settings, None, dry_run=True)
     assert counts(database) == full
-    assert prune_tables(database, DEFAULTS, None) == planned
+    assert prune_tables(database, settings, None) == planned
     assert full - counts(database) == planned.deleted
     of_clusters = {
         "clusters",
@@ -111,6 +116,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         "fleet_objects",
         "fleet_use",
         "ledger_cursors",
+        "pool_changes",
         "gpu_placements",
     }
     assert counts(database).keys() == of_clusters

@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import closing
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -16,10 +16,15 @@ from sqlalchemy import insert
 from benchmarks.queries.page import INCIDENT_ID, PAGE, SERIAL, documented_queries
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.events import Inventory
+from schemas.ledger import Account, LedgerDelta
 from sinks import tables
 from sinks.alerts.handling import handle
+from sinks.billing import BillingSettings
 from sinks.clock import wall_clock
 from sinks.database import Database
+from sinks.ledger.closing import close_month
+from sinks.ledger.rows import write_ledger
+from sinks.prices import Prices, PriceSettings
 from sinks.views import VIEW_NAMES
 from tests.support import roles
 from tests.support.cards import ask, card, lists, log_of
@@ -186,6 +191,18 @@ def test_the_views_have_the_documented_columns_and_types_in_order(fleet):
     assert documented_columns() == {view: fleet.ask(query.format(view)) for view in VIEW_NAMES}
 
 
+def close_a_month(database):
+    """Long before any that the documented queries ask about."""
+    delta = LedgerDelta(
+        to_ms(datetime(2020, 1, 9, tzinfo=UTC)), Account("T4"), "busy", 3_600_000, 10**9, 10**9
+    )
+    for closes in (True, False):
+        with database.transaction() as connection:
+            write_ledger(database, connection, Prices(PriceSettings()), "test", [delta])
+        if closes:
+            close_month(database, BillingSettings(), "2020-01", "ana", "checked", force=False)
+
+
 def test_sqlite_shows_what_postgres_does(fleet, tmp_path):
     def plain(kind, value):
         if value is None or kind in ("text", "integer", "bigint", "boolean"):
@@ -205,6 +222,8 @@ def test_sqlite_shows_what_postgres_does(fleet, tmp_path):
 
     with closing(Database(f"sqlite:///{tmp_path}/watch.db")) as sqlite:
         fill(sqlite, fleet.log)
+        for database in (sqlite, fleet.database):
+            close_a_month(database)
         for view, columns in documented_columns().items():
             query = f"SELECT {', '.join(name for name, _ in columns)} FROM {view}"
             kinds = [kind for _, kind in columns]
