@@ -60,7 +60,7 @@ def read_pool_hours(
     )
     found = {
         (pool, model, hour): PoolHour(to_ms(hour), *by_state)
-        for pool, model, hour, *by_state in connection.execute(query)
+        for pool, model, hour, *by_state in connection.execute(query).all()
     }
     unclear = {key[2] for key, own in found.items() if own.unmeasured_ms > _NOTABLE_SHARE * sum(own[1:])}
     held_ms = _unmeasured_but_held_ms(connection, cluster, sorted(unclear)) if unclear else {}

@@ -91,7 +91,7 @@ def _headline(pool: PoolPlan, zone: tzinfo) -> str:
 
 
 def _print_overview(console: Console, pools: Sequence[PoolPlan], zone: tzinfo) -> None:
-    figures = (Column(title, justify="right") for title in ("GPUs", "Peak", "Needs"))
+    figures = (Column(title, justify="right") for title in ("GPUs", "7-day peak", "Needs"))
     columns = Column("Pool", overflow="fold"), *figures, Column("Outlook")
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for pool in pools:
@@ -110,7 +110,7 @@ def _print_overview(console: Console, pools: Sequence[PoolPlan], zone: tzinfo) -
 def _outlook(pool: PoolPlan, zone: tzinfo) -> str:
     until, size = _day(pool.weeks[-1].ends_at, zone), _of_gpus(pool.limit_gpus or 0)
     at_least = "at least " * bool(pool.last_week_full_hours)
-    needs = f"To last until {until} it needs {at_least}{_of_gpus(pool.needed_gpus or 0)}."
+    needs = f"To be 90% sure until {until}, it needs {at_least}{_of_gpus(pool.needed_gpus or 0)}."
     if (run_out := pool.run_out) is None:
         return f"Its size follows its demand, so only its maximum can run out; give that with --gpus. {needs}"
     if pool.verdict == "full":

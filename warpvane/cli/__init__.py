@@ -1,5 +1,6 @@
 """The `warpvane` command."""
 
+import os
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -58,6 +59,9 @@ def _run(arguments: list[str]) -> None:
         if (options := plain_options(arguments[1:])) is not None:
             collect(**options)
             sys.exit(0)
+    if arguments[:1] == ["capacity"]:
+        # Its matrices are small, and on a busy machine threads triple its time. numpy reads this as it loads.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app = typer.Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, callback=_root
     )
