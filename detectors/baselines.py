@@ -1,12 +1,15 @@
 """What is usual for each workload, and for each class of workload, on each GPU model."""
 
+import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from enum import IntEnum
 from math import isnan
 
 import numpy as np
+from msgspec.structs import replace
 
-from detectors.columns import Bools, Column, Columns, Floats, Ints, any_in_row, where_true
+from detectors.columns import Bools, Column, Columns, Floats, Ints, where_true
 from detectors.peaks import Peaks
 from detectors.slots import Slots, roomy
 from detectors.window import Window
@@ -135,6 +138,8 @@ class Baselines(Columns):
             for hour, level in enumerate(baseline.hours.get(quantity.name, ())[:HOURS]):
                 self.hourly.put(slot, quantity * HOURS + hour, level)
         self.peaks.put(slot, baseline.peaks)
+        for array, saved in zip(self.hourly.arrays().values(), _unpack(baseline.packed_hours), strict=False):
+            array[slot] = saved
         for run in baseline.runs:
             self.add_run(slot, run.duration_s, run.peak_memory_mib or np.nan)
 
@@ -212,19 +217,35 @@ class Baselines(Columns):
 
     def _row(self, workload: str, model: str, slot: int) -> Baseline:
         all_day = zip(_NAMES, self.all_day.row(slot), strict=True)
-        learned = any_in_row(self.hourly.learned_s[slot].reshape(-1, HOURS) != 0).tolist()
-        hourly = self.hourly.row(slot) if any(learned) else []
+        hourly = b"".join(each[slot].astype("<f4").tobytes() for each in self.hourly.arrays().values())
         runs = zip(self.run_duration_s[slot].tolist(), self.run_memory_mib[slot].tolist(), strict=True)
         return Baseline(
             workload,
             model,
             int(self.used_ms[slot]),
             {name: level for name, level in all_day if level.learned_s},
-            {
-                _NAMES[each]: tuple(hourly[each * HOURS : (each + 1) * HOURS])
-                for each in SEASONAL
-                if learned[each]
-            },
+            {},
             tuple(PastRun(s, None if isnan(mib) else mib) for s, mib in runs if not isnan(s)),
             self.peaks.days(slot),
+            zlib.compress(hourly, 1) if self.hourly.learned_s[slot].any() else b"",
         )
+
+
+def _unpack(packed_hours: bytes) -> Floats:
+    """The means, deviations and seconds learned, or nothing."""
+    with suppress(zlib.error, ValueError):
+        return np.frombuffer(zlib.decompress(packed_hours), "<f4").reshape(3, len(SEASONAL) * HOURS)
+    return np.zeros(0)
+
+
+def with_hours(baseline: Baseline) -> Baseline:
+    """As people read it."""
+    if not len(arrays := _unpack(baseline.packed_hours)):
+        return baseline
+    means, deviations, learned_s = arrays.reshape(3, len(SEASONAL), HOURS).tolist()
+    hours = {
+        each.name: tuple(map(Level, means[each], learned_s[each], deviations[each]))
+        for each in SEASONAL
+        if any(learned_s[each])
+    }
+    return replace(baseline, hours=hours, packed_hours=b"")

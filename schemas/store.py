@@ -64,6 +64,8 @@ class Baseline(Struct, frozen=True):
     # Oldest first.
     runs: tuple[PastRun, ...] = ()
     peaks: tuple[DayPeaks, ...] = ()
+    # In place of `hours`, whose 192 levels take a large cluster seconds to store. Only the detectors read it.
+    packed_hours: bytes = b""
 
 
 class NodeGpus(NamedTuple):

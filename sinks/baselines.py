@@ -55,7 +55,7 @@ def changed_rows(
         key, state = digest(baseline.workload, baseline.model), encode_json(baseline)
         if stored.pop(key, None) != (own := digest(state)):
             names = {"cluster": cluster, "key": key, "workload": baseline.workload, "model": baseline.model}
-            rows.append(names | {"digest": own, "state": msgspec.json.decode(state)})
+            rows.append(names | {"digest": own, "state": msgspec.Raw(state)})
     return rows, list(stored)
 
 

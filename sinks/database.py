@@ -1,15 +1,30 @@
 """Connections, transactions and migrations, for Postgres (also behind PgBouncer) and SQLite."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Table, create_engine, event, func, make_url, select, text
+from sqlalchemy import (
+    JSON,
+    URL,
+    Connection,
+    Table,
+    cast,
+    create_engine,
+    event,
+    func,
+    literal,
+    literal_column,
+    make_url,
+    select,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
@@ -35,6 +50,8 @@ _END_FROZEN_WRITERS = text(
     " AND wait_event_type = 'Client' AND state_change < now() - :frozen_ms * interval '1 ms'"
 )
 _IDS_PER_QUERY = 1_000
+# The driver takes several times as long over a row as Postgres does, so this many go as one document.
+_FEWEST_AS_DOCUMENT, _MOST_AS_DOCUMENT = 20, 5_000
 # A server that vanishes with no goodbye, as in a failover, would otherwise hold a commit for hours.
 _DEADLINES = {
     "connect_timeout": 10,
@@ -55,7 +72,9 @@ class Database:
         self.name = f"{server}{parsed.database or ''}"
         # PgBouncer hands each transaction any connection, so nothing may be prepared on one.
         options = {"timeout": 30} if self.is_sqlite else {"prepare_threshold": None, **_DEADLINES}
-        self._engine = create_engine(parsed, connect_args=options, pool_pre_ping=True, hide_parameters=True)
+        self._engine = create_engine(
+            parsed, connect_args=options, pool_pre_ping=True, hide_parameters=True, json_serializer=_to_json
+        )
         if self.is_sqlite:
             event.listen(self._engine, "connect", _take_over_transactions)
 
@@ -87,14 +106,30 @@ class Database:
         """An INSERT that can take ON CONFLICT."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
 
-    def upsert(self, connection: Connection, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+    def upsert(
+        self,
+        connection: Connection,
+        table: Table,
+        rows: Sequence[dict[str, Any]],
+        merge: Callable[[Any, Any], Any] = lambda old, new: new,
+    ) -> None:
+        """`merge` makes a column's value from the stored one and the new. No two rows may have one key."""
         if not rows:
             return
-        statement = self.insert(table)
-        changes = {name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key}
-        connection.execute(
-            statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows
-        )
+        names, plain = list(rows[0]), self.insert(table)
+        changes = {
+            name: merge(table.c[name], plain.excluded[name])
+            for name in names
+            if not table.c[name].primary_key
+        }
+        statement = plain.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
+        if self.is_sqlite or len(rows) < _FEWEST_AS_DOCUMENT:
+            connection.execute(statement, rows)
+            return
+        for first in range(0, len(rows), _MOST_AS_DOCUMENT):
+            document = cast(literal(_to_json(rows[first : first + _MOST_AS_DOCUMENT])), JSON)
+            unpacked = func.json_populate_recordset(literal_column(f"NULL::{table.name}"), document)
+            connection.execute(statement.from_select(names, select(unpacked.table_valued(*names))))
 
     def migrate(self) -> str:
         """Bring the schema up to date, and return its version. Several services may do so at once."""
@@ -141,6 +176,10 @@ class Database:
                 f"database {self.name} has schema {version}, from a newer Warpvane; upgrade this one"
             )
         return version == scripts.get_current_head()
+
+
+def _to_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def in_chunks(ids: Iterable[str]) -> Iterator[list[str]]:

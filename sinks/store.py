@@ -80,10 +80,7 @@ class SqlStore:
         changes = [(change.type, self._prices.apply(change.incident)) for change in output.changes]
         with self._database.transaction() as connection:
             if (fenced := connection.execute(fence).first()) is None:
-                if connection.scalar(
-                    select(clusters.reset_epoch == clusters.epoch).where(clusters.name == cluster)
-                ):
-                    raise BaselinesResetError(f"some baselines of cluster {cluster} were reset")
+                _raise_if_reset(connection, [cluster])
                 raise FencedError(f"cluster {cluster} has another owner, or the database was restored")
             write_placements(self._database, connection, cluster, output.inventories)
             write_incidents(self._database, connection, incidents, changes, bool(fenced.live))
@@ -113,10 +110,10 @@ class SqlStore:
         )
         if rows := [{"cluster": each.cluster, "owner": each.epoch, "records": each.records} for each in lags]:
             with self._database.transaction() as connection:
-                reported = connection.execute(statement, rows).rowcount
-            # A quiet cluster has no commit to find this out by, and would look as if nobody read it.
-            if reported != len(rows):
-                raise FencedError("a cluster has another owner")
+                # A quiet cluster has no commit to find this out by, and would look as if nobody read it.
+                if connection.execute(statement, rows).rowcount != len(rows):
+                    _raise_if_reset(connection, [each.cluster for each in lags])
+                    raise FencedError("a cluster has another owner")
 
     def _move_cursors(self, connection: Connection, cluster: str, cursors: dict[str, int | None]) -> None:
         table = tables.ledger_cursors
@@ -160,6 +157,14 @@ class SqlStore:
         rows, gone = changed_rows(connection, cluster, checkpoint.baselines)
         self._database.upsert(connection, tables.baselines, rows)
         _delete(connection, tables.baselines.c.key, cluster, gone)
+
+
+def _raise_if_reset(connection: Connection, clusters: list[str]) -> None:
+    row = tables.clusters.c
+    if name := connection.scalar(
+        select(row.name).where(row.name.in_(clusters), row.reset_epoch == row.epoch)
+    ):
+        raise BaselinesResetError(f"some baselines of cluster {name} were reset")
 
 
 def _delete(connection: Connection, column: Column[Any], cluster: str, values: list[str]) -> None:

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 FETCH_OPTIONS = {"fetch_min_bytes": 1_000_000, "fetch_max_wait_ms": 100}
 _POLL_MS = 250
 _MAX_RECORDS = 5_000
+# After this long in one round, routine commits wait for the next, so that no Xid waits for them all.
+_ROUTINE_S = 0.1
 # By default Python searches a large fleet's whole state for cycles, of which it has none, again and again.
 _GC_THRESHOLDS = 10_000, 20, 50
 _MAX_BACKOFF_S = 15
@@ -266,14 +268,17 @@ class Worker:
             return True
         if self._rebalances.pending:
             return True
-        committed = []
-        for partition, owned in list(self._owned.items()):
-            if partition not in batches and not self._is_due(owned):
+        committed, until_s = [], time.monotonic() + _ROUTINE_S
+        for turn, (partition, owned) in enumerate(
+            sorted(self._owned.items(), key=lambda each: each[1].committed_at_s)
+        ):
+            has_time = not turn or time.monotonic() < until_s
+            if partition not in batches and not (has_time and self._is_due(owned)):
                 continue
             before = owned.runner.committed_offset
             try:
                 # In a thread, so that heartbeats go on however long a window or a commit takes.
-                in_place = await asyncio.to_thread(self._process, owned, batches.get(partition, []))
+                in_place = await asyncio.to_thread(self._process, owned, batches.get(partition, []), has_time)
             except (StoreUnavailableError, FencedError):
                 del self._owned[partition]
                 raise
@@ -342,26 +347,20 @@ class Worker:
             owned.committed_at_s + settings.commit_every_s, owned.snapshot_at_s + settings.snapshot_every_s
         )
 
-    def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]]) -> bool:
+    def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]], has_time: bool) -> bool:
         """Returns whether the runner took every record."""
         runner, now_s = owned.runner, time.monotonic()
         in_place = all(runner.feed(record.offset, record.timestamp, record.value) for record in records)
         if records and in_place and _keeps_the_time_of_day(records[-1]):
             runner.live = True
-        due = now_s - owned.committed_at_s >= self._settings.commit_every_s
-        checkpoint = now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
+        due = has_time and now_s - owned.committed_at_s >= self._settings.commit_every_s
+        checkpoint = has_time and now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
         # Pods come and go all the time in a large cluster, and a transaction for each would cost too much.
         wanted = due or checkpoint or runner.pipeline.has_news or runner.checkpoint_offset is None
         for change in runner.commit(checkpoint) if wanted else ():
             incident = change.incident
-            logger.info(
-                "%s %s %s %s: %s",
-                incident.id,
-                change.type,
-                incident.severity,
-                incident.kind,
-                incident.summary,
-            )
+            what = incident.id, change.type, incident.severity, incident.kind, incident.summary
+            logger.info("%s %s %s %s: %s", *what)
         owned.committed_at_s = now_s if due else owned.committed_at_s
         owned.snapshot_at_s = now_s if checkpoint else owned.snapshot_at_s
         self.records_read[runner.cluster] += len(records) * in_place

@@ -15,12 +15,11 @@ from sinks.clock import wall_clock
 from sinks.database import CLOSING_LOCK, Database
 from sinks.ledger.calendar import Calendar, Settlement
 from sinks.ledger.charges import Charges, read_charges
-from sinks.ledger.rows import Line, add_rows, row_of
+from sinks.ledger.rows import Line, add_rows, columns_of
 
 # The ledger is written every five minutes, for time that ended a little before.
 _BOOKED_WITHIN_MS = 10 * MINUTE_MS
 _COLUMNS = "cluster", *Account._fields
-_ROWS_AT_ONCE = 20_000
 
 
 def close_month(
@@ -43,18 +42,16 @@ def close_month(
         connection.execute(insert(tables.settlements).values(asdict(settlement)))
         # A pruning that forgot this month may have been cut short.
         connection.execute(delete(tables.settled_lines).filter_by(month=month))
-        lines = [line | {"month": month} for line in _lines(charges)]
-        for first in range(0, len(lines), _ROWS_AT_ONCE):
-            add_rows(database, connection, tables.settled_lines, lines[first : first + _ROWS_AT_ONCE])
+        add_rows(database, connection, tables.settled_lines, _lines(month, charges))
         return settlement
 
 
-def _lines(charges: Charges) -> Iterator[dict[str, object]]:
+def _lines(month: str, charges: Charges) -> Iterator[tuple[dict[str, object], Amounts]]:
     for (cluster, *account), own in charges.items():
         for each in own:
             what = each.state, each.rate, each.currency, each.for_month, each.used_us is not None
             amounts = Amounts(each.gpu_ms, each.energy_mj, each.used_us)
-            yield row_of(cluster, Line(Account(*account), *what), amounts)
+            yield columns_of(cluster, Line(Account(*account), *what)) | {"month": month}, amounts
 
 
 def _doubts(connection: Connection, charges: Charges, month: str, end_ms: int) -> Iterator[str]:

@@ -1,14 +1,13 @@
 """Writes the hourly rows, and the sums that make long periods quick to read. Closed months get none."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import msgspec
-from sqlalchemy import JSON, Connection, Table, cast, func, literal, literal_column, select
+from sqlalchemy import Connection, Table, func, select
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, Rate, round_usd
@@ -93,81 +92,78 @@ def _write(
 ) -> None:
     days: dict[tuple[date, Line], Amounts] = {}
     months: dict[tuple[date, Line], Amounts] = {}
-    pools: dict[tuple[tuple[int, ...], Line], Amounts] = {}
+    pools: dict[tuple[_When, Line], Amounts] = {}
     moment, stored_at = cache(to_datetime), wall_clock()
     for (when, line), amounts in hours.items():
-        day, own = moment(when.hour_ms).date(), line.account
+        day, own, rest = moment(when.hour_ms).date(), line.account, line[1:]
         pool = Account(own.model, pool=own.pool, project=own.project, capacity=own.capacity)
         _add_to(days, (day, line), amounts)
-        _add_to(months, (day.replace(day=1), Line(own._replace(workload=""), *line[1:])), amounts)
-        _add_to(pools, (when[:3], Line(pool, *line[1:])), amounts)
+        _add_to(months, (day.replace(day=1), Line(Account(*own[:2], "", *own[3:]), *rest)), amounts)
+        _add_to(pools, (_When(*when[:3]), Line(pool, *rest)), amounts)
 
-    def timed(hour_ms: int, minute: int, minutes: int) -> dict[str, Any]:
-        return {"hour": moment(hour_ms), "minute": minute, "minutes": minutes}
-
-    def adjusted(when: _When) -> dict[str, Any]:
+    @cache
+    def timed(when: _When) -> tuple[str, dict[str, Any]]:
+        """Most rows are whole hours, and have the same key as their day's."""
+        row = {"hour": moment(when.hour_ms), "minute": when.minute, "minutes": when.minutes}
         for_start = when.for_start_ms and moment(when.for_start_ms)
-        return {"adjustment": when.adjustment, "for_start": for_start, "for_minutes": when.for_minutes}
+        row |= {"adjustment": when.adjustment, "for_start": for_start, "for_minutes": when.for_minutes}
+        return "" if when == _When(when.hour_ms, 0, 60) else f"-{digest(*when)}", row
 
-    by_table = {
-        tables.ledger: [
-            row_of(cluster, line, amounts, when[1:]) | timed(*when[:3]) | adjusted(when)
-            for (when, line), amounts in hours.items()
-        ],
-        tables.ledger_days: [row_of(cluster, line, own) | {"day": day} for (day, line), own in days.items()],
-        tables.ledger_months: [
-            row_of(cluster, line, own) | {"month": month, "stored_at": stored_at}
-            for (month, line), own in months.items()
-        ],
-        tables.ledger_pools: [
-            row_of(cluster, line, own, when[1:]) | timed(*when) for (when, line), own in pools.items()
-        ],
-    }
-    for table, rows in by_table.items():
-        add_rows(database, connection, table, rows)
+    columns = cache(partial(columns_of, cluster))
+
+    def hourly(sums: dict[tuple[_When, Line], Amounts]) -> Iterator[tuple[dict[str, Any], Amounts]]:
+        for (when, line), amounts in sums.items():
+            (suffix, period), row = timed(when), columns(line)
+            yield {**row, **period, "key": row["key"] + suffix}, amounts
+
+    by_day = ((columns(line) | {"day": day}, own) for (day, line), own in days.items())
+    by_month = (
+        (columns(line) | {"month": month, "stored_at": stored_at}, own)
+        for (month, line), own in months.items()
+    )
+    add_rows(database, connection, tables.ledger, hourly(hours))
+    add_rows(database, connection, tables.ledger_days, by_day)
+    add_rows(database, connection, tables.ledger_months, by_month)
+    add_rows(database, connection, tables.ledger_pools, hourly(pools))
 
 
 def _add_to(sums: dict[Any, Amounts], key: object, amounts: Amounts) -> None:
-    sums[key] = sums[key].plus(amounts) if key in sums else amounts
+    known = sums.get(key)
+    sums[key] = known.plus(amounts) if known else amounts
 
 
-def row_of(
-    cluster: str, line: Line, amounts: Amounts, more_of_key: tuple[object, ...] = ()
-) -> dict[str, Any]:
+def columns_of(cluster: str, line: Line) -> dict[str, Any]:
     account, state, (usd_per_hour, priced), currency, for_month, _ = line
     return {
         "cluster": cluster,
-        "key": digest(*account, state, str(usd_per_hour), priced, *line[3:], *more_of_key),
+        "key": digest(*account, state, str(usd_per_hour), priced, *line[3:]),
         **account._asdict(),
         "state": state,
         "usd_per_hour": usd_per_hour,
         "priced": priced,
         "currency": currency,
         "for_month": for_month,
-        **amounts._asdict(),
     }
 
 
-def add_rows(database: Database, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
-    """Keys that the table has no column for are left out."""
-    if not rows:
-        return
+def add_rows(
+    database: Database, connection: Connection, table: Table, found: Iterable[tuple[dict[str, Any], Amounts]]
+) -> None:
+    """Takes the rows over, and drops the keys that the table has no column for."""
+    rows, unknown = [], None
+    for row, amounts in found:
+        unknown = row.keys() - table.c.keys() if unknown is None else unknown
+        for name in unknown:
+            del row[name]
+        row["gpu_ms"], row["energy_mj"], row["used_us"] = amounts
+        rows.append(row)
     # One order for all writers, so that a worker and a repricing can't lock each other out.
     rows.sort(key=itemgetter(*table.primary_key.columns.keys()))
-    names, statement = [name for name in rows[0] if name in table.c], database.insert(table)
-    if not database.is_sqlite:
-        # As one document, since the driver takes several times as long over a row as Postgres does.
-        document = cast(literal(msgspec.json.encode(rows).decode()), JSON)
-        unpacked = func.json_populate_recordset(literal_column(f"NULL::{table.name}"), document)
-        statement = statement.from_select(names, select(unpacked.table_valued(*names)))
-    new, old = statement.excluded, table.c
-    changes = {name: func.coalesce(old[name] + new[name], old[name], new[name]) for name in Amounts._fields}
-    adding = statement.on_conflict_do_update(
-        index_elements=list(table.primary_key),
-        set_=changes | {name: new[name] for name in ["stored_at"] if name in new},
-    )
-    plain = [{name: row[name] for name in names} for row in rows] if database.is_sqlite else None
-    connection.execute(adding, plain)
+    database.upsert(connection, table, rows, _merge)
+
+
+def _merge(old: Any, new: Any) -> Any:
+    return func.coalesce(old + new, old, new) if old.name in Amounts._fields else new
 
 
 Worth = dict[tuple[str, str, str], tuple[int, Decimal]]

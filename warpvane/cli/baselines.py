@@ -8,6 +8,7 @@ import typer
 from msgspec import Struct
 from rich.console import Console
 
+from detectors.baselines import with_hours
 from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.store import Level, PastRun
@@ -54,7 +55,7 @@ def show(
     scope = BaselineScope(cluster, workload, model)
     with reading(config, database, cluster) as (opened, _):
         _matching(opened, scope)
-        found = find_baselines(opened, scope, limit + 1)
+        found = [(name, with_hours(each)) for name, each in find_baselines(opened, scope, limit + 1)]
     if len(found) > limit:
         warn(f"showing the first {limit:,}; raise --limit for more")
     shown = [
