@@ -1,4 +1,5 @@
 import os
+import shutil
 from contextlib import closing
 
 import pytest
@@ -91,10 +92,17 @@ def database(database_url):
         yield opened
 
 
-@pytest.fixture
-def one_database(tmp_path):
-    with closing(Database(f"sqlite:///{tmp_path}/test.db")) as opened:
+@pytest.fixture(scope="session")
+def migrated_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("migrated") / "test.db"
+    with closing(Database(f"sqlite:///{path}")) as opened:
         opened.migrate()
+    return path
+
+
+@pytest.fixture
+def one_database(migrated_file, tmp_path):
+    with closing(Database(f"sqlite:///{shutil.copy(migrated_file, tmp_path)}")) as opened:
         yield opened
 
 

@@ -2,6 +2,8 @@
 
 import json
 import signal
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -52,6 +54,9 @@ def test_a_pod_is_steered_off_a_sick_node_and_scheduling_goes_on_without_the_ext
         assert http.get("/readyz").text == "ok\n"
         assert http.post("/extender/filter", json={}).status_code == 404
         assert http.post("/extender/prioritize", content=iter([b"{}"])).status_code == 411
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as plain:
+            plain.request("POST", "/extender/prioritize", headers={"content-length": str(17 << 20)})
+            assert plain.getresponse().read() == b"the limit for a body is 16 MiB\n"
         assert "can't listen on 127.0.0.1" in refusal("extender", "--listen", port)
 
         extender.send_signal(signal.SIGSTOP)

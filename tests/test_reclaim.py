@@ -9,7 +9,7 @@ from collectors.cluster.api import Api
 from sinks.retention.settings import RetentionSettings
 from sinks.retention.sweeper import prune_tables
 from tests.support.alerting import DOWN, channel
-from tests.support.commands import refusal, run, run_json
+from tests.support.commands import refusal, run, run_json, service
 from tests.support.services import wait_for
 from tests.support.yard import ACCOUNT, LOW, OPTED_IN, Yard
 from warpvane.reclaim.apply import Actor
@@ -199,7 +199,7 @@ def test_a_warning_is_withdrawn_when_its_grounds_have_gone(yard):
     assert yard.plan()[1]["vetoed"].startswith("it is in its cool-down until")
 
 
-def test_nothing_is_done_on_stale_data_as_someone_else_or_in_another_cluster(yard, monkeypatch):
+def test_nothing_is_done_on_stale_data_as_someone_else_or_in_another_cluster(yard, tmp_path):
     idle_pod_and_waiter(yard)
     admin = yard.cluster.kubeconfig()
     assert "these credentials are those of admin" in refusal("reclaim", "--apply", "--kubeconfig", admin)
@@ -209,8 +209,13 @@ def test_nothing_is_done_on_stale_data_as_someone_else_or_in_another_cluster(yar
     assert "--every needs --apply" in refusal("reclaim", "--every", 60)
     assert yard.apply() == WARNS
 
+    # Another process has the real time of day, to which these readings are from the future.
+    with service(log := tmp_path / "reclaim.log", "reclaim", "--apply", "--every", 10) as process:
+        wait_for(lambda: "ahead of this clock" in log.read_text(), log.read_text)
+        process.terminate()
+        assert process.wait(60) == 0
     yard.fleet.skip(20 * 60)
-    assert "min old, and reclaim.fresh_s is 180, so nothing" in refusal("reclaim", "--apply")
+    assert "min old, and reclaim.fresh_s is 480, so nothing" in refusal("reclaim", "--apply")
     yard.pass_minutes(1, watched=False)
     assert "collect-cluster hasn't stated the pods" in refusal("reclaim", "--apply")
     # Nor is a warning of long ago acted on once readings are back.

@@ -35,6 +35,16 @@ def test_nothing_is_taken_for_work_that_would_not_fit_anyway(yard):
     case(yard, "sick")
     case(yard, "elsewhere", required("nodeAffinity", among("nowhere")))
     case(yard, "gated", {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]})
+    listening = {
+        "containers": [{"name": "web", "image": "web", "ports": [{"containerPort": 1, "hostPort": 80}]}]
+    }
+    yard.node("port", labels={"for": "port"})
+    yard.run("port", "port")
+    yard.run("web", "port", **listening)
+    spec = yard.spec(1, HIGH, nodeSelector={"for": "port"})
+    yard.wait(
+        "for-port", nodeSelector={"for": "port"}, containers=[*spec["containers"], *listening["containers"]]
+    )
     case(yard, "equal", priority=HIGH)
     apart = [{"labelSelector": {"matchLabels": {"app": "db"}}, "topologyKey": "kubernetes.io/hostname"}]
     case(yard, "aloof", required("podAntiAffinity", apart))
@@ -61,7 +71,7 @@ def test_nothing_is_taken_for_work_that_would_not_fit_anyway(yard):
     taken, why = yard.plan()
     assert taken == {"for-tolerated": ["tolerated"], "for-near": ["near"]}
     assert {name.removeprefix("for-"): text for name, text in why.items() if name.startswith("for-")} == {
-        **dict.fromkeys(("cpus", "aloof", "halves"), NO_ROOM),
+        **dict.fromkeys(("cpus", "aloof", "port", "halves"), NO_ROOM),
         **dict.fromkeys(("tainted", "cordoned", "sick", "elsewhere", "far"), TOO_SMALL),
         "gated": "the gate kueue.x-k8s.io/admission holds it back, not a lack of GPUs",
         "equal": "the idle or underused work in its way has no lower priority",
@@ -161,7 +171,7 @@ def test_the_least_is_taken_and_nothing_twice(yard):
     # What was warned of, and then what was evicted, counts against the hour's cap.
     yard.set(pods_per_hour=1)
     assert yard.apply() == ["warned", "told"]
-    assert yard.plan()[1]["for-ok-1"].endswith("leaves 0")
+    assert yard.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"
     yard.pass_minutes(17)
     assert (yard.apply(), yard.evicted()) == (["evicting", "evicted"], ["two"])
-    assert yard.plan()[1]["for-ok-1"].endswith("leaves 0")
+    assert yard.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"

@@ -43,6 +43,8 @@ class Yard:
         self._seq, self._fed_ms = count(), to_ms(fleet.now) // MINUTE_MS * MINUTE_MS
         self._setenv = monkeypatch.setenv
         self._setenv("WARPVANE_KUBERNETES_KUBECONFIG", str(self.cluster.kubeconfig(ACCOUNT)))
+        # Real time passes too, and much of it on a busy machine.
+        self.set(fresh_s=480)
         self.cluster.patch(tenant.namespace, metadata={"labels": OPTED_IN | {"team": "vision"}})
 
     def set(self, **settings):

@@ -26,6 +26,8 @@ _DO_NOT_EVICT = {
     "karpenter.sh/do-not-disrupt": "true",
 }
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+# A host port counts as a resource, of which each node has one.
+_PORT = "port "
 _CRITICAL_PRIORITY = 2_000_000_000
 
 State = Literal["waiting", "starting", "running", "leaving"]
@@ -43,12 +45,12 @@ class LivePod:
     nominated: str
     priority: int
     labels: Mapping[str, str]
-    requests: Mapping[str, float]
+    # Its requests, its place among a node's pods, and its host ports.
+    takes: Mapping[str, float]
     gpus: float
     has_claims: bool
     has_controller: bool
     ties: frozenset[Tie]
-    ports: frozenset[tuple[str, int]]
     # Its terms of required anti-affinity.
     avoids: tuple[Json, ...]
     # Why it must never be evicted.
@@ -62,7 +64,7 @@ class LivePod:
     @cached_property
     def shape(self) -> bytes:
         """Equal for pods that ask the same of a node, anti-affinity aside."""
-        asked = self.requests, self.constraints, self.volume_zones, sorted(self.ports)
+        asked = self.takes, self.constraints, self.volume_zones
         return msgspec.json.encode(asked, order="sorted")
 
     def keeps_from(self, other: "LivePod") -> Iterator[str]:
@@ -88,6 +90,9 @@ class LiveNode:
     cordoned_for: str
     # Why it must not be cordoned.
     protection: str
+
+    def offers(self, resource: str) -> float:
+        return self.allocatable.get(resource, resource.startswith(_PORT))
 
     def admits(self, pod: LivePod) -> bool:
         """Whether it may go here, given room."""
@@ -194,6 +199,11 @@ def read_live_pod(item: Json) -> LivePod | None:
         for each in (*spec["containers"], *spec.get("initContainers", ()))
         for port in each.get("ports", ())
     )
+    requests |= {
+        f"{_PORT}{each['hostPort']}/{each.get('protocol', 'TCP')}": 1
+        for each in ports
+        if each.get("hostPort")
+    }
     return LivePod(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -204,14 +214,11 @@ def read_live_pod(item: Json) -> LivePod | None:
         nominated="" if node else status.get("nominatedNodeName", ""),
         priority=spec.get("priority", 0),
         labels=metadata.get("labels") or {},
-        requests=requests,
+        takes={name: amount for name, amount in requests.items() if amount},
         gpus=gpu_count(spec),
         has_claims=bool(spec.get("resourceClaims")),
         has_controller=any(ref.get("controller") for ref in metadata.get("ownerReferences") or ()),
         ties=ties_of(metadata),
-        ports=frozenset(
-            (each.get("protocol", "TCP"), each["hostPort"]) for each in ports if each.get("hostPort")
-        ),
         avoids=tuple(_required(spec, "podAntiAffinity") or ()),
         protection=_exemption(metadata) or next(_protections(metadata, spec), ""),
         **(_wishes(item) if state == "waiting" else {}),

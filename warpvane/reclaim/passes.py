@@ -38,18 +38,20 @@ class Reclaimer:
     def _survey(self) -> Survey:
         return Survey(self._database, self._api, self._cluster, self._settings.reclaim.fresh_s)
 
-    def _plan(self, survey: Survey) -> tuple[Planner, CordonPlanner]:
+    def _review(self, survey: Survey) -> tuple[Planner, CordonPlanner]:
         if survey.staleness:
             raise UserError(f"{survey.staleness}, so nothing is planned or taken")
         evictions = Planner(survey, self._settings, self._prices)
         cordons = CordonPlanner(survey, self._settings.reclaim)
-        evictions.run()
+        evictions.review()
         cordons.run()
         return evictions, cordons
 
     def plan(self) -> Plan:
         survey = self._survey()
-        return _summed_up(survey, *self._plan(survey))
+        evictions, cordons = self._review(survey)
+        evictions.plan()
+        return _summed_up(survey, evictions, cordons)
 
     def check_account(self) -> None:
         """With an administrator's credentials, nothing but this code would limit what it does."""
@@ -87,7 +89,7 @@ class Reclaimer:
                 break
         if journal.written:
             return None
-        evictions, cordons = self._plan(survey)
+        evictions, cordons = self._review(survey)
         for entry, action, why_not in (*evictions.reviews, *cordons.reviews):
             if action is None:
                 actor.withdraw(entry.action, why_not)
@@ -97,6 +99,8 @@ class Reclaimer:
                 return None
         if any(each.is_last for each in journal.written):
             return None
+        # Only now, since a long search must not age the survey on which a pod is evicted.
+        evictions.plan()
         planned: list[Action] = [*evictions.evictions, *cordons.cordons]
         for each in planned:
             actor.warn(each)

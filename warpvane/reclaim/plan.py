@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from decimal import Decimal
+from functools import cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -14,8 +15,8 @@ from sinks.prices import Prices
 from sinks.reclaim_log import Action, Entry, Eviction, PodRef, Work
 from warpvane.hardware_faults import hardware_faults
 from warpvane.reclaim import wording
-from warpvane.reclaim.objects import LiveNode, LivePod
-from warpvane.reclaim.room import Floor, Room
+from warpvane.reclaim.objects import LivePod
+from warpvane.reclaim.room import Floor, Room, by_node
 from warpvane.reclaim.survey import Survey
 from warpvane.reclaim.victims import Candidate, Judge, KeptError
 from warpvane.settings import Settings
@@ -23,6 +24,9 @@ from warpvane.settings import Settings
 HOUR = timedelta(hours=1)
 # Each search may visit every node. Work that is like some that failed before it costs none.
 MAX_SEARCHES = 100
+_TOO_LITTLE = (
+    "the work that may be taken wouldn't free enough GPUs, CPUs and memory on a node that it may use"
+)
 
 
 class Note(Struct, frozen=True):
@@ -41,7 +45,11 @@ class Review(NamedTuple):
 
 
 class _NoRoomError(Exception):
-    pass
+    """Why nothing is evicted for some waiting work."""
+
+
+class _TooLittleError(_NoRoomError):
+    """A whole search has failed."""
 
 
 class Planner:
@@ -58,32 +66,34 @@ class Planner:
             each.pod_count for _, each in self._past if each.acted_at and each.acted_at > survey.now - HOUR
         )
         budgets = {each.name: each.allows for own in survey.budgets.values() for each in own}
-        self._floor = Floor(
-            survey.nodes, survey.pods.values(), budgets, self._settings.pods_per_hour - lately
-        )
         sick = hardware_faults(survey.incidents)
-        self._nodes = [
-            node for name, node in sorted(survey.nodes.items()) if node.is_open and name not in sick
-        ]
+        nodes = [node for _, node in sorted(survey.nodes.items())]
+        usable = {node.name for node in nodes if node.is_open and node.name not in sick}
+        self._floor = Floor(nodes, usable, survey.pods.values(), budgets)
+        self._most_pods = self._settings.pods_per_hour - lately
+        self._free: list[Candidate] = []
+        self._below = cache(lambda top: by_node(each for each in self._free if each.victim.priority < top))
         self._failed: dict[object, str] = {}
         self._searches = 0
 
-    def run(self) -> None:
+    def review(self) -> None:
         """What has been warned of comes first, so that newer work can't use up its victims or its cap."""
+        self.reviews = [self._review(*each) for each in self._past if each[0].step in ("warned", "told")]
+
+    def plan(self) -> None:
+        """After `review`."""
         busy: set[str] = set()
         for entry, eviction in self._past:
-            if entry.step in ("warned", "told"):
-                self.reviews.append(self._review(entry, eviction))
             if not entry.is_last:
                 busy.update(eviction.waiter.uids, *(each.uids for each in eviction.victims))
         gangs = [gang for gang in self._survey.gangs if busy.isdisjoint(pod.uid for pod in gang)]
-        candidates = list(self._candidates([gang for gang in gangs if any(pod.node for pod in gang)]))
+        self._free = list(self._candidates([gang for gang in gangs if any(pod.node for pod in gang)]))
         queue = filter(None, map(_waiting, gangs))
         # In the scheduler's own order.
         for waiters in sorted(queue, key=lambda pods: (-_priority(pods), min(pod.since for pod in pods))):
             try:
                 self._check_turn(waiters)
-                self.evictions.append(self._serve(waiters, candidates))
+                self.evictions.append(self._seek(waiters))
             except _NoRoomError as error:
                 self.unserved.append(Note(self._name(waiters), str(error)))
         with_pods = {
@@ -131,8 +141,9 @@ class Planner:
             now = candidates[-1].victim
             if now.since > (warned.warned_at or now.since) or (victim.use, now.use) == ("idle", "underused"):
                 return Review(entry, None, f"{victim.job} has been at work since the warning")
+        lower = (each for each in candidates if each.victim.priority < _priority(waiters))
         try:
-            again = self._serve(_waiting(self._gang_of[waiters[0].uid]), candidates, is_review=True)
+            again = self._serve(_waiting(self._gang_of[waiters[0].uid]), by_node(lower))
         except _NoRoomError as error:
             return Review(entry, None, f"it wouldn't help {warned.waiter.job} now: {error}")
         return Review(entry, replace(again, id=warned.id, warned_at=warned.warned_at, due_at=warned.due_at))
@@ -153,42 +164,44 @@ class Planner:
                     f"evicting didn't help it last time, so none is tried until {wording.clock(until)}"
                 )
 
-    def _serve(
-        self, waiters: list[LivePod], candidates: list[Candidate], is_review: bool = False
-    ) -> Eviction:
-        if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
-            raise _NoRoomError(obstacle)
-        lower = [each for each in candidates if each.victim.priority < _priority(waiters)]
-        like = tuple(pod.shape for pod in waiters), tuple(lower)
+    def _seek(self, waiters: list[LivePod]) -> Eviction:
+        _check_obstacles(waiters)
+        lower = self._below(_priority(waiters))
+        like = _priority(waiters), *(pod.shape for pod in waiters)
         if like in self._failed:
             raise _NoRoomError(self._failed[like])
-        if not is_review and self._searches >= MAX_SEARCHES:
+        if self._most_pods <= 0:
+            raise _NoRoomError(f"reclaim.pods_per_hour, {self._settings.pods_per_hour}, is used up")
+        if self._searches >= MAX_SEARCHES:
             raise _NoRoomError(f"a plan seeks room for no more than {MAX_SEARCHES} waiting workloads")
-        self._searches += not is_review
-        room = self._floor.find(waiters, self._nodes, lower, self._floor.most_pods)
-        if room is None:
-            self._failed[like] = self._why_no_room(waiters, lower, candidates)
-            raise _NoRoomError(self._failed[like])
+        self._searches += 1
+        try:
+            return self._serve(waiters, lower)
+        except _TooLittleError:
+            self._failed[like] = self._why_no_room(waiters, lower)
+            raise _NoRoomError(self._failed[like]) from None
+
+    def _serve(self, waiters: list[LivePod], lower: dict[str, list[Candidate]]) -> Eviction:
+        _check_obstacles(waiters)
+        if not all(map(self._floor.nodes_for, waiters)):
+            raise _NoRoomError("no healthy node that it may use is large enough")
+        if (room := self._floor.find(waiters, lower, self._most_pods)) is None:
+            raise _TooLittleError(_TOO_LITTLE)
         # Even with no victims, so that the next in line doesn't count on the same free GPUs.
         self._floor.reserve(waiters, room)
+        self._most_pods -= sum(len(each.pods) for each in room.taken)
         if not room.taken:
             raise _NoRoomError("there is room for it, or will be once pods that are ending have gone")
         return self._eviction(waiters, room)
 
-    def _why_no_room(self, waiters: list[LivePod], lower: list[Candidate], all_of: list[Candidate]) -> str:
-        floor, nodes = self._floor, self._nodes
-        if not all(
-            any(_could_hold(node, pod) for node in nodes) for pod in {p.shape: p for p in waiters}.values()
-        ):
-            return "no healthy node that it may use is large enough"
-        if room := floor.find(waiters, nodes, lower, math.inf):
+    def _why_no_room(self, waiters: list[LivePod], lower: dict[str, list[Candidate]]) -> str:
+        if room := self._floor.find(waiters, lower, math.inf):
             needs = counted(sum(len(each.pods) for each in room.taken), "eviction")
-            return f"it needs {needs}, and reclaim.pods_per_hour leaves {max(floor.most_pods, 0)}"
-        if len(all_of) > len(lower) and floor.find(waiters, nodes, all_of, math.inf):
+            return f"it needs {needs}, and reclaim.pods_per_hour leaves {self._most_pods}"
+        has_equals = any(each.victim.priority >= _priority(waiters) for each in self._free)
+        if has_equals and self._floor.find(waiters, self._below(math.inf), math.inf):
             return "the idle or underused work in its way has no lower priority"
-        return (
-            "the work that may be taken wouldn't free enough GPUs, CPUs and memory on a node that it may use"
-        )
+        return _TOO_LITTLE
 
     def _work(self, pods: Sequence[LivePod], nodes: dict[str, str]) -> Work:
         stored = next(filter(None, (self._survey.stored_pods.get(pod.uid) for pod in pods)), None)
@@ -226,7 +239,6 @@ def _priority(pods: Sequence[LivePod]) -> int:
     return min(pod.priority for pod in pods)
 
 
-def _could_hold(node: LiveNode, pod: LivePod) -> bool:
-    return node.admits(pod) and all(
-        amount <= node.allocatable.get(name, 0) for name, amount in pod.requests.items()
-    )
+def _check_obstacles(waiters: list[LivePod]) -> None:
+    if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
+        raise _NoRoomError(obstacle)

@@ -10,6 +10,9 @@ from warpvane.reclaim.victims import Candidate
 # Sums of tenths of a core aren't exact.
 _SLACK = 1e-6
 
+Amounts = dict[str, float]
+Harm = tuple[float, ...]
+
 
 class Room(NamedTuple):
     # By the waiting pod's UID.
@@ -17,7 +20,12 @@ class Room(NamedTuple):
     taken: tuple[Candidate, ...]
 
 
-def _harm(taken: Collection[Candidate]) -> tuple[float, ...]:
+class _Option(NamedTuple):
+    harm: Harm
+    taken: list[Candidate]
+
+
+def _harm(taken: Collection[Candidate]) -> Harm:
     """Work that does something counts before any amount of work that does nothing."""
     victims = [each.victim for each in taken]
     return (
@@ -29,163 +37,175 @@ def _harm(taken: Collection[Candidate]) -> tuple[float, ...]:
     )
 
 
+def by_node(candidates: Iterable[Candidate]) -> dict[str, list[Candidate]]:
+    """The least harmful first."""
+    found: dict[str, list[Candidate]] = defaultdict(list)
+    for candidate in sorted(candidates, key=lambda each: _harm([each])):
+        for name in {pod.node for pod in candidate.pods}:
+            found[name].append(candidate)
+    return dict(found)
+
+
+def _plus(amounts: Amounts, pod: LivePod, sign: int = 1) -> Amounts:
+    return amounts | {name: amounts.get(name, 0) + sign * amount for name, amount in pod.takes.items()}
+
+
 class Floor:
     """The nodes as they will be, once pods that are leaving have left and nominated ones have come."""
 
     def __init__(
-        self, nodes: dict[str, LiveNode], pods: Iterable[LivePod], budgets: dict[str, int], most_pods: int
+        self,
+        nodes: Sequence[LiveNode],
+        usable: Collection[str],
+        pods: Iterable[LivePod],
+        budgets: dict[str, int],
     ) -> None:
-        self._nodes, self._budgets, self.most_pods = nodes, Counter(budgets), most_pods
-        self._on: dict[str, list[LivePod]] = defaultdict(list)
-        # The pods that keep others away, with their nodes.
+        self._nodes, self._budgets = {node.name: node for node in nodes}, Counter(budgets)
+        self._usable = [node for node in nodes if node.name in usable]
+        self._admitting: dict[object, list[LiveNode]] = {}
+        self._used: dict[str, Amounts] = {name: {} for name in self._nodes}
+        # With their nodes: all pods, and those that keep others away.
+        self._pods: list[tuple[LivePod, str]] = []
         self._aloof: list[tuple[LivePod, str]] = []
-        self._gone: set[str] = set()
-        # By node, what plans would free and not use. No other may count on it, as those may be withdrawn.
-        self._surplus: dict[str, Counter[str]] = defaultdict(Counter)
+        self._promised: set[Candidate] = set()
         for pod in pods:
-            if pod.state != "leaving" and (name := pod.node or pod.nominated) in nodes:
+            if pod.state != "leaving" and (name := pod.node or pod.nominated) in self._nodes:
+                self._used[name] = _plus(self._used[name], pod)
                 self._add(pod, name)
 
     def _add(self, pod: LivePod, node: str) -> None:
-        self._on[node].append(pod)
+        self._pods.append((pod, node))
         self._aloof += [(pod, node)] if pod.avoids else []
 
     def reserve(self, waiters: Sequence[LivePod], room: Room) -> None:
-        freed: dict[str, Counter[str]] = defaultdict(Counter)
+        """What it would free beyond its own need is nobody's, since it may yet be withdrawn."""
+        after: dict[str, Amounts] = {}
+        moves = [(pod, pod.node, -1) for each in room.taken for pod in each.pods if pod.node in self._nodes]
+        for pod, name, sign in (*moves, *((pod, room.nodes[pod.uid], 1) for pod in waiters)):
+            after[name] = _plus(after.get(name, self._used[name]), pod, sign)
+        for name, amounts in after.items():
+            self._used[name] = {key: max(n, self._used[name].get(key, 0)) for key, n in amounts.items()}
         for candidate in room.taken:
-            for pod in candidate.pods:
-                freed[pod.node].update(pod.requests)
-            self._gone |= candidate.victim.uids
+            self._promised.add(candidate)
             self._budgets -= candidate.budgets
-            self.most_pods -= len(candidate.pods)
         for pod in waiters:
             self._add(pod, room.nodes[pod.uid])
-            freed[room.nodes[pod.uid]].subtract(pod.requests)
-        for name, amounts in freed.items():
-            self._surplus[name] += +amounts
+
+    def nodes_for(self, pod: LivePod) -> list[LiveNode]:
+        """Those that it may use, and that would hold it if they were empty."""
+        rules = pod.constraints, pod.volume_zones
+        if rules not in self._admitting:
+            self._admitting[rules] = [node for node in self._usable if node.admits(pod)]
+        if pod.shape not in self._admitting:
+            self._admitting[pod.shape] = [n for n in self._admitting[rules] if not _lack(pod, n, {})]
+        return self._admitting[pod.shape]
 
     def find(
-        self,
-        waiters: Sequence[LivePod],
-        nodes: Sequence[LiveNode],
-        candidates: Iterable[Candidate],
-        most_pods: float,
+        self, waiters: Sequence[LivePod], candidates: dict[str, list[Candidate]], most_pods: float
     ) -> Room | None:
         """All of the gang or none. It is greedy, so it may miss a way, but any that it finds will do."""
-        admitted: dict[object, list[LiveNode]] = {}
-        for pod in waiters:
-            if pod.shape not in admitted:
-                admitted[pod.shape] = [node for node in nodes if node.admits(pod)]
-        ordered = sorted(waiters, key=lambda pod: (-pod.gpus, -pod.requests.get("cpu", 0), pod.name))
-        choices = [(pod, admitted[pod.shape]) for pod in ordered]
-        allowed = [each for each in candidates if each.victim.uids.isdisjoint(self._gone)]
-        room = self._place(choices, sorted(allowed, key=lambda each: _harm([each])), most_pods)
-        if room and len(waiters) > 1:
-            # A gang that was taken for a later member may have made room for an earlier one too.
-            used = set(room.nodes.values())
-            used.update(pod.node for each in room.taken for pod in each.pods)
-            choices = [(pod, [node for node in own if node.name in used]) for pod, own in choices]
-            for spared in sorted(room.taken, key=lambda each: _harm([each]), reverse=True):
-                if spared in room.taken:
-                    others = [each for each in room.taken if each is not spared]
-                    room = self._place(choices, others, most_pods) or room
+        ordered = sorted(waiters, key=lambda pod: (-pod.gpus, -pod.takes.get("cpu", 0), pod.name))
+        room = self._place([(pod, self.nodes_for(pod)) for pod in ordered], candidates, most_pods)
+        if not (room and len(waiters) > 1 and any(len(each.pods) > 1 for each in room.taken)):
+            return room
+        # A gang that was taken for a later member may have made room for an earlier one too.
+        near = {*room.nodes.values(), *(pod.node for each in room.taken for pod in each.pods)}
+        choices = [(pod, [node for node in self.nodes_for(pod) if node.name in near]) for pod in ordered]
+        for spared in sorted(room.taken, key=lambda each: _harm([each]), reverse=True):
+            if spared in room.taken:
+                others = by_node(each for each in room.taken if each is not spared)
+                room = self._place(choices, others, most_pods) or room
         return room
 
     def _place(
-        self, choices: list[tuple[LivePod, list[LiveNode]]], candidates: list[Candidate], most_pods: float
+        self,
+        choices: list[tuple[LivePod, list[LiveNode]]],
+        candidates: dict[str, list[Candidate]],
+        most_pods: float,
     ) -> Room | None:
-        by_node: dict[str, list[Candidate]] = defaultdict(list)
-        for candidate in candidates:
-            for name in {pod.node for pod in candidate.pods}:
-                by_node[name].append(candidate)
         taken: list[Candidate] = []
         placed: list[tuple[LivePod, str]] = []
-        gone = set(self._gone)
-        # Nodes only fill up, so one that had no room for a pod has none for its like.
-        full: set[tuple[object, str]] = set()
+        used, spent = self._used.copy(), self._promised.copy()
+        # By node and shape, until something on that node changes.
+        known: dict[str, dict[bytes, _Option | None]] = defaultdict(dict)
+
+        def option(pod: LivePod, node: LiveNode) -> _Option | None:
+            if pod.shape not in (own := known[node.name]):
+                there = [each for each in candidates.get(node.name, ()) if each not in spent]
+                own[pod.shape] = self._clear(_lack(pod, node, used[node.name]), node, there, taken, most_pods)
+            return own[pod.shape]
+
         for pod, nodes in choices:
-            barred, best = self._barred(pod, placed, gone), None
-            for node in nodes:
-                if (pod.shape, node.name) in full or not barred.isdisjoint(node.labels.items()):
-                    continue
-                there = [each for each in self._on[node.name] if each.uid not in gone]
-                there += [each for each, name in placed if name == node.name]
-                own = [each for each in by_node.get(node.name, ()) if each not in taken]
-                more = self._clear(pod, node, there, own, taken, most_pods)
-                if more is None:
-                    full.add((pod.shape, node.name))
-                elif not more:
-                    best = node, more
+            barred = self._barred(pod, placed, taken)
+            nodes = [node for node in nodes if barred.isdisjoint(node.labels.items())] if barred else nodes
+            while True:
+                options = ((found, node.name) for node in nodes if (found := option(pod, node)))
+                if (best := min(options, key=lambda each: each[0].harm, default=None)) is None:
+                    return None
+                (_, more), name = best
+                if self._may_take([*taken, *more], most_pods):
                     break
-                elif best is None or _harm(more) < _harm(best[1]):
-                    best = node, more
-            if best is None:
-                return None
-            placed.append((pod, best[0].name))
-            taken += best[1]
-            gone.update(uid for each in best[1] for uid in each.victim.uids)
+                # It was found before other members had used up the cap or a budget.
+                del known[name]
+            placed.append((pod, name))
+            taken += more
+            spent.update(more)
+            leaving = [(each, each.node, -1) for own in more for each in own.pods if each.node in used]
+            for moved, where, sign in ((pod, name, 1), *leaving):
+                used[where] = _plus(used[where], moved, sign)
+                known.pop(where, None)
         return Room({pod.uid: name for pod, name in placed}, tuple(taken))
 
     def _clear(
-        self,
-        pod: LivePod,
-        node: LiveNode,
-        there: list[LivePod],
-        candidates: list[Candidate],
-        taken: list[Candidate],
-        most_pods: float,
-    ) -> list[Candidate] | None:
-        """Take the least harmful until the pod fits, and then give back whatever wasn't needed."""
+        self, lack: Amounts, node: LiveNode, there: list[Candidate], taken: list[Candidate], most_pods: float
+    ) -> _Option | None:
+        """Take the least harmful until nothing is lacking, and then give back whatever wasn't needed."""
+        if not lack:
+            return _Option((), [])
 
-        def fits(without: Iterable[Candidate]) -> bool:
-            leaving = {each.uid for candidate in without for each in candidate.pods}
-            staying = [each for each in there if each.uid not in leaving]
-            return _fits(pod, node, staying, self._surplus[node.name])
+        def suffice(chosen: Iterable[Candidate]) -> bool:
+            pods = [pod for each in chosen for pod in each.pods if pod.node == node.name]
+            return all(sum(pod.takes.get(key, 0) for pod in pods) >= n - _SLACK for key, n in lack.items())
 
-        if fits(()):
-            return []
-        if not (candidates and fits(candidates)):
+        if not (there and suffice(there)):
             return None
-        options = []
         # Small ones that are of no help may use up a limit, so each is also tried by itself.
-        for order in (candidates, *([each] for each in candidates)):
-            chosen: list[Candidate] = []
-            for candidate in order:
-                if not fits(chosen) and self._may_take([*taken, *chosen, candidate], most_pods):
-                    chosen.append(candidate)
-            if fits(chosen):
-                for spared in reversed(chosen.copy()):
-                    if fits(others := [each for each in chosen if each is not spared]):
-                        chosen = others
-                options.append(chosen)
-        return min(options, key=_harm, default=None)
+        ways = [[each] for each in there if suffice([each]) and self._may_take([*taken, each], most_pods)]
+        chosen: list[Candidate] = []
+        for candidate in there if len(there) > 1 else ():
+            if self._may_take([*taken, *chosen, candidate], most_pods):
+                chosen.append(candidate)
+                if suffice(chosen):
+                    for spared in reversed(chosen.copy()):
+                        if suffice(others := [each for each in chosen if each is not spared]):
+                            chosen = others
+                    ways.append(chosen)
+                    break
+        return min((_Option(_harm(way), way) for way in ways), key=lambda each: each.harm, default=None)
 
     def _may_take(self, candidates: list[Candidate], most_pods: float) -> bool:
-        needed = sum((each.budgets for each in candidates if each.budgets), Counter[str]())
-        return sum(len(each.pods) for each in candidates) <= most_pods and not needed - self._budgets
+        if candidates and sum(len(each.pods) for each in candidates) > most_pods:
+            return False
+        needed = [each.budgets for each in candidates if each.budgets]
+        return not needed or all(n <= self._budgets[name] for name, n in sum(needed, Counter[str]()).items())
 
     def _barred(
-        self, pod: LivePod, placed: list[tuple[LivePod, str]], gone: set[str]
+        self, pod: LivePod, placed: list[tuple[LivePod, str]], taken: list[Candidate]
     ) -> set[tuple[str, str]]:
         """The labels of the nodes that anti-affinity rules out, whether the pod's own or another's."""
-        others = (
-            [(each, name) for name, there in self._on.items() for each in there]
-            if pod.avoids
-            else self._aloof
-        )
+        gone = {each.uid for candidate in taken for each in candidate.pods}
         return {
             (key, self._nodes[name].labels[key])
-            for other, name in (*others, *placed)
+            for other, name in (*(self._pods if pod.avoids else self._aloof), *placed)
             if other.uid not in gone
             for key in (*pod.keeps_from(other), *other.keeps_from(pod))
             if key in self._nodes[name].labels
         }
 
 
-def _fits(pod: LivePod, node: LiveNode, there: list[LivePod], withheld: Counter[str]) -> bool:
-    return not any(pod.ports & each.ports for each in there) and all(
-        amount + withheld[name] + sum(each.requests.get(name, 0) for each in there)
-        <= node.allocatable.get(name, 0) + _SLACK
-        for name, amount in pod.requests.items()
-        if amount
-    )
+def _lack(pod: LivePod, node: LiveNode, used: Amounts) -> Amounts:
+    return {
+        name: short
+        for name, amount in pod.takes.items()
+        if (short := amount + used.get(name, 0) - node.offers(name)) > _SLACK
+    }
