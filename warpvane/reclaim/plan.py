@@ -164,8 +164,14 @@ class Planner:
                     f"evicting didn't help it last time, so none is tried until {wording.clock(until)}"
                 )
 
+    def _check_obstacles(self, waiters: list[LivePod]) -> None:
+        if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
+            raise _NoRoomError(obstacle)
+        if not all(map(self._floor.nodes_for, waiters)):
+            raise _NoRoomError("no healthy node that it may use is large enough")
+
     def _seek(self, waiters: list[LivePod]) -> Eviction:
-        _check_obstacles(waiters)
+        self._check_obstacles(waiters)
         lower = self._below(_priority(waiters))
         like = _priority(waiters), *(pod.shape for pod in waiters)
         if like in self._failed:
@@ -182,9 +188,7 @@ class Planner:
             raise _NoRoomError(self._failed[like]) from None
 
     def _serve(self, waiters: list[LivePod], lower: dict[str, list[Candidate]]) -> Eviction:
-        _check_obstacles(waiters)
-        if not all(map(self._floor.nodes_for, waiters)):
-            raise _NoRoomError("no healthy node that it may use is large enough")
+        self._check_obstacles(waiters)
         if (room := self._floor.find(waiters, lower, self._most_pods)) is None:
             raise _TooLittleError(_TOO_LITTLE)
         # Even with no victims, so that the next in line doesn't count on the same free GPUs.
@@ -237,8 +241,3 @@ def _waiting(gang: list[LivePod]) -> list[LivePod]:
 
 def _priority(pods: Sequence[LivePod]) -> int:
     return min(pod.priority for pod in pods)
-
-
-def _check_obstacles(waiters: list[LivePod]) -> None:
-    if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
-        raise _NoRoomError(obstacle)
