@@ -18,9 +18,13 @@ from benchmarks.queries.page import documented_queries
 from schemas.errors import UserError
 from schemas.incidents import Severity
 from sinks import tables
+from sinks.billing import BillingSettings
 from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.ledger.charges import find_charges
+from sinks.ledger.closing import close_month
+from sinks.ledger.pool_history import find_pools
+from sinks.prices import Prices, PriceSettings
 from sinks.queries import Scope, cluster_names, find_incidents
 from sinks.retention.settings import RetentionSettings
 from sinks.retention.sweeper import prune_tables
@@ -65,6 +69,7 @@ def _commands(database: Database) -> dict[str, Callable[[], Sized]]:
         "`cost --since 7d`": partial(find_charges, database, since(7), by_workload),
         "`cost --since 30d`": partial(find_charges, database, since(30), by_workload),
         f"`cost --by team --since {DAYS}d`": partial(find_charges, database, since(DAYS), ["team"]),
+        "`cost pools`": partial(find_pools, database, Prices(PriceSettings()), None, None),
     }
 
 
@@ -93,6 +98,13 @@ def _describe(database: Database) -> None:
     print(f"{os.cpu_count()} cores, with a load average of {os.getloadavg()[0]:.1f}.\n")
 
 
+def _time_closing(database: Database) -> None:
+    month = f"{wall_clock() - timedelta(days=40):%Y-%m}"
+    began_s = time.perf_counter()
+    close_month(database, BillingSettings("Europe/Berlin"), month, "benchmark", "", force=True)
+    print(f"\nClosing {month} took {time.perf_counter() - began_s:.1f} s.")
+
+
 def _time_pruning(database: _TimedDatabase) -> None:
     for what, days in (("as on any hour", 2 * DAYS), ("the oldest weeks", DAYS - 40)):
         database.longest_write_s, began_s = 0.0, time.perf_counter()
@@ -103,7 +115,7 @@ def _time_pruning(database: _TimedDatabase) -> None:
         )
 
 
-def _measure(url: str, size: Size, prune: bool) -> bool:
+def _measure(url: str, size: Size, close: bool, prune: bool) -> bool:
     with closing(_TimedDatabase(url)) as database:
         if database.is_sqlite:
             raise UserError("the benchmark needs Postgres")
@@ -123,6 +135,8 @@ def _measure(url: str, size: Size, prune: bool) -> bool:
 
             asks = {name: partial(run, query) for name, query in documented_queries().items()}
             missed = [name for name, ask in (asks | _commands(database)).items() if not _time(name, ask)]
+        if close:
+            _time_closing(database)
         if prune:
             _time_pruning(database)
     if missed:
@@ -135,6 +149,7 @@ def main() -> int:
     parser.add_argument("--database", metavar="URL", help="an empty database to fill, or one filled before")
     parser.add_argument("--gpus", type=int, default=Size().gpus)
     parser.add_argument("--incidents", type=int, default=Size().incidents)
+    parser.add_argument("--close", action="store_true", help="then time the closing of a month")
     parser.add_argument("--prune", action="store_true", help="then time the deletion of the oldest weeks")
     options = parser.parse_args()
     if options.gpus < 400 or options.gpus % 400 or options.incidents < 1_000:
@@ -142,7 +157,9 @@ def main() -> int:
     with ExitStack() as stack:
         url = options.database or new_database(stack.enter_context(postgres_server()).port)
         try:
-            return 0 if _measure(url, Size(options.gpus, options.incidents), options.prune) else 1
+            return (
+                0 if _measure(url, Size(options.gpus, options.incidents), options.close, options.prune) else 1
+            )
         except UserError as error:
             parser.error(str(error))
 

@@ -71,6 +71,20 @@ SELECT date_trunc('month', day), cluster, left(md5(concat(model, team, state)), 
     state, usd_per_hour, priced, sum(gpu_ms), max(day)
 FROM ledger_days GROUP BY 1, cluster, model, namespace, team, state, usd_per_hour, priced
 """
+_POOLS = """
+INSERT INTO ledger_pools (hour, cluster, key, model, state, usd_per_hour, priced, gpu_ms)
+SELECT day + step * interval '1 hour', cluster, concat(model, state), model, state, usd_per_hour, priced, gpu_ms
+FROM generate_series(0, 23) step, (
+    SELECT day, cluster, model, state, usd_per_hour, priced, sum(gpu_ms) / 24 AS gpu_ms
+    FROM ledger_days GROUP BY day, cluster, model, state, usd_per_hour, priced
+) d
+"""
+# Each node joins at a moment of its own.
+_POOL_CHANGES = """
+INSERT INTO pool_changes (cluster, node, changed_at, holdings, stored_at)
+SELECT cluster, 'node-' || n, start + n * interval '8 hours', jsonb_build_array(jsonb_build_array('', model, '', 8)), now
+FROM clock, seats
+"""
 # Every twentieth card is replaced half way through the year.
 _PLACEMENTS = """
 INSERT INTO gpu_placements (key, cluster, node, gpu_index, pci, uuid, serial, model, seen_from, seen_until)
@@ -149,12 +163,12 @@ SELECT now() AS now, current_date AS today, now() - :days * interval '1 day' AS 
     now() - :days * interval '12 hours' AS middle
 """
 _CLUSTERS = """
-INSERT INTO clusters (name, epoch, next_offset, undecodable_messages, stored_at)
-SELECT DISTINCT cluster, 1, 0, 0, now() FROM seats
+INSERT INTO clusters (name, epoch, next_offset, undecodable_messages, stored_at, writer_version)
+SELECT DISTINCT cluster, 1, 0, 0, now(), 1 FROM seats
 """
 _STEPS = {
     "workloads": [_CLOCK, "ANALYZE clock", _SEATS, "ANALYZE seats", _CLUSTERS],
-    "the ledger": [_DAILY, "ANALYZE ledger_days", _HOURLY, _MONTHLY],
+    "the ledger": [_DAILY, "ANALYZE ledger_days", _HOURLY, _MONTHLY, _POOLS, _POOL_CHANGES],
     "incidents": [_PLAN, "ANALYZE plan", _INCIDENTS, _PLACEMENTS, "ANALYZE gpu_placements", _BLAME],
     "revisions and deliveries": [_REVISIONS, _DELIVERIES],
 }
