@@ -1,6 +1,7 @@
 """GPU time by hour, owner and state. Time is whole milliseconds, so that sums are exact."""
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Literal, NamedTuple, get_args
 
@@ -138,33 +139,31 @@ class Cost(Struct, frozen=True):
     used_gpu_hours: float = 0.0
 
 
-def the_currency(found: Collection[str], otherwise: str) -> str:
-    if len(found) > 1:
-        raise UserError(
-            f"this period was booked in {listed(sorted(found))}, which don't add up;"
-            " ask for a shorter one, or bring it to one currency with `warpvane cost reprice`"
-        )
-    return next(iter(found), otherwise)
-
-
 def add_up(charges: Iterable[Charge], currency: str = "USD") -> Cost:
     """`currency` is for when there are none."""
     currencies = set()
     usd_ms = dict.fromkeys(LEDGER_STATES, Decimal(0))
-    total, unpriced_ms, requested_ms, settled = Amounts(0), 0, 0, set()
+    total, requested_ms, settled, unpriced = Amounts(0), 0, set(), Counter[str]()
     for each in charges:
         usd_ms[each.state] += each.gpu_ms * each.rate.usd_per_hour
         total = total.plus(Amounts(each.gpu_ms, each.energy_mj, each.used_us))
-        unpriced_ms += 0 if each.rate.priced else each.gpu_ms
+        unpriced[each.for_month] += 0 if each.rate.priced else each.gpu_ms
         requested_ms += 0 if each.used_us is None else each.gpu_ms
         settled.add(each.settled)
         currencies.add(each.currency)
+    if len(currencies) > 1:
+        raise UserError(
+            f"this period was booked in {listed(sorted(currencies))}, which don't add up; show one with"
+            " --currency, or bring open months to the present one with `warpvane cost reprice`"
+        )
+    # Pricing a closed month's time must not hide that other time has no price.
+    unpriced_ms = (+unpriced).total()
     usd = {f"{state}_usd": round_usd(amount / HOUR_MS) for state, amount in usd_ms.items()}
     return Cost(
         total_usd=sum(usd.values(), Decimal(0)),
         gpu_hours=round(total.gpu_ms / HOUR_MS, 6),
-        unpriced_gpu_hours=round(max(unpriced_ms, 0) / HOUR_MS, 6),
-        currency=the_currency(currencies, currency),
+        unpriced_gpu_hours=round(unpriced_ms / HOUR_MS, 6),
+        currency=next(iter(currencies), currency),
         source="no price" if unpriced_ms > 0 else "settled" if settled == {True} else "ledger estimate",
         energy_kwh=None if total.energy_mj is None else round(total.energy_mj / _MJ_PER_KWH, 6),
         requested_gpu_hours=round(requested_ms / HOUR_MS, 6),

@@ -73,7 +73,9 @@ class BillingSettings(Struct, frozen=True):
 
 def _claims(rule: TeamRule, account: Account) -> bool:
     # A Slurm job comes with its account as both its namespace and its team.
-    patterns = rule.accounts if account.team == account.namespace else () if account.team else rule.namespaces
+    # A pod with such a label is on a node that Kubernetes lists, and has no user in its workload's name.
+    is_slurm = account.team == account.namespace and (not account.capacity or "/" in account.workload)
+    patterns = rule.accounts if is_slurm else () if account.team else rule.namespaces
     return bool(account.namespace) and any(fnmatchcase(account.namespace, each) for each in patterns)
 
 

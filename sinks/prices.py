@@ -16,6 +16,7 @@ from schemas.clock import MAX_TIME_MS, to_ms
 from schemas.incidents import Incident, PricedIncident
 from schemas.ledger import SLICE_MS, Capacity, Rate, round_usd
 from sinks.billing import MAX_RULES, BillingSettings
+from sinks.matching import is_among
 
 # AWS on-demand in us-east-1: each model's cheapest instance, over its number of GPUs.
 DEFAULTS_DATE = date(2026, 7, 20)
@@ -35,7 +36,7 @@ DEFAULT_USD_PER_HOUR = {
 ANY_MODEL = "*"
 _MAX_PER_HOUR = 1_000_000
 # Words that only some of NVML, GKE and the node labels put in one model's name.
-_OPTIONAL_WORDS = frozenset(["NVIDIA", "TESLA", "GEFORCE", "MEGA", "VWS", "SHARED", "HBM3", "HBM3E", "141GB"])
+_OPTIONAL_WORDS = frozenset(["NVIDIA", "TESLA", "GEFORCE", "MEGA", "VWS", "SHARED", "141GB"])
 
 
 class DatedRate(Struct, frozen=True):
@@ -107,7 +108,7 @@ class Listing(NamedTuple):
 
     def applies(self, words: frozenset[str], cluster: str, pool: str, capacity: str) -> bool:
         own = self.rate
-        placed = own.cluster in ("", cluster) and own.pool in ("", pool)
+        placed = is_among(cluster, [own.cluster or "*"]) and is_among(pool, [own.pool or "*"])
         return placed and self.words <= words and own.capacity in (None, capacity or "on_demand")
 
 
@@ -117,7 +118,14 @@ def _listings(rates: Iterable[DatedRate], zone: tzinfo, is_default: bool = False
     def rank(each: Listing) -> tuple[int, ...]:
         own = each.rate
         named = sum(map(bool, (own.cluster, own.capacity, each.words)))
-        return bool(own.pool), named, bool(own.capacity), len(each.words), each.start_ms
+        return (
+            bool(own.pool),
+            named,
+            bool(own.capacity),
+            len(each.words),
+            each.start_ms,
+            len(_words(own.model)),
+        )
 
     found = (Listing(each, _wanted_words(each.model), each.start_ms(zone), is_default) for each in rates)
     return sorted(found, key=rank, reverse=True)
@@ -140,6 +148,12 @@ class Prices:
             *_listings(_undated(DEFAULT_USD_PER_HOUR if self.currency == "USD" else {}), zone, True),
         ]
         self.changes_ms = sorted({0, *(each.start_ms for each in self.listings)})
+        differs = {
+            "prices": settings != PriceSettings(),
+            "billing.timezone": self.billing.timezone != "UTC",
+            "billing.unallocated": self.billing.unallocated != "apart",
+        }
+        self.own_settings = [name for name, is_own in differs.items() if is_own]
         self._look_up = lru_cache(10_000)(self._find)
 
     def rate(

@@ -55,6 +55,14 @@ def cluster_names(database: Database) -> list[str]:
         return sorted(connection.scalars(select(tables.clusters.c.name)))
 
 
+def workers_own_settings(database: Database, cluster: str | None) -> set[str]:
+    """The billing settings that some worker didn't leave at their defaults."""
+    row = tables.clusters.c
+    with database.transaction(write=False) as connection:
+        found = connection.scalars(select(row.own_settings).where(*[row.name == cluster] * bool(cluster)))
+        return {name for names in found for name in names.split()}
+
+
 def find_objects(database: Database, scope: Scope) -> dict[str, list[FleetObject]]:
     """Each cluster's nodes, collectors, pods and queued work."""
     objects = tables.fleet_objects.c

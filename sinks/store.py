@@ -32,7 +32,7 @@ class SqlStore:
 
     def claim(self, cluster: str) -> Claim:
         clusters, cursors = tables.clusters.c, tables.ledger_cursors.c
-        stored = {"stored_at": wall_clock(), "writer_version": 1}
+        stored = {"stored_at": wall_clock(), "own_settings": " ".join(self._prices.own_settings)}
         take = (
             self._database.insert(tables.clusters)
             .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0, **stored)

@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -95,6 +95,7 @@ def test_late_data_and_a_repricing_go_to_the_next_month(books, monkeypatch):
         prune_tables(database, RetentionSettings(), None)
         assert rows(database, tables.ledger) == rows(database, tables.ledger_pools) == []
         assert (everything(books, "2026-03"), everything(books, "2026-04")) == (march, april)
+        assert "ask for all of that month" in refusal(*books.command("--since", "2026-03-15"))
         prune_tables(database, RetentionSettings(closed_months_days=30), None)
         assert not any(
             rows(database, each) for each in (tables.settlements, tables.settled_lines, tables.adjustments)
@@ -124,7 +125,9 @@ def test_repricing_an_open_month_keeps_its_rows_and_cuts_the_hour(books):
 
 def test_months_meet_when_the_time_zone_changes(books):
     books.text("close", "2026-03")
-    books.settings("").text("close", "2026-04")
+    assert "the workers set billing.timezone" in refusal(*books.settings("").command("close", "2026-04"))
+    assert "so this is in UTC" in run(*books.command()).stderr
+    books.text("close", "2026-04", "--force")
     assert [each["total"] for each in books.json("audit")["closed_months"]] == [20.64, 6.88]
     assert books.json("--since", "2026-03-31T18:00", "--until", "2026-04-02")["cost"]["source"] == "settled"
 
@@ -137,6 +140,8 @@ def test_two_currencies_are_never_added(books):
     assert "left 2026-03 alone" in done.stderr
     assert "8.00 EUR" in books.text("--month", "2026-04")
     assert "$20.64" in books.text("--month", "2026-03")
+    assert [books.json("--currency", code)["cost"]["total_usd"] for code in ("usd", "EUR")] == [20.64, 8]
+    assert {each["currency"] for each in books.json("pools")["pools"]} == {"EUR"}
 
 
 def test_a_month_is_not_closed_by_mistake(books):
@@ -158,8 +163,54 @@ def test_a_month_is_not_closed_by_mistake(books):
 
 def test_the_wrong_settings_take_no_price_away(books):
     books.settings("prices.usd_per_hour.Acme = 3").node(0, 60, name="n2", model="Acme 9000").book("other")
-    done = run(*books.settings("").command("reprice", "--month", "2026-03"))
+    reprice = books.settings(INDIA).command("reprice", "--month", "2026-03")
+    assert "the workers set prices" in refusal(*reprice)
+    done = run(*reprice, "--force")
     assert (done.stdout, "no price for Acme 9000" in done.stderr) == ("Nothing to adjust.\n", True)
+
+
+@pytest.fixture
+def two_teams(tmp_path):
+    """Of four GPUs, one team holds one in March's last hour, and another three in April's first."""
+    made = Books(f"sqlite:///{tmp_path}/books.db", tmp_path, "2026-03-31T23:00Z")
+    made.settings("billing.unallocated = 'shared'\n").node(0, 120, 4)
+    return made.hold(0, job("a", 0, team="old")).hold(60, job("b", 0, 1, 2, team="new")).book()
+
+
+def test_shared_cost_stays_with_those_who_paid_for_the_month(two_teams):
+    two_teams.text("close", "2026-03")
+    assert two_teams.totals(by="team") == {"old": "27.52", "new": "27.52"}
+    two_teams.settings(CHEAPER).text("reprice", "--month", "2026-03")
+    assert two_teams.totals("--month", "2026-04", by="team") == {"old": "-11.52", "new": "20.64", "": "6.88"}
+    assert two_teams.totals(by="team") == {"old": "16.00", "new": "20.64", "": "6.88"}
+    assert two_teams.json()["unallocated"] == "mixed"
+
+
+def test_a_pruned_month_keeps_its_adjustment(two_teams):
+    two_teams.text("close", "2026-03")
+    two_teams.settings(CHEAPER).text("reprice", "--month", "2026-03")
+    with closing(Database(two_teams.url)) as database:
+        with database.transaction() as connection:
+            march = update(tables.ledger_months).filter_by(month=date(2026, 3, 1))
+            connection.execute(march.values(stored_at=datetime(2000, 1, 1, tzinfo=UTC)))
+        prune_tables(database, RetentionSettings(), None)
+    done = run(*two_teams.settings("").command("reprice", "--month", "2026-03"))
+    assert (done.stdout, "past their retention" in done.stderr) == ("Nothing to adjust.\n", True)
+
+
+def test_a_statement_gives_the_bounds_that_it_really_has(two_teams):
+    assert two_teams.json("--until", "2026-03-31T23:20")["until"] == "2026-04-01T00:00:00Z"
+
+
+def test_pricing_a_closed_month_hides_no_unpriced_time(tmp_path):
+    books = (
+        Books(f"sqlite:///{tmp_path}/books.db", tmp_path, "2026-03-31T23:00Z")
+        .node(0, 120, model="Acme")
+        .book()
+    )
+    books.text("close", "2026-03", "--force")
+    books.settings("prices.usd_per_hour.Acme = 3").text("reprice", "--month", "2026-03")
+    assert books.json("--month", "2026-04")["cost"]["unpriced_gpu_hours"] == 1
 
 
 def test_closing_waits_for_a_writer_that_has_seen_the_month_open(postgres_url):

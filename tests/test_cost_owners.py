@@ -1,16 +1,22 @@
 """Rates, owners, sharing and exports."""
 
+import io
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
+from rich.console import Console
 
 from schemas.clock import to_ms
 from schemas.cluster import Pod
+from schemas.ledger import LEDGER_STATES, Account, Charge, Rate
+from sinks.billing import BillingSettings, TeamRule
 from sinks.prices import Prices, PriceSettings
 from tests.support.books import Books, job, listed_node
 from tests.support.commands import analyze, refusal, run, run_json
 from tests.support.scenarios import H100, Scenario
+from warpvane.cost.printing import print_cost
+from warpvane.cost.statement import cost_lines
 from warpvane.settings import load_settings
 
 
@@ -39,6 +45,25 @@ def test_any_spelling_of_a_model_prices_the_card(spellings):
         )
 
 
+def test_a_price_for_one_variant_stays_with_it():
+    prices = Prices(PriceSettings({"H100": Decimal(2), "H100 HBM3": Decimal(3)}))
+    assert [prices.rate(model).usd_per_hour for model in (H100, "NVIDIA H100 PCIe")] == [3, 2]
+
+
+def test_a_label_that_repeats_the_namespace_is_no_slurm_account():
+    pod = Account(H100, "vision", "train", "vision", capacity="on_demand")
+    assert BillingSettings(teams=(TeamRule("hpc", accounts=("*",)),)).attribute("test", pod) == pod
+
+
+@pytest.mark.parametrize("width", [30, 80])
+def test_a_narrow_terminal_cuts_no_name_and_no_figure(width):
+    charges = [Charge(state, 10**11, Rate(Decimal(3), True), 10**13, 10**12) for state in LEDGER_STATES]
+    console = Console(file=io.StringIO(), width=width)
+    print_cost(console, *cost_lines({("research",): charges}, ["team"]), "Team", brief=False)
+    shown = console.file.getvalue()
+    assert (shown.count("research"), shown.count("$416,666.67"), shown.count("$83,333.3")) == (2, 2, 10)
+
+
 def test_the_most_exact_rate_whose_time_has_come_wins(write):
     rates = """billing = {timezone = "America/New_York", pools = [{name = "rack-*", capacity = "owned"}]}
     prices.usd_per_hour.T4 = 0.1
@@ -47,7 +72,7 @@ def test_the_most_exact_rate_whose_time_has_come_wins(write):
         {model = "H100", per_hour = 4, from = 2026-04-01},
         {model = "H100", per_hour = 3, cluster = "eu"},
         {model = "H100", per_hour = 2, capacity = "spot"},
-        {pool = "deal", per_hour = 1, from = "2026-05-01 12:00"},
+        {pool = "de*", per_hour = 1, from = "2026-05-01 12:00"},
         {capacity = "owned", per_hour = 0.5},
     ]"""
     prices = load_settings(write(rates, "rates.toml"), {}, {}).price_list()
@@ -65,7 +90,7 @@ def test_the_most_exact_rate_whose_time_has_come_wins(write):
         0.5,
         0.1,
     ]
-    assert run_json("cost", "prices", "--config", "rates.toml")["rates"][0]["pool"] == "deal"
+    assert run_json("cost", "prices", "--config", "rates.toml")["rates"][0]["pool"] == "de*"
 
 
 @pytest.mark.parametrize(
@@ -97,7 +122,7 @@ def test_owners_come_from_labels_and_then_from_rules(books):
     teams = [{name = "vision", cost_centre = "CC-1", namespaces = ["cv-*"], accounts = ["seg"]}]""")
     names = {"name": "a", "uid": "a", "workload": "a", "run": "a", "namespace": "cv-dev", "node": "n1"}
     labelled = Pod(**names, state="running", team="speech", user="ada", cost_centre="CC-9")
-    slurm = job("c", 2, namespace="seg", team="seg", user="bob")
+    slurm = job("bob/c", 2, namespace="seg", team="seg", user="bob")
     books.cluster(0, listed_node(pool="big", gpu_model="nvidia-l4"), labelled).node(0, 60, 4, model=None)
     books.hold(0, job("a", 0, namespace="cv-dev", pod="a"), job("b", 1, namespace="cv-prod"), slurm).book()
     lines = books.json("--by", "workload,team", "--by", "cost_center,user,project,model")["lines"]
@@ -105,7 +130,7 @@ def test_owners_come_from_labels_and_then_from_rules(books):
         ("", "", "", "", "llm", "nvidia-l4"),
         ("a", "speech", "CC-9", "ada", "llm", "nvidia-l4"),
         ("b", "vision", "CC-1", "", "llm", "nvidia-l4"),
-        ("c", "vision", "CC-1", "bob", "llm", "nvidia-l4"),
+        ("bob/c", "vision", "CC-1", "bob", "llm", "nvidia-l4"),
     ]
     assert books.text("reprice", "--month", "2026-03") == "Nothing to adjust.\n"
     assert "is none of" in refusal(*books.command("--by", "colour"))

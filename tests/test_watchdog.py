@@ -33,7 +33,7 @@ def report(fleet, data_age_s, lag_records, name="east"):
         ).rowcount:
             row = {"name": name, "epoch": 1, "next_offset": 1, "undecodable_messages": 0, "live": True}
             row["stored_at"] = fleet.now
-            connection.execute(insert(tables.clusters).values(row | values | {"writer_version": 1}))
+            connection.execute(insert(tables.clusters).values(row | values | {"own_settings": ""}))
 
 
 def test_a_worker_that_is_behind_is_told_from_a_quiet_cluster(fleet, webhook):

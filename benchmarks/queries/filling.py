@@ -73,7 +73,8 @@ FROM ledger_days GROUP BY 1, cluster, model, namespace, team, state, usd_per_hou
 """
 _POOLS = """
 INSERT INTO ledger_pools (hour, cluster, key, model, state, usd_per_hour, priced, gpu_ms)
-SELECT day + step * interval '1 hour', cluster, concat(model, state), model, state, usd_per_hour, priced, gpu_ms
+SELECT day + step * interval '1 hour', cluster, concat(model, state), model, state, usd_per_hour, priced,
+    gpu_ms
 FROM generate_series(0, 23) step, (
     SELECT day, cluster, model, state, usd_per_hour, priced, sum(gpu_ms) / 24 AS gpu_ms
     FROM ledger_days GROUP BY day, cluster, model, state, usd_per_hour, priced
@@ -82,7 +83,8 @@ FROM generate_series(0, 23) step, (
 # Each node joins at a moment of its own.
 _POOL_CHANGES = """
 INSERT INTO pool_changes (cluster, node, changed_at, holdings, stored_at)
-SELECT cluster, 'node-' || n, start + n * interval '8 hours', jsonb_build_array(jsonb_build_array('', model, '', 8)), now
+SELECT cluster, 'node-' || n, start + n * interval '8 hours',
+    jsonb_build_array(jsonb_build_array('', model, '', 8)), now
 FROM clock, seats
 """
 # Every twentieth card is replaced half way through the year.
@@ -163,8 +165,8 @@ SELECT now() AS now, current_date AS today, now() - :days * interval '1 day' AS 
     now() - :days * interval '12 hours' AS middle
 """
 _CLUSTERS = """
-INSERT INTO clusters (name, epoch, next_offset, undecodable_messages, stored_at, writer_version)
-SELECT DISTINCT cluster, 1, 0, 0, now(), 1 FROM seats
+INSERT INTO clusters (name, epoch, next_offset, undecodable_messages, stored_at, own_settings)
+SELECT DISTINCT cluster, 1, 0, 0, now(), '' FROM seats
 """
 _STEPS = {
     "workloads": [_CLOCK, "ANALYZE clock", _SEATS, "ANALYZE seats", _CLUSTERS],

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Column, ColumnElement, Connection, Table, and_, func, literal, or_, select, union_all
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, next_month, to_datetime, to_ms
+from schemas.errors import UserError
 from schemas.ledger import Charge, Rate
 from sinks import tables
 from sinks.billing import midnight_ms
@@ -39,6 +40,9 @@ def read_charges(
     connection: Connection, calendar: Calendar, cluster: str | None, span: tuple[int, int], by: Sequence[str]
 ) -> Charges:
     """By those columns. What has been booked and reversed is left out."""
+    for month in {calendar.closed_month(each) for each in span if each not in calendar.bounds_ms}:
+        if month and is_pruned(connection, calendar, month):
+            raise UserError(f"the hours of {month} are past their retention, so ask for all of that month")
     names, parts = list(dict.fromkeys([*_KIND, *by])), []
     for (table, condition), settled in _cover(calendar, *span, with_months="workload" not in by):
         row = table.c
@@ -60,6 +64,42 @@ def read_charges(
         )
         charges[tuple(group)].append(charge)
     return charges
+
+
+def is_pruned(connection: Connection, calendar: Calendar, closed_month: str) -> bool:
+    """Whether some of its hours are gone."""
+    pools, lines = tables.ledger_pools, tables.settled_lines
+    kept = select(func.sum(pools.c.gpu_ms)).where(starting_within(pools, *calendar.closed_ms[closed_month]))
+    settled = select(func.sum(lines.c.gpu_ms)).where(lines.c.month == closed_month)
+    return bool(connection.scalar(kept) != connection.scalar(settled))
+
+
+def booked_months(
+    connection: Connection, calendar: Calendar, span: tuple[int, int]
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The billing months that have rows in the period, each with its part of that."""
+    hour = tables.ledger_pools.c.hour
+    hours_ms = [
+        to_ms(each) for pick in (func.min, func.max) if (each := connection.scalar(select(pick(hour))))
+    ]
+    if known_ms := [*calendar.bounds_ms, *hours_ms, *(each + HOUR_MS for each in hours_ms)]:
+        at_ms, end_ms = max(span[0], min(known_ms)), min(span[1], max(known_ms))
+        while at_ms < end_ms:
+            first_ms, at_ms = calendar.span_ms(month := calendar.month_at(at_ms))
+            yield month, (max(first_ms, span[0]), min(at_ms, span[1]))
+
+
+def as_booked_ms(connection: Connection, at_ms: int) -> int:
+    """Where a period really ends or begins, since a row counts whole to the time in which it starts."""
+    row, hour_ms, minute = tables.ledger_pools.c, at_ms - at_ms % HOUR_MS, at_ms % HOUR_MS / MINUTE_MS
+    across = (
+        row.hour == to_datetime(hour_ms),
+        row.minute < minute,
+        row.minute + row.minutes > minute,
+        row.for_month == "",
+    )
+    end = connection.scalar(select(func.max(row.minute + row.minutes)).where(*across))
+    return hour_ms + end * MINUTE_MS if end else at_ms
 
 
 def _cover(calendar: Calendar, start_ms: int, end_ms: int, with_months: bool) -> Iterator[tuple[_Part, bool]]:

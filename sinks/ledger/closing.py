@@ -7,7 +7,7 @@ from sqlalchemy import Connection, delete, insert, select
 
 from schemas.clock import MINUTE_MS, to_datetime
 from schemas.errors import UserError
-from schemas.ledger import Account, Amounts, add_up, to_cents
+from schemas.ledger import Account, Amounts, Cost, add_up, to_cents
 from schemas.text import listed
 from sinks import tables
 from sinks.billing import BillingSettings
@@ -34,9 +34,9 @@ def close_month(
             raise UserError(f"{month} isn't over in {billing.timezone}")
         if not (charges := read_charges(connection, calendar, None, span, _COLUMNS)):
             raise UserError(f"no GPU time is booked in {month}")
-        cost = add_up(charge for own in charges.values() for charge in own)
         if not force and (doubts := list(_doubts(connection, charges, month, end_ms))):
             raise UserError(f"{'; and '.join(doubts)}. To close {month} as it is, pass --force")
+        cost = max(_by_currency(charges), key=lambda each: each.gpu_hours)
         period = month, to_datetime(start_ms), to_datetime(end_ms), billing.timezone, billing.unallocated
         settlement = Settlement(*period, cost.currency, to_cents(cost.total_usd), now, by, note)
         connection.execute(insert(tables.settlements).values(asdict(settlement)))
@@ -44,6 +44,12 @@ def close_month(
         connection.execute(delete(tables.settled_lines).filter_by(month=month))
         add_rows(database, connection, tables.settled_lines, _lines(month, charges))
         return settlement
+
+
+def _by_currency(charges: Charges) -> list[Cost]:
+    found = [charge for own in charges.values() for charge in own]
+    currencies = sorted({each.currency for each in found})
+    return [add_up(each for each in found if each.currency == currency) for currency in currencies]
 
 
 def _lines(month: str, charges: Charges) -> Iterator[tuple[dict[str, object], Amounts]]:
@@ -63,6 +69,8 @@ def _doubts(connection: Connection, charges: Charges, month: str, end_ms: int) -
     )
     if names := sorted(connection.scalars(unread)):
         yield f"the log of {listed(names)} hasn't been read past the end of the month, so more may come"
+    if len(costs := _by_currency(charges)) > 1:
+        yield f"it is booked in {listed([each.currency for each in costs])}; its total would show just one"
     unpriced = {
         model or "GPUs of no known model"
         for (_, model, *_), own in charges.items()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, Rate
@@ -24,11 +24,12 @@ class Entry(NamedTuple):
 
 
 Entries = dict[Entry, Amounts]
+_Key = TypeVar("_Key")
 
 
-def add_to(entries: Entries, entry: Entry, amounts: Amounts) -> None:
-    known = entries.get(entry)
-    entries[entry] = known.plus(amounts) if known else amounts
+def add_to(sums: dict[_Key, Amounts], key: _Key, amounts: Amounts) -> None:
+    known = sums.get(key)
+    sums[key] = known.plus(amounts) if known else amounts
 
 
 class Pricer:
@@ -70,7 +71,7 @@ class Pricer:
         for delta in deltas:
             for start, end, amounts in self.divide(delta):
                 key = delta.hour_ms + start * MINUTE_MS, end - start, delta.account, delta.state
-                summed[key] = summed[key].plus(amounts) if key in summed else amounts
+                add_to(summed, key, amounts)
         entries: Entries = {}
         for key, amounts in summed.items():
             add_to(entries, self.entry(*key), amounts)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
-from schemas.ledger import Holding, Source, round_usd, the_currency, to_cents
+from schemas.ledger import Holding, Source, round_usd, to_cents
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
@@ -117,7 +117,8 @@ class _Story:
         net_ms: Counter[str] = Counter()
         for each in rows:
             net_ms[each.currency] += int(each.gpu_ms)
-        self.currency = the_currency({name for name, gpu_ms in net_ms.items() if gpu_ms}, prices.currency)
+        in_use = (each.currency for each in reversed(rows) if net_ms[each.currency] and not each.for_month)
+        self.currency = next(in_use, prices.currency)
         stamped = next((each.project for each in reversed(rows) if each.gpu_ms > 0), "")
         self.project = prices.billing.project_of(cluster, pool) or stamped
         self._pieces = [

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 
 from msgspec import Struct
@@ -14,9 +14,9 @@ from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import REPRICING_LOCK, Database
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import starting_within
+from sinks.ledger.charges import is_pruned, starting_within
 from sinks.ledger.entries import Entries, Entry, Pricer, add_to
-from sinks.ledger.rows import Adjustment, post, worth_by_month
+from sinks.ledger.rows import Adjustment, Worth, post, worth_by_month
 from sinks.prices import Prices
 
 # A worker that adds to the same sums waits for one step at most.
@@ -43,39 +43,46 @@ class Repricing:
         self._prices = prices
         self._dry_run = dry_run
         self._why = Adjustment(f"reprice-{secrets.token_hex(4)}", "reprice", by, reason)
-        self._amounts: dict[tuple[str, str, str], Decimal] = {}
+        self._worth: Worth = {}
         self.rows = 0
-        # Rows that stay as they are: with no price today, or closed in another currency.
+        # Rows that stay as they are: with no price today, closed in another currency, or partly pruned.
         self.unpriced_models: set[str] = set()
         self.foreign_months: set[str] = set()
+        self.pruned_months: set[str] = set()
 
     def run(self, database: Database, cluster: str | None, start_ms: int, end_ms: int) -> list[Movement]:
         """It commits step by step. After a failure, running it again does the rest."""
         with database.transaction(write=False) as connection:
-            steps = list(_steps(connection, start_ms, end_ms))
+            steps, calendar = list(_steps(connection, start_ms, end_ms)), Calendar(connection, UTC)
+            for month, (first_ms, last_ms) in calendar.closed_ms.items():
+                if start_ms < last_ms and first_ms < end_ms and is_pruned(connection, calendar, month):
+                    self.pruned_months.add(month)
         for step in steps:
             with database.transaction(REPRICING_LOCK, write=not self._dry_run) as connection:
                 calendar = Calendar.held(database, connection, self._prices.billing.zone)
                 for name, booked in sorted(_standing(connection, cluster, *step).items()):
                     entries = self._corrections(calendar, name, booked)
                     self.rows += len(entries)
-                    for key, (_, amount) in worth_by_month(calendar, entries).items():
-                        self._amounts[key] = self._amounts.get(key, 0) + amount
+                    for key, (gpu_ms, amount) in worth_by_month(calendar, entries).items():
+                        before = self._worth.get(key, (0, Decimal(0)))
+                        self._worth[key] = before[0] + gpu_ms, before[1] + amount
                     if entries and not self._dry_run:
                         post(database, connection, calendar, name, entries, self._why)
         id, kind, by, reason = self._why
         return [
-            Movement(id, *key, kind, 0.0, round_usd(amount), wall_clock(), by, reason)
-            for key, amount in sorted(self._amounts.items())
+            Movement(id, *key, kind, round(gpu_ms / HOUR_MS, 6), round_usd(amount), wall_clock(), by, reason)
+            for key, (gpu_ms, amount) in sorted(self._worth.items())
         ]
 
     def _corrections(self, calendar: Calendar, cluster: str, booked: Entries) -> Entries:
         pricer = Pricer(self._prices, cluster, calendar.bounds_ms)
         entries: Entries = {}
         for old, amounts in booked.items():
-            if not amounts.gpu_ms:
+            month = calendar.closed_month(old.start_ms)
+            # Less than nothing is a reversal that has outlasted its row.
+            if amounts.gpu_ms <= 0 or month in self.pruned_months:
                 continue
-            if old.currency != self._prices.currency and (month := calendar.closed_month(old.start_ms)):
+            if month and old.currency != self._prices.currency:
                 self.foreign_months.add(month)
                 continue
             parts = [(self._successor(old, new), part) for new, part in _parts(pricer, old, amounts)]
@@ -86,9 +93,9 @@ class Repricing:
 
     def _successor(self, old: Entry, new: Entry) -> Entry:
         """A price that is missing is more likely the wrong settings file than a wish for the fallback."""
-        if old.rate.priced and not new.rate.priced and old.currency == new.currency:
+        if old.rate.priced and not new.rate.priced:
             self.unpriced_models.add(old.account.model)
-            return new._replace(rate=old.rate)
+            return new._replace(rate=old.rate, currency=old.currency)
         return new
 
 

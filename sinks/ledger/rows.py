@@ -16,7 +16,7 @@ from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.entries import Entries, Pricer
+from sinks.ledger.entries import Entries, Pricer, add_to
 from sinks.prices import Prices
 
 
@@ -97,9 +97,9 @@ def _write(
     for (when, line), amounts in hours.items():
         day, own, rest = moment(when.hour_ms).date(), line.account, line[1:]
         pool = Account(own.model, pool=own.pool, project=own.project, capacity=own.capacity)
-        _add_to(days, (day, line), amounts)
-        _add_to(months, (day.replace(day=1), Line(Account(*own[:2], "", *own[3:]), *rest)), amounts)
-        _add_to(pools, (_When(*when[:3]), Line(pool, *rest)), amounts)
+        add_to(days, (day, line), amounts)
+        add_to(months, (day.replace(day=1), Line(Account(*own[:2], "", *own[3:]), *rest)), amounts)
+        add_to(pools, (_When(*when[:3]), Line(pool, *rest)), amounts)
 
     @cache
     def timed(when: _When) -> tuple[str, dict[str, Any]]:
@@ -125,11 +125,6 @@ def _write(
     add_rows(database, connection, tables.ledger_days, by_day)
     add_rows(database, connection, tables.ledger_months, by_month)
     add_rows(database, connection, tables.ledger_pools, hourly(pools))
-
-
-def _add_to(sums: dict[Any, Amounts], key: object, amounts: Amounts) -> None:
-    known = sums.get(key)
-    sums[key] = known.plus(amounts) if known else amounts
 
 
 def columns_of(cluster: str, line: Line) -> dict[str, Any]:

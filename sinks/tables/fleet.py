@@ -32,8 +32,9 @@ clusters = Table(
     Column("lag_records", BigInteger),
     # When it was last claimed or committed to, by the wall clock.
     Column("stored_at", Instant, nullable=False),
+    # The billing settings that its worker doesn't leave at their defaults, with spaces between.
     # An older worker's claim gives it no value and fails, which keeps that worker out of the ledger.
-    Column("writer_version", Integer, nullable=False),
+    Column("own_settings", Text, nullable=False),
 )
 
 snapshots = Table(

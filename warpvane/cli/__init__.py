@@ -24,7 +24,7 @@ _MODULES = {
     "team-totals": "team_totals",
     "incidents": "handling",
     "silence": "silence",
-    "cost": "cost",
+    "cost": "books",
     "capacity": "capacity",
     "status": "queries",
     "reclaim": "reclaim",

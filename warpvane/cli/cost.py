@@ -1,4 +1,4 @@
-"""`cost`, and its commands for pools, prices, closing a month and repricing."""
+"""`cost` itself, and what it shares with the commands under it."""
 
 import sys
 from collections.abc import Iterator
@@ -13,33 +13,26 @@ import typer
 from schemas.clock import HOUR_MS, MAX_TIME_MS, to_datetime, to_ms
 from schemas.errors import UserError
 from schemas.ledger import round_usd
-from schemas.text import counted, listed
-from sinks.billing import Policy
+from schemas.text import listed
 from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import Charges, span_ms
-from sinks.ledger.closing import close_month
-from sinks.ledger.pool_history import find_pools
-from sinks.ledger.repricing import Repricing, find_movements
-from sinks.prices import DEFAULTS_DATE, Prices, money
-from sinks.queries import Scope
+from sinks.ledger.charges import Charges, as_booked_ms, span_ms
+from sinks.prices import Prices, money
+from sinks.queries import Scope, workers_own_settings
 from warpvane.cli.options import (
-    ByOption,
     ConfigOption,
     DatabaseOption,
     JsonOption,
-    check_note,
     parse_period,
     print_json,
     settings_from,
     warn,
-    who,
 )
 from warpvane.cli.queries import Cluster, reading
 from warpvane.cost import exports, printing
-from warpvane.cost.statement import cost_lines, read_statement
-from warpvane.names import check_known
+from warpvane.cost.sharing import Sharing
+from warpvane.cost.statement import cost_lines
 from warpvane.reports import new_console
 
 cost = typer.Typer()
@@ -72,7 +65,7 @@ class Unallocated(StrEnum):
     SHARED = "shared"
 
 
-class _Common(NamedTuple):
+class Common(NamedTuple):
     """Flags that are taken both before and after a command's word."""
 
     config: Path | None
@@ -81,18 +74,30 @@ class _Common(NamedTuple):
     cluster: str | None = None
 
 
-def _merged(context: typer.Context, own: _Common) -> _Common:
-    return _Common(*(inner or outer for inner, outer in zip(own, context.obj, strict=True)))  # type: ignore[arg-type]
+def merged(context: typer.Context, own: Common) -> Common:
+    return Common(*(inner or outer for inner, outer in zip(own, context.obj, strict=True)))  # type: ignore[arg-type]
 
 
 @contextmanager
-def _opened(flags: _Common, timezone: str | None = None) -> Iterator[tuple[Database, Prices]]:
+def opening(flags: Common, timezone: str | None = None) -> Iterator[tuple[Database, Prices]]:
     prices = settings_from(flags.config, more={("billing", "timezone"): timezone}).price_list()
     with reading(flags.config, flags.database, flags.cluster) as (database, _):
         yield database, prices
 
 
-def _span_ms(calendar: Calendar, month: str | None, since: str | None, until: str | None) -> tuple[int, int]:
+def _forgotten(database: Database, prices: Prices, cluster: str | None) -> set[str]:
+    return workers_own_settings(database, cluster).difference(prices.own_settings)
+
+
+def check_settings(database: Database, prices: Prices, cluster: str | None, needed: set[str]) -> None:
+    if names := sorted(_forgotten(database, prices, cluster) & needed):
+        raise UserError(
+            f"the workers set {listed(names)}, and these settings leave the default;"
+            " pass their file with --config, or --force if this is what you mean"
+        )
+
+
+def period_ms(calendar: Calendar, month: str | None, since: str | None, until: str | None) -> tuple[int, int]:
     if month and (since or until):
         raise UserError("--month is a whole period, so it goes with neither --since nor --until")
     if month:
@@ -131,6 +136,9 @@ def report(
     top: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="In a table, sum up all but N lines.")
     ] = None,
+    currency: Annotated[
+        str | None, typer.Option(metavar="CODE", help="Only what was booked in this currency.")
+    ] = None,
     form: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help="focus is CSV too.")
     ] = Format.TABLE,
@@ -144,9 +152,9 @@ def report(
 
     Example: warpvane cost --by project,team --month 2026-04 --format csv
     """
-    context.obj = flags = _Common(config, database, as_json, cluster)
+    context.obj = flags = Common(config, database, as_json, cluster)
     if context.invoked_subcommand:
-        if any((by, month, since, until, timezone, unallocated, top, form is not Format.TABLE)):
+        if any((by, month, since, until, timezone, unallocated, top, currency, form is not Format.TABLE)):
             raise UserError(f"the flags of `cost {context.invoked_subcommand}` go after that word")
         return
     if as_json and form not in (Format.TABLE, Format.JSON):
@@ -158,14 +166,22 @@ def report(
     columns = (
         exports.FOCUS_GROUPS if form is Format.FOCUS else [key.replace("user", "user_name") for key in keys]
     )
-    with _opened(flags, timezone) as (opened, prices), opened.transaction(write=False) as connection:
+    with opening(flags, timezone) as (opened, prices), opened.transaction(write=False) as connection:
+        if not timezone and "billing.timezone" in _forgotten(opened, prices, cluster):
+            warn("the workers have a billing.timezone and these settings don't, so this is in UTC")
         calendar = Calendar(connection, prices.billing.zone)
-        span = _span_ms(calendar, month, since, until)
-        closed = next(
-            (each for name, each in calendar.settlements.items() if calendar.closed_ms[name] == span), None
+        span = period_ms(calendar, month, since, until)
+        sharing = Sharing(
+            connection, calendar, prices.billing.unallocated, unallocated.value if unallocated else None
         )
-        policy: Policy = unallocated.value if unallocated else (closed or prices.billing).unallocated
-        charges = read_statement(connection, calendar, cluster, span, columns, policy)
+        charges = sharing.read(cluster, span, columns)
+        span = as_booked_ms(connection, span[0]), as_booked_ms(connection, span[1])
+    policy = next(iter(sharing.applied)) if len(sharing.applied) == 1 else "mixed"
+    if currency:
+        kept = {
+            key: [each for each in own if each.currency == currency.upper()] for key, own in charges.items()
+        }
+        charges = {key: own for key, own in kept.items() if own}
     if form in (Format.CSV, Format.FOCUS):
         sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
     if form is Format.FOCUS:
@@ -190,8 +206,11 @@ def report(
             f"{word} {printing.local(at, calendar.zone)}" for word, at in (("from", start), ("to", end)) if at
         ]
         when = f"{' '.join(bounds)} ({calendar.zone})" if bounds else "all that is booked"
-        sharing = " Unallocated cost is shared out." * (policy == "shared")
-        console.print(f"Period: {when}. Source: {total.source}.{sharing}")
+        shared = {
+            "shared": " Unallocated cost is shared out.",
+            "mixed": " Some months share out unallocated cost.",
+        }
+        console.print(f"Period: {when}. Source: {total.source}.{shared.get(policy, '')}")
         for name, amount in _adjustments(charges).items():
             console.print(f"It includes {money(amount, total.currency)} of adjustments for {name}.")
 
@@ -202,150 +221,3 @@ def _adjustments(charges: Charges) -> dict[str, Decimal]:
     for each in (charge for own in charges.values() for charge in own if charge.for_month):
         found[each.for_month] = found.get(each.for_month, 0) + each.gpu_ms * each.rate.usd_per_hour / HOUR_MS
     return {month: round_usd(amount) for month, amount in sorted(found.items())}
-
-
-@cost.command()
-def pools(
-    context: typer.Context,
-    name: Annotated[str | None, typer.Argument(metavar="[POOL]", help="Show this pool's history.")] = None,
-    cluster: Cluster = None,
-    as_json: JsonOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """List pools with their rate and running cost, or show one's history.
-
-    Example: warpvane cost pools h100-spot
-    """
-    flags = _merged(context, _Common(config, database, as_json, cluster))
-    with _opened(flags) as (opened, prices):
-        found = find_pools(opened, prices, flags.cluster, "" if name == printing.NONE else name)
-        if name and not found:
-            check_known("pool", name, [each.pool for each in find_pools(opened, prices, flags.cluster, None)])
-    if flags.as_json:
-        print_json({"pools": found})
-    elif not found:
-        print("No pool has been booked.")
-    elif name is None:
-        printing.print_pools(new_console(), found)
-    else:
-        for each in found:
-            printing.print_pool_history(new_console(), each, prices.billing.zone)
-
-
-@cost.command("prices")
-def list_prices(context: typer.Context, as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """List the prices of these settings, in the order in which they are tried."""
-    flags = _merged(context, _Common(config, None, as_json))
-    prices = settings_from(flags.config).price_list()
-    if not flags.as_json:
-        printing.print_prices(new_console(), prices)
-        return
-    rates = [
-        {name: getattr(rate, name) or None for name in ("model", "cluster", "pool", "capacity")}
-        | {
-            "per_hour": rate.per_hour,
-            "from": to_datetime(start_ms) if start_ms else None,
-            "default": is_default,
-        }
-        for rate, _, start_ms, is_default in prices.listings
-    ]
-    fallback = prices.fallback.usd_per_hour
-    print_json(
-        {"currency": prices.currency, "rates": rates, "fallback": fallback, "defaults_date": DEFAULTS_DATE}
-    )
-
-
-@cost.command()
-def close(
-    context: typer.Context,
-    month: Annotated[str, typer.Argument(metavar="YYYY-MM")],
-    note: Annotated[str, typer.Option(metavar="TEXT", help="Stored with your name.")] = "",
-    force: Annotated[
-        bool, typer.Option("--force", help="Even with time that is unpriced or yet to come.")
-    ] = False,
-    by: ByOption = None,
-    as_json: JsonOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """Settle a month for all clusters. Its totals never change again, and it can't be reopened.
-
-    Example: warpvane cost close 2026-04
-    """
-    flags = _merged(context, _Common(config, database, as_json))
-    if flags.cluster:
-        raise UserError("a month is closed for all clusters at once, so leave out --cluster")
-    with _opened(flags) as (opened, prices):
-        closed = close_month(
-            opened, prices.billing, month.strip(), who(by), check_note("--note", note), force
-        )
-    if flags.as_json:
-        print_json(closed)
-    else:
-        print(f"Closed {closed.month} ({closed.timezone}) at {money(closed.total, closed.currency)}.")
-
-
-@cost.command()
-def reprice(
-    context: typer.Context,
-    month: Month = None,
-    since: Since = None,
-    until: Until = None,
-    cluster: Cluster = None,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Stored with your name.")] = "",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would change.")] = False,
-    by: ByOption = None,
-    as_json: JsonOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """Book a period again under these settings, as adjustment rows.
-
-    Those for a closed month go to the next open one.
-
-    Example: warpvane cost reprice --month 2026-04 --reason "new contract" --dry-run
-    """
-    flags = _merged(context, _Common(config, database, as_json, cluster))
-    if not (month or since):
-        raise UserError("say what to reprice, with --month or --since")
-    with _opened(flags) as (opened, prices):
-        with opened.transaction(write=False) as connection:
-            span = _span_ms(Calendar(connection, prices.billing.zone), month, since, until)
-        repricing = Repricing(prices, who(by), check_note("--reason", reason), dry_run)
-        movements = repricing.run(opened, flags.cluster, *span)
-    if models := sorted(repricing.unpriced_models):
-        warn(f"these settings have no price for {listed(models)}, which keep the rate that they had")
-    if months := sorted(repricing.foreign_months):
-        warn(f"left {listed(months)} alone: closed in another currency than {prices.currency}")
-    if flags.as_json:
-        print_json({"dry_run": dry_run, "rows": repricing.rows, "adjustments": movements})
-    elif not movements:
-        print("Nothing to adjust.")
-    else:
-        printing.print_movements(new_console(), movements, prices.billing.zone)
-        print(f"{'Would write' if dry_run else 'Wrote'} {counted(repricing.rows, 'adjustment row')}.")
-
-
-@cost.command()
-def audit(
-    context: typer.Context,
-    as_json: JsonOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """List the closed months, and every adjustment with who made it and why."""
-    flags = _merged(context, _Common(config, database, as_json))
-    with _opened(flags) as (opened, prices):
-        zone, movements = prices.billing.zone, find_movements(opened)
-        with opened.transaction(write=False) as connection:
-            closed = list(Calendar(connection, zone).settlements.values())
-    if flags.as_json:
-        print_json({"closed_months": closed, "adjustments": movements})
-        return
-    if closed:
-        printing.print_settlements(new_console(), closed, zone)
-    if movements:
-        printing.print_movements(new_console(), movements, zone)
-    if not (closed or movements):
-        print("No month is closed, and nothing was adjusted.")

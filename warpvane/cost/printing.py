@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from datetime import datetime, tzinfo
 from decimal import Decimal
+from itertools import zip_longest
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -18,20 +20,32 @@ from sinks.prices import DEFAULTS_DATE, Prices, money
 from warpvane.cost.statement import CostLine, in_cents
 
 NONE = "(none)"
+_LEAST_NAME_CHARS, _GAP_CHARS = 10, 2
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], total: Sequence[str] = ()) -> Table:
-    """A heading that starts with > is over figures."""
-    columns = (
-        Column(name[1:], justify="right", no_wrap=True) if name[0] == ">" else Column(name, overflow="fold")
-        for name in headings
-    )
+def _print_table(
+    console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], total: Sequence[str] = ()
+) -> None:
+    """A heading that starts with > is over figures. Those are never cut, however narrow the terminal."""
+    rows, columns = list(rows), []
+    for heading, width in zip(headings, widths := _widths(headings, [*rows, total]), strict=True):
+        if heading[0] == ">":
+            columns.append(Column(heading[1:], justify="right", no_wrap=True, min_width=width))
+        else:
+            columns.append(Column(heading, overflow="fold", min_width=min(width, _LEAST_NAME_CHARS)))
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    least = sum(column.min_width or 0 for column in columns) + _GAP_CHARS * (len(widths) - 1)
+    table.width = least if least > console.width else None
     for row in rows:
         table.add_row(*map(Text, row))
     if total:
         table.add_row(*map(Text, total), style="bold")
-    return table
+    console.print(table, crop=False)
+
+
+def _widths(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:
+    by_column = zip_longest([each.lstrip(">") for each in headings], *rows, fillvalue="")
+    return [max(map(cell_len, column)) for column in by_column]
 
 
 def local(moment: datetime, zone: tzinfo) -> str:
@@ -61,7 +75,7 @@ def print_cost(
         use = f"{cost.used_gpu_hours / cost.requested_gpu_hours:.0%}" if cost.requested_gpu_hours > 0 else "-"
         return row if brief else [*row, energy, use, *[cost.source] * mixed]
 
-    named = [("/".join(filter(None, line.group.values())), line.cost) for line in lines]
+    named = [(_name(line.group), line.cost) for line in lines]
     rows = (
         [cells(name or NONE, cost) for name, cost in named[:most]] if any(name for name, _ in named) else []
     )
@@ -70,11 +84,25 @@ def print_cost(
         rows.append([f"{len(rest):,} more", f"{hours:,.1f}", money(Decimal(amount), total.currency)])
     headings = [title, ">GPU-hours", ">Total", *(f">{state.capitalize()}" for state in states)]
     headings += [] if brief else [">kWh", ">Use", *["Source"] * mixed]
-    console.print(_table(headings, rows, cells("All GPUs", total)))
+    rows.append(cells("All GPUs", total))
+    parts: list[Sequence[int]] = [range(len(headings))]
+    if not brief and sum(_widths(headings, rows)) + _GAP_CHARS * (len(headings) - 1) > console.width:
+        # Two tables, with the states in the second.
+        parts = [[0, 1, 2, *range(3 + len(states), len(headings))], [0, *range(3, 3 + len(states))]]
+    for number, part in enumerate(parts):
+        picked = [[row[column] if column < len(row) else "" for column in part] for row in (headings, *rows)]
+        console.line(number)
+        _print_table(console, picked[0], picked[1:-1], picked[-1])
     if total.unpriced_gpu_hours:
         console.print(
             f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback."
         )
+
+
+def _name(group: dict[str, str]) -> str:
+    """A dash stands for a part that is empty, so that the others can be told apart."""
+    parts = [name or "-" for key, name in group.items() if name or key != "namespace"]
+    return "/".join(parts) if any(group.values()) else ""
 
 
 def _pool_cells(entry: PoolEntry, currency: str) -> list[str]:
@@ -95,14 +123,14 @@ def print_pools(console: Console, pools: Sequence[PoolHistory]) -> None:
         [each.cluster, each.pool or NONE, each.project or "-", *_pool_cells(each.entries[-1], each.currency)]
         for each in pools
     )
-    console.print(_table(["Cluster", "Pool", "Project", *_POOL_HEADINGS], rows))
+    _print_table(console, ["Cluster", "Pool", "Project", *_POOL_HEADINGS], rows)
 
 
 def print_pool_history(console: Console, pool: PoolHistory, zone: tzinfo) -> None:
     project = f", of project {pool.project}" if pool.project else ""
     console.print(f"Pool {pool.pool or NONE} in {pool.cluster}{project}", style="bold")
     rows = ([local(each.at, zone), each.event, *_pool_cells(each, pool.currency)] for each in pool.entries)
-    console.print(_table([f"Time ({zone})", "Entry", *_POOL_HEADINGS], rows))
+    _print_table(console, [f"Time ({zone})", "Entry", *_POOL_HEADINGS], rows)
 
 
 def print_prices(console: Console, prices: Prices) -> None:
@@ -122,7 +150,7 @@ def print_prices(console: Console, prices: Prices) -> None:
         "no price: the fallback",
     ]
     headings = ["Model", "Cluster", "Pool", "Capacity", "From", f">{prices.currency} an hour", "Source"]
-    console.print(_table(headings, [*rows, fallback]))
+    _print_table(console, headings, [*rows, fallback])
     console.print("The first line that matches a GPU, and whose time has come, is its price.")
 
 
@@ -138,7 +166,7 @@ def print_settlements(console: Console, settlements: Iterable[Settlement], zone:
         ]
         for each in settlements
     )
-    console.print(_table(["Closed month", "Time zone", ">Total", "Closed", "By", "Note"], rows))
+    _print_table(console, ["Closed month", "Time zone", ">Total", "Closed", "By", "Note"], rows)
 
 
 def print_movements(console: Console, movements: Iterable[Movement], zone: tzinfo) -> None:
@@ -155,6 +183,6 @@ def print_movements(console: Console, movements: Iterable[Movement], zone: tzinf
         ]
         for each in movements
     )
-    console.print(
-        _table(["Adjustment", "For", "Posted to", ">GPU-hours", ">Amount", "Made", "By", "Reason"], rows)
+    _print_table(
+        console, ["Adjustment", "For", "Posted to", ">GPU-hours", ">Amount", "Made", "By", "Reason"], rows
     )

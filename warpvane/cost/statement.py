@@ -1,24 +1,16 @@
 """Charges as lines that add up to their total, in millionths and in cents."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from itertools import accumulate, pairwise
 from math import floor
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection
 
-from schemas.ledger import LEDGER_STATES, Amounts, Charge, Cost, add_up, to_cents
-from sinks.billing import Policy
-from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import Charges, read_charges
+from schemas.ledger import LEDGER_STATES, Cost, add_up, to_cents
+from sinks.ledger.charges import Charges
 
-# What is shared out stays among the users of the same kind of GPU in the same pool.
-SHARED_WITHIN = "cluster", "pool", "project", "model"
-_HELD = "busy", "idle", "unmeasured"
 _CENT = Decimal("0.01")
 
 
@@ -70,56 +62,3 @@ def in_cents(total: Cost, lines: Sequence[CostLine]) -> tuple[Cost, list[CostLin
         name: sum((getattr(line.cost, name) for line in rounded), 0 * _CENT) for name in ("total_usd", *names)
     }
     return replace(total, **sums), rounded
-
-
-def share_out(charges: Charges) -> Charges:
-    """Holders take their pool's unallocated time by the time that they held, and it keeps its state.
-
-    The keys must begin with `SHARED_WITHIN`.
-    """
-    place = len(SHARED_WITHIN)
-    held_ms: dict[tuple[str, ...], Counter[tuple[str, ...]]] = defaultdict(Counter)
-    for key, own in charges.items():
-        held_ms[key[:place]][key] += sum(
-            each.gpu_ms for each in own if each.state in _HELD and not each.for_month
-        )
-    shared: Charges = defaultdict(list)
-    for key, own in sorted(charges.items()):
-        holders = (
-            sorted((+held_ms[key[:place]]).items())
-            if any(each.state == "unallocated" for each in own)
-            else []
-        )
-        for charge in own:
-            if charge.state == "unallocated" and holders:
-                for (holder, _), part in zip(
-                    holders, _divided(charge, [ms for _, ms in holders]), strict=True
-                ):
-                    shared[holder].append(part)
-            else:
-                shared[key].append(charge)
-    return shared
-
-
-def _divided(charge: Charge, weights: list[int]) -> list[Charge]:
-    whole = sum(weights)
-    edges = pairwise(accumulate(weights, initial=0))
-    parts = (Amounts(charge.gpu_ms, charge.energy_mj).part(first, last, whole) for first, last in edges)
-    return [charge._replace(gpu_ms=each.gpu_ms, energy_mj=each.energy_mj) for each in parts]
-
-
-def read_statement(
-    connection: Connection,
-    calendar: Calendar,
-    cluster: str | None,
-    span_ms: tuple[int, int],
-    by: Sequence[str],
-    policy: Policy,
-) -> Charges:
-    if policy == "apart":
-        return read_charges(connection, calendar, cluster, span_ms, by)
-    shared = share_out(read_charges(connection, calendar, cluster, span_ms, [*SHARED_WITHIN, *by]))
-    charges: Charges = defaultdict(list)
-    for key, own in shared.items():
-        charges[key[len(SHARED_WITHIN) :]] += own
-    return charges

@@ -45,10 +45,10 @@ def _create(name: str, key: str, *columns: sa.Column[Any]) -> None:
 def upgrade() -> None:
     # An older worker would leave `ledger_pools` short and write into closed months. It can no longer claim.
     op.execute("UPDATE clusters SET epoch = epoch + 1")
-    op.add_column("clusters", sa.Column("writer_version", sa.Integer))
-    op.execute("UPDATE clusters SET writer_version = 1")
+    op.add_column("clusters", sa.Column("own_settings", sa.Text))
+    op.execute("UPDATE clusters SET own_settings = ''")
     with op.batch_alter_table("clusters") as clusters:
-        clusters.alter_column("writer_version", existing_type=sa.Integer, nullable=False)
+        clusters.alter_column("own_settings", existing_type=sa.Text, nullable=False)
 
     for table in ("ledger", "ledger_days", "ledger_months"):
         for column in _new_in_booking("user_name cost_centre"):
