@@ -69,6 +69,28 @@ def test_what_the_ledger_lacks_or_corrects_is_never_taken_for_demand(database, d
     assert {(span["idle_gpus"], span["free_gpus"]) for span in found["plain"]["idle"]} == {(6, 4)}
 
 
+def test_time_from_before_a_pool_was_named_is_its_history_and_no_pool_of_its_own(one_database):
+    before, after = range(HOURS - 4), range(HOURS - 4, HOURS)
+    book(one_database, "", steady, before, model="upgraded")
+    book(one_database, "heir", steady, after, model="upgraded")
+    book(one_database, "", steady, before[-30:], model="split")
+    book(one_database, "left", steady, after, model="split")
+    book(one_database, "right", steady, after, model="split")
+    book(one_database, "", steady, range(HOURS - 30, HOURS), model="mixed")
+    book(one_database, "cloud", steady, after, model="mixed")
+    for model in ("split", "unread"):
+        book(one_database, "", lambda _: {"unmeasured": 0.02}, range(HOURS - 2, 0, -30), model=model)
+
+    found = run_json("capacity", "--database", "sqlite:///test.db")["pools"]
+    assert {(each["pool"], each["model"]): (each["gpus"], each["measured_hours"]) for each in found} == {
+        ("heir", "upgraded"): (10, HOURS - 2),
+        ("left", "split"): (10, 2),
+        ("right", "split"): (10, 2),
+        ("", "mixed"): (10, 28),
+        ("cloud", "mixed"): (10, 2),
+    }
+
+
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     url = f"sqlite:///{tmp_path_factory.mktemp('capacity')}/test.db"

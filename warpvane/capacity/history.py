@@ -14,6 +14,8 @@ from warpvane.capacity.weeks import WEEK_HOURS
 _MOST_UNKNOWN_SHARE = 0.25
 # An autoscaled pool shrinks on this many days in two weeks, and is often well below its largest.
 _SHRINKING_DAYS, _SMALLER_SHARE, _FOLLOWS = 3, 0.25, 0.6
+# Nodes that really have no pool book this much, in this part of their hours. New ones book only seconds.
+_REAL_GPUS, _REAL_SHARE = 0.5, 0.1
 
 
 class PoolHistory(NamedTuple):
@@ -63,6 +65,28 @@ class PoolHistory(NamedTuple):
         return bool(often_smaller and np.corrcoef(sizes, demand)[0, 1] >= _FOLLOWS)
 
 
+def _without_ghosts(grids: Mapping[tuple[str, str], Floats]) -> dict[tuple[str, str], Floats]:
+    """Time is booked to no pool until a node's pool is known. A model's only pool inherits that time."""
+    kept = dict(grids)
+    if not (named := [key for key in grids if key[0]]):
+        return kept
+    for model in [model for pool, model in grids if not pool]:
+        heirs = [key for key in named if key[1] == model]
+        # The last row is a part of another.
+        gpus = grids["", model][:-1].sum(axis=0)
+        if heirs:
+            named_hours = len(gpus) - min(int(grids[key].any(axis=0).argmax()) for key in heirs)
+            # Nodes may get their names one by one, so only the later half of that time tells.
+            is_real = np.mean(gpus[-min(named_hours // 2 or 1, WEEK_HOURS) :] >= _REAL_GPUS) >= _REAL_SHARE
+        else:
+            is_real = gpus.max() >= _REAL_GPUS
+        if not is_real:
+            ghost = kept.pop(("", model))
+            if len(heirs) == 1:
+                kept[heirs[0]] = kept[heirs[0]] + ghost
+    return kept
+
+
 def histories(
     pools: Mapping[tuple[str, str], Sequence[PoolHour]], since_ms: int, last_hour_ms: int
 ) -> Iterator[PoolHistory]:
@@ -80,7 +104,7 @@ def histories(
     heard = np.pad(np.any([grid.any(axis=0) for grid in grids.values()], axis=0), 1)
     # An hour beside a silence, the first one included, was booked only in part.
     whole = np.where(heard[:-2] & heard[1:-1] & heard[2:], 1, np.nan)
-    for (pool, model), grid in grids.items():
+    for (pool, model), grid in _without_ghosts(grids).items():
         if not grid[:, -WEEK_HOURS:].any():
             continue
         first = min(int(grid.any(axis=0).argmax()) + 1, hours - 1)
