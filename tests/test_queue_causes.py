@@ -24,8 +24,11 @@ def tolerating(*fields):
     return Constraints(tolerations=(Toleration(*fields),))
 
 
-def gang(pods, gpus):
-    return [entry("volcano", "me-0"), *(pod(f"me-{n}", gpus, pod_group="me-0") for n in range(pods))]
+def gang(pods, gpus, least=None):
+    return [
+        entry("volcano", "me-0", least or pods * gpus),
+        *(pod(f"me-{n}", gpus, pod_group="me-0") for n in range(pods)),
+    ]
 
 
 def part(memory_mib):
@@ -65,6 +68,15 @@ CASES = {
     "scattered": (HALVES + me(8), "fragmentation", "8 fitting GPUs are free, but at most 4 on one node"),
     "a few free": ([*EMPTY, pod("busy-1", 5, "a"), *me(8)], "fragmentation", "only 3 fitting GPUs"),
     "a gang is whole or nothing": (HALVES + gang(3, 4), "fragmentation", "too few"),
+    "a gang beyond the cluster": (HALVES + gang(4, 8), "no_fitting_node", "empty nodes, which have 16"),
+    "a gang that packs badly": (HALVES + gang(3, 5), "no_fitting_node", "even on empty nodes"),
+    "a gang during a drain": ([*EMPTY, node("c", state="cordoned"), *gang(2, 8)], "fragmentation", "too few"),
+    "an elastic gang": (FULL + gang(4, 8, least=8), "capacity", "of 8"),
+    "beyond its quota and the cluster": (
+        [*EMPTY, entry("kueue", "me-1", 32, reason=NO_QUOTA)],
+        "quota",
+        "even on empty nodes",
+    ),
     "a gang that fits": (HALVES + gang(2, 4), "other", "8 fitting GPUs are free"),
     "CPU, by sums": (SMALL_HOST + me(more={"cpu": 8}), "cpu_memory", "too little CPU left"),
     "memory, by the scheduler": (EMPTY + me(reason="1 Insufficient memory."), "cpu_memory", "little memory"),

@@ -13,6 +13,7 @@ from warpvane.simulator.spec import FleetSpec
 
 FULL = [node("a"), pod("busy-1", 8, "a")]
 HALVES = [node("a"), node("b"), pod("busy-1", 4, "a"), pod("busy-2", 4, "b")]
+RANKS = [pod(f"job-{n}", 8, pod_group="job") for n in range(4)]
 
 
 def judged(log, **settings):
@@ -81,6 +82,9 @@ def test_a_hundred_pods_are_one_alert_that_ends_when_they_go():
         ),
         ([node("a"), pod("job", constraints=selecting("ssd", "Exists"))], "no_fitting_node", "warning", 0),
         ([node("a", state="cordoned"), pod("job")], "no_fitting_node", "info", 0),
+        ([node("a", state="not_ready"), pod("job")], "no_fitting_node", "warning", 0),
+        ([*HALVES, entry("volcano", "job", 32), *RANKS], "no_fitting_node", "warning", 0),
+        ([*HALVES, entry("volcano", "job", requests={}), *RANKS], "no_fitting_node", "info", 0),
         ([node("a"), pod("job", gated=True)], "other", "info", 0),
         (
             [node("a", 7, "nvidia.com/mig-1g.10gb"), pod("job", resource="nvidia.com/mig-1g.10gb")],
@@ -158,6 +162,14 @@ def test_a_new_cause_supersedes_the_old():
     assert (first.cause, first.resolution, second.cause) == ("capacity", "superseded", "fragmentation")
 
 
+def test_too_few_gpus_are_called_so_and_bring_no_warning_of_scattered_ones_nearer():
+    crowded = [*HALVES, pod("more-1", 4, "a"), pod("more-2", 2, "b")]
+    (found,) = stalls(lambda minute: (crowded if minute < 36 else HALVES) + [pod("job", 8)], minutes=40)
+    assert (found.cause, found.severity) == ("fragmentation", "info")
+    assert "only 2 fitting GPUs are free in all, of 16, which is too few" in found.summary
+    assert found.action.startswith("Too few GPUs are free, so moving jobs together won't help.")
+
+
 def test_stale_state_neither_opens_nor_clears_nor_costs():
     stuck = [*HALVES, pod("job", 8)]
     assert stalls(lambda minute: stuck if minute <= 14 else None, ticking()) == []
@@ -184,6 +196,22 @@ def test_the_idle_holders_alert_speaks_for_the_work_that_it_blocks():
     assert (stall.cause, stall.caused_by, stall.alerted_at) == ("idle_gpus", idle.id, None)
     assert "ml/train holds 4 fitting GPUs idle" in stall.summary
     assert (stall.losing_gpus, idle.losing_gpus) == ({H100: 2}, {H100: 4})
+
+
+@pytest.mark.parametrize(
+    ("workload_class", "settings"),
+    [
+        ("inference", {}),
+        ("training", {"exemptions": [{"workload": "train", "until": "2030-01-01"}]}),
+        ("training", {"overrides": [{"workload": "train", "set": {"idle_holding": {"severity": "off"}}}]}),
+    ],
+)
+def test_a_holder_that_may_idle_pages_nobody_through_the_queue(workload_class, settings):
+    objects = [node("n1", 4), pod("train-1", 4, "n1", workload_class=workload_class), pod("job", 2)]
+    holder = Scenario(45, every_s=60, workload_class=workload_class).set(**IDLE)
+    (found,) = stalls(lambda _: objects, holder, minutes=45, **settings)
+    assert (found.cause, found.severity, found.alerted_at) == ("idle_gpus", "info", None)
+    assert "reclaim" not in found.action
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ Cause = Literal[
     "other",
     "unknown",
 ]
+# The cases of a cause whose cure is not its usual one.
+Case = Literal["too_few", "meant_to_idle", "too_large", "over_quota_and_too_large", "closed"]
 IDLE_AFTER_MS = 10 * MINUTE_MS
 _MAX_NODES = 64
 # Each different pod is tried against every node, so only the oldest work's are.
@@ -60,6 +62,7 @@ class Why(NamedTuple):
     model: str = ""
     # Whether waiting is not the cure: it would start with what is there, or never will.
     avoidable: bool = False
+    case: Case | None = None
 
 
 def idle_holders(gpus: Iterable[tuple[str, Iterable[str], bool]]) -> set[tuple[str, str]]:
@@ -71,14 +74,25 @@ def idle_holders(gpus: Iterable[tuple[str, Iterable[str], bool]]) -> set[tuple[s
 
 
 class Causes:
-    def __init__(self, room: Room, waiting: Sequence[Work], idle: Collection[tuple[str, str]]) -> None:
+    def __init__(
+        self,
+        room: Room,
+        waiting: Sequence[Work],
+        idle: Collection[tuple[str, str]],
+        exempt: Collection[tuple[str, str]] = (),
+    ) -> None:
+        """`idle` and `exempt` are runs by node: those that are idle, and those that are allowed to be."""
         self._room = room
         self._idle = np.array([(pod.node, pod.run) in idle for pod in room.pods], bool)
+        # Serving waits for traffic by design.
+        may_idle = [pod.workload_class == "inference" or (pod.node, pod.run) in exempt for pod in room.pods]
+        self._wasteful = self._idle & ~np.array(may_idle, bool)
         self._priorities = np.array([pod.priority for pod in room.pods], float)
         # Outside a cloud there are often no pools, and a model is the nearest thing to one.
         self._pools = _Names([node.pool or node.gpu_model for node in room.nodes])
         self._models = _Names([node.gpu_model for node in room.nodes])
         self._judge, self._ground = cache(self._by_room), cache(self._ground_of)
+        self._could_hold = cache(room.could_hold)
         self._first_in_queue: dict[str, int] = {}
         # For each node, the highest priority that a scheduler is trying to place there.
         self._wanted_at = np.full(len(room.nodes), -np.inf)
@@ -123,11 +137,11 @@ class Causes:
             return ground._replace(cause="scale_up", detail=detail, avoidable=True)
         short = () if _AFTER_RESOURCES.search(work.reason) else _HOST_SHORT.findall(work.reason)
         why = self._judge(work.shapes, work.priority, frozenset(short), bool(_CARDS_FULL.search(work.reason)))
-        if scaling == "at_max" and why.cause in ("capacity", "fragmentation") and not why.avoidable:
-            return why._replace(
-                cause="autoscaler_max", detail=f"{why.detail}, and the autoscaler is at its maximum"
-            )
-        return why
+        if scaling == "at_max" and (why.cause == "capacity" or why.case in ("too_few", "too_large")):
+            detail = f"{why.detail}, and the autoscaler is at its maximum"
+            return ground._replace(cause="autoscaler_max", detail=detail, free=why.free)
+        # A group that states no minimum may need only some of its pods to start.
+        return why._replace(avoidable=False) if why.case == "too_large" and not work.has_minimum else why
 
     def _ground_of(self, shapes: tuple[Shape, ...]) -> tuple[Bools, Floats, Why]:
         """The nodes that it may go to, what is free on them, and what every cause says of those."""
@@ -157,6 +171,9 @@ class Causes:
         room = (
             f"while {_are_free(why.free, why.resource)}" if why.free else "and no fitting GPU is free either"
         )
+        if why.offered and not self._could_hold(work.shapes):
+            room = f"and {_too_large(why)}"
+            why = why._replace(place=f"too large for {queue}", case="over_quota_and_too_large")
         # With several models, its quota may well be for one that has nothing free.
         unused = free if why.model and self._room.fit_all(work.shapes) else None
         return why._replace(cause="quota", detail=f"{queue} has no quota left for it, {room}", unused=unused)
@@ -169,6 +186,9 @@ class Causes:
         sure = all(shape.constraints for shape in shapes)
         if misfit := next((each for each in shapes if not room.is_large_enough(each)), None):
             return self._no_node(misfit, why)._replace(avoidable=sure)
+        if not self._could_hold(shapes):
+            why = why._replace(cause="no_fitting_node", case="too_large", place=f"gangs for {why.place}")
+            return why._replace(detail=_too_large(why), avoidable=sure)
         # Shares are left to hand out, but no memory or cores to go with them.
         spent = room.virtual[fitting].any() and room.fit_all(shapes, host=(), parts=False)
         if cards_full or (spent and not room.fit_all(shapes, host=())):
@@ -180,14 +200,17 @@ class Causes:
                 unused=free, nodes=self._named(free), avoidable=sure and not room.virtual[fitting].any()
             )
             return self._despite_room(shapes, priority, short, why)
-        if self._idle.any() and room.fit_all(shapes, self._idle):
-            return self._behind_idle(why, fitting, free)._replace(avoidable=sure)
+        if self._wasteful.any() and room.fit_all(shapes, self._wasteful):
+            return self._behind_idle(why, fitting, self._wasteful)._replace(avoidable=sure)
         wanted = sum(dict(shape.requests).get(why.resource, 0) * shape.pods for shape in shapes)
         if why.free >= wanted:
             detail = f"{_are_free(why.free, why.resource)}, but at most {free.max():,.0f} on one node"
             return why._replace(
                 cause="fragmentation", detail=detail, unused=free, nodes=self._named(free), avoidable=sure
             )
+        if self._idle.any() and room.fit_all(shapes, self._idle):
+            why = self._behind_idle(why, fitting, self._idle)
+            return why._replace(case="meant_to_idle", place=f"{why.place}, kept warm")
         if (
             priority is not None
             and (lower := self._priorities < priority).any()
@@ -197,9 +220,10 @@ class Causes:
                 cause="priority", detail="work of lower priority holds the GPUs and is not preempted"
             )
         if why.free:
-            return why._replace(
-                cause="fragmentation", detail=f"only {_are_free(why.free, why.resource)}, which is too few"
-            )
+            are_free = f"only {_are_free(why.free, why.resource)} in all, of {why.offered:,.0f}"
+            # A place of its own, so that this wait doesn't count towards a warning of scattered GPUs.
+            why = why._replace(cause="fragmentation", case="too_few", place=f"too few {why.place}")
+            return why._replace(detail=f"{are_free}, which is too few however they are arranged")
         shut = room.free(why.resource)[~fitting].sum()
         elsewhere = f" ({shut:,.0f} more free on nodes that it can't use)" if shut else ""
         return why._replace(
@@ -221,10 +245,10 @@ class Causes:
             return why._replace(cause="priority", detail=detail, avoidable=False)
         return why._replace(detail=f"{are_free}, yet no scheduler has placed it")
 
-    def _behind_idle(self, why: Why, fitting: Bools, free: Floats) -> Why:
+    def _behind_idle(self, why: Why, fitting: Bools, idle_pods: Bools) -> Why:
         room = self._room
-        idle = room.free(why.resource, self._idle) * fitting - free
-        pods = (room.pods[number] for number in where_true(self._idle & (idle[room.node_of_pod] > 0)))
+        idle = (room.free(why.resource, idle_pods) - room.free(why.resource)) * fitting
+        pods = (room.pods[number] for number in where_true(idle_pods & (idle[room.node_of_pod] > 0)))
         jobs = Counter(sorted(qualified(pod.namespace, pod.workload) for pod in pods))
         holders = listed([job for job, _ in jobs.most_common()], 3) or "idle pods"
         detail = f"{holders} {'hold' if len(jobs) != 1 else 'holds'} {_units(idle.sum(), why.resource)} idle"
@@ -252,6 +276,7 @@ class Causes:
                 detail=detail,
                 place=f"{kinds} closed in {listed(self._pools.among(left))}",
                 nodes=self._named(left),
+                case="closed",
             )
         left = left & room.ready
         if constraints and not (left & room.tolerating(constraints.tolerations)).any():
@@ -303,6 +328,12 @@ def _units(count: float, resource: str) -> str:
     profile = resource.partition("/mig-")[2]
     noun = f"{profile} slice" if profile else "GPU" if resource.endswith("/gpu") else "GPU share"
     return counted(round(count), f"fitting {noun}")
+
+
+def _too_large(why: Why) -> str:
+    return (
+        f"its pods would not fit together even on empty nodes, which have {_units(why.offered, why.resource)}"
+    )
 
 
 def _are_free(count: float, resource: str) -> str:

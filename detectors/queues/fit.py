@@ -1,5 +1,6 @@
 """Where a pod would fit: by resource name, selectors, required affinity, taints and cordons."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 
@@ -142,6 +143,22 @@ class Room:
         requests = dict(shape.requests)
         enough = [self.offered(name) >= _amount(requests, name) for name in requests]
         return bool(np.logical_and.reduce([self.fitting(shape), *enough]).any())
+
+    def could_hold(self, shapes: Sequence[Shape]) -> bool:
+        """False only where they can't all fit, even with every node empty and the closed ones back."""
+        wanted: dict[str, float] = defaultdict(float)
+        anywhere = np.zeros(len(self.nodes), bool)
+        for shape in shapes:
+            requests, closed = dict(shape.requests), self.offering(shape) & ~self.ready
+            nodes = self.fitting(shape) | (closed & self.selected(shape.constraints or Constraints()))
+            needs = {name: amount for name in requests if (amount := _amount(requests, name)) > 0}
+            places = [np.floor(self.offered(name)[nodes] / amount + 1e-9) for name, amount in needs.items()]
+            if np.minimum.reduce(places).sum() < shape.pods:
+                return False
+            anywhere |= nodes
+            for name, count in gpu_units(requests).items():
+                wanted[name] += count * shape.pods
+        return all(self.offered(name)[anywhere].sum() >= count for name, count in wanted.items())
 
     def fit_all(
         self,

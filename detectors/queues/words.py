@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from detectors.base import Finding
-from detectors.queues.causes import Cause, Why
+from detectors.queues.causes import Case, Cause, Why
 from detectors.queues.work import Work, gpu_units
 from schemas.incidents import Series
 from schemas.text import counted, duration, listed
@@ -23,6 +23,14 @@ _ACTIONS: dict[Cause, str] = {
     "autoscaler_max": "Raise the pool's maximum, if the cost is acceptable.",
     "no_fitting_node": "Correct its requests, selector or tolerations, or bring up a node that suits it.",
     "other": "Read its events, and check its volumes, its pod affinity and that its scheduler runs.",
+}
+_CASE_ACTIONS: dict[Case, str] = {
+    "too_few": f"Too few GPUs are free, so moving jobs together won't help. {_ACTIONS['capacity']}",
+    "meant_to_idle": "It needs GPUs that serving or exempt work holds, which may idle. "
+    "Wait, add GPUs, or ask the owner whether fewer replicas would do.",
+    "too_large": "It can't start on today's nodes. Ask for fewer or smaller pods, or add nodes.",
+    "over_quota_and_too_large": "More quota helps only if nodes are added too. Otherwise ask for fewer GPUs.",
+    "closed": "Uncordon or repair those nodes, or let it run on others.",
 }
 
 
@@ -45,8 +53,7 @@ def explain(members: Sequence[Work], lead: Work, why: Why, at_ms: int, evidence:
     else:
         noun = _NOUNS[lead.source] if all(work.source == lead.source for work in members) else "job"
         who = f"{counted(len(members), noun)} of {listed(jobs, 3)} have waited {duration(mean_s)} on average"
-    too_few = why.cause == "fragmentation" and why.unused is None
-    action = _ACTIONS["capacity" if too_few else why.cause]
+    action = _CASE_ACTIONS[why.case] if why.case else _ACTIONS[why.cause]
     said = [
         ("The scheduler", in_short(lead.reason)),
         ("The autoscaler", lead.scaling.message if lead.scaling else ""),

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from schemas.cluster import (
@@ -61,6 +61,8 @@ class Work(NamedTuple):
     workload_class: WorkloadClass = "unknown"
     gated: bool = False
     scaling: Scaling | None = None
+    # Whether it is a group that says how many GPUs it needs to start.
+    has_minimum: bool = False
 
     @property
     def job(self) -> str:
@@ -123,7 +125,7 @@ def _of_pod(pod: Pod) -> Work:
 
 
 def _of_entry(entry: QueuedWork, pods: Sequence[Pod]) -> Work:
-    alike = Counter(shape_of(pod) for pod in pods if gpu_units(pod.requests))
+    alike = Counter(map(shape_of, _needed_to_start(entry, pods)))
     total: dict[str, float] = defaultdict(float)
     for name, amount in (each for pod in pods for each in pod.requests.items()):
         total[name] += amount
@@ -137,11 +139,22 @@ def _of_entry(entry: QueuedWork, pods: Sequence[Pod]) -> Work:
         queue=entry.queue,
         priority=entry.priority,
         scaling=next((pod.scaling for pod in pods if pod.scaling), None),
+        has_minimum=bool(gpu_units(entry.requests)),
     )
     if not pods:
         return work
     priority = pods[0].priority if entry.priority is None else entry.priority
     return work._replace(priority=priority, team=pods[0].team, workload_class=pods[0].workload_class)
+
+
+def _needed_to_start(entry: QueuedWork, pods: Sequence[Pod]) -> Iterator[Pod]:
+    """An elastic group starts once it has the GPUs that it states, however many more pods it has."""
+    lacking = gpu_units(entry.requests)
+    for pod in pods:
+        units = gpu_units(pod.requests)
+        if any(lacking.get(name, 1) > 0 for name in units):
+            lacking |= {name: lacking[name] - count for name, count in units.items() if name in lacking}
+            yield pod
 
 
 def _of_refusal(refusal: Refusal) -> Work:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from detectors.columns import Floats, where_true
+from detectors.idle_holding import IdleHolding
 from detectors.queues.causes import IDLE_AFTER_MS, Causes, Why, idle_holders
 from detectors.queues.fit import Room
 from detectors.queues.words import KIND, explain, wanted_units
@@ -133,7 +134,8 @@ class Stalls:
                 )
 
     def _groups(self, room: Room, waiting: Sequence[Work], at_ms: int) -> dict[str, list[_Member]]:
-        causes = Causes(room, waiting, self._idle(at_ms))
+        idle = self._idle(at_ms)
+        causes = Causes(room, waiting, idle, self._allowed_to_idle(idle, at_ms))
         groups: dict[str, list[_Member]] = defaultdict(list)
         for work in waiting:
             why = causes.of(work)
@@ -150,6 +152,15 @@ class Stalls:
             for name in {fleet.by_slot[slot].node for slot in idle}
             for gpu in fleet.nodes[name].gpus.values()
         )
+
+    def _allowed_to_idle(self, idle: set[tuple[str, str]], at_ms: int) -> set[tuple[str, str]]:
+        return {
+            (name, share.holder.run)
+            for name in {name for name, _ in idle}
+            for gpu in self._fleet.nodes[name].gpus.values()
+            for share in gpu.shares
+            if _is_hushed(self._tuning.profile_for(gpu.model, (share.holder,)), IdleHolding.kind, at_ms)
+        }
 
     def _note_moves(self, stall: Stall, started_keys: set[str]) -> None:
         started = stall.members.keys() & started_keys
@@ -215,7 +226,10 @@ class Stalls:
     ) -> None:
         incident = self._book.of_kind(KIND).get(subject)
         # One that is exempt, or set to info, must not speak for one that isn't.
-        lead = max(members, key=lambda each: self._level(stall, each) * (1 if _is_hushed(each, at_ms) else 3))
+        lead = max(
+            members,
+            key=lambda each: self._level(stall, each) * (1 if _is_hushed(each.profile, KIND, at_ms) else 3),
+        )
         level, (before_ms, last_ms) = self._level(stall, lead), stall.moved_ms
         moving = last_ms - before_ms <= 1000 * lead.settings.hold_s
         if incident and moving and last_ms >= to_ms(incident.opened_at):
@@ -275,9 +289,9 @@ def _deserves_warning(member: _Member) -> bool:
     return work.workload_class == "inference" or (why.avoidable and not crumbs)
 
 
-def _is_hushed(member: _Member, at_ms: int) -> bool:
-    exempt = any(KIND in each.kinds and each.end() > to_datetime(at_ms) for each in member.profile.exemptions)
-    return exempt or member.settings.severity == "info"
+def _is_hushed(profile: Profile, kind: str, at_ms: int) -> bool:
+    exempt = any(kind in each.kinds and each.end() > to_datetime(at_ms) for each in profile.exemptions)
+    return exempt or profile.section(kind).severity in ("info", "off")
 
 
 def _owned(incident: Incident, works: Sequence[Work]) -> Incident:
