@@ -11,6 +11,7 @@ FULL = [node("a"), pod("busy-1", 8, "a")]
 EMPTY = [node("a")]
 HALVES = [node("a"), node("b"), pod("busy-1", 4, "a"), pod("busy-2", 4, "b")]
 TAINTED = [node("t", taints=(Taint("team", "vision"),))]
+DRAINED = node("c", state="cordoned", taints=(Taint("node.kubernetes.io/unschedulable"),))
 SMALL_HOST = [node("a", allocatable={"cpu": 16}), pod("busy-1", 1, "a", more={"cpu": 12})]
 VIRTUAL = node("v", advertised={VGPU: 10, "volcano.sh/vgpu-memory": 80_000}, sharing="vgpu")
 AT_MAX = Scaling("at_max", "pod didn't trigger scale-up: 1 max node group size reached")
@@ -64,13 +65,15 @@ CASES = {
     "tainted": (TAINTED + me(constraints=tolerating("team", "speech")), "no_fitting_node", "the taint team"),
     "tolerated": (TAINTED + me(constraints=tolerating("team")), "other", "no scheduler has placed it"),
     "all cordoned": ([node("c", state="cordoned"), *me()], "no_fitting_node", "cordoned or not ready (c)"),
+    "drained, and the rest tainted": ([*TAINTED, DRAINED, *me()], "no_fitting_node", "not ready (c)"),
+    "drained, and the rest small": ([node("a", 4), DRAINED, *me(8)], "no_fitting_node", "not ready (c)"),
     "too large": (HALVES + me(16), "no_fitting_node", "more GPUs, CPU or memory than any"),
     "scattered": (HALVES + me(8), "fragmentation", "8 fitting GPUs are free, but at most 4 on one node"),
     "a few free": ([*EMPTY, pod("busy-1", 5, "a"), *me(8)], "fragmentation", "only 3 fitting GPUs"),
     "a gang is whole or nothing": (HALVES + gang(3, 4), "fragmentation", "too few"),
     "a gang beyond the cluster": (HALVES + gang(4, 8), "no_fitting_node", "empty nodes, which have 16"),
     "a gang that packs badly": (HALVES + gang(3, 5), "no_fitting_node", "even on empty nodes"),
-    "a gang during a drain": ([*EMPTY, node("c", state="cordoned"), *gang(2, 8)], "fragmentation", "too few"),
+    "a gang during a drain": ([*EMPTY, DRAINED, *gang(2, 8)], "fragmentation", "too few"),
     "an elastic gang": (FULL + gang(4, 8, least=8), "capacity", "of 8"),
     "beyond its quota and the cluster": (
         [*EMPTY, entry("kueue", "me-1", 32, reason=NO_QUOTA)],

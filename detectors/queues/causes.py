@@ -184,8 +184,9 @@ class Causes:
         room, (fitting, free, why) = self._room, self._ground(shapes)
         # Without its pods we can't be sure of where it may go.
         sure = all(shape.constraints for shape in shapes)
-        if misfit := next((each for each in shapes if not room.is_large_enough(each)), None):
-            return self._no_node(misfit, why)._replace(avoidable=sure)
+        for shape in shapes:
+            if not (room.fitting(shape) & room.large_enough(shape)).any():
+                return self._no_node(shape, why)._replace(avoidable=sure)
         if not self._could_hold(shapes):
             why = why._replace(cause="no_fitting_node", case="too_large", place=f"gangs for {why.place}")
             return why._replace(detail=_too_large(why), avoidable=sure)
@@ -270,6 +271,9 @@ class Causes:
             # Pods that are each tied to a node that has gone are stuck for one reason.
             pinned = any(each.key in (NODE_NAME_KEY, "kubernetes.io/hostname") for each in unmet)
             return why._replace(detail=detail, place=f"{kinds} by {'name' if pinned else named}")
+        # During a drain, what rules out the other nodes is not the reason.
+        if (closed := room.fitting_once_open(shape) & room.large_enough(shape)).any():
+            left = closed
         if not (left & room.ready).any():
             detail = f"every node that suits it is cordoned or not ready ({listed(self._named(left), 3)})"
             return why._replace(

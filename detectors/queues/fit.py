@@ -20,6 +20,10 @@ from schemas.cluster import (
 )
 
 HOST_RESOURCES = ("cpu", "memory")
+# Kubernetes takes these taints off again when a node is back.
+_WHILE_CLOSED = tuple(
+    Toleration(f"node.kubernetes.io/{name}") for name in ("unschedulable", "not-ready", "unreachable")
+)
 
 
 def meets(requirement: Requirement, value: str | None) -> bool:
@@ -128,6 +132,13 @@ class Room:
             return found
         return found & self.selected(shape.constraints) & self.tolerating(shape.constraints.tolerations)
 
+    def fitting_once_open(self, shape: Shape) -> Bools:
+        """As `fitting`, if the nodes that are cordoned or not ready were back."""
+        if (constraints := shape.constraints) is None:
+            return self.offering(shape)
+        let_in = self.tolerating(constraints.tolerations + _WHILE_CLOSED)
+        return self.offering(shape) & self.selected(constraints) & let_in
+
     def free(self, resource: str, without: Bools | None = None) -> Floats:
         """`without` marks those of `pods` to think away. The result must not be changed."""
         return self._free_now(resource) if without is None else self._free(resource, without)
@@ -138,19 +149,19 @@ class Room:
         free: Floats = np.maximum(self.offered(resource) - taken, 0)
         return free
 
-    def is_large_enough(self, shape: Shape) -> bool:
-        """Whether a node that it may go to would have room for one such pod, if it were empty."""
+    def large_enough(self, shape: Shape) -> Bools:
+        """The nodes that would have room for one such pod, if they were empty."""
         requests = dict(shape.requests)
         enough = [self.offered(name) >= _amount(requests, name) for name in requests]
-        return bool(np.logical_and.reduce([self.fitting(shape), *enough]).any())
+        found: Bools = np.logical_and.reduce(enough)
+        return found
 
     def could_hold(self, shapes: Sequence[Shape]) -> bool:
         """False only where they can't all fit, even with every node empty and the closed ones back."""
         wanted: dict[str, float] = defaultdict(float)
         anywhere = np.zeros(len(self.nodes), bool)
         for shape in shapes:
-            requests, closed = dict(shape.requests), self.offering(shape) & ~self.ready
-            nodes = self.fitting(shape) | (closed & self.selected(shape.constraints or Constraints()))
+            requests, nodes = dict(shape.requests), self.fitting_once_open(shape)
             needs = {name: amount for name in requests if (amount := _amount(requests, name)) > 0}
             places = [np.floor(self.offered(name)[nodes] / amount + 1e-9) for name, amount in needs.items()]
             if np.minimum.reduce(places).sum() < shape.pods:
