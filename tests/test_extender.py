@@ -2,7 +2,7 @@
 
 import json
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import httpx
@@ -19,6 +19,7 @@ from tests.support.services import free_ports, wait_for
 from tests.support.yard import HIGH
 from warpvane.extender.route import Extender
 from warpvane.extender.scores import Scores, Wish
+from warpvane.monitoring.server import MAX_POSTS
 
 
 def asking(*names, gpus="1"):
@@ -57,6 +58,19 @@ def test_a_pod_is_steered_off_a_sick_node_and_scheduling_goes_on_without_the_ext
         with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as plain:
             plain.request("POST", "/extender/prioritize", headers={"content-length": str(17 << 20)})
             assert plain.getresponse().read() == b"the limit for a body is 16 MiB\n"
+        with ExitStack() as stack:
+            unfinished = []
+
+            def is_full():
+                """Each try leaves one more call waiting for its body."""
+                if len(unfinished) < 2 * MAX_POSTS:
+                    unfinished.append(stack.enter_context(closing(HTTPConnection("127.0.0.1", port))))
+                    unfinished[-1].request("POST", "/extender/prioritize", headers={"content-length": "2"})
+                return http.post("/extender/prioritize").status_code == 503
+
+            wait_for(is_full, "a refusal")
+            assert http.get("/healthz").text == "ok\n"
+        wait_for(lambda: http.post("/extender/prioritize").status_code == 400, "a free seat")
         assert "can't listen on 127.0.0.1" in refusal("extender", "--listen", port)
 
         extender.send_signal(signal.SIGSTOP)
@@ -90,6 +104,9 @@ def test_stale_readings_steer_nothing_and_bad_calls_are_refused(yard):
     assert ask(b"hunter2").endswith("it is not JSON")
     assert ask({}).endswith("missing required field `Pod`")
     assert ask(asking("sick", gpus="hunter2")) == "the pod's resource requests can't be read"
+    assert "length <= 100000" in ask(asking(*[""] * 100_001))
+    crowded = {"metadata": {}, "spec": {"initContainers": [{}] * 501}}
+    assert "length <= 500" in ask(asking("sick") | {"Pod": crowded})
     yard.fleet.skip(600)
     assert ask(asking("sick", "unknown")) == [8, 8]
     assert extender.unready().endswith("so all nodes score alike")

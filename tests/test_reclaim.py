@@ -279,6 +279,34 @@ def test_what_a_crash_cuts_short_is_checked_again(yard, monkeypatch, evictions, 
     assert ("nominatedNodeName" in yard.pod("urgent")["status"]) == (steps == EVICTS)
 
 
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [("cordon", "urgent no longer fits"), ("veto", "its alert was closed"), ("grow", "second have changed")],
+)
+def test_after_a_crash_the_next_victim_goes_only_if_its_grounds_still_hold(yard, monkeypatch, change, why):
+    node = yard.node("n1", 2)
+    yard.run("first", "n1", priority=LOW - 1)
+    yard.run("second", "n1", labels=GANG)
+    yard.wait("urgent", gpus=2)
+    yard.pass_minutes(33)
+    assert yard.apply() == WARNS
+    yard.pass_minutes(17)
+    before_eviction(monkeypatch, 2, crash)
+    assert run("reclaim", "--apply").returncode == 137
+    if change == "cordon":
+        yard.cluster.patch(node, spec={"unschedulable": True})
+    elif change == "veto":
+        alerts = run_json("incidents", "--kind", "reclaim")["incidents"]
+        run_json(
+            "incidents", "resolve", *(a["id"] for a in alerts if a["workload"] == "second"), "--by", "ana"
+        )
+    else:
+        yard.run("launcher", "n1", gpus=0, labels=GANG)
+    yard.pass_minutes(4)
+    assert (yard.apply(), yard.evicted()) == (["incomplete"], ["first"])
+    assert why in yard.said
+
+
 def test_of_two_reclaimers_one_acts_and_room_is_not_held_for_ever(yard, monkeypatch):
     idle_gang_and_waiter(yard)
     before_eviction(monkeypatch, 2, yard.apply, dry_run=True)

@@ -7,10 +7,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from threading import Lock
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from schemas.clock import to_ms
 from schemas.store import StoreUnavailableError
@@ -34,6 +34,9 @@ _JOB_LABELS = (
     "leaderworkerset.sigs.k8s.io/name",
     "batch.kubernetes.io/job-name",
 )
+# Far beyond any real call. Without them, one body could take gigabytes or hours.
+MAX_NODES, MAX_CONTAINERS = 100_000, 500
+_Containers = Annotated[list[dict[str, Any]], Meta(max_length=MAX_CONTAINERS)]
 
 
 class _Metadata(Struct):
@@ -47,12 +50,18 @@ class _Node(Struct):
 
 
 class _Nodes(Struct):
-    items: list[_Node] | None = None
+    items: Annotated[list[_Node], Meta(max_length=MAX_NODES)] | None = None
+
+
+class _Spec(Struct, rename="camel"):
+    containers: _Containers | None = None
+    init_containers: _Containers | None = None
+    resource_claims: list[msgspec.Raw] | None = None
 
 
 class _Pod(Struct):
     metadata: _Metadata
-    spec: dict[str, Any]
+    spec: _Spec
 
 
 class _Arguments(Struct, rename="pascal"):
@@ -60,7 +69,7 @@ class _Arguments(Struct, rename="pascal"):
 
     pod: _Pod
     nodes: _Nodes | None = None
-    node_names: list[str] | None = None
+    node_names: Annotated[list[str], Meta(max_length=MAX_NODES)] | None = None
 
 
 class Extender:
@@ -127,6 +136,7 @@ class Extender:
 
 
 def _wish(pod: _Pod) -> Wish:
-    gpus, labels = gpu_count(pod.spec), pod.metadata.labels or {}
+    spec, labels = pod.spec, pod.metadata.labels or {}
+    gpus = gpu_count({"containers": spec.containers or [], "initContainers": spec.init_containers or []})
     job = next((labels[name] for name in _JOB_LABELS if labels.get(name)), "")
-    return Wish(gpus or float(bool(pod.spec.get("resourceClaims"))), pod.metadata.namespace, job)
+    return Wish(gpus or float(bool(spec.resource_claims)), pod.metadata.namespace, job)

@@ -16,7 +16,7 @@ from schemas.errors import UserError
 from warpvane.monitoring.probe import Posts, Probe, Pulse
 
 _STILL_S = 120
-MAX_BODY_MIB = 16
+MAX_BODY_MIB, MAX_POSTS = 16, 8
 _TEXT, _METRICS = "text/plain; charset=utf-8", "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -36,7 +36,7 @@ class _Metrics(Collector):
 
 class _Server(ThreadingHTTPServer):
     def __init__(self, address: tuple[str, int], probe: Probe, pulse: Pulse, posts: Posts) -> None:
-        self.posts = posts
+        self.posts, self.post_seats = posts, threading.Semaphore(MAX_POSTS)
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self._probe, self._pulse = probe, pulse
         self._registry = CollectorRegistry()
@@ -77,10 +77,15 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(411, _TEXT, b"a POST needs a content-length\n")
         elif len(length) > 12 or int(length) > MAX_BODY_MIB << 20:
             self._reply(413, _TEXT, f"the limit for a body is {MAX_BODY_MIB} MiB\n".encode())
+        elif not self.server.post_seats.acquire(blocking=False):
+            self._reply(503, _TEXT, f"the limit is {MAX_POSTS} calls at once\n".encode())
         else:
-            with contextlib.suppress(ConnectionError):
-                status, body = route(self.rfile.read(int(length)))
-                self._reply(status, "application/json", body)
+            try:
+                with contextlib.suppress(ConnectionError):
+                    status, body = route(self.rfile.read(int(length)))
+                    self._reply(status, "application/json", body)
+            finally:
+                self.server.post_seats.release()
 
     def _reply(self, status: int, kind: str, body: bytes) -> None:
         with contextlib.suppress(ConnectionError):

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from decimal import Decimal
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from sinks.database import Database
 from sinks.reclaim_log import Action, Cordon, Entry, Eviction, Step
 from warpvane.reclaim import notices, wording
 from warpvane.reclaim.objects import CORDONED_FOR
+from warpvane.reclaim.plan import would_still_help
 from warpvane.reclaim.survey import Survey
 from warpvane.reclaim.victims import Judge, KeptError
 from warpvane.settings import Settings
@@ -240,18 +242,24 @@ class Actor:
         waits = all(
             uid in survey.pods and survey.pods[uid].state == "waiting" for uid in eviction.waiter.uids
         )
-        # With nobody waiting, only a gang that is already broken is finished.
-        victims = tuple(each for each in eviction.victims if waits or not each.uids <= left)
+        helps = waits and would_still_help(survey, eviction)
+        # If it is of use to nobody, only a gang that is already broken is finished.
+        victims = tuple(each for each in eviction.victims if helps or not each.uids <= left)
         try:
             if eviction.acted_at and survey.now > eviction.acted_at + _FINISH_WITHIN:
                 raise KeptError(f"it couldn't be finished within {duration(_FINISH_WITHIN.total_seconds())}")
+            if veto := notices.hear(self._database, eviction).veto:
+                raise KeptError(f"its alert was closed ({veto})")
             if judge is None:
                 return
+            gangs = {frozenset(pod.uid for pod in gang) for gang in survey.gangs}
             for victim in victims:
+                if victim.uids <= left and victim.uids not in gangs:
+                    raise KeptError(f"the pods of {victim.job} have changed")
                 if rest := [survey.pods[pod.uid] for pod in victim.pods if pod.uid in left]:
                     judge.check(rest)
             if victims != eviction.victims and not any(each.uids & left for each in victims):
-                raise KeptError(f"{eviction.waiter.job} no longer waits")
+                raise KeptError(f"{eviction.waiter.job} no longer {'fits' if waits else 'waits'}")
         except KeptError as kept:
             self._release(eviction)
             names = listed(sorted(survey.pods[uid].name for uid in left), 10)
@@ -260,6 +268,7 @@ class Actor:
             return
         self.is_spent = True
         rest_of = replace(eviction, victims=victims, frees_gpus=sum(each.gpus for each in victims))
+        rest_of = rest_of if helps else replace(rest_of, saves_per_hour=Decimal(0))
         with survey.journal.writing(
             rest_of, "evicting", self._account, f"Checked again, and went on with {wording.subject(rest_of)}."
         ) as desk:
@@ -267,7 +276,7 @@ class Actor:
                 eviction, victims=tuple(each for each in eviction.victims if each not in victims)
             )
             notices.close_alerts(desk, unneeded, "recovered", _UNNEEDED)
-        self._carry_out(rest_of, left & _uids(rest_of), for_waiter=waits)
+        self._carry_out(rest_of, left & _uids(rest_of), for_waiter=helps)
 
     def _cordon(self, cordon: Cordon) -> None:
         path = f"/api/v1/nodes/{cordon.node}"

@@ -65,6 +65,8 @@ class CordonPlanner:
             return "its incident has ended"
         if node is None or stored is None or not node.uid == stored.uid == cordon.node_uid:
             return "it is not the node that the database knows by that name"
+        if all(each.incident.opened_at < node.joined_at for each in faults):
+            return "it joined after the fault, which may have been another machine's of that name"
         if node.is_cordoned:
             return "it is cordoned already"
         if node.protection:

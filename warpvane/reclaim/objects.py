@@ -1,9 +1,10 @@
 """Pods, nodes and disruption budgets as the API server has them now. No command or environment is kept."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -12,7 +13,7 @@ from kubernetes.utils import parse_quantity
 from collectors.cluster.api import Json
 from collectors.cluster.constraints import exact_constraints
 from collectors.cluster.nodes import node_state, read_taints
-from collectors.cluster.objects import conditions_of, pod_requests
+from collectors.cluster.objects import conditions_of, is_gpu, pod_requests
 from detectors.queues.fit import meets, untolerated
 from detectors.queues.work import gpu_units
 from schemas.cluster import NODE_NAME_KEY, Constraints, Requirement, Taint
@@ -29,6 +30,8 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 # A host port counts as a resource, of which each node has one.
 _PORT = "port "
 _CRITICAL_PRIORITY = 2_000_000_000
+# Looser than the wording that `queue_stalled` asks for, since a false match here only spares a pod.
+QUOTA = re.compile("quota|overused|borrowing limit", re.IGNORECASE)
 
 State = Literal["waiting", "starting", "running", "leaving"]
 
@@ -81,6 +84,7 @@ class LivePod:
 class LiveNode:
     name: str
     uid: str
+    joined_at: datetime
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]
     allocatable: Mapping[str, float]
@@ -140,8 +144,13 @@ def zone_of(volume: Json) -> Constraints:
     return exact_constraints({"affinity": {"nodeAffinity": {_REQUIRED: required}}})
 
 
+@lru_cache(1024)
+def _quantity(text: str) -> float:
+    return float(parse_quantity(text))
+
+
 def _amounts(resources: Mapping[str, Any] | None) -> dict[str, float]:
-    return {name: float(parse_quantity(amount)) for name, amount in (resources or {}).items()}
+    return {name: _quantity(amount) for name, amount in (resources or {}).items()}
 
 
 def _exemption(metadata: Json) -> str:
@@ -158,6 +167,7 @@ def read_live_node(item: Json) -> LiveNode:
     return LiveNode(
         name=metadata["name"],
         uid=metadata["uid"],
+        joined_at=datetime.fromisoformat(metadata["creationTimestamp"]),
         labels=labels,
         taints=read_taints(item),
         allocatable=_amounts(item.get("status", {}).get("allocatable")),
@@ -215,7 +225,7 @@ def read_live_pod(item: Json) -> LivePod | None:
         priority=spec.get("priority", 0),
         labels=metadata.get("labels") or {},
         takes={name: amount for name, amount in requests.items() if amount},
-        gpus=gpu_count(spec),
+        gpus=gpu_count(spec) if any(map(is_gpu, requests)) else 0,
         has_claims=bool(spec.get("resourceClaims")),
         has_controller=any(ref.get("controller") for ref in metadata.get("ownerReferences") or ()),
         ties=ties_of(metadata),
@@ -264,7 +274,7 @@ def _obstacles(item: Json) -> Iterator[str]:
         yield f"room is already being made for it on {node}"
     if verdict.get("reason") != "Unschedulable":
         yield "its scheduler hasn't found it unschedulable"
-    if "quota" in verdict.get("message", "").lower():
+    if QUOTA.search(verdict.get("message", "")):
         yield "it waits for quota, which an eviction elsewhere wouldn't give it"
     if spec.get("resourceClaims"):
         yield "it asks for devices through a claim, so where it fits is unknown"

@@ -1,7 +1,7 @@
 """Decides what to evict for whom. It changes nothing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from functools import cache
@@ -15,13 +15,15 @@ from sinks.prices import Prices
 from sinks.reclaim_log import Action, Entry, Eviction, PodRef, Work
 from warpvane.hardware_faults import hardware_faults
 from warpvane.reclaim import wording
-from warpvane.reclaim.objects import LivePod
+from warpvane.reclaim.objects import QUOTA, LivePod
 from warpvane.reclaim.room import Floor, Room, by_node
 from warpvane.reclaim.survey import Survey
 from warpvane.reclaim.victims import Candidate, Judge, KeptError
 from warpvane.settings import Settings
 
 HOUR = timedelta(hours=1)
+# A pod that is still there this long after its grace period is stuck, and may hold its GPUs for days.
+_STUCK_AFTER = timedelta(minutes=5)
 # Each search may visit every node. Work that is like some that failed before it costs none.
 MAX_SEARCHES = 100
 _TOO_LITTLE = (
@@ -65,11 +67,10 @@ class Planner:
         lately = sum(
             each.pod_count for _, each in self._past if each.acted_at and each.acted_at > survey.now - HOUR
         )
-        budgets = {each.name: each.allows for own in survey.budgets.values() for each in own}
-        sick = hardware_faults(survey.incidents)
-        nodes = [node for _, node in sorted(survey.nodes.items())]
-        usable = {node.name for node in nodes if node.is_open and node.name not in sick}
-        self._floor = Floor(nodes, usable, survey.pods.values(), budgets)
+        self._floor = _floor(survey, survey.nodes)
+        self._over_quota = {
+            (each.namespace, each.name) for each in survey.queued if QUOTA.search(each.reason)
+        }
         self._most_pods = self._settings.pods_per_hour - lately
         self._free: list[Candidate] = []
         self._below = cache(lambda top: by_node(each for each in self._free if each.victim.priority < top))
@@ -152,9 +153,6 @@ class Planner:
         now, settings, job = self._survey.now, self._settings, self._work(waiters, {}).job
         if (waited_s := (now - min(pod.since for pod in waiters)).total_seconds()) < settings.waited_s:
             raise _NoRoomError(f"it has waited {duration(max(waited_s, 0))} of {duration(settings.waited_s)}")
-        stored = filter(None, (self._survey.stored_pods.get(pod.uid) for pod in waiters))
-        if any(pod.scaling and pod.scaling.state == "adding" for pod in stored):
-            raise _NoRoomError("an autoscaler is adding a node for it")
         for entry, eviction in self._past:
             if eviction.acted_at and any(victim.job == job for victim in eviction.victims):
                 raise _NoRoomError("it was itself evicted as unused within the last day")
@@ -167,13 +165,18 @@ class Planner:
     def _check_obstacles(self, waiters: list[LivePod]) -> None:
         if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
             raise _NoRoomError(obstacle)
+        for stored in filter(None, (self._survey.stored_pods.get(pod.uid) for pod in waiters)):
+            if stored.scaling and stored.scaling.state == "adding":
+                raise _NoRoomError("an autoscaler is adding a node for it")
+            if (stored.namespace, stored.pod_group) in self._over_quota:
+                raise _NoRoomError("its group waits for quota, which an eviction elsewhere wouldn't give it")
         if not all(map(self._floor.nodes_for, waiters)):
             raise _NoRoomError("no healthy node that it may use is large enough")
 
     def _seek(self, waiters: list[LivePod]) -> Eviction:
         self._check_obstacles(waiters)
         lower = self._below(_priority(waiters))
-        like = _priority(waiters), *(pod.shape for pod in waiters)
+        like = _priority(waiters), *((pod.shape, repr(pod.avoids)) for pod in waiters)
         if like in self._failed:
             raise _NoRoomError(self._failed[like])
         if self._most_pods <= 0:
@@ -222,7 +225,8 @@ class Planner:
     def _eviction(self, waiters: list[LivePod], room: Room) -> Eviction:
         waiter, victims = self._work(waiters, room.nodes), tuple(each.victim for each in room.taken)
         # What is freed beyond the waiter's need would only stand empty, which saves nothing.
-        freed = sum(pod.gpus for each in room.taken for pod in each.pods)
+        # GPUs that are held through a claim are in no pod's requests.
+        freed = sum(max(each.victim.gpus, sum(pod.gpus for pod in each.pods)) for each in room.taken)
         used = Decimal(f"{min(waiter.gpus / freed, 1) if freed else 1:.6f}")
         return Eviction(
             waiter=waiter,
@@ -231,6 +235,29 @@ class Planner:
             saves_per_hour=round(sum(each.unused_per_hour for each in victims) * used, 2),
             currency=self._currency,
         )
+
+
+def would_still_help(survey: Survey, eviction: Eviction) -> bool:
+    """Whether the waiter, which must still wait, fits on the nodes promised to it once all its victims go."""
+    waiter = eviction.waiter
+    gone = waiter.uids.union(*(each.uids for each in eviction.victims))
+    floor = _floor(survey, {pod.node for pod in waiter.pods}, gone)
+    return floor.find([survey.pods[pod.uid] for pod in waiter.pods], {}, 0) is not None
+
+
+def _floor(survey: Survey, among: Collection[str], without: Collection[str] = ()) -> Floor:
+    """As it will be once the pods that are about to end have ended."""
+    sick = hardware_faults(survey.incidents)
+    nodes = [node for _, node in sorted(survey.nodes.items())]
+    usable = {node.name for node in nodes if node.name in among and node.is_open and node.name not in sick}
+    staying = (
+        pod
+        for pod in survey.pods.values()
+        if pod.uid not in without
+        and not (pod.state == "leaving" and survey.now - _STUCK_AFTER < pod.since < survey.now + HOUR)
+    )
+    budgets = {each.name: each.allows for own in survey.budgets.values() for each in own}
+    return Floor(nodes, usable, staying, budgets)
 
 
 def _waiting(gang: list[LivePod]) -> list[LivePod]:

@@ -12,17 +12,19 @@ from warpvane.reclaim.plan import Note
 from warpvane.reports import moment, say
 
 _SHOWN_NOTES = 20
+# On a narrower screen most entries would wrap, and their words would run in among the times.
+_ONE_LINE_COLUMNS = 200
 
 
 def print_entries(console: Console, entries: Sequence[Entry], with_cluster: bool = False) -> None:
     for each in entries:
         where = f"  {each.cluster}" * with_cluster
-        say(
-            console,
-            (f"{moment(each.at)}{where}  {each.action.id}  ", "dim"),
-            (f"{each.step:<10} ", "bold"),
-            each.summary,
-        )
+        stamp = f"{moment(each.at)}{where}  {each.action.id}  ", "dim"
+        if console.width < _ONE_LINE_COLUMNS:
+            say(console, stamp, (each.step, "bold"))
+            say(console, each.summary, indent=2)
+        else:
+            say(console, stamp, (f"{each.step:<10} ", "bold"), each.summary)
 
 
 def print_plan(console: Console, plan: Plan) -> None:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from detectors.queues.work import gpu_units
 from warpvane.reclaim.objects import LiveNode, LivePod
 from warpvane.reclaim.victims import Candidate
 
@@ -51,7 +52,7 @@ def _plus(amounts: Amounts, pod: LivePod, sign: int = 1) -> Amounts:
 
 
 class Floor:
-    """The nodes as they will be, once pods that are leaving have left and nominated ones have come."""
+    """The nodes with these pods on them, a waiting pod being on the node to which it is nominated."""
 
     def __init__(
         self,
@@ -68,8 +69,10 @@ class Floor:
         self._pods: list[tuple[LivePod, str]] = []
         self._aloof: list[tuple[LivePod, str]] = []
         self._promised: set[Candidate] = set()
+        # Each holds on to the candidates that it was worked out for, so that their id isn't used again.
+        self._hopeless: dict[object, tuple[set[str], object]] = {}
         for pod in pods:
-            if pod.state != "leaving" and (name := pod.node or pod.nominated) in self._nodes:
+            if (name := pod.node or pod.nominated) in self._nodes:
                 self._used[name] = _plus(self._used[name], pod)
                 self._add(pod, name)
 
@@ -100,17 +103,35 @@ class Floor:
             self._admitting[pod.shape] = [n for n in self._admitting[rules] if not _lack(pod, n, {})]
         return self._admitting[pod.shape]
 
+    def _worth_trying(self, pod: LivePod, candidates: dict[str, list[Candidate]]) -> list[LiveNode]:
+        """A node that lacks GPUs with all its candidates gone always will, as a plan only ever fills it."""
+        wanted = gpu_units(pod.takes)
+        if (key := (id(candidates), *wanted.items())) not in self._hopeless:
+            hopeless = set()
+            for node in self._usable:
+                going = [
+                    p for each in candidates.get(node.name, ()) for p in each.pods if p.node == node.name
+                ]
+                for name, amount in wanted.items():
+                    stays = self._used[node.name].get(name, 0) - sum(p.takes.get(name, 0) for p in going)
+                    if stays + amount > node.offers(name) + _SLACK:
+                        hopeless.add(node.name)
+            self._hopeless[key] = hopeless, candidates
+        hopeless, _ = self._hopeless[key]
+        return [node for node in self.nodes_for(pod) if node.name not in hopeless]
+
     def find(
         self, waiters: Sequence[LivePod], candidates: dict[str, list[Candidate]], most_pods: float
     ) -> Room | None:
         """All of the gang or none. It is greedy, so it may miss a way, but any that it finds will do."""
         ordered = sorted(waiters, key=lambda pod: (-pod.gpus, -pod.takes.get("cpu", 0), pod.name))
-        room = self._place([(pod, self.nodes_for(pod)) for pod in ordered], candidates, most_pods)
+        choices = [(pod, self._worth_trying(pod, candidates)) for pod in ordered]
+        room = self._place(choices, candidates, most_pods)
         if not (room and len(waiters) > 1 and any(len(each.pods) > 1 for each in room.taken)):
             return room
         # A gang that was taken for a later member may have made room for an earlier one too.
         near = {*room.nodes.values(), *(pod.node for each in room.taken for pod in each.pods)}
-        choices = [(pod, [node for node in self.nodes_for(pod) if node.name in near]) for pod in ordered]
+        choices = [(pod, [node for node in nodes if node.name in near]) for pod, nodes in choices]
         for spared in sorted(room.taken, key=lambda each: _harm([each]), reverse=True):
             if spared in room.taken:
                 others = by_node(each for each in room.taken if each is not spared)

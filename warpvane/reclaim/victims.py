@@ -132,6 +132,8 @@ class Judge:
         if holding.share < 1 or len(gpu.holders) > 1:
             raise KeptError("it shares a GPU that isn't idle, so its own use is unknown")
         if (use_pct := max(mean_pct, fmean(minutes[-_LATEST_MINUTES:]))) >= settings.below_pct:
+            if gpu.idle_since_ms is not None:
+                raise KeptError(f"it hasn't been idle for {duration(settings.idle_s)}")
             raise KeptError(f"it is at work, at {use_pct:.0f}% utilisation")
         # Ten minutes may be a checkpoint or a load. The detectors have watched it for longer.
         ref = GpuRef(gpu.node, gpu.index, gpu.id)
