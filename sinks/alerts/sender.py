@@ -66,7 +66,7 @@ class Sender:
         what = f"{self.name}: {notice.reason} {notice.event.id}"
         if failure is None:
             self.sent += 1
-            logger.log(logging.DEBUG if notice.reason == "event" else logging.INFO, "%s sent", what)
+            logger.info("%s: sent event %s (%s)", self.name, notice.event.id, notice.reason)
         elif isinstance(failure, RefusedError):
             self.refused += 1
             logger.error("%s was refused for good: %s", what, failure)

@@ -193,8 +193,14 @@ def report(
     total, lines = cost_lines(charges, keys, prices.currency)
     start, end = (to_datetime(each) if 0 < each < MAX_TIME_MS else None for each in span)
     if as_json or form is Format.JSON:
-        period = {"since": start, "until": end, "timezone": str(calendar.zone), "unallocated": policy}
-        print_json({"cost": total, "lines": lines, **period, "adjustments_usd": _adjustments(charges)})
+        more = {
+            "since": start,
+            "until": end,
+            "timezone": (start or end) and str(calendar.zone),
+            "unallocated": policy != "apart" and policy,
+            "adjustments_usd": _adjustments(charges),
+        }
+        print_json({"cost": total, "lines": lines} | {key: value for key, value in more.items() if value})
     elif form is Format.CSV:
         exports.write_plain(sys.stdout, keys, total, lines)
     elif not lines:
