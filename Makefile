@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # DATA holds recordings/, the real ones that faults are spliced into.
 DATA ?= $(wildcard ../shared/data)

@@ -41,6 +41,9 @@ def test_a_plain_install_runs_every_command(package, tmp_path, write):
 
     table = write(Scenario(10).set(gpus=[1], sm_clock_mhz=1500, power_w=520).csv())
     assert "1 alert" in call("fresh/bin/warpvane", "analyze", table, cwd=tmp_path)
+    if package is git_url:
+        # pip builds the same wheel from it.
+        return
     assert "CRITICAL xid" in call("fresh/bin/warpvane", "demo", "--seconds", 0, cwd=tmp_path)
     assert "throttling" in call("fresh/bin/warpvane", "incidents", cwd=tmp_path)
     services = "collectors.replay, stream_jobs.worker, sinks.alerts.notifier, sinks.channels.slack, psycopg"

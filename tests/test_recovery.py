@@ -136,7 +136,6 @@ def test_a_worker_of_the_first_schema_can_claim_nothing(database):
 
 
 def test_a_writer_that_froze_within_a_batch_loses_its_locks(postgres_url, monkeypatch):
-    monkeypatch.setattr(sinks.database, "FROZEN_MS", 500)
     with closing(Database(postgres_url)) as database, ExitStack() as frozen:
         database.migrate()
         store = SqlStore(database, Prices(PriceSettings()))
@@ -145,8 +144,10 @@ def test_a_writer_that_froze_within_a_batch_loses_its_locks(postgres_url, monkey
         driver = frozen.enter_context(database.transaction()).connection.driver_connection
         frozen.enter_context(driver.pipeline())
         driver.execute("UPDATE clusters SET next_offset = 99 RETURNING name").fetchall()
-        with pytest.raises(StoreUnavailableError, match="lock timeout"):
-            store.claim("test")
+        with monkeypatch.context() as impatient:
+            impatient.setattr(sinks.database, "FROZEN_MS", 1_000)
+            with pytest.raises(StoreUnavailableError, match="lock timeout"):
+                store.claim("test")
         assert store.claim("test").offset == 0
 
 

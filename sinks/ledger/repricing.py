@@ -8,7 +8,7 @@ from decimal import Decimal
 from msgspec import Struct
 from sqlalchemy import Connection, func, or_, select
 
-from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, to_datetime, to_ms
+from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.ledger import Account, Amounts, LedgerDelta, Rate, round_usd
 from sinks import tables
 from sinks.clock import wall_clock
@@ -20,7 +20,7 @@ from sinks.ledger.rows import Adjustment, Worth, post, worth_by_month
 from sinks.prices import Prices
 
 # A worker that adds to the same sums waits for one step at most.
-_STEP_MS = DAY_MS // 4
+_STEP_MS = 2 * HOUR_MS
 
 
 class Movement(Struct, frozen=True):
