@@ -127,7 +127,9 @@ class ClusterRunner:
         self.last_time_ms = time_ms
         self._resume_when_warm()
 
-    def commit(self, checkpoint: bool = False, only_if_output: bool = False) -> list[Change]:
+    def commit(
+        self, checkpoint: bool = False, only_if_output: bool = False, hurried: bool = False
+    ) -> list[Change]:
         """Store everything up to `next_offset`, and return the changes that this made final."""
         # Until then the stored offset and time must stand, so that a new owner passes over the same records.
         if self.warming or self._taken_until_ms is not None:
@@ -135,7 +137,7 @@ class ClusterRunner:
         saved = None
         if self.checkpoint_offset is None or (checkpoint and self.next_offset != self.checkpoint_offset):
             saved = Checkpoint(self.next_offset, self.pipeline.save(), self.pipeline.baselines.rows())
-        output = self.pipeline.take_output()
+        output = self.pipeline.take_news() if hurried and not saved else self.pipeline.take_output()
         moved = self.next_offset != self.committed_offset and not only_if_output
         if not (output or saved or moved or self._dead_letters):
             return []

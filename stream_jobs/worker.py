@@ -357,7 +357,7 @@ class Worker:
         checkpoint = has_time and now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
         # Pods come and go all the time in a large cluster, and a transaction for each would cost too much.
         wanted = due or checkpoint or runner.pipeline.has_news or runner.checkpoint_offset is None
-        for change in runner.commit(checkpoint) if wanted else ():
+        for change in runner.commit(checkpoint, hurried=not due) if wanted else ():
             incident = change.incident
             what = incident.id, change.type, incident.severity, incident.kind, incident.summary
             logger.info("%s %s %s %s: %s", *what)

@@ -48,7 +48,10 @@ def test_the_fleet_for_these_laws_has_every_kind_of_incident():
     assert {each.resolution for each in incidents} == {None, "recovered", "run_ended"}
 
 
-@pytest.mark.parametrize("actions", [["commit", "checkpoint"], ["commit", "checkpoint", "restart", "crash"]])
+@pytest.mark.parametrize(
+    "actions",
+    [["commit", "news", "checkpoint"], ["commit", "news", "news", "checkpoint", "restart", "crash"]],
+)
 @settings(max_examples=12)
 @given(data=st.data())
 def test_batch_cuts_and_restarts_change_nothing(actions, tmp_path, data):
@@ -63,7 +66,7 @@ def test_batch_cuts_and_restarts_change_nothing(actions, tmp_path, data):
             runner.feed(offset, FLEET[offset].time_ms, encode_message(FLEET[offset].message))
             action = cuts.pop(runner.next_offset, None)
             if action and action != "crash":
-                runner.commit(checkpoint=action == "checkpoint")
+                runner.commit(checkpoint=action == "checkpoint", hurried=action == "news")
             if action in ("restart", "crash"):
                 runner = ClusterRunner("test", store, DetectionSettings())
         runner.commit()

@@ -143,6 +143,13 @@ class Pipeline:
         """Whether the output holds something that people may be waiting to hear."""
         return bool(self._book.output.changes)
 
+    def take_news(self) -> Output:
+        """Leaves the ledger and the use for later. Were they lost, a replay would bring them back."""
+        output, kept = self.take_output(with_use=False), self._book.output
+        kept.ledger, kept.cursors, kept.pool_changes = output.ledger, output.cursors, output.pool_changes
+        output.ledger, output.cursors, output.pool_changes = [], {}, []
+        return output
+
     def take_output(self, with_use: bool = True) -> Output:
         output, self._book.output = self._book.output, Output()
         output.objects = self._directory.take_changes()
