@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Raw, Struct
 
 from schemas.cluster import WorkloadClass
-from schemas.events import Slice
+from schemas.events import Process, Slice
 
 USE_MINUTES = 10
 # Packed percentages are whole tenths, and this stands for one that is missing.
@@ -22,6 +22,17 @@ class Holding(Struct, frozen=True, array_like=True, gc=False):
     share: float
     team: str = ""
     workload_class: WorkloadClass = "unknown"
+    # The MIG instances that it holds. Empty where the collector doesn't say.
+    instances: tuple[int, ...] = ()
+
+
+class SliceUse(Struct, frozen=True, array_like=True, gc=False):
+    """A MIG instance's own last minutes, with the meanings that `GpuUse` gives them."""
+
+    instance: int
+    # Of the instance's own compute.
+    activity_pct: tuple[float | None, ...] = (None,) * USE_MINUTES
+    idle_since_ms: int | None = None
 
 
 class GpuUse(Struct, frozen=True, gc=False):
@@ -52,6 +63,10 @@ class GpuUse(Struct, frozen=True, gc=False):
     power_w: float | None = None
     # As last sampled, with their own metrics.
     slices: tuple[Slice, ...] = ()
+    pool: str = ""
+    capacity: str = ""
+    slice_use: tuple[SliceUse, ...] = ()
+    processes: tuple[Process, ...] = ()
 
 
 class FleetUse(Struct, frozen=True):
@@ -73,6 +88,8 @@ class Seat(Struct, frozen=True, array_like=True, gc=False):
     model: str
     nvlink_domain: str
     holders: tuple[Holding, ...]
+    pool: str = ""
+    capacity: str = ""
 
 
 class UseColumns(Struct, frozen=True):

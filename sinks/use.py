@@ -61,7 +61,7 @@ def _gpus(columns: UseColumns) -> Iterator[GpuUse]:
             # Without slices to go by, only the node's labels say that its GPUs are sliced.
             sliced = bool(own if slices else columns.sliced[seat.slot])
             fixed = node, seat.id, seat.index, seat.model, seat.nvlink_domain, total_mib[seat.slot], sliced
-            yield GpuUse(*fixed, seat.holders, *measures[seat.slot], own)  # type: ignore[call-arg]
+            yield GpuUse(*fixed, seat.holders, *measures[seat.slot], own, seat.pool, seat.capacity)  # type: ignore[call-arg]
 
 
 def _minutes(packed: bytes) -> Iterator[Any]:

@@ -147,7 +147,6 @@ class Intake:
                 node.left_cluster = after is None
                 self.attribution.place(node)
                 self.around.touch(node.name)
-                self.fleet.rosters.pop(node.name, None)
             elif isinstance(after, Pod) and (node := self.fleet.nodes.get(after.node)) and node.bindings:
                 with contextlib.suppress(OverLimitError):
                     self.attribution.apply_bindings(node, node.bindings, self.clock.now_ms)

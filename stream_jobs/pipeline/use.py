@@ -160,6 +160,8 @@ class Use:
                     )
                     for holder, share in gpu.shares
                 ),
+                node.home.pool,
+                node.home.capacity,
             )
             for gpu in sorted(node.gpus.values(), key=lambda gpu: gpu.order)
         ]
