@@ -17,6 +17,8 @@ from schemas.text import MAX_NAME_CHARS
 SCHEMA_VERSION = 1
 MAX_MESSAGE_BYTES = 1_000_000
 MAX_GPUS_PER_NODE = 128
+# No card has more than seven today.
+MAX_SLICES_PER_GPU = 16
 MAX_XID_TEXT_CHARS = 400
 
 # DCGM's blank values begin just above this.
@@ -101,10 +103,14 @@ class Binding(Struct, frozen=True, omit_defaults=True):
     pod: str = ""
     pod_uid: str = ""
     user: str = ""
+    # The MIG instances that it holds on each of `gpus`, by `Slice.instance`. Empty means none, or unknown.
+    instances: tuple[Annotated[tuple[Count, ...], Meta(max_length=MAX_SLICES_PER_GPU)], ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.shares) not in (0, len(self.gpus)):
             raise ValueError(f"{len(self.shares)} shares for {len(self.gpus)} GPUs")
+        if len(self.instances) not in (0, len(self.gpus)):
+            raise ValueError(f"{len(self.instances)} lists of instances for {len(self.gpus)} GPUs")
 
 
 class Process(Struct, frozen=True, omit_defaults=True):

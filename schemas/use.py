@@ -66,7 +66,10 @@ class GpuUse(Struct, frozen=True, gc=False):
     pool: str = ""
     capacity: str = ""
     slice_use: tuple[SliceUse, ...] = ()
+    # As last sampled.
     processes: tuple[Process, ...] = ()
+    sm_clock_mhz: float | None = None
+    power_limit_w: float | None = None
 
 
 class FleetUse(Struct, frozen=True):
