@@ -138,6 +138,12 @@ class Readings:
         return (self.utilization_pct > IDLE_UTILIZATION_PCT) & ~self.idle
 
     @cached_property
+    def clock_mhz(self) -> Floats:
+        """While busy or, for a GPU that never was, the middle of its range."""
+        middle_mhz = (self.lowest_clock_mhz + self.highest_clock_mhz) / 2
+        return np.where(np.isnan(self.busy_clock_mhz), middle_mhz, self.busy_clock_mhz)
+
+    @cached_property
     def pcie_traffic_mib_s(self) -> Floats:
         return self.pcie_tx_mib_s + self.pcie_rx_mib_s
 

@@ -10,6 +10,7 @@ from schemas.errors import UserError
 from schemas.events import GpuInfo
 from schemas.incidents import Change, Incident
 from schemas.ledger import LedgerDelta, PoolChange
+from schemas.metric_history import MetricStep
 from schemas.use import PackedUse
 
 
@@ -95,11 +96,12 @@ class Output(Struct):
     pool_changes: list[PoolChange] = []
     # About once a minute of the log. It replaces the last.
     use: PackedUse | None = None
+    # Oldest first. One may only repeat what is stored.
+    metric_steps: list[MetricStep] = []
 
     def __bool__(self) -> bool:
-        return bool(
-            self.incidents or self.ledger or self.cursors or self.objects or self.inventories or self.use
-        )
+        booked = self.ledger or self.cursors or self.metric_steps
+        return bool(self.incidents or booked or self.objects or self.inventories or self.use)
 
 
 class Checkpoint(NamedTuple):

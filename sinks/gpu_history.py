@@ -41,6 +41,9 @@ class _Placement(Struct, frozen=True):
     model: str | None
     seen_from: datetime
     seen_until: datetime | None = None
+    gpu_id: str | None = None
+    driver: str | None = None
+    vbios: str | None = None
 
     def holds(self, gpu: GpuInfo) -> bool:
         """Whether nothing that both know tells them apart. Indexes shift when a neighbour is lost."""
@@ -52,8 +55,8 @@ class _Placement(Struct, frozen=True):
         return all(own == its for own, its in names if own is not None and its is not None)
 
     def with_news(self, gpu: GpuInfo) -> "_Placement":
-        news = {"gpu_index": gpu.index} | {
-            name: getattr(gpu, name) for name in ("pci", "uuid", "serial", "model")
+        news = {"gpu_index": gpu.index, "gpu_id": gpu.id} | {
+            name: getattr(gpu, name) for name in ("pci", "uuid", "serial", "model", "driver", "vbios")
         }
         return replace(self, **{name: value for name, value in news.items() if value is not None})
 
@@ -117,13 +120,14 @@ def _take_in(connection: Connection, cluster: str, history: _History, inventory:
             key = digest(key)
         history[key] = _Placement(
             key, cluster, inventory.node, gpu.index, gpu.pci, gpu.uuid, gpu.serial, gpu.model, since
-        )
+        ).with_news(gpu)
     for gone in present:
         history[gone.key] = replace(gone, seen_until=away.get(gone.key, at))
 
 
 def _storable(gpu: GpuInfo) -> GpuInfo:
-    return replace(gpu, uuid=gpu.uuid and printable(gpu.uuid), serial=gpu.serial and printable(gpu.serial))
+    texts = {name: getattr(gpu, name) for name in ("uuid", "serial", "driver", "vbios")}
+    return replace(gpu, **{name: printable(text) for name, text in texts.items() if text})
 
 
 def _seen_elsewhere(

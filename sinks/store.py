@@ -19,6 +19,7 @@ from sinks.gpu_history import write_placements
 from sinks.incident_rows import still_followed, write_incidents
 from sinks.ledger.pool_changes import write_pool_changes
 from sinks.ledger.rows import write_ledger
+from sinks.metric_rows import write_steps
 from sinks.prices import Prices
 from sinks.use import write_use
 
@@ -89,6 +90,7 @@ class SqlStore:
             self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)
             write_use(self._database, connection, cluster, output.use)
+            write_steps(connection, cluster, output.metric_steps)
             _set_aside(connection, cluster, commit.dead_letters)
             if commit.checkpoint:
                 self._write_checkpoint(connection, cluster, commit.checkpoint)

@@ -170,7 +170,7 @@ class MemoryRun:
     """The pipeline with no store, for a recording: keeps each incident's last state and sums the ledger."""
 
     def __init__(self, cluster: str, settings: DetectionSettings, baselines: Iterable[Baseline] = ()) -> None:
-        self.pipeline = Pipeline(cluster, settings, baselines=baselines)
+        self.pipeline = Pipeline(cluster, settings, baselines=baselines, for_store=False)
         self._incidents: dict[str, Incident] = {}
         self._ledger: dict[LedgerDelta, Amounts] = {}
 

@@ -52,6 +52,7 @@ class Rules:
             (settings.deliveries_days, self._messages),
             (settings.incidents_days, self._incidents),
             (settings.gpu_history_days, self._placements),
+            (settings.metric_history_days, self._metric_history),
             (settings.silences_days, self._silences),
             (settings.reclaim_days, self._reclaim_log),
             (settings.dead_letters_days, self._dead_letters),
@@ -105,6 +106,10 @@ class Rules:
             earlier.seen_until.is_(None),
         )
         yield Sweep(tables.gpu_placements, (_placement.closed_at < before, ~blamed, ~ends_another))
+
+    def _metric_history(self, before: datetime) -> Iterator[Sweep]:
+        stored_at = tables.metric_history.c.stored_at
+        yield Sweep(tables.metric_history, (stored_at < before,), stored_at)
 
     def _silences(self, before: datetime) -> Iterator[Sweep]:
         silence = tables.silences.c

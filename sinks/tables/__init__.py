@@ -23,5 +23,6 @@ from sinks.tables.fleet import fleet_use as fleet_use
 from sinks.tables.fleet import gpu_placements as gpu_placements
 from sinks.tables.fleet import incident_gpus as incident_gpus
 from sinks.tables.fleet import incidents as incidents
+from sinks.tables.fleet import metric_history as metric_history
 from sinks.tables.fleet import snapshots as snapshots
 from sinks.tables.reclaim import reclaim_log as reclaim_log

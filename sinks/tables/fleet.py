@@ -112,6 +112,10 @@ gpu_placements = Table(
     Column("model", Text),
     Column("seen_from", Instant, nullable=False),
     Column("seen_until", Instant),
+    # As last listed. `gpu_id` is how the node's events name it.
+    Column("gpu_id", Text),
+    Column("driver", Text),
+    Column("vbios", Text),
     # When its end was stored, by the wall clock.
     Column("closed_at", Instant),
     Index("gpu_placements_by_node", "node", "cluster"),
@@ -165,6 +169,20 @@ fleet_use = Table(
     Column("as_of", Instant, nullable=False),
     Column("stored_at", Instant, nullable=False),
     Column("packed", LargeBinary, nullable=False),
+)
+
+# Some of a cluster's GPUs or workloads, over an hour or, in the newest hour, over one step.
+metric_history = Table(
+    "metric_history",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("subject", Text, primary_key=True),
+    Column("shard", Integer, primary_key=True),
+    Column("start_ms", BigInteger, primary_key=True),
+    Column("stored_at", Instant, nullable=False),
+    Column("packed", LargeBinary, nullable=False),
+    Index("metric_history_by_time", "cluster", "start_ms"),
+    Index("metric_history_by_storing", "stored_at"),
 )
 
 dead_letters = Table(

@@ -72,7 +72,7 @@ class Attribution:
             pool, model = clean_name(listed.pool), clean_name(listed.gpu_model)
             home = Home(pool, listed.capacity_type, model, drained=listed.state != "ready")
         node.home = replace(home, pool=node.stated_pool or home.pool)
-        self._fleet.rosters.pop(node.name, None)
+        self._fleet.note_change(node.name)
         for gpu in node.gpus.values():
             self._ledger.assign(gpu, node, gpu.slot in self._broken)
 

@@ -28,6 +28,7 @@ from stream_jobs.pipeline.intake import Intake
 from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
+from stream_jobs.pipeline.metric_history import MetricHistory
 from stream_jobs.pipeline.offenders import Offenders
 from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.registry import DETECTORS
@@ -56,7 +57,9 @@ class Pipeline:
         settings: DetectionSettings,
         cursors: dict[str, int] | None = None,
         baselines: Iterable[Baseline] = (),
+        for_store: bool = True,
     ) -> None:
+        """Unless it is `for_store`, nothing is kept that only the dashboard would read."""
         self.dropped: Counter[str] = Counter()
         self.baselines = Baselines(baselines)
         self._settings = settings
@@ -77,6 +80,7 @@ class Pipeline:
         self._offenders = Offenders(fleet, tuning, book)
         self._unlisted = Unlisted(directory, tuning, book)
         self._use = Use(fleet, directory, around)
+        self._metrics = MetricHistory(fleet) if for_store and settings.metric_history else None
         self._stalls = Stalls(fleet, directory, self._use, tuning, book)
         self._attribution = Attribution(
             fleet,
@@ -144,7 +148,7 @@ class Pipeline:
         return bool(self._book.output.changes)
 
     def take_news(self) -> Output:
-        """Leaves the ledger and the use for later. Were they lost, a replay would bring them back."""
+        """Leaves the ledger, the use and the history for later. A replay would bring them back."""
         output, kept = self.take_output(with_use=False), self._book.output
         kept.ledger, kept.cursors, kept.pool_changes = output.ledger, output.cursors, output.pool_changes
         output.ledger, output.cursors, output.pool_changes = [], {}, []
@@ -157,6 +161,7 @@ class Pipeline:
         if with_use:
             clock = self._clock
             output.use = self._use.take(clock.now_ms, clock.judged_until_ms, clock.closed_until_ms)
+            output.metric_steps = self._metrics.take() if self._metrics else []
         return output
 
     def _advance(self, now_ms: int) -> None:
@@ -172,6 +177,8 @@ class Pipeline:
         for end_ms in self._staging.ends_ms():
             if end_ms <= closable_ms:
                 self._judge(end_ms, refresh=end_ms // _REFRESH_MS > clock.judged_until_ms // _REFRESH_MS)
+        if self._metrics:
+            self._metrics.close_until(closable_ms)
         self._book.catch_up(closable_ms, self._brewing)
         for tracker in (self._bursts, self._loops, self._offenders):
             tracker.expire(closable_ms)
@@ -199,6 +206,8 @@ class Pipeline:
         self._history.add(window)
         self.baselines.peaks.learn(window)
         self._use.step(window, clock.now_ms)
+        if self._metrics:
+            self._metrics.add(window)
         at_ms = min(end_ms, clock.now_ms)
         self._bursts.step(window, at_ms)
         self._loops.step(window, at_ms)
@@ -235,6 +244,8 @@ class Pipeline:
         for end_ms in self._staging.ends_ms():
             self._judge(end_ms, refresh=True)
             self._clock.closed_until_ms = end_ms
+        if self._metrics:
+            self._metrics.close()
         for lifecycle in self._lifecycles:
             lifecycle.settle(self._clock.now_ms)
         self._publish(self._clock.now_ms)
@@ -267,6 +278,7 @@ class Pipeline:
         )
         sections = {name: columns.arrays() for name, columns in self._sections().items()}
         sections["queues"] = snapshot.to_section(self._stalls.state)
+        sections |= self._metrics.save() if self._metrics else {}
         return snapshot.pack(
             {"core": snapshot.to_section(saved), "staging": self._staging.export(), **sections}
         )
@@ -284,6 +296,8 @@ class Pipeline:
         self._loops.failures = saved.failures
         self._stalls.state = snapshot.from_section(sections["queues"], Queues) or Queues()
         self._load(saved.incidents, saved.objects)
+        if self._metrics:
+            self._metrics.restore(sections)
         cold = [name for name, columns in self._sections().items() if not columns.restore(sections[name])]
         for lifecycle in self._lifecycles:
             if lifecycle.detector.name() in cold:

@@ -133,6 +133,8 @@ class Fleet:
         self.rosters: dict[str, Raw] = {}
         # Columns that grow by themselves, and forget a GPU that goes.
         self.followers: list[Columns] = []
+        # Each of these sets is given the nodes whose GPUs, holders or pool may have changed.
+        self.watchers: list[set[str]] = []
 
     def restore(self, nodes: Iterable[Node]) -> None:
         """Take back saved nodes. The caller seats their GPUs once the columns are large enough."""
@@ -157,7 +159,12 @@ class Fleet:
         """Drop what was worked out from this node's GPUs."""
         self.layouts.pop(name, None)
         self.settled.pop(name, None)
+        self.note_change(name)
+
+    def note_change(self, name: str) -> None:
         self.rosters.pop(name, None)
+        for changed in self.watchers:
+            changed.add(name)
 
     def lay_out(self, node: Node, ids: tuple[str, ...], metrics: tuple[str, ...], gpus: list[Gpu]) -> Layout:
         slots = [gpu.slot for gpu in gpus]
@@ -178,7 +185,7 @@ class Fleet:
 
     def seat(self, gpu: Gpu) -> None:
         """Enter a GPU into its holder's groups."""
-        self.rosters.pop(gpu.node, None)
+        self.note_change(gpu.node)
         if (holder := gpu.holder) is None:
             return
         peers = holder.run, gpu.model

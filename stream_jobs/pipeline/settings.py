@@ -62,6 +62,7 @@ class DetectionSettings(Struct, frozen=True):
     fleet_wide_within_s: detector.Seconds = 600
     gather_s: Annotated[int, Meta(ge=0, le=3600)] = 180
     booting_s: Annotated[int, Meta(ge=0, le=86_400)] = 600
+    metric_history: bool = True
     overrides: Annotated[tuple[Override, ...], Meta(max_length=MAX_RULES)] = ()
     exemptions: Annotated[tuple[Exemption, ...], Meta(max_length=MAX_RULES)] = ()
     xid: detector.XidSettings = detector.XidSettings()

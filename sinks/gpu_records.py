@@ -1,0 +1,168 @@
+"""All that is known of one card, wherever it has sat: what its page shows, and a vendor asks for."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+from sqlalchemy import ColumnElement, Connection, Row, Text, and_, cast, or_, select
+
+from schemas.clock import to_ms
+from schemas.incidents import GpuRef, PricedIncident, XidTally
+from sinks import tables
+from sinks.database import Database
+
+MAX_INCIDENTS = 200
+MAX_STAYS = 200
+
+_stay, _blame, _incident = tables.gpu_placements.c, tables.incident_gpus.c, tables.incidents.c
+
+
+class Stay(Struct, frozen=True):
+    cluster: str
+    node: str
+    index: int | None
+    seen_from: datetime
+    # None while it is there.
+    seen_until: datetime | None
+    pci: str | None = None
+
+
+class CardXid(XidTally, frozen=True, kw_only=True):
+    incident_id: str
+
+
+class GpuRecord(Struct, frozen=True):
+    """The identity is as last seen on the node that was asked about. Lists are newest first."""
+
+    cluster: str
+    node: str
+    gpu_id: str
+    uuid: str | None
+    serial: str | None
+    model: str | None
+    pci: str | None
+    index: int | None
+    driver: str | None
+    vbios: str | None
+    placements: list[Stay]
+    incidents: list[PricedIncident]
+    xids: list[CardXid]
+
+
+def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) -> GpuRecord | None:
+    """The last card that this node listed under that id, or None if it never listed one."""
+    with database.transaction(write=False) as connection:
+        if not (here := _stays_under(connection, cluster, node, gpu_id)):
+            return None
+        last, stays = here[0], _stays_of_card(connection, here)
+        blamed: ColumnElement[bool] = _blame.placement.in_([each.key for each in stays])
+        if last.uuid:
+            blamed |= _blame.uuid == last.uuid
+        identity = last.uuid, last.serial, last.model, last.pci, last.gpu_index, last.driver, last.vbios
+        placements = list(_placements(stays))
+        xids = _xids(connection, last.uuid, placements, blamed)
+        return GpuRecord(cluster, node, gpu_id, *identity, placements, _incidents(connection, blamed), xids)
+
+
+def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -> int:
+    """When another card last gave up that id, or 0. Only an id that is no UUID can pass to another."""
+    here = _stays_under(connection, cluster, node, gpu_id)
+    other = next((each for each in here if _differ(each, here[0])), None)
+    return to_ms(other.seen_until or here[0].seen_from) if other else 0
+
+
+def _stays_under(connection: Connection, cluster: str, node: str, gpu_id: str) -> Sequence[Row[Any]]:
+    # Postgres refuses even to look for a NUL.
+    if "\0" in cluster + node + gpu_id:
+        return []
+    # Stays that ended before ids were stored go by the names that a collector would have given them.
+    by_other_names = or_(_stay.uuid == gpu_id, _stay.uuid.is_(None) & (cast(_stay.gpu_index, Text) == gpu_id))
+    named = or_(_stay.gpu_id == gpu_id, _stay.gpu_id.is_(None) & by_other_names)
+    return _newest_stays(connection, _stay.cluster == cluster, _stay.node == node, named)
+
+
+def _newest_stays(connection: Connection, *conditions: ColumnElement[bool]) -> Sequence[Row[Any]]:
+    newest = _stay.seen_from.desc(), _stay.seen_until.desc().nulls_first(), _stay.key
+    query = select(tables.gpu_placements).where(*conditions).order_by(*newest).limit(MAX_STAYS)
+    return connection.execute(query).all()
+
+
+def _differ(one: Row[Any], other: Row[Any]) -> bool:
+    """By the best name that both have."""
+    for names in (("uuid",), ("serial",), ("pci", "model")):
+        if shared := [name for name in names if getattr(one, name) and getattr(other, name)]:
+            return any(getattr(one, name) != getattr(other, name) for name in shared)
+    return False
+
+
+def _stays_of_card(connection: Connection, here: Sequence[Row[Any]]) -> Sequence[Row[Any]]:
+    last, own = here[0], []
+    for each in here:
+        if _differ(each, last):
+            break
+        own.append(each.key)
+    same: ColumnElement[bool] = _stay.key.in_(own)
+    if last.uuid:
+        return _newest_stays(connection, same | (_stay.uuid == last.uuid))
+    if last.serial:
+        # The GPUs of one board have one serial, and are in use at the same time.
+        apart = _stay.seen_until <= last.seen_from
+        same |= (_stay.serial == last.serial) & or_(apart, _stay.node != last.node)
+    return _newest_stays(connection, same)
+
+
+def _placements(stays: Sequence[Row[Any]]) -> Iterator[Stay]:
+    """A node that is switched off can't say that its card has left, but the card's next node can."""
+    for each in stays:
+        ends = [later.seen_from for later in stays if each.uuid and later.seen_from > each.seen_from]
+        until = min(filter(None, [each.seen_until, *ends]), default=None)
+        yield Stay(each.cluster, each.node, each.gpu_index, each.seen_from, until, each.pci)
+
+
+def _incidents(
+    connection: Connection, blamed: ColumnElement[bool], *conditions: ColumnElement[bool]
+) -> list[PricedIncident]:
+    query = select(_incident.state).where(_incident.id.in_(select(_blame.incident_id).where(blamed)))
+    newest = query.where(*conditions).order_by(_incident.opened_at.desc(), _incident.id).limit(MAX_INCIDENTS)
+    return msgspec.convert(connection.scalars(newest).all(), list[PricedIncident])
+
+
+def _xids(
+    connection: Connection, uuid: str | None, stays: list[Stay], blamed: ColumnElement[bool]
+) -> list[CardXid]:
+    """A burst has the lines of a whole node, so this card's may be in an incident that blames another."""
+    nodes = sorted({(each.cluster, each.node) for each in stays})
+    beside = or_(*(and_(_blame.cluster == cluster, _blame.node == node) for cluster, node in nodes))
+    bursts = {
+        each.id: each
+        for which in (blamed, beside)
+        for each in _incidents(connection, which, _incident.kind == "xid")
+    }
+    names = select(_blame.incident_id, _blame.node, _blame.gpu_index, _blame.named_uuid, _blame.pci)
+    named_as = {
+        incident_id: GpuRef(*gpu)
+        for incident_id, *gpu in connection.execute(names.where(blamed, _blame.incident_id.in_(bursts)))
+    }
+
+    def is_own(incident: PricedIncident, line: XidTally) -> bool:
+        if uuid and line.device.uuid:
+            return line.device.uuid == uuid
+        if incident.id in named_as:
+            return line.device.is_same(named_as[incident.id])
+        return any(
+            each.cluster == incident.cluster
+            and line.device.is_same(GpuRef(each.node, each.index, None, each.pci))
+            and each.seen_from <= line.first_at <= (each.seen_until or line.first_at)
+            for each in stays
+        )
+
+    lines = [
+        CardXid(**asdict(line), incident_id=each.id)
+        for each in bursts.values()
+        for line in each.xids
+        if is_own(each, line)
+    ]
+    return sorted(lines, key=lambda line: (line.last_at, line.first_at, line.code), reverse=True)
