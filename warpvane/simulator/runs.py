@@ -9,11 +9,10 @@ from schemas.events import Binding
 from warpvane.simulator.gpus import IDLE, Activity, Column, Slots
 from warpvane.simulator.kubernetes import GPU_RESOURCE
 from warpvane.simulator.nodes import Node, Tenant
-from warpvane.simulator.timeline import MINUTE_S, Script
+from warpvane.simulator.timeline import Script
 from warpvane.simulator.world import Lane, Workload
 
-_FINISHED_PODS_STAY_S = 10 * MINUTE_S
-_OWNER_KINDS = {
+OWNER_KINDS = {
     "training": "kubeflow.org/PyTorchJob",
     "inference": "apps/Deployment",
     "batch": "batch/Job",
@@ -25,10 +24,16 @@ class Run:
     """With a `share` below 1 it is one of several on its GPU, and whoever made it sets the GPU's demands."""
 
     def __init__(
-        self, lane: Lane, workload: Workload, share: float = 1, resource: str = GPU_RESOURCE
+        self,
+        lane: Lane,
+        workload: Workload,
+        share: float = 1,
+        resource: str = GPU_RESOURCE,
+        instance: int | None = None,
     ) -> None:
         self.lane, self.workload, self.slots = lane, workload, lane.slots
         self._world, self._share, self._resource = lane.world, share, resource
+        self._instances = () if instance is None else ((instance,),)
         self._number = next(lane.world.numbers)
         self.id = f"{lane.rng.getrandbits(64):016x}"
         self._class: WorkloadClass = workload.workload_class if lane.world.spec.classes else "unknown"
@@ -71,10 +76,14 @@ class Run:
             shares = () if self._share == 1 else (self._share,) * len(ids)
             if self._world.kubernetes.present:
                 pod = self._pod_name(rank)
-                node.bindings[self.id] = Binding(f"{team}/{pod}", ids, pod, team, shares=shares, pod=pod)
+                node.bindings[self.id] = Binding(
+                    f"{team}/{pod}", ids, pod, team, shares=shares, pod=pod, instances=self._instances
+                )
             else:
                 run = f"slurm/{self._number}"
-                node.bindings[self.id] = Binding(run, ids, name, team, team, self._class, shares)
+                node.bindings[self.id] = self.lane.own_binding(
+                    Binding(run, ids, name, team, team, self._class, shares)
+                )
             node.changed = True
         return self
 
@@ -97,7 +106,7 @@ class Run:
                 workload=self.workload.name,
                 run=self.id,
                 # The owner's kind would give the class away.
-                owner_kind=_OWNER_KINDS.get(self._class, ""),
+                owner_kind=OWNER_KINDS.get(self._class, ""),
                 workload_class=self._class,
                 team=self.workload.team,
                 node="" if fields["state"] == "waiting" else node.name,
@@ -107,7 +116,7 @@ class Run:
             )
             for rank, node in enumerate(self._nodes)
         )
-        self._pods = [self._world.kubernetes.put(pod) for pod in pods]
+        self._pods = [self._world.kubernetes.put(self.lane.own_pod(pod)) for pod in pods]
 
     def change_pods(self, **fields: Any) -> None:
         for key in self._pods:
@@ -160,7 +169,7 @@ class Run:
         reason = reason or ("Error" if exit_code else "Completed")
         self.change_pods(state="finished", exit_code=exit_code, exit_reason=reason, reason="")
         self._world.kubernetes.change(self._queued, state="finished")
-        self._world.timeline.spawn(self._collect_garbage(_FINISHED_PODS_STAY_S))
+        self._world.timeline.spawn(self._collect_garbage(self.lane.finished_pods_stay_s))
 
     def delete(self) -> None:
         """Ends it as a scale-down or an eviction does, leaving no pod."""

@@ -1,15 +1,15 @@
 """The fleet that scripts act on, and the lane of it that each script is given."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from schemas.cluster import WorkloadClass
-from schemas.events import Xid, XidKind
+from schemas.cluster import Pod, WorkloadClass
+from schemas.events import Binding, Xid, XidKind
 from warpvane.simulator.gpus import Gpus, Slots
 from warpvane.simulator.hardware import Kit
 from warpvane.simulator.kubernetes import Kubernetes
@@ -78,6 +78,8 @@ class World:
 class Lane:
     """Some GPUs of one kit. Only one story runs on them, with its own random numbers."""
 
+    finished_pods_stay_s: ClassVar[float] = 10 * MINUTE_S
+
     world: World
     slots: Slots
     rng: Random
@@ -94,8 +96,8 @@ class Lane:
     def now_s(self) -> float:
         return self.world.timeline.now_s
 
-    def part(self, slots: Slots) -> "Lane":
-        return Lane(self.world, slots, Random(self.rng.getrandbits(64)))
+    def part(self, slots: Slots) -> Self:
+        return replace(self, slots=slots, rng=Random(self.rng.getrandbits(64)))
 
     def minutes(self, least: float, most: float) -> float:
         """A random time in this range, in seconds."""
@@ -108,6 +110,14 @@ class Lane:
         name = f"{stem}-{next(self.world.numbers)}"
         self.world.truth.about[name] = f"{about}; {len(self.slots)} x {self.kit}"
         return Workload(name, self.rng.choice(_TEAMS), workload_class)
+
+    def own_pod(self, pod: Pod) -> Pod:
+        """A lane that has an owner adds what is known of them."""
+        return pod
+
+    def own_binding(self, binding: Binding) -> Binding:
+        """Likewise, where there is no Kubernetes."""
+        return binding
 
     def leave_open(
         self, kinds: Iterable[str], workload: Workload, why: str, for_s: float | None = None

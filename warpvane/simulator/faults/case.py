@@ -22,6 +22,7 @@ class Variant(NamedTuple):
     story: Story
     also: tuple[str, ...]
     least_hours: float
+    script: Callable[["Case"], Script]
 
 
 class Case:
@@ -80,7 +81,7 @@ def variant(
     **lane_needs: Any,
 ) -> Variant:
     return Variant(
-        kind, Story(name, partial(_tell, script, kind, name, also), **lane_needs), also, least_hours
+        kind, Story(name, partial(_tell, script, kind, name, also), **lane_needs), also, least_hours, script
     )
 
 

@@ -61,5 +61,9 @@ def choose_faults(spec: FleetSpec, rng: Random) -> list[Story]:
     return [each.story for each in chosen]
 
 
+def find_variant(kind: str, name: str) -> Variant:
+    return next(each for each in VARIANTS if (each.kind, each.story.name) == (kind, name))
+
+
 def fault_story(kind: str, name: str) -> Story:
-    return next(each.story for each in VARIANTS if (each.kind, each.story.name) == (kind, name))
+    return find_variant(kind, name).story

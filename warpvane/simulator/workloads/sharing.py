@@ -10,7 +10,7 @@ from warpvane.simulator.timeline import MINUTE_S, Script
 from warpvane.simulator.world import Lane
 
 REPLICAS = 4
-_FULL = np.array(Activity(100, 65, 22, 40, 0.7, 900, 0, 0))
+FULL = np.array(Activity(100, 65, 22, 40, 0.7, 900, 0, 0))
 # Compute slices of seven, and eighths of the memory.
 _MIG_PROFILES = (("3g.40gb", 3, 4), ("2g.20gb", 2, 2), ("1g.10gb", 1, 1), ("1g.10gb", 1, 1))
 
@@ -34,7 +34,7 @@ def share_by_time(lane: Lane, tenants: int, demand: float, for_s: float) -> Scri
     about = f"one of {tenants} that share a GPU by time, and together want {demand:.0%} of it"
     runs = [_tenant(lane, about, 1 / REPLICAS, 1 / tenants) for _ in range(tenants)]
     gpus.memory_mib[slot] = tenants * lane.rng.uniform(0.1, 0.22) * lane.kit.model.memory_mib
-    gpus.activity[:, slot] = (*_FULL[:-1], 0.15)
+    gpus.activity[:, slot] = (*FULL[:-1], 0.15)
     while lane.now_s < until_s:
         gpus.traffic[slot] = demand * lane.rng.uniform(0.8, 1.2)
         yield 2 * MINUTE_S
@@ -92,6 +92,6 @@ def mig_node(lane: Lane) -> Script:
             busiest_pct[index] = max(busiest_pct[index], level_pct)
             whole[index] += share * level_pct / 100
         node.slices = tuple(slices)
-        gpus.activity[:, lane.slots] = _FULL[:, None] * whole
+        gpus.activity[:, lane.slots] = FULL[:, None] * whole
         gpus.activity[0, lane.slots] = busiest_pct
         yield 2 * MINUTE_S
