@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from alembic import command
@@ -101,6 +101,24 @@ class Database:
                     connection.execute(_END_FROZEN_WRITERS, {"frozen_ms": FROZEN_MS})
             cause = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
             raise StoreUnavailableError(f"database {self.name}: {cause}") from error
+
+    @contextmanager
+    def beside_readers(self) -> Iterator[None]:
+        """Lets SQLite commit while others read. Afterwards it is one file again, which is easier to share."""
+        self.try_journal("WAL")
+        try:
+            yield
+        finally:
+            self.try_journal("DELETE")
+
+    def try_journal(self, mode: Literal["WAL", "DELETE"]) -> bool:
+        """False if SQLite can't change to it, as when another process has the file open."""
+        if not self.is_sqlite:
+            return True
+        self._engine.dispose()
+        with suppress(DBAPIError), self._engine.connect() as connection:
+            return bool(connection.exec_driver_sql(f"PRAGMA journal_mode={mode}").scalar() == mode.lower())
+        return False
 
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that can take ON CONFLICT."""

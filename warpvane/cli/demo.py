@@ -4,18 +4,21 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 from rich.console import Console
 
 from schemas.clock import HOUR_MS
 from schemas.errors import UserError
+from schemas.store import FencedError
 from schemas.text import counted
 from sinks.alerts.health import channel_health
+from sinks.alerts.notifier import Notifier
 from sinks.alerts.routes import Routes
 from sinks.database import Database
 from sinks.ledger.charges import find_charges
@@ -34,18 +37,29 @@ from warpvane.cli.options import (
     WebhookOption,
     settings_from,
 )
+from warpvane.cli.running import stop_on_signal
 from warpvane.cost.printing import print_cost
 from warpvane.cost.statement import cost_lines
+from warpvane.settings import Settings
+from warpvane.showcase import Showcase, with_projects
 from warpvane.simulator.demo import HOURS, demo_fleet
+from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES
 from warpvane.simulator.fleet import Simulation
+from warpvane.upkeep import pruning
 
 _CLUSTER = "demo"
 
 
 def demo(
+    port: int | None = None,
     seconds: Annotated[
-        float, typer.Option(min=0, max=86_400, help="How long the two simulated hours take.")
-    ] = 12,
+        float | None,
+        typer.Option(
+            min=0,
+            max=86_400,
+            help="How long the history takes. Without --port, a small fleet plays once and it exits.",
+        ),
+    ] = None,
     output: Annotated[
         Path, typer.Option(metavar="FILE", help="The SQLite file; an earlier demo's is replaced.")
     ] = DEMO_FILE,
@@ -54,14 +68,80 @@ def demo(
     slack: SlackOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Watch incidents open on a small simulated fleet.
+    """Serve the dashboard on a simulated fleet, until Ctrl-C.
 
     Its alerts go only where --webhook and --slack say, and never to the channels in your settings.
 
     Example: warpvane demo --slack https://hooks.slack.com/services/...
     """
     settings, console = settings_from(config, webhook=webhook, slack=slack), reports.new_console()
-    routes = make_routes(_only_from_flags(settings.notify, webhook, slack))
+    settings = replace(settings, notify=_only_from_flags(settings.notify, webhook, slack))
+    if seconds is not None and port is None:
+        _play_once(settings, console, output, seed, seconds)
+    else:
+        _serve(with_projects(settings), console, output, seed, seconds or 0, port)
+    flag = (
+        ""
+        if output == DEMO_FILE and not (settings.database.url or WATCH_FILE.exists())
+        else f" --database sqlite:///{output}"
+    )
+    console.print(
+        f"It is stored in {output}. Try `warpvane incidents{flag}` and `warpvane cost --by team{flag}`."
+    )
+
+
+def _serve(
+    settings: Settings, console: Console, output: Path, seed: int, seconds: float, port: int | None
+) -> None:
+    routes = make_routes(settings.notify)
+    _remove_earlier_demo(output)
+    with closing(Database(f"sqlite:///{output}")) as database, database.beside_readers():
+        database.migrate()
+        feed = reports.IncidentFeed(console, settings.price_list())
+        with nullcontext("") as url:
+            gpus = sum(pool.gpus for site in SITES for pool in site.pools)
+            console.print(
+                f"This fleet is simulated: {gpus} GPUs under Kubernetes, Slurm and neither.", style="bold"
+            )
+            console.print("The pipeline and the store are the real ones. Times are UTC.")
+            console.print(f"Playing its last {HISTORY_MINUTES} minutes into {url}\n", soft_wrap=True)
+            showcase = Showcase(database, settings, seed, feed.show)
+            ready = partial(
+                console.print,
+                f"The dashboard is at {url}\nThe fleet goes on in real time. Stop with Ctrl-C.\n",
+                style="bold",
+                soft_wrap=True,
+            )
+            with pruning(database, settings, SITES[0].cluster):
+                sending = asyncio.run(_run_showcase(showcase, seconds, ready, database, routes))
+    for line in sending:
+        console.print(line)
+
+
+async def _run_showcase(
+    showcase: Showcase, seconds: float, ready: Callable[[], None], database: Database, routes: Routes
+) -> list[str]:
+    stop = threading.Event()
+    signalled = asyncio.ensure_future(stop_on_signal().wait())
+    signalled.add_done_callback(lambda _: stop.set())
+    try:
+        await asyncio.to_thread(showcase.begin, stop, seconds)
+        if stop.is_set():
+            return []
+        ready()
+        # Only now, so that it finds the history's alerts late, and sends one summary of them.
+        async with open_notifier(database, routes) as notifier, notifier.in_background():
+            await asyncio.to_thread(showcase.keep_up, stop)
+        return _sent(notifier, database)
+    except FencedError as error:
+        raise UserError(f"another process has changed {database.name}: {error}") from error
+    finally:
+        stop.set()
+
+
+def _play_once(settings: Settings, console: Console, output: Path, seed: int, seconds: float) -> None:
+    # Two hours pass in seconds, which is no storm.
+    routes = make_routes(replace(settings.notify, storm_alerts=0))
     prices = settings.price_list()
     _remove_earlier_demo(output)
     with closing(Database(f"sqlite:///{output}")) as database:
@@ -77,30 +157,20 @@ def demo(
         sending = asyncio.run(_play_and_send(play, database, routes))
         columns = ("namespace", "workload")
         print_cost(console, *cost_lines(find_charges(database, Scope(), columns), columns), "Workload")
-    flag = (
-        ""
-        if output == DEMO_FILE and not (settings.database.url or WATCH_FILE.exists())
-        else f" --database sqlite:///{output}"
-    )
     for line in sending:
         console.print(line)
     console.print(
         "\nCheckpoints, power capping and start-up memory steps were in there too; they are not faults."
     )
-    console.print(
-        f"It is stored in {output}. Try `warpvane incidents{flag}` and `warpvane cost --by team{flag}`."
-    )
 
 
 def _only_from_flags(settings: NotifySettings, webhook: str | None, slack: str | None) -> NotifySettings:
-    """Two hours pass in seconds, which is no storm."""
     return NotifySettings(
         webhook_url=webhook or "",
         webhook_secret=settings.webhook_secret,
         slack_webhook_url=slack or "",
         timeout_s=settings.timeout_s,
         detectors_url=settings.detectors_url,
-        storm_alerts=0,
         digest_at="",
     )
 
@@ -108,7 +178,6 @@ def _only_from_flags(settings: NotifySettings, webhook: str | None, slack: str |
 async def _play_and_send(
     play: Callable[[threading.Event], None], database: Database, routes: Routes
 ) -> list[str]:
-    """Returns what became of the alerts, for each channel."""
     interrupted = threading.Event()
     async with open_notifier(database, routes) as notifier:
         async with notifier.in_background():
@@ -117,6 +186,11 @@ async def _play_and_send(
             finally:
                 interrupted.set()
         await notifier.drain()
+    return _sent(notifier, database)
+
+
+def _sent(notifier: Notifier, database: Database) -> list[str]:
+    """What became of the alerts, for each channel."""
     sent = {each.name: each.sent for each in notifier.senders}
     return [
         f"Sent {counted(sent[each.name], 'message')} to {each.name}."
@@ -152,11 +226,14 @@ def _remove_earlier_demo(file: Path) -> None:
     try:
         if not file.exists() or not file.stat().st_size:
             return
-        ours = False
+        ours = unused = False
         with suppress(UserError), closing(Database(f"sqlite:///{file}")) as database:
-            ours = cluster_names(database) in ([], [_CLUSTER])
+            ours = set(cluster_names(database)) <= {_CLUSTER, *(site.cluster for site in SITES)}
+            unused = ours and database.try_journal("DELETE")
         if not ours:
             raise UserError(f"{file} exists and is not a demo's database; pass another --output")
+        if not unused:
+            raise UserError(f"{file} is in use, perhaps by another demo; stop that, or pass another --output")
         file.unlink()
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}") from error
