@@ -10,18 +10,16 @@ from msgspec.structs import replace
 
 from schemas.clock import MINUTE_MS
 from schemas.incidents import Change
-from schemas.store import Lag
+from schemas.store import Checkpoint, Commit, Lag, Output
 from sinks.billing import PoolRule
 from sinks.database import Database
-from sinks.ledger.pool_changes import write_pool_changes
-from sinks.ledger.rows import write_ledger
 from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane.settings import Settings
 from warpvane.simulator.collector import records
 from warpvane.simulator.estate.build import build_world
-from warpvane.simulator.estate.past import past_ledger, past_pools
-from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES
+from warpvane.simulator.estate.past import past_baselines, past_ledger, past_pools
+from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES, Site
 
 # A commit costs as much as some minutes of samples do.
 _FAST_STEP_MS = 15 * MINUTE_MS
@@ -39,6 +37,13 @@ def _now_ms() -> int:
     return time.time_ns() // 10**6
 
 
+def _write_past(store: SqlStore, site: Site, seed: int, until_ms: int) -> None:
+    ledger = list(past_ledger(site, seed, until_ms))
+    output = Output(ledger=ledger, pool_changes=list(past_pools(site, until_ms)))
+    learned = Checkpoint(0, b"", list(past_baselines(site, ledger, until_ms)))
+    store.commit(Commit(site.cluster, store.claim(site.cluster).epoch, 0, 0, None, output, [], learned))
+
+
 class Showcase:
     def __init__(
         self,
@@ -48,36 +53,21 @@ class Showcase:
         show: Callable[[Change], None],
         now_ms: Callable[[], int] = _now_ms,
     ) -> None:
-        self._database, self._seed, self._show, self._now_ms = database, seed, show, now_ms
-        self._prices = settings.price_list()
-        self._store = SqlStore(database, self._prices)
+        """Writes the weeks before the history, into a database that must be new."""
+        self._show, self._now_ms = show, now_ms
+        self._store = SqlStore(database, settings.price_list())
         self.start_ms = self._played_ms = (now_ms() // MINUTE_MS - HISTORY_MINUTES) * MINUTE_MS
+        for site in SITES:
+            _write_past(self._store, site, seed, self.start_ms)
         self.worlds = [build_world(site, seed, self.start_ms) for site in SITES]
         self._runners = [ClusterRunner(site.cluster, self._store, settings.detection) for site in SITES]
-        logs = (
-            zip(records(world), repeat(runner))
-            for world, runner in zip(self.worlds, self._runners, strict=True)
-        )
+        logs = map(zip, map(records, self.worlds), map(repeat, self._runners))
         self._log = heapq.merge(*logs, key=lambda each: each[0].time_ms)
         self._next = next(self._log, None)
-
-    def begin(self, stop: Event, over_s: float = 0) -> None:
-        """Writes the past, and plays the history in no less than this time."""
-        self._write_past()
-        self.catch_up(stop, over_s)
-        self._commit(checkpoint=True)
-
-    def _write_past(self) -> None:
-        for site in SITES:
-            deltas = list(past_ledger(site, self._seed, self.start_ms))
-            with self._database.transaction() as connection:
-                write_ledger(self._database, connection, self._prices, site.cluster, deltas)
-                write_pool_changes(
-                    self._database, connection, site.cluster, list(past_pools(site, self.start_ms))
-                )
+        self._checkpoint_at_s = 0.0
 
     def catch_up(self, stop: Event, over_s: float = 0) -> None:
-        """Plays up to the wall clock."""
+        """Plays up to the wall clock, and takes no less than `over_s` for the history."""
         began_s, step_ms = time.monotonic(), MINUTE_MS if over_s else _FAST_STEP_MS
         while self._played_ms < (now_ms := self._now_ms()):
             self._play_until(min(self._played_ms + step_ms, now_ms))
@@ -85,15 +75,14 @@ class Showcase:
             if stop.wait(max(began_s + over_s * done - time.monotonic(), 0)) or self._played_ms == now_ms:
                 break
         self._store.report([Lag(runner.cluster, runner.epoch, 0) for runner in self._runners])
+        if time.monotonic() >= self._checkpoint_at_s:
+            self._commit(checkpoint=True)
+            self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
 
     def keep_up(self, stop: Event) -> None:
         """Until it is stopped, or the simulation's year is over."""
-        checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
         while self._next and not stop.wait(_LIVE_STEP_S):
             self.catch_up(stop)
-            if time.monotonic() >= checkpoint_at_s:
-                self._commit(checkpoint=True)
-                checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
         self._commit(checkpoint=True)
 
     def _play_until(self, until_ms: int) -> None:

@@ -105,7 +105,7 @@ def _serve(
             )
             console.print("The pipeline and the store are the real ones. Times are UTC.")
             console.print(f"Playing its last {HISTORY_MINUTES} minutes into {url}\n", soft_wrap=True)
-            showcase = Showcase(database, settings, seed, feed.show)
+            begin = partial(Showcase, database, settings, seed, feed.show)
             ready = partial(
                 console.print,
                 f"The dashboard is at {url}\nThe fleet goes on in real time. Stop with Ctrl-C.\n",
@@ -113,19 +113,24 @@ def _serve(
                 soft_wrap=True,
             )
             with pruning(database, settings, SITES[0].cluster):
-                sending = asyncio.run(_run_showcase(showcase, seconds, ready, database, routes))
+                sending = asyncio.run(_run_showcase(begin, seconds, ready, database, routes))
     for line in sending:
         console.print(line)
 
 
 async def _run_showcase(
-    showcase: Showcase, seconds: float, ready: Callable[[], None], database: Database, routes: Routes
+    begin: Callable[[], Showcase],
+    seconds: float,
+    ready: Callable[[], None],
+    database: Database,
+    routes: Routes,
 ) -> list[str]:
     stop = threading.Event()
     signalled = asyncio.ensure_future(stop_on_signal().wait())
     signalled.add_done_callback(lambda _: stop.set())
     try:
-        await asyncio.to_thread(showcase.begin, stop, seconds)
+        showcase = await asyncio.to_thread(begin)
+        await asyncio.to_thread(showcase.catch_up, stop, seconds)
         if stop.is_set():
             return []
         ready()

@@ -1,7 +1,7 @@
 """The weeks before the history, which would take too long to sample: who held each seat, hour by hour."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import count
 from math import cos, tau
 from random import Random
@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
 from schemas.ledger import Account, Amounts, Holding, LedgerDelta, LedgerState, PoolChange
+from schemas.store import Baseline, DayPeaks
+from schemas.text import qualified
 from warpvane.simulator.estate.build import node_names
 from warpvane.simulator.estate.lanes import owner_names
 from warpvane.simulator.estate.mig import LEVELS_PCT
 from warpvane.simulator.estate.plan import MIG_LAYOUT, Pool, Seat, Site
+from warpvane.simulator.hardware import MIG_KIT
 from warpvane.simulator.workloads.serving import is_weekend
 from warpvane.simulator.workloads.sharing import REPLICAS
 
@@ -88,7 +91,7 @@ def _holders(
         elif seat.use == "shared":
             yield _steady(seat, seat.gpus * seat.tenants / REPLICAS, 0.6, hours)
         elif seat.use != "free":
-            yield _steady(seat, seat.gpus, 0.35 if seat.use == "sparse_service" else 0.8, hours)
+            yield _steady(seat, seat.gpus, seat.utilization, hours)
 
 
 def _capacity(site: Site, pool: Pool) -> str:
@@ -127,6 +130,26 @@ def past_ledger(site: Site, seed: int, until_ms: int) -> Iterator[LedgerDelta]:
     rng, numbers = Random(f"past {site.cluster} {seed}"), count(1)
     for pool in site.pools:
         yield from _pool_ledger(site, pool, until_ms, numbers, rng)
+
+
+def _day_peaks(pool: Pool, seat: Seat, day: int, gpu_s: float) -> DayPeaks:
+    card_mib = pool.kit.model.memory_mib
+    # Tasks are even, while any service has moments at its limit. Each replica is a run of one GPU.
+    peak_pct = round(100 * seat.utilization) if seat.use == "tasks" else 100
+    times_s, memory_mib = (gpu_s, gpu_s, int(gpu_s / seat.gpus)), (int(seat.memory * card_mib), card_mib)
+    return DayPeaks(day, *times_s, *memory_mib, peak_pct, peak_pct, 1, 1, seat.use in ("mig", "shared"))
+
+
+def past_baselines(site: Site, ledger: Iterable[LedgerDelta], until_ms: int) -> Iterator[Baseline]:
+    """Only the daily peaks of lasting workloads, by which requests are sized."""
+    days_ms: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+    for each in ledger:
+        days_ms[each.account.namespace, each.account.workload][each.hour_ms // DAY_MS] += each.gpu_ms
+    for pool in site.pools:
+        seats = [piece.seat for own in MIG_LAYOUT for piece in own] if pool.kit == MIG_KIT else pool.seats
+        for names, seat in {owner_names(site, each, each.name): each for each in seats if each.name}.items():
+            if peaks := [_day_peaks(pool, seat, day, ms / 1000) for day, ms in days_ms[names].items()]:
+                yield Baseline(qualified(*names), pool.kit.model.name, until_ms, {}, peaks=tuple(peaks))
 
 
 def past_pools(site: Site, until_ms: int) -> Iterator[PoolChange]:

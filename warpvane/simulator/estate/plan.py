@@ -38,6 +38,9 @@ class Seat(NamedTuple):
     first_fault: Planted | None = None
     # Of a GPU that is shared by time.
     tenants: int = 0
+    # Of tasks and services: their usual load when busiest, and their share of the card's memory.
+    utilization: float = 0.8
+    memory: float = 0.898
 
     @property
     def workload_class(self) -> WorkloadClass:
@@ -160,8 +163,8 @@ KUBERNETES = Site(
                 Seat(1, "notebooks", "notebook", "research"),
                 Seat(1, "notebooks", "notebook", "vision"),
                 Seat(4, "training", "segmenter", "vision", first_fault=_LEAK),
-                Seat(1, "tasks", "eval-checkpoints", "research"),
-                Seat(1, "tasks", "index-builder", "search"),
+                Seat(1, "tasks", "eval-checkpoints", "research", utilization=0.9, memory=0.6),
+                Seat(1, "tasks", "index-builder", "search", utilization=0.26, memory=0.18),
                 Seat(2, "free"),
                 Seat(2, "training", "query-rewriter", "search"),
                 Seat(6, "free"),
@@ -175,9 +178,9 @@ KUBERNETES = Site(
             _L40S,
             (
                 Seat(8, "service", "chat-assistant", "platform", priority=2000),
-                Seat(4, "service", "image-search", "vision", priority=2000),
-                Seat(3, "service", "ad-ranker", "ads", priority=2000),
-                Seat(1, "sparse_service", "chat-staging", "platform"),
+                Seat(4, "service", "image-search", "vision", priority=2000, utilization=0.7, memory=0.4),
+                Seat(3, "service", "ad-ranker", "ads", priority=2000, utilization=0.65, memory=0.3),
+                Seat(1, "sparse_service", "chat-staging", "platform", utilization=0.35),
             ),
             "g6e.12xlarge",
         ),

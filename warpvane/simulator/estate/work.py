@@ -8,12 +8,13 @@ from warpvane.simulator.estate.mig import mig_node
 from warpvane.simulator.estate.plan import HISTORY_MINUTES, Use
 from warpvane.simulator.faults.case import Case, Variant
 from warpvane.simulator.faults.catalog import find_variant
+from warpvane.simulator.gpus import Activity
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import DAY_S, MINUTE_S, Script
 from warpvane.simulator.workloads import batch, serving, sharing, training
 
-# Of the jobs. With the plan's seats that is a fault every 40 minutes or so.
-_FAULTY_SHARE = 0.2
+# Of the jobs. With the plan's seats that is about two faults an hour.
+_FAULTY_SHARE = 0.15
 # Each with the fewest GPUs that it needs. Those of 8 reboot their node, so they must have all of it.
 _LATER_FAULTS = (
     (1, "idle_holding", "after work"),
@@ -78,18 +79,21 @@ def _long_training(lane: SeatLane) -> Script:
 
 
 def _tasks(lane: SeatLane) -> Script:
-    work, memory = training.draw_recipe(lane).work, lane.rng.uniform(0.2, 0.5)
+    level = lane.seat.utilization
+    work = Activity(100 * level, 70 * level, 25 * level, 30 * level, 0.7 * level, 900, 0)
     workload = lane.workload("task", "batch", "short tasks, one after another")
     for number in count(lane.rng.randrange(_TASKS_PER_FAILURE)):
         run = Run(lane, workload).start()
-        run.spawn(batch.steadily(run, work, memory))
+        run.spawn(batch.steadily(run, work, lane.seat.memory))
         yield lane.minutes(6, 9)
         run.end(0 if number % _TASKS_PER_FAILURE else 1)
         yield lane.minutes(0.2, 1)
 
 
 def _service(lane: SeatLane) -> Script:
-    service = serving.Service(lane, lane.rng.uniform(0.7, 0.85), lane.rng.uniform(0.2, 0.35)).start()
+    service = serving.Service(lane, lane.seat.utilization, lane.rng.uniform(0.2, 0.35))
+    service.memory = lane.seat.memory
+    service.start()
     while True:
         yield lane.minutes(200, 900)
         yield from service.redeploy()
