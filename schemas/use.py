@@ -30,7 +30,7 @@ class SliceUse(Struct, frozen=True, array_like=True, gc=False):
     """A MIG instance's own last minutes, with the meanings that `GpuUse` gives them."""
 
     instance: int
-    # Of the instance's own compute.
+    # Of the instance's own compute: SM activity, or else engine activity.
     activity_pct: tuple[float | None, ...] = (None,) * USE_MINUTES
     idle_since_ms: int | None = None
 
@@ -65,9 +65,11 @@ class GpuUse(Struct, frozen=True, gc=False):
     slices: tuple[Slice, ...] = ()
     pool: str = ""
     capacity: str = ""
+    # One for each of `slices`, in their order.
     slice_use: tuple[SliceUse, ...] = ()
     # As last sampled.
     processes: tuple[Process, ...] = ()
+    # While it was busy, if it was at all in its last window.
     sm_clock_mhz: float | None = None
     power_limit_w: float | None = None
 
@@ -95,6 +97,14 @@ class Seat(Struct, frozen=True, array_like=True, gc=False):
     capacity: str = ""
 
 
+class SliceTenths(Struct, frozen=True, array_like=True, gc=False):
+    """A `SliceUse` as it is stored."""
+
+    instance: int
+    activity_tenths: tuple[int, ...]
+    idle_since_ms: int | None
+
+
 class UseColumns(Struct, frozen=True):
     """Stored as MessagePack under zstd. Arrays are little-endian, with a row for each slot."""
 
@@ -118,6 +128,11 @@ class UseColumns(Struct, frozen=True):
     memory_used_mib: bytes
     temperature_c: bytes
     power_w: bytes
+    sm_clock_mhz: bytes
+    power_limit_w: bytes
+    # By node, and by slot.
+    processes: dict[str, tuple[Process, ...]]
+    slice_tenths: dict[int, list[SliceTenths]]
 
 
 class PackedUse(NamedTuple):

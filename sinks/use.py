@@ -1,8 +1,9 @@
 """The one row for each cluster that says what its GPUs are doing now."""
 
 from collections.abc import Iterator
-from operator import itemgetter
-from typing import Any
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import Any, TypeVar
 
 import cramjam
 import msgspec
@@ -10,12 +11,26 @@ import numpy as np
 from sqlalchemy import Connection, select
 
 from schemas.clock import to_datetime, to_ms
-from schemas.use import NO_TENTHS, USE_MINUTES, FleetUse, GpuUse, PackedUse, Seat, UseColumns
+from schemas.events import Process, Slice
+from schemas.use import (
+    NO_TENTHS,
+    USE_MINUTES,
+    FleetUse,
+    GpuUse,
+    PackedUse,
+    Seat,
+    SliceTenths,
+    SliceUse,
+    UseColumns,
+)
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
 
 _PERCENT_OF_TENTHS = np.array([*(tenths / 10 for tenths in range(NO_TENTHS)), None], object)
+_percent = _PERCENT_OF_TENTHS.tolist().__getitem__
+_Part = TypeVar("_Part", Slice, Process)
+_gpu_of = attrgetter("gpu")
 _decode_roster = msgspec.msgpack.Decoder(tuple[str, tuple[Seat, ...]]).decode
 
 
@@ -54,14 +69,29 @@ def _gpus(columns: UseColumns) -> Iterator[GpuUse]:
             strict=True,
         )
     )
+    limits = list(zip(_readings(columns.sm_clock_mhz), _readings(columns.power_limit_w), strict=True))
     for node, seats in sorted(map(_decode_roster, columns.rosters), key=itemgetter(0)):
-        slices = columns.slices.get(node)
+        slices, processes = _by_gpu(columns.slices.get(node, ())), _by_gpu(columns.processes.get(node, ()))
         for seat in seats:
-            own = tuple(each for each in slices if each.gpu == seat.id) if slices else ()
+            own = slices.get(seat.id, ())
             # Without slices to go by, only the node's labels say that its GPUs are sliced.
             sliced = bool(own if slices else columns.sliced[seat.slot])
             fixed = node, seat.id, seat.index, seat.model, seat.nvlink_domain, total_mib[seat.slot], sliced
-            yield GpuUse(*fixed, seat.holders, *measures[seat.slot], own, seat.pool, seat.capacity)  # type: ignore[call-arg]
+            slice_use = _slice_use(own, columns.slice_tenths.get(seat.slot, [])) if own else ()
+            rest = own, seat.pool, seat.capacity, slice_use, processes.get(seat.id, ())
+            yield GpuUse(*fixed, seat.holders, *measures[seat.slot], *rest, *limits[seat.slot])  # type: ignore[call-arg]
+
+
+def _by_gpu(parts: tuple[_Part, ...]) -> dict[str, tuple[_Part, ...]]:
+    return {gpu: tuple(own) for gpu, own in groupby(sorted(parts, key=_gpu_of), _gpu_of)} if parts else {}
+
+
+def _slice_use(slices: tuple[Slice, ...], stored: list[SliceTenths]) -> tuple[SliceUse, ...]:
+    known = {
+        each.instance: SliceUse(each.instance, tuple(map(_percent, each.activity_tenths)), each.idle_since_ms)
+        for each in stored
+    }
+    return tuple(known.get(each.instance) or SliceUse(each.instance) for each in slices)
 
 
 def _minutes(packed: bytes) -> Iterator[Any]:

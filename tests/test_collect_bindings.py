@@ -78,6 +78,22 @@ def test_each_providers_ids_lead_to_a_gpu_and_a_share(binder, kubelet, resource,
     assert binder.problem is None
 
 
+@pytest.mark.parametrize(
+    ("resource", "held", "expected"),
+    [
+        (GPU, [A, B], ()),
+        (GPU, [mig_uuid(1, 12), A, mig_uuid(1, 10)], ((), (10, 12))),
+        (GPU, [f"{mig_uuid(1, 12)}::0", f"{mig_uuid(1, 12)}::1"], ((12,),)),
+        (GPU, [f"MIG-{B}/10/0"], ((10,),)),
+        (GPU, ["nvidia0/gi10/vgpu0"], ((10,),)),
+        ("dra", ["gpu-0-mig-3g40gb-9-4"], ()),
+    ],
+)
+def test_a_binding_names_its_mig_instances_where_the_ids_do(binder, kubelet, resource, held, expected):
+    kubelet.pods = {("ml", "job"): (resource, held)}
+    assert [each.instances for each in binder.bind([gpu(0), sliced(1)])] == [expected]
+
+
 def test_pods_that_share_a_claim_split_its_slice(binder, kubelet):
     kubelet.pods = {("ml", name): ("dra", ["gpu-0-mig-3g40gb-9-4"]) for name in "ab"}
     assert shares(binder.bind([sliced(1)])) == {("a", B): 3 / 14, ("b", B): 3 / 14}
@@ -117,6 +133,7 @@ def test_the_exporters_labels_bind_mig_slices_which_kubelet_alone_cannot(binder,
     kubelet.pods = {("ml", "a"): ("nvidia.com/mig-2g.20gb", [mig_uuid(0, 5)])}
     devices = read_page(row("FB_USED", 5, GPU_I_ID=5, GPU_I_PROFILE="2g.20gb", pod="a", namespace="ml"))
     assert (shares(binder.bind(devices)), binder.problem) == ({("a", A): 2 / 7}, None)
+    assert binder.bind(devices)[0].instances == ((5,),)
 
 
 def test_a_page_that_loses_its_pod_labels_frees_only_the_gpus_that_have_stopped(binder):

@@ -2,12 +2,14 @@ import msgspec
 import pytest
 from sqlalchemy import update
 
-from schemas.events import Binding, Bindings, Samples, Slice
+from schemas.cluster import ClusterState, Pod
+from schemas.events import Binding, Bindings, Process, Samples, Slice, Timed
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.use import read_use
 from stream_jobs.pipeline.core import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
+from tests.support.cards import card, lists, log_of
 from tests.support.scenarios import H100, IDLE, TRAINING, Scenario, at_minute, records
 from tests.support.stored import play
 
@@ -78,6 +80,72 @@ def test_sharers_come_with_their_pods_and_slices(one_database):
     assert [(each.pod, each.share) for each in sliced.holders] == [("serve-1", 0.25), ("serve-2", 0.25)]
     assert (sliced.sliced, sliced.slices, whole.sliced, whole.slices) == (True, (part,), False, ())
     assert sliced.utilization_pct == (None,) * 10
+
+
+def test_processes_the_clock_and_the_power_limit_are_the_latest(one_database):
+    node = Scenario(4, 2).set(steady=True, sm_clock_mhz=1_500, power_limit_w=700).set(2, power_limit_w=500)
+    node.set(2, gpus=[1], steady=True, **IDLE).silent(3.4, 5)
+    running = Process("GPU-n1-1", 7, "python", 900), Process("GPU-gone", 8), Process("GPU-n1-1", 9)
+    node.event(3.5, Samples("n1", 10_000, (), (), [], running))
+    busy, idle = use_at(one_database, 3.5, node).gpus
+
+    assert (busy.sm_clock_mhz, busy.power_limit_w, busy.processes) == (1_500, 500, ())
+    assert (idle.sm_clock_mhz, idle.processes) == (1_980, running[::2])
+
+
+def holds(minute, **instances):
+    bindings = [
+        Binding(f"ml/{pod}", ("GPU-a",), pod, "ml", shares=(0.25,), pod=pod, instances=(own,) if own else ())
+        for pod, own in instances.items()
+    ]
+    return Timed(at_minute(minute), Bindings("n", tuple(bindings)))
+
+
+def mig_samples(minute):
+    """Instances 1 and 2 stop at minute 8, and 3 never works. 4 is made anew, 5 drops out, 6 is blind."""
+    works = {"sm_activity_pct": 30 + minute // 1, "engine_activity_pct": 90}
+    light, quiet = {"sm_activity_pct": 1, "engine_activity_pct": 20}, {"engine_activity_pct": 0}
+    metrics = [*[works if minute < 8 else quiet] * 2, quiet, light, quiet if minute < 9 else {}, {}]
+    slices = tuple(
+        Slice("GPU-a", n, 1 / 7, "2g.20gb" if n == 4 and minute >= 12 else "1g.10gb", metrics=own)
+        for n, own in enumerate(metrics, 1)
+    )
+    return Timed(at_minute(minute), Samples("n", 30_000, ("GPU-a",), ("power_w",), [200], slices=slices))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_each_mig_instance_has_its_own_holder_and_minutes(one_database, restart):
+    stated = holds(0, a=(1, 5), b=(2,), c=(4,)), holds(11, a=(1, 5), d=(2,), c=(4,))
+    log = log_of(lists(0, "n", card("a")), *stated, *(mig_samples(n / 2) for n in range(32)))[:-1]
+    if restart:
+        play(one_database, log[:22], checkpoint=True)
+    play(one_database, log)
+    (gpu,) = read_use(one_database, "test").gpus
+
+    assert {each.pod: each.instances for each in gpu.holders} == {"a": (1, 5), "c": (4,), "d": (2,)}
+    assert [(each.instance, each.activity_pct, each.idle_since_ms) for each in gpu.slice_use] == [
+        (1, (35, 36, 37, *[0] * 7), at_minute(8)),
+        (2, (*[None] * 6, 0, 0, 0, 0), at_minute(11)),
+        (3, (0,) * 10, None),
+        (4, (*[None] * 7, 1, 1, 1), None),
+        (5, (0, 0, 0, 0, *[None] * 6), None),
+        (6, (None,) * 10, None),
+    ]
+
+
+@pytest.mark.parametrize("left", ["ab", "a", "b", ""])
+def test_a_runs_pods_on_one_gpu_keep_their_sum_while_they_are_deleted(one_database, left):
+    def pods(minute, names):
+        known = {"namespace": "ml", "state": "running", "workload": "job", "run": "job-1", "node": "n"}
+        objects = tuple(Pod(name=name, uid=name, **known) for name in names)
+        return Timed(at_minute(minute), ClusterState(0, 1, objects))
+
+    stated = [holds(minute, a=(1,), b=(2,)) for minute in range(5)]
+    play(one_database, log_of(pods(0, "ab"), *stated, pods(1.5, left), *map(mig_samples, range(5))))
+    (gpu,) = read_use(one_database, "test").gpus
+    assert [(each.run, each.pod, each.share, each.instances) for each in gpu.holders] == [
+        ("job-1", "a", 0.5, (1, 2))
+    ]
 
 
 def test_it_is_the_same_after_a_restart_and_however_often_it_was_taken(one_database):

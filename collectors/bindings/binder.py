@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from collectors.bindings.device_ids import DeviceIds, is_claim, slice_part
+from collectors.bindings.device_ids import DeviceIds, Part, is_claim, slice_part
 from collectors.bindings.processes import ProcessOwners
 from collectors.bindings.unnamed import UnnamedRuns, in_use
 from collectors.gpus.survey import Device
 from schemas.cluster import Problem
-from schemas.events import Binding
+from schemas.events import MAX_SLICES_PER_GPU, Binding
 from schemas.text import listed, qualified
 
 if TYPE_CHECKING:
     from collectors.bindings.kubelet import Kubelet, PodDevices
 
-# For each GPU, its holders and their shares.
-_Held = dict[str, dict[Binding, float]]
+# For each GPU, its holders and their parts.
+_Held = dict[str, dict[Binding, list[Part]]]
 # kubelet's clients share one rate limit, and what a node can offer rarely changes.
 _ALLOCATABLE_EVERY_S = 60
 
@@ -60,7 +60,7 @@ class Binder:
                 if device.info.id not in held and not self.owners.have_ended(device.processes)
             ]
             held |= {
-                gpu: {Binding(run, ()): 1.0}
+                gpu: {Binding(run, ()): [Part(gpu, 1.0)]}
                 for gpu, run in self._unnamed.update(unclaimed, time.time()).items()
             }
             if not self.problem and any(holder.pod_uid for holders in held.values() for holder in holders):
@@ -95,12 +95,12 @@ class Binder:
             self.problem = Problem("bindings_unreadable", f"{self._socket}: {error}")
 
     def _from_kubelet(self, ids: DeviceIds, quiet: bool) -> _Held:
-        held: _Held = defaultdict(lambda: defaultdict(float))
+        held: _Held = defaultdict(lambda: defaultdict(list))
         unmatched, sharers = [], Counter(filter(is_claim, self._held_ids()))
         for pod in self._pods or ():
             for device_id in pod.ids:
                 if part := ids.resolve(device_id):
-                    held[part.gpu][_pod(pod.namespace, pod.name)] += part.share / max(sharers[device_id], 1)
+                    held[part.gpu][_pod(pod.namespace, pod.name)].append(part.split(sharers[device_id]))
                 else:
                     unmatched.append(device_id)
         if unmatched and not quiet and not self.problem:
@@ -110,14 +110,14 @@ class Binder:
         return dict(held)
 
     def _from_labels(self, devices: list[Device], ids: DeviceIds) -> _Held:
-        held: _Held = defaultdict(lambda: defaultdict(float))
+        held: _Held = defaultdict(lambda: defaultdict(list))
         for device in devices:
             for claim in device.claims:
                 holder = (
                     _pod(claim.namespace, claim.pod) if claim.pod else self.owners.slurm_job(claim.slurm_job)
                 )
                 sharers = sum(other.instance == claim.instance for other in device.claims)
-                held[device.info.id][holder] += slice_part(device, claim.instance).share / sharers
+                held[device.info.id][holder].append(slice_part(device, claim.instance).split(sharers))
         if not held and self._kubelet is None:
             # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
             held = {
@@ -132,7 +132,7 @@ class Binder:
 
     def _from_processes(self, devices: list[Device]) -> _Held:
         """Those who use a GPU, or one MIG instance of it, split it evenly."""
-        held: _Held = defaultdict(lambda: defaultdict(float))
+        held: _Held = defaultdict(lambda: defaultdict(list))
         for device in devices:
             users: dict[int | None, dict[Binding, None]] = defaultdict(dict)
             for process in device.processes:
@@ -141,7 +141,7 @@ class Binder:
                     users[device.instance_of_pid.get(process.pid)][owner.binding] = None
             for instance, holders in users.items():
                 for holder in holders:
-                    held[device.info.id][holder] += slice_part(device, instance).share / len(holders)
+                    held[device.info.id][holder].append(slice_part(device, instance).split(len(holders)))
         return dict(held)
 
     def close(self) -> None:
@@ -150,13 +150,22 @@ class Binder:
 
 
 def _as_bindings(held: _Held) -> tuple[Binding, ...]:
-    by_holder: dict[Binding, dict[str, float]] = defaultdict(dict)
+    by_holder: dict[Binding, dict[str, list[Part]]] = defaultdict(dict)
     for gpu, holders in sorted(held.items()):
-        for holder, share in holders.items():
-            by_holder[holder][gpu] = min(round(share, 9), 1.0)
-    return tuple(
-        replace(
-            holder, gpus=tuple(shares), shares=() if set(shares.values()) == {1.0} else tuple(shares.values())
-        )
-        for holder, shares in sorted(by_holder.items(), key=lambda entry: entry[0].run)
+        for holder, parts in holders.items():
+            by_holder[holder][gpu] = parts
+    return tuple(_bound(*entry) for entry in sorted(by_holder.items(), key=lambda entry: entry[0].run))
+
+
+def _bound(holder: Binding, by_gpu: dict[str, list[Part]]) -> Binding:
+    shares = tuple(min(round(sum(part.share for part in own), 9), 1.0) for own in by_gpu.values())
+    instances = tuple(
+        tuple(sorted({part.instance for part in own if part.instance is not None})[:MAX_SLICES_PER_GPU])
+        for own in by_gpu.values()
+    )
+    return replace(
+        holder,
+        gpus=tuple(by_gpu),
+        shares=() if set(shares) == {1.0} else shares,
+        instances=instances if any(instances) else (),
     )

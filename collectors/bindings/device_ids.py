@@ -17,6 +17,11 @@ _OLD_MIG = re.compile(r"MIG-(?P<uuid>GPU-[^/]+)/(?P<instance>\d{1,4})/\d+")
 class Part(NamedTuple):
     gpu: str
     share: float
+    # The MIG instance, where it is one and the id says which. DRA's ids don't.
+    instance: int | None = None
+
+    def split(self, ways: int) -> "Part":
+        return self._replace(share=self.share / max(ways, 1))
 
 
 def is_claim(device_id: str) -> bool:
@@ -41,7 +46,7 @@ class DeviceIds:
     def resolve(self, device_id: str) -> Part | None:
         base = _base(device_id)
         part = self._whole(base)
-        return part and Part(part.gpu, part.share / max(self._replicas[base], 1))
+        return part and part.split(self._replicas[base])
 
     def _whole(self, base: str) -> Part | None:
         if base in self._devices:
@@ -57,7 +62,7 @@ class DeviceIds:
         for device in self._devices.values():
             for piece in device.slices:
                 if base in piece.uuids:
-                    return Part(device.info.id, piece.share / len(piece.uuids))
+                    return Part(device.info.id, piece.share / len(piece.uuids), piece.instance)
         return None
 
     def _by_minor(self, minor: int) -> Device | None:
@@ -70,4 +75,5 @@ class DeviceIds:
 
 def slice_part(device: Device, instance: int | None) -> Part:
     shares = (piece.share for piece in device.slices if piece.instance == instance)
-    return Part(device.info.id, 1.0 if instance is None else next(shares, mig_share(device.info.model, 1)))
+    share = 1.0 if instance is None else next(shares, mig_share(device.info.model, 1))
+    return Part(device.info.id, share, instance)

@@ -19,6 +19,7 @@ from stream_jobs.pipeline.layouts import Layout
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.limits import MAX_GPUS, NAMES, NAMES_PER_GPU, OverLimitError
+from stream_jobs.pipeline.slice_minutes import hand_over
 from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
@@ -187,6 +188,8 @@ class Attribution:
         for gpu in changed:
             self._fleet.unseat(gpu)
             gpu.shares = wanted[gpu.info.id]
+            if gpu.slice_minutes:
+                hand_over(gpu.slice_minutes, gpu.shares, time_ms)
             self.seat(gpu)
 
     def _note_ended_runs(

@@ -79,7 +79,7 @@ class Pipeline:
         self._loops = CrashLoops(fleet, tuning, book)
         self._offenders = Offenders(fleet, tuning, book)
         self._unlisted = Unlisted(directory, tuning, book)
-        self._use = Use(fleet, directory, around)
+        self._use = Use(fleet, directory, around, for_store)
         self._metrics = MetricHistory(fleet) if for_store and settings.metric_history else None
         self._stalls = Stalls(fleet, directory, self._use, tuning, book)
         self._attribution = Attribution(
@@ -110,6 +110,7 @@ class Pipeline:
             self._offenders,
             self._unlisted,
             self._stalls,
+            self._use,
         )
 
     def feed(self, record: Record) -> None:

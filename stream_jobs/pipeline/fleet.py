@@ -17,6 +17,7 @@ from stream_jobs.pipeline.holders import Holder, Share, judged_as
 from stream_jobs.pipeline.layouts import Layout, packed, shape_of
 from stream_jobs.pipeline.limits import Allowance
 from stream_jobs.pipeline.ports import Ports
+from stream_jobs.pipeline.slice_minutes import SliceMinutes
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
 _COLLECTOR_RUNS_KEPT = 8
@@ -32,6 +33,8 @@ class Gpu(Struct, array_like=True):
     former: Holder | None = None
     # When the inventory stopped listing it, with nothing in its place.
     dropped_ms: int | None = None
+    # By MIG instance.
+    slice_minutes: dict[int, SliceMinutes] | None = None
 
     @property
     def holder(self) -> Holder | None:

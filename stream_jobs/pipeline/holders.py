@@ -39,6 +39,10 @@ class Holder(NamedTuple):
 class Share(NamedTuple):
     holder: Holder
     fraction: float
+    # MIG instances, where the collector says.
+    instances: tuple[int, ...] = ()
+    # Where it is the sum of several bindings, the origin and the fraction of each.
+    by_origin: tuple[tuple[str, float], ...] = ()
 
 
 def holder_of(binding: Binding, pod: Pod | None) -> Holder:
@@ -73,7 +77,7 @@ def resolve_shares(
     former: Mapping[str, tuple[Share, ...]],
 ) -> dict[str, tuple[Share, ...]]:
     """The shares of each of `gpus`, which add up to 1 at most."""
-    held: dict[str, dict[Holder, float]] = {name: defaultdict(float) for name in gpus}
+    held: dict[str, dict[str, list[Share]]] = {name: defaultdict(list) for name in gpus}
     for binding in bindings:
         pod = directory.pod_of(binding)
         if pod and pod.state == "finished":
@@ -83,18 +87,23 @@ def resolve_shares(
         parts = [(name, holder, fraction) for name, fraction in _parts(binding, pod, gpus)]
         if pod is None and (binding.pod or binding.pod_uid):
             # A deleted pod keeps its GPUs until it has stopped, and keeps its owner's name meanwhile.
-            kept = [
-                (name, *share)
-                for name, own in former.items()
-                for share in own
-                if share.holder.origin == holder.origin
-            ]
+            kept = list(_former_parts(holder.origin, former))
             parts = kept if any(old.run != holder.run for _, old, _ in kept) else parts
+        instances = dict(zip(map(clean_name, binding.gpus), binding.instances, strict=False))
         for name, owner, fraction in parts:
             # Two pods of one run on one GPU are one holder.
-            same = next((other for other in held[name] if other.run == owner.run), owner)
-            held[name][same] += fraction
-    return {name: _at_most_whole(holders) for name, holders in held.items()}
+            held[name][owner.run].append(Share(owner, fraction, instances.get(name, ())))
+    return {name: _at_most_whole(runs) for name, runs in held.items()}
+
+
+def _former_parts(
+    origin: str, former: Mapping[str, tuple[Share, ...]]
+) -> Iterator[tuple[str, Holder, float]]:
+    for name, shares in former.items():
+        for share in shares:
+            for own_origin, fraction in share.by_origin or [(share.holder.origin, share.fraction)]:
+                if own_origin == origin:
+                    yield name, share.holder._replace(origin=origin), fraction
 
 
 def _parts(binding: Binding, pod: Pod | None, gpus: Mapping[str, GpuInfo]) -> Iterator[tuple[str, float]]:
@@ -107,6 +116,17 @@ def _parts(binding: Binding, pod: Pod | None, gpus: Mapping[str, GpuInfo]) -> It
         yield from zip(names, binding.shares or [1.0] * len(binding.gpus), strict=True)
 
 
-def _at_most_whole(holders: dict[Holder, float]) -> tuple[Share, ...]:
-    scale = max(sum(holders.values()), 1.0)
-    return tuple(Share(holder, round(fraction / scale, 9)) for holder, fraction in sorted(holders.items()))
+def _at_most_whole(runs: dict[str, list[Share]]) -> tuple[Share, ...]:
+    scale = max(sum(part.fraction for parts in runs.values() for part in parts), 1.0)
+    return tuple(_joined(parts, scale) for _, parts in sorted(runs.items()))
+
+
+def _joined(parts: list[Share], scale: float) -> Share:
+    if len(parts) == 1:
+        return Share(parts[0].holder, round(parts[0].fraction / scale, 9), parts[0].instances)
+    return Share(
+        parts[0].holder,
+        round(sum(part.fraction for part in parts) / scale, 9),
+        tuple(sorted({instance for part in parts for instance in part.instances})),
+        tuple((part.holder.origin, round(part.fraction / scale, 9)) for part in parts),
+    )

@@ -38,6 +38,7 @@ from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.stalls import Stalls
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.unlisted import Unlisted
+from stream_jobs.pipeline.use import Use
 from stream_jobs.pipeline.xid_bursts import XidBursts
 
 # A sample speaks for the time since the last one, unless this much is missing in between.
@@ -62,6 +63,7 @@ class Intake:
     offenders: Offenders
     unlisted: Unlisted
     stalls: Stalls
+    use: Use
 
     def take(self, record: Record, name: str) -> None:
         message = record.message
@@ -154,6 +156,8 @@ class Intake:
     def _add_samples(self, node: Node, event: Samples, time_ms: int) -> None:
         layout, sampled_ms = self.attribution.layout(node, event), node.sampled_ms
         self.around.hear(node, event, self.clock.now_ms, time_ms)
+        if event.slices:
+            self.use.hear_slices(node, time_ms)
         covered_ms = 0
         if sampled_ms is None or time_ms > sampled_ms:
             gap_ms, node.sampled_ms = 0 if sampled_ms is None else time_ms - sampled_ms, time_ms

@@ -114,7 +114,7 @@ def _split(gpu: Gpu, home: Home) -> Split:
     model, place = gpu.info.model or home.model, (home.pool, home.capacity)
     parts = (
         (Account(model, held.namespace, held.workload, held.team, held.user, held.cost_centre, *place), part)
-        for held, part in gpu.shares
+        for held, part, _, _ in gpu.shares
     )
     pool = Account(model, pool=home.pool, capacity=home.capacity)
     return Split(pool, tuple(parts), "unavailable" if home.drained else "unallocated")

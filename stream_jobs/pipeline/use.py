@@ -1,5 +1,7 @@
 """Keeps each GPU's last minutes, and packs them with its holders only when someone will store that."""
 
+from collections import defaultdict
+
 import cramjam
 import msgspec
 import numpy as np
@@ -7,10 +9,12 @@ import numpy as np
 from detectors.columns import Bools, Column, Columns, Floats, read_ring, where_true, write_ring
 from detectors.window import Placement, Site, Window
 from schemas.clock import MINUTE_MS
+from schemas.events import Slice
 from schemas.text import clean_name
 from schemas.use import NO_TENTHS, USE_MINUTES, Holding, PackedUse, Seat, UseColumns
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, Node
+from stream_jobs.pipeline.slice_minutes import sampled
 from stream_jobs.pipeline.surroundings import Surroundings
 
 # A GPU's last reading stands until this many are missing, and for at least so long.
@@ -31,6 +35,8 @@ class Recent(Columns):
     memory_used_mib = Column(np.float32, np.nan)
     temperature_c = Column(np.float32, np.nan)
     power_w = Column(np.float32, np.nan)
+    sm_clock_mhz = Column(np.float32, np.nan)
+    power_limit_w = Column(np.float32, np.nan)
     # Utilisation and SM activity in the minute under way.
     sums = Column(np.float32, 0, 2)
     counts = Column(np.float32, 0, 2)
@@ -57,6 +63,8 @@ class Recent(Columns):
         np.copyto(self.memory_used_mib, now.memory_peak_mib, where=measured)
         np.copyto(self.temperature_c, now.temperature_c, where=measured)
         np.copyto(self.power_w, now.power_w, where=measured)
+        np.copyto(self.sm_clock_mhz, now.clock_mhz, where=measured)
+        np.copyto(self.power_limit_w, now.power_limit_w, where=measured)
 
         if (end_ms - 1) // MINUTE_MS > (window.previous_end_ms - 1) // MINUTE_MS:
             self.sums[:] = self.counts[:] = 0
@@ -77,17 +85,29 @@ class Recent(Columns):
 
 
 class Use:
-    def __init__(self, fleet: Fleet, directory: Directory, around: Surroundings) -> None:
+    def __init__(self, fleet: Fleet, directory: Directory, around: Surroundings, for_store: bool) -> None:
         self.recent = Recent()
         self._fleet = fleet
         self._directory = directory
         self._around = around
+        self._for_store = for_store
         self._packed_until_ms = 0
         fleet.followers.append(self.recent)
 
     def step(self, window: Window, now_ms: int) -> None:
         self.recent.follow(window.placement, now_ms)
         self.recent.add(window)
+
+    def hear_slices(self, node: Node, time_ms: int) -> None:
+        if not self._for_store:
+            return
+        by_gpu: dict[str, list[Slice]] = defaultdict(list)
+        for each in node.slices:
+            by_gpu[each.gpu].append(each)
+        stands_ms = _stands_ms(node)
+        for gpu in node.gpus.values():
+            if slices := by_gpu.get(gpu.info.id):
+                gpu.slice_minutes = sampled(gpu.slice_minutes or {}, slices, gpu.shares, time_ms, stands_ms)
 
     def idle_slots(self, since_ms: int, at_ms: int) -> set[int]:
         """The held GPUs that have been idle from then until now."""
@@ -137,7 +157,22 @@ class Use:
             np.where(same, recent.measured_ms, -1).astype("<i8").tobytes(),
             np.where(stands, recent.idle_since_ms, -1).astype("<i8").tobytes(),
             total_mib.astype("<f4").tobytes(),
-            *map(present, (recent.memory_used_mib, recent.temperature_c, recent.power_w)),
+            present(recent.memory_used_mib),
+            present(recent.temperature_c),
+            present(recent.power_w),
+            sm_clock_mhz=present(recent.sm_clock_mhz),
+            power_limit_w=present(recent.power_limit_w),
+            processes={name: node.processes for name, node in fleet.nodes.items() if node.processes},
+            slice_tenths={
+                gpu.slot: [
+                    own.packed(instance, end_ms, closed_until_ms - _stands_ms(node))
+                    for instance, own in gpu.slice_minutes.items()
+                ]
+                for node in fleet.nodes.values()
+                if node.slices
+                for gpu in node.gpus.values()
+                if gpu.slice_minutes
+            },
         )
         return PackedUse(now_ms, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(columns), level=1)))
 
@@ -156,9 +191,9 @@ class Use:
                 tuple(
                     Holding(
                         *(holder.namespace, holder.workload, holder.run, pods.get(holder.origin, "")),
-                        *(share, holder.team, holder.workload_class),
+                        *(share, holder.team, holder.workload_class, instances),
                     )
-                    for holder, share in gpu.shares
+                    for holder, share, instances, _ in gpu.shares
                 ),
                 node.home.pool,
                 node.home.capacity,
@@ -167,6 +202,10 @@ class Use:
         ]
         roster = self._fleet.rosters[node.name] = msgspec.Raw(msgspec.msgpack.encode((node.name, seats)))
         return roster
+
+
+def _stands_ms(node: Node) -> float:
+    return max(_STANDS_INTERVALS * node.interval_ms, _STANDS_MS)
 
 
 def _tenths(ring: Floats, wanted: Bools, written_until_ms: int, end_ms: int) -> bytes:
