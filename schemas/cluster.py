@@ -108,6 +108,12 @@ class Refusal(Struct, frozen=True):
     since_ms: int
     requests: dict[str, float]
     reason: str
+    # The object that tried to make them, such as a ReplicaSet, and its owners as a pod would have them.
+    maker_kind: str = ""
+    maker: str = ""
+    uid: str = ""
+    owner_kind: str = ""
+    cron_run: str = ""
 
 
 class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
@@ -139,6 +145,8 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     constraints: Constraints = Constraints()
     gated: bool = False
     scaling: Scaling | None = None
+    # Under a CronJob, the name of its Job.
+    cron_run: str = ""
 
 
 class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):
@@ -154,6 +162,12 @@ class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):
     requests: dict[str, float] = {}
     reason: str = ""
     priority: int | None = None
+    uid: str = ""
+    # As a pod's, but empty where nothing controls it.
+    owner_kind: str = ""
+    cron_run: str = ""
+    # Deactivated in Kueue. It counts as finished, since it neither waits nor runs.
+    held: bool = False
 
     @property
     def key(self) -> str:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from collectors.cluster.api import Json
 from collectors.cluster.objects import MAX_REASON_CHARS, amounts, is_gpu
-from collectors.cluster.owners import Owners
+from collectors.cluster.owners import Owner, Owners, controller_of
 from schemas.clock import MINUTE_MS, to_ms
 from schemas.cluster import Pod, QueuedWork, Refusal, Scaling
 from schemas.text import MAX_NAME_CHARS
@@ -60,8 +60,10 @@ def read_event(item: Json, owners: Owners) -> Note | None:
                 "namespace": namespace,
                 "ownerReferences": [about | {"controller": True}],
             }
-            workload = owners.lineage(pod).top.name[:MAX_NAME_CHARS]
-            refusal = Refusal(namespace, workload, first_ms, requests, over[0][:MAX_REASON_CHARS])
+            lineage, maker = owners.lineage(pod), controller_of(pod) or Owner("", "")
+            names = lineage.top.name, maker.kind, maker.name, maker.uid, lineage.top.kind, lineage.cron_run
+            workload, *whose = (each.lstrip("/")[:MAX_NAME_CHARS] for each in names)
+            refusal = Refusal(namespace, workload, first_ms, requests, over[0][:MAX_REASON_CHARS], *whose)
             return Note(namespace, workload, at_ms, refusal=refusal)
     return None
 

@@ -106,6 +106,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         exit_code=ending.get("exitCode"),
         constraints=read_constraints(spec) if state == "waiting" else Constraints(),
         gated=state == "waiting" and bool(spec.get("schedulingGates")),
+        cron_run=lineage.cron_run,
     )
 
 
@@ -141,10 +142,14 @@ def _virtual_gpus(annotations: Mapping[str, str]) -> tuple[VirtualGpu, ...]:
 
 def _queued(item: Json, owners: Owners, **fields: Any) -> QueuedWork:
     metadata = item["metadata"]
+    lineage = owners.lineage(metadata)
     return QueuedWork(
         name=metadata["name"],
         namespace=metadata["namespace"],
-        workload=owners.lineage(metadata).top.name,
+        workload=lineage.top.name,
+        uid=metadata["uid"],
+        owner_kind="" if lineage.top.uid == metadata["uid"] else lineage.top.kind.lstrip("/"),
+        cron_run=lineage.cron_run,
         created_ms=_created_ms(metadata),
         **fields,
     )
@@ -190,6 +195,7 @@ def read_kueue_workload(item: Json, owners: Owners) -> QueuedWork | None:
         queue=spec.get("queueName", ""),
         priority_class=spec.get("priorityClassRef", {}).get("name") or spec.get("priorityClassName", ""),
         priority=spec.get("priority"),
+        held=over and "Finished" not in holds,
         requests=dict(requests),
         reason=_why_not_admitted(item, "QuotaReserved" in holds) if state == "waiting" else "",
     )

@@ -50,7 +50,7 @@ _MAX_DEPTH = 8
 _MAX_REMEMBERED = 50_000
 _RELABEL_S, _RETRY_S = 600, 60
 # Anyone who can make a pod can write its owner reference, so it must not steer the request.
-_PATH_PART = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+PATH_PART = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 
 class Owner(NamedTuple):
@@ -67,6 +67,7 @@ class Lineage(NamedTuple):
     team: str
     user: str = ""
     cost_centre: str = ""
+    cron_run: str = ""
 
 
 class _Read(NamedTuple):
@@ -80,7 +81,7 @@ class _Memory:
     good_until_s: float = 0.0
 
 
-def _controller_of(metadata: Json) -> Owner | None:
+def controller_of(metadata: Json) -> Owner | None:
     for ref in metadata.get("ownerReferences") or ():
         group, _, version = ref["apiVersion"].rpartition("/")
         # A static pod is owned by its node, which is no workload.
@@ -104,7 +105,7 @@ class Owners:
         """The nearest label wins: the object's own, then its owners', then its namespace's."""
         namespace, own_labels = metadata["namespace"], metadata.get("labels") or {}
         chain, labels = [Owner("/Pod", metadata["name"], metadata["uid"])], own_labels
-        owner = _controller_of(metadata)
+        owner = controller_of(metadata)
         if name := own_labels.get("leaderworkerset.sigs.k8s.io/name"):
             # Its workers are owned by way of the leader's pod, so the label is the shorter road.
             owner = Owner(_LEADER_WORKER_SET, name)
@@ -118,11 +119,13 @@ class Owners:
             labels = read_namespace.labels | labels
         labelled = _BY_NAME.get(labels.get(self._class_label, "").lower())
         implied = next(filter(lambda name: name != "unknown", map(_class_of, reversed(chain))), None)
-        owners = (labels.get(name, "") for name in self._owner_labels)
-        return Lineage(chain[-1], _run(chain, labelled), labelled or implied or "unknown", *owners)
+        team, user, cost_centre = (labels.get(name, "") for name in self._owner_labels)
+        cron_run = chain[-2].name if chain[-1].kind == "batch/CronJob" else ""
+        workload_class = labelled or implied or "unknown"
+        return Lineage(chain[-1], _run(chain, labelled), workload_class, team, user, cost_centre, cron_run)
 
     def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
-        if not (_PATH_PART.fullmatch(owner.name) and _PATH_PART.fullmatch(owner.version)):
+        if not (PATH_PART.fullmatch(owner.name) and PATH_PART.fullmatch(owner.version)):
             return None
         group, _, kind = owner.kind.partition("/")
         path = f"/apis/{group}/{owner.version}/namespaces/{namespace}/{kind.lower()}s/{owner.name}"
@@ -139,7 +142,7 @@ class Owners:
             if owner.uid in ("", metadata.get("uid")):
                 wanted = self._class_label, *self._owner_labels
                 labels = {name: text for name, text in metadata.get("labels", {}).items() if name in wanted}
-                memory.read = _Read(_controller_of(metadata), labels)
+                memory.read = _Read(controller_of(metadata), labels)
         except ApiError as error:
             if error.status != NOT_FOUND:
                 self._do_without(owner.kind, error)
