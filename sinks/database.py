@@ -34,7 +34,7 @@ from sinks import readers, views
 
 # Postgres advisory locks, held to the end of a transaction.
 MIGRATION_LOCK, ROUTING_LOCK, _WRITER_MARK = 0x57560001, 0x57560002, 0x575600FF
-CLOSING_LOCK, REPRICING_LOCK = 0x57560010, 0x57560011
+CLOSING_LOCK, REPRICING_LOCK, ACTIONS_LOCK = 0x57560010, 0x57560011, 0x57560020
 VERSION_TABLE = "warpvane_schema_version"
 
 # How long a process may stand still in a transaction, and keep others waiting.

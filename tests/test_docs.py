@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_the_manual_has_every_setting_once_with_its_default():
     text = "".join(
         (ROOT / f"docs/{name}.md").read_text()
-        for name in ("settings", "detectors", "incidents", "alerts", "reclaim")
+        for name in ("settings", "detectors", "incidents", "alerts", "reclaim", "actions")
     )
     listed = re.findall(r"(?m)^\| `(\w+\.[\w.]+)` \| `(.*?)` \|", text)
     # Each detector has the same `severity`, which is described once.

@@ -13,7 +13,7 @@ from sqlalchemy import func, insert, select, update
 from schemas.clock import DAY_MS, HOUR_MS, next_month, to_datetime, to_ms
 from schemas.ledger import Account, LedgerDelta
 from schemas.store import Commit, DeadLetter, Output
-from sinks import tables
+from sinks import action_log, tables
 from sinks.alerts.handling import handle
 from sinks.alerts.silences import add_silence
 from sinks.billing import BillingSettings
@@ -90,6 +90,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         connection.execute(insert(tables.fleet_objects).values(**pod, detail={}))
         words = dict.fromkeys(("cluster", "action_id", "account", "summary"), "test")
         connection.execute(insert(tables.reclaim_log).values(**words, at=fleet.now, step="placed", action={}))
+    action_log.begin(database, action_log.Attempt(*"abcdefg"), action_log.Cap((), 1), "")
     fleet.configure(channel("hook", "webhook", webhook.url))
     fleet.open("train")
     fleet.tick()

@@ -21,6 +21,7 @@ from sinks.retention.settings import RetentionSettings
 from sinks.settings import ChannelSettings, DatabaseSettings, NotifySettings, Route
 from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
 from stream_jobs.settings import WorkerSettings
+from warpvane.actions.settings import ActionCluster, ActionSettings
 from warpvane.extender.settings import ExtenderSettings
 from warpvane.monitoring.probe import ServiceSettings
 from warpvane.reclaim.settings import ReclaimSettings
@@ -38,6 +39,7 @@ _RULES: dict[str, type[Struct]] = {
     "rates": DatedRate,
     "pools": PoolRule,
     "teams": TeamRule,
+    "clusters": ActionCluster,
 }
 
 KeyPath = tuple[str, ...]
@@ -57,6 +59,7 @@ class Settings(Struct, frozen=True):
     billing: BillingSettings = BillingSettings()
     reclaim: ReclaimSettings = ReclaimSettings()
     extender: ExtenderSettings = ExtenderSettings()
+    actions: ActionSettings = ActionSettings()
 
     def price_list(self) -> Prices:
         return Prices(self.prices, self.billing)

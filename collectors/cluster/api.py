@@ -35,7 +35,8 @@ class ApiError(Exception):
 
 
 class Api:
-    def __init__(self, settings: KubernetesSettings, account_dir: Path) -> None:
+    def __init__(self, settings: KubernetesSettings, account_dir: Path, read_s: int = _READ_S) -> None:
+        self._read_s = read_s
         configuration = client.Configuration()
         in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not (settings.kubeconfig or settings.context)
         kubeconfig = settings.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
@@ -61,9 +62,15 @@ class Api:
         return found
 
     def send(self, method: str, path: str, body: Json | None = None) -> Json:
-        """A PATCH is a merge patch. Only `reclaim` has the rights to change anything."""
-        with self._open(path, {}, _READ_S, method=method, body=body) as chunks:
+        """A PATCH is a merge patch. The collectors have no rights to change anything."""
+        with self._open(path, {}, self._read_s, method=method, body=body) as chunks:
             return msgspec.json.decode(b"".join(chunks), type=Json)
+
+    @contextmanager
+    def stream(self, path: str, query: Json) -> Iterator[Iterator[bytes]]:
+        """For what isn't JSON, such as a log."""
+        with self._open(path, query, self._read_s, "*/*") as chunks:
+            yield chunks
 
     def pages(self, path: str, fields: str = "") -> Iterator[Json]:
         query = {"limit": _PAGE_ITEMS, "fieldSelector": fields}
@@ -87,7 +94,7 @@ class Api:
             yield _events(chunks)
 
     def _get(self, path: str, query: Json, accept: str = "application/json") -> Json:
-        with self._open(path, query, _READ_S, accept) as chunks:
+        with self._open(path, query, self._read_s, accept) as chunks:
             found = msgspec.json.decode(b"".join(chunks), type=Json)
         if "metadata" not in found:
             raise ApiError(NO_ANSWER, f"{self._host} doesn't answer as an API server does")
@@ -106,7 +113,7 @@ class Api:
         try:
             response = self._request(method, path, query, read_s, accept, body)
             try:
-                if response.status not in (200, 201):
+                if response.status not in (200, 201, 202):
                     raise ApiError(response.status, _why_refused(path, response))
                 yield response.stream(1 << 16)
             finally:

@@ -55,6 +55,7 @@ class Rules:
             (settings.metric_history_days, self._metric_history),
             (settings.silences_days, self._silences),
             (settings.reclaim_days, self._reclaim_log),
+            (settings.actions_days, self._action_log),
             (settings.dead_letters_days, self._dead_letters),
             (settings.ledger_days, partial(self._ledger, connection)),
             (settings.ledger_days, self._pool_changes),
@@ -123,6 +124,10 @@ class Rules:
         yield Sweep(tables.reclaim_log, (entry.at < before, entry.step.not_in(LAST_STEPS), ended))
         alone = ~exists().where(*same, last.step.not_in(LAST_STEPS))
         yield Sweep(tables.reclaim_log, (entry.at < before, entry.step.in_(LAST_STEPS)), after=(alone,))
+
+    def _action_log(self, before: datetime) -> Iterator[Sweep]:
+        at = tables.action_log.c.at
+        yield Sweep(tables.action_log, (at < before,), at)
 
     def _dead_letters(self, before: datetime) -> Iterator[Sweep]:
         yield Sweep(tables.dead_letters, (tables.dead_letters.c.stored_at < before,))

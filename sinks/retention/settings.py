@@ -23,5 +23,6 @@ class RetentionSettings(Struct, frozen=True):
     # They are small, and they are the books.
     closed_months_days: KeptDays = 0
     reclaim_days: KeptDays = 730
+    actions_days: KeptDays = 730
     # Five weeks, as long as a baseline lasts.
     metric_history_days: KeptDays = 35

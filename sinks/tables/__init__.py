@@ -1,5 +1,6 @@
 """The tables as the newest migration leaves them. A test keeps the two in step."""
 
+from sinks.tables.actions import action_log as action_log
 from sinks.tables.alerts import channels as channels
 from sinks.tables.alerts import conversations as conversations
 from sinks.tables.alerts import deliveries as deliveries

@@ -22,9 +22,9 @@ _PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-schedule
 _CONTROLLERS = (
     "deployment,replicaset,statefulset,job,cronjob,disruption,garbagecollector,serviceaccount,namespace"
 )
-RBAC, *_RECLAIM = (
+RBAC, *_ACTORS = (
     list(yaml.safe_load_all((ROOT / f"deploy/{name}.yaml").read_text()))
-    for name in ("rbac", "reclaim", "reclaim-cordon")
+    for name in ("rbac", "reclaim", "reclaim-cordon", "actions")
 )
 
 
@@ -175,6 +175,6 @@ def kubernetes_cluster():
         member = {"kubeconfig": cluster.kubeconfig(), "leader_elect": "false", "secure_port": 0}
         start("kube-scheduler", lambda _: True, **member)
         start("kube-controller-manager", lambda _: True, controllers=_CONTROLLERS, **member)
-        for manifest in chain(RBAC, *_RECLAIM):
+        for manifest in chain(RBAC, *_ACTORS):
             cluster.create(manifest)
         yield cluster

@@ -98,7 +98,7 @@ class Tenant:
     def report(self, pod, **status):
         self.cluster.call("PATCH", f"/api/v1/namespaces/{self.name}/pods/{pod}/status", {"status": status})
 
-    def define(self, version, kind):
+    def define(self, version, kind, **more):
         """A custom resource that takes any content, as if its operator were installed."""
         (group, name), plural = version.split("/"), f"{kind.lower()}s"
         schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -106,7 +106,7 @@ class Tenant:
             "group": group,
             "scope": "Namespaced",
             "names": {"plural": plural, "kind": kind},
-            "versions": [{"name": name, "served": True, "storage": True, "schema": schema}],
+            "versions": [{"name": name, "served": True, "storage": True, "schema": schema, **more}],
         }
         metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
         made = self.create_cluster_wide(

@@ -36,8 +36,10 @@ class Yard:
         self.pods_path = f"/api/v1/namespaces/{tenant.name}/pods"
         # Utilisation by pod, where it isn't 0. None leaves the readings out.
         self.load, self.silent = {}, set()
+        # Whatever else `collect-cluster` would state.
+        self.queued, self.refusals = [], ()
         self._gpus, self._shared, self._seats, self._classes = {}, set(), {}, {}
-        self._api = Api(KubernetesSettings(str(self.cluster.kubeconfig())), Path())
+        self.api = Api(KubernetesSettings(str(self.cluster.kubeconfig())), Path())
         store = SqlStore(fleet.database, Prices(PriceSettings()))
         self._runner = ClusterRunner("prod", store, DetectionSettings(window_s=60))
         self._seq, self._fed_ms = count(), to_ms(fleet.now) // MINUTE_MS * MINUTE_MS
@@ -137,13 +139,15 @@ class Yard:
 
     def pass_minutes(self, minutes, watched=True):
         """Plays both collectors and the worker."""
-        owners = Owners(self._api, KubernetesSettings())
+        owners = Owners(self.api, KubernetesSettings())
         pods = [pod for item in self.pods() if (pod := read_pod(item, owners))]
         nodes = [read_node(item) for item in self.cluster.call("GET", "/api/v1/nodes")["items"]]
         bindings = self._bind([pod for pod in pods if pod.state == "running"])
         self.fleet.skip(60 * minutes)
-        watcher = Watcher(name="collect-cluster", state="ok", stated_ms=to_ms(self.fleet.now))
-        for bucket in into_buckets([*pods, *filter(None, nodes), watcher]) * watched:
+        watcher = Watcher(
+            name="collect-cluster", state="ok", stated_ms=to_ms(self.fleet.now), refusals=self.refusals
+        )
+        for bucket in into_buckets([*pods, *self.queued, *filter(None, nodes), watcher]) * watched:
             self._feed(bucket)
         while self._fed_ms + 30_000 <= to_ms(self.fleet.now):
             self._fed_ms += 30_000

@@ -8,13 +8,14 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
-from collectors.cluster.api import CONFLICT, NO_ANSWER, NOT_FOUND, Api, ApiError
+from collectors.cluster.api import NO_ANSWER, Api, ApiError
 from schemas.incidents import Resolution
 from schemas.text import duration, listed
 from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.reclaim_log import Action, Cordon, Entry, Eviction, Step
 from warpvane.reclaim import notices, wording
+from warpvane.reclaim.evictions import evict_unless_gone, send_eviction
 from warpvane.reclaim.objects import CORDONED_FOR
 from warpvane.reclaim.plan import would_still_help
 from warpvane.reclaim.survey import Survey
@@ -127,7 +128,7 @@ class Actor:
     def _evict(self, warned: Action, eviction: Eviction) -> None:
         try:
             for namespace, pod in _pods_of(eviction):
-                self._send_eviction(namespace, *pod, dry_run=True)
+                send_eviction(self._api, namespace, *pod, dry_run=True)
             self._nominate(eviction, dry_run=True)
         except ApiError as error:
             self._give_up(warned, "a dry run was refused", error)
@@ -149,7 +150,7 @@ class Actor:
             for namespace, (name, uid) in _pods_of(eviction):
                 if uid in uids:
                     self._check_age(2 * ACT_WITHIN_S)
-                    self._evict_unless_gone(namespace, name, uid)
+                    evict_unless_gone(self._api, namespace, name, uid)
                     gone.add(uid)
         except ApiError as error:
             summary = (
@@ -162,23 +163,6 @@ class Actor:
     def _note_evicted(self, eviction: Eviction) -> None:
         self._record(eviction, "evicted", wording.evicted(eviction), closing="run_ended", is_done=True)
         self._announce(eviction, "Evicted", "Evicted, to make room for waiting work of higher priority.")
-
-    def _evict_unless_gone(self, namespace: str, name: str, uid: str) -> None:
-        """A gang's controller may delete or replace its other pods as soon as the first has gone."""
-        try:
-            self._send_eviction(namespace, name, uid)
-        except ApiError as error:
-            if not (error.status == NOT_FOUND or (error.status == CONFLICT and "UID" in str(error))):
-                raise
-
-    def _send_eviction(self, namespace: str, name: str, uid: str, dry_run: bool = False) -> None:
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": name, "namespace": namespace},
-            "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": ["All"] * dry_run},
-        }
-        self._api.send("POST", f"/api/v1/namespaces/{namespace}/pods/{name}/eviction", eviction)
 
     def _nominate(self, eviction: Eviction, dry_run: bool = False) -> None:
         """Or the first GPU to come free would go to a smaller pod, such as the victim's own replacement."""

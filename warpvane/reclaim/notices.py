@@ -108,7 +108,7 @@ def hear(database: Database, action: Action) -> Hearing:
 
 
 def post_events(api: Api, action: Action, reason: str, now: datetime, note: str = "") -> None:
-    """With no `note`, the warning. An Event's name is fixed by its meaning, so a repeat adds nothing."""
+    """With no `note`, the warning."""
     if isinstance(action, Cordon):
         node = {"kind": "Node", "name": action.node, "uid": action.node_uid}
         notes = [(node, note or f"{wording.cordon_warning(action)} {wording.cordon_advice(action)}")]
@@ -121,21 +121,28 @@ def post_events(api: Api, action: Action, reason: str, now: datetime, note: str 
             for victim in action.victims
             for pod in victim.pods
         ]
-    stamp = f"{now:%Y-%m-%dT%H:%M:%SZ}"
     for regarding, text in notes:
-        event = {
-            "metadata": {"name": f"warpvane-{digest(action.id, reason, regarding['uid'])}"},
-            "involvedObject": {"apiVersion": "v1", **regarding},
-            "type": "Normal" if reason.endswith("Withdrawn") else "Warning",
-            "reason": reason,
-            "message": shorten(text, _MAX_NOTE_CHARS),
-            "source": {"component": "warpvane-reclaim"},
-            "firstTimestamp": stamp,
-            "lastTimestamp": stamp,
-            "count": 1,
-        }
-        try:
-            api.send("POST", f"/api/v1/namespaces/{regarding.get('namespace', 'default')}/events", event)
-        except ApiError as error:
-            if error.status != CONFLICT:
-                raise
+        post_event(api, "warpvane-reclaim", action.id, regarding, reason, text, now)
+
+
+def post_event(
+    api: Api, source: str, action_id: str, regarding: dict[str, str], reason: str, text: str, now: datetime
+) -> None:
+    """An Event's name is fixed by its meaning, so a repeat adds nothing."""
+    stamp = f"{now:%Y-%m-%dT%H:%M:%SZ}"
+    event = {
+        "metadata": {"name": f"warpvane-{digest(action_id, reason, regarding['uid'])}"},
+        "involvedObject": {"apiVersion": "v1", **regarding},
+        "type": "Normal" if reason.endswith("Withdrawn") else "Warning",
+        "reason": reason,
+        "message": shorten(text, _MAX_NOTE_CHARS),
+        "source": {"component": source},
+        "firstTimestamp": stamp,
+        "lastTimestamp": stamp,
+        "count": 1,
+    }
+    try:
+        api.send("POST", f"/api/v1/namespaces/{regarding.get('namespace', 'default')}/events", event)
+    except ApiError as error:
+        if error.status != CONFLICT:
+            raise

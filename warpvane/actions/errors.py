@@ -1,0 +1,11 @@
+"""Why an action wasn't done, with the HTTP status that says so."""
+
+from http import HTTPStatus
+
+from schemas.text import printable
+
+
+class ActionError(Exception):
+    def __init__(self, why: str, status: HTTPStatus = HTTPStatus.CONFLICT) -> None:
+        super().__init__(printable(f"{why[:1].upper()}{why[1:].rstrip('.')}."))
+        self.status = status

@@ -1,0 +1,204 @@
+"""What can be done to a target, and for the rest, why not. It asks nothing of the cluster."""
+
+import re
+import shlex
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from schemas.text import counted
+from warpvane.actions.changes import (
+    Change,
+    Copy,
+    Delete,
+    Flip,
+    Scale,
+    SetPriority,
+    SetPriorityClass,
+    VolcanoCommand,
+)
+from warpvane.actions.kinds import DEACTIVATE, POD, SUPPORT, VOLCANO_JOB, WORKLOAD, Support
+from warpvane.actions.kubectl import Kubectl, named
+from warpvane.actions.reading import DEFAULT_LINES
+from warpvane.actions.targets import Target
+from warpvane.reclaim.settings import ReclaimSettings
+
+Action = Literal["events", "logs", "cancel", "hold", "release", "delete", "rerun", "priority", "reclaim"]
+ACTIONS: tuple[Action, ...] = get_args(Action)
+READS = "events", "logs"
+_LABELS = {"events": "Scheduling events", "rerun": "Re-run"}
+# As the collector names a Slurm job, and a program on a plain server.
+_SLURM_RUN = re.compile(r"slurm/([0-9]{1,20}|s[0-9A-Z]{13})")
+_PLAIN_RUN = re.compile(r"([A-Za-z0-9][\w.-]*)/([1-9][0-9]{0,9})@[0-9]+")
+
+
+class Offer(Struct, frozen=True):
+    action: Action
+    label: str
+    effect: str
+    supported: bool
+    why_not: str
+    command: str
+    needs_value: str
+    reads: bool
+
+
+class UnsupportedError(Exception):
+    """Why this kind of work, or work in this state, can't have that done to it."""
+
+
+def offer(target: Target, action: Action, kubectl: Kubectl, reclaim: ReclaimSettings) -> Offer:
+    effect = command = needs_value = why_not = ""
+    try:
+        if target.address.kind == "run":
+            effect, command = _for_run(target.address.name, action)
+        elif action in READS:
+            effect, command = _read(target, action, kubectl)
+        elif action == "reclaim":
+            effect, command = _reclaim(target, kubectl, reclaim)
+        else:
+            change = change_for(target, action)
+            effect, command, needs_value = change.effect(), change.command(kubectl), change.needs_value
+    except UnsupportedError as error:
+        why_not = f"{str(error)[0].upper()}{str(error)[1:]}."
+    label = _LABELS.get(action, action.capitalize())
+    return Offer(action, label, effect, not why_not, why_not, command, needs_value, action in READS)
+
+
+def change_for(target: Target, action: Action) -> Change:
+    if action == "delete":
+        return _delete(target)
+    if action == "rerun":
+        return _rerun(target)
+    if target.state == "finished":
+        raise UnsupportedError("it has ended")
+    if action == "cancel":
+        return _cancel(target)
+    return _priority(target) if action == "priority" else _hold(target, action == "hold")
+
+
+def _support(target: Target) -> Support:
+    if target.owner.kind not in SUPPORT:
+        if target.owner in (target.queue, ("", target.owner.name, "")):
+            raise UnsupportedError("its owner isn't known")
+        raise UnsupportedError(f"Warpvane doesn't know how to do that to {target.owner}")
+    return SUPPORT[target.owner.kind]
+
+
+def _cancel(target: Target) -> Change:
+    if not (support := _support(target)).is_job:
+        instead = "; hold it to stop its pods" if support.hold else ""
+        raise UnsupportedError(f"{target.owner} is no job, so it is not deleted from here{instead}")
+    with_pods = "" if target.owner.kind == POD else " with all its pods"
+    return Delete(target.owner, f"{with_pods}, for good, and what isn't saved is lost")
+
+
+def _delete(target: Target) -> Change:
+    if target.start.kind != POD:
+        raise UnsupportedError("only a pod is deleted by itself")
+    if target.state == "finished":
+        return Delete(target.start, ", which has ended, and its log")
+    if target.owner.kind == POD:
+        return Delete(target.start, ", and nothing makes it again")
+    return Delete(target.start, f" alone, so that {target.owner} may replace it or count it as failed")
+
+
+def _hold(target: Target, holds: bool) -> Change:
+    if target.queue and target.queue.kind == WORKLOAD:
+        if target.is_held_in_queue == holds:
+            raise UnsupportedError("it is held already" if holds else "it is not held")
+        if holds and (target.owner.kind == POD or target.owner == target.queue):
+            raise UnsupportedError("Kueue can stop plain pods only by deleting them")
+        return Flip(target.queue, DEACTIVATE, holds)
+    match _support(target).hold:
+        case None if target.owner.kind == POD:
+            raise UnsupportedError("Kubernetes can't hold a pod once it is made")
+        case None:
+            raise UnsupportedError(f"{target.owner} has no way to be held")
+        case "scale":
+            return Scale(target.owner, holds)
+        case "command":
+            return VolcanoCommand(target.owner, holds)
+        case switch:
+            return Flip(target.owner, switch, holds)
+
+
+def _rerun(target: Target) -> Change:
+    if not (support := _support(target)).is_job:
+        raise UnsupportedError(f"{target.owner} is no job; delete a pod to restart it")
+    if support.no_copy:
+        raise UnsupportedError(support.no_copy)
+    if target.state != "finished":
+        raise UnsupportedError("it hasn't ended")
+    return Copy(target.owner)
+
+
+def _priority(target: Target) -> Change:
+    if target.queue and target.queue.kind == WORKLOAD:
+        return SetPriority(target.queue)
+    if target.owner.kind == VOLCANO_JOB:
+        return SetPriorityClass(target.owner)
+    if target.queue:
+        return SetPriorityClass(target.queue)
+    raise UnsupportedError(
+        "a pod's priority can't be changed, and neither Kueue nor Volcano queues this work"
+    )
+
+
+def _read(target: Target, action: Action, kubectl: Kubectl) -> tuple[str, str]:
+    if action == "events":
+        if not target.start.kind:
+            raise UnsupportedError("its owner isn't known")
+        effect = f"Shows what Kubernetes has lately said of {target.start} and its owners."
+        return effect, kubectl("events", f"--for={named(target.start)}")
+    if target.start.kind != POD:
+        raise UnsupportedError("only a pod has a log")
+    if target.state == "waiting":
+        raise UnsupportedError("it has no node yet, and so no log")
+    return f"Shows the end of the log of {target.start}.", kubectl(
+        "logs", target.start, f"--tail={DEFAULT_LINES}"
+    )
+
+
+def _reclaim(target: Target, kubectl: Kubectl, settings: ReclaimSettings) -> tuple[str, str]:
+    if target.start.kind != POD or target.state != "running":
+        raise UnsupportedError("only a running pod can be reclaimed")
+    if target.is_inference and not settings.inference:
+        raise UnsupportedError("it serves requests, and reclaim.inference is off")
+    others = len(target.ranks) - 1
+    gang = (
+        f"its gang, which has at least {counted(others, 'more pod')}" if others else "any gang that it is in"
+    )
+    effect = f"Evicts {target.start} now, with {gang}, if all are idle or underused and none is protected."
+    eviction = shlex.quote('{"apiVersion":"policy/v1","kind":"Eviction","metadata":{"name":"%s"}}')
+    path = shlex.quote(f"/api/v1/namespaces/{target.address.namespace}/pods/") + '"$pod"/eviction'
+    each = f'printf {eviction} "$pod" | {kubectl("create", "-f", "-", "--raw")} {path}'
+    return effect, f"for pod in {shlex.join(target.ranks)}; do {each}; done"
+
+
+def _for_run(run: str, action: Action) -> tuple[str, str]:
+    if found := _SLURM_RUN.fullmatch(run):
+        job, show = f"Slurm job {found[1]}", f"scontrol show job {found[1]}"
+        output = f"\"$({show} | sed -n 's/^ *StdOut=//p')\""
+        known = {
+            "events": (f"Shows the state and times of {job}.", show),
+            "logs": (
+                f"Shows the end of a batch job's output, for {job}.",
+                f"tail -n {DEFAULT_LINES} {output}",
+            ),
+            "cancel": (f"Ends {job}, and what isn't saved is lost.", f"scancel {found[1]}"),
+            "hold": (f"Stops {job}, and holds it in the queue.", f"scontrol requeuehold {found[1]}"),
+            "release": (f"Lets {job} be scheduled again.", f"scontrol release {found[1]}"),
+            "rerun": (f"Stops {job}, and queues it to run from the start.", f"scontrol requeue {found[1]}"),
+            "priority": (
+                f"Sets the priority that {job} has if it is queued again.",
+                f"scontrol update JobId={found[1]} Priority=PRIORITY",
+            ),
+        }
+        if action not in known:
+            raise UnsupportedError("a Slurm job is ended by cancelling it")
+        return known[action]
+    if action == "cancel" and (found := _PLAIN_RUN.fullmatch(run)):
+        effect = f"Asks process {found[2]} on {found[1]} to end; other processes of its run may go on."
+        return effect, shlex.join(["ssh", found[1], "kill", found[2]])
+    raise UnsupportedError("no scheduler that Warpvane knows has this work")
