@@ -1,5 +1,6 @@
 """All that is known of one card, wherever it has sat: what its page shows, and a vendor asks for."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
-from sqlalchemy import ColumnElement, Connection, Row, Text, and_, cast, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, Text, cast, or_, select, tuple_
 
 from schemas.clock import to_ms
 from schemas.incidents import GpuRef, PricedIncident, XidTally
@@ -62,8 +63,7 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
         if last.uuid:
             blamed |= _blame.uuid == last.uuid
         identity = last.uuid, last.serial, last.model, last.pci, last.gpu_index, last.driver, last.vbios
-        placements = list(_placements(stays))
-        xids = _xids(connection, last.uuid, placements, blamed)
+        placements, xids = list(_placements(stays)), _xids(connection, last.uuid, stays, blamed)
         return GpuRecord(cluster, node, gpu_id, *identity, placements, _incidents(connection, blamed), xids)
 
 
@@ -131,11 +131,11 @@ def _incidents(
 
 
 def _xids(
-    connection: Connection, uuid: str | None, stays: list[Stay], blamed: ColumnElement[bool]
+    connection: Connection, uuid: str | None, stays: Sequence[Row[Any]], blamed: ColumnElement[bool]
 ) -> list[CardXid]:
     """A burst has the lines of a whole node, so this card's may be in an incident that blames another."""
-    nodes = sorted({(each.cluster, each.node) for each in stays})
-    beside = or_(*(and_(_blame.cluster == cluster, _blame.node == node) for cluster, node in nodes))
+    nodes, own_keys = sorted({(each.cluster, each.node) for each in stays}), {each.key for each in stays}
+    beside = tuple_(_blame.cluster, _blame.node).in_(nodes)
     bursts = {
         each.id: each
         for which in (blamed, beside)
@@ -146,18 +146,20 @@ def _xids(
         incident_id: GpuRef(*gpu)
         for incident_id, *gpu in connection.execute(names.where(blamed, _blame.incident_id.in_(bursts)))
     }
+    at_address: dict[tuple[str, str, str | None], list[Row[Any]]] = defaultdict(list)
+    for each in _newest_stays(connection, tuple_(_stay.cluster, _stay.node).in_(nodes)):
+        at_address[each.cluster, each.node, each.pci].append(each)
 
     def is_own(incident: PricedIncident, line: XidTally) -> bool:
-        if uuid and line.device.uuid:
-            return line.device.uuid == uuid
-        if incident.id in named_as:
-            return line.device.is_same(named_as[incident.id])
-        return any(
-            each.cluster == incident.cluster
-            and line.device.is_same(GpuRef(each.node, each.index, None, each.pci))
-            and each.seen_from <= line.first_at <= (each.seen_until or line.first_at)
-            for each in stays
-        )
+        newest_first = at_address[incident.cluster, line.device.node, line.device.pci]
+        there = next((each for each in newest_first if each.seen_from <= line.first_at), None)
+        # A burst that outlasts a swap goes on calling that address by the old card's name.
+        if there is None or there.seen_from <= incident.started_at:
+            if uuid and line.device.uuid:
+                return line.device.uuid == uuid
+            if incident.id in named_as:
+                return line.device.is_same(named_as[incident.id])
+        return there is not None and there.key in own_keys
 
     lines = [
         CardXid(**asdict(line), incident_id=each.id)

@@ -6,7 +6,7 @@ It needs Linux, Prometheus, and what the tests need for Kafka and Postgres.
 import argparse
 from collections.abc import Callable
 
-from benchmarks.speed import analyze, live, reassign, scale
+from benchmarks.speed import analyze, history, live, reassign, scale
 
 
 def _options() -> argparse.Namespace:
@@ -23,7 +23,9 @@ def _options() -> argparse.Namespace:
     add("--batch-s", type=int, nargs="+", default=[0, 30], help="live: a phase for each collect.batch_s")
     add("--reassigned-gpus", type=int, default=40_000, help="reassign: the cluster")
     add("--churn-gpus", type=int, default=128, help="churn: the cluster")
-    add("--days", type=int, default=7, help="churn and analyze: the long run")
+    add("--days", type=int, default=7, help="churn, analyze and history: the long run")
+    add("--history-gpus", type=int, default=2_000, help="history: the cluster that is simulated")
+    add("--read-gpus", type=int, default=10_000, help="history: the cluster that is read")
     add("--rows", type=int, default=700_000, help="analyze: the table")
     options = parser.parse_args()
     sizes = {name: value for name, value in vars(options).items() if isinstance(value, int)}
@@ -46,6 +48,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "scale": lambda options: scale.by_size([options.gpus // 100, options.gpus // 10, options.gpus]),
     "churn": lambda options: scale.by_day(options.churn_gpus, options.days),
     "analyze": lambda options: analyze.run(options.rows, options.days),
+    "history": lambda options: history.run(options.history_gpus, options.read_gpus, options.days),
 }
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tests.support.stored import rows
 COMPARED = (
     *("incidents", "outbox", "incident_gpus", "gpu_placements", "fleet_objects", "baselines"),
     *("ledger", "ledger_days", "ledger_months", "ledger_pools", "ledger_cursors", "pool_changes"),
-    *("dead_letters", "clusters"),
+    *("dead_letters", "clusters", "metric_history"),
 )
 # By the wall clock, or by how often a cluster changed hands.
 _INCIDENTAL = {"epoch", "polled_at", "lag_records", "stored_at", "closed_at", "happened_at", "announced"}

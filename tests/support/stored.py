@@ -1,12 +1,15 @@
 """Compares a database with one undisturbed pass over the same records."""
 
+from contextlib import closing
+
 import msgspec
-from sqlalchemy import select
+from sqlalchemy import create_engine, select
 
 from schemas.clock import to_ms
 from schemas.incidents import AnomalyEvent, Incident
 from schemas.ledger import Account, LedgerDelta
 from sinks import tables
+from sinks.metric_rows import write_steps
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
 from stream_jobs.pipeline.core import Pipeline
@@ -43,6 +46,14 @@ def stored_events(database, cluster="test"):
     return [event for event in events if event.data.cluster == cluster]
 
 
+def stored_history(database, cluster="test"):
+    return [_history_row(row) for row in rows(database, tables.metric_history) if row.cluster == cluster]
+
+
+def _history_row(row):
+    return row.subject, row.shard, row.start_ms, row.packed
+
+
 def assert_stored_as_in_memory(database, cluster, records):
     expected = MemoryRun(cluster, DetectionSettings()).run(records)
     assert stored_incidents(database, cluster) == expected.incidents()
@@ -51,13 +62,17 @@ def assert_stored_as_in_memory(database, cluster, records):
     pipeline = Pipeline(cluster, DetectionSettings())
     for record in records:
         pipeline.feed(record)
-    changes = [
-        (each.incident.id, each.incident.revision, each.incident.summary)
-        for each in pipeline.take_output().changes
-    ]
+    output = pipeline.take_output()
+    changes = [(each.incident.id, each.incident.revision, each.incident.summary) for each in output.changes]
     assert [
         (each.data.id, each.data.revision, each.data.summary) for each in stored_events(database, cluster)
     ] == changes
+
+    with closing(create_engine("sqlite://").connect()) as connection:
+        tables.metric_history.create(connection)
+        write_steps(connection, cluster, output.metric_steps)
+        at_once = connection.execute(select(tables.metric_history)).all()
+    assert sorted(stored_history(database, cluster)) == sorted(map(_history_row, at_once))
 
 
 def play(database, records, checkpoint=False, settings=None, cluster="test", **prices):
