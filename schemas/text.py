@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 MAX_NAME_CHARS = 253
+MAX_NOTE_CHARS = 500
 
 # Postgres refuses NUL, terminals obey escapes, and direction overrides disguise what a name says.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,6 +19,10 @@ def digest(*parts: object) -> str:
 
 def printable(text: str) -> str:
     return text if text.isprintable() else _UNPRINTABLE.sub("\ufffd", text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def clean_name(name: str) -> str:

@@ -67,6 +67,14 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
         return GpuRecord(cluster, node, gpu_id, *identity, placements, _incidents(connection, blamed), xids)
 
 
+def ids_with_serial(database: Database, serial: str) -> set[tuple[str, str]]:
+    """Each node on which that card has sat, with its id there."""
+    with database.transaction(write=False) as connection:
+        return set(
+            connection.execute(select(_stay.node, _stay.gpu_id).where(_stay.serial == serial)).tuples()
+        )
+
+
 def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -> int:
     """When another card last gave up that id, or 0. Only an id that is no UUID can pass to another."""
     here = _stays_under(connection, cluster, node, gpu_id)

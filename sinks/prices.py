@@ -165,12 +165,12 @@ class Prices:
         return self._look_up(model, cluster, pool, capacity, since_ms)
 
     def _find(self, model: str, cluster: str, pool: str, capacity: str, at_ms: int) -> Rate:
-        words = _words(model)
-        capacity = self.billing.capacity_of(cluster, pool) or capacity
-        for each in self.listings:
-            if each.start_ms <= at_ms and each.applies(words, cluster, pool, capacity):
-                return Rate(round_usd(each.rate.per_hour), priced=True)
-        return self.fallback
+        found = self.listing(model, cluster, pool, capacity, at_ms)
+        return Rate(round_usd(found.rate.per_hour), priced=True) if found else self.fallback
+
+    def listing(self, model: str, cluster: str, pool: str, capacity: str, at_ms: int) -> Listing | None:
+        place = _words(model), cluster, pool, self.billing.capacity_of(cluster, pool) or capacity
+        return next((each for each in self.listings if each.start_ms <= at_ms and each.applies(*place)), None)
 
     def apply(self, incident: Incident) -> PricedIncident:
         """At the rates of when it opened, so that its loss never shrinks with a price."""

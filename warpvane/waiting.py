@@ -9,6 +9,7 @@ from detectors.queues.causes import IDLE_AFTER_MS, Cause, Causes, idle_holders
 from detectors.queues.fit import Room
 from detectors.queues.work import Source, waiting_work
 from schemas.cluster import STALE_CLUSTER_MS, FleetObject, Watcher
+from schemas.use import FleetUse
 from sinks.database import Database
 from sinks.use import read_use
 
@@ -72,6 +73,10 @@ def _idle(database: Database, cluster: str, at_ms: int) -> set[tuple[str, str]]:
     use = read_use(database, cluster)
     if use is None or at_ms - use.at_ms > STALE_CLUSTER_MS:
         return set()
+    return idle_runs(use)
+
+
+def idle_runs(use: FleetUse) -> set[tuple[str, str]]:
     return idle_holders(
         (
             gpu.node,

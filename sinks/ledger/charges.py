@@ -1,15 +1,16 @@
 """Reads any period from the coarsest rows that cover it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from datetime import UTC, tzinfo
+from collections.abc import Collection, Iterator, Sequence
+from datetime import UTC, date, datetime, timedelta, tzinfo
+from decimal import Decimal
 from typing import Any
 
 from sqlalchemy import Column, ColumnElement, Connection, Table, and_, func, literal, or_, select, union_all
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, next_month, to_datetime, to_ms
 from schemas.errors import UserError
-from schemas.ledger import Charge, Rate
+from schemas.ledger import Charge, LedgerState, Rate
 from sinks import tables
 from sinks.billing import midnight_ms
 from sinks.database import Database
@@ -25,6 +26,43 @@ def find_charges(database: Database, scope: Scope, by: Sequence[str], zone: tzin
     with database.transaction(write=False) as connection:
         calendar = Calendar(connection, zone)
         return read_charges(connection, calendar, scope.cluster, span_ms(calendar, scope), by)
+
+
+def find_workload_charges(
+    database: Database, cluster: str, namespace: str, workload: str, since: date
+) -> Charges:
+    """By project, from that day in UTC."""
+    row, charges = tables.ledger_days.c, Charges()
+    own = row.workload == workload, row.day >= since, row.cluster == cluster, row.namespace == namespace
+    with database.transaction(write=False) as connection:
+        for each in connection.execute(select(tables.ledger_days).where(*own, row.state != "unallocated")):
+            rate, measured = Rate(each.usd_per_hour, each.priced), (each.energy_mj, each.used_us)
+            charge = Charge(each.state, each.gpu_ms, rate, *measured, False, each.currency, each.for_month)
+            charges.setdefault((each.project,), []).append(charge)
+    return charges
+
+
+def find_spending(
+    database: Database,
+    cluster: str | None,
+    projects: Collection[str] | None,
+    currency: str,
+    span: tuple[int, int],
+) -> list[tuple[datetime, LedgerState, Decimal]]:
+    """For each start of a row in the period, the cost in each state."""
+    row = tables.ledger_pools.c
+    what = row.hour, row.minute, row.state, row.usd_per_hour
+    query = select(*what, func.sum(row.gpu_ms)).where(
+        starting_within(tables.ledger_pools, *span),
+        row.currency == currency,
+        *([] if cluster is None else [row.cluster == cluster]),
+        *([] if projects is None else [row.project.in_(projects)]),
+    )
+    with database.transaction(write=False) as connection:
+        return [
+            (hour + timedelta(minutes=minute), state, usd_per_hour * int(gpu_ms) / HOUR_MS)
+            for hour, minute, state, usd_per_hour, gpu_ms in connection.execute(query.group_by(*what))
+        ]
 
 
 def span_ms(calendar: Calendar, scope: Scope) -> tuple[int, int]:

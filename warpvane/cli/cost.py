@@ -32,7 +32,7 @@ from warpvane.cli.options import (
 from warpvane.cli.queries import Cluster, reading
 from warpvane.cost import exports, printing
 from warpvane.cost.sharing import Sharing
-from warpvane.cost.statement import cost_lines
+from warpvane.cost.statement import GROUPINGS, cost_lines, ledger_columns
 from warpvane.reports import new_console
 
 cost = typer.Typer()
@@ -43,14 +43,6 @@ Since = Annotated[
     typer.Option(metavar="TIME", help="From this time in the billing time zone, or age, as in 24h."),
 ]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Before this time or age.")]
-
-_GROUPINGS = {
-    **{name: (name,) for name in ("cluster", "project", "team", "namespace", "model", "capacity")},
-    "pool": ("cluster", "pool"),
-    "workload": ("namespace", "workload"),
-    "user": ("user",),
-    "cost-centre": ("cost_centre",),
-}
 
 
 class Format(StrEnum):
@@ -109,8 +101,8 @@ def _groupings(by: list[str] | None) -> list[str]:
     names = [name.strip().lower() for each in by or ["workload"] for name in each.split(",")]
     names = [name.replace("_", "-").replace("center", "centre") for name in names]
     for name in names:
-        if name not in _GROUPINGS:
-            raise UserError(f"--by {name!r} is none of {listed(sorted(_GROUPINGS), len(_GROUPINGS))}")
+        if name not in GROUPINGS:
+            raise UserError(f"--by {name!r} is none of {listed(sorted(GROUPINGS), len(GROUPINGS))}")
     return list(dict.fromkeys(names))
 
 
@@ -120,7 +112,7 @@ def report(
     by: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="WHAT", help=f"One or more of {', '.join(sorted(_GROUPINGS))}. Default: workload."
+            metavar="WHAT", help=f"One or more of {', '.join(sorted(GROUPINGS))}. Default: workload."
         ),
     ] = None,
     cluster: Cluster = None,
@@ -162,10 +154,8 @@ def report(
     if form is Format.FOCUS and not (month or since):
         raise UserError("every FOCUS row states its period, so pass --month or --since")
     names = _groupings(by)
-    keys = list(dict.fromkeys(key for name in names for key in _GROUPINGS[name]))
-    columns = (
-        exports.FOCUS_GROUPS if form is Format.FOCUS else [key.replace("user", "user_name") for key in keys]
-    )
+    keys = list(dict.fromkeys(key for name in names for key in GROUPINGS[name]))
+    columns = exports.FOCUS_GROUPS if form is Format.FOCUS else ledger_columns(keys)
     with opening(flags, timezone) as (opened, prices), opened.transaction(write=False) as connection:
         if not timezone and "billing.timezone" in _forgotten(opened, prices, cluster):
             warn("the workers have a billing.timezone and these settings don't, so this is in UTC")

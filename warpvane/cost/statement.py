@@ -12,11 +12,23 @@ from schemas.ledger import LEDGER_STATES, Cost, add_up, to_cents
 from sinks.ledger.charges import Charges
 
 _CENT = Decimal("0.01")
+# The keys of a line's group, under each grouping.
+GROUPINGS = {
+    **{name: (name,) for name in ("cluster", "project", "team", "namespace", "model", "capacity")},
+    "pool": ("cluster", "pool"),
+    "workload": ("namespace", "workload"),
+    "user": ("user",),
+    "cost-centre": ("cost_centre",),
+}
 
 
 class CostLine(Struct):
     group: dict[str, str]
     cost: Cost
+
+
+def ledger_columns(keys: Iterable[str]) -> list[str]:
+    return ["user_name" if key == "user" else key for key in keys]
 
 
 def cost_lines(charges: Charges, by: Iterable[str], currency: str = "USD") -> tuple[Cost, list[CostLine]]:

@@ -1,0 +1,138 @@
+"""The part of the fleet that one caller may see and has asked for. Every route reads through it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from schemas.clock import DAY_MS, to_datetime
+from schemas.cluster import STALE_CLUSTER_MS
+from schemas.errors import UserError
+from schemas.incidents import Incident, PricedIncident
+from sinks.database import Database
+from sinks.prices import Prices
+from warpvane.views.picture import Picture
+from warpvane.views.pools import PoolPicture
+from warpvane.views.shapes import Cluster, Work
+
+# Use is stored once a minute, about a minute after the fact.
+STALE_USE_MS = 240_000
+
+
+class NotFoundError(UserError):
+    """It isn't there, or is another project's. The caller can't tell which."""
+
+
+class FleetView:
+    def __init__(
+        self,
+        database: Database,
+        prices: Prices,
+        pictures: Sequence[Picture],
+        now_ms: int,
+        scope: frozenset[str] | None = None,
+        cluster: str | None = None,
+        project: str | None = None,
+    ) -> None:
+        """`scope` holds the caller's projects, or is None for all. `cluster` and `project` are filters."""
+        self.database, self.prices, self.now_ms = database, prices, now_ms
+        self.scope, self.cluster = scope, cluster
+        asked = None if project is None else frozenset([project])
+        self.projects = scope if asked is None else asked if scope is None else asked & scope
+        self._all = {each.cluster: each for each in pictures}
+        self._newest_ms = max((each.at_ms or 0 for each in pictures), default=0)
+        self.pictures = [o for o in pictures if o.cluster == cluster or not (cluster or self._has_ended(o))]
+
+    def narrowed(self, cluster: str) -> "FleetView":
+        return FleetView(
+            self.database, self.prices, list(self._all.values()), self.now_ms, self.scope, cluster
+        )
+
+    def _has_ended(self, picture: Picture) -> bool:
+        return picture.at_ms is not None and picture.at_ms < self._newest_ms - DAY_MS
+
+    def is_stale(self, cluster: str) -> bool:
+        picture = self._all[cluster]
+        pods_old = picture.stated_ms is not None and self.now_ms - picture.stated_ms > STALE_CLUSTER_MS
+        return self.now_ms - (picture.at_ms or 0) > STALE_USE_MS or pods_old
+
+    def known_until_ms(self, cluster: str) -> int:
+        """Ages stop growing when news of their cluster does."""
+        return (self._all[cluster].at_ms or self.now_ms) if self.is_stale(cluster) else self.now_ms
+
+    def shows(self, project: str) -> bool:
+        return self.projects is None or project in self.projects
+
+    def project_of(self, cluster: str, pool: str) -> str:
+        return self.prices.billing.project_of(cluster, pool)
+
+    def project_of_node(self, cluster: str, node: str) -> str:
+        placed = self._all[cluster].nodes.get(node) if cluster in self._all else None
+        return placed.node.project if placed else ""
+
+    def shows_pool(self, cluster: str, pool: str) -> bool:
+        return self.cluster in (None, cluster) and self.shows(self.project_of(cluster, pool))
+
+    @cached_property
+    def pools(self) -> list[PoolPicture]:
+        return [pool for each in self.pictures for pool in each.pools if self.shows(pool.card.project)]
+
+    def pool_names(self) -> dict[str, list[str]] | None:
+        """By cluster, the pools past and present that it shows. None if no project narrows it."""
+        if self.projects is None:
+            return None
+        return {
+            name: [
+                pool
+                for pool in sorted({"", *each.booked_pools, *(own.card.name for own in each.pools)})
+                if self.shows_pool(name, pool)
+            ]
+            for name, each in self._all.items()
+        }
+
+    def clusters(self) -> Iterator[Cluster]:
+        for name, each in self._all.items():
+            pools = [pool.card for pool in each.pools if self.shows(pool.card.project)]
+            if self.cluster in (None, name) and (pools or self.projects is None):
+                yield Cluster(
+                    name,
+                    each.platform,  # type: ignore[arg-type]
+                    to_datetime(each.at_ms) if each.at_ms else None,
+                    self.is_stale(name),
+                    self._has_ended(each),
+                    tuple(sorted({pool.project for pool in pools} - {""})),
+                    sum(pool.gpus for pool in pools),
+                )
+
+    def all_work(self) -> Iterator[Work]:
+        for picture in self.pictures:
+            for each in picture.work:
+                if self.shows(each.project):
+                    # Why it waits is told with other projects' work and nodes.
+                    yield replace(each, detail="") if self.scope is not None and each.detail else each
+
+    def work(self, cluster: str, kind: str, namespace: str, name: str) -> Work:
+        for each in self.narrowed(cluster).all_work():
+            if each.name == name and (each.cluster, each.kind, each.namespace) == (cluster, kind, namespace):
+                return each
+        raise NotFoundError(f"there is no such {kind} in cluster {cluster!r}; it may have ended")
+
+    def picture(self, cluster: str) -> Picture:
+        """Unfiltered, so what is taken from it must pass `shows`."""
+        if cluster not in self._all or not (self.scope is None or (self.pool_names() or {})[cluster]):
+            raise NotFoundError("there is no such cluster")
+        return self._all[cluster]
+
+    def shows_incident(self, incident: Incident) -> bool:
+        """An incident that spans projects names the nodes of each, so a scoped caller must have them all."""
+        if not self.shows_pool(incident.cluster, incident.pool):
+            return False
+        if self.scope is None:
+            return True
+        nodes = self._all[incident.cluster].nodes if incident.cluster in self._all else {}
+        names = {*incident.nodes, *(gpu.node for gpu in incident.gpus)}
+        own = (nodes[name].node.project in self.scope for name in names if name in nodes)
+        return bool(names) and all(own)
+
+    def open_incidents(self) -> Iterator[PricedIncident]:
+        return (each for own in self.pictures for each in own.incidents if self.shows_incident(each))

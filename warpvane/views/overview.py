@@ -1,0 +1,172 @@
+"""The overview's four cards, and the tables that they open."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import date, datetime
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from schemas.clock import to_datetime, to_ms
+from schemas.incidents import SEVERITIES
+from sinks.prices import DEFAULTS_DATE
+from warpvane.views.fleet import FleetView
+from warpvane.views.shapes import Basis, UnitKind
+
+Unused = Literal["free", "idle"]
+
+
+class Allocated(Struct):
+    units: int
+    total_units: int
+    free_units: int
+    # What the free units cost.
+    free_usd_per_hour: float
+
+
+class Utilization(Struct):
+    """Means over physical GPUs. Plain utilisation is of those alone that report no SM activity."""
+
+    sm_activity_pct: float | None
+    sm_activity_gpus: int
+    utilization_pct: float | None
+    utilization_gpus: int
+    unmeasured_gpus: int
+
+
+class Idle(Struct):
+    units: int
+    usd_per_hour: float
+    workloads: int
+
+
+class Waiting(Struct):
+    count: int
+    mean_wait_s: float | None
+    # The commonest first.
+    causes: dict[str, int]
+
+
+class Overview(Struct):
+    now: datetime
+    currency: str
+    allocated: Allocated
+    utilization: Utilization
+    idle: Idle
+    waiting: Waiting
+    nodes: int
+    # Physical GPUs, by how they are divided.
+    gpus: dict[UnitKind, int]
+    unpriced_gpus: int
+    # By severity. A symptom counts with its cause.
+    open_incidents: dict[str, int]
+
+
+class FreeStock(Struct):
+    cluster: str
+    pool: str
+    project: str
+    model: str
+    kind: UnitKind
+    profile: str
+    units: int
+    gpus: float
+    usd_per_hour: float
+
+
+class Loss(Struct):
+    name: str
+    units: int = 0
+    gpus: float = 0
+    usd_per_hour: float = 0
+
+
+class Price(Struct):
+    cluster: str
+    pool: str
+    model: str
+    capacity: str
+    gpus: int
+    usd_per_hour: float
+    priced: bool
+    is_default: bool
+    # Of the default prices.
+    dated: date | None
+
+
+def overview(view: FleetView) -> Overview:
+    sums = [each.sums for each in view.pools]
+    gpus = {kind: sum(each.physical[kind] for each in sums) for kind in get_args(UnitKind)}
+
+    def mean(basis: Basis) -> tuple[float | None, int]:
+        count = sum(each.measured[basis] for each in sums)
+        return round(sum(o.activity_pct.get(basis, 0) for o in sums) / count, 1) if count else None, count
+
+    def loss(use: Unused) -> tuple[int, float]:
+        return sum(o.count(use) for o in sums), round(sum(o.loss_per_hour(use) for o in sums), 4)
+
+    by_sm, plain, cards = mean("sm_activity"), mean("utilization"), [each.card for each in view.pools]
+    severities = Counter(each.severity for each in view.open_incidents() if each.caused_by is None)
+    return Overview(
+        to_datetime(view.now_ms),
+        view.prices.currency,
+        Allocated(sum(o.allocated_units for o in cards), sum(o.units for o in cards), *loss("free")),
+        Utilization(*by_sm, *plain, sum(gpus.values()) - by_sm[1] - plain[1]),
+        Idle(*loss("idle"), sum(each.idle_units > 0 for pool in view.pools for each in pool.workloads)),
+        _waiting(view),
+        sum(each.nodes for each in cards),
+        gpus,
+        sum(each.unpriced_gpus for each in sums),
+        {each.value: severities[each] for each in reversed(SEVERITIES)},
+    )
+
+
+def _waiting(view: FleetView) -> Waiting:
+    waiting = [each for each in view.all_work() if each.state == "waiting"]
+    until_ms = {each.cluster: view.known_until_ms(each.cluster) for each in view.pictures}
+    waits_ms = [max(until_ms[each.cluster] - to_ms(each.since), 0) for each in waiting if each.since]
+    mean_s = round(sum(waits_ms) / len(waits_ms) / 1000, 1) if waits_ms else None
+    return Waiting(len(waiting), mean_s, dict(Counter(each.cause for each in waiting).most_common()))
+
+
+def free_stock(view: FleetView) -> list[FreeStock]:
+    found = [
+        FreeStock(
+            *(card.cluster, card.name, card.project, stock.model, stock.kind, stock.profile),
+            *(count, round(sums.gpus[stock], 2), round(sums.usd_per_hour[stock], 4)),
+        )
+        for card, _, _, sums in view.pools
+        for stock, count in sums.units.items()
+        if stock.use == "free"
+    ]
+    return sorted(found, key=lambda each: -each.usd_per_hour)
+
+
+def losses(view: FleetView, use: Unused, by: Literal["model", "project"]) -> list[Loss]:
+    found: dict[str, Loss] = {}
+    for card, _, _, sums in view.pools:
+        for stock, count in sums.units.items():
+            if stock.use == use:
+                name = stock.model if by == "model" else card.project
+                loss = found.setdefault(name, Loss(name))
+                loss.units += count
+                loss.gpus = round(loss.gpus + sums.gpus[stock], 4)
+                loss.usd_per_hour = round(loss.usd_per_hour + sums.usd_per_hour[stock], 4)
+    return sorted(found.values(), key=lambda each: -each.usd_per_hour)
+
+
+def price_table(view: FleetView) -> Iterator[Price]:
+    """The rate of each kind of GPU that the fleet has."""
+    for pool in view.pools:
+        counts: dict[tuple[str, str], int] = defaultdict(int)
+        for placed in pool.nodes:
+            for gpu in placed.node.gpus:
+                counts[gpu.model, placed.node.capacity] += 1
+        place = pool.card.cluster, pool.card.name
+        for (model, capacity), count in sorted(counts.items()):
+            rate = view.prices.rate(model, *place, capacity)
+            listing = view.prices.listing(model, *place, capacity, view.now_ms)
+            is_default = bool(listing and listing.is_default)
+            kind = view.prices.billing.capacity_of(*place) or capacity
+            dated = DEFAULTS_DATE if is_default else None
+            yield Price(*place, model, kind, count, float(rate.usd_per_hour), rate.priced, is_default, dated)

@@ -1,0 +1,88 @@
+"""Everything about one cluster's present, read once and shared by all requests."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+from schemas.clock import to_datetime
+from schemas.cluster import FleetObject, NodeCollector, Pod, Watcher
+from schemas.incidents import PricedIncident
+from schemas.ledger import add_up
+from schemas.use import FleetUse
+from sinks.database import Database
+from sinks.ledger.charges import find_charges
+from sinks.prices import Prices
+from sinks.queries import Scope, find_objects, open_incidents
+from sinks.use import read_use
+from warpvane.views.nodes import Placed, place_nodes
+from warpvane.views.pools import PoolPicture, picture_pool
+from warpvane.views.shapes import Accumulated, Work
+from warpvane.views.work import placed_work, waiting_in_line
+from warpvane.views.workloads import holdings, sum_workloads
+
+_Item = TypeVar("_Item")
+_NOTHING_BOOKED = Accumulated(0, "rate estimate")
+
+
+class Picture(NamedTuple):
+    cluster: str
+    platform: str
+    # None until a worker has stored the GPUs' use.
+    at_ms: int | None
+    # When `collect-cluster` last stated the pods, where there is one.
+    stated_ms: int | None
+    pools: list[PoolPicture]
+    nodes: dict[str, Placed]
+    work: list[Work]
+    incidents: list[PricedIncident]
+    objects: list[FleetObject]
+    # Those that have ever been booked, gone ones too.
+    booked_pools: frozenset[str]
+
+
+def _by_pool(items: Iterable[_Item], pool_of: Callable[[_Item], str | None]) -> dict[str | None, list[_Item]]:
+    found: dict[str | None, list[_Item]] = defaultdict(list)
+    for each in items:
+        found[pool_of(each)].append(each)
+    return found
+
+
+def _accumulated(database: Database, prices: Prices, cluster: str) -> dict[str, Accumulated]:
+    found = {}
+    for (pool,), own in find_charges(database, Scope(cluster), ["pool"], prices.billing.zone).items():
+        cost = add_up((each for each in own if each.currency == prices.currency), prices.currency)
+        found[pool] = Accumulated(float(cost.total_usd), cost.source)
+    return found
+
+
+def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
+    stored, objects = read_use(database, cluster), find_objects(database, Scope(cluster))[cluster]
+    use, incidents = stored or FleetUse(cluster, 0, 0, 0, ()), open_incidents(database, cluster)
+    nodes = {each.node.name: each for each in place_nodes(use, objects, incidents, prices)}
+    placed, costs = list(nodes.values()), _accumulated(database, prices, cluster)
+    held = list(holdings(placed))
+    work = placed_work(objects, placed, held)
+    work = [*waiting_in_line(use, objects, placed, work), *work]
+    bound = (o for o in objects if isinstance(o, Pod) and o.state != "finished" and o.node in nodes)
+    pods, own_work = _by_pool(bound, lambda pod: nodes[pod.node].node.pool), _by_pool(work, lambda o: o.pool)
+    own_held, minutes_end = _by_pool(held, lambda each: each.gpu.pool), to_datetime(use.minutes_end_ms)
+    pools = [
+        picture_pool(
+            *(own, sum_workloads(own_held[pool], minutes_end), own_work[pool], pods[pool]),
+            costs.get(pool or "", _NOTHING_BOOKED),
+        )
+        for pool, own in _by_pool(placed, lambda each: each.node.pool).items()
+    ]
+    pools.sort(key=lambda each: each.card.name)
+    stated_ms = next((each.stated_ms for each in objects if isinstance(each, Watcher)), None)
+    times_ms = stored.at_ms if stored else None, stated_ms
+    return Picture(
+        *(cluster, _platform(objects, work), *times_ms, pools, nodes, work, incidents, objects),
+        frozenset(costs),
+    )
+
+
+def _platform(objects: Iterable[FleetObject], work: Iterable[Work]) -> str:
+    if not all(isinstance(each, NodeCollector) for each in objects):
+        return "kubernetes"
+    return "slurm" if any(each.name.startswith("slurm/") for each in work) else "servers"

@@ -1,0 +1,191 @@
+"""The parts of a fleet's picture, as the API gives them. None is unknown."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from schemas.cluster import WorkloadClass
+from schemas.incidents import Severity
+from schemas.ledger import Source
+
+UnitKind = Literal["full", "mig", "time_sliced"]
+UnitState = Literal["free", "idle", "running", "warm", "contended", "unknown", "unavailable"]
+Basis = Literal["sm_activity", "utilization"]
+WorkKind = Literal["pod", "volcano", "kueue", "refused", "run"]
+WorkState = Literal["waiting", "running", "done"]
+Minutes = tuple[float | None, ...]
+
+
+class Mark(Struct, frozen=True, gc=False):
+    """An open incident."""
+
+    id: str
+    kind: str
+    severity: Severity
+
+
+class Occupant(Struct, frozen=True, gc=False):
+    namespace: str
+    workload: str
+    run: str
+    pod: str
+    team: str
+    workload_class: WorkloadClass
+
+
+class Unit(Struct, frozen=True, gc=False):
+    """What can be allocated: a full GPU, a MIG slice or a time slice."""
+
+    kind: UnitKind
+    state: UnitState
+    # Of the physical GPU.
+    share: float
+    # A MIG slice's own. A time slice has its whole GPU's.
+    activity_pct: float | None
+    memory_used_mib: float | None
+    # Only a MIG slice that is itself time-sliced has several.
+    occupants: tuple[Occupant, ...]
+    # Set once it has been held with no compute for ten minutes.
+    idle_since: datetime | None
+    profile: str = ""
+
+
+class Gpu(Struct, frozen=True, gc=False):
+    cluster: str
+    pool: str
+    project: str
+    node: str
+    id: str
+    index: int | None
+    model: str
+    kind: UnitKind
+    # The mean of its last whole minute, and which metric that is.
+    activity_pct: float | None
+    basis: Basis
+    utilization_pct: float | None
+    memory_used_mib: float | None
+    memory_total_mib: float | None
+    temperature_c: float | None
+    power_w: float | None
+    usd_per_hour: float
+    priced: bool
+    units: tuple[Unit, ...]
+    incidents: tuple[Mark, ...]
+
+
+class Node(Struct, frozen=True, gc=False):
+    cluster: str
+    pool: str
+    project: str
+    name: str
+    state: Literal["ready", "not_ready", "cordoned", "silent", "no_collector"]
+    nvlink_domain: str
+    instance_type: str
+    capacity: str
+    # What its collector can't see.
+    problems: tuple[str, ...]
+    gpus: tuple[Gpu, ...]
+    incidents: tuple[Mark, ...]
+
+
+class Workload(Struct, frozen=True, gc=False):
+    """What one workload holds in one pool. `gpus` is the sum of its shares."""
+
+    cluster: str
+    pool: str
+    project: str
+    namespace: str
+    workload: str
+    team: str
+    workload_class: WorkloadClass
+    units: int
+    gpus: float
+    usd_per_hour: float
+    # Means by share. `minutes` is the activity of the last ten, oldest first, up to `minutes_end`.
+    activity_pct: float | None
+    basis: Basis
+    utilization_pct: float | None
+    minutes: Minutes
+    minutes_end: datetime
+    # Whether others share its GPUs in time, so that the readings are not its alone.
+    shared: bool
+    memory_used_mib: float | None
+    idle_units: int
+    idle_usd_per_hour: float
+    idle_since: datetime | None
+
+
+class Work(Struct, frozen=True, kw_only=True, gc=False):
+    """A pod, a queue's entry, or a run outside Kubernetes."""
+
+    cluster: str
+    # None for waiting work that no pool could take.
+    pool: str | None
+    project: str
+    kind: WorkKind
+    namespace: str
+    name: str
+    workload: str
+    state: WorkState
+    uid: str = ""
+    owner_kind: str = ""
+    team: str = ""
+    workload_class: WorkloadClass = "unknown"
+    node: str = ""
+    priority: int | None = None
+    requests: dict[str, float] = {}
+    since: datetime | None = None
+    # The scheduler's or the container's own words.
+    reason: str = ""
+    restarts: int = 0
+    exit_code: int | None = None
+    activity_pct: float | None = None
+    idle_since: datetime | None = None
+    queue: str = ""
+    # These three are for work that waits. Its place in the pool's line is by priority, and then by age.
+    position: int | None = None
+    cause: str = ""
+    detail: str = ""
+
+
+class Resource(Struct, frozen=True):
+    name: str
+    used: float
+    total: float
+
+
+class Accumulated(Struct, frozen=True):
+    total_usd: float
+    source: Source
+
+
+class Pool(Struct, frozen=True):
+    cluster: str
+    name: str
+    project: str
+    models: tuple[str, ...]
+    nodes: int
+    gpus: int
+    units: int
+    allocated_units: int
+    idle_units: int
+    running: int
+    waiting: int
+    activity_pct: float | None
+    usd_per_hour: float
+    cost: Accumulated
+    resources: tuple[Resource, ...]
+    warnings: tuple[str, ...]
+
+
+class Cluster(Struct, frozen=True):
+    name: str
+    platform: Literal["kubernetes", "slurm", "servers"]
+    # The time of the GPUs' readings.
+    as_of: datetime | None
+    stale: bool
+    # One whose data ends a day before the newest is shown only when it is asked for by name.
+    ended: bool
+    projects: tuple[str, ...]
+    gpus: int

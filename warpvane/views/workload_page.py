@@ -1,0 +1,78 @@
+"""One workload: what it holds now, what it has cost, and what is usual for it."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from detectors.baselines import with_hours
+from schemas.clock import DAY_MS, to_datetime
+from schemas.ledger import Cost, add_up
+from schemas.store import Baseline, PastRun
+from schemas.text import qualified
+from sinks.baselines import BaselineScope, find_baselines
+from sinks.ledger.charges import find_workload_charges
+from warpvane.views.fleet import FleetView, NotFoundError
+from warpvane.views.shapes import Workload
+
+_COST_DAYS = 30
+_MAX_BASELINES = 50
+
+
+class Usual(Struct):
+    metric: str
+    mean: float | None
+    deviation: float | None
+    learned_s: float
+    # 24 weekday hours and then 24 weekend hours in UTC, or none.
+    hours: list[float | None]
+
+
+class WorkloadBaseline(Struct):
+    model: str
+    used_at: datetime
+    usual: list[Usual]
+    # Oldest first.
+    runs: tuple[PastRun, ...]
+
+
+class WorkloadDetail(Struct):
+    cluster: str
+    namespace: str
+    workload: str
+    # One for each pool in which it holds GPUs now.
+    holdings: list[Workload]
+    cost_30_days: Cost
+    baselines: list[WorkloadBaseline]
+
+
+def workload_detail(view: FleetView, cluster: str, namespace: str, workload: str) -> WorkloadDetail:
+    name, prices = (namespace, workload), view.prices
+    holdings = [o for pool in view.pools for o in pool.workloads if (o.namespace, o.workload) == name]
+    since = to_datetime(max((view.picture(cluster).at_ms or view.now_ms) - (_COST_DAYS - 1) * DAY_MS, 0))
+    charges = [
+        each
+        for (project,), own in find_workload_charges(view.database, cluster, *name, since.date()).items()
+        for each in own
+        if view.shows(project) and each.currency == prices.currency
+    ]
+    is_known = holdings or charges or any((o.namespace, o.workload) == name for o in view.all_work())
+    full_name, baselines = qualified(*name), []
+    if full_name and (is_known or view.scope is None):
+        found = find_baselines(view.database, BaselineScope(cluster, full_name), _MAX_BASELINES)
+        baselines = [_baseline(with_hours(each)) for _, each in found if each.workload == full_name]
+    if not (is_known or baselines):
+        raise NotFoundError(f"nothing is known of that workload in the last {_COST_DAYS} days")
+    return WorkloadDetail(cluster, *name, holdings, add_up(charges, prices.currency), baselines)
+
+
+def _baseline(stored: Baseline) -> WorkloadBaseline:
+    usual = []
+    for metric in sorted(stored.levels | stored.hours):
+        level = stored.levels.get(metric)
+        hours = [round(each.mean, 1) if each.learned_s else None for each in stored.hours.get(metric, ())]
+        mean, deviation, learned_s = (
+            (level.mean, level.deviation, level.learned_s) if level else (None, None, 0)
+        )
+        is_seasonal = any(each is not None for each in hours)
+        usual.append(Usual(metric, mean, deviation, learned_s, hours if is_seasonal else []))
+    return WorkloadBaseline(stored.model, to_datetime(stored.used_ms), usual, stored.runs)
