@@ -25,6 +25,7 @@ from warpvane.actions.settings import ActionCluster, ActionSettings
 from warpvane.extender.settings import ExtenderSettings
 from warpvane.monitoring.probe import ServiceSettings
 from warpvane.reclaim.settings import ReclaimSettings
+from warpvane.web.settings import Grant, Token, WebSettings
 
 ENV_PREFIX = "WARPVANE_"
 FILE_VARIABLE = "WARPVANE_CONFIG"
@@ -40,6 +41,8 @@ _RULES: dict[str, type[Struct]] = {
     "pools": PoolRule,
     "teams": TeamRule,
     "clusters": ActionCluster,
+    "tokens": Token,
+    "grants": Grant,
 }
 
 KeyPath = tuple[str, ...]
@@ -60,6 +63,7 @@ class Settings(Struct, frozen=True):
     reclaim: ReclaimSettings = ReclaimSettings()
     extender: ExtenderSettings = ExtenderSettings()
     actions: ActionSettings = ActionSettings()
+    web: WebSettings = WebSettings()
 
     def price_list(self) -> Prices:
         return Prices(self.prices, self.billing)

@@ -21,6 +21,7 @@ _MODULES = {
     "simulate": "simulate",
     "process": "services",
     "notify": "notify",
+    "serve": "serve",
     "team-totals": "team_totals",
     "incidents": "handling",
     "silence": "silence",

@@ -15,7 +15,7 @@ import typer
 
 from schemas.errors import UserError
 from schemas.incidents import encode_json
-from schemas.text import clean_name, printable
+from schemas.text import MAX_NOTE_CHARS, clean_name, one_line, printable
 from sinks.prices import ANY_MODEL
 from warpvane.cli.running import logs_json
 from warpvane.settings import KeyPath, Settings, load_settings
@@ -57,6 +57,10 @@ ListenOption = Annotated[
         "--listen", metavar="[HOST:]PORT", help="Serve /healthz, /readyz and /metrics (service.listen)."
     ),
 ]
+PortOption = Annotated[
+    int | None,
+    typer.Option("--port", min=0, max=65_535, help="The dashboard's port; 0 is any free one (web.port)."),
+]
 KubeconfigOption = Annotated[
     str | None,
     typer.Option(
@@ -73,7 +77,6 @@ SinceOption = Annotated[
 ]
 UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="Before this time or age.")]
 
-_MAX_NOTE_CHARS = 500
 _AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -137,9 +140,9 @@ def who(by: str | None) -> str:
 
 
 def check_note(flag: str, text: str) -> str:
-    if len(text) > _MAX_NOTE_CHARS:
-        raise UserError(f"{flag} is {len(text):,} characters long, and the limit is {_MAX_NOTE_CHARS}")
-    return printable(" ".join(text.split()))
+    if len(text) > MAX_NOTE_CHARS:
+        raise UserError(f"{flag} is {len(text):,} characters long, and the limit is {MAX_NOTE_CHARS}")
+    return one_line(text)
 
 
 def warn(message: str) -> None:

@@ -1,0 +1,47 @@
+"""`serve`: the dashboard, the API and the metrics."""
+
+import asyncio
+import logging
+from typing import Annotated
+
+import typer
+
+from warpvane.cli.options import DEMO_FILE, ConfigOption, DatabaseOption, PortOption, settings_from
+from warpvane.cli.queries import reading
+from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.web.access import Access
+from warpvane.web.server import dashboard
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    port: PortOption = None,
+    host: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Anything but loopback needs tokens or a proxy (web.host)."),
+    ] = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Serve the dashboard, /api/v1 and /metrics.
+
+    Give it the workers' settings, since prices and projects come from there.
+
+    Example: warpvane serve --database postgresql://localhost/warpvane --port 8470
+    """
+    settings = settings_from(config, database=database, more={("web", "host"): host, ("web", "port"): port})
+    # An unsafe address is refused before anything else is tried.
+    Access(settings.web)
+    log_to_stderr(settings.service.log_format)
+
+    async def until_stopped() -> None:
+        stop = stop_on_signal()
+        with (
+            reading(config, database) as (opened, _),
+            dashboard(opened, settings, settings.web.port, opened.name == str(DEMO_FILE)) as url,
+        ):
+            logger.info("the dashboard is at %s", url)
+            await stop.wait()
+
+    asyncio.run(until_stopped())

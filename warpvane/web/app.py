@@ -1,0 +1,107 @@
+"""Puts the routes, the guards and the pages together."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.middleware.gzip import GZipMiddleware
+
+from schemas.errors import UserError
+from schemas.store import StoreUnavailableError
+from schemas.text import printable
+from sinks.database import Database
+from sinks.queries import cluster_names
+from warpvane.settings import Settings
+from warpvane.views.fleet import NotFoundError
+from warpvane.views.gallery import Gallery
+from warpvane.views.plans import Plans
+from warpvane.web import metrics
+from warpvane.web.access import Access
+from warpvane.web.api import Services, WholeView
+from warpvane.web.guards import Guards
+from warpvane.web.openapi import describe
+from warpvane.web.routes import cost, fleet, gpus, incidents, session, workloads
+
+STATIC = Path(__file__).with_name("static")
+_ROUTES = [each.routes for each in (session, fleet, workloads, gpus, incidents, cost)]
+# The page draws each of these by itself.
+_PAGES = "/ /pool /incidents /incidents/{id} /gpus /gpu /workload /cost /capacity /audit"
+# An upgrade must show at once, and asking whether a file has changed costs little.
+_REVALIDATE = {"cache-control": "no-cache"}
+
+
+class _Files(StaticFiles):
+    def file_response(self, *arguments: Any, **more: Any) -> Response:
+        response = super().file_response(*arguments, **more)
+        response.headers.update(_REVALIDATE)
+        return response
+
+
+def open_services(database: Database, settings: Settings, simulated: bool = False) -> Services:
+    prices = settings.price_list()
+    kept = Gallery(database, prices), Plans(database, prices)
+    return Services(database, settings, prices, Access(settings.web), *kept, simulated)
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        # Pydantic's own answer repeats the input, which may be a token.
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"][1:] or first["loc"]))
+        return JSONResponse({"detail": printable(f"{where}: {first['msg']}")}, 422)
+    status = (
+        404 if isinstance(error, NotFoundError) else 503 if isinstance(error, StoreUnavailableError) else 400
+    )
+    return JSONResponse({"detail": printable(str(error))}, status)
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPI(
+        title="Warpvane",
+        version=version("warpvane"),
+        description="GPUs, work, incidents and cost. Fields and routes are added, and never taken away.",
+        # Their pages load scripts from the internet.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={UserError: _refuse, RequestValidationError: _refuse},
+    )
+    app.state.services = services
+    for each in _ROUTES:
+        app.include_router(each.router)
+    app.openapi = cache(lambda: describe(app, _ROUTES))  # type: ignore[method-assign]
+
+    def page() -> Response:
+        return FileResponse(STATIC / "index.html", headers=_REVALIDATE)
+
+    def alive() -> Response:
+        return PlainTextResponse("ok\n")
+
+    def ready() -> Response:
+        try:
+            cluster_names(services.database)
+        except StoreUnavailableError:
+            return PlainTextResponse("the database can't be reached\n", 503)
+        return alive()
+
+    def scrape(view: WholeView) -> Response:
+        return Response(metrics.render(view), media_type=metrics.CONTENT_TYPE)
+
+    plain: dict[str, Callable[..., Response]] = {
+        **dict.fromkeys(_PAGES.split(), page),
+        "/healthz": alive,
+        "/readyz": ready,
+        "/metrics": scrape,
+    }
+    for path, handler in plain.items():
+        app.add_api_route(path, handler, methods=["GET", "HEAD"], include_in_schema=False)
+    app.mount("/static", _Files(directory=STATIC))
+    app.add_middleware(GZipMiddleware, compresslevel=1)
+    app.add_middleware(Guards, settings=services.settings.web)
+    return app

@@ -1,0 +1,80 @@
+"""The overview: its cards, clusters, pools and nodes."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from warpvane.views import overview as cards
+from warpvane.views.fleet import FleetView
+from warpvane.views.shapes import Cluster, Node, Pool, UnitKind
+from warpvane.web.api import MaybeText, Page, Paging, Routes, Search, View, matches
+
+routes = Routes("fleet")
+
+
+@routes.get("/overview")
+def get_overview(view: View) -> cards.Overview:
+    """Allocation, utilisation, idleness and waiting work."""
+    return cards.overview(view)
+
+
+@routes.get("/clusters")
+def list_clusters(view: View, paging: Paging) -> Page[Cluster]:
+    """Each cluster, with its projects and the age of its data."""
+    return paging.of(view.clusters())
+
+
+@routes.get("/pools")
+def list_pools(view: View, paging: Paging, pool: MaybeText = None) -> Page[Pool]:
+    """Each pool's size, use, accumulated cost and warnings."""
+    return paging.of(each.card for each in view.pools if pool in (None, each.card.name))
+
+
+def _nodes(view: FleetView, pool: str | None, search: str) -> Iterator[Node]:
+    for picture in view.pools:
+        for node, *_ in picture.nodes if pool in (None, picture.card.name) else ():
+            units = (unit for gpu in node.gpus for unit in gpu.units) if search else ()
+            holders = {f"{each.namespace}/{each.workload}" for unit in units for each in unit.occupants}
+            if matches(search, node.name, node.pool, *(gpu.model for gpu in node.gpus[:1]), *holders):
+                yield node
+
+
+@routes.get("/nodes")
+def list_nodes(
+    view: View,
+    paging: Paging,
+    pool: MaybeText = None,
+    kind: UnitKind | None = None,
+    q: Search = "",
+    troubled: bool = False,
+) -> Page[Node]:
+    """Nodes with their GPUs and units, by cluster, pool and NVLink domain.
+
+    `kind` keeps those with such a GPU, and `troubled` those that aren't ready or have an open incident.
+    """
+    found = [
+        node
+        for node in _nodes(view, pool, q)
+        if (kind is None or any(gpu.kind == kind for gpu in node.gpus))
+        and (node.incidents or node.state != "ready" or not troubled)
+    ]
+    return paging.of(sorted(found, key=lambda node: (node.cluster, node.pool, node.nvlink_domain)))
+
+
+@routes.get("/free")
+def list_free(view: View, paging: Paging) -> Page[cards.FreeStock]:
+    """The units that work could be given now, the dearest first."""
+    return paging.of(cards.free_stock(view))
+
+
+@routes.get("/losses")
+def list_losses(
+    view: View, paging: Paging, state: cards.Unused = "free", by: Literal["model", "project"] = "model"
+) -> Page[cards.Loss]:
+    """What free or idle units cost an hour."""
+    return paging.of(cards.losses(view, state, by))
+
+
+@routes.get("/prices")
+def list_prices(view: View, paging: Paging) -> Page[cards.Price]:
+    """The hourly rate of each kind of GPU in the fleet."""
+    return paging.of(cards.price_table(view))

@@ -1,0 +1,106 @@
+"""The inventory of GPUs, and each card's record."""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from schemas.clock import to_datetime
+from sinks.gpu_records import ids_with_serial
+from sinks.metric_history import Trace
+from warpvane.cost.exports import write_csv
+from warpvane.views.fleet import FleetView
+from warpvane.views.gpu_page import GpuDetail, gpu_detail, gpu_history
+from warpvane.views.shapes import Gpu, UnitKind
+from warpvane.views.vendor_report import vendor_report
+from warpvane.web.api import (
+    CsvFile,
+    Hours,
+    MaybeText,
+    Page,
+    Paging,
+    Routes,
+    Search,
+    Text,
+    TextFile,
+    View,
+    WholeView,
+    matches,
+)
+
+routes = Routes("gpus")
+_REPORTED_DAYS = 30
+_STATES: dict[str | None, Callable[[Gpu], object]] = {
+    None: lambda gpu: True,
+    "free": lambda gpu: any(unit.state == "free" for unit in gpu.units),
+    "idle": lambda gpu: any(unit.idle_since for unit in gpu.units),
+    "incident": lambda gpu: gpu.incidents,
+}
+# One with no reading comes last.
+_ORDERS: dict[str, Callable[[Gpu], float]] = {
+    "activity": lambda gpu: float("inf") if gpu.activity_pct is None else gpu.activity_pct,
+    "temperature": lambda gpu: -(gpu.temperature_c or 0),
+    "memory": lambda gpu: -(gpu.memory_used_mib or 0) / (gpu.memory_total_mib or float("inf")),
+}
+
+
+def _found(view: FleetView, pool: str | None, search: str) -> Iterator[Gpu]:
+    by_serial = ids_with_serial(view.database, search.strip()) if search else ()
+    for picture in view.pools:
+        for gpu in picture.gpus() if pool in (None, picture.card.name) else ():
+            holders = (f"{o.namespace}/{o.workload}" for unit in gpu.units for o in unit.occupants)
+            if (
+                not search
+                or (gpu.node, gpu.id) in by_serial
+                or matches(search, gpu.node, gpu.id, gpu.model, *holders)
+            ):
+                yield gpu
+
+
+@routes.get("/gpus")
+def list_gpus(
+    view: View,
+    paging: Paging,
+    pool: MaybeText = None,
+    kind: UnitKind | None = None,
+    state: Literal["free", "idle", "incident"] | None = None,
+    sort: Literal["node", "activity", "temperature", "memory"] = "node",
+    q: Search = "",
+) -> Page[Gpu]:
+    """Physical GPUs with their units. `q` may also be a whole serial number."""
+    found = [gpu for gpu in _found(view, pool, q) if kind in (None, gpu.kind) and _STATES[state](gpu)]
+    return paging.of(sorted(found, key=_ORDERS[sort]) if sort in _ORDERS else found)
+
+
+@routes.get("/gpu")
+def get_gpu(view: WholeView, cluster: Text, node: Text, id: Text) -> GpuDetail:
+    """One card, with its processes, Xids and past incidents. `id` may be its index."""
+    return gpu_detail(view, cluster, node, id)
+
+
+@routes.get("/gpu/history")
+def get_gpu_history(view: WholeView, cluster: Text, node: Text, id: Text, hours: Hours = 6) -> Trace:
+    """Its metrics over time."""
+    return gpu_history(view, cluster, node, id, hours)
+
+
+@routes.get("/gpu/history/export")
+def export_gpu_history(view: WholeView, cluster: Text, node: Text, id: Text, hours: Hours = 6) -> CsvFile:
+    """The same as CSV."""
+    trace = gpu_history(view, cluster, node, id, hours)
+    rows = (
+        {"time": f"{to_datetime(at_ms):%Y-%m-%dT%H:%M:%SZ}", **dict(zip(trace.series, values, strict=True))}
+        for at_ms, *values in zip(trace.times_ms, *trace.series.values(), strict=True)
+    )
+    write_csv(text := io.StringIO(), ["time", *trace.series], rows)
+    return CsvFile(text.getvalue(), f"{node}-{id}.csv")
+
+
+@routes.get("/gpu/report")
+def export_gpu_report(view: WholeView, cluster: Text, node: Text, id: Text) -> TextFile:
+    """Its identity, Xids and hardware faults as plain text, for a vendor return."""
+    detail, trace = (
+        gpu_detail(view, cluster, node, id),
+        gpu_history(view, cluster, node, id, 24 * _REPORTED_DAYS),
+    )
+    report = vendor_report(detail, trace, _REPORTED_DAYS, to_datetime(view.now_ms))
+    return TextFile(report, f"gpu-{detail.card.serial or detail.id}.txt")

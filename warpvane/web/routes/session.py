@@ -1,0 +1,68 @@
+"""Who the caller is, and signing in and out."""
+
+from typing import Annotated
+
+from fastapi import Request, Response
+from msgspec import Struct
+from pydantic import BaseModel, Field
+
+from warpvane.names import ALL_KINDS
+from warpvane.web.access import COOKIE, Identity
+from warpvane.web.api import Caller, Routes, Services, Shared
+from warpvane.web.settings import Role
+
+routes = Routes("session")
+
+
+class Session(Struct):
+    name: str
+    role: Role
+    # Null is all of them.
+    projects: list[str] | None
+    can_sign_out: bool
+    simulated: bool
+    currency: str
+    billing_timezone: str
+    incident_kinds: list[str]
+
+
+class SignIn(BaseModel):
+    token: Annotated[str, Field(max_length=4096)]
+
+
+class SignedOut(Struct):
+    message: str = "signed out"
+
+
+def _session(shared: Services, caller: Identity) -> Session:
+    projects = None if caller.scope is None else sorted(caller.scope)
+    about = shared.simulated, shared.prices.currency, shared.prices.billing.timezone, ALL_KINDS
+    return Session(caller.name, caller.role, projects, caller.by_session, *about)
+
+
+@routes.get("/session")
+def get_session(shared: Shared, caller: Caller) -> Session:
+    """Who you are, and what holds for every answer."""
+    return _session(shared, caller)
+
+
+@routes.post("/session")
+def sign_in(body: SignIn, shared: Shared, request: Request, response: Response) -> Session:
+    """Trade a token for a browser's cookie. Programs send `Authorization: Bearer` instead."""
+    cookie, caller = shared.access.open_session(body.token)
+    response.set_cookie(
+        COOKIE,
+        cookie,
+        max_age=shared.settings.web.session_hours * 3600,
+        httponly=True,
+        samesite="strict",
+        secure=request.headers.get("origin", "").startswith("https:"),
+    )
+    return _session(shared, caller)
+
+
+@routes.delete("/session")
+def sign_out(response: Response) -> SignedOut:
+    """Drop the browser's cookie."""
+    response.delete_cookie(COOKIE, httponly=True, samesite="strict")
+    return SignedOut()
