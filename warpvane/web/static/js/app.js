@@ -1,0 +1,54 @@
+// Finds out who is looking, and draws the page that the URL names.
+import { html, render, useEffect, useErrorBoundary, useState } from "./lib.js";
+import { useRoute } from "./router.js";
+import { get, session, useApi } from "./data.js";
+import { Problem } from "./parts/bits.js";
+import { Header } from "./parts/header.js";
+import { Tooltip } from "./parts/topology.js";
+import { Audit } from "./pages/audit.js";
+import { Capacity } from "./pages/capacity.js";
+import { Cost } from "./pages/cost.js";
+import { Gpu } from "./pages/gpu.js";
+import { Gpus } from "./pages/gpus.js";
+import { Incident } from "./pages/incident.js";
+import { Incidents } from "./pages/incidents.js";
+import { Overview } from "./pages/overview.js";
+import { Pool } from "./pages/pool.js";
+import { SignIn } from "./pages/sign_in.js";
+import { Workload } from "./pages/workload.js";
+
+const PAGES = { "": Overview, pool: Pool, incidents: Incidents, gpus: Gpus, gpu: Gpu, workload: Workload, cost: Cost, capacity: Capacity, audit: Audit };
+const RETRY_MS = 5000;
+
+/** One page's fault must not take the header, and so the way out, with it. */
+function Guarded({ children }) {
+  const [error] = useErrorBoundary((fault) => console.error(fault));
+  return error ? html`<${Problem} error=${new Error(`this page could not be drawn: ${error.message}`)} />` : children;
+}
+
+function Dashboard() {
+  const { path, query } = useRoute();
+  const clusters = useApi("/clusters", { limit: 1000 }).data?.items ?? [];
+  const [, section, id] = path.split("/");
+  const Page = id ? Incident : PAGES[section];
+  // A page about one thing starts anew for the next, so it never shows the last one's data.
+  const key = ["gpu", "workload"].includes(section) ? JSON.stringify([path, query.in, query.node, query.id, query.namespace, query.name]) : path;
+  return html`<button class="skip" onClick=${() => document.querySelector("main").focus()}>Skip to the content</button>
+    <${Header} clusters=${clusters} />
+    <main tabindex="-1"><${Guarded} key=${key}><${Page} id=${id} clusters=${clusters} /><//></main>
+    <${Tooltip} />`;
+}
+
+function App() {
+  const { me, signedOut } = session.use();
+  const [error, setError] = useState();
+  useEffect(() => {
+    if (error && !error.isOutage) return;
+    const timer = setTimeout(() => get("/session").then((found) => session.set({ me: found }), setError), error ? RETRY_MS : 0);
+    return () => clearTimeout(timer);
+  }, [error]);
+  if (signedOut) return html`<${SignIn} why=${signedOut} />`;
+  return me ? html`<${Dashboard} />` : html`<main><${Problem} error=${error} /></main>`;
+}
+
+render(html`<${App} />`, document.getElementById("app"));

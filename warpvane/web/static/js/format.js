@@ -1,0 +1,81 @@
+// Numbers, times and names as people read them. A dash is unknown, and never zero.
+import { session } from "./data.js";
+
+export const UNKNOWN = "–";
+const known = (format) => (value, ...more) => (value == null ? UNKNOWN : format(value, ...more));
+const formats = new Map();
+
+function formatter(options) {
+  const key = JSON.stringify(options);
+  if (!formats.has(key)) formats.set(key, new Intl.NumberFormat("en-US", options));
+  return formats.get(key);
+}
+
+export const number = known((value, digits = 0) => formatter({ maximumFractionDigits: digits }).format(value));
+export const percent = known((value) => `${number(value)}%`);
+export const gib = known((mib) => `${number(mib / 1024, mib < 102_400 ? 1 : 0)} GiB`);
+export const measure = known((value, unit, digits) => `${number(value, digits)} ${unit}`);
+export const money = known((value, currency = session.get().me?.currency ?? "USD", digits = 2) =>
+  formatter({ style: "currency", currency, minimumFractionDigits: digits, maximumFractionDigits: digits }).format(value),
+);
+export const hourly = known((value, currency) => `${money(value, currency)}/h`);
+export const counted = (count, noun) => `${number(count, 2)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const duration = known((seconds) => {
+  const minutes = Math.floor(Math.max(seconds, 0) / 60);
+  if (!minutes) return `${Math.max(Math.round(seconds), 0)} s`;
+  if (minutes < 60) return `${minutes} min`;
+  if (minutes >= 48 * 60) return `${Math.round(minutes / 1440)} days`;
+  return `${Math.floor(minutes / 60)} h${minutes % 60 ? ` ${minutes % 60} min` : ""}`;
+});
+export const age = known((time, until) => duration(((until ? new Date(until) : Date.now()) - new Date(time)) / 1000));
+
+const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
+export const timeOfDay = known((time) => new Date(time).toLocaleTimeString("en-GB", { ...CLOCK, second: "2-digit" }));
+export const day = known((time) => {
+  const date = new Date(time);
+  const year = date.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
+  return date.toLocaleDateString("en-GB", { day: "numeric", month: "short", year });
+});
+export const moment = known((time) => `${day(time)}, ${new Date(time).toLocaleTimeString("en-GB", CLOCK)}`);
+
+const SPELLINGS = { gpu: "GPU", gpus: "GPUs", xid: "Xid", sm: "SM", pcie: "PCIe", nvlink: "NVLink", dram: "DRAM" };
+export const words = (key) => key.replace(/[^_-]+/g, (word) => SPELLINGS[word] ?? word).replace(/[_-]/g, " ");
+export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const title = (key) => capital(words(key));
+
+export const model = (name) => name?.replace(/^(NVIDIA|Tesla)[ -]/, "") || "Unknown model";
+export const poolName = (name) => name || "(no pool)";
+export const job = ({ namespace, workload }) => (workload ? (namespace ? `${namespace}/${workload}` : workload) : "(unnamed)");
+export const BASES = { sm_activity: "SM activity", utilization: "Plain utilisation" };
+export const UNIT_KINDS = { full: "Full GPU", mig: "MIG slice", time_sliced: "Time slice" };
+
+const CAUSES = {
+  capacity: "no free capacity",
+  priority: "behind higher priority",
+  cpu_memory: "CPU or memory",
+  idle_gpus: "GPUs held idle",
+  scale_up: "scaling up",
+  autoscaler_max: "autoscaler at maximum",
+  unknown: "cause unknown",
+  other: "another cause",
+};
+export const cause = (key) => CAUSES[key] ?? words(key);
+
+export const resourceName = (name) => name.replace(/^[^/]*\//, "").replace(/^gpu/, "GPU").replace(/^mig-/, "MIG ");
+export const requests = (wanted) =>
+  Object.entries(wanted).map(([name, count]) => `${number(count, 2)} × ${resourceName(name)}`).join(", ");
+
+const UNITS = { _mib_s: "MiB/s", _mib: "MiB", _mhz: "MHz", _pct: "%", _w: "W", _c: "°C", _s: "s" };
+/** A metric's key carries its unit. */
+export function metric(key) {
+  const suffix = Object.keys(UNITS).find((each) => key.endsWith(each));
+  const name = title(suffix ? key.slice(0, -suffix.length) : key).replace(/([uU])tilization/, "$1tilisation");
+  return { name, unit: UNITS[suffix] ?? "" };
+}
+
+export function figure(value, unit) {
+  if (unit === "s") return duration(value);
+  if (unit === "MiB") return gib(value);
+  return unit === "%" ? percent(value) : measure(value, unit, Math.abs(value) < 100 ? 2 : 0).trim();
+}

@@ -1,0 +1,44 @@
+// The inventory of GPUs.
+import { html } from "../lib.js";
+import { gpuLink, incidentLink, poolLink, useRoute, workloadLink } from "../router.js";
+import { useFiltered } from "../data.js";
+import * as say from "../format.js";
+import { Bar, Heading, Search, Select, Tabs, glyph } from "../parts/bits.js";
+import { PagedTable } from "../parts/table.js";
+
+const KINDS = [[null, "All"], ["full", "Full"], ["mig", "MIG"], ["time_sliced", "Time-sliced"]];
+const STATES = [["", "Any state"], ["free", "With a free unit"], ["idle", "Held idle"], ["incident", "With an incident"]];
+const SORTS = [["", "By node"], ["activity", "Least active first"], ["temperature", "Hottest first"], ["memory", "Fullest memory first"]];
+
+function Holders({ gpu }) {
+  const held = gpu.units.filter((unit) => unit.occupants.length);
+  if (gpu.kind !== "full") return `${held.length} of ${say.counted(gpu.units.length, say.UNIT_KINDS[gpu.kind].replace("Time", "time"))}`;
+  if (!held.length) return html`<span class="muted">${say.capital(gpu.units[0].state)}</span>`;
+  const [who] = held[0].occupants;
+  return html`<a href=${workloadLink({ ...who, cluster: gpu.cluster })}>${say.job(who)}</a>`;
+}
+
+export function Gpus() {
+  const { kind, state, sort, q, page } = useRoute().query;
+  const found = useFiltered("/gpus", { kind, state, sort, q, cursor: page });
+  const isNarrowed = kind || state || q;
+  return html`<${Heading} title="GPUs" lead=${found.data && `${say.counted(found.data.total, "GPU")}. Activity is SM activity, or plain utilisation where it is starred.`} />
+    <section class="panel">
+      <header class="controls">
+        <${Tabs} name="kind" label="How they are divided" options=${KINDS} />
+        <${Select} name="state" label="State" options=${STATES} /><${Select} name="sort" label="Order" options=${SORTS} />
+        <span class="spacer" /><${Search} label="Find a node, UUID, serial or workload" />
+      </header>
+      <${PagedTable} from=${found} empty=${isNarrowed ? "No GPU matches these filters." : "No GPUs have reported yet."} columns=${[
+        ["GPU", (gpu) => html`<a class="name" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}>${gpu.node} · ${gpu.index ?? "?"}</a>`],
+        ["Model", (gpu) => say.model(gpu.model)],
+        ["Pool", (gpu) => html`<a href=${poolLink(gpu.cluster, gpu.pool)}>${say.poolName(gpu.pool)}</a> <span class="muted">${gpu.cluster}</span>`],
+        ["Held by", (gpu) => html`<${Holders} gpu=${gpu} />`, "wide"],
+        ["Activity", (gpu) => html`<span class="activity"><${Bar} share=${gpu.activity_pct / 100} />${say.percent(gpu.activity_pct)}${gpu.basis === "utilization" && gpu.activity_pct != null && "*"}</span>`],
+        ["Memory", (gpu) => say.gib(gpu.memory_used_mib), "number"],
+        ["Temp.", (gpu) => say.measure(gpu.temperature_c, "°C"), "number"],
+        ["Power", (gpu) => say.measure(gpu.power_w, "W"), "number"],
+        ["Incident", (gpu) => gpu.incidents.slice(0, 1).map((mark) => html`<a class="tag ${mark.severity}" href=${incidentLink(mark.id)}>${glyph(mark.severity)} ${say.title(mark.kind)}</a>`)],
+      ]} />
+    </section>`;
+}

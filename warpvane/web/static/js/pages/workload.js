@@ -1,0 +1,79 @@
+// One workload: what it holds, how it has behaved, and what is usual for it.
+import { html } from "../lib.js";
+import { link, poolLink, useRoute } from "../router.js";
+import { useApi } from "../data.js";
+import * as say from "../format.js";
+import { Empty, Facts, Heading, Loaded, Panel, Spark, Tabs } from "../parts/bits.js";
+import { Chart, PERIODS, Traces, inUnit } from "../parts/chart.js";
+import { incidentColumns } from "../parts/incident_list.js";
+import { PagedTable, Table } from "../parts/table.js";
+
+const HOURS = Array.from({ length: 24 }, (_, hour) => hour);
+const median = (values) => values.toSorted((one, other) => one - other)[Math.floor(values.length / 2)];
+
+function Baseline({ baseline }) {
+  const usual = baseline.usual.map((each) => ({ ...each, ...say.metric(each.metric) }));
+  const seasonal = usual.filter((each) => each.hours.filter((value) => value != null).length > 3);
+  return html`<${Panel} title="Baseline on ${say.model(baseline.model)}" tools=${html`<span class="muted">Learned from healthy time, up to ${say.moment(baseline.used_at)}</span>`}>
+    <${Facts} class="across" rows=${[
+      ...usual.map((each) => [each.name, each.mean != null && `${say.figure(each.mean, each.unit)}${each.deviation ? ` ± ${say.figure(each.deviation, each.unit)}` : ""}`]),
+      [`Median of ${say.counted(baseline.runs.length, "run")}`, baseline.runs.length > 0 && say.duration(median(baseline.runs.map((run) => run.duration_s)))],
+    ]} />
+    <div class="charts">
+      ${seasonal.map(
+        (each) => html`<${Chart} key=${each.metric} title="${each.name} by hour of the day, UTC" times=${HOURS} xLabel=${(hour) => `${hour}:00`} ...${inUnit(each.unit)} height=${140}
+          series=${[{ name: "Weekdays", values: each.hours.slice(0, 24) }, { name: "Weekends", values: each.hours.slice(24) }]} />`,
+      )}
+    </div>
+  <//>`;
+}
+
+function Detail({ detail }) {
+  const { cluster, namespace, workload, holdings, baselines, cost_30_days: cost } = detail;
+  const { hours = 6, page } = useRoute().query;
+  const target = { cluster, namespace, workload };
+  const trace = useApi("/workload/history", { ...target, hours }, { slow: true });
+  const incidents = useApi("/incidents", { ...target, limit: 10, cursor: page });
+  const [first] = holdings;
+  const lead = [cluster, first?.team && `team ${first.team}`, first?.workload_class !== "unknown" && first?.workload_class];
+  return html`<${Heading} title=${say.job(detail)} lead=${lead.filter(Boolean).join(" · ")}>
+      <a class="button" href=${link("/pool", { q: workload })}>Its pods and jobs</a>
+      <a class="button" href=${link("/gpus", { q: workload })}>Its GPUs</a>
+    <//>
+    <div class="split">
+      <div class="stack">
+        <${Panel} title="History" tools=${html`<${Tabs} name="hours" label="Period" options=${PERIODS} />`}>
+          <${Loaded} from=${trace}>${(found) => html`<${Traces} trace=${found} />`}<//>
+        <//>
+        ${baselines.map((each) => html`<${Baseline} key=${each.model} baseline=${each} />`)}
+        ${!baselines.length && html`<${Panel} title="Baseline"><${Empty}>None is stored yet. They are saved every 15 minutes, for workloads that have GPUs to themselves.<//><//>`}
+        <${Panel} title="Incidents"><${PagedTable} from=${incidents} columns=${incidentColumns(true)} empty="It has had no incident." /><//>
+      </div>
+      <div class="stack">
+        <${Panel} title="Holds now">
+          <${Table} rows=${holdings} empty="It holds no GPU." columns=${[
+            ["Pool", (each) => html`<a href=${poolLink(cluster, each.pool, { q: workload })}>${say.poolName(each.pool)}</a>`, "wide"],
+            ["GPUs", (each) => say.number(each.gpus, 2), "number"],
+            ["Cost", (each) => say.hourly(each.usd_per_hour), "number"],
+            ["10 min", (each) => html`<${Spark} values=${each.minutes} />`],
+          ]} />
+        <//>
+        <${Panel} title="Last 30 days" tools=${html`<span class="muted">${say.capital(cost.source)}</span>`}>
+          <${Facts} rows=${[
+            ["Cost", say.money(cost.total_usd)],
+            ["Busy", say.money(cost.busy_usd)],
+            ["Idle", say.money(cost.idle_usd)],
+            ["Unmeasured", cost.unmeasured_usd > 0 && say.money(cost.unmeasured_usd)],
+            ["GPU-hours", say.number(cost.gpu_hours, 1)],
+            ["Used", cost.requested_gpu_hours > 0 && `${say.percent((100 * cost.used_gpu_hours) / cost.requested_gpu_hours)} of what it held`],
+            ["Energy", cost.energy_kwh != null && say.measure(cost.energy_kwh, "kWh", 1)],
+          ]} />
+        <//>
+      </div>
+    </div>`;
+}
+
+export function Workload() {
+  const { in: cluster = "", namespace = "", name: workload = "" } = useRoute().query;
+  return html`<${Loaded} from=${useApi("/workload", { cluster, namespace, workload })}>${(detail) => html`<${Detail} detail=${detail} />`}<//>`;
+}

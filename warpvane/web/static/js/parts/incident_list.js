@@ -1,0 +1,33 @@
+// Incidents as a table's columns.
+import { html } from "../lib.js";
+import { incidentLink } from "../router.js";
+import * as say from "../format.js";
+import { Prose, Severity, Tag, Time } from "./bits.js";
+
+export function Status({ of }) {
+  if (of.resolved_at) return html`<${Tag}>${say.title(of.resolution === "manual" ? "resolved" : (of.resolution ?? "resolved"))}<//>`;
+  if (of.handling) return html`<${Tag} tone="good" title="By ${of.handling.by}">Acknowledged<//>`;
+  return html`<${Tag} tone="strong" title=${of.muted}>${of.muted ? "Open, muted" : "Open"}<//>`;
+}
+
+export const incidentColumns = (brief) => [
+  ["Severity", (each) => html`<${Severity} of=${each.severity} />`],
+  [
+    "Incident",
+    (each) =>
+      html`<a class="name" href=${incidentLink(each.id)}>${say.title(each.kind)}</a>
+        ${each.caused_by && html` <a class="tag" href=${incidentLink(each.caused_by)}>Symptom</a>`}
+        <p class="summary"><${Prose} text=${each.summary} /></p>`,
+    "wide",
+  ],
+  !brief && ["Where", (each) => html`${each.cluster}<p class="summary">${each.team}</p>`],
+  ["Opened", (each) => html`<${Time} at=${each.opened_at} /><p class="summary">${each.resolved_at ? "lasted" : "for"} ${say.age(each.opened_at, each.resolved_at)}</p>`],
+  [
+    "Lost",
+    (each) =>
+      html`${each.wasted_usd ? say.money(each.wasted_usd, each.currency) : say.UNKNOWN}
+        ${each.usd_per_hour > 0 && html`<p class="summary">${say.hourly(each.usd_per_hour, each.currency)}</p>`}`,
+    "number",
+  ],
+  ["Status", (each) => html`<${Status} of=${each} />`],
+];

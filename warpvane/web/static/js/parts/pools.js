@@ -1,0 +1,76 @@
+// A pool's card, and its ledger.
+import { html } from "../lib.js";
+import { go, here, poolLink, useRoute } from "../router.js";
+import { useApi } from "../data.js";
+import * as say from "../format.js";
+import { Bar, Tag, Time } from "./bits.js";
+import { Dialog } from "./dialog.js";
+import { PagedTable } from "./table.js";
+
+const AMOUNTS = {
+  cpu: ["CPU, GPU pods", (cores) => say.number(cores)],
+  memory: ["RAM, GPU pods", (bytes) => say.number(bytes / 2 ** 30), " GiB"],
+  gpu_memory_mib: ["GPU memory", (mib) => say.number(mib / 1024), " GiB"],
+};
+
+function Resource({ name, used, total }) {
+  const [label, amount, unit = ""] = AMOUNTS[name] ?? [say.resourceName(name), (count) => say.number(count, 1)];
+  return html`<li>
+    <span title=${name}>${label}</span><${Bar} share=${used / total} /><span>${amount(used)} / ${amount(total)}${unit}</span>
+  </li>`;
+}
+
+export function PoolCard({ pool }) {
+  const about = [pool.cluster, pool.project, `${pool.gpus} × ${pool.models.map(say.model).join(", ") || "GPU"}`].filter(Boolean).join(" · ");
+  return html`<article class="pool" aria-label="Pool ${pool.name}">
+    <header>
+      <h3><a href=${poolLink(pool.cluster, pool.name)}>${say.poolName(pool.name)}</a></h3>
+      <p title=${about}>${about}</p>
+    </header>
+    <dl class="figures">
+      <div><dt>Running</dt><dd>${say.number(pool.running)}</dd></div>
+      <div><dt>Waiting</dt><dd>${say.number(pool.waiting)}</dd></div>
+      <div><dt>Allocated</dt><dd>${say.percent(pool.units ? (100 * pool.allocated_units) / pool.units : null)}</dd></div>
+      <div class="cost">
+        <dt>${say.capital(pool.cost.source)}</dt>
+        <dd>
+          <a href=${here({ show: "ledger", of: JSON.stringify([pool.cluster, pool.name]) })} title="Accumulated cost. Opens the pool's ledger.">
+            ${say.money(pool.cost.total_usd, undefined, pool.cost.total_usd < 1000 ? 2 : 0)}
+          </a>
+        </dd>
+      </div>
+    </dl>
+    <ul class="resources">${pool.resources.map((each) => html`<${Resource} ...${each} />`)}</ul>
+    ${pool.warnings.length > 0 &&
+    html`<footer>${pool.warnings.map((text) => html`<${Tag} tone=${text.includes("critical") ? "critical" : "warning"}>${text}<//>`)}</footer>`}
+  </article>`;
+}
+
+export const closeDialog = () => go(here({ show: null, of: null, dialog_page: null }));
+
+/** What the URL's `of` names, as a list. */
+export function useSubject() {
+  const { of } = useRoute().query;
+  try {
+    return Array.from(JSON.parse(of), String);
+  } catch {
+    return [];
+  }
+}
+
+export function PoolLedger() {
+  const [cluster = "", pool = ""] = useSubject();
+  const entries = useApi("/pool/ledger", { cluster, pool, cursor: useRoute().query.dialog_page }, { slow: true });
+  const gpus = (entry) => Object.entries(entry.gpus).map(([model, count]) => `${count} × ${say.model(model)}`).join(", ");
+  return html`<${Dialog} title="Ledger of ${say.poolName(pool)}" onClose=${closeDialog}
+    lead="In ${cluster}. A rate estimate adds the time since the last booking, at the present rate.">
+    <${PagedTable} from=${entries} name="dialog_page" empty="Nothing is booked yet. The ledger is written every five minutes." columns=${[
+      ["When", (entry) => html`<${Time} at=${entry.at} />`],
+      ["Entry", (entry) => entry.event],
+      ["GPUs", (entry) => gpus(entry) || "None"],
+      ["Rate", (entry) => say.hourly(entry.hourly_rate), "number"],
+      ["Running cost", (entry) => say.money(entry.running_cost), "number"],
+      ["Source", (entry) => say.capital(entry.source)],
+    ]} />
+  <//>`;
+}

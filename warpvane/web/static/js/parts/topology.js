@@ -1,0 +1,133 @@
+// Nodes as cards, and their GPUs as cells, slices and slots.
+import { html, store, useEffect, useLayoutEffect, useRef } from "../lib.js";
+import { gpuLink, incidentLink, poolLink } from "../router.js";
+import * as say from "../format.js";
+import { Facts, Tag, glyph } from "./bits.js";
+
+// Each state has a sign or a pattern of its own, so colour never speaks alone.
+const SIGNS = { free: "", idle: "z", running: "", warm: "↑", contended: "⇈", unknown: "?", unavailable: "✕" };
+const NODE_STATES = { not_ready: "Not ready", cordoned: "Cordoned", silent: "Silent", no_collector: "No collector" };
+const hovered = store({ at: null });
+
+const shade = (unit) => (unit.state === "running" ? `level-${Math.min(Math.floor(unit.activity_pct / 20), 4)}` : "");
+const stateOf = (unit) =>
+  unit.idle_since ? `idle for ${say.age(unit.idle_since)}` : unit.state === "free" && unit.kind !== "full" ? "empty" : unit.state;
+
+function Cell({ gpu, unit, isFirst, style, children }) {
+  const show = ({ currentTarget }) => hovered.set({ at: currentTarget, gpu, unit });
+  const hide = () => hovered.set({ at: null });
+  const holder = unit.occupants.map(say.job).join(", ");
+  const activity = holder && `${say.percent(unit.activity_pct)}, ${holder}`;
+  const label = [`GPU ${gpu.index ?? "?"}`, unit.kind !== "full" && (unit.profile || "slice"), stateOf(unit), activity];
+  return html`<a class="unit ${unit.kind} ${unit.state} ${shade(unit)}" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}
+    style=${style} tabindex=${isFirst ? 0 : -1} aria-label=${label.filter(Boolean).join(", ")}
+    onMouseEnter=${show} onFocus=${show} onMouseLeave=${hide} onBlur=${hide} onClick=${hide}>${children}</a>`;
+}
+
+export function GpuCells({ gpu, isFirst }) {
+  const [worst] = gpu.incidents;
+  const text = (unit) => SIGNS[unit.state] || (unit.state === "running" ? say.number(unit.activity_pct) : "");
+  const cell = (unit, n) => {
+    const style = gpu.kind === "mig" ? { flexBasis: `${unit.share * 100}%` } : null;
+    const inside = gpu.kind !== "time_sliced" ? text(unit) : SIGNS[unit.state] || (unit.occupants.length ? "•" : "");
+    return html`<${Cell} gpu=${gpu} unit=${unit} isFirst=${isFirst && !n} style=${style}>${inside}<//>`;
+  };
+  const columns = gpu.kind === "time_sliced" ? Math.min(Math.ceil(gpu.units.length / 2), 5) : null;
+  return html`<div class="gpu ${gpu.kind} ${worst ? `marked-${worst.severity}` : ""}">
+    <div class="units" style=${columns && { gridTemplateColumns: `repeat(${columns}, 1fr)` }}>${gpu.units.map(cell)}</div>
+    <span class="index" aria-hidden="true">
+      ${gpu.index ?? "?"}${gpu.kind === "time_sliced" && gpu.activity_pct != null && ` · ${say.percent(gpu.activity_pct)}`}
+      ${worst && html` <b class=${worst.severity}>${glyph(worst.severity)}</b>`}
+    </span>
+  </div>`;
+}
+
+/** A node is one stop for Tab, and the arrows move within it. */
+function moveFocus(event) {
+  const step = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 }[event.key];
+  const units = [...event.currentTarget.querySelectorAll(".unit")];
+  if (step) {
+    event.preventDefault();
+    units[units.indexOf(document.activeElement) + step]?.focus();
+  }
+}
+
+export function NodeCard({ node, showsDomain = true }) {
+  const models = [...new Set(node.gpus.map((gpu) => say.model(gpu.model)))].join(", ");
+  const hardware = [models && `${node.gpus.length} × ${models}`, node.instance_type, ["spot", "reserved"].includes(node.capacity) && node.capacity];
+  const about = [...hardware, showsDomain && node.nvlink_domain && `NVLink ${node.nvlink_domain}`].filter(Boolean).join(" · ");
+  const kinds = node.incidents.filter((mark, n) => node.incidents.findIndex((other) => other.kind === mark.kind) === n);
+  const hasNotes = kinds.length > 0 || node.state !== "ready" || node.problems.length > 0;
+  return html`<article class="node" aria-label=${node.name}>
+    <header>
+      <h4 title=${node.name}>${node.name}</h4>
+      <a href=${poolLink(node.cluster, node.pool)} title="Pool ${node.pool}">${node.pool}</a>
+    </header>
+    <p class="hardware" title=${about}>${about}</p>
+    <div class="gpus" onKeyDown=${moveFocus}>
+      ${node.gpus.map((gpu, n) => html`<${GpuCells} key=${gpu.id} gpu=${gpu} isFirst=${!n} />`)}
+    </div>
+    ${hasNotes &&
+    html`<footer>
+      ${NODE_STATES[node.state] && html`<${Tag} tone=${node.state === "cordoned" ? "" : "warning"}>${NODE_STATES[node.state]}<//>`}
+      ${node.problems.length > 0 && html`<${Tag} title=${node.problems.join("\n")}>Partly blind<//>`}
+      ${kinds.slice(0, 3).map(
+        (mark) => html`<a class="tag ${mark.severity}" href=${incidentLink(mark.id)} title=${mark.severity}>${glyph(mark.severity)} ${say.title(mark.kind)}</a>`,
+      )}
+    </footer>`}
+  </article>`;
+}
+
+export function Legend() {
+  const entry = (classes, sign, text) => html`<li><span class="unit ${classes}" aria-hidden="true">${sign}</span>${text}</li>`;
+  return html`<ul class="legend" aria-label="Legend">
+    ${entry("free", "", "Free or empty")}
+    ${entry("idle", SIGNS.idle, "Held, idle")}
+    <li>${[0, 2, 4].map((n) => html`<span class="unit running level-${n}" aria-hidden="true">${n * 20 + 10}</span>`)}Running, % activity</li>
+    ${entry("warm", SIGNS.warm, "Warm slice, 85–95%")}
+    ${entry("contended", SIGNS.contended, "Contended, above")}
+    ${entry("unknown", SIGNS.unknown, "No reading")}
+    ${entry("unavailable", SIGNS.unavailable, "Unavailable")}
+    <li>${["critical", "warning", "info"].map((each) => html`<b class=${each}>${glyph(each)}</b>`)}Critical, warning, info</li>
+  </ul>`;
+}
+
+export function Tooltip() {
+  const { at, gpu, unit } = hovered.use();
+  const element = useRef();
+  useEffect(() => {
+    const follow = () => hovered.get().at && hovered.set({});
+    const dismiss = (event) => event.key === "Escape" && hovered.set({ at: null });
+    const listening = new AbortController();
+    addEventListener("keydown", dismiss, { signal: listening.signal });
+    addEventListener("scroll", follow, { signal: listening.signal, capture: true });
+    return () => listening.abort();
+  }, []);
+  useLayoutEffect(() => {
+    if (!element.current) return;
+    const [cell, own] = [at.getBoundingClientRect(), element.current.getBoundingClientRect()];
+    const left = Math.max(Math.min(cell.left, innerWidth - own.width - 20), 8);
+    const top = cell.bottom + own.height + 12 > innerHeight ? cell.top - own.height - 6 : cell.bottom + 6;
+    Object.assign(element.current.style, { left: `${left}px`, top: `${Math.max(top, 4)}px` });
+  });
+  if (!at?.isConnected) return null;
+  const names = (field) => [...new Set(unit.occupants.map((each) => each[field]))].join(", ");
+  const whole = unit.kind === "time_sliced" ? " (whole GPU)" : "";
+  const total = unit.kind !== "mig" && gpu.memory_total_mib ? ` of ${say.gib(gpu.memory_total_mib)}` : "";
+  return html`<div class="tooltip" role="tooltip" ref=${element}>
+    <strong>${gpu.node} · GPU ${gpu.index ?? "?"}</strong>
+    <p>${say.UNIT_KINDS[unit.kind]} ${unit.profile}, ${stateOf(unit)}</p>
+    <${Facts} rows=${[
+      ["Pool", say.poolName(gpu.pool)],
+      ["Workload", unit.occupants.length > 0 && (names("workload") || "(unnamed)")],
+      ["Namespace", names("namespace")],
+      ["Share", say.percent(unit.share * 100)],
+      [unit.kind === "mig" ? "Activity" : say.BASES[gpu.basis], say.percent(unit.activity_pct) + whole],
+      ["Utilisation", unit.kind !== "mig" && gpu.basis === "sm_activity" && say.percent(gpu.utilization_pct) + whole],
+      ["Memory", say.gib(unit.memory_used_mib) + total],
+      ["Temperature", say.measure(gpu.temperature_c, "°C")],
+      ["Power", say.measure(gpu.power_w, "W")],
+      ["Incidents", gpu.incidents.map((mark) => `${say.title(mark.kind)} (${mark.severity})`).join(", ")],
+    ]} />
+  </div>`;
+}
