@@ -83,6 +83,8 @@ spec:
     - message: the namespace has not opted in with the label warpvane/reclaim=enabled
       expression: >-
         variables.part != 'eviction' || namespaceObject.metadata.?labels[?'warpvane/reclaim'].orValue('') == 'enabled'
+    - message: a command may only abort or resume a job
+      expression: "request.resource.resource != 'commands' || object.action in ['AbortJob', 'ResumeJob']"
     - message: only the fields that hold work or give it its priority may be changed
       expression: >-
         !variables.patches || (

@@ -141,7 +141,8 @@ class Yard:
         """Plays both collectors and the worker."""
         owners = Owners(self.api, KubernetesSettings())
         pods = [pod for item in self.pods() if (pod := read_pod(item, owners))]
-        nodes = [read_node(item) for item in self.cluster.call("GET", "/api/v1/nodes")["items"]]
+        listed = self.cluster.call("GET", "/api/v1/nodes")["items"]
+        nodes = [read_node(item, KubernetesSettings().pool_label) for item in listed]
         bindings = self._bind([pod for pod in pods if pod.state == "running"])
         self.fleet.skip(60 * minutes)
         watcher = Watcher(

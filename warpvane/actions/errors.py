@@ -2,10 +2,11 @@
 
 from http import HTTPStatus
 
+from schemas.errors import UserError
 from schemas.text import printable
 
 
-class ActionError(Exception):
+class ActionError(UserError):
     def __init__(self, why: str, status: HTTPStatus = HTTPStatus.CONFLICT) -> None:
         super().__init__(printable(f"{why[:1].upper()}{why[1:].rstrip('.')}."))
         self.status = status

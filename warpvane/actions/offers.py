@@ -89,7 +89,7 @@ def _cancel(target: Target) -> Change:
     if not (support := _support(target)).is_job:
         instead = "; hold it to stop its pods" if support.hold else ""
         raise UnsupportedError(f"{target.owner} is no job, so it is not deleted from here{instead}")
-    with_pods = "" if target.owner.kind == POD else " with all its pods"
+    with_pods = "" if target.is_bare else " with all its pods"
     return Delete(target.owner, f"{with_pods}, for good, and what isn't saved is lost")
 
 
@@ -98,7 +98,7 @@ def _delete(target: Target) -> Change:
         raise UnsupportedError("only a pod is deleted by itself")
     if target.state == "finished":
         return Delete(target.start, ", which has ended, and its log")
-    if target.owner.kind == POD:
+    if target.is_bare:
         return Delete(target.start, ", and nothing makes it again")
     return Delete(target.start, f" alone, so that {target.owner} may replace it or count it as failed")
 

@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import select
 
 from schemas.cluster import FleetObject, Pod, QueuedWork, Refusal, Watcher
-from schemas.text import qualified
+from schemas.text import printable, qualified
 from sinks import tables
 from sinks.database import Database
 from warpvane.actions.kinds import CRON_JOB, JOB, POD, POD_GROUP, WORKLOAD
@@ -53,12 +53,20 @@ class Target:
     ranks: tuple[str, ...] = ()
     is_inference: bool = False
 
+    @property
+    def is_bare(self) -> bool:
+        """A pod may also be owned by another, as Spark's executors are."""
+        return self.owner[:2] == self.start[:2]
+
 
 def find_target(database: Database, address: Address) -> Target | None:
     """A run is in no table of objects, so the caller must have seen it on a GPU."""
     if address.kind == "run":
         run = Ref("", address.name)
         return Target(address, "running", "", run, run)
+    # Nothing is stored under such a name, and Postgres would refuse a NUL.
+    if any(printable(each) != each for each in address):
+        return None
     row = tables.fleet_objects.c
     query = select(row.detail).where(row.cluster == address.cluster)
     here = row.namespace == address.namespace

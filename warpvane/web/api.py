@@ -18,6 +18,7 @@ from schemas.text import MAX_NAME_CHARS
 from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.prices import Prices
+from warpvane.actions.service import Actions
 from warpvane.settings import Settings
 from warpvane.views.fleet import FleetView
 from warpvane.views.gallery import Gallery
@@ -46,6 +47,7 @@ class Services:
     gallery: Gallery
     plans: Plans
     simulated: bool
+    actions: Actions
 
 
 def _services(request: Request) -> Services:

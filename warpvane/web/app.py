@@ -17,6 +17,8 @@ from schemas.store import StoreUnavailableError
 from schemas.text import printable
 from sinks.database import Database
 from sinks.queries import cluster_names
+from warpvane.actions.errors import ActionError
+from warpvane.actions.service import Actions
 from warpvane.settings import Settings
 from warpvane.views.fleet import NotFoundError
 from warpvane.views.gallery import Gallery
@@ -26,10 +28,10 @@ from warpvane.web.access import Access
 from warpvane.web.api import Services, WholeView
 from warpvane.web.guards import Guards
 from warpvane.web.openapi import describe
-from warpvane.web.routes import cost, fleet, gpus, incidents, session, workloads
+from warpvane.web.routes import actions, cost, fleet, gpus, incidents, session, workloads
 
 STATIC = Path(__file__).with_name("static")
-_ROUTES = [each.routes for each in (session, fleet, workloads, gpus, incidents, cost)]
+_ROUTES = [each.routes for each in (session, fleet, workloads, gpus, incidents, cost, actions)]
 # The page draws each of these by itself.
 _PAGES = "/ /pool /incidents /incidents/{id} /gpus /gpu /workload /cost /capacity /audit"
 # An upgrade must show at once, and asking whether a file has changed costs little.
@@ -46,10 +48,14 @@ class _Files(StaticFiles):
 def open_services(database: Database, settings: Settings, simulated: bool = False) -> Services:
     prices = settings.price_list()
     kept = Gallery(database, prices), Plans(database, prices)
-    return Services(database, settings, prices, Access(settings.web), *kept, simulated)
+    return Services(
+        database, settings, prices, Access(settings.web), *kept, simulated, Actions(database, settings)
+    )
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, ActionError):
+        return JSONResponse({"detail": str(error)}, error.status)
     if isinstance(error, RequestValidationError):
         # Pydantic's own answer repeats the input, which may be a token.
         first = error.errors()[0]
