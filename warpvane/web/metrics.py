@@ -1,15 +1,172 @@
-"""`/metrics`: the fleet's use, for Prometheus."""
+"""`/metrics`: the fleet's use, for Prometheus. What isn't known has no series, and so never reads as 0."""
 
-from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import NamedTuple
 
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from schemas.clock import to_ms
 from warpvane.views.fleet import FleetView
+from warpvane.views.pools import PoolPicture
+from warpvane.views.shapes import Workload
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+MAX_WORKLOADS = 1_000
+# The namespace and the name of the workloads past that, summed.
+OTHER = "(other)"
+_UNIT_STATES = ("busy", "idle", "free", "unavailable", "unknown")
+_POOL = ("cluster", "pool", "project")
+_WORKLOAD = (*_POOL, "namespace", "workload", "team")
+
+
+class Series(NamedTuple):
+    labels: tuple[str, ...]
+    help: str
+
+
+SERIES = {
+    "cluster_stale": Series(("cluster",), "1 while the cluster's data is too old to speak for now."),
+    "cluster_use_age_seconds": Series(("cluster",), "The age of the stored use of its GPUs."),
+    "open_incidents": Series((*_POOL, "kind", "severity"), "Open incidents, without their symptoms."),
+    "pool_booked_cost": Series((*_POOL, "currency"), "All that the ledger has booked to the pool."),
+    "pool_gpus": Series(_POOL, "Physical GPUs."),
+    "pool_units": Series((*_POOL, "kind", "state"), "Full GPUs, MIG slices and time slices."),
+    "pool_utilization_ratio": Series(_POOL, "The last minute's mean over the GPUs that report it."),
+    "pool_sm_activity_ratio": Series(_POOL, "The last minute's mean over the GPUs that report it."),
+    "pool_hourly_cost": Series((*_POOL, "currency"), "What an hour of all its GPUs costs."),
+    "pool_hourly_loss": Series(
+        (*_POOL, "currency", "state"), "What an hour of its idle or free units costs."
+    ),
+    "pool_running": Series(_POOL, "Running pods, or runs outside Kubernetes."),
+    "pool_waiting": Series((*_POOL, "cause"), "Pods and queue entries that wait."),
+    "pool_longest_wait_seconds": Series(_POOL, "The age of the oldest of those."),
+    "pool_folded_workloads": Series(_POOL, f"Workloads past the limit, which are summed as {OTHER}."),
+    "workload_gpus": Series(_WORKLOAD, "The sum of its shares of GPUs."),
+    "workload_units": Series(_WORKLOAD, "The full GPUs, MIG slices and time slices that it holds."),
+    "workload_idle_units": Series(_WORKLOAD, "Those that have had no compute for ten minutes."),
+    "workload_utilization_ratio": Series(_WORKLOAD, "The last minute's mean over the units that report it."),
+    "workload_sm_activity_ratio": Series(_WORKLOAD, "The last minute's mean over the units that report it."),
+    "workload_memory_used_bytes": Series(_WORKLOAD, "GPU memory, except on GPUs that are shared by time."),
+    "workload_hourly_cost": Series((*_WORKLOAD, "currency"), "What an hour of its units costs."),
+    "workload_hourly_loss": Series((*_WORKLOAD, "currency"), "What an hour of its idle units costs."),
+}
+# A series, its labels' values, and a number to add to it.
+_Sample = tuple[str, tuple[str, ...], float | None]
+
+
+def _ratio(pct: float | None) -> float | None:
+    return None if pct is None else pct / 100
+
+
+def _mean_ratio(values_pct: Iterable[float | None]) -> float | None:
+    known = [each for each in values_pct if each is not None]
+    return fmean(known) / 100 if known else None
+
+
+def _key(pool: PoolPicture) -> tuple[str, str, str]:
+    return pool.card.cluster, pool.card.name, pool.card.project
+
+
+def _lasting(view: FleetView) -> Iterator[_Sample]:
+    """What stays true when a cluster's data is old."""
+    for cluster in view.clusters():
+        if not cluster.ended:
+            yield "cluster_stale", (cluster.name,), cluster.stale
+            age_s = max(view.now_ms - to_ms(cluster.as_of), 0) / 1000 if cluster.as_of else None
+            yield "cluster_use_age_seconds", (cluster.name,), age_s
+    for each in view.open_incidents():
+        if each.caused_by is None:
+            pool = each.cluster, each.pool, view.project_of(each.cluster, each.pool)
+            yield "open_incidents", (*pool, each.kind, each.severity.value), 1
+    for own in view.pools:
+        yield "pool_booked_cost", (*_key(own), view.prices.currency), own.card.cost.total_usd
+
+
+def _of_pool(pool: PoolPicture, currency: str) -> Iterator[_Sample]:
+    key, card, sums, gpus = _key(pool), pool.card, pool.sums, list(pool.gpus())
+    yield "pool_gpus", key, card.gpus
+    for kind in {stock.kind for stock in sums.units}:
+        yield from (("pool_units", (*key, kind, state), 0) for state in _UNIT_STATES)
+    yield from (("pool_units", (*key, stock.kind, stock.use), count) for stock, count in sums.units.items())
+    yield "pool_utilization_ratio", key, _mean_ratio(gpu.utilization_pct for gpu in gpus)
+    yield "pool_sm_activity_ratio", key, _mean_ratio(o.activity_pct for o in gpus if o.basis == "sm_activity")
+    yield "pool_hourly_cost", (*key, currency), card.usd_per_hour
+    for state in ("idle", "free"):
+        yield "pool_hourly_loss", (*key, currency, state), sums.loss_per_hour(state)
+    yield "pool_running", key, card.running
+    yield "pool_folded_workloads", key, 0
+
+
+def _of_waiting(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
+    longest_ms = Counter(dict.fromkeys((_key(each) for each in view.pools if each.card.cluster in fresh), 0))
+    for work in view.all_work():
+        if work.state == "waiting" and work.cluster in fresh:
+            key = work.cluster, work.pool or "", work.project
+            yield "pool_waiting", (*key, work.cause), 1
+            longest_ms[key] = max(longest_ms[key], view.now_ms - to_ms(work.since) if work.since else 0)
+    yield from (("pool_longest_wait_seconds", key, ms / 1000) for key, ms in longest_ms.items())
+
+
+def _claim_to_a_series(each: Workload) -> tuple[bool, float, tuple[str, ...]]:
+    """Services come first, as they are what gets scaled. Load plays no part, or series would come and go."""
+    return each.workload_class != "inference", -each.gpus, (each.namespace, each.workload, each.cluster)
+
+
+def _of_workloads(pools: Iterable[PoolPicture], currency: str) -> Iterator[_Sample]:
+    named: set[tuple[str, str, str]] = set()
+    for each in sorted((own for pool in pools for own in pool.workloads), key=_claim_to_a_series):
+        pool, name = (each.cluster, each.pool, each.project), (each.cluster, each.namespace, each.workload)
+        # It is named in all of its pools or in none, since a part of it would pass for the whole.
+        if len(named) < MAX_WORKLOADS:
+            named.add(name)
+        key = (
+            (*pool, each.namespace, each.workload, each.team) if name in named else (*pool, OTHER, OTHER, "")
+        )
+        if name not in named:
+            yield "pool_folded_workloads", pool, 1
+        else:
+            yield "workload_utilization_ratio", key, _ratio(each.utilization_pct)
+            if each.basis == "sm_activity":
+                yield "workload_sm_activity_ratio", key, _ratio(each.activity_pct)
+        yield "workload_gpus", key, each.gpus
+        yield "workload_units", key, each.units
+        yield "workload_idle_units", key, each.idle_units
+        yield "workload_memory_used_bytes", key, each.memory_used_mib and each.memory_used_mib * 2**20
+        yield "workload_hourly_cost", (*key, currency), each.usd_per_hour
+        yield "workload_hourly_loss", (*key, currency), each.idle_usd_per_hour
+
+
+def _samples(view: FleetView) -> Iterator[_Sample]:
+    fresh = {each.cluster for each in view.pictures if not view.is_stale(each.cluster)}
+    pools, currency = [each for each in view.pools if each.card.cluster in fresh], view.prices.currency
+    yield from _lasting(view)
+    for pool in pools:
+        yield from _of_pool(pool, currency)
+    yield from _of_waiting(view, fresh)
+    yield from _of_workloads(pools, currency)
+
+
+class _Fleet(Collector):
+    def __init__(self, view: FleetView) -> None:
+        self._view = view
+
+    def collect(self) -> Iterator[Metric]:
+        sums: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(float) for name in SERIES}
+        for name, key, value in _samples(self._view):
+            if value is not None:
+                sums[name][key] += value
+        for name, (labels, help) in SERIES.items():
+            family = GaugeMetricFamily(f"warpvane_{name}", help, labels=labels)
+            for key, value in sorted(sums[name].items()):
+                family.add_metric(key, round(value, 6))
+            yield family
 
 
 def render(view: FleetView) -> bytes:
     registry = CollectorRegistry()
-    gpus = Gauge("warpvane_pool_gpus", "Physical GPUs.", ["cluster", "pool", "project"], registry=registry)
-    for card, *_ in view.pools:
-        gpus.labels(card.cluster, card.name, card.project).set(card.gpus)
+    registry.register(_Fleet(view))
     return generate_latest(registry)
