@@ -153,7 +153,7 @@ def node(driver, monkeypatch):
     # Not under tmp_path, which can be too long for a socket's name.
     with services.scratch_folder() as folder:
         made = FakeNode(folder, driver)
-        for name, value in made.environment().items():
+        for name, value in (made.environment() | {"WARPVANE_WEB_PORT": "0"}).items():
             monkeypatch.setenv(name, value)
         yield made
 

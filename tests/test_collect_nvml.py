@@ -3,11 +3,13 @@
 import asyncio
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 from typing import get_args
 
+import httpx
 import pytest
 
 from collectors.gpus import dcgm_page
@@ -329,17 +331,24 @@ warpvane.cli.main()"""
     assert node.events("samples")
 
 
-def test_watch_alerts_and_stores_and_goes_on_after_a_crash(node, webhook, tmp_path):
+def test_watch_alerts_and_stores_and_goes_on_after_a_crash(node, webhook, tmp_path, monkeypatch):
     log = tmp_path / "watch.log"
     node.process(4021, "train.py")
     node.set(pid0=4021)
-    with service(log, "watch", "--webhook", webhook.url):
-        wait_for(lambda: "collecting on" in log.read_text(), log.read_text)
-        node.log("NVRM: Xid (PCI:0000:1b:00): 48, An uncorrectable double bit error")
-        wait_for(lambda: "sent event" in log.read_text(), log.read_text)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("WARPVANE_WEB_PORT", port := str(taken.getsockname()[1]))
+        assert "pass another --port" in spawn("watch", "--port", port, expect=2).stderr
+        with service(log, "watch", "--webhook", webhook.url):
+            wait_for(lambda: "collecting on" in log.read_text(), log.read_text)
+            node.log("NVRM: Xid (PCI:0000:1b:00): 48, An uncorrectable double bit error")
+            wait_for(lambda: "sent event" in log.read_text(), log.read_text)
+            url = re.search(r"dashboard is at (\S+)", log.read_text())[1]
+            (shown,) = httpx.get(f"{url}/api/v1/incidents").json()["items"]
     assert "CRITICAL xid" in log.read_text()
-    spawn("watch", "--webhook", webhook.url, "--duration", 3)
+    monkeypatch.setenv("WARPVANE_WEB_VIEWER_TOKEN", "short")
+    assert "no dashboard" in spawn("watch", "--webhook", webhook.url, "--duration", 3).stderr
     (incident,) = run_json("incidents")["incidents"]
+    assert shown["id"] == incident["id"]
     assert (len(webhook.received), incident["xids"][0]["count"], incident["gpus"][0]["index"]) == (1, 1, 1)
     assert "root/train.py" in spawn("cost").stdout
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -33,6 +33,7 @@ from warpvane.cli.options import (
     DEMO_FILE,
     WATCH_FILE,
     ConfigOption,
+    PortOption,
     SlackOption,
     WebhookOption,
     settings_from,
@@ -46,12 +47,13 @@ from warpvane.simulator.demo import HOURS, demo_fleet
 from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES
 from warpvane.simulator.fleet import Simulation
 from warpvane.upkeep import pruning
+from warpvane.web.server import dashboard
 
 _CLUSTER = "demo"
 
 
 def demo(
-    port: int | None = None,
+    port: PortOption = None,
     seconds: Annotated[
         float | None,
         typer.Option(
@@ -93,12 +95,12 @@ def demo(
 def _serve(
     settings: Settings, console: Console, output: Path, seed: int, seconds: float, port: int | None
 ) -> None:
-    routes = make_routes(settings.notify)
     _remove_earlier_demo(output)
     with closing(Database(f"sqlite:///{output}")) as database, database.beside_readers():
         database.migrate()
         feed = reports.IncidentFeed(console, settings.price_list())
-        with nullcontext("") as url:
+        with dashboard(database, settings, port, simulated=True) as url:
+            routes = make_routes(replace(settings.notify, incident_url=url + "/incidents/{id}"))
             gpus = sum(pool.gpus for site in SITES for pool in site.pools)
             console.print(
                 f"This fleet is simulated: {gpus} GPUs under Kubernetes, Slurm and neither.", style="bold"

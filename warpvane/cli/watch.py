@@ -1,10 +1,13 @@
-"""`watch`: collector, pipeline, store and alerts for one machine, in one process."""
+"""`watch`: collector, pipeline, store, dashboard and alerts for one machine, in one process."""
 
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from collectors.agent import gpu_source
 from collectors.publishing.sender import UnavailableError
@@ -34,14 +37,17 @@ from warpvane.cli.options import (
     ConfigOption,
     DatabaseOption,
     ListenOption,
+    PortOption,
     PriceOption,
     SlackOption,
     WebhookOption,
     settings_from,
+    warn,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.settings import Settings
 from warpvane.upkeep import noting_channels, pruning
+from warpvane.web.server import dashboard
 
 # With no log to replay, this is the most that a crash can leave unmeasured.
 _CHECKPOINT_S = 60
@@ -59,11 +65,13 @@ def watch(
     state_dir: StateDir = None,
     duration: Duration = None,
     listen: ListenOption = None,
+    port: PortOption = None,
+    no_dashboard: Annotated[bool, typer.Option("--no-dashboard", help="Serve no dashboard.")] = False,
     config: ConfigOption = None,
 ) -> None:
     """Watch this machine's GPUs, with no Kafka or Postgres.
 
-    Incidents print as they open, and are kept with the ledger in ./warpvane.db.
+    Incidents print as they open, show on the dashboard, and are kept with the ledger in ./warpvane.db.
     """
     flags = collect_flags(
         dcgm_url=dcgm_url, node=node, interval_s=interval, kernel_log=kernel_log, state_dir=state_dir
@@ -71,15 +79,41 @@ def watch(
     settings = settings_from(
         config, database=database, prices=price, webhook=webhook, slack=slack, listen=listen, more=flags
     )
+    if no_dashboard and port is not None:
+        raise UserError("--port is the dashboard's, so it can't go with --no-dashboard")
     routes = make_routes(settings.notify)
     gpus = asyncio.run(_count_gpus(settings.collect))
     log_to_stderr(settings.service.log_format)
     url = settings.database.url or f"sqlite:///{WATCH_FILE}"
-    with closing(Database(url)) as opened:
+    with closing(Database(url)) as opened, ExitStack() as stack:
         opened.migrate()
+        stack.enter_context(opened.beside_readers())
+        address = (
+            None if no_dashboard else stack.enter_context(_dashboard_if_possible(opened, settings, port))
+        )
         print(f"Watching {counted(gpus, 'GPU')}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
+        if address:
+            print(f"The dashboard is at {address}", flush=True)
         with noting_channels(opened, routes), pruning(opened, settings, settings.collect.cluster):
             asyncio.run(_watch(settings, opened, routes, duration))
+
+
+@contextmanager
+def _dashboard_if_possible(database: Database, settings: Settings, port: int | None) -> Iterator[str | None]:
+    """The GPUs must be watched all the same, unless a port was asked for."""
+    # The probes start later, and would find their port taken.
+    is_the_probes = settings.service.listen and settings.service.address()[1] == settings.web.port
+    address = None
+    with ExitStack() as stack:
+        try:
+            address = stack.enter_context(
+                dashboard(database, settings, 0 if is_the_probes and port is None else port)
+            )
+        except UserError as error:
+            if port is not None:
+                raise
+            warn(f"there is no dashboard: {error}")
+        yield address
 
 
 async def _count_gpus(settings: CollectSettings) -> int:
