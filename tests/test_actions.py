@@ -60,10 +60,8 @@ def test_nothing_changes_without_the_role_the_project_the_name_and_the_uid(yard)
 
     assert operator.do("cancel", "heard", by="sam") == "Deleted Pod/heard."
     assert is_leaving(yard, "heard")
-    said = operator.read("events", "heard", by="sam")[1]["items"]
-    assert [(each["reason"], each["message"]) for each in said] == [
-        ("OperatorCancel", "By sam: Deleted Pod/heard.")
-    ]
+    (event,) = operator.read("events", "heard", by="sam")[1]["items"]
+    assert (event["reason"], event["message"]) == ("OperatorCancel", "By sam: Deleted Pod/heard.")
 
     assert operator.outcomes() == [
         *(("vic", each, "refused") for each in ("delete", "events", "logs")),
