@@ -33,7 +33,7 @@ def _by_node(incidents: Sequence[Incident]) -> dict[str, _Blamed]:
     """The worst first."""
     found: dict[str, _Blamed] = defaultdict(list)
     for each in sorted(incidents, key=lambda each: (-each.severity.rank, each.caused_by is not None)):
-        mark, refs = Mark(each.id, each.kind, each.severity), defaultdict(list)
+        mark, refs = Mark(each.id, each.kind, each.severity, each.caused_by is not None), defaultdict(list)
         for ref in each.gpus:
             refs[ref.node].append(ref)
         for node in refs or each.nodes:

@@ -124,7 +124,7 @@ def _resources(
 
 
 def _warnings(nodes: Sequence[Placed], sums: Sums) -> Iterator[str]:
-    marks = {mark for each in nodes for mark in each.node.incidents}
+    marks = {mark for each in nodes for mark in each.node.incidents if not mark.is_symptom}
     for severity in ("critical", "warning"):
         if count := sum(mark.severity == severity for mark in marks):
             yield counted(count, "critical incident" if severity == "critical" else "open warning")

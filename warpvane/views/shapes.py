@@ -23,6 +23,8 @@ class Mark(Struct, frozen=True, gc=False):
     id: str
     kind: str
     severity: Severity
+    # Whether another incident explains it.
+    is_symptom: bool
 
 
 class Occupant(Struct, frozen=True, gc=False):

@@ -47,17 +47,17 @@ def list_nodes(
     q: Search = "",
     troubled: bool = False,
 ) -> Page[Node]:
-    """Nodes with their GPUs and units, by cluster, pool and NVLink domain.
+    """Nodes with their GPUs and units, by cluster and NVLink domain.
 
-    `kind` keeps those with such a GPU, and `troubled` those that aren't ready or have an open incident.
+    `kind` keeps those with such a GPU, and `troubled` those that aren't ready or have an incident worse than info.
     """
     found = [
         node
         for node in _nodes(view, pool, q)
         if (kind is None or any(gpu.kind == kind for gpu in node.gpus))
-        and (node.incidents or node.state != "ready" or not troubled)
+        and (not troubled or node.state != "ready" or any(each.severity != "info" for each in node.incidents))
     ]
-    return paging.of(sorted(found, key=lambda node: (node.cluster, node.pool, node.nvlink_domain)))
+    return paging.of(sorted(found, key=lambda node: (node.cluster, not node.nvlink_domain, node.nvlink_domain)))
 
 
 @routes.get("/free")

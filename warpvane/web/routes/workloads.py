@@ -12,6 +12,7 @@ from warpvane.views.workload_page import WorkloadDetail, workload_detail
 from warpvane.web.api import Hours, MaybeText, Page, Paging, Routes, Search, Text, View, WholeView, matches
 
 routes = Routes("work")
+_SETTLED_MINUTES = 9
 
 
 @routes.get("/workloads")
@@ -41,9 +42,10 @@ def list_workloads(
     return paging.of(found)
 
 
-def _recent_pct(workload: Workload) -> float:
+def _recent_pct(workload: Workload) -> tuple[bool, int]:
+    """One that is only starting up is not the one to reclaim."""
     known = [each for each in workload.minutes if each is not None]
-    return round(sum(known) / len(known)) if known else float("inf")
+    return len(known) < _SETTLED_MINUTES, round(sum(known) / len(known)) if known else 100
 
 
 @routes.get("/workload")
@@ -96,6 +98,6 @@ def get_work(view: WholeView, cluster: Text, kind: WorkKind, namespace: Text, na
     return view.work(cluster, kind, namespace, name)
 
 
-def _in_line(work: Work) -> tuple[bool, int, float]:
+def _in_line(work: Work) -> tuple[int, int, float]:
     since_s = work.since.timestamp() if work.since else 0
-    return (False, work.position, since_s) if work.position else (True, work.state == "done", -since_s)
+    return (work.pool is None, work.position, since_s) if work.position else (2, work.state == "done", -since_s)

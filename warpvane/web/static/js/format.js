@@ -39,12 +39,14 @@ export const day = known((time) => {
 });
 export const moment = known((time) => `${day(time)}, ${new Date(time).toLocaleTimeString("en-GB", CLOCK)}`);
 
-const SPELLINGS = { gpu: "GPU", gpus: "GPUs", xid: "Xid", sm: "SM", pcie: "PCIe", nvlink: "NVLink", dram: "DRAM" };
+const SPELLINGS = { gpu: "GPU", gpus: "GPUs", xid: "Xid", sm: "SM", pcie: "PCIe", nvlink: "NVLink", dram: "DRAM", oom: "OOM", ecc: "ECC" };
 export const words = (key) => key.replace(/[^_-]+/g, (word) => SPELLINGS[word] ?? word).replace(/[_-]/g, " ");
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const title = (key) => capital(words(key));
 
 export const model = (name) => name?.replace(/^(NVIDIA|Tesla)[ -]/, "") || "Unknown model";
+/** A domain's name is a UUID and a clique's number. */
+export const domain = (name) => name.replace(/^([0-9a-f]{8})-[0-9a-f-]{27}/, "$1");
 export const poolName = (name) => name || "(no pool)";
 export const job = ({ namespace, workload }) => (workload ? (namespace ? `${namespace}/${workload}` : workload) : "(unnamed)");
 export const BASES = { sm_activity: "SM activity", utilization: "Plain utilisation" };
@@ -52,7 +54,7 @@ export const UNIT_KINDS = { full: "Full GPU", mig: "MIG slice", time_sliced: "Ti
 
 const CAUSES = {
   capacity: "no free capacity",
-  priority: "behind higher priority",
+  priority: "held by lower priority",
   cpu_memory: "CPU or memory",
   idle_gpus: "GPUs held idle",
   scale_up: "scaling up",
@@ -66,7 +68,7 @@ export const resourceName = (name) => name.replace(/^[^/]*\//, "").replace(/^gpu
 export const requests = (wanted) =>
   Object.entries(wanted).map(([name, count]) => `${number(count, 2)} × ${resourceName(name)}`).join(", ");
 
-const UNITS = { _mib_s: "MiB/s", _mib: "MiB", _mhz: "MHz", _pct: "%", _w: "W", _c: "°C", _s: "s" };
+const UNITS = { _mib_per_hour: "MiB/h", _mib_s: "MiB/s", _mib: "MiB", _mhz: "MHz", _pct: "%", _w: "W", _c: "°C", _s: "s" };
 /** A metric's key carries its unit. */
 export function metric(key) {
   const suffix = Object.keys(UNITS).find((each) => key.endsWith(each));

@@ -40,8 +40,8 @@ function Forecast({ plan }) {
     <${Facts} class="across" rows=${[
       ["Last week", plan.last_week_mean_gpus != null && `${say.number(plan.last_week_mean_gpus, 1)} mean, ${say.number(plan.last_week_peak_gpus, 1)} peak`],
       ["Full last week", plan.last_week_full_hours > 0 && say.counted(plan.last_week_full_hours, "hour")],
-      ["Chance of filling", runOut && say.percent(runOut.chance * 100)],
-      ["Likely full on", runOut?.likely_at && say.day(runOut.likely_at)],
+      ["Chance of filling", runOut && plan.verdict !== "full" && say.percent(runOut.chance * 100)],
+      ["Likely full on", runOut?.likely_at && plan.verdict !== "full" && say.day(runOut.likely_at)],
       ["Size that suffices", plan.needed_gpus != null && `${plan.last_week_full_hours ? "at least " : ""}${say.counted(plan.needed_gpus, "GPU")}`],
     ]} />
     ${idlest.length > 0 && html`<p class="muted">Usually idle: ${idlest.map((span) => `${span.day} ${span.from_hour}–${span.until_hour} h (${say.number(span.idle_gpus)} GPUs)`).join(", ")}</p>`}

@@ -23,7 +23,8 @@ function Name({ by, line: { group, cost } }) {
   if (by === "pool") return html`<a href=${poolLink(group.cluster, group.pool)}>${say.poolName(group.pool)}</a> <span class="muted">${group.cluster}</span>`;
   const name = Object.values(group).at(-1);
   const isNobodys = !cost.busy_usd && !cost.idle_usd && cost.unallocated_usd > 0;
-  return name || html`<span class="muted">${isNobodys ? "Held by nobody" : `No ${say.words(by)}`} ${by === "workload" && `in ${group.cluster}`}</span>`;
+  const lacking = `No ${say.words(by)}${cost.unallocated_usd > 0 && by !== "project" ? ", or held by nobody" : ""}`;
+  return name || html`<span class="muted">${isNobodys ? "Held by nobody" : lacking} ${by === "workload" && `in ${group.cluster}`}</span>`;
 }
 
 function Totals({ cost }) {

@@ -27,7 +27,7 @@ export function Gpus() {
       <header class="controls">
         <${Tabs} name="kind" label="How they are divided" options=${KINDS} />
         <${Select} name="state" label="State" options=${STATES} /><${Select} name="sort" label="Order" options=${SORTS} />
-        <span class="spacer" /><${Search} label="Find a node, UUID, serial or workload" />
+        <span class="spacer" /><${Search} label="Node, UUID, serial or workload" />
       </header>
       <${PagedTable} from=${found} empty=${isNarrowed ? "No GPU matches these filters." : "No GPUs have reported yet."} columns=${[
         ["GPU", (gpu) => html`<a class="name" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}>${gpu.node} · ${gpu.index ?? "?"}</a>`],

@@ -80,12 +80,17 @@ function Blamed({ incident }) {
   return html`<ul>${shown}${more > 0 && html`<li>and ${more} more</li>`}</ul>`;
 }
 
+function Step({ what }) {
+  const [, kind, id] = what.match(/^(\w+) opened, as ([0-9a-f]+)$/) ?? [];
+  return id ? html`<a href=${incidentLink(id)}>${say.title(kind)}</a> opened` : say.capital(what);
+}
+
 const Timeline = ({ steps }) =>
   html`<ol class="timeline">
     ${steps.map(
       (step) => html`<li>
         <${Time} at=${step.at} />
-        <p>${say.capital(step.what)}</p>
+        <p><${Step} what=${step.what} /></p>
         ${Object.entries(step.deliveries).map(([channel, state]) => html`<p class="muted">${say.capital(DELIVERIES[state] ?? state)} ${channel}</p>`)}
       </li>`,
     )}
@@ -128,8 +133,8 @@ function Detail({ detail }) {
       <div class="stack">
         <${Panel} title="Cost" tools=${html`<span class="muted">${incident.unpriced ? "At the fallback price" : "An estimate"}</span>`}>
           <dl class="figures">
-            <div><dt>${isOpen ? "Lost so far" : "Lost"}</dt><dd>${say.money(incident.wasted_usd, incident.currency)}</dd></div>
-            ${isOpen && html`<div><dt>An hour</dt><dd>${say.money(incident.usd_per_hour, incident.currency)}</dd></div>`}
+            <div><dt>${isOpen ? "Lost so far" : "Lost"}</dt><dd>${incident.wasted_usd ? say.money(incident.wasted_usd, incident.currency) : "Nothing"}</dd></div>
+            ${incident.usd_per_hour > 0 && html`<div><dt>An hour</dt><dd>${say.money(incident.usd_per_hour, incident.currency)}</dd></div>`}
             <div><dt>GPUs blocked</dt><dd>${say.number(incident.blocked_gpus)}</dd></div>
           </dl>
         <//>

@@ -13,19 +13,21 @@ const DIALOGS = { allocated: AllocatedDialog, utilization: UtilizationDialog, id
 const NODES_PER_PAGE = 60;
 const LISTED = 6;
 const ALERTS_LISTED = 4;
+const CAUSES_LISTED = 2;
 
 const Card = ({ name, title, value, unit, share, children }) =>
   html`<a class="card" id="card-${name}" href=${here({ show: name })}>
     <h2>${title}</h2>
     <p class="value"><b>${value}</b> <span>${unit}</span></p>
-    ${share !== undefined ? html`<${Bar} share=${share} />` : html`<span class="bar blank" />`}
+    ${share !== undefined ? html`<${Bar} share=${share} />` : html`<span class="bar blank" aria-hidden="true" />`}
     <p class="note">${children}</p>
   </a>`;
 
 function Cards({ allocated, utilization: use, idle, waiting }) {
   const hasSm = use.sm_activity_gpus > 0;
   const activity = hasSm ? use.sm_activity_pct : use.utilization_pct;
-  const causes = Object.entries(waiting.causes).map(([cause, count]) => `${count} ${say.cause(cause)}`);
+  const causes = Object.entries(waiting.causes).map(([cause, count]) => `${say.cause(cause)} (${count})`);
+  const others = causes.length > CAUSES_LISTED ? [`and ${say.counted(causes.length - CAUSES_LISTED, "other cause")}`] : [];
   const notes = [
     hasSm && `Over ${say.counted(use.sm_activity_gpus, "GPU")}`,
     use.utilization_gpus > 0 &&
@@ -49,13 +51,13 @@ function Cards({ allocated, utilization: use, idle, waiting }) {
     <//>
     <${Card} name="waiting" title="Waiting" value=${say.number(waiting.count)}
       unit=${waiting.mean_wait_s == null ? "" : `for ${say.duration(waiting.mean_wait_s)} on average`}>
-      ${causes.join(", ") || "Nothing waits for a GPU"}
+      ${say.capital([...causes.slice(0, CAUSES_LISTED), ...others].join(", ")) || "Nothing waits for a GPU"}
     <//>
   </div>`;
 }
 
 function Alerts({ counts }) {
-  const query = { state: "open", symptoms: false, limit: ALERTS_LISTED };
+  const query = { state: "open", symptoms: "false", limit: ALERTS_LISTED };
   const critical = useFiltered("/incidents", { ...query, severity: "critical" }).data?.items ?? [];
   const newest = useFiltered("/incidents", { ...query, severity: "warning" }).data?.items ?? [];
   const shown = [...critical, ...newest.filter((each) => each.severity !== "critical")].slice(0, ALERTS_LISTED);
@@ -103,7 +105,7 @@ function Topology({ gpus }) {
         <div class="groups">
           ${groups(found.items).map(
             ([key, group]) => html`<section key=${key} class="group ${group.domain && "domain"}" style=${{ "--nodes": group.nodes.length }}>
-              <h3>${group.cluster}${group.domain && html` <span>NVLink domain ${group.domain}</span>`}</h3>
+              <h3>${group.cluster}${group.domain && html` <span title=${group.domain}>NVLink domain ${say.domain(group.domain)}</span>`}</h3>
               <div class="nodes">${group.nodes.map((node) => html`<${NodeCard} key=${node.name} node=${node} showsDomain=${!group.domain} />`)}</div>
             </section>`,
           )}
@@ -181,8 +183,9 @@ export function Overview() {
     ${isEmpty
       ? html`<${Nothing} />`
       : html`<div class="overview">
-          <div class="stack"><${Alerts} counts=${data.open_incidents} /><${Topology} gpus=${data.gpus} /><${Pools} /></div>
+          <div class="stack"><${Alerts} counts=${data.open_incidents} /><${Topology} gpus=${data.gpus} /></div>
           <${Side} />
+          <${Pools} />
         </div>`}
     ${Shown && html`<${Shown} />`}`;
 }

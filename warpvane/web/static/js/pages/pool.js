@@ -21,7 +21,7 @@ function WorkCard({ work, showsPool }) {
   return html`<li>
     <a class="work" href=${here({ show: "work", of: subject })}>
       <span class="line">
-        ${work.position && html`<span class="position" title="Its place in line">${work.position}</span>`}
+        ${work.position && work.pool != null && html`<span class="position" title="Its place in line">${work.position}</span>`}
         <b title=${work.name}>${work.kind === "run" ? `${work.workload || "(unnamed)"} · ${work.name}` : work.name}</b>
         <span class="muted number" title="Age">${say.age(work.since)}</span>
       </span>

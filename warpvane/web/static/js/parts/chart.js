@@ -32,7 +32,7 @@ function hatched(colour, slant) {
 
 function timeLabels(_, ticks, __, ___, stepS) {
   return ticks.map((tick) => {
-    const [date, time] = moment(tick * 1000).split(", ");
+    const [date, time] = moment(tick * 1000).replace(/ \d{4},/, ",").split(", ");
     return stepS >= 86_400 || time === "00:00" ? date : time;
   });
 }
@@ -52,7 +52,7 @@ function shading(latest, colour) {
 }
 
 function options(element, latest) {
-  const { series, format, tick = format, height = 170, stacked, band, top, fromZero = true, xLabel } = latest.current;
+  const { series, format, tick = format, steps, height = 170, stacked, band, top, fromZero = true, xLabel } = latest.current;
   const paint = (name) => colourOf(element, name);
   const axis = { stroke: paint("muted"), font: `11px ${getComputedStyle(element).fontFamily}`, ticks: { show: false } };
   const lines = series.map((each, n) => {
@@ -70,7 +70,7 @@ function options(element, latest) {
   return {
     width: element.clientWidth,
     height,
-    padding: [8, 14, 0, 0],
+    padding: [10, 18, 0, 0],
     cursor: { y: false, drag: { x: false }, ...(stacked && { points: { show: false } }) },
     legend: {
       markers: {
@@ -89,7 +89,7 @@ function options(element, latest) {
     },
     axes: [
       { ...axis, size: 26, space: 64, grid: { show: false }, values: xLabel ? (_, ticks) => ticks.map(xLabel) : timeLabels, ...(xLabel && { incrs: [1, 2, 3, 6, 12] }) },
-      { ...axis, size: 62, space: 28, grid: { stroke: paint("line"), width: 1 }, values: (_, ticks) => ticks.map((each) => tick(each)) },
+      { ...axis, size: 62, space: 28, ...(steps && { incrs: steps }), grid: { stroke: paint("line"), width: 1 }, values: (_, ticks) => ticks.map((each) => tick(each)) },
     ],
     series: [{ label: xLabel ? "Hour" : "Time", value: (_, at) => (at == null ? "" : (xLabel?.(at) ?? moment(at * 1000))) }, ...(stacked ? lines.toReversed() : lines)],
     bands: band ? [{ series: band, fill: faint(paint("series-1"), 0.14) }] : [],
@@ -139,6 +139,7 @@ export function Chart({ title, empty = "No readings in this period.", ...props }
 export const inUnit = (unit) => ({
   format: (value) => figure(value, unit),
   tick: (value) => (unit === "MiB" || unit === "%" ? figure(value, unit) : number(value, 1)),
+  steps: unit === "MiB" && [0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500].map((gib) => gib * 1024),
   top: unit === "%" ? 100 : null,
   fromZero: !["°C", "MHz"].includes(unit),
 });
@@ -147,14 +148,17 @@ const TRACE_TITLES = { "%": "Activity", MiB: "Memory", "°C": "Temperature, °C"
 
 /** A chart for each unit of a metric history. */
 export function Traces({ trace }) {
-  const times = trace.times_ms.map((ms) => ms / 1000);
-  const all = Object.entries(trace.series).map(([key, values]) => ({ ...metric(key), values }));
+  // What is younger than the period gets the whole width.
+  const first = trace.times_ms.findIndex((_, n) => Object.values(trace.series).some((values) => values[n] != null));
+  const start = Math.max(Math.min(first, trace.times_ms.length - 6), 0);
+  const times = trace.times_ms.slice(start).map((ms) => ms / 1000);
+  const all = Object.entries(trace.series).map(([key, values]) => ({ ...metric(key), values: values.slice(start) }));
   const series = all.filter(({ values }) => values.some((value) => value != null));
   if (!series.length) return html`<${Empty}>No history in this period. It is written every few minutes.<//>`;
   return html`<div class="charts">
     ${[...new Set(series.map((each) => each.unit))].map(
       (unit) =>
-        html`<${Chart} key=${unit} title=${TRACE_TITLES[unit] ?? unit} times=${times} ...${inUnit(unit)}
+        html`<${Chart} key=${unit} title=${TRACE_TITLES[unit] ?? unit} times=${times} height=${140} ...${inUnit(unit)}
           series=${series.filter((each) => each.unit === unit)} />`,
     )}
   </div>`;

@@ -7,6 +7,7 @@ export function Dialog({ title, lead, onClose, class: more = "", children }) {
   useLayoutEffect(() => {
     const [dialog, opener] = [element.current, document.activeElement];
     dialog.showModal();
+    (dialog.querySelector("input, select") ?? dialog.firstElementChild).focus();
     return () => {
       dialog.close();
       opener?.focus({ preventScroll: true });
@@ -19,7 +20,7 @@ export function Dialog({ title, lead, onClose, class: more = "", children }) {
   }
   return html`<dialog ref=${element} class=${more} aria-label=${title} onCancel=${onCancel}
     onMouseDown=${(event) => event.target === element.current && onClose()}>
-    <div class="sheet">
+    <div class="sheet" tabindex="-1">
       <header>
         <div><h2>${title}</h2>${lead && html`<p class="lead">${lead}</p>`}</div>
         <button class="quiet" aria-label="Close" onClick=${onClose}>✕</button>

@@ -8,23 +8,23 @@ import { Dialog } from "./dialog.js";
 import { PagedTable } from "./table.js";
 
 const AMOUNTS = {
-  cpu: ["CPU, GPU pods", (cores) => say.number(cores)],
-  memory: ["RAM, GPU pods", (bytes) => say.number(bytes / 2 ** 30), " GiB"],
+  cpu: ["CPU", (cores) => say.number(cores)],
+  memory: ["RAM", (bytes) => say.number(bytes / 2 ** 30), " GiB"],
   gpu_memory_mib: ["GPU memory", (mib) => say.number(mib / 1024), " GiB"],
 };
 
 function Resource({ name, used, total }) {
   const [label, amount, unit = ""] = AMOUNTS[name] ?? [say.resourceName(name), (count) => say.number(count, 1)];
   return html`<li>
-    <span title=${name}>${label}</span><${Bar} share=${used / total} /><span>${amount(used)} / ${amount(total)}${unit}</span>
+    <span title=${name === "cpu" || name === "memory" ? "Counts only what pods with GPUs ask for" : name}>${label}</span><${Bar} share=${used / total} /><span>${amount(used)} / ${amount(total)}${unit}</span>
   </li>`;
 }
 
 export function PoolCard({ pool }) {
-  const about = [pool.cluster, pool.project, `${pool.gpus} × ${pool.models.map(say.model).join(", ") || "GPU"}`].filter(Boolean).join(" · ");
+  const about = [pool.project, `${pool.gpus} × ${pool.models.map(say.model).join(", ") || "GPU"}`].filter(Boolean).join(" · ");
   return html`<article class="pool" aria-label="Pool ${pool.name}">
     <header>
-      <h3><a href=${poolLink(pool.cluster, pool.name)}>${say.poolName(pool.name)}</a></h3>
+      <h3><a href=${poolLink(pool.cluster, pool.name)}>${say.poolName(pool.name)}</a> <span class="muted">${pool.cluster}</span></h3>
       <p title=${about}>${about}</p>
     </header>
     <dl class="figures">

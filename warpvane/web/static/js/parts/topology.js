@@ -55,13 +55,15 @@ function moveFocus(event) {
 export function NodeCard({ node, showsDomain = true }) {
   const models = [...new Set(node.gpus.map((gpu) => say.model(gpu.model)))].join(", ");
   const hardware = [models && `${node.gpus.length} × ${models}`, node.instance_type, ["spot", "reserved"].includes(node.capacity) && node.capacity];
-  const about = [...hardware, showsDomain && node.nvlink_domain && `NVLink ${node.nvlink_domain}`].filter(Boolean).join(" · ");
-  const kinds = node.incidents.filter((mark, n) => node.incidents.findIndex((other) => other.kind === mark.kind) === n);
+  const about = [...hardware, showsDomain && node.nvlink_domain && `NVLink ${say.domain(node.nvlink_domain)}`].filter(Boolean).join(" · ");
+  const causes = node.incidents.filter((mark) => !mark.is_symptom || node.incidents.every((other) => other.is_symptom));
+  const kinds = causes.filter((mark, n) => causes.findIndex((other) => other.kind === mark.kind) === n);
+  const isWide = node.gpus.filter((gpu) => gpu.kind === "mig").length > 2;
   const hasNotes = kinds.length > 0 || node.state !== "ready" || node.problems.length > 0;
-  return html`<article class="node" aria-label=${node.name}>
+  return html`<article class="node ${isWide ? "wide" : ""}" aria-label=${node.name}>
     <header>
       <h4 title=${node.name}>${node.name}</h4>
-      <a href=${poolLink(node.cluster, node.pool)} title="Pool ${node.pool}">${node.pool}</a>
+      ${node.pool && html`<a href=${poolLink(node.cluster, node.pool)} title="Pool ${node.pool}">${node.pool}</a>`}
     </header>
     <p class="hardware" title=${about}>${about}</p>
     <div class="gpus" onKeyDown=${moveFocus}>
@@ -81,14 +83,14 @@ export function NodeCard({ node, showsDomain = true }) {
 export function Legend() {
   const entry = (classes, sign, text) => html`<li><span class="unit ${classes}" aria-hidden="true">${sign}</span>${text}</li>`;
   return html`<ul class="legend" aria-label="Legend">
-    ${entry("free", "", "Free or empty")}
-    ${entry("idle", SIGNS.idle, "Held, idle")}
-    <li>${[0, 2, 4].map((n) => html`<span class="unit running level-${n}" aria-hidden="true">${n * 20 + 10}</span>`)}Running, % activity</li>
-    ${entry("warm", SIGNS.warm, "Warm slice, 85–95%")}
-    ${entry("contended", SIGNS.contended, "Contended, above")}
+    ${entry("free", "", "Free")}
+    ${entry("idle", SIGNS.idle, "Idle")}
+    <li>${[0, 2, 4].map((n) => html`<span class="unit running level-${n}" aria-hidden="true">${n * 20 + 10}</span>`)}Activity, %</li>
+    ${entry("warm", SIGNS.warm, "Warm, 85–95%")}
+    ${entry("contended", SIGNS.contended, "Contended")}
     ${entry("unknown", SIGNS.unknown, "No reading")}
     ${entry("unavailable", SIGNS.unavailable, "Unavailable")}
-    <li>${["critical", "warning", "info"].map((each) => html`<b class=${each}>${glyph(each)}</b>`)}Critical, warning, info</li>
+    <li>${["critical", "warning", "info"].map((each) => html`<b class=${each} title=${each}>${glyph(each)}</b>`)}Incident</li>
   </ul>`;
 }
 
