@@ -1,6 +1,7 @@
 """`demo`: a simulated fleet through the real pipeline and store."""
 
 import asyncio
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -50,6 +51,8 @@ from warpvane.upkeep import pruning
 from warpvane.web.server import dashboard
 
 _CLUSTER = "demo"
+# The past is many objects and no garbage, and the default would go through them again and again.
+_GC_THRESHOLD = 100_000
 
 
 def demo(
@@ -96,6 +99,7 @@ def _serve(
     settings: Settings, console: Console, output: Path, seed: int, seconds: float, port: int | None
 ) -> None:
     _remove_earlier_demo(output)
+    gc.set_threshold(_GC_THRESHOLD)
     with closing(Database(f"sqlite:///{output}")) as database, database.beside_readers():
         database.migrate()
         feed = reports.IncidentFeed(console, settings.price_list())
