@@ -57,7 +57,8 @@ def pack(parts: Sequence[Entries]) -> Iterator[tuple[int, bytes]]:
     """Each shard's number and block. They depend on the entries alone, and not on how those were split."""
     keys, cells, labels = joined(parts)
     order = np.lexsort((cells[STEP].astype(np.int64) << 32 | cells[LABEL], keys))
-    keys = keys[order]
+    # `take` would otherwise copy all the cells for each shard.
+    keys, cells = keys[order], np.ascontiguousarray(cells)
     bits = min(((len(keys) - 1) // _ENTRIES_PER_SHARD).bit_length(), _MOST_SHARD_BITS)
     starts = keys.searchsorted(np.array([shard << (64 - bits) for shard in range(1 << bits)], np.uint64))
     for shard, (start, end) in enumerate(zip(starts, [*starts[1:], len(keys)], strict=True)):

@@ -1,5 +1,6 @@
 """Metric history: what it adds to the worker's time, how large it is, and how fast it is read."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -55,6 +56,8 @@ def _work(store: SqlStore, gpus: int) -> dict[bool, float]:
     spent_s = dict.fromkeys(runners, 0.0)
     batches = groupby(simulate(gpus, _MINUTES), lambda record: record.time_ms // _COMMIT_EVERY_MS)
     for turn, (_, records) in enumerate(batches):
+        # Python's search for cycles, in the simulator too, would fall on either of them.
+        gc.freeze()
         batch = [(time_ms, encode_message(message)) for time_ms, message in records]
         # Seven divides no period of the pipeline, so neither is always first at the end of one.
         for kept in (True, False) if turn // 7 % 2 else (False, True):
