@@ -70,9 +70,7 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
 def ids_with_serial(database: Database, serial: str) -> set[tuple[str, str]]:
     """Each node on which that card has sat, with its id there."""
     with database.transaction(write=False) as connection:
-        return set(
-            connection.execute(select(_stay.node, _stay.gpu_id).where(_stay.serial == serial)).tuples()
-        )
+        return set(connection.execute(select(_stay.node, _stay.gpu_id).where(_stay.serial == serial)))
 
 
 def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -> int:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sinks.database import Database
-from tests.support import receivers, services
+from tests.support import campus, receivers, services
 from tests.support.alerting import Fleet
 from tests.support.deployment import Deployment
 from tests.support.kubernetes import kubernetes_cluster
@@ -104,6 +104,19 @@ def migrated_file(tmp_path_factory):
 def one_database(migrated_file, tmp_path):
     with closing(Database(f"sqlite:///{shutil.copy(migrated_file, tmp_path)}")) as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def campus_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("campus") / "campus.db"
+    with closing(Database(f"sqlite:///{path}")) as opened:
+        campus.fill(opened)
+    return path
+
+
+@pytest.fixture
+def campus_url(campus_file, tmp_path):
+    return f"sqlite:///{shutil.copy(campus_file, tmp_path)}"
 
 
 @pytest.fixture

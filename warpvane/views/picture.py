@@ -17,7 +17,7 @@ from sinks.use import read_use
 from warpvane.views.nodes import Placed, place_nodes
 from warpvane.views.pools import PoolPicture, picture_pool
 from warpvane.views.shapes import Accumulated, Work
-from warpvane.views.work import placed_work, waiting_in_line
+from warpvane.views.work import held_work, placed_work, waiting_in_line
 from warpvane.views.workloads import holdings, sum_workloads
 
 _Item = TypeVar("_Item")
@@ -62,7 +62,7 @@ def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
     placed, costs = list(nodes.values()), _accumulated(database, prices, cluster)
     held = list(holdings(placed))
     work = placed_work(objects, placed, held)
-    work = [*waiting_in_line(use, objects, placed, work), *work]
+    work = [*waiting_in_line(use, objects, placed, work), *held_work(cluster, objects), *work]
     bound = (o for o in objects if isinstance(o, Pod) and o.state != "finished" and o.node in nodes)
     pods, own_work = _by_pool(bound, lambda pod: nodes[pod.node].node.pool), _by_pool(work, lambda o: o.pool)
     own_held, minutes_end = _by_pool(held, lambda each: each.gpu.pool), to_datetime(use.minutes_end_ms)

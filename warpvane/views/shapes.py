@@ -13,7 +13,7 @@ UnitKind = Literal["full", "mig", "time_sliced"]
 UnitState = Literal["free", "idle", "running", "warm", "contended", "unknown", "unavailable"]
 Basis = Literal["sm_activity", "utilization"]
 WorkKind = Literal["pod", "volcano", "kueue", "refused", "run"]
-WorkState = Literal["waiting", "running", "done"]
+WorkState = Literal["waiting", "held", "running", "done"]
 Minutes = tuple[float | None, ...]
 
 

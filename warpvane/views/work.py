@@ -10,7 +10,7 @@ from detectors.queues import work as queues
 from detectors.queues.causes import MAX_SHAPES, Causes
 from detectors.queues.fit import Room
 from schemas.clock import MAX_TIME_MS, to_datetime
-from schemas.cluster import FleetObject, Pod
+from schemas.cluster import FleetObject, Pod, QueuedWork
 from schemas.use import FleetUse
 from warpvane.views.nodes import Placed
 from warpvane.views.shapes import Node, Work
@@ -90,6 +90,26 @@ def _of_run(held: Sequence[Held], since_ms: Mapping[tuple[str, str], int | None]
         activity_pct=_activity_pct(held),
         idle_since=wholly_idle_since(held),
     )
+
+
+def held_work(cluster: str, objects: Iterable[FleetObject]) -> Iterator[Work]:
+    """It is in no line, and waits only for someone to release it."""
+    for each in objects:
+        if isinstance(each, QueuedWork) and each.held:
+            yield Work(
+                cluster=cluster,
+                pool=None,
+                project="",
+                kind=each.scheduler,
+                namespace=each.namespace,
+                name=each.name,
+                workload=each.workload,
+                state="held",
+                priority=each.priority,
+                requests=queues.gpu_units(each.requests),
+                since=_moment(each.created_ms),
+                queue=each.queue,
+            )
 
 
 class _Homes:

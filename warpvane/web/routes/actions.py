@@ -55,10 +55,7 @@ def _look_up(view: FleetView, caller: Identity, address: Address) -> Request:
     try:
         work = view.work(*address)
     except NotFoundError:
-        # Held work is in no pool, and so in no project.
-        stored = find_target(view.database, address) if caller.scope is None else None
-        held = stored if stored and stored.state == "held" else None
-        return Request(caller.name, caller.may_operate(""), address, held)
+        return Request(caller.name, caller.may_operate(""), address, None)
     foreign = [
         each
         for each in view.picture(address.cluster).work

@@ -49,7 +49,7 @@ def list_nodes(
 ) -> Page[Node]:
     """Nodes with their GPUs and units, by cluster and NVLink domain.
 
-    `kind` keeps those with such a GPU, and `troubled` those that aren't ready or have an incident worse than info.
+    `kind` keeps those with such a GPU, and `troubled` those that aren't ready or have more than `info` open.
     """
     found = [
         node
@@ -57,7 +57,9 @@ def list_nodes(
         if (kind is None or any(gpu.kind == kind for gpu in node.gpus))
         and (not troubled or node.state != "ready" or any(each.severity != "info" for each in node.incidents))
     ]
-    return paging.of(sorted(found, key=lambda node: (node.cluster, not node.nvlink_domain, node.nvlink_domain)))
+    return paging.of(
+        sorted(found, key=lambda node: (node.cluster, not node.nvlink_domain, node.nvlink_domain))
+    )
 
 
 @routes.get("/free")

@@ -100,4 +100,6 @@ def get_work(view: WholeView, cluster: Text, kind: WorkKind, namespace: Text, na
 
 def _in_line(work: Work) -> tuple[int, int, float]:
     since_s = work.since.timestamp() if work.since else 0
-    return (work.pool is None, work.position, since_s) if work.position else (2, work.state == "done", -since_s)
+    return (
+        (work.pool is None, work.position, since_s) if work.position else (2, work.state == "done", -since_s)
+    )

@@ -28,7 +28,7 @@ function WorkCard({ work, showsPool }) {
       <span class="muted">${about.filter(Boolean).join(" · ")}</span>
       <span class="line tags">
         ${work.cause && html`<${Tag} tone="warning">${say.capital(say.cause(work.cause))}<//>`}
-        ${work.pool == null && html`<${Tag}>Fits no pool<//>`}
+        ${work.pool == null && html`<${Tag}>${work.state === "held" ? "On hold" : "Fits no pool"}<//>`}
         ${work.idle_since && html`<${Tag} tone="warning">Idle for ${say.age(work.idle_since)}<//>`}
         ${work.state === "done" && html`<${Tag} tone=${failed ? "critical" : "good"}>${failed ? `✕ ${work.reason || "Failed"}, exit ${work.exit_code}` : work.reason || "Finished"}<//>`}
         ${work.restarts > 0 && html`<${Tag}>${say.counted(work.restarts, "restart")}<//>`}
@@ -45,12 +45,14 @@ function WorkCard({ work, showsPool }) {
 function Column({ state, narrowing }) {
   const { q, class: workloadClass, [`${state}_page`]: cursor } = useRoute().query;
   const work = useFiltered("/work", { ...narrowing, state, q, workload_class: workloadClass, unplaced: true, cursor, limit: 40 });
+  const held = useFiltered(state === "waiting" && "/work", { ...narrowing, state: "held", q, unplaced: true, limit: 40 }).data?.items ?? [];
+  const cards = (items) => items.map((each) => html`<${WorkCard} key="${each.cluster}/${each.kind}/${each.namespace}/${each.name}" work=${each} showsPool=${narrowing.pool == null} />`);
   return html`<section class="column" aria-label=${say.capital(state)}>
     <h2>${say.capital(state)} <span class="count">${work.data && say.number(work.data.total)}</span></h2>
     <${Loaded} from=${work}>
       ${(page) => html`
-        <ul>${page.items.map((each) => html`<${WorkCard} key="${each.cluster}/${each.kind}/${each.namespace}/${each.name}" work=${each} showsPool=${narrowing.pool == null} />`)}</ul>
-        ${!page.items.length && html`<${Empty}>${q || workloadClass ? "Nothing matches." : STATES[state]}<//>`}
+        <ul>${cards([...page.items, ...held])}</ul>
+        ${!page.items.length && !held.length && html`<${Empty}>${q || workloadClass ? "Nothing matches." : STATES[state]}<//>`}
         <${Pager} page=${page} name="${state}_page" />`}
     <//>
   </section>`;

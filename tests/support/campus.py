@@ -1,0 +1,210 @@
+"""A fleet small enough to count by hand, through the real pipeline, and the dashboard on it.
+
+pool     project  GPUs               held                                              else
+train    alpha    9 H100 at $4       4 at 80% SM, 2 idle                               2 free, 1 cordoned
+slices   beta     1 A100 at $2, MIG  3/7 at 90%, 2/7 at 99%, 1/7 idle; 60% SM in all   1/7 empty
+shared   beta     1 T4 at $0.50      2 of 4 slots, at 50% plain utilisation            2 free
+batch    gamma    2 A100 at $2       1 at 70% plain utilisation, under Slurm           1 free
+"""
+
+from contextlib import closing, contextmanager
+from decimal import Decimal
+from unittest import mock
+
+import httpx
+
+from schemas.clock import MINUTE_MS, to_datetime, to_ms
+from schemas.cluster import ClusterNode, ClusterState, Constraints, Pod, Requirement
+from schemas.events import (
+    Binding,
+    Bindings,
+    GpuInfo,
+    Inventory,
+    Process,
+    Samples,
+    Slice,
+    Timed,
+    Xid,
+    as_recording,
+)
+from sinks.billing import BillingSettings, PoolRule
+from sinks.clock import wall_clock
+from sinks.database import Database
+from sinks.prices import PriceSettings
+from sinks.store import SqlStore
+from stream_jobs.runner import ClusterRunner
+from warpvane.settings import Settings
+from warpvane.web.server import dashboard
+
+MINUTES = 16
+END_MS = to_ms(wall_clock()) // MINUTE_MS * MINUTE_MS
+SCRIPT = "<script>document.title='owned'</script><img src=x>"
+GPU = "nvidia.com/gpu"
+PRICES = PriceSettings({"H100": Decimal(4), "A100": Decimal(2), "T4": Decimal("0.5")})
+_PROJECTS = {"train": "alpha", "slices": "beta", "shared": "beta", "batch": "gamma"}
+BILLING = BillingSettings(pools=tuple(PoolRule(pool, project=project) for pool, project in _PROJECTS.items()))
+# Each slice's profile, holder and activity.
+_SLICES = [("3g.40gb", "embed", 90), ("2g.20gb", "rank", 99), ("1g.10gb", "canary", 0), ("1g.10gb", None, 0)]
+_MIG = {"nvidia.com/mig-3g.40gb": 1, "nvidia.com/mig-2g.20gb": 1, "nvidia.com/mig-1g.10gb": 2}
+
+
+def gpu_id(node, index):
+    return f"GPU-{node}-{index}"
+
+
+def _pod(namespace, workload, node, requests, state="running", minutes_old=MINUTES, **more):
+    name = "notebook-0" if workload == SCRIPT else f"{workload}-0"
+    more |= {
+        "team": f"{namespace}-team",
+        "created_ms": END_MS - minutes_old * MINUTE_MS,
+        "owner_kind": "batch/Job",
+    }
+    names = {"name": name, "namespace": namespace, "uid": f"uid-{name}", "workload": workload, "run": name}
+    return Pod(**names, state=state, node=node, requests=requests, **more)
+
+
+def _listed(name, pool, advertised, state="ready", **more):
+    return ClusterNode(
+        name=name, state=state, pool=pool, advertised=advertised, labels={"pool": pool}, **more
+    )
+
+
+def _in_pool(pool):
+    return Constraints(((Requirement("pool", "In", (pool,)),),))
+
+
+_OBJECTS = (
+    _listed("hot-1", "train", {GPU: 4}),
+    _listed("hot-2", "train", {GPU: 4}),
+    _listed("hot-3", "train", {GPU: 1}, "cordoned"),
+    _listed("sliced-1", "slices", _MIG, sharing="mig"),
+    _listed("timed-1", "shared", {GPU: 4}, sharing="time_slicing"),
+    _pod("mlops", "pretrain", "hot-1", {GPU: 4}, workload_class="training"),
+    _pod("mlops", SCRIPT, "hot-2", {GPU: 2}),
+    _pod("mlops", "earlier", "hot-2", {GPU: 1}, "finished", exit_code=137, exit_reason="OOMKilled"),
+    _pod("mlops", "bigger", "", {GPU: 4}, "waiting", 10, constraints=_in_pool("train"), priority=5),
+    _pod("storefront", "extra", "", {"nvidia.com/mig-3g.40gb": 1}, "waiting", 20),
+    _pod("storefront", "scanner", "timed-1", {GPU: 2}, workload_class="inference"),
+    *(
+        _pod("storefront", name, "sliced-1", {f"nvidia.com/mig-{profile}": 1}, workload_class="inference")
+        for profile, name, _ in _SLICES
+        if name
+    ),
+)
+
+
+def _binding(namespace, pod, node, indexes, **more):
+    return Binding(pod, tuple(gpu_id(node, each) for each in indexes), namespace=namespace, pod=pod, **more)
+
+
+def _node(name, model, readings, bindings, pool="", domain=None, **more):
+    """`readings` has each GPU's utilisation and SM activity."""
+    ids = tuple(gpu_id(name, each) for each in range(len(readings)))
+    gpus = tuple(
+        GpuInfo(
+            id, n, id, model, f"0000:1{n}:00", f"SN{name}{n}", memory_total_mib=81_920, nvlink_domain=domain
+        )
+        for n, id in enumerate(ids)
+    )
+    metrics = "utilization_pct", "sm_activity_pct", "memory_used_mib", "temperature_c", "power_w"
+    held = {id for each in bindings for id in each.gpus}
+    values = [
+        each
+        for id, (used, sm) in zip(ids, readings, strict=True)
+        for each in (used, sm, 20_480 * (id in held), 35 + used // 4, 100 + 5 * used)
+    ]
+    return (
+        Inventory(name, gpus, pool),
+        Bindings(name, tuple(bindings)),
+        Samples(name, 30_000, ids, metrics, values, **more),
+    )
+
+
+def _sliced_node():
+    slices, bindings = [], []
+    for instance, (profile, holder, pct) in enumerate(_SLICES):
+        share, metrics = (
+            int(profile[0]) / 7,
+            {"sm_activity_pct": pct, "engine_activity_pct": pct, "memory_used_mib": 1024},
+        )
+        slices.append(Slice(gpu_id("sliced-1", 0), instance, share, profile, metrics=metrics))
+        if holder:
+            place = {"shares": (share,), "instances": ((instance,),)}
+            bindings.append(_binding("storefront", f"{holder}-0", "sliced-1", [0], **place))
+    return _node("sliced-1", "NVIDIA A100", [(99, 60)], bindings, slices=tuple(slices))
+
+
+def _clusters():
+    training = _binding("mlops", "pretrain-0", "hot-1", range(4))
+    process = Process(gpu_id("hot-1", 1), 4242, "torchrun", 20_000)
+    job = Binding("slurm/7", (gpu_id("plain-1", 0),), "u1/lattice", "physics", "physics")
+    prod = [
+        _node("hot-1", "NVIDIA H100", [(99, 80)] * 4, [training], domain="rack-1", processes=(process,)),
+        _node(
+            "hot-2",
+            "NVIDIA H100",
+            [(0, 0)] * 4,
+            [_binding("mlops", "notebook-0", "hot-2", [0, 1])],
+            domain="rack-1",
+        ),
+        _node("hot-3", "NVIDIA H100", [(0, 0)], []),
+        _sliced_node(),
+        _node(
+            "timed-1",
+            "Tesla T4",
+            [(50, None)],
+            [_binding("storefront", "scanner-0", "timed-1", [0], shares=(0.5,))],
+        ),
+    ]
+    faults = [
+        Xid(node, "xid", 48, pci, "a double-bit ECC error")
+        for node, pci in (("hot-1", "0000:11:00"), ("timed-1", "0000:10:00"))
+    ]
+    yield "prod", [ClusterState(0, 1, _OBJECTS)], prod, faults
+    yield "hpc", [], [_node("plain-1", "NVIDIA A100", [(70, None), (0, None)], [job], "batch")], []
+
+
+def fill(database):
+    database.migrate()
+    settings, start_ms = Settings(prices=PRICES, billing=BILLING), END_MS - MINUTES * MINUTE_MS
+    for cluster, state, nodes, faults in _clusters():
+        events = [
+            Timed(start_ms, each) for each in [*state, *(level for node in nodes for level in node[:2])]
+        ]
+        for at_ms in range(start_ms, END_MS + 1, 30_000):
+            events += [Timed(at_ms, node[2]) for node in nodes]
+            events += [Timed(at_ms, each) for each in faults if at_ms == END_MS - 2 * MINUTE_MS]
+        runner = ClusterRunner(cluster, SqlStore(database, settings.price_list()), settings.detection)
+        # Without its end, as a live log would be.
+        for record in list(as_recording(events, "campus"))[:-1]:
+            runner.feed_record(record)
+        runner.commit(checkpoint=True)
+
+
+class Served(httpx.Client):
+    """The server's clock stands at `now_ms`."""
+
+    now_ms = END_MS
+
+    def api(self, path, **query):
+        answer = self.get(f"/api/v1{path}", params=query)
+        assert answer.status_code == 200, answer.text
+        return answer.json()
+
+    def items(self, path, **query):
+        return self.api(path, **query)["items"]
+
+    def xid_on(self, node):
+        (found,) = self.items("/incidents", kind="xid", node=node)
+        return found["id"]
+
+
+@contextmanager
+def serving(url, **settings):
+    with (
+        closing(Database(url)) as database,
+        dashboard(database, Settings(prices=PRICES, billing=BILLING, **settings), 0) as address,
+        Served(base_url=address, timeout=60) as client,
+        mock.patch("warpvane.web.api.wall_clock", side_effect=lambda: to_datetime(client.now_ms)),
+    ):
+        yield client
