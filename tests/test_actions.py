@@ -1,15 +1,18 @@
 """The dashboard's actions, through its API, on a real API server and under their own account."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from playwright.sync_api import expect
 
 from collectors.cluster.api import NO_ANSWER, Api, ApiError
 from collectors.cluster.events import read_event
 from collectors.cluster.objects import read_kueue_workload, read_pod_group
 from collectors.cluster.owners import Owners
 from collectors.settings import KubernetesSettings
+from tests.support.browser import chromium
 from tests.support.kubernetes import path_of
 from tests.support.operating import (
     ACCOUNT,
@@ -25,6 +28,7 @@ from tests.support.operating import (
 from tests.support.services import wait_for
 from tests.support.tenant import Tenant, owned_by
 from warpvane.actions.reading import MAX_LOG_BYTES
+from warpvane.web.server import dashboard
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -397,3 +401,27 @@ def test_queued_work_is_held_and_reprioritised_through_its_queue(yard):
     ]
     operator.do("cancel", "gang-1", "volcano")
     assert not now(yard, gang)
+
+
+def test_the_page_holds_a_job_only_once_that_is_confirmed(yard):
+    yard.node("n1", 8)
+    train = yard.tenant.create("batch/v1", "Job", "train", yard.tenant.job_spec())
+    (pod,) = start(yard, 1)
+    yard.pass_minutes(1)
+    operator = Operator.of(yard)
+    with dashboard(yard.fleet.database, operator.settings, 0) as address, chromium() as browser:
+        page = browser.new_page(extra_http_headers={"authorization": f"Bearer {'ana' * 8}"})
+        page.goto(f"{address}/pool")
+        page.locator(".work", has_text=pod).click()
+        page.get_by_role("button", name="Scheduling events").click()
+        expect(page.locator(".output").first).to_contain_text("Scheduled")
+        hold = page.get_by_role("button", name="Hold")
+        hold.click()
+        page.keyboard.press("Escape")
+        assert operator.outcomes() == [("ana", "events", "done")]
+        hold.click()
+        hold.last.click()
+        expect(page.locator(".done")).to_contain_text("Job/train")
+        assert now(yard, train)["spec"]["suspend"] is True
+        page.goto(f"{address}/audit")
+        expect(page.locator("tbody tr").first).to_contain_text(re.compile(f"ana.*Hold.*{pod}"))

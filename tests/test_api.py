@@ -130,7 +130,7 @@ def test_a_workload_has_its_cost_its_baseline_and_its_history(served):
     detail = served.api("/workload", **target)
     assert detail["cost_30_days"]["busy_usd"] == pytest.approx(4 * 4 * 16 / 60, abs=0.01)
     (baseline,) = detail["baselines"]
-    assert {each["metric"]: each["mean"] for each in baseline["usual"]}["busy_power_w"] == pytest.approx(595)
+    assert {each["metric"]: each["mean"] for each in baseline["usual"]}["power_w"] == pytest.approx(595)
     series = served.api("/workload/history", **target)["series"]
     assert (set(series["gpus"]) - {None}, set(series["sm_activity_pct"]) - {None}) == ({4}, {80})
 

@@ -1,33 +1,25 @@
 """The pages in real Chromium. Every test also demands a clean console and no request to another host."""
 
 import re
-import shutil
 from contextlib import closing
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from schemas.clock import MINUTE_MS
 from sinks.database import Database
+from tests.support.browser import chromium
 from tests.support.campus import END_MS, SCRIPT, gpu_id, serving
-from tests.support.needs import missing
 from warpvane.web.settings import WebSettings
 
-expect.set_options(timeout=30_000)
 LISTS = ["/", "/pool", "/incidents", "/gpus", "/cost", "/capacity", "/audit"]
 DIALOGS = [f"/?show={name}" for name in ("allocated", "utilization", "idle", "waiting")]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not program:
-        missing("Chromium")
-    with (
-        sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=program)) as launched,
-    ):
+    with chromium() as launched:
         yield launched
 
 

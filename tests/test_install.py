@@ -32,6 +32,10 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
+def pages_in(folder):
+    return {each.relative_to(folder) for each in (folder / "warpvane/web/static").rglob("*.*")}
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_a_plain_install_runs_every_command(package, tmp_path, write):
@@ -46,6 +50,8 @@ def test_a_plain_install_runs_every_command(package, tmp_path, write):
         return
     assert "CRITICAL xid" in call("fresh/bin/warpvane", "demo", "--seconds", 0, cwd=tmp_path)
     assert "throttling" in call("fresh/bin/warpvane", "incidents", cwd=tmp_path)
+    (installed,) = tmp_path.glob("fresh/lib/*/site-packages")
+    assert pages_in(installed) == pages_in(ROOT)
     services = "collectors.replay, stream_jobs.worker, sinks.alerts.notifier, sinks.channels.slack, psycopg"
     check = f"import aiokafka.codec, {services}; print(aiokafka.codec.has_zstd(), sinks.__file__)"
     assert call("fresh/bin/python", "-c", check, cwd=tmp_path).startswith(f"True {tmp_path}")

@@ -1,12 +1,12 @@
 """Measures what Warpvane costs to run.
 
-It needs Linux, Prometheus, and what the tests need for Kafka and Postgres.
+It needs Linux, Prometheus, and what the tests need for Kafka, Postgres and the browser.
 """
 
 import argparse
 from collections.abc import Callable
 
-from benchmarks.speed import analyze, history, live, reassign, scale
+from benchmarks.speed import analyze, dashboard, history, live, reassign, scale
 
 
 def _options() -> argparse.Namespace:
@@ -26,6 +26,7 @@ def _options() -> argparse.Namespace:
     add("--days", type=int, default=7, help="churn, analyze and history: the long run")
     add("--history-gpus", type=int, default=2_000, help="history: the cluster that is simulated")
     add("--read-gpus", type=int, default=10_000, help="history: the cluster that is read")
+    add("--shown-gpus", type=int, default=10_000, help="dashboard: the cluster")
     add("--rows", type=int, default=700_000, help="analyze: the table")
     options = parser.parse_args()
     sizes = {name: value for name, value in vars(options).items() if isinstance(value, int)}
@@ -49,6 +50,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "churn": lambda options: scale.by_day(options.churn_gpus, options.days),
     "analyze": lambda options: analyze.run(options.rows, options.days),
     "history": lambda options: history.run(options.history_gpus, options.read_gpus, options.days),
+    "dashboard": lambda options: dashboard.run(options.shown_gpus),
 }
 
 if __name__ == "__main__":

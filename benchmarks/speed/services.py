@@ -32,8 +32,8 @@ class Services:
         self.postgres = stack.enter_context(postgres_server())
         self.kafka = KafkaSettings(self.broker.address)
         self.producer = stack.enter_context(closing(Producer(self.broker.address)))
-        self._url: str = postgres_url(self.postgres.port, "postgres")
-        self._connection = stack.enter_context(psycopg.connect(self._url, autocommit=True))
+        self.url: str = postgres_url(self.postgres.port, "postgres")
+        self._connection = stack.enter_context(psycopg.connect(self.url, autocommit=True))
         with self.warpvane("migrate") as migrating:
             migrating.wait()
 
@@ -80,7 +80,7 @@ class Services:
     @contextmanager
     def start(self, *command: object, **settings: object) -> Iterator[subprocess.Popen[bytes]]:
         """It is killed at the end. `settings` are named as their variables are, less `WARPVANE_`."""
-        named = {"kafka_bootstrap_servers": self.broker.address, "database_url": self._url, **settings}
+        named = {"kafka_bootstrap_servers": self.broker.address, "database_url": self.url, **settings}
         # By the wall clock the simulated log is long past, and would be pruned.
         named["retention_every_s"] = 0
         environment = os.environ | {f"WARPVANE_{name.upper()}": str(value) for name, value in named.items()}

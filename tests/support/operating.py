@@ -61,8 +61,8 @@ class Operator:
             settings += f'[[web.tokens]]\nname = "{name}"\ntoken_file = "{name}"\nrole = "{role}"\n'
             settings += f'project = "{project}"\n' * bool(project)
         Path("serve.toml").write_text(settings)
-        loaded = load_settings(Path("serve.toml"), {}, {("reclaim", "fresh_s"): 480})
-        self._http = TestClient(create_app(open_services(database, loaded)), "http://127.0.0.1")
+        self.settings = load_settings(Path("serve.toml"), {}, {("reclaim", "fresh_s"): 480})
+        self._http = TestClient(create_app(open_services(database, self.settings)), "http://127.0.0.1")
 
     @classmethod
     def of(cls, yard, settings=""):

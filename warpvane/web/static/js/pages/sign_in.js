@@ -14,7 +14,8 @@ export function SignIn({ why }) {
       <h1 class="brand"><img src="/static/icon.svg" alt="" width="28" height="28" />Warpvane</h1>
       ${`${why}`.includes("proxy")
         ? html`<p>Open this dashboard through its sign-in proxy.</p>`
-        : html`<label>Access token<input name="token" type="password" autocomplete="current-password" required autofocus /></label>
+        : html`<input name="username" autocomplete="username" value="warpvane" hidden />
+            <label>Access token<input name="token" type="password" autocomplete="current-password" required autofocus /></label>
             <${Problem} error=${error} />
             <button class="primary">Sign in</button>`}
     </form>

@@ -10,7 +10,7 @@ export const Severity = ({ of }) =>
   html`<span class="tag ${of}"><span aria-hidden="true">${GLYPHS[of]}</span> ${capital(of)}</span>`;
 export const Tag = ({ tone = "", title, children }) => html`<span class="tag ${tone}" title=${title}>${children}</span>`;
 export const Empty = ({ children }) => html`<p class="empty">${children}</p>`;
-export const Problem = ({ error }) => error && html`<p class="problem" role="alert">${capital(error.message)}.</p>`;
+export const Problem = ({ error }) => error && html`<p class="problem" role="alert">${capital(error.message).replace(/\.$/, "")}.</p>`;
 export const Time = ({ at, children }) => html`<time datetime=${at} title=${at && new Date(at).toString()}>${children ?? moment(at)}</time>`;
 
 export function Heading({ title, lead, children }) {

@@ -1,0 +1,22 @@
+"""Real Chromium."""
+
+import shutil
+from contextlib import closing, contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.needs import missing
+
+expect.set_options(timeout=30_000)
+
+
+@contextmanager
+def chromium():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
+        missing("Chromium")
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=program)) as launched,
+    ):
+        yield launched
