@@ -36,6 +36,11 @@ def qualified(namespace: str | None, workload: str | None) -> str:
     return f"{namespace}/{workload}" if namespace and workload else workload or ""
 
 
+def counting_order(name: str) -> tuple[str, str]:
+    """A sort key that puts node-9 before node-10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(12), name), name
+
+
 def duration(seconds: float) -> str:
     """
     >>> [duration(s) for s in (20, 1800, 5400, 7200, 259200)]

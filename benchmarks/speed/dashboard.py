@@ -36,7 +36,12 @@ _ROUTES = (
     "/workloads?state=running&limit=6",
     "/incidents?state=open&symptoms=false&severity=warning&limit=4",
 )
-_USABLE = "#app:has(.card):has(.node .unit):has(.pool):not(:has([aria-busy=true]))"
+# Timed in the page, since Playwright's own waiting looks only twice a second.
+_TIME_UNTIL_USABLE = """window.usable = new Promise(function look(done) {
+  const isDrawn = [".card", ".node .unit", ".pool"].every((each) => document.querySelector(each));
+  const isReady = isDrawn && !document.querySelector("[aria-busy=true]");
+  requestAnimationFrame(() => (isReady ? done(performance.now()) : look(done)));
+})"""
 
 
 class _Measured(NamedTuple):
@@ -82,10 +87,9 @@ def _measure(gpus: int) -> _Measured:
         def visit() -> float:
             # A context of its own has nothing cached.
             with closing(browser.new_page(viewport={"width": 1920, "height": 1080})) as page:
-                began_s = time.perf_counter()
-                page.goto(str(client.base_url), wait_until="commit")
-                page.wait_for_selector(_USABLE)
-                return 1000 * (time.perf_counter() - began_s)
+                page.add_init_script(_TIME_UNTIL_USABLE)
+                page.goto(str(client.base_url))
+                return float(page.evaluate("window.usable"))
 
         services.wait(is_up, serve)
         visit()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from typing import Annotated
 
 import typer
@@ -13,6 +14,10 @@ from warpvane.web.access import Access
 from warpvane.web.server import dashboard
 
 logger = logging.getLogger(__name__)
+
+# A request gives the interpreter up at each read and write. While a picture is being taken, it would
+# wait the default 5 ms each time to get it back.
+_SWITCH_S = 0.0005
 
 
 def serve(
@@ -34,6 +39,7 @@ def serve(
     # An unsafe address is refused before anything else is tried.
     Access(settings.web)
     log_to_stderr(settings.service.log_format)
+    sys.setswitchinterval(_SWITCH_S)
 
     async def until_stopped() -> None:
         stop = stop_on_signal()

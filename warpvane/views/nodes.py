@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from schemas.cluster import ClusterNode, FleetObject, NodeCollector
 from schemas.incidents import GpuRef, Incident
-from schemas.text import clean_name
+from schemas.text import clean_name, counting_order
 from schemas.use import FleetUse, GpuUse
 from sinks.prices import Prices
 from warpvane.views.shapes import Gpu, Mark, Node
@@ -54,7 +54,7 @@ def place_nodes(
     collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
     sampled = {name: list(own) for name, own in groupby(use.gpus, lambda gpu: gpu.node)}
     blamed, projects = _by_node(incidents), dict[str, str]()
-    for name in sorted(sampled.keys() | listed.keys()):
+    for name in sorted(sampled.keys() | listed.keys(), key=counting_order):
         uses, own = sampled.get(name, []), listed.get(name)
         pool = (uses[0].pool if uses else "") or clean_name(own.pool if own else "")
         capacity = (uses[0].capacity if uses else "") or (own.capacity_type if own else "")
