@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from schemas.clock import MINUTE_MS
 from sinks.database import Database
 from tests.support.browser import chromium
-from tests.support.campus import END_MS, SCRIPT, gpu_id, serving
+from tests.support.campus import END_MS, SCRIPT, gpu_id, node_events, play, serving, steadily
 from warpvane.web.settings import WebSettings
 
 LISTS = ["/", "/pool", "/incidents", "/gpus", "/cost", "/capacity", "/audit"]
@@ -147,6 +147,8 @@ def test_the_board_filters_resizes_and_gives_commands_while_actions_are_off(serv
     page.reload()
     expect(handle).to_have_attribute("aria-valuenow", "51")
     assert waiting.bounding_box()["width"] > before + 150
+    page.get_by_label("Project").last.select_option("alpha")
+    expect(page.locator("h1")).to_have_text("train")
     page.get_by_label("Class").get_by_role("link", name="Training").click()
     expect(page.locator(".work b")).to_have_text(["pretrain-0"])
     page.locator(".work").click()
@@ -171,6 +173,11 @@ def test_an_incident_is_acknowledged_and_silenced(served, visit):
     page.get_by_role("dialog").get_by_role("button", name="Silence").click()
     expect(page.locator(".verdict")).to_contain_text("Silenced until")
     assert [each["matcher"]["node"] for each in served.items("/silences")] == [["hot-1"]]
+    page.get_by_role("link", name="Audit").click()
+    page.get_by_role("button", name="End").click()
+    page.get_by_role("button", name="End silence").click()
+    expect(page.locator("main")).to_contain_text("Nothing is silenced")
+    page.go_back()
     page.get_by_role("link", name="hot-1 GPU 1").click()
     with page.expect_download() as download:
         page.get_by_role("link", name="Export for a vendor return").click()
@@ -239,6 +246,19 @@ def test_it_refreshes_pauses_and_looks_stale_when_it_is(served, visit, campus_ur
     page.goto("about:blank")
     assert all("503" in each for each in visit.complaints)
     visit.complaints.clear()
+
+
+def test_a_stale_cluster_among_fresh_ones_is_grey_and_offers_nothing(campus_url, visit):
+    with closing(Database(campus_url)) as database:
+        quiet = node_events("old-1", "NVIDIA H100", [(0, 0)] * 4, [], "batch")
+        play(database, "old", steadily([], [quiet], END_MS - 180 * MINUTE_MS))
+    with serving(campus_url) as client:
+        page = visit(client, "/")
+        expect(page.get_by_label("old-1")).to_have_css("filter", "grayscale(1)")
+        expect(page.get_by_label("hot-1")).to_have_css("filter", "none")
+        expect(page.locator("#card-allocated")).to_contain_text("6 free")
+        expect(page.locator("#card-utilization")).to_contain_text(re.compile("38%.*4 with no reading"))
+        page.goto("about:blank")
 
 
 def test_a_token_signs_in_and_a_viewer_gets_no_buttons(campus_url, visit):

@@ -1,6 +1,6 @@
 """When each node joined, changed or left its pool."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from sqlalchemy import Connection, select
@@ -31,13 +31,19 @@ def write_pool_changes(
     database.upsert(connection, tables.pool_changes, rows)
 
 
-def joined_pools_ms(database: Database, cluster: str, node: str, pools: Collection[str]) -> int:
-    """Since when the node has been in no other named pool, or 0 if it never was."""
-    row, joined_ms, was_elsewhere = tables.pool_changes.c, 0, False
-    changes = select(row.changed_at, row.holdings).where(row.cluster == cluster, row.node == node)
-    with database.transaction(write=False) as connection:
-        for changed_at, holdings in connection.execute(changes.order_by(row.changed_at)):
-            joined_ms = to_ms(changed_at) if was_elsewhere else joined_ms
-            was_elsewhere = any(pool and pool not in pools for pool, *_ in holdings)
-    # Its move is booked only with the next flush of the ledger.
-    return MAX_TIME_MS if was_elsewhere else joined_ms
+def joined_pools_ms(
+    database: Database, cluster: str, nodes: Sequence[str], is_own: Callable[[str, str], bool]
+) -> dict[str, int]:
+    """For each node, since when its named pools have passed `is_own(node, pool)`; 0 if always."""
+    row, joined_ms = tables.pool_changes.c, dict.fromkeys(nodes, 0)
+    changes = select(row.node, row.changed_at, row.holdings).where(row.cluster == cluster)
+    for some in in_chunks(nodes):
+        with database.transaction(write=False) as connection:
+            found = connection.execute(changes.where(row.node.in_(some)).order_by(row.changed_at))
+            for node, changed_at, holdings in found:
+                if any(pool and not is_own(node, pool) for pool, *_ in holdings):
+                    # This stands until its move back is booked, with the next flush of the ledger.
+                    joined_ms[node] = MAX_TIME_MS
+                elif joined_ms[node] == MAX_TIME_MS:
+                    joined_ms[node] = to_ms(changed_at)
+    return joined_ms

@@ -52,18 +52,19 @@ def gpu_id(node, index):
     return f"GPU-{node}-{index}"
 
 
-def _pod(namespace, workload, node, requests, state="running", minutes_old=MINUTES, **more):
-    name = "notebook-0" if workload == SCRIPT else f"{workload}-0"
+def a_pod(namespace, workload, node, requests, state="running", minutes_old=MINUTES, name="", **more):
+    run = "notebook-0" if workload == SCRIPT else f"{workload}-0"
+    name = name or run
     more |= {
         "team": f"{namespace}-team",
         "created_ms": END_MS - minutes_old * MINUTE_MS,
         "owner_kind": "batch/Job",
     }
-    names = {"name": name, "namespace": namespace, "uid": f"uid-{name}", "workload": workload, "run": name}
+    names = {"name": name, "namespace": namespace, "uid": f"uid-{name}", "workload": workload, "run": run}
     return Pod(**names, state=state, node=node, requests=requests, **more)
 
 
-def _listed(name, pool, advertised, state="ready", **more):
+def listed_node(name, pool, advertised, state="ready", **more):
     return ClusterNode(
         name=name, state=state, pool=pool, advertised=advertised, labels={"pool": pool}, **more
     )
@@ -74,30 +75,30 @@ def _in_pool(pool):
 
 
 _OBJECTS = (
-    _listed("hot-1", "train", {GPU: 4}),
-    _listed("hot-2", "train", {GPU: 4}),
-    _listed("hot-3", "train", {GPU: 1}, "cordoned"),
-    _listed("sliced-1", "slices", _MIG, sharing="mig"),
-    _listed("timed-1", "shared", {GPU: 4}, sharing="time_slicing"),
-    _pod("mlops", "pretrain", "hot-1", {GPU: 4}, workload_class="training"),
-    _pod("mlops", SCRIPT, "hot-2", {GPU: 2}),
-    _pod("mlops", "earlier", "hot-2", {GPU: 1}, "finished", exit_code=137, exit_reason="OOMKilled"),
-    _pod("mlops", "bigger", "", {GPU: 4}, "waiting", 10, constraints=_in_pool("train"), priority=5),
-    _pod("storefront", "extra", "", {"nvidia.com/mig-3g.40gb": 1}, "waiting", 20),
-    _pod("storefront", "scanner", "timed-1", {GPU: 2}, workload_class="inference"),
+    listed_node("hot-1", "train", {GPU: 4}),
+    listed_node("hot-2", "train", {GPU: 4}),
+    listed_node("hot-3", "train", {GPU: 1}, "cordoned"),
+    listed_node("sliced-1", "slices", _MIG, sharing="mig"),
+    listed_node("timed-1", "shared", {GPU: 4}, sharing="time_slicing"),
+    a_pod("mlops", "pretrain", "hot-1", {GPU: 4}, workload_class="training"),
+    a_pod("mlops", SCRIPT, "hot-2", {GPU: 2}),
+    a_pod("mlops", "earlier", "hot-2", {GPU: 1}, "finished", exit_code=137, exit_reason="OOMKilled"),
+    a_pod("mlops", "bigger", "", {GPU: 4}, "waiting", 10, constraints=_in_pool("train"), priority=5),
+    a_pod("storefront", "extra", "", {"nvidia.com/mig-3g.40gb": 1}, "waiting", 20),
+    a_pod("storefront", "scanner", "timed-1", {GPU: 2}, workload_class="inference"),
     *(
-        _pod("storefront", name, "sliced-1", {f"nvidia.com/mig-{profile}": 1}, workload_class="inference")
+        a_pod("storefront", name, "sliced-1", {f"nvidia.com/mig-{profile}": 1}, workload_class="inference")
         for profile, name, _ in _SLICES
         if name
     ),
 )
 
 
-def _binding(namespace, pod, node, indexes, **more):
+def binding(namespace, pod, node, indexes, **more):
     return Binding(pod, tuple(gpu_id(node, each) for each in indexes), namespace=namespace, pod=pod, **more)
 
 
-def _node(name, model, readings, bindings, pool="", domain=None, **more):
+def node_events(name, model, readings, bindings, pool="", domain=None, **more):
     """`readings` has each GPU's utilisation and SM activity."""
     ids = tuple(gpu_id(name, each) for each in range(len(readings)))
     gpus = tuple(
@@ -130,30 +131,32 @@ def _sliced_node():
         slices.append(Slice(gpu_id("sliced-1", 0), instance, share, profile, metrics=metrics))
         if holder:
             place = {"shares": (share,), "instances": ((instance,),)}
-            bindings.append(_binding("storefront", f"{holder}-0", "sliced-1", [0], **place))
-    return _node("sliced-1", "NVIDIA A100", [(99, 60)], bindings, slices=tuple(slices))
+            bindings.append(binding("storefront", f"{holder}-0", "sliced-1", [0], **place))
+    return node_events("sliced-1", "NVIDIA A100", [(99, 60)], bindings, slices=tuple(slices))
 
 
 def _clusters():
-    training = _binding("mlops", "pretrain-0", "hot-1", range(4))
+    training = binding("mlops", "pretrain-0", "hot-1", range(4))
     process = Process(gpu_id("hot-1", 1), 4242, "torchrun", 20_000)
     job = Binding("slurm/7", (gpu_id("plain-1", 0),), "u1/lattice", "physics", "physics")
     prod = [
-        _node("hot-1", "NVIDIA H100", [(99, 80)] * 4, [training], domain="rack-1", processes=(process,)),
-        _node(
+        node_events(
+            "hot-1", "NVIDIA H100", [(99, 80)] * 4, [training], domain="rack-1", processes=(process,)
+        ),
+        node_events(
             "hot-2",
             "NVIDIA H100",
             [(0, 0)] * 4,
-            [_binding("mlops", "notebook-0", "hot-2", [0, 1])],
+            [binding("mlops", "notebook-0", "hot-2", [0, 1])],
             domain="rack-1",
         ),
-        _node("hot-3", "NVIDIA H100", [(0, 0)], []),
+        node_events("hot-3", "NVIDIA H100", [(0, 0)], []),
         _sliced_node(),
-        _node(
+        node_events(
             "timed-1",
             "Tesla T4",
             [(50, None)],
-            [_binding("storefront", "scanner-0", "timed-1", [0], shares=(0.5,))],
+            [binding("storefront", "scanner-0", "timed-1", [0], shares=(0.5,))],
         ),
     ]
     faults = [
@@ -161,24 +164,29 @@ def _clusters():
         for node, pci in (("hot-1", "0000:11:00"), ("timed-1", "0000:10:00"))
     ]
     yield "prod", [ClusterState(0, 1, _OBJECTS)], prod, faults
-    yield "hpc", [], [_node("plain-1", "NVIDIA A100", [(70, None), (0, None)], [job], "batch")], []
+    yield "hpc", [], [node_events("plain-1", "NVIDIA A100", [(70, None), (0, None)], [job], "batch")], []
+
+
+def play(database, cluster, events):
+    settings = Settings(prices=PRICES, billing=BILLING)
+    runner = ClusterRunner(cluster, SqlStore(database, settings.price_list()), settings.detection)
+    # Without its end, as a live log would be.
+    for record in list(as_recording(events, "campus"))[:-1]:
+        runner.feed_record(record)
+    runner.commit(checkpoint=True)
+
+
+def steadily(state, nodes, end_ms=END_MS, minutes=MINUTES):
+    start_ms = end_ms - minutes * MINUTE_MS
+    events = [Timed(start_ms, each) for each in [*state, *(level for node in nodes for level in node[:2])]]
+    return events + [Timed(at_ms, node[2]) for at_ms in range(start_ms, end_ms + 1, 30_000) for node in nodes]
 
 
 def fill(database):
     database.migrate()
-    settings, start_ms = Settings(prices=PRICES, billing=BILLING), END_MS - MINUTES * MINUTE_MS
     for cluster, state, nodes, faults in _clusters():
-        events = [
-            Timed(start_ms, each) for each in [*state, *(level for node in nodes for level in node[:2])]
-        ]
-        for at_ms in range(start_ms, END_MS + 1, 30_000):
-            events += [Timed(at_ms, node[2]) for node in nodes]
-            events += [Timed(at_ms, each) for each in faults if at_ms == END_MS - 2 * MINUTE_MS]
-        runner = ClusterRunner(cluster, SqlStore(database, settings.price_list()), settings.detection)
-        # Without its end, as a live log would be.
-        for record in list(as_recording(events, "campus"))[:-1]:
-            runner.feed_record(record)
-        runner.commit(checkpoint=True)
+        events = steadily(state, nodes) + [Timed(END_MS - 2 * MINUTE_MS, each) for each in faults]
+        play(database, cluster, sorted(events, key=lambda each: each.time_ms))
 
 
 class Served(httpx.Client):

@@ -1,7 +1,8 @@
 """The part of the fleet that one caller may see and has asked for. Every route reads through it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -10,13 +11,16 @@ from schemas.cluster import STALE_CLUSTER_MS
 from schemas.errors import UserError
 from schemas.incidents import Incident, PricedIncident
 from sinks.database import Database
+from sinks.incident_search import find_incident
 from sinks.prices import Prices
 from warpvane.views.picture import Picture
 from warpvane.views.pools import PoolPicture
-from warpvane.views.shapes import Cluster, Work
+from warpvane.views.shapes import Cluster, Gpu, Node, Work
 
 # Use is stored once a minute, about a minute after the fact.
 STALE_USE_MS = 240_000
+
+_Marked = TypeVar("_Marked", Node, Gpu)
 
 
 class NotFoundError(UserError):
@@ -77,6 +81,12 @@ class FleetView:
     def pools(self) -> list[PoolPicture]:
         return [pool for each in self.pictures for pool in each.pools if self.shows(pool.card.project)]
 
+    @cached_property
+    def current_pools(self) -> list[PoolPicture]:
+        """Without stale clusters', unless all are stale, when the whole answer is the last that was known."""
+        stale = {each.cluster for each in self.pictures if self.is_stale(each.cluster)}
+        return [each for each in self.pools if each.card.cluster not in stale] or self.pools
+
     def pool_names(self) -> dict[str, list[str]] | None:
         """By cluster, the pools past and present that it shows. None if no project narrows it."""
         if self.projects is None:
@@ -134,5 +144,26 @@ class FleetView:
         own = (nodes[name].node.project in self.scope for name in names if name in nodes)
         return bool(names) and all(own)
 
+    def among(self, incidents: Iterable[PricedIncident]) -> Iterator[PricedIncident]:
+        """Those that it shows. A symptom whose cause is hidden stands by itself."""
+        for each in filter(self.shows_incident, incidents):
+            if self.scope is not None and each.caused_by:
+                cause = find_incident(self.database, each.caused_by)
+                yield each if cause and self.shows_incident(cause) else replace(each, caused_by=None)
+            else:
+                yield each
+
     def open_incidents(self) -> Iterator[PricedIncident]:
-        return (each for own in self.pictures for each in own.incidents if self.shows_incident(each))
+        return self.among(each for own in self.pictures for each in own.incidents)
+
+    @cached_property
+    def _hidden_ids(self) -> set[str]:
+        return {o.id for own in self.pictures for o in own.incidents if not self.shows_incident(o)}
+
+    def masked(self, own: _Marked) -> _Marked:
+        """A project learns that its node has an incident, even of one that it can't open."""
+        if self.scope is None or not own.incidents:
+            return own
+        marks = tuple(replace(o, id="") if o.id in self._hidden_ids else o for o in own.incidents)
+        gpus = {"gpus": tuple(map(self.masked, own.gpus))} if isinstance(own, Node) else {}
+        return replace(own, incidents=marks, **gpus)

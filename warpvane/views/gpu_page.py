@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from schemas.clock import HOUR_MS
 from schemas.events import Process
 from schemas.incidents import PricedIncident
+from schemas.metric_history import STEP_MS
 from schemas.use import GpuUse
 from sinks.gpu_records import CardXid, Stay, find_gpu_record
 from sinks.incident_search import find_incident
@@ -58,12 +59,12 @@ def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, Gp
 
 def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
     gpu, use = _present(view, cluster, node, id)
-    id = gpu.id if gpu else id
+    gpu, id = (view.masked(gpu), gpu.id) if gpu else (None, id)
     if record := find_gpu_record(view.database, cluster, node, id):
         names = record.uuid, record.serial, record.pci, record.driver, record.vbios
         detail = GpuDetail(cluster, node, id, Card(record.index, record.model, *names), gpu)
         detail.placements = [each for each in record.placements if _is_ours(view, each)]
-        detail.incidents = [replace(o, evidence=()) for o in record.incidents if view.shows_incident(o)]
+        detail.incidents = [replace(o, evidence=()) for o in view.among(record.incidents)]
         detail.xids = list(_shown_xids(view, record.xids))
     elif gpu:
         detail = GpuDetail(cluster, node, id, Card(gpu.index, gpu.model), gpu)
@@ -88,13 +89,15 @@ def _shown_xids(view: FleetView, xids: list[CardXid]) -> Iterator[CardXid]:
     return (each for each in xids if each.incident_id in ids)
 
 
-def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int) -> Trace:
+def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int, hours_ago: int = 0) -> Trace:
     gpu, _ = _present(view, cluster, node, id)
-    until_ms = view.picture(cluster).at_ms or view.now_ms
+    until_ms = max((view.picture(cluster).at_ms or view.now_ms) - hours_ago * HOUR_MS, 1)
     since_ms = max(until_ms - hours * HOUR_MS, 0)
     if pools := view.pool_names():
         # Before that the node did another project's work.
-        since_ms = min(
-            max(since_ms, joined_pools_ms(view.database, cluster, node, pools[cluster])), until_ms - 1
-        )
+        joined_ms = joined_pools_ms(view.database, cluster, [node], lambda _, pool: pool in pools[cluster])[
+            node
+        ]
+        if (since_ms := max(since_ms, joined_ms)) >= until_ms:
+            return Trace([], STEP_MS // 1000, {})
     return read_gpu_history(view.database, cluster, node, gpu.id if gpu else id, since_ms, until_ms)

@@ -11,6 +11,7 @@ from schemas.clock import to_datetime, to_ms
 from schemas.incidents import SEVERITIES
 from sinks.prices import DEFAULTS_DATE
 from warpvane.views.fleet import FleetView
+from warpvane.views.pools import PoolPicture
 from warpvane.views.shapes import Basis, UnitKind
 
 Unused = Literal["free", "idle"]
@@ -94,16 +95,22 @@ class Price(Struct):
     dated: date | None
 
 
+def _pools_with(view: FleetView, use: Unused) -> list[PoolPicture]:
+    """What was free when its cluster went stale can't be promised to anyone."""
+    return view.current_pools if use == "free" else view.pools
+
+
 def overview(view: FleetView) -> Overview:
-    sums = [each.sums for each in view.pools]
+    sums, current = [each.sums for each in view.pools], [each.sums for each in view.current_pools]
     gpus = {kind: sum(each.physical[kind] for each in sums) for kind in get_args(UnitKind)}
 
     def mean(basis: Basis) -> tuple[float | None, int]:
-        count = sum(each.measured[basis] for each in sums)
-        return round(sum(o.activity_pct.get(basis, 0) for o in sums) / count, 1) if count else None, count
+        count = sum(each.measured[basis] for each in current)
+        return round(sum(o.activity_pct.get(basis, 0) for o in current) / count, 1) if count else None, count
 
     def loss(use: Unused) -> tuple[int, float]:
-        return sum(o.count(use) for o in sums), round(sum(o.loss_per_hour(use) for o in sums), 4)
+        own = [each.sums for each in _pools_with(view, use)]
+        return sum(o.count(use) for o in own), round(sum(o.loss_per_hour(use) for o in own), 4)
 
     by_sm, plain, cards = mean("sm_activity"), mean("utilization"), [each.card for each in view.pools]
     severities = Counter(each.severity for each in view.open_incidents() if each.caused_by is None)
@@ -135,7 +142,7 @@ def free_stock(view: FleetView) -> list[FreeStock]:
             *(card.cluster, card.name, card.project, stock.model, stock.kind, stock.profile),
             *(count, round(sums.gpus[stock], 2), round(sums.usd_per_hour[stock], 4)),
         )
-        for card, _, _, sums in view.pools
+        for card, _, _, sums in _pools_with(view, "free")
         for stock, count in sums.units.items()
         if stock.use == "free"
     ]
@@ -144,7 +151,7 @@ def free_stock(view: FleetView) -> list[FreeStock]:
 
 def losses(view: FleetView, use: Unused, by: Literal["model", "project"]) -> list[Loss]:
     found: dict[str, Loss] = {}
-    for card, _, _, sums in view.pools:
+    for card, _, _, sums in _pools_with(view, use):
         for stock, count in sums.units.items():
             if stock.use == use:
                 name = stock.model if by == "model" else card.project

@@ -1,16 +1,20 @@
 """Everything about one cluster's present, read once and shared by all requests."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-from schemas.clock import to_datetime
+from msgspec.structs import replace
+
+from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject, NodeCollector, Pod, Watcher
 from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
 from schemas.use import FleetUse
 from sinks.database import Database
 from sinks.ledger.charges import find_charges
+from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.prices import Prices
 from sinks.queries import Scope, find_objects, open_incidents
 from sinks.use import read_use
@@ -55,13 +59,26 @@ def _accumulated(database: Database, prices: Prices, cluster: str) -> dict[str, 
     return found
 
 
+def _without_leftovers(database: Database, prices: Prices, cluster: str, work: list[Work]) -> Iterator[Work]:
+    """What ended on a node while another project had it doesn't pass to the project that has it now."""
+    done = {each.node: each.project for each in work if each.state == "done" and each.project}
+    project_of = cache(partial(prices.billing.project_of, cluster))
+    joined_ms = joined_pools_ms(
+        database, cluster, list(done), lambda node, pool: project_of(pool) == done[node]
+    )
+    for each in work:
+        since_ms = to_ms(each.since) if each.since else 0
+        is_leftover = each.state == "done" and since_ms < joined_ms.get(each.node, 0)
+        yield replace(each, project="") if is_leftover else each
+
+
 def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
     stored, objects = read_use(database, cluster), find_objects(database, Scope(cluster))[cluster]
     use, incidents = stored or FleetUse(cluster, 0, 0, 0, ()), open_incidents(database, cluster)
     nodes = {each.node.name: each for each in place_nodes(use, objects, incidents, prices)}
     placed, costs = list(nodes.values()), _accumulated(database, prices, cluster)
     held = list(holdings(placed))
-    work = placed_work(objects, placed, held)
+    work = list(_without_leftovers(database, prices, cluster, placed_work(objects, placed, held)))
     work = [*waiting_in_line(use, objects, placed, work), *held_work(cluster, objects), *work]
     bound = (o for o in objects if isinstance(o, Pod) and o.state != "finished" and o.node in nodes)
     pods, own_work = _by_pool(bound, lambda pod: nodes[pod.node].node.pool), _by_pool(work, lambda o: o.pool)

@@ -82,6 +82,7 @@ def picture_pool(
         sums.add(gpu)
     states = Counter(each.state for each in work)
     basis: Basis = "sm_activity" if sums.measured["sm_activity"] else "utilization"
+    resources = tuple(_resources(nodes, pods, gpus, sums))
     card = Pool(
         *(first.cluster, first.pool, first.project, tuple(sorted({gpu.model for gpu in gpus}))),
         nodes=len(nodes),
@@ -94,8 +95,8 @@ def picture_pool(
         activity_pct=round(sums.activity_pct[basis] / n, 1) if (n := sums.measured[basis]) else None,
         usd_per_hour=round(sum(gpu.usd_per_hour for gpu in gpus), 4),
         cost=cost,
-        resources=tuple(_resources(nodes, pods, gpus, sums)),
-        warnings=tuple(_warnings(nodes, sums)),
+        resources=resources,
+        warnings=tuple(_warnings(nodes, sums, resources)),
     )
     return PoolPicture(card, nodes, workloads, sums)
 
@@ -123,7 +124,7 @@ def _resources(
         yield Resource("gpu_memory_mib", round(used_mib), sum(gpu.memory_total_mib or 0 for gpu in known))
 
 
-def _warnings(nodes: Sequence[Placed], sums: Sums) -> Iterator[str]:
+def _warnings(nodes: Sequence[Placed], sums: Sums, resources: Iterable[Resource]) -> Iterator[str]:
     marks = {mark for each in nodes for mark in each.node.incidents if not mark.is_symptom}
     for severity in ("critical", "warning"):
         if count := sum(mark.severity == severity for mark in marks):
@@ -132,6 +133,8 @@ def _warnings(nodes: Sequence[Placed], sums: Sums) -> Iterator[str]:
     yield from (
         f"{counted(states[name], 'node')} {words}" for name, words in _NODE_TROUBLE.items() if states[name]
     )
+    if gone := round(sum(gpu_units({o.name: max(o.used - o.total, 0) for o in resources}).values())):
+        yield f"{counted(gone, 'unit')} held but no longer offered"
     if impaired := sum(bool(each.node.problems) for each in nodes):
         yield f"{counted(impaired, 'collector')} partly blind"
     if sums.unpriced_gpus:

@@ -20,6 +20,7 @@ Minutes = tuple[float | None, ...]
 class Mark(Struct, frozen=True, gc=False):
     """An open incident."""
 
+    # Empty for one that the caller can't open.
     id: str
     kind: str
     severity: Severity

@@ -1,20 +1,37 @@
 """A card's record as plain text, to attach to a return. It has no field for money, teams or workloads."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 
+from schemas.clock import to_datetime
 from schemas.text import printable
-from sinks.metric_history import Trace
-from warpvane.views.gpu_page import GpuDetail
+from warpvane.views.fleet import FleetView
+from warpvane.views.gpu_page import GpuDetail, gpu_history
+
+_DAYS = 30
+_HOURS_AT_ONCE = 48
 
 
 def _at(moment: datetime | None) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}" if moment else "now"
 
 
-def _lines(detail: GpuDetail, trace: Trace, days: int, now: datetime) -> Iterator[str]:
+def _readings(view: FleetView, detail: GpuDetail) -> dict[str, list[float]]:
+    """Two days at a time, since a longer trace has longer steps, whose means would hide a fault."""
+    found: dict[str, list[float]] = defaultdict(list)
+    for hours_ago in range(0, 24 * _DAYS, _HOURS_AT_ONCE):
+        trace = gpu_history(view, detail.cluster, detail.node, detail.id, _HOURS_AT_ONCE, hours_ago)
+        for name, values in trace.series.items():
+            found[name] += (each for each in values if each is not None)
+    return found
+
+
+def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
     card = detail.card
-    yield f"GPU record, made by Warpvane on {_at(now)}. Times are UTC."
+    yield f"GPU record, made by Warpvane on {_at(to_datetime(view.now_ms))}. Times are UTC."
+    if view.scope is not None:
+        yield "It covers one project's use of the card. Faults that involved others are left out."
     names = {"Model": card.model, "Serial": card.serial, "UUID": card.uuid, "PCI address": card.pci}
     names |= {"Driver": card.driver, "VBIOS": card.vbios}
     sections = {
@@ -35,10 +52,10 @@ def _lines(detail: GpuDetail, trace: Trace, days: int, now: datetime) -> Iterato
             for each in detail.incidents
             if each.blame != "application" and each.resolution != "false_positive"
         ],
-        f"Readings of the last {days} days, in steps of {trace.step_s // 60} min": [
+        f"Readings of the last {_DAYS} days, as five-minute means; memory and temperature are peaks": [
             f"{name}: from {min(known):g} to {max(known):g}"
-            for name, values in trace.series.items()
-            if (known := [each for each in values if each is not None])
+            for name, known in _readings(view, detail).items()
+            if known
         ],
     }
     for title, lines in sections.items():
@@ -46,5 +63,5 @@ def _lines(detail: GpuDetail, trace: Trace, days: int, now: datetime) -> Iterato
     yield from ("", "A vendor will also want the output of nvidia-bug-report.sh, taken before a reboot.")
 
 
-def vendor_report(detail: GpuDetail, trace: Trace, days: int, now: datetime) -> str:
-    return "".join(f"{printable(line)}\n" for line in _lines(detail, trace, days, now))
+def vendor_report(view: FleetView, detail: GpuDetail) -> str:
+    return "".join(f"{printable(line)}\n" for line in _lines(view, detail))

@@ -119,7 +119,11 @@ class _Homes:
         by_name = {each.node.name: each.node for each in nodes}
         self._room, self._pool_of = room, [by_name[each.name].pool for each in room.nodes]
         self._projects = {each.node.pool: each.node.project for each in nodes}
-        self._workloads = Counter((each.namespace, each.workload, each.pool) for each in placed)
+        self._workloads = Counter(
+            (each.namespace, each.workload, each.pool)
+            for each in placed
+            if each.project == self._projects[each.pool or ""]
+        )
         self._namespaces = Counter((namespace, pool) for namespace, _, pool in self._workloads)
         self._fitting = cache(self._pools_fitting)
 
@@ -137,7 +141,7 @@ class _Homes:
         same = [each for each in fitting if self._workloads[work.namespace, work.workload, each]]
         likely = same or [each for each in fitting if self._namespaces[work.namespace, each]] or list(fitting)
         pool = max(likely, key=fitting.__getitem__)
-        return pool, self._projects[pool] if len({self._projects[each] for each in likely}) == 1 else ""
+        return pool, self._projects[pool] if len({self._projects[o] for o in same or fitting}) == 1 else ""
 
 
 def waiting_in_line(

@@ -59,7 +59,13 @@ def workload_detail(view: FleetView, cluster: str, namespace: str, workload: str
     full_name, baselines = qualified(*name), []
     if full_name and (is_known or view.scope is None):
         found = find_baselines(view.database, BaselineScope(cluster, full_name), _MAX_BASELINES)
-        baselines = [_baseline(with_hours(each)) for _, each in found if each.workload == full_name]
+        # One for a model that a project lacks was learned from another's work.
+        models = {model for pool in view.pools for model in pool.card.models}
+        baselines = [
+            _baseline(with_hours(each))
+            for _, each in found
+            if each.workload == full_name and (view.scope is None or each.model in models)
+        ]
     if not (is_known or baselines):
         raise NotFoundError(f"nothing is known of that workload in the last {_COST_DAYS} days")
     return WorkloadDetail(cluster, *name, holdings, add_up(charges, prices.currency), baselines)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Query
 from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import BaseModel, Field
 
 from schemas.text import MAX_NAME_CHARS
@@ -20,7 +21,7 @@ routes = Routes("actions")
 _Text = Annotated[str, Field(max_length=2 * MAX_NAME_CHARS)]
 
 
-class Order(BaseModel):
+class Order(BaseModel, extra="forbid"):
     """`uid` is the one that came with the actions on offer, and `confirm` must equal `name`."""
 
     cluster: _Text
@@ -85,12 +86,16 @@ Asked = Annotated[Request, Depends(_asked)]
 
 
 @routes.get("/work/actions")
-def list_actions(asked: Asked, shared: Shared) -> Offers:
+def list_actions(asked: Asked, view: WholeView, shared: Shared) -> Offers:
     """Each action, with its effect and its command, or why this work can't have it. It calls no cluster."""
     target, is_on = asked.found(), shared.actions.is_on(asked.address)
-    return Offers(
-        is_on, asked.is_operator, target.start.uid, str(target.owner), shared.actions.offers(target)
-    )
+    offers, work = shared.actions.offers(target), view.picture(asked.address.cluster).work
+    ranks = {(asked.address.namespace, name) for name in target.ranks}
+    if any((each.namespace, each.name) in ranks and not view.shows(each.project) for each in work):
+        # Its command names every pod of the gang.
+        withheld = {"supported": False, "why_not": "its gang spans projects", "effect": "", "command": ""}
+        offers = [replace(each, **withheld) if each.action == "reclaim" else each for each in offers]
+    return Offers(is_on, asked.is_operator, target.start.uid, str(target.owner), offers)
 
 
 @routes.get("/work/events")

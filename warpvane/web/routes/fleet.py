@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from msgspec.structs import replace
+
 from warpvane.views import overview as cards
 from warpvane.views.fleet import FleetView
 from warpvane.views.shapes import Cluster, Node, Pool, UnitKind
@@ -57,9 +59,10 @@ def list_nodes(
         if (kind is None or any(gpu.kind == kind for gpu in node.gpus))
         and (not troubled or node.state != "ready" or any(each.severity != "info" for each in node.incidents))
     ]
-    return paging.of(
+    page = paging.of(
         sorted(found, key=lambda node: (node.cluster, not node.nvlink_domain, node.nvlink_domain))
     )
+    return replace(page, items=list(map(view.masked, page.items)))
 
 
 @routes.get("/free")

@@ -2,7 +2,10 @@
 
 import io
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Annotated, Literal
+
+from fastapi import Query
+from msgspec.structs import replace
 
 from schemas.clock import to_datetime
 from sinks.gpu_records import ids_with_serial
@@ -28,7 +31,6 @@ from warpvane.web.api import (
 )
 
 routes = Routes("gpus")
-_REPORTED_DAYS = 30
 _STATES: dict[str | None, Callable[[Gpu], object]] = {
     None: lambda gpu: True,
     "free": lambda gpu: any(unit.state == "free" for unit in gpu.units),
@@ -43,15 +45,18 @@ _ORDERS: dict[str, Callable[[Gpu], float]] = {
 }
 
 
+def _holders(gpu: Gpu) -> Iterator[str]:
+    return (f"{each.namespace}/{each.workload}" for unit in gpu.units for each in unit.occupants)
+
+
 def _found(view: FleetView, pool: str | None, search: str) -> Iterator[Gpu]:
     by_serial = ids_with_serial(view.database, search.strip()) if search else ()
     for picture in view.pools:
         for gpu in picture.gpus() if pool in (None, picture.card.name) else ():
-            holders = (f"{o.namespace}/{o.workload}" for unit in gpu.units for o in unit.occupants)
             if (
                 not search
                 or (gpu.node, gpu.id) in by_serial
-                or matches(search, gpu.node, gpu.id, gpu.model, *holders)
+                or matches(search, gpu.node, gpu.id, gpu.model, *_holders(gpu))
             ):
                 yield gpu
 
@@ -64,11 +69,15 @@ def list_gpus(
     kind: UnitKind | None = None,
     state: Literal["free", "idle", "incident"] | None = None,
     sort: Literal["node", "activity", "temperature", "memory"] = "node",
+    job: Annotated[str | None, Query(max_length=600, description="Held by this namespace/workload.")] = None,
     q: Search = "",
 ) -> Page[Gpu]:
     """Physical GPUs with their units. `q` may also be a whole serial number."""
     found = [gpu for gpu in _found(view, pool, q) if kind in (None, gpu.kind) and _STATES[state](gpu)]
-    return paging.of(sorted(found, key=_ORDERS[sort]) if sort in _ORDERS else found)
+    if job:
+        found = [gpu for gpu in found if job in _holders(gpu)]
+    page = paging.of(sorted(found, key=_ORDERS[sort]) if sort in _ORDERS else found)
+    return replace(page, items=list(map(view.masked, page.items)))
 
 
 @routes.get("/gpu")
@@ -98,9 +107,5 @@ def export_gpu_history(view: WholeView, cluster: Text, node: Text, id: Text, hou
 @routes.get("/gpu/report")
 def export_gpu_report(view: WholeView, cluster: Text, node: Text, id: Text) -> TextFile:
     """Its identity, Xids and hardware faults as plain text, for a vendor return."""
-    detail, trace = (
-        gpu_detail(view, cluster, node, id),
-        gpu_history(view, cluster, node, id, 24 * _REPORTED_DAYS),
-    )
-    report = vendor_report(detail, trace, _REPORTED_DAYS, to_datetime(view.now_ms))
-    return TextFile(report, f"gpu-{detail.card.serial or detail.id}.txt")
+    detail = gpu_detail(view, cluster, node, id)
+    return TextFile(vendor_report(view, detail), f"gpu-{detail.card.serial or detail.id}.txt")

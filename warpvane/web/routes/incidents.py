@@ -29,6 +29,8 @@ routes = Routes("incidents")
 Id = Annotated[str, Path(max_length=64)]
 Note = Annotated[str, Field(max_length=MAX_NOTE_CHARS)]
 _MICROSECOND = timedelta(microseconds=1)
+# To fill a page from which hidden incidents were taken. After that it is left short.
+_MOST_SEARCHES = 20
 
 
 class IncidentDetail(Explanation, kw_only=True):
@@ -41,12 +43,12 @@ class IncidentDetail(Explanation, kw_only=True):
     may_silence_widely: bool
 
 
-class Decision(BaseModel):
+class Decision(BaseModel, extra="forbid"):
     action: Action
     note: Note = ""
 
 
-class NewSilence(BaseModel):
+class NewSilence(BaseModel, extra="forbid"):
     covers: Literal["incident", "node", "workload"] = "incident"
     minutes: Annotated[int, Field(ge=1, le=90 * 24 * 60)] = 120
     reason: Note = ""
@@ -76,17 +78,23 @@ def list_incidents(
     """The newest first. Evidence is left to each one's own route."""
     since = to_datetime(view.now_ms - hours * HOUR_MS) if hours else None
     names = kind, view.cluster, namespace, workload, team, blame, node
-    sought, after = Sought(state, severity, *names, since, symptoms, q, view.pool_names()), None
+    # To a project, a symptom is one only if its cause can be seen too.
+    sought = Sought(state, severity, *names, since, symptoms or view.scope is not None, q, view.pool_names())
+    after = None
     if paging.cursor:
         if not (given := re.fullmatch(r"([0-9]{1,16})-([0-9a-f]+)", paging.cursor)):
             raise UserError("cursor must be the `next` of a page of incidents")
         after = to_datetime(0) + min(int(given[1]), MAX_TIME_MS * 1000) * _MICROSECOND, given[2]
-    found = search_incidents(view.database, sought, after, paging.limit + 1)
-    last = found[paging.limit - 1] if len(found) > paging.limit else None
-    cursor = f"{(last.opened_at - to_datetime(0)) // _MICROSECOND}-{last.id}" if last else None
-    return Page(
-        [replace(o, evidence=()) for o in found[: paging.limit] if view.shows_incident(o)], None, cursor
-    )
+    shown: list[PricedIncident] = []
+    for _ in range(_MOST_SEARCHES):
+        wanted = paging.limit - len(shown)
+        found = search_incidents(view.database, sought, after, wanted + 1)
+        shown += (each for each in view.among(found[:wanted]) if symptoms or each.caused_by is None)
+        after = (found[wanted - 1].opened_at, found[wanted - 1].id) if len(found) > wanted else None
+        if after is None or len(shown) == paging.limit:
+            break
+    cursor = f"{(after[0] - to_datetime(0)) // _MICROSECOND}-{after[1]}" if after else None
+    return Page([replace(each, evidence=()) for each in shown], None, cursor)
 
 
 def _visible(view: FleetView, id: str) -> PricedIncident:

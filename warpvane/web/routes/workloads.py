@@ -75,7 +75,7 @@ def list_work(
     workload_class: WorkloadClass | None = None,
     namespace: MaybeText = None,
     workload: MaybeText = None,
-    unplaced: Annotated[bool, Query(description="With `pool`, add waiting work that fits no pool.")] = False,
+    unplaced: Annotated[bool, Query(description="Only what is in no pool.")] = False,
     q: Search = "",
 ) -> Page[Work]:
     """Pods, queue entries and Slurm jobs. Those that wait come first, in line, and then the newest."""
@@ -83,7 +83,7 @@ def list_work(
         each
         for each in view.all_work()
         if state in (None, each.state)
-        and (pool in (None, each.pool) or (unplaced and each.pool is None))
+        and (each.pool is None if unplaced else pool in (None, each.pool))
         and workload_class in (None, each.workload_class)
         and namespace in (None, each.namespace)
         and workload in (None, each.workload)

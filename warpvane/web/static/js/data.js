@@ -7,6 +7,7 @@ const TIMEOUT_MS = 30_000;
 // `tick` counts the timer's refreshes, and `asked` those that someone asked for.
 export const clock = store({ tick: 0, asked: 0 });
 export const health = store({ goodAt: null, problem: null });
+export const staleness = store({ clusters: [] });
 export const session = store({ me: null, signedOut: false });
 export const refresh = () => clock.set({ asked: clock.get().asked + 1 });
 

@@ -32,12 +32,12 @@ export const age = known((time, until) => duration(((until ? new Date(until) : D
 
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 export const timeOfDay = known((time) => new Date(time).toLocaleTimeString("en-GB", { ...CLOCK, second: "2-digit" }));
-export const day = known((time) => {
+export const day = known((time, timeZone) => {
   const date = new Date(time);
   const year = date.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
-  return date.toLocaleDateString("en-GB", { day: "numeric", month: "short", year });
+  return date.toLocaleDateString("en-GB", { day: "numeric", month: "short", year, timeZone });
 });
-export const moment = known((time) => `${day(time)}, ${new Date(time).toLocaleTimeString("en-GB", CLOCK)}`);
+export const moment = known((time, timeZone) => `${day(time, timeZone)}, ${new Date(time).toLocaleTimeString("en-GB", { ...CLOCK, timeZone })}`);
 
 const SPELLINGS = { gpu: "GPU", gpus: "GPUs", xid: "Xid", sm: "SM", pcie: "PCIe", nvlink: "NVLink", dram: "DRAM", oom: "OOM", ecc: "ECC" };
 export const words = (key) => key.replace(/[^_-]+/g, (word) => SPELLINGS[word] ?? word).replace(/[_-]/g, " ");

@@ -40,6 +40,8 @@ export function refilter(changes, options) {
   go(here({ ...Object.fromEntries(cursors.map((name) => [name, null])), ...changes }), options);
 }
 
+// For links from a page about one thing, which the header's filters may not cover.
+export const UNFILTERED = { cluster: null, project: null };
 // `in` is the cluster of the thing shown, which is not the header's filter.
 export const poolLink = (cluster, name, more) => link("/pool", { in: cluster, name, ...more });
 export const gpuLink = (cluster, node, id) => link("/gpu", { in: cluster, node, id });

@@ -60,7 +60,7 @@ export function Capacity() {
   const { days, page, suggestion_page: suggestionPage } = useRoute().query;
   const plans = useFiltered("/capacity", { days, cursor: page, limit: 12 }, { slow: true });
   const suggestions = useFiltered("/capacity/suggestions", { days, cursor: suggestionPage, limit: 20 }, { slow: true });
-  return html`<${Heading} title="Capacity" lead="GPUs that will be held, by the hour. Eight outcomes in ten lie in the band.">
+  return html`<${Heading} title="Capacity" lead="GPUs that will be held, by the hour. Eight hours in ten lie in the band, so a pool can fill at a peak above it.">
       <${Tabs} name="days" label="How far ahead" options=${[["14", "2 weeks"], [null, "4 weeks"], ["56", "8 weeks"], ["91", "13 weeks"]]} />
     <//>
     <div class="stack">

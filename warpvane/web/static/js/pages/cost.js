@@ -47,7 +47,8 @@ export function Cost() {
   const daily = !(span.days <= 8);
   const amount = (heading, pick) => [heading, ({ cost }) => say.money(pick(cost)), "number"];
   const { data } = statement;
-  return html`<${Heading} title="Cost" lead=${data && `${say.moment(data.since)} to ${say.moment(data.until)}. Days and months are those of ${session.get().me.billing_timezone}.`}>
+  const zone = session.get().me.billing_timezone;
+  return html`<${Heading} title="Cost" lead=${data && `${say.moment(data.since, zone)} to ${say.moment(data.until, zone)}, in ${zone}.`}>
       <${Select} name="period" label="Period" options=${periods()} />
       <a class="button" download href=${apiUrl("/cost/export", { ...span, by, cluster, project })}>Export CSV</a>
     <//>

@@ -1,9 +1,9 @@
 // One card: what it is doing, and its record.
 import { html } from "../lib.js";
-import { poolLink, useRoute, workloadLink } from "../router.js";
+import { poolLink, useRoute, workloadLink, UNFILTERED } from "../router.js";
 import { apiUrl, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Facts, Heading, Loaded, Panel, Tabs, Time } from "../parts/bits.js";
+import { Facts, Heading, Loaded, Mark, Panel, Tabs, Time } from "../parts/bits.js";
 import { PERIODS, Traces } from "../parts/chart.js";
 import { incidentColumns } from "../parts/incident_list.js";
 import { Table } from "../parts/table.js";
@@ -44,6 +44,7 @@ function Detail({ detail }) {
   const { now: gpu, card, cluster, node, id } = detail;
   const target = { cluster, node, id };
   return html`<${Heading} title="${node} · GPU ${card.index ?? "?"}" lead="${say.model(card.model)} in ${cluster}${gpu ? "" : ". It is no longer there."}">
+      ${gpu?.incidents.map((mark) => html`<${Mark} of=${mark} />`)}
       <a class="button" download href=${apiUrl("/gpu/report", target)}>Export for a vendor return</a>
       <a class="button" download href=${apiUrl("/gpu/history/export", { ...target, hours: useRoute().query.hours ?? 6 })}>Metrics as CSV</a>
     <//>
@@ -63,7 +64,7 @@ function Detail({ detail }) {
             ["PCI", card.pci && html`<code>${card.pci}</code>`],
             ["Driver", card.driver],
             ["VBIOS", card.vbios],
-            ["Pool", gpu && html`<a href=${poolLink(cluster, gpu.pool)}>${say.poolName(gpu.pool)}</a>`],
+            ["Pool", gpu && html`<a href=${poolLink(cluster, gpu.pool, UNFILTERED)}>${say.poolName(gpu.pool)}</a>`],
             ["Project", gpu?.project],
           ]} />
         <//>

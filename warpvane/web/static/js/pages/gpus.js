@@ -1,9 +1,9 @@
 // The inventory of GPUs.
 import { html } from "../lib.js";
-import { gpuLink, incidentLink, poolLink, useRoute, workloadLink } from "../router.js";
+import { gpuLink, here, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Heading, Search, Select, Tabs, glyph } from "../parts/bits.js";
+import { Bar, Heading, Mark, Search, Select, Tabs } from "../parts/bits.js";
 import { PagedTable } from "../parts/table.js";
 
 const KINDS = [[null, "All"], ["full", "Full"], ["mig", "MIG"], ["time_sliced", "Time-sliced"]];
@@ -19,14 +19,15 @@ function Holders({ gpu }) {
 }
 
 export function Gpus() {
-  const { kind, state, sort, q, page } = useRoute().query;
-  const found = useFiltered("/gpus", { kind, state, sort, q, cursor: page });
-  const isNarrowed = kind || state || q;
+  const { kind, state, sort, job, q, page, cluster, project } = useRoute().query;
+  const found = useFiltered("/gpus", { kind, state, sort, job, q, cursor: page });
+  const isNarrowed = kind || state || job || q || page || cluster || project;
   return html`<${Heading} title="GPUs" lead=${found.data && `${say.counted(found.data.total, "GPU")}. Activity is SM activity, or plain utilisation where it is starred.`} />
     <section class="panel">
       <header class="controls">
         <${Tabs} name="kind" label="How they are divided" options=${KINDS} />
         <${Select} name="state" label="State" options=${STATES} /><${Select} name="sort" label="Order" options=${SORTS} />
+        ${job && html`<a class="button" href=${here({ job: null })} title="Show all">Held by ${job.replace(/^\//, "")} ✕</a>`}
         <span class="spacer" /><${Search} label="Node, UUID, serial or workload" />
       </header>
       <${PagedTable} from=${found} empty=${isNarrowed ? "No GPU matches these filters." : "No GPUs have reported yet."} columns=${[
@@ -38,7 +39,7 @@ export function Gpus() {
         ["Memory", (gpu) => say.gib(gpu.memory_used_mib), "number"],
         ["Temp.", (gpu) => say.measure(gpu.temperature_c, "°C"), "number"],
         ["Power", (gpu) => say.measure(gpu.power_w, "W"), "number"],
-        ["Incident", (gpu) => gpu.incidents.slice(0, 1).map((mark) => html`<a class="tag ${mark.severity}" href=${incidentLink(mark.id)}>${glyph(mark.severity)} ${say.title(mark.kind)}</a>`)],
+        ["Incident", (gpu) => gpu.incidents.slice(0, 1).map((mark) => html`<${Mark} of=${mark} />`)],
       ]} />
     </section>`;
 }

@@ -1,11 +1,12 @@
 // One incident: what happened, the evidence, what it costs and what to do.
 import { html, useState } from "../lib.js";
-import { gpuLink, incidentLink, poolLink, workloadLink } from "../router.js";
+import { UNFILTERED, gpuLink, incidentLink, poolLink, workloadLink } from "../router.js";
 import { send, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Time } from "../parts/bits.js";
 import { Chart, inUnit } from "../parts/chart.js";
 import { Confirm } from "../parts/dialog.js";
+import { EndSilence } from "./audit.js";
 import { Status, incidentColumns } from "../parts/incident_list.js";
 import { Table } from "../parts/table.js";
 
@@ -49,8 +50,7 @@ function Asking({ what, detail, onClose }) {
   const path = `/incidents/${incident.id}`;
   const note = html`<label>Note<input name="note" maxlength="500" placeholder="Optional" /></label>`;
   if (what.id) {
-    return html`<${Confirm} title="End this silence?" lead="Whatever it covers is sent again." verb="End silence" onClose=${onClose}
-      onConfirm=${() => send("DELETE", `/silences/${what.id}`)} />`;
+    return html`<${EndSilence} silence=${what} onClose=${onClose} />`;
   }
   if (what !== "silence") {
     const [verb, lead] = DECISIONS[what];
@@ -82,7 +82,8 @@ function Blamed({ incident }) {
 
 function Step({ what }) {
   const [, kind, id] = what.match(/^(\w+) opened, as ([0-9a-f]+)$/) ?? [];
-  return id ? html`<a href=${incidentLink(id)}>${say.title(kind)}</a> opened` : say.capital(what);
+  const [, cause] = what.match(/^put under ([0-9a-f]+)$/) ?? [];
+  return id ? html`<a href=${incidentLink(id)}>${say.title(kind)}</a> opened` : cause ? html`Put under <a href=${incidentLink(cause)}>its cause</a>` : say.capital(what);
 }
 
 const Timeline = ({ steps }) =>
@@ -146,7 +147,7 @@ function Detail({ detail }) {
             ["Blame", incident.blame !== "unknown" && say.capital(incident.blame)],
             ["Workload", incident.workload && html`<a href=${workloadLink(incident)}>${say.job(incident)}</a>`],
             ["Team", incident.team],
-            ["Pool", incident.pool && html`<a href=${poolLink(incident.cluster, incident.pool)}>${incident.pool}</a>`],
+            ["Pool", incident.pool && html`<a href=${poolLink(incident.cluster, incident.pool, UNFILTERED)}>${incident.pool}</a>`],
             ["Project", detail.project],
             ["Cluster", incident.cluster],
           ]} />

@@ -23,7 +23,7 @@ const Card = ({ name, title, value, unit, share, children }) =>
     <p class="note">${children}</p>
   </a>`;
 
-function Cards({ allocated, utilization: use, idle, waiting }) {
+function Cards({ loading, allocated, utilization: use, idle, waiting }) {
   const hasSm = use.sm_activity_gpus > 0;
   const activity = hasSm ? use.sm_activity_pct : use.utilization_pct;
   const causes = Object.entries(waiting.causes).map(([cause, count]) => `${say.cause(cause)} (${count})`);
@@ -36,7 +36,7 @@ function Cards({ allocated, utilization: use, idle, waiting }) {
         : `Over ${say.counted(use.utilization_gpus, "GPU")}, which report no SM activity`),
     use.unmeasured_gpus > 0 && `${say.number(use.unmeasured_gpus)} with no reading`,
   ];
-  return html`<div class="cards">
+  return html`<div class="cards" aria-busy=${loading}>
     <${Card} name="allocated" title="Allocated" value=${say.number(allocated.units)} unit="of ${say.counted(allocated.total_units, "unit")}"
       share=${allocated.units / allocated.total_units}>
       ${say.number(allocated.free_units)} free, costing ${say.hourly(allocated.free_usd_per_hour)}
@@ -123,10 +123,11 @@ function SideList({ title, from, more, empty, row }) {
   <//>`;
 }
 
-const Row = ({ of, figure, note, children }) =>
+const only = ({ namespace, workload }) => ({ namespace, workload });
+const Row = ({ of, name = say.job(of), figure, note, children }) =>
   html`<li>
-    <a href=${of.pool == null ? poolLink(null, null, { q: of.workload }) : poolLink(of.cluster, of.pool, { q: of.workload || null })}>
-      <b title=${say.job(of)}>${say.job(of)}</b><span class="number">${figure}</span>
+    <a href=${of.pool == null ? poolLink(null, null, only(of)) : poolLink(of.cluster, of.pool, only(of))}>
+      <b title=${name}>${name}</b><span class="number">${figure}</span>
       <span class="muted">${of.pool == null ? "Fits no pool" : say.poolName(of.pool)} · ${note}</span><span class="number muted">${children}</span>
     </a>
   </li>`;
@@ -137,7 +138,7 @@ function Side() {
   const running = useFiltered("/workloads", { state: "running", limit: LISTED });
   return html`<aside aria-label="Workloads">
     <${SideList} title="Waiting" from=${waiting} more="waiting" empty="Nothing waits."
-      row=${(each) => html`<${Row} of=${each} figure=${say.age(each.since)} note=${say.cause(each.cause)} />`} />
+      row=${(each) => html`<${Row} of=${each} name="${each.namespace}/${each.name}" figure=${say.age(each.since)} note=${say.cause(each.cause)} />`} />
     <${SideList} title="Idle" from=${idle} more="idle" empty="Nothing is held idle."
       row=${(each) => html`<${Row} of=${each} figure=${say.hourly(each.idle_usd_per_hour)} note=${say.counted(each.idle_units, "unit")}>${say.age(each.idle_since)}<//>`} />
     <${SideList} title="Running" from=${running} more="utilization" empty="Nothing runs."
@@ -173,13 +174,13 @@ function Nothing() {
 
 export function Overview() {
   const { show } = useRoute().query;
-  const { data, error } = useFiltered("/overview");
+  const { data, error, loading } = useFiltered("/overview");
   const Shown = Object.hasOwn(DIALOGS, show) && DIALOGS[show];
   document.title = "Overview · Warpvane";
   if (!data) return error ? html`<${Problem} error=${error} />` : html`<p class="empty" aria-busy="true">Loading…</p>`;
   const isEmpty = !data.nodes && !data.waiting.count;
   return html`<h1 class="unseen">Overview</h1>
-    <${Cards} ...${data} />
+    <${Cards} ...${data} loading=${loading} />
     ${isEmpty
       ? html`<${Nothing} />`
       : html`<div class="overview">

@@ -42,19 +42,35 @@ function WorkCard({ work, showsPool }) {
   </li>`;
 }
 
+const Cards = ({ items, showsPool }) =>
+  html`<ul>${items.map((each) => html`<${WorkCard} key="${each.cluster}/${each.kind}/${each.namespace}/${each.name}" work=${each} showsPool=${showsPool} />`)}</ul>`;
+
+function useWork(narrowing, cursorName, limit) {
+  const { q, namespace, workload, class: workloadClass, [cursorName]: cursor } = useRoute().query;
+  return useFiltered("/work", { ...narrowing, q, namespace, workload, workload_class: workloadClass, cursor, limit });
+}
+
+/** Work that is in no pool's line, and so in no pool's count. */
+function Apart({ title, name, narrowing }) {
+  const page = useWork({ ...narrowing, unplaced: true }, name, 10).data;
+  return page?.total > 0 &&
+    html`<h3>${title} <span class="count">${say.number(page.total)}</span></h3><${Cards} items=${page.items} /><${Pager} page=${page} name=${name} />`;
+}
+
 function Column({ state, narrowing }) {
-  const { q, class: workloadClass, [`${state}_page`]: cursor } = useRoute().query;
-  const work = useFiltered("/work", { ...narrowing, state, q, workload_class: workloadClass, unplaced: true, cursor, limit: 40 });
-  const held = useFiltered(state === "waiting" && "/work", { ...narrowing, state: "held", q, unplaced: true, limit: 40 }).data?.items ?? [];
-  const cards = (items) => items.map((each) => html`<${WorkCard} key="${each.cluster}/${each.kind}/${each.namespace}/${each.name}" work=${each} showsPool=${narrowing.pool == null} />`);
+  const { q, workload, class: workloadClass } = useRoute().query;
+  const work = useWork({ ...narrowing, state }, `${state}_page`, 40);
+  const isOne = narrowing.pool != null;
   return html`<section class="column" aria-label=${say.capital(state)}>
     <h2>${say.capital(state)} <span class="count">${work.data && say.number(work.data.total)}</span></h2>
     <${Loaded} from=${work}>
       ${(page) => html`
-        <ul>${cards([...page.items, ...held])}</ul>
-        ${!page.items.length && !held.length && html`<${Empty}>${q || workloadClass ? "Nothing matches." : STATES[state]}<//>`}
+        <${Cards} items=${page.items} showsPool=${!isOne} />
+        ${!page.items.length && html`<${Empty}>${q || workload || workloadClass ? "Nothing matches." : STATES[state]}<//>`}
         <${Pager} page=${page} name="${state}_page" />`}
     <//>
+    ${state === "waiting" && isOne && html`<${Apart} title="In this cluster, fitting no pool" name="unplaced_page" narrowing=${{ ...narrowing, state }} />`}
+    ${state === "waiting" && html`<${Apart} title="On hold" name="held_page" narrowing=${{ ...narrowing, state: "held" }} />`}
   </section>`;
 }
 
@@ -103,7 +119,7 @@ function Strip({ narrowing }) {
 }
 
 export function Pool({ clusters }) {
-  const { in: cluster, name, show } = useRoute().query;
+  const { in: cluster, name, show, workload } = useRoute().query;
   const found = useFiltered("/pools", { limit: 1000 });
   const pools = found.data?.items ?? [];
   const pool = pools.find((each) => each.cluster === cluster && each.name === name);
@@ -116,12 +132,13 @@ export function Pool({ clusters }) {
         ${pool.warnings.map((text) => html` <${Tag} tone="warning">${text}<//>`)}`
     : found.data && (isOne ? "There is no such pool under these filters." : say.counted(pools.length, "pool"));
   return html`<${Heading} title=${isOne ? say.poolName(name) : "All pools"} lead=${lead}>
+      ${workload != null && html`<a class="button" href=${here({ namespace: null, workload: null })} title="Show all">Only ${workload || "(unnamed)"} ✕</a>`}
       <${Search} label="Find work" />
       <select aria-label="Pool" value=${pools.indexOf(pool)} onChange=${choose}>
         <option value="-1">All pools</option>
         ${pools.map((each, n) => html`<option value=${n}>${say.poolName(each.name)} (${each.cluster})</option>`)}
       </select>
-      <${ProjectFilter} clusters=${clusters} reset=${{ in: null, name: null }} />
+      <${ProjectFilter} clusters=${clusters} />
       <${Tabs} name="class" label="Class" options=${[[null, "All"], ["training", "Training"], ["inference", "Inference"]]}
         reset=${{ waiting_page: null, running_page: null, done_page: null }} />
     <//>

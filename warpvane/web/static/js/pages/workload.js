@@ -1,6 +1,6 @@
 // One workload: what it holds, how it has behaved, and what is usual for it.
 import { html } from "../lib.js";
-import { link, poolLink, useRoute } from "../router.js";
+import { UNFILTERED, link, poolLink, useRoute } from "../router.js";
 import { useApi } from "../data.js";
 import * as say from "../format.js";
 import { Empty, Facts, Heading, Loaded, Panel, Spark, Tabs } from "../parts/bits.js";
@@ -37,8 +37,8 @@ function Detail({ detail }) {
   const [first] = holdings;
   const lead = [cluster, first?.team && `team ${first.team}`, first?.workload_class !== "unknown" && first?.workload_class];
   return html`<${Heading} title=${say.job(detail)} lead=${lead.filter(Boolean).join(" · ")}>
-      <a class="button" href=${link("/pool", { q: workload })}>Its pods and jobs</a>
-      <a class="button" href=${link("/gpus", { q: workload })}>Its GPUs</a>
+      <a class="button" href=${link("/pool", { cluster, namespace, workload })}>Its pods and jobs</a>
+      <a class="button" href=${link("/gpus", { cluster, job: `${namespace}/${workload}` })}>Its GPUs</a>
     <//>
     <div class="split">
       <div class="stack">
@@ -52,7 +52,7 @@ function Detail({ detail }) {
       <div class="stack">
         <${Panel} title="Holds now">
           <${Table} rows=${holdings} empty="It holds no GPU." columns=${[
-            ["Pool", (each) => html`<a href=${poolLink(cluster, each.pool, { q: workload })}>${say.poolName(each.pool)}</a>`, "wide"],
+            ["Pool", (each) => html`<a href=${poolLink(cluster, each.pool, { ...UNFILTERED, namespace, workload })}>${say.poolName(each.pool)}</a>`, "wide"],
             ["GPUs", (each) => say.number(each.gpus, 2), "number"],
             ["Cost", (each) => say.hourly(each.usd_per_hour), "number"],
             ["10 min", (each) => html`<${Spark} values=${each.minutes} />`],

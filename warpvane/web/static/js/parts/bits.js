@@ -1,7 +1,7 @@
 // The small pieces that every page is made of.
 import { html, useEffect, useRef, useState } from "../lib.js";
-import { here, refilter, useRoute } from "../router.js";
-import { capital, moment, percent } from "../format.js";
+import { here, incidentLink, refilter, useRoute } from "../router.js";
+import { capital, moment, percent, title } from "../format.js";
 
 const GLYPHS = { critical: "◆", warning: "▲", info: "●" };
 export const glyph = (severity) => GLYPHS[severity];
@@ -39,6 +39,12 @@ export const Facts = ({ rows, class: more = "" }) =>
     ${rows.map(([label, value]) => (value || value === 0) && html`<div><dt>${label}</dt><dd>${value}</dd></div>`)}
   </dl>`;
 
+/** An open incident, which is no link if it isn't the caller's to open. */
+export const Mark = ({ of: { id, kind, severity } }) =>
+  html`<a class="tag ${severity}" href=${id ? incidentLink(id) : null} title=${id ? severity : "It involves another project; ask an operator of all projects"}>
+    ${glyph(severity)} ${title(kind)}
+  </a>`;
+
 export function Bar({ share, label }) {
   const filled = Math.min(Math.max(share || 0, 0), 1) * 100;
   return html`<span class="bar" role="img" aria-label=${label ?? percent(filled)}><i style=${{ width: `${filled}%` }} /></span>`;
@@ -65,12 +71,12 @@ export function Tabs({ name, label, options, reset = {} }) {
 }
 
 /** `options` are [value, label]; "" is the default, and stays out of the URL. */
-export function Select({ name, label, options, reset = {} }) {
+export function Select({ name, label, options, reset }) {
   const chosen = useRoute().query[name] ?? "";
   // A link may name something that has gone, and the filter must still say what it is.
   const all = options.some(([value]) => value === chosen) ? options : [...options, [chosen, chosen]];
   return html`<select aria-label=${label} value=${chosen} class=${chosen && "set"}
-    onChange=${(event) => refilter({ [name]: event.target.value || null, ...reset })}>
+    onChange=${(event) => refilter({ [name]: event.target.value || null, ...reset?.(event.target.value) })}>
     ${all.map(([value, text]) => html`<option value=${value}>${text}</option>`)}
   </select>`;
 }

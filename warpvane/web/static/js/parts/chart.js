@@ -30,12 +30,11 @@ function hatched(colour, slant) {
   return pen.createPattern(pen.canvas, "repeat");
 }
 
-function timeLabels(_, ticks, __, ___, stepS) {
-  return ticks.map((tick) => {
-    const [date, time] = moment(tick * 1000).replace(/ \d{4},/, ",").split(", ");
+const timeLabels = (zone) => (_, ticks, __, ___, stepS) =>
+  ticks.map((tick) => {
+    const [date, time] = moment(tick * 1000, zone).replace(/ \d{4},/, ",").split(", ");
     return stepS >= 86_400 || time === "00:00" ? date : time;
   });
-}
 
 /** Shades a period, such as that of an incident. */
 function shading(latest, colour) {
@@ -52,7 +51,7 @@ function shading(latest, colour) {
 }
 
 function options(element, latest) {
-  const { series, format, tick = format, steps, height = 170, stacked, band, top, fromZero = true, xLabel } = latest.current;
+  const { series, format, tick = format, steps, height = 170, stacked, band, top, fromZero = true, xLabel, zone } = latest.current;
   const paint = (name) => colourOf(element, name);
   const axis = { stroke: paint("muted"), font: `11px ${getComputedStyle(element).fontFamily}`, ticks: { show: false } };
   const lines = series.map((each, n) => {
@@ -70,6 +69,7 @@ function options(element, latest) {
   return {
     width: element.clientWidth,
     height,
+    ...(zone && { tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), zone) }),
     padding: [10, 18, 0, 0],
     cursor: { y: false, drag: { x: false }, ...(stacked && { points: { show: false } }) },
     legend: {
@@ -88,10 +88,10 @@ function options(element, latest) {
       y: { range: (_, low, high) => (top ? [0, top] : uPlot.rangeNum(fromZero ? Math.min(low, 0) : Math.min(low, high * 0.9), high || 1, 0.1, true)) },
     },
     axes: [
-      { ...axis, size: 26, space: 64, grid: { show: false }, values: xLabel ? (_, ticks) => ticks.map(xLabel) : timeLabels, ...(xLabel && { incrs: [1, 2, 3, 6, 12] }) },
+      { ...axis, size: 26, space: 64, grid: { show: false }, values: xLabel ? (_, ticks) => ticks.map(xLabel) : timeLabels(zone), ...(xLabel && { incrs: [1, 2, 3, 6, 12] }) },
       { ...axis, size: 62, space: 28, ...(steps && { incrs: steps }), grid: { stroke: paint("line"), width: 1 }, values: (_, ticks) => ticks.map((each) => tick(each)) },
     ],
-    series: [{ label: xLabel ? "Hour" : "Time", value: (_, at) => (at == null ? "" : (xLabel?.(at) ?? moment(at * 1000))) }, ...(stacked ? lines.toReversed() : lines)],
+    series: [{ label: xLabel ? "Hour" : "Time", value: (_, at) => (at == null ? "" : (xLabel?.(at) ?? moment(at * 1000, zone))) }, ...(stacked ? lines.toReversed() : lines)],
     bands: band ? [{ series: band, fill: faint(paint("series-1"), 0.14) }] : [],
     hooks: { drawClear: [shading(latest, faint(paint("warning"), 0.1))] },
   };

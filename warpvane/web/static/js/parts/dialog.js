@@ -11,6 +11,8 @@ export function Dialog({ title, lead, onClose, class: more = "", children }) {
     return () => {
       dialog.close();
       opener?.focus({ preventScroll: true });
+      // What was just done may take its own button away.
+      setTimeout(() => document.activeElement === document.body && document.querySelector("main")?.focus({ preventScroll: true }), 500);
     };
   }, []);
   function onCancel(event) {

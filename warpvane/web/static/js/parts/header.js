@@ -1,7 +1,7 @@
 // The bar on every page: where to go, what to narrow to, and whether what is shown is fresh.
 import { html, useEffect, useState } from "../lib.js";
 import { go, here, link, useRoute } from "../router.js";
-import { clock, health, refresh, send, session } from "../data.js";
+import { clock, health, refresh, send, session, staleness, useApi } from "../data.js";
 import { age, capital, moment, timeOfDay } from "../format.js";
 import { Select } from "./bits.js";
 import { themeChanged } from "./chart.js";
@@ -54,11 +54,17 @@ function switchTheme() {
 
 const signOut = () => send("DELETE", "/session").then(() => location.reload());
 
-export const ProjectFilter = ({ clusters, reset }) =>
-  html`<${Select} name="project" label="Project" reset=${reset} options=${[
+// A pool belongs to one cluster and one project, so choosing another leaves it.
+const leavePool = (path) => path === "/pool" && { in: null, name: null };
+
+export function ProjectFilter({ clusters }) {
+  const { path, query } = useRoute();
+  const own = useApi(path === "/pool" && query.name != null && "/pools", { cluster: query.in, pool: query.name }, { slow: true });
+  return html`<${Select} name="project" label="Project" reset=${(name) => name && name !== own.data?.items[0]?.project && leavePool(path)} options=${[
     ["", "All projects"],
     ...[...new Set(clusters.flatMap((each) => each.projects))].sort().map((name) => [name, name]),
   ]} />`;
+}
 
 export function Header({ clusters }) {
   const { path, query } = useRoute();
@@ -74,10 +80,10 @@ export function Header({ clusters }) {
   const stale = shown.filter((each) => each.stale && each.as_of);
   const isStale = Boolean(problem) || isOld || (stale.length > 0 && stale.length === shown.length);
   useEffect(() => void document.body.classList.toggle("stale", isStale), [isStale]);
+  const staleNames = isStale ? [] : stale.map((each) => each.name);
+  useEffect(() => staleness.set({ clusters: staleNames }), [JSON.stringify(staleNames)]);
   const state = problem ? "Offline" : paused ? "Paused" : isStale ? "Stale" : "Live";
   const section = SECTIONS[path] ?? `/${path.split("/")[1]}`;
-  // A pool belongs to one cluster and one project, so another choice leaves it.
-  const reset = path === "/pool" ? { in: null, name: null } : {};
 
   return html`<header class="top">
       <a class="brand" href=${link("/")}><img src="/static/icon.svg" alt="" width="22" height="22" /><span>Warpvane</span></a>
@@ -85,11 +91,11 @@ export function Header({ clusters }) {
         ${PAGES.map(([to, name]) => html`<a href=${link(to)} aria-current=${section === to ? "page" : null}>${name}</a>`)}
       </nav>
       <div class="controls">
-        <${Select} name="cluster" label="Cluster" reset=${reset} options=${[
+        <${Select} name="cluster" label="Cluster" reset=${(name) => name && name !== query.in && leavePool(path)} options=${[
           ["", "All clusters"],
           ...clusters.map((each) => [each.name, `${each.name} (${each.ended ? "ended" : PLATFORMS[each.platform]})`]),
         ]} />
-        <${ProjectFilter} clusters=${clusters} reset=${reset} />
+        <${ProjectFilter} clusters=${clusters} />
       </div>
       <div class="controls pulse">
         <button class="state ${state.toLowerCase()}" title=${paused ? "Resume refreshing" : "Pause refreshing"}

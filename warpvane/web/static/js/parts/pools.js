@@ -1,7 +1,7 @@
 // A pool's card, and its ledger.
 import { html } from "../lib.js";
 import { go, here, poolLink, useRoute } from "../router.js";
-import { useApi } from "../data.js";
+import { staleness, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Tag, Time } from "./bits.js";
 import { Dialog } from "./dialog.js";
@@ -22,9 +22,10 @@ function Resource({ name, used, total }) {
 
 export function PoolCard({ pool }) {
   const about = [pool.project, `${pool.gpus} × ${pool.models.map(say.model).join(", ") || "GPU"}`].filter(Boolean).join(" · ");
-  return html`<article class="pool" aria-label="Pool ${pool.name}">
+  const isStale = staleness.use().clusters.includes(pool.cluster);
+  return html`<article class="pool ${isStale ? "stale" : ""}" aria-label="Pool ${pool.name}">
     <header>
-      <h3><a href=${poolLink(pool.cluster, pool.name)}>${say.poolName(pool.name)}</a> <span class="muted">${pool.cluster}</span></h3>
+      <h3><a href=${poolLink(pool.cluster, pool.name)}>${say.poolName(pool.name)}</a> <span class="muted">${pool.cluster}</span>${isStale && html` <${Tag}>Stale<//>`}</h3>
       <p title=${about}>${about}</p>
     </header>
     <dl class="figures">

@@ -1,8 +1,9 @@
 // Nodes as cards, and their GPUs as cells, slices and slots.
 import { html, store, useEffect, useLayoutEffect, useRef } from "../lib.js";
-import { gpuLink, incidentLink, poolLink } from "../router.js";
+import { gpuLink, poolLink } from "../router.js";
+import { staleness } from "../data.js";
 import * as say from "../format.js";
-import { Facts, Tag, glyph } from "./bits.js";
+import { Facts, Mark, Tag, glyph } from "./bits.js";
 
 // Each state has a sign or a pattern of its own, so colour never speaks alone.
 const SIGNS = { free: "", idle: "z", running: "", warm: "↑", contended: "⇈", unknown: "?", unavailable: "✕" };
@@ -59,8 +60,9 @@ export function NodeCard({ node, showsDomain = true }) {
   const causes = node.incidents.filter((mark) => !mark.is_symptom || node.incidents.every((other) => other.is_symptom));
   const kinds = causes.filter((mark, n) => causes.findIndex((other) => other.kind === mark.kind) === n);
   const isWide = node.gpus.filter((gpu) => gpu.kind === "mig").length > 2;
-  const hasNotes = kinds.length > 0 || node.state !== "ready" || node.problems.length > 0;
-  return html`<article class="node ${isWide ? "wide" : ""}" aria-label=${node.name}>
+  const isStale = staleness.use().clusters.includes(node.cluster);
+  const hasNotes = isStale || kinds.length > 0 || node.state !== "ready" || node.problems.length > 0;
+  return html`<article class="node ${isWide ? "wide" : ""} ${isStale ? "stale" : ""}" aria-label=${node.name}>
     <header>
       <h4 title=${node.name}>${node.name}</h4>
       ${node.pool && html`<a href=${poolLink(node.cluster, node.pool)} title="Pool ${node.pool}">${node.pool}</a>`}
@@ -71,11 +73,10 @@ export function NodeCard({ node, showsDomain = true }) {
     </div>
     ${hasNotes &&
     html`<footer>
+      ${isStale && html`<${Tag}>Stale<//>`}
       ${NODE_STATES[node.state] && html`<${Tag} tone=${node.state === "cordoned" ? "" : "warning"}>${NODE_STATES[node.state]}<//>`}
       ${node.problems.length > 0 && html`<${Tag} title=${node.problems.join("\n")}>Partly blind<//>`}
-      ${kinds.slice(0, 3).map(
-        (mark) => html`<a class="tag ${mark.severity}" href=${incidentLink(mark.id)} title=${mark.severity}>${glyph(mark.severity)} ${say.title(mark.kind)}</a>`,
-      )}
+      ${kinds.slice(0, 3).map((mark) => html`<${Mark} of=${mark} />`)}
     </footer>`}
   </article>`;
 }
