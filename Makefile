@@ -7,8 +7,9 @@ INSTALLED := .venv/installed
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
 
+# Tests start the command hundreds of times, and with that variable set each would compile it anew.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # DATA holds recordings/, the real ones that faults are spliced into.
 DATA ?= $(wildcard ../shared/data)

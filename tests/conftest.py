@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import closing
@@ -24,6 +25,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Every test's module is loaded by now, and the search for cycles would go through them all."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +93,10 @@ def database_url(request, tmp_path):
 
 
 @pytest.fixture
-def database(database_url):
+def database(database_url, request):
+    if database_url.startswith("sqlite"):
+        # Copying the tables is much quicker than making them.
+        shutil.copy(request.getfixturevalue("migrated_file"), database_url.removeprefix("sqlite:///"))
     with closing(Database(database_url)) as opened:
         opened.migrate()
         yield opened

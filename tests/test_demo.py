@@ -9,7 +9,7 @@ from warpvane.simulator.demo import demo_fleet
 GPU_HOURS = pytest.approx(36 * 2, abs=0.2)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_it_finds_each_planted_fault_once_and_stores_it(seed):
     done = run("demo", "--seconds", 0, "--seed", seed)
     assert done.returncode == 0

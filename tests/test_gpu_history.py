@@ -1,8 +1,5 @@
 """Cards are followed through moves and swaps, and blamed for their own faults only."""
 
-import shutil
-from contextlib import closing
-
 import pytest
 from sqlalchemy import delete, event, update
 
@@ -10,7 +7,6 @@ from schemas.events import Boot, Timed
 from schemas.store import NodeGpus
 from sinks import tables
 from sinks.column_types import Instant
-from sinks.database import Database
 from sinks.gpu_history import MAX_STAYS_A_DAY, write_placements
 from tests.support.cards import ask, card, lists, log_of, xid
 from tests.support.scenarios import at_minute, heartbeat, minute_of
@@ -36,18 +32,9 @@ def blamed(database):
     return ask(database, "SELECT serial, uuid, node FROM report_gpu_incidents ORDER BY opened_at, node")
 
 
-@pytest.fixture(scope="module")
-def migrated_file(tmp_path_factory):
-    file = tmp_path_factory.mktemp("cards") / "empty.db"
-    with closing(Database(f"sqlite:///{file}")) as opened:
-        opened.migrate()
-    return file
-
-
 @pytest.fixture
-def sqlite(migrated_file, tmp_path):
-    with closing(Database(f"sqlite:///{shutil.copy(migrated_file, tmp_path)}")) as opened:
-        yield opened
+def sqlite(one_database):
+    return one_database
 
 
 PLACEMENTS = {

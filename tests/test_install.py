@@ -37,17 +37,17 @@ def pages_in(folder):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_a_plain_install_runs_every_command(package, tmp_path, write):
+def test_a_plain_install_runs_every_command(tmp_path, write, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", "fresh", cwd=tmp_path)
-    pinned = ["--constraint", ROOT / "requirements.lock"]
-    call("fresh/bin/pip", "install", "--no-compile", *pinned, package(tmp_path / "package"), cwd=tmp_path)
-
+    install = "fresh/bin/pip", "install", "--no-compile", "--constraint", ROOT / "requirements.lock"
     table = write(Scenario(10).set(gpus=[1], sm_clock_mhz=1500, power_w=520).csv())
-    assert "1 alert" in call("fresh/bin/warpvane", "analyze", table, cwd=tmp_path)
-    if package is git_url:
-        # pip builds the same wheel from it.
-        return
+    for package in (
+        [git_url(tmp_path / "git")],
+        ["--force-reinstall", "--no-deps", wheel(tmp_path / "wheel")],
+    ):
+        call(*install, *package, cwd=tmp_path)
+        assert "1 alert" in call("fresh/bin/warpvane", "analyze", table, cwd=tmp_path)
     assert "CRITICAL xid" in call("fresh/bin/warpvane", "demo", "--seconds", 0, cwd=tmp_path)
     assert "throttling" in call("fresh/bin/warpvane", "incidents", cwd=tmp_path)
     (installed,) = tmp_path.glob("fresh/lib/*/site-packages")

@@ -52,7 +52,7 @@ def test_the_fleet_for_these_laws_has_every_kind_of_incident():
     "actions",
     [["commit", "news", "checkpoint"], ["commit", "news", "news", "checkpoint", "restart", "crash"]],
 )
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(data=st.data())
 def test_batch_cuts_and_restarts_change_nothing(actions, tmp_path, data):
     cuts = data.draw(

@@ -247,6 +247,7 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
     assert [row.node for row in rows(database, tables.ledger_cursors)] == ["n2"]
 
     fleet.skip(91 * DAY_S)
+    assert prune_tables(database, DEFAULTS, None).deleted.keys() == {"metric_history"}
     for with_topics in (None, ["test"]):
         assert prune_tables(database, DEFAULTS, with_topics) == Pruned()
     assert prune_tables(database, DEFAULTS, ["other"]).deleted.keys() == {"baselines", "fleet_use"}

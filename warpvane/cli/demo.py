@@ -48,7 +48,6 @@ from warpvane.simulator.demo import HOURS, demo_fleet
 from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES
 from warpvane.simulator.fleet import Simulation
 from warpvane.upkeep import pruning
-from warpvane.web.server import dashboard
 
 _CLUSTER = "demo"
 # The past is many objects and no garbage, and the default would go through them again and again.
@@ -98,6 +97,9 @@ def demo(
 def _serve(
     settings: Settings, console: Console, output: Path, seed: int, seconds: float, port: int | None
 ) -> None:
+    # The web stack takes a second to load, which --help should not pay.
+    from warpvane.web.server import dashboard
+
     _remove_earlier_demo(output)
     gc.set_threshold(_GC_THRESHOLD)
     with closing(Database(f"sqlite:///{output}")) as database, database.beside_readers():

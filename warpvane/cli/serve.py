@@ -10,8 +10,6 @@ import typer
 from warpvane.cli.options import DEMO_FILE, ConfigOption, DatabaseOption, PortOption, settings_from
 from warpvane.cli.queries import reading
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.web.access import Access
-from warpvane.web.server import dashboard
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +33,10 @@ def serve(
 
     Example: warpvane serve --database postgresql://localhost/warpvane --port 8470
     """
+    # The web stack takes a second to load, which --help should not pay.
+    from warpvane.web.access import Access
+    from warpvane.web.server import dashboard
+
     settings = settings_from(config, database=database, more={("web", "host"): host, ("web", "port"): port})
     # An unsafe address is refused before anything else is tried.
     Access(settings.web)

@@ -47,7 +47,6 @@ from warpvane.cli.options import (
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.settings import Settings
 from warpvane.upkeep import noting_channels, pruning
-from warpvane.web.server import dashboard
 
 # With no log to replay, this is the most that a crash can leave unmeasured.
 _CHECKPOINT_S = 60
@@ -101,6 +100,9 @@ def watch(
 @contextmanager
 def _dashboard_if_possible(database: Database, settings: Settings, port: int | None) -> Iterator[str | None]:
     """The GPUs must be watched all the same, unless a port was asked for."""
+    # The web stack takes a second to load, which --help should not pay.
+    from warpvane.web.server import dashboard
+
     # The probes start later, and would find their port taken.
     is_the_probes = settings.service.listen and settings.service.address()[1] == settings.web.port
     address = None
