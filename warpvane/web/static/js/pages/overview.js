@@ -56,7 +56,7 @@ function Cards({ loading, allocated, utilization: use, idle, waiting }) {
   </div>`;
 }
 
-function Alerts({ counts }) {
+function Alerts({ counts = {} }) {
   const query = { state: "open", symptoms: "false", limit: ALERTS_LISTED };
   const critical = useFiltered("/incidents", { ...query, severity: "critical" }).data?.items ?? [];
   const newest = useFiltered("/incidents", { ...query, severity: "warning" }).data?.items ?? [];
@@ -92,7 +92,7 @@ function groups(nodes) {
   return [...found];
 }
 
-function Topology({ gpus }) {
+function Topology({ gpus = { full: 0, mig: 0, time_sliced: 0 } }) {
   const { kind, q, troubled, page } = useRoute().query;
   const nodes = useFiltered("/nodes", { kind, q, troubled: troubled != null, cursor: page, limit: NODES_PER_PAGE });
   const tabs = [[null, "All", gpus.full + gpus.mig + gpus.time_sliced], ["full", "Full", gpus.full], ["mig", "MIG", gpus.mig], ["time_sliced", "Time-sliced", gpus.time_sliced]];
@@ -177,14 +177,15 @@ export function Overview() {
   const { data, error, loading } = useFiltered("/overview");
   const Shown = Object.hasOwn(DIALOGS, show) && DIALOGS[show];
   document.title = "Overview · Warpvane";
-  if (!data) return error ? html`<${Problem} error=${error} />` : html`<p class="empty" aria-busy="true">Loading…</p>`;
-  const isEmpty = !data.nodes && !data.waiting.count;
+  if (!data && error) return html`<${Problem} error=${error} />`;
+  // The panels fetch their own lists, and need not wait for the cards.
+  const isEmpty = data && !data.nodes && !data.waiting.count;
   return html`<h1 class="unseen">Overview</h1>
-    <${Cards} ...${data} loading=${loading} />
+    ${data ? html`<${Cards} ...${data} loading=${loading} />` : html`<p class="empty" aria-busy="true">Loading…</p>`}
     ${isEmpty
       ? html`<${Nothing} />`
       : html`<div class="overview">
-          <div class="stack"><${Alerts} counts=${data.open_incidents} /><${Topology} gpus=${data.gpus} /></div>
+          <div class="stack"><${Alerts} counts=${data?.open_incidents} /><${Topology} gpus=${data?.gpus} /></div>
           <${Side} />
           <${Pools} />
         </div>`}
