@@ -84,7 +84,8 @@ def create_app(services: Services) -> FastAPI:
     app.openapi = cache(lambda: describe(app, _ROUTES))  # type: ignore[method-assign]
 
     # The browser would otherwise find the modules one level of imports at a time.
-    modules = (each.relative_to(STATIC).as_posix() for each in STATIC.glob("js/**/*.js") if each.stem != "theme")
+    scripts = STATIC.glob("js/**/*.js")
+    modules = (each.relative_to(STATIC).as_posix() for each in scripts if each.stem != "theme")
     preloads = {"link": ",".join(f"</static/{each}>;rel=modulepreload" for each in modules)}
 
     def page() -> Response:
