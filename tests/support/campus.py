@@ -8,6 +8,7 @@ batch    gamma    2 A100 at $2       1 at 70% plain utilisation, under Slurm    
 """
 
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from decimal import Decimal
 from unittest import mock
 
@@ -28,7 +29,6 @@ from schemas.events import (
     as_recording,
 )
 from sinks.billing import BillingSettings, PoolRule
-from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.prices import PriceSettings
 from sinks.store import SqlStore
@@ -37,7 +37,8 @@ from warpvane.settings import Settings
 from warpvane.web.server import dashboard
 
 MINUTES = 16
-END_MS = to_ms(wall_clock()) // MINUTE_MS * MINUTE_MS
+# Fixed, because baselines are learned in blocks of the clock, and costs are summed by its days and months.
+END_MS = to_ms(datetime(2026, 3, 18, 14, 22, tzinfo=UTC))
 SCRIPT = "<script>document.title='owned'</script><img src=x>"
 GPU = "nvidia.com/gpu"
 PRICES = PriceSettings({"H100": Decimal(4), "A100": Decimal(2), "T4": Decimal("0.5")})
