@@ -194,9 +194,10 @@ class Baselines(Columns):
         """Forget workloads that have been gone for long, and gone ones that can never be asked for again."""
         held = np.zeros(self.capacity, bool)
         held[in_use[in_use >= 0]] = True
-        self.used_ms[held] = now_ms
         blank = ~self.all_day.learned_s.any(axis=1) & np.isnan(self.run_duration_s[:, -1])
         blank[self.peaks.slots()] = False
+        # A blank one isn't stored, so a restart would lose its time.
+        self.used_ms[held & ~blank] = now_ms
         stale = ~held & ((now_ms - self.used_ms > _KEEP_MS) | blank)
         gone = {
             key: slot

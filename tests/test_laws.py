@@ -155,6 +155,20 @@ def test_a_restart_changes_nothing(log, incidents):
     assert latest == {each.id: each for each in incidents}
 
 
+def test_a_restart_changes_no_baseline_that_has_yet_to_learn_anything():
+    """The run begins just before baselines are swept, and its first window is judged after that."""
+    late = Scenario(7, 2).held_by(None).held_by("unnamed", 5)
+    steady, restarted = (Pipeline("test", DetectionSettings()) for _ in range(2))
+    for record in records(late):
+        steady.feed(record)
+        restarted.feed(record)
+        saved, rows = restarted.save(), restarted.baselines.rows()
+        assert rows == steady.baselines.rows()
+        restarted = Pipeline("test", DetectionSettings(), baselines=rows)
+        restarted.restore(saved)
+    assert rows
+
+
 def test_with_no_snapshot_open_incidents_keep_their_ids_and_nobody_is_paged_twice(log):
     cut = next(number for number, record in enumerate(log) if record.time_ms >= at_minute(115))
     before = MemoryRun("test", DetectionSettings()).run(log[:cut])
