@@ -165,7 +165,7 @@ def test_a_restart_changes_no_baseline_that_has_yet_to_learn_anything():
         saved, rows = restarted.save(), restarted.baselines.rows()
         assert rows == steady.baselines.rows()
         restarted = Pipeline("test", DetectionSettings(), baselines=rows)
-        restarted.restore(saved)
+        assert restarted.restore(saved) == []
     assert rows
 
 
