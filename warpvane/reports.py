@@ -1,6 +1,6 @@
 """Incidents and cost for a terminal. Everything is printed as `Text`, so a name is never read as markup."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
 from itertools import pairwise
@@ -32,8 +32,12 @@ def new_console(stderr: bool = False) -> Console:
     return console
 
 
+def is_dated(at: datetime) -> bool:
+    return at.year >= _FIRST_REAL_YEAR
+
+
 def moment(at: datetime) -> str:
-    if at.year < _FIRST_REAL_YEAR:
+    if not is_dated(at):
         minutes, seconds = divmod(int(at.timestamp()), 60)
         return f"T+{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     return f"{at:%Y-%m-%d %H:%M:%S}"
@@ -90,9 +94,9 @@ def print_incident(
     say(console, incident.summary, indent=2)
     print_consequences(console, incident)
     if incident.muted:
-        say(console, _why_quiet(incident).strip(), indent=2, label="Muted")
+        say(console, why_quiet(incident).strip(), indent=2, label="Muted")
     began, known = moment(incident.started_at), moment(incident.alerted_at or incident.opened_at)
-    say(console, f"began {began}, known {known}, {_ending(incident)}", indent=2, label="When")
+    say(console, f"began {began}, known {known}, {ending(incident)}", indent=2, label="When")
     for symptom in symptoms[:_SHOWN_NOTES]:
         say(console, f"{symptom.kind}: {symptom.summary}{_about(symptom)}", indent=2, label="Explains")
     if len(symptoms) > _SHOWN_NOTES:
@@ -123,7 +127,7 @@ class IncidentFeed:
 def _print_resolved(console: Console, incident: PricedIncident) -> None:
     say(console, (f"RESOLVED {incident.kind}", "bold green"), (f"  {incident.id}", "dim"))
     loss = describe_loss(incident)
-    say(console, f"{_ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
+    say(console, f"{ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
     console.print()
 
 
@@ -131,21 +135,38 @@ def _about(incident: PricedIncident) -> str:
     return f" About {money(incident.wasted_usd, incident.currency)}." if incident.wasted_usd else ""
 
 
-def _why_quiet(incident: PricedIncident) -> str:
+def why_quiet(incident: PricedIncident) -> str:
     return f" It pages nobody, as {incident.muted}." if incident.muted else ""
 
 
-def _ending(incident: PricedIncident) -> str:
+def ending(incident: PricedIncident) -> str:
     if incident.resolved_at and incident.resolution:
         return f"{incident.resolution.replace('_', ' ')} {moment(incident.resolved_at)}"
     return "still open"
 
 
+def by_urgency(incidents: Iterable[PricedIncident]) -> list[PricedIncident]:
+    return sorted(incidents, key=lambda each: (-each.severity.rank, -each.wasted_usd))
+
+
+def verdict(alerts: Sequence[PricedIncident], currency: str) -> str:
+    lost = sum((alert.wasted_usd for alert in alerts), Decimal(0))
+    cost = f", which cost an estimated {money(lost, currency)}" if lost else ""
+    return f"{counted(len(alerts), 'alert')}{cost}." if alerts else "No alerts."
+
+
+def unchecked_by_need(analysis: Analysis) -> dict[str, list[str]]:
+    kinds: dict[str, list[str]] = {}
+    for kind, need in analysis.not_checked.items():
+        kinds.setdefault(need, []).append(kind)
+    return kinds
+
+
 def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int]) -> None:
-    say(console, _what_was_read(analysis, span_ms))
+    say(console, what_was_read(analysis, span_ms))
     console.print()
     alerts = [incident for incident in analysis.incidents if incident.is_alert]
-    for alert in sorted(alerts, key=lambda alert: (-alert.severity.rank, -alert.wasted_usd)):
+    for alert in by_urgency(alerts):
         print_incident(
             console,
             alert,
@@ -156,7 +177,7 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
     if notes:
         say(console, ("For information", "bold"))
         for note in sorted(notes, key=lambda note: -note.wasted_usd)[:_SHOWN_NOTES]:
-            text = f"{note.summary}{_about(note)}{_why_quiet(note)} {note.action}"
+            text = f"{note.summary}{_about(note)}{why_quiet(note)} {note.action}"
             say(console, (f"{note.kind}: ", "cyan"), text, indent=2)
         if len(notes) > _SHOWN_NOTES:
             say(console, f"and {len(notes) - _SHOWN_NOTES:,} more, which --json lists", indent=2)
@@ -168,16 +189,12 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
         if analysis.cost.unpriced_gpu_hours and not any(gpu.model for gpu in analysis.gpus):
             say(console, "The recording names no GPU model; pass one, as in --gpu-model H100.")
         console.print()
-    for need in dict.fromkeys(analysis.not_checked.values()):
-        kinds = [kind for kind, lacking in analysis.not_checked.items() if lacking == need]
+    for need, kinds in unchecked_by_need(analysis).items():
         say(console, (f"Not checked, for lack of {need}: {listed(kinds, len(kinds))}.", "dim"))
-    lost = sum((alert.wasted_usd for alert in alerts), Decimal(0))
-    cost = f", which cost an estimated {money(lost, analysis.cost.currency)}" if lost else ""
-    verdict = counted(len(alerts), "alert") + cost
-    say(console, (f"{verdict}.", "bold") if alerts else ("No alerts.", "bold green"))
+    say(console, (verdict(alerts, analysis.cost.currency), "bold" if alerts else "bold green"))
 
 
-def _what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
+def what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
     parts = []
     if analysis.samples:
         nodes = counted(len({gpu.node for gpu in analysis.gpus}), "node")
@@ -193,7 +210,7 @@ def _what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
         else ""
     )
     skipped = f" Skipped {counted(analysis.skipped_lines, 'line')}." if analysis.skipped_lines else ""
-    zone = " Times are UTC." if to_datetime(last_ms).year >= _FIRST_REAL_YEAR else ""
+    zone = " Times are UTC." if is_dated(to_datetime(last_ms)) else ""
     return f"Read {' and '.join(parts) or 'no GPU samples'}{period}.{skipped}{zone}"
 
 
@@ -213,7 +230,7 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
         state = (incident.resolution or "open").replace("_", " ")
         if incident.handling and (incident.resolution or "manual") in ("manual", "false_positive"):
             state = f"{incident.handling.action.replace('_', ' ')} by {incident.handling.by}"
-        why = f" A symptom of {incident.caused_by}." if incident.caused_by else _why_quiet(incident)
+        why = f" A symptom of {incident.caused_by}." if incident.caused_by else why_quiet(incident)
         say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, why, indent=2)
         if incident.is_alert and not incident.resolved_at:
             say(console, ("Do: ", "bold"), incident.action, indent=2)

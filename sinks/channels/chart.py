@@ -18,10 +18,10 @@ _MAX_PANELS = 3
 _PENS = (("#c8401a", 3), ("#3b8fd0", 2), ("#333333", 1), ("#b8a000", 2))
 _INK, _GRID = "#333333", "#e4e4e4"
 
-_Point = tuple[datetime, float | None]
+Point = tuple[datetime, float | None]
 
 
-def _points(series: Series) -> list[_Point]:
+def points_of(series: Series) -> list[Point]:
     first = series.until - timedelta(seconds=series.step_s * (len(series.values) - 1))
     return [
         (first + timedelta(seconds=series.step_s * n), value if value is None or isfinite(value) else None)
@@ -29,24 +29,32 @@ def _points(series: Series) -> list[_Point]:
     ]
 
 
-def draw_chart(evidence: Sequence[Series]) -> bytes | None:
-    """A PNG, or None where there is no line to draw."""
+def panels_of(evidence: Sequence[Series], least_readings: int = 2) -> list[list[Series]]:
+    """The series to draw, with those together that can share their axes."""
     panels: dict[tuple[str, int], list[Series]] = {}
     for series in evidence:
-        if sum(value is not None for _, value in _points(series)) > 1:
+        if sum(value is not None for _, value in points_of(series)) >= least_readings:
             panels.setdefault((series.unit, series.step_s), []).append(series)
-    if not (shown := list(panels.values())[:_MAX_PANELS]):
+    return [alike[: len(_PENS)] for alike in panels.values()][:_MAX_PANELS]
+
+
+def draw_chart(evidence: Sequence[Series]) -> bytes | None:
+    """A PNG, or None where there is no line to draw."""
+    if not (shown := panels_of(evidence)):
         return None
     image = Image.new("RGB", (_WIDTH * _SCALE, _PANEL_HEIGHT * len(shown) * _SCALE), "white")
     for number, alike in enumerate(shown):
-        _Panel(ImageDraw.Draw(image), number * _PANEL_HEIGHT, alike[: len(_PENS)]).draw()
+        _Panel(ImageDraw.Draw(image), number * _PANEL_HEIGHT, alike).draw()
     png = io.BytesIO()
     image.reduce(_SCALE).save(png, "PNG")
     return png.getvalue()
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def value_ticks(values: Sequence[float], unit: str) -> list[float]:
     """Round values that span the range. One under a tenth of its top is stretched, so noise looks flat."""
+    low, high = min(values), max(values)
+    if unit == "%" and 0 <= low <= high <= 100:
+        return [0.0, 25, 50, 75, 100]
     low = min(low, high - abs(high) / 10)
     rough = (high - low) / 4 or 1
     step = next(
@@ -57,14 +65,17 @@ def _ticks(low: float, high: float) -> list[float]:
     return [n * step for n in range(floor(low / step), floor(high / step) + 2)]
 
 
+def tick_label(tick: float) -> str:
+    return f"{tick:,.0f}" if abs(tick) >= 1000 else f"{tick:g}"
+
+
 class _Panel:
     def __init__(self, canvas: ImageDraw.ImageDraw, top: int, alike: Sequence[Series]) -> None:
         self._canvas, self._top, self._alike = canvas, top, alike
         self._font = ImageFont.load_default(15 * _SCALE)
-        points = [point for series in alike for point in _points(series)]
+        points = [point for series in alike for point in points_of(series)]
         values = [value for _, value in points if value is not None]
-        is_share = alike[0].unit == "%" and 0 <= min(values) <= max(values) <= 100
-        self._ticks = [0.0, 25, 50, 75, 100] if is_share else _ticks(min(values), max(values))
+        self._ticks = value_ticks(values, alike[0].unit)
         self._start, self._end = min(at for at, _ in points), max(at for at, _ in points)
 
     def _place(self, at: datetime, value: float) -> tuple[float, float]:
@@ -84,7 +95,7 @@ class _Panel:
         self._draw_axes()
         x = float(_LEFT)
         for series, pen in zip(self._alike, _PENS, strict=False):
-            for known, run in groupby(_points(series), lambda point: point[1] is not None):
+            for known, run in groupby(points_of(series), lambda point: point[1] is not None):
                 if known:
                     placed = [self._place(at, value) for at, value in run if value is not None]
                     # A lone reading between gaps would otherwise not show.
@@ -97,7 +108,7 @@ class _Panel:
         for tick in self._ticks:
             left, right = self._place(self._start, tick), self._place(self._end, tick)
             self._line([left, right], _GRID, 1)
-            self._text(_LEFT - 8, left[1], f"{tick:,.0f}" if abs(tick) >= 1000 else f"{tick:g}", "rm")
+            self._text(_LEFT - 8, left[1], tick_label(tick), "rm")
         span = self._end - self._start
         form = "%b %d" if span > timedelta(days=2) else "%H:%M"
         for step, anchor in enumerate(("lm", "mm", "mm", "mm", "rm")):

@@ -9,6 +9,7 @@ from schemas.text import printable
 from warpvane.views.fleet import FleetView
 from warpvane.views.gpu_page import GpuDetail, gpu_history
 
+ALSO_WANTED = "A vendor will also want the output of nvidia-bug-report.sh, taken before a reboot."
 _DAYS = 30
 _HOURS_AT_ONCE = 48
 
@@ -60,7 +61,7 @@ def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
     }
     for title, lines in sections.items():
         yield from ("", title, *(f"  {line}" for line in lines or ["None."]))
-    yield from ("", "A vendor will also want the output of nvidia-bug-report.sh, taken before a reboot.")
+    yield from ("", ALSO_WANTED)
 
 
 def vendor_report(view: FleetView, detail: GpuDetail) -> str:

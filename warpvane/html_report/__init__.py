@@ -1,0 +1,1 @@
+"""`analyze --html`: one page that needs no network and no script."""

@@ -1,0 +1,158 @@
+"""The GPUs and their Xids, by the names that a vendor asks for."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+from detectors.xid_catalog import SXIDS, UNLISTED, XIDS
+from schemas.events import XidKind
+from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
+from schemas.text import counted, counting_order, listed
+from warpvane.analysis import Analysis, AnalyzedGpu, XidCount
+from warpvane.html_report.charts import Lane, TimeAxis, clock, lanes_chart
+from warpvane.html_report.markup import UNKNOWN, Part, code, left_out, section, table, tag, title
+from warpvane.reports import moment
+from warpvane.views.vendor_report import ALSO_WANTED
+
+MAX_CULPRITS = MAX_XIDS_OF_ONE = 16
+MAX_XIDS = 200
+MAX_GPUS = 128
+_READINGS = {
+    "utilization_pct": (">Utilisation", "%"),
+    "memory_used_mib": (">Memory", " MiB"),
+    "temperature_c": (">Temperature", " °C"),
+    "power_w": (">Power", " W"),
+    "sm_clock_mhz": (">SM clock", " MHz"),
+}
+
+
+class Inventory:
+    def __init__(self, gpus: Sequence[AnalyzedGpu]) -> None:
+        self._by_node: dict[str, list[AnalyzedGpu]] = defaultdict(list)
+        for gpu in gpus:
+            self._by_node[gpu.node].append(gpu)
+
+    def find(self, ref: GpuRef) -> AnalyzedGpu | None:
+        near = self._by_node.get(ref.node, ())
+        return next((gpu for gpu in near if ref.is_same(_ref(gpu))), None)
+
+    def culprits(self, refs: Sequence[GpuRef]) -> list[Part]:
+        rows = []
+        for ref in refs[:MAX_CULPRITS]:
+            gpu = self.find(ref)
+            uuid = ref.uuid or (gpu.uuid if gpu else None)
+            rows.append([ref.node, _index(ref.index), gpu.model if gpu else None, code(uuid), code(ref.pci)])
+        headings = ["Node", "GPU", "Model", "UUID", "PCI address"]
+        return [tag("div.narrow", table(headings, rows)), left_out(len(refs), MAX_CULPRITS)]
+
+
+def _ref(gpu: AnalyzedGpu) -> GpuRef:
+    return GpuRef(gpu.node, gpu.index, gpu.uuid)
+
+
+def _index(index: int | None) -> str | None:
+    return None if index is None else str(index)
+
+
+def _xid_name(xid: XidTally | XidCount) -> str:
+    return f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}"
+
+
+def _process(xid: XidTally | XidCount) -> str:
+    return ", ".join(filter(None, [xid.process, f"pid {xid.pid}" * (xid.pid is not None)]))
+
+
+def xids_of(incident: PricedIncident) -> list[Part]:
+    """The lines in the order that they came, since the first is mostly the cause."""
+    xids = sorted(incident.xids, key=lambda xid: xid.first_at)[:MAX_XIDS_OF_ONE]
+    if not xids:
+        return []
+    rows = [
+        [
+            tag("b.whole", _xid_name(xid), " (injected)" * xid.injected),
+            name_gpus([xid.device])
+            if xid.kind == "xid"
+            else f"NVSwitch {xid.device.label} on {xid.device.node}",
+            clock(xid.first_at, incident.started_at),
+            clock(xid.last_at, incident.started_at) if xid.last_at > xid.first_at else None,
+            f"{xid.count:,}",
+            _process(xid),
+            code(xid.text),
+        ]
+        for xid in xids
+    ]
+    moments = [at for xid in xids for at in (xid.first_at, xid.last_at)]
+    lanes = [Lane(_xid_name(x), incident.severity, x.first_at, x.first_at, x.last_at) for x in xids]
+    spread_out = (max(moments) - min(moments)).total_seconds() >= 1
+    return [
+        table(["Code", "Device", ">First", ">Last", ">Lines", "Process", "*The driver's text"], rows),
+        left_out(len(incident.xids), MAX_XIDS_OF_ONE),
+        lanes_chart(lanes, TimeAxis.around(moments)) if spread_out else None,
+    ]
+
+
+def xid_section(analysis: Analysis) -> Element | None:
+    if not analysis.xids:
+        return None
+    counts: dict[tuple[str, str, XidKind, int], list[XidCount]] = defaultdict(list)
+    for xid in analysis.xids:
+        counts[xid.node, xid.pci, xid.kind, xid.code].append(xid)
+    tallies: dict[tuple[str, str | None, XidKind, int], list[XidTally]] = defaultdict(list)
+    for incident in analysis.incidents:
+        for tally in incident.xids:
+            tallies[tally.device.node, tally.device.pci, tally.kind, tally.code].append(tally)
+    entries = {key: (SXIDS if key[2] == "sxid" else XIDS).get(key[3], UNLISTED) for key in counts}
+    gravest = sorted(counts, key=lambda key: -entries[key].remedy)[:MAX_XIDS]
+    rows: list[list[Part]] = []
+    for key in sorted(gravest, key=lambda key: (counting_order(key[0]), key[1:])):
+        own, timed = counts[key], tallies[key]
+        uuid = next((each.device.uuid for each in timed if each.device.uuid), None)
+        rows.append(
+            [
+                tag("b.whole", _xid_name(own[0]), " (injected)" * any(each.injected for each in timed)),
+                entries[key].meaning,
+                own[0].node,
+                tag("span", code(own[0].pci), tag("br") if uuid else None, code(uuid)),
+                f"{sum(each.count for each in own):,}",
+                moment(min(each.first_at for each in timed)) if timed else None,
+                moment(max(each.last_at for each in timed)) if timed else None,
+            ]
+        )
+    body = table(["Code", "Meaning", "Node", "Device", ">Lines", ">First", ">Last"], rows)
+    rest = left_out(len(counts), MAX_XIDS)
+    return section("Xids", tag("div.panel", body, rest, tag("p.muted", ALSO_WANTED)), id="xids")
+
+
+def gpu_section(analysis: Analysis, inventory: Inventory, alerts: Sequence[PricedIncident]) -> Element | None:
+    """Those that an alert blames come first."""
+    if not analysis.gpus:
+        return None
+    blamed: dict[GpuRef, dict[str, None]] = defaultdict(dict)
+    for alert in alerts:
+        for gpu in filter(None, map(inventory.find, alert.gpus)):
+            blamed[_ref(gpu)][title(alert.kind)] = None
+    ordered = sorted(
+        analysis.gpus, key=lambda gpu: (_ref(gpu) not in blamed, counting_order(gpu.node), gpu.index or 0)
+    )
+    read = {key: each for key, each in _READINGS.items() if any(g.last[key] is not None for g in ordered)}
+    rows = [
+        [
+            gpu.node,
+            _index(gpu.index),
+            gpu.model,
+            code(gpu.uuid),
+            ", ".join(blamed.get(_ref(gpu), ())),
+            *(_reading(gpu.last[key], unit) for key, (_, unit) in read.items()),
+        ]
+        for gpu in ordered[:MAX_GPUS]
+    ]
+    models = Counter(gpu.model or "of unknown model" for gpu in analysis.gpus).most_common()
+    fleet = listed([f"{count:,} {model}" for model, count in models], 8)
+    nodes = counted(len({gpu.node for gpu in analysis.gpus}), "node")
+    body = table(["Node", "GPU", "Model", "UUID", "Alerts", *(name for name, _ in read.values())], rows)
+    lead = tag("p", f"{fleet}, on {nodes}. The readings are each one's last.")
+    return section("GPUs", tag("div.panel.gpus", lead, body, left_out(len(ordered), MAX_GPUS)), id="gpus")
+
+
+def _reading(value: float | None, unit: str) -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}{unit}"

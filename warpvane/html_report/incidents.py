@@ -1,0 +1,133 @@
+"""One incident in full, with the symptoms that it explains."""
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+from schemas.incidents import PricedIncident
+from schemas.text import counted, duration, listed
+from sinks.prices import describe_loss, money
+from warpvane.html_report.charts import evidence_charts, milestones
+from warpvane.html_report.hardware import MAX_CULPRITS, Inventory, xids_of
+from warpvane.html_report.markup import Part, left_out, pairs, prose, severity_tag, table, tag, title
+from warpvane.reports import by_urgency, figure, moment, why_quiet
+
+MAX_SYMPTOMS = 10
+_CHARTED_SYMPTOMS = 3
+_UNITS = {"_mib_per_hour": " MiB/h", "_mib_s": " MiB/s", "_mib": " MiB", "_mhz": " MHz", "_pct": "%"}
+_UNITS |= {"_w": " W", "_c": " °C", "_s": " s"}
+
+
+def anchor(incident: PricedIncident) -> str:
+    return f"incident-{incident.id}"
+
+
+def place(incident: PricedIncident) -> str:
+    return listed(incident.nodes, 1) or incident.job
+
+
+def _fact(key: str, value: float) -> tuple[str, Part]:
+    """A fact's key carries its unit."""
+    suffix = next((each for each in _UNITS if key.endswith(each)), "")
+    amount = duration(value) if suffix == "_s" else figure(value) + _UNITS.get(suffix, "")
+    if suffix == "_mib" and value >= 1024:
+        amount = f"{figure(value / 1024)} GiB"
+    return title(key.removesuffix(suffix)), amount
+
+
+def _overview(incident: PricedIncident) -> Element | None:
+    times: dict[str, Part] = {title(name): moment(at) for name, at in milestones(incident).items()}
+    outcome = title(incident.resolution) if incident.resolution else "Still open when the data ends"
+    about: dict[str, Part] = {
+        "Outcome": outcome,
+        "Cost": describe_loss(incident),
+        "Blocks": counted(incident.blocked_gpus, "GPU") if incident.blocked_gpus else None,
+        "Workload": incident.job,
+        "Team": incident.team,
+        "Cause": incident.cause and title(incident.cause),
+        "Blame": title(incident.blame) if incident.blame != "unknown" else None,
+    }
+    return pairs("facts", times | about)
+
+
+def _culprit(incident: PricedIncident, inventory: Inventory) -> list[Part]:
+    if incident.gpus:
+        return inventory.culprits(incident.gpus)
+    return [tag("p", f"{listed(incident.nodes, MAX_CULPRITS)}; no single GPU is blamed.")] * bool(
+        incident.nodes
+    )
+
+
+def _evidence(incident: PricedIncident) -> list[Part]:
+    reference = incident.reference.removesuffix(".")
+    return [
+        tag("p.muted", f"Compared with {reference}.") if reference else None,
+        evidence_charts(incident),
+        *xids_of(incident),
+        pairs("facts", dict(_fact(key, value) for key, value in incident.facts.items())),
+    ]
+
+
+def _symptom(symptom: PricedIncident, charted: bool) -> Element:
+    times = ", ".join(f"{name} {moment(at)}" for name, at in milestones(symptom).items())
+    loss = f" The cost above covers its {money(symptom.wasted_usd, symptom.currency)}." * bool(
+        symptom.wasted_usd
+    )
+    return tag(
+        "li",
+        tag("p", tag("b", title(symptom.kind), ". "), *prose(symptom.summary)),
+        tag("p.muted", f"It {times}.".replace(" known", " was known"), loss),
+        *([evidence_charts(symptom), *xids_of(symptom)] if charted else []),
+        id=anchor(symptom),
+    )
+
+
+def _explained(symptoms: Sequence[PricedIncident]) -> list[Part]:
+    """The same fault on another node would only repeat the cause's chart."""
+    shown = sorted(by_urgency(symptoms), key=lambda each: each.link != "symptom")[:MAX_SYMPTOMS]
+    items = [_symptom(each, n < _CHARTED_SYMPTOMS and each.link == "symptom") for n, each in enumerate(shown)]
+    return [tag("ul.symptoms", *items), left_out(len(symptoms), MAX_SYMPTOMS)] if items else []
+
+
+def incident_card(
+    incident: PricedIncident, symptoms: Sequence[PricedIncident], inventory: Inventory, docs_url: str
+) -> Element:
+    # By default it is a path in the source, which leads nowhere from a colleague's inbox.
+    has_runbook = docs_url.startswith(("http://", "https://"))
+    runbook = tag("a", "Runbook", href=docs_url, rel="noreferrer") if has_runbook else None
+    parts = {
+        "Culprit": _culprit(incident, inventory),
+        "Evidence": _evidence(incident),
+        "It explains": _explained(symptoms),
+    }
+    return tag(
+        f"article.panel.{incident.severity}",
+        tag(
+            "header",
+            severity_tag(incident.severity),
+            tag("h3", title(incident.kind)),
+            tag("code", incident.id),
+        ),
+        tag("p.statement", *prose(incident.summary), why_quiet(incident)),
+        tag("p.action", tag("b", "What to do. "), *prose(incident.action), " ", runbook),
+        _overview(incident),
+        *(
+            tag("div.part", tag("h4", heading), *own)
+            for heading, own in parts.items()
+            if any(each is not None for each in own)
+        ),
+        id=anchor(incident),
+    )
+
+
+def incident_table(incidents: Sequence[PricedIncident]) -> Element:
+    rows = (
+        [
+            severity_tag(each.severity),
+            tag("b.whole", title(each.kind)),
+            tag("span", *prose(each.summary), why_quiet(each)),
+            moment(each.started_at),
+            money(each.wasted_usd, each.currency) if each.wasted_usd else None,
+        ]
+        for each in incidents
+    )
+    return table(["Severity", "Kind", "*Summary", ">Began", ">Est. loss"], rows)
