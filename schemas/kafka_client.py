@@ -127,18 +127,21 @@ async def find_or_create(client: AIOKafkaClient, topic: str, config: dict[str, s
         if code not in (UnknownTopicOrPartitionError.errno, LeaderNotAvailableError.errno):
             break
         if attempt == 0 and code == UnknownTopicOrPartitionError.errno:
-            await _create(client, topic, config)
+            await create_topic(client, topic, config)
         # The controller answers for a new topic a moment before the brokers know it.
         await asyncio.sleep(0.1)
     raise for_code(code)(f"can't describe {topic}")
 
 
-async def _create(client: AIOKafkaClient, topic: str, config: dict[str, str]) -> None:
+async def create_topic(
+    client: AIOKafkaClient, topic: str, config: dict[str, str], dry_run: bool = False
+) -> None:
+    """A dry run only asks the broker whether it would agree."""
     wanted: tuple[object, ...] = topic, 1, _BROKER_DEFAULT, [], list(config.items())
     controller = client.cluster.controller
     response = await client.send(
         controller.nodeId if controller else client.get_random_node(),
-        CreateTopicsRequest([wanted], _CREATE_TIMEOUT_MS, validate_only=False),
+        CreateTopicsRequest([wanted], _CREATE_TIMEOUT_MS, validate_only=dry_run),
     )
     for _, code, *detail in response.topic_errors:
         if code not in (0, TopicAlreadyExistsError.errno):

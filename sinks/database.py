@@ -186,6 +186,11 @@ class Database:
                     f"database {self.name} has no up-to-date Warpvane tables; run `warpvane migrate{flag}`"
                 )
 
+    def schema_state(self) -> tuple[str | None, bool]:
+        """Its version, which is None before the first migration, and whether that is ours."""
+        with self.transaction(write=False) as connection:
+            return _version(connection), self._is_current(connection)
+
     def _is_current(self, connection: Connection) -> bool:
         scripts = ScriptDirectory.from_config(_alembic_config())
         version = _version(connection)

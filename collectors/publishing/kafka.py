@@ -31,10 +31,13 @@ from schemas.kafka_probe import diagnose
 
 logger = logging.getLogger(__name__)
 
-_TOPIC_CONFIG = {"message.timestamp.type": "LogAppendTime"}
 _ALL_REPLICAS = _NOT_STAMPED = _NONE = -1
 # An age is stated once a request, so a request must not linger.
 _DEADLINE_S = 5
+
+
+def topic_config(kafka: KafkaSettings) -> dict[str, str]:
+    return {"message.timestamp.type": "LogAppendTime"} | retention(kafka.telemetry_retention_days)
 
 
 class KafkaDestination:
@@ -57,8 +60,7 @@ class KafkaDestination:
                 # A leader that moves makes a send fail, so a whole fleet need not poll for that.
                 self._client = AIOKafkaClient(**client_options(self._kafka), metadata_max_age_ms=DAY_MS)
                 await self._client.bootstrap()
-                config = _TOPIC_CONFIG | retention(self._kafka.telemetry_retention_days)
-                self._leader = await find_or_create(self._client, self._topic, config)
+                self._leader = await find_or_create(self._client, self._topic, topic_config(self._kafka))
             if self._leader == _NONE:
                 raise LeaderNotAvailableError(self._topic)
             if not await self._client.ready(self._leader):

@@ -1,0 +1,1 @@
+"""Checks a set-up with the services' own code, and changes nothing."""

@@ -1,0 +1,149 @@
+"""Asks the API server who we are and what we may do. It stores neither question."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from collectors.cluster.api import NOT_FOUND, UNAUTHORIZED, Api, ApiError
+from collectors.settings import KubernetesSettings
+from schemas.errors import UserError
+from schemas.text import listed
+from warpvane.actions.settings import ActionCluster
+from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
+from warpvane.doctor.rights import ACTIONS, CORDON, RECLAIM, WATCHER, Account, Right
+from warpvane.doctor.scope import ANSWER_S, Part, Scope, Service
+
+_MOST_LISTED = 8
+
+
+class _Login:
+    def __init__(self, scope: Scope, place: KubernetesSettings) -> None:
+        self._api = Api(place, Path(scope.settings.collect.service_account_dir), ANSWER_S)
+        self._groups = {"", *(each["name"] for each in self._api.send("GET", "/apis").get("groups", ()))}
+        try:
+            answer = self._api.send(
+                "POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}}
+            )
+            self.name: str = answer["status"]["userInfo"]["username"]
+        except ApiError as error:
+            # Kubernetes has answered this since 1.28.
+            if error.status != NOT_FOUND:
+                raise
+            self.name = "this account"
+
+    def may(self, right: Right) -> bool:
+        resource, _, part = right.resource.partition("/")
+        asked = {"verb": right.verb, "group": right.group, "resource": resource, "subresource": part}
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        return bool(
+            self._api.send("POST", path, {"spec": {"resourceAttributes": asked}})["status"]["allowed"]
+        )
+
+    def _lacking(self, rights: list[Right]) -> str:
+        """A right to what this cluster hasn't installed is not missed."""
+        return listed(
+            [str(each) for each in rights if each.group in self._groups and not self.may(each)], _MOST_LISTED
+        )
+
+    def judge(self, check: str, account: Account) -> list[Finding]:
+        fix = f"bind the ClusterRole of {account.manifest} to this account, or run as that file's own"
+        if lacking := self._lacking(account.needed):
+            return [failed(check, f"{check} can't work, since {self.name} may not {lacking}", fix)]
+        found = [
+            warning(check, f"{self.name} may not {lacking}, so {loss}", fix)
+            for loss, rights in account.optional.items()
+            if (lacking := self._lacking(rights))
+        ]
+        return found or [ok(check, f"{self.name} has the rights for {check}")]
+
+
+@contextmanager
+def _noting_failure(found: list[Finding], check: str, where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        found.append(failed(check, str(error).partition("; see")[0], f"check {where}"))
+    except ApiError as error:
+        if error.status == UNAUTHORIZED:
+            detail = f"Kubernetes doesn't accept our credentials: {error}"
+            found.append(failed(check, detail, f"renew the token or certificate in {where}"))
+        else:
+            fix = f"check the server's address and authority in {where}, and any NetworkPolicy on the way"
+            found.append(failed(check, str(error), fix))
+
+
+def check_accounts(scope: Scope, as_collector: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    settings, found = scope.settings, list[Finding]()
+    has_kubeconfig = bool(settings.kubernetes.kubeconfig or settings.kubernetes.context)
+    if scope.services:
+        has_own = bool(scope.services & {Service.COLLECT_CLUSTER, Service.RECLAIM})
+    else:
+        has_token = Path(settings.collect.service_account_dir, "token").exists()
+        is_asked = scope.needs(Part.KUBERNETES) and not settings.actions.enabled
+        has_own = has_kubeconfig or (scope.in_pod and has_token) or is_asked
+    is_the_pods = scope.in_pod and not has_kubeconfig
+    if has_own:
+        where = (
+            "the pod's service account" if is_the_pods else "the kubeconfig, or --kubeconfig and --context"
+        )
+        with _noting_failure(found, "connection", where):
+            found += _own_rights(scope, _Login(scope, settings.kubernetes), is_the_pods)
+            if is_the_pods and not found:
+                found += as_collector()
+    if settings.actions.enabled and (Service.SERVE in scope.services or not scope.services):
+        for cluster in filter(lambda each: each.has_credentials, settings.actions.clusters):
+            check = f"actions in {cluster.name}"
+            with _noting_failure(found, check, f"cluster {cluster.name} of actions.clusters"):
+                found += _actions(scope, cluster, check)
+    fix = "pass --for SERVICE to see which rights it lacks"
+    yield from found or [
+        skipped("account", "this pod's account is not that of a service which needs rights", fix)
+    ]
+
+
+def _own_rights(scope: Scope, login: _Login, is_the_pods: bool) -> Iterator[Finding]:
+    reclaim = scope.settings.reclaim
+    if scope.services:
+        reclaims, watches = Service.RECLAIM in scope.services, Service.COLLECT_CLUSTER in scope.services
+    elif is_the_pods:
+        watches = login.name.endswith(Service.COLLECT_CLUSTER) or login.may(WATCHER.telling)
+        reclaims = login.name == reclaim.account or (not watches and login.may(RECLAIM.telling))
+    else:
+        reclaims = login.name == reclaim.account
+        watches = not reclaims
+    if watches:
+        yield from login.judge(Service.COLLECT_CLUSTER, WATCHER)
+    if reclaims:
+        if login.name != reclaim.account:
+            detail = (
+                f"--apply runs only as {reclaim.account}, and these credentials are those of {login.name}"
+            )
+            yield failed(Service.RECLAIM, detail, "run as that account, or change reclaim.account")
+        yield from login.judge(Service.RECLAIM, RECLAIM)
+        if reclaim.cordon:
+            yield from login.judge("reclaim.cordon", CORDON)
+
+
+def _actions(scope: Scope, cluster: ActionCluster, check: str) -> list[Finding]:
+    """The settings may be shared with services that have no business with these credentials."""
+    is_asked = Service.SERVE in scope.services
+    if not cluster.in_cluster:
+        if not is_asked and scope.in_container and not Path(cluster.kubeconfig).expanduser().exists():
+            return [skipped(check, f"the kubeconfig for {check} is not mounted in this container")]
+        return _Login(scope, KubernetesSettings(cluster.kubeconfig, cluster.context)).judge(check, ACTIONS)
+    if not scope.in_pod:
+        finding = failed if is_asked else skipped
+        return [
+            finding(
+                check, f"in_cluster is set for {check}, but this is no pod", "run `serve` in that cluster"
+            )
+        ]
+    if is_asked or Path(scope.settings.collect.service_account_dir, "token").exists():
+        login = _Login(scope, KubernetesSettings())
+        if is_asked or login.name.endswith("actions") or login.may(ACTIONS.telling):
+            return login.judge(check, ACTIONS)
+    return [
+        skipped(
+            check, f"this pod's account is not the one for {check}", "pass --for serve to see what it lacks"
+        )
+    ]

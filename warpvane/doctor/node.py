@@ -1,0 +1,206 @@
+"""The sources of a node's collector: driver or exporter, kernel log, kubelet and the node's labels."""
+
+import asyncio
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from collectors.agent import boot_id, gpu_source, node_name
+from collectors.bindings.binder import Binder
+from collectors.gpus.survey import Survey
+from collectors.host import read_text
+from collectors.kernel.xids import KernelXids
+from collectors.publishing.spool import Spool
+from collectors.settings import CollectSettings
+from schemas.cluster import Problem
+from schemas.text import counted, listed
+from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
+from warpvane.doctor.scope import Part, Scope
+from warpvane.doctor.threads import run_async
+
+_DEFAULTS = CollectSettings()
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_SPOOL_BYTES = 1 << 20
+# A log that has been read for this long is readable, however much more it holds.
+_READ_LOG_S = 1
+_END_SAMPLER_S = 5
+_RESET = "look for its Xid in `dmesg`; then drain the node, and reset the GPU or reboot"
+_FIXES = {
+    "driver_missing": "install and load NVIDIA's driver, so that `nvidia-smi` works, or pass --dcgm-url. "
+    "A container needs NVIDIA's runtime and NVIDIA_VISIBLE_DEVICES=all, or the driver on LD_LIBRARY_PATH",
+    "driver_mismatch": "the library was upgraded under a running kernel module; reboot, or reload the module",
+    "driver_hung": "see whether `nvidia-smi` returns; if it doesn't, reboot the node",
+    "no_gpus": "see what `nvidia-smi -L` lists. A container needs NVIDIA_VISIBLE_DEVICES=all",
+    "exporter_unreachable": "see that dcgm-exporter runs on this node, at the address in collect.dcgm_url",
+    "gpu_unreadable": "see what `nvidia-smi` says of it. If it may not be read, run as root; else " + _RESET,
+}
+_LOG_FIX = (
+    "for /dev/kmsg, run with CAP_SYSLOG, and in a container also with that device; "
+    "or pass --kernel-log with a file that may be read, such as /var/log/kern.log"
+)
+_KUBELET_FIX = (
+    "run as root with the socket's folder mounted, and set collect.kubelet_socket if kubelet has it elsewhere"
+)
+_NO_GPU = "this is no GPU node"
+
+
+class Node:
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._settings = scope, scope.settings.collect
+        self._lock = threading.Lock()
+        self._looked: Survey | None = None
+
+    def _survey(self) -> Survey:
+        """One look at the GPUs serves all checks."""
+        with self._lock:
+            self._looked = self._looked or run_async(self._look())
+            return self._looked
+
+    def let_go(self) -> None:
+        """Waits for a look that is being given up, or its sampler process would outlive us."""
+        if self._lock.acquire(timeout=_END_SAMPLER_S):
+            self._lock.release()
+
+    async def _look(self) -> Survey:
+        # It ends before the deadline, so that the checks that wait for it still get their turn.
+        source, wait_s = gpu_source(self._settings), 0.8 * self._scope.deadline_s
+        try:
+            async with asyncio.timeout(wait_s):
+                return await source.survey()
+        except TimeoutError:
+            late = f"no answer within {wait_s:g} s"
+            return Survey(
+                [], [Problem("exporter_unreachable" if self._settings.dcgm_url else "driver_hung", late)]
+            )
+        finally:
+            await source.close()
+
+    def _gpus_on_the_bus(self) -> int:
+        return sum(
+            read_text(each / "vendor") == _NVIDIA and read_text(each / "class").startswith(_DISPLAY_CLASS)
+            for each in Path(self._settings.sys_dir).glob("bus/pci/devices/*")
+        )
+
+    def _is_meant_to_collect(self) -> bool:
+        if self._scope.is_for_a_node or self._settings.dcgm_url or self._settings.node:
+            return True
+        survey = self._survey()
+        if survey.devices or any(each.kind not in ("driver_missing", "no_gpus") for each in survey.problems):
+            return True
+        # Every container on a GPU node sees the bus, though few are given the driver.
+        return not self._scope.in_container and self._gpus_on_the_bus() > 0
+
+    def _applies(self, part: Part) -> bool:
+        return self._scope.needs(part) or self._is_meant_to_collect()
+
+    def check_driver(self) -> Iterator[Finding]:
+        survey, source = self._survey(), "dcgm-exporter" if self._settings.dcgm_url else "NVML"
+        on_bus = self._gpus_on_the_bus()
+        if not self._applies(Part.DRIVER):
+            where = "this container is given no GPU" if on_bus else "this machine has no NVIDIA GPU"
+            yield skipped(source, f"{where} ({survey.problems[0].detail})")
+            return
+        if survey.devices:
+            models = Counter(device.info.model or "unnamed" for device in survey.devices)
+            driver = survey.devices[0].info.driver
+            which = listed([f"{count} {model}" for model, count in models.items()])
+            yield ok(source, f"{source} reads {which}" + f", on driver {driver}" * bool(driver))
+        for problem in survey.problems:
+            fix = _FIXES.get(problem.kind, _RESET)
+            if problem.kind == "no_gpus" and self._settings.dcgm_url:
+                fix = _FIXES["exporter_unreachable"]
+            yield failed(problem.kind, problem.detail, fix)
+        if not survey.problems and on_bus > len(survey.devices):
+            detail = (
+                f"the PCI bus has {counted(on_bus, 'NVIDIA GPU')}, and {source} lists {len(survey.devices)}"
+            )
+            fix = "unless the rest belong to virtual machines or other containers, " + _FIXES["no_gpus"]
+            yield warning("PCI bus", detail, fix)
+
+    def check_kernel_log(self) -> Iterator[Finding]:
+        path = Path(self._settings.kernel_log)
+        if not self._applies(Part.KERNEL_LOG):
+            yield skipped(str(path), _NO_GPU)
+        elif os.access(path, os.R_OK) and path.is_fifo():
+            yield ok(
+                str(path), f"{path} is a pipe; it was not read, as that would take the collector's lines"
+            )
+        elif not (problem := run_async(self._read_log())):
+            yield ok(str(path), f"{path} can be read, so Xids will be seen")
+        elif self._does_without(Part.KERNEL_LOG, self._settings.kernel_log == _DEFAULTS.kernel_log):
+            detail = f"{problem.detail} there; the exporter's gauge stands in, and misses repeats of a code"
+            yield warning(str(path), detail, _LOG_FIX)
+        else:
+            yield failed(str(path), problem.detail, _LOG_FIX)
+
+    def _does_without(self, part: Part, is_default: bool) -> bool:
+        """Those who choose the exporter mostly do so to need no privileges."""
+        return bool(self._settings.dcgm_url) and is_default and not self._scope.needs(part)
+
+    async def _read_log(self) -> Problem | None:
+        with (
+            closing(Spool(None, _SPOOL_BYTES, "")) as spool,
+            closing(KernelXids("", self._settings, boot_id(self._settings), spool, lambda _: None)) as log,
+            suppress(TimeoutError),
+        ):
+            async with asyncio.timeout(_READ_LOG_S):
+                await log.poll()
+        return log.problem if log.problem and log.problem.kind == "kernel_log_unreadable" else None
+
+    def check_kubelet(self) -> Iterator[Finding]:
+        socket = Path(self._settings.kubelet_socket)
+        if not self._applies(Part.KUBELET):
+            yield skipped(str(socket), _NO_GPU)
+            return
+        devices = self._survey().devices
+        with closing(Binder("", Path(self._settings.proc_dir), socket)) as binder:
+            bindings = binder.bind(devices) or ()
+        detail = binder.problem.detail if binder.problem else ""
+        # With no GPU to match them to, kubelet's devices are not to blame.
+        if "match no GPU" in detail and not devices:
+            detail = ""
+        if os.access(socket, os.F_OK) and not detail:
+            pods = sum(each.pod is not None for each in bindings)
+            yield ok(
+                str(socket), "kubelet answers" + f", with {counted(pods, 'pod')} on GPUs" * bool(devices)
+            )
+        elif "match no GPU" in detail:
+            fix = "give the collector every GPU of the node, as with NVIDIA_VISIBLE_DEVICES=all"
+            yield failed(str(socket), detail, fix)
+        elif not (detail or self._scope.in_pod):
+            yield skipped(str(socket), f"{socket} is not there, so this is no Kubernetes node", _KUBELET_FIX)
+        elif self._does_without(Part.KUBELET, not os.access(socket, os.F_OK)):
+            yield skipped(str(socket), "with no socket, the exporter's labels say which pod holds each GPU")
+        else:
+            yield failed(str(socket), detail or f"{socket} is not there", _KUBELET_FIX)
+
+    def check_operator(self) -> Iterator[Finding]:
+        """Says nothing in a pod that is no collector's."""
+        if not self._is_meant_to_collect():
+            return
+        account_dir, name = Path(self._settings.service_account_dir), node_name(self._settings)
+        if self._settings.dcgm_url or not self._scope.in_pod:
+            yield skipped("collect", "a collector needs Kubernetes only in a pod that holds the driver")
+        elif not os.access(account_dir, os.R_OK):
+            detail = "this pod has no service account's token, so it may block the GPU Operator's upgrades"
+            yield warning("collect", detail, "run it as warpvane-collect, from deploy/rbac.yaml")
+        elif problem := run_async(_watch_node(name, account_dir)):
+            fix = (
+                "run it as warpvane-collect, from deploy/rbac.yaml, with collect.node as Kubernetes names it"
+            )
+            yield failed("collect", problem.detail, fix)
+        else:
+            yield ok("collect", f"node {name} can be watched for driver upgrades")
+
+
+async def _watch_node(name: str, account_dir: Path) -> Problem | None:
+    from collectors.gpus.operator import OperatorWatch
+
+    watch = OperatorWatch(name, account_dir, lambda: None)
+    watching = asyncio.create_task(watch.run())
+    await watch.answered.wait()
+    watching.cancel()
+    return watch.problem

@@ -1,0 +1,87 @@
+"""What doctor was asked to check, and what kind of place it finds itself in."""
+
+import os
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from warpvane.settings import Settings
+
+
+class Part(StrEnum):
+    DRIVER = "driver"
+    KERNEL_LOG = "kernel-log"
+    KUBELET = "kubelet"
+    KUBERNETES = "kubernetes"
+    KAFKA = "kafka"
+    DATABASE = "database"
+    CHANNELS = "channels"
+
+
+class Service(StrEnum):
+    COLLECT = "collect"
+    COLLECT_CLUSTER = "collect-cluster"
+    PROCESS = "process"
+    NOTIFY = "notify"
+    SERVE = "serve"
+    RECLAIM = "reclaim"
+    WATCH = "watch"
+
+
+# The parts that each service can't do without, and those that it uses where they exist.
+_PARTS = {
+    Service.COLLECT: ({Part.DRIVER, Part.KAFKA}, {Part.KERNEL_LOG, Part.KUBELET, Part.KUBERNETES}),
+    Service.COLLECT_CLUSTER: ({Part.KUBERNETES, Part.KAFKA}, set()),
+    Service.PROCESS: ({Part.KAFKA, Part.DATABASE}, set()),
+    Service.NOTIFY: ({Part.DATABASE}, {Part.KAFKA, Part.CHANNELS}),
+    Service.SERVE: ({Part.DATABASE}, {Part.KUBERNETES}),
+    Service.RECLAIM: ({Part.KUBERNETES, Part.DATABASE}, set()),
+    Service.WATCH: (
+        {Part.DRIVER, Part.DATABASE},
+        {Part.KERNEL_LOG, Part.KUBELET, Part.KUBERNETES, Part.CHANNELS},
+    ),
+}
+# A service may wait for longer, but nobody who runs doctor should have to.
+ANSWER_S = 10
+
+
+@dataclass(frozen=True)
+class Scope:
+    settings: Settings
+    parts: frozenset[Part]
+    services: frozenset[Service]
+    deadline_s: float
+    send_test: bool = False
+    # Whether a flag or a variable names the broker, be it at the default address.
+    names_kafka: bool = False
+
+    def uses(self, part: Part) -> bool:
+        return not self.services or any(part in set.union(*_PARTS[each]) for each in self.services)
+
+    def needs(self, part: Part) -> bool:
+        """Such a part is tried wherever we are, and fails where it would otherwise be skipped."""
+        if part is Part.KAFKA and Service.NOTIFY in self.services and self.settings.notify.publish_anomalies:
+            return True
+        if part is Part.CHANNELS and self.send_test:
+            return True
+        return part in self.parts or any(part in _PARTS[each][0] for each in self.services)
+
+    @property
+    def is_for_a_node(self) -> bool:
+        return bool(self.services & {Service.COLLECT, Service.WATCH})
+
+    @property
+    def in_pod(self) -> bool:
+        return "KUBERNETES_SERVICE_HOST" in os.environ
+
+    @property
+    def in_container(self) -> bool:
+        root = Path(self.settings.collect.proc_dir, "self/root")
+        return self.in_pod or any(
+            os.access(root / mark, os.F_OK) for mark in (".dockerenv", "run/.containerenv")
+        )
+
+    def is_anothers_secret(self, part: Part, path: str) -> bool:
+        """Containers often share one settings file, while each is given only the secrets of its service."""
+        unasked = not self.services and not self.needs(part)
+        return bool(path) and unasked and self.in_container and not os.access(path, os.F_OK)

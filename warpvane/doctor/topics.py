@@ -1,0 +1,75 @@
+"""Whether a topic is set up as its writers and readers need."""
+
+from collections.abc import Iterator
+
+from schemas.clock import DAY_MS
+from schemas.events import MAX_MESSAGE_BYTES
+from schemas.kafka import KafkaSettings, retention
+from schemas.text import counted, duration
+from warpvane.doctor.broker import Topic
+from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
+
+_STAMP, _RETENTION = "message.timestamp.type", "retention.ms"
+_FOR_EVER = "-1"
+
+
+def _set(topic: Topic, setting: str) -> str:
+    """The tool takes the address and login that its user knows, which need not be ours."""
+    return (
+        f"`kafka-configs.sh --bootstrap-server HOST:PORT --alter --topic {topic.name} --add-config {setting}`"
+    )
+
+
+def _is_a_replays(topic: Topic) -> bool:
+    config = topic.config or {}
+    return config.get(_STAMP) == "CreateTime" and config.get(_RETENTION) == _FOR_EVER
+
+
+def judge_topic(kafka: KafkaSettings, topic: Topic, is_live: bool) -> list[Finding]:
+    """`is_live` says that collectors write to it, so that it can't be a replay's."""
+    found = list(_problems(kafka, topic, is_live or not _is_a_replays(topic)))
+    if topic.config is None:
+        detail = f"the settings of {topic.name} can't be read without the ACL DescribeConfigs"
+        return [*found, skipped(topic.name, detail, "run doctor with a login that has it")]
+    kept_ms = int(topic.config.get(_RETENTION, _FOR_EVER))
+    facts = [
+        counted(len(topic.partitions), "partition"),
+        *([topic.config.get(_STAMP, "")] * kafka.is_telemetry(topic.name)),
+        f"kept for {duration(kept_ms / 1000) if kept_ms >= 0 else 'ever'}",
+    ]
+    return found or [ok(topic.name, f"{topic.name}: {', '.join(filter(None, facts))}")]
+
+
+def _problems(kafka: KafkaSettings, topic: Topic, is_live: bool) -> Iterator[Finding]:
+    name, config, is_telemetry = topic.name, topic.config or {}, kafka.is_telemetry(topic.name)
+    used = topic.partitions[:1] if is_telemetry else topic.partitions
+    wanted = int(config.get("min.insync.replicas", 1))
+    if any(each.leader < 0 for each in used):
+        yield failed(name, f"{name} has a partition with no leader", "bring back the brokers that hold it")
+    elif (in_sync := min((each.in_sync for each in used), default=wanted)) < wanted:
+        detail = f"{name} takes no writes: it has {counted(in_sync, 'replica')} in sync, and wants {wanted}"
+        yield failed(
+            name, detail, "bring back the brokers that hold it, add replicas, or lower min.insync.replicas"
+        )
+    if is_telemetry and len(topic.partitions) > 1:
+        detail = f"{name} has {len(topic.partitions)} partitions, and only the first is written and read"
+        yield warning(
+            name, detail, "stop its collectors, let the workers catch up, and make it anew with one"
+        )
+    if is_telemetry and is_live and config.get(_STAMP, "LogAppendTime") != "LogAppendTime":
+        detail = (
+            f"{name} keeps the nodes' own times, so one wrong clock makes every other node's samples late"
+        )
+        yield failed(name, detail, _set(topic, f"{_STAMP}=LogAppendTime"))
+    if is_telemetry and "compact" in config.get("cleanup.policy", ""):
+        detail = f"{name} is compacted, so it refuses telemetry, which has no keys"
+        yield failed(name, detail, _set(topic, "cleanup.policy=delete"))
+    if (most := int(config.get("max.message.bytes", MAX_MESSAGE_BYTES))) < MAX_MESSAGE_BYTES:
+        detail = f"{name} takes {most:,} bytes at once, so an event that is larger would be lost"
+        yield warning(name, detail, _set(topic, f"max.message.bytes={1 << 20}"))
+    setting = "telemetry_retention_days" if is_telemetry else "anomaly_retention_days"
+    days, kept_ms = getattr(kafka, setting), int(config.get(_RETENTION, _FOR_EVER))
+    if kept_ms >= 0 and (not days or kept_ms < days * DAY_MS):
+        detail = f"{name} keeps records for {duration(kept_ms / 1000)}, and kafka.{setting} is {days}"
+        fix = f"{_set(topic, f'{_RETENTION}={retention(days)[_RETENTION]}')}, or change that setting"
+        yield warning(name, f"{detail}; a reader that is away for longer loses some", fix)
