@@ -65,7 +65,8 @@ def backtest(
 
     It sends and stores nothing, and commits no offset.
 
-    Example: warpvane backtest --cluster prod --since 2d --after stricter.toml
+    Example: warpvane backtest --cluster prod --since 2d --after stricter.toml  # On a cluster's log in Kafka
+    Example: warpvane backtest gpus.csv --before old.toml --after new.toml  # On a recording
     """
     in_force = settings_from(config, kafka=kafka, prices=price)
     # Variables would override both files alike, and hide the difference between them.

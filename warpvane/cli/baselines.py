@@ -20,7 +20,14 @@ from warpvane.cli.queries import Cluster, reading
 from warpvane.names import check_known
 from warpvane.reports import figure, moment, new_console, say, sparkline
 
-baselines = typer.Typer(no_args_is_help=True, help="Show or reset what is usual for each workload.")
+baselines = typer.Typer(
+    no_args_is_help=True,
+    help="""Show or reset what is usual for each workload.
+
+    Example: warpvane baselines show --workload ml/train  # What has been learned of it
+    Example: warpvane baselines reset --workload ml/train  # Learn it anew, after a change on purpose
+    """,
+)
 
 Workload = Annotated[str | None, typer.Option(metavar="[NAMESPACE/]NAME", help="Only this workload.")]
 Model = Annotated[str | None, typer.Option(metavar="TEXT", help="Only GPU models with this in their name.")]

@@ -43,6 +43,7 @@ def pools(
 ) -> None:
     """List pools with their rate and running cost, or show one's history.
 
+    Example: warpvane cost pools
     Example: warpvane cost pools h100-spot
     """
     flags = merged(context, Common(config, database, as_json, cluster))
@@ -63,7 +64,10 @@ def pools(
 
 @cost.command("prices")
 def list_prices(context: typer.Context, as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """List the prices of these settings, in the order in which they are tried."""
+    """List the prices of these settings, in the order in which they are tried.
+
+    Example: warpvane cost prices --config warpvane.toml
+    """
     flags = merged(context, Common(config, None, as_json))
     prices = settings_from(flags.config).price_list()
     if not flags.as_json:
@@ -87,7 +91,7 @@ def list_prices(context: typer.Context, as_json: JsonOption = False, config: Con
 @cost.command()
 def close(
     context: typer.Context,
-    month: Annotated[str, typer.Argument(metavar="YYYY-MM")],
+    month: Annotated[str, typer.Argument(metavar="YYYY-MM", help="A month that has ended.")],
     note: Annotated[str, typer.Option(metavar="TEXT", help="Stored with your name.")] = "",
     force: Annotated[
         bool,
@@ -101,7 +105,9 @@ def close(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Settle a month for all clusters. Its totals never change again, and it can't be reopened.
+    """Settle a month for all clusters.
+
+    Its totals never change again, and it can't be reopened.
 
     Example: warpvane cost close 2026-04
     """
@@ -171,7 +177,10 @@ def audit(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List the closed months, and every adjustment with who made it and why."""
+    """List the closed months, and every adjustment with who made it and why.
+
+    Example: warpvane cost audit
+    """
     flags = merged(context, Common(config, database, as_json))
     with opening(flags) as (opened, prices):
         zone, movements = prices.billing.zone, find_movements(opened)

@@ -40,7 +40,8 @@ def capacity(
 
     It says when a pool runs out, and which hours of the week are usually idle.
 
-    Example: warpvane capacity --pool h100 --horizon 8w
+    Example: warpvane capacity  # Every pool, four weeks ahead
+    Example: warpvane capacity --pool h100 --horizon 8w --gpus 512  # Would 512 GPUs be enough?
     """
     if hourly and not as_json:
         raise UserError("--hourly needs --json")

@@ -78,7 +78,8 @@ def collect(
 
     SIGUSR1 makes it let go of the driver for ten minutes, and SIGUSR2 ends that early.
 
-    Example: warpvane collect --dcgm-url http://127.0.0.1:9400/metrics --output node.jsonl
+    Example: warpvane collect --cluster prod --kafka kafka:9092  # Read the driver, and send to Kafka
+    Example: warpvane collect --dcgm-url http://127.0.0.1:9400 --output node.jsonl  # No privileges or Kafka
     """
     flags = collect_flags(
         cluster=cluster,
@@ -148,7 +149,8 @@ def collect_cluster(
 ) -> None:
     """Run the Kubernetes watcher: owners, waiting work and nodes.
 
-    Example: warpvane collect-cluster --cluster prod --kafka kafka:9092
+    Example: warpvane collect-cluster --cluster prod --kafka kafka:9092  # One for each cluster
+    Example: warpvane collect-cluster --output cluster.jsonl --duration 30  # See what it would send
     """
     from collectors.cluster.watcher import ClusterWatcher
 

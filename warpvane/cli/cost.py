@@ -112,7 +112,9 @@ def report(
     by: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="WHAT", help=f"One or more of {', '.join(sorted(GROUPINGS))}. Default: workload."
+            metavar="WHAT",
+            autocompletion=lambda: sorted(GROUPINGS),
+            help=f"One or more of {', '.join(sorted(GROUPINGS))}. Default: workload.",
         ),
     ] = None,
     cluster: Cluster = None,
@@ -120,10 +122,13 @@ def report(
     since: Since = None,
     until: Until = None,
     timezone: Annotated[
-        str | None, typer.Option(metavar="ZONE", help="In place of billing.timezone.")
+        str | None, typer.Option(metavar="ZONE", help="The zone of months and times (billing.timezone).")
     ] = None,
     unallocated: Annotated[
-        Unallocated | None, typer.Option(case_sensitive=False, help="In place of billing.unallocated.")
+        Unallocated | None,
+        typer.Option(
+            case_sensitive=False, help="Show unused GPUs' cost apart, or share it out (billing.unallocated)."
+        ),
     ] = None,
     top: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="In a table, sum up all but N lines.")
@@ -132,7 +137,8 @@ def report(
         str | None, typer.Option(metavar="CODE", help="Only what was booked in this currency.")
     ] = None,
     form: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="focus is CSV too.")
+        Format,
+        typer.Option("--format", case_sensitive=False, help="focus is CSV with the FinOps FOCUS columns."),
     ] = Format.TABLE,
     as_json: JsonOption = False,
     database: DatabaseOption = None,
@@ -142,7 +148,8 @@ def report(
 
     The ledger is hourly, so a period takes in every hour that it touches.
 
-    Example: warpvane cost --by project,team --month 2026-04 --format csv
+    Example: warpvane cost --since 7d --top 10  # The last week's dearest workloads
+    Example: warpvane cost --by project,team --month 2026-04 --format csv  # A month's bill
     """
     context.obj = flags = Common(config, database, as_json, cluster)
     if context.invoked_subcommand:

@@ -61,7 +61,7 @@ def demo(
         typer.Option(
             min=0,
             max=86_400,
-            help="How long the history takes. Without --port, a small fleet plays once and it exits.",
+            help="How long the history plays. Without --port, a small fleet plays once and it exits.",
         ),
     ] = None,
     output: Annotated[
@@ -76,7 +76,9 @@ def demo(
 
     Its alerts go only where --webhook and --slack say, and never to the channels in your settings.
 
-    Example: warpvane demo --slack https://hooks.slack.com/services/...
+    Example: warpvane demo  # Then open the address that it prints
+    Example: warpvane demo --seconds 0  # Print a small fleet's alerts, and exit
+    Example: warpvane demo --slack "$SLACK_WEBHOOK_URL"  # See the alerts in Slack
     """
     settings, console = settings_from(config, webhook=webhook, slack=slack), reports.new_console()
     settings = replace(settings, notify=_only_from_flags(settings.notify, webhook, slack))

@@ -17,7 +17,10 @@ from warpvane.names import only_cluster
 
 def extender(
     listen: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="A port alone is on loopback (extender.listen).")
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT", help="Where to serve; a port alone is on loopback (extender.listen)."
+        ),
     ] = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: collect.cluster, or the database's only one.")

@@ -48,11 +48,12 @@ def notify(
 ) -> None:
     """Send alerts, and publish every incident to the anomaly topic.
 
-    The URLs are secrets, and flags show in `ps`: in service, set WARPVANE_NOTIFY_WEBHOOK_URL and
+    Channels' URLs are secrets, and flags show in `ps`: in service, set WARPVANE_NOTIFY_WEBHOOK_URL and
     WARPVANE_NOTIFY_SLACK_WEBHOOK_URL, or declare channels in the settings file. With --drain or --test,
     exits 1 if anything was refused or is left.
 
-    Example: warpvane notify --test --config warpvane.toml
+    Example: warpvane notify --config warpvane.toml  # Run the service
+    Example: warpvane notify --test --config warpvane.toml  # Send each channel a test alert
     """
     more: dict[KeyPath, object] = {("notify", "shadow"): shadow or None}
     settings = settings_from(

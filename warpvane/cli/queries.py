@@ -48,7 +48,10 @@ def list_incidents(
         Severity, typer.Option(case_sensitive=False, help="This severity and above.")
     ] = Severity.INFO,
     kind: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this kind, as in throttling.")
+        str | None,
+        typer.Option(
+            metavar="NAME", autocompletion=lambda: ALL_KINDS, help="Only this kind, as in throttling."
+        ),
     ] = None,
     cluster: Cluster = None,
     since: SinceOption = None,
@@ -62,7 +65,8 @@ def list_incidents(
 ) -> None:
     """List stored incidents, or explain, acknowledge or close one.
 
-    Example: warpvane incidents --open --severity warning
+    Example: warpvane incidents --open --severity warning  # What needs attention now
+    Example: warpvane incidents --kind xid --since 7d --json  # A week's Xids, for a script
     """
     if context.invoked_subcommand:
         context.obj = config, database, as_json
@@ -113,7 +117,10 @@ def status(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Show what collectors can't see, what work waits and why, and how the alert channels fare."""
+    """Show what collectors can't see, what work waits and why, and how the alert channels fare.
+
+    Example: warpvane status --cluster prod
+    """
     with reading(config, database, cluster) as (opened, scope):
         found, heard_ms = find_objects(opened, scope), last_heard_ms(opened)
         channels, now_ms = channel_health(opened), time.time_ns() // 10**6

@@ -62,9 +62,12 @@ def plan_or_apply(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Plan which idle work to evict for waiting work of higher priority. It changes nothing without --apply.
+    """Plan which idle work to evict for waiting work of higher priority.
 
-    Example: warpvane reclaim --cluster prod
+    It changes nothing without --apply.
+
+    Example: warpvane reclaim --cluster prod  # Only show the plan
+    Example: warpvane reclaim --cluster prod --apply --every 60  # Keep acting on it, as reclaim.account
     """
     if typer_context.invoked_subcommand:
         if apply or every:

@@ -22,7 +22,10 @@ def serve(
     port: PortOption = None,
     host: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Anything but loopback needs tokens or a proxy (web.host)."),
+        typer.Option(
+            metavar="ADDRESS",
+            help="Where to serve. Anything but loopback needs tokens or a proxy (web.host).",
+        ),
     ] = None,
     database: DatabaseOption = None,
     config: ConfigOption = None,

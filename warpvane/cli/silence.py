@@ -1,6 +1,7 @@
 """`silence`: keeps some alerts from people for a while."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Annotated, Any
 
@@ -33,12 +34,17 @@ from warpvane.reports import moment
 _LONGEST = timedelta(days=366)
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _MAX_VALUES = 1_000
+_CHOICES = {
+    "kind": ALL_KINDS,
+    "severity": ["warning", "critical"],
+    "blame": ["application", "driver", "hardware", "unknown"],
+}
 
 silence = typer.Typer()
 
 
-def _names(what: str) -> Any:
-    return typer.Option(metavar="NAME", help=f"{what} Repeatable.")
+def _names(what: str, known: Sequence[str] = ()) -> Any:
+    return typer.Option(metavar="NAME", help=f"{what} Repeatable.", autocompletion=lambda: list(known))
 
 
 @silence.callback(invoke_without_command=True)
@@ -47,14 +53,16 @@ def add(
     incident: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="One incident. Repeatable.")
     ] = None,
-    kind: Annotated[list[str] | None, _names("A kind, as in throttling.")] = None,
+    kind: Annotated[list[str] | None, _names("A kind, as in throttling.", _CHOICES["kind"])] = None,
     cluster: Annotated[list[str] | None, _names("A cluster; '*' silences everything.")] = None,
     node: Annotated[list[str] | None, _names("A node. All of an incident's nodes must match.")] = None,
     namespace: Annotated[list[str] | None, _names("A namespace.")] = None,
     workload: Annotated[list[str] | None, _names("A workload.")] = None,
     team: Annotated[list[str] | None, _names("A team.")] = None,
-    severity: Annotated[list[str] | None, _names("warning or critical.")] = None,
-    blame: Annotated[list[str] | None, _names("application, driver, hardware or unknown.")] = None,
+    severity: Annotated[list[str] | None, _names("warning or critical.", _CHOICES["severity"])] = None,
+    blame: Annotated[
+        list[str] | None, _names("application, driver, hardware or unknown.", _CHOICES["blame"])
+    ] = None,
     length: Annotated[
         str | None, typer.Option("--for", metavar="DURATION", help="As in 30m, 2h or 3d. Default: 2h.")
     ] = None,
@@ -73,7 +81,8 @@ def add(
     Names may hold * and ?. Incidents are still stored and published, and one that outlasts the silence
     is sent then.
 
-    Example: warpvane silence --node gpu-7 --for 4h --reason "new fans"
+    Example: warpvane silence --node gpu-7 --for 4h --reason "new fans"  # During a repair
+    Example: warpvane silence --kind idle_holding --team 'vision-*' --for 3d  # One kind, for some teams
     """
     given = {"id": incident, "kind": kind, "cluster": cluster, "node": node, "namespace": namespace}
     given |= {"workload": workload, "team": team, "severity": severity, "blame": blame}
@@ -120,7 +129,10 @@ def list_silences(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List the silences that are in force or yet to begin."""
+    """List the silences that are in force or yet to begin.
+
+    Example: warpvane silence list --all
+    """
     outer_config, outer_database, outer_json = context.obj
     with reading(config or outer_config, database or outer_database) as (opened, _):
         found = find_silences(opened, ended_too)
@@ -138,15 +150,16 @@ def end(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """End a silence now."""
+    """End a silence now.
+
+    Example: warpvane silence end 12
+    """
     outer_config, outer_database, _ = context.obj
     with reading(config or outer_config, database or outer_database) as (opened, _):
         print(_describe(end_silence(opened, id, who(by))))
 
 
 def _check(wanted: dict[str, list[str]]) -> None:
-    choices = {"kind": ALL_KINDS, "severity": ["warning", "critical"]}
-    choices["blame"] = ["application", "driver", "hardware", "unknown"]
     for name, values in wanted.items():
         flag = "--incident" if name == "id" else f"--{name}"
         if len(values) > _MAX_VALUES:
@@ -158,8 +171,8 @@ def _check(wanted: dict[str, list[str]]) -> None:
                 )
             if "," in value and name != "workload":
                 raise UserError(f"{flag} takes one name; repeat the flag for more")
-            if name in choices:
-                check_known(name, value, choices[name], as_pattern=name == "kind")
+            if name in _CHOICES:
+                check_known(name, value, _CHOICES[name], as_pattern=name == "kind")
 
 
 def _period(length: str | None, start: str | None, until: str | None) -> tuple[datetime, datetime]:

@@ -26,6 +26,7 @@ Readers = Annotated[
 def migrate(readers: Readers = None, database: DatabaseOption = None, config: ConfigOption = None) -> None:
     """Create the database's tables and views, or bring them up to date.
 
+    Example: warpvane migrate --database postgresql://localhost/warpvane
     Example: warpvane migrate --reader warpvane_reader
     """
     with closing(Database(settings_from(config, database=database).database.url)) as opened:

@@ -71,6 +71,9 @@ def watch(
     """Watch this machine's GPUs, with no Kafka or Postgres.
 
     Incidents print as they open, show on the dashboard, and are kept with the ledger in ./warpvane.db.
+
+    Example: warpvane watch --price 2.50  # Read the driver, at $2.50 for a GPU-hour
+    Example: warpvane watch --dcgm-url http://127.0.0.1:9400  # Read dcgm-exporter instead
     """
     flags = collect_flags(
         dcgm_url=dcgm_url, node=node, interval_s=interval, kernel_log=kernel_log, state_dir=state_dir

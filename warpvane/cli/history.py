@@ -1,0 +1,91 @@
+"""The flags with which `analyze` reads Prometheus."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import Annotated, NamedTuple
+
+import typer
+
+from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
+from collectors.recordings.recording import History
+from schemas.clock import DAY_MS, to_ms
+from schemas.errors import UserError
+from schemas.secret_files import read_secret
+from warpvane.cli.options import parse_period
+from warpvane.progress import Meter
+
+_LONGEST_PERIOD = timedelta(days=400)
+# Past this a detector has too few samples in its hold to tell a fault from a pause.
+_MAX_STEP_S = 300
+
+Url = Annotated[str | None, typer.Option(metavar="URL", help="Read dcgm-exporter's history from here.")]
+Since = Annotated[
+    str | None, typer.Option(metavar="TIME", help="From this time or age, as in 7d. Default: a day's worth.")
+]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Until this time or age. Default: now.")]
+Step = Annotated[
+    int | None, typer.Option(metavar="SECONDS", help="The time between Prometheus's samples. Default: 30.")
+]
+Match = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LABEL=VALUE", help="Only these series, as in cluster=prod. Repeatable."),
+]
+TokenFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds Prometheus's bearer token.")]
+User = Annotated[str | None, typer.Option(metavar="NAME", help="For Prometheus's basic auth.")]
+PasswordFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds that user's password.")]
+Tenant = Annotated[str | None, typer.Option(metavar="ID", help="Sent as X-Scope-OrgID, for Mimir or Cortex.")]
+CaFile = Annotated[str | None, typer.Option(metavar="FILE", help="The CA of Prometheus's certificate.")]
+
+
+class Flags(NamedTuple):
+    since: str | None
+    until: str | None
+    step: int | None
+    match: list[str] | None
+    token_file: str | None
+    user: str | None
+    password_file: str | None
+    tenant: str | None
+    ca_file: str | None
+
+
+@contextmanager
+def opened(url: str | None, flags: Flags, zone: tzinfo) -> Iterator[History | None]:
+    if not url:
+        if given := [name for name, value in flags._asdict().items() if value not in (None, [])]:
+            raise UserError(f"--{given[0].replace('_', '-')} goes with --prometheus; files are judged whole")
+        yield None
+        return
+    from collectors.recordings.exporter.prometheus import Period, PrometheusHistory, matchers
+    from collectors.recordings.exporter.prometheus_api import Access, PrometheusApi
+
+    period, match = Period(*_period_ms(flags, zone), _step_ms(flags.step)), matchers(flags.match or ())
+    access = Access(
+        url,
+        read_secret("--token-file", flags.token_file) if flags.token_file else "",
+        flags.user or "",
+        read_secret("--password-file", flags.password_file) if flags.password_file else "",
+        flags.tenant or "",
+        flags.ca_file or "",
+    )
+    meter = Meter("Asking Prometheus", period.until_ms - period.since_ms)
+    with closing(PrometheusApi(access)) as api, closing(meter):
+        yield PrometheusHistory(api, period, match, meter.advance)
+
+
+def _period_ms(flags: Flags, zone: tzinfo) -> tuple[int, int]:
+    since, until = parse_period(flags.since, flags.until, zone)
+    now = datetime.now(UTC)
+    until = min(until or now, now)
+    if since and since >= until:
+        raise UserError("--since is in the future")
+    if since and until - since > _LONGEST_PERIOD:
+        raise UserError(f"the period is longer than the limit of {_LONGEST_PERIOD.days} days")
+    return to_ms(since) if since else to_ms(until) - DAY_MS, to_ms(until)
+
+
+def _step_ms(step_s: int | None) -> int:
+    if step_s is not None and not 1 <= step_s <= _MAX_STEP_S:
+        raise UserError(f"--step must be from 1 to {_MAX_STEP_S} seconds")
+    return step_s * 1000 if step_s else USUAL_INTERVAL_MS

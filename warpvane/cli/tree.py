@@ -1,0 +1,124 @@
+"""The list of commands. Only the one that is asked for is imported, which keeps its start quick."""
+
+from importlib import import_module
+from typing import Annotated, Any, cast
+
+import typer
+from typer.core import TyperCommand
+
+from warpvane.cli.help import Command, Group
+
+# Under each heading: a command, its module and its line on the first help screen.
+_SECTIONS = {
+    "Start here": (
+        ("demo", "demo", "Serve the dashboard on a simulated fleet."),
+        ("analyze", "recordings", "Report the incidents and cost in recorded data."),
+        ("watch", "watch", "Watch this machine's GPUs, with no Kafka or Postgres."),
+        ("doctor", "doctor", "Check the set-up, and say how to fix each failure."),
+    ),
+    "Services": (
+        ("collect", "collect", "Run the agent on a GPU node."),
+        ("collect-cluster", "collect", "Run the watcher of a Kubernetes cluster."),
+        ("process", "services", "Run a worker: telemetry in, incidents and cost out."),
+        ("notify", "notify", "Send alerts, and publish to the anomaly topic."),
+        ("serve", "serve", "Serve the dashboard, the API and the metrics."),
+        ("team-totals", "team_totals", "Keep each team's totals in a Kafka topic."),
+        ("extender", "extender", "Score nodes for kube-scheduler."),
+    ),
+    "Day to day": (
+        ("incidents", "handling", "List, explain, acknowledge or close incidents."),
+        ("silence", "silence", "Keep matching alerts from people for a while."),
+        ("status", "queries", "Show blind spots, waiting work and failing channels."),
+        ("cost", "books", "Show what GPU time cost; close or reprice a month."),
+        ("capacity", "capacity", "Forecast demand, and suggest smaller requests."),
+        ("reclaim", "reclaim", "Free idle GPUs for work that waits."),
+    ),
+    "Tuning and upkeep": (
+        ("backtest", "backtest", "Show what other settings would do to the alerts."),
+        ("baselines", "baselines", "Show or reset what is usual for each workload."),
+        ("replay", "recordings", "Publish recorded files to Kafka with their own times."),
+        ("simulate", "simulate", "Make up a fleet's telemetry, with known faults."),
+        ("migrate", "upkeep", "Create or upgrade the database's tables and views."),
+        ("prune", "upkeep", "Delete what has outlived its retention."),
+    ),
+}
+_MODULES = {name: module for rows in _SECTIONS.values() for name, module, _ in rows}
+_PLAIN: dict[str, Any] = {"pretty_exceptions_enable": False, "rich_markup_mode": None}
+
+
+def _load(name: str) -> Any:
+    found = getattr(import_module(f"warpvane.cli.{_MODULES[name]}"), name.replace("-", "_"))
+    holder = typer.Typer(add_completion=False, **_PLAIN)
+    if isinstance(found, typer.Typer):
+        for each in found.registered_commands:
+            each.cls = Command
+        holder.add_typer(found, name=name, cls=Group)
+    else:
+        holder.command(name, cls=Command)(found)
+    return typer.main.get_group(holder).commands[name]
+
+
+class _Root(Group):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for rows in _SECTIONS.values():
+            for name, _, summary in rows:
+                self.add_command(TyperCommand(name, short_help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in _MODULES:
+            self.load(args[0])
+        return super().resolve_command(ctx, args)
+
+    def load(self, name: str) -> None:
+        command = _load(name)
+        command.short_help = self.commands[name].short_help
+        self.add_command(command)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, _MODULES))
+        for heading, rows in _SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), summary) for name, _, summary in rows])
+
+
+def _show_version(context: typer.Context, wanted: bool) -> None:
+    # Completion parses the line too, and would offer the version as a word.
+    if wanted and not context.resilient_parsing:
+        from importlib.metadata import version
+
+        print(f"warpvane {version('warpvane')}")
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Finds the GPU or job that is in trouble, and says why, what it costs and what to do.
+
+    Settings come from the TOML file in --config or $WARPVANE_CONFIG, then from variables, then from flags.
+    A flag's help names its setting, and the variable for database.url is WARPVANE_DATABASE_URL.
+
+    Example: warpvane demo  # See it work, with no GPU
+    Example: warpvane analyze gpus.csv dmesg.log  # Try it on your own data
+    Example: warpvane cost --help  # Every command has its own options and examples
+    """
+
+
+def root_app() -> typer.Typer:
+    return typer.Typer(
+        cls=_Root,
+        callback=_root,
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        **_PLAIN,
+    )
+
+
+def whole_tree() -> _Root:
+    root = cast(_Root, typer.main.get_command(root_app()))
+    for name in _MODULES:
+        root.load(name)
+    return root
