@@ -1,7 +1,8 @@
 """Publishes a recording to Kafka with its own times, on a cluster topic made for that."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
@@ -33,7 +34,9 @@ async def publish_recording(
         await ensure_topic(kafka, topic, _TOPIC_CONFIG)
         await _check_config(kafka, topic)
         sent_until = await _last_seq(kafka, topic, collector_run)
-        return await _send(kafka, topic, (record for record in records if record.message.seq > sent_until))
+        async with producing(kafka) as producer:
+            unsent = (record for record in records if record.message.seq > sent_until)
+            return await send_in_order(producer, topic, unsent)
     except (KafkaError, TimeoutError) as error:
         raise await diagnose(kafka, error) from error
 
@@ -61,45 +64,54 @@ async def _check_config(kafka: KafkaSettings, topic: str) -> None:
         )
 
 
-async def _last_seq(kafka: KafkaSettings, topic: str, collector_run: str) -> int:
+async def last_record(kafka: KafkaSettings, topic: str) -> Record | None:
+    """None if the topic is empty. Raises UndecodableError."""
     partition = TopicPartition(topic, 0)
     consumer = AIOKafkaConsumer(**client_options(kafka), enable_auto_commit=False)
     try:
         await consumer.start()
         consumer.assign([partition])
-        if not (end := (await consumer.end_offsets([partition]))[partition]):
-            return -1
+        end = (await consumer.end_offsets([partition]))[partition]
+        if end == (await consumer.beginning_offsets([partition]))[partition]:
+            return None
         consumer.seek(partition, end - 1)
         last = await asyncio.wait_for(consumer.getone(), kafka.request_timeout_s)
     finally:
         await disconnect(consumer.stop())
-    try:
-        message = decode_record(last.timestamp, last.value).message
-    except UndecodableError:
-        message = None
-    if message is None or message.collector_run != collector_run:
-        # The log is the clock, so a second recording would arrive late or open a gap that never was.
-        raise UserError(f"{topic} already holds another recording; choose another --cluster")
-    return message.seq
+    return decode_record(last.timestamp, last.value)
 
 
-async def _send(kafka: KafkaSettings, topic: str, records: Iterable[Record]) -> int:
+async def _last_seq(kafka: KafkaSettings, topic: str, collector_run: str) -> int:
+    with suppress(UndecodableError):
+        if (last := await last_record(kafka, topic)) is None:
+            return -1
+        if last.message.collector_run == collector_run:
+            return last.message.seq
+    # The log is the clock, so a second recording would arrive late or open a gap that never was.
+    raise UserError(f"{topic} already holds another recording; choose another --cluster")
+
+
+@asynccontextmanager
+async def producing(kafka: KafkaSettings) -> AsyncIterator[AIOKafkaProducer]:
     producer = AIOKafkaProducer(
         **client_options(kafka), acks="all", compression_type="zstd", max_batch_size=_BATCH_BYTES
     )
-    sent = 0
     try:
         await producer.start()
-        batch = producer.create_batch()
-        for time_ms, message in records:
-            value = encode_message(message)
-            while batch.append(key=None, value=value, timestamp=time_ms) is None:
-                # One batch at a time, so that a failure leaves no hole before the last record delivered.
-                await (await producer.send_batch(batch, topic, partition=0))
-                batch = producer.create_batch()
-            sent += 1
-        if batch.record_count():
-            await (await producer.send_batch(batch, topic, partition=0))
+        yield producer
     finally:
         await disconnect(producer.stop())
+
+
+async def send_in_order(producer: AIOKafkaProducer, topic: str, records: Iterable[Record]) -> int:
+    sent, batch = 0, producer.create_batch()
+    for time_ms, message in records:
+        value = encode_message(message)
+        while batch.append(key=None, value=value, timestamp=time_ms) is None:
+            # One batch at a time, so that a failure leaves no hole before the last record delivered.
+            await (await producer.send_batch(batch, topic, partition=0))
+            batch = producer.create_batch()
+        sent += 1
+    if batch.record_count():
+        await (await producer.send_batch(batch, topic, partition=0))
     return sent

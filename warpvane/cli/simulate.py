@@ -15,17 +15,22 @@ from schemas.clock import to_ms
 from schemas.errors import UserError
 from schemas.events import Message, Record, encode_message
 from schemas.text import counted
-from warpvane.cli.options import ConfigOption, KafkaOption, parse_moment, settings_from, warn
+from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, parse_moment, settings_from, warn
+from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.monitoring.probe import PlainProbe, monitored
 from warpvane.progress import with_progress
+from warpvane.settings import Settings
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.spec import DEFAULT_START_MS, FleetSpec
 
 # What the first bytes of each file hold.
 _TRUTH_MARK = b'{\n  "faults":'
 _TELEMETRY_MARK = b'"collector_run":"simulation-'
+_LIVE_OPTIONS = {"live", "seed", "listen", "kafka", "config"}
 
 
 def simulate(
+    context: typer.Context,
     output: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write JSON Lines for `analyze`; - is standard output."),
@@ -48,6 +53,11 @@ def simulate(
         typer.Option(metavar="TIME", help="A date, a time, or an age such as 4h. Default: 2026-01-07."),
     ] = None,
     seed: Annotated[int, typer.Option(help="The same seed and options give the same bytes.")] = 1,
+    live: Annotated[
+        bool,
+        typer.Option("--live", help="Publish the demo's fleet to Kafka, in real time, until it is stopped."),
+    ] = False,
+    listen: ListenOption = None,
     kafka: KafkaOption = None,
     config: ConfigOption = None,
 ) -> None:
@@ -55,8 +65,16 @@ def simulate(
 
     Example: warpvane simulate --output fleet.jsonl --truth faults.json && warpvane analyze fleet.jsonl
     """
+    if live:
+        for name in sorted(context.params.keys() - _LIVE_OPTIONS):
+            if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+                raise UserError(f"--live plays the demo's fleet, so it takes no --{name}")
+        _play_live(settings_from(config, kafka=kafka, listen=listen), seed)
+        return
+    if listen:
+        raise UserError("--listen needs --live")
     if (output is None) == (cluster is None) or (kafka and output):
-        raise UserError("pass either --output FILE, or --cluster NAME to publish to Kafka")
+        raise UserError("pass either --output FILE, or --cluster NAME or --live to publish to Kafka")
     if output and truth and output.resolve() == truth.resolve():
         raise UserError("--output and --truth must be different files")
     fleet = Simulation(
@@ -87,6 +105,21 @@ def simulate(
             truth_file.write(msgspec.json.format(msgspec.json.encode(fleet.truth)) + b"\n")
     made = f"{counted(gpus, 'GPU')} on {counted(fleet.nodes, 'node')}"
     warn(f"simulated {made} for {hours:g} h, with {counted(len(fleet.truth.faults), 'fault')}")
+
+
+def _play_live(settings: Settings, seed: int) -> None:
+    from warpvane.live_fleet import LiveFleet
+
+    if seed < 0:
+        raise UserError("the seed can't be negative")
+    log_to_stderr(settings.service.log_format)
+    fleet = LiveFleet(settings.kafka, seed)
+
+    async def work() -> None:
+        async with monitored(settings.service, PlainProbe(fleet.problem)):
+            await fleet.run(stop_on_signal())
+
+    asyncio.run(work())
 
 
 def _as_one_run(records: Iterable[Record], name: str) -> Iterator[Record]:
