@@ -1,6 +1,5 @@
 """A real API server, controller manager and scheduler. No kubelet runs, so tests play its part."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -8,14 +7,14 @@ import signal
 import ssl
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
-from pathlib import Path
 
 import httpx
 import trustme
 import yaml
 
-from tests.support.needs import ROOT, missing
-from tests.support.services import CACHE, Server, free_ports, run_checked, scratch_folder
+from tests.support.conda import programs_folder
+from tests.support.needs import ROOT
+from tests.support.services import Server, free_ports, scratch_folder
 
 _VERSION = "1.34"
 _PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
@@ -29,22 +28,7 @@ RBAC, *_ACTORS = (
 
 
 def _programs():
-    if all(map(shutil.which, _PROGRAMS)):
-        return Path()
-    prefix = CACHE / f"kubernetes-{_VERSION}"
-    if not (prefix / "complete").exists():
-        if not shutil.which("micromamba"):
-            missing(f"micromamba, to fetch Kubernetes from conda-forge, or {', '.join(_PROGRAMS)} on PATH")
-        CACHE.mkdir(parents=True, exist_ok=True)
-        # Test processes start together, and one must not run what another is still unpacking.
-        with (CACHE / "kubernetes.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (prefix / "complete").exists():
-                shutil.rmtree(prefix, ignore_errors=True)
-                packages = f"kubernetes-server={_VERSION}", "etcd"
-                run_checked(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages])
-                (prefix / "complete").touch()
-    return prefix / "bin"
+    return programs_folder(f"kubernetes-{_VERSION}", _PROGRAMS, f"kubernetes-server={_VERSION}", "etcd")
 
 
 def path_of(manifest):
@@ -92,8 +76,8 @@ class Cluster:
         response = self.http.delete(path_of(made)[1], params={"gracePeriodSeconds": 0})
         assert response.is_success or response.status_code == 404, response.text
 
-    def token(self, account):
-        path = f"/api/v1/namespaces/warpvane/serviceaccounts/{account}/token"
+    def token(self, account, namespace="warpvane"):
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
         return self.call("POST", path, {"spec": {}})["status"]["token"]
 
     def kubeconfig(self, account=None):
@@ -127,10 +111,10 @@ class Cluster:
         finally:
             server.stop()
 
-    def account_dir(self, account, folder):
+    def account_dir(self, account, folder, namespace="warpvane"):
         """As a pod finds it. Returns the variables that go with it."""
         folder.mkdir(exist_ok=True)
-        (folder / "token").write_text(self.token(account))
+        (folder / "token").write_text(self.token(account, namespace))
         shutil.copy(self.folder / "ca.crt", folder)
         return {
             "KUBERNETES_SERVICE_HOST": "127.0.0.1",
@@ -166,7 +150,7 @@ def kubernetes_cluster():
             "kube-apiserver", cluster.is_ready, etcd_servers=etcd_url, bind_address="127.0.0.1",
             advertise_address="127.0.0.1", endpoint_reconciler_type="none", secure_port=port,
             tls_cert_file=folder / "server.pem", tls_private_key_file=folder / "server.pem",
-            token_auth_file=folder / "tokens", authorization_mode="RBAC",
+            token_auth_file=folder / "tokens", authorization_mode="RBAC", allow_privileged="true",
             service_cluster_ip_range="10.96.0.0/24",
             service_account_key_file=folder / "accounts.key", service_account_issuer="https://localhost",
             service_account_signing_key_file=folder / "accounts.key",

@@ -44,11 +44,11 @@ def free_ports(count):
     return ports
 
 
-def wait_for(condition, what, timeout_s=90):
+def wait_for(condition, what, timeout_s=90, every_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
+        time.sleep(every_s)
     return result
 
 
@@ -61,6 +61,11 @@ class Server:
     @property
     def pid(self):
         return self._process.pid
+
+    @property
+    def status(self):
+        """None while it runs."""
+        return self._process.poll()
 
     def log(self):
         return (self._folder / "server.log").read_text(errors="replace")
@@ -89,6 +94,18 @@ class Server:
         self._process.wait(60)
 
 
+class _Borrowed:
+    """A server that the user has started, as with docker-compose.yml. A test can use it, but not stop it."""
+
+    def __init__(self, **place):
+        vars(self).update(place)
+
+    def __getattr__(self, name):
+        if hasattr(Server, name):
+            missing("a server of its own; unset TEST_KAFKA_PORT and TEST_POSTGRES_PORT")
+        raise AttributeError(name)
+
+
 @contextmanager
 def scratch_folder(owner=None):
     with tempfile.TemporaryDirectory(prefix="warpvane-test-") as name:
@@ -100,6 +117,7 @@ def scratch_folder(owner=None):
 def run_checked(command, **options):
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{command[0]} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    return done.stdout
 
 
 def _kafka_jars():
@@ -124,15 +142,27 @@ def _java_version():
     return int(match[1]) if (match := re.search(r'version "(\d+)', shown)) else 0
 
 
+def kafka_java(warms_up=False):
+    if _java_version() < 17:
+        missing("Java 17 or later and Maven, to run Kafka (Debian: apt install default-jre-headless maven)")
+    return ["java", "-Xmx768m", f"-XX:TieredStopAtLevel={4 if warms_up else 1}", "-cp", _kafka_jars() / "*"]
+
+
+def start_kafka(java, config):
+    command = [*java, "kafka.Kafka", config]
+    return Server(command, config.parent, lambda s: "Kafka Server started" in s.log(), signal.SIGKILL)
+
+
 @contextmanager
 def kafka_broker(listener=None, extra=None, warms_up=False):
     """Its address is `address`. `listener` names more, and `extra` has the properties for them.
 
     Java's optimising compiler would only slow a short test. One that `warms_up` has it, as in service.
     """
-    if _java_version() < 17:
-        missing("Java 17 or later and Maven, to run Kafka (Debian: apt install default-jre-headless maven)")
-    java = ["java", "-Xmx768m", f"-XX:TieredStopAtLevel={4 if warms_up else 1}", "-cp", _kafka_jars() / "*"]
+    if (port := os.environ.get("TEST_KAFKA_PORT")) and not extra:
+        yield _Borrowed(address=f"127.0.0.1:{port}")
+        return
+    java = kafka_java(warms_up)
     port, controller_port = free_ports(2)
     with scratch_folder() as folder:
         properties = {
@@ -156,12 +186,7 @@ def kafka_broker(listener=None, extra=None, warms_up=False):
         config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         run_checked([*java, "kafka.tools.StorageTool", "format", "-c", config, f"--cluster-id={cluster_id}"])
-        server = Server(
-            [*java, "kafka.Kafka", config],
-            folder,
-            lambda s: "Kafka Server started" in s.log(),
-            signal.SIGKILL,
-        )
+        server = start_kafka(java, config)
         server.address = f"127.0.0.1:{port}"
         try:
             yield server
@@ -169,9 +194,9 @@ def kafka_broker(listener=None, extra=None, warms_up=False):
             server.stop()
 
 
-def _accepts(port):
+def _accepts(port, password=None):
     try:
-        psycopg.connect(postgres_url(port, "postgres"), connect_timeout=2).close()
+        psycopg.connect(postgres_url(port, "postgres"), password=password, connect_timeout=2).close()
     except psycopg.OperationalError:
         return False
     return True
@@ -188,30 +213,39 @@ def new_database(port):
     return postgres_url(port, name)
 
 
-@contextmanager
-def postgres_server():
+def postgres_programs():
     found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), *filter(None, [shutil.which("initdb")])]
     if not found:
         missing("Postgres (Debian: apt install postgresql)")
-    programs = Path(found[-1]).resolve().parent
-    (port,) = free_ports(1)
+    return Path(found[-1]).resolve().parent
+
+
+@contextmanager
+def postgres_server(password=None):
+    """With no `password`, it trusts everyone."""
+    if (borrowed := os.environ.get("TEST_POSTGRES_PORT")) and not password:
+        yield _Borrowed(port=int(borrowed))
+        return
+    programs, (port,) = postgres_programs(), free_ports(1)
     with scratch_folder(_UNPRIVILEGED.get("user")) as folder:
+        login = ["--auth=trust"]
+        if password:
+            (folder / "password").write_text(password)
+            login = ["--auth=scram-sha-256", "--pwfile=password"]
         initdb = [
             programs / "initdb",
             "-D",
             "data",
             "-U",
             "postgres",
-            "-A",
-            "trust",
             "-E",
             "UTF8",
             "--locale=C",
             "--no-sync",
         ]
-        run_checked(initdb, cwd=folder, **_UNPRIVILEGED)
+        run_checked([*initdb, *login], cwd=folder, **_UNPRIVILEGED)
         command = [programs / "postgres", "-D", "data", "-p", port, "-h", "127.0.0.1", "-k", folder, "-F"]
-        server = Server(command, folder, lambda _: _accepts(port), signal.SIGINT, **_UNPRIVILEGED)
+        server = Server(command, folder, lambda _: _accepts(port, password), signal.SIGINT, **_UNPRIVILEGED)
         server.port = port
         try:
             yield server
