@@ -1,0 +1,158 @@
+{{/* The variables and volumes that follow from what a part uses, in the shape of warpvane.parts. */}}
+{{- define "warpvane.connections" -}}
+{{- $values := .root.Values }}
+{{- $own := index $values .name }}
+{{- $kafka := ternary $values.kafka dict (has "kafka" .uses) }}
+{{- $login := $kafka.login | default "none" }}
+{{- $loginSecret := $own.kafkaSecret | default $kafka.existingSecret }}
+env:
+  WARPVANE_CONFIG: {value: /etc/warpvane/settings/warpvane.toml}
+  WARPVANE_SERVICE_LOG_FORMAT: {value: {{ $values.logFormat }}}
+  WARPVANE_COLLECT_CLUSTER: {value: {{ $values.cluster | quote }}}
+  {{- if and .port (not .serves) }}
+  WARPVANE_SERVICE_LISTEN: {value: "0.0.0.0:{{ .port }}"}
+  {{- end }}
+
+  {{- if has "database" .uses }}
+  WARPVANE_DATABASE_AUTO_MIGRATE: {value: "false"}
+  WARPVANE_DATABASE_URL:
+    valueFrom:
+      secretKeyRef:
+        name: {{ $own.databaseSecret | default $values.database.existingSecret | quote }}
+        key: {{ $values.database.key | quote }}
+  {{- end }}
+
+  {{- with $kafka }}
+  WARPVANE_KAFKA_BOOTSTRAP_SERVERS: {value: {{ .bootstrapServers | quote }}}
+  WARPVANE_KAFKA_TLS: {value: "{{ .tls }}"}
+  {{- end }}
+  {{- if $kafka.caSecret }}
+  WARPVANE_KAFKA_CA_FILE: {value: /etc/warpvane/kafka-ca/ca.crt}
+  {{- end }}
+  {{- if eq $login "mTLS" }}
+  WARPVANE_KAFKA_CERT_FILE: {value: /etc/warpvane/kafka-login/tls.crt}
+  WARPVANE_KAFKA_KEY_FILE: {value: /etc/warpvane/kafka-login/tls.key}
+  {{- else if eq $login "OAUTHBEARER" }}
+  WARPVANE_KAFKA_SASL_MECHANISM: {value: OAUTHBEARER}
+  WARPVANE_KAFKA_TOKEN_FILE: {value: /etc/warpvane/kafka-login/token}
+  {{- else if ne $login "none" }}
+  WARPVANE_KAFKA_SASL_MECHANISM: {value: {{ $login }}}
+  WARPVANE_KAFKA_USERNAME: {valueFrom: {secretKeyRef: {name: {{ quote $loginSecret }}, key: username}}}
+  WARPVANE_KAFKA_PASSWORD_FILE: {value: /etc/warpvane/kafka-login/password}
+  {{- end }}
+
+  {{- if $own.existingSecret }}
+  {{- range $key, $variable := .secretKeys }}
+  {{ $variable }}: {valueFrom: {secretKeyRef: {name: {{ quote $own.existingSecret }}, key: {{ $key }}, optional: true}}}
+  {{- end }}
+  {{- end }}
+volumes:
+  tmp: {at: /tmp, writable: true, source: {emptyDir: {}}}
+  settings:
+    at: /etc/warpvane/settings
+    source: {configMap: {name: {{ include "warpvane.name" .root }}-{{ ternary "migration" "settings" (eq .name "migration") }}}}
+  {{- with $kafka.caSecret }}
+  # That key alone, as such a Secret may also hold the authority's own.
+  kafka-ca: {at: /etc/warpvane/kafka-ca, source: {secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}}
+  {{- end }}
+  {{- if ne $login "none" }}
+  kafka-login: {at: /etc/warpvane/kafka-login, source: {secret: {secretName: {{ quote $loginSecret }}, defaultMode: 0440}}}
+  {{- end }}
+  {{- if $own.existingSecret }}
+  {{ .secretFolder }}: {at: /etc/warpvane/{{ .secretFolder }}, source: {secret: {secretName: {{ quote $own.existingSecret }}, defaultMode: 0440}}}
+  {{- end }}
+{{- end -}}
+
+{{- define "warpvane.pod" -}}
+{{- $image := .root.Values.image }}
+{{- $own := index .root.Values .name }}
+{{- $all := include "warpvane.connections" . | fromYaml }}
+{{- $env := merge (.env | default dict) $all.env }}
+{{- range $name, $value := $own.env }}
+{{- $_ := set $env $name (dict "value" $value) }}
+{{- end }}
+{{- $volumes := merge (.volumes | default dict) $all.volumes }}
+{{- $port := ternary "http" "metrics" (.serves | default false) -}}
+metadata:
+  labels:
+    {{- merge (include "warpvane.selector" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 4 }}
+  annotations:
+    {{- merge (dict "checksum/settings" (include "warpvane.settings" .root | sha256sum)) ($own.podAnnotations | default dict) | toYaml | nindent 4 }}
+spec:
+  {{- with .account }}
+  serviceAccountName: {{ . }}
+  {{- end }}
+  automountServiceAccountToken: {{ not (empty .account) }}
+  # A Service's variables would begin with WARPVANE_, as settings do.
+  enableServiceLinks: false
+  # A worker first saves its snapshots, and reclaim finishes its pass.
+  terminationGracePeriodSeconds: 120
+  {{- if not .port }}
+  restartPolicy: Never
+  {{- end }}
+  {{- range $key, $value := pick $own "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
+  {{- if $value }}
+  {{ $key }}: {{ toJson $value }}
+  {{- end }}
+  {{- end }}
+  {{- if and $own.gpuNodes (not $own.nodeSelector) (not $own.affinity) }}
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          {{- range $own.gpuNodes }}
+          - matchExpressions: [{{ toJson . }}]
+          {{- end }}
+  {{- end }}
+  {{- with $image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  {{- if .privileged }}
+  hostPID: true
+  {{- with $own.runtimeClassName }}
+  runtimeClassName: {{ quote . }}
+  {{- end }}
+  securityContext: {runAsUser: 0, runAsGroup: 0}
+  {{- else }}
+  securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
+  {{- end }}
+  containers:
+    - name: {{ .name }}
+      {{- if $image.digest }}
+      image: {{ printf "%s@%s" $image.repository $image.digest | quote }}
+      {{- else }}
+      image: {{ printf "%s:%s" $image.repository ($image.tag | default .root.Chart.AppVersion) | quote }}
+      {{- end }}
+      imagePullPolicy: {{ $image.pullPolicy }}
+      args: {{ toJson .args }}
+      # In the order of their names, so NODE_IP comes before the URL that refers to it.
+      env:
+        {{- range $name, $source := $env }}
+        - {{ merge (dict "name" $name) $source | toJson }}
+        {{- end }}
+      {{- if .privileged }}
+      securityContext: {privileged: true, readOnlyRootFilesystem: true}
+      {{- else }}
+      securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+      {{- end }}
+      resources: {{ toJson $own.resources }}
+      # `kubectl describe` then shows the line that names the cause.
+      terminationMessagePolicy: FallbackToLogsOnError
+      {{- with .port }}
+      ports: [{name: {{ $port }}, containerPort: {{ . }}}]
+      startupProbe: {httpGet: {path: /healthz, port: {{ $port }}}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
+      livenessProbe: {httpGet: {path: /healthz, port: {{ $port }}}, periodSeconds: 30, timeoutSeconds: 10}
+      readinessProbe: {httpGet: {path: /readyz, port: {{ $port }}}, periodSeconds: 10, timeoutSeconds: 10}
+      {{- end }}
+      volumeMounts:
+        {{- range $name, $volume := $volumes }}
+        - {name: {{ $name }}, mountPath: {{ $volume.at }}, readOnly: {{ not $volume.writable }}}
+        {{- end }}
+  volumes:
+    {{- range $name, $volume := $volumes }}
+    - {{ merge (dict "name" $name) $volume.source | toJson }}
+    {{- end }}
+{{- end -}}

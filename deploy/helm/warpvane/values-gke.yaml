@@ -1,0 +1,3 @@
+# GKE Standard installs the driver in a folder of the node, and gives it only to pods that ask for a GPU.
+collector:
+  driverDir: /home/kubernetes/bin/nvidia
