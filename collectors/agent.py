@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from collectors.bindings.binder import Binder
 from collectors.gpus.nvml import NvmlSource
 from collectors.gpus.roster import Roster
-from collectors.gpus.survey import Device, GpuSource, Survey
+from collectors.gpus.survey import Device, GpuSource, Survey, as_samples
 from collectors.host import HostLoad, read_ports, read_text
 from collectors.kernel.gauge import GaugeXids
 from collectors.kernel.xids import POLL_S, KernelXids
@@ -214,7 +214,6 @@ class Agent:
         return await asyncio.wrap_future(self._thread.submit(read_ports, Path(self._settings.sys_dir)))
 
     def _samples(self, devices: list[Device], ports: tuple[Port, ...]) -> Samples:
-        metrics = tuple(dict.fromkeys(name for device in devices for name in device.metrics))
         processes = [
             replace(process, program=owner.program)
             if (owner := self._binder.owners.get(process.pid))
@@ -222,16 +221,9 @@ class Agent:
             for device in devices
             for process in device.processes
         ]
-        return Samples(
-            self._node,
-            round(self._settings.interval_s * 1000),
-            tuple(device.info.id for device in devices),
-            metrics,
-            [device.metrics.get(name) for device in devices for name in metrics],
-            tuple(processes[:_MAX_PROCESSES]),
-            tuple(piece for device in devices for piece in device.slices),
-            self._load.read(),
-            ports,
+        samples = as_samples(self._node, round(self._settings.interval_s * 1000), devices)
+        return replace(
+            samples, processes=tuple(processes[:_MAX_PROCESSES]), host=self._load.read(), ports=ports
         )
 
     def _report(self, survey: Survey) -> None:

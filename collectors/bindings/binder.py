@@ -5,27 +5,20 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from collectors.bindings.device_ids import DeviceIds, Part, is_claim, slice_part
+from collectors.bindings.device_ids import DeviceIds, is_claim, slice_part
+from collectors.bindings.held import Held, LabelledHolders, as_bindings, pod_holder, unnamed_holders
 from collectors.bindings.processes import ProcessOwners
-from collectors.bindings.unnamed import UnnamedRuns, in_use
-from collectors.gpus.survey import Device
+from collectors.bindings.unnamed import UnnamedRuns
+from collectors.gpus.survey import Claim, Device
 from schemas.cluster import Problem
-from schemas.events import MAX_SLICES_PER_GPU, Binding
-from schemas.text import listed, qualified
+from schemas.events import Binding
+from schemas.text import listed
 
 if TYPE_CHECKING:
     from collectors.bindings.kubelet import Kubelet, PodDevices
 
-# For each GPU, its holders and their parts.
-_Held = dict[str, dict[Binding, list[Part]]]
 # kubelet's clients share one rate limit, and what a node can offer rarely changes.
 _ALLOCATABLE_EVERY_S = 60
-
-
-def _pod(namespace: str, name: str) -> Binding:
-    return Binding(qualified(namespace, name), (), name, namespace, pod=name)
 
 
 class Binder:
@@ -40,7 +33,7 @@ class Binder:
         self._pods: list[PodDevices] | None = None
         self._allocatable: list[str] = []
         self._allocatable_due_s = 0.0
-        self._labelled: _Held = {}
+        self._labels = LabelledHolders(self._holder)
 
     def bind(self, devices: list[Device]) -> tuple[Binding, ...] | None:
         """None while it is unknown, which is not the same as nobody."""
@@ -59,16 +52,13 @@ class Binder:
                 for device in devices
                 if device.info.id not in held and not self.owners.have_ended(device.processes)
             ]
-            held |= {
-                gpu: {Binding(run, ()): [Part(gpu, 1.0)]}
-                for gpu, run in self._unnamed.update(unclaimed, time.time()).items()
-            }
+            held |= unnamed_holders(self._unnamed.update(unclaimed, time.time()))
             if not self.problem and any(holder.pod_uid for holders in held.values() for holder in holders):
                 detail = f"{self._socket} is not there, so pods that hold a GPU and don't use it go unseen"
                 self.problem = Problem("bindings_unreadable", detail)
         elif self._pods is None and not labelled:
             return None
-        return _as_bindings(held)
+        return as_bindings(held)
 
     def _held_ids(self) -> list[str]:
         return [device_id for pod in self._pods or () for device_id in pod.ids]
@@ -94,13 +84,13 @@ class Binder:
         except KubeletError as error:
             self.problem = Problem("bindings_unreadable", f"{self._socket}: {error}")
 
-    def _from_kubelet(self, ids: DeviceIds, quiet: bool) -> _Held:
-        held: _Held = defaultdict(lambda: defaultdict(list))
+    def _from_kubelet(self, ids: DeviceIds, quiet: bool) -> Held:
+        held: Held = defaultdict(lambda: defaultdict(list))
         unmatched, sharers = [], Counter(filter(is_claim, self._held_ids()))
         for pod in self._pods or ():
             for device_id in pod.ids:
                 if part := ids.resolve(device_id):
-                    held[part.gpu][_pod(pod.namespace, pod.name)].append(part.split(sharers[device_id]))
+                    held[part.gpu][pod_holder(pod.namespace, pod.name)].append(part.split(sharers[device_id]))
                 else:
                     unmatched.append(device_id)
         if unmatched and not quiet and not self.problem:
@@ -109,30 +99,18 @@ class Binder:
             )
         return dict(held)
 
-    def _from_labels(self, devices: list[Device], ids: DeviceIds) -> _Held:
-        held: _Held = defaultdict(lambda: defaultdict(list))
-        for device in devices:
-            for claim in device.claims:
-                holder = (
-                    _pod(claim.namespace, claim.pod) if claim.pod else self.owners.slurm_job(claim.slurm_job)
-                )
-                sharers = sum(other.instance == claim.instance for other in device.claims)
-                held[device.info.id][holder].append(slice_part(device, claim.instance).split(sharers))
-        if not held and self._kubelet is None:
-            # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
-            held = {
-                gpu: self._labelled[gpu]
-                for device in devices
-                if (gpu := device.info.id) in self._labelled and in_use(device)
-            }
-        self._labelled = dict(held)
+    def _holder(self, claim: Claim) -> Binding:
+        return pod_holder(claim.namespace, claim.pod) if claim.pod else self.owners.slurm_job(claim.slurm_job)
+
+    def _from_labels(self, devices: list[Device], ids: DeviceIds) -> Held:
+        held = self._labels.update(devices, only_witness=self._kubelet is None)
         # Unless it is told to list sharers, the exporter names just one, and kubelet knows better.
         shared = ids.shared_gpus() if held else set()
         return {gpu: holders for gpu, holders in held.items() if gpu not in shared}
 
-    def _from_processes(self, devices: list[Device]) -> _Held:
+    def _from_processes(self, devices: list[Device]) -> Held:
         """Those who use a GPU, or one MIG instance of it, split it evenly."""
-        held: _Held = defaultdict(lambda: defaultdict(list))
+        held: Held = defaultdict(lambda: defaultdict(list))
         for device in devices:
             users: dict[int | None, dict[Binding, None]] = defaultdict(dict)
             for process in device.processes:
@@ -147,25 +125,3 @@ class Binder:
     def close(self) -> None:
         if self._kubelet:
             self._kubelet.close()
-
-
-def _as_bindings(held: _Held) -> tuple[Binding, ...]:
-    by_holder: dict[Binding, dict[str, list[Part]]] = defaultdict(dict)
-    for gpu, holders in sorted(held.items()):
-        for holder, parts in holders.items():
-            by_holder[holder][gpu] = parts
-    return tuple(_bound(*entry) for entry in sorted(by_holder.items(), key=lambda entry: entry[0].run))
-
-
-def _bound(holder: Binding, by_gpu: dict[str, list[Part]]) -> Binding:
-    shares = tuple(min(round(sum(part.share for part in own), 9), 1.0) for own in by_gpu.values())
-    instances = tuple(
-        tuple(sorted({part.instance for part in own if part.instance is not None})[:MAX_SLICES_PER_GPU])
-        for own in by_gpu.values()
-    )
-    return replace(
-        holder,
-        gpus=tuple(by_gpu),
-        shares=() if set(shares) == {1.0} else shares,
-        instances=instances if any(instances) else (),
-    )

@@ -9,42 +9,12 @@ from functools import lru_cache
 from typing import NamedTuple, get_args
 
 from collectors.cluster.api import NO_ANSWER, NOT_FOUND, UNAUTHORIZED, Api, ApiError, Json
+from collectors.cluster.kinds import KINDS, LEADER_WORKER_SET, Kind
 from collectors.settings import KubernetesSettings
 from schemas.cluster import WorkloadClass
 
 logger = logging.getLogger(__name__)
 
-
-class Kind(NamedTuple):
-    workload_class: WorkloadClass = "unknown"
-    # Whether it is often a part of something larger. An operator that owns a Deployment is not followed,
-    # since it may own many that have nothing else in common.
-    climbs: bool = False
-    # Whether it outlives its runs, and so may be relabelled.
-    lasts: bool = False
-
-
-_LEADER_WORKER_SET = "leaderworkerset.x-k8s.io/LeaderWorkerSet"
-# The owners that are read, by group, since Volcano's Job shares its name with the built-in one.
-KINDS = {
-    "apps/ReplicaSet": Kind("inference", climbs=True),
-    "apps/Deployment": Kind("inference", lasts=True),
-    "apps/StatefulSet": Kind(climbs=True, lasts=True),
-    "apps/DaemonSet": Kind(lasts=True),
-    "batch/Job": Kind("batch", climbs=True),
-    "batch/CronJob": Kind("batch", lasts=True),
-    "batch.volcano.sh/Job": Kind("training"),
-    "jobset.x-k8s.io/JobSet": Kind("training", climbs=True),
-    "kubeflow.org/MPIJob": Kind("training"),
-    "kubeflow.org/Notebook": Kind("interactive", lasts=True),
-    "kubeflow.org/PyTorchJob": Kind("training"),
-    "kubeflow.org/TFJob": Kind("training"),
-    "trainer.kubeflow.org/TrainJob": Kind("training"),
-    "ray.io/RayCluster": Kind(climbs=True),
-    "ray.io/RayJob": Kind("batch"),
-    "ray.io/RayService": Kind("inference", lasts=True),
-    _LEADER_WORKER_SET: Kind("inference", lasts=True),
-}
 _BY_NAME: dict[str, WorkloadClass] = {name: name for name in get_args(WorkloadClass)}
 _MAX_DEPTH = 8
 _MAX_REMEMBERED = 50_000
@@ -108,7 +78,7 @@ class Owners:
         owner = controller_of(metadata)
         if name := own_labels.get("leaderworkerset.sigs.k8s.io/name"):
             # Its workers are owned by way of the leader's pod, so the label is the shorter road.
-            owner = Owner(_LEADER_WORKER_SET, name)
+            owner = Owner(LEADER_WORKER_SET, name)
         while owner and len(chain) < _MAX_DEPTH:
             chain.append(owner)
             if not (kind := KINDS.get(owner.kind)):

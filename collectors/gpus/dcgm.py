@@ -6,12 +6,11 @@ import time
 import httpx
 
 from collectors.gpus.dcgm_page import read_page
-from collectors.gpus.survey import Device, Survey
+from collectors.gpus.dcgm_pulse import FROZEN, Pulse
+from collectors.gpus.survey import Survey
 from schemas.cluster import Problem
 
 MAX_PAGE_BYTES = 16 << 20
-# A powered GPU's energy counter always rises, and the exporter reads it every 30 s by default.
-_FROZEN_AFTER_S = 300
 
 
 class DcgmSource:
@@ -20,7 +19,7 @@ class DcgmSource:
         self._url = parsed if parsed.path != "/" else parsed.copy_with(path="/metrics")
         self._timeout_s = timeout_s
         self._client: httpx.AsyncClient | None = None
-        self._energy_since: dict[str, tuple[float, float]] = {}
+        self._pulse = Pulse()
 
     async def survey(self) -> Survey:
         try:
@@ -37,27 +36,7 @@ class DcgmSource:
         if not (devices := await asyncio.to_thread(read_page, page)):
             detail = f"the page at {self._url.netloc.decode()} has no DCGM metrics"
             return Survey(problems=[Problem("no_gpus", detail)])
-        return self._without_the_dead(devices)
-
-    def _without_the_dead(self, devices: list[Device]) -> Survey:
-        """An exporter that has lost a GPU, or its own engine, goes on serving blanks or the last values."""
-        now_s, survey, before, frozen = time.monotonic(), Survey(), self._energy_since, 0
-        self._energy_since = {}
-        stale = f"has not changed for {_FROZEN_AFTER_S} s"
-        for device in devices:
-            gpu, cause = device.info.id, None
-            if energy_j := device.metrics.get("energy_j"):
-                last_j, since_s = before.get(gpu, (0, 0))
-                self._energy_since[gpu] = energy_j, since_s if energy_j == last_j else now_s
-                if now_s - self._energy_since[gpu][1] > _FROZEN_AFTER_S:
-                    cause, frozen = f"its energy counter {stale}", frozen + 1
-            elif not (device.metrics or device.slices or device.xid_marks):
-                cause = "dcgm-exporter has no value for it"
-            if cause:
-                survey.problems.append(Problem("gpu_unreadable", f"GPU {device.info.index}: {cause}", gpu))
-            else:
-                survey.devices.append(device)
-        return self._failed(f"its page {stale}") if frozen == len(devices) else survey
+        return self._pulse.check(devices, time.monotonic()) or self._failed(f"its page {FROZEN}")
 
     def _failed(self, cause: str) -> Survey:
         return Survey(

@@ -9,9 +9,9 @@ from collections import defaultdict
 from functools import lru_cache
 from math import isfinite
 
-from collectors.driver_messages import pci_address
-from collectors.gpus.survey import Claim, Device, fill_utilization, mig_share
-from schemas.events import MAX_GPUS_PER_NODE, GpuInfo, Slice
+from collectors.gpus.dcgm_card import Card, Series
+from collectors.gpus.survey import Device
+from schemas.events import MAX_GPUS_PER_NODE
 from schemas.text import clean_name
 
 _MIB = 1 << 20
@@ -65,136 +65,57 @@ _NAMES: dict[str, tuple[str, float]] = {
 METRICS_BY_FIELD = {
     name: (metric, factor) for metric, (names, factor) in _NAMES.items() for name in names.split()
 }
-# On a MIG row these are the instance's own. Every other value is the board's, repeated.
-_PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
 # DCGM's blank values. The 32-bit ones are honest numbers in a 64-bit counter.
 _BLANK_FROM, _BLANK_32_FROM = 2**47, 0x7FFFFFF0
 _WIDE = re.compile(r"energy_j|nvlink_.*|ecc_.*|pcie_(?:.x_mib_s|replays)")
 
-_LINE = re.compile(r"\s*DCGM_(?:FI_DEV|FI_PROF|EXP)_(\w+)\{(.*)\}\s+(\S+)")
+MAX_LINE_CHARS = 8192
+_PREFIX = re.compile("DCGM_(?:FI_DEV|FI_PROF|EXP)_")
+_LINE = re.compile(r"\s*(DCGM_\w+)\{(.*)\}\s+(\S+)")
 _LABEL = re.compile(r'\b(\w+)="(.*?)"(?=\s*(?:,\s*\w+="|,?\s*$))')
-
-_Values = dict[str, float]
-
-
-class _Card:
-    def __init__(self, identity: str) -> None:
-        self.identity = identity
-        self.labels: dict[str, str] = {}
-        # Rows that name a pod may be that pod's part, so a row that names none is the better one.
-        self.own: _Values = {}
-        self.borrowed: _Values = {}
-        self.instances: dict[int, _Values] = defaultdict(dict)
-        self.profiles: dict[int, str] = {}
-        self.claims: dict[Claim, None] = {}
-        self.xid_marks: dict[int, float] = {}
-
-    def add(self, metric: str, value: float | None, labels: dict[str, str]) -> None:
-        self.labels |= labels
-        instance = _number(labels.get("GPU_I_ID"))
-        claim = _claim(labels, instance)
-        if claim:
-            self.claims[claim] = None
-        if instance is not None:
-            self.profiles[instance] = labels.get("GPU_I_PROFILE", "")
-        if value is None:
-            return
-        if metric == "xid":
-            self.xid_marks = ({int(value): 0.0} if value else {}) | self.xid_marks
-        elif metric == "xid_count":
-            self.xid_marks.update({code: value} if value and (code := _number(labels.get("xid"))) else {})
-        elif instance is not None and _PER_INSTANCE.fullmatch(metric):
-            self.instances[instance].setdefault(metric, value)
-        else:
-            (self.borrowed if claim or instance is not None else self.own).setdefault(metric, value)
-
-    def device(self) -> Device:
-        labels, metrics = self.labels, _complete(self.borrowed | self.own)
-        model = labels.get("modelName") or labels.get("model_name")
-        slices = [
-            Slice(
-                self.identity,
-                instance,
-                mig_share(model, _number(profile.partition("g")[0]) or 1),
-                profile,
-                (),
-                _complete(self.instances[instance]),
-            )
-            for instance, profile in sorted(self.profiles.items())
-        ]
-        if (
-            "memory_used_mib" not in metrics
-            and slices
-            and all("memory_used_mib" in each.metrics for each in slices)
-        ):
-            metrics["memory_used_mib"] = sum(each.metrics["memory_used_mib"] for each in slices)
-        info = GpuInfo(
-            id=self.identity,
-            index=_number(labels.get("gpu")),
-            uuid=self.identity if self.identity.startswith("GPU-") else None,
-            model=model,
-            pci=pci_address(labels.get("pci_bus_id", "")),
-            # Summed from rounded parts, it wobbles by a MiB, which is no change of inventory.
-            memory_total_mib=round(max(metrics.get("memory_total_mib", 0), 0) / 100) * 100 or None,
-            serial=labels.get("DCGM_FI_DEV_SERIAL"),
-            # The `device` label is the exporter's own number, not the minor.
-            minor=_number(labels.get("DCGM_FI_DEV_MINOR_NUMBER")),
-            driver=labels.get("DCGM_FI_DRIVER_VERSION"),
-            vbios=labels.get("DCGM_FI_DEV_VBIOS_VERSION"),
-        )
-        device = Device(info, metrics, slices, claims=list(self.claims), xid_marks=self.xid_marks)
-        fill_utilization(device)
-        return device
 
 
 def read_page(page: str) -> list[Device]:
-    cards: dict[str, _Card] = {}
+    by_gpu: dict[str, list[tuple[Series, float | None]]] = defaultdict(list)
     for line in page.splitlines():
-        if len(line) > 8192 or not (match := _LINE.match(line)) or match[1] not in METRICS_BY_FIELD:
-            continue
-        labels = _labels(match[2])
-        identity = labels.get("UUID") or labels.get("uuid") or labels.get("gpu_uuid") or labels.get("gpu")
-        if not identity or "nvlink" in labels or (identity not in cards and len(cards) >= MAX_GPUS_PER_NODE):
-            continue
-        metric, factor = METRICS_BY_FIELD[match[1]]
-        if identity not in cards:
-            cards[identity] = _Card(identity)
-        cards[identity].add(metric, _value(metric, match[3], factor), labels)
-    return sorted((card.device() for card in cards.values()), key=lambda device: device.info.index or 0)
+        match = _LINE.match(line) if len(line) <= MAX_LINE_CHARS else None
+        series = match and series_of(match[1], read_labels(match[2]))
+        if match and series and (series.gpu in by_gpu or len(by_gpu) < MAX_GPUS_PER_NODE):
+            by_gpu[series.gpu].append((series, _value(series, match[3])))
+    devices = (Card([each for each, _ in own]).device([value for _, value in own]) for own in by_gpu.values())
+    return sorted(devices, key=lambda device: device.info.index or 0)
+
+
+def metric_of(name: str) -> tuple[str, float] | None:
+    """Ours for a DCGM name, and the factor to our unit."""
+    prefix = _PREFIX.match(name)
+    return METRICS_BY_FIELD.get(name[prefix.end() :]) if prefix else None
+
+
+def series_of(name: str, labels: dict[str, str]) -> Series | None:
+    """None for a metric that we don't read, and for the series of anything but a GPU."""
+    gpu = labels.get("UUID") or labels.get("uuid") or labels.get("gpu_uuid") or labels.get("gpu")
+    known = metric_of(name)
+    return Series(gpu, *known, labels) if gpu and known and "nvlink" not in labels else None
 
 
 # Every metric of a GPU repeats the same labels.
 @lru_cache(maxsize=256)
-def _labels(text: str) -> dict[str, str]:
-    return {name: clean_name(value) for name, value in _LABEL.findall(text) if value and "<<<" not in value}
+def read_labels(text: str) -> dict[str, str]:
+    return clean_labels(dict(_LABEL.findall(text)))
 
 
-def _value(metric: str, text: str, factor: float) -> float | None:
+def clean_labels(labels: dict[str, str]) -> dict[str, str]:
+    return {name: clean_name(value) for name, value in labels.items() if value and "<<<" not in value}
+
+
+def blank_from(metric: str) -> int:
+    return _BLANK_FROM if _WIDE.fullmatch(metric) else _BLANK_32_FROM
+
+
+def _value(series: Series, text: str) -> float | None:
     try:
         value = float(text)
     except ValueError:
         return None
-    blank = value >= (_BLANK_FROM if _WIDE.fullmatch(metric) else _BLANK_32_FROM)
-    # A card with no memory sensor reads 0.
-    if blank or not isfinite(value) or (metric == "memory_temperature_c" and not value):
-        return None
-    return round(value * factor, 2)
-
-
-def _complete(values: _Values) -> _Values:
-    free_mib, reserved_mib = values.pop("memory_free_mib", None), values.pop("memory_reserved_mib", 0)
-    if free_mib is not None and "memory_used_mib" in values:
-        values.setdefault("memory_total_mib", values["memory_used_mib"] + free_mib + reserved_mib)
-    if requested_w := values.pop("requested_power_limit_w", None):
-        values.setdefault("power_limit_w", requested_w)
-    return values
-
-
-def _claim(labels: dict[str, str], instance: int | None) -> Claim | None:
-    pod, job = labels.get("pod") or labels.get("pod_name", ""), labels.get("hpc_job", "")
-    namespace = labels.get("namespace") or labels.get("pod_namespace", "")
-    return Claim(instance, namespace, pod, job, labels.get("vgpu", "")) if pod or job else None
-
-
-def _number(text: str | None) -> int | None:
-    return int(text) if text and re.fullmatch("[0-9]{1,4}", text) else None
+    return round(value * series.factor, 2) if isfinite(value) and value < blank_from(series.metric) else None

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from collectors.gpus.survey import Device, Survey
-from collectors.publishing.spool import Spool
+from collectors.publishing.journal import Journal
 from schemas.cluster import Problem
 from schemas.events import MAX_GPUS_PER_NODE, GpuInfo
 
@@ -20,7 +20,7 @@ class _Saved(Struct):
 class Roster:
     """A GPU that has gone quiet stays, as it was last seen, until another takes its place."""
 
-    def __init__(self, node: str, spool: Spool) -> None:
+    def __init__(self, node: str, spool: Journal) -> None:
         # Empty until a GPU has answered in this run.
         self.devices: list[Device] = []
         self._spool = spool

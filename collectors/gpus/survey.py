@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from schemas.cluster import Problem
-from schemas.events import GpuInfo, Process, Slice
+from schemas.events import GpuInfo, Process, Samples, Slice
 
 
 class Claim(Struct, frozen=True):
@@ -44,6 +44,18 @@ class GpuSource(Protocol):
 
     async def close(self) -> None:
         """Let go of everything. The next survey takes it up again."""
+
+
+def as_samples(node: str, interval_ms: int, devices: list[Device]) -> Samples:
+    metrics = tuple(dict.fromkeys([name for device in devices for name in device.metrics]))
+    return Samples(
+        node,
+        interval_ms,
+        tuple([device.info.id for device in devices]),
+        metrics,
+        [device.metrics.get(name) for device in devices for name in metrics],
+        slices=tuple([piece for device in devices for piece in device.slices]),
+    )
 
 
 def mig_share(model: str | None, compute_slices: int) -> float:

@@ -4,7 +4,7 @@ Its gauge holds the last code for ever, so only a change is an event, and a repe
 """
 
 from collectors.gpus.survey import Device
-from collectors.publishing.spool import Spool
+from collectors.publishing.journal import Journal
 from schemas.cluster import Problem
 from schemas.events import GpuInfo, Xid
 
@@ -13,7 +13,7 @@ _Marks = dict[str, dict[int, float]]
 
 
 class GaugeXids:
-    def __init__(self, node: str, spool: Spool) -> None:
+    def __init__(self, node: str, spool: Journal) -> None:
         self._node = node
         self._spool = spool
         self._marks = spool.recall(_MARKS, _Marks) or {}

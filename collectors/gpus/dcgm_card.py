@@ -1,0 +1,128 @@
+"""Puts one GPU together from dcgm-exporter's series, which repeat it for each MIG instance and sharer."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from collectors.driver_messages import pci_address
+from collectors.gpus.survey import Claim, Device, fill_utilization, mig_share
+from schemas.events import MAX_SLICES_PER_GPU, METRIC_LIMITS, GpuInfo, Slice
+
+# On a MIG row these are the instance's own. Every other value is the board's, repeated.
+_PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
+
+_Places = list[tuple[int, str]]
+_Readings = Sequence[float | None]
+
+
+class Series(NamedTuple):
+    gpu: str
+    metric: str
+    # To our unit.
+    factor: float
+    labels: dict[str, str]
+
+
+class Card:
+    """The labels are read once, so a history costs little more than its values."""
+
+    def __init__(self, series: Sequence[Series]) -> None:
+        self._identity = series[0].gpu
+        self._labels: dict[str, str] = {}
+        self._instances: dict[int, _Places] = defaultdict(list)
+        self._profiles: dict[int, str] = {}
+        self._last_xids: list[int] = []
+        self._xid_counts: list[tuple[int, int]] = []
+        self._infos: dict[int | None, GpuInfo] = {}
+        claims: dict[Claim | None, None] = {}
+        own: _Places = []
+        borrowed: _Places = []
+        for at, (_, metric, _, labels) in enumerate(series):
+            self._labels |= labels
+            instance = _number(labels.get("GPU_I_ID"))
+            claims[claim := _claim(labels, instance)] = None
+            if instance is not None:
+                self._profiles[instance] = labels.get("GPU_I_PROFILE", "")
+            if metric == "xid":
+                self._last_xids.append(at)
+            elif metric == "xid_count":
+                self._xid_counts += [(at, code)] if (code := _number(labels.get("xid"))) else []
+            elif instance is not None and _PER_INSTANCE.fullmatch(metric):
+                self._instances[instance].append((at, metric))
+            else:
+                (borrowed if claim or instance is not None else own).append((at, metric))
+        # Rows that name a pod may be that pod's part, so a row that names none is the better one.
+        self._board = own + borrowed
+        self._claims = list(filter(None, claims))
+        self._model = self._labels.get("modelName") or self._labels.get("model_name")
+        self._shares = {
+            instance: mig_share(self._model, _number(profile.partition("g")[0]) or 1)
+            for instance, profile in sorted(self._profiles.items())[:MAX_SLICES_PER_GPU]
+        }
+
+    def device(self, readings: _Readings) -> Device:
+        """`readings` has each series's value in our unit, or None."""
+        metrics = _metrics(self._board, readings)
+        slices = [
+            Slice(self._identity, at, share, self._profiles[at], (), _metrics(self._instances[at], readings))
+            for at, share in self._shares.items()
+        ]
+        if (
+            "memory_used_mib" not in metrics
+            and slices
+            and all("memory_used_mib" in each.metrics for each in slices)
+        ):
+            metrics["memory_used_mib"] = sum(each.metrics["memory_used_mib"] for each in slices)
+        marks = {int(code): 0.0 for at in self._last_xids if (code := readings[at])}
+        marks |= {code: count for at, code in self._xid_counts if (count := readings[at])}
+        info = self._info(metrics.get("memory_total_mib", 0))
+        device = Device(info, metrics, slices, claims=self._claims, xid_marks=marks)
+        fill_utilization(device)
+        return device
+
+    def _info(self, total_mib: float) -> GpuInfo:
+        # Summed from rounded parts, it wobbles by a MiB, which is no change of inventory.
+        rounded_mib = (
+            round(total_mib / 100) * 100 if 50 < total_mib <= METRIC_LIMITS["memory_total_mib"] else None
+        )
+        if rounded_mib not in self._infos:
+            labels = self._labels
+            self._infos[rounded_mib] = GpuInfo(
+                id=self._identity,
+                index=_number(labels.get("gpu")),
+                uuid=self._identity if self._identity.startswith("GPU-") else None,
+                model=self._model,
+                pci=pci_address(labels.get("pci_bus_id", "")),
+                memory_total_mib=rounded_mib,
+                serial=labels.get("DCGM_FI_DEV_SERIAL"),
+                # The `device` label is the exporter's own number, not the minor.
+                minor=_number(labels.get("DCGM_FI_DEV_MINOR_NUMBER")),
+                driver=labels.get("DCGM_FI_DRIVER_VERSION"),
+                vbios=labels.get("DCGM_FI_DEV_VBIOS_VERSION"),
+            )
+        return self._infos[rounded_mib]
+
+
+def _metrics(places: _Places, readings: _Readings) -> dict[str, float]:
+    """Of several values for one metric, the first."""
+    values = {metric: value for at, metric in reversed(places) if (value := readings[at]) is not None}
+    # A card with no memory sensor reads 0.
+    if values.get("memory_temperature_c") == 0:
+        del values["memory_temperature_c"]
+    free_mib, reserved_mib = values.pop("memory_free_mib", None), values.pop("memory_reserved_mib", 0)
+    if free_mib is not None and "memory_used_mib" in values:
+        values.setdefault("memory_total_mib", values["memory_used_mib"] + free_mib + reserved_mib)
+    if requested_w := values.pop("requested_power_limit_w", None):
+        values.setdefault("power_limit_w", requested_w)
+    return values
+
+
+def _claim(labels: dict[str, str], instance: int | None) -> Claim | None:
+    pod, job = labels.get("pod") or labels.get("pod_name", ""), labels.get("hpc_job", "")
+    namespace = labels.get("namespace") or labels.get("pod_namespace", "")
+    return Claim(instance, namespace, pod, job, labels.get("vgpu", "")) if pod or job else None
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch("[0-9]{1,4}", text) else None
