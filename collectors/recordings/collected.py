@@ -1,4 +1,4 @@
-"""Reads what `warpvane collect --output` wrote."""
+"""Reads what `warpvane collect --output` wrote, and keeps such events until they can be played in order."""
 
 import re
 import tempfile
@@ -9,10 +9,11 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from collectors.recordings.rows import spill
 from collectors.recordings.text_file import TextFile
 from schemas.clock import MAX_TIME_MS
 from schemas.cluster import ClusterState, Problem
-from schemas.events import GpuInfo, Inventory, Message, RecordingEnded, Samples, Status, Timed, Xid
+from schemas.events import Event, GpuInfo, Inventory, Message, RecordingEnded, Samples, Status, Timed, Xid
 
 _BLOCK_BITS = 1024
 _RUN_KEY = re.compile(r'[\s\ufeff]*(?:[\[{].*)?"collector_run"\s*:')
@@ -26,6 +27,8 @@ class _Line(msgspec.Struct):
 
 # Tools that a file has passed through may have turned 5 into 5.0 or "5".
 _decode_line = msgspec.json.Decoder(_Line, strict=False).decode
+_encode_spilled = msgspec.msgpack.Encoder().encode
+_decode_spilled = msgspec.msgpack.Decoder(Timed).decode
 
 
 def is_collected(file: TextFile) -> bool:
@@ -39,12 +42,13 @@ class Collected:
         self.samples = 0
         self.metrics: set[str] = set()
         self.infos: dict[tuple[str, str], GpuInfo] = {}
-        self.last: dict[tuple[str, str], dict[str, float | None]] = {}
+        self._last: dict[tuple[str, str], Samples] = {}
         self._xids: list[tuple[int, Xid]] = []
         self.problems: dict[tuple[str, str, str], Problem] = {}
         self.nodes: set[str] = set()
+        self._collector_nodes: set[str] = set()
         self.saw_cluster_state = False
-        self._times_ms, self._seqs, self._offsets = array("q"), array("q"), array("q")
+        self._times_ms, self._seqs, self._offsets = array("q"), array("q"), array("q", [0])
         # A bit for each sequence number, in blocks.
         self._seen: Counter[tuple[str, str, int]] = Counter()
         self._noted_ms: dict[tuple[str, str, type], int] = {}
@@ -84,13 +88,26 @@ class Collected:
                 continue
             has_message = True
             if self._is_new(line.message):
-                self._note(line.message, line.time_ms)
-                self._times_ms.append(line.time_ms)
-                self._seqs.append(line.message.seq)
-                self._offsets.append(self._spill.tell())
-                self._spill.write(text.encode() + b"\n")
+                message = line.message
+                self.add(Timed(line.time_ms, message.event, message.age_ms), message.seq)
+                if isinstance(message.event, Samples):
+                    self._collector_nodes.add(message.event.node)
         if not has_message:
             raise file.error(f"no line is a collector's message; {file.first_skip}")
+
+    def add(self, timed: Timed, seq: int = 0) -> None:
+        """Events of one time are played by `seq`, and then as they were added."""
+        self._note(timed.event, timed.time_ms)
+        spill(self._spill, packed := _encode_spilled(timed))
+        self._times_ms.append(timed.time_ms)
+        self._seqs.append(seq)
+        self._offsets.append(self._offsets[-1] + len(packed))
+
+    def last(self, node: str, gpu: str) -> dict[str, float | None]:
+        if not (event := self._last.get((node, gpu))):
+            return {}
+        first = event.gpus.index(gpu) * len(event.metrics)
+        return dict(zip(event.metrics, event.values[first:], strict=False))
 
     def _is_new(self, message: Message) -> bool:
         """A collector that was killed writes some lines again, and rotated files may come in any order."""
@@ -106,8 +123,8 @@ class Collected:
         self._noted_ms[key] = max(time_ms, self._noted_ms.get(key, time_ms))
         return self._noted_ms[key] == time_ms
 
-    def _note(self, message: Message, time_ms: int) -> None:
-        match event := message.event:
+    def _note(self, event: Event, time_ms: int) -> None:
+        match event:
             case Inventory():
                 latest = (info for info in event.gpus if self._is_latest(event, info.id, time_ms))
                 self.infos |= {(event.node, info.id): info for info in latest}
@@ -115,11 +132,11 @@ class Collected:
                 self.samples += len(event.gpus)
                 self.metrics.update(event.metrics)
                 self.nodes.add(event.node)
-                for row, gpu in enumerate(event.gpus):
-                    self.infos.setdefault((event.node, gpu), GpuInfo(gpu))
+                for gpu in event.gpus:
+                    if (event.node, gpu) not in self.infos:
+                        self.infos[event.node, gpu] = GpuInfo(gpu)
                     if self._is_latest(event, gpu, time_ms):
-                        values = event.values[row * len(event.metrics) : (row + 1) * len(event.metrics)]
-                        self.last[event.node, gpu] = dict(zip(event.metrics, values, strict=True))
+                        self._last[event.node, gpu] = event
             case Xid():
                 self._xids.append((time_ms, event))
             case Status():
@@ -130,11 +147,10 @@ class Collected:
     @property
     def saw_kernel_log(self) -> bool:
         blind = {node for node, kind, _ in self.problems if kind == "kernel_log_unreadable"}
-        return bool(self._xids or self.nodes - blind)
+        return bool(self._xids or self._collector_nodes - blind)
 
     def events(self) -> Iterator[Timed]:
         with self._spill:
             for position in np.lexsort((self._seqs, self._times_ms)).tolist():
                 self._spill.seek(self._offsets[position])
-                line = _decode_line(self._spill.readline())
-                yield Timed(line.time_ms, line.message.event, line.message.age_ms)
+                yield _decode_spilled(self._spill.read(self._offsets[position + 1] - self._offsets[position]))

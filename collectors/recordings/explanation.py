@@ -19,10 +19,14 @@ _PHRASES = {
 }
 
 
+def not_used(what: str, names: list[str]) -> str:
+    return f"{what} not used: {listed([clean_name(name) for name in names], _IGNORED_SHOWN)}"
+
+
 def explain(
     columns: Mapping[str, Column], guessed: Mapping[str, Unit | None], ignored: list[str]
 ) -> Iterator[str]:
-    phrases = []
+    phrases, official = [], []
     for field, (_, title, meaning) in sorted(columns.items(), key=lambda entry: entry[1].position):
         if field == "memory_used_pct" and ("memory_total_mib" not in columns or "memory_used_mib" in columns):
             ignored = [*ignored, title]
@@ -31,10 +35,16 @@ def explain(
             unit = usual and (guessed.get(field) or UNITS.get(meaning.unit.lower() or usual))
             how = "" if not unit else " from 0 to 1" if unit.name == "ratio" else f" in {unit.name}"
             phrases.append(f"{clean_name(title)} as {_PHRASES.get(field, column_name(field))}{how}")
+        else:
+            name = _PHRASES.get(field, column_name(field))
+            own = title.lower().startswith(column_name(field))
+            official.append(column_name(field) if own else f"{clean_name(title)} as {name}")
+    if official:
+        yield f"read {'; '.join(official)}"
     if phrases:
         yield f"read {'; '.join(phrases)}. --columns OLD=NEW corrects that"
     if ignored:
-        yield f"columns not used: {listed([clean_name(title) for title in ignored], _IGNORED_SHOWN)}"
+        yield not_used("columns", ignored)
     if "utilization_pct" not in columns:
         for field in [name for name in ("engine_activity_pct", "sm_activity_pct") if name in columns][:1]:
             yield f"{clean_name(columns[field].title)} stands in for utilization.gpu"

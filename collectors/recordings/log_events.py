@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from collectors.recordings.kernel_log import Entry, KernelLog
-from schemas.clock import MAX_TIME_MS
+from schemas.clock import MAX_TIME_MS, MINUTE_MS
 from schemas.events import Boot, Timed, Xid
+
+_GAUGE_LAG_MS = 5 * MINUTE_MS
 
 
 def log_events(
@@ -43,6 +45,21 @@ def log_events(
             Timed(time_ms, _xid(node, entry, placed)) for time_ms, entry in zip(times_ms, own, strict=True)
         ]
     return sorted(events, key=lambda event: event.time_ms)
+
+
+def with_gauge_xids(logged: list[Timed], gauged: list[Timed]) -> list[Timed]:
+    """dcgm-exporter shows an Xid a scrape or two after the kernel has, and says less about it."""
+    times_ms: dict[tuple[str, int], list[int]] = defaultdict(list)
+    for time_ms, event, _ in logged:
+        if isinstance(event, Xid):
+            times_ms[event.node, event.code].append(time_ms)
+    news = [
+        Timed(time_ms, event)
+        for time_ms, event, _ in gauged
+        if isinstance(event, Xid)
+        and not any(abs(time_ms - other_ms) <= _GAUGE_LAG_MS for other_ms in times_ms[event.node, event.code])
+    ]
+    return sorted(logged + news, key=lambda timed: timed.time_ms)
 
 
 def _boot_from_twins(entries: list[Entry]) -> int | None:

@@ -12,3 +12,5 @@ class ReadOptions(Struct, frozen=True):
     node: str | None = None
     gpu_model: str | None = None
     boot_time_ms: int | None = None
+    # Of dates such as 03/02/2026.
+    day_first: bool | None = None

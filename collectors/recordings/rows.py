@@ -20,6 +20,14 @@ Metrics = dict[str, NDArray[np.float64]]
 Settle = Callable[[NDArray[np.float64]], Metrics]
 
 
+def too_many_gpus() -> UserError:
+    return UserError(f"more than the limit of {MAX_GPUS_PER_NODE} GPUs a node or {MAX_GPUS:,} in all")
+
+
+def too_many_rows() -> UserError:
+    return UserError(f"more than the limit of {MAX_ROWS:,} rows; split the recording by time or by node")
+
+
 class GpuKey(NamedTuple):
     host: str
     info: GpuInfo
@@ -69,9 +77,7 @@ class RowStore:
             return number
         if info.id not in on_host:
             if len(on_host) >= MAX_GPUS_PER_NODE or len(self.gpus) >= MAX_GPUS:
-                raise UserError(
-                    f"more than the limit of {MAX_GPUS_PER_NODE} GPUs a node or {MAX_GPUS:,} in all"
-                )
+                raise too_many_gpus()
             on_host[info.id] = len(self.gpus)
             self.gpus.append(GpuKey(host, info))
         return on_host[info.id]
@@ -86,12 +92,10 @@ class RowStore:
         """`keys` is each row's time, GPU and holder. `settle` waits, as a unit may show only later."""
         self.count += len(keys)
         if self.count > MAX_ROWS:
-            raise UserError(
-                f"more than the limit of {MAX_ROWS:,} rows; split the recording by time or by node"
-            )
+            raise too_many_rows()
         self._keys.append((keys[:, 0].copy(), keys[:, 1].astype(np.int32), keys[:, 2].astype(np.int32)))
         self._blocks.append((values.shape, settle))
-        _write(self._spill, values)
+        spill(self._spill, values.tobytes())
 
     def _settled(self) -> Iterator[Metrics]:
         self._spill.seek(0)
@@ -112,7 +116,7 @@ class RowStore:
         with self._spill, tempfile.TemporaryFile() as table:
             for block in self._settled():
                 missing = np.full_like(block[FAULT], np.nan)
-                _write(table, np.stack([block.get(name, missing) for name in names], axis=1))
+                spill(table, np.stack([block.get(name, missing) for name in names], axis=1).tobytes())
             values = np.memmap(table, np.float64, "r", shape=shape) if self.count else np.empty(shape)
         return Rows(time_ms, gpu, holder, np.asarray(values), names)
 
@@ -133,9 +137,9 @@ class RowStore:
         return size
 
 
-def _write(file: IO[bytes], values: NDArray[np.float64]) -> None:
+def spill(file: IO[bytes], content: bytes) -> None:
     try:
-        file.write(values.tobytes())
+        file.write(content)
         file.flush()
     except OSError as error:
         raise UserError(f"can't write to the temporary folder: {error.strerror}; set TMPDIR") from error

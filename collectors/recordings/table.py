@@ -18,7 +18,7 @@ from collectors.recordings.readings import Readings
 from collectors.recordings.row_writer import RowWriter
 from collectors.recordings.rows import FREE, NOT_RECORDED, RowStore
 from collectors.recordings.shapes import Gatherer, metric_and_value, side_by_side
-from collectors.recordings.text_file import FileError, TextFile
+from collectors.recordings.text_file import TextFile
 from collectors.recordings.timestamps import TimeParser, row_clock
 from collectors.recordings.units import UNITS
 from schemas.cluster import WorkloadClass
@@ -27,8 +27,7 @@ from schemas.events import Binding, GpuInfo
 from schemas.text import clean_name, listed, qualified
 
 _WITH_UNIT = re.compile(r"[\d.]+ ?(?:%|W|MiB|MHz)")
-# A few torn lines are an accident. When most are bad, the file is being misread.
-_TOLERATED_SKIPS = 20
+_INSTANCE_ROW = re.compile(r"\bGPU-C?I \d")
 _LINES_AT_ONCE = 256
 
 
@@ -39,7 +38,8 @@ class TableReader:
         self._file = file
         self._store = store
         self._options = options
-        self._warn: Callable[[str], None] = lambda message: warn(f"{file.path}: {message}")
+        self._warn = warn
+        self._instance_rows = False
         self._writer = RowWriter(store, options.interval_s)
         self._gatherer: Gatherer | None = None
         self._readings: Readings | None = None
@@ -59,14 +59,13 @@ class TableReader:
                 previous = some[-1][1]
             self._finish_header()
             self._writer.close()
-        except FileError:
-            raise
-        except (UserError, ValueError) as error:
+        except ValueError as error:
             raise file.error(str(error)) from error
-        rows = self._writer.rows
-        if not rows or file.skipped_lines > max(rows, _TOLERATED_SKIPS):
-            cause = f"most lines don't fit the columns; {file.first_skip}"
-            raise file.error(cause if file.skipped_lines else "there is a header but no rows")
+        if self._instance_rows and not self._writer.rows:
+            raise file.error("it has only MIG instances; record their GPUs too, as in `dcgmi dmon -i 0,1`")
+        file.check_rows(self._writer.rows)
+        if self._instance_rows:
+            self._warn("rows of MIG instances are passed over, and their GPUs are judged whole")
 
     def _row_width(self, header: Header, sample: Sample) -> int:
         """Some loggers add a column that their header doesn't name."""
@@ -108,7 +107,7 @@ class TableReader:
         if not columns.keys() & TIMES and self._options.interval_s is None:
             raise ValueError("there is no timestamp column; pass --interval SECONDS to space the rows")
         self._titles, self._columns = titles, columns
-        self._times = TimeParser(self._options.timezone)
+        self._times = TimeParser.of(self._options)
         self._time_of = row_clock(
             {field: (c.position, c.meaning.unit) for field, c in columns.items()}, self._times
         )
@@ -208,6 +207,8 @@ class TableReader:
         if lost := gpu_without_handle(line):
             if self._gatherer or not self._writer.add_lost(lost):
                 self._file.skip(number, f"nvidia-smi has lost GPU {lost.id}, which the rows don't identify")
+        elif _INSTANCE_ROW.search(line):
+            self._instance_rows = True
         elif header := read_header(number, line, self._options.columns):
             self._last_header_line = number
             if header.written != self._header.written and header.titles != self._header.titles:

@@ -16,10 +16,10 @@ from schemas.events import Bindings, Inventory, Samples, Status, Timed
 
 _BLOCK_ROWS = 1024
 # Levels are said again so that a worker which starts in the middle learns them.
-_RESTATE_MS = 5 * MINUTE_MS
+RESTATE_MS = 5 * MINUTE_MS
 # The rows of one sample are a little apart in time, but less than a whole interval.
 _SAME_SAMPLE = 0.9
-_MISSED_SAMPLES = 3
+MISSED_SAMPLES = 3
 
 
 class _Sample(NamedTuple):
@@ -41,7 +41,7 @@ def recording_stops(
     rows: Rows, by_gpu: dict[int, NDArray[np.intp]], files: Iterable[tuple[range, int]], interval_ms: int
 ) -> list[tuple[int, int]]:
     """When each GPU's rows stop only because their file does. `files` has each one's rows and last time."""
-    stops, slack_ms = [], _MISSED_SAMPLES * interval_ms
+    stops, slack_ms = [], MISSED_SAMPLES * interval_ms
     for span, end_ms in files:
         for gpu, own in by_gpu.items():
             after = int(np.searchsorted(rows.time_ms[own], end_ms, side="right"))
@@ -75,7 +75,7 @@ def node_events(
                 yield Timed(time_ms, Inventory(node, tuple(store.gpus[gpu].info for gpu in holders)))
             if (due or holders != before) and set(holders.values()) != {NOT_RECORDED}:
                 yield Timed(time_ms, _bindings(store, node, holders))
-            restate_at_ms = time_ms + _RESTATE_MS if due else restate_at_ms
+            restate_at_ms = time_ms + RESTATE_MS if due else restate_at_ms
         if faults or failed:
             before = faults
             faults = {

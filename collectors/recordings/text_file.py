@@ -4,13 +4,15 @@ import codecs
 import gzip
 import hashlib
 import io
-import os
 import re
+import sys
+import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from schemas.errors import UserError
 from schemas.text import printable
@@ -18,8 +20,14 @@ from schemas.text import printable
 MAX_LINE_CHARS = 1 << 20
 MAX_TEXT_CHARS = 16 << 30
 HEAD_LINES = 200
+# Readings with times shrink some 10 to 100 times, and a file made to exhaust its reader 1,000 times.
+MAX_COMPRESSION = 400
+STANDARD_INPUT = Path("-")
 
 _SNIFF_BYTES = 1 << 16
+_ANY_COMPRESSION_CHARS = 8 << 20
+# A few torn lines are an accident. When most are bad, the file is being misread.
+_TOLERATED_SKIPS = 20
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _BINARY_FORMATS = {
@@ -36,11 +44,16 @@ class FileError(UserError):
     """Its message starts with the file's path."""
 
 
+class NotTextError(FileError):
+    """It is empty or binary."""
+
+
 class _Metered(io.RawIOBase):
     """Counts and hashes the bytes as they are read, which works on a pipe too."""
 
-    def __init__(self, file: io.BufferedReader, on_read: Callable[[int], None]) -> None:
+    def __init__(self, file: io.BufferedIOBase, on_read: Callable[[int], None]) -> None:
         self.hash = hashlib.sha256()
+        self.size = 0
         self._file = file
         self._on_read = on_read
 
@@ -50,6 +63,7 @@ class _Metered(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         size = self._file.readinto(buffer)
         self.hash.update(buffer[:size])
+        self.size += size
         self._on_read(size)
         return size
 
@@ -59,28 +73,69 @@ class TextFile:
 
     def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
         self.path = path
+        self.name = "standard input" if path == STANDARD_INPUT else str(path)
         self.skipped_lines = 0
         self.first_skip = ""
-        try:
-            self._file = path.open("rb")
-        except OSError as error:
-            raise self.error(error.strerror or "can't be opened") from error
-        self.modified_ms = int(os.fstat(self._file.fileno()).st_mtime * 1000)
-        self._metered = _Metered(self._file, on_read)
-        self._rest = self._read()
-        self.head = list(islice(self._rest, HEAD_LINES))
+        self._on_read = on_read
+        self._head: list[tuple[int, str]] | None = None
         if not self.head:
-            raise self.error("the file is empty")
+            raise NotTextError(f"{self.name}: the file is empty")
         sample = "".join(line for _, line in self.head)[:_SNIFF_BYTES]
         if len(_CONTROL.findall(sample)) + sample.count("\ufffd") / 10 > len(sample) / 50:
-            raise self.error("this is a binary file, not a CSV table or a kernel log")
+            raise NotTextError(f"{self.name}: this is a binary file, not a CSV table or a kernel log")
+
+    @property
+    def head(self) -> list[tuple[int, str]]:
+        if self._head is None:
+            self._open()
+            self._head = list(islice(self._rest, HEAD_LINES))
+        return self._head
+
+    def look_further(self, lines: int) -> None:
+        self.head.extend(islice(self._rest, max(lines - len(self.head), 0)))
+
+    def rest(self) -> None:
+        """Closes it until it is next read, unless it is a pipe, so that a folder may hold any number."""
+        if self._can_reopen and self._head is not None:
+            self._rest.close()
+            self._head = None
+
+    def _open(self) -> None:
+        try:
+            self._file = (
+                cast(io.BufferedIOBase, sys.stdin.buffer)
+                if self.path == STANDARD_INPUT
+                else self.path.open("rb")
+            )
+        except OSError as error:
+            raise self.error(error.strerror or "can't be opened") from error
+        self._can_reopen = self.path != STANDARD_INPUT and self.path.is_file()
+        self.modified_ms = int((self.path.stat().st_mtime if self._can_reopen else time.time()) * 1000)
+        self._metered = _Metered(self._file, self._on_read)
+        self._rest = self._read()
 
     @property
     def digest(self) -> str:
         return self._metered.hash.hexdigest()
 
     def error(self, cause: str) -> FileError:
-        return FileError(f"{self.path}: {cause}")
+        return FileError(f"{self.name}: {cause}")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Puts its name on the errors of those who don't know which file is being read."""
+        try:
+            yield
+        except FileError:
+            raise
+        except UserError as error:
+            raise self.error(str(error)) from error
+
+    def check_rows(self, rows: int) -> None:
+        """For a table that has been read to its end."""
+        if not rows or self.skipped_lines > max(rows, _TOLERATED_SKIPS):
+            cause = f"most lines don't fit the columns; {self.first_skip}"
+            raise self.error(cause if self.skipped_lines else "there is a header but no rows")
 
     def skip(self, number: int, cause: str) -> None:
         self.skipped_lines += 1
@@ -88,9 +143,10 @@ class TextFile:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Every line that isn't blank, with its number. Only a last line can lack its newline."""
-        return chain(self.head, self._rest)
+        head = self.head
+        return chain(head, self._rest)
 
-    def _read(self) -> Iterator[tuple[int, str]]:
+    def _read(self) -> Generator[tuple[int, str], None, None]:
         try:
             with self._file:
                 yield from self._split(self._decode())
@@ -103,11 +159,13 @@ class TextFile:
         stream: io.BufferedReader | gzip.GzipFile = io.BufferedReader(self._metered, _SNIFF_BYTES)
         if stream.peek(2).startswith(b"\x1f\x8b"):
             stream = gzip.GzipFile(fileobj=stream)
-        start = stream.peek(64)[:64]
+        start = stream.peek(512)[:512]
+        if start[257:262] == b"ustar":
+            raise NotTextError(f"{self.name}: this is a tar archive; unpack it, and pass its folder")
         for magic, what in _BINARY_FORMATS.items():
             if start.startswith(magic):
-                raise self.error(f"this is {what}")
-        return io.TextIOWrapper(stream, _encoding(start), errors="replace")
+                raise NotTextError(f"{self.name}: this is {what}")
+        return io.TextIOWrapper(stream, _encoding(start[:64]), errors="replace")
 
     def _split(self, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
         number = total_chars = 0
@@ -121,6 +179,10 @@ class TextFile:
                 raise self.error(f"line {number} is longer than the limit of {MAX_LINE_CHARS:,} characters")
             if total_chars > MAX_TEXT_CHARS:
                 raise self.error(f"holds more than the limit of {MAX_TEXT_CHARS >> 30} GiB of text")
+            if total_chars > _ANY_COMPRESSION_CHARS and total_chars > MAX_COMPRESSION * self._metered.size:
+                raise self.error(
+                    f"grows past the limit of {MAX_COMPRESSION} times its size; unpack it if you trust it"
+                )
             # What a copy from a web page or from a terminal leaves behind.
             if "\xa0" in line or "\x1b" in line:
                 line = _COLOUR.sub("", line).replace("\xa0", " ")

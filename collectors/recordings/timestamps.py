@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from datetime import date, datetime, timedelta, tzinfo
 from statistics import mode
+from typing import Self
 
 from dateutil import parser
 
+from collectors.recordings.options import ReadOptions
 from collectors.recordings.units import UNITS, Unit
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_ms
 from schemas.errors import UserError
@@ -19,6 +21,10 @@ _DATE = re.compile(r"20\d{6}|\d{1,4}([-/.])\d\d?\1\d{1,4}|(?=.*[A-Za-z]{3})(?=.*
 _TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d):([0-5]\d(?:[.,]\d+)?) ?([AP]M)?", re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,19}(?:[.,]\d+)?")
 _COMPACT = re.compile(r"(20\d\d[01]\d[0-3]\d)[ _T-]?([0-2]\d[0-5]\d[0-5]\d)")
+_IN_NAME = re.compile(
+    r"(?<!\d)(?:(20\d\d)-?(\d\d)-?(\d\d)[ _T-]?(\d\d)[:._-]?(\d\d)(?:[:._-]?(\d\d))?"
+    r"(Z|[+]\d\d:?\d\d)?|1\d{9}|1\d{12})(?!\d)"
+)
 _CENTURY_MS = 946_684_800_000
 # A spreadsheet counts days from 1900, which would pass for a few seconds of elapsed time.
 _SPREADSHEET_DAYS = re.compile(r"4\d{4}[.,]\d{4,}")
@@ -34,13 +40,17 @@ class AmbiguousDateError(UserError):
 class TimeParser:
     """Reads one file's times in order. Raises ValueError for a cell that is not a time."""
 
-    def __init__(self, timezone: tzinfo) -> None:
+    def __init__(self, timezone: tzinfo, day_first: bool | None = None) -> None:
         self._timezone = timezone
         self._minute = ""
         self._minute_ms = 0
-        self._day_first: bool | None = None
+        self._day_first = self._told_day_first = day_first
         # What follows the minute, as it was written, in milliseconds.
         self._seconds_ms: dict[str, int] = {}
+
+    @classmethod
+    def of(cls, options: ReadOptions) -> Self:
+        return cls(options.timezone, options.day_first)
 
     def parse_all(self, cells: Sequence[str]) -> list[int]:
         """If one isn't a time, it is as though none had been read."""
@@ -85,7 +95,7 @@ class TimeParser:
         try:
             day_first = self._is_day_first(cell)
             first, second = (
-                parser.parse(cell, default=default, dayfirst=day_first, tzinfos=_zone)
+                parser.parse(cell, default=default, dayfirst=day_first, tzinfos=self._zone)
                 for default in _DEFAULTS
             )
         except (ValueError, OverflowError):
@@ -98,13 +108,28 @@ class TimeParser:
         if not (match := _DAY_AND_MONTH.match(cell)):
             return False
         first, second = int(match[1]), int(match[3])
-        if match[2] == "." or first > 12 or second > 12:
+        if self._told_day_first is not None:
+            if (second if self._told_day_first else first) > 12:
+                raise AmbiguousDateError(f"{cell!r} is not in the order that --date-order gives")
+        elif match[2] == "." or first > 12 or second > 12:
             self._day_first = second <= 12
         elif self._day_first is None and first != second:
             raise AmbiguousDateError(
-                f"{cell!r} could be day-first or month-first; save the dates as YYYY-MM-DD"
+                f"{cell!r} could be day-first or month-first; pass --date-order dmy or mdy"
             )
         return bool(self._day_first)
+
+    def _zone(self, name: str | None, offset_s: int | None) -> int | None:
+        """`CST` is three different zones, and dateutil would quietly take it for none."""
+        if not name or offset_s is not None:
+            return offset_s
+        for month in (1, 7):
+            moment = datetime(2025, month, 1, tzinfo=self._timezone)
+            if moment.tzname() == name and (offset := moment.utcoffset()) is not None:
+                return int(offset.total_seconds())
+        raise AmbiguousDateError(
+            f"the zone {name!r} is ambiguous; pass --timezone with the place that it means"
+        )
 
     def _to_ms(self, moment: datetime) -> int:
         if moment.tzinfo is None:
@@ -119,11 +144,19 @@ class TimeParser:
         return time_ms
 
 
-def _zone(name: str | None, offset_s: int | None) -> int | None:
-    if name and offset_s is None:
-        # "CST" is three different zones, and dateutil would quietly take it for none.
-        raise AmbiguousDateError(f"the zone {name!r} is ambiguous; remove it and pass --timezone")
-    return offset_s
+def time_in_name(name: str, parse: TimeParser) -> int | None:
+    """
+    >>> from datetime import UTC
+    >>> [time_in_name(name, TimeParser(UTC)) for name in ("a-20260302T0900.prom", "1772442000.txt", "7.txt")]
+    [1772442000000, 1772442000000, None]
+    """
+    if not (match := _IN_NAME.search(name)):
+        return None
+    written = "{}-{}-{}T{}:{}:{}".format(*match.groups("00")) + (match[7] or "")
+    try:
+        return parse(written if match[1] else match[0])
+    except ValueError:
+        return None
 
 
 def _epoch_ms(cell: str) -> int:

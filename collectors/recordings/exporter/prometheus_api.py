@@ -1,0 +1,168 @@
+"""Prometheus's HTTP API. No error repeats the URL, which may hold a password."""
+
+import ssl
+import time
+from typing import Generic, TypeVar
+
+import httpx
+import msgspec
+from msgspec import Struct
+
+from schemas.errors import UserError
+from schemas.text import check_http_url, one_line
+
+MAX_ANSWER_BYTES = 64 << 20
+# Past Prometheus's own two minutes, so that its reason is heard.
+_TIMEOUT_S, _CONNECT_TIMEOUT_S = 150, 10
+_RETRY_WAITS_S = (1, 4, 15)
+_BUSY = (429, 502, 503)
+# How Prometheus, Thanos, Mimir and VictoriaMetrics refuse a query for its size.
+_TOO_MUCH = ("too many", "exceed", "timed out", "timeout", "limit")
+_Data = TypeVar("_Data")
+
+
+class TooMuchError(UserError):
+    """A shorter period may do."""
+
+
+class Access(Struct, frozen=True):
+    url: str
+    token: str = ""
+    user: str = ""
+    password: str = ""
+    tenant: str = ""
+    ca_file: str = ""
+
+
+class Result(Struct, gc=False):
+    metric: dict[str, str] = {}
+    # Of seconds and values. It is decoded one series at a time, since as objects it is ten times the size.
+    values: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _Results(Struct):
+    result: list[Result] | None = None
+
+
+class _Answer(Struct, Generic[_Data]):
+    status: str
+    data: _Data | None = None
+    error: str = ""
+    warnings: list[str] | None = None
+
+
+class PrometheusApi:
+    def __init__(self, access: Access) -> None:
+        address = access.url if "://" in access.url else f"http://{access.url}"
+        try:
+            check_http_url("--prometheus", address)
+            url = httpx.URL(address)
+        except (ValueError, httpx.InvalidURL):
+            raise UserError("--prometheus must be an http:// or https:// URL") from None
+        self.name = f"Prometheus at {url.netloc.decode()}"
+        self.warnings: dict[str, None] = {}
+        user, password = access.user or url.username, access.password or url.password
+        if password and not user:
+            raise UserError("--password-file needs --user")
+        if access.token and user:
+            raise UserError("pass --token-file or a user's name and password, not both")
+        headers = {"authorization": access.token and f"Bearer {access.token}", "x-scope-orgid": access.tenant}
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise UserError("--token-file and --tenant must each hold one line of ASCII text")
+        self._has_credentials = bool(user or access.token)
+        self._has_answered = False
+        # People paste the address of the page that they have open.
+        path = url.path.rstrip("/").partition("/api/v1")[0].removesuffix("/graph").removesuffix("/query")
+        self._client = httpx.Client(
+            base_url=httpx.URL(scheme=url.scheme, host=url.host, port=url.port, path=f"{path}/api/v1/"),
+            auth=(user, password) if user else None,
+            headers={name: value.strip() for name, value in headers.items() if value},
+            timeout=httpx.Timeout(_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
+            verify=_authorities(access.ca_file),
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def metric_names(self, start_ms: int, end_ms: int) -> list[str]:
+        return self._get("label/__name__/values", list[str], start=start_ms / 1000, end=end_ms / 1000) or []
+
+    def query(self, query: str, at_ms: int) -> list[Result]:
+        results = self._get("query", _Results, query=query, time=at_ms / 1000)
+        return (results and results.result) or []
+
+    def query_range(self, query: str, first_ms: int, last_ms: int, step_ms: int) -> list[Result]:
+        period = {"start": first_ms / 1000, "end": last_ms / 1000, "step": step_ms / 1000}
+        results = self._get("query_range", _Results, query=query, **period)
+        return (results and results.result) or []
+
+    def _get(self, path: str, shape: type[_Data], **parameters: str | float) -> _Data | None:
+        status, body = self._fetch(path, parameters)
+        try:
+            answer = msgspec.json.decode(body, type=_Answer[shape])  # type: ignore[valid-type]
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            answer = None
+        if answer and answer.status == "success" and status == 200:
+            self._has_answered = True
+            self.warnings |= dict.fromkeys(one_line(each)[:300] for each in answer.warnings or ())
+            return answer.data
+        raise self._refusal(status, one_line(answer.error)[:300] if answer else "")
+
+    def _fetch(self, path: str, parameters: dict[str, str | float]) -> tuple[int, bytes]:
+        # An hour of reading is worth a few tries. A wrong address should be heard of at once.
+        for wait_s in (*(_RETRY_WAITS_S if self._has_answered else ()), None):
+            try:
+                status, body = self._fetch_once(path, parameters)
+                if status not in _BUSY or wait_s is None or b'"timeout"' in body[:200]:
+                    return status, body
+            except httpx.ReadTimeout:
+                raise TooMuchError(f"{self.name} gave no answer in {_TIMEOUT_S} s") from None
+            except httpx.HTTPError as error:
+                if wait_s is None:
+                    raise UserError(f"can't reach {self.name}: {_cause(error)}") from None
+            time.sleep(wait_s)
+        raise AssertionError
+
+    def _fetch_once(self, path: str, parameters: dict[str, str | float]) -> tuple[int, bytes]:
+        body = bytearray()
+        with self._client.stream("GET", path, params=parameters) as response:
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) > MAX_ANSWER_BYTES:
+                    raise TooMuchError(f"{self.name} sent over the limit of {MAX_ANSWER_BYTES >> 20} MiB")
+        return response.status_code, bytes(body)
+
+    def _refusal(self, status: int, cause: str) -> UserError:
+        if status in (401, 403):
+            advice = (
+                "check the credentials, and --tenant if it has tenants"
+                if self._has_credentials
+                else "pass --token-file FILE, or --user NAME and --password-file FILE"
+            )
+            return UserError(f"{self.name} refuses us (HTTP {status}); {advice}")
+        if status in (413, 504) or any(words in cause.lower() for words in _TOO_MUCH):
+            return TooMuchError(f"{self.name} says: {cause or f'HTTP {status}'}")
+        if cause:
+            return UserError(f"{self.name} says: {cause}")
+        if status >= 429:
+            return UserError(f"{self.name} answers HTTP {status}")
+        what = "a redirect, perhaps to a sign-in page" if 300 <= status < 400 else f"HTTP {status}"
+        return UserError(
+            f"{self.name} doesn't answer as Prometheus's API does ({what}); "
+            "the URL should be all that comes before /api/v1"
+        )
+
+
+def _authorities(ca_file: str) -> ssl.SSLContext | bool:
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+    except OSError as error:
+        raise UserError(f"--ca-file can't be used: {error.strerror}") from None
+
+
+def _cause(error: httpx.HTTPError) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "its certificate is not trusted, or is for another name; pass --ca-file FILE"
+    if isinstance(error, httpx.ConnectError):
+        return one_line(str(error))[:200]
+    return "no connection in time" if isinstance(error, httpx.TimeoutException) else type(error).__name__

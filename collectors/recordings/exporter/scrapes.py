@@ -1,0 +1,126 @@
+"""Turns each node's pages into the events that a collector reading that exporter would have sent."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from collectors.bindings.held import LabelledHolders, as_bindings, unnamed_holders
+from collectors.bindings.unnamed import UnnamedRuns
+from collectors.gpus.dcgm_pulse import FROZEN, Pulse
+from collectors.gpus.roster import Roster
+from collectors.gpus.survey import Device, Survey, as_samples
+from collectors.kernel.gauge import GaugeXids
+from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, interval_ms, pages
+from collectors.recordings.exporter.workloads import Workloads
+from collectors.recordings.faults import FAULTS, STOPPED
+from collectors.recordings.rows import MAX_GPUS, MAX_ROWS, too_many_gpus, too_many_rows
+from collectors.recordings.table_events import MISSED_SAMPLES, RESTATE_MS
+from schemas.cluster import Problem
+from schemas.events import MAX_GPUS_PER_NODE, Bindings, Event, Inventory, NodeEvent, Status, Timed
+
+_NO_ANSWER = Problem("exporter_unreachable", "Prometheus could not scrape dcgm-exporter")
+_FROZEN = Problem("exporter_unreachable", f"dcgm-exporter's page {FROZEN}")
+
+
+class Scrapes:
+    def __init__(self, emit: Callable[[Timed], None]) -> None:
+        self.workloads = Workloads()
+        # Kept apart, since a kernel log may tell of the same ones.
+        self.xids: list[Timed] = []
+        self.has_xid_gauge = False
+        self.rows = 0
+        self._gpus: set[tuple[str, str]] = set()
+        self._emit = emit
+        self._nodes: dict[str, _Node] = {}
+
+    def add(self, name: str, histories: Sequence[History], failed_ms: Iterable[int] = ()) -> None:
+        """A node's histories must follow those added before. `failed_ms` is when its scrapes failed."""
+        own = {(name, each.series.gpu) for each in histories}
+        self._gpus |= own
+        if len(own) > MAX_GPUS_PER_NODE or len(self._gpus) > MAX_GPUS:
+            raise too_many_gpus()
+        self.has_xid_gauge |= any(each.series.metric.startswith("xid") for each in histories)
+        if name not in self._nodes:
+            self._nodes[name] = _Node(name, self.workloads, self._emit, self.xids.append)
+        node = self._nodes[name]
+        node.interval_ms = (interval_ms(histories) if histories else None) or node.interval_ms
+        shown = pages(histories, node.interval_ms) if histories else ()
+        failures = ((time_ms, list[Device]()) for time_ms in sorted(failed_ms))
+        for time_ms, devices in heapq.merge(shown, failures, key=lambda page: page[0]):
+            node.look(time_ms, devices)
+            self.rows += len(devices)
+            if self.rows > MAX_ROWS:
+                raise too_many_rows()
+
+    def close(self) -> None:
+        for node in self._nodes.values():
+            node.stop()
+
+
+class _Node:
+    """It is its own journal: nothing outlives a recording, so there is nothing to remember."""
+
+    def __init__(
+        self, name: str, workloads: Workloads, emit: Callable[[Timed], None], on_xid: Callable[[Timed], None]
+    ) -> None:
+        self.interval_ms = USUAL_INTERVAL_MS
+        self._name = name
+        self._emit = emit
+        self._on_xid = on_xid
+        self._now_ms = -1
+        self._pulse = Pulse()
+        self._roster = Roster(name, self)
+        self._gauge = GaugeXids(name, self)
+        self._labels = LabelledHolders(workloads.holder)
+        self._unnamed = UnnamedRuns(name)
+        self._stated: dict[type, tuple[NodeEvent, int]] = {}
+        self._held_by: object = None
+        self._bindings = Bindings(name, ())
+
+    def look(self, time_ms: int, devices: list[Device]) -> None:
+        """No devices means that the scrape failed."""
+        if not devices and (time_ms <= self._now_ms or self._now_ms < 0):
+            return
+        if time_ms - self._now_ms > MISSED_SAMPLES * self.interval_ms:
+            self.stop()
+        self._now_ms, now_s = time_ms, time_ms / 1000
+        survey = self._pulse.check(devices, now_s) if devices else Survey(problems=[_NO_ANSWER])
+        survey = survey or Survey(problems=[_FROZEN])
+        problems = self._roster.update(survey, now_s) + self._gauge.update(survey.devices, send=True)
+        if known := self._roster.devices:
+            self._state(Inventory(self._name, tuple([device.info for device in known])))
+            self._bind(known)
+        self._state(Status(self._name, tuple(problems)))
+        self._emit(Timed(time_ms, as_samples(self._name, self.interval_ms, survey.devices)))
+
+    def stop(self) -> None:
+        """A node may have been scaled down, or Prometheus off. Only a failed scrape shows a fault."""
+        if self._now_ms >= 0:
+            self._state(Status(self._name, (FAULTS[STOPPED],)))
+
+    def _bind(self, known: list[Device]) -> None:
+        labelled = self._labels.update(known, only_witness=True)
+        unclaimed = [device for device in known if device.info.id not in labelled]
+        runs = self._unnamed.update(unclaimed, self._now_ms / 1000)
+        if (labelled, runs) != self._held_by:
+            self._held_by = labelled, runs
+            self._bindings = Bindings(self._name, as_bindings(labelled | unnamed_holders(runs)))
+        self._state(self._bindings)
+
+    def _state(self, level: NodeEvent) -> None:
+        before, due_ms = self._stated.get(type(level), (None, 0))
+        if level != before or self._now_ms >= due_ms:
+            self._stated[type(level)] = level, self._now_ms + RESTATE_MS
+            self._emit(Timed(self._now_ms, level))
+
+    def add(self, event: Event) -> None:
+        self._on_xid(Timed(self._now_ms, event))
+
+    def together(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def remember(self, name: str, value: object) -> None:
+        pass
+
+    def recall(self, name: str, shape: type) -> None:
+        return None

@@ -1,0 +1,130 @@
+"""Reads tables that keep dcgm-exporter's labels: as columns beside each value, or in each column's title."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from collectors.gpus.dcgm_page import metric_of, read_labels
+from collectors.recordings.cells import DELIMITERS, Cells, is_missing, split
+from collectors.recordings.columns import name_columns
+from collectors.recordings.explanation import not_used
+from collectors.recordings.exporter.saved_series import MAX_SERIES, Saved, SavedSeries
+from collectors.recordings.fields import TIMES, Meaning, look_up
+from collectors.recordings.options import ReadOptions
+from collectors.recordings.shapes import metric_and_value
+from collectors.recordings.text_file import TextFile
+from collectors.recordings.timestamps import TimeParser, row_clock
+
+_TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")
+# With one of these a GPU has several rows of one metric at one time, which a plain table can't have.
+_HOLDER_LABELS = {"pod", "pod_name", "exported_pod", "hpc_job", "GPU_I_ID"}
+_SPELLINGS = {name.lower(): name for name in ("UUID", "Hostname", "modelName", "GPU_I_ID", "GPU_I_PROFILE")}
+_OUR_OWN_COLUMNS = {"workload", "team", "class"}
+
+
+class SeriesHeader(NamedTuple):
+    line: int
+    delimiter: str
+    titles: list[str]
+
+
+def find_series_header(file: TextFile, options: ReadOptions) -> SeriesHeader | None:
+    if options.columns or not any("DCGM_" in line for _, line in file.head):
+        return None
+    for number, line in file.head:
+        delimiter = max(DELIMITERS, key=re.sub(r"\{[^{}]*\}", "", line).count)
+        with suppress(ValueError):
+            cells = [cell.strip() for cell in split(line, delimiter)]
+            if any(metric_of(_series_in(cell)[0]) for cell in cells[1:]) and not re.search(r"\d", cells[0]):
+                return SeriesHeader(number, delimiter, cells)
+            names = [_SPELLINGS.get(cell.lower(), cell.lower()) for cell in cells]
+            if metric_and_value(names) and {"gpu", "UUID"} & set(names) and _HOLDER_LABELS & set(names):
+                return None if _OUR_OWN_COLUMNS & set(names) else SeriesHeader(number, delimiter, names)
+    return None
+
+
+def _series_in(title: str) -> tuple[str, dict[str, str]]:
+    match = _TITLE.fullmatch(title)
+    labels = read_labels(match[2]) if match else {}
+    return (match and match[1]) or labels.get("__name__", ""), labels
+
+
+class SeriesTableReader:
+    def __init__(self, file: TextFile, header: SeriesHeader, saved: SavedSeries, host: str) -> None:
+        self._file = file
+        self._header = header
+        self._saved = saved
+        self._host = host
+        self._cells: dict[str, Cells] = {}
+        self._ignored: dict[str, None] = {}
+        self._known: dict[tuple[str, ...], tuple[Saved, Cells] | None] = {}
+
+    def read(self, options: ReadOptions, say: Callable[[str], None]) -> None:
+        file, (first, delimiter, titles) = self._file, self._header
+        plain = ["" if _TITLE.fullmatch(title) else title for title in titles]
+        clocks = {field: column for field, column in name_columns(plain).items() if field in TIMES}
+        if not clocks:
+            raise file.error("there is no timestamp column")
+        self._time_at = {column.position for column in clocks.values()}
+        time_of = row_clock(
+            {f: (c.position, c.meaning.unit) for f, c in clocks.items()}, TimeParser.of(options)
+        )
+        rows, single = 0, metric_and_value(titles)
+        wide = [] if single else [(at, self._find(*_series_in(title))) for at, title in enumerate(titles)]
+        heading = ""
+        for number, line in file.lines():
+            heading = line if number == first else heading
+            if number <= first or line == heading or line[0] == "#" or not line.strip(DELIMITERS + ' "\n'):
+                continue
+            try:
+                if (
+                    len(cells := split(line, delimiter)) < len(titles)
+                    or "".join(cells[len(titles) :]).strip()
+                ):
+                    raise ValueError(f"{len(cells)} cells where {len(titles)} were expected")
+                readings = list(self._single(cells, *single) if single else self._wide(cells, wide))
+                time_ms = time_of(cells) or 0
+            except ValueError as problem:
+                file.skip(number, str(problem))
+                continue
+            for saved, value in readings:
+                self._saved.add(saved, time_ms, value / saved.series.factor)
+            rows += bool(readings)
+        file.check_rows(rows)
+        say("read as dcgm-exporter's series, with their labels")
+        if ignored := [name for name in self._ignored if name]:
+            say(not_used("metrics", ignored))
+
+    def _find(self, name: str, labels: dict[str, str]) -> tuple[Saved, Cells] | None:
+        if not (saved := self._saved.find(name, labels, self._host)):
+            self._ignored[name] = None
+            return None
+        if name not in self._cells:
+            self._cells[name] = Cells(look_up(name) or Meaning("xid"), self._header.delimiter)
+        return saved, self._cells[name]
+
+    def _single(self, cells: list[str], name_at: int, value_at: int) -> Iterator[tuple[Saved, float]]:
+        key = tuple(
+            ["" if at == value_at or at in self._time_at else c.strip() for at, c in enumerate(cells)]
+        )
+        if key not in self._known:
+            if len(self._known) >= MAX_SERIES:
+                self._known.clear()
+            labels = {
+                # A data frame makes 3.0 of a label that some series lack.
+                title: re.sub(r"^(\d+)[.,]0$", r"\1", cell)
+                for title, cell in zip(self._header.titles, key, strict=False)
+                if title and not is_missing(cell)
+            }
+            self._known[key] = self._find(key[name_at].upper(), labels)
+        if found := self._known[key]:
+            yield found[0], found[1][cells[value_at]]
+
+    def _wide(
+        self, cells: list[str], columns: Sequence[tuple[int, tuple[Saved, Cells] | None]]
+    ) -> Iterator[tuple[Saved, float]]:
+        for at, found in columns:
+            # An empty cell is a series that wasn't there, and so a pod that held nothing.
+            if found and cells[at].strip() not in ("", "undefined", "null"):
+                yield found[0], found[1][cells[at]]

@@ -1,0 +1,64 @@
+"""From a pod's name to its workload, with no API server to ask."""
+
+import re
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from collectors.bindings.held import pod_holder
+from collectors.cluster.kinds import KINDS, Kind
+from collectors.gpus.survey import Claim
+from schemas.events import Binding
+from schemas.text import qualified
+
+# Kubernetes leaves vowels and look-alike digits out of the names that it makes up, so no word passes for one.
+_MADE_UP = "[bcdfghjklmnpqrstvwxz2456789]"
+_DEPLOYMENT_POD = re.compile(rf"(.+)-{_MADE_UP}{{8,10}}-{_MADE_UP}{{5}}")
+_GENERATED_POD = re.compile(rf"(.+?)(?:-\d{{8}})?-{_MADE_UP}{{5}}")
+# kube-state-metrics gives no group. Reversed, so that `Job` is the built-in one.
+_KINDS = {name.partition("/")[2]: kind for name, kind in reversed(KINDS.items())}
+
+Named = tuple[str, str]
+
+
+class Owner(NamedTuple):
+    kind: str
+    name: str
+
+
+class Workloads:
+    """`pod_owners` and `job_owners` are by namespace and name, and hold what kube-state-metrics knows."""
+
+    def __init__(self) -> None:
+        self.pod_owners: dict[Named, Owner] = {}
+        self.job_owners: dict[Named, Owner] = {}
+        self._holders: dict[Claim, Binding] = {}
+
+    def holder(self, claim: Claim) -> Binding:
+        if claim not in self._holders:
+            self._holders[claim] = (
+                self._pod(claim.namespace, claim.pod)
+                if claim.pod
+                else Binding(f"slurm/{claim.slurm_job}", (), f"job {claim.slurm_job}")
+            )
+        return self._holders[claim]
+
+    def _pod(self, namespace: str, pod: str) -> Binding:
+        holder = pod_holder(namespace, pod)
+        if not (owner := self.pod_owners.get((namespace, pod)) or _guess_owner(pod)):
+            return holder
+        if owner.kind == "Job":
+            owner = self.job_owners.get((namespace, owner.name), owner)
+        workload_class = _KINDS.get(owner.kind, Kind()).workload_class
+        name = owner.name
+        if owner.kind == "ReplicaSet":
+            name = re.sub(f"(?<=.)-{_MADE_UP}{{6,10}}$", "", name)
+        run = qualified(namespace, f"{owner.kind}/{name}") if workload_class == "training" else holder.run
+        return replace(holder, run=run, workload=name, workload_class=workload_class)
+
+
+def _guess_owner(pod: str) -> Owner | None:
+    """Never a gang: `worker-0` and `worker-1` are as often replicas, and would be judged as ranks."""
+    if match := _DEPLOYMENT_POD.fullmatch(pod):
+        return Owner("Deployment", match[1])
+    return Owner("", match[1]) if (match := _GENERATED_POD.fullmatch(pod)) else None

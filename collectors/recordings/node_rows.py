@@ -1,0 +1,66 @@
+"""Sorts the rows of all tables by node and time, and fills in what only all of a node's rows can tell."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
+from collectors.recordings.runs import infer_runs
+from collectors.recordings.table_events import recording_stops, sampling_interval_ms
+from schemas.text import counted
+
+
+class NodeRows(NamedTuple):
+    order: NDArray[np.intp]
+    interval_ms: int
+    stops: list[tuple[int, int]]
+    # By GPU.
+    last_rows: dict[int, int]
+
+
+def arrange_rows(
+    store: RowStore, rows: Rows, unnamed_node: str, files: list[range], warn: Callable[[str], None]
+) -> Iterator[tuple[str, NodeRows]]:
+    """`files` has the rows of each file whose end may come before the recording's."""
+    names = [gpu.host or unnamed_node for gpu in store.gpus]
+    # A file that names no host may turn out to be of the same GPUs as one that does.
+    firsts: dict[tuple[str, str], int] = {}
+    same = [firsts.setdefault((name, store.gpus[gpu].info.id), gpu) for gpu, name in enumerate(names)]
+    if len(firsts) < len(same):
+        rows.gpu[:] = np.array(same)[rows.gpu]
+    nodes, node_of_gpu = np.unique(names, return_inverse=True)
+    order = np.lexsort((rows.time_ms, node_of_gpu[rows.gpu]))
+    stops = np.cumsum(np.bincount(node_of_gpu[rows.gpu], minlength=len(nodes)))
+    ends = [(span, int(rows.time_ms[span.start : span.stop].max())) for span in files]
+    starts = np.array([span.start for span in files])
+    for node, own in zip(nodes.tolist(), np.split(order, stops[:-1]), strict=False):
+        gpus = rows.gpu[own]
+        numbers = sorted(np.unique(gpus).tolist(), key=lambda gpu: store.gpus[gpu].info.index or 0)
+        by_gpu = {gpu: _without_copies(rows, own[gpus == gpu]) for gpu in numbers}
+        if not by_gpu:
+            continue
+        if copies := len(own) - sum(map(len, by_gpu.values())):
+            warn(f"{node}: {counted(copies, 'repeated row')} counted once")
+            own = own[np.isin(own, np.concatenate(list(by_gpu.values())))]
+        unowned = {
+            gpu: left for gpu, its in by_gpu.items() if len(left := its[rows.holder[its] == NOT_RECORDED])
+        }
+        infer_runs(store, rows, node, unowned)
+        interval_ms = sampling_interval_ms(rows, by_gpu)
+        own_ends = (
+            [ends[at - 1] for at in np.unique(np.searchsorted(starts, own, side="right"))] if files else []
+        )
+        last_rows = {gpu: int(its[-1]) for gpu, its in by_gpu.items()}
+        yield (
+            node,
+            NodeRows(own, interval_ms, recording_stops(rows, by_gpu, own_ends, interval_ms), last_rows),
+        )
+
+
+def _without_copies(rows: Rows, own: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Exports that overlap hold some of a GPU's rows twice."""
+    later = np.flatnonzero(np.diff(rows.time_ms[own]) == 0) + 1
+    same = np.isclose(rows.values[own[later]], rows.values[own[later - 1]], equal_nan=True).all(axis=1)
+    return np.delete(own, later[same])
