@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import run
+from tests.support.commands import refusal, run, run_json
 from tests.support.needs import ROOT
+from tests.support.scenarios import Scenario
 from warpvane.cli.tree import whole_tree
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -162,3 +163,11 @@ def test_bash_completes_from_the_cache_which_is_made_anew_when_it_is_damaged(tab
     assert done.stdout == "csv\n"
     assert "warpvane.cli.completion" in done.stderr
     assert "typer" not in done.stderr
+
+
+def test_backtest_takes_the_flag_that_a_refused_recording_names(write):
+    table = write(Scenario(10, every_s=30).csv().replace("2026/03/02", "02/03/2026"))
+    line = "backtest", table, "--after", write("", "after.toml")
+    assert "--date-order" in refusal(*line)
+    for order, day in {"dmy": "2026-03-02", "mdy": "2026-02-03"}.items():
+        assert run_json(*line, "--date-order", order)["first_at"].startswith(day)

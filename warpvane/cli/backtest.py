@@ -60,6 +60,7 @@ def backtest(
     boot_time: recordings.BootTime = None,
     price: PriceOption = None,
     config: ConfigOption = None,
+    date_order: recordings.DateOrder = None,
 ) -> None:
     """Show which alerts other settings would add, drop or move.
 
@@ -79,7 +80,9 @@ def backtest(
     cluster, log = check_cluster_name(cluster or recordings.DEFAULT_CLUSTER), None
     with ExitStack() as stack:
         if files:
-            options = recordings.read_options(timezone, columns, interval, node, gpu_model, boot_time)
+            options = recordings.read_options(
+                timezone, columns, interval, node, gpu_model, boot_time, date_order
+            )
             recording = recordings.read_files(files, options)
             records: Iterator[Record] = with_progress("Judging", recording.records(), recording.span_ms)
         else:

@@ -64,6 +64,7 @@ def simulate(
     """Make up a fleet's telemetry, with known faults.
 
     Example: warpvane simulate --output fleet.jsonl --truth faults.json && warpvane analyze fleet.jsonl
+    Example: warpvane simulate --live --kafka 127.0.0.1:9092  # A fleet for `process` to judge, with no GPU
     """
     if live:
         for name in sorted(context.params.keys() - _LIVE_OPTIONS):
