@@ -100,6 +100,20 @@ def _wanted_words(model: str) -> frozenset[str]:
     return _words(model) - _OPTIONAL_WORDS or _words(model)
 
 
+def is_same_model(one: str, other: str) -> bool:
+    return _wanted_words(one) == _wanted_words(other)
+
+
+def doubts_about(models: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """The names in a price list that won't match as they seem to, each with the reason."""
+    spellings: dict[frozenset[str], str] = {}
+    for model in models:
+        if foreign := re.search(r"[^\W\x00-\x7f]", model):
+            yield model, f"U+{ord(foreign[0]):04X} is not ASCII, and is left out when models are matched"
+        if (first := spellings.setdefault(_words(model), model)) != model:
+            yield model, f"is the same model as {first!r}, whose price is used; remove one"
+
+
 class Listing(NamedTuple):
     rate: DatedRate
     words: frozenset[str]

@@ -51,7 +51,7 @@ def test_variables_are_converted_and_kubernetes_own_are_ignored():
         ("[prices.usd_per_hour]\nH100 = nan", "the price of H100"),
         ("[notify]\nwebhook_url = 'hooks.example/hunter2'", "webhook_url must be an http"),
         ("kafka.bootstrap_servers = 'h:9o92'", "HOST:PORT"),
-        ("kafka = 5", "kafka: Expected `object`"),
+        ("kafka = 5", "line 1: kafka: must be a table"),
         ("[kafka", "not valid TOML"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * 2_000_000, "limit of 1 MiB"),

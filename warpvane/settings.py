@@ -1,9 +1,9 @@
 """One TOML file, overridden by `WARPVANE_*` variables, overridden by flags."""
 
-import codecs
 import difflib
-import tomllib
-from collections.abc import Iterator, Mapping
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,40 +12,29 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from collectors.settings import CollectSettings, KubernetesSettings
-from detectors.settings import XidRule
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
-from sinks.billing import BillingSettings, PoolRule, TeamRule
-from sinks.prices import DatedRate, Prices, PriceSettings
+from sinks.billing import BillingSettings
+from sinks.prices import Prices, PriceSettings, is_same_model
 from sinks.retention.settings import RetentionSettings
-from sinks.settings import ChannelSettings, DatabaseSettings, NotifySettings, Route
-from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Override
+from sinks.settings import DatabaseSettings, NotifySettings
+from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.settings import WorkerSettings
-from warpvane.actions.settings import ActionCluster, ActionSettings
+from warpvane.actions.settings import ActionSettings
+from warpvane.configuration.file import SettingsFile
+from warpvane.configuration.values import Place, SettingError, Tidier
 from warpvane.extender.settings import ExtenderSettings
 from warpvane.monitoring.probe import ServiceSettings
 from warpvane.reclaim.settings import ReclaimSettings
-from warpvane.web.settings import Grant, Token, WebSettings
+from warpvane.web.settings import WebSettings
 
 ENV_PREFIX = "WARPVANE_"
 FILE_VARIABLE = "WARPVANE_CONFIG"
-_MAX_FILE_BYTES = 1 << 20
-
-_RULES: dict[str, type[Struct]] = {
-    "overrides": Override,
-    "exemptions": Exemption,
-    "rules": XidRule,
-    "channels": ChannelSettings,
-    "routes": Route,
-    "rates": DatedRate,
-    "pools": PoolRule,
-    "teams": TeamRule,
-    "clusters": ActionCluster,
-    "tokens": Token,
-    "grants": Grant,
-}
+_MAX_WARNINGS = 5
 
 KeyPath = tuple[str, ...]
+
+log = logging.getLogger(__name__)
 
 
 class Settings(Struct, frozen=True):
@@ -78,93 +67,88 @@ def defaults(section: Struct | None = None, path: KeyPath = ()) -> Iterator[tupl
             yield (*path, name), value
 
 
+def variable_of(path: KeyPath) -> str:
+    return ENV_PREFIX + "_".join(path).upper()
+
+
+def has_variable(default: object) -> bool:
+    return not isinstance(default, dict | tuple)
+
+
 def load_settings(file: Path | None, environ: Mapping[str, str], flags: Mapping[KeyPath, object]) -> Settings:
     file = file or (Path(environ[FILE_VARIABLE]) if environ.get(FILE_VARIABLE) else None)
     tree: dict[str, Any] = {}
     if file:
-        tree = _read_file(file)
-        _check_keys(tree, Settings(), (), file)
-        _convert(tree, str(file))
-    for source, overrides in (("environment", _from_environment(environ)), ("command line", flags)):
-        for path, value in overrides.items():
-            if value is not None:
-                section = tree
-                for name in path[:-1]:
-                    section = section.setdefault(name, {})
-                section[path[-1]] = value
-        settings = _convert(tree, source)
-    return settings
+        read = SettingsFile(file)
+        _apply(tree, read.tree, read.locate)
+    _apply(tree, _nested(_from_environment(environ)), lambda _: "environment")
+    return _apply(tree, _nested(flags), lambda _: "command line")
 
 
-def _convert(tree: dict[str, Any], source: str) -> Settings:
+def _apply(tree: dict[str, Any], layer: dict[str, Any], locate: Callable[[Place], str]) -> Settings:
+    tidier = Tidier(Settings)
+    try:
+        _overlay(tree, tidier.table(layer, Settings))
+        return _convert(tree)
+    except SettingError as error:
+        raise UserError(f"{locate(error.place)}: {error}") from None
+    except UserError as error:
+        raise UserError(f"{locate(())}: {error}") from None
+    finally:
+        for doubt in tidier.doubts[:_MAX_WARNINGS]:
+            log.warning("%s: %s", locate(doubt.place), doubt)
+
+
+def _nested(values: Mapping[KeyPath, object]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for path, value in values.items():
+        if value is not None:
+            section = tree
+            for name in path[:-1]:
+                section = section.setdefault(name, {})
+            section[path[-1]] = value
+    return tree
+
+
+def _overlay(tree: dict[str, Any], layer: dict[str, Any]) -> None:
+    for name, value in layer.items():
+        if not (isinstance(value, dict) and isinstance(tree.get(name), dict)):
+            tree[name] = value
+        elif name == "usd_per_hour":
+            # A flag replaces the file's price however either spells the model.
+            kept = (old for old in tree[name] if not any(is_same_model(old, new) for new in value))
+            tree[name] = {old: tree[name][old] for old in kept} | value
+        else:
+            _overlay(tree[name], value)
+
+
+def _convert(tree: dict[str, Any]) -> Settings:
     try:
         return msgspec.convert(tree, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, where = str(error).partition(" - at `$.")
-        raise UserError(f"{source}: {where.rstrip('`')}: {problem}") from error
-
-
-def _read_file(file: Path) -> dict[str, Any]:
-    try:
-        with file.open("rb") as opened:
-            raw = opened.read(_MAX_FILE_BYTES + 1)
-        if len(raw) > _MAX_FILE_BYTES:
-            raise UserError(f"{file}: larger than the limit of 1 MiB for a settings file")
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise UserError(f"{file}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise UserError(f"{file}: not UTF-8 text") from error
-    except RecursionError as error:
-        raise UserError(f"{file}: nested too deeply") from error
-    except ValueError as error:
-        raise UserError(f"{file}: not valid TOML: {error}") from error
-
-
-def _check_keys(tree: dict[str, Any], section: Struct, path: KeyPath, file: Path) -> None:
-    known = asdict(section)
-    for name, value in tree.items():
-        if name not in known:
-            # A right name in the wrong section is as likely as a misspelt one.
-            names = {".".join((*path, own)): own for own in known} | {
-                ".".join(key): key[-1] for key, _ in defaults()
-            }
-            near = difflib.get_close_matches(
-                name.lower(), known, 1, cutoff=0.75
-            ) or difflib.get_close_matches(name.lower(), names.values(), 1)
-            hint = (
-                f"; did you mean {next(full for full, own in names.items() if own == near[0])}?"
-                if near
-                else ""
-            )
-            raise UserError(f"{file}: unknown setting {'.'.join((*path, name))}{hint}")
-        if isinstance(known[name], Struct) and isinstance(value, dict):
-            _check_keys(value, known[name], (*path, name), file)
-        elif name in _RULES and isinstance(value, list):
-            for number, rule in enumerate(value, 1):
-                _check_rule(rule, _RULES[name], f"{file}: {'.'.join((*path, name))}, number {number}")
-
-
-def _check_rule(rule: object, shape: type[Struct], where: str) -> None:
-    known = list(shape.__struct_encode_fields__)
-    if "set" in known:
-        known += [f"set.{name}" for name in DetectionSettings().sections()]
-    for name in rule if isinstance(rule, dict) else ():
-        if name not in known:
-            near = difflib.get_close_matches(name.lower(), known, 1)
-            raise UserError(f"{where}: unknown key {name}" + (f"; did you mean {near[0]}?" if near else ""))
+    except msgspec.ValidationError as invalid:
+        # Its path counts the entries of a list from 0.
+        problem, _, path = str(invalid).partition(" - at `$.")
+        place = tuple(int(step) + 1 if step.isdigit() else step for step in re.findall(r"\w+", path))
+        error = SettingError(place, problem)
+        # A table's own checks start with the key at fault, whose line is the one to give.
+        if re.match(r"\w+ must ", problem):
+            error.place = (*place, problem.split()[0])
+        raise error from None
 
 
 def _from_environment(environ: Mapping[str, str]) -> dict[KeyPath, object]:
-    paths = {
-        ENV_PREFIX + "_".join(path).upper(): path
-        for path, value in defaults()
-        if not isinstance(value, dict | tuple)
+    paths = {variable_of(path): path for path, value in defaults() if has_variable(value)}
+    # For a Service named warpvane-web, Kubernetes sets WARPVANE_WEB_PORT to tcp://ADDRESS:PORT.
+    given = {
+        name: value
+        for name, value in environ.items()
+        if name.startswith(ENV_PREFIX) and not (name.endswith("_PORT") and value.startswith("tcp://"))
     }
-    for name in environ.keys() - paths.keys() - {FILE_VARIABLE}:
-        # Kubernetes sets WARPVANE_PORT and the like for a Service so named, so only near misses are errors.
-        if name.startswith(ENV_PREFIX) and (near := difflib.get_close_matches(name, paths, 1, cutoff=0.92)):
+    for name in sorted(given.keys() - paths.keys() - {FILE_VARIABLE}):
+        for path, value in defaults():
+            if given[name] and not has_variable(value) and f"{name}_".startswith(f"{variable_of(path)}_"):
+                log.warning("%s is ignored: %s can be set only in the settings file", name, ".".join(path))
+        # It sets WARPVANE_SERVICE_HOST and the like too, so only near misses are errors.
+        if near := difflib.get_close_matches(name, paths, 1, cutoff=0.92):
             raise UserError(f"unknown variable {name}; did you mean {near[0]}?")
-    return {path: environ[name] for name, path in paths.items() if environ.get(name)}
+    return {path: given[name] for name, path in paths.items() if given.get(name)}

@@ -1,5 +1,6 @@
 """Which clusters may be acted on, and how often."""
 
+from collections import Counter
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -34,9 +35,9 @@ class ActionSettings(Struct, frozen=True):
     timeout_s: Annotated[int, Meta(ge=1, le=60)] = 15
 
     def __post_init__(self) -> None:
-        names = [each.name for each in self.clusters]
+        names = Counter(each.name for each in self.clusters)
         for each in self.clusters:
-            if names.count(each.name) > 1:
+            if names[each.name] > 1:
                 raise ValueError(f"cluster {each.name} is listed twice")
             if each.kubeconfig and not each.context:
                 raise ValueError(f"cluster {each.name} needs a context with its kubeconfig")

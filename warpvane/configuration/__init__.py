@@ -1,0 +1,1 @@
+"""Reads settings as people write them, and describes them for the manual."""
