@@ -128,3 +128,38 @@ def test_every_xid_case_gives_its_events(write):
         found = Counter({tuple(xid[field] for field in fields): xid["count"] for xid in result["xids"]})
         assert found == expected, case["id"]
         assert bool(result["incidents"]) == bool(expected), case["id"]
+
+
+# Each snapshot's GPUs, and words of their model.
+SNAPSHOTS = {
+    "smi-nvidia-a100.xml": (1, "A100-SXM4-40GB"),
+    "smi-nvidia-h100.xml": (8, "H100 80GB HBM3"),
+    "smi-nvidia-gb200.xml": (4, "GB200"),
+    "smi-nvidia-l40s.xml": (1, "L40S"),
+    "smi-telegraf-a100-sxm4-v12.xml": (1, "A100-SXM4-80GB"),
+    "smi-telegraf-a10g.xml": (1, "A10G"),
+    "smi-telegraf-quadro-p400.xml": (1, "Quadro P400"),
+    "smi-telegraf-rtx-3090-v12.xml": (1, "RTX 3090"),
+    "dcgm-l4-580.prom": (1, "L4"),
+    "dcgm-l40s-595.prom": (1, "L40S"),
+    "dcgm-vgpu-a100-10c-580.prom": (1, "GRID A100-10C"),
+    "dcgm-h100-pods-580-partial.prom": (8, "H100"),
+    "dcgm-a100-mig-old-partial.prom": (1, ""),
+    "dcgm-2.x-sentinel-partial.prom": (1, ""),
+}
+
+
+@pytest.mark.parametrize("name", SNAPSHOTS)
+def test_each_snapshot_gives_its_gpus_with_sane_readings_and_no_alert(name):
+    result, (count, model) = analyze(public_data(f"snapshots/{name}")), SNAPSHOTS[name]
+    assert (result["samples"], result["skipped_lines"], alerts(result)) == (count, 0, [])
+    assert [model in (gpu["model"] or "") for gpu in result["gpus"]] == [True] * count
+    for readings in (gpu["last"] for gpu in result["gpus"]):
+        assert any(value is not None for value in readings.values())
+        assert readings["temperature_c"] is None or 10 < readings["temperature_c"] < 100
+
+
+def test_the_folder_of_snapshots_is_read_but_for_the_bundles_of_text():
+    done = run("analyze", public_data("snapshots"))
+    assert f"of {sum(count for count, _ in SNAPSHOTS.values())} GPUs on 14 nodes" in done.stdout
+    assert done.stderr.count("this has nvidia-smi's help") == 2

@@ -79,10 +79,10 @@ def _stem(path: Path) -> str:
 def _names(groups: list[list[Input]]) -> list[str]:
     """A file's name if no other has it, or else its folder's, or else its whole path."""
     paths = [group[0].file.path for group in groups]
-    stems, folders = Counter(path.stem for path in paths), Counter(path.parent.name for path in paths)
+    stems, folders = Counter(map(_stem, paths)), Counter(path.parent.name for path in paths)
     names = []
     for group, path in zip(groups, paths, strict=True):
         by_folder = group[0].in_folder and folders[path.parent.name] == 1 and path.parent.name
-        by_stem = stems[path.stem] == 1 and path.stem
+        by_stem = stems[_stem(path)] == 1 and (_stem(path) if group[0].in_folder else path.stem)
         names.append(clean_name((len(group) > 1 and by_folder) or by_stem or by_folder or str(path)))
     return names

@@ -13,7 +13,8 @@ from collectors.recordings.exporter.series_table import SeriesHeader, find_serie
 from collectors.recordings.header import Header, find_header
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.smi_xml import XML_HEAD_LINES, is_smi_xml
-from collectors.recordings.text_file import STANDARD_INPUT, NotTextError, TextFile
+from collectors.recordings.text_file import HEAD_LINES, STANDARD_INPUT, NotTextError, TextFile
+from collectors.recordings.unknown import has_smi_help
 from schemas.errors import UserError
 from schemas.text import counting_order
 
@@ -21,7 +22,8 @@ MAX_FILES = 20_000
 MAX_FOLDER_DEPTH = 8
 # Well under the 256 open files that some systems allow.
 _OPEN_FILES = 64
-_UUID = re.compile(r"GPU-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# One that was masked before it was shared tells nothing of its node.
+_UUID = re.compile(r"GPU-(?!0{6})[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _HOST_LABEL = re.compile(r'(?i)\b(?:hostname|instance|node)(?:="+[^"]|[,;\t"]|$)')
 
 Shape = Header | SeriesHeader | Literal["collected", "xml", "page", "other"]
@@ -72,7 +74,7 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
 def open_inputs(
     paths: Sequence[Path], options: ReadOptions, on_read: Callable[[int], None], passed: Callable[[str], None]
 ) -> Iterator[Input]:
-    """`passed` is told of each file in a folder that is not text."""
+    """`passed` is told of each file in a folder that is not text, or is empty."""
     for count, (path, in_folder) in enumerate(find_files(paths)):
         try:
             file = TextFile(path, on_read)
@@ -82,11 +84,19 @@ def open_inputs(
             passed(str(error))
             continue
         shape = _shape(file, options)
+        if in_folder and _has_no_rows(file, shape):
+            passed(f"{file.name}: there is a header but no rows")
+            file.rest()
+            continue
         head = "".join(line for _, line in file.head) if shape != "other" else ""
         names_host = shape.names_host if isinstance(shape, Header) else bool(_HOST_LABEL.search(head))
         yield Input(file, shape, in_folder, names_host and shape != "xml", _UUID.findall(head)[:256])
         if count >= _OPEN_FILES:
             file.rest()
+
+
+def _has_no_rows(file: TextFile, shape: Shape) -> bool:
+    return not isinstance(shape, str) and shape.line == file.head[-1][0] and len(file.head) < HEAD_LINES
 
 
 def _shape(file: TextFile, options: ReadOptions) -> Shape:
@@ -97,4 +107,6 @@ def _shape(file: TextFile, options: ReadOptions) -> Shape:
         return "xml"
     if is_page(file):
         return "page"
+    if has_smi_help(file):
+        return "other"
     return find_series_header(file, options) or find_header(file, options.columns) or "other"

@@ -91,6 +91,7 @@ class SmiXmlReader:
         self._writer.start(len(self._readings.by_position), self._readings.settle)
         self._report: _Report | None = None
         self._indexes: dict[str, int] = {}
+        self._places: dict[str, str] = {}
 
     def read(self, say: Callable[[str], None]) -> None:
         for number, line in self._file.lines():
@@ -150,6 +151,9 @@ class SmiXmlReader:
         index = self._indexes.setdefault(place, len(self._indexes))
         if index >= MAX_GPUS_PER_NODE:
             raise too_many_gpus()
+        # People mask UUIDs before they share a report, often all in the same way.
+        if uuid and self._places.setdefault(uuid, place) != place:
+            uuid = None
         driver = clean_name(said.get("driver_version", "")) or None
         info = GpuInfo(uuid or place, index, uuid, model, pci, serial, driver=driver, vbios=vbios)
         number = self._store.gpu_number(self._host, info)

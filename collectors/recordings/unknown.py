@@ -7,12 +7,19 @@ from collectors.recordings.options import ReadOptions
 from collectors.recordings.text_file import TextFile
 
 _RECORD = "record with `nvidia-smi --query-gpu=... --format=csv -l 10`, or `nvidia-smi -q -x -l 10`"
+_HELP = "NVIDIA System Management Interface -- v"
 _KNOWN_BY = {
+    _HELP: "this has nvidia-smi's help, perhaps among other outputs; save each recording to its own file",
     r"=+NVSMI LOG=+|\| NVIDIA-SMI \d": f"this is nvidia-smi's display for people; {_RECORD}",
     r'"resultType" ?: ?"(?:matrix|vector)"': "this is an answer of Prometheus's API; pass --prometheus URL",
     r"\A\s*<\?xml": "this is XML, but not from `nvidia-smi -q -x`",
     r"(?m)^# TYPE \w+ (?:gauge|counter)": "no dcgm-exporter metric is near its top; try `grep DCGM_`",
 }
+
+
+def has_smi_help(file: TextFile) -> bool:
+    """Its lists of fields pass for a table's header."""
+    return any(line.startswith(_HELP) for _, line in file.head)
 
 
 def why_unknown(file: TextFile, options: ReadOptions) -> str:

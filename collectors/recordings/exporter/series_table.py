@@ -15,6 +15,7 @@ from collectors.recordings.options import ReadOptions
 from collectors.recordings.shapes import metric_and_value
 from collectors.recordings.text_file import TextFile
 from collectors.recordings.timestamps import TimeParser, row_clock
+from schemas.text import clean_name
 
 _TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")
 # With one of these a GPU has several rows of one metric at one time, which a plain table can't have.
@@ -92,7 +93,10 @@ class SeriesTableReader:
                 self._saved.add(saved, time_ms, value / saved.series.factor)
             rows += bool(readings)
         file.check_rows(rows)
-        say("read as dcgm-exporter's series, with their labels")
+        roles = {column.position: "the time" for column in clocks.values()}
+        roles |= dict(zip(single or (), ("a DCGM metric", "its value"), strict=False))
+        named = "".join(f"{clean_name(titles[at])} as {role}; " for at, role in roles.items())
+        say(f"read {named}the other columns as dcgm-exporter's {'labels' if single else 'series'}")
         if ignored := [name for name in self._ignored if name]:
             say(not_used("metrics", ignored))
 
