@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PIP ?= $(BIN)/python -m pip
 
-.PHONY: chaos demo scorecard bench bench-collector bench-capacity bench-queries test lint format schemas lock
+.PHONY: chaos demo scorecard bench bench-collector bench-capacity bench-queries test lint format reference schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -41,6 +42,9 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+reference: $(INSTALLED)
+	$(BIN)/python -m warpvane.configuration.reference
+
 schemas: $(INSTALLED)
 	$(BIN)/python -m schemas.json_schema
 	$(BIN)/python -m tests.support.promises
@@ -54,6 +58,6 @@ $(INSTALLED): pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Warpvane needs Python 3.11 or later; try make PYTHON=python3.12")'
 	@echo "Installing into .venv; this happens once."
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/python -m pip install --quiet --requirement requirements.lock
-	@$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@$(PIP) install --quiet --requirement requirements.lock
+	@$(PIP) install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@

@@ -12,23 +12,37 @@ Seconds = Annotated[float, Meta(ge=0.01, le=3600)]
 
 class CollectSettings(Struct, frozen=True):
     cluster: str = "default"
+    """The cluster's name, and so its topic."""
     node: str = ""
+    """The node's name, which in Kubernetes must be the Node's. With none, the host name."""
     interval_s: Seconds = 10.0
-    # The length of the worker's windows, to send all of one's samples together; 0 sends each at once.
+    """The time between samples."""
     batch_s: Literal[0, 10, 15, 20, 30, 60] = 0
+    """Set it to `detection.window_s` to send each window's samples in one request, which [spares the
+    broker](performance.md#fewer-requests)."""
     dcgm_url: str = ""
+    """A dcgm-exporter to read instead of NVML."""
     kernel_log: str = "/dev/kmsg"
+    """That device, or a log file to follow."""
     kubelet_socket: str = "/var/lib/kubelet/pod-resources/kubelet.sock"
-    # Where a container has the host's /proc and /sys mounted.
+    """Used if it exists."""
     proc_dir: str = "/proc"
+    """Where the host's `/proc` is mounted."""
     sys_dir: str = "/sys"
+    """Where the host's `/sys` is mounted."""
     state_dir: str = ""
+    """The spool's folder. With none, `$XDG_STATE_HOME/warpvane`, else `/var/lib/warpvane` for root and
+    `~/.local/state/warpvane` for others."""
     spool_mib: Annotated[int, Meta(ge=1, le=65_536)] = 256
-    # How long one GPU may take to answer before it counts as hung.
+    """The most that waits for the broker."""
     watchdog_s: Seconds = 5.0
+    """How long a GPU or the exporter may take to answer."""
     release_s: Seconds = 600.0
+    """How long SIGUSR1 lets go of the driver."""
     service_account_dir: str = "/var/run/secrets/kubernetes.io/serviceaccount"
+    """The pod's Kubernetes credentials, for both collectors."""
     pool: str = ""
+    """The node's [pool](cost.md#who-pays), on plain servers and Slurm. It wins over Kubernetes's labels."""
 
     def __post_init__(self) -> None:
         check_cluster_name(self.cluster)
@@ -39,12 +53,18 @@ class CollectSettings(Struct, frozen=True):
 
 class KubernetesSettings(Struct, frozen=True):
     kubeconfig: str = ""
+    """With none, the pod's service account, else `$KUBECONFIG` or `~/.kube/config`."""
     context: str = ""
+    """With none, the current one."""
     team_label: str = "team"
+    """The label that names a workload's team."""
     class_label: str = "warpvane/class"
-    # How soon a newly installed Volcano or Kueue is noticed.
+    """The label that names a workload's class."""
     discover_every_s: Seconds = 300.0
+    """How soon a new Volcano or Kueue is noticed."""
     user_label: str = "user"
+    """The label that names its user."""
     cost_centre_label: str = "cost-centre"
-    # It wins over the clouds' own labels.
+    """The label that names its cost centre."""
     pool_label: str = "warpvane/pool"
+    """The label that names a node's pool. It wins over the clouds' own."""

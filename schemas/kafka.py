@@ -18,21 +18,36 @@ TopicName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,180}$")]
 
 class KafkaSettings(Struct, frozen=True):
     bootstrap_servers: str = "127.0.0.1:9092"
+    """Brokers, separated by commas."""
     telemetry_prefix: TopicName = "warpvane.telemetry."
+    """What stands before a cluster's name in its topic."""
     anomaly_topic: TopicName = "warpvane.anomalies"
+    """Created with one partition unless it exists."""
     team_totals_topic: TopicName = "warpvane.team-totals"
+    """Where `team-totals` publishes. It also names that job's consumer group and its two working topics."""
     request_timeout_s: Annotated[int, Meta(ge=1, le=600)] = 15
+    """The deadline of one request."""
     tls: bool = False
+    """Whether to connect with TLS."""
     ca_file: str = ""
+    """The broker's authority, as PEM. With none, the system's are trusted."""
     cert_file: str = ""
+    """Our certificate, for mutual TLS."""
     key_file: str = ""
+    """Its key, unless that is in the same file."""
     sasl_mechanism: Literal["", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] = ""
+    """`PLAIN`, `SCRAM-SHA-256`, `SCRAM-SHA-512` or `OAUTHBEARER`."""
     username: str = ""
+    """For PLAIN and SCRAM."""
     # Secrets come only from files, so that they show in no environment or process list.
     password_file: str = ""
+    """A file that holds the password."""
     token_file: str = ""
+    """A file that holds the OAuth token; read again for each connection."""
     telemetry_retention_days: KeptDays = 7
+    """How long a live cluster's topic [keeps records](retention.md#topics); 0 is for ever."""
     anomaly_retention_days: KeptDays = 30
+    """The same for the anomaly topic."""
 
     def __post_init__(self) -> None:
         if not self.tls and (self.ca_file or self.cert_file or self.key_file):

@@ -40,9 +40,13 @@ class TeamRule(Struct, frozen=True):
 
 class BillingSettings(Struct, frozen=True):
     timezone: str = "UTC"
+    """Where the [bills'](cost.md#statements) days and months begin."""
     unallocated: Policy = "apart"
+    """Whether what nobody held is billed `apart`, or `shared` out."""
     pools: Annotated[tuple[PoolRule, ...], Meta(max_length=MAX_RULES)] = ()
+    """Each pool's [project](cost.md#who-pays), and whether it is owned."""
     teams: Annotated[tuple[TeamRule, ...], Meta(max_length=MAX_RULES)] = ()
+    """Each team's cost centre, namespaces and Slurm accounts."""
 
     def __post_init__(self) -> None:
         find_zone(self.timezone)

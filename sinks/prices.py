@@ -67,9 +67,13 @@ class DatedRate(Struct, frozen=True):
 
 class PriceSettings(Struct, frozen=True):
     usd_per_hour: dict[str, Decimal] = {}
+    """[Your prices](cost.md#prices), by model."""
     fallback_usd_per_hour: Decimal = Decimal(1)
+    """The price of a model that has no other."""
     currency: str = "USD"
+    """The currency of all your prices."""
     rates: Annotated[tuple[DatedRate, ...], Meta(max_length=MAX_RULES)] = ()
+    """[Prices from a date](cost.md#prices), by cluster, pool, model and capacity."""
 
     def __post_init__(self) -> None:
         for model, price in [*self.usd_per_hour.items(), ("the fallback", self.fallback_usd_per_hour)]:

@@ -34,8 +34,11 @@ _KEYS: dict[ChannelType, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 class DatabaseSettings(Struct, frozen=True):
     url: str = ""
+    """`postgresql://...` or `sqlite:///FILE`. With none, queries read `watch`'s file, or else the demo's, if
+    it is there."""
     # Turn this off where the services' database role may not change the schema.
     auto_migrate: bool = True
+    """Whether `process` and `notify` upgrade the tables when they start."""
 
 
 class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -87,27 +90,50 @@ class Route(Matcher, frozen=True, kw_only=True):
 
 class NotifySettings(Struct, frozen=True):
     webhook_url: str = ""
+    """A channel named `webhook`, as from `--webhook`."""
     webhook_secret: str = ""
+    """The secret that signs its messages."""
     slack_webhook_url: str = ""
+    """A channel named `slack`, as from `--slack`."""
     channels: Annotated[tuple[ChannelSettings, ...], Meta(max_length=200)] = ()
+    """Up to 200 [channels](channels.md)."""
     routes: Annotated[tuple[Route, ...], Meta(max_length=1000)] = ()
+    """Up to 1,000 [routes](alerts.md#routes)."""
     publish_anomalies: bool = True
+    """Whether to publish to the [anomaly topic](topic.md)."""
     shadow: bool = False
+    """Whether to run in [shadow mode](alerts.md#shadow-mode)."""
     timeout_s: Annotated[int, Meta(ge=1, le=60)] = 15
+    """The deadline of one send."""
     detectors_url: str = DETECTORS_PAGE
+    """Where people can open the [detectors page](detectors.md). Alerts and reports link to it, with `#<kind>`
+    added."""
     incident_url: str = ""
+    """A link to one incident, with `{id}` where its id goes."""
     remind_warning_every_s: PeriodOrNever = 14_400
+    """The time between reminders of an open warning; 0 is never."""
     remind_critical_every_s: PeriodOrNever = 3_600
+    """The same for a critical incident."""
     storm_alerts: Annotated[int, Meta(ge=0)] = 10
+    """More alerts than this are a storm. With 0 nothing is."""
     storm_within_s: Annotated[int, Meta(ge=1, le=3600)] = 300
+    """The time in which they are counted, and between a storm's summaries."""
     stale_after_s: Period = 600
+    """How late a message may go out by itself, and how long a channel may fail unreported."""
     summary_wait_s: Annotated[int, Meta(ge=0, le=600)] = 15
+    """How long a summary waits for more."""
     digest_at: str = "09:00"
+    """When the daily digest goes out; `""` sends none."""
     timezone: str = "UTC"
+    """The zone of `digest_at`."""
     quiet_after_s: PeriodOrNever = 420
+    """The silence that is `cluster_quiet`; 0 is off. `collect-cluster` alone may say nothing for 300 s."""
     behind_after_s: PeriodOrNever = 300
+    """The lag that is `worker_behind`; 0 is off. Keep it well above `worker.commit_every_s`."""
     heartbeat_url: str = ""
+    """Pinged while `notify` works."""
     heartbeat_every_s: Period = 60
+    """The time between pings."""
 
     def __post_init__(self) -> None:
         for name in ("webhook_url", "slack_webhook_url", "heartbeat_url"):

@@ -11,23 +11,23 @@ from sinks.prices import DEFAULT_USD_PER_HOUR
 from tests.support.needs import ROOT
 from tests.support.scenarios import Scenario
 from warpvane.alerting import make_routes
+from warpvane.configuration import reference
 from warpvane.names import ALL_KINDS
 from warpvane.settings import defaults, load_settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_manual_has_every_setting_once_with_its_default():
-    text = "".join(
-        (ROOT / f"docs/{name}.md").read_text()
-        for name in ("settings", "detectors", "incidents", "alerts", "reclaim", "actions")
-    )
-    listed = re.findall(r"(?m)^\| `(\w+\.[\w.]+)` \| `(.*?)` \|", text)
-    # Each detector has the same `severity`, which is described once.
-    keys = [
-        (".".join(path), encode_json(value).decode()) for path, value in defaults() if path[-1] != "severity"
-    ]
-    assert sorted(listed) == sorted(keys)
+def test_the_reference_of_settings_is_current():
+    page = reference.PAGE.read_text()
+    assert page == reference.render(), "run make reference"
+    assert len(re.findall(r"(?m)^\| `\w+` \| `", page)) == len(list(defaults()))
+
+
+def test_no_other_page_keeps_a_default_that_has_changed():
+    current = {".".join(path): encode_json(value).decode() for path, value in defaults()}
+    rows = re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", "".join(page.read_text() for page in PAGES))
+    assert [key for key, default in rows if current.get(key, default) != default] == []
 
 
 def test_every_kind_has_the_section_that_its_alerts_link_to():

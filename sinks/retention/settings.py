@@ -9,20 +9,34 @@ from schemas.clock import KeptDays
 
 class RetentionSettings(Struct, frozen=True):
     every_s: Annotated[int, Meta(ge=0, le=7 * 86_400)] = 3_600
+    """How often `process` and `watch` [delete what has expired](retention.md); 0 is never."""
     # Seven years, for which accounts must be kept in many countries.
     ledger_days: KeptDays = 2_557
+    """How long the ledger is kept. Here and in the other periods, 0 is for ever."""
     incidents_days: KeptDays = 730
+    """An ended incident, with its timeline."""
     # As long as a card's warranty may run.
     gpu_history_days: KeptDays = 1_826
+    """A card's past stays."""
     deliveries_days: KeptDays = 90
+    """The record of what was sent to whom."""
     silences_days: KeptDays = 365
+    """An ended silence."""
     dead_letters_days: KeptDays = 30
+    """An undecodable message."""
     removed_channel_days: KeptDays = 30
+    """Messages that wait for a channel that is no longer in the settings."""
     gone_cluster_days: KeptDays = 90
+    """The working state of a cluster that has no topic."""
     align_topics: bool = True
+    """Whether to set the retention of topics that already exist."""
     # They are small, and they are the books.
     closed_months_days: KeptDays = 0
+    """Closed months and their adjustments."""
     reclaim_days: KeptDays = 730
+    """The audit log of `reclaim`."""
     actions_days: KeptDays = 730
+    """The audit log of the dashboard's actions."""
     # Five weeks, as long as a baseline lasts.
     metric_history_days: KeptDays = 35
+    """The [charts](retention.md#metric-history) of GPUs and workloads."""

@@ -57,14 +57,24 @@ class Exemption(Match, frozen=True, kw_only=True):
 class DetectionSettings(Struct, frozen=True):
     # Divisors of a minute, so that no window straddles two cells of a per-minute ring.
     window_s: Literal[10, 15, 20, 30, 60] = 30
+    """How often GPUs are judged: 10, 15, 20, 30 or 60."""
     lateness_s: Annotated[int, Meta(ge=0, le=300)] = 10
+    """How long a window waits for late samples."""
     fleet_wide_nodes: Annotated[int, Meta(ge=2)] = 5
+    """The nodes from which one fault is [one alert](incidents.md#one-cause-one-alert)."""
     fleet_wide_within_s: detector.Seconds = 600
+    """How close together they must show it."""
     gather_s: Annotated[int, Meta(ge=0, le=3600)] = 180
+    """How long a node with the same fault as another waits for more, to share one alert. With 0, each alerts
+    at once until there are enough."""
     booting_s: Annotated[int, Meta(ge=0, le=86_400)] = 600
+    """How long a node counts as booting."""
     metric_history: bool = True
+    """Whether to store [metric history](retention.md#metric-history)."""
     overrides: Annotated[tuple[Override, ...], Meta(max_length=MAX_RULES)] = ()
+    """[Other settings for part of the fleet](tuning.md#overrides)."""
     exemptions: Annotated[tuple[Exemption, ...], Meta(max_length=MAX_RULES)] = ()
+    """[Who isn't alerted on, and until when](tuning.md#exemptions)."""
     xid: detector.XidSettings = detector.XidSettings()
     memory_errors: detector.MemoryErrorsSettings = detector.MemoryErrorsSettings()
     link_errors: detector.LinkErrorsSettings = detector.LinkErrorsSettings()

@@ -29,10 +29,15 @@ class ActionCluster(Struct, frozen=True):
 
 class ActionSettings(Struct, frozen=True):
     enabled: bool = False
+    """Whether actions are on, for the clusters that have credentials."""
     clusters: tuple[ActionCluster, ...] = ()
+    """Each cluster's `name`, and either `in_cluster` or a `kubeconfig` with its `context`."""
     changes_per_hour: Annotated[int, Meta(ge=0, le=10_000)] = 30
+    """The most changes that one person may make in any hour."""
     reads_per_hour: Annotated[int, Meta(ge=0, le=10_000)] = 600
+    """The same for reading events and logs."""
     timeout_s: Annotated[int, Meta(ge=1, le=60)] = 15
+    """How long the API server may take to answer a request."""
 
     def __post_init__(self) -> None:
         names = Counter(each.name for each in self.clusters)

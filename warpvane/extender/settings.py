@@ -9,8 +9,11 @@ from warpvane.monitoring.probe import ServiceSettings
 
 class ExtenderSettings(Struct, frozen=True):
     listen: str = "9480"
+    """`PORT` or `HOST:PORT`. A port alone is on loopback."""
     refresh_s: Annotated[int, Meta(ge=1, le=60)] = 15
+    """How often it reads the database."""
     fresh_s: Annotated[int, Meta(ge=90, le=3_600)] = 300
+    """The oldest readings that it scores by."""
 
     def __post_init__(self) -> None:
         self.address()

@@ -19,7 +19,10 @@ Posts = dict[str, Callable[[bytes], tuple[int, bytes]]]
 
 class ServiceSettings(Struct, frozen=True):
     listen: str = ""
+    """`PORT` or `HOST:PORT` for [health, readiness and metrics](operations.md#health-and-metrics). A port
+    alone is on loopback."""
     log_format: Literal["text", "json"] = "text"
+    """`text`, or `json` for one object a line."""
 
     def __post_init__(self) -> None:
         if self.listen:

@@ -38,9 +38,13 @@ class Grant(Struct, frozen=True):
 
 class ProxySettings(Struct, frozen=True):
     addresses: str = ""
+    """The addresses or networks of a trusted OIDC proxy, with commas between."""
     user_header: str = "X-Forwarded-Email"
+    """Where it names the user."""
     groups_header: str = "X-Forwarded-Groups"
+    """Where it lists the user's groups."""
     grants: Annotated[tuple[Grant, ...], Meta(max_length=MAX_GRANTS)] = ()
+    """The [role and project](api.md#access) of each user or group."""
 
     def __post_init__(self) -> None:
         for each in in_list(self.addresses):
@@ -52,13 +56,21 @@ class ProxySettings(Struct, frozen=True):
 
 class WebSettings(Struct, frozen=True):
     host: str = "127.0.0.1"
+    """The dashboard's address. Any but loopback needs [tokens or a proxy](api.md#access)."""
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8470
+    """Its port. If it is taken, `demo` and `watch` use another."""
     allowed_hosts: str = ""
+    """The names by which it is reached, besides `localhost`, with commas between. They may hold `*`."""
     local_role: Role = "operator"
+    """What every caller is while there are no tokens and no proxy: `viewer` or `operator`."""
     operator_token: str = ""
+    """A token for operators of all projects."""
     viewer_token: str = ""
+    """A token for viewers of all projects."""
     tokens: Annotated[tuple[Token, ...], Meta(max_length=MAX_TOKENS)] = ()
+    """[Named tokens](api.md#access), each with a role and perhaps a project."""
     session_hours: Annotated[int, Meta(ge=1, le=24 * 90)] = 12
+    """How long a browser stays signed in."""
     proxy: ProxySettings = ProxySettings()
 
     def __post_init__(self) -> None:
