@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.recording import Recording
 from schemas.clock import to_datetime
+from schemas.events import GpuInfo
 from schemas.incidents import GpuRef, Series, Severity
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.browser import chromium
@@ -104,6 +105,22 @@ def test_the_command_writes_only_the_sections_that_have_something(content, flags
     assert "1970" not in text_of(page)
 
 
+def test_the_page_names_the_card_and_the_prices_and_none_of_the_senders_folders(judged):
+    gpu = judged[0].gpus[2]
+    info = GpuInfo("2", gpu.index, gpu.uuid, serial="1650123", driver="580.105.08", vbios="96.00.74")
+    notes = ["/home/acme corp/gpus.csv: read index", "took ../acme/logs/a.log for n1's, in MiB/s"]
+    page = parsed(render_report(*judged, ["gpus.csv", "logs"], notes, [(gpu.node, info)]))
+    assert "1650123 580.105.08 96.00.74" in text_of(part(page, "alerts"))
+    assert "at $6.88 each on average" in text_of(part(page, "cost"))
+    assert text_of(part(page, "read")).endswith("it gpus.csv: read index took logs/a.log for n1's, in MiB/s")
+
+
+def test_an_incident_with_no_readings_has_its_course_drawn(judged, throttling):
+    silent = replace(judged[0], incidents=[replace(throttling, evidence=())])
+    drawn = parsed(render_report(silent, judged[1], [], [])).find(".//article//svg")
+    assert text_of(drawn).startswith(f"From {throttling.started_at:%Y-%m-%d %H:%M:%S} to 2026-03-02 09:")
+
+
 def test_a_chart_puts_readings_and_milestones_where_its_axes_say(throttling):
     start = to_datetime(START_MS)
     began, known, ended = (start + timedelta(minutes=each) for each in (1, 3, 600))
@@ -120,6 +137,10 @@ def test_a_chart_puts_readings_and_milestones_where_its_axes_say(throttling):
     assert (lines["began"], lines["known"]) == (f"{x['09:01']}%", f"{x['09:03']}%")
     assert "ended" not in lines
     assert "Ended 19:00:00, off to the right" in text_of(chart)
+    assert "A blank stretch" in text_of(chart)
+    assert "A blank stretch" not in text_of(
+        evidence_charts(replace(throttling, evidence=(series,), **times | {"resolved_at": None}))
+    )
 
 
 @given(st.lists(st.none() | st.floats(width=32), min_size=1, max_size=8), st.sampled_from(["%", "MiB", ""]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -26,6 +26,7 @@ _TIME_STEPS_MS = [
 ]
 # The axis reaches out to when the trouble began and ended, unless that would leave the readings less of it.
 _LEAST_READINGS_SHARE = 0.15
+_GAPS = "A blank stretch had no reading that the detector kept. It doesn't mean zero."
 
 
 class TimeAxis(NamedTuple):
@@ -144,7 +145,15 @@ def _panel(incident: PricedIncident, alike: Sequence[Series]) -> Element:
         ),
         tag("div.plot", tag("svg", *drawn, height=_PLOT_PX + _AXIS_PX, role="img", aria_label=told)),
         _legend(*keys[len(alike) == 1 :]),
+        tag("p.muted.gaps", _GAPS) if _has_gaps(incident, alike) else None,
     )
+
+
+def _has_gaps(incident: PricedIncident, alike: Sequence[Series]) -> bool:
+    read_at = {at for each in alike for at, value in points_of(each) if value is not None}
+    moments = sorted(at for at in (*read_at, *milestones(incident).values()) if at >= incident.started_at)
+    longest = timedelta(seconds=max(4 * alike[0].step_s, 120))
+    return any(later - earlier > longest for earlier, later in pairwise(moments))
 
 
 def _step(step_s: int) -> str:
@@ -179,5 +188,5 @@ def lanes_chart(lanes: Sequence[Lane], axis: TimeAxis) -> Element:
         # A bar that is too short to see still has this.
         dot = tag(f"circle.{lane.look}", cx=f"{axis.across_pct(lane.known)}%", cy=_LANE_PX / 2, r=5)
         rows += [tag("div", lane.label), tag("svg", *drawn, dot, height=_LANE_PX, role="img")]
-    zone = tag("div.muted.zone", "Times are UTC" * is_dated(axis.end))
+    zone = tag("div.muted.zone", "UTC" * is_dated(axis.end))
     return tag("div.lanes", *rows, zone, tag("svg", *axis.labels(0), height=_AXIS_PX, aria_hidden="true"))

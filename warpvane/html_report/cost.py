@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from schemas.ledger import LEDGER_STATES, Cost, LedgerState
 from schemas.text import qualified
-from sinks.prices import money
+from sinks.prices import DEFAULTS_DATE, money
 from warpvane.analysis import Analysis
 from warpvane.cost.statement import CostLine, apportion, in_cents
 from warpvane.html_report.markup import Part, prose, section, table, tag
@@ -93,10 +93,14 @@ def cost_section(analysis: Analysis) -> Element | None:
         return None
     total, lines = in_cents(analysis.cost, analysis.cost_by_workload)
     states = [state for state in LEDGER_STATES if _amount(total, state)]
-    lead = f" for {total.gpu_hours:,.1f} GPU-hours."
+    mean = analysis.cost.total_usd / Decimal(analysis.cost.gpu_hours)
+    lead = f" for {total.gpu_hours:,.1f} GPU-hours, at {money(mean, total.currency)} each on average."
     if any(incident.wasted_usd for incident in analysis.incidents):
         lead += " The incidents' losses are part of this, not an addition."
     parts: list[Part] = [tag("p", tag("b", money(total.total_usd, total.currency)), lead)]
+    if total.currency == "USD" and total.unpriced_gpu_hours < total.gpu_hours:
+        whose = f"Prices are AWS's on-demand ones of {DEFAULTS_DATE}, except where the sender set others."
+        parts.append(tag("p.muted", whose))
     if total.unpriced_gpu_hours:
         unpriced = f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback."
         if not any(gpu.model for gpu in analysis.gpus):

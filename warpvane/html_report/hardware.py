@@ -1,11 +1,11 @@
 """The GPUs and their Xids, by the names that a vendor asks for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
 from detectors.xid_catalog import SXIDS, UNLISTED, XIDS
-from schemas.events import XidKind
+from schemas.events import GpuInfo, XidKind
 from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
 from schemas.text import counted, counting_order, listed
 from warpvane.analysis import Analysis, AnalyzedGpu, XidCount
@@ -27,7 +27,8 @@ _READINGS = {
 
 
 class Inventory:
-    def __init__(self, gpus: Sequence[AnalyzedGpu]) -> None:
+    def __init__(self, gpus: Sequence[AnalyzedGpu], infos: Iterable[tuple[str, GpuInfo]]) -> None:
+        self._infos = {GpuRef(node, info.index, info.uuid): info for node, info in infos}
         self._by_node: dict[str, list[AnalyzedGpu]] = defaultdict(list)
         for gpu in gpus:
             self._by_node[gpu.node].append(gpu)
@@ -41,8 +42,11 @@ class Inventory:
         for ref in refs[:MAX_CULPRITS]:
             gpu = self.find(ref)
             uuid = ref.uuid or (gpu.uuid if gpu else None)
-            rows.append([ref.node, _index(ref.index), gpu.model if gpu else None, code(uuid), code(ref.pci)])
-        headings = ["Node", "GPU", "Model", "UUID", "PCI address"]
+            info = self._infos.get(_ref(gpu)) if gpu else None
+            built = (info.serial, info.driver, info.vbios) if info else (None, None, None)
+            model = gpu.model if gpu else None
+            rows.append([ref.node, _index(ref.index), model, *map(code, (uuid, ref.pci, *built))])
+        headings = ["Node", "GPU", "Model", "UUID", "PCI address", "Serial", "Driver", "VBIOS"]
         return [tag("div.narrow", table(headings, rows)), left_out(len(refs), MAX_CULPRITS)]
 
 

@@ -1,12 +1,13 @@
 """One incident in full, with the symptoms that it explains."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from xml.etree.ElementTree import Element
 
 from schemas.incidents import PricedIncident
 from schemas.text import counted, duration, listed
 from sinks.prices import describe_loss, money
-from warpvane.html_report.charts import evidence_charts, milestones
+from warpvane.html_report.charts import Lane, TimeAxis, evidence_charts, lanes_chart, milestones
 from warpvane.html_report.hardware import MAX_CULPRITS, Inventory, xids_of
 from warpvane.html_report.markup import Part, left_out, pairs, prose, severity_tag, table, tag, title
 from warpvane.reports import by_urgency, figure, moment, why_quiet
@@ -57,11 +58,25 @@ def _culprit(incident: PricedIncident, inventory: Inventory) -> list[Part]:
     )
 
 
-def _evidence(incident: PricedIncident) -> list[Part]:
-    reference = incident.reference.removesuffix(".")
+def lane(incident: PricedIncident, label: Part, data_end: datetime) -> Lane:
+    known = milestones(incident)["known"]
+    end = incident.resolved_at or max(data_end, known)
+    return Lane(label, incident.severity, incident.started_at, known, end)
+
+
+def _course(incidents: Sequence[PricedIncident], data_end: datetime) -> Element:
+    lanes = [lane(each, f"{title(each.kind)} {place(each)}", data_end) for each in incidents]
+    return lanes_chart(lanes, TimeAxis.around([at for each in lanes for at in (each.start, each.end)]))
+
+
+def _evidence(incident: PricedIncident, symptoms: Sequence[PricedIncident], data_end: datetime) -> list[Part]:
+    reference, charts = incident.reference.removesuffix("."), evidence_charts(incident)
+    if charts is None and not incident.xids:
+        # A silent node has no readings to draw.
+        charts = _course([incident, *by_urgency(symptoms)[:MAX_SYMPTOMS]], data_end)
     return [
         tag("p.muted", f"Compared with {reference}.") if reference else None,
-        evidence_charts(incident),
+        charts,
         *xids_of(incident),
         pairs("facts", dict(_fact(key, value) for key, value in incident.facts.items())),
     ]
@@ -89,14 +104,18 @@ def _explained(symptoms: Sequence[PricedIncident]) -> list[Part]:
 
 
 def incident_card(
-    incident: PricedIncident, symptoms: Sequence[PricedIncident], inventory: Inventory, docs_url: str
+    incident: PricedIncident,
+    symptoms: Sequence[PricedIncident],
+    inventory: Inventory,
+    docs_url: str,
+    data_end: datetime,
 ) -> Element:
     # By default it is a path in the source, which leads nowhere from a colleague's inbox.
     has_runbook = docs_url.startswith(("http://", "https://"))
     runbook = tag("a", "Runbook", href=docs_url, rel="noreferrer") if has_runbook else None
     parts = {
         "Culprit": _culprit(incident, inventory),
-        "Evidence": _evidence(incident),
+        "Evidence": _evidence(incident, symptoms, data_end),
         "It explains": _explained(symptoms),
     }
     return tag(

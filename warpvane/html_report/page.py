@@ -4,19 +4,21 @@ import base64
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from schemas.clock import to_datetime
+from schemas.events import GpuInfo
 from schemas.incidents import SEVERITIES, PricedIncident
 from schemas.text import counted, listed
 from sinks.prices import money
 from warpvane.analysis import Analysis
-from warpvane.html_report.charts import Lane, TimeAxis, lanes_chart, milestones
+from warpvane.html_report.charts import TimeAxis, lanes_chart
 from warpvane.html_report.cost import cost_section
 from warpvane.html_report.hardware import Inventory, gpu_section, xid_section
-from warpvane.html_report.incidents import anchor, incident_card, incident_table, place
+from warpvane.html_report.incidents import anchor, incident_card, incident_table, lane, place
 from warpvane.html_report.markup import GLYPHS, Part, left_out, prose, section, table, tag, title
 from warpvane.reports import by_urgency, unchecked_by_need, verdict, what_was_read
 
@@ -26,19 +28,23 @@ MAX_SOURCES = MAX_NOTES = 100
 
 
 def render_report(
-    analysis: Analysis, span_ms: tuple[int, int], sources: Sequence[str], notes: Sequence[str]
+    analysis: Analysis,
+    span_ms: tuple[int, int],
+    sources: Sequence[str],
+    notes: Sequence[str],
+    infos: Iterable[tuple[str, GpuInfo]] = (),
 ) -> str:
-    """`sources` are the names of what was read, and `notes` the reader's warnings."""
+    """`sources` name what was read, `notes` are the reader's warnings, and `infos` each node's cards."""
     causes = by_urgency(each for each in analysis.incidents if each.caused_by is None)
     alerts = [each for each in causes if each.is_alert]
     symptoms: dict[str | None, list[PricedIncident]] = defaultdict(list)
     for each in analysis.incidents:
         symptoms[each.caused_by].append(each)
-    inventory = Inventory(analysis.gpus)
+    inventory, data_end = Inventory(analysis.gpus, infos), to_datetime(span_ms[1])
 
     def listing(heading: str, incidents: Sequence[PricedIncident], most_cards: int, id: str) -> Part:
         cards = [
-            incident_card(each, symptoms[each.id], inventory, analysis.docs.get(each.kind, ""))
+            incident_card(each, symptoms[each.id], inventory, analysis.docs.get(each.kind, ""), data_end)
             for each in incidents[:most_cards]
         ]
         if rest := incidents[most_cards:]:
@@ -62,6 +68,7 @@ def render_report(
         "body",
         tag("header.top", tag("p", tag("b", "Warpvane"), read and f" report on {read}"), tag("nav", *links)),
         tag("main", _verdict(analysis, span_ms, alerts, len(causes) - len(alerts)), *sections),
+        tag("footer.muted", f"Written by Warpvane {version('warpvane')}."),
     )
     head = _head(f"{verdict(alerts, analysis.cost.currency)} Warpvane report{read and f' on {read}'}")
     return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', method='html')}\n"
@@ -127,11 +134,8 @@ def _timeline(alerts: Sequence[PricedIncident], span_ms: tuple[int, int]) -> lis
         label = tag(
             "a", glyph, f" {title(alert.kind)} ", tag("span.muted", place(alert)), href=f"#{anchor(alert)}"
         )
-        known = milestones(alert)["known"]
-        lanes.append(
-            Lane(label, alert.severity, alert.started_at, known, alert.resolved_at or max(last, known))
-        )
-    axis = TimeAxis.around([first, last, *(at for lane in lanes for at in (lane.start, lane.end))])
+        lanes.append(lane(alert, label, last))
+    axis = TimeAxis.around([first, last, *(at for each in lanes for at in (each.start, each.end))])
     key = "Each bar runs from when the trouble began to its end, and the dot is when it was known."
     shown = f" These are the {MAX_ALERT_CARDS} most pressing." * (len(alerts) > MAX_ALERT_CARDS)
     return [lanes_chart(lanes, axis), tag("p.muted", key, shown)]
@@ -147,6 +151,12 @@ def _unchecked_section(analysis: Analysis) -> Element | None:
     )
 
 
+def _without_folders(note: str, sources: Sequence[str]) -> str:
+    """The page is sent on, and a path may name its sender or a customer."""
+    names = "|".join(re.escape(each) for each in sources if f"/{each}" in note)
+    return re.sub(rf"(^/[^:]*|(?<!\S)\S*)/(?=({names})(?![\w-]))", "", note) if names else note
+
+
 def _reading_section(sources: Sequence[str], notes: Sequence[str]) -> Element | None:
     parts: list[Part] = []
     if sources:
@@ -154,6 +164,7 @@ def _reading_section(sources: Sequence[str], notes: Sequence[str]) -> Element | 
         parts.append(left_out(len(sources), MAX_SOURCES, "also read"))
     if notes := list(dict.fromkeys(notes)):
         parts.append(tag("h3", "Notes on reading it"))
-        parts.append(tag("ul.bullets", *(tag("li", *prose(each)) for each in notes[:MAX_NOTES])))
+        shown = (_without_folders(each, sources) for each in notes[:MAX_NOTES])
+        parts.append(tag("ul.bullets", *(tag("li", *prose(each)) for each in shown)))
         parts.append(left_out(len(notes), MAX_NOTES, "which `warpvane analyze` prints"))
     return section("What was read", tag("div.panel", *parts), id="read") if parts else None
