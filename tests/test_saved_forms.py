@@ -60,6 +60,7 @@ ONE_FILE = {
     "OpenMetrics, gzipped": lambda: gzip.compress(exported.stamped_lines(SERIES, 1000).encode() + b"# EOF\n"),
     "one metric a row, with pods": lambda: exported.one_metric_a_row(scraped(SERIES)),
     "one series a column": lambda: exported.one_series_a_column(SERIES),
+    "the same in capitals and a fence": lambda: f"```\n{exported.one_series_a_column(SERIES).upper()}```\n",
 }
 FOLDERS = {
     "a page a file, with its time in the name": lambda: {

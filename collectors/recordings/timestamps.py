@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import date, datetime, timedelta, tzinfo
-from statistics import mode
+from datetime import datetime, timedelta, tzinfo
+from itertools import pairwise
+from statistics import median_low, mode
 from typing import Self
 
 from dateutil import parser
@@ -27,8 +28,10 @@ _IN_NAME = re.compile(
 )
 _CENTURY_MS = 946_684_800_000
 # A spreadsheet counts days from 1900, which would pass for a few seconds of elapsed time.
-_SPREADSHEET_DAYS = re.compile(r"4\d{4}[.,]\d{4,}")
-_SPREADSHEET_DAY_ZERO = date(1899, 12, 30)
+_SPREADSHEET_DAYS = re.compile(r"4\d{4}(?:[.,]\d{1,15})?")
+# Rows are closer than this in days (72 min), and further apart than this in seconds.
+_SPREADSHEET_STEP = 0.05
+_SPREADSHEET_DAY_ZERO = datetime(1899, 12, 30)  # noqa: DTZ001
 # Two defaults that differ in every field show whether a cell gave its whole date.
 _DEFAULTS = (datetime(2001, 1, 1), datetime(2002, 3, 3))  # noqa: DTZ001
 
@@ -86,6 +89,8 @@ class TimeParser:
         return self._minute_ms
 
     def _parse(self, cell: str) -> datetime:
+        if _SPREADSHEET_DAYS.fullmatch(cell):
+            return _SPREADSHEET_DAY_ZERO + timedelta(milliseconds=round(_number(cell) * DAY_MS))
         if len(cell) > 64 or not _CLOCK.search(cell):
             raise ValueError(f"{cell!r} is not a date with a time")
         try:
@@ -159,9 +164,13 @@ def time_in_name(name: str, parse: TimeParser) -> int | None:
         return None
 
 
+def _number(cell: str) -> float:
+    return float(cell.replace(",", "."))
+
+
 def _epoch_ms(cell: str) -> int:
     """Seconds, milliseconds, microseconds or nanoseconds, told apart by size."""
-    time_ms = float(cell.replace(",", ".")) * 1000
+    time_ms = _number(cell) * 1000
     while time_ms > MAX_TIME_MS:
         time_ms /= 1000
     if time_ms < _CENTURY_MS:
@@ -171,7 +180,16 @@ def _epoch_ms(cell: str) -> int:
 
 def time_field(cells: Sequence[str], title: str, unit: Unit | None) -> str | None:
     """Which of `fields.TIMES` most of these cells are."""
+    if not unit and _are_spreadsheet_days(cells):
+        return "time"
     return mode(_time_field(cell[:64], title.lower() == "date", unit) for cell in cells)
+
+
+def _are_spreadsheet_days(cells: Sequence[str]) -> bool:
+    days = [cell for cell in cells if _SPREADSHEET_DAYS.fullmatch(cell)]
+    steps = [later - earlier for earlier, later in pairwise(sorted(set(map(_number, days))))]
+    finer_than_ms = any(len(cell) > len("46083.375") for cell in days)
+    return len(days) > len(cells) / 2 and finer_than_ms and median_low(steps or [0]) < _SPREADSHEET_STEP
 
 
 def _time_field(cell: str, called_date: bool, unit: Unit | None) -> str | None:
@@ -181,9 +199,9 @@ def _time_field(cell: str, called_date: bool, unit: Unit | None) -> str | None:
         return "time_of_day"
     if not _NUMBER.fullmatch(cell):
         return "time" if _CLOCK.search(cell) or _COMPACT.fullmatch(cell) else None
-    if float(cell.replace(",", ".")) * (unit or UNITS["s"]).scale >= _CENTURY_MS:
+    if _number(cell) * (unit or UNITS["s"]).scale >= _CENTURY_MS:
         return "time"
-    return None if _SPREADSHEET_DAYS.fullmatch(cell) and not unit else "elapsed_ms"
+    return "elapsed_ms"
 
 
 def row_clock(
@@ -206,12 +224,12 @@ def row_clock(
 
 def _with_dashes(day: str) -> str:
     if len(day) == 5 and day.isdecimal():
-        return str(_SPREADSHEET_DAY_ZERO + timedelta(days=int(day)))
+        return str(_SPREADSHEET_DAY_ZERO.date() + timedelta(days=int(day)))
     return f"{day[:4]}-{day[4:6]}-{day[6:]}" if day.isdecimal() else day
 
 
 def _elapsed_ms(cell: str, unit: Unit) -> int:
-    if not _NUMBER.fullmatch(cell) or (time_ms := float(cell.replace(",", ".")) * unit.scale) > MAX_TIME_MS:
+    if not _NUMBER.fullmatch(cell) or (time_ms := _number(cell) * unit.scale) > MAX_TIME_MS:
         raise ValueError(f"{cell[:40]!r} is not an elapsed time")
     return round(time_ms)
 
@@ -226,6 +244,6 @@ class _DayCounter:
         if not (match := _TIME_OF_DAY.fullmatch(cell)):
             raise ValueError(f"{cell[:40]!r} is not a time of day")
         hour = int(match[1]) % 12 + 12 * (match[4].upper() == "PM") if match[4] else int(match[1])
-        time_ms = hour * HOUR_MS + int(match[2]) * MINUTE_MS + round(float(match[3].replace(",", ".")) * 1000)
+        time_ms = hour * HOUR_MS + int(match[2]) * MINUTE_MS + round(_number(match[3]) * 1000)
         self._last_ms = time_ms + max(round((self._last_ms - time_ms) / DAY_MS), 0) * DAY_MS
         return self._last_ms

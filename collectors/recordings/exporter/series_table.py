@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from collectors.gpus.dcgm_page import metric_of, read_labels
 from collectors.recordings.cells import DELIMITERS, Cells, is_missing, split
-from collectors.recordings.columns import name_columns
+from collectors.recordings.columns import Sample, name_columns
 from collectors.recordings.explanation import not_used
 from collectors.recordings.exporter.saved_series import MAX_SERIES, Saved, SavedSeries
 from collectors.recordings.fields import TIMES, Meaning, look_up
+from collectors.recordings.header import Header
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.shapes import metric_and_value
 from collectors.recordings.text_file import TextFile
@@ -37,17 +38,26 @@ def find_series_header(file: TextFile, options: ReadOptions) -> SeriesHeader | N
         delimiter = max(DELIMITERS, key=re.sub(r"\{[^{}]*\}", "", line).count)
         with suppress(ValueError):
             cells = [cell.strip() for cell in split(line, delimiter)]
-            if any(metric_of(_series_in(cell)[0]) for cell in cells[1:]) and not re.search(r"\d", cells[0]):
+            plain = [cell for cell in cells if not _TITLE.fullmatch(cell)]
+            # A row of another table may name a series too, but it has a time or a value beside it.
+            if any(metric_of(_series_in(cell)[0]) for cell in cells) and not re.search(
+                r"\d", "".join(plain[:1])
+            ):
                 return SeriesHeader(number, delimiter, cells)
-            names = [_SPELLINGS.get(cell.lower(), cell.lower()) for cell in cells]
+            names = [_spelled(cell) for cell in cells]
             if metric_and_value(names) and {"gpu", "UUID"} & set(names) and _HOLDER_LABELS & set(names):
                 return None if _OUR_OWN_COLUMNS & set(names) else SeriesHeader(number, delimiter, names)
     return None
 
 
+def _spelled(label: str) -> str:
+    name = label.lower().replace(" ", "_")
+    return name.upper() if name.startswith("dcgm_") else _SPELLINGS.get(name, name)
+
+
 def _series_in(title: str) -> tuple[str, dict[str, str]]:
     match = _TITLE.fullmatch(title)
-    labels = read_labels(match[2]) if match else {}
+    labels = {_spelled(name): value for name, value in read_labels(match[2]).items()} if match else {}
     return (match and match[1]) or labels.get("__name__", ""), labels
 
 
@@ -64,7 +74,9 @@ class SeriesTableReader:
     def read(self, options: ReadOptions, say: Callable[[str], None]) -> None:
         file, (first, delimiter, titles) = self._file, self._header
         plain = ["" if _TITLE.fullmatch(title) else title for title in titles]
-        clocks = {field: column for field, column in name_columns(plain).items() if field in TIMES}
+        clocks = {
+            field: column for field, column in name_columns(plain, self._sample()).items() if field in TIMES
+        }
         if not clocks:
             raise file.error("there is no timestamp column")
         self._time_at = {column.position for column in clocks.values()}
@@ -76,7 +88,8 @@ class SeriesTableReader:
         heading = ""
         for number, line in file.lines():
             heading = line if number == first else heading
-            if number <= first or line == heading or line[0] == "#" or not line.strip(DELIMITERS + ' "\n'):
+            # A line with no digit is a rule, a fence or a row of units.
+            if number <= first or line == heading or line[0] == "#" or not re.search(r"\d", line):
                 continue
             try:
                 if (
@@ -99,6 +112,11 @@ class SeriesTableReader:
         say(f"read {named}the other columns as dcgm-exporter's {'labels' if single else 'series'}")
         if ignored := [name for name in self._ignored if name]:
             say(not_used("metrics", ignored))
+
+    def _sample(self) -> Sample:
+        return Header(self._header.line, self._header.delimiter, self._header.titles, []).sample(
+            self._file.head
+        )
 
     def _find(self, name: str, labels: dict[str, str]) -> tuple[Saved, Cells] | None:
         if not (saved := self._saved.find(name, labels, self._host)):
