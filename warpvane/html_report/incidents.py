@@ -72,7 +72,7 @@ def _course(incidents: Sequence[PricedIncident], data_end: datetime) -> Element:
 def _evidence(incident: PricedIncident, symptoms: Sequence[PricedIncident], data_end: datetime) -> list[Part]:
     reference, charts = incident.reference.removesuffix("."), evidence_charts(incident)
     if charts is None and not incident.xids:
-        # A silent node has no readings to draw.
+        # With no readings to draw, its course in time is the chart.
         charts = _course([incident, *by_urgency(symptoms)[:MAX_SYMPTOMS]], data_end)
     return [
         tag("p.muted", f"Compared with {reference}.") if reference else None,
