@@ -229,6 +229,14 @@ def test_a_trailing_run_shows_the_onset_and_changes_nothing_else():
     assert clocks[-len(last.evidence[0].values) :][:5] == last.evidence[0].values[:5]
 
 
+def test_the_command_charts_a_long_incident_from_its_onset(write):
+    file = write("", "report.html")
+    assert run("analyze", write(slow_gpu(60).csv()), "--html", file).returncode == 0
+    (alert,) = parsed(file.read_text("utf-8")).iter("article")
+    first_pct = float(alert.find(".//path").get("d")[1:].split(",")[0])
+    assert first_pct < float(alert.find(".//line[@class='began']").get("x1")[:-1])
+
+
 def test_a_long_trail_is_averaged_and_keeps_its_gaps():
     def showing(until_min):
         minutes = range(until_min - 14, until_min + 1)

@@ -117,7 +117,7 @@ def analyze(
     with history.opened(prometheus, flags, options.timezone) as source:
         recording = read_files(files, options, source, notes)
     records = with_progress("Judging", recording.records(), recording.span_ms)
-    result, dropped = analysis.analyze(recording, records, cluster, settings)
+    result, dropped = analysis.analyze(recording, records, cluster, settings, charted=bool(html))
     for reason, count in dropped.items():
         effect = "counted once" if reason == "repeated" else "not judged"
         notes.append(f"{counted(count, 'message')} {effect}: {reason}")
@@ -130,7 +130,8 @@ def analyze(
         from warpvane.html_report.page import render_report
 
         sources = [*(["Prometheus"] if prometheus else []), *(_short_name(file) for file in files)]
-        _write_page(html, render_report(result, recording.span_ms, sources, notes))
+        infos = [(node, info) for node, info, _ in recording.gpus]
+        _write_page(html, render_report(result, recording.span_ms, sources, notes, infos))
     if fail_on and any(incident.severity.rank >= fail_on.rank for incident in result.incidents):
         raise typer.Exit(1)
 
