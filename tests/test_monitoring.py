@@ -12,14 +12,14 @@ from schemas.events import Message, Record, Samples
 from tests.support.commands import refusal, service
 from tests.support.node import collecting
 from tests.support.scenarios import Scenario, records
-from tests.support.services import free_ports, wait_for
+from tests.support.services import free_ports, http_get, wait_for
 
 GPU_IS_LOST = 15
 
 
 def ask(port, path):
     with suppress(httpx.TransportError):
-        answer = httpx.get(f"http://127.0.0.1:{port}{path}")
+        answer = http_get(f"http://127.0.0.1:{port}{path}")
         return answer.status_code, answer.text
     return 0, ""
 

@@ -40,7 +40,7 @@ class Service:
     def get(self, path):
         """Empty unless it answers 200."""
         with suppress(httpx.TransportError):
-            answer = httpx.get(f"http://127.0.0.1:{self.port}{path}", timeout=2, trust_env=False)
+            answer = services.http_get(f"http://127.0.0.1:{self.port}{path}", timeout=2)
             return answer.text if answer.is_success else ""
         return ""
 

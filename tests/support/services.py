@@ -1,11 +1,13 @@
 """Real Kafka, Postgres, PgBouncer and Alertmanager, each on a free loopback port in a folder of its own."""
 
 import base64
+import fcntl
 import os
 import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -32,6 +34,11 @@ _POM = f"""<project>
     </dependency>
   </dependencies>
 </project>"""
+_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_QUICK_START = (
+    *("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xms256m"),
+    *("-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"),
+)
 # Postgres and PgBouncer refuse to run as root.
 _UNPRIVILEGED = {"user": "postgres"} if os.geteuid() == 0 else {}
 
@@ -42,6 +49,11 @@ def free_ports(count):
     for each in sockets:
         each.close()
     return ports
+
+
+def http_get(url, **options):
+    """`httpx.get`, less the 50 ms in which it loads certificate authorities that plain HTTP never needs."""
+    return httpx.get(url, verify=_NO_AUTHORITIES, trust_env=False, **options)
 
 
 def wait_for(condition, what, timeout_s=90, every_s=0.05):
@@ -126,12 +138,17 @@ def _kafka_jars():
         if not shutil.which("mvn"):
             missing("Maven, to fetch Kafka (Debian: apt install maven)")
         CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as build:
-            Path(build, "pom.xml").write_text(_POM)
-            run_checked(
-                ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"], cwd=build
-            )
-            Path(build, "libs").rename(jars)
+        # Test processes start together, and one download is enough.
+        with (CACHE / "kafka.lock").open("w") as lock, tempfile.TemporaryDirectory(dir=CACHE) as build:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not jars.exists():
+                Path(build, "pom.xml").write_text(_POM)
+                run_checked(
+                    ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"],
+                    cwd=build,
+                    env={"MAVEN_OPTS": " ".join(_QUICK_START)} | os.environ,
+                )
+                Path(build, "libs").rename(jars)
     return jars
 
 
@@ -145,7 +162,7 @@ def _java_version():
 def kafka_java(warms_up=False):
     if _java_version() < 17:
         missing("Java 17 or later and Maven, to run Kafka (Debian: apt install default-jre-headless maven)")
-    return ["java", "-Xmx768m", f"-XX:TieredStopAtLevel={4 if warms_up else 1}", "-cp", _kafka_jars() / "*"]
+    return ["java", "-Xmx768m", *([] if warms_up else _QUICK_START), "-cp", _kafka_jars() / "*"]
 
 
 def start_kafka(java, config):
@@ -157,7 +174,8 @@ def start_kafka(java, config):
 def kafka_broker(listener=None, extra=None, warms_up=False):
     """Its address is `address`. `listener` names more, and `extra` has the properties for them.
 
-    Java's optimising compiler would only slow a short test. One that `warms_up` has it, as in service.
+    Java's optimising compiler, concurrent collector and class verifier would only slow a short test.
+    One that `warms_up` has them, as in service.
     """
     if (port := os.environ.get("TEST_KAFKA_PORT")) and not extra:
         yield _Borrowed(address=f"127.0.0.1:{port}")
@@ -206,10 +224,10 @@ def postgres_url(port, database):
     return f"postgresql://postgres@127.0.0.1:{port}/{database}"
 
 
-def new_database(port):
+def new_database(port, template="template1"):
     name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(postgres_url(port, "postgres"), autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
+        connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
     return postgres_url(port, name)
 
 
@@ -221,7 +239,7 @@ def postgres_programs():
 
 
 @contextmanager
-def postgres_server(password=None):
+def postgres_server(password=None, flags=()):
     """With no `password`, it trusts everyone."""
     if (borrowed := os.environ.get("TEST_POSTGRES_PORT")) and not password:
         yield _Borrowed(port=int(borrowed))
@@ -245,6 +263,7 @@ def postgres_server(password=None):
         ]
         run_checked([*initdb, *login], cwd=folder, **_UNPRIVILEGED)
         command = [programs / "postgres", "-D", "data", "-p", port, "-h", "127.0.0.1", "-k", folder, "-F"]
+        command += flags
         server = Server(command, folder, lambda _: _accepts(port, password), signal.SIGINT, **_UNPRIVILEGED)
         server.port = port
         try:
@@ -285,7 +304,7 @@ def alertmanager(resolve_timeout_s):
 
     def is_ready(_):
         with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/api/v2/alerts").is_success
+            return http_get(f"{url}/api/v2/alerts").is_success
 
     with scratch_folder() as folder:
         (folder / "config.yml").write_text(
