@@ -42,6 +42,10 @@ def test_up_gives_a_live_dashboard_behind_secrets_of_its_own(tmp_path, webhook, 
         wait_for(lambda: webhook.received, stack.running["notifier"].log)
         assert get("/incidents", project="foundation")["items"]
 
+        report = stack.containers["worker"].run("warpvane", "doctor", "--for", "process")
+        assert "demo-slurm: 1 partition, CreateTime" in report
+        assert "0 failed, 0 warnings" in report
+
         # From the host, at the published ports.
         kafka = KafkaSettings(f"127.0.0.1:{stack.kafka_port}")
         assert wait_for(lambda: read_topic(kafka, "warpvane.telemetry.local"), "the collector's records")
@@ -53,8 +57,7 @@ def test_up_gives_a_live_dashboard_behind_secrets_of_its_own(tmp_path, webhook, 
 
         stack.containers["secrets"].run()
         assert secrets["token"].read_text().strip() == token != password
-        ours = [stack.running[name] for name in stack.running.keys() - {"kafka", "postgres"}]
-    for server in ours:
+    for server in stack.ours.values():
         assert server.status == 0, server.log()
         assert not any(each in server.log() for each in (token, password, "Traceback"))
 

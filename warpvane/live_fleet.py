@@ -23,6 +23,7 @@ from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES, Site
 
 logger = logging.getLogger(__name__)
 
+_RUN = "simulation-live"
 _HISTORY_MS = HISTORY_MINUTES * MINUTE_MS
 _LIVE_STEP_S = 2
 # A signal or a probe waits for one step.
@@ -33,12 +34,19 @@ def _now_ms() -> int:
     return time.time_ns() // 10**6
 
 
+async def is_played_to(kafka: KafkaSettings, topic: str) -> bool:
+    with suppress(UndecodableError):
+        last = await last_record(kafka, topic)
+        return last is not None and last.message.collector_run.startswith(_RUN)
+    return False
+
+
 class _Story:
     """One site's log. Its run id holds its seed and its start, which are all that it takes to go on."""
 
     def __init__(self, site: Site, seed: int, start_ms: int, last: Record | None) -> None:
         self.start_ms = start_ms
-        self._run = f"simulation-live-{seed}-{start_ms}"
+        self._run = f"{_RUN}-{seed}-{start_ms}"
         self._sent_ms, self._sent_seq = (last.time_ms, last.message.seq) if last else (0, -1)
         self._log = enumerate(records(build_world(site, seed, start_ms)))
         self._next = next(self._log, None)
@@ -76,7 +84,7 @@ class LiveFleet:
         with suppress(UndecodableError):
             if (last := await last_record(self._kafka, topic)) is None:
                 return _Story(site, self._seed, self._now_ms() // MINUTE_MS * MINUTE_MS - _HISTORY_MS, None)
-            if run := re.fullmatch(rf"simulation-live-{self._seed}-(\d+)", last.message.collector_run):
+            if run := re.fullmatch(rf"{_RUN}-{self._seed}-(\d+)", last.message.collector_run):
                 return _Story(site, self._seed, int(run[1]), last)
         raise UserError(f"{topic} holds something other than the simulated fleet of --seed {self._seed}")
 

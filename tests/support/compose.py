@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -13,7 +14,7 @@ from tests.support import services
 from tests.support.conda import deploy_tool
 from tests.support.containers import ENTRYPOINT, Container
 from tests.support.needs import ROOT
-from tests.support.services import free_ports, run_checked, wait_for
+from tests.support.services import Server, free_ports, run_checked, wait_for
 
 _SETTINGS = "deploy/compose/warpvane.toml"
 
@@ -42,45 +43,52 @@ class Stack(ExitStack):
         self._hosts = {"kafka:19092": f"127.0.0.1:{inner_port}"}
         ports = {"KAFKA_PORT": self.kafka_port, "DASHBOARD_PORT": self.dashboard_port}
         self.services = read_compose_file(folder / "project", alerts, **ports)
-        self.containers, self.running, self._healthy = {}, {}, set()
+        self.containers, self.running, self.ours = {}, {}, {}
 
     def up(self):
+        """Side by side, each as soon as what it depends on is there."""
         needs = {name: service.get("depends_on", {}) for name, service in self.services.items()}
         awaited = {
             name for own in needs.values() for name, how in own.items() if "completed" in how["condition"]
         }
-        for name in TopologicalSorter(needs).static_order():
-            for other in needs[name].keys() - awaited:
-                self.wait_until_healthy(other)
-            if name == "kafka":
-                self._start_kafka()
-            elif name == "postgres":
-                self._start_postgres()
+        servers, started = {"kafka": self._start_kafka, "postgres": self._start_postgres}, {}
+
+        def start(name):
+            for other in needs[name]:
+                started[other].result()
+            if name in servers:
+                servers[name]()
+                self._wait_until_healthy(name)
             elif name in awaited:
                 self._create(name).run()
             else:
-                self.running[name] = self._create(name).start()
-                self.callback(self.running[name].stop)
-        for name in self.running:
-            self.wait_until_healthy(name)
+                self.running[name] = self.ours[name] = self._create(name).start()
+
+        try:
+            with ThreadPoolExecutor(len(needs)) as pool:
+                for name in TopologicalSorter(needs).static_order():
+                    started[name] = pool.submit(start, name)
+        finally:
+            self.callback(self._stop_ours)
+        for each in started.values():
+            each.result()
+        for name in self.ours:
+            self._wait_until_healthy(name)
+
+    def _stop_ours(self):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Server.stop, self.ours.values()))
 
     def volume(self, name):
         (path := self._folder / "volumes" / name).mkdir(parents=True, exist_ok=True)
         return path
 
-    def wait_until_healthy(self, name):
-        if name not in self._healthy:
-            kind, *check = self.services[name]["healthcheck"]["test"]
-            assert kind == "CMD"
-            server = self.running[name]
-            wait_for(
-                lambda: server.status is not None or self.containers[name].succeeds(check),
-                server.log,
-                180,
-                0.5,
-            )
-            assert server.status is None, server.log()
-            self._healthy.add(name)
+    def _wait_until_healthy(self, name):
+        kind, *check = self.services[name]["healthcheck"]["test"]
+        assert kind == "CMD"
+        server, container = self.running[name], self.containers[name]
+        wait_for(lambda: server.status is not None or container.succeeds(check), server.log, 180, 0.5)
+        assert server.status is None, server.log()
 
     def _create(self, name, **places):
         service = self.services[name]

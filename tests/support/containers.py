@@ -30,8 +30,9 @@ class Container:
         known = "|".join(map(re.escape, sorted(self._places, key=len, reverse=True)))
         return re.sub(rf"(?<![\w.-])({known})(?![\w-])", lambda match: self._places[match[0]], text)
 
-    def run(self):
-        return run_checked(self.command, cwd=self.folder, env=self.environment)
+    def run(self, *command):
+        """Its own command, unless another is given."""
+        return run_checked(command or self.command, cwd=self.folder, env=self.environment)
 
     def start(self):
         return Server(self.command, self.folder, lambda _: True, signal.SIGTERM, env=self.environment)

@@ -18,7 +18,7 @@ from warpvane.doctor.broker import Operation, Topic, describe_topics, may_join
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import Scope, Service
 from warpvane.doctor.threads import run_async
-from warpvane.doctor.topics import judge_topic
+from warpvane.doctor.topics import is_a_replays, judge_topic, keeps_senders_times
 
 # As for a collector. Finding out why a connection failed takes as long again.
 _REQUEST_S = 5
@@ -172,14 +172,27 @@ class _Visit:
             or (topic.name == self._own and bool(services & _COLLECTORS))
         )
 
+    async def _is_live(self, topic: Topic) -> bool:
+        """A replay and the simulated fleet need their own times, which would be a fault in any other."""
+        if topic.name == self._own and (self._scope.services & _COLLECTORS or self._settings.collect.node):
+            return True
+        if is_a_replays(topic):
+            return False
+        is_readable = Operation.Read in topic.rights and all(each.leader >= 0 for each in topic.partitions)
+        if self._kafka.is_telemetry(topic.name) and keeps_senders_times(topic) and is_readable:
+            # Imported late, since a collector, which may not read, has no room for the simulator.
+            from warpvane.live_fleet import is_played_to
+
+            return not await is_played_to(self._kafka, topic.name)
+        return True
+
     async def _topic_settings(self) -> list[Finding]:
         found: list[Finding] = []
-        is_live = bool(self._scope.services & _COLLECTORS or self._settings.collect.node)
         for topic in (each for each in self._topics.values() if each.exists and self._is_used(each)):
             for leader in {each.leader for each in topic.partitions if each.leader >= 0}:
                 if not await self._client.ready(leader):
                     raise NodeNotReadyError(f"broker {leader}, which leads {topic.name}, doesn't answer")
-            found += judge_topic(self._kafka, topic, is_live and topic.name == self._own)
+            found += judge_topic(self._kafka, topic, await self._is_live(topic))
         # A large fleet has hundreds, and what is wrong with one must not scroll away.
         for status, state in (
             ("ok", "are set up as they should be"),

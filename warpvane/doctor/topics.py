@@ -20,14 +20,17 @@ def _set(topic: Topic, setting: str) -> str:
     )
 
 
-def _is_a_replays(topic: Topic) -> bool:
-    config = topic.config or {}
-    return config.get(_STAMP) == "CreateTime" and config.get(_RETENTION) == _FOR_EVER
+def keeps_senders_times(topic: Topic) -> bool:
+    return (topic.config or {}).get(_STAMP) == "CreateTime"
+
+
+def is_a_replays(topic: Topic) -> bool:
+    return keeps_senders_times(topic) and (topic.config or {}).get(_RETENTION) == _FOR_EVER
 
 
 def judge_topic(kafka: KafkaSettings, topic: Topic, is_live: bool) -> list[Finding]:
-    """`is_live` says that collectors write to it, so that it can't be a replay's."""
-    found = list(_problems(kafka, topic, is_live or not _is_a_replays(topic)))
+    """`is_live` says that real nodes write to it, whose clocks may be wrong."""
+    found = list(_problems(kafka, topic, is_live))
     if topic.config is None:
         detail = f"the settings of {topic.name} can't be read without the ACL DescribeConfigs"
         return [*found, skipped(topic.name, detail, "run doctor with a login that has it")]
