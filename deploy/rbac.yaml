@@ -1,4 +1,4 @@
-# Read-only roles for the two collectors. docs/kubernetes.md says what each right is for.
+# Read-only roles for the two collectors. docs/security.md says what each right is for.
 apiVersion: v1
 kind: Namespace
 metadata: {name: warpvane}

@@ -57,14 +57,16 @@ def test_it_passes_lint_and_has_the_packages_version(tmp_path):
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
 
 
-def test_its_rights_are_those_of_the_plain_manifests(tmp_path):
+def test_its_rights_are_those_of_the_plain_manifests_also_when_it_is_packaged(tmp_path):
     plain = {
         (each["kind"], each["metadata"]["name"]): each
         for file in ROOT.glob("deploy/*.yaml")
         for each in yaml.safe_load_all(file.read_text())
         if "metadata" in each
     }
-    assert rights(render(tmp_path, EVERYTHING)) == rights(plain)
+    outcome(helm(tmp_path, "package", "--destination", tmp_path))
+    (package,) = tmp_path.glob("*.tgz")
+    assert rights(render(tmp_path, EVERYTHING, chart=package)) == rights(plain)
     # A policy that still named the usual account would confine nobody.
     moved = yaml.dump(rights(render(tmp_path, EVERYTHING, release="west", namespace="gpus")), width=10_000)
     assert set(re.findall(r"[\w:-]*warpvane(?!/)\b", moved)) == {
@@ -74,7 +76,8 @@ def test_its_rights_are_those_of_the_plain_manifests(tmp_path):
 
 
 def test_by_default_nothing_can_change_the_cluster_or_be_connected_to(tmp_path):
-    objects = render(tmp_path, LEAST)
+    example = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text())[1]
+    objects = render(tmp_path, yaml.safe_load(example) | {"kafka": LEAST["kafka"]})
     assert pods(objects).keys() == {"collector", "watcher", "migration", "worker", "notifier", "dashboard"}
     verbs = {verb for each in objects.values() for rule in each.get("rules", ()) for verb in rule["verbs"]}
     assert verbs == {"get", "list", "watch"}

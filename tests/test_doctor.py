@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import socket
 import ssl
 import threading
 from contextlib import closing
 from functools import partial
 
+import psycopg
 import pytest
 import trustme
 
@@ -15,6 +17,7 @@ from sinks.database import Database, upgrade_tables
 from tests.support import receivers, roles
 from tests.support.commands import refusal, run, spawn
 from tests.support.doctoring import doctor, own_places, said, statuses  # noqa: F401
+from tests.support.needs import ROOT
 from tests.support.node import dcgm_row, exporter, gpu_uuid
 from tests.support.services import free_ports
 
@@ -169,6 +172,22 @@ def test_postgres_from_an_empty_database_to_a_role_with_every_right(postgres_url
     assert last(login, "--for", "process").startswith("failed: this is a replica, or")
     sql("UPDATE warpvane_schema_version SET version_num = '9999'")
     assert last(postgres_url).endswith("from a newer Warpvane upgrade this one")
+
+
+def test_the_security_pages_roles_have_just_the_rights_that_they_need(postgres_url):
+    name, server = roles.new_name(), postgres_url.rpartition("@")[2].partition("/")[0]
+    (script,) = re.findall(r"(?s)```sql\n(.*?)```", (ROOT / "docs/security.md").read_text())
+    url = postgres_url
+    for line in script.replace("warpvane", name).splitlines():
+        if line.startswith("\\connect"):
+            url = f"postgresql://postgres@{server}/{name}"
+        else:
+            roles.execute(url, line)
+    owner, service = (f"postgresql://{role}@{server}/{name}" for role in (f"{name}_owner", name))
+    assert run("migrate", "--database", owner).returncode == 0
+    assert statuses(doctor("database", "--for", "process", "--database", service)) == {"database": ["ok"] * 3}
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        roles.execute(service, "DROP TABLE clusters CASCADE")
 
 
 def test_a_postgres_that_wont_have_us_says_why_and_not_the_password(postgres):

@@ -15,9 +15,11 @@ from tests.support.services import free_ports, wait_for
 CHART = ROOT / "deploy/helm/warpvane"
 
 
-def helm(folder, *arguments, values):
-    (folder / "values.json").write_text(json.dumps(values))
-    command = [deploy_tool("helm"), *arguments, CHART, "--values", folder / "values.json"]
+def helm(folder, *arguments, values=None, chart=CHART):
+    command = [deploy_tool("helm"), *arguments, chart]
+    if values is not None:
+        (folder / "values.json").write_text(json.dumps(values))
+        command += ["--values", folder / "values.json"]
     bare = {"PATH": os.environ["PATH"], "HOME": str(folder)}
     return subprocess.Popen(command, env=bare, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
@@ -28,9 +30,9 @@ def outcome(process, expect=0):
     return err if expect else out
 
 
-def render(folder, values, *flags, release="warpvane", namespace="warpvane"):
+def render(folder, values, *flags, release="warpvane", namespace="warpvane", chart=CHART):
     """By kind and name."""
-    shown = outcome(helm(folder, "template", "-n", namespace, *flags, release, values=values))
+    shown = outcome(helm(folder, "template", "-n", namespace, *flags, release, values=values, chart=chart))
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(shown) if each}
 
 
@@ -50,11 +52,11 @@ class Release:
         group = "apis/apps/v1" if plural in ("deployments", "daemonsets") else "api/v1"
         return self._cluster.call("GET", f"/{group}/namespaces/{self._tenant.name}/{plural}/{name}")
 
-    def apply(self, values, with_hook=True):
+    def apply(self, values):
         """Installs or upgrades. Returns what the migration printed."""
         process = helm(self._folder, "upgrade", "--install", *self._flags, self.name, values=values)
         try:
-            printed = self._run_hook(process) if with_hook else ""
+            printed = self._run_hook(process)
             outcome(process)
         finally:
             process.kill()
