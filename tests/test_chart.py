@@ -195,9 +195,9 @@ def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(re
     watcher = release.container(spec)
     running = watcher.start()
     try:
-        wait_for(lambda: is_ready(watcher, spec), running.log)
+        wait_for(lambda: is_ready(watcher, spec), running.log, every_s=0.3)
         topic, node = deployment.kafka.telemetry_topic("prod"), f"{tenant.name}-gpu".encode()
-        wait_for(lambda: any(node in each.value for each in deployment.read(topic)), running.log)
+        wait_for(lambda: any(node in each.value for each in deployment.read(topic)), running.log, every_s=0.3)
     finally:
         running.stop()
     assert running.status == 0

@@ -25,11 +25,12 @@ def test_up_gives_a_live_dashboard_behind_secrets_of_its_own(tmp_path, webhook, 
         secrets = {each.name: each for each in stack.volume("secrets").iterdir()}
         assert {stat.S_IMODE(each.stat().st_mode) for each in secrets.values()} == {0o600}
         token, password = (secrets[name].read_text().strip() for name in ("token", "postgres-password"))
-        api = f"http://127.0.0.1:{stack.dashboard_port}/api/v1"
-        assert httpx.get(f"{api}/incidents").status_code == 401
+        address = f"http://127.0.0.1:{stack.dashboard_port}/api/v1"
+        api = stack.enter_context(httpx.Client(base_url=address, timeout=60))
+        assert api.get("/incidents").status_code == 401
 
         def get(path, **query):
-            answer = httpx.get(api + path, params=query, headers={"authorization": f"Bearer {token}"})
+            answer = api.get(path, params=query, headers={"authorization": f"Bearer {token}"})
             return answer.raise_for_status().json()
 
         def is_open(cluster, kind):
