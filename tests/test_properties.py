@@ -1,5 +1,6 @@
 """Laws that hold for any log, checked on seeded random ones."""
 
+import shutil
 from contextlib import closing
 from decimal import Decimal
 from itertools import count
@@ -29,7 +30,7 @@ from sinks.store import SqlStore
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
 from tests.support.scenarios import START_MS, pci, troubled_fleet
-from tests.support.stored import assert_stored_as_in_memory
+from tests.support.stored import Undisturbed
 
 FLEET = troubled_fleet()
 _databases = count()
@@ -48,18 +49,23 @@ def test_the_fleet_for_these_laws_has_every_kind_of_incident():
     assert {each.resolution for each in incidents} == {None, "recovered", "run_ended"}
 
 
+@pytest.fixture(scope="module")
+def undisturbed():
+    return Undisturbed("test", FLEET)
+
+
 @pytest.mark.parametrize(
     "actions",
     [["commit", "news", "checkpoint"], ["commit", "news", "news", "checkpoint", "restart", "crash"]],
 )
 @settings(max_examples=6)
 @given(data=st.data())
-def test_batch_cuts_and_restarts_change_nothing(actions, tmp_path, data):
+def test_batch_cuts_and_restarts_change_nothing(actions, undisturbed, migrated_file, tmp_path, data):
     cuts = data.draw(
         st.dictionaries(st.integers(1, len(FLEET)), st.sampled_from(actions), min_size=5, max_size=16)
     )
-    with closing(Database(f"sqlite:///{tmp_path}/{next(_databases)}.db")) as database:
-        database.migrate()
+    file = shutil.copy(migrated_file, tmp_path / f"{next(_databases)}.db")
+    with closing(Database(f"sqlite:///{file}")) as database:
         store = SqlStore(database, Prices(PriceSettings()))
         runner = ClusterRunner("test", store, DetectionSettings())
         while (offset := runner.read_from) < len(FLEET):
@@ -70,7 +76,7 @@ def test_batch_cuts_and_restarts_change_nothing(actions, tmp_path, data):
             if action in ("restart", "crash"):
                 runner = ClusterRunner("test", store, DetectionSettings())
         runner.commit()
-        assert_stored_as_in_memory(database, "test", FLEET)
+        undisturbed.assert_stored_in(database)
 
 
 MODELS = ["NVIDIA H100 80GB HBM3", "NVIDIA L4", "Tesla T4", "Unheard Of 9000"]

@@ -54,25 +54,37 @@ def _history_row(row):
     return row.subject, row.shard, row.start_ms, row.packed
 
 
+class Undisturbed:
+    """What one pass over the records puts out."""
+
+    def __init__(self, cluster, records):
+        run = MemoryRun(cluster, DetectionSettings()).run(records)
+        self._cluster, self._incidents, self._ledger = cluster, run.incidents(), list(run.ledger())
+
+        pipeline = Pipeline(cluster, DetectionSettings())
+        for record in records:
+            pipeline.feed(record)
+        output = pipeline.take_output()
+        self._changes = [_revision(each.incident) for each in output.changes]
+
+        with closing(create_engine("sqlite://").connect()) as connection:
+            tables.metric_history.create(connection)
+            write_steps(connection, cluster, output.metric_steps)
+            self._history = sorted(map(_history_row, connection.execute(select(tables.metric_history))))
+
+    def assert_stored_in(self, database):
+        assert stored_incidents(database, self._cluster) == self._incidents
+        assert stored_ledger(database, self._cluster) == self._ledger
+        assert [_revision(each.data) for each in stored_events(database, self._cluster)] == self._changes
+        assert sorted(stored_history(database, self._cluster)) == self._history
+
+
+def _revision(incident):
+    return incident.id, incident.revision, incident.summary
+
+
 def assert_stored_as_in_memory(database, cluster, records):
-    expected = MemoryRun(cluster, DetectionSettings()).run(records)
-    assert stored_incidents(database, cluster) == expected.incidents()
-    assert stored_ledger(database, cluster) == list(expected.ledger())
-
-    pipeline = Pipeline(cluster, DetectionSettings())
-    for record in records:
-        pipeline.feed(record)
-    output = pipeline.take_output()
-    changes = [(each.incident.id, each.incident.revision, each.incident.summary) for each in output.changes]
-    assert [
-        (each.data.id, each.data.revision, each.data.summary) for each in stored_events(database, cluster)
-    ] == changes
-
-    with closing(create_engine("sqlite://").connect()) as connection:
-        tables.metric_history.create(connection)
-        write_steps(connection, cluster, output.metric_steps)
-        at_once = connection.execute(select(tables.metric_history)).all()
-    assert sorted(stored_history(database, cluster)) == sorted(map(_history_row, at_once))
+    Undisturbed(cluster, records).assert_stored_in(database)
 
 
 def play(database, records, checkpoint=False, settings=None, cluster="test", **prices):
