@@ -9,8 +9,12 @@ from warpvane.simulator.demo import demo_fleet
 GPU_HOURS = pytest.approx(36 * 2, abs=0.2)
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_it_finds_each_planted_fault_once_and_stores_it(seed):
+def test_it_finds_each_planted_fault_once_and_stores_it_in_place_of_the_last_run():
+    for seed in (1, 2):
+        check_a_run(seed)
+
+
+def check_a_run(seed):
     done = run("demo", "--seconds", 0, "--seed", seed)
     assert done.returncode == 0
     assert "simulated" in done.stdout.splitlines()[0]
@@ -35,9 +39,7 @@ def test_a_muted_incident_says_why_it_pages_nobody(write):
     assert reason in run("incidents").stdout
 
 
-def test_it_replaces_its_own_file_and_no_other(write):
-    assert [run("demo", "--seconds", 0).returncode for _ in range(2)] == [0, 0]
-    assert run_json("cost")["cost"]["gpu_hours"] == GPU_HOURS
+def test_it_replaces_no_file_but_its_own(write):
     precious = write("my thesis", "thesis.txt")
     assert "not a demo's database" in refusal("demo", "--output", precious)
     assert precious.read_text() == "my thesis"
