@@ -162,6 +162,8 @@ class Detector(Columns, ABC):
     also_reads: ClassVar[tuple[str, ...]] = ()
     # Whether a severity in the settings also applies to what it would leave at `info`.
     info_can_be_raised: ClassVar[bool] = False
+    # Whether healthy work often looks suspect for a moment, so that a hold needs samples as well as time.
+    needs_many_samples: ClassVar[bool] = False
 
     # Kept by the lifecycle: whether any GPU has an incident, or part of a hold, for a clear verdict to end.
     has_suspects = True

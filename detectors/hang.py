@@ -37,6 +37,7 @@ _TOLD_AS_SILENT_S = 270
 
 class Hang(RankReader, Detector):
     kind = "hang"
+    needs_many_samples = True
     needs = (("utilization_pct",), _SIGNS)
     also_reads = ("tensor_activity_pct", "sm_clock_mhz")
 

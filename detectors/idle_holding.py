@@ -33,6 +33,7 @@ _TICK_WEIGHT = 0.3
 
 class IdleHolding(Detector):
     kind = "idle_holding"
+    needs_many_samples = True
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "memory_used_mib")
     info_can_be_raised = True

@@ -84,6 +84,7 @@ class _Gaps:
 
 class Imbalance(Detector):
     kind = "imbalance"
+    needs_many_samples = True
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "power_w", "sm_clock_mhz")
 

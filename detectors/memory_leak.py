@@ -91,6 +91,7 @@ class _Span(NamedTuple):
 
 class MemoryLeak(Detector):
     kind = "memory_leak"
+    needs_many_samples = True
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib", "utilization_pct")
 

@@ -71,6 +71,7 @@ class _Comparison(NamedTuple):
 
 class Throttling(Detector):
     kind = "throttling"
+    needs_many_samples = True
     needs = (("utilization_pct",), ("sm_clock_mhz", "clock_reasons"))
     also_reads = ("power_w", "power_limit_w", "temperature_c")
 

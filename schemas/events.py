@@ -61,6 +61,8 @@ METRICS = tuple(METRIC_LIMITS)
 # An idle GPU that holds a context reads 0 to 2%. The ledger, the detectors and the file readers
 # must agree on where work begins.
 IDLE_UTILIZATION_PCT = 2.0
+# With samples further apart than this, a few unlucky ones would make an alert. A minute, and jitter.
+SPARSE_INTERVAL_MS = 65_000
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f]*(?!\n)$")]
 GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]

@@ -40,6 +40,7 @@ class Collected:
 
     def __init__(self) -> None:
         self.samples = 0
+        self.longest_interval_ms = 0
         self.metrics: set[str] = set()
         self.infos: dict[tuple[str, str], GpuInfo] = {}
         self._last: dict[tuple[str, str], Samples] = {}
@@ -130,6 +131,7 @@ class Collected:
                 self.infos |= {(event.node, info.id): info for info in latest}
             case Samples():
                 self.samples += len(event.gpus)
+                self.longest_interval_ms = max(self.longest_interval_ms, event.interval_ms)
                 self.metrics.update(event.metrics)
                 self.nodes.add(event.node)
                 for gpu in event.gpus:

@@ -27,8 +27,8 @@ from collectors.recordings.table_events import node_events
 from collectors.recordings.unknown import why_unknown
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
-from schemas.events import GpuInfo, Record, Timed, Xid, as_recording
-from schemas.text import counted, digest, listed
+from schemas.events import SPARSE_INTERVAL_MS, GpuInfo, Record, Timed, Xid, as_recording
+from schemas.text import counted, digest, duration, listed
 
 _WARNINGS_OF_A_KIND = 20
 
@@ -188,3 +188,9 @@ class Recording:
                 yield f"and {len(some) - _WARNINGS_OF_A_KIND:,} more like that"
         if self.samples and self.samples <= len(self.gpus):
             yield "each GPU has one sample, and most trouble shows only over minutes; record for longer"
+        tables_ms = (own.interval_ms for own in self._nodes.values())
+        if (apart_ms := max([self._collected.longest_interval_ms, *tables_ms])) > SPARSE_INTERVAL_MS:
+            yield (
+                f"samples are up to {duration(apart_ms / 1000)} apart, so a job's trouble must last longer "
+                "to be told from chance; record or export every 30 s to miss less"
+            )

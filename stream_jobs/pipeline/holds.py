@@ -5,13 +5,27 @@ Holding per GPU rather than per job means that an outlier which moves around nev
 
 import numpy as np
 
-from detectors.base import CLEAR, CRITICAL, INFO, WARNING, Verdicts
-from detectors.columns import Column, Columns, Ints, where_true
+from detectors.base import CLEAR, CRITICAL, INFO, WARNING, HoldPolicy, Verdicts
+from detectors.columns import Column, Columns, Floats, Ints, where_true
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
+from schemas.events import SPARSE_INTERVAL_MS
 
 # A half-served hold says nothing about a GPU that has not been judged for this long.
 _STALE_MS = 30 * MINUTE_MS
+_TUNED_INTERVAL_S = 30
+# Past this, chance alone no longer fills a hold.
+_ENOUGH_SAMPLES = 40
+
+
+def for_sparse_samples(policy: HoldPolicy, interval_ms: Floats) -> HoldPolicy:
+    """Lengthens each hold to the samples that it usually has, so that two checkpoints don't make a hang."""
+    sparse = interval_ms > SPARSE_INTERVAL_MS
+    if not np.count_nonzero(sparse):
+        return policy
+    samples = np.minimum(policy.hold_s / _TUNED_INTERVAL_S, _ENOUGH_SAMPLES)
+    hold_s = np.where(sparse, np.fmax(policy.hold_s, samples * interval_ms / 1000), policy.hold_s)
+    return policy._replace(hold_s=hold_s)
 
 
 class Holds(Columns):

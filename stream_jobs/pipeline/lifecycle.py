@@ -19,7 +19,7 @@ from stream_jobs.pipeline.drafts import held_by, new_incident, with_finding, wit
 from stream_jobs.pipeline.families import MAX_GPUS_LISTED
 from stream_jobs.pipeline.fleet import Fleet, Gpu
 from stream_jobs.pipeline.holders import Holder
-from stream_jobs.pipeline.holds import Holds
+from stream_jobs.pipeline.holds import Holds, for_sparse_samples
 from stream_jobs.pipeline.ledger import NODE_GONE_MS
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.tuning import Tuning
@@ -50,6 +50,9 @@ class Lifecycle:
         if (verdicts := self.detector.judge(window, self._tuning.tuned(self._name), baselines)) is None:
             return
         verdicts = self._as_settings_say(verdicts)
+        if self.detector.needs_many_samples:
+            policy = for_sparse_samples(verdicts.policy, window.site.interval_ms)
+            verdicts = verdicts if policy is verdicts.policy else dataclasses.replace(verdicts, policy=policy)
         slots = self.holds.advance(window, verdicts)
         if refresh:
             slots = np.union1d(slots, np.flatnonzero(self.holds.level))
