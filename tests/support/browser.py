@@ -7,12 +7,15 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.needs import missing
 
+# The headless shell is the same engine without the browser's own interface, at about half the cost.
+_PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+
 expect.set_options(timeout=30_000)
 
 
 @contextmanager
 def chromium():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    program = next(filter(None, map(shutil.which, _PROGRAMS)), None)
     if not program:
         missing("Chromium")
     with (
