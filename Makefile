@@ -9,8 +9,9 @@ demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
 
 # Tests start the command hundreds of times, and with that variable set each would compile it anew.
+# Four processes even on two cores, since many tests wait. tests/support/lanes.py says which runs what.
 test: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=4 --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 # DATA holds recordings/, the real ones that faults are spliced into.
 DATA ?= $(wildcard ../shared/data)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sinks.database import Database
-from tests.support import campus, receivers, services
+from tests.support import campus, lanes, receivers, services
 from tests.support.alerting import Fleet
 from tests.support.deployment import Deployment
 from tests.support.kubernetes import kubernetes_cluster
@@ -25,6 +25,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Trades memory for less garbage collection in Kubernetes's servers.
+os.environ.setdefault("GOGC", "400")
+
+
+def pytest_collection_modifyitems(items):
+    lanes.deal(items)
 
 
 def pytest_collection_finish():
@@ -74,13 +80,25 @@ def account(secured_kafka, postgres_url, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def postgres():
-    with services.postgres_server() as server:
+    # Autovacuum would visit every past test's database once a minute.
+    with services.postgres_server(flags=["--autovacuum=off"]) as server:
         yield server
 
 
 @pytest.fixture
-def postgres_url(postgres):
-    return services.new_database(postgres.port)
+def postgres_url(postgres, request):
+    """Of an empty database, unless the test also asks for one of the fixtures that would migrate it."""
+    if {"database", "fleet"}.isdisjoint(request.fixturenames):
+        return services.new_database(postgres.port)
+    return services.new_database(postgres.port, request.getfixturevalue("migrated_template"))
+
+
+@pytest.fixture(scope="session")
+def migrated_template(postgres):
+    url = services.new_database(postgres.port)
+    with closing(Database(url)) as opened:
+        opened.migrate()
+    return url.rpartition("/")[2]
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
