@@ -96,6 +96,7 @@ def test_each_part_gets_only_its_own_secrets_and_only_real_settings(tmp_path, lo
         "kafka": LEAST["kafka"] | kafka,
         "collector": {"kafkaSecret": "cluster-login"},
         "watcher": {"kafkaSecret": "cluster-login"},
+        "database": LEAST["database"] | {"caSecret": "issuer"},
         "migration": {"databaseSecret": "owner"},
     }
     specs, secrets = pods(render(tmp_path, values)), {}
@@ -109,13 +110,17 @@ def test_each_part_gets_only_its_own_secrets_and_only_real_settings(tmp_path, lo
     assert secrets == {
         "collector": "authority cluster-login",
         "watcher": "authority cluster-login",
-        "migration": "owner",
-        "worker": "authority database service-login",
-        "notifier": "authority channels database service-login",
-        "dashboard": "database tokens",
-        "reclaim": "database",
-        "extender": "database",
+        "migration": "issuer owner",
+        "worker": "authority database issuer service-login",
+        "notifier": "authority channels database issuer service-login",
+        "dashboard": "database issuer tokens",
+        "reclaim": "database issuer",
+        "extender": "database issuer",
     }
+    (migration,) = specs["migration"]["containers"]
+    (folder,) = (each["mountPath"] for each in migration["volumeMounts"] if each["name"] == "database-ca")
+    assert {"name": "PGSSLROOTCERT", "value": f"{folder}/ca.crt"} in migration["env"]
+    assert {"name": "PGSSLMODE", "value": "verify-full"} in migration["env"]
 
 
 def test_a_further_cluster_on_gke_needs_only_kafka(tmp_path):

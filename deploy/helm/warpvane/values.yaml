@@ -39,6 +39,9 @@ database:
   # Required unless collectorsOnly. Its key holds postgresql://user:password@host/name.
   existingSecret: ""
   key: url
+  # With the key ca.crt, as for a cloud's Postgres. It turns TLS on, with the server's certificate and name
+  # checked, unless the URL has an sslmode of its own.
+  caSecret: ""
 
 # Each part below also takes `env`, a map of names to text, and `podAnnotations`, `podLabels`, `nodeSelector`,
 # `affinity`, `tolerations` and `priorityClassName`.
@@ -51,7 +54,7 @@ collector:
   # dcgm: it must lead to the exporter of the pod's own node, as http://$(NODE_IP):9400/metrics does, or a Service
   # whose internalTrafficPolicy is Local.
   dcgmUrl: ""
-  # nvml: "nvidia", where that is not the nodes' default runtime.
+  # nvml: "nvidia" under the GPU Operator, and wherever else that is not the nodes' default runtime.
   runtimeClassName: ""
   # nvml: for nodes whose runtime injects no driver, the folder that has lib64/libnvidia-ml.so.1. See values-gke.yaml.
   driverDir: ""

@@ -5,6 +5,7 @@
 {{- $kafka := ternary $values.kafka dict (has "kafka" .uses) }}
 {{- $login := $kafka.login | default "none" }}
 {{- $loginSecret := $own.kafkaSecret | default $kafka.existingSecret }}
+{{- $databaseCa := and (has "database" .uses) $values.database.caSecret }}
 env:
   WARPVANE_CONFIG: {value: /etc/warpvane/settings/warpvane.toml}
   WARPVANE_SERVICE_LOG_FORMAT: {value: {{ $values.logFormat }}}
@@ -20,6 +21,10 @@ env:
       secretKeyRef:
         name: {{ $own.databaseSecret | default $values.database.existingSecret | quote }}
         key: {{ $values.database.key | quote }}
+  {{- end }}
+  {{- if $databaseCa }}
+  PGSSLMODE: {value: verify-full}
+  PGSSLROOTCERT: {value: /etc/warpvane/database-ca/ca.crt}
   {{- end }}
 
   {{- with $kafka }}
@@ -51,9 +56,11 @@ volumes:
   settings:
     at: /etc/warpvane/settings
     source: {configMap: {name: {{ include "warpvane.name" .root }}-{{ ternary "migration" "settings" (eq .name "migration") }}}}
-  {{- with $kafka.caSecret }}
+  {{- range $volume, $secret := dict "kafka-ca" $kafka.caSecret "database-ca" $databaseCa }}
+  {{- with $secret }}
   # That key alone, as such a Secret may also hold the authority's own.
-  kafka-ca: {at: /etc/warpvane/kafka-ca, source: {secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}}
+  {{ $volume }}: {at: /etc/warpvane/{{ $volume }}, source: {secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}}
+  {{- end }}
   {{- end }}
   {{- if ne $login "none" }}
   kafka-login: {at: /etc/warpvane/kafka-login, source: {secret: {secretName: {{ quote $loginSecret }}, defaultMode: 0440}}}
