@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +33,13 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
+def seed_dependencies(python):
+    """Those that pyproject.toml declares, from uv's cache if CI has left one. pip then only checks them."""
+    if uv := shutil.which("uv", path=Path(sys.executable).parent):
+        wanted = "--requirement", "pyproject.toml", "--constraint", "requirements.lock"
+        call(uv, "pip", "install", "--python", python, *wanted, cwd=ROOT)
+
+
 def pages_in(folder):
     return {each.relative_to(folder) for each in (folder / "warpvane/web/static").rglob("*.*")}
 
@@ -40,6 +48,7 @@ def pages_in(folder):
 def test_a_plain_install_runs_every_command(tmp_path, write, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", "fresh", cwd=tmp_path)
+    seed_dependencies(tmp_path / "fresh/bin/python")
     install = "fresh/bin/pip", "install", "--no-compile", "--constraint", ROOT / "requirements.lock"
     table = write(Scenario(10).set(gpus=[1], sm_clock_mhz=1500, power_w=520).csv())
     for package in (
