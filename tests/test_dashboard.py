@@ -11,6 +11,7 @@ from schemas.clock import MINUTE_MS
 from sinks.database import Database
 from tests.support.browser import chromium
 from tests.support.campus import END_MS, SCRIPT, gpu_id, node_events, play, serving, steadily
+from tests.support.services import wait_for
 from warpvane.web.settings import WebSettings
 
 LISTS = ["/", "/pool", "/incidents", "/gpus", "/cost", "/capacity", "/audit"]
@@ -147,7 +148,13 @@ def test_the_board_filters_resizes_and_gives_commands_while_actions_are_off(serv
     page.reload()
     expect(handle).to_have_attribute("aria-valuenow", "51")
     assert waiting.bounding_box()["width"] > before + 150
-    page.get_by_label("Project").last.select_option("alpha")
+    # Each filter asks whose pool this is, and until it has heard, any project leads away from the pool.
+    asked, filters = f"{served.base_url}/api/v1/pools?cluster=prod&pool=train", page.get_by_label("Project")
+    wait_for(
+        lambda: page.evaluate("url => performance.getEntriesByName(url).length", asked) >= filters.count(),
+        "the pool's project",
+    )
+    filters.last.select_option("alpha")
     expect(page.locator("h1")).to_have_text("train")
     page.get_by_label("Class").get_by_role("link", name="Training").click()
     expect(page.locator(".work b")).to_have_text(["pretrain-0"])
