@@ -195,6 +195,7 @@ def test_a_postgres_that_wont_have_us_says_why_and_not_the_password(postgres):
     for place, fix in {
         f"nobody:hunter2@127.0.0.1:{postgres.port}/postgres": "create that role",
         f"postgres:hunter2@127.0.0.1:{postgres.port}/absent": "`CREATE DATABASE",
+        f"postgres:hunter2@127.0.0.1:{postgres.port}/postgres?sslmode=require": "check sslmode",
         f"postgres:hunter2@127.0.0.1:{closed}/postgres": "check the host and port",
         f"postgres:hunter2@x@127.0.0.1:{closed}/postgres": "correct the settings",
     }.items():

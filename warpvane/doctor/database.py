@@ -16,12 +16,18 @@ from warpvane.doctor.findings import Finding, failed, ok, warning
 from warpvane.doctor.scope import Scope, Service
 
 _URL = "database.url"
+_TLS = (
+    f"check sslmode and sslrootcert in {_URL}, or the chart's database.caSecret, "
+    "and use the host name that the server's certificate has"
+)
 # By the words of Postgres and its driver, which give no code for a connection that failed.
 _FIXES = {
     "password": f"check the user and password in {_URL}, where @, : and / must be percent-encoded",
     "pg_hba.conf": f"let this host and user in with pg_hba.conf, or add ?sslmode=require to {_URL}",
     'FATAL:  role "': f"create that role with LOGIN, or correct the user in {_URL}",
     'FATAL:  database "': f"`CREATE DATABASE name OWNER role`, or correct the name in {_URL}",
+    "certificate": _TLS,
+    "not support SSL": _TLS,
     "permission denied": "connect as the role that owns the tables, or make this one a member of it",
     "not a database": f"{_URL} must name a file that Warpvane made, or a new one",
 }

@@ -31,7 +31,8 @@ _RESET = "look for its Xid in `dmesg`; then drain the node, and reset the GPU or
 _FIXES = {
     "driver_missing": "install and load NVIDIA's driver, so that `nvidia-smi` works, or pass --dcgm-url. "
     "A container needs NVIDIA's runtime and NVIDIA_VISIBLE_DEVICES=all, or the driver on LD_LIBRARY_PATH",
-    "driver_mismatch": "the library was upgraded under a running kernel module; reboot, or reload the module",
+    "driver_mismatch": "if the driver was upgraded after this container started, restart the container. "
+    "Otherwise the kernel module is the old one; reboot, or reload the module",
     "driver_hung": "see whether `nvidia-smi` returns; if it doesn't, reboot the node",
     "no_gpus": "see what `nvidia-smi -L` lists. A container needs NVIDIA_VISIBLE_DEVICES=all",
     "exporter_unreachable": "see that dcgm-exporter runs on this node, at the address in collect.dcgm_url",
