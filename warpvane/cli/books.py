@@ -44,7 +44,7 @@ def pools(
     """List pools with their rate and running cost, or show one's history.
 
     Example: warpvane cost pools
-    Example: warpvane cost pools h100-spot
+    Example: warpvane cost pools h100-training
     """
     flags = merged(context, Common(config, database, as_json, cluster))
     with opening(flags) as (opened, prices):

@@ -41,7 +41,7 @@ def capacity(
     It says when a pool runs out, and which hours of the week are usually idle.
 
     Example: warpvane capacity  # Every pool, four weeks ahead
-    Example: warpvane capacity --pool h100 --horizon 8w --gpus 512  # Would 512 GPUs be enough?
+    Example: warpvane capacity --pool h100-training --horizon 8w --gpus 512  # Would 512 GPUs be enough?
     """
     if hourly and not as_json:
         raise UserError("--hourly needs --json")

@@ -38,7 +38,7 @@ _COMMANDS: dict[str, tuple[Action, str]] = {
 
 def _add_command(name: str, action: Action, summary: str) -> None:
     @incidents.command(
-        name, help=f"{summary}\n\nExample: warpvane incidents {name} 4214f0 --note 'node drained'"
+        name, help=f"{summary}\n\nExample: warpvane incidents {name} 4214f0 --note 'see ticket 812'"
     )
     def command(
         context: typer.Context,
