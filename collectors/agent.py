@@ -228,7 +228,7 @@ class Agent:
 
     def _report(self, survey: Survey) -> None:
         earlier = (
-            self._gauge.update(survey.devices, send=not self._kernel.readable)
+            self._gauge.update(survey.devices, not self._kernel.readable, time.monotonic())
             if self._settings.dcgm_url
             else []
         )

@@ -79,6 +79,47 @@ def handover():
     return [*scraped(served(scenario.held_by("nightly-29012345-bcd42", 45))), up("n1")]
 
 
+def relabelled(some, **labels):
+    return [each._replace(labels=each.labels | labels) for each in some]
+
+
+def between(some, start, stop):
+    first_ms, end_ms = at_minute(start), at_minute(stop)
+    return [
+        each._replace(
+            values={at_ms: value for at_ms, value in each.values.items() if first_ms <= at_ms < end_ms}
+        )
+        for each in some
+    ]
+
+
+def twice():
+    """An old Xid that one page lacks; a second job with one metric and another name; a third that breaks."""
+    gauge = steady("DCGM_FI_DEV_XID_ERRORS", gpu_labels("n1", 1) | pod_labels("train-1"), 79, 61)
+    del gauge.values[at_minute(40)]
+    full = scraped([*served(Scenario(60, 2, 30)), gauge])
+    load = [each for each in full if each.name.endswith("UTIL")]
+    broken = [*between(full, 0, 20), up("n1", range(40, 122))]
+    return [*full, up("n1"), *relabelled(load, job="a", node="n1.example"), *relabelled(broken, job="b")]
+
+
+def annotated():
+    """One job scrapes the exporter and a workload, keeps their labels, and knows each node by its address."""
+    found = []
+    for node in ("n1", "n2"):
+        target = {"job": "pods", "instance": f"{node}:9400"}
+        found += relabelled(served(Scenario(60, 1, 30, node=node)), Hostname="localhost", **target)
+        found += relabelled([up(node)], **target)
+    return [*found, *relabelled([up("n1")], job="pods", instance="n1:8000", pod="train-1")]
+
+
+def reused():
+    """z9 is scaled down, and n1's exporter later gets its address. n3's never answers."""
+    early = between([*scraped(served(Scenario(60, 1, 30, node="z9"))), up("z9")], 0, 10)
+    late = between([*scraped(served(Scenario(60, 1, 30).silent(35, 55))), up("n1", range(70, 110))], 25, 61)
+    return [*relabelled(early + late, instance="10.0.0.7:9400"), up("n3", range(122))]
+
+
 @pytest.fixture(scope="module")
 def url():
     cases = {
@@ -91,6 +132,9 @@ def url():
         "xids": xids(),
         "long": long_idle(),
         "handover": handover(),
+        "twice": twice(),
+        "annotated": annotated(),
+        "reused": reused(),
     }
     series = [
         Series(name, labels | {"cluster": case}, values)
@@ -165,6 +209,23 @@ def test_failed_scrapes_are_an_alert_and_a_node_that_was_scaled_down_is_not(ask)
     assert alerts(analyze(*ask("gone"))) == []
 
 
+def test_several_jobs_on_one_exporter_neither_double_its_gpus_nor_revive_an_old_xid(ask):
+    result = analyze(*ask("twice"))
+    assert (result["incidents"], [gpu["node"] for gpu in result["gpus"]]) == ([], ["n1", "n1"])
+    assert (result["cost"]["gpu_hours"], result["cost"]["unmeasured_usd"]) == (2, 0)
+
+
+def test_a_scraped_workload_keeps_its_gpus_and_localhost_is_no_nodes_name(ask):
+    result = analyze(*ask("annotated"))
+    assert hours_by_workload(result) == {"ml/train-1": 2}
+    assert [gpu["node"] for gpu in result["gpus"]] == ["n1", "n2"]
+
+
+def test_failed_scrapes_are_blamed_on_the_node_that_last_answered_there(ask):
+    assert [each["nodes"] for each in analyze(*ask("reused"))["incidents"]] == [["n1"]]
+    assert "never got an answer from n3:9400," in run("analyze", *ask("reused")).stderr
+
+
 def test_the_gauge_tells_of_an_xid_once_and_a_kernel_log_does_not_double_it(ask, write):
     line = "2026-03-02T09:29:50+00:00 n1 kernel: NVRM: Xid (PCI:0000:11:00): 48, pid=7, name=python, DBE\n"
     for logs, process in [([], None), ([write(line, "kernel.log")], "python")]:
@@ -226,7 +287,7 @@ def test_each_refusal_names_its_cause_and_no_secret(url, gate, ask, write):
         (["--prometheus", f"http://a:s3cr3t@127.0.0.1:{free_ports(1)[0]}"], "can't reach Prometheus at 127"),
         (["--prometheus", "ftp://s3cr3t@127.0.0.1"], "must be an http:// or https:// URL"),
         ([*gate.flags[2:], "--prometheus", f"{gate.url}/wrong"], "all that comes before /api/v1"),
-        (ask(""), "choose one, as in --match cluster=down"),
+        (ask(""), "choose one, as in --match cluster=annotated"),
         (ask("none"), "no dcgm-exporter series that --match allows"),
         ([*ask("slow")[:6], "--since", "1h"], "no dcgm-exporter series in that period"),
         ([*ask("slow"), "--match", "Hostname=~("], "says: "),

@@ -13,7 +13,7 @@ import pytest
 
 from collectors.recordings import inputs
 from collectors.recordings.exporter import saved_series
-from schemas.clock import to_datetime
+from schemas.clock import HOUR_MS, to_datetime
 from tests.support import exported
 from tests.support.commands import COMMAND, alerts, analyze, refusal, run
 from tests.support.exported import scraped, served
@@ -50,7 +50,44 @@ def dated(form):
     return "".join(f"{form.format(to_datetime(time_ms))}\n{page}" for time_ms, page in PAGES.items())
 
 
+def dcgmi(prefix):
+    """`prefix` is a form for the time."""
+    lines = []
+    for tick, time_ms in enumerate(PAGES):
+        names = "utilization_pct", "memory_used_mib", "power_w", "sm_clock_mhz"
+        rows = [
+            f"GPU {gpu}  " + "  ".join(str(SLOW.values[name][tick, gpu]) for name in names)
+            for gpu in range(4)
+        ]
+        titles = ["#Entity  GPUTL  FBUSD  POWER  SMCLK", "ID  W  MHZ"] * (tick % 10 == 0)
+        lines += [f"{prefix.format(to_datetime(time_ms))} {line}\n" for line in titles + rows]
+    return "".join(lines)
+
+
+def of_metric(name):
+    return [
+        each._replace(labels=exported.gpu_labels("n1", int(each.labels["gpu"])))
+        for each in SERIES
+        if each.name == name
+    ]
+
+
+def columns(*places):
+    return "".join(
+        ", ".join(line.split(", ")[at] for at in places) + "\n" for line in SLOW.csv().splitlines()
+    )
+
+
 ONE_FILE = {
+    "dcgmi dmon through ts": lambda: dcgmi("{:%Y-%m-%d %H:%M:%S}"),
+    "dcgmi dmon through pdsh too": lambda: dcgmi("n1: {:%Y-%m-%dT%H:%M:%SZ}"),
+    "a pod, and nvidia-smi's name for a metric": lambda: exported.one_metric_a_row(SERIES).replace(
+        "DCGM_FI_DEV_SM_CLOCK", "clocks.sm"
+    ),
+    "French, in a Windows code page": lambda: re.sub(
+        r" (\d)(\d{3} MHz)", " \\1\xa0\\2", SLOW.csv().replace(",", ";")
+    ).encode("cp1252"),
+    "Finnish times": lambda: re.sub(r"2026/03/02 (..):(..):(..)\....", r"2.3.2026 \1.\2.\3", SLOW.csv()),
     "XML reports in a row": lambda: "".join(REPORTS),
     "XML in UTF-16": lambda: "".join(REPORTS).replace("\n", "\r\n").encode("utf-16"),
     "XML, a report a line": lambda: "\n".join(each.replace("\n", "") for each in REPORTS),
@@ -65,6 +102,10 @@ ONE_FILE = {
 FOLDERS = {
     "a page a file, with its time in the name": lambda: {
         f"n1-{to_datetime(time_ms):%Y%m%d-%H%M%S}.prom": page for time_ms, page in PAGES.items()
+    },
+    "the same, west of Greenwich": lambda: {
+        f"{to_datetime(time_ms - 5 * HOUR_MS):%Y-%m-%dT%H:%M:%S}-05:00.prom": page
+        for time_ms, page in PAGES.items()
     },
     "a report a file": lambda: {f"{number}.xml": each for number, each in enumerate(REPORTS)},
     "a metric a file": lambda: {
@@ -83,6 +124,26 @@ def test_each_form_of_file_gives_the_plain_tables_result(write, expected, form):
 def test_each_form_of_folder_gives_the_plain_tables_result(expected, form, monkeypatch):
     monkeypatch.setattr(inputs, "_OPEN_FILES", 2)
     assert gist(analyze(in_folder(FOLDERS[form]()))) == expected
+
+
+def test_files_that_each_have_some_metrics_are_joined(write, expected):
+    files = {
+        f"{name}.csv": exported.one_metric_a_row(of_metric(name)) for name in exported.DCGM_NAMES.values()
+    }
+    files["encoder.csv"] = files["DCGM_FI_DEV_GPU_UTIL.csv"].replace("GPU_UTIL", "ENC_UTIL")
+    assert gist(analyze(in_folder(files)))[1:] == expected[1:]
+    clocks = re.sub(r":([03])0\.", r":\g<1>7.", columns(0, 1, 6, 7, 8))
+    two_loggers = write(clocks, "clocks.csv"), write(columns(0, 1, 2, 3, 4), "load.csv")
+    assert gist(analyze(*two_loggers, "--node", "n1"))[1:] == expected[1:]
+
+
+def test_the_models_flag_prices_series_that_name_none(write):
+    path = write(re.sub('modelName="[^"]*",', "", exported.stamped_lines(SERIES)))
+    assert (
+        analyze(path, "--gpu-model", "H100")["cost"]["unpriced_gpu_hours"]
+        == 0
+        < analyze(path)["cost"]["unpriced_gpu_hours"]
+    )
 
 
 def test_pages_with_no_times_need_an_interval(write, expected):
@@ -181,6 +242,7 @@ REFUSED = {
     "no GPU can be read": lambda: in_report(""),
     "limit of 400 times its size": lambda: gzip.compress(SLOW.csv().encode() + (b" " * 999 + b"\n") * 20_000),
     "tar archive": tar,
+    "clear the legend's format": lambda: "Time,GPU 0,GPU 1\n2026-03-02 09:00:00,99,98\n",
     "XML, but not from": lambda: '<?xml version="1.0"?>\n<svg/>\n',
     "display for people": lambda: "==============NVSMI LOG==============\nTimestamp : today\n",
     "pass --prometheus URL": lambda: '{"status":"success","data":{"resultType":"matrix","result":[]}}',

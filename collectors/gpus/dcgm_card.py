@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from collectors.driver_messages import pci_address
@@ -55,7 +56,7 @@ class Card:
         # Rows that name a pod may be that pod's part, so a row that names none is the better one.
         self._board = own + borrowed
         self._claims = list(filter(None, claims))
-        self._model = self._labels.get("modelName") or self._labels.get("model_name")
+        self._model = next(filter(None, map(self._labels.get, ("modelName", "model_name", "model"))), None)
         self._shares = {
             instance: mig_share(self._model, _number(profile.partition("g")[0]) or 1)
             for instance, profile in sorted(self._profiles.items())[:MAX_SLICES_PER_GPU]
@@ -78,6 +79,9 @@ class Card:
         marks |= {code: count for at, code in self._xid_counts if (count := readings[at])}
         info = self._info(metrics.get("memory_total_mib", 0))
         device = Device(info, metrics, slices, claims=self._claims, xid_marks=marks)
+        device.has_xid_gauge = any(
+            readings[at] is not None for at in chain(self._last_xids, dict(self._xid_counts))
+        )
         fill_utilization(device)
         return device
 
@@ -90,7 +94,7 @@ class Card:
             labels = self._labels
             self._infos[rounded_mib] = GpuInfo(
                 id=self._identity,
-                index=_number(labels.get("gpu")),
+                index=_number(labels.get("gpu", "").removeprefix("nvidia")),
                 uuid=self._identity if self._identity.startswith("GPU-") else None,
                 model=self._model,
                 pci=pci_address(labels.get("pci_bus_id", "")),

@@ -31,6 +31,7 @@ class Device(Struct, omit_defaults=True):
     claims: list[Claim] = []
     # By code, a value that changes when dcgm-exporter sees that Xid again.
     xid_marks: dict[int, float] = {}
+    has_xid_gauge: bool = False
 
 
 class Survey(Struct):

@@ -9,6 +9,8 @@ from schemas.cluster import Problem
 from schemas.events import GpuInfo, Xid
 
 _MARKS = "xid-gauge"
+# A restarted exporter has no gauge until the next Xid. One that is absent for less has only missed a page.
+_GONE_AFTER_S = 150
 _Marks = dict[str, dict[int, float]]
 
 
@@ -17,13 +19,20 @@ class GaugeXids:
         self._node = node
         self._spool = spool
         self._marks = spool.recall(_MARKS, _Marks) or {}
+        self._absent_since_s: dict[str, float] = {}
         self._earlier: dict[str, list[int]] = {}
 
-    def update(self, devices: list[Device], send: bool) -> list[Problem]:
+    def update(self, devices: list[Device], send: bool, now_s: float) -> list[Problem]:
         """With `send` off it only keeps track, since the kernel log has told of the same Xids."""
         with self._spool.together():
             for device in devices:
                 before = self._marks.get(device.info.id)
+                if device.has_xid_gauge:
+                    self._absent_since_s.pop(device.info.id, None)
+                elif (
+                    before and now_s - self._absent_since_s.setdefault(device.info.id, now_s) < _GONE_AFTER_S
+                ):
+                    continue
                 self._marks[device.info.id] = device.xid_marks
                 if before is None:
                     self._earlier[device.info.id] = list(device.xid_marks)

@@ -18,7 +18,7 @@ _MISSING = re.compile(
     r"\[.*\]|#?n/?a|-+|nan|null|none|err!|not supported|unknown error|.*has been deprecated"
     r"|gpu is lost|gpu requires reset|"
 )
-_QUANTITY = re.compile(r"x?([-+]?[\d.,' \u202f]*\d(?:e[-+]?\d+)?)\.?\s*([^\d\s]*)")
+_QUANTITY = re.compile(r"x?([-+]?[\d.,' \u202f\u2019\ufffd]*\d(?:e[-+]?\d+)?)\.?\s*([^\d\s]*)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")
 _ENTITY = re.compile(r"\b(GPU(?:-C?I)?) (?=\d)")
 _MAX_CACHED_CELLS = 200_000
@@ -134,7 +134,8 @@ class Cells(dict[str, float]):
 
     def _number(self, digits: str, whole: bool) -> float:
         """MiB and MHz are whole numbers, so in them a separator before three digits groups thousands."""
-        digits = re.sub(r"[' \u202f](?=\d{3})", "", digits)
+        # A no-break space in a Windows code page is no UTF-8, and comes as U+FFFD.
+        digits = re.sub(r"[' \u202f\u2019\ufffd](?=\d{3})", "", digits)
         grouped = _GROUPED.fullmatch(digits)
         if grouped and digits.count(grouped[1]) > 1:
             return float(digits.replace(grouped[1], ""))

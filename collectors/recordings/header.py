@@ -13,6 +13,12 @@ from collectors.recordings.text_file import TextFile
 from schemas.text import listed
 
 MAX_COLUMNS = 512
+# pdsh and `srun -l` put the host before each of dmon's lines, and `ts` or awk the time, even before titles.
+PREFIXED_TITLES = re.compile(
+    r" *(?:(?P<host>[\w.-]+): +)?"
+    r"(?:(?P<date>\d{4}[-/]\d\d[-/]\d\d) +)?(?:(?P<clock>\d\d:\d\d:[\d.]+) +)?"
+    r"(?:(?P<stamp>\d{10}[\d.]*|\d{4}-\d\d-\d\dT\S+) +)?(?<= )(?=#|ID\b)"
+)
 
 
 class Header(NamedTuple):
@@ -42,6 +48,15 @@ def _titles(cells: list[str]) -> list[str]:
     return [cell.strip().lstrip("#\ufeff").strip() for cell in cells]
 
 
+def _with_prefix_named(line: str) -> str:
+    if not (match := PREFIXED_TITLES.match(line)):
+        return line
+    names = {"host": "hostname", "date": "date", "clock": "time", "stamp": "timestamp"}
+    return " ".join(
+        [*(title for group, title in names.items() if match[group]), line[match.end() :].lstrip("#")]
+    )
+
+
 def _known(titles: list[str]) -> int:
     """How many columns are understood, or 0 if none of them is a metric."""
     if metric_and_value(titles):
@@ -57,7 +72,7 @@ def read_header(number: int, line: str, columns: Sequence[str]) -> Header | None
     if delimiter not in line and len(line.split()) > 1 and not name_columns([line.strip()]):
         delimiter = SPACES
     try:
-        written = _titles(split(line.lstrip("# "), delimiter))
+        written = _titles(split(_with_prefix_named(line).lstrip("# "), delimiter))
     except ValueError:
         return None
     renames = {

@@ -24,7 +24,7 @@ MAX_FOLDER_DEPTH = 8
 _OPEN_FILES = 64
 # One that was masked before it was shared tells nothing of its node.
 _UUID = re.compile(r"GPU-(?!0{6})[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_HOST_LABEL = re.compile(r'(?i)\b(?:hostname|instance|node)(?:="+[^"]|[,;\t"]|$)')
+_HOST_LABEL = re.compile(r'(?i)\b(?:hostname|instance|node)(?:="+(?!localhost")[^"]|[,;\t"]|$)')
 
 Shape = Header | SeriesHeader | Literal["collected", "xml", "page", "other"]
 

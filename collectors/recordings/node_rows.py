@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.recordings.joining import Joiner
 from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
 from collectors.recordings.runs import infer_runs
 from collectors.recordings.table_events import recording_stops, sampling_interval_ms
@@ -35,14 +36,20 @@ def arrange_rows(
     stops = np.cumsum(np.bincount(node_of_gpu[rows.gpu], minlength=len(nodes)))
     ends = [(span, int(rows.time_ms[span.start : span.stop].max())) for span in files]
     starts = np.array([span.start for span in files])
+    joiner = Joiner(rows, files)
     for node, own in zip(nodes.tolist(), np.split(order, stops[:-1]), strict=False):
         gpus = rows.gpu[own]
         numbers = sorted(np.unique(gpus).tolist(), key=lambda gpu: store.gpus[gpu].info.index or 0)
-        by_gpu = {gpu: _without_copies(rows, own[gpus == gpu]) for gpu in numbers}
+        joined = {gpu: joiner.join(own[gpus == gpu]) for gpu in numbers}
+        by_gpu = {gpu: _without_copies(rows, its) for gpu, its in joined.items()}
         if not by_gpu:
             continue
-        if copies := len(own) - sum(map(len, by_gpu.values())):
-            warn(f"{node}: {counted(copies, 'repeated row')} counted once")
+        distinct, kept = (sum(map(len, each.values())) for each in (joined, by_gpu))
+        if distinct < len(own):
+            warn(f"{node}: files with different metrics of the same GPUs were joined by time")
+        if kept < distinct:
+            warn(f"{node}: {counted(distinct - kept, 'repeated row')} counted once")
+        if kept < len(own):
             own = own[np.isin(own, np.concatenate(list(by_gpu.values())))]
         unowned = {
             gpu: left for gpu, its in by_gpu.items() if len(left := its[rows.holder[its] == NOT_RECORDED])

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import isnan
 from pathlib import Path
@@ -24,6 +25,7 @@ from collectors.recordings.rows import RowStore
 from collectors.recordings.smi_xml import SmiXmlReader
 from collectors.recordings.table import TableReader
 from collectors.recordings.table_events import node_events
+from collectors.recordings.text_file import NoMetricError
 from collectors.recordings.unknown import why_unknown
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
@@ -63,7 +65,7 @@ class Recording:
         if history and readings:
             raise readings[0].file.error("only kernel logs can go with --prometheus, and this has readings")
         hosts = Hosts((each for each in readings if each.shape != "collected"), options.node, warn)
-        saved, scrapes = SavedSeries(), Scrapes(collected.add)
+        saved, scrapes = SavedSeries(), Scrapes(collected.add, options.gpu_model)
         others = self._read(inputs, hosts, saved)
         if history:
             history(scrapes, warn)
@@ -132,7 +134,7 @@ class Recording:
         for each in inputs:
             file, host, first = each.file, hosts.of_readings(each.file.path), self._store.count
             say = partial(self._note, file.name)
-            with file.blamed():
+            with self._passing_over(each), file.blamed():
                 match each.shape:
                     case "collected":
                         self._collected.read(file)
@@ -148,6 +150,15 @@ class Recording:
             if self._store.count > first:
                 self._table_rows.append(range(first, self._store.count))
         return [each for each in inputs if each.shape == "other"]
+
+    @contextmanager
+    def _passing_over(self, each: Input) -> Iterator[None]:
+        try:
+            yield
+        except NoMetricError as error:
+            if not each.in_folder:
+                raise
+            self._passed_over.append(str(error))
 
     def _note(self, file_name: str, sentence: str) -> None:
         self._notes.setdefault(sentence, {})[file_name] = None

@@ -117,7 +117,7 @@ class RowStore:
             for block in self._settled():
                 missing = np.full_like(block[FAULT], np.nan)
                 spill(table, np.stack([block.get(name, missing) for name in names], axis=1).tobytes())
-            values = np.memmap(table, np.float64, "r", shape=shape) if self.count else np.empty(shape)
+            values = np.memmap(table, np.float64, "r+", shape=shape) if self.count else np.empty(shape)
         return Rows(time_ms, gpu, holder, np.asarray(values), names)
 
     def _number_by_position(self, time_ms: NDArray[np.int64], gpu: NDArray[np.int32], stand_in: int) -> int:

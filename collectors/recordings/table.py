@@ -12,13 +12,13 @@ from collectors.recordings.columns import GPU_INDEX, Column, Sample, name_column
 from collectors.recordings.explanation import explain
 from collectors.recordings.faults import fault_in, gpu_without_handle, may_tell_of_fault
 from collectors.recordings.fields import IDENTITY, NUMERIC_FIELDS, OWNER, TIMES
-from collectors.recordings.header import MAX_COLUMNS, Header, read_header
+from collectors.recordings.header import MAX_COLUMNS, PREFIXED_TITLES, Header, read_header
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.readings import Readings
 from collectors.recordings.row_writer import RowWriter
 from collectors.recordings.rows import FREE, NOT_RECORDED, RowStore
 from collectors.recordings.shapes import Gatherer, metric_and_value, side_by_side
-from collectors.recordings.text_file import TextFile
+from collectors.recordings.text_file import NoMetricError, TextFile
 from collectors.recordings.timestamps import TimeParser, row_clock
 from collectors.recordings.units import UNITS
 from schemas.cluster import WorkloadClass
@@ -122,9 +122,8 @@ class TableReader:
 
     def _start_readings(self, columns: dict[str, Column]) -> Readings:
         if not (numeric := [column for field, column in columns.items() if field in NUMERIC_FIELDS]):
-            raise ValueError(
-                "no column is a GPU metric; pass nvidia-smi's names, as in --columns utilization.gpu"
-            )
+            advice = "pass nvidia-smi's names, as in --columns utilization.gpu"
+            raise NoMetricError(f"{self._file.name}: no column is a GPU metric; {advice}")
         self._readings = Readings(numeric, self._header.delimiter)
         self._writer.start(len(numeric), self._readings.settle)
         return self._readings
@@ -220,7 +219,8 @@ class TableReader:
             self._file.skip(number, problem)
 
     def _is_units(self, number: int, line: str) -> bool:
-        return number == self._last_header_line + 1 and not re.search(r"\d", line)
+        follows_header = number == self._last_header_line + 1 and not re.search(r"\d", line)
+        return follows_header or PREFIXED_TITLES.match(line) is not None
 
     def _finish_header(self) -> None:
         """The rows under one header have all been seen."""
@@ -260,7 +260,7 @@ class TableReader:
         info = GpuInfo(
             uuid or pci or str(number), number, uuid, label.get("model") or self._options.gpu_model, pci
         )
-        gpu = self._store.gpu_number(label.get("host", self._host), info)
+        gpu = self._store.gpu_number(label.get("host", self._host).removesuffix(":"), info)
         if unnumbered and self._columns.keys() & TIMES:
             self._store.unnumbered.add(gpu)
         return gpu, self._holder(label)

@@ -25,7 +25,11 @@ MAX_COMPRESSION = 400
 STANDARD_INPUT = Path("-")
 
 _SNIFF_BYTES = 1 << 16
+# Small, since what has been read ahead counts as unpacked, and so delays a refusal.
+_BUFFER_BYTES = 1 << 13
 _ANY_COMPRESSION_CHARS = 8 << 20
+# An empty line takes as long to read as a short one.
+_LEAST_LINE_CHARS = 16
 # A few torn lines are an accident. When most are bad, the file is being misread.
 _TOLERATED_SKIPS = 20
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
@@ -46,6 +50,10 @@ class FileError(UserError):
 
 class NotTextError(FileError):
     """It is empty or binary."""
+
+
+class NoMetricError(FileError):
+    """It is well formed, but has nothing that the detectors read."""
 
 
 class _Metered(io.RawIOBase):
@@ -156,7 +164,7 @@ class TextFile:
             raise self.error(f"can't be read: {error}") from error
 
     def _decode(self) -> io.TextIOWrapper:
-        stream: io.BufferedReader | gzip.GzipFile = io.BufferedReader(self._metered, _SNIFF_BYTES)
+        stream: io.BufferedReader | gzip.GzipFile = io.BufferedReader(self._metered, _BUFFER_BYTES)
         if stream.peek(2).startswith(b"\x1f\x8b"):
             stream = gzip.GzipFile(fileobj=stream)
         start = stream.peek(512)[:512]
@@ -171,7 +179,7 @@ class TextFile:
         number = total_chars = 0
         while line := text.readline(MAX_LINE_CHARS):
             number += 1
-            total_chars += len(line)
+            total_chars += max(len(line), _LEAST_LINE_CHARS)
             if "\0" in line:
                 # A crash or a log rotation leaves runs of NUL where data was never written.
                 line = line.replace("\0", "")

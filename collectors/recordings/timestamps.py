@@ -18,13 +18,14 @@ _YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
 _EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
 _CLOCK = re.compile(r"\d:\d\d|\dT\d{4}")
+_DOTTED_CLOCK = re.compile(r"(?<=\d{4}) (\d\d?)\.(\d\d)\.(\d\d)$")
 _DATE = re.compile(r"20\d{6}|\d{1,4}([-/.])\d\d?\1\d{1,4}|(?=.*[A-Za-z]{3})(?=.*\d{4})[\w ,./-]{8,40}")
 _TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d):([0-5]\d(?:[.,]\d+)?) ?([AP]M)?", re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,19}(?:[.,]\d+)?")
 _COMPACT = re.compile(r"(20\d\d[01]\d[0-3]\d)[ _T-]?([0-2]\d[0-5]\d[0-5]\d)")
 _IN_NAME = re.compile(
     r"(?<!\d)(?:(20\d\d)-?(\d\d)-?(\d\d)[ _T-]?(\d\d)[:._-]?(\d\d)(?:[:._-]?(\d\d))?"
-    r"(Z|[+]\d\d:?\d\d)?|1\d{9}|1\d{12})(?!\d)"
+    r"(Z|[+]\d\d:?\d\d|(?<=:\d\d)-\d\d:?\d\d)?|1\d{9}|1\d{12})(?!\d)"
 )
 _CENTURY_MS = 946_684_800_000
 # A spreadsheet counts days from 1900, which would pass for a few seconds of elapsed time.
@@ -91,6 +92,7 @@ class TimeParser:
     def _parse(self, cell: str) -> datetime:
         if _SPREADSHEET_DAYS.fullmatch(cell):
             return _SPREADSHEET_DAY_ZERO + timedelta(milliseconds=round(_number(cell) * DAY_MS))
+        cell = _DOTTED_CLOCK.sub(r" \1:\2:\3", cell)
         if len(cell) > 64 or not _CLOCK.search(cell):
             raise ValueError(f"{cell!r} is not a date with a time")
         try:
@@ -198,7 +200,9 @@ def _time_field(cell: str, called_date: bool, unit: Unit | None) -> str | None:
     if _TIME_OF_DAY.fullmatch(cell):
         return "time_of_day"
     if not _NUMBER.fullmatch(cell):
-        return "time" if _CLOCK.search(cell) or _COMPACT.fullmatch(cell) else None
+        return (
+            "time" if _CLOCK.search(cell) or _DOTTED_CLOCK.search(cell) or _COMPACT.fullmatch(cell) else None
+        )
     if _number(cell) * (unit or UNITS["s"]).scale >= _CENTURY_MS:
         return "time"
     return "elapsed_ms"

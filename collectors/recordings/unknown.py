@@ -12,6 +12,8 @@ _KNOWN_BY = {
     _HELP: "this has nvidia-smi's help, perhaps among other outputs; save each recording to its own file",
     r"=+NVSMI LOG=+|\| NVIDIA-SMI \d": f"this is nvidia-smi's display for people; {_RECORD}",
     r'"resultType" ?: ?"(?:matrix|vector)"': "this is an answer of Prometheus's API; pass --prometheus URL",
+    r'(?mi)^"?time"?[,;]"?(?:gpu )?\d+"?(?:[,;]|$)': "its titles name GPUs but no metric; "
+    "in Grafana, clear the legend's format before you export",
     r"\A\s*<\?xml": "this is XML, but not from `nvidia-smi -q -x`",
     r"(?m)^# TYPE \w+ (?:gauge|counter)": "no dcgm-exporter metric is near its top; try `grep DCGM_`",
 }

@@ -11,7 +11,7 @@ from collectors.gpus.dcgm_page import MAX_LINE_CHARS, metric_of, read_labels
 from collectors.recordings.explanation import not_used
 from collectors.recordings.exporter.saved_series import Saved, SavedSeries
 from collectors.recordings.options import ReadOptions
-from collectors.recordings.text_file import TextFile
+from collectors.recordings.text_file import NoMetricError, TextFile
 from collectors.recordings.timestamps import TimeParser, time_in_name
 from schemas.errors import UserError
 
@@ -80,7 +80,7 @@ class PageReader:
                 except ValueError as problem:
                     file.skip(number, str(problem))
         if not readings:
-            raise file.error("none of its series is a GPU metric that Warpvane reads")
+            raise NoMetricError(f"{file.name}: none of its series is a GPU metric that Warpvane reads")
         if dcgm := [name for name in ignored if name.startswith("DCGM_")]:
             self._say(not_used("metrics", dcgm))
 
@@ -103,7 +103,7 @@ class PageReader:
             self._pages.clear()
             return
         if not text.startswith(("#", "```")):
-            self._file.skip(number, "it is neither a series nor a time")
+            self._file.skip(number, f"{text[:40]!r} is neither a series nor a time in English or ISO 8601")
 
     def _page_time_ms(self, saved: Saved) -> int:
         page = self._pages.get(saved.node)
@@ -121,7 +121,10 @@ class PageReader:
             first_ms = before.time_ms + interval_ms if before else (self._page_counts[node] - 1) * interval_ms
             return round(first_ms)
         if before:
-            raise UserError("it holds several pages with no times; pass --interval SECONDS to space them")
+            unread = f" ({self._file.first_skip})" if self._file.first_skip else ""
+            raise UserError(
+                f"it holds several pages with no times{unread}; pass --interval SECONDS to space them"
+            )
         if (named_ms := time_in_name(self._file.path.name, self._times)) is not None:
             self._say("timed by the file's name")
             return named_ms

@@ -16,11 +16,12 @@ from collectors.recordings.exporter.histories import History
 from collectors.recordings.exporter.labels import as_served
 from collectors.recordings.exporter.prometheus_api import PrometheusApi, Result, TooMuchError
 from collectors.recordings.exporter.scrapes import Scrapes
+from collectors.recordings.exporter.targets import ByNode, Failures, OneJob, Up, target_of
 from collectors.recordings.exporter.workloads import Named, Owner, Workloads
 from collectors.recordings.rows import MAX_ROWS
 from schemas.clock import MINUTE_MS
 from schemas.errors import UserError
-from schemas.text import counted, listed
+from schemas.text import clean_name, counted, listed
 
 # Prometheus refuses more than 11,000 points a series.
 MAX_STEPS = 10_000
@@ -77,8 +78,8 @@ class PrometheusHistory:
         self._match = match
         self._on_read = on_read
         self._cluster: str | None = None
-        self._node_of_target: dict[tuple[str, str], str] = {}
-        self._exporter_pods: set[str] = set()
+        self._jobs: set[str] = set()
+        self._one_job, self._failures = OneJob(), Failures()
         self._pods: set[Named] = set()
 
     def __call__(self, scrapes: Scrapes, warn: Callable[[str], None]) -> None:
@@ -106,6 +107,8 @@ class PrometheusHistory:
             warn(f"{api.name}: {note}")
 
     def _notes(self, workloads: Workloads) -> Iterator[str]:
+        if silent := [clean_name(instance) for instance in self._failures.unplaced]:
+            yield f"never got an answer from {listed(silent, 8)}, so any GPUs there were not judged"
         if unknown := len(self._pods - workloads.pod_owners.keys()):
             yield (
                 f"kube_pod_owner doesn't know {counted(unknown, 'pod')}, so names tell their workloads, "
@@ -116,22 +119,23 @@ class PrometheusHistory:
         """Returns how many series there were. Nothing is added unless every query has been answered."""
         found = [(name, each.metric, _points(each)) for name in names for each in self._range(name, stretch)]
         self._check_cluster({labels.get("cluster", "") for _, labels, _ in found})
-        jobs = {job for job, _ in self._node_of_target} | {labels.get("job", "") for _, labels, _ in found}
-        targets = self._range("up", stretch, [_one_of("job", jobs), *self._in_cluster]) if any(jobs) else []
-        self._exporter_pods.update(filter(None, (each.metric.get("pod") for each in targets)))
-        by_node: dict[str, list[History]] = defaultdict(list)
+        self._jobs.update(filter(None, (labels.get("job") for _, labels, _ in found)))
+        listed_by = [_one_of("job", self._jobs), *self._in_cluster]
+        ups = (
+            [Up(each.metric, *_points(each)) for each in self._range("up", stretch, listed_by)]
+            if self._jobs
+            else []
+        )
+        exporter_pods = {(*target_of(each.labels), each.labels.get("pod")) for each in ups}
+        by_node: ByNode = defaultdict(list)
         for name, scraped, points in found:
-            node, labels = as_served(scraped, self._exporter_pods)
+            node, labels = as_served(scraped, (*target_of(scraped), scraped.get("pod")) in exporter_pods)
             if len(points[0]) and (series := series_of(name, labels)):
-                self._node_of_target[_target(scraped)] = node = node or "local"
-                by_node[node].append(History(series, *points))
+                by_node[node or "local"].append(History(series, *points))
+        by_node = self._one_job(by_node)
         self._check_size(scrapes.rows, by_node, stretch, steps_left)
         self._find_owners(scrapes.workloads, chain.from_iterable(by_node.values()), stretch)
-        failed_ms: dict[str, set[int]] = defaultdict(set)
-        for target in targets:
-            if node := self._node_of_target.get(_target(target.metric), ""):
-                times_ms, is_up = _points(target)
-                failed_ms[node].update(times_ms[is_up == 0].tolist())
+        failed_ms = self._failures.by_node((each for each in ups if len(each.times_ms)), by_node)
         for node in sorted(by_node.keys() | failed_ms.keys()):
             scrapes.add(node, by_node[node], failed_ms[node])
         return len(found)
@@ -154,7 +158,7 @@ class PrometheusHistory:
             )
         self._cluster = next(iter(named), None)
 
-    def _check_size(self, rows: int, by_node: dict[str, list[History]], stretch: range, left: int) -> None:
+    def _check_size(self, rows: int, by_node: ByNode, stretch: range, left: int) -> None:
         """Before an hour has been spent on it."""
         gpus = len(
             {each.series.gpu for own in by_node.values() for each in own if each.times_ms[-1] == stretch[-1]}
@@ -199,10 +203,6 @@ def _points(result: Result) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         pairs = [(seconds, float(value)) for seconds, value in msgspec.json.decode(result.values)]
     points = np.fromiter(chain.from_iterable(pairs), np.float64, 2 * len(pairs))
     return (points[::2] * 1000).round().astype(np.int64), points[1::2].copy()
-
-
-def _target(labels: dict[str, str]) -> tuple[str, str]:
-    return labels.get("job", ""), labels.get("instance", "")
 
 
 def _one_of(label: str, values: Iterable[str]) -> str:

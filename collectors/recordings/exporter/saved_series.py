@@ -11,6 +11,7 @@ from collectors.gpus.dcgm_page import series_of
 from collectors.recordings.exporter.histories import History
 from collectors.recordings.exporter.labels import as_served
 from collectors.recordings.exporter.scrapes import Scrapes
+from collectors.recordings.exporter.targets import OneJob
 from collectors.recordings.shapes import MAX_SINGLE_READINGS
 from schemas.errors import UserError
 from schemas.text import listed
@@ -72,5 +73,5 @@ class SavedSeries:
                 history = History(series, np.asarray(times_ms)[order], np.asarray(values)[order])
                 by_node[node or unnamed_node].append(history)
         self._saved.clear()
-        for node, histories in sorted(by_node.items()):
+        for node, histories in sorted(OneJob()(by_node).items()):
             scrapes.add(node, histories)

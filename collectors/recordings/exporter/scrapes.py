@@ -23,7 +23,9 @@ _FROZEN = Problem("exporter_unreachable", f"dcgm-exporter's page {FROZEN}")
 
 
 class Scrapes:
-    def __init__(self, emit: Callable[[Timed], None]) -> None:
+    def __init__(self, emit: Callable[[Timed], None], gpu_model: str | None = None) -> None:
+        """`gpu_model` is for GPUs that name none."""
+        self._model_label = {"model": gpu_model} if gpu_model else {}
         self.workloads = Workloads()
         # Kept apart, since a kernel log may tell of the same ones.
         self.xids: list[Timed] = []
@@ -44,6 +46,10 @@ class Scrapes:
             self._nodes[name] = _Node(name, self.workloads, self._emit, self.xids.append)
         node = self._nodes[name]
         node.interval_ms = (interval_ms(histories) if histories else None) or node.interval_ms
+        histories = [
+            each._replace(series=each.series._replace(labels=self._model_label | each.series.labels))
+            for each in histories
+        ]
         shown = pages(histories, node.interval_ms) if histories else ()
         failures = ((time_ms, list[Device]()) for time_ms in sorted(failed_ms))
         for time_ms, devices in heapq.merge(shown, failures, key=lambda page: page[0]):
@@ -67,7 +73,7 @@ class _Node:
         self._name = name
         self._emit = emit
         self._on_xid = on_xid
-        self._now_ms = -1
+        self._now_ms = self._answered_ms = -1
         self._pulse = Pulse()
         self._roster = Roster(name, self)
         self._gauge = GaugeXids(name, self)
@@ -79,14 +85,17 @@ class _Node:
 
     def look(self, time_ms: int, devices: list[Device]) -> None:
         """No devices means that the scrape failed."""
-        if not devices and (time_ms <= self._now_ms or self._now_ms < 0):
+        if devices:
+            self._answered_ms = time_ms
+        # While an exporter's pod is replaced, the old one fails between the new one's answers.
+        elif self._now_ms < 0 or time_ms <= max(self._now_ms, self._answered_ms + self.interval_ms):
             return
         if time_ms - self._now_ms > MISSED_SAMPLES * self.interval_ms:
             self.stop()
         self._now_ms, now_s = time_ms, time_ms / 1000
         survey = self._pulse.check(devices, now_s) if devices else Survey(problems=[_NO_ANSWER])
         survey = survey or Survey(problems=[_FROZEN])
-        problems = self._roster.update(survey, now_s) + self._gauge.update(survey.devices, send=True)
+        problems = self._roster.update(survey, now_s) + self._gauge.update(survey.devices, True, now_s)
         if known := self._roster.devices:
             self._state(Inventory(self._name, tuple([device.info for device in known])))
             self._bind(known)

@@ -14,13 +14,13 @@ from collectors.recordings.fields import TIMES, Meaning, look_up
 from collectors.recordings.header import Header
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.shapes import metric_and_value
-from collectors.recordings.text_file import TextFile
+from collectors.recordings.text_file import NoMetricError, TextFile
 from collectors.recordings.timestamps import TimeParser, row_clock
 from schemas.text import clean_name
 
 _TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")
-# With one of these a GPU has several rows of one metric at one time, which a plain table can't have.
-_HOLDER_LABELS = {"pod", "pod_name", "exported_pod", "hpc_job", "GPU_I_ID"}
+# With one of these a GPU may have several holders, or `pod` is not its holder. A plain table can't say so.
+_HOLDER_LABELS = {"pod_name", "exported_pod", "hpc_job", "GPU_I_ID", "vgpu"}
 _SPELLINGS = {name.lower(): name for name in ("UUID", "Hostname", "modelName", "GPU_I_ID", "GPU_I_PROFILE")}
 _OUR_OWN_COLUMNS = {"workload", "team", "class"}
 
@@ -105,6 +105,8 @@ class SeriesTableReader:
             for saved, value in readings:
                 self._saved.add(saved, time_ms, value / saved.series.factor)
             rows += bool(readings)
+        if self._ignored and not self._cells:
+            raise NoMetricError(f"{file.name}: none of its series is a GPU metric that Warpvane reads")
         file.check_rows(rows)
         roles = {column.position: "the time" for column in clocks.values()}
         roles |= dict(zip(single or (), ("a DCGM metric", "its value"), strict=False))
