@@ -110,7 +110,7 @@ class Agent:
         self._thread = ThreadPoolExecutor(1)
         self._released_until_s = self._ports_due_s = 0.0
         self._shed = 0, 0.0
-        self._may_wait = False
+        self._may_wait = self._has_read_gpus = False
         self._unmeasured_looks: dict[str, int] = {}
         self._problems: tuple[Problem, ...] = ()
 
@@ -135,7 +135,7 @@ class Agent:
                 loops.append(tasks.create_task(self._follow_kernel(log_read)))
                 await _wait(log_read, _START_WAIT_S)
                 self._report(survey)
-                loops.append(tasks.create_task(self._sample()))
+                loops.append(tasks.create_task(self._sample(stop)))
                 await stop.wait()
                 for loop in loops:
                     loop.cancel()
@@ -167,18 +167,29 @@ class Agent:
             log_read.set()
             await asyncio.sleep(POLL_S)
 
-    async def _sample(self) -> None:
+    async def _sample(self, stop: asyncio.Event) -> None:
         interval_s, due_s = self._settings.interval_s, time.monotonic()
         while True:
             now_s = time.monotonic()
             due_s += ((now_s - due_s) // interval_s + 1) * interval_s
             await _wait(self._wake, due_s - now_s)
             self._wake.clear()
-            self._report(await self._look())
+            survey = await self._look()
+            if self._needs_new_container(survey):
+                logger.warning("the driver was upgraded; exiting, so that a new container gets its library")
+                stop.set()
+                return
+            self._report(survey)
+
+    def _needs_new_container(self, survey: Survey) -> bool:
+        """A container keeps the library that it began with. One that never read a GPU stays, and alerts."""
+        mismatched = any(problem.kind == "driver_mismatch" for problem in survey.problems)
+        return mismatched and self._has_read_gpus and "KUBERNETES_SERVICE_HOST" in os.environ
 
     async def _look(self) -> Survey:
         at_ms = monotonic_ms()
         survey = await self._survey()
+        self._has_read_gpus |= bool(survey.devices)
         survey.problems = self._roster.update(survey, time.time())
         known = self._roster.devices
         bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))

@@ -127,6 +127,25 @@ def test_mig_instances_have_their_own_activity_and_the_gpu_works_while_any_does(
     assert device.metrics["utilization_pct"] == 70
 
 
+def test_a_pod_exits_once_for_an_upgraded_drivers_library_and_alerts_only_if_that_did_not_help(
+    node, monkeypatch
+):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    with collecting(node) as process:
+        wait_for_samples_of(node, 0, 1)
+        process.send_signal(signal.SIGUSR1)
+        wait_for(lambda: ("driver_released", "") in node.problems(), "the driver to be let go")
+        node.set(init_error=MISMATCH)
+        process.send_signal(signal.SIGUSR2)
+        assert process.wait(60) == 0
+    assert "driver_mismatch" not in node.output.read_text()
+    with collecting(node) as process:
+        wait_for(lambda: ("driver_mismatch", "") in node.problems(), "the mismatch")
+        looks = len(node.events("samples"))
+        wait_for(lambda: len(node.events("samples")) > looks + 2, "more looks")
+        assert process.poll() is None
+
+
 @pytest.mark.parametrize(
     ("state", "kind"),
     [
