@@ -49,8 +49,8 @@ def print_status(
     for silence in silences:
         say(console, silence.summary, indent=2, label="Silent")
     for collector in collectors.values():
-        for problem in collector.problems:
-            say(console, f"{collector.name}: {problem.kind}: {problem.detail}", indent=2, label="Blind")
+        for kind, detail in dict.fromkeys((problem.kind, problem.detail) for problem in collector.problems):
+            say(console, f"{collector.name}: {kind}: {detail}", indent=2, label="Blind")
     for node in nodes:
         notes = [node.state.replace("_", " ")] * (node.state != "ready")
         notes += ["no collector"] * (node.name not in collectors)
