@@ -180,6 +180,10 @@ class Detector(Columns, ABC):
         """No verdict could change anything, so `judge` may stop once it has learned. Most windows are so."""
         return not (self.has_suspects or np.count_nonzero(suspect))
 
+    def fooled_by_chance(self, window: Window) -> Bools | bool:
+        """The GPUs that `needs_many_samples` applies to."""
+        return True
+
     def recall(self, slots: list[int], incident: Incident) -> None:
         """Its state was lost while this incident was open: take back what it needs to keep that true."""
 

@@ -15,9 +15,15 @@ _NARROW_CELLS = 5
 
 
 class Column(Generic[_Scalar]):
-    """Declares one array of a `Columns` class. A `width` makes it a ring of that many cells per slot."""
+    """Declares one array of a `Columns` class. A `width` makes it a ring of that many cells per slot.
 
-    def __init__(self, dtype: type[_Scalar], fill: float = 0, width: int | None = None) -> None:
+    One that is `optional` may start blank beside the others, as from a snapshot of a version without it.
+    """
+
+    def __init__(
+        self, dtype: type[_Scalar], fill: float = 0, width: int | None = None, optional: bool = False
+    ) -> None:
+        self.optional = optional
         self.dtype = dtype
         self.fill = fill
         self.cell_shape = () if width is None else (width,)
@@ -59,7 +65,9 @@ class Columns:
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> bool:
         """Take saved arrays if every one fits. Otherwise stay as we are and return False."""
-        own = self.arrays()
+        own = {
+            name: a for name, a in self.arrays().items() if name in saved or not self.declared[name].optional
+        }
         if any(
             name not in saved or (saved[name].shape, saved[name].dtype) != (array.shape, array.dtype)
             for name, array in own.items()

@@ -46,12 +46,19 @@ class IdleHolding(Detector):
     # The idle windows since the last blip, and those before it.
     quiet_windows = Column(np.float32)
     last_quiet_windows = Column(np.float32, np.nan)
+    # How often it has become busy. The first time is its start.
+    wakings = Column(np.int32, optional=True)
+
+    def fooled_by_chance(self, window: Window) -> Bools:
+        """Sparse samples can miss every burst, of work that has them. And a hang must be told first."""
+        return (self.wakings > 1) | window.waiting
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now = window.readings
         held = window.placement.run >= 0
         idle, active = held & now.idle, held & now.working
 
+        self.wakings[:] += active & (self.streak_windows == 0)
         self.streak_windows[idle] = 0
         self.streak_windows[:] += active
         weight = np.where(self._is_tick(window, idle, active), _TICK_WEIGHT, 1)

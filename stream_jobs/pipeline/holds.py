@@ -6,7 +6,7 @@ Holding per GPU rather than per job means that an outlier which moves around nev
 import numpy as np
 
 from detectors.base import CLEAR, CRITICAL, INFO, WARNING, HoldPolicy, Verdicts
-from detectors.columns import Column, Columns, Floats, Ints, where_true
+from detectors.columns import Bools, Column, Columns, Floats, Ints, where_true
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.events import SPARSE_INTERVAL_MS
@@ -18,9 +18,9 @@ _TUNED_INTERVAL_S = 30
 _ENOUGH_SAMPLES = 40
 
 
-def for_sparse_samples(policy: HoldPolicy, interval_ms: Floats) -> HoldPolicy:
+def for_sparse_samples(policy: HoldPolicy, interval_ms: Floats, among: Bools | bool) -> HoldPolicy:
     """Lengthens each hold to the samples that it usually has, so that two checkpoints don't make a hang."""
-    sparse = interval_ms > SPARSE_INTERVAL_MS
+    sparse = (interval_ms > SPARSE_INTERVAL_MS) & among
     if not np.count_nonzero(sparse):
         return policy
     samples = np.minimum(policy.hold_s / _TUNED_INTERVAL_S, _ENOUGH_SAMPLES)

@@ -51,7 +51,8 @@ class Lifecycle:
             return
         verdicts = self._as_settings_say(verdicts)
         if self.detector.needs_many_samples:
-            policy = for_sparse_samples(verdicts.policy, window.site.interval_ms)
+            fooled = self.detector.fooled_by_chance(window)
+            policy = for_sparse_samples(verdicts.policy, window.site.interval_ms, fooled)
             verdicts = verdicts if policy is verdicts.policy else dataclasses.replace(verdicts, policy=policy)
         slots = self.holds.advance(window, verdicts)
         if refresh:
