@@ -45,6 +45,8 @@ class HoldPolicy(NamedTuple):
     info_s: Floats | None = None
     # One bad sample must not turn a warning into a page.
     critical_after_s: float = 90
+    # Where healthy work often looks suspect for a moment, so that a hold needs samples as well as time.
+    needs_samples: Bools | bool = False
 
 
 class NodeNotes(NamedTuple):
@@ -162,8 +164,6 @@ class Detector(Columns, ABC):
     also_reads: ClassVar[tuple[str, ...]] = ()
     # Whether a severity in the settings also applies to what it would leave at `info`.
     info_can_be_raised: ClassVar[bool] = False
-    # Whether healthy work often looks suspect for a moment, so that a hold needs samples as well as time.
-    needs_many_samples: ClassVar[bool] = False
 
     # Kept by the lifecycle: whether any GPU has an incident, or part of a hold, for a clear verdict to end.
     has_suspects = True
@@ -179,10 +179,6 @@ class Detector(Columns, ABC):
     def is_quiet(self, suspect: Bools) -> bool:
         """No verdict could change anything, so `judge` may stop once it has learned. Most windows are so."""
         return not (self.has_suspects or np.count_nonzero(suspect))
-
-    def fooled_by_chance(self, window: Window) -> Bools | bool:
-        """The GPUs that `needs_many_samples` applies to."""
-        return True
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         """Its state was lost while this incident was open: take back what it needs to keep that true."""

@@ -37,7 +37,6 @@ _TOLD_AS_SILENT_S = 270
 
 class Hang(RankReader, Detector):
     kind = "hang"
-    needs_many_samples = True
     needs = (("utilization_pct",), _SIGNS)
     also_reads = ("tensor_activity_pct", "sm_clock_mhz")
 
@@ -88,7 +87,7 @@ class Hang(RankReader, Detector):
         return Verdicts(
             verdict_levels(paused, CRITICAL, resumed | rested),
             covered_s,
-            HoldPolicy(hold_s, tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
+            HoldPolicy(hold_s, tuned.clear_s, RESTARTS_WAIT, critical_after_s=0, needs_samples=True),
             partial(self._explain, window, ranks, longest_s),
             window.placement.held_share,
         )

@@ -33,7 +33,6 @@ _TICK_WEIGHT = 0.3
 
 class IdleHolding(Detector):
     kind = "idle_holding"
-    needs_many_samples = True
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "memory_used_mib")
     info_can_be_raised = True
@@ -48,10 +47,6 @@ class IdleHolding(Detector):
     last_quiet_windows = Column(np.float32, np.nan)
     # How often it has become busy. The first time is its start.
     wakings = Column(np.int32, optional=True)
-
-    def fooled_by_chance(self, window: Window) -> Bools:
-        """Sparse samples can miss every burst, of work that has them. And a hang must be told first."""
-        return (self.wakings > 1) | window.waiting
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now = window.readings
@@ -84,7 +79,14 @@ class IdleHolding(Detector):
         levels = verdict_levels(idle, severity, working)
         idle_share = window.placement.held_share * now.covered_s / np.maximum(covered_s, 1e-3)
         # Blips are forgiven above, so whatever counts as work restarts the wait.
-        policy = HoldPolicy(tuned.warning_after_s, np.zeros(self.capacity), RESTARTS_WAIT, tuned.info_after_s)
+        policy = HoldPolicy(
+            tuned.warning_after_s,
+            np.zeros(self.capacity),
+            RESTARTS_WAIT,
+            tuned.info_after_s,
+            # Sparse samples can miss every burst, of work that has them. And a hang must be told first.
+            needs_samples=(self.wakings > 1) | window.waiting,
+        )
         return Verdicts(levels, covered_s, policy, partial(_explain, window), idle_share)
 
     def _is_tick(self, window: Window, idle: Bools, active: Bools) -> Bools:

@@ -84,7 +84,6 @@ class _Gaps:
 
 class Imbalance(Detector):
     kind = "imbalance"
-    needs_many_samples = True
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "power_w", "sm_clock_mhz")
 
@@ -173,7 +172,9 @@ class Imbalance(Detector):
         )
         # Slowdown that comes in cycles takes longer to confirm, and it is the better explanation.
         hold_s = np.where(window.end_ms - self.throttled_ms < 1000 * hold_s, 2 * hold_s, hold_s)
-        policy = HoldPolicy(hold_s, tuned.clear_s, info_s=np.where(classless, hold_s, tuned.hold_s))
+        policy = HoldPolicy(
+            hold_s, tuned.clear_s, info_s=np.where(classless, hold_s, tuned.hold_s), needs_samples=True
+        )
         explain = partial(self._explain, window, gaps)
         covered_s = now.covered_s * np.where(loaded, 1, _UNLOADED_PACE)
         return Verdicts(levels, covered_s, policy, explain, self._loss(window, gaps))

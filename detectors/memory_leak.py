@@ -91,7 +91,6 @@ class _Span(NamedTuple):
 
 class MemoryLeak(Detector):
     kind = "memory_leak"
-    needs_many_samples = True
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib", "utilization_pct")
 
@@ -131,7 +130,8 @@ class MemoryLeak(Detector):
 
         levels = verdict_levels(trend.leaking, severity, trend.settled)
         explain = partial(self._explain, window, trend.rate_mib_per_s, left_s)
-        return Verdicts(levels, now.covered_s, HoldPolicy(tuned.hold_s, tuned.clear_s), explain)
+        policy = HoldPolicy(tuned.hold_s, tuned.clear_s, needs_samples=True)
+        return Verdicts(levels, now.covered_s, policy, explain)
 
     def _may_be_a_tooth(self, window: Window, slots: Ints, floor_mib: Floats, left_s: Floats) -> Bools:
         """A young, modest rise may still be given back, so it can wait while there is time to."""

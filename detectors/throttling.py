@@ -71,7 +71,6 @@ class _Comparison(NamedTuple):
 
 class Throttling(Detector):
     kind = "throttling"
-    needs_many_samples = True
     needs = (("utilization_pct",), ("sm_clock_mhz", "clock_reasons"))
     also_reads = ("power_w", "power_limit_w", "temperature_c")
 
@@ -114,7 +113,7 @@ class Throttling(Detector):
         return Verdicts(
             verdict_levels(suspect, severity, compared),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s, _CLEAR_WEIGHT),
+            HoldPolicy(tuned.hold_s, tuned.clear_s, _CLEAR_WEIGHT, needs_samples=True),
             partial(self._explain, window, tuned, comparisons, shortfall),
             loss * now.busy_share,
             adopted=self.below_usual_s > tuned.adopt_after_s,

@@ -3,10 +3,12 @@
 Holding per GPU rather than per job means that an outlier which moves around never adds up.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from detectors.base import CLEAR, CRITICAL, INFO, WARNING, HoldPolicy, Verdicts
-from detectors.columns import Bools, Column, Columns, Floats, Ints, where_true
+from detectors.base import CLEAR, CRITICAL, INFO, WARNING, Verdicts
+from detectors.columns import Column, Columns, Floats, Ints, where_true
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.events import SPARSE_INTERVAL_MS
@@ -18,14 +20,17 @@ _TUNED_INTERVAL_S = 30
 _ENOUGH_SAMPLES = 40
 
 
-def for_sparse_samples(policy: HoldPolicy, interval_ms: Floats, among: Bools | bool) -> HoldPolicy:
+def for_sparse_samples(verdicts: Verdicts, interval_ms: Floats) -> Verdicts:
     """Lengthens each hold to the samples that it usually has, so that two checkpoints don't make a hang."""
-    sparse = (interval_ms > SPARSE_INTERVAL_MS) & among
+    policy = verdicts.policy
+    if policy.needs_samples is False:
+        return verdicts
+    sparse = (interval_ms > SPARSE_INTERVAL_MS) & policy.needs_samples
     if not np.count_nonzero(sparse):
-        return policy
+        return verdicts
     samples = np.minimum(policy.hold_s / _TUNED_INTERVAL_S, _ENOUGH_SAMPLES)
     hold_s = np.where(sparse, np.fmax(policy.hold_s, samples * interval_ms / 1000), policy.hold_s)
-    return policy._replace(hold_s=hold_s)
+    return replace(verdicts, policy=policy._replace(hold_s=hold_s))
 
 
 class Holds(Columns):

@@ -49,11 +49,7 @@ class Lifecycle:
         self.detector.has_suspects = bool(np.count_nonzero(self.holds.held_s))
         if (verdicts := self.detector.judge(window, self._tuning.tuned(self._name), baselines)) is None:
             return
-        verdicts = self._as_settings_say(verdicts)
-        if self.detector.needs_many_samples:
-            fooled = self.detector.fooled_by_chance(window)
-            policy = for_sparse_samples(verdicts.policy, window.site.interval_ms, fooled)
-            verdicts = verdicts if policy is verdicts.policy else dataclasses.replace(verdicts, policy=policy)
+        verdicts = for_sparse_samples(self._as_settings_say(verdicts), window.site.interval_ms)
         slots = self.holds.advance(window, verdicts)
         if refresh:
             slots = np.union1d(slots, np.flatnonzero(self.holds.level))
