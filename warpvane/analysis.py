@@ -16,7 +16,6 @@ from sinks.links import docs_url
 from stream_jobs.pipeline.registry import lacking
 from stream_jobs.runner import MemoryRun
 from warpvane.cost.statement import CostLine, cost_lines
-from warpvane.html_report.trail import TrailingRun
 from warpvane.settings import Settings
 
 _LAST_METRICS = ("utilization_pct", "memory_used_mib", "temperature_c", "power_w", "sm_clock_mhz")
@@ -55,10 +54,14 @@ class Analysis(Struct):
 
 
 def analyze(
-    recording: Recording, records: Iterable[Record], cluster: str, settings: Settings, charted: bool = False
+    recording: Recording,
+    records: Iterable[Record],
+    cluster: str,
+    settings: Settings,
+    runner: type[MemoryRun] = MemoryRun,
 ) -> tuple[Analysis, Counter[str]]:
-    """Also returns what the pipeline dropped, by reason. `charted` keeps each incident's whole evidence."""
-    run = (TrailingRun if charted else MemoryRun)(cluster, settings.detection).run(records)
+    """Also returns what the pipeline dropped, by reason."""
+    run = runner(cluster, settings.detection).run(records)
     prices = settings.price_list()
     charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
     for entry, (gpu_ms, energy_mj, used_us) in Pricer(prices, cluster).price(run.slices()).items():

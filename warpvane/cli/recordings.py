@@ -21,6 +21,7 @@ from schemas.errors import UserError
 from schemas.incidents import Severity
 from schemas.kafka import check_cluster_name
 from schemas.text import clean_name, counted
+from stream_jobs.runner import MemoryRun
 from warpvane import analysis, reports
 from warpvane.cli import history
 from warpvane.cli.options import (
@@ -109,15 +110,20 @@ def analyze(
     """
     settings = settings_from(config, prices=price)
     check_cluster_name(cluster)
+    runner: type[MemoryRun] = MemoryRun
     if html:
+        # Imported late, since it brings Pillow with it.
+        from warpvane.html_report.trail import TrailingRun
+
         _check_page(html)
+        runner = TrailingRun
     options = read_options(timezone, columns, interval, node, gpu_model, boot_time, date_order)
     flags = history.Flags(since, until, step, match, token_file, user, password_file, tenant, ca_file)
     files, notes = files or ([] if prometheus else _piped()), list[str]()
     with history.opened(prometheus, flags, options.timezone) as source:
         recording = read_files(files, options, source, notes)
     records = with_progress("Judging", recording.records(), recording.span_ms)
-    result, dropped = analysis.analyze(recording, records, cluster, settings, charted=bool(html))
+    result, dropped = analysis.analyze(recording, records, cluster, settings, runner)
     for reason, count in dropped.items():
         effect = "counted once" if reason == "repeated" else "not judged"
         notes.append(f"{counted(count, 'message')} {effect}: {reason}")
