@@ -1,9 +1,7 @@
 """Decides which checks apply, and runs them side by side under one deadline."""
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from pathlib import Path
 
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
@@ -85,18 +83,21 @@ def _checks(part: Part, scope: Scope, node: Node) -> list[Check]:
 
 def _kubernetes(scope: Scope, node: Node) -> list[Check]:
     settings, services = scope.settings, scope.services
-    has_kubeconfig = bool(settings.kubernetes.kubeconfig or settings.kubernetes.context)
     if services:
         acts = Service.SERVE in services and settings.actions.enabled
         has_accounts = acts or bool(services & {Service.COLLECT_CLUSTER, Service.RECLAIM})
         checks: list[Check] = [node.check_operator] * scope.is_for_a_node
         if not (checks or has_accounts):
             return _skip(Part.KUBERNETES, "actions are off", "set actions.enabled")
-    elif scope.in_pod and settings.collect.node and not has_kubeconfig:
+    elif scope.in_pod and settings.collect.node and not scope.has_kubeconfig:
         return [node.check_operator]
     else:
-        has_token = scope.in_pod and os.access(Path(settings.collect.service_account_dir, "token"), os.F_OK)
-        has_accounts = has_token or has_kubeconfig or settings.actions.enabled or scope.needs(Part.KUBERNETES)
+        has_accounts = (
+            scope.has_pods_token
+            or scope.has_kubeconfig
+            or settings.actions.enabled
+            or scope.needs(Part.KUBERNETES)
+        )
         checks = []
         if not has_accounts and scope.in_pod:
             return _skip(Part.KUBERNETES, "this pod has no service account's token")

@@ -74,14 +74,12 @@ def _noting_failure(found: list[Finding], check: str, where: str) -> Iterator[No
 
 def check_accounts(scope: Scope, as_collector: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     settings, found = scope.settings, list[Finding]()
-    has_kubeconfig = bool(settings.kubernetes.kubeconfig or settings.kubernetes.context)
     if scope.services:
         has_own = bool(scope.services & {Service.COLLECT_CLUSTER, Service.RECLAIM})
     else:
-        has_token = Path(settings.collect.service_account_dir, "token").exists()
         is_asked = scope.needs(Part.KUBERNETES) and not settings.actions.enabled
-        has_own = has_kubeconfig or (scope.in_pod and has_token) or is_asked
-    is_the_pods = scope.in_pod and not has_kubeconfig
+        has_own = scope.has_kubeconfig or scope.has_pods_token or is_asked
+    is_the_pods = scope.in_pod and not scope.has_kubeconfig
     if has_own:
         where = (
             "the pod's service account" if is_the_pods else "the kubeconfig, or --kubeconfig and --context"
@@ -138,7 +136,7 @@ def _actions(scope: Scope, cluster: ActionCluster, check: str) -> list[Finding]:
                 check, f"in_cluster is set for {check}, but this is no pod", "run `serve` in that cluster"
             )
         ]
-    if is_asked or Path(scope.settings.collect.service_account_dir, "token").exists():
+    if is_asked or scope.has_pods_token:
         login = _Login(scope, KubernetesSettings())
         if is_asked or login.name.endswith("actions") or login.may(ACTIONS.telling):
             return login.judge(check, ACTIONS)

@@ -75,6 +75,14 @@ class Scope:
         return "KUBERNETES_SERVICE_HOST" in os.environ
 
     @property
+    def has_kubeconfig(self) -> bool:
+        return bool(self.settings.kubernetes.kubeconfig or self.settings.kubernetes.context)
+
+    @property
+    def has_pods_token(self) -> bool:
+        return self.in_pod and os.access(Path(self.settings.collect.service_account_dir, "token"), os.F_OK)
+
+    @property
     def in_container(self) -> bool:
         root = Path(self.settings.collect.proc_dir, "self/root")
         return self.in_pod or any(
