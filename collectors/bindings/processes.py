@@ -112,7 +112,7 @@ class ProcessOwners:
             if ask_slurm:
                 binding = self.slurm_job(job_id, user, program)
             else:
-                binding = self._jobs.get(job_id) or _job_binding(job_id, "", user, program)
+                binding = self._jobs.get(job_id) or job_binding(job_id, "", user, program)
         else:
             binding = self._plain(pid, program, started_s, family)
         return Owner(program, binding, started_s, family)
@@ -136,11 +136,11 @@ class ProcessOwners:
     def slurm_job(self, job: str, user: str = "", program: str = "") -> Binding:
         """Asks Slurm once a job. Where it can't be asked, the program stands in for the job's name."""
         if job not in self._jobs:
-            self._jobs[job] = _job_binding(job, *_ask_slurm(job) or ("", user, program or job))
+            self._jobs[job] = job_binding(job, *_ask_slurm(job) or ("", user, program or job))
         return self._jobs[job]
 
 
-def _job_binding(job: str, account: str, user: str, name: str) -> Binding:
+def job_binding(job: str, account: str, user: str, name: str) -> Binding:
     return Binding(f"slurm/{job}", (), f"{user}/{name}" if user else name, account, account, user=user)
 
 

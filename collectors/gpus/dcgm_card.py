@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 from collectors.driver_messages import pci_address
@@ -55,6 +54,7 @@ class Card:
                 (borrowed if claim or instance is not None else own).append((at, metric))
         # Rows that name a pod may be that pod's part, so a row that names none is the better one.
         self._board = own + borrowed
+        self._xid_places = self._last_xids + [at for at, _ in self._xid_counts]
         self._claims = list(filter(None, claims))
         self._model = next(filter(None, map(self._labels.get, ("modelName", "model_name", "model"))), None)
         self._shares = {
@@ -79,9 +79,7 @@ class Card:
         marks |= {code: count for at, code in self._xid_counts if (count := readings[at])}
         info = self._info(metrics.get("memory_total_mib", 0))
         device = Device(info, metrics, slices, claims=self._claims, xid_marks=marks)
-        device.has_xid_gauge = any(
-            readings[at] is not None for at in chain(self._last_xids, dict(self._xid_counts))
-        )
+        device.has_xid_gauge = any(readings[at] is not None for at in self._xid_places)
         fill_utilization(device)
         return device
 

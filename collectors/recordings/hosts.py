@@ -1,6 +1,6 @@
 """Decides which node each file is about, where it doesn't say."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from collectors.recordings.inputs import Input
 from collectors.recordings.kernel_log import KernelLog
 from schemas.text import clean_name
 
-_UNNAMED_NODE = "local"
+UNNAMED_NODE = "local"
 
 
 class Hosts:
@@ -17,11 +17,15 @@ class Hosts:
     def __init__(self, readings: Iterable[Input], node: str | None, warn: Callable[[str], None]) -> None:
         self._node = node
         self._by_file: dict[Path, str] = {}
+        # The nodes of each folder's readings, by their files' stems.
+        self._by_folder: dict[Path, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         groups = _same_gpus([each for each in readings if not each.names_host])
         if len(groups) > 1 and not node:
             warn("each file with no hostname column is taken as its own node; pass --node if they are one")
             for group, name in zip(groups, _names(groups), strict=True):
-                self._by_file |= {each.file.path: name for each in group}
+                for path in (each.file.path for each in group):
+                    self._by_file[path] = name
+                    self._by_folder[path.parent][_stem(path)].add(name)
 
     def of_readings(self, path: Path) -> str:
         """Empty where it is to be `only_node`."""
@@ -44,20 +48,20 @@ class Hosts:
 
     @property
     def only_node(self) -> str:
-        return self._only or _UNNAMED_NODE
+        return self._only or UNNAMED_NODE
 
     def of_log(self, log: KernelLog, host: str) -> str:
         if host := host or (min(log.hosts) if len(log.hosts) == 1 else ""):
             return self._as_readings_name(host)
-        return self._only or self._logs.get(log.file.path, _UNNAMED_NODE)
+        return self._only or self._logs.get(log.file.path, UNNAMED_NODE)
 
     def _as_readings_name(self, host: str) -> str:
         return host if host in self._hosts else self._by_short_name.get(host.partition(".")[0], host)
 
     def _beside(self, log: Path) -> str | None:
         """The node of the readings in the log's folder: those of the same name, or the only ones."""
-        near = {path: node for path, node in self._by_file.items() if path.parent == log.parent}
-        nodes = {node for path, node in near.items() if _stem(path) == _stem(log)} or set(near.values())
+        near = self._by_folder[log.parent]
+        nodes = near.get(_stem(log)) or set().union(*near.values())
         return min(nodes) if len(nodes) == 1 else None
 
 

@@ -17,6 +17,7 @@ class Joiner:
     def __init__(self, rows: Rows, files: list[range]) -> None:
         self._rows = rows
         self._files = files
+        self._starts = np.array([span.start for span in files])
 
     @cached_property
     def _metrics_by_file(self) -> list[frozenset[str]]:
@@ -30,7 +31,7 @@ class Joiner:
         """Of one GPU's rows by time, returns those that are left."""
         if len(self._files) < 2:
             return own
-        file_of = np.searchsorted([span.start for span in self._files], own, side="right") - 1
+        file_of = np.searchsorted(self._starts, own, side="right") - 1
         by_metrics: dict[frozenset[str], list[int]] = {}
         for file in np.unique(file_of).tolist():
             by_metrics.setdefault(self._metrics_by_file[file], []).append(file)

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from math import isnan
 from pathlib import Path
@@ -25,7 +24,7 @@ from collectors.recordings.rows import RowStore
 from collectors.recordings.smi_xml import SmiXmlReader
 from collectors.recordings.table import TableReader
 from collectors.recordings.table_events import node_events
-from collectors.recordings.text_file import NoMetricError
+from collectors.recordings.text_file import FileError, NoMetricError
 from collectors.recordings.unknown import why_unknown
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
@@ -85,7 +84,7 @@ class Recording:
         self.has_cluster_state = collected.saw_cluster_state
         self.skipped_lines = sum(file.skipped_lines for file in self._files)
         # Where there is one table and nothing else, nothing can follow its end.
-        files = self._table_rows if len(inputs) > 1 or history else []
+        files = self._table_rows if len(inputs) > 1 else []
         self._nodes = dict(arrange_rows(store, rows, hosts.only_node, files, warn))
         self.gpus = [*self._gpus()]
         end_ms = max(self._sampled_ms, default=None)
@@ -134,31 +133,31 @@ class Recording:
         for each in inputs:
             file, host, first = each.file, hosts.of_readings(each.file.path), self._store.count
             say = partial(self._note, file.name)
-            with self._passing_over(each), file.blamed():
-                match each.shape:
-                    case "collected":
-                        self._collected.read(file)
-                    case "page":
-                        pages.read(file, host, say)
-                    case "xml":
-                        SmiXmlReader(file, self._store, options, host).read(say)
-                    case SeriesHeader():
-                        SeriesTableReader(file, each.shape, saved, host).read(options, say)
-                    case Header():
-                        TableReader(file, self._store, options, say).read(each.shape, host)
+            try:
+                with file.blamed():
+                    match each.shape:
+                        case "collected":
+                            self._collected.read(file)
+                        case "page":
+                            pages.read(file, host, say)
+                        case "xml":
+                            SmiXmlReader(file, self._store, options, host).read(say)
+                        case SeriesHeader():
+                            SeriesTableReader(file, each.shape, saved, host).read(options, say)
+                        case Header():
+                            TableReader(file, self._store, options, say).read(each.shape, host)
+            except NoMetricError as error:
+                self._pass_over(each, error)
             file.rest()
             if self._store.count > first:
                 self._table_rows.append(range(first, self._store.count))
         return [each for each in inputs if each.shape == "other"]
 
-    @contextmanager
-    def _passing_over(self, each: Input) -> Iterator[None]:
-        try:
-            yield
-        except NoMetricError as error:
-            if not each.in_folder:
-                raise
-            self._passed_over.append(str(error))
+    def _pass_over(self, each: Input, cause: FileError) -> None:
+        """Raises it for a file that was named by itself."""
+        if not each.in_folder:
+            raise cause
+        self._passed_over.append(str(cause))
 
     def _note(self, file_name: str, sentence: str) -> None:
         self._notes.setdefault(sentence, {})[file_name] = None
@@ -171,10 +170,8 @@ class Recording:
             log = KernelLogReader(each.file, StampReader(self._options.timezone, not_after_ms)).read()
             if log.recognised:
                 yield each, log
-            elif each.in_folder:
-                self._passed_over.append(f"{each.file.name}: {why_unknown(each.file, self._options)}")
             else:
-                raise each.file.error(why_unknown(each.file, self._options))
+                self._pass_over(each, each.file.error(why_unknown(each.file, self._options)))
             each.file.rest()
 
     def _warnings(self) -> Iterator[str]:

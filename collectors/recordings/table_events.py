@@ -31,10 +31,13 @@ class _Sample(NamedTuple):
     values: list[float | None]
 
 
-def sampling_interval_ms(rows: Rows, by_gpu: dict[int, NDArray[np.intp]]) -> int:
-    gaps_ms = np.concatenate([np.diff(rows.time_ms[own]) for own in by_gpu.values()])
+def usual_gap_ms(gaps_ms: NDArray[np.int64]) -> int | None:
     gaps_ms = gaps_ms[gaps_ms > 0]
-    return min(int(np.quantile(gaps_ms, 0.5, method="lower")), HOUR_MS) if len(gaps_ms) else 1000
+    return min(int(np.quantile(gaps_ms, 0.5, method="lower")), HOUR_MS) if len(gaps_ms) else None
+
+
+def sampling_interval_ms(rows: Rows, by_gpu: dict[int, NDArray[np.intp]]) -> int:
+    return usual_gap_ms(np.concatenate([np.diff(rows.time_ms[own]) for own in by_gpu.values()])) or 1000
 
 
 def recording_stops(

@@ -50,8 +50,8 @@ def pod_labels(pod):
     return {"container": "main", "namespace": "ml", "pod": pod}
 
 
-def steady(name, labels, value, minutes, start=0, every_s=30):
-    return Series(name, labels, {at_minute(s / 60): value for s in range(start * 60, minutes * 60, every_s)})
+def steady(name, labels, value, minutes, every_s=30):
+    return Series(name, labels, {at_minute(s / 60): value for s in range(0, minutes * 60, every_s)})
 
 
 def served(scenario):

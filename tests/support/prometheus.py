@@ -20,7 +20,7 @@ _PASSWORD_BCRYPT = "$2b$04$3X.Hfqh.n0VV2des6sq.IuiAL7PFbiexzj96JFRxLOBkyhgJ97fsq
 
 
 @contextmanager
-def prometheus_with(series, *flags):
+def prometheus_with(series):
     """It asks for USER and PASSWORD."""
     with scratch_folder() as folder:
         (folder / "past.txt").write_text(stamped_lines(series, per_ms=1000) + "# EOF\n")
@@ -36,7 +36,6 @@ def prometheus_with(series, *flags):
             "--storage.tsdb.path=data",
             "--storage.tsdb.retention.time=100y",
             f"--web.listen-address={address}",
-            *flags,
         ]
         server = Server(command, folder, lambda own: "Server is ready" in own.log(), signal.SIGKILL)
         try:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from collectors.gpus.dcgm_card import Card, Series
 from collectors.gpus.dcgm_page import blank_from
 from collectors.gpus.survey import Device
+from collectors.recordings.table_events import usual_gap_ms
 from schemas.clock import HOUR_MS
 
 # dcgm-exporter's default.
@@ -29,9 +30,7 @@ class History(NamedTuple):
 
 
 def interval_ms(histories: Sequence[History]) -> int | None:
-    gaps_ms = np.diff(max((each.times_ms for each in histories), key=len))
-    gaps_ms = gaps_ms[gaps_ms > 0]
-    return min(int(np.quantile(gaps_ms, 0.5, method="lower")), HOUR_MS) if len(gaps_ms) else None
+    return usual_gap_ms(np.diff(max((each.times_ms for each in histories), key=len)))
 
 
 def pages(histories: Sequence[History], every_ms: int) -> Iterator[tuple[int, list[Device]]]:

@@ -18,6 +18,7 @@ from collectors.recordings.exporter.prometheus_api import PrometheusApi, Result,
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.exporter.targets import ByNode, Failures, OneJob, Up, target_of
 from collectors.recordings.exporter.workloads import Named, Owner, Workloads
+from collectors.recordings.hosts import UNNAMED_NODE
 from collectors.recordings.rows import MAX_ROWS
 from schemas.clock import MINUTE_MS
 from schemas.errors import UserError
@@ -88,7 +89,7 @@ class PrometheusHistory:
         names = sorted(filter(metric_of, self._offered))
         # On a grid of its own, so that overlapping periods give the same samples, and caches can help.
         todo = range(-(-since_ms // step_ms) * step_ms, until_ms + 1, step_ms) if names else range(0)
-        steps, most_steps = min(_FIRST_STEPS, MAX_STEPS), MAX_STEPS
+        steps, most_steps = _FIRST_STEPS, MAX_STEPS
         while stretch := todo[:steps]:
             try:
                 series = self._read(scrapes, names, stretch, len(todo))
@@ -131,7 +132,7 @@ class PrometheusHistory:
         for name, scraped, points in found:
             node, labels = as_served(scraped, (*target_of(scraped), scraped.get("pod")) in exporter_pods)
             if len(points[0]) and (series := series_of(name, labels)):
-                by_node[node or "local"].append(History(series, *points))
+                by_node[node or UNNAMED_NODE].append(History(series, *points))
         by_node = self._one_job(by_node)
         self._check_size(scrapes.rows, by_node, stretch, steps_left)
         self._find_owners(scrapes.workloads, chain.from_iterable(by_node.values()), stretch)

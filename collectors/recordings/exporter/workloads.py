@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from collectors.bindings.held import pod_holder
+from collectors.bindings.processes import job_binding
 from collectors.cluster.kinds import KINDS, Kind
 from collectors.gpus.survey import Claim
 from schemas.events import Binding
@@ -39,7 +40,7 @@ class Workloads:
             self._holders[claim] = (
                 self._pod(claim.namespace, claim.pod)
                 if claim.pod
-                else Binding(f"slurm/{claim.slurm_job}", (), f"job {claim.slurm_job}")
+                else job_binding(claim.slurm_job, account="", user="", name=f"job {claim.slurm_job}")
             )
         return self._holders[claim]
 
