@@ -7,7 +7,7 @@ from schemas.events import Record, RecordingEnded, UndecodableError, decode_reco
 from schemas.incidents import Change, Incident
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
 from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, Store
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 
 logger = logging.getLogger(__name__)

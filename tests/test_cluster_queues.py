@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from collectors.cluster.constraints import read_constraints
 from collectors.cluster.events import Note, refusals
-from detectors.queues.fit import Room
-from detectors.queues.work import shape_of
+from detectors.scheduling.fit import Room
+from detectors.scheduling.work import shape_of
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, Refusal
 from schemas.events import Message, Record

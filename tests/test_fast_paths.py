@@ -7,7 +7,7 @@ import pytest
 
 from collectors.recordings import table
 from detectors.groups import GroupStats
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.staging import Rows

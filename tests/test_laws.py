@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from detectors.registry import KINDS
 from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, ClusterState, Pod
 from schemas.events import Binding, Bindings, Samples, Xid
-from stream_jobs.pipeline.core import Pipeline
-from stream_jobs.pipeline.registry import KINDS
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute, pci, records

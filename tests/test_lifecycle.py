@@ -3,7 +3,7 @@ import pytest
 
 from schemas.clock import DAY_MS
 from schemas.events import MAX_GPUS_PER_NODE, Message, Record, Samples
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.scenarios import (

@@ -3,7 +3,7 @@
 import pytest
 
 from schemas.events import Boot
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.scenarios import IDLE, WAITING, Scenario, alerts_in, judge, minute_of, records
 

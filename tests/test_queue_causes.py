@@ -1,8 +1,8 @@
 import pytest
 
-from detectors.queues.causes import MAX_SHAPES, Causes
-from detectors.queues.fit import Room
-from detectors.queues.work import waiting_work
+from detectors.scheduling.causes import MAX_SHAPES, Causes
+from detectors.scheduling.fit import Room
+from detectors.scheduling.work import waiting_work
 from schemas.cluster import NODE_NAME_KEY, Constraints, Refusal, Scaling, Taint, Toleration, Watcher
 from tests.support.queues import GPU, NO_QUOTA, entry, node, pod, selecting
 

@@ -20,7 +20,7 @@ from sinks.database import Database
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
 from stream_jobs.pipeline import snapshot
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from tests.support import services

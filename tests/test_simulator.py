@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from detectors import registry
 from schemas.cluster import ClusterNode, ClusterState, Pod, QueuedWork, bucket_of
 from schemas.events import (
     Bindings,
@@ -20,7 +21,6 @@ from schemas.events import (
     decode_record,
     encode_message,
 )
-from stream_jobs.pipeline import registry
 from tests.support.needs import ROOT, public_data
 from warpvane.simulator.faults.catalog import KINDS, VARIANTS, fault_story
 from warpvane.simulator.fleet import Simulation

@@ -2,7 +2,7 @@
 
 import pytest
 
-from detectors.idle_holding import IdleHolding
+from detectors.workload.idle_holding import IdleHolding
 from tests.support.commands import run
 from tests.support.scenarios import IDLE, TRAINING, WAITING, Scenario
 

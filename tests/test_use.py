@@ -7,7 +7,7 @@ from schemas.events import Binding, Bindings, Process, Samples, Slice, Timed
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.use import read_use
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.cards import card, lists, log_of
 from tests.support.scenarios import H100, IDLE, TRAINING, Scenario, at_minute, records

@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from collectors.recordings.fields import column_name
 from collectors.recordings.recording import Recording
+from detectors.registry import lacking
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
 from schemas.ledger import Charge, Cost
 from sinks.ledger.entries import Pricer
 from sinks.links import docs_url
-from stream_jobs.pipeline.registry import lacking
 from stream_jobs.runner import MemoryRun
 from warpvane.cost.statement import CostLine, cost_lines
 from warpvane.settings import Settings

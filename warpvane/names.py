@@ -4,10 +4,10 @@ import difflib
 import fnmatch
 
 from collectors.settings import CollectSettings
+from detectors.registry import KINDS
 from schemas.errors import UserError
 from schemas.incidents import NOTICE_KINDS, WATCHDOG_KINDS
 from schemas.text import listed
-from stream_jobs.pipeline.registry import KINDS
 
 ALL_KINDS = sorted([*KINDS, *WATCHDOG_KINDS, *NOTICE_KINDS])
 

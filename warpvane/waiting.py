@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from detectors.queues.causes import IDLE_AFTER_MS, Cause, Causes, idle_holders
-from detectors.queues.fit import Room
-from detectors.queues.work import Source, waiting_work
+from detectors.scheduling.causes import IDLE_AFTER_MS, Cause, Causes, idle_holders
+from detectors.scheduling.fit import Room
+from detectors.scheduling.work import Source, waiting_work
 from schemas.cluster import STALE_CLUSTER_MS, FleetObject, Watcher
 from schemas.use import FleetUse
 from sinks.database import Database

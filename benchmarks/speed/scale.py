@@ -15,7 +15,7 @@ from benchmarks.speed.meters import memory_mib, show, show_targets
 from benchmarks.speed.requests import count_samples
 from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import decode_record, encode_message
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from warpvane.simulator.spec import DEFAULT_START_MS
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from detectors.columns import Columns, index_of
-from detectors.outlier_run import OutlierRun
 from detectors.slots import roomy
+from detectors.workload.outlier_run import OutlierRun
 from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
 from schemas.incidents import Resolution
@@ -19,10 +19,10 @@ from stream_jobs.pipeline.layouts import Layout
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.limits import MAX_GPUS, NAMES, NAMES_PER_GPU, OverLimitError
+from stream_jobs.pipeline.overrides import Tuning
 from stream_jobs.pipeline.slice_minutes import hand_over
 from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.surroundings import Surroundings
-from stream_jobs.pipeline.tuning import Tuning
 
 # A GPU that vanishes from the inventory is lost. After this long it is taken to have been removed.
 _DROPPED_MS = DAY_MS

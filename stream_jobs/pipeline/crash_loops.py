@@ -5,19 +5,19 @@ from collections import Counter, defaultdict
 import numpy as np
 from msgspec.structs import replace
 
-from detectors import crash_loop
-from detectors.crash_loop import Failure, Lives
 from detectors.window import Window
+from detectors.workload import crash_loop
+from detectors.workload.crash_loop import Failure, Lives
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.events import Binding
 from schemas.incidents import Series, Severity
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import held_by, new_incident, with_finding, with_loss
-from stream_jobs.pipeline.families import MAX_GPUS_LISTED
 from stream_jobs.pipeline.fleet import Fleet, Gpu
 from stream_jobs.pipeline.holders import Holder, holder_of
-from stream_jobs.pipeline.tuning import Tuning
+from stream_jobs.pipeline.incidents.grouping import MAX_GPUS_LISTED
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
+from stream_jobs.pipeline.overrides import Tuning
 
 # The ranks of a job die together, which is one failure. Restarts of one pod are each their own.
 _TOGETHER_MS = 60_000

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct, field
 
 from detectors.baselines import CLASS, UNNAMED, Baselines
 from detectors.columns import Columns
-from detectors.repeat_offender import Ending, Fault
+from detectors.hardware.repeat_offender import Ending, Fault
 from detectors.slots import Slots
 from detectors.window import Placement
 from schemas.cluster import Pod

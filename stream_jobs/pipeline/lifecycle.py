@@ -10,19 +10,19 @@ from msgspec.structs import replace
 from detectors.base import CLEAR, INFO, UNKNOWN, WARNING, Case, Detector, Verdicts
 from detectors.baselines import Baselines
 from detectors.columns import Ints
-from detectors.memory_left_behind import MemoryLeftBehind
+from detectors.pending import Holds, for_sparse_samples
 from detectors.window import Window
+from detectors.workload.memory_left_behind import MemoryLeftBehind
 from schemas.clock import to_ms
 from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import held_by, new_incident, with_finding, with_loss
-from stream_jobs.pipeline.families import MAX_GPUS_LISTED
 from stream_jobs.pipeline.fleet import Fleet, Gpu
 from stream_jobs.pipeline.holders import Holder
-from stream_jobs.pipeline.holds import Holds, for_sparse_samples
+from stream_jobs.pipeline.incidents.grouping import MAX_GPUS_LISTED
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
 from stream_jobs.pipeline.ledger import NODE_GONE_MS
+from stream_jobs.pipeline.overrides import Tuning
 from stream_jobs.pipeline.surroundings import Surroundings
-from stream_jobs.pipeline.tuning import Tuning
 
 _TOGETHER_MS = 120_000
 

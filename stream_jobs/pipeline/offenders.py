@@ -4,17 +4,17 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from detectors import repeat_offender
-from detectors.crash_loop import pod_failure
-from detectors.repeat_offender import Ending, Fault, Offence
+from detectors.hardware import repeat_offender
+from detectors.hardware.repeat_offender import Ending, Fault, Offence
+from detectors.workload.crash_loop import pod_failure
 from schemas.clock import DAY_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.incidents import Incident, Resolution, Series, Severity
 from schemas.text import qualified
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import new_incident, with_finding
 from stream_jobs.pipeline.fleet import Fleet, Node
-from stream_jobs.pipeline.tuning import Profile, Tuning
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
+from stream_jobs.pipeline.overrides import Profile, Tuning
 
 # One fault shows as several incidents, which open within minutes of each other.
 _ONE_FAULT_MS = 15 * MINUTE_MS

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from detectors.crash_loop import Failure
+from detectors.workload.crash_loop import Failure
 from schemas.cluster import FleetObject
 from schemas.incidents import Incident
 from stream_jobs.pipeline.fleet import Node

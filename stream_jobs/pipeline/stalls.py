@@ -10,22 +10,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from detectors.columns import Floats, where_true
-from detectors.idle_holding import IdleHolding
-from detectors.queues.causes import IDLE_AFTER_MS, Causes, Why, idle_holders
-from detectors.queues.fit import Room
-from detectors.queues.words import KIND, explain, wanted_units
-from detectors.queues.work import Work, refusal_key, waiting_work
+from detectors.scheduling.causes import IDLE_AFTER_MS, Causes, Why, idle_holders
+from detectors.scheduling.fit import Room
+from detectors.scheduling.words import KIND, explain, wanted_units
+from detectors.scheduling.work import Work, refusal_key, waiting_work
 from detectors.settings import QueueStalledSettings
+from detectors.workload.idle_holding import IdleHolding
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Pod, Watcher
 from schemas.incidents import Incident, Series, Severity
 from schemas.text import clean_name
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.drafts import new_incident, with_finding, with_loss
 from stream_jobs.pipeline.fleet import Fleet
 from stream_jobs.pipeline.holders import Holder
-from stream_jobs.pipeline.tuning import Profile, Tuning
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
+from stream_jobs.pipeline.overrides import Profile, Tuning
 from stream_jobs.pipeline.use import Use
 
 _EVERY_MS = 2 * MINUTE_MS

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from detectors.gpu_lost import GpuLost, explain_unlisted
+from detectors.hardware.gpu_lost import GpuLost, explain_unlisted
 from schemas.cluster import GPU_PROBLEMS, Problem
 from schemas.incidents import Severity
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.drafts import new_incident, with_finding
 from stream_jobs.pipeline.fleet import Node
-from stream_jobs.pipeline.tuning import Tuning
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
+from stream_jobs.pipeline.overrides import Tuning
 
 _PREFIX = "unlisted:"
 # A driver that is merely missing is left out, since that is how a node with no GPUs looks.

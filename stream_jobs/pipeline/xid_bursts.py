@@ -2,20 +2,20 @@
 
 from msgspec.structs import replace
 
-from detectors import xid
-from detectors.gpu_lost import GpuLost
+from detectors.hardware import xid
+from detectors.hardware.gpu_lost import GpuLost
+from detectors.hardware.xid_catalog import Entry, Remedy
 from detectors.settings import XidSettings
 from detectors.window import Window
-from detectors.xid_catalog import Entry, Remedy
 from schemas.clock import to_datetime, to_ms
 from schemas.events import Xid
 from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity, XidTally
 from schemas.text import digest, printable
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.drafts import held_by, new_incident, with_loss
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
 from stream_jobs.pipeline.holders import Holder
-from stream_jobs.pipeline.tuning import Tuning
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
+from stream_jobs.pipeline.overrides import Tuning
 
 # Past this many different lines, an incident takes only those that call for a stronger remedy.
 _MAX_TALLIES = 128

@@ -12,7 +12,7 @@ from sinks import tables
 from sinks.metric_rows import write_steps
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
-from stream_jobs.pipeline.core import Pipeline
+from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
 

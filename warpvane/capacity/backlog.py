@@ -6,9 +6,9 @@ from functools import cache
 from msgspec import Struct
 
 from detectors.columns import where_true
-from detectors.queues.causes import Cause
-from detectors.queues.fit import Room
-from detectors.queues.work import Shape, gpu_units, waiting_work
+from detectors.scheduling.causes import Cause
+from detectors.scheduling.fit import Room
+from detectors.scheduling.work import Shape, gpu_units, waiting_work
 from sinks.database import Database
 from sinks.queries import Scope, find_objects, last_heard_ms
 from sinks.use import read_use

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from detectors.xid_catalog import SXIDS, UNLISTED, XIDS
+from detectors.hardware.xid_catalog import SXIDS, UNLISTED, XIDS
 from schemas.events import GpuInfo, XidKind
 from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
 from schemas.text import counted, counting_order, listed

@@ -14,8 +14,8 @@ from collectors.cluster.api import Json
 from collectors.cluster.constraints import exact_constraints
 from collectors.cluster.nodes import node_state, read_taints
 from collectors.cluster.objects import conditions_of, is_gpu, pod_requests
-from detectors.queues.fit import meets, untolerated
-from detectors.queues.work import gpu_units
+from detectors.scheduling.fit import meets, untolerated
+from detectors.scheduling.work import gpu_units
 from schemas.cluster import NODE_NAME_KEY, Constraints, Requirement, Taint
 from warpvane.reclaim.gangs import Tie, ties_of
 from warpvane.reclaim.wording import ENABLED, OPT_IN_LABEL

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from detectors.queues.work import gpu_units
+from detectors.scheduling.work import gpu_units
 from warpvane.reclaim.objects import LiveNode, LivePod
 from warpvane.reclaim.victims import Candidate
 

@@ -16,7 +16,7 @@ from schemas.use import GpuUse, Holding
 from sinks.prices import Prices
 from sinks.reclaim_log import Eviction, PodRef, Victim
 from stream_jobs.pipeline.holders import Holder
-from stream_jobs.pipeline.tuning import applies_in
+from stream_jobs.pipeline.overrides import applies_in
 from warpvane.reclaim import wording
 from warpvane.reclaim.objects import LivePod
 from warpvane.reclaim.survey import Survey

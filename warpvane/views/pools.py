@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from detectors.queues.fit import HOST_RESOURCES
-from detectors.queues.work import gpu_units
+from detectors.scheduling.fit import HOST_RESOURCES
+from detectors.scheduling.work import gpu_units
 from schemas.cluster import Pod
 from schemas.text import counted
 from warpvane.views.nodes import Placed

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from detectors.queues.causes import IDLE_AFTER_MS
-from detectors.queues.work import gpu_units
+from detectors.scheduling.causes import IDLE_AFTER_MS
+from detectors.scheduling.work import gpu_units
 from schemas.clock import to_datetime
 from schemas.cluster import ClusterNode
 from schemas.events import IDLE_UTILIZATION_PCT, Slice

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache
 
-from detectors.columns import where_true
 from detectors.queues import work as queues
-from detectors.queues.causes import MAX_SHAPES, Causes
-from detectors.queues.fit import Room
+
+from detectors.columns import where_true
+from detectors.scheduling.causes import MAX_SHAPES, Causes
+from detectors.scheduling.fit import Room
 from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.cluster import FleetObject, Pod, QueuedWork
 from schemas.use import FleetUse

@@ -7,6 +7,7 @@ import numpy as np
 
 from detectors.baselines import Baselines
 from detectors.columns import Columns
+from detectors.registry import DETECTORS
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, FleetObject
@@ -19,24 +20,23 @@ from schemas.incidents import Incident
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.attribution import Attribution
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.coverage import Coverage, count_gpus
 from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, Node, is_new
-from stream_jobs.pipeline.intake import Intake
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
+from stream_jobs.pipeline.ingest import Intake
 from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import NODE_GONE_MS, Ledger
 from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.metric_history import MetricHistory
 from stream_jobs.pipeline.offenders import Offenders
+from stream_jobs.pipeline.overrides import Tuning
 from stream_jobs.pipeline.reduction import reduce
-from stream_jobs.pipeline.registry import DETECTORS
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.stalls import Queues, Stalls
 from stream_jobs.pipeline.surroundings import Surroundings
-from stream_jobs.pipeline.tuning import Tuning
 from stream_jobs.pipeline.unlisted import Unlisted
 from stream_jobs.pipeline.use import Use
 from stream_jobs.pipeline.xid_bursts import XidBursts

@@ -22,8 +22,8 @@ from detectors.base import (
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints, where_true
 from detectors.groups import group_count, group_highest
-from detectors.ranks import RankReader, Ranks
 from detectors.window import Window
+from detectors.workload.ranks import RankReader, Ranks
 from schemas.incidents import Incident, name_gpus
 from schemas.text import counted, duration
 

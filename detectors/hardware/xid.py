@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from detectors.hardware.xid_catalog import RECOVERY_ACTIONS, SXIDS, UNLISTED, XIDS, Entry, Remedy
 from detectors.settings import XidRule, XidSettings
-from detectors.xid_catalog import RECOVERY_ACTIONS, SXIDS, UNLISTED, XIDS, Entry, Remedy
 from schemas.events import XidKind
 from schemas.incidents import Blame, GpuRef, Severity, XidTally, name_gpus
 from schemas.text import counted, duration, listed

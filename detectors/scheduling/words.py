@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from detectors.base import Finding
-from detectors.queues.causes import Case, Cause, Why
-from detectors.queues.work import Work, gpu_units
+from detectors.scheduling.causes import Case, Cause, Why
+from detectors.scheduling.work import Work, gpu_units
 from schemas.incidents import Series
 from schemas.text import counted, duration, listed
 

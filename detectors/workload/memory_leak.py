@@ -24,8 +24,13 @@ from detectors.base import (
 )
 from detectors.baselines import Baselines, Usual
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
-from detectors.stairs import may_be_staircase, staircase_mib_per_cell, without_jumps, without_largest_step
 from detectors.window import Window
+from detectors.workload.stairs import (
+    may_be_staircase,
+    staircase_mib_per_cell,
+    without_jumps,
+    without_largest_step,
+)
 from schemas.text import duration
 
 _FINE_STEP_S, _COARSE_STEP_S = 60, 900

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from schemas.incidents import Incident, OwnPart, Severity
 from schemas.text import counted, listed
-from stream_jobs.pipeline.links import nodes_of
+from stream_jobs.pipeline.incidents.correlation import nodes_of
 
 # A fault across thousands of GPUs must still fit in one message. Its members list the rest.
 MAX_GPUS_LISTED, _MAX_NODES_LISTED, _MAX_ENDED_RUNS = 512, 2048, 256

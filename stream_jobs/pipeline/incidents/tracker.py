@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Change, ChangeType, Incident, Resolution, Severity
 from schemas.store import Output
-from stream_jobs.pipeline import families, links
-from stream_jobs.pipeline.families import is_lingering, own_part, wanted_severity
 from stream_jobs.pipeline.fleet import Fleet
-from stream_jobs.pipeline.register import Register
+from stream_jobs.pipeline.incidents import correlation as links
+from stream_jobs.pipeline.incidents import grouping as families
+from stream_jobs.pipeline.incidents.grouping import is_lingering, own_part, wanted_severity
+from stream_jobs.pipeline.incidents.index import Register
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.subjects import Subjects
 from stream_jobs.pipeline.surroundings import Surroundings

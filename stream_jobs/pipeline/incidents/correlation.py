@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from detectors.repeat_offender import is_fault
+from detectors.hardware.repeat_offender import is_fault
 from schemas.incidents import GpuRef, Incident, Severity
 from stream_jobs.pipeline.fleet import Fleet
 

@@ -8,7 +8,7 @@ from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, T
 from detectors.baselines import Baselines
 from detectors.columns import Bools, Floats
 from detectors.groups import group_count
-from detectors.overheating import margin_c
+from detectors.hardware.overheating import margin_c
 from detectors.window import Window
 from schemas.text import counted, duration
 

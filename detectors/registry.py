@@ -2,27 +2,28 @@
 
 from collections.abc import Collection
 
-from detectors import crash_loop, repeat_offender, xid
 from detectors.base import Detector
-from detectors.baseline_shift import BaselineShift
-from detectors.gpu_lost import GpuLost
-from detectors.gpus_unadvertised import GpusUnadvertised
-from detectors.hang import Hang
-from detectors.hotspot import Hotspot
-from detectors.idle_holding import IdleHolding
-from detectors.imbalance import Imbalance
-from detectors.link_errors import LinkErrors
-from detectors.memory_errors import MemoryErrors
-from detectors.memory_leak import MemoryLeak
-from detectors.memory_left_behind import MemoryLeftBehind
-from detectors.memory_spike import MemorySpike
-from detectors.node_silent import NodeSilent
-from detectors.outlier_run import OutlierRun
-from detectors.overheating import Overheating
-from detectors.power_limit import PowerLimit
-from detectors.queues import words
-from detectors.throttling import Throttling
-from detectors.underutilized import Underutilized
+from detectors.hardware import repeat_offender, xid
+from detectors.hardware.gpu_lost import GpuLost
+from detectors.hardware.gpus_unadvertised import GpusUnadvertised
+from detectors.hardware.link_errors import LinkErrors
+from detectors.hardware.memory_errors import MemoryErrors
+from detectors.hardware.node_silent import NodeSilent
+from detectors.hardware.overheating import Overheating
+from detectors.hardware.power_limit import PowerLimit
+from detectors.hardware.throttling import Throttling
+from detectors.scheduling import words
+from detectors.scheduling.hotspot import Hotspot
+from detectors.workload import crash_loop
+from detectors.workload.baseline_shift import BaselineShift
+from detectors.workload.hang import Hang
+from detectors.workload.idle_holding import IdleHolding
+from detectors.workload.imbalance import Imbalance
+from detectors.workload.memory_leak import MemoryLeak
+from detectors.workload.memory_left_behind import MemoryLeftBehind
+from detectors.workload.memory_spike import MemorySpike
+from detectors.workload.outlier_run import OutlierRun
+from detectors.workload.underutilized import Underutilized
 
 # The hang detector is first, because it tells the others which runs are only waiting.
 DETECTORS: tuple[type[Detector], ...] = (

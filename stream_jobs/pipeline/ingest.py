@@ -19,12 +19,12 @@ from schemas.events import (
 )
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.attribution import Attribution
-from stream_jobs.pipeline.book import IncidentBook
 from stream_jobs.pipeline.crash_loops import CrashLoops
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet import Fleet, Node, is_new
 from stream_jobs.pipeline.holders import holder_of
+from stream_jobs.pipeline.incidents.tracker import IncidentBook
 from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.limits import (

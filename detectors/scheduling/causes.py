@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from detectors.columns import Bools, Floats, where_true
-from detectors.queues.fit import HOST_RESOURCES, Room, untolerated
-from detectors.queues.work import Shape, Work, gpu_units
+from detectors.scheduling.fit import HOST_RESOURCES, Room, untolerated
+from detectors.scheduling.work import Shape, Work, gpu_units
 from schemas.clock import MINUTE_MS
 from schemas.cluster import NODE_NAME_KEY, Requirement
 from schemas.text import counted, listed, qualified

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 from schemas.incidents import Incident, Severity
-from stream_jobs.pipeline import links
-from stream_jobs.pipeline.families import is_lingering, own_part
+from stream_jobs.pipeline.incidents import correlation as links
+from stream_jobs.pipeline.incidents.grouping import is_lingering, own_part
 
 
 class Register:

@@ -1,0 +1,1 @@
+"""Detectors of work that is badly placed, or can't start."""

@@ -1,0 +1,1 @@
+"""Detectors of trouble in what runs on the GPUs."""

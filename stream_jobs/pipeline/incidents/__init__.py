@@ -1,0 +1,1 @@
+"""Turns detectors' findings into incidents, and decides how each is told."""
