@@ -113,6 +113,44 @@ class XidTally(Struct, frozen=True):
     injected: bool = False
 
 
+class Fault(Struct, frozen=True, kw_only=True):
+    """What is wrong with one GPU, or with a node where no GPU can be named.
+
+    An alert also lists the open incidents that are grouped under it. For those, GPUs of one node that
+    share a cause are one entry, and the summary and figures stay on the incident that `incident_id` names.
+    """
+
+    incident_id: str
+    # How that incident hangs on the alert that lists it. None for the alert's own faults.
+    link: Link | None = None
+    kind: str
+    # None for trouble that is on no one node.
+    node: str | None
+    gpus: tuple[GpuRef, ...] = ()
+    severity: Severity
+    blame: Blame
+    cause: str | None = None
+    summary: str = ""
+    action: str
+    facts: dict[str, float] = {}
+    # The work that it last hit.
+    workload: str | None = None
+    namespace: str | None = None
+    team: str | None = None
+    started_at: datetime
+    # When it last called for a message of its own: it began, got worse, came back, or hit other work.
+    # None if it never has.
+    raised_at: datetime | None = None
+    resolved_at: datetime | None = None
+    # People have been told of these, so neither calls for a message when it returns.
+    earlier_causes: tuple[str, ...] = ()
+    earlier_workloads: tuple[str, ...] = ()
+
+    @property
+    def job(self) -> str:
+        return qualified(self.namespace, self.workload)
+
+
 class OwnPart(Struct, frozen=True):
     """What an incident found by itself, before it was muted or took in the incidents that it explains."""
 
@@ -147,17 +185,28 @@ class Incident(Struct, frozen=True, kw_only=True):
     # When it first called for an alert, or when the same fault last did on another node.
     raised_at: datetime | None = None
     updated_at: datetime
+    # The latest sign of the trouble itself, to within five minutes.
+    last_seen_at: datetime | None = None
+    # How often the trouble has come, when it last came back, and the longest that it had lasted before.
+    occurrences: int = 1
+    returned_at: datetime | None = None
+    longest_s: int = 0
+    # Set while trouble that keeps coming back is away, and its incident stays open to see if it returns.
+    cleared_at: datetime | None = None
     resolved_at: datetime | None = None
     resolution: Resolution | None = None
     caused_by: str | None = None
     link: Link | None = None
     # The kinds of the incidents that this one explains.
     symptoms: tuple[str, ...] = ()
-    # Why it stays `info` although it would be an alert.
+    # Why nobody is alerted, although it is serious enough.
     muted: str | None = None
     summary: str
     action: str
+    # A command that changes nothing, to run first on its node. `{gpus}` stands for nvidia-smi's `-i` option.
+    first_command: str = ""
     blame: Blame = "unknown"
+    faults: tuple[Fault, ...] = ()
     cause: str | None = None
     facts: dict[str, float] = {}
     evidence: tuple[Series, ...] = ()
@@ -194,7 +243,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     @property
     def is_alert(self) -> bool:
         """Whether people should hear of it. A symptom is covered by its cause's alert."""
-        return self.severity is not Severity.INFO and self.caused_by is None
+        return self.severity is not Severity.INFO and self.caused_by is None and not self.muted
 
 
 class Handling(Struct, frozen=True):
