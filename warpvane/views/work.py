@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache
 
-from detectors.queues import work as queues
-
 from detectors.columns import where_true
+from detectors.scheduling import work as queues
 from detectors.scheduling.causes import MAX_SHAPES, Causes
 from detectors.scheduling.fit import Room
 from schemas.clock import MAX_TIME_MS, to_datetime
