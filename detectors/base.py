@@ -1,188 +1,111 @@
-"""The contract between a detector, which judges, and the lifecycle, which decides."""
+"""The one way to be a detector: listen to events, and return findings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from datetime import timedelta
+from typing import ClassVar, Generic, TypeVar
 
-import numpy as np
-
-from detectors.baselines import Baselines
-from detectors.columns import Bools, Columns, Floats, Ints
+from detectors.causes import Test
+from detectors.cluster import Cluster
+from detectors.columns import Columns
+from detectors.events import Event
+from detectors.findings import Finding
 from detectors.settings import DetectorSettings
 from detectors.window import Window
-from schemas.cluster import Problem
-from schemas.events import Process
-from schemas.incidents import Blame, GpuRef, Incident, Series, Severity, name_gpus
+from schemas.clock import to_ms
+from schemas.incidents import Incident
 
-# A verdict above CLEAR is a suspicion, and says how severe an incident it could become.
-UNKNOWN, CLEAR = -1, 0
-INFO, WARNING, CRITICAL = (severity.rank for severity in Severity)
-# A clear weight with which one clear window starts the wait anew.
-RESTARTS_WAIT = 1e9
+LIST_PROCESSES = "nvidia-smi{gpus} --query-compute-apps=gpu_bus_id,pid,process_name,used_memory --format=csv"
 
-
-class Tuned:
-    """One detector's settings with the overrides applied: each is an array with a cell for every GPU."""
-
-    def __init__(self, choices: Sequence[DetectorSettings], chosen: Ints) -> None:
-        self._choices, self._chosen = choices, chosen
-
-    def __getattr__(self, name: str) -> Floats:
-        cells: Floats = np.array([getattr(each, name) for each in self._choices], np.float64)[self._chosen]
-        setattr(self, name, cells)
-        return cells
-
-
-class HoldPolicy(NamedTuple):
-    """How long each GPU's suspicion must last to become an incident, and to be dropped again."""
-
-    hold_s: Floats
-    clear_s: Floats
-    # Each clear second cancels this many suspect ones, so a fault may flicker but noise can't add up.
-    clear_weight: float = 2.0
-    # Where it is noted as `info` before its hold is up.
-    info_s: Floats | None = None
-    # One bad sample must not turn a warning into a page.
-    critical_after_s: float = 90
-    # Where healthy work often looks suspect for a moment, so that a hold needs samples as well as time.
-    needs_samples: Bools | bool = False
-
-
-class NodeNotes(NamedTuple):
-    """What else a node has said, for the words of an incident."""
-
-    problems: Sequence[Problem]
-    processes: Sequence[Process]
-    # By what is wrong with them.
-    ports: dict[str, list[str]]
-    pool: str
-
-
-@dataclass(frozen=True)
-class Case:
-    """The GPUs of one subject that the lifecycle has confirmed. `members` holds all that it has."""
-
-    slots: Ints
-    members: dict[int, GpuRef]
-    # GPUs that its run gave back as the trouble began.
-    leavers: dict[int, GpuRef]
-    job: str
-    # Of every GPU, by slot.
-    each_held_s: Floats
-    notes: NodeNotes
-
-    @property
-    def held_s(self) -> float:
-        return float(self.each_held_s[self.slots].max())
-
-    @property
-    def gpus(self) -> list[GpuRef]:
-        return self.refs(self.slots)
-
-    @property
-    def member_slots(self) -> Ints:
-        return np.array(list(self.members))
-
-    @property
-    def names(self) -> str:
-        return name_gpus(self.gpus)
-
-    @property
-    def node(self) -> str:
-        return self.members[int(self.slots[0])].node
-
-    def refs(self, slots: Ints) -> list[GpuRef]:
-        return [self.members.get(slot) or self.leavers[slot] for slot in slots.tolist()]
-
-    def verb(self, singular: str, plural: str) -> str:
-        return singular if len(self.slots) == 1 else plural
-
-    def whole_job(self) -> str:
-        size = len(self.members)
-        return f"{'both' if size == 2 else f'all {size:,}'} GPUs of {self.job}"
-
-    def worst(self, scores: Floats | Ints) -> tuple[int, GpuRef]:
-        slot = int(self.slots[np.argmax(np.nan_to_num(scores[self.slots], nan=-np.inf))])
-        return slot, self.members[slot]
-
-    def peers_of(self, slot: int, window: Window) -> Ints:
-        """The run's GPUs of the same model that are not under suspicion."""
-        peers, members = window.placement.peers, self.member_slots
-        return np.setdiff1d(members[peers[members] == peers[slot]], self.slots)
-
-
-@dataclass(frozen=True)
-class Finding:
-    summary: str
-    action: str
-    blame: Blame
-    # What the readings were compared with.
-    reference: str
-    cause: str | None = None
-    facts: dict[str, float] = field(default_factory=dict)
-    evidence: Sequence[Series] = ()
-    # Set where the detector can see further back than its first suspicion.
-    started_ms: int | None = None
-    # The slots to blame, where those aren't the suspects. Empty where the data can't say which.
-    culprits: Ints | None = None
-    # Whether the runs on the suspects are stopped or slowed as a whole.
-    blocks_job: bool = False
-
-
-NOBODY: Ints = np.empty(0, np.intp)
-
-
-@dataclass(frozen=True)
-class Verdicts:
-    levels: Ints
-    # The seconds that each verdict speaks for.
-    covered_s: Floats
-    policy: HoldPolicy
-    explain: Callable[[Case], Finding]
-    # How many GPUs' work each verdict says is being lost.
-    losing_gpus: Floats | None = None
-    # Those that are clear only because the change has become their new normal.
-    adopted: Bools | None = None
-
-
-def verdict_levels(suspect: Bools, severity: Ints | int, clear: Bools) -> Ints:
-    """Suspicion outranks clearance, and a GPU with neither is unknown."""
-    return np.where(suspect, severity, np.where(clear, CLEAR, UNKNOWN))
+_Result = TypeVar("_Result", covariant=True)
 
 
 class Detector(Columns, ABC):
-    """Its columns have one slot per GPU."""
+    """It opens no incident and changes no input. Its state is its own, with a slot for each GPU."""
 
     kind: ClassVar[str]
-    # Its section of the settings, where that isn't its kind.
-    section: ClassVar[str] = ""
-    # What has one incident. A run's detector forgets all that it knew of a GPU that changes hands.
-    scope: ClassVar[Literal["run", "node", "pool"]] = "run"
+    # Where several detectors share a kind, all but the one that declares the kind have another name.
+    other_name: ClassVar[str] = ""
+    settings: ClassVar[type[DetectorSettings]]
+    listens_to: ClassVar[tuple[type[Event], ...]]
     # It can say nothing without one metric from each of these groups.
     needs: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    also_reads: ClassVar[tuple[str, ...]] = ()
-    # Whether a severity in the settings also applies to what it would leave at `info`.
-    info_can_be_raised: ClassVar[bool] = False
 
-    # Kept by the lifecycle: whether any GPU has an incident, or part of a hold, for a clear verdict to end.
-    has_suspects = True
+    # How another alert speaks of it, as in "It has caused a hang".
+    noun: ClassVar[str]
+    # See `Incident.first_command`.
+    first_command: ClassVar[str] = ""
+
+    # Each kind of incident that could explain this one, and when it does.
+    causes: ClassVar[Mapping[str, Test]] = {}
+    # For a kind that can be the cause of others that don't list it.
+    explains: ClassVar[Test | None] = None
+    # Of incidents that open together and could explain each other, the lowest becomes the alert.
+    precedence: ClassVar[int]
+    # Whether it is about GPUs, drivers or nodes. Unless an application is blamed, each fault is told.
+    finds_hardware_faults: ClassVar[bool] = False
+    # Whether a critical incident makes its GPUs' time `unavailable` in the ledger.
+    breaks_gpus: ClassVar[bool] = False
+    # Whether an open incident is proof enough that the trouble is still there, as when a mute is lifted.
+    is_persistent: ClassVar[bool] = False
+    # Whether it is only what other trouble looks like, so that even a muted cause may hide it.
+    is_side_effect: ClassVar[bool] = False
+    # Replicas meet one bug at different times, as their traffic and their age differ.
+    same_bug_within: ClassVar[timedelta] = timedelta(hours=2)
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self.cluster = cluster
 
     @classmethod
     def name(cls) -> str:
-        return cls.section or cls.kind
+        return cls.other_name or cls.kind
 
     @classmethod
-    def reads(cls) -> tuple[str, ...]:
-        return *(metric for group in cls.needs for metric in group), *cls.also_reads
-
-    def is_quiet(self, suspect: Bools) -> bool:
-        """No verdict could change anything, so `judge` may stop once it has learned. Most windows are so."""
-        return not (self.has_suspects or np.count_nonzero(suspect))
-
-    def recall(self, slots: list[int], incident: Incident) -> None:
-        """Its state was lost while this incident was open: take back what it needs to keep that true."""
+    def section(cls) -> str:
+        """Its table in the settings."""
+        return cls.name()
 
     @abstractmethod
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        """Judge every GPU, then learn from those that look healthy. None leaves all of them unknown."""
+    def observe(self, event: Event) -> Sequence[Finding]: ...
+
+    @classmethod
+    def group_key(cls, incident: Incident) -> Hashable | None:
+        """Equal for incidents that could be one workload's bug, or one hardware or driver fault."""
+        if incident.blame == "application":
+            return (cls.kind, "in", incident.job) if incident.job else None
+        return (cls.kind, incident.cause) if cls.finds_hardware_faults else None
+
+    @classmethod
+    def lists_faults(cls) -> bool:
+        """Whether its findings say what is wrong with each GPU."""
+        return cls.finds_hardware_faults
+
+    def expires_ms(self, incident: Incident) -> int | None:
+        """When it has recovered if nothing more is found. None where only a finding can end it."""
+        return None
+
+    def has_lost_subject(self, incident: Incident) -> bool:
+        """Whether trouble that has cleared can no longer come back."""
+        return False
+
+    def pending_nodes(self) -> set[str]:
+        """The nodes that look faulty, but haven't yet for long enough."""
+        return set()
+
+
+def quiet_after_ms(incident: Incident) -> int:
+    """For trouble that is over once its setting `within_s` has passed with no sign of it."""
+    return to_ms(incident.last_seen_at or incident.updated_at) + 1000 * int(incident.settings["within_s"])
+
+
+class Stage(Columns, ABC, Generic[_Result]):
+    """Works out, before any detector runs, something that several need. `Window.of` gives its result.
+
+    It forgets a GPU that is reallocated.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def run(self, window: Window, cluster: Cluster, refresh: bool) -> _Result: ...

@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from detectors.state import Section
+
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
@@ -15,15 +17,9 @@ _NARROW_CELLS = 5
 
 
 class Column(Generic[_Scalar]):
-    """Declares one array of a `Columns` class. A `width` makes it a ring of that many cells per slot.
+    """Declares one array of a `Columns` class. A `width` makes it a ring of that many cells per slot."""
 
-    One that is `optional` may start blank beside the others, as from a snapshot of a version without it.
-    """
-
-    def __init__(
-        self, dtype: type[_Scalar], fill: float = 0, width: int | None = None, optional: bool = False
-    ) -> None:
-        self.optional = optional
+    def __init__(self, dtype: type[_Scalar], fill: float = 0, width: int | None = None) -> None:
         self.dtype = dtype
         self.fill = fill
         self.cell_shape = () if width is None else (width,)
@@ -63,18 +59,19 @@ class Columns:
         for name, column in self.declared.items():
             own[name][index] = column.fill
 
-    def restore(self, saved: Mapping[str, NDArray[Any]]) -> bool:
-        """Take saved arrays if every one fits. Otherwise stay as we are and return False."""
-        own = {
-            name: a for name, a in self.arrays().items() if name in saved or not self.declared[name].optional
-        }
-        if any(
-            name not in saved or (saved[name].shape, saved[name].dtype) != (array.shape, array.dtype)
-            for name, array in own.items()
-        ):
-            return False
-        vars(self).update({name: saved[name] for name in own})
-        return True
+    def save(self) -> Section:
+        return self.arrays()
+
+    def fits(self, saved: Section) -> bool:
+        return all(
+            name in saved and (saved[name].shape, saved[name].dtype) == (array.shape, array.dtype)
+            for name, array in self.arrays().items()
+        )
+
+    def restore(self, saved: Section) -> bool:
+        if fits := self.fits(saved):
+            vars(self).update({name: saved[name] for name in self.declared})
+        return fits
 
 
 def index_of(slots: list[int]) -> Ints | slice:

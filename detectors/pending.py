@@ -1,14 +1,14 @@
-"""Turns one detector's verdicts into confirmed trouble, GPU by GPU.
+"""The pending period: how long each GPU has looked suspect, and whether that is long enough to be firing.
 
-Holding per GPU rather than per job means that an outlier which moves around never adds up.
+Counting per GPU rather than per job means that an outlier which moves around never adds up.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from detectors.base import CLEAR, CRITICAL, INFO, WARNING, Verdicts
 from detectors.columns import Column, Columns, Floats, Ints, where_true
+from detectors.verdicts import CLEAR, CRITICAL, INFO, WARNING, Verdicts
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.events import SPARSE_INTERVAL_MS
@@ -33,9 +33,10 @@ def for_sparse_samples(verdicts: Verdicts, interval_ms: Floats) -> Verdicts:
     return replace(verdicts, policy=policy._replace(hold_s=hold_s))
 
 
-class Holds(Columns):
-    # The severity rank that this GPU has confirmed, or CLEAR.
+class Pending(Columns):
+    # The severity rank that this GPU is firing at, or CLEAR.
     level = Column(np.int8, CLEAR)
+    cause = Column(np.int8)
     held_s = Column(np.float64)
     # The part of that spent above `info`, so that an old note can't serve a new fault's hold.
     # It stops at one hold, so that it also says whether the trouble is still in full force.
@@ -48,7 +49,7 @@ class Holds(Columns):
     lost_gpu_s = Column(np.float64)
 
     def advance(self, window: Window, verdicts: Verdicts) -> Ints:
-        """Returns the slots whose level changed. An unknown verdict moves nothing."""
+        """Returns the slots whose level or cause changed. An unknown verdict moves nothing."""
         slots = where_true((verdicts.levels > CLEAR) | ((verdicts.levels == CLEAR) & (self.held_s > 0)))
         if not len(slots):
             return slots
@@ -58,8 +59,13 @@ class Holds(Columns):
             self._suspect(slots[suspect], window, verdicts)
         if suspects < len(slots):
             self._clear(slots[~suspect], verdicts)
-        changed: Ints = slots[self.level[slots] != before]
-        return changed
+        changed = self.level[slots] != before
+        if verdicts.causes is not None:
+            causes = np.where(suspect, verdicts.causes[slots], self.cause[slots])
+            changed |= (before > CLEAR) & (causes != self.cause[slots])
+            self.cause[slots] = causes
+        moved: Ints = slots[changed]
+        return moved
 
     def _suspect(self, slots: Ints, window: Window, verdicts: Verdicts) -> None:
         policy, covered_s, levels = verdicts.policy, verdicts.covered_s[slots], verdicts.levels[slots]
@@ -90,12 +96,12 @@ class Holds(Columns):
         self.level[slots] = np.maximum(self.level[slots], np.minimum(earned, levels))
 
     def _clear(self, slots: Ints, verdicts: Verdicts) -> None:
-        policy, confirmed = verdicts.policy, self.level[slots] > CLEAR
+        policy, firing = verdicts.policy, self.level[slots] > CLEAR
         covered_s = verdicts.covered_s[slots]
         self.critical_s[slots] = 0
-        self.clear_s[slots] += confirmed * covered_s
-        self.held_s[slots] = np.maximum(self.held_s[slots] - ~confirmed * policy.clear_weight * covered_s, 0)
+        self.clear_s[slots] += firing * covered_s
+        self.held_s[slots] = np.maximum(self.held_s[slots] - ~firing * policy.clear_weight * covered_s, 0)
         self.grave_s[slots] = np.maximum(self.grave_s[slots] - policy.clear_weight * covered_s, 0)
-        recovered = slots[confirmed & (self.clear_s[slots] >= policy.clear_s[slots])]
+        recovered = slots[firing & (self.clear_s[slots] >= policy.clear_s[slots])]
         self.level[recovered] = CLEAR
         self.held_s[recovered] = self.grave_s[recovered] = 0

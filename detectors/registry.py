@@ -1,63 +1,71 @@
-"""The detectors that judge windows."""
+"""Every detector and stage. Their order decides nothing but that of the settings in the manual."""
 
 from collections.abc import Collection
+from typing import Any
 
-from detectors.base import Detector
-from detectors.hardware import repeat_offender, xid
-from detectors.hardware.gpu_lost import GpuLost
+from detectors.base import Detector, Stage
+from detectors.hardware.gpu_lost import GpuLost, UnlistedGpu
 from detectors.hardware.gpus_unadvertised import GpusUnadvertised
 from detectors.hardware.link_errors import LinkErrors
 from detectors.hardware.memory_errors import MemoryErrors
 from detectors.hardware.node_silent import NodeSilent
 from detectors.hardware.overheating import Overheating
 from detectors.hardware.power_limit import PowerLimit
+from detectors.hardware.repeat_offender import RepeatOffender
 from detectors.hardware.throttling import Throttling
-from detectors.scheduling import words
+from detectors.hardware.xid import Xids
 from detectors.scheduling.hotspot import Hotspot
-from detectors.workload import crash_loop
+from detectors.scheduling.queue_stalled import QueueStalled
 from detectors.workload.baseline_shift import BaselineShift
+from detectors.workload.crash_loop import CrashLoop
 from detectors.workload.hang import Hang
 from detectors.workload.idle_holding import IdleHolding
 from detectors.workload.imbalance import Imbalance
 from detectors.workload.memory_leak import MemoryLeak
 from detectors.workload.memory_left_behind import MemoryLeftBehind
 from detectors.workload.memory_spike import MemorySpike
+from detectors.workload.memory_trend import MemoryTrend
 from detectors.workload.outlier_run import OutlierRun
+from detectors.workload.ranks import Barriers
 from detectors.workload.underutilized import Underutilized
 
-# The hang detector is first, because it tells the others which runs are only waiting.
 DETECTORS: tuple[type[Detector], ...] = (
-    Hang,
+    Xids,
     MemoryErrors,
     LinkErrors,
     GpuLost,
+    UnlistedGpu,
     NodeSilent,
     GpusUnadvertised,
     Overheating,
     Throttling,
     PowerLimit,
+    RepeatOffender,
     IdleHolding,
     Underutilized,
     MemoryLeak,
     MemorySpike,
     MemoryLeftBehind,
+    Hang,
     Imbalance,
     BaselineShift,
     OutlierRun,
+    CrashLoop,
     Hotspot,
+    QueueStalled,
 )
-# With those that are judged on events.
-KINDS = tuple(
-    sorted({xid.KIND, crash_loop.KIND, repeat_offender.KIND, words.KIND, *(each.kind for each in DETECTORS)})
-)
+STAGES: tuple[type[Stage[Any]], ...] = (Barriers, MemoryTrend)
+
+# The detector that declares each kind.
+BY_KIND = {each.kind: each for each in DETECTORS if not each.other_name}
+KINDS = tuple(sorted(BY_KIND))
 
 
 def lacking(metrics: Collection[str]) -> dict[str, str]:
     """Each kind that these metrics can't show, and what it would need."""
     missing = {
         each.kind: [_any_of(group) for group in each.needs if set(group).isdisjoint(metrics)]
-        for each in DETECTORS
-        if not each.section
+        for each in BY_KIND.values()
     }
     return {kind: " and ".join(groups) for kind, groups in missing.items() if groups}
 

@@ -1,8 +1,10 @@
 """What a detector sees: one closed window over the whole cluster. Every array has one cell per GPU slot."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import isnan
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +13,11 @@ from detectors.groups import group_count
 from schemas.clock import to_datetime
 from schemas.events import IDLE_UTILIZATION_PCT, METRICS
 from schemas.incidents import Series
+
+if TYPE_CHECKING:
+    from detectors.base import Stage
+
+_Result = TypeVar("_Result")
 
 HISTORY_WINDOWS = 30
 # A kernel on a single SM of the largest GPU still reads 0.6%.
@@ -178,10 +185,12 @@ class Window:
     placement: Placement
     site: Site
     history: History
-    # The GPUs of runs that stand still at a barrier. The hang detector fills it in for those after it.
-    waiting: Bools
-    # Likewise from the leak detector: those whose memory says nothing of what their workload needs.
-    leaked: Bools
+    # What each stage has worked out, by the stage's class.
+    results: Mapping[type, Any] = field(default_factory=dict)
+
+    def of(self, stage: "type[Stage[_Result]]") -> _Result:
+        result: _Result = self.results[stage]
+        return result
 
     @cached_property
     def memory_total_mib(self) -> Floats:

@@ -63,6 +63,8 @@ METRICS = tuple(METRIC_LIMITS)
 IDLE_UTILIZATION_PCT = 2.0
 # With samples further apart than this, a few unlucky ones would make an alert. A minute, and jitter.
 SPARSE_INTERVAL_MS = 65_000
+# A node that is silent for longer has left the fleet, and its capacity ended with its last sample.
+NODE_GONE_MS = 7 * DAY_MS
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f]*(?!\n)$")]
 GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]

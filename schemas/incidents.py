@@ -162,6 +162,7 @@ class OwnPart(Struct, frozen=True):
     blocked_gpus: int
     lost_gpu_hours: dict[str, float]
     losing_gpus: dict[str, float]
+    cleared_at: datetime | None = None
 
 
 class Incident(Struct, frozen=True, kw_only=True):
@@ -182,15 +183,14 @@ class Incident(Struct, frozen=True, kw_only=True):
     started_at: datetime
     opened_at: datetime
     alerted_at: datetime | None = None
-    # When it first called for an alert, or when the same fault last did on another node.
+    # When it last called for an alert: when it began or came back. A group's window counts from this.
     raised_at: datetime | None = None
     updated_at: datetime
     # The latest sign of the trouble itself, to within five minutes.
     last_seen_at: datetime | None = None
-    # How often the trouble has come, when it last came back, and the longest that it had lasted before.
+    # How often the trouble has come, and when it last came back.
     occurrences: int = 1
     returned_at: datetime | None = None
-    longest_s: int = 0
     # Set while trouble that keeps coming back is away, and its incident stays open to see if it returns.
     cleared_at: datetime | None = None
     resolved_at: datetime | None = None
@@ -221,7 +221,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     set_severity: Severity | None = None
     exempt_until: datetime | None = None
     xids: tuple[XidTally, ...] = ()
-    # The boot in which the Xids were logged.
+    # The boot of its node in which the trouble was last seen.
     boot_id: str | None = None
     # The pipeline knows no prices, so it counts losses in GPU time, by model ("" where unknown).
     lost_gpu_hours: dict[str, float] = {}
@@ -239,6 +239,17 @@ class Incident(Struct, frozen=True, kw_only=True):
     @property
     def job(self) -> str:
         return qualified(self.namespace, self.workload)
+
+    @property
+    def began_at(self) -> datetime:
+        """When the trouble began this time."""
+        return self.returned_at or self.started_at
+
+    @property
+    def faulty_gpus(self) -> list[GpuRef]:
+        """Those of `gpus` that haven't recovered."""
+        healthy = [gpu for each in self.faults if each.resolved_at for gpu in each.gpus]
+        return [gpu for gpu in self.gpus if not any(map(gpu.is_same, healthy))]
 
     @property
     def is_alert(self) -> bool:

@@ -9,7 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from msgspec.structs import replace
 from sqlalchemy import text, update
 
-from detectors.settings import ThrottlingSettings
+from detectors.hardware.throttling import ThrottlingSettings
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
 from schemas.events import Boot, encode_message

@@ -4,26 +4,44 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import (
+from detectors.baselines import Baselines
+from detectors.causes import (
+    near_on_node,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Floats
+from detectors.findings import Explanation
+from detectors.groups import group_count
+from detectors.settings import DetectorSettings, Seconds
+from detectors.verdicts import (
     NOBODY,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines
-from detectors.columns import Floats
-from detectors.groups import group_count
 from detectors.window import Window
+from detectors.windowed import WindowDetector
 from schemas.text import counted, duration
 
 
-class GpusUnadvertised(Detector):
+class GpusUnadvertisedSettings(DetectorSettings, frozen=True):
+    hold_s: Seconds = 600
+    """How long they must be missing."""
+    clear_s: Seconds = 120
+    """How long they must be back."""
+
+
+class GpusUnadvertised(WindowDetector):
     kind = "gpus_unadvertised"
+    settings = GpusUnadvertisedSettings
+    noun = "unadvertised GPUs"
+    first_command = "nvidia-smi -L"
+    causes = dict.fromkeys(("xid", "gpu_lost", "memory_errors"), near_on_node)
+    precedence = 70
+    finds_hardware_faults = True
+    faults_by = "node"
     scope = "node"
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
@@ -48,10 +66,10 @@ class GpusUnadvertised(Detector):
         )
 
 
-def _explain(window: Window, missing: Floats, case: Case) -> Finding:
+def _explain(window: Window, missing: Floats, case: Case) -> Explanation:
     present = len(case.slots)
     offered = max(present - int(missing[case.slots[0]]), 0)
-    return Finding(
+    return Explanation(
         summary=f"{case.node} has {counted(present, 'working GPU')}, but Kubernetes has offered "
         f"{f'only {offered}' if offered else 'none'} for {duration(case.held_s)}.",
         action="Read the log of the device plugin on this node, and restart its pod: it never takes back "

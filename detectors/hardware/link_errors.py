@@ -2,25 +2,31 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from detectors.base import (
+from detectors.baselines import Baselines
+from detectors.causes import (
+    near_on_node,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Bools, Column, Floats, any_in_row
+from detectors.counters import fade_in, rise, total_of
+from detectors.findings import Explanation
+from detectors.groups import GroupStats
+from detectors.settings import DetectorSettings, Positive, Seconds
+from detectors.verdicts import (
     INFO,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines
-from detectors.columns import Bools, Column, Floats, any_in_row
-from detectors.counters import fade_in, rise, total_of
-from detectors.groups import GroupStats
 from detectors.window import HISTORY_WINDOWS, Window
+from detectors.windowed import WindowDetector
 from schemas.incidents import Incident, Severity, name_gpus
 from schemas.text import counted, duration, listed
 
@@ -61,8 +67,28 @@ class _Links:
     full_width: Floats
 
 
-class LinkErrors(Detector):
+class LinkErrorsSettings(DetectorSettings, frozen=True):
+    # DCGM's allowance for a third-generation lane, which doubles with each generation.
+    replays_per_lane_min: Annotated[float, Meta(gt=0)] = 0.48
+    """PCIe replays allowed on a third-generation lane; it doubles with each generation."""
+    errors_per_min: Positive = 10
+    """NVLink or port errors allowed."""
+    flaps: Positive = 3
+    """Link recoveries, within about an hour, that are flapping."""
+    hold_s: Seconds = 210
+    """How long it must last."""
+    clear_s: Seconds = 900
+    """How long it must be gone."""
+
+
+class LinkErrors(WindowDetector):
     kind = "link_errors"
+    settings = LinkErrorsSettings
+    noun = "link errors"
+    causes = dict.fromkeys(("xid", "gpu_lost"), near_on_node)
+    precedence = 60
+    finds_hardware_faults = True
+    faults_by = "gpu"
     scope = "node"
     needs = (_METRICS,)
     also_reads = ("max_pcie_width", "pcie_generation")
@@ -135,6 +161,7 @@ class LinkErrors(Detector):
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
             partial(self._explain, window, links),
+            causes=self.cause,
         )
 
     def _count(self, window: Window) -> Floats:
@@ -152,7 +179,7 @@ class LinkErrors(Detector):
         window.write(self.new_errors, np.fmax.reduce(risen, axis=1))
         return counts
 
-    def _explain(self, window: Window, links: _Links, case: Case) -> Finding:
+    def _explain(self, window: Window, links: _Links, case: Case) -> Explanation:
         now = window.readings
         slot, gpu = case.worst(-self.cause)
         cause = _CAUSES[self.cause[slot]]
@@ -195,7 +222,7 @@ class LinkErrors(Detector):
         else:
             alike = case.refs(culprits[self.cause[culprits] == self.cause[slot]])
             subject = f"{name_gpus(alike)} {'has' if len(alike) == 1 else 'have'}"
-        return Finding(
+        return Explanation(
             summary=f"{subject} {what}.",
             action=_ACTIONS[cause].format(gpu=gpu.argument),
             blame="hardware",

@@ -4,21 +4,25 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import (
+from detectors.baselines import Baselines
+from detectors.causes import (
+    near_on_gpu,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Column, Ints
+from detectors.counters import fade_in, rise
+from detectors.findings import Explanation
+from detectors.settings import DetectorSettings, Positive, Seconds
+from detectors.verdicts import (
     CRITICAL,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines
-from detectors.columns import Column, Ints
-from detectors.counters import fade_in, rise
 from detectors.window import HISTORY_WINDOWS, Window
+from detectors.windowed import WindowDetector
 from schemas.incidents import Incident
 from schemas.text import counted, duration
 
@@ -30,8 +34,24 @@ _CAUSES = ("", "corrected ECC storm", "row remap pending", "uncorrectable ECC", 
 _RESET = "reset it (`nvidia-smi -r -i {gpu}`)"
 
 
-class MemoryErrors(Detector):
+class MemoryErrorsSettings(DetectorSettings, frozen=True):
+    corrected_per_min: Positive = 20
+    """The rate of corrected errors that is a storm."""
+    hold_s: Seconds = 180
+    """How long a storm must last."""
+    clear_s: Seconds = 1800
+    """How long it must be over."""
+
+
+class MemoryErrors(WindowDetector):
     kind = "memory_errors"
+    settings = MemoryErrorsSettings
+    noun = "memory errors"
+    first_command = "nvidia-smi{gpus} -q -d ECC,ROW_REMAPPER"
+    causes = {"xid": near_on_gpu}
+    precedence = 30
+    finds_hardware_faults = True
+    faults_by = "gpu"
     scope = "node"
     needs = (_METRICS,)
 
@@ -79,9 +99,10 @@ class MemoryErrors(Detector):
                 critical_after_s=0,
             ),
             partial(self._explain, window, fault),
+            causes=fault,
         )
 
-    def _explain(self, window: Window, fault: Ints, case: Case) -> Finding:
+    def _explain(self, window: Window, fault: Ints, case: Case) -> Explanation:
         slot, gpu = case.worst(fault)
         new, per_min = int(self.new_uncorrected[slot]), self.recent_corrected[slot] * 60 / _RATE_MEMORY_S
         what, action = {
@@ -102,7 +123,7 @@ class MemoryErrors(Detector):
                 "Run `dcgmi diag -r 3` when the GPU is free: such a storm often comes before a failure.",
             ),
         }[int(fault[slot])]
-        return Finding(
+        return Explanation(
             summary=f"{case.names} {case.verb('has', 'have')} {what}.",
             action=action.format(gpu=gpu.argument),
             blame="hardware",

@@ -4,30 +4,49 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import (
+from detectors.baselines import Baselines
+from detectors.causes import (
+    broke_node,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Column, Floats
+from detectors.findings import Explanation
+from detectors.groups import group_count
+from detectors.settings import DetectorSettings, Seconds
+from detectors.verdicts import (
     CRITICAL,
     NOBODY,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines
-from detectors.columns import Column, Floats
-from detectors.groups import group_count
 from detectors.window import Window
+from detectors.windowed import WindowDetector
 from schemas.text import counted, duration
 
 _MISSED_SAMPLES = 3
 _LOG_GAP_MS = 60_000
 
 
-class NodeSilent(Detector):
+class NodeSilentSettings(DetectorSettings, frozen=True):
+    # Short of a hang's hold, so that the page names the node that died and not the job that it stalled.
+    hold_s: Seconds = 240
+    """The silence that counts, and never less than three samples."""
+    unused_hold_s: Seconds = 600
+    """The same for a node that holds no work."""
+
+
+class NodeSilent(WindowDetector):
     kind = "node_silent"
+    settings = NodeSilentSettings
+    noun = "a silent node"
+    first_command = "warpvane status"
+    causes = dict.fromkeys(("xid", "gpu_lost", "memory_errors"), broke_node)
+    precedence = 50
+    finds_hardware_faults = True
+    faults_by = "node"
     scope = "node"
     also_reads = ("utilization_pct",)
 
@@ -65,7 +84,7 @@ class NodeSilent(Detector):
         )
 
 
-def _explain(window: Window, silent_s: Floats, case: Case) -> Finding:
+def _explain(window: Window, silent_s: Floats, case: Case) -> Explanation:
     site, slot = window.site, case.slots[0]
     lasted, gpus = duration(silent_s[slot]), counted(len(case.members), "GPU")
     if site.exporter_down[slot]:
@@ -87,7 +106,7 @@ def _explain(window: Window, silent_s: Floats, case: Case) -> Finding:
             "Check the node's power, console and network; if it is up, restart its collector.",
         )
         summary = f"{case.node} and its {gpus} have sent nothing for {lasted}, while other nodes report."
-    return Finding(
+    return Explanation(
         summary,
         action,
         blame="unknown",

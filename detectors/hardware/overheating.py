@@ -1,26 +1,31 @@
 """Hot for long, or climbing, against the device's own limit."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from detectors.base import (
+from detectors.baselines import Baselines
+from detectors.cluster import Tuned
+from detectors.columns import Bools, Column, Floats, Ints, where_true
+from detectors.findings import Explanation
+from detectors.settings import Celsius, DetectorSettings, Seconds
+from detectors.verdicts import (
     CRITICAL,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines
-from detectors.columns import Bools, Column, Floats, Ints, where_true
 from detectors.window import HISTORY_WINDOWS, Window
+from detectors.windowed import WindowDetector
+from schemas.incidents import Incident
 from schemas.text import duration
 
+# A cooling failure shows as this on some nodes, and as thermal throttling on others.
+HEAT = "heat"
 # Hardware slowdown begins this far above that limit: 2 °C on an H100, 4 on an A100 and more on others.
 _SLOWDOWN_OVER_LIMIT_C = 4
 _COOLED_C = 3
@@ -51,14 +56,39 @@ class _Heat:
     climbing: Bools
 
 
-class Overheating(Detector):
+class OverheatingSettings(DetectorSettings, frozen=True):
+    min_margin_c: Celsius = 0.0
+    """How close to the limit counts, to the nearest degree."""
+    fallback_limit_c: Celsius = 90.0
+    """The limit where none is known."""
+    memory_limit_c: Celsius = 95.0
+    """The limit for memory."""
+    hold_s: Seconds = 480
+    """How long it must last."""
+    clear_s: Seconds = 900
+    """How long it must be 3 °C cooler."""
+
+
+class Overheating(WindowDetector):
     kind = "overheating"
+    settings = OverheatingSettings
+    noun = "overheating"
+    causes = {
+        "throttling": lambda pair: pair.same_gpu() or (pair.same_node() and pair.cause.cause == "thermal")
+    }
+    precedence = 90
+    finds_hardware_faults = True
+    faults_by = "gpu"
     scope = "node"
     needs = (("temperature_c",),)
     also_reads = ("temperature_margin_c", "slowdown_temperature_c", "memory_temperature_c", "power_w")
 
     hot_power_w = Column(np.float32, np.nan)
     since_hot_s = Column(np.float32)
+
+    @classmethod
+    def group_key(cls, incident: Incident) -> Hashable:
+        return HEAT
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("temperature_c"):
@@ -105,7 +135,7 @@ def _is_climbing(window: Window, slots: Ints, left_c: Floats) -> Bools:
     return climbing
 
 
-def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Finding:
+def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Explanation:
     now = window.readings
     slot, gpu = case.worst(-np.fmin(heat.core_margin_c, heat.memory_margin_c))
     hot_within_c = tuned.min_margin_c[slot] + _ROUNDING_C
@@ -121,7 +151,7 @@ def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Finding:
         what = f"been too hot for {duration(case.held_s)}, "
         what += f"now {temperature_c:.0f} °C{' in memory' * bool(in_memory)}"
     several = len(case.slots) > max(len(case.members) / 2, 1)
-    return Finding(
+    return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} {what}, against {limit}.",
         action="Check the node's fans and inlet temperature (`ipmitool sensor`); drain it if it stays hot."
         if several

@@ -4,18 +4,37 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import INFO, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import Baselines
+from detectors.cluster import Tuned
+from detectors.findings import Explanation
+from detectors.settings import DetectorSettings, Seconds
+from detectors.verdicts import (
+    INFO,
+    Case,
+    HoldPolicy,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.window import Window
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import Barriers
 from schemas.text import duration
 
 _AT_LIMIT = 0.96
 _CAPPED_SHARE = 0.9
 
 
-class PowerLimit(Detector):
+class PowerLimitSettings(DetectorSettings, frozen=True):
+    hold_s: Seconds = 3600
+    """How long power must be at its limit to be noted."""
+    clear_s: Seconds = 1800
+    """How long it must be below."""
+
+
+class PowerLimit(WindowDetector):
     kind = "throttling"
-    section = "power_limit"
+    settings = PowerLimitSettings
+    other_name = "power_limit"
     needs = (("utilization_pct",), ("power_limit_w", "clock_reasons"))
     also_reads = ("power_w",)
     info_can_be_raised = True
@@ -32,7 +51,9 @@ class PowerLimit(Detector):
         if self.is_quiet(at_limit):
             return None
         judged = (
-            ~np.isnan(np.fmax(share_of_limit, capped_share)) & (window.placement.run >= 0) & ~window.waiting
+            ~np.isnan(np.fmax(share_of_limit, capped_share))
+            & (window.placement.run >= 0)
+            & ~window.of(Barriers).waiting
         )
         return Verdicts(
             verdict_levels(at_limit & judged, INFO, judged),
@@ -42,11 +63,11 @@ class PowerLimit(Detector):
         )
 
 
-def _explain(window: Window, case: Case) -> Finding:
+def _explain(window: Window, case: Case) -> Explanation:
     now = window.readings
     slot, gpu = case.worst(now.power_w)
     limit = "" if np.isnan(now.power_limit_w[slot]) else f" of {now.power_limit_w[slot]:.0f} W"
-    return Finding(
+    return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} worked at the power limit{limit} for "
         f"{duration(case.held_s)} under {case.job}.",
         action="Nothing to do. If the limit is below the card's highest "

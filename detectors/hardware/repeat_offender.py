@@ -1,18 +1,28 @@
 """One GPU or node keeps failing under different workloads."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from math import comb
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from detectors.base import Finding
-from detectors.settings import RepeatOffenderSettings
-from schemas.incidents import GpuRef, Incident, Severity, name_gpus
-from schemas.text import counted, duration, listed
+from detectors.base import Detector, quiet_after_ms
+from detectors.causes import FRESH, Pair
+from detectors.cluster import Cluster, Node
+from detectors.events import Event, FoundFleetWide, InventoryChanged, NodeRemoved, ObjectChanged, TroubleSeen
+from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
+from detectors.settings import DetectorSettings, Profile, Seconds
+from detectors.state import Section, from_section, to_section
+from detectors.workload.crash_loop import pod_failure
+from schemas.clock import DAY_MS, MINUTE_MS, to_datetime, to_ms
+from schemas.cluster import Pod
+from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
+from schemas.text import counted, duration, listed, qualified
 
-KIND = "repeat_offender"
-
+# One fault shows as several incidents, which open within minutes of each other.
+_ONE_FAULT_MS = 15 * MINUTE_MS
+_MAX_FAULTS, _MAX_ENDINGS = 32, 16
 _FAULT_KINDS = {"xid", "memory_errors", "link_errors", "gpu_lost", "overheating", "throttling"}
 # A buggy program raises these wherever it runs. A bad GPU raises them whatever runs on it.
 _AMBIGUOUS = {"Xid 13", "Xid 31"}
@@ -20,7 +30,14 @@ _AMBIGUOUS = {"Xid 13", "Xid 31"}
 _CHANCE, _LEAST_FAILED_SHARE = 1e-4, 0.02
 
 
-class Fault(Struct, frozen=True):
+class RepeatOffenderSettings(DetectorSettings, frozen=True):
+    faults: Annotated[int, Meta(ge=2, le=16)] = 3
+    """How many make a pattern."""
+    within_s: Seconds = 7 * 86_400
+    """Within how long, which is also the quiet that ends it."""
+
+
+class PastFault(Struct, frozen=True):
     incident_id: str
     at_ms: int
     label: str
@@ -38,22 +55,171 @@ class Ending(Struct, frozen=True, array_like=True):
 
 
 class Offence(NamedTuple):
-    faults: list[Fault]
+    faults: list[PastFault]
     # None where it is the node that they have in common.
     gpu: GpuRef | None
 
 
-def is_fault(incident: Incident) -> bool:
+class Record(Struct):
+    """What has gone wrong on one node lately."""
+
+    faults: list[PastFault] = []
+    endings: list[Ending] = []
+
+
+def _is_part_of_it(pair: Pair) -> bool:
+    """The alert stands for the fault that completes the pattern, and for later ones that aren't critical."""
+    fault, pattern = pair.symptom, pair.cause
+    is_breakdown = fault.severity is Severity.CRITICAL and pair.onset > pattern.opened_at + FRESH
+    return _is_fault(fault) and not is_breakdown and (pair.same_gpu() if pattern.gpus else pair.same_node())
+
+
+class RepeatOffender(Detector):
+    kind = "repeat_offender"
+    settings = RepeatOffenderSettings
+    listens_to = (TroubleSeen, FoundFleetWide, ObjectChanged, InventoryChanged, NodeRemoved)
+    noun = "repeated faults"
+    explains = _is_part_of_it
+    precedence = 10
+    finds_hardware_faults = is_persistent = True
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._records: dict[str, Record] = {}
+
+    def save(self) -> Section:
+        return to_section(self._records)
+
+    def restore(self, saved: Section) -> bool:
+        self._records = (found := from_section(saved, dict[str, Record])) or {}
+        return found is not None
+
+    @classmethod
+    def group_key(cls, incident: Incident) -> Hashable | None:
+        return None
+
+    def expires_ms(self, incident: Incident) -> int:
+        return quiet_after_ms(incident)
+
+    def observe(self, event: Event) -> Sequence[Finding]:
+        match event:
+            case TroubleSeen():
+                return self._note_fault(event.incident, event.at_ms)
+            case FoundFleetWide():
+                self._pardon(event.incident)
+            case ObjectChanged(before=Pod() as before, after=Pod() as after) if before.uid == after.uid:
+                return self._note_pod(before, after, event.at_ms)
+            case InventoryChanged():
+                return self._forget_replaced(event.node)
+            case NodeRemoved():
+                self._records.pop(event.node.name, None)
+                incidents = self.cluster.incidents_on(self.kind, event.node.name)
+                return [Cleared(subject=each.subject, resolution="node_removed") for each in incidents]
+        return ()
+
+    def _note_fault(self, incident: Incident, at_ms: int) -> list[Finding]:
+        if not _is_fault(incident) or incident.caused_by or len(incident.nodes) != 1:
+            return []
+        if (node := self.cluster.node(incident.nodes[0])) is None:
+            return []
+        record, profile = self._records.setdefault(node.name, Record()), self._profile(node)
+        fault, settings = _as_fault(incident, node.name), profile.of(RepeatOffenderSettings)
+        if any(each.incident_id == incident.id or _is_echo(fault, each) for each in record.faults):
+            return []
+        recent = [each for each in record.faults if at_ms - each.at_ms <= 1000 * settings.within_s]
+        record.faults = [*recent, fault][-_MAX_FAULTS:]
+        return self._report(node, _offence_in(record.faults, settings), profile)
+
+    def _pardon(self, incident: Incident) -> None:
+        """A fault on many nodes at once is no mark against any one of them."""
+        for node in incident.nodes:
+            if record := self._records.get(node):
+                at_ms = _as_fault(incident, node).at_ms
+                record.faults = [each for each in record.faults if abs(each.at_ms - at_ms) >= _ONE_FAULT_MS]
+
+    def _note_pod(self, before: Pod, after: Pod, at_ms: int) -> list[Finding]:
+        node, failed = self.cluster.node(after.node), pod_failure(before, after) is not None
+        if not (node and after.state == "finished" != before.state and (failed or after.exit_code == 0)):
+            return []
+        record, profile = self._records.setdefault(node.name, Record()), self._profile(node)
+        # Where the node's faults already show what is wrong, the pods that they kill add nothing.
+        if failed and any(at_ms - each.at_ms < _ONE_FAULT_MS for each in record.faults):
+            return []
+        settings = profile.of(RepeatOffenderSettings)
+        recent = [each for each in record.endings if at_ms - each.at_ms <= 1000 * settings.within_s]
+        ending = Ending(at_ms, qualified(after.namespace, after.workload), failed)
+        record.endings = [*recent, ending][-_MAX_ENDINGS:]
+        if not (failed and _unlucky_streak(record.endings, settings)):
+            return []
+        others = [
+            each.failed for other in self._records.values() if other is not record for each in other.endings
+        ]
+        share = (sum(others) + 1) / (len(others) + 4)
+        return self._report(node, _offence_in_streak(record.endings, share, settings), profile)
+
+    def _forget_replaced(self, node: Node) -> list[Finding]:
+        """A new card starts with a clean record."""
+        uuids = {gpu.info.uuid for gpu in node.gpus.values()}
+
+        def is_gone(gpus: Sequence[GpuRef]) -> bool:
+            return any(gpu.uuid and gpu.uuid not in uuids for gpu in gpus)
+
+        if record := self._records.get(node.name):
+            record.faults = [each for each in record.faults if not is_gone(each.gpus)]
+        incidents = self.cluster.incidents_on(self.kind, node.name) if any(uuids) else ()
+        return [
+            Cleared(subject=each.subject, resolution="replaced") for each in incidents if is_gone(each.gpus)
+        ]
+
+    def _profile(self, node: Node) -> Profile:
+        return self.cluster.overrides.profile_for(next((gpu.model for gpu in node.gpus.values()), ""), ())
+
+    def _report(self, node: Node, offence: Offence | None, profile: Profile) -> list[Finding]:
+        if offence is None or profile.of(RepeatOffenderSettings).severity == "off":
+            return []
+        subject = f"{node.name}/{offence.gpu.label}" if offence.gpu else node.name
+        # A node that has been named needs no second alert for one of its GPUs, nor the reverse.
+        incidents = self.cluster.incidents_on(self.kind, node.name)
+        known = (
+            each.subject for each in incidents if subject == each.subject or not (each.gpus and offence.gpu)
+        )
+        explanation, started_ms = _explain(offence, node.name), offence.faults[0].at_ms
+        firing = Firing(
+            subject=next(known, subject),
+            explanation=explanation,
+            severity=Severity.WARNING,
+            profile=profile,
+            started_ms=started_ms,
+            nodes=(node.name,),
+            gpus=(offence.gpu,) if offence.gpu else (),
+            faults=[GpuFault(node.name, offence.gpu, Severity.WARNING, explanation, started_ms)],
+        )
+        return [firing]
+
+
+def _is_echo(fault: PastFault, earlier: PastFault) -> bool:
+    other_job = fault.workload and earlier.workload and fault.workload != earlier.workload
+    again = other_job and fault.label == earlier.label and fault.gpus == earlier.gpus
+    return abs(fault.at_ms - earlier.at_ms) < _ONE_FAULT_MS and not again
+
+
+def _by_day(faults: list[PastFault]) -> Series:
+    ago = Counter((faults[-1].at_ms - each.at_ms) // DAY_MS for each in faults)
+    counts = tuple(float(ago[day]) for day in reversed(range(max(7, max(ago) + 1))))
+    return Series("Faults", "a day", to_datetime(faults[-1].at_ms), DAY_MS // 1000, counts)
+
+
+def _is_fault(incident: Incident) -> bool:
     suspect = incident.blame in ("hardware", "driver") or incident.cause in _AMBIGUOUS
     drill = any(line.injected for line in incident.xids)
     return incident.kind in _FAULT_KINDS and incident.severity is not Severity.INFO and suspect and not drill
 
 
-def as_fault(incident: Incident, node: str, at_ms: int) -> Fault:
+def _as_fault(incident: Incident, node: str) -> PastFault:
     program = next((line.process for line in incident.xids if line.process), "")
-    return Fault(
+    return PastFault(
         incident.id,
-        at_ms,
+        to_ms(max(incident.opened_at, incident.began_at)),
         (incident.xids and incident.cause) or incident.kind.replace("_", " "),
         tuple(gpu for gpu in incident.gpus if gpu.node == node),
         # A restarted job has a new run and a new pid, so those tell workloads apart only for want of a name.
@@ -62,7 +228,7 @@ def as_fault(incident: Incident, node: str, at_ms: int) -> Fault:
     )
 
 
-def offence_in(faults: Sequence[Fault], settings: RepeatOffenderSettings) -> Offence | None:
+def _offence_in(faults: Sequence[PastFault], settings: RepeatOffenderSettings) -> Offence | None:
     """Whether the last fault makes a pattern."""
     for gpu in faults[-1].gpus if len(faults[-1].gpus) == 1 else ():
         own = [each for each in faults if len(each.gpus) == 1 and each.gpus[0].is_same(gpu)]
@@ -76,7 +242,7 @@ def offence_in(faults: Sequence[Fault], settings: RepeatOffenderSettings) -> Off
     return None
 
 
-def unlucky_streak(endings: Sequence[Ending], settings: RepeatOffenderSettings) -> list[Ending]:
+def _unlucky_streak(endings: Sequence[Ending], settings: RepeatOffenderSettings) -> list[Ending]:
     """The shortest run of latest endings in which enough workloads failed; empty if there is none."""
     for start in reversed(range(len(endings))):
         if len({each.workload for each in endings[start:] if each.failed}) > settings.faults:
@@ -84,11 +250,11 @@ def unlucky_streak(endings: Sequence[Ending], settings: RepeatOffenderSettings) 
     return []
 
 
-def offence_in_streak(
+def _offence_in_streak(
     endings: Sequence[Ending], failed_share: float, settings: RepeatOffenderSettings
 ) -> Offence | None:
     """Jobs fail everywhere for reasons of their own, so it must be far beyond the other nodes' share."""
-    share, shortest = max(failed_share, _LEAST_FAILED_SHARE), len(unlucky_streak(endings, settings))
+    share, shortest = max(failed_share, _LEAST_FAILED_SHARE), len(_unlucky_streak(endings, settings))
     for count in range(shortest, len(endings) + 1) if shortest else ():
         failed = [each for each in endings[-count:] if each.failed]
         least = len({each.workload for each in failed})
@@ -97,19 +263,19 @@ def offence_in_streak(
             < _CHANCE
         ):
             return Offence(
-                [Fault("", each.at_ms, "failed pods", (), each.workload, False) for each in failed], None
+                [PastFault("", each.at_ms, "failed pods", (), each.workload, False) for each in failed], None
             )
     return None
 
 
-def _workloads(faults: Sequence[Fault]) -> int:
+def _workloads(faults: Sequence[PastFault]) -> int:
     return len({each.workload for each in faults if each.workload})
 
 
-def explain(offence: Offence, node: str) -> Finding:
+def _explain(offence: Offence, node: str) -> Explanation:
     faults, gpu = offence
     labels = listed(list(dict.fromkeys(each.label for each in faults)))
-    return Finding(
+    return Explanation(
         summary=f"{name_gpus([gpu]) if gpu else node} has failed {len(faults)} times in "
         f"{duration((faults[-1].at_ms - faults[0].at_ms) / 1000)} under "
         f"{counted(_workloads(faults), 'workload')} ({labels}).",
@@ -119,4 +285,5 @@ def explain(offence: Offence, node: str) -> Finding:
         reference=f"this {'GPU' if gpu else 'node'}'s earlier faults",
         cause="one GPU" if gpu else "one node",
         facts={"faults": len(faults), "workloads": _workloads(faults)},
+        evidence=[_by_day(faults)],
     )

@@ -1,28 +1,35 @@
 """Busy but clocked low, against the job's other GPUs, its own history or the device's top clock."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from detectors.base import (
+from detectors.baselines import Baselines, Usual
+from detectors.causes import (
+    broke_gpu,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Bools, Column, Floats
+from detectors.findings import Explanation
+from detectors.groups import GroupStats, share_of_job_loss
+from detectors.hardware.overheating import HEAT
+from detectors.settings import DetectorSettings, Fraction, Seconds
+from detectors.verdicts import (
     CRITICAL,
     INFO,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines, Usual
-from detectors.columns import Bools, Column, Floats
-from detectors.groups import GroupStats, share_of_job_loss
 from detectors.window import Window
-from schemas.incidents import name_gpus
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import Barriers
+from schemas.incidents import Incident, name_gpus
 from schemas.text import duration, listed
 
 # A reason bit flickers during clock changes, so it counts only when it is on most of the time.
@@ -69,8 +76,31 @@ class _Comparison(NamedTuple):
     limit_cut: Bools
 
 
-class Throttling(Detector):
+class ThrottlingSettings(DetectorSettings, frozen=True):
+    min_shortfall: Fraction = 0.10
+    """The least loss of clock that counts."""
+    critical_shortfall: Fraction = 0.40
+    """The loss from which it is critical."""
+    hold_s: Seconds = 300
+    """How long it must last."""
+    clear_s: Seconds = 300
+    """How long it must be gone."""
+    adopt_after_s: Seconds = 6 * 3600
+    """When a lower clock that only history objects to starts to become the normal, unless the GPU is hot."""
+
+
+class Throttling(WindowDetector):
     kind = "throttling"
+    settings = ThrottlingSettings
+    noun = "throttling"
+    first_command = "nvidia-smi{gpus} -q -d PERFORMANCE"
+    causes = {
+        "overheating": lambda pair: pair.same_node() and pair.symptom.cause in ("thermal", "unknown"),
+        "xid": broke_gpu,
+    }
+    precedence = 80
+    finds_hardware_faults = True
+    faults_by = "gpu"
     needs = (("utilization_pct",), ("sm_clock_mhz", "clock_reasons"))
     also_reads = ("power_w", "power_limit_w", "temperature_c")
 
@@ -80,6 +110,13 @@ class Throttling(Detector):
     # A clock that is set before a run is policy. One that is set in the middle of it is news.
     ran_free = Column(np.bool_)
     below_usual_s = Column(np.float32)
+
+    @classmethod
+    def group_key(cls, incident: Incident) -> Hashable | None:
+        if incident.cause == "unknown":
+            # Nothing says that such GPUs have anything in common, unless they share a node.
+            return cls.kind, incident.nodes
+        return HEAT if incident.cause == "thermal" else super().group_key(incident)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("sm_clock_mhz", "clock_reasons"):
@@ -117,6 +154,7 @@ class Throttling(Detector):
             partial(self._explain, window, tuned, comparisons, shortfall),
             loss * now.busy_share,
             adopted=self.below_usual_s > tuned.adopt_after_s,
+            causes=(now.brake_share > 0).astype(np.int8),
         )
 
     def _follow_clock(self, window: Window) -> None:
@@ -211,7 +249,7 @@ class Throttling(Detector):
         sliding = usual.suspect | (
             (usual.shortfall >= tuned.min_shortfall / 2) & _is_below(now.busy_power_w, usual.power_w)
         )
-        busy = (now.utilization_pct >= _FULL_LOAD_PCT) & ~window.waiting
+        busy = (now.utilization_pct >= _FULL_LOAD_PCT) & ~window.of(Barriers).waiting
         self.below_usual_s[busy] = np.where(sliding, self.below_usual_s + now.covered_s, 0)[busy]
         adopted = (self.below_usual_s > tuned.adopt_after_s) & ~(now.busy_temperature_c >= _HOT_C)
         healthy = busy & ~faulty & (~sliding | adopted)
@@ -246,7 +284,7 @@ class Throttling(Detector):
         comparisons: tuple[_Comparison, ...],
         shortfall: Floats,
         case: Case,
-    ) -> Finding:
+    ) -> Explanation:
         now = window.readings
         slot, gpu = case.worst(shortfall)
         # GPUs of one run may be slow for different reasons, and the sentence must hold for all it names.
@@ -289,7 +327,7 @@ class Throttling(Detector):
             evidence.append(window.series("Peers' SM clock", "MHz", ring, peers))
         also = listed(list(dict.fromkeys(causes[each] for each in others.tolist())))
         also = also and f"; less slow: {name_gpus(case.refs(others))} ({also})"
-        return Finding(
+        return Explanation(
             summary=f"{case.names} {case.verb('has', 'have')} run{clock} "
             f"for {duration(case.held_s)}, {gap}, {why}, which slows {slowed}{also}.",
             action=_ACTIONS[cause].format(gpu=gpu.argument),

@@ -1,141 +1,481 @@
-"""Reads a burst of Xid lines as one story: what failed, who is to blame, and what to do."""
+"""Gathers the driver's Xid lines into bursts, and ends a critical one only when its GPUs are seen healthy."""
 
-import re
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Literal
 
-from detectors.hardware.xid_catalog import RECOVERY_ACTIONS, SXIDS, UNLISTED, XIDS, Entry, Remedy
-from detectors.settings import XidRule, XidSettings
-from schemas.events import XidKind
-from schemas.incidents import Blame, GpuRef, Severity, XidTally, name_gpus
-from schemas.text import counted, duration, listed
+from msgspec import Struct
+from msgspec.structs import replace
 
-KIND = "xid"
+from detectors.base import Detector
+from detectors.causes import Pair, near_on_gpu, near_on_node
+from detectors.cluster import Gpu, Holder, Node, find_gpu, is_replaced
+from detectors.events import (
+    BacklogArrived,
+    Event,
+    InventoryChanged,
+    NodeEvent,
+    NodeRemoved,
+    Rebooted,
+    WindowClosed,
+    XidLogged,
+)
+from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault, Owner, by_model, owner_of
+from detectors.hardware.xid_catalog import Entry, Remedy
+from detectors.hardware.xid_lines import (
+    MAX_TALLIES,
+    Judgement,
+    add_line,
+    by_device,
+    entry_of,
+    judge,
+    read_line,
+    severity_of,
+)
+from detectors.settings import DetectorSettings, Positive, Profile, Seconds
+from detectors.window import Window
+from schemas.clock import MINUTE_MS, to_datetime, to_ms
+from schemas.events import Xid
+from schemas.incidents import GpuRef, Incident, Resolution, Severity, XidTally, name_gpus
+from schemas.text import digest, printable, qualified
 
-# These mostly report what another fault did, so they lead a burst only when nothing else can.
-_CONSEQUENCES = {45, 154, 171, 172}
-_CONSEQUENCES_OF_FAULTS = {74, 119, 120, *range(144, 151)}
-_HARMLESS_NVLINK_BITS = 1 << 0 | 1 << 23 | 1 << 30
-
-_ACTIONS = {
-    Remedy.NONE: "Nothing to do.",
-    Remedy.TRACK: "Nothing to do now; have the hardware checked if it keeps coming back.",
-    Remedy.RESET_WHEN_IDLE: "Reset the GPU when it is next idle (`nvidia-smi -r -i {gpu}`).",
-    Remedy.INVESTIGATE: "Run `nvidia-bug-report.sh` now, and look the code up in NVIDIA's Xid catalog.",
-    Remedy.RESTART_APP: "Restart the application; the GPU needs no reset.",
-    Remedy.FIX_VERSIONS: "Install host and guest vGPU drivers that match.",
-    Remedy.CHECK_COOLING: "Check the node's fans and inlet temperature.",
-    Remedy.RESET_IF_STUCK: "Restart the job, and reset the GPU (`nvidia-smi -r -i {gpu}`) if this repeats.",
-    Remedy.STOP_PEER_TRAFFIC: "Stop peer-to-peer traffic to this GPU, then read its recovery action again.",
-    Remedy.RECOVER_IMEX: "Stop the jobs that share memory across nodes, and restart the IMEX domain.",
-    Remedy.RESET_GPU: "Stop the work on this GPU and reset it (`nvidia-smi -r -i {gpu}`); reboot the node if "
-    "that fails.",
-    Remedy.RESET_WITH_PEERS: "Drain the node and reset this GPU with its NVLink peers (`nvidia-smi -r`).",
-    Remedy.DRAIN_AND_RESET: "Drain the node, then reset the GPU (`nvidia-smi -r -i {gpu}`).",
-    Remedy.REBOOT_NODE: "Drain and reboot the node; contact the vendor if the fault returns.",
-    Remedy.CONTACT_VENDOR: "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor.",
-}
-
-
-class Judgement(NamedTuple):
-    severity: Severity
-    blame: Blame
-    remedy: Remedy
-    cause: str
-    gpus: tuple[GpuRef, ...]
-    summary: str
-    action: str
-
-
-def severity_of(remedy: Remedy) -> Severity:
-    if remedy >= Remedy.STOP_PEER_TRAFFIC:
-        return Severity.CRITICAL
-    return Severity.WARNING if remedy >= Remedy.INVESTIGATE else Severity.INFO
+_NVLINK_XIDS = {f"Xid {code}" for code in (74, *range(144, 151))}
+# The GPU Operator can take this long to load the driver after a boot.
+_DRIVER_UP_MS = 10 * MINUTE_MS
+_STILL_MISSING = (
+    "The reboot didn't bring it back. Keep the node drained, power-cycle it, and contact the vendor."
+)
 
 
-def read_line(kind: XidKind, code: int, text: str) -> Entry:
-    """The catalog's entry, corrected by what this line's text adds."""
-    if kind == "sxid":
-        return SXIDS.get(code) or _unlisted_sxid(text)
-    entry = XIDS.get(code, UNLISTED)
-    if code == 154 and (verdict := re.search(r"\bto 0x([0-9a-fA-F]+)", text)):
-        return entry._replace(remedy=RECOVERY_ACTIONS.get(int(verdict[1], 16), Remedy.INVESTIGATE))
-    if code == 64 and "already pending" in text:
-        return Entry("memory row already awaiting remap", "hardware", Remedy.RESET_GPU)
-    if code in (94, 95) and "D-RST: Yes" in text:
-        return entry._replace(remedy=Remedy.DRAIN_AND_RESET)
-    if code == 94 and "RST: Yes" in text:
-        return entry._replace(remedy=Remedy.RESET_GPU)
-    if 144 <= code <= 150 and re.search(r"\bnon-?fatal\b", text, re.IGNORECASE):
-        breaks_job = code == 145 and re.search("REMAP|SRC_TRACK", text)
-        return Entry("non-fatal NVLink error", "hardware", Remedy.RESTART_APP if breaks_job else Remedy.TRACK)
-    if code == 74 and _only_harmless_bits(text):
-        return Entry("harmless NVLink error", "hardware", Remedy.TRACK)
-    return entry
+class XidRule(Struct, frozen=True, forbid_unknown_fields=True):
+    """A code's severity, once `count` of its lines have come within `within_s`."""
+
+    code: int
+    severity: Literal["off", "info", "warning", "critical"]
+    count: Positive = 1
+    within_s: Seconds = 3600
 
 
-def _unlisted_sxid(text: str) -> Entry:
-    if text.startswith("Fatal"):
-        return Entry("fatal error", "hardware", Remedy.REBOOT_NODE)
-    if text.startswith(("Non-fatal", "Severity", "Data")):
-        return Entry("non-fatal error", "hardware", Remedy.TRACK)
-    return UNLISTED
+class XidSettings(DetectorSettings, frozen=True):
+    # NVIDIA ends a burst after three minutes of silence on a node.
+    burst_s: Seconds = 180
+    """Lines on one node this close together are one burst."""
+    # Long enough that a job in a crash loop stays one incident.
+    quiet_s: Seconds = 1800
+    """The silence that ends a burst that needs no repair."""
+    # A stuck GPU prints rarely, so within this its next line is still the same fault.
+    same_fault_s: Seconds = 3 * 3600
+    """A broken GPU's next line within this is the same fault. People are told of a later one."""
+    history_s: Seconds = 600
+    """Lines from this long before a node's collector first ran don't alert."""
+    rules: tuple[XidRule, ...] = ()
+    """[Your own severity](tuning.md#xid-severities) for a code."""
 
 
-def _only_harmless_bits(text: str) -> bool:
-    first, *others = [int(word, 16) for word in re.findall(r"0x[0-9a-fA-F]+", text)] or [0]
-    return first != 0 and not first & ~_HARMLESS_NVLINK_BITS and not any(others)
+def _echoes_a_fatal_xid(pair: Pair) -> bool:
+    """When one rank dies, those on other nodes log the errors of losing it."""
+    is_echo = pair.symptom.severity is not Severity.CRITICAL or pair.symptom.cause in _NVLINK_XIDS
+    return is_echo and pair.fatal() and pair.same_run() and pair.near()
 
 
-def _precedence(line: XidTally, entry: Entry) -> tuple[int, ...]:
-    """Higher for the line that better explains the others."""
-    consequence = line.kind == "xid" and line.code in _CONSEQUENCES
-    secondary = line.kind == "sxid" or line.code in _CONSEQUENCES_OF_FAULTS
-    severity = severity_of(entry.remedy)
-    return (
-        severity is not Severity.INFO and not consequence,
-        severity.rank,
-        not consequence,
-        not secondary,
-        entry.remedy,
+class Xids(Detector):
+    """It keeps no state: an open incident has all of its lines."""
+
+    kind = "xid"
+    settings = XidSettings
+    listens_to = (XidLogged, WindowClosed, Rebooted, InventoryChanged, BacklogArrived, NodeRemoved)
+    noun = "Xid errors"
+    first_command = "sudo dmesg -T | grep -i xid"
+    causes = {
+        "gpu_lost": near_on_gpu,
+        "memory_errors": near_on_gpu,
+        "link_errors": lambda pair: near_on_node(pair) and pair.symptom.cause in _NVLINK_XIDS,
+        "xid": _echoes_a_fatal_xid,
+        "crash_loop": Pair.same_workload,
+    }
+    precedence = 20
+    finds_hardware_faults = breaks_gpus = is_persistent = True
+
+    def observe(self, event: Event) -> Sequence[Finding]:
+        if isinstance(event, XidLogged):
+            return self._take_line(event)
+        if isinstance(event, WindowClosed):
+            incidents = sorted(self.cluster.incidents(self.kind).items())
+            found = (self._watch(each, event) for _, each in incidents if each.severity is Severity.CRITICAL)
+        else:
+            assert isinstance(event, NodeEvent)
+            found = (
+                self._review(each, event) for each in self.cluster.incidents_on(self.kind, event.node.name)
+            )
+        return list(filter(None, found))
+
+    def expires_ms(self, incident: Incident) -> int | None:
+        """Silence ends a burst that called for no repair. It says nothing about one that did."""
+        return None if incident.severity is Severity.CRITICAL else _quiet_at_ms(incident)
+
+    def _take_line(self, event: XidLogged) -> list[Finding]:
+        node, logged, time_ms = event.node, event.line, event.logged_ms
+        ref = GpuRef(node.name, None, logged.uuid, logged.pci)
+        gpu = find_gpu(node, ref) if logged.kind == "xid" else None
+        line = XidTally(
+            logged.kind,
+            logged.code,
+            replace(gpu.ref, pci=logged.pci) if gpu else ref,
+            printable(logged.text),
+            logged.pid,
+            logged.process and printable(logged.process),
+            logged.count,
+            to_datetime(time_ms),
+            to_datetime(time_ms + logged.span_ms),
+            logged.injected,
+        )
+        holder = _holder(node, gpu, time_ms) if logged.dated else None
+        # Only for its own fault: after any other, the process on the line is just whoever called next.
+        if event.culprit and not (holder and holder.workload) and entry_of(line).blame == "application":
+            holder = event.culprit
+        profile = self._profile(node, gpu, holder)
+        settings = profile.of(XidSettings)
+        if _is_ignored(logged.code, settings):
+            return []
+        ended, incident = self._burst_for(node, line, holder, settings, event.at_ms)
+        before = _lines(incident) if incident else ()
+        owner = owner_of(holder)
+        keeps_owner = (
+            incident
+            and incident.run
+            and not (holder and holder.workload and holder.qualified == incident.job)
+        )
+        subject = incident.subject if incident else self._new_subject(node, line, holder, ended)
+        firing = _describe(
+            subject, incident, add_line(before, line), None if keeps_owner else owner, node, profile
+        )
+        is_news = not incident or _is_news(line, incident, node, settings)
+        device = line.device.pci if line.kind == "xid" else None
+        faults = [
+            each._replace(owner=owner, is_news=is_news) if (each.gpu and each.gpu.pci) == device else each
+            for each in firing.faults
+        ]
+        firing = dataclasses.replace(firing, faults=faults, salt=event.seq)
+        if entry_of(line).remedy >= Remedy.INVESTIGATE or not incident:
+            firing = dataclasses.replace(firing, boot_id=node.boot_id)
+        if firing.severity is Severity.CRITICAL:
+            blocked = self.cluster.run_size(holder.run) if holder else 0
+            broken = _affected(node, firing.gpus or ())[: len(firing.gpus or ()) or None]
+            losing = None if incident and incident.lost_gpu_hours else by_model(gpu.model for gpu in broken)
+            firing = dataclasses.replace(firing, blocked_gpus=blocked or None, losing_gpus=losing)
+        return [*ended, firing]
+
+    def _profile(self, node: Node, gpu: Gpu | None, holder: Holder | None) -> Profile:
+        model = gpu.model if gpu else next((each.model for each in node.gpus.values()), "")
+        return self.cluster.overrides.profile_for(model, (holder,) if holder else ())
+
+    def _profile_of(self, incident: Incident, node: Node) -> Profile:
+        names = (each or "" for each in (incident.run, incident.workload, incident.namespace, incident.team))
+        run, workload, namespace, team = names
+        return self._profile(node, None, Holder(run, workload, namespace, team, "unknown") if run else None)
+
+    def _new_subject(self, node: Node, line: XidTally, holder: Holder | None, ended: list[Cleared]) -> str:
+        job = holder and digest(holder.qualified, None if holder.workload else holder.run)
+        subject = "/".join(filter(None, (node.name, line.device.pci, job)))
+        taken = {each.subject for each in self.cluster.incidents_on(self.kind, node.name)}
+        taken -= {each.subject for each in ended}
+        while subject in taken:
+            subject += f"/{line.code}"
+        return subject
+
+    def _burst_for(
+        self, node: Node, line: XidTally, holder: Holder | None, settings: XidSettings, now_ms: int
+    ) -> tuple[list[Cleared], Incident | None]:
+        """The incidents that the line shows to be over, and the one that it joins."""
+        entry, ended = entry_of(line), []
+        joined = nearby = None
+        for incident in self.cluster.incidents_on(self.kind, node.name):
+            lines, critical = _lines(incident), incident.severity is Severity.CRITICAL
+            silent_s = (to_ms(line.first_at) - _last_ms(incident)) / 1000
+            own = [each for each in lines if each.device.pci == line.device.pci]
+            is_repeat = any(each.code == line.code for each in own)
+            is_later = silent_s > settings.same_fault_s or _has_rebooted(incident, node)
+            if not critical and silent_s > settings.quiet_s:
+                ended.append(
+                    Cleared(subject=incident.subject, resolution="recovered", at_ms=_quiet_at_ms(incident))
+                )
+            elif own and is_later and node.has_only_a_log and _shows_repair(entry, incident):
+                ended.append(Cleared(subject=incident.subject, resolution="superseded", at_ms=now_ms))
+            elif not _may_join(line, holder, incident, bool(own), silent_s <= settings.burst_s):
+                continue
+            elif is_repeat and not (is_later and entry.blame == "application"):
+                return ended, incident
+            elif own and (not is_later or entry.remedy is Remedy.NONE):
+                joined = incident
+            elif silent_s <= settings.burst_s and not is_later:
+                nearby = incident
+        return ended, joined or nearby
+
+    def _review(self, incident: Incident, event: NodeEvent) -> Finding | None:
+        node = event.node
+        resolution: Resolution | None = None
+        match event:
+            case BacklogArrived() if incident.severity is Severity.INFO:
+                profile = self._profile_of(incident, node)
+                return _describe(incident.subject, incident, _lines(incident), None, node, profile)
+            # A saved log has no samples, so a boot is all the evidence that there will ever be.
+            case Rebooted() if (
+                node.has_only_a_log and _has_rebooted(incident, node) and _mends(_lines(incident))
+            ):
+                resolution = "rebooted"
+            case InventoryChanged() if incident.gpus and all(is_replaced(node, gpu) for gpu in incident.gpus):
+                resolution = "replaced"
+            # A node that only ever sent Xids is silent when all is well.
+            case NodeRemoved() if node.gpus:
+                resolution = "node_removed"
+        return Cleared(subject=incident.subject, resolution=resolution) if resolution else None
+
+    def _watch(self, incident: Incident, event: WindowClosed) -> Finding | None:
+        """Counts what broken GPUs cost, and notices when each is healthy again."""
+        now, node = event.window.readings, self.cluster.node(incident.nodes[0])
+        if not node or event.at_ms <= to_ms(incident.opened_at):
+            return None
+        if not (covered_s := max((now.covered_s[gpu.slot] for gpu in node.gpus.values()), default=0)):
+            return None
+        mended = {gpu for each in incident.faults if each.resolved_at for gpu in each.gpus or [None]}
+        repairs = {
+            device: _repair(device, lines, incident, node, event)
+            for device, lines in by_device(_lines(incident)).items()
+            if device not in mended
+            and (device in incident.gpus or judge(lines, None).severity is Severity.CRITICAL)
+        }
+        if all(repairs.values()):
+            resolution = "replaced" if "replaced" in repairs.values() else next(iter(repairs.values()), None)
+            return Cleared(subject=incident.subject, resolution=resolution or "recovered")
+        faulty = [gpu for gpu in incident.faulty_gpus if not repairs.get(gpu)]
+        down = [gpu for gpu in _affected(node, faulty) if not now.working[gpu.slot]]
+        models = [gpu.model for gpu in down[: len(faulty) if incident.gpus else None]]
+        figures = Finding(
+            subject=incident.subject,
+            lost_gpu_hours=by_model(models, float(covered_s) / 3600),
+            losing_gpus=by_model(models),
+            recovered=[device for device, repair in repairs.items() if repair],
+        )
+        return self._note_missing(figures, incident, faulty, node, event)
+
+    def _note_missing(
+        self, figures: Finding, incident: Incident, faulty: list[GpuRef], node: Node, event: WindowClosed
+    ) -> Finding:
+        """Whoever rebooted the node must hear that it didn't help."""
+        booted_ms = node.booted_ms or event.at_ms
+        if (
+            incident.action == _STILL_MISSING
+            or not _has_rebooted(incident, node)
+            or event.at_ms - booted_ms < _DRIVER_UP_MS
+        ):
+            return figures
+        if not (missing := [ref for ref in faulty if not _is_readable(_stand_ins(node, ref), event.window)]):
+            return figures
+
+        def with_reboot(explanation: Explanation, gpus: list[GpuRef]) -> Explanation:
+            summary = (
+                f"{explanation.summary} The node has rebooted, with no readings since from {name_gpus(gpus)}."
+            )
+            return dataclasses.replace(explanation, summary=summary, action=_STILL_MISSING)
+
+        firing = _describe(
+            incident.subject, incident, _lines(incident), None, node, self._profile_of(incident, node)
+        )
+        faults = [
+            each._replace(explanation=with_reboot(each.explanation, [each.gpu]), is_news=True)
+            for each in firing.faults
+            if each.gpu and each.gpu in missing
+        ]
+        explanation = with_reboot(firing.explanation, missing)
+        return dataclasses.replace(firing, **vars(figures), explanation=explanation, faults=faults)
+
+
+def _describe(
+    subject: str,
+    incident: Incident | None,
+    lines: tuple[XidTally, ...],
+    owner: Owner | None,
+    node: Node,
+    profile: Profile,
+) -> Firing:
+    settings = profile.of(XidSettings)
+    job = qualified(owner.namespace, owner.workload) if owner else incident.job if incident else None
+    verdict, last_ms = judge(lines, job), to_ms(max(line.last_at for line in lines))
+    # It was in the log before the collector came: worth showing, but long since dealt with or lived with.
+    is_history = last_ms < node.watched_since_ms - 1000 * settings.history_s
+    is_history &= not (incident and incident.severity is not Severity.INFO)
+    faults = []
+    for device, own in by_device(lines).items():
+        alone = judge(own, None)
+        if alone.blame != "application" and alone.remedy is not Remedy.NONE:
+            severity = Severity.INFO if is_history else alone.severity
+            faults.append(GpuFault(node.name, device, severity, _explain(alone), to_ms(own[0].first_at)))
+    signs = [line.last_at for line in lines if entry_of(line).remedy >= Remedy.INVESTIGATE]
+    return Firing(
+        subject=subject,
+        explanation=_explain(verdict),
+        severity=Severity.INFO if is_history else verdict.severity,
+        profile=profile,
+        started_ms=to_ms(lines[0].first_at),
+        seen_ms=to_ms(max(signs)) if signs else last_ms,
+        nodes=(node.name,),
+        gpus=verdict.gpus,
+        faults=faults,
+        owner=owner,
+        xids=(*(_earlier_lines(incident)[-MAX_TALLIES:] if incident else ()), *lines),
+        set_severity=None if is_history else _ruled_severity(lines, settings),
     )
 
 
-def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
-    """`lines` are in order of first appearance, so that of two equal causes the earlier leads."""
-    read = [(line, read_line(line.kind, line.code, line.text)) for line in lines]
-    lead, entry = max(read, key=lambda pair: _precedence(*pair))
-    remedy = max(entry.remedy for _, entry in read)
-    codes = {line.code for line in lines if line.kind == "xid" and line.device == lead.device}
-    if {48, 63} <= codes:
-        remedy = max(remedy, Remedy.DRAIN_AND_RESET)
-    severity = severity_of(remedy)
-
-    rank = _precedence(lead, entry)[:4]
-    culprits = list(dict.fromkeys(line.device for line, own in read if _precedence(line, own)[:4] == rank))
-    blame = entry.blame
-    if severity is Severity.CRITICAL and blame in ("application", "unknown"):
-        # The driver has asked for recovery, which no application can be the whole reason for.
-        blame = "driver"
-
-    action = _ACTIONS[remedy].format(gpu=",".join(gpu.argument for gpu in culprits))
-    if blame == "application" and remedy is Remedy.RESTART_APP:
-        action += " If it repeats, run it under `compute-sanitizer` to find the faulty kernel."
-    if 172 in codes or (48 in codes and any(" cache" in line.text for line in lines)):
-        action += (
-            " The error is in SRAM: return the GPU if `nvidia-smi -q -d ECC` shows its threshold exceeded."
-        )
-    summary = _summary(lines, lead, entry, [gpu for gpu in culprits if _printed(lines, gpu, lead)], job)
-    gpus = tuple(culprits) if lead.kind == "xid" else ()
-    return Judgement(severity, blame, remedy, _label(lead), gpus, summary, action)
+def _explain(verdict: Judgement) -> Explanation:
+    return Explanation(verdict.summary, verdict.action, verdict.blame, "NVIDIA's Xid catalog", verdict.cause)
 
 
-def is_ignored(code: int, settings: XidSettings) -> bool:
+def _lines(incident: Incident) -> tuple[XidTally, ...]:
+    """Those since it last came back."""
+    return incident.xids[len(_earlier_lines(incident)) :]
+
+
+def _earlier_lines(incident: Incident) -> tuple[XidTally, ...]:
+    returned_at = incident.returned_at
+    return tuple(takewhile(lambda line: line.last_at < returned_at, incident.xids)) if returned_at else ()
+
+
+def _may_join(
+    line: XidTally, holder: Holder | None, incident: Incident, on_its_gpu: bool, in_burst: bool
+) -> bool:
+    entry = entry_of(line)
+    if line.injected != incident.xids[-1].injected:
+        # Whatever people did about a drill must not cover a real fault.
+        return False
+    if incident.severity is Severity.CRITICAL:
+        return True
+    if (
+        incident.blame == "application"
+        and entry.blame != "application"
+        and entry.remedy > Remedy.NONE
+        and not in_burst
+    ):
+        return False
+    # A restarted job is the same job. Unnamed ones can be told apart only by their GPUs.
+    other_job = (
+        holder
+        and incident.run not in (None, holder.run)
+        and (holder.qualified != incident.job or not (holder.workload or on_its_gpu))
+    )
+    return not (other_job and "application" in (entry.blame, incident.blame))
+
+
+def _is_news(line: XidTally, incident: Incident, node: Node, settings: XidSettings) -> bool:
+    """Whether the line says more of its GPU than that the same fault goes on."""
+    entry = entry_of(line)
+    if entry.remedy < Remedy.INVESTIGATE or entry.blame == "application":
+        return False
+    own = [each for each in _lines(incident) if each.device.pci == line.device.pci]
+    like = [each for each in own if each.code == line.code and entry_of(each).remedy >= entry.remedy]
+    if not like or _has_rebooted(incident, node):
+        return True
+    return (line.first_at - max(each.last_at for each in like)).total_seconds() > settings.same_fault_s
+
+
+def calls_for_more(logged: Xid, incidents: Sequence[Incident]) -> bool:
+    """Whether it calls for more than these incidents do for its device. No flood may hide that."""
+    remedy = read_line(logged.kind, logged.code, logged.text).remedy
+    lines = [line for each in incidents for line in each.xids]
+    if severity_of(remedy) is Severity.CRITICAL and len(lines) < MAX_TALLIES:
+        lines = [line for line in lines if line.device.pci == logged.pci]
+    return remedy > Remedy.INVESTIGATE and all(remedy > entry_of(line).remedy for line in lines)
+
+
+def _holder(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
+    """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
+    holders = {
+        each.holder if each.since_ms <= time_ms else None for each in ([gpu] if gpu else node.gpus.values())
+    }
+    return holders.pop() if len(holders) == 1 else None
+
+
+def _last_ms(incident: Incident) -> int:
+    return to_ms(max(line.last_at for line in incident.xids))
+
+
+def _quiet_at_ms(incident: Incident) -> int:
+    return _last_ms(incident) + 1000 * int(incident.settings["quiet_s"])
+
+
+def _has_rebooted(incident: Incident, node: Node) -> bool:
+    return None not in (incident.boot_id, node.boot_id) and incident.boot_id != node.boot_id
+
+
+def _mends(lines: Sequence[XidTally]) -> bool:
+    """Whether a reset or a reboot is a repair for them."""
+    return judge(lines, None).remedy is not Remedy.CONTACT_VENDOR
+
+
+def _shows_repair(new: Entry, incident: Incident) -> bool:
+    """Whether a line that comes hours later in a log shows that the old fault was dealt with."""
+    old = judge(_lines(incident), None).remedy
+    if old is Remedy.CONTACT_VENDOR:
+        return new.remedy is old
+    # A GPU that needed a reboot can't run an application, let alone fault in one.
+    ran_again = old is Remedy.REBOOT_NODE and new.blame == "application" and bool(incident.gpus)
+    return ran_again or severity_of(new.remedy) is Severity.CRITICAL
+
+
+def _affected(node: Node, refs: Sequence[GpuRef]) -> list[Gpu]:
+    """Those GPUs; the whole node for a switch, or where addresses can't be matched to samples."""
+    return [gpu for ref in refs if (gpu := find_gpu(node, ref))] or list(node.gpus.values())
+
+
+def _stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
+    """The GPUs whose health speaks for the device's. There are none if it is missing from the node."""
+    if device and (gpu := find_gpu(node, device)):
+        return [gpu]
+    is_missing = device and (device.index is not None or any(gpu.info.pci for gpu in node.gpus.values()))
+    return [] if is_missing else list(node.gpus.values())
+
+
+def _is_readable(gpus: list[Gpu], window: Window) -> bool:
+    now, site = window.readings, window.site
+    return bool(gpus) and all(
+        now.metric_bits[gpu.slot] > 0 and not (site.gone[gpu.slot] or site.driver_down[gpu.slot])
+        for gpu in gpus
+    )
+
+
+def _repair(
+    device: GpuRef | None, lines: Sequence[XidTally], incident: Incident, node: Node, event: WindowClosed
+) -> Resolution | None:
+    """What shows the device to be healthy again, if anything does."""
+    if device and is_replaced(node, device):
+        return "replaced"
+    now, gpus = event.window.readings, _stand_ins(node, device)
+    if not (_mends(lines) and _is_readable(gpus, event.window)):
+        return None
+    if any(now.remap_failed[gpu.slot] > 0 or now.remap_pending[gpu.slot] > 0 for gpu in gpus):
+        return None
+    if _has_rebooted(incident, node):
+        # A window may still hold samples from before the reboot.
+        return "rebooted" if all(now.first_ms[gpu.slot] >= (node.booted_ms or 0) for gpu in gpus) else None
+    # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
+    works = all(now.working[gpu.slot] and _is_reallocated(gpu, incident, node) for gpu in gpus)
+    return "recovered" if works and event.at_ms >= _quiet_at_ms(incident) else None
+
+
+def _is_reallocated(gpu: Gpu, incident: Incident, node: Node) -> bool:
+    """After a cold start every run looks new, so then only its name can tell."""
+    watched = node.first_seen_ms <= to_ms(max(incident.opened_at, incident.began_at))
+    another = incident.run is not None and gpu.holder is not None and gpu.holder.run != incident.run
+    return gpu.since_ms > _last_ms(incident) and (watched or another)
+
+
+def _is_ignored(code: int, settings: XidSettings) -> bool:
     severities = {rule.severity for rule in settings.rules if rule.code == code}
     return severities == {"off"} if severities else settings.severity == "off"
 
 
-def ruled_severity(lines: Sequence[XidTally], settings: XidSettings) -> Severity | None:
+def _ruled_severity(lines: Sequence[XidTally], settings: XidSettings) -> Severity | None:
     """The burst's severity under the user's rules, of which the last that is met wins. None if none is."""
     ruled = {
         rule.code: Severity.INFO if rule.severity == "off" else Severity(rule.severity)
@@ -157,39 +497,3 @@ def _meets(lines: Sequence[XidTally], rule: XidRule) -> bool:
         return False
     span_s = (max(line.last_at for line in lines) - min(line.first_at for line in lines)).total_seconds()
     return span_s * (rule.count - 1) <= rule.within_s * (count - 1)
-
-
-def _printed(lines: Sequence[XidTally], device: GpuRef, like: XidTally) -> bool:
-    return any(line.device == device and _label(line) == _label(like) for line in lines)
-
-
-def _label(line: XidTally) -> str:
-    return f"{'SXid' if line.kind == 'sxid' else 'Xid'} {line.code}"
-
-
-def _summary(
-    lines: Sequence[XidTally], lead: XidTally, entry: Entry, devices: list[GpuRef], job: str | None
-) -> str:
-    if lead.kind == "xid":
-        where = name_gpus(devices)
-    else:
-        where = f"NVSwitch {listed([device.label for device in devices])} on {lead.device.node}"
-    summary = f"{where} logged {_label(lead)} ({entry.meaning})"
-    # After a hardware or firmware fault, the process on the line is only whoever called next.
-    named = next((line for line in (lead, *lines) if line.process), None)
-    if named and entry.blame == "application":
-        summary += f" in process {named.process}" + (f" (pid {named.pid})" if named.pid else "")
-    if job:
-        summary += f" under {job}"
-    others: dict[str, None] = {}
-    for line in lines:
-        if line.kind == "xid" and line.device not in devices:
-            others[f"{_label(line)} on GPU {line.device.label}"] = None
-        elif _label(line) != _label(lead):
-            others[_label(line)] = None
-    if others:
-        summary += f", along with {listed(list(others))}"
-    if (count := sum(line.count for line in lines)) > 1:
-        span_s = (max(line.last_at for line in lines) - min(line.first_at for line in lines)).total_seconds()
-        summary += f": {counted(count, 'line')}" + (f" in {duration(span_s)}" if span_s >= 1 else "")
-    return summary + (" (written from user space, so a drill or a forgery)." if lead.injected else ".")

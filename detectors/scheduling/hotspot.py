@@ -4,12 +4,26 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import Baselines
+from detectors.causes import (
+    Pair,
+)
+from detectors.cluster import Tuned
 from detectors.columns import Bools, Floats
+from detectors.findings import Explanation
 from detectors.groups import group_count
 from detectors.hardware.overheating import margin_c
+from detectors.settings import DetectorSettings, Percent, Seconds
+from detectors.verdicts import (
+    INFO,
+    WARNING,
+    Case,
+    HoldPolicy,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.window import Window
+from detectors.windowed import WindowDetector
 from schemas.text import counted, duration
 
 _HOT_WITHIN_C = 5
@@ -17,8 +31,23 @@ _HOT_WITHIN_C = 5
 _ROOMY_SHARE = 0.5
 
 
-class Hotspot(Detector):
+class HotspotSettings(DetectorSettings, frozen=True):
+    contended_pct: Percent = 90.0
+    """The utilisation from which sharers queue."""
+    hold_s: Seconds = 1800
+    """How long it must last."""
+    clear_s: Seconds = 600
+    """How long it must be gone."""
+
+
+class Hotspot(WindowDetector):
     kind = "hotspot"
+    settings = HotspotSettings
+    noun = "a hotspot"
+    first_command = "nvidia-smi pmon -c 5"
+    causes = dict.fromkeys(("overheating", "throttling"), Pair.same_gpu)
+    precedence = 200
+    is_side_effect = True
     scope = "pool"
     needs = (("utilization_pct",),)
     also_reads = ("temperature_c",)
@@ -47,7 +76,7 @@ class Hotspot(Detector):
         )
 
 
-def _explain(window: Window, contended: Bools, free: Floats, case: Case) -> Finding:
+def _explain(window: Window, contended: Bools, free: Floats, case: Case) -> Explanation:
     now = window.readings
     slot, _ = case.worst(contended * window.placement.sharers)
     sharers, pool = (
@@ -58,7 +87,7 @@ def _explain(window: Window, contended: Bools, free: Floats, case: Case) -> Find
         state = f"at {now.utilization_pct[slot]:.0f}% under {counted(sharers, 'workload')}"
     else:
         state = f"at {now.temperature_c[slot]:.0f} °C"
-    return Finding(
+    return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} run {state} for {duration(case.held_s)}, while "
         f"{pool} has {counted(int(free[slot]), 'like GPU')} to spare.",
         action="Move some of this work to the free GPUs, and have the scheduler spread it in future.",

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from detectors.base import Finding
+from detectors.findings import Explanation
 from detectors.scheduling.causes import Case, Cause, Why
 from detectors.scheduling.work import Work, gpu_units
 from schemas.incidents import Series
 from schemas.text import counted, duration, listed
 
-KIND = "queue_stalled"
 _MAX_QUOTE_CHARS = 300
 _NOUNS = {"pod": "pod", "volcano": "PodGroup", "kueue": "Kueue Workload", "refused": "refused workload"}
 _ACTIONS: dict[Cause, str] = {
@@ -43,7 +42,9 @@ def wanted_units(members: Sequence[Work], resource: str) -> float:
     return sum(gpu_units(work.requests).get(resource, 0) for work in members)
 
 
-def explain(members: Sequence[Work], lead: Work, why: Why, at_ms: int, evidence: Sequence[Series]) -> Finding:
+def explain(
+    members: Sequence[Work], lead: Work, why: Why, at_ms: int, evidence: Sequence[Series]
+) -> Explanation:
     """`why` is that of `lead`, one of the members."""
     waits_s = [max(at_ms - work.since_ms, 0) / 1000 for work in members]
     wanted, mean_s = wanted_units(members, why.resource), sum(waits_s) / len(waits_s)
@@ -60,7 +61,7 @@ def explain(members: Sequence[Work], lead: Work, why: Why, at_ms: int, evidence:
     ]
     # Backticks mark the commands in an action, and these are not our words.
     quotes = [f'{name} says: "{text[:_MAX_QUOTE_CHARS]}"'.replace("`", "'") for name, text in said if text]
-    return Finding(
+    return Explanation(
         f"{who} for {wanted:,.0f} {why.resource}: {why.detail}.",
         " ".join([action, *quotes]),
         blame="unknown",

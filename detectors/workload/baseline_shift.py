@@ -2,15 +2,32 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import SEASONAL, Baselines, Usual
+from detectors.causes import (
+    TROUBLED_RUN,
+)
+from detectors.cluster import Tuned
 from detectors.columns import Bools, Column, Floats, any_in_row, write_ring
+from detectors.findings import Explanation
 from detectors.groups import group_count, group_mean
 from detectors.seasons import Band, all_day_band, days_seen, hourly_band
+from detectors.settings import DetectorSettings, Fraction, Seconds
+from detectors.verdicts import (
+    INFO,
+    WARNING,
+    Case,
+    HoldPolicy,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.window import Window
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import Barriers
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration
 
@@ -38,8 +55,27 @@ class _Shift:
     by_hour: Bools
 
 
-class BaselineShift(Detector):
+class BaselineShiftSettings(DetectorSettings, frozen=True):
+    min_shift: Fraction = 0.25
+    """The least change, which is twice this for traffic."""
+    deviations: Annotated[float, Meta(ge=0, le=100)] = 3.0
+    """How many of the workload's mean deviations it must also be."""
+    # Longer than an evaluation, which can take half an hour.
+    hold_s: Seconds = 2400
+    """How long it must last."""
+    clear_s: Seconds = 1800
+    """How long it must be gone."""
+    adopt_after_s: Seconds = 6 * 3600
+    """When the workload's usual is learned anew."""
+
+
+class BaselineShift(WindowDetector):
     kind = "baseline_shift"
+    settings = BaselineShiftSettings
+    noun = "an unusual load"
+    causes = TROUBLED_RUN
+    precedence = 170
+    is_side_effect = True
     needs = (("utilization_pct", "power_w"),)
     also_reads = ("pcie_tx_mib_s", "nvlink_tx_mib_s")
     info_can_be_raised = True
@@ -77,7 +113,11 @@ class BaselineShift(Detector):
 
     def _add_to_block(self, window: Window) -> None:
         now, placed = window.readings, window.placement
-        counted = (placed.run >= 0) & (window.end_ms - placed.since_ms > 1000 * _START_UP_S) & ~window.waiting
+        counted = (
+            (placed.run >= 0)
+            & (window.end_ms - placed.since_ms > 1000 * _START_UP_S)
+            & ~window.of(Barriers).waiting
+        )
         values = np.array([getattr(now, quantity.name) for quantity in SEASONAL]).T
         seconds = (now.covered_s * counted)[:, None] * ~np.isnan(values)
         self.sums[:] += np.fmax(values, 0) * seconds
@@ -165,7 +205,7 @@ class BaselineShift(Detector):
             self.recent[adopted] = np.nan
         return adopted
 
-    def _explain(self, window: Window, shift: _Shift, case: Case) -> Finding:
+    def _explain(self, window: Window, shift: _Shift, case: Case) -> Explanation:
         slot = int(case.slots[0])
         quantity = SEASONAL[int(shift.outside[slot].argmax())]
         (name, unit), by_hour = _NAMES[quantity], shift.by_hour[slot, quantity]
@@ -184,7 +224,7 @@ class BaselineShift(Detector):
             )
         else:
             action = "Check whether NCCL has fallen back to a slower path (`NCCL_DEBUG=INFO`)."
-        return Finding(
+        return Explanation(
             summary=f"{name} of {case.job} has been {observed:,.0f}{unit} for {duration(case.held_s)}, "
             f"against its usual {usual:,.0f}{unit}{' at this hour' if by_hour else ''}"
             f"{f', ever since it was rescheduled to {case.names}' if rescheduled else ''}.",

@@ -4,21 +4,32 @@ Kubernetes says when a pod fails. Elsewhere there is no exit code, so a failure 
 life that was short and did little, and it takes one more of those to count.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from detectors.base import Finding
-from detectors.columns import Column, Columns, Ints, where_true
-from detectors.settings import CrashLoopSettings
-from detectors.window import Window
+from detectors.base import Detector, quiet_after_ms
+from detectors.causes import Pair, broke_gpu
+from detectors.cluster import Cluster, Gpu, Holder, holder_of
+from detectors.columns import Column, where_true
+from detectors.events import Event, GpusReleased, ObjectChanged, RunEnded, TimePassed, WindowClosed
+from detectors.findings import MAX_GPUS_LISTED, Explanation, Finding, Firing, by_model, owner_of
+from detectors.settings import DetectorSettings, Profile, Seconds
+from detectors.state import Section, from_section, nest, to_section, unnest
+from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
-from schemas.incidents import GpuRef, name_gpus
+from schemas.events import Binding
+from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
 from schemas.text import duration
 
-KIND = "crash_loop"
-
+# The ranks of a job die together, which is one failure. Restarts of one pod are each their own.
+_TOGETHER_MS = 60_000
+_MAX_FAILURES = 64
+_EVIDENCE_MINUTES = 30
 # The platform ended these, and not the workload.
 _TAKEN_AWAY = {
     "Evicted",
@@ -30,11 +41,18 @@ _TAKEN_AWAY = {
     "DeadlineExceeded",
 }
 _SIGKILL, _SIGTERM = 137, 143
-SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
+_SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
 _OF_USUAL_DURATION = 0.2
 # A program that is restarted fails at the same point each time. A sweep, or a person at work, varies.
 _ALIKE_LIVES, _ALIKE_MEMORY = 3.5, 1.05
 _LOADED_MIB, _UNLOADED = 1024, 0.1
+
+
+class CrashLoopSettings(DetectorSettings, frozen=True):
+    failures: Annotated[int, Meta(ge=2, le=32)] = 3
+    """How many make a loop."""
+    within_s: Seconds = 1800
+    """Within how long, which is also the quiet that ends it."""
 
 
 class Failure(Struct, frozen=True):
@@ -66,35 +84,189 @@ def pod_failure(before: Pod, after: Pod) -> str | None:
     return reason if reason not in ("", "Error") else f"exit code {code}" if code is not None else "a restart"
 
 
-def was_cut_short(lived_s: float, worked_s: float, usual_s: float) -> bool:
-    return worked_s <= _LITTLE_WORK * lived_s or lived_s <= _OF_USUAL_DURATION * usual_s
+# By workload, with the time after which each list is too old to matter.
+_Failures = dict[str, tuple[int, list[Failure]]]
 
 
-class Lives(Columns):
-    """Follows the program on each GPU from taking memory to giving it back, which a run may do many times."""
+class CrashLoop(Detector):
+    kind = "crash_loop"
+    settings = CrashLoopSettings
+    listens_to = (WindowClosed, ObjectChanged, RunEnded, GpusReleased, TimePassed)
+    noun = "a crash loop"
+    causes = {
+        "xid": lambda pair: pair.same_workload() or broke_gpu(pair),
+        "memory_leak": Pair.same_workload,
+        **dict.fromkeys(("gpu_lost", "memory_errors"), broke_gpu),
+    }
+    precedence = 120
 
+    # The life of the program on each GPU, from taking memory to giving it back. A run may have many.
     lived_s = Column(np.float32)
     worked_s = Column(np.float32)
     peak_mib = Column(np.float32)
     # The longest that a program has lived in this run.
     longest_s = Column(np.float32)
 
-    def end(self, slots: list[int]) -> None:
-        self.longest_s[slots] = np.maximum(self.longest_s[slots], self.lived_s[slots])
-        self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._failures: _Failures = {}
 
-    def follow(self, window: Window) -> Ints:
-        """Returns the GPUs whose program has just gone. The caller ends their lives."""
-        now = window.readings
-        held = window.placement.run >= 0
+    def save(self) -> Section:
+        return {**super().save(), **nest("failures", to_section(self._failures))}
+
+    def restore(self, saved: Section) -> bool:
+        failures = from_section(unnest("failures", saved), _Failures)
+        if failures is None or not super().restore(saved):
+            return False
+        self._failures = failures
+        return True
+
+    def expires_ms(self, incident: Incident) -> int:
+        return quiet_after_ms(incident)
+
+    def observe(self, event: Event) -> Sequence[Finding]:
+        match event:
+            case WindowClosed():
+                return self._follow_lives(event)
+            case ObjectChanged(before=Pod() as before, after=Pod() as after) if before.uid == after.uid:
+                return self._note_pod(before, after, event.at_ms)
+            case RunEnded():
+                return self._end_life(event.gpus, event.at_ms, ended=True)
+            case GpusReleased():
+                self.reset(event.slots)
+            case TimePassed():
+                self._failures = {
+                    subject: each for subject, each in self._failures.items() if each[0] >= event.at_ms
+                }
+        return ()
+
+    def _note_pod(self, before: Pod, after: Pod, now_ms: int) -> list[Finding]:
+        holder = holder_of(Binding(after.run or "?", ()), after)
+        if reason := pod_failure(before, after):
+            gpus, ended = self.cluster.run_members(holder.run), after.state == "finished"
+            lived_s = (now_ms - min(gpu.since_ms for gpu in gpus)) / 1000 if gpus else 0
+            failure = replace(_failure(now_ms, holder, ended, reason, lived_s, gpus), pod=after.name)
+            return self._add(
+                holder, gpus, failure, min(max(after.restarts - before.restarts, 1), _MAX_FAILURES)
+            )
+        if after.state == "finished" != before.state and after.exit_code == 0:
+            self._succeeded(holder.qualified)
+        return []
+
+    def _follow_lives(self, event: WindowClosed) -> list[Finding]:
+        now, held = event.window.readings, event.window.placement.run >= 0
         gone = held & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib <= _UNLOADED * self.peak_mib)
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, where=held, casting="same_kind")
         self.lived_s[:] += now.covered_s * held
         self.worked_s[:] += now.covered_s * held * np.fmin(now.busy_share, 1)
-        return where_true(gone)
+        by_run: dict[str, list[Gpu]] = defaultdict(list)
+        for gpu in sorted(map(self.cluster.gpu, where_true(gone).tolist()), key=lambda gpu: gpu.order):
+            if holder := gpu.holder:
+                by_run[holder.run].append(gpu)
+        return [
+            each for _, gpus in sorted(by_run.items()) for each in self._end_life(gpus, event.at_ms, False)
+        ]
+
+    def _end_life(self, gpus: Sequence[Gpu], at_ms: int, ended: bool) -> list[Finding]:
+        """The program on these GPUs, all of one run, has given them or its memory back."""
+        slots, holder = [gpu.slot for gpu in gpus], gpus[0].holder
+        lived_s, worked_s, peak_mib = (
+            float(each[slots].max()) for each in (self.lived_s, self.worked_s, self.peak_mib)
+        )
+        self.longest_s[slots] = np.maximum(self.longest_s[slots], self.lived_s[slots])
+        self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
+        if holder is None or holder.exits_known or holder.shared or holder.workload_class == "interactive":
+            return []
+        if lived_s > _SHORT_LIFE_S:
+            self._succeeded(_subject(holder, gpus))
+        if lived_s > _SHORT_LIFE_S or not lived_s:
+            return []
+        past_s = np.sort(self.cluster.baselines.run_duration_s[self.cluster.baseline_of(slots[0])])
+        usual_s = float(
+            np.fmax(past_s[np.count_nonzero(~np.isnan(past_s)) // 2], self.longest_s[slots].max())
+        )
+        cut_short = worked_s <= _LITTLE_WORK * lived_s or lived_s <= _OF_USUAL_DURATION * usual_s
+        failure = _failure(at_ms, holder, ended, "", lived_s, gpus)
+        return self._add(holder, gpus, replace(failure, peak_mib=peak_mib, doubtful=not cut_short))
+
+    def _succeeded(self, subject: str) -> None:
+        """Of a thousand tasks a few may fail, with no loop in it."""
+        if subject in self._failures:
+            until_ms, failures = self._failures[subject]
+            self._failures[subject] = until_ms, [each for each in failures if each.reason and not each.ended]
+
+    def _add(self, holder: Holder, gpus: Sequence[Gpu], failure: Failure, times: int = 1) -> list[Finding]:
+        profile = self.cluster.overrides.profile_for(gpus[0].model if gpus else "", (holder,))
+        settings, subject, at_ms = profile.of(CrashLoopSettings), _subject(holder, gpus), failure.at_ms
+        earlier = self._failures.get(subject, (0, []))[1]
+        failures = [each for each in earlier if at_ms - each.at_ms <= 1000 * settings.within_s]
+        if settings.severity == "off" or any(_is_echo(failure, each) for each in failures):
+            return []
+        if same_run := [each for each in earlier if each.run == failure.run and failure.reason]:
+            failure = replace(failure, lived_s=(at_ms - same_run[-1].at_ms) / 1000)
+        # Several restarts that are reported together share one life.
+        new = [replace(failure, lived_s=failure.lived_s / times)] * times
+        failures = [*failures, *new][-_MAX_FAILURES:]
+        self._failures[subject] = at_ms + 1000 * settings.within_s, failures
+        loop = _loop_in(failures, settings)
+        return [self._report(subject, holder, loop, new, profile)] if loop else []
+
+    def _report(
+        self, subject: str, holder: Holder, loop: list[Failure], new: list[Failure], profile: Profile
+    ) -> Firing:
+        settings, last = profile.of(CrashLoopSettings), loop[-1]
+        incident = self.cluster.incidents(self.kind).get(subject)
+        new, started_ms = (new, to_ms(incident.began_at)) if incident else (loop, loop[0].at_ms)
+        lost: Counter[str] = Counter()
+        for each in (each for each in new if not each.doubtful):
+            # A run that had worked for long before it first failed didn't waste all of that.
+            lost.update(
+                by_model(each.models, min(each.lived_s, settings.within_s / settings.failures) / 3600)
+            )
+        count = len(new) + int(incident.facts.get("failures", 0) if incident else 0)
+        certain = holder.workload and sum(each.doubtful for each in loop[-settings.failures - 1 :]) <= 1
+        return Firing(
+            subject=subject,
+            lost_gpu_hours=lost,
+            losing_gpus=by_model(last.models) or None,
+            explanation=_explain(loop, count, started_ms, holder.job),
+            severity=Severity.WARNING if certain else Severity.INFO,
+            profile=profile,
+            started_ms=started_ms,
+            nodes=[gpu.node for gpu in last.gpus] or None,
+            gpus=last.gpus[:MAX_GPUS_LISTED] or None,
+            owner=owner_of(holder),
+        )
 
 
-def loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[Failure]:
+def _subject(holder: Holder, gpus: Sequence[Gpu]) -> str:
+    """Unnamed runs can be told to be one program only by coming back to the same GPU."""
+    return holder.qualified or (f"{gpus[0].node}/{gpus[0].info.id}" if gpus else holder.run)
+
+
+def _failure(
+    at_ms: int, holder: Holder, ended: bool, reason: str, lived_s: float, gpus: Sequence[Gpu]
+) -> Failure:
+    refs, models = tuple(gpu.ref for gpu in gpus), tuple(gpu.model for gpu in gpus)
+    return Failure(at_ms, holder.run, ended, reason, lived_s, refs, models)
+
+
+def _is_echo(failure: Failure, earlier: Failure) -> bool:
+    if failure.at_ms - earlier.at_ms >= _TOGETHER_MS:
+        return False
+    if failure.run == earlier.run:
+        return not failure.pod or failure.pod != earlier.pod
+    # Short tasks that run side by side are not one another's restarts.
+    return not failure.reason and failure.at_ms - 1000 * failure.lived_s < earlier.at_ms - _TOGETHER_MS / 2
+
+
+def _by_minute(loop: Sequence[Failure]) -> Series:
+    ago = Counter((loop[-1].at_ms - each.at_ms) // 60_000 for each in loop)
+    counts = tuple(float(ago[minute]) for minute in reversed(range(_EVIDENCE_MINUTES)))
+    return Series("Failures", "a minute", to_datetime(loop[-1].at_ms), 60, counts)
+
+
+def _loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[Failure]:
     """The failures that make a loop with the last one. Replicas that each restart once make none."""
     last = failures[-1]
     alike = [
@@ -114,7 +286,7 @@ def loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[Fa
     return alike if len(alike) > settings.failures and regular else []
 
 
-def explain(loop: Sequence[Failure], count: int, since_ms: int, job: str) -> Finding:
+def _explain(loop: Sequence[Failure], count: int, since_ms: int, job: str) -> Explanation:
     last = loop[-1]
     span = duration((last.at_ms - since_ms) / 1000)
     job = "An unnamed job" if job == "an unnamed job" else job
@@ -128,11 +300,12 @@ def explain(loop: Sequence[Failure], count: int, since_ms: int, job: str) -> Fin
         action = "Read the last attempt's log"
     if last.reason == "OOMKilled":
         action = "Raise its limit on host memory, or lower what it loads"
-    return Finding(
+    return Explanation(
         summary,
         f"{action}, and suspend it until it is fixed so that its GPUs go to other work.",
         blame="application",
         reference="its pods' exit codes" if last.reason else "how long its runs last, and how much they work",
         cause=last.reason or "short runs",
         facts={"failures": count},
+        evidence=[_by_minute(loop)],
     )

@@ -8,26 +8,32 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import (
+from detectors.base import LIST_PROCESSES
+from detectors.baselines import Baselines, Usual
+from detectors.causes import (
+    BROKEN_RUN,
+    FRESH,
+    set_off,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Bools, Column, Floats, Ints, where_true
+from detectors.findings import Explanation
+from detectors.groups import group_count, group_highest
+from detectors.settings import DetectorSettings, Ratio, Seconds
+from detectors.verdicts import (
     CRITICAL,
     RESTARTS_WAIT,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines, Usual
-from detectors.columns import Bools, Column, Floats, Ints, where_true
-from detectors.groups import group_count, group_highest
 from detectors.window import Window
-from detectors.workload.ranks import RankReader, Ranks
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import SIGNS_OF_WORK, Barriers, Ranks
 from schemas.incidents import Incident, name_gpus
 from schemas.text import counted, duration
 
-_SIGNS = ("power_w", "memory_activity_pct", "dram_activity_pct")
 # Each shorter pause takes this much off the longest, so that one freak stall is forgotten in time.
 _PAUSE_FADE = 0.01
 _MISSED_SAMPLES, _SET_OFF_WITHIN_S = 3, 600
@@ -35,9 +41,28 @@ _MISSED_SAMPLES, _SET_OFF_WITHIN_S = 3, 600
 _TOLD_AS_SILENT_S = 270
 
 
-class Hang(RankReader, Detector):
+class HangSettings(DetectorSettings, frozen=True):
+    # PyTorch aborts a stuck collective at ten minutes, and checkpoints take up to three.
+    hold_s: Seconds = 270
+    """The shortest hang."""
+    pause_margin: Ratio = 1.3
+    """How many times the longest pause it must last."""
+    max_pause_s: Seconds = 1800
+    """A longer pause is never learned."""
+    clear_s: Seconds = 60
+    """How long the run must be back at work."""
+
+
+class Hang(WindowDetector):
     kind = "hang"
-    needs = (("utilization_pct",), _SIGNS)
+    settings = HangSettings
+    noun = "a hang"
+    first_command = LIST_PROCESSES
+    causes = BROKEN_RUN | {"link_errors": set_off}
+    precedence = 100
+    # Each hang is urgent, so only those that come together share an alert.
+    same_bug_within = FRESH
+    needs = (("utilization_pct",), SIGNS_OF_WORK)
     also_reads = ("tensor_activity_pct", "sm_clock_mhz")
 
     paused_s = Column(np.float32)
@@ -47,27 +72,17 @@ class Hang(RankReader, Detector):
     unread_s = Column(np.float32)
 
     def recall(self, slots: list[int], incident: Incident) -> None:
-        self.assume_work(slots, incident.facts.get("working_power_w", np.nan))
         self.hung[slots] = True
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        if not window.has(*_SIGNS):
+        if (ranks := window.of(Barriers).ranks) is None:
             return None
-        now, runs = window.readings, window.placement.run
-        ranks = self.read_ranks(window, baselines)
+        now, runs, paused = window.readings, window.placement.run, window.of(Barriers).waiting
         self.unread_s[:] = np.where(now.metric_bits > 0, 0, self.unread_s + window.length_s)
         if self.is_quiet(ranks.spinning | self.hung | (self.paused_s + self.ending_s > 0)):
-            self.learn_work(window, ranks.working)
             return None
-        reporting, spinning, working = (
-            group_count(each, runs) for each in (ranks.read, ranks.spinning, ranks.working)
-        )
-        # The others also wait while one rank, or one node, saves or evaluates.
-        few_work = (working == 0) | ((2 * spinning >= reporting) & (working <= np.maximum(reporting // 8, 1)))
-        paused = (spinning > 0) & (4 * spinning >= reporting) & few_work
+        reporting, working = group_count(ranks.read, runs), group_count(ranks.working, runs)
         resumed, over = (working > 0) & ~paused, (reporting > 0) & ~paused
-        window.waiting[:] = paused
-        self.learn_work(window, ranks.working & ~paused)
 
         covered_s = group_highest(now.covered_s, runs)
         longest_s = baselines.usual(Usual.longest_pause_s, window.placement.baseline, after_s=1)
@@ -125,7 +140,7 @@ class Hang(RankReader, Detector):
         where = "of each rank, and compare them" if len(members) > 1 else f"on {case.node}"
         return members[:0], "", f"Take stack traces (`py-spy dump --pid PID`) {where}"
 
-    def _explain(self, window: Window, ranks: Ranks, longest_s: Floats, case: Case) -> Finding:
+    def _explain(self, window: Window, ranks: Ranks, longest_s: Floats, case: Case) -> Explanation:
         now, members = window.readings, case.member_slots
         spinning = members[ranks.spinning[members]]
         power_w, working_w = (
@@ -148,7 +163,7 @@ class Hang(RankReader, Detector):
         evidence.append(window.utilization_series(spinning))
         if len(odd):
             evidence.append(window.utilization_series(odd, "Utilisation of the odd rank"))
-        return Finding(
+        return Explanation(
             summary=f"{summary}.",
             action=f"{advice}; then restart the job from its last checkpoint.",
             blame="application",

@@ -4,21 +4,28 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import (
+from detectors.base import LIST_PROCESSES
+from detectors.baselines import Baselines
+from detectors.causes import (
+    BROKEN_RUN,
+    Pair,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Bools, Column
+from detectors.findings import Explanation
+from detectors.settings import DetectorSettings, Seconds
+from detectors.verdicts import (
     INFO,
     RESTARTS_WAIT,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines
-from detectors.columns import Bools, Column
 from detectors.window import Window
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import Barriers
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration
 
@@ -31,8 +38,20 @@ _BLIP_ALLOWANCE = 0.12
 _TICK_WEIGHT = 0.3
 
 
-class IdleHolding(Detector):
+class IdleHoldingSettings(DetectorSettings, frozen=True):
+    info_after_s: Seconds = 600
+    """Idle time until `info`."""
+    warning_after_s: Seconds = 1800
+    """Idle time until `warning`."""
+
+
+class IdleHolding(WindowDetector):
     kind = "idle_holding"
+    settings = IdleHoldingSettings
+    noun = "idle GPUs"
+    first_command = LIST_PROCESSES
+    causes = BROKEN_RUN | {"hang": Pair.same_run, "imbalance": Pair.covers, "crash_loop": Pair.same_workload}
+    precedence = 140
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "memory_used_mib")
     info_can_be_raised = True
@@ -46,7 +65,7 @@ class IdleHolding(Detector):
     quiet_windows = Column(np.float32)
     last_quiet_windows = Column(np.float32, np.nan)
     # How often it has become busy. The first time is its start.
-    wakings = Column(np.int32, optional=True)
+    wakings = Column(np.int32)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now = window.readings
@@ -85,7 +104,7 @@ class IdleHolding(Detector):
             RESTARTS_WAIT,
             tuned.info_after_s,
             # Sparse samples can miss every burst, of work that has them. And a hang must be told first.
-            needs_samples=(self.wakings > 1) | window.waiting,
+            needs_samples=(self.wakings > 1) | window.of(Barriers).waiting,
         )
         return Verdicts(levels, covered_s, policy, partial(_explain, window), idle_share)
 
@@ -102,7 +121,7 @@ class IdleHolding(Detector):
         return tick
 
 
-def _explain(window: Window, case: Case) -> Finding:
+def _explain(window: Window, case: Case) -> Explanation:
     memory_gib = window.readings.memory_floor_mib[case.slots].sum() / 1024
     memory = f", with {memory_gib:,.1f} GiB in use" if memory_gib >= 0.1 else ""
     them = case.verb("it", "them")
@@ -112,7 +131,7 @@ def _explain(window: Window, case: Case) -> Finding:
         action = f"Ask the owner to put {them} to work or to request fewer GPUs."
     else:
         action = f"Ask the owner whether the job is stuck or forgotten, and stop it to free {them}."
-    return Finding(
+    return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} been held by {case.job} for "
         f"{duration(case.held_s)} with no sustained compute{memory}.",
         action=action,

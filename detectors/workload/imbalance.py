@@ -10,22 +10,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.base import (
+from detectors.baselines import Baselines
+from detectors.causes import (
+    BROKEN_RUN,
+    Pair,
+    set_off_or_on_it,
+)
+from detectors.cluster import Tuned
+from detectors.columns import Bools, Column, Floats, Ints, any_in_row, where_true
+from detectors.findings import Explanation
+from detectors.groups import GroupStats, group_count, share_of_job_loss
+from detectors.settings import DetectorSettings, Fraction, Percent, Seconds
+from detectors.verdicts import (
     INFO,
     NOBODY,
     WARNING,
     Case,
-    Detector,
-    Finding,
     HoldPolicy,
-    Tuned,
     Verdicts,
     verdict_levels,
 )
-from detectors.baselines import Baselines
-from detectors.columns import Bools, Column, Floats, Ints, any_in_row, where_true
-from detectors.groups import GroupStats, group_count, share_of_job_loss
 from detectors.window import Window
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import Barriers
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.incidents import Incident, Severity
 from schemas.text import duration
@@ -82,8 +89,29 @@ class _Gaps:
     compared: Bools
 
 
-class Imbalance(Detector):
+class ImbalanceSettings(DetectorSettings, frozen=True):
+    min_gap_pct: Percent = 15.0
+    """The least gap: in points of utilisation, or as a share of SM activity."""
+    min_power_gap: Fraction = 0.20
+    """The least gap in power."""
+    hold_s: Seconds = 300
+    """How long the smoothed gap must last."""
+    clear_s: Seconds = 300
+    """How long it must be gone."""
+
+
+class Imbalance(WindowDetector):
     kind = "imbalance"
+    settings = ImbalanceSettings
+    noun = "an imbalance"
+    first_command = "nvidia-smi pmon -c 5"
+    causes = (
+        BROKEN_RUN
+        | dict.fromkeys(("link_errors", "throttling"), set_off_or_on_it)
+        | {"hang": Pair.same_run, "crash_loop": Pair.same_workload}
+    )
+    precedence = 130
+    is_side_effect = True
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "power_w", "sm_clock_mhz")
 
@@ -116,7 +144,7 @@ class Imbalance(Detector):
         groups = np.where(replica, placed.baseline + self.capacity, placed.peers)
         load_pct = np.where(replica, self._smooth_load(window), now.utilization_pct)
         everyone = GroupStats(load_pct, groups)
-        compared = (everyone.size > 1) & ~np.isnan(now.utilization_pct) & ~window.waiting
+        compared = (everyone.size > 1) & ~np.isnan(now.utilization_pct) & ~window.of(Barriers).waiting
         loaded = compared & (everyone.highest >= _LOADED_PCT)
         unused = loaded & now.idle & (~replica | (load_pct <= IDLE_UTILIZATION_PCT))
 
@@ -235,7 +263,7 @@ class Imbalance(Detector):
         near = gaps.compared[group] & (apart < max(_IN_STEP, apart.max() / _STANDS_OUT_TIMES))
         return bool(2 * np.count_nonzero(near) > np.count_nonzero(~np.isnan(gaps.own[group, _UTILIZATION])))
 
-    def _explain(self, window: Window, gaps: _Gaps, case: Case) -> Finding:
+    def _explain(self, window: Window, gaps: _Gaps, case: Case) -> Explanation:
         slot, _ = case.worst(_widest(self.mean_gap))
         group = where_true(gaps.groups == gaps.groups[slot])
         peers = np.setdiff1d(group, case.slots)
@@ -288,7 +316,7 @@ class Imbalance(Detector):
         if len(peers):
             evidence.append(window.series(f"{name} of its peers", unit, ring, peers))
         others = "replicas" if gaps.replica[slot] else "ranks"
-        return Finding(
+        return Explanation(
             summary,
             action,
             "application",

@@ -1,295 +1,60 @@
-"""The memory floor keeps rising.
+"""The memory floor keeps rising, fast enough to fill the card."""
 
-A trend test can't tell a leak from a warm-up or a single step. So the recent past is cut into four
-blocks, and a leak is a floor that rises from each block to the next without slowing down.
-"""
-
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from detectors.base import (
-    CRITICAL,
-    INFO,
-    WARNING,
-    Case,
-    Detector,
-    Finding,
-    HoldPolicy,
-    Tuned,
-    Verdicts,
-    verdict_levels,
-)
-from detectors.baselines import Baselines, Usual
-from detectors.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
+from detectors.base import LIST_PROCESSES
+from detectors.baselines import Baselines
+from detectors.cluster import Tuned
+from detectors.columns import read_ring
+from detectors.findings import Explanation
+from detectors.settings import DetectorSettings, Positive, Seconds
+from detectors.verdicts import CRITICAL, INFO, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
 from detectors.window import Window
-from detectors.workload.stairs import (
-    may_be_staircase,
-    staircase_mib_per_cell,
-    without_jumps,
-    without_largest_step,
-)
+from detectors.windowed import WindowDetector
+from detectors.workload.memory_trend import Floor, MemoryTrend
 from schemas.text import duration
 
-_FINE_STEP_S, _COARSE_STEP_S = 60, 900
-_BLOCKS = 4
+
+class MemoryLeakSettings(DetectorSettings, frozen=True):
+    min_growth_mib: Positive = 200
+    """The least growth that counts."""
+    horizon_s: Seconds = 24 * 3600
+    """A leak counts if it fills the card within this."""
+    critical_within_s: Seconds = 1800
+    """It is critical within this."""
+    hold_s: Seconds = 180
+    """How long the trend must show."""
+    clear_s: Seconds = 300
+    """How long the floor must look flat."""
 
 
-class _Scale(NamedTuple):
-    step_s: int
-    block_steps: int
-    # A short look is easier to fool, so it must see a straight line and an early end.
-    evenness: float
-    horizon_s: float = np.inf
-
-    @property
-    def block_s(self) -> int:
-        return self.step_s * self.block_steps
-
-    @property
-    def block_starts(self) -> list[int]:
-        return list(range(0, _BLOCKS * self.block_steps, self.block_steps))
-
-
-# A leak in steps puts one or two of them in a block, so the longer scales let rises differ that much.
-_SCALES = (
-    _Scale(_FINE_STEP_S, 4, evenness=0.85, horizon_s=3600),
-    _Scale(_FINE_STEP_S, 8, evenness=0.85, horizon_s=4 * 3600),
-    _Scale(_FINE_STEP_S, 12, evenness=0.4),
-    _Scale(_FINE_STEP_S, 15, evenness=0.4),
-    _Scale(_COARSE_STEP_S, 3, evenness=0.4),
-    _Scale(_COARSE_STEP_S, 6, evenness=0.4),
-)
-_DEFAULT_SCALE, _STAIRS_SCALE = 2, 3
-_MOSTLY_AT_WORK, _LOADED_SHARE = 0.7, 0.4
-_SCALES_STEP_S = np.array([scale.step_s for scale in _SCALES])
-# A warm-up slows down: its last rise is well short of its largest. Steps vary more by themselves.
-_LAST_RISE_SHARE, _LAST_STEP_SHARE = 0.85, 0.65
-# Loading and compiling take memory in steps. They are over once the GPU has worked a while.
-_WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
-# With the card's size unknown, this much is taken to be left.
-_BLIND_FREE_MIB = 10 * 1024
-# A rise that gives back this much of itself, or this much at all, was one tooth of a sawtooth.
-_TOOTH_FALL, _TOOTH_FALL_MIB = 0.75, 2048
-_URGENT_S = 3600
-_LONGEST_TOOTH_S, _LARGEST_TOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
-
-
-@dataclass(frozen=True)
-class _Trend:
-    leaking: Bools
-    settled: Bools
-    rate_mib_per_s: Floats
-
-
-class _Span(NamedTuple):
-    """Some GPUs' cells at one scale, with each block's floor."""
-
-    number: int
-    slots: Ints
-    cells: Floats
-    floors: Floats
-    smooth: Bools
-
-
-class MemoryLeak(Detector):
+class MemoryLeak(WindowDetector):
     kind = "memory_leak"
+    settings = MemoryLeakSettings
+    noun = "a memory leak"
+    first_command = LIST_PROCESSES
+    precedence = 110
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib", "utilization_pct")
 
-    fine_mib = Column(np.float32, np.nan, 72)
-    coarse_mib = Column(np.float32, np.nan, 24)
-    age_s = Column(np.float32)
-    worked_s = Column(np.float32)
-    # The scale at which it last looked like a leak, which is the one that must see it stop.
-    scale = Column(np.int8, _DEFAULT_SCALE)
-    has_leaked = Column(np.bool_)
-    # Where the present rise began and how far it has got, and the top of any rise that was given back.
-    rise_from_mib = Column(np.float32, np.nan)
-    rise_to_mib = Column(np.float32, np.nan)
-    tooth_mib = Column(np.float32)
-    last_floor_mib = Column(np.float32, np.nan)
-    last_jump_mib = Column(np.float32, np.nan)
-
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        now, owners = window.readings, window.placement.baseline
-        floor_mib = self._record_floor(window)
-        free_mib = np.maximum(window.memory_total_mib - floor_mib, 0)
-        self._notice_teeth(floor_mib)
-        trend = self._trend(window, tuned, floor_mib, free_mib)
-        left_s = free_mib / trend.rate_mib_per_s
-
-        # Growth towards a size at which this workload has settled before is most likely a cache filling.
-        familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
-        severity = np.where(left_s <= tuned.critical_within_s, CRITICAL, np.where(familiar, INFO, WARNING))
-        if len(slots := where_true(trend.leaking)):
-            severity[slots[self._may_be_a_tooth(window, slots, floor_mib[slots], left_s[slots])]] = INFO
-        self.has_leaked[trend.leaking & ~familiar] = True
-        window.leaked[:] = self.has_leaked
-        healthy = trend.settled & ~self.has_leaked
-        baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
-        if self.is_quiet(trend.leaking):
+        leaks = window.of(MemoryTrend)
+        if self.is_quiet(leaks.leaking):
             return None
-
-        levels = verdict_levels(trend.leaking, severity, trend.settled)
-        explain = partial(self._explain, window, trend.rate_mib_per_s, left_s)
-        policy = HoldPolicy(tuned.hold_s, tuned.clear_s, needs_samples=True)
-        return Verdicts(levels, now.covered_s, policy, explain)
-
-    def _may_be_a_tooth(self, window: Window, slots: Ints, floor_mib: Floats, left_s: Floats) -> Bools:
-        """A young, modest rise may still be given back, so it can wait while there is time to."""
-        cells = read_ring(self.fine_mib, _FINE_STEP_S * 1000, window.end_ms, slots)
-        lowest_mib = np.fmin.reduce(cells, axis=1)
-        grown_mib = floor_mib - lowest_mib
-        rising_s = _FINE_STEP_S * np.argmax(cells[:, ::-1] <= (lowest_mib + grown_mib / 100)[:, None], axis=1)
-        young: Bools = (rising_s < _LONGEST_TOOTH_S) & (_SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S)
-        young |= self.scale[slots] < _DEFAULT_SCALE
-        young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_TOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
-        return young
-
-    def _notice_teeth(self, floor_mib: Floats) -> None:
-        change_mib = floor_mib - self.last_floor_mib
-        np.copyto(self.last_floor_mib, floor_mib, where=~np.isnan(floor_mib), casting="same_kind")
-        np.copyto(
-            self.last_jump_mib, change_mib, where=change_mib >= _TOOTH_FALL_MIB / 2, casting="same_kind"
-        )
-        # A phase that gives back just what it took, such as an evaluation, says nothing of the rise under it.
-        returned = np.abs(change_mib + self.last_jump_mib) <= self.last_jump_mib / 5
-        if np.count_nonzero(returned):
-            for level_mib in (self.rise_from_mib, self.rise_to_mib):
-                level_mib[returned] = np.minimum(level_mib, floor_mib)[returned]
-            self.rise_from_mib[returned] -= self.last_jump_mib[returned]
-            self.last_jump_mib[returned] = np.nan
-
-        fall_mib = self.rise_to_mib - floor_mib
-        fallen = fall_mib >= np.minimum(
-            _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib), _TOOTH_FALL_MIB
-        )
-        if np.count_nonzero(fallen):
-            self.tooth_mib[fallen] = (self.rise_to_mib + fall_mib / 4)[fallen]
-            self.rise_from_mib[fallen] = self.rise_to_mib[fallen] = np.nan
-
-    def _ring(self, step_s: int) -> Floats:
-        return self.fine_mib if step_s == _FINE_STEP_S else self.coarse_mib
-
-    def _record_floor(self, window: Window) -> Floats:
-        now = window.readings
-        self.age_s[:] += now.covered_s
-        # A source with no utilisation can't show that start-up is over, so it gets the benefit.
-        self.worked_s[:] += np.where(now.idle, 0, now.covered_s)
-        warm = (self.worked_s >= _WARM_AFTER_WORK_S) | (self.age_s >= _WARM_AFTER_AGE_S)
-        floor_mib = np.where(warm & (window.placement.run >= 0), now.memory_floor_mib, np.nan)
-        for step_s in (_FINE_STEP_S, _COARSE_STEP_S):
-            write_ring(self._ring(step_s), step_s * 1000, window.previous_end_ms, window.end_ms, floor_mib)
-        return floor_mib
-
-    def _trend(self, window: Window, tuned: Tuned, floor_mib: Floats, free_mib: Floats) -> _Trend:
-        trend = _Trend(
-            np.zeros(self.capacity, bool), np.zeros(self.capacity, bool), np.full(self.capacity, np.nan)
-        )
-        grown = floor_mib - np.fmin.reduce(self.coarse_mib, axis=1) >= tuned.min_growth_mib
-        # Most GPUs have not grown in hours, and need no closer look.
-        trend.settled[:] = ~grown & ~np.isnan(floor_mib)
-        trend.settled[:] &= self.age_s >= (_BLOCKS - 1) * _SCALES[_DEFAULT_SCALE].block_s
-        if len(slots := where_true(grown)):
-            rings = {
-                step_s: read_ring(self._ring(step_s), step_s * 1000, window.end_ms, slots)
-                for step_s in (_FINE_STEP_S, _COARSE_STEP_S)
-            }
-            self._look_at_each_scale(tuned, slots, rings, floor_mib, free_mib, trend)
-            # Cells run in a notebook take memory in steps too, with long rests between them.
-            stepped = ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
-            stepped &= may_be_staircase(rings[_FINE_STEP_S], tuned.min_growth_mib[slots])
-            if len(slots := slots[stepped]):
-                self._look_for_stairs(tuned, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
-        return trend
-
-    def _look_at_each_scale(
-        self,
-        tuned: Tuned,
-        slots: Ints,
-        rings: dict[int, Floats],
-        floor_mib: Floats,
-        free_mib: Floats,
-        trend: _Trend,
-    ) -> None:
-        """Longest first, so that the freshest rate stands where several scales agree."""
-        for number, scale in reversed(list(enumerate(_SCALES))):
-            cells = rings[scale.step_s][:, -_BLOCKS * scale.block_steps :]
-            early = cells[:, : -scale.block_steps]
-            smooth = np.add.reduce(early[:, 1:] > early[:, :-1], axis=1) / (early.shape[1] - 1) > 0.7
-            floors = np.fmin.reduceat(cells, scale.block_starts, axis=1)
-            if np.count_nonzero(smooth):
-                cells = cells.copy()
-                cells[smooth] = without_jumps(cells[smooth])
-                floors = np.fmin.reduceat(cells, scale.block_starts, axis=1)
-            # Most have taken one step and stayed there.
-            rising = np.logical_and.reduce(floors[:, 1:] > floors[:, :-1], axis=1)
-            own = where_true(self.scale[slots] == number)
-            if np.count_nonzero(rising):
-                some = slots[rising]
-                span = _Span(number, some, cells[rising], floors[rising], smooth[rising])
-                self._look(tuned, span, floor_mib[some], free_mib[some], trend)
-            if len(own):
-                some, floors = slots[own], floors[own]
-                flat = floor_mib[some] - floors[:, 1] < tuned.min_growth_mib[some] / 4
-                trend.settled[some[flat | (floors[:, -1] <= self.tooth_mib[some])]] = True
-
-    def _look_for_stairs(
-        self, tuned: Tuned, slots: Ints, cells: Floats, free_mib: Floats, trend: _Trend
-    ) -> None:
-        rate = staircase_mib_per_cell(cells, tuned.min_growth_mib[slots]) / _FINE_STEP_S
-        leaking = np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * tuned.horizon_s[slots]
-        leaking &= cells[:, -1] > self.tooth_mib[slots]
-        rising = slots[leaking]
-        self.scale[rising], trend.leaking[rising], trend.rate_mib_per_s[rising] = (
-            _STAIRS_SCALE,
-            True,
-            rate[leaking],
+        urgent = leaks.left_s <= tuned.critical_within_s
+        severity = np.select([leaks.young, urgent, leaks.familiar], [INFO, CRITICAL, INFO], WARNING)
+        return Verdicts(
+            verdict_levels(leaks.leaking, severity, leaks.settled),
+            window.readings.covered_s,
+            HoldPolicy(tuned.hold_s, tuned.clear_s, needs_samples=True),
+            partial(self._explain, window),
         )
 
-    def _look(self, tuned: Tuned, span: _Span, floor_mib: Floats, free_mib: Floats, trend: _Trend) -> None:
-        number, slots, cells, floors, smooth = span
-        scale = _SCALES[number]
-        rises = floors[:, 1:] - floors[:, :-1]
-        largest = rises.max(axis=1)
-        # The first rise may hold the leak's start, so the rate comes from the other two.
-        rate = (floors[:, -1] - floors[:, 1]) / (2 * scale.block_s)
-        horizon_s = np.minimum(scale.horizon_s, tuned.horizon_s[slots])
-        leaking = (
-            (floors[:, -1] - floors[:, 0] >= tuned.min_growth_mib[slots])
-            & (rises.min(axis=1) >= scale.evenness * largest)
-            & (np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * horizon_s)
-        )
-        at_work = self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots]
-        # Steps from next to nothing are a program that is still loading.
-        loaded = floors[:, 0] >= _LOADED_SHARE * floors[:, -1]
-        leaking &= smooth | (at_work | loaded if scale.step_s > _FINE_STEP_S else at_work & loaded)
-        leaking &= rises[:, -1] >= np.where(smooth, _LAST_RISE_SHARE, _LAST_STEP_SHARE) * largest
-        if scale.step_s > _FINE_STEP_S:
-            # Dips in a level floor can happen to get shallower, but a leak stands higher than it mostly did.
-            leaking &= (cells[:, : 2 * scale.block_steps] >= floors[:, -1:]).mean(axis=1) < 0.3
-        elif len(stepped := where_true(leaking & ~smooth)):
-            # One late step can make a warm-up that has levelled off look as if it went on.
-            others = np.diff(without_largest_step(cells[stepped])[:, :: scale.block_steps], axis=1)
-            leaking[stepped] = others[:, -1] >= _LAST_STEP_SHARE * others.max(axis=1)
-        # Where the rise is smooth, the last block shows whether it has already stopped.
-        leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
-        leaking &= floors[:, -1] > self.tooth_mib[slots]
-        rising = slots[leaking]
-        self.rise_from_mib[rising] = np.fmin(self.rise_from_mib[rising], floors[leaking, 0])
-        # Where the trend has got to, which leaves out any shorter teeth on top of it.
-        top_mib = np.fmin(floor_mib, floors[:, -1] + rises[:, -1])
-        self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], top_mib[leaking])
-
-        self.scale[slots[leaking & ~trend.leaking[slots]]] = number
-        trend.leaking[rising] = True
-        trend.rate_mib_per_s[rising] = rate[leaking]
-
-    def _explain(self, window: Window, rate_mib_per_s: Floats, left_s: Floats, case: Case) -> Finding:
-        now = window.readings
+    def _explain(self, window: Window, case: Case) -> Explanation:
+        now, leaks = window.readings, window.of(MemoryTrend)
+        rate_mib_per_s, left_s = leaks.rate_mib_per_s, leaks.left_s
         sized = not np.isnan(left_s[case.slots]).any()
         slot, _ = case.worst(-left_s if sized else rate_mib_per_s)
         used_gib, rate_gib_per_h = now.memory_floor_mib[slot] / 1024, rate_mib_per_s[slot] * 3600 / 1024
@@ -299,28 +64,26 @@ class MemoryLeak(Detector):
             if sized
             else f"{used_gib:.1f} GiB (record memory.total to get the time until it runs out)"
         )
-        scale = _SCALES[self.scale[slot]]
-        step_s = scale.step_s
-        return Finding(
+        floor = leaks.floor_of(slot)
+        return Explanation(
             summary=f"Memory on {case.names} is rising by {rate_gib_per_h:.1f} GiB an hour under {case.job}; "
             f"it stands at {outlook}.",
             action="Checkpoint now, since running out of memory loses all work since the last one; then look "
             "for tensors that are kept across steps, such as losses logged with their graph.",
             blame="application",
-            reference=f"its own memory floor over the last {duration(_BLOCKS * scale.block_s)}",
+            reference=f"its own memory floor over the last {duration(floor.steps * floor.step_s)}",
             facts={
                 "memory_used_mib": now.memory_floor_mib[slot],
                 "memory_total_mib": window.memory_total_mib[slot],
                 "growth_mib_per_hour": rate_gib_per_h * 1024,
                 "time_to_oom_s": left_s[slot],
             },
-            evidence=[window.series("Memory floor", "MiB", self._ring(step_s), np.array([slot]), step_s)],
-            started_ms=self._onset_ms(window, slot),
+            evidence=[window.series("Memory floor", "MiB", floor.ring, np.array([slot]), floor.step_s)],
+            started_ms=_onset_ms(window, floor, slot),
         )
 
-    def _onset_ms(self, window: Window, slot: int) -> int:
-        """The last moment at which the floor was at its lowest, within the span that showed the leak."""
-        scale = _SCALES[self.scale[slot]]
-        cells = read_ring(self._ring(scale.step_s), scale.step_s * 1000, window.end_ms, np.array([slot]))[0]
-        newest_first = cells[::-1][: _BLOCKS * scale.block_steps]
-        return window.end_ms - int(np.nanargmin(newest_first)) * scale.step_s * 1000
+
+def _onset_ms(window: Window, floor: Floor, slot: int) -> int:
+    """The last moment at which the floor was at its lowest, within the span that showed the leak."""
+    cells = read_ring(floor.ring, floor.step_s * 1000, window.end_ms, np.array([slot]))[0]
+    return window.end_ms - int(np.nanargmin(cells[::-1][: floor.steps])) * floor.step_s * 1000

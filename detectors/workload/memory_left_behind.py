@@ -1,24 +1,73 @@
 """Memory is still held on a GPU that nobody has been given."""
 
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import numpy as np
 
-from detectors.base import WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import Baselines
+from detectors.causes import (
+    broke_gpu,
+)
+from detectors.cluster import Gpu, Holder, Tuned
 from detectors.columns import Column
+from detectors.findings import Explanation
+from detectors.settings import DetectorSettings, Positive, Seconds
+from detectors.verdicts import (
+    WARNING,
+    Case,
+    HoldPolicy,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.window import Window
+from detectors.windowed import WindowDetector
 from schemas.incidents import Incident
-from schemas.text import duration, listed
+from schemas.text import digest, duration, listed
 
 
-class MemoryLeftBehind(Detector):
+class MemoryLeftBehindSettings(DetectorSettings, frozen=True):
+    # Above what a display or a daemon takes.
+    min_held_mib: Positive = 2048
+    """The least that counts."""
+    hold_s: Seconds = 600
+    """How long it must stay."""
+    clear_s: Seconds = 60
+    """How long it must be gone."""
+
+
+class MemoryLeftBehind(WindowDetector):
     kind = "memory_left_behind"
+    settings = MemoryLeftBehindSettings
+    noun = "memory left behind"
+    causes = dict.fromkeys(("xid", "gpu_lost"), broke_gpu)
+    precedence = 150
+    faults_by = "gpu"
     scope = "node"
     needs = (("memory_used_mib",),)
     also_reads = ("utilization_pct",)
 
     was_held = Column(np.bool_)
+
+    @classmethod
+    def group_key(cls, incident: Incident) -> Hashable | None:
+        """Each run's leftovers have to be ended by hand, so another run's are other trouble."""
+        return (cls.kind, incident.run) if incident.run else None
+
+    def blamed_holder(self, gpu: Gpu) -> Holder | None:
+        return gpu.former
+
+    def subject_of(self, gpu: Gpu) -> str:
+        """A node has an incident for each run that left something there."""
+        for incident in self.cluster.incidents_on(self.kind, gpu.node):
+            if any(map(gpu.ref.is_same, incident.faulty_gpus)):
+                # After a cold start nothing else says who had the GPU.
+                return incident.subject.removeprefix(f"{self.kind}:")
+        return f"{gpu.node}/{digest(gpu.former.run if gpu.former else gpu.info.id)}"
+
+    def members(self, subject: str) -> Sequence[Gpu]:
+        on_node = super().members(subject) or super().members(subject.rpartition("/")[0])
+        return [gpu for gpu in on_node if self.subject_of(gpu) == subject]
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.was_held[slots] = True
@@ -45,13 +94,13 @@ class MemoryLeftBehind(Detector):
         )
 
 
-def _explain(window: Window, case: Case) -> Finding:
+def _explain(window: Window, case: Case) -> Explanation:
     memory_mib = float(window.readings.memory_floor_mib[case.slots].sum())
     uuids = {gpu.uuid for gpu in case.gpus}
     processes = {each.pid: each.program for each in case.notes.processes if each.gpu in uuids}
     names = [f"{program or 'a process'} (pid {pid})" for pid, program in processes.items()]
     gpus = ",".join(gpu.argument for gpu in case.gpus)
-    return Finding(
+    return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} had {memory_mib / 1024:.1f} GiB in use"
         f"{f' by {listed(names)}' if names else ''} for {duration(case.held_s)} with nobody holding "
         f"{case.verb('it', 'them')}{f', since {case.job} ended' if case.job else ''}.",

@@ -4,10 +4,26 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import INFO, WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
+from detectors.base import LIST_PROCESSES
 from detectors.baselines import Baselines, Usual
+from detectors.causes import (
+    Pair,
+)
+from detectors.cluster import Tuned
 from detectors.columns import Column, Floats, Ints, where_true
+from detectors.findings import Explanation
+from detectors.settings import DetectorSettings, Positive, Ratio, Seconds
+from detectors.verdicts import (
+    INFO,
+    WARNING,
+    Case,
+    HoldPolicy,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.window import Window
+from detectors.windowed import WindowDetector
+from detectors.workload.memory_trend import MemoryTrend
 from schemas.incidents import Incident
 
 # Healthy jobs take memory in steps as they start, and later phases jump by tens of GiB.
@@ -19,8 +35,27 @@ _RECENT_MEMORY_S = 300
 _PEAK_MEMORY_S = 14 * 86_400
 
 
-class MemorySpike(Detector):
+class MemorySpikeSettings(DetectorSettings, frozen=True):
+    min_ratio: Ratio = 1.25
+    """How many times the usual peak."""
+    min_jump_mib: Positive = 2048
+    """And by how much at least."""
+    hold_s: Seconds = 30
+    """How long it must last."""
+    clear_s: Seconds = 600
+    """How long it must be gone."""
+    adopt_after_s: Seconds = 3600
+    """When it is simply the new size."""
+
+
+class MemorySpike(WindowDetector):
     kind = "memory_spike"
+    settings = MemorySpikeSettings
+    noun = "a memory spike"
+    first_command = LIST_PROCESSES
+    causes = dict.fromkeys(("memory_leak", "outlier_run"), Pair.same_run)
+    precedence = 160
+    is_side_effect = True
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib",)
     info_can_be_raised = True
@@ -78,7 +113,7 @@ class MemorySpike(Detector):
         recent_mib = np.where(np.isnan(self.recent_mib[slots]), peak_mib, self.recent_mib[slots])
         weight = np.minimum(covered_s / _RECENT_MEMORY_S, 1)
         self.recent_mib[slots] = recent_mib + weight * (peak_mib - recent_mib)
-        if len(slots := slots[~window.leaked[slots]]):
+        if len(slots := slots[~window.of(MemoryTrend).leaked[slots]]):
             seconds = max(window.length_s, float(np.minimum.reduce(covered_s)))
             owners, peak_mib = window.placement.baseline[slots], now.memory_peak_mib[slots]
             baselines.learn_highest(
@@ -86,12 +121,12 @@ class MemorySpike(Detector):
             )
 
 
-def _explain(window: Window, usual_mib: Floats, case: Case) -> Finding:
+def _explain(window: Window, usual_mib: Floats, case: Case) -> Explanation:
     now = window.readings
     slot, _ = case.worst(now.memory_peak_mib)
     peak_mib, total_mib = now.memory_peak_mib[slot], now.memory_total_mib[slot]
     of_card = "" if np.isnan(total_mib) else f" of {total_mib / 1024:.1f}"
-    return Finding(
+    return Explanation(
         summary=f"Memory on {case.names} has jumped to {peak_mib / 1024:.1f}{of_card} GiB under {case.job}, "
         f"whose usual peak is {usual_mib[slot] / 1024:.1f} GiB.",
         action="Look for an unusually large batch or request, or a second process (`nvidia-smi`), and cap it "

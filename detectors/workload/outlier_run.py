@@ -1,14 +1,32 @@
 """A run lasts far longer, or holds far more memory, than its workload's earlier runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from detectors.base import WARNING, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import Baselines
+from detectors.causes import (
+    TROUBLED_RUN,
+    Pair,
+)
+from detectors.cluster import Tuned
 from detectors.columns import Bools, Column, Floats, Ints
+from detectors.events import Event, RunMeasured
+from detectors.findings import Explanation, Finding
+from detectors.settings import DetectorSettings, Ratio, Seconds
+from detectors.verdicts import (
+    WARNING,
+    Case,
+    HoldPolicy,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.window import Window
+from detectors.windowed import WindowDetector
 from schemas.incidents import Incident
 from schemas.text import counted, duration
 
@@ -28,8 +46,25 @@ class _Usual:
     too_long: Bools
 
 
-class OutlierRun(Detector):
+class OutlierRunSettings(DetectorSettings, frozen=True):
+    min_runs: Annotated[int, Meta(ge=2, le=16)] = 5
+    """The runs that it needs to compare with."""
+    duration_ratio: Ratio = 2.0
+    """How many times the usual duration."""
+    memory_ratio: Ratio = 1.5
+    """How many times the usual memory."""
+    hold_s: Seconds = 300
+    """How long it must be past that; clearing takes six times as long."""
+
+
+class OutlierRun(WindowDetector):
     kind = "outlier_run"
+    settings = OutlierRunSettings
+    listens_to = (*WindowDetector.listens_to, RunMeasured)
+    noun = "an unusual run"
+    causes = TROUBLED_RUN | dict.fromkeys(("memory_leak", "memory_spike", "baseline_shift"), Pair.same_run)
+    precedence = 180
+    is_side_effect = True
     also_reads = ("memory_used_mib",)
 
     peak_mib = Column(np.float32, np.nan)
@@ -65,10 +100,13 @@ class OutlierRun(Detector):
             placed.held_share * too_long,
         )
 
-    def learn_run(self, slots: list[int], owner: int, duration_s: float, baselines: Baselines) -> None:
-        """For a run that was seen from its start to its end."""
-        if duration_s >= _SHORTEST_RUN_S:
-            baselines.add_run(owner, duration_s, float(np.fmax.reduce(self.peak_mib[slots])))
+    def observe(self, event: Event) -> Sequence[Finding]:
+        if isinstance(event, RunMeasured) and event.duration_s >= _SHORTEST_RUN_S:
+            peak_mib = float(np.fmax.reduce(self.peak_mib[[gpu.slot for gpu in event.gpus]]))
+            self.cluster.baselines.add_run(
+                self.cluster.baseline_of(event.gpus[0].slot), event.duration_s, peak_mib
+            )
+        return super().observe(event)
 
 
 def _usual_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats, Floats]:
@@ -83,7 +121,7 @@ def _usual_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats,
     return median, np.maximum(median * ratio, high * spread**_SPREAD_POWER)
 
 
-def _explain(window: Window, usual: _Usual, case: Case) -> Finding:
+def _explain(window: Window, usual: _Usual, case: Case) -> Explanation:
     now = window.readings
     slot, _ = case.worst(now.memory_floor_mib)
     earlier, age_s = (
@@ -97,7 +135,7 @@ def _explain(window: Window, usual: _Usual, case: Case) -> Finding:
         taken_gib, usual_gib = now.memory_floor_mib[slot] / 1024, usual.memory_mib[slot] / 1024
         what = f"taken {taken_gib:.1f} GiB, against {usual_gib:.1f} GiB"
         action = "Compare its input, batch size and code with the last run's, before it runs out of memory."
-    return Finding(
+    return Explanation(
         summary=f"This run of {case.job}, on {case.names}, has {what} in its last {earlier}.",
         action=action,
         blame="application",

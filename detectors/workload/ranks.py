@@ -1,14 +1,18 @@
 """Tells a GPU that spins in a collective from one that works, by what it has drawn at work before."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from detectors.base import Stage
 from detectors.baselines import Baselines, Usual
-from detectors.columns import Bools, Column, Columns, Floats
+from detectors.cluster import Cluster
+from detectors.columns import Bools, Column, Floats
 from detectors.groups import group_count
 from detectors.window import Window
 
+SIGNS_OF_WORK = ("power_w", "memory_activity_pct", "dram_activity_pct")
 _PINNED_PCT, _NEVER_PINNED_PCT = 95, 85
 # A rank that has left the collective reads 0 to 2%, and a little more while it copies a checkpoint out.
 _STOPPED_PCT = 10
@@ -39,17 +43,50 @@ class Ranks:
     working_power_w: Floats
 
 
-class RankReader(Columns):
+class Waits(NamedTuple):
+    # The GPUs of runs that stand still at a barrier.
+    waiting: Bools
+    # None where the samples have no sign of work but utilisation.
+    ranks: Ranks | None = None
+
+
+class Barriers(Stage[Waits]):
+    name = "barriers"
+
     at_work = Column(np.float32, np.nan, 4)
     worked_s = Column(np.float32)
     idle_power_w = Column(np.float32, np.nan)
     last_power_w = Column(np.float32, np.nan)
+    has_waited = Column(np.bool_)
 
-    def assume_work(self, slots: list[int], power_w: float) -> None:
-        self.at_work[slots, _POWER], self.at_work[slots, _ACTIVITY] = power_w, 100
-        self.worked_s[slots] = _WORKING_MEMORY_S
+    def run(self, window: Window, cluster: Cluster, refresh: bool) -> Waits:
+        waiting = np.zeros(self.capacity, bool)
+        if not window.has(*SIGNS_OF_WORK):
+            return Waits(waiting)
+        if refresh:
+            self._recall_hangs(cluster)
+        ranks = self._read_ranks(window, cluster.baselines)
+        if np.count_nonzero(ranks.spinning):
+            reporting, spinning, working = (
+                group_count(each, window.placement.run)
+                for each in (ranks.read, ranks.spinning, ranks.working)
+            )
+            # The others also wait while one rank, or one node, saves or evaluates.
+            few = (working == 0) | ((2 * spinning >= reporting) & (working <= np.maximum(reporting // 8, 1)))
+            waiting = (spinning > 0) & (4 * spinning >= reporting) & few
+            self.has_waited[waiting] = True
+        self._learn_work(window, ranks.working & ~waiting)
+        return Waits(waiting, ranks)
 
-    def read_ranks(self, window: Window, baselines: Baselines) -> Ranks:
+    def _recall_hangs(self, cluster: Cluster) -> None:
+        """After a cold start, a run that was already hung must not have its spinning learned as work."""
+        for hang in cluster.incidents("hang").values():
+            slots = [gpu.slot for gpu in cluster.run_members(hang.run or "") if not self.has_waited[gpu.slot]]
+            self.at_work[slots, _POWER] = hang.facts.get("working_power_w", np.nan)
+            self.at_work[slots, _ACTIVITY], self.worked_s[slots] = 100, _WORKING_MEMORY_S
+            self.has_waited[slots] = True
+
+    def _read_ranks(self, window: Window, baselines: Baselines) -> Ranks:
         now, placed = window.readings, window.placement
         has_worked, activity_pct = self.worked_s >= _WORKED_S, _activity_pct(window)
         # A lone GPU may just be running something lighter under an old name, so it needs its own past.
@@ -107,7 +144,7 @@ class RankReader(Columns):
         low: Bools = (now.power_w <= ceiling_w) & (plain | (swing_w <= _DEAD_FLAT_POWER * now.power_w))
         return low
 
-    def learn_work(self, window: Window, working: Bools) -> None:
+    def _learn_work(self, window: Window, working: Bools) -> None:
         now = window.readings
         np.copyto(
             self.idle_power_w, now.power_w, where=now.idle & ~np.isnan(now.power_w), casting="same_kind"

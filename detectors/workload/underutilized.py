@@ -4,10 +4,25 @@ from functools import partial
 
 import numpy as np
 
-from detectors.base import INFO, Case, Detector, Finding, HoldPolicy, Tuned, Verdicts, verdict_levels
 from detectors.baselines import Baselines
+from detectors.causes import (
+    TROUBLED_RUN,
+    Pair,
+)
+from detectors.cluster import Tuned
 from detectors.columns import Column
+from detectors.findings import Explanation
+from detectors.settings import DetectorSettings, Percent, Seconds
+from detectors.verdicts import (
+    INFO,
+    Case,
+    HoldPolicy,
+    Verdicts,
+    verdict_levels,
+)
 from detectors.window import Window
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import Barriers
 from schemas.text import duration
 
 _MEMORY_S = 300
@@ -16,8 +31,23 @@ _WORK_WINDOWS, _REST_S = 3, 600
 _RECOVERED = 1.2
 
 
-class Underutilized(Detector):
+class UnderutilizedSettings(DetectorSettings, frozen=True):
+    below_pct: Percent = 20.0
+    """The load that is too low, of the part that is held."""
+    hold_s: Seconds = 1800
+    """How long it must last."""
+    clear_s: Seconds = 900
+    """How long it must be gone."""
+
+
+class Underutilized(WindowDetector):
     kind = "underutilized"
+    settings = UnderutilizedSettings
+    noun = "low utilisation"
+    first_command = "nvidia-smi pmon -c 5"
+    causes = TROUBLED_RUN | {"baseline_shift": Pair.same_run}
+    precedence = 190
+    is_side_effect = True
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "memory_used_mib")
     info_can_be_raised = True
@@ -31,7 +61,7 @@ class Underutilized(Detector):
         now, placed = window.readings, window.placement
         # Utilisation reads 100% while any kernel runs, however little of the GPU it fills.
         load_pct = np.where(now.sm_activity_pct > 0, now.sm_activity_pct, now.utilization_pct)
-        judged = (placed.run >= 0) & ~np.isnan(now.utilization_pct) & ~window.waiting
+        judged = (placed.run >= 0) & ~np.isnan(now.utilization_pct) & ~window.of(Barriers).waiting
         covered_s = np.where(judged, now.covered_s, 0)
         self.seen_s[:] = np.minimum(self.seen_s + covered_s, _MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.seen_s, 1e-3), 1)
@@ -55,7 +85,7 @@ class Underutilized(Detector):
             np.maximum(placed.held_share - self.load_pct / 100, 0),
         )
 
-    def _explain(self, window: Window, tuned: Tuned, case: Case) -> Finding:
+    def _explain(self, window: Window, tuned: Tuned, case: Case) -> Explanation:
         now, history = window.readings, window.history
         load_pct = float(self.load_pct[case.slots].mean())
         by_sm = bool((now.sm_activity_pct[case.slots] > 0).all())
@@ -64,7 +94,7 @@ class Underutilized(Detector):
         )
         memory_gib = now.memory_peak_mib[case.slots].max() / 1024
         memory = "" if np.isnan(memory_gib) else f", in {memory_gib:.1f} GiB"
-        return Finding(
+        return Explanation(
             summary=f"{case.names} {case.verb('has', 'have')} averaged {load_pct:.0f}% {name} for "
             f"{duration(case.held_s)} under {case.job}{memory}.",
             action="Look for a slow data loader or a small batch; if this is all that the job needs, "

@@ -4,27 +4,27 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from detectors.cluster import Holder, Share
 from detectors.columns import Columns, index_of
+from detectors.events import GpusReleased, RunEnded, RunMeasured
 from detectors.slots import roomy
-from detectors.workload.outlier_run import OutlierRun
 from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
 from schemas.incidents import Resolution
 from schemas.text import clean_name
-from stream_jobs.pipeline.crash_loops import CrashLoops
+from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Home, Node
-from stream_jobs.pipeline.holders import Holder, Share, judged_as, resolve_shares
+from stream_jobs.pipeline.holders import judged_as, resolve_shares
 from stream_jobs.pipeline.layouts import Layout
 from stream_jobs.pipeline.ledger import Ledger
-from stream_jobs.pipeline.lifecycle import Lifecycle
 from stream_jobs.pipeline.limits import MAX_GPUS, NAMES, NAMES_PER_GPU, OverLimitError
-from stream_jobs.pipeline.overrides import Tuning
+from stream_jobs.pipeline.overrides import Overrides
 from stream_jobs.pipeline.slice_minutes import hand_over
 from stream_jobs.pipeline.staging import Staging
 from stream_jobs.pipeline.surroundings import Surroundings
 
-# A GPU that vanishes from the inventory is lost. After this long it is taken to have been removed.
+# A GPU that vanishes from the inventory is lost. After this long its time is no longer booked.
 _DROPPED_MS = DAY_MS
 
 
@@ -34,29 +34,25 @@ class Attribution:
         fleet: Fleet,
         directory: Directory,
         around: Surroundings,
-        tuning: Tuning,
+        overrides: Overrides,
         ledger: Ledger,
-        lifecycles: list[Lifecycle],
-        loops: CrashLoops,
+        detection: Detection,
         history: Columns,
         staging: Staging,
     ) -> None:
         self._fleet = fleet
         self._directory = directory
         self._ledger = ledger
-        self._lifecycles = lifecycles
+        self._detection = detection
         self._around = around
-        self._tuning = tuning
-        self._loops = loops
+        self._overrides = overrides
         self._history = history
         self._staging = staging
-        self._outliers = next(each.detector for each in lifecycles if isinstance(each.detector, OutlierRun))
         self._broken: set[int] = set()
 
     def grow(self, capacity: int) -> None:
-        judging = (columns for each in self._lifecycles for columns in (each.detector, each.holds))
-        placing = self._fleet.placement, self._around.site, self._tuning
-        for columns in (*placing, self._ledger, self._history, self._loops.lives, *judging):
+        placing = self._fleet.placement, self._around.site, self._overrides
+        for columns in (*placing, self._ledger, self._history, *self._detection.parts.values()):
             columns.grow(capacity)
 
     def seat(self, gpu: Gpu) -> None:
@@ -64,7 +60,7 @@ class Attribution:
         self._assign(gpu)
 
     def _assign(self, gpu: Gpu) -> None:
-        self._tuning.assign(gpu)
+        self._overrides.assign(gpu)
         self._ledger.assign(gpu, self._fleet.nodes[gpu.node], gpu.slot in self._broken)
 
     def place(self, node: Node) -> None:
@@ -143,7 +139,7 @@ class Attribution:
         gpus = [
             gpu for gpu in self._fleet.by_slot.values() if now_ms - (gpu.dropped_ms or now_ms) > _DROPPED_MS
         ]
-        self.remove(sorted(gpus, key=lambda gpu: gpu.order), now_ms, "replaced")
+        self.remove(sorted(gpus, key=lambda gpu: gpu.order), now_ms, None)
 
     def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
         """Also called with the same bindings again, when the cluster says something new about their pods."""
@@ -182,7 +178,7 @@ class Attribution:
             gpu for gpu in changed if _run(gpu.holder) != _run(judged_as(wanted[gpu.info.id], gpu.info.id))
         ]
         self._note_ended_runs(node, handed_over, wanted, time_ms)
-        self._release(handed_over, time_ms, "run_ended", [each for each in self._lifecycles if each.by_run])
+        self._release(handed_over, time_ms, "run_ended")
         for gpu in handed_over:
             gpu.since_ms, gpu.former = time_ms, gpu.holder or gpu.former
         for gpu in changed:
@@ -204,7 +200,7 @@ class Attribution:
             gpus = [gpu for gpu in leaving if _run(gpu.holder) == run]
             if len(gpus) < self._fleet.run_size(run):
                 continue
-            self._loops.life_ended(gpus, time_ms, ended=True)
+            self._detection.tell(RunEnded(time_ms, gpus))
             since_ms, slots = min(gpu.since_ms for gpu in gpus), [gpu.slot for gpu in gpus]
             if holder.workload and since_ms > node.first_seen_ms + MINUTE_MS:
                 placed = self._fleet.placement
@@ -213,12 +209,12 @@ class Attribution:
                 going = sum(placed.baseline[gpu.slot] == owner for gpu in leaving)
                 if holder.workload_class == "unknown" and self._fleet.baseline_sizes[owner] > going:
                     continue
-                self._outliers.learn_run(slots, owner, (time_ms - since_ms) / 1000, self._fleet.baselines)
+                self._detection.tell(RunMeasured(time_ms, gpus, (time_ms - since_ms) / 1000))
 
-    def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution) -> None:
+    def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution | None) -> None:
         if not gpus:
             return
-        self._release(gpus, time_ms, reason, self._lifecycles)
+        self._release(gpus, time_ms, reason)
         slots = [gpu.slot for gpu in gpus]
         self._staging.drop(slots)
         self._history.reset(slots)
@@ -228,15 +224,9 @@ class Attribution:
             self._fleet.remove(gpu)
             self._broken.discard(gpu.slot)
 
-    def _release(
-        self, gpus: list[Gpu], time_ms: int, reason: Resolution, lifecycles: list[Lifecycle]
-    ) -> None:
-        if not gpus:
-            return
-        slots = index_of([gpu.slot for gpu in gpus])
-        for lifecycle in lifecycles:
-            lifecycle.release(gpus, slots, time_ms, reason)
-        self._loops.lives.reset(slots)
+    def _release(self, gpus: list[Gpu], time_ms: int, reason: Resolution | None) -> None:
+        if gpus:
+            self._detection.release(GpusReleased(time_ms, gpus, index_of([gpu.slot for gpu in gpus]), reason))
 
 
 def _accounts(bindings: Iterable[Binding]) -> set[tuple[str, ...]]:

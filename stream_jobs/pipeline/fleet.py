@@ -6,21 +6,25 @@ from collections.abc import Iterable
 from msgspec import Raw, Struct, field
 
 from detectors.baselines import CLASS, UNNAMED, Baselines
+from detectors.cluster import Holder, Share
 from detectors.columns import Columns
-from detectors.hardware.repeat_offender import Ending, Fault
 from detectors.slots import Slots
 from detectors.window import Placement
+from schemas.clock import MINUTE_MS
 from schemas.cluster import Pod
-from schemas.events import Binding, GpuInfo, Process, Slice
+from schemas.events import NODE_GONE_MS, Binding, GpuInfo, Process, Slice
 from schemas.incidents import GpuRef
-from stream_jobs.pipeline.holders import Holder, Share, judged_as
+from stream_jobs.pipeline.holders import judged_as
 from stream_jobs.pipeline.layouts import Layout, packed, shape_of
 from stream_jobs.pipeline.limits import Allowance
 from stream_jobs.pipeline.ports import Ports
 from stream_jobs.pipeline.slice_minutes import SliceMinutes
+from stream_jobs.pipeline.timers import Timers
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
 _COLLECTOR_RUNS_KEPT = 8
+# A node that Kubernetes has dropped still gets this long to drain its spool.
+_DRAINING_MS = 5 * MINUTE_MS
 
 
 class Gpu(Struct, array_like=True):
@@ -66,7 +70,10 @@ class Home(Struct, frozen=True):
 class Node(Struct):
     name: str
     first_seen_ms: int
+    # By a clock that stands still while the whole log is silent.
     seen_ms: int
+    # The earliest time that its collector has reported, which is before `first_seen_ms` if a spool drained.
+    watched_since_ms: int = 0
     gpus: dict[str, Gpu] = {}
     # None until the node has said, which is not the same as none.
     bindings: tuple[Binding, ...] | None = None
@@ -85,10 +92,6 @@ class Node(Struct):
     sliced: bool = False
     processes: tuple[Process, ...] = ()
     ports: Ports = field(default_factory=Ports)
-    faults: list[Fault] = []
-    endings: list[Ending] = []
-    # Since when its collector has told of a broken GPU that it can't name.
-    broken_since_ms: int | None = None
     boot_id: str | None = None
     # None unless it was seen to restart.
     booted_ms: int | None = None
@@ -103,6 +106,14 @@ class Node(Struct):
     stated_pool: str = ""
     home: Home = Home()
     slices: tuple[Slice, ...] = ()
+
+    @property
+    def has_only_a_log(self) -> bool:
+        return not (self.gpus or self.clock_run)
+
+    @property
+    def gone_after_ms(self) -> int:
+        return self.seen_ms + (_DRAINING_MS if self.left_cluster else NODE_GONE_MS)
 
 
 def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
@@ -138,12 +149,27 @@ class Fleet:
         self.followers: list[Columns] = []
         # Each of these sets is given the nodes whose GPUs, holders or pool may have changed.
         self.watchers: list[set[str]] = []
+        self._departures = Timers()
 
     def restore(self, nodes: Iterable[Node]) -> None:
         """Take back saved nodes. The caller seats their GPUs once the columns are large enough."""
         self.nodes = {node.name: node for node in nodes}
         self.by_slot = {gpu.slot: gpu for node in self.nodes.values() for gpu in node.gpus.values()}
         self.gpu_slots = Slots({(gpu.node, gpu.info.id): slot for slot, gpu in self.by_slot.items()})
+        for node in self.nodes.values():
+            self.expect_departure(node)
+
+    def expect_departure(self, node: Node) -> None:
+        """For a node that is new, or that may now go sooner."""
+        self._departures.set(node.name, node.gone_after_ms)
+
+    def take_departed(self, now_ms: int) -> list[Node]:
+        """The nodes that have been silent for too long, by the clock of their `seen_ms`."""
+        due = [self.nodes[name] for name, _ in self._departures.take_before(now_ms)]
+        for node in due:
+            if node.gone_after_ms >= now_ms:
+                self.expect_departure(node)
+        return sorted((node for node in due if node.gone_after_ms < now_ms), key=lambda node: node.name)
 
     def add(self, node: Node, gpu_id: str) -> Gpu:
         slot = self.gpu_slots.take((node.name, gpu_id))
@@ -179,9 +205,6 @@ class Fleet:
 
     def members(self, run: str) -> list[Gpu]:
         return sorted(self._runs.get(run, {}).values(), key=lambda gpu: gpu.order)
-
-    def nodes_of_run(self, run: str | None) -> set[str]:
-        return {gpu.node for gpu in self._runs.get(run or "", {}).values()}
 
     def run_size(self, run: str) -> int:
         return len(self._runs.get(run, ()))

@@ -3,57 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
-from schemas.cluster import Pod, WorkloadClass
+from detectors.cluster import Holder, Share, holder_of
+from schemas.cluster import Pod
 from schemas.events import Binding, GpuInfo
-from schemas.text import clean_name, digest, qualified
+from schemas.text import clean_name, digest
 from stream_jobs.pipeline.directory import Directory
-
-
-class Holder(NamedTuple):
-    """A run, with names that are safe to store."""
-
-    run: str
-    workload: str
-    namespace: str
-    team: str
-    workload_class: WorkloadClass
-    # The binding that it came from, by which it is found again.
-    origin: str = ""
-    shared: bool = False
-    # Whether Kubernetes will say how it ends.
-    exits_known: bool = False
-    user: str = ""
-    cost_centre: str = ""
-
-    @property
-    def qualified(self) -> str:
-        return qualified(self.namespace, self.workload)
-
-    @property
-    def job(self) -> str:
-        return "the workloads that share it" if self.shared else self.qualified or "an unnamed job"
-
-
-class Share(NamedTuple):
-    holder: Holder
-    fraction: float
-    # MIG instances, where the collector says.
-    instances: tuple[int, ...] = ()
-    # Where it is the sum of several bindings, the origin and the fraction of each.
-    by_origin: tuple[tuple[str, float], ...] = ()
-
-
-def holder_of(binding: Binding, pod: Pod | None) -> Holder:
-    source = pod or binding
-    run, workload, namespace, team = map(
-        clean_name, (source.run, source.workload, source.namespace, source.team)
-    )
-    origin, known = clean_name(binding.run), pod is not None
-    user, cost_centre = clean_name(source.user), clean_name(pod.cost_centre) if pod else ""
-    names = run or "?", workload, namespace, team, source.workload_class, origin
-    return Holder(*names, exits_known=known, user=user, cost_centre=cost_centre)
 
 
 def judged_as(shares: tuple[Share, ...], gpu_id: str) -> Holder | None:

@@ -5,6 +5,17 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from detectors.cluster import find_gpu, holder_of
+from detectors.events import (
+    BacklogArrived,
+    InventoryChanged,
+    ObjectChanged,
+    Rebooted,
+    StatusReported,
+    XidLogged,
+)
+from detectors.hardware.xid import Xids, calls_for_more
+from detectors.registry import BY_KIND
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterNode, ClusterState, Pod
 from schemas.events import (
@@ -17,14 +28,14 @@ from schemas.events import (
     Status,
     Xid,
 )
+from schemas.incidents import Severity
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.attribution import Attribution
-from stream_jobs.pipeline.crash_loops import CrashLoops
+from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet import Fleet, Node, is_new
-from stream_jobs.pipeline.holders import holder_of
-from stream_jobs.pipeline.incidents.tracker import IncidentBook
+from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.inventories import Inventories
 from stream_jobs.pipeline.ledger import Ledger
 from stream_jobs.pipeline.limits import (
@@ -33,20 +44,17 @@ from stream_jobs.pipeline.limits import (
     STATEMENTS,
     OverLimitError,
 )
-from stream_jobs.pipeline.offenders import Offenders
 from stream_jobs.pipeline.staging import Staging
-from stream_jobs.pipeline.stalls import Stalls
 from stream_jobs.pipeline.surroundings import Surroundings
-from stream_jobs.pipeline.unlisted import Unlisted
 from stream_jobs.pipeline.use import Use
-from stream_jobs.pipeline.xid_bursts import XidBursts
 
 # A sample speaks for the time since the last one, unless this much is missing in between.
 _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
+_BREAKING_KINDS = [kind for kind, detector in BY_KIND.items() if detector.breaks_gpus]
 
 
 @dataclass
-class Intake:
+class Ingest:
     window_ms: int
     dropped: Counter[str]
     clock: snapshot.Clock
@@ -57,12 +65,8 @@ class Intake:
     ledger: Ledger
     inventories: Inventories
     attribution: Attribution
-    book: IncidentBook
-    bursts: XidBursts
-    loops: CrashLoops
-    offenders: Offenders
-    unlisted: Unlisted
-    stalls: Stalls
+    index: Index
+    detection: Detection
     use: Use
 
     def take(self, record: Record, name: str) -> None:
@@ -77,17 +81,24 @@ class Intake:
             self.dropped[str(limit)] += 1
 
     def mark_broken(self, also_on: Iterable[str] = ()) -> None:
-        for node in filter(None, map(self.fleet.nodes.get, self.book.take_changed_nodes().union(also_on))):
-            self.attribution.set_broken(node, self.bursts.broken_slots(node))
+        """Tells the ledger which GPUs have a critical fault, on the nodes whose incidents have changed."""
+        changed, self.index.changed_nodes = self.index.changed_nodes.union(also_on), set()
+        for node in filter(None, map(self.fleet.nodes.get, changed)):
+            incidents = (each for kind in _BREAKING_KINDS for each in self.index.firing_on(kind, node.name))
+            refs = (
+                ref for each in incidents if each.severity is Severity.CRITICAL for ref in each.faulty_gpus
+            )
+            self.attribution.set_broken(node, {gpu.slot for ref in refs if (gpu := find_gpu(node, ref))})
 
     def _node(self, name: str) -> Node:
         now_ms, nodes = self.clock.now_ms, self.fleet.nodes
         if (node := nodes.get(name)) is None:
             if len(nodes) >= MAX_NODES:
                 raise OverLimitError(f"more than {MAX_NODES:,} nodes in a cluster")
-            node = nodes[name] = Node(name, now_ms, now_ms)
+            node = nodes[name] = Node(name, now_ms, now_ms - self.clock.silent_ms, now_ms)
+            self.fleet.expect_departure(node)
             self.attribution.place(node)
-        node.seen_ms = now_ms
+        node.seen_ms = now_ms - self.clock.silent_ms
         return node
 
     def _apply(self, node: Node, message: Message, time_ms: int) -> None:
@@ -101,6 +112,9 @@ class Intake:
                 self.dropped["overtaken by a newer statement"] += 1
                 return
             node.stated_ms[level] = time_ms
+            if time_ms < node.watched_since_ms:
+                node.watched_since_ms = time_ms
+                self.detection.tell(BacklogArrived(self.clock.now_ms, node))
         elif (
             event.boot_id
             and event.log_seq is not None
@@ -110,7 +124,9 @@ class Intake:
             return
         # A log file, which has no monotonic clock, may hold any number of lines under one time.
         flooding = message.mono_ms is not None and not node.statements.spend(1, time_ms, *STATEMENTS)
-        if flooding and not (isinstance(event, Xid) and self.bursts.would_be_news(node, event)):
+        if flooding and not (
+            isinstance(event, Xid) and calls_for_more(event, self.index.firing_on(Xids.kind, node.name))
+        ):
             raise OverLimitError("a node sends Xids and statements too fast")
         match event:
             case Bindings():
@@ -118,35 +134,32 @@ class Intake:
             case Status():
                 if self.directory.note_status(event):
                     self.around.touch(node.name)
-                self.unlisted.note_status(node, self.clock.now_ms)
+                self.detection.tell(StatusReported(self.clock.now_ms, node))
             case Inventory():
                 changed = self.attribution.apply_inventory(node, event, time_ms)
                 self.inventories.note(node, time_ms, changed)
                 if not changed:
                     return
-                self.bursts.inventory_changed(node, time_ms)
-                self.offenders.inventory_changed(node, time_ms)
+                self.detection.tell(InventoryChanged(time_ms, node))
                 self.mark_broken([node.name])
             case Boot():
                 if node.boot_id == event.boot_id:
                     return
                 node.boot_id, node.booted_ms = event.boot_id, time_ms if node.boot_id else None
-                self.bursts.rebooted(node, time_ms)
+                self.detection.tell(Rebooted(time_ms, node))
             case Xid():
                 culprit = (
                     holder_of(event.binding, self.directory.pod_of(event.binding)) if event.binding else None
                 )
-                self.bursts.observe(node, event, time_ms, self.clock.now_ms, message.seq, culprit)
+                self.detection.tell(XidLogged(self.clock.now_ms, node, event, time_ms, message.seq, culprit))
 
     def apply_cluster_state(self, event: ClusterState) -> None:
         for before, after in self.directory.apply(event):
             found = after or before
-            self.stalls.note_change(before, after)
-            if isinstance(before, Pod) and isinstance(after, Pod) and before.uid == after.uid:
-                self.loops.pod_changed(before, after, self.clock.now_ms)
-                self.offenders.pod_changed(before, after, self.clock.now_ms)
+            self.detection.tell(ObjectChanged(self.clock.now_ms, before, after))
             if isinstance(found, ClusterNode) and (node := self.fleet.nodes.get(found.name)):
                 node.left_cluster = after is None
+                self.fleet.expect_departure(node)
                 self.attribution.place(node)
                 self.around.touch(node.name)
             elif isinstance(after, Pod) and (node := self.fleet.nodes.get(after.node)) and node.bindings:

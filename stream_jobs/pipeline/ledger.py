@@ -6,15 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from detectors.columns import Column, Columns
-from schemas.clock import DAY_MS, HOUR_MS
+from schemas.clock import HOUR_MS
+from schemas.events import NODE_GONE_MS
 from schemas.ledger import SLICE_MS, Account, Holding, PoolChange
 from schemas.store import Output
 from stream_jobs.pipeline.fleet import Gpu, Home, Node
 from stream_jobs.pipeline.layouts import Layout, packed
 from stream_jobs.pipeline.tally import BROKEN, FREE, HELD, UNKNOWN, Split, Tally
-
-# A node that is silent for longer has left the fleet, and its capacity ended with its last sample.
-NODE_GONE_MS = 7 * DAY_MS
 
 
 class Ledger(Columns):

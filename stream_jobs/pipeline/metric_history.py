@@ -5,9 +5,9 @@ from msgspec import Struct
 
 from detectors.columns import Column, Columns, Floats, where_true
 from detectors.slots import Slots, roomy
+from detectors.state import Section, from_section, nest, to_section, unnest
 from detectors.window import Window
 from schemas.metric_history import MEANS, PEAKS, STEP_MS, MetricStep, Tenancy, gpu_key
-from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.fleet import Fleet
 
 
@@ -130,25 +130,24 @@ class MetricHistory:
         steps, self._steps = self._steps, []
         return steps
 
-    def save(self) -> dict[str, snapshot.Section]:
+    def save(self) -> Section:
         """The step under way. Those that are over go into the same commit as the snapshot."""
         self._gpus.grow(self._fleet.placement.capacity)
         saved = _Saved(self._start_ms, self._windows, sorted(self._tenancies.of.items()))
         return {
-            "metrics": snapshot.to_section(saved),
-            "metrics_by_gpu": self._gpus.arrays(),
-            "metrics_by_tenancy": self._groups.arrays(),
+            **to_section(saved),
+            **nest("gpus", self._gpus.save()),
+            **nest("tenancies", self._groups.save()),
         }
 
-    def restore(self, sections: dict[str, snapshot.Section]) -> None:
-        """Without a part that fits, as when history was off, the step under way begins with what follows."""
-        saved = snapshot.from_section(sections["metrics"], _Saved)
+    def restore(self, saved: Section) -> bool:
+        """With nothing that fits, as when history was off, the step under way begins with what follows."""
+        step, gpus, groups = from_section(saved, _Saved), unnest("gpus", saved), unnest("tenancies", saved)
         self._gpus.grow(self._fleet.placement.capacity)
-        self._groups.grow(len(sections["metrics_by_tenancy"].get("gpu_windows", ())))
-        if saved and self._groups.restore(sections["metrics_by_tenancy"]):
-            if self._gpus.restore(sections["metrics_by_gpu"]):
-                self._start_ms, self._windows = saved.start_ms, saved.windows
-                self._tenancies = Slots(dict(saved.tenancies))
-            else:
-                self._groups.reset(slice(None))
+        self._groups.grow(len(groups.get("gpu_windows", ())))
+        if step and self._gpus.fits(gpus) and self._groups.restore(groups):
+            self._gpus.restore(gpus)
+            self._start_ms, self._windows = step.start_ms, step.windows
+            self._tenancies = Slots(dict(step.tenancies))
         self._reseated.update(self._fleet.nodes)
+        return True

@@ -1,53 +1,17 @@
 """Works out which overrides and exemptions apply to each GPU."""
 
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import asdict, replace
 
-from detectors.base import Tuned
+from detectors.cluster import Gpu, Holder, Tuned
 from detectors.columns import Bools, Column, Columns
-from detectors.settings import DetectorSettings
-from schemas.clock import to_ms
-from schemas.incidents import Incident, Severity
-from stream_jobs.pipeline.fleet import Gpu
-from stream_jobs.pipeline.holders import Holder
-from stream_jobs.pipeline.settings import DetectionSettings, Exemption, Match, Override
+from detectors.settings import Match, Profile
+from stream_jobs.pipeline.settings import DetectionSettings
 
 
-class Profile(NamedTuple):
-    number: int
-    settings: DetectionSettings
-    overrides: Sequence[Override]
-    exemptions: Sequence[Exemption]
-
-    def section(self, name: str) -> DetectorSettings:
-        section: DetectorSettings = getattr(self.settings, name)
-        return section
-
-    def stamp(self, incident: Incident, name: str, at_ms: int) -> Incident:
-        """Record on an incident the settings under which it was judged."""
-        section = self.section(name)
-        applied = [f"override for {each.description}" for each in self.overrides if name in each.set]
-        exemptions = [each for each in self.exemptions if name in each.kinds and to_ms(each.end()) > at_ms]
-        for each in exemptions:
-            applied.append(f"exemption for {each.description}" + (f": {each.reason}" if each.reason else ""))
-        is_set = section.severity not in ("auto", "off") and incident.severity is not Severity.INFO
-        return replace(
-            incident,
-            settings={
-                key: each for key, each in asdict(section).items() if isinstance(each, int | float | str)
-            },
-            overrides=tuple(applied),
-            set_severity=Severity(section.severity) if is_set else None,
-            exempt_until=max((each.end() for each in exemptions), default=None),
-        )
-
-
-class Tuning(Columns):
+class Overrides(Columns):
     profile = Column(np.int32)
 
     def __init__(self, cluster: str, settings: DetectionSettings) -> None:
@@ -91,27 +55,27 @@ class Tuning(Columns):
         if key not in self._profiles:
             overrides = [self._overrides[number] for number in key[0]]
             exemptions = [self._exemptions[number] for number in key[1]]
-            settings = self._settings.overridden(overrides)
-            self._profiles[key] = Profile(len(self._profiles), settings, overrides, exemptions)
-            self._with_set_severity |= {
-                name for name, each in settings.sections().items() if each.severity != "auto"
-            }
+            sections = self._settings.overridden(overrides)
+            self._profiles[key] = Profile(len(self._profiles), sections, overrides, exemptions)
+            self._with_set_severity |= {name for name, each in sections.items() if each.severity != "auto"}
         return self._profiles[key]
 
-    def tuned(self, name: str) -> Tuned:
-        if name not in self._tuned:
-            self._tuned[name] = Tuned([each.section(name) for each in self._profiles.values()], self.profile)
-        return self._tuned[name]
+    def tuned(self, section: str) -> Tuned:
+        if section not in self._tuned:
+            self._tuned[section] = Tuned(
+                [each.sections[section] for each in self._profiles.values()], self.profile
+            )
+        return self._tuned[section]
 
-    def sets_severity(self, name: str) -> bool:
-        return name in self._with_set_severity
+    def sets_severity(self, section: str) -> bool:
+        return section in self._with_set_severity
 
-    def with_severity(self, name: str, *choices: str) -> Bools:
+    def with_severity(self, section: str, *choices: str) -> Bools:
         """The GPUs for which that detector's severity is set to one of these."""
-        if (name, choices) not in self._chosen:
-            is_so = np.array([each.section(name).severity in choices for each in self._profiles.values()])
-            self._chosen[name, choices] = is_so[self.profile]
-        return self._chosen[name, choices]
+        if (section, choices) not in self._chosen:
+            is_so = np.array([each.sections[section].severity in choices for each in self._profiles.values()])
+            self._chosen[section, choices] = is_so[self.profile]
+        return self._chosen[section, choices]
 
 
 def applies_in(cluster: str, rule: Match, model: str, holder: Holder) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from detectors.cluster import Share
 from schemas.clock import MINUTE_MS
 from schemas.events import IDLE_UTILIZATION_PCT, MAX_SLICES_PER_GPU, Slice
 from schemas.use import NO_TENTHS, USE_MINUTES, SliceTenths
-from stream_jobs.pipeline.holders import Share
 
 # The last ten whole minutes and the one under way, and as many as may wait for late samples.
 _KEPT_MINUTES = USE_MINUTES + 8

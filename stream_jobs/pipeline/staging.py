@@ -75,7 +75,7 @@ class Staging:
         piles = self._windows.pop(end_ms // self._window_ms - 1)
         return _gather(piles.items(), _known(tuple(piles)))
 
-    def export(self) -> dict[str, NDArray[Any]]:
+    def save(self) -> dict[str, NDArray[Any]]:
         piles = [entry for window in self._windows.values() for entry in window.items()]
         time_ms, covered_ms, slots, _, values = _gather(piles, METRICS)
         return {"time_ms": time_ms, "covered_ms": covered_ms, "slots": slots, "values": values}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from detectors import models
-from detectors.base import NodeNotes
+from detectors.cluster import NodeNotes
 from detectors.columns import index_of
 from detectors.slots import Slots
 from detectors.window import Site

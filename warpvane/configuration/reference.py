@@ -18,13 +18,14 @@ _MARK = "<!-- `make reference` writes the rest of this page from the code. -->\n
 @cache
 def _meanings(shape: type) -> dict[str, str]:
     """Python keeps no field's docstring, so they are read from the source."""
-    (definition,) = (
-        each
+    fields = [
+        field
         for each in ast.parse(Path(inspect.getfile(shape)).read_bytes()).body
         if isinstance(each, ast.ClassDef) and each.name == shape.__name__
-    )
+        for field in each.body
+    ]
     found = {} if shape.__bases__[0].__module__ == "msgspec" else dict(_meanings(shape.__bases__[0]))
-    for pair in pairwise(definition.body):
+    for pair in pairwise(fields):
         match pair:
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                 found[name] = " ".join(text.split()).removesuffix(".")

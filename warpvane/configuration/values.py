@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Struct, inspect
 from msgspec.structs import fields
 
+from detectors.settings import Override
 from sinks.prices import PriceSettings, doubts_about
-from stream_jobs.pipeline.settings import DetectionSettings, Override
+from stream_jobs.pipeline.settings import DetectionSettings
 
 # Keys, and the numbers of entries in lists, counted from 1.
 Place = tuple[str | int, ...]

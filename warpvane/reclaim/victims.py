@@ -8,6 +8,7 @@ from decimal import Decimal
 from statistics import fmean
 from typing import NamedTuple
 
+from detectors.cluster import Holder
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.incidents import GpuRef, PricedIncident
@@ -15,7 +16,6 @@ from schemas.text import duration
 from schemas.use import GpuUse, Holding
 from sinks.prices import Prices
 from sinks.reclaim_log import Eviction, PodRef, Victim
-from stream_jobs.pipeline.holders import Holder
 from stream_jobs.pipeline.overrides import applies_in
 from warpvane.reclaim import wording
 from warpvane.reclaim.objects import LivePod

@@ -1,77 +1,120 @@
-"""The open incidents as they were last published, indexed so that linking one doesn't mean reading all."""
+"""The open incidents' own parts, indexed so that placing one doesn't mean reading all."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
+from detectors.registry import BY_KIND
 from schemas.incidents import Incident, Severity
-from stream_jobs.pipeline.incidents import correlation as links
-from stream_jobs.pipeline.incidents.grouping import is_lingering, own_part
+from stream_jobs.pipeline.incidents.lifecycle import State, state_of
+from stream_jobs.pipeline.incidents.muting import BY_SETTINGS
+from stream_jobs.pipeline.incidents.recurrence import QUIET_RETURNS
 
 
-class Register:
-    """Apart from `published`, it hands out each incident's own part."""
+def causes_first(own: Incident) -> tuple[object, ...]:
+    return BY_KIND[own.kind].precedence, -own.severity.rank, own.started_at, own.subject, own.id
 
+
+def group_key(own: Incident) -> Hashable | None:
+    return BY_KIND[own.kind].group_key(own)
+
+
+class Index:
     def __init__(self) -> None:
-        self.published: dict[str, Incident] = {}
-        self._shelves: dict[Hashable, dict[str, Incident]] = defaultdict(dict)
+        self.clear()
 
-    def file(self, incident: Incident) -> None:
-        if before := self.published.pop(incident.id, None):
-            for shelf in _shelves_of(before):
-                del self._shelves[shelf][before.id]
-                if not self._shelves[shelf]:
-                    del self._shelves[shelf]
-        if incident.resolved_at is None:
-            self.published[incident.id], own = incident, own_part(incident)
-            for shelf in _shelves_of(incident):
-                self._shelves[shelf][incident.id] = own
+    def clear(self) -> None:
+        self.by_id: dict[str, Incident] = {}
+        # The nodes whose incidents have changed, for whoever keeps up with those to clear.
+        self.changed_nodes: set[str] = set()
+        self._firing: dict[str, dict[str, Incident]] = defaultdict(dict)
+        self._ids: dict[Hashable, set[str]] = defaultdict(set)
+        self._keys: dict[str, frozenset[Hashable]] = {}
 
-    def _on(self, shelves: Iterable[Hashable]) -> list[Incident]:
-        found = {id: each for shelf in shelves for id, each in self._shelves.get(shelf, {}).items()}
-        return sorted(found.values(), key=lambda each: (each.opened_at, *links.causes_first(each)))
+    def put(self, own: Incident) -> None:
+        self._replace(own.id, None if own.resolved_at else own)
 
-    def members(self, root: str) -> list[Incident]:
-        return self._on([("member", root)])
+    def remove(self, id: str) -> None:
+        self._replace(id, None)
 
-    def member_count(self, root: str) -> int:
-        return len(self._shelves.get(("member", root), ()))
+    def _replace(self, id: str, own: Incident | None) -> None:
+        if before := self.by_id.pop(id, None):
+            if self._firing[before.kind].get(before.subject) is before:
+                del self._firing[before.kind][before.subject]
+            self.changed_nodes.update(before.nodes)
+        old_keys, keys = self._keys.pop(id, frozenset()), frozenset(_keys_of(own) if own else ())
+        for key in old_keys - keys:
+            self._ids[key].remove(id)
+            if not self._ids[key]:
+                del self._ids[key]
+        for key in keys - old_keys:
+            self._ids[key].add(id)
+        if own:
+            self.by_id[id], self._keys[id] = own, keys
+            self.changed_nodes.update(own.nodes)
+            if state_of(own) is State.FIRING:
+                self._firing[own.kind][own.subject] = own
+
+    def _under(self, keys: Iterable[Hashable]) -> list[Incident]:
+        """Oldest first."""
+        found = [self.by_id[id] for id in {id for key in keys for id in self._ids.get(key, ())}]
+        return sorted(found, key=lambda each: (each.opened_at, *causes_first(each))) if found[1:] else found
+
+    def firing(self, kind: str) -> Mapping[str, Incident]:
+        """By subject."""
+        return self._firing[kind]
+
+    def firing_on(self, kind: str, node: str) -> list[Incident]:
+        return self._under([(kind, "node", node)])
+
+    def cleared(self, kind: str, subject: str) -> Incident | None:
+        return next(iter(self._under([(kind, "cleared", subject)])), None)
+
+    def all_cleared(self) -> list[Incident]:
+        return self._under(["cleared"])
+
+    def members(self, alert_id: str) -> list[Incident]:
+        return self._under([("member", alert_id)])
+
+    def member_count(self, alert_id: str) -> int:
+        return len(self._ids.get(("member", alert_id), ()))
 
     def gathering(self) -> list[Incident]:
-        return self._on(["gathering"])
+        return self._under(["gathering"])
 
-    def beside(self, incident: Incident, nodes: Iterable[str], kinds: Iterable[str]) -> list[Incident]:
-        """Those above `info` and of these kinds, that are on these nodes or share its run or workload."""
-        places = [*(("node", node) for node in nodes), ("run", incident.run), ("job", incident.job)]
+    def muted_for_now(self) -> list[Incident]:
+        """Those that are muted for a reason that can go with no new finding."""
+        return self._under(["muted"])
+
+    def beside(self, own: Incident, nodes: Iterable[str], kinds: Iterable[str]) -> list[Incident]:
+        """Those of these kinds that are firing on these nodes, or in its run or workload."""
+        places = [*(("node", node) for node in nodes), ("run", own.run), ("job", own.job)]
         return [
             each
-            for each in self._on((kind, place) for kind in kinds for place in places)
-            if each.id != incident.id
+            for each in self._under((kind, *place) for kind in kinds for place in places)
+            if each.id != own.id
         ]
 
-    def alike(self, incident: Incident) -> list[Incident]:
+    def alike(self, own: Incident) -> list[Incident]:
         """Alerts, and those waiting to be, whose trouble could be the same as this one's."""
-        return [each for each in self._on([("alike", links.trouble_key(incident))]) if each.id != incident.id]
+        return [each for each in self._under([("alike", group_key(own))]) if each.id != own.id]
 
-    def root_of(self, incident: Incident) -> Incident | None:
-        """The incident that speaks for it; None for a symptom whose cause is over."""
-        return self.published.get(
-            incident.caused_by or "" if incident.link in ("symptom", "same_fault") else incident.id
-        )
+    def alert_for(self, own: Incident) -> Incident | None:
+        """The incident that inhibits it, or itself. None for a symptom whose cause is over."""
+        return self.by_id.get(own.caused_by or own.id)
 
 
-def _shelves_of(incident: Incident) -> Iterator[Hashable]:
-    own = incident.own or incident
-    if incident.link == "gathering":
+def _keys_of(own: Incident) -> Iterator[Hashable]:
+    if own.caused_by:
+        yield "member", own.caused_by
+    if own.link == "gathering":
         yield "gathering"
-    elif incident.caused_by:
-        yield "member", incident.caused_by
-    if own.severity is incident.severity is Severity.INFO:
-        return
-    if incident.link in (None, "gathering") and not incident.muted and (key := links.trouble_key(incident)):
+    if own.raised_at and own.link in (None, "gathering") and not own.muted and (key := group_key(own)):
         yield "alike", key
-    # An alert whose own trouble is over explains nothing more.
-    if not is_lingering(incident):
-        yield from ((incident.kind, ("node", node)) for node in own.nodes)
-        for place in (("run", incident.run), ("job", incident.job)):
-            if place[1]:
-                yield incident.kind, place
+    if (state := state_of(own)) is State.CLEARED:
+        yield from ("cleared", (own.kind, "cleared", own.subject))
+    if state is State.FIRING:
+        yield from ((own.kind, "node", node) for node in own.nodes)
+        if own.severity is not Severity.INFO:
+            yield from ((own.kind, *place) for place in (("run", own.run), ("job", own.job)) if place[1])
+        if own.muted not in (None, BY_SETTINGS, *QUIET_RETURNS):
+            yield "muted"

@@ -1,293 +1,241 @@
-"""The one place where incidents open, change, are linked to their causes, and resolve."""
+"""The one place where findings become incidents, and where those are placed, published and resolved.
+
+Findings only change an incident's own part. Nothing is decided until `publish`, which takes all that has
+changed in a fixed order, so the order in which detectors ran decides nothing.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from detectors.base import Detector
+from detectors.cluster import Cluster
+from detectors.findings import Cleared, Finding, Firing
+from detectors.registry import BY_KIND
+from detectors.state import Section, from_section, to_section
 from schemas.clock import to_datetime, to_ms
-from schemas.incidents import Change, ChangeType, Incident, Resolution, Severity
-from schemas.store import Output
-from stream_jobs.pipeline.fleet import Fleet
-from stream_jobs.pipeline.incidents import correlation as links
-from stream_jobs.pipeline.incidents import grouping as families
-from stream_jobs.pipeline.incidents.grouping import is_lingering, own_part, wanted_severity
-from stream_jobs.pipeline.incidents.index import Register
+from schemas.incidents import Incident, Resolution, Severity
+from stream_jobs.pipeline.incidents import recurrence
+from stream_jobs.pipeline.incidents.faults import is_hardware_fault
+from stream_jobs.pipeline.incidents.index import Index, causes_first
+from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
+from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
+from stream_jobs.pipeline.incidents.placement import Placement
+from stream_jobs.pipeline.incidents.publisher import Publisher
+from stream_jobs.pipeline.incidents.rollup import own_part, with_ended
+from stream_jobs.pipeline.incidents.updates import new_incident, with_figures, with_trouble
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.subjects import Subjects
 from stream_jobs.pipeline.surroundings import Surroundings
-
-# An alert with more members than this is brought up to date once a window, and not for each of them.
-_LARGE_FAMILY = 16
-# What the book decides, and a draft that was made earlier may not know.
-_DECIDED = (
-    *("revision", "updated_at", "alerted_at", "raised_at"),
-    *("caused_by", "link", "symptoms", "muted", "ended_gpu_hours", "pool", "capacity"),
-)
+from stream_jobs.pipeline.timers import Timers
 
 
-class _Draft(NamedTuple):
-    incident: Incident
+class _PendingUpdate(NamedTuple):
     at_ms: int
-    # Whether the trouble was seen just now. Only then may a symptom or a muted incident become an alert.
-    affirmed: bool
+    # Its own part as it was last published. None for one that is new.
+    before: Incident | None
+    # The severity at which its trouble was seen just now, if it was.
+    seen_as: Severity | None = None
+    resolution: Resolution | None = None
 
 
-class IncidentBook:
-    """Its callers see only their own part of each incident, and nothing goes out until `publish`.
+class Tracker:
+    def __init__(
+        self,
+        name: str,
+        settings: DetectionSettings,
+        index: Index,
+        publisher: Publisher,
+        cluster: Cluster,
+        nodes: Surroundings,
+    ) -> None:
+        self._name = name
+        self._index = index
+        self._publisher = publisher
+        self._nodes = nodes
+        self._placement = Placement(index, publisher, settings, cluster, nodes)
+        # Those that declare a kind.
+        self.detectors: dict[str, Detector] = {}
+        self.load((), ())
 
-    After that it holds just what it has put out, so a new owner can take the stored copies instead.
-    """
+    def load(self, open_incidents: Iterable[Incident], recent: Iterable[Incident]) -> None:
+        self._pending: dict[str, _PendingUpdate] = {}
+        # When each incident that ends by itself will have recovered, or have stayed away for long enough.
+        self._timers = Timers()
+        self._recent = recurrence.Recent(map(own_part, recent))
+        self._index.clear()
+        self._publisher.load(open_incidents)
+        for incident in self._publisher.published.values():
+            self._index.put(own := own_part(incident))
+            self._set_timer(own)
 
-    def __init__(self, cluster: str, settings: DetectionSettings, fleet: Fleet, around: Surroundings) -> None:
-        self.cluster = cluster
-        self.output = Output()
-        self._settings = settings
-        self._fleet = fleet
-        self._around = around
-        self.load(())
+    def save(self) -> Section:
+        return to_section((list(self._publisher.published.values()), self._recent.all()))
 
-    def load(self, incidents: Iterable[Incident]) -> None:
-        self._register = Register()
-        self._subjects = Subjects()
-        self._drafts: dict[str, _Draft] = {}
-        # Alerts whose members have moved during this `publish`, and when.
-        self._moved: dict[str, int] = {}
-        self._ended_members: dict[str, list[Incident]] = defaultdict(list)
-        self._fleet_wide: list[Incident] = []
-        for incident in incidents:
-            self._register.file(incident)
-            if not is_lingering(incident):
-                self._subjects.put(own_part(incident))
-
-    def of_kind(self, kind: str) -> Mapping[str, Incident]:
-        """By subject."""
-        return self._subjects.by_kind[kind]
-
-    def on_node(self, kind: str, node: str) -> list[Incident]:
-        return self._subjects.on_node(kind, node)
-
-    def take_changed_nodes(self) -> set[str]:
-        changed, self._subjects.changed_nodes = self._subjects.changed_nodes, set()
-        return changed
-
-    def all_open(self) -> list[Incident]:
-        return list(self._register.published.values())
+    def restore(self, saved: Section) -> bool:
+        if found := from_section(saved, tuple[list[Incident], list[Incident]]):
+            self.load(*found)
+        return found is not None
 
     @property
-    def has_drafts(self) -> bool:
-        return bool(self._drafts)
+    def has_pending(self) -> bool:
+        return bool(self._pending) or self._publisher.has_due
 
-    def affirmed(self) -> list[Incident]:
-        return sorted(
-            (each.incident for each in self._drafts.values() if each.affirmed), key=links.causes_first
-        )
+    def take(self, detector: Detector, findings: Sequence[Finding], at_ms: int) -> None:
+        at = to_datetime(at_ms)
+        for finding in findings:
+            known = own = self._index.firing(detector.kind).get(finding.subject)
+            if isinstance(finding, Firing):
+                own = known or new_incident(self._name, detector.kind, finding, at_ms)
+                own = with_trouble(with_figures(own, finding, at), finding, detector.section(), at)
+            elif own is None or (
+                (own := with_figures(own, finding, at)) == known and not isinstance(finding, Cleared)
+            ):
+                continue
+            update = self._pending.get(own.id, _PendingUpdate(at_ms, known))._replace(at_ms=at_ms)
+            self._index.put(own)
+            if isinstance(finding, Firing) and finding.is_present:
+                update = update._replace(seen_as=finding.severity)
+            self._pending[own.id] = update
+            if isinstance(finding, Cleared):
+                self._clear(own, finding.resolution, finding.at_ms or at_ms)
 
-    def put(self, incident: Incident, at_ms: int, affirmed: bool = False) -> None:
-        before = self._subjects.by_kind[incident.kind].get(incident.subject)
-        if incident == before and not affirmed:
-            return
-        if before and before.id != incident.id:
-            # The database allows a subject one open incident.
-            self.resolve(before, at_ms, "superseded")
-        self._subjects.put(incident)
-        affirmed |= incident.id in self._drafts and self._drafts[incident.id].affirmed
-        self._drafts[incident.id] = _Draft(incident, at_ms, affirmed)
+    def _clear(self, own: Incident, resolution: Resolution, at_ms: int) -> None:
+        update = self._pending.get(own.id, _PendingUpdate(at_ms, own))
+        if not own.revision:
+            # It is over before anyone has heard of it, which they still must.
+            own = self._publish_firing(own, update._replace(seen_as=own.severity))
+        self._pending[own.id] = _PendingUpdate(at_ms, own, None, resolution)
+        input = Input.RECOVERED if resolution == "recovered" else Input.FINISHED
+        self._index.put(advance(own, input, to_datetime(at_ms)))
 
-    def resolve(self, incident: Incident, at_ms: int, resolution: Resolution) -> None:
-        self._subjects.remove(incident)
-        self._drafts[incident.id] = _Draft(
-            replace(incident, resolution=resolution, losing_gpus={}), at_ms, False
-        )
+    def seen(self) -> list[Incident]:
+        """Those whose trouble has been seen since the last `publish`, as their detectors described them."""
+        found = (self._index.by_id[id] for id, update in self._pending.items() if update.seen_as)
+        return sorted(found, key=causes_first)
 
     def publish(self) -> list[Incident]:
         """Returns the incidents that have just turned out to be part of a fleet-wide fault."""
-        drafts = sorted(self._drafts.values(), key=lambda each: links.causes_first(each.incident))
+        index, pending = self._index, self._pending
+        ordered = sorted((index.by_id[id] for id in pending), key=causes_first)
         # Members end before their alerts, and both before anything can take their subjects.
-        for incident, at_ms, _ in sorted(drafts, key=lambda each: each.incident.caused_by is None):
-            if incident.resolution:
-                self._end(self._drafts.pop(incident.id).incident, at_ms)
-        for incident, at_ms, affirmed in drafts:
-            if not incident.resolution:
-                own = self._as_decided(self._drafts.pop(incident.id).incident)
-                if own.alerted_at is None and (affirmed or own.id not in self._register.published):
-                    own = self._place(own, at_ms)
-                self._put_out(own, at_ms)
-        self._update_alerts(large_too=False)
-        fleet_wide, self._fleet_wide = self._fleet_wide, []
-        return fleet_wide
+        for own in sorted(ordered, key=lambda each: each.caused_by is None):
+            if state_of(own) is not State.FIRING:
+                update = pending.pop(own.id)
+                self._settle(own.id, update.at_ms, update.resolution)
+        for own in ordered:
+            if own.id in pending:
+                self._publish_firing(index.by_id[own.id], pending[own.id])
+        for id, at_ms in self._placement.take_left_alerts():
+            self._settle(id, at_ms, None)
+        self._publisher.update_alerts()
+        return self._placement.take_fleet_wide()
 
-    def catch_up(self, now_ms: int, brewing: Callable[[str], set[str]] | None) -> None:
-        """Once a window. `brewing` gives the nodes on which a kind is suspected; None waits for no more."""
-        waiting, settings = self._register.gathering(), self._settings
-        for own in waiting:
-            alike = [each for each in waiting if each.caused_by == own.caused_by]
-            latest_ms = max(to_ms(each.raised_at or each.opened_at) for each in alike)
-            due_ms = latest_ms + settings.gather_s * 1000
-            if brewing and due_ms <= now_ms:
-                leader = [each for each in [self._register.published.get(own.caused_by or "")] if each]
-                if len(brewing(own.kind).union(links.nodes_of(alike + leader))) >= settings.fleet_wide_nodes:
-                    due_ms = latest_ms + settings.fleet_wide_within_s * 1000
-                elif own.kind != "xid":
-                    due_ms = now_ms
-            if brewing is None or due_ms <= now_ms:
-                self._put_out(replace(own, caused_by=None, link=None), min(due_ms, now_ms))
-        large = (id for id in self._register.published if self._register.member_count(id) > _LARGE_FAMILY)
-        self._moved |= dict.fromkeys(large, now_ms)
-        self._update_alerts(large_too=True)
-
-    def _update_alerts(self, large_too: bool) -> None:
-        while self._moved:
-            id = min(self._moved)
-            at_ms, root = self._moved.pop(id), self._register.published.get(id)
-            small = self._register.member_count(id) <= _LARGE_FAMILY
-            if root is None or not (large_too or small or id in self._ended_members):
-                continue
-            ended = self._ended_members.get(id)
-            if ended and is_lingering(root) and not self._is_elsewhere(id):
-                self._end(replace(own_part(root), resolution=ended[-1].resolution), at_ms)
-            else:
-                self._put_out(own_part(root), at_ms)
-        self._ended_members.clear()
-
-    def _is_elsewhere(self, id: str) -> bool:
-        return any(each.link == "same_fault" for each in self._register.members(id))
-
-    def _as_decided(self, own: Incident) -> Incident:
-        known = self._register.published.get(own.id)
-        return replace(own, **{name: getattr(known, name) for name in _DECIDED}) if known else own
-
-    def _place(self, own: Incident, at_ms: int) -> Incident:
-        """Mute it, or hang it on another. People who were alerted must hear of the end, so not after that."""
-        register, own = self._register, replace(own, muted=self._why_muted(own, at_ms))
-        root = register.published.get(own.caused_by or "")
-        if root and (own.link == "gathering" or links.may_speak_for(root, own)):
-            return own
-        own = replace(own, caused_by=None, link=None)
-        # Hardware anywhere under a run can explain the run's trouble, but a node's needs its own.
-        nodes = {*own.nodes, *(self._fleet.nodes_of_run(own.run) if own.blame == "application" else ())}
-        for cause in register.beside(own, nodes, links.kinds_that_explain(own)):
-            root = register.root_of(cause)
-            if (
-                root
-                and root.id != own.id
-                and links.may_speak_for(root, own)
-                and links.explains(cause, own, self._fleet)
-            ):
-                return self._with_members_moved(replace(own, caused_by=root.id, link="symptom"), at_ms)
-        if wanted_severity(own) is Severity.INFO:
-            return own
-        return self._with_members_moved(
-            self._among_its_like(replace(own, raised_at=to_datetime(at_ms)), at_ms), at_ms
-        )
-
-    def _with_members_moved(self, own: Incident, at_ms: int) -> Incident:
-        for member in self._register.members(own.id) if own.link in ("symptom", "same_fault") else ():
-            self._put_out(replace(member, caused_by=own.caused_by), at_ms)
+    def _publish_firing(self, own: Incident, update: _PendingUpdate) -> Incident:
+        del self._pending[own.id]
+        at, seen_as, before = to_datetime(update.at_ms), update.seen_as, update.before
+        if before is None:
+            own, seen_as = self._as_return(own, update.at_ms), seen_as or own.severity
+        if seen_as:
+            own = self._placement.place(own, before, seen_as, at)
+        self._set_timer(own := self._publisher.publish(own, update.at_ms))
         return own
 
-    def _why_muted(self, own: Incident, at_ms: int) -> str | None:
-        if (own.set_severity or own.severity) is Severity.INFO:
-            return "the settings make it info" if own.severity is not Severity.INFO else None
-        if own.exempt_until:
-            return f"it is exempt until {own.exempt_until:%Y-%m-%d %H:%M %Z}"
-        excuses = [self._around.excuse(node, own.kind, at_ms) for node in own.nodes]
-        return excuses[0] if own.blame != "application" and excuses and all(excuses) else None
+    def _as_return(self, new: Incident, at_ms: int) -> Incident:
+        """The earlier incident that it continues, or else itself."""
+        at = to_datetime(at_ms)
+        if earlier := self._index.cleared(new.kind, new.subject):
+            if not recurrence.is_same_trouble(earlier, new):
+                self._index.put(advance(earlier, Input.FINISHED, at))
+                self._settle(earlier.id, at_ms, "recovered")
+                return new
+        else:
+            earlier = self._recent.find(new, at)
+            # What was once an alert can't become a symptom, so with a cause it is other trouble.
+            if earlier is None or (earlier.alerted_at and self._placement.has_cause(new)):
+                return new
+            self._recent.forget(earlier)
+        self._index.remove(new.id)
+        self._index.put(own := recurrence.returned(earlier, new, at))
+        return own
 
-    def _among_its_like(self, own: Incident, at_ms: int) -> Incident:
-        register, settings, at = self._register, self._settings, to_datetime(at_ms)
-        if own.blame == "application":
-            twin = next((each for each in register.alike(own) if links.is_same_bug(each, own)), None)
-            return replace(own, caused_by=twin.id, link="same_fault") if twin else own
-        lately = at - timedelta(seconds=settings.fleet_wide_within_s)
-        alike = [
-            register.published[each.id] for each in register.alike(own) if (each.raised_at or at) >= lately
-        ]
-        if own.kind != "xid" and (
-            twin := next((each for each in alike if set(each.nodes) & set(own.nodes)), None)
-        ):
-            return replace(own, caused_by=twin.id, link="same_fault")
-        if (leader := next((each for each in alike if each.alerted_at), None)) is None:
-            return own
-        if len(nodes := links.nodes_of([own, *alike])) >= settings.fleet_wide_nodes:
-            self._fleet_wide += [own, *map(own_part, alike)]
-            if len(leader.nodes) < settings.fleet_wide_nodes or len(alike) > 1:
-                self._declare_fleet_wide(leader, alike, nodes, at_ms)
-            return replace(own, caused_by=leader.id, link="same_fault")
-        # The first has paged at once. Those on its heels wait a little, in case there are more to come.
-        close = at - max(each.raised_at or at for each in alike) < timedelta(seconds=settings.gather_s)
-        return replace(own, caused_by=leader.id, link="gathering") if close else own
-
-    def _declare_fleet_wide(
-        self, leader: Incident, alike: list[Incident], nodes: tuple[str, ...], at_ms: int
-    ) -> None:
-        for each in alike:
-            if each.link == "gathering":
-                joined = replace(own_part(each), caused_by=leader.id, link="same_fault")
-                self._put_out(self._with_members_moved(joined, at_ms), at_ms)
-        # Nodes that have paged by themselves keep their alerts, and are listed here as well.
-        if (
-            not set(links.nodes_of(alike)) <= set(leader.nodes)
-            or len(leader.nodes) < self._settings.fleet_wide_nodes
-        ):
-            self._put_out(own_part(leader), at_ms, nodes)
-
-    def _end(self, own: Incident, at_ms: int) -> None:
-        resolution, own = own.resolution, self._as_decided(replace(own, resolution=None))
-        if own.id not in self._register.published:
-            self._put_out(own := self._place(own, at_ms), at_ms)
-        if own.link == "gathering":
-            self._put_out(replace(self._as_decided(own), caused_by=None, link=None), at_ms)
-        own = self._as_decided(own)
-        if self._is_elsewhere(own.id):
-            self._put_out(families.lingering(own), at_ms)
+    def _settle(self, id: str, at_ms: int, resolution: Resolution | None) -> None:
+        """Resolves an incident whose own trouble is over, unless something keeps it open."""
+        own, at = self._index.by_id.get(id), to_datetime(at_ms)
+        if own is None or state_of(own) is State.FIRING or id in self._pending:
             return
-        self._put_out(own := replace(own, resolution=resolution), at_ms)
-        if own.caused_by:
-            self._ended_members[own.caused_by].append(own)
-        for member in self._register.members(own.id):
+        if own.link == "gathering":
+            own = self._placement.make_alert(own, at_ms)
+        members = self._index.members(id)
+        if any(map(_keeps_open, members)) or at_ms < (self._stays_open_until_ms(own) or 0):
+            self._set_timer(self._publisher.publish(own, at_ms))
+            return
+        own = self._publisher.publish(advance(own, Input.SETTLED, at, resolution), at_ms)
+        self._timers.cancel(id)
+        self._recent.remember(own)
+        for member in members:
             # Its loss so far went with its cause, and must not count again if it becomes an alert.
-            if (draft := self._drafts.get(member.id)) is None:
-                self._put_out(replace(member, lost_gpu_hours={}), at_ms)
-            elif not draft.incident.resolution:
-                self._drafts[member.id] = draft._replace(incident=replace(draft.incident, lost_gpu_hours={}))
+            self._index.put(member := replace(member, lost_gpu_hours={}))
+            if member.id not in self._pending:
+                self._publisher.publish(member, at_ms)
+        if alert := self._index.by_id.get(own.caused_by or ""):
+            self._index.put(with_ended(alert, own))
+            self._publisher.update_soon(alert.id, at_ms)
+            self._settle(alert.id, at_ms, own.resolution)
 
-    def _put_out(self, own: Incident, at_ms: int, nodes: tuple[str, ...] = ()) -> None:
-        """Only a change that a reader would act on makes a new revision."""
-        before = self._register.published.get(own.id)
-        if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
-            own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
-        own = families.with_ended(own, self._ended_members.pop(own.id, ()))
-        incident = families.with_family(own, self._register.members(own.id), before, nodes)
-        if incident != before:
-            change: ChangeType | None = None
-            if before is None or own.resolution or _essence(before) != _essence(incident):
-                change = "opened" if before is None else "resolved" if own.resolution else "changed"
-            # A window is judged a little after its end, so a binding may have moved it later than that.
-            at = max(to_datetime(at_ms), incident.updated_at)
-            incident = replace(
-                incident,
-                updated_at=at,
-                revision=incident.revision + (change is not None),
-                alerted_at=incident.alerted_at or (at if incident.is_alert else None),
-            )
-            if own.resolution:
-                incident = replace(incident, resolved_at=at, losing_gpus={})
-            self._register.file(incident)
-            self.output.incidents[incident.id] = incident
-            self.output.changes += [Change(change, incident)] if change else []
-            roots = {each.caused_by for each in (before, incident) if each and each.link != "gathering"}
-            self._moved |= {root: at_ms for root in roots if root}
-        filed = self._subjects.by_kind[own.kind].get(own.subject)
-        if filed and filed.id == own.id and own.id not in self._drafts:
-            self._subjects.put(own_part(incident))
+    def _stays_open_until_ms(self, own: Incident) -> int | None:
+        shown = self._publisher.published.get(own.id)
+        if own.cleared_at and shown and shown.is_alert and recurrence.stays_open(own):
+            return to_ms(own.cleared_at + recurrence.STAYS_OPEN_FOR)
+        return None
+
+    def _set_timer(self, own: Incident) -> None:
+        is_firing = state_of(own) is State.FIRING
+        due_ms = self.detectors[own.kind].expires_ms(own) if is_firing else self._stays_open_until_ms(own)
+        if due_ms is None:
+            self._timers.cancel(own.id)
+        else:
+            self._timers.set(own.id, due_ms)
+
+    def _pending_nodes(self, kind: str) -> set[str]:
+        return self.detectors[kind].pending_nodes()
+
+    def stop_gathering(self, at_ms: int) -> None:
+        """At the end of a recording, nothing waits for a fault to spread."""
+        self._placement.release_gathered(at_ms, None)
+
+    def pass_time(self, now_ms: int) -> None:
+        self._placement.release_gathered(now_ms, self._pending_nodes)
+        for id, due_ms in self._timers.take_before(now_ms):
+            if state_of(own := self._index.by_id[id]) is State.FIRING:
+                self._clear(own, "recovered", due_ms)
+            else:
+                self._settle(id, due_ms, None)
+        self._recent.expire(now_ms)
+
+    def end_abandoned(self, at_ms: int) -> None:
+        """Stops waiting for trouble to come back to a run or a node that is gone."""
+        for own in self._index.all_cleared():
+            if own.id not in self._pending and self.detectors[own.kind].has_lost_subject(own):
+                self._index.put(advance(own, Input.FINISHED, to_datetime(at_ms)))
+                self._settle(own.id, at_ms, "recovered")
+
+    def lift_mutes(self, at_ms: int) -> dict[str, set[str]]:
+        """By kind, returns the subjects that are no longer muted, but need a new sign of their trouble."""
+        unmuted: dict[str, set[str]] = defaultdict(set)
+        for own in self._index.muted_for_now():
+            if why_muted(own, self._nodes, at_ms) is None:
+                if BY_KIND[own.kind].is_persistent:
+                    update = self._pending.get(own.id, _PendingUpdate(at_ms, own))
+                    self._pending[own.id] = update._replace(seen_as=own.severity)
+                else:
+                    unmuted[own.kind].add(own.subject)
+        return unmuted
 
 
-def _essence(incident: Incident) -> tuple[object, ...]:
-    remedy = incident.action if incident.xids else None
-    # Past a handful, only a doubling is news.
-    named = [each if len(each) <= 8 else len(each).bit_length() for each in (incident.gpus, incident.nodes)]
-    whom = incident.run, named, incident.blocked_gpus.bit_length()
-    return incident.severity, incident.caused_by, incident.cause, incident.symptoms, remedy, whom
+def _keeps_open(member: Incident) -> bool:
+    """An alert is not over while a fault that it has named goes on. A workload's symptom alerts by itself."""
+    return member.link != "symptom" or (
+        is_hardware_fault(member) and wanted_severity(member) is not Severity.INFO
+    )

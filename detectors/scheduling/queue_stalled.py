@@ -2,37 +2,46 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, NamedTuple
 
 import numpy as np
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import Meta, Struct
 
+from detectors.base import Detector
+from detectors.causes import Test
+from detectors.cluster import Cluster, Gpu, Holder
 from detectors.columns import Floats, where_true
+from detectors.events import ClusterReported, Event, ObjectChanged, TimePassed
+from detectors.findings import Cleared, Finding, Firing, Owner
 from detectors.scheduling.causes import IDLE_AFTER_MS, Causes, Why, idle_holders
 from detectors.scheduling.fit import Room
-from detectors.scheduling.words import KIND, explain, wanted_units
+from detectors.scheduling.words import explain, wanted_units
 from detectors.scheduling.work import Work, refusal_key, waiting_work
-from detectors.settings import QueueStalledSettings
-from detectors.workload.idle_holding import IdleHolding
+from detectors.settings import DetectorSettings, Profile, Seconds
+from detectors.state import Section, from_section, to_section
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Pod, Watcher
 from schemas.incidents import Incident, Series, Severity
 from schemas.text import clean_name
-from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.drafts import new_incident, with_finding, with_loss
-from stream_jobs.pipeline.fleet import Fleet
-from stream_jobs.pipeline.holders import Holder
-from stream_jobs.pipeline.incidents.tracker import IncidentBook
-from stream_jobs.pipeline.overrides import Profile, Tuning
-from stream_jobs.pipeline.use import Use
 
 _EVERY_MS = 2 * MINUTE_MS
 _EVIDENCE_STEPS = 30
 # Names in subjects are the users' own, so there could be any number. The oldest are followed.
 MAX_STALLS = 200
 _MIG_SLICES = 7
+
+
+class QueueStalledSettings(DetectorSettings, frozen=True):
+    # Longer than a cloud takes to add a GPU node.
+    hold_s: Seconds = 900
+    """How long nothing must start."""
+    warning_after_s: Seconds = 1800
+    """The same, for a `warning`."""
+    clear_s: Seconds = 300
+    """How long the cause must be gone."""
+    min_free_share: Annotated[float, Meta(ge=0, le=1)] = 0.1
+    """With less of the fitting GPUs free, `fragmentation`, `cpu_memory` and `other` stay `info`."""
 
 
 class Stall(Struct):
@@ -68,27 +77,51 @@ class _Member(NamedTuple):
 
     @property
     def settings(self) -> QueueStalledSettings:
-        return self.profile.settings.queue_stalled
+        return self.profile.of(QueueStalledSettings)
 
 
-class Stalls:
-    def __init__(
-        self, fleet: Fleet, directory: Directory, use: Use, tuning: Tuning, book: IncidentBook
-    ) -> None:
+def _holds_it_up(cause: str) -> Test:
+    return lambda pair: pair.symptom.cause == cause and pair.same_node()
+
+
+class QueueStalled(Detector):
+    kind = "queue_stalled"
+    settings = QueueStalledSettings
+    listens_to = (ClusterReported, ObjectChanged, TimePassed)
+    noun = "work that can't start"
+    causes = {
+        **dict.fromkeys(("idle_holding", "imbalance"), _holds_it_up("idle_gpus")),
+        **dict.fromkeys(("node_silent", "gpus_unadvertised"), _holds_it_up("no_fitting_node")),
+    }
+    precedence = 210
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
         self.state = Queues()
-        self._fleet = fleet
-        self._directory = directory
-        self._use = use
-        self._tuning = tuning
-        self._book = book
 
-    def note_statement(self, at_ms: int) -> None:
+    def save(self) -> Section:
+        return to_section(self.state)
+
+    def restore(self, saved: Section) -> bool:
+        self.state = (found := from_section(saved, Queues)) or Queues()
+        return found is not None
+
+    def observe(self, event: Event) -> Sequence[Finding]:
+        if isinstance(event, ClusterReported):
+            self._note_report(event.at_ms)
+        elif isinstance(event, ObjectChanged):
+            self._note_change(event.before, event.after)
+        elif event.at_ms // _EVERY_MS > self.state.judged_ms // _EVERY_MS:
+            return list(filter(None, self._evaluate(event.at_ms)))
+        return ()
+
+    def _note_report(self, at_ms: int) -> None:
         state = self.state
         if at_ms - state.stated_ms > STALE_CLUSTER_MS:
             state.known_from_ms = at_ms
         state.stated_ms = max(state.stated_ms, at_ms)
 
-    def note_change(self, before: FleetObject | None, after: FleetObject | None) -> None:
+    def _note_change(self, before: FleetObject | None, after: FleetObject | None) -> None:
         """Work that was deleted has not started. A controller may make it anew, to wait again."""
         if not (self.state.stalls and after):
             return
@@ -97,17 +130,14 @@ class Stalls:
         elif before is None and isinstance(after, Pod):
             self.state.started.append(refusal_key(after.namespace, after.workload))
 
-    def step(self, at_ms: int) -> None:
-        state, incidents = self.state, self._book.of_kind(KIND)
-        if at_ms // _EVERY_MS <= state.judged_ms // _EVERY_MS:
-            return
+    def _evaluate(self, at_ms: int) -> Iterator[Finding | None]:
+        state, incidents = self.state, self.cluster.incidents(self.kind)
         passed_ms, state.judged_ms = at_ms - max(state.judged_ms, state.known_from_ms), at_ms
         if at_ms - state.stated_ms > STALE_CLUSTER_MS:
-            for incident in list(incidents.values()):
-                self._book.put(replace(incident, losing_gpus={}), at_ms)
+            yield from (Finding(subject=subject, losing_gpus={}) for subject in incidents)
             return
         started, state.started = set(state.started), []
-        objects = self._directory.all()
+        objects = self.cluster.objects()
         waiting = waiting_work(objects)
         room = Room(objects if waiting else ())
         groups = self._groups(room, waiting, at_ms) if waiting else {}
@@ -127,9 +157,9 @@ class Stalls:
                 for model, gpus in losing.items():
                     lost = stall.lost_gpu_hours.get(model, 0) + gpus * max(passed_ms, 0) / HOUR_MS
                     stall.lost_gpu_hours[model] = lost
-                self._judge(subject, stall, members, losing, at_ms)
+                yield self._judge(subject, stall, members, losing, at_ms)
             else:
-                self._let_go(
+                yield self._let_go(
                     subject, stall, waiting, unknown=not unread.isdisjoint(stall.sources), at_ms=at_ms
                 )
 
@@ -140,26 +170,29 @@ class Stalls:
         for work in waiting:
             why = causes.of(work)
             holder = Holder("", work.workload, work.namespace, work.team, work.workload_class)
-            member = _Member(work, why, self._tuning.profile_for(why.model, (holder,)))
+            member = _Member(work, why, self.cluster.overrides.profile_for(why.model, (holder,)))
             if why.cause != "unknown" and member.settings.severity != "off":
                 groups[clean_name(f"{why.cause}: {why.place}")].append(member)
         return groups
 
     def _idle(self, at_ms: int) -> set[tuple[str, str]]:
-        fleet, idle = self._fleet, self._use.idle_slots(at_ms - IDLE_AFTER_MS, at_ms)
+        idle = self.cluster.idle_slots(at_ms - IDLE_AFTER_MS, at_ms)
         return idle_holders(
-            (name, [share.holder.run for share in gpu.shares], gpu.slot in idle)
-            for name in {fleet.by_slot[slot].node for slot in idle}
-            for gpu in fleet.nodes[name].gpus.values()
+            (gpu.node, [share.holder.run for share in gpu.shares], gpu.slot in idle)
+            for gpu in self._gpus_on({self.cluster.gpu(slot).node for slot in idle})
         )
+
+    def _gpus_on(self, names: Iterable[str]) -> list[Gpu]:
+        return [gpu for node in map(self.cluster.node, names) if node for gpu in node.gpus.values()]
 
     def _allowed_to_idle(self, idle: set[tuple[str, str]], at_ms: int) -> set[tuple[str, str]]:
         return {
-            (name, share.holder.run)
-            for name in {name for name, _ in idle}
-            for gpu in self._fleet.nodes[name].gpus.values()
+            (gpu.node, share.holder.run)
+            for gpu in self._gpus_on({name for name, _ in idle})
             for share in gpu.shares
-            if _is_hushed(self._tuning.profile_for(gpu.model, (share.holder,)), IdleHolding.kind, at_ms)
+            if _is_hushed(
+                self.cluster.overrides.profile_for(gpu.model, (share.holder,)), "idle_holding", at_ms
+            )
         }
 
     def _note_moves(self, stall: Stall, started_keys: set[str]) -> None:
@@ -199,8 +232,7 @@ class Stalls:
 
     def _unit_of(self, listed: ClusterNode, resource: str) -> tuple[str, float]:
         """Its model, and how much of a GPU it is. That is 0 for a share of we don't know how many."""
-        node = self._fleet.nodes.get(listed.name)
-        gpus = list(node.gpus.values()) if node else []
+        gpus = self._gpus_on([listed.name])
         model = (gpus[0].model if gpus else "") or listed.gpu_model
         if profile := re.search(r"/mig-(\d)g", resource):
             return model, int(profile[1]) / _MIG_SLICES
@@ -223,37 +255,42 @@ class Stalls:
 
     def _judge(
         self, subject: str, stall: Stall, members: Sequence[_Member], losing: dict[str, float], at_ms: int
-    ) -> None:
-        incident = self._book.of_kind(KIND).get(subject)
+    ) -> Finding | None:
+        incident = self.cluster.incidents(self.kind).get(subject)
         # One that is exempt, or set to info, must not speak for one that isn't.
         lead = max(
             members,
-            key=lambda each: self._level(stall, each) * (1 if _is_hushed(each.profile, KIND, at_ms) else 3),
+            key=lambda each: (
+                self._level(stall, each) * (1 if _is_hushed(each.profile, self.kind, at_ms) else 3)
+            ),
         )
         level, (before_ms, last_ms) = self._level(stall, lead), stall.moved_ms
         moving = last_ms - before_ms <= 1000 * lead.settings.hold_s
-        if incident and moving and last_ms >= to_ms(incident.opened_at):
-            self._book.resolve(incident, at_ms, "recovered")
-            return
+        if incident and moving and last_ms >= to_ms(max(incident.opened_at, incident.began_at)):
+            return Cleared(subject=subject, resolution="recovered")
         if not (incident or level):
-            return
-        started_ms = min(max(min(stall.members.values()), last_ms), at_ms)
-        incident = incident or new_incident(self._book.cluster, KIND, subject, started_ms, at_ms)
+            return None
         works = [each.work for each in members]
-        incident = with_finding(incident, explain(works, lead.work, lead.why, at_ms, _evidence(stall, at_ms)))
-        incident = replace(
-            with_loss(_owned(incident, works), stall.lost_gpu_hours),
-            severity=Severity.WARNING if level == Severity.WARNING.rank else incident.severity,
-            # Free GPUs move about, and each move would be news to those who were alerted.
-            nodes=incident.nodes if incident.alerted_at else lead.why.nodes,
+        lost, stall.lost_gpu_hours = stall.lost_gpu_hours, {}
+        return Firing(
+            subject=subject,
+            lost_gpu_hours=lost,
             losing_gpus=losing,
+            explanation=explain(works, lead.work, lead.why, at_ms, _evidence(stall, at_ms)),
+            severity=Severity.WARNING if level == Severity.WARNING.rank else Severity.INFO,
+            profile=lead.profile,
+            started_ms=min(max(min(stall.members.values()), last_ms), at_ms),
+            is_present=bool(level),
+            # Free GPUs move about, and each move would be news to those who were alerted.
+            nodes=None if incident and incident.alerted_at else lead.why.nodes,
+            owner=_owner(works),
         )
-        stall.lost_gpu_hours = {}
-        self._book.put(lead.profile.stamp(incident, KIND, at_ms), at_ms, affirmed=bool(level))
 
-    def _let_go(self, subject: str, stall: Stall, waiting: Sequence[Work], unknown: bool, at_ms: int) -> None:
-        incident, state = self._book.of_kind(KIND).get(subject), self.state
-        usual_s = self._tuning.profile_for("", ()).settings.queue_stalled.clear_s
+    def _let_go(
+        self, subject: str, stall: Stall, waiting: Sequence[Work], unknown: bool, at_ms: int
+    ) -> Finding:
+        incident, state = self.cluster.incidents(self.kind).get(subject), self.state
+        usual_s = self.cluster.overrides.profile_for("", ()).of(QueueStalledSettings).clear_s
         clear_s = int(incident.settings.get("clear_s", usual_s)) if incident else usual_s
         still = bool(incident) and any(work.key in stall.members for work in waiting)
         if incident and (
@@ -261,17 +298,13 @@ class Stalls:
         ):
             stall.seen_ms = state.stated_ms
         if state.stated_ms - max(stall.seen_ms, state.known_from_ms) < 1000 * clear_s:
-            if incident:
-                self._book.put(replace(incident, losing_gpus={}), at_ms)
-            return
+            return Finding(subject=subject, losing_gpus={})
         del state.stalls[subject]
-        if incident:
-            self._book.resolve(incident, at_ms, "superseded" if still else "recovered")
+        return Cleared(subject=subject, resolution="superseded" if still else "recovered")
 
     def _is_blind(self, incident: Incident, at_ms: int) -> bool:
-        nodes = filter(None, map(self._fleet.nodes.get, incident.nodes))
-        slots = [gpu.slot for node in nodes for gpu in node.gpus.values() if gpu.shares]
-        return not self._use.knows_utilization(slots, at_ms)
+        slots = [gpu.slot for gpu in self._gpus_on(incident.nodes) if gpu.shares]
+        return not self.cluster.knows_utilization(slots, at_ms)
 
 
 def _deserves_warning(member: _Member) -> bool:
@@ -290,11 +323,10 @@ def _deserves_warning(member: _Member) -> bool:
 
 
 def _is_hushed(profile: Profile, kind: str, at_ms: int) -> bool:
-    exempt = any(kind in each.kinds and each.end() > to_datetime(at_ms) for each in profile.exemptions)
-    return exempt or profile.section(kind).severity in ("info", "off")
+    return bool(profile.exemptions_from(kind, at_ms)) or profile.sections[kind].severity in ("info", "off")
 
 
-def _owned(incident: Incident, works: Sequence[Work]) -> Incident:
+def _owner(works: Sequence[Work]) -> Owner:
     """It names an owner only where all of the work has the same."""
 
     def only(names: set[str]) -> str | None:
@@ -302,7 +334,7 @@ def _owned(incident: Incident, works: Sequence[Work]) -> Incident:
 
     namespace, team = only({work.namespace for work in works}), only({work.team for work in works})
     workload = only({work.workload for work in works}) if namespace else None
-    return replace(incident, namespace=namespace, workload=workload, team=team)
+    return Owner(None, workload, namespace, team)
 
 
 def _evidence(stall: Stall, at_ms: int) -> list[Series]:

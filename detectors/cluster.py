@@ -1,0 +1,167 @@
+"""What a detector may ask about the cluster. The pipeline answers, and a detector changes none of it."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from detectors.baselines import Baselines
+from detectors.columns import Bools, Floats, Ints
+from detectors.settings import DetectorSettings, Profile
+from schemas.cluster import FleetObject, Pod, Problem, WorkloadClass
+from schemas.events import Binding, GpuInfo, Process
+from schemas.incidents import GpuRef, Incident
+from schemas.text import clean_name, qualified
+
+
+class Holder(NamedTuple):
+    """A run, with names that are safe to store."""
+
+    run: str
+    workload: str
+    namespace: str
+    team: str
+    workload_class: WorkloadClass
+    # The binding that it came from, by which it is found again.
+    origin: str = ""
+    shared: bool = False
+    # Whether Kubernetes will say how it ends.
+    exits_known: bool = False
+    user: str = ""
+    cost_centre: str = ""
+
+    @property
+    def qualified(self) -> str:
+        return qualified(self.namespace, self.workload)
+
+    @property
+    def job(self) -> str:
+        return "the workloads that share it" if self.shared else self.qualified or "an unnamed job"
+
+
+class Share(NamedTuple):
+    holder: Holder
+    fraction: float
+    # MIG instances, where the collector says.
+    instances: tuple[int, ...] = ()
+    # Where it is the sum of several bindings, the origin and the fraction of each.
+    by_origin: tuple[tuple[str, float], ...] = ()
+
+
+def holder_of(binding: Binding, pod: Pod | None) -> Holder:
+    source = pod or binding
+    run, workload, namespace, team = map(
+        clean_name, (source.run, source.workload, source.namespace, source.team)
+    )
+    origin, known = clean_name(binding.run), pod is not None
+    user, cost_centre = clean_name(source.user), clean_name(pod.cost_centre) if pod else ""
+    names = run or "?", workload, namespace, team, source.workload_class, origin
+    return Holder(*names, exits_known=known, user=user, cost_centre=cost_centre)
+
+
+class Gpu(Protocol):
+    node: str
+    info: GpuInfo
+    slot: int
+    shares: tuple[Share, ...]
+    # When it was last reallocated, and who held it before.
+    since_ms: int
+    former: Holder | None
+    # When the inventory stopped listing it, with nothing in its place.
+    dropped_ms: int | None
+
+    @property
+    def holder(self) -> Holder | None: ...
+    @property
+    def ref(self) -> GpuRef: ...
+    @property
+    def model(self) -> str: ...
+    @property
+    def order(self) -> tuple[str, int, str]: ...
+
+
+class Node(Protocol):
+    name: str
+    # When its first message arrived, and since when its collector has been running.
+    first_seen_ms: int
+    watched_since_ms: int
+    bindings: tuple[Binding, ...] | None
+    boot_id: str | None
+    booted_ms: int | None
+
+    @property
+    def gpus(self) -> Mapping[str, Gpu]: ...
+    @property
+    def has_only_a_log(self) -> bool:
+        """Whether a saved kernel log is all that there is of it."""
+
+
+def find_gpu(node: Node, ref: GpuRef) -> Gpu | None:
+    return next((gpu for gpu in node.gpus.values() if gpu.ref.is_same(ref)), None)
+
+
+def is_replaced(node: Node, ref: GpuRef) -> bool:
+    """A GPU that is merely missing is still broken. Another one at its address is a repair."""
+    return bool(ref.uuid and ref.pci) and any(
+        gpu.info.pci == ref.pci and gpu.info.uuid not in (None, ref.uuid) for gpu in node.gpus.values()
+    )
+
+
+class NodeNotes(NamedTuple):
+    """What else a node has said, for the words of an incident."""
+
+    problems: Sequence[Problem]
+    processes: Sequence[Process]
+    # By what is wrong with them.
+    ports: dict[str, list[str]]
+    pool: str
+
+
+class Tuned:
+    """One detector's settings with the overrides applied: each is an array with a cell for every GPU."""
+
+    def __init__(self, choices: Sequence[DetectorSettings], chosen: Ints) -> None:
+        self._choices, self._chosen = choices, chosen
+
+    def __getattr__(self, name: str) -> Floats:
+        cells: Floats = np.array([getattr(each, name) for each in self._choices], np.float64)[self._chosen]
+        setattr(self, name, cells)
+        return cells
+
+
+class Overrides(Protocol):
+    def profile_for(self, model: str, holders: tuple[Holder, ...]) -> Profile: ...
+    def of(self, gpu: Gpu) -> Profile: ...
+    def tuned(self, section: str) -> Tuned: ...
+    def sets_severity(self, section: str) -> bool: ...
+    def with_severity(self, section: str, *choices: str) -> Bools: ...
+
+
+class Cluster(Protocol):
+    """Of incidents, it shows those that are firing, as their own detector described them."""
+
+    # The one thing that detectors write to: each learns quantities that no other reads in the same window.
+    baselines: Baselines
+
+    @property
+    def overrides(self) -> Overrides: ...
+    def node(self, name: str) -> Node | None: ...
+    def gpu(self, slot: int) -> Gpu: ...
+    def baseline_of(self, slot: int) -> int: ...
+    def run_members(self, run: str) -> Sequence[Gpu]: ...
+    def run_size(self, run: str) -> int: ...
+    def pool_of(self, slot: int) -> str: ...
+    def pool_members(self, pool: str) -> Sequence[Gpu]: ...
+    def problems(self, node: str) -> Sequence[Problem]: ...
+    def notes(self, node: str, now_ms: int) -> NodeNotes: ...
+    def objects(self) -> Sequence[FleetObject]: ...
+    def idle_slots(self, since_ms: int, at_ms: int) -> Set[int]: ...
+    def knows_utilization(self, slots: list[int], at_ms: int) -> bool: ...
+    def incidents(self, kind: str) -> Mapping[str, Incident]:
+        """By subject."""
+
+    def incidents_on(self, kind: str, node: str) -> Sequence[Incident]:
+        """Oldest first."""
+
+    def unmuted_subjects(self, kind: str) -> Set[str]:
+        """Those whose reason to be muted has gone, and that alert as soon as their trouble is seen again."""

@@ -1,0 +1,110 @@
+"""What a detector of windows says of each GPU, and what it is given to explain a firing one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from detectors.cluster import NodeNotes
+from detectors.columns import Bools, Floats, Ints
+from detectors.findings import Explanation
+from detectors.window import Window
+from schemas.incidents import GpuRef, Severity, name_gpus
+
+# A verdict above CLEAR is a suspicion, and says how severe an incident it could become.
+UNKNOWN, CLEAR = -1, 0
+INFO, WARNING, CRITICAL = (severity.rank for severity in Severity)
+# A clear weight with which one clear window starts the wait anew.
+RESTARTS_WAIT = 1e9
+
+
+class HoldPolicy(NamedTuple):
+    """How long each GPU's suspicion must last to become an incident, and to be dropped again."""
+
+    hold_s: Floats
+    clear_s: Floats
+    # Each clear second cancels this many suspect ones, so a fault may flicker but noise can't add up.
+    clear_weight: float = 2.0
+    # Where it is noted as `info` before its hold is up.
+    info_s: Floats | None = None
+    # One bad sample must not turn a warning into a page.
+    critical_after_s: float = 90
+    # Where healthy work often looks suspect for a moment, so that a hold needs samples as well as time.
+    needs_samples: Bools | bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """The GPUs of one subject that are firing. `members` holds all that it has."""
+
+    slots: Ints
+    members: dict[int, GpuRef]
+    # GPUs that its run gave back as the trouble began.
+    leavers: dict[int, GpuRef]
+    job: str
+    # Of every GPU, by slot.
+    each_held_s: Floats
+    notes: NodeNotes
+
+    @property
+    def held_s(self) -> float:
+        return float(self.each_held_s[self.slots].max())
+
+    @property
+    def gpus(self) -> list[GpuRef]:
+        return self.refs(self.slots)
+
+    @property
+    def member_slots(self) -> Ints:
+        return np.array(list(self.members))
+
+    @property
+    def names(self) -> str:
+        return name_gpus(self.gpus)
+
+    @property
+    def node(self) -> str:
+        return self.members[int(self.slots[0])].node
+
+    def refs(self, slots: Ints) -> list[GpuRef]:
+        return [self.members.get(slot) or self.leavers[slot] for slot in slots.tolist()]
+
+    def verb(self, singular: str, plural: str) -> str:
+        return singular if len(self.slots) == 1 else plural
+
+    def whole_job(self) -> str:
+        size = len(self.members)
+        return f"{'both' if size == 2 else f'all {size:,}'} GPUs of {self.job}"
+
+    def worst(self, scores: Floats | Ints) -> tuple[int, GpuRef]:
+        slot = int(self.slots[np.argmax(np.nan_to_num(scores[self.slots], nan=-np.inf))])
+        return slot, self.members[slot]
+
+    def peers_of(self, slot: int, window: Window) -> Ints:
+        """The run's GPUs of the same model that are not under suspicion."""
+        peers, members = window.placement.peers, self.member_slots
+        return np.setdiff1d(members[peers[members] == peers[slot]], self.slots)
+
+
+NOBODY: Ints = np.empty(0, np.intp)
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    levels: Ints
+    # The seconds that each verdict speaks for.
+    covered_s: Floats
+    policy: HoldPolicy
+    explain: Callable[[Case], Explanation]
+    # How many GPUs' work each verdict says is being lost.
+    losing_gpus: Floats | None = None
+    # Those that are clear only because the change has become their new normal.
+    adopted: Bools | None = None
+    # A number for each GPU's cause. When one changes, its incident is described again at once.
+    causes: Ints | None = None
+
+
+def verdict_levels(suspect: Bools, severity: Ints | int, clear: Bools) -> Ints:
+    """Suspicion outranks clearance, and a GPU with neither is unknown."""
+    return np.where(suspect, severity, np.where(clear, CLEAR, UNKNOWN))

@@ -1,0 +1,51 @@
+"""Runs the stages and the detectors, and hands their findings to the incident tracker."""
+
+import dataclasses
+from collections import defaultdict
+
+from detectors import registry
+from detectors.base import Detector
+from detectors.columns import Columns
+from detectors.events import Event, FoundFleetWide, GpusReleased, TroubleSeen, WindowClosed
+from detectors.window import Window
+from stream_jobs.pipeline.cluster_view import ClusterView
+from stream_jobs.pipeline.incidents.tracker import Tracker
+
+
+class Detection:
+    def __init__(self, cluster: ClusterView, tracker: Tracker) -> None:
+        self._cluster = cluster
+        self._tracker = tracker
+        self._stages = [stage() for stage in registry.STAGES]
+        self._detectors = [detector(cluster) for detector in registry.DETECTORS]
+        self._listeners: dict[type[Event], list[Detector]] = defaultdict(list)
+        for detector in self._detectors:
+            for event in detector.listens_to:
+                self._listeners[event].append(detector)
+        tracker.detectors = {each.kind: each for each in self._detectors if not each.other_name}
+        # By their names in a snapshot.
+        self.parts: dict[str, Columns] = {each.name: each for each in self._stages}
+        self.parts |= {each.name(): each for each in self._detectors}
+
+    def tell(self, event: Event) -> None:
+        for detector in self._listeners[type(event)]:
+            if findings := detector.observe(event):
+                self._tracker.take(detector, findings, event.at_ms)
+
+    def release(self, event: GpusReleased) -> None:
+        self.tell(event)
+        for stage in self._stages:
+            stage.reset(event.slots)
+
+    def evaluate(self, window: Window, at_ms: int, refresh: bool) -> None:
+        self._cluster.unmuted = self._tracker.lift_mutes(at_ms)
+        results = {type(stage): stage.run(window, self._cluster, refresh) for stage in self._stages}
+        self.tell(WindowClosed(at_ms, dataclasses.replace(window, results=results), refresh))
+        if refresh:
+            self._tracker.end_abandoned(at_ms)
+
+    def publish(self, at_ms: int) -> None:
+        for incident in self._tracker.seen():
+            self.tell(TroubleSeen(at_ms, incident))
+        for incident in self._tracker.publish():
+            self.tell(FoundFleetWide(at_ms, incident))

@@ -1,0 +1,22 @@
+"""Why an incident that is serious enough alerts nobody."""
+
+from schemas.clock import to_ms
+from schemas.incidents import Incident, Severity
+from stream_jobs.pipeline.surroundings import Surroundings
+
+BY_SETTINGS = "the settings make it info"
+
+
+def wanted_severity(own: Incident) -> Severity:
+    return Severity.INFO if own.muted else own.set_severity or own.severity
+
+
+def why_muted(own: Incident, nodes: Surroundings, at_ms: int) -> str | None:
+    if (own.set_severity or own.severity) is Severity.INFO:
+        return BY_SETTINGS if own.severity is not Severity.INFO else None
+    if own.exempt_until and to_ms(own.exempt_until) > at_ms:
+        return f"it is exempt until {own.exempt_until:%Y-%m-%d %H:%M %Z}"
+    if own.blame == "application":
+        return None
+    excuses = [nodes.excuse(node, own.kind, at_ms) for node in own.nodes]
+    return excuses[0] if excuses and all(excuses) else None

@@ -1,0 +1,134 @@
+"""Decides how an incident is told: as an alert, as a member of another, or for now not at all."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from detectors.cluster import Cluster
+from detectors.registry import BY_KIND
+from schemas.clock import to_datetime, to_ms
+from schemas.incidents import Incident, Link, Severity
+from stream_jobs.pipeline.incidents import faults, recurrence
+from stream_jobs.pipeline.incidents.correlation import explaining_alert, may_inhibit
+from stream_jobs.pipeline.incidents.grouping import Grouping
+from stream_jobs.pipeline.incidents.index import Index, group_key
+from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
+from stream_jobs.pipeline.incidents.publisher import Publisher
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.pipeline.surroundings import Surroundings
+
+
+class Placement:
+    def __init__(
+        self,
+        index: Index,
+        publisher: Publisher,
+        settings: DetectionSettings,
+        cluster: Cluster,
+        nodes: Surroundings,
+    ) -> None:
+        self._index = index
+        self._publisher = publisher
+        self._cluster = cluster
+        self._nodes = nodes
+        self._grouping = Grouping(index, settings)
+        self._fleet_wide: list[Incident] = []
+        self._left_alerts: dict[str, int] = {}
+
+    def take_fleet_wide(self) -> list[Incident]:
+        found, self._fleet_wide = self._fleet_wide, []
+        return found
+
+    def take_left_alerts(self) -> list[tuple[str, int]]:
+        """The alerts that a member has left, and when. That member may have been all that kept one open."""
+        found, self._left_alerts = sorted(self._left_alerts.items()), {}
+        return found
+
+    def has_cause(self, own: Incident) -> bool:
+        return explaining_alert(own, _onset(own), self._index, self._cluster) is not None
+
+    def place(self, own: Incident, before: Incident | None, seen_as: Severity, at: datetime) -> Incident:
+        """For one whose trouble has just been seen. `before` is its own part as it was last published."""
+        shown = self._publisher.published.get(own.id)
+        if shown and shown.is_alert:
+            # People who were alerted must hear of the end, so it stays an alert.
+            is_back = recurrence.is_back_for_good(own, seen_as, at)
+            return replace(faults.raised(own, at), raised_at=at) if is_back else own
+        alert = self._index.by_id.get(own.caused_by or "")
+        was_audible = before is not None and wanted_severity(before) is not Severity.INFO
+        if not (alert and not alert.muted and was_audible):
+            own = self._muted(own, seen_as, at)
+        onset = _onset(own)
+        if alert and before:
+            has_changed = faults.is_hardware_fault(own) and not _causes(own) <= _causes(before)
+            # A fault that is new to a member needs an explanation of its own.
+            has_moved = has_changed if own.link == "symptom" else group_key(own) != group_key(before)
+            if may_inhibit(alert, own) and not has_moved:
+                return own if was_audible else self._named_in(alert, own, at)
+            onset = at if has_moved and was_audible else onset
+            self._left_alerts[alert.id] = to_ms(at)
+        return self._place_anew(own, onset, at)
+
+    def _muted(self, own: Incident, seen_as: Severity, at: datetime) -> Incident:
+        if own.muted in recurrence.QUIET_RETURNS and recurrence.stays_quiet(own, seen_as, at):
+            return own
+        was_muted, own = own.muted, replace(own, muted=why_muted(own, self._nodes, to_ms(at)))
+        return faults.raised(own, at) if was_muted and not own.muted and own.faults else own
+
+    def _place_anew(self, own: Incident, onset: datetime, at: datetime) -> Incident:
+        alert = None if own.alerted_at else explaining_alert(own, onset, self._index, self._cluster)
+        if alert:
+            return self._join(alert, own, "symptom", at)
+        own = replace(own, caused_by=None, link=None)
+        if wanted_severity(own) is Severity.INFO:
+            return own
+        own = replace(own, raised_at=at)
+        if own.alerted_at or (place := self._grouping.place_for(own, at)) is None:
+            return own
+        self._fleet_wide += place.fleet_wide
+        for each in self._index.members(place.alert.id) if place.fleet_wide else ():
+            if each.link == "gathering":
+                self._publisher.publish(replace(each, link="same_fault"), to_ms(at))
+        return self._join(place.alert, own, place.link, at)
+
+    def _join(self, alert: Incident, own: Incident, link: Link, at: datetime) -> Incident:
+        for member in self._index.members(own.id):
+            self._publisher.publish(replace(member, caused_by=alert.id), to_ms(at))
+        return self._named_in(alert, replace(own, caused_by=alert.id, link=link), at)
+
+    def _named_in(self, alert: Incident, own: Incident, at: datetime) -> Incident:
+        """A hardware fault calls for a message anyway. Other trouble does if urgent, or in other work."""
+        if wanted_severity(own) is Severity.INFO or (BY_KIND[own.kind].lists_faults() and own.faults):
+            return own
+        shown = self._publisher.published.get(alert.id, alert)
+        named = {alert.job, *(name for each in shown.faults for name in (each.job, *each.earlier_workloads))}
+        is_urgent = own.link == "same_fault" and own.severity is Severity.CRITICAL
+        return faults.raised(own, at) if is_urgent or (own.job and own.job not in named) else own
+
+    def release_gathered(self, now_ms: int, pending_nodes: Callable[[str], set[str]] | None) -> None:
+        for own, at in list(self._grouping.done_gathering(to_datetime(now_ms), pending_nodes)):
+            self.make_alert(own, to_ms(at))
+
+    def make_alert(self, own: Incident, at_ms: int) -> Incident:
+        """For one that was gathering. What it explains goes with it."""
+        first_id, own = own.caused_by or "", replace(own, caused_by=None, link=None)
+        self._left_alerts[first_id] = at_ms
+        own = self._publisher.publish(own, at_ms)
+        for member in self._index.members(first_id):
+            if member.link == "symptom" or (
+                member.link == "same_fault" and set(member.nodes) & set(own.nodes)
+            ):
+                alert = explaining_alert(member, _onset(member), self._index, self._cluster)
+                if member.link == "same_fault" or (alert and alert.id == own.id):
+                    self._publisher.publish(replace(member, caused_by=own.id), at_ms)
+        return self._index.by_id[own.id]
+
+
+def _onset(own: Incident) -> datetime:
+    return max([own.began_at, *(each.started_at for each in faults.serious(own))])
+
+
+def _causes(own: Incident) -> set[tuple[object, ...]]:
+    """Each of its faults that has called for a message, with where it is."""
+    return {(each.node, each.gpus, each.cause) for each in faults.serious(own) if each.raised_at}

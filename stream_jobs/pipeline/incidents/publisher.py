@@ -1,0 +1,108 @@
+"""Puts out incidents as people see them. It holds only those, so the stored copies can replace them."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from schemas.clock import to_datetime
+from schemas.incidents import Change, ChangeType, Incident, Severity
+from schemas.store import Output
+from stream_jobs.pipeline.fleet import Fleet
+from stream_jobs.pipeline.incidents.index import Index
+from stream_jobs.pipeline.incidents.rollup import own_part, rolled_up
+
+# An alert with more members than this is brought up to date at these intervals, and not for each member.
+# With the next record and the delivery, a critical fault is then still named within 30 s.
+_LARGE_GROUP, BATCH_MS = 4, 20_000
+
+
+class Publisher:
+    def __init__(self, index: Index, fleet: Fleet) -> None:
+        self.output = Output()
+        self._index = index
+        self._fleet = fleet
+        self.load(())
+
+    def load(self, incidents: Iterable[Incident]) -> None:
+        self.published = {each.id: each for each in incidents}
+        # Alerts whose members have moved: those that are due now, with the time, and those in the next batch.
+        self._due: dict[str, int] = {}
+        self._batched = {each.caused_by for each in self.published.values() if each.caused_by}
+
+    def publish(self, own: Incident, at_ms: int) -> Incident:
+        """Returns its own part as published. Only a change that a reader would act on is a revision."""
+        before = self.published.pop(own.id, None)
+        if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
+            own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
+        incident = rolled_up(own, self._index.members(own.id), before)
+        if incident != before:
+            change: ChangeType | None = None
+            if (
+                before is None
+                or own.resolved_at
+                or _essence(before) != _essence(incident)
+                or _has_news(incident, before)
+            ):
+                change = "opened" if not own.revision else "resolved" if own.resolved_at else "changed"
+            # A window is judged a little after its end, so a binding may have moved it later than that.
+            at = max(to_datetime(at_ms), incident.updated_at)
+            incident = replace(
+                incident,
+                updated_at=at,
+                revision=incident.revision + (change is not None),
+                alerted_at=incident.alerted_at or (at if incident.is_alert else None),
+            )
+            if own.resolved_at:
+                incident = replace(incident, resolved_at=at, losing_gpus={})
+            self.output.incidents[incident.id] = incident
+            self.output.changes += [Change(change, incident)] if change else []
+            for id in {each.caused_by for each in (before, incident) if each and each.caused_by}:
+                if self._index.member_count(id) < _LARGE_GROUP:
+                    self._due[id] = at_ms
+                else:
+                    self._batched.add(id)
+        if not incident.resolved_at:
+            self.published[incident.id] = incident
+        self._index.put(own := own_part(incident))
+        return own
+
+    def update_soon(self, alert_id: str, at_ms: int) -> None:
+        """By the end of this `Tracker.publish`, however many members the alert has."""
+        self._due[alert_id] = at_ms
+
+    def close_batch(self, at_ms: int) -> None:
+        self._due |= dict.fromkeys(self._batched, at_ms)
+        self._batched.clear()
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._due)
+
+    def update_alerts(self) -> None:
+        while self._due:
+            due, self._due = sorted(self._due.items()), {}
+            for id, at_ms in due:
+                if own := self._index.by_id.get(id):
+                    self.publish(own, at_ms)
+
+
+def _essence(incident: Incident) -> tuple[object, ...]:
+    remedy = incident.action if incident.xids else None
+    # Past a handful, only a doubling or a halving makes a revision.
+    places = (
+        incident.gpus,
+        incident.nodes,
+        [(each.incident_id, each.job, each.resolved_at) for each in incident.faults],
+    )
+    named = [each if len(each) <= 8 else len(each).bit_length() for each in places]
+    whom = incident.run, named, incident.blocked_gpus.bit_length()
+    told = incident.is_alert, incident.caused_by, incident.occurrences, incident.cleared_at
+    return incident.severity, incident.cause, incident.symptoms, remedy, whom, told
+
+
+def _has_news(incident: Incident, before: Incident) -> bool:
+    def raised(each: Incident) -> set[object]:
+        calling = (fault for fault in each.faults if fault.raised_at and fault.severity is not Severity.INFO)
+        return {(fault.incident_id, fault.node, fault.gpus, fault.raised_at) for fault in calling}
+
+    return incident.faults != before.faults and not raised(incident) <= raised(before)

@@ -1,0 +1,133 @@
+"""Trouble that comes and goes is one incident.
+
+For a day after an incident has recovered, the same trouble reopens it. A workload's warning comes back
+quietly. Anything graver is told again, and its incident then stays open until the trouble has stayed away.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from detectors.findings import MAX_GPUS_LISTED
+from detectors.registry import BY_KIND
+from schemas.clock import to_ms
+from schemas.incidents import Incident, Severity
+from stream_jobs.pipeline.incidents import faults
+from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
+from stream_jobs.pipeline.incidents.updates import summed
+from stream_jobs.pipeline.timers import Timers
+
+REMEMBERED_FOR = timedelta(days=1)
+# In a recording of a lab's servers, hosts whose rows came and went were mostly back within this.
+STAYS_OPEN_FOR = timedelta(hours=6)
+# Trouble that has come back for this long is no longer coming and going. These are the default reminders.
+_BACK_FOR_GOOD = {Severity.WARNING: timedelta(hours=4), Severity.CRITICAL: timedelta(hours=1)}
+CAME_BACK = "it has come back, and was reported before"
+_NOT_YET_SERIOUS = "it has come back, and is only noted so far"
+QUIET_RETURNS = CAME_BACK, _NOT_YET_SERIOUS
+
+
+class Recent:
+    """The last incident of each subject that has recovered within a day."""
+
+    def __init__(self, incidents: Iterable[Incident]) -> None:
+        self._by_subject: dict[str, Incident] = {}
+        self._timers = Timers()
+        for each in sorted(incidents, key=lambda each: (each.updated_at, each.id)):
+            self.remember(each)
+
+    def all(self) -> list[Incident]:
+        return list(self._by_subject.values())
+
+    def remember(self, own: Incident) -> None:
+        if own.resolution == "recovered":
+            # Its chart is most of its size, and a return brings a new one.
+            self._by_subject[_key(own)] = replace(own, evidence=())
+            self._timers.set(_key(own), to_ms(own.updated_at + REMEMBERED_FOR))
+
+    def forget(self, own: Incident) -> None:
+        del self._by_subject[_key(own)]
+        self._timers.cancel(_key(own))
+
+    def expire(self, now_ms: int) -> None:
+        for key, _ in self._timers.take_before(now_ms):
+            del self._by_subject[key]
+
+    def find(self, new: Incident, at: datetime) -> Incident | None:
+        earlier = self._by_subject.get(_key(new))
+        is_recent = earlier and at - earlier.updated_at <= REMEMBERED_FOR
+        return earlier if earlier and is_recent and is_same_trouble(earlier, new) else None
+
+
+def _key(own: Incident) -> str:
+    return f"{own.kind} {own.subject}"
+
+
+def is_same_trouble(earlier: Incident, new: Incident) -> bool:
+    """For two incidents of one kind and subject."""
+    key = BY_KIND[new.kind].group_key
+    if key(earlier) != key(new):
+        return False
+    if new.xids:
+        # With no job to go by, one application's Xid has nothing to do with another's.
+        is_owned = new.blame != "application" or new.run is not None
+        return is_owned and (earlier.cause, earlier.xids[-1].injected) == (new.cause, new.xids[0].injected)
+    if not (earlier.gpus and new.gpus and faults.is_hardware_fault(new)):
+        return True
+    return any(one.is_same(other) for one in earlier.gpus for other in new.gpus)
+
+
+def returned(earlier: Incident, new: Incident, at: datetime) -> Incident:
+    """The earlier incident, firing again with what the new one has found."""
+    was_open, earlier = state_of(earlier) is State.CLEARED, advance(earlier, Input.FIRED, at)
+    # Those who were told that it was over must hear of each fault again.
+    entries = [(replace(each, incident_id=earlier.id), not was_open) for each in new.faults]
+    # What it lost while it was grouped under an alert went with that alert.
+    lost = {} if earlier.caused_by else earlier.lost_gpu_hours
+    is_milder = new.severity is Severity.INFO and earlier.severity is not Severity.INFO
+    is_known = earlier.raised_at is not None and earlier.severity is not Severity.INFO
+    return replace(
+        new,
+        id=earlier.id,
+        revision=earlier.revision,
+        severity=max(earlier.severity, new.severity, key=lambda each: each.rank),
+        nodes=tuple(sorted({*earlier.nodes, *new.nodes})) if not new.xids else new.nodes,
+        gpus=new.gpus if new.xids else tuple(dict.fromkeys([*earlier.gpus, *new.gpus]))[:MAX_GPUS_LISTED],
+        faults=faults.merged(earlier, entries, new.boot_id, at),
+        xids=(*earlier.xids, *new.xids),
+        started_at=earlier.started_at,
+        opened_at=earlier.opened_at,
+        alerted_at=earlier.alerted_at,
+        raised_at=at if was_open else earlier.raised_at,
+        occurrences=earlier.occurrences + 1,
+        returned_at=new.started_at,
+        symptoms=earlier.symptoms,
+        muted=None if was_open else CAME_BACK if is_known else _NOT_YET_SERIOUS if is_milder else None,
+        lost_gpu_hours=summed(lost, new.lost_gpu_hours),
+        ended_gpu_hours=earlier.ended_gpu_hours,
+        pool=earlier.pool,
+        capacity=earlier.capacity,
+    )
+
+
+def stays_quiet(own: Incident, severity: Severity, at: datetime) -> bool:
+    """For one that has come back quietly, and has just been found at this severity."""
+    if severity is Severity.INFO:
+        return True
+    is_minor = severity is Severity.WARNING and not faults.is_hardware_fault(own)
+    return own.muted == CAME_BACK and is_minor and not is_back_for_good(own, severity, at)
+
+
+def is_back_for_good(own: Incident, severity: Severity, at: datetime) -> bool:
+    """Whether it has now lasted so long that people must hear of it once more."""
+    if not (own.returned_at and severity in _BACK_FOR_GOOD):
+        return False
+    due = own.returned_at + _BACK_FOR_GOOD[severity]
+    return (own.raised_at or own.opened_at) < due <= at or (own.muted == CAME_BACK and due <= at)
+
+
+def stays_open(own: Incident) -> bool:
+    """For an alert whose trouble has cleared."""
+    is_minor = own.severity is Severity.WARNING and not faults.is_hardware_fault(own)
+    return own.occurrences > 1 and not is_minor

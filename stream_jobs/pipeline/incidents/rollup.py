@@ -1,0 +1,158 @@
+"""Adds an alert's members to its own part, since it stands for them all, and takes them out again."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from detectors.findings import MAX_GPUS_LISTED
+from detectors.registry import BY_KIND
+from schemas.incidents import Fault, GpuRef, Incident, OwnPart, Severity
+from schemas.text import counted, listed
+from stream_jobs.pipeline.incidents.faults import as_fault, serious
+from stream_jobs.pipeline.incidents.grouping import nodes_of
+from stream_jobs.pipeline.incidents.index import group_key
+from stream_jobs.pipeline.incidents.lifecycle import State, state_of
+from stream_jobs.pipeline.incidents.muting import wanted_severity
+
+_MAX_NODES_LISTED, _MAX_ENDED_RUNS = 2048, 256
+
+
+def own_part(incident: Incident) -> Incident:
+    faults = tuple(each for each in incident.faults if each.incident_id == incident.id)
+    return replace(incident, **asdict(incident.own) if incident.own else {}, own=None, faults=faults)
+
+
+def _as_own_part(own: Incident) -> OwnPart:
+    return OwnPart(*(getattr(own, name) for name in OwnPart.__struct_fields__))
+
+
+def with_ended(own: Incident, member: Incident) -> Incident:
+    """The alert keeps what a member had lost when it ended."""
+    kept, key = dict(own.ended_gpu_hours), f"{member.kind} {member.run or ''}"
+    key = key if key in kept or len(kept) < _MAX_ENDED_RUNS else "others others"
+    if hours := Counter(kept.get(key, {})) + Counter(member.lost_gpu_hours):
+        kept[key] = dict(hours)
+    return replace(own, ended_gpu_hours=kept)
+
+
+def rolled_up(own: Incident, members: Sequence[Incident], before: Incident | None) -> Incident:
+    """The incident as people see it. `before` is how they saw it last."""
+    severities = [wanted_severity(each) for each in (own, *members)] + ([before.severity] if before else [])
+    is_only_noted = own.muted and not (own.caused_by or own.alerted_at)
+    whole = replace(
+        own, severity=Severity.INFO if is_only_noted else max(severities, key=lambda each: each.rank)
+    )
+    if members or own.ended_gpu_hours or (before and before.own):
+        whole = _with_members(whole, own, members, before)
+    kept = _as_own_part(own)
+    return whole if _as_own_part(whole) == kept else replace(whole, own=kept)
+
+
+def _with_members(
+    whole: Incident, own: Incident, members: Sequence[Incident], before: Incident | None
+) -> Incident:
+    audible = [each for each in members if wanted_severity(each) is not Severity.INFO]
+    # One that is gathering may yet be an alert of its own, so it is named and nothing more.
+    joined = [each for each in members if each.link != "gathering"]
+    alike = [each for each in joined if each.link == "same_fault"]
+    symptoms = [each for each in audible if each.link == "symptom"]
+    is_over = state_of(own) is not State.FIRING
+    going_on = [*alike, *(each for each in symptoms if each.blame != "application")]
+    lead = going_on[0] if going_on and is_over else own
+    gravest = max([lead, *joined], key=lambda each: wanted_severity(each).rank)
+    # What is broken comes first: a stalled job can't be restarted on a GPU that is gone.
+    advisers = [lead] if gravest.blame == "application" else [gravest, lead]
+    if BY_KIND[lead.kind].explains:
+        advisers = [*(each for each in symptoms[:1] if each.blame != "application"), lead]
+    lost = [each for each in symptoms if BY_KIND[each.kind].breaks_gpus and not each.xids]
+    named = [own, *alike, *([before] if before and before.alerted_at else [])]
+    ended = [(*key.split(" ", 1), hours) for key, hours in own.ended_gpu_hours.items()]
+    family = [own, *joined]
+    whole = replace(
+        whole,
+        nodes=tuple(sorted(nodes_of(named)))[:_MAX_NODES_LISTED],
+        gpus=_gpus_of(named, lost),
+        symptoms=tuple(dict.fromkeys([*own.symptoms, *(each.kind for each in symptoms)])),
+        faults=(*whole.faults, *(entry for each in audible for entry in _entries(each))),
+        action=" ".join(dict.fromkeys(each.action for each in advisers)),
+        cleared_at=None if audible else own.cleared_at,
+        blocked_gpus=_blocked_gpus(joined if is_over and going_on else family),
+        lost_gpu_hours=_once_per_run(
+            [*ended, *((each.kind, each.run, each.lost_gpu_hours) for each in family)]
+        ),
+        losing_gpus=_once_per_run([(each.kind, each.run, each.losing_gpus) for each in family]),
+    )
+    return replace(whole, summary=_summary(whole, lead, alike))
+
+
+def _gpus_of(named: Sequence[Incident], lost: Sequence[Incident]) -> tuple[GpuRef, ...]:
+    gpus, found = [gpu for each in [*named, *lost] for gpu in each.gpus], nodes_of(lost)
+    # A kernel log's address that matched no sample is better given by the GPU that was then lost.
+    gpus = [gpu for gpu in gpus if gpu.index is not None or gpu.uuid or gpu.node not in found] or gpus
+    return tuple({(gpu.node, gpu.label): gpu for gpu in gpus}.values())[:MAX_GPUS_LISTED]
+
+
+def _entries(member: Incident) -> Iterator[Fault]:
+    """Its faults in short, since an alert may have hundreds of members."""
+    alike: dict[object, list[Fault]] = defaultdict(list)
+    for fault in serious(member) or [as_fault(member, None)]:
+        # A remedy that names its GPU is given once for each.
+        alike[fault.node, fault.cause, fault.action, fault.severity, fault.job].append(fault)
+    for faults in alike.values():
+        gpus = (gpu for each in faults for gpu in each.gpus)
+        yield replace(
+            faults[0],
+            link=member.link,
+            gpus=tuple(gpu if gpu.index is None else GpuRef(gpu.node, gpu.index) for gpu in gpus),
+            summary="",
+            facts={},
+            raised_at=max((each.raised_at for each in faults if each.raised_at), default=None),
+            earlier_causes=(),
+            earlier_workloads=(),
+        )
+
+
+def _blocked_gpus(family: Iterable[Incident]) -> int:
+    most: dict[object, int] = defaultdict(int)
+    for each in family:
+        most[each.run or each.nodes] = max(most[each.run or each.nodes], each.blocked_gpus)
+    # An incident on a node with several runs has already counted each of them.
+    by_run = sum(count for key, count in most.items() if isinstance(key, str))
+    return max(by_run, sum(most.values()) - by_run)
+
+
+def _once_per_run(parts: Sequence[tuple[Any, ...]]) -> dict[str, float]:
+    """A hang and the idle rank inside it are the same GPUs' time, so a run's dearest kind stands for it.
+
+    Each part is a kind, a run and amounts by model. One with no run is a cause of those that have one.
+    """
+    some_run = min((run for _, run, _ in parts if run), default="")
+    by_kind: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for kind, run, amounts in parts:
+        by_kind[run or some_run, kind].update(amounts)
+    by_run: dict[str, Counter[str]] = defaultdict(Counter)
+    for (run, _), amounts in sorted(by_kind.items()):
+        by_run[run] |= amounts
+    return {model: round(amount, 9) for model, amount in sum(by_run.values(), Counter()).items()}
+
+
+def _summary(whole: Incident, lead: Incident, alike: Sequence[Incident]) -> str:
+    sentences = [lead.summary]
+    others = [each for each in alike if each.id != lead.id]
+    if others and group_key(others[0]) != group_key(lead):
+        sentences.append(
+            f"{others[0].cause or 'The earlier trouble'} goes on, on {listed(sorted(nodes_of(others)), 12)}."
+        )
+    elif lead.blame != "application" and len(whole.nodes) > len(lead.nodes):
+        sentences[0] = (
+            f"The same fault is on {len(whole.nodes)} nodes ({listed(whole.nodes, 12)}): {lead.summary}"
+        )
+    elif others:
+        sentences.append(f"The same goes for {counted(len(others), 'more run')}.")
+    if nouns := [BY_KIND[kind].noun for kind in whole.symptoms if kind != lead.kind or lead.id == whole.id]:
+        sentences.append(f"It has led to {listed(nouns)}.")
+    if whole.blocked_gpus > lead.blocked_gpus or ("hang" in whole.symptoms and whole.blocked_gpus):
+        sentences.append(f"In all it holds up {counted(whole.blocked_gpus, 'GPU')}.")
+    return " ".join(sentences)
