@@ -11,7 +11,8 @@ import yaml
 from tests.support.chart import CHART, Release, helm, outcome, render
 from tests.support.needs import ROOT
 from tests.support.services import wait_for
-from warpvane.settings import ENV_PREFIX, FILE_VARIABLE, defaults
+from warpvane.configuration.layers import ENV_PREFIX, FILE_VARIABLE, defaults
+from warpvane.settings import Settings
 
 LEAST = {
     "cluster": "prod",
@@ -100,7 +101,7 @@ def test_each_part_gets_only_its_own_secrets_and_only_real_settings(tmp_path, lo
         "migration": {"databaseSecret": "owner"},
     }
     specs, secrets = pods(render(tmp_path, values)), {}
-    known = {FILE_VARIABLE, *(ENV_PREFIX + "_".join(path).upper() for path, _ in defaults())}
+    known = {FILE_VARIABLE, *(ENV_PREFIX + "_".join(path).upper() for path, _ in defaults(Settings()))}
     for name, spec in specs.items():
         variables = spec["containers"][0]["env"]
         assert {each["name"] for each in variables if each["name"].startswith(ENV_PREFIX)} <= known

@@ -344,7 +344,8 @@ import atexit, sys, warpvane.cli, collectors.publishing.kafka
 atexit.register(lambda: print(sys.modules.keys() & {heavy}))
 warpvane.cli.main()"""
     with exporter(dcgm_row("GPU_UTIL", 5)) as server:
-        flags = ["--dcgm-url", server.url, f"--output={node.output}", "--duration", "0"]
+        (shared := node.output.with_name("shared.toml")).write_text("[detection.hang]\nhold_s = 300\n")
+        flags = ["--dcgm-url", server.url, f"--output={node.output}", "--duration", "0", f"--config={shared}"]
         done = subprocess.run([sys.executable, "-c", code, "collect", *flags], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "set()\n")
     assert node.events("samples")

@@ -12,8 +12,9 @@ from tests.support.needs import ROOT
 from tests.support.scenarios import Scenario
 from warpvane.alerting import make_routes
 from warpvane.configuration import reference
+from warpvane.configuration.layers import defaults
 from warpvane.names import ALL_KINDS
-from warpvane.settings import defaults, load_settings
+from warpvane.settings import Settings, load_settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -21,11 +22,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_the_reference_of_settings_is_current():
     page = reference.PAGE.read_text()
     assert page == reference.render(), "run make reference"
-    assert len(re.findall(r"(?m)^\| `\w+` \| `", page)) == len(list(defaults()))
+    assert len(re.findall(r"(?m)^\| `\w+` \| `", page)) == len(list(defaults(Settings())))
 
 
 def test_no_other_page_keeps_a_default_that_has_changed():
-    current = {".".join(path): encode_json(value).decode() for path, value in defaults()}
+    current = {".".join(path): encode_json(value).decode() for path, value in defaults(Settings())}
     rows = re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", "".join(page.read_text() for page in PAGES))
     assert [key for key, default in rows if current.get(key, default) != default] == []
 

@@ -36,7 +36,8 @@ def test_a_pause_is_learned_wherever_in_a_window_it_ends(over_s):
 
 def test_a_time_out_and_a_restart_teach_nothing():
     scenario = Scenario(45).set(10, 20, **WAITING).set(20, 22, **IDLE).set(35, **WAITING)
-    assert [minute_of(each.alerted_at) for each in scenario.of_kind("hang")] == [14.5, 39.5]
+    (hang,) = scenario.of_kind("hang")
+    assert (minute_of(hang.alerted_at), minute_of(hang.raised_at), hang.occurrences) == (14.5, 39.5, 2)
 
 
 def test_a_small_card_needs_memory_activity_to_show_it():

@@ -28,8 +28,9 @@ def test_regular_turns_of_two_samples_are_work():
 
 
 def test_work_ends_it_and_restarts_the_wait():
-    first, second = Scenario(50, 1).set(**IDLE).set(25, 27, **TRAINING).incidents()
-    assert (first.severity, first.resolution, second.severity) == ("info", "recovered", "info")
+    (ended,) = Scenario(30, 1).set(**IDLE).set(25, 27, **TRAINING).incidents()
+    (back,) = Scenario(50, 1).set(**IDLE).set(25, 27, **TRAINING).incidents()
+    assert (ended.resolution, back.severity, back.occurrences) == ("recovered", "info", 2)
 
 
 def test_quiet_serving_is_priced_but_pages_nobody():

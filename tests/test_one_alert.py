@@ -28,10 +28,12 @@ def test_a_throttled_rank_its_heat_and_the_imbalance():
     )
 
 
-@pytest.mark.parametrize(("until", "kinds"), [(47, ["throttling"]), (70, ["throttling", "overheating"])])
-def test_a_symptom_that_had_eased_must_last_again_to_page(until, kinds):
+@pytest.mark.parametrize(("until", "ends"), [(47, 49), (70, None)])
+def test_an_alert_stays_open_while_a_hardware_fault_that_it_named_goes_on(until, ends):
     scenario = Scenario(70).set(10, 30, gpus=[1], **HOT_AND_SLOW).set(44, until, gpus=[1], temperature_c=89)
-    assert [each.kind for each in paged(scenario)] == kinds
+    (alert,) = paged(scenario)
+    assert (alert.kind, alert.resolved_at and round(minute_of(alert.resolved_at))) == ("throttling", ends)
+    assert ends or "too hot" in alert.summary
 
 
 def test_xid_79_gains_the_lost_gpu_the_hang_and_the_whole_jobs_loss():
@@ -41,7 +43,7 @@ def test_xid_79_gains_the_lost_gpu_the_hang_and_the_whole_jobs_loss():
     (alert,) = paged(*job)
     assert (alerts_in([alert]), alert.nodes, minute_of(alert.alerted_at)) == ([("xid", [3])], ("n2",), 10)
     assert (alert.symptoms, alert.blocked_gpus) == (("xid", "gpu_lost", "hang"), 32)
-    assert "a lost GPU and a hang; in all it holds up 32 GPUs" in alert.summary
+    assert "a lost GPU and a hang. In all it holds up 32 GPUs" in alert.summary
     assert sum(alert.losing_gpus.values()) == 32
     assert sum(alert.lost_gpu_hours.values()) == pytest.approx(32 * 40 / 60, rel=0.03)
 
@@ -80,9 +82,17 @@ def test_a_run_that_worked_on_beside_a_bad_link_has_a_hang_of_its_own():
     assert scenario.set(45, gpus=[1], **IDLE).alerts() == [("link_errors", [3]), ("hang", [1])]
 
 
-def test_a_fault_that_needs_the_vendor_is_told_when_the_gpu_that_it_lost_is_back():
+def test_a_fault_that_needs_the_vendor_is_named_at_once_and_outlasts_the_lost_gpu():
     scenario = Scenario(30).without_row(5, 15, [1]).xid(8, 64, 1)
-    assert scenario.alerts() == [("gpu_lost", [1]), ("xid", [1])]
+    (alert,) = paged(scenario)
+    (fault,) = (each for each in alert.faults if not each.resolved_at)
+    assert (alert.kind, alert.resolved_at, fault.cause, minute_of(fault.raised_at)) == (
+        "gpu_lost",
+        None,
+        "Xid 64",
+        8,
+    )
+    assert ("Xid 64" in alert.summary, "contact the vendor" in alert.action) == (True, True)
 
 
 def test_silent_nodes_of_one_run_are_each_priced():
@@ -106,12 +116,12 @@ def test_a_cooling_failure_is_one_alert_that_lists_its_nodes_and_ends_with_the_l
     (alert,) = paged(*fleet)
     assert (alert.nodes, len(alert.gpus)) == (tuple(each.node for each in fleet), 14)
     assert alert.summary.startswith("The same fault is on 7 nodes (n0, n1, n2")
-    assert (minute_of(alert.alerted_at), minute_of(alert.resolved_at)) == (15, 42)
+    assert (minute_of(alert.alerted_at), minute_of(alert.resolved_at)) == (15, 52)
     assert sum(alert.lost_gpu_hours.values()) == pytest.approx(2 * 0.31 * 18 * 7 / 60, rel=0.1)
 
 
 def test_they_wait_for_a_fifth_node_that_is_already_suspect():
-    fleet = [each.set(10, sm_clock_mhz=700, power_w=220) for each in nodes(5)]
+    fleet = [each.set(10, sm_clock_mhz=700, power_w=220, clock_reasons=0x88) for each in nodes(5)]
     (alert,) = paged(*fleet[:4], fleet[4].set(12, 17, **IDLE))
     assert len(alert.nodes) == 5
 

@@ -94,7 +94,7 @@ def test_an_exemption_still_bills_and_expires():
     assert list(judge(idle(), settings=chosen).ledger()) == list(judge(idle()).ledger())
     assert exempt.lost_gpu_hours == idle().incidents()[0].lost_gpu_hours
     (expired,) = idle(60).incidents(chosen)
-    assert (minute_of(expired.alerted_at), expired.muted) == (50, None)
+    assert (minute_of(expired.alerted_at), expired.muted) == (47, None)
 
 
 RULES = settings("""xid.rules = [

@@ -9,7 +9,8 @@ import pytest
 from schemas.errors import UserError
 from schemas.incidents import encode_json
 from schemas.secret_files import read_secret
-from warpvane.settings import Settings, defaults, has_variable, load_settings, variable_of
+from warpvane.configuration.layers import defaults, has_variable, variable_of
+from warpvane.settings import Settings, load_settings
 
 CLEAN = """\
 [service]
@@ -137,7 +138,9 @@ def test_a_flag_replaces_a_price_however_the_file_spells_its_model(load):
 
 def test_every_variable_takes_its_default_with_a_line_end():
     texts = {
-        path: encode_json(value).decode().strip('"') for path, value in defaults() if has_variable(value)
+        path: encode_json(value).decode().strip('"')
+        for path, value in defaults(Settings())
+        if has_variable(value)
     }
     environ = {variable_of(path): f"{text}\r\n" for path, text in texts.items() if text}
     assert load_settings(None, environ, {}) == Settings()

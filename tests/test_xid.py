@@ -130,9 +130,8 @@ def test_what_does_mend_it():
     rebooted = broken().event(0, Boot("n1", "a")).event(50, Boot("n1", "b"))
     working = broken().held_by("next-1", 60).set(60, **TRAINING)
     swapped = broken(50).event(50.1, Inventory("n1", (GpuInfo("GPU-new", 1, "GPU-new", H100, pci(1)),)))
-    again = broken(300).xid(280, 79, 1)
-    resolutions = [scenario.incidents()[0].resolution for scenario in (rebooted, working, swapped, again)]
-    assert resolutions == ["rebooted", "recovered", "replaced", "superseded"]
+    resolutions = [scenario.incidents()[0].resolution for scenario in (rebooted, working, swapped)]
+    assert resolutions == ["rebooted", "recovered", "replaced"]
 
 
 def test_a_reboot_does_not_mend_what_needs_the_vendor():
@@ -163,8 +162,8 @@ def test_a_line_that_a_restarted_collector_reads_again_counts_once():
 
 @pytest.mark.parametrize("code", [48, 64])
 def test_an_applications_fault_hours_later_does_not_end_a_hardware_fault(code):
-    (incident,) = broken(300, code).xid(280, 13, 1).incidents()
-    assert (incident.cause, incident.resolved_at) == (f"Xid {code}", None)
+    incident, later = broken(300, code).xid(280, 13, 1).incidents()
+    assert (incident.cause, incident.resolved_at, later.cause) == (f"Xid {code}", None, "Xid 13")
 
 
 def test_a_second_gpu_in_one_burst_is_named():

@@ -1,154 +1,16 @@
-"""One TOML file, overridden by `WARPVANE_*` variables, overridden by flags."""
+"""All settings."""
 
-import difflib
-import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import msgspec
-from msgspec import Struct
-from msgspec.structs import asdict
-
-from collectors.settings import CollectSettings, KubernetesSettings
-from schemas.errors import UserError
-from schemas.kafka import KafkaSettings
-from sinks.billing import BillingSettings
-from sinks.prices import Prices, PriceSettings, is_same_model
-from sinks.retention.settings import RetentionSettings
-from sinks.settings import DatabaseSettings, NotifySettings
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.settings import WorkerSettings
-from warpvane.actions.settings import ActionSettings
-from warpvane.configuration.file import SettingsFile
-from warpvane.configuration.values import Place, SettingError, Tidier
-from warpvane.extender.settings import ExtenderSettings
-from warpvane.monitoring.probe import ServiceSettings
-from warpvane.reclaim.settings import ReclaimSettings
-from warpvane.web.settings import WebSettings
-
-ENV_PREFIX = "WARPVANE_"
-FILE_VARIABLE = "WARPVANE_CONFIG"
-_MAX_WARNINGS = 5
-
-KeyPath = tuple[str, ...]
-
-log = logging.getLogger(__name__)
+from warpvane.configuration.common import CommonSettings
+from warpvane.configuration.layers import KeyPath, load
 
 
-class Settings(Struct, frozen=True):
-    database: DatabaseSettings = DatabaseSettings()
-    kafka: KafkaSettings = KafkaSettings()
-    collect: CollectSettings = CollectSettings()
-    kubernetes: KubernetesSettings = KubernetesSettings()
-    service: ServiceSettings = ServiceSettings()
-    worker: WorkerSettings = WorkerSettings()
-    notify: NotifySettings = NotifySettings()
-    retention: RetentionSettings = RetentionSettings()
-    prices: PriceSettings = msgspec.field(default_factory=PriceSettings)
+class Settings(CommonSettings, frozen=True):
     detection: DetectionSettings = DetectionSettings()
-    billing: BillingSettings = BillingSettings()
-    reclaim: ReclaimSettings = ReclaimSettings()
-    extender: ExtenderSettings = ExtenderSettings()
-    actions: ActionSettings = ActionSettings()
-    web: WebSettings = WebSettings()
-
-    def price_list(self) -> Prices:
-        return Prices(self.prices, self.billing)
-
-
-def defaults(section: Struct | None = None, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Every setting's path and default value."""
-    for name, value in asdict(section or Settings()).items():
-        if isinstance(value, Struct):
-            yield from defaults(value, (*path, name))
-        else:
-            yield (*path, name), value
-
-
-def variable_of(path: KeyPath) -> str:
-    return ENV_PREFIX + "_".join(path).upper()
-
-
-def has_variable(default: object) -> bool:
-    return not isinstance(default, dict | tuple)
 
 
 def load_settings(file: Path | None, environ: Mapping[str, str], flags: Mapping[KeyPath, object]) -> Settings:
-    file = file or (Path(environ[FILE_VARIABLE]) if environ.get(FILE_VARIABLE) else None)
-    tree: dict[str, Any] = {}
-    if file:
-        read = SettingsFile(file)
-        _apply(tree, read.tree, read.locate)
-    _apply(tree, _nested(_from_environment(environ)), lambda _: "environment")
-    return _apply(tree, _nested(flags), lambda _: "command line")
-
-
-def _apply(tree: dict[str, Any], layer: dict[str, Any], locate: Callable[[Place], str]) -> Settings:
-    tidier = Tidier(Settings)
-    try:
-        _overlay(tree, tidier.table(layer, Settings))
-        return _convert(tree)
-    except SettingError as error:
-        raise UserError(f"{locate(error.place)}: {error}") from None
-    except UserError as error:
-        raise UserError(f"{locate(())}: {error}") from None
-    finally:
-        for doubt in tidier.doubts[:_MAX_WARNINGS]:
-            log.warning("%s: %s", locate(doubt.place), doubt)
-
-
-def _nested(values: Mapping[KeyPath, object]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for path, value in values.items():
-        if value is not None:
-            section = tree
-            for name in path[:-1]:
-                section = section.setdefault(name, {})
-            section[path[-1]] = value
-    return tree
-
-
-def _overlay(tree: dict[str, Any], layer: dict[str, Any]) -> None:
-    for name, value in layer.items():
-        if not (isinstance(value, dict) and isinstance(tree.get(name), dict)):
-            tree[name] = value
-        elif name == "usd_per_hour":
-            # A flag replaces the file's price however either spells the model.
-            kept = (old for old in tree[name] if not any(is_same_model(old, new) for new in value))
-            tree[name] = {old: tree[name][old] for old in kept} | value
-        else:
-            _overlay(tree[name], value)
-
-
-def _convert(tree: dict[str, Any]) -> Settings:
-    try:
-        return msgspec.convert(tree, Settings, strict=False)
-    except msgspec.ValidationError as invalid:
-        # Its path counts the entries of a list from 0.
-        problem, _, path = str(invalid).partition(" - at `$.")
-        place = tuple(int(step) + 1 if step.isdigit() else step for step in re.findall(r"\w+", path))
-        error = SettingError(place, problem)
-        # A table's own checks start with the key at fault, whose line is the one to give.
-        if re.match(r"\w+ must ", problem):
-            error.place = (*place, problem.split()[0])
-        raise error from None
-
-
-def _from_environment(environ: Mapping[str, str]) -> dict[KeyPath, object]:
-    paths = {variable_of(path): path for path, value in defaults() if has_variable(value)}
-    # For a Service named warpvane-web, Kubernetes sets WARPVANE_WEB_PORT to tcp://ADDRESS:PORT.
-    given = {
-        name: value
-        for name, value in environ.items()
-        if name.startswith(ENV_PREFIX) and not (name.endswith("_PORT") and value.startswith("tcp://"))
-    }
-    for name in sorted(given.keys() - paths.keys() - {FILE_VARIABLE}):
-        for path, value in defaults():
-            if given[name] and not has_variable(value) and f"{name}_".startswith(f"{variable_of(path)}_"):
-                log.warning("%s is ignored: %s can be set only in the settings file", name, ".".join(path))
-        # It sets WARPVANE_SERVICE_HOST and the like too, so only near misses are errors.
-        if near := difflib.get_close_matches(name, paths, 1, cutoff=0.92):
-            raise UserError(f"unknown variable {name}; did you mean {near[0]}?")
-    return {path: given[name] for name, path in paths.items() if given.get(name)}
+    return load(Settings, file, environ, flags)

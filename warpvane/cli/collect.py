@@ -22,12 +22,12 @@ from warpvane.cli.options import (
     KafkaOption,
     KubeconfigOption,
     ListenOption,
-    settings_from,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.configuration.common import CommonSettings
+from warpvane.configuration.layers import KeyPath, load
 from warpvane.monitoring.collectors import AgentProbe, SpoolProbe
 from warpvane.monitoring.probe import ServiceSettings, monitored
-from warpvane.settings import KeyPath, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def collect(
         kernel_log=kernel_log,
         state_dir=state_dir,
     )
-    settings = settings_from(config, kafka=kafka, listen=listen, more=flags)
+    settings = _settings(config, kafka, listen, flags)
     log_to_stderr(settings.service.log_format)
     destination = _destination(settings, output)
     # Each destination has its own spool and place in the log, so a trial run takes nothing from the real one.
@@ -158,7 +158,7 @@ def collect_cluster(
         ("kubernetes", "kubeconfig"): kubeconfig,
         ("kubernetes", "context"): context,
     }
-    settings = settings_from(config, kafka=kafka, listen=listen, more=flags)
+    settings = _settings(config, kafka, listen, flags)
     log_to_stderr(settings.service.log_format)
 
     async def work() -> None:
@@ -171,7 +171,14 @@ def collect_cluster(
     asyncio.run(work())
 
 
-def _destination(settings: Settings, output: Path | None) -> Destination:
+def _settings(
+    config: Path | None, kafka: str | None, listen: str | None, flags: dict[KeyPath, object]
+) -> CommonSettings:
+    addresses: dict[KeyPath, object] = {("kafka", "bootstrap_servers"): kafka, ("service", "listen"): listen}
+    return load(CommonSettings, config, os.environ, {**addresses, **flags}, unread="detection")
+
+
+def _destination(settings: CommonSettings, output: Path | None) -> Destination:
     if output:
         return FileDestination(output)
     from collectors.publishing.kafka import KafkaDestination

@@ -25,9 +25,10 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.cli.services import Drain, service_database
+from warpvane.configuration.layers import KeyPath
 from warpvane.monitoring.probe import monitored
 from warpvane.monitoring.services import NotifyProbe
-from warpvane.settings import KeyPath, Settings
+from warpvane.settings import Settings
 from warpvane.upkeep import noting_channels
 
 logger = logging.getLogger(__name__)

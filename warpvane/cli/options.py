@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
@@ -18,7 +18,10 @@ from schemas.incidents import encode_json
 from schemas.text import MAX_NOTE_CHARS, clean_name, one_line, printable
 from sinks.prices import ANY_MODEL
 from warpvane.cli.running import logs_json
-from warpvane.settings import KeyPath, Settings, load_settings
+from warpvane.configuration.layers import KeyPath
+
+if TYPE_CHECKING:
+    from warpvane.settings import Settings
 
 DEMO_FILE = Path("warpvane-demo.db")
 WATCH_FILE = Path("warpvane.db")
@@ -90,7 +93,10 @@ def settings_from(
     slack: str | None = None,
     listen: str | None = None,
     more: Mapping[KeyPath, object] | None = None,
-) -> Settings:
+) -> "Settings":
+    # It brings numpy, which the collectors that share this module must do without.
+    from warpvane.settings import load_settings
+
     flags: dict[KeyPath, object] = {
         ("database", "url"): database,
         ("kafka", "bootstrap_servers"): kafka,

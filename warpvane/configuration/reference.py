@@ -8,8 +8,9 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from schemas.incidents import encode_json
+from warpvane.configuration.layers import KeyPath, defaults, has_variable, variable_of
 from warpvane.names import ALL_KINDS
-from warpvane.settings import KeyPath, Settings, defaults, has_variable, variable_of
+from warpvane.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 _MARK = "<!-- `make reference` writes the rest of this page from the code. -->\n"
@@ -41,7 +42,7 @@ def _row(path: KeyPath, default: object) -> str:
 
 
 def _lines() -> Iterator[str]:
-    for section, settings in groupby(defaults(), lambda each: each[0][:-1]):
+    for section, settings in groupby(defaults(Settings()), lambda each: each[0][:-1]):
         yield from ("", f"## {'.'.join(section)}", "")
         if section[0] == "detection" and section[-1] in ALL_KINDS:
             yield from (f"See [{section[-1]}](detectors.md#{section[-1]}).", "")

@@ -13,7 +13,6 @@ from msgspec.structs import fields
 
 from detectors.settings import Override
 from sinks.prices import PriceSettings, doubts_about
-from stream_jobs.pipeline.settings import DetectionSettings
 
 # Keys, and the numbers of entries in lists, counted from 1.
 Place = tuple[str | int, ...]
@@ -89,10 +88,14 @@ class Tidier:
                 tidied[key] = self._value(value, _kind_of(shape, key), (*place, key))
         return tidied
 
+    def _detector_tables(self) -> dict[str, type[Struct]]:
+        tables = _types_in(_types_in(self._root)["detection"])
+        return {name: shape for name, shape in tables.items() if _is_section(shape)}
+
     def _set(self, detector: str, given: object, place: Place) -> object:
         """Unknown names are left to the override, which knows the detectors."""
-        section = _types_in(DetectionSettings).get(detector)
-        if not (section and _is_section(section) and isinstance(given, dict)):
+        section = self._detector_tables().get(detector)
+        if not (section and isinstance(given, dict)):
             return given
         known = {key: value for key, value in given.items() if key in _types_in(section)}
         return given | self.table(known, section, (*place, detector))
@@ -138,7 +141,7 @@ class Tidier:
     def _unknown(self, key: str, shape: type[Struct], place: Place) -> SettingError:
         known, word = list(_types_in(shape)), key[:_MAX_SHOWN_CHARS].lower()
         if _is_in_entry(place):
-            known += [f"set.{name}" for name in DetectionSettings().sections() if shape is Override]
+            known += [f"set.{name}" for name in self._detector_tables()] if shape is Override else []
             problem = f"{_describe(place)}: unknown key {key[:_MAX_SHOWN_CHARS]}"
             near = difflib.get_close_matches(word, known, 1)
         else:

@@ -1,0 +1,37 @@
+"""The settings that collectors read too. Those of detection come with the detectors, and so with numpy."""
+
+import msgspec
+from msgspec import Struct
+
+from collectors.settings import CollectSettings, KubernetesSettings
+from schemas.kafka import KafkaSettings
+from sinks.billing import BillingSettings
+from sinks.prices import Prices, PriceSettings
+from sinks.retention.settings import RetentionSettings
+from sinks.settings import DatabaseSettings, NotifySettings
+from stream_jobs.settings import WorkerSettings
+from warpvane.actions.settings import ActionSettings
+from warpvane.extender.settings import ExtenderSettings
+from warpvane.monitoring.probe import ServiceSettings
+from warpvane.reclaim.settings import ReclaimSettings
+from warpvane.web.settings import WebSettings
+
+
+class CommonSettings(Struct, frozen=True):
+    database: DatabaseSettings = DatabaseSettings()
+    kafka: KafkaSettings = KafkaSettings()
+    collect: CollectSettings = CollectSettings()
+    kubernetes: KubernetesSettings = KubernetesSettings()
+    service: ServiceSettings = ServiceSettings()
+    worker: WorkerSettings = WorkerSettings()
+    notify: NotifySettings = NotifySettings()
+    retention: RetentionSettings = RetentionSettings()
+    prices: PriceSettings = msgspec.field(default_factory=PriceSettings)
+    billing: BillingSettings = BillingSettings()
+    reclaim: ReclaimSettings = ReclaimSettings()
+    extender: ExtenderSettings = ExtenderSettings()
+    actions: ActionSettings = ActionSettings()
+    web: WebSettings = WebSettings()
+
+    def price_list(self) -> Prices:
+        return Prices(self.prices, self.billing)
