@@ -33,6 +33,27 @@ class Brief(Struct, frozen=True, kw_only=True):
     currency: str = "USD"
 
 
+class Place(Struct, frozen=True, kw_only=True):
+    """Where a fault is. `gpus` has each GPU's index, or else its PCI address or UUID."""
+
+    node: str | None
+    gpus: tuple[str, ...]
+    # The work that it last hit, as `namespace/name`.
+    workload: str | None
+
+
+class FaultGroup(Struct, frozen=True, kw_only=True):
+    """Faults that share a cause and a remedy. NODE and GPU in the remedy stand for each place's own."""
+
+    cluster: str
+    kind: str
+    severity: Severity
+    cause: str | None
+    action: str
+    ended: bool
+    places: tuple[Place, ...]
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     """`incidents` has the most pressing, and the totals and `incident_ids` cover them all."""
 
@@ -48,6 +69,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     incidents: tuple[Brief, ...]
     incident_ids: tuple[str, ...]
     currency: str = "USD"
+    # Every fault that is no application's, however many incidents there are. A digest and an end have none.
+    faults: tuple[FaultGroup, ...] = ()
 
 
 class SummaryEvent(Struct, frozen=True, kw_only=True):
