@@ -149,6 +149,8 @@ class Claim(NamedTuple):
     cursors: dict[str, int]
     checkpoint: Checkpoint
     live: bool = False
+    # Those that the pipeline resolved as `recovered` in the log's last day, which it may reopen.
+    recent_incidents: Sequence[Incident] = ()
 
 
 class FencedError(Exception):

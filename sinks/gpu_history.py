@@ -21,6 +21,7 @@ from schemas.text import digest, printable
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database, in_chunks
+from sinks.faults import own_faults
 
 # An Xid can be read before its node's first inventory. A card that is listed later may be the replacement.
 _LISTED_WITHIN = timedelta(minutes=10)
@@ -188,7 +189,10 @@ def write_blame(database: Database, connection: Connection, incidents: Sequence[
 
 
 def _blamed(incident: Incident) -> tuple[GpuRef, ...]:
-    return (incident.own or incident).gpus
+    """A GPU that has recovered keeps the incident on its record."""
+    named = (incident.own or incident).gpus
+    ended = [gpu for each in own_faults(incident) for gpu in each.gpus if not any(map(gpu.is_same, named))]
+    return (*named, *dict.fromkeys(ended))
 
 
 def _adds_up(incident: Incident) -> bool:

@@ -2,26 +2,25 @@
 
 People's actions never enter the pipeline. It goes on following an incident that someone has closed,
 which keeps the same trouble from opening a second one, and its copy waits in `hidden_state`.
+Once that copy has recovered it moves to `recovered_state`, since the pipeline may yet reopen it.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from schemas.incidents import Action, AnomalyEvent, ChangeType, Incident, PricedIncident, encode_json
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database, in_chunks
 from sinks.gpu_history import write_blame
-from sinks.news import is_news
+from sinks.reopening import drops_acknowledgement, reopens
 
-# Long enough for a repair to show in every detector's figures.
-REOPEN_AFTER = timedelta(minutes=30)
 _REPEATED_FIELDS = [name for name in PricedIncident.__struct_fields__ if name in tables.incidents.c]
 
 PricedChange = tuple[ChangeType, PricedIncident]
@@ -33,47 +32,49 @@ class Stored:
 
     shown: PricedIncident
     extra_revisions: int = 0
+    # The pipeline's copy, where a person has closed the incident.
     hidden: PricedIncident | None = None
+
+    @property
+    def unhandled(self) -> PricedIncident:
+        """As the one who wrote it left it."""
+        shown = self.shown
+        return self.hidden or replace(shown, revision=shown.revision - self.extra_revisions, handling=None)
 
     def follow(self, change: ChangeType | None, found: PricedIncident) -> ChangeType | None:
         """Take in the pipeline's next state, and return the change that people see."""
         handling = self.shown.handling
         if self.shown.resolved_at:
-            self.hidden = None if found.resolved_at else found
-            if found.resolved_at or not _reopens(found, self.shown):
+            self.hidden = found
+            if found.resolved_at or not reopens(found, self.shown):
                 return None
             self.extra_revisions += change is None
             self.hidden, handling, change = None, None, "changed"
-        elif found.severity.rank > self.shown.severity.rank:
+        elif handling and drops_acknowledgement(found, self.shown):
             handling = None
         self.shown = replace(found, revision=found.revision + self.extra_revisions, handling=handling)
         return change
 
     def row(self) -> dict[str, Any]:
-        shown = self.shown
+        shown, own = self.shown, self.hidden or self.shown
+        hidden = self.hidden and msgspec.json.encode(self.hidden).decode()
+        has_recovered = own.resolution == "recovered"
         return {name: getattr(shown, name) for name in _REPEATED_FIELDS} | {
             "severity": shown.severity.value,
             "state": msgspec.to_builtins(shown),
             "handled": shown.handling and shown.handling.action,
             "closed_at": shown.resolved_at and wall_clock(),
             "extra_revisions": self.extra_revisions,
-            "hidden_state": self.hidden and msgspec.json.encode(self.hidden).decode(),
+            "hidden_state": None if own.resolved_at else hidden,
+            "recovered_at": own.resolved_at if has_recovered else None,
+            "recovered_state": hidden if has_recovered else None,
         }
-
-
-def _reopens(found: PricedIncident, closed: PricedIncident) -> bool:
-    if is_news(found, closed):
-        return True
-    if closed.resolution == "false_positive":
-        return False
-    if found.xids:
-        return sum(each.count for each in found.xids) > sum(each.count for each in closed.xids)
-    return bool(found.losing_gpus) and found.updated_at - closed.updated_at >= REOPEN_AFTER
 
 
 def read_stored(connection: Connection, *conditions: ColumnElement[bool]) -> list[Stored]:
     row = tables.incidents.c
-    rows = connection.execute(select(row.state, row.extra_revisions, row.hidden_state).where(*conditions))
+    pipelines_copy = func.coalesce(row.hidden_state, row.recovered_state)
+    rows = connection.execute(select(row.state, row.extra_revisions, pipelines_copy).where(*conditions))
     return [
         Stored(
             msgspec.convert(state, PricedIncident),
@@ -101,10 +102,19 @@ def still_followed(connection: Connection, *conditions: ColumnElement[bool]) -> 
         *read_stored(connection, row.resolved_at.is_(None), *conditions),
         *read_stored(connection, row.hidden_state.is_not(None), *conditions),
     ]
-    own = (
-        each.hidden or replace(each.shown, revision=each.shown.revision - each.extra_revisions)
-        for each in stored
-    )
+    return _unpriced(stored)
+
+
+def recovered_since(
+    connection: Connection, since: datetime, *conditions: ColumnElement[bool]
+) -> list[Incident]:
+    """As the pipeline left them, in the order in which they ended."""
+    stored = read_stored(connection, tables.incidents.c.recovered_at >= since, *conditions)
+    return sorted(_unpriced(stored), key=lambda each: (each.resolved_at, each.id))
+
+
+def _unpriced(stored: Iterable[Stored]) -> list[Incident]:
+    own = (each.unhandled for each in stored)
     return [Incident(**{name: getattr(each, name) for name in Incident.__struct_fields__}) for each in own]
 
 

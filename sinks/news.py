@@ -1,11 +1,51 @@
 """Which changes to an incident are worth a person's attention."""
 
-from schemas.incidents import Incident
+from collections import defaultdict
+from datetime import datetime
+
+from schemas.incidents import Fault, Incident, Severity
+from sinks.faults import is_on
+
+
+def untold_faults(incident: Incident, told: Incident | None) -> list[Fault]:
+    """Those that have called for a message since `told`, even if they have ended."""
+    known: dict[tuple[str, str | None], list[tuple[datetime, Fault]]] = defaultdict(list)
+    for each in told.faults if told else ():
+        if each.raised_at:
+            known[_key(each)].append((each.raised_at, each))
+
+    def is_told(fault: Fault, raised_at: datetime) -> bool:
+        # GPU by GPU, since a member's entry shrinks when one of its GPUs recovers, which is no news.
+        since = [each for at, each in known[_key(fault)] if at >= raised_at]
+        if _is_grouped_work(fault):
+            return bool(since)
+        if not fault.gpus:
+            return any(not each.gpus for each in since)
+        return all(any(is_on(each, gpu) for each in since) for gpu in fault.gpus)
+
+    return [
+        each
+        for each in incident.faults
+        if each.raised_at and each.severity is not Severity.INFO and not is_told(each, each.raised_at)
+    ]
+
+
+def _is_grouped_work(fault: Fault) -> bool:
+    """Such an entry stands for a whole run, whose nodes and GPUs may change."""
+    return fault.link is not None and fault.blame == "application"
+
+
+def _key(fault: Fault) -> tuple[str, str | None]:
+    return fault.incident_id, None if _is_grouped_work(fault) else fault.node
+
+
+def new_faults(incident: Incident, told: Incident) -> list[Fault]:
+    return [each for each in untold_faults(incident, told) if not each.resolved_at]
 
 
 def is_news(incident: Incident, told: Incident) -> bool:
     """To someone who knows it as it was in `told`."""
-    if incident.severity.rank > told.severity.rank:
+    if incident.severity.rank > told.severity.rank or new_faults(incident, told):
         return True
     if "hang" in incident.symptoms and "hang" not in told.symptoms:
         return True
@@ -14,7 +54,7 @@ def is_news(incident: Incident, told: Incident) -> bool:
         return True
     if incident.blocked_gpus >= 2 * told.blocked_gpus > 0:
         return True
-    # A fault that spreads GPU by GPU, or node by node, is worth an update, but not one for each.
+    # Work whose trouble spreads GPU by GPU, or node by node, is worth an update, but not one for each.
     return len(incident.gpus) >= max(2 * len(told.gpus), 1) or len(incident.nodes) >= max(
         2 * len(told.nodes), 1
     )

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delete, insert, select, update
 
-from schemas.clock import to_datetime, to_ms
+from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import FleetObject
 from schemas.incidents import NOTICE_KINDS, WATCHDOG_KINDS
 from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
@@ -16,7 +16,7 @@ from sinks.baselines import BaselineScope, BaselinesResetError, changed_rows, re
 from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.gpu_history import write_placements
-from sinks.incident_rows import still_followed, write_incidents
+from sinks.incident_rows import recovered_since, still_followed, write_incidents
 from sinks.ledger.pool_changes import write_pool_changes
 from sinks.ledger.rows import write_ledger
 from sinks.metric_rows import write_steps
@@ -56,6 +56,7 @@ class SqlStore:
                 {node: to_ms(until) for node, until in connection.execute(booked)},
                 _read_checkpoint(connection, cluster),
                 bool(live),
+                recovered_since(connection, to_datetime(last_time_ms - DAY_MS), *own) if last_time_ms else (),
             )
 
     def owns(self, cluster: str, epoch: int) -> bool:

@@ -93,6 +93,11 @@ def _incidents(sql: _Postgres) -> View:
         "priced": ("boolean", f"NOT {sql.typed('boolean', sql.field('i.state', 'unpriced'))}"),
         "revision": ("integer", "i.revision"),
         "currency": ("text", f"COALESCE({sql.field('i.state', 'currency')}, 'USD')"),
+        "occurrences": (
+            "integer",
+            f"COALESCE({sql.typed('integer', sql.field('i.state', 'occurrences'))}, 1)",
+        ),
+        "cleared_at": ("timestamptz", sql.instant("i.state", "cleared_at")),
     }
     return View(columns, "incidents i")
 

@@ -43,11 +43,10 @@ def _apply(desk: Desk, stored: Stored, handling: Handling) -> bool:
             losing_gpus={},
             usd_per_hour=before.usd_per_hour * 0,
         )
-    if after.resolved_at and not before.resolved_at:
-        if before.kind in WATCHDOG_KINDS:
+        if before.kind not in WATCHDOG_KINDS + NOTICE_KINDS:
+            stored.hidden = stored.unhandled
+        elif before.kind in WATCHDOG_KINDS and not before.resolved_at:
             _stop_watching(desk, before)
-        elif before.kind not in NOTICE_KINDS:
-            stored.hidden = replace(before, revision=before.revision - stored.extra_revisions, handling=None)
     stored.shown, stored.extra_revisions = after, stored.extra_revisions + 1
     write_stored(desk.database, desk.connection, [stored])
     event = as_event("resolved" if after.resolved_at else "changed", after, handling.at)

@@ -89,6 +89,10 @@ incidents = Table(
     Column("resolution", Text),
     # When it was last stored as resolved, by the wall clock.
     Column("closed_at", Instant),
+    # When the pipeline resolved it as `recovered`, and the pipeline's copy if a person has closed it too.
+    Column("recovered_at", Instant),
+    Column("recovered_state", Text),
+    Index("incidents_recovered", "cluster", "recovered_at", **where("recovered_at IS NOT NULL")),
     Index("incidents_hidden", "cluster", **where("hidden_state IS NOT NULL")),
     Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **where("resolved_at IS NULL")),
     Index("incidents_by_time", "opened_at"),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from schemas.incidents import Change, GpuRef, Incident, Series, Severity
+from schemas.clock import to_ms
+from schemas.incidents import Change, Fault, GpuRef, Incident, Series, Severity
 from schemas.store import Commit, Output
 from schemas.text import digest
 from sinks import clock
@@ -46,6 +47,10 @@ def story(webhook):
         )
         for event in webhook.received
     ]
+
+
+def _owned(id, faults):
+    return tuple(replace(each, incident_id=each.incident_id or id) for each in faults)
 
 
 class Fleet:
@@ -144,6 +149,38 @@ class Fleet:
         after = replace(before, revision=before.revision + new_revision, updated_at=self.now, **fields)
         self._commit([Change("changed", after)], new_revision)
 
+    def fault(self, node="gpu-7", index=3, **fields):
+        """An Xid 79 that is raised just now. With no `link`, it belongs to the incident that gets it."""
+        usual = {
+            "incident_id": f"{node}-{fields.get('kind', 'xid')}" if fields.get("link") else "",
+            "kind": "xid",
+            "node": node,
+            "gpus": () if index is None else (GpuRef(node, index),),
+            "severity": Severity.CRITICAL,
+            "blame": "hardware",
+            "cause": "Xid 79",
+            "action": f"Drain {node} and reset the GPU (`nvidia-smi -r -i {index}`).",
+            "started_at": self.now,
+            "raised_at": self.now,
+        }
+        return Fault(**usual | fields)
+
+    def open_fault(self, name, fault=None, *others):
+        """An incident whose own fields are those of its first fault."""
+        fault, id = fault or self.fault(), digest(name, self.now)
+        same = "kind", "gpus", "severity", "blame", "cause", "action", "workload", "namespace", "team"
+        fields = {field: getattr(fault, field) for field in same}
+        fields |= {"nodes": (fault.node,), "summary": "A GPU has failed.", "last_seen_at": self.now}
+        return self.open(name, id=id, faults=_owned(id, [fault, *others]), **fields)
+
+    def add_faults(self, name, *faults, **fields):
+        before = self.incidents[name]
+        self.change(name, faults=(*before.faults, *_owned(before.id, faults)), **fields)
+
+    def reopen(self, name, **fields):
+        again = {"occurrences": self.incidents[name].occurrences + 1, "returned_at": self.now}
+        self.change(name, resolved_at=None, resolution=None, **again | {"muted": None} | fields)
+
     def resolve(self, *names):
         ended = {
             "resolved_at": self.now,
@@ -162,9 +199,13 @@ class Fleet:
         assert {each.subject: each for each in claim.open_incidents} == {
             name: each for name, each in self.incidents.items() if not each.resolved_at
         }
+        recent = {each.id: each for each in claim.recent_incidents}
+        for each in self.incidents.values():
+            if each.resolution == "recovered" and self.now - each.resolved_at < timedelta(days=1):
+                assert recent[each.id] == each
         output = Output(changes * are_revisions, {each.incident.id: each.incident for each in changes})
         self._store.commit(
-            Commit("prod", claim.epoch, claim.offset, claim.offset + 1, None, output, [], None)
+            Commit("prod", claim.epoch, claim.offset, claim.offset + 1, to_ms(self.now), output, [], None)
         )
         self.incidents |= {each.incident.subject: each.incident for each in changes}
 

@@ -1,0 +1,40 @@
+"""Takes an alert apart into its faults, so that each can be routed, silenced and shown by itself."""
+
+from msgspec.structs import replace
+
+from schemas.incidents import Fault, GpuRef, Incident, Severity
+
+
+def open_faults(incident: Incident) -> list[Fault]:
+    """Its own and its members', above `info`."""
+    return [each for each in incident.faults if not each.resolved_at and each.severity is not Severity.INFO]
+
+
+def own_faults(incident: Incident) -> list[Fault]:
+    """Those that have ended too."""
+    return [each for each in incident.faults if each.link is None]
+
+
+def is_on(fault: Fault, gpu: GpuRef) -> bool:
+    return any(map(gpu.is_same, fault.gpus))
+
+
+def is_urgent(incident: Incident) -> bool:
+    """Whether it has a critical fault that is no application's, which must reach people within 30 s."""
+    parts: list[Fault | Incident] = [incident, *open_faults(incident)]
+    return any(each.severity is Severity.CRITICAL and each.blame != "application" for each in parts)
+
+
+def as_incident(fault: Fault, alert: Incident) -> Incident:
+    """The fault as a route or a silence would see it if it stood alone."""
+    return replace(
+        alert,
+        id=fault.incident_id,
+        kind=fault.kind,
+        severity=fault.severity,
+        blame=fault.blame,
+        nodes=(fault.node,) if fault.node else (),
+        workload=fault.workload,
+        namespace=fault.namespace,
+        team=fault.team,
+    )
