@@ -43,16 +43,17 @@ def test_a_message_says_what_where_whose_what_it_costs_and_what_to_run(fleet, sl
 
 
 @pytest.mark.parametrize(
-    ("kind", "action", "expected"),
+    ("kind", "action", "first_command", "expected"),
     [
-        ("xid", "Reset it (`nvidia-smi -r -i 3`).", "On gpu-7: nvidia-smi -r -i 3"),
-        ("idle_holding", "Ask its owner.", "On gpu-7: nvidia-smi -i 3 --query-compute-apps="),
-        ("crash_loop", "Read `kubectl logs --previous`.", "warpvane incidents explain "),
+        ("xid", "Reset it (`nvidia-smi -r -i 3`).", "dmesg", "On gpu-7: nvidia-smi -r -i 3"),
+        ("idle_holding", "Ask its owner.", "nvidia-smi{gpus} -q {a}", "On gpu-7: nvidia-smi -i 3 -q {a}"),
+        ("node_silent", "Look at it.", "warpvane status", "warpvane status"),
+        ("crash_loop", "Read `kubectl logs --previous`.", "", "warpvane incidents explain "),
     ],
 )
-def test_the_next_command_can_be_pasted(fleet, pagerduty, kind, action, expected):
+def test_the_next_command_can_be_pasted(fleet, pagerduty, kind, action, first_command, expected):
     fleet.configure(channel("pager", "pagerduty", pagerduty.url, routing_key=ROUTING_KEY))
-    fleet.open("a", kind=kind, action=action)
+    fleet.open("a", kind=kind, action=action, first_command=first_command)
     fleet.tick()
     assert pagerduty.received[0]["payload"]["custom_details"]["Next"].startswith(expected)
 

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from schemas.incidents import PricedIncident, Series, XidTally, name_gpus
 from schemas.text import counted, duration, listed
-from sinks.alerts.silences import Silence
+from sinks.alerts.silences import Silence, hiding
 from sinks.channels.wording import handled
 from sinks.clock import wall_clock
 from sinks.history import History, Revision
@@ -58,7 +58,9 @@ def explain(history: History, page_url: str, silences: Sequence[Silence] = ()) -
     steps[1:1] = [Step(at, f"first {name}") for name, at in firsts.items()]
     steps.sort(key=lambda step: step.at)
     period = incident.opened_at, incident.resolved_at or wall_clock()
-    covering = [each for each in silences if each.starts_at < each.ends_at and each.covers(incident, *period)]
+    covering = hiding(
+        [each for each in silences if each.starts_at < each.ends_at and each.overlaps(*period)], incident
+    )
     url = docs_url(page_url, incident.kind)
     return Explanation(incident, steps, history.cause, history.symptoms, url, covering)
 

@@ -5,21 +5,37 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement, bindparam, exists, func, or_, select, update
 
 from schemas.clock import to_ms
-from schemas.incidents import PricedIncident
+from schemas.incidents import PricedIncident, Severity
 from schemas.summaries import Occasion
 from schemas.text import digest
 from sinks import tables
-from sinks.alerts.desk import BACKLOG, RELEASED, REMINDERS, STORM, Conversation, Desk, is_idle, is_loose
+from sinks.alerts.desk import (
+    BACKLOG,
+    RELEASED,
+    REMINDERS,
+    STORM,
+    Conversation,
+    Desk,
+    as_announced,
+    is_idle,
+    is_loose,
+)
 from sinks.alerts.silences import Silences
 from sinks.alerts.summaries import Stage, summary_event
 from sinks.channels.base import Channel, Reason
+from sinks.database import in_chunks
+from sinks.faults import is_urgent
+from sinks.news import new_faults
 from sinks.settings import NotifySettings
 
 # A backlog that keeps growing is reported after this long all the same.
 _LONGEST_BACKLOG_WAIT = timedelta(minutes=5)
+# Half of the 30 s in which a critical fault must reach people.
+_LONGEST_URGENT_WAIT_S = 15
 _PAGES = {"alert", "reminder", "update"}
 
 _delivery = tables.deliveries.c
@@ -41,6 +57,10 @@ def is_stale(settings: NotifySettings, now: datetime) -> ColumnElement[bool]:
     return (_delivery.happened_at < now - timedelta(seconds=settings.stale_after_s)) & (
         _delivery.reason != "digest"
     )
+
+
+def urgent_wait(settings: NotifySettings) -> timedelta:
+    return timedelta(seconds=min(settings.summary_wait_s, _LONGEST_URGENT_WAIT_S))
 
 
 class Bundler:
@@ -91,7 +111,12 @@ class Bundler:
             last = desk.connection.scalar(folded.where(_delivery.severity == severity))
             due = max(desk.now + self._wait, last + within if last else desk.now)
             new = _delivery.bundle.is_(None), _delivery.attempts == 0, _delivery.severity == severity
-            desk.update_deliveries(*self._waiting, *pages, *new, ~has_worsened, bundle=bundle, not_before=due)
+            held = *self._waiting, *pages, *new, ~has_worsened
+            if bundle == STORM and severity == Severity.CRITICAL:
+                ids = desk.connection.scalars(select(_delivery.key).where(*held)).all()
+                if any(map(is_urgent, desk.incidents(ids).values())):
+                    due = desk.now + urgent_wait(self._settings)
+            desk.update_deliveries(*held, bundle=bundle, not_before=due)
 
     def release(self, at_once: bool) -> None:
         desk = self._desk
@@ -131,8 +156,12 @@ class Bundler:
         ids.update(id for each in unsent for id in (each.members or "").split())
         known |= self._conversations(list(ids - known.keys()))
         silences, listed = Silences(desk.connection, desk.now), []
-        for id, incident in sorted(desk.incidents(ids & known.keys()).items()):
+        unsaid = self._unsaid_revisions(rows, [id for each in unsent for id in (each.members or "").split()])
+        for id, stored in sorted(desk.incidents(ids & known.keys()).items()):
             reasons = {row.reason for row in by_key.get(id, ())}
+            incident = self._with_ended_faults(
+                as_announced(stored) if known[id].ended_at else stored, unsaid[id]
+            )
             if self._settle(known[id], incident, reasons, silences.cover(incident, desk.now, desk.now)):
                 listed.append(incident)
         reminders = all(row.reason == "reminder" for row in rows)
@@ -141,6 +170,29 @@ class Bundler:
         self._announce(listed, known, "reminder" if reminders else occasions.get(bundle, "group"), spare)
         for each in spare:
             self._withdraw(each)
+
+    def _unsaid_revisions(self, rows: _Rows, unsent_ids: list[str]) -> dict[str, set[int]]:
+        """By incident, the news that is folded now, or was folded into a summary that never went out."""
+        found = [(row.key, row.revision) for row in rows if row.reason in _PAGES]
+        folded = select(_delivery.key, _delivery.revision).where(
+            self._own, _delivery.state == "folded", _delivery.reason.in_(_PAGES)
+        )
+        for chunk in in_chunks(unsent_ids):
+            found += self._desk.connection.execute(folded.where(_delivery.key.in_(chunk)))
+        by_id: dict[str, set[int]] = defaultdict(set)
+        for id, revision in found:
+            if revision is not None:
+                by_id[id].add(revision)
+        return by_id
+
+    def _with_ended_faults(self, incident: PricedIncident, revisions: set[int]) -> PricedIncident:
+        """A member's entry goes when it ends, but one that came and went meanwhile must still be named."""
+        for revision in sorted(revisions - {incident.revision}, reverse=True):
+            if earlier := self._desk.revision(incident.id, revision):
+                gone = (each for each in new_faults(earlier, incident) if each.link)
+                ended = (replace(each, resolved_at=incident.updated_at) for each in gone)
+                incident = replace(incident, faults=(*incident.faults, *ended))
+        return incident
 
     def _take(self, bundle: str) -> dict[str, list[_Waiting]]:
         """The bundle, with whatever else waits for its keys. In an outage, earlier summaries too."""

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, insert, or_, select, update
 
 from schemas.incidents import AnomalyEvent, PricedIncident, encode_json
@@ -40,6 +41,13 @@ class Conversation:
     @property
     def may_be_open_there(self) -> bool:
         return self.state in ("tried", "told")
+
+
+def as_announced(incident: PricedIncident) -> PricedIncident:
+    """Nobody hears of a quiet return, so to the channels that incident is still over."""
+    if incident.resolved_at or not (incident.muted and incident.returned_at):
+        return incident
+    return replace(incident, resolved_at=incident.returned_at, resolution="recovered")
 
 
 def is_idle(now: datetime) -> ColumnElement[bool]:
@@ -79,6 +87,10 @@ class Desk:
         query = select(outbox.event).where(outbox.incident_id == incident_id, outbox.revision == revision)
         body: str | None = self.connection.scalar(query)
         return body
+
+    def revision(self, incident_id: str, revision: int) -> PricedIncident | None:
+        stored = self.stored_event(incident_id, revision)
+        return decode_event(stored).data if stored else None
 
     def delivery(self, channel: Channel, key: str, reason: Reason, **values: Any) -> dict[str, Any]:
         times = dict.fromkeys(("created_at", "happened_at", "not_before"), self.now)

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import ColumnElement, select, update
 
-from schemas.incidents import PricedIncident
+from schemas.incidents import Incident, PricedIncident
 from sinks import tables
-from sinks.alerts.desk import Conversation, Desk, decode_event, is_idle, is_loose
+from sinks.alerts.bundles import urgent_wait
+from sinks.alerts.desk import STORM, Conversation, Desk, decode_event, is_idle, is_loose
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
 from sinks.channels.base import Channel, Reason
-from sinks.news import is_news
+from sinks.faults import is_urgent
+from sinks.news import is_news, new_faults
 
 ROUTING_BATCH = 500
 # One fault prints several Xids within moments, and only the last revision has the whole story.
@@ -64,8 +66,14 @@ def _is_superseded(incident: PricedIncident, later: Sequence[PricedIncident]) ->
         not newer.resolved_at
         and newer.handling == incident.handling
         and newer.updated_at - incident.updated_at <= _SAME_MOMENT
+        and not new_faults(incident, newer)
         for newer in later
     )
+
+
+def _pending(known: Conversation) -> tuple[ColumnElement[bool], ...]:
+    row = tables.deliveries.c
+    return row.key == known.key, row.channel == known.channel, row.state == "pending"
 
 
 class Dispatcher:
@@ -80,7 +88,7 @@ class Dispatcher:
         now = self._desk.now
         silenced = self._silences.cover(incident, happened_at or now, now)
         wanted = incident.is_alert and not (silenced or incident.resolved_at or incident.handling)
-        routed, heard = self._routes.channels_for(incident) if wanted else [], False
+        routed, heard = self._routes.targets(incident) if wanted else {}, False
         for channel in self._routes.channels:
             known = self._conversations.get((incident.id, channel.name))
             reason: Reason | None = None
@@ -90,10 +98,10 @@ class Dispatcher:
             elif channel in routed:
                 reason = "alert"
                 self._begin(channel, known, incident)
-            elif known and known.state == "told" and by_hand and incident.resolved_at:
+            elif known and known.state == "told" and by_hand and incident.resolved_at and not incident.muted:
                 reason = "edit"
             if reason and reason in channel.hears:
-                self._send(channel, incident, reason, happened_at)
+                self._send(channel, incident, reason, happened_at, routed.get(channel, incident))
                 heard = True
         return heard
 
@@ -113,16 +121,20 @@ class Dispatcher:
         if incident.resolved_at:
             known.ended_at = self._desk.now
             return "resolved" if knows_it else None
-        if incident.revision <= known.seen_revision or (silenced and not by_hand):
+        if incident.revision <= known.seen_revision or ((silenced or incident.muted) and not by_hand):
             return None
         known.seen_revision = incident.revision
+        told = self._desk.revision(incident.id, known.told_revision)
         if by_hand:
-            known.told_revision = incident.revision
+            # An acknowledgement names no fault, so one that is untold stays news for the next revision.
+            if not (told and new_faults(incident, told)):
+                known.told_revision = incident.revision
             return "acknowledged" if knows_it else None
-        stored = self._desk.stored_event(incident.id, known.told_revision)
-        if stored is None or not is_news(incident, told := decode_event(stored).data):
+        if told is None or not is_news(incident, told):
             return "edit" if knows_it else None
         known.told_revision = incident.revision
+        if is_urgent(incident):
+            self._hasten_storm(known)
         if not knows_it:
             known.state = "waiting"
         overtakes = (
@@ -130,18 +142,30 @@ class Dispatcher:
         )
         return "update" if knows_it and not overtakes else "alert"
 
+    def _hasten_storm(self, known: Conversation) -> None:
+        """An update waits behind its own alert, which may be held for a storm's next summary."""
+        row, due = tables.deliveries.c, self._desk.now + urgent_wait(self._routes.settings)
+        self._desk.update_deliveries(
+            *_pending(known), row.bundle == STORM, row.not_before > due, not_before=due
+        )
+
     def _drop_held(self, known: Conversation) -> int:
         """What has got more severe must not wait behind its own milder self."""
-        row = tables.deliveries.c
-        own = row.key == known.key, row.channel == known.channel, row.state == "pending"
-        return self._desk.update_deliveries(*own, is_idle(self._desk.now), ~is_loose(), state="dropped")
+        return self._desk.update_deliveries(
+            *_pending(known), is_idle(self._desk.now), ~is_loose(), state="dropped"
+        )
 
     def _send(
-        self, channel: Channel, incident: PricedIncident, reason: Reason, happened_at: datetime | None
+        self,
+        channel: Channel,
+        incident: PricedIncident,
+        reason: Reason,
+        happened_at: datetime | None,
+        routed_as: Incident,
     ) -> None:
         desk = self._desk
         held: dict[str, Any] = {}
-        if reason == "alert" and channel.backlog == "summary" and (group := self._routes.group(incident)):
+        if reason == "alert" and channel.backlog == "summary" and (group := self._routes.group(routed_as)):
             held = {"bundle": group[0], "not_before": desk.now + group[1]}
         if happened_at is None:
             desk.restate(channel, incident, reason, **held)

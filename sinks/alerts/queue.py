@@ -5,9 +5,9 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Row, exists, func, literal, or_, select, update
+from sqlalchemy import Row, case, exists, func, literal, or_, select, update
 
-from schemas.incidents import encode_json
+from schemas.incidents import LinkedEvent, PricedIncident, Severity, encode_json
 from schemas.summaries import SummaryEvent
 from sinks import tables
 from sinks.alerts.bundles import is_stale
@@ -17,13 +17,15 @@ from sinks.channels.base import Channel, Notice, Reason, RefusedError, TryLaterE
 from sinks.database import Database
 from sinks.incident_rows import as_event
 from sinks.links import incident_url, linked
+from sinks.news import untold_faults
 
 _MAX_BACKOFF_S = 60
 # One message that always fails may hold up its channel's others for no longer than this.
 _MAX_CHANNEL_BACKOFF_S = 10
 # Alertmanager asks that an end be repeated for this long.
 _REPEAT_ENDS_FOR = timedelta(minutes=5)
-_ANNOUNCING = ("alert", "update", "reminder")
+_NEWS = ("alert", "update")
+_ANNOUNCING = (*_NEWS, "reminder")
 
 _delivery, _conversation, _channel = tables.deliveries.c, tables.conversations.c, tables.channels.c
 
@@ -60,7 +62,12 @@ class DeliveryQueue:
         if channel.backlog != "all":
             query = query.where(is_loose(), ~is_stale(self._routes.settings, desk.now))
         # Untried ones first, or one that always fails would be the only one ever tried.
-        query = query.order_by(_delivery.attempts, _delivery.id).limit(1 if self.failures else channel.batch)
+        query = query.order_by(_delivery.attempts)
+        if channel.gap_s:
+            # At one message a second, a critical alert can't wait its turn behind a hundred others.
+            is_pressing = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NEWS)
+            query = query.order_by(case((is_pressing, 0), else_=1))
+        query = query.order_by(_delivery.id).limit(1 if self.failures else channel.batch)
         return list(desk.connection.execute(query))
 
     def take(self, lease_s: float) -> list[Delivery]:
@@ -93,7 +100,19 @@ class DeliveryQueue:
             known.state = "tried"
             desk.save(known)
         notice = self._notice(row.reason, body.encode(), row.revision is None, known)
+        event = notice.event
+        if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NEWS, "resolved"):
+            notice.untold = untold_faults(event.data, self._last_named(desk, row.key))
         return Delivery(row.id, row.key, notice)
+
+    def _last_named(self, desk: Desk, incident_id: str) -> PricedIncident | None:
+        """The incident as it was in the last message that arrived and named its faults."""
+        sent = _delivery.channel == self.channel.name, _delivery.state == "sent"
+        last = select(func.max(_delivery.revision)).where(
+            _delivery.key == incident_id, *sent, _delivery.reason.in_(_ANNOUNCING)
+        )
+        revision = desk.connection.scalar(last)
+        return None if revision is None else desk.revision(incident_id, revision)
 
     def _notice(self, reason: Reason, body: bytes, is_summary: bool, known: Conversation | None) -> Notice:
         memo = json.loads(known.memo) if known and known.memo else {}

@@ -4,12 +4,13 @@ So an alert goes out when its silence ends, when shadow mode does, or when a rou
 """
 
 from datetime import datetime
+from typing import NamedTuple
 
 from sqlalchemy import select
 
-from schemas.incidents import PricedIncident
+from schemas.incidents import Incident, PricedIncident
 from sinks import tables
-from sinks.alerts.desk import Conversation, Desk
+from sinks.alerts.desk import Conversation, Desk, as_announced
 from sinks.alerts.dispatch import Dispatcher
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
@@ -17,11 +18,21 @@ from sinks.alerts.summaries import summary_event
 from sinks.channels.base import Channel
 
 
+class _Routed(NamedTuple):
+    incident: PricedIncident
+    targets: dict[Channel, Incident]
+
+
+def _wants_reminder(incident: PricedIncident) -> bool:
+    return incident.is_alert and not (incident.handling or incident.cleared_at or incident.resolved_at)
+
+
 class Review:
     def __init__(self, routes: Routes) -> None:
         self._routes = routes
         self._channels = {channel.name: channel for channel in routes.channels}
         # Only to decide by. What is sent is read afresh, since figures move without a new revision.
+        self._read: dict[str, _Routed] = {}
         self._open: dict[str, PricedIncident] = {}
         # By id and revision, for as long as the same silences are in force.
         self._verdicts: dict[tuple[str, int], bool] = {}
@@ -59,9 +70,11 @@ class Review:
             elif known.state == "refused" or ("reminder" in channel.hears and known.state != "summarized"):
                 # A member that has since been told by itself has reminders of its own.
                 own = (id for id in members if id == known.key or (id, known.channel) in summarized)
-                unanswered = [loud[id] for id in own if id in loud and not loud[id].handling]
-                if (known.key, known.channel) not in busy and self._is_due(known, unanswered, desk.now):
-                    self._remind(desk, channel, known, [each.id for each in unanswered])
+                unanswered = [id for id in own if id in loud and _wants_reminder(loud[id])]
+                if (known.key, known.channel) not in busy and self._is_due(
+                    channel, known, unanswered, desk.now
+                ):
+                    self._remind(desk, channel, known, unanswered)
 
     def _silenced(self, desk: Desk) -> dict[tuple[str, int], bool]:
         silences = Silences(desk.connection, desk.now)
@@ -79,8 +92,13 @@ class Review:
             row.resolved_at.is_(None), row.caused_by.is_(None), row.severity != "info"
         )
         revisions = {each.id: each.revision for each in desk.connection.execute(query)}
-        kept = {id: each for id, each in self._open.items() if revisions.get(id) == each.revision}
-        self._open = kept | desk.incidents(revisions.keys() - kept.keys())
+        self._read = {
+            id: each for id, each in self._read.items() if revisions.get(id) == each.incident.revision
+        }
+        for id, incident in desk.incidents(revisions.keys() - self._read.keys()).items():
+            self._read[id] = _Routed(incident, self._routes.targets(incident))
+        # A quiet return keeps its severity, so the query can't tell it from an alert.
+        self._open = {id: each.incident for id, each in self._read.items() if each.incident.is_alert}
 
     def _catch_up(
         self, desk: Desk, going_on: list[Conversation], loud: dict[str, PricedIncident], unrouted: set[str]
@@ -90,7 +108,7 @@ class Review:
             id
             for id, incident in loud.items()
             if not incident.handling
-            and any((id, channel.name) not in known for channel in self._routes.channels_for(incident))
+            and any((id, channel.name) not in known for channel in self._read[id].targets)
         }
         for each in going_on:
             ended_unseen = not each.members and each.key not in self._open and each.key not in unrouted
@@ -105,12 +123,16 @@ class Review:
                 dispatcher.consider(incident, None)
         going_on[:] = [each for each in going_on if each.key not in due]
 
-    def _is_due(self, known: Conversation, unanswered: list[PricedIncident], now: datetime) -> bool:
-        periods = filter(None, map(self._routes.remind_every, unanswered))
+    def _is_due(self, channel: Channel, known: Conversation, unanswered: list[str], now: datetime) -> bool:
+        routed_as = (self._read[id].targets.get(channel, self._open[id]) for id in unanswered)
+        periods = filter(None, map(self._routes.remind_every, routed_as))
         return any(now - known.told_at >= period for period in periods)
 
     def _remind(self, desk: Desk, channel: Channel, known: Conversation, ids: list[str]) -> None:
-        incidents, known.told_at = desk.incidents(ids), desk.now
+        incidents = {id: each for id, each in desk.incidents(ids).items() if _wants_reminder(each)}
+        if not incidents:
+            return
+        known.told_at = desk.now
         # A channel that refused the alert may have been put right since.
         anew = known.state == "refused"
         if known.members:
@@ -119,8 +141,6 @@ class Review:
                 "opened" if anew else "reminder", "reminder", known.key, listed, settings, desk.now
             )
             desk.send_summary(channel, event, "alert" if anew else "reminder")
-        elif incidents[known.key].resolved_at:
-            return
         else:
             desk.restate(channel, incidents[known.key], "alert" if anew else "reminder")
         known.state = "waiting" if anew else known.state
@@ -139,6 +159,6 @@ class Review:
     def _end_summary(self, desk: Desk, channel: Channel, known: Conversation, members: list[str]) -> None:
         known.ended_at = desk.now
         desk.save(known)
-        incidents = list(desk.incidents(members).values())
+        incidents = [as_announced(each) for each in desk.incidents(members).values()]
         event = summary_event("resolved", "group", known.key, incidents, self._routes.settings, desk.now)
         desk.send_summary(channel, event, "resolved")

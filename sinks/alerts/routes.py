@@ -6,6 +6,7 @@ from datetime import timedelta
 from schemas.incidents import Incident, Severity
 from schemas.text import digest
 from sinks.channels.base import Channel
+from sinks.faults import as_incident, open_faults
 from sinks.links import docs_url
 from sinks.matching import as_tuple, is_among
 from sinks.settings import OWNER, PLATFORM, NotifySettings, Route
@@ -35,6 +36,18 @@ class Routes:
         return next((each for each in self.settings.routes if each.matches(incident)), default)
 
     def channels_for(self, incident: Incident) -> list[Channel]:
+        return list(self.targets(incident))
+
+    def targets(self, incident: Incident) -> dict[Channel, Incident]:
+        """Each channel, with what led there: the alert, or else a fault in it that is no application's."""
+        faults = (each for each in open_faults(incident) if each.blame != "application")
+        found: dict[Channel, Incident] = {}
+        for part in (incident, *(as_incident(each, incident) for each in faults)):
+            for channel in self._own_channels(part):
+                found.setdefault(channel, part)
+        return found
+
+    def _own_channels(self, incident: Incident) -> list[Channel]:
         found: list[Channel] = []
         for name in as_tuple(self.route(incident).to):
             if name == OWNER:
@@ -45,7 +58,7 @@ class Routes:
             # It can't carry the news of its own failure.
             others = [each for each in self._common if each.name != incident.subject]
             found = [each for each in found if each.name != incident.subject] or others
-        return list(dict.fromkeys(found))
+        return found
 
     def _owners(self, incident: Incident) -> list[Channel]:
         return [

@@ -2,11 +2,14 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import chain
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, insert, select, update
 
 from schemas.errors import UserError
@@ -14,6 +17,7 @@ from schemas.incidents import Incident
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
+from sinks.faults import as_incident, open_faults, own_faults
 from sinks.matching import Matcher, names_of
 
 MAX_SILENCES = 1_000
@@ -29,8 +33,44 @@ class Silence(Struct, frozen=True):
     created_at: datetime
     ended_by: str | None
 
-    def covers(self, incident: Incident, since: datetime, until: datetime) -> bool:
-        return self.starts_at <= until and self.ends_at > since and self.matcher.matches(incident)
+    def covers(self, part: "_Part") -> bool:
+        if not self.matcher.id:
+            return self.matcher.matches(part.alone)
+        # Whoever names an incident means the faults that it has, and can't know of later ones.
+        if part.raised_at and part.raised_at > self.created_at:
+            return False
+        return self.matcher.matches(part.alone) or self.matcher.matches(replace(part.alone, id=part.alert_id))
+
+    def overlaps(self, since: datetime, until: datetime) -> bool:
+        return self.starts_at <= until and self.ends_at > since
+
+
+class _Part(NamedTuple):
+    """Something that a silence must match if its alert is to be hidden."""
+
+    alone: Incident
+    alert_id: str
+    raised_at: datetime | None
+
+
+def _parts(incident: Incident) -> Iterator[_Part]:
+    faults, own = open_faults(incident), own_faults(incident)
+    is_over = bool(own) and all(each.resolved_at for each in own)
+    if not faults:
+        yield _Part(incident, incident.id, None)
+    elif not is_over and all(each.link for each in faults):
+        # As published it also has its members' nodes and severity, and they are matched by themselves.
+        found = incident.own or incident
+        alone = replace(incident, nodes=found.nodes, severity=incident.set_severity or found.severity)
+        yield _Part(alone, incident.id, None)
+    for each in faults:
+        yield _Part(as_incident(each, incident), incident.id, each.raised_at)
+
+
+def hiding(silences: Sequence[Silence], incident: Incident) -> list[Silence]:
+    """Those that hide it between them. None does unless every part of it is matched."""
+    by_part = [{each.id for each in silences if each.covers(part)} for part in _parts(incident)]
+    return [each for each in silences if any(each.id in ids for ids in by_part)] if all(by_part) else []
 
 
 def _read(connection: Connection, *conditions: ColumnElement[bool]) -> list[Silence]:
@@ -64,14 +104,18 @@ class Silences:
             self._patterned += [] if plain else [silence]
 
     def cover(self, incident: Incident, since: datetime, until: datetime) -> bool:
-        if not self.all:
-            return False
+        return bool(self.all) and all(
+            any(each.overlaps(since, until) and each.covers(part) for each in self._candidates(part))
+            for part in _parts(incident)
+        )
+
+    def _candidates(self, part: _Part) -> Iterator[Silence]:
         named = (
             self._by_name.get((field, name), ())
             for field in Matcher.__struct_fields__
-            for name in names_of(incident, field)[:2]
+            for name in names_of(part.alone, field)[:2]
         )
-        return any(each.covers(incident, since, until) for each in chain(self._patterned, *named))
+        return chain(self._patterned, self._by_name.get(("id", part.alert_id), ()), *named)
 
 
 def find_silences(database: Database, ended_too: bool = False) -> list[Silence]:

@@ -1,14 +1,17 @@
 """Puts many incidents into one message."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Literal
 
-from schemas.incidents import PricedIncident, Severity
+from msgspec.structs import replace
+
+from schemas.incidents import Fault, PricedIncident, Severity
 from schemas.summaries import Brief, Occasion, Summary, SummaryEvent
 from schemas.text import counted, listed
+from sinks.fault_groups import group_faults
 from sinks.links import incident_url
 from sinks.prices import currency_of, money
 from sinks.settings import NotifySettings
@@ -31,8 +34,19 @@ def summary_event(
         key=lambda each: (bool(each.resolved_at), -each.severity.rank, -each.usd_per_hour, -each.wasted_usd),
     )
     data = summarize(key, occasion, _sentence(stage, occasion, pressing), pressing, settings)
+    if stage != "resolved":
+        data = replace(data, faults=tuple(group_faults(_faults_to_name(pressing, stage))))
     id = f"{key}-{stage}-{now.timestamp() * 1000:.0f}"
     return SummaryEvent(id=id, type=f"warpvane.summary.{stage}", subject=key, time=now, data=data)  # type: ignore[arg-type]
+
+
+def _faults_to_name(incidents: Sequence[PricedIncident], stage: Stage) -> Iterator[tuple[str, Fault]]:
+    for incident in incidents:
+        for fault in incident.faults:
+            ended_at = fault.resolved_at or incident.resolved_at
+            is_wanted = fault.blame != "application" and fault.severity is not Severity.INFO
+            if is_wanted and (stage == "opened" or not ended_at):
+                yield incident.cluster, replace(fault, resolved_at=ended_at)
 
 
 def summarize(

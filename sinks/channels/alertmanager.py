@@ -1,21 +1,26 @@
 """Alertmanager's API, version 2. It groups and reminds by itself, and must hear again of what still fires."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-from schemas.incidents import LinkedEvent, encode_json
+from schemas.incidents import Fault, Incident, LinkedEvent, PricedIncident, encode_json
 from sinks.channels import wording
 from sinks.channels.base import Notice
+from sinks.channels.fault_report import fault_report, lead
 from sinks.channels.http import HttpChannel
 from sinks.channels.next_step import next_step
 from sinks.clock import wall_clock
+from sinks.fault_groups import describe, group_faults
+from sinks.faults import as_incident, open_faults
 from sinks.settings import ChannelSettings
 
 _PATH = "/api/v2/alerts"
 # So that an outage of ours isn't taken for a recovery, and yet a channel that was removed falls silent.
 _VALID_FOR = timedelta(hours=1)
+# One for each severity. Trouble that keeps returning would otherwise add one for each time.
+_LABEL_SETS_KEPT = 3
 
 
 class Alertmanager(HttpChannel):
@@ -29,14 +34,12 @@ class Alertmanager(HttpChannel):
 
     async def send(self, notice: Notice) -> None:
         assert isinstance(notice.event, LinkedEvent)
-        # An alert is its labels. So they stay as they were first sent, unless the severity must change.
-        sent: list[dict[str, str]] = notice.memo.setdefault("labels", [])
-        if notice.reason != "resolved" and notice.event.data.severity not in [
-            each["severity"] for each in sent
-        ]:
-            sent.append(_labels(notice.event))
+        if _add_alert(notice, notice.event.data):
             await notice.remember()
         await self.resend([notice])
+        # Their ends have now arrived.
+        notice.memo["updates"] = _firing_updates(notice)
+        del notice.memo["labels"][:-_LABEL_SETS_KEPT]
 
     async def resend(self, notices: Sequence[Notice]) -> None:
         if alerts := [alert for notice in notices for alert in _alerts(notice)]:
@@ -45,13 +48,60 @@ class Alertmanager(HttpChannel):
             await self.post(encode_json(alerts), url=url)
 
 
-def _labels(event: LinkedEvent) -> dict[str, str]:
-    incident = event.data
+def _add_alert(notice: Notice, incident: PricedIncident) -> bool:
+    """An alert is its labels, and only new labels notify anyone. Returns whether the memo has gained some."""
+    memo, labels = notice.memo, _labels(incident)
+    sent: list[dict[str, str]] = memo.setdefault("labels", [])
+    if incident.resolved_at or memo.get("revision") == incident.revision:
+        return False
+    new = [each for each in notice.untold if not each.resolved_at]
+    has_reopened = notice.reason == "alert" and sent[-1:] != [labels]
+    if has_reopened or incident.severity not in [each["severity"] for each in sent]:
+        sent.append(labels)
+    elif new:
+        # Beside the first alert, since ending that one would tell people that its fault is over.
+        alone = [_labels(as_incident(each, incident)) for each in new]
+        shared = {name: value for name, value in alone[0].items() if all(o.get(name) == value for o in alone)}
+        same = {name: labels[name] for name in ("alertname", "incident", "kind", "severity", "blame")}
+        update = {"labels": same | shared | {"incident": incident.id, "update": str(incident.revision)}}
+        memo.setdefault("updates", []).append(update | {"faults": sorted(_keys(new))})
+    else:
+        return False
+    memo["revision"] = incident.revision
+    return True
+
+
+def _keys(faults: Iterable[Fault]) -> set[str]:
+    return {
+        f"{each.incident_id} {each.node} {gpu}"
+        for each in faults
+        for gpu in [gpu.label for gpu in each.gpus] or [""]
+    }
+
+
+def _firing_updates(notice: Notice) -> list[dict[str, Any]]:
+    """An update fires while one of its faults is open and no later update stands for that fault."""
+    assert isinstance(notice.event, LinkedEvent)
+    left = set() if _has_ended(notice, notice.event.data) else _keys(open_faults(notice.event.data))
+    firing = []
+    for update in reversed(notice.memo.get("updates", [])):
+        if not left.isdisjoint(update["faults"]):
+            firing.append(update)
+            left.difference_update(update["faults"])
+    return firing[::-1]
+
+
+def _has_ended(notice: Notice, incident: Incident) -> bool:
+    return notice.reason == "resolved" or incident.resolved_at is not None
+
+
+def _labels(incident: Incident) -> dict[str, str]:
     labels = {
         "alertname": "Warpvane" + incident.kind.title().replace("_", ""),
         "incident": incident.id,
         "severity": incident.severity.value,
         "node": incident.nodes[0] if len(incident.nodes) == 1 else None,
+        "occurrence": str(incident.occurrences) if incident.occurrences > 1 else None,
         **{
             name: getattr(incident, name)
             for name in ("kind", "cluster", "blame", "namespace", "workload", "team")
@@ -60,28 +110,44 @@ def _labels(event: LinkedEvent) -> dict[str, str]:
     return {name: value for name, value in labels.items() if value}
 
 
-def _alerts(notice: Notice) -> list[dict[str, Any]]:
-    """The alert under its present labels, and an end to it under any earlier ones."""
+def _alerts(notice: Notice) -> Iterator[dict[str, Any]]:
+    """The alert under its present labels, an end to it under any earlier ones, and its updates."""
     event, now = notice.event, wall_clock()
     assert isinstance(event, LinkedEvent)
     incident, sent = event.data, notice.memo.get("labels", [])
+    facts = [f"{name}: {value}" for name, value in wording.facts(incident).items()]
+    report = fault_report(notice)
     annotations = {
         "summary": incident.summary,
-        "description": "\n".join(f"{name}: {value}" for name, value in wording.facts(incident).items()),
+        "description": "\n".join([*report.news, *report.others, *facts]),
         "action": incident.action,
         "next_command": str(next_step(incident)),
         "runbook_url": event.docsurl,
         "handled": wording.handled(incident),
     }
-    common = {
-        "annotations": {name: text for name, text in annotations.items() if text},
-        "startsAt": min(incident.started_at, now - timedelta(minutes=1)),
-        **({"generatorURL": event.incidenturl} if event.incidenturl else {}),
-    }
-    firing = sent[-1:] if notice.reason != "resolved" else []
-    # A little in the past, in case Alertmanager's clock is behind ours.
-    ended_at = now - timedelta(seconds=1)
-    return [
-        {**common, "labels": each, "endsAt": now + _VALID_FOR if each in firing else ended_at}
-        for each in sent
-    ]
+
+    def alert(labels: dict[str, str], is_firing: bool, **texts: str) -> dict[str, Any]:
+        return {
+            "labels": labels,
+            "annotations": {name: text for name, text in (annotations | texts).items() if text},
+            "startsAt": min(incident.started_at, now - timedelta(minutes=1)),
+            # An end is a little in the past, in case Alertmanager's clock is behind ours.
+            "endsAt": now + _VALID_FOR if is_firing else now - timedelta(seconds=1),
+            **({"generatorURL": event.incidenturl} if event.incidenturl else {}),
+        }
+
+    firing = [] if _has_ended(notice, incident) else sent[-1:]
+    yield from (alert(each, each in firing) for each in sent)
+    firing_updates = _firing_updates(notice)
+    by_key = {key: each for each in incident.faults for key in _keys([each])}
+    for update in notice.memo.get("updates", []):
+        faults = {id(by_key[key]): by_key[key] for key in update["faults"] if key in by_key}.values()
+        groups = group_faults((incident.cluster, each) for each in faults)
+        yield alert(
+            update["labels"],
+            update in firing_updates,
+            summary=lead(groups).strip() or "A fault that joined this incident has ended.",
+            description="\n".join(map(describe, groups)),
+            action=" ".join(dict.fromkeys(each.action for each in groups)),
+            next_command=f"warpvane incidents explain {incident.id}",
+        )

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from schemas.incidents import LinkedEvent
+from schemas.incidents import Fault, LinkedEvent
 from schemas.summaries import SummaryEvent
 
 CLOUD_EVENT_TYPE = "application/cloudevents+json"
@@ -41,6 +41,8 @@ class Notice:
     memo: dict[str, Any] = field(default_factory=dict)
     # Stores the memo at once, after a step that a crash must not repeat.
     remember: Callable[[], Awaitable[None]] = _nowhere
+    # In an alert, an update or an end, the faults that no earlier message to this channel has named.
+    untold: Sequence[Fault] = ()
 
 
 class Channel(ABC):

@@ -8,17 +8,8 @@ from schemas.incidents import NOTICE_KINDS, PricedIncident
 
 # They show how a thing is done, and can't be pasted as they are.
 _SKETCHES = ("py-spy", "kubectl logs")
-_PROCESSES = "nvidia-smi{gpus} --query-compute-apps=gpu_bus_id,pid,process_name,used_memory --format=csv"
-# For an action that names no command. None of these changes anything.
-_ON_THE_NODE = {
-    "xid": "sudo dmesg -T | grep -i xid",
-    "gpu_lost": "nvidia-smi -L",
-    "gpus_unadvertised": "nvidia-smi -L",
-    "memory_errors": "nvidia-smi{gpus} -q -d ECC,ROW_REMAPPER",
-    "throttling": "nvidia-smi{gpus} -q -d PERFORMANCE",
-    **dict.fromkeys(("imbalance", "underutilized", "hotspot"), "nvidia-smi pmon -c 5"),
-    **dict.fromkeys(("idle_holding", "memory_leak", "memory_spike", "hang"), _PROCESSES),
-}
+# These read the database, so they need not be run on a node.
+_OURS = "warpvane "
 
 
 class NextStep(NamedTuple):
@@ -37,12 +28,14 @@ def next_step(incident: PricedIncident) -> NextStep:
     # The action's backticks mark its commands.
     for command in re.findall(r"`([^`]*)`", incident.action):
         if re.match(r"[a-z]\S* ", command) and not command.startswith(_SKETCHES):
-            return NextStep(
-                command, node if len({gpu.node for gpu in incident.gpus} or incident.nodes) == 1 else None
-            )
-    if node and (template := _ON_THE_NODE.get(incident.kind)):
+            is_on_one_node = len({gpu.node for gpu in incident.gpus} or incident.nodes) == 1
+            return NextStep(command, node if is_on_one_node and not command.startswith(_OURS) else None)
+    if incident.first_command.startswith(_OURS):
+        return NextStep(incident.first_command, None)
+    if node and incident.first_command:
         labels = ",".join(gpu.label for gpu in incident.gpus if gpu.node == node)
-        return NextStep(template.format(gpus=f" -i {shlex.quote(labels)}" if labels else ""), node)
-    if incident.kind in ("node_silent", "worker_behind"):
+        option = f" -i {shlex.quote(labels)}" if labels else ""
+        return NextStep(incident.first_command.replace("{gpus}", option), node)
+    if incident.kind == "worker_behind":
         return NextStep("warpvane status", None)
     return NextStep(f"warpvane incidents explain {incident.id}", None)

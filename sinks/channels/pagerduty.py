@@ -7,12 +7,15 @@ from schemas.incidents import LinkedEvent, encode_json
 from schemas.summaries import SummaryEvent
 from sinks.channels import wording
 from sinks.channels.base import Notice
+from sinks.channels.fault_report import fault_report, paginate
 from sinks.channels.http import HttpChannel
 from sinks.channels.next_step import next_step
 from sinks.channels.secrets import Secret
 from sinks.settings import ChannelSettings
 
 _SUMMARY_CHARS, _NAME_CHARS, _BRIEFS = 1_024, 255, 50
+# An event may have 512 KB in all.
+_FAULT_BYTES = 300_000
 _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
 
 
@@ -35,21 +38,29 @@ class PagerDuty(HttpChannel):
         body: dict[str, Any] = {"routing_key": self._routing_key.get(), "dedup_key": event.subject}
         if isinstance(event, LinkedEvent):
             if action == "trigger" and notice.memo.get("acknowledged") and not event.data.handling:
-                # It has got more severe, and a trigger on an acknowledged alert would page nobody.
+                # The acknowledgement has lapsed, and a trigger on an acknowledged alert would page nobody.
                 await self.post(encode_json(body | {"event_action": "resolve"}))
             notice.memo["acknowledged"] = event.data.handling is not None
-        if action == "trigger":
-            body |= _summary(event) if isinstance(event, SummaryEvent) else _incident(event)
-        await self.post(encode_json(body | {"event_action": action}))
+        body["event_action"] = action
+        if action != "trigger":
+            await self.post(encode_json(body))
+            return
+        report = fault_report(notice)
+        body |= _summary(event) if isinstance(event, SummaryEvent) else _incident(event, report.lead)
+        details = body["payload"]["custom_details"]
+        # A further trigger under the same key adds to the alert, and pages nobody again.
+        for page in paginate([*report.news, *report.others], _FAULT_BYTES, _FAULT_BYTES):
+            body["payload"]["custom_details"] = ({"Faults": page} if page else {}) | details
+            await self.post(encode_json(body))
 
 
-def _incident(event: LinkedEvent) -> dict[str, Any]:
+def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:
     incident = event.data
     source = incident.nodes[0] if len(incident.nodes) == 1 else incident.cluster
     advice = {"What to do": incident.action, "Next": str(next_step(incident)), "Runbook": event.docsurl}
     links = {"Incident": event.incidenturl, "Runbook": event.docsurl}
     payload = {
-        "summary": wording.shorten(f"{wording.topic(incident)}: {incident.summary}", _SUMMARY_CHARS),
+        "summary": wording.shorten(f"{wording.topic(incident)}: {lead}{incident.summary}", _SUMMARY_CHARS),
         "source": source,
         "severity": incident.severity,
         "timestamp": incident.started_at,

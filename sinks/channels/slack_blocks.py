@@ -1,6 +1,7 @@
 """Slack messages, in which foreign text stays text and everything stays inside Slack's limits."""
 
 import html
+import json
 import re
 from typing import Any
 
@@ -9,6 +10,7 @@ from schemas.summaries import Brief, SummaryEvent
 from schemas.text import counted
 from sinks.channels import wording
 from sinks.channels.base import Notice
+from sinks.channels.fault_report import FaultReport, fault_report, paginate
 from sinks.channels.next_step import next_step
 
 Json = dict[str, Any]
@@ -16,6 +18,9 @@ Json = dict[str, Any]
 # Slack refuses a whole message for one section over 3,000 characters, or near 13,000 in all.
 _HEADER_CHARS, _TEXT_CHARS, _FIELD_CHARS, _LINK_CHARS = 150, 1_200, 320, 1_200
 _COMMAND_CHARS, _BRIEFS, _BRIEF_CHARS = 640, 10, 640
+_MESSAGE_CHARS, _SECTION_CHARS, _PIECE_CHARS = 12_000, 2_900, 240
+# A message may have 50 blocks, of which a summary's own take 23.
+_FAULT_SECTIONS = 25
 _DONE = "\N{WHITE HEAVY CHECK MARK}"
 _MARKS = {
     Severity.INFO: "\N{INFORMATION SOURCE}",
@@ -25,28 +30,61 @@ _MARKS = {
 _PREFIXES = {"update": "Update. ", "reminder": "Not yet acknowledged. "}
 
 
-def message(notice: Notice, standing: bool = False) -> Json:
-    """A `standing` one is edited in place, so it doesn't say why it was sent this time."""
+def messages(notice: Notice, standing: bool = False) -> list[Json]:
+    """The message, and then any that are needed to name the rest of its faults.
+
+    A `standing` one is edited in place, so it doesn't say why it was sent this time.
+    """
     if isinstance(notice.event, SummaryEvent):
-        return _summary(notice.event)
+        return _summary(notice.event, fault_report(notice))
     if notice.reason == "acknowledged" and not standing:
         return follow_up(notice)
-    return _incident(notice.event, "" if standing else _PREFIXES.get(notice.reason, ""))
+    prefix = "" if standing else _PREFIXES.get(notice.reason, "")
+    return _incident(notice.event, prefix, fault_report(notice, in_full=standing))
 
 
-def follow_up(notice: Notice) -> Json:
+def follow_up(notice: Notice) -> list[Json]:
     """What has changed, in a few lines."""
     if isinstance(notice.event, SummaryEvent):
-        return _summary(notice.event)
+        return messages(notice)
     incident = notice.event.data
     title = _PREFIXES.get(notice.reason, "") + _title(incident)
     if incident.handling and notice.reason in ("acknowledged", "resolved") and _ended_by_hand(incident):
         lines = [wording.handled(incident) or "", incident.summary]
     else:
         lines = [incident.summary, *([] if incident.resolution else [incident.action])]
-    cost = wording.facts(incident).get("Cost")
-    blocks = [_section(line) for line in (title, *lines, cost and f"Cost: {cost}") if line]
-    return _whole(f"{title}. {lines[0]}", blocks)
+    facts, report = wording.facts(incident), fault_report(notice)
+    lines += [f"{name}: {facts[name]}" for name in ("Seen", "Cost") if name in facts]
+    blocks = [_section(line) for line in (title, *lines) if line]
+    return _with_faults(title, lines[0], blocks, report)
+
+
+def _with_faults(title: str, text: str, blocks: list[Json], report: FaultReport) -> list[Json]:
+    """News goes right under the title, and other faults under the sentence that follows it."""
+    sections = [
+        _section(part, _SECTION_CHARS) for line in report.news + report.others for part in _wrap(line)
+    ]
+    room = _MESSAGE_CHARS - len(json.dumps(blocks))
+    first, *rest = paginate(sections, room, _MESSAGE_CHARS, _FAULT_SECTIONS)
+    if rest:
+        first.append(_section(f"The list of faults goes on in {counted(len(rest), 'more message')}."))
+    at = 1 if report.news else 2
+    continued = f"{title}, continued"
+    return [
+        _whole(f"{title}. {report.lead}{text}", [*blocks[:at], *first, *blocks[at:]]),
+        *(_whole(continued, [_section(continued, _HEADER_CHARS), *each]) for each in rest),
+    ]
+
+
+def _wrap(text: str) -> list[str]:
+    """Into parts that each fit a section once they are escaped, broken after a comma where there is one."""
+    pieces = [
+        piece[start : start + _PIECE_CHARS]
+        for piece in re.split(r"(?<=[,;.] )", text)
+        for start in range(0, len(piece), _PIECE_CHARS)
+    ]
+    escaped = [html.escape(each, quote=False) for each in pieces]
+    return [html.unescape("".join(each)) for each in paginate(escaped, _SECTION_CHARS, _SECTION_CHARS)]
 
 
 def _ended_by_hand(incident: PricedIncident) -> bool:
@@ -62,7 +100,7 @@ def _title(incident: PricedIncident) -> str:
     return f"{state}: {wording.topic(incident)}"
 
 
-def _incident(event: LinkedEvent, prefix: str) -> Json:
+def _incident(event: LinkedEvent, prefix: str, report: FaultReport) -> list[Json]:
     incident = event.data
     title = prefix + _title(incident)
     fields = [_plain(f"{name}: {value}", _FIELD_CHARS) for name, value in wording.facts(incident).items()]
@@ -77,7 +115,7 @@ def _incident(event: LinkedEvent, prefix: str) -> Json:
     links.append(_link(event.docsurl, "Runbook"))
     if not incident.resolution and not incident.handling:
         links.append(_plain(f"warpvane incidents ack {incident.id}"))
-    return _whole(f"{title}. {incident.summary}", [*blocks, {"type": "context", "elements": links}])
+    return _with_faults(title, incident.summary, [*blocks, {"type": "context", "elements": links}], report)
 
 
 def _next(incident: PricedIncident) -> list[Json]:
@@ -99,12 +137,12 @@ def _action(incident: PricedIncident) -> Json:
     return _marked_up(_escape(f"*What to do:* {incident.action}", _TEXT_CHARS))
 
 
-def _summary(event: SummaryEvent) -> Json:
+def _summary(event: SummaryEvent, report: FaultReport) -> list[Json]:
     summary, is_digest = event.data, event.type == "warpvane.digest"
     mark = _MARKS[summary.severity] if summary.open_count or is_digest else _DONE
     title = f"{mark} {wording.occasion(summary)}"
     if event.type == "warpvane.summary.resolved":
-        return _whole(f"{title}. {summary.summary}", [_header(f"{title}: over"), _section(summary.summary)])
+        return [_whole(f"{title}. {summary.summary}", [_header(f"{title}: over"), _section(summary.summary)])]
     blocks = [_header(title), _section(summary.summary)]
     for brief in summary.incidents[:_BRIEFS]:
         blocks += _brief(brief, is_digest)
@@ -115,7 +153,7 @@ def _summary(event: SummaryEvent) -> Json:
         hints.append(f"To acknowledge them all: warpvane incidents ack {summary.id}")
     if hints:
         blocks.append({"type": "context", "elements": [_plain(hint) for hint in hints]})
-    return _whole(f"{title}. {summary.summary}", blocks)
+    return _with_faults(title, summary.summary, blocks, report)
 
 
 def _brief(brief: Brief, in_digest: bool) -> list[Json]:

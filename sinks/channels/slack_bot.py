@@ -10,8 +10,8 @@ from schemas.incidents import LinkedEvent, encode_json
 from sinks.channels.base import FOR_PEOPLE, Notice, RefusedError, TryLaterError
 from sinks.channels.chart import draw_chart
 from sinks.channels.http import JSON, HttpChannel, error_word, request
-from sinks.channels.slack import SLACK_GAP_S
-from sinks.channels.slack_blocks import follow_up, message
+from sinks.channels.slack import SLACK_GAP_S, unsent
+from sinks.channels.slack_blocks import follow_up, messages
 from sinks.settings import ChannelSettings
 
 logger = logging.getLogger(__name__)
@@ -42,20 +42,26 @@ class SlackBot(HttpChannel):
             if not await self._edit(notice):
                 if notice.reason == "edit":
                     return
-                posted = await self._call(
-                    "chat.postMessage", message(notice, True) | {"channel": self._channel}
-                )
+                first = messages(notice, True)[0]
+                posted = await self._call("chat.postMessage", first | {"channel": self._channel})
                 memo.clear()
-                memo.update(channel=posted.get("channel"), ts=posted.get("ts"))
+                memo.update(channel=posted.get("channel"), ts=posted.get("ts"), began=id)
             elif notice.reason != "edit":
                 # People who don't follow the thread must still see that it got worse, or that nobody came.
                 loud = notice.reason in ("alert", "update", "reminder")
-                thread = {"channel": memo["channel"], "thread_ts": memo["ts"], "reply_broadcast": loud}
-                await self._call("chat.postMessage", follow_up(notice) | thread)
+                await self._reply(memo, follow_up(notice)[0], loud)
             memo["posted"] = id
             await notice.remember()
+        if notice.reason != "edit":
+            parts = messages(notice, True) if memo.get("began") == id else follow_up(notice)
+            for part in unsent(notice, parts[1:]):
+                await self._reply(memo, part, loud=False)
         if isinstance(notice.event, LinkedEvent) and memo.get("charts_tried", 0) < _CHART_TRIES:
             await self._add_chart(notice.event, memo)
+
+    async def _reply(self, memo: dict[str, Any], message: dict[str, Any], loud: bool) -> None:
+        thread = {"channel": memo["channel"], "thread_ts": memo["ts"], "reply_broadcast": loud}
+        await self._call("chat.postMessage", message | thread)
 
     async def _edit(self, notice: Notice) -> bool:
         """False if there is no message to edit."""
@@ -63,7 +69,7 @@ class SlackBot(HttpChannel):
             return False
         if notice.event.type == "warpvane.summary.reminder":
             return True
-        whole = message(notice, True)
+        whole = messages(notice, True)[0]
         change = {name: whole[name] for name in ("text", "blocks", "parse")}
         try:
             await self._call("chat.update", change | {name: notice.memo[name] for name in ("channel", "ts")})

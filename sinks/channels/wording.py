@@ -1,6 +1,8 @@
 """What every channel says of an incident or a summary, as plain text."""
 
-from schemas.incidents import PricedIncident
+from datetime import datetime
+
+from schemas.incidents import Incident, PricedIncident
 from schemas.summaries import Brief, Summary
 from schemas.text import counted, listed, qualified
 from sinks.prices import describe_loss, money
@@ -26,11 +28,25 @@ def occasion(summary: Summary) -> str:
     return _OCCASIONS[summary.occasion]
 
 
+def _minute(at: datetime) -> str:
+    return f"{at:%Y-%m-%d %H:%M} UTC"
+
+
+def recurrence(incident: Incident) -> str:
+    """As in "5 times since 2026-03-01 09:00 UTC". Empty for trouble that came once and has stayed."""
+    if incident.occurrences == 1 and not incident.cleared_at:
+        return ""
+    text = f"{counted(incident.occurrences, 'time')} since {_minute(incident.started_at)}"
+    if incident.cleared_at and not incident.resolved_at:
+        return f"{text}; away since {_minute(incident.cleared_at)}"
+    return text + (f", last from {_minute(incident.returned_at)}" if incident.returned_at else "")
+
+
 def handled(incident: PricedIncident) -> str | None:
     if (handling := incident.handling) is None:
         return None
     verb = "Marked a false positive" if handling.action == "false_positive" else handling.action.capitalize()
-    return f"{verb} by {handling.by} at {handling.at:%Y-%m-%d %H:%M} UTC" + (
+    return f"{verb} by {handling.by} at {_minute(handling.at)}" + (
         f": {handling.note}" if handling.note else ""
     )
 
@@ -49,7 +65,8 @@ def facts(incident: PricedIncident) -> dict[str, str]:
         "Blocked" if incident.resolved_at else "Blocks": counted(incident.blocked_gpus, "GPU")
         * bool(incident.blocked_gpus),
         "Cost": incident.resolution != "false_positive" and describe_loss(incident),
-        "Since": f"{incident.started_at:%Y-%m-%d %H:%M} UTC",
+        "Cause": incident.cause,
+        **({"Seen": seen} if (seen := recurrence(incident)) else {"Since": _minute(incident.started_at)}),
     }
     return {name: value for name, value in known.items() if value}
 

@@ -296,7 +296,7 @@ def pgbouncer(postgres_port, pool_size=1):
 
 
 @contextmanager
-def alertmanager(resolve_timeout_s):
+def alertmanager(resolve_timeout_s, webhook_url=None):
     if not (program := shutil.which("prometheus-alertmanager") or shutil.which("alertmanager")):
         missing("Alertmanager (Debian: apt install prometheus-alertmanager)")
     (port,) = free_ports(1)
@@ -306,10 +306,12 @@ def alertmanager(resolve_timeout_s):
         with suppress(httpx.TransportError):
             return http_get(f"{url}/api/v2/alerts").is_success
 
+    receivers = f"{{url: '{webhook_url}'}}" if webhook_url else ""
     with scratch_folder() as folder:
         (folder / "config.yml").write_text(
             f"global: {{resolve_timeout: {resolve_timeout_s}s}}\n"
-            "route: {receiver: nobody}\nreceivers: [{name: nobody}]\n"
+            "route: {receiver: people, group_by: [incident], group_wait: 0s, group_interval: 100ms}\n"
+            f"receivers: [{{name: people, webhook_configs: [{receivers}]}}]\n"
         )
         # With no cluster address it gossips on no interface.
         flags = ["--config.file=config.yml", "--storage.path=data", "--cluster.listen-address="]
