@@ -71,7 +71,8 @@ class ClusterRunner:
 
     def _resume_when_warm(self, regardless: bool = False) -> None:
         if self._stored is not None and (regardless or self.next_offset >= self.committed_offset):
-            self.pipeline.resume(self._stored.open_incidents, self._stored.objects)
+            stored = self._stored
+            self.pipeline.resume(stored.open_incidents, stored.objects, stored.recent_incidents)
             self._stored = None
 
     def skip_warming(self) -> None:

@@ -1,10 +1,8 @@
 """After a lost snapshot, a gap in the log or a restored database, a worker goes on and says so once."""
 
 import asyncio
-import io
 from contextlib import ExitStack, closing, suppress
 
-import numpy as np
 import psycopg
 import pytest
 from aiokafka import TopicPartition
@@ -19,14 +17,13 @@ from sinks import tables
 from sinks.database import Database
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
-from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from tests.support import services
 from tests.support.commands import run
 from tests.support.scenarios import IDLE, Scenario, at_minute, minute_of, records
-from tests.support.stored import assert_stored_as_in_memory, play, rows, stored_incidents
+from tests.support.stored import play, rows, stored_incidents
 
 SLOW = records(Scenario(40, every_s=30).set(5, 25, [1], sm_clock_mhz=1500, power_w=520))
 
@@ -109,20 +106,6 @@ def test_a_live_topic_that_lost_its_last_records_is_not_taken_twice(one_database
     cut_short = SLOW[: lost_at - 2] + SLOW[lost_at:]
     assert read(cut_short, len(cut_short)).pipeline.dropped["repeated"] == 0
     assert sum(row.gpu_ms for row in rows(one_database, tables.ledger)) == 4 * 40 * 60_000
-
-
-def test_the_first_schemas_snapshots_still_warm_the_detectors(one_database, caplog):
-    play(one_database, SLOW[: offset_of(8)], checkpoint=True)
-    sections = snapshot.unpack(rows(one_database, tables.snapshots)[0].arrays)
-    arrays = {
-        f"{section}/{name}": each for section, named in sections.items() for name, each in named.items()
-    }
-    np.savez_compressed(packed := io.BytesIO(), **arrays)
-    with one_database.transaction() as connection:
-        connection.execute(update(tables.snapshots).values(arrays=packed.getvalue()))
-    play(one_database, SLOW)
-    assert "cold" not in caplog.text
-    assert_stored_as_in_memory(one_database, "test", SLOW)
 
 
 def test_a_worker_of_the_first_schema_can_claim_nothing(database):

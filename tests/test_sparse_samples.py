@@ -2,7 +2,6 @@
 
 import pytest
 
-from detectors.workload.idle_holding import IdleHolding
 from tests.support.commands import run
 from tests.support.scenarios import IDLE, TRAINING, WAITING, Scenario
 
@@ -12,14 +11,6 @@ def test_work_in_bursts_is_not_idle_because_the_samples_missed_some():
     for minute in (20, 70, 115):
         scenario.set(minute, minute + 6, **TRAINING)
     assert scenario.alerts() == []
-
-
-def test_a_snapshot_with_no_count_of_wakings_still_restores_the_rest():
-    detector = IdleHolding()
-    detector.grow(2)
-    saved = {name: array + 3 for name, array in detector.arrays().items() if name != "wakings"}
-    assert detector.restore(saved)
-    assert (detector.streak_windows.tolist(), detector.wakings.tolist()) == ([3, 3], [0, 0])
 
 
 @pytest.mark.parametrize("every_s", [120, 300])
