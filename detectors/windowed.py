@@ -192,7 +192,11 @@ class WindowDetector(Detector):
             losing_gpus={model: round(gpus, 3) for model, gpus in losing.items() if gpus},
             recovered=[gpu.ref for gpu in touched if not pending.level[gpu.slot]],
         )
-        return self._describe(figures, suspects, members, incident, verdicts, event) if suspects else figures
+        # After a cold start, samples may come before the inventory that says which GPU is which.
+        was_named = incident and any(gpu.is_named for gpu in incident.gpus)
+        if not suspects or (was_named and not all(gpu.ref.is_named for gpu in suspects)):
+            return figures
+        return self._describe(figures, suspects, members, incident, verdicts, event)
 
     def _describe(
         self,
@@ -266,7 +270,7 @@ class WindowDetector(Detector):
         since_ms = int(self._pending.since_ms[slots].min())
         return GpuFault(
             gpus[0].node,
-            None if blames_nobody else gpus[0].ref,
+            None if blames_nobody or not gpus[0].ref.is_named else gpus[0].ref,
             SEVERITIES[int(self._pending.level[slots].max()) - 1],
             explanation,
             min(since_ms, explanation.started_ms or since_ms),

@@ -61,6 +61,10 @@ class GpuRef(Struct, frozen=True):
             return str(self.index)
         return f"{self.pci}.0" if self.pci else self.uuid or "?"
 
+    @property
+    def is_named(self) -> bool:
+        return self.label != "?"
+
     def is_same(self, other: "GpuRef") -> bool:
         """By the best name that both have."""
         names = ((self.uuid, other.uuid), (self.pci, other.pci), (self.index, other.index))

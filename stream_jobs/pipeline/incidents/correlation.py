@@ -11,8 +11,8 @@ from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.incidents.muting import wanted_severity
 from stream_jobs.pipeline.incidents.recurrence import QUIET_RETURNS
 
-# An alert names every member, and must still fit in one message. The next starts another alert.
-MAX_MEMBERS = 400
+# An alert names every member, and must still fit in a Kafka record of 1 MB. The next starts another alert.
+MAX_MEMBERS = 1024
 
 
 def explaining_alert(own: Incident, onset: datetime, index: Index, cluster: Cluster) -> Incident | None:

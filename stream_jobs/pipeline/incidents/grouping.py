@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from detectors.registry import BY_KIND
 from schemas.incidents import Incident, Link
-from stream_jobs.pipeline.incidents.correlation import has_room, is_drill
+from stream_jobs.pipeline.incidents.correlation import MAX_MEMBERS, has_room, is_drill
 from stream_jobs.pipeline.incidents.index import Index, group_key
 from stream_jobs.pipeline.settings import DetectionSettings
+
+# This leaves each of them room for three symptoms.
+MAX_ALIKE = MAX_MEMBERS // 4
 
 
 class Place(NamedTuple):
@@ -64,8 +67,9 @@ class Grouping:
         if not (alert and alert.raised_at and at - alert.raised_at <= self._window):
             return False
         # An alert whose own fault has turned into another still lists the first, and takes no more of either.
-        shared = [alert, *self._same_fault(alert)[:1]]
-        return has_room(alert, own, self._index) and all(group_key(each) == group_key(own) for each in shared)
+        shared = [alert, *(alike := self._same_fault(alert))[:1]]
+        has_space = len(alike) < MAX_ALIKE and has_room(alert, own, self._index)
+        return has_space and all(group_key(each) == group_key(own) for each in shared)
 
     def done_gathering(
         self, now: datetime, pending_nodes: Callable[[str], set[str]] | None

@@ -1,5 +1,6 @@
 """Adds an alert's members to its own part, since it stands for them all, and takes them out again."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -40,6 +41,8 @@ def with_ended(own: Incident, member: Incident) -> Incident:
 def rolled_up(own: Incident, members: Sequence[Incident], before: Incident | None) -> Incident:
     """The incident as people see it. `before` is how they saw it last."""
     severities = [wanted_severity(each) for each in (own, *members)] + ([before.severity] if before else [])
+    if own.alerted_at:
+        severities.append(own.set_severity or own.severity)
     is_only_noted = own.muted and not (own.caused_by or own.alerted_at)
     whole = replace(
         own, severity=Severity.INFO if is_only_noted else max(severities, key=lambda each: each.rank)
@@ -96,22 +99,29 @@ def _gpus_of(named: Sequence[Incident], lost: Sequence[Incident]) -> tuple[GpuRe
 
 def _entries(member: Incident) -> Iterator[Fault]:
     """Its faults in short, since an alert may have hundreds of members."""
-    alike: dict[object, list[Fault]] = defaultdict(list)
+    alike: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
     for fault in serious(member) or [as_fault(member, None)]:
-        # A remedy that names its GPU is given once for each.
-        alike[fault.node, fault.cause, fault.action, fault.severity, fault.job].append(fault)
+        alike[fault.node, fault.cause, _for_gpus(fault, "*"), fault.severity, fault.job].append(fault)
     for faults in alike.values():
-        gpus = (gpu for each in faults for gpu in each.gpus)
+        gpus = [gpu for each in faults for gpu in each.gpus]
         yield replace(
             faults[0],
             link=member.link,
             gpus=tuple(gpu if gpu.index is None else GpuRef(gpu.node, gpu.index) for gpu in gpus),
+            action=_for_gpus(faults[0], ",".join(gpu.argument for gpu in gpus)),
             summary="",
             facts={},
             raised_at=max((each.raised_at for each in faults if each.raised_at), default=None),
             earlier_causes=(),
             earlier_workloads=(),
         )
+
+
+def _for_gpus(fault: Fault, argument: str) -> str:
+    """Its remedy, with `nvidia-smi` pointed at other GPUs than its one."""
+    if len(fault.gpus) != 1:
+        return fault.action
+    return re.sub(rf"(?<=-i ){re.escape(fault.gpus[0].argument)}(?=[ `])", lambda _: argument, fault.action)
 
 
 def _blocked_gpus(family: Iterable[Incident]) -> int:

@@ -168,11 +168,13 @@ class Tracker:
         if own.link == "gathering":
             own = self._placement.make_alert(own, at_ms)
         members = self._index.members(id)
-        if any(map(_keeps_open, members)) or at_ms < (self._stays_open_until_ms(own) or 0):
-            self._set_timer(self._publisher.publish(own, at_ms))
+        self._timers.cancel(id)
+        if at_ms < (until_ms := self._stays_open_until_ms(own) or 0):
+            self._timers.set(id, until_ms)
+        if at_ms < until_ms or any(map(_keeps_open, members)):
+            self._publisher.publish(own, at_ms)
             return
         own = self._publisher.publish(advance(own, Input.SETTLED, at, resolution), at_ms)
-        self._timers.cancel(id)
         self._recent.remember(own)
         for member in members:
             # Its loss so far went with its cause, and must not count again if it becomes an alert.
