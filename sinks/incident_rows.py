@@ -14,7 +14,16 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from schemas.incidents import Action, AnomalyEvent, ChangeType, Incident, PricedIncident, encode_json
+from schemas.incidents import (
+    NOTICE_KINDS,
+    WATCHDOG_KINDS,
+    Action,
+    AnomalyEvent,
+    ChangeType,
+    Incident,
+    PricedIncident,
+    encode_json,
+)
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database, in_chunks
@@ -22,6 +31,7 @@ from sinks.gpu_history import write_blame
 from sinks.reopening import drops_acknowledgement, reopens
 
 _REPEATED_FIELDS = [name for name in PricedIncident.__struct_fields__ if name in tables.incidents.c]
+_IS_PIPELINES = tables.incidents.c.kind.not_in(WATCHDOG_KINDS + NOTICE_KINDS)
 
 PricedChange = tuple[ChangeType, PricedIncident]
 
@@ -95,21 +105,23 @@ def read_incidents(
     }
 
 
-def still_followed(connection: Connection, *conditions: ColumnElement[bool]) -> list[Incident]:
-    """The open incidents, as the one who wrote them left them."""
+def still_followed(connection: Connection, cluster: str) -> list[Incident]:
+    """The cluster's open incidents, as the pipeline left them."""
     row = tables.incidents.c
-    stored = [
-        *read_stored(connection, row.resolved_at.is_(None), *conditions),
-        *read_stored(connection, row.hidden_state.is_not(None), *conditions),
+    # By id, or SQLite would read all of the cluster's past incidents in search of these few.
+    ids = [
+        id
+        for is_followed in (row.resolved_at.is_(None), row.hidden_state.is_not(None))
+        for id, its_cluster in connection.execute(select(row.id, row.cluster).where(is_followed))
+        if its_cluster == cluster
     ]
-    return _unpriced(stored)
+    return _unpriced(read_incidents(connection, ids, _IS_PIPELINES).values())
 
 
-def recovered_since(
-    connection: Connection, since: datetime, *conditions: ColumnElement[bool]
-) -> list[Incident]:
+def recovered_since(connection: Connection, cluster: str, since: datetime) -> list[Incident]:
     """As the pipeline left them, in the order in which they ended."""
-    stored = read_stored(connection, tables.incidents.c.recovered_at >= since, *conditions)
+    row = tables.incidents.c
+    stored = read_stored(connection, row.cluster == cluster, row.recovered_at >= since, _IS_PIPELINES)
     return sorted(_unpriced(stored), key=lambda each: (each.resolved_at, each.id))
 
 

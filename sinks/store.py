@@ -8,7 +8,6 @@ from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delet
 
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import FleetObject
-from schemas.incidents import NOTICE_KINDS, WATCHDOG_KINDS
 from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
 from schemas.text import digest, printable
 from sinks import tables
@@ -43,20 +42,20 @@ class SqlStore:
         with self._database.transaction() as connection:
             # From here the cluster's row is locked, so the old owner can't commit between these reads.
             epoch, offset, last_time_ms, live = connection.execute(take).one()
-            incidents = tables.incidents.c
-            own = incidents.cluster == cluster, incidents.kind.not_in(WATCHDOG_KINDS + NOTICE_KINDS)
             known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
             booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
             return Claim(
                 epoch,
                 offset,
                 last_time_ms,
-                still_followed(connection, *own),
+                still_followed(connection, cluster),
                 msgspec.convert(connection.scalars(known).all(), list[FleetObject]),
                 {node: to_ms(until) for node, until in connection.execute(booked)},
                 _read_checkpoint(connection, cluster),
                 bool(live),
-                recovered_since(connection, to_datetime(last_time_ms - DAY_MS), *own) if last_time_ms else (),
+                recovered_since(connection, cluster, to_datetime(last_time_ms - DAY_MS))
+                if last_time_ms
+                else (),
             )
 
     def owns(self, cluster: str, epoch: int) -> bool:
