@@ -19,6 +19,15 @@ def is_on(fault: Fault, gpu: GpuRef) -> bool:
     return any(map(gpu.is_same, fault.gpus))
 
 
+def has_recovered(incident: Incident, gpu: GpuRef) -> bool:
+    own = [each for each in incident.faults if is_on(each, gpu)]
+    return bool(own) and all(each.resolved_at for each in own)
+
+
+def is_quiet_return(incident: Incident) -> bool:
+    return bool(incident.muted and incident.returned_at and not incident.resolved_at)
+
+
 def is_urgent(incident: Incident) -> bool:
     """Whether it has a critical fault that is no application's, which must reach people within 30 s."""
     parts: list[Fault | Incident] = [incident, *open_faults(incident)]

@@ -7,13 +7,14 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from sqlalchemy import ColumnElement, Connection, Row, Text, cast, or_, select, tuple_
 
 from schemas.clock import to_ms
 from schemas.incidents import GpuRef, PricedIncident, XidTally
 from sinks import tables
 from sinks.database import Database
+from sinks.faults import is_on, own_faults
 
 MAX_INCIDENTS = 200
 MAX_STAYS = 200
@@ -64,7 +65,10 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
             blamed |= _blame.uuid == last.uuid
         identity = last.uuid, last.serial, last.model, last.pci, last.gpu_index, last.driver, last.vbios
         placements, xids = list(_placements(stays)), _xids(connection, last.uuid, stays, blamed)
-        return GpuRecord(cluster, node, gpu_id, *identity, placements, _incidents(connection, blamed), xids)
+        incidents = _incidents(connection, blamed)
+        named_as = _names(connection, blamed, [each.id for each in incidents])
+        own = [_on_card(each, named_as[each.id]) for each in incidents]
+        return GpuRecord(cluster, node, gpu_id, *identity, placements, own, xids)
 
 
 def ids_with_serial(database: Database, serial: str) -> set[tuple[str, str]]:
@@ -136,6 +140,29 @@ def _incidents(
     return msgspec.convert(connection.scalars(newest).all(), list[PricedIncident])
 
 
+def _names(connection: Connection, blamed: ColumnElement[bool], ids: list[str]) -> dict[str, GpuRef]:
+    """What each of those incidents calls the card, if it blames it."""
+    names = select(_blame.incident_id, _blame.node, _blame.gpu_index, _blame.named_uuid, _blame.pci)
+    rows = connection.execute(names.where(blamed, _blame.incident_id.in_(ids)))
+    return {incident_id: GpuRef(*gpu) for incident_id, *gpu in rows}
+
+
+def _on_card(incident: PricedIncident, gpu: GpuRef) -> PricedIncident:
+    """With this card's cause, figures and times, since the incident's own may be another card's."""
+    if (fault := next((each for each in own_faults(incident) if is_on(each, gpu)), None)) is None:
+        return incident
+    return replace(
+        incident,
+        **{
+            name: getattr(fault, name)
+            for name in ("severity", "blame", "cause", "action", "facts", "started_at")
+        },
+        summary=fault.summary or incident.summary,
+        resolved_at=fault.resolved_at or incident.resolved_at,
+        resolution=incident.resolution or ("recovered" if fault.resolved_at else None),
+    )
+
+
 def _xids(
     connection: Connection, uuid: str | None, stays: Sequence[Row[Any]], blamed: ColumnElement[bool]
 ) -> list[CardXid]:
@@ -147,11 +174,7 @@ def _xids(
         for which in (blamed, beside)
         for each in _incidents(connection, which, _incident.kind == "xid")
     }
-    names = select(_blame.incident_id, _blame.node, _blame.gpu_index, _blame.named_uuid, _blame.pci)
-    named_as = {
-        incident_id: GpuRef(*gpu)
-        for incident_id, *gpu in connection.execute(names.where(blamed, _blame.incident_id.in_(bursts)))
-    }
+    named_as = _names(connection, blamed, list(bursts))
     at_address: dict[tuple[str, str, str | None], list[Row[Any]]] = defaultdict(list)
     for each in _newest_stays(connection, tuple_(_stay.cluster, _stay.node).in_(nodes)):
         at_address[each.cluster, each.node, each.pci].append(each)

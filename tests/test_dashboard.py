@@ -11,6 +11,7 @@ from schemas.clock import MINUTE_MS
 from sinks.database import Database
 from tests.support.browser import chromium
 from tests.support.campus import END_MS, SCRIPT, gpu_id, node_events, play, serving, steadily
+from tests.support.faulty import ALERT, BEGAN, store_faults
 from tests.support.services import wait_for
 from warpvane.web.settings import WebSettings
 
@@ -281,3 +282,14 @@ def test_a_token_signs_in_and_a_viewer_gets_no_buttons(campus_url, visit):
         page.goto("about:blank")
     assert all("401" in each for each in visit.complaints)
     visit.complaints.clear()
+
+
+def test_an_incident_shows_each_gpus_fault_and_how_often_it_has_come(campus_url, visit):
+    with serving(store_faults(campus_url, cleared_at=BEGAN)) as client:
+        page = visit(client, f"/incidents/{ALERT}")
+        expect(page.locator(".verdict")).to_contain_text(
+            re.compile("5 times since .*has been away since", re.S)
+        )
+        expect(page.get_by_role("row").filter(has_text="hot-1 GPU 1")).to_contain_text(
+            re.compile("Power brake.*70% below.*Check the power supplies.*600", re.S)
+        )

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, Pod, QueuedWork, Scaling
-from schemas.incidents import Incident, Severity
+from schemas.incidents import GpuRef, Incident, Severity
 from schemas.use import GpuUse, Holding
 from sinks.reclaim_log import Cordon, Entry
 from warpvane.reclaim.cordons import CordonPlanner
@@ -86,6 +86,12 @@ class Sketch(Survey):
         planner.review()
         planner.plan()
         return planner
+
+
+def stored(kind, **fields):
+    times = dict.fromkeys(("started_at", "opened_at", "updated_at"), ago(600))
+    words = dict.fromkeys(("id", "cluster", "kind", "subject", "summary", "action"), kind)
+    return Incident(**{"severity": Severity.WARNING} | times | words | fields)
 
 
 def owned_by(kind):
@@ -163,6 +169,29 @@ def test_a_new_node_is_not_cordoned_for_its_namesakes_fault(joined_minutes_ago, 
     planner = CordonPlanner(sketch, ReclaimSettings(cordon=True, cordoned_pct=50))
     planner.run()
     assert len(planner.cordons) == cordons
+
+
+@pytest.mark.parametrize(
+    ("changes", "cordons"),
+    [({}, 0), ({"returned_at": ago(5)}, 1), ({"returned_at": ago(5), "cleared_at": ago(1)}, 0)],
+)
+def test_a_node_that_was_uncordoned_is_cordoned_again_only_while_its_fault_is_back(changes, cordons):
+    sketch = Sketch().run("idle")
+    sketch.incidents = [stored("xid", severity=Severity.CRITICAL, blame="hardware", nodes=("n1",), **changes)]
+    before = Cordon(id="a", node="n1", node_uid="n1", incident_ids=("xid",), fault="")
+    sketch.journal.states = [Entry(1, "prod", ago(500), "cordoned", "", "", before)]
+    planner = CordonPlanner(sketch, ReclaimSettings(cordon=True, cordoned_pct=100, cooldown_s=3_600))
+    planner.run()
+    assert len(planner.cordons) == cordons
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_spared"), [({}, False), ({"returned_at": ago(2)}, True), ({"cleared_at": ago(2)}, True)]
+)
+def test_underuse_that_comes_and_goes_counts_from_its_latest_return(changes, is_spared):
+    sketch = Sketch().run("slow", idle_since_ms=None, index=0).wait()
+    sketch.incidents = [stored("underutilized", run="slow", gpus=(GpuRef("n1", 0),), **changes)]
+    assert bool(sketch.plan().evictions) != is_spared
 
 
 def test_on_a_narrow_screen_only_times_begin_a_line_of_the_log():

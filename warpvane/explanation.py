@@ -11,9 +11,21 @@ from schemas.text import counted, duration, listed
 from sinks.alerts.silences import Silence, hiding
 from sinks.channels.wording import handled
 from sinks.clock import wall_clock
+from sinks.fault_groups import describe, group_faults
 from sinks.history import History, Revision
 from sinks.links import docs_url
-from warpvane.reports import figure, moment, print_consequences, print_heading, print_link, say, sparkline
+from sinks.news import new_faults
+from warpvane.reports import (
+    fault_place,
+    figure,
+    moment,
+    print_consequences,
+    print_heading,
+    print_link,
+    say,
+    several_faults,
+    sparkline,
+)
 
 _SHOWN_SYMPTOMS = _SHOWN_XIDS = 12
 _DELIVERY_PHRASES = {
@@ -93,6 +105,12 @@ def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]
         return
     if before and before.resolved_at and not after.resolved_at:
         yield "reopened"
+    if before and after.occurrences > before.occurrences:
+        yield f"came back ({counted(after.occurrences, 'time')} in all)"
+    if before and after.cleared_at and not before.cleared_at:
+        yield "went away"
+    if before and (raised := [each for each in new_faults(after, before) if each.link != "symptom"]):
+        yield f"a new fault: {listed([fault_place(each) for each in raised])}"
     if before and before.severity is not after.severity:
         yield f"became {after.severity}"
     if before and before.gpus != after.gpus and after.gpus:
@@ -131,6 +149,7 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
             say(console, text, indent=2, label=label)
     print_link(console, explanation.docs_url)
 
+    _print_faults(console, incident)
     _section(console, "Timeline (UTC)")
     for step in explanation.timeline:
         told = [
@@ -155,6 +174,24 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
             say(console, override, indent=2, label="Override")
         if incident.exempt_until:
             say(console, f"until {moment(incident.exempt_until)}", indent=2, label="Exempt")
+
+
+def _print_faults(console: Console, incident: PricedIncident) -> None:
+    """Its own with their figures. Those of its members are on their incidents, so they are grouped."""
+    if not (faults := several_faults(incident)):
+        return
+    _section(console, "Faults")
+    for fault in (each for each in faults if each.link is None):
+        period = f"since {moment(fault.started_at)}"
+        period += f", recovered {moment(fault.resolved_at)}" if fault.resolved_at else ""
+        about = ", ".join(filter(None, [fault.severity, fault.cause, period]))
+        say(console, (fault_place(fault), "bold"), f": {about}", indent=2)
+        figures = ", ".join(f"{name} {figure(value)}" for name, value in fault.facts.items())
+        for label, text in {"What": fault.summary, "Do": fault.action, "Figures": figures}.items():
+            if text:
+                say(console, text, indent=4, label=label)
+    for group in group_faults((incident.cluster, each) for each in faults if each.link):
+        say(console, describe(group), indent=2)
 
 
 def _setting(value: float | str) -> str:

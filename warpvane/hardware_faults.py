@@ -1,28 +1,51 @@
 """Which nodes have broken hardware, by their open incidents."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import NamedTuple
 
-from schemas.incidents import Incident, Severity
+from schemas.incidents import Blame, Incident, Severity
+from sinks.faults import own_faults
 
 
-class Fault(NamedTuple):
+class NodeFault(NamedTuple):
+    node: str
     incident: Incident
     severity: Severity
+    blame: Blame
     summary: str
 
+    @property
+    def is_away(self) -> bool:
+        """It keeps coming back, but isn't there just now."""
+        return self.incident.cleared_at is not None
 
-def hardware_faults(incidents: Iterable[Incident]) -> dict[str, list[Fault]]:
-    """By node, the gravest first, counting the driver's. Each incident speaks for its own part alone.
+    @property
+    def known_at(self) -> datetime:
+        return self.incident.returned_at or self.incident.opened_at
 
-    As published, it also has the nodes of the job that it stopped, and its symptoms' severity.
-    """
-    faults: dict[str, list[Fault]] = defaultdict(list)
+
+def hardware_faults(incidents: Iterable[Incident]) -> dict[str, list[NodeFault]]:
+    """By node, counting the driver's. Those that are there now come first, and then the gravest."""
+    faults: dict[str, list[NodeFault]] = defaultdict(list)
     for incident in incidents:
-        own = incident.own or incident
-        severity = incident.set_severity or own.severity
-        if incident.blame in ("hardware", "driver") and severity is not Severity.INFO:
-            for node in {gpu.node for gpu in own.gpus} or own.nodes:
-                faults[node].append(Fault(incident, severity, own.summary))
-    return {node: sorted(own, key=lambda each: -each.severity.rank) for node, own in faults.items()}
+        for each in _own_faults(incident):
+            if each.blame in ("hardware", "driver") and each.severity is not Severity.INFO:
+                faults[each.node].append(each)
+    return {
+        node: sorted(own, key=lambda each: (each.is_away, -each.severity.rank))
+        for node, own in faults.items()
+    }
+
+
+def _own_faults(incident: Incident) -> Iterator[NodeFault]:
+    """As published, an incident also has the nodes of the job that it stopped, and its symptoms' severity."""
+    own, entries = incident.own or incident, own_faults(incident)
+    for each in entries:
+        # While the trouble is away, every GPU has recovered and yet is suspect.
+        if each.node and (incident.cleared_at or not each.resolved_at):
+            severity = incident.set_severity or each.severity
+            yield NodeFault(each.node, incident, severity, each.blame, each.summary or own.summary)
+    for node in () if entries else {gpu.node for gpu in own.gpus} or own.nodes:
+        yield NodeFault(node, incident, incident.set_severity or own.severity, incident.blame, own.summary)

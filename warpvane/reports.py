@@ -11,8 +11,12 @@ from rich.console import Console
 from rich.text import Text
 
 from schemas.clock import to_datetime
-from schemas.incidents import Change, PricedIncident, Severity
+from schemas.incidents import Change, Fault, PricedIncident, Severity, name_gpus
 from schemas.text import counted, duration, listed
+from sinks.channels.wording import recurrence
+from sinks.fault_groups import describe, group_faults
+from sinks.faults import is_quiet_return
+from sinks.news import new_faults
 from sinks.prices import Prices, describe_loss, money
 from warpvane.analysis import Analysis
 from warpvane.cost.printing import print_cost
@@ -76,10 +80,22 @@ def print_heading(console: Console, incident: PricedIncident, more: str = "") ->
 
 def print_consequences(console: Console, incident: PricedIncident) -> None:
     say(console, incident.action, indent=2, label="Do")
+    if seen := recurrence(incident, moment):
+        say(console, seen, indent=2, label="Seen")
     if incident.blocked_gpus:
         say(console, counted(incident.blocked_gpus, "GPU"), indent=2, label="Blocks")
     if loss := describe_loss(incident):
         say(console, loss, indent=2, label="Cost")
+
+
+def several_faults(incident: PricedIncident) -> Sequence[Fault]:
+    """None where the incident's own fields tell all. A symptom is told with its own incident."""
+    faults = [each for each in incident.faults if each.link != "symptom"]
+    return faults if len(faults) > 1 else ()
+
+
+def fault_place(fault: Fault) -> str:
+    return name_gpus(fault.gpus) or fault.node or fault.job
 
 
 def print_link(console: Console, url: str) -> None:
@@ -93,6 +109,8 @@ def print_incident(
     print_heading(console, incident)
     say(console, incident.summary, indent=2)
     print_consequences(console, incident)
+    for group in group_faults((incident.cluster, each) for each in several_faults(incident)):
+        say(console, describe(group), indent=2, label="Fault")
     if incident.muted:
         say(console, why_quiet(incident).strip(), indent=2, label="Muted")
     began, known = moment(incident.started_at), moment(incident.alerted_at or incident.opened_at)
@@ -112,16 +130,23 @@ class IncidentFeed:
     def __init__(self, console: Console, prices: Prices) -> None:
         self._console = console
         self._prices = prices
-        self._shown: dict[str, tuple[Severity, bool]] = {}
+        self._shown: dict[str, PricedIncident] = {}
 
     def show(self, change: Change) -> None:
         incident, before = self._prices.apply(change.incident), self._shown.get(change.incident.id)
         if change.type == "resolved":
             if self._shown.pop(incident.id, None):
                 _print_resolved(self._console, incident)
-        elif incident.caused_by is None and before != (incident.severity, "hang" in incident.symptoms):
-            self._shown[incident.id] = incident.severity, "hang" in incident.symptoms
+        elif incident.caused_by is None and _is_worth_printing(incident, before):
+            self._shown[incident.id] = incident
             print_incident(self._console, incident)
+
+
+def _is_worth_printing(incident: PricedIncident, shown: PricedIncident | None) -> bool:
+    if shown is None:
+        return not is_quiet_return(incident)
+    states = [(each.severity, "hang" in each.symptoms) for each in (incident, shown)]
+    return states[0] != states[1] or any(each.link != "symptom" for each in new_faults(incident, shown))
 
 
 def _print_resolved(console: Console, incident: PricedIncident) -> None:

@@ -16,6 +16,7 @@ from sinks import tables
 from sinks.channels.base import Channel, Reason
 from sinks.clock import wall_clock
 from sinks.database import ROUTING_LOCK, Database, in_chunks
+from sinks.faults import is_quiet_return
 from sinks.incident_rows import as_event, read_incidents
 
 # The bundles that aren't a route's group. What a bundle has turned into is `RELEASED`.
@@ -45,7 +46,7 @@ class Conversation:
 
 def as_announced(incident: PricedIncident) -> PricedIncident:
     """Nobody hears of a quiet return, so to the channels that incident is still over."""
-    if incident.resolved_at or not (incident.muted and incident.returned_at):
+    if not is_quiet_return(incident):
         return incident
     return replace(incident, resolved_at=incident.returned_at, resolution="recovered")
 

@@ -1,5 +1,6 @@
 """What every channel says of an incident or a summary, as plain text."""
 
+from collections.abc import Callable
 from datetime import datetime
 
 from schemas.incidents import Incident, PricedIncident
@@ -32,14 +33,14 @@ def _minute(at: datetime) -> str:
     return f"{at:%Y-%m-%d %H:%M} UTC"
 
 
-def recurrence(incident: Incident) -> str:
+def recurrence(incident: Incident, moment: Callable[[datetime], str] = _minute) -> str:
     """As in "5 times since 2026-03-01 09:00 UTC". Empty for trouble that came once and has stayed."""
     if incident.occurrences == 1 and not incident.cleared_at:
         return ""
-    text = f"{counted(incident.occurrences, 'time')} since {_minute(incident.started_at)}"
+    text = f"{counted(incident.occurrences, 'time')} since {moment(incident.started_at)}"
     if incident.cleared_at and not incident.resolved_at:
-        return f"{text}; away since {_minute(incident.cleared_at)}"
-    return text + (f", last from {_minute(incident.returned_at)}" if incident.returned_at else "")
+        return f"{text}; away since {moment(incident.cleared_at)}"
+    return text + (f"; came back {moment(incident.returned_at)}" if incident.returned_at else "")
 
 
 def handled(incident: PricedIncident) -> str | None:

@@ -130,6 +130,7 @@ def status(
         silences = find_incidents(
             opened, scope, only_open=True, kind="node_silent", severity=Severity.INFO, limit=MAX_INCIDENTS
         )
+        silences = [each for each in silences if not each.cleared_at]
     if as_json:
         heard_at = {name: to_datetime(at_ms) for name in found if (at_ms := heard_ms[name]) is not None}
         silent = {

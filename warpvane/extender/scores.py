@@ -34,7 +34,11 @@ class _Node(NamedTuple):
 class Scores:
     def __init__(self, use: FleetUse, incidents: Iterable[Incident], fresh_s: int) -> None:
         self.at_ms = use.at_ms
-        self._faults = {node: own[0].severity for node, own in hardware_faults(incidents).items()}
+        # A fault that is away may well return, so its node is avoided, but not as one that is broken now.
+        self._faults = {
+            node: Severity.WARNING if own[0].is_away else own[0].severity
+            for node, own in hardware_faults(incidents).items()
+        }
         by_node: dict[str, list[GpuUse]] = defaultdict(list)
         self._homes: dict[tuple[str, str], set[str]] = defaultdict(set)
         for gpu in use.gpus:

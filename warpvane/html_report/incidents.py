@@ -6,11 +6,13 @@ from xml.etree.ElementTree import Element
 
 from schemas.incidents import PricedIncident
 from schemas.text import counted, duration, listed
+from sinks.channels.wording import recurrence
+from sinks.fault_groups import describe, group_faults
 from sinks.prices import describe_loss, money
 from warpvane.html_report.charts import Lane, TimeAxis, evidence_charts, lanes_chart, milestones
 from warpvane.html_report.hardware import MAX_CULPRITS, Inventory, xids_of
 from warpvane.html_report.markup import Part, left_out, pairs, prose, severity_tag, table, tag, title
-from warpvane.reports import by_urgency, figure, moment, why_quiet
+from warpvane.reports import by_urgency, fault_place, figure, moment, several_faults, why_quiet
 
 MAX_SYMPTOMS = 10
 _CHARTED_SYMPTOMS = 3
@@ -40,6 +42,7 @@ def _overview(incident: PricedIncident) -> Element | None:
     outcome = title(incident.resolution) if incident.resolution else "Still open when the data ends"
     about: dict[str, Part] = {
         "Outcome": outcome,
+        "Seen": recurrence(incident, moment),
         "Cost": describe_loss(incident),
         "Blocks": counted(incident.blocked_gpus, "GPU") if incident.blocked_gpus else None,
         "Workload": incident.job,
@@ -56,6 +59,34 @@ def _culprit(incident: PricedIncident, inventory: Inventory) -> list[Part]:
     return [tag("p", f"{listed(incident.nodes, MAX_CULPRITS)}; no single GPU is blamed.")] * bool(
         incident.nodes
     )
+
+
+def _faults(incident: PricedIncident) -> list[Part]:
+    """Its own with their figures, and its members' by cause and remedy."""
+    faults = several_faults(incident)
+    items = [
+        tag(
+            "li",
+            tag(
+                "p", severity_tag(each.severity), " ", tag("b", fault_place(each), ". "), *prose(each.summary)
+            ),
+            tag("p", *prose(each.action)),
+            pairs(
+                "facts",
+                {
+                    "Cause": each.cause and title(each.cause),
+                    "Began": moment(each.started_at),
+                    "Recovered": moment(each.resolved_at) if each.resolved_at else None,
+                    **dict(_fact(key, value) for key, value in each.facts.items()),
+                },
+            ),
+        )
+        for each in faults
+        if each.link is None
+    ]
+    groups = group_faults((incident.cluster, each) for each in faults if each.link)
+    items += [tag("li", tag("p", *prose(describe(each)))) for each in groups]
+    return [tag("ul.symptoms", *items)] if items else []
 
 
 def lane(incident: PricedIncident, label: Part, data_end: datetime) -> Lane:
@@ -115,6 +146,7 @@ def incident_card(
     runbook = tag("a", "Runbook", href=docs_url, rel="noreferrer") if has_runbook else None
     parts = {
         "Culprit": _culprit(incident, inventory),
+        "Faults": _faults(incident),
         "Evidence": _evidence(incident, symptoms, data_end),
         "It explains": _explained(symptoms),
     }

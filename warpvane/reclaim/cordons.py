@@ -5,7 +5,7 @@ from datetime import timedelta
 from schemas.incidents import Severity
 from schemas.text import counted
 from sinks.reclaim_log import Cordon
-from warpvane.hardware_faults import Fault, hardware_faults
+from warpvane.hardware_faults import NodeFault, hardware_faults
 from warpvane.reclaim import wording
 from warpvane.reclaim.plan import HOUR, Note, Review
 from warpvane.reclaim.settings import ReclaimSettings
@@ -48,7 +48,7 @@ class CordonPlanner:
             node = self._survey.nodes.get(name)
             if node is None or node.is_cordoned or name in going_on:
                 continue
-            ids = tuple(each.incident.id for each in faults)
+            ids = tuple(dict.fromkeys(each.incident.id for each in faults))
             cordon = Cordon(node=name, node_uid=node.uid, incident_ids=ids, fault=faults[0].summary)
             if why := self._why_off(cordon) or self._why_not_again(cordon) or self._take(name):
                 self.spared.append(Note(f"node {name}", why))
@@ -65,7 +65,7 @@ class CordonPlanner:
             return "its incident has ended"
         if node is None or stored is None or not node.uid == stored.uid == cordon.node_uid:
             return "it is not the node that the database knows by that name"
-        if all(each.incident.opened_at < node.joined_at for each in faults):
+        if all(each.known_at < node.joined_at for each in faults):
             return "it joined after the fault, which may have been another machine's of that name"
         if node.is_cordoned:
             return "it is cordoned already"
@@ -80,7 +80,10 @@ class CordonPlanner:
             until = entry.at + timedelta(seconds=self._settings.cooldown_s)
             if past.node != cordon.node:
                 continue
-            if entry.step == "cordoned" and set(cordon.incident_ids) <= set(past.incident_ids):
+            is_same = set(cordon.incident_ids) <= set(past.incident_ids)
+            # An incident that reopens keeps its id, but whoever uncordoned the node hadn't seen it return.
+            returns = (each.incident.returned_at for each in self._faults[cordon.node])
+            if entry.step == "cordoned" and is_same and not any(at and at > entry.at for at in returns):
                 return "someone has uncordoned it since it was cordoned for this fault"
             if until > self._survey.now:
                 return f"it is in its cool-down until {wording.clock(until)}"
@@ -98,12 +101,13 @@ class CordonPlanner:
         return ""
 
 
-def _calls_for_cordon(fault: Fault) -> bool:
+def _calls_for_cordon(fault: NodeFault) -> bool:
     incident = fault.incident
     is_real = not (incident.xids and all(each.injected for each in incident.xids))
     return (
         fault.severity is Severity.CRITICAL
-        and incident.blame == "hardware"
+        and fault.blame == "hardware"
+        and not fault.is_away
         and not incident.muted
         and is_real
     )

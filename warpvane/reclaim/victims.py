@@ -137,7 +137,12 @@ class Judge:
             raise KeptError(f"it is at work, at {use_pct:.0f}% utilisation")
         # Ten minutes may be a checkpoint or a load. The detectors have watched it for longer.
         ref = GpuRef(gpu.node, gpu.index, gpu.id)
-        starts = [each.started_at for each in self._waste[holding.run] if any(map(ref.is_same, each.gpus))]
+        # Work that was busy between two idle spells has been idle only since the second began.
+        starts = [
+            each.returned_at or each.started_at
+            for each in self._waste[holding.run]
+            if not each.cleared_at and any(map(ref.is_same, each.gpus))
+        ]
         if (since := max(min(starts, default=now), pod.since)) > long_ago:
             raise KeptError(f"it isn't known to have been idle or underused for {duration(settings.idle_s)}")
         return _Device(gpu.model, holding.share, False, since, mean_pct, gpu.node)

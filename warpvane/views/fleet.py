@@ -6,12 +6,13 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from schemas.clock import DAY_MS, to_datetime
+from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import STALE_CLUSTER_MS
 from schemas.errors import UserError
-from schemas.incidents import Incident, PricedIncident
+from schemas.incidents import Fault, Incident, PricedIncident
 from sinks.database import Database
 from sinks.incident_search import find_incident
+from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.prices import Prices
 from warpvane.views.picture import Picture
 from warpvane.views.pools import PoolPicture
@@ -146,24 +147,50 @@ class FleetView:
 
     def among(self, incidents: Iterable[PricedIncident]) -> Iterator[PricedIncident]:
         """Those that it shows. A symptom whose cause is hidden stands by itself."""
-        for each in filter(self.shows_incident, incidents):
-            if self.scope is not None and each.caused_by:
-                cause = find_incident(self.database, each.caused_by)
-                yield each if cause and self.shows_incident(cause) else replace(each, caused_by=None)
+        for each in map(self.redacted, filter(self.shows_incident, incidents)):
+            if self.scope is not None and each.caused_by and not self._shows_id(each.caused_by):
+                yield replace(each, caused_by=None)
             else:
                 yield each
 
-    def open_incidents(self) -> Iterator[PricedIncident]:
-        return self.among(each for own in self.pictures for each in own.incidents)
+    def redacted(self, incident: PricedIncident) -> PricedIncident:
+        """Without what its `faults` tell of other projects. Every incident that is served passes here."""
+        if self.scope is None or not incident.faults:
+            return incident
+        # Nothing says in whose pool an earlier workload ran.
+        shown = (replace(o, earlier_workloads=()) for o in incident.faults if self._shows_fault(incident, o))
+        return replace(incident, faults=tuple(shown))
+
+    def _shows_fault(self, incident: Incident, fault: Fault) -> bool:
+        if fault.link:
+            return self._shows_id(fault.incident_id)
+        if not fault.node or (fault.job, fault.team) in (("", None), (incident.job, incident.team)):
+            return True
+        # It hit other work than the incident did, which is another project's if the node has moved since.
+        pools = (self.pool_names() or {}).get(incident.cluster, ())
+        joined_ms = joined_pools_ms(
+            self.database, incident.cluster, [fault.node], lambda _, pool: pool in pools
+        )
+        return joined_ms[fault.node] <= to_ms(fault.raised_at or fault.started_at)
+
+    def _shows_id(self, id: str) -> bool:
+        if id not in self._shown_ids:
+            found = find_incident(self.database, id)
+            self._shown_ids[id] = found is not None and self.shows_incident(found)
+        return self._shown_ids[id]
 
     @cached_property
-    def _hidden_ids(self) -> set[str]:
-        return {o.id for own in self.pictures for o in own.incidents if not self.shows_incident(o)}
+    def _shown_ids(self) -> dict[str, bool]:
+        """It starts with the open incidents, since an alert may list hundreds of members."""
+        return {o.id: self.shows_incident(o) for own in self._all.values() for o in own.incidents}
+
+    def open_incidents(self) -> Iterator[PricedIncident]:
+        return self.among(each for own in self.pictures for each in own.incidents)
 
     def masked(self, own: _Marked) -> _Marked:
         """A project learns that its node has an incident, even of one that it can't open."""
         if self.scope is None or not own.incidents:
             return own
-        marks = tuple(replace(o, id="") if o.id in self._hidden_ids else o for o in own.incidents)
+        marks = tuple(o if self._shows_id(o.id) else replace(o, id="") for o in own.incidents)
         gpus = {"gpus": tuple(map(self.masked, own.gpus))} if isinstance(own, Node) else {}
         return replace(own, incidents=marks, **gpus)

@@ -9,6 +9,7 @@ from schemas.cluster import ClusterNode, FleetObject, NodeCollector
 from schemas.incidents import GpuRef, Incident
 from schemas.text import clean_name, counting_order
 from schemas.use import FleetUse, GpuUse
+from sinks.faults import has_recovered
 from sinks.prices import Prices
 from warpvane.views.shapes import Gpu, Mark, Node
 from warpvane.views.units import Divider, Part, slots_by_gpu, whole_readings
@@ -30,12 +31,15 @@ class Placed(NamedTuple):
 
 
 def _by_node(incidents: Sequence[Incident]) -> dict[str, _Blamed]:
-    """The worst first."""
+    """The worst first. Trouble that is away, and a GPU that has recovered, get no mark."""
     found: dict[str, _Blamed] = defaultdict(list)
-    for each in sorted(incidents, key=lambda each: (-each.severity.rank, each.caused_by is not None)):
-        mark, refs = Mark(each.id, each.kind, each.severity, each.caused_by is not None), defaultdict(list)
+    present = (each for each in incidents if not each.cleared_at)
+    for each in sorted(present, key=lambda each: (-each.severity.rank, each.caused_by is not None)):
+        mark = Mark(each.id, each.kind, each.severity, each.caused_by is not None)
+        refs: dict[str, list[GpuRef]] = {ref.node: [] for ref in each.gpus}
         for ref in each.gpus:
-            refs[ref.node].append(ref)
+            if not has_recovered(each, ref):
+                refs[ref.node].append(ref)
         for node in refs or each.nodes:
             found[node].append((mark, refs.get(node, ())))
     return found

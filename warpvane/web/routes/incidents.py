@@ -113,8 +113,10 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
     incident = _visible(view, id)
     history = find_history(view.database, incident.id)
     history = history._replace(
-        cause=history.cause if history.cause and view.shows_incident(history.cause) else None,
-        symptoms=[replace(each, evidence=()) for each in history.symptoms if view.shows_incident(each)],
+        incident=view.redacted(history.incident),
+        revisions=[each._replace(incident=view.redacted(each.incident)) for each in history.revisions],
+        cause=view.redacted(history.cause) if history.cause and view.shows_incident(history.cause) else None,
+        symptoms=[replace(view.redacted(o), evidence=()) for o in history.symptoms if view.shows_incident(o)],
     )
     told = explain(history, shared.settings.notify.detectors_url, list(_silences(view, ended_too=True)))
     step, project = next_step(incident), _project(view, incident)
@@ -132,7 +134,10 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
 def handle_incident(id: Id, body: Decision, view: WholeView, caller: Caller) -> Decided:
     """Acknowledge it, resolve it, or call it false. Needs the operator role."""
     caller.must_operate(_project(view, incident := _visible(view, id)))
-    return Decided(*handle(view.database, [incident.id], body.action, caller.name, one_line(body.note))[0])
+    ((handled, changed),) = handle(
+        view.database, [incident.id], body.action, caller.name, one_line(body.note)
+    )
+    return Decided(view.redacted(handled), changed)
 
 
 def _literally(*names: str) -> tuple[str, ...]:

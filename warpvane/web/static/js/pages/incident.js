@@ -3,7 +3,7 @@ import { html, useState } from "../lib.js";
 import { UNFILTERED, gpuLink, incidentLink, poolLink, workloadLink } from "../router.js";
 import { send, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Time } from "../parts/bits.js";
+import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Time } from "../parts/bits.js";
 import { Chart, inUnit } from "../parts/chart.js";
 import { Confirm } from "../parts/dialog.js";
 import { EndSilence } from "./audit.js";
@@ -11,7 +11,7 @@ import { Status, incidentColumns } from "../parts/incident_list.js";
 import { Table } from "../parts/table.js";
 
 const DECISIONS = {
-  acknowledged: ["Acknowledge", "Says that you are on it. Reminders stop unless it gets more severe."],
+  acknowledged: ["Acknowledge", "Says that you are on it. Reminders stop unless it gets more severe or has a new fault."],
   resolved: ["Resolve", "Closes it, as you have put it right. It reopens if the trouble goes on."],
   false_positive: ["False positive", "Closes it as no trouble, and takes its loss out of the totals."],
 };
@@ -19,6 +19,7 @@ const LENGTHS = [[60, "1 hour"], [240, "4 hours"], [1440, "1 day"], [10_080, "1 
 const DELIVERIES = { sent: "sent to", pending: "waiting for", refused: "refused by", folded: "in a summary for", dropped: "dropped for" };
 const GPUS_LISTED = 16;
 const seconds = (time) => time && new Date(time) / 1000;
+const keyed = (pairs) => Object.entries(pairs).map(([key, value]) => [say.metric(key).name, typeof value === "string" ? value : say.figure(value, say.metric(key).unit)]);
 
 /** Series with one unit and one step share a chart, so that a GPU is seen against its reference. */
 function Evidence({ incident }) {
@@ -61,7 +62,7 @@ function Asking({ what, detail, onClose }) {
     verb="Silence" onClose=${onClose}
     onConfirm=${(form) => send("POST", `${path}/silences`, { covers: form.covers, minutes: Number(form.minutes), reason: form.note })}>
     <label>What<select name="covers">
-      <option value="incident">This incident</option>
+      <option value="incident">This incident, with the faults that it has now</option>
       ${detail.may_silence_widely && incident.nodes.length > 0 && html`<option value="node">Everything on ${incident.nodes.length > 1 ? `its ${incident.nodes.length} nodes` : incident.nodes[0]}</option>`}
       ${detail.may_silence_widely && incident.workload && html`<option value="workload">Everything about ${say.job(incident)}</option>`}
     </select></label>
@@ -70,15 +71,42 @@ function Asking({ what, detail, onClose }) {
   <//>`;
 }
 
-function Blamed({ incident }) {
-  const shown = incident.gpus.slice(0, GPUS_LISTED).map((gpu) => {
+function Blamed({ cluster, gpus }) {
+  const shown = gpus.slice(0, GPUS_LISTED).map((gpu) => {
     const name = `${gpu.node} GPU ${gpu.index ?? gpu.pci ?? "?"}`;
     const id = gpu.uuid ?? gpu.index;
-    return html`<li>${id == null ? name : html`<a href=${gpuLink(incident.cluster, gpu.node, id)}>${name}</a>`}</li>`;
+    return html`<li>${id == null ? name : html`<a href=${gpuLink(cluster, gpu.node, id)}>${name}</a>`}</li>`;
   });
-  const more = incident.gpus.length - GPUS_LISTED;
+  const more = gpus.length - GPUS_LISTED;
   return html`<ul>${shown}${more > 0 && html`<li>and ${more} more</li>`}</ul>`;
 }
+
+/** Each GPU's own cause, figures and remedy. Symptoms have a panel of their own. */
+function Faults({ incident }) {
+  const faults = incident.faults.filter((each) => each.link !== "symptom");
+  if (faults.length < 2) return null;
+  const cause = (fault) => say.title(fault.cause ?? fault.kind);
+  return html`<${Panel} title="Faults">
+    <${Table} rows=${faults} columns=${[
+      ["Where", (fault) => (fault.gpus.length ? html`<${Blamed} cluster=${incident.cluster} gpus=${fault.gpus} />` : (fault.node ?? say.job(fault)))],
+      [
+        "Cause and remedy",
+        (fault) => html`${fault.link ? html`<a class="name" href=${incidentLink(fault.incident_id)}>${cause(fault)}</a>` : html`<b>${cause(fault)}</b>`}
+          ${fault.summary && html`<p><${Prose} text=${fault.summary} /></p>`}
+          <p><${Prose} text=${fault.action} /></p>
+          <p class="muted">${keyed(fault.facts).map((pair) => pair.join(" ")).join(", ")}</p>`,
+        "wide",
+      ],
+      ["Since", (fault) => html`<${Time} at=${fault.started_at} />`],
+      ["State", (fault) => (fault.resolved_at ? html`<${Tag}>Recovered<//>` : html`<${Severity} of=${fault.severity} />`)],
+    ]} />
+  <//>`;
+}
+
+const Recurrence = ({ incident }) =>
+  incident.occurrences > 1 &&
+  html`<p>It has come ${say.number(incident.occurrences)} times since ${say.moment(incident.started_at)}.
+    ${incident.cleared_at && !incident.resolved_at && ` It has been away since ${say.moment(incident.cleared_at)}, and stays open in case it returns.`}</p>`;
 
 function Step({ what }) {
   const [, kind, id] = what.match(/^(\w+) opened, as ([0-9a-f]+)$/) ?? [];
@@ -103,7 +131,6 @@ function Detail({ detail }) {
   const isOpen = !incident.resolved_at;
   const button = (what, text, look) => html`<button class=${look} onClick=${() => setAsking(what)}>${text}</button>`;
   const silences = detail.silences.filter((each) => new Date(each.ends_at) > Date.now());
-  const keyed = (pairs) => Object.entries(pairs).map(([key, value]) => [say.metric(key).name, typeof value === "string" ? value : say.figure(value, say.metric(key).unit)]);
   return html`<${Heading} title=${say.title(incident.kind)} lead=${html`<${Severity} of=${incident.severity} /> <${Status} of=${incident} /> <code>${incident.id}</code>`}>
       ${mayOperate && isOpen && html`${!incident.handling && button("acknowledged", "Acknowledge", "primary")}${button("silence", "Silence")}${button("resolved", "Resolve")}`}
       ${mayOperate && incident.resolution !== "false_positive" && button("false_positive", "False positive")}
@@ -114,6 +141,7 @@ function Detail({ detail }) {
         <section class="panel verdict ${incident.severity}">
           <p class="statement"><${Prose} text=${incident.summary} /></p>
           ${cause && html`<p>This is a symptom of <a href=${incidentLink(cause.id)}>${say.title(cause.kind)}</a>: <${Prose} text=${cause.summary} /></p>`}
+          <${Recurrence} incident=${incident} />
           ${incident.muted && html`<p class="note">It pages nobody, as ${incident.muted}.</p>`}
           ${silences.map((each) => html`<p class="note">Silenced until ${say.moment(each.ends_at)} by ${each.created_by}${each.reason && `: ${each.reason}`} ${mayOperate && button(each, "End silence")}</p>`)}
           <h2>What to do</h2>
@@ -121,6 +149,7 @@ function Detail({ detail }) {
           <p class="muted">Run first${detail.command_node && `, on ${detail.command_node}`}:</p>
           <${Command} text=${detail.command} />
         </section>
+        <${Faults} incident=${incident} />
         <${Panel} title="Evidence">
           ${incident.reference && html`<p class="muted">Compared with ${incident.reference.replace(/\.$/, "")}.${incident.evidence.length > 0 && " The shaded period is the trouble."}</p>`}
           <${Evidence} incident=${incident} />
@@ -141,7 +170,7 @@ function Detail({ detail }) {
         <//>
         <${Panel} title="Culprit">
           <${Facts} rows=${[
-            ["GPUs", incident.gpus.length > 0 && html`<${Blamed} incident=${incident} />`],
+            ["GPUs", incident.gpus.length > 0 && html`<${Blamed} cluster=${incident.cluster} gpus=${incident.gpus} />`],
             ["Nodes", !incident.gpus.length && incident.nodes.slice(0, GPUS_LISTED).join(", ")],
             ["Cause", incident.cause && say.title(incident.cause)],
             ["Blame", incident.blame !== "unknown" && say.capital(incident.blame)],

@@ -7,6 +7,7 @@ import { Prose, Severity, Tag, Time } from "./bits.js";
 export function Status({ of }) {
   if (of.resolved_at) return html`<${Tag}>${say.title(of.resolution === "manual" ? "resolved" : (of.resolution ?? "resolved"))}<//>`;
   if (of.handling) return html`<${Tag} tone="good" title="By ${of.handling.by}">Acknowledged<//>`;
+  if (of.cleared_at) return html`<${Tag} title="It keeps coming back, but isn't there now">Open, away<//>`;
   return html`<${Tag} tone="strong" title=${of.muted}>${of.muted ? "Open, muted" : "Open"}<//>`;
 }
 
