@@ -252,8 +252,13 @@ class Incident(Struct, frozen=True, kw_only=True):
     @property
     def faulty_gpus(self) -> list[GpuRef]:
         """Those of `gpus` that haven't recovered."""
-        healthy = [gpu for each in self.faults if each.resolved_at for gpu in each.gpus]
-        return [gpu for gpu in self.gpus if not any(map(gpu.is_same, healthy))]
+        return [gpu for gpu in self.gpus if not self.has_recovered(gpu)]
+
+    def has_recovered(self, gpu: GpuRef) -> bool:
+        if not any(each.resolved_at for each in self.faults):
+            return False
+        own = [each for each in self.faults if any(map(gpu.is_same, each.gpus))]
+        return bool(own) and all(each.resolved_at for each in own)
 
     @property
     def is_alert(self) -> bool:

@@ -19,11 +19,6 @@ def is_on(fault: Fault, gpu: GpuRef) -> bool:
     return any(map(gpu.is_same, fault.gpus))
 
 
-def has_recovered(incident: Incident, gpu: GpuRef) -> bool:
-    own = [each for each in incident.faults if is_on(each, gpu)]
-    return bool(own) and all(each.resolved_at for each in own)
-
-
 def is_quiet_return(incident: Incident) -> bool:
     return bool(incident.muted and incident.returned_at and not incident.resolved_at)
 

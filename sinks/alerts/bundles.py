@@ -34,8 +34,8 @@ from sinks.settings import NotifySettings
 
 # A backlog that keeps growing is reported after this long all the same.
 _LONGEST_BACKLOG_WAIT = timedelta(minutes=5)
-# Half of the 30 s in which a critical fault must reach people.
-_LONGEST_URGENT_WAIT_S = 15
+# A critical fault must reach people within 30 s, and in a large group it may already have waited 20.
+_LONGEST_URGENT_WAIT_S = 8
 _PAGES = {"alert", "reminder", "update"}
 
 _delivery = tables.deliveries.c

@@ -139,7 +139,7 @@ class Judge:
         ref = GpuRef(gpu.node, gpu.index, gpu.id)
         # Work that was busy between two idle spells has been idle only since the second began.
         starts = [
-            each.returned_at or each.started_at
+            each.began_at
             for each in self._waste[holding.run]
             if not each.cleared_at and any(map(ref.is_same, each.gpus))
         ]

@@ -9,7 +9,6 @@ from schemas.cluster import ClusterNode, FleetObject, NodeCollector
 from schemas.incidents import GpuRef, Incident
 from schemas.text import clean_name, counting_order
 from schemas.use import FleetUse, GpuUse
-from sinks.faults import has_recovered
 from sinks.prices import Prices
 from warpvane.views.shapes import Gpu, Mark, Node
 from warpvane.views.units import Divider, Part, slots_by_gpu, whole_readings
@@ -38,7 +37,7 @@ def _by_node(incidents: Sequence[Incident]) -> dict[str, _Blamed]:
         mark = Mark(each.id, each.kind, each.severity, each.caused_by is not None)
         refs: dict[str, list[GpuRef]] = {ref.node: [] for ref in each.gpus}
         for ref in each.gpus:
-            if not has_recovered(each, ref):
+            if not each.has_recovered(ref):
                 refs[ref.node].append(ref)
         for node in refs or each.nodes:
             found[node].append((mark, refs.get(node, ())))

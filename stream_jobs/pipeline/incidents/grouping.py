@@ -8,7 +8,7 @@ from typing import NamedTuple
 from detectors.registry import BY_KIND
 from schemas.incidents import Incident, Link
 from stream_jobs.pipeline.incidents.correlation import MAX_MEMBERS, has_room, is_drill
-from stream_jobs.pipeline.incidents.index import Index, group_key
+from stream_jobs.pipeline.incidents.index import Index, group_key, start
 from stream_jobs.pipeline.settings import DetectionSettings
 
 # This leaves each of them room for three symptoms.
@@ -36,11 +36,12 @@ class Grouping:
     def place_for(self, own: Incident, at: datetime) -> Place | None:
         """None where it is an alert of its own."""
         index = self._index
-        alike = [each for each in index.alike(own) if is_drill(each) == is_drill(own)]
-        if own.blame == "application":
-            within = BY_KIND[own.kind].same_bug_within
-            twins = (each for each in alike if abs(each.began_at - own.began_at) <= within)
-            twin = next((each for each in twins if has_room(each, own, index)), None)
+        is_bug = own.blame == "application"
+        within = BY_KIND[own.kind].same_bug_within if is_bug else self._window
+        alike = index.alike(own, start(own) - within, start(own) + within)
+        alike = [each for each in alike if is_drill(each) == is_drill(own)]
+        if is_bug:
+            twin = next((each for each in alike if has_room(each, own, index)), None)
             return Place(twin, "same_fault") if twin else None
         alike = [each for each in alike if self._is_open_to(each, own, at)]
         # Xids are judged node by node already, but each run on a node has its own throttling.

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from datetime import datetime
 
 from detectors.registry import BY_KIND
+from schemas.clock import HOUR_MS, to_ms
 from schemas.incidents import Incident, Severity
 from stream_jobs.pipeline.incidents.lifecycle import State, state_of
 from stream_jobs.pipeline.incidents.muting import BY_SETTINGS
@@ -16,6 +18,15 @@ def causes_first(own: Incident) -> tuple[object, ...]:
 
 def group_key(own: Incident) -> Hashable | None:
     return BY_KIND[own.kind].group_key(own)
+
+
+def start(own: Incident) -> datetime:
+    """What a group's time is counted from. A bug shows in each replica long after it began."""
+    return own.began_at if own.blame == "application" else own.raised_at or own.opened_at
+
+
+def _hour(moment: datetime) -> int:
+    return to_ms(moment) // HOUR_MS
 
 
 class Index:
@@ -94,9 +105,11 @@ class Index:
             if each.id != own.id
         ]
 
-    def alike(self, own: Incident) -> list[Incident]:
-        """Alerts, and those waiting to be, whose trouble could be the same as this one's."""
-        return [each for each in self._under([("alike", group_key(own))]) if each.id != own.id]
+    def alike(self, own: Incident, since: datetime, until: datetime) -> list[Incident]:
+        """Alerts, and those waiting to be, whose trouble could be the same and that `start` in this time."""
+        key, hours = group_key(own), range(_hour(since), _hour(until) + 1)
+        found = self._under(("alike", key, hour) for hour in hours)
+        return [each for each in found if each.id != own.id and since <= start(each) <= until]
 
     def alert_for(self, own: Incident) -> Incident | None:
         """The incident that inhibits it, or itself. None for a symptom whose cause is over."""
@@ -109,7 +122,7 @@ def _keys_of(own: Incident) -> Iterator[Hashable]:
     if own.link == "gathering":
         yield "gathering"
     if own.raised_at and own.link in (None, "gathering") and not own.muted and (key := group_key(own)):
-        yield "alike", key
+        yield "alike", key, _hour(start(own))
     if (state := state_of(own)) is State.CLEARED:
         yield from ("cleared", (own.kind, "cleared", own.subject))
     if state is State.FIRING:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from detectors.registry import BY_KIND
 from schemas.clock import to_datetime
 from schemas.incidents import Change, ChangeType, Incident, Severity
 from schemas.store import Output
@@ -34,6 +35,8 @@ class Publisher:
         before = self.published.pop(own.id, None)
         if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
             own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
+        if not own.first_command:
+            own = replace(own, first_command=BY_KIND[own.kind].first_command)
         incident = rolled_up(own, self._index.members(own.id), before)
         if incident != before:
             change: ChangeType | None = None

@@ -6,7 +6,6 @@ from datetime import datetime
 from msgspec.structs import asdict, replace
 
 from detectors.findings import MAX_GPUS_LISTED, Finding, Firing
-from detectors.registry import BY_KIND
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Severity
 from schemas.text import digest, printable
@@ -59,7 +58,6 @@ def with_trouble(before: Incident, firing: Firing, section: str, at: datetime) -
         last_seen_at=at if firing.seen_ms is None else to_datetime(firing.seen_ms),
         summary=printable(explanation.summary),
         action=printable(explanation.action),
-        first_command=BY_KIND[before.kind].first_command,
         blame=explanation.blame,
         cause=explanation.cause,
         reference=explanation.reference,
