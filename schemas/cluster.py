@@ -28,9 +28,16 @@ ProblemKind = Literal[
     "spool_unwritable",
     "topic_keeps_node_time",
     "stopped",
+    "driver_starting",
+    "driver_not_loaded",
+    "library_missing",
 ]
 GPU_PROBLEMS = ("gpu_lost", "gpu_hung", "gpu_unreadable")
-DRIVER_PROBLEMS = ("driver_missing", "driver_mismatch", "driver_hung", "no_gpus")
+DRIVER_PROBLEMS = ("driver_missing", "driver_mismatch", "driver_hung", "no_gpus", "driver_not_loaded")
+# The GPUs may be well, and only the collector can't see them.
+BLIND_PROBLEMS = ("exporter_unreachable", "library_missing")
+# No readings are expected for now.
+PAUSED_PROBLEMS = ("driver_released", "driver_starting", "stopped")
 Sharing = Literal["none", "time_slicing", "mps", "mig", "vgpu"]
 MAX_BUCKETS = 4096
 RESTATE_CLUSTER_MS = 300_000
