@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from collectors.bindings.binder import Binder
+from collectors.gpus.host_driver import HostDriver, in_pod
 from collectors.gpus.nvml import NvmlSource
+from collectors.gpus.restarts import ContainerRestarts
 from collectors.gpus.roster import Roster
 from collectors.gpus.survey import Device, GpuSource, Survey, as_samples
 from collectors.host import HostLoad, read_ports, read_text
@@ -71,7 +73,7 @@ def _spare_httpx_its_command_line() -> None:
 
 def gpu_source(settings: CollectSettings) -> GpuSource:
     if not settings.dcgm_url:
-        return NvmlSource(settings.watchdog_s)
+        return NvmlSource(settings.watchdog_s, HostDriver(settings))
     _spare_httpx_its_command_line()
     from collectors.gpus.dcgm import DcgmSource
 
@@ -104,13 +106,14 @@ class Agent:
         self._load = HostLoad(Path(settings.proc_dir))
         self._operator: OperatorWatch | None = None
         self._roster = Roster(self._node, spool)
+        self._restarts = ContainerRestarts(HostDriver(settings), spool, self._boot_id) if in_pod() else None
         self._stated: dict[type, tuple[NodeEvent, float]] = {}
         self._wake = asyncio.Event()
         # The loop's own pool adds a thread now and then, and each keeps memory of its own.
         self._thread = ThreadPoolExecutor(1)
         self._released_until_s = self._ports_due_s = 0.0
         self._shed = 0, 0.0
-        self._may_wait = self._has_read_gpus = False
+        self._may_wait = False
         self._unmeasured_looks: dict[str, int] = {}
         self._problems: tuple[Problem, ...] = ()
 
@@ -134,9 +137,9 @@ class Agent:
                 survey, log_read = await self._look(), asyncio.Event()
                 loops.append(tasks.create_task(self._follow_kernel(log_read)))
                 await _wait(log_read, _START_WAIT_S)
-                self._report(survey)
-                loops.append(tasks.create_task(self._sample(stop)))
-                await stop.wait()
+                if self._goes_on_after(survey):
+                    loops.append(tasks.create_task(self._sample(stop)))
+                    await stop.wait()
                 for loop in loops:
                     loop.cancel()
             # So that the silence that follows isn't taken for a dead node.
@@ -150,11 +153,7 @@ class Agent:
 
     def _watch_operator(self) -> "OperatorWatch | None":
         account_dir = Path(self._settings.service_account_dir)
-        if (
-            not self._settings.dcgm_url
-            and "KUBERNETES_SERVICE_HOST" in os.environ
-            and os.access(account_dir, os.R_OK)
-        ):
+        if not self._settings.dcgm_url and in_pod() and os.access(account_dir, os.R_OK):
             _spare_httpx_its_command_line()
             from collectors.gpus.operator import OperatorWatch
 
@@ -174,22 +173,24 @@ class Agent:
             due_s += ((now_s - due_s) // interval_s + 1) * interval_s
             await _wait(self._wake, due_s - now_s)
             self._wake.clear()
-            survey = await self._look()
-            if self._needs_new_container(survey):
-                logger.warning("the driver was upgraded; exiting, so that a new container gets its library")
+            if not self._goes_on_after(await self._look()):
                 stop.set()
                 return
-            self._report(survey)
 
-    def _needs_new_container(self, survey: Survey) -> bool:
-        """A container keeps the library that it began with. One that never read a GPU stays, and alerts."""
-        mismatched = any(problem.kind == "driver_mismatch" for problem in survey.problems)
-        return mismatched and self._has_read_gpus and "KUBERNETES_SERVICE_HOST" in os.environ
+    def _goes_on_after(self, survey: Survey) -> bool:
+        """Reports the survey, unless all that it shows is that this container's library is outdated."""
+        if self._restarts and self._restarts.is_outdated(survey):
+            logger.warning("the driver was upgraded; exiting, so that a new container gets its library")
+            return False
+        self._report(survey)
+        if self._restarts and self._restarts.is_due(survey, time.monotonic()):
+            logger.warning("this container can't use the node's driver; exiting, so that a new one gets it")
+            return False
+        return True
 
     async def _look(self) -> Survey:
         at_ms = monotonic_ms()
         survey = await self._survey()
-        self._has_read_gpus |= bool(survey.devices)
         survey.problems = self._roster.update(survey, time.time())
         known = self._roster.devices
         bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))

@@ -12,12 +12,13 @@ from typing import get_args
 import httpx
 import pytest
 
+from collectors.agent import gpu_source
 from collectors.gpus import dcgm_page
-from collectors.gpus.nvml import NvmlSource
 from collectors.gpus.roster import Roster
 from collectors.gpus.survey import Device, Survey
 from collectors.host import HostLoad, read_ports
 from collectors.publishing.spool import Spool
+from collectors.settings import CollectSettings
 from schemas.cluster import ProblemKind
 from schemas.events import GpuInfo, Port
 from tests.support.commands import alerts, analyze, run, run_json, service, spawn
@@ -30,7 +31,7 @@ LOST, MISMATCH, NOT_LOADED = 15, 18, 9
 
 def surveys(count=2):
     async def look():
-        source = NvmlSource(watchdog_s=20)
+        source = gpu_source(CollectSettings(watchdog_s=20))
         found = [await asyncio.sleep(0.15) or await source.survey() for _ in range(count)]
         await source.close()
         return found
@@ -215,7 +216,7 @@ def test_a_missing_gpu_is_forgotten_after_a_week_or_in_another_machine():
 
 def test_a_hung_gpu_is_tried_again_and_a_hung_start_is_reported(node):
     async def story():
-        source = NvmlSource(watchdog_s=20)
+        source = gpu_source(CollectSettings(watchdog_s=20))
         await source.survey()
         source._watchdog_s = 0.05
         node.set(1, hang=1)

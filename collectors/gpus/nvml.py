@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from collectors.gpus.host_driver import HostDriver
 from collectors.gpus.nvml_protocol import Answer, Failed, Read, Started
 from collectors.gpus.survey import Survey
 from schemas.cluster import Problem
@@ -34,7 +35,8 @@ class _SetAside(NamedTuple):
 
 
 class NvmlSource:
-    def __init__(self, watchdog_s: float) -> None:
+    def __init__(self, watchdog_s: float, driver: HostDriver) -> None:
+        self._driver = driver
         self._watchdog_s = watchdog_s
         self._child: Process | None = None
         self._killed: list[Process] = []
@@ -91,7 +93,8 @@ class NvmlSource:
             return None
         await self._end_child()
         if isinstance(answer, Failed):
-            return Problem("driver_hung" if answer.kind == "gpu_hung" else answer.kind, answer.detail)
+            kind = "driver_hung" if answer.kind == "gpu_hung" else answer.kind
+            return self._driver.explain(Problem(kind, answer.detail))
         return Problem("no_gpus", "the driver is loaded but has no GPU")
 
     def _resting(self, index: int) -> Failed | None:

@@ -11,7 +11,7 @@ from collectors.gpus.nvml_protocol import Answer, Failed, Read, Started
 from schemas.cluster import ProblemKind
 
 _DRIVER_ERRORS: dict[int, ProblemKind] = {
-    nvml.NVML_ERROR_LIBRARY_NOT_FOUND: "driver_missing",
+    nvml.NVML_ERROR_LIBRARY_NOT_FOUND: "library_missing",
     nvml.NVML_ERROR_DRIVER_NOT_LOADED: "driver_missing",
     nvml.NVML_ERROR_UNINITIALIZED: "driver_missing",
     nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "driver_mismatch",

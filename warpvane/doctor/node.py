@@ -10,8 +10,8 @@ from pathlib import Path
 
 from collectors.agent import boot_id, gpu_source, node_name
 from collectors.bindings.binder import Binder
+from collectors.gpus.host_driver import HostDriver
 from collectors.gpus.survey import Survey
-from collectors.host import read_text
 from collectors.kernel.xids import KernelXids
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
@@ -22,13 +22,20 @@ from warpvane.doctor.scope import Part, Scope
 from warpvane.doctor.threads import run_async
 
 _DEFAULTS = CollectSettings()
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _SPOOL_BYTES = 1 << 20
 # A log that has been read for this long is readable, however much more it holds.
 _READ_LOG_S = 1
 _END_SAMPLER_S = 5
 _RESET = "look for its Xid in `dmesg`; then drain the node, and reset the GPU or reboot"
+_NO_DRIVER = ("driver_missing", "driver_starting", "driver_not_loaded", "library_missing", "no_gpus")
 _FIXES = {
+    "driver_starting": "wait for the driver's installer; under the GPU Operator, read its driver pod's log",
+    "driver_not_loaded": "install and load NVIDIA's driver, so that `nvidia-smi` works; "
+    "`dmesg | grep NVRM`, or the log of the GPU Operator's driver pod, says why it failed",
+    "library_missing": "a container needs NVIDIA's runtime and NVIDIA_VISIBLE_DEVICES=all, and must start "
+    "after the driver. Under the GPU Operator set the chart's collector.runtimeClassName=nvidia, or in its "
+    "NRI mode add this namespace to NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES. "
+    "Elsewhere put libnvidia-ml.so.1 on LD_LIBRARY_PATH, or pass --dcgm-url",
     "driver_missing": "install and load NVIDIA's driver, so that `nvidia-smi` works, or pass --dcgm-url. "
     "A container needs NVIDIA's runtime and NVIDIA_VISIBLE_DEVICES=all, or the driver on LD_LIBRARY_PATH",
     "driver_mismatch": "if the driver was upgraded after this container started, restart the container. "
@@ -51,6 +58,7 @@ _NO_GPU = "this is no GPU node"
 class Node:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._settings = scope, scope.settings.collect
+        self._driver = HostDriver(self._settings)
         self._lock = threading.Lock()
         self._looked: Survey | None = None
 
@@ -79,27 +87,21 @@ class Node:
         finally:
             await source.close()
 
-    def _gpus_on_the_bus(self) -> int:
-        return sum(
-            read_text(each / "vendor") == _NVIDIA and read_text(each / "class").startswith(_DISPLAY_CLASS)
-            for each in Path(self._settings.sys_dir).glob("bus/pci/devices/*")
-        )
-
     def _is_meant_to_collect(self) -> bool:
         if self._scope.is_for_a_node or self._settings.dcgm_url or self._settings.node:
             return True
         survey = self._survey()
-        if survey.devices or any(each.kind not in ("driver_missing", "no_gpus") for each in survey.problems):
+        if survey.devices or any(each.kind not in _NO_DRIVER for each in survey.problems):
             return True
         # Every container on a GPU node sees the bus, though few are given the driver.
-        return not self._scope.in_container and self._gpus_on_the_bus() > 0
+        return not self._scope.in_container and self._driver.gpus_on_bus() > 0
 
     def _applies(self, part: Part) -> bool:
         return self._scope.needs(part) or self._is_meant_to_collect()
 
     def check_driver(self) -> Iterator[Finding]:
         survey, source = self._survey(), "dcgm-exporter" if self._settings.dcgm_url else "NVML"
-        on_bus = self._gpus_on_the_bus()
+        on_bus = self._driver.gpus_on_bus()
         if not self._applies(Part.DRIVER):
             where = "this container is given no GPU" if on_bus else "this machine has no NVIDIA GPU"
             yield skipped(source, f"{where} ({survey.problems[0].detail})")

@@ -1,0 +1,54 @@
+"""Asks the kernel why NVML won't start, since NVML can't tell a node's fault from its own container's."""
+
+import os
+from pathlib import Path
+
+from collectors.host import read_text
+from collectors.settings import CollectSettings
+from schemas.cluster import Problem
+from schemas.text import counted
+
+# The GPU Operator builds the module anew at each boot, and gives its own pod about this long for that.
+_DRIVER_START_S = 1200
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+def in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+class HostDriver:
+    def __init__(self, settings: CollectSettings) -> None:
+        self._sys_dir, self._proc_dir = Path(settings.sys_dir), Path(settings.proc_dir)
+
+    def is_loaded(self) -> bool:
+        return read_text(self._sys_dir / "module/nvidia/initstate") == "live"
+
+    def gpus_on_bus(self) -> int:
+        """Less those that are passed through to virtual machines, which need no driver here."""
+        return sum(
+            read_text(each / "vendor") == _NVIDIA
+            and read_text(each / "class").startswith(_DISPLAY_CLASS)
+            and "vfio" not in (each / "driver").resolve().name
+            for each in self._sys_dir.glob("bus/pci/devices/*")
+        )
+
+    def explain(self, problem: Problem) -> Problem:
+        """`problem` is why NVML didn't start."""
+        if problem.kind not in ("library_missing", "driver_missing"):
+            return problem
+        loaded = self.is_loaded()
+        if loaded and problem.kind == "library_missing":
+            return Problem("library_missing", "the driver is loaded, but the collector has no NVML library")
+        if gpus := self.gpus_on_bus():
+            hardware, booting = f"the PCI bus has {counted(gpus, 'NVIDIA GPU')}", self._is_booting()
+            if booting and in_pod():
+                return Problem("driver_starting", f"{hardware}, and the driver is not up yet after a boot")
+            if not (booting or loaded):
+                detail = f"{hardware}, but NVIDIA's kernel module is not loaded ({problem.detail})"
+                return Problem("driver_not_loaded", detail)
+        return Problem("driver_missing", problem.detail)
+
+    def _is_booting(self) -> bool:
+        uptime_s = read_text(self._proc_dir / "uptime").partition(".")[0]
+        return uptime_s.isdecimal() and int(uptime_s) < _DRIVER_START_S
