@@ -124,6 +124,15 @@ def test_each_part_gets_only_its_own_secrets_and_only_real_settings(tmp_path, lo
     assert {"name": "PGSSLMODE", "value": "verify-full"} in migration["env"]
 
 
+@pytest.mark.parametrize(("collector", "asks"), [({}, True), ({"runtimeClassName": "nvidia"}, False)])
+def test_with_no_runtime_class_the_collector_asks_the_nri_plugin_for_the_driver(tmp_path, collector, asks):
+    objects = render(tmp_path, LEAST | {"collector": collector})
+    pod = objects["DaemonSet", "warpvane-collector"]["spec"]["template"]
+    key = f"nvidia.cdi.k8s.io/container.{pod['spec']['containers'][0]['name']}"
+    assert pod["metadata"]["annotations"].get(key) == ("management.nvidia.com/gpu=all" if asks else None)
+    assert str(objects).count("nvidia.cdi.k8s.io") == asks
+
+
 def test_a_further_cluster_on_gke_needs_only_kafka(tmp_path):
     values = {key: LEAST[key] for key in ("cluster", "image", "kafka")} | {"collectorsOnly": True}
     specs = pods(render(tmp_path, values, "--values", CHART / "values-gke.yaml"))

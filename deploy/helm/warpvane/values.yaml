@@ -55,6 +55,7 @@ collector:
   # whose internalTrafficPolicy is Local.
   dcgmUrl: ""
   # nvml: "nvidia" under the GPU Operator, and wherever else that is not the nodes' default runtime.
+  # Leave it empty in the Operator's NRI mode, where the pod asks for the driver with an annotation.
   runtimeClassName: ""
   # nvml: for nodes whose runtime injects no driver, the folder that has lib64/libnvidia-ml.so.1. See values-gke.yaml.
   driverDir: ""

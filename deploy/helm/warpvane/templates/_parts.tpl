@@ -132,5 +132,10 @@ volumes:
   # On a new node the GPUs' devices appear after the pod has started.
   dev: {at: /dev, writable: true, source: {hostPath: {path: /dev, type: Directory}}}
   {{- end }}
+{{- if not (or .driverDir .runtimeClassName) }}
+# The GPU Operator's NRI mode has no RuntimeClass, and gives the driver to the container that this names.
+annotations:
+  nvidia.cdi.k8s.io/container.collector: management.nvidia.com/gpu=all
+{{- end }}
 {{- end }}
 {{- end -}}

@@ -84,7 +84,7 @@ metadata:
   labels:
     {{- merge (include "warpvane.selector" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 4 }}
   annotations:
-    {{- merge (dict "checksum/settings" (include "warpvane.settings" .root | sha256sum)) ($own.podAnnotations | default dict) | toYaml | nindent 4 }}
+    {{- merge (dict "checksum/settings" (include "warpvane.settings" .root | sha256sum)) ($own.podAnnotations | default dict) (.annotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- with .account }}
   serviceAccountName: {{ . }}
