@@ -7,20 +7,18 @@ from contextlib import asynccontextmanager, suppress
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import KafkaError, UnknownTopicOrPartitionError, for_code
+from aiokafka.errors import BrokerResponseError, KafkaError, UnknownTopicOrPartitionError, for_code
+from aiokafka.producer.message_accumulator import BatchBuilder
 
 from schemas.errors import UserError
 from schemas.events import Record, UndecodableError, decode_record, encode_message
-from schemas.kafka import KafkaSettings
+from schemas.kafka import KafkaSettings, telemetry_config
 from schemas.kafka_client import client_options, disconnect, ensure_topic
+from schemas.kafka_errors import NO_TIME_LIMITS, write_failure
 from schemas.kafka_probe import diagnose
 
 # A live topic stamps records itself. This one keeps ours, takes them from any date, and never expires them.
-_TOPIC_CONFIG = {
-    "message.timestamp.type": "CreateTime",
-    "message.timestamp.after.max.ms": str(2**63 - 1),
-    "retention.ms": "-1",
-}
+_TOPIC_CONFIG = telemetry_config("CreateTime", days=0) | NO_TIME_LIMITS
 _BATCH_BYTES = 512_000
 _DESCRIBE_TRIES = 50
 
@@ -109,9 +107,16 @@ async def send_in_order(producer: AIOKafkaProducer, topic: str, records: Iterabl
         value = encode_message(message)
         while batch.append(key=None, value=value, timestamp=time_ms) is None:
             # One batch at a time, so that a failure leaves no hole before the last record delivered.
-            await (await producer.send_batch(batch, topic, partition=0))
+            await _deliver(producer, topic, batch)
             batch = producer.create_batch()
         sent += 1
     if batch.record_count():
-        await (await producer.send_batch(batch, topic, partition=0))
+        await _deliver(producer, topic, batch)
     return sent
+
+
+async def _deliver(producer: AIOKafkaProducer, topic: str, batch: BatchBuilder) -> None:
+    try:
+        await (await producer.send_batch(batch, topic, partition=0))
+    except BrokerResponseError as error:
+        raise write_failure(topic, error.errno, is_live=False) from error

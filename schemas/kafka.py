@@ -90,6 +90,16 @@ def retention(days: int) -> dict[str, str]:
     return {"retention.ms": str(days * DAY_MS or -1)}
 
 
+def telemetry_config(timestamp_type: Literal["LogAppendTime", "CreateTime"], days: int) -> dict[str, str]:
+    """A broker may compact new topics by default, and such a topic refuses telemetry, which has no keys."""
+    return {"message.timestamp.type": timestamp_type, "cleanup.policy": "delete"} | retention(days)
+
+
+def alter_command(topic: str, setting: str) -> str:
+    """The tool takes the address and login that its user knows, which need not be ours."""
+    return f"`kafka-configs.sh --bootstrap-server HOST:PORT --alter --topic {topic} --add-config {setting}`"
+
+
 def check_cluster_name(cluster: str) -> str:
     if not re.fullmatch(_CLUSTER, cluster):
         raise UserError(f"cluster name {cluster!r} must be 1 to 63 lower-case letters, digits and hyphens")

@@ -21,6 +21,7 @@ from aiokafka.protocol.admin import CreateTopicsRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from schemas.kafka import KafkaSettings
+from schemas.kafka_codes import register_codes
 from schemas.kafka_errors import KafkaRefusedError
 from schemas.secret_files import read_secret
 
@@ -32,6 +33,7 @@ _DISCONNECT_S = 3
 # It logs every failed connection, many times a second. We report the failure once.
 logging.getLogger("aiokafka").propagate = False
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())
+register_codes()
 
 _disconnecting: set[asyncio.Task[None]] = set()
 

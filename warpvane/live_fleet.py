@@ -13,7 +13,7 @@ from collectors.replay import last_record, producing, send_in_order
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.errors import UserError
 from schemas.events import Message, Record, UndecodableError
-from schemas.kafka import KafkaSettings, retention
+from schemas.kafka import KafkaSettings, telemetry_config
 from schemas.kafka_client import ensure_topic
 from schemas.kafka_probe import diagnose
 from schemas.text import listed
@@ -79,7 +79,7 @@ class LiveFleet:
 
     async def _take_up(self, topic: str, site: Site) -> _Story:
         # The history needs its own times, as a replay does. Unlike a replay it never ends, so it expires.
-        config = {"message.timestamp.type": "CreateTime", **retention(self._kafka.telemetry_retention_days)}
+        config = telemetry_config("CreateTime", self._kafka.telemetry_retention_days)
         await ensure_topic(self._kafka, topic, config)
         with suppress(UndecodableError):
             if (last := await last_record(self._kafka, topic)) is None:

@@ -9,13 +9,7 @@ import logging
 from collections.abc import AsyncIterator
 
 from aiokafka import AIOKafkaClient
-from aiokafka.errors import (
-    KafkaError,
-    LeaderNotAvailableError,
-    MessageSizeTooLargeError,
-    NodeNotReadyError,
-    for_code,
-)
+from aiokafka.errors import KafkaError, LeaderNotAvailableError, NodeNotReadyError
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 from msgspec.structs import replace
@@ -24,9 +18,9 @@ from collectors.publishing.sender import UnavailableError
 from collectors.publishing.spool import monotonic_ms
 from schemas.clock import DAY_MS
 from schemas.cluster import Problem
-from schemas.kafka import KafkaSettings, retention
+from schemas.kafka import KafkaSettings, telemetry_config
 from schemas.kafka_client import client_options, disconnect, find_or_create
-from schemas.kafka_errors import KafkaRefusedError
+from schemas.kafka_errors import TOO_LARGE, KafkaFailedError, KafkaRefusedError, write_failure
 from schemas.kafka_probe import diagnose
 
 logger = logging.getLogger(__name__)
@@ -37,7 +31,7 @@ _DEADLINE_S = 5
 
 
 def topic_config(kafka: KafkaSettings) -> dict[str, str]:
-    return {"message.timestamp.type": "LogAppendTime"} | retention(kafka.telemetry_retention_days)
+    return telemetry_config("LogAppendTime", kafka.telemetry_retention_days)
 
 
 class KafkaDestination:
@@ -76,10 +70,10 @@ class KafkaDestination:
         topics = [(self._topic, [(0, record_batch(messages))])]
         request = ProduceRequest(None, _ALL_REPLICAS, self._kafka.request_timeout_s * 1000, topics)
         ((_, ((_, code, _, appended_ms, *_),)),) = (await self._client.send(self._leader, request)).topics
-        if code == MessageSizeTooLargeError.errno:
+        if code in TOO_LARGE:
             await self._produce_in_halves(messages)
         elif code:
-            raise for_code(code)(f"can't write to {self._topic}")
+            raise write_failure(self._topic, code, is_live=True)
         elif appended_ms == _NOT_STAMPED:
             advice = f"set message.timestamp.type=LogAppendTime on {self._topic}, or wrong clocks harm it"
             self.problem = Problem("topic_keeps_node_time", advice)
@@ -100,7 +94,7 @@ class KafkaDestination:
     async def _explained(self) -> AsyncIterator[None]:
         try:
             yield
-        except (KafkaError, KafkaRefusedError, OSError) as error:
+        except (KafkaError, KafkaFailedError, OSError) as error:
             await self.close()
             explained = await diagnose(self._kafka, error)
             # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.

@@ -4,20 +4,15 @@ from collections.abc import Iterator
 
 from schemas.clock import DAY_MS
 from schemas.events import MAX_MESSAGE_BYTES
-from schemas.kafka import KafkaSettings, retention
+from schemas.kafka import KafkaSettings, alter_command, retention
+from schemas.kafka_errors import NO_TIME_LIMITS
 from schemas.text import counted, duration
 from warpvane.doctor.broker import Topic
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 
 _STAMP, _RETENTION = "message.timestamp.type", "retention.ms"
+_MAX_AGE = "message.timestamp.before.max.ms"
 _FOR_EVER = "-1"
-
-
-def _set(topic: Topic, setting: str) -> str:
-    """The tool takes the address and login that its user knows, which need not be ours."""
-    return (
-        f"`kafka-configs.sh --bootstrap-server HOST:PORT --alter --topic {topic.name} --add-config {setting}`"
-    )
 
 
 def keeps_senders_times(topic: Topic) -> bool:
@@ -33,7 +28,9 @@ def judge_topic(kafka: KafkaSettings, topic: Topic, is_live: bool) -> list[Findi
     found = list(_problems(kafka, topic, is_live))
     if topic.config is None:
         detail = f"the settings of {topic.name} can't be read without the ACL DescribeConfigs"
-        return [*found, skipped(topic.name, detail, "run doctor with a login that has it")]
+        needs = f"; a collector's topic needs cleanup.policy=delete and {_STAMP}=LogAppendTime"
+        fix = "run doctor with a login that has it" + needs * kafka.is_telemetry(topic.name)
+        return [*found, skipped(topic.name, detail, fix)]
     kept_ms = int(topic.config.get(_RETENTION, _FOR_EVER))
     facts = [
         counted(len(topic.partitions), "partition"),
@@ -63,16 +60,20 @@ def _problems(kafka: KafkaSettings, topic: Topic, is_live: bool) -> Iterator[Fin
         detail = (
             f"{name} keeps the nodes' own times, so one wrong clock makes every other node's samples late"
         )
-        yield failed(name, detail, _set(topic, f"{_STAMP}=LogAppendTime"))
+        yield failed(name, detail, alter_command(name, f"{_STAMP}=LogAppendTime"))
+    any_age = NO_TIME_LIMITS[_MAX_AGE]
+    if is_telemetry and not is_live and (max_age_ms := config.get(_MAX_AGE, any_age)) != any_age:
+        detail = f"{name} refuses a replay of records that are over {duration(int(max_age_ms) / 1000)} old"
+        yield warning(name, detail, alter_command(name, f"{_MAX_AGE}={any_age}"))
     if is_telemetry and "compact" in config.get("cleanup.policy", ""):
         detail = f"{name} is compacted, so it refuses telemetry, which has no keys"
-        yield failed(name, detail, _set(topic, "cleanup.policy=delete"))
+        yield failed(name, detail, alter_command(name, "cleanup.policy=delete"))
     if (most := int(config.get("max.message.bytes", MAX_MESSAGE_BYTES))) < MAX_MESSAGE_BYTES:
         detail = f"{name} takes {most:,} bytes at once, so an event that is larger would be lost"
-        yield warning(name, detail, _set(topic, f"max.message.bytes={1 << 20}"))
+        yield warning(name, detail, alter_command(name, f"max.message.bytes={1 << 20}"))
     setting = "telemetry_retention_days" if is_telemetry else "anomaly_retention_days"
     days, kept_ms = getattr(kafka, setting), int(config.get(_RETENTION, _FOR_EVER))
     if kept_ms >= 0 and (not days or kept_ms < days * DAY_MS):
         detail = f"{name} keeps records for {duration(kept_ms / 1000)}, and kafka.{setting} is {days}"
-        fix = f"{_set(topic, f'{_RETENTION}={retention(days)[_RETENTION]}')}, or change that setting"
+        fix = f"{alter_command(name, f'{_RETENTION}={retention(days)[_RETENTION]}')}, or change that setting"
         yield warning(name, f"{detail}; a reader that is away for longer loses some", fix)
