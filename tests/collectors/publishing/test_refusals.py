@@ -86,9 +86,9 @@ def test_replay_and_doctor_name_the_setting_and_the_next_replay_is_whole(account
     topic, table = account.kafka.telemetry_topic("old"), write(Scenario(10, 2, 30).csv())
     account.use_certificate().allow_everything().create(topic, REPLAY_TOPIC | wrong)
     done = run("replay", table, "--cluster", "old")
-    assert done.returncode == 2
-    assert cause in (line := done.stderr.splitlines()[-1])
-    (finding,) = (each for each in doctor("kafka", "--cluster", "old") if each["check"] == topic)
+    line = done.stderr.splitlines()[-1]
+    assert (done.returncode, cause in line) == (2, True)
+    (finding,) = (each for each in doctor("kafka") if each["check"] == topic)
     assert f"--add-config {next(iter(wrong))}=" in finding["fix"]
     follow_advice(account, line)
     assert run("replay", table, "--cluster", "old").returncode == 0
