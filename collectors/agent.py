@@ -77,7 +77,7 @@ def gpu_source(settings: CollectSettings) -> GpuSource:
     _spare_httpx_its_command_line()
     from collectors.gpus.dcgm import DcgmSource
 
-    return DcgmSource(settings.dcgm_url, settings.watchdog_s)
+    return DcgmSource(settings.dcgm_url, settings.watchdog_s, node_name(settings))
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

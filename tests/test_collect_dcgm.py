@@ -55,7 +55,7 @@ def real_page(name):
 
 def look(url, timeout_s=60):
     async def once():
-        source = DcgmSource(url, timeout_s)
+        source = DcgmSource(url, timeout_s, "gpu-1")
         survey = await source.survey()
         await source.close()
         return survey
@@ -170,7 +170,7 @@ def test_an_exporter_in_trouble_is_reported_with_its_cause():
 
 def test_values_that_have_stopped_are_not_taken_for_health(monkeypatch):
     async def story(server):
-        source, found = DcgmSource(server.url, 60), []
+        source, found = DcgmSource(server.url, 60, "gpu-1"), []
         for now_s, energies in [(0, [5, 5]), (200, [6, 5]), (400, [7, 5]), (800, [7, 5]), (810, [8, 2**63])]:
             monkeypatch.setattr(dcgm, "time", SimpleNamespace(monotonic=lambda now_s=now_s: now_s))
             server.page = "".join(

@@ -5,6 +5,7 @@ import time
 
 import httpx
 
+from collectors.gpus.dcgm_hosts import OwnHost
 from collectors.gpus.dcgm_page import read_page
 from collectors.gpus.dcgm_pulse import FROZEN, Pulse
 from collectors.gpus.survey import Survey
@@ -14,17 +15,19 @@ MAX_PAGE_BYTES = 16 << 20
 
 
 class DcgmSource:
-    def __init__(self, url: str, timeout_s: float) -> None:
+    def __init__(self, url: str, timeout_s: float, node: str) -> None:
         parsed = httpx.URL(url)
         self._url = parsed if parsed.path != "/" else parsed.copy_with(path="/metrics")
         self._timeout_s = timeout_s
         self._client: httpx.AsyncClient | None = None
         self._pulse = Pulse()
+        self._own_host = OwnHost(node)
 
     async def survey(self) -> Survey:
         try:
             async with asyncio.timeout(self._timeout_s):
                 page = await self._fetch()
+            devices = await asyncio.to_thread(read_page, page, self._own_host.select)
         except TimeoutError:
             return self._failed(f"no whole page within {self._timeout_s:g} s")
         except httpx.HTTPError as error:
@@ -33,7 +36,7 @@ class DcgmSource:
             return self._failed("can't connect" if refused else type(error).__name__)
         except ValueError as error:
             return self._failed(str(error))
-        if not (devices := await asyncio.to_thread(read_page, page)):
+        if not devices:
             detail = f"the page at {self._url.netloc.decode()} has no DCGM metrics"
             return Survey(problems=[Problem("no_gpus", detail)])
         return self._pulse.check(devices, time.monotonic()) or self._failed(f"its page {FROZEN}")

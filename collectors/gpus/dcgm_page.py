@@ -6,8 +6,10 @@ lines: it doesn't escape label values, and it writes an error's text in place of
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
 from math import isfinite
+from typing import NamedTuple
 
 from collectors.gpus.dcgm_card import Card, Series
 from collectors.gpus.survey import Device
@@ -75,13 +77,22 @@ _LINE = re.compile(r"\s*(DCGM_\w+)\{(.*)\}\s+(\S+)")
 _LABEL = re.compile(r'\b(\w+)="(.*?)"(?=\s*(?:,\s*\w+="|,?\s*$))')
 
 
-def read_page(page: str) -> list[Device]:
-    by_gpu: dict[str, list[tuple[Series, float | None]]] = defaultdict(list)
-    for line in page.splitlines():
-        match = _LINE.match(line) if len(line) <= MAX_LINE_CHARS else None
-        series = match and series_of(match[1], read_labels(match[2]))
-        if match and series and (series.gpu in by_gpu or len(by_gpu) < MAX_GPUS_PER_NODE):
-            by_gpu[series.gpu].append((series, _value(series, match[3])))
+class Line(NamedTuple):
+    series: Series
+    value: float | None
+
+
+def read_page(page: str, select: Callable[[list[Line]], list[Line]] = list) -> list[Device]:
+    """`select` picks one host's lines."""
+    lines = []
+    for text in page.splitlines():
+        match = _LINE.match(text) if len(text) <= MAX_LINE_CHARS else None
+        if match and (series := series_of(match[1], read_labels(match[2]))):
+            lines.append(Line(series, _value(series, match[3])))
+    by_gpu: dict[str, list[Line]] = defaultdict(list)
+    for line in select(lines):
+        if line.series.gpu in by_gpu or len(by_gpu) < MAX_GPUS_PER_NODE:
+            by_gpu[line.series.gpu].append(line)
     devices = (Card([each for each, _ in own]).device([value for _, value in own]) for own in by_gpu.values())
     return sorted(devices, key=lambda device: device.info.index or 0)
 

@@ -11,6 +11,7 @@ from collectors.recordings.collected import is_collected
 from collectors.recordings.exporter.page_file import is_page
 from collectors.recordings.exporter.series_table import SeriesHeader, find_series_header
 from collectors.recordings.header import Header, find_header
+from collectors.recordings.identity import REAL_UUID
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.smi_xml import XML_HEAD_LINES, is_smi_xml
 from collectors.recordings.text_file import HEAD_LINES, STANDARD_INPUT, NotTextError, TextFile
@@ -22,8 +23,6 @@ MAX_FILES = 20_000
 MAX_FOLDER_DEPTH = 8
 # Well under the 256 open files that some systems allow.
 _OPEN_FILES = 64
-# One that was masked before it was shared tells nothing of its node.
-_UUID = re.compile(r"GPU-(?!0{6})[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _HOST_LABEL = re.compile(r'(?i)\b(?:hostname|instance|node)(?:="+(?!localhost")[^"]|[,;\t"]|$)')
 
 Shape = Header | SeriesHeader | Literal["collected", "xml", "page", "other"]
@@ -90,7 +89,7 @@ def open_inputs(
             continue
         head = "".join(line for _, line in file.head) if shape != "other" else ""
         names_host = shape.names_host if isinstance(shape, Header) else bool(_HOST_LABEL.search(head))
-        yield Input(file, shape, in_folder, names_host and shape != "xml", _UUID.findall(head)[:256])
+        yield Input(file, shape, in_folder, names_host and shape != "xml", REAL_UUID.findall(head)[:256])
         if count >= _OPEN_FILES:
             file.rest()
 

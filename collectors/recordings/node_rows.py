@@ -1,15 +1,19 @@
 """Sorts the rows of all tables by node and time, and fills in what only all of a node's rows can tell."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.recordings.identity import HostIndex, Sighting, is_placeholder
 from collectors.recordings.joining import Joiner
-from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
+from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore, too_many_gpus
 from collectors.recordings.runs import infer_runs
 from collectors.recordings.table_events import recording_stops, sampling_interval_ms
+from schemas.events import MAX_GPUS_PER_NODE
 from schemas.text import counted
 
 
@@ -21,11 +25,31 @@ class NodeRows(NamedTuple):
     last_rows: dict[int, int]
 
 
-def arrange_rows(
-    store: RowStore, rows: Rows, unnamed_node: str, files: list[range], warn: Callable[[str], None]
-) -> Iterator[tuple[str, NodeRows]]:
-    """`files` has the rows of each file whose end may come before the recording's."""
+def nodes_of_gpus(
+    store: RowStore, rows: Rows, files: dict[Path, range], unnamed_node: str, index: HostIndex
+) -> list[str]:
+    """`files` has each file's rows, in order."""
     names = [gpu.host or unnamed_node for gpu in store.gpus]
+    paths, starts = list(files), [span.start for span in files.values()]
+    order = np.argsort(rows.gpu, kind="stable")
+    sightings = {}
+    for gpu, own in enumerate(np.split(order, np.cumsum(np.bincount(rows.gpu))[:-1])):
+        if len(own):
+            name, info = names[gpu], store.gpus[gpu].info
+            anonymous = is_placeholder(name)
+            # Each container on a host counts its GPUs from 0, so the bus id is the surer where there is one.
+            slot = info.pci if info.index is None or (info.pci and not anonymous) else info.index
+            uuid = info.uuid if info.uuid and info.uuid.startswith("GPU-") else None
+            path = paths[bisect_right(starts, int(own[0])) - 1]
+            sightings[gpu] = Sighting(name, path, uuid, slot, np.sort(rows.time_ms[own]), anonymous)
+    placed = dict(zip(sightings, index.place(list(sightings.values())), strict=True))
+    return [placed.get(gpu, name) for gpu, name in enumerate(names)]
+
+
+def arrange_rows(
+    store: RowStore, rows: Rows, names: list[str], files: list[range], warn: Callable[[str], None]
+) -> Iterator[tuple[str, NodeRows]]:
+    """`names` has each GPU's node, and `files` the rows of each file that may end before the recording."""
     # A file that names no host may turn out to be of the same GPUs as one that does.
     firsts: dict[tuple[str, str], int] = {}
     same = [firsts.setdefault((name, store.gpus[gpu].info.id), gpu) for gpu, name in enumerate(names)]
@@ -40,6 +64,8 @@ def arrange_rows(
     for node, own in zip(nodes.tolist(), np.split(order, stops[:-1]), strict=False):
         gpus = rows.gpu[own]
         numbers = sorted(np.unique(gpus).tolist(), key=lambda gpu: store.gpus[gpu].info.index or 0)
+        if len(numbers) > MAX_GPUS_PER_NODE:
+            raise too_many_gpus()
         joined = {gpu: joiner.join(own[gpus == gpu]) for gpu in numbers}
         by_gpu = {gpu: _without_copies(rows, its) for gpu, its in joined.items()}
         if not by_gpu:

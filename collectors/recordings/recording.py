@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from math import isnan
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +14,12 @@ from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.exporter.series_table import SeriesHeader, SeriesTableReader
 from collectors.recordings.header import Header
 from collectors.recordings.hosts import Hosts
+from collectors.recordings.identity import HostIndex
 from collectors.recordings.inputs import Input, open_inputs
 from collectors.recordings.kernel_log import KernelLog, KernelLogReader
 from collectors.recordings.log_events import log_events, with_gauge_xids
 from collectors.recordings.log_stamps import StampReader
-from collectors.recordings.node_rows import arrange_rows
+from collectors.recordings.node_rows import arrange_rows, nodes_of_gpus
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.rows import RowStore
 from collectors.recordings.smi_xml import SmiXmlReader
@@ -55,7 +56,7 @@ class Recording:
         """`paths` may be folders, or `-` for standard input."""
         self._options = options
         self._store, self._collected = store, collected = RowStore(), Collected()
-        self._table_rows: list[range] = []
+        self._table_rows: dict[Path, range] = {}
         self._notes: dict[str, dict[str, None]] = {}
         self._passed_over: list[str] = []
         inputs = list(open_inputs(paths, options, on_read, self._passed_over.append))
@@ -64,7 +65,8 @@ class Recording:
         if history and readings:
             raise readings[0].file.error("only kernel logs can go with --prometheus, and this has readings")
         hosts = Hosts((each for each in readings if each.shape != "collected"), options.node, warn)
-        saved, scrapes = SavedSeries(), Scrapes(collected.add, options.gpu_model)
+        self._index = index = HostIndex(options.node)
+        saved, scrapes = SavedSeries(), Scrapes(collected.add, index, options.gpu_model)
         others = self._read(inputs, hosts, saved)
         if history:
             history(scrapes, warn)
@@ -84,11 +86,18 @@ class Recording:
         self.has_cluster_state = collected.saw_cluster_state
         self.skipped_lines = sum(file.skipped_lines for file in self._files)
         # Where there is one table and nothing else, nothing can follow its end.
-        files = self._table_rows if len(inputs) > 1 else []
-        self._nodes = dict(arrange_rows(store, rows, hosts.only_node, files, warn))
+        files = list(self._table_rows.values()) if len(inputs) > 1 else []
+        names = nodes_of_gpus(store, rows, self._table_rows, hosts.only_node, index)
+        self._nodes = dict(arrange_rows(store, rows, names, files, warn))
         self.gpus = [*self._gpus()]
         end_ms = max(self._sampled_ms, default=None)
-        logged = log_events([log for _, log in logs], hosts.of_log, options.boot_time_ms, end_ms, warn)
+
+        node_of_log = cache(index.node_of_log)
+
+        def node_of(log: KernelLog, host: str) -> str:
+            return node_of_log(hosts.of_log(log, host), log.file.path)
+
+        logged = log_events([log for _, log in logs], node_of, options.boot_time_ms, end_ms, warn)
         self._log_events = with_gauge_xids(logged, scrapes.xids)
         self.xids = [
             *collected.xids,
@@ -150,7 +159,7 @@ class Recording:
                 self._pass_over(each, error)
             file.rest()
             if self._store.count > first:
-                self._table_rows.append(range(first, self._store.count))
+                self._table_rows[file.path] = range(first, self._store.count)
         return [each for each in inputs if each.shape == "other"]
 
     def _pass_over(self, each: Input, cause: FileError) -> None:
@@ -184,6 +193,7 @@ class Recording:
                 for (node, _, _), each in problems
                 if each.kind != "stopped"
             ],
+            list(self._index.notes()),
             [f"passed over {cause}" for cause in self._passed_over],
             [
                 f"{file.name}: skipped {counted(file.skipped_lines, 'line')}; {file.first_skip}"

@@ -13,6 +13,7 @@ from schemas.events import MAX_GPUS_PER_NODE, Binding, GpuInfo
 
 MAX_ROWS = 50_000_000
 MAX_GPUS = 200_000
+_MAX_GPUS_PER_NAME = 2048
 # A row's holder is a number into `RowStore.holders`, or one of these.
 FREE, NOT_RECORDED = -1, -2
 
@@ -76,7 +77,9 @@ class RowStore:
         if not info.uuid and (number := self.find(host, info)) is not None:
             return number
         if info.id not in on_host:
-            if len(on_host) >= MAX_GPUS_PER_NODE or len(self.gpus) >= MAX_GPUS:
+            # GPUs with UUIDs may yet turn out to be of several hosts with one name.
+            most = _MAX_GPUS_PER_NAME if info.uuid else MAX_GPUS_PER_NODE
+            if len(on_host) >= most or len(self.gpus) >= MAX_GPUS:
                 raise too_many_gpus()
             on_host[info.id] = len(self.gpus)
             self.gpus.append(GpuKey(host, info))

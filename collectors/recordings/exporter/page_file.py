@@ -10,6 +10,7 @@ from math import nan
 from collectors.gpus.dcgm_page import MAX_LINE_CHARS, metric_of, read_labels
 from collectors.recordings.explanation import not_used
 from collectors.recordings.exporter.saved_series import Saved, SavedSeries
+from collectors.recordings.identity import REAL_UUID
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.text_file import NoMetricError, TextFile
 from collectors.recordings.timestamps import TimeParser, time_in_name
@@ -54,10 +55,12 @@ class PageReader:
         self._options = options
         self._page_counts: Counter[str] = Counter()
         self._saved_at: set[tuple[str, int]] = set()
+        self._timelines: dict[str, str] = {}
 
     def read(self, file: TextFile, host: str, say: Callable[[str], None]) -> None:
         self._file, self._say, self._times = file, say, TimeParser.of(self._options)
         self._pages: dict[str, _Page] = {}
+        self._timelines_by_name: dict[str, str] = {}
         self._dated_ms: int | None = None
         known: dict[tuple[str, str], Saved | None] = {}
         readings, ignored = 0, dict[str, None]()
@@ -70,7 +73,7 @@ class PageReader:
             if key not in known:
                 labels = read_labels(key[1])
                 name = key[0] or labels.get("__name__", "")
-                known[key] = self._saved.find(name, labels, host)
+                known[key] = self._saved.find(name, labels, host, file.path)
                 if not metric_of(name):
                     ignored[name] = None
             if saved := known[key]:
@@ -105,20 +108,29 @@ class PageReader:
         if not text.startswith(("#", "```")):
             self._file.skip(number, f"{text[:40]!r} is neither a series nor a time in English or ISO 8601")
 
+    def _timeline(self, saved: Saved) -> str:
+        """A key for the pages that follow one another. A UUID outranks a name, which may be shared or new."""
+        gpu = saved.series.gpu if REAL_UUID.fullmatch(saved.series.gpu) else saved.node
+        in_this_file = self._timelines_by_name.setdefault(saved.node, self._timelines.get(gpu, gpu))
+        return self._timelines.setdefault(gpu, in_this_file)
+
     def _page_time_ms(self, saved: Saved) -> int:
-        page = self._pages.get(saved.node)
+        timeline = self._timeline(saved)
+        page = self._pages.get(timeline)
         if not (page and page.take(saved)):
-            page = self._pages[saved.node] = _Page(self._next_ms(saved.node, page), saved.series.metric)
+            page = self._pages[timeline] = _Page(self._next_ms(timeline, page), saved.series.metric)
             page.take(saved)
         return page.time_ms
 
-    def _next_ms(self, node: str, before: _Page | None) -> int:
+    def _next_ms(self, timeline: str, before: _Page | None) -> int:
         interval_ms = (self._options.interval_s or 0) * 1000
         if self._dated_ms is not None and not before:
             return self._dated_ms
         if interval_ms:
-            self._page_counts[node] += 1
-            first_ms = before.time_ms + interval_ms if before else (self._page_counts[node] - 1) * interval_ms
+            self._page_counts[timeline] += 1
+            first_ms = (
+                before.time_ms + interval_ms if before else (self._page_counts[timeline] - 1) * interval_ms
+            )
             return round(first_ms)
         if before:
             unread = f" ({self._file.first_skip})" if self._file.first_skip else ""
@@ -128,7 +140,7 @@ class PageReader:
         if (named_ms := time_in_name(self._file.path.name, self._times)) is not None:
             self._say("timed by the file's name")
             return named_ms
-        moment = node, self._file.modified_ms // _SAME_MOMENT_MS
+        moment = timeline, self._file.modified_ms // _SAME_MOMENT_MS
         if moment in self._saved_at:
             raise UserError(
                 "its page has no time, and was saved in the same second as another of that node; "

@@ -11,12 +11,12 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from collectors.gpus.dcgm_labels import as_served
 from collectors.gpus.dcgm_page import clean_labels, metric_of, series_of
 from collectors.recordings.exporter.histories import History
-from collectors.recordings.exporter.labels import as_served
 from collectors.recordings.exporter.prometheus_api import PrometheusApi, Result, TooMuchError
 from collectors.recordings.exporter.scrapes import Scrapes
-from collectors.recordings.exporter.targets import ByNode, Failures, OneJob, Up, target_of
+from collectors.recordings.exporter.targets import ByNode, Failures, OneJob, Up, by_host, target_of
 from collectors.recordings.exporter.workloads import Named, Owner, Workloads
 from collectors.recordings.hosts import UNNAMED_NODE
 from collectors.recordings.rows import MAX_ROWS
@@ -133,7 +133,7 @@ class PrometheusHistory:
             node, labels = as_served(scraped, (*target_of(scraped), scraped.get("pod")) in exporter_pods)
             if len(points[0]) and (series := series_of(name, labels)):
                 by_node[node or UNNAMED_NODE].append(History(series, *points))
-        by_node = self._one_job(by_node)
+        by_node = by_host(self._one_job(by_node), scrapes.hosts, {})
         self._check_size(scrapes.rows, by_node, stretch, steps_left)
         self._find_owners(scrapes.workloads, chain.from_iterable(by_node.values()), stretch)
         failed_ms = self._failures.by_node((each for each in ups if len(each.times_ms)), by_node)

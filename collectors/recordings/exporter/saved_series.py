@@ -2,16 +2,17 @@
 
 from array import array
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from collectors.gpus.dcgm_card import Series
+from collectors.gpus.dcgm_labels import as_served
 from collectors.gpus.dcgm_page import series_of
 from collectors.recordings.exporter.histories import History
-from collectors.recordings.exporter.labels import as_served
 from collectors.recordings.exporter.scrapes import Scrapes
-from collectors.recordings.exporter.targets import OneJob
+from collectors.recordings.exporter.targets import OneJob, by_host
 from collectors.recordings.shapes import MAX_SINGLE_READINGS
 from schemas.errors import UserError
 from schemas.text import listed
@@ -24,6 +25,7 @@ class Saved(NamedTuple):
     series: Series
     times_ms: "array[int]"
     values: "array[float]"
+    first_file: Path
 
 
 class SavedSeries:
@@ -41,7 +43,7 @@ class SavedSeries:
         ends_ms = [end(each.times_ms) for each in self._saved.values() if each.times_ms for end in (min, max)]
         return [min(ends_ms), max(ends_ms)] if ends_ms else []
 
-    def find(self, name: str, labels: dict[str, str], host: str) -> Saved | None:
+    def find(self, name: str, labels: dict[str, str], host: str, file: Path) -> Saved | None:
         """None for a series that we don't read. `host` is for one that names none."""
         node, labels = as_served(labels)
         if not (series := series_of(name, labels)):
@@ -54,7 +56,7 @@ class SavedSeries:
         if key not in self._saved:
             if len(self._saved) >= MAX_SERIES:
                 raise UserError(f"more than the limit of {MAX_SERIES:,} series")
-            self._saved[key] = Saved(node, series, array("q"), array("d"))
+            self._saved[key] = Saved(node, series, array("q"), array("d"), file)
         return self._saved[key]
 
     def add(self, saved: Saved, time_ms: int, value: float) -> None:
@@ -67,11 +69,13 @@ class SavedSeries:
 
     def play(self, scrapes: Scrapes, unnamed_node: str) -> None:
         by_node: dict[str, list[History]] = defaultdict(list)
-        for node, series, times_ms, values in self._saved.values():
+        files: dict[tuple[str, str], Path] = {}
+        for node, series, times_ms, values, file in self._saved.values():
             if times_ms:
                 order = np.argsort(times_ms, kind="stable")
                 history = History(series, np.asarray(times_ms)[order], np.asarray(values)[order])
                 by_node[node or unnamed_node].append(history)
+                files.setdefault((node or unnamed_node, series.gpu), file)
         self._saved.clear()
-        for node, histories in sorted(OneJob()(by_node).items()):
+        for node, histories in sorted(by_host(OneJob()(by_node), scrapes.hosts, files).items()):
             scrapes.add(node, histories)

@@ -13,6 +13,7 @@ from collectors.kernel.gauge import GaugeXids
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, interval_ms, pages
 from collectors.recordings.exporter.workloads import Workloads
 from collectors.recordings.faults import FAULTS, STOPPED
+from collectors.recordings.identity import HostIndex
 from collectors.recordings.rows import MAX_GPUS, MAX_ROWS, too_many_gpus, too_many_rows
 from collectors.recordings.table_events import MISSED_SAMPLES, RESTATE_MS
 from schemas.cluster import Problem
@@ -23,9 +24,10 @@ _FROZEN = Problem("exporter_unreachable", f"dcgm-exporter's page {FROZEN}")
 
 
 class Scrapes:
-    def __init__(self, emit: Callable[[Timed], None], gpu_model: str | None = None) -> None:
+    def __init__(self, emit: Callable[[Timed], None], hosts: HostIndex, gpu_model: str | None = None) -> None:
         """`gpu_model` is for GPUs that name none."""
         self._model_label = {"model": gpu_model} if gpu_model else {}
+        self.hosts = hosts
         self.workloads = Workloads()
         # Kept apart, since a kernel log may tell of the same ones.
         self.xids: list[Timed] = []

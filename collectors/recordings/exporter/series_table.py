@@ -21,6 +21,8 @@ from schemas.text import clean_name
 _TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")
 # With one of these a GPU may have several holders, or `pod` is not its holder. A plain table can't say so.
 _HOLDER_LABELS = {"pod_name", "exported_pod", "hpc_job", "GPU_I_ID", "vgpu"}
+# Where hosts share a `Hostname`, the target tells which GPUs belong together.
+_HOST_LABELS = {"Hostname", "instance"}
 _SPELLINGS = {name.lower(): name for name in ("UUID", "Hostname", "modelName", "GPU_I_ID", "GPU_I_PROFILE")}
 _OUR_OWN_COLUMNS = {"workload", "team", "class"}
 
@@ -45,7 +47,8 @@ def find_series_header(file: TextFile, options: ReadOptions) -> SeriesHeader | N
             ):
                 return SeriesHeader(number, delimiter, cells)
             names = [_spelled(cell) for cell in cells]
-            if metric_and_value(names) and {"gpu", "UUID"} & set(names) and _HOLDER_LABELS & set(names):
+            needs_labels = _HOLDER_LABELS & set(names) or set(names) >= _HOST_LABELS
+            if metric_and_value(names) and {"gpu", "UUID"} & set(names) and needs_labels:
                 return None if _OUR_OWN_COLUMNS & set(names) else SeriesHeader(number, delimiter, names)
     return None
 
@@ -121,7 +124,7 @@ class SeriesTableReader:
         )
 
     def _find(self, name: str, labels: dict[str, str]) -> tuple[Saved, Cells] | None:
-        if not (saved := self._saved.find(name, labels, self._host)):
+        if not (saved := self._saved.find(name, labels, self._host, self._file.path)):
             self._ignored[name] = None
             return None
         if name not in self._cells:

@@ -1,13 +1,16 @@
 """Prometheus scrapes targets, not nodes. Two jobs may scrape one exporter, and an address may be reused."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.gpus.dcgm_labels import host_names, scrape_target
 from collectors.recordings.exporter.histories import History
+from collectors.recordings.identity import HostIndex, Sighting, is_placeholder
 from collectors.recordings.joining import nearest
 from schemas.clock import MINUTE_MS
 
@@ -21,6 +24,35 @@ ByNode = dict[str, list[History]]
 
 def target_of(labels: dict[str, str]) -> Target:
     return labels.get("job", ""), labels.get("instance", "")
+
+
+def by_host(by_name: ByNode, index: HostIndex, files: Mapping[tuple[str, str], Path]) -> ByNode:
+    """The same series by their hosts' nodes. `files` has where each name's GPUs were first read."""
+    by_gpu: dict[tuple[str, str | Path, str, str], list[History]] = defaultdict(list)
+    for name, histories in by_name.items():
+        for each in histories:
+            gpu, _, _, labels = each.series
+            origin = scrape_target(labels) or files.get((name, gpu), "")
+            by_gpu[name, origin, gpu, labels.get("gpu", "")].append(each)
+    sightings = [
+        Sighting(
+            name,
+            origin,
+            gpu if gpu.startswith("GPU-") else None,
+            int(slot) if slot.isdecimal() else slot or None,
+            np.unique(np.concatenate([each.times_ms for each in own])),
+            is_placeholder(name) or _says_only_localhost(own[0].series.labels),
+        )
+        for (name, origin, gpu, slot), own in by_gpu.items()
+    ]
+    by_node: ByNode = defaultdict(list)
+    for node, own in zip(index.place(sightings), by_gpu.values(), strict=True):
+        by_node[node] += own
+    return by_node
+
+
+def _says_only_localhost(labels: dict[str, str]) -> bool:
+    return "Hostname" in labels and not host_names(labels)
 
 
 class OneJob:
