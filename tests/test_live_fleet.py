@@ -42,7 +42,7 @@ def minutes(records):
 
 def test_a_restart_goes_on_with_the_same_story(deployment, monkeypatch):
     # The broker would delete what is this old.
-    monkeypatch.setattr(live_fleet, "retention", lambda _: {"retention.ms": "-1"})
+    monkeypatch.setattr(live_fleet, "telemetry_config", lambda *_: {"retention.ms": "-1"})
     assert minutes(play_until(deployment, 0)) == set(range(-90, 0))
     resumed = play_until(deployment, 10)
     assert minutes(resumed) == set(range(-90, 10))
