@@ -1,6 +1,7 @@
 """Tells recorded hosts apart by their GPUs, since two may share a name and one may change its name."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -44,6 +45,11 @@ class Sighting(NamedTuple):
 def is_placeholder(name: str) -> bool:
     """Many hosts have it, at once or in turn."""
     return bool(LOOPBACK.fullmatch(name) or _IP_ADDRESS.fullmatch(name))
+
+
+def _folded(name: str) -> str:
+    """As in DNS, letter case and a final dot make no other host."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def _is_made_up(name: str) -> bool:
@@ -105,9 +111,13 @@ class HostIndex:
         self._by_name: dict[str, dict[_Host, None]] = defaultdict(dict)
         self._nodes: set[str] = set()
         self._guessed: dict[str, None] = {}
+        self._spellings = {_folded(forced_node): forced_node} if forced_node else {}
 
     def place(self, sightings: Sequence[Sighting]) -> list[str]:
         """Each one's node."""
+        counts = Counter(each.name for each in sightings).most_common()
+        spelled = {name: self._spellings.setdefault(_folded(name), name) for name, _ in counts}
+        sightings = [each._replace(name=spelled[each.name]) for each in sightings]
         hosts: dict[int, _Host] = {}
         known = len(self._hosts)
         for group in self._groups(sightings):
@@ -129,7 +139,7 @@ class HostIndex:
 
     def node_of_log(self, name: str, log: Path) -> str:
         """Of several hosts with that name, the one whose readings lie beside the log."""
-        hosts = list(self._by_name.get(name, ()))
+        hosts = list(self._by_name.get(self._spellings.get(_folded(name), name), ()))
         stem = log.name.partition(".")[0]
         for pattern in (None, "", stem):
             near = [host for host in hosts if pattern is None or _has_file(host, log.parent, pattern)]

@@ -129,6 +129,10 @@ def test_untimed_pages_of_namesakes_run_side_by_side_and_a_log_goes_to_the_host_
     assert sorted(machines(result).values()) == ["aa", "bb"]
 
 
+def test_a_row_that_spells_its_hosts_name_otherwise_makes_no_node(write):
+    assert machines(analyze(write(table(host("a", "n1")).replace(",n1,", ",N1.,", 1)))) == {"n1": "aa"}
+
+
 def test_more_namesakes_than_one_node_could_hold_are_read(write):
     some = [each for n in range(17) for each in host(chr(65 + n), "localhost", stop=1, gpus=8)]
     nodes = [gpu["node"] for gpu in analyze(write(table(some)))["gpus"]]
