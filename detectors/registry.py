@@ -8,7 +8,7 @@ from detectors.hardware.gpu_lost import GpuLost, UnlistedGpu
 from detectors.hardware.gpus_unadvertised import GpusUnadvertised
 from detectors.hardware.link_errors import LinkErrors
 from detectors.hardware.memory_errors import MemoryErrors
-from detectors.hardware.node_silent import NodeSilent
+from detectors.hardware.node_silent import NeverWatched, NodeSilent
 from detectors.hardware.overheating import Overheating
 from detectors.hardware.power_limit import PowerLimit
 from detectors.hardware.repeat_offender import RepeatOffender
@@ -36,6 +36,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     GpuLost,
     UnlistedGpu,
     NodeSilent,
+    NeverWatched,
     GpusUnadvertised,
     Overheating,
     Throttling,

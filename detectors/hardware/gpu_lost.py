@@ -1,23 +1,20 @@
 """A GPU is gone or unreadable while its node still reports."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from detectors.base import Detector
 from detectors.baselines import Baselines
 from detectors.causes import (
     broke_node,
     near_on_gpu,
 )
-from detectors.cluster import Cluster, Node, Tuned
+from detectors.cluster import Node, Tuned
 from detectors.columns import Column
-from detectors.events import Event, NodeEvent, NodeRemoved, StatusReported
-from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
+from detectors.findings import Explanation
 from detectors.groups import group_count
-from detectors.settings import DetectorSettings, Seconds
-from detectors.state import Section, from_section, to_section
+from detectors.hardware.unlisted import UnlistedDetector
+from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.verdicts import (
     CRITICAL,
     RESTARTS_WAIT,
@@ -113,80 +110,32 @@ def _explain(window: Window, case: Case) -> Explanation:
     )
 
 
-class UnlistedGpu(Detector):
-    """GPUs that were already broken when their node was first heard from, and so are in no inventory."""
+class UnlistedGpu(UnlistedDetector):
+    """GPUs that were already broken when their node was first heard from."""
 
     kind = GpuLost.kind
-    other_name = "unlisted"
+    other_name = "unlisted_gpu"
     settings = GpuLostSettings
-    listens_to = (StatusReported, NodeRemoved)
+    severity = Severity.CRITICAL
 
-    def __init__(self, cluster: Cluster) -> None:
-        super().__init__(cluster)
-        self._broken_since_ms: dict[str, int] = {}
+    def hold_s(self, profile: Profile) -> int:
+        return profile.of(GpuLostSettings).hold_s
 
-    @classmethod
-    def section(cls) -> str:
-        return cls.kind
-
-    def save(self) -> Section:
-        return to_section(self._broken_since_ms)
-
-    def restore(self, saved: Section) -> bool:
-        self._broken_since_ms = (found := from_section(saved, dict[str, int])) or {}
-        return found is not None
-
-    def observe(self, event: Event) -> Sequence[Finding]:
-        assert isinstance(event, NodeEvent)
-        node, problems = event.node, self.cluster.problems(event.node.name)
-        subject, broken = (
-            f"{self.name()}:{node.name}",
-            [each for each in problems if _is_unlisted(each, node)],
+    def explain(self, node: Node, problem: Problem) -> Explanation | None:
+        # A driver that is merely missing is left out, since that is how a node with no GPUs looks.
+        if driver := problem.kind in ("driver_mismatch", "driver_hung", "driver_not_loaded"):
+            is_unlisted = not node.gpus
+        else:
+            # A GPU that has dropped out of the inventory is the likelier subject, and has its own incident.
+            known = problem.gpu or any(gpu.dropped_ms for gpu in node.gpus.values())
+            is_unlisted = problem.kind in GPU_PROBLEMS and not known
+        if not is_unlisted:
+            return None
+        return Explanation(
+            f"{'No GPU' if driver else 'A GPU'} on {node.name} has {'ever' if driver else 'never'} given "
+            f"readings: {problem.detail.rstrip('.')}.",
+            _DRIVER_ACTIONS.get(problem.kind, _REBOOT),
+            blame="driver" if driver else "hardware",
+            reference="what the node's collector says",
+            cause=problem.kind.replace("_", " ") if driver else "no answer",
         )
-        if isinstance(event, NodeRemoved) or not broken:
-            self._broken_since_ms.pop(node.name, None)
-            if isinstance(event, NodeRemoved):
-                return [Cleared(subject=subject, resolution="node_removed")]
-            is_watched = node.gpus and not any(
-                each.kind in ("stopped", "driver_released") for each in problems
-            )
-            return [Cleared(subject=subject, resolution="recovered")] if is_watched else []
-        since_ms = self._broken_since_ms.setdefault(node.name, event.at_ms)
-        profile, incidents = self.cluster.overrides.profile_for("", ()), self.cluster.incidents(self.kind)
-        settings = profile.of(GpuLostSettings)
-        is_named = f"{GpuLost.name()}:{node.name}" in incidents and subject not in incidents
-        if is_named or settings.severity == "off" or event.at_ms - since_ms < 1000 * settings.hold_s:
-            return []
-        explanation = _explain_unlisted(node.name, broken[0])
-        firing = Firing(
-            subject=subject,
-            explanation=explanation,
-            severity=Severity.CRITICAL,
-            profile=profile,
-            started_ms=since_ms,
-            nodes=(node.name,),
-            faults=[GpuFault(node.name, None, Severity.CRITICAL, explanation, since_ms)],
-            boot_id=node.boot_id,
-        )
-        return [firing]
-
-
-def _is_unlisted(problem: Problem, node: Node) -> bool:
-    # A driver that is merely missing is left out, since that is how a node with no GPUs looks.
-    if problem.kind in ("driver_mismatch", "driver_hung"):
-        return not node.gpus
-    # A GPU that has dropped out of the inventory is the likelier subject, and has an incident of its own.
-    known = problem.gpu or any(gpu.dropped_ms for gpu in node.gpus.values())
-    return problem.kind in GPU_PROBLEMS and not known
-
-
-def _explain_unlisted(node: str, problem: Problem) -> Explanation:
-    driver = problem.kind in DRIVER_PROBLEMS
-    return Explanation(
-        f"{'No GPU' if driver else 'A GPU'} on {node} has {'ever' if driver else 'never'} given readings: "
-        f"{problem.detail.rstrip('.')}.",
-        _DRIVER_ACTIONS.get(problem.kind, _REBOOT),
-        blame="driver" if driver else "hardware",
-        reference="what the node's collector says",
-        cause=problem.kind.replace("_", " ") if driver else "no answer",
-    )

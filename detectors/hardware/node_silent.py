@@ -8,11 +8,12 @@ from detectors.baselines import Baselines
 from detectors.causes import (
     broke_node,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import Node, Tuned
 from detectors.columns import Column, Floats
 from detectors.findings import Explanation
 from detectors.groups import group_count
-from detectors.settings import DetectorSettings, Seconds
+from detectors.hardware.unlisted import UnlistedDetector
+from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.verdicts import (
     CRITICAL,
     NOBODY,
@@ -24,10 +25,16 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
+from schemas.cluster import Problem
+from schemas.incidents import Severity
 from schemas.text import counted, duration
 
 _MISSED_SAMPLES = 3
 _LOG_GAP_MS = 60_000
+_NO_LIBRARY = (
+    "collector has no driver library",
+    "The driver is loaded, so don't reboot. Run `warpvane doctor` where the collector runs for the fix.",
+)
 
 
 class NodeSilentSettings(DetectorSettings, frozen=True):
@@ -84,10 +91,34 @@ class NodeSilent(WindowDetector):
         )
 
 
+class NeverWatched(UnlistedDetector):
+    """A collector that has never had the driver's library lists no GPU that could be missed."""
+
+    kind = NodeSilent.kind
+    other_name = "never_watched"
+    settings = NodeSilentSettings
+    severity = Severity.WARNING
+
+    def hold_s(self, profile: Profile) -> int:
+        return profile.of(NodeSilentSettings).unused_hold_s
+
+    def explain(self, node: Node, problem: Problem) -> Explanation | None:
+        if node.gpus or problem.kind != "library_missing":
+            return None
+        cause, action = _NO_LIBRARY
+        summary = f"{node.name}'s collector has no NVML library, so nobody has ever watched its GPUs."
+        return Explanation(summary, action, "unknown", "what the node's collector says", cause)
+
+
 def _explain(window: Window, silent_s: Floats, case: Case) -> Explanation:
     site, slot = window.site, case.slots[0]
     lasted, gpus = duration(silent_s[slot]), counted(len(case.members), "GPU")
-    if site.exporter_down[slot]:
+    if any(each.kind == "library_missing" for each in case.notes.problems):
+        cause, action = _NO_LIBRARY
+        summary = (
+            f"{case.node}'s collector has had no NVML library for {lasted}, so nobody watches its {gpus}."
+        )
+    elif site.exporter_down[slot]:
         cause, action = "exporter unreachable", "Restart dcgm-exporter on the node, and read its log."
         summary = (
             f"{case.node} has had no answer from its exporter for {lasted}, so nobody watches its {gpus}."

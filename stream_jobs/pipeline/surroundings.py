@@ -7,7 +7,7 @@ from detectors.cluster import NodeNotes
 from detectors.columns import index_of
 from detectors.slots import Slots
 from detectors.window import Site
-from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS, ClusterNode
+from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, ClusterNode
 from schemas.events import MAX_GPUS_PER_NODE, Samples
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
@@ -84,9 +84,9 @@ class Surroundings:
         for gpu in gpus:
             own = kinds | {kind for kind, named in problems if named == gpu.info.id}
             site.gone[gpu.slot] = gpu.dropped_ms is not None or not own.isdisjoint(GPU_PROBLEMS)
-            site.paused[gpu.slot] = not own.isdisjoint(("driver_released", "stopped"))
+            site.paused[gpu.slot] = not own.isdisjoint(PAUSED_PROBLEMS)
         site.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
-        site.exporter_down[slots] = "exporter_unreachable" in kinds
+        site.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
         if listed:
             site.ready[slots], site.closed[slots] = listed.state == "ready", listed.state != "ready"
             site.advertised[slots] = advertised_gpus(listed)
