@@ -174,6 +174,8 @@ class MemoryRun:
         self.pipeline = Pipeline(cluster, settings, baselines=baselines, for_store=False)
         self._incidents: dict[str, Incident] = {}
         self._ledger: dict[LedgerDelta, Amounts] = {}
+        # Alerts as they stood each time that their trouble had come back, and was not kept quiet.
+        self.returns: dict[tuple[str, int], Incident] = {}
 
     def run(self, records: Iterable[Record]) -> "MemoryRun":
         for count, record in enumerate(records):
@@ -186,6 +188,9 @@ class MemoryRun:
     def _collect(self) -> None:
         output = self.pipeline.take_output(with_use=False)
         self._incidents |= output.incidents
+        for each in (change.incident for change in output.changes if change.incident.is_alert):
+            if each.alerted_at and each.returned_at and each.returned_at > each.alerted_at:
+                self.returns.setdefault((each.id, each.occurrences), each)
         for delta in output.ledger:
             line = delta._replace(**Amounts(0)._asdict())
             self._ledger[line] = delta.amounts.plus(self._ledger.get(line, Amounts(0)))

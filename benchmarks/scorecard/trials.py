@@ -6,10 +6,12 @@ from random import Random
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from benchmarks.scorecard.matching import Alert, Outcome, alerts_of, as_alert, match
 from benchmarks.scorecard.static_rules import StaticRules
 from schemas.events import Record
+from schemas.incidents import Incident
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.simulator.fleet import Simulation
@@ -47,11 +49,18 @@ def judge(
             run.run(chunk)
         if contenders.baselines:
             rules.run(chunk)
-    alerts = {name: alerts_of(run.incidents()) for name, run in runs.items()}
+    alerts = {
+        name: alerts_of([*run.incidents(), *_as_new(run.returns.values())]) for name, run in runs.items()
+    }
     if contenders.baselines:
         alerts |= rules.alerts
     quiet = [as_alert(incident) for incident in runs[OURS].incidents() if not incident.alerted_at]
     return {name: match(own, truth) for name, own in alerts.items()}, quiet
+
+
+def _as_new(returns: Iterable[Incident]) -> list[Incident]:
+    """Trouble that is told again counts as another alert, though it is the same incident."""
+    return [replace(each, opened_at=each.updated_at, alerted_at=each.updated_at) for each in returns]
 
 
 def simulated_trial(name: str, spec: FleetSpec, contenders: Contenders) -> Trial:
