@@ -60,7 +60,7 @@ class Publisher:
             self.output.incidents[incident.id] = incident
             self.output.changes += [Change(change, incident)] if change else []
             for id in {each.caused_by for each in (before, incident) if each and each.caused_by}:
-                if self._index.member_count(id) < _LARGE_GROUP:
+                if self._index.member_count(id) <= _LARGE_GROUP:
                     self._due[id] = at_ms
                 else:
                     self._batched.add(id)
