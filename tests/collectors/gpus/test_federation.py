@@ -28,7 +28,8 @@ WAYS = {
 
 
 def load(host, gpus=8):
-    now_ms = round(time.time()) * 1000
+    # /federate leaves out a sample that is even a moment ahead.
+    now_ms = (int(time.time()) - 1) * 1000
     labels = (gpu_labels(host, gpu) | pod_labels(f"train-{host}") for gpu in range(gpus))
     return [Series("DCGM_FI_DEV_GPU_UTIL", each, {now_ms: 90}) for each in labels]
 
