@@ -1,11 +1,13 @@
 """Laws that every detector keeps, checked on one fleet that has every kind of incident."""
 
 from collections import Counter
+from random import Random
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from detectors import registry
 from detectors.registry import KINDS
 from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, ClusterState, Pod
@@ -153,6 +155,23 @@ def test_a_restart_changes_nothing(log, incidents):
             assert pipeline.restore(saved) == []
     latest |= pipeline.take_output().incidents
     assert latest == {each.id: each for each in incidents}
+
+
+@pytest.mark.parametrize("seed", ["reversed", 1])
+def test_the_order_of_detectors_changes_nothing(log, monkeypatch, seed):
+    def result():
+        pipeline = Pipeline("test", DetectionSettings())
+        for record in log:
+            pipeline.feed(record)
+        return pipeline.take_output().changes, pipeline.baselines.rows()
+
+    expected = result()
+    for name in ("DETECTORS", "STAGES"):
+        parts = getattr(registry, name)
+        monkeypatch.setattr(
+            registry, name, parts[::-1] if seed == "reversed" else Random(seed).sample(parts, len(parts))
+        )
+    assert result() == expected
 
 
 def test_a_restart_changes_no_baseline_that_has_yet_to_learn_anything():

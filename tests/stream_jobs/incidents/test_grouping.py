@@ -28,7 +28,7 @@ def test_a_throttled_rank_its_heat_and_the_imbalance():
     )
 
 
-@pytest.mark.parametrize(("until", "ends"), [(47, 49), (70, None)])
+@pytest.mark.parametrize(("until", "ends"), [(47, 51), (70, None)])
 def test_an_alert_stays_open_while_a_hardware_fault_that_it_named_goes_on(until, ends):
     scenario = Scenario(70).set(10, 30, gpus=[1], **HOT_AND_SLOW).set(44, until, gpus=[1], temperature_c=89)
     (alert,) = paged(scenario)
@@ -124,6 +124,37 @@ def test_they_wait_for_a_fifth_node_that_is_already_suspect():
     fleet = [each.set(10, sm_clock_mhz=700, power_w=220, clock_reasons=0x88) for each in nodes(5)]
     (alert,) = paged(*fleet[:4], fleet[4].set(12, 17, **IDLE))
     assert len(alert.nodes) == 5
+
+
+def test_slow_gpus_share_an_alert_only_with_one_known_cause():
+    def slowed(*reasons):
+        fleet = nodes(len(reasons), 20)
+        return [
+            each.set(clock_reasons=0).set(10, sm_clock_mhz=700, power_w=220, clock_reasons=bits)
+            for each, bits in zip(fleet, reasons, strict=True)
+        ]
+
+    assert sorted((each.cause, len(each.nodes)) for each in paged(*slowed(*[0x88, 0x2] * 5))) == [
+        ("locked clock", 5),
+        ("power brake", 5),
+    ]
+    assert [each.cause for each in paged(*slowed(*[0] * 5))] == ["unknown"] * 5
+
+
+def test_a_groups_window_is_counted_from_its_first_node():
+    assert [(minute_of(each.alerted_at), len(each.nodes)) for each in paged(*rolled_out(20, 1))] == [
+        (5, 11),
+        (16, 9),
+    ]
+
+
+def test_a_member_with_another_fault_leaves_its_group():
+    fleet = rolled_out(6, 0.5)
+    fleet[3].xid(20, 64, 0)
+    assert [(each.cause, minute_of(each.alerted_at)) for each in paged(*fleet)] == [
+        ("Xid 119", 5),
+        ("Xid 64", 20),
+    ]
 
 
 def rolled_out(count, minutes_apart):
