@@ -1,5 +1,6 @@
 """Connections, transactions and migrations, for Postgres (also behind PgBouncer) and SQLite."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,7 +27,8 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, DisconnectionError
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from schemas.errors import UserError
 from schemas.store import StoreUnavailableError
@@ -40,7 +42,8 @@ VERSION_TABLE = "warpvane_schema_version"
 # How long a process may stand still in a transaction, and keep others waiting.
 FROZEN_MS = 30_000
 _BEGIN_WRITING = text(
-    "SELECT set_config('idle_in_transaction_session_timeout', :idle_ms, true),"
+    "SELECT current_setting('transaction_read_only'),"
+    " set_config('idle_in_transaction_session_timeout', :idle_ms, true),"
     f" set_config('lock_timeout', :wait_ms, true), pg_advisory_xact_lock_shared({_WRITER_MARK})"
 )
 # Postgres's own time-out misses a client that froze within a batch of statements, or within an answer.
@@ -60,7 +63,14 @@ _DEADLINES = {
     "tcp_user_timeout": 60_000,
 }
 _LOCK_NOT_AVAILABLE = "55P03"
+# Reports may read a replica on purpose. But an address that led to one only during a failover must be
+# looked up again, so such a connection is kept no longer than this.
+_READ_ONLY_KEPT_S = 2
 _URL_HELP = "database.url must look like postgresql://user:password@host/name or sqlite:///file.db"
+
+
+class EncodingError(UserError):
+    """The database can't hold every name."""
 
 
 class Database:
@@ -71,12 +81,17 @@ class Database:
         server = "" if self.is_sqlite else f"{parsed.host or ''}:{parsed.port or 5432}/"
         self.name = f"{server}{parsed.database or ''}"
         # PgBouncer hands each transaction any connection, so nothing may be prepared on one.
-        options = {"timeout": 30} if self.is_sqlite else {"prepare_threshold": None, **_DEADLINES}
+        # The client's encoding would otherwise follow PGCLIENTENCODING, the URL or the role's default.
+        postgres = {"prepare_threshold": None, "client_encoding": "UTF8", **_DEADLINES}
+        options = {"timeout": 30} if self.is_sqlite else postgres
         self._engine = create_engine(
             parsed, connect_args=options, pool_pre_ping=True, hide_parameters=True, json_serializer=_to_json
         )
         if self.is_sqlite:
             event.listen(self._engine, "connect", _take_over_transactions)
+        else:
+            event.listen(self._engine, "connect", _note_read_only)
+            event.listen(self._engine, "checkout", _drop_if_read_only)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -89,11 +104,7 @@ class Database:
                     # A reader that turns into a writer fails at once instead of waiting its turn.
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 elif write:
-                    # Another service's migration may take any time.
-                    wait_ms = 0 if lock == MIGRATION_LOCK else FROZEN_MS + FROZEN_MS // 10
-                    connection.execute(_BEGIN_WRITING, {"idle_ms": str(FROZEN_MS), "wait_ms": str(wait_ms)})
-                    if lock:
-                        connection.execute(select(func.pg_advisory_xact_lock(lock)))
+                    self._begin_writing(connection, lock)
                 yield connection
         except DBAPIError as error:
             if getattr(error.orig, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
@@ -101,6 +112,17 @@ class Database:
                     connection.execute(_END_FROZEN_WRITERS, {"frozen_ms": FROZEN_MS})
             cause = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
             raise StoreUnavailableError(f"database {self.name}: {cause}") from error
+
+    def _begin_writing(self, connection: Connection, lock: int | None) -> None:
+        # Another service's migration may take any time.
+        wait_ms = 0 if lock == MIGRATION_LOCK else FROZEN_MS + FROZEN_MS // 10
+        # A writer that happens to have nothing to write must still learn that it couldn't.
+        if connection.scalar(_BEGIN_WRITING, {"idle_ms": str(FROZEN_MS), "wait_ms": str(wait_ms)}) == "on":
+            connection.invalidate()
+            self._engine.dispose()
+            raise StoreUnavailableError(f"database {self.name}: it is a standby, or is set to read-only")
+        if lock:
+            connection.execute(select(func.pg_advisory_xact_lock(lock)))
 
     @contextmanager
     def beside_readers(self) -> Iterator[None]:
@@ -191,7 +213,17 @@ class Database:
         with self.transaction(write=False) as connection:
             return _version(connection), self._is_current(connection)
 
+    def _check_encoding(self, connection: Connection) -> None:
+        if self.is_sqlite or (encoding := connection.scalar(text("SHOW server_encoding"))) == "UTF8":
+            return
+        raise EncodingError(
+            f"database {self.name} has the encoding {encoding}, and names in other scripts need UTF8; "
+            "make a new one with `createdb --encoding=UTF8 --locale=C --template=template0 NAME`, "
+            "and move any data there with pg_dump"
+        )
+
     def _is_current(self, connection: Connection) -> bool:
+        self._check_encoding(connection)
         scripts = ScriptDirectory.from_config(_alembic_config())
         version = _version(connection)
         if version and version not in {script.revision for script in scripts.walk_revisions()}:
@@ -244,6 +276,18 @@ def _parse(url: str) -> URL:
     if backend == "sqlite" and parsed.database and not parsed.host:
         return parsed.set(drivername="sqlite")
     raise UserError(_URL_HELP)
+
+
+def _note_read_only(connection: Any, record: ConnectionPoolEntry) -> None:
+    record.info["read_only"] = connection.execute("SHOW transaction_read_only").fetchone()[0] == "on"
+    connection.rollback()
+
+
+def _drop_if_read_only(connection: Any, record: ConnectionPoolEntry, proxy: object) -> None:
+    """The pool answers this error by connecting anew, and a new connection always gets its first use."""
+    now_s = time.monotonic()
+    if record.info["read_only"] and now_s - record.info.setdefault("first_used_s", now_s) > _READ_ONLY_KEPT_S:
+        raise DisconnectionError
 
 
 def _take_over_transactions(connection: Any, record: object) -> None:

@@ -11,7 +11,7 @@ from schemas.errors import UserError
 from schemas.store import StoreUnavailableError
 from schemas.text import listed
 from sinks import tables
-from sinks.database import Database
+from sinks.database import Database, EncodingError
 from warpvane.doctor.findings import Finding, failed, ok, warning
 from warpvane.doctor.scope import Scope, Service
 
@@ -51,7 +51,7 @@ def check_database(scope: Scope) -> Iterator[Finding]:
             yield failed("connection", str(error), fix)
         except UserError as error:
             detail, _, advice = str(error).partition("; ")
-            yield failed("schema", detail, advice)
+            yield failed("encoding" if isinstance(error, EncodingError) else "schema", detail, advice)
 
 
 def _migrates(scope: Scope) -> bool:
