@@ -80,10 +80,7 @@ class Node(Struct):
     # Pods that have ended, though a process of theirs is still bound.
     dead_pods: list[str] = []
     left_cluster: bool = False
-    # The log's clock less the collector's, and the last request that seemed to break with it.
-    clock_run: str = ""
-    clock_offset_ms: int = 0
-    stale_request_ms: int | None = None
+    has_collector: bool = False
     sampled_ms: int | None = None
     # When its last samples arrived, and what else they said.
     heard_ms: int | None = None
@@ -109,7 +106,7 @@ class Node(Struct):
 
     @property
     def has_only_a_log(self) -> bool:
-        return not (self.gpus or self.clock_run)
+        return not (self.gpus or self.has_collector)
 
     @property
     def gone_after_ms(self) -> int:

@@ -74,7 +74,7 @@ class Ingest:
         try:
             node = self._node(name)
             if is_new(node.last_seqs, message.collector_run, message.seq):
-                self._apply(node, message, event_time_ms(node, record))
+                self._apply(node, message, event_time_ms(record))
             else:
                 self.dropped["repeated"] += 1
         except OverLimitError as limit:
@@ -123,6 +123,7 @@ class Ingest:
             self.dropped["repeated"] += 1
             return
         # A log file, which has no monotonic clock, may hold any number of lines under one time.
+        node.has_collector |= message.mono_ms is not None
         flooding = message.mono_ms is not None and not node.statements.spend(1, time_ms, *STATEMENTS)
         if flooding and not (
             isinstance(event, Xid) and calls_for_more(event, self.index.firing_on(Xids.kind, node.name))

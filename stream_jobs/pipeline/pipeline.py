@@ -7,7 +7,7 @@ import numpy as np
 
 from detectors.baselines import Baselines
 from detectors.events import ClusterReported, Finished, NodeRemoved, Resumed, TimePassed
-from detectors.state import Stateful, from_section, to_section
+from detectors.state import Section, Stateful, from_section, to_section
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, FleetObject
@@ -56,7 +56,9 @@ class Pipeline:
         self._clock = snapshot.Clock()
         self._history = History()
         self._staging = Staging(self._window_ms)
-        self._ledger = Ledger(cursors or {})
+        self.ledger = Ledger(cursors or {})
+        # The state of the clock that dates our records, which is saved and restored with our own.
+        self.log_clock: Section = {}
         self._directory = directory = Directory()
         self._inventories = Inventories()
         self._fleet = fleet = Fleet(Placement(), self.baselines)
@@ -69,7 +71,7 @@ class Pipeline:
         self._tracker = Tracker(cluster, settings, index, self._publisher, view, around)
         self._detection = Detection(view, self._tracker)
         self._attribution = Attribution(
-            fleet, directory, around, overrides, self._ledger, self._detection, self._history, self._staging
+            fleet, directory, around, overrides, self.ledger, self._detection, self._history, self._staging
         )
         self._ingest = Ingest(
             self._window_ms,
@@ -79,7 +81,7 @@ class Pipeline:
             directory,
             around,
             self._staging,
-            self._ledger,
+            self.ledger,
             self._inventories,
             self._attribution,
             index,
@@ -109,6 +111,14 @@ class Pipeline:
             self._finish()
             return
         self._ingest.take(record, message.event.node)
+
+    @property
+    def now_ms(self) -> int:
+        return self._clock.now_ms
+
+    def open_state(self) -> tuple[list[Incident], list[FleetObject]]:
+        """What another pipeline needs to `resume` from here."""
+        return list(self._publisher.published.values()), self._directory.all()
 
     def coverage(self, now_ms: int) -> Coverage:
         return count_gpus(self._fleet, self._directory, max(now_ms, self._clock.now_ms))
@@ -160,7 +170,7 @@ class Pipeline:
         self._tracker.pass_time(closable_ms)
         self._detection.tell(TimePassed(closable_ms))
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
-            self._ledger.flush(self._publisher.output)
+            self.ledger.flush(self._publisher.output)
             self._forget_the_departed()
         clock.closed_until_ms = closable_ms
 
@@ -185,7 +195,7 @@ class Pipeline:
             self._detection.tell(NodeRemoved(now_ms, node))
             self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
             self._around.touch(node.name)
-            self._ledger.end(node)
+            self.ledger.end(node)
             self._inventories.end(node)
             self._directory.forget_status(node.name)
             self._fleet.forget(node.name)
@@ -206,11 +216,11 @@ class Pipeline:
         self._tracker.stop_gathering(now_ms)
         self._publisher.close_batch(now_ms)
         self._publish(now_ms)
-        self._ledger.flush(self._publisher.output)
+        self.ledger.flush(self._publisher.output)
 
     def _parts(self) -> dict[str, Stateful]:
         """By their names in a snapshot."""
-        self._use.recent.grow(self._ledger.capacity)
+        self._use.recent.grow(self.ledger.capacity)
         return {
             "incidents": self._tracker,
             "staging": self._staging,
@@ -222,12 +232,12 @@ class Pipeline:
 
     def save(self) -> bytes:
         """A snapshot. The ledger is flushed with it, because a new owner replays from no further back."""
-        self._ledger.drop_ended_cursors()
-        self._ledger.flush(self._publisher.output)
+        self.ledger.drop_ended_cursors()
+        self.ledger.flush(self._publisher.output)
         nodes = list(self._fleet.nodes.values())
-        core = snapshot.Core(METRICS, self._ledger.capacity, self._clock, nodes, self._directory.all())
+        core = snapshot.Core(METRICS, self.ledger.capacity, self._clock, nodes, self._directory.all())
         parts = {name: part.save() for name, part in self._parts().items()}
-        return snapshot.pack({"core": to_section(core), **parts})
+        return snapshot.pack({"core": to_section(core), "log_clock": self.log_clock, **parts})
 
     def restore(self, saved_bytes: bytes) -> list[str]:
         """Load a snapshot into a new pipeline. Returns the sections that didn't fit and start cold."""
@@ -235,6 +245,7 @@ class Pipeline:
         if (saved := from_section(sections["core"], snapshot.Core)) is None:
             return ["all"]
         self._clock = self._ingest.clock = saved.clock
+        self.log_clock = sections["log_clock"]
         self._fleet.restore(saved.nodes)
         self._attribution.grow(saved.capacity)
         for gpu in self._fleet.by_slot.values():
