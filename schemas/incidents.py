@@ -40,8 +40,8 @@ Resolution = Literal[
     "false_positive",
 ]
 Action = Literal["acknowledged", "resolved", "false_positive"]
-# The incidents that `notify` raises about Warpvane itself, by the wall clock.
-WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "worker_behind")
+# The incidents that Warpvane raises about itself, by the wall clock.
+WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "worker_behind")
 # The warnings that `reclaim` gives before it acts.
 NOTICE_KINDS = ("cordon", "reclaim")
 # How an incident hangs on its `caused_by`. One that is `gathering` may yet become an alert of its own.

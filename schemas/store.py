@@ -8,7 +8,7 @@ from msgspec import Struct
 from schemas.cluster import FleetObject
 from schemas.errors import UserError
 from schemas.events import GpuInfo
-from schemas.incidents import Change, Incident
+from schemas.incidents import Change, Incident, Severity
 from schemas.ledger import LedgerDelta, PoolChange
 from schemas.metric_history import MetricStep
 from schemas.use import PackedUse
@@ -140,6 +140,16 @@ class Lag(NamedTuple):
     records: int
 
 
+class Blindness(NamedTuple):
+    """Samples arrive but aren't evaluated."""
+
+    severity: Severity
+    summary: str
+    action: str
+    # Empty for the whole cluster.
+    nodes: tuple[str, ...] = ()
+
+
 class Claim(NamedTuple):
     epoch: int
     offset: int
@@ -173,3 +183,6 @@ class Store(Protocol):
 
     def report(self, lags: Sequence[Lag]) -> None:
         """Say that these clusters are being read, by which a quiet one is told from a dead worker."""
+
+    def report_blindness(self, cluster: str, blindness: Blindness | None) -> None:
+        """Open or update the cluster's `evaluation_failing` incident. None resolves it."""

@@ -8,9 +8,10 @@ from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delet
 
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import FleetObject
-from schemas.store import Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
+from schemas.store import Blindness, Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
 from schemas.text import digest, printable
 from sinks import tables
+from sinks.alerts.watchdog import write_blindness
 from sinks.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.clock import wall_clock
 from sinks.database import Database
@@ -116,6 +117,9 @@ class SqlStore:
                 if connection.execute(statement, rows).rowcount != len(rows):
                     _raise_if_reset(connection, [each.cluster for each in lags])
                     raise FencedError("a cluster has another owner")
+
+    def report_blindness(self, cluster: str, blindness: Blindness | None) -> None:
+        write_blindness(self._database, cluster, blindness)
 
     def _move_cursors(self, connection: Connection, cluster: str, cursors: dict[str, int | None]) -> None:
         table = tables.ledger_cursors
