@@ -16,10 +16,12 @@ from sinks.alerts.bundles import Bundler
 from sinks.alerts.desk import Desk, open_desk
 from sinks.alerts.digest import send_digests
 from sinks.alerts.dispatch import ROUTING_BATCH, has_unrouted, route_outbox
+from sinks.alerts.future_times import pull_back_future_times
 from sinks.alerts.queue import DeliveryQueue
 from sinks.alerts.review import Review
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import Sender
+from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.alerts.watchdog import Watchdog
 from sinks.channels.base import Channel, RefusedError, TryLaterError
 from sinks.channels.http import new_client, request
@@ -33,6 +35,8 @@ _DATABASE_RETRY_S = 3
 _DRAIN_FAILURES, _DRAIN_WAIT_S = 4, 60
 # Routing that has stood still this long isn't alive.
 _STALLED_S = 30
+# A smaller step of the clock delays an alert no more than a retry does.
+_CLOCK_STEP_S = 10
 
 
 class Notifier:
@@ -46,12 +50,19 @@ class Notifier:
         self.senders = [Sender(DeliveryQueue(database, routes, each), settings.timeout_s) for each in sent_to]
         self._review = Review(routes)
         self._watchdog = Watchdog(settings, [each.name for each in sent_to])
-        self.problem: str | None = "it is starting"
+        self.storage = StorageAlarm(routes)
+        self._has_routed = False
+        # The wall clock less the monotonic one, which changes when the wall clock is set.
+        self._clock_offset_s: float | None = None
         self.turned_at_s = time.monotonic()
         self._registered = False
         self._reviewed_at_s = -math.inf
         self._review_every_s: float = _REVIEW_EVERY_S
         self._failing: set[str] = set()
+
+    @property
+    def problem(self) -> str | None:
+        return self.storage.problem or (None if self._has_routed else "it is starting")
 
     @property
     def is_routing(self) -> bool:
@@ -61,7 +72,8 @@ class Notifier:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(_repeat(self._route, stop, _ROUTE_EVERY_S))
             for sender in self.senders:
-                tasks.create_task(_repeat(sender.step, stop, _SEND_EVERY_S, sender.wake))
+                tasks.create_task(_repeat(partial(self._send, sender), stop, _SEND_EVERY_S, sender.wake))
+            tasks.create_task(_repeat(self.storage.step, stop, _SEND_EVERY_S))
             if self._settings.heartbeat_url:
                 tasks.create_task(self._beat(stop))
 
@@ -93,19 +105,25 @@ class Notifier:
                 await asyncio.sleep(min(max(due_in_s, _ROUTE_EVERY_S), _SEND_EVERY_S))
                 await asyncio.to_thread(self.decide, False, True)
 
+    async def _send(self, sender: Sender) -> bool:
+        with self.storage.watching(f"channel {sender.name}"):
+            return await sender.step()
+
     async def _route(self) -> bool:
         self.turned_at_s = time.monotonic()
-        review = self.turned_at_s - self._reviewed_at_s >= self._review_every_s
+        # After a failure, only the whole of the work can show that the database takes it again.
+        review = not self._registered or self.turned_at_s - self._reviewed_at_s >= self._review_every_s
         try:
-            if not (review or await asyncio.to_thread(self._has_unrouted)):
-                return False
-            more = await asyncio.to_thread(self.decide, review, False)
-        except StoreUnavailableError as error:
+            with self.storage.watching("routing"):
+                if not (review or await asyncio.to_thread(self._has_unrouted)):
+                    return False
+                more = await asyncio.to_thread(self.decide, review, False)
+        except StoreUnavailableError:
             # It may come back as an older copy, which lacks a channel's row.
-            self.problem, self._registered = str(error), False
-            self._watchdog.forget()
+            self._registered = False
+            await asyncio.to_thread(self._forget_if_away)
             raise
-        self.problem = None
+        self._has_routed = True
         if review:
             # With thousands of open alerts, it still takes only a tenth of the time.
             taken_s = time.monotonic() - self.turned_at_s
@@ -113,6 +131,13 @@ class Notifier:
         for sender in self.senders:
             sender.wake.set()
         return more
+
+    def _forget_if_away(self) -> None:
+        """On a full disk the watchdog's own alert is what fails, and it must keep failing to be heard of."""
+        try:
+            self._has_unrouted()
+        except StoreUnavailableError:
+            self._watchdog.forget()
 
     def _has_unrouted(self) -> bool:
         with open_desk(self._database, write=False) as desk:
@@ -122,6 +147,10 @@ class Notifier:
         """In one transaction, so that no sender sees a storm before it is held. True if more rows wait."""
         with open_desk(self._database) as desk:
             self._register(desk)
+            offset_s = desk.now.timestamp() - time.monotonic()
+            set_back = self._clock_offset_s is not None and self._clock_offset_s - offset_s > _CLOCK_STEP_S
+            if set_back or review:
+                pull_back_future_times(desk, self._settings, set_back)
             more = route_outbox(desk, self._routes, self._topic) == ROUTING_BATCH
             if review and not more:
                 self._review.run(desk)
@@ -138,7 +167,7 @@ class Notifier:
                     bundler.hold()
                     if not more:
                         bundler.release(at_once=draining)
-        self._registered = True
+        self._registered, self._clock_offset_s = True, offset_s
         if review:
             self._reviewed_at_s = time.monotonic()
         return more
@@ -152,12 +181,12 @@ class Notifier:
             desk.connection.execute(self._database.insert(tables.channels).on_conflict_do_nothing(), rows)
 
     async def _beat(self, stop: asyncio.Event) -> None:
-        """Whoever hears it raises the alarm when we can't: with no database, or no channel left."""
+        """Whoever hears it raises the alarm when we can't store, or have no channel left."""
         platform = {each.name for each in self._routes.platform}
         async with new_client() as client:
             ping = partial(request, client, "GET", self._settings.heartbeat_url)
             while not stop.is_set():
-                alive = self.is_routing and not (platform and platform <= self._failing)
+                alive = self.is_routing and not (self.problem or (platform and platform <= self._failing))
                 if alive:
                     try:
                         await asyncio.wait_for(ping(), self._settings.timeout_s)

@@ -6,13 +6,15 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import Row, select
+from sqlalchemy import ColumnElement, Row, select
 
 from schemas.clock import to_datetime
 from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
+from schemas.store import Blindness
 from schemas.text import counted, digest, duration, listed
 from sinks import tables
-from sinks.alerts.desk import Desk
+from sinks.alerts.desk import Desk, open_desk
+from sinks.database import Database
 from sinks.incident_rows import PricedChange, read_stored, write_incidents
 from sinks.settings import TOPIC, NotifySettings
 
@@ -21,6 +23,10 @@ ALL_CLUSTERS = "(all)"
 # After an outage of everything, workers and collectors get this long to come back.
 _LONGEST_HOLD_S = 60
 _REFRESH = timedelta(minutes=5)
+# Whoever fails raises and resolves this kind, as only that process knows the cause.
+_BLIND = "evaluation_failing"
+# Two right clocks, and a record's way between them, differ by less.
+_CLOCK_ERROR = timedelta(minutes=1)
 
 
 class _Trouble(NamedTuple):
@@ -35,11 +41,24 @@ class _Trouble(NamedTuple):
     facts: dict[str, float] = {}  # noqa: RUF012
 
 
+class _Cluster(NamedTuple):
+    """A live cluster's row, with times that a wrong clock can't have put in the future."""
+
+    name: str
+    last_record_at: datetime
+    polled_at: datetime | None
+    lag_records: int | None
+
+
 class Watchdog:
     def __init__(self, settings: NotifySettings, channel_names: Collection[str]) -> None:
         self._settings = settings
         self._channel_names = channel_names
         self._first_seen: dict[tuple[str, str], datetime] = {}
+        # By cluster, its stored offset and since when we have seen it stand there.
+        self._offsets: dict[str, tuple[int, datetime]] = {}
+        # And when we last saw it move with no records waiting.
+        self._caught_up_at: dict[str, datetime] = {}
 
     def forget(self) -> None:
         """While the database was away no worker could write, which is no fault of theirs."""
@@ -48,21 +67,16 @@ class Watchdog:
     def run(self, desk: Desk) -> set[str]:
         """Returns the channels that are failing."""
         row, now = tables.incidents.c, desk.now
-        stored = read_stored(desk.connection, row.resolved_at.is_(None), row.kind.in_(WATCHDOG_KINDS))
-        # People's actions take the routing lock too, so they can't come between this read and the write.
-        known = {
-            (each.shown.kind, each.shown.subject): replace(
-                each.shown, revision=each.shown.revision - each.extra_revisions, handling=None
-            )
-            for each in stored
-        }
-        clusters = desk.connection.execute(select(tables.clusters).where(tables.clusters.c.live)).all()
+        ours = _open_incidents(desk, row.kind.in_(WATCHDOG_KINDS), row.kind != _BLIND)
+        known = {(each.kind, each.subject): each for each in ours}
+        live = desk.connection.execute(select(tables.clusters).where(tables.clusters.c.live))
+        clusters = [self._cluster(each, now) for each in live]
         troubles = [*self._workers(clusters, now), *self._quiet(clusters, now)]
         # Without Kafka neither works, and one alert will do.
         watched = set(self._channel_names) - {TOPIC for each in troubles if each.kind == "worker_behind"}
         troubles += self._channels(desk, watched)
         seen = {(each.kind, each.subject): each for each in troubles}
-        self._first_seen = {key: self._first_seen.get(key, now) for key in seen}
+        self._first_seen = {key: min(self._first_seen.get(key, now), now) for key in seen}
 
         changes: list[PricedChange] = []
         refreshed = []
@@ -76,11 +90,23 @@ class Watchdog:
                 )
         for key, before in known.items():
             if key not in seen and self._has_recovered(before, clusters, watched, now):
-                ended = replace(before, resolved_at=now, updated_at=now, resolution="recovered")
-                changes.append(("resolved", replace(ended, revision=before.revision + 1)))
+                changes.append(("resolved", recovered(before, now)))
         if incidents := [*refreshed, *(incident for _, incident in changes)]:
             write_incidents(desk.database, desk.connection, incidents, changes, live=True)
         return {subject for kind, subject in seen if kind == "channel_failing"}
+
+    def _cluster(self, row: Row[Any], now: datetime) -> _Cluster:
+        offset, moved_at = self._offsets.get(row.name, (None, now))
+        moved_at = min(moved_at, now) if offset == row.next_offset else now
+        self._offsets[row.name] = row.next_offset, moved_at
+        stamped_at = to_datetime(row.last_time_ms or 0)
+        polled_at = row.polled_at if row.polled_at and row.polled_at < now + _CLOCK_ERROR else None
+        # A worker that has read all there is has just had that record, whatever its timestamp says.
+        caught_up = row.lag_records == 0 and offset is not None and offset != row.next_offset
+        if caught_up:
+            self._caught_up_at[row.name] = now
+        heard_at = max(stamped_at, self._caught_up_at.get(row.name, stamped_at))
+        return _Cluster(row.name, min(heard_at, moved_at), polled_at, row.lag_records)
 
     def _hold_s(self, kind: str) -> float:
         after_s = {
@@ -90,7 +116,7 @@ class Watchdog:
         return min(after_s.get(kind, 0) / 2, _LONGEST_HOLD_S)
 
     def _has_recovered(
-        self, incident: PricedIncident, clusters: Collection[Row[Any]], watched: set[str], now: datetime
+        self, incident: PricedIncident, clusters: Collection[_Cluster], watched: set[str], now: datetime
     ) -> bool:
         """What can't be judged just now stays open."""
         if incident.kind == "channel_failing":
@@ -100,12 +126,12 @@ class Watchdog:
             each.name == incident.cluster and _age_s(each, now) > after_s > 0 for each in clusters
         )
 
-    def _is_unread(self, cluster: Row[Any], now: datetime) -> bool:
+    def _is_unread(self, cluster: _Cluster, now: datetime) -> bool:
         after_s = self._settings.behind_after_s or self._settings.quiet_after_s
         polled_s = (now - cluster.polled_at).total_seconds() if cluster.polled_at else _age_s(cluster, now)
-        return bool(min(polled_s, _age_s(cluster, now)) > after_s)
+        return min(polled_s, _age_s(cluster, now)) > after_s
 
-    def _workers(self, clusters: Collection[Row[Any]], now: datetime) -> Iterator[_Trouble]:
+    def _workers(self, clusters: Collection[_Cluster], now: datetime) -> Iterator[_Trouble]:
         """One incident for all clusters, since they share their workers."""
         after_s = self._settings.behind_after_s
         unread = [each for each in clusters if self._is_unread(each, now)]
@@ -117,16 +143,16 @@ class Watchdog:
             summary = f"No worker is reading {names}, so nothing there has been judged for {duration(age_s)}."
             action = "Check that `warpvane process` is running, and that its log shows it reaching Kafka."
         else:
-            waiting = counted(sum(each.lag_records for each in slow), "record")
+            waiting = counted(sum(each.lag_records or 0 for each in slow), "record")
             summary = f"The worker is {duration(age_s)} behind on {names}, with {waiting} waiting."
             action = "Look at its CPU and log, and at the database. If it has several clusters, add a worker."
         cluster = next(iter(ages_s)) if len(ages_s) == 1 else ALL_CLUSTERS
         since = now - timedelta(seconds=age_s)
         yield _Trouble(cluster, "worker_behind", "workers", Severity.CRITICAL, since, summary, action, ages_s)
 
-    def _quiet(self, clusters: Collection[Row[Any]], now: datetime) -> Iterator[_Trouble]:
+    def _quiet(self, clusters: Collection[_Cluster], now: datetime) -> Iterator[_Trouble]:
         for each in clusters:
-            age_s, since = _age_s(each, now), to_datetime(each.last_time_ms or 0)
+            age_s, since = _age_s(each, now), each.last_record_at
             after = timedelta(seconds=self._settings.quiet_after_s)
             # Only a worker that has looked since, and found nothing, can vouch for the silence.
             if after and each.lag_records == 0 and each.polled_at and each.polled_at - since > after:
@@ -164,8 +190,54 @@ class Watchdog:
             )
 
 
-def _age_s(cluster: Row[Any], now: datetime) -> float:
-    return round((now - to_datetime(cluster.last_time_ms or 0)).total_seconds(), 1)
+def write_blindness(database: Database, cluster: str, blindness: Blindness | None) -> None:
+    row = tables.incidents.c
+    own = row.cluster == cluster, row.kind == _BLIND
+    # Nearly always there is nothing to resolve, and a worker shouldn't wait for the routing lock to learn so.
+    with open_desk(database, write=False) as desk:
+        if not (blindness or _open_incidents(desk, *own)):
+            return
+    with open_desk(database) as desk:
+        before = next(iter(_open_incidents(desk, *own)), None)
+        change: PricedChange
+        if before and blindness is None:
+            change = "resolved", recovered(before, desk.now)
+        elif before and blindness:
+            severity = max(before.severity, blindness.severity, key=lambda each: each.rank)
+            after = replace(before, **blindness._replace(severity=severity)._asdict())
+            if after == before:
+                return
+            change = "changed", replace(after, revision=before.revision + 1, updated_at=desk.now)
+        elif blindness:
+            change = "opened", blindness_incident(cluster, blindness, desk.now)
+        else:
+            return
+        write_incidents(database, desk.connection, [change[1]], [change], live=True)
+
+
+def blindness_incident(cluster: str, blindness: Blindness, now: datetime) -> PricedIncident:
+    severity, summary, action, nodes = blindness
+    return replace(
+        _incident(_Trouble(cluster, _BLIND, cluster, severity, now, summary, action), now), nodes=nodes
+    )
+
+
+def recovered(incident: PricedIncident, now: datetime) -> PricedIncident:
+    return replace(
+        incident, revision=incident.revision + 1, resolved_at=now, updated_at=now, resolution="recovered"
+    )
+
+
+def _open_incidents(desk: Desk, *conditions: ColumnElement[bool]) -> list[PricedIncident]:
+    """People's actions take the routing lock too, so they can't come between this read and a write."""
+    return [
+        replace(each.shown, revision=each.shown.revision - each.extra_revisions, handling=None)
+        for each in read_stored(desk.connection, tables.incidents.c.resolved_at.is_(None), *conditions)
+    ]
+
+
+def _age_s(cluster: _Cluster, now: datetime) -> float:
+    return round((now - cluster.last_record_at).total_seconds(), 1)
 
 
 def _incident(trouble: _Trouble, now: datetime) -> PricedIncident:
