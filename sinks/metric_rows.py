@@ -25,10 +25,19 @@ _row = tables.metric_history.c
 
 def write_steps(connection: Connection, cluster: str, steps: Sequence[MetricStep]) -> None:
     """Steps that a replay brings again are passed over. The rows don't depend on where commits fall."""
-    if not steps:
-        return
-    # The newest step is never folded, so its rows say how far the history goes.
-    stored_ms = connection.scalar(select(func.max(_row.start_ms)).where(_row.cluster == cluster)) or 0
+    first = 0
+    for end in range(1, len(steps) + 1):
+        # The steps start over where the cluster's clock was set back.
+        if end == len(steps) or steps[end].start_ms < steps[end - 1].start_ms:
+            _write_rising(connection, cluster, steps[first:end])
+            first = end
+
+
+def _write_rising(connection: Connection, cluster: str, steps: Sequence[MetricStep]) -> None:
+    # The newest step is never folded, so its rows say how far the history goes. A replay always reaches
+    # it, so any later rows were written while the clock was ahead.
+    until_now = _row.cluster == cluster, _row.start_ms <= steps[-1].start_ms
+    stored_ms = connection.scalar(select(func.max(_row.start_ms)).where(*until_now)) or 0
     fresh: list[MetricStep] = []
     for step in steps:
         if step.start_ms > (fresh[-1].start_ms if fresh else stored_ms):

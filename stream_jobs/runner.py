@@ -3,26 +3,31 @@
 import logging
 from collections.abc import Iterable, Iterator
 
+from schemas.clock import MINUTE_MS
 from schemas.events import Record, RecordingEnded, UndecodableError, decode_record
 from schemas.incidents import Change, Incident
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
-from schemas.store import Baseline, Checkpoint, Claim, Commit, DeadLetter, Store
-from stream_jobs.pipeline.pipeline import Pipeline
+from schemas.store import Baseline, Blindness, Checkpoint, Claim, Commit, DeadLetter, Store
+from schemas.text import duration
+from stream_jobs.pipeline.clocked import ClockedPipeline
 from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.pipeline.unevaluated import UNKNOWN_NODE
 
 logger = logging.getLogger(__name__)
 
 _DEAD_LETTER_BYTES = 4096
+# How often, by the log's time, the store hears again whether samples are being evaluated.
+_RESTATE_MS = 5 * MINUTE_MS
 
 
-def _restored(cluster: str, settings: DetectionSettings, claim: Claim) -> Pipeline:
-    pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
+def _restored(cluster: str, settings: DetectionSettings, claim: Claim) -> ClockedPipeline:
+    pipeline = ClockedPipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
     try:
         cold = pipeline.restore(claim.checkpoint.snapshot) if claim.checkpoint.snapshot else []
     except Exception as error:
         # A snapshot is disposable, and one that is wrong in a new way must not keep its cluster down.
         cold = [f"all ({type(error).__name__})"]
-        pipeline = Pipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
+        pipeline = ClockedPipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
     if cold:
         logger.warning("cluster %s: these parts of the snapshot start cold: %s", cluster, ", ".join(cold))
     return pipeline
@@ -51,6 +56,9 @@ class ClusterRunner:
         self.undecodable = 0
         self._store = store
         self._dead_letters: list[DeadLetter] = []
+        # Since when, by the log's time, we have seen what becomes of samples, and what we last said of that.
+        self._watched_since_ms: int | None = None
+        self._reported: tuple[int, Blindness | None] | None = None
         # Until the stored offset is reached, records only warm the detectors.
         self._stored: Claim | None = claim
         self._resume_when_warm()
@@ -80,17 +88,23 @@ class ClusterRunner:
         self.next_offset, self._to_verify = self.committed_offset, None
         self._resume_when_warm()
 
-    def feed(self, offset: int, time_ms: int, value: bytes | None) -> bool:
-        """False means that this record wasn't taken, and that the reader must seek to `read_from`."""
+    def feed(self, offset: int, time_ms: int, value: bytes | None, by_broker: bool = False) -> bool:
+        """False means that this record wasn't taken, and that the reader must seek to `read_from`.
+
+        `by_broker` says that the timestamp is from the one clock of the log, and not from its sender's.
+        """
         rereading = offset == self._to_verify
         if offset < self.read_from or (rereading and time_ms != self.last_time_ms):
             logger.warning(
                 "cluster %s: its topic was made anew or cut short, so we read it from the start", self.cluster
             )
+            if self.last_time_ms and (self._was_live or self.live):
+                # The last record's own clock may have been ahead, which only a warm pipeline knows.
+                known_ms = 0 if self.warming else self.pipeline.clock.now_ms
+                self._taken_until_ms = min(self.last_time_ms, known_ms or self.last_time_ms)
             self._resume_when_warm(regardless=True)
             # The stored snapshot's offset is in the old topic, so the next commit must replace it.
             self._to_verify, self.next_offset, self.checkpoint_offset = None, 0, None
-            self._taken_until_ms = self.last_time_ms if self._was_live or self.live else None
             return False
         self._to_verify = None
         if rereading:
@@ -110,16 +124,22 @@ class ClusterRunner:
             self.next_offset, self.checkpoint_offset = offset, None
             self._resume_when_warm()
         try:
-            self.feed_record(decode_record(time_ms, value))
+            self.feed_record(decode_record(time_ms, value), by_broker)
         except UndecodableError as error:
             if not self.warming:
                 self.undecodable += 1
+                self.pipeline.unevaluated.note_dropped(UNKNOWN_NODE, "undecodable", time_ms)
                 self._dead_letters.append(DeadLetter(offset, str(error), (value or b"")[:_DEAD_LETTER_BYTES]))
             self._passed(time_ms)
         return True
 
-    def feed_record(self, record: Record) -> None:
-        self.pipeline.feed(record)
+    def feed_record(self, record: Record, by_broker: bool = False) -> None:
+        if step_ms := self.pipeline.feed(record, by_broker):
+            logger.warning(
+                "cluster %s: its clocks were set %s by %s, and its time follows them",
+                *(self.cluster, "forward" if step_ms > 0 else "back", duration(abs(step_ms) / 1000)),
+            )
+            self.checkpoint_offset = None
         self._ended = isinstance(record.message.event, RecordingEnded)
         self._passed(record.time_ms)
 
@@ -164,14 +184,29 @@ class ClusterRunner:
         self._was_live |= bool(self.live)
         self.committed_offset, self._dead_letters, self.live = self.next_offset, [], None
         self.checkpoint_offset = saved.offset if saved else self.checkpoint_offset
+        if not hurried:
+            self._report_blindness()
         return output.changes
+
+    def _report_blindness(self) -> None:
+        unevaluated, now_ms = self.pipeline.unevaluated, self.pipeline.clock.now_ms
+        self._watched_since_ms = min(self._watched_since_ms or now_ms, now_ms)
+        blindness = None if self._ended else unevaluated.blindness(self.cluster, now_ms)
+        if not (blindness or self._ended or unevaluated.proves_health(now_ms - self._watched_since_ms)):
+            return
+        if self._reported:
+            reported_ms, reported = self._reported
+            if (reported is None) == (blindness is None) and 0 <= now_ms - reported_ms < _RESTATE_MS:
+                return
+        self._store.report_blindness(self.cluster, blindness)
+        self._reported = now_ms, blindness
 
 
 class MemoryRun:
     """The pipeline with no store, for a recording: keeps each incident's last state and sums the ledger."""
 
     def __init__(self, cluster: str, settings: DetectionSettings, baselines: Iterable[Baseline] = ()) -> None:
-        self.pipeline = Pipeline(cluster, settings, baselines=baselines, for_store=False)
+        self.pipeline = ClockedPipeline(cluster, settings, baselines=baselines, for_store=False)
         self._incidents: dict[str, Incident] = {}
         self._ledger: dict[LedgerDelta, Amounts] = {}
         # Alerts as they stood each time that their trouble had come back, and was not kept quiet.

@@ -15,11 +15,12 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 from aiokafka.errors import IllegalStateError, KafkaError, TopicAuthorizationFailedError
 
+from schemas.incidents import Severity
 from schemas.kafka import KafkaSettings
 from schemas.kafka_client import client_options, credentials_stamp, disconnect
 from schemas.kafka_errors import KafkaRefusedError
 from schemas.kafka_probe import diagnose
-from schemas.store import FencedError, Lag, Store, StoreUnavailableError
+from schemas.store import Blindness, FencedError, Lag, Store, StoreUnavailableError
 from schemas.text import counted
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
@@ -40,6 +41,8 @@ _REBALANCE_WAIT_S = 2
 _RECONNECT_S = 3
 _REMIND_S = 60
 _PUT_OFF_S = 30
+# A failover or a rebalance may cost a cluster one try or two.
+_ALERT_AFTER_FAILURES = 3
 _LOG_APPEND_TIME = 1
 # On a topic that keeps the senders' times, a record this young is no replay.
 _RECENT_S = 60
@@ -49,8 +52,8 @@ class _CredentialsChangedError(Exception):
     """A consumer reads them once, and would fail at its next connection."""
 
 
-class _PipelineError(Exception):
-    """A fault of our own in one cluster's pipeline. Its argument is the topic."""
+class _ClusterError(Exception):
+    """One cluster's pipeline has crashed, or its commits keep failing. Its argument is the topic."""
 
 
 @dataclass
@@ -78,9 +81,15 @@ class _Rebalances(ConsumerRebalanceListener):  # type: ignore[misc]
         self.pending = self.settled = True
 
 
-def _keeps_the_time_of_day(record: ConsumerRecord[bytes, bytes]) -> bool:
-    recent = abs(time.time() - record.timestamp / 1000) < _RECENT_S
+def _keeps_the_time_of_day(record: ConsumerRecord[bytes, bytes], runner: ClusterRunner) -> bool:
+    times_ms = record.timestamp, runner.pipeline.clock.now_ms
+    recent = any(abs(time.time() - time_ms / 1000) < _RECENT_S for time_ms in times_ms)
     return bool(record.timestamp_type == _LOG_APPEND_TIME or recent)
+
+
+def _cause(error: BaseException | None) -> str:
+    """The text of an unforeseen error might hold anything, so an alert gets only its type."""
+    return str(error) if isinstance(error, StoreUnavailableError) else type(error).__name__
 
 
 async def _unless_stopped(connecting: Coroutine[Any, Any, None], stop: asyncio.Event) -> None:
@@ -111,6 +120,8 @@ class Worker:
         self.records_read: Counter[str] = Counter()
         self.dropped: Counter[tuple[str, str]] = Counter()
         self.reloads = 0
+        # By topic, the failures since its last routine commit.
+        self._failures: Counter[str] = Counter()
         self._has_connected = self._has_joined = False
         self._remind_at_s = self._check_at_s = self._report_at_s = 0.0
         self._retry_at_s = math.inf
@@ -123,6 +134,9 @@ class Worker:
             for each in list(self._owned.values())
             if each.lag_records is not None
         ]
+
+    def failing_topics(self) -> list[str]:
+        return sorted(topic for topic, n in dict(self._failures).items() if n >= _ALERT_AFTER_FAILURES)
 
     async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
         """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
@@ -231,12 +245,12 @@ class Worker:
                 if drain:
                     raise
                 logger.error("Kafka doesn't allow us to read %s; check its ACLs", error.args[0])
-                self._put_off(error.args[0])
-            except _PipelineError as error:
+                await self._put_off(error.args[0], "Kafka's ACLs don't allow the worker to read it")
+            except _ClusterError as error:
                 if drain:
                     raise
                 logger.exception("%s can't be processed; trying again in %d s", error.args[0], _PUT_OFF_S)
-                self._put_off(error.args[0])
+                await self._put_off(error.args[0], _cause(error.__cause__))
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
                 logger.warning("%s; reloading in %.1f s", error, backoff_s)
@@ -250,10 +264,22 @@ class Worker:
                 self._rebalances.pending = True
                 await asyncio.sleep(_POLL_MS / 1000)
 
-    def _put_off(self, topic: str) -> None:
-        """One cluster's trouble must not stop the others."""
+    async def _put_off(self, topic: str, cause: str) -> None:
+        """One cluster's trouble must not stop the others, nor go unheard."""
         self._consumer.pause(*(each for each in self._consumer.assignment() if each.topic == topic))
-        self._retry_at_s = time.monotonic() + _PUT_OFF_S
+        self._retry_at_s = min(self._retry_at_s, time.monotonic() + _PUT_OFF_S)
+        self._failures[topic] += 1
+        if self._failures[topic] < _ALERT_AFTER_FAILURES:
+            return
+        cluster = topic.removeprefix(self._kafka.telemetry_prefix)
+        blindness = Blindness(
+            Severity.CRITICAL,
+            f"The worker keeps failing on {cluster} ({cause}), so its GPUs are unwatched.",
+            "Read the log of `warpvane process`, which has the whole error. The records wait in Kafka.",
+        )
+        # If the database takes no alert, `notify` finds that out too.
+        with contextlib.suppress(StoreUnavailableError):
+            await asyncio.to_thread(self._store.report_blindness, cluster, blindness)
 
     async def _poll(self) -> bool:
         if time.monotonic() >= self._retry_at_s:
@@ -275,23 +301,29 @@ class Worker:
             has_time = not turn or time.monotonic() < until_s
             if partition not in batches and not (has_time and self._is_due(owned)):
                 continue
-            before = owned.runner.committed_offset
+            before, routine_at_s = owned.runner.committed_offset, owned.committed_at_s
             try:
                 # In a thread, so that heartbeats go on however long a window or a commit takes.
                 in_place = await asyncio.to_thread(self._process, owned, batches.get(partition, []), has_time)
-            except (StoreUnavailableError, FencedError):
-                del self._owned[partition]
-                raise
             except Exception as error:
                 del self._owned[partition]
+                if isinstance(error, FencedError):
+                    raise
+                # The database may well take the other clusters' commits, so only the first tries reload all.
+                may_pass = self._failures[partition.topic] < _ALERT_AFTER_FAILURES - 1
+                if isinstance(error, StoreUnavailableError) and may_pass:
+                    self._failures[partition.topic] += 1
+                    raise
                 # What was fetched for the clusters after it has not been fed to them.
                 for other, waiting in self._owned.items():
                     self._consumer.seek(other, waiting.runner.read_from)
-                raise _PipelineError(partition.topic) from error
+                raise _ClusterError(partition.topic) from error
             if not in_place:
                 self._consumer.seek(partition, owned.runner.read_from)
             if owned.runner.committed_offset != before:
                 committed.append(partition)
+                if owned.committed_at_s != routine_at_s:
+                    del self._failures[partition.topic]
         await self._publish_offsets(committed)
         return bool(batches)
 
@@ -301,6 +333,8 @@ class Worker:
         assigned = self._consumer.assignment()
         self._consumer.pause(*assigned)
         self._owned = {partition: owned for partition, owned in self._owned.items() if partition in assigned}
+        for topic in self._failures.keys() - {partition.topic for partition in assigned}:
+            del self._failures[topic]
         for partition in sorted(assigned):
             if partition.partition != 0:
                 logger.error("%s must have one partition; partition %d is not read", *partition)
@@ -323,11 +357,11 @@ class Worker:
             return await asyncio.to_thread(ClusterRunner, cluster, self._store, self._detection)
         except StoreUnavailableError:
             raise
-        except Exception:
+        except Exception as error:
             if self._draining:
                 raise
             logger.exception("%s can't be processed; trying again in %d s", topic, _PUT_OFF_S)
-            self._put_off(topic)
+            await self._put_off(topic, _cause(error))
             return None
 
     async def _notice_a_restore(self, partition: TopicPartition, runner: ClusterRunner) -> None:
@@ -350,8 +384,11 @@ class Worker:
     def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]], has_time: bool) -> bool:
         """Returns whether the runner took every record."""
         runner, now_s = owned.runner, time.monotonic()
-        in_place = all(runner.feed(record.offset, record.timestamp, record.value) for record in records)
-        if records and in_place and _keeps_the_time_of_day(records[-1]):
+        in_place = all(
+            runner.feed(each.offset, each.timestamp, each.value, each.timestamp_type == _LOG_APPEND_TIME)
+            for each in records
+        )
+        if records and in_place and _keeps_the_time_of_day(records[-1], runner):
             runner.live = True
         due = has_time and now_s - owned.committed_at_s >= self._settings.commit_every_s
         checkpoint = has_time and now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s

@@ -115,7 +115,7 @@ def test_a_node_that_invents_cards_is_cut_off_for_a_day(sqlite):
 
 def test_a_stay_ends_when_a_departed_node_was_last_heard(sqlite):
     log = log_of(lists(0, "n", A), lists(4, "n", A))[:-1]
-    log += [heartbeat("other", at_minute(minute), minute) for minute in range(10, 7 * 1440 + 30, 10)]
+    log += [heartbeat("other", at_minute(minute), minute) for minute in range(10, 7 * 1440 + 60, 10)]
     play(sqlite, log)
     assert placements(sqlite) == [("a", "n", 0, 4)]
 

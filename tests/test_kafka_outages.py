@@ -12,7 +12,7 @@ from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool, monotonic_ms
 from schemas.events import Boot, Samples, decode_record
 from stream_jobs.pipeline.event_time import event_time_ms
-from stream_jobs.pipeline.fleet import Node
+from stream_jobs.pipeline.log_clock import LogClock
 from tests.support.commands import run_json, service
 from tests.support.secured_kafka import LIVE_TOPIC
 from tests.support.services import wait_for
@@ -114,11 +114,14 @@ def test_the_request_that_a_frozen_broker_takes_late_keeps_its_time(account, nod
             account.broker.server.send_signal(signal.SIGCONT)
         wait_for_a_new_sample(account)
 
-    records, clock = sent(account), Node("gpu-1", 0, 0)
+    records, clock = sent(account), LogClock()
     once = first_copies(records)
     assert [message.seq for _, message in once] == list(range(1, len(once) + 1))
     for record in once:
-        assert abs(event_time_ms(clock, record) - true_time_ms(record.message)) < TIME_ERROR_MS
+        assert (
+            abs(event_time_ms(clock.correct(record, by_broker=True)) - true_time_ms(record.message))
+            < TIME_ERROR_MS
+        )
     assert "Traceback" not in account.log.read_text()
 
 

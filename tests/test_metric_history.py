@@ -102,7 +102,10 @@ def test_a_card_never_shows_the_history_of_the_one_that_it_replaced(one_database
 
 
 def test_a_step_is_stored_when_only_other_records_move_the_clock(one_database):
-    log = [*log_of(*reads(range(3), "n", a=90))[:-1], heartbeat("other", at_minute(5.5), 0)]
+    log = [
+        *log_of(*reads(range(3), "n", a=90))[:-1],
+        *(heartbeat("other", at_minute(n), n) for n in (3, 4, 5, 6)),
+    ]
     play(one_database, log)
     assert of_gpu(one_database, "a", 5).series["utilization_pct"] == [90]
 

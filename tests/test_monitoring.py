@@ -36,7 +36,7 @@ def test_the_services_say_how_they_fare_through_a_database_outage(
 ):
     log, (worker_port, notify_port), now_ms = tmp_path / "log", free_ports(2), time.time_ns() // 10**6
     old = records(Scenario(1, 4, 30).xid(0.5, 79))[:-1]
-    fresh = Record(now_ms, Message(1, "other", 1, 0, Samples("n2", 3_600_000, ("a", "b"), (), [])))
+    fresh = Record(now_ms, Message(1, "test", len(old), 0, Samples("n2", 3_600_000, ("a", "b"), (), [])))
     deployment.send("lab", [*old, old[-1], (old[-1].time_ms, b"rubbish")])
     monkeypatch.setenv("WARPVANE_SERVICE_LOG_FORMAT", "json")
     webhook.outage = (503, {}, "")

@@ -16,6 +16,7 @@ from schemas.errors import UserError
 from schemas.store import FencedError, Store, StoreUnavailableError
 from schemas.text import counted, digest
 from sinks.alerts.routes import Routes
+from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.baselines import BaselinesResetError
 from sinks.database import Database
 from sinks.store import SqlStore
@@ -135,10 +136,9 @@ async def _count_gpus(settings: CollectSettings) -> int:
 
 async def _watch(settings: Settings, database: Database, routes: Routes, duration_s: float | None) -> None:
     prices, stop = settings.price_list(), stop_on_signal(duration_s)
-    pipeline = _InProcess(
-        settings, SqlStore(database, prices), reports.IncidentFeed(reports.new_console(), prices)
-    )
+    feed = reports.IncidentFeed(reports.new_console(), prices)
     async with open_notifier(database, routes) as notifier, notifier.in_background():
+        pipeline = _InProcess(settings, SqlStore(database, prices), feed, notifier.storage)
         spool_name = f"watch-{digest(str(Path(database.name).absolute()))}"
         await run_agent(settings.collect, settings.service, spool_name, pipeline, stop)
 
@@ -148,10 +148,13 @@ class _InProcess:
 
     problem = None
 
-    def __init__(self, settings: Settings, store: Store, feed: reports.IncidentFeed) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, feed: reports.IncidentFeed, alarm: StorageAlarm
+    ) -> None:
         self._settings = settings
         self._store = store
         self._feed = feed
+        self._alarm = alarm
         self._runner: ClusterRunner | None = None
         self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
 
@@ -169,12 +172,14 @@ class _InProcess:
         assert self._runner is not None
         now_ms = time.time_ns() // 10**6
         for message in messages:
-            self._runner.feed(self._runner.next_offset, now_ms, message)
-        if due := time.monotonic() >= self._checkpoint_at_s:
-            self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
+            self._runner.feed(self._runner.next_offset, now_ms, message, by_broker=True)
+        due = time.monotonic() >= self._checkpoint_at_s
         with self._guarded():
             for change in self._runner.commit(checkpoint=due, only_if_output=True):
                 self._feed.show(change)
+        if due:
+            self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
+            self._alarm.note("pipeline", None)
 
     async def close(self) -> None:
         if self._runner:
@@ -186,7 +191,9 @@ class _InProcess:
         try:
             yield
         except StoreUnavailableError as error:
-            self._runner = None
+            # Until a snapshot fits again, events must stay in the spool and the alarm must stand.
+            self._runner, self._checkpoint_at_s = None, 0
+            self._alarm.note("pipeline", str(error))
             raise UnavailableError(str(error)) from error
         except FencedError as error:
             self._runner = None

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from schemas.store import StoreUnavailableError
+from schemas.text import listed
 from sinks.alerts.health import ChannelHealth, channel_health, oldest_unrouted_at
 from sinks.alerts.notifier import Notifier
 from sinks.clock import wall_clock
@@ -29,14 +30,15 @@ class WorkerProbe:
         return _stuck(self._worker.turned_at_s)
 
     def unready(self) -> str | None:
-        return self._worker.problem
+        failing = self._worker.failing_topics()
+        return self._worker.problem or (f"it keeps failing on {listed(failing)}" if failing else None)
 
     def metrics(self) -> Iterator[Metric]:
         worker, now_ms = self._worker, time.time_ns() // 10**6
         columns: list[Values] = [{} for _ in range(5)]
         lag, late_s, age_s, expected, reporting = columns
         for runner, lag_records in worker.progress():
-            key, read_ms = (runner.cluster,), runner.last_time_ms or now_ms
+            key, read_ms = (runner.cluster,), runner.pipeline.clock.now_ms or now_ms
             lag[key], age_s[key] = lag_records, max(now_ms - read_ms, 0) / 1000
             late_s[key] = age_s[key] if lag_records else 0
             # With nothing left to read, the log's clock has stopped and ours says who is silent.
