@@ -87,11 +87,6 @@ def _keeps_the_time_of_day(record: ConsumerRecord[bytes, bytes], runner: Cluster
     return bool(record.timestamp_type == _LOG_APPEND_TIME or recent)
 
 
-def _cause(error: BaseException | None) -> str:
-    """The text of an unforeseen error might hold anything, so an alert gets only its type."""
-    return str(error) if isinstance(error, StoreUnavailableError) else type(error).__name__
-
-
 async def _unless_stopped(connecting: Coroutine[Any, Any, None], stop: asyncio.Event) -> None:
     """A broker that is away must not hold up a stop."""
     tasks = asyncio.ensure_future(connecting), asyncio.ensure_future(stop.wait())
@@ -247,10 +242,10 @@ class Worker:
                 logger.error("Kafka doesn't allow us to read %s; check its ACLs", error.args[0])
                 await self._put_off(error.args[0], "Kafka's ACLs don't allow the worker to read it")
             except _ClusterError as error:
+                cause = error.__cause__
                 if drain:
-                    raise
-                logger.exception("%s can't be processed; trying again in %d s", error.args[0], _PUT_OFF_S)
-                await self._put_off(error.args[0], _cause(error.__cause__))
+                    raise cause or error from None
+                await self._give_up_for_now(error.args[0], cause)
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
                 logger.warning("%s; reloading in %.1f s", error, backoff_s)
@@ -263,6 +258,16 @@ class Worker:
                 # A partition was taken away between two of our calls; its rebalance will tell us.
                 self._rebalances.pending = True
                 await asyncio.sleep(_POLL_MS / 1000)
+
+    async def _give_up_for_now(self, topic: str, error: BaseException | None) -> None:
+        refused = isinstance(error, StoreUnavailableError)
+        # The text of an unforeseen error might hold anything, so an alert gets only its type.
+        cause, trace = (str(error), None) if refused else (type(error).__name__, error)
+        logger.error(
+            "%s can't be processed (%s); trying again in %d s", topic, cause, _PUT_OFF_S, exc_info=trace
+        )
+        self.reloads += refused
+        await self._put_off(topic, cause)
 
     async def _put_off(self, topic: str, cause: str) -> None:
         """One cluster's trouble must not stop the others, nor go unheard."""
@@ -360,8 +365,7 @@ class Worker:
         except Exception as error:
             if self._draining:
                 raise
-            logger.exception("%s can't be processed; trying again in %d s", topic, _PUT_OFF_S)
-            await self._put_off(topic, _cause(error))
+            await self._give_up_for_now(topic, error)
             return None
 
     async def _notice_a_restore(self, partition: TopicPartition, runner: ClusterRunner) -> None:

@@ -22,6 +22,8 @@ _SILENCE_MS = MINUTE_MS
 # A smaller error is corrected in place. A larger one is a step, which the ledger must hear of.
 LARGE_STEP_MS = 2 * MINUTE_MS
 _VOTE_EVERY_MS = 15_000
+# The messages of one request are aged within this time of each other.
+_REQUEST_MS = 100
 # Time is set back by no more at once, so that samples stay within a window's default wait for them.
 _SLEW_MS = 5_000
 # A node keeps its vote through a reboot, or the one wrong clock in a pair would then win.
@@ -38,6 +40,8 @@ class Sender(Struct, array_like=True):
     heard_ms: int = 0
     # Its timestamps less the cluster's time.
     skew_ms: int = 0
+    # Whether two requests have shown it. The one that a frozen broker took late shows a skew that isn't.
+    is_skew_steady: bool = False
     # The cluster's time less its monotonic clock. Recordings have no such clock.
     mono_offset_ms: int | None = None
     # The timestamp of its last request, if that was delivered late.
@@ -94,10 +98,7 @@ class LogClock(Struct):
             self._vote(by_broker)
         sender = self._sender(name, message)
         if sender.run == message.collector_run and message.seq <= sender.seq:
-            # A repeat may bear its first timestamp, and says nothing of any clock.
-            in_turn = not sender.skew_ms and self._is_plausible(stamp_ms)
-            self.now_ms = max(self.now_ms, stamp_ms if in_turn else 0)
-            return Record(self.now_ms, message)
+            return self._repeat(sender, record)
         if by_broker and sender.run != message.collector_run and stamp_ms < self.now_ms - LARGE_STEP_MS:
             # A process that starts on a corrected clock shouldn't first date its findings by the wrong one.
             self._step(stamp_ms - self.now_ms)
@@ -109,12 +110,21 @@ class LogClock(Struct):
             happened_ms = expected_ms - message.age_ms
             return Record(self.now_ms, replace(message, age_ms=max(self.now_ms - happened_ms, 0)))
         elif self._was_delivered_late(sender, stamp_ms, expected_ms):
-            sender.late_request_ms = stamp_ms
+            sender.late_request_ms = sender.late_request_ms or stamp_ms
             return Record(expected_ms, message)
         else:
             time_ms = self._by_monotonic_clock(sender, stamp_ms, expected_ms)
         self._note(name, sender, record, time_ms)
         return Record(time_ms, message)
+
+    def _repeat(self, sender: Sender, record: Record) -> Record:
+        """It may bear its first timestamp, so it never shows a skew. A retry can show that there is none."""
+        expected_ms = _expected_ms(sender, record)
+        if expected_ms and abs(record.time_ms - expected_ms) <= AGE_ERROR_MS and expected_ms >= self.now_ms:
+            sender.skew_ms = 0
+        if not sender.skew_ms and self._is_plausible(record.time_ms):
+            self.now_ms = max(self.now_ms, record.time_ms)
+        return Record(self.now_ms, record.message)
 
     def _sender(self, name: str, message: Message) -> Sender:
         if self.only_run != message.collector_run:
@@ -127,6 +137,8 @@ class LogClock(Struct):
 
     def _note(self, name: str, sender: Sender, record: Record, time_ms: int) -> None:
         stamp_ms, message = record
+        is_same = abs(stamp_ms - time_ms - sender.skew_ms) <= AGE_ERROR_MS
+        sender.is_skew_steady = is_same and (sender.is_skew_steady or time_ms - sender.heard_ms > _REQUEST_MS)
         sender.run, sender.seq, sender.heard_ms = message.collector_run, message.seq, time_ms
         sender.skew_ms, sender.late_request_ms = stamp_ms - time_ms, None
         mono_ms = message.mono_ms
@@ -183,7 +195,9 @@ class LogClock(Struct):
             return False
         jumped_over = self.jump_ms[0] - AGE_ERROR_MS <= expected_ms <= self.jump_ms[1]
         is_first = sender.late_request_ms is None or abs(stamp_ms - sender.late_request_ms) <= AGE_ERROR_MS
-        return is_first and not jumped_over and not sender.skew_ms
+        # The others have since confirmed a jump that this sender was refused.
+        was_right = abs(sender.skew_ms) > _SILENCE_MS and self._is_plausible(stamp_ms)
+        return is_first and not (jumped_over or was_right)
 
     def _by_monotonic_clock(self, sender: Sender, stamp_ms: int, expected_ms: int) -> int:
         earliest_ms = self.now_ms - AGE_ERROR_MS
@@ -237,7 +251,7 @@ class LogClock(Struct):
             since_ms = self.now_ms - DAY_MS
             self.senders = {name: each for name, each in self.senders.items() if each.heard_ms > since_ms}
         skew_ms = self._majority_skew_ms(by_broker) if self.has_skew else 0
-        # The late requests of a broker that was frozen look like a step for a moment, so it takes two votes.
+        # A step costs the detectors their state, so a clock that is back by the next vote causes none.
         if skew_ms and abs(skew_ms - self.last_vote_ms) <= 2 * _SLEW_MS and self.last_vote_ms:
             self._step(skew_ms if abs(skew_ms) > LARGE_STEP_MS else max(skew_ms, -_SLEW_MS))
         self.last_vote_ms, self.vote_at_ms = skew_ms, self.now_ms + _VOTE_EVERY_MS
@@ -253,7 +267,9 @@ class LogClock(Struct):
             self.now_ms = self.jump_ms[1]
             return 0
         recent = (each for each in self.senders.values() if self.now_ms - each.heard_ms <= _VOTES_FOR_MS)
-        skews_ms = sorted(each.skew_ms for each in (self._active() if by_broker else recent))
+        skews_ms = sorted(
+            each.skew_ms * each.is_skew_steady for each in (self._active() if by_broker else recent)
+        )
         if not skews_ms:
             return 0
         # Over half of the clocks are at least this far off. A tie leaves the time as it is.

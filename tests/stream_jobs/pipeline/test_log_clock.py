@@ -7,15 +7,15 @@ import pytest
 from msgspec.structs import replace
 
 from schemas.clock import HOUR_MS, MINUTE_MS
-from schemas.events import Boot, Message, Record, Status, Xid, encode_message
+from schemas.events import Boot, Message, Record, Samples, Status, Xid, encode_message
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
-from stream_jobs.pipeline.event_time import event_time_ms
+from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.log_clock import LogClock
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
 from tests.support.clocks import MINUTES, booked_minutes, live_log, slow_node, wrong
-from tests.support.scenarios import Scenario, at_minute, minute_of, pci, records
+from tests.support.scenarios import START_MS, Scenario, at_minute, minute_of, pci, records
 from tests.support.stored import stored_history, stored_incidents, stored_ledger
 
 # Each record is the broker's time, the stated age, and the node's monotonic clock, in seconds.
@@ -32,8 +32,8 @@ REQUESTS = {
         [1000, 1010, 1020, 1030],
     ),
     "the broker's clock jumps for good": (
-        [(1000, 0, 10), (4620, 0, 30), (4640, 0, 50), (4660, 0, 70)],
-        [1000, 1020, 1040, 4660],
+        [(1000, 0, 10), (4620, 0, 30), (4640, 0, 50), (4660, 0, 70), (4680, 0, 90)],
+        [1000, 1020, 1040, 1060, 4680],
     ),
     "no monotonic clock": ([(1000, 0, None), (1070, 5, None)], [1000, 1065]),
     "older than time": ([(10, 50, None)], [0]),
@@ -46,6 +46,30 @@ def test_an_event_gets_its_true_time(case):
     for seq, ((time_s, age_s, mono_s), true_s) in enumerate(zip(requests, expected_s, strict=True)):
         message = Message(1, "run", seq, age_s * 1000, Boot("n", "b"), mono_s and mono_s * 1000)
         assert event_time_ms(clock.correct(Record(time_s * 1000, message), by_broker=True)) == true_s * 1000
+
+
+@pytest.mark.parametrize("interval_s", [1, 10, 300])
+@pytest.mark.parametrize("by_broker", [False, True])
+def test_the_late_requests_of_a_frozen_broker_are_no_wrong_clocks(by_broker, interval_s):
+    frozen_s, woken_s, requests = 3 * interval_s + 100, 3 * interval_s + 700, []
+    for node in range(5):
+        ticks_s = range(node * interval_s // 5, 1_000 + 8 * interval_s, interval_s)
+        stale_s = next(each for each in ticks_s if each >= frozen_s)
+        for seq, at_s in enumerate(ticks_s):
+            sent_s = woken_s + 1 + node if stale_s <= at_s <= woken_s + 1 + node else at_s
+            # The first try of that request arrives when the broker wakes, and then its retry.
+            requests += [(woken_s, node, seq, at_s, at_s)] * (at_s == stale_s) + [
+                (sent_s, node, seq, at_s, sent_s)
+            ]
+    clock, skewed, seen = LogClock(), not by_broker, set()
+    for arrived_s, node, seq, at_s, sent_s in sorted(requests):
+        event = Samples(str(node), 1000 * interval_s, (), (), [])
+        message = Message(1, str(node), seq, 1000 * (sent_s - at_s), event, 1000 * at_s)
+        stamp_s = arrived_s if by_broker else sent_s + 300 * (skewed and node == 3)
+        corrected = clock.correct(Record(START_MS + 1000 * stamp_s, message), by_broker)
+        if (node, seq) not in seen and not (skewed and node == 3):
+            assert abs(event_time_ms(corrected) - (START_MS + 1000 * at_s)) <= AGE_ERROR_MS
+        seen.add((node, seq))
 
 
 def finished(log, by_broker=False):
