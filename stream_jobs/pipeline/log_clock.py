@@ -71,10 +71,10 @@ class LogClock(Struct):
         time_ms, message = record
         event, now_ms = message.event, self.now_ms
         sender = self.senders.get(getattr(event, "node", ""))
-        # Nearly every record is a known sender's next samples, on time by both of its clocks.
+        # Nearly every record is a known sender's next, on time by both of its clocks.
         if (
             sender is not None
-            and type(event) is Samples
+            and (type(event) is Samples or not isinstance(event, (Boot, RecordingEnded)))
             and now_ms - AGE_ERROR_MS <= time_ms < self.vote_at_ms
             and not sender.skew_ms
             and sender.run == message.collector_run
@@ -84,7 +84,8 @@ class LogClock(Struct):
             offset_ms = None if mono_ms is None else time_ms - message.age_ms - mono_ms
             if offset_ms is None or (usual_ms is not None and abs(offset_ms - usual_ms) <= AGE_ERROR_MS):
                 sender.seq, sender.heard_ms, sender.mono_offset_ms = message.seq, time_ms, offset_ms
-                sender.interval_ms = event.interval_ms
+                if type(event) is Samples:
+                    sender.interval_ms = event.interval_ms
                 sender.late_request_ms = self.refused_jump = None
                 if time_ms > now_ms:
                     self.now_ms = time_ms
