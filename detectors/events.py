@@ -103,6 +103,14 @@ class NodeRemoved(NodeEvent):
 
 
 @dataclass
+class NodeRenamed(Event):
+    """Its incidents already have the new name."""
+
+    old: str
+    new: str
+
+
+@dataclass
 class ClusterReported(Event):
     pass
 

@@ -6,11 +6,20 @@ from math import comb
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from detectors.base import Detector, quiet_after_ms
 from detectors.causes import FRESH, Pair
 from detectors.cluster import Cluster, Node
-from detectors.events import Event, FoundFleetWide, InventoryChanged, NodeRemoved, ObjectChanged, TroubleSeen
+from detectors.events import (
+    Event,
+    FoundFleetWide,
+    InventoryChanged,
+    NodeRemoved,
+    NodeRenamed,
+    ObjectChanged,
+    TroubleSeen,
+)
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
 from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.state import Section, from_section, to_section
@@ -77,7 +86,7 @@ def _is_part_of_it(pair: Pair) -> bool:
 class RepeatOffender(Detector):
     kind = "repeat_offender"
     settings = RepeatOffenderSettings
-    listens_to = (TroubleSeen, FoundFleetWide, ObjectChanged, InventoryChanged, NodeRemoved)
+    listens_to = (TroubleSeen, FoundFleetWide, ObjectChanged, InventoryChanged, NodeRemoved, NodeRenamed)
     noun = "repeated faults"
     explains = _is_part_of_it
     precedence = 10
@@ -111,6 +120,12 @@ class RepeatOffender(Detector):
                 return self._note_pod(before, after, event.at_ms)
             case InventoryChanged():
                 return self._forget_replaced(event.node)
+            case NodeRenamed() if record := self._records.pop(event.old, None):
+                record.faults = [
+                    replace(each, gpus=tuple(replace(gpu, node=event.new) for gpu in each.gpus))
+                    for each in record.faults
+                ]
+                self._records[event.new] = record
             case NodeRemoved():
                 self._records.pop(event.node.name, None)
                 incidents = self.cluster.incidents_on(self.kind, event.node.name)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from detectors.base import Detector
 from detectors.cluster import Cluster, Node
-from detectors.events import Event, NodeEvent, NodeRemoved, StatusReported
+from detectors.events import Event, NodeEvent, NodeRemoved, NodeRenamed, StatusReported
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
 from detectors.settings import Profile
 from detectors.state import Section, from_section, to_section
@@ -17,7 +17,7 @@ from schemas.incidents import Severity
 class UnlistedDetector(Detector):
     """It shares its kind and its settings with the detector that finds the same in listed GPUs."""
 
-    listens_to = (StatusReported, NodeRemoved)
+    listens_to = (StatusReported, NodeRemoved, NodeRenamed)
     severity: ClassVar[Severity]
 
     def __init__(self, cluster: Cluster) -> None:
@@ -43,6 +43,10 @@ class UnlistedDetector(Detector):
         return found is not None
 
     def observe(self, event: Event) -> Sequence[Finding]:
+        if isinstance(event, NodeRenamed):
+            if event.old in self._since_ms:
+                self._since_ms[event.new] = self._since_ms.pop(event.old)
+            return ()
         assert isinstance(event, NodeEvent)
         node, problems = event.node, self.cluster.problems(event.node.name)
         subject, incidents = f"unlisted:{node.name}", self.cluster.incidents(self.kind)

@@ -69,6 +69,14 @@ class Publisher:
         self._index.put(own := own_part(incident))
         return own
 
+    def restate(self, incident: Incident, at_ms: int) -> None:
+        """Publishes an open incident that has changed only in how it names things."""
+        at = max(to_datetime(at_ms), incident.updated_at)
+        incident = replace(incident, updated_at=at, revision=incident.revision + 1)
+        self.published[incident.id] = self.output.incidents[incident.id] = incident
+        self.output.changes.append(Change("changed", incident))
+        self._index.put(replace(self._index.by_id[incident.id], updated_at=at, revision=incident.revision))
+
     def update_soon(self, alert_id: str, at_ms: int) -> None:
         """By the end of this `Tracker.publish`, however many members the alert has."""
         self._due[alert_id] = at_ms

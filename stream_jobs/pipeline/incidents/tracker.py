@@ -24,6 +24,7 @@ from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, stat
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
 from stream_jobs.pipeline.incidents.placement import Placement
 from stream_jobs.pipeline.incidents.publisher import Publisher
+from stream_jobs.pipeline.incidents.renaming import names_node, with_node_renamed
 from stream_jobs.pipeline.incidents.rollup import own_part, with_ended
 from stream_jobs.pipeline.incidents.updates import new_incident, with_figures, with_trouble
 from stream_jobs.pipeline.settings import DetectionSettings
@@ -109,6 +110,21 @@ class Tracker:
         self._pending[own.id] = _PendingUpdate(at_ms, own, None, resolution)
         input = Input.RECOVERED if resolution == "recovered" else Input.FINISHED
         self._index.put(advance(own, input, to_datetime(at_ms)))
+
+    def rename_node(self, old: str, new: str, at_ms: int) -> None:
+        """Only while no update is pending."""
+        for own in [each for each in self._index.by_id.values() if names_node(each, old)]:
+            moved = with_node_renamed(own, old, new)
+            if moved.subject in self._index.firing(own.kind):
+                moved = replace(moved, subject=own.subject)
+            self._index.put(moved)
+            shown = with_node_renamed(self._publisher.published[own.id], old, new)
+            self._publisher.restate(replace(shown, subject=moved.subject), at_ms)
+        for shown in [each for each in self._publisher.published.values() if names_node(each, old)]:
+            self._publisher.restate(with_node_renamed(shown, old, new), at_ms)
+        for own in [each for each in self._recent.all() if names_node(each, old)]:
+            self._recent.forget(own)
+            self._recent.remember(with_node_renamed(own, old, new))
 
     def seen(self) -> list[Incident]:
         """Those whose trouble has been seen since the last `publish`, as their detectors described them."""
