@@ -79,6 +79,11 @@ class Directory:
         )
         return self._objects.get(key := state.key) != state and self._set(key, _storable(state))
 
+    def rename_status(self, old: str, new: str) -> None:
+        if isinstance(found := self._objects.get(f"{NodeCollector.KIND}//{old}"), NodeCollector):
+            self.forget_status(old)
+            self.note_status(Status(new, found.problems))
+
     def forget_status(self, node: str) -> None:
         self._set(NodeCollector(name=node, state="ok").key, None)
 

@@ -22,7 +22,7 @@ from stream_jobs.pipeline.slice_minutes import SliceMinutes
 from stream_jobs.pipeline.timers import Timers
 
 # A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
-_COLLECTOR_RUNS_KEPT = 8
+COLLECTOR_RUNS_KEPT = 8
 # A node that Kubernetes has dropped still gets this long to drain its spool.
 _DRAINING_MS = 5 * MINUTE_MS
 
@@ -118,7 +118,7 @@ def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
     if seq <= last_seqs.get(sender, -1):
         return False
     last_seqs[sender] = seq
-    if len(last_seqs) > _COLLECTOR_RUNS_KEPT:
+    if len(last_seqs) > COLLECTOR_RUNS_KEPT:
         del last_seqs[next(iter(last_seqs))]
     return True
 
@@ -167,6 +167,21 @@ class Fleet:
             if node.gone_after_ms >= now_ms:
                 self.expect_departure(node)
         return sorted((node for node in due if node.gone_after_ms < now_ms), key=lambda node: node.name)
+
+    def remove_node(self, node: Node) -> None:
+        del self.nodes[node.name]
+        self._departures.cancel(node.name)
+        self.forget(node.name)
+
+    def rename(self, node: Node, name: str) -> None:
+        """Its GPUs keep their slots, and so all that is known of them."""
+        self.remove_node(node)
+        for gpu_id, gpu in node.gpus.items():
+            self.gpu_slots.of[name, gpu_id] = self.gpu_slots.of.pop((node.name, gpu_id))
+            gpu.node = name
+        node.name, node.left_cluster = name, False
+        self.nodes[name] = node
+        self.expect_departure(node)
 
     def add(self, node: Node, gpu_id: str) -> Gpu:
         slot = self.gpu_slots.take((node.name, gpu_id))

@@ -1,0 +1,1 @@
+"""Which machine a message comes from, whatever name it gives."""

@@ -1,0 +1,50 @@
+"""Moves all that is kept under a node's name to another, so that its GPUs, its bill and its faults go on."""
+
+from dataclasses import dataclass
+
+from detectors.events import NodeRemoved, NodeRenamed
+from stream_jobs.pipeline.attribution import Attribution
+from stream_jobs.pipeline.detection import Detection
+from stream_jobs.pipeline.directory import Directory
+from stream_jobs.pipeline.fleet import Fleet, Node
+from stream_jobs.pipeline.incidents.tracker import Tracker
+from stream_jobs.pipeline.inventories import Inventories
+from stream_jobs.pipeline.ledger import Ledger
+from stream_jobs.pipeline.surroundings import Surroundings
+
+
+@dataclass
+class Renaming:
+    fleet: Fleet
+    directory: Directory
+    around: Surroundings
+    ledger: Ledger
+    inventories: Inventories
+    attribution: Attribution
+    detection: Detection
+    tracker: Tracker
+
+    def rename(self, old: str, new: str, now_ms: int) -> None:
+        """Where both nodes exist, one only stood for the machine while its GPUs didn't answer."""
+        node, other = self.fleet.nodes.get(old), self.fleet.nodes.get(new)
+        if node and other:
+            placeholder, node = (other, node) if node.gpus and not other.gpus else (node, other)
+            self._merge(placeholder, node, now_ms)
+        self.detection.publish(now_ms)
+        self.tracker.rename_node(old, new, now_ms)
+        self.ledger.rename(old, new)
+        self.directory.rename_status(old, new)
+        self.inventories.rename(old, new, node, now_ms)
+        if node and node.name == old:
+            self.fleet.rename(node, new)
+            self.attribution.place(node)
+        self.detection.tell(NodeRenamed(now_ms, old, new))
+        self.around.touch(old)
+        self.around.touch(new)
+
+    def _merge(self, placeholder: Node, node: Node, now_ms: int) -> None:
+        # A collector that reads the kernel log again must not repeat the Xids that went to the placeholder.
+        node.last_log_seqs |= placeholder.last_log_seqs
+        self.detection.tell(NodeRemoved(now_ms, placeholder))
+        self.attribution.remove(list(placeholder.gpus.values()), now_ms, "node_removed")
+        self.fleet.remove_node(placeholder)

@@ -1,0 +1,285 @@
+"""Hands each record to the node of the machine that sent it, and follows a machine that changes its name."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from detectors.state import Section, from_section, to_section
+from schemas.events import Binding, Bindings, Boot, Inventory, Record, Samples, Status, Xid
+from schemas.node_names import reported_name
+from stream_jobs.pipeline.directory import Directory
+from stream_jobs.pipeline.event_time import AGE_ERROR_MS
+from stream_jobs.pipeline.fleet import COLLECTOR_RUNS_KEPT, Fleet
+from stream_jobs.pipeline.hosts import matching
+from stream_jobs.pipeline.hosts.matching import Outcome
+from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender, sent_at_ms
+from stream_jobs.pipeline.limits import MAX_NODES
+
+# About half a day of one collector's spool. Past it a sender becomes a new host, which ends nobody's fault.
+_MAX_WAITING_RECORDS = 5_000
+_RECORDINGS_KEPT = 64
+
+
+class HostRouter:
+    def __init__(
+        self,
+        fleet: Fleet,
+        directory: Directory,
+        dropped: Counter[str],
+        deliver: Callable[[Record, str], None],
+        rename: Callable[[str, str, int], None],
+    ) -> None:
+        self._fleet = fleet
+        self._directory = directory
+        self._dropped = dropped
+        self._deliver = deliver
+        self._rename = rename
+        self._load([], [], [])
+
+    def _load(self, hosts: list[Host], senders: list[Sender], recordings: list[str]) -> None:
+        self._table = HostTable(hosts)
+        self._senders = {each.run: each for each in senders if each.host is not None}
+        self._undecided = {each.run: each for each in senders if each.host is None}
+        # Runs that speak for several nodes. Whoever read the recording has already named its hosts.
+        self._recordings = dict.fromkeys(recordings)
+        # A shortcut to the node of each run that speaks for its host. It fills as records come.
+        self._routes: dict[str, tuple[Sender, str]] = {}
+
+    def save(self) -> Section:
+        senders = [*self._senders.values(), *self._undecided.values()]
+        return to_section((list(self._table.by_name.values()), senders, list(self._recordings)))
+
+    def restore(self, saved: Section) -> bool:
+        if found := from_section(saved, tuple[list[Host], list[Sender], list[str]]):
+            self._load(*found)
+        return found is not None
+
+    def recall(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
+        """Takes in the stored hosts that it doesn't know, so that names outlast the loss of a snapshot."""
+        for name, gpus in gpus_by_node.items():
+            if name not in self._table.by_name:
+                self._table.add(Host(name, reported_name(name), tuple(gpus)))
+
+    def forget(self, name: str) -> None:
+        if host := self._table.by_name.get(name):
+            self._table.remove(host)
+            self._drop_runs(host, keep=0)
+
+    def take(self, record: Record, reported: str, now_ms: int) -> None:
+        run = record.message.collector_run
+        if route := self._routes.get(run):
+            (leader, node), event = route, record.message.event
+            if leader.reported == reported and (
+                type(event) is Samples or (node == reported and leader.has_said(event))
+            ):
+                self._deliver(record, node)
+                return
+        if run in self._recordings:
+            self._deliver(record, reported)
+        elif (sender := self._senders.get(run) or self._undecided.get(run)) is None:
+            self._meet(record, reported, now_ms)
+        elif sender.reported != reported:
+            self._note_recording(sender)
+            self._deliver(record, reported)
+        elif sender.host is None:
+            self._wait(sender, record, now_ms)
+        else:
+            self._take_from(sender, self._table.by_name[sender.host], record, now_ms)
+
+    def pass_time(self, now_ms: int) -> None:
+        self._decide_all(now_ms, is_final=False)
+
+    def finish(self, now_ms: int) -> None:
+        """No more evidence will come."""
+        self._decide_all(now_ms, is_final=True)
+
+    def _decide_all(self, now_ms: int, is_final: bool) -> None:
+        for sender in list(self._undecided.values()):
+            if sender.host is None:
+                self._decide(sender, now_ms, is_final)
+
+    def _meet(self, record: Record, reported: str, now_ms: int) -> None:
+        message, table = record.message, self._table
+        is_telling = isinstance(message.event, Boot | Inventory | Samples)
+        is_ambiguous = table.count_reporting(reported) > (reported in table.by_name)
+        if not (is_telling or is_ambiguous) or len(table.by_name) + len(self._undecided) >= MAX_NODES:
+            self._deliver(record, reported)
+            return
+        time_ms = sent_at_ms(record)
+        sender = Sender(message.collector_run, reported, time_ms, time_ms, now_ms)
+        self._undecided[sender.run] = sender
+        self._wait(sender, record, now_ms)
+
+    def _note_recording(self, sender: Sender) -> None:
+        self._recordings[sender.run] = None
+        if len(self._recordings) > _RECORDINGS_KEPT:
+            del self._recordings[next(iter(self._recordings))]
+        if sender.host is not None:
+            self.forget(sender.host)
+        self._undecided.pop(sender.run, None)
+        for record in sender.waiting:
+            self._deliver(record, sender.reported)
+
+    def _wait(self, sender: Sender, record: Record, now_ms: int) -> None:
+        sender.learn(record)
+        sender.last_ms = max(sender.last_ms, sent_at_ms(record))
+        sender.waiting.append(record)
+        self._decide(sender, now_ms, is_final=len(sender.waiting) >= _MAX_WAITING_RECORDS)
+
+    def _reconsider(self, sender: Sender, host: Host, record: Record, now_ms: int) -> None:
+        host.runs.remove(sender.run)
+        self._routes.pop(sender.run, None)
+        self._undecided[sender.run] = self._senders.pop(sender.run)
+        sender.first_ms = sender.last_ms = sent_at_ms(record)
+        sender.host, sender.arrived_ms = None, now_ms
+        self._wait(sender, record, now_ms)
+
+    def _decide(self, sender: Sender, now_ms: int, is_final: bool = False) -> None:
+        table, nodes = self._table, self._fleet.nodes
+        # A run begins with its boot, and its GPUs follow at once.
+        expects_gpus = not sender.has_listed_gpus and now_ms - sender.arrived_ms <= matching.SILENT_AFTER_MS
+        if expects_gpus and table.by_name and not is_final:
+            return
+        if placeholder := matching.placeholder_of(sender, table, nodes) if sender.gpus else None:
+            table.remove(placeholder)
+        found = matching.find_host(sender, table, nodes, self._directory, now_ms)
+        if found is Outcome.UNDECIDED and not is_final:
+            if placeholder:
+                table.add(placeholder)
+            return
+        if placeholder:
+            self._drop_runs(placeholder, keep=0)
+        if isinstance(found, Host):
+            host = found
+        else:
+            table.add(host := Host(self._free_name(sender), sender.reported))
+        for each in (*self._predecessors(sender), sender):
+            self._join(each, host, now_ms)
+            if placeholder and placeholder.name != host.name:
+                self._rename(placeholder.name, host.name, now_ms)
+            placeholder, waiting, each.waiting = None, each.waiting, []
+            for record in waiting:
+                self._pass_on(each, host, record)
+
+    def _predecessors(self, sender: Sender) -> list[Sender]:
+        """Earlier runs on the same GPUs that still wait. They go first, so that their time is booked."""
+        same = (each for each in self._undecided.values() if each.gpus and each.gpus == sender.gpus)
+        return [each for each in same if each.last_ms < sender.first_ms]
+
+    def _join(self, sender: Sender, host: Host, now_ms: int) -> None:
+        node = self._fleet.nodes.get(host.name)
+        self._senders[sender.run], sender.host = self._undecided.pop(sender.run), host.name
+        host.runs.append(sender.run)
+        is_latest = sender.first_ms >= max(host.since_ms, ((node and node.sampled_ms) or 0) - AGE_ERROR_MS)
+        if is_latest or host.run in ("", sender.run):
+            self._lead(sender, host, sender.first_ms, now_ms)
+        self._drop_runs(host, keep=COLLECTOR_RUNS_KEPT)
+
+    def _lead(self, sender: Sender, host: Host, since_ms: int, now_ms: int) -> None:
+        """From here on, the host is what this run says."""
+        host.runs.remove(sender.run)
+        if sender.gpus and host.gpus and not matching.shared_gpus(host, sender):
+            # Should an earlier run speak again, it may turn out to be on another machine.
+            self._drop_runs(host, keep=0)
+        host.runs.append(sender.run)
+        self._routes.pop(host.run, None)
+        host.run, host.since_ms = sender.run, since_ms
+        self._restate(sender, host, now_ms)
+
+    def _restate(self, sender: Sender, host: Host, now_ms: int) -> None:
+        table, name, gpus = self._table, host.name, sender.gpus or host.gpus
+        host.boot_id, host.booted_ms = sender.boot_id or host.boot_id, sender.booted_ms or host.booted_ms
+        # A mark goes only with the last namesake, or the plain name would pass from one machine to the next.
+        sheds_mark = name != sender.reported and table.count_reporting(sender.reported) == 1
+        renames = host.reported != sender.reported or (sheds_mark and self._is_free(sender.reported))
+        if not renames and gpus == host.gpus:
+            return
+        table.remove(host)
+        host.name = self._free_name(sender, is_rename=True) if renames else name
+        host.reported, host.gpus = sender.reported, gpus
+        table.add(host)
+        if host.name != name:
+            for run in host.runs:
+                self._senders[run].host = host.name
+                self._routes.pop(run, None)
+            self._rename(name, host.name, now_ms)
+
+    def _is_free(self, name: str) -> bool:
+        return name not in self._table.by_name and not ((node := self._fleet.nodes.get(name)) and node.gpus)
+
+    def _free_name(self, sender: Sender, is_rename: bool = False) -> str:
+        """A new host may carry on a node that no host has, such as one from before a cold start."""
+        table, marked = self._table, sender.marked_names()
+        names = marked if table.count_reporting(sender.reported) else [sender.reported, *marked]
+        free = (name for name in names if (self._is_free(name) if is_rename else name not in table.by_name))
+        return next(free, None) or f"{marked[0]}-{len(table.by_name)}-{sender.arrived_ms}"
+
+    def _drop_runs(self, host: Host, keep: int) -> None:
+        while len(host.runs) > keep:
+            run = next(each for each in host.runs if each != host.run or not keep)
+            host.runs.remove(run)
+            del self._senders[run]
+            self._routes.pop(run, None)
+
+    def _take_from(self, sender: Sender, host: Host, record: Record, now_ms: int) -> None:
+        had_gpus, time_ms = bool(sender.gpus), sent_at_ms(record)
+        sender.learn(record)
+        if sender.gpus and not had_gpus:
+            self._reconsider(sender, host, record, now_ms)
+            return
+        if host.run == sender.run:
+            if isinstance(record.message.event, Inventory | Boot):
+                self._restate(sender, host, now_ms)
+        elif self._is_rival(sender, host, time_ms):
+            node = self._fleet.nodes.get(host.name)
+            if not matching.is_second_collector(host, sender):
+                self._reconsider(sender, host, record, now_ms)
+                return
+            is_needed = not node or time_ms - (node.sampled_ms or 0) > matching.silent_after_ms(node)
+            if is_needed or len(sender.gpus) > len(self._gpus_seen_by(host)):
+                self._lead(sender, host, time_ms, now_ms)
+        self._pass_on(sender, host, record)
+
+    def _gpus_seen_by(self, host: Host) -> tuple[str, ...]:
+        return self._senders[host.run].gpus if host.run in host.runs else ()
+
+    @staticmethod
+    def _is_rival(sender: Sender, host: Host, time_ms: int) -> bool:
+        """For a run that doesn't lead: whether this event is more than an old spool's."""
+        can_tell = bool(host.gpus) and not sender.has_gpus_without_uuids
+        return can_tell and time_ms > host.since_ms + AGE_ERROR_MS
+
+    def _pass_on(self, sender: Sender, host: Host, record: Record) -> None:
+        if host.run == sender.run:
+            if sender.has_listed_gpus:
+                self._routes[sender.run] = sender, host.name
+        elif not isinstance(record.message.event, Xid):
+            # Two accounts of one machine would take turns, and each undo the other's bindings.
+            if self._is_rival(sender, host, sent_at_ms(record)):
+                self._dropped["another collector reports the same GPUs"] += 1
+                return
+            if sender.gpus and not matching.shared_gpus(host, sender):
+                self._dropped["about GPUs that have since been replaced"] += 1
+                return
+        self._deliver(record if host.name == sender.reported else _as_from(record, host.name), host.name)
+
+
+def _as_from(record: Record, node: str) -> Record:
+    """A collector names a process's run after its host and its pid, which clones may well have in common."""
+    event = record.message.event
+
+    def own(binding: Binding, reported: str) -> Binding:
+        is_local = binding.run.startswith(f"{reported}/")
+        return replace(binding, run=node + binding.run.removeprefix(reported)) if is_local else binding
+
+    match event:
+        case Bindings():
+            event = Bindings(node, tuple(own(each, event.node) for each in event.bindings))
+        case Xid():
+            event = replace(event, node=node, binding=event.binding and own(event.binding, event.node))
+        case Status():
+            event = replace(event, node=node)
+        case _:
+            return record
+    return record._replace(message=replace(record.message, event=event))

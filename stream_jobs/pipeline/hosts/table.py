@@ -1,0 +1,116 @@
+"""The machines of a cluster, and what each run of a collector has said about the one that it is on."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from schemas.events import Boot, Event, Inventory, Record, Samples
+from schemas.node_names import marked_name
+
+# What a collector says where it can't read the kernel's boot id.
+_NO_BOOT_ID = "unknown"
+_UUID_PREFIX = "GPU-"
+# Up to a UUID's first dash.
+_SHORT_MARK_CHARS = 8
+
+
+def sent_at_ms(record: Record) -> int:
+    return record.time_ms - record.message.age_ms
+
+
+class Sender(Struct):
+    """One run of a collector, which stays on one machine, in one boot, and under one name."""
+
+    run: str
+    reported: str
+    # The times of its first and last events since its host was last in question.
+    first_ms: int
+    last_ms: int
+    # When the first of them arrived.
+    arrived_ms: int
+    boot_id: str | None = None
+    booted_ms: int | None = None
+    # UUIDs, in the order of its inventory.
+    gpus: tuple[str, ...] = ()
+    has_listed_gpus: bool = False
+    has_gpus_without_uuids: bool = False
+    # None while it waits, with its records, for evidence of which host it is on.
+    host: str | None = None
+    waiting: list[Record] = []
+
+    def learn(self, record: Record) -> None:
+        message, time_ms = record.message, sent_at_ms(record)
+        match event := message.event:
+            case Boot() if event.boot_id != self.boot_id:
+                self.boot_id = None if event.boot_id == _NO_BOOT_ID else event.boot_id
+                # A collector's monotonic clock counts from the boot.
+                self.booted_ms = None if message.mono_ms is None else time_ms - message.mono_ms
+            case Inventory():
+                self._list(tuple(gpu.uuid for gpu in event.gpus if gpu.uuid), bool(event.gpus))
+            case Samples() if not self.has_listed_gpus:
+                self._list(tuple(gpu for gpu in event.gpus if gpu.startswith(_UUID_PREFIX)), bool(event.gpus))
+
+    def has_said(self, event: Event) -> bool:
+        """Whether `learn` would find nothing new. Collectors repeat their levels every minute."""
+        if type(event) is Inventory:
+            return bool(self.gpus) and tuple([gpu.uuid for gpu in event.gpus]) == self.gpus
+        return type(event) is not Boot or event.boot_id == self.boot_id
+
+    def _list(self, uuids: tuple[str, ...], has_gpus: bool) -> None:
+        self.gpus, self.has_listed_gpus = uuids or self.gpus, True
+        self.has_gpus_without_uuids = has_gpus and not uuids
+
+    def marked_names(self) -> list[str]:
+        """Shortest first."""
+        prefix, marks = (_UUID_PREFIX, self.gpus[:1]) if self.gpus else ("boot-", (self.boot_id or self.run,))
+        mark = marks[0].removeprefix(prefix)
+        longer = mark[:_SHORT_MARK_CHARS], mark, f"{mark[:_SHORT_MARK_CHARS]}-{self.run}"
+        return [marked_name(self.reported, prefix + each) for each in longer]
+
+
+class Host(Struct):
+    # Its node's name. That is the reported one, unless another host had it first.
+    name: str
+    reported: str
+    gpus: tuple[str, ...] = ()
+    # The run whose word counts, and the time from which it does.
+    run: str = ""
+    since_ms: int = 0
+    boot_id: str | None = None
+    booted_ms: int | None = None
+    # Oldest first.
+    runs: list[str] = []
+
+
+class HostTable:
+    def __init__(self, hosts: Iterable[Host] = ()) -> None:
+        self.by_name: dict[str, Host] = {}
+        self._by_reported: dict[str, set[str]] = {}
+        # Guests that share a card list one UUID, and so does a host that has been off since its card moved.
+        self._by_gpu: dict[str, set[str]] = {}
+        for host in hosts:
+            self.add(host)
+
+    def add(self, host: Host) -> None:
+        self.by_name[host.name] = host
+        self._by_reported.setdefault(host.reported, set()).add(host.name)
+        for uuid in host.gpus:
+            self._by_gpu.setdefault(uuid, set()).add(host.name)
+
+    def remove(self, host: Host) -> None:
+        del self.by_name[host.name]
+        for index, keys in ((self._by_reported, {host.reported}), (self._by_gpu, set(host.gpus))):
+            for key in keys:
+                index[key].remove(host.name)
+                if not index[key]:
+                    del index[key]
+
+    def count_reporting(self, name: str) -> int:
+        return len(self._by_reported.get(name, ()))
+
+    def reporting(self, name: str) -> list[Host]:
+        return [self.by_name[each] for each in sorted(self._by_reported.get(name, ()))]
+
+    def with_any_of(self, gpus: Iterable[str]) -> list[Host]:
+        names = {name for uuid in gpus for name in self._by_gpu.get(uuid, ())}
+        return [self.by_name[name] for name in sorted(names)]
