@@ -1,6 +1,6 @@
 """What the pipeline hands over to be stored, and what it needs back to take over a cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -161,6 +161,8 @@ class Claim(NamedTuple):
     live: bool = False
     # Those that the pipeline resolved as `recovered` in the log's last day, which it may reopen.
     recent_incidents: Sequence[Incident] = ()
+    # The UUIDs that each node last listed.
+    gpus_by_node: Mapping[str, Sequence[str]] = {}
 
 
 class FencedError(Exception):

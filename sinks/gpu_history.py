@@ -89,6 +89,14 @@ def write_placements(
     _blame_anew(connection, cluster, changed)
 
 
+def read_listed_gpus(connection: Connection, cluster: str) -> dict[str, list[str]]:
+    row, uuids = tables.gpu_placements.c, defaultdict(list)
+    present = row.cluster == cluster, row.seen_until.is_(None), row.uuid.is_not(None)
+    for node, uuid in connection.execute(select(row.node, row.uuid).where(*present)):
+        uuids[node].append(uuid)
+    return uuids
+
+
 def _flush(database: Database, connection: Connection, unwritten: _History) -> None:
     now = wall_clock()
     rows = [asdict(each) | {"closed_at": each.seen_until and now} for each in unwritten.values()]

@@ -15,7 +15,7 @@ from sinks.alerts.watchdog import write_blindness
 from sinks.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.clock import wall_clock
 from sinks.database import Database
-from sinks.gpu_history import write_placements
+from sinks.gpu_history import read_listed_gpus, write_placements
 from sinks.incident_rows import recovered_since, still_followed, write_incidents
 from sinks.ledger.pool_changes import write_pool_changes
 from sinks.ledger.rows import write_ledger
@@ -57,6 +57,7 @@ class SqlStore:
                 recovered_since(connection, cluster, to_datetime(last_time_ms - DAY_MS))
                 if last_time_ms
                 else (),
+                read_listed_gpus(connection, cluster),
             )
 
     def owns(self, cluster: str, epoch: int) -> bool:

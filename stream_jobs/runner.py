@@ -30,6 +30,7 @@ def _restored(cluster: str, settings: DetectionSettings, claim: Claim) -> Clocke
         pipeline = ClockedPipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
     if cold:
         logger.warning("cluster %s: these parts of the snapshot start cold: %s", cluster, ", ".join(cold))
+        pipeline.recall_hosts(claim.gpus_by_node)
     return pipeline
 
 
@@ -80,6 +81,7 @@ class ClusterRunner:
     def _resume_when_warm(self, regardless: bool = False) -> None:
         if self._stored is not None and (regardless or self.next_offset >= self.committed_offset):
             stored = self._stored
+            self.pipeline.recall_hosts(stored.gpus_by_node)
             self.pipeline.resume(stored.open_incidents, stored.objects, stored.recent_incidents)
             self._stored = None
 

@@ -1,7 +1,7 @@
 """Feeds the pipeline records at the cluster's time, and makes it follow that time's steps."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -91,7 +91,11 @@ class ClockedPipeline:
         self._pipeline = Pipeline(
             self._cluster, self._settings, before.ledger.cursors, before.baselines.rows(), self._for_store
         )
+        self.recall_hosts({name: uuids for name, uuids in before.gpus_by_node().items() if uuids})
         self._pipeline.resume(incidents, objects)
+
+    def recall_hosts(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
+        self._pipeline.recall_hosts(gpus_by_node)
 
     @property
     def baselines(self) -> Baselines:

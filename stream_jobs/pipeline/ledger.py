@@ -52,6 +52,9 @@ class Ledger(Columns):
         self, node: Node, layout: Layout, values: list[float | None], time_ms: int, covered_ms: int
     ) -> None:
         """A sample speaks for the `covered_ms` before it. The rest of a gap is unmeasured."""
+        if not node.gpus:
+            # It may yet turn out to be a known node under a new name, whose cursor must then stand.
+            return
         name = node.name
         cursor_ms = self.cursors.get(name)
         if returned := name in self._ended:
@@ -107,12 +110,19 @@ class Ledger(Columns):
             _add_unmeasured(tally := Tally(), splits, max(gap.from_ms, gap.to_ms + by_ms), gap.to_ms)
             self._taken_back += [each._replace(gpu_ms=-each.gpu_ms) for each in tally.take()]
 
-    def end(self, node: Node) -> None:
+    def end(self, name: str) -> None:
         """The node has left. If its name comes back, the time in between was never capacity."""
-        self._ended.add(node.name)
-        self._holdings.pop(node.name, None)
-        if node.name in self.cursors:
-            self._pool_changes.append(PoolChange(node.name, self.cursors[node.name], ()))
+        self._ended.add(name)
+        self._holdings.pop(name, None)
+        if name in self.cursors:
+            self._pool_changes.append(PoolChange(name, self.cursors[name], ()))
+
+    def rename(self, old: str, new: str) -> None:
+        """In a replay, the stored cursor of either name may be the one that is further on."""
+        if old in self.cursors:
+            self.cursors[new] = self._moved[new] = max(self.cursors[old], self.cursors.get(new, 0))
+            self._ended.discard(new)
+        self.end(old)
 
     def drop_ended_cursors(self) -> None:
         """Only with a snapshot: until then a new owner may replay the node, and needs its cursor."""

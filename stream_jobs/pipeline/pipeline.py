@@ -1,7 +1,7 @@
 """Takes records in log order, keeps the log's clock, and closes windows as that clock passes them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from stream_jobs.pipeline.coverage import Coverage, count_gpus
 from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, is_new
+from stream_jobs.pipeline.hosts.renaming import Renaming
+from stream_jobs.pipeline.hosts.router import HostRouter
 from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.incidents.publisher import BATCH_MS, Publisher
 from stream_jobs.pipeline.incidents.tracker import Tracker
@@ -88,6 +90,9 @@ class Pipeline:
             self._detection,
             self._use,
         )
+        nodes = fleet, directory, around, self.ledger, self._inventories
+        renaming = Renaming(*nodes, self._attribution, self._detection, self._tracker)
+        self._hosts = HostRouter(fleet, directory, self.dropped, self._ingest.take, renaming.rename)
 
     def feed(self, record: Record) -> None:
         if record.time_ms > self._clock.now_ms:
@@ -110,7 +115,14 @@ class Pipeline:
         if isinstance(message.event, RecordingEnded):
             self._finish()
             return
-        self._ingest.take(record, message.event.node)
+        self._hosts.take(record, message.event.node, self._clock.now_ms)
+
+    def recall_hosts(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
+        self._hosts.recall(gpus_by_node)
+
+    def gpus_by_node(self) -> dict[str, list[str]]:
+        nodes = self._fleet.nodes.values()
+        return {node.name: [uuid for gpu in node.gpus.values() if (uuid := gpu.info.uuid)] for node in nodes}
 
     @property
     def now_ms(self) -> int:
@@ -153,6 +165,7 @@ class Pipeline:
         clock.now_ms = now_ms
         closable_ms = (now_ms - self._settings.lateness_s * 1000) // self._window_ms * self._window_ms
         if closable_ms > clock.closed_until_ms:
+            self._hosts.pass_time(now_ms)
             self._close_windows(closable_ms)
         if closes_batch:
             self._tracker.lift_mutes(now_ms)
@@ -195,16 +208,17 @@ class Pipeline:
             self._detection.tell(NodeRemoved(now_ms, node))
             self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
             self._around.touch(node.name)
-            self.ledger.end(node)
+            self.ledger.end(node.name)
             self._inventories.end(node)
             self._directory.forget_status(node.name)
-            self._fleet.forget(node.name)
-            del self._fleet.nodes[node.name]
+            self._hosts.forget(node.name)
+            self._fleet.remove_node(node)
         self._attribution.remove_dropped(now_ms)
         placement = self._fleet.placement
         self.baselines.expire(now_ms, np.concatenate([placement.baseline, placement.class_baseline]))
 
     def _finish(self) -> None:
+        self._hosts.finish(self._clock.now_ms)
         for end_ms in self._staging.ends_ms():
             self._evaluate(end_ms, refresh=True)
             self._clock.closed_until_ms = end_ms
@@ -223,6 +237,7 @@ class Pipeline:
         self._use.recent.grow(self.ledger.capacity)
         return {
             "incidents": self._tracker,
+            "hosts": self._hosts,
             "staging": self._staging,
             f"history_{self._settings.window_s}s": self._history,
             "use": self._use.recent,
@@ -267,7 +282,7 @@ class Pipeline:
         """End a replay that only warmed the detectors: from here on what is stored is the truth."""
         self._publisher.output.changes.clear()
         self._publisher.output.incidents.clear()
-        self._inventories = self._ingest.inventories = Inventories()
+        self._inventories.reset()
         self._load(objects)
         self._tracker.load(open_incidents, recent_incidents)
         self._ingest.mark_broken(self._fleet.nodes)
