@@ -15,6 +15,7 @@ from schemas.cluster import (
     Watcher,
 )
 from schemas.incidents import Incident
+from schemas.node_names import reported_name
 from schemas.text import counted, duration, listed
 from sinks.alerts.health import ChannelHealth
 from warpvane.reports import moment, say
@@ -51,6 +52,14 @@ def print_status(
     for collector in collectors.values():
         for kind, detail in dict.fromkeys((problem.kind, problem.detail) for problem in collector.problems):
             say(console, f"{collector.name}: {kind}: {detail}", indent=2, label="Blind")
+    for name in sorted(name for name in collectors if reported_name(name) != name):
+        advice = "`nvidia-smi -L` or its boot id tells which it is; give it a name of its own with --node"
+        say(
+            console,
+            f"{name}: several hosts are called {reported_name(name)}; {advice}",
+            indent=2,
+            label="Name",
+        )
     for node in nodes:
         notes = [node.state.replace("_", " ")] * (node.state != "ready")
         notes += ["no collector"] * (node.name not in collectors)
