@@ -75,7 +75,7 @@ class KafkaDestination:
         elif code:
             raise write_failure(self._topic, code, is_live=True)
         elif appended_ms == _NOT_STAMPED:
-            advice = f"set message.timestamp.type=LogAppendTime on {self._topic}, or wrong clocks harm it"
+            advice = f"set message.timestamp.type=LogAppendTime on {self._topic}, which is safer"
             self.problem = Problem("topic_keeps_node_time", advice)
         else:
             self.problem, self._clock_offset_ms = None, appended_ms - monotonic_ms()

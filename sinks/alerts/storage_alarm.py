@@ -12,11 +12,12 @@ from schemas.incidents import PricedIncident, Severity, encode_json
 from schemas.store import Blindness, StoreUnavailableError
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import attempt
-from sinks.alerts.watchdog import ALL_CLUSTERS, blindness_incident, recovered
+from sinks.alerts.watchdog import ALL_CLUSTERS, blindness_incident
 from sinks.channels.base import Channel, Notice, Reason, RefusedError
 from sinks.clock import wall_clock
 from sinks.incident_rows import as_event
 from sinks.links import linked
+from sinks.wall_clock_incidents import resolved
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class StorageAlarm:
     async def step(self) -> bool:
         now_s = time.monotonic()
         if self._incident and not self._failures:
-            ended, self._incident = recovered(self._incident, wall_clock()), None
+            ended, self._incident = resolved(self._incident, wall_clock()), None
             for each in self._recipients:
                 if each.incident.id == ended.id:
                     each.incident, each.due_s = ended, 0

@@ -2,11 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from datetime import datetime, timedelta
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Row, select
+from sqlalchemy import Row, select
 
 from schemas.clock import to_datetime
 from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
@@ -15,8 +14,8 @@ from schemas.text import counted, digest, duration, listed
 from sinks import tables
 from sinks.alerts.desk import Desk, open_desk
 from sinks.database import Database
-from sinks.incident_rows import PricedChange, read_stored, write_incidents
 from sinks.settings import TOPIC, NotifySettings
+from sinks.wall_clock_incidents import new_incident, read_open, reopened_or_new, resolved, revised, write
 
 # Stands in for a cluster's name where no one cluster is meant. No cluster can have it.
 ALL_CLUSTERS = "(all)"
@@ -67,7 +66,7 @@ class Watchdog:
     def run(self, desk: Desk) -> set[str]:
         """Returns the channels that are failing."""
         row, now = tables.incidents.c, desk.now
-        ours = _open_incidents(desk, row.kind.in_(WATCHDOG_KINDS), row.kind != _BLIND)
+        ours = read_open(desk, row.kind.in_(WATCHDOG_KINDS), row.kind != _BLIND)
         known = {(each.kind, each.subject): each for each in ours}
         live = desk.connection.execute(select(tables.clusters).where(tables.clusters.c.live))
         clusters = [self._cluster(each, now) for each in live]
@@ -78,21 +77,20 @@ class Watchdog:
         seen = {(each.kind, each.subject): each for each in troubles}
         self._first_seen = {key: min(self._first_seen.get(key, now), now) for key in seen}
 
-        changes: list[PricedChange] = []
+        revisions = []
         refreshed = []
         for key, trouble in seen.items():
             if (before := known.get(key)) is None:
                 if (now - self._first_seen[key]).total_seconds() >= self._hold_s(trouble.kind):
-                    changes.append(("opened", _incident(trouble, now)))
+                    revisions.append(reopened_or_new(desk, _incident(trouble, now)))
             elif now - before.updated_at >= _REFRESH:
                 refreshed.append(
                     replace(before, updated_at=now, summary=trouble.summary, facts=trouble.facts)
                 )
         for key, before in known.items():
             if key not in seen and self._has_recovered(before, clusters, watched, now):
-                changes.append(("resolved", recovered(before, now)))
-        if incidents := [*refreshed, *(incident for _, incident in changes)]:
-            write_incidents(desk.database, desk.connection, incidents, changes, live=True)
+                revisions.append(resolved(before, now))
+        write(desk, revisions, refreshed)
         return {subject for kind, subject in seen if kind == "channel_failing"}
 
     def _cluster(self, row: Row[Any], now: datetime) -> _Cluster:
@@ -195,24 +193,19 @@ def write_blindness(database: Database, cluster: str, blindness: Blindness | Non
     own = row.cluster == cluster, row.kind == _BLIND
     # Nearly always there is nothing to resolve, and a worker shouldn't wait for the routing lock to learn so.
     with open_desk(database, write=False) as desk:
-        if not (blindness or _open_incidents(desk, *own)):
+        if not (blindness or read_open(desk, *own)):
             return
     with open_desk(database) as desk:
-        before = next(iter(_open_incidents(desk, *own)), None)
-        change: PricedChange
+        before = next(iter(read_open(desk, *own)), None)
         if before and blindness is None:
-            change = "resolved", recovered(before, desk.now)
+            write(desk, [resolved(before, desk.now)])
         elif before and blindness:
             severity = max(before.severity, blindness.severity, key=lambda each: each.rank)
-            after = replace(before, **blindness._replace(severity=severity)._asdict())
-            if after == before:
-                return
-            change = "changed", replace(after, revision=before.revision + 1, updated_at=desk.now)
+            found = blindness._replace(severity=severity)._asdict()
+            if replace(before, **found) != before:
+                write(desk, [revised(before, desk.now, **found)])
         elif blindness:
-            change = "opened", blindness_incident(cluster, blindness, desk.now)
-        else:
-            return
-        write_incidents(database, desk.connection, [change[1]], [change], live=True)
+            write(desk, [reopened_or_new(desk, blindness_incident(cluster, blindness, desk.now))])
 
 
 def blindness_incident(cluster: str, blindness: Blindness, now: datetime) -> PricedIncident:
@@ -222,35 +215,12 @@ def blindness_incident(cluster: str, blindness: Blindness, now: datetime) -> Pri
     )
 
 
-def recovered(incident: PricedIncident, now: datetime) -> PricedIncident:
-    return replace(
-        incident, revision=incident.revision + 1, resolved_at=now, updated_at=now, resolution="recovered"
-    )
-
-
-def _open_incidents(desk: Desk, *conditions: ColumnElement[bool]) -> list[PricedIncident]:
-    """People's actions take the routing lock too, so they can't come between this read and a write."""
-    return [
-        replace(each.shown, revision=each.shown.revision - each.extra_revisions, handling=None)
-        for each in read_stored(desk.connection, tables.incidents.c.resolved_at.is_(None), *conditions)
-    ]
-
-
 def _age_s(cluster: _Cluster, now: datetime) -> float:
     return round((now - cluster.last_record_at).total_seconds(), 1)
 
 
 def _incident(trouble: _Trouble, now: datetime) -> PricedIncident:
     found = trouble._asdict()
-    return PricedIncident(
-        id=digest(trouble.kind, trouble.subject, now),
-        revision=1,
-        started_at=found.pop("since"),
-        opened_at=now,
-        alerted_at=now,
-        updated_at=now,
-        wasted_usd=Decimal(0),
-        usd_per_hour=Decimal(0),
-        unpriced=False,
-        **found,
+    return new_incident(
+        now, id=digest(trouble.kind, trouble.subject, now), started_at=found.pop("since"), **found
     )

@@ -6,13 +6,14 @@ import pytest
 from sqlalchemy import update
 
 from schemas.cluster import NodeCollector
+from schemas.events import Boot, Message, Record, Xid
 from sinks import tables
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.stream_jobs.machines import Machine, log_of
 from tests.support.commands import run
-from tests.support.scenarios import at_minute
+from tests.support.scenarios import at_minute, pci
 from tests.support.stored import assert_stored_as_in_memory, play, stored_incidents, stored_ledger
 
 
@@ -258,3 +259,13 @@ def test_status_says_that_hosts_share_a_name(one_database, tmp_path, monkeypatch
     play(one_database, log_of(*namesakes()))
     monkeypatch.setenv("WARPVANE_DATABASE_URL", f"sqlite:///{tmp_path}/test.db")
     assert "localhost~GPU-c: several hosts are called localhost" in " ".join(run("status").stdout.split())
+
+
+def test_an_xid_waits_for_no_inventory_from_a_collector_whose_driver_hangs():
+    machine = Machine("ab").collect("n1", 0, 5)
+    starting = Boot("n1", "ab-1"), Xid("n1", "xid", 119, pci(0))
+    late = [
+        Record(at_minute(5.1), Message(1, "hung", seq, 0, each, 366_000)) for seq, each in enumerate(starting)
+    ]
+    (incident,) = MemoryRun("test", DetectionSettings()).run([*machine.records, *late]).incidents()
+    assert (incident.nodes, incident.is_alert) == (("n1",), True)

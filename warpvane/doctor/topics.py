@@ -57,10 +57,8 @@ def _problems(kafka: KafkaSettings, topic: Topic, is_live: bool) -> Iterator[Fin
             name, detail, "stop its collectors, let the workers catch up, and make it anew with one"
         )
     if is_telemetry and is_live and config.get(_STAMP, "LogAppendTime") != "LogAppendTime":
-        detail = (
-            f"{name} keeps the nodes' own times, so one wrong clock makes every other node's samples late"
-        )
-        yield failed(name, detail, alter_command(name, f"{_STAMP}=LogAppendTime"))
+        detail = f"{name} keeps the nodes' own times, so the worker must work out the time from their clocks"
+        yield warning(name, detail, alter_command(name, f"{_STAMP}=LogAppendTime"))
     any_age = NO_TIME_LIMITS[_MAX_AGE]
     if is_telemetry and not is_live and (max_age_ms := config.get(_MAX_AGE, any_age)) != any_age:
         detail = f"{name} refuses a replay of records that are over {duration(int(max_age_ms) / 1000)} old"

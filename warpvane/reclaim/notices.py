@@ -1,23 +1,21 @@
 """Warns people: with an Event on each object, and with an incident, which `notify` routes like any other."""
 
 from datetime import datetime
-from decimal import Decimal
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
 from sqlalchemy import select
 
 from collectors.cluster.api import CONFLICT, Api, ApiError
-from schemas.incidents import PricedIncident, Resolution, Severity
+from schemas.incidents import Resolution, Severity
 from schemas.text import digest, listed
 from sinks import tables
 from sinks.alerts.desk import Desk, open_desk
 from sinks.channels.shadow import SHADOW_SUFFIX
 from sinks.channels.wording import handled, shorten
 from sinks.database import Database
-from sinks.incident_rows import Stored, add_to_outbox, as_event, read_incidents, write_stored
 from sinks.reclaim_log import Action, Cordon
 from sinks.settings import TOPIC
+from sinks.wall_clock_incidents import new_incident, read_open, resolved, write
 from warpvane.reclaim import wording
 
 _MAX_NOTE_CHARS = 1_000
@@ -56,32 +54,16 @@ def _parts(action: Action) -> dict[str, dict[str, Any]]:
 
 
 def open_alerts(desk: Desk, cluster: str, action: Action) -> None:
-    # The waste is already counted by the incident that found it.
-    free = {"wasted_usd": Decimal(0), "usd_per_hour": Decimal(0), "unpriced": False}
-    times = dict.fromkeys(("started_at", "opened_at", "alerted_at", "updated_at"), desk.now)
-    common: dict[str, Any] = {"cluster": cluster, "revision": 1, "severity": Severity.WARNING} | times | free
-    _publish(desk, [Stored(PricedIncident(id=id, **common, **own)) for id, own in _parts(action).items()])
+    common = {"cluster": cluster, "severity": Severity.WARNING}
+    write(desk, [new_incident(desk.now, id=id, **common, **own) for id, own in _parts(action).items()])
 
 
 def close_alerts(desk: Desk, action: Action, resolution: Resolution, summary: str) -> None:
-    still_open = read_incidents(desk.connection, _parts(action), tables.incidents.c.resolved_at.is_(None))
-    for each in still_open.values():
-        each.shown = replace(
-            each.shown,
-            revision=each.shown.revision + 1,
-            updated_at=desk.now,
-            resolved_at=desk.now,
-            resolution=resolution,
-            summary=summary,
-            action="Nothing.",
-        )
-    _publish(desk, list(still_open.values()))
-
-
-def _publish(desk: Desk, stored: list[Stored]) -> None:
-    write_stored(desk.database, desk.connection, stored)
-    events = [as_event("resolved" if s.shown.resolved_at else "opened", s.shown, desk.now) for s in stored]
-    add_to_outbox(desk.database, desk.connection, [(event, desk.now) for event in events])
+    still_open = read_open(desk, tables.incidents.c.id.in_(_parts(action)))
+    write(
+        desk,
+        [resolved(each, desk.now, resolution, summary=summary, action="Nothing.") for each in still_open],
+    )
 
 
 def hear(database: Database, action: Action) -> Hearing:

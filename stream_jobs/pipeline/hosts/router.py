@@ -9,11 +9,11 @@ from detectors.state import Section, from_section, to_section
 from schemas.events import Binding, Bindings, Boot, Inventory, Record, Samples, Status, Xid
 from schemas.node_names import reported_name
 from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.event_time import AGE_ERROR_MS
+from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet import COLLECTOR_RUNS_KEPT, Fleet
 from stream_jobs.pipeline.hosts import matching
 from stream_jobs.pipeline.hosts.matching import Outcome
-from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender, sent_at_ms
+from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
 from stream_jobs.pipeline.limits import MAX_NODES
 
 # About half a day of one collector's spool. Past it a sender becomes a new host, which ends nobody's fault.
@@ -106,7 +106,7 @@ class HostRouter:
         if not (is_telling or is_ambiguous) or len(table.by_name) + len(self._undecided) >= MAX_NODES:
             self._deliver(record, reported)
             return
-        time_ms = sent_at_ms(record)
+        time_ms = event_time_ms(record)
         sender = Sender(message.collector_run, reported, time_ms, time_ms, now_ms)
         self._undecided[sender.run] = sender
         self._wait(sender, record, now_ms)
@@ -123,7 +123,7 @@ class HostRouter:
 
     def _wait(self, sender: Sender, record: Record, now_ms: int) -> None:
         sender.learn(record)
-        sender.last_ms = max(sender.last_ms, sent_at_ms(record))
+        sender.last_ms = max(sender.last_ms, event_time_ms(record))
         sender.waiting.append(record)
         self._decide(sender, now_ms, is_final=len(sender.waiting) >= _MAX_WAITING_RECORDS)
 
@@ -131,7 +131,7 @@ class HostRouter:
         host.runs.remove(sender.run)
         self._routes.pop(sender.run, None)
         self._undecided[sender.run] = self._senders.pop(sender.run)
-        sender.first_ms = sender.last_ms = sent_at_ms(record)
+        sender.first_ms = sender.last_ms = event_time_ms(record)
         sender.host, sender.arrived_ms = None, now_ms
         self._wait(sender, record, now_ms)
 
@@ -139,7 +139,8 @@ class HostRouter:
         table, nodes = self._table, self._fleet.nodes
         # A run begins with its boot, and its GPUs follow at once.
         expects_gpus = not sender.has_listed_gpus and now_ms - sender.arrived_ms <= matching.SILENT_AFTER_MS
-        if expects_gpus and table.by_name and not is_final:
+        # An Xid can't wait for them, since a driver that logs one may never list its GPUs.
+        if expects_gpus and table.by_name and not (is_final or _has_new_xid(sender)):
             return
         if placeholder := matching.placeholder_of(sender, table, nodes) if sender.gpus else None:
             table.remove(placeholder)
@@ -223,7 +224,7 @@ class HostRouter:
             self._routes.pop(run, None)
 
     def _take_from(self, sender: Sender, host: Host, record: Record, now_ms: int) -> None:
-        had_gpus, time_ms = bool(sender.gpus), sent_at_ms(record)
+        had_gpus, time_ms = bool(sender.gpus), event_time_ms(record)
         sender.learn(record)
         if sender.gpus and not had_gpus:
             self._reconsider(sender, host, record, now_ms)
@@ -256,13 +257,21 @@ class HostRouter:
                 self._routes[sender.run] = sender, host.name
         elif not isinstance(record.message.event, Xid):
             # Two accounts of one machine would take turns, and each undo the other's bindings.
-            if self._is_rival(sender, host, sent_at_ms(record)):
+            if self._is_rival(sender, host, event_time_ms(record)):
                 self._dropped["another collector reports the same GPUs"] += 1
                 return
             if sender.gpus and not matching.shared_gpus(host, sender):
                 self._dropped["about GPUs that have since been replaced"] += 1
                 return
         self._deliver(record if host.name == sender.reported else _as_from(record, host.name), host.name)
+
+
+def _has_new_xid(sender: Sender) -> bool:
+    """Lines from before the run began are read at its start, and are no news."""
+    return any(
+        type(each.message.event) is Xid and event_time_ms(each) >= sender.first_ms
+        for each in sender.waiting[-1:]
+    )
 
 
 def _as_from(record: Record, node: str) -> Record:

@@ -6,16 +6,13 @@ from msgspec import Struct
 
 from schemas.events import Boot, Event, Inventory, Record, Samples
 from schemas.node_names import marked_name
+from stream_jobs.pipeline.event_time import event_time_ms
 
 # What a collector says where it can't read the kernel's boot id.
 _NO_BOOT_ID = "unknown"
 _UUID_PREFIX = "GPU-"
 # Up to a UUID's first dash.
 _SHORT_MARK_CHARS = 8
-
-
-def sent_at_ms(record: Record) -> int:
-    return record.time_ms - record.message.age_ms
 
 
 class Sender(Struct):
@@ -39,7 +36,7 @@ class Sender(Struct):
     waiting: list[Record] = []
 
     def learn(self, record: Record) -> None:
-        message, time_ms = record.message, sent_at_ms(record)
+        message, time_ms = record.message, event_time_ms(record)
         match event := message.event:
             case Boot() if event.boot_id != self.boot_id:
                 self.boot_id = None if event.boot_id == _NO_BOOT_ID else event.boot_id

@@ -28,7 +28,7 @@ class Publisher:
         self.published = {each.id: each for each in incidents}
         # Alerts whose members have moved: those that are due now, with the time, and those in the next batch.
         self._due: dict[str, int] = {}
-        self._batched = {each.caused_by for each in self.published.values() if each.caused_by}
+        self._batched = {id for each in self.published.values() for id in _alerts_named_by(each)}
 
     def publish(self, own: Incident, at_ms: int) -> Incident:
         """Returns its own part as published. Only a change that a reader would act on is a revision."""
@@ -95,6 +95,12 @@ class Publisher:
             for id, at_ms in due:
                 if own := self._index.by_id.get(id):
                     self.publish(own, at_ms)
+
+
+def _alerts_named_by(incident: Incident) -> list[str]:
+    """The alert that it is a member of, and itself if it shows members, which may have left since."""
+    shows_members = incident.own or any(each.link for each in incident.faults)
+    return [*filter(None, [incident.caused_by]), *([incident.id] if shows_members else [])]
 
 
 def _essence(incident: Incident) -> tuple[object, ...]:
