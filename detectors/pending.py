@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from detectors.columns import Column, Columns, Floats, Ints, where_true
+from detectors.columns import Bools, Column, Columns, Floats, Ints, where_true
 from detectors.verdicts import CLEAR, CRITICAL, INFO, WARNING, Verdicts
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
@@ -36,7 +36,10 @@ def for_sparse_samples(verdicts: Verdicts, interval_ms: Floats) -> Verdicts:
 class Pending(Columns):
     # The severity rank that this GPU is firing at, or CLEAR.
     level = Column(np.int8, CLEAR)
+    # The cause that it is firing for, and another that hasn't yet lasted the pending period.
     cause = Column(np.int8)
+    next_cause = Column(np.int8)
+    next_cause_s = Column(np.float64)
     held_s = Column(np.float64)
     # The part of that spent above `info`, so that an old note can't serve a new fault's hold.
     # It stops at one hold, so that it also says whether the trouble is still in full force.
@@ -61,11 +64,24 @@ class Pending(Columns):
             self._clear(slots[~suspect], verdicts)
         changed = self.level[slots] != before
         if verdicts.causes is not None:
-            causes = np.where(suspect, verdicts.causes[slots], self.cause[slots])
-            changed |= (before > CLEAR) & (causes != self.cause[slots])
-            self.cause[slots] = causes
+            changed[suspect] |= self._follow_cause(
+                slots[suspect], changed[suspect], verdicts, verdicts.causes
+            )
         moved: Ints = slots[changed]
         return moved
+
+    def _follow_cause(self, slots: Ints, has_new_level: Bools, verdicts: Verdicts, all_causes: Ints) -> Bools:
+        """Returns which of them are now firing for another cause."""
+        causes, is_firing = all_causes[slots], self.level[slots] > CLEAR
+        lasted_s = (
+            np.where(causes == self.next_cause[slots], self.next_cause_s[slots], 0)
+            + verdicts.covered_s[slots]
+        )
+        self.next_cause[slots], self.next_cause_s[slots] = causes, lasted_s
+        counts = has_new_level | ~is_firing | (lasted_s >= verdicts.policy.hold_s[slots])
+        is_new: Bools = counts & (causes != self.cause[slots])
+        self.cause[slots[is_new]] = causes[is_new]
+        return is_new & is_firing
 
     def _suspect(self, slots: Ints, window: Window, verdicts: Verdicts) -> None:
         policy, covered_s, levels = verdicts.policy, verdicts.covered_s[slots], verdicts.levels[slots]

@@ -101,7 +101,7 @@ class Verdicts:
     losing_gpus: Floats | None = None
     # Those that are clear only because the change has become their new normal.
     adopted: Bools | None = None
-    # A number for each GPU's cause. When one changes, its incident is described again at once.
+    # A number for each GPU's cause. Another cause is told as soon as it has lasted the pending period.
     causes: Ints | None = None
 
 

@@ -169,6 +169,8 @@ class WindowDetector(Detector):
         pending, members, incident = self._pending, self.members(subject), self._incident(subject)
         firing = self._firing(members)
         suspects = [gpu for gpu in firing if verdicts.levels[gpu.slot] > CLEAR]
+        if (causes := verdicts.causes) is not None:
+            suspects = [gpu for gpu in suspects if causes[gpu.slot] == pending.cause[gpu.slot]]
         # An alert is about the GPUs that earned it, and not about others that are merely noted.
         if any(pending.level[gpu.slot] > INFO for gpu in firing):
             suspects = [gpu for gpu in suspects if pending.level[gpu.slot] > INFO]
@@ -231,6 +233,9 @@ class WindowDetector(Detector):
             )
         whole = self._fault(suspects, explanation)
         node, faults = cluster.node(suspects[0].node), self._faults(whole, suspects, case, verdicts)
+        if incident and window.site.closed[slots[0]]:
+            # What runs on a cordoned node is most likely a diagnosis, and no new victim.
+            faults = [each._replace(owner=None) for each in faults]
         if all(each.gpu for each in faults) and len(suspects) == len(self._firing(members)):
             figures = dataclasses.replace(figures, recovered=[*figures.recovered, None])
         return Firing(
@@ -320,7 +325,7 @@ class WindowDetector(Detector):
                 )
             else:
                 findings.append(
-                    Cleared(subject=key, lost_gpu_hours=lost, resolution=event.reason or "replaced")
+                    Cleared(subject=key, lost_gpu_hours=lost, resolution=event.reason or "superseded")
                 )
         self._pending.reset(event.slots)
         self.reset(event.slots)

@@ -154,6 +154,10 @@ class Fault(Struct, frozen=True, kw_only=True):
     def job(self) -> str:
         return qualified(self.namespace, self.workload)
 
+    def is_on(self, node: str | None, gpu: GpuRef | None) -> bool:
+        """With no GPU, whether it is a fault of that node as a whole."""
+        return any(map(gpu.is_same, self.gpus)) if gpu else self.node == node and not self.gpus
+
 
 class OwnPart(Struct, frozen=True):
     """What an incident found by itself, before it was muted or took in the incidents that it explains."""
@@ -167,10 +171,12 @@ class OwnPart(Struct, frozen=True):
     lost_gpu_hours: dict[str, float]
     losing_gpus: dict[str, float]
     cleared_at: datetime | None = None
+    # How its own trouble ended, while its members keep it open.
+    resolution: Resolution | None = None
 
 
 class Incident(Struct, frozen=True, kw_only=True):
-    """The whole state of one incident. `severity` is the highest that it has reached."""
+    """The whole state of one incident. `severity` is the highest that it has reached since it last opened."""
 
     id: str
     cluster: str

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from schemas.incidents import Fault, GpuRef, Incident, Severity
+from schemas.incidents import Fault, Incident, Severity
 
 
 def open_faults(incident: Incident) -> list[Fault]:
@@ -13,10 +13,6 @@ def open_faults(incident: Incident) -> list[Fault]:
 def own_faults(incident: Incident) -> list[Fault]:
     """Those that have ended too."""
     return [each for each in incident.faults if each.link is None]
-
-
-def is_on(fault: Fault, gpu: GpuRef) -> bool:
-    return any(map(gpu.is_same, fault.gpus))
 
 
 def is_quiet_return(incident: Incident) -> bool:

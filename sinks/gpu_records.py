@@ -14,7 +14,7 @@ from schemas.clock import to_ms
 from schemas.incidents import GpuRef, PricedIncident, XidTally
 from sinks import tables
 from sinks.database import Database
-from sinks.faults import is_on, own_faults
+from sinks.faults import own_faults
 
 MAX_INCIDENTS = 200
 MAX_STAYS = 200
@@ -149,7 +149,7 @@ def _names(connection: Connection, blamed: ColumnElement[bool], ids: list[str]) 
 
 def _on_card(incident: PricedIncident, gpu: GpuRef) -> PricedIncident:
     """With this card's cause, figures and times, since the incident's own may be another card's."""
-    if (fault := next((each for each in own_faults(incident) if is_on(each, gpu)), None)) is None:
+    if (fault := next((each for each in own_faults(incident) if each.is_on(gpu.node, gpu)), None)) is None:
         return incident
     return replace(
         incident,

@@ -4,7 +4,6 @@ from collections import defaultdict
 from datetime import datetime
 
 from schemas.incidents import Fault, Incident, Severity
-from sinks.faults import is_on
 
 
 def untold_faults(incident: Incident, told: Incident | None) -> list[Fault]:
@@ -21,7 +20,7 @@ def untold_faults(incident: Incident, told: Incident | None) -> list[Fault]:
             return bool(since)
         if not fault.gpus:
             return any(not each.gpus for each in since)
-        return all(any(is_on(each, gpu) for each in since) for gpu in fault.gpus)
+        return all(any(each.is_on(gpu.node, gpu) for each in since) for gpu in fault.gpus)
 
     return [
         each

@@ -48,7 +48,9 @@ def reopens(found: Incident, closed: Incident) -> bool:
     if is_false:
         return False
     if found.xids:
-        return sum(each.count for each in found.xids) > sum(each.count for each in closed.xids)
+        # A line that needs no action is no new sign.
+        is_sign = not closed.last_seen_at or found.last_seen_at != closed.last_seen_at
+        return is_sign and sum(each.count for each in found.xids) > sum(each.count for each in closed.xids)
     return bool(found.losing_gpus) and found.updated_at - closed.updated_at >= REOPEN_AFTER
 
 

@@ -21,11 +21,13 @@ from schemas.store import (
     PastRun,
     StoreUnavailableError,
 )
+from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
 from tests.support.commands import refusal, run, run_json, service
 from tests.support.scenarios import H100, START_MS, Scenario, at_minute, records
 from tests.support.services import wait_for
+from warpvane.alerting import make_routes
 from warpvane.cli import watch
 from warpvane.reports import IncidentFeed, new_console
 from warpvane.settings import Settings
@@ -170,7 +172,8 @@ def test_a_reset_holds_although_a_running_worker_remembers(deployment, tmp_path)
 def test_watch_reloads_after_a_reset_and_goes_on(owner, database):
     prices = Prices(PriceSettings())
     settings = Settings(collect=CollectSettings(cluster="test"))
-    destination = watch._InProcess(settings, owner.store, IncidentFeed(new_console(), prices))
+    alarm = StorageAlarm(make_routes(settings.notify))
+    destination = watch._InProcess(settings, owner.store, IncidentFeed(new_console(), prices), alarm)
     xid = records(Scenario(0, 1).xid(0, 79))
 
     async def send_twice():

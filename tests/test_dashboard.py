@@ -180,13 +180,15 @@ def test_an_incident_is_acknowledged_and_silenced(served, visit):
     page.get_by_label("What").select_option("node")
     page.get_by_role("dialog").get_by_role("button", name="Silence").click()
     expect(page.locator(".verdict")).to_contain_text("Silenced until")
+    # Another node logged the same Xid with it.
+    expect(page.locator(".verdict")).to_contain_text("The alert is still sent")
     assert [each["matcher"]["node"] for each in served.items("/silences")] == [["hot-1"]]
     page.get_by_role("link", name="Audit").click()
     page.get_by_role("button", name="End").click()
     page.get_by_role("button", name="End silence").click()
     expect(page.locator("main")).to_contain_text("Nothing is silenced")
     page.go_back()
-    page.get_by_role("link", name="hot-1 GPU 1").click()
+    page.get_by_role("region", name="Culprit").get_by_role("link", name="hot-1 GPU 1").click()
     with page.expect_download() as download:
         page.get_by_role("link", name="Export for a vendor return").click()
     assert "Xid 48" in download.value.path().read_text()

@@ -86,7 +86,7 @@ def test_each_wrong_topic_setting_is_named_with_its_remedy(account):
     ] == [
         ("failed", ""),
         ("warning", ""),
-        ("failed", "message.timestamp.type=LogAppendTime"),
+        ("warning", "message.timestamp.type=LogAppendTime"),
         ("failed", "cleanup.policy=delete"),
         ("warning", "max.message.bytes=1048576"),
         ("warning", "retention.ms=604800000"),

@@ -56,15 +56,18 @@ def test_people_hear_of_alerts_and_their_ends_but_not_of_notes_or_symptoms(datab
     ]
 
 
-def test_a_fault_that_spreads_or_stalls_a_job_is_an_update_but_not_one_for_each_node(
+def test_a_fault_that_spreads_or_stalls_a_job_is_one_alert_whose_updates_name_each_node(
     database, notify, webhook
 ):
     fleet = [Scenario(30, 1, 30, node=f"n{n}").held_by(f"job{n}-1").xid(5 + n / 2, 119) for n in range(12)]
     play(database, records(fleet[0].set(15, **WAITING), *fleet[1:]))
     notify("--webhook", webhook.url)
     assert len({event["subject"] for event in webhook.received}) == 1
-    told = [(len(event["data"]["nodes"]), event["data"]["symptoms"]) for event in webhook.received]
-    assert told == [(1, []), (5, []), (12, ["hang"])]
+    told = [
+        (len({each["node"] for each in event["data"]["faults"]}), event["data"]["symptoms"])
+        for event in webhook.received
+    ]
+    assert told == [*((nodes, []) for nodes in range(1, 13)), (12, ["hang"])]
 
 
 def test_passing_failures_lose_nothing_and_keep_the_order(database, notify, webhook, monkeypatch):

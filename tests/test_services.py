@@ -46,8 +46,10 @@ def test_recording_and_xid_log_give_what_analyze_gives_and_reach_everyone(deploy
     story = [("opened", "throttling"), ("opened", "xid"), ("resolved", "throttling")]
     assert [(event["type"].rpartition(".")[2], event["data"]["kind"]) for event in webhook.received] == story
     assert len(slack.received) == len(story)
-    assert "GPU 0 on gpu-7 has run at 1,590 MHz" in slack.received[0]["text"]
-    assert "--reset-gpu-clocks" in json.dumps(slack.received[0]["blocks"])
+    # A critical alert goes ahead of what waits with it.
+    assert "Xid 79" in slack.received[0]["text"]
+    assert "GPU 0 on gpu-7 has run at 1,590 MHz" in slack.received[1]["text"]
+    assert "--reset-gpu-clocks" in json.dumps(slack.received[1]["blocks"])
     assert SECRET not in sent.stdout + sent.stderr
 
     on_topic = deployment.read(deployment.kafka.anomaly_topic)

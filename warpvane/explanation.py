@@ -8,7 +8,7 @@ from rich.console import Console
 
 from schemas.incidents import PricedIncident, Series, XidTally, name_gpus
 from schemas.text import counted, duration, listed
-from sinks.alerts.silences import Silence, hiding
+from sinks.alerts.silences import Silence, matching
 from sinks.channels.wording import handled
 from sinks.clock import wall_clock
 from sinks.fault_groups import describe, group_faults
@@ -50,6 +50,8 @@ class Explanation(Struct):
     docs_url: str
     # Those that were in force while it was open.
     silences: list[Silence]
+    # They match only some of its faults, so it is sent all the same.
+    partly_silenced: bool
     # For a program that shows `wasted_usd` to people.
     loss_is_estimate: bool = True
 
@@ -70,11 +72,13 @@ def explain(history: History, page_url: str, silences: Sequence[Silence] = ()) -
     steps[1:1] = [Step(at, f"first {name}") for name, at in firsts.items()]
     steps.sort(key=lambda step: step.at)
     period = incident.opened_at, incident.resolved_at or wall_clock()
-    covering = hiding(
+    covering, hides_it = matching(
         [each for each in silences if each.starts_at < each.ends_at and each.overlaps(*period)], incident
     )
     url = docs_url(page_url, incident.kind)
-    return Explanation(incident, steps, history.cause, history.symptoms, url, covering)
+    return Explanation(
+        incident, steps, history.cause, history.symptoms, url, covering, bool(covering) and not hides_it
+    )
 
 
 def _xid_name(xid: XidTally) -> str:
@@ -141,7 +145,8 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
         "Silenced": "; ".join(
             f"until {moment(each.ends_at)} by {each.created_by} (silence {each.id})"
             for each in explanation.silences
-        ),
+        )
+        + ", but it is still sent for the faults that no silence matches" * explanation.partly_silenced,
         "Handled": handled(incident),
     }
     for label, text in about.items():

@@ -28,16 +28,19 @@ from detectors.hardware.xid_lines import (
     Judgement,
     add_line,
     by_device,
+    device_of,
     entry_of,
     judge,
+    mends,
+    needs_action,
     read_line,
     severity_of,
 )
+from detectors.hardware.xid_repair import has_rebooted, is_readable, repair_of
 from detectors.settings import DetectorSettings, Positive, Profile, Seconds
-from detectors.window import Window
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
 from schemas.events import Xid
-from schemas.incidents import GpuRef, Incident, Resolution, Severity, XidTally, name_gpus
+from schemas.incidents import Fault, GpuRef, Incident, Resolution, Severity, XidTally, name_gpus
 from schemas.text import digest, printable, qualified
 
 _NVLINK_XIDS = {f"Xid {code}" for code in (74, *range(144, 151))}
@@ -147,33 +150,61 @@ class Xids(Detector):
             and not (holder and holder.workload and holder.qualified == incident.job)
         )
         subject = incident.subject if incident else self._new_subject(node, line, holder, ended)
-        firing = _describe(
-            subject, incident, add_line(before, line), None if keeps_owner else owner, node, profile
+        lines = add_line(before, line)
+        device = next(
+            (device_of(each) for each in lines if each.device.pci == line.device.pci), device_of(line)
         )
+        # A line that needs no action changes no fault, and least of all one that is over.
+        changed = [device] if needs_action(line) or not (incident and _fault_on(incident, device)) else []
+        firing = _describe(subject, incident, lines, None if keeps_owner else owner, node, profile, changed)
         is_news = not incident or _is_news(line, incident, node, settings)
-        device = line.device.pci if line.kind == "xid" else None
-        faults = [
-            each._replace(owner=owner, is_news=is_news) if (each.gpu and each.gpu.pci) == device else each
-            for each in firing.faults
-        ]
-        firing = dataclasses.replace(firing, faults=faults, salt=event.seq)
-        if entry_of(line).remedy >= Remedy.INVESTIGATE or not incident:
-            firing = dataclasses.replace(firing, boot_id=node.boot_id)
+        faults = [each._replace(owner=owner, is_news=is_news) for each in firing.faults]
+        boot_id = node.boot_id if needs_action(line) or not incident else None
+        firing = dataclasses.replace(firing, faults=faults, salt=event.seq, boot_id=boot_id)
         if firing.severity is Severity.CRITICAL:
             blocked = self.cluster.run_size(holder.run) if holder else 0
             broken = _affected(node, firing.gpus or ())[: len(firing.gpus or ()) or None]
             losing = None if incident and incident.lost_gpu_hours else by_model(gpu.model for gpu in broken)
             firing = dataclasses.replace(firing, blocked_gpus=blocked or None, losing_gpus=losing)
-        return [*ended, firing]
+        # Another run's error on a broken GPU is that run's own incident, and the GPU's next victim.
+        others = (
+            self.cluster.incidents_on(self.kind, node.name) if entry_of(line).blame == "application" else ()
+        )
+        over = {subject, *(each.subject for each in ended)}
+        victims = (
+            self._note_victim(each, line.device, holder) for each in others if each.subject not in over
+        )
+        return [*ended, firing, *filter(None, victims)]
+
+    def _note_victim(self, incident: Incident, gpu: GpuRef, holder: Holder | None) -> Firing | None:
+        fault = _fault_on(incident, gpu)
+        if (
+            not (fault and holder and holder.workload)
+            or fault.resolved_at
+            or fault.severity is not Severity.CRITICAL
+        ):
+            return None
+        if holder.qualified == fault.job:
+            return None
+        return self._restate(incident, [_as_found(fault)._replace(owner=owner_of(holder))])
+
+    def _restate(self, incident: Incident, faults: Sequence[GpuFault] = ()) -> Firing:
+        """With no new line."""
+        node = self.cluster.node(incident.nodes[0])
+        assert node
+        names = (each or "" for each in (incident.run, incident.workload, incident.namespace, incident.team))
+        run, workload, namespace, team = names
+        profile = self._profile(
+            node, None, Holder(run, workload, namespace, team, "unknown") if run else None
+        )
+        lines = _lines(incident)
+        changed = list(by_device(lines)) if incident.severity is Severity.INFO else []
+        firing = _describe(incident.subject, incident, lines, None, node, profile, changed)
+        return dataclasses.replace(firing, faults=faults or firing.faults)
 
     def _profile(self, node: Node, gpu: Gpu | None, holder: Holder | None) -> Profile:
         model = gpu.model if gpu else next((each.model for each in node.gpus.values()), "")
         return self.cluster.overrides.profile_for(model, (holder,) if holder else ())
-
-    def _profile_of(self, incident: Incident, node: Node) -> Profile:
-        names = (each or "" for each in (incident.run, incident.workload, incident.namespace, incident.team))
-        run, workload, namespace, team = names
-        return self._profile(node, None, Holder(run, workload, namespace, team, "unknown") if run else None)
 
     def _new_subject(self, node: Node, line: XidTally, holder: Holder | None, ended: list[Cleared]) -> str:
         job = holder and digest(holder.qualified, None if holder.workload else holder.run)
@@ -195,7 +226,7 @@ class Xids(Detector):
             silent_s = (to_ms(line.first_at) - _last_ms(incident)) / 1000
             own = [each for each in lines if each.device.pci == line.device.pci]
             is_repeat = any(each.code == line.code for each in own)
-            is_later = silent_s > settings.same_fault_s or _has_rebooted(incident, node)
+            is_later = silent_s > settings.same_fault_s or has_rebooted(incident, node)
             if not critical and silent_s > settings.quiet_s:
                 ended.append(
                     Cleared(subject=incident.subject, resolution="recovered", at_ms=_quiet_at_ms(incident))
@@ -217,11 +248,13 @@ class Xids(Detector):
         resolution: Resolution | None = None
         match event:
             case BacklogArrived() if incident.severity is Severity.INFO:
-                profile = self._profile_of(incident, node)
-                return _describe(incident.subject, incident, _lines(incident), None, node, profile)
+                return self._restate(incident)
+            # After a cold start, a line may come before the node has said which boot it is in.
+            case Rebooted() if incident.boot_id is None and not node.has_only_a_log:
+                return dataclasses.replace(self._restate(incident), boot_id=node.boot_id, is_present=False)
             # A saved log has no samples, so a boot is all the evidence that there will ever be.
             case Rebooted() if (
-                node.has_only_a_log and _has_rebooted(incident, node) and _mends(_lines(incident))
+                node.has_only_a_log and has_rebooted(incident, node) and mends(_lines(incident))
             ):
                 resolution = "rebooted"
             case InventoryChanged() if incident.gpus and all(is_replaced(node, gpu) for gpu in incident.gpus):
@@ -238,9 +271,9 @@ class Xids(Detector):
             return None
         if not (covered_s := max((now.covered_s[gpu.slot] for gpu in node.gpus.values()), default=0)):
             return None
-        mended = {gpu for each in incident.faults if each.resolved_at for gpu in each.gpus or [None]}
+        mended = _mended(incident)
         repairs = {
-            device: _repair(device, lines, incident, node, event)
+            device: repair_of(device, lines, incident, node, event)
             for device, lines in by_device(_lines(incident)).items()
             if device not in mended
             and (device in incident.gpus or judge(lines, None).severity is Severity.CRITICAL)
@@ -257,38 +290,74 @@ class Xids(Detector):
             losing_gpus=by_model(models),
             recovered=[device for device, repair in repairs.items() if repair],
         )
-        return self._note_missing(figures, incident, faulty, node, event)
+        news = self._note_missing(incident, faulty, node, event) or self._note_landing(incident, node, event)
+        return dataclasses.replace(news, **vars(figures)) if news else figures
 
     def _note_missing(
-        self, figures: Finding, incident: Incident, faulty: list[GpuRef], node: Node, event: WindowClosed
-    ) -> Finding:
+        self, incident: Incident, faulty: list[GpuRef], node: Node, event: WindowClosed
+    ) -> Firing | None:
         """Whoever rebooted the node must hear that it didn't help."""
-        booted_ms = node.booted_ms or event.at_ms
         if (
-            incident.action == _STILL_MISSING
-            or not _has_rebooted(incident, node)
-            or event.at_ms - booted_ms < _DRIVER_UP_MS
+            not has_rebooted(incident, node)
+            or event.at_ms - (node.booted_ms or node.first_seen_ms) < _DRIVER_UP_MS
         ):
-            return figures
-        if not (missing := [ref for ref in faulty if not _is_readable(_stand_ins(node, ref), event.window)]):
-            return figures
-
-        def with_reboot(explanation: Explanation, gpus: list[GpuRef]) -> Explanation:
-            summary = (
-                f"{explanation.summary} The node has rebooted, with no readings since from {name_gpus(gpus)}."
-            )
-            return dataclasses.replace(explanation, summary=summary, action=_STILL_MISSING)
-
-        firing = _describe(
-            incident.subject, incident, _lines(incident), None, node, self._profile_of(incident, node)
-        )
+            return None
+        missing = [gpu for gpu in faulty if not is_readable(gpu, node, event.window)]
         faults = [
-            each._replace(explanation=with_reboot(each.explanation, [each.gpu]), is_news=True)
-            for each in firing.faults
-            if each.gpu and each.gpu in missing
+            fault for gpu in missing if (fault := _fault_on(incident, gpu)) and fault.action != _STILL_MISSING
         ]
-        explanation = with_reboot(firing.explanation, missing)
-        return dataclasses.replace(firing, **vars(figures), explanation=explanation, faults=faults)
+        if not faults:
+            return None
+        firing = self._restate(incident)
+        found = [
+            each._replace(explanation=_after_reboot(each.explanation, fault.gpus), is_news=True)
+            for fault in faults
+            for each in [_as_found(fault)]
+        ]
+        whole = _explain(judge(_faulty_lines(incident, _lines(incident), ()), incident.job))
+        return dataclasses.replace(firing, explanation=_after_reboot(whole, missing), faults=found)
+
+    def _note_landing(self, incident: Incident, node: Node, event: WindowClosed) -> Firing | None:
+        """New work on a GPU that only the vendor can mend. Any other may have been reset meanwhile."""
+        for device, lines in by_device(_lines(incident)).items():
+            gpu = find_gpu(node, device) if device else None
+            # What runs on a cordoned node is most likely a diagnosis.
+            is_open = gpu and not event.window.site.closed[gpu.slot]
+            if (
+                gpu
+                and is_open
+                and not mends(lines)
+                and (firing := self._note_victim(incident, gpu.ref, gpu.holder))
+            ):
+                return firing
+        return None
+
+
+def _after_reboot(explanation: Explanation, gpus: Sequence[GpuRef]) -> Explanation:
+    summary = f"{explanation.summary} The node has rebooted, with no readings since from {name_gpus(gpus)}."
+    return dataclasses.replace(explanation, summary=summary, action=_STILL_MISSING)
+
+
+def _fault_on(incident: Incident, device: GpuRef | None) -> Fault | None:
+    return next((each for each in incident.faults if each.is_on(incident.nodes[0], device)), None)
+
+
+def _as_found(fault: Fault) -> GpuFault:
+    explanation = Explanation(fault.summary, fault.action, fault.blame, "", fault.cause)
+    return GpuFault(
+        fault.node or "", next(iter(fault.gpus), None), fault.severity, explanation, to_ms(fault.started_at)
+    )
+
+
+def _mended(incident: Incident) -> set[GpuRef | None]:
+    return {gpu for each in incident.faults if each.resolved_at for gpu in each.gpus or [None]}
+
+
+def _faulty_lines(
+    incident: Incident | None, lines: Sequence[XidTally], changed: Sequence[GpuRef | None]
+) -> Sequence[XidTally]:
+    mended = _mended(incident).difference(changed) if incident else set()
+    return [line for line in lines if device_of(line) not in mended] or lines
 
 
 def _describe(
@@ -298,23 +367,36 @@ def _describe(
     owner: Owner | None,
     node: Node,
     profile: Profile,
+    changed: Sequence[GpuRef | None],
 ) -> Firing:
+    """Its faults are those of the `changed` devices. The others stay as the incident has them."""
     settings = profile.of(XidSettings)
     job = qualified(owner.namespace, owner.workload) if owner else incident.job if incident else None
-    verdict, last_ms = judge(lines, job), to_ms(max(line.last_at for line in lines))
+    verdict, last_ms = (
+        judge(_faulty_lines(incident, lines, changed), job),
+        to_ms(max(line.last_at for line in lines)),
+    )
+    explanation = _explain(verdict)
+    still_missing = (each for each in (incident.faults if incident else ()) if each.action == _STILL_MISSING)
+    if missing := [
+        gpu for each in still_missing if not each.resolved_at for gpu in each.gpus if gpu not in changed
+    ]:
+        explanation = _after_reboot(explanation, missing)
     # It was in the log before the collector came: worth showing, but long since dealt with or lived with.
     is_history = last_ms < node.watched_since_ms - 1000 * settings.history_s
     is_history &= not (incident and incident.severity is not Severity.INFO)
     faults = []
     for device, own in by_device(lines).items():
+        if device not in changed:
+            continue
         alone = judge(own, None)
         if alone.blame != "application" and alone.remedy is not Remedy.NONE:
             severity = Severity.INFO if is_history else alone.severity
             faults.append(GpuFault(node.name, device, severity, _explain(alone), to_ms(own[0].first_at)))
-    signs = [line.last_at for line in lines if entry_of(line).remedy >= Remedy.INVESTIGATE]
+    signs = [line.last_at for line in lines if needs_action(line)]
     return Firing(
         subject=subject,
-        explanation=_explain(verdict),
+        explanation=explanation,
         severity=Severity.INFO if is_history else verdict.severity,
         profile=profile,
         started_ms=to_ms(lines[0].first_at),
@@ -350,13 +432,9 @@ def _may_join(
         # Whatever people did about a drill must not cover a real fault.
         return False
     if incident.severity is Severity.CRITICAL:
-        return True
-    if (
-        incident.blame == "application"
-        and entry.blame != "application"
-        and entry.remedy > Remedy.NONE
-        and not in_burst
-    ):
+        is_next_run = holder and incident.run != holder.run and not in_burst
+        return not (is_next_run and entry.blame == "application" and needs_action(line))
+    if incident.blame == "application" != entry.blame and entry.remedy > Remedy.NONE and not in_burst:
         return False
     # A restarted job is the same job. Unnamed ones can be told apart only by their GPUs.
     other_job = (
@@ -374,7 +452,7 @@ def _is_news(line: XidTally, incident: Incident, node: Node, settings: XidSettin
         return False
     own = [each for each in _lines(incident) if each.device.pci == line.device.pci]
     like = [each for each in own if each.code == line.code and entry_of(each).remedy >= entry.remedy]
-    if not like or _has_rebooted(incident, node):
+    if not like or has_rebooted(incident, node):
         return True
     return (line.first_at - max(each.last_at for each in like)).total_seconds() > settings.same_fault_s
 
@@ -404,15 +482,6 @@ def _quiet_at_ms(incident: Incident) -> int:
     return _last_ms(incident) + 1000 * int(incident.settings["quiet_s"])
 
 
-def _has_rebooted(incident: Incident, node: Node) -> bool:
-    return None not in (incident.boot_id, node.boot_id) and incident.boot_id != node.boot_id
-
-
-def _mends(lines: Sequence[XidTally]) -> bool:
-    """Whether a reset or a reboot is a repair for them."""
-    return judge(lines, None).remedy is not Remedy.CONTACT_VENDOR
-
-
 def _shows_repair(new: Entry, incident: Incident) -> bool:
     """Whether a line that comes hours later in a log shows that the old fault was dealt with."""
     old = judge(_lines(incident), None).remedy
@@ -426,48 +495,6 @@ def _shows_repair(new: Entry, incident: Incident) -> bool:
 def _affected(node: Node, refs: Sequence[GpuRef]) -> list[Gpu]:
     """Those GPUs; the whole node for a switch, or where addresses can't be matched to samples."""
     return [gpu for ref in refs if (gpu := find_gpu(node, ref))] or list(node.gpus.values())
-
-
-def _stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
-    """The GPUs whose health speaks for the device's. There are none if it is missing from the node."""
-    if device and (gpu := find_gpu(node, device)):
-        return [gpu]
-    is_missing = device and (device.index is not None or any(gpu.info.pci for gpu in node.gpus.values()))
-    return [] if is_missing else list(node.gpus.values())
-
-
-def _is_readable(gpus: list[Gpu], window: Window) -> bool:
-    now, site = window.readings, window.site
-    return bool(gpus) and all(
-        now.metric_bits[gpu.slot] > 0 and not (site.gone[gpu.slot] or site.driver_down[gpu.slot])
-        for gpu in gpus
-    )
-
-
-def _repair(
-    device: GpuRef | None, lines: Sequence[XidTally], incident: Incident, node: Node, event: WindowClosed
-) -> Resolution | None:
-    """What shows the device to be healthy again, if anything does."""
-    if device and is_replaced(node, device):
-        return "replaced"
-    now, gpus = event.window.readings, _stand_ins(node, device)
-    if not (_mends(lines) and _is_readable(gpus, event.window)):
-        return None
-    if any(now.remap_failed[gpu.slot] > 0 or now.remap_pending[gpu.slot] > 0 for gpu in gpus):
-        return None
-    if _has_rebooted(incident, node):
-        # A window may still hold samples from before the reboot.
-        return "rebooted" if all(now.first_ms[gpu.slot] >= (node.booted_ms or 0) for gpu in gpus) else None
-    # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
-    works = all(now.working[gpu.slot] and _is_reallocated(gpu, incident, node) for gpu in gpus)
-    return "recovered" if works and event.at_ms >= _quiet_at_ms(incident) else None
-
-
-def _is_reallocated(gpu: Gpu, incident: Incident, node: Node) -> bool:
-    """After a cold start every run looks new, so then only its name can tell."""
-    watched = node.first_seen_ms <= to_ms(max(incident.opened_at, incident.began_at))
-    another = incident.run is not None and gpu.holder is not None and gpu.holder.run != incident.run
-    return gpu.since_ms > _last_ms(incident) and (watched or another)
 
 
 def _is_ignored(code: int, settings: XidSettings) -> bool:

@@ -98,6 +98,8 @@ def _precedence(line: XidTally, entry: Entry) -> tuple[int, ...]:
         severity is not Severity.INFO and not consequence,
         severity.rank,
         not consequence,
+        # An application's line must never hide the hardware's or the driver's.
+        entry.blame != "application",
         not secondary,
         entry.remedy,
     )
@@ -113,8 +115,8 @@ def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
         remedy = max(remedy, Remedy.DRAIN_AND_RESET)
     severity = severity_of(remedy)
 
-    rank = _precedence(lead, entry)[:4]
-    culprits = list(dict.fromkeys(line.device for line, own in read if _precedence(line, own)[:4] == rank))
+    rank = _precedence(lead, entry)[:-1]
+    culprits = list(dict.fromkeys(line.device for line, own in read if _precedence(line, own)[:-1] == rank))
     blame = entry.blame
     if severity is Severity.CRITICAL and blame in ("application", "unknown"):
         # The driver has asked for recovery, which no application can be the whole reason for.
@@ -161,11 +163,24 @@ def add_line(lines: tuple[XidTally, ...], line: XidTally) -> tuple[XidTally, ...
     return (*lines, line) if len(lines) < 2 * MAX_TALLIES or remedy > judge(lines, None).remedy else lines
 
 
+def device_of(line: XidTally) -> GpuRef | None:
+    """All NVSwitches of a node go together, as None."""
+    return line.device if line.kind == "xid" else None
+
+
+def needs_action(line: XidTally) -> bool:
+    return entry_of(line).remedy >= Remedy.INVESTIGATE
+
+
+def mends(lines: Sequence[XidTally]) -> bool:
+    """Whether a reset or a reboot is a repair for them."""
+    return judge(lines, None).remedy is not Remedy.CONTACT_VENDOR
+
+
 def by_device(lines: Sequence[XidTally]) -> dict[GpuRef | None, list[XidTally]]:
-    """The lines of all NVSwitches go together, under None."""
     found: dict[GpuRef | None, list[XidTally]] = defaultdict(list)
     for line in lines:
-        found[line.device if line.kind == "xid" else None].append(line)
+        found[device_of(line)].append(line)
     return found
 
 

@@ -67,10 +67,10 @@ def _parts(incident: Incident) -> Iterator[_Part]:
         yield _Part(as_incident(each, incident), incident.id, each.raised_at)
 
 
-def hiding(silences: Sequence[Silence], incident: Incident) -> list[Silence]:
-    """Those that hide it between them. None does unless every part of it is matched."""
+def matching(silences: Sequence[Silence], incident: Incident) -> tuple[list[Silence], bool]:
+    """Those that match any part of it, and whether they match every part between them, which hides it."""
     by_part = [{each.id for each in silences if each.covers(part)} for part in _parts(incident)]
-    return [each for each in silences if any(each.id in ids for ids in by_part)] if all(by_part) else []
+    return [each for each in silences if any(each.id in ids for ids in by_part)], all(by_part)
 
 
 def _read(connection: Connection, *conditions: ColumnElement[bool]) -> list[Silence]:

@@ -82,6 +82,8 @@ class Rig:
         driver, self.nodes = build_driver(stack.enter_context(services.scratch_folder())), []
         for name, batch_s in (("gpu-1", "0"), ("gpu-2", "10")):
             self.nodes.append(node := FakeNode(stack.enter_context(services.scratch_folder()), driver))
+            # Their GPUs have the same made-up UUIDs, so only this says that they are two machines.
+            node.write("proc/sys/kernel/random/boot_id", f"boot-of-{name}\n")
             own = node.environment(interval_s=2, watchdog_s=30)
             own |= {"WARPVANE_COLLECT_NODE": name, "WARPVANE_COLLECT_BATCH_S": batch_s}
             self._start("collector", "warpvane", ["collect", "--cluster", LIVE], own)

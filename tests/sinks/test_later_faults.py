@@ -175,7 +175,7 @@ def test_a_silence_of_an_incident_covers_no_later_fault(fleet, heard):
     assert len(run_json("incidents", "explain", id)["silences"]) == 1
     fleet.add_faults("a", fleet.fault(index=4, started_at=fleet.now - timedelta(days=1)))
     assert heard() == ["changed"]
-    assert run_json("incidents", "explain", id)["silences"] == []
+    assert run_json("incidents", "explain", id)["partly_silenced"]
 
 
 @pytest.mark.parametrize("to", [[], "owner"])

@@ -11,7 +11,7 @@ import typer
 from schemas.errors import UserError
 from schemas.incidents import Severity
 from schemas.text import MAX_NAME_CHARS, counted, printable
-from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences, hiding
+from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences, matching
 from sinks.clock import wall_clock
 from sinks.history import ids_meant_by
 from sinks.matching import Matcher
@@ -114,7 +114,7 @@ def add(
         still_open = find_incidents(
             opened, Scope(), only_open=True, kind=None, severity=Severity.WARNING, limit=MAX_INCIDENTS
         )
-    matched = [each.id for each in still_open if each.is_alert and hiding([added], each)]
+    matched = [each.id for each in still_open if each.is_alert and matching([added], each)[1]]
     if as_json:
         print_json({"silence": added, "matches": matched})
     else:

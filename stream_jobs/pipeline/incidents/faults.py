@@ -30,16 +30,12 @@ def serious(own: Incident) -> list[Fault]:
     return [each for each in own.faults if not each.resolved_at and each.severity is not Severity.INFO]
 
 
-def _is_on(fault: Fault, node: str | None, gpu: GpuRef | None) -> bool:
-    return any(map(gpu.is_same, fault.gpus)) if gpu else fault.node == node and not fault.gpus
-
-
 def with_recovered(own: Incident, gpus: Sequence[GpuRef | None], at: datetime) -> Incident:
     if not BY_KIND[own.kind].lists_faults():
         return own
 
     def is_over(fault: Fault) -> bool:
-        return any(_is_on(fault, fault.node, gpu) for gpu in gpus)
+        return any(fault.is_on(fault.node, gpu) for gpu in gpus)
 
     faults = (
         replace(each, resolved_at=each.resolved_at or at) if is_over(each) else each for each in own.faults
@@ -61,7 +57,7 @@ def merged(
     faults, rebooted = list(before.faults), before.boot_id not in (None, boot_id)
     for new, is_news in updates:
         gpu = next(iter(new.gpus), None)
-        position = next((n for n, old in enumerate(faults) if _is_on(old, new.node, gpu)), None)
+        position = next((n for n, old in enumerate(faults) if old.is_on(new.node, gpu)), None)
         if position is not None:
             faults[position] = _continued(faults[position], new, is_news, rebooted, at)
         elif len(faults) < MAX_FAULTS:

@@ -53,20 +53,24 @@ def state_of(own: Incident) -> State:
 
 
 def advance(own: Incident, input: Input, at: datetime, resolution: Resolution | None = None) -> Incident:
-    """`resolution` is for an incident that has ended. One that had only cleared has `recovered`."""
-    before = state_of(own)
-    match TRANSITIONS[before, input]:
+    """`resolution` says how it finished. An incident that has only cleared has `recovered`."""
+    match TRANSITIONS[state_of(own), input]:
         case State.FIRING:
             return replace(own, cleared_at=None, resolved_at=None, resolution=None)
         case State.CLEARED:
             return replace(_without_trouble(own, at), cleared_at=at)
         case State.ENDED:
             subject = f"{_RELEASED}{own.id} {own.subject}"
-            return replace(_without_trouble(own, at), subject=subject, cleared_at=None)
+            return replace(_without_trouble(own, at), subject=subject, cleared_at=None, resolution=resolution)
         case State.RESOLVED:
             subject = own.subject.removeprefix(f"{_RELEASED}{own.id} ")
-            resolution = resolution if before is State.ENDED and resolution else "recovered"
-            return replace(own, subject=subject, cleared_at=None, resolved_at=at, resolution=resolution)
+            return replace(
+                own,
+                subject=subject,
+                cleared_at=None,
+                resolved_at=at,
+                resolution=own.resolution or "recovered",
+            )
 
 
 def _without_trouble(own: Incident, at: datetime) -> Incident:

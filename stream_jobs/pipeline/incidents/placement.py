@@ -10,8 +10,8 @@ from detectors.registry import BY_KIND
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Link, Severity
 from stream_jobs.pipeline.incidents import faults, recurrence
-from stream_jobs.pipeline.incidents.correlation import explaining_alert, may_inhibit
-from stream_jobs.pipeline.incidents.grouping import Grouping
+from stream_jobs.pipeline.incidents.correlation import explaining_alert, has_room, may_inhibit
+from stream_jobs.pipeline.incidents.grouping import Grouping, Place
 from stream_jobs.pipeline.incidents.index import Index, group_key
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
 from stream_jobs.pipeline.incidents.publisher import Publisher
@@ -45,8 +45,24 @@ class Placement:
         found, self._left_alerts = sorted(self._left_alerts.items()), {}
         return found
 
-    def has_cause(self, own: Incident) -> bool:
-        return explaining_alert(own, _onset(own), self._index, self._cluster) is not None
+    def would_be_member(self, new: Incident, at: datetime) -> bool:
+        if explaining_alert(new, _onset(new), self._index, self._cluster):
+            return True
+        is_serious = faults.is_hardware_fault(new) and new.severity is not Severity.INFO
+        return is_serious and self._group_for(replace(new, raised_at=at), at) is not None
+
+    def _group_for(self, own: Incident, at: datetime) -> Place | None:
+        """A fleet-wide fault that comes and goes returns to its alert, whichever node is first this time."""
+        for alert in self._index.all_cleared() if faults.is_hardware_fault(own) else ():
+            shown = self._publisher.published[alert.id]
+            is_same = shown.is_alert and group_key(own) and group_key(alert) == group_key(own)
+            if (
+                is_same
+                and set(own.nodes) <= set(shown.nodes) - set(alert.nodes)
+                and has_room(alert, own, self._index)
+            ):
+                return Place(alert, "same_fault")
+        return self._grouping.place_for(own, at)
 
     def place(self, own: Incident, before: Incident | None, seen_as: Severity, at: datetime) -> Incident:
         """For one whose trouble has just been seen. `before` is its own part as it was last published."""
@@ -54,16 +70,16 @@ class Placement:
         if shown and shown.is_alert:
             # People who were alerted must hear of the end, so it stays an alert.
             is_back = recurrence.is_back_for_good(own, seen_as, at)
-            return replace(faults.raised(own, at), raised_at=at) if is_back else own
+            return faults.raised(own, at) if is_back else own
         alert = self._index.by_id.get(own.caused_by or "")
         was_audible = before is not None and wanted_severity(before) is not Severity.INFO
         if not (alert and not alert.muted and was_audible):
             own = self._muted(own, seen_as, at)
         onset = _onset(own)
         if alert and before:
-            has_changed = faults.is_hardware_fault(own) and not _causes(own) <= _causes(before)
-            # A fault that is new to a member needs an explanation of its own.
-            has_moved = has_changed if own.link == "symptom" else group_key(own) != group_key(before)
+            # A symptom that spreads or gets worse must be explained anew. A new cause is only an update.
+            has_grown = faults.is_hardware_fault(own) and _has_grown(own, before)
+            has_moved = has_grown if own.link == "symptom" else group_key(own) != group_key(before)
             if may_inhibit(alert, own) and not has_moved:
                 return own if was_audible else self._named_in(alert, own, at)
             onset = at if has_moved and was_audible else onset
@@ -74,7 +90,9 @@ class Placement:
         if own.muted in recurrence.QUIET_RETURNS and recurrence.stays_quiet(own, seen_as, at):
             return own
         was_muted, own = own.muted, replace(own, muted=why_muted(own, self._nodes, to_ms(at)))
-        return faults.raised(own, at) if was_muted and not own.muted and own.faults else own
+        return (
+            faults.raised(own, at) if was_muted and not own.muted and (own.faults or own.alerted_at) else own
+        )
 
     def _place_anew(self, own: Incident, onset: datetime, at: datetime) -> Incident:
         alert = None if own.alerted_at else explaining_alert(own, onset, self._index, self._cluster)
@@ -84,7 +102,7 @@ class Placement:
         if wanted_severity(own) is Severity.INFO:
             return own
         own = replace(own, raised_at=at)
-        if own.alerted_at or (place := self._grouping.place_for(own, at)) is None:
+        if own.alerted_at or (place := self._group_for(own, at)) is None:
             return own
         self._fleet_wide += place.fleet_wide
         for each in self._index.members(place.alert.id) if place.fleet_wide else ():
@@ -129,6 +147,7 @@ def _onset(own: Incident) -> datetime:
     return max([own.began_at, *(each.started_at for each in faults.serious(own))])
 
 
-def _causes(own: Incident) -> set[tuple[object, ...]]:
-    """Each of its faults that has called for a message, with where it is."""
-    return {(each.node, each.gpus, each.cause) for each in faults.serious(own) if each.raised_at}
+def _has_grown(own: Incident, before: Incident) -> bool:
+    known = [gpu for each in faults.serious(before) for gpu in each.gpus]
+    raised = [gpu for each in faults.serious(own) if each.raised_at for gpu in each.gpus]
+    return own.severity.rank > before.severity.rank or not all(any(map(gpu.is_same, known)) for gpu in raised)

@@ -72,17 +72,23 @@ def is_same_trouble(earlier: Incident, new: Incident) -> bool:
     if new.xids:
         # With no job to go by, one application's Xid has nothing to do with another's.
         is_owned = new.blame != "application" or new.run is not None
-        return is_owned and (earlier.cause, earlier.xids[-1].injected) == (new.cause, new.xids[0].injected)
+        is_alike = (earlier.cause, earlier.severity) == (new.cause, new.severity)
+        return is_owned and is_alike and earlier.xids[-1].injected == new.xids[0].injected
     if not (earlier.gpus and new.gpus and faults.is_hardware_fault(new)):
         return True
     return any(one.is_same(other) for one in earlier.gpus for other in new.gpus)
 
 
-def returned(earlier: Incident, new: Incident, at: datetime) -> Incident:
-    """The earlier incident, firing again with what the new one has found."""
+def returned(earlier: Incident, new: Incident, at: datetime, is_alert_open: bool) -> Incident:
+    """The earlier incident, firing again with what the new one has found.
+
+    `is_alert_open` is about the alert that the earlier one was grouped under.
+    """
     was_open, earlier = state_of(earlier) is State.CLEARED, advance(earlier, Input.FIRED, at)
     # Those who were told that it was over must hear of each fault again.
-    entries = [(replace(each, incident_id=earlier.id), not was_open) for each in new.faults]
+    entries = [
+        (replace(each, incident_id=earlier.id), not (was_open or is_alert_open)) for each in new.faults
+    ]
     # What it lost while it was grouped under an alert went with that alert.
     lost = {} if earlier.caused_by else earlier.lost_gpu_hours
     is_milder = new.severity is Severity.INFO and earlier.severity is not Severity.INFO
@@ -91,7 +97,7 @@ def returned(earlier: Incident, new: Incident, at: datetime) -> Incident:
         new,
         id=earlier.id,
         revision=earlier.revision,
-        severity=max(earlier.severity, new.severity, key=lambda each: each.rank),
+        severity=earlier.severity if is_milder else new.severity,
         nodes=tuple(sorted({*earlier.nodes, *new.nodes})) if not new.xids else new.nodes,
         gpus=new.gpus if new.xids else tuple(dict.fromkeys([*earlier.gpus, *new.gpus]))[:MAX_GPUS_LISTED],
         faults=faults.merged(earlier, entries, new.boot_id, at),
@@ -102,7 +108,6 @@ def returned(earlier: Incident, new: Incident, at: datetime) -> Incident:
         raised_at=at if was_open else earlier.raised_at,
         occurrences=earlier.occurrences + 1,
         returned_at=new.started_at,
-        symptoms=earlier.symptoms,
         muted=None if was_open else CAME_BACK if is_known else _NOT_YET_SERIOUS if is_milder else None,
         lost_gpu_hours=summed(lost, new.lost_gpu_hours),
         ended_gpu_hours=earlier.ended_gpu_hours,
@@ -120,11 +125,11 @@ def stays_quiet(own: Incident, severity: Severity, at: datetime) -> bool:
 
 
 def is_back_for_good(own: Incident, severity: Severity, at: datetime) -> bool:
-    """Whether it has now lasted so long that people must hear of it once more."""
+    """Whether it has now lasted so long that people must hear of a return that they weren't told of."""
     if not (own.returned_at and severity in _BACK_FOR_GOOD):
         return False
-    due = own.returned_at + _BACK_FOR_GOOD[severity]
-    return (own.raised_at or own.opened_at) < due <= at or (own.muted == CAME_BACK and due <= at)
+    was_told = any(each.raised_at and each.raised_at >= own.returned_at for each in own.faults)
+    return at >= own.returned_at + _BACK_FOR_GOOD[severity] and (own.muted == CAME_BACK or not was_told)
 
 
 def stays_open(own: Incident) -> bool:

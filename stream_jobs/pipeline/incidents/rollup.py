@@ -31,7 +31,7 @@ def _as_own_part(own: Incident) -> OwnPart:
 
 def with_ended(own: Incident, member: Incident) -> Incident:
     """The alert keeps what a member had lost when it ended."""
-    kept, key = dict(own.ended_gpu_hours), f"{member.kind} {member.run or ''}"
+    kept, key = dict(own.ended_gpu_hours), f"{member.kind} {_as_counted(member, [own]).run or ''}"
     key = key if key in kept or len(kept) < _MAX_ENDED_RUNS else "others others"
     if hours := Counter(kept.get(key, {})) + Counter(member.lost_gpu_hours):
         kept[key] = dict(hours)
@@ -47,6 +47,8 @@ def rolled_up(own: Incident, members: Sequence[Incident], before: Incident | Non
     whole = replace(
         own, severity=Severity.INFO if is_only_noted else max(severities, key=lambda each: each.rank)
     )
+    if not own.resolved_at:
+        whole = replace(whole, resolution=None)
     if members or own.ended_gpu_hours or (before and before.own):
         whole = _with_members(whole, own, members, before)
     kept = _as_own_part(own)
@@ -72,7 +74,7 @@ def _with_members(
     lost = [each for each in symptoms if BY_KIND[each.kind].breaks_gpus and not each.xids]
     named = [own, *alike, *([before] if before and before.alerted_at else [])]
     ended = [(*key.split(" ", 1), hours) for key, hours in own.ended_gpu_hours.items()]
-    family = [own, *joined]
+    family = [own, *(_as_counted(each, [own, *alike]) for each in joined)]
     whole = replace(
         whole,
         nodes=tuple(sorted(nodes_of(named)))[:_MAX_NODES_LISTED],
@@ -81,13 +83,21 @@ def _with_members(
         faults=(*whole.faults, *(entry for each in audible for entry in _entries(each))),
         action=" ".join(dict.fromkeys(each.action for each in advisers)),
         cleared_at=None if audible else own.cleared_at,
-        blocked_gpus=_blocked_gpus(joined if is_over and going_on else family),
+        blocked_gpus=_blocked_gpus(family[1:] if is_over and going_on else family),
         lost_gpu_hours=_once_per_run(
             [*ended, *((each.kind, each.run, each.lost_gpu_hours) for each in family)]
         ),
         losing_gpus=_once_per_run([(each.kind, each.run, each.losing_gpus) for each in family]),
     )
     return replace(whole, summary=_summary(whole, lead, alike))
+
+
+def _as_counted(member: Incident, causes: Sequence[Incident]) -> Incident:
+    """A hardware symptom is on its cause's GPUs, whichever run has them by now."""
+    if member.link != "symptom" or member.blame == "application":
+        return member
+    cause = next((each for each in causes if each.nodes == member.nodes), None)
+    return replace(member, run=cause.run) if cause and cause.run and member.run else member
 
 
 def _gpus_of(named: Sequence[Incident], lost: Sequence[Incident]) -> tuple[GpuRef, ...]:

@@ -18,7 +18,7 @@ from detectors.state import Section, from_section, to_section
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Resolution, Severity
 from stream_jobs.pipeline.incidents import recurrence
-from stream_jobs.pipeline.incidents.faults import is_hardware_fault
+from stream_jobs.pipeline.incidents.faults import is_hardware_fault, serious
 from stream_jobs.pipeline.incidents.index import Index, causes_first
 from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
@@ -38,7 +38,6 @@ class _PendingUpdate(NamedTuple):
     before: Incident | None
     # The severity at which its trouble was seen just now, if it was.
     seen_as: Severity | None = None
-    resolution: Resolution | None = None
 
 
 class Tracker:
@@ -107,15 +106,24 @@ class Tracker:
         if not own.revision:
             # It is over before anyone has heard of it, which they still must.
             own = self._publish_firing(own, update._replace(seen_as=own.severity))
-        self._pending[own.id] = _PendingUpdate(at_ms, own, None, resolution)
+        self._name_in_alert(own, at_ms)
+        self._pending[own.id] = _PendingUpdate(at_ms, own)
         input = Input.RECOVERED if resolution == "recovered" else Input.FINISHED
-        self._index.put(advance(own, input, to_datetime(at_ms)))
+        self._index.put(advance(own, input, to_datetime(at_ms), resolution))
+
+    def _name_in_alert(self, member: Incident, at_ms: int) -> None:
+        """A member that is about to end can't wait for its alert's next batch."""
+        if shown := self._publisher.published.get(member.caused_by or ""):
+            named = {each.raised_at for each in shown.faults if each.incident_id == member.id}
+            raised_at = max((each.raised_at for each in serious(member) if each.raised_at), default=None)
+            if raised_at and raised_at not in named and not member.muted:
+                self._publisher.publish(self._index.by_id[shown.id], at_ms)
 
     def rename_node(self, old: str, new: str, at_ms: int) -> None:
         """Only while no update is pending."""
         for own in [each for each in self._index.by_id.values() if names_node(each, old)]:
             moved = with_node_renamed(own, old, new)
-            if moved.subject in self._index.firing(own.kind):
+            if moved.subject in self._index.firing(own.kind) or self._index.cleared(own.kind, moved.subject):
                 moved = replace(moved, subject=own.subject)
             self._index.put(moved)
             shown = with_node_renamed(self._publisher.published[own.id], old, new)
@@ -139,12 +147,12 @@ class Tracker:
         for own in sorted(ordered, key=lambda each: each.caused_by is None):
             if state_of(own) is not State.FIRING:
                 update = pending.pop(own.id)
-                self._settle(own.id, update.at_ms, update.resolution)
+                self._settle(own.id, update.at_ms)
         for own in ordered:
             if own.id in pending:
                 self._publish_firing(index.by_id[own.id], pending[own.id])
         for id, at_ms in self._placement.take_left_alerts():
-            self._settle(id, at_ms, None)
+            self._settle(id, at_ms)
         self._publisher.update_alerts()
         return self._placement.take_fleet_wide()
 
@@ -164,19 +172,19 @@ class Tracker:
         if earlier := self._index.cleared(new.kind, new.subject):
             if not recurrence.is_same_trouble(earlier, new):
                 self._index.put(advance(earlier, Input.FINISHED, at))
-                self._settle(earlier.id, at_ms, "recovered")
+                self._settle(earlier.id, at_ms)
                 return new
         else:
             earlier = self._recent.find(new, at)
-            # What was once an alert can't become a symptom, so with a cause it is other trouble.
-            if earlier is None or (earlier.alerted_at and self._placement.has_cause(new)):
+            # What was once an alert can't become a member, so with a cause or a group it is other trouble.
+            if earlier is None or (earlier.alerted_at and self._placement.would_be_member(new, at)):
                 return new
             self._recent.forget(earlier)
         self._index.remove(new.id)
-        self._index.put(own := recurrence.returned(earlier, new, at))
+        self._index.put(own := recurrence.returned(earlier, new, at, earlier.caused_by in self._index.by_id))
         return own
 
-    def _settle(self, id: str, at_ms: int, resolution: Resolution | None) -> None:
+    def _settle(self, id: str, at_ms: int) -> None:
         """Resolves an incident whose own trouble is over, unless something keeps it open."""
         own, at = self._index.by_id.get(id), to_datetime(at_ms)
         if own is None or state_of(own) is State.FIRING or id in self._pending:
@@ -190,7 +198,7 @@ class Tracker:
         if at_ms < until_ms or any(map(_keeps_open, members)):
             self._publisher.publish(own, at_ms)
             return
-        own = self._publisher.publish(advance(own, Input.SETTLED, at, resolution), at_ms)
+        own = self._publisher.publish(advance(own, Input.SETTLED, at), at_ms)
         self._recent.remember(own)
         for member in members:
             # Its loss so far went with its cause, and must not count again if it becomes an alert.
@@ -200,7 +208,7 @@ class Tracker:
         if alert := self._index.by_id.get(own.caused_by or ""):
             self._index.put(with_ended(alert, own))
             self._publisher.update_soon(alert.id, at_ms)
-            self._settle(alert.id, at_ms, own.resolution)
+            self._settle(alert.id, at_ms)
 
     def _stays_open_until_ms(self, own: Incident) -> int | None:
         shown = self._publisher.published.get(own.id)
@@ -229,7 +237,7 @@ class Tracker:
             if state_of(own := self._index.by_id[id]) is State.FIRING:
                 self._clear(own, "recovered", due_ms)
             else:
-                self._settle(id, due_ms, None)
+                self._settle(id, due_ms)
         self._recent.expire(now_ms)
 
     def end_abandoned(self, at_ms: int) -> None:
@@ -237,7 +245,7 @@ class Tracker:
         for own in self._index.all_cleared():
             if own.id not in self._pending and self.detectors[own.kind].has_lost_subject(own):
                 self._index.put(advance(own, Input.FINISHED, to_datetime(at_ms)))
-                self._settle(own.id, at_ms, "recovered")
+                self._settle(own.id, at_ms)
 
     def lift_mutes(self, at_ms: int) -> dict[str, set[str]]:
         """By kind, returns the subjects that are no longer muted, but need a new sign of their trouble."""

@@ -14,7 +14,7 @@ from tests.support.scenarios import H100, IDLE, START_MS, Scenario, judge, minut
 
 
 def causes(incident):
-    return {each.gpus[0].index: each.cause for each in incident.faults if not each.resolved_at}
+    return {each.gpus[0].index: each.cause for each in incident.faults if not (each.resolved_at or each.link)}
 
 
 def test_gpus_of_one_incident_keep_their_own_cause_start_and_remedy():
@@ -56,6 +56,7 @@ def rebooted(scenario, minute=20):
 def test_a_reboot_ends_an_xid_only_once_its_gpu_is_read():
     xid, _ = rebooted(Scenario(60).xid(5, 79, 1).without_row(5, 45, [1])).incidents()
     assert minute_of(xid.resolved_at) == pytest.approx(47, abs=0.5)
+    assert xid.resolution == "rebooted"
 
 
 def test_whoever_rebooted_hears_that_the_gpu_is_still_missing():
@@ -95,6 +96,57 @@ def test_a_real_fault_never_joins_a_drill():
     scenario = Scenario(20).xid(5, 79, 1, injected=True).xid(6, 79, 1).without_row(6, 21, [1])
     drill, real, lost = scenario.incidents()
     assert (drill.is_alert, real.is_alert, lost.caused_by) == (True, True, real.id)
+
+
+@pytest.mark.parametrize(("code", "blame"), [(94, "hardware"), (39, "driver"), (51, "unknown")])
+def test_an_applications_xid_hides_no_other_in_its_burst(code, blame):
+    (incident,) = Scenario(10).xid(5, 31, 1).xid(6, code, 1).incidents()
+    assert (incident.blame, causes(incident)) == (blame, {1: f"Xid {code}"})
+
+
+def test_a_harmless_line_revives_no_gpu_that_was_mended():
+    scenario = rebooted(Scenario(60).xid(5, 79, 0).xid(5, 79, 1).without_row(5, 61, [1])).xid(45, 45, 0)
+    xid = scenario.incidents()[0]
+    assert (causes(xid), minute_of(xid.faults[1].raised_at)) == ({1: "Xid 79"}, 30)
+    assert "The reboot didn't bring it back" in xid.action
+
+
+@pytest.mark.parametrize(("code", "others"), [(45, []), (31, [("Xid 31", "next")])])
+def test_a_later_runs_own_lines_keep_no_reset_gpu_broken(code, others):
+    first, *later = Scenario(60).xid(5, 48, 1).held_by("next-1", 8).xid(20, code, 1).incidents()
+    assert (first.resolution, [(each.cause, each.workload) for each in later]) == ("recovered", others)
+
+
+def test_work_that_lands_on_a_gpu_which_needs_the_vendor_is_news():
+    ((fault,),) = (each.faults for each in Scenario(30).xid(5, 64, 1).held_by("next-1", 20).incidents())
+    assert (fault.workload, fault.earlier_workloads, round(minute_of(fault.raised_at))) == (
+        "next",
+        ("ml/train",),
+        20,
+    )
+
+
+def test_a_switch_that_needed_the_vendor_is_healthy_once_work_runs_after_a_reboot():
+    scenario = Scenario(70).xid(5, 10006, 9).held_by("next-1", 25)
+    assert scenario.incidents()[0].resolved_at is None
+    assert rebooted(scenario).incidents()[0].resolution == "recovered"
+
+
+def test_a_reboot_ends_an_xid_that_came_before_its_node_had_named_its_boot():
+    scenario = Scenario(30).xid(1, 119, 1).event(2, Boot("n1", "a")).event(20, Boot("n1", "b"))
+    assert scenario.incidents()[0].resolution == "rebooted"
+
+
+def test_a_dead_gpu_costs_one_gpu_whichever_run_has_it():
+    scenario = Scenario(65, 2).held_by(None, gpus=[0]).xid(5, 79, 1).without_row(5, 66, [1])
+    xid = scenario.held_by("train-2", 5.3, gpus=[1]).incidents()[0]
+    assert (xid.symptoms, xid.losing_gpus, xid.blocked_gpus) == (("gpu_lost",), {H100: 1}, 1)
+
+
+def test_another_cause_on_a_faulty_gpu_must_last_before_it_is_told():
+    scenario = Scenario(40).set(nvlinks_up=18, pcie_width=16).set(5, gpus=[1], pcie_width=8)
+    ((fault,),) = (each.faults for each in scenario.set(19, 21, [1], nvlinks_up=12).incidents())
+    assert (fault.cause, fault.earlier_causes) == ("narrow PCIe link", ())
 
 
 def test_an_xid_that_drains_before_its_collectors_first_statement_is_no_history():

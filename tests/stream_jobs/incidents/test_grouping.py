@@ -2,7 +2,7 @@
 
 import pytest
 
-from schemas.events import Boot
+from schemas.events import Bindings, Boot, Message, Record
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.scenarios import IDLE, WAITING, Scenario, alerts_in, judge, minute_of, records
@@ -146,6 +146,21 @@ def test_a_groups_window_is_counted_from_its_first_node():
         (5, 11),
         (16, 9),
     ]
+
+
+def test_members_that_end_before_the_next_batch_are_named_first():
+    fleet = [each.set(10, sm_clock_mhz=700, power_w=220, clock_reasons=0x88) for each in nodes(8)]
+    pipeline = Pipeline("test", DetectionSettings())
+    for record in records(*fleet):
+        pipeline.feed(record)
+        if pipeline.has_news:
+            break
+    for seq, each in enumerate(fleet):
+        pipeline.feed(Record(record.time_ms, Message(1, "ends", seq, 0, Bindings(each.node, ()))))
+    alerts = [each.incident for each in pipeline.take_output().changes if each.incident.is_alert]
+    assert {fault.node for each in alerts for fault in each.faults if not fault.resolved_at} == {
+        each.node for each in fleet
+    }
 
 
 def test_a_member_with_another_fault_leaves_its_group():

@@ -66,6 +66,19 @@ def test_it_is_told_again_after_an_hour_away_or_an_hour_back(span, told_at):
     assert minute_of(incident.faults[0].raised_at) == pytest.approx(told_at, abs=3)
 
 
+def test_a_return_that_was_told_is_not_told_again_for_lasting():
+    (incident,) = flapping(140, (5, 15), (25, 141)).incidents()
+    assert minute_of(incident.faults[0].raised_at) == pytest.approx(28, abs=1)
+
+
+def test_a_fleet_wide_fault_that_comes_and_goes_keeps_its_alert_whichever_node_is_first():
+    fleet = [Scenario(130, 2, 60, node=f"n{n}").held_by(f"job{n}-1").set(clock_reasons=0) for n in range(6)]
+    for wave in range(4):
+        for n, each in enumerate(fleet):
+            each.set(10 + 30 * wave + (n != wave), 22 + 30 * wave, [1], **SLOW)
+    assert [len(each.nodes) for each in judge(*fleet).incidents() if each.alerted_at] == [6, 6]
+
+
 def test_another_gpus_fault_is_no_return():
     scenario = flapping(70, (5, 15), (25, 35)).without_row(45, 71, [0])
     first, second = scenario.incidents()
