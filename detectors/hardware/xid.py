@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Literal
 
 from msgspec import Struct
@@ -21,11 +20,19 @@ from detectors.events import (
     WindowClosed,
     XidLogged,
 )
-from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault, Owner, by_model, owner_of
-from detectors.hardware.xid_catalog import Entry, Remedy
+from detectors.findings import Cleared, Finding, Firing, GpuFault, by_model, owner_of
+from detectors.hardware.xid_bursts import adds_news, burst_for, present_lines, quiet_at_ms
+from detectors.hardware.xid_findings import (
+    STILL_MISSING,
+    after_reboot,
+    as_found,
+    describe,
+    explain,
+    fault_on,
+    faulty_lines,
+    mended_devices,
+)
 from detectors.hardware.xid_lines import (
-    MAX_TALLIES,
-    Judgement,
     add_line,
     by_device,
     device_of,
@@ -33,22 +40,16 @@ from detectors.hardware.xid_lines import (
     judge,
     mends,
     needs_action,
-    read_line,
-    severity_of,
 )
 from detectors.hardware.xid_repair import has_rebooted, is_readable, repair_of
 from detectors.settings import DetectorSettings, Positive, Profile, Seconds
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
-from schemas.events import Xid
-from schemas.incidents import Fault, GpuRef, Incident, Resolution, Severity, XidTally, name_gpus
-from schemas.text import digest, printable, qualified
+from schemas.incidents import GpuRef, Incident, Resolution, Severity, XidTally
+from schemas.text import digest, printable
 
 _NVLINK_XIDS = {f"Xid {code}" for code in (74, *range(144, 151))}
 # The GPU Operator can take this long to load the driver after a boot.
 _DRIVER_UP_MS = 10 * MINUTE_MS
-_STILL_MISSING = (
-    "The reboot didn't bring it back. Keep the node drained, power-cycle it, and contact the vendor."
-)
 
 
 class XidRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -115,7 +116,7 @@ class Xids(Detector):
 
     def expires_ms(self, incident: Incident) -> int | None:
         """Silence ends a burst that called for no repair. It says nothing about one that did."""
-        return None if incident.severity is Severity.CRITICAL else _quiet_at_ms(incident)
+        return None if incident.severity is Severity.CRITICAL else quiet_at_ms(incident)
 
     def _take_line(self, event: XidLogged) -> list[Finding]:
         node, logged, time_ms = event.node, event.line, event.logged_ms
@@ -141,8 +142,10 @@ class Xids(Detector):
         settings = profile.of(XidSettings)
         if _is_ignored(logged.code, settings):
             return []
-        ended, incident = self._burst_for(node, line, holder, settings, event.at_ms)
-        before = _lines(incident) if incident else ()
+        ended, incident = burst_for(
+            self.cluster.incidents_on(self.kind, node.name), node, line, holder, settings, event.at_ms
+        )
+        before = present_lines(incident) if incident else ()
         owner = owner_of(holder)
         keeps_owner = (
             incident
@@ -155,9 +158,18 @@ class Xids(Detector):
             (device_of(each) for each in lines if each.device.pci == line.device.pci), device_of(line)
         )
         # A line that needs no action changes no fault, and least of all one that is over.
-        changed = [device] if needs_action(line) or not (incident and _fault_on(incident, device)) else []
-        firing = _describe(subject, incident, lines, None if keeps_owner else owner, node, profile, changed)
-        is_news = not incident or _is_news(line, incident, node, settings)
+        changed = [device] if needs_action(line) or not (incident and fault_on(incident, device)) else []
+        firing = describe(
+            subject,
+            incident,
+            lines,
+            None if keeps_owner else owner,
+            node,
+            profile,
+            profile.of(XidSettings),
+            changed,
+        )
+        is_news = not incident or adds_news(line, incident, node, settings)
         faults = [each._replace(owner=owner, is_news=is_news) for each in firing.faults]
         boot_id = node.boot_id if needs_action(line) or not incident else None
         firing = dataclasses.replace(firing, faults=faults, salt=event.seq, boot_id=boot_id)
@@ -177,7 +189,7 @@ class Xids(Detector):
         return [*ended, firing, *filter(None, victims)]
 
     def _note_victim(self, incident: Incident, gpu: GpuRef, holder: Holder | None) -> Firing | None:
-        fault = _fault_on(incident, gpu)
+        fault = fault_on(incident, gpu)
         if (
             not (fault and holder and holder.workload)
             or fault.resolved_at
@@ -186,7 +198,7 @@ class Xids(Detector):
             return None
         if holder.qualified == fault.job:
             return None
-        return self._restate(incident, [_as_found(fault)._replace(owner=owner_of(holder))])
+        return self._restate(incident, [as_found(fault)._replace(owner=owner_of(holder))])
 
     def _restate(self, incident: Incident, faults: Sequence[GpuFault] = ()) -> Firing:
         """With no new line."""
@@ -197,9 +209,11 @@ class Xids(Detector):
         profile = self._profile(
             node, None, Holder(run, workload, namespace, team, "unknown") if run else None
         )
-        lines = _lines(incident)
+        lines = present_lines(incident)
         changed = list(by_device(lines)) if incident.severity is Severity.INFO else []
-        firing = _describe(incident.subject, incident, lines, None, node, profile, changed)
+        firing = describe(
+            incident.subject, incident, lines, None, node, profile, profile.of(XidSettings), changed
+        )
         return dataclasses.replace(firing, faults=faults or firing.faults)
 
     def _profile(self, node: Node, gpu: Gpu | None, holder: Holder | None) -> Profile:
@@ -215,34 +229,6 @@ class Xids(Detector):
             subject += f"/{line.code}"
         return subject
 
-    def _burst_for(
-        self, node: Node, line: XidTally, holder: Holder | None, settings: XidSettings, now_ms: int
-    ) -> tuple[list[Cleared], Incident | None]:
-        """The incidents that the line shows to be over, and the one that it joins."""
-        entry, ended = entry_of(line), []
-        joined = nearby = None
-        for incident in self.cluster.incidents_on(self.kind, node.name):
-            lines, critical = _lines(incident), incident.severity is Severity.CRITICAL
-            silent_s = (to_ms(line.first_at) - _last_ms(incident)) / 1000
-            own = [each for each in lines if each.device.pci == line.device.pci]
-            is_repeat = any(each.code == line.code for each in own)
-            is_later = silent_s > settings.same_fault_s or has_rebooted(incident, node)
-            if not critical and silent_s > settings.quiet_s:
-                ended.append(
-                    Cleared(subject=incident.subject, resolution="recovered", at_ms=_quiet_at_ms(incident))
-                )
-            elif own and is_later and node.has_only_a_log and _shows_repair(entry, incident):
-                ended.append(Cleared(subject=incident.subject, resolution="superseded", at_ms=now_ms))
-            elif not _may_join(line, holder, incident, bool(own), silent_s <= settings.burst_s):
-                continue
-            elif is_repeat and not (is_later and entry.blame == "application"):
-                return ended, incident
-            elif own and (not is_later or entry.remedy is Remedy.NONE):
-                joined = incident
-            elif silent_s <= settings.burst_s and not is_later:
-                nearby = incident
-        return ended, joined or nearby
-
     def _review(self, incident: Incident, event: NodeEvent) -> Finding | None:
         node = event.node
         resolution: Resolution | None = None
@@ -254,7 +240,7 @@ class Xids(Detector):
                 return dataclasses.replace(self._restate(incident), boot_id=node.boot_id, is_present=False)
             # A saved log has no samples, so a boot is all the evidence that there will ever be.
             case Rebooted() if (
-                node.has_only_a_log and has_rebooted(incident, node) and mends(_lines(incident))
+                node.has_only_a_log and has_rebooted(incident, node) and mends(present_lines(incident))
             ):
                 resolution = "rebooted"
             case InventoryChanged() if incident.gpus and all(is_replaced(node, gpu) for gpu in incident.gpus):
@@ -271,10 +257,10 @@ class Xids(Detector):
             return None
         if not (covered_s := max((now.covered_s[gpu.slot] for gpu in node.gpus.values()), default=0)):
             return None
-        mended = _mended(incident)
+        mended = mended_devices(incident)
         repairs = {
             device: repair_of(device, lines, incident, node, event)
-            for device, lines in by_device(_lines(incident)).items()
+            for device, lines in by_device(present_lines(incident)).items()
             if device not in mended
             and (device in incident.gpus or judge(lines, None).severity is Severity.CRITICAL)
         }
@@ -304,22 +290,22 @@ class Xids(Detector):
             return None
         missing = [gpu for gpu in faulty if not is_readable(gpu, node, event.window)]
         faults = [
-            fault for gpu in missing if (fault := _fault_on(incident, gpu)) and fault.action != _STILL_MISSING
+            fault for gpu in missing if (fault := fault_on(incident, gpu)) and fault.action != STILL_MISSING
         ]
         if not faults:
             return None
         firing = self._restate(incident)
         found = [
-            each._replace(explanation=_after_reboot(each.explanation, fault.gpus), is_news=True)
+            each._replace(explanation=after_reboot(each.explanation, fault.gpus), is_news=True)
             for fault in faults
-            for each in [_as_found(fault)]
+            for each in [as_found(fault)]
         ]
-        whole = _explain(judge(_faulty_lines(incident, _lines(incident), ()), incident.job))
-        return dataclasses.replace(firing, explanation=_after_reboot(whole, missing), faults=found)
+        whole = explain(judge(faulty_lines(incident, present_lines(incident), ()), incident.job))
+        return dataclasses.replace(firing, explanation=after_reboot(whole, missing), faults=found)
 
     def _note_landing(self, incident: Incident, node: Node, event: WindowClosed) -> Firing | None:
         """New work on a GPU that only the vendor can mend. Any other may have been reset meanwhile."""
-        for device, lines in by_device(_lines(incident)).items():
+        for device, lines in by_device(present_lines(incident)).items():
             gpu = find_gpu(node, device) if device else None
             # What runs on a cordoned node is most likely a diagnosis.
             is_open = gpu and not event.window.site.closed[gpu.slot]
@@ -333,163 +319,12 @@ class Xids(Detector):
         return None
 
 
-def _after_reboot(explanation: Explanation, gpus: Sequence[GpuRef]) -> Explanation:
-    summary = f"{explanation.summary} The node has rebooted, with no readings since from {name_gpus(gpus)}."
-    return dataclasses.replace(explanation, summary=summary, action=_STILL_MISSING)
-
-
-def _fault_on(incident: Incident, device: GpuRef | None) -> Fault | None:
-    return next((each for each in incident.faults if each.is_on(incident.nodes[0], device)), None)
-
-
-def _as_found(fault: Fault) -> GpuFault:
-    explanation = Explanation(fault.summary, fault.action, fault.blame, "", fault.cause)
-    return GpuFault(
-        fault.node or "", next(iter(fault.gpus), None), fault.severity, explanation, to_ms(fault.started_at)
-    )
-
-
-def _mended(incident: Incident) -> set[GpuRef | None]:
-    return {gpu for each in incident.faults if each.resolved_at for gpu in each.gpus or [None]}
-
-
-def _faulty_lines(
-    incident: Incident | None, lines: Sequence[XidTally], changed: Sequence[GpuRef | None]
-) -> Sequence[XidTally]:
-    mended = _mended(incident).difference(changed) if incident else set()
-    return [line for line in lines if device_of(line) not in mended] or lines
-
-
-def _describe(
-    subject: str,
-    incident: Incident | None,
-    lines: tuple[XidTally, ...],
-    owner: Owner | None,
-    node: Node,
-    profile: Profile,
-    changed: Sequence[GpuRef | None],
-) -> Firing:
-    """Its faults are those of the `changed` devices. The others stay as the incident has them."""
-    settings = profile.of(XidSettings)
-    job = qualified(owner.namespace, owner.workload) if owner else incident.job if incident else None
-    verdict, last_ms = (
-        judge(_faulty_lines(incident, lines, changed), job),
-        to_ms(max(line.last_at for line in lines)),
-    )
-    explanation = _explain(verdict)
-    still_missing = (each for each in (incident.faults if incident else ()) if each.action == _STILL_MISSING)
-    if missing := [
-        gpu for each in still_missing if not each.resolved_at for gpu in each.gpus if gpu not in changed
-    ]:
-        explanation = _after_reboot(explanation, missing)
-    # It was in the log before the collector came: worth showing, but long since dealt with or lived with.
-    is_history = last_ms < node.watched_since_ms - 1000 * settings.history_s
-    is_history &= not (incident and incident.severity is not Severity.INFO)
-    faults = []
-    for device, own in by_device(lines).items():
-        if device not in changed:
-            continue
-        alone = judge(own, None)
-        if alone.blame != "application" and alone.remedy is not Remedy.NONE:
-            severity = Severity.INFO if is_history else alone.severity
-            faults.append(GpuFault(node.name, device, severity, _explain(alone), to_ms(own[0].first_at)))
-    signs = [line.last_at for line in lines if needs_action(line)]
-    return Firing(
-        subject=subject,
-        explanation=explanation,
-        severity=Severity.INFO if is_history else verdict.severity,
-        profile=profile,
-        started_ms=to_ms(lines[0].first_at),
-        seen_ms=to_ms(max(signs)) if signs else last_ms,
-        nodes=(node.name,),
-        gpus=verdict.gpus,
-        faults=faults,
-        owner=owner,
-        xids=(*(_earlier_lines(incident)[-MAX_TALLIES:] if incident else ()), *lines),
-        set_severity=None if is_history else _ruled_severity(lines, settings),
-    )
-
-
-def _explain(verdict: Judgement) -> Explanation:
-    return Explanation(verdict.summary, verdict.action, verdict.blame, "NVIDIA's Xid catalog", verdict.cause)
-
-
-def _lines(incident: Incident) -> tuple[XidTally, ...]:
-    """Those since it last came back."""
-    return incident.xids[len(_earlier_lines(incident)) :]
-
-
-def _earlier_lines(incident: Incident) -> tuple[XidTally, ...]:
-    returned_at = incident.returned_at
-    return tuple(takewhile(lambda line: line.last_at < returned_at, incident.xids)) if returned_at else ()
-
-
-def _may_join(
-    line: XidTally, holder: Holder | None, incident: Incident, on_its_gpu: bool, in_burst: bool
-) -> bool:
-    entry = entry_of(line)
-    if line.injected != incident.xids[-1].injected:
-        # Whatever people did about a drill must not cover a real fault.
-        return False
-    if incident.severity is Severity.CRITICAL:
-        is_next_run = holder and incident.run != holder.run and not in_burst
-        return not (is_next_run and entry.blame == "application" and needs_action(line))
-    if incident.blame == "application" != entry.blame and entry.remedy > Remedy.NONE and not in_burst:
-        return False
-    # A restarted job is the same job. Unnamed ones can be told apart only by their GPUs.
-    other_job = (
-        holder
-        and incident.run not in (None, holder.run)
-        and (holder.qualified != incident.job or not (holder.workload or on_its_gpu))
-    )
-    return not (other_job and "application" in (entry.blame, incident.blame))
-
-
-def _is_news(line: XidTally, incident: Incident, node: Node, settings: XidSettings) -> bool:
-    """Whether the line says more of its GPU than that the same fault goes on."""
-    entry = entry_of(line)
-    if entry.remedy < Remedy.INVESTIGATE or entry.blame == "application":
-        return False
-    own = [each for each in _lines(incident) if each.device.pci == line.device.pci]
-    like = [each for each in own if each.code == line.code and entry_of(each).remedy >= entry.remedy]
-    if not like or has_rebooted(incident, node):
-        return True
-    return (line.first_at - max(each.last_at for each in like)).total_seconds() > settings.same_fault_s
-
-
-def calls_for_more(logged: Xid, incidents: Sequence[Incident]) -> bool:
-    """Whether it calls for more than these incidents do for its device. No flood may hide that."""
-    remedy = read_line(logged.kind, logged.code, logged.text).remedy
-    lines = [line for each in incidents for line in each.xids]
-    if severity_of(remedy) is Severity.CRITICAL and len(lines) < MAX_TALLIES:
-        lines = [line for line in lines if line.device.pci == logged.pci]
-    return remedy > Remedy.INVESTIGATE and all(remedy > entry_of(line).remedy for line in lines)
-
-
 def _holder(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
     """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
     holders = {
         each.holder if each.since_ms <= time_ms else None for each in ([gpu] if gpu else node.gpus.values())
     }
     return holders.pop() if len(holders) == 1 else None
-
-
-def _last_ms(incident: Incident) -> int:
-    return to_ms(max(line.last_at for line in incident.xids))
-
-
-def _quiet_at_ms(incident: Incident) -> int:
-    return _last_ms(incident) + 1000 * int(incident.settings["quiet_s"])
-
-
-def _shows_repair(new: Entry, incident: Incident) -> bool:
-    """Whether a line that comes hours later in a log shows that the old fault was dealt with."""
-    old = judge(_lines(incident), None).remedy
-    if old is Remedy.CONTACT_VENDOR:
-        return new.remedy is old
-    # A GPU that needed a reboot can't run an application, let alone fault in one.
-    ran_again = old is Remedy.REBOOT_NODE and new.blame == "application" and bool(incident.gpus)
-    return ran_again or severity_of(new.remedy) is Severity.CRITICAL
 
 
 def _affected(node: Node, refs: Sequence[GpuRef]) -> list[Gpu]:
@@ -500,27 +335,3 @@ def _affected(node: Node, refs: Sequence[GpuRef]) -> list[Gpu]:
 def _is_ignored(code: int, settings: XidSettings) -> bool:
     severities = {rule.severity for rule in settings.rules if rule.code == code}
     return severities == {"off"} if severities else settings.severity == "off"
-
-
-def _ruled_severity(lines: Sequence[XidTally], settings: XidSettings) -> Severity | None:
-    """The burst's severity under the user's rules, of which the last that is met wins. None if none is."""
-    ruled = {
-        rule.code: Severity.INFO if rule.severity == "off" else Severity(rule.severity)
-        for rule in settings.rules
-        if _meets([line for line in lines if line.code == rule.code], rule)
-    }
-    if not ruled:
-        return None
-    others = [line for line in lines if line.code not in ruled]
-    return max(
-        [*ruled.values(), *([judge(others, None).severity] if others else [])], key=lambda each: each.rank
-    )
-
-
-def _meets(lines: Sequence[XidTally], rule: XidRule) -> bool:
-    """Only the first and last times are kept, so it goes by the lines' mean rate."""
-    count = sum(line.count for line in lines)
-    if count < rule.count:
-        return False
-    span_s = (max(line.last_at for line in lines) - min(line.first_at for line in lines)).total_seconds()
-    return span_s * (rule.count - 1) <= rule.within_s * (count - 1)

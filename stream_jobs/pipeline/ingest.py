@@ -14,7 +14,8 @@ from detectors.events import (
     StatusReported,
     XidLogged,
 )
-from detectors.hardware.xid import Xids, calls_for_more
+from detectors.hardware.xid import Xids
+from detectors.hardware.xid_bursts import calls_for_more
 from detectors.registry import BY_KIND
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterNode, ClusterState, Pod

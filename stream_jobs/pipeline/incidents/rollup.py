@@ -74,7 +74,7 @@ def _with_members(
     lost = [each for each in symptoms if BY_KIND[each.kind].breaks_gpus and not each.xids]
     named = [own, *alike, *([before] if before and before.alerted_at else [])]
     ended = [(*key.split(" ", 1), hours) for key, hours in own.ended_gpu_hours.items()]
-    family = [own, *(_as_counted(each, [own, *alike]) for each in joined)]
+    group = [own, *(_as_counted(each, [own, *alike]) for each in joined)]
     whole = replace(
         whole,
         nodes=tuple(sorted(nodes_of(named)))[:_MAX_NODES_LISTED],
@@ -83,11 +83,11 @@ def _with_members(
         faults=(*whole.faults, *(entry for each in audible for entry in _entries(each))),
         action=" ".join(dict.fromkeys(each.action for each in advisers)),
         cleared_at=None if audible else own.cleared_at,
-        blocked_gpus=_blocked_gpus(family[1:] if is_over and going_on else family),
+        blocked_gpus=_blocked_gpus(group[1:] if is_over and going_on else group),
         lost_gpu_hours=_once_per_run(
-            [*ended, *((each.kind, each.run, each.lost_gpu_hours) for each in family)]
+            [*ended, *((each.kind, each.run, each.lost_gpu_hours) for each in group)]
         ),
-        losing_gpus=_once_per_run([(each.kind, each.run, each.losing_gpus) for each in family]),
+        losing_gpus=_once_per_run([(each.kind, each.run, each.losing_gpus) for each in group]),
     )
     return replace(whole, summary=_summary(whole, lead, alike))
 
@@ -134,9 +134,9 @@ def _for_gpus(fault: Fault, argument: str) -> str:
     return re.sub(rf"(?<=-i ){re.escape(fault.gpus[0].argument)}(?=[ `])", lambda _: argument, fault.action)
 
 
-def _blocked_gpus(family: Iterable[Incident]) -> int:
+def _blocked_gpus(group: Iterable[Incident]) -> int:
     most: dict[object, int] = defaultdict(int)
-    for each in family:
+    for each in group:
         most[each.run or each.nodes] = max(most[each.run or each.nodes], each.blocked_gpus)
     # An incident on a node with several runs has already counted each of them.
     by_run = sum(count for key, count in most.items() if isinstance(key, str))
