@@ -63,6 +63,18 @@ def test_dead_workers_are_one_alert_and_get_a_minute_to_come_back(fleet, webhook
     assert "No worker is reading east and west" in webhook.received[0]["data"]["summary"]
 
 
+def test_a_cluster_that_keeps_going_quiet_is_one_incident_that_is_told_each_time(fleet, webhook):
+    fleet.configure(webhook_url=webhook.url)
+    for age_s in (500, 0, 500):
+        report(fleet, age_s, 0)
+        for seconds in (0, 61, 0):
+            fleet.tick(seconds)
+    assert [each[0] for each in told(webhook)] == ["opened", "resolved", "changed"]
+    assert [(each["subject"], each["data"]["occurrences"]) for each in webhook.received[::2]] == [
+        (webhook.received[0]["subject"], count) for count in (1, 2)
+    ]
+
+
 def test_resolving_its_alert_retires_a_cluster(fleet, webhook):
     fleet.configure(webhook_url=webhook.url)
     report(fleet, 500, 0)

@@ -50,6 +50,8 @@ class UnlistedDetector(Detector):
         assert isinstance(event, NodeEvent)
         node, problems = event.node, self.cluster.problems(event.node.name)
         subject, incidents = f"unlisted:{node.name}", self.cluster.incidents(self.kind)
+        if not (problems or self._since_ms or incidents):
+            return ()
         explanation = next(filter(None, (self.explain(node, each) for each in problems)), None)
         if isinstance(event, NodeRemoved) or not explanation:
             self._since_ms.pop(node.name, None)

@@ -269,3 +269,17 @@ def test_an_xid_waits_for_no_inventory_from_a_collector_whose_driver_hangs():
     ]
     (incident,) = MemoryRun("test", DetectionSettings()).run([*machine.records, *late]).incidents()
     assert (incident.nodes, incident.is_alert) == (("n1",), True)
+
+
+def test_namesakes_are_each_billed_in_full_though_one_has_a_wrong_clock():
+    machines = [
+        Machine(cards, -100 * n - 1).collect(name, 0, 20)
+        for n, (cards, name) in enumerate([("ab", "n1"), ("cd", "n2"), ("ef", "twin"), ("gh", "twin")])
+    ]
+    ahead = [
+        each._replace(time_ms=each.time_ms + 300_000 * each.message.collector_run.startswith("gh"))
+        for each in log_of(*machines)
+    ]
+    run = MemoryRun("test", DetectionSettings()).run(ahead)
+    assert (run.incidents(), dict(run.pipeline.dropped)) == ([], {})
+    assert sum(each.gpu_ms for each in run.ledger()) == pytest.approx(8 * 20 * 60_000, rel=0.01)

@@ -11,7 +11,7 @@ from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Link, Severity
 from stream_jobs.pipeline.incidents import faults, recurrence
 from stream_jobs.pipeline.incidents.correlation import explaining_alert, has_room, may_inhibit
-from stream_jobs.pipeline.incidents.grouping import Grouping, Place
+from stream_jobs.pipeline.incidents.grouping import Grouping, Place, nodes_of
 from stream_jobs.pipeline.incidents.index import Index, group_key
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
 from stream_jobs.pipeline.incidents.publisher import Publisher
@@ -108,6 +108,11 @@ class Placement:
         for each in self._index.members(place.alert.id) if place.fleet_wide else ():
             if each.link == "gathering":
                 self._publisher.publish(replace(each, link="same_fault"), to_ms(at))
+        # Nodes that have paged by themselves keep their alerts, and the first says how far the fault reaches.
+        if others := nodes_of(each for each in place.fleet_wide[1:] if each.alerted_at) - set(
+            place.alert.nodes
+        ):
+            self._publisher.publish(self._index.by_id[place.alert.id], to_ms(at), also_on=others)
         return self._join(place.alert, own, place.link, at)
 
     def _join(self, alert: Incident, own: Incident, link: Link, at: datetime) -> Incident:

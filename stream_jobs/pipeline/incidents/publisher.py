@@ -30,14 +30,14 @@ class Publisher:
         self._due: dict[str, int] = {}
         self._batched = {id for each in self.published.values() for id in _alerts_named_by(each)}
 
-    def publish(self, own: Incident, at_ms: int) -> Incident:
+    def publish(self, own: Incident, at_ms: int, also_on: Iterable[str] = ()) -> Incident:
         """Returns its own part as published. Only a change that a reader would act on is a revision."""
         before = self.published.pop(own.id, None)
         if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
             own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
         if not own.first_command:
             own = replace(own, first_command=BY_KIND[own.kind].first_command)
-        incident = rolled_up(own, self._index.members(own.id), before)
+        incident = rolled_up(own, self._index.members(own.id), before, also_on)
         if incident != before:
             change: ChangeType | None = None
             if (

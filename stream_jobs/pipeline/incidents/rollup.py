@@ -38,8 +38,13 @@ def with_ended(own: Incident, member: Incident) -> Incident:
     return replace(own, ended_gpu_hours=kept)
 
 
-def rolled_up(own: Incident, members: Sequence[Incident], before: Incident | None) -> Incident:
-    """The incident as people see it. `before` is how they saw it last."""
+def rolled_up(
+    own: Incident, members: Sequence[Incident], before: Incident | None, also_on: Iterable[str]
+) -> Incident:
+    """The incident as people see it. `before` is how they saw it last.
+
+    `also_on` are nodes with the same fault that are no members.
+    """
     severities = [wanted_severity(each) for each in (own, *members)] + ([before.severity] if before else [])
     if own.alerted_at:
         severities.append(own.set_severity or own.severity)
@@ -49,7 +54,10 @@ def rolled_up(own: Incident, members: Sequence[Incident], before: Incident | Non
     )
     if not own.resolved_at:
         whole = replace(whole, resolution=None)
-    if members or own.ended_gpu_hours or (before and before.own):
+    if also_on and before:
+        # An alert goes on listing the nodes that it has listed.
+        before = replace(before, nodes=(*before.nodes, *also_on))
+    if members or also_on or own.ended_gpu_hours or (before and before.own):
         whole = _with_members(whole, own, members, before)
     kept = _as_own_part(own)
     return whole if _as_own_part(whole) == kept else replace(whole, own=kept)

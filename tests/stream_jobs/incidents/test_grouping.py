@@ -141,6 +141,11 @@ def test_slow_gpus_share_an_alert_only_with_one_known_cause():
     assert [each.cause for each in paged(*slowed(*[0] * 5))] == ["unknown"] * 5
 
 
+def test_the_first_alert_lists_the_nodes_that_paged_before_the_fault_was_fleet_wide():
+    fleet = [each.xid(minute, 119, 0) for each, minute in zip(nodes(5), (5, 9, 13, 13.5, 14), strict=True)]
+    assert [len(each.nodes) for each in paged(*fleet)] == [5, 1, 1]
+
+
 def test_a_groups_window_is_counted_from_its_first_node():
     assert [(minute_of(each.alerted_at), len(each.nodes)) for each in paged(*rolled_out(20, 1))] == [
         (5, 11),
