@@ -169,8 +169,6 @@ class WindowDetector(Detector):
         pending, members, incident = self._pending, self.members(subject), self._incident(subject)
         firing = self._firing(members)
         suspects = [gpu for gpu in firing if verdicts.levels[gpu.slot] > CLEAR]
-        if (causes := verdicts.causes) is not None:
-            suspects = [gpu for gpu in suspects if causes[gpu.slot] == pending.cause[gpu.slot]]
         # An alert is about the GPUs that earned it, and not about others that are merely noted.
         if any(pending.level[gpu.slot] > INFO for gpu in firing):
             suspects = [gpu for gpu in suspects if pending.level[gpu.slot] > INFO]
@@ -194,6 +192,9 @@ class WindowDetector(Detector):
             losing_gpus={model: round(gpus, 3) for model, gpus in losing.items() if gpus},
             recovered=[gpu.ref for gpu in touched if not pending.level[gpu.slot]],
         )
+        # A GPU that shows another cause just now stays as it was described, until that cause has lasted.
+        if (causes := verdicts.causes) is not None:
+            suspects = [gpu for gpu in suspects if causes[gpu.slot] == pending.cause[gpu.slot]]
         # After a cold start, samples may come before the inventory that says which GPU is which.
         was_named = incident and any(gpu.is_named for gpu in incident.gpus)
         if not suspects or (was_named and not all(gpu.ref.is_named for gpu in suspects)):

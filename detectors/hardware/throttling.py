@@ -12,7 +12,7 @@ from detectors.causes import (
     broke_gpu,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats
+from detectors.columns import Bools, Column, Floats, Ints
 from detectors.findings import Explanation
 from detectors.groups import GroupStats, share_of_job_loss
 from detectors.hardware.overheating import HEAT
@@ -63,6 +63,7 @@ _ACTIONS = {
     "unknown": "Read its clock event reasons (`nvidia-smi -i {gpu} -q -d PERFORMANCE`), and move the job "
     "off this GPU if it stays slow.",
 }
+_CAUSES = tuple(_ACTIONS)
 
 
 class _Comparison(NamedTuple):
@@ -147,14 +148,15 @@ class Throttling(WindowDetector):
         loss = np.where(
             window.placement.serving, shortfall, share_of_job_loss(shortfall, suspect, window.placement.run)
         )
+        causes = self._causes(window, peers.limit_cut | usual.limit_cut)
         return Verdicts(
             verdict_levels(suspect, severity, compared),
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s, _CLEAR_WEIGHT, needs_samples=True),
-            partial(self._explain, window, tuned, comparisons, shortfall),
+            partial(self._explain, window, tuned, comparisons, shortfall, causes),
             loss * now.busy_share,
             adopted=self.below_usual_s > tuned.adopt_after_s,
-            causes=(now.brake_share > 0).astype(np.int8),
+            causes=causes,
         )
 
     def _follow_clock(self, window: Window) -> None:
@@ -258,24 +260,20 @@ class Throttling(WindowDetector):
             baselines.learn(quantity, window.placement.baseline, values, now.covered_s, healthy)
         return healthy
 
-    def _cause(self, window: Window, slot: int, limit_cut: bool) -> str:
-        """The power-cap bit is routine, so any sight of a rarer reason outranks it."""
+    def _causes(self, window: Window, limit_cut: Bools) -> Ints:
+        """By position in `_CAUSES`. The power-cap bit is routine, so any rarer reason outranks it."""
         now = window.readings
-        if now.brake_share[slot] > 0:
-            return "power brake"
-        if now.thermal_share[slot] > 0:
-            return "thermal"
-        if limit_cut:
-            return "power cap"
-        if now.busy_temperature_c[slot] >= _HOT_C:
-            return "thermal"
-        if now.power_cap_share[slot] >= _REASON_SHARE:
-            return "power cap"
-        if now.hardware_slowdown_share[slot] >= _REASON_SHARE:
-            return "unknown"
-        if self.steady_s[slot] >= _LOCKED_AFTER_S or now.set_clock_share[slot] >= _REASON_SHARE:
-            return "locked clock"
-        return "unknown"
+        signs = (
+            (now.brake_share > 0, "power brake"),
+            (now.thermal_share > 0, "thermal"),
+            (limit_cut, "power cap"),
+            (now.busy_temperature_c >= _HOT_C, "thermal"),
+            (now.power_cap_share >= _REASON_SHARE, "power cap"),
+            (now.hardware_slowdown_share >= _REASON_SHARE, "unknown"),
+            ((self.steady_s >= _LOCKED_AFTER_S) | (now.set_clock_share >= _REASON_SHARE), "locked clock"),
+        )
+        positions = [_CAUSES.index(cause) for _, cause in signs]
+        return np.select([shown for shown, _ in signs], positions, _CAUSES.index("unknown"))
 
     def _explain(
         self,
@@ -283,15 +281,13 @@ class Throttling(WindowDetector):
         tuned: Tuned,
         comparisons: tuple[_Comparison, ...],
         shortfall: Floats,
+        all_causes: Ints,
         case: Case,
     ) -> Explanation:
         now = window.readings
         slot, gpu = case.worst(shortfall)
         # GPUs of one run may be slow for different reasons, and the sentence must hold for all it names.
-        causes = {
-            each: self._cause(window, each, any(comparison.limit_cut[each] for comparison in comparisons))
-            for each in case.slots.tolist()
-        }
+        causes = {each: _CAUSES[all_causes[each]] for each in case.slots.tolist()}
         cause, alike = causes[slot], shortfall[case.slots] >= shortfall[slot] - _BEYOND_DOUBT / 2
         others, case = case.slots[~alike], replace(case, slots=case.slots[alike])
         reference = next(comparison for comparison in comparisons if comparison.suspect[slot])

@@ -103,12 +103,12 @@ def _was_named(fault: Fault, before: Incident) -> bool:
 
 
 def _continued(old: Fault, new: Fault, is_news: bool, rebooted: bool, at: datetime) -> Fault:
-    if not new.workload:
+    if not (new.workload or old.resolved_at):
         new = replace(new, workload=old.workload, namespace=old.namespace, team=old.team)
     causes, jobs = (*old.earlier_causes, old.cause or ""), (*old.earlier_workloads, old.job)
     is_news |= new.severity.rank > old.severity.rank or (new.cause or "") not in causes
     # Only a GPU that is broken harms each job that lands on it.
-    is_news |= new.severity is Severity.CRITICAL and new.job not in jobs
+    is_news |= new.severity is Severity.CRITICAL and new.job not in ("", *jobs)
     if old.resolved_at:
         is_news |= rebooted or (new.blame != "unknown" and new.started_at - old.resolved_at >= _NEWS_AFTER)
     is_news &= new.severity is not Severity.INFO

@@ -79,6 +79,11 @@ def test_a_fleet_wide_fault_that_comes_and_goes_keeps_its_alert_whichever_node_i
     assert [len(each.nodes) for each in judge(*fleet).incidents() if each.alerted_at] == [6, 6]
 
 
+def test_a_fault_that_comes_back_on_a_free_gpu_is_no_longer_its_last_jobs():
+    (incident,) = flapping(40, (5, 15), (25, 41)).held_by(None, 20).incidents()
+    assert (incident.occurrences, incident.team, incident.faults[0].team) == (2, None, None)
+
+
 def test_another_gpus_fault_is_no_return():
     scenario = flapping(70, (5, 15), (25, 35)).without_row(45, 71, [0])
     first, second = scenario.incidents()
