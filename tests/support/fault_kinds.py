@@ -25,6 +25,8 @@ class Kind:
     xid: int | None = None
     # How long samples must show it.
     hold_s: int = 0
+    # How long it must be gone to count as recovered.
+    clear_s: int = 0
     readings: dict[str, float] = field(default_factory=dict)
     rises_per_s: dict[str, float] = field(default_factory=dict)
     effect: Literal["stops work", "unreadable"] | None = None
@@ -39,7 +41,9 @@ def _xid(code, severity, remedy, name="", **more):
 
 
 def _throttled(name, severity, cause, remedy, **readings):
-    return Kind(name, ("throttling",), severity, cause, remedy, None, 300, readings, lasts_until="work stops")
+    return Kind(
+        name, ("throttling",), severity, cause, remedy, None, 300, 300, readings, lasts_until="work stops"
+    )
 
 
 _NO_ANSWER = "no answer|no readings"
@@ -104,6 +108,8 @@ ECC_STORM = Kind(
     "ECC storm|corrected about",
     "dcgmi diag",
     hold_s=210,
+    # Its rate is a moving average, which takes some minutes to fall before `clear_s` starts.
+    clear_s=1800 + 600,
     rises_per_s={"ecc_corrected": 10},
 )
 NVLINK_DOWN = Kind(
@@ -113,10 +119,18 @@ NVLINK_DOWN = Kind(
     "NVLink down|NVLinks up",
     "reset its GPUs together",
     hold_s=210,
+    clear_s=900,
     readings={"nvlinks_up": 16},
 )
 PCIE_REPLAYS = Kind(
-    "PCIe replays", _LINK, "warning", "PCIe replays", "reseated", hold_s=240, rises_per_s={"pcie_replays": 20}
+    "PCIe replays",
+    _LINK,
+    "warning",
+    "PCIe replays",
+    "reseated",
+    hold_s=240,
+    clear_s=900,
+    rises_per_s={"pcie_replays": 20},
 )
 
 HOT = Kind(
@@ -126,6 +140,7 @@ HOT = Kind(
     r"\bhot\b",
     "airflow|fans",
     hold_s=480,
+    clear_s=900,
     readings={"temperature_c": 89},
     lasts_until="work stops",
 )

@@ -139,16 +139,22 @@ class Oracle:
     def _open_at(self, time_s):
         return open_alerts(each for each in self._messages if each.received_s <= time_s)
 
-    def _still_open_from_before(self, fault, time_s):
-        """The alerts that told of the same trouble when it last came, if that was lately and in this boot."""
+    def _is_same_trouble(self, earlier, fault):
+        """It came back before it counted as recovered, or soon after and in the same boot."""
+        recovered_s = earlier.end_s + earlier.kind.clear_s
         reboots = self._periods("reboot", fault.node)
+        if any(earlier.start_s <= each.start_s <= fault.start_s for each in reboots):
+            return bool(earlier.kind.clear_s) and fault.start_s < recovered_s
+        return fault.start_s - recovered_s <= _SAME_TROUBLE_WITHIN_S
+
+    def _still_open_from_before(self, fault, time_s):
+        """The alerts that told of the same trouble when it last came, and haven't ended."""
         ids = {
             id
             for earlier in self._on_same_gpu(fault)
             if earlier.kind is fault.kind
             and earlier in self._alerts
-            and fault.start_s - earlier.end_s <= _SAME_TROUBLE_WITHIN_S
-            and not any(earlier.start_s <= each.start_s <= fault.start_s for each in reboots)
+            and self._is_same_trouble(earlier, fault)
             for id, since_s in self._alerts[earlier].items()
             if since_s <= time_s
         }
