@@ -95,5 +95,5 @@ def test_each_wrong_topic_setting_is_named_with_its_remedy(account):
     assert f"{prefix}prod: 1 partition, LogAppendTime, kept for 7 days" in said(found, "kafka")
     assert f"{anomalies}: 2 partitions, kept for ever" in said(found, "kafka")
     assert verdicts("--for", "collect", "--cluster", "replay")[-1].startswith(
-        f"failed: {prefix}replay keeps the nodes'"
+        f"warning: {prefix}replay keeps the nodes'"
     )
