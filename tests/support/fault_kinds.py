@@ -41,8 +41,9 @@ def _xid(code, severity, remedy, name="", **more):
 
 
 def _throttled(name, severity, cause, remedy, **readings):
+    """It recovers about seven minutes after it ends: `clear_s`, and the windows on either side."""
     return Kind(
-        name, ("throttling",), severity, cause, remedy, None, 300, 300, readings, lasts_until="work stops"
+        name, ("throttling",), severity, cause, remedy, None, 300, 420, readings, lasts_until="work stops"
     )
 
 

@@ -89,12 +89,37 @@ def _is_about(part, fault):
     )
 
 
+def _listed_faults(summary, brief):
+    """The open faults that a summary lists for a brief's kind and nodes, shaped like an incident's."""
+    return [
+        {
+            "node": place["node"],
+            "gpus": [
+                {"node": place["node"], "index": int(gpu) if gpu.isdigit() else None, "pci": gpu}
+                for gpu in place["gpus"]
+            ],
+            "cause": group["cause"],
+            "action": group["action"],
+            "resolved_at": None,
+        }
+        for group in summary["faults"]
+        if group["kind"] == brief["kind"] and not group["ended"]
+        for place in group["places"]
+        if place["node"] in _nodes(brief)
+    ]
+
+
 def read_event(received_s, event):
     data, stage, changed_s = event["data"], event["type"].rpartition(".")[2], seconds_of(event["time"])
     if "incident_ids" in data:
         reason = "summary" if stage == "opened" else stage
         return [
-            Message(received_s, reason, seconds_of(each["resolved_at"] or event["time"]), each)
+            Message(
+                received_s,
+                reason,
+                seconds_of(each["resolved_at"] or event["time"]),
+                each | {"faults": _listed_faults(data, each)},
+            )
             for each in data["incidents"]
         ]
     if event.get("reminder"):
