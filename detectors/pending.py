@@ -8,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from detectors.columns import Bools, Column, Columns, Floats, Ints, where_true
+from detectors.periods import PeriodSums
+from detectors.state import Section, nest, unnest
 from detectors.verdicts import CLEAR, CRITICAL, INFO, WARNING, Verdicts
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
@@ -51,8 +53,34 @@ class Pending(Columns):
     # Not yet moved into an incident.
     lost_gpu_s = Column(np.float64)
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.sums = PeriodSums()
+
+    def grow(self, capacity: int) -> None:
+        super().grow(capacity)
+        self.sums.grow(capacity)
+
+    def reset(self, slots: Ints | list[int] | slice) -> None:
+        super().reset(slots)
+        self.sums.reset(slots)
+
+    def save(self) -> Section:
+        return {**super().save(), **nest("sums", self.sums.save())}
+
+    def restore(self, saved: Section) -> bool:
+        if fits := super().restore(saved):
+            self.sums.restore(unnest("sums", saved))
+        return fits
+
     def advance(self, window: Window, verdicts: Verdicts) -> Ints:
-        """Returns the slots whose level or cause changed. An unknown verdict moves nothing."""
+        """Returns the slots whose level or cause changed. An unknown verdict only adds to the figures."""
+        moved = self._move(window, verdicts)
+        if verdicts.figures and len(troubled := where_true(self.held_s > 0)):
+            self.sums.add(troubled, verdicts.figures, verdicts.covered_s)
+        return moved
+
+    def _move(self, window: Window, verdicts: Verdicts) -> Ints:
         slots = where_true((verdicts.levels > CLEAR) | ((verdicts.levels == CLEAR) & (self.held_s > 0)))
         if not len(slots):
             return slots

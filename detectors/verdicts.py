@@ -1,7 +1,7 @@
 """What a detector of windows says of each GPU, and what it is given to explain a firing one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from detectors.cluster import NodeNotes
 from detectors.columns import Bools, Floats, Ints
 from detectors.findings import Explanation
+from detectors.periods import Figures, PeriodSums
 from detectors.window import Window
 from schemas.incidents import GpuRef, Severity, name_gpus
 
@@ -45,11 +46,24 @@ class Case:
     job: str
     # Of every GPU, by slot.
     each_held_s: Floats
+    each_lasted_s: Floats
+    sums: PeriodSums
     notes: NodeNotes
 
     @property
     def held_s(self) -> float:
+        """The time spent under suspicion, which leaves out every pause in the trouble."""
         return float(self.each_held_s[self.slots].max())
+
+    @property
+    def lasted_s(self) -> float:
+        """The time on the clock since the first of these GPUs became suspect."""
+        return float(self.each_lasted_s[self.slots].max())
+
+    def mean(self, name: str, slots: Ints | int | None = None) -> float:
+        """One of `Verdicts.figures` since each GPU became suspect; NaN where none of them had it."""
+        chosen = np.atleast_1d(self.slots if slots is None else slots)
+        return self.sums.mean(name, chosen[self.each_held_s[chosen] > 0])
 
     @property
     def gpus(self) -> list[GpuRef]:
@@ -103,6 +117,9 @@ class Verdicts:
     adopted: Bools | None = None
     # A number for each GPU's cause. Another cause is told as soon as it has lasted the pending period.
     causes: Ints | None = None
+    # This window's value of each figure that `Case.mean` is to give, for every GPU. After a cold start, a
+    # mean goes on from the incident's fact of the same name, so that fact must be the mean too.
+    figures: Figures = field(default_factory=dict)
 
 
 def verdict_levels(suspect: Bools, severity: Ints | int, clear: Bools) -> Ints:

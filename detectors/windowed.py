@@ -218,6 +218,8 @@ class WindowDetector(Detector):
             self._leavers(members, int(pending.since_ms[slots].min())),
             holder.job if holder else "",
             pending.held_s,
+            (window.end_ms - pending.since_ms) / 1000,
+            pending.sums,
             cluster.notes(suspects[0].node, event.at_ms),
         )
         explanation = verdicts.explain(case)
@@ -364,4 +366,6 @@ class WindowDetector(Detector):
         pending.level[slots] = incident.severity.rank
         pending.since_ms[slots] = to_ms(incident.began_at)
         pending.held_s[slots] = max(at_ms - to_ms(incident.began_at), 1) / 1000
+        stated_s = ((incident.last_seen_at or incident.updated_at) - incident.began_at).total_seconds()
+        pending.sums.recall(slots, incident.facts, max(stated_s, 0))
         return None if slots else "run_ended" if by_run else "superseded"
