@@ -9,8 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from collectors.cluster.api import Json
-from collectors.cluster.objects import MAX_REASON_CHARS, amounts, is_gpu
+from collectors.cluster.objects import MAX_REASON_CHARS
 from collectors.cluster.owners import Owner, Owners, controller_of
+from collectors.cluster.requests import is_gpu, read_amounts, reported
 from schemas.clock import MINUTE_MS, to_ms
 from schemas.cluster import Pod, QueuedWork, Refusal, Scaling
 from schemas.text import MAX_NAME_CHARS
@@ -52,7 +53,7 @@ def read_event(item: Json, owners: Owners) -> Note | None:
         return Note(namespace, about["name"], at_ms, queue_full=message[:MAX_REASON_CHARS])
     if reason.startswith("Failed") and (over := _OVER_QUOTA.search(message[: 4 * MAX_REASON_CHARS])):
         asked = (each.removeprefix("requests.").partition("=") for each in over[1].split(","))
-        if requests := amounts({name: amount for name, _, amount in asked if is_gpu(name)}):
+        if requests := reported(read_amounts({name: amount for name, _, amount in asked if is_gpu(name)})):
             # As the pod would have been, had it been made.
             pod = {
                 "name": "",

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from collectors.cluster.api import Json
-from collectors.cluster.objects import amounts, conditions_of, is_gpu
+from collectors.cluster.objects import conditions_of
+from collectors.cluster.requests import is_gpu, read_amounts, reported
 from schemas.cluster import ClusterNode, Sharing, Taint
 
 _POOL_LABELS = (
@@ -56,7 +57,7 @@ def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
     model, pairs = _first(labels, _MODEL_LABELS), set(labels.items())
     if not (any(map(is_gpu, status.get("capacity", {}))) or model or pairs & _PRESENCE_LABELS):
         return None
-    offered = amounts(status.get("allocatable"))
+    offered = reported(read_amounts(status.get("allocatable")))
     advertised = {name: count for name, count in offered.items() if is_gpu(name)}
     return ClusterNode(
         name=item["metadata"]["name"],

@@ -2,57 +2,26 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal
-
-from kubernetes.utils import parse_quantity
 
 from collectors.cluster.api import Json
 from collectors.cluster.constraints import read_constraints
 from collectors.cluster.owners import Owners
+from collectors.cluster.requests import is_gpu, pod_requests, read_amounts, reported
 from schemas.clock import to_ms
 from schemas.cluster import Constraints, Pod, QueuedWork, VirtualGpu
 from schemas.text import MAX_NAME_CHARS
 
-_GPU_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu")
 MAX_REASON_CHARS = 500
 _VIRTUAL_GPU_ANNOTATIONS = ("hami.io/vgpu-devices-allocated", "volcano.sh/vgpu-ids-new")
 _VIRTUAL_GPU = re.compile(r"(GPU-[\w-]{1,64})[^,:;]{0,64},[^,:;]{0,64},(\d{1,9}),(\d{1,4})")
 _POD_GROUP_STATES = {"Running": "running", "Unknown": "running", "Completed": "finished"}
 
 
-def amounts(resources: Mapping[str, Any] | None) -> dict[str, float]:
-    """GPUs of every kind, CPUs in cores and memory in bytes."""
-    return {
-        name: value
-        for name, amount in (resources or {}).items()
-        if (name in ("cpu", "memory") or is_gpu(name))
-        and 0 <= (value := float(parse_quantity(amount))) < 1e30
-    }
-
-
-def is_gpu(resource: str) -> bool:
-    return resource.startswith(_GPU_PREFIXES)
-
-
 def _wants_gpus(requests: Mapping[str, float]) -> bool:
     return any(amount and is_gpu(name) for name, amount in requests.items())
-
-
-def pod_requests(spec: Json, read: Callable[[Json], dict[str, float]] = amounts) -> dict[str, float]:
-    """Containers and sidecars add up, while an ordinary init container runs alone."""
-    total: dict[str, float] = defaultdict(float)
-    init = spec.get("initContainers", ())
-    for container in sorted((*spec.get("containers", ()), *init), key=lambda each: _runs_alone(each, init)):
-        resources = container.get("resources", {})
-        for name, amount in read(resources.get("limits", {}) | resources.get("requests", {})).items():
-            total[name] = max(total[name], amount) if _runs_alone(container, init) else total[name] + amount
-    return dict(total)
-
-
-def _runs_alone(container: Json, init: list[Json]) -> bool:
-    return container in init and container.get("restartPolicy") != "Always"
 
 
 def _created_ms(metadata: Json) -> int:
@@ -69,7 +38,7 @@ def _why(condition: Json) -> str:
 
 def read_pod(item: Json, owners: Owners) -> Pod | None:
     metadata, spec, status = item["metadata"], item["spec"], item.get("status", {})
-    requests = pod_requests(spec)
+    requests = reported(pod_requests(spec, status))
     # A claim doesn't say which driver will serve it, so every pod that has one is kept.
     if not _wants_gpus(requests) and not spec.get("resourceClaims"):
         return None
@@ -157,7 +126,7 @@ def _queued(item: Json, owners: Owners, **fields: Any) -> QueuedWork:
 
 def read_pod_group(item: Json, owners: Owners) -> QueuedWork | None:
     spec = item.get("spec") or {}
-    requests = amounts(spec.get("minResources"))
+    requests = reported(read_amounts(spec.get("minResources")))
     # A group need not state its resources, and then it may well want GPUs.
     if requests and not _wants_gpus(requests):
         return None
@@ -179,7 +148,7 @@ def read_kueue_workload(item: Json, owners: Owners) -> QueuedWork | None:
     spec, conditions = item["spec"], conditions_of(item)
     requests: dict[str, float] = defaultdict(float)
     for pod_set in spec["podSets"]:
-        for name, amount in pod_requests(pod_set["template"]["spec"]).items():
+        for name, amount in reported(pod_requests(pod_set["template"]["spec"])).items():
             requests[name] += amount * pod_set.get("count", 1)
     claims = any(pod_set["template"]["spec"].get("resourceClaims") for pod_set in spec["podSets"])
     if not _wants_gpus(requests) and not claims:

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from kubernetes.utils import parse_quantity
 
 from collectors.cluster.api import Json
 from collectors.cluster.constraints import exact_constraints
 from collectors.cluster.nodes import node_state, read_taints
-from collectors.cluster.objects import conditions_of, is_gpu, pod_requests
+from collectors.cluster.objects import conditions_of
+from collectors.cluster.requests import is_gpu, is_sidecar, pod_requests, read_amounts, reported
 from detectors.scheduling.fit import meets, untolerated
 from detectors.scheduling.work import gpu_units
 from schemas.cluster import NODE_NAME_KEY, Constraints, Requirement, Taint
@@ -135,22 +135,13 @@ def _selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
 
 
 def gpu_count(spec: Json) -> float:
-    return sum(gpu_units(pod_requests(spec)).values())
+    return sum(gpu_units(reported(pod_requests(spec))).values())
 
 
 def zone_of(volume: Json) -> Constraints:
     """The nodes that can reach a PersistentVolume."""
     required = volume["spec"].get("nodeAffinity", {}).get("required")
     return exact_constraints({"affinity": {"nodeAffinity": {_REQUIRED: required}}})
-
-
-@lru_cache(1024)
-def _quantity(text: str) -> float:
-    return float(parse_quantity(text))
-
-
-def _amounts(resources: Mapping[str, Any] | None) -> dict[str, float]:
-    return {name: _quantity(amount) for name, amount in (resources or {}).items()}
 
 
 def _exemption(metadata: Json) -> str:
@@ -170,7 +161,7 @@ def read_live_node(item: Json) -> LiveNode:
         joined_at=datetime.fromisoformat(metadata["creationTimestamp"]),
         labels=labels,
         taints=read_taints(item),
-        allocatable=_amounts(item.get("status", {}).get("allocatable")),
+        allocatable=read_amounts(item.get("status", {}).get("allocatable")),
         is_open=state == "ready",
         is_cordoned=state == "cordoned",
         cordoned_for=(metadata.get("annotations") or {}).get(CORDONED_FOR, ""),
@@ -199,16 +190,9 @@ def read_live_pod(item: Json) -> LivePod | None:
         for each in status.get("containerStatuses") or ()
     )
     since = max(filter(None, [metadata["creationTimestamp"], status.get("startTime"), *starts]))
-    requests = (
-        pod_requests(spec, _amounts) | _amounts((spec.get("resources") or {}).get("requests")) | {"pods": 1}
-    )
-    for name, amount in _amounts(spec.get("overhead")).items():
-        requests[name] = requests.get(name, 0) + amount
-    ports = (
-        port
-        for each in (*spec["containers"], *spec.get("initContainers", ()))
-        for port in each.get("ports", ())
-    )
+    requests = pod_requests(spec, status) | {"pods": 1}
+    lasting = *spec["containers"], *filter(is_sidecar, spec.get("initContainers", ()))
+    ports = (port for each in lasting for port in each.get("ports", ()))
     requests |= {
         f"{_PORT}{each['hostPort']}/{each.get('protocol', 'TCP')}": 1
         for each in ports
