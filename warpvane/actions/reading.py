@@ -9,7 +9,7 @@ from itertools import islice
 from msgspec import Struct
 
 from collectors.cluster.api import Json
-from collectors.cluster.objects import is_gpu
+from collectors.cluster.requests import is_gpu
 from schemas.text import printable
 from warpvane.actions.errors import ActionError
 from warpvane.actions.live import Live
