@@ -71,7 +71,7 @@ class Owners:
         self._memory_of = lru_cache(_MAX_REMEMBERED)(lambda path, uid: _Memory())
         self._unreadable: set[str] = set()
 
-    def lineage(self, metadata: Json) -> Lineage:
+    def lineage(self, metadata: Json, is_rank: bool = False) -> Lineage:
         """The nearest label wins: the object's own, then its owners', then its namespace's."""
         namespace, own_labels = metadata["namespace"], metadata.get("labels") or {}
         chain, labels = [Owner("/Pod", metadata["name"], metadata["uid"])], own_labels
@@ -92,7 +92,8 @@ class Owners:
         team, user, cost_centre = (labels.get(name, "") for name in self._owner_labels)
         cron_run = chain[-2].name if chain[-1].kind == "batch/CronJob" else ""
         workload_class = labelled or implied or "unknown"
-        return Lineage(chain[-1], _run(chain, labelled), workload_class, team, user, cost_centre, cron_run)
+        run = _run(chain, is_rank or labelled == "training")
+        return Lineage(chain[-1], run, workload_class, team, user, cost_centre, cron_run)
 
     def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
         if not (PATH_PART.fullmatch(owner.name) and PATH_PART.fullmatch(owner.version)):
@@ -146,9 +147,8 @@ def _from_labels(unread: Owner, labels: dict[str, str]) -> Owner | None:
     return None
 
 
-def _run(chain: list[Owner], labelled: WorkloadClass | None) -> str:
-    """Ranks share a run. Replicas, a plain Job's parallel pods and Ray's actors each have their own."""
+def _run(chain: list[Owner], is_rank: bool) -> str:
+    """Ranks share a run. Replicas, a sweep's tasks and Ray's actors each have their own."""
     if gang := next((owner for owner in reversed(chain) if _class_of(owner) == "training"), None):
         return gang.uid
-    # An indexed Job is as often a sweep, so its pods are ranks only where a label says so.
-    return chain[1].uid if labelled == "training" and len(chain) > 1 and chain[1].uid else chain[0].uid
+    return chain[1].uid if is_rank and len(chain) > 1 and chain[1].uid else chain[0].uid
