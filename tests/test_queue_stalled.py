@@ -100,6 +100,30 @@ def test_only_what_someone_can_put_right_warns(objects, cause, severity, lost_gp
     assert sum(found.losing_gpus.values()) == pytest.approx(lost_gpus, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("model", "profile", "offered", "lost_gpus"),
+    [
+        ("NVIDIA-A30", "4g.24gb", 1, 1),
+        ("NVIDIA-A30", "1g.6gb", 4, 1 / 4),
+        ("nvidia-rtx-pro-6000", "2g.48gb", 2, 1 / 2),
+        ("NVIDIA-RTX-PRO-5000-Blackwell", "1g.24gb", 2, 1 / 2),
+        ("NVIDIA-A100-SXM4-40GB", "4g.20gb", 1, 4 / 7),
+    ],
+)
+def test_a_mig_instance_is_lost_at_its_share_of_that_model(model, profile, offered, lost_gpus):
+    resource = f"nvidia.com/mig-{profile}"
+    objects = [node("a", offered, resource, gpu_model=model, sharing="mig"), pod("job", resource=resource)]
+    (found,) = stalls(lambda _: objects, minutes=40)
+    assert found.losing_gpus == {model: pytest.approx(lost_gpus, abs=1e-5)}
+
+
+def test_a_replica_of_a_time_sliced_mig_instance_is_less_than_the_instance():
+    resource = "nvidia.com/mig-1g.10gb.shared"
+    objects = [node("a", 28, resource, sharing="mig"), pod("job", resource=resource)]
+    (found,) = stalls(lambda _: objects, Scenario(40, 1, 60, node="a").held_by(None).set(**IDLE), minutes=40)
+    assert found.losing_gpus == {H100: pytest.approx(1 / 28, abs=1e-5)}
+
+
 def backlog(started):
     return HALVES + [pod(f"job-{n}", 8, state="finished" if n < started else "waiting") for n in range(30)]
 

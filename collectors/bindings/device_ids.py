@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from collectors.gpus.survey import Device, mig_share
+from collectors.gpus.survey import Device
+from schemas.gpu_models import mig_share
 
 # What follows a device's id when it is one of several replicas: NVIDIA's, GKE's, then HAMi's and Volcano's.
 _REPLICA = re.compile(r"(.+?)(?:::\d+|/vgpu\d+|(?<=-[0-9a-f]{12})-\d+)?")

@@ -22,6 +22,7 @@ from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.state import Section, from_section, to_section
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Pod, Watcher
+from schemas.gpu_models import mig_share
 from schemas.incidents import Incident, Series, Severity
 from schemas.text import clean_name
 
@@ -29,7 +30,6 @@ _EVERY_MS = 2 * MINUTE_MS
 _EVIDENCE_STEPS = 30
 # Names in subjects are the users' own, so there could be any number. The oldest are followed.
 MAX_STALLS = 200
-_MIG_SLICES = 7
 
 
 class QueueStalledSettings(DetectorSettings, frozen=True):
@@ -235,7 +235,9 @@ class QueueStalled(Detector):
         gpus = self._gpus_on([listed.name])
         model = (gpus[0].model if gpus else "") or listed.gpu_model
         if profile := re.search(r"/mig-(\d)g", resource):
-            return model, int(profile[1]) / _MIG_SLICES
+            # Instances may in turn be time-sliced, and then more are offered than the GPUs could hold.
+            at_most = len(gpus) / listed.advertised[resource] if gpus else 1
+            return model, min(mig_share(model, int(profile[1])), at_most)
         if listed.sharing == "none" or (
             resource == "nvidia.com/gpu" and len(listed.advertised) > 1 and listed.sharing == "mig"
         ):
