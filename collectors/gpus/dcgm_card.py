@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from collectors.driver_messages import pci_address
-from collectors.gpus.survey import Claim, Device, fill_utilization, mig_share
+from collectors.gpus.survey import Claim, Device, fill_utilization
 from schemas.events import MAX_SLICES_PER_GPU, METRIC_LIMITS, GpuInfo, Slice
+from schemas.gpu_models import mig_share
 
 # On a MIG row these are the instance's own. Every other value is the board's, repeated.
 _PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")

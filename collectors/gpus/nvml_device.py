@@ -10,8 +10,9 @@ from typing import Any
 import pynvml as nvml
 
 from collectors.driver_messages import pci_address
-from collectors.gpus.survey import Device, fill_utilization, mig_share
+from collectors.gpus.survey import Device, fill_utilization
 from schemas.events import GpuInfo, Process, Slice
+from schemas.gpu_models import mig_share
 from schemas.text import clean_name
 
 _MIB = 1 << 20

@@ -59,12 +59,6 @@ def as_samples(node: str, interval_ms: int, devices: list[Device]) -> Samples:
     )
 
 
-def mig_share(model: str | None, compute_slices: int) -> float:
-    """An A30 or an RTX PRO has four compute slices, and every other MIG part seven."""
-    total = 4 if model and ("A30" in model or "RTX" in model) else 7
-    return min(max(compute_slices, 1) / total, 1.0)
-
-
 def fill_utilization(device: Device) -> None:
     """MIG has no utilisation. Engine activity means the same, and a GPU works while any slice does."""
     if "utilization_pct" not in device.metrics:
