@@ -10,7 +10,7 @@ from detectors.causes import (
     broke_gpu,
 )
 from detectors.cluster import Gpu, Holder, Tuned
-from detectors.columns import Column
+from detectors.columns import Bools, Column, Floats, where_true
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.verdicts import (
@@ -22,6 +22,7 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
+from schemas.gpu_models import has_numa_memory, process_memory_mib
 from schemas.incidents import Incident
 from schemas.text import digest, duration, listed
 
@@ -81,21 +82,32 @@ class MemoryLeftBehind(WindowDetector):
         free = ~held & window.site.bindings_known & ~np.isnan(now.memory_floor_mib)
         # Work that was never bound to anyone is somebody's job that we can't name, and not a leftover.
         left = free & (now.memory_floor_mib >= tuned.min_held_mib) & (self.was_held | now.idle)
+        left_mib = self._without_page_cache(window, left)
+        left &= left_mib >= tuned.min_held_mib
         if self.is_quiet(left):
             return None
         return Verdicts(
             verdict_levels(left, WARNING, free | (held & (now.covered_s > 0))),
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s),
-            partial(_explain, window),
-            np.nan_to_num(now.memory_floor_mib / np.maximum(now.memory_total_mib, 1)).clip(0, 1),
+            partial(_explain, window, left_mib),
+            np.nan_to_num(left_mib / np.maximum(now.memory_total_mib, 1)).clip(0, 1),
             # Under a new holder the leftover can't be told from that holder's own memory.
             adopted=held,
         )
 
+    def _without_page_cache(self, window: Window, suspect: Bools) -> Floats:
+        """Where Linux manages the memory, only a listed process or work on the GPU shows a leftover."""
+        left_mib = window.readings.memory_floor_mib.copy()
+        for slot in where_true(suspect & ~window.readings.working).tolist():
+            if has_numa_memory((gpu := self.cluster.gpu(slot)).model):
+                processes = self.cluster.notes(gpu.node, window.end_ms).processes
+                left_mib[slot] = process_memory_mib(each for each in processes if each.gpu == gpu.info.id)
+        return left_mib
 
-def _explain(window: Window, case: Case) -> Explanation:
-    memory_mib = float(window.readings.memory_floor_mib[case.slots].sum())
+
+def _explain(window: Window, left_mib: Floats, case: Case) -> Explanation:
+    memory_mib = float(left_mib[case.slots].sum())
     uuids = {gpu.uuid for gpu in case.gpus}
     processes = {each.pid: each.program for each in case.notes.processes if each.gpu in uuids}
     names = [f"{program or 'a process'} (pid {pid})" for pid, program in processes.items()]
