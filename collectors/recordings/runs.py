@@ -11,14 +11,15 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.bindings.unnamed import HELD_MIB, LIKE_MEMORY, TOGETHER_S
+from collectors.bindings.unnamed import HELD_MIB, LIKE_MEMORY, PAUSE_S, TOGETHER_S
 from collectors.recordings.rows import FREE, Rows, RowStore
 from schemas.clock import MINUTE_MS
 from schemas.events import IDLE_UTILIZATION_PCT, Binding
+from schemas.gpu_models import has_numa_memory
 
 _TOGETHER_MS = TOGETHER_S * 1000
 # A job with little memory shows only while it works, so a pause this short doesn't end its run.
-_PAUSE_MS, _PAUSE_SHARE = 2 * MINUTE_MS, 0.25
+_PAUSE_MS, _PAUSE_SHARE = PAUSE_S * 1000, 0.25
 # How a run began says whose it is. A leak or a stall later on must not split it.
 _OPENING_MS = 10 * MINUTE_MS
 _LIKE_LOAD_PCT, _CORRELATED = 10, 0.7
@@ -71,11 +72,12 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
             continue
         rows.holder[own] = FREE
         time_ms, model = rows.time_ms[own], store.gpus[gpu].info.model
+        held_mib = np.zeros_like(memory_mib) if has_numa_memory(model) else memory_mib
         holds += [
             _Hold(
                 gpu, model, own[span], time_ms[span], utilization_pct[span], memory_mib[span], span.start > 0
             )
-            for span in _held_spans(time_ms, utilization_pct, memory_mib)
+            for span in _held_spans(time_ms, utilization_pct, held_mib)
         ]
 
     recent: list[tuple[int, list[_Hold]]] = []

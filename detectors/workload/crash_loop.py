@@ -23,6 +23,7 @@ from detectors.state import Section, from_section, nest, to_section, unnest
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.events import Binding
+from schemas.gpu_models import has_numa_memory
 from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
 from schemas.text import duration
 
@@ -176,6 +177,9 @@ class CrashLoop(Detector):
         self.longest_s[slots] = np.maximum(self.longest_s[slots], self.lived_s[slots])
         self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
         if holder is None or holder.exits_known or holder.shared or holder.workload_class == "interactive":
+            return []
+        if not holder.workload and has_numa_memory(gpus[0].model):
+            # Only its work showed this run, so it may merely have paused.
             return []
         if lived_s > _SHORT_LIFE_S:
             self._succeeded(_subject(holder, gpus))
