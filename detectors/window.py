@@ -131,6 +131,7 @@ class Readings:
     hardware_slowdown_share: Floats
     power_cap_share: Floats
     set_clock_share: Floats
+    idle_reason_share: Floats
 
     @cached_property
     def idle(self) -> Bools:

@@ -24,6 +24,7 @@ _REASON_MASKS = {
     "hardware_slowdown_share": 0x08 | 0x40 | 0x80,
     "power_cap_share": 0x04,
     "set_clock_share": 0x02,
+    "idle_reason_share": 0x01,
 }
 _MASKS = np.array(list(_REASON_MASKS.values()))[:, None, None]
 _LOWEST = {
