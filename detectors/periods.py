@@ -57,6 +57,11 @@ class PeriodSums:
         total, seconds = self._sums[name][slots].sum(axis=0).tolist()
         return float(total / seconds) if seconds else np.nan
 
+    def means(self, name: str) -> Floats:
+        totals, seconds = self._sums[name].T
+        means: Floats = totals / np.where(seconds, seconds, np.nan)
+        return means
+
     def _add(self, name: str, slots: Ints, values: Floats, seconds: Floats | float) -> None:
         if name not in self._sums:
             self._sums[name] = np.zeros((self._capacity, 2))

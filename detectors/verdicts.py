@@ -1,7 +1,7 @@
 """What a detector of windows says of each GPU, and what it is given to explain a firing one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ UNKNOWN, CLEAR = -1, 0
 INFO, WARNING, CRITICAL = (severity.rank for severity in Severity)
 # A clear weight with which one clear window starts the wait anew.
 RESTARTS_WAIT = 1e9
+# One period does for GPUs whose troubles began within this time, or this share of the period.
+_SAME_START_S, _SAME_START_SHARE = 60, 0.05
 
 
 class HoldPolicy(NamedTuple):
@@ -64,6 +66,21 @@ class Case:
         """One of `Verdicts.figures` since each GPU became suspect; NaN where none of them had it."""
         chosen = np.atleast_1d(self.slots if slots is None else slots)
         return self.sums.mean(name, chosen[self.each_held_s[chosen] > 0])
+
+    def means(self, name: str) -> Floats:
+        """Each GPU's own mean, by slot."""
+        return self.sums.means(name)
+
+    def split(self, slot: int, alike: Bools | bool = True) -> tuple["Case", Ints]:
+        """The GPUs that this one's sentence is true of, `alike` and as long in trouble; and the rest."""
+        lasted_s = self.each_lasted_s[slot]
+        as_long = np.abs(self.each_lasted_s - lasted_s) <= max(_SAME_START_S, _SAME_START_SHARE * lasted_s)
+        same = (as_long & alike)[self.slots] | (self.slots == slot)
+        return replace(self, slots=self.slots[same]), self.slots[~same]
+
+    def also(self, state: str, others: Ints) -> str:
+        """The end of a sentence, for the GPUs that `split` left out of it."""
+        return f"; also {state}: {name_gpus(self.refs(others))}" if len(others) else ""
 
     @property
     def gpus(self) -> list[GpuRef]:

@@ -62,6 +62,10 @@ class WindowDetector(Detector):
         """No verdict could change anything, so `judge` may stop once it has learned. Most windows are so."""
         return not (np.count_nonzero(self._pending.held_s) or np.count_nonzero(suspect))
 
+    def is_suspected(self) -> Bools:
+        """The GPUs that are in their pending period or firing, as of the last window."""
+        return self._pending.held_s > 0
+
     def subject_of(self, gpu: Gpu) -> str | None:
         if self.scope == "run":
             return holder.run if (holder := gpu.holder) else None

@@ -38,7 +38,7 @@ def test_a_night_time_load_at_noon_is_a_shift_even_after_a_restart():
     restarted = MemoryRun("test", DetectionSettings(), rows).run(log[cut - 3 :])
     (incident,) = restarted.incidents()
     assert (incident.kind, incident.is_alert, incident.resolution) == ("baseline_shift", True, "recovered")
-    assert "at this hour" in incident.summary
+    assert "at that time of day" in incident.summary
     assert minute_of(incident.started_at) == pytest.approx(noon, abs=5)
     assert MemoryRun("test", DetectionSettings()).run(log[cut - 3 :]).incidents()[0].severity == "info"
 

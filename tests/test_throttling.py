@@ -26,7 +26,9 @@ def test_a_slow_gpu_is_named_within_ten_minutes(every_s):
     [
         ("locked clock", {**SLOW, "steady": True}),
         ("thermal", {**SLOW, "temperature_c": 86}),
-        ("thermal", {**SLOW, "clock_reasons": 0x20}),
+        ("thermal", {**SLOW, "clock_reasons": 0x20, "temperature_c": 78}),
+        ("thermal", {**SLOW, "clock_reasons": 0x20, "memory_temperature_c": 94}),
+        ("thermal signal", {**SLOW, "clock_reasons": 0x20, "temperature_c": 48}),
         ("power brake", {"sm_clock_mhz": 500, "power_w": 200, "clock_reasons": 0x88}),
         ("power cap", {"sm_clock_mhz": 1500, "power_w": 500, "power_limit_w": 500, "clock_reasons": 0x4}),
         ("unknown", SLOW),
@@ -46,7 +48,7 @@ def test_a_whole_node_under_the_power_brake_from_the_start_is_one_critical_incid
 
 
 def test_hardware_slowdown_needs_no_reference():
-    scenario = Scenario(20, 1).set(sm_clock_mhz=500, clock_reasons=0x48, steady=True)
+    scenario = Scenario(20, 1).set(sm_clock_mhz=500, clock_reasons=0x48, temperature_c=84, steady=True)
     assert "under hardware slowdown, from heat" in scenario.incidents()[0].summary
 
 
@@ -81,7 +83,7 @@ def test_gpus_that_are_slow_for_different_reasons_are_told_apart():
     scenario = Scenario(40).set(5, gpus=[3], steady=True, **SLOW)
     (incident,) = scenario.set(25, gpus=[1], sm_clock_mhz=1100, power_w=380, temperature_c=85).incidents()
     assert incident.summary.startswith("GPU 1 on n1 has run at 1,")
-    assert incident.summary.endswith("less slow: GPU 3 on n1 (locked clock).")
+    assert incident.summary.endswith("also slow: GPU 3 on n1.")
 
 
 def test_a_baseline_outlives_its_run():
@@ -128,7 +130,9 @@ def test_a_hot_slow_gpu_is_not_excused_for_outdrawing_peers_that_wait_for_it():
 def test_thermal_slowdown_in_cycles_is_one_thermal_incident(on, period):
     scenario = Scenario(60).set(clock_reasons=0x4)
     for start in np.arange(10, 60, period):
-        scenario.set(start, start + on, [1], sm_clock_mhz=900, power_w=350, clock_reasons=0x48)
+        scenario.set(
+            start, start + on, [1], sm_clock_mhz=900, power_w=350, clock_reasons=0x48, temperature_c=82
+        )
     (incident,) = [each for each in scenario.incidents() if each.is_alert]
     assert (incident.cause, incident.resolved_at) == ("thermal", None)
     assert minute_of(incident.opened_at) < 25

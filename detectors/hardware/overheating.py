@@ -29,6 +29,8 @@ HEAT = "heat"
 # Hardware slowdown begins this far above that limit: 2 °C on an H100, 4 on an A100 and more on others.
 _SLOWDOWN_OVER_LIMIT_C = 4
 _COOLED_C = 3
+# Within this, one sentence holds for two hot GPUs.
+_SAME_HEAT_C = 2
 # Sensors give whole degrees, so a GPU that is held at its limit often reads one under.
 _ROUNDING_C = 0.5
 # A climb counts from this close to the limit, if it would get there within as long again as it has lasted.
@@ -118,6 +120,7 @@ class Overheating(WindowDetector):
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
             partial(_explain, window, tuned, heat),
+            figures={"temperature_c": now.temperature_c, "memory_temperature_c": now.memory_temperature_c},
         )
 
 
@@ -138,28 +141,33 @@ def _is_climbing(window: Window, slots: Ints, left_c: Floats) -> Bools:
 def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Explanation:
     now = window.readings
     slot, gpu = case.worst(-np.fmin(heat.core_margin_c, heat.memory_margin_c))
-    hot_within_c = tuned.min_margin_c[slot] + _ROUNDING_C
-    in_memory = heat.memory_margin_c[slot] < min(heat.core_margin_c[slot], hot_within_c + 1e-6)
-    temperature_c = (now.memory_temperature_c if in_memory else now.temperature_c)[slot]
-    left_c = (heat.memory_margin_c if in_memory else heat.core_margin_c)[slot]
+    hot_within_c = tuned.min_margin_c + _ROUNDING_C
+    each_in_memory = heat.memory_margin_c < np.minimum(heat.core_margin_c, hot_within_c + 1e-6)
+    in_memory = bool(each_in_memory[slot])
+    metric = "memory_temperature_c" if in_memory else "temperature_c"
+    last_c, left_c = getattr(now, metric)[slot], heat.memory_margin_c if in_memory else heat.core_margin_c
+    limit_c, is_hot, means_c = last_c + left_c[slot], left_c <= hot_within_c, case.means(metric)
     assumed = in_memory or np.isnan(margin_c(window)[slot])
-    limit = f"{'an assumed' if assumed else 'a'} limit of {temperature_c + left_c:.0f} °C"
-    if left_c > hot_within_c:
-        cause, what = "climbing", f"kept heating up under a steady load, to {temperature_c:.0f} °C"
-    else:
-        cause = "hot memory" if in_memory else "hot"
-        what = f"been too hot for {duration(case.held_s)}, "
-        what += f"now {temperature_c:.0f} °C{' in memory' * bool(in_memory)}"
+    limit = f"{'an assumed' if assumed else 'a'} limit of {limit_c:.0f} °C"
     several = len(case.slots) > max(len(case.members) / 2, 1)
+    alike = (each_in_memory == in_memory) & (is_hot == is_hot[slot])
+    case, others = case.split(slot, alike & (np.abs(means_c - means_c[slot]) <= _SAME_HEAT_C))
+    mean_c, lasted = case.mean(metric), duration(case.lasted_s)
+    if is_hot[slot]:
+        cause = "hot memory" if in_memory else "hot"
+        what = f"been too hot{' in memory' * in_memory}, at {mean_c:.0f} °C on average for {lasted}"
+        what += f" and last at {last_c:.0f} °C" * (round(last_c) != round(mean_c))
+    else:
+        cause, what = "climbing", f"kept heating up under a steady load, to {last_c:.0f} °C"
     return Explanation(
-        summary=f"{case.names} {case.verb('has', 'have')} {what}, against {limit}.",
+        summary=f"{case.names} {case.verb('has', 'have')} {what}, against {limit}{case.also('hot', others)}.",
         action="Check the node's fans and inlet temperature (`ipmitool sensor`); drain it if it stays hot."
         if several
         else f"Check this GPU's airflow and heat sink (`nvidia-smi -i {gpu.argument} -q -d TEMPERATURE`).",
         blame="hardware",
         reference=f"{limit}{', given by the device or its model' * (not assumed)}",
         cause=cause,
-        facts={"temperature_c": temperature_c, "limit_c": temperature_c + left_c},
+        facts={"temperature_c": case.mean("temperature_c"), metric: mean_c, "limit_c": limit_c},
         evidence=[
             window.series("Temperature", "°C", window.history.temperature_c, np.array([slot])),
             window.series("Power", "W", window.history.power_w, np.array([slot])),

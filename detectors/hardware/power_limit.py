@@ -7,6 +7,7 @@ import numpy as np
 from detectors.baselines import Baselines
 from detectors.cluster import Tuned
 from detectors.findings import Explanation
+from detectors.hardware.clock_limits import has_impossible_power, if_known
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
     INFO,
@@ -48,6 +49,7 @@ class PowerLimit(WindowDetector):
         at_limit = np.where(
             np.isnan(share_of_limit), capped_share >= _CAPPED_SHARE, share_of_limit >= _AT_LIMIT
         )
+        at_limit &= ~has_impossible_power(now)
         if self.is_quiet(at_limit):
             return None
         judged = (
@@ -60,21 +62,25 @@ class PowerLimit(WindowDetector):
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
             partial(_explain, window),
+            figures={"power_w": now.power_w, "power_limit_w": now.power_limit_w},
         )
 
 
 def _explain(window: Window, case: Case) -> Explanation:
-    now = window.readings
-    slot, gpu = case.worst(now.power_w)
-    limit = "" if np.isnan(now.power_limit_w[slot]) else f" of {now.power_limit_w[slot]:.0f} W"
+    limits_w = case.means("power_limit_w")
+    slot, gpu = case.worst(case.each_lasted_s)
+    case, others = case.split(slot, ~(np.abs(limits_w - limits_w[slot]) >= 1))
+    power_w, limit_w = case.mean("power_w"), case.mean("power_limit_w")
+    limit = if_known(" of {:.0f} W", limit_w)
     return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} worked at the power limit{limit} for "
-        f"{duration(case.held_s)} under {case.job}.",
+        f"{duration(case.lasted_s)} under {case.job}{if_known(', drawing {:.0f} W on average', power_w)}"
+        f"{case.also('at the limit', others)}.",
         action="Nothing to do. If the limit is below the card's highest "
         f"(`nvidia-smi -i {gpu.argument} -q -d POWER`), raising it may speed the job up.",
         blame="application",
         reference="its enforced power limit",
         cause="at power limit",
-        facts={"power_w": now.power_w[slot], "power_limit_w": now.power_limit_w[slot]},
+        facts={"power_w": power_w, "power_limit_w": limit_w},
         evidence=[window.series("Power", "W", window.history.power_w, case.slots)],
     )

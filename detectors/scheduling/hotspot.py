@@ -9,7 +9,7 @@ from detectors.causes import (
     Pair,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Floats
+from detectors.columns import Bools
 from detectors.findings import Explanation
 from detectors.groups import group_count
 from detectors.hardware.overheating import margin_c
@@ -64,36 +64,42 @@ class Hotspot(WindowDetector):
         free = group_count(open_for_work & (placed.run < 0), site.pool)
         roomy = group_count(open_for_work & (placed.held_share <= _ROOMY_SHARE), site.pool)
         suspect = (contended & (roomy > 0)) | (hot & (free > 0))
+        spare = np.where(contended, roomy, free)
         return Verdicts(
             verdict_levels(suspect, np.where(contended, WARNING, INFO), ~np.isnan(now.utilization_pct)),
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s),
-            partial(_explain, window, contended, np.where(contended, roomy, free)),
+            partial(_explain, window, contended),
             # What the free GPUs could be doing for those who queue on these.
             1.0
             * contended
             * np.minimum(placed.sharers - 1, roomy / np.maximum(group_count(contended, site.pool), 1)),
+            figures={
+                "utilization_pct": now.utilization_pct,
+                "temperature_c": now.temperature_c,
+                "sharers": placed.sharers.astype(np.float64),
+                "free_gpus": spare,
+            },
         )
 
 
-def _explain(window: Window, contended: Bools, free: Floats, case: Case) -> Explanation:
-    now = window.readings
+def _explain(window: Window, contended: Bools, case: Case) -> Explanation:
     slot, _ = case.worst(contended * window.placement.sharers)
-    sharers, pool = (
-        int(window.placement.sharers[slot]),
-        f"pool {case.notes.pool}" if case.notes.pool else "the cluster",
-    )
+    case, others = case.split(slot, contended == contended[slot])
+    facts = {name: case.mean(name) for name in ("sharers", "free_gpus", "utilization_pct", "temperature_c")}
+    pool = f"pool {case.notes.pool}" if case.notes.pool else "the cluster"
     if contended[slot]:
-        state = f"at {now.utilization_pct[slot]:.0f}% under {counted(sharers, 'workload')}"
+        state = f"{facts['utilization_pct']:.0f}% under {counted(round(facts['sharers']), 'workload')}"
     else:
-        state = f"at {now.temperature_c[slot]:.0f} °C"
+        state = f"{facts['temperature_c']:.0f} °C"
     return Explanation(
-        summary=f"{case.names} {case.verb('has', 'have')} run {state} for {duration(case.held_s)}, while "
-        f"{pool} has {counted(int(free[slot]), 'like GPU')} to spare.",
+        summary=f"{case.names} {case.verb('has', 'have')} averaged {state} for {duration(case.lasted_s)}, "
+        f"while {pool} had about {counted(round(facts['free_gpus']), 'like GPU')} to spare"
+        f"{case.also('overworked', others)}.",
         action="Move some of this work to the free GPUs, and have the scheduler spread it in future.",
         blame="unknown",
         reference="the pool's other GPUs of that model",
         cause="contended" if contended[slot] else "hot",
-        facts={"sharers": sharers, "free_gpus": free[slot], "utilization_pct": now.utilization_pct[slot]},
+        facts=facts,
         evidence=[window.utilization_series(case.slots)],
     )

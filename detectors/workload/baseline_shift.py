@@ -109,6 +109,8 @@ class BaselineShift(WindowDetector):
             partial(self._explain, window, shift),
             placed.held_share * np.maximum(fallen, 0),
             adopted,
+            figures={each.name: observed[:, each] for each in SEASONAL}
+            | {f"usual_{each.name}": shift.usual[:, each] for each in SEASONAL},
         )
 
     def _add_to_block(self, window: Window) -> None:
@@ -209,29 +211,35 @@ class BaselineShift(WindowDetector):
         slot = int(case.slots[0])
         quantity = SEASONAL[int(shift.outside[slot].argmax())]
         (name, unit), by_hour = _NAMES[quantity], shift.by_hour[slot, quantity]
-        observed, usual = shift.observed[slot, quantity], shift.usual[slot, quantity]
+        observed, usual = case.mean(quantity.name, slot), case.mean(f"usual_{quantity.name}", slot)
+        has_risen = shift.observed[slot, quantity] > shift.usual[slot, quantity]
+        is_service = window.placement.serving[slot]
         signal = name if quantity > Usual.power_w else name.lower()
         rescheduled = np.isnan(self.recent[slot]).all()
         if rescheduled:
             action = (
                 "Compare this placement with the last: the nodes, their links, the storage and the image."
             )
-        elif observed > usual:
+        elif has_risen and is_service:
             action = "Look for a surge in traffic or a retry loop, and add replicas if it is real."
-        elif quantity <= Usual.power_w:
+        elif has_risen:
+            action = "Look for more work than usual, a retry loop or another process on its GPUs."
+        elif is_service:
+            action = "Check whether its requests still reach it, and what was last deployed."
+        elif quantity <= Usual.power_w or len(case.members) == 1:
             action = (
-                "Check what feeds it (storage, the data loader, or its traffic), and what was last deployed."
+                "Check what feeds it (storage, the data loader or its requests), and what was last deployed."
             )
         else:
             action = "Check whether NCCL has fallen back to a slower path (`NCCL_DEBUG=INFO`)."
         return Explanation(
-            summary=f"{name} of {case.job} has been {observed:,.0f}{unit} for {duration(case.held_s)}, "
-            f"against its usual {usual:,.0f}{unit}{' at this hour' if by_hour else ''}"
+            summary=f"{name} of {case.job} has averaged {observed:,.0f}{unit} for {duration(case.lasted_s)}, "
+            f"against its usual {usual:,.0f}{unit}{' at that time of day' if by_hour else ''}"
             f"{f', ever since it was rescheduled to {case.names}' if rescheduled else ''}.",
             action=action,
             blame="application",
             reference=f"this workload's usual {'for this hour of such a day' if by_hour else 'over the day'}",
-            cause=f"{signal} {'up' if observed > usual else 'down'}",
+            cause=f"{signal} {'up' if has_risen else 'down'}",
             facts={quantity.name: observed, f"usual_{quantity.name}": usual},
             evidence=[window.series(name, unit.strip(), self._ring(quantity), case.slots, _BLOCK_S)],
         )

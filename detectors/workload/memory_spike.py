@@ -33,6 +33,8 @@ _KNOWN_AFTER_RUNS, _KNOWN_AFTER_S = 2, 24 * 3600
 # A rise slower than this is a leak's or a cache's.
 _RECENT_MEMORY_S = 300
 _PEAK_MEMORY_S = 14 * 86_400
+# From this share of the highest peak, one sentence holds for another GPU too.
+_SAME_PEAK = 0.98
 
 
 class MemorySpikeSettings(DetectorSettings, frozen=True):
@@ -64,9 +66,12 @@ class MemorySpike(WindowDetector):
     # The usual peak as it stood before the present spike, which teaches a new one.
     exceeded_mib = Column(np.float32, np.nan)
     spiking_s = Column(np.float32)
+    # The most in use since the present spike began.
+    highest_mib = Column(np.float32, np.nan)
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.spiking_s[slots], self.exceeded_mib[slots] = 1, incident.facts.get("usual_peak_mib", np.nan)
+        self.highest_mib[slots] = incident.facts.get("memory_used_mib", np.nan)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("memory_used_mib"):
@@ -98,11 +103,12 @@ class MemorySpike(WindowDetector):
         self._learn(window, baselines, where_true(judged))
         if self.is_quiet(spiking):
             return None
+        self.highest_mib[:] = np.where(self.is_suspected(), np.fmax(self.highest_mib, peak_mib), peak_mib)
         return Verdicts(
             verdict_levels(spiking, severity, judged),
             now.covered_s,
             HoldPolicy(tuned.hold_s, np.where(adopted, 0, tuned.clear_s)),
-            partial(_explain, window, usual_mib),
+            partial(_explain, window, usual_mib, self.highest_mib),
             adopted=adopted,
         )
 
@@ -121,14 +127,14 @@ class MemorySpike(WindowDetector):
             )
 
 
-def _explain(window: Window, usual_mib: Floats, case: Case) -> Explanation:
-    now = window.readings
-    slot, _ = case.worst(now.memory_peak_mib)
-    peak_mib, total_mib = now.memory_peak_mib[slot], now.memory_total_mib[slot]
+def _explain(window: Window, usual_mib: Floats, highest_mib: Floats, case: Case) -> Explanation:
+    slot, _ = case.worst(highest_mib)
+    peak_mib, total_mib = highest_mib[slot], window.readings.memory_total_mib[slot]
+    case, others = case.split(slot, highest_mib >= _SAME_PEAK * peak_mib)
     of_card = "" if np.isnan(total_mib) else f" of {total_mib / 1024:.1f}"
     return Explanation(
         summary=f"Memory on {case.names} has jumped to {peak_mib / 1024:.1f}{of_card} GiB under {case.job}, "
-        f"whose usual peak is {usual_mib[slot] / 1024:.1f} GiB.",
+        f"whose usual peak is {usual_mib[slot] / 1024:.1f} GiB{case.also('far above it', others)}.",
         action="Look for an unusually large batch or request, or a second process (`nvidia-smi`), and cap it "
         "before the card runs out.",
         blame="application",

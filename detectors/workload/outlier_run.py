@@ -73,6 +73,7 @@ class OutlierRun(WindowDetector):
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.unseen_s[slots] = incident.facts.get("duration_s", 0)
+        self.peak_mib[slots] = np.fmax(self.peak_mib[slots], incident.facts.get("memory_used_mib", np.nan))
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
@@ -96,7 +97,7 @@ class OutlierRun(WindowDetector):
             ),
             now.covered_s,
             HoldPolicy(tuned.hold_s, 6 * tuned.hold_s),
-            partial(_explain, window, _Usual(runs, age_s, usual_s, usual_mib, too_long)),
+            partial(_explain, window, _Usual(runs, age_s, usual_s, usual_mib, too_long), self.peak_mib),
             placed.held_share * too_long,
         )
 
@@ -121,9 +122,8 @@ def _usual_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats,
     return median, np.maximum(median * ratio, high * spread**_SPREAD_POWER)
 
 
-def _explain(window: Window, usual: _Usual, case: Case) -> Explanation:
-    now = window.readings
-    slot, _ = case.worst(now.memory_floor_mib)
+def _explain(window: Window, usual: _Usual, peak_mib: Floats, case: Case) -> Explanation:
+    slot, _ = case.worst(peak_mib)
     earlier, age_s = (
         counted(int(usual.runs[slot]), "run"),
         usual.age_s[slot],
@@ -132,8 +132,8 @@ def _explain(window: Window, usual: _Usual, case: Case) -> Explanation:
         what = f"lasted {duration(age_s)}, against {duration(usual.duration_s[slot])}"
         action = "Ask the owner whether it is still making progress, and read its log."
     else:
-        taken_gib, usual_gib = now.memory_floor_mib[slot] / 1024, usual.memory_mib[slot] / 1024
-        what = f"taken {taken_gib:.1f} GiB, against {usual_gib:.1f} GiB"
+        taken_gib, usual_gib = peak_mib[slot] / 1024, usual.memory_mib[slot] / 1024
+        what = f"taken up to {taken_gib:.1f} GiB of a GPU, against {usual_gib:.1f} GiB"
         action = "Compare its input, batch size and code with the last run's, before it runs out of memory."
     return Explanation(
         summary=f"This run of {case.job}, on {case.names}, has {what} in its last {earlier}.",
@@ -144,7 +144,7 @@ def _explain(window: Window, usual: _Usual, case: Case) -> Explanation:
         facts={
             "duration_s": age_s,
             "usual_duration_s": usual.duration_s[slot],
-            "memory_used_mib": now.memory_floor_mib[slot],
+            "memory_used_mib": peak_mib[slot],
             "usual_memory_mib": usual.memory_mib[slot],
         },
         evidence=[
