@@ -69,6 +69,8 @@ class Gpus:
         self.duty, self.spins = np.ones(count), np.ones(count)
         self.leaked_mib, self.stray_mib = np.zeros(count), np.zeros(count)
         self.clock_ceiling, self.forced_reasons = np.ones(count), np.zeros(count)
+        # What a broken sensor says in place of the true power.
+        self.false_power_w = np.full(count, np.nan)
         self.c_per_w, self.memory_rise = self._sound_c_per_w.copy(), np.full(count, 1.15)
         self.counts_per_s = {name: np.zeros(count) for name in COUNTERS}
         self.pcie_gain = np.ones(count)
@@ -181,7 +183,7 @@ class Gpus:
         temperature_c = settled_c + (before_c - settled_c) * exp(-step_s / _HEAT_LAG_S)
         hot = temperature_c >= self._max_operating_c
         by_heat = ((self._max_operating_c - inlet_c) / self.c_per_w - base_w) / wanted_w
-        share = np.where(hot, np.minimum(share, by_heat), share).clip(0.05)
+        share = np.where(hot, np.minimum(share, by_heat), share).clip(np.minimum(by_ceiling, 0.05))
         self._temperature_c = temperature_c = np.minimum(temperature_c, self._max_operating_c)
 
         capped = by_cap <= share
@@ -193,7 +195,7 @@ class Gpus:
         self["clock_reasons"][:] = (
             self.forced_reasons + IDLE_BIT * ~loaded + POWER_CAP_BIT * capped + SW_THERMAL_BIT * hot
         )
-        self["power_w"][:] = power_w.round(2)
+        self["power_w"][:] = np.where(np.isnan(self.false_power_w), power_w, self.false_power_w).round(2)
         self["energy_j"][:] += (power_w * step_s).round()
         self["temperature_c"][:] = (temperature_c + 0.4 * noise[2]).round()
         self["temperature_margin_c"][:] = self._max_operating_c - self["temperature_c"]
