@@ -6,7 +6,13 @@ from functools import partial
 import numpy as np
 
 from warpvane.simulator.faults.case import Case, Variant, variant
-from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT, POWER_BRAKE_BITS, Slots
+from warpvane.simulator.gpus import (
+    APPLICATION_CLOCKS_BIT,
+    POWER_BRAKE_BITS,
+    POWER_CAP_BIT,
+    SW_THERMAL_BIT,
+    Slots,
+)
 from warpvane.simulator.hardware import T4
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
@@ -44,6 +50,7 @@ def _mend(case: Case) -> None:
     gpus.mend_cooling(slots)
     gpus["power_limit_w"][slots] = case.lane.kit.model.limit_w
     gpus.clock_ceiling[slots], gpus.forced_reasons[slots], gpus.duty[slots] = 1, 0, 1
+    gpus.false_power_w[slots] = np.nan
     case.end()
 
 
@@ -76,6 +83,25 @@ def _left_locked(case: Case) -> Script:
     while not run.working:
         yield 5
     case.begin(run.workload, 100 * loss, _LOSS, slow)
+    yield lasts_s
+    run.end()
+    _mend(case)
+
+
+def _stuck_at_idle(false_power: bool, case: Case) -> Script:
+    """On every GPU of a new job, so that it has neither peers nor history."""
+    lane, gpus, model = case.lane, case.gpus, case.lane.kit.model
+    lasts_s, share = lane.minutes(25, 50), model.idle_clock_mhz / model.max_clock_mhz
+    yield from case.wait(lasts_s + 360)
+    run = _busy_job(lane)
+    gpus.clock_ceiling[run.slots] = share
+    if false_power:
+        # In public reports the reading was 4 and 17 times the limit, once with the thermal reason at 48 °C.
+        gpus.false_power_w[run.slots] = model.limit_w * case.rng.uniform(2, 6)
+        gpus.forced_reasons[run.slots] = POWER_CAP_BIT + case.rng.choice((0, SW_THERMAL_BIT))
+    while not run.working:
+        yield 5
+    case.begin(run.workload, 100 * (1 - share), _LOSS, run.slots)
     yield lasts_s
     run.end()
     _mend(case)
@@ -130,6 +156,8 @@ def variants() -> Iterator[Variant]:
         if cause in ("heat", "power brake"):
             yield make(f"{cause}, fleet-wide", partial(_many_nodes, cause), nodes=(5, 6))
     yield variant("throttling", "locked before the job", _left_locked)
+    yield variant("throttling", "stuck at the idle clock", partial(_stuck_at_idle, False), gpus=(1, 4))
+    yield variant("throttling", "false power reading", partial(_stuck_at_idle, True), gpus=(1,))
     heat = partial(variant, "overheating", also=("throttling",), least_hours=2.2)
     yield heat("one GPU", partial(_overheat, "one"), gpus=(1, 4))
     yield heat("climbing", partial(_overheat, "climbing"), gpus=(1, 4))
