@@ -13,7 +13,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=4 --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
-# DATA holds recordings/, the real ones that faults are spliced into.
+# DATA holds the public data: real/, reports/ and recordings/. ARGS="--preset real" runs the first two alone.
 DATA ?= $(wildcard ../shared/data)
 scorecard: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.scorecard --preset full --held-out --jobs 2 $(if $(DATA),--data $(DATA)) $(ARGS)

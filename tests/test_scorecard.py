@@ -1,5 +1,6 @@
 """The scorecard's own arithmetic: the matcher, the static rules and the report."""
 
+import json
 import subprocess
 import sys
 
@@ -162,7 +163,7 @@ def test_static_rules_on_allocation_xids_and_silence():
     assert static_alerts(None, until_min=60, extra=[ClusterState(0, 1, ())]) == [{}, {}]
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name, fleets in PRESETS.items() if fleets])
 def test_tuning_and_held_out_seeds_never_meet(preset):
     tuning, held_out = ([fleet.seed for fleet in preset_fleets(preset, each)] for each in (False, True))
     assert max(tuning) < HELD_OUT_FROM <= min(held_out)
@@ -194,11 +195,12 @@ def test_a_spliced_fault_is_found_and_the_recording_alone_is_quiet():
     assert locked.found[0].right_culprit
 
 
-def test_the_command_scores_other_settings_beside_the_defaults(write):
-    def call(*arguments):
-        command = [sys.executable, "-m", "benchmarks.scorecard", *map(str, arguments)]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
+def call(*arguments):
+    command = [sys.executable, "-m", "benchmarks.scorecard", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
 
+
+def test_the_command_scores_other_settings_beside_the_defaults(write):
     small = "--gpus", 40, "--hours", 2, "--jobs", 2
     done = call("--fleet", "wide:1-2:30", *small, "-v", "--settings", write("[detection]", "same.toml"))
     assert done.returncode == 0, done.stderr
@@ -210,3 +212,45 @@ def test_the_command_scores_other_settings_beside_the_defaults(write):
     assert list(totals) == [OURS, "same", "common", "careful", "random"]
     assert totals[OURS] == totals["same"]
     assert "kept for reporting" in call("--fleet", f"wide:{HELD_OUT_FROM}:30").stderr
+
+
+def test_the_real_set_is_judged_alone_and_each_mistake_is_named(tmp_path):
+    """The judges are the real ones. The labels are made up, so that there is one mistake of each sort."""
+    real, reports = tmp_path / "real", tmp_path / "reports"
+    for folder, judge in ((real, "real/score.py"), (reports, "reports/check.py")):
+        folder.mkdir()
+        (tmp_path / judge).symlink_to(public_data(judge))
+        (folder / "slow.csv").symlink_to(public_data("recordings/4xh100-slow-gpu.csv"))
+    (real / "mislabelled.csv").symlink_to(real / "slow.csv")
+    recording = {"gpu_days": 2, "flags": [], "unjudged": [], "one_process": True}
+    manifest = [
+        recording | {"file": file, "faults": [{"kind": kind, "gpus": [0]}]}
+        for file, kind in (("slow.csv", "throttling"), ("mislabelled.csv", "hang"))
+    ]
+    report = {"files": ["slow.csv"], "flags": [], "right_result_in_words": "No alert."}
+    cases = [
+        report | {"name": name, "expect": {"alerts": alerts, "other": {}}}
+        for name, alerts in (("right", [{"kind": "throttling"}]), ("mislabelled", []))
+    ]
+    (real / "manifest.json").write_text(json.dumps(manifest))
+    (reports / "expected.json").write_text(json.dumps(cases))
+
+    done = call("--preset", "real", "--data", tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines()]
+    assert [row for row in rows if row][2:] == [
+        ["hang", "1", "0", "0", "0.0"],
+        ["throttling", "1", "1", "1", "250.0"],
+        ["all", "2", "1", "1", "250.0"],
+    ]
+    assert [line for line in done.stdout.splitlines() if line.startswith("- ")] == [
+        "- mislabelled.csv: 1 missed hang, 1 false throttling",
+        "- mislabelled: wrong alerts. Right: No alert.",
+    ]
+    assert "GPU-days: 4.0" in done.stdout
+    assert "Passed: 1 of 2" in done.stdout
+
+
+def test_the_real_set_needs_its_data(tmp_path):
+    assert "need --data" in call("--preset", "real").stderr
+    assert f"there is no {tmp_path}/real/score.py" in call("--preset", "real", "--data", tmp_path).stderr

@@ -14,7 +14,16 @@ from msgspec.structs import replace
 
 from benchmarks.scorecard import splicing
 from benchmarks.scorecard.mistakes import mistakes
-from benchmarks.scorecard.plan import HELD_OUT_FROM, PRESETS, REAL, SHAPES, Fleet, preset_fleets
+from benchmarks.scorecard.plan import (
+    HELD_OUT_FROM,
+    PRESETS,
+    PRESETS_WITH_REAL_SET,
+    REAL,
+    SHAPES,
+    Fleet,
+    preset_fleets,
+)
+from benchmarks.scorecard.real import data_file, real_scorecard
 from benchmarks.scorecard.report import scorecard
 from benchmarks.scorecard.trials import OURS, Contenders, Trial, simulated_trial
 from schemas.errors import UserError
@@ -55,11 +64,21 @@ def _trials(
         yield partial(simulated_trial, str(fleet), replace(SHAPES[fleet.shape], **own, **changes), contenders)
         return
     for name in splicing.RECORDINGS if data else ():
-        if not (path := Path(data or "", "recordings", name)).is_file():
-            raise UserError(f"--data: there is no {path}")
+        path = data_file(Path(data or "", "recordings", name))
         for kind in splicing.SPLICES:
             if kind in changes.get("kinds", (kind,)):
                 yield partial(splicing.spliced_trial, path, kind, fleet.seed, fleet.interval_s, contenders)
+
+
+def _run(work: list[Callable[[], Trial]], jobs: int) -> list[Trial]:
+    began_s, trials = time.monotonic(), []
+    with ProcessPoolExecutor(jobs) as pool:
+        for trial in pool.map(call, work) if jobs > 1 else map(call, work):
+            trials.append(trial)
+            print(
+                f"{len(trials)}/{len(work)} {trial.name}, {time.monotonic() - began_s:.0f} s", file=sys.stderr
+            )
+    return trials
 
 
 def main(
@@ -77,7 +96,7 @@ def main(
     kind: Annotated[list[str] | None, typer.Option(help="Inject only this kind. Repeatable.")] = None,
     classes: Annotated[bool, typer.Option("--classes", help="Give each workload's class.")] = False,
     data: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Holds recordings/, to splice into.")
+        Path | None, typer.Option(metavar="DIR", help="Holds real/, reports/ and recordings/.")
     ] = None,
     settings: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Also score these settings. Repeatable.")
@@ -105,15 +124,17 @@ def main(
     }
     changes = {name: value for name, value in asked.items() if value is not None}
     work = [trial for each in fleets for trial in _trials(each, changes, data, contenders)]
-    if not work:
+    with_real_set = not fleet and preset in PRESETS_WITH_REAL_SET
+    if not work and not (with_real_set and data):
         raise UserError("there is nothing to run; real recordings need --data")
-    began_s, trials = time.monotonic(), []
-    with ProcessPoolExecutor(jobs) as pool:
-        for trial in pool.map(call, work) if jobs > 1 else map(call, work):
-            trials.append(trial)
-            print(
-                f"{len(trials)}/{len(work)} {trial.name}, {time.monotonic() - began_s:.0f} s", file=sys.stderr
-            )
+    if with_real_set and data:
+        print("Judging the real recordings and the bug reports takes a few minutes.", file=sys.stderr)
+        print("# Scorecard, on real data", *real_scorecard(data, jobs), sep="\n\n", end="\n\n", flush=True)
+    elif with_real_set:
+        print("The real recordings and the bug reports were left out, since --data was not given.\n")
+    if not work:
+        return
+    trials = _run(work, jobs)
     if verbose:
         print(*mistakes(trials), "", sep="\n")
     print(f"# Scorecard, on {'held-out' if held_out else 'tuning'} seeds", *scorecard(trials), sep="\n\n")

@@ -44,7 +44,10 @@ PRESETS = {
         (REAL, 10): 1,
         (REAL, 30): 1,
     },
+    "real": {},
 }
+# These begin with the real recordings and the bug reports.
+PRESETS_WITH_REAL_SET = ("full", "real")
 
 
 def preset_fleets(preset: str, held_out: bool) -> list[Fleet]:

@@ -32,7 +32,7 @@ def poisson_upper_bound(count: int, confidence: float = 0.95) -> float:
     return high
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [list(head), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
@@ -95,7 +95,7 @@ def _totals(trials: Sequence[Trial]) -> str:
         *("False: healthy + duplicate + wrong kind", "Healthy GPU-days", "False per 1,000", "At most (95%)"),
         "Undecidable",
     )
-    return _table(head, rows)
+    return table(head, rows)
 
 
 def _kinds(trials: Sequence[Trial]) -> str:
@@ -118,7 +118,7 @@ def _kinds(trials: Sequence[Trial]) -> str:
                 )
             )
     head = ("Kind", "Faults", "Precision", "Recall", "Culprit", "Delay, min: median / p95", "Target")
-    return _table((*head, "False (per 1,000)", *(f"{name} P / R" for name in others)), rows)
+    return table((*head, "False (per 1,000)", *(f"{name} P / R" for name in others)), rows)
 
 
 def _sizes(trials: Sequence[Trial]) -> str:
@@ -134,7 +134,7 @@ def _sizes(trials: Sequence[Trial]) -> str:
             for band in bands
         )
         rows.append((kind, unit, *cells))
-    return _table(("Kind", "Size in", "Lowest third: found", "Middle third", "Highest third"), rows)
+    return table(("Kind", "Size in", "Lowest third: found", "Middle third", "Highest third"), rows)
 
 
 def scorecard(trials: Sequence[Trial]) -> Iterator[str]:
