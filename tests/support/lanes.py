@@ -9,6 +9,7 @@ import pytest
 SERVERS = ("kubernetes", "secured_kafka", "kafka")
 # Every other lane is a file. Left to the end, one of these would keep a single core busy, or none.
 LONG_FILES = (
+    "test_real_set",
     *("test_chaos", "test_compose", "test_install", "test_dashboard", "test_served_demo"),
     *("test_collect_nvml", "test_collect_kernel", "test_collect_bindings", "test_collect_dcgm"),
     *("test_public_data", "test_simulator", "test_store", "test_tables", "test_throttling"),
