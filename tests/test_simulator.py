@@ -208,7 +208,7 @@ def test_serving_follows_the_day_and_the_week():
 
 
 def test_no_healthy_workload_of_unknown_class_idles_for_half_an_hour():
-    spec = FleetSpec(gpus=160, hours=8, interval_s=60, faults=0)
+    spec = FleetSpec(gpus=200, hours=8, interval_s=60, faults=0)
     stories = [story for story, _ in HEALTHY if story.needs(spec)]
     fleet, runs, idle = Simulation(spec, stories), {}, defaultdict(list)
     for _, message in fleet.records():
@@ -218,8 +218,10 @@ def test_no_healthy_workload_of_unknown_class_idles_for_half_an_hour():
             readings = event.values[event.metrics.index("utilization_pct") :: len(event.metrics)]
             for gpu, utilization_pct in zip(event.gpus, readings, strict=True):
                 if gpu in runs[event.node] and utilization_pct is not None:
-                    idle[gpu, runs[event.node][gpu]].append(utilization_pct <= 2)
-    spells_min = [len(list(spell)) for own in idle.values() for is_idle, spell in groupby(own) if is_idle]
+                    idle[event.node, gpu, runs[event.node][gpu]].append(utilization_pct <= 2)
+    stuck = {node for node, about in fleet.truth.about.items() if "utilization_pct is stuck at 0" in about}
+    true_readings = (own for (node, _, _), own in idle.items() if node not in stuck)
+    spells_min = [len(list(spell)) for own in true_readings for is_idle, spell in groupby(own) if is_idle]
     assert 15 < max(spells_min) < 30
     assert fleet.truth.faults == []
 

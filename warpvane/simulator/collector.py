@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from schemas.events import Bindings, Boot, Event, Message, Port, Process, Record, Samples, Status
+from collectors.bindings.held import as_bindings, unnamed_holders
+from collectors.bindings.unnamed import UnnamedRuns
+from collectors.gpus.survey import Device
+from schemas.events import Binding, Bindings, Boot, Event, Message, Port, Process, Record, Samples, Status
 from warpvane.simulator.gpus import Column
 from warpvane.simulator.hardware import ALL_METRICS
 from warpvane.simulator.nodes import Node
@@ -27,7 +30,9 @@ class Collector:
         self._rows = slice(node.first_slot, node.first_slot + len(node.slots))
         columns = [ALL_METRICS.index(name) for name in self._metrics]
         self._cells = (np.arange(len(node.slots))[:, None] * len(ALL_METRICS) + columns).ravel()
-        self._memory, self._utilization = map(self._metrics.index, ("memory_used_mib", "utilization_pct"))
+        self._utilization = self._metrics.index("utilization_pct")
+        self._unnamed = UnnamedRuns(node.name)
+        self._guessed: tuple[Binding, ...] = ()
         self._stated: dict[type, Event] = {}
         self._run = ""
         self._restate_at_ms = 0
@@ -35,16 +40,28 @@ class Collector:
     def events(self, time_ms: int, readings: Column, chance: float) -> list[Event]:
         node = self.node
         due = time_ms >= self._restate_at_ms or node.collector_run != self._run
+        samples = self._samples(readings[self._rows], chance, due) if chance >= _LOST_SAMPLES else None
+        if samples and not node.has_bindings:
+            self._guess_bindings(samples, time_ms)
         events = self._levels(due) if due or node.changed else []
         if due:
             self._restate_at_ms, self._run = time_ms + _RESTATE_MS, node.collector_run
-        if chance >= _LOST_SAMPLES:
-            events.append(self._samples(readings[self._rows], chance, with_ports=due))
-        return events
+        return [*events, samples] if samples else events
+
+    def _guess_bindings(self, samples: Samples, time_ms: int) -> None:
+        """With the real collector's code, since a wrong guess leads to false alerts."""
+        infos, width = {gpu.id: gpu for gpu in self.node.inventory.gpus}, len(samples.metrics)
+        devices = []
+        for row, id in enumerate(samples.gpus):
+            cells = zip(samples.metrics, samples.values[row * width : (row + 1) * width], strict=True)
+            devices.append(Device(infos[id], {name: value for name, value in cells if value is not None}))
+        self._guessed = as_bindings(unnamed_holders(self._unnamed.update(devices, time_ms / 1000)))
+        self.node.changed = True
 
     def _levels(self, due: bool) -> list[Event]:
         node = self.node
-        levels: list[Event] = [node.inventory, Bindings(node.name, tuple(node.bindings.values()))]
+        bindings = tuple(node.bindings.values()) if node.has_bindings else self._guessed
+        levels: list[Event] = [node.inventory, Bindings(node.name, bindings)]
         if self._has_agent:
             levels = [Boot(node.name, node.boot_id), *levels, Status(node.name, node.problems)]
         news = levels if due else [level for level in levels if self._stated[type(level)] != level]
@@ -56,6 +73,8 @@ class Collector:
         ids, values = node.ids, own.take(self._cells).tolist()
         processes = self._processes(values) if self._has_processes else ()
         cpu_busy_pct = round(3 + 0.3 * values[self._utilization] + 4 * chance, 1)
+        for (index, metric), stuck_at in node.stuck_readings.items():
+            values[index * width + self._metrics.index(metric)] = stuck_at
         if chance > 1 - _SAMPLES_WITH_A_HOLE:
             values[int(chance * 1e9) % len(values)] = None
         if node.unreadable:
@@ -71,7 +90,8 @@ class Collector:
         )
 
     def _processes(self, values: list[float]) -> tuple[Process, ...]:
-        node, width, memory, utilization = self.node, len(self._metrics), self._memory, self._utilization
+        node, width, utilization = self.node, len(self._metrics), self._utilization
+        memory = self._metrics.index("memory_used_mib")
         return tuple(
             [
                 Process(

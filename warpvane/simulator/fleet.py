@@ -53,7 +53,7 @@ class Layout:
         return True
 
     def _add_node(self, kit: Kit, size: int, pool: str = "") -> Slots:
-        family = kit.model.name.split()[1].partition("-")[0].lower()
+        family = kit.model.name.replace("GeForce ", "").split()[1].partition("-")[0].lower()
         name, rng = f"{family}-{len(self.nodes) + 1:02d}", Random(self.rng.getrandbits(64))
         self.nodes.append(Node(name, kit, self.gpus, size, pool or family, rng))
         self.gpus += size

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Source = Literal["gpm", "nvml", "dcgm", "smi", "mig"]
+Source = Literal["gpm", "nvml", "dcgm", "smi", "wide_smi", "mig"]
 
 
 class GpuModel(NamedTuple):
@@ -32,6 +32,23 @@ H100 = GpuModel("NVIDIA H100 80GB HBM3", 8, 81_559, 700, 70, 117, 345, 1980, 261
 A100 = GpuModel("NVIDIA A100-SXM4-80GB", 8, 81_920, 400, 55, 78, 210, 1410, 1593, 85, 89, 34, 4, 12)
 L40S = GpuModel("NVIDIA L40S", 4, 46_068, 350, 35, 82, 210, 2520, 9001, 88, 90, 40, 4, 0)
 T4 = GpuModel("Tesla T4", 4, 15_360, 70, 10, 27, 300, 1590, 5001, 85, 93, 41, 3, 0)
+# Their power and clocks at work are from public recordings, and so is the RTX 3090's idle power.
+RTX_3090 = GpuModel("NVIDIA GeForce RTX 3090", 4, 24_576, 350, 40, 120, 210, 1950, 9501, 93, 95, 46, 4, 0)
+RTX_2080_TI = GpuModel(
+    "NVIDIA GeForce RTX 2080 Ti", 4, 11_264, 250, 20, 60, 300, 1905, 6800, 89, 91, 45, 3, 0
+)
+# A public bug report gives its clock and its power at work. It shares the host's memory.
+GB10 = GpuModel("NVIDIA GB10", 1, 122_880, 120, 5, 12, 210, 2411, 0, 95, 97, 50, 1, 0)
+
+# How the names begin of the metrics that a model lacks. Before Ampere there is no row remapping, an A100
+# gives absolute limits only, and GeForce cards have no ECC.
+_LACKS = {
+    A100: ("temperature_margin",),
+    T4: ("remap", "temperature_margin"),
+    RTX_3090: ("ecc", "remap", "temperature_margin"),
+    RTX_2080_TI: ("ecc", "remap", "temperature_margin"),
+    GB10: ("memory_used", "memory_total", "power_limit"),
+}
 
 _SMI = "utilization_pct memory_used_mib temperature_c power_w sm_clock_mhz"
 _COMMON = f"""{_SMI} memory_activity_pct memory_total_mib memory_temperature_c energy_j memory_clock_mhz
@@ -45,6 +62,7 @@ _METRICS: dict[Source, list[str]] = {
     "nvml": _NVML.split(),
     "dcgm": f"{_COMMON} {_PROFILING} nvlink_mib_s".split(),
     "smi": _SMI.split(),
+    "wide_smi": f"{_SMI} memory_activity_pct memory_total_mib power_limit_w".split(),
     "mig": [name for name in _NVML.split() if name != "memory_activity_pct"],
 }
 ALL_METRICS = tuple(dict.fromkeys(name for names in _METRICS.values() for name in names))
@@ -59,18 +77,17 @@ class Kit(NamedTuple):
     @property
     def metrics(self) -> tuple[str, ...]:
         absent = () if self.model.nvlinks else ("nvlink", "memory_temperature")
-        # Before Ampere there is no row remapping, and an A100 gives absolute limits only.
-        absent_too = {T4: ("remap", "temperature_margin"), A100: ("temperature_margin",)}.get(self.model, ())
-        return tuple(name for name in _METRICS[self.source] if not name.startswith((*absent, *absent_too)))
+        lacking = (*absent, *_LACKS.get(self.model, ()))
+        return tuple(name for name in _METRICS[self.source] if not name.startswith(lacking))
 
     @property
     def has_agent(self) -> bool:
         """A table of nvidia-smi's columns comes with no boot, status, host or ports."""
-        return self.source != "smi"
+        return self.source not in ("smi", "wide_smi")
 
     @property
     def has_processes(self) -> bool:
-        return self.source not in ("smi", "dcgm")
+        return self.has_agent and self.source != "dcgm"
 
     def __str__(self) -> str:
         return f"{self.model.name} by {self.source}"
@@ -87,5 +104,8 @@ KITS = {
     Kit(L40S, "nvml"): 1,
     Kit(L40S, "dcgm"): 1,
     Kit(T4, "nvml"): 1,
+    Kit(RTX_3090, "nvml"): 1,
+    Kit(RTX_3090, "wide_smi"): 1,
+    Kit(RTX_2080_TI, "wide_smi"): 1,
 }
 MIG_KIT = Kit(H100, "mig")

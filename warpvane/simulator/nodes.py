@@ -61,6 +61,10 @@ class Node:
         self.problems: tuple[Problem, ...] = ()
         # By index.
         self.unreadable: set[int] = set()
+        # Readings that stay at one value whatever the GPU does, by index and metric.
+        self.stuck_readings: dict[tuple[int, str], float] = {}
+        # Without them nothing says who holds a GPU, and the collector guesses from the readings.
+        self.has_bindings = True
         self.up = self.collecting = True
         # Whether a level has changed since it was last sent.
         self.changed = True
@@ -77,8 +81,9 @@ class Node:
         """Another machine takes this one's place."""
         self.name, model = name, self.kit.model
         self.ids = tuple(f"GPU-{self._new_id()}" for _ in self.slots)
+        total_mib = model.memory_mib if "memory_used_mib" in self.kit.metrics else None
         gpus = (
-            GpuInfo(id, index, id, model.name, f"0000:{bus:02x}:00", memory_total_mib=model.memory_mib)
+            GpuInfo(id, index, id, model.name, f"0000:{bus:02x}:00", memory_total_mib=total_mib)
             for index, (id, bus) in enumerate(zip(self.ids, _BUSES, strict=False))
         )
         self.inventory = Inventory(name, tuple(gpus))

@@ -45,6 +45,8 @@ class Run:
         # Its ordinary work, and whether it is at that now.
         self.work, self.working = IDLE, False
         self.has_paused_long = False
+        # Otherwise it has a process for each GPU.
+        self.is_one_process = False
 
     def queue(self) -> Script:
         """Waits its turn for a few minutes, then starts."""
@@ -142,7 +144,9 @@ class Run:
         pid, program = self.lane.rng.randrange(2000, 4_000_000), self.workload.name[:15]
         for node in self._nodes:
             indexes = (index for index in self._indexes(node) if node.first_slot + index in slots)
-            node.tenants[self.id] = [Tenant(index, pid + index, program, part) for index in indexes]
+            node.tenants[self.id] = [
+                Tenant(index, pid if self.is_one_process else pid + index, program, part) for index in indexes
+            ]
 
     def halt(self) -> None:
         """Freezes it in whatever it is doing."""

@@ -158,5 +158,9 @@ def on_kubernetes(spec: FleetSpec) -> bool:
     return spec.kubernetes
 
 
+def off_kubernetes(spec: FleetSpec) -> bool:
+    return not spec.kubernetes
+
+
 def has_nvlink(kit: Kit) -> bool:
     return kit.model.nvlinks > 0

@@ -10,7 +10,7 @@ from warpvane.simulator.nodes import Tenant
 from warpvane.simulator.timeline import HOUR_S, Script
 from warpvane.simulator.workloads.serving import Service
 from warpvane.simulator.workloads.training import draw_recipe, start_training
-from warpvane.simulator.world import Workload, on_kubernetes
+from warpvane.simulator.world import Workload, off_kubernetes, on_kubernetes
 
 _LEAK_S = 85 * 60
 
@@ -83,5 +83,5 @@ def variants() -> Iterator[Variant]:
         "an unnamed holder",
         partial(_left_behind, False),
         ("idle_holding",),
-        needs=lambda spec: not spec.kubernetes,
+        needs=off_kubernetes,
     )

@@ -1,4 +1,4 @@
-"""Jobs that hang, straggle, idle, crash or pile up."""
+"""Jobs that straggle, idle, crash or pile up."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,30 +6,17 @@ from functools import partial
 import numpy as np
 
 from warpvane.simulator.faults.case import Case, Variant, variant
-from warpvane.simulator.gpus import IDLE, WAITING, Activity
+from warpvane.simulator.gpus import IDLE, Activity
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import MINUTE_S, Script
 from warpvane.simulator.workloads import sharing
 from warpvane.simulator.workloads.batch import steadily
 from warpvane.simulator.workloads.serving import Service
+from warpvane.simulator.workloads.sparse import SPARSE_MEAN_PCT, start_sparse_job
 from warpvane.simulator.workloads.training import draw_recipe, new_run, start_training
-from warpvane.simulator.world import has_nvlink, on_kubernetes
+from warpvane.simulator.world import off_kubernetes, on_kubernetes
 
 _HEARTBEAT = Activity(45, 4, 0, 1, 0.05, 20, 0, 0.4)
-
-
-def _hang(odd: str, case: Case) -> Script:
-    lane, run, lasts_s = case.lane, start_training(case.lane), case.rng.choice((600, 1800))
-    yield from case.wait(lasts_s, run)
-    stopped = {"rank": lane.one_gpu(), "node": case.rng.choice(lane.nodes).slots}.get(odd)
-    case.begin(run.workload, len(run.slots), "ranks", stopped)
-    run.halt()
-    run.do(WAITING._replace(load=case.rng.uniform(0.005, 0.063)))
-    if stopped is not None:
-        run.do(IDLE, stopped)
-    yield lasts_s
-    run.end(1)
-    case.end()
 
 
 def _straggler(how: str, case: Case) -> Script:
@@ -120,6 +107,16 @@ def _underused(burst: float, case: Case) -> Script:
     case.end()
 
 
+def _sparsely_used(case: Case) -> Script:
+    lasts_s, mean_pct = case.lane.minutes(150, 170), case.rng.uniform(*SPARSE_MEAN_PCT)
+    yield from case.wait(lasts_s)
+    run = start_sparse_job(case.lane, mean_pct)
+    case.begin(run.workload, mean_pct, "% utilisation")
+    yield lasts_s
+    run.end()
+    case.end()
+
+
 def _crash_loop(how: str, case: Case) -> Script:
     lane, recipe, lasts_s = case.lane, draw_recipe(case.lane), case.lane.minutes(45, 60)
     yield from case.wait(lasts_s + 600)
@@ -163,13 +160,6 @@ def _hotspot(piled_gpus: int, case: Case) -> Script:
 
 
 def variants() -> Iterator[Variant]:
-    hang = partial(variant, "hang")
-    yield hang("every rank spins", partial(_hang, ""), nodes=(1, 1, 2))
-    yield hang("odd rank", partial(_hang, "rank"), nodes=(1, 1, 2))
-    yield hang("odd rank of a small job", partial(_hang, "rank"), gpus=(4,))
-    yield hang("odd node", partial(_hang, "node"), nodes=(4,), suits=has_nvlink)
-    yield hang("stuck kernel on a single GPU", partial(_hang, ""), gpus=(1,))
-
     uneven = partial(variant, "imbalance")
     yield uneven("busiest rank, peers spin", partial(_straggler, "spinning"), nodes=(1, 1, 2))
     yield uneven("busiest rank, peers sleep", partial(_straggler, "sleeping"), gpus=(4,))
@@ -180,8 +170,10 @@ def variants() -> Iterator[Variant]:
 
     for how in ("after work", "heartbeat", "never used", "only loaded"):
         yield variant("idle_holding", how, partial(_idle, how), least_hours=2, gpus=(1, 2, 4))
+    underused = partial(variant, "underutilized", least_hours=3.2, gpus=(1, 2, 4))
     for how, burst in (("steady", 0.2), ("bursty", 0.8)):
-        yield variant("underutilized", how, partial(_underused, burst), least_hours=3.2, gpus=(1, 2, 4))
+        yield underused(how, partial(_underused, burst))
+    yield underused("sparse bursts", _sparsely_used)
 
     crash = partial(variant, "crash_loop", least_hours=2, gpus=(1, 2, 4))
     for how in ("back-off", "out of memory", "new pods"):
@@ -189,7 +181,7 @@ def variants() -> Iterator[Variant]:
     yield crash(
         "processes restart in one allocation",
         partial(_crash_loop, "processes"),
-        needs=lambda spec: not spec.kubernetes,
+        needs=off_kubernetes,
         suits=lambda kit: kit.has_processes,
     )
     pile = partial(variant, "hotspot", least_hours=2.3, needs=on_kubernetes, own_pool=True)

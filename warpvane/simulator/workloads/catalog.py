@@ -2,12 +2,36 @@
 
 from functools import partial
 
-from warpvane.simulator.hardware import MIG_KIT, T4, Kit
-from warpvane.simulator.workloads import batch, jobs, serving, sharing
-from warpvane.simulator.world import Story, has_nvlink, on_kubernetes
+from warpvane.simulator.hardware import GB10, MIG_KIT, T4, Kit
+from warpvane.simulator.workloads import (
+    batch,
+    jobs,
+    lab,
+    memory,
+    serving,
+    sharing,
+    sparse,
+    stuck_readings,
+    training,
+)
+from warpvane.simulator.world import Story, has_nvlink, off_kubernetes, on_kubernetes
 
 _SMALL_KERNEL = partial(batch.odd_program, batch.SMALL_KERNEL, "a small kernel, at 100% and idle power")
 _LINK_BENCHMARK = partial(batch.odd_program, batch.LINK_BENCHMARK, "a communication benchmark")
+_LONG_CHECKPOINTS = partial(jobs.one_after_another, training.job_with_long_checkpoints)
+_SPARSE_BURSTS = partial(jobs.one_after_another, sparse.sparse_job)
+_PLATEAU, _EARLIER_HIGH, _PHASES, _DIPS = (
+    partial(jobs.one_after_another, partial(memory.job_with_memory, pattern))
+    for pattern in (
+        memory.climbs_then_stays_flat,
+        memory.returns_to_an_earlier_high,
+        memory.steps_up_between_phases,
+        memory.dips_again_and_again,
+    )
+)
+_LAB_SERVER = partial(lab.without_bindings, (_SPARSE_BURSTS, _DIPS, stuck_readings.idle_but_reads_full))
+# Where processes are listed, they say who holds a GPU.
+_no_bindings = partial(Story, needs=off_kubernetes, suits=lambda kit: not kit.has_processes)
 
 HEALTHY = (
     (Story("training over nodes", jobs.jobs, nodes=(2, 2, 4), suits=has_nvlink), 2),
@@ -29,4 +53,16 @@ HEALTHY = (
     (Story("operator's power limit", jobs.operator_power_limit, suits=has_nvlink), 1),
     (Story("maintenance", jobs.maintained_node, needs=on_kubernetes), 1),
     (Story("spot", jobs.spot_node, needs=on_kubernetes), 1),
+    (Story("sparse bursts", _SPARSE_BURSTS, gpus=(1, 1, 2, 4)), 3),
+    (Story("long checkpoints", _LONG_CHECKPOINTS, gpus=(2, 2, 4)), 3),
+    (Story("memory that levels off", _PLATEAU, gpus=(1, 2, 4)), 1.5),
+    (Story("memory that returns to a high", _EARLIER_HIGH, gpus=(1, 2, 4)), 1.5),
+    (Story("memory that steps up", _PHASES, gpus=(1, 2, 4)), 1.5),
+    (Story("memory that dips", _DIPS, gpus=(1, 1, 2)), 1.5),
+    (_no_bindings("unrelated jobs", lab.unrelated_jobs), 3),
+    (_no_bindings("lab server", _LAB_SERVER), 2),
+    (Story("utilisation stuck at 0", stuck_readings.busy_but_reads_zero, gpus=(1, 2, 4)), 1),
+    (Story("utilisation stuck at 100", stuck_readings.idle_but_reads_full, gpus=(1,)), 1),
+    (Story("frozen power", stuck_readings.frozen_power, gpus=(1, 2, 4)), 1),
+    (Story("GB10", stuck_readings.gb10_server, kit=Kit(GB10, "wide_smi")), 1),
 )

@@ -1,5 +1,7 @@
 """One healthy job after another, on nodes that are sometimes odd, drained or taken away."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT, Column, Slots
@@ -63,6 +65,15 @@ def jobs(lane: Lane) -> Script:
     while True:
         yield from _next_job(lane, lane.minutes(40, 200) * lane.rng.choice((1, 1, 3, 8)))
         yield lane.minutes(0.5, 15)
+
+
+def one_after_another(start: Callable[[Lane], Run], lane: Lane) -> Script:
+    """Jobs of one sort, which last for hours and end well."""
+    while True:
+        run = start(lane)
+        yield lane.minutes(100, 600)
+        run.end()
+        yield lane.minutes(2, 15)
 
 
 def _note(lane: Lane, about: str) -> None:

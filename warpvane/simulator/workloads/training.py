@@ -32,6 +32,7 @@ STYLES = {
 }
 _EVALUATING = Activity(92, 60, 28, 30, 0.55, 500, 0, 0.06)
 _SAVING = Activity(1, 0.3, 0, 0.5, 0.01, 1500, 0, 0.5)
+_COPYING_A_SHARD = Activity(8, 2, 0, 0.3, 0.01, 3000, 0, 0.35)
 _GENERATING = Activity(75, 38, 8, 55, 0.3, 60, 2000, 0.12)
 
 
@@ -229,6 +230,30 @@ def long_scoring(run: Run, recipe: Recipe) -> Script:
         yield run.lane.minutes(40, 90)
         run.do(IDLE)
         yield run.lane.minutes(8, 26)
+
+
+def job_with_long_checkpoints(lane: Lane) -> Run:
+    """The ranges are those of 42 recorded checkpoints, in which rank 0 copied a shard for about 30 s."""
+    recipe, active_share = draw_recipe(lane), lane.rng.uniform(0.14, 0.35)
+    recipe.pause_s, recipe.checkpoint_every_s = lane.minutes(5, 14), lane.minutes(25, 90)
+    recipe.evaluation = "none"
+    run = new_run(lane, recipe, more=f"rank 0 active for {active_share:.0%} of each pause")
+    return run.start().spawn(_train_and_save_shards(run, recipe, active_share))
+
+
+def _train_and_save_shards(run: Run, recipe: Recipe, active_share: float) -> Script:
+    lane = run.lane
+    yield from start_up(run, recipe.memory)
+    while True:
+        run.do(run.work)
+        yield recipe.checkpoint_every_s * lane.rng.uniform(0.8, 1.2)
+        run.do(WAITING)
+        until_s = lane.now_s + recipe.pause_s
+        while lane.now_s < until_s:
+            copy_s = lane.rng.uniform(30, 32)
+            for activity, lasts_s in ((_COPYING_A_SHARD, copy_s), (IDLE, copy_s * (1 / active_share - 1))):
+                run.do(activity, run.slots[:1])
+                yield min(lasts_s, until_s - lane.now_s)
 
 
 def taking_turns(run: Run, recipe: Recipe) -> Script:
