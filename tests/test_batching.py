@@ -15,7 +15,9 @@ from schemas.kafka import KafkaSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.settings import load_settings
+from warpvane.simulator.faults.catalog import fault_story
 from warpvane.simulator.fleet import Simulation
+from warpvane.simulator.hardware import H100, Kit
 from warpvane.simulator.spec import FleetSpec
 
 
@@ -93,8 +95,9 @@ def test_the_windows_are_found_by_the_brokers_clock(kafka):
 
 
 def test_a_third_of_the_requests_give_the_same_alerts_and_nothing_is_late():
-    spec = FleetSpec(gpus=32, hours=1.5, faults=3, kinds=("hang", "throttling", "node_silent"))
-    *records, end = Simulation(spec).records()
+    faults = ("hang", "odd rank"), ("throttling", "heat, one rank"), ("node_silent", "dead collector")
+    stories = [fault_story(*each)._replace(kit=Kit(H100, "gpm"), nodes=(1,)) for each in faults]
+    *records, end = Simulation(FleetSpec(gpus=24, hours=1.5), stories).records()
     requests = [own for _, own in Collectors().sends(records, 30)]
     plain = MemoryRun("lab", DetectionSettings()).run([*records, end])
     batched = MemoryRun("lab", DetectionSettings()).run([*(each for own in requests for each in own), end])
