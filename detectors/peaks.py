@@ -53,7 +53,8 @@ class Peaks(Columns):
         np.maximum.at(self.memory_mib, owners, np.fmax(memory_mib, 0))
         np.maximum.at(self.card_mib, owners, np.fmax(window.memory_total_mib[own], 0))
 
-        working, sizes = now.working[own], np.bincount(peers)[peers].astype(np.float64)
+        working = (now.working & ~np.isnan(now.utilization_pct))[own]
+        sizes = np.bincount(peers)[peers].astype(np.float64)
         # A run counts as seen only while every one of its GPUs is.
         seen = np.bincount(peers, np.isnan(memory_mib + utilization_pct))[peers] == 0
         used = np.bincount(peers, working | (memory_mib > _IN_USE_MIB))[peers]

@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 HISTORY_WINDOWS = 30
-# A kernel on a single SM of the largest GPU still reads 0.6%.
-_NO_SM_ACTIVITY_PCT = 0.1
-# An idle GPU that holds a model draws up to a fifth of its limit.
-_IDLE_POWER_SHARE = 0.25
 
 
 class Placement(Columns):
@@ -50,6 +46,7 @@ class Site(Columns):
     # GPUs that could take each other's work: one pool, one model and one way of sharing.
     pool = Column(np.int32, -1)
     model_limit_c = Column(np.float32, np.nan)
+    model_limit_w = Column(np.float32, np.nan)
     model_memory_mib = Column(np.float32, np.nan)
     # When the node's last samples arrived, however old they were, and how often it sends them.
     heard_ms = Column(np.float64, np.nan)
@@ -84,6 +81,7 @@ class Readings:
     covered_s: Floats
     utilization_pct: Floats
     lowest_utilization_pct: Floats
+    highest_utilization_pct: Floats
     sm_activity_pct: Floats
     tensor_activity_pct: Floats
     dram_activity_pct: Floats
@@ -122,6 +120,8 @@ class Readings:
     remap_pending: Floats
     remap_failed: Floats
     busy_share: Floats
+    # Of the samples, those in which utilisation read 0 and the other readings showed work.
+    unmeasured_work_share: Floats
     # Over the samples in which the GPU was busy, since an idle GPU clocks down by design.
     busy_clock_mhz: Floats
     busy_power_w: Floats
@@ -135,15 +135,11 @@ class Readings:
 
     @cached_property
     def idle(self) -> Bools:
-        """Utilisation can stick at 100% and SM activity at 0, so power settles which of them lies."""
-        stuck = (self.sm_activity_pct < _NO_SM_ACTIVITY_PCT) & (
-            self.power_w < _IDLE_POWER_SHARE * self.power_limit_w
-        )
-        return (self.utilization_pct <= IDLE_UTILIZATION_PCT) | stuck
+        return (self.utilization_pct <= IDLE_UTILIZATION_PCT) & ~self.working
 
     @cached_property
     def working(self) -> Bools:
-        return (self.utilization_pct > IDLE_UTILIZATION_PCT) & ~self.idle
+        return (self.utilization_pct > IDLE_UTILIZATION_PCT) | (self.unmeasured_work_share > 0)
 
     @cached_property
     def clock_mhz(self) -> Floats:
@@ -197,6 +193,11 @@ class Window:
     def memory_total_mib(self) -> Floats:
         total_mib = self.readings.memory_total_mib
         return np.where(np.isnan(total_mib), self.site.model_memory_mib, total_mib)
+
+    @cached_property
+    def power_limit_w(self) -> Floats:
+        limit_w = self.readings.power_limit_w
+        return np.where(np.isnan(limit_w), self.site.model_limit_w, limit_w)
 
     @cached_property
     def run_sizes(self) -> Floats:

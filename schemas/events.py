@@ -38,6 +38,8 @@ METRIC_LIMITS: dict[str, float] = {
     **dict.fromkeys(
         ("sm_activity_pct", "tensor_activity_pct", "dram_activity_pct", "memory_activity_pct"), 100
     ),
+    # Other witnesses of what utilisation measures. The second is the sum over a GPU's processes.
+    **dict.fromkeys(("engine_activity_pct", "process_utilization_pct"), 100),
     **dict.fromkeys(("memory_temperature_c", "temperature_margin_c", "slowdown_temperature_c"), 150),
     **dict.fromkeys(
         ("pcie_tx_mib_s", "pcie_rx_mib_s", "nvlink_tx_mib_s", "nvlink_rx_mib_s", "nvlink_mib_s"), 1e8
@@ -61,6 +63,10 @@ METRICS = tuple(METRIC_LIMITS)
 # An idle GPU that holds a context reads 0 to 2%. The ledger, the detectors and the file readers
 # must agree on where work begins.
 IDLE_UTILIZATION_PCT = 2.0
+# A CUDA context takes at least the first of these. The second is above what a display or a daemon takes.
+CONTEXT_MIB, HELD_MIB = 200, 2048
+# What a GPU with no process at all may read.
+EMPTY_MIB = 32
 # With samples further apart than this, a few unlucky ones would make an alert. A minute, and jitter.
 SPARSE_INTERVAL_MS = 65_000
 # A node that is silent for longer has left the fleet, and its capacity ended with its last sample.

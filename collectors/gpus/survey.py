@@ -61,12 +61,17 @@ def as_samples(node: str, interval_ms: int, devices: list[Device]) -> Samples:
 
 def fill_utilization(device: Device) -> None:
     """MIG has no utilisation. Engine activity means the same, and a GPU works while any slice does."""
-    if "utilization_pct" not in device.metrics:
+    metrics = device.metrics
+    # Some exporters give a divided GPU a utilisation of 0, however busy it is.
+    if "utilization_pct" not in metrics or (device.slices and not metrics["utilization_pct"]):
+        metrics.pop("utilization_pct", None)
         activity = _present(
-            each.get("engine_activity_pct") for each in (device.metrics, *(s.metrics for s in device.slices))
+            each.get("engine_activity_pct") for each in (metrics, *(s.metrics for s in device.slices))
         )
         if activity:
-            device.metrics["utilization_pct"] = max(activity)
+            metrics["utilization_pct"] = max(activity)
+    if by_process := _present(each.utilization_pct for each in device.processes):
+        metrics["process_utilization_pct"] = min(sum(by_process), 100)
 
 
 def _present(values: Iterable[float | None]) -> list[float]:

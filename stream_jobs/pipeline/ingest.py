@@ -178,7 +178,8 @@ class Ingest:
             gap_ms, node.sampled_ms = 0 if sampled_ms is None else time_ms - sampled_ms, time_ms
             unbroken = gap_ms <= _MAX_GAP_MS or gap_ms <= _MAX_GAP_INTERVALS * event.interval_ms
             covered_ms = gap_ms if unbroken else event.interval_ms
-        self.ledger.book(node, layout, event.values, time_ms, covered_ms)
+        values = layout.shape.pack(event.values)
+        self.ledger.book(node, layout, values, time_ms, covered_ms)
 
         window = time_ms // self.window_ms
         node.staged_samples = node.staged_samples + 1 if window == node.staged_window else 1
@@ -188,7 +189,6 @@ class Ingest:
         elif node.staged_samples > MAX_SAMPLES_PER_WINDOW:
             self.dropped[f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window"] += 1
         else:
-            shape = layout.shape
-            self.staging.add(shape.metrics, time_ms, covered_ms, layout.slots, shape.pack(event.values))
+            self.staging.add(layout.shape.metrics, time_ms, covered_ms, layout.slots, values)
             if layout.absent:
                 self.staging.add((), time_ms, covered_ms, layout.absent, b"")

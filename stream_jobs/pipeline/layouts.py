@@ -12,9 +12,6 @@ class Shape(Struct, frozen=True, gc=False):
     """Shared by all nodes with these metrics and this many GPUs."""
 
     metrics: tuple[str, ...]
-    # Each GPU's utilisation and power among the values.
-    utilization: slice
-    power: slice
     _pack: Callable[..., bytes]
 
     def pack(self, values: list[float | None]) -> bytes:
@@ -27,12 +24,7 @@ class Shape(Struct, frozen=True, gc=False):
 
 @lru_cache(maxsize=256)
 def shape_of(metrics: tuple[str, ...], gpus: int) -> Shape:
-    def column(name: str) -> slice:
-        return slice(metrics.index(name), None, len(metrics)) if name in metrics else slice(0)
-
-    return Shape(
-        metrics, column("utilization_pct"), column("power_w"), struct.Struct(f"{gpus * len(metrics)}d").pack
-    )
+    return Shape(metrics, struct.Struct(f"{gpus * len(metrics)}d").pack)
 
 
 class Layout(Struct, frozen=True, gc=False):

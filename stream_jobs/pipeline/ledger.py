@@ -48,9 +48,7 @@ class Ledger(Columns):
         self.booking[gpu.slot] = self._tally.booking(_split(gpu, node.home), standing)
         self._bookings.pop(gpu.node, None)
 
-    def book(
-        self, node: Node, layout: Layout, values: list[float | None], time_ms: int, covered_ms: int
-    ) -> None:
+    def book(self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int) -> None:
         """A sample speaks for the `covered_ms` before it. The rest of a gap is unmeasured."""
         if not node.gpus:
             # It may yet turn out to be a known node under a new name, whose cursor must then stand.
@@ -72,13 +70,13 @@ class Ledger(Columns):
         if cursor_ms < time_ms - covered_ms:
             self._book_gap(node, cursor_ms, time_ms - covered_ms)
             cursor_ms = time_ms - covered_ms
-        pct, watts = values[layout.shape.utilization], values[layout.shape.power]
+        metrics = layout.shape.metrics
         start_ms = cursor_ms - cursor_ms % SLICE_MS
         if cursor_ms < time_ms <= start_ms + SLICE_MS:
-            self._tally.add((start_ms, SLICE_MS), known[1], cursor_ms, time_ms, pct, watts)
+            self._tally.add((start_ms, SLICE_MS), known[1], cursor_ms, time_ms, metrics, values)
             return
         for start_ms, from_ms, to_ms in _cut(cursor_ms, time_ms, SLICE_MS):
-            self._tally.add((start_ms, SLICE_MS), known[1], from_ms, to_ms, pct, watts)
+            self._tally.add((start_ms, SLICE_MS), known[1], from_ms, to_ms, metrics, values)
 
     def _note_holdings(self, node: Node, at_ms: int) -> None:
         home = node.home
@@ -146,7 +144,7 @@ def _add_unmeasured(tally: Tally, splits: list[Split], from_ms: int, to_ms: int)
         # A whole hour of it is even throughout, so it needs no slices.
         step_ms = HOUR_MS if last_ms - first_ms == HOUR_MS else SLICE_MS
         for start_ms, begin_ms, end_ms in _cut(first_ms, last_ms, step_ms):
-            tally.add((start_ms, step_ms), bookings, begin_ms, end_ms, [], [])
+            tally.add((start_ms, step_ms), bookings, begin_ms, end_ms, (), b"")
 
 
 def _split(gpu: Gpu, home: Home) -> Split:

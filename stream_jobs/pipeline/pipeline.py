@@ -189,8 +189,8 @@ class Pipeline:
 
     def _evaluate(self, end_ms: int, refresh: bool) -> None:
         clock, placement = self._clock, self._fleet.placement
-        readings = reduce(self._staging.take(end_ms), placement.since_ms)
         site, length_s = self._around.refresh(), self._settings.window_s
+        readings = reduce(self._staging.take(end_ms), placement.since_ms, site.model_limit_w)
         window = Window(end_ms, clock.judged_until_ms, length_s, readings, placement, site, self._history)
         self._history.add(window)
         self.baselines.peaks.learn(window)

@@ -9,7 +9,8 @@ import numpy as np
 
 from detectors.columns import Floats, Ints
 from detectors.window import Readings
-from schemas.events import METRIC_FLOORS, METRIC_LIMITS, METRICS
+from schemas.cross_check import cross_check
+from schemas.events import METRICS
 from stream_jobs.pipeline.staging import Rows
 
 # From here on a GPU is expected to run at its working clock.
@@ -39,6 +40,7 @@ _STATES = (
     *("remap_pending", "remap_failed"),
 )
 _HIGHEST = {
+    "highest_utilization_pct": "utilization_pct",
     "memory_peak_mib": "memory_used_mib",
     "highest_power_w": "power_w",
     "highest_clock_mhz": "sm_clock_mhz",
@@ -57,8 +59,6 @@ class _Plan:
 
     def __init__(self, metrics: tuple[str, ...]) -> None:
         self._metrics = metrics
-        self._floors = np.array([METRIC_FLOORS.get(name, 0) for name in metrics], float)[:, None, None]
-        self._limits = np.array([METRIC_LIMITS[name] for name in metrics], float)[:, None, None]
         self.bits = np.array([1 << METRICS.index(name) for name in metrics], np.int64)
         # The readings, in the order in which `read` gives them.
         self.names = ["metric_bits"]
@@ -66,7 +66,9 @@ class _Plan:
         self._knows_busy = "utilization_pct" in metrics
         self._knows_reasons = self._knows_busy and "clock_reasons" in metrics
         self._busy_means = self._want(_BUSY_MEANS if self._knows_busy else {})
-        self.names += ["busy_share"] * self._knows_busy + list(_REASON_MASKS) * self._knows_reasons
+        self.names += ["busy_share", "unmeasured_work_share"] * self._knows_busy + list(
+            _REASON_MASKS
+        ) * self._knows_reasons
 
     def _want(self, sources: dict[str, str]) -> Ints:
         """Adds the readings that have a source, and returns where those are."""
@@ -74,9 +76,9 @@ class _Plan:
         self.names += found
         return np.array([self._metrics.index(source) for source in found.values()], np.intp)
 
-    def read(self, cells: Floats) -> Floats:
+    def read(self, cells: Floats, model_limit_w: Floats) -> Floats:
         """From cells by metric, sample and GPU to a row for each of `names`."""
-        np.putmask(cells, (cells < self._floors) | (cells > self._limits), np.nan)
+        works_unmeasured = cross_check(self._metrics, cells, model_limit_w)
         bits = self.bits @ ~np.logical_and.reduce(np.isnan(cells), axis=1)
         averaged = [cells[self._means]]
         if self._knows_busy:
@@ -85,6 +87,7 @@ class _Plan:
             busy = np.where(is_busy, 1.0, np.nan)
             # Adding zero times a reading keeps a missing one missing.
             averaged += [cells[self._busy_means] * busy, (is_busy + 0 * utilization_pct)[None]]
+            averaged.append(works_unmeasured[None])
             if self._knows_reasons:
                 reasons = cells[self._metrics.index("clock_reasons")]
                 averaged.append((np.fmax(reasons, 0).astype(np.int64) & _MASKS != 0) * (busy + 0 * reasons))
@@ -114,7 +117,7 @@ def _blocks(slots: Ints, capacity: int) -> Iterator[tuple[Ints, Ints]]:
             yield alike[start : start + size], firsts[alike[start : start + size]] + steps
 
 
-def reduce(rows: Rows, since_ms: Ints) -> Readings:
+def reduce(rows: Rows, since_ms: Ints, model_limit_w: Floats) -> Readings:
     """Rows from before a GPU's present holder took it describe another job, and are left out."""
     plan, capacity = _plan(rows.metrics), len(since_ms)
     order = np.lexsort((rows.time_ms, rows.slots))
@@ -125,7 +128,8 @@ def reduce(rows: Rows, since_ms: Ints) -> Readings:
     for gpus, places in _blocks(slots, capacity):
         own = order[places]
         table[1, gpus] = rows.time_ms[own[0]]
-        table[2:, gpus] = read = plan.read(np.ascontiguousarray(rows.values[own].transpose(2, 0, 1)))
+        cells = np.ascontiguousarray(rows.values[own].transpose(2, 0, 1))
+        table[2:, gpus] = read = plan.read(cells, model_limit_w[gpus])
         seen_bits |= np.bitwise_or.reduce(read[0].astype(np.int64))
     table.flags.writeable = False
     readings = dict.fromkeys(_READINGS, table[0])

@@ -9,6 +9,7 @@ from detectors.slots import Slots
 from detectors.window import Site
 from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, ClusterNode
 from schemas.events import MAX_GPUS_PER_NODE, Samples
+from schemas.gpu_models import power_limit_w
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.fleet import Fleet, Gpu, Node
 
@@ -74,6 +75,7 @@ class Surroundings:
         self._nodes[number] = node
         site.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
         site.model_limit_c[slots] = [models.limit_c(gpu.model) for gpu in gpus]
+        site.model_limit_w[slots] = [power_limit_w(gpu.model) for gpu in gpus]
         site.model_memory_mib[slots] = [
             gpu.info.memory_total_mib or models.memory_mib(gpu.model) for gpu in gpus
         ]

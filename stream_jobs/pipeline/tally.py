@@ -7,15 +7,16 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
-from math import nan
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detectors.columns import Floats
 from schemas.clock import HOUR_MS, MINUTE_MS
-from schemas.events import IDLE_UTILIZATION_PCT, METRIC_LIMITS
+from schemas.cross_check import WITNESSES, believable_power_w, cross_check
+from schemas.events import IDLE_UTILIZATION_PCT
+from schemas.gpu_models import power_limit_w
 from schemas.ledger import LEDGER_STATES, Account, Amounts, LedgerDelta, LedgerState
 
 UNKNOWN, FREE, HELD, BROKEN = range(4)
@@ -27,7 +28,8 @@ _STATES: list[list[LedgerState]] = [
     ["unavailable", "unavailable", "busy"],
 ]
 _STATE_NUMBERS = np.array([[LEDGER_STATES.index(state) for state in row] for row in _STATES])
-_MAX_PENDING_MESSAGES = 20_000
+_MAX_PENDING_MESSAGES = 4000
+_NO_VALUE = np.float64(np.nan).tobytes()
 _MAX_PERIODS_AS_ARRAYS = 8
 _MAX_PARTS_AT_ONCE = 1_000_000
 
@@ -46,12 +48,11 @@ class Split(NamedTuple):
 
 
 class _Pending:
-    """One period's samples: each GPU's booking, as int64, and readings; each message's time and size."""
+    """Each GPU's booking, as int64, and its values, as float64; each message's time and size."""
 
     def __init__(self) -> None:
         self.bookings = bytearray()
-        self.readings_pct = array("d")
-        self.readings_w = array("d")
+        self.values = bytearray()
         self.messages: list[tuple[int, int, int]] = []
 
 
@@ -59,7 +60,7 @@ class Tally:
     """A booking is a split's first cell times four, plus the GPU's standing."""
 
     def __init__(self) -> None:
-        self._pending: dict[Period, _Pending] = defaultdict(_Pending)
+        self._pending: dict[tuple[Period, tuple[str, ...]], _Pending] = defaultdict(_Pending)
         self._pending_messages = 0
         # Time, energy and use, by cell and state.
         self._sums: dict[Period, Floats] = {}
@@ -74,6 +75,7 @@ class Tally:
         self._edges = array("d")
         # At a split's first cell, how many cells get some of its time.
         self._widths = array("q")
+        self._model_limits_w = array("d")
         self.booking(Split(Account("")), UNKNOWN)
 
     def booking(self, split: Split, standing: int) -> int:
@@ -84,33 +86,38 @@ class Tally:
             self._cells += [(split, place) for place in range(len(edges))]
             self._edges.extend(edges)
             self._widths.extend([edges.index(1.0) + 1] * len(edges))
+            self._model_limits_w.extend([power_limit_w(split.pool.model)] * len(edges))
         return first * 4 + standing
 
     def add(
-        self, period: Period, bookings: bytes, from_ms: int, to_ms: int, pct: list[Any], watts: list[Any]
+        self,
+        period: Period,
+        bookings: bytes,
+        from_ms: int,
+        to_ms: int,
+        metrics: tuple[str, ...],
+        values: bytes,
     ) -> None:
-        pending, size = self._pending[period], len(bookings) // 8
+        """The GPUs that `values` leaves out come last in `bookings`."""
+        pending, size = self._pending[period, metrics], len(bookings) // 8
         pending.bookings += bookings
-        for readings, values in ((pending.readings_pct, pct), (pending.readings_w, watts)):
-            if len(values) < size:
-                values = values + [nan] * (size - len(values))
-            try:
-                readings.fromlist(values)
-            except TypeError:
-                readings.extend(nan if each is None else each for each in values)
+        pending.values += values
+        if absent := size * len(metrics) - len(values) // 8:
+            pending.values += _NO_VALUE * absent
         pending.messages.append((from_ms, to_ms, size))
         self._pending_messages += 1
         if self._pending_messages >= _MAX_PENDING_MESSAGES:
             self._sum_pending()
 
     def _sum_pending(self) -> None:
-        for period, pending in self._pending.items():
+        for (period, metrics), pending in self._pending.items():
             booking = np.frombuffer(pending.bookings, np.int64)
-            pct, watts = np.frombuffer(pending.readings_pct), np.frombuffer(pending.readings_w)
-            valid = (pct >= 0) & (pct <= METRIC_LIMITS["utilization_pct"])
+            values = np.frombuffer(pending.values).reshape(len(booking), len(metrics))
+            pct, watts = _load_and_power(metrics, values, np.array(self._model_limits_w)[booking >> 2])
+            valid = ~np.isnan(pct)
             states = _STATE_NUMBERS[booking & 3, valid * (1 + (pct > IDLE_UTILIZATION_PCT))]
             permille = np.rint(np.where(valid, pct, 0) * 10)
-            watts = np.rint(np.where((watts > 0) & (watts <= METRIC_LIMITS["power_w"]), watts, 0))
+            watts = np.rint(np.nan_to_num(watts))
             from_ms, to_ms, sizes = np.array(pending.messages).T
 
             sums = np.zeros((3, len(self._cells) * len(LEDGER_STATES)))
@@ -174,3 +181,19 @@ class Tally:
         used, which = np.unique(bookings >> 2, return_inverse=True)
         renumbered = np.array([self.booking(cells[first][0], 0) for first in used.tolist()], np.int64)
         return renumbered[which] + (bookings & 3)
+
+
+def _load_and_power(metrics: tuple[str, ...], values: Floats, model_limit_w: Floats) -> tuple[Floats, Floats]:
+    """Each sample's utilisation and power, as far as they can be believed.
+
+    Work that no reading measures is taken to use as much of the GPU as it draws of its limit.
+    """
+    names = tuple(name for name in WITNESSES if name in metrics)
+    cells = values.T[[metrics.index(name) for name in names]]
+    works_unmeasured = cross_check(names, cells, model_limit_w)
+    read, missing = dict(zip(names, cells, strict=True)), np.full(len(values), np.nan)
+    limit_w = read.get("power_limit_w", missing)
+    limit_w = np.where(np.isnan(limit_w), model_limit_w, limit_w)
+    power_w = believable_power_w(read.get("power_w", missing), limit_w)
+    estimate_pct = np.minimum(100 * power_w / limit_w, 100)
+    return np.where(works_unmeasured, estimate_pct, read.get("utilization_pct", missing)), power_w

@@ -1,0 +1,121 @@
+"""Sets aside a reading that is impossible, or that the rest of its sample contradicts.
+
+Counters die and latch. Utilisation stays at 100% after a crash, or at 0 under some drivers, and DCGM's
+profiling counters fall to 0 after an Xid 31. Every rule here reads one sample alone, so the ledger, the
+detectors and the file readers come to the same answer however they batch their samples.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.events import EMPTY_MIB, IDLE_UTILIZATION_PCT, METRIC_FLOORS, METRIC_LIMITS
+from schemas.gpu_models import most_idle_power_w
+
+Floats = NDArray[np.floating[Any]]
+Bools = NDArray[np.bool_]
+
+_PROFILING = ("engine_activity_pct", "sm_activity_pct", "tensor_activity_pct", "dram_activity_pct")
+# All that decides a sample's utilisation.
+WITNESSES = (
+    *("utilization_pct", "process_utilization_pct", "engine_activity_pct", "sm_activity_pct"),
+    *("memory_activity_pct", "memory_used_mib", "power_w", "power_limit_w", "temperature_c", "sm_clock_mhz"),
+)
+
+# Healthy cards overshoot their limit by up to a quarter, for single readings.
+IMPOSSIBLE_POWER = 1.5
+# Shares of the limit. An idle H100 that holds a model stays under the first. No card that only idles or
+# spins in a collective reaches the second.
+_LOW_POWER, WORKING_POWER = 0.25, 0.7
+# Even a liquid-cooled GPU is warmer than this under load.
+_WARM_C = 45
+# A kernel on a single SM of the largest GPU still reads 0.6%.
+_NO_ACTIVITY_PCT = 0.1
+_CLEAR_ACTIVITY_PCT, _BUSY_PCT = 10, 50
+_PARKED_CLOCK_MHZ = 350
+_MISSING: Any = np.float64(np.nan)
+
+
+@lru_cache(maxsize=256)
+def _ranges(metrics: tuple[str, ...], dimensions: int) -> tuple[Floats, Floats]:
+    shape = (-1,) + (1,) * (dimensions - 1)
+    floors = np.array([METRIC_FLOORS.get(name, 0) for name in metrics], float)
+    return floors.reshape(shape), np.array([METRIC_LIMITS[name] for name in metrics], float).reshape(shape)
+
+
+def cross_check(metrics: tuple[str, ...], cells: Floats, model_limit_w: Floats | float) -> Bools:
+    """Corrects `cells`, which has a row for each metric, in place. What can't be believed becomes NaN.
+
+    Utilisation takes the value of a reading that means the same, where one is borne out. Returns the samples
+    in which the GPU plainly works, though no reading says how much.
+    """
+    floors, limits = _ranges(metrics, cells.ndim)
+    np.putmask(cells, (cells < floors) | (cells > limits), np.nan)
+    if "utilization_pct" not in metrics:
+        return np.zeros(cells.shape[1:], bool)
+    read: dict[str, Floats] = defaultdict(lambda: _MISSING, zip(metrics, cells, strict=True))
+    utilization_pct = read["utilization_pct"]
+    limit_w = np.where(np.isnan(read["power_limit_w"]), model_limit_w, read["power_limit_w"])
+    power_w = believable_power_w(read["power_w"], limit_w)
+    reads_idle, reads_busy = utilization_pct <= IDLE_UTILIZATION_PCT, utilization_pct >= _BUSY_PCT
+
+    if np.count_nonzero(reads_busy):
+        np.putmask(utilization_pct, reads_busy & _is_at_rest(read, power_w, limit_w), 0)
+    if np.count_nonzero(reads_idle):
+        _correct_idle(read, reads_idle, power_w, limit_w)
+    works_unmeasured: Bools = reads_idle & np.isnan(utilization_pct)
+    works = (utilization_pct > IDLE_UTILIZATION_PCT) | works_unmeasured
+    if np.count_nonzero(dead := works & (_least_profiled_pct(read) < _NO_ACTIVITY_PCT)):
+        for name in set(_PROFILING).intersection(metrics):
+            np.putmask(read[name], dead & (read[name] < _NO_ACTIVITY_PCT), np.nan)
+    if "memory_used_mib" in metrics:
+        empty = read["memory_used_mib"] < EMPTY_MIB
+        np.putmask(read["memory_used_mib"], empty & (utilization_pct >= _BUSY_PCT), np.nan)
+    return works_unmeasured
+
+
+def believable_power_w(power_w: Floats, limit_w: Floats) -> Floats:
+    return np.where((power_w <= 0) | (power_w > IMPOSSIBLE_POWER * limit_w), np.nan, power_w)
+
+
+def _least_profiled_pct(read: dict[str, Floats]) -> Floats:
+    least: Floats = np.fmin(read["engine_activity_pct"], read["sm_activity_pct"])
+    return least
+
+
+def _other_utilization_pct(read: dict[str, Floats]) -> Floats:
+    profiled_pct = np.fmax(read["engine_activity_pct"], read["sm_activity_pct"])
+    highest: Floats = np.fmax(profiled_pct, read["process_utilization_pct"])
+    return highest
+
+
+def _is_at_rest(read: dict[str, Floats], power_w: Floats, limit_w: Floats) -> Bools:
+    """Whether two other readings say that no kernel runs, and none says that one does."""
+    memory_pct, other_pct = read["memory_activity_pct"], _other_utilization_pct(read)
+    raised_w = most_idle_power_w(limit_w)
+    low, still = power_w < _LOW_POWER * limit_w, memory_pct < _NO_ACTIVITY_PCT
+    says_rest = (
+        ((other_pct < _NO_ACTIVITY_PCT) & (low | still))
+        | ((read["memory_used_mib"] < EMPTY_MIB) & (power_w < raised_w))
+        | ((read["sm_clock_mhz"] <= _PARKED_CLOCK_MHZ) & low & still)
+    )
+    says_work = (memory_pct > IDLE_UTILIZATION_PCT) | (other_pct >= _NO_ACTIVITY_PCT) | (power_w >= raised_w)
+    return says_rest & ~says_work
+
+
+def _correct_idle(read: dict[str, Floats], reads_idle: Bools, power_w: Floats, limit_w: Floats) -> None:
+    # Profiling counters are means over half a minute, so in bursty work they differ from a true 0 as well.
+    # Power and memory activity are of the same moment as utilisation, and so they settle it.
+    raised = power_w >= most_idle_power_w(limit_w)
+    traffic, other_pct = read["memory_activity_pct"] >= _CLEAR_ACTIVITY_PCT, _other_utilization_pct(read)
+    outvoted = (other_pct >= _CLEAR_ACTIVITY_PCT) & (raised | traffic)
+    outvoted |= (other_pct >= _BUSY_PCT) & np.isnan(power_w + limit_w)
+    doubted = (raised & traffic) | ((power_w >= WORKING_POWER * limit_w) & ~(read["temperature_c"] < _WARM_C))
+    np.copyto(
+        read["utilization_pct"],
+        np.where(outvoted, other_pct, np.nan),
+        where=reads_idle & (outvoted | doubted),
+    )
