@@ -20,6 +20,7 @@ from detectors.workload.baseline_shift import BaselineShift
 from detectors.workload.crash_loop import CrashLoop
 from detectors.workload.hang import Hang
 from detectors.workload.idle_holding import IdleHolding
+from detectors.workload.idle_spells import IdleSpells
 from detectors.workload.imbalance import Imbalance
 from detectors.workload.memory_leak import MemoryLeak
 from detectors.workload.memory_left_behind import MemoryLeftBehind
@@ -55,7 +56,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     Hotspot,
     QueueStalled,
 )
-STAGES: tuple[type[Stage[Any]], ...] = (Barriers, MemoryTrend)
+STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdleSpells, MemoryTrend)
 
 # The detector that declares each kind.
 BY_KIND = {each.kind: each for each in DETECTORS if not each.other_name}

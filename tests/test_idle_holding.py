@@ -13,13 +13,33 @@ def test_info_at_ten_minutes_and_a_warning_at_thirty(every_s):
     assert sum(incident.lost_gpu_hours.values()) == pytest.approx(2, rel=0.1)
 
 
-@pytest.mark.parametrize(("every_s", "blip_every"), [(1, 1), (10, 1), (30, 3), (60, 10)])
-def test_a_heartbeat_does_not_restart_the_wait(every_s, blip_every):
-    scenario = Scenario(45, 1, every_s).set(**IDLE)
-    for minute in range(blip_every, 45, blip_every):
-        scenario.set(minute, minute + 0.02, utilization_pct=100)
-    (incident,) = scenario.incidents()
+def with_blips(minutes, every_s, blip_every, blip_pct):
+    scenario = Scenario(minutes, 1, every_s).set(**IDLE)
+    for minute in range(blip_every, minutes, blip_every):
+        scenario.set(minute, minute + 0.01, utilization_pct=blip_pct)
+    return scenario
+
+
+@pytest.mark.parametrize("heartbeat", [(1, 1, 100), (10, 10, 100), (30, 4, 15), (60, 12, 20)], ids=str)
+def test_a_heartbeat_does_not_restart_the_wait(heartbeat):
+    (incident,) = with_blips(45, *heartbeat).incidents()
     assert minute_of(incident.alerted_at) == pytest.approx(30.5, abs=1)
+
+
+@pytest.mark.parametrize(
+    "bursts", [(10, 1, 100), (10, 5, 100), (15, 1, 14), (30, 3, 100), (60, 10, 100)], ids=str
+)
+def test_bursts_with_a_mean_above_two_percent_are_low_use_and_never_idleness(bursts):
+    every_s, blip_every, blip_pct = bursts
+    incidents = with_blips(150, *bursts).incidents()
+    (low,) = [each for each in incidents if each.kind == "underutilized"]
+    assert not [each for each in incidents if each.alerted_at]
+    assert low.facts["utilization_pct"] == pytest.approx(blip_pct * every_s / (60 * blip_every), rel=0.15)
+
+
+def test_a_burst_early_in_a_spell_delays_the_warning_until_half_an_hour_has_a_mean_of_two_percent():
+    (incident,) = Scenario(60, 1).set(**IDLE).set(5, 5.8, utilization_pct=100).incidents()
+    assert minute_of(incident.alerted_at) == pytest.approx(36, abs=0.6)
 
 
 def test_regular_turns_of_two_samples_are_work():

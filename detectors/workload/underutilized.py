@@ -22,13 +22,15 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
+from detectors.workload.idle_spells import IdleSpells
 from detectors.workload.ranks import Barriers
+from schemas.gpu_models import has_mig
 from schemas.text import duration
 
 _MEMORY_S = 300
-# A shorter burst is a heartbeat, and a longer rest is idleness: both are idle-holding's to report.
-_WORK_WINDOWS, _REST_S = 3, 600
-_RECOVERED = 1.2
+# A shorter rest is a part of the work. A longer one is idle-holding's to report, unless work follows soon.
+_REST_S, _STOPPED_S = 600, 1800
+_RECOVERED, _ALIKE_PCT = 1.2, 3
 
 
 class UnderutilizedSettings(DetectorSettings, frozen=True):
@@ -53,54 +55,66 @@ class Underutilized(WindowDetector):
     info_can_be_raised = True
 
     load_pct = Column(np.float32)
-    streak_windows = Column(np.int32)
-    rested_s = Column(np.float32, np.inf)
+    has_worked = Column(np.bool_)
     seen_s = Column(np.float32)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
         # Utilisation reads 100% while any kernel runs, however little of the GPU it fills.
-        load_pct = np.where(now.sm_activity_pct > 0, now.sm_activity_pct, now.utilization_pct)
+        load_pct = np.where(np.isnan(now.sm_activity_pct), now.utilization_pct, now.sm_activity_pct)
         judged = (placed.run >= 0) & ~np.isnan(now.utilization_pct) & ~window.of(Barriers).waiting
         covered_s = np.where(judged, now.covered_s, 0)
         self.seen_s[:] = np.minimum(self.seen_s + covered_s, _MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.seen_s, 1e-3), 1)
         self.load_pct[:] += weight * np.where(np.isnan(load_pct), 0, load_pct - self.load_pct)
-        self.streak_windows[:] = np.where(now.idle, 0, self.streak_windows + now.working)
-        self.rested_s[:] = np.where(self.streak_windows >= _WORK_WINDOWS, 0, self.rested_s + covered_s)
+        spells = window.of(IdleSpells)
+        self.has_worked[:] = spells.working | (self.has_worked & (spells.spell_s < _STOPPED_S))
+        at_work = self.has_worked & ~(spells.idle & (spells.spell_s >= _REST_S))
 
         # Whoever holds a seventh of a GPU can't be asked to use more than that.
-        below_pct, at_work = tuned.below_pct * placed.held_share, self.rested_s < _REST_S
+        below_pct = tuned.below_pct * placed.held_share
         if self.is_quiet(low := judged & at_work & (self.load_pct < below_pct)):
             return None
         return Verdicts(
             verdict_levels(
                 low,
                 INFO,
-                judged & (~at_work | (self.load_pct >= _RECOVERED * below_pct)),
+                judged & (~self.has_worked | (self.load_pct >= _RECOVERED * below_pct)),
             ),
             now.covered_s,
             HoldPolicy(tuned.hold_s, tuned.clear_s),
             partial(self._explain, window, tuned),
             np.maximum(placed.held_share - self.load_pct / 100, 0),
+            figures={"utilization_pct": now.utilization_pct, "sm_activity_pct": now.sm_activity_pct},
         )
 
     def _explain(self, window: Window, tuned: Tuned, case: Case) -> Explanation:
         now, history = window.readings, window.history
-        load_pct = float(self.load_pct[case.slots].mean())
-        by_sm = bool((now.sm_activity_pct[case.slots] > 0).all())
+        slot, _ = case.worst(case.each_lasted_s)
+        by_sm = not np.isnan(case.mean("sm_activity_pct", slot))
+        figure = "sm_activity_pct" if by_sm else "utilization_pct"
+        means_pct = case.means(figure)
+        case, others = case.split(slot, np.abs(means_pct - means_pct[slot]) <= _ALIKE_PCT)
+        load_pct = case.mean(figure)
         name, ring = (
             ("SM activity", history.sm_activity_pct) if by_sm else ("utilisation", history.utilization_pct)
         )
         memory_gib = now.memory_peak_mib[case.slots].max() / 1024
-        memory = "" if np.isnan(memory_gib) else f", in {memory_gib:.1f} GiB"
+        memory = (
+            ""
+            if np.isnan(memory_gib)
+            else f", and now {case.verb('has', 'have up to')} {memory_gib:.1f} GiB in use"
+        )
+        cause = (
+            "too few requests" if window.placement.serving[slot] else "a slow data loader or a small batch"
+        )
+        smaller = "a MIG slice, a shared GPU" if has_mig(self.cluster.gpu(slot).model) else "a shared GPU"
         return Explanation(
             summary=f"{case.names} {case.verb('has', 'have')} averaged {load_pct:.0f}% {name} for "
-            f"{duration(case.held_s)} under {case.job}{memory}.",
-            action="Look for a slow data loader or a small batch; if this is all that the job needs, "
-            "give it a MIG slice, a shared GPU or a smaller model of card.",
+            f"{duration(case.lasted_s)} under {case.job}{memory}{case.also('low', others)}.",
+            action=f"Look for {cause}; if this is all that it needs, give it {smaller} or a smaller card.",
             blame="application",
             reference=f"{tuned.below_pct[case.slots[0]]:.0f}% of what it holds",
-            facts={"sm_activity_pct" if by_sm else "utilization_pct": load_pct},
+            facts={figure: load_pct},
             evidence=[window.series(name[0].upper() + name[1:], "%", ring, case.slots)],
         )
