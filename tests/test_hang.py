@@ -55,13 +55,80 @@ def test_a_rank_that_has_exited_is_the_culprit():
     assert Scenario(20).set(10, **WAITING).held_by(None, 10, gpus=[3]).alerts() == [("hang", [3])]
 
 
+def saving(scenario, start, stop, share):
+    """Rank 0 copies its weights out in a share of the samples, while the others wait."""
+    scenario.set(start, stop, **WAITING).set(start, stop, [0], **IDLE)
+    blips = lambda m: 9 * (scenario.random.random(len(m)) < share)  # noqa: E731
+    return scenario.set(start, stop, [0], utilization_pct=blips)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_checkpoint_is_no_hang_while_the_saving_rank_stirs(seed):
+    assert saving(Scenario(40, 2, seed=seed), 10, 24, 0.18).alerts() == []
+
+
+def test_a_hang_in_a_checkpoint_is_found_once_the_saving_rank_has_gone_still():
+    (hang,) = saving(Scenario(30), 10, 14, 0.3).set(14, **WAITING).set(14, gpus=[0], **IDLE).of_kind("hang")
+    assert (hang.severity, minute_of(hang.alerted_at)) == ("critical", pytest.approx(22.5, abs=1))
+
+
+def test_an_hour_of_waiting_for_a_rank_that_stirs_is_a_warning_that_does_not_say_to_restart():
+    (hang,) = saving(Scenario(80, every_s=15), 10, 81, 0.3).of_kind("hang")
+    assert (hang.severity, minute_of(hang.alerted_at)) == ("warning", pytest.approx(70, abs=1))
+    assert "restart" not in hang.action
+
+
+@pytest.mark.parametrize(("working_pct", "working_w"), [(100, 190), (60, 160)])
+def test_memory_traffic_that_stops_is_a_hang_however_little_the_power_falls(working_pct, working_w):
+    scenario = Scenario(20).set(utilization_pct=working_pct, power_w=working_w, memory_activity_pct=7)
+    scenario.set(power_limit_w=370).set(10, utilization_pct=100, power_w=169, memory_activity_pct=0)
+    (hang,) = scenario.incidents()
+    assert (hang.kind, minute_of(hang.alerted_at)) == ("hang", pytest.approx(15, abs=0.6))
+    assert "no memory traffic" in hang.summary
+
+
+def at_start(gpus, memory_mib):
+    return Scenario(20, gpus).set(**WAITING, memory_activity_pct=0, memory_used_mib=memory_mib)
+
+
+@pytest.mark.parametrize("memory_mib", [470, 14_000])
+def test_ranks_that_never_get_to_work_are_found_before_nccl_gives_up(memory_mib):
+    (hang,) = at_start(2, memory_mib).incidents()
+    assert (hang.kind, minute_of(hang.alerted_at) < 10, "checkpoint" in hang.action) == ("hang", True, False)
+
+
+def test_one_gpu_that_spins_while_the_others_of_its_process_idle_is_the_culprit():
+    assert at_start(8, 480).set(gpus=range(7), **IDLE).alerts() == [("hang", [7])]
+
+
+def test_a_lone_small_kernel_is_no_hang_though_its_job_was_given_more_gpus():
+    assert at_start(1, 480).of_kind("hang") == []
+    assert at_start(4, 480).set(gpus=[1, 2, 3], **IDLE, memory_used_mib=0).of_kind("hang") == []
+
+
+def test_a_server_is_not_told_of_checkpoints():
+    (hang,) = Scenario(20, workload_class="inference").set(10, **WAITING).incidents()
+    assert hang.action.endswith("then restart the server.")
+
+
 LOOK_ALIKES = {
+    "rank 0 evaluates for a quarter of an hour": lambda s: s.set(10, 25, **WAITING).set(
+        10, 25, [0], **TRAINING
+    ),
+    "ranks that wait while they load": lambda s: s.set(
+        **WAITING, memory_activity_pct=0, memory_used_mib=lambda m: 500 + 1_000 * m
+    ),
+    "a memory counter that dies at work": lambda s: s.set(power_w=400, memory_activity_pct=40).set(
+        10, memory_activity_pct=0
+    ),
+    "a lighter phase with a memory counter that never moved": lambda s: s.set(
+        power_w=80, memory_activity_pct=0, memory_used_mib=np.nan
+    ).set(10, power_w=45),
     "pauses of three minutes": lambda s: s.checkpoints(6, 3),
     "a small kernel": lambda s: s.set(utilization_pct=100, power_w=58, memory_activity_pct=0),
     "memory-bound decoding": lambda s: s.set(10, utilization_pct=100, power_w=210, memory_activity_pct=60),
     "a communication benchmark": lambda s: s.set(10, **WAITING, nvlink_mib_s=150_000),
     "a throttled job": lambda s: s.set(10, power_w=200, sm_clock_mhz=500),
-    "rank 0 evaluates for eight minutes": lambda s: s.set(10, 18, **WAITING).set(10, 18, [0], **TRAINING),
     "a lighter phase": lambda s: s.set(10, utilization_pct=100, power_w=lambda m: 240 + 35 * np.sin(7 * m)),
     "barriers between idle spells": lambda s: s.set(5, **IDLE).set(
         5, utilization_pct=lambda m: 100 * (m % 3 < 1)

@@ -1,7 +1,8 @@
 """Utilisation reads 100% while power and memory traffic say that nothing runs.
 
-Ranks that wait for a checkpoint look exactly the same, and only time tells the two apart. So each
-workload's longest pause that ended in work is learned, and a hang has to outlast it.
+Ranks that wait for a checkpoint look the same. The rank that saves it shows a little activity now and then,
+and each sign of that starts the wait anew. Samples can miss those signs, so each workload's longest pause
+that ended in work is learned too, and a hang has to outlast it.
 """
 
 from functools import partial
@@ -23,6 +24,7 @@ from detectors.settings import DetectorSettings, Ratio, Seconds
 from detectors.verdicts import (
     CRITICAL,
     RESTARTS_WAIT,
+    WARNING,
     Case,
     HoldPolicy,
     Verdicts,
@@ -36,13 +38,15 @@ from schemas.text import counted, duration
 
 # Each shorter pause takes this much off the longest, so that one freak stall is forgotten in time.
 _PAUSE_FADE = 0.01
+# Real checkpoints took up to 15 minutes. A run that has waited for an hour is stuck, though a rank stirs.
+_LONGEST_CHECKPOINT_S = 3600
 _MISSED_SAMPLES, _SET_OFF_WITHIN_S = 3, 600
 # By default a silent node or a lost GPU has its own alert within this.
 _TOLD_AS_SILENT_S = 270
 
 
 class HangSettings(DetectorSettings, frozen=True):
-    # PyTorch aborts a stuck collective at ten minutes, and checkpoints take up to three.
+    # PyTorch aborts a stuck collective at ten minutes, and a saving rank is still for a little over three.
     hold_s: Seconds = 270
     """The shortest hang."""
     pause_margin: Ratio = 1.3
@@ -68,6 +72,9 @@ class Hang(WindowDetector):
     paused_s = Column(np.float32)
     # A pause whose end shared the last window with what came next, so that it showed neither.
     ending_s = Column(np.float32)
+    # How far into the pause a rank last stirred, and in how many windows one has.
+    stirred_s = Column(np.float32)
+    stirrings = Column(np.int32)
     hung = Column(np.bool_)
     unread_s = Column(np.float32)
 
@@ -86,9 +93,14 @@ class Hang(WindowDetector):
 
         covered_s = group_highest(now.covered_s, runs)
         longest_s = baselines.usual(Usual.longest_pause_s, window.placement.baseline, after_s=1)
-        # A rank that still works is more likely finishing something, and so is a run that hasn't begun.
-        patience = np.where((working > 0) | ~ranks.has_worked, 2, 1)
-        hold_s = np.fmax(patience * tuned.hold_s, tuned.pause_margin * longest_s + window.length_s)
+        stirs = paused & (group_count(ranks.stirring, runs) > 0)
+        self.stirrings[:] = np.where(over, 0, self.stirrings + stirs)
+        self.stirred_s[:] = np.where(stirs, self.paused_s + covered_s, np.where(over, 0, self.stirred_s))
+        # A rank that works or keeps stirring may be finishing something, as may a run that is starting.
+        patience = np.where((working > 0) | (self.stirrings > 1) | ~ranks.has_worked, 2, 1)
+        needed_s = self.stirred_s + patience * tuned.hold_s
+        hold_s = np.minimum(needed_s, np.maximum(_LONGEST_CHECKPOINT_S, patience * tuned.hold_s))
+        hold_s = np.fmax(hold_s, tuned.pause_margin * longest_s + window.length_s)
         # A node can die in a checkpoint. Its own alert is the one to page, so that has to come first.
         just_gone = group_count(self._gone(window) & (self.unread_s <= _TOLD_AS_SILENT_S), runs) > 0
         hold_s = np.where(just_gone, np.fmax(hold_s, self.paused_s + 2 * covered_s), hold_s)
@@ -99,12 +111,14 @@ class Hang(WindowDetector):
         self.hung[:] = (self.hung | (self.paused_s >= hold_s)) & ~resumed
         # Ranks that all stop end a pause. They don't end a hang, for the job is no more at work than it was.
         rested = (reporting > 0) & all_stopped & ~self.hung
+        may_go_on = (self.stirrings > 1) & (self.paused_s < needed_s)
         return Verdicts(
-            verdict_levels(paused, CRITICAL, resumed | rested),
+            verdict_levels(paused, np.where(may_go_on, WARNING, CRITICAL), resumed | rested),
             covered_s,
             HoldPolicy(hold_s, tuned.clear_s, RESTARTS_WAIT, critical_after_s=0, needs_samples=True),
-            partial(self._explain, window, ranks, longest_s),
+            partial(self._explain, window, ranks, longest_s, may_go_on),
             window.placement.held_share,
+            figures={"power_w": np.where(ranks.spinning, now.power_w, np.nan)},
         )
 
     def _learn_pause(self, window: Window, tuned: Tuned, baselines: Baselines, resumed: Bools) -> None:
@@ -134,26 +148,27 @@ class Hang(WindowDetector):
             ),
             (members[ranks.working[members]], "alone at work", trace),
             (members[ranks.stopped[members]], "idle instead", trace),
+            (members[ranks.spinning[members]], "alone in that, for the others are idle", trace),
         ):
             if 0 < len(odd) <= max(len(members) / 2, len(case.leavers)):
                 return odd, state, advice
         where = "of each rank, and compare them" if len(members) > 1 else f"on {case.node}"
         return members[:0], "", f"Take stack traces (`py-spy dump --pid PID`) {where}"
 
-    def _explain(self, window: Window, ranks: Ranks, longest_s: Floats, case: Case) -> Explanation:
-        now, members = window.readings, case.member_slots
+    def _explain(
+        self, window: Window, ranks: Ranks, longest_s: Floats, may_go_on: Bools, case: Case
+    ) -> Explanation:
+        members = case.member_slots
         spinning = members[ranks.spinning[members]]
-        power_w, working_w = (
-            float(np.median(each[spinning])) for each in (now.power_w, ranks.working_power_w)
-        )
+        power_w, working_w = case.mean("power_w", spinning), float(np.median(ranks.working_power_w[spinning]))
         odd, state, advice = self._odd_ranks(window, ranks, case)
-        pause_s, by_power = longest_s[spinning[0]], not np.isnan(power_w + working_w)
-        sign = (
-            f"at {power_w:.0f} W against {working_w:.0f} W at work" if by_power else "with no memory traffic"
-        )
+        pause_s, by_traffic = longest_s[spinning[0]], ranks.without_traffic[spinning].any()
+        by_power = not np.isnan(power_w + working_w)
+        signs = ["with no memory traffic"] * bool(by_traffic)
+        signs += [f"at {power_w:.0f} W against {working_w:.0f} W at work"] * by_power
         summary = (
             f"{counted(len(members), 'GPU')} of {case.job} {'has' if len(members) == 1 else 'have'} stood "
-            f"still for {duration(case.held_s)}, reading 100% {sign}"
+            f"still for {duration(case.lasted_s)}, reading 100% {', '.join(signs)}".rstrip()
         )
         if len(odd):
             summary += f", and {name_gpus(case.refs(odd))} {'is' if len(odd) == 1 else 'are'} {state}"
@@ -163,11 +178,19 @@ class Hang(WindowDetector):
         evidence.append(window.utilization_series(spinning))
         if len(odd):
             evidence.append(window.utilization_series(odd, "Utilisation of the odd rank"))
+        if may_go_on[spinning[0]]:
+            step = "a rank is still active, so see whether it is saving or evaluating before you stop the job"
+        elif window.placement.serving[spinning[0]]:
+            step = "then restart the server"
+        elif ranks.has_worked[members].any():
+            step = "then restart the job, from its last checkpoint if it has one"
+        else:
+            step = "then start it again with NCCL_DEBUG=INFO, for it has not been seen to do any work"
         return Explanation(
             summary=f"{summary}.",
-            action=f"{advice}; then restart the job from its last checkpoint.",
+            action=f"{advice}; {step}.",
             blame="application",
-            reference=f"its own {'power' if by_power else 'memory traffic'} at work"
+            reference=("the memory traffic that any work has" if by_traffic else "its own power at work")
             + ("" if np.isnan(pause_s) else f", and its longest pause so far, {duration(pause_s)}"),
             cause="odd rank" if len(odd) else "no odd rank",
             facts={"power_w": power_w, "working_power_w": working_w, "longest_pause_s": pause_s},

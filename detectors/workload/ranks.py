@@ -1,4 +1,8 @@
-"""Tells a GPU that spins in a collective from one that works, by what it has drawn at work before."""
+"""Tells a GPU that spins in a collective from one that works.
+
+A GPU that reads 100% and moves no memory is direct evidence, on any model. Power is weaker: it has to be
+compared with what the GPU drew at work, and how far it falls depends on the card and the job.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,14 +13,23 @@ from detectors.base import Stage
 from detectors.baselines import Baselines, Usual
 from detectors.cluster import Cluster
 from detectors.columns import Bools, Column, Floats
-from detectors.groups import group_count
+from detectors.groups import GroupStats, group_count
 from detectors.window import Window
+from schemas.cross_check import WORKING_POWER
+from schemas.events import CONTEXT_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
 
 SIGNS_OF_WORK = ("power_w", "memory_activity_pct", "dram_activity_pct")
-_PINNED_PCT, _NEVER_PINNED_PCT = 95, 85
+_PINNED_PCT, _PINNED_MEAN_PCT, _EXACTLY_FULL_PCT, _NEVER_PINNED_PCT = 95, 98, 99.5, 85
 # A rank that has left the collective reads 0 to 2%, and a little more while it copies a checkpoint out.
 _STOPPED_PCT = 10
-_STILL_MEMORY_PCT, _BUSY_MEMORY_PCT = 5, 15
+_STILL_MEMORY_PCT, _NO_TRAFFIC_PCT = 5, 0.5
+# Memory activity can stick at 0, as a GB10's does. It is believed once it has read this much at work.
+_LIVE_TRAFFIC_PCT = 3
+# Traffic that stops while the power stays as it was is a counter that has died.
+_SAME_POWER = 0.97
+# Spinning takes a full clock and little else: from a sixth of an H100's limit to half of an RTX 3090's.
+_LEAST_SPIN_POWER, _MOST_SPIN_POWER, _MOST_SPIN_EXTRA_W, _UNKNOWN_LIMIT_W = 0.12, 0.3, 90, 700
+_LIKE_CONTEXT, _LOADING_MIB = 0.15, 32
 _STILL_LINK_MIB_S = 1000
 # A waiting H100 draws up to 154 W, under 0.4 of its lightest training, and larger cards a little more.
 _WAITING_W, _WAITING_SHARE, _LOW_POWER = 175, 0.27, 0.45
@@ -24,7 +37,7 @@ _WAITING_W, _WAITING_SHARE, _LOW_POWER = 175, 0.27, 0.45
 _LOW_POWER_IF_BORNE_OUT = 0.75
 _LOW_POWER_OVER_IDLE = 0.3
 # Above a waiting card's power it may be light work, which is never as steady as spinning is.
-_FLAT_POWER, _DEAD_FLAT_POWER = 0.25, 0.04
+_FLAT_POWER, _STEADY_POWER, _DEAD_FLAT_POWER = 0.25, 0.1, 0.04
 # Power that fell with the clock is throttling.
 _FULL_CLOCK = 0.9
 _WORKING_PCT, _WORKING_MEMORY_S, _WORKED_S = 50, 300, 60
@@ -39,6 +52,10 @@ class Ranks:
     spinning: Bools
     stopped: Bools
     working: Bools
+    # Those that spin by the direct evidence of their memory traffic.
+    without_traffic: Bools
+    # Those that show progress, however little: they work, copy a checkpoint out, or load a model.
+    stirring: Bools
     has_worked: Bools
     working_power_w: Floats
 
@@ -57,6 +74,7 @@ class Barriers(Stage[Waits]):
     worked_s = Column(np.float32)
     idle_power_w = Column(np.float32, np.nan)
     last_power_w = Column(np.float32, np.nan)
+    last_memory_mib = Column(np.float32, np.nan)
     has_waited = Column(np.bool_)
 
     def run(self, window: Window, cluster: Cluster, refresh: bool) -> Waits:
@@ -67,13 +85,13 @@ class Barriers(Stage[Waits]):
             self._recall_hangs(cluster)
         ranks = self._read_ranks(window, cluster.baselines)
         if np.count_nonzero(ranks.spinning):
-            reporting, spinning, working = (
+            reporting, spinning, working, without_traffic = (
                 group_count(each, window.placement.run)
-                for each in (ranks.read, ranks.spinning, ranks.working)
+                for each in (ranks.read, ranks.spinning, ranks.working, ranks.without_traffic)
             )
             # The others also wait while one rank, or one node, saves or evaluates.
             few = (working == 0) | ((2 * spinning >= reporting) & (working <= np.maximum(reporting // 8, 1)))
-            waiting = (spinning > 0) & (4 * spinning >= reporting) & few
+            waiting = (spinning > 0) & ((4 * spinning >= reporting) | (without_traffic > 0)) & few
             self.has_waited[waiting] = True
         self._learn_work(window, ranks.working & ~waiting)
         return Waits(waiting, ranks)
@@ -94,54 +112,83 @@ class Barriers(Stage[Waits]):
         usual_w = np.where(several, baselines.usual(Usual.busy_power_w, placed.baseline), np.nan)
         working_w = np.where(has_worked, self.at_work[:, _POWER], usual_w)
 
-        stopped, still = now.utilization_pct <= _STOPPED_PCT, activity_pct < _STILL_MEMORY_PCT
-        one_stopped = group_count(stopped, placed.run) > 0
-        quiet = self._draws_little(window, working_w, still, one_stopped)
-        # With no power to compare, memory must have gone still, or be still while a rank is missing.
-        gone_still = has_worked & (self.at_work[:, _ACTIVITY] >= _BUSY_MEMORY_PCT)
-        quiet |= np.isnan(now.power_w + working_w) & still & (gone_still | one_stopped)
-        spinning = quiet
+        stopped = now.utilization_pct <= _STOPPED_PCT
+        pinned = (now.lowest_utilization_pct >= _PINNED_PCT) & (now.utilization_pct >= _PINNED_MEAN_PCT)
+        had_traffic = has_worked & (self.at_work[:, _ACTIVITY] >= _LIVE_TRAFFIC_PCT)
+        still = (activity_pct < _STILL_MEMORY_PCT) & (had_traffic | ~has_worked)
+        quiet = spinning = self._draws_little(
+            window, working_w, still | (group_count(stopped, placed.run) > 0)
+        )
         if np.count_nonzero(quiet):
             quiet = quiet & ~self._has_other_cause(window, activity_pct)
-            flat = ~(now.highest_power_w - now.lowest_power_w > _FLAT_POWER * now.power_w)
-            spinning = quiet & flat & (now.lowest_utilization_pct >= _PINNED_PCT) & ~now.idle
+            spinning = (
+                quiet & pinned & ~(now.highest_power_w - now.lowest_power_w > _FLAT_POWER * now.power_w)
+            )
+        without_traffic = pinned & (activity_pct < _NO_TRAFFIC_PCT)
+        if np.count_nonzero(without_traffic):
+            without_traffic &= ~_uses_links(window) & np.where(
+                had_traffic, self._has_stopped_work(window), _has_never_begun(window)
+            )
+            # The window in which the power settles is neither work nor yet a wait.
+            quiet = quiet | without_traffic
+            without_traffic &= ~(self._swing_w(window) > _STEADY_POWER * now.power_w) | spinning
+
         # Memory activity stands in for power only on a GPU that has never given its power.
         sensed = np.where(np.isnan(self.last_power_w), np.fmax(now.power_w, activity_pct), now.power_w)
         read = ~np.isnan(now.utilization_pct + sensed)
-        np.copyto(self.last_power_w, now.power_w, where=~np.isnan(now.power_w), casting="same_kind")
+        working = read & ~stopped & ~quiet
+        stirring = (working & ~(pinned & still)) | (
+            stopped & (now.highest_utilization_pct > IDLE_UTILIZATION_PCT)
+        )
+        stirring |= ~has_worked & (now.memory_peak_mib - self.last_memory_mib > _LOADING_MIB)
+        for last, value in ((self.last_power_w, now.power_w), (self.last_memory_mib, now.memory_peak_mib)):
+            np.copyto(last, value, where=~np.isnan(value), casting="same_kind")
         return Ranks(
             read=read,
-            spinning=read & spinning,
+            spinning=read & (spinning | without_traffic),
             stopped=stopped,
-            working=read & ~stopped & ~quiet,
+            working=working,
+            without_traffic=read & without_traffic,
+            stirring=stirring,
             has_worked=has_worked,
             working_power_w=working_w,
         )
+
+    def _has_stopped_work(self, window: Window) -> Bools:
+        """Of GPUs whose memory traffic has stopped, those whose power doesn't say that the work goes on."""
+        power_w, was_pinned = window.readings.power_w, self.at_work[:, _UTILIZATION] >= _NEVER_PINNED_PCT
+        unchanged = was_pinned & (power_w >= _SAME_POWER * self.at_work[:, _POWER])
+        stopped: Bools = ~unchanged & ~(power_w >= WORKING_POWER * window.power_limit_w)
+        return stopped
 
     def _has_other_cause(self, window: Window, activity_pct: Floats) -> Bools:
         now = window.readings
         explained: Bools = (
             (activity_pct >= _STILL_MEMORY_PCT)
-            | (np.fmax(now.pcie_traffic_mib_s, now.nvlink_traffic_mib_s) >= _STILL_LINK_MIB_S)
+            | _uses_links(window)
             | (now.busy_clock_mhz < _FULL_CLOCK * self.at_work[:, _CLOCK])
             | (np.fmax(now.thermal_share, now.hardware_slowdown_share) >= 0.5)
         )
         return explained
 
-    def _draws_little(self, window: Window, working_w: Floats, still: Bools, one_stopped: Bools) -> Bools:
+    def _swing_w(self, window: Window) -> Floats:
+        now = window.readings
+        within_w = (now.highest_power_w - now.lowest_power_w) / 2
+        swing_w: Floats = np.fmax(np.abs(now.power_w - self.last_power_w), within_w)
+        return swing_w
+
+    def _draws_little(self, window: Window, working_w: Floats, has_other_sign: Bools) -> Bools:
         now, most_w = window.readings, _LOW_POWER_IF_BORNE_OUT * working_w
         if not np.count_nonzero(under_most := now.power_w <= most_w):
             return under_most
-        borne_out = still | one_stopped | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
+        borne_out = has_other_sign | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
         over_idle_w = self.idle_power_w + _LOW_POWER_OVER_IDLE * (working_w - self.idle_power_w)
         ceiling_w = np.where(
             borne_out, most_w, np.fmax(_LOW_POWER * working_w, np.minimum(over_idle_w, most_w))
         )
-        swing_w = np.fmax(
-            np.abs(now.power_w - self.last_power_w), (now.highest_power_w - now.lowest_power_w) / 2
-        )
-        plain = still | one_stopped | (now.power_w <= np.maximum(_WAITING_W, _WAITING_SHARE * working_w))
-        low: Bools = (now.power_w <= ceiling_w) & (plain | (swing_w <= _DEAD_FLAT_POWER * now.power_w))
+        plain = has_other_sign | (now.power_w <= np.maximum(_WAITING_W, _WAITING_SHARE * working_w))
+        dead_flat = self._swing_w(window) <= _DEAD_FLAT_POWER * now.power_w
+        low: Bools = (now.power_w <= ceiling_w) & (plain | dead_flat)
         return low
 
     def _learn_work(self, window: Window, working: Bools) -> None:
@@ -164,3 +211,27 @@ class Barriers(Stage[Waits]):
 def _activity_pct(window: Window) -> Floats:
     now = window.readings
     return np.fmax(now.memory_activity_pct, np.fmax(now.dram_activity_pct, now.tensor_activity_pct))
+
+
+def _uses_links(window: Window) -> Bools:
+    now = window.readings
+    busy: Bools = np.fmax(now.pcie_traffic_mib_s, now.nvlink_traffic_mib_s) >= _STILL_LINK_MIB_S
+    return busy
+
+
+def _has_never_begun(window: Window) -> Bools:
+    """Of GPUs that have never moved memory, those that wait for another. A lone one may be a small kernel."""
+    now, placed, limit_w = window.readings, window.placement, window.power_limit_w
+    has_context = now.memory_floor_mib >= CONTEXT_MIB
+    has_company = group_count(has_context, placed.run) > 1
+    # Where holders are guessed, a GPU with a bare context counts as free. Its size gives away whose it is.
+    bare = has_context & now.idle & (placed.run < 0) & (now.memory_floor_mib <= HELD_MIB)
+    bare_mib = GroupStats(np.where(bare, now.memory_floor_mib, np.nan), window.site.node).median
+    has_company |= ~placed.named & (np.abs(now.memory_floor_mib - bare_mib) <= _LIKE_CONTEXT * bare_mib)
+    most_w = np.fmin(
+        _MOST_SPIN_POWER * np.nan_to_num(limit_w, nan=_UNKNOWN_LIMIT_W) + _MOST_SPIN_EXTRA_W,
+        WORKING_POWER * limit_w,
+    )
+    could_spin = ~(now.power_w < _LEAST_SPIN_POWER * limit_w) & ~(now.power_w > most_w)
+    waits: Bools = has_context & has_company & could_spin & (now.utilization_pct >= _EXACTLY_FULL_PCT)
+    return waits
