@@ -114,6 +114,38 @@ def test_look_alikes_are_quiet(name, every_s):
     assert [each for each in incidents if each.is_alert or each.kind == "memory_leak"] == []
 
 
+def levels(*steps):
+    """From each minute on, so many MiB."""
+    minutes, mib = np.array(steps).T
+    return lambda m: mib[np.searchsorted(minutes, m, side="right") - 1]
+
+
+NO_NEW_HIGH = {
+    "a climb back towards an earlier level": lambda m: np.where(
+        m < 30, 72_000, 40_000 + 150 * np.minimum(m, 130)
+    ),
+    "steps that stop within 35 minutes": levels(
+        (0, 30_000), (100, 32_500), (106, 34_000), (120, 35_500), (133, 37_000)
+    ),
+    "three large steps after start-up": levels(
+        (0, 30_000), (3, 42_000), (4, 48_000), (16, 56_000), (38, 64_000), (47, 74_000)
+    ),
+    "programs that come and go": levels(
+        (0, 40_000), (20, 70_000), (26, 40_000), (30, 47_000), (50, 54_000), (72, 61_000)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NO_NEW_HIGH)
+def test_a_rise_needs_to_keep_reaching_new_highs(name):
+    assert Scenario(300, 1, 60).set(memory_used_mib=NO_NEW_HIGH[name]).alerts() == []
+
+
+def test_an_early_spike_hides_no_later_leak():
+    scenario = Scenario(80, 1, 30).set(memory_used_mib=leak(6)).set(5, 7, memory_used_mib=79_000)
+    assert [kind for kind, _ in scenario.alerts()] == ["memory_leak"]
+
+
 def test_loading_a_large_model_slowly_is_no_leak():
     scenario = Scenario(60, 1).set(0, 19, **IDLE).set(memory_used_mib=lambda m: 3_800 * np.minimum(m, 19))
     assert scenario.alerts() == []

@@ -16,6 +16,16 @@ from detectors.windowed import WindowDetector
 from detectors.workload.memory_trend import Floor, MemoryTrend
 from schemas.text import duration
 
+_ALIKE_GROWTH = 0.05
+_JOB_ADVICE = (
+    "Save the job's work now, since running out of memory loses it; then look for tensors that are kept "
+    "across steps, such as losses logged with their graph."
+)
+_SERVER_ADVICE = (
+    "Restart the replica before it runs out of memory; then look for a cache with no limit, or for tensors "
+    "that are kept across requests."
+)
+
 
 class MemoryLeakSettings(DetectorSettings, frozen=True):
     min_growth_mib: Positive = 200
@@ -44,7 +54,7 @@ class MemoryLeak(WindowDetector):
         if self.is_quiet(leaks.leaking):
             return None
         urgent = leaks.left_s <= tuned.critical_within_s
-        severity = np.select([leaks.young, urgent, leaks.familiar], [INFO, CRITICAL, INFO], WARNING)
+        severity = np.select([leaks.unproven, urgent, leaks.familiar], [INFO, CRITICAL, INFO], WARNING)
         return Verdicts(
             verdict_levels(leaks.leaking, severity, leaks.settled),
             window.readings.covered_s,
@@ -65,11 +75,16 @@ class MemoryLeak(WindowDetector):
             else f"{used_gib:.1f} GiB (record memory.total to get the time until it runs out)"
         )
         floor = leaks.floor_of(slot)
+        onset_ms, from_mib = _onset(window, floor, slot)
+        grown_gib, lasted = used_gib - from_mib / 1024, duration((window.end_ms - onset_ms) / 1000)
+        grown_mib = now.memory_floor_mib - from_mib
+        case, others = case.split(
+            slot, np.abs(grown_mib - grown_mib[slot]) <= _ALIKE_GROWTH * grown_mib[slot]
+        )
         return Explanation(
-            summary=f"Memory on {case.names} is rising by {rate_gib_per_h:.1f} GiB an hour under {case.job}; "
-            f"it stands at {outlook}.",
-            action="Checkpoint now, since running out of memory loses all work since the last one; then look "
-            "for tensors that are kept across steps, such as losses logged with their graph.",
+            summary=f"Memory on {case.names} has risen by {grown_gib:.1f} GiB in {lasted} under {case.job}; "
+            f"it stands at {outlook}{case.also('rising', others)}.",
+            action=_SERVER_ADVICE if window.placement.serving[slot] else _JOB_ADVICE,
             blame="application",
             reference=f"its own memory floor over the last {duration(floor.steps * floor.step_s)}",
             facts={
@@ -79,11 +94,12 @@ class MemoryLeak(WindowDetector):
                 "time_to_oom_s": left_s[slot],
             },
             evidence=[window.series("Memory floor", "MiB", floor.ring, np.array([slot]), floor.step_s)],
-            started_ms=_onset_ms(window, floor, slot),
+            started_ms=onset_ms,
         )
 
 
-def _onset_ms(window: Window, floor: Floor, slot: int) -> int:
-    """The last moment at which the floor was at its lowest, within the span that showed the leak."""
+def _onset(window: Window, floor: Floor, slot: int) -> tuple[int, float]:
+    """When the floor was last at its lowest, within the span that showed the leak, and how low that was."""
     cells = read_ring(floor.ring, floor.step_s * 1000, window.end_ms, np.array([slot]))[0]
-    return window.end_ms - int(np.nanargmin(cells[::-1][: floor.steps])) * floor.step_s * 1000
+    ago = int(np.nanargmin(cells[::-1][: floor.steps]))
+    return window.end_ms - ago * floor.step_s * 1000, float(cells[-1 - ago])

@@ -2,6 +2,7 @@
 
 A trend test can't tell a leak from a warm-up or a single step. So the recent past is cut into four
 blocks, and a leak is a floor that rises from each block to the next without slowing down.
+It must also have just taken the run to a new high: a program that frees and takes memory again has no leak.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,10 @@ from detectors.cluster import Cluster, Tuned
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
 from detectors.window import Window
 from detectors.workload.stairs import (
+    MANY_STEPS,
+    MIN_SPAN_CELLS,
+    count_steps,
+    freed_mib,
     may_be_staircase,
     staircase_mib_per_cell,
     without_jumps,
@@ -63,6 +68,12 @@ _BLIND_FREE_MIB = 10 * 1024
 # A rise that gives back this much of itself, or this much at all, was one tooth of a sawtooth.
 _TOOTH_FALL, _TOOTH_FALL_MIB = 0.75, 2048
 _URGENT_S = 3600
+# A level counts as the run's high once it has been held for this many minutes, which leaves out spikes.
+_HIGH_CELLS = 10
+# Less than this is a buffer here or there.
+_NEW_HIGH_MIB = 24
+# Steps may come once an hour. After longer than that with no new high, memory is not rising.
+_LONGEST_REST_MS = 65 * 60_000
 _LONGEST_TOOTH_S, _LARGEST_TOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
 
 
@@ -99,8 +110,8 @@ class Leaks:
     left_s: Floats
     # Below a size at which the workload has settled before.
     familiar: Bools
-    # The rise may yet be given back, as one tooth of a sawtooth.
-    young: Bools
+    # The rise may yet be given back, as one tooth of a sawtooth, or its last step may be the last of all.
+    unproven: Bools
     # Those that have leaked in this run, whose memory says nothing of what their workload needs.
     leaked: Bools
     floor_of: Callable[[int], Floor]
@@ -121,6 +132,8 @@ class MemoryTrend(Stage[Leaks]):
     rise_to_mib = Column(np.float32, np.nan)
     tooth_mib = Column(np.float32)
     last_floor_mib = Column(np.float32, np.nan)
+    high_mib = Column(np.float32, np.nan)
+    new_high_ms = Column(np.int64)
     last_jump_mib = Column(np.float32, np.nan)
 
     def run(self, window: Window, cluster: Cluster, refresh: bool) -> Leaks:
@@ -130,13 +143,19 @@ class MemoryTrend(Stage[Leaks]):
         self._notice_teeth(floor_mib)
         trend = self._trend(window, cluster.overrides.tuned("memory_leak"), floor_mib, free_mib)
         left_s = free_mib / trend.rate_mib_per_s
+        self._follow_high(window, floor_mib)
+        trend.leaking[:] &= (floor_mib >= self.high_mib) & (
+            window.end_ms - self.new_high_ms <= _LONGEST_REST_MS
+        )
 
         # Growth towards a size at which this workload has settled before is most likely a cache filling.
         familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
         self.has_leaked[trend.leaking & ~familiar] = True
-        young = np.zeros(self.capacity, bool)
+        # The long scales see a step only once its cell is over.
+        fresh_ms = np.where(_SCALES_STEP_S[self.scale] == _FINE_STEP_S, 0, 2000 * _COARSE_STEP_S)
+        unproven = window.end_ms - self.new_high_ms > fresh_ms
         if len(slots := where_true(trend.leaking)):
-            young[slots] = self._may_be_a_tooth(window, slots, floor_mib[slots], left_s[slots])
+            unproven[slots] |= self._may_yet_stop(window, slots, floor_mib[slots], left_s[slots])
         healthy = trend.settled & ~self.has_leaked
         baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
         return Leaks(
@@ -145,7 +164,7 @@ class MemoryTrend(Stage[Leaks]):
             trend.rate_mib_per_s,
             left_s,
             familiar,
-            young,
+            unproven,
             self.has_leaked,
             self._floor_of,
         )
@@ -154,7 +173,16 @@ class MemoryTrend(Stage[Leaks]):
         scale = _SCALES[self.scale[slot]]
         return Floor(self._ring(scale.step_s), scale.step_s, _BLOCKS * scale.block_steps)
 
-    def _may_be_a_tooth(self, window: Window, slots: Ints, floor_mib: Floats, left_s: Floats) -> Bools:
+    def _follow_high(self, window: Window, floor_mib: Floats) -> None:
+        """The high lags by ten minutes, so for that long after a step the floor stands above it."""
+        step_ms = _FINE_STEP_S * 1000
+        minute = (window.end_ms - 1) // step_ms
+        if minute > (window.previous_end_ms - 1) // step_ms:
+            recent = self.fine_mib[:, np.arange(minute - _HIGH_CELLS, minute + 1) % self.fine_mib.shape[1]]
+            np.fmax(self.high_mib, np.fmin.reduce(recent, axis=1), out=self.high_mib)
+        self.new_high_ms[floor_mib > self.high_mib + _NEW_HIGH_MIB] = window.end_ms
+
+    def _may_yet_stop(self, window: Window, slots: Ints, floor_mib: Floats, left_s: Floats) -> Bools:
         """A young, modest rise may still be given back, so it can wait while there is time to."""
         cells = read_ring(self.fine_mib, _FINE_STEP_S * 1000, window.end_ms, slots)
         lowest_mib = np.fmin.reduce(cells, axis=1)
@@ -163,6 +191,13 @@ class MemoryTrend(Stage[Leaks]):
         young: Bools = (rising_s < _LONGEST_TOOTH_S) & (_SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S)
         young |= self.scale[slots] < _DEFAULT_SCALE
         young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_TOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
+        # A caching allocator takes a few steps and then has enough. A program that frees memory, or a GPU
+        # that programs come to and leave, makes a few steps up by chance.
+        steps, span_cells = count_steps(cells, self.age_s[slots] / _FINE_STEP_S)
+        is_urgent = (left_s <= _NO_TIME_TO_WAIT_S) & (steps >= MANY_STEPS)
+        is_brief = (3 * steps <= span_cells + 1) & (span_cells < MIN_SPAN_CELLS) & ~is_urgent
+        is_chance = (steps < MANY_STEPS) & (freed_mib(cells) >= _TOOTH_FALL_MIB)
+        young |= (is_brief | is_chance) & (_SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S)
         return young
 
     def _notice_teeth(self, floor_mib: Floats) -> None:

@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from detectors.columns import Bools, Floats
+from detectors.columns import Bools, Floats, Ints
 
 # One or two steps are phases, and several close together are a start-up.
-_MIN_STEPS, _MIN_SPAN_CELLS = 3, 38
+_MIN_STEPS, MIN_SPAN_CELLS = 3, 38
 # A few steps must be alike to be a pattern. More of them need only keep coming.
-_MANY_STEPS, _ALIKE_STEPS, _LARGEST_STEP_SHARE = 5, 1.6, 0.45
+MANY_STEPS, _ALIKE_STEPS, _LARGEST_STEP_SHARE = 5, 1.6, 0.45
 # A warm-up has most of its growth early.
 _LATE_SHARE = 0.4
-_JUMP_OVER_SLOPE = 4
+_START_UP_CELLS = 8
+_JUMP_OVER_SLOPE, _LEAST_STEP_SHARE = 4, 0.005
 
 
 def _never_again_below(cells: Floats) -> Floats:
@@ -36,6 +37,23 @@ def without_largest_step(cells: Floats) -> Floats:
     return np.pad(np.cumsum(np.minimum(rises, second), axis=1), ((0, 0), (1, 0)))
 
 
+def count_steps(cells: Floats, age_cells: Floats) -> tuple[Ints, Ints]:
+    """How often each floor has risen for good since start-up, and the cells from the first time to the last."""
+    floors = _never_again_below(cells)
+    rises = floors[:, 1:] - floors[:, :-1]
+    rises[np.arange(rises.shape[1], 0, -1) > age_cells[:, None] - _START_UP_CELLS] = 0
+    rose = rises > _LEAST_STEP_SHARE * np.fmax.reduce(rises, axis=1, keepdims=True)
+    first, last = rose.argmax(axis=1), rose.shape[1] - 1 - rose[:, ::-1].argmax(axis=1)
+    return np.add.reduce(rose, axis=1), (last - first) * rose.any(axis=1)
+
+
+def freed_mib(cells: Floats) -> Floats:
+    """The most memory that each GPU held for three cells in a row and then gave back."""
+    held = np.minimum(np.minimum(cells[:, :-2], cells[:, 1:-1]), cells[:, 2:])
+    freed: Floats = np.fmax.reduce(held - _never_again_below(cells)[:, 2:], axis=1)
+    return freed
+
+
 def may_be_staircase(cells: Floats, min_growth_mib: Floats) -> Bools:
     """A quick test that lets every staircase pass."""
     floors = _never_again_below(cells)
@@ -58,9 +76,9 @@ def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
     apart = span / np.maximum(count - 1, 1)
     climbing = (
         (count >= _MIN_STEPS)
-        & (span >= _MIN_SPAN_CELLS)
+        & (span >= MIN_SPAN_CELLS)
         & np.where(
-            count >= _MANY_STEPS, largest <= _LARGEST_STEP_SHARE * total, largest <= _ALIKE_STEPS * smallest
+            count >= MANY_STEPS, largest <= _LARGEST_STEP_SHARE * total, largest <= _ALIKE_STEPS * smallest
         )
         & (late >= np.where(count == _MIN_STEPS, 0, _LATE_SHARE) * total)
         & (steps * (np.abs(position - middle) <= span[:, None] / 3)).any(axis=1)
