@@ -18,6 +18,8 @@ from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.surroundings import Surroundings
 
+_HABITUAL_OCCURRENCES = 3
+
 
 class Placement:
     def __init__(
@@ -45,9 +47,13 @@ class Placement:
         found, self._left_alerts = sorted(self._left_alerts.items()), {}
         return found
 
-    def would_be_member(self, new: Incident, at: datetime) -> bool:
+    def would_be_member(self, new: Incident, earlier: Incident, at: datetime) -> bool:
+        """For new trouble that looks like the return of an earlier incident."""
         if explaining_alert(new, _onset(new), self._index, self._cluster):
             return True
+        # A node that keeps having this trouble by itself will now and then have it together with others.
+        if earlier.occurrences >= _HABITUAL_OCCURRENCES:
+            return False
         is_serious = faults.is_hardware_fault(new) and new.severity is not Severity.INFO
         return is_serious and self._group_for(replace(new, raised_at=at), at) is not None
 

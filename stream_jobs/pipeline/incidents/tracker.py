@@ -177,7 +177,7 @@ class Tracker:
         else:
             earlier = self._recent.find(new, at)
             # What was once an alert can't become a member, so with a cause or a group it is other trouble.
-            if earlier is None or (earlier.alerted_at and self._placement.would_be_member(new, at)):
+            if earlier is None or (earlier.alerted_at and self._placement.would_be_member(new, earlier, at)):
                 return new
             self._recent.forget(earlier)
         self._index.remove(new.id)
