@@ -99,6 +99,11 @@ def test_a_program_that_reloads_inside_one_run_is_a_loop_and_its_idleness_a_symp
     assert [kind for kind, _ in scenario.alerts()] == ["crash_loop"]
 
 
+def test_a_program_that_only_empties_its_cache_keeps_its_context_and_is_no_loop():
+    scenario = Scenario(40).set(utilization_pct=30, memory_used_mib=lambda m: 900 + 30_000 * (m % 3 > 0.5))
+    assert scenario.of_kind("crash_loop") == []
+
+
 class Shared(Scenario):
     """Four tenants on GPU 0, and nobody on the others."""
 

@@ -79,6 +79,7 @@ def replicas(loads_pct):
     scenario = Scenario(40, len(loads_pct), workload_class="inference")
     for gpu, load_pct in enumerate(loads_pct):
         scenario.held_by(f"chat-{gpu}", gpus=[gpu]).set(gpus=[gpu], utilization_pct=load_pct)
+        scenario.set(gpus=[gpu], power_w=120 + 5.6 * load_pct)
     return scenario
 
 

@@ -2,24 +2,42 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
 
 from collectors.gpus.survey import Device
-from schemas.events import IDLE_UTILIZATION_PCT
-from schemas.gpu_models import has_numa_memory, process_memory_mib
+from schemas.events import CONTEXT_MIB, EMPTY_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
+from schemas.gpu_models import has_numa_memory, most_idle_power_w, power_limit_w, process_memory_mib
 
-# Above what a display or a daemon takes.
-HELD_MIB = 2048
 # Ranks load their weights at different speeds, and end up with much the same memory.
 TOGETHER_S = 240
-LIKE_MEMORY = 0.15
+_SAME_MEMORY, _LIKE_MEMORY, LIKE_LOAD_PCT = 0.03, 0.15, 10
+# What rank 0 may hold beyond the others.
+_RANK_ZERO_MIB = 512
 # Where a job shows only while it works, a pause this short doesn't end its run.
 PAUSE_S = 120
+# A program that empties its cache keeps its context, and is still there if it is back at work within this.
+DIP_S = 600
 
 
 def in_use(device: Device) -> bool:
-    used_mib = device.metrics.get("memory_used_mib", 0)
+    metrics = device.metrics
+    used_mib = metrics.get("memory_used_mib", 0)
     held_mib = process_memory_mib(device.processes) if has_numa_memory(device.info.model) else used_mib
-    return held_mib > HELD_MIB or device.metrics.get("utilization_pct", 0) > IDLE_UTILIZATION_PCT
+    # Utilisation can stay at 100% after the last process has gone.
+    limit_w = metrics.get("power_limit_w", power_limit_w(device.info.model))
+    is_empty = metrics.get("memory_used_mib", EMPTY_MIB) < EMPTY_MIB
+    at_rest = is_empty and metrics.get("power_w", inf) < most_idle_power_w(limit_w)
+    return held_mib > HELD_MIB or (metrics.get("utilization_pct", 0) > IDLE_UTILIZATION_PCT and not at_rest)
+
+
+def is_same_memory(one_mib: float, other_mib: float) -> bool:
+    """So close that it makes two GPUs ranks of one job by itself."""
+    return abs(one_mib - other_mib) <= max(_SAME_MEMORY * max(one_mib, other_mib), _RANK_ZERO_MIB)
+
+
+def is_like_memory(one_mib: float, other_mib: float) -> bool:
+    """Close enough for ranks of one job, and for unrelated jobs that each fill most of a card."""
+    return abs(one_mib - other_mib) <= _LIKE_MEMORY * max(one_mib, other_mib)
 
 
 @dataclass
@@ -28,7 +46,9 @@ class _Hold:
     since_s: float
     in_use_at_s: float = 0
     memory_mib: float = 0
-    worked: bool = False
+    # Over the samples in which it worked.
+    worked_samples: int = 0
+    load_pct: float = 0
     settled: bool = False
 
 
@@ -38,6 +58,8 @@ class UnnamedRuns:
     def __init__(self, node: str) -> None:
         self._node = node
         self._holds: dict[str, _Hold] = {}
+        # The least memory that each GPU has had in use while nobody held it.
+        self._resting_mib: dict[str, float] = {}
 
     def update(self, devices: Iterable[Device], now_s: float) -> dict[str, str]:
         """The run of each of these GPUs that is in use."""
@@ -45,26 +67,38 @@ class UnnamedRuns:
         for device in devices:
             gpu, before = device.info.id, self._holds.get(device.info.id)
             if not in_use(device):
-                if before and has_numa_memory(device.info.model) and now_s - before.in_use_at_s <= PAUSE_S:
+                if before and now_s - before.in_use_at_s <= self._patience_s(device):
                     holds[gpu] = before
+                elif (used_mib := device.metrics.get("memory_used_mib")) is not None:
+                    self._resting_mib[gpu] = min(used_mib, self._resting_mib.get(gpu, used_mib))
                 continue
             hold = holds[gpu] = before or _Hold(f"{self._node}/{gpu}", now_s)
             hold.in_use_at_s = now_s
             hold.memory_mib = device.metrics.get("memory_used_mib", 0)
-            hold.worked |= device.metrics.get("utilization_pct", 0) > IDLE_UTILIZATION_PCT
+            if (load_pct := device.metrics.get("utilization_pct", 0)) > IDLE_UTILIZATION_PCT:
+                hold.worked_samples += 1
+                hold.load_pct += (load_pct - hold.load_pct) / hold.worked_samples
         self._holds = holds
         for hold in holds.values():
-            if not hold.settled and hold.worked and now_s - hold.since_s >= TOGETHER_S:
+            if not hold.settled and hold.worked_samples and now_s - hold.since_s >= TOGETHER_S:
                 hold.run = next(
                     (other.run for other in holds.values() if _alike(hold, other)), f"{hold.run}@{now_s:.0f}"
                 )
                 hold.settled = True
         return {gpu: hold.run for gpu, hold in holds.items()}
 
+    def _patience_s(self, device: Device) -> float:
+        """How long a GPU that shows no use stays with its run."""
+        used_mib = device.metrics.get("memory_used_mib")
+        if used_mib is None or has_numa_memory(device.info.model):
+            return PAUSE_S
+        return DIP_S if used_mib >= self._resting_mib.get(device.info.id, 0) + CONTEXT_MIB else -1
+
 
 def _alike(hold: _Hold, other: _Hold) -> bool:
-    return (
-        other.settled
-        and abs(hold.since_s - other.since_s) <= TOGETHER_S
-        and abs(hold.memory_mib - other.memory_mib) <= LIKE_MEMORY * max(hold.memory_mib, other.memory_mib)
+    if not other.settled or abs(hold.since_s - other.since_s) > TOGETHER_S:
+        return False
+    return is_same_memory(hold.memory_mib, other.memory_mib) or (
+        is_like_memory(hold.memory_mib, other.memory_mib)
+        and abs(hold.load_pct - other.load_pct) <= LIKE_LOAD_PCT
     )

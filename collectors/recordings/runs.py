@@ -11,21 +11,30 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.bindings.unnamed import HELD_MIB, LIKE_MEMORY, PAUSE_S, TOGETHER_S
+from collectors.bindings.unnamed import (
+    DIP_S,
+    LIKE_LOAD_PCT,
+    PAUSE_S,
+    TOGETHER_S,
+    is_like_memory,
+    is_same_memory,
+)
 from collectors.recordings.rows import FREE, Rows, RowStore
 from schemas.clock import MINUTE_MS
-from schemas.events import IDLE_UTILIZATION_PCT, Binding
-from schemas.gpu_models import has_numa_memory
+from schemas.cross_check import WITNESSES, cross_check
+from schemas.events import CONTEXT_MIB, HELD_MIB, IDLE_UTILIZATION_PCT, Binding
+from schemas.gpu_models import has_numa_memory, power_limit_w
 
 _TOGETHER_MS = TOGETHER_S * 1000
 # A job with little memory shows only while it works, so a pause this short doesn't end its run.
 _PAUSE_MS, _PAUSE_SHARE = PAUSE_S * 1000, 0.25
+# Memory that stays in use for this long with no job is a display's or a daemon's.
+_RESTING_MS = 30 * MINUTE_MS
 # How a run began says whose it is. A leak or a stall later on must not split it.
 _OPENING_MS = 10 * MINUTE_MS
-_LIKE_LOAD_PCT, _CORRELATED = 10, 0.7
-_SAME_MEMORY, _SAME_LOAD_PCT = 0.03, 3
-# What rank 0 may hold beyond the others.
-_RANK_ZERO_MIB = 512
+_CORRELATED, _CORRELATED_POWER = 0.7, 0.9
+_SAME_LOAD_PCT = 3
+_READ = ("utilization_pct", "memory_used_mib", "power_w")
 
 
 @dataclass
@@ -36,7 +45,9 @@ class _Hold:
     time_ms: NDArray[np.int64]
     utilization_pct: NDArray[np.float64]
     memory_mib: NDArray[np.float64]
+    power_w: NDArray[np.float64]
     start_seen: bool
+    end_seen: bool
 
     @property
     def start_ms(self) -> int:
@@ -67,18 +78,18 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
     """Fill in the holder of one host's rows, which are given for each GPU in time order."""
     holds = []
     for gpu, own in by_gpu.items():
-        utilization_pct, memory_mib = rows.metric("utilization_pct", own), rows.metric("memory_used_mib", own)
+        time_ms, model = rows.time_ms[own], store.gpus[gpu].info.model
+        cells = np.array([rows.metric(name, own) for name in WITNESSES])
+        works_unmeasured = cross_check(WITNESSES, cells, power_limit_w(model))
+        utilization_pct, memory_mib, _ = read = cells[[WITNESSES.index(name) for name in _READ]]
         if np.isnan(utilization_pct).all() and np.isnan(memory_mib).all():
             continue
         rows.holder[own] = FREE
-        time_ms, model = rows.time_ms[own], store.gpus[gpu].info.model
         held_mib = np.zeros_like(memory_mib) if has_numa_memory(model) else memory_mib
-        holds += [
-            _Hold(
-                gpu, model, own[span], time_ms[span], utilization_pct[span], memory_mib[span], span.start > 0
-            )
-            for span in _held_spans(time_ms, utilization_pct, held_mib)
-        ]
+        for span in _held_spans(time_ms, np.where(works_unmeasured, 100, utilization_pct), held_mib):
+            load_pct, used_mib, power_w = read[:, span]
+            seen = span.start > 0, span.stop < len(own)
+            holds.append(_Hold(gpu, model, own[span], time_ms[span], load_pct, used_mib, power_w, *seen))
 
     recent: list[tuple[int, list[_Hold]]] = []
     for hold in sorted(holds, key=lambda hold: (hold.start_ms, hold.gpu)):
@@ -94,19 +105,32 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
 def _held_spans(
     time_ms: NDArray[np.int64], utilization_pct: NDArray[np.float64], memory_mib: NDArray[np.float64]
 ) -> Iterator[slice]:
-    loaded = _carry_forward(memory_mib) > HELD_MIB
+    memory_mib = _carry_forward(memory_mib)
+    loaded = memory_mib > HELD_MIB
     held = loaded | (_carry_forward(utilization_pct) > IDLE_UTILIZATION_PCT)
     edges = np.flatnonzero(np.diff(held, prepend=False, append=False)).reshape(-1, 2).tolist()
     if not edges:
         return
+    has_context = memory_mib >= _resting_mib(time_ms, memory_mib, held) + CONTEXT_MIB
     start, stop = edges[0]
     for next_start, next_stop in edges[1:]:
         pause_ms = time_ms[next_start] - time_ms[stop]
-        if loaded[stop - 1] or pause_ms > min(_PAUSE_MS, _PAUSE_SHARE * (time_ms[stop] - time_ms[start])):
+        is_dip = pause_ms <= 1000 * DIP_S and has_context[stop:next_start].all()
+        is_pause = pause_ms <= min(_PAUSE_MS, _PAUSE_SHARE * (time_ms[stop] - time_ms[start]))
+        if not is_dip and (loaded[stop - 1] or not is_pause):
             yield slice(start, stop)
             start = next_start
         stop = next_stop
     yield slice(start, stop)
+
+
+def _resting_mib(
+    time_ms: NDArray[np.int64], memory_mib: NDArray[np.float64], held: NDArray[np.bool_]
+) -> float:
+    """What the GPU has in use when nobody holds it, or 0 if the recording doesn't show that."""
+    starts, stops = np.flatnonzero(np.diff(~held, prepend=False, append=False)).reshape(-1, 2).T
+    lasts = (stops - 1)[time_ms[stops - 1] - time_ms[starts] >= _RESTING_MS]
+    return float(np.nan_to_num(memory_mib[lasts]).min()) if len(lasts) else 0
 
 
 def _carry_forward(values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -127,17 +151,25 @@ def _belongs(hold: _Hold, run: list[_Hold]) -> bool:
 
 def _alike(one: _Hold, other: _Hold) -> bool:
     (memory_mib, load_pct), (other_mib, other_pct) = one.opening, other.opening
+    ended_together = abs(one.time_ms[-1] - other.time_ms[-1]) <= _TOGETHER_MS / 2
     # Jobs that were already running when the recording began only seem to have started together.
-    tolerance = LIKE_MEMORY if one.start_seen else _SAME_MEMORY
-    if abs(memory_mib - other_mib) <= max(tolerance * max(memory_mib, other_mib), _RANK_ZERO_MIB):
+    came_and_went = one.start_seen and ended_together
+    has_like_memory = is_like_memory(memory_mib, other_mib)
+    if is_same_memory(memory_mib, other_mib) or (came_and_went and has_like_memory):
         return True
-    if (one.start_seen or np.isnan(memory_mib)) and abs(load_pct - other_pct) <= _LIKE_LOAD_PCT:
+    if (came_and_went or np.isnan(memory_mib)) and abs(load_pct - other_pct) <= LIKE_LOAD_PCT:
         return True
-    ended_together = abs(one.time_ms[-1] - other.time_ms[-1]) <= MINUTE_MS
-    if one.works and ended_together and abs(one.lifelong_pct - other.lifelong_pct) <= _SAME_LOAD_PCT:
-        return True
-    if not one.works or len(one.rows) < 20:
+    if not one.works:
         return False
-    own = np.nan_to_num(one.utilization_pct)
-    theirs = np.interp(one.time_ms, other.time_ms, np.nan_to_num(other.utilization_pct))
-    return bool(own.std() and theirs.std() and np.corrcoef(own, theirs)[0, 1] >= _CORRELATED)
+    has_same_load = abs(one.lifelong_pct - other.lifelong_pct) <= _SAME_LOAD_PCT
+    if ended_together and has_same_load and (one.end_seen or has_like_memory):
+        return True
+    return len(one.rows) >= 20 and (
+        _correlation(one, other, one.utilization_pct, other.utilization_pct) >= _CORRELATED
+        or _correlation(one, other, one.power_w, other.power_w) >= _CORRELATED_POWER
+    )
+
+
+def _correlation(one: _Hold, other: _Hold, own: NDArray[np.float64], theirs: NDArray[np.float64]) -> float:
+    own, theirs = np.nan_to_num(own), np.interp(one.time_ms, other.time_ms, np.nan_to_num(theirs))
+    return float(np.corrcoef(own, theirs)[0, 1]) if own.std() and theirs.std() else 0

@@ -22,7 +22,7 @@ from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.state import Section, from_section, nest, to_section, unnest
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
-from schemas.events import Binding
+from schemas.events import CONTEXT_MIB, HELD_MIB, Binding
 from schemas.gpu_models import has_numa_memory
 from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
 from schemas.text import duration
@@ -46,7 +46,7 @@ _SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
 _OF_USUAL_DURATION = 0.2
 # A program that is restarted fails at the same point each time. A sweep, or a person at work, varies.
 _ALIKE_LIVES, _ALIKE_MEMORY = 3.5, 1.05
-_LOADED_MIB, _UNLOADED = 1024, 0.1
+_LOADED_MIB = 1024
 
 
 class CrashLoopSettings(DetectorSettings, frozen=True):
@@ -156,7 +156,8 @@ class CrashLoop(Detector):
 
     def _follow_lives(self, event: WindowClosed) -> list[Finding]:
         now, held = event.window.readings, event.window.placement.run >= 0
-        gone = held & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib <= _UNLOADED * self.peak_mib)
+        # A program that only empties its cache keeps its context.
+        gone = held & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib < CONTEXT_MIB)
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, where=held, casting="same_kind")
         self.lived_s[:] += now.covered_s * held
         self.worked_s[:] += now.covered_s * held * np.fmin(now.busy_share, 1)
@@ -178,7 +179,7 @@ class CrashLoop(Detector):
         self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
         if holder is None or holder.exits_known or holder.shared or holder.workload_class == "interactive":
             return []
-        if not holder.workload and has_numa_memory(gpus[0].model):
+        if not holder.workload and (peak_mib <= HELD_MIB or has_numa_memory(gpus[0].model)):
             # Only its work showed this run, so it may merely have paused.
             return []
         if lived_s > _SHORT_LIFE_S:

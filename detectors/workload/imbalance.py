@@ -33,6 +33,7 @@ from detectors.verdicts import (
 from detectors.window import Window
 from detectors.windowed import WindowDetector
 from detectors.workload.ranks import Barriers
+from schemas.cross_check import believable_power_w
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.incidents import Incident, Severity
 from schemas.text import duration
@@ -59,6 +60,7 @@ _CLASSLESS_HOLDS, _TURN_HOLDS = 2, 3
 _UNLOADED_PACE = 0.25
 # A lower clock explains lower power, and is the throttling detector's to report.
 _SLOW_CLOCK = 0.92
+_FROZEN_AFTER_S, _ALIKE_MEANS = 120, 0.1
 _IN_STEP, _STANDS_OUT_TIMES = 0.6, 3
 
 
@@ -128,6 +130,8 @@ class Imbalance(WindowDetector):
     unused_s = Column(np.float32)
     # How long it has had the same partial load as other runs of its workload.
     alike_s = Column(np.float32)
+    last_power_w = Column(np.float32, np.nan)
+    same_power_s = Column(np.float32)
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         # A narrow gap counts only in a run that once kept pace, or among replicas that once were alike.
@@ -149,7 +153,7 @@ class Imbalance(WindowDetector):
         unused = loaded & now.idle & (~replica | (load_pct <= IDLE_UTILIZATION_PCT))
 
         own = np.array([getattr(now, signal.metric) for signal in _SIGNALS]).T
-        own[:, _UTILIZATION] = load_pct
+        own[:, _UTILIZATION], own[:, _POWER] = load_pct, self._live_power_w(window, groups)
         # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
         known = None if np.count_nonzero(unused) else everyone
         reference = np.array(
@@ -189,12 +193,16 @@ class Imbalance(WindowDetector):
         )
         changed = self.even_s >= np.where(has_majority, _EVEN_WITH_MOST_AFTER_S, _EVEN_AFTER_S)
         severity = np.where(wide | unused | replica | changed, WARNING, INFO)
+        # A guessed run may be unrelated jobs. GPUs that have kept pace with most of it are no such accident.
+        # Two that were both merely at full load may well be, unless one then falls far behind and works on.
+        far_behind = (np.abs(self.mean_gap[:, _UTILIZATION]) >= 2) & ~(group_count(unused, groups) > 0)
+        doubtful = ~placed.named & ~np.where(has_majority, changed | ~unused, changed & far_behind)
         # One busy replica among quiet ones may just be packing; a quiet one among busy ones is left out.
         severity[replica & unused & (everyone.lower_median < _LOADED_PCT)] = INFO
         self.even_s[:] -= 2 * now.covered_s * (suspect & (severity == INFO))
         np.maximum(self.even_s, -_EVEN_AFTER_S, out=self.even_s)
         gaps = _Gaps(groups, replica, own, reference, lasting, unused, compared)
-        levels = verdict_levels(suspect, severity, compared & (widest < 1))
+        levels = verdict_levels(suspect & ~doubtful, severity, compared & (widest < 1))
         hold_s = tuned.hold_s * np.where(
             might_take_turns, _TURN_HOLDS, np.where(classless, _CLASSLESS_HOLDS, 1)
         )
@@ -205,7 +213,20 @@ class Imbalance(WindowDetector):
         )
         explain = partial(self._explain, window, gaps)
         covered_s = now.covered_s * np.where(loaded, 1, _UNLOADED_PACE)
-        return Verdicts(levels, covered_s, policy, explain, self._loss(window, gaps))
+        figures = {signal.metric: getattr(now, signal.metric) for signal in _SIGNALS}
+        figures |= {f"reference_{each.metric}": reference[:, at] for at, each in enumerate(_SIGNALS)}
+        return Verdicts(levels, covered_s, policy, explain, self._loss(window, gaps), figures=figures)
+
+    def _live_power_w(self, window: Window, groups: Ints) -> Floats:
+        """Leaves out a reading that is impossible, or that has frozen while its peers' move."""
+        now = window.readings
+        power_w = believable_power_w(now.power_w, window.power_limit_w)
+        same = (now.lowest_power_w == now.highest_power_w) & (power_w.astype(np.float32) == self.last_power_w)
+        self.same_power_s[:] = np.where(same, self.same_power_s + now.covered_s, 0)
+        self.last_power_w[:] = power_w
+        if not np.count_nonzero(frozen := self.same_power_s >= _FROZEN_AFTER_S):
+            return power_w
+        return np.where(frozen & (group_count(~same & ~np.isnan(power_w), groups) > 0), np.nan, power_w)
 
     def _has_slow_rank(self, window: Window, groups: Ints, gap: Floats) -> Bools:
         now = window.readings
@@ -269,26 +290,26 @@ class Imbalance(WindowDetector):
         peers = np.setdiff1d(group, case.slots)
         number = int(gaps.lasting[slot].argmax())
         metric, name, unit, shown = _SIGNALS[number]
-        values, ring = gaps.own[:, number], getattr(window.history, metric)
-        own, reference = values[slot], gaps.reference[slot, number]
-        if len(peers) and not gaps.unused[slot]:
-            own, reference = (
-                window.recent_mean(ring, each, case.held_s) for each in (np.array([slot]), peers)
-            )
-        unused = bool(gaps.unused[case.slots].all())
+        ring, means = getattr(window.history, metric), case.means(metric)
+        unused, suspects = bool(gaps.unused[case.slots].all()), case.slots
+        case, others = case.split(slot, unused | (np.abs(means - means[slot]) <= _ALIKE_MEANS * means[slot]))
+        own, reference = case.mean(metric), case.mean(f"reference_{metric}")
         # With no majority to stand against, the gap is real but either side could be the fault.
         names_culprit = unused or bool(gaps.replica[slot]) or self._stands_out(gaps, group)
 
         reading = f"{shown.format(own)} against {reference:.0f}{unit if unit == '%' else f' {unit}'}"
-        subject, lasted = f"{case.names} {case.verb('has', 'have')}", duration(case.held_s)
+        subject, lasted = f"{case.names} {case.verb('has', 'have')}", duration(case.lasted_s)
+        also = case.also("idle" if unused else "out of step", others)
         if gaps.replica[slot]:
             cause = "uneven traffic"
-            summary = f"{subject} run at {reading} on the other replicas of {case.job} for {lasted}."
+            summary = f"{subject} run at {reading} on the other replicas of {case.job} for {lasted}{also}."
             action = "Check the load balancer's weights, sticky sessions and this replica's readiness."
         elif unused:
             cause = "unused GPUs"
             rest = shown.format(reference)
-            summary = f"{subject} done nothing for {lasted} while the rest of {case.job} runs at {rest}."
+            summary = (
+                f"{subject} done nothing for {lasted} while the rest of {case.job} has run at {rest}{also}."
+            )
             action = (
                 "Check that the job starts one process per GPU and that none is stuck (`py-spy dump`), "
                 "or request fewer GPUs."
@@ -297,7 +318,7 @@ class Imbalance(WindowDetector):
             cause = "straggler"
             summary = (
                 f"{subject} run at {reading} on the other ranks for {lasted}, which sets the pace for "
-                f"{case.whole_job()}."
+                f"{case.whole_job()}{also}."
             )
             action = (
                 "The others wait for this rank: check for a larger shard or another process on its GPU."
@@ -306,7 +327,7 @@ class Imbalance(WindowDetector):
             )
         else:
             cause = "uneven split"
-            low, high = np.nanmin(values[group]), np.nanmax(values[group])
+            low, high = (float(pick([reference, *means[suspects]])) for pick in (np.nanmin, np.nanmax))
             summary = (
                 f"The GPUs of {case.job} have run between {low:.0f} and {shown.format(high)} for {lasted}, "
                 "with no majority to show which side is at fault."
@@ -315,12 +336,11 @@ class Imbalance(WindowDetector):
         evidence = [window.series(name, unit, ring, np.array([slot]))]
         if len(peers):
             evidence.append(window.series(f"{name} of its peers", unit, ring, peers))
-        others = "replicas" if gaps.replica[slot] else "ranks"
         return Explanation(
             summary,
             action,
             "application",
-            f"the median of the other {others}",
+            f"the median of the other {'replicas' if gaps.replica[slot] else 'ranks'}",
             cause,
             {metric: own, f"reference_{metric}": reference},
             evidence,
