@@ -77,6 +77,20 @@ GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}(?!\n)$")]
 XidKind = Literal["xid", "sxid"]
+LoggedFaultKind = Literal[
+    "init_failed",
+    "driver_unfit",
+    "pcie_fatal",
+    "pcie_non_fatal",
+    "nvlink_discovery",
+    "version_mismatch",
+    "old_library",
+    "fabric_link_failed",
+    "fabric_switch_failed",
+    "fabric_manager_version",
+    "fabric_manager_down",
+    "fabric_multicast",
+]
 
 
 class GpuInfo(Struct, frozen=True, omit_defaults=True):
@@ -223,6 +237,23 @@ class Xid(_NodeEvent, frozen=True, tag="xid"):
     binding: Binding | None = None
 
 
+class LoggedFault(_NodeEvent, frozen=True, tag="logged_fault"):
+    """A fault that has no Xid. The fields that it shares with `Xid` mean the same."""
+
+    kind: LoggedFaultKind
+    # The GPUs that it is on. Empty where it is on the node as a whole, or the line doesn't say.
+    pci: Annotated[tuple[PciAddress, ...], Meta(max_length=MAX_GPUS_PER_NODE)] = ()
+    detail: Annotated[str, Meta(max_length=MAX_XID_TEXT_CHARS)] = ""
+    # The fault has ended: Fabric Manager runs again, or the driver has been loaded anew.
+    over: bool = False
+    count: Annotated[int, Meta(ge=1, le=2**40)] = 1
+    span_ms: Annotated[int, Meta(ge=0, le=HOUR_MS)] = 0
+    boot_id: Name | None = None
+    log_seq: Count | None = None
+    dated: bool = True
+    injected: bool = False
+
+
 class Status(_NodeEvent, frozen=True, tag="status"):
     """All that a node's collector can't see at present. Silence about a thing is no proof of its health."""
 
@@ -233,7 +264,9 @@ class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended
     """Nothing follows, so the last windows may close without a later record to move the clock."""
 
 
-NodeEvent = Samples | Inventory | Bindings | Boot | Xid | Status
+# Unlike a level, a line is said once, so none may be dropped in favour of a later one.
+LogLine = Xid | LoggedFault
+NodeEvent = Samples | Inventory | Bindings | Boot | LogLine | Status
 Event = NodeEvent | ClusterState | RecordingEnded
 
 

@@ -115,6 +115,8 @@ class XidTally(Struct, frozen=True):
     first_at: datetime
     last_at: datetime
     injected: bool = False
+    # How often the GPU's memory had failed lately, this time included, once that makes a pattern.
+    memory_failures: int = 0
 
 
 class Fault(Struct, frozen=True, kw_only=True):

@@ -22,7 +22,7 @@ import msgspec
 from collectors.publishing.spool_file import Row, SpoolFile, is_damage, set_aside
 from schemas.clock import DAY_MS
 from schemas.cluster import Problem
-from schemas.events import SCHEMA_VERSION, Event, Samples, Xid
+from schemas.events import SCHEMA_VERSION, Event, LogLine, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class Spool:
         mono_ms = now_ms if mono_ms is None else mono_ms
         wall_ms = time.time_ns() // 10**6 - (now_ms - mono_ms)
         # A level gives meaning to many samples, and an Xid is never stated again.
-        worth = 0 if isinstance(event, Samples) else 2 if isinstance(event, Xid) else 1
+        worth = 0 if isinstance(event, Samples) else 2 if isinstance(event, LogLine) else 1
         self._last_id += 1
         self._unsaved.add(
             Row(self._last_id, self._run, self._boot_id, mono_ms, wall_ms, worth, msgspec.json.encode(event))

@@ -6,7 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from detectors.state import Section, from_section, to_section
-from schemas.events import Binding, Bindings, Boot, Inventory, Record, Samples, Status, Xid
+from schemas.events import (
+    Binding,
+    Bindings,
+    Boot,
+    Inventory,
+    LoggedFault,
+    LogLine,
+    Record,
+    Samples,
+    Status,
+    Xid,
+)
 from schemas.node_names import reported_name
 from stream_jobs.pipeline.directory import Directory
 from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
@@ -255,7 +266,7 @@ class HostRouter:
         if host.run == sender.run:
             if sender.has_listed_gpus:
                 self._routes[sender.run] = sender, host.name
-        elif not isinstance(record.message.event, Xid):
+        elif not isinstance(record.message.event, LogLine):
             # Two accounts of one machine would take turns, and each undo the other's bindings.
             if self._is_rival(sender, host, event_time_ms(record)):
                 self._dropped["another collector reports the same GPUs"] += 1
@@ -287,7 +298,7 @@ def _as_from(record: Record, node: str) -> Record:
             event = Bindings(node, tuple(own(each, event.node) for each in event.bindings))
         case Xid():
             event = replace(event, node=node, binding=event.binding and own(event.binding, event.node))
-        case Status():
+        case Status() | LoggedFault():
             event = replace(event, node=node)
         case _:
             return record
