@@ -1,4 +1,4 @@
-"""The node agent: looks at the GPUs on a timer, follows the kernel log, and spools what it sees."""
+"""The node agent: looks at the GPUs on a timer, follows its logs, and spools what it sees."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,7 @@ from collectors.gpus.restarts import ContainerRestarts
 from collectors.gpus.roster import Roster
 from collectors.gpus.survey import Device, GpuSource, Survey, as_samples
 from collectors.host import HostLoad, read_ports, read_text
+from collectors.kernel.fabric_manager import FabricManagerWatch
 from collectors.kernel.gauge import GaugeXids
 from collectors.kernel.xids import POLL_S, KernelXids
 from collectors.publishing.batching import may_wait
@@ -101,6 +102,7 @@ class Agent:
         self._source = gpu_source(settings)
         self._binder = Binder(self._node, Path(settings.proc_dir), Path(settings.kubelet_socket))
         self._kernel = KernelXids(self._node, settings, self._boot_id, spool, self._binder.owners.binding_of)
+        self._fabric = FabricManagerWatch(self._node, settings, self._boot_id, spool)
         self.last_look: Look | None = None
         self._gauge = GaugeXids(self._node, spool)
         self._load = HostLoad(Path(settings.proc_dir))
@@ -147,6 +149,7 @@ class Agent:
             self._state(Status(self._node, (stopped, *self._problems)[:_MAX_PROBLEMS]))
         finally:
             self._kernel.close()
+            self._fabric.close()
             self._thread.shutdown(wait=False)
             self._binder.close()
             await self._source.close()
@@ -207,6 +210,8 @@ class Agent:
                     self._state(Bindings(self._node, bindings), at_ms)
             self._spool.add(self._samples(survey.devices, ports), at_ms, self._may_wait)
             self._kernel.flush()
+        await self._fabric.poll_logs()
+        self._fabric.check_process(bool(survey.devices), time.monotonic())
         return survey
 
     async def _survey(self) -> Survey:
@@ -251,6 +256,7 @@ class Agent:
         )
         optional = (
             self._kernel.problem,
+            self._fabric.problem,
             self._binder.problem,
             self._operator.problem if self._operator else None,
             self._destination.problem,

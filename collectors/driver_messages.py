@@ -18,7 +18,8 @@ _PROCESS = re.compile(
 _LOST = re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}:? (?:GPU )?has fallen off the bus")
 _PROBED = re.compile(rf"NVRM: The NVIDIA GPU {_ADDRESS}")
 _UUID = re.compile(rf"NVRM: GPU at {_ADDRESS}: (?P<uuid>GPU-[0-9a-fA-F-]{{36}})")
-_NUMBERS = re.compile(r"\b(?:0x[0-9a-f_]+|[0-9a-f_]*\d[0-9a-f_]*)\b")
+# The code of an Xid that the line names as its cause is no mere number.
+_NUMBERS = re.compile(r"(?<!Xid )\b(?:0x[0-9a-f_]+|[0-9a-f_]*\d[0-9a-f_]*)\b")
 _DECIDED_BY_NUMBERS = (74, 154)
 _KINDS: dict[str, XidKind] = {"Xid": "xid", "SXid": "sxid"}
 _KMSG_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")

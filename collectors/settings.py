@@ -24,6 +24,8 @@ class CollectSettings(Struct, frozen=True):
     """A dcgm-exporter to read instead of NVML."""
     kernel_log: str = "/dev/kmsg"
     """That device, or a log file to follow."""
+    fabric_manager_logs: str = "/var/log/fabricmanager.log"
+    """Files with commas between. Those that exist are followed, on a node with NVSwitches."""
     kubelet_socket: str = "/var/lib/kubelet/pod-resources/kubelet.sock"
     """Used if it exists."""
     proc_dir: str = "/proc"

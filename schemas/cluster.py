@@ -31,6 +31,7 @@ ProblemKind = Literal[
     "driver_starting",
     "driver_not_loaded",
     "library_missing",
+    "fabric_log_unreadable",
 ]
 GPU_PROBLEMS = ("gpu_lost", "gpu_hung", "gpu_unreadable")
 DRIVER_PROBLEMS = ("driver_missing", "driver_mismatch", "driver_hung", "no_gpus", "driver_not_loaded")

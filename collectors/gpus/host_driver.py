@@ -1,8 +1,12 @@
-"""Asks the kernel why NVML won't start, since NVML can't tell a node's fault from its own container's."""
+"""Asks the kernel what is on the PCI bus, and why NVML won't start.
+
+NVML can't tell a node's fault from its own container's.
+"""
 
 import os
 from pathlib import Path
 
+from collectors.driver_messages import pci_address
 from collectors.host import read_text
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem
@@ -11,6 +15,8 @@ from schemas.text import counted
 # The GPU Operator builds the module anew at each boot, and gives its own pod about this long for that.
 _DRIVER_START_S = 1200
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+# "Other bridge". The PCI bridges of a GB200, which has no Fabric Manager, are NVIDIA's too, of class 0x0604.
+_NVSWITCH_CLASS = "0x0680"
 
 
 def in_pod() -> bool:
@@ -25,13 +31,28 @@ class HostDriver:
         return read_text(self._sys_dir / "module/nvidia/initstate") == "live"
 
     def gpus_on_bus(self) -> int:
-        """Less those that are passed through to virtual machines, which need no driver here."""
-        return sum(
-            read_text(each / "vendor") == _NVIDIA
-            and read_text(each / "class").startswith(_DISPLAY_CLASS)
-            and "vfio" not in (each / "driver").resolve().name
+        return len(self._devices(_DISPLAY_CLASS))
+
+    def has_nvswitches(self) -> bool:
+        return bool(self._devices(_NVSWITCH_CLASS))
+
+    def bridges_above_gpus(self) -> dict[str, list[str]]:
+        """By each GPU's address. A device's folder lies within those of its bridges."""
+        return {
+            pci: [part for part in gpu.resolve().parent.parts if pci_address(part)]
+            for gpu in self._devices(_DISPLAY_CLASS)
+            if (pci := pci_address(gpu.name))
+        }
+
+    def _devices(self, pci_class: str) -> list[Path]:
+        """NVIDIA's, less those that are passed through to virtual machines, which need no driver here."""
+        return [
+            each
             for each in self._sys_dir.glob("bus/pci/devices/*")
-        )
+            if read_text(each / "vendor") == _NVIDIA
+            and read_text(each / "class").startswith(pci_class)
+            and "vfio" not in (each / "driver").resolve().name
+        ]
 
     def explain(self, problem: Problem) -> Problem:
         """`problem` is why NVML didn't start."""

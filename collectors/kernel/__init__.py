@@ -1,1 +1,1 @@
-"""Xids from the running kernel's log."""
+"""Xids and other faults from the running node's logs."""

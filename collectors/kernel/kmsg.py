@@ -7,8 +7,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from collectors.driver_messages import mentions_driver
 from collectors.kernel.lines import READ_BYTES, Line, Position, since_uptime_ms
+from collectors.log_faults.reader import may_matter
 from schemas.text import counted
 
 _RECORD = re.compile(rb"(\d{1,9}),(\d{1,18}),(\d{1,18})[^;]*;(.*)")
@@ -40,7 +40,7 @@ class KmsgFollower:
             return None
         self._lost_lines += seq - self.position.seq - 1 if self.position.seq >= 0 else 0
         self.position.seq = seq
-        if not mentions_driver(text := raw.decode(errors="replace")):
+        if not may_matter(text := raw.decode(errors="replace")):
             return None
         # The kernel's stamps drift on a long uptime, so a live record is dated by its arrival.
         age_ms = 0 if self._caught_up else since_uptime_ms(stamp_us // 1000)

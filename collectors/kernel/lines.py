@@ -30,7 +30,7 @@ class Follower(Protocol):
     position: Position
 
     def read(self) -> Iterator[Line | None]:
-        """The lines that are there now, with None for each that isn't the driver's. Raises OSError."""
+        """The lines that are there now, with None for each that can't matter. Raises OSError."""
 
     def take_loss(self) -> str | None:
         """What has gone unread for good since the last call, in words."""

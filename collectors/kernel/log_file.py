@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 from dateutil.tz import tzlocal
 
-from collectors.driver_messages import mentions_driver
 from collectors.kernel.lines import READ_BYTES, Line, Position, since_uptime_ms
+from collectors.log_faults.reader import may_matter, message_start
 from collectors.recordings.log_stamps import StampReader
 from schemas.errors import UserError
 from schemas.text import digest
@@ -54,6 +54,12 @@ class FileFollower:
                 return file
             file.close()
         return None
+
+    def skip_to_end(self) -> None:
+        if name := _name(self._file):
+            size = os.fstat(self._file.fileno()).st_size
+            start = max(size - _FINGERPRINT_BYTES, 0)
+            self.position = Position(name, size, os.pread(self._file.fileno(), size - start, start))
 
     def read(self) -> Iterator[Line | None]:
         if not self._continues(self._file) and (copy := self._find_earlier()):
@@ -107,7 +113,7 @@ class FileFollower:
         while (raw := self._file.readline(READ_BYTES)).endswith(b"\n") or len(raw) == READ_BYTES:
             position.seq += len(raw)
             position.tail = (position.tail + raw)[-_FINGERPRINT_BYTES:]
-            if mentions_driver(text := raw.decode(errors="replace")):
+            if may_matter(text := raw.decode(errors="replace")):
                 yield Line(position.epoch, position.seq, _age_ms(stamps, text, now_ms) if stamps else 0, text)
             else:
                 yield None
@@ -129,7 +135,7 @@ def _name(file: BinaryIO) -> str:
 
 def _age_ms(stamps: StampReader, text: str, now_ms: int) -> int:
     try:
-        stamp = stamps.read(text[: max(text.find("NVRM"), text.find("SXid"), 0)])
+        stamp = stamps.read(text[: message_start(text)])
     except UserError:
         return 0
     if stamp.wall_ms is not None:

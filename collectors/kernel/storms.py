@@ -1,9 +1,10 @@
-"""Folds a storm of Xid lines into a few events, without holding back the first line of any kind."""
+"""Folds a storm of lines into a few events, without holding back the first line of any kind."""
 
 from dataclasses import dataclass
 
-from collectors.driver_messages import DriverError, storm_key
+from collectors.driver_messages import DriverError
 from collectors.kernel.lines import Line
+from collectors.log_faults.reader import Logged, fold_key
 
 # Lines that are further apart than this are separate events.
 _FOLD_MS = 60_000
@@ -15,7 +16,7 @@ _MAX_TEXTS = 200
 
 @dataclass
 class Fold:
-    error: DriverError
+    error: Logged
     first: Line
     last_seq: int
     first_ms: int
@@ -27,16 +28,17 @@ class Storms:
     """Folds come out in the order of their last lines, which is how a reader tells new from repeated."""
 
     def __init__(self) -> None:
-        self._seen_ms: dict[DriverError, int] = {}
-        self._waiting: dict[DriverError, Fold] = {}
+        self._seen_ms: dict[Logged, int] = {}
+        self._waiting: dict[Logged, Fold] = {}
         self._epoch = ""
 
-    def add(self, error: DriverError, line: Line, now_ms: int) -> list[Fold]:
-        key, at_ms = storm_key(error), now_ms - line.age_ms
-        if len(self._seen_ms) >= _MAX_KINDS and key not in self._seen_ms:
-            key = key._replace(pid=None, process=None)
-        if len(self._seen_ms) >= _MAX_TEXTS and key not in self._seen_ms:
-            key = key._replace(text="")
+    def add(self, error: Logged, line: Line, now_ms: int) -> list[Fold]:
+        key, at_ms = fold_key(error), now_ms - line.age_ms
+        if isinstance(key, DriverError):
+            if len(self._seen_ms) >= _MAX_KINDS and key not in self._seen_ms:
+                key = key._replace(pid=None, process=None)
+            if len(self._seen_ms) >= _MAX_TEXTS and key not in self._seen_ms:
+                key = key._replace(text="")
         seen_ms = self._seen_ms.get(key)
         if seen_ms is None or abs(at_ms - seen_ms) > _FOLD_MS or line.epoch != self._epoch:
             self._seen_ms[key], self._epoch = at_ms, line.epoch

@@ -1,56 +1,50 @@
-"""Turns the kernel log into Xid events, and keeps its place in the same transaction as they are spooled."""
+"""Turns a log into events, and keeps its place in the same transaction as they are spooled."""
 
 import asyncio
 import stat
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
-from collectors.driver_messages import DriverMessages
+from collectors.gpus.host_driver import HostDriver
 from collectors.kernel.kmsg import KmsgFollower
 from collectors.kernel.lines import Follower, Position
 from collectors.kernel.storms import Fold, Storms
+from collectors.log_faults.line import FaultLine
+from collectors.log_faults.reader import LogReader
 from collectors.publishing.spool import Spool, monotonic_ms
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem
-from schemas.events import Binding, Xid
+from schemas.events import Binding, LoggedFault, LogLine, Xid
 
 POLL_S = 0.2
 _OVERRUN_SHOWN_S = 3600
 _YIELD_EVERY_LINES = 1000
-_POSITION = "kernel-log"
 
 
-class KernelXids:
-    def __init__(
-        self,
-        node: str,
-        settings: CollectSettings,
-        boot_id: str,
-        spool: Spool,
-        owner_of: Callable[[int], Binding | None],
-    ) -> None:
+class LogWatch(ABC):
+    def __init__(self, node: str, path: Path, note: str, settings: CollectSettings, spool: Spool) -> None:
+        """`note` is the name under which the spool keeps the place in the log."""
+        self.unreadable: Problem | None = None
         self._node = node
-        self._path = Path(settings.kernel_log)
+        self._path = path
+        self._note = note
         self._retry_s = settings.interval_s
-        self._boot_id = boot_id
         self._spool = spool
-        self._owner_of = owner_of
-        self._messages = DriverMessages()
+        self._reader = LogReader(HostDriver(settings).bridges_above_gpus())
         self._storms = Storms()
         self._follower: Follower | None = None
         self._retry_at_s = 0.0
-        self._unreadable: Problem | None = None
-        self._overrun: tuple[Problem | None, float] = None, 0.0
 
-    @property
-    def problem(self) -> Problem | None:
-        overrun, until_s = self._overrun
-        return self._unreadable or (overrun if time.monotonic() < until_s else None)
+    @abstractmethod
+    def _open(self) -> Follower: ...
 
-    @property
-    def readable(self) -> bool:
-        return self._follower is not None
+    @abstractmethod
+    def _as_problem(self, error: OSError) -> Problem | None: ...
+
+    def _owner_of(self, pid: int) -> Binding | None:
+        return None
 
     async def poll(self) -> None:
         if self._follower is None and time.monotonic() < self._retry_at_s:
@@ -58,27 +52,16 @@ class KernelXids:
         try:
             self._follower = self._follower or self._open()
             await self._read(self._follower)
-            self._unreadable = None
+            self.unreadable = None
         except OSError as error:
             self.close()
             self._retry_at_s = time.monotonic() + self._retry_s
-            self._unreadable = Problem(
-                "kernel_log_unreadable", f"{self._path}: {error.strerror}, so Xids can't be seen"
-            )
-
-    def _open(self) -> Follower:
-        position = self._spool.recall(_POSITION, Position) or Position()
-        if stat.S_ISREG(self._path.stat().st_mode):
-            # Its time zones take memory that a reader of /dev/kmsg has no use for.
-            from collectors.kernel.log_file import FileFollower
-
-            return FileFollower(self._path, position)
-        return KmsgFollower(self._path, position, self._boot_id)
+            self.unreadable = self._as_problem(error)
 
     async def _read(self, follower: Follower) -> None:
         for count, line in enumerate(follower.read(), 1):
             if line:
-                errors = self._messages.read(line.text)
+                errors = self._reader.read(line.text)
                 if folds := [
                     fold for error in errors for fold in self._storms.add(error, line, monotonic_ms())
                 ]:
@@ -86,8 +69,6 @@ class KernelXids:
             if count % _YIELD_EVERY_LINES == 0:
                 # A long log must not hold up sampling and sending.
                 await asyncio.sleep(0)
-        if loss := follower.take_loss():
-            self._overrun = Problem("kernel_log_overrun", loss), time.monotonic() + _OVERRUN_SHOWN_S
 
     def flush(self) -> None:
         """Send the repeats that are waiting, and note how far the log has been read."""
@@ -97,23 +78,65 @@ class KernelXids:
     def _spool_folds(self, folds: list[Fold], position: Position) -> None:
         with self._spool.together():
             for fold in folds:
-                # A pid from before we were watching may have been anyone's.
-                pid = None if fold.first.age_ms else fold.error.pid
-                event = Xid(
-                    self._node,
-                    **fold.error._asdict(),
-                    count=fold.count,
-                    span_ms=fold.span_ms,
-                    boot_id=fold.first.epoch,
-                    log_seq=fold.last_seq,
-                    injected=fold.first.injected,
-                    binding=self._owner_of(pid) if pid else None,
-                )
-                self._spool.add(event, fold.first_ms)
-            self._spool.remember(_POSITION, position)
+                self._spool.add(self._event(fold), fold.first_ms)
+            self._spool.remember(self._note, position)
+
+    def _event(self, fold: Fold) -> LogLine:
+        error, fields = fold.error, fold.error._asdict()
+        fields |= {"count": fold.count, "span_ms": fold.span_ms, "injected": fold.first.injected}
+        fields |= {"boot_id": fold.first.epoch, "log_seq": fold.last_seq}
+        if isinstance(error, FaultLine):
+            return LoggedFault(self._node, **fields)
+        # A pid from before we were watching may have been anyone's.
+        owner = self._owner_of(error.pid) if error.pid and not fold.first.age_ms else None
+        return Xid(self._node, **fields, binding=owner)
 
     def close(self) -> None:
         self.flush()
         follower, self._follower = self._follower, None
         if follower:
             follower.close()
+
+
+class KernelXids(LogWatch):
+    def __init__(
+        self,
+        node: str,
+        settings: CollectSettings,
+        boot_id: str,
+        spool: Spool,
+        owner_of: Callable[[int], Binding | None],
+    ) -> None:
+        super().__init__(node, Path(settings.kernel_log), "kernel-log", settings, spool)
+        self._boot_id = boot_id
+        self._find_owner = owner_of
+        self._overrun: tuple[Problem | None, float] = None, 0.0
+
+    @property
+    def problem(self) -> Problem | None:
+        overrun, until_s = self._overrun
+        return self.unreadable or (overrun if time.monotonic() < until_s else None)
+
+    @property
+    def readable(self) -> bool:
+        return self._follower is not None
+
+    def _open(self) -> Follower:
+        position = self._spool.recall(self._note, Position) or Position()
+        if stat.S_ISREG(self._path.stat().st_mode):
+            # Its time zones take memory that a reader of /dev/kmsg has no use for.
+            from collectors.kernel.log_file import FileFollower
+
+            return FileFollower(self._path, position)
+        return KmsgFollower(self._path, position, self._boot_id)
+
+    def _as_problem(self, error: OSError) -> Problem:
+        return Problem("kernel_log_unreadable", f"{self._path}: {error.strerror}, so Xids can't be seen")
+
+    def _owner_of(self, pid: int) -> Binding | None:
+        return self._find_owner(pid)
+
+    async def _read(self, follower: Follower) -> None:
+        await super()._read(follower)
+        if loss := follower.take_loss():
+            self._overrun = Problem("kernel_log_overrun", loss), time.monotonic() + _OVERRUN_SHOWN_S

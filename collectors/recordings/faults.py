@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from collectors.driver_messages import pci_address
+from collectors.log_faults.driver import SMI_MISMATCH_LINE
 from schemas.cluster import Problem
 from schemas.events import GpuInfo
 
@@ -15,8 +16,9 @@ FAULTS = (
     Problem("gpu_unreadable", "nvidia-smi says that the GPU requires a reset"),
     Problem("gpu_unreadable", "nvidia-smi gives an error for every reading"),
     Problem("stopped", "its recording has ended"),
+    Problem("driver_mismatch", SMI_MISMATCH_LINE.detail),
 )
-_LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS, STOPPED = range(len(FAULTS))
+_LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS, STOPPED, MISMATCH = range(len(FAULTS))
 
 _NO_HANDLE = re.compile(
     r"Unable to determine the device handle for (?:GPU|gpu) ?"

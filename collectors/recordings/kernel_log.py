@@ -1,12 +1,17 @@
-"""Finds the driver's errors in dmesg, syslog, the journal or a bug report, and folds their storms."""
+"""Finds errors in dmesg, syslog, the journal, Fabric Manager's log or a bug report, and folds storms."""
 
 import re
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
 
 import msgspec
 
-from collectors.driver_messages import DriverError, DriverMessages, mentions_driver, storm_key
+from collectors.driver_messages import mentions_driver
+from collectors.log_faults.driver import MISMATCH_GOES_ON
+from collectors.log_faults.fabric_manager import OWN_LINE
+from collectors.log_faults.line import FaultLine
+from collectors.log_faults.reader import Logged, LogReader, fold_key, may_matter, message_start
 from collectors.recordings.log_stamps import Stamp, StampReader
 from collectors.recordings.text_file import TextFile
 from schemas.clock import MAX_TIME_MS, MINUTE_MS
@@ -15,7 +20,7 @@ from schemas.text import clean_name
 MAX_ENTRIES = 2_000_000
 
 _FOLD_MS = MINUTE_MS
-_MESSAGE = re.compile(r"NVRM|nvidia-nvswitch|S?Xid \(|Linux version")
+_MISMATCH_CHARS = 1000
 _REPEATED = re.compile(r"message repeated (\d{1,9}) times: \[")
 _OWN_LINE = re.compile(r"(?:^|\] |kernel: |;)NVRM: ")
 _TORN = re.compile(r"NVRM: Xid \(|SXid \(")
@@ -25,8 +30,10 @@ _RELATIVE = re.compile(r"\[(?:\s*\+\d|[^\W\d]{3} ?\d\d? \d\d:\d\d\])")
 _JOURNAL_TIME = re.compile(r'\s*"?__REALTIME_TIMESTAMP"?\s*[:=]\s*"?(\d{16})\b')
 _MARKS = ("NVIDIA bug report", "-- No entries --")
 _DMESG_DATE = re.compile(
-    r"(?:kern +:\w+ *: )?(?:\[[^\W\d]{3}[^\]]* \d\d:\d\d|\[ *\+\d|[\d-]{10}T[\d:]{8},\d{6})"
+    r"(?!.*\[tid \d)(?:kern +:\w+ *: )?"
+    r"(?:\[[^\W\d]{3}[^\]]* \d\d:\d\d|\[ *\+\d|[\d-]{10}T[\d:]{8},\d{6})"
 )
+_FABRIC_MANAGER = re.compile(rf"{OWN_LINE.pattern}|nv-fabricmanager\[|nvidia-fabricmanager\.service")
 _KERNEL_TAG = re.compile(r"\d .*\bkernel(?::| - )")
 
 
@@ -35,7 +42,7 @@ class Entry:
     """`count` like lines. `time_ms` is the wall clock if `dated`, and otherwise the time since boot."""
 
     host: str
-    error: DriverError
+    error: Logged
     dated: bool
     time_ms: int
     count: int
@@ -50,7 +57,13 @@ class KernelLog:
     # Each host's starts, and its latest start as worked out from lines that carry both clocks.
     boots: list[tuple[str, int]] = field(default_factory=list)
     booted_ms: dict[str, int] = field(default_factory=dict)
-    recognised: bool = False
+    # Other logs, such as Fabric Manager's, can't show that there was no Xid.
+    is_the_kernels: bool = False
+    is_fabric_managers: bool = False
+
+    @property
+    def recognised(self) -> bool:
+        return self.is_the_kernels or self.is_fabric_managers or bool(self.entries)
 
 
 class _Journal(
@@ -70,7 +83,7 @@ class KernelLogReader:
     def __init__(self, file: TextFile, stamps: StampReader) -> None:
         self._log = KernelLog(file)
         self._stamps = stamps
-        self._messages: dict[str, DriverMessages] = {}
+        self._messages: dict[str, LogReader] = {}
         self._folds: dict[tuple[object, ...], Entry] = {}
         self._last = Stamp(uptime_ms=0)
         self._boot_ids: dict[str, str] = {}
@@ -80,16 +93,16 @@ class KernelLogReader:
 
     def read(self) -> KernelLog:
         self._look_at_head()
-        for number, line in self._log.file.lines():
+        for number, line in _with_whole_mismatches(self._log.file.lines()):
             if self._boot_marked and (stamp := self._stamps.read(line)).wall_ms is not None:
                 self._note_boot(stamp)
             self._boot_marked = line.startswith(("-- Boot ", "-- Reboot --"))
-            if not self._log.recognised and " kernel" in line and _KERNEL_TAG.search(line, 0, 200):
-                self._log.recognised = True
+            if not self._log.is_the_kernels and " kernel" in line and _KERNEL_TAG.search(line, 0, 200):
+                self._log.is_the_kernels = True
             if line[0] == "{" and line[1:].strip():
                 self._read_json(number, line)
-            elif mentions_driver(line) or "Linux version" in line:
-                start = message.start() if (message := _MESSAGE.search(line)) else 0
+            elif may_matter(line) or "Linux version" in line:
+                start = message_start(line)
                 self._read_message(number, self._stamps.read(line[:start]), line, start)
             elif _RELATIVE.match(line):
                 self._stamps.read(line[:20])
@@ -109,7 +122,8 @@ class KernelLogReader:
             "xid" in line.lower() or stamp.uptime_ms is not None or _DMESG_DATE.match(line) is not None
             for stamp, line in zip(stamps, lines, strict=True)
         )
-        self._log.recognised = log_like > len(lines) / 2 or any(
+        self._log.is_fabric_managers = any(map(_FABRIC_MANAGER.search, lines))
+        self._log.is_the_kernels = log_like > len(lines) / 2 or any(
             mark in line for line in lines for mark in _MARKS
         )
 
@@ -121,12 +135,12 @@ class KernelLogReader:
         except (ValueError, RecursionError, msgspec.DecodeError):
             if '"__CURSOR"' in line and not line.rstrip().endswith("}"):
                 self._log.file.skip(number, "the journal entry is cut short")
-            elif mentions_driver(line):
+            elif may_matter(line):
                 # Another program's JSON that quotes the kernel. Go's encoder escapes angle brackets.
                 line = line.replace("\\u003c", "<").replace("\\u003e", ">")
                 self._read_message(number, self._stamps.read(line), line)
             return
-        self._log.recognised = True
+        self._log.is_the_kernels = True
         time_us = str(entry.time_us)
         wall_ms = min(int(time_us) // 1000, MAX_TIME_MS) if re.fullmatch("[0-9]{1,18}", time_us) else None
         if host := clean_name(entry.host):
@@ -134,7 +148,7 @@ class KernelLogReader:
         if self._boot_ids.setdefault(host, entry.boot) != entry.boot:
             self._boot_ids[host] = entry.boot
             self._note_boot(Stamp(host, wall_ms))
-        if mentions_driver(text) or "Linux version" in text:
+        if may_matter(text) or "Linux version" in text:
             self._read_message(number, Stamp(host, wall_ms), text)
 
     def _note_boot(self, stamp: Stamp) -> None:
@@ -144,7 +158,7 @@ class KernelLogReader:
 
     def _read_message(self, number: int, stamp: Stamp, line: str, start: int = 0) -> None:
         log = self._log
-        if not mentions_driver(line):
+        if "Linux version" in line and not mentions_driver(line):
             self._note_boot(stamp)
             return
         if stamp.wall_ms is None and stamp.uptime_ms is None:
@@ -154,18 +168,22 @@ class KernelLogReader:
             log.booted_ms[stamp.host] = max(stamp.wall_ms - stamp.uptime_ms, log.booted_ms.get(stamp.host, 0))
         repeats = _REPEATED.search(line, 0, start)
         if (messages := self._messages.get(stamp.host)) is None:
-            messages = self._messages[stamp.host] = DriverMessages()
-        errors = messages.read(line[start:])
+            messages = self._messages[stamp.host] = LogReader()
+        errors = messages.read(line[start:] if mentions_driver(line) else line)
         for error in errors:
             self._fold(stamp, error, max(int(repeats[1]), 1) if repeats else 1)
         if not errors and _TORN.search(line):
             log.file.skip(number, "the Xid message is cut short")
-        log.recognised = log.recognised or bool(errors) or _OWN_LINE.search(line) is not None
+        if not log.is_the_kernels and mentions_driver(line):
+            log.is_the_kernels = bool(errors) or _OWN_LINE.search(line) is not None
 
-    def _fold(self, stamp: Stamp, error: DriverError, count: int) -> None:
+    def _fold(self, stamp: Stamp, error: Logged, count: int) -> None:
         dated = stamp.wall_ms is not None
         time_ms = stamp.wall_ms if stamp.wall_ms is not None else self._running_uptime_ms(stamp)
-        key = stamp.host, dated, storm_key(error)
+        if isinstance(error, FaultLine) and error.over:
+            # A fault that follows its own end is news.
+            self._folds.clear()
+        key = stamp.host, dated, fold_key(error)
         entry = self._folds.get(key)
         if entry and 0 <= time_ms - entry.time_ms <= _FOLD_MS:
             entry.count += count
@@ -185,3 +203,19 @@ class KernelLogReader:
             self._earlier_boots_ms[stamp.host] = self._earlier_boots_ms.get(stamp.host, 0) + last_ms
         self._last_uptimes_ms[stamp.host] = uptime_ms
         return uptime_ms + self._earlier_boots_ms.get(stamp.host, 0)
+
+
+def _with_whole_mismatches(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """The two versions of an API mismatch are on different lines, where the kernel has one record."""
+    held: tuple[int, str] | None = None
+    for number, line in lines:
+        if held and (more := MISMATCH_GOES_ON.search(line)) and "API mismatch" not in line:
+            held = held[0], f"{held[1].rstrip()[:_MISMATCH_CHARS]} {line[more.start() :]}"
+            continue
+        if held:
+            yield held
+        held = (number, line) if "NVRM: API mismatch" in line else None
+        if not held:
+            yield number, line
+    if held:
+        yield held

@@ -1,13 +1,18 @@
 """Puts kernel logs on the wall clock as well as they allow, and turns them into events."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from collectors.driver_messages import DriverError
+from collectors.log_faults.reader import Logged
 from collectors.recordings.kernel_log import Entry, KernelLog
 from schemas.clock import MAX_TIME_MS, MINUTE_MS
-from schemas.events import Boot, Timed, Xid
+from schemas.events import Boot, LoggedFault, LogLine, Timed, Xid
 
 _GAUGE_LAG_MS = 5 * MINUTE_MS
+# What programs log when the GPU under them fails. These explain no fault of the hardware.
+_PROGRAMS_XIDS = {8, 13, 31, 32, 43, 45, 69}
 
 
 def log_events(
@@ -37,14 +42,32 @@ def log_events(
             # dmesg is read after the fact. Placed last, a fault can't look as if it had healed.
             offset_ms = end_ms + 1 - min(undated_ms) if end_ms else 0
             where = "are placed after everything else" if end_ms else "are shown as time since boot"
-            warn(f"{node}: Xid lines with no date {where}; use `dmesg -T`, or pass --boot-time")
+            if any(log.is_the_kernels for log in logs):
+                warn(f"{node}: Xid lines with no date {where}; use `dmesg -T`, or pass --boot-time")
+            else:
+                warn(f"{node}: lines with no date {where}")
         times_ms = [min(max(e.time_ms + (0 if e.dated else offset_ms or 0), 0), MAX_TIME_MS) for e in own]
         # A restart shows only as a change of boot, so the one that the log begins in must be stated too.
         events.append(Timed(min(times_ms), Boot(node, "unknown")))
-        events += [
-            Timed(time_ms, _xid(node, entry, placed)) for time_ms, entry in zip(times_ms, own, strict=True)
-        ]
+        events += _xids_first(
+            [
+                Timed(time_ms, _event(node, entry, placed))
+                for time_ms, entry in zip(times_ms, own, strict=True)
+            ]
+        )
     return sorted(events, key=lambda event: event.time_ms)
+
+
+def _xids_first(lines: list[Timed]) -> Iterator[Timed]:
+    """An Xid says more than the fault that is logged just before it, so the Xid should head their alert."""
+    xids_ms = sorted(
+        time_ms for time_ms, event, _ in lines if isinstance(event, Xid) and event.code not in _PROGRAMS_XIDS
+    )
+    for time_ms, event, _ in lines:
+        following = bisect_left(xids_ms, time_ms)
+        wait_ms = xids_ms[following] + 1 - time_ms if following < len(xids_ms) else 0
+        waits = isinstance(event, LoggedFault) and wait_ms <= MINUTE_MS
+        yield Timed(time_ms + wait_ms, event, wait_ms) if waits else Timed(time_ms, event)
 
 
 def with_gauge_xids(logged: list[Timed], gauged: list[Timed]) -> list[Timed]:
@@ -64,31 +87,23 @@ def with_gauge_xids(logged: list[Timed], gauged: list[Timed]) -> list[Timed]:
 
 def _boot_from_twins(entries: list[Entry]) -> int | None:
     """A bug report prints one error from the journal and again from dmesg, which ties the two clocks."""
-    dated_ms = {
-        entry.error._replace(uuid=None): entry.time_ms for entry in sorted(entries, key=_time) if entry.dated
-    }
+    dated_ms = {_wording(entry.error): entry.time_ms for entry in sorted(entries, key=_time) if entry.dated}
     for entry in reversed(entries):
-        if not entry.dated and (twin_ms := dated_ms.get(entry.error._replace(uuid=None))) is not None:
+        if not entry.dated and (twin_ms := dated_ms.get(_wording(entry.error))) is not None:
             return twin_ms - entry.time_ms
     return None
+
+
+def _wording(error: Logged) -> Logged:
+    return error._replace(uuid=None) if isinstance(error, DriverError) else error
 
 
 def _time(entry: Entry) -> int:
     return entry.time_ms
 
 
-def _xid(node: str, entry: Entry, placed: bool) -> Xid:
-    kind, code, pci, pid, process, uuid, text = entry.error
-    return Xid(
-        node,
-        kind,
-        code,
-        pci,
-        text,
-        pid,
-        process,
-        uuid,
-        entry.count,
-        entry.span_ms,
-        dated=entry.dated or placed,
+def _event(node: str, entry: Entry, placed: bool) -> LogLine:
+    event_type = Xid if isinstance(entry.error, DriverError) else LoggedFault
+    return event_type(
+        node, **entry.error._asdict(), count=entry.count, span_ms=entry.span_ms, dated=entry.dated or placed
     )

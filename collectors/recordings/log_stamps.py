@@ -32,13 +32,16 @@ _NAMED_MONTH = re.compile(
     r"\b([^\W\d_]{3,5})\.? {0,2}(\d\d?) (\d\d):(\d\d)(?::(\d\d(?:\.\d+)?))?"
     r"(?: (20\d\d|19[789]\d)(?![^\s\]]))?"
 )
+_FABRIC_MANAGER = re.compile(r"\[([A-Z][a-z]{2}) (\d\d) (20\d\d) (\d\d):(\d\d):(\d\d)\]")
 # `journalctl -o short-full`. An abbreviation can stand for several zones.
 _ZONE_NAME = re.compile(r"\w{3} [\d-]{10} [\d:]{8} ([A-Z]{3,4}) ")
 _EPOCH = re.compile(r"\s*(\d{10}\.\d+) ")
 _UPTIME = re.compile(r"\[\s*(\d{1,9}\.\d+)(?: <[ \d.]+>)?\]")
 _KMSG = re.compile(r"\d+,\d+,(\d{1,15})[,;]")
 _SINCE_LAST = re.compile(r"\[\s*\+(\d{1,9}\.\d+)\]")
-_SYSLOG_HOST = re.compile(r"\s([^\W_][\w.-]*) kernel(?::|\[| - )")
+_SYSLOG_HOST = re.compile(
+    r"\s([^\W_][\w.-]*) (?:kernel(?::|\[| - )|(?:systemd|nv-fabricmanager|nvidia-fabricmanager[\w.-]*)\[)"
+)
 # Talos, pdsh and clush put the node first.
 _LEADING_HOST = re.compile(r"(?!kernel:|NVRM:|nvidia)([^\W_][\w.-]*): (?:kern|\[)")
 
@@ -91,6 +94,9 @@ class StampReader:
             if named[0] != self._named[0]:
                 self._named = named[0], self._named_month_ms(*named.groups())
             time_ms = self._named[1]
+        elif own := _FABRIC_MANAGER.search(prefix):
+            month, day, year, hour, minute, second = own.groups()
+            time_ms = self._named_month_ms(month, day, hour, minute, second, year)
         return time_ms if time_ms is not None and 0 <= time_ms <= MAX_TIME_MS else None
 
     def _check_zone(self, name: str, time_ms: int) -> None:

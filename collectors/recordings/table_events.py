@@ -9,10 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from collectors.recordings.faults import FAULTS, STOPPED
+from collectors.log_faults.driver import SMI_MISMATCH_LINE
+from collectors.recordings.faults import FAULTS, MISMATCH, STOPPED
 from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
 from schemas.clock import HOUR_MS, MINUTE_MS
-from schemas.events import Bindings, Inventory, Samples, Status, Timed
+from schemas.events import Bindings, Inventory, LoggedFault, Samples, Status, Timed
 
 _BLOCK_ROWS = 1024
 # Levels are said again so that a worker which starts in the middle learns them.
@@ -84,6 +85,8 @@ def node_events(
             faults = {
                 gpu: fault for gpu, fault in faults.items() if gpu in holders and gpu not in sampled
             } | failed
+            if (mismatched := MISMATCH in faults.values()) != (MISMATCH in before.values()):
+                yield Timed(time_ms, LoggedFault(node, *SMI_MISMATCH_LINE._replace(over=not mismatched)))
             if due or faults != before:
                 yield Timed(time_ms, _status(store, node, faults))
         ids = tuple([store.gpus[gpu].info.id for gpu in sampled if gpu not in failed])
@@ -95,9 +98,11 @@ def node_events(
 
 
 def _status(store: RowStore, node: str, faults: dict[int, int]) -> Status:
-    return Status(
-        node, tuple(replace(FAULTS[fault], gpu=store.gpus[gpu].info.id) for gpu, fault in faults.items())
+    problems = (
+        FAULTS[fault] if fault == MISMATCH else replace(FAULTS[fault], gpu=store.gpus[gpu].info.id)
+        for gpu, fault in faults.items()
     )
+    return Status(node, tuple(dict.fromkeys(problems)))
 
 
 def _samples(rows: Rows, order: NDArray[np.intp], interval_ms: int) -> Iterator[_Sample]:

@@ -114,6 +114,9 @@ volumes:
   state: {at: /var/lib/warpvane, writable: true, source: {emptyDir: {}}}
 {{- else }}
   WARPVANE_COLLECT_SYS_DIR: {value: /host/sys}
+  # The node's own, and the one in the GPU Operator's driver container. The root of the host's first process
+  # shows that container's files as they come and go, which a volume would hold on to.
+  WARPVANE_COLLECT_FABRIC_MANAGER_LOGS: {value: "/proc/1/root/var/log/fabricmanager.log,/proc/1/root/run/nvidia/driver/var/log/fabricmanager.log"}
   {{- if .driverDir }}
   LD_LIBRARY_PATH: {value: /usr/local/nvidia/lib64}
   {{- else }}

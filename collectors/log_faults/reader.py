@@ -1,0 +1,60 @@
+"""Reads one node's log lines for Xids and for other faults, in a file and in the live collector alike."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from collectors.driver_messages import DriverError, DriverMessages, mentions_driver, storm_key
+from collectors.log_faults.driver import SMI_MISMATCH, DriverFaults
+from collectors.log_faults.fabric_manager import OWN_LINE, FabricManagerLines
+from collectors.log_faults.line import FaultLine
+from collectors.log_faults.pcie import PcieErrors
+
+Logged = DriverError | FaultLine
+
+_PCIE_MARKS = ("AER", "PCIe Bus Error", "[Hardware Error]", "DPC: ", "PCI bridge to", "[10de:", "nvidia 0")
+_FABRIC_MARKS = ("abric", "NVSwitch", "NVLink init", "multicast team", "NVL5+")
+_MARKS = ("NVRM", "Xid (", SMI_MISMATCH, *_PCIE_MARKS, *_FABRIC_MARKS)
+_MESSAGE = re.compile(
+    r"NVRM|nvidia-nvswitch|S?Xid \(|Linux version|Failed to initialize NVML|\[Hardware Error\]|"
+    rf"(?<= )[0-9a-f]{{4,8}}:[0-9a-f]{{2}}:[0-9a-f]{{2}}\.[0-7]: |{OWN_LINE.pattern}|"
+    # After a program's pid, unless rsyslog's count of repeats follows.
+    r"(?<=\d\]): (?!message repeated)"
+)
+_GPU_NAMED = re.compile(r"NVRM: (?:GPU (?:at )?|Xid \()(?:PCI:)?([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})")
+
+
+def may_matter(line: str) -> bool:
+    """A quick test that nearly every line of a log fails."""
+    return any(map(line.__contains__, _MARKS))
+
+
+def message_start(line: str) -> int:
+    """Where the line's date and host end. All of a line is searched for those if its message is unknown."""
+    return message.start() if (message := _MESSAGE.search(line)) else len(line)
+
+
+def fold_key(logged: Logged) -> Logged:
+    """Equal for lines that a storm may fold into one."""
+    return storm_key(logged) if isinstance(logged, DriverError) else logged._replace(detail="")
+
+
+class LogReader:
+    """Takes lines in order, since some lean on earlier ones."""
+
+    def __init__(self, bridges_above: Mapping[str, Sequence[str]] | None = None) -> None:
+        self._xids = DriverMessages()
+        self._driver = DriverFaults()
+        self._pcie = PcieErrors(bridges_above or {})
+        self._fabric = FabricManagerLines()
+
+    def read(self, line: str) -> Sequence[Logged]:
+        found: Logged | None
+        if mentions_driver(line) or SMI_MISMATCH in line:
+            if named := _GPU_NAMED.search(line):
+                self._pcie.note_gpu(named[1])
+            if errors := self._xids.read(line):
+                return errors
+            found = self._driver.read(line)
+        else:
+            found = self._pcie.read(line) or self._fabric.read(line)
+        return [found] if found else []
