@@ -41,7 +41,9 @@ class Hosts:
         named = log_hosts if "" in hosts or not hosts else hosts
         self._only = self._node or (min(named) if len(named) == 1 else None)
         self._logs: dict[Path, str] = {}
-        if len(hosts) > 1 or (not hosts and len(logs) > 1):
+        # One node has both a kernel log and Fabric Manager's.
+        alike = max(Counter(log.is_the_kernels for _, log in logs).values(), default=0)
+        if len(hosts) > 1 or (not hosts and alike > 1):
             names = _names([[each] for each, _ in logs])
             for (each, _), name in zip(logs, names, strict=True):
                 self._logs[each.file.path] = self._beside(each.file.path) or self._as_readings_name(name)

@@ -82,7 +82,9 @@ class Recording:
 
         self.samples = store.samples + collected.samples
         self.metrics = set(rows.names[:-1]) | collected.metrics
-        self.has_logs = bool(logs) or collected.saw_kernel_log or scrapes.has_xid_gauge
+        self.has_logs = (
+            any(log.is_the_kernels for _, log in logs) or collected.saw_kernel_log or scrapes.has_xid_gauge
+        )
         self.has_cluster_state = collected.saw_cluster_state
         self.skipped_lines = sum(file.skipped_lines for file in self._files)
         # Where there is one table and nothing else, nothing can follow its end.

@@ -7,7 +7,7 @@ from math import nan
 
 import numpy as np
 
-from collectors.recordings.faults import NO_HANDLE
+from collectors.recordings.faults import MISMATCH, NO_HANDLE
 from collectors.recordings.rows import NOT_RECORDED, RowStore, Settle
 from schemas.events import GpuInfo
 
@@ -33,7 +33,8 @@ class RowWriter:
         self._ticks: dict[int, int] = {}
         self._mourned_at_row: dict[str, int] = {}
         self._named: dict[str, int] = {}
-        self._mourned: Counter[int] = Counter()
+        # By GPU and fault, the lines that have stood in place of rows since the last row.
+        self._mourned: Counter[tuple[int, int]] = Counter()
 
     def start(self, width: int, settle: Settle) -> None:
         """Rows from here on have this many readings."""
@@ -85,10 +86,20 @@ class RowWriter:
         """For the line that stands in place of a GPU's row. False if there's no telling which GPU it is."""
         if not self.rows or (gpu := self._identify(info)) is None:
             return False
-        if not self._mourned[gpu]:
-            self._append_lost(gpu, 1)
-        self._mourned[gpu] += 1
+        self._mourn(gpu, NO_HANDLE, 1)
         return True
+
+    def add_mismatch(self) -> bool:
+        """For the error that stands in place of a whole round of rows. False before the first row."""
+        for gpu in self._last:
+            if self._store.gpus[gpu].host == self._store.gpus[self._last_gpu].host:
+                self._mourn(gpu, MISMATCH, max(self._gap_ms(), 1))
+        return bool(self._last)
+
+    def _mourn(self, gpu: int, fault: int, after_ms: int) -> None:
+        if not self._mourned[gpu, fault]:
+            self._append_lost(gpu, fault, after_ms)
+        self._mourned[gpu, fault] += 1
 
     def _identify(self, info: GpuInfo) -> int | None:
         store, since = self._store, self._mourned_at_row.get(info.id)
@@ -111,9 +122,9 @@ class RowWriter:
         last = self._last[self._last_gpu]
         return last[1] - self._before.get(self._last_gpu, last)[1]
 
-    def _append_lost(self, gpu: int, after_ms: int) -> None:
+    def _append_lost(self, gpu: int, fault: int, after_ms: int) -> None:
         holder = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
-        self._append((self._last[self._last_gpu][1] + after_ms, gpu, holder), self._blank(NO_HANDLE))
+        self._append((self._last[self._last_gpu][1] + after_ms, gpu, holder), self._blank(fault))
 
     def _blank(self, fault: int) -> list[float]:
         return [*[nan] * self._width, fault]
@@ -126,9 +137,9 @@ class RowWriter:
 
     def close(self) -> None:
         # Older drivers print nothing but the error, once a round, so only its count says how long it lasted.
-        for gpu, lines in self._mourned.items():
+        for (gpu, fault), lines in self._mourned.items():
             for rounds in range(2, lines + 1) if self._gap_ms() > 0 else ():
-                self._append_lost(gpu, rounds * self._gap_ms())
+                self._append_lost(gpu, fault, rounds * self._gap_ms())
         self._flush()
         self._store.samples += self.rows
 

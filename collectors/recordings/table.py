@@ -7,6 +7,7 @@ from itertools import dropwhile, islice, repeat
 from typing import cast, get_args
 
 from collectors.driver_messages import pci_address
+from collectors.log_faults.driver import SMI_MISMATCH
 from collectors.recordings.cells import DELIMITERS, SPACES, is_missing, split
 from collectors.recordings.columns import GPU_INDEX, Column, Sample, name_columns
 from collectors.recordings.explanation import explain
@@ -206,6 +207,11 @@ class TableReader:
         if lost := gpu_without_handle(line):
             if self._gatherer or not self._writer.add_lost(lost):
                 self._file.skip(number, f"nvidia-smi has lost GPU {lost.id}, which the rows don't identify")
+        elif SMI_MISMATCH in line:
+            if not self._writer.add_mismatch():
+                self._file.skip(number, f'nvidia-smi says "{SMI_MISMATCH}"')
+        elif line.startswith("NVML library version"):
+            return
         elif _INSTANCE_ROW.search(line):
             self._instance_rows = True
         elif header := read_header(number, line, self._options.columns):
