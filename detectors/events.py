@@ -7,7 +7,7 @@ from detectors.cluster import Gpu, Holder, Node
 from detectors.columns import Ints
 from detectors.window import Window
 from schemas.cluster import FleetObject
-from schemas.events import Xid
+from schemas.events import LoggedFault, Xid
 from schemas.incidents import Incident, Resolution
 
 
@@ -75,6 +75,13 @@ class XidLogged(NodeEvent):
     seq: int
     # Whom the line's process belonged to, where the collector knew.
     culprit: Holder | None
+
+
+@dataclass
+class FaultLogged(NodeEvent):
+    line: LoggedFault
+    logged_ms: int
+    seq: int
 
 
 @dataclass

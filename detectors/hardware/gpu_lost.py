@@ -6,6 +6,7 @@ import numpy as np
 
 from detectors.baselines import Baselines
 from detectors.causes import (
+    Pair,
     broke_node,
     near_on_gpu,
 )
@@ -13,6 +14,8 @@ from detectors.cluster import Node, Tuned
 from detectors.columns import Column
 from detectors.findings import Explanation
 from detectors.groups import group_count
+from detectors.hardware.logged_fault import is_one_fault
+from detectors.hardware.logged_fault_catalog import REBOOT_FOR_MISMATCH
 from detectors.hardware.unlisted import UnlistedDetector
 from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.verdicts import (
@@ -32,7 +35,7 @@ from schemas.text import duration
 _MISSED_SAMPLES = 2.5
 _REBOOT = "Drain and reboot the node; contact the vendor if the GPU doesn't return, or goes again."
 _DRIVER_ACTIONS = {
-    "driver_mismatch": "Reboot the node: its kernel module is not the version of its driver libraries.",
+    "driver_mismatch": REBOOT_FOR_MISMATCH,
     "driver_hung": "Drain and reboot the node; run `nvidia-bug-report.sh` first if it still answers.",
 }
 
@@ -44,12 +47,22 @@ class GpuLostSettings(DetectorSettings, frozen=True):
     """How long it must be back."""
 
 
+def _shown_in_log(pair: Pair) -> bool:
+    """A fault of the whole node, such as Fabric Manager's, takes no single GPU away."""
+    is_of_its_extent = pair.cause.gpus or pair.cause.blame == "hardware" or pair.symptom.blame == "driver"
+    return pair.fatal() and bool(is_of_its_extent) and is_one_fault(pair)
+
+
 class GpuLost(WindowDetector):
     kind = "gpu_lost"
     settings = GpuLostSettings
     noun = "a lost GPU"
     first_command = "nvidia-smi -L"
-    causes = {"xid": broke_node, "memory_errors": lambda pair: pair.fatal() and near_on_gpu(pair)}
+    causes = {
+        "xid": broke_node,
+        "logged_fault": _shown_in_log,
+        "memory_errors": lambda pair: pair.fatal() and near_on_gpu(pair),
+    }
     precedence = 40
     finds_hardware_faults = True
     breaks_gpus = True

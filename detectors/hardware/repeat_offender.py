@@ -1,4 +1,4 @@
-"""One GPU or node keeps failing under different workloads."""
+"""One GPU or node keeps failing under different workloads, or a GPU's memory under any."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -21,20 +21,29 @@ from detectors.events import (
     TroubleSeen,
 )
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
+from detectors.hardware.xid_catalog import DIAGNOSE_MEMORY, FAILING_MEMORY, MEMORY_FAILURES
+from detectors.hardware.xid_memory import ONE_FAULT_MS
 from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.state import Section, from_section, to_section
 from detectors.workload.crash_loop import pod_failure
-from schemas.clock import DAY_MS, MINUTE_MS, to_datetime, to_ms
+from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
 from schemas.text import counted, duration, listed, qualified
 
-# One fault shows as several incidents, which open within minutes of each other.
-_ONE_FAULT_MS = 15 * MINUTE_MS
 _MAX_FAULTS, _MAX_ENDINGS = 32, 16
-_FAULT_KINDS = {"xid", "memory_errors", "link_errors", "gpu_lost", "overheating", "throttling"}
+_FAULT_KINDS = {
+    "xid",
+    "logged_fault",
+    "memory_errors",
+    "link_errors",
+    "gpu_lost",
+    "overheating",
+    "throttling",
+}
 # A buggy program raises these wherever it runs. A bad GPU raises them whatever runs on it.
 _AMBIGUOUS = {"Xid 13", "Xid 31"}
+_MEMORY_XIDS = {f"Xid {code}" for code in MEMORY_FAILURES}
 # A large fleet ends ten thousand pods a day, and chance alone must seldom make a node look guilty.
 _CHANCE, _LEAST_FAILED_SHARE = 1e-4, 0.02
 
@@ -53,6 +62,7 @@ class PastFault(Struct, frozen=True):
     gpus: tuple[GpuRef, ...]
     workload: str
     ambiguous: bool
+    in_memory: bool = False
 
 
 class Ending(Struct, frozen=True, array_like=True):
@@ -67,6 +77,7 @@ class Offence(NamedTuple):
     faults: list[PastFault]
     # None where it is the node that they have in common.
     gpu: GpuRef | None
+    in_memory: bool = False
 
 
 class Record(Struct):
@@ -150,7 +161,7 @@ class RepeatOffender(Detector):
         for node in incident.nodes:
             if record := self._records.get(node):
                 at_ms = _as_fault(incident, node).at_ms
-                record.faults = [each for each in record.faults if abs(each.at_ms - at_ms) >= _ONE_FAULT_MS]
+                record.faults = [each for each in record.faults if abs(each.at_ms - at_ms) >= ONE_FAULT_MS]
 
     def _note_pod(self, before: Pod, after: Pod, at_ms: int) -> list[Finding]:
         node, failed = self.cluster.node(after.node), pod_failure(before, after) is not None
@@ -158,7 +169,7 @@ class RepeatOffender(Detector):
             return []
         record, profile = self._records.setdefault(node.name, Record()), self._profile(node)
         # Where the node's faults already show what is wrong, the pods that they kill add nothing.
-        if failed and any(at_ms - each.at_ms < _ONE_FAULT_MS for each in record.faults):
+        if failed and any(at_ms - each.at_ms < ONE_FAULT_MS for each in record.faults):
             return []
         settings = profile.of(RepeatOffenderSettings)
         recent = [each for each in record.endings if at_ms - each.at_ms <= 1000 * settings.within_s]
@@ -215,7 +226,7 @@ class RepeatOffender(Detector):
 def _is_echo(fault: PastFault, earlier: PastFault) -> bool:
     other_job = fault.workload and earlier.workload and fault.workload != earlier.workload
     again = other_job and fault.label == earlier.label and fault.gpus == earlier.gpus
-    return abs(fault.at_ms - earlier.at_ms) < _ONE_FAULT_MS and not again
+    return abs(fault.at_ms - earlier.at_ms) < ONE_FAULT_MS and not again
 
 
 def _by_day(faults: list[PastFault]) -> Series:
@@ -230,16 +241,25 @@ def _is_fault(incident: Incident) -> bool:
     return incident.kind in _FAULT_KINDS and incident.severity is not Severity.INFO and suspect and not drill
 
 
+def is_in_memory(incident: Incident) -> bool:
+    """Whether it is an uncorrectable error in a GPU's memory, which no workload can cause."""
+    if incident.kind == "memory_errors":
+        return incident.severity is Severity.CRITICAL
+    return incident.kind == "xid" and incident.cause in _MEMORY_XIDS
+
+
 def _as_fault(incident: Incident, node: str) -> PastFault:
     program = next((line.process for line in incident.xids if line.process), "")
     return PastFault(
         incident.id,
         to_ms(max(incident.opened_at, incident.began_at)),
-        (incident.xids and incident.cause) or incident.kind.replace("_", " "),
+        ((incident.xids or incident.kind == "logged_fault") and incident.cause)
+        or incident.kind.replace("_", " "),
         tuple(gpu for gpu in incident.gpus if gpu.node == node),
         # A restarted job has a new run and a new pid, so those tell workloads apart only for want of a name.
         incident.job or program or incident.run or "",
         incident.cause in _AMBIGUOUS and incident.blame == "application",
+        is_in_memory(incident),
     )
 
 
@@ -247,6 +267,11 @@ def _offence_in(faults: Sequence[PastFault], settings: RepeatOffenderSettings) -
     """Whether the last fault makes a pattern."""
     for gpu in faults[-1].gpus if len(faults[-1].gpus) == 1 else ():
         own = [each for each in faults if len(each.gpus) == 1 and each.gpus[0].is_same(gpu)]
+        if (
+            faults[-1].in_memory
+            and len(in_memory := [each for each in own if each.in_memory]) >= settings.faults
+        ):
+            return Offence(in_memory, gpu, in_memory=True)
         certain = sum(not each.ambiguous for each in own)
         programs = len({each.workload for each in own if each.ambiguous and each.workload})
         if certain + programs >= settings.faults and _workloads(own) > 1:
@@ -288,17 +313,22 @@ def _workloads(faults: Sequence[PastFault]) -> int:
 
 
 def _explain(offence: Offence, node: str) -> Explanation:
-    faults, gpu = offence
+    faults, gpu, in_memory = offence
     labels = listed(list(dict.fromkeys(each.label for each in faults)))
+    what = name_gpus([gpu]) if gpu else node
+    lasted = duration((faults[-1].at_ms - faults[0].at_ms) / 1000)
     return Explanation(
-        summary=f"{name_gpus([gpu]) if gpu else node} has failed {len(faults)} times in "
-        f"{duration((faults[-1].at_ms - faults[0].at_ms) / 1000)} under "
+        summary=f"The memory of {what} keeps failing: {len(faults)} incidents in {lasted} ({labels})."
+        if in_memory
+        else f"{what} has failed {len(faults)} times in {lasted} under "
         f"{counted(_workloads(faults), 'workload')} ({labels}).",
-        action="Drain the node and run `dcgmi diag -r 3`; if that finds nothing, take `nvidia-bug-report.sh` "
+        action=DIAGNOSE_MEMORY
+        if in_memory
+        else "Drain the node and run `dcgmi diag -r 3`; if that finds nothing, take `nvidia-bug-report.sh` "
         "to the vendor before it gets more work.",
         blame="hardware",
         reference=f"this {'GPU' if gpu else 'node'}'s earlier faults",
-        cause="one GPU" if gpu else "one node",
+        cause=FAILING_MEMORY if in_memory else "one GPU" if gpu else "one node",
         facts={"faults": len(faults), "workloads": _workloads(faults)},
         evidence=[_by_day(faults)],
     )

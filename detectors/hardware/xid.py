@@ -9,18 +9,21 @@ from msgspec.structs import replace
 
 from detectors.base import Detector
 from detectors.causes import Pair, near_on_gpu, near_on_node
-from detectors.cluster import Gpu, Holder, Node, find_gpu, is_replaced
+from detectors.cluster import Cluster, Gpu, Holder, Node, find_gpu, is_replaced
 from detectors.events import (
     BacklogArrived,
     Event,
     InventoryChanged,
     NodeEvent,
     NodeRemoved,
+    NodeRenamed,
     Rebooted,
     WindowClosed,
     XidLogged,
 )
 from detectors.findings import Cleared, Finding, Firing, GpuFault, by_model, owner_of
+from detectors.hardware.logged_fault import is_one_fault
+from detectors.hardware.repeat_offender import RepeatOffenderSettings
 from detectors.hardware.xid_bursts import adds_news, burst_for, present_lines, quiet_at_ms
 from detectors.hardware.xid_findings import (
     STILL_MISSING,
@@ -35,14 +38,17 @@ from detectors.hardware.xid_findings import (
 from detectors.hardware.xid_lines import (
     add_line,
     by_device,
+    cause_of,
     device_of,
     entry_of,
     judge,
     mends,
     needs_action,
 )
-from detectors.hardware.xid_repair import has_rebooted, is_readable, repair_of
+from detectors.hardware.xid_memory import MemoryFailures
+from detectors.hardware.xid_repair import has_rebooted, holder_at, is_readable, repair_of
 from detectors.settings import DetectorSettings, Positive, Profile, Seconds
+from detectors.state import Section
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
 from schemas.incidents import GpuRef, Incident, Resolution, Severity, XidTally
 from schemas.text import digest, printable
@@ -84,15 +90,24 @@ def _echoes_a_fatal_xid(pair: Pair) -> bool:
 
 
 class Xids(Detector):
-    """It keeps no state: an open incident has all of its lines."""
+    """An open incident has all of its lines. Only the count of memory failures outlasts it."""
 
     kind = "xid"
     settings = XidSettings
-    listens_to = (XidLogged, WindowClosed, Rebooted, InventoryChanged, BacklogArrived, NodeRemoved)
+    listens_to = (
+        XidLogged,
+        WindowClosed,
+        Rebooted,
+        InventoryChanged,
+        BacklogArrived,
+        NodeRemoved,
+        NodeRenamed,
+    )
     noun = "Xid errors"
     first_command = "sudo dmesg -T | grep -i xid"
     causes = {
         "gpu_lost": near_on_gpu,
+        "logged_fault": is_one_fault,
         "memory_errors": near_on_gpu,
         "link_errors": lambda pair: near_on_node(pair) and pair.symptom.cause in _NVLINK_XIDS,
         "xid": _echoes_a_fatal_xid,
@@ -101,7 +116,22 @@ class Xids(Detector):
     precedence = 20
     finds_hardware_faults = breaks_gpus = is_persistent = True
 
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._memory_failures = MemoryFailures()
+
+    def save(self) -> Section:
+        return self._memory_failures.save()
+
+    def restore(self, saved: Section) -> bool:
+        return self._memory_failures.restore(saved)
+
     def observe(self, event: Event) -> Sequence[Finding]:
+        if isinstance(event, NodeRenamed):
+            self._memory_failures.rename(event.old, event.new)
+            return ()
+        if isinstance(event, NodeRemoved):
+            self._memory_failures.forget(event.node.name)
         if isinstance(event, XidLogged):
             return self._take_line(event)
         if isinstance(event, WindowClosed):
@@ -134,18 +164,23 @@ class Xids(Detector):
             to_datetime(time_ms + logged.span_ms),
             logged.injected,
         )
-        holder = _holder(node, gpu, time_ms) if logged.dated else None
+        holder = holder_at(node, gpu, time_ms) if logged.dated else None
         # Only for its own fault: after any other, the process on the line is just whoever called next.
         if event.culprit and not (holder and holder.workload) and entry_of(line).blame == "application":
             holder = event.culprit
         profile = self._profile(node, gpu, holder)
         settings = profile.of(XidSettings)
-        if _is_ignored(logged.code, settings):
+        if _is_ignored(logged.code, settings) or _is_ignored(cause_of(line), settings):
             return []
         ended, incident = burst_for(
             self.cluster.incidents_on(self.kind, node.name), node, line, holder, settings, event.at_ms
         )
         before = present_lines(incident) if incident else ()
+        pattern = profile.of(RepeatOffenderSettings)
+        standing = () if incident and has_rebooted(incident, node) else before
+        failures = self._memory_failures.count(line, standing, node.boot_id, pattern.within_s)
+        if failures >= pattern.faults:
+            line = replace(line, memory_failures=failures)
         owner = owner_of(holder)
         keeps_owner = (
             incident
@@ -317,14 +352,6 @@ class Xids(Detector):
             ):
                 return firing
         return None
-
-
-def _holder(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
-    """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
-    holders = {
-        each.holder if each.since_ms <= time_ms else None for each in ([gpu] if gpu else node.gpus.values())
-    }
-    return holders.pop() if len(holders) == 1 else None
 
 
 def _affected(node: Node, refs: Sequence[GpuRef]) -> list[Gpu]:

@@ -82,7 +82,7 @@ def _may_join(
 def _shows_repair(new: Entry, incident: Incident) -> bool:
     """Whether a line that comes hours later in a log shows that the old fault was dealt with."""
     old = judge(present_lines(incident), None).remedy
-    if old is Remedy.CONTACT_VENDOR:
+    if old >= Remedy.DIAGNOSE:
         return new.remedy is old
     # A GPU that needed a reboot can't run an application, let alone fault in one.
     ran_again = old is Remedy.REBOOT_NODE and new.blame == "application" and bool(incident.gpus)

@@ -18,16 +18,20 @@ class Remedy(IntEnum):
     RESET_WHEN_IDLE = 2
     INVESTIGATE = 3
     RESTART_APP = 4
-    FIX_VERSIONS = 5
-    CHECK_COOLING = 6
-    RESET_IF_STUCK = 7
-    STOP_PEER_TRAFFIC = 8
-    RECOVER_IMEX = 9
-    RESET_GPU = 10
-    RESET_WITH_PEERS = 11
-    DRAIN_AND_RESET = 12
-    REBOOT_NODE = 13
-    CONTACT_VENDOR = 14
+    READ_NVLINK_LINE = 5
+    TELL_VENDOR = 6
+    FIX_VERSIONS = 7
+    CHECK_COOLING = 8
+    RESET_IF_STUCK = 9
+    RESET_AND_RESTART = 10
+    STOP_PEER_TRAFFIC = 11
+    RECOVER_IMEX = 12
+    RESET_GPU = 13
+    RESET_WITH_PEERS = 14
+    DRAIN_AND_RESET = 15
+    REBOOT_NODE = 16
+    DIAGNOSE = 17
+    CONTACT_VENDOR = 18
 
 
 class Entry(NamedTuple):
@@ -85,7 +89,9 @@ XIDS = _table(
     ("95", "uncontained memory error", "hardware", Remedy.RESET_GPU),
     ("106 107", "test message", "unknown", Remedy.NONE),
     ("108", "bad remote address over NVLink", "application", Remedy.RESTART_APP),
-    ("109", "context-switch time-out", "driver", Remedy.RESET_IF_STUCK),
+    # NVIDIA's catalog resets the GPU, while its device plugin keeps the GPU in service. So it pages only with
+    # the Xid 154 by which the driver asks for the reset.
+    ("109", "context-switch time-out", "driver", Remedy.RESET_AND_RESTART),
     ("110", "security fault", "hardware", Remedy.RESET_GPU),
     ("119", "GSP firmware time-out", "driver", Remedy.RESET_GPU),
     ("120", "GSP firmware crash", "driver", Remedy.RESET_GPU),
@@ -102,11 +108,12 @@ XIDS = _table(
     ("154", "recovery request from the driver", "unknown", Remedy.INVESTIGATE),
     ("155", "software-raised NVLink event", "driver", Remedy.RESET_GPU),
     ("156", "faulty unit retired", "hardware", Remedy.RESET_GPU),
-    ("157", "faulty unit could not be retired", "hardware", Remedy.CONTACT_VENDOR),
+    # For this and 161, the catalog calls for nothing at once.
+    ("157", "faulty unit could not be retired", "hardware", Remedy.TELL_VENDOR),
     ("158", "fatal time-out", "hardware", Remedy.RESET_GPU),
     ("159", "error on the coherent link", "hardware", Remedy.INVESTIGATE),
     ("160", "memory channel retired", "hardware", Remedy.RESET_WHEN_IDLE),
-    ("161", "memory channel could not be retired", "hardware", Remedy.CONTACT_VENDOR),
+    ("161", "memory channel could not be retired", "hardware", Remedy.TELL_VENDOR),
     ("162-165", "power smoothing notice", "unknown", Remedy.NONE),
     ("166 170", "error in NVLink encryption", "driver", Remedy.RESET_GPU),
     ("167", "fatal PCIe time-out", "hardware", Remedy.REBOOT_NODE),
@@ -150,6 +157,15 @@ SXIDS = _table(
     ("10005", "thermal slowdown over", "hardware", Remedy.NONE),
     ("10006", "thermal shutdown", "hardware", Remedy.CONTACT_VENDOR),
     ("26001-26008", "switch firmware failure", "driver", Remedy.REBOOT_NODE),
+)
+
+# The uncorrectable memory errors. The first four each report an error, and 94 and 95 whom it hit.
+NEW_MEMORY_ERRORS = {48, 140, 171, 172}
+MEMORY_FAILURES = {*NEW_MEMORY_ERRORS, 94, 95}
+FAILING_MEMORY = "failing memory"
+DIAGNOSE_MEMORY = (
+    "Keep this GPU out of service. Drain the node, run `dcgmi diag -r 3` and `nvidia-bug-report.sh`, "
+    "and contact the vendor."
 )
 
 # Xid 154 names the driver's own verdict. Its labels have been renamed, so the number decides.

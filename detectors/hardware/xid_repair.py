@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from detectors.cluster import Gpu, Node, find_gpu, is_replaced
+from detectors.cluster import Gpu, Holder, Node, find_gpu, is_replaced
 from detectors.events import WindowClosed
 from detectors.hardware.xid_lines import entry_of, mends, needs_action
 from detectors.window import Window
@@ -14,7 +14,15 @@ def has_rebooted(incident: Incident, node: Node) -> bool:
     return None not in (incident.boot_id, node.boot_id) and incident.boot_id != node.boot_id
 
 
-def _stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
+def holder_at(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
+    """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
+    holders = {
+        each.holder if each.since_ms <= time_ms else None for each in ([gpu] if gpu else node.gpus.values())
+    }
+    return holders.pop() if len(holders) == 1 else None
+
+
+def stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
     """The GPUs whose health speaks for the device's. There are none if it is missing from the node."""
     if device and (gpu := find_gpu(node, device)):
         return [gpu]
@@ -23,7 +31,7 @@ def _stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
 
 
 def is_readable(device: GpuRef | None, node: Node, window: Window) -> bool:
-    now, site, gpus = window.readings, window.site, _stand_ins(node, device)
+    now, site, gpus = window.readings, window.site, stand_ins(node, device)
     return bool(gpus) and all(
         now.metric_bits[gpu.slot] > 0 and not (site.gone[gpu.slot] or site.driver_down[gpu.slot])
         for gpu in gpus
@@ -36,7 +44,7 @@ def repair_of(
     """What shows the device with these lines to be healthy again, if anything does."""
     if device and is_replaced(node, device):
         return "replaced"
-    now, gpus, rebooted = event.window.readings, _stand_ins(node, device), has_rebooted(incident, node)
+    now, gpus, rebooted = event.window.readings, stand_ins(node, device), has_rebooted(incident, node)
     # Nothing shows that a switch was replaced, so a reboot and later work on all its GPUs must do.
     if not ((mends(lines) or (device is None and rebooted)) and is_readable(device, node, event.window)):
         return None
@@ -48,13 +56,13 @@ def repair_of(
     signs = [line for line in lines if needs_action(line) and entry_of(line).blame != "application"]
     last_ms = to_ms(max(line.last_at for line in signs or lines))
     # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
-    works = all(now.working[gpu.slot] and _is_reallocated(gpu, last_ms, incident, node) for gpu in gpus)
+    works = all(now.working[gpu.slot] and is_reallocated(gpu, last_ms, incident, node) for gpu in gpus)
     return (
         "recovered" if works and event.at_ms >= last_ms + 1000 * int(incident.settings["quiet_s"]) else None
     )
 
 
-def _is_reallocated(gpu: Gpu, after_ms: int, incident: Incident, node: Node) -> bool:
+def is_reallocated(gpu: Gpu, after_ms: int, incident: Incident, node: Node) -> bool:
     """After a cold start every run looks new, so then only its name can tell."""
     watched = node.first_seen_ms <= to_ms(max(incident.opened_at, incident.began_at))
     another = incident.run is not None and gpu.holder is not None and gpu.holder.run != incident.run

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from detectors.cluster import find_gpu, holder_of
 from detectors.events import (
     BacklogArrived,
+    FaultLogged,
     InventoryChanged,
     ObjectChanged,
     Rebooted,
     StatusReported,
     XidLogged,
 )
+from detectors.hardware.logged_fault import LoggedFaults, subject_of
 from detectors.hardware.xid import Xids
 from detectors.hardware.xid_bursts import calls_for_more
 from detectors.registry import BY_KIND
@@ -23,6 +25,8 @@ from schemas.events import (
     Bindings,
     Boot,
     Inventory,
+    LoggedFault,
+    LogLine,
     Message,
     Record,
     Samples,
@@ -107,7 +111,7 @@ class Ingest:
         if isinstance(event, Samples):
             self._add_samples(node, event, time_ms)
             return
-        if not isinstance(event, Xid):
+        if not isinstance(event, LogLine):
             level = type(event).__name__
             if time_ms < node.stated_ms.get(level, 0) - AGE_ERROR_MS:
                 self.dropped["overtaken by a newer statement"] += 1
@@ -126,9 +130,7 @@ class Ingest:
         # A log file, which has no monotonic clock, may hold any number of lines under one time.
         node.has_collector |= message.mono_ms is not None
         flooding = message.mono_ms is not None and not node.statements.spend(1, time_ms, *STATEMENTS)
-        if flooding and not (
-            isinstance(event, Xid) and calls_for_more(event, self.index.firing_on(Xids.kind, node.name))
-        ):
+        if flooding and not (isinstance(event, LogLine) and self._is_urgent(node, event)):
             raise OverLimitError("a node sends Xids and statements too fast")
         match event:
             case Bindings():
@@ -154,6 +156,14 @@ class Ingest:
                     holder_of(event.binding, self.directory.pod_of(event.binding)) if event.binding else None
                 )
                 self.detection.tell(XidLogged(self.clock.now_ms, node, event, time_ms, message.seq, culprit))
+            case LoggedFault():
+                self.detection.tell(FaultLogged(self.clock.now_ms, node, event, time_ms, message.seq))
+
+    def _is_urgent(self, node: Node, line: LogLine) -> bool:
+        """Whether it says what no flood may hide."""
+        if isinstance(line, Xid):
+            return calls_for_more(line, self.index.firing_on(Xids.kind, node.name))
+        return not line.over and subject_of(node.name, line) not in self.index.firing(LoggedFaults.kind)
 
     def apply_cluster_state(self, event: ClusterState) -> None:
         for before, after in self.directory.apply(event):

@@ -124,6 +124,9 @@ class Surroundings:
             return None
         if "driver_released" in problems:
             return "the node's driver is under maintenance"
+        # A GPU fails to start at a boot, and a saved log has no later readings that would lift the mute.
+        if kind == "logged_fault" or node.has_only_a_log:
+            return None
         if kind != "node_silent":
             booting = node.booted_ms is not None and at_ms - node.booted_ms < self._booting_ms
             return "the node is booting" if booting else None
