@@ -7,6 +7,7 @@ from detectors.base import Detector, Stage
 from detectors.hardware.gpu_lost import GpuLost, UnlistedGpu
 from detectors.hardware.gpus_unadvertised import GpusUnadvertised
 from detectors.hardware.link_errors import LinkErrors
+from detectors.hardware.logged_fault import LoggedFaults
 from detectors.hardware.memory_errors import MemoryErrors
 from detectors.hardware.node_silent import NeverWatched, NodeSilent
 from detectors.hardware.overheating import Overheating
@@ -32,6 +33,7 @@ from detectors.workload.underutilized import Underutilized
 
 DETECTORS: tuple[type[Detector], ...] = (
     Xids,
+    LoggedFaults,
     MemoryErrors,
     LinkErrors,
     GpuLost,

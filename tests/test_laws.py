@@ -11,7 +11,7 @@ from detectors import registry
 from detectors.registry import KINDS
 from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, ClusterState, Pod
-from schemas.events import Binding, Bindings, Samples, Xid
+from schemas.events import Binding, Bindings, LoggedFault, Samples, Xid
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
@@ -19,7 +19,7 @@ from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute, pci, rec
 
 MINUTES, BLIND_FROM = 150, 135
 # These are judged on Xids, runs and pods coming and going, or are themselves about data that is missing.
-NOT_FROM_READINGS = {"xid", "repeat_offender", "crash_loop", "node_silent", "queue_stalled"}
+NOT_FROM_READINGS = {"xid", "logged_fault", "repeat_offender", "crash_loop", "node_silent", "queue_stalled"}
 
 
 def every_trouble():
@@ -46,6 +46,7 @@ def every_trouble():
         unlisted.event(minute, ClusterState(0, 1, (listed, stuck)))
     return [
         node("ecc").set(ecc_uncorrected=0).set(70, gpus=[1], ecc_uncorrected=1),
+        node("fabric", 2).event(70, LoggedFault("fabric", "fabric_manager_down")),
         node("link").set(nvlinks_up=18).set(70, gpus=[2], nvlinks_up=12),
         node("lost").without_row(70, MINUTES + 1, [3]),
         node("silent").silent(70, MINUTES + 1),
@@ -100,7 +101,7 @@ def test_the_fleet_has_every_kind_and_each_explains_itself(incidents):
     assert sorted({each.kind for each in incidents}) == list(KINDS)
     for each in incidents:
         assert all((each.summary.endswith("."), each.action, each.reference, each.settings)), each.kind
-        assert each.evidence or each.xids, each.kind
+        assert each.evidence or each.xids or each.kind == "logged_fault", each.kind
         assert " nan" not in each.summary
 
 

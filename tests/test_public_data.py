@@ -127,7 +127,9 @@ def test_every_xid_case_gives_its_events(write):
         expected = Counter(tuple(event[field] for field in fields) for event in case["expect"])
         found = Counter({tuple(xid[field] for field in fields): xid["count"] for xid in result["xids"]})
         assert found == expected, case["id"]
-        assert bool(result["incidents"]) == bool(expected), case["id"]
+        kinds = {"logged_fault"} if "RmInitAdapter" in case["text"] else set()
+        found_kinds = {each["kind"] for each in result["incidents"]}
+        assert "xid" in found_kinds if expected else found_kinds == kinds, case["id"]
 
 
 # Each snapshot's GPUs, and words of their model.

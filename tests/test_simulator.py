@@ -14,6 +14,7 @@ from schemas.events import (
     Bindings,
     Boot,
     Inventory,
+    LoggedFault,
     RecordingEnded,
     Samples,
     Status,
@@ -119,8 +120,10 @@ def test_every_message_decodes_and_is_in_order(kubernetes):
     assert len(set.union(*phases_ms.values())) > 20
 
     events = [record.message.event for record in records]
-    expected = {Samples, Inventory, Bindings, Boot, Status, Xid, RecordingEnded}
-    assert set(map(type, events)) == expected | ({ClusterState} if kubernetes else set())
+    expected = {Samples, Inventory, Bindings, Boot, Status, RecordingEnded}
+    lines = {Xid, LoggedFault}
+    assert lines & set(map(type, events))
+    assert set(map(type, events)) - lines == expected | ({ClusterState} if kubernetes else set())
     samples = [each for each in events if isinstance(each, Samples)]
     assert any(None in each.values for each in samples)
     assert any(each.ports for each in samples)

@@ -12,6 +12,7 @@ from warpvane.simulator.faults.catalog import KINDS
 
 TARGET_DELAY_MIN = {
     "xid": 0,
+    "logged_fault": 0,
     "gpu_lost": 2,
     "hang": 6,
     "throttling": 10,

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from schemas.cluster import Pod, WorkloadClass
-from schemas.events import Binding, Xid, XidKind
+from schemas.events import Binding, LogLine, Xid, XidKind
 from warpvane.simulator.gpus import Gpus, Slots
 from warpvane.simulator.hardware import Kit
 from warpvane.simulator.kubernetes import Kubernetes
@@ -39,7 +39,7 @@ class World:
             self.kubernetes.add_node(node)
         self.timeline, self.truth = Timeline(), Truth()
         self.numbers = count(1)
-        self.xids: list[tuple[Node, Xid]] = []
+        self.xids: list[tuple[Node, LogLine]] = []
         # What a script does takes effect at the first tick that follows.
         self.tick_ms = spec.start_ms
         self.end_ms = spec.start_ms + round(spec.hours * HOUR_S * 1000)

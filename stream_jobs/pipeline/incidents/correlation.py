@@ -4,6 +4,7 @@ from datetime import datetime
 
 from detectors.causes import Pair
 from detectors.cluster import Cluster
+from detectors.hardware.logged_fault import LoggedFaults, is_logged_drill
 from detectors.registry import BY_KIND
 from schemas.incidents import Incident, Severity
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault
@@ -20,6 +21,9 @@ def explaining_alert(own: Incident, onset: datetime, index: Index, cluster: Clus
     tests = {kind: each.explains for kind, each in BY_KIND.items() if each.explains} | dict(
         BY_KIND[own.kind].causes
     )
+    if "xid" in tests:
+        # Whatever an Xid could explain, so could a fault that has none.
+        tests.setdefault(LoggedFaults.kind, tests["xid"])
     # Hardware anywhere under a run can explain the run's trouble, but a node's needs its own.
     in_run = cluster.run_members(own.run) if own.run and own.blame == "application" else ()
     for cause in index.beside(own, {*own.nodes, *(gpu.node for gpu in in_run)}, tests):
@@ -45,7 +49,7 @@ def _can_be_a_cause(cause: Incident, symptom: Incident) -> bool:
 
 
 def is_drill(own: Incident) -> bool:
-    return bool(own.xids) and own.xids[-1].injected
+    return own.xids[-1].injected if own.xids else is_logged_drill(own)
 
 
 def has_room(alert: Incident, own: Incident, index: Index) -> bool:

@@ -18,6 +18,7 @@ from detectors.state import Section, from_section, to_section
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Resolution, Severity
 from stream_jobs.pipeline.incidents import recurrence
+from stream_jobs.pipeline.incidents.advice import without_futile_reset
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault, serious
 from stream_jobs.pipeline.incidents.index import Index, causes_first
 from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
@@ -161,6 +162,7 @@ class Tracker:
         at, seen_as, before = to_datetime(update.at_ms), update.seen_as, update.before
         if before is None:
             own, seen_as = self._as_return(own, update.at_ms), seen_as or own.severity
+        own = without_futile_reset(own, self._index)
         if seen_as:
             own = self._placement.place(own, before, seen_as, at)
         self._set_timer(own := self._publisher.publish(own, update.at_ms))
