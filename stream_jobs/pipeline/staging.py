@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detectors.columns import Floats, Ints
-from schemas.events import METRICS
+from schemas.events import BLANKS, METRICS
 
 _stamp = struct.Struct("2q").pack
 
@@ -73,7 +73,11 @@ class Staging:
 
     def take(self, end_ms: int) -> Rows:
         piles = self._windows.pop(end_ms // self._window_ms - 1)
-        return _gather(piles.items(), _known(tuple(piles)))
+        rows = _gather(piles.items(), _known(tuple(piles)))
+        # A counter's range takes in the 32-bit blanks, which a collector may have sent as they were.
+        if (large := rows.values >= BLANKS[0]).any():
+            rows.values[large] = np.where(np.isin(rows.values[large], BLANKS), np.nan, rows.values[large])
+        return rows
 
     def save(self) -> dict[str, NDArray[Any]]:
         piles = [entry for window in self._windows.values() for entry in window.items()]
