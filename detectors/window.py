@@ -117,8 +117,18 @@ class Readings:
     nvlink_recoveries: Floats
     ecc_corrected: Floats
     ecc_uncorrected: Floats
+    ecc_aggregate_uncorrected: Floats
     remap_pending: Floats
     remap_failed: Floats
+    retirement_pending: Floats
+    repair_pending: Floats
+    sram_threshold_exceeded: Floats
+    memory_unrepairable: Floats
+    recovery_action: Floats
+    fabric_state: Floats
+    fabric_health_summary: Floats
+    fabric_health_mask: Floats
+    mig_enabled: Floats
     busy_share: Floats
     # Of the samples, those in which utilisation read 0 and the other readings showed work.
     unmeasured_work_share: Floats

@@ -37,7 +37,9 @@ _LOWEST = {
 _STATES = (
     *("pcie_width", "max_pcie_width", "pcie_generation", "pcie_replays", "nvlinks_up", "nvlink_crc_errors"),
     *("nvlink_data_crc_errors", "nvlink_replays", "nvlink_recoveries", "ecc_corrected", "ecc_uncorrected"),
-    *("remap_pending", "remap_failed"),
+    *("ecc_aggregate_uncorrected", "remap_pending", "remap_failed", "retirement_pending", "repair_pending"),
+    *("sram_threshold_exceeded", "memory_unrepairable", "recovery_action", "mig_enabled"),
+    *("fabric_state", "fabric_health_summary", "fabric_health_mask"),
 )
 _HIGHEST = {
     "highest_utilization_pct": "utilization_pct",
