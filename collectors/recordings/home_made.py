@@ -73,6 +73,8 @@ _SPELLINGS = {
     "aggregate": "aggregate agg",
     "remap": "remap remaps remapped remapping",
     "row": "row rows",
+    "retired": "retired retirement retirements",
+    "page": "page pages",
     "pending": "pending",
     "failed": "failed failure fail",
     "time": "time timestamp datetime date ts t stamp",
@@ -177,11 +179,12 @@ _RULES = (
         for rule in (
             (f"remapped_rows_{kind}", f"remap {kind}", "row count errors total"),
             (f"ecc_{kind}", f"ecc|errors|volatile {kind}", "ecc count errors total volatile bit"),
-            (f"ecc_{kind}", f"aggregate {kind}", "ecc count errors total bit"),
+            (f"ecc_aggregate_{kind}", f"aggregate {kind}", "ecc count errors total bit"),
         )
     ),
     ("remap_pending", "remap pending", "row"),
     ("remap_failed", "remap failed", "row"),
+    ("retirement_pending", "retired pending", "page"),
     # Only its cells can say what a column called `gpu` or `id` holds.
     ("index", "gpu|entity|id", "when"),
 )
