@@ -12,6 +12,7 @@ from schemas.gpu_models import mig_share
 
 # On a MIG row these are the instance's own. Every other value is the board's, repeated.
 _PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
+_ZERO_IS_UNSUPPORTED = ("memory_temperature_c", "fabric_state", "fabric_health_summary", "fabric_health_mask")
 
 _Places = list[tuple[int, str]]
 _Readings = Sequence[float | None]
@@ -57,11 +58,14 @@ class Card:
         self._board = own + borrowed
         self._xid_places = self._last_xids + [at for at, _ in self._xid_counts]
         self._claims = list(filter(None, claims))
-        self._model = next(filter(None, map(self._labels.get, ("modelName", "model_name", "model"))), None)
+        self._model = self._label("modelName", "model_name", "model")
         self._shares = {
             instance: mig_share(self._model, _number(profile.partition("g")[0]) or 1)
             for instance, profile in sorted(self._profiles.items())[:MAX_SLICES_PER_GPU]
         }
+
+    def _label(self, *names: str) -> str | None:
+        return next(filter(None, map(self._labels.get, names)), None)
 
     def device(self, readings: _Readings) -> Device:
         """`readings` has each series's value in our unit, or None."""
@@ -96,12 +100,14 @@ class Card:
                 index=_number(labels.get("gpu", "").removeprefix("nvidia")),
                 uuid=self._identity if self._identity.startswith("GPU-") else None,
                 model=self._model,
-                pci=pci_address(labels.get("pci_bus_id", "")),
+                pci=pci_address(
+                    self._label("pci_bus_id", "DCGM_FI_DEV_PCI_BUSID", "DCGM_FI_DEV_PCI_BUS_ID") or ""
+                ),
                 memory_total_mib=rounded_mib,
-                serial=labels.get("DCGM_FI_DEV_SERIAL"),
+                serial=self._label("DCGM_FI_DEV_SERIAL", "DCGM_FI_DEV_BOARD_SERIAL"),
                 # The `device` label is the exporter's own number, not the minor.
-                minor=_number(labels.get("DCGM_FI_DEV_MINOR_NUMBER")),
-                driver=labels.get("DCGM_FI_DRIVER_VERSION"),
+                minor=_number(self._label("DCGM_FI_DEV_MINOR_NUMBER", "DCGM_FI_DEV_GPU_MINOR_NUMBER")),
+                driver=self._label("DCGM_FI_DRIVER_VERSION", "DCGM_FI_SYSTEM_DRIVER_VERSION"),
                 vbios=labels.get("DCGM_FI_DEV_VBIOS_VERSION"),
             )
         return self._infos[rounded_mib]
@@ -110,14 +116,17 @@ class Card:
 def _metrics(places: _Places, readings: _Readings) -> dict[str, float]:
     """Of several values for one metric, the first."""
     values = {metric: value for at, metric in reversed(places) if (value := readings[at]) is not None}
-    # A card with no memory sensor reads 0.
-    if values.get("memory_temperature_c") == 0:
-        del values["memory_temperature_c"]
+    for metric in _ZERO_IS_UNSUPPORTED:
+        if values.get(metric) == 0:
+            del values[metric]
     free_mib, reserved_mib = values.pop("memory_free_mib", None), values.pop("memory_reserved_mib", 0)
     if free_mib is not None and "memory_used_mib" in values:
         values.setdefault("memory_total_mib", values["memory_used_mib"] + free_mib + reserved_mib)
     if requested_w := values.pop("requested_power_limit_w", None):
         values.setdefault("power_limit_w", requested_w)
+    # Only its rate is judged, which either count gives.
+    if (corrected := values.pop("ecc_aggregate_corrected", None)) is not None:
+        values.setdefault("ecc_corrected", corrected)
     return values
 
 

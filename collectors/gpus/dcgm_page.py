@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from collectors.gpus.dcgm_card import Card, Series
 from collectors.gpus.survey import Device
-from schemas.events import MAX_GPUS_PER_NODE
+from schemas.events import BLANKS, MAX_COUNT, MAX_GPUS_PER_NODE
 from schemas.text import clean_name
 
 _MIB = 1 << 20
@@ -51,24 +51,45 @@ _NAMES: dict[str, tuple[str, float]] = {
     "nvlink_rx_mib_s": ("NVLINK_RX_BYTES", 1 / _MIB),
     # Typed as a counter, but it is a rate.
     "nvlink_mib_s": ("NVLINK_BANDWIDTH_TOTAL NVLINK_THROUGHPUT_TOTAL", 1),
-    "nvlink_crc_errors": ("NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL NVLINK_CRC_FLIT_ERROR_TOTAL", 1),
+    # A second pair of names is another field of DCGM's that counts the same.
+    "nvlink_crc_errors": (
+        "NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL NVLINK_CRC_FLIT_ERROR_TOTAL "
+        "NVLINK_ERROR_DL_CRC NVLINK_CRC_ERROR_TOTAL",
+        1,
+    ),
     "nvlink_data_crc_errors": ("NVLINK_CRC_DATA_ERROR_COUNT_TOTAL NVLINK_CRC_DATA_ERROR_TOTAL", 1),
-    "nvlink_replays": ("NVLINK_REPLAY_ERROR_COUNT_TOTAL NVLINK_REPLAY_ERROR_TOTAL", 1),
-    "nvlink_recoveries": ("NVLINK_RECOVERY_ERROR_COUNT_TOTAL NVLINK_RECOVERY_ERROR_TOTAL", 1),
+    "nvlink_replays": (
+        "NVLINK_REPLAY_ERROR_COUNT_TOTAL NVLINK_REPLAY_ERROR_TOTAL "
+        "NVLINK_ERROR_DL_REPLAY NVLINK_REPLAY_TOTAL",
+        1,
+    ),
+    "nvlink_recoveries": (
+        "NVLINK_RECOVERY_ERROR_COUNT_TOTAL NVLINK_RECOVERY_ERROR_TOTAL "
+        "NVLINK_ERROR_DL_RECOVERY NVLINK_RECOVERY_TOTAL",
+        1,
+    ),
     "ecc_corrected": ("ECC_SBE_VOL_TOTAL", 1),
     "ecc_uncorrected": ("ECC_DBE_VOL_TOTAL", 1),
+    "ecc_aggregate_corrected": ("ECC_SBE_AGG_TOTAL", 1),
+    "ecc_aggregate_uncorrected": ("ECC_DBE_AGG_TOTAL", 1),
     "remapped_rows_corrected": ("CORRECTABLE_REMAPPED_ROWS ROW_REMAP_CORRECTABLE_TOTAL", 1),
     "remapped_rows_uncorrected": ("UNCORRECTABLE_REMAPPED_ROWS ROW_REMAP_UNCORRECTABLE_TOTAL", 1),
     "remap_pending": ("ROW_REMAP_PENDING", 1),
     "remap_failed": ("ROW_REMAP_FAILURE ROW_REMAP_FAILED", 1),
+    "retirement_pending": ("RETIRED_PENDING PAGE_RETIRED_PENDING", 1),
+    "sram_threshold_exceeded": ("THRESHOLD_SRM SRAM_EXCEEDED", 1),
+    "memory_unrepairable": ("MEMORY_UNREPAIRABLE_FLAG MEMORY_UNREPAIRABLE", 1),
+    "recovery_action": ("GET_GPU_RECOVERY_ACTION GPU_RECOVERY_ACTION", 1),
+    "fabric_state": ("FABRIC_MANAGER_STATUS", 1),
+    "fabric_health_summary": ("FABRIC_HEALTH_SUMMARY", 1),
+    "fabric_health_mask": ("FABRIC_HEALTH_MASK", 1),
     "xid": ("XID_ERRORS XID_ERROR", 1),
     "xid_count": ("XID_ERRORS_COUNT", 1),
 }
 METRICS_BY_FIELD = {
     name: (metric, factor) for metric, (names, factor) in _NAMES.items() for name in names.split()
 }
-# DCGM's blank values. The 32-bit ones are honest numbers in a 64-bit counter.
-_BLANK_FROM, _BLANK_32_FROM = 2**47, 0x7FFFFFF0
+# These go past the 32-bit blanks, so only the pipeline drops a counter that reads exactly one of those.
 _WIDE = re.compile(r"energy_j|nvlink_.*|ecc_.*|pcie_(?:.x_mib_s|replays)")
 
 MAX_LINE_CHARS = 8192
@@ -121,7 +142,7 @@ def clean_labels(labels: dict[str, str]) -> dict[str, str]:
 
 
 def blank_from(metric: str) -> int:
-    return _BLANK_FROM if _WIDE.fullmatch(metric) else _BLANK_32_FROM
+    return MAX_COUNT + 1 if _WIDE.fullmatch(metric) else BLANKS[0]
 
 
 def _value(series: Series, text: str) -> float | None:

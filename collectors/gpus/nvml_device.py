@@ -1,6 +1,5 @@
 """Reads one GPU through NVML. Runs only in the sampler process, since any of these calls can hang."""
 
-import ctypes
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,6 +9,8 @@ from typing import Any
 import pynvml as nvml
 
 from collectors.driver_messages import pci_address
+from collectors.gpus.nvml_calls import NO_VALUE, ask, field_values
+from collectors.gpus.nvml_health import fabric_info, health_metrics
 from collectors.gpus.survey import Device, fill_utilization
 from schemas.events import GpuInfo, Process, Slice
 from schemas.gpu_models import mig_share
@@ -17,23 +18,9 @@ from schemas.text import clean_name
 
 _MIB = 1 << 20
 _ALL_LINKS = 0xFFFFFFFF
-# How a getter says "no value" while it reports success.
-_NO_VALUE = (2**32 - 1, 2**64 - 1)
-# After these the handle is useless. Any other error only means that one value is missing.
-FATAL_ERRORS = {
-    nvml.NVML_ERROR_GPU_IS_LOST,
-    nvml.NVML_ERROR_RESET_REQUIRED,
-    nvml.NVML_ERROR_GPU_NOT_FOUND,
-    nvml.NVML_ERROR_UNINITIALIZED,
-    nvml.NVML_ERROR_DRIVER_NOT_LOADED,
-    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
-}
-# A field's value is a union, and its type says which member to read.
-_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 # The clock-event counters are left alone: their ids changed between drivers 580 and 590.
 _FIELDS = {
     "memory_temperature_c": nvml.NVML_FI_DEV_MEMORY_TEMP,
-    "recovery_action": nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
     "nvlink_tx_mib_s": (nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _ALL_LINKS),
     "nvlink_rx_mib_s": (nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS),
 }
@@ -81,25 +68,6 @@ _GETTERS: dict[str, tuple[Callable[..., Any], tuple[int, ...], float]] = {
         1,
     ),
 }
-_REMAP_METRICS = ("remapped_rows_corrected", "remapped_rows_uncorrected", "remap_pending", "remap_failed")
-
-
-def _ask(*getters: Callable[..., Any], on: Any, args: tuple[Any, ...] = ()) -> Any:
-    """The first answer of these getters, newest first, or None where the GPU or its driver has none."""
-    for getter in getters:
-        try:
-            answer = getter(on, *args)
-            return None if answer in _NO_VALUE else answer
-        except nvml.NVMLError as error:
-            if error.value in FATAL_ERRORS:
-                raise
-        except nvml.NVMLLibraryMismatchError:
-            # What some calls raise in place of "function not found", on a driver older than the bindings.
-            pass
-        except UnicodeDecodeError:
-            # Some drivers fill a name with rubbish.
-            pass
-    return None
 
 
 def _rounded(metrics: dict[str, Any]) -> dict[str, float]:
@@ -107,28 +75,17 @@ def _rounded(metrics: dict[str, Any]) -> dict[str, float]:
 
 
 def _name(getter: Callable[..., Any], handle: Any) -> str | None:
-    text = _ask(getter, on=handle)
+    text = ask(getter, on=handle)
     return clean_name(text) if text and text not in ("N/A", "0") else None
 
 
 def _memory(handle: Any) -> dict[str, float]:
     # Version 1 counts the driver's reserved memory as used.
-    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, on=handle, args=(nvml.nvmlMemory_v2,))
-    memory = memory or _ask(nvml.nvmlDeviceGetMemoryInfo, on=handle)
+    memory = ask(nvml.nvmlDeviceGetMemoryInfo, on=handle, args=(nvml.nvmlMemory_v2,))
+    memory = memory or ask(nvml.nvmlDeviceGetMemoryInfo, on=handle)
     return (
         {"memory_used_mib": memory.used // _MIB, "memory_total_mib": memory.total // _MIB} if memory else {}
     )
-
-
-def _fields(handle: Any, wanted: list[Any]) -> list[float | None]:
-    """The call succeeds even where every field has failed."""
-    values = _ask(nvml.nvmlDeviceGetFieldValues, on=handle, args=(wanted,)) if wanted else None
-    return [
-        getattr(field.value, _VALUE_MEMBERS[field.valueType])
-        if field and field.nvmlReturn == nvml.NVML_SUCCESS and field.valueType < len(_VALUE_MEMBERS)
-        else None
-        for field in values or [None] * len(wanted)
-    ]
 
 
 class _Activity:
@@ -141,9 +98,9 @@ class _Activity:
     def read(self, handle: Any, instance: int | None) -> dict[str, float]:
         earlier, now = self._samples
         if instance is None:
-            taken = _ask(nvml.nvmlGpmSampleGet, on=handle, args=(now,))
+            taken = ask(nvml.nvmlGpmSampleGet, on=handle, args=(now,))
         else:
-            taken = _ask(nvml.nvmlGpmMigSampleGet, on=handle, args=(instance, now))
+            taken = ask(nvml.nvmlGpmMigSampleGet, on=handle, args=(instance, now))
         self._samples.reverse()
         comparable, self._has_earlier = self._has_earlier, taken is not None
         if not (comparable and self._has_earlier):
@@ -153,7 +110,7 @@ class _Activity:
         )
         for position, metric_id in enumerate(_GPM_METRICS.values()):
             request.metrics[position].metricId = metric_id
-        if _ask(nvml.nvmlGpmMetricsGet, on=request) is None:
+        if ask(nvml.nvmlGpmMetricsGet, on=request) is None:
             return {}
         answers = zip(_GPM_METRICS, request.metrics, strict=False)
         return {name: metric.value for name, metric in answers if metric.nvmlReturn == nvml.NVML_SUCCESS}
@@ -167,7 +124,7 @@ class NvmlGpu:
     def __init__(self, index: int, driver: str) -> None:
         self._handle = handle = nvml.nvmlDeviceGetHandleByIndex(index)
         identity = clean_name(nvml.nvmlDeviceGetUUID(handle))
-        pci = _ask(nvml.nvmlDeviceGetPciInfo, on=handle)
+        pci = ask(nvml.nvmlDeviceGetPciInfo, on=handle)
         self.info = GpuInfo(
             id=identity,
             index=index,
@@ -175,36 +132,34 @@ class NvmlGpu:
             model=_name(nvml.nvmlDeviceGetName, handle),
             pci=pci and pci_address(pci.busId),
             serial=_name(nvml.nvmlDeviceGetSerial, handle),
-            minor=_ask(nvml.nvmlDeviceGetMinorNumber, on=handle),
+            minor=ask(nvml.nvmlDeviceGetMinorNumber, on=handle),
             memory_total_mib=int(_memory(handle).get("memory_total_mib", 0)) or None,
             driver=clean_name(driver) or None,
             vbios=_name(nvml.nvmlDeviceGetVbiosVersion, handle),
             nvlink_domain=self._nvlink_domain(),
         )
-        support = _ask(nvml.nvmlGpmQueryDeviceSupport, on=handle)
+        support = ask(nvml.nvmlGpmQueryDeviceSupport, on=handle)
         self._has_gpm = bool(support and support.isSupportedDevice)
         self._activity: dict[int | None, _Activity] = {}
-        self._links = range(int(_fields(handle, [nvml.NVML_FI_DEV_NVLINK_LINK_COUNT])[0] or 0))
+        self._links = range(int(field_values(handle, [nvml.NVML_FI_DEV_NVLINK_LINK_COUNT])[0] or 0))
         self._counters: dict[str, tuple[float, float]] = {}
         self._processes_since_us = time.time_ns() // 1000
         self.mig_change_pending = False
 
     def _nvlink_domain(self) -> str | None:
-        fabric = nvml.c_nvmlGpuFabricInfo_v2_t()
-        fabric.version = nvml.nvmlGpuFabricInfo_v2
-        answered = _ask(nvml.nvmlDeviceGetGpuFabricInfoV, on=self._handle, args=(ctypes.byref(fabric),))
-        if answered is None or not any(fabric.clusterUuid):
+        fabric = fabric_info(self._handle)
+        if fabric is None or not any(fabric.clusterUuid):
             return None
         return f"{uuid.UUID(bytes=bytes(fabric.clusterUuid))}.{fabric.cliqueId}"
 
     def read(self) -> Device:
-        current, pending = _ask(nvml.nvmlDeviceGetMigMode, on=self._handle) or (0, 0)
+        current, pending = ask(nvml.nvmlDeviceGetMigMode, on=self._handle) or (None, None)
         self.mig_change_pending = current != pending
         slices = list(self._slices()) if current else []
         for gone in self._activity.keys() - {each.instance for each in slices} - {None}:
             self._activity.pop(gone).free()
         found = {} if current else self._gpm(None)
-        found |= dict(self._metrics(has_pcie="pcie_tx_mib_s" in found))
+        found |= dict(self._metrics(has_pcie="pcie_tx_mib_s" in found), mig_enabled=current)
         device = Device(self.info, _rounded(found), slices)
         self._add_processes(device)
         fill_utilization(device)
@@ -219,7 +174,7 @@ class NvmlGpu:
 
     def _metrics(self, has_pcie: bool) -> Iterator[tuple[str, float | None]]:
         handle = self._handle
-        if rates := _ask(nvml.nvmlDeviceGetUtilizationRates, on=handle):
+        if rates := ask(nvml.nvmlDeviceGetUtilizationRates, on=handle):
             yield from (
                 (("utilization_pct", rates.gpu), ("memory_activity_pct", rates.memory))
                 if rates.gpu <= 100
@@ -227,17 +182,17 @@ class NvmlGpu:
             )
         yield from _memory(handle).items()
         temperature = (nvml.nvmlDeviceGetTemperatureV, nvml.nvmlDeviceGetTemperature)
-        yield "temperature_c", _ask(*temperature, on=handle, args=(nvml.NVML_TEMPERATURE_GPU,))
+        yield "temperature_c", ask(*temperature, on=handle, args=(nvml.NVML_TEMPERATURE_GPU,))
         reasons = (
             nvml.nvmlDeviceGetCurrentClocksEventReasons,
             nvml.nvmlDeviceGetCurrentClocksThrottleReasons,
         )
-        yield "clock_reasons", _ask(*reasons, on=handle)
+        yield "clock_reasons", ask(*reasons, on=handle)
         for name, (getter, args, factor) in _GETTERS.items():
-            if (value := _ask(getter, on=handle, args=args)) is not None:
+            if (value := ask(getter, on=handle, args=args)) is not None:
                 yield name, value * factor
-        yield from zip(_REMAP_METRICS, _ask(nvml.nvmlDeviceGetRemappedRows, on=handle) or (), strict=False)
-        for name, value in zip(_FIELDS, _fields(handle, list(_FIELDS.values())), strict=True):
+        yield from health_metrics(handle)
+        for name, value in zip(_FIELDS, field_values(handle, list(_FIELDS.values())), strict=True):
             if name.endswith("_mib_s"):
                 yield name, self._rate_mib_s(name, value)
             elif value or name != "memory_temperature_c":
@@ -245,7 +200,7 @@ class NvmlGpu:
         yield from self._link_errors()
         # Each of these blocks for 20 ms, so they serve only where GPM doesn't.
         for name, counter in () if has_pcie else (("pcie_tx_mib_s", 0), ("pcie_rx_mib_s", 1)):
-            if (kib_s := _ask(nvml.nvmlDeviceGetPcieThroughput, on=handle, args=(counter,))) is not None:
+            if (kib_s := ask(nvml.nvmlDeviceGetPcieThroughput, on=handle, args=(counter,))) is not None:
                 yield name, kib_s / 1024
 
     def _rate_mib_s(self, name: str, total_kib: float | None) -> float | None:
@@ -260,13 +215,13 @@ class NvmlGpu:
         )
 
     def _link_errors(self) -> Iterator[tuple[str, float]]:
-        states = [_ask(nvml.nvmlDeviceGetNvLinkState, on=self._handle, args=(link,)) for link in self._links]
+        states = [ask(nvml.nvmlDeviceGetNvLinkState, on=self._handle, args=(link,)) for link in self._links]
         if any(state is not None for state in states):
             yield from (("nvlinks", len(states)), ("nvlinks_up", states.count(nvml.NVML_FEATURE_ENABLED)))
         for name, field in _LINK_FIELDS:
             counts = [
                 count
-                for count in _fields(self._handle, [(field, link) for link in self._links])
+                for count in field_values(self._handle, [(field, link) for link in self._links])
                 if count is not None
             ]
             if counts:
@@ -275,12 +230,12 @@ class NvmlGpu:
     def _slices(self) -> Iterator[Slice]:
         """Handles go stale when MIG is reconfigured, so they are looked up anew each time."""
         by_instance: dict[int, list[Any]] = {}
-        for position in range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, on=self._handle) or 0):
-            mig = _ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, on=self._handle, args=(position,))
-            if mig is not None and (instance := _ask(nvml.nvmlDeviceGetGpuInstanceId, on=mig)) is not None:
+        for position in range(ask(nvml.nvmlDeviceGetMaxMigDeviceCount, on=self._handle) or 0):
+            mig = ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, on=self._handle, args=(position,))
+            if mig is not None and (instance := ask(nvml.nvmlDeviceGetGpuInstanceId, on=mig)) is not None:
                 by_instance.setdefault(instance, []).append(mig)
         for instance, migs in by_instance.items():
-            attributes = _ask(nvml.nvmlDeviceGetAttributes, on=migs[0])
+            attributes = ask(nvml.nvmlDeviceGetAttributes, on=migs[0])
             share = mig_share(self.info.model, attributes.gpuInstanceSliceCount if attributes else 1)
             profile = (_name(nvml.nvmlDeviceGetName, migs[0]) or "").partition(" MIG ")[2]
             uuids = tuple(filter(None, (_name(nvml.nvmlDeviceGetUUID, mig) for mig in migs)))
@@ -290,19 +245,19 @@ class NvmlGpu:
     def _add_processes(self, device: Device) -> None:
         handle = self._handle
         computing = [
-            *(_ask(nvml.nvmlDeviceGetComputeRunningProcesses, on=handle) or ()),
-            *(_ask(nvml.nvmlDeviceGetMPSComputeRunningProcesses, on=handle) or ()),
+            *(ask(nvml.nvmlDeviceGetComputeRunningProcesses, on=handle) or ()),
+            *(ask(nvml.nvmlDeviceGetMPSComputeRunningProcesses, on=handle) or ()),
         ]
-        drawing = _ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, on=handle) or ()
+        drawing = ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, on=handle) or ()
         if not (running := {process.pid: process for process in (*drawing, *computing)}):
             return
         device.graphics_pids = sorted(running.keys() - {process.pid for process in computing})
         # Samples leave out a process that did nothing, and there are none at all if nobody did.
-        samples = _ask(nvml.nvmlDeviceGetProcessUtilization, on=handle, args=(self._processes_since_us,))
+        samples = ask(nvml.nvmlDeviceGetProcessUtilization, on=handle, args=(self._processes_since_us,))
         self._processes_since_us = time.time_ns() // 1000
         utilization_pct = {sample.pid: sample.smUtil for sample in samples or () if sample.smUtil <= 100}
         for pid, process in running.items():
-            if device.slices and process.gpuInstanceId not in _NO_VALUE:
+            if device.slices and process.gpuInstanceId not in NO_VALUE:
                 device.instance_of_pid[pid] = process.gpuInstanceId
             memory_mib = None if process.usedGpuMemory is None else process.usedGpuMemory // _MIB
             device.processes.append(

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.recordings.fields import FLAGS, Meaning, column_name
+from collectors.recordings.health import health_code
 from collectors.recordings.units import UNITS, Unit, guess_unit, unit_kind
+from schemas.events import BLANKS, MAX_COUNT
 
 DELIMITERS = ",;\t|"
 # As a delimiter, any run of white space.
@@ -31,16 +33,13 @@ _LIMITS = {
     "w": 5000,
     "mhz": 20_000,
     "mib_s": 4e6,
-    "j": 2**47,
-    "": 0x7FFFFFEF,
+    "j": MAX_COUNT,
+    "": MAX_COUNT,
 }
+_MASKS = {"clock_reasons": 0xFFFF, "fabric_health_mask": 0xFFFFFF}
 # PCIe 6 carries less than this. Some drivers print 209,713 MB/s for an idle link.
-_FIELD_LIMITS = {"pcie_tx_mib_s": 150_000, "pcie_rx_mib_s": 150_000, "clock_reasons": 0xFFFF}
-_BLANKS = {2**32 - 1, *range(0x7FFFFFF0, 0x7FFFFFF4)}
+_FIELD_LIMITS = {"pcie_tx_mib_s": 150_000, "pcie_rx_mib_s": 150_000, **_MASKS}
 _TRUTH = {"active": 1, "yes": 1, "true": 1, "not active": 0, "no": 0, "false": 0}
-_WORDS = dict.fromkeys(FLAGS, _TRUTH) | {
-    "recovery_action": {"none": 0, "reset": 1, "reboot": 2, "drain p2p": 3, "drain and reset": 4}
-}
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -80,7 +79,7 @@ class Cells(dict[str, float]):
         self._limit = _FIELD_LIMITS.get(meaning.field, _LIMITS[self._kind])
         self._unsure = meaning.home_made and not meaning.unit
         self._bare: set[float] = set()
-        self._words = _WORDS.get(meaning.field, {})
+        self._words = _TRUTH if meaning.field in FLAGS else {}
         if meaning.unit and self._kind and (not self._unit or self._unit.kind != self._kind):
             raise ValueError(f"the unit {meaning.unit!r} is not one that {column_name(self._field)} can have")
 
@@ -88,9 +87,8 @@ class Cells(dict[str, float]):
         if len(self) >= _MAX_CACHED_CELLS:
             self.clear()
         text = cell.strip().lower()
-        self[cell] = (
-            self._words[text] if text in self._words else nan if is_missing(text) else self._parse(text)
-        )
+        code = self._words.get(text, health_code(self._field, text))
+        self[cell] = code if code is not None else nan if is_missing(text) else self._parse(text)
         return self[cell]
 
     @property
@@ -108,11 +106,13 @@ class Cells(dict[str, float]):
             return np.where(values >= 0, values > 0, nan)
         # A GPU can be past its limit, and a card with no memory sensor reads 0.
         lowest = {"temperature_margin_c": -100, "memory_temperature_c": 1}.get(self._field, 0)
-        return np.where((values >= lowest) & (values <= self._limit), values.round(3), nan)
+        # Rounding multiplies, which a large count wouldn't come back from exactly.
+        rounded = values.round(3) if self._kind else values
+        return np.where((values >= lowest) & (values <= self._limit), rounded, nan)
 
     def _parse(self, text: str) -> float:
-        if self._field == "clock_reasons" and re.fullmatch(r"0x[0-9a-f]{1,16}", text):
-            return int(text, 16) & int(self._limit)
+        if self._field in _MASKS and re.fullmatch(r"0x[0-9a-f]{1,16}", text):
+            return nan if (mask := int(text, 16)) in BLANKS else mask & _MASKS[self._field]
         if match := _QUANTITY.fullmatch(text) if len(text) <= 40 else None:
             unit = UNITS.get(match[2]) if match[2] else self._unit
             if (unit and unit.kind == self._kind) or not match[2]:
@@ -126,7 +126,7 @@ class Cells(dict[str, float]):
     def _convert(self, digits: str, unit: Unit | None) -> float:
         whole = self._kind in ("mib", "mhz", "mib_s", "") and (not unit or unit.scale <= 1)
         number = self._number(digits, whole)
-        if number == -1 or number in _BLANKS or not abs(number) < 2**47:
+        if number == -1 or number in BLANKS or not abs(number) <= MAX_COUNT:
             return nan
         if len(self._bare) < _VALUES_TO_GUESS_FROM:
             self._bare.add(number)

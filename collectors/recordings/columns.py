@@ -8,6 +8,7 @@ from typing import NamedTuple
 from collectors.driver_messages import pci_address
 from collectors.recordings.cells import is_missing, is_quantity, unit_in
 from collectors.recordings.fields import DMON_NAMES, FLAGS, NUMERIC_FIELDS, Meaning, look_up
+from collectors.recordings.health import HEALTH_WORDS
 from collectors.recordings.home_made import names_a_span, names_gpu, work_out
 from collectors.recordings.timestamps import time_field
 from collectors.recordings.units import UNITS
@@ -93,7 +94,8 @@ def _check(meaning: Meaning, title: str, cells: list[str]) -> Meaning | None:
     if field == "index":
         return _identity(meaning, title, cells)
     if field in NUMERIC_FIELDS:
-        fits = field in FLAGS or sum(is_quantity(c) or c.startswith("0x") for c in cells) >= len(cells) / 2
+        numbers = sum(is_quantity(c) or c.startswith("0x") for c in cells)
+        fits = field in FLAGS or field in HEALTH_WORDS or numbers >= len(cells) / 2
     elif field == "model":
         fits = bool(_GPU_MODEL.search(cells[0]))
     elif field == "workload":

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from collectors.gpus.dcgm_page import METRICS_BY_FIELD
+from collectors.recordings.health import FABRIC_PARTS
 
 IDENTITY = ("host", "index", "uuid", "pci", "model")
 OWNER = ("workload", "namespace", "team", "class")
@@ -18,16 +19,19 @@ _REASON_BITS = {
     "hw_power_brake_slowdown": 0x80,
 }
 REASON_FIELDS = {f"reason_{name}": bit for name, bit in _REASON_BITS.items()}
-FLAGS = (*REASON_FIELDS, "remap_pending", "remap_failed")
+FLAGS = (
+    *REASON_FIELDS,
+    *("remap_pending", "remap_failed", "retirement_pending", "channel_repair_pending", "tpc_repair_pending"),
+    *("sram_threshold_exceeded", "memory_unrepairable", "reset_required", "drain_and_reset_recommended"),
+)
 
 
 def _reasons(suffix: str) -> str:
     return f"clocks_event_reasons.{suffix} clocks_throttle_reasons.{suffix}"
 
 
-def _ecc(kind: str) -> str:
-    parts = "volatile.total", "volatile.dram", "volatile.device_memory", "aggregate.total"
-    return " ".join(f"ecc.errors.{kind}.{part}" for part in parts)
+def _ecc(kind: str, span: str) -> str:
+    return " ".join(f"ecc.errors.{kind}.{span}.{part}" for part in ("total", "dram", "device_memory", "sram"))
 
 
 # `nvidia-smi --query-gpu`'s names. Where a file has several for one field, the earlier name here wins.
@@ -63,13 +67,23 @@ _QUERY_NAMES = {
     "pcie_width": "pcie.link.width.current",
     "max_pcie_width": "pcie.link.width.max",
     "pcie_generation": "pcie.link.gen.gpucurrent pcie.link.gen.current",
-    "ecc_corrected": _ecc("corrected"),
-    "ecc_uncorrected": _ecc("uncorrected"),
+    "ecc_corrected": _ecc("corrected", "volatile"),
+    "ecc_uncorrected": _ecc("uncorrected", "volatile"),
+    "ecc_aggregate_corrected": _ecc("corrected", "aggregate"),
+    "ecc_aggregate_uncorrected": _ecc("uncorrected", "aggregate"),
     "remapped_rows_corrected": "remapped_rows.correctable remapped_rows.sbe",
     "remapped_rows_uncorrected": "remapped_rows.uncorrectable remapped_rows.dbe",
     "remap_pending": "remapped_rows.pending",
     "remap_failed": "remapped_rows.failure",
+    "retirement_pending": "retired_pages.pending",
+    "sram_threshold_exceeded": "ecc.errors.uncorrected.aggregate.sram.thresholdExceeded",
     "recovery_action": "gpu_recovery_action",
+    "reset_required": "reset_status.reset_required",
+    "drain_and_reset_recommended": "reset_status.drain_and_reset_recommended",
+    "fabric_state": "fabric.state",
+    "fabric_status": "fabric.status",
+    "fabric_health_summary": "fabric.health.summary",
+    **{f"fabric_{part}": f"fabric.health.{part}" for part in FABRIC_PARTS},
 }
 # `nvidia-smi dmon`'s. In any other table `sm`, `mem` or `pci` would mean something else.
 DMON_NAMES = {
@@ -133,10 +147,14 @@ _DCGM_SHORT_NAMES = {
     "NVLRX": "NVLINK_RX_BYTES",
     "ESVTL": "ECC_SBE_VOL_TOTAL",
     "EDVTL": "ECC_DBE_VOL_TOTAL",
+    "ESATL": "ECC_SBE_AGG_TOTAL",
+    "EDATL": "ECC_DBE_AGG_TOTAL",
     "URMPS": "UNCORRECTABLE_REMAPPED_ROWS",
     "CRMPS": "CORRECTABLE_REMAPPED_ROWS",
     "RRF": "ROW_REMAP_FAILURE",
     "RRP": "ROW_REMAP_PENDING",
+    "RPPEN": "RETIRED_PENDING",
+    "FMSTA": "FABRIC_MANAGER_STATUS",
     "NFELT": "NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL",
     "NDELT": "NVLINK_CRC_DATA_ERROR_COUNT_TOTAL",
     "NRELT": "NVLINK_REPLAY_ERROR_COUNT_TOTAL",
@@ -155,6 +173,8 @@ NUMERIC_FIELDS = tuple(
             "memory_used_pct",
             "nvlinks",
             "nvlinks_up",
+            "repair_pending",
+            "mig_enabled",
         ]
     )
     if field not in (*TIMES, *IDENTITY, *OWNER, "xid", "xid_count")
@@ -194,5 +214,5 @@ def look_up(name: str) -> Meaning | None:
         return Meaning(field, _DCGM_UNITS.get(factor, "")) if field in NUMERIC_FIELDS else None
     if known := _BY_KEY.get(_key(name)):
         spelling, field, rank = known
-        return Meaning(field, "", rank, spelling != name.lower())
+        return Meaning(field, "", rank, spelling.lower() != name.lower())
     return None

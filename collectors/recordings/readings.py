@@ -1,6 +1,6 @@
 """Turns a table's numeric columns into the metrics that a collector would have sent."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -10,8 +10,10 @@ from collectors.recordings.cells import Cells
 from collectors.recordings.columns import Column
 from collectors.recordings.faults import FAULT
 from collectors.recordings.fields import REASON_FIELDS
+from collectors.recordings.health import FABRIC_PARTS
 from collectors.recordings.rows import Metrics
 from collectors.recordings.units import Unit
+from schemas.health import DRAIN_AND_RESET, RESET, FabricState
 
 
 class Readings:
@@ -33,9 +35,8 @@ class Readings:
             for (field, (_, cells)), column in zip(self._cells.items(), values.T, strict=False)
         }
         _complete_memory(metrics)
-        if bits := [metrics.pop(field) * bit for field, bit in REASON_FIELDS.items() if field in metrics]:
-            mask = np.where(np.isnan(bits).all(axis=0), np.nan, np.nansum(bits, axis=0))
-            _fill(metrics, "clock_reasons", mask)
+        _combine(metrics, "clock_reasons", REASON_FIELDS, np.add)
+        _complete_health(metrics)
         _fill(metrics, "power_limit_w", metrics.pop("requested_power_limit_w", None))
         # MIG has no utilisation, and engine activity means the same.
         _fill(metrics, "utilization_pct", metrics.get("engine_activity_pct"))
@@ -47,6 +48,27 @@ class Readings:
 def _fill(metrics: Metrics, name: str, values: NDArray[np.float64] | None) -> None:
     if values is not None:
         metrics[name] = np.where(np.isnan(own := metrics.get(name, values)), values, own)
+
+
+def _combine(metrics: Metrics, name: str, weights: Mapping[str, int], join: np.ufunc) -> None:
+    """Makes one metric of its parts, which are taken out. It is missing only where all of them are."""
+    if parts := [metrics.pop(field) * weight for field, weight in weights.items() if field in metrics]:
+        _fill(metrics, name, np.where(np.isnan(parts).all(axis=0), np.nan, join.reduce(np.nan_to_num(parts))))
+
+
+def _complete_health(metrics: Metrics) -> None:
+    # Only its rate is judged, which either count gives.
+    _fill(metrics, "ecc_corrected", metrics.pop("ecc_aggregate_corrected", None))
+    _combine(metrics, "repair_pending", {"channel_repair_pending": 1, "tpc_repair_pending": 1}, np.maximum)
+    reset_flags = {"reset_required": RESET, "drain_and_reset_recommended": DRAIN_AND_RESET}
+    _combine(metrics, "recovery_action", reset_flags, np.maximum)
+    mask_weights = {f"fabric_{part}": 1 << first_bit for part, first_bit in FABRIC_PARTS.items()}
+    _combine(metrics, "fabric_health_mask", mask_weights, np.add)
+    status, state = metrics.pop("fabric_status", None), metrics.get("fabric_state")
+    if status is not None and state is not None:
+        metrics["fabric_state"] = np.where(
+            (state == FabricState.JOINED) & (status > 0), FabricState.FAILED, state
+        )
 
 
 def _complete_memory(metrics: Metrics) -> None:

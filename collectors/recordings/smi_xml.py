@@ -10,6 +10,7 @@ from collectors.recordings.cells import is_missing
 from collectors.recordings.columns import Column
 from collectors.recordings.faults import fault_in, gpu_without_handle
 from collectors.recordings.fields import REASON_FIELDS, Meaning
+from collectors.recordings.health import FABRIC_PARTS
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.readings import Readings
 from collectors.recordings.row_writer import RowWriter
@@ -17,7 +18,7 @@ from collectors.recordings.rows import NOT_RECORDED, RowStore, too_many_gpus
 from collectors.recordings.text_file import TextFile
 from collectors.recordings.timestamps import TimeParser
 from schemas.errors import UserError
-from schemas.events import MAX_GPUS_PER_NODE, GpuInfo
+from schemas.events import BLANKS, MAX_GPUS_PER_NODE, GpuInfo
 from schemas.text import clean_name
 
 MAX_DEPTH = 32
@@ -65,7 +66,15 @@ _PATHS = {
     "remapped_rows_uncorrected": "remapped_rows/remapped_row_unc",
     "remap_pending": "remapped_rows/remapped_row_pending",
     "remap_failed": "remapped_rows/remapped_row_failure",
+    "retirement_pending": "retired_pages/pending_retirement retired_pages/pending_blacklist",
+    **{f"{part}_repair_pending": f"ecc_errors/{part}_repair_pending" for part in ("channel", "tpc")},
+    "sram_threshold_exceeded": "ecc_errors/aggregate/sram_threshold_exceeded",
+    "memory_unrepairable": "ecc_errors/unrepairable_memory",
     "recovery_action": "gpu_recovery_action",
+    **{flag: f"gpu_reset_status/{flag}" for flag in ("reset_required", "drain_and_reset_recommended")},
+    **{f"fabric_{part}": f"fabric/{part}" for part in ("state", "status")},
+    "fabric_health_summary": "fabric/health/summary",
+    **{f"fabric_{part}": f"fabric/health/{part}" for part in FABRIC_PARTS},
 }
 # Newer drivers give no total, only the parts.
 _ECC = {
@@ -215,5 +224,6 @@ def _first(gpu: Element, paths: str) -> str:
 def _ecc(gpu: Element, parts: re.Pattern[str]) -> str:
     found = [part for part in gpu.findall("ecc_errors/volatile/*") if parts.fullmatch(part.tag)]
     counts = [(part.findtext("total") or part.text or "").strip() for part in found]
-    known = [int(count) for count in counts if re.fullmatch("[0-9]{1,18}", count)]
+    numbers = (int(count) for count in counts if re.fullmatch("[0-9]{1,18}", count))
+    known = [count for count in numbers if count not in BLANKS]
     return str(sum(known)) if known else ""

@@ -106,6 +106,7 @@ GETTER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, "width")
 GETTER(nvmlDeviceGetMaxPcieLinkWidth, unsigned, "max_width")
 GETTER(nvmlDeviceGetCurrPcieLinkGeneration, unsigned, "generation")
 GETTER(nvmlDeviceGetPcieReplayCounter, unsigned, "replays")
+GETTER(nvmlDeviceGetRetiredPagesPendingStatus, unsigned, "retirement_pending")
 
 int nvmlDeviceGetClockInfo(handle h, unsigned clock, unsigned *out) { FETCH(h, clock == 2 ? "memory_mhz" : "sm_mhz", *out); return OK; }
 int nvmlDeviceGetMaxClockInfo(handle h, unsigned clock, unsigned *out) { FETCH(h, "max_sm_mhz", *out); return OK; }
@@ -191,10 +192,39 @@ int nvmlDeviceGetMemoryInfo_v2(handle h, struct memory *out) {
     return OK;
 }
 
-struct fabric { unsigned version; unsigned char cluster[16]; unsigned status, clique; };
-int nvmlDeviceGetGpuFabricInfoV(handle h, struct fabric *out) {
+/* The state is one byte, and the padding after it holds rubbish. */
+struct fabric { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
+int nvmlDeviceGetGpuFabricInfo(handle h, struct fabric *out) {
+    memset(out, 0xAB, sizeof *out);
     FETCH(h, "clique", out->clique);
-    memset(out->cluster, 0xAB, sizeof out->cluster);
+    out->status = value_or(GPU(h), "fabric_status", OK);
+    out->state = value_or(GPU(h), "fabric_state", 0);
+    return OK;
+}
+struct fabric_v3 { unsigned version; struct fabric first; unsigned mask; unsigned char summary; };
+int nvmlDeviceGetGpuFabricInfoV(handle h, struct fabric_v3 *out) {
+    unsigned version = out->version >> 24;
+    if (out->version != 0x3000028 && out->version != 0x2000024) return BAD_VERSION;
+    if (version > value_or(GPU(h), "fabric_version", 3)) return BAD_VERSION;
+    out->mask = value_or(GPU(h), "fabric_mask", 0);
+    if (version == 3) out->summary = value_or(GPU(h), "fabric_summary", 0);
+    return nvmlDeviceGetGpuFabricInfo(h, &out->first);
+}
+
+int nvmlDeviceGetRepairStatus(handle h, unsigned *out) {
+    if (out[0] != 0x100000C) return BAD_VERSION;
+    FETCH(h, "tpc_repair", out[2]);
+    return OK;
+}
+int nvmlDeviceGetUnrepairableMemoryFlag_v1(handle h, unsigned *out) {
+    if (out[0] != 0x1000008) return BAD_VERSION;
+    FETCH(h, "unrepairable", out[1]);
+    return OK;
+}
+struct sram { unsigned version; u64 counts[11]; unsigned exceeded; };
+int nvmlDeviceGetSramEccErrorStatus(handle h, struct sram *out) {
+    if (out->version != (1 << 24 | sizeof *out)) return BAD_VERSION;
+    FETCH(h, "sram_exceeded", out->exceeded);
     return OK;
 }
 

@@ -1,0 +1,58 @@
+"""nvidia-smi's words for a GPU's health, as NVML's codes."""
+
+import re
+
+from schemas.health import FabricField, FabricState, FabricSummary
+
+# nvidia-smi's name for each field of the fabric's health mask.
+FABRIC_PARTS = {
+    "bandwidth": FabricField.DEGRADED_BANDWIDTH,
+    "route_recovery_in_progress": FabricField.ROUTE_RECOVERY,
+    "route_unhealthy": FabricField.UNHEALTHY_ROUTE,
+    "access_timeout_recovery": FabricField.ACCESS_TIMEOUT_RECOVERY,
+    "incorrect_configuration": FabricField.MISCONFIGURATION,
+}
+# For each field, a pattern for each code. The driver's labels differ between its releases and its tools.
+HEALTH_WORDS: dict[str, dict[str, int]] = {
+    "recovery_action": {
+        "none": 0,
+        "(gpu )?reset( required)?": 1,
+        "((node|os) )?reboot( required)?": 2,
+        "drain p2p": 3,
+        "drain( p2p)? and reset": 4,
+        ".*imex.*": 5,
+        "bus reset( required)?": 6,
+        "system reboot( required)?": 7,
+    },
+    "fabric_state": {
+        "not started": FabricState.NOT_STARTED,
+        "in progress": FabricState.IN_PROGRESS,
+        "completed?": FabricState.JOINED,
+    },
+    # A failure is printed as one of NVML's errors. Those that only say why it can't be read are left out.
+    "fabric_status": {
+        "success": 0,
+        r"(?!.*permission).*(error|fail|insufficient|time ?out|invalid|ready|in use|found|initiali).*": 1,
+    },
+    "fabric_health_summary": {
+        "healthy": FabricSummary.HEALTHY,
+        "unhealthy": FabricSummary.UNHEALTHY,
+        "limited( capacity)?": FabricSummary.LIMITED,
+    },
+    **{f"fabric_{part}": {"true|yes|degraded": 1, "false|no|full": 2} for part in FABRIC_PARTS},
+    # The kind of mistake is not kept.
+    "fabric_incorrect_configuration": {
+        "none|false": 1,
+        "true|.*(incorrect|incompatible|invalid|guid|chassis|partition|nvlinks).*": 2,
+    },
+}
+_MAX_WORDS_CHARS = 80
+
+
+def health_code(field: str, text: str) -> int | None:
+    """
+    >>> health_code("recovery_action", "drain and reset"), health_code("recovery_action", "n/a")
+    (4, None)
+    """
+    patterns = HEALTH_WORDS.get(field, {}) if len(text) <= _MAX_WORDS_CHARS else {}
+    return next((int(code) for pattern, code in patterns.items() if re.fullmatch(pattern, text)), None)
