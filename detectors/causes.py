@@ -22,7 +22,7 @@ class Pair(NamedTuple):
         return not set(self.symptom.nodes).isdisjoint(self.cause.nodes)
 
     def same_gpu(self) -> bool:
-        return any(_may_be_same(one, other) for one in self.symptom.gpus for other in self.cause.gpus)
+        return any(may_be_same(one, other) for one in self.symptom.gpus for other in self.cause.gpus)
 
     def same_workload(self) -> bool:
         return bool(self.symptom.job) and self.symptom.job == self.cause.job
@@ -56,7 +56,7 @@ class Pair(NamedTuple):
         return self.cause.severity is Severity.CRITICAL
 
 
-def _may_be_same(one: GpuRef, other: GpuRef) -> bool:
+def may_be_same(one: GpuRef, other: GpuRef) -> bool:
     """A kernel log names a GPU by its address, which a table of samples often lacks."""
     unmatched = (one.index is None) != (other.index is None) and not (one.pci and other.pci)
     return one.is_same(other) or (one.node == other.node and unmatched and not (one.uuid and other.uuid))
@@ -98,11 +98,16 @@ def set_off_or_on_it(pair: Pair) -> bool:
 BROKEN_RUN: dict[str, Test] = {
     "xid": lambda pair: set_off_or_on_it(pair) if pair.fatal() else set_off(pair),
     "gpu_lost": set_off,
-    **dict.fromkeys(("node_silent", "memory_errors"), lambda pair: set_off(pair) and pair.fatal()),
+    **dict.fromkeys(
+        ("node_silent", "memory_errors", "needs_recovery", "fabric_errors"),
+        lambda pair: set_off(pair) and pair.fatal(),
+    ),
 }
 # What makes a run's load unusual.
 TROUBLED_RUN: dict[str, Test] = (
     BROKEN_RUN
-    | dict.fromkeys(("link_errors", "throttling", "hang", "imbalance", "idle_holding"), Pair.same_run)
+    | dict.fromkeys(
+        ("link_errors", "fabric_errors", "throttling", "hang", "imbalance", "idle_holding"), Pair.same_run
+    )
     | {"crash_loop": Pair.same_workload}
 )

@@ -33,3 +33,15 @@ def limit_c(model: str) -> float:
 def memory_mib(model: str) -> float:
     named = re.search(r"\b(\d{1,3}) ?GB\b", model)
     return 1024 * int(named[1]) if named else _look_up(_MEMORY_MIB, model)
+
+
+@lru_cache(maxsize=256)
+def is_superchip(model: str) -> bool:
+    """Whether it shares a board with a Grace CPU. Its node runs no Fabric Manager."""
+    return bool(re.search(r"\bG[HB][23]00\b", model.upper()))
+
+
+@lru_cache(maxsize=256)
+def may_have_eight_lanes(model: str) -> bool:
+    """Clouds and workstations put most cards in slots of eight lanes, but never the training parts."""
+    return not re.search(r"SXM|\b(?:[AH][128]00|B[123]00)\b", model.upper())

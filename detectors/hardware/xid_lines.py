@@ -31,7 +31,7 @@ _LINK_FAILURES = (149, 150)
 DRILL_NOTE = " (written from user space, so a drill or a forgery)."
 _HARMLESS_NVLINK_BITS = 1 << 0 | 1 << 23 | 1 << 30
 
-_ACTIONS = {
+ACTIONS = {
     Remedy.NONE: "Nothing to do.",
     Remedy.TRACK: "Nothing to do now; have the hardware checked if it keeps coming back.",
     Remedy.RESET_WHEN_IDLE: "Reset the GPU when it is next idle (`nvidia-smi -r -i {gpu}`).",
@@ -158,7 +158,7 @@ def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
         # The driver has asked for recovery, which no application can be the whole reason for.
         blame = "driver"
 
-    action = _ACTIONS[remedy].format(gpu=",".join(gpu.argument for gpu in culprits))
+    action = ACTIONS[remedy].format(gpu=",".join(gpu.argument for gpu in culprits))
     if blame == "application" and remedy is Remedy.RESTART_APP:
         action += " If it repeats, run it under `compute-sanitizer` to find the faulty kernel."
     if 172 in codes or (48 in codes and any(" cache" in line.text for line in lines)):
