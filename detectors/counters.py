@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from detectors.columns import Floats
+from detectors.columns import Bools, Floats
+from detectors.window import Window
 
 
 def rise(count: Floats, last: Floats) -> Floats:
@@ -22,3 +23,20 @@ def total_of(*counts: Floats) -> Floats:
     stacked = np.array(counts)
     total: Floats = np.add.reduce(np.fmax(stacked, 0)) + 0 * np.fmax.reduce(stacked)
     return total
+
+
+def rise_took_s(count: Floats, read_ms: Floats, covered_s: Floats, window: Window) -> Floats:
+    """The time since each counter was last read, noting this reading in `read_ms`.
+
+    After a gap that is more than the window covers.
+    """
+    took_s: Floats = np.fmax(covered_s, (window.end_ms - read_ms) / 1000 - window.length_s)
+    np.copyto(read_ms, window.end_ms, where=count == count)
+    return took_s
+
+
+def add_to_spell(errors: Floats, lasted_s: Floats, risen: Floats, took_s: Floats, goes_on: Bools) -> None:
+    """Keep the exact count and length of each counter's present spell of errors, for a sentence to give."""
+    is_read = risen == risen
+    np.copyto(errors, (errors + risen) * goes_on, where=is_read)
+    np.copyto(lasted_s, (lasted_s + took_s) * goes_on, where=is_read)

@@ -52,10 +52,10 @@ def test_each_fault_is_one_alert_on_its_gpu(cause):
 
 
 LOOK_ALIKES = {
-    "errors from before we came": lambda s: s.set(ecc_uncorrected=3, ecc_corrected=90_000),
+    "errors from before we came": lambda s: s.set(ecc_aggregate_uncorrected=3, ecc_corrected=90_000),
     "one burst of corrected errors": lambda s: s.set(10, ecc_corrected=50_000),
     "a sentinel for a count": lambda s: s.set(10, 12, ecc_uncorrected=4294967295, pcie_replays=-1),
-    "counters that a reset clears": lambda s: s.set(0, 10, ecc_uncorrected=2, pcie_replays=9_000),
+    "counters that a reset clears": lambda s: s.set(0, 10, ecc_corrected=9_000, pcie_replays=9_000),
     "a few replays": lambda s: s.set(pcie_replays=rising(5)),
     "one link recovery": lambda s: s.set(10, nvlink_recoveries=8),
     "a link that naps while idle": lambda s: s.set(10, 19, **IDLE, pcie_width=8, pcie_generation=1),

@@ -1,37 +1,101 @@
-"""New uncorrectable ECC errors, a storm of corrected ones, or a row remap that is pending or has failed."""
+"""Uncorrectable ECC errors, a storm of corrected ones, or a repair that is pending or has failed."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from detectors.baselines import Baselines
-from detectors.causes import (
-    near_on_gpu,
-)
-from detectors.cluster import Tuned
-from detectors.columns import Column, Ints
-from detectors.counters import fade_in, rise
-from detectors.findings import Explanation
+from detectors.causes import FRESH, near_on_gpu
+from detectors.cluster import Cluster, Tuned
+from detectors.columns import Column, Floats, Ints, where_true
+from detectors.counters import add_to_spell, fade_in, rise, rise_took_s
+from detectors.events import Event, Rebooted
+from detectors.findings import Explanation, Finding
+from detectors.hardware.containment import Containment
+from detectors.hardware.per_gpu import Told, earlier_start_ms, gravest_first, tell_each
 from detectors.settings import DetectorSettings, Positive, Seconds
-from detectors.verdicts import (
-    CRITICAL,
-    WARNING,
-    Case,
-    HoldPolicy,
-    Verdicts,
-    verdict_levels,
-)
+from detectors.state import Section, nest, unnest
+from detectors.verdicts import CRITICAL, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
 from detectors.window import HISTORY_WINDOWS, Window
 from detectors.windowed import WindowDetector
 from schemas.incidents import Incident
 from schemas.text import counted, duration
 
-_METRICS = ("ecc_uncorrected", "ecc_corrected", "remap_pending", "remap_failed")
+_METRICS = (
+    *("ecc_uncorrected", "ecc_corrected", "remap_pending", "remap_failed", "ecc_aggregate_uncorrected"),
+    *("retirement_pending", "repair_pending", "sram_threshold_exceeded", "memory_unrepairable"),
+)
 _RATE_MEMORY_S = 120
-# In rising order of urgency.
-_NONE, _STORM, _PENDING, _UNCORRECTED, _FAILED = range(5)
-_CAUSES = ("", "corrected ECC storm", "row remap pending", "uncorrectable ECC", "row remap failed")
-_RESET = "reset it (`nvidia-smi -r -i {gpu}`)"
+_RESET = "reset the GPU (`nvidia-smi -r -i {gpu}`)"
+_RESET_LATER = f"Let the work finish, then {_RESET}."
+_VENDOR = "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor."
+
+
+class _Cause(NamedTuple):
+    name: str
+    level: int
+    what: str
+    action: str
+
+
+# In rising order of urgency. A GPU's cause is its place here, and 0 is none.
+_CAUSES = (
+    _Cause("", WARNING, "", ""),
+    _Cause(
+        "earlier uncorrectable ECC",
+        WARNING,
+        "had {earlier} since the last reset, at some time before the first reading",
+        f"If work fails there, {_RESET} now; otherwise do so when it is next idle.",
+    ),
+    _Cause(
+        "corrected ECC storm",
+        WARNING,
+        "corrected about {per_min:,.0f} memory errors a minute for {lasted}",
+        "Run `dcgmi diag -r 3` when the GPU is free: such a storm often comes before a failure.",
+    ),
+    _Cause(
+        "repair pending",
+        WARNING,
+        "a faulty memory channel or compute unit that only a reset will replace",
+        _RESET_LATER,
+    ),
+    _Cause(
+        "page retirement pending",
+        WARNING,
+        "a faulty memory page that stays in use until the next reset",
+        f"Keep new work off the GPU. {_RESET_LATER}",
+    ),
+    _Cause(
+        "row remap pending",
+        WARNING,
+        "a faulty memory row that stays in use until the next reset",
+        _RESET_LATER,
+    ),
+    _Cause(
+        "uncorrectable ECC",
+        CRITICAL,
+        "had {new}, so what ran there may be corrupt",
+        f"Stop the work and {_RESET}.",
+    ),
+    _Cause(
+        "SRAM errors over the limit",
+        CRITICAL,
+        "had more uncorrectable SRAM errors than NVIDIA allows",
+        _VENDOR,
+    ),
+    _Cause("unrepairable memory", CRITICAL, "faulty memory that the driver can't repair", _VENDOR),
+    _Cause(
+        "row remap failed",
+        CRITICAL,
+        "failed to replace a faulty memory row, so the memory can no longer mend itself",
+        _VENDOR,
+    ),
+)
+_NAMES = [cause.name for cause in _CAUSES]
+_LEVELS = np.array([cause.level for cause in _CAUSES])
+_STORM, _UNCORRECTED = _NAMES.index("corrected ECC storm"), _NAMES.index("uncorrectable ECC")
 
 
 class MemoryErrorsSettings(DetectorSettings, frozen=True):
@@ -46,51 +110,92 @@ class MemoryErrorsSettings(DetectorSettings, frozen=True):
 class MemoryErrors(WindowDetector):
     kind = "memory_errors"
     settings = MemoryErrorsSettings
+    listens_to = tuple(dict.fromkeys((*WindowDetector.listens_to, *Containment.listens_to)))
     noun = "memory errors"
     first_command = "nvidia-smi{gpus} -q -d ECC,ROW_REMAPPER"
-    causes = {"xid": near_on_gpu}
+    causes = dict.fromkeys(("xid", "needs_recovery"), near_on_gpu)
     precedence = 30
     finds_hardware_faults = True
     faults_by = "gpu"
     scope = "node"
     needs = (_METRICS,)
 
-    last_uncorrected = Column(np.float64, np.nan)
-    last_corrected = Column(np.float64, np.nan)
-    # Since the counter was last reset, which is when the GPU was.
+    last_volatile = Column(np.float64, np.nan)
+    last_aggregate = Column(np.float64, np.nan)
+    uncorrected_read_ms = Column(np.float64, np.nan)
+    # Since the GPU was last reset: those that were there at the first reading, and those that came later.
+    earlier_uncorrected = Column(np.float64)
     new_uncorrected = Column(np.float64)
+    last_corrected = Column(np.float64, np.nan)
+    corrected_read_ms = Column(np.float64, np.nan)
     recent_corrected = Column(np.float64)
-    new_errors = Column(np.float32, np.nan, HISTORY_WINDOWS)
+    storm_errors = Column(np.float64)
+    storm_s = Column(np.float64)
+    new_errors = Column(np.float64, np.nan, HISTORY_WINDOWS)
     worst = Column(np.int8)
+    was_sound = Column(np.bool_)
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._containment = Containment()
+
+    def save(self) -> Section:
+        return {**super().save(), **nest("containment", self._containment.save())}
+
+    def restore(self, saved: Section) -> bool:
+        return super().restore(saved) and self._containment.restore(unnest("containment", saved))
 
     def recall(self, slots: list[int], incident: Incident) -> None:
-        self.new_uncorrected[slots] = incident.facts.get("new_uncorrected_errors", 0)
-        self.worst[slots] = _CAUSES.index(incident.cause) if incident.cause in _CAUSES else _NONE
+        for slot in slots:
+            gpu = self.cluster.gpu(slot).ref
+            told = next((each for each in incident.faults if each.is_on(gpu.node, gpu)), incident)
+            self.new_uncorrected[slot] = told.facts.get("new_uncorrected_errors", 0)
+            self.worst[slot] = _NAMES.index(told.cause) if told.cause in _NAMES else 0
+
+    def observe(self, event: Event) -> Sequence[Finding]:
+        self._containment.observe(event)
+        if isinstance(event, Rebooted) and event.node.booted_ms is not None:
+            # An aggregate count never falls, so nothing else shows that such a GPU has been reset.
+            slots = np.array([gpu.slot for gpu in event.node.gpus.values()], np.intp)
+            has_no_other = np.isnan(self.last_volatile[slots]) & ~np.isnan(self.last_aggregate[slots])
+            self.new_uncorrected[slots[has_no_other]] = 0
+        return super().observe(event)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has(*_METRICS):
             return None
         now = window.readings
-        # After a cold start there is no last reading, but a counter below our own count was reset too.
-        self.new_uncorrected[now.ecc_uncorrected < np.fmax(self.last_uncorrected, self.new_uncorrected)] = 0
-        uncorrected = rise(now.ecc_uncorrected, self.last_uncorrected)
-        self.new_uncorrected[:] += np.fmax(uncorrected, 0)
+        count, uncorrected = self._count_uncorrected(window)
         corrected = rise(now.ecc_corrected, self.last_corrected)
         fade_in(self.recent_corrected, corrected, now.covered_s, _RATE_MEMORY_S)
+        is_fast = self.recent_corrected * 60 / _RATE_MEMORY_S >= tuned.corrected_per_min
+        took_s = rise_took_s(now.ecc_corrected, self.corrected_read_ms, now.covered_s, window)
+        add_to_spell(self.storm_errors, self.storm_s, corrected, took_s, is_fast)
         window.write(self.new_errors, np.fmax(corrected, uncorrected))
 
-        # One burst, however large, is over before the hold is.
-        storm = (self.recent_corrected * 60 / _RATE_MEMORY_S >= tuned.corrected_per_min) & (corrected > 0)
-        signs = np.array([now.ecc_corrected, now.remap_pending, now.ecc_uncorrected, now.remap_failed])
-        shown = [storm, now.remap_pending > 0, (self.new_uncorrected > 0) & ~np.isnan(signs[2]), signs[3] > 0]
-        if self.is_quiet(shown[0] | shown[1] | shown[2] | shown[3]):
+        # A row for each cause: above zero where it shows, and NaN where its metric is missing.
+        signs = np.array(
+            [
+                self.earlier_uncorrected + 0 * now.ecc_uncorrected,
+                # One burst, however large, is over before the hold is.
+                (is_fast & (corrected > 0)) + 0 * now.ecc_corrected,
+                *(now.repair_pending, now.retirement_pending, now.remap_pending),
+                self.new_uncorrected + 0 * count,
+                *(now.sram_threshold_exceeded, now.memory_unrepairable, now.remap_failed),
+            ]
+        )
+        shown = signs > 0
+        suspect = np.logical_or.reduce(shown)
+        self.was_sound[~suspect & (now.metric_bits > 0)] = True
+        if self.is_quiet(suspect):
             return None
-        fault = np.select(shown[::-1], [_FAILED, _UNCORRECTED, _PENDING, _STORM], _NONE)
-        np.copyto(self.worst, fault, where=fault > _NONE, casting="unsafe")
+        fault = np.where(suspect, len(shown) - shown[::-1].argmax(axis=0), 0)
+        np.copyto(self.worst, fault, where=suspect, casting="unsafe")
         # Only the metric that showed a fault can show that it is over.
-        readable = ~np.isnan(signs[np.maximum(self.worst - 1, 0), np.arange(self.capacity)])
+        own_sign = signs[self.worst - 1, np.arange(self.capacity)]
+        readable = ~np.isnan(np.where(self.worst > 0, own_sign, now.ecc_corrected))
         return Verdicts(
-            verdict_levels(fault > _NONE, np.where(fault >= _UNCORRECTED, CRITICAL, WARNING), readable),
+            verdict_levels(suspect, _LEVELS[fault], readable),
             now.covered_s,
             HoldPolicy(
                 np.where(fault == _STORM, tuned.hold_s, 0),
@@ -102,33 +207,59 @@ class MemoryErrors(WindowDetector):
             causes=fault,
         )
 
+    def _count_uncorrected(self, window: Window) -> tuple[Floats, Floats]:
+        """Returns each GPU's count, and its rise. Errors that the driver contained are the Xid's to tell."""
+        now = window.readings
+        volatile, is_first = now.ecc_uncorrected, np.isnan(self.last_volatile)
+        # After a cold start there is no last reading, but a counter below our own count was reset too.
+        was_reset = volatile < np.fmax(self.last_volatile, self.new_uncorrected)
+        self.earlier_uncorrected[was_reset] = self.new_uncorrected[was_reset] = self.last_volatile[
+            was_reset
+        ] = 0
+        for slot in where_true(is_first & ~was_reset & (volatile > self.new_uncorrected)).tolist():
+            if not self._containment.covers(self.cluster.gpu(slot).ref, 0):
+                self.earlier_uncorrected[slot] = volatile[slot] - self.new_uncorrected[slot]
+        risen = rise(volatile, self.last_volatile)
+        aggregate_rise = rise(now.ecc_aggregate_uncorrected, self.last_aggregate)
+        has_volatile = ~np.isnan(self.last_volatile)
+        count = np.where(has_volatile, volatile, now.ecc_aggregate_uncorrected)
+        risen = np.where(has_volatile, risen, aggregate_rise)
+        took_s = rise_took_s(count, self.uncorrected_read_ms, now.covered_s, window)
+        for slot in where_true(risen > 0).tolist():
+            since_ms = window.end_ms - 1000 * (took_s[slot] + FRESH.total_seconds())
+            if not self._containment.covers(self.cluster.gpu(slot).ref, since_ms):
+                self.new_uncorrected[slot] += risen[slot]
+        return count, risen
+
     def _explain(self, window: Window, fault: Ints, case: Case) -> Explanation:
-        slot, gpu = case.worst(fault)
-        new, per_min = int(self.new_uncorrected[slot]), self.recent_corrected[slot] * 60 / _RATE_MEMORY_S
-        what, action = {
-            _FAILED: (
-                "failed to replace a faulty memory row, so the memory can no longer mend itself",
-                "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor.",
-            ),
-            _UNCORRECTED: (
-                f"had {counted(new, 'new uncorrectable memory error')}, so what ran there may be corrupt",
-                f"Stop the work on this GPU and {_RESET}; restart the job from an earlier checkpoint.",
-            ),
-            _PENDING: (
-                "a faulty memory row that stays in use until the next reset",
-                f"Let the work on this GPU finish, then {_RESET}.",
-            ),
-            _STORM: (
-                f"corrected about {per_min:,.0f} memory errors a minute for {duration(case.held_s)}",
-                "Run `dcgmi diag -r 3` when the GPU is free: such a storm often comes before a failure.",
-            ),
-        }[int(fault[slot])]
+        per_min = 60 * self.storm_errors / np.maximum(self.storm_s, 1e-3)
+
+        def tell(slot: int) -> Told:
+            cause = _CAUSES[fault[slot]]
+            what = cause.what.format(
+                earlier=counted(int(self.earlier_uncorrected[slot]), "uncorrectable memory error"),
+                new=counted(int(self.new_uncorrected[slot]), "new uncorrectable memory error"),
+                per_min=per_min[slot],
+                lasted=duration(self.storm_s[slot]),
+            )
+            has_checkpoints = fault[slot] == _UNCORRECTED and not window.placement.serving[slot]
+            return Told(
+                what,
+                cause.action + " Restart any training from an earlier checkpoint." * int(has_checkpoints),
+            )
+
+        slots = gravest_first(case, fault, np.where(fault == _STORM, per_min, self.new_uncorrected))
+        slot = slots[0]
         return Explanation(
-            summary=f"{case.names} {case.verb('has', 'have')} {what}.",
-            action=action.format(gpu=gpu.argument),
+            *tell_each(case, slots, fault, tell),
             blame="hardware",
             reference="its own counters when they were last read",
-            cause=_CAUSES[fault[slot]],
-            facts={"new_uncorrected_errors": new, "corrected_errors_per_min": per_min},
+            cause=_NAMES[fault[slot]],
+            facts={
+                "new_uncorrected_errors": self.new_uncorrected[slot],
+                "earlier_uncorrected_errors": self.earlier_uncorrected[slot],
+                "corrected_errors_per_min": per_min[slot],
+            },
             evidence=[window.series("New ECC errors", "errors", self.new_errors, np.array([slot]))],
+            started_ms=earlier_start_ms(self.cluster, case, self.was_sound),
         )

@@ -1,0 +1,79 @@
+"""Tells of a node's faults so that each GPU keeps its own cause, figures and remedy."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from detectors.causes import may_be_same
+from detectors.cluster import Cluster
+from detectors.columns import Bools, Floats, Ints
+from detectors.verdicts import Case
+from schemas.clock import to_ms
+from schemas.incidents import GpuRef, Severity, name_gpus
+from schemas.text import listed
+
+LOGGED_KINDS = ("xid", "logged_fault")
+
+
+class Told(NamedTuple):
+    # Follows "GPU 0 on a has", and "GPUs 0 and 1 on a have".
+    what: str
+    # `{gpu}` stands for the argument of `nvidia-smi -i`.
+    action: str
+    # With its verb, where the fault is not the GPU's own.
+    subject: str = ""
+
+
+def gravest_first(case: Case, ranks: Ints, sizes: Floats | None = None) -> list[int]:
+    """By each one's cause, and within a cause by the size of its figure."""
+    own_sizes = np.zeros(len(case.slots)) if sizes is None else sizes[case.slots]
+    slots: list[int] = case.slots[np.lexsort((-own_sizes, -ranks[case.slots]))].tolist()
+    return slots
+
+
+def tell_each(case: Case, slots: list[int], causes: Ints, tell: Callable[[int], Told]) -> tuple[str, str]:
+    """The summary and the action. A sentence names only the GPUs that all of its words are true of."""
+    told, sentences = {slot: tell(slot) for slot in slots}, []
+    for cause in dict.fromkeys(causes[slots].tolist()):
+        own = [slot for slot in slots if causes[slot] == cause]
+        lead = told[own[0]]
+        alike = _refs(case, [slot for slot in own if told[slot].what == lead.what])
+        sentences.append(f"{lead.subject or _have(alike)} {lead.what}.")
+        others = _refs(case, [slot for slot in own if told[slot].what != lead.what])
+        if others and not lead.subject:
+            sentences.append(f"{_have(others)} the same fault.")
+    actions = dict.fromkeys(each.action for each in told.values())
+    remedies = []
+    for action in actions:
+        own = [slot for slot in slots if told[slot].action == action]
+        gpus = _refs(case, own)
+        labels = f"GPU{'s' * (len(gpus) > 1)} {listed([gpu.label for gpu in gpus], 8)}"
+        whose = f"{'The node' if told[own[0]].subject else labels}: " if len(actions) > 1 else ""
+        remedies.append(whose + action.format(gpu=",".join(gpu.argument for gpu in gpus)))
+    return " ".join(sentences), " ".join(remedies)
+
+
+def _refs(case: Case, slots: list[int]) -> list[GpuRef]:
+    return case.refs(case.slots[np.isin(case.slots, slots)])
+
+
+def _have(gpus: Sequence[GpuRef]) -> str:
+    return f"{name_gpus(gpus)} {'has' if len(gpus) == 1 else 'have'}"
+
+
+def earlier_start_ms(cluster: Cluster, case: Case, was_sound: Bools, or_on_node: bool = False) -> int | None:
+    """A fault that was there at the first reading began with the GPU's unmended one in the log, if any.
+
+    With `or_on_node`, a logged fault of the node as a whole counts too.
+    """
+    never_sound = case.refs(case.slots[~was_sound[case.slots]])
+    starts = (
+        to_ms(each.began_at)
+        for kind in LOGGED_KINDS
+        for each in cluster.incidents_on(kind, case.node)
+        for gpu in never_sound
+        if each.severity is Severity.CRITICAL
+        and (any(may_be_same(gpu, other) for other in each.faulty_gpus) if each.gpus else or_on_node)
+    )
+    return max(starts, default=None)
