@@ -1,0 +1,97 @@
+"""The driver says that a GPU must be reset, or its node rebooted. That needs no kernel log to be seen."""
+
+from functools import partial
+
+import numpy as np
+
+from detectors.baselines import Baselines
+from detectors.causes import Pair, broke_node, near_on_gpu
+from detectors.cluster import Tuned
+from detectors.columns import Column, Ints
+from detectors.findings import Explanation
+from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
+from detectors.hardware.xid_catalog import RECOVERY_ACTIONS, Remedy
+from detectors.hardware.xid_lines import ACTIONS
+from detectors.settings import DetectorSettings, Seconds
+from detectors.verdicts import CRITICAL, RESTARTS_WAIT, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
+from detectors.window import Window
+from detectors.windowed import WindowDetector
+
+# Each remedy's cause, and what the driver asks for.
+_REQUESTS = {
+    Remedy.INVESTIGATE: ("unknown recovery action", "an action that Warpvane doesn't know"),
+    Remedy.STOP_PEER_TRAFFIC: ("peer traffic must stop", "peer-to-peer traffic to stop"),
+    Remedy.RECOVER_IMEX: ("IMEX recovery needed", "the IMEX domain to be recovered"),
+    Remedy.RESET_GPU: ("reset needed", "a reset"),
+    Remedy.DRAIN_AND_RESET: ("drain and reset needed", "a reset once the work has drained"),
+    Remedy.REBOOT_NODE: ("reboot needed", "a reboot of the node"),
+}
+_ACTIONS = ACTIONS | {
+    Remedy.INVESTIGATE: "Read the recovery action (`nvidia-smi -i {gpu} -q`), and follow it."
+}
+# By NVML's code.
+_REMEDIES = np.array([RECOVERY_ACTIONS.get(code, Remedy.INVESTIGATE) for code in range(256)])
+
+
+class NeedsRecoverySettings(DetectorSettings, frozen=True):
+    clear_s: Seconds = 60
+    """How long the driver must ask for nothing."""
+
+
+def _comes_with(pair: Pair) -> bool:
+    """After one GPU's fatal fault, the driver asks for the node's reboot on all of them."""
+    return near_on_gpu(pair) or broke_node(pair)
+
+
+class NeedsRecovery(WindowDetector):
+    kind = "needs_recovery"
+    settings = NeedsRecoverySettings
+    noun = "a request for recovery"
+    first_command = "nvidia-smi{gpus} --query-gpu=index,gpu_recovery_action --format=csv"
+    causes = dict.fromkeys((*LOGGED_KINDS, "gpu_lost"), _comes_with) | dict.fromkeys(
+        ("memory_errors", "fabric_errors"), near_on_gpu
+    )
+    precedence = 45
+    finds_hardware_faults = breaks_gpus = True
+    faults_by = "gpu"
+    scope = "node"
+    needs = (("recovery_action",),)
+
+    was_sound = Column(np.bool_)
+
+    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        if not window.has("recovery_action"):
+            return None
+        now = window.readings
+        suspect, sound = now.recovery_action > 0, now.recovery_action == 0
+        self.was_sound[sound] = True
+        if self.is_quiet(suspect):
+            return None
+        remedies = _REMEDIES[np.nan_to_num(now.recovery_action).astype(np.intp)]
+        # As in DCGM: once peer traffic has stopped, the GPU may turn out to need nothing.
+        is_broken = remedies > Remedy.STOP_PEER_TRAFFIC
+        return Verdicts(
+            verdict_levels(suspect, np.where(is_broken, CRITICAL, WARNING), sound),
+            now.covered_s,
+            HoldPolicy(np.zeros(self.capacity), tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
+            partial(self._explain, window, remedies),
+            losing_gpus=(is_broken & ~now.working).astype(np.float64),
+            causes=remedies,
+        )
+
+    def _explain(self, window: Window, remedies: Ints, case: Case) -> Explanation:
+        def tell(slot: int) -> Told:
+            remedy = Remedy(remedies[slot])
+            return Told(f"a fault for which the driver asks for {_REQUESTS[remedy][1]}", _ACTIONS[remedy])
+
+        slots = gravest_first(case, remedies)
+        return Explanation(
+            *tell_each(case, slots, remedies, tell),
+            blame="driver",
+            reference="the driver's own recovery action",
+            cause=_REQUESTS[Remedy(remedies[slots[0]])][0],
+            facts={"recovery_action": window.readings.recovery_action[slots[0]]},
+            evidence=[window.utilization_series(case.slots)],
+            started_ms=earlier_start_ms(self.cluster, case, self.was_sound),
+            blocks_job=bool(remedies[slots[0]] in (Remedy.RESET_GPU, Remedy.REBOOT_NODE)),
+        )
