@@ -4,11 +4,13 @@ from collections.abc import Collection
 from typing import Any
 
 from detectors.base import Detector, Stage
+from detectors.hardware.fabric_errors import FabricErrors
 from detectors.hardware.gpu_lost import GpuLost, UnlistedGpu
 from detectors.hardware.gpus_unadvertised import GpusUnadvertised
 from detectors.hardware.link_errors import LinkErrors
 from detectors.hardware.logged_fault import LoggedFaults
 from detectors.hardware.memory_errors import MemoryErrors
+from detectors.hardware.needs_recovery import NeedsRecovery
 from detectors.hardware.node_silent import NeverWatched, NodeSilent
 from detectors.hardware.overheating import Overheating
 from detectors.hardware.power_limit import PowerLimit
@@ -36,6 +38,8 @@ DETECTORS: tuple[type[Detector], ...] = (
     LoggedFaults,
     MemoryErrors,
     LinkErrors,
+    FabricErrors,
+    NeedsRecovery,
     GpuLost,
     UnlistedGpu,
     NodeSilent,

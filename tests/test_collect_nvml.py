@@ -78,7 +78,7 @@ def test_every_reading_arrives_in_our_units(node):
         "pcie_generation": 5, "pcie_replays": 0, "nvlinks": 18, "nvlinks_up": 17, "nvlink_replays": 18,
         "nvlink_crc_errors": 36, "nvlink_recoveries": 0, "ecc_corrected": 3, "ecc_uncorrected": 0,
         "remapped_rows_corrected": 0, "remapped_rows_uncorrected": 0, "remap_pending": 0, "remap_failed": 0,
-        "recovery_action": 0,
+        "recovery_action": 0, "mig_enabled": 0,
     }  # fmt: skip
     assert [(each.pid, each.memory_mib, each.utilization_pct) for each in second.processes] == [
         (900, 3000, 0),
@@ -317,7 +317,7 @@ def test_analyze_reads_the_output_and_finds_an_xids_gpu_and_job(node):
     assert (alerts(result), result["incidents"][0]["workload"]) == ([("xid", [1])], "train.py")
     assert (result["gpus"][0]["last"]["power_w"], list(result["not_checked"])) == (
         682.5,
-        ["gpus_unadvertised"],
+        ["fabric_errors", "gpus_unadvertised"],
     )
     assert result["cost"]["busy_usd"] == result["cost"]["total_usd"] > 0
 

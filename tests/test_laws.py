@@ -48,6 +48,8 @@ def every_trouble():
         node("ecc").set(ecc_uncorrected=0).set(70, gpus=[1], ecc_uncorrected=1),
         node("fabric", 2).event(70, LoggedFault("fabric", "fabric_manager_down")),
         node("link").set(nvlinks_up=18).set(70, gpus=[2], nvlinks_up=12),
+        node("fabric").set(fabric_state=3).set(70, fabric_state=2),
+        node("recovery").set(recovery_action=0).set(70, gpus=[1], recovery_action=1),
         node("lost").without_row(70, MINUTES + 1, [3]),
         node("silent").silent(70, MINUTES + 1),
         unlisted,

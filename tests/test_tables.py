@@ -77,6 +77,8 @@ def test_the_json_has_the_promised_shape(write):
         "xid": "a kernel log",
         "memory_errors": "ecc.errors.uncorrected.volatile.total or the like",
         "link_errors": "pcie.link.width.current or the like",
+        "fabric_errors": "fabric.state or the like",
+        "needs_recovery": "gpu_recovery_action",
         "gpus_unadvertised": "Kubernetes's state",
     }
 

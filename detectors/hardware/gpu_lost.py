@@ -61,6 +61,7 @@ class GpuLost(WindowDetector):
     causes = {
         "xid": broke_node,
         "logged_fault": _shown_in_log,
+        "needs_recovery": broke_node,
         "memory_errors": lambda pair: pair.fatal() and near_on_gpu(pair),
     }
     precedence = 40

@@ -38,7 +38,9 @@ class GpusUnadvertised(WindowDetector):
     settings = GpusUnadvertisedSettings
     noun = "unadvertised GPUs"
     first_command = "nvidia-smi -L"
-    causes = dict.fromkeys(("xid", "gpu_lost", "memory_errors"), near_on_node)
+    causes = dict.fromkeys(
+        ("xid", "gpu_lost", "memory_errors", "needs_recovery", "fabric_errors"), near_on_node
+    )
     precedence = 70
     finds_hardware_faults = True
     faults_by = "node"

@@ -50,7 +50,7 @@ class NodeSilent(WindowDetector):
     settings = NodeSilentSettings
     noun = "a silent node"
     first_command = "warpvane status"
-    causes = dict.fromkeys(("xid", "gpu_lost", "memory_errors"), broke_node)
+    causes = dict.fromkeys(("xid", "gpu_lost", "memory_errors", "needs_recovery"), broke_node)
     precedence = 50
     finds_hardware_faults = True
     faults_by = "node"

@@ -40,6 +40,7 @@ _FAULT_KINDS = {
     "gpu_lost",
     "overheating",
     "throttling",
+    "needs_recovery",
 }
 # A buggy program raises these wherever it runs. A bad GPU raises them whatever runs on it.
 _AMBIGUOUS = {"Xid 13", "Xid 31"}

@@ -109,7 +109,9 @@ class Xids(Detector):
         "gpu_lost": near_on_gpu,
         "logged_fault": is_one_fault,
         "memory_errors": near_on_gpu,
+        "needs_recovery": near_on_gpu,
         "link_errors": lambda pair: near_on_node(pair) and pair.symptom.cause in _NVLINK_XIDS,
+        "fabric_errors": lambda pair: near_on_node(pair) and pair.symptom.cause in _NVLINK_XIDS,
         "xid": _echoes_a_fatal_xid,
         "crash_loop": Pair.same_workload,
     }

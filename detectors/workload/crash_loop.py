@@ -97,7 +97,7 @@ class CrashLoop(Detector):
     causes = {
         "xid": lambda pair: pair.same_workload() or broke_gpu(pair),
         "memory_leak": Pair.same_workload,
-        **dict.fromkeys(("gpu_lost", "memory_errors"), broke_gpu),
+        **dict.fromkeys(("gpu_lost", "memory_errors", "needs_recovery", "fabric_errors"), broke_gpu),
     }
     precedence = 120
 

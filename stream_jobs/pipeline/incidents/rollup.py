@@ -79,7 +79,7 @@ def _with_members(
     advisers = [lead] if gravest.blame == "application" else [gravest, lead]
     if BY_KIND[lead.kind].explains:
         advisers = [*(each for each in symptoms[:1] if each.blame != "application"), lead]
-    lost = [each for each in symptoms if BY_KIND[each.kind].breaks_gpus and not each.xids]
+    lost = [each for each in symptoms if each.kind == "gpu_lost"]
     named = [own, *alike, *([before] if before and before.alerted_at else [])]
     ended = [(*key.split(" ", 1), hours) for key, hours in own.ended_gpu_hours.items()]
     group = [own, *(_as_counted(each, [own, *alike]) for each in joined)]
