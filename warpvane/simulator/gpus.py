@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from schemas.health import FabricState
 from warpvane.simulator.hardware import ALL_METRICS, GpuModel
 
 Column = NDArray[np.float64]
@@ -14,6 +15,7 @@ Slots = NDArray[np.intp]
 
 IDLE_BIT, APPLICATION_CLOCKS_BIT, POWER_CAP_BIT, SW_THERMAL_BIT = 0x1, 0x2, 0x4, 0x20
 POWER_BRAKE_BITS = 0x88
+HEALTHY_FABRIC_MASK = 0x1AA
 COUNTERS = ("pcie_replays", "ecc_corrected", "nvlink_replays", "nvlink_crc_errors", "nvlink_recoveries")
 
 # Power above idle goes as the clock to this power: a locked H100 drew 583 W at 1,590 MHz, beside 690 W.
@@ -88,6 +90,7 @@ class Gpus:
         ):
             self[metric][:] = of_model(field)
         self["pcie_width"][:] = self["max_pcie_width"][:] = 16
+        self["fabric_state"][:], self["fabric_health_mask"][:] = FabricState.JOINED, HEALTHY_FABRIC_MASK
         # Sound GPUs carry old counts, and add to them now and then.
         for metric, most in (("pcie_replays", 40), ("ecc_corrected", 200), ("remapped_rows_corrected", 3)):
             self[metric][:] = rng.integers(1, most, count) * (rng.random(count) < 0.1)

@@ -58,8 +58,8 @@ _NVML = f"""{_COMMON} clock_reasons power_limit_w temperature_margin_c slowdown_
     pcie_width max_pcie_width pcie_generation ecc_corrected ecc_uncorrected remap_pending recovery_action
     nvlink_tx_mib_s nvlink_rx_mib_s nvlinks nvlinks_up nvlink_replays nvlink_crc_errors nvlink_recoveries"""
 _METRICS: dict[Source, list[str]] = {
-    "gpm": f"{_NVML} {_PROFILING} sm_activity_pct".split(),
-    "nvml": _NVML.split(),
+    "gpm": f"{_NVML} {_PROFILING} sm_activity_pct fabric_state fabric_health_mask".split(),
+    "nvml": f"{_NVML} retirement_pending".split(),
     "dcgm": f"{_COMMON} {_PROFILING} nvlink_mib_s".split(),
     "smi": _SMI.split(),
     "wide_smi": f"{_SMI} memory_activity_pct memory_total_mib power_limit_w".split(),

@@ -5,14 +5,14 @@ from itertools import cycle, islice
 from random import Random
 
 from schemas.errors import UserError
-from warpvane.simulator.faults import clocks, devices, hangs, history, links, logs, memory, queues, work
+from warpvane.simulator.faults import clocks, devices, hangs, health, history, links, logs, memory, queues, work
 from warpvane.simulator.faults.case import Variant
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.world import Story
 
 VARIANTS: tuple[Variant, ...] = tuple(
     each
-    for module in (devices, logs, links, clocks, memory, hangs, work, history, queues)
+    for module in (devices, health, logs, links, clocks, memory, hangs, work, history, queues)
     for each in module.variants()
 )
 KINDS = tuple(dict.fromkeys(each.kind for each in VARIANTS))

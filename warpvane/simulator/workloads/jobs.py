@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT, Column, Slots
+from schemas.health import FabricState
+from warpvane.simulator.gpus import APPLICATION_CLOCKS_BIT, HEALTHY_FABRIC_MASK, Column, Slots
 from warpvane.simulator.nodes import Node
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import MINUTE_S, Script
@@ -123,12 +124,15 @@ def _come_up(world: World, node: Node) -> Script:
     gpus = world.gpus
     for metric in ("ecc_corrected", "ecc_uncorrected", "pcie_replays", "remap_pending", "recovery_action"):
         gpus[metric][node.slots] = 0
-    gpus["nvlinks_up"][node.slots] = 0
+    gpus["nvlinks_up"][node.slots] = gpus["retirement_pending"][node.slots] = 0
+    gpus["fabric_state"][node.slots] = FabricState.IN_PROGRESS
+    gpus["fabric_health_mask"][node.slots] = HEALTHY_FABRIC_MASK
     for port in node.ports:
         port.state, port.counters = "init", dict.fromkeys(port.counters, 0)
     world.kubernetes.advertise(node, 0)
     yield 90
     gpus["nvlinks_up"][node.slots] = gpus["nvlinks"][node.slots]
+    gpus["fabric_state"][node.slots] = FabricState.JOINED
     for port in node.ports:
         port.state = "active"
     yield 60
