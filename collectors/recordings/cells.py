@@ -18,7 +18,7 @@ SPACES = " "
 
 _MISSING = re.compile(
     r"\[.*\]|#?n/?a|-+|nan|null|none|err!|not supported|unknown error|.*has been deprecated"
-    r"|gpu is lost|gpu requires reset|"
+    r"|gpu is lost|gpu requires reset|insufficient permissions|(?:function )?not found|invalid argument|"
 )
 _QUANTITY = re.compile(r"x?([-+]?[\d.,' \u202f\u2019\ufffd]*\d(?:e[-+]?\d+)?)\.?\s*([^\d\s]*)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")

@@ -14,7 +14,7 @@ FAULTS = (
     Problem("gpu_lost", "nvidia-smi says that the GPU is lost"),
     Problem("gpu_lost", "nvidia-smi is unable to determine the device handle"),
     Problem("gpu_unreadable", "nvidia-smi says that the GPU requires a reset"),
-    Problem("gpu_unreadable", "nvidia-smi gives an error for every reading"),
+    Problem("gpu_unreadable", "nvidia-smi gives errors in place of its readings"),
     Problem("stopped", "its recording has ended"),
     Problem("driver_mismatch", SMI_MISMATCH_LINE.detail),
 )
@@ -30,14 +30,20 @@ def may_tell_of_fault(text: str) -> bool:
     return "is lost" in text or "requires reset" in text or "Unknown Error" in text or "ERR!" in text
 
 
-def fault_in(readings: Sequence[str]) -> int | None:
+def fault_in(readings: Sequence[str], vital: Sequence[str] = ()) -> int | None:
+    """`vital` is the utilisation and the power, where the source always has both.
+
+    A GPU whose firmware has crashed gives neither, but the driver still knows its memory and its link.
+    One error alone is common on a GPU that works.
+    """
     cells = [cell.strip(" []\n") for cell in readings]
     if "GPU is lost" in cells:
         return _LOST
     if "GPU requires reset" in cells:
         return _NEEDS_RESET
-    errors = {"Unknown Error", "ERR!"}.intersection(cells)
-    return _ALL_ERRORS if errors and not any(cell[:1].isdigit() for cell in cells) else None
+    errors = cells.count("Unknown Error") + cells.count("ERR!")
+    unread = not any(cell[:1].isdigit() for cell in vital or cells)
+    return _ALL_ERRORS if unread and errors > bool(vital) else None
 
 
 def gpu_without_handle(line: str) -> GpuInfo | None:

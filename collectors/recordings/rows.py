@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from collectors.recordings.faults import FAULT
@@ -76,6 +77,11 @@ class RowStore:
         on_host = self._numbers.setdefault(host, {})
         if not info.uuid and (number := self.find(host, info)) is not None:
             return number
+        if info.id not in on_host and (number := self._known_without_uuid(host, info)) is not None:
+            known = self.gpus[number].info
+            self.gpus[number] = GpuKey(host, replace(info, index=known.index))
+            del on_host[known.id]
+            on_host[info.id] = number
         if info.id not in on_host:
             # GPUs with UUIDs may yet turn out to be of several hosts with one name.
             most = _MAX_GPUS_PER_NAME if info.uuid else MAX_GPUS_PER_NODE
@@ -84,6 +90,15 @@ class RowStore:
             on_host[info.id] = len(self.gpus)
             self.gpus.append(GpuKey(host, info))
         return on_host[info.id]
+
+    def _known_without_uuid(self, host: str, info: GpuInfo) -> int | None:
+        """nvidia-smi's screen has the bus id and the true index, and a later report adds the UUID."""
+        number = self._numbers[host].get(info.pci or "")
+        return None if number is None or self.gpus[number].info.index is None else number
+
+    def rename_host(self, old: str, new: str) -> None:
+        """Once every row has been added."""
+        self.gpus[:] = [gpu._replace(host=new) if gpu.host == old else gpu for gpu in self.gpus]
 
     def holder_number(self, holder: Binding) -> int:
         if holder not in self._holder_numbers:

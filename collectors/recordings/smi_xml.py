@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import count
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -90,17 +91,9 @@ def is_smi_xml(file: TextFile) -> bool:
 class SmiXmlReader:
     def __init__(self, file: TextFile, store: RowStore, options: ReadOptions, host: str) -> None:
         self._file = file
-        self._store = store
-        self._host = host
-        self._times = TimeParser.of(options)
-        self._interval_s = options.interval_s
-        self._writer = RowWriter(store, options.interval_s)
-        fields = enumerate([*_PATHS, *_ECC])
-        self._readings = Readings([Column(at, field, Meaning(field)) for at, field in fields], ",")
-        self._writer.start(len(self._readings.by_position), self._readings.settle)
+        self._gpus = GpuElements(file, store, options, host)
+        self._writer = self._gpus.writer
         self._report: _Report | None = None
-        self._indexes: dict[str, int] = {}
-        self._places: dict[str, str] = {}
 
     def read(self, say: Callable[[str], None]) -> None:
         for number, line in self._file.lines():
@@ -109,13 +102,13 @@ class SmiXmlReader:
             self._feed(before)
             for text in reports:
                 self._drop_report("the report before this one is cut short")
-                self._report = _Report(self._add_gpu)
+                self._report = _Report(lambda gpu, said: self._gpus.add(gpu, said, self._number))
                 self._feed(f"<{_ROOT}>{text}")
         self._drop_report("the last report is cut short")
         self._writer.close()
         if not self._writer.rows:
             raise self._file.error(f"no GPU can be read from it; {self._file.first_skip or 'it lists none'}")
-        if len(self._indexes) > 1:
+        if len(self._gpus.indexes) > 1:
             say("read as nvidia-smi's XML, which has no index, so GPUs are numbered as they are listed")
 
     def _feed(self, text: str) -> None:
@@ -138,7 +131,27 @@ class SmiXmlReader:
             self._file.skip(self._number, cause)
         self._report = None
 
-    def _add_gpu(self, gpu: Element, said: dict[str, str]) -> None:
+
+class GpuElements:
+    """Makes a row of each <gpu>, whether it was read from XML or from the text of `nvidia-smi -q`."""
+
+    def __init__(self, file: TextFile, store: RowStore, options: ReadOptions, host: str) -> None:
+        self._file = file
+        self._store = store
+        self._host = host
+        self._times = TimeParser.of(options)
+        self._interval_s = options.interval_s
+        self._gpu_model = options.gpu_model
+        self.writer = RowWriter(store, options.interval_s)
+        fields = enumerate([*_PATHS, *_ECC])
+        self._readings = Readings([Column(at, field, Meaning(field)) for at, field in fields], ",")
+        self.writer.start(len(self._readings.by_position), self._readings.settle)
+        self.indexes: dict[str, int] = {}
+        # Of GPUs that nvidia-smi names as lost, and so doesn't list.
+        self.lost_indexes: set[int | None] = set()
+        self._places: dict[str, str] = {}
+
+    def add(self, gpu: Element, said: dict[str, str], line: int) -> None:
         pci = pci_address(gpu.findtext("pci/pci_bus_id") or gpu.get("id", ""))
         uuid, model, serial, vbios = (
             clean_name(text) if (text := _first(gpu, path)) and not is_missing(text) else None
@@ -150,23 +163,29 @@ class SmiXmlReader:
         try:
             if not (place := pci or uuid):
                 raise ValueError("a GPU has neither a bus id nor a UUID")
+            if not any(cells):
+                raise ValueError(f"the report has none of the readings of GPU {place}")
             timed = "timestamp" in said or not self._interval_s
             time_ms = self._times(said.get("timestamp", "")) if timed else None
             values = [own[cells[at]] for at, own in self._readings.by_position]
         except ValueError as problem:
-            self._file.skip(self._number, str(problem))
+            self._file.skip(line, str(problem))
             return
         # By the first report, since a GPU that drops out would renumber those after it.
-        index = self._indexes.setdefault(place, len(self._indexes))
+        if (index := self.indexes.get(place)) is None:
+            taken = self.lost_indexes.union(self.indexes.values())
+            index = self.indexes[place] = next(each for each in count() if each not in taken)
         if index >= MAX_GPUS_PER_NODE:
             raise too_many_gpus()
         # People mask UUIDs before they share a report, often all in the same way.
         if uuid and self._places.setdefault(uuid, place) != place:
             uuid = None
         driver = clean_name(said.get("driver_version", "")) or None
+        model = model or self._gpu_model
         info = GpuInfo(uuid or place, index, uuid, model, pci, serial, driver=driver, vbios=vbios)
         number = self._store.gpu_number(self._host, info)
-        self._writer.add(time_ms, number, NOT_RECORDED, values, fault_in(cells))
+        vital = [_first(gpu, _PATHS[field]) for field in ("utilization_pct", "power_w")]
+        self.writer.add(time_ms, number, NOT_RECORDED, values, fault_in(cells, vital))
 
 
 class _Report:
