@@ -58,6 +58,8 @@ class Site(Columns):
     driver_down = Column(np.bool_)
     exporter_down = Column(np.bool_)
     paused = Column(np.bool_)
+    # A recording ends with this GPU gone, so there is nothing more to wait for.
+    ended_gone = Column(np.bool_)
     # What Kubernetes says. A node that it doesn't know is neither ready nor closed.
     ready = Column(np.bool_)
     closed = Column(np.bool_)

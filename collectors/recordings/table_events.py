@@ -13,6 +13,7 @@ from collectors.log_faults.driver import SMI_MISMATCH_LINE
 from collectors.recordings.faults import FAULTS, MISMATCH, STOPPED
 from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
 from schemas.clock import HOUR_MS, MINUTE_MS
+from schemas.cluster import GPU_PROBLEMS
 from schemas.events import Bindings, Inventory, LoggedFault, Samples, Status, Timed
 
 _BLOCK_ROWS = 1024
@@ -95,6 +96,10 @@ def node_events(
             while to_stop and to_stop[0][0] <= time_ms + _SAME_SAMPLE * interval_ms:
                 faults.setdefault(to_stop.popleft()[1], STOPPED)
             yield Timed(time_ms, _status(store, node, faults))
+    # No later row will confirm these faults, and one screen is often all that there is.
+    if ended := {gpu: STOPPED for gpu, fault in faults.items() if FAULTS[fault].kind in GPU_PROBLEMS}:
+        problems = (*_status(store, node, faults).problems, *_status(store, node, ended).problems)
+        yield Timed(time_ms, Status(node, problems))
 
 
 def _status(store: RowStore, node: str, faults: dict[int, int]) -> Status:

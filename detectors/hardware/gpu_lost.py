@@ -80,7 +80,8 @@ class GpuLost(WindowDetector):
         now, site = window.readings, window.site
         read = now.metric_bits > 0
         self.was_read[read] = True
-        unread = (now.covered_s > 0) & ~read & ~site.paused
+        ended_gone = site.ended_gone & (site.heard_ms <= window.end_ms)
+        unread = ((now.covered_s > 0) & ~read & ~site.paused) | ended_gone
         if self.is_quiet(unread):
             return None
         # When no GPU of a node has readings, only the collector can say whether the GPUs are to blame.
@@ -93,7 +94,7 @@ class GpuLost(WindowDetector):
         return Verdicts(
             verdict_levels(unread & (alone | told), CRITICAL, read),
             np.minimum(now.covered_s, hold_s / 2),
-            HoldPolicy(hold_s, tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
+            HoldPolicy(np.where(ended_gone, 0, hold_s), tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
             partial(_explain, window),
             np.ones(self.capacity),
         )
@@ -108,9 +109,9 @@ def _explain(window: Window, case: Case) -> Explanation:
         )
     else:
         said = next((f": {each.detail.rstrip('.')}" for each in problems if each.kind in GPU_PROBLEMS), "")
-        summary = (
-            f"{case.names} {case.verb('has', 'have')} given no readings for {lasted} on a live node{said}."
-        )
+        is_brief = window.site.ended_gone[case.slots].all() and case.held_s < GpuLostSettings().hold_s
+        when = "at the end of the recording" if is_brief else f"for {lasted} on a live node"
+        summary = f"{case.names} {case.verb('has', 'have')} given no readings {when}{said}."
         action = _REBOOT
     return Explanation(
         summary,

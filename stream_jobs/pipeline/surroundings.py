@@ -86,7 +86,8 @@ class Surroundings:
         for gpu in gpus:
             own = kinds | {kind for kind, named in problems if named == gpu.info.id}
             site.gone[gpu.slot] = gpu.dropped_ms is not None or not own.isdisjoint(GPU_PROBLEMS)
-            site.paused[gpu.slot] = not own.isdisjoint(PAUSED_PROBLEMS)
+            site.ended_gone[gpu.slot] = ended = site.gone[gpu.slot] and ("stopped", gpu.info.id) in problems
+            site.paused[gpu.slot] = not (ended or own.isdisjoint(PAUSED_PROBLEMS))
         site.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
         site.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
         if listed:
