@@ -14,6 +14,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support import exported
 from tests.support.scenarios import Scenario
+from tests.support.smi_text import queries, screens
 from tests.support.smi_xml import reports
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
@@ -30,6 +31,8 @@ SEEDS = {
     + "".join(f" 20260302 09:00:0{n // 2} {n % 2} 300 60 99\n" for n in range(6)),
     "dcgmi": "#Entity GRACT SMACT FBUSD\nID\n" + "GPU 0 0.9 0.8 4000\nGPU-I 1 0.5 0.4 N/A\nGPU 1 0 0 0\n" * 3,
     "xml": "".join(reports(SCENARIO)),
+    "screen": "".join(screens(SCENARIO)),
+    "query": "".join(queries(SCENARIO)),
     "pages": "".join(f"{time_ms // 1000}\n{page}" for time_ms, page in exported.pages(SLICED).items()),
     "stamped": exported.stamped_lines(exported.scraped(SERIES)),
     "long": exported.one_metric_a_row(SLICED),

@@ -164,4 +164,4 @@ def test_each_snapshot_gives_its_gpus_with_sane_readings_and_no_alert(name):
 def test_the_folder_of_snapshots_is_read_but_for_the_bundles_of_text():
     done = run("analyze", public_data("snapshots"))
     assert f"of {sum(count for count, _ in SNAPSHOTS.values())} GPUs on 14 nodes" in done.stdout
-    assert done.stderr.count("this has nvidia-smi's help") == 2
+    assert done.stderr.count("there are fuller recordings") == 2

@@ -244,7 +244,7 @@ REFUSED = {
     "tar archive": tar,
     "clear the legend's format": lambda: "Time,GPU 0,GPU 1\n2026-03-02 09:00:00,99,98\n",
     "XML, but not from": lambda: '<?xml version="1.0"?>\n<svg/>\n',
-    "display for people": lambda: "==============NVSMI LOG==============\nTimestamp : today\n",
+    "none of the readings": lambda: "==============NVSMI LOG==============\nGPU 00000000:10:00.0\n",
     "pass --prometheus URL": lambda: '{"status":"success","data":{"resultType":"matrix","result":[]}}',
     "none of its series is a GPU metric": lambda: 'DCGM_FI_DEV_FAN_SPEED{gpu="0"} 30\n',
 }

@@ -10,9 +10,12 @@ from collectors.recordings.columns import Sample, name_columns
 from collectors.recordings.fields import NUMERIC_FIELDS
 from collectors.recordings.shapes import metric_and_value, side_by_side
 from collectors.recordings.text_file import TextFile
+from collectors.recordings.unknown import HOW_TO_RECORD
 from schemas.text import listed
 
 MAX_COLUMNS = 512
+# One sample of a large node.
+_FEW_ROWS = 16
 # pdsh and `srun -l` put the host before each of dmon's lines, and `ts` or awk the time, even before titles.
 PREFIXED_TITLES = re.compile(
     r" *(?:(?P<host>[\w.-]+): +)?"
@@ -83,7 +86,7 @@ def read_header(number: int, line: str, columns: Sequence[str]) -> Header | None
     # Any sentence is words with spaces between them, and any row may have a word in it.
     if not known or (delimiter == SPACES and known < max(len(titles) / 4, 2)):
         return None
-    if sum(map(is_quantity, written)) > len(written) / 2:
+    if sum(is_quantity(title) or title[:1].isdigit() for title in written) > len(written) / 2:
         return None
     return Header(
         number, delimiter, list(columns) if len(columns) == len(titles) and not renames else titles, written
@@ -94,7 +97,7 @@ def find_header(file: TextFile, columns: Sequence[str]) -> Header | None:
     found = [header for number, line in file.head if (header := read_header(number, line, columns))]
     # A title above the table can read as a header too, but no rows fit it.
     for header in found:
-        if len(header.titles) > 1 and _fits(header, file):
+        if len(header.titles) > 1 and has_rows(header, file):
             return _checked(header, file, columns)
     for header in found:
         if header.delimiter != SPACES and (_known(header.titles) > 1 or header.line == file.head[0][0]):
@@ -102,7 +105,17 @@ def find_header(file: TextFile, columns: Sequence[str]) -> Header | None:
     return None if any("=" in name for name in columns) else _headless(file, list(columns))
 
 
-def _fits(header: Header, file: TextFile) -> bool:
+def find_long_table(file: TextFile) -> Header | None:
+    for position, (number, line) in enumerate(file.head):
+        header = None if "|" in line else read_header(number, line, ())
+        if header and has_rows(header, file) and not _is_of_processes(header):
+            rows = sum(len(cells) <= len(header.titles) + 1 for cells in header.sample(file.head))
+            if rows > max((len(file.head) - position) / 2, _FEW_ROWS):
+                return header
+    return None
+
+
+def has_rows(header: Header, file: TextFile) -> bool:
     rows = header.sample(file.head)[:5]
     return any(
         len(cells) <= len(header.titles) + 1 and _has_readings(cells, header.delimiter) for cells in rows
@@ -114,10 +127,14 @@ def _has_readings(cells: Sequence[str], delimiter: str) -> bool:
     return readings >= (len(cells) / 2 if delimiter == SPACES else 1)
 
 
-def _checked(header: Header, file: TextFile, columns: Sequence[str]) -> Header:
+def _is_of_processes(header: Header) -> bool:
     written = [title.lower() for title in header.written]
-    if "pid" in written and re.search(r"\b(command|used_(gpu_)?memory)\b", " ".join(written)):
-        raise file.error("its rows are processes, not GPUs; record with `nvidia-smi --query-gpu` or `dmon`")
+    return "pid" in written and bool(re.search(r"\b(command|used_(gpu_)?memory)\b", " ".join(written)))
+
+
+def _checked(header: Header, file: TextFile, columns: Sequence[str]) -> Header:
+    if _is_of_processes(header):
+        raise file.error(f"its rows are processes, not GPUs; {HOW_TO_RECORD}")
     if absent := [
         old
         for old, mark, _ in (name.partition("=") for name in columns)

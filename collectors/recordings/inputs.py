@@ -10,12 +10,19 @@ from typing import Literal
 from collectors.recordings.collected import is_collected
 from collectors.recordings.exporter.page_file import is_page
 from collectors.recordings.exporter.series_table import SeriesHeader, find_series_header
-from collectors.recordings.header import Header, find_header
+from collectors.recordings.header import Header, find_header, find_long_table, has_rows
 from collectors.recordings.identity import REAL_UUID
 from collectors.recordings.options import ReadOptions
+from collectors.recordings.smi_text.marks import SmiText, find_smi_text
 from collectors.recordings.smi_xml import XML_HEAD_LINES, is_smi_xml
-from collectors.recordings.text_file import HEAD_LINES, STANDARD_INPUT, NotTextError, TextFile
-from collectors.recordings.unknown import has_smi_help
+from collectors.recordings.text_file import (
+    HEAD_LINES,
+    NO_ROWS,
+    STANDARD_INPUT,
+    NotTextError,
+    TextFile,
+)
+from collectors.recordings.unknown import has_smi_help, table_width
 from schemas.errors import UserError
 from schemas.text import counting_order
 
@@ -25,7 +32,7 @@ MAX_FOLDER_DEPTH = 8
 _OPEN_FILES = 64
 _HOST_LABEL = re.compile(r'(?i)\b(?:hostname|instance|node)(?:="+(?!localhost")[^"]|[,;\t"]|$)')
 
-Shape = Header | SeriesHeader | Literal["collected", "xml", "page", "other"]
+Shape = Header | SeriesHeader | SmiText | Literal["collected", "xml", "page", "other"]
 
 
 @dataclass
@@ -84,18 +91,24 @@ def open_inputs(
             continue
         shape = _shape(file, options)
         if in_folder and _has_no_rows(file, shape):
-            passed(f"{file.name}: there is a header but no rows")
+            passed(f"{file.name}: {NO_ROWS}")
             file.rest()
             continue
+        if isinstance(shape, SmiText):
+            file.look_further(XML_HEAD_LINES)
         head = "".join(line for _, line in file.head) if shape != "other" else ""
-        names_host = shape.names_host if isinstance(shape, Header) else bool(_HOST_LABEL.search(head))
+        names_host = (
+            shape.names_host if isinstance(shape, Header | SmiText) else bool(_HOST_LABEL.search(head))
+        )
         yield Input(file, shape, in_folder, names_host and shape != "xml", REAL_UUID.findall(head)[:256])
         if count >= _OPEN_FILES:
             file.rest()
 
 
 def _has_no_rows(file: TextFile, shape: Shape) -> bool:
-    return not isinstance(shape, str) and shape.line == file.head[-1][0] and len(file.head) < HEAD_LINES
+    if not isinstance(shape, Header | SeriesHeader):
+        return False
+    return shape.line == file.head[-1][0] and len(file.head) < HEAD_LINES
 
 
 def _shape(file: TextFile, options: ReadOptions) -> Shape:
@@ -106,6 +119,18 @@ def _shape(file: TextFile, options: ReadOptions) -> Shape:
         return "xml"
     if is_page(file):
         return "page"
-    if has_smi_help(file):
-        return "other"
-    return find_series_header(file, options) or find_header(file, options.columns) or "other"
+    header = None if has_smi_help(file) else _table_header(file, options)
+    if isinstance(header, SeriesHeader) or (header and has_rows(header, file)):
+        return header
+    file.allow_rereading()
+    # A table's rows may have nvidia-smi's errors among them.
+    is_table, text = table_width(file), find_smi_text(file.lines())
+    file.rest()
+    return text if text and (text.has_report or not (is_table or header)) else header or "other"
+
+
+def _table_header(file: TextFile, options: ReadOptions) -> Header | SeriesHeader | None:
+    """Beside nvidia-smi's screen, whose titles pass for a header, a table must be the bulk of the file."""
+    if not options.columns and (text := find_smi_text(file.head)) and text.has_report:
+        return find_long_table(file)
+    return find_series_header(file, options) or find_header(file, options.columns)

@@ -22,6 +22,8 @@ from collectors.recordings.log_stamps import StampReader
 from collectors.recordings.node_rows import arrange_rows, nodes_of_gpus
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.rows import RowStore
+from collectors.recordings.smi_text.marks import SmiText
+from collectors.recordings.smi_text.reader import read_smi_text
 from collectors.recordings.smi_xml import SmiXmlReader
 from collectors.recordings.table import TableReader
 from collectors.recordings.table_events import node_events
@@ -61,6 +63,8 @@ class Recording:
         self._passed_over: list[str] = []
         inputs = list(open_inputs(paths, options, on_read, self._passed_over.append))
         self._files = [each.file for each in inputs]
+        if history or any(each.shape != "other" and not isinstance(each.shape, SmiText) for each in inputs):
+            inputs = list(self._without_snapshots(inputs))
         readings = [each for each in inputs if each.shape != "other"]
         if history and readings:
             raise readings[0].file.error("only kernel logs can go with --prometheus, and this has readings")
@@ -76,6 +80,7 @@ class Recording:
         logs = list(self._read_logs(others))
         if not (self._sampled_ms or logs):
             raise UserError(f"no file can be read; {next(iter(self._passed_over), 'there is none')}")
+        self._name_after_own_logs(logs, hosts)
         hosts.settle({gpu.host for gpu in store.gpus} | collected.nodes | saved.nodes, logs)
         saved.play(scrapes, hosts.only_node)
         scrapes.close()
@@ -88,7 +93,7 @@ class Recording:
         self.has_cluster_state = collected.saw_cluster_state
         self.skipped_lines = sum(file.skipped_lines for file in self._files)
         # Where there is one table and nothing else, nothing can follow its end.
-        files = list(self._table_rows.values()) if len(inputs) > 1 else []
+        files = list(self._table_rows.values()) if len(inputs) > 1 or logs else []
         names = nodes_of_gpus(store, rows, self._table_rows, hosts.only_node, index)
         self._nodes = dict(arrange_rows(store, rows, names, files, warn))
         self.gpus = [*self._gpus()]
@@ -138,9 +143,23 @@ class Recording:
         )
         return as_recording(merged, self.collector_run)
 
+    def _without_snapshots(self, inputs: list[Input]) -> Iterator[Input]:
+        """Beside other readings, a sample or two in a log would make a node, and take the Xids from them."""
+        for each in inputs:
+            if isinstance(text := each.shape, SmiText) and not text.is_loop:
+                advice = "name it alone to judge nvidia-smi's output in it"
+                if text.in_kernel_log:
+                    each.shape = "other"
+                    self._note(each.file.name, f"read only as a kernel log; {advice}")
+                elif each.in_folder:
+                    self._passed_over.append(f"{each.file.name}: there are fuller recordings; {advice}")
+                    continue
+            yield each
+
     def _read(self, inputs: list[Input], hosts: Hosts, saved: SavedSeries) -> list[Input]:
-        """Returns the files that have no readings."""
+        """Returns the files that may be kernel logs."""
         options, pages = self._options, PageReader(saved, self._options)
+        others = []
         for each in inputs:
             file, host, first = each.file, hosts.of_readings(each.file.path), self._store.count
             say = partial(self._note, file.name)
@@ -153,6 +172,12 @@ class Recording:
                             pages.read(file, host, say)
                         case "xml":
                             SmiXmlReader(file, self._store, options, host).read(say)
+                        case "other":
+                            others.append(each)
+                        case SmiText():
+                            has_other_lines = read_smi_text(file, self._store, options, host, say)
+                            if has_other_lines or self._store.count == first:
+                                others.append(each)
                         case SeriesHeader():
                             SeriesTableReader(file, each.shape, saved, host).read(options, say)
                         case Header():
@@ -162,7 +187,7 @@ class Recording:
             file.rest()
             if self._store.count > first:
                 self._table_rows[file.path] = range(first, self._store.count)
-        return [each for each in inputs if each.shape == "other"]
+        return others
 
     def _pass_over(self, each: Input, cause: FileError) -> None:
         """Raises it for a file that was named by itself."""
@@ -181,9 +206,16 @@ class Recording:
             log = KernelLogReader(each.file, StampReader(self._options.timezone, not_after_ms)).read()
             if log.recognised:
                 yield each, log
-            else:
+            elif each.file.path not in self._table_rows:
                 self._pass_over(each, each.file.error(why_unknown(each.file, self._options)))
             each.file.rest()
+
+    def _name_after_own_logs(self, logs: list[tuple[Input, KernelLog]], hosts: Hosts) -> None:
+        """A bug report's kernel lines say which host its `nvidia-smi -q` is of."""
+        for each, log in logs:
+            named = hosts.of_readings(each.file.path)
+            if named and len(log.hosts) == 1 and not self._options.node:
+                self._store.rename_host(named, min(log.hosts))
 
     def _warnings(self) -> Iterator[str]:
         for sentence, names in self._notes.items():

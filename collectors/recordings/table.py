@@ -19,9 +19,10 @@ from collectors.recordings.readings import Readings
 from collectors.recordings.row_writer import RowWriter
 from collectors.recordings.rows import FREE, NOT_RECORDED, RowStore
 from collectors.recordings.shapes import Gatherer, metric_and_value, side_by_side
-from collectors.recordings.text_file import NoMetricError, TextFile
+from collectors.recordings.text_file import NO_ROWS, NoMetricError, TextFile
 from collectors.recordings.timestamps import TimeParser, row_clock
 from collectors.recordings.units import UNITS
+from collectors.recordings.unknown import HOW_TO_RECORD
 from schemas.cluster import WorkloadClass
 from schemas.errors import UserError
 from schemas.events import Binding, GpuInfo
@@ -40,7 +41,7 @@ class TableReader:
         self._store = store
         self._options = options
         self._warn = warn
-        self._instance_rows = False
+        self._instance_rows = self._lacks_times = False
         self._writer = RowWriter(store, options.interval_s)
         self._gatherer: Gatherer | None = None
         self._readings: Readings | None = None
@@ -58,15 +59,26 @@ class TableReader:
                         self._read_line(number, line, previous)
                         previous = line
                 previous = some[-1][1]
+                if self._writer.rows > file.skipped_lines:
+                    self._check_times()
             self._finish_header()
             self._writer.close()
         except ValueError as error:
             raise file.error(str(error)) from error
         if self._instance_rows and not self._writer.rows:
             raise file.error("it has only MIG instances; record their GPUs too, as in `dcgmi dmon -i 0,1`")
+        if not self._writer.rows:
+            cause = f"no line fits the columns; {file.first_skip}" if file.first_skip else NO_ROWS
+            raise file.error(f"{cause}; {HOW_TO_RECORD}")
         file.check_rows(self._writer.rows)
+        self._check_times()
         if self._instance_rows:
             self._warn("rows of MIG instances are passed over, and their GPUs are judged whole")
+
+    def _check_times(self) -> None:
+        """Only once rows have been read, so that the flag is never offered for a file that it can't help."""
+        if self._lacks_times:
+            raise self._file.error("there is no timestamp column; pass --interval SECONDS to space the rows")
 
     def _row_width(self, header: Header, sample: Sample) -> int:
         """Some loggers add a column that their header doesn't name."""
@@ -105,8 +117,7 @@ class TableReader:
         elapsed = columns.get("elapsed_ms")
         if elapsed and not elapsed.meaning.unit and self._options.interval_s:
             del columns["elapsed_ms"]
-        if not columns.keys() & TIMES and self._options.interval_s is None:
-            raise ValueError("there is no timestamp column; pass --interval SECONDS to space the rows")
+        self._lacks_times |= not columns.keys() & TIMES and self._options.interval_s is None
         self._titles, self._columns = titles, columns
         self._times = TimeParser.of(self._options)
         self._time_of = row_clock(
@@ -123,7 +134,8 @@ class TableReader:
 
     def _start_readings(self, columns: dict[str, Column]) -> Readings:
         if not (numeric := [column for field, column in columns.items() if field in NUMERIC_FIELDS]):
-            advice = "pass nvidia-smi's names, as in --columns utilization.gpu"
+            names = "pass nvidia-smi's names, as in --columns utilization.gpu"
+            advice = names if self._options.columns else HOW_TO_RECORD
             raise NoMetricError(f"{self._file.name}: no column is a GPU metric; {advice}")
         self._readings = Readings(numeric, self._header.delimiter)
         self._writer.start(len(numeric), self._readings.settle)

@@ -6,13 +6,14 @@ import hashlib
 import io
 import re
 import sys
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from schemas.errors import UserError
 from schemas.text import printable
@@ -23,6 +24,7 @@ HEAD_LINES = 200
 # Readings with times shrink some 10 to 100 times, and a file made to exhaust its reader 1,000 times.
 MAX_COMPRESSION = 400
 STANDARD_INPUT = Path("-")
+NO_ROWS = "there is a header but no rows"
 
 _SNIFF_BYTES = 1 << 16
 # Small, since what has been read ahead counts as unpacked, and so delays a refusal.
@@ -72,12 +74,12 @@ class _Metered(io.RawIOBase):
         size = self._file.readinto(buffer)
         self.hash.update(buffer[:size])
         self.size += size
-        self._on_read(size)
+        self._on_read(self.size)
         return size
 
 
 class TextFile:
-    """`head` is for telling what the file is; `lines` starts from the top and can be read once."""
+    """`head` is for telling what the file is; `lines` starts from the top and reads it through once."""
 
     def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
         self.path = path
@@ -86,6 +88,9 @@ class TextFile:
         self.first_skip = ""
         self._on_read = on_read
         self._head: list[tuple[int, str]] | None = None
+        self._copy: IO[str] | None = None
+        self._bytes_told = 0
+        self._can_reopen = self._is_cut_short = False
         if not self.head:
             raise NotTextError(f"{self.name}: the file is empty")
         sample = "".join(line for _, line in self.head)[:_SNIFF_BYTES]
@@ -108,18 +113,38 @@ class TextFile:
             self._rest.close()
             self._head = None
 
+    def allow_rereading(self) -> None:
+        """After this, `rest` takes it back to the top. A pipe is copied to a temporary file for that."""
+        if self._can_reopen:
+            return
+        try:
+            self._copy, written = tempfile.NamedTemporaryFile("w", encoding="utf-8"), 0  # noqa: SIM115
+            for number, line in self.lines():
+                self._copy.write("\n" * (number - written - 1) + line)
+                written = number
+            self._copy.flush()
+        except OSError as error:
+            raise self.error(
+                f"can't be copied to the temporary folder: {error.strerror}; set TMPDIR"
+            ) from error
+        self._can_reopen, self._head = True, None
+
+    def _tell(self, position: int) -> None:
+        """What is read a second time is no progress."""
+        self._on_read(max(position - self._bytes_told, 0))
+        self._bytes_told = max(position, self._bytes_told)
+
     def _open(self) -> None:
+        path = Path(self._copy.name) if self._copy else self.path
         try:
             self._file = (
-                cast(io.BufferedIOBase, sys.stdin.buffer)
-                if self.path == STANDARD_INPUT
-                else self.path.open("rb")
+                cast(io.BufferedIOBase, sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb")
             )
         except OSError as error:
             raise self.error(error.strerror or "can't be opened") from error
-        self._can_reopen = self.path != STANDARD_INPUT and self.path.is_file()
-        self.modified_ms = int((self.path.stat().st_mtime if self._can_reopen else time.time()) * 1000)
-        self._metered = _Metered(self._file, self._on_read)
+        self._can_reopen = path != STANDARD_INPUT and path.is_file()
+        self.modified_ms = int((path.stat().st_mtime if self._can_reopen else time.time()) * 1000)
+        self._metered = _Metered(self._file, self._tell)
         self._rest = self._read()
 
     @property
@@ -143,7 +168,7 @@ class TextFile:
         """For a table that has been read to its end."""
         if not rows or self.skipped_lines > max(rows, _TOLERATED_SKIPS):
             cause = f"most lines don't fit the columns; {self.first_skip}"
-            raise self.error(cause if self.skipped_lines else "there is a header but no rows")
+            raise self.error(cause if self.skipped_lines else NO_ROWS)
 
     def skip(self, number: int, cause: str) -> None:
         self.skipped_lines += 1
@@ -159,7 +184,9 @@ class TextFile:
             with self._file:
                 yield from self._split(self._decode())
         except EOFError:
-            self.skip(0, "the gzip stream is cut short")
+            if not self._is_cut_short:
+                self.skip(0, "the gzip stream is cut short")
+            self._is_cut_short = True
         except (OSError, zlib.error, UnicodeError) as error:
             raise self.error(f"can't be read: {error}") from error
 

@@ -14,6 +14,9 @@ from collectors.recordings.units import UNITS, Unit
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_ms
 from schemas.errors import UserError
 
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+# As above nvidia-smi's screen and in its reports, in English whatever the locale.
+CTIME = re.compile(rf"[A-Z][a-z]{{2}} ({'|'.join(_MONTHS)}) +(\d\d?) (\d\d:\d\d:\d\d) (\d{{4}})")
 _YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
 _EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
@@ -82,7 +85,9 @@ class TimeParser:
             if len(cell) <= len("2026/01/07 00:00:00.000"):
                 self._seconds_ms[cell[16:]] = round(seconds * 1000)
             return self._minute_ms + round(seconds * 1000)
-        if compact := _COMPACT.fullmatch(cell):
+        if ctime := CTIME.fullmatch(cell):
+            cell = f"{ctime[4]}-{_MONTHS.index(ctime[1]) + 1:02}-{ctime[2]:0>2}T{ctime[3]}"
+        elif compact := _COMPACT.fullmatch(cell):
             cell = f"{compact[1]}T{compact[2]}"
         elif _EPOCH.fullmatch(cell):
             return _epoch_ms(cell)

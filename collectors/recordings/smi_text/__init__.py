@@ -1,0 +1,1 @@
+"""What nvidia-smi prints for people: its screen, and the text of `-q`."""
