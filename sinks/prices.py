@@ -32,7 +32,13 @@ DEFAULT_USD_PER_HOUR = {
     "H100": "6.88",
     "H200": "7.912",
     "B200": "14.2416",
+    "B300": "17.802",
+    "RTX PRO 6000": "3.3631",
+    "GB200": "16.00",
+    "GB300": "18.00",
 }
+# AWS lists no on-demand price for these.
+_OTHER_SOURCES = dict.fromkeys(("GB200", "GB300"), ("Oracle", date(2026, 10, 18)))
 ANY_MODEL = "*"
 _MAX_PER_HOUR = 1_000_000
 # Words that only some of NVML, GKE and the node labels put in one model's name.
@@ -118,11 +124,26 @@ def doubts_about(models: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield model, f"is the same model as {first!r}, whose price is used; remove one"
 
 
+class PriceSource(NamedTuple):
+    cloud: str
+    dated: date
+
+    def __str__(self) -> str:
+        return f"{self.cloud} on-demand, {self.dated}"
+
+
 class Listing(NamedTuple):
     rate: DatedRate
     words: frozenset[str]
     start_ms: int
     is_default: bool = False
+
+    @property
+    def source(self) -> PriceSource | None:
+        """None for a price from the settings."""
+        if not self.is_default:
+            return None
+        return PriceSource(*_OTHER_SOURCES.get(self.rate.model, ("AWS", DEFAULTS_DATE)))
 
     def applies(self, words: frozenset[str], cluster: str, pool: str, capacity: str) -> bool:
         own = self.rate

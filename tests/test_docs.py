@@ -40,7 +40,9 @@ def test_every_kind_has_the_section_that_its_alerts_link_to():
 
 
 def test_the_cost_page_has_every_default_price():
-    listed = re.findall(r"\| ([A-Z]\w+(?: \d+GB)?) \| ([\d.]+) (?=\|)", (ROOT / "docs/cost.md").read_text())
+    listed = re.findall(
+        r"\| ([A-Z]\w+(?: \d+GB| PRO \d+)?) \| ([\d.]+) (?=\|)", (ROOT / "docs/cost.md").read_text()
+    )
     assert dict(listed) == DEFAULT_USD_PER_HOUR
 
 
