@@ -16,7 +16,7 @@ from schemas.ledger import LEDGER_STATES, Cost
 from sinks.ledger.calendar import Settlement
 from sinks.ledger.pool_history import PoolEntry, PoolHistory
 from sinks.ledger.repricing import Movement
-from sinks.prices import DEFAULTS_DATE, Prices, money
+from sinks.prices import Prices, money
 from warpvane.cost.statement import CostLine, in_cents
 
 NONE = "(none)"
@@ -136,12 +136,15 @@ def print_pool_history(console: Console, pool: PoolHistory, zone: tzinfo) -> Non
 def print_prices(console: Console, prices: Prices) -> None:
     rows = [
         [
-            *(each or "any" for each in (rate.model, rate.cluster, rate.pool, rate.capacity)),
-            local(to_datetime(start_ms), prices.billing.zone) if start_ms else "always",
-            f"{rate.per_hour:f}",
-            f"AWS on-demand, {DEFAULTS_DATE}" if is_default else "your settings",
+            *(
+                place or "any"
+                for place in (each.rate.model, each.rate.cluster, each.rate.pool, each.rate.capacity)
+            ),
+            local(to_datetime(each.start_ms), prices.billing.zone) if each.start_ms else "always",
+            f"{each.rate.per_hour:f}",
+            str(each.source or "your settings"),
         ]
-        for rate, _, start_ms, is_default in prices.listings
+        for each in prices.listings
     ]
     fallback = [
         *["any"] * 4,

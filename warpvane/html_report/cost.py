@@ -99,7 +99,10 @@ def cost_section(analysis: Analysis) -> Element | None:
         lead += " The incidents' losses are part of this, not an addition."
     parts: list[Part] = [tag("p", tag("b", money(total.total_usd, total.currency)), lead)]
     if total.currency == "USD" and total.unpriced_gpu_hours < total.gpu_hours:
-        whose = f"Prices are AWS's on-demand ones of {DEFAULTS_DATE}, except where the sender set others."
+        whose = (
+            f"Prices are AWS's on-demand ones of {DEFAULTS_DATE}, or Oracle's where AWS lists none, "
+            "except where the sender set others."
+        )
         parts.append(tag("p.muted", whose))
     if total.unpriced_gpu_hours:
         unpriced = f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback."

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import SEVERITIES
-from sinks.prices import DEFAULTS_DATE
 from warpvane.views.fleet import FleetView
 from warpvane.views.pools import PoolPicture
 from warpvane.views.shapes import Basis, UnitKind
@@ -93,6 +92,7 @@ class Price(Struct):
     is_default: bool
     # Of the default prices.
     dated: date | None
+    cloud: str | None
 
 
 def _pools_with(view: FleetView, use: Unused) -> list[PoolPicture]:
@@ -175,5 +175,7 @@ def price_table(view: FleetView) -> Iterator[Price]:
             listing = view.prices.listing(model, *place, capacity, view.now_ms)
             is_default = bool(listing and listing.is_default)
             kind = view.prices.billing.capacity_of(*place) or capacity
-            dated = DEFAULTS_DATE if is_default else None
-            yield Price(*place, model, kind, count, float(rate.usd_per_hour), rate.priced, is_default, dated)
+            cloud, dated = (listing and listing.source) or (None, None)
+            yield Price(
+                *place, model, kind, count, float(rate.usd_per_hour), rate.priced, is_default, dated, cloud
+            )

@@ -43,7 +43,7 @@ const Prices = () =>
     ["Capacity", (row) => say.title(row.capacity || "on_demand")],
     GPUS,
     ["Each", (row) => say.hourly(row.usd_per_hour), "number"],
-    ["Source", (row) => (!row.priced ? html`<${Tag} tone="warning">No price; the fallback<//>` : row.is_default ? `AWS on-demand, ${row.dated}` : "Your settings")],
+    ["Source", (row) => (!row.priced ? html`<${Tag} tone="warning">No price; the fallback<//>` : row.is_default ? `${row.cloud} on-demand, ${row.dated}` : "Your settings")],
   ]} />`;
 
 export function AllocatedDialog() {
