@@ -75,7 +75,7 @@ def test_a_bad_file_gets_one_line(content, cause, write):
         ("nvidia-l4", "0.8048"),
         ("NVIDIA L40S", "1.861"),
         ("NVIDIA L40", None),
-        ("NVIDIA GB200", None),
+        ("NVIDIA GH200 480GB", None),
         ("NVIDIA RTX A1000", None),
         ("", None),
     ],
