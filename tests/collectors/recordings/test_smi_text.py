@@ -358,5 +358,7 @@ def test_a_real_report_agrees_with_the_table_that_was_taken_beside_it(write, nam
         for command in ("-q", r"--query-gpu=\S+ \S+")
     )
     (text,), (queried,) = last_readings(write(report, "q.txt")), last_readings(write(table))
+    # Of a report, only the counts since the last reset are read.
+    queried = {name: value for name, value in queried.items() if "aggregate" not in name}
     assert len(queried) > 12
     assert {name: text.get(name) for name in queried} == pytest.approx(queried, rel=0.1)
