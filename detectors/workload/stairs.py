@@ -38,7 +38,7 @@ def without_largest_step(cells: Floats) -> Floats:
 
 
 def count_steps(cells: Floats, age_cells: Floats) -> tuple[Ints, Ints]:
-    """How often each floor has risen for good since start-up, and the cells from the first time to the last."""
+    """How often each floor has risen for good since start-up, and the cells from first to last."""
     floors = _never_again_below(cells)
     rises = floors[:, 1:] - floors[:, :-1]
     rises[np.arange(rises.shape[1], 0, -1) > age_cells[:, None] - _START_UP_CELLS] = 0

@@ -5,7 +5,18 @@ from itertools import cycle, islice
 from random import Random
 
 from schemas.errors import UserError
-from warpvane.simulator.faults import clocks, devices, hangs, health, history, links, logs, memory, queues, work
+from warpvane.simulator.faults import (
+    clocks,
+    devices,
+    hangs,
+    health,
+    history,
+    links,
+    logs,
+    memory,
+    queues,
+    work,
+)
 from warpvane.simulator.faults.case import Variant
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.world import Story
