@@ -44,6 +44,8 @@ Action = Literal["acknowledged", "resolved", "false_positive"]
 WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "worker_behind")
 # The warnings that `reclaim` gives before it acts.
 NOTICE_KINDS = ("cordon", "reclaim")
+# These slow the GPUs that they count as blocked, so that only a part of each one's time is lost.
+SLOWING_KINDS = ("imbalance", "link_errors", "throttling")
 # How an incident hangs on its `caused_by`. One that is `gathering` may yet become an alert of its own.
 Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]
@@ -151,6 +153,13 @@ class Fault(Struct, frozen=True, kw_only=True):
     # People have been told of these, so neither calls for a message when it returns.
     earlier_causes: tuple[str, ...] = ()
     earlier_workloads: tuple[str, ...] = ()
+    # Set on a workload's trouble that has taken its cause's blame: what would be advised if it stood alone.
+    own_action: str | None = None
+
+    @property
+    def is_in_work(self) -> bool:
+        """Whether it is a workload's trouble, whatever caused it, and no fault of a GPU or a node."""
+        return self.blame == "application" or self.own_action is not None
 
     @property
     def job(self) -> str:
@@ -175,6 +184,18 @@ class OwnPart(Struct, frozen=True):
     cleared_at: datetime | None = None
     # How its own trouble ended, while its members keep it open.
     resolution: Resolution | None = None
+    blame: Blame | None = None
+
+
+class Outage(Struct, frozen=True):
+    """What a critical fault in a GPU, a driver or a node stops. The incident's totals include this."""
+
+    # By model, the GPUs of its run while that run stands still.
+    stalled_gpus: dict[str, float] = {}
+    # By model, the incident's rate of loss summed over time.
+    gpu_hours: dict[str, float] = {}
+    # The most GPUs that it has stopped at once.
+    most_gpus: int = 0
 
 
 class Incident(Struct, frozen=True, kw_only=True):
@@ -240,8 +261,9 @@ class Incident(Struct, frozen=True, kw_only=True):
     losing_gpus: dict[str, float] = {}
     # What the incidents that it spoke for had lost when they ended, by kind and run. It is in the total.
     ended_gpu_hours: dict[str, dict[str, float]] = {}
-    # How many GPUs it stops or slows.
+    # How many GPUs it stops or slows. Where it is losing GPU time, these are the GPUs that lose it.
     blocked_gpus: int = 0
+    outage: Outage | None = None
     # Left out where it would only repeat the fields above.
     own: OwnPart | None = None
     # Those of its first node, by which it is priced.
@@ -251,6 +273,11 @@ class Incident(Struct, frozen=True, kw_only=True):
     @property
     def job(self) -> str:
         return qualified(self.namespace, self.workload)
+
+    @property
+    def own_blame(self) -> Blame:
+        """As its detector found it. A symptom is shown with the blame of the hardware that caused it."""
+        return (self.own and self.own.blame) or self.blame
 
     @property
     def began_at(self) -> datetime:

@@ -13,7 +13,7 @@ from rich.text import Text
 from schemas.clock import to_datetime
 from schemas.incidents import Change, Fault, PricedIncident, Severity, name_gpus
 from schemas.text import counted, duration, listed
-from sinks.channels.wording import recurrence
+from sinks.channels.wording import blocked, recurrence
 from sinks.fault_groups import describe, group_faults
 from sinks.faults import is_quiet_return
 from sinks.news import new_faults
@@ -82,8 +82,8 @@ def print_consequences(console: Console, incident: PricedIncident) -> None:
     say(console, incident.action, indent=2, label="Do")
     if seen := recurrence(incident, moment):
         say(console, seen, indent=2, label="Seen")
-    if incident.blocked_gpus:
-        say(console, counted(incident.blocked_gpus, "GPU"), indent=2, label="Blocks")
+    for label, gpus in blocked(incident).items():
+        say(console, gpus, indent=2, label=label)
     if loss := describe_loss(incident):
         say(console, loss, indent=2, label="Cost")
 

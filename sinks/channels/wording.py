@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from schemas.incidents import Incident, PricedIncident
+from schemas.incidents import SLOWING_KINDS, Incident, PricedIncident
 from schemas.summaries import Brief, Summary
 from schemas.text import counted, listed, qualified
 from sinks.prices import describe_loss, money
@@ -52,6 +52,17 @@ def handled(incident: PricedIncident) -> str | None:
     )
 
 
+def blocked(incident: Incident) -> dict[str, str]:
+    """A label and the GPUs that its cost is for, as in "Slows" and "8 GPUs, by 20%". Empty for none."""
+    if not incident.blocked_gpus:
+        return {}
+    gpus = counted(incident.blocked_gpus, "GPU")
+    share = sum(incident.losing_gpus.values()) / incident.blocked_gpus
+    if incident.kind not in SLOWING_KINDS or "hang" in incident.symptoms or share >= 1:
+        return {"Blocked" if incident.resolved_at else "Blocks": gpus}
+    return {"Slowed" if incident.resolved_at else "Slows": f"{gpus}, by {share:.0%}" if share else gpus}
+
+
 def facts(incident: PricedIncident) -> dict[str, str]:
     several_nodes = len({gpu.node for gpu in incident.gpus}) > 1
     gpus = [f"{gpu.label} on {gpu.node}" if several_nodes else gpu.label for gpu in incident.gpus]
@@ -63,8 +74,7 @@ def facts(incident: PricedIncident) -> dict[str, str]:
         "GPU" + "s" * (len(gpus) > 1): listed(gpus, 4 if several_nodes else 8),
         "Workload": incident.job,
         "Owner": incident.team or (incident.namespace and f"namespace {incident.namespace}"),
-        "Blocked" if incident.resolved_at else "Blocks": counted(incident.blocked_gpus, "GPU")
-        * bool(incident.blocked_gpus),
+        **blocked(incident),
         "Cost": incident.resolution != "false_positive" and describe_loss(incident),
         "Cause": incident.cause,
         **({"Seen": seen} if (seen := recurrence(incident)) else {"Since": _minute(incident.started_at)}),

@@ -5,8 +5,8 @@ from datetime import datetime
 from xml.etree.ElementTree import Element
 
 from schemas.incidents import PricedIncident
-from schemas.text import counted, duration, listed
-from sinks.channels.wording import recurrence
+from schemas.text import duration, listed
+from sinks.channels.wording import blocked, recurrence
 from sinks.fault_groups import describe, group_faults
 from sinks.prices import describe_loss, money
 from warpvane.html_report.charts import Lane, TimeAxis, evidence_charts, lanes_chart, milestones
@@ -44,7 +44,7 @@ def _overview(incident: PricedIncident) -> Element | None:
         "Outcome": outcome,
         "Seen": recurrence(incident, moment),
         "Cost": describe_loss(incident),
-        "Blocks": counted(incident.blocked_gpus, "GPU") if incident.blocked_gpus else None,
+        **blocked(incident),
         "Workload": incident.job,
         "Team": incident.team,
         "Cause": incident.cause and title(incident.cause),

@@ -37,7 +37,8 @@ class Publisher:
             own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
         if not own.first_command:
             own = replace(own, first_command=BY_KIND[own.kind].first_command)
-        incident = rolled_up(own, self._index.members(own.id), before, also_on)
+        alert = self._index.by_id.get(own.caused_by or "")
+        incident = rolled_up(own, self._index.members(own.id), alert, before, also_on)
         if incident != before:
             change: ChangeType | None = None
             if (

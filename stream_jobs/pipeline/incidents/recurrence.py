@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from detectors.findings import MAX_GPUS_LISTED
 from detectors.registry import BY_KIND
 from schemas.clock import to_ms
-from schemas.incidents import Incident, Severity
+from schemas.incidents import Incident, Outage, Severity
 from stream_jobs.pipeline.incidents import faults
 from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
 from stream_jobs.pipeline.incidents.updates import summed
@@ -111,9 +111,14 @@ def returned(earlier: Incident, new: Incident, at: datetime, is_alert_open: bool
         muted=None if was_open else CAME_BACK if is_known else _NOT_YET_SERIOUS if is_milder else None,
         lost_gpu_hours=summed(lost, new.lost_gpu_hours),
         ended_gpu_hours=earlier.ended_gpu_hours,
+        outage=_continued(earlier.outage, new.outage),
         pool=earlier.pool,
         capacity=earlier.capacity,
     )
+
+
+def _continued(earlier: Outage | None, new: Outage | None) -> Outage | None:
+    return replace(earlier, stalled_gpus=new.stalled_gpus if new else {}) if earlier else new
 
 
 def stays_quiet(own: Incident, severity: Severity, at: datetime) -> bool:

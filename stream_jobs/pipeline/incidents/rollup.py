@@ -3,14 +3,16 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from math import ceil
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from detectors.findings import MAX_GPUS_LISTED
 from detectors.registry import BY_KIND
-from schemas.incidents import Fault, GpuRef, Incident, OwnPart, Severity
+from schemas.incidents import SLOWING_KINDS, Fault, GpuRef, Incident, OwnPart, Severity
 from schemas.text import counted, listed
+from stream_jobs.pipeline.incidents.blame import as_found, entry_with_cause, with_cause
 from stream_jobs.pipeline.incidents.faults import as_fault, serious
 from stream_jobs.pipeline.incidents.grouping import nodes_of
 from stream_jobs.pipeline.incidents.index import group_key
@@ -21,8 +23,9 @@ _MAX_NODES_LISTED, _MAX_ENDED_RUNS = 2048, 256
 
 
 def own_part(incident: Incident) -> Incident:
-    faults = tuple(each for each in incident.faults if each.incident_id == incident.id)
-    return replace(incident, **asdict(incident.own) if incident.own else {}, own=None, faults=faults)
+    faults = tuple(as_found(each) for each in incident.faults if each.incident_id == incident.id)
+    kept = asdict(incident.own) | {"blame": incident.own_blame} if incident.own else {}
+    return replace(incident, **kept, own=None, faults=faults)
 
 
 def _as_own_part(own: Incident) -> OwnPart:
@@ -39,11 +42,15 @@ def with_ended(own: Incident, member: Incident) -> Incident:
 
 
 def rolled_up(
-    own: Incident, members: Sequence[Incident], before: Incident | None, also_on: Iterable[str]
+    own: Incident,
+    members: Sequence[Incident],
+    alert: Incident | None,
+    before: Incident | None,
+    also_on: Iterable[str],
 ) -> Incident:
     """The incident as people see it. `before` is how they saw it last.
 
-    `also_on` are nodes with the same fault that are no members.
+    `alert` is what it is grouped under. `also_on` are nodes with the same fault that are no members.
     """
     severities = [wanted_severity(each) for each in (own, *members)] + ([before.severity] if before else [])
     if own.alerted_at:
@@ -57,8 +64,9 @@ def rolled_up(
     if also_on and before:
         # An alert goes on listing the nodes that it has listed.
         before = replace(before, nodes=(*before.nodes, *also_on))
-    if members or also_on or own.ended_gpu_hours or (before and before.own):
+    if members or also_on or own.ended_gpu_hours or own.outage or (before and before.own):
         whole = _with_members(whole, own, members, before)
+    whole = with_cause(whole, alert, before)
     kept = _as_own_part(own)
     return whole if _as_own_part(whole) == kept else replace(whole, own=kept)
 
@@ -83,19 +91,30 @@ def _with_members(
     named = [own, *alike, *([before] if before and before.alerted_at else [])]
     ended = [(*key.split(" ", 1), hours) for key, hours in own.ended_gpu_hours.items()]
     group = [own, *(_as_counted(each, [own, *alike]) for each in joined)]
+    lost_gpu_hours = _once_per_run([*ended, *((each.kind, each.run, each.lost_gpu_hours) for each in group)])
+    losing_gpus = _once_per_run(
+        [*((each.kind, each.run, each.losing_gpus) for each in group), *_stalls(group)]
+    )
+    blocked_gpus = _blocked_gpus(group[1:] if is_over and going_on else group)
+    if own.outage:
+        lost_gpu_hours = dict(Counter(lost_gpu_hours) | Counter(own.outage.gpu_hours))
+        blocked_gpus = (
+            own.outage.most_gpus if own.resolved_at else blocked_gpus and _priced(group, losing_gpus)
+        )
     whole = replace(
         whole,
         nodes=tuple(sorted(nodes_of(named)))[:_MAX_NODES_LISTED],
         gpus=_gpus_of(named, lost),
         symptoms=tuple(dict.fromkeys([*own.symptoms, *(each.kind for each in symptoms)])),
-        faults=(*whole.faults, *(entry for each in audible for entry in _entries(each))),
+        faults=(
+            *whole.faults,
+            *(entry_with_cause(entry, own) for each in audible for entry in _entries(each)),
+        ),
         action=" ".join(dict.fromkeys(each.action for each in advisers)),
         cleared_at=None if audible else own.cleared_at,
-        blocked_gpus=_blocked_gpus(group[1:] if is_over and going_on else group),
-        lost_gpu_hours=_once_per_run(
-            [*ended, *((each.kind, each.run, each.lost_gpu_hours) for each in group)]
-        ),
-        losing_gpus=_once_per_run([(each.kind, each.run, each.losing_gpus) for each in group]),
+        blocked_gpus=blocked_gpus,
+        lost_gpu_hours=lost_gpu_hours,
+        losing_gpus=losing_gpus,
     )
     return replace(whole, summary=_summary(whole, lead, alike))
 
@@ -142,6 +161,20 @@ def _for_gpus(fault: Fault, argument: str) -> str:
     return re.sub(rf"(?<=-i ){re.escape(fault.gpus[0].argument)}(?=[ `])", lambda _: argument, fault.action)
 
 
+def _stalls(group: Iterable[Incident]) -> list[tuple[str, str | None, dict[str, float]]]:
+    firing = (each for each in group if state_of(each) is State.FIRING)
+    by_run = {
+        each.run: each.outage.stalled_gpus for each in firing if each.outage and each.outage.stalled_gpus
+    }
+    return [("stall", run, gpus) for run, gpus in by_run.items()]
+
+
+def _priced(group: Iterable[Incident], losing_gpus: dict[str, float]) -> int:
+    """The GPUs whose time is being lost: wholly, or in part where a run is slowed."""
+    slowed = _blocked_gpus(each for each in group if each.kind in SLOWING_KINDS and each.losing_gpus)
+    return max(slowed, ceil(round(sum(losing_gpus.values()), 3)))
+
+
 def _blocked_gpus(group: Iterable[Incident]) -> int:
     most: dict[object, int] = defaultdict(int)
     for each in group:
@@ -182,5 +215,7 @@ def _summary(whole: Incident, lead: Incident, alike: Sequence[Incident]) -> str:
     if nouns := [BY_KIND[kind].noun for kind in whole.symptoms if kind != lead.kind or lead.id == whole.id]:
         sentences.append(f"It has led to {listed(nouns)}.")
     if whole.blocked_gpus > lead.blocked_gpus or ("hang" in whole.symptoms and whole.blocked_gpus):
-        sentences.append(f"In all it holds up {counted(whole.blocked_gpus, 'GPU')}.")
+        sentences.append(
+            f"In all it {'held' if whole.resolved_at else 'holds'} up {counted(whole.blocked_gpus, 'GPU')}."
+        )
     return " ".join(sentences)

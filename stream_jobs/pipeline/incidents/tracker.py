@@ -15,6 +15,7 @@ from detectors.cluster import Cluster
 from detectors.findings import Cleared, Finding, Firing
 from detectors.registry import BY_KIND
 from detectors.state import Section, from_section, to_section
+from detectors.window import Window
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Resolution, Severity
 from stream_jobs.pipeline.incidents import recurrence
@@ -23,6 +24,7 @@ from stream_jobs.pipeline.incidents.faults import is_hardware_fault, serious
 from stream_jobs.pipeline.incidents.index import Index, causes_first
 from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
+from stream_jobs.pipeline.incidents.outages import Outages
 from stream_jobs.pipeline.incidents.placement import Placement
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.incidents.renaming import names_node, with_node_renamed
@@ -56,6 +58,7 @@ class Tracker:
         self._publisher = publisher
         self._nodes = nodes
         self._placement = Placement(index, publisher, settings, cluster, nodes)
+        self._outages = Outages(index, publisher, cluster)
         # Those that declare a kind.
         self.detectors: dict[str, Detector] = {}
         self.load((), ())
@@ -90,6 +93,7 @@ class Tracker:
             if isinstance(finding, Firing):
                 own = known or new_incident(self._name, detector.kind, finding, at_ms)
                 own = with_trouble(with_figures(own, finding, at), finding, detector.section(), at)
+                own = self._outages.begun(own)
             elif own is None or (
                 (own := with_figures(own, finding, at)) == known and not isinstance(finding, Cleared)
             ):
@@ -101,6 +105,12 @@ class Tracker:
             self._pending[own.id] = update
             if isinstance(finding, Cleared):
                 self._clear(own, finding.resolution, finding.at_ms or at_ms)
+
+    def follow_outages(self, window: Window, at_ms: int) -> None:
+        """After every detector has seen the window."""
+        for own in self._outages.follow(window):
+            self._pending.setdefault(own.id, _PendingUpdate(at_ms, self._index.by_id[own.id]))
+            self._index.put(own)
 
     def _clear(self, own: Incident, resolution: Resolution, at_ms: int) -> None:
         update = self._pending.get(own.id, _PendingUpdate(at_ms, own))

@@ -98,7 +98,7 @@ def test_a_fault_that_needs_the_vendor_is_named_at_once_and_outlasts_the_lost_gp
 def test_silent_nodes_of_one_run_are_each_priced():
     job = nodes(7, 40, one_job=True)
     (alert,) = paged(job[0], *(each.silent(10, 41) for each in job[1:]))
-    assert sum(alert.lost_gpu_hours.values()) == pytest.approx(12 * 26.5 / 60, rel=0.05)
+    assert sum(alert.lost_gpu_hours.values()) == pytest.approx(12 * 30.5 / 60, rel=0.05)
 
 
 def test_a_leak_in_eight_replicas_is_one_alert_that_outlasts_the_first():
