@@ -41,7 +41,7 @@ def group_faults(faults: Iterable[tuple[str, Fault]]) -> list[FaultGroup]:
 
 
 def _urgency(fault: Fault) -> tuple[bool, int, bool]:
-    return fault.resolved_at is not None, -fault.severity.rank, fault.blame == "application"
+    return fault.resolved_at is not None, -fault.severity.rank, fault.is_in_work
 
 
 def _general_action(fault: Fault) -> str:

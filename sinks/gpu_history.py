@@ -178,7 +178,7 @@ def write_blame(database: Database, connection: Connection, incidents: Sequence[
     changed = [
         each
         for each in incidents
-        if stored.get(each.id, []) != [(each.blame, _adds_up(each), gpu) for gpu in _blamed(each)]
+        if stored.get(each.id, []) != [(each.own_blame, _adds_up(each), gpu) for gpu in _blamed(each)]
     ]
     for chunk in in_chunks(each.id for each in changed if each.id in stored):
         connection.execute(delete(tables.incident_gpus).where(row.incident_id.in_(chunk)))
@@ -188,7 +188,7 @@ def write_blame(database: Database, connection: Connection, incidents: Sequence[
         rows = [
             {"incident_id": each.id, "number": number, "cluster": cluster, "node": gpu.node}
             | {"gpu_index": gpu.index, "named_uuid": gpu.uuid, "pci": gpu.pci}
-            | {"opened_at": each.opened_at, "blame": each.blame, "adds_up": _adds_up(each)}
+            | {"opened_at": each.opened_at, "blame": each.own_blame, "adds_up": _adds_up(each)}
             | _card(histories[gpu.node], gpu, each.started_at, each.opened_at)
             for each in own
             for number, gpu in enumerate(_blamed(each))

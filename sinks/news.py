@@ -31,7 +31,7 @@ def untold_faults(incident: Incident, told: Incident | None) -> list[Fault]:
 
 def _is_grouped_work(fault: Fault) -> bool:
     """Such an entry stands for a whole run, whose nodes and GPUs may change."""
-    return fault.link is not None and fault.blame == "application"
+    return fault.link is not None and fault.is_in_work
 
 
 def _key(fault: Fault) -> tuple[str, str | None]:

@@ -30,7 +30,7 @@ def _is_expected(fault: Fault, shown: Incident) -> bool:
     causes = [each for each in shown.faults if each.link != "symptom" and follows(each)]
     whole = [shown] if not own_faults(shown) and follows(shown) else []
     jobs = {each.job for each in causes} | {each.job for each in whole}
-    if fault.blame == "application" and fault.job and fault.job in jobs:
+    if fault.is_in_work and fault.job and fault.job in jobs:
         return True
     named = [gpu for each in causes for gpu in each.gpus] + [gpu for each in whole for gpu in each.gpus]
     return bool(fault.gpus) and all(any(map(gpu.is_same, named)) for gpu in fault.gpus)

@@ -46,7 +46,8 @@ def test_a_storm_is_one_summary_with_one_reminder_and_one_end(everyone, fleet, w
         ("summary.resolved", 120),
     ]
     assert summaries[0]["data"]["summary"] == (
-        "120 alerts in prod (120 throttling): 100 still open, blocking 800 GPUs, at about $1,376.00 an hour."
+        "120 alerts in prod (120 throttling): 100 still open, stopping or slowing 800 GPUs, "
+        "at about $1,376.00 an hour."
     )
     for event in summaries:
         jsonschema.validate(event, json.loads((json_schema.FOLDER / "summary.schema.json").read_text()))

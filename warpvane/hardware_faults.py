@@ -44,8 +44,10 @@ def _own_faults(incident: Incident) -> Iterator[NodeFault]:
     own, entries = incident.own or incident, own_faults(incident)
     for each in entries:
         # While the trouble is away, every GPU has recovered and yet is suspect.
-        if each.node and (incident.cleared_at or not each.resolved_at):
+        if each.node and not each.is_in_work and (incident.cleared_at or not each.resolved_at):
             severity = incident.set_severity or each.severity
             yield NodeFault(each.node, incident, severity, each.blame, each.summary or own.summary)
     for node in () if entries else {gpu.node for gpu in own.gpus} or own.nodes:
-        yield NodeFault(node, incident, incident.set_severity or own.severity, incident.blame, own.summary)
+        yield NodeFault(
+            node, incident, incident.set_severity or own.severity, incident.own_blame, own.summary
+        )

@@ -40,7 +40,7 @@ class Routes:
 
     def targets(self, incident: Incident) -> dict[Channel, Incident]:
         """Each channel, with what led there: the alert, or else a fault in it that is no application's."""
-        faults = (each for each in open_faults(incident) if each.blame != "application")
+        faults = (each for each in open_faults(incident) if not each.is_in_work)
         found: dict[Channel, Incident] = {}
         for part in (incident, *(as_incident(each, incident) for each in faults)):
             for channel in self._own_channels(part):

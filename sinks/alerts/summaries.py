@@ -44,7 +44,7 @@ def _faults_to_name(incidents: Sequence[PricedIncident], stage: Stage) -> Iterat
     for incident in incidents:
         for fault in incident.faults:
             ended_at = fault.resolved_at or incident.resolved_at
-            is_wanted = fault.blame != "application" and fault.severity is not Severity.INFO
+            is_wanted = not fault.is_in_work and fault.severity is not Severity.INFO
             if is_wanted and (stage == "opened" or not ended_at):
                 yield incident.cluster, replace(fault, resolved_at=ended_at)
 
@@ -93,7 +93,7 @@ def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncide
         return f"{what}. None is still open.{lost}"
     state = f"{len(still_open):,} still open"
     if blocked := sum(each.blocked_gpus for each in still_open):
-        state += f", blocking {counted(blocked, 'GPU')}"
+        state += f", stopping or slowing {counted(blocked, 'GPU')}"
     if rate := sum((each.usd_per_hour for each in still_open), Decimal(0)):
         state += f", at about {money(rate, currency)} an hour"
     return f"{what}: {state}."

@@ -40,7 +40,9 @@ class Detection:
     def evaluate(self, window: Window, at_ms: int, refresh: bool) -> None:
         self._cluster.unmuted = self._tracker.lift_mutes(at_ms)
         results = {type(stage): stage.run(window, self._cluster, refresh) for stage in self._stages}
-        self.tell(WindowClosed(at_ms, dataclasses.replace(window, results=results), refresh))
+        window = dataclasses.replace(window, results=results)
+        self.tell(WindowClosed(at_ms, window, refresh))
+        self._tracker.follow_outages(window, at_ms)
         if refresh:
             self._tracker.end_abandoned(at_ms)
 
