@@ -307,6 +307,10 @@ class WindowDetector(Detector):
         holders = {each.run: each for gpu in gpus if (each := self.blamed_holder(gpu))}
         return next(iter(holders.values())) if len(holders) == 1 else None
 
+    def take_loss_of(self, incident: Incident) -> dict[str, float]:
+        """By model, the GPU-hours that it has lost since its last finding."""
+        return self._take_loss(self._firing(self.members(incident.subject.removeprefix(self._prefix))))
+
     def _take_loss(self, gpus: Iterable[Gpu]) -> dict[str, float]:
         hours: dict[str, float] = defaultdict(float)
         for gpu in gpus:

@@ -87,7 +87,7 @@ class Outages:
 
 
 def _is_outage(own: Incident) -> bool:
-    return own.kind in _KINDS and own.severity is Severity.CRITICAL and own.blame != "application"
+    return own.kind in _KINDS and own.severity is Severity.CRITICAL
 
 
 def _is_after_fault(own: Incident, window: Window) -> bool:

@@ -16,6 +16,7 @@ from detectors.findings import Cleared, Finding, Firing
 from detectors.registry import BY_KIND
 from detectors.state import Section, from_section, to_section
 from detectors.window import Window
+from detectors.windowed import WindowDetector
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Resolution, Severity
 from stream_jobs.pipeline.incidents import recurrence
@@ -29,7 +30,7 @@ from stream_jobs.pipeline.incidents.placement import Placement
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.incidents.renaming import names_node, with_node_renamed
 from stream_jobs.pipeline.incidents.rollup import own_part, with_ended
-from stream_jobs.pipeline.incidents.updates import new_incident, with_figures, with_trouble
+from stream_jobs.pipeline.incidents.updates import new_incident, summed, with_figures, with_trouble
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.timers import Timers
@@ -210,6 +211,7 @@ class Tracker:
         if at_ms < until_ms or any(map(_keeps_open, members)):
             self._publisher.publish(own, at_ms)
             return
+        members = list(map(self._with_latest_loss, members))
         own = self._publisher.publish(advance(own, Input.SETTLED, at), at_ms)
         self._recent.remember(own)
         for member in members:
@@ -221,6 +223,13 @@ class Tracker:
             self._index.put(with_ended(alert, own))
             self._publisher.update_soon(alert.id, at_ms)
             self._settle(alert.id, at_ms)
+
+    def _with_latest_loss(self, symptom: Incident) -> Incident:
+        """Losses are brought up to date only every few minutes, and its cause is ending now."""
+        if isinstance(detector := self.detectors[symptom.kind], WindowDetector):
+            lost = summed(symptom.lost_gpu_hours, detector.take_loss_of(symptom))
+            self._index.put(symptom := replace(symptom, lost_gpu_hours=lost))
+        return symptom
 
     def _stays_open_until_ms(self, own: Incident) -> int | None:
         shown = self._publisher.published.get(own.id)

@@ -90,3 +90,11 @@ def test_a_hang_that_outlasts_its_cause_is_the_owners_again():
     scenario = Scenario(40, 2, 30).event(0, Boot("n1", "a")).xid(10, 119, 1).set(10, **WAITING)
     _, hang = scenario.event(20, Boot("n1", "b")).incidents()
     assert (hang.is_alert, hang.blame, "py-spy" in hang.action) == (True, "application", True)
+
+
+@pytest.mark.parametrize("reboots", [21, 24])
+def test_a_hang_that_outlasts_a_reboot_is_priced_once_in_all(reboots):
+    scenario = Scenario(40, 8, 30).event(0, Boot("n1", "a")).xid(10, 119, 1).set(10, **WAITING)
+    incidents = scenario.event(reboots, Boot("n1", "b")).incidents()
+    assert gpu_minutes(incidents[0]) == pytest.approx(8 * (reboots - 10), abs=8)
+    assert gpu_minutes(*incidents) == pytest.approx(8 * 30, abs=8)
