@@ -38,9 +38,8 @@ def every_trouble():
     left.left_mib = np.array([0, 30_000])
     offender = rerun(node("offender", 2), [1]).held_by("a-1", 61).held_by("b-1", 80).held_by("c-1", 100)
     listed = ClusterNode(name="unlisted", state="ready", advertised={"nvidia.com/gpu": 1})
-    stuck = Pod(
-        name="big", uid="big", state="waiting", workload="big", run="big", requests={"nvidia.com/gpu": 8}
-    )
+    names = dict.fromkeys(("name", "uid", "workload", "run"), "big")
+    stuck = Pod(**names, state="waiting", requests={"nvidia.com/gpu": 8}, created_ms=at_minute(70))
     unlisted = node("unlisted", 2)
     for minute in range(70, MINUTES, 5):
         unlisted.event(minute, ClusterState(0, 1, (listed, stuck)))

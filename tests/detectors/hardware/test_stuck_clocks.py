@@ -2,7 +2,13 @@
 
 import pytest
 
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.runner import MemoryRun
 from tests.support.scenarios import TRAINING, Scenario, minute_of
+from warpvane.simulator.faults.catalog import fault_story
+from warpvane.simulator.fleet import Simulation
+from warpvane.simulator.hardware import A100, H100, T4, Kit
+from warpvane.simulator.spec import FleetSpec
 
 STUCK = {"sm_clock_mhz": 210, "power_w": 95, "temperature_c": 41}
 LAPTOP = {"max_sm_clock_mhz": 3105, "power_limit_w": 35, "temperature_c": 48}
@@ -106,3 +112,15 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_low_clock_with_a_healthy_reason_is_quiet(name):
     assert from_the_start(**HEALTHY[name]).of_kind("throttling") == []
+
+
+@pytest.mark.parametrize("kit", [Kit(H100, "gpm"), Kit(A100, "smi"), Kit(T4, "nvml")], ids=str)
+@pytest.mark.parametrize("variant", ["stuck at the idle clock", "false power reading"])
+def test_the_simulators_stuck_clocks_are_found(variant, kit):
+    story = fault_story("throttling", variant)._replace(kit=kit)
+    fleet = Simulation(FleetSpec(gpus=8, hours=1.5, interval_s=30), [story])
+    incidents = MemoryRun("test", DetectionSettings()).run(fleet.records()).incidents()
+    (fault,) = fleet.truth.faults
+    (alert,) = [each for each in incidents if each.alerted_at and each.workload == fault.workload]
+    assert (alert.kind, len(alert.gpus)) == ("throttling", len(fault.culprit_gpus))
+    assert (alert.cause == "power sensor") == (variant == "false power reading")
