@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from collectors.log_faults.driver import SMI_MISMATCH
 from collectors.recordings.collected import is_collected
 from collectors.recordings.exporter.page_file import is_page
 from collectors.recordings.exporter.series_table import SeriesHeader, find_series_header
@@ -122,6 +123,9 @@ def _shape(file: TextFile, options: ReadOptions) -> Shape:
     header = None if has_smi_help(file) else _table_header(file, options)
     if isinstance(header, SeriesHeader) or (header and has_rows(header, file)):
         return header
+    if header and len(file.head) < HEAD_LINES and any(SMI_MISMATCH in line for _, line in file.head):
+        # A script wrote the header, and nvidia-smi then had only its fault to tell.
+        return "other"
     file.allow_rereading()
     # A table's rows may have nvidia-smi's errors among them.
     is_table, text = table_width(file), find_smi_text(file.lines())

@@ -271,3 +271,8 @@ def test_nvidia_smis_error_in_a_logged_loop(write, errors, comes_back):
     (alert,) = [each for each in result["incidents"] if each["alerted_at"]]
     assert (alert["cause"], alert["blame"], result["skipped_lines"]) == ("driver mismatch", "driver", 0)
     assert alert["resolution"] == ("recovered" if comes_back else None)
+
+
+def test_nvidia_smis_error_under_a_header_that_a_script_wrote(alerts):
+    (alert,) = alerts("timestamp, index, utilization.gpu [%]\n" + 3 * SMI_ERROR)
+    assert alert["cause"] == "driver mismatch"
