@@ -76,7 +76,7 @@ _QUERY_NAMES = {
     "remap_pending": "remapped_rows.pending",
     "remap_failed": "remapped_rows.failure",
     "retirement_pending": "retired_pages.pending",
-    "sram_threshold_exceeded": "ecc.errors.uncorrected.aggregate.sram.thresholdExceeded",
+    "sram_threshold_exceeded": "ecc.errors.uncorrected.aggregate.sram.thresholdexceeded",
     "recovery_action": "gpu_recovery_action",
     "reset_required": "reset_status.reset_required",
     "drain_and_reset_recommended": "reset_status.drain_and_reset_recommended",
@@ -214,5 +214,5 @@ def look_up(name: str) -> Meaning | None:
         return Meaning(field, _DCGM_UNITS.get(factor, "")) if field in NUMERIC_FIELDS else None
     if known := _BY_KEY.get(_key(name)):
         spelling, field, rank = known
-        return Meaning(field, "", rank, spelling.lower() != name.lower())
+        return Meaning(field, "", rank, spelling != name.lower())
     return None

@@ -1,6 +1,7 @@
 """nvidia-smi's words for a GPU's health, as NVML's codes."""
 
 import re
+from math import nan
 
 from schemas.health import FabricField, FabricState, FabricSummary
 
@@ -28,6 +29,7 @@ HEALTH_WORDS: dict[str, dict[str, int]] = {
         "not started": FabricState.NOT_STARTED,
         "in progress": FabricState.IN_PROGRESS,
         "completed?": FabricState.JOINED,
+        "failed|failure": FabricState.FAILED,
     },
     # A failure is printed as one of NVML's errors. Those that only say why it can't be read are left out.
     "fabric_status": {
@@ -49,10 +51,13 @@ HEALTH_WORDS: dict[str, dict[str, int]] = {
 _MAX_WORDS_CHARS = 80
 
 
-def health_code(field: str, text: str) -> int | None:
-    """
+def health_code(field: str, text: str) -> float | None:
+    """None for a cell that is not one of these words.
+
     >>> health_code("recovery_action", "drain and reset"), health_code("recovery_action", "n/a")
     (4, None)
     """
     patterns = HEALTH_WORDS.get(field, {}) if len(text) <= _MAX_WORDS_CHARS else {}
-    return next((int(code) for pattern, code in patterns.items() if re.fullmatch(pattern, text)), None)
+    # Drivers keep adding words for the fabric, and a new one must not cost the GPU its other readings.
+    unknown = nan if patterns and field.startswith("fabric_") and text[:1].isalpha() else None
+    return next((int(code) for pattern, code in patterns.items() if re.fullmatch(pattern, text)), unknown)

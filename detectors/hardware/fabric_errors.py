@@ -140,7 +140,8 @@ class FabricErrors(WindowDetector):
 
     def _cut_short(self) -> Bools:
         """A snapshot ends before any hold does. A GPU that it never shows to be sound is reported anyway."""
-        return self.is_shown & _PASSES[self.cause] & ~self.was_sound
+        cut_short: Bools = self.is_shown & _PASSES[self.cause] & ~self.was_sound
+        return cut_short
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if self._has_ended:

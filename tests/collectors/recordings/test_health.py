@@ -127,7 +127,7 @@ def test_a_large_count_is_kept_to_the_last_digit(count, write):
         assert f"{count:,} uncorrectable" in incident["summary"]
 
 
-def test_a_word_that_is_cut_short_is_no_fault(write):
+def test_an_unknown_word_for_the_fabric_is_no_fault_and_costs_no_sample(write):
     whole = as_table({"fabric.state": "Completed", "fabric.status": "Success"})
     result = analyze(write(whole + "2026/03/02 09:00:30, 0, 0, Completed, Succ"))
-    assert (result["incidents"], result["skipped_lines"]) == ([], 1)
+    assert (result["incidents"], result["samples"]) == ([], 2)
