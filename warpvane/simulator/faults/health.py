@@ -70,6 +70,8 @@ def _contained(case: Case) -> Script:
     case.begin(run.workload, gpus=gpu)
     case.world.log_xid(int(gpu[0]), 94, _CONTAINED)
     case.gpus["ecc_uncorrected"][gpu] += 2
+    stall(run, gpu)
+    yield 60
     run.end(1)
     yield 600
     case.end()
