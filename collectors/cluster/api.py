@@ -61,6 +61,9 @@ class Api:
         found: Json = self._get(path, {}, _METADATA_ONLY)["metadata"]
         return found
 
+    def whole(self, path: str) -> Json:
+        return self._get(path, {})
+
     def send(self, method: str, path: str, body: Json | None = None) -> Json:
         """A PATCH is a merge patch. The collectors have no rights to change anything."""
         with self._open(path, {}, self._read_s, method=method, body=body) as chunks:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from collectors.cluster.api import Json
 from collectors.cluster.constraints import read_constraints
-from collectors.cluster.indexed_jobs import is_indexed_rank
 from collectors.cluster.owners import Owners
 from collectors.cluster.requests import is_gpu, pod_requests, read_amounts, reported
 from schemas.clock import to_ms
@@ -43,7 +42,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
     # A claim doesn't say which driver will serve it, so every pod that has one is kept.
     if not _wants_gpus(requests) and not spec.get("resourceClaims"):
         return None
-    lineage, annotations = owners.lineage(metadata, is_indexed_rank(item)), metadata.get("annotations") or {}
+    lineage, annotations = owners.lineage(metadata), metadata.get("annotations") or {}
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     ending, state = _last_exit(containers), _pod_state(item)
     stuck: Json = next(

@@ -43,6 +43,7 @@ class Lineage(NamedTuple):
 class _Read(NamedTuple):
     controller: Owner | None
     labels: dict[str, str]
+    has_ranks: bool = False
 
 
 @dataclass(slots=True)
@@ -71,11 +72,11 @@ class Owners:
         self._memory_of = lru_cache(_MAX_REMEMBERED)(lambda path, uid: _Memory())
         self._unreadable: set[str] = set()
 
-    def lineage(self, metadata: Json, is_rank: bool = False) -> Lineage:
+    def lineage(self, metadata: Json) -> Lineage:
         """The nearest label wins: the object's own, then its owners', then its namespace's."""
         namespace, own_labels = metadata["namespace"], metadata.get("labels") or {}
         chain, labels = [Owner("/Pod", metadata["name"], metadata["uid"])], own_labels
-        owner = controller_of(metadata)
+        owner, has_ranks = controller_of(metadata), False
         if name := own_labels.get("leaderworkerset.sigs.k8s.io/name"):
             # Its workers are owned by way of the leader's pod, so the label is the shorter road.
             owner = Owner(LEADER_WORKER_SET, name)
@@ -85,6 +86,7 @@ class Owners:
                 break
             read = self._read_owner(namespace, owner) or _Read(_from_labels(owner, own_labels), {})
             owner, labels = read.controller if kind.climbs else None, read.labels | labels
+            has_ranks |= read.has_ranks
         if read_namespace := self._read(f"/api/v1/namespaces/{namespace}", Owner("/Namespace", ""), True):
             labels = read_namespace.labels | labels
         labelled = _BY_NAME.get(labels.get(self._class_label, "").lower())
@@ -92,7 +94,7 @@ class Owners:
         team, user, cost_centre = (labels.get(name, "") for name in self._owner_labels)
         cron_run = chain[-2].name if chain[-1].kind == "batch/CronJob" else ""
         workload_class = labelled or implied or "unknown"
-        run = _run(chain, is_rank or labelled == "training")
+        run = _run(chain, labelled == "training" or (has_ranks and labelled is None))
         return Lineage(chain[-1], run, workload_class, team, user, cost_centre, cron_run)
 
     def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
@@ -109,11 +111,15 @@ class Owners:
             return memory.read
         keep_s = _RELABEL_S if lasts else math.inf
         try:
-            metadata = self._api.metadata(path)
+            # Only a Job's spec says whether its pods are ranks.
+            found = (
+                self._api.whole(path) if owner.kind == "batch/Job" else {"metadata": self._api.metadata(path)}
+            )
+            metadata = found["metadata"]
             if owner.uid in ("", metadata.get("uid")):
                 wanted = self._class_label, *self._owner_labels
                 labels = {name: text for name, text in metadata.get("labels", {}).items() if name in wanted}
-                memory.read = _Read(controller_of(metadata), labels)
+                memory.read = _Read(controller_of(metadata), labels, _has_ranks(found.get("spec", {})))
         except ApiError as error:
             if error.status != NOT_FOUND:
                 self._do_without(owner.kind, error)
@@ -145,6 +151,15 @@ def _from_labels(unread: Owner, labels: dict[str, str]) -> Owner | None:
     if unread.kind == "ray.io/RayCluster" and (name := labels.get("ray.io/originated-from-cr-name")):
         return Owner(f"ray.io/{labels.get('ray.io/originated-from-crd', 'RayJob')}", name)
     return None
+
+
+def _has_ranks(job_spec: Json) -> bool:
+    """Ranks all run at once and fail together. An Indexed Job that works otherwise is a sweep."""
+    return (
+        job_spec.get("completionMode") == "Indexed"
+        and job_spec.get("parallelism", 1) >= job_spec.get("completions", 1)
+        and "backoffLimitPerIndex" not in job_spec
+    )
 
 
 def _run(chain: list[Owner], is_rank: bool) -> str:

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from collectors.cluster.api import Json
-from collectors.cluster.indexed_jobs import is_indexed_rank
-from collectors.cluster.owners import controller_of
 from schemas.cluster import Pod
 
 # Labels or annotations. The pods of one namespace that agree in all of a row's are one gang.
@@ -20,20 +18,22 @@ _MARKS = (
     ("training.kubeflow.org/job-name",),
     ("leaderworkerset.sigs.k8s.io/name", "leaderworkerset.sigs.k8s.io/group-index"),
 )
+_INDEXED = "batch.kubernetes.io/job-completion-index"
 
 Tie = tuple[str, ...]
 
 
-def ties_of(pod: Json) -> frozenset[Tie]:
-    metadata = pod["metadata"]
+def ties_of(metadata: Json) -> frozenset[Tie]:
     marks = (metadata.get("annotations") or {}) | (metadata.get("labels") or {})
     ties = {
         (metadata["namespace"], row[0], *(marks[name] for name in row))
         for row in _MARKS
         if all(map(marks.get, row))
     }
-    if is_indexed_rank(pod) and (job := controller_of(metadata)):
-        ties.add((job.uid,))
+    # The watcher tells ranks from a sweep, but may not yet have seen every pod. Taking a sweep for a gang
+    # can only spare a pod or take an idle one.
+    if _INDEXED in marks:
+        ties.update((ref["uid"],) for ref in metadata.get("ownerReferences") or () if ref.get("controller"))
     return frozenset(ties)
 
 

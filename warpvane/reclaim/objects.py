@@ -212,7 +212,7 @@ def read_live_pod(item: Json) -> LivePod | None:
         gpus=gpu_count(spec) if any(map(is_gpu, requests)) else 0,
         has_claims=bool(spec.get("resourceClaims")),
         has_controller=any(ref.get("controller") for ref in metadata.get("ownerReferences") or ()),
-        ties=ties_of(item),
+        ties=ties_of(item["metadata"]),
         avoids=tuple(_required(spec, "podAntiAffinity") or ()),
         protection=_exemption(metadata) or next(_protections(metadata, spec), ""),
         **(_wishes(item) if state == "waiting" else {}),
