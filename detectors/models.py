@@ -36,12 +36,6 @@ def memory_mib(model: str) -> float:
 
 
 @lru_cache(maxsize=256)
-def is_superchip(model: str) -> bool:
-    """Whether it shares a board with a Grace CPU. Its node runs no Fabric Manager."""
-    return bool(re.search(r"\bG[HB][23]00\b", model.upper()))
-
-
-@lru_cache(maxsize=256)
 def may_have_eight_lanes(model: str) -> bool:
     """Clouds and workstations put most cards in slots of eight lanes, but never the training parts."""
     return not re.search(r"SXM|\b(?:[AH][128]00|B[123]00)\b", model.upper())

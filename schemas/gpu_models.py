@@ -47,8 +47,8 @@ def mig_share(model: str | None, compute_slices: int) -> float:
 
 
 @lru_cache(maxsize=256)
-def has_numa_memory(model: str | None) -> bool:
-    """Beside a Grace CPU, a GPU's memory is a NUMA node that Linux manages.
+def is_superchip(model: str | None) -> bool:
+    """Whether it shares a board with a Grace CPU. Its memory is then a NUMA node that Linux manages.
 
     The page cache fills it, and pages stay in use after their process ends. So the memory in use doesn't
     show that anyone holds the GPU, and only the memory of listed processes does.

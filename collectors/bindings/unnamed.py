@@ -6,7 +6,7 @@ from math import inf
 
 from collectors.gpus.survey import Device
 from schemas.events import CONTEXT_MIB, EMPTY_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
-from schemas.gpu_models import has_numa_memory, most_idle_power_w, power_limit_w, process_memory_mib
+from schemas.gpu_models import is_superchip, most_idle_power_w, power_limit_w, process_memory_mib
 
 # Ranks load their weights at different speeds, and end up with much the same memory.
 TOGETHER_S = 240
@@ -22,7 +22,7 @@ DIP_S = 600
 def in_use(device: Device) -> bool:
     metrics = device.metrics
     used_mib = metrics.get("memory_used_mib", 0)
-    held_mib = process_memory_mib(device.processes) if has_numa_memory(device.info.model) else used_mib
+    held_mib = process_memory_mib(device.processes) if is_superchip(device.info.model) else used_mib
     # Utilisation can stay at 100% after the last process has gone.
     limit_w = metrics.get("power_limit_w", power_limit_w(device.info.model))
     is_empty = metrics.get("memory_used_mib", EMPTY_MIB) < EMPTY_MIB
@@ -90,7 +90,7 @@ class UnnamedRuns:
     def _patience_s(self, device: Device) -> float:
         """How long a GPU that shows no use stays with its run."""
         used_mib = device.metrics.get("memory_used_mib")
-        if used_mib is None or has_numa_memory(device.info.model):
+        if used_mib is None or is_superchip(device.info.model):
             return PAUSE_S
         return DIP_S if used_mib >= self._resting_mib.get(device.info.id, 0) + CONTEXT_MIB else -1
 

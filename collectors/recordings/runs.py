@@ -23,7 +23,7 @@ from collectors.recordings.rows import FREE, Rows, RowStore
 from schemas.clock import MINUTE_MS
 from schemas.cross_check import WITNESSES, cross_check
 from schemas.events import CONTEXT_MIB, HELD_MIB, IDLE_UTILIZATION_PCT, Binding
-from schemas.gpu_models import has_numa_memory, power_limit_w
+from schemas.gpu_models import is_superchip, power_limit_w
 
 _TOGETHER_MS = TOGETHER_S * 1000
 # A job with little memory shows only while it works, so a pause this short doesn't end its run.
@@ -85,7 +85,7 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
         if np.isnan(utilization_pct).all() and np.isnan(memory_mib).all():
             continue
         rows.holder[own] = FREE
-        held_mib = np.zeros_like(memory_mib) if has_numa_memory(model) else memory_mib
+        held_mib = np.zeros_like(memory_mib) if is_superchip(model) else memory_mib
         for span in _held_spans(time_ms, np.where(works_unmeasured, 100, utilization_pct), held_mib):
             load_pct, used_mib, power_w = read[:, span]
             seen = span.start > 0, span.stop < len(own)

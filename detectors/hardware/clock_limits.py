@@ -6,6 +6,7 @@ import numpy as np
 
 from detectors.columns import Bools, Floats, Ints
 from detectors.window import Readings
+from schemas.cross_check import IMPOSSIBLE_POWER
 
 # A reason bit flickers during clock changes, so it counts only when it is on most of the time.
 REASON_SHARE = 0.6
@@ -15,8 +16,6 @@ POWER_TOLERANCE = 0.05
 _HOT_C = 83
 # Not even a laptop is set to slow itself while its core is cooler than this.
 _COOL_C = 65
-# Single readings of a healthy card pass its limit by up to a third.
-_IMPOSSIBLE_POWER = 1.5
 # A lightly loaded GPU may clock down to save power, which only peers under the same load would share.
 FULL_LOAD_PCT = 80
 # Cards idle at 135 to 405 MHz, and work at about the second figure or more.
@@ -83,7 +82,7 @@ def is_cool(now: Readings) -> Bools:
 
 
 def has_impossible_power(now: Readings) -> Bools:
-    return now.lowest_power_w > _IMPOSSIBLE_POWER * now.power_limit_w
+    return now.lowest_power_w > IMPOSSIBLE_POWER * now.power_limit_w
 
 
 def is_at_power_limit(now: Readings) -> Bools:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors import models
 from detectors.baselines import Baselines
 from detectors.causes import near_on_node
 from detectors.cluster import Cluster, Tuned
@@ -28,6 +27,7 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
+from schemas.gpu_models import is_superchip
 from schemas.health import FabricField, FabricState, FabricSummary
 from schemas.incidents import Blame, Incident
 from schemas.text import duration
@@ -204,7 +204,7 @@ class FabricErrors(WindowDetector):
         # Where no Fabric Manager is needed none ever starts, and the GPU works all the same.
         not_started = (state == FabricState.NOT_STARTED) & ~self._works_anyway(window)
         for slot in where_true(not_started & ~self.is_superchip).tolist():
-            self.is_superchip[slot] = models.is_superchip(self.cluster.gpu(slot).model)
+            self.is_superchip[slot] = is_superchip(self.cluster.gpu(slot).model)
         shown = np.array(
             [
                 is_set(FabricField.DEGRADED_BANDWIDTH) | (summary == FabricSummary.LIMITED),

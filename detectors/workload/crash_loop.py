@@ -23,7 +23,7 @@ from detectors.state import Section, from_section, nest, to_section, unnest
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.events import CONTEXT_MIB, HELD_MIB, Binding
-from schemas.gpu_models import has_numa_memory
+from schemas.gpu_models import is_superchip
 from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
 from schemas.text import duration
 
@@ -179,7 +179,7 @@ class CrashLoop(Detector):
         self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
         if holder is None or holder.exits_known or holder.shared or holder.workload_class == "interactive":
             return []
-        if not holder.workload and (peak_mib <= HELD_MIB or has_numa_memory(gpus[0].model)):
+        if not holder.workload and (peak_mib <= HELD_MIB or is_superchip(gpus[0].model)):
             # Only its work showed this run, so it may merely have paused.
             return []
         if lived_s > _SHORT_LIFE_S:
@@ -234,7 +234,7 @@ class CrashLoop(Detector):
             subject=subject,
             lost_gpu_hours=lost,
             losing_gpus=by_model(last.models) or None,
-            explanation=_explain(loop, count, started_ms, holder.job),
+            explanation=_explain(loop, count, started_ms, holder),
             severity=Severity.WARNING if certain else Severity.INFO,
             profile=profile,
             started_ms=started_ms,
@@ -291,10 +291,10 @@ def _loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[F
     return alike if len(alike) > settings.failures and regular else []
 
 
-def _explain(loop: Sequence[Failure], count: int, since_ms: int, job: str) -> Explanation:
+def _explain(loop: Sequence[Failure], count: int, since_ms: int, holder: Holder) -> Explanation:
     last = loop[-1]
     span = duration((last.at_ms - since_ms) / 1000)
-    job = "An unnamed job" if job == "an unnamed job" else job
+    job = "An unnamed job" if holder.job == "an unnamed job" else holder.job
     where = f" on {name_gpus(last.gpus)}" if last.gpus else ""
     if last.reason:
         summary = f"{job} has failed {count} times in {span}, last with {last.reason}{where}."
@@ -305,9 +305,13 @@ def _explain(loop: Sequence[Failure], count: int, since_ms: int, job: str) -> Ex
         action = "Read the last attempt's log"
     if last.reason == "OOMKilled":
         action = "Raise its limit on host memory, or lower what it loads"
+    if holder.workload_class == "inference":
+        meanwhile = "roll back to the last version that worked"
+    else:
+        meanwhile = "suspend it until it is fixed so that its GPUs go to other work"
     return Explanation(
         summary,
-        f"{action}, and suspend it until it is fixed so that its GPUs go to other work.",
+        f"{action}, and {meanwhile}.",
         blame="application",
         reference="its pods' exit codes" if last.reason else "how long its runs last, and how much they work",
         cause=last.reason or "short runs",

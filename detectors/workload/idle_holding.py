@@ -84,7 +84,7 @@ def _explain(window: Window, case: Case) -> Explanation:
     all_slots = case.slots
     case, others = case.split(case.worst(case.each_lasted_s)[0])
     memory_gib = window.readings.memory_floor_mib[case.slots].sum() / 1024
-    memory = f", and {memory_gib:,.1f} GiB is in use" if memory_gib >= 0.1 else ""
+    memory = f", with {memory_gib:,.1f} GiB in use" if memory_gib >= 0.1 else ""
     them = "it" if len(all_slots) == 1 else "them"
     if window.placement.serving[case.slots[0]]:
         action = "If this much quiet is usual, run fewer replicas, scale to zero, or share the GPU."

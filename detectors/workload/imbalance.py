@@ -346,7 +346,7 @@ class Imbalance(WindowDetector):
             evidence,
             int(self.uneven_since_ms[slot]),
             culprits=None if names_culprit else NOBODY,
-            blocks_job=not unused,
+            blocks_job=not (unused or gaps.replica[slot]),
         )
 
 

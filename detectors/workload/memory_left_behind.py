@@ -22,7 +22,7 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
-from schemas.gpu_models import has_numa_memory, process_memory_mib
+from schemas.gpu_models import is_superchip, process_memory_mib
 from schemas.incidents import Incident
 from schemas.text import digest, duration, listed
 
@@ -100,7 +100,7 @@ class MemoryLeftBehind(WindowDetector):
         """Where Linux manages the memory, only a listed process or work on the GPU shows a leftover."""
         left_mib = window.readings.memory_floor_mib.copy()
         for slot in where_true(suspect & ~window.readings.working).tolist():
-            if has_numa_memory((gpu := self.cluster.gpu(slot)).model):
+            if is_superchip((gpu := self.cluster.gpu(slot)).model):
                 processes = self.cluster.notes(gpu.node, window.end_ms).processes
                 left_mib[slot] = process_memory_mib(each for each in processes if each.gpu == gpu.info.id)
         return left_mib

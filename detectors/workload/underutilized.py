@@ -99,12 +99,8 @@ class Underutilized(WindowDetector):
         name, ring = (
             ("SM activity", history.sm_activity_pct) if by_sm else ("utilisation", history.utilization_pct)
         )
-        memory_gib = now.memory_peak_mib[case.slots].max() / 1024
-        memory = (
-            ""
-            if np.isnan(memory_gib)
-            else f", and now {case.verb('has', 'have up to')} {memory_gib:.1f} GiB in use"
-        )
+        memory_gib = now.memory_peak_mib[case.slots].sum() / 1024
+        memory = "" if np.isnan(memory_gib) else f", with {memory_gib:,.1f} GiB in use"
         cause = (
             "too few requests" if window.placement.serving[slot] else "a slow data loader or a small batch"
         )
