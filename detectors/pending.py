@@ -18,6 +18,8 @@ from schemas.events import SPARSE_INTERVAL_MS
 # A half-served hold says nothing about a GPU that has not been judged for this long.
 _STALE_MS = 30 * MINUTE_MS
 _TUNED_INTERVAL_S = 30
+# A real collector's samples come a few milliseconds early or late, which must not cost a whole window.
+JITTER_S = 0.1
 # Past this, chance alone no longer fills a hold.
 _ENOUGH_SAMPLES = 40
 
@@ -124,16 +126,16 @@ class Pending(Columns):
             ]
         self.suspected_ms[slots] = window.end_ms
         self.held_s[slots] += np.maximum(covered_s, 1e-3)
-        hold_s = policy.hold_s[slots]
+        hold_s = policy.hold_s[slots] - JITTER_S
         grave_s = self.grave_s[slots] + np.where(levels > INFO, covered_s, -covered_s)
-        self.grave_s[slots] = np.minimum(np.maximum(grave_s, 0), hold_s)
+        self.grave_s[slots] = np.minimum(np.maximum(grave_s, 0), policy.hold_s[slots])
         if verdicts.losing_gpus is not None:
             self.lost_gpu_s[slots] += covered_s * verdicts.losing_gpus[slots]
         self.clear_s[slots] = np.maximum(self.clear_s[slots] - policy.clear_weight * covered_s, 0)
         self.critical_s[slots] = np.where(levels == CRITICAL, self.critical_s[slots] + covered_s, 0)
 
         noted = self.held_s[slots] >= (
-            hold_s if policy.info_s is None else np.minimum(policy.info_s[slots], hold_s)
+            hold_s if policy.info_s is None else np.minimum(policy.info_s[slots] - JITTER_S, hold_s)
         )
         top = np.where(self.critical_s[slots] >= policy.critical_after_s, CRITICAL, WARNING)
         earned = np.where(self.grave_s[slots] >= hold_s, top, np.where(noted, INFO, CLEAR))

@@ -85,7 +85,7 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
         if np.isnan(utilization_pct).all() and np.isnan(memory_mib).all():
             continue
         rows.holder[own] = FREE
-        held_mib = np.zeros_like(memory_mib) if is_superchip(model) else memory_mib
+        held_mib = np.full_like(memory_mib, np.nan) if is_superchip(model) else memory_mib
         for span in _held_spans(time_ms, np.where(works_unmeasured, 100, utilization_pct), held_mib):
             load_pct, used_mib, power_w = read[:, span]
             seen = span.start > 0, span.stop < len(own)
@@ -117,7 +117,8 @@ def _held_spans(
         pause_ms = time_ms[next_start] - time_ms[stop]
         is_dip = pause_ms <= 1000 * DIP_S and has_context[stop:next_start].all()
         is_pause = pause_ms <= min(_PAUSE_MS, _PAUSE_SHARE * (time_ms[stop] - time_ms[start]))
-        if not is_dip and (loaded[stop - 1] or not is_pause):
+        has_exited = has_context[start:stop].any() and (memory_mib[stop:next_start] < CONTEXT_MIB).any()
+        if not is_dip and (has_exited or loaded[stop - 1] or not is_pause):
             yield slice(start, stop)
             start = next_start
         stop = next_stop

@@ -20,6 +20,7 @@ from detectors.cluster import Tuned
 from detectors.columns import Bools, Column, Floats, Ints, where_true
 from detectors.findings import Explanation
 from detectors.groups import group_count, group_highest
+from detectors.pending import JITTER_S
 from detectors.settings import DetectorSettings, Ratio, Seconds
 from detectors.verdicts import (
     CRITICAL,
@@ -108,7 +109,7 @@ class Hang(WindowDetector):
         all_stopped = group_count(ranks.stopped, runs) >= reporting
         self.ending_s[:] = self.paused_s * (over & ~resumed & ~all_stopped)
         self.paused_s[:] = np.where(over, 0, self.paused_s + paused * covered_s)
-        self.hung[:] = (self.hung | (self.paused_s >= hold_s)) & ~resumed
+        self.hung[:] = (self.hung | (self.paused_s >= hold_s - JITTER_S)) & ~resumed
         # Ranks that all stop end a pause. They don't end a hang, for the job is no more at work than it was.
         rested = (reporting > 0) & all_stopped & ~self.hung
         may_go_on = (self.stirrings > 1) & (self.paused_s < needed_s)

@@ -14,6 +14,7 @@ from detectors.baselines import Baselines, Usual
 from detectors.cluster import Cluster
 from detectors.columns import Bools, Column, Floats
 from detectors.groups import GroupStats, group_count
+from detectors.pending import JITTER_S
 from detectors.window import Window
 from schemas.cross_check import WORKING_POWER
 from schemas.events import CONTEXT_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
@@ -71,6 +72,8 @@ class Barriers(Stage[Waits]):
     name = "barriers"
 
     at_work = Column(np.float32, np.nan, 4)
+    # The same without the last window, in which a wait may already have begun.
+    at_work_before = Column(np.float32, np.nan, 4)
     worked_s = Column(np.float32)
     idle_power_w = Column(np.float32, np.nan)
     last_power_w = Column(np.float32, np.nan)
@@ -93,6 +96,8 @@ class Barriers(Stage[Waits]):
             few = (working == 0) | ((2 * spinning >= reporting) & (working <= np.maximum(reporting // 8, 1)))
             waiting = (spinning > 0) & ((4 * spinning >= reporting) | (without_traffic > 0)) & few
             self.has_waited[waiting] = True
+            known = waiting[:, None] & ~np.isnan(self.at_work_before)
+            np.copyto(self.at_work, self.at_work_before, where=known)
         self._learn_work(window, ranks.working & ~waiting)
         return Waits(waiting, ranks)
 
@@ -106,7 +111,7 @@ class Barriers(Stage[Waits]):
 
     def _read_ranks(self, window: Window, baselines: Baselines) -> Ranks:
         now, placed = window.readings, window.placement
-        has_worked, activity_pct = self.worked_s >= _WORKED_S, _activity_pct(window)
+        has_worked, activity_pct = self.worked_s >= _WORKED_S - JITTER_S, _activity_pct(window)
         # A lone GPU may just be running something lighter under an old name, so it needs its own past.
         several = window.run_sizes > 1
         usual_w = np.where(several, baselines.usual(Usual.busy_power_w, placed.baseline), np.nan)
@@ -201,7 +206,8 @@ class Barriers(Stage[Waits]):
             self.worked_s, np.minimum(self.worked_s + now.covered_s, _WORKING_MEMORY_S), "same_kind", learns
         )
         weight = np.minimum(now.covered_s / np.maximum(self.worked_s, 1e-3), 1)[:, None]
-        seen = np.array([now.power_w, now.busy_clock_mhz, now.utilization_pct, _activity_pct(window)]).T
+        seen = np.array([now.busy_power_w, now.busy_clock_mhz, now.utilization_pct, _activity_pct(window)]).T
+        np.copyto(self.at_work_before, before, where=learns[:, None])
         moved = before + weight * (seen - before)
         np.copyto(
             before, np.where(np.isnan(moved), np.fmax(seen, before), moved), "same_kind", learns[:, None]
