@@ -103,7 +103,8 @@ def _is_at_rest(read: dict[str, Floats], power_w: Floats, limit_w: Floats) -> Bo
         | ((read["sm_clock_mhz"] <= _PARKED_CLOCK_MHZ) & low & still)
     )
     says_work = (memory_pct > IDLE_UTILIZATION_PCT) | (other_pct >= _NO_ACTIVITY_PCT) | (power_w >= raised_w)
-    return says_rest & ~says_work
+    at_rest: Bools = says_rest & ~says_work
+    return at_rest
 
 
 def _correct_idle(read: dict[str, Floats], reads_idle: Bools, power_w: Floats, limit_w: Floats) -> None:
@@ -113,7 +114,7 @@ def _correct_idle(read: dict[str, Floats], reads_idle: Bools, power_w: Floats, l
     traffic, other_pct = read["memory_activity_pct"] >= _CLEAR_ACTIVITY_PCT, _other_utilization_pct(read)
     outvoted = (other_pct >= _CLEAR_ACTIVITY_PCT) & (raised | traffic)
     outvoted |= (other_pct >= _BUSY_PCT) & np.isnan(power_w + limit_w)
-    doubted = (raised & traffic) | ((power_w >= WORKING_POWER * limit_w) & ~(read["temperature_c"] < _WARM_C))
+    doubted = (raised & traffic) | ((power_w >= WORKING_POWER * limit_w) & (read["temperature_c"] >= _WARM_C))
     np.copyto(
         read["utilization_pct"],
         np.where(outvoted, other_pct, np.nan),

@@ -58,10 +58,10 @@ def test_part_of_a_gpu_is_marked_and_a_shared_one_teaches_nobody(sharers, divide
 
 
 def test_days_are_kept_apart_for_four_weeks():
-    scenario = Scenario(30 * 1440, 1, every_s=3600).set(memory_used_mib=lambda m: (m + 540) // 1440)
+    scenario = Scenario(30 * 1440, 1, every_s=3600).set(memory_used_mib=lambda m: 1000 + (m + 540) // 1440)
     scenario.reported &= np.isin(scenario.minute % 1440, (0, 60))
     days = peaks_of(scenario)["ml/train"]
-    assert [each.memory_mib for each in days] == list(range(2, 31))
+    assert [each.memory_mib for each in days] == list(range(1002, 1031))
 
 
 def sized(model=H100, days=14, once=None, booked_s=None, **usual):

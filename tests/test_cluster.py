@@ -21,7 +21,7 @@ def test_pods_reach_postgres_under_their_owners_names(tenant, deployment, node, 
     tenant.pod("too-big", gpus=8)
     kubelet.allocatable = [gpu_uuid(0), gpu_uuid(1)]
     kubelet.pods = {(tenant.name, chat): (GPU, [gpu_uuid(0)]), (tenant.name, embed): (GPU, [gpu_uuid(1)])}
-    node.set(1, utilization=0, gpm1=0, gpm2=0)
+    node.set(1, utilization=0, gpm1=0, gpm2=0, power_mw=120_000)
     log, kubeconfig = tmp_path / "services.log", tenant.cluster.kubeconfig(WATCHER)
     pods = f"SELECT name, workload, state FROM fleet_objects WHERE namespace = '{tenant.name}' ORDER BY name"
     reasons = "SELECT count(*) FROM fleet_objects WHERE detail::text LIKE '%Insufficient%'"

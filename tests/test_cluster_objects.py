@@ -21,7 +21,7 @@ CREATED = "2026-04-22T05:00:00Z"
 
 
 class StoredOwners:
-    """Answers as `Api.metadata` does. A number in place of an object is the status of a refusal."""
+    """Answers as `Api` does. A number in place of an object is the status of a refusal."""
 
     def __init__(self):
         self.found, self.asked = {}, []
@@ -31,6 +31,9 @@ class StoredOwners:
         if isinstance(found := self.found.get(path, 404), int):
             raise ApiError(found, f"{path} answers {found}")
         return found
+
+    def whole(self, path):
+        return {"metadata": self.metadata(path)}
 
     def pod_under(self, *chain, labels=None):
         """Each link is "group/version/Kind/name", from the pod's own owner upwards."""

@@ -71,7 +71,8 @@ def test_every_reading_arrives_in_our_units(node):
     assert second.metrics == {
         "utilization_pct": 98, "memory_activity_pct": 49, "engine_activity_pct": 97, "sm_activity_pct": 88.5,
         "tensor_activity_pct": 60, "dram_activity_pct": 41, "memory_used_mib": 46_000,
-        "memory_total_mib": 81_559, "temperature_c": 61, "memory_temperature_c": 66,
+        "process_utilization_pct": 98, "memory_total_mib": 81_559, "temperature_c": 61,
+        "memory_temperature_c": 66,
         "temperature_margin_c": -2, "power_w": 682.5, "power_limit_w": 700, "energy_j": 5e9,
         "sm_clock_mhz": 1890, "max_sm_clock_mhz": 1980, "memory_clock_mhz": 2619, "clock_reasons": 4,
         "pcie_tx_mib_s": 310, "pcie_rx_mib_s": 220, "pcie_width": 16, "max_pcie_width": 16,

@@ -32,7 +32,9 @@ def test_gpus_with_any_number_of_samples_are_each_reduced_by_their_own():
     time_ms, power_w = rng.integers(0, 30_000, len(slots)), rng.choice([np.nan, -1, 90, 300, 700], len(slots))
     since_ms = rng.choice([0, 20_000], 1500)
     readings = reduce(
-        Rows(time_ms, np.full(len(slots), 1000), slots, ("power_w",), power_w[:, None]), since_ms
+        Rows(time_ms, np.full(len(slots), 1000), slots, ("power_w",), power_w[:, None]),
+        since_ms,
+        np.full(1500, np.nan),
     )
     assert readings.metrics == {"power_w"}
     for slot in range(1500):

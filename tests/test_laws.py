@@ -45,7 +45,7 @@ def every_trouble():
         unlisted.event(minute, ClusterState(0, 1, (listed, stuck)))
     return [
         node("ecc").set(ecc_uncorrected=0).set(70, gpus=[1], ecc_uncorrected=1),
-        node("fabric", 2).event(70, LoggedFault("fabric", "fabric_manager_down")),
+        node("manager", 2).event(70, LoggedFault("manager", "fabric_manager_down")),
         node("link").set(nvlinks_up=18).set(70, gpus=[2], nvlinks_up=12),
         node("fabric").set(fabric_state=3).set(70, fabric_state=2),
         node("recovery").set(recovery_action=0).set(70, gpus=[1], recovery_action=1),

@@ -154,6 +154,7 @@ def test_loading_a_large_model_slowly_is_no_leak():
 def test_a_notebook_that_loads_more_over_hours_is_no_leak():
     scenario = Scenario(240, 1, 30).set(
         utilization_pct=lambda m: 80 * (m % 20 < 8),
+        power_w=lambda m: 120 + 450 * (m % 20 < 8),
         memory_used_mib=lambda m: np.select([m < 40, m < 85, m < 130], [4_000, 6_500, 9_500], 12_800),
     )
     assert scenario.alerts() == []

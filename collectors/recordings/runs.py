@@ -34,6 +34,8 @@ _RESTING_MS = 30 * MINUTE_MS
 _OPENING_MS = 10 * MINUTE_MS
 _CORRELATED, _CORRELATED_POWER = 0.7, 0.9
 _SAME_LOAD_PCT = 3
+# Rank 0 has been seen to hold over 10 GB more than the others.
+_LEAST_OF_RANK_ZERO = 0.75
 _READ = ("utilization_pct", "memory_used_mib", "power_w")
 
 
@@ -155,15 +157,15 @@ def _alike(one: _Hold, other: _Hold) -> bool:
     ended_together = abs(one.time_ms[-1] - other.time_ms[-1]) <= _TOGETHER_MS / 2
     # Jobs that were already running when the recording began only seem to have started together.
     came_and_went = one.start_seen and ended_together
-    has_like_memory = is_like_memory(memory_mib, other_mib)
-    if is_same_memory(memory_mib, other_mib) or (came_and_went and has_like_memory):
+    if is_same_memory(memory_mib, other_mib) or (came_and_went and is_like_memory(memory_mib, other_mib)):
         return True
     if (came_and_went or np.isnan(memory_mib)) and abs(load_pct - other_pct) <= LIKE_LOAD_PCT:
         return True
     if not one.works:
         return False
     has_same_load = abs(one.lifelong_pct - other.lifelong_pct) <= _SAME_LOAD_PCT
-    if ended_together and has_same_load and (one.end_seen or has_like_memory):
+    could_be_ranks = min(memory_mib, other_mib) >= _LEAST_OF_RANK_ZERO * max(memory_mib, other_mib)
+    if ended_together and has_same_load and (one.end_seen or could_be_ranks):
         return True
     return len(one.rows) >= 20 and (
         _correlation(one, other, one.utilization_pct, other.utilization_pct) >= _CORRELATED

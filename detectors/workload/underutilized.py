@@ -62,7 +62,11 @@ class Underutilized(WindowDetector):
         now, placed = window.readings, window.placement
         # Utilisation reads 100% while any kernel runs, however little of the GPU it fills.
         load_pct = np.where(np.isnan(now.sm_activity_pct), now.utilization_pct, now.sm_activity_pct)
-        judged = (placed.run >= 0) & ~np.isnan(now.utilization_pct) & ~window.of(Barriers).waiting
+        # A dead counter gives only its true zeros, which alone would make any job look light.
+        load_pct = np.where(
+            now.unmeasured_work_share > 0, np.fmax(load_pct, 100 * now.unmeasured_work_share), load_pct
+        )
+        judged = (placed.run >= 0) & (now.idle | now.working) & ~window.of(Barriers).waiting
         covered_s = np.where(judged, now.covered_s, 0)
         self.seen_s[:] = np.minimum(self.seen_s + covered_s, _MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.seen_s, 1e-3), 1)

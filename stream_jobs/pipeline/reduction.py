@@ -89,7 +89,7 @@ class _Plan:
             busy = np.where(is_busy, 1.0, np.nan)
             # Adding zero times a reading keeps a missing one missing.
             averaged += [cells[self._busy_means] * busy, (is_busy + 0 * utilization_pct)[None]]
-            averaged.append(works_unmeasured[None])
+            averaged.append(works_unmeasured[None].astype(float))
             if self._knows_reasons:
                 reasons = cells[self._metrics.index("clock_reasons")]
                 averaged.append((np.fmax(reasons, 0).astype(np.int64) & _MASKS != 0) * (busy + 0 * reasons))

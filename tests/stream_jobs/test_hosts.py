@@ -229,7 +229,7 @@ def test_namesakes_keep_their_own_work():
         by_team[row.account.team] += row.gpu_ms / 60_000
     assert by_team == dict.fromkeys("abcd", 20)
     xids = [each for each in output_of(log_of(*clones())).incidents.values() if each.kind == "xid"]
-    assert [(each.run, each.blocked_gpus) for each in xids] == [("localhost~GPU-c/812@40", 1)]
+    assert [(each.run, each.team) for each in xids] == [("localhost~GPU-c/812@40", "c")]
 
 
 def test_a_fault_follows_its_host_and_ends_with_its_repair():

@@ -62,6 +62,13 @@ def test_a_gpu_at_rest_is_idle(name):
     assert (alerts_in(run.incidents()), hours_by_state(run)) == ([("idle_holding", [0])], {"idle": 1})
 
 
+def test_the_pauses_of_a_job_whose_utilisation_is_dead_are_not_taken_for_its_load():
+    scenario = Scenario(150, 1, 30).set(utilization_pct=0)
+    for minute in range(5, 150, 10):
+        scenario.set(minute, minute + 3, **IDLE)
+    assert scenario.incidents() == []
+
+
 def test_the_true_zeros_of_bursty_work_are_not_replaced_by_the_profilers_mean():
     scenario = Scenario(60, 1, 30).set(engine_activity_pct=50)
     for minute in range(61):
