@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from detectors.columns import Bools, Column, Columns, Floats, Ints, read_ring, write_ring
+from detectors.columns import Bools, Column, Columns, Floats, Ints, read_ring, where_true, write_ring
 from detectors.groups import group_count
 from schemas.clock import to_datetime
 from schemas.events import IDLE_UTILIZATION_PCT, METRICS
@@ -214,6 +214,16 @@ class Window:
     @cached_property
     def run_sizes(self) -> Floats:
         return group_count(self.placement.run >= 0, self.placement.run)
+
+    def has_steady_power(self, span_s: float) -> Bools:
+        """Whether each GPU's power has read exactly the same for that long, as a latched sensor's does."""
+        now = self.readings
+        steady: Bools = now.lowest_power_w == now.highest_power_w
+        if len(slots := where_true(steady)):
+            cells = self.recent(self.history.power_w, slots)[:, -round(span_s / self.length_s) - 1 :]
+            is_same = np.fmin.reduce(cells, axis=1) == np.fmax.reduce(cells, axis=1)
+            steady[slots] = is_same & ~np.isnan(cells[:, : max(cells.shape[1] // 2, 1)]).all(axis=1)
+        return steady
 
     def has(self, *metrics: str) -> bool:
         return not self.readings.metrics.isdisjoint(metrics)

@@ -23,13 +23,14 @@ _PROFILING = ("engine_activity_pct", "sm_activity_pct", "tensor_activity_pct", "
 WITNESSES = (
     *("utilization_pct", "process_utilization_pct", "engine_activity_pct", "sm_activity_pct"),
     *("memory_activity_pct", "memory_used_mib", "power_w", "power_limit_w", "temperature_c", "sm_clock_mhz"),
+    *("encoder_pct", "decoder_pct"),
 )
 
 # Healthy cards overshoot their limit by up to a quarter, for single readings.
 IMPOSSIBLE_POWER = 1.5
 # Shares of the limit. An idle H100 that holds a model stays under the first. No card that only idles or
 # spins in a collective reaches the second.
-_LOW_POWER, WORKING_POWER = 0.25, 0.7
+LOW_POWER, WORKING_POWER = 0.25, 0.7
 # Even a liquid-cooled GPU is warmer than this under load.
 _WARM_C = 45
 # A kernel on a single SM of the largest GPU still reads 0.6%.
@@ -66,6 +67,9 @@ def cross_check(metrics: tuple[str, ...], cells: Floats, model_limit_w: Floats |
         np.putmask(utilization_pct, reads_busy & _is_at_rest(read, power_w, limit_w), 0)
     if np.count_nonzero(reads_idle):
         _correct_idle(read, reads_idle, power_w, limit_w)
+    video_pct = np.fmax(read["encoder_pct"], read["decoder_pct"])
+    if np.count_nonzero(transcodes := video_pct >= _CLEAR_ACTIVITY_PCT):
+        np.fmax(utilization_pct, video_pct, out=utilization_pct, where=transcodes)
     works_unmeasured: Bools = reads_idle & np.isnan(utilization_pct)
     works = (utilization_pct > IDLE_UTILIZATION_PCT) | works_unmeasured
     if np.count_nonzero(dead := works & (_least_profiled_pct(read) < _NO_ACTIVITY_PCT)):
@@ -96,7 +100,7 @@ def _is_at_rest(read: dict[str, Floats], power_w: Floats, limit_w: Floats) -> Bo
     """Whether two other readings say that no kernel runs, and none says that one does."""
     memory_pct, other_pct = read["memory_activity_pct"], _other_utilization_pct(read)
     raised_w = most_idle_power_w(limit_w)
-    low, still = power_w < _LOW_POWER * limit_w, memory_pct < _NO_ACTIVITY_PCT
+    low, still = power_w < LOW_POWER * limit_w, memory_pct < _NO_ACTIVITY_PCT
     says_rest = (
         ((other_pct < _NO_ACTIVITY_PCT) & (low | still))
         | ((read["memory_used_mib"] < EMPTY_MIB) & (power_w < raised_w))

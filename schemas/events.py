@@ -42,6 +42,8 @@ METRIC_LIMITS: dict[str, float] = {
     ),
     # Other witnesses of what utilisation measures. The second is the sum over a GPU's processes.
     **dict.fromkeys(("engine_activity_pct", "process_utilization_pct"), 100),
+    # Utilisation leaves out the video engines.
+    **dict.fromkeys(("encoder_pct", "decoder_pct"), 100),
     **dict.fromkeys(("memory_temperature_c", "temperature_margin_c", "slowdown_temperature_c"), 150),
     **dict.fromkeys(
         ("pcie_tx_mib_s", "pcie_rx_mib_s", "nvlink_tx_mib_s", "nvlink_rx_mib_s", "nvlink_mib_s"), 1e8

@@ -106,12 +106,27 @@ def test_a_lone_small_kernel_is_no_hang_though_its_job_was_given_more_gpus():
     assert at_start(4, 480).set(gpus=[1, 2, 3], **IDLE, memory_used_mib=0).of_kind("hang") == []
 
 
+def test_ranks_that_hang_at_start_up_are_found_without_memory_activity():
+    (hang,) = at_start(2, 1_200).without("memory_activity_pct").incidents()
+    assert hang.summary.endswith("reading 100% at 150 W, with no rank that differs.")
+
+
 def test_a_server_is_not_told_of_checkpoints():
     (hang,) = Scenario(20, workload_class="inference").set(10, **WAITING).incidents()
     assert hang.action.endswith("then restart the server.")
 
 
+def wandering_w(scenario, low_w, high_w):
+    return lambda m: scenario.random.uniform(low_w, high_w, len(m))
+
+
 LOOK_ALIKES = {
+    "work whose memory counter is dead": lambda s: s.set(
+        utilization_pct=100, power_w=wandering_w(s, 160, 240), memory_activity_pct=0
+    ),
+    "uneven work whose memory counter dies": lambda s: s.set(
+        utilization_pct=100, power_w=wandering_w(s, 360, 440), memory_activity_pct=lambda m: 40 * (m < 10)
+    ),
     "rank 0 evaluates for a quarter of an hour": lambda s: s.set(10, 25, **WAITING).set(
         10, 25, [0], **TRAINING
     ),

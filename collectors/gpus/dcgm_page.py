@@ -21,6 +21,8 @@ _MIB = 1 << 20
 _NAMES: dict[str, tuple[str, float]] = {
     "utilization_pct": ("GPU_UTIL GPU_UTIL_RATIO", 1),
     "memory_activity_pct": ("MEM_COPY_UTIL", 1),
+    "encoder_pct": ("ENC_UTIL", 1),
+    "decoder_pct": ("DEC_UTIL", 1),
     "engine_activity_pct": ("GR_ENGINE_ACTIVE GR_ENGINE_UTIL_RATIO", 100),
     "sm_activity_pct": ("SM_ACTIVE SM_UTIL_RATIO", 100),
     "tensor_activity_pct": ("PIPE_TENSOR_ACTIVE TENSOR_UTIL_RATIO", 100),

@@ -31,6 +31,10 @@ _LINK_FIELDS = (
     # Blackwell counts recoveries here instead.
     ("nvlink_recoveries", nvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS),
 )
+_VIDEO_GETTERS = {
+    "encoder_pct": nvml.nvmlDeviceGetEncoderUtilization,
+    "decoder_pct": nvml.nvmlDeviceGetDecoderUtilization,
+}
 _GPM_METRICS = {
     "engine_activity_pct": nvml.NVML_GPM_METRIC_GRAPHICS_UTIL,
     "sm_activity_pct": nvml.NVML_GPM_METRIC_SM_UTIL,
@@ -180,6 +184,9 @@ class NvmlGpu:
                 if rates.gpu <= 100
                 else ()
             )
+        for name, getter in _VIDEO_GETTERS.items():
+            if load_and_period := ask(getter, on=handle):
+                yield name, load_and_period[0]
         yield from _memory(handle).items()
         temperature = (nvml.nvmlDeviceGetTemperatureV, nvml.nvmlDeviceGetTemperature)
         yield "temperature_c", ask(*temperature, on=handle, args=(nvml.NVML_TEMPERATURE_GPU,))

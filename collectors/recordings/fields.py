@@ -48,6 +48,8 @@ _QUERY_NAMES = {
     "class": "workload_class class",
     "utilization_pct": "utilization.gpu",
     "memory_activity_pct": "utilization.memory",
+    "encoder_pct": "utilization.encoder",
+    "decoder_pct": "utilization.decoder",
     "memory_used_mib": "memory.used",
     "memory_free_mib": "memory.free",
     "memory_reserved_mib": "memory.reserved",
@@ -96,6 +98,8 @@ DMON_NAMES = {
     "mtemp": "memory_temperature_c",
     "sm": "utilization_pct",
     "mem": "memory_activity_pct",
+    "enc": "encoder_pct",
+    "dec": "decoder_pct",
     "mclk": "memory_clock_mhz",
     "pclk": "sm_clock_mhz",
     "pviol": "reason_sw_power_cap",
@@ -114,7 +118,7 @@ DMON_NAMES = {
     "pcitx": "pcie_tx_mib_s",
     "nvlrx": "nvlink_rx_mib_s",
     "nvltx": "nvlink_tx_mib_s",
-    **dict.fromkeys(("enc", "dec", "jpg", "ofa", "bar1", "ccpm", "smocc", "intutil"), ""),
+    **dict.fromkeys(("jpg", "ofa", "bar1", "ccpm", "smocc", "intutil"), ""),
 }
 # `dcgmi dmon`'s, and the long names that they stand for.
 _DCGM_SHORT_NAMES = {

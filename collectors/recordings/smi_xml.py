@@ -43,6 +43,8 @@ def _power(*names: str) -> str:
 _PATHS = {
     "utilization_pct": "utilization/gpu_util",
     "memory_activity_pct": "utilization/memory_util",
+    "encoder_pct": "utilization/encoder_util",
+    "decoder_pct": "utilization/decoder_util",
     **{f"memory_{part}_mib": f"fb_memory_usage/{part}" for part in ("used", "total")},
     "temperature_c": "temperature/gpu_temp",
     "memory_temperature_c": "temperature/memory_temp",

@@ -163,13 +163,17 @@ class Hang(WindowDetector):
         spinning = members[ranks.spinning[members]]
         power_w, working_w = case.mean("power_w", spinning), float(np.median(ranks.working_power_w[spinning]))
         odd, state, advice = self._odd_ranks(window, ranks, case)
-        pause_s, by_traffic = longest_s[spinning[0]], ranks.without_traffic[spinning].any()
+        pause_s, by_traffic = (
+            longest_s[spinning[0]],
+            ranks.without_traffic[spinning].any() and window.has(*SIGNS_OF_WORK[1:]),
+        )
         by_power = not np.isnan(power_w + working_w)
         signs = ["with no memory traffic"] * bool(by_traffic)
         signs += [f"at {power_w:.0f} W against {working_w:.0f} W at work"] * by_power
+        signs = signs or [f"at {power_w:.0f} W"]
         summary = (
             f"{counted(len(members), 'GPU')} of {case.job} {'has' if len(members) == 1 else 'have'} stood "
-            f"still for {duration(case.lasted_s)}, reading 100% {', '.join(signs)}".rstrip()
+            f"still for {duration(case.lasted_s)}, reading 100% {', '.join(signs)}"
         )
         if len(odd):
             summary += f", and {name_gpus(case.refs(odd))} {'is' if len(odd) == 1 else 'are'} {state}"

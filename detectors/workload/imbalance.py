@@ -32,7 +32,7 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
-from detectors.workload.ranks import Barriers
+from detectors.workload.ranks import FROZEN_AFTER_S, Barriers
 from schemas.cross_check import believable_power_w
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.incidents import Incident, Severity
@@ -60,7 +60,7 @@ _CLASSLESS_HOLDS, _TURN_HOLDS = 2, 3
 _UNLOADED_PACE = 0.25
 # A lower clock explains lower power, and is the throttling detector's to report.
 _SLOW_CLOCK = 0.92
-_FROZEN_AFTER_S, _ALIKE_MEANS = 120, 0.1
+_ALIKE_MEANS = 0.1
 _IN_STEP, _STANDS_OUT_TIMES = 0.6, 3
 
 
@@ -130,8 +130,6 @@ class Imbalance(WindowDetector):
     unused_s = Column(np.float32)
     # How long it has had the same partial load as other runs of its workload.
     alike_s = Column(np.float32)
-    last_power_w = Column(np.float32, np.nan)
-    same_power_s = Column(np.float32)
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         # A narrow gap counts only in a run that once kept pace, or among replicas that once were alike.
@@ -153,7 +151,7 @@ class Imbalance(WindowDetector):
         unused = loaded & now.idle & (~replica | (load_pct <= IDLE_UTILIZATION_PCT))
 
         own = np.array([getattr(now, signal.metric) for signal in _SIGNALS]).T
-        own[:, _UTILIZATION], own[:, _POWER] = load_pct, self._live_power_w(window, groups)
+        own[:, _UTILIZATION], own[:, _POWER] = load_pct, _live_power_w(window, groups)
         # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
         known = None if np.count_nonzero(unused) else everyone
         reference = np.array(
@@ -216,17 +214,6 @@ class Imbalance(WindowDetector):
         figures = {signal.metric: getattr(now, signal.metric) for signal in _SIGNALS}
         figures |= {f"reference_{each.metric}": reference[:, at] for at, each in enumerate(_SIGNALS)}
         return Verdicts(levels, covered_s, policy, explain, self._loss(window, gaps), figures=figures)
-
-    def _live_power_w(self, window: Window, groups: Ints) -> Floats:
-        """Leaves out a reading that is impossible, or that has frozen while its peers' move."""
-        now = window.readings
-        power_w = believable_power_w(now.power_w, window.power_limit_w)
-        same = (now.lowest_power_w == now.highest_power_w) & (power_w.astype(np.float32) == self.last_power_w)
-        self.same_power_s[:] = np.where(same, self.same_power_s + now.covered_s, 0)
-        self.last_power_w[:] = power_w
-        if not np.count_nonzero(frozen := self.same_power_s >= _FROZEN_AFTER_S):
-            return power_w
-        return np.where(frozen & (group_count(~same & ~np.isnan(power_w), groups) > 0), np.nan, power_w)
 
     def _has_slow_rank(self, window: Window, groups: Ints, gap: Floats) -> Bools:
         now = window.readings
@@ -348,6 +335,14 @@ class Imbalance(WindowDetector):
             culprits=None if names_culprit else NOBODY,
             blocks_job=not (unused or gaps.replica[slot]),
         )
+
+
+def _live_power_w(window: Window, groups: Ints) -> Floats:
+    """Leaves out a reading that is impossible, or that has frozen while its peers' move."""
+    power_w = believable_power_w(window.readings.power_w, window.power_limit_w)
+    if not np.count_nonzero(steady := window.has_steady_power(FROZEN_AFTER_S)):
+        return power_w
+    return np.where(steady & (group_count(~steady & ~np.isnan(power_w), groups) > 0), np.nan, power_w)
 
 
 def _widest(gap: Floats) -> Floats:

@@ -16,7 +16,7 @@ from detectors.columns import Bools, Column, Floats
 from detectors.groups import GroupStats, group_count
 from detectors.pending import JITTER_S
 from detectors.window import Window
-from schemas.cross_check import WORKING_POWER
+from schemas.cross_check import LOW_POWER, WORKING_POWER
 from schemas.events import CONTEXT_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
 
 SIGNS_OF_WORK = ("power_w", "memory_activity_pct", "dram_activity_pct")
@@ -33,16 +33,18 @@ _LEAST_SPIN_POWER, _MOST_SPIN_POWER, _MOST_SPIN_EXTRA_W, _UNKNOWN_LIMIT_W = 0.12
 _LIKE_CONTEXT, _LOADING_MIB = 0.15, 32
 _STILL_LINK_MIB_S = 1000
 # A waiting H100 draws up to 154 W, under 0.4 of its lightest training, and larger cards a little more.
-_WAITING_W, _WAITING_SHARE, _LOW_POWER = 175, 0.27, 0.45
+_WAITING_W, _WAITING_SHARE, _WAITING_POWER = 175, 0.27, 0.45
 # Small cards and light jobs draw more of their working power, so something else must bear them out.
 _LOW_POWER_IF_BORNE_OUT = 0.75
 _LOW_POWER_OVER_IDLE = 0.3
 # Above a waiting card's power it may be light work, which is never as steady as spinning is.
-_FLAT_POWER, _STEADY_POWER, _DEAD_FLAT_POWER = 0.25, 0.1, 0.04
+_FLAT_POWER, _DEAD_FLAT_POWER = 0.25, 0.04
+# A real H100 was 20 °C cooler within 20 s of hanging.
+FROZEN_AFTER_S, _COOLED_C = 120, 5
 # Power that fell with the clock is throttling.
 _FULL_CLOCK = 0.9
 _WORKING_PCT, _WORKING_MEMORY_S, _WORKED_S = 50, 300, 60
-_POWER, _CLOCK, _UTILIZATION, _ACTIVITY = range(4)
+_POWER, _CLOCK, _UTILIZATION, _ACTIVITY, _TEMPERATURE = range(5)
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,14 @@ class Waits(NamedTuple):
 class Barriers(Stage[Waits]):
     name = "barriers"
 
-    at_work = Column(np.float32, np.nan, 4)
+    at_work = Column(np.float32, np.nan, 5)
     # The same without the last window, in which a wait may already have begun.
-    at_work_before = Column(np.float32, np.nan, 4)
+    at_work_before = Column(np.float32, np.nan, 5)
     worked_s = Column(np.float32)
     idle_power_w = Column(np.float32, np.nan)
     last_power_w = Column(np.float32, np.nan)
     last_memory_mib = Column(np.float32, np.nan)
+    had_no_traffic = Column(np.bool_)
     has_waited = Column(np.bool_)
 
     def run(self, window: Window, cluster: Cluster, refresh: bool) -> Waits:
@@ -129,14 +132,8 @@ class Barriers(Stage[Waits]):
             spinning = (
                 quiet & pinned & ~(now.highest_power_w - now.lowest_power_w > _FLAT_POWER * now.power_w)
             )
-        without_traffic = pinned & (activity_pct < _NO_TRAFFIC_PCT)
-        if np.count_nonzero(without_traffic):
-            without_traffic &= ~_uses_links(window) & np.where(
-                had_traffic, self._has_stopped_work(window), _has_never_begun(window)
-            )
-            # The window in which the power settles is neither work nor yet a wait.
-            quiet = quiet | without_traffic
-            without_traffic &= ~(self._swing_w(window) > _STEADY_POWER * now.power_w) | spinning
+        without_traffic = self._spin_without_traffic(window, pinned, had_traffic, spinning)
+        quiet = quiet | without_traffic
 
         # Memory activity stands in for power only on a GPU that has never given its power.
         sensed = np.where(np.isnan(self.last_power_w), np.fmax(now.power_w, activity_pct), now.power_w)
@@ -159,6 +156,25 @@ class Barriers(Stage[Waits]):
             working_power_w=working_w,
         )
 
+    def _spin_without_traffic(
+        self, window: Window, pinned: Bools, had_traffic: Bools, by_power: Bools
+    ) -> Bools:
+        now, activity_pct = window.readings, _activity_pct(window)
+        # nvidia-smi's screen has no memory activity, but no real work runs at 100% on so little.
+        is_bare = (now.memory_peak_mib <= HELD_MIB) & (now.power_w < LOW_POWER * window.power_limit_w)
+        spins: Bools = pinned & np.where(np.isnan(activity_pct), is_bare, activity_pct < _NO_TRAFFIC_PCT)
+        is_settled = self.had_no_traffic.copy()
+        np.copyto(self.had_no_traffic, spins, where=~np.isnan(now.utilization_pct))
+        if not np.count_nonzero(spins):
+            return spins
+        spins &= ~_uses_links(window) & np.where(
+            had_traffic, self._has_stopped_work(window), _has_never_begun(window)
+        )
+        # Spinning draws the same from one second to the next, and work with a dead counter doesn't.
+        swing_w = np.where(is_settled, self._swing_w(window), (now.highest_power_w - now.lowest_power_w) / 2)
+        spins &= by_power | ~(swing_w > _DEAD_FLAT_POWER * now.power_w)
+        return spins
+
     def _has_stopped_work(self, window: Window) -> Bools:
         """Of GPUs whose memory traffic has stopped, those whose power doesn't say that the work goes on."""
         power_w, was_pinned = window.readings.power_w, self.at_work[:, _UTILIZATION] >= _NEVER_PINNED_PCT
@@ -168,8 +184,11 @@ class Barriers(Stage[Waits]):
 
     def _has_other_cause(self, window: Window, activity_pct: Floats) -> Bools:
         now = window.readings
+        # A reading in whole watts may stand still by itself.
+        is_frozen = window.has_steady_power(FROZEN_AFTER_S) & (now.power_w % 1 > 0)
         explained: Bools = (
-            (activity_pct >= _STILL_MEMORY_PCT)
+            (is_frozen & (now.temperature_c > self.at_work[:, _TEMPERATURE] - _COOLED_C))
+            | (activity_pct >= _STILL_MEMORY_PCT)
             | _uses_links(window)
             | (now.busy_clock_mhz < _FULL_CLOCK * self.at_work[:, _CLOCK])
             | (np.fmax(now.thermal_share, now.hardware_slowdown_share) >= 0.5)
@@ -189,7 +208,7 @@ class Barriers(Stage[Waits]):
         borne_out = has_other_sign | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
         over_idle_w = self.idle_power_w + _LOW_POWER_OVER_IDLE * (working_w - self.idle_power_w)
         ceiling_w = np.where(
-            borne_out, most_w, np.fmax(_LOW_POWER * working_w, np.minimum(over_idle_w, most_w))
+            borne_out, most_w, np.fmax(_WAITING_POWER * working_w, np.minimum(over_idle_w, most_w))
         )
         plain = has_other_sign | (now.power_w <= np.maximum(_WAITING_W, _WAITING_SHARE * working_w))
         dead_flat = self._swing_w(window) <= _DEAD_FLAT_POWER * now.power_w
@@ -206,7 +225,15 @@ class Barriers(Stage[Waits]):
             self.worked_s, np.minimum(self.worked_s + now.covered_s, _WORKING_MEMORY_S), "same_kind", learns
         )
         weight = np.minimum(now.covered_s / np.maximum(self.worked_s, 1e-3), 1)[:, None]
-        seen = np.array([now.busy_power_w, now.busy_clock_mhz, now.utilization_pct, _activity_pct(window)]).T
+        seen = np.array(
+            [
+                now.busy_power_w,
+                now.busy_clock_mhz,
+                now.utilization_pct,
+                _activity_pct(window),
+                now.temperature_c,
+            ]
+        ).T
         np.copyto(self.at_work_before, before, where=learns[:, None])
         moved = before + weight * (seen - before)
         np.copyto(

@@ -27,6 +27,7 @@ AT_WORK = {
         power_w=330, memory_activity_pct=40
     ).set(gpus=[1], utilization_pct=0),
     "utilisation at 0 against power and heat": lambda s: s.set(gpus=[1], utilization_pct=0),
+    "a video encoder, which utilisation leaves out": lambda s: s.set(**IDLE, encoder_pct=80, decoder_pct=40),
     "profiling at 0": lambda s: s.set(engine_activity_pct=95, sm_activity_pct=70).set(
         10, gpus=[1], **NO_PROFILING
     ),
@@ -60,6 +61,13 @@ AT_REST = {
 def test_a_gpu_at_rest_is_idle(name):
     run = judge(Scenario(60, 1, 30).set(**IDLE | AT_REST[name]))
     assert (alerts_in(run.incidents()), hours_by_state(run)) == ([("idle_holding", [0])], {"idle": 1})
+
+
+def test_power_that_latches_low_on_a_gpu_that_stays_hot_is_no_hang():
+    scenario = Scenario(40, 1)
+    scenario.set(utilization_pct=100).values["power_w"][scenario.minute >= 10] = 70.12
+    assert scenario.of_kind("hang") == []
+    assert len(scenario.set(10, temperature_c=40).of_kind("hang")) == 1
 
 
 def test_the_pauses_of_a_job_whose_utilisation_is_dead_are_not_taken_for_its_load():
