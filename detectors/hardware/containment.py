@@ -5,17 +5,21 @@ from msgspec.structs import replace
 
 from detectors.causes import may_be_same
 from detectors.events import Event, NodeRemoved, NodeRenamed, Rebooted, XidLogged
+from detectors.hardware.xid_memory import names_a_channel
 from detectors.state import Section, from_section, to_section
 from schemas.events import MAX_GPUS_PER_NODE
 from schemas.incidents import GpuRef
 
 _IS_CONTAINED = {94: True, 95: False, 140: False}
+# One bad cell can be counted more than once before its page is taken out of use.
+ERRORS_PER_XID = 4
 
 
 class _Line(Struct, frozen=True):
     gpu: GpuRef
     is_contained: bool
     logged_ms: int
+    errors_left: float
 
 
 class Containment:
@@ -38,8 +42,13 @@ class Containment:
         match event:
             case XidLogged(line=xid) if xid.kind == "xid" and xid.code in _IS_CONTAINED and not xid.injected:
                 gpu = GpuRef(event.node.name, None, xid.uuid, xid.pci)
-                new = _Line(gpu, _IS_CONTAINED[xid.code], event.logged_ms + xid.span_ms)
                 lines = self._lines.get(gpu.node, [])
+                left = sum(each.errors_left for each in lines if each.gpu == gpu and each.is_contained)
+                if names_a_channel(xid.text):
+                    left = max(left, ERRORS_PER_XID)
+                else:
+                    left += ERRORS_PER_XID * xid.count
+                new = _Line(gpu, _IS_CONTAINED[xid.code], event.logged_ms + xid.span_ms, left)
                 kept = [each for each in lines if (each.gpu, each.is_contained) != (gpu, new.is_contained)]
                 self._lines[gpu.node] = [*kept, new][-2 * MAX_GPUS_PER_NODE :]
             case Rebooted() if event.node.booted_ms is not None:
@@ -51,10 +60,11 @@ class Containment:
                     replace(each, gpu=replace(each.gpu, node=event.new)) for each in lines
                 ]
 
-    def covers(self, gpu: GpuRef, since_ms: float) -> bool:
-        """Whether the driver has told of errors on this GPU since then, and has contained all of them."""
-        lines = self._lines.get(gpu.node, ())
-        told = {
-            each.is_contained for each in lines if each.logged_ms >= since_ms and may_be_same(gpu, each.gpu)
-        }
-        return told == {True}
+    def excuse(self, gpu: GpuRef, errors: float, since_ms: float) -> bool:
+        """Whether the driver's lines since then say that it contained so many errors. Each excuses once."""
+        lines = self._lines.get(gpu.node, [])
+        told = [each for each in lines if each.logged_ms >= since_ms and may_be_same(gpu, each.gpu)]
+        if {each.is_contained for each in told} != {True} or errors > told[-1].errors_left:
+            return False
+        lines[lines.index(told[-1])] = replace(told[-1], errors_left=told[-1].errors_left - errors)
+        return True

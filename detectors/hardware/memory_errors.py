@@ -13,7 +13,7 @@ from detectors.columns import Column, Floats, Ints, where_true
 from detectors.counters import add_to_spell, fade_in, rise, rise_took_s
 from detectors.events import Event, Rebooted
 from detectors.findings import Explanation, Finding
-from detectors.hardware.containment import Containment
+from detectors.hardware.containment import ERRORS_PER_XID, Containment
 from detectors.hardware.per_gpu import Told, earlier_start_ms, gravest_first, tell_each
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.state import Section, nest, unnest
@@ -126,6 +126,8 @@ class MemoryErrors(WindowDetector):
     # Since the GPU was last reset: those that were there at the first reading, and those that came later.
     earlier_uncorrected = Column(np.float64)
     new_uncorrected = Column(np.float64)
+    # Those of the last window that wait for an Xid 94, which can come just after the count.
+    held_uncorrected = Column(np.float64)
     last_corrected = Column(np.float64, np.nan)
     corrected_read_ms = Column(np.float64, np.nan)
     recent_corrected = Column(np.float64)
@@ -162,7 +164,7 @@ class MemoryErrors(WindowDetector):
         return super().observe(event)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        if not window.has(*_METRICS):
+        if not (window.has(*_METRICS) or np.count_nonzero(self.held_uncorrected)):
             return None
         now = window.readings
         count, uncorrected = self._count_uncorrected(window)
@@ -217,18 +219,28 @@ class MemoryErrors(WindowDetector):
             was_reset
         ] = 0
         for slot in where_true(is_first & ~was_reset & (volatile > self.new_uncorrected)).tolist():
-            if not self._containment.covers(self.cluster.gpu(slot).ref, 0):
-                self.earlier_uncorrected[slot] = volatile[slot] - self.new_uncorrected[slot]
+            earlier = float(volatile[slot] - self.new_uncorrected[slot])
+            if not self._containment.excuse(self.cluster.gpu(slot).ref, earlier, 0):
+                self.earlier_uncorrected[slot] = earlier
         risen = rise(volatile, self.last_volatile)
         aggregate_rise = rise(now.ecc_aggregate_uncorrected, self.last_aggregate)
         has_volatile = ~np.isnan(self.last_volatile)
         count = np.where(has_volatile, volatile, now.ecc_aggregate_uncorrected)
         risen = np.where(has_volatile, risen, aggregate_rise)
         took_s = rise_took_s(count, self.uncorrected_read_ms, now.covered_s, window)
-        for slot in where_true(risen > 0).tolist():
-            since_ms = window.end_ms - 1000 * (took_s[slot] + FRESH.total_seconds())
-            if not self._containment.covers(self.cluster.gpu(slot).ref, since_ms):
-                self.new_uncorrected[slot] += risen[slot]
+        for slot in where_true((risen > 0) | (self.held_uncorrected > 0)).tolist():
+            held, self.held_uncorrected[slot] = self.held_uncorrected[slot], 0
+            errors = float(held + np.nan_to_num(risen[slot]))
+            since_ms = window.end_ms - 1000 * (np.nan_to_num(took_s[slot]) + FRESH.total_seconds())
+            if self._containment.excuse(self.cluster.gpu(slot).ref, errors, since_ms):
+                continue
+            is_first_rise = not (held or self.new_uncorrected[slot] or was_reset[slot])
+            # Only later samples make sure that there is another window in which to tell of them.
+            if is_first_rise and errors <= ERRORS_PER_XID and window.site.heard_ms[slot] >= window.end_ms:
+                self.held_uncorrected[slot] = errors
+            else:
+                self.new_uncorrected[slot] += errors
+                count[slot] = np.fmax(count[slot], errors)
         return count, risen
 
     def _explain(self, window: Window, fault: Ints, case: Case) -> Explanation:

@@ -54,6 +54,11 @@ class MemoryFailures:
         self._failures.pop(node, None)
 
 
+def names_a_channel(text: str) -> bool:
+    """After the line of an error, the driver logs one for each channel that the error has stopped."""
+    return text.startswith(("Ch ", "channel "))
+
+
 def _is_apart(new: _Failure, last: _Failure) -> bool:
     return new.at_ms - last.at_ms >= ONE_FAULT_MS or last.boot_id not in (None, new.boot_id)
 
@@ -61,6 +66,6 @@ def _is_apart(new: _Failure, last: _Failure) -> bool:
 def _repeats(line: XidTally, standing: Sequence[XidTally]) -> bool:
     """Until a GPU is reset, each program that uses it can meet the same error again."""
     own = [each for each in standing if each.device.pci == line.device.pci and each.code in MEMORY_FAILURES]
-    if line.code not in NEW_MEMORY_ERRORS or line.text.startswith(("Ch ", "channel ")):
+    if line.code not in NEW_MEMORY_ERRORS or names_a_channel(line.text):
         return bool(own)
     return any((each.code, each.text) == (line.code, line.text) for each in own)

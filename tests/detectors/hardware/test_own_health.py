@@ -196,11 +196,25 @@ def test_a_contained_error_is_the_xids_one_warning():
         lambda s: s.xid(9.95, 95, 1),
         lambda s: s.set(30, gpus=[1], ecc_uncorrected=3),
         lambda s: s.set(10, gpus=[3], ecc_uncorrected=1),
+        lambda s: s.set(15, gpus=[1], ecc_uncorrected=500),
+        lambda s: s.set(12, gpus=[1], ecc_uncorrected=4).set(14, gpus=[1], ecc_uncorrected=6),
     ],
-    ids=["with an uncontained one", "a later one", "on another GPU"],
+    ids=["with an uncontained one", "a later one", "on another GPU", "a flood", "a trickle"],
 )
 def test_containment_covers_only_its_own_error(more):
     assert [each.severity for each in more(contained()).of_kind("memory_errors")] == ["critical"]
+
+
+def test_a_count_may_come_a_window_before_its_xid():
+    scenario = node().set(10, gpus=[1], ecc_uncorrected=1).xid(10.9, 94, 1, "Contained: SM (0x1). RST: No")
+    assert [(each.kind, each.severity) for each in scenario.incidents()] == [("xid", "warning")]
+
+
+@pytest.mark.parametrize("minutes", [10, 30])
+def test_an_error_with_no_xid_waits_no_more_than_a_window(minutes):
+    (one,), (flood,) = (node(minutes).set(10, gpus=[1], ecc_uncorrected=n).incidents() for n in (1, 500))
+    assert one.severity == "critical"
+    assert (one.alerted_at - flood.alerted_at).total_seconds() <= DetectionSettings().window_s
 
 
 def test_a_restart_between_the_xid_and_the_count_changes_nothing():
