@@ -7,6 +7,9 @@ from schemas.incidents import Blame, Fault, Incident
 from schemas.text import listed
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault
 
+# Their nouns say only that something was logged.
+_KINDS_OF_MANY_FAULTS = ("xid", "logged_fault")
+
 
 def with_cause(whole: Incident, alert: Incident | None, before: Incident | None) -> Incident:
     """`alert` is what it is grouped under, while that is open. `before` is how people saw it last."""
@@ -46,7 +49,10 @@ def _inheriting(fault: Fault, blame: Blame, action: str) -> Fault:
 
 
 def _advice(alert: Incident) -> str:
+    cause = f"{BY_KIND[alert.kind].noun} on {listed(alert.nodes)}"
+    if alert.kind in _KINDS_OF_MANY_FAULTS and alert.cause:
+        cause = f"a fault on {listed(alert.nodes)} ({alert.cause})"
     return (
-        f"The job is not at fault: the cause is {BY_KIND[alert.kind].noun} on {listed(alert.nodes)}. "
+        f"The job is not at fault: the cause is {cause}. "
         "Deal with the cause first, and then restart the job if it has stopped."
     )

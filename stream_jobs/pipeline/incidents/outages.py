@@ -23,6 +23,8 @@ from stream_jobs.pipeline.incidents.updates import summed
 
 _KINDS = tuple(kind for kind in KINDS if BY_KIND[kind].finds_hardware_faults and kind not in SLOWING_KINDS)
 _LONGEST_REBOOT_MS = 15 * MINUTE_MS
+# A run's readings can show work for this long after a fault has stopped the run.
+_STOPS_WITHIN_MS = 2 * MINUTE_MS
 
 
 class Outages:
@@ -95,9 +97,15 @@ def _is_after_fault(own: Incident, window: Window) -> bool:
     return window.end_ms - 1000 * window.length_s > to_ms(own.began_at)
 
 
+def _may_be_stalled(own: Incident, window: Window) -> bool:
+    """A run that has worked on after the fault stops later for reasons of its own."""
+    latest_ms = to_ms(max(own.began_at, own.opened_at, own.raised_at or own.opened_at))
+    return bool(own.outage and own.outage.stalled_gpus) or window.end_ms - latest_ms <= _STOPS_WITHIN_MS
+
+
 def _is_stalled(own: Incident, members: Sequence[Gpu], window: Window) -> bool:
     """A broken GPU's own readings prove nothing, unless it is the run's only GPU."""
-    if not members:
+    if not (members and _may_be_stalled(own, window)):
         return False
     faulty, now = own.faulty_gpus, window.readings
     others = [gpu for gpu in members if not any(map(gpu.ref.is_same, faulty))] or members

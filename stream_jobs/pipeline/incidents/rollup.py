@@ -98,9 +98,7 @@ def _with_members(
     blocked_gpus = _blocked_gpus(group[1:] if is_over and going_on else group)
     if own.outage:
         lost_gpu_hours = dict(Counter(lost_gpu_hours) | Counter(own.outage.gpu_hours))
-        blocked_gpus = (
-            own.outage.most_gpus if own.resolved_at else blocked_gpus and _priced(group, losing_gpus)
-        )
+        blocked_gpus = own.outage.most_gpus if own.resolved_at else _priced(group, losing_gpus)
     whole = replace(
         whole,
         nodes=tuple(sorted(nodes_of(named)))[:_MAX_NODES_LISTED],

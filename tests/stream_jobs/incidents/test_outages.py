@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from schemas.events import Boot
+from schemas.events import Boot, LoggedFault
 from sinks.channels.wording import blocked
 from stream_jobs.pipeline.incidents.rollup import own_part
-from tests.support.scenarios import IDLE, WAITING, Scenario, judge
+from tests.support.scenarios import IDLE, WAITING, Scenario, judge, pci
 from warpvane.hardware_faults import hardware_faults
 
 
@@ -81,7 +81,7 @@ def test_a_hang_takes_the_blame_of_its_cause(code, blame, ends):
     alert, hang = judge(broken, healthy).incidents()
     for part in (hang, *hang.faults, *(each for each in alert.faults if each.kind == "hang")):
         assert (part.blame, "py-spy" in part.action) == (blame, False)
-        assert "the cause is Xid errors on n1" in part.action
+        assert f"the cause is a fault on n1 (Xid {code})" in part.action
     assert (own_part(hang).blame, "py-spy" in own_part(hang).action) == ("application", True)
     assert list(hardware_faults([alert, hang])) == ["n1"]
 
@@ -98,3 +98,24 @@ def test_a_hang_that_outlasts_a_reboot_is_priced_once_in_all(reboots):
     incidents = scenario.event(reboots, Boot("n1", "b")).incidents()
     assert gpu_minutes(incidents[0]) == pytest.approx(8 * (reboots - 10), abs=8)
     assert gpu_minutes(*incidents) == pytest.approx(8 * 30, abs=8)
+
+
+def test_a_hang_long_after_a_fault_that_the_run_survived_is_priced_once():
+    fault, hang = (
+        Scenario(100, 8, 30)
+        .set(remap_failed=0)
+        .set(10, gpus=[1], remap_failed=1)
+        .set(70, **WAITING)
+        .incidents()
+    )
+    assert (gpu_minutes(fault), gpu_minutes(hang)) == (0, pytest.approx(8 * 30, abs=8))
+
+
+def test_the_idle_gpus_of_a_node_that_can_start_no_work_are_blocked():
+    scenario = Scenario(30, 8, 30).set(**IDLE).held_by(None).event(10, LoggedFault("n1", "version_mismatch"))
+    assert counts(scenario.incidents()[0]) == (8, 8)
+
+
+def test_a_hang_names_the_logged_fault_that_caused_it():
+    scenario = Scenario(30, 2, 30).event(10, LoggedFault("n1", "pcie_fatal", (pci(1),))).set(10, **WAITING)
+    assert "the cause is a fault on n1 (fatal PCIe error)" in scenario.of_kind("hang")[0].action
