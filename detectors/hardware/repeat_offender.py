@@ -237,7 +237,9 @@ def _by_day(faults: list[PastFault]) -> Series:
 
 
 def _is_fault(incident: Incident) -> bool:
-    suspect = incident.blame in ("hardware", "driver") or incident.cause in _AMBIGUOUS
+    # Wrong versions and a stopped service are mended by whoever runs the node, and not by the vendor.
+    blames = ("hardware",) if incident.kind == "logged_fault" else ("hardware", "driver")
+    suspect = incident.blame in blames or incident.cause in _AMBIGUOUS
     drill = any(line.injected for line in incident.xids)
     return incident.kind in _FAULT_KINDS and incident.severity is not Severity.INFO and suspect and not drill
 

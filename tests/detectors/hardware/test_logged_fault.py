@@ -101,3 +101,11 @@ def test_a_line_from_before_the_collector_first_ran_is_history(has_backlog, seve
     log = [Record(START_MS, Message(1, "a", seq, *event)) for seq, event in enumerate(events)]
     (incident,) = MemoryRun("test", DetectionSettings()).run(log).incidents()
     assert incident.severity == severity
+
+
+@pytest.mark.parametrize(("line", "patterns"), [(fault("old_library"), 0), (fault("pcie_non_fatal", 1), 1)])
+def test_only_faults_of_the_hardware_make_a_repeat_offender(line, patterns):
+    scenario = Scenario(220, 2, 30).event(0, Boot("n1", "a"))
+    for number, minute in enumerate([10, 70, 130, 190]):
+        scenario.held_by(f"job{number}-1", minute - 8).event(minute, line)
+    assert len(scenario.of_kind("repeat_offender")) == patterns
