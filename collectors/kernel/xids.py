@@ -61,7 +61,7 @@ class LogWatch(ABC):
     async def _read(self, follower: Follower) -> None:
         for count, line in enumerate(follower.read(), 1):
             if line:
-                errors = self._reader.read(line.text)
+                errors = self._reader.read(line.text, monotonic_ms() - line.age_ms)
                 if folds := [
                     fold for error in errors for fold in self._storms.add(error, line, monotonic_ms())
                 ]:

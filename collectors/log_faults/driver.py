@@ -7,6 +7,8 @@ from collectors.log_faults.line import FaultLine
 from schemas.text import clean_name
 
 SMI_MISMATCH = "Driver/library version mismatch"
+# Scripts and services pass this on under their own names.
+NVML_MISMATCH = f"Failed to initialize NVML: {SMI_MISMATCH}"
 SMI_MISMATCH_LINE = FaultLine("version_mismatch", detail=f'nvidia-smi says "{SMI_MISMATCH}"')
 # The rest of an "API mismatch" message, which dmesg and journalctl print on lines of their own.
 MISMATCH_GOES_ON = re.compile(r"NVRM: (?:(?:but )?this kernel module|has the version|the version)")

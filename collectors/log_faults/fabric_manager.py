@@ -4,9 +4,12 @@ import re
 
 from collectors.driver_messages import DriverError, pci_address
 from collectors.log_faults.line import FaultLine
+from collectors.log_faults.programs import is_bare
 
 # The start of a line in fabricmanager.log, after its date.
 OWN_LINE = re.compile(r"\[(?:INFO|WARNING|ERROR|CRITICAL|FATAL|DEBUG)\] \[tid \d+\]")
+# Its own tag, which the kernel may cut short, and its start script's.
+_PROGRAMS = ("nv-fabricmanage", "nvidia-fabricmanager")
 _BUS_ID = r"(?i:pci bus id)[: ]+(?P<address>[0-9a-fA-F:.]{7,16})"
 _SXID = re.compile(
     r"detected NVSwitch (?P<severity>fatal|non-fatal) error (?P<code>\d{1,6})\b"
@@ -37,7 +40,9 @@ class FabricManagerLines:
         self._may_fail = False
         self._has_nvlink5 = False
 
-    def read(self, line: str) -> DriverError | FaultLine | None:
+    def read(self, line: str, program: str | None) -> DriverError | FaultLine | None:
+        if not _speaks_for_fabric_manager(line, program):
+            return None
         if error := _SXID.search(line):
             text = f"{error['severity'].capitalize()}, reported by Fabric Manager"
             text += f" on port {error['port']}" if error["port"] else ""
@@ -68,6 +73,12 @@ class FabricManagerLines:
         if self._may_fail or not reason:
             return None
         return FaultLine("fabric_manager_down", detail=f'systemd says "{reason}"')
+
+
+def _speaks_for_fabric_manager(line: str, program: str | None) -> bool:
+    if program is None:
+        return bool(OWN_LINE.search(line)) or is_bare(line)
+    return bool(re.search(_UNIT, line)) if program == "systemd" else program.startswith(_PROGRAMS)
 
 
 def _own_fault(line: str) -> FaultLine | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from collectors.driver_messages import pci_address
 from collectors.log_faults.line import FaultLine
+from schemas.clock import MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE
 
 _FUNCTION = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
@@ -17,6 +18,8 @@ _UNCORRECTABLE = re.compile(
 )
 # The kernel says this of each device below an uncorrectable error, so it shows what is on the error's path.
 _IN_RECOVERY = re.compile(r"can't recover \(no error_detected|device has no AER-aware driver")
+# The kernel's attempt at recovery follows an error within seconds.
+_RECOVERY_MS = MINUTE_MS
 _AER_STATUS = re.compile(r"aer_status: (0x[0-9a-f]{8}), aer_mask: (0x[0-9a-f]{8})")
 # Printed for uncorrectable errors only. Its bits say which of them are fatal.
 _AER_SEVERITY = re.compile(r"aer_uncor_severity: (0x[0-9a-f]{8})")
@@ -42,6 +45,7 @@ class PcieErrors:
                 self._buses_below[bridge].add(_bus(gpu))
         # The latest uncorrectable error: whose it was, and whether it was fatal.
         self._last: tuple[str, bool] | None = None
+        self._last_ms = self._now_ms = 0
         self._status_bits = 0
         self._record: dict[str, str] = {}
 
@@ -49,7 +53,10 @@ class PcieErrors:
         if pci := pci_address(address):
             self._gpus.add(pci)
 
-    def read(self, line: str) -> FaultLine | None:
+    def read(self, line: str, at_ms: int) -> FaultLine | None:
+        self._now_ms = at_ms
+        if abs(at_ms - self._last_ms) > _RECOVERY_MS:
+            self._last = None
         if field := _RECORD_FIELD.search(line):
             return self._read_record(field[1], field[2])
         if not (match := _DEVICE_LINE.search(line)):
@@ -102,7 +109,7 @@ class PcieErrors:
         self._buses_below[bridge].update(f"{domain}:{bus:02x}" for bus in range(first, last + 1))
 
     def _error(self, source: str, is_fatal: bool) -> FaultLine | None:
-        self._last = source, is_fatal
+        self._last, self._last_ms = (source, is_fatal), self._now_ms
         return self._fault(source, source, is_fatal)
 
     def _fault(self, address: str, source: str, is_fatal: bool) -> FaultLine | None:

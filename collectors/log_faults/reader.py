@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from collectors.driver_messages import DriverError, DriverMessages, mentions_driver, storm_key
-from collectors.log_faults.driver import SMI_MISMATCH, DriverFaults
+from collectors.log_faults.driver import NVML_MISMATCH, SMI_MISMATCH, DriverFaults
 from collectors.log_faults.fabric_manager import OWN_LINE, FabricManagerLines
 from collectors.log_faults.line import FaultLine
 from collectors.log_faults.pcie import PcieErrors
+from collectors.log_faults.programs import program_of
 
 Logged = DriverError | FaultLine
 
@@ -20,6 +21,8 @@ _MESSAGE = re.compile(
     # After a program's pid, unless rsyslog's count of repeats follows.
     r"(?<=\d\]): (?!message repeated)"
 )
+# The lines of dmesg name no program.
+_KERNEL = (None, "kernel")
 _GPU_NAMED = re.compile(r"NVRM: (?:GPU (?:at )?|Xid \()(?:PCI:)?([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})")
 
 
@@ -47,14 +50,18 @@ class LogReader:
         self._pcie = PcieErrors(bridges_above or {})
         self._fabric = FabricManagerLines()
 
-    def read(self, line: str) -> Sequence[Logged]:
-        found: Logged | None
+    def read(self, line: str, at_ms: int, start: int = 0) -> Sequence[Logged]:
+        """`at_ms` may be by any steady clock. `start` is where the line's date and host end."""
+        found: Logged | None = None
         if mentions_driver(line) or SMI_MISMATCH in line:
             if named := _GPU_NAMED.search(line):
                 self._pcie.note_gpu(named[1])
-            if errors := self._xids.read(line):
+            if errors := self._xids.read(line[start:]):
                 return errors
-            found = self._driver.read(line)
+            if program_of(line) in _KERNEL or NVML_MISMATCH in line:
+                found = self._driver.read(line[start:])
         else:
-            found = self._pcie.read(line) or self._fabric.read(line)
+            if (program := program_of(line)) in _KERNEL:
+                found = self._pcie.read(line, at_ms)
+            found = found or self._fabric.read(line, program)
         return [found] if found else []

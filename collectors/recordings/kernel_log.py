@@ -74,6 +74,7 @@ class _Journal(
     time_us: str | int = ""
     host: str = ""
     boot: str = ""
+    program: str | list[str | int] | None = msgspec.field(default=None, name="SYSLOG_IDENTIFIER")
 
 
 _decode_journal = msgspec.json.Decoder(_Journal).decode
@@ -149,7 +150,9 @@ class KernelLogReader:
             self._boot_ids[host] = entry.boot
             self._note_boot(Stamp(host, wall_ms))
         if may_matter(text) or "Linux version" in text:
-            self._read_message(number, Stamp(host, wall_ms), text)
+            # As syslog would have it, which is how the reader knows whose line it is.
+            tag = f"{entry.program}[0]: " if isinstance(entry.program, str) else ""
+            self._read_message(number, Stamp(host, wall_ms), tag + text, len(tag))
 
     def _note_boot(self, stamp: Stamp) -> None:
         if stamp.wall_ms is not None:
@@ -169,7 +172,7 @@ class KernelLogReader:
         repeats = _REPEATED.search(line, 0, start)
         if (messages := self._messages.get(stamp.host)) is None:
             messages = self._messages[stamp.host] = LogReader()
-        errors = messages.read(line[start:] if mentions_driver(line) else line)
+        errors = messages.read(line, stamp.wall_ms or stamp.uptime_ms or 0, start)
         for error in errors:
             self._fold(stamp, error, max(int(repeats[1]), 1) if repeats else 1)
         if not errors and _TORN.search(line):

@@ -276,3 +276,40 @@ def test_nvidia_smis_error_in_a_logged_loop(write, errors, comes_back):
 def test_nvidia_smis_error_under_a_header_that_a_script_wrote(alerts):
     (alert,) = alerts("timestamp, index, utilization.gpu [%]\n" + 3 * SMI_ERROR)
     assert alert["cause"] == "driver mismatch"
+
+
+LINK_FAILED = "NVLink initialization failed for x"
+QUOTED = [
+    LINK_FAILED,
+    f"[ERROR] [tid 8] {LINK_FAILED}",
+    SXID.format("fatal", 20034),
+    KILLED[1],
+    INIT_FAILED,
+    f"nvidia {GPU}.0: {FATAL}",
+    "Driver/library version mismatch",
+]
+
+
+@pytest.mark.parametrize("words", QUOTED)
+@pytest.mark.parametrize(
+    "tag", ["sshd[1234]: Invalid user", "sudo: ann : COMMAND=/bin/grep", "sshd 12 - - for"]
+)
+def test_a_program_that_quotes_a_fault_pages_nobody(alerts, tag, words):
+    assert alerts(journal(AT_BOOT[0]) + f"2026-09-07T09:10:00+0000 n1 {tag} {words}\n") == []
+
+
+@pytest.mark.parametrize(("program", "count"), [("sshd", 0), ("nv-fabricmanager", 1)])
+def test_the_journals_json_says_whose_line_it_is(alerts, program, count):
+    entry = {"__REALTIME_TIMESTAMP": "1788771600000000", "SYSLOG_IDENTIFIER": program, "MESSAGE": LINK_FAILED}
+    assert len(alerts(json.dumps(entry) + "\n")) == count
+
+
+def test_a_script_may_pass_on_nvidia_smis_error(alerts):
+    (alert,) = alerts(journal(AT_BOOT[0], f"prolog[9]: {SMI_ERROR.splitlines()[0]}"))
+    assert alert["cause"] == "driver mismatch"
+
+
+@pytest.mark.parametrize(("step_s", "is_named"), [(1, True), (3000, False)])
+def test_only_a_recent_error_is_the_source_of_a_failed_recovery(alerts, step_s, is_named):
+    (alert,) = alerts(journal(f"mlx5_core {OTHER}.0: {FATAL}", NO_RECOVERY, step_s=step_s))
+    assert (OTHER in alert["summary"]) == is_named
