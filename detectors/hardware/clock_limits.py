@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detectors.columns import Bools, Floats, Ints
-from detectors.window import Readings
+from detectors.window import Readings, Window
 from schemas.cross_check import IMPOSSIBLE_POWER
 
 # A reason bit flickers during clock changes, so it counts only when it is on most of the time.
@@ -81,13 +81,14 @@ def is_cool(now: Readings) -> Bools:
     return cool
 
 
-def has_impossible_power(now: Readings) -> Bools:
-    return now.lowest_power_w > IMPOSSIBLE_POWER * now.power_limit_w
+def has_impossible_power(now: Readings, limit_w: Floats) -> Bools:
+    return now.lowest_power_w > IMPOSSIBLE_POWER * limit_w
 
 
 def is_at_power_limit(now: Readings) -> Bools:
     """Sagging at an uncut power limit is what a healthy GPU does under full load."""
-    return (now.busy_power_w >= now.power_limit_w * (1 - POWER_TOLERANCE)) & ~has_impossible_power(now)
+    limit_w = now.power_limit_w
+    return (now.busy_power_w >= limit_w * (1 - POWER_TOLERANCE)) & ~has_impossible_power(now, limit_w)
 
 
 def has_frozen_power(now: Readings, steady_s: Floats) -> Bools:
@@ -100,8 +101,9 @@ def has_frozen_power(now: Readings, steady_s: Floats) -> Bools:
     return frozen
 
 
-def is_stuck(now: Readings, top_clock_mhz: Floats) -> Bools:
+def is_stuck(window: Window, top_clock_mhz: Floats) -> Bools:
     """Under full load at a clock so low that it takes no peers, history or reason to tell."""
+    now = window.readings
     share_of_top = now.busy_clock_mhz / top_clock_mhz
     near_idle = now.highest_clock_mhz <= _IDLE_CLOCK_MHZ
     low = (near_idle | (share_of_top <= HALVED)) & (now.utilization_pct >= FULL_LOAD_PCT) & now.working
@@ -118,20 +120,21 @@ def is_stuck(now: Readings, top_clock_mhz: Floats) -> Bools:
     )
     crawling = (
         ((share_of_top <= _CRAWLING) | is_hot(now))
-        & (has_spare_power | has_impossible_power(now))
+        & (has_spare_power | has_impossible_power(now, window.power_limit_w))
         & ~(now.set_clock_share >= REASON_SHARE)
     )
     stuck: Bools = low & np.where(near_idle, held_back | ~rests, crawling)
     return stuck
 
 
-def find_causes(now: Readings, frozen_power: Bools, limit_cut: Bools, steady_clock: Bools) -> Ints:
+def find_causes(window: Window, frozen_power: Bools, limit_cut: Bools, steady_clock: Bools) -> Ints:
     """By position in `CAUSES`. The power-cap bit is routine, so any rarer reason outranks it."""
+    now = window.readings
     thermal_bit, capped = now.thermal_share > 0, now.power_cap_share >= REASON_SHARE
     signs = (
         (now.brake_share > 0, POWER_BRAKE),
         (thermal_bit & is_hot(now), THERMAL),
-        (has_impossible_power(now) | frozen_power, BROKEN_SENSOR),
+        (has_impossible_power(now, window.power_limit_w) | frozen_power, BROKEN_SENSOR),
         (thermal_bit & ~is_cool(now), THERMAL),
         (limit_cut, POWER_CAP),
         (thermal_bit, THERMAL_SIGNAL),
@@ -144,11 +147,12 @@ def find_causes(now: Readings, frozen_power: Bools, limit_cut: Bools, steady_clo
     return np.select([shown for shown, _ in signs], positions, CAUSES.index(UNKNOWN))
 
 
-def explain_cause(cause: Cause, now: Readings, slot: int) -> str:
+def explain_cause(cause: Cause, window: Window, slot: int) -> str:
     """Its figures are the latest, since the cause may be younger than the trouble."""
+    now = window.readings
     temperature_c, power_w, limit_w = now.busy_temperature_c[slot], now.power_w[slot], now.power_limit_w[slot]
-    if has_impossible_power(now)[slot]:
-        reading = f"last read {power_w:.0f} W against a limit of {limit_w:.0f} W"
+    if has_impossible_power(now, window.power_limit_w)[slot]:
+        reading = f"last read {power_w:.0f} W against a limit of {window.power_limit_w[slot]:.0f} W"
     else:
         reading = f"froze at {power_w:.0f} W"
     return {

@@ -49,7 +49,7 @@ class PowerLimit(WindowDetector):
         at_limit = np.where(
             np.isnan(share_of_limit), capped_share >= _CAPPED_SHARE, share_of_limit >= _AT_LIMIT
         )
-        at_limit &= ~has_impossible_power(now)
+        at_limit &= ~has_impossible_power(now, window.power_limit_w)
         if self.is_quiet(at_limit):
             return None
         judged = (

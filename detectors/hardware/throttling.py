@@ -131,7 +131,7 @@ class Throttling(WindowDetector):
         flagged = (now.hardware_slowdown_share >= REASON_SHARE) | (
             (now.thermal_share >= REASON_SHARE) & ~routine
         )
-        stuck = is_stuck(now, self.top_clock_mhz)
+        stuck = is_stuck(window, self.top_clock_mhz)
         self.was_stuck[stuck] = True
         peers = self._against_peers(window, tuned, flagged)
         usual = self._against_usual(window, tuned, baselines, flagged)
@@ -158,7 +158,7 @@ class Throttling(WindowDetector):
             window.placement.serving, shortfall, share_of_job_loss(shortfall, suspect, window.placement.run)
         )
         causes = find_causes(
-            now,
+            window,
             stuck & has_frozen_power(now, self.steady_power_s),
             peers.limit_cut | usual.limit_cut,
             self.steady_s >= LOCKED_AFTER_S,
@@ -294,7 +294,7 @@ class Throttling(WindowDetector):
     def _explain(
         self, window: Window, tuned: Tuned, comparisons: tuple[_Comparison, ...], causes: Ints, case: Case
     ) -> Explanation:
-        now, clocks_mhz = window.readings, case.means("clock_mhz")
+        clocks_mhz = case.means("clock_mhz")
         slot, gpu = case.worst(-clocks_mhz)
         # GPUs of one run may be slow for different reasons, and the sentence must hold for all it names.
         faster = clocks_mhz * (1 - _SAME_SHORTFALL) > clocks_mhz[slot]
@@ -324,7 +324,7 @@ class Throttling(WindowDetector):
             evidence.append(window.series("Peers' SM clock", "MHz", ring, peers))
         return Explanation(
             summary=f"{case.names} {case.verb('has', 'have')} run{clock} for {duration(case.lasted_s)}, "
-            f"{gap}, {explain_cause(cause, now, slot)}, which slows {slowed}{case.also('slow', others)}.",
+            f"{gap}, {explain_cause(cause, window, slot)}, which slows {slowed}{case.also('slow', others)}.",
             action=cause.action.format(gpu=gpu.argument),
             blame="hardware",
             reference=f"{reference.phrase} clock when busy",

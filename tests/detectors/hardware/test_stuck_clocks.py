@@ -124,3 +124,11 @@ def test_the_simulators_stuck_clocks_are_found(variant, kit):
     (alert,) = [each for each in incidents if each.alerted_at and each.workload == fault.workload]
     assert (alert.kind, len(alert.gpus)) == ("throttling", len(fault.culprit_gpus))
     assert (alert.cause == "power sensor") == (variant == "false power reading")
+
+
+def test_power_is_impossible_against_the_models_limit_where_none_is_recorded():
+    scenario = (
+        Scenario(40, 4, 30).set(power_limit_w=float("nan")).set(20, gpus=[1], power_w=2000, sm_clock_mhz=345)
+    )
+    (incident,) = scenario.of_kind("throttling")
+    assert (incident.cause, "against a limit of 700 W" in incident.summary) == ("power sensor", True)
