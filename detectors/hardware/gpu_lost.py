@@ -80,7 +80,7 @@ class GpuLost(WindowDetector):
         now, site = window.readings, window.site
         read = now.metric_bits > 0
         self.was_read[read] = True
-        ended_gone = site.ended_gone & (site.heard_ms <= window.end_ms)
+        ended_gone = site.ended_gone & (site.heard_ms < window.end_ms)
         unread = ((now.covered_s > 0) & ~read & ~site.paused) | ended_gone
         if self.is_quiet(unread):
             return None
