@@ -21,8 +21,9 @@ def is_quiet_return(incident: Incident) -> bool:
 
 def is_urgent(incident: Incident) -> bool:
     """Whether it has a critical fault that is no application's, which must reach people within 30 s."""
-    parts: list[Fault | Incident] = [incident, *open_faults(incident)]
-    return any(each.severity is Severity.CRITICAL and each.blame != "application" for each in parts)
+    if incident.severity is Severity.CRITICAL and incident.own_blame != "application":
+        return True
+    return any(each.severity is Severity.CRITICAL and not each.is_in_work for each in open_faults(incident))
 
 
 def as_incident(fault: Fault, alert: Incident) -> Incident:

@@ -51,7 +51,7 @@ def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
             + f", cause {each.cause}" * bool(each.cause)
             + "".join(f"; {name} {value:g}" for name, value in each.facts.items())
             for each in detail.incidents
-            if each.blame != "application" and each.resolution != "false_positive"
+            if "application" not in (each.blame, each.own_blame) and each.resolution != "false_positive"
         ],
         f"Readings of the last {_DAYS} days, as five-minute means; memory and temperature are peaks": [
             f"{name}: from {min(known):g} to {max(known):g}"
