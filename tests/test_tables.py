@@ -75,6 +75,7 @@ def test_the_json_has_the_promised_shape(write):
     assert result["cost"]["total_usd"] == result["cost"]["busy_usd"] == pytest.approx(4 * 0.2 * 6.88)
     assert result["not_checked"] == {
         "xid": "a kernel log",
+        "logged_fault": "a kernel log",
         "memory_errors": "ecc.errors.uncorrected.volatile.total or the like",
         "link_errors": "pcie.link.width.current or the like",
         "fabric_errors": "fabric.state or the like",

@@ -105,4 +105,4 @@ def _not_checked(recording: Recording) -> dict[str, str]:
     }
     if not recording.has_cluster_state:
         needs["gpus_unadvertised"] = "Kubernetes's state"
-    return needs if recording.has_logs else {"xid": "a kernel log"} | needs
+    return needs if recording.has_logs else dict.fromkeys(("xid", "logged_fault"), "a kernel log") | needs
