@@ -234,12 +234,6 @@ class Window:
     def recent(self, ring: Floats, slots: Ints) -> Floats:
         return read_ring(ring, self.length_s * 1000, self.end_ms, slots)
 
-    def recent_mean(self, ring: Floats, slots: Ints, span_s: float) -> float:
-        """Those slots' mean over as much of the span as the ring holds."""
-        cells = self.recent(ring, slots)[:, -max(round(span_s / self.length_s), 1) :]
-        known = cells[~np.isnan(cells)]
-        return float(known.mean()) if len(known) else np.nan
-
     def series(self, name: str, unit: str, ring: Floats, slots: Ints, step_s: int | None = None) -> Series:
         """The median of those slots' rows in a ring."""
         step_s = step_s or self.length_s

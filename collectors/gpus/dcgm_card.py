@@ -6,13 +6,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from collectors.driver_messages import pci_address
+from collectors.fallbacks import FALLBACKS
 from collectors.gpus.survey import Claim, Device, fill_utilization
 from schemas.events import MAX_SLICES_PER_GPU, METRIC_LIMITS, GpuInfo, Slice
 from schemas.gpu_models import mig_share
 
 # On a MIG row these are the instance's own. Every other value is the board's, repeated.
 _PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
-_ZERO_IS_UNSUPPORTED = ("memory_temperature_c", "fabric_state", "fabric_health_summary", "fabric_health_mask")
+_ZERO_IS_UNSUPPORTED = (
+    "memory_temperature_c",
+    "fabric_state",
+    "fabric_health_summary",
+    "fabric_health_mask",
+    "requested_power_limit_w",
+)
 
 _Places = list[tuple[int, str]]
 _Readings = Sequence[float | None]
@@ -122,11 +129,9 @@ def _metrics(places: _Places, readings: _Readings) -> dict[str, float]:
     free_mib, reserved_mib = values.pop("memory_free_mib", None), values.pop("memory_reserved_mib", 0)
     if free_mib is not None and "memory_used_mib" in values:
         values.setdefault("memory_total_mib", values["memory_used_mib"] + free_mib + reserved_mib)
-    if requested_w := values.pop("requested_power_limit_w", None):
-        values.setdefault("power_limit_w", requested_w)
-    # Only its rate is judged, which either count gives.
-    if (corrected := values.pop("ecc_aggregate_corrected", None)) is not None:
-        values.setdefault("ecc_corrected", corrected)
+    for metric, fallback in FALLBACKS.items():
+        if fallback in values:
+            values.setdefault(metric, values.pop(fallback))
     return values
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.fallbacks import FALLBACKS
 from collectors.recordings.cells import Cells
 from collectors.recordings.columns import Column
 from collectors.recordings.faults import FAULT
@@ -37,7 +38,8 @@ class Readings:
         _complete_memory(metrics)
         _combine(metrics, "clock_reasons", REASON_FIELDS, np.add)
         _complete_health(metrics)
-        _fill(metrics, "power_limit_w", metrics.pop("requested_power_limit_w", None))
+        for metric, fallback in FALLBACKS.items():
+            _fill(metrics, metric, metrics.pop(fallback, None))
         # MIG has no utilisation, and engine activity means the same.
         _fill(metrics, "utilization_pct", metrics.get("engine_activity_pct"))
         if "utilization_pct" not in metrics:
@@ -57,8 +59,6 @@ def _combine(metrics: Metrics, name: str, weights: Mapping[str, int], join: np.u
 
 
 def _complete_health(metrics: Metrics) -> None:
-    # Only its rate is judged, which either count gives.
-    _fill(metrics, "ecc_corrected", metrics.pop("ecc_aggregate_corrected", None))
     _combine(metrics, "repair_pending", {"channel_repair_pending": 1, "tpc_repair_pending": 1}, np.maximum)
     reset_flags = {"reset_required": RESET, "drain_and_reset_recommended": DRAIN_AND_RESET}
     _combine(metrics, "recovery_action", reset_flags, np.maximum)

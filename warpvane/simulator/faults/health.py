@@ -1,4 +1,4 @@
-"""Faults that only a GPU's own account of its health shows, and the sound states that look like them."""
+"""Faults that only a GPU's own account of its health shows."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,13 +6,11 @@ from functools import partial
 from schemas.health import RESET, FabricState
 from warpvane.simulator.faults.case import Case, Variant, stall, variant
 from warpvane.simulator.faults.devices import reports
-from warpvane.simulator.gpus import HEALTHY_FABRIC_MASK, Slots
-from warpvane.simulator.hardware import H100, L40S, MIG_KIT, T4, Kit
+from warpvane.simulator.gpus import Slots
+from warpvane.simulator.hardware import H100, T4, Kit
 from warpvane.simulator.timeline import Script
-from warpvane.simulator.workloads.jobs import jobs, reboot
-from warpvane.simulator.workloads.sharing import mig_node
+from warpvane.simulator.workloads.jobs import reboot
 from warpvane.simulator.workloads.training import start_training
-from warpvane.simulator.world import Lane, Story, on_kubernetes
 
 _ON_A_FABRIC = Kit(H100, "gpm")
 _REBOOT = 2
@@ -110,41 +108,3 @@ def variants() -> Iterator[Variant]:
     yield memory("uncorrectable, before the first sample", _not_reset_since, suits=has_counts)
     yield memory("corrected storm, past 32 bits", _storm_past_32_bits, suits=has_counts)
     yield variant("xid", "94, contained", _contained, kit=_ON_A_FABRIC)
-
-
-def _say(lane: Lane, about: str) -> None:
-    lane.world.truth.about |= {node.name: about for node in lane.nodes}
-
-
-def _fabric_that_settles(lane: Lane) -> Script:
-    _say(lane, "its fabric takes minutes to start, and now and then recovers a route")
-    gpus = lane.world.gpus
-    gpus["fabric_state"][lane.slots] = FabricState.IN_PROGRESS
-    yield lane.minutes(1, 3.5)
-    gpus["fabric_state"][lane.slots] = FabricState.JOINED
-    lane.world.timeline.spawn(jobs(lane))
-    while True:
-        yield lane.minutes(40, 400)
-        gpus["fabric_health_mask"][lane.slots] = 0x1A6
-        yield lane.minutes(0.5, 2)
-        gpus["fabric_health_mask"][lane.slots] = HEALTHY_FABRIC_MASK
-
-
-def _eight_lanes(lane: Lane) -> Script:
-    _say(lane, "its cards have 8 of their 16 PCIe lanes, as in a cloud")
-    lane.world.gpus["pcie_width"][lane.slots] = 8
-    yield from jobs(lane)
-
-
-def _mig_turned_on(lane: Lane) -> Script:
-    _say(lane, "MIG is turned on, after which NVML says that its NVLinks are down")
-    yield lane.minutes(10, 30)
-    lane.world.gpus["nvlinks_up"][lane.slots] = 0
-    yield from mig_node(lane)
-
-
-LOOK_ALIKES = (
-    (Story("fabric that settles", _fabric_that_settles, kit=_ON_A_FABRIC), 0.5),
-    (Story("eight lanes", _eight_lanes, kit=Kit(L40S, "nvml")), 0.5),
-    (Story("MIG turned on", _mig_turned_on, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 0.5),
-)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from warpvane.simulator.faults.health import LOOK_ALIKES
 from warpvane.simulator.hardware import GB10, MIG_KIT, T4, Kit
 from warpvane.simulator.workloads import (
     batch,
@@ -11,6 +10,7 @@ from warpvane.simulator.workloads import (
     memory,
     serving,
     sharing,
+    sound_states,
     sparse,
     stuck_readings,
     training,
@@ -48,7 +48,7 @@ HEALTHY = (
     (Story("unused", batch.unused, gpus=(1, 2)), 3),
     (Story("MIG", sharing.mig_node, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 1),
     (Story("time-slicing", sharing.time_sliced_node, needs=on_kubernetes, own_pool=True), 1),
-    *LOOK_ALIKES,
+    *sound_states.LOOK_ALIKES,
     (Story("warm node", jobs.warm_node), 1),
     (Story("draughty node", jobs.draughty_node, kit=Kit(T4, "nvml")), 0.5),
     (Story("operator's clocks", jobs.operator_clocks), 1),
