@@ -95,6 +95,9 @@ XidKind = Literal["xid", "sxid"]
 LoggedFaultKind = Literal[
     "init_failed",
     "driver_unfit",
+    "bar_unassigned",
+    "power_cable_missing",
+    "held_by_other_driver",
     "pcie_fatal",
     "pcie_non_fatal",
     "nvlink_discovery",

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from collectors.driver_messages import DriverError, DriverMessages, mentions_driver, storm_key
 from collectors.log_faults.driver import NVML_MISMATCH, SMI_MISMATCH, DriverFaults
 from collectors.log_faults.fabric_manager import OWN_LINE, FabricManagerLines
+from collectors.log_faults.gpu_start import PROBE_MARKS
 from collectors.log_faults.line import FaultLine
 from collectors.log_faults.pcie import PcieErrors
 from collectors.log_faults.programs import program_of
@@ -14,7 +15,7 @@ Logged = DriverError | FaultLine
 
 _PCIE_MARKS = ("AER", "PCIe Bus Error", "[Hardware Error]", "DPC: ", "PCI bridge to", "[10de:", "nvidia 0")
 _FABRIC_MARKS = ("abric", "NVSwitch", "NVLink init", "multicast team", "NVL5+")
-_MARKS = ("NVRM", "Xid (", SMI_MISMATCH, *_PCIE_MARKS, *_FABRIC_MARKS)
+_MARKS = ("NVRM", "Xid (", SMI_MISMATCH, *PROBE_MARKS, *_PCIE_MARKS, *_FABRIC_MARKS)
 _MESSAGE = re.compile(
     r"NVRM|nvidia-nvswitch|S?Xid \(|Linux version|Failed to initialize NVML|\[Hardware Error\]|"
     rf"(?<= )[0-9a-f]{{4,8}}:[0-9a-f]{{2}}:[0-9a-f]{{2}}\.[0-7]: |{OWN_LINE.pattern}|"
@@ -53,7 +54,7 @@ class LogReader:
     def read(self, line: str, at_ms: int, start: int = 0) -> Sequence[Logged]:
         """`at_ms` may be by any steady clock. `start` is where the line's date and host end."""
         found: Logged | None = None
-        if mentions_driver(line) or SMI_MISMATCH in line:
+        if mentions_driver(line) or any(mark in line for mark in (SMI_MISMATCH, *PROBE_MARKS)):
             if named := _GPU_NAMED.search(line):
                 self._pcie.note_gpu(named[1])
             if errors := self._xids.read(line[start:]):
