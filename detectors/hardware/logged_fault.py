@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 from detectors.base import Detector
-from detectors.causes import Pair
+from detectors.causes import Pair, may_be_same
 from detectors.cluster import Holder, Node, find_gpu, is_replaced
 from detectors.events import (
     BacklogArrived,
@@ -16,7 +16,15 @@ from detectors.events import (
     WindowClosed,
 )
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault, by_model, owner_of
-from detectors.hardware.logged_fault_catalog import BY_CAUSE, LOGGED_FAULTS, RANKS, VERSIONS, Entry, Proof
+from detectors.hardware.logged_fault_catalog import (
+    BY_CAUSE,
+    LOGGED_FAULTS,
+    RANKS,
+    START,
+    VERSIONS,
+    Entry,
+    Proof,
+)
 from detectors.hardware.xid_findings import as_found
 from detectors.hardware.xid_lines import DRILL_NOTE
 from detectors.hardware.xid_repair import has_rebooted, holder_at, is_readable, is_reallocated, stand_ins
@@ -29,6 +37,7 @@ from schemas.text import printable
 KIND = "logged_fault"
 _DRILL = "/drill"
 _VERSION_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.family == VERSIONS}
+_START_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.family == START}
 _LINK_FAILED = LOGGED_FAULTS["fabric_link_failed"].cause
 _FABRIC_VERSION = LOGGED_FAULTS["fabric_manager_version"].cause
 
@@ -58,8 +67,10 @@ def is_one_fault(pair: Pair) -> bool:
     ):
         return False
     if symptom.gpus and cause.gpus:
-        # When one GPU fails, its peers log Xids too.
-        return pair.same_gpu() or (bool(symptom.xids or cause.xids) and pair.near())
+        if symptom.cause in _START_CAUSES:
+            # Each GPU fails to start by itself, and one alert's remedy is for its own GPUs only.
+            return all(any(may_be_same(gpu, other) for other in cause.gpus) for gpu in symptom.gpus)
+        return pair.same_gpu()
     return pair.near() or bool(causes & _VERSION_CAUSES)
 
 

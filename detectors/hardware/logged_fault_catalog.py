@@ -29,37 +29,66 @@ class Entry(NamedTuple):
     severity: Severity
     blame: Blame
     proof: Proof
-    # `{gpus}` is its GPUs with their node.
+    # In the past tense, to stay true once the fault is over. `{gpus}` is its GPUs with their node.
     summary: str
     action: str
 
 
-VERSIONS = "versions"
+START, VERSIONS = "start", "versions"
 REBOOT_FOR_MISMATCH = (
-    "Drain and reboot the node, so that it loads the kernel module that matches its driver libraries. If "
-    "they still differ, reinstall the driver."
+    "If the mismatch remains, drain and reboot the node, so that it loads the kernel module that matches "
+    "its driver libraries. If they still differ, reinstall the driver."
 )
 _RESTART_FABRIC_MANAGER = "restart Fabric Manager (its systemd unit, or the GPU Operator's driver pod)"
 
 # Within a family, an earlier entry explains a later one.
 LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
     "driver_unfit": Entry(
-        "start",
+        START,
         "driver unfit for the GPU",
         CRITICAL,
         "driver",
         Proof.READABLE,
-        "The installed driver can't run {gpus}",
+        "The installed driver couldn't run {gpus}",
         "Install a driver that supports this GPU, with its firmware files, and reboot. The newest GPUs need "
         "the open kernel modules. `dmesg | grep NVRM` says what is missing.",
     ),
+    "bar_unassigned": Entry(
+        START,
+        "no PCI address space",
+        CRITICAL,
+        "driver",
+        Proof.READABLE,
+        "The system gave {gpus} no usable PCI address space, so the driver couldn't start it",
+        "Turn on Above 4G Decoding in the BIOS, or boot with `pci=realloc` switched the other way. A virtual "
+        "machine needs UEFI and a larger 64-bit MMIO window. If the GPU worked before, power-cycle the node.",
+    ),
+    "power_cable_missing": Entry(
+        START,
+        "power cable missing",
+        CRITICAL,
+        "hardware",
+        Proof.READABLE,
+        "The driver found a power cable missing from {gpus}, and couldn't start it",
+        "Drain and power off the node, and have the card's power cables reseated or replaced.",
+    ),
+    "held_by_other_driver": Entry(
+        START,
+        "GPU held by another driver",
+        CRITICAL,
+        "driver",
+        Proof.READABLE,
+        "Another kernel driver took {gpus} before NVIDIA's could",
+        "See which with `lspci -k -d 10de:`. Unless the GPU is meant for a virtual machine, blacklist that "
+        "driver, rebuild the initramfs, and reboot.",
+    ),
     "init_failed": Entry(
-        "start",
+        START,
         "GPU failed to start",
         CRITICAL,
         "hardware",
         Proof.READABLE,
-        "The driver can't start {gpus}",
+        "The driver couldn't start {gpus}",
         "Drain and reboot the node. If the GPU fails again, power-cycle the node, run "
         "`nvidia-bug-report.sh`, and contact the vendor.",
     ),
@@ -89,7 +118,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         CRITICAL,
         "driver",
         Proof.REBOOT,
-        "The driver on {node} can't discover its NVLinks, so `nvidia-smi` and new multi-GPU jobs may hang",
+        "The driver on {node} couldn't discover its NVLinks, which can hang `nvidia-smi` and multi-GPU jobs",
         "Drain and reboot the node. If the fault returns, find the GPU whose links are down with "
         "`nvidia-smi nvlink -s`, and contact the vendor.",
     ),
@@ -99,7 +128,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         CRITICAL,
         "driver",
         Proof.REBOOT,
-        "The driver's libraries on {node} don't match its kernel module, so new GPU programs can't start",
+        "The driver's libraries on {node} didn't match its kernel module, so new GPU programs couldn't start",
         REBOOT_FOR_MISMATCH,
     ),
     "old_library": Entry(
@@ -108,7 +137,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         WARNING,
         "driver",
         Proof.QUIET,
-        "A driver library on {node} is older than the kernel module, so its programs can't use the GPUs",
+        "A driver library on {node} was older than the kernel module, so its programs couldn't use the GPUs",
         "Restart the program or container that has the old library, and remove any copy of the library from "
         "its image. If `nvidia-smi` fails on the node too, reinstall the driver.",
     ),
@@ -128,7 +157,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         CRITICAL,
         "hardware",
         Proof.NEW_WORK,
-        "Fabric Manager on {node} gave up because an NVSwitch is missing or has failed, so CUDA can't start",
+        "Fabric Manager on {node} gave up on a missing or failed NVSwitch, so CUDA couldn't start",
         "Drain and power-cycle the node. If Fabric Manager fails again, run `nvidia-bug-report.sh`, and "
         "contact the vendor.",
     ),
@@ -138,7 +167,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         CRITICAL,
         "driver",
         Proof.NEW_WORK,
-        "Fabric Manager on {node} can't start, because its version is not the driver's",
+        "Fabric Manager on {node} couldn't start, because its version was not the driver's",
         "Install the Fabric Manager of exactly the driver's version, and start it. If the driver was "
         "upgraded since the last boot, drain and reboot the node instead.",
     ),
@@ -148,9 +177,9 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         CRITICAL,
         "driver",
         Proof.NEW_WORK,
-        "Fabric Manager is not running on {node}, so new jobs can't use the NVSwitches",
-        f"Read /var/log/fabricmanager.log, and {_RESTART_FABRIC_MANAGER}. If jobs still fail, drain and "
-        "reboot the node.",
+        "Fabric Manager went down on {node}, and new jobs can't use the NVSwitches without it",
+        f"Read /var/log/fabricmanager.log for the cause. If it is still down, {_RESTART_FABRIC_MANAGER}. If "
+        "jobs still fail, drain and reboot the node.",
     ),
     "fabric_multicast": Entry(
         "multicast",
@@ -158,7 +187,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         CRITICAL,
         "driver",
         Proof.REBOOT,
-        "Fabric Manager on {node} has lost track of a GPU, so NCCL jobs that use NVLink multicast fail",
+        "Fabric Manager on {node} lost track of a GPU, which fails NCCL jobs that use NVLink multicast",
         f"Drain the node, reset all its GPUs (`nvidia-smi -r`), and {_RESTART_FABRIC_MANAGER}. A reboot does "
         "the same.",
     ),
