@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from collectors.driver_messages import pci_address
-from collectors.log_faults.driver import SMI_MISMATCH_LINE
+from collectors.log_faults.driver import SMI_MISMATCH, SMI_MISMATCH_LINE
 from schemas.cluster import Problem
 from schemas.events import GpuInfo
 
@@ -17,8 +17,21 @@ FAULTS = (
     Problem("gpu_unreadable", "nvidia-smi gives errors in place of its readings"),
     Problem("stopped", "its recording has ended"),
     Problem("driver_mismatch", SMI_MISMATCH_LINE.detail),
+    Problem("driver_missing", "nvidia-smi can't communicate with the driver"),
+    Problem("driver_missing", "nvidia-smi can't start NVML, as when a container has lost access to its GPUs"),
+    Problem("no_gpus", "nvidia-smi finds no devices"),
 )
-_LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS, STOPPED, MISMATCH = range(len(FAULTS))
+_LOST, NO_HANDLE, _NEEDS_RESET, _ALL_ERRORS, STOPPED, MISMATCH, _NO_DRIVER, _NO_NVML, NO_DEVICES = range(
+    len(FAULTS)
+)
+# What nvidia-smi prints in place of a whole report.
+_DRIVER_FAULTS = {
+    SMI_MISMATCH: MISMATCH,
+    "NVIDIA-SMI has failed": _NO_DRIVER,
+    "Failed to initialize NVML: Driver Not Loaded": _NO_DRIVER,
+    "Failed to initialize NVML: Unknown Error": _NO_NVML,
+    "No devices were found": NO_DEVICES,
+}
 
 _NO_HANDLE = re.compile(
     r"Unable to determine the device handle for (?:GPU|gpu) ?"
@@ -44,6 +57,10 @@ def fault_in(readings: Sequence[str], vital: Sequence[str] = ()) -> int | None:
     errors = cells.count("Unknown Error") + cells.count("ERR!")
     unread = not any(cell[:1].isdigit() for cell in vital or cells)
     return _ALL_ERRORS if unread and errors > bool(vital) else None
+
+
+def driver_fault(line: str) -> int | None:
+    return next((fault for words, fault in _DRIVER_FAULTS.items() if words in line), None)
 
 
 def gpu_without_handle(line: str) -> GpuInfo | None:

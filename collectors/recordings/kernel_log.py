@@ -1,7 +1,7 @@
 """Finds errors in dmesg, syslog, the journal, Fabric Manager's log or a bug report, and folds storms."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from copy import copy
 from dataclasses import dataclass, field
 
@@ -92,9 +92,11 @@ class KernelLogReader:
         self._last_uptimes_ms: dict[str, int] = {}
         self._earlier_boots_ms: dict[str, int] = {}
 
-    def read(self) -> KernelLog:
+    def read(self, lines_read_elsewhere: Container[int] = ()) -> KernelLog:
         self._look_at_head()
         for number, line in _with_whole_mismatches(self._log.file.lines()):
+            if number in lines_read_elsewhere:
+                continue
             if self._boot_marked and (stamp := self._stamps.read(line)).wall_ms is not None:
                 self._note_boot(stamp)
             self._boot_marked = line.startswith(("-- Boot ", "-- Reboot --"))

@@ -1,13 +1,14 @@
 """Puts one table's rows into the store, and finds a time for those that have none."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, count, repeat
-from math import nan
+from math import inf, nan
 
 import numpy as np
 
-from collectors.recordings.faults import MISMATCH, NO_HANDLE
+from collectors.recordings.faults import NO_HANDLE
 from collectors.recordings.rows import NOT_RECORDED, RowStore, Settle
 from schemas.events import GpuInfo
 
@@ -44,10 +45,10 @@ class RowWriter:
     def add(self, time_ms: int | None, gpu: int, holder: int, values: list[float], fault: int | None) -> None:
         if time_ms is None:
             time_ms = round(self._tick(gpu) * self._interval_ms)
+        if self._mourned:
+            self._add_missed_rounds(time_ms)
         self.rows += 1
         self._note_last(gpu, (self.rows, time_ms, holder))
-        if self._mourned:
-            self._mourned.clear()
         self._append((time_ms, gpu, holder), [*values, nan] if fault is None else self._blank(fault))
 
     def add_all(
@@ -58,12 +59,12 @@ class RowWriter:
         columns: Sequence[Sequence[float]],
     ) -> None:
         """For rows that have a time and no fault."""
+        self._add_missed_rounds(times_ms[0])
         lasts = dict(zip(gpus, count()))
         earlier = {gpu: row for row, gpu in enumerate(gpus) if row != lasts[gpu]}
         for gpu, row in chain(earlier.items(), lasts.items()):
             self._note_last(gpu, (self.rows + row + 1, times_ms[row], holders[row]))
         self.rows, self._last_gpu = self.rows + len(gpus), gpus[-1]
-        self._mourned.clear()
         self._append(
             chain.from_iterable(zip(times_ms, gpus, holders, strict=True)),
             chain.from_iterable(zip(*columns, repeat(nan))),
@@ -89,12 +90,27 @@ class RowWriter:
         self._mourn(gpu, NO_HANDLE, 1)
         return True
 
-    def add_mismatch(self) -> bool:
+    @property
+    def gpus(self) -> Iterable[int]:
+        return self._last.keys()
+
+    def add_failed_round(self, fault: int, line: str) -> bool:
         """For the error that stands in place of a whole round of rows. False before the first row."""
-        for gpu in self._last:
-            if self._store.gpus[gpu].host == self._store.gpus[self._last_gpu].host:
-                self._mourn(gpu, MISMATCH, max(self._gap_ms(), 1))
-        return bool(self._last)
+        if not self._last:
+            return False
+        hosts = {gpu: self._store.gpus[gpu].host for gpu in self._last}
+        named = set(re.findall(r"[\w.-]+", line)).intersection(hosts.values()) or {hosts[self._last_gpu]}
+        for gpu in (gpu for gpu, host in hosts.items() if host in named):
+            if gpu in self._ticks:
+                self.add_fault(round(self._tick(gpu) * self._interval_ms), gpu, fault)
+            else:
+                self._mourn(gpu, fault, max(self._gap_ms(), 1))
+        return True
+
+    def add_fault(self, time_ms: int, gpu: int, fault: int) -> None:
+        """For a GPU that had no row in the file at that time."""
+        holder = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
+        self._append((time_ms, gpu, holder), self._blank(fault))
 
     def _mourn(self, gpu: int, fault: int, after_ms: int) -> None:
         if not self._mourned[gpu, fault]:
@@ -123,8 +139,15 @@ class RowWriter:
         return last[1] - self._before.get(self._last_gpu, last)[1]
 
     def _append_lost(self, gpu: int, fault: int, after_ms: int) -> None:
-        holder = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
-        self._append((self._last[self._last_gpu][1] + after_ms, gpu, holder), self._blank(fault))
+        self.add_fault(self._last[self._last_gpu][1] + after_ms, gpu, fault)
+
+    def _add_missed_rounds(self, until_ms: float) -> None:
+        """Where only an error is printed, once a round, its count alone says how long the fault lasted."""
+        for (gpu, fault), lines in self._mourned.items():
+            for rounds in range(2, lines + 1) if (gap_ms := self._gap_ms()) > 0 else ():
+                if self._last[self._last_gpu][1] + rounds * gap_ms < until_ms:
+                    self._append_lost(gpu, fault, rounds * gap_ms)
+        self._mourned.clear()
 
     def _blank(self, fault: int) -> list[float]:
         return [*[nan] * self._width, fault]
@@ -136,10 +159,7 @@ class RowWriter:
             self._flush()
 
     def close(self) -> None:
-        # Older drivers print nothing but the error, once a round, so only its count says how long it lasted.
-        for (gpu, fault), lines in self._mourned.items():
-            for rounds in range(2, lines + 1) if self._gap_ms() > 0 else ():
-                self._append_lost(gpu, fault, rounds * self._gap_ms())
+        self._add_missed_rounds(inf)
         self._flush()
         self._store.samples += self.rows
 

@@ -7,11 +7,17 @@ from itertools import dropwhile, islice, repeat
 from typing import cast, get_args
 
 from collectors.driver_messages import pci_address
-from collectors.log_faults.driver import SMI_MISMATCH
 from collectors.recordings.cells import DELIMITERS, SPACES, is_missing, split
 from collectors.recordings.columns import GPU_INDEX, Column, Sample, name_columns
 from collectors.recordings.explanation import explain
-from collectors.recordings.faults import fault_in, gpu_without_handle, may_tell_of_fault
+from collectors.recordings.faults import (
+    FAULTS,
+    NO_DEVICES,
+    driver_fault,
+    fault_in,
+    gpu_without_handle,
+    may_tell_of_fault,
+)
 from collectors.recordings.fields import IDENTITY, NUMERIC_FIELDS, OWNER, TIMES
 from collectors.recordings.header import MAX_COLUMNS, PREFIXED_TITLES, Header, read_header
 from collectors.recordings.options import ReadOptions
@@ -190,7 +196,7 @@ class TableReader:
                 else:
                     self._add(time_ms, labels, row, suspect)
         except ValueError as problem:
-            self._read_odd_line(number, line, str(problem))
+            self._read_odd_line(number, line, previous, str(problem))
 
     def _metric_title(self, row: Sequence[str]) -> str:
         assert self._single
@@ -215,13 +221,14 @@ class TableReader:
         cell, above = cells[-1].strip(), previous.rpartition(self._header.delimiter)[2].strip()
         return bool(_WITH_UNIT.fullmatch(above)) and not cell.strip("0123456789.")
 
-    def _read_odd_line(self, number: int, line: str, problem: str) -> None:
+    def _read_odd_line(self, number: int, line: str, previous: str, problem: str) -> None:
         if lost := gpu_without_handle(line):
             if self._gatherer or not self._writer.add_lost(lost):
                 self._file.skip(number, f"nvidia-smi has lost GPU {lost.id}, which the rows don't identify")
-        elif SMI_MISMATCH in line:
-            if not self._writer.add_mismatch():
-                self._file.skip(number, f'nvidia-smi says "{SMI_MISMATCH}"')
+        elif (fault := driver_fault(line)) is not None:
+            is_echo = fault == NO_DEVICES and gpu_without_handle(previous)
+            if not is_echo and not self._writer.add_failed_round(fault, line):
+                self._file.skip(number, FAULTS[fault].detail)
         elif line.startswith("NVML library version"):
             return
         elif _INSTANCE_ROW.search(line):

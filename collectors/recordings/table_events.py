@@ -13,7 +13,7 @@ from collectors.log_faults.driver import SMI_MISMATCH_LINE
 from collectors.recordings.faults import FAULTS, MISMATCH, STOPPED
 from collectors.recordings.rows import NOT_RECORDED, Rows, RowStore
 from schemas.clock import HOUR_MS, MINUTE_MS
-from schemas.cluster import GPU_PROBLEMS
+from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS
 from schemas.events import Bindings, Inventory, LoggedFault, Samples, Status, Timed
 
 _BLOCK_ROWS = 1024
@@ -85,7 +85,7 @@ def node_events(
             before = faults
             faults = {
                 gpu: fault for gpu, fault in faults.items() if gpu in holders and gpu not in sampled
-            } | failed
+            } | {gpu: _more_telling(fault, before.get(gpu)) for gpu, fault in failed.items()}
             if (mismatched := MISMATCH in faults.values()) != (MISMATCH in before.values()):
                 yield Timed(time_ms, LoggedFault(node, *SMI_MISMATCH_LINE._replace(over=not mismatched)))
             if due or faults != before:
@@ -102,9 +102,18 @@ def node_events(
         yield Timed(time_ms, Status(node, problems))
 
 
+def _more_telling(fault: int, earlier: int | None) -> int:
+    """A GPU that was lost is still lost when nvidia-smi goes on to fail altogether."""
+    if earlier is None or FAULTS[earlier].kind not in GPU_PROBLEMS:
+        return fault
+    return earlier if fault != MISMATCH and FAULTS[fault].kind in DRIVER_PROBLEMS else fault
+
+
 def _status(store: RowStore, node: str, faults: dict[int, int]) -> Status:
     problems = (
-        FAULTS[fault] if fault == MISMATCH else replace(FAULTS[fault], gpu=store.gpus[gpu].info.id)
+        FAULTS[fault]
+        if FAULTS[fault].kind in DRIVER_PROBLEMS
+        else replace(FAULTS[fault], gpu=store.gpus[gpu].info.id)
         for gpu, fault in faults.items()
     )
     return Status(node, tuple(dict.fromkeys(problems)))

@@ -1,7 +1,7 @@
 """Reads nvidia-smi's screens and `-q` reports out of a file, one or many, and passes over the rest."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from math import nan
@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 from msgspec.structs import replace
 
-from collectors.recordings.faults import NO_HANDLE, gpu_without_handle
+from collectors.recordings.faults import MISMATCH, NO_DEVICES, NO_HANDLE, driver_fault, gpu_without_handle
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.row_writer import RowWriter
 from collectors.recordings.rows import NOT_RECORDED, RowStore
@@ -43,10 +43,31 @@ class _Queried(NamedTuple):
     line: int
 
 
+class _ScreenRow(NamedTuple):
+    gpu: int
+    index: int | None
+    values: list[float]
+    fault: int | None
+
+
+class _Failure(NamedTuple):
+    """An error in place of a whole report. One with no date that comes before any report has no time."""
+
+    fault: int
+    time_ms: int | None
+    line: int
+
+
+class SmiTextRead(NamedTuple):
+    has_other_lines: bool
+    # The numbers of nvidia-smi's error lines that became rows, and must not be read as a log's too.
+    error_lines: set[int]
+
+
 def read_smi_text(
     file: TextFile, store: RowStore, options: ReadOptions, host: str, say: Callable[[str], None]
-) -> bool:
-    """Returns whether some lines were not nvidia-smi's. `host` is for lines that name none."""
+) -> SmiTextRead:
+    """`host` is for lines that name none."""
     hosts = {"": _Host(host, file, store, options, say)}
     has_other_lines, failures = False, Counter[str]()
     for number, line in file.lines():
@@ -62,10 +83,11 @@ def read_smi_text(
             has_other_lines = True
             if failure := SMI_FAILURE.search(line):
                 failures[failure[0]] += 1
+                hosts[label].take_failure(number, text)
     if sum(each.close() for each in hosts.values()):
         for words, count in failures.items():
             say(f"nvidia-smi failed {counted(count, 'time')}: {clean_name(words)}")
-    return has_other_lines
+    return SmiTextRead(has_other_lines, {line for each in hosts.values() for line in each.error_lines})
 
 
 class _Host:
@@ -74,6 +96,7 @@ class _Host:
     def __init__(
         self, name: str, file: TextFile, store: RowStore, options: ReadOptions, say: Callable[[str], None]
     ) -> None:
+        self.error_lines: list[int] = []
         self._name = name
         self._file = file
         self._store = store
@@ -87,6 +110,11 @@ class _Host:
         # The report under way: its time, and its GPUs so far.
         self._time_ms = -1
         self._listed: set[str] = set()
+        # A screen's rows wait for its table of processes.
+        self._rows: list[_ScreenRow] = []
+        self._processes: dict[int | None, list[screen.Process]] = defaultdict(list)
+        self._report_times_ms: list[int] = []
+        self._failures: list[_Failure] = []
         # The GPU under way, and the line that it began on.
         self._heading: screen.Heading | None = None
         self._second_line = ""
@@ -121,6 +149,17 @@ class _Host:
             return bool(self._clock.notice(line) or driver or "CUDA " in line or "Attached GPUs" in line)
         return True
 
+    def take_failure(self, number: int, line: str) -> None:
+        # nvidia-smi also finds no devices when the only GPU is the one that it has just called lost.
+        if (fault := driver_fault(line)) is None or (fault == NO_DEVICES and self._lost):
+            return
+        self._end_gpu()
+        self._listed.clear()
+        time_ms = self._clock.take_written_ms()
+        if self._report_times_ms:
+            time_ms = self._clock.next_ms(time_ms, "lost")
+        self._failures.append(_Failure(fault, time_ms, number))
+
     def _take_banner(self, line: str) -> None:
         self._end_gpu()
         self._listed.clear()
@@ -138,6 +177,8 @@ class _Host:
             self._end_gpu(line)
         elif "SMI" in line and screen.BANNER.search(line):
             self._take_banner(line)
+        elif self._rows and (process := screen.read_process(line)):
+            self._processes[process.gpu_index].append(process)
         elif ("%" in line or "ERR!" in line) and screen.SECOND_LINE.search(line):
             self._file.skip(number, "a GPU's row has no first line with its index and bus id")
 
@@ -163,8 +204,10 @@ class _Host:
         # An excerpt has no banners, so a GPU that comes again begins the next report.
         if not self._listed or place in self._listed:
             self._listed.clear()
+            self._add_screen()
             written_ms, before_ms = self._clock.take_written_ms() or self._lost_ms, self._time_ms
             self._time_ms = self._clock.next_ms(written_ms, form)
+            self._report_times_ms.append(self._time_ms)
             if self._time_ms == before_ms and form == "screen":
                 self._say(
                     "screens that have the same time are taken as one host's; "
@@ -193,9 +236,16 @@ class _Host:
             model = screen.model_of(heading.name, row.memory_total, self._options.gpu_model)
             info = replace(heading.info, model=model, driver=clean_name(self._driver) or None)
             gpu = self._numbers[key] = self._store.gpu_number(self._name, info)
-        self._writer.add(self._time_ms, gpu, NOT_RECORDED, values, row.fault)
+        self._rows.append(_ScreenRow(gpu, heading.info.index, values, row.fault))
         if row.failed:
             self._failed_cells.setdefault(heading.info.index, {}).update(dict.fromkeys(row.failed))
+
+    def _add_screen(self) -> None:
+        for gpu, index, values, fault in self._rows:
+            readings = screen.without_desktop(values, self._processes[index])
+            self._writer.add(self._time_ms, gpu, NOT_RECORDED, readings, fault)
+        self._rows.clear()
+        self._processes.clear()
 
     def _add_query(self, element: Element) -> None:
         """It waits for the GPU's next report, which may have only other sections of the same sample."""
@@ -224,15 +274,26 @@ class _Host:
             )
         self._lost, self._lost_ms = {}, None
 
+    def _add_failures(self, gpus: set[int]) -> None:
+        for fault, time_ms, line in self._failures if self._report_times_ms else ():
+            # Beside a single pasted report, nothing says that a mismatch came first and is over.
+            if fault != MISMATCH or len(self._report_times_ms) > 1:
+                at_ms = max(self._report_times_ms[0] - 1000, 0) if time_ms is None else time_ms
+                for gpu in sorted(gpus):
+                    self._writer.add_fault(at_ms, gpu, fault)
+                self.error_lines.append(line)
+
     def close(self) -> int:
         """Returns how many rows there were."""
         self._end_gpu()
+        self._add_screen()
         writers = [self._writer]
         if self._queried:
             self._add_queried()
             writers.append(self._elements.writer)
         if self._lost:
             self._add_lost_alone()
+        self._add_failures({gpu for writer in writers for gpu in writer.gpus})
         for writer in writers:
             writer.close()
         for index, titles in self._failed_cells.items():

@@ -11,7 +11,7 @@ from collectors.recordings.columns import Column
 from collectors.recordings.faults import fault_in
 from collectors.recordings.fields import Meaning
 from collectors.recordings.readings import Readings
-from schemas.events import GpuInfo
+from schemas.events import HELD_MIB, GpuInfo
 from schemas.text import clean_name
 
 BANNER = re.compile(r"NVIDIA-SMI \d{3}\.\d")
@@ -21,6 +21,10 @@ FIRST_LINE = re.compile(
 )
 SECOND_LINE = re.compile(
     r"\| *(\S+) +(\S+) +(\S+) +(N/A|[^\s/|]+) */ *(N/A|[^\s/|]+) *\|([^|]*)\| *([^\s|]+)[^|]*\|"
+)
+_PROCESS = re.compile(
+    r"\| +(?P<index>\d{1,3}) +(?:(?:N/A|\d+) +){0,2}\d+ +(?P<type>[CGMO](?:\+[CGMO])*) "
+    r"(?:.* (?P<mib>\d{1,7})MiB *\|)?"
 )
 _MEMORY = re.compile(r" *(\S+) */ +(\S+) *| *(\d+MiB)/(\d+MiB) *")
 # Persistence mode, or on Windows the driver model.
@@ -56,6 +60,29 @@ class Row(NamedTuple):
     @property
     def memory_total(self) -> str:
         return self.cells[_FIELDS.index("memory_total_mib")]
+
+
+class Process(NamedTuple):
+    gpu_index: int
+    is_graphics: bool
+    memory_mib: int
+
+
+def read_process(line: str) -> Process | None:
+    match = _PROCESS.search(line)
+    return Process(int(match["index"]), match["type"] == "G", int(match["mib"] or 0)) if match else None
+
+
+def without_desktop(values: list[float], processes: list[Process]) -> list[float]:
+    """Where a desktop alone uses enough memory to pass for a job, its memory is left out.
+
+    The rest stays, since it may be that of a job which a container or WSL doesn't list.
+    """
+    at = _FIELDS.index("memory_used_mib")
+    if values[at] > HELD_MIB and all(each.is_graphics for each in processes):
+        rest_mib = max(values[at] - sum(each.memory_mib for each in processes), 0)
+        return [*values[:at], rest_mib, *values[at + 1 :]]
+    return values
 
 
 def screen_readings() -> Readings:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.commands import analyze
+from tests.support.commands import analyze, run
 from tests.support.scenarios import Scenario
 
 GPU, OTHER = "0000:3b:00", "0000:5e:00"
@@ -81,7 +81,58 @@ def alerts(write):
 PCIE = "fatal PCIe error", "critical", "hardware", [GPU]
 PCIE_WARNING = "uncorrectable PCIe error", "warning", "hardware", [GPU]
 DOWN = "Fabric Manager down", "critical", "driver", []
+NO_START = "GPU failed to start", "critical", "hardware", [GPU]
+UNFIT = "driver unfit for the GPU", "critical", "driver", [GPU]
+ANNOUNCED = f"NVRM: The NVIDIA GPU {GPU}.0 (PCI ID: 10de:2b85)"
+NOT_ATTACHED = f"NVRM: GPU {GPU}.0: RmInitAdapter failed! (0x22:0x56:894)"
+PROBE_FAILED = [
+    f"nvidia: probe of {GPU}.0 failed with error -1",
+    "NVRM: The NVIDIA probe routine failed for 1 device(s).",
+]
+BAD_REGION = "NVRM: This PCI I/O region assigned to your NVIDIA device is invalid:"
+NOT_PROBED = "NVRM: The NVIDIA probe routine was not called for 1 device(s)."
+LEGACY = "NVRM:  supported through the NVIDIA 470.xx Legacy drivers. Please"
 FAULTS = {
+    "can't attach": (["NVRM: osInitNvMapping: *** Cannot attach gpu", NOT_ATTACHED], NO_START),
+    "needs the open modules": (
+        [
+            ANNOUNCED,
+            "NVRM: installed in this system requires use of the NVIDIA open kernel modules.",
+            NOT_ATTACHED,
+        ],
+        UNFIT,
+    ),
+    "unsupported": (
+        [ANNOUNCED, "NVRM: installed in this system is not supported by the", *PROBE_FAILED],
+        UNFIT,
+    ),
+    "unsupported, as one record": (
+        [ANNOUNCED + "\\x0aNVRM: installed in this system is not supported by open\\x0aNVRM: nvidia.ko"],
+        UNFIT,
+    ),
+    "legacy": ([LEGACY, "NVRM: No NVIDIA GPU found."], (*UNFIT[:3], [])),
+    "no BAR": (
+        [BAD_REGION, f"NVRM: BAR1 is 0M @ 0x0 (PCI:{GPU}.0)", *PROBE_FAILED],
+        ("no PCI address space", "critical", "driver", [GPU]),
+    ),
+    "no BAR, new wording": (
+        [BAD_REGION, f"nvidia {GPU}.0: probe with driver nvidia failed with error -1"],
+        ("no PCI address space", "critical", "driver", [GPU]),
+    ),
+    "probe": (PROBE_FAILED, NO_START),
+    "probe, cut by grep": (PROBE_FAILED[1:], (*NO_START[:3], [])),
+    "power cable": (
+        [f"NVRM: GPU {GPU}.0: GPU does not have the necessary power cables connected.", INIT_FAILED],
+        ("power cable missing", "critical", "hardware", [GPU]),
+    ),
+    "nouveau": (
+        [f"NVRM: GPU {GPU}.0 is already bound to nouveau.", NOT_PROBED],
+        ("GPU held by another driver", "critical", "driver", [GPU]),
+    ),
+    "off the bus at the probe": (
+        [ANNOUNCED, "NVRM: installed in this system has", "NVRM: fallen off the bus", *PROBE_FAILED],
+        ("Xid 79", "critical", "hardware", [GPU]),
+    ),
     "start": (
         [INIT_FAILED, f"NVRM: GPU {GPU}.0: rm_init_adapter failed, device minor number 2"] * 3,
         ("GPU failed to start", "critical", "hardware", [GPU]),
@@ -184,6 +235,10 @@ def test_each_fault_is_one_alert_that_stays_open(alerts, lines, expected):
 
 
 LOOK_ALIKES = {
+    "passed to a virtual machine": [f"NVRM: GPU {GPU}.0 is already bound to vfio-pci.", NOT_PROBED],
+    "a node with no GPUs": ["NVRM: No NVIDIA GPU found."],
+    "an old display card beside the GPUs": [LEGACY, "NVRM: loading NVIDIA UNIX x86_64 Kernel Module"],
+    "the card's USB controller": [f"nvidia-gpu: probe of {GPU}.3 failed with error -110"],
     "corrected": [f"nvidia {GPU}.0: PCIe Bus Error: severity=Corrected, type=Physical Layer"],
     "correctable": [*AT_BOOT, f"{PORT}: AER: Correctable error message received from {GPU}.0"],
     "corrected by firmware": [
@@ -216,6 +271,36 @@ def test_look_alikes_page_nobody(alerts, lines):
     assert alerts(journal(*lines)) == []
 
 
+DBE, OTHER_FAILED = f"NVRM: Xid (PCI:{GPU}): 48, DBE", INIT_FAILED.replace(GPU, OTHER)
+TWO_GPUS = {
+    "an Xid first": [DBE, OTHER_FAILED],
+    "an Xid second": [OTHER_FAILED, DBE],
+    "PCIe": [DBE, f"nvidia {OTHER}.0: {FATAL}"],
+    "after the Xid's own GPU has failed to start": [DBE, INIT_FAILED, OTHER_FAILED],
+    "two reasons not to start": [INIT_FAILED, f"NVRM: BAR1 is 0M @ 0x0 (PCI:{OTHER}.0)"],
+}
+
+
+@pytest.mark.parametrize("lines", TWO_GPUS.values(), ids=TWO_GPUS)
+def test_faults_of_two_gpus_are_each_told_with_a_remedy(write, lines):
+    printed = run("analyze", write(journal(*lines, step_s=120))).stdout
+    told = "".join(line for line in printed.splitlines() if not line.startswith("  Explains"))
+    assert (GPU in told, OTHER in told, told.count("  Do  ") + told.count("  Fault  ") > 1) == (True,) * 3
+
+
+def test_a_peers_nvlink_error_shares_the_failed_gpus_alert(alerts):
+    lines = f"nvidia {GPU}.0: {FATAL}", f"NVRM: Xid (PCI:{OTHER}): 74, NVLink: fatal error detected on link 2"
+    assert [each["cause"] for each in alerts(journal(*lines, step_s=120))] == ["fatal PCIe error"]
+
+
+def test_a_fabric_manager_that_is_back_is_not_said_to_be_down(write):
+    result = analyze(write(journal(*KILLED, STARTING, STARTED)))
+    (alert,) = result["incidents"]
+    assert alert["summary"].startswith("Fabric Manager went down on n1")
+    assert "If it is still down, restart" in alert["action"]
+    assert "journalctl -k" in result["not_checked"]["xid"]
+
+
 def test_an_unrelated_xid_and_a_mismatch_are_two_alerts(alerts):
     lines = [f"NVRM: Xid (PCI:{GPU}): 48, DBE", *mismatch("580.95.05", "580.82.07")]
     assert [each["cause"] for each in alerts(journal(*lines))] == ["Xid 48", "driver mismatch"]
@@ -228,6 +313,7 @@ def test_an_unrelated_xid_and_a_mismatch_are_two_alerts(alerts):
         ([*KILLED, STARTING, STARTED, *KILLED], None),
         ([*mismatch("2.0", "1.0"), "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  2.0"], "recovered"),
         ([INIT_FAILED, "Linux version 6.8.0"], "rebooted"),
+        ([PROBE_FAILED[1], "Linux version 6.8.0", PROBE_FAILED[1]], None),
     ],
 )
 def test_what_a_log_shows_of_a_repair(alerts, lines, resolution):
@@ -238,7 +324,10 @@ def test_what_a_log_shows_of_a_repair(alerts, lines, resolution):
 def test_fabric_managers_own_file(write):
     info = "[Sep 07 2026 07:10:02] [INFO] [tid 841] Logging level = 4, append = 1\n" * 30
     quiet = analyze(write(info, "quiet.log"))
-    assert (quiet["incidents"], quiet["not_checked"]["xid"]) == ([], "a kernel log")
+    assert (quiet["incidents"], quiet["not_checked"]["xid"]) == (
+        [],
+        "the kernel's own lines (`journalctl -k`)",
+    )
     error = f"[Sep 07 2026 07:53:55] [ERROR] [tid 841] {SXID.format('fatal', 19999)}\n"
     (alert,) = analyze(write(info + error, "fabricmanager.log"))["incidents"]
     assert (alert["cause"], alert["severity"]) == ("SXid 19999", "critical")
@@ -270,6 +359,16 @@ def test_nvidia_smis_error_in_a_logged_loop(write, errors, comes_back):
     result = analyze(write(text, "loop.csv"))
     (alert,) = [each for each in result["incidents"] if each["alerted_at"]]
     assert (alert["cause"], alert["blame"], result["skipped_lines"]) == ("driver mismatch", "driver", 0)
+    assert alert["resolution"] == ("recovered" if comes_back else None)
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+@pytest.mark.parametrize("error", ["NVIDIA-SMI has failed because it couldn't\n", "No devices were found\n"])
+def test_a_dead_driver_in_a_logged_loop(write, error, comes_back):
+    rows = Scenario(30, 2).csv().splitlines(keepends=True)
+    result = analyze(write("".join([*rows[:121], error * 60, *(rows[241:] if comes_back else [])])))
+    (alert,) = [each for each in result["incidents"] if each["alerted_at"]]
+    assert (alert["kind"], alert["blame"], result["skipped_lines"]) == ("gpu_lost", "driver", 0)
     assert alert["resolution"] == ("recovered" if comes_back else None)
 
 

@@ -218,6 +218,47 @@ def test_a_report_with_errors_in_place_of_readings_is_an_alert(write, error):
     assert alerts(analyze(write(text))) == [("gpu_lost", [0])]
 
 
+DEAD = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n"
+MISMATCH = "Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 550.90\n"
+
+
+@pytest.mark.parametrize("printed", [screens, queries])
+@pytest.mark.parametrize(("error", "cause"), [(DEAD, "driver missing"), (MISMATCH, "driver mismatch")])
+@pytest.mark.parametrize(
+    ("first", "stop", "is_dated"),
+    [(10, 99, True), (10, 99, False), (10, 30, True), (10, 30, False), (0, 20, True)],
+)
+def test_a_driver_that_is_down_alerts_until_reports_come_back(
+    write, printed, error, cause, first, stop, is_dated
+):
+    each = printed(Scenario(25, 2, every_s=30))
+    for at in range(first, min(stop, len(each))):
+        each[at] = f"Mon Mar  2 {DATE.search(each[at])[1]} UTC 2026\n" * is_dated + error
+    (alert,) = [each for each in analyze(write("".join(each)))["incidents"] if each["alerted_at"]]
+    assert (alert["cause"], alert["resolution"]) == (cause, "recovered" if stop < 99 else None)
+
+
+def test_one_failed_round_is_no_alert(write):
+    each = screens(Scenario(10, every_s=30))
+    assert alerts(analyze(write("".join([*each[:9], DEAD, *each[10:]])))) == []
+
+
+@pytest.mark.parametrize(
+    ("process", "is_held"),
+    [
+        ("N/A  N/A   900    G   /usr/lib/xorg/Xorg   {}MiB", False),
+        ("   900    G   /usr/lib/xorg/Xorg   {}MiB", False),
+        ("N/A  N/A   900  C+G   blender   {}MiB", True),
+        ("N/A  N/A   900    G   /usr/lib/xorg/Xorg   4MiB", True),
+        ("N/A  N/A   900    G   /Xwayland   N/A", True),
+    ],
+)
+def test_a_desktops_memory_is_no_job(write, process, is_held):
+    text = "".join(screens(Scenario(50, 1, every_s=30).set(**IDLE).set(memory_used_mib=3200)))
+    text = re.sub(r"N/A  N/A +4242 .*MiB", process.format(3100), text)
+    assert alerts(analyze(write(text))) == [("idle_holding", [0])] * is_held
+
+
 def test_rounds_in_which_nvidia_smi_failed_are_counted(write):
     failed = "Failed to initialize NVML: Unknown Error\n"
     assert f"failed 3 times: {failed}" in run("analyze", write(SCREENS[0] + failed * 3)).stderr
