@@ -105,4 +105,7 @@ def _not_checked(recording: Recording) -> dict[str, str]:
     }
     if not recording.has_cluster_state:
         needs["gpus_unadvertised"] = "Kubernetes's state"
-    return needs if recording.has_logs else dict.fromkeys(("xid", "logged_fault"), "a kernel log") | needs
+    log = "the kernel's own lines (`journalctl -k`)" if recording.has_service_logs else "a kernel log"
+    if recording.has_logs:
+        return needs
+    return {"xid": log} | ({} if recording.has_service_logs else {"logged_fault": log}) | needs

@@ -59,6 +59,7 @@ class Recording:
         self._options = options
         self._store, self._collected = store, collected = RowStore(), Collected()
         self._table_rows: dict[Path, range] = {}
+        self._smi_error_lines: dict[Path, set[int]] = {}
         self._notes: dict[str, dict[str, None]] = {}
         self._passed_over: list[str] = []
         inputs = list(open_inputs(paths, options, on_read, self._passed_over.append))
@@ -90,6 +91,7 @@ class Recording:
         self.has_logs = (
             any(log.is_the_kernels for _, log in logs) or collected.saw_kernel_log or scrapes.has_xid_gauge
         )
+        self.has_service_logs = any(log.is_fabric_managers for _, log in logs)
         self.has_cluster_state = collected.saw_cluster_state
         self.skipped_lines = sum(file.skipped_lines for file in self._files)
         # Where there is one table and nothing else, nothing can follow its end.
@@ -175,8 +177,9 @@ class Recording:
                         case "other":
                             others.append(each)
                         case SmiText():
-                            has_other_lines = read_smi_text(file, self._store, options, host, say)
-                            if has_other_lines or self._store.count == first:
+                            text = read_smi_text(file, self._store, options, host, say)
+                            self._smi_error_lines[file.path] = text.error_lines
+                            if text.has_other_lines or self._store.count == first:
                                 others.append(each)
                         case SeriesHeader():
                             SeriesTableReader(file, each.shape, saved, host).read(options, say)
@@ -203,7 +206,8 @@ class Recording:
         end_ms = max(self._sampled_ms, default=0)
         for each in inputs:
             not_after_ms = end_ms + 180 * DAY_MS if end_ms > 3650 * DAY_MS else each.file.modified_ms
-            log = KernelLogReader(each.file, StampReader(self._options.timezone, not_after_ms)).read()
+            reader = KernelLogReader(each.file, StampReader(self._options.timezone, not_after_ms))
+            log = reader.read(self._smi_error_lines.get(each.file.path, ()))
             if log.recognised:
                 yield each, log
             elif each.file.path not in self._table_rows:

@@ -89,6 +89,12 @@ def _echoes_a_fatal_xid(pair: Pair) -> bool:
     return is_echo and pair.fatal() and pair.same_run() and pair.near()
 
 
+def _echoes_a_failed_peer(pair: Pair) -> bool:
+    """When one GPU fails, the others of its node log errors of their links to it, and of their programs."""
+    is_echo = pair.symptom.blame == "application" or pair.symptom.cause in _NVLINK_XIDS
+    return is_echo and bool(pair.cause.gpus) and near_on_node(pair)
+
+
 class Xids(Detector):
     """An open incident has all of its lines. Only the count of memory failures outlasts it."""
 
@@ -107,7 +113,7 @@ class Xids(Detector):
     first_command = "sudo dmesg -T | grep -i xid"
     causes = {
         "gpu_lost": near_on_gpu,
-        "logged_fault": is_one_fault,
+        "logged_fault": lambda pair: is_one_fault(pair) or _echoes_a_failed_peer(pair),
         "memory_errors": near_on_gpu,
         "needs_recovery": near_on_gpu,
         "link_errors": lambda pair: near_on_node(pair) and pair.symptom.cause in _NVLINK_XIDS,
