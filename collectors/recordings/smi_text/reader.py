@@ -45,7 +45,7 @@ class _Queried(NamedTuple):
 
 class _ScreenRow(NamedTuple):
     gpu: int
-    index: int | None
+    gpu_index: int | None
     values: list[float]
     fault: int | None
 

@@ -313,12 +313,16 @@ def test_an_unrelated_xid_and_a_mismatch_are_two_alerts(alerts):
         ([*KILLED, STARTING, STARTED, *KILLED], None),
         ([*mismatch("2.0", "1.0"), "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  2.0"], "recovered"),
         ([INIT_FAILED, "Linux version 6.8.0"], "rebooted"),
-        ([PROBE_FAILED[1], "Linux version 6.8.0", PROBE_FAILED[1]], None),
     ],
 )
 def test_what_a_log_shows_of_a_repair(alerts, lines, resolution):
     (alert,) = alerts(journal(*lines, step_s=5))
     assert alert["resolution"] == resolution
+
+
+def test_a_probe_that_fails_again_after_a_reboot_is_told_again(alerts):
+    found = alerts(journal(PROBE_FAILED[1], "Linux version 6.8.0", PROBE_FAILED[1], step_s=5))
+    assert [each["resolution"] for each in found] == ["rebooted", None]
 
 
 def test_fabric_managers_own_file(write):
