@@ -101,7 +101,7 @@ class GpuLost(WindowDetector):
 
 
 def _explain(window: Window, case: Case) -> Explanation:
-    problems, lasted = case.notes.problems, duration(case.held_s)
+    problems, lasted = case.notes.problems, duration(case.lasted_s)
     if driver := next((each for each in problems if each.kind in DRIVER_PROBLEMS), None):
         summary = f"No GPU on {case.node} has been usable for {lasted}: {driver.detail.rstrip('.')}."
         action = _DRIVER_ACTIONS.get(

@@ -73,7 +73,7 @@ def _explain(window: Window, missing: Floats, case: Case) -> Explanation:
     offered = max(present - int(missing[case.slots[0]]), 0)
     return Explanation(
         summary=f"{case.node} has {counted(present, 'working GPU')}, but Kubernetes has offered "
-        f"{f'only {offered}' if offered else 'none'} for {duration(case.held_s)}.",
+        f"{f'only {offered}' if offered else 'none'} for {duration(case.lasted_s)}.",
         action="Read the log of the device plugin on this node, and restart its pod: it never takes back "
         "a GPU that it once marked unhealthy.",
         blame="driver",

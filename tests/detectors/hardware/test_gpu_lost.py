@@ -1,4 +1,4 @@
-"""A GPU that is lost just as a recording ends."""
+"""What is said of a lost GPU, and which alert leads."""
 
 import pytest
 
@@ -18,3 +18,12 @@ def test_one_bad_last_row_claims_no_duration(write, second):
     ]
     (incident,) = analyze(write("\n".join(rows) + "\n"))["incidents"]
     assert "no readings at the end of the recording" in incident["summary"]
+
+
+def test_the_duration_is_the_time_on_the_clock_at_one_sample_a_minute(write):
+    rows = ["timestamp, index, utilization.gpu [%], power.draw [W]"]
+    for minute in range(40):
+        readings = ["99 %, 600 W", "99 %, 600 W" if minute < 11 else "[Unknown Error], [Unknown Error]"]
+        rows += [f"2026/03/02 09:{minute:02}:00.000, {gpu}, {each}" for gpu, each in enumerate(readings)]
+    (incident,) = analyze(write("\n".join(rows) + "\n"))["incidents"]
+    assert any(f"no readings for {minutes} min" in incident["summary"] for minutes in (28, 29))
