@@ -1,4 +1,4 @@
-"""One GPU or node keeps failing under different workloads, or a GPU's memory under any."""
+"""One GPU or node keeps failing under different workloads, or a GPU's memory or bus link under any."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -21,7 +21,14 @@ from detectors.events import (
     TroubleSeen,
 )
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
-from detectors.hardware.xid_catalog import DIAGNOSE_MEMORY, FAILING_MEMORY, MEMORY_FAILURES
+from detectors.hardware.xid_catalog import (
+    BUS_FAILURES,
+    DIAGNOSE_MEMORY,
+    FAILING_BUS,
+    FAILING_MEMORY,
+    INSPECT_HARDWARE,
+    MEMORY_FAILURES,
+)
 from detectors.hardware.xid_memory import ONE_FAULT_MS
 from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.state import Section, from_section, to_section
@@ -45,6 +52,9 @@ _FAULT_KINDS = {
 # A buggy program raises these wherever it runs. A bad GPU raises them whatever runs on it.
 _AMBIGUOUS = {"Xid 13", "Xid 31"}
 _MEMORY_XIDS = {f"Xid {code}" for code in MEMORY_FAILURES}
+_BUS_XIDS = {f"Xid {code}" for code in BUS_FAILURES}
+# By the cause that such a pattern is given: the part's name, and the remedy.
+FAILING_PARTS = {FAILING_MEMORY: ("memory", DIAGNOSE_MEMORY), FAILING_BUS: ("bus link", INSPECT_HARDWARE)}
 # A large fleet ends ten thousand pods a day, and chance alone must seldom make a node look guilty.
 _CHANCE, _LEAST_FAILED_SHARE = 1e-4, 0.02
 
@@ -63,7 +73,7 @@ class PastFault(Struct, frozen=True):
     gpus: tuple[GpuRef, ...]
     workload: str
     ambiguous: bool
-    in_memory: bool = False
+    failing: str | None = None
 
 
 class Ending(Struct, frozen=True, array_like=True):
@@ -78,7 +88,7 @@ class Offence(NamedTuple):
     faults: list[PastFault]
     # None where it is the node that they have in common.
     gpu: GpuRef | None
-    in_memory: bool = False
+    failing: str | None = None
 
 
 class Record(Struct):
@@ -244,11 +254,13 @@ def _is_fault(incident: Incident) -> bool:
     return incident.kind in _FAULT_KINDS and incident.severity is not Severity.INFO and suspect and not drill
 
 
-def is_in_memory(incident: Incident) -> bool:
-    """Whether it is an uncorrectable error in a GPU's memory, which no workload can cause."""
+def failing_part(incident: Incident) -> str | None:
+    """Its key in `FAILING_PARTS`, for a fault that no workload can cause."""
     if incident.kind == "memory_errors":
-        return incident.severity is Severity.CRITICAL
-    return incident.kind == "xid" and incident.cause in _MEMORY_XIDS
+        return FAILING_MEMORY if incident.severity is Severity.CRITICAL else None
+    if incident.cause in _MEMORY_XIDS:
+        return FAILING_MEMORY
+    return FAILING_BUS if incident.cause in _BUS_XIDS else None
 
 
 def _as_fault(incident: Incident, node: str) -> PastFault:
@@ -262,7 +274,7 @@ def _as_fault(incident: Incident, node: str) -> PastFault:
         # A restarted job has a new run and a new pid, so those tell workloads apart only for want of a name.
         incident.job or program or incident.run or "",
         incident.cause in _AMBIGUOUS and incident.blame == "application",
-        is_in_memory(incident),
+        failing_part(incident),
     )
 
 
@@ -270,11 +282,9 @@ def _offence_in(faults: Sequence[PastFault], settings: RepeatOffenderSettings) -
     """Whether the last fault makes a pattern."""
     for gpu in faults[-1].gpus if len(faults[-1].gpus) == 1 else ():
         own = [each for each in faults if len(each.gpus) == 1 and each.gpus[0].is_same(gpu)]
-        if (
-            faults[-1].in_memory
-            and len(in_memory := [each for each in own if each.in_memory]) >= settings.faults
-        ):
-            return Offence(in_memory, gpu, in_memory=True)
+        failing = faults[-1].failing
+        if failing and len(alike := [each for each in own if each.failing == failing]) >= settings.faults:
+            return Offence(alike, gpu, failing)
         certain = sum(not each.ambiguous for each in own)
         programs = len({each.workload for each in own if each.ambiguous and each.workload})
         if certain + programs >= settings.faults and _workloads(own) > 1:
@@ -316,22 +326,23 @@ def _workloads(faults: Sequence[PastFault]) -> int:
 
 
 def _explain(offence: Offence, node: str) -> Explanation:
-    faults, gpu, in_memory = offence
+    faults, gpu, failing = offence
     labels = listed(list(dict.fromkeys(each.label for each in faults)))
     what = name_gpus([gpu]) if gpu else node
     lasted = duration((faults[-1].at_ms - faults[0].at_ms) / 1000)
     return Explanation(
-        summary=f"The memory of {what} keeps failing: {len(faults)} incidents in {lasted} ({labels})."
-        if in_memory
+        summary=f"The {FAILING_PARTS[failing][0]} of {what} keeps failing: "
+        f"{len(faults)} incidents in {lasted} ({labels})."
+        if failing
         else f"{what} has failed {len(faults)} times in {lasted} under "
         f"{counted(_workloads(faults), 'workload')} ({labels}).",
-        action=DIAGNOSE_MEMORY
-        if in_memory
+        action=FAILING_PARTS[failing][1]
+        if failing
         else "Drain the node and run `dcgmi diag -r 3`; if that finds nothing, take `nvidia-bug-report.sh` "
         "to the vendor before it gets more work.",
         blame="hardware",
         reference=f"this {'GPU' if gpu else 'node'}'s earlier faults",
-        cause=FAILING_MEMORY if in_memory else "one GPU" if gpu else "one node",
+        cause=failing or ("one GPU" if gpu else "one node"),
         facts={"faults": len(faults), "workloads": _workloads(faults)},
         evidence=[_by_day(faults)],
     )

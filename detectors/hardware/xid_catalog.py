@@ -163,6 +163,13 @@ SXIDS = _table(
 NEW_MEMORY_ERRORS = {48, 140, 171, 172}
 MEMORY_FAILURES = {*NEW_MEMORY_ERRORS, 94, 95}
 FAILING_MEMORY = "failing memory"
+# The GPU has lost its link to the host, which no workload can cause either.
+BUS_FAILURES = {79, 167, 173}
+FAILING_BUS = "failing bus link"
+INSPECT_HARDWARE = (
+    "Keep the node drained, because reboots haven't mended it. Have the card, its slot, its power supply and "
+    "its cooling inspected, and ask the vendor to replace the card if they are sound."
+)
 DIAGNOSE_MEMORY = (
     "Keep this GPU out of service. Drain the node, run `dcgmi diag -r 3` and `nvidia-bug-report.sh`, "
     "and contact the vendor."

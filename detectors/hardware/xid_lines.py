@@ -161,6 +161,9 @@ def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
     action = ACTIONS[remedy].format(gpu=",".join(gpu.argument for gpu in culprits))
     if blame == "application" and remedy is Remedy.RESTART_APP:
         action += " If it repeats, run it under `compute-sanitizer` to find the faulty kernel."
+    if failing.memory_failures and remedy < Remedy.DIAGNOSE:
+        # A contained error leaves the GPU usable, so only the advice changes.
+        action = DIAGNOSE_MEMORY
     if 172 in codes or (48 in codes and any(" cache" in line.text for line in lines)):
         action += (
             " The error is in SRAM: return the GPU if `nvidia-smi -q -d ECC` shows its threshold exceeded."

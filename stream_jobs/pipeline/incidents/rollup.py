@@ -12,6 +12,7 @@ from detectors.findings import MAX_GPUS_LISTED
 from detectors.registry import BY_KIND
 from schemas.incidents import SLOWING_KINDS, Fault, GpuRef, Incident, OwnPart, Severity
 from schemas.text import counted, listed
+from stream_jobs.pipeline.incidents.advice import overrules
 from stream_jobs.pipeline.incidents.blame import as_found, entry_with_cause, with_cause
 from stream_jobs.pipeline.incidents.faults import as_fault, serious
 from stream_jobs.pipeline.incidents.grouping import nodes_of
@@ -85,6 +86,8 @@ def _with_members(
     gravest = max([lead, *joined], key=lambda each: wanted_severity(each).rank)
     # What is broken comes first: a stalled job can't be restarted on a GPU that is gone.
     advisers = [lead] if gravest.blame == "application" else [gravest, lead]
+    if overrules(gravest, lead):
+        advisers = [gravest]
     if BY_KIND[lead.kind].explains:
         advisers = [*(each for each in symptoms[:1] if each.blame != "application"), lead]
     lost = [each for each in symptoms if each.kind == "gpu_lost"]

@@ -2,7 +2,9 @@
 
 import pytest
 
+from detectors.hardware.xid_catalog import DIAGNOSE_MEMORY
 from schemas.events import Boot
+from tests.support.commands import analyze
 from tests.support.scenarios import Scenario, judge
 
 
@@ -84,3 +86,27 @@ def test_counters_alone_show_failing_memory_under_one_workload():
     alerts = open_alerts(scenario)
     assert "failing memory" in [each.cause for each in alerts]
     assert all("dcgmi diag" in each.action and "nvidia-smi -r" not in each.action for each in alerts)
+
+
+def test_a_gpu_that_falls_off_the_bus_a_third_time_is_inspected_and_not_rebooted(write):
+    lines = []
+    for hour in (1, 6, 11, 16):
+        lines += [
+            f"2026-03-02T{hour:02}:00:00+0000 n1 kernel: NVRM: Xid (PCI:0000:3c:00): 79, fallen off the bus",
+            f"2026-03-02T{hour:02}:10:00+0000 n1 kernel: Linux version 6.8.0-45-generic",
+        ]
+    incidents = analyze(write("\n".join(lines) + "\n"))["incidents"]
+    actions = [each["action"] for each in incidents if each["kind"] == "xid"]
+    assert ["reboot the node" in each for each in actions] == [True, True, False, False]
+    assert all("inspected" in each for each in actions[2:])
+
+
+def test_contained_errors_that_keep_coming_get_one_remedy():
+    alerts = open_alerts(failing([10, 100, 200], 94, reboots=False))
+    assert {each.action for each in alerts} == {DIAGNOSE_MEMORY}
+
+
+def test_the_drivers_request_for_a_reset_overrules_a_reset_at_leisure():
+    scenario = Scenario(20, 2, 30).set(remap_pending=0, recovery_action=0)
+    (alert,) = open_alerts(scenario.set(5, gpus=[1], remap_pending=1, recovery_action=4))
+    assert alert.action == "Drain the node, then reset the GPU (`nvidia-smi -r -i 1`)."
