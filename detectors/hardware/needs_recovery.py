@@ -7,8 +7,9 @@ import numpy as np
 from detectors.baselines import Baselines
 from detectors.causes import Pair, broke_node, near_on_gpu
 from detectors.cluster import Tuned
-from detectors.columns import Column, Ints
+from detectors.columns import Column, Floats, Ints
 from detectors.findings import Explanation
+from detectors.groups import group_count
 from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
 from detectors.hardware.xid_catalog import RECOVERY_ACTIONS, Remedy
 from detectors.hardware.xid_lines import ACTIONS
@@ -29,6 +30,8 @@ _REQUESTS = {
 _ACTIONS = ACTIONS | {
     Remedy.INVESTIGATE: "Read the recovery action (`nvidia-smi -i {gpu} -q`), and follow it."
 }
+# By default, a missing GPU has its own alert within this time and this many samples more.
+_LOST_WITHIN_S, _LOST_WITHIN_SAMPLES = 90, 4
 # By NVML's code.
 _REMEDIES = np.array([RECOVERY_ACTIONS.get(code, Remedy.INVESTIGATE) for code in range(256)])
 
@@ -73,10 +76,21 @@ class NeedsRecovery(WindowDetector):
         return Verdicts(
             verdict_levels(suspect, np.where(is_broken, CRITICAL, WARNING), sound),
             now.covered_s,
-            HoldPolicy(np.zeros(self.capacity), tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
+            HoldPolicy(self._hold_s(window, remedies), tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
             partial(self._explain, window, remedies),
             losing_gpus=(is_broken & ~now.working).astype(np.float64),
             causes=remedies,
+        )
+
+    def _hold_s(self, window: Window, remedies: Ints) -> Floats:
+        """Beside a GPU that has just gone, a request for a reboot waits for that GPU's alert to lead."""
+        now, site = window.readings, window.site
+        missing = site.gone | (self.was_sound & (now.covered_s > 0) & ~(now.metric_bits > 0))
+        # Only later samples make sure that there is another window in which to tell of the request.
+        waits = (remedies == Remedy.REBOOT_NODE) & (site.heard_ms >= window.end_ms)
+        waits &= group_count(missing, site.node) > 0
+        return np.where(
+            waits, _LOST_WITHIN_S + _LOST_WITHIN_SAMPLES * np.nan_to_num(site.interval_ms) / 1000, 0
         )
 
     def _explain(self, window: Window, remedies: Ints, case: Case) -> Explanation:

@@ -27,3 +27,11 @@ def test_the_duration_is_the_time_on_the_clock_at_one_sample_a_minute(write):
         rows += [f"2026/03/02 09:{minute:02}:00.000, {gpu}, {each}" for gpu, each in enumerate(readings)]
     (incident,) = analyze(write("\n".join(rows) + "\n"))["incidents"]
     assert any(f"no readings for {minutes} min" in incident["summary"] for minutes in (28, 29))
+
+
+@pytest.mark.parametrize("every_s", [15, 60])
+def test_a_lost_gpu_leads_when_the_others_ask_for_a_reboot(every_s):
+    scenario = Scenario(40, 4, every_s).set(recovery_action=0).set(20, recovery_action=2)
+    (alert,) = [each for each in scenario.without_row(20, 100, [1]).incidents() if each.is_alert]
+    assert (alert.kind, alert.blame, [gpu.index for gpu in alert.gpus]) == ("gpu_lost", "hardware", [1])
+    assert "needs_recovery" in alert.symptoms
