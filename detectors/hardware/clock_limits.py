@@ -21,9 +21,9 @@ FULL_LOAD_PCT = 80
 # Cards idle at 135 to 405 MHz, and work at about the second figure or more.
 _IDLE_CLOCK_MHZ, WORKING_CLOCK_MHZ = 420, 1000
 # As shares of the top clock, which consumer cards never reach. A card at its power limit can sag to the
-# first, but no healthy one does with power to spare. The second needs a sign of heat as well.
+# first, but no healthy one does with power to spare. The second needs heat, or a clock that stands still.
 _CRAWLING, HALVED = 0.3, 0.5
-_SPARE_POWER = 0.2
+_SPARE_POWER, _AMPLE_POWER = 0.2, 0.4
 # A GPU that is held back by power or heat hunts between clock steps; a locked one never moves.
 LOCKED_AFTER_S = 180
 
@@ -91,17 +91,18 @@ def is_at_power_limit(now: Readings) -> Bools:
     return (now.busy_power_w >= limit_w * (1 - POWER_TOLERANCE)) & ~has_impossible_power(now, limit_w)
 
 
-def has_frozen_power(now: Readings, steady_s: Floats) -> Bools:
+def has_frozen_power(window: Window) -> Bools:
     """A reading in whole watts may stand still by itself, so it takes the driver's acting on it too."""
+    now = window.readings
     is_odd = np.where(
         np.isnan(now.power_cap_share), now.highest_power_w % 1 > 0, now.power_cap_share >= REASON_SHARE
     )
     is_limit = np.abs(now.power_w / now.power_limit_w - 1) <= POWER_TOLERANCE
-    frozen: Bools = (steady_s >= LOCKED_AFTER_S) & is_odd & ~is_limit
+    frozen: Bools = window.has_steady_power(LOCKED_AFTER_S) & is_odd & ~is_limit
     return frozen
 
 
-def is_stuck(window: Window, top_clock_mhz: Floats) -> Bools:
+def is_stuck(window: Window, top_clock_mhz: Floats, steady_clock: Bools) -> Bools:
     """Under full load at a clock so low that it takes no peers, history or reason to tell."""
     now = window.readings
     share_of_top = now.busy_clock_mhz / top_clock_mhz
@@ -118,8 +119,11 @@ def is_stuck(window: Window, top_clock_mhz: Floats) -> Bools:
         now.power_cap_share == 0,
         now.busy_power_w < (1 - _SPARE_POWER) * now.power_limit_w,
     )
+    # A laptop's real cap may be below the limit that it gives, and then only the driver's reason shows it.
+    locked = steady_clock & (now.busy_power_w < (1 - _AMPLE_POWER) * now.power_limit_w)
+    locked &= ~rests & ~(now.power_cap_share >= REASON_SHARE)
     crawling = (
-        ((share_of_top <= _CRAWLING) | is_hot(now))
+        ((share_of_top <= _CRAWLING) | is_hot(now) | locked)
         & (has_spare_power | has_impossible_power(now, window.power_limit_w))
         & ~(now.set_clock_share >= REASON_SHARE)
     )

@@ -43,7 +43,7 @@ from detectors.verdicts import (
     Verdicts,
     verdict_levels,
 )
-from detectors.window import Readings, Window
+from detectors.window import Window
 from detectors.windowed import WindowDetector
 from detectors.workload.ranks import Barriers
 from schemas.incidents import Incident
@@ -105,8 +105,6 @@ class Throttling(WindowDetector):
     top_clock_mhz = Column(np.float32, np.nan)
     steady_clock_mhz = Column(np.float32, np.nan)
     steady_s = Column(np.float32)
-    steady_power_w = Column(np.float64, np.nan)
-    steady_power_s = Column(np.float32)
     # A clock that is set before a run is policy. One that is set in the middle of it is news.
     ran_free = Column(np.bool_)
     # With no baseline learned, a working clock is all that can show such a GPU to have recovered.
@@ -125,13 +123,12 @@ class Throttling(WindowDetector):
             return None
         now = window.readings
         self._follow_clock(window)
-        self._follow_power(now)
         # Some laptops give the thermal reason whenever they are at their power limit.
         routine = is_cool(now) & is_at_power_limit(now)
         flagged = (now.hardware_slowdown_share >= REASON_SHARE) | (
             (now.thermal_share >= REASON_SHARE) & ~routine
         )
-        stuck = is_stuck(window, self.top_clock_mhz)
+        stuck = is_stuck(window, self.top_clock_mhz, self.steady_s > 0)
         self.was_stuck[stuck] = True
         peers = self._against_peers(window, tuned, flagged)
         usual = self._against_usual(window, tuned, baselines, flagged)
@@ -159,7 +156,7 @@ class Throttling(WindowDetector):
         )
         causes = find_causes(
             window,
-            stuck & has_frozen_power(now, self.steady_power_s),
+            stuck & has_frozen_power(window),
             peers.limit_cut | usual.limit_cut,
             self.steady_s >= LOCKED_AFTER_S,
         )
@@ -192,12 +189,6 @@ class Throttling(WindowDetector):
         np.fmax(
             self.top_clock_mhz, np.fmax(now.highest_clock_mhz, now.max_sm_clock_mhz), out=self.top_clock_mhz
         )
-
-    def _follow_power(self, now: Readings) -> None:
-        seen = ~np.isnan(now.power_w)
-        same = (now.lowest_power_w == self.steady_power_w) & (now.highest_power_w == self.steady_power_w)
-        np.copyto(self.steady_power_s, (self.steady_power_s + now.covered_s) * same, where=seen)
-        np.copyto(self.steady_power_w, now.highest_power_w, where=seen)
 
     def _against_peers(self, window: Window, tuned: Tuned, flagged: Bools) -> _Comparison:
         now, groups = window.readings, window.placement.peers

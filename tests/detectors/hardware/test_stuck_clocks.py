@@ -22,7 +22,9 @@ def from_the_start(gpus=1, minutes=20, every_s=10, **levels):
     return Scenario(minutes, gpus, every_s).set(steady=True, **levels)
 
 
+HALF = {"sm_clock_mhz": 585, "max_sm_clock_mhz": 1410, "power_w": jitter(130), "power_limit_w": 400}
 STUCK_GPUS = {
+    "still at under half its clock": (HALF | {"clock_reasons": 0}, "locked clock", "59% below"),
     "nothing but the clock": (STUCK, "locked clock", "close to an idle GPU's clock"),
     "a top clock": (STUCK | {"max_sm_clock_mhz": 1980}, "locked clock", "89% below its top 1,980 MHz"),
     "the idle reason while memory is busy": (
@@ -91,6 +93,10 @@ def capped(clock_mhz, top_mhz, limit_w, **more):
 
 
 HEALTHY = {
+    "a laptop whose cap is below the limit that it gives": capped(1200, 3105, 115, power_w=55),
+    "a T4 at its cap that gives no reason": capped(585, 1590, 70, clock_reasons=0),
+    "latched utilisation at a resting clock": HALF | {"memory_activity_pct": 0},
+    "a low clock that moves": HALF | {"sm_clock_mhz": jitter(585)},
     "a T4 at its cap": capped(585, 1590, 70),
     "an L4 at its cap": capped(600, 2040, 72),
     "a laptop at its cap": capped(780, 3105, 35),
