@@ -1,7 +1,5 @@
 """A GPU has not joined its NVLink fabric, or says that the fabric is unhealthy."""
 
-import dataclasses
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,10 +7,10 @@ import numpy as np
 
 from detectors.baselines import Baselines
 from detectors.causes import near_on_node
-from detectors.cluster import Cluster, Tuned
+from detectors.cluster import Tuned
 from detectors.columns import Bools, Column, Ints, where_true
-from detectors.events import Event, Finished, WindowClosed
-from detectors.findings import Explanation, Finding
+from detectors.findings import Explanation
+from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
@@ -26,7 +24,6 @@ from detectors.verdicts import (
     verdict_levels,
 )
 from detectors.window import Window
-from detectors.windowed import WindowDetector
 from schemas.gpu_models import is_superchip
 from schemas.health import FabricField, FabricState, FabricSummary
 from schemas.incidents import Blame, Incident
@@ -100,7 +97,7 @@ class FabricErrorsSettings(DetectorSettings, frozen=True):
     """How long it must be healthy again."""
 
 
-class FabricErrors(WindowDetector):
+class FabricErrors(CutShortDetector):
     kind = "fabric_errors"
     settings = FabricErrorsSettings
     noun = "fabric errors"
@@ -121,22 +118,8 @@ class FabricErrors(WindowDetector):
     worked_outside_s = Column(np.float64)
     was_sound = Column(np.bool_)
 
-    def __init__(self, cluster: Cluster) -> None:
-        super().__init__(cluster)
-        self._last_window: WindowClosed | None = None
-        self._has_ended = False
-
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.cause[slots] = _NAMES.index(incident.cause) if incident.cause in _NAMES else 0
-
-    def observe(self, event: Event) -> Sequence[Finding]:
-        if isinstance(event, WindowClosed):
-            self._last_window, self._has_ended = event, False
-        if not (isinstance(event, Finished) and self._last_window and self._cut_short().any()):
-            return super().observe(event)
-        self._has_ended = True
-        once_more = dataclasses.replace(self._last_window, at_ms=event.at_ms, refresh=False)
-        return [*super().observe(once_more), *super().observe(event)]
 
     def _cut_short(self) -> Bools:
         """A snapshot ends before any hold does. A GPU that it never shows to be sound is reported anyway."""

@@ -1,6 +1,7 @@
 """Busy but clocked low, against the job's other GPUs, its own history or the device's top clock."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ from detectors.hardware.clock_limits import (
     is_hot,
     is_stuck,
 )
+from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.overheating import HEAT
 from detectors.periods import Partly
 from detectors.settings import DetectorSettings, Fraction, Seconds
@@ -44,7 +46,6 @@ from detectors.verdicts import (
     verdict_levels,
 )
 from detectors.window import Window
-from detectors.windowed import WindowDetector
 from detectors.workload.ranks import Barriers
 from schemas.incidents import Incident
 from schemas.text import duration
@@ -87,7 +88,7 @@ class ThrottlingSettings(DetectorSettings, frozen=True):
     """When a lower clock that only history objects to starts to become the normal, unless the GPU is hot."""
 
 
-class Throttling(WindowDetector):
+class Throttling(CutShortDetector):
     kind = "throttling"
     settings = ThrottlingSettings
     noun = "throttling"
@@ -110,6 +111,11 @@ class Throttling(WindowDetector):
     # With no baseline learned, a working clock is all that can show such a GPU to have recovered.
     was_stuck = Column(np.bool_)
     below_usual_s = Column(np.float32)
+    # How long it has worked in hardware slowdown, and whether it has ever worked without.
+    slowdown_s = Column(np.float32)
+    was_sound = Column(np.bool_)
+
+    _last_verdicts: Verdicts | None = None
 
     @classmethod
     def group_key(cls, incident: Incident) -> Hashable | None:
@@ -119,15 +125,34 @@ class Throttling(WindowDetector):
         return HEAT if incident.cause == "thermal" else super().group_key(incident)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+        if not self._has_ended:
+            self._last_verdicts = self._judge(window, tuned, baselines)
+            return self._last_verdicts
+        assert self._last_verdicts
+        last, cut_short = self._last_verdicts, self._cut_short()
+        policy = last.policy._replace(hold_s=np.where(cut_short, 0, tuned.hold_s), needs_samples=~cut_short)
+        return replace(last, covered_s=np.zeros(self.capacity), policy=policy)
+
+    def _cut_short(self) -> Bools:
+        """The driver's own word on a GPU that has never worked without hardware slowdown is enough."""
+        last = self._last_verdicts
+        if not last or len(last.levels) != self.capacity:
+            return np.zeros(self.capacity, np.bool_)
+        is_pending = (self.slowdown_s > 0) & (self.slowdown_s < last.policy.hold_s)
+        cut_short: Bools = is_pending & (last.levels >= WARNING) & ~self.was_sound
+        return cut_short
+
+    def _judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("sm_clock_mhz", "clock_reasons"):
             return None
         now = window.readings
         self._follow_clock(window)
         # Some laptops give the thermal reason whenever they are at their power limit.
         routine = is_cool(now) & is_at_power_limit(now)
-        flagged = (now.hardware_slowdown_share >= REASON_SHARE) | (
-            (now.thermal_share >= REASON_SHARE) & ~routine
-        )
+        in_slowdown = now.hardware_slowdown_share >= REASON_SHARE
+        self.slowdown_s += now.covered_s * in_slowdown
+        self.was_sound[now.hardware_slowdown_share < REASON_SHARE] = True
+        flagged = in_slowdown | ((now.thermal_share >= REASON_SHARE) & ~routine)
         stuck = is_stuck(window, self.top_clock_mhz, self.steady_s > 0)
         self.was_stuck[stuck] = True
         peers = self._against_peers(window, tuned, flagged)
@@ -306,6 +331,10 @@ class Throttling(WindowDetector):
             facts |= {"reference_clock_mhz": reference_mhz, "shortfall_pct": 100 * shortfall}
         busy = " while busy" * (facts["busy_pct"] < 100 * _MOSTLY_BUSY)
         clock = if_known(f" at {{:,.0f}} MHz on average{busy}", facts["clock_mhz"])
+        ran = f"{case.verb('has', 'have')} run{clock} for {duration(case.lasted_s)}"
+        if self._has_ended and self._cut_short()[slot]:
+            clock = if_known(" at {:,.0f} MHz", facts["clock_mhz"])
+            ran = f"{case.verb('was', 'were')} running{clock} when the recording ended"
         # Replicas don't wait for each other, as ranks do.
         has_ranks = not window.placement.serving[slot]
         slowed = case.whole_job() if has_ranks and len(case.members) > len(case.slots) else case.job
@@ -314,7 +343,7 @@ class Throttling(WindowDetector):
         if len(peers := all_slow.peers_of(slot, window)):
             evidence.append(window.series("Peers' SM clock", "MHz", ring, peers))
         return Explanation(
-            summary=f"{case.names} {case.verb('has', 'have')} run{clock} for {duration(case.lasted_s)}, "
+            summary=f"{case.names} {ran}, "
             f"{gap}, {explain_cause(cause, window, slot)}, which slows {slowed}{case.also('slow', others)}.",
             action=cause.action.format(gpu=gpu.argument),
             blame="hardware",

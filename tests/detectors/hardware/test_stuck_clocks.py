@@ -4,6 +4,7 @@ import pytest
 
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
+from tests.support.commands import analyze
 from tests.support.scenarios import TRAINING, Scenario, minute_of
 from warpvane.simulator.faults.catalog import fault_story
 from warpvane.simulator.fleet import Simulation
@@ -138,3 +139,22 @@ def test_power_is_impossible_against_the_models_limit_where_none_is_recorded():
     )
     (incident,) = scenario.of_kind("throttling")
     assert (incident.cause, "against a limit of 700 W" in incident.summary) == ("power sensor", True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "causes"),
+    [
+        (["100, 210, 0x88"], ["power brake"]),
+        (["100, 210, 0x48"], ["thermal"]),
+        (["0, 210, 0x88"], []),
+        (["100, 1410, 0x8"], []),
+        (["100, 1410, 0x0", "100, 210, 0x88"], []),
+    ],
+    ids=["brake", "heat", "idle", "at full speed", "one bad last sample"],
+)
+def test_a_snapshot_alerts_on_hardware_slowdown_under_load(write, rows, causes):
+    header = "timestamp, index, clocks.max.sm, utilization.gpu, clocks.sm, clocks_event_reasons.active"
+    lines = [f"2026/03/02 09:0{minute}:00.000, 0, 1410, {row}" for minute, row in enumerate(rows)]
+    incidents = analyze(write("\n".join([header, *lines]) + "\n"))["incidents"]
+    assert [each["cause"] for each in incidents] == causes
+    assert all("210 MHz when the recording ended" in each["summary"] for each in incidents)
