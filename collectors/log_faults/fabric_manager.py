@@ -24,6 +24,8 @@ _SWITCH_FAILED = re.compile(
 _VERSIONS = re.compile(
     r"driver interface version ([\d.]{1,16}) do(?:es)?n't match(?: with driver version ([\d.]{1,15}\d))?"
 )
+# Fabric Manager exits after this line, and its own file has nothing of systemd's to say so.
+_QUERY_FAILED = re.compile(r"request to query NVSwitch device information .{0,200}\[(NV_ERR_\w{1,48})\]")
 _MULTICAST_FAILED = re.compile(r"failed to find the GPU handle \d+ in the multicast team")
 _UNIT = r"(?:nvidia-fabricmanager\.service|NVIDIA fabric manager service)"
 _UNIT_EVENT = re.compile(rf"\b(Starting|Started|Stopping|Failed to start) {_UNIT}")
@@ -86,6 +88,8 @@ def _own_fault(line: str) -> FaultLine | None:
         return FaultLine("fabric_link_failed", tuple(filter(None, [pci_address(failed["address"] or "")])))
     if _SWITCH_FAILED.search(line):
         return FaultLine("fabric_switch_failed")
+    if failed := _QUERY_FAILED.search(line):
+        return FaultLine("fabric_manager_down", detail=f"the NVSwitch driver answered {failed[1]}")
     if versions := _VERSIONS.search(line):
         detail = f"Fabric Manager has version {versions[1]}"
         return FaultLine(

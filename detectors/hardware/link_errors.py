@@ -247,7 +247,7 @@ class LinkErrors(WindowDetector):
             ),
             "port down": (f"been down or below full rate for {lasted}", {"ports": figure}),
             "narrow PCIe link": (
-                f"worked over a PCIe link of {figure:.0f} lanes for {lasted}"
+                f"worked over a PCIe link of {figure:.0f} {'lane' if figure == 1 else 'lanes'} for {lasted}"
                 + f", where {full_width:.0f} are possible" * int(full_width > figure),
                 {"pcie_width": figure, "max_pcie_width": full_width},
             ),

@@ -80,3 +80,8 @@ def test_two_gpus_keep_their_own_causes_and_remedies():
     )
     nvlink, pcie = incident.action.split("GPU 1: ")
     assert ("reseated" in nvlink, "reseated" in pcie) == (False, True)
+
+
+def test_one_lane_is_singular():
+    (incident,) = node().set(10, gpus=[1], pcie_width=1).incidents()
+    assert "link of 1 lane for" in incident.summary

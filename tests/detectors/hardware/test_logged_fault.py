@@ -7,6 +7,7 @@ from schemas.cluster import Problem
 from schemas.events import Boot, LoggedFault, Message, Record, Status
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
+from tests.support.commands import analyze
 from tests.support.scenarios import H100, IDLE, START_MS, WAITING, Scenario, minute_of, pci
 
 
@@ -109,3 +110,13 @@ def test_only_faults_of_the_hardware_make_a_repeat_offender(line, patterns):
     for number, minute in enumerate([10, 70, 130, 190]):
         scenario.held_by(f"job{number}-1", minute - 8).event(minute, line)
     assert len(scenario.of_kind("repeat_offender")) == patterns
+
+
+def test_fabric_manager_that_cannot_reach_the_switch_driver_is_down_without_systemds_word(write):
+    line = (
+        "2026-03-02T09:00:00+0000 n1 nv-fabricmanager[77]: request to query NVSwitch device information from "
+        "NVSwitch driver failed with error:Failed to load the requested module [NV_ERR_MODULE_LOAD_FAILED]\n"
+    )
+    (incident,) = analyze(write(line))["incidents"]
+    assert incident["cause"] == "Fabric Manager down"
+    assert "NV_ERR_MODULE_LOAD_FAILED" in incident["summary"]
