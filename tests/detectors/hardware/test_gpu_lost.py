@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.commands import analyze
+from tests.support.scenarios import Scenario
 
 
 @pytest.mark.parametrize("second", ["00", "01"])
