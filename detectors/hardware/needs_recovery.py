@@ -7,16 +7,16 @@ import numpy as np
 from detectors.baselines import Baselines
 from detectors.causes import Pair, broke_node, near_on_gpu
 from detectors.cluster import Tuned
-from detectors.columns import Column, Floats, Ints
+from detectors.columns import Bools, Column, Floats, Ints
 from detectors.findings import Explanation
 from detectors.groups import group_count
+from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
 from detectors.hardware.xid_catalog import RECOVERY_ACTIONS, Remedy
 from detectors.hardware.xid_lines import ACTIONS
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import CRITICAL, RESTARTS_WAIT, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
 from detectors.window import Window
-from detectors.windowed import WindowDetector
 
 # Each remedy's cause, and what the driver asks for.
 _REQUESTS = {
@@ -46,7 +46,7 @@ def _comes_with(pair: Pair) -> bool:
     return near_on_gpu(pair) or broke_node(pair)
 
 
-class NeedsRecovery(WindowDetector):
+class NeedsRecovery(CutShortDetector):
     kind = "needs_recovery"
     settings = NeedsRecoverySettings
     noun = "a request for recovery"
@@ -61,6 +61,7 @@ class NeedsRecovery(WindowDetector):
     needs = (("recovery_action",),)
 
     was_sound = Column(np.bool_)
+    is_waiting = Column(np.bool_)
 
     def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
         if not window.has("recovery_action"):
@@ -75,23 +76,24 @@ class NeedsRecovery(WindowDetector):
         is_broken = remedies > Remedy.STOP_PEER_TRAFFIC
         return Verdicts(
             verdict_levels(suspect, np.where(is_broken, CRITICAL, WARNING), sound),
-            now.covered_s,
+            now.covered_s * (not self._has_ended),
             HoldPolicy(self._hold_s(window, remedies), tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
             partial(self._explain, window, remedies),
             losing_gpus=(is_broken & ~now.working).astype(np.float64),
             causes=remedies,
         )
 
+    def _cut_short(self) -> Bools:
+        return self.is_waiting
+
     def _hold_s(self, window: Window, remedies: Ints) -> Floats:
         """Beside a GPU that has just gone, a request for a reboot waits for that GPU's alert to lead."""
         now, site = window.readings, window.site
         missing = site.gone | (self.was_sound & (now.covered_s > 0) & ~(now.metric_bits > 0))
-        # Only later samples make sure that there is another window in which to tell of the request.
-        waits = (remedies == Remedy.REBOOT_NODE) & (site.heard_ms >= window.end_ms)
-        waits &= group_count(missing, site.node) > 0
-        return np.where(
-            waits, _LOST_WITHIN_S + _LOST_WITHIN_SAMPLES * np.nan_to_num(site.interval_ms) / 1000, 0
-        )
+        waits = (remedies == Remedy.REBOOT_NODE) & (group_count(missing, site.node) > 0)
+        np.copyto(self.is_waiting, waits & (not self._has_ended), where=(now.covered_s > 0) | waits)
+        interval_s = np.nan_to_num(site.interval_ms) / 1000
+        return np.where(self.is_waiting, _LOST_WITHIN_S + _LOST_WITHIN_SAMPLES * interval_s, 0)
 
     def _explain(self, window: Window, remedies: Ints, case: Case) -> Explanation:
         def tell(slot: int) -> Told:
