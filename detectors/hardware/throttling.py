@@ -61,6 +61,7 @@ _CLEAR_WEIGHT = 0.6
 # Within this, one sentence holds for two slow GPUs.
 _SAME_SHORTFALL = 0.05
 _MOSTLY_BUSY = 0.9
+_INSTANT_S = 1e-3
 _PEERS = "its peers'"
 
 
@@ -131,14 +132,16 @@ class Throttling(CutShortDetector):
         assert self._last_verdicts
         last, cut_short = self._last_verdicts, self._cut_short()
         policy = last.policy._replace(hold_s=np.where(cut_short, 0, tuned.hold_s), needs_samples=~cut_short)
-        return replace(last, covered_s=np.zeros(self.capacity), policy=policy)
+        # A lone sample covers no time, and would have no weight in the means.
+        return replace(last, covered_s=cut_short * _INSTANT_S, policy=policy)
 
     def _cut_short(self) -> Bools:
         """The driver's own word on a GPU that has never worked without hardware slowdown is enough."""
         last = self._last_verdicts
-        if not last or len(last.levels) != self.capacity:
+        if not (last and self._last_window) or len(last.levels) != self.capacity:
             return np.zeros(self.capacity, np.bool_)
-        is_pending = (self.slowdown_s > 0) & (self.slowdown_s < last.policy.hold_s)
+        in_slowdown = self._last_window.window.readings.hardware_slowdown_share >= REASON_SHARE
+        is_pending = in_slowdown & (self.slowdown_s < last.policy.hold_s)
         cut_short: Bools = is_pending & (last.levels >= WARNING) & ~self.was_sound
         return cut_short
 
@@ -311,7 +314,7 @@ class Throttling(CutShortDetector):
         self, window: Window, tuned: Tuned, comparisons: tuple[_Comparison, ...], causes: Ints, case: Case
     ) -> Explanation:
         clocks_mhz = case.means("clock_mhz")
-        slot, gpu = case.worst(-clocks_mhz)
+        slot, _ = case.worst(-clocks_mhz)
         # GPUs of one run may be slow for different reasons, and the sentence must hold for all it names.
         faster = clocks_mhz * (1 - _SAME_SHORTFALL) > clocks_mhz[slot]
         all_slow, (case, others) = case, case.split(slot, (causes == causes[slot]) & ~faster)
@@ -345,7 +348,7 @@ class Throttling(CutShortDetector):
         return Explanation(
             summary=f"{case.names} {ran}, "
             f"{gap}, {explain_cause(cause, window, slot)}, which slows {slowed}{case.also('slow', others)}.",
-            action=cause.action.format(gpu=gpu.argument),
+            action=cause.action.format(gpu=",".join(each.argument for each in case.gpus)),
             blame="hardware",
             reference=f"{reference.phrase} clock when busy",
             cause=cause.name,
