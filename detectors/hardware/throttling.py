@@ -61,7 +61,6 @@ _CLEAR_WEIGHT = 0.6
 # Within this, one sentence holds for two slow GPUs.
 _SAME_SHORTFALL = 0.05
 _MOSTLY_BUSY = 0.9
-_INSTANT_S = 1e-3
 _PEERS = "its peers'"
 
 
@@ -132,8 +131,7 @@ class Throttling(CutShortDetector):
         assert self._last_verdicts
         last, cut_short = self._last_verdicts, self._cut_short()
         policy = last.policy._replace(hold_s=np.where(cut_short, 0, tuned.hold_s), needs_samples=~cut_short)
-        # A lone sample covers no time, and would have no weight in the means.
-        return replace(last, covered_s=cut_short * _INSTANT_S, policy=policy)
+        return replace(last, covered_s=np.zeros(self.capacity), policy=policy)
 
     def _cut_short(self) -> Bools:
         """The driver's own word on a GPU that has never worked without hardware slowdown is enough."""
@@ -313,7 +311,9 @@ class Throttling(CutShortDetector):
     def _explain(
         self, window: Window, tuned: Tuned, comparisons: tuple[_Comparison, ...], causes: Ints, case: Case
     ) -> Explanation:
-        clocks_mhz = case.means("clock_mhz")
+        # A lone sample covers no time, and so has no weight in a mean.
+        is_snapshot = self._has_ended and self._cut_short()[case.slots].all()
+        clocks_mhz = window.readings.busy_clock_mhz if is_snapshot else case.means("clock_mhz")
         slot, _ = case.worst(-clocks_mhz)
         # GPUs of one run may be slow for different reasons, and the sentence must hold for all it names.
         faster = clocks_mhz * (1 - _SAME_SHORTFALL) > clocks_mhz[slot]
@@ -321,7 +321,9 @@ class Throttling(CutShortDetector):
         cause, reference = CAUSES[causes[slot]], next(each for each in comparisons if each.suspect[slot])
         facts = {name: case.mean(name) for name in ("clock_mhz", "power_w", "temperature_c", "busy_pct")}
         reference_mhz = float(reference.clock_mhz[slot])
-        if reference.phrase == _PEERS:
+        if is_snapshot:
+            facts["clock_mhz"] = float(clocks_mhz[case.slots].mean())
+        elif reference.phrase == _PEERS:
             reference_mhz = facts["peers_clock_mhz"] = case.mean("peers_clock_mhz")
         shortfall = 1 - facts["clock_mhz"] / reference_mhz
         whose = f"{reference.phrase.replace('its', case.verb('its', 'their'))} {reference_mhz:,.0f} MHz"
@@ -335,7 +337,7 @@ class Throttling(CutShortDetector):
         busy = " while busy" * (facts["busy_pct"] < 100 * _MOSTLY_BUSY)
         clock = if_known(f" at {{:,.0f}} MHz on average{busy}", facts["clock_mhz"])
         ran = f"{case.verb('has', 'have')} run{clock} for {duration(case.lasted_s)}"
-        if self._has_ended and self._cut_short()[slot]:
+        if is_snapshot:
             clock = if_known(" at {:,.0f} MHz", facts["clock_mhz"])
             ran = f"{case.verb('was', 'were')} running{clock} when the recording ended"
         # Replicas don't wait for each other, as ranks do.
