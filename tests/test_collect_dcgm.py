@@ -17,7 +17,9 @@ from tests.support.node import collecting, exporter, gpu_uuid
 from tests.support.node import dcgm_row as row
 from tests.support.services import free_ports, wait_for
 
-IDLE = {"utilization_pct": 0, "memory_activity_pct": 0, "memory_used_mib": 0}
+IDLE = dict.fromkeys(
+    ("utilization_pct", "memory_activity_pct", "encoder_pct", "decoder_pct", "memory_used_mib"), 0
+)
 IDLE_CARD = IDLE | {
     "engine_activity_pct": 0, "tensor_activity_pct": 0, "sm_clock_mhz": 210, "memory_clock_mhz": 405,
     "pcie_replays": 0, "remapped_rows_corrected": 0, "remapped_rows_uncorrected": 0, "remap_failed": 0,

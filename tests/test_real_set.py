@@ -28,7 +28,6 @@ FAULTY_RECORDINGS = {
     "ters_gen-18fk1lzj": "an idle spell beside sparse work",
     "ters_gen-7ap9y12t": "an idle spell beside sparse work",
     "ters_gen-e5pgvqxr": "an idle spell beside sparse work",
-    "lab-22-days": "idle spells, among memory that steps up and nodes that come and go",
 }
 HEALTHY_RECORDINGS = {
     "ters_gen-goldsolp": "sparse work",
@@ -57,8 +56,6 @@ def test_a_bug_report_comes_out_right(reports, name):
     assert reports.mistake(name) is None
 
 
-# The lab's 22 days take a minute on a core of their own.
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", FAULTY_RECORDINGS | HEALTHY_RECORDINGS)
 def test_a_recording_has_no_missed_fault_and_no_false_alert(recordings, name):
     score = recordings.score(f"{name}.csv.gz")

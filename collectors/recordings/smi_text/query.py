@@ -32,7 +32,12 @@ _TAGS = {
     "pci_gpu_link_info": {"pcie_generation": "pcie_gen", "link_width": "link_widths"},
     "pcie_gen": {"max": "max_link_gen", "current": "current_link_gen"},
     "link_widths": {"max": "max_link_width", "current": "current_link_width"},
-    "utilization": {"gpu": "gpu_util", "memory": "memory_util"},
+    "utilization": {
+        "gpu": "gpu_util",
+        "memory": "memory_util",
+        "encoder": "encoder_util",
+        "decoder": "decoder_util",
+    },
     "volatile": _ECC,
     "aggregate": _ECC,
     "retired_pages": {
