@@ -17,7 +17,8 @@ _PCIE_MARKS = ("AER", "PCIe Bus Error", "[Hardware Error]", "DPC: ", "PCI bridge
 _FABRIC_MARKS = ("abric", "NVSwitch", "NVLink init", "multicast team", "NVL5+")
 _MARKS = ("NVRM", "Xid (", SMI_MISMATCH, *PROBE_MARKS, *_PCIE_MARKS, *_FABRIC_MARKS)
 _MESSAGE = re.compile(
-    r"NVRM|nvidia-nvswitch|nvidia: probe of |S?Xid \(|Linux version|Failed to initialize NVML|\[Hardware Error\]|"
+    r"NVRM|nvidia-nvswitch|nvidia: probe of |S?Xid \(|Linux version|"
+    r"Failed to initialize NVML|\[Hardware Error\]|"
     rf"(?<= )[0-9a-f]{{4,8}}:[0-9a-f]{{2}}:[0-9a-f]{{2}}\.[0-7]: |{OWN_LINE.pattern}|"
     # After a program's pid, unless rsyslog's count of repeats follows.
     r"(?<=\d\]): (?!message repeated)"
