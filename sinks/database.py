@@ -27,6 +27,7 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import ArgumentError, DBAPIError, DisconnectionError
 from sqlalchemy.pool import ConnectionPoolEntry
 
@@ -92,6 +93,7 @@ class Database:
         else:
             event.listen(self._engine, "connect", _note_read_only)
             event.listen(self._engine, "checkout", _drop_if_read_only)
+            event.listen(self._engine, "handle_error", _drop_if_cut_in_a_batch)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -288,6 +290,14 @@ def _drop_if_read_only(connection: Any, record: ConnectionPoolEntry, proxy: obje
     now_s = time.monotonic()
     if record.info["read_only"] and now_s - record.info.setdefault("first_used_s", now_s) > _READ_ONLY_KEPT_S:
         raise DisconnectionError
+
+
+def _drop_if_cut_in_a_batch(context: ExceptionContext) -> None:
+    """A server that stops in mid-batch leaves the driver in pipeline mode, where it can't even roll back."""
+    if context.connection and not context.connection.invalidated and not context.connection.closed:
+        driver: Any = context.connection.connection.driver_connection
+        if driver.pgconn.pipeline_status:
+            context.is_disconnect = True
 
 
 def _take_over_transactions(connection: Any, record: object) -> None:

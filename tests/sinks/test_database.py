@@ -65,3 +65,14 @@ def test_neither_a_writer_nor_a_reader_keeps_a_read_only_connection(postgres, po
         assert [read_only(reader, write=False) for _ in range(2)] == ["on", "on"]
         administer(postgres, f"ALTER DATABASE {name} RESET default_transaction_read_only")
         assert (read_only(writer, write=True), read_only(reader, write=False)) == ("off", "off")
+
+
+def test_a_connection_that_is_left_in_mid_batch_is_dropped_without_a_traceback(postgres_url, caplog):
+    with closing(Database(postgres_url)) as database:
+        with pytest.raises(StoreUnavailableError), database.transaction() as connection:
+            # The state that the driver is left in when a restart of the server cuts a batch short.
+            connection.connection.driver_connection.pgconn.enter_pipeline_mode()
+            connection.execute(text("SELECT 1"))
+        with database.transaction() as connection:
+            assert connection.scalar(text("SELECT 1")) == 1
+    assert [each.message for each in caplog.records if each.exc_info] == []
