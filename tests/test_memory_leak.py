@@ -141,6 +141,23 @@ def test_a_rise_needs_to_keep_reaching_new_highs(name):
     assert Scenario(300, 1, 60).set(memory_used_mib=NO_NEW_HIGH[name]).alerts() == []
 
 
+PHASES = {
+    "uneven, within the hour": levels((0, 30_000), (20, 38_000), (39, 46_000), (66, 54_000)),
+    "uneven, over hours": levels((0, 20_000), (50, 30_000), (85, 40_000), (150, 50_000), (195, 60_000)),
+    "even, with room for more": levels((0, 20_000), (45, 26_000), (90, 32_000), (135, 38_000), (180, 44_000)),
+}
+
+
+@pytest.mark.parametrize("name", PHASES)
+def test_a_few_phases_that_each_take_more_memory_are_no_leak(name):
+    assert Scenario(330, 1, 60).set(memory_used_mib=PHASES[name]).alerts() == []
+
+
+def test_a_few_hourly_steps_alert_while_the_card_has_room_for_one_more():
+    (incident,) = Scenario(200, 1, 60).set(memory_used_mib=leak(4, step_minutes=60)).incidents()
+    assert minute_of(incident.alerted_at) < 20 + 3 * 60
+
+
 def test_an_early_spike_hides_no_later_leak():
     scenario = Scenario(80, 1, 30).set(memory_used_mib=leak(6)).set(5, 7, memory_used_mib=79_000)
     assert [kind for kind, _ in scenario.alerts()] == ["memory_leak"]

@@ -19,7 +19,7 @@ from detectors.window import Window
 from detectors.workload.stairs import (
     MANY_STEPS,
     MIN_SPAN_CELLS,
-    count_steps,
+    find_steps,
     freed_mib,
     may_be_staircase,
     staircase_mib_per_cell,
@@ -68,6 +68,9 @@ _BLIND_FREE_MIB = 10 * 1024
 # A rise that gives back this much of itself, or this much at all, was one tooth of a sawtooth.
 _TOOTH_FALL, _TOOTH_FALL_MIB = 0.75, 2048
 _URGENT_S = 3600
+_START_UP_S = 480
+# With room for only this many more steps, the next warning might come too late.
+_LAST_STEPS = 1.2
 # A level counts as the run's high once it has been held for this many minutes, which leaves out spikes.
 _HIGH_CELLS = 10
 # Less than this is a buffer here or there.
@@ -151,11 +154,9 @@ class MemoryTrend(Stage[Leaks]):
         # Growth towards a size at which this workload has settled before is most likely a cache filling.
         familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
         self.has_leaked[trend.leaking & ~familiar] = True
-        # The long scales see a step only once its cell is over.
-        fresh_ms = np.where(_SCALES_STEP_S[self.scale] == _FINE_STEP_S, 0, 2000 * _COARSE_STEP_S)
-        unproven = window.end_ms - self.new_high_ms > fresh_ms
+        unproven = ~trend.leaking
         if len(slots := where_true(trend.leaking)):
-            unproven[slots] |= self._may_yet_stop(window, slots, floor_mib[slots], left_s[slots])
+            unproven[slots] = self._may_yet_stop(window, slots, floor_mib[slots], left_s[slots])
         healthy = trend.settled & ~self.has_leaked
         baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
         return Leaks(
@@ -188,17 +189,42 @@ class MemoryTrend(Stage[Leaks]):
         lowest_mib = np.fmin.reduce(cells, axis=1)
         grown_mib = floor_mib - lowest_mib
         rising_s = _FINE_STEP_S * np.argmax(cells[:, ::-1] <= (lowest_mib + grown_mib / 100)[:, None], axis=1)
-        young: Bools = (rising_s < _LONGEST_TOOTH_S) & (_SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S)
+        is_fine = _SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S
+        young: Bools = (rising_s < _LONGEST_TOOTH_S) & is_fine
         young |= self.scale[slots] < _DEFAULT_SCALE
         young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_TOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
-        # A caching allocator takes a few steps and then has enough. A program that frees memory, or a GPU
-        # that programs come to and leave, makes a few steps up by chance.
-        steps, span_cells = count_steps(cells, self.age_s[slots] / _FINE_STEP_S)
-        is_urgent = (left_s <= _NO_TIME_TO_WAIT_S) & (steps >= MANY_STEPS)
-        is_brief = (3 * steps <= span_cells + 1) & (span_cells < MIN_SPAN_CELLS) & ~is_urgent
-        is_chance = (steps < MANY_STEPS) & (freed_mib(cells) >= _TOOTH_FALL_MIB)
-        young |= (is_brief | is_chance) & (_SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S)
-        return young
+        return young | np.where(
+            is_fine,
+            self._are_few_quick_steps(cells, slots, left_s) | (self.new_high_ms[slots] < window.end_ms),
+            self._slow_steps_may_stop(window, slots, floor_mib),
+        )
+
+    def _are_few_quick_steps(self, cells: Floats, slots: Ints, left_s: Floats) -> Bools:
+        """A caching allocator takes a few steps and then has enough, and so do a job's phases.
+
+        A leak in steps comes from a loop, so its steps keep time. A program that frees memory, or a GPU that
+        programs come to and leave, makes a few steps up by chance.
+        """
+        steps = find_steps(cells, self.age_s[slots] / _FINE_STEP_S, _START_UP_S / _FINE_STEP_S)
+        are_few = steps.count < MANY_STEPS
+        is_urgent = (left_s <= _NO_TIME_TO_WAIT_S) & ~are_few
+        is_brief = (3 * steps.count <= steps.span_cells + 1) & (steps.span_cells < MIN_SPAN_CELLS)
+        is_chance = are_few & (~steps.evenly_spaced | (freed_mib(cells) >= _TOOTH_FALL_MIB))
+        few: Bools = (is_brief & ~is_urgent) | is_chance
+        return few
+
+    def _slow_steps_may_stop(self, window: Window, slots: Ints, floor_mib: Floats) -> Bools:
+        """Steps that are hours in the making can wait to be many, unless the card has no room for that."""
+        cells = read_ring(self.coarse_mib, _COARSE_STEP_S * 1000, window.end_ms, slots)
+        steps = find_steps(cells, self.age_s[slots] / _COARSE_STEP_S, _START_UP_S / _COARSE_STEP_S)
+        free_mib = window.memory_total_mib[slots] - floor_mib
+        is_urgent = steps.evenly_spaced & (free_mib <= _LAST_STEPS * steps.largest_mib)
+        # These scales see a step some time after it. Steps that keep time count until the next is due.
+        apart_cells = steps.evenly_spaced * steps.span_cells / np.maximum(steps.count - 1, 1)
+        fresh_ms = 1000 * _COARSE_STEP_S * np.maximum(apart_cells, 2)
+        is_stale = window.end_ms - self.new_high_ms[slots] > fresh_ms
+        may_stop: Bools = ((steps.count < MANY_STEPS) & ~is_urgent) | is_stale
+        return may_stop
 
     def _notice_teeth(self, floor_mib: Floats) -> None:
         change_mib = floor_mib - self.last_floor_mib

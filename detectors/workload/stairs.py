@@ -1,5 +1,7 @@
 """Steps in a memory floor: those that are the leak, and those that only lie on top of a slope."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from detectors.columns import Bools, Floats, Ints
@@ -10,7 +12,7 @@ _MIN_STEPS, MIN_SPAN_CELLS = 3, 38
 MANY_STEPS, _ALIKE_STEPS, _LARGEST_STEP_SHARE = 5, 1.6, 0.45
 # A warm-up has most of its growth early.
 _LATE_SHARE = 0.4
-_START_UP_CELLS = 8
+_ALIKE_GAPS = 1.05
 _JUMP_OVER_SLOPE, _LEAST_STEP_SHARE = 4, 0.005
 
 
@@ -37,14 +39,28 @@ def without_largest_step(cells: Floats) -> Floats:
     return np.pad(np.cumsum(np.minimum(rises, second), axis=1), ((0, 0), (1, 0)))
 
 
-def count_steps(cells: Floats, age_cells: Floats) -> tuple[Ints, Ints]:
-    """How often each floor has risen for good since start-up, and the cells from first to last."""
+class Steps(NamedTuple):
+    count: Ints
+    # From the first step to the last.
+    span_cells: Ints
+    evenly_spaced: Bools
+    largest_mib: Floats
+
+
+def find_steps(cells: Floats, age_cells: Floats, start_up_cells: float) -> Steps:
+    """The times that each floor has risen for good since start-up."""
     floors = _never_again_below(cells)
     rises = floors[:, 1:] - floors[:, :-1]
-    rises[np.arange(rises.shape[1], 0, -1) > age_cells[:, None] - _START_UP_CELLS] = 0
-    rose = rises > _LEAST_STEP_SHARE * np.fmax.reduce(rises, axis=1, keepdims=True)
-    first, last = rose.argmax(axis=1), rose.shape[1] - 1 - rose[:, ::-1].argmax(axis=1)
-    return np.add.reduce(rose, axis=1), (last - first) * rose.any(axis=1)
+    rises[np.arange(rises.shape[1], 0, -1) > age_cells[:, None] - start_up_cells] = 0
+    largest_mib = np.fmax.reduce(rises, axis=1)
+    rose = rises > _LEAST_STEP_SHARE * largest_mib[:, None]
+    position = np.where(rose, np.arange(rises.shape[1]), np.nan)
+    gaps = position[:, 1:] - np.fmax.accumulate(position, axis=1)[:, :-1]
+    shortest, longest = np.fmin.reduce(gaps, axis=1), np.fmax.reduce(gaps, axis=1)
+    # A step falls in one cell or the next by chance.
+    evenly_spaced = longest <= _ALIKE_GAPS * shortest + 1
+    span_cells = np.nansum(gaps, axis=1).astype(np.intp)
+    return Steps(np.add.reduce(rose, axis=1), span_cells, evenly_spaced, largest_mib)
 
 
 def freed_mib(cells: Floats) -> Floats:
