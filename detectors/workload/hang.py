@@ -167,7 +167,7 @@ class Hang(WindowDetector):
             longest_s[spinning[0]],
             ranks.without_traffic[spinning].any() and window.has(*SIGNS_OF_WORK[1:]),
         )
-        by_power = not np.isnan(power_w + working_w)
+        by_power = power_w < working_w
         signs = ["with no memory traffic"] * bool(by_traffic)
         signs += [f"at {power_w:.0f} W against {working_w:.0f} W at work"] * by_power
         signs = signs or [f"at {power_w:.0f} W"]
