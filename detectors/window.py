@@ -11,6 +11,7 @@ import numpy as np
 from detectors.columns import Bools, Column, Columns, Floats, Ints, read_ring, where_true, write_ring
 from detectors.groups import group_count
 from schemas.clock import to_datetime
+from schemas.cross_check import limit_in_force_w
 from schemas.events import IDLE_UTILIZATION_PCT, METRICS
 from schemas.incidents import Series
 
@@ -208,8 +209,7 @@ class Window:
 
     @cached_property
     def power_limit_w(self) -> Floats:
-        limit_w = self.readings.power_limit_w
-        return np.where(np.isnan(limit_w), self.site.model_limit_w, limit_w)
+        return limit_in_force_w(self.readings.power_limit_w, self.site.model_limit_w)
 
     @cached_property
     def run_sizes(self) -> Floats:

@@ -20,7 +20,7 @@ Bools = NDArray[np.bool_]
 
 _PROFILING = ("engine_activity_pct", "sm_activity_pct", "tensor_activity_pct", "dram_activity_pct")
 # All that decides a sample's utilisation.
-WITNESSES = (
+CHECKED_METRICS = (
     *("utilization_pct", "process_utilization_pct", "engine_activity_pct", "sm_activity_pct"),
     *("memory_activity_pct", "memory_used_mib", "power_w", "power_limit_w", "temperature_c", "sm_clock_mhz"),
     *("encoder_pct", "decoder_pct"),
@@ -31,12 +31,14 @@ IMPOSSIBLE_POWER = 1.5
 # Shares of the limit. An idle H100 that holds a model stays under the first. No card that only idles or
 # spins in a collective reaches the second.
 LOW_POWER, WORKING_POWER = 0.25, 0.7
-# Even a liquid-cooled GPU is warmer than this under load.
-_WARM_C = 45
+# No idle card draws this much. It is enough where no other reading says whether the GPU works.
+_HIGH_POWER = 0.5
+# Even a liquid-cooled GPU is warmer than the first under heavy load, and than the second under any.
+_WARM_C, _COLD_C = 45, 33
 # A kernel on a single SM of the largest GPU still reads 0.6%.
 _NO_ACTIVITY_PCT = 0.1
 _CLEAR_ACTIVITY_PCT, _BUSY_PCT = 10, 50
-_PARKED_CLOCK_MHZ = 350
+_PARKED_CLOCK_MHZ, _WORKING_CLOCK_MHZ = 350, 1000
 _MISSING: Any = np.float64(np.nan)
 
 
@@ -59,7 +61,7 @@ def cross_check(metrics: tuple[str, ...], cells: Floats, model_limit_w: Floats |
         return np.zeros(cells.shape[1:], bool)
     read: dict[str, Floats] = defaultdict(lambda: _MISSING, zip(metrics, cells, strict=True))
     utilization_pct = read["utilization_pct"]
-    limit_w = np.where(np.isnan(read["power_limit_w"]), model_limit_w, read["power_limit_w"])
+    limit_w = limit_in_force_w(read["power_limit_w"], model_limit_w)
     power_w = believable_power_w(read["power_w"], limit_w)
     reads_idle, reads_busy = utilization_pct <= IDLE_UTILIZATION_PCT, utilization_pct >= _BUSY_PCT
 
@@ -79,6 +81,10 @@ def cross_check(metrics: tuple[str, ...], cells: Floats, model_limit_w: Floats |
         empty = read["memory_used_mib"] < EMPTY_MIB
         np.putmask(read["memory_used_mib"], empty & (utilization_pct >= _BUSY_PCT), np.nan)
     return works_unmeasured
+
+
+def limit_in_force_w(reported_w: Floats, model_limit_w: Floats | float) -> Floats:
+    return np.where(np.isnan(reported_w), model_limit_w, reported_w)
 
 
 def believable_power_w(power_w: Floats, limit_w: Floats) -> Floats:
@@ -116,11 +122,17 @@ def _correct_idle(read: dict[str, Floats], reads_idle: Bools, power_w: Floats, l
     # Power and memory activity are of the same moment as utilisation, and so they settle it.
     raised = power_w >= most_idle_power_w(limit_w)
     traffic, other_pct = read["memory_activity_pct"] >= _CLEAR_ACTIVITY_PCT, _other_utilization_pct(read)
-    outvoted = (other_pct >= _CLEAR_ACTIVITY_PCT) & (raised | traffic)
-    outvoted |= (other_pct >= _BUSY_PCT) & np.isnan(power_w + limit_w)
-    doubted = (raised & traffic) | ((power_w >= WORKING_POWER * limit_w) & (read["temperature_c"] >= _WARM_C))
+    is_replaced = (other_pct >= _CLEAR_ACTIVITY_PCT) & (raised | traffic)
+    is_replaced |= (other_pct >= _BUSY_PCT) & np.isnan(power_w + limit_w)
+    # At a parked clock, a display alone makes that much memory traffic.
+    is_unknown = traffic & (raised | (read["sm_clock_mhz"] >= _WORKING_CLOCK_MHZ))
+    is_unknown |= (power_w >= WORKING_POWER * limit_w) & (read["temperature_c"] >= _WARM_C)
+    has_only_power = np.isnan(read["memory_activity_pct"]) & np.isnan(other_pct)
+    is_unknown |= (
+        has_only_power & raised & (power_w >= _HIGH_POWER * limit_w) & (read["temperature_c"] >= _COLD_C)
+    )
     np.copyto(
         read["utilization_pct"],
-        np.where(outvoted, other_pct, np.nan),
-        where=reads_idle & (outvoted | doubted),
+        np.where(is_replaced, other_pct, np.nan),
+        where=reads_idle & (is_replaced | is_unknown),
     )

@@ -40,7 +40,7 @@ METRIC_LIMITS: dict[str, float] = {
     **dict.fromkeys(
         ("sm_activity_pct", "tensor_activity_pct", "dram_activity_pct", "memory_activity_pct"), 100
     ),
-    # Other witnesses of what utilisation measures. The second is the sum over a GPU's processes.
+    # Other readings of what utilisation measures. The second is the sum over a GPU's processes.
     **dict.fromkeys(("engine_activity_pct", "process_utilization_pct"), 100),
     # Utilisation leaves out the video engines.
     **dict.fromkeys(("encoder_pct", "decoder_pct"), 100),

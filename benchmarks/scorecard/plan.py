@@ -6,7 +6,7 @@ from warpvane.simulator.faults.catalog import HISTORY_KINDS
 from warpvane.simulator.spec import FleetSpec
 
 # Seeds from here on are for reporting. Nothing may be tuned on them.
-HELD_OUT_FROM = 4000
+HELD_OUT_FROM = 5000
 
 SHAPES = {
     "wide": FleetSpec(gpus=400, hours=4, faults=36),

@@ -1,4 +1,4 @@
-"""Puts a node's bindings together. For each GPU the best witness that names a holder is believed."""
+"""Puts a node's bindings together. For each GPU the best source that names a holder is believed."""
 
 import time
 from collections import Counter, defaultdict
@@ -103,7 +103,7 @@ class Binder:
         return pod_holder(claim.namespace, claim.pod) if claim.pod else self.owners.slurm_job(claim.slurm_job)
 
     def _from_labels(self, devices: list[Device], ids: DeviceIds) -> Held:
-        held = self._labels.update(devices, only_witness=self._kubelet is None)
+        held = self._labels.update(devices, only_source=self._kubelet is None)
         # Unless it is told to list sharers, the exporter names just one, and kubelet knows better.
         shared = ids.shared_gpus() if held else set()
         return {gpu: holders for gpu, holders in held.items() if gpu not in shared}

@@ -28,14 +28,14 @@ class LabelledHolders:
         self._holder_of = holder_of
         self._last: Held = {}
 
-    def update(self, devices: list[Device], only_witness: bool) -> Held:
+    def update(self, devices: list[Device], only_source: bool) -> Held:
         held: Held = defaultdict(lambda: defaultdict(list))
         for device in devices:
             for claim in device.claims:
                 sharers = sum(other.instance == claim.instance for other in device.claims)
                 part = slice_part(device, claim.instance).split(sharers)
                 held[device.info.id][self._holder_of(claim)].append(part)
-        if not held and only_witness:
+        if not held and only_source:
             # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
             held = {
                 gpu: self._last[gpu]

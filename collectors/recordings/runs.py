@@ -21,7 +21,7 @@ from collectors.bindings.unnamed import (
 )
 from collectors.recordings.rows import FREE, Rows, RowStore
 from schemas.clock import MINUTE_MS
-from schemas.cross_check import WITNESSES, cross_check
+from schemas.cross_check import CHECKED_METRICS, cross_check
 from schemas.events import CONTEXT_MIB, HELD_MIB, IDLE_UTILIZATION_PCT, Binding
 from schemas.gpu_models import is_superchip, power_limit_w
 
@@ -81,9 +81,9 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
     holds = []
     for gpu, own in by_gpu.items():
         time_ms, model = rows.time_ms[own], store.gpus[gpu].info.model
-        cells = np.array([rows.metric(name, own) for name in WITNESSES])
-        works_unmeasured = cross_check(WITNESSES, cells, power_limit_w(model))
-        utilization_pct, memory_mib, _ = read = cells[[WITNESSES.index(name) for name in _READ]]
+        cells = np.array([rows.metric(name, own) for name in CHECKED_METRICS])
+        works_unmeasured = cross_check(CHECKED_METRICS, cells, power_limit_w(model))
+        utilization_pct, memory_mib, _ = read = cells[[CHECKED_METRICS.index(name) for name in _READ]]
         if np.isnan(utilization_pct).all() and np.isnan(memory_mib).all():
             continue
         rows.holder[own] = FREE

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from detectors.columns import Floats
 from schemas.clock import HOUR_MS, MINUTE_MS
-from schemas.cross_check import WITNESSES, believable_power_w, cross_check
+from schemas.cross_check import CHECKED_METRICS, believable_power_w, cross_check, limit_in_force_w
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.gpu_models import power_limit_w
 from schemas.ledger import LEDGER_STATES, Account, Amounts, LedgerDelta, LedgerState
@@ -188,12 +188,11 @@ def _load_and_power(metrics: tuple[str, ...], values: Floats, model_limit_w: Flo
 
     Work that no reading measures is taken to use as much of the GPU as it draws of its limit.
     """
-    names = tuple(name for name in WITNESSES if name in metrics)
+    names = tuple(name for name in CHECKED_METRICS if name in metrics)
     cells = values.T[[metrics.index(name) for name in names]]
     works_unmeasured = cross_check(names, cells, model_limit_w)
     read, missing = dict(zip(names, cells, strict=True)), np.full(len(values), np.nan)
-    limit_w = read.get("power_limit_w", missing)
-    limit_w = np.where(np.isnan(limit_w), model_limit_w, limit_w)
+    limit_w = limit_in_force_w(read.get("power_limit_w", missing), model_limit_w)
     power_w = believable_power_w(read.get("power_w", missing), limit_w)
     estimate_pct = np.minimum(100 * power_w / limit_w, 100)
     return np.where(works_unmeasured, estimate_pct, read.get("utilization_pct", missing)), power_w

@@ -27,6 +27,12 @@ AT_WORK = {
         power_w=330, memory_activity_pct=40
     ).set(gpus=[1], utilization_pct=0),
     "utilisation at 0 against power and heat": lambda s: s.set(gpus=[1], utilization_pct=0),
+    "utilisation at 0 against the power of a well-cooled GPU": lambda s: s.set(
+        power_w=420, temperature_c=39
+    ).set(gpus=[1], utilization_pct=0),
+    "utilisation at 0 against memory traffic at a full clock": lambda s: s.set(
+        power_w=230, memory_activity_pct=20, sm_clock_mhz=1980
+    ).set(gpus=[1], utilization_pct=0),
     "a video encoder, which utilisation leaves out": lambda s: s.set(**IDLE, encoder_pct=80, decoder_pct=40),
     "profiling at 0": lambda s: s.set(engine_activity_pct=95, sm_activity_pct=70).set(
         10, gpus=[1], **NO_PROFILING

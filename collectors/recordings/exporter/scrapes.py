@@ -110,7 +110,7 @@ class _Node:
             self._state(Status(self._name, (FAULTS[STOPPED],)))
 
     def _bind(self, known: list[Device]) -> None:
-        labelled = self._labels.update(known, only_witness=True)
+        labelled = self._labels.update(known, only_source=True)
         unclaimed = [device for device in known if device.info.id not in labelled]
         runs = self._unnamed.update(unclaimed, self._now_ms / 1000)
         if (labelled, runs) != self._held_by:

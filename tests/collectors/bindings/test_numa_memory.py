@@ -47,8 +47,8 @@ def test_an_idle_process_of_another_container_still_holds_its_gpu():
 @MODELS
 def test_a_pod_that_the_exporter_no_longer_names_is_not_kept_for_the_page_cache(model, is_held):
     holders = LabelledHolders(lambda claim: pod_holder(claim.namespace, claim.pod))
-    assert holders.update([gpu(model, 95, claims=[Claim(None, "ml", "train")])], only_witness=True)
-    assert bool(holders.update([gpu(model, 0)], only_witness=True)) == is_held
+    assert holders.update([gpu(model, 95, claims=[Claim(None, "ml", "train")])], only_source=True)
+    assert bool(holders.update([gpu(model, 0)], only_source=True)) == is_held
 
 
 @MODELS
