@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 MAX_NAME_CHARS = 253
 MAX_NOTE_CHARS = 500
 
-# Postgres refuses NUL, terminals obey escapes, and direction overrides disguise what a name says.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Postgres refuses NUL, terminals obey escapes, and direction marks disguise what a name says.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def digest(*parts: object) -> str:
