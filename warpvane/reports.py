@@ -1,18 +1,21 @@
 """Incidents and cost for a terminal. Everything is printed as `Text`, so a name is never read as markup."""
 
-from collections.abc import Iterable, Sequence
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from itertools import pairwise
 from math import isfinite
 from statistics import fmean
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.text import Text
 
 from schemas.clock import to_datetime
 from schemas.incidents import Change, Fault, PricedIncident, Severity, name_gpus
-from schemas.text import counted, duration, listed
+from schemas.text import counted, duration, listed, printable
 from sinks.channels.wording import blocked, recurrence
 from sinks.fault_groups import describe, group_faults
 from sinks.faults import is_quiet_return
@@ -20,16 +23,29 @@ from sinks.news import new_faults
 from sinks.prices import Prices, describe_loss, money
 from warpvane.analysis import Analysis
 from warpvane.cost.printing import print_cost
+from warpvane.terminal import harmless, unfiltered
 
 SEVERITY_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
 # Data with no dates is counted from 1970, and no GPU is that old.
 _FIRST_REAL_YEAR = 1990
 _SHOWN_NOTES, _SHOWN_WORKLOADS = 10, 15
 _BARS, _NO_READING = "▁▂▃▄▅▆▇█", "·"
+# Stands for a space at which a line must not break. No printable text has this character.
+_GLUE = "\ud800"
+_COMMAND = re.compile("`[^`]*`")
+
+
+class _Console(Console):
+    """It writes colours past the output's filter, so it filters the text between them itself."""
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        for each in super().render(renderable, options):
+            yield each if each.control or each.text.isprintable() else each._replace(text=harmless(each.text))
 
 
 def new_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    stream = unfiltered(sys.stderr if stderr else sys.stdout)
+    console = _Console(file=stream, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         # A pipe has no width, and a line that is wrapped can't be grepped.
         console.width = 10_000
@@ -50,10 +66,26 @@ def moment(at: datetime) -> str:
 def say(console: Console, *parts: str | tuple[str, str], indent: int = 0, label: str = "") -> None:
     """Wrapped lines hang under the first, to the right of its label."""
     margin = Text(" " * indent).append(label and f"{label:<8} ", "bold")
-    for line in Text.assemble(*parts).wrap(console, max(console.width - len(margin), 20)):
+    text = Text.assemble(
+        *(printable(each) if isinstance(each, str) else (printable(each[0]), each[1]) for each in parts)
+    )
+    for line in _wrapped(console, text, max(console.width - len(margin), 20)):
         line.rstrip()
         console.print(margin + line, soft_wrap=True)
         margin = Text(" " * len(margin))
+
+
+def _wrapped(console: Console, text: Text, width: int) -> Iterator[Text]:
+    """A command in backticks stays on one line. Pasted, half of one GPU's reset would reset them all."""
+    text.plain = _COMMAND.sub(lambda command: command[0].replace(" ", _GLUE), text.plain)
+    backticks_left, line = 2 * len(_COMMAND.findall(text.plain)), Text()
+    for piece in text.wrap(console, width):
+        line += piece
+        backticks_left -= piece.plain.count("`")
+        if backticks_left <= 0 or backticks_left % 2 == 0:
+            line.plain = line.plain.replace(_GLUE, " ")
+            yield line
+            line = Text()
 
 
 def figure(value: float) -> str:

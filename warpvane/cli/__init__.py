@@ -4,6 +4,7 @@ import os
 import sys
 
 from schemas.errors import UserError
+from warpvane.terminal import filter_output
 
 
 def _run(arguments: list[str]) -> None:
@@ -27,6 +28,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    filter_output()
     try:
         _run(sys.argv[1:])
     except UserError as error:

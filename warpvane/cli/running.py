@@ -7,6 +7,14 @@ import signal
 import time
 from datetime import UTC, datetime
 
+from schemas.text import printable
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """A line break in a name would pass for another entry."""
+        return printable(" ".join(super().formatMessage(record).splitlines()))
+
 
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -25,7 +33,7 @@ def log_to_stderr(log_format: str = "text") -> None:
     logging.Formatter.converter = time.gmtime
     handler, text = (
         logging.StreamHandler(),
-        logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"),
+        _Lines("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"),
     )
     handler.setFormatter(_JsonLines() if log_format == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])

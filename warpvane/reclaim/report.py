@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from schemas.text import printable
 from sinks.reclaim_log import Entry, Eviction
 from warpvane.reclaim import wording
 from warpvane.reclaim.passes import Plan
@@ -37,7 +36,7 @@ def print_plan(console: Console, plan: Plan) -> None:
     if plan.under_way:
         say(console, ("Under way", "bold"))
         for entry in plan.under_way:
-            say(console, printable(_state(entry)), indent=2)
+            say(console, _state(entry), indent=2)
         console.print()
     _print_notes(console, "Waiting work that reclaim can't help", plan.unserved)
     _print_notes(console, "Left alone", plan.spared)
@@ -49,12 +48,12 @@ def print_plan(console: Console, plan: Plan) -> None:
 
 def _print_eviction(console: Console, eviction: Eviction) -> None:
     waiter = eviction.waiter
-    say(console, (printable(f"For {wording.named(waiter)}"), "bold"))
+    say(console, (f"For {wording.named(waiter)}", "bold"))
     wants = f"{wording.gpus(waiter.gpus)} at priority {waiter.priority}, since {wording.clock(waiter.since)}"
     say(console, f"{wants}. It would go to {wording.nodes(waiter)}.", indent=2, label="Wants")
     for victim in eviction.victims:
         about = f"{wording.named(victim)}, at priority {victim.priority}, which {wording.disuse(victim)}."
-        say(console, printable(about), indent=2, label="Evict")
+        say(console, about, indent=2, label="Evict")
     say(console, wording.gpus(eviction.frees_gpus), indent=2, label="Frees")
     say(console, wording.saving(eviction), indent=2, label="Saves")
     console.print()
@@ -80,7 +79,7 @@ def _print_notes(console: Console, heading: str, notes: Sequence[Note]) -> None:
         return
     say(console, (heading, "bold"))
     for note in notes[:_SHOWN_NOTES]:
-        say(console, printable(f"{note.name}: {note.why}."), indent=2)
+        say(console, f"{note.name}: {note.why}.", indent=2)
     if len(notes) > _SHOWN_NOTES:
         say(console, f"{len(notes) - _SHOWN_NOTES:,} more, which --json lists", indent=2)
     console.print()
