@@ -29,6 +29,7 @@ from warpvane.cli.options import (
 from warpvane.doctor.checkup import examine
 from warpvane.doctor.findings import Finding
 from warpvane.doctor.scope import Part, Scope, Service
+from warpvane.terminal import unfiltered
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "bright_black"}
 _MARGIN = " " * len("warning  kernel-log  ")
@@ -115,7 +116,8 @@ def _wrapped(text: str) -> str:
 def _print(found: list[tuple[Part, Finding]]) -> None:
     for part, (_, status, detail, fix) in found:
         word = status.upper() if status == "failed" else status
-        typer.echo(f"{typer.style(f'{word:<7}', _COLOURS[status])}  {part:<10}  {_wrapped(detail)}")
+        typer.echo(typer.style(f"{word:<7}", _COLOURS[status]), unfiltered(sys.stdout), nl=False)
+        typer.echo(f"  {part:<10}  {_wrapped(detail)}")
         if status in ("failed", "warning"):
             typer.echo(f"{_MARGIN}{_wrapped(f'Fix: {fix}')}")
     counts = Counter(finding.status for _, finding in found)

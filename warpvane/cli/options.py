@@ -19,6 +19,7 @@ from schemas.text import MAX_NOTE_CHARS, clean_name, one_line, printable
 from sinks.prices import ANY_MODEL
 from warpvane.cli.running import logs_json
 from warpvane.configuration.layers import KeyPath
+from warpvane.terminal import escaped_json
 
 if TYPE_CHECKING:
     from warpvane.settings import Settings
@@ -159,5 +160,5 @@ def warn(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(encode_json(value)) + b"\n")
+    sys.stdout.buffer.write(escaped_json(msgspec.json.format(encode_json(value))) + b"\n")
     sys.stdout.flush()
