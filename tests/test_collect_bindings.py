@@ -164,7 +164,7 @@ def squeue(node, monkeypatch):
     """Knows job 77, and notes each call."""
     node.write(
         "bin/squeue",
-        '#!/bin/sh\necho "$2" >> "$0.calls"\n[ "$2" = --jobs=77 ] && echo "physics|ada|fold|v2"\n',
+        '#!/bin/sh\necho "$2" >> "$0.calls"\n[ "$2" = --jobs=77 ] && echo "77|77|physics|ada|fold|v2"\n',
     )
     (node.folder / "bin/squeue").chmod(0o755)
     monkeypatch.setenv("PATH", f"{node.folder / 'bin'}:{os.environ['PATH']}")

@@ -32,6 +32,7 @@ _LAUNCHERS = re.compile(
 )
 _RANKS_START_WITHIN_S = 60
 _SQUEUE_TIMEOUT_S = 3
+_SQUEUE_ROW = re.compile(r"(\w+)\|(\w+(?:\+\d+)?)\|([^|]*)\|([^|]*)\|(.*)")
 
 
 class Owner(NamedTuple):
@@ -136,7 +137,7 @@ class ProcessOwners:
     def slurm_job(self, job: str, user: str = "", program: str = "") -> Binding:
         """Asks Slurm once a job. Where it can't be asked, the program stands in for the job's name."""
         if job not in self._jobs:
-            self._jobs[job] = job_binding(job, *_ask_slurm(job) or ("", user, program or job))
+            self._jobs[job] = _ask_slurm(job) or job_binding(job, "", user, program or job)
         return self._jobs[job]
 
 
@@ -144,13 +145,20 @@ def job_binding(job: str, account: str, user: str, name: str) -> Binding:
     return Binding(f"slurm/{job}", (), f"{user}/{name}" if user else name, account, account, user=user)
 
 
-def _ask_slurm(job: str) -> tuple[str, str, str] | None:
-    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%a|%u|%j"]
+def _ask_slurm(job: str) -> Binding | None:
+    """A cgroup has only a number. An array's task goes by an id such as 36_3, and a component by 40+1."""
+    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%A|%i|%a|%u|%j"]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_SQUEUE_TIMEOUT_S
         )
-        account, user, name = map(clean_name, done.stdout.splitlines()[0].split("|", 2))
-    except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
+    except (OSError, subprocess.TimeoutExpired):
         return None
-    return "" if account == "(null)" else account, user, name
+    for line in done.stdout.splitlines():
+        # An array's last task has the array's own number, for which Slurm lists every task.
+        if (row := _SQUEUE_ROW.fullmatch(line)) and (row[1] == job or not job.isdecimal()):
+            own_id, account, user, name = map(clean_name, row.groups()[1:])
+            return job_binding(
+                job if own_id == row[1] else own_id, "" if account == "(null)" else account, user, name
+            )
+    return None
