@@ -68,12 +68,17 @@ def test_they_are_off_by_default_and_the_page_gets_commands(stored):
         "effect": "Deletes Job/train with all its pods, for good, and what isn't saved is lost.",
         "supported": True,
         "why_not": "",
-        "command": "kubectl --namespace=ml delete jobs.batch/train",
+        "command": "kubectl --namespace=ml wait pods/train-1 --timeout=0"
+        " '--for=jsonpath={.metadata.uid}=train-1'"
+        " && kubectl --namespace=ml delete jobs.batch/train",
         "needs_value": "",
         "reads": False,
     }
     assert [each["action"] for each in offers["items"] if not each["supported"]] == ["rerun", "priority"]
-    assert shlex.split(operator.offers("odd")["cancel"]["command"])[3:] == [f"jobs.batch/{HOSTILE}"]
+    assert shlex.split(operator.offers("odd")["cancel"]["command"])[-2:] == [
+        "delete",
+        f"jobs.batch/{HOSTILE}",
+    ]
     assert "Actions are off for cluster prod" in operator.refused("cancel", "train-1", status=403)
     assert [operator.read(each, "train-1")[0] for each in ("events", "logs")] == [403, 403]
     assert operator.refused("cancel", "a\0b", status=404, cluster="\0")
@@ -127,8 +132,8 @@ def test_the_caps_hold_for_each_person_across_threads(database, monkeypatch):
 @pytest.mark.parametrize(
     ("run", "commands"),
     [
-        ("slurm/77", {"cancel": "scancel 77", "hold": "scontrol requeuehold 77", "delete": ""}),
-        ("box-1/4242@17", {"cancel": "ssh box-1 kill 4242", "hold": ""}),
+        ("slurm/36_3", {"cancel": "scancel 36_3", "hold": "scontrol requeuehold 36_3", "delete": ""}),
+        ("box-1/4242@17", {"hold": ""}),
         ("slurm/7;id", {"cancel": ""}),
         ("-oProxyCommand=id/1@1", {"cancel": ""}),
     ],

@@ -153,7 +153,7 @@ def test_jobs_are_held_released_cancelled_and_run_again(yard):
     assert "cannot create" in operator.refused("rerun", once_pod, status=403)
     allow_reruns(tenant)
     name = operator.do("rerun", once_pod).split()[1].rstrip(",")
-    assert operator.refused("rerun", once_pod) == f"Job/once has been run again already, as {name}."
+    assert operator.refused("rerun", once_pod) == f"Job/once has been copied already, as {name}."
     (copy,) = wait_for(lambda: [o for o in yard.pods() if o["metadata"]["name"].startswith(name)], "its pod")
     assert copy["spec"]["containers"] == yard.pod(once_pod)["spec"]["containers"]
     assert now(yard, once | {"metadata": once["metadata"] | {"name": name}})["metadata"]["labels"] == {
@@ -179,7 +179,9 @@ def test_a_service_is_scaled_and_never_deleted_nor_changed_for_another_project(y
 
     assert "pods in another project" in operator.refused("hold", api_pod, by="sam", status=403)
     assert "is no job" in operator.refused("cancel", api_pod)
-    assert operator.do("hold", api_pod).endswith("scale deployments.apps/api --replicas=2")
+    assert operator.do("hold", api_pod).endswith(
+        "scale deployments.apps/api --current-replicas=0 --replicas=2"
+    )
     assert now(yard, api)["spec"]["replicas"] == 0
     assert "whole number from 1" in operator.refused("release", api_pod, value="0", status=422)
     assert operator.do("release", api_pod, value=3) == "Released Deployment/api with 3 replicas."

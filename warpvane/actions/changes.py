@@ -2,18 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from copy import deepcopy
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import ClassVar
 
-from collectors.cluster.api import CONFLICT, NOT_FOUND, ApiError
-from collectors.cluster.objects import conditions_of
+from collectors.cluster.api import NOT_FOUND, ApiError
 from collectors.cluster.owners import PATH_PART
-from schemas.text import counted, digest
+from schemas.text import counted
 from warpvane.actions.errors import ActionError
-from warpvane.actions.kinds import POD, RAY_JOB, SUPPORT, WORKLOAD, Field, Switch
-from warpvane.actions.kubectl import Kubectl, compact
+from warpvane.actions.kinds import RAY_JOB, WORKLOAD, Field, Switch
+from warpvane.actions.kubectl import Kubectl, compact, refusing
 from warpvane.actions.live import Found, Live, nested
 from warpvane.actions.targets import Ref
 
@@ -21,8 +19,8 @@ _MAX_REPLICAS = 10_000
 # Kubernetes keeps higher ones for the system.
 _MAX_PRIORITY = 1_000_000_000
 _QUEUE_LABEL = "metadata", "labels", "kueue.x-k8s.io/queue-name"
-_ENDS = "Complete", "Succeeded", "Failed"
-_LAST_APPLIED = "metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration"
+# KubeRay would call the job invalid, and leave it running.
+_RAY_NEEDS = "KubeRay suspends only a job with its own cluster and shutdownAfterJobFinishes"
 
 
 @dataclass(frozen=True)
@@ -81,18 +79,22 @@ class Flip(Change):
         return self.switch.held if self.holds else self.switch.released
 
     def command(self, kubectl: Kubectl) -> str:
-        return kubectl.patch(self.ref, nested(self.switch.field, self._wanted))
+        check = ""
+        if self.ref.kind == RAY_JOB and self.holds:
+            check = refusing(
+                "(.spec.clusterSelector | length > 0) or (.spec.shutdownAfterJobFinishes | not)", _RAY_NEEDS
+            )
+        return kubectl.patch(self.ref, nested(self.switch.field, self._wanted), check)
 
     def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
         if self.ref.kind != WORKLOAD and found.at(_QUEUE_LABEL):
             raise ActionError(f"Kueue suspends and resumes {self.ref}, so act on its Workload")
         if (found.at(self.switch.field) not in (None, self.switch.released)) == self.holds:
             raise ActionError(f"{self.ref} {'is held already' if self.holds else 'is not held'}")
-        # KubeRay would call the job invalid, and leave it running.
         lacks_own_cluster = found.at(("spec", "clusterSelector"))
         keeps_cluster = not found.at(("spec", "shutdownAfterJobFinishes"))
         if self.ref.kind == RAY_JOB and self.holds and (lacks_own_cluster or keeps_cluster):
-            raise ActionError("KubeRay suspends only a job with its own cluster and shutdownAfterJobFinishes")
+            raise ActionError(_RAY_NEEDS)
         live.patch(found, self.switch.field, self._wanted)
         return _held(self.ref, Flip(self.ref, self.switch, False).command(kubectl), self.holds)
 
@@ -111,7 +113,10 @@ class Scale(Change):
         return f"Scales {self.ref} from no replicas to the number that you give."
 
     def command(self, kubectl: Kubectl, replicas: object = "REPLICAS") -> str:
-        return kubectl("scale", self.ref, f"--replicas={0 if self.holds else replicas}")
+        if self.holds:
+            return kubectl("scale", self.ref, "--replicas=0")
+        # Or it would resize a service that isn't held.
+        return kubectl("scale", self.ref, "--current-replicas=0", f"--replicas={replicas}")
 
     def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
         wanted = 0 if self.holds else _number(value, "replicas", 1, _MAX_REPLICAS)
@@ -157,41 +162,6 @@ class VolcanoCommand(Change):
         return _held(self.ref, VolcanoCommand(self.ref, False).command(kubectl), self.holds)
 
 
-class Copy(Change):
-    @property
-    def _name(self) -> str:
-        """Fixed, so that a second click makes no second copy, and short enough for a RayJob."""
-        return f"{self.ref.name[:38].rstrip('.-')}-re{digest(self.ref.name)[:5]}"
-
-    @property
-    def _left_out(self) -> tuple[Field, ...]:
-        return (*SUPPORT[self.ref.kind].own_fields, _LAST_APPLIED)
-
-    def effect(self) -> str:
-        return f"Makes a copy of {self.ref} named {self._name}, which runs from the start."
-
-    def command(self, kubectl: Kubectl) -> str:
-        metadata = f"(.metadata | {{labels, annotations, name: {compact(self._name)}}})"
-        kept = f"{{apiVersion, kind, spec, metadata: {metadata}}}"
-        return kubectl.create_from(self.ref, f"{kept} | delpaths({compact(self._left_out)})")
-
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
-        if not _has_ended(found):
-            raise ActionError(f"{self.ref} hasn't ended, and a copy would run beside it")
-        marks = {key: found.at(("metadata", key)) or {} for key in ("labels", "annotations")}
-        body = {key: found.body[key] for key in ("apiVersion", "kind", "spec")}
-        copy = found._replace(body=deepcopy(body | {"metadata": marks | {"name": self._name}}))
-        for field in self._left_out:
-            (copy.at(field[:-1]) or {}).pop(field[-1], None)
-        try:
-            live.write("POST", found.path.rpartition("/")[0], copy.body)
-        except ApiError as error:
-            if error.status == CONFLICT:
-                raise ActionError(f"{self.ref} has been run again already, as {self._name}") from error
-            raise
-        return f"Started {self._name}, a copy of {self.ref}."
-
-
 class SetPriority(Change):
     """Of a Kueue Workload, whose number may change although its class may not."""
 
@@ -224,7 +194,8 @@ class SetPriorityClass(Change):
         return f"Sets the priority class by which Volcano orders {self.ref}; its pods keep theirs."
 
     def command(self, kubectl: Kubectl) -> str:
-        return kubectl.patch(self.ref, nested(self._FIELD, "CLASS"))
+        exists = kubectl("get", "priorityclass", "CLASS")
+        return f"{exists} && {kubectl.patch(self.ref, nested(self._FIELD, 'CLASS'))}"
 
     def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
         if not PATH_PART.fullmatch(value) or value.startswith("system-"):
@@ -253,10 +224,3 @@ def _number(value: str, what: str, least: int, most: int) -> int:
         return int(value)
     why = f"the {what} must be a whole number from {least:,} to {most:,}"
     raise ActionError(why, HTTPStatus.UNPROCESSABLE_ENTITY)
-
-
-def _has_ended(found: Found) -> bool:
-    if found.ref.kind in (POD, RAY_JOB):
-        return found.at(("status", "phase" if found.ref.kind == POD else "jobDeploymentStatus")) in _ENDS
-    conditions = conditions_of(found.body)
-    return any(conditions.get(name, {}).get("status") == "True" for name in _ENDS)

@@ -1,15 +1,13 @@
 """What can be done to a target, and for the rest, why not. It asks nothing of the cluster."""
 
-import re
 import shlex
 from typing import Literal, get_args
 
 from msgspec import Struct
 
-from schemas.text import counted
+from schemas.text import counted, listed
 from warpvane.actions.changes import (
     Change,
-    Copy,
     Delete,
     Flip,
     Scale,
@@ -17,9 +15,12 @@ from warpvane.actions.changes import (
     SetPriorityClass,
     VolcanoCommand,
 )
+from warpvane.actions.copies import Copy
+from warpvane.actions.errors import UnsupportedError
 from warpvane.actions.kinds import DEACTIVATE, POD, SUPPORT, VOLCANO_JOB, WORKLOAD, Support
 from warpvane.actions.kubectl import Kubectl, named
 from warpvane.actions.reading import DEFAULT_LINES
+from warpvane.actions.runs import for_run
 from warpvane.actions.targets import Target
 from warpvane.reclaim.settings import ReclaimSettings
 
@@ -27,9 +28,6 @@ Action = Literal["events", "logs", "cancel", "hold", "release", "delete", "rerun
 ACTIONS: tuple[Action, ...] = get_args(Action)
 READS = "events", "logs"
 _LABELS = {"events": "Scheduling events", "rerun": "Re-run"}
-# As the collector names a Slurm job, and a program on a plain server.
-_SLURM_RUN = re.compile(r"slurm/([0-9]{1,20}|s[0-9A-Z]{13})")
-_PLAIN_RUN = re.compile(r"([A-Za-z0-9][\w.-]*)/([1-9][0-9]{0,9})@[0-9]+")
 
 
 class Offer(Struct, frozen=True):
@@ -43,15 +41,12 @@ class Offer(Struct, frozen=True):
     reads: bool
 
 
-class UnsupportedError(Exception):
-    """Why this kind of work, or work in this state, can't have that done to it."""
-
-
 def offer(target: Target, action: Action, kubectl: Kubectl, reclaim: ReclaimSettings) -> Offer:
     effect = command = needs_value = why_not = ""
     try:
         if target.address.kind == "run":
-            effect, command = _for_run(target.address.name, action)
+            effect, command = for_run(target.address.name, action)
+            needs_value = "Priority (a whole number)" if action == "priority" else ""
         elif action in READS:
             effect, command = _read(target, action, kubectl)
         elif action == "reclaim":
@@ -59,6 +54,9 @@ def offer(target: Target, action: Action, kubectl: Kubectl, reclaim: ReclaimSett
         else:
             change = change_for(target, action)
             effect, command, needs_value = change.effect(), change.command(kubectl), change.needs_value
+            # Held work has no pods left by which to know it.
+            if change.ref.uid or action != "release":
+                command = kubectl.only_beside(change.ref if change.ref.uid else target.start, command)
     except UnsupportedError as error:
         why_not = f"{str(error)[0].upper()}{str(error)[1:]}."
     label = _LABELS.get(action, action.capitalize())
@@ -149,15 +147,17 @@ def _read(target: Target, action: Action, kubectl: Kubectl) -> tuple[str, str]:
     if action == "events":
         if not target.start.kind:
             raise UnsupportedError("its owner isn't known")
-        effect = f"Shows what Kubernetes has lately said of {target.start} and its owners."
-        return effect, kubectl("events", f"--for={named(target.start)}")
+        known = (each for each in (target.start, target.owner, target.queue) if each and each.kind)
+        refs = {named(each): str(each) for each in known}
+        effect = f"Shows what Kubernetes has lately said of {listed(list(refs.values()))}."
+        return effect, "; ".join(kubectl("events", f"--for={each}") for each in refs)
     if target.start.kind != POD:
         raise UnsupportedError("only a pod has a log")
     if target.state == "waiting":
         raise UnsupportedError("it has no node yet, and so no log")
-    return f"Shows the end of the log of {target.start}.", kubectl(
-        "logs", target.start, f"--tail={DEFAULT_LINES}"
-    )
+    # Left to itself, kubectl takes the first container, which is often a sidecar.
+    flags = "--all-containers", "--prefix", "--ignore-errors", f"--tail={DEFAULT_LINES}"
+    return f"Shows the end of the log of {target.start}.", kubectl("logs", target.start, *flags)
 
 
 def _reclaim(target: Target, kubectl: Kubectl, settings: ReclaimSettings) -> tuple[str, str]:
@@ -170,35 +170,8 @@ def _reclaim(target: Target, kubectl: Kubectl, settings: ReclaimSettings) -> tup
         f"its gang, which has at least {counted(others, 'more pod')}" if others else "any gang that it is in"
     )
     effect = f"Evicts {target.start} now, with {gang}, if all are idle or underused and none is protected."
-    eviction = shlex.quote('{"apiVersion":"policy/v1","kind":"Eviction","metadata":{"name":"%s"}}')
-    path = shlex.quote(f"/api/v1/namespaces/{target.address.namespace}/pods/") + '"$pod"/eviction'
-    each = f'printf {eviction} "$pod" | {kubectl("create", "-f", "-", "--raw")} {path}'
-    return effect, f"for pod in {shlex.join(target.ranks)}; do {each}; done"
-
-
-def _for_run(run: str, action: Action) -> tuple[str, str]:
-    if found := _SLURM_RUN.fullmatch(run):
-        job, show = f"Slurm job {found[1]}", f"scontrol show job {found[1]}"
-        output = f"\"$({show} | sed -n 's/^ *StdOut=//p')\""
-        known = {
-            "events": (f"Shows the state and times of {job}.", show),
-            "logs": (
-                f"Shows the end of a batch job's output, for {job}.",
-                f"tail -n {DEFAULT_LINES} {output}",
-            ),
-            "cancel": (f"Ends {job}, and what isn't saved is lost.", f"scancel {found[1]}"),
-            "hold": (f"Stops {job}, and holds it in the queue.", f"scontrol requeuehold {found[1]}"),
-            "release": (f"Lets {job} be scheduled again.", f"scontrol release {found[1]}"),
-            "rerun": (f"Stops {job}, and queues it to run from the start.", f"scontrol requeue {found[1]}"),
-            "priority": (
-                f"Sets the priority that {job} has if it is queued again.",
-                f"scontrol update JobId={found[1]} Priority=PRIORITY",
-            ),
-        }
-        if action not in known:
-            raise UnsupportedError("a Slurm job is ended by cancelling it")
-        return known[action]
-    if action == "cancel" and (found := _PLAIN_RUN.fullmatch(run)):
-        effect = f"Asks process {found[2]} on {found[1]} to end; other processes of its run may go on."
-        return effect, shlex.join(["ssh", found[1], "kill", found[2]])
-    raise UnsupportedError("no scheduler that Warpvane knows has this work")
+    # No kubectl command can tell what is idle or protected, so this one runs the code that the button does.
+    pod = f"{target.address.namespace}/{target.start.name}"
+    flags = {"cluster": target.address.cluster, "context": kubectl.context, "uid": target.start.uid}
+    options = (f"--{flag}={value}" for flag, value in flags.items() if value)
+    return effect, shlex.join(["warpvane", "reclaim", "evict", pod, *options])

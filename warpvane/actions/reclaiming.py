@@ -20,14 +20,15 @@ from warpvane.settings import Settings
 
 
 def reclaim(live: Live, database: Database, settings: Settings, foreign_pods: Collection[str]) -> str:
-    pod = live.start.ref
+    # The survey finds it by its UID, so that `reclaim`'s own account, which can only list pods, will do.
+    pod = live.target.start
     try:
         survey = Survey(database, live.api, live.target.address.cluster, settings.reclaim.fresh_s)
         if survey.staleness:
             raise KeptError(survey.staleness)
         gang = next((each for each in survey.gangs if any(one.uid == pod.uid for one in each)), None)
         if gang is None:
-            raise KeptError("it has ended")
+            raise KeptError("it has ended or been replaced")
         if any(each.name in foreign_pods for each in gang):
             raise KeptError("its gang has pods in another project")
         victim = Judge(survey, settings, settings.price_list()).candidate(gang).victim

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -54,13 +54,15 @@ class Request(NamedTuple):
 
 
 class Actions:
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database, settings: Settings, own: Mapping[str, Api] | None = None) -> None:
+        """`own` has, by cluster, the credentials of someone who acts from a terminal."""
         self._database, self._settings = database, settings
-        self._apis: dict[str, Api] = {}
-        self._turns = {each.name: threading.Semaphore(MAX_AT_ONCE) for each in settings.actions.clusters}
+        self._apis = dict(own or {})
+        configured = [each.name for each in settings.actions.clusters if settings.actions.is_on(each.name)]
+        self._turns = {name: threading.Semaphore(MAX_AT_ONCE) for name in (*configured, *self._apis)}
 
     def is_on(self, address: Address) -> bool:
-        return address.kind != "run" and self._settings.actions.is_on(address.cluster)
+        return address.kind != "run" and address.cluster in self._turns
 
     def offers(self, target: Target) -> list[Offer]:
         return [self._offer(target, action) for action in ACTIONS]

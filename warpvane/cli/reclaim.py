@@ -1,11 +1,12 @@
-"""`reclaim` and `reclaim log`."""
+"""`reclaim`, `reclaim evict` and `reclaim log`."""
 
 import asyncio
 import logging
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 from msgspec.structs import asdict
@@ -16,7 +17,10 @@ from schemas.store import StoreUnavailableError
 from sinks.database import Database
 from sinks.queries import cluster_names
 from sinks.reclaim_log import OvertakenError, find_entries
+from warpvane.actions.service import Actions, Request
+from warpvane.actions.targets import Address, find_target
 from warpvane.cli.options import (
+    ByOption,
     ConfigOption,
     ContextOption,
     DatabaseOption,
@@ -28,6 +32,7 @@ from warpvane.cli.options import (
     print_json,
     settings_from,
     warn,
+    who,
 )
 from warpvane.cli.queries import Cluster, reading
 from warpvane.cli.running import log_to_stderr, stop_on_signal
@@ -43,6 +48,34 @@ logger = logging.getLogger(__name__)
 
 reclaim = typer.Typer()
 
+OneCluster = Annotated[
+    str | None,
+    typer.Option("--cluster", metavar="NAME", help="Default: collect.cluster, or the database's only one."),
+]
+
+
+class _Outer(NamedTuple):
+    """The options that came before a subcommand's name."""
+
+    config: Path | None
+    database: str | None
+    cluster: str | None
+    kubeconfig: str | None
+    context: str | None
+    as_json: bool
+
+
+def _reaching(kubeconfig: str | None, context: str | None) -> dict[KeyPath, object]:
+    return {("kubernetes", "kubeconfig"): kubeconfig, ("kubernetes", "context"): context}
+
+
+@contextmanager
+def _connected(settings: Settings, cluster: str | None) -> Iterator[tuple[Database, str, Api]]:
+    with closing(Database(settings.database.url)) as opened:
+        opened.check_schema()
+        name = only_cluster(cluster, settings.collect.cluster, cluster_names(opened))
+        yield opened, name, Api(settings.kubernetes, Path(settings.collect.service_account_dir))
+
 
 @reclaim.callback(invoke_without_command=True)
 def plan_or_apply(
@@ -53,9 +86,7 @@ def plan_or_apply(
     every: Annotated[
         int | None, typer.Option(min=10, max=600, metavar="SECONDS", help="With --apply, keep running.")
     ] = None,
-    cluster: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Default: collect.cluster, or the database's only one.")
-    ] = None,
+    cluster: OneCluster = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
     listen: ListenOption = None,
@@ -72,20 +103,13 @@ def plan_or_apply(
     """
     if typer_context.invoked_subcommand:
         if apply or every:
-            raise UserError("`reclaim log` takes neither --apply nor --every")
-        typer_context.obj = config, database, cluster, as_json
+            raise UserError(f"`reclaim {typer_context.invoked_subcommand}` takes neither --apply nor --every")
+        typer_context.obj = _Outer(config, database, cluster, kubeconfig, context, as_json)
         return
     if every and (as_json or not apply):
         raise UserError("--every needs --apply, and logs its steps in place of --json")
-    flags: dict[KeyPath, object] = {
-        ("kubernetes", "kubeconfig"): kubeconfig,
-        ("kubernetes", "context"): context,
-    }
-    settings = settings_from(config, database=database, listen=listen, more=flags)
-    with closing(Database(settings.database.url)) as opened:
-        opened.check_schema()
-        name = only_cluster(cluster, settings.collect.cluster, cluster_names(opened))
-        api = Api(settings.kubernetes, Path(settings.collect.service_account_dir))
+    settings = settings_from(config, database=database, listen=listen, more=_reaching(kubeconfig, context))
+    with _connected(settings, cluster) as (opened, name, api):
         reclaimer = Reclaimer(opened, api, name, settings)
         try:
             if every:
@@ -137,6 +161,43 @@ async def _keep_applying(reclaimer: Reclaimer, every_s: int, settings: Settings)
 
 
 @reclaim.command()
+def evict(
+    typer_context: typer.Context,
+    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", show_default=False)],
+    uid: Annotated[
+        str | None, typer.Option("--uid", metavar="UID", help="Only if the pod still has this UID.")
+    ] = None,
+    cluster: OneCluster = None,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+    by: ByOption = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Evict a pod and its gang now, if all are unused and none is protected.
+
+    Its owner gets no warning first. It uses your own Kubernetes credentials, and is audited.
+
+    Example: warpvane reclaim evict vision/notebook --cluster prod
+    """
+    namespace, _, name = pod.partition("/")
+    if not (namespace and name):
+        raise UserError(f"{pod!r} must be a namespace and a pod, as in vision/notebook")
+    outer: _Outer = typer_context.obj
+    reaching = _reaching(kubeconfig or outer.kubeconfig, context or outer.context)
+    settings = settings_from(config or outer.config, database=database or outer.database, more=reaching)
+    with _connected(settings, cluster or outer.cluster) as (opened, cluster, api):
+        address = Address(cluster, "pod", namespace, name)
+        request = Request(who(by), True, address, find_target(opened, address))
+        actions = Actions(opened, settings, {cluster: api})
+        done = actions.change(request, "reclaim", uid or request.found().start.uid, value="", confirm=name)
+    if outer.as_json:
+        print_json({"message": done})
+    else:
+        print(done)
+
+
+@reclaim.command()
 def log(
     typer_context: typer.Context,
     cluster: Cluster = None,
@@ -153,13 +214,13 @@ def log(
 
     Example: warpvane reclaim log --since 7d
     """
-    outer_config, outer_database, outer_cluster, outer_json = typer_context.obj
-    place = config or outer_config, database or outer_database, cluster or outer_cluster
+    outer: _Outer = typer_context.obj
+    place = config or outer.config, database or outer.database, cluster or outer.cluster
     with reading(*place, since, until) as (opened, scope):
         entries = find_entries(opened, scope, limit + 1)
     if len(entries) > limit:
         warn(f"showing the newest {limit:,}; raise --limit for more")
-    if as_json or outer_json:
+    if as_json or outer.as_json:
         print_json({"entries": entries[-limit:]})
     elif entries:
         print_entries(new_console(), entries[-limit:], with_cluster=not scope.cluster)

@@ -9,6 +9,8 @@ from sinks.reclaim_log import Action, Cordon, Eviction, Victim, Work
 
 # `enabled` opts a namespace or a node in. Any other value on a pod exempts it.
 OPT_IN_LABEL, ENABLED = "warpvane/reclaim", "enabled"
+# kubectl refuses to change an annotation that is there unless it is told to.
+_EXEMPT = f"{OPT_IN_LABEL}=exempt --overwrite"
 
 
 def clock(at: datetime) -> str:
@@ -63,7 +65,7 @@ def eviction_advice(victim: Victim) -> str:
     )
     return (
         f"Save what you need. {fate}. To keep it, put it to work or run"
-        f" `kubectl annotate pod {pod} {OPT_IN_LABEL}=exempt`."
+        f" `kubectl annotate pod {pod} {_EXEMPT}`."
     )
 
 
@@ -74,7 +76,7 @@ def cordon_warning(cordon: Cordon) -> str:
 def cordon_advice(cordon: Cordon) -> str:
     return (
         "Its pods keep running. To stop this, run"
-        f" `kubectl annotate node {shlex.quote(cordon.node)} {OPT_IN_LABEL}=exempt`."
+        f" `kubectl annotate node {shlex.quote(cordon.node)} {_EXEMPT}`."
     )
 
 

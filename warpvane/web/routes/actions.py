@@ -92,7 +92,7 @@ def list_actions(asked: Asked, view: WholeView, shared: Shared) -> Offers:
     offers, work = shared.actions.offers(target), view.picture(asked.address.cluster).work
     ranks = {(asked.address.namespace, name) for name in target.ranks}
     if any((each.namespace, each.name) in ranks and not view.shows(each.project) for each in work):
-        # Its command names every pod of the gang.
+        # Its sentence tells the size of the gang, which this person may not evict.
         withheld = {"supported": False, "why_not": "its gang spans projects", "effect": "", "command": ""}
         offers = [replace(each, **withheld) if each.action == "reclaim" else each for each in offers]
     return Offers(is_on, asked.is_operator, target.start.uid, str(target.owner), offers)

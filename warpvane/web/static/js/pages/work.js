@@ -9,6 +9,11 @@ import { closeDialog, useSubject } from "../parts/pools.js";
 import { Table } from "../parts/table.js";
 
 const GRAVE = ["cancel", "delete", "reclaim"];
+const BLANKS = { REPLICAS: "the number of replicas", PRIORITY: "a whole number", CLASS: "the name of a priority class, both times" };
+const HINTS = {
+  hold: "Held work can leave this page, so copy the Release command first.",
+  reclaim: "It reads the database, so run it with the dashboard's settings.",
+};
 
 function Output({ action, answer }) {
   if (action === "logs") {
@@ -25,6 +30,13 @@ function Output({ action, answer }) {
   ]} />`;
 }
 
+/** What someone must know before pasting an offer's command. */
+function Hint({ offer }) {
+  const blank = offer.needs_value && Object.keys(BLANKS).find((word) => offer.command.includes(word));
+  const text = blank ? `Replace ${blank} with ${BLANKS[blank]}.` : HINTS[offer.action];
+  return text ? html`<p class="muted">${text}</p>` : null;
+}
+
 function Offer({ offer, isOn, target, onAsk }) {
   const [read, setRead] = useState({});
   const fetchIt = () => get(`/work/${offer.action}`, target).then((answer) => setRead({ answer }), (error) => setRead({ error }));
@@ -32,16 +44,17 @@ function Offer({ offer, isOn, target, onAsk }) {
     ${isOn
       ? html`<button class=${GRAVE.includes(offer.action) ? "risky" : ""} onClick=${offer.reads ? fetchIt : onAsk}>${offer.label}</button>`
       : html`<b>${offer.label}</b>`}
-    <div><p>${offer.effect}</p>${!isOn && offer.command && html`<${Command} text=${offer.command} />`}</div>
+    <div><p>${offer.effect}</p>${!isOn && offer.command && html`<${Command} text=${offer.command} /><${Hint} offer=${offer} />`}</div>
     <div class="output"><${Problem} error=${read.error} />${read.answer && html`<${Output} action=${offer.action} answer=${read.answer} />`}</div>
   </li>`;
 }
 
 function Offers({ offers, target, onAsk }) {
   const isOn = offers.enabled && offers.permitted;
-  const why = offers.enabled ? "Actions need the operator role" : "Actions are off for this cluster";
+  const why = target.kind === "run" ? "Warpvane acts only on Kubernetes" : offers.enabled ? "Actions need the operator role" : "Actions are off for this cluster";
   const lacking = offers.items.filter((offer) => !offer.supported);
-  return html`${!isOn && html`<p class="note">${why}, so these are the commands to run yourself. They are for <b>${target.cluster}</b>: check that your shell points there.</p>`}
+  return html`${!isOn && html`<p class="note">${why}, so these are the commands to run yourself. They are for <b>${target.cluster}</b>: check that your shell points there.
+    ${offers.uid && " The wait step before a change stops it in another cluster, or if this work has been replaced."}</p>`}
     <ul class="offers">
       ${offers.items.map((offer) => offer.supported && html`<${Offer} key=${offer.action} offer=${offer} isOn=${isOn} target=${target} onAsk=${() => onAsk({ ...offer, uid: offers.uid })} />`)}
     </ul>
