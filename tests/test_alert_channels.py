@@ -45,7 +45,7 @@ def test_a_message_says_what_where_whose_what_it_costs_and_what_to_run(fleet, sl
 @pytest.mark.parametrize(
     ("kind", "action", "first_command", "expected"),
     [
-        ("xid", "Reset it (`nvidia-smi -r -i 3`).", "dmesg", "On gpu-7: nvidia-smi -r -i 3"),
+        ("xid", "Reset it (`nvidia-smi -r -i 3`).", "dmesg", "On gpu-7: dmesg"),
         ("idle_holding", "Ask its owner.", "nvidia-smi{gpus} -q {a}", "On gpu-7: nvidia-smi -i 3 -q {a}"),
         ("node_silent", "Look at it.", "warpvane status", "warpvane status"),
         ("crash_loop", "Read `kubectl logs --previous`.", "", "warpvane incidents explain "),

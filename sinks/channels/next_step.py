@@ -6,10 +6,19 @@ from typing import NamedTuple
 
 from schemas.incidents import NOTICE_KINDS, PricedIncident
 
-# They show how a thing is done, and can't be pasted as they are.
-_SKETCHES = ("py-spy", "kubectl logs")
+# The commands of an incident's advice that can be run at once. The rest are sketches, or wait for a step
+# that the advice puts first, as a reset waits for the node to be drained. The list also keeps a job whose
+# name has backticks in it from passing for a command.
+_GPUS = r"-i [\w.:,][\w.:,-]*"
+_SAFE = re.compile(
+    rf"nvidia-smi ({_GPUS} )?-q( -d [A-Z_,]+)?|nvidia-smi nvlink -[es]( {_GPUS})?"
+    rf"|nvidia-smi {_GPUS} --reset-gpu-clocks"
+    r"|(sudo )?dmesg \| grep \w+|journalctl -u [\w-]+|lspci -k -d 10de:|ipmitool sensor"
+    r"|warpvane (capacity|reclaim|notify --test|doctor( \w+)?|status --cluster [\w.-]+)"
+)
 # These read the database, so they need not be run on a node.
 _OURS = "warpvane "
+_NEEDS_CLUSTER = "warpvane capacity", "warpvane reclaim"
 
 
 class NextStep(NamedTuple):
@@ -21,19 +30,27 @@ class NextStep(NamedTuple):
 
 
 def next_step(incident: PricedIncident) -> NextStep:
+    cluster = f"--cluster {shlex.quote(incident.cluster)}"
     if incident.kind in NOTICE_KINDS:
         # Their own command calls the action off, which is a choice and no first step.
-        return NextStep("warpvane reclaim log --since 1d", None)
-    node = incident.gpus[0].node if incident.gpus else next(iter(incident.nodes), None)
+        return NextStep(f"warpvane reclaim log --since 1d {cluster}", None)
+    gpus = incident.faulty_gpus or incident.gpus
+    node = gpus[0].node if gpus else next(iter(incident.nodes), None)
+    is_on_one_node = len({gpu.node for gpu in incident.gpus} or incident.nodes) == 1
     # The action's backticks mark its commands.
-    for command in re.findall(r"`([^`]*)`", incident.action):
-        if re.match(r"[a-z]\S* ", command) and not command.startswith(_SKETCHES):
-            is_on_one_node = len({gpu.node for gpu in incident.gpus} or incident.nodes) == 1
-            return NextStep(command, node if is_on_one_node and not command.startswith(_OURS) else None)
+    for command in filter(_SAFE.fullmatch, re.findall(r"`([^`]*)`", incident.action)):
+        if command in _NEEDS_CLUSTER:
+            return NextStep(f"{command} {cluster}", None)
+        # A bare `warpvane doctor` checks the machine that it runs on.
+        if command.startswith(_OURS) and command != "warpvane doctor":
+            return NextStep(command, None)
+        # On another node, the same number is another GPU.
+        if is_on_one_node or " -i " not in command:
+            return NextStep(command, node)
     if incident.first_command.startswith(_OURS):
         return NextStep(incident.first_command, None)
     if node and incident.first_command:
-        labels = ",".join(gpu.label for gpu in incident.gpus if gpu.node == node)
+        labels = ",".join(gpu.label for gpu in gpus if gpu.node == node and gpu.is_named)
         option = f" -i {shlex.quote(labels)}" if labels else ""
         return NextStep(incident.first_command.replace("{gpus}", option), node)
     if incident.kind == "worker_behind":
