@@ -116,8 +116,8 @@ def _explain(window: Window, left_mib: Floats, case: Case) -> Explanation:
         summary=f"{case.names} {case.verb('has', 'have')} had {memory_mib / 1024:.1f} GiB in use"
         f"{f' by {listed(names)}' if names else ''} for {duration(case.held_s)} with nobody holding "
         f"{case.verb('it', 'them')}{f', since {case.job} ended' if case.job else ''}.",
-        action=f"End what is left (`fuser -v /dev/nvidia*` lists it), or the next job may run out of "
-        f"memory; if nothing is listed, reset the GPU (`nvidia-smi -r -i {gpus}`).",
+        action=f"End what is left (`nvidia-smi -i {gpus} -q -d PIDS` lists it), or the next job may run "
+        f"out of memory; if nothing is listed, reset the GPU (`nvidia-smi -r -i {gpus}`).",
         blame="application",
         reference="the memory that a display or a daemon takes",
         facts={"memory_used_mib": memory_mib},
