@@ -163,7 +163,7 @@ async def _keep_applying(reclaimer: Reclaimer, every_s: int, settings: Settings)
 @reclaim.command()
 def evict(
     typer_context: typer.Context,
-    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", show_default=False)],
+    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="The pod to evict.")],
     uid: Annotated[
         str | None, typer.Option("--uid", metavar="UID", help="Only if the pod still has this UID.")
     ] = None,
