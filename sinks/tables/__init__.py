@@ -27,3 +27,4 @@ from sinks.tables.fleet import incidents as incidents
 from sinks.tables.fleet import metric_history as metric_history
 from sinks.tables.fleet import snapshots as snapshots
 from sinks.tables.reclaim import reclaim_log as reclaim_log
+from sinks.tables.sessions import ended_sessions as ended_sessions
