@@ -12,6 +12,11 @@ def docs_url(page_url: str, kind: str) -> str:
     return f"{page_url}#{kind}"
 
 
+def is_on_web(url: str) -> bool:
+    """Slack and PagerDuty can't link to a file."""
+    return url.lower().startswith(("http://", "https://"))
+
+
 def incident_url(settings: NotifySettings, id: str) -> str | None:
     return settings.incident_url.replace("{id}", id) or None
 

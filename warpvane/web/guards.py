@@ -29,7 +29,8 @@ _Refusal = tuple[int, str] | None
 class Guards:
     def __init__(self, app: ASGIApp, settings: WebSettings) -> None:
         self._app = app
-        self._hosts = ["localhost", *(each.lower() for each in in_list(settings.allowed_hosts))]
+        names = "localhost", urlsplit(settings.url).hostname, *in_list(settings.allowed_hosts)
+        self._hosts = [each.lower() for each in names if each]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def with_headers(message: Message) -> None:

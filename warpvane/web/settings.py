@@ -1,11 +1,13 @@
 """Where the dashboard listens, and who may use it."""
 
+import re
 from ipaddress import ip_address, ip_network
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from schemas.events import Name
+from schemas.text import check_http_url
 
 Role = Literal["viewer", "operator"]
 MAX_TOKENS = MAX_GRANTS = 500
@@ -14,6 +16,12 @@ MAX_TOKENS = MAX_GRANTS = 500
 def in_list(text: str) -> list[str]:
     """Lists are text with commas, so that a variable can hold one."""
     return [each.strip() for each in text.split(",") if each.strip()]
+
+
+def http_address(host: str, port: int) -> str:
+    """Where this machine opens a server that listens there."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 class Token(Struct, frozen=True):
@@ -59,10 +67,13 @@ class WebSettings(Struct, frozen=True):
     """The dashboard's address. Any but loopback needs [tokens or a proxy](api.md#access)."""
     port: Annotated[int, Meta(ge=0, le=65_535)] = 8470
     """Its port. If it is taken, `demo` and `watch` use another."""
+    url: str = ""
+    """Where people open it, as in `https://warpvane.example.com`. [Alerts link there](alerts.md#links)."""
     allowed_hosts: str = ""
-    """The names by which it is reached, besides `localhost`, with commas between. They may hold `*`."""
-    local_role: Role = "operator"
-    """What every caller is while there are no tokens and no proxy: `viewer` or `operator`."""
+    """Its names besides `localhost` and that of `url`, with commas between. They may hold `*`."""
+    local_role: Literal[Role, ""] = ""
+    """What every caller is while there are no tokens and no proxy: `viewer` or `operator`. With none,
+    callers are viewers, except in `demo`."""
     operator_token: str = ""
     """A token for operators of all projects."""
     viewer_token: str = ""
@@ -79,6 +90,9 @@ class WebSettings(Struct, frozen=True):
                 ip_address(self.host)
             except ValueError:
                 raise ValueError("host must be an IP address, such as 127.0.0.1 or 0.0.0.0") from None
+        check_http_url("url", self.url)
+        if self.url and not re.fullmatch(r"https?://[\w.:\[\]-]{1,300}/?", self.url):
+            raise ValueError("url must be a host with no path, as in https://warpvane.example.com")
 
     @property
     def is_loopback(self) -> bool:
@@ -87,3 +101,7 @@ class WebSettings(Struct, frozen=True):
     @property
     def is_guarded(self) -> bool:
         return bool(self.operator_token or self.viewer_token or self.tokens or self.proxy.grants)
+
+    @property
+    def needs_sign_in_link(self) -> bool:
+        return not self.is_guarded and self.local_role != "operator"
