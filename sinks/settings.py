@@ -11,7 +11,7 @@ from schemas.clock import find_zone
 from schemas.text import check_http_url, listed
 from sinks.matching import Matcher, Names, as_tuple
 
-# Where the page is in the source. Set a URL wherever your people can open it.
+# Stands for the copy that ships with Warpvane, whose address depends on what is running.
 DETECTORS_PAGE = "docs/detectors.md"
 OWNER, PLATFORM, TOPIC = "owner", "platform", "anomaly-topic"
 
@@ -107,9 +107,9 @@ class NotifySettings(Struct, frozen=True):
     """The deadline of one send."""
     detectors_url: str = DETECTORS_PAGE
     """Where people can open the [detectors page](detectors.md). Alerts and reports link to it, with `#<kind>`
-    added."""
+    added. The default stands for [the copy that ships with Warpvane](alerts.md#links)."""
     incident_url: str = ""
-    """A link to one incident, with `{id}` where its id goes."""
+    """A link to one incident, with `{id}` where its id goes. With none, its page under `web.url`."""
     remind_warning_every_s: PeriodOrNever = 14_400
     """The time between reminders of an open warning; 0 is never."""
     remind_critical_every_s: PeriodOrNever = 3_600
@@ -138,7 +138,7 @@ class NotifySettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         for name in ("webhook_url", "slack_webhook_url", "heartbeat_url"):
             check_http_url(name, getattr(self, name))
-        if self.detectors_url != DETECTORS_PAGE:
+        if self.detectors_url != DETECTORS_PAGE and not self.detectors_url.startswith("file:///"):
             check_http_url("detectors_url", self.detectors_url)
         if not re.fullmatch(r"[^\s#<>|]{1,1000}", self.detectors_url):
             raise ValueError("detectors_url must be a page's URL, with no spaces and no # part")

@@ -84,7 +84,7 @@ def test_the_image_is_built_from_all_of_the_package_and_does_not_run_as_root():
     needed = {
         *project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"],
         *project["project"]["license-files"],
-        *(project["project"]["readme"], "pyproject.toml", "requirements.lock"),
+        *(project["project"]["readme"], "pyproject.toml", "requirements.lock", "docs"),
     }
     assert set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text())) == needed
     assert re.findall(r"(?m)^USER (.*)", (ROOT / "Dockerfile").read_text()) == ["10001:10001"]

@@ -10,6 +10,11 @@ import pytest
 from tests.support.needs import ROOT, missing
 from tests.support.scenarios import Scenario
 
+RUNBOOKS = """
+from warpvane.web import manual
+print(b'<h2 id="xid">' in manual.page("detectors").body, manual.MANUAL)
+"""
+
 
 def call(*command, cwd):
     done = subprocess.run([str(part) for part in command], cwd=cwd, capture_output=True, text=True)
@@ -26,7 +31,9 @@ def git_url(folder):
     """A repository of the working tree, so that what is tested is what is about to be committed."""
     if not shutil.which("git"):
         missing("Git")
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__"))
+    shutil.copytree(
+        ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__")
+    )
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         call(*git, *arguments, cwd=folder)
@@ -61,6 +68,8 @@ def test_a_plain_install_runs_every_command(tmp_path, write, monkeypatch):
     assert "throttling" in call("fresh/bin/warpvane", "incidents", cwd=tmp_path)
     (installed,) = tmp_path.glob("fresh/lib/*/site-packages")
     assert pages_in(installed) == pages_in(ROOT)
+    assert call("fresh/bin/python", "-c", RUNBOOKS, cwd=tmp_path).startswith(f"True {installed}")
+    assert (installed / "warpvane/docs/detectors.md").read_text() == (ROOT / "docs/detectors.md").read_text()
     services = "collectors.replay, stream_jobs.worker, sinks.alerts.notifier, sinks.channels.slack, psycopg"
     check = f"import aiokafka.codec, {services}; print(aiokafka.codec.has_zstd(), sinks.__file__)"
     assert call("fresh/bin/python", "-c", check, cwd=tmp_path).startswith(f"True {tmp_path}")

@@ -26,6 +26,7 @@ from sinks.incident_rows import as_event
 from sinks.links import linked
 from sinks.matching import as_tuple
 from sinks.settings import ChannelSettings, NotifySettings
+from warpvane.links import with_service_links
 from warpvane.names import ALL_KINDS, check_known
 from warpvane.settings import Settings
 
@@ -63,7 +64,7 @@ async def open_notifier(
 
 async def try_channels(settings: Settings, topic_too: bool) -> list[Trial]:
     """Sends each channel a test alert. The anomaly topic is only connected to, as programs read it."""
-    notify = replace(settings.notify, shadow=False)
+    notify = replace(with_service_links(settings), shadow=False)
     routes = make_routes(notify)
     trials = [
         _try(declared.name, _role(declared, channel, routes), _send_test(channel, notify), notify)

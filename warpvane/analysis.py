@@ -16,6 +16,7 @@ from sinks.ledger.entries import Pricer
 from sinks.links import docs_url
 from stream_jobs.runner import MemoryRun
 from warpvane.cost.statement import CostLine, cost_lines
+from warpvane.links import with_links
 from warpvane.settings import Settings
 
 _LAST_METRICS = ("utilization_pct", "memory_used_mib", "temperature_c", "power_w", "sm_clock_mhz")
@@ -83,7 +84,7 @@ def analyze(
         cost=total,
         cost_by_workload=lines,
         not_checked=_not_checked(recording),
-        docs={each.kind: docs_url(settings.notify.detectors_url, each.kind) for each in incidents},
+        docs={each.kind: docs_url(with_links(settings).detectors_url, each.kind) for each in incidents},
     )
     return analysis, run.pipeline.dropped
 

@@ -11,6 +11,7 @@ from sinks.channels.fault_report import fault_report, paginate
 from sinks.channels.http import HttpChannel
 from sinks.channels.next_step import next_step
 from sinks.channels.secrets import Secret
+from sinks.links import is_on_web
 from sinks.settings import ChannelSettings
 
 _SUMMARY_CHARS, _NAME_CHARS, _BRIEFS = 1_024, 255, 50
@@ -72,7 +73,7 @@ def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:
     return {
         "payload": payload,
         "client": "Warpvane",
-        "links": [{"href": url, "text": text} for text, url in links.items() if url and "://" in url],
+        "links": [{"href": url, "text": text} for text, url in links.items() if url and is_on_web(url)],
     }
 
 

@@ -12,6 +12,7 @@ from sinks.channels import wording
 from sinks.channels.base import Notice
 from sinks.channels.fault_report import FaultReport, fault_report, paginate
 from sinks.channels.next_step import next_step
+from sinks.links import is_on_web
 
 Json = dict[str, Any]
 
@@ -182,7 +183,7 @@ def _section(text: str, most: int = _TEXT_CHARS) -> Json:
 
 
 def _link(url: str, label: str) -> Json:
-    if "://" not in url:
+    if not is_on_web(url):
         return _plain(f"{label}: {url}")
     return _marked_up(f"<{_escape(url, _LINK_CHARS)}|{label}>")
 

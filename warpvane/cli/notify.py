@@ -26,6 +26,7 @@ from warpvane.cli.options import (
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.cli.services import Drain, service_database
 from warpvane.configuration.layers import KeyPath
+from warpvane.links import with_service_links
 from warpvane.monitoring.probe import monitored
 from warpvane.monitoring.services import NotifyProbe
 from warpvane.settings import Settings
@@ -60,7 +61,7 @@ def notify(
     settings = settings_from(
         config, database=database, kafka=kafka, webhook=webhook, slack=slack, listen=listen, more=more
     )
-    routes = make_routes(settings.notify)
+    routes = make_routes(with_service_links(settings))
     if not (routes.channels or settings.notify.publish_anomalies):
         raise UserError(
             "there is nowhere to send to; pass --webhook or --slack, or turn on notify.publish_anomalies"
@@ -99,6 +100,7 @@ async def _notify(database: Database, routes: Routes, settings: Settings, drain:
             logger.warning("in shadow mode: nothing is sent")
         else:
             logger.info("sending to %s", listed([each.name for each in notifier.senders], 20))
+            logger.info("runbook links lead to %s; web.url changes that", routes.settings.detectors_url)
         if not drain:
             stop = stop_on_signal()
             async with monitored(settings.service, NotifyProbe(notifier, database)):

@@ -29,6 +29,7 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
+from warpvane.links import with_links
 from warpvane.names import ALL_KINDS, check_known
 from warpvane.status import print_channels, print_status
 from warpvane.waiting import find_waiting
@@ -104,7 +105,7 @@ def explain(
     with reading(config, database or outer_database) as (opened, _):
         history = find_history(opened, id_prefix.strip())
         silences = find_silences(opened, ended_too=True)
-    explained = explanation.explain(history, settings_from(config).notify.detectors_url, silences)
+    explained = explanation.explain(history, with_links(settings_from(config)).detectors_url, silences)
     if as_json or outer_json:
         print_json(explained)
     else:

@@ -22,6 +22,7 @@ from sinks.history import find_history
 from sinks.incident_search import Sought, find_incident, search_incidents
 from sinks.matching import Matcher, as_tuple
 from warpvane.explanation import Explanation, explain
+from warpvane.links import runbooks_on_dashboard
 from warpvane.views.fleet import FleetView, NotFoundError
 from warpvane.web.api import Caller, MaybeText, Page, Paging, Routes, Search, Shared, View, WholeView
 
@@ -118,7 +119,7 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
         cause=view.redacted(history.cause) if history.cause and view.shows_incident(history.cause) else None,
         symptoms=[replace(view.redacted(o), evidence=()) for o in history.symptoms if view.shows_incident(o)],
     )
-    told = explain(history, shared.settings.notify.detectors_url, list(_silences(view, ended_too=True)))
+    told = explain(history, runbooks_on_dashboard(shared.settings), list(_silences(view, ended_too=True)))
     step, project = next_step(incident), _project(view, incident)
     return IncidentDetail(
         **asdict(told),

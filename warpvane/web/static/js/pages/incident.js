@@ -146,7 +146,7 @@ function Detail({ detail }) {
           ${silences.map((each) => html`<p class="note">Silenced until ${say.moment(each.ends_at)} by ${each.created_by}${each.reason && `: ${each.reason}`} ${mayOperate && button(each, "End silence")}</p>`)}
           ${silences.length > 0 && detail.partly_silenced && html`<p class="note">The alert is still sent, because it has other faults that no silence matches.</p>`}
           <h2>What to do</h2>
-          <p><${Prose} text=${incident.action} /> <a href=${detail.docs_url} target="_blank" rel="noreferrer" hidden=${!/^https?:/.test(detail.docs_url)}>Runbook ↗</a></p>
+          <p><${Prose} text=${incident.action} /> <a href=${detail.docs_url} target="_blank" rel="noreferrer">Runbook ↗</a></p>
           <p class="muted">Run first${detail.command_node && `, on ${detail.command_node}`}:</p>
           <${Command} text=${detail.command} />
         </section>
