@@ -10,7 +10,8 @@ import pytest
 from schemas.errors import UserError
 from tests.support.campus import SCRIPT, gpu_id, serving
 from tests.support.commands import refusal, run_json, service
-from warpvane.web.access import COOKIE, Access
+from warpvane.web.access import Access
+from warpvane.web.cookies import COOKIE
 from warpvane.web.settings import Grant, ProxySettings, Token, WebSettings
 
 OPERATOR, VIEWER, ALPHA, ALPHA_OPERATOR = (
@@ -45,7 +46,10 @@ def test_every_route_needs_a_token(guarded):
     for headers in (
         {"authorization": ""},
         bearer(OPERATOR[:-1]),
-        {"authorization": "", "cookie": f"{COOKIE}=9999999999.0"},
+        {
+            "authorization": "",
+            "cookie": f"{COOKIE}_{guarded.base_url.port}=9999999999.{'0' * 32}{f'.{0:064}' * 2}",
+        },
     ):
         for method, path, _ in [*operations(guarded), ("get", "/metrics", None)]:
             if path != "/api/v1/session" or method == "get":
@@ -131,7 +135,7 @@ def test_a_session_is_not_the_token_and_ends(guarded, monkeypatch):
     assert {"HttpOnly", "SameSite=strict"} <= set(cookie.split("; "))
     assert guarded.api("/session")["role"] == "viewer"
     sent = {"cookie": cookie.partition(";")[0]}
-    monkeypatch.setattr("warpvane.web.access.time.time", lambda now=time.time: now() + 13 * 3600)
+    monkeypatch.setattr("warpvane.web.cookies.time.time", lambda now=time.time: now() + 13 * 3600)
     assert guarded.get("/api/v1/session", headers=sent).status_code == 401
 
 
@@ -159,7 +163,8 @@ def test_only_a_trusted_proxy_may_name_the_user(campus_url, addresses, headers, 
 
 
 def test_other_sites_and_other_names_are_refused(campus_url):
-    with serving(campus_url, web=WebSettings(allowed_hosts="gpus.example.com")) as client:
+    web = WebSettings(allowed_hosts="gpus.example.com", local_role="operator")
+    with serving(campus_url, web=web) as client:
         path = f"/api/v1/incidents/{client.xid_on('hot-1')}/handling"
         for headers, status in [
             ({"host": "rebound.example.net"}, 421),

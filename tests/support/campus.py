@@ -35,6 +35,7 @@ from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane.settings import Settings
 from warpvane.web.server import dashboard
+from warpvane.web.settings import WebSettings
 
 MINUTES = 16
 # Fixed, because baselines are learned in blocks of the clock, and costs are summed by its days and months.
@@ -210,6 +211,8 @@ class Served(httpx.Client):
 
 @contextmanager
 def serving(url, **settings):
+    """Every caller is an operator, unless `web` says otherwise."""
+    settings.setdefault("web", WebSettings(local_role="operator"))
     with (
         closing(Database(url)) as database,
         dashboard(database, Settings(prices=PRICES, billing=BILLING, **settings), 0) as address,

@@ -42,12 +42,14 @@ from warpvane.cli.options import (
 from warpvane.cli.running import stop_on_signal
 from warpvane.cost.printing import print_cost
 from warpvane.cost.statement import cost_lines
+from warpvane.links import with_links
 from warpvane.settings import Settings
 from warpvane.showcase import Showcase, with_projects
 from warpvane.simulator.demo import HOURS, demo_fleet
 from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES
 from warpvane.simulator.fleet import Simulation
 from warpvane.upkeep import pruning
+from warpvane.web.sign_in_link import SignInLink
 
 _CLUSTER = "demo"
 # The past is many objects and no garbage, and the default would go through them again and again.
@@ -81,7 +83,9 @@ def demo(
     Example: warpvane demo --slack "$SLACK_WEBHOOK_URL"  # See the alerts in Slack
     """
     settings, console = settings_from(config, webhook=webhook, slack=slack), reports.new_console()
-    settings = replace(settings, notify=_only_from_flags(settings.notify, webhook, slack))
+    # Nothing here is real, so nobody need sign in. `web.url` is the address of the real fleet's dashboard.
+    web = replace(settings.web, local_role=settings.web.local_role or "operator", url="")
+    settings = replace(settings, notify=_only_from_flags(settings.notify, webhook, slack), web=web)
     if seconds is not None and port is None:
         _play_once(settings, console, output, seed, seconds)
     else:
@@ -107,14 +111,16 @@ def _serve(
     with closing(Database(f"sqlite:///{output}")) as database, database.beside_readers():
         database.migrate()
         feed = reports.IncidentFeed(console, settings.price_list())
-        with dashboard(database, settings, port, simulated=True) as url:
-            routes = make_routes(replace(settings.notify, incident_url=url + "/incidents/{id}"))
+        link = SignInLink()
+        with dashboard(database, settings, port, simulated=True, link=link) as url:
+            routes = make_routes(with_links(replace(settings, web=replace(settings.web, url=url))))
             gpus = sum(pool.gpus for site in SITES for pool in site.pools)
             console.print(
                 f"This fleet is simulated: {gpus} GPUs under Kubernetes, Slurm and neither.", style="bold"
             )
             console.print("The pipeline and the store are the real ones. Times are UTC.")
             console.print(f"Playing its last {HISTORY_MINUTES} minutes into {url}\n", soft_wrap=True)
+            link.announce(partial(console.print, soft_wrap=True))
             begin = partial(Showcase, database, settings, seed, feed.show)
             ready = partial(
                 console.print,
@@ -156,7 +162,7 @@ async def _run_showcase(
 
 def _play_once(settings: Settings, console: Console, output: Path, seed: int, seconds: float) -> None:
     # Two hours pass in seconds, which is no storm.
-    routes = make_routes(replace(settings.notify, storm_alerts=0))
+    routes = make_routes(replace(with_links(settings), storm_alerts=0))
     prices = settings.price_list()
     _remove_earlier_demo(output)
     with closing(Database(f"sqlite:///{output}")) as database:

@@ -32,13 +32,15 @@ def serve(
 ) -> None:
     """Serve the dashboard, /api/v1 and /metrics.
 
-    Give it the workers' settings, since prices and projects come from there.
+    Give it the workers' settings, since prices and projects come from there. With no tokens and no proxy,
+    everyone on this machine may view, and it says where your own sign-in link is.
 
     Example: warpvane serve --database postgresql://localhost/warpvane --port 8470
     """
     # The web stack takes a second to load, which --help should not pay.
     from warpvane.web.access import Access
     from warpvane.web.server import dashboard
+    from warpvane.web.sign_in_link import SignInLink
 
     settings = settings_from(config, database=database, more={("web", "host"): host, ("web", "port"): port})
     # An unsafe address is refused before anything else is tried.
@@ -47,12 +49,13 @@ def serve(
     sys.setswitchinterval(_SWITCH_S)
 
     async def until_stopped() -> None:
-        stop = stop_on_signal()
+        stop, link = stop_on_signal(), SignInLink()
         with (
             reading(config, database) as (opened, _),
-            dashboard(opened, settings, settings.web.port, opened.name == str(DEMO_FILE)) as url,
+            dashboard(opened, settings, settings.web.port, opened.name == str(DEMO_FILE), link) as url,
         ):
             logger.info("the dashboard is at %s", url)
+            link.announce(logger.info)
             await stop.wait()
 
     asyncio.run(until_stopped())

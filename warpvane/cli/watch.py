@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -46,8 +47,10 @@ from warpvane.cli.options import (
     warn,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.links import with_links
 from warpvane.settings import Settings
 from warpvane.upkeep import noting_channels, pruning
+from warpvane.web.sign_in_link import SignInLink
 
 # With no log to replay, this is the most that a crash can leave unmeasured.
 _CHECKPOINT_S = 60
@@ -84,25 +87,30 @@ def watch(
     )
     if no_dashboard and port is not None:
         raise UserError("--port is the dashboard's, so it can't go with --no-dashboard")
-    routes = make_routes(settings.notify)
+    # A wrong route is refused before anything is started.
+    make_routes(settings.notify)
     gpus = asyncio.run(_count_gpus(settings.collect))
     log_to_stderr(settings.service.log_format)
     url = settings.database.url or f"sqlite:///{WATCH_FILE}"
     with closing(Database(url)) as opened, ExitStack() as stack:
         opened.migrate()
         stack.enter_context(opened.beside_readers())
-        address = (
-            None if no_dashboard else stack.enter_context(_dashboard_if_possible(opened, settings, port))
-        )
+        address, link = None, SignInLink()
+        if not no_dashboard:
+            address = stack.enter_context(_dashboard_if_possible(opened, settings, port, link))
         print(f"Watching {counted(gpus, 'GPU')}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
         if address:
             print(f"The dashboard is at {address}", flush=True)
+            link.announce(partial(print, flush=True))
+        routes = make_routes(with_links(settings, address))
         with noting_channels(opened, routes), pruning(opened, settings, settings.collect.cluster):
             asyncio.run(_watch(settings, opened, routes, duration))
 
 
 @contextmanager
-def _dashboard_if_possible(database: Database, settings: Settings, port: int | None) -> Iterator[str | None]:
+def _dashboard_if_possible(
+    database: Database, settings: Settings, port: int | None, link: SignInLink
+) -> Iterator[str | None]:
     """The GPUs must be watched all the same, unless a port was asked for."""
     # The web stack takes a second to load, which --help should not pay.
     from warpvane.web.server import dashboard
@@ -113,7 +121,7 @@ def _dashboard_if_possible(database: Database, settings: Settings, port: int | N
     with ExitStack() as stack:
         try:
             address = stack.enter_context(
-                dashboard(database, settings, 0 if is_the_probes and port is None else port)
+                dashboard(database, settings, 0 if is_the_probes and port is None else port, link=link)
             )
         except UserError as error:
             if port is not None:

@@ -1,22 +1,29 @@
-"""Who is calling: by a token, a session that a token opened, or a trusted proxy's word."""
+"""Who is calling: by a token, a session that a token or the sign-in link opened, or a proxy's word."""
 
 import getpass
 import hmac
-import time
+import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address, ip_network
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fastapi import HTTPException, Request
 
+from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.secret_files import read_secret
 from schemas.text import clean_name
+from sinks.billing import BillingSettings
+from sinks.database import Database
+from sinks.ended_sessions import end_session, has_ended
 from sinks.matching import is_among
+from warpvane.names import check_known
+from warpvane.web.cookies import SessionCookie
 from warpvane.web.settings import Grant, Role, Token, WebSettings, in_list
+from warpvane.web.sign_in_link import SignInLink
 
-COOKIE = "warpvane_session"
+Proof = Literal["token", "link", "proxy"]
 # Too many to guess at any rate, so wrong tries need no limit.
 MIN_TOKEN_CHARS = 20
 
@@ -26,6 +33,8 @@ class Identity(NamedTuple):
     # The projects that it sees, and those that it may act on. None is all.
     scope: frozenset[str] | None
     operates: frozenset[str] | None
+    # None for a caller who hasn't signed in.
+    proof: Proof | None = None
     by_session: bool = False
 
     @property
@@ -40,13 +49,14 @@ class Identity(NamedTuple):
             raise HTTPException(403, "this needs the operator role")
 
 
-def _identity(name: str, grants: Iterable[Grant | Token]) -> Identity:
+def _identity(name: str, grants: Iterable[Grant | Token], proof: Proof) -> Identity:
     def projects(own: list[Grant | Token]) -> frozenset[str] | None:
         names = frozenset(each.project or "" for each in own)
         return None if "" in names else names
 
     given = list(grants)
-    return Identity(name, projects(given), projects([each for each in given if each.role == "operator"]))
+    operated = projects([each for each in given if each.role == "operator"])
+    return Identity(name, projects(given), operated, proof)
 
 
 def _tokens(settings: WebSettings) -> Iterator[tuple[str, str, Token]]:
@@ -66,18 +76,35 @@ def _login_name() -> str:
     return "local"
 
 
-def _signature(secret: bytes, expires_s: str) -> bytes:
-    return hmac.new(secret, f"session until {expires_s}".encode(), "sha256").hexdigest().encode()
+def _as_bytes(token: str) -> bytes:
+    return token.strip().encode(errors="replace")
+
+
+def _unknown(cause: str) -> HTTPException:
+    return HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
+
+
+def check_projects(settings: WebSettings, billing: BillingSettings) -> None:
+    """A caller whose project is misspelt would see an empty fleet, with nothing wrong in it."""
+    known = sorted({rule.project for rule in billing.pools if rule.project})
+    named = [(f"web.tokens {each.name!r}", each.project) for each in settings.tokens]
+    named += [(f"web.proxy.grants {o.user or o.group!r}", o.project) for o in settings.proxy.grants]
+    for setting, project in named:
+        try:
+            check_known("project", project, known)
+        except UserError as error:
+            raise UserError(f"{setting}: {error}. Projects are named in billing.pools") from None
 
 
 class Access:
-    def __init__(self, settings: WebSettings) -> None:
+    def __init__(self, settings: WebSettings, link: SignInLink | None = None) -> None:
         if not (settings.is_loopback or settings.is_guarded):
             raise UserError(
                 f"web.host {settings.host} is not loopback, so it needs web.operator_token, web.viewer_token,"
                 " web.tokens or web.proxy; docs/api.md says how"
             )
         self._settings = settings
+        self.link = link or SignInLink()
         self._proxies = [ip_network(each, strict=False) for each in in_list(settings.proxy.addresses)]
         self._by_secret: dict[bytes, Identity] = {}
         for setting, secret, token in _tokens(settings):
@@ -89,40 +116,56 @@ class Access:
                 )
             if secret.encode() in self._by_secret:
                 raise UserError(f"{setting} is the same as another token")
-            self._by_secret[secret.encode()] = _identity(token.name, [token])
+            self._by_secret[secret.encode()] = _identity(token.name, [token], "token")
+        # The link's sessions are signed with a secret that nobody is told, and so end with this process.
+        self._link_secret = secrets.token_bytes()
+        self._by_signer = self._by_secret | {self._link_secret: Identity(_login_name(), None, None, "link")}
 
-    def identify(self, request: Request) -> Identity:
-        if not self._settings.is_guarded:
-            return _identity(_login_name(), [Grant(user="*", role=self._settings.local_role)])
+    def identify(self, request: Request, database: Database) -> Identity:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         # A proxy may pass its own bearer token on, which is none of ours.
         secret = self._find(token) if scheme.lower() == "bearer" else None
         if secret:
             return self._by_secret[secret]
-        if found := self._by_proxy(request) or self._by_session(request.cookies.get(COOKIE, "")):
+        if found := self._by_proxy(request) or self._by_session(request, database):
             return found
-        how = "a valid token" if self._by_secret else "the sign-in proxy"
-        raise HTTPException(401, f"this needs {how}", {"WWW-Authenticate": "Bearer"})
+        if self._settings.is_guarded:
+            how = "a valid token" if self._by_secret else "the sign-in proxy"
+            raise _unknown(f"this needs {how}")
+        if self._settings.local_role == "operator":
+            return Identity(_login_name(), None, None)
+        return Identity("anonymous", None, frozenset())
 
     def _find(self, token: str) -> bytes | None:
-        given = token.strip().encode(errors="replace")
+        given = _as_bytes(token)
         return next((secret for secret in self._by_secret if hmac.compare_digest(secret, given)), None)
 
-    def open_session(self, token: str) -> tuple[str, Identity]:
+    def open_session(self, token: str, request: Request) -> tuple[SessionCookie, Identity]:
         """The cookie isn't the token, and is signed with it, so changing a token ends its sessions."""
-        if not (secret := self._find(token)):
-            raise HTTPException(401, "that is not a valid token", {"WWW-Authenticate": "Bearer"})
-        expires_s = str(int(time.time()) + self._settings.session_hours * 3600)
-        cookie = f"{expires_s}.{_signature(secret, expires_s).decode()}"
-        return cookie, self._by_secret[secret]._replace(by_session=True)
+        secret = self._link_secret if self.link.redeem(_as_bytes(token)) else self._find(token)
+        if not secret:
+            raise _unknown(
+                "that is not a valid token"
+                if self._settings.is_guarded
+                else "that sign-in link has been used, or is from before the last start"
+            )
+        cookie = SessionCookie.new(request, secret, self._settings.session_hours)
+        return cookie, self._by_signer[secret]._replace(by_session=True)
 
-    def _by_session(self, cookie: str) -> Identity | None:
-        expires_s, _, signature = cookie.partition(".")
-        if cookie.isascii() and expires_s.isdigit() and len(expires_s) < 12 and int(expires_s) > time.time():
-            for secret, identity in self._by_secret.items():
-                if hmac.compare_digest(_signature(secret, expires_s), signature.encode()):
-                    return identity._replace(by_session=True)
-        return None
+    def end_session(self, request: Request, database: Database) -> None:
+        if (cookie := SessionCookie.sent_with(request)) and self._signer(cookie):
+            end_session(database, cookie.id, to_datetime(cookie.expires_s * 1000))
+
+    def _signer(self, cookie: SessionCookie) -> Identity | None:
+        return next((each for secret, each in self._by_signer.items() if cookie.is_signed_by(secret)), None)
+
+    def _by_session(self, request: Request, database: Database) -> Identity | None:
+        cookie = SessionCookie.sent_with(request)
+        if not (cookie and (identity := self._signer(cookie))) or has_ended(database, cookie.id):
+            return None
+        # A download can't carry the page's key, so the cookie alone still reads.
+        operates = identity.operates if cookie.has_its_key(request) else frozenset()
+        return identity._replace(operates=operates, by_session=True)
 
     def _by_proxy(self, request: Request) -> Identity | None:
         proxy = self._settings.proxy
@@ -141,4 +184,4 @@ class Access:
         ]
         if not grants:
             raise HTTPException(403, "you are signed in, but no grant in web.proxy covers you")
-        return _identity(clean_name(users[0]), grants)
+        return _identity(clean_name(users[0]), grants, "proxy")

@@ -62,7 +62,7 @@ Shared = Annotated[Services, Depends(_services)]
 def _caller(
     request: Request, shared: Shared, _: Annotated[Any, Depends(HTTPBearer(auto_error=False))]
 ) -> Identity:
-    return shared.access.identify(request)
+    return shared.access.identify(request, shared.database)
 
 
 Caller = Annotated[Identity, Depends(_caller)]

@@ -23,12 +23,13 @@ from warpvane.settings import Settings
 from warpvane.views.fleet import NotFoundError
 from warpvane.views.gallery import Gallery
 from warpvane.views.plans import Plans
-from warpvane.web import metrics
-from warpvane.web.access import Access
+from warpvane.web import manual, metrics
+from warpvane.web.access import Access, check_projects
 from warpvane.web.api import Services, WholeView
 from warpvane.web.guards import Guards
 from warpvane.web.openapi import describe
 from warpvane.web.routes import actions, cost, fleet, gpus, incidents, session, workloads
+from warpvane.web.sign_in_link import SignInLink
 
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [each.routes for each in (session, fleet, workloads, gpus, incidents, cost, actions)]
@@ -45,12 +46,13 @@ class _Files(StaticFiles):
         return response
 
 
-def open_services(database: Database, settings: Settings, simulated: bool = False) -> Services:
-    prices = settings.price_list()
+def open_services(
+    database: Database, settings: Settings, simulated: bool = False, link: SignInLink | None = None
+) -> Services:
+    check_projects(settings.web, settings.billing)
+    prices, access = settings.price_list(), Access(settings.web, link)
     kept = Gallery(database, prices), Plans(database, prices)
-    return Services(
-        database, settings, prices, Access(settings.web), *kept, simulated, Actions(database, settings)
-    )
+    return Services(database, settings, prices, access, *kept, simulated, Actions(database, settings))
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
@@ -106,6 +108,8 @@ def create_app(services: Services) -> FastAPI:
 
     plain: dict[str, Callable[..., Response]] = {
         **dict.fromkeys(_PAGES.split(), page),
+        "/docs": manual.contents,
+        "/docs/{name:path}": manual.page,
         "/healthz": alive,
         "/readyz": ready,
         "/metrics": scrape,

@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import uvicorn
 
@@ -13,6 +13,8 @@ from schemas.errors import UserError
 from sinks.database import Database
 from warpvane.settings import Settings
 from warpvane.web.app import create_app, open_services
+from warpvane.web.settings import http_address
+from warpvane.web.sign_in_link import SignInLink
 
 MAX_CONNECTIONS = 512
 _STOP_S = 5
@@ -30,10 +32,17 @@ def _listen(host: str, port: int, or_any: bool) -> socket.socket:
 
 @contextmanager
 def dashboard(
-    database: Database, settings: Settings, port: int | None, simulated: bool = False
+    database: Database,
+    settings: Settings,
+    port: int | None,
+    simulated: bool = False,
+    link: SignInLink | None = None,
 ) -> Iterator[str]:
-    """Yields its address. With no `port` it takes `web.port`, or any other if that one is taken."""
-    services, web = open_services(database, settings, simulated), settings.web
+    """Yields its address. With no `port` it takes `web.port`, or any other if that one is taken.
+
+    `link` is offered if there is no other way to be an operator.
+    """
+    services, web = open_services(database, settings, simulated, link), settings.web
     # Its notes on starting and stopping would only repeat ours.
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
     config = uvicorn.Config(
@@ -54,13 +63,13 @@ def dashboard(
     )
     # asyncio sets this only on its own sockets, and without it each answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    address = http_address(*listener.getsockname()[:2])
+    offer = link.offered_at(address) if link and web.needs_sign_in_link else nullcontext()
     thread = threading.Thread(target=server.run, args=([listener],), name="dashboard", daemon=True)
-    with closing(listener), services.gallery.kept_fresh():
+    with closing(listener), offer, services.gallery.kept_fresh():
         thread.start()
         try:
-            yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            yield address
         finally:
             server.should_exit = True
             thread.join()

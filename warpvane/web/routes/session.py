@@ -7,8 +7,9 @@ from msgspec import Struct
 from pydantic import BaseModel, Field
 
 from warpvane.names import ALL_KINDS
-from warpvane.web.access import COOKIE, Identity
+from warpvane.web.access import Identity, Proof
 from warpvane.web.api import Caller, Routes, Services, Shared
+from warpvane.web.cookies import cookie_name
 from warpvane.web.settings import Role
 
 routes = Routes("session")
@@ -24,6 +25,10 @@ class Session(Struct):
     currency: str
     billing_timezone: str
     incident_kinds: list[str]
+    # Null for a caller who hasn't signed in.
+    signed_in_by: Proof | None
+    # On the server, and readable only by the user who started it. Null where there is no such link.
+    sign_in_link_file: str | None
 
 
 class SignIn(BaseModel):
@@ -37,7 +42,8 @@ class SignedOut(Struct):
 def _session(shared: Services, caller: Identity) -> Session:
     projects = None if caller.scope is None else sorted(caller.scope)
     about = shared.simulated, shared.prices.currency, shared.prices.billing.timezone, ALL_KINDS
-    return Session(caller.name, caller.role, projects, caller.by_session, *about)
+    signing_in = caller.proof, shared.access.link.path
+    return Session(caller.name, caller.role, projects, caller.by_session, *about, *signing_in)
 
 
 @routes.get("/session")
@@ -48,11 +54,11 @@ def get_session(shared: Shared, caller: Caller) -> Session:
 
 @routes.post("/session")
 def sign_in(body: SignIn, shared: Shared, request: Request, response: Response) -> Session:
-    """Trade a token for a browser's cookie. Programs send `Authorization: Bearer` instead."""
-    cookie, caller = shared.access.open_session(body.token)
+    """Trade a token or a sign-in link's code for a cookie. Programs send `Authorization: Bearer` instead."""
+    cookie, caller = shared.access.open_session(body.token, request)
     response.set_cookie(
-        COOKIE,
-        cookie,
+        cookie_name(request),
+        str(cookie),
         max_age=shared.settings.web.session_hours * 3600,
         httponly=True,
         samesite="strict",
@@ -62,7 +68,8 @@ def sign_in(body: SignIn, shared: Shared, request: Request, response: Response) 
 
 
 @routes.delete("/session")
-def sign_out(response: Response) -> SignedOut:
-    """Drop the browser's cookie."""
-    response.delete_cookie(COOKIE, httponly=True, samesite="strict")
+def sign_out(shared: Shared, request: Request, response: Response) -> SignedOut:
+    """End the cookie's session, so that no copy of the cookie works either."""
+    shared.access.end_session(request, shared.database)
+    response.delete_cookie(cookie_name(request), httponly=True, samesite="strict")
     return SignedOut()
