@@ -1,7 +1,8 @@
 // Finds out who is looking, and draws the page that the URL names.
 import { html, render, useEffect, useErrorBoundary, useState } from "./lib.js";
 import { useRoute } from "./router.js";
-import { get, session, useApi } from "./data.js";
+import { get, session, staleness, useApi } from "./data.js";
+import { useSignInLink } from "./parts/account.js";
 import { Problem } from "./parts/bits.js";
 import { Header } from "./parts/header.js";
 import { Tooltip } from "./parts/topology.js";
@@ -28,25 +29,33 @@ function Guarded({ children }) {
 
 function Dashboard() {
   const { path, query } = useRoute();
-  const clusters = useApi("/clusters", { limit: 1000 }).data?.items ?? [];
+  // Another page or filter is fetched even while paused, and so must be what says which clusters are stale.
+  const view = JSON.stringify([path, query.cluster, query.project, query.in]);
+  const clusters = useApi("/clusters", { limit: 1000 }, { view }).data?.items;
+  // A session may end, or begin in another tab.
+  const { data: me } = useApi("/session", {}, { view });
+  useEffect(() => void (me && session.set({ me })), [JSON.stringify(me)]);
+  // Ages in a stale cluster stop, so the page is drawn again when one turns stale.
+  staleness.use();
   const [, section, id] = path.split("/");
   const Page = id ? Incident : PAGES[section];
   // A page about one thing starts anew for the next, so it never shows the last one's data.
   const key = ["gpu", "workload"].includes(section) ? JSON.stringify([path, query.in, query.node, query.id, query.namespace, query.name]) : path;
   return html`<button class="skip" onClick=${() => document.querySelector("main").focus()}>Skip to the content</button>
     <${Header} clusters=${clusters} />
-    <main tabindex="-1"><${Guarded} key=${key}><${Page} id=${id} clusters=${clusters} /><//></main>
+    <main tabindex="-1"><${Guarded} key=${key}><${Page} id=${id} clusters=${clusters ?? []} /><//></main>
     <${Tooltip} />`;
 }
 
 function App() {
   const { me, signedOut } = session.use();
   const [error, setError] = useState();
+  const isSigningIn = useSignInLink();
   useEffect(() => {
-    if (error && !error.isOutage) return;
+    if (isSigningIn || (error && !error.isOutage)) return;
     const timer = setTimeout(() => get("/session").then((found) => session.set({ me: found }), setError), error ? RETRY_MS : 0);
     return () => clearTimeout(timer);
-  }, [error]);
+  }, [error, isSigningIn]);
   if (signedOut) return html`<${SignIn} why=${signedOut} />`;
   return me ? html`<${Dashboard} />` : html`<main><${Problem} error=${error} /></main>`;
 }

@@ -1,5 +1,5 @@
 // Numbers, times and names as people read them. A dash is unknown, and never zero.
-import { session } from "./data.js";
+import { freshness, session, staleness } from "./data.js";
 
 export const UNKNOWN = "–";
 const known = (format) => (value, ...more) => (value == null ? UNKNOWN : format(value, ...more));
@@ -28,16 +28,30 @@ export const duration = known((seconds) => {
   if (minutes >= 48 * 60) return `${Math.round(minutes / 1440)} days`;
   return `${Math.floor(minutes / 60)} h${minutes % 60 ? ` ${minutes % 60} min` : ""}`;
 });
-export const age = known((time, until) => duration(((until ? new Date(until) : Date.now()) - new Date(time)) / 1000));
+
+/** An age stops growing when news of it does: on a page that is no longer fetched, or in a stale cluster. */
+export const age = known((time, until) => {
+  const { isOld, fetchedAt } = freshness();
+  return duration((new Date(until ?? (isOld ? fetchedAt : Date.now())) - new Date(time)) / 1000);
+});
+export const ageIn = (cluster, time) => age(time, staleness.get().asOf.get(cluster));
+
+/** As in "UTC+2", at that time of the year. With no `timeZone`, the browser's. */
+export function zone(time, timeZone) {
+  const offset = new Date(time).toLocaleTimeString("en-GB", { timeZone, timeZoneName: "shortOffset" }).split(" ").at(-1);
+  return offset.replace("GMT", "UTC").replace(/\+0$/, "");
+}
 
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
-export const timeOfDay = known((time) => new Date(time).toLocaleTimeString("en-GB", { ...CLOCK, second: "2-digit" }));
+export const timeOfDay = known((time) => `${new Date(time).toLocaleTimeString("en-GB", { ...CLOCK, second: "2-digit" })} ${zone(time)}`);
+export const minute = (time, timeZone) => new Date(time).toLocaleTimeString("en-GB", { ...CLOCK, timeZone });
 export const day = known((time, timeZone) => {
   const date = new Date(time);
   const year = date.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
   return date.toLocaleDateString("en-GB", { day: "numeric", month: "short", year, timeZone });
 });
-export const moment = known((time, timeZone) => `${day(time, timeZone)}, ${new Date(time).toLocaleTimeString("en-GB", { ...CLOCK, timeZone })}`);
+/** In the browser's zone, which it names. A caller that gives `timeZone` names that zone itself. */
+export const moment = known((time, timeZone) => `${day(time, timeZone)}, ${minute(time, timeZone)}${timeZone ? "" : ` ${zone(time)}`}`);
 
 const SPELLINGS = { gpu: "GPU", gpus: "GPUs", xid: "Xid", sm: "SM", pcie: "PCIe", nvlink: "NVLink", dram: "DRAM", oom: "OOM", ecc: "ECC" };
 export const words = (key) => key.replace(/[^_-]+/g, (word) => SPELLINGS[word] ?? word).replace(/[_-]/g, " ");

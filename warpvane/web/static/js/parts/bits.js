@@ -1,6 +1,7 @@
 // The small pieces that every page is made of.
 import { html, useEffect, useRef, useState } from "../lib.js";
 import { here, incidentLink, refilter, useRoute } from "../router.js";
+import { staleness } from "../data.js";
 import { capital, moment, percent, title } from "../format.js";
 
 const GLYPHS = { critical: "◆", warning: "▲", info: "●" };
@@ -12,6 +13,12 @@ export const Tag = ({ tone = "", title, children }) => html`<span class="tag ${t
 export const Empty = ({ children }) => html`<p class="empty">${children}</p>`;
 export const Problem = ({ error }) => error && html`<p class="problem" role="alert">${capital(error.message).replace(/\.$/, "")}.</p>`;
 export const Time = ({ at, children }) => html`<time datetime=${at} title=${at && new Date(at).toString()}>${children ?? moment(at)}</time>`;
+
+/** Marks what a stale cluster last reported. The style sheet greys the card or row that holds it. */
+export function Stale({ cluster }) {
+  const asOf = staleness.use().asOf.get(cluster);
+  return asOf && html`<span class="tag as-of" title="Nothing has come from ${cluster} since ${moment(asOf)}">Stale</span>`;
+}
 
 export function Heading({ title, lead, children }) {
   useEffect(() => void (document.title = `${title} · Warpvane`), [title]);

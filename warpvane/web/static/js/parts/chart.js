@@ -1,6 +1,6 @@
 // Line and stacked bar charts. Lines differ in their dashes, as well as in colour.
 import { html, store, useLayoutEffect, useRef } from "../lib.js";
-import { figure, metric, moment, number } from "../format.js";
+import { day, figure, metric, minute, moment, number, zone as zoneName } from "../format.js";
 import { Empty } from "./bits.js";
 
 const DASHES = [[], [6, 4], [2, 3], [10, 3, 2, 3]];
@@ -32,9 +32,15 @@ function hatched(colour, slant) {
 
 const timeLabels = (zone) => (_, ticks, __, ___, stepS) =>
   ticks.map((tick) => {
-    const [date, time] = moment(tick * 1000, zone).replace(/ \d{4},/, ",").split(", ");
-    return stepS >= 86_400 || time === "00:00" ? date : time;
+    const time = minute(tick * 1000, zone);
+    return stepS >= 86_400 || time === "00:00" ? day(tick * 1000, zone).replace(/ \d{4}$/, "") : time;
   });
+
+/** The time under the pointer. With the pointer elsewhere, the zone of the axis. */
+function timeLegend(latest, at) {
+  const { zone, times } = latest.current;
+  return at == null ? (zone ?? zoneName((times.at(-1) ?? 0) * 1000)) : [moment(at * 1000, zone), zone].filter(Boolean).join(" ");
+}
 
 /** Shades a period, such as that of an incident. */
 function shading(latest, colour) {
@@ -91,7 +97,7 @@ function options(element, latest) {
       { ...axis, size: 26, space: 64, grid: { show: false }, values: xLabel ? (_, ticks) => ticks.map(xLabel) : timeLabels(zone), ...(xLabel && { incrs: [1, 2, 3, 6, 12] }) },
       { ...axis, size: 62, space: 28, ...(steps && { incrs: steps }), grid: { stroke: paint("line"), width: 1 }, values: (_, ticks) => ticks.map((each) => tick(each)) },
     ],
-    series: [{ label: xLabel ? "Hour" : "Time", value: (_, at) => (at == null ? "" : (xLabel?.(at) ?? moment(at * 1000, zone))) }, ...(stacked ? lines.toReversed() : lines)],
+    series: [{ label: xLabel ? "Hour" : "Time", value: (_, at) => (xLabel ? (at == null ? "" : xLabel(at)) : timeLegend(latest, at)) }, ...(stacked ? lines.toReversed() : lines)],
     bands: band ? [{ series: band, fill: faint(paint("series-1"), 0.14) }] : [],
     hooks: { drawClear: [shading(latest, faint(paint("warning"), 0.1))] },
   };

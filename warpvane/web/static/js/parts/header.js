@@ -1,8 +1,9 @@
 // The bar on every page: where to go, what to narrow to, and whether what is shown is fresh.
-import { html, useEffect, useState } from "../lib.js";
+import { html, useEffect, useLayoutEffect, useState } from "../lib.js";
 import { go, here, link, useRoute } from "../router.js";
-import { clock, health, refresh, send, session, staleness, useApi } from "../data.js";
+import { clock, freshness, health, refresh, session, staleness, useApi } from "../data.js";
 import { age, capital, moment, timeOfDay } from "../format.js";
+import { Account } from "./account.js";
 import { Select } from "./bits.js";
 import { themeChanged } from "./chart.js";
 
@@ -11,8 +12,7 @@ const SECTIONS = { "/gpu": "/gpus", "/workload": "/pool" };
 const INTERVALS_S = [5, 10, 15, 30, 60];
 const DEFAULT_S = 15;
 const PLATFORMS = { kubernetes: "Kubernetes", slurm: "Slurm", servers: "servers" };
-// Longer than the longest interval, so a page that is only waiting for its next fetch isn't stale.
-const OLD_MS = 100_000;
+const STALE_NAMED = 4;
 
 function useTimer() {
   const { query } = useRoute();
@@ -31,13 +31,15 @@ function useTimer() {
   return { everyS, paused };
 }
 
-function useNow() {
+/** A page that nothing redraws still grows old. */
+function useFreshness() {
   const [, setNow] = useState();
+  health.use();
   useEffect(() => {
     const timer = setInterval(() => setNow(Date.now()), 5000);
     return () => clearInterval(timer);
   }, []);
-  return Date.now();
+  return freshness();
 }
 
 function switchTheme() {
@@ -52,8 +54,6 @@ function switchTheme() {
   }
 }
 
-const signOut = () => send("DELETE", "/session").then(() => location.reload());
-
 // A pool belongs to one cluster and one project, so choosing another leaves it.
 const leavePool = (path) => path === "/pool" && { in: null, name: null };
 
@@ -66,12 +66,39 @@ export function ProjectFilter({ clusters }) {
   ]} />`;
 }
 
-export function Header({ clusters }) {
+/** Why a page would be empty for a reason other than a healthy fleet. */
+function emptiness(clusters, me, { cluster, project }) {
+  const withGpus = clusters.flatMap((each) => each.projects);
+  const lacking = (project ? [project] : (me.projects ?? [])).filter((name) => !withGpus.includes(name));
+  if (cluster && !clusters.some((each) => each.name === cluster)) {
+    return { isTotal: true, text: `You can see no cluster named “${cluster}”, so an empty list doesn't mean that all is well.` };
+  }
+  if (!lacking.length) return null;
+  const names = lacking.map((name) => `“${name}”`).join(" or ");
+  const isTotal = Boolean(project) || lacking.length === me.projects.length;
+  return { isTotal, text: `You can see no GPUs in project ${names}, so an empty list doesn't mean that all is well. Check the project's name and its pools in billing.pools.` };
+}
+
+function State({ problem, paused, warning }) {
+  const state = problem ? "Offline" : paused ? "Paused" : (warning ?? "Live");
+  // Whoever clicks on an outage wants it over, so that never pauses.
+  const pauses = !problem && !paused;
+  function onClick() {
+    go(here({ paused: pauses ? 1 : null }), { replace: true });
+    if (!pauses) refresh();
+  }
+  return html`<button class="state ${{ Live: "live", Paused: "paused" }[state] ?? ""}" title=${problem ? "Try again now" : paused ? "Resume refreshing" : "Pause refreshing"} onClick=${onClick}>
+    <span aria-hidden="true">${{ Live: "●", Paused: "❙❙" }[state] ?? "▲"}</span> ${state}${problem && paused && ", paused"}
+  </button>`;
+}
+
+/** `clusters` is undefined until they are known. */
+export function Header({ clusters: known }) {
   const { path, query } = useRoute();
   const { me } = session.use();
-  const { goodAt, problem } = health.use();
+  const { fetchedAt, isOld, problem } = useFreshness();
   const { everyS, paused } = useTimer();
-  const isOld = useNow() - (goodAt ?? Infinity) > OLD_MS;
+  const clusters = known ?? [];
   const shown = clusters.filter(
     (each) =>
       ((query.in ?? query.cluster) ? each.name === (query.in ?? query.cluster) : !each.ended) &&
@@ -79,18 +106,20 @@ export function Header({ clusters }) {
   );
   const stale = shown.filter((each) => each.stale && each.as_of);
   const isStale = Boolean(problem) || isOld || (stale.length > 0 && stale.length === shown.length);
-  useEffect(() => void document.body.classList.toggle("stale", isStale), [isStale]);
+  useLayoutEffect(() => void document.body.classList.toggle("stale", isStale), [isStale]);
+  const asOf = clusters.filter((each) => each.stale && each.as_of).map((each) => [each.name, each.as_of]);
   const staleNames = isStale ? [] : stale.map((each) => each.name);
-  useEffect(() => staleness.set({ clusters: staleNames }), [JSON.stringify(staleNames)]);
-  const state = problem ? "Offline" : paused ? "Paused" : isStale ? "Stale" : "Live";
+  useLayoutEffect(() => staleness.set({ clusters: staleNames, asOf: new Map(asOf) }), [JSON.stringify([staleNames, asOf])]);
+  const empty = known && emptiness(known, me, query);
   const section = SECTIONS[path] ?? `/${path.split("/")[1]}`;
+  const since = (time) => `${moment(time)} (${age(time, Date.now())} ago)`;
 
   return html`<header class="top">
       <a class="brand" href=${link("/")}><img src="/static/icon.svg" alt="" width="22" height="22" /><span>Warpvane</span></a>
       <nav aria-label="Pages">
         ${PAGES.map(([to, name]) => html`<a href=${link(to)} aria-current=${section === to ? "page" : null}>${name}</a>`)}
       </nav>
-      <div class="controls">
+      <div class="controls filters">
         <${Select} name="cluster" label="Cluster" reset=${(name) => name && name !== query.in && leavePool(path)} options=${[
           ["", "All clusters"],
           ...clusters.map((each) => [each.name, `${each.name} (${each.ended ? "ended" : PLATFORMS[each.platform]})`]),
@@ -98,27 +127,25 @@ export function Header({ clusters }) {
         <${ProjectFilter} clusters=${clusters} />
       </div>
       <div class="controls pulse">
-        <button class="state ${state.toLowerCase()}" title=${paused ? "Resume refreshing" : "Pause refreshing"}
-          onClick=${() => (go(here({ paused: paused ? null : 1 }), { replace: true }), paused && refresh())}>
-          <span aria-hidden="true">${{ Live: "●", Paused: "❙❙" }[state] ?? "▲"}</span> ${state}
-        </button>
-        <span class="fetched" title="The last good fetch">${timeOfDay(goodAt)}</span>
+        <${State} problem=${problem} paused=${paused} warning=${isStale ? "Stale" : empty?.isTotal ? "No GPUs" : null} />
+        <span class="fetched" title="When the oldest part of this page was fetched">${timeOfDay(fetchedAt)}</span>
         <select aria-label="Refresh interval" value=${everyS} onChange=${(event) => go(here({ refresh: event.target.value }), { replace: true })}>
           ${INTERVALS_S.map((each) => html`<option value=${each}>${each} s</option>`)}
         </select>
         <button class="quiet" aria-label="Refresh now" title="Refresh now" onClick=${refresh}>↻</button>
         <button class="quiet" aria-label="Switch between light and dark" title="Light or dark" onClick=${switchTheme}>◐</button>
-        ${me.can_sign_out && html`<button class="quiet" title="${me.name}, ${me.role}" onClick=${signOut}>Sign out</button>`}
       </div>
+      <${Account} />
     </header>
     <div role="status">
       ${me.simulated && html`<p class="banner">This fleet is simulated. The pipeline, the store and these pages are the real ones.</p>`}
-      ${problem && html`<p class="banner alarm">▲ ${capital(problem)}. ${goodAt && `What you see is from ${timeOfDay(goodAt)}.`}</p>`}
-      ${!problem && isOld && html`<p class="banner alarm">▲ What you see was fetched at ${timeOfDay(goodAt)}.</p>`}
-      ${!problem && stale.length > 0 &&
+      ${problem && html`<p class="banner alarm">▲ ${capital(problem)}. ${fetchedAt && `What you see is from ${since(fetchedAt)}.`}</p>`}
+      ${!problem && isOld && html`<p class="banner alarm">▲ What you see was fetched at ${since(fetchedAt)}.${paused && " Refreshing is paused."}</p>`}
+      ${empty && html`<p class="banner alarm">▲ ${empty.text}</p>`}
+      ${stale.length > 0 &&
       html`<p class="banner alarm">
-        ▲ Stale: ${stale.slice(0, 4).map((each) => `${each.name} is shown as of ${moment(each.as_of)} (${age(each.as_of)} ago)`).join("; ")}${
-          stale.length > 4 && `; and ${stale.length - 4} more`}. <code>warpvane status</code> says what has stopped.
+        ▲ Stale: ${stale.slice(0, STALE_NAMED).map((each) => `${each.name} is shown as of ${since(each.as_of)}`).join("; ")}${
+          stale.length > STALE_NAMED && `; and ${stale.length - STALE_NAMED} more`}. <code>warpvane status</code> says what has stopped.
       </p>`}
     </div>`;
 }

@@ -3,7 +3,7 @@ import { html, store, useEffect, useLayoutEffect, useRef } from "../lib.js";
 import { gpuLink, poolLink } from "../router.js";
 import { staleness } from "../data.js";
 import * as say from "../format.js";
-import { Facts, Mark, Tag, glyph } from "./bits.js";
+import { Facts, Mark, Stale, Tag, glyph } from "./bits.js";
 
 // Each state has a sign or a pattern of its own, so colour never speaks alone.
 const SIGNS = { free: "", idle: "z", running: "", warm: "↑", contended: "⇈", unknown: "?", unavailable: "✕" };
@@ -11,16 +11,23 @@ const NODE_STATES = { not_ready: "Not ready", cordoned: "Cordoned", silent: "Sil
 const hovered = store({ at: null });
 
 const shade = (unit) => (unit.state === "running" ? `level-${Math.min(Math.floor(unit.activity_pct / 20), 4)}` : "");
-const stateOf = (unit) =>
-  unit.idle_since ? `idle for ${say.age(unit.idle_since)}` : unit.state === "free" && unit.kind !== "full" ? "empty" : unit.state;
+const stateOf = (gpu, unit) =>
+  unit.idle_since ? `idle for ${say.ageIn(gpu.cluster, unit.idle_since)}` : unit.state === "free" && unit.kind !== "full" ? "empty" : unit.state;
 
 function Cell({ gpu, unit, isFirst, style, children }) {
   const show = ({ currentTarget }) => hovered.set({ at: currentTarget, gpu, unit });
   const hide = () => hovered.set({ at: null });
+  const element = useRef();
+  // An open tooltip follows each refresh, and closes if its cell goes.
+  useLayoutEffect(() => void (hovered.get().at === element.current && hovered.set({ gpu, unit })));
+  useLayoutEffect(() => {
+    const own = element.current;
+    return () => hovered.get().at === own && hide();
+  }, []);
   const holder = unit.occupants.map(say.job).join(", ");
   const activity = holder && `${say.percent(unit.activity_pct)}, ${holder}`;
-  const label = [`GPU ${gpu.index ?? "?"}`, unit.kind !== "full" && (unit.profile || "slice"), stateOf(unit), activity];
-  return html`<a class="unit ${unit.kind} ${unit.state} ${shade(unit)}" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}
+  const label = [`GPU ${gpu.index ?? "?"}`, unit.kind !== "full" && (unit.profile || "slice"), stateOf(gpu, unit), activity];
+  return html`<a ref=${element} class="unit ${unit.kind} ${unit.state} ${shade(unit)}" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}
     style=${style} tabindex=${isFirst ? 0 : -1} aria-label=${label.filter(Boolean).join(", ")}
     onMouseEnter=${show} onFocus=${show} onMouseLeave=${hide} onBlur=${hide} onClick=${hide}>${children}</a>`;
 }
@@ -60,9 +67,9 @@ export function NodeCard({ node, showsDomain = true }) {
   const causes = node.incidents.filter((mark) => !mark.is_symptom || node.incidents.every((other) => other.is_symptom));
   const kinds = causes.filter((mark, n) => causes.findIndex((other) => other.kind === mark.kind) === n);
   const isWide = node.gpus.filter((gpu) => gpu.kind === "mig").length > 2;
-  const isStale = staleness.use().clusters.includes(node.cluster);
+  const isStale = staleness.use().asOf.has(node.cluster);
   const hasNotes = isStale || kinds.length > 0 || node.state !== "ready" || node.problems.length > 0;
-  return html`<article class="node ${isWide ? "wide" : ""} ${isStale ? "stale" : ""}" aria-label=${node.name}>
+  return html`<article class="node ${isWide ? "wide" : ""}" aria-label=${node.name}>
     <header>
       <h4 title=${node.name}>${node.name}</h4>
       ${node.pool && html`<a href=${poolLink(node.cluster, node.pool)} title="Pool ${node.pool}">${node.pool}</a>`}
@@ -73,7 +80,7 @@ export function NodeCard({ node, showsDomain = true }) {
     </div>
     ${hasNotes &&
     html`<footer>
-      ${isStale && html`<${Tag}>Stale<//>`}
+      <${Stale} cluster=${node.cluster} />
       ${NODE_STATES[node.state] && html`<${Tag} tone=${node.state === "cordoned" ? "" : "warning"}>${NODE_STATES[node.state]}<//>`}
       ${node.problems.length > 0 && html`<${Tag} title=${node.problems.join("\n")}>Partly blind<//>`}
       ${kinds.slice(0, 3).map((mark) => html`<${Mark} of=${mark} />`)}
@@ -113,14 +120,16 @@ export function Tooltip() {
     const top = cell.bottom + own.height + 12 > innerHeight ? cell.top - own.height - 6 : cell.bottom + 6;
     Object.assign(element.current.style, { left: `${left}px`, top: `${Math.max(top, 4)}px` });
   });
-  if (!at?.isConnected) return null;
+  if (!at) return null;
+  const asOf = staleness.get().asOf.get(gpu.cluster);
   const names = (field) => [...new Set(unit.occupants.map((each) => each[field]))].join(", ");
   const whole = unit.kind === "time_sliced" ? " (whole GPU)" : "";
   const total = unit.kind !== "mig" && gpu.memory_total_mib ? ` of ${say.gib(gpu.memory_total_mib)}` : "";
   return html`<div class="tooltip" role="tooltip" ref=${element}>
     <strong>${gpu.node} · GPU ${gpu.index ?? "?"}</strong>
-    <p>${say.UNIT_KINDS[unit.kind]} ${unit.profile}, ${stateOf(unit)}</p>
+    <p>${say.UNIT_KINDS[unit.kind]}${unit.profile && ` ${unit.profile}`}, ${stateOf(gpu, unit)}</p>
     <${Facts} rows=${[
+      ["Stale since", asOf && say.moment(asOf)],
       ["Pool", say.poolName(gpu.pool)],
       ["Workload", unit.occupants.length > 0 && (names("workload") || "(unnamed)")],
       ["Namespace", names("namespace")],
