@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { go, here, link, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Loaded, Tabs, Tag } from "../parts/bits.js";
+import { Loaded, Stale, Tabs, Tag } from "../parts/bits.js";
 import { Dialog } from "../parts/dialog.js";
 import { Spending } from "../parts/spending.js";
 import { PagedTable } from "../parts/table.js";
@@ -14,7 +14,7 @@ const List = (props) => html`<${PagedTable} name="dialog_page" ...${props} />`;
 
 const POOL = [
   "Pool",
-  (row) => (row.pool == null ? "Fits no pool" : html`<a href=${poolLink(row.cluster, row.pool, { q: row.workload || null })}>${say.poolName(row.pool)}</a> <span class="muted">${row.cluster}</span>`),
+  (row) => (row.pool == null ? "Fits no pool" : html`<a href=${poolLink(row.cluster, row.pool, { q: row.workload || null })}>${say.poolName(row.pool)}</a> <span class="muted">${row.cluster}</span> <${Stale} cluster=${row.cluster} />`),
 ];
 const WORKLOAD = ["Workload", (row) => html`<a class="name" href=${workloadLink(row)}>${say.job(row)}</a>`, "wide"];
 const UNITS = ["Units", (row) => say.number(row.units), "number"];
@@ -84,7 +84,7 @@ export function IdleDialog() {
       POOL,
       ["Team", (row) => row.team],
       ["Idle units", (row) => `${row.idle_units} of ${row.units}`, "number"],
-      ["Idle for", (row) => say.age(row.idle_since), "number"],
+      ["Idle for", (row) => say.ageIn(row.cluster, row.idle_since), "number"],
       ["Loss", (row) => say.hourly(row.idle_usd_per_hour), "number"],
     ]} />
     <h3>What idle time cost, by the hour, for 7 days</h3>
@@ -100,7 +100,7 @@ export const WaitingDialog = () =>
       POOL,
       ["Wants", (row) => say.requests(row.requests)],
       ["Priority", (row) => say.number(row.priority), "number"],
-      ["Waited", (row) => say.age(row.since), "number"],
+      ["Waited", (row) => say.ageIn(row.cluster, row.since), "number"],
       ["Cause", (row) => html`<b>${say.capital(say.cause(row.cause))}</b><p class="summary">${row.detail}</p>`, "wide"],
     ]} />
   <//>`;

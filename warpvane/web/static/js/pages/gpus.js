@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { gpuLink, here, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Heading, Mark, Search, Select, Tabs } from "../parts/bits.js";
+import { Bar, Heading, Mark, Search, Select, Stale, Tabs } from "../parts/bits.js";
 import { PagedTable } from "../parts/table.js";
 
 const KINDS = [[null, "All"], ["full", "Full"], ["mig", "MIG"], ["time_sliced", "Time-sliced"]];
@@ -33,7 +33,7 @@ export function Gpus() {
       <${PagedTable} from=${found} empty=${isNarrowed ? "No GPU matches these filters." : "No GPUs have reported yet."} columns=${[
         ["GPU", (gpu) => html`<a class="name" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}>${gpu.node} · ${gpu.index ?? "?"}</a>`],
         ["Model", (gpu) => say.model(gpu.model)],
-        ["Pool", (gpu) => html`<a href=${poolLink(gpu.cluster, gpu.pool)}>${say.poolName(gpu.pool)}</a> <span class="muted">${gpu.cluster}</span>`],
+        ["Pool", (gpu) => html`<a href=${poolLink(gpu.cluster, gpu.pool)}>${say.poolName(gpu.pool)}</a> <span class="muted">${gpu.cluster}</span> <${Stale} cluster=${gpu.cluster} />`],
         ["Held by", (gpu) => html`<${Holders} gpu=${gpu} />`, "wide"],
         ["Activity", (gpu) => html`<span class="activity"><${Bar} share=${gpu.activity_pct / 100} />${say.percent(gpu.activity_pct)}${gpu.basis === "utilization" && gpu.activity_pct != null && "*"}</span>`],
         ["Memory", (gpu) => say.gib(gpu.memory_used_mib), "number"],

@@ -3,7 +3,7 @@ import { html, useRef, useState } from "../lib.js";
 import { go, here, refilter, useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Empty, Heading, Loaded, Search, Tabs, Tag } from "../parts/bits.js";
+import { Bar, Empty, Heading, Loaded, Search, Stale, Tabs, Tag } from "../parts/bits.js";
 import { ProjectFilter } from "../parts/header.js";
 import { PoolLedger } from "../parts/pools.js";
 import { Pager } from "../parts/table.js";
@@ -23,13 +23,14 @@ function WorkCard({ work, showsPool }) {
       <span class="line">
         ${work.position && work.pool != null && html`<span class="position" title="Its place in line">${work.position}</span>`}
         <b title=${work.name}>${work.kind === "run" ? `${work.workload || "(unnamed)"} · ${work.name}` : work.name}</b>
-        <span class="muted number" title="Age">${say.age(work.since)}</span>
+        <span class="muted number" title="Age">${say.ageIn(work.cluster, work.since)}</span>
       </span>
       <span class="muted">${about.filter(Boolean).join(" · ")}</span>
       <span class="line tags">
+        <${Stale} cluster=${work.cluster} />
         ${work.cause && html`<${Tag} tone="warning">${say.capital(say.cause(work.cause))}<//>`}
         ${work.pool == null && html`<${Tag}>${work.state === "held" ? "On hold" : "Fits no pool"}<//>`}
-        ${work.idle_since && html`<${Tag} tone="warning">Idle for ${say.age(work.idle_since)}<//>`}
+        ${work.idle_since && html`<${Tag} tone="warning">Idle for ${say.ageIn(work.cluster, work.idle_since)}<//>`}
         ${work.state === "done" && html`<${Tag} tone=${failed ? "critical" : "good"}>${failed ? `✕ ${work.reason || "Failed"}, exit ${work.exit_code}` : work.reason || "Finished"}<//>`}
         ${work.restarts > 0 && html`<${Tag}>${say.counted(work.restarts, "restart")}<//>`}
         ${KIND_NAMES[work.kind] && html`<${Tag}>${KIND_NAMES[work.kind]} ${work.queue}<//>`}

@@ -3,7 +3,7 @@ import { html, useState } from "../lib.js";
 import { workloadLink } from "../router.js";
 import { get, send, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Command, Empty, Facts, Loaded, Problem, Time } from "../parts/bits.js";
+import { Command, Empty, Facts, Loaded, Problem, Stale, Time } from "../parts/bits.js";
 import { Confirm, Dialog } from "../parts/dialog.js";
 import { closeDialog, useSubject } from "../parts/pools.js";
 import { Table } from "../parts/table.js";
@@ -79,14 +79,14 @@ export function WorkDialog() {
     ${done && html`<p class="done" role="status">✓ ${done}</p>`}
     ${work &&
     html`<${Facts} class="across" rows=${[
-      ["State", say.capital(work.state)],
+      ["State", html`${say.capital(work.state)} <${Stale} cluster=${cluster} />`],
       ["Workload", html`<a href=${workloadLink(work)}>${say.job(work)}</a>`],
       ["Owner", offers.data?.owner],
       ["Team", work.team],
       ["Node", work.node],
       ["Asks for", say.requests(work.requests)],
       ["Priority", work.priority],
-      ["Age", work.since && say.age(work.since)],
+      ["Age", work.since && say.ageIn(cluster, work.since)],
       ["Activity", work.activity_pct != null && say.percent(work.activity_pct)],
     ]} />
     <${Facts} rows=${[
