@@ -125,6 +125,10 @@ services:
     <<: *service
     command: [notify]
     depends_on: *after-kafka-and-migration
+    environment:
+      <<: *environment
+      # Its runbook links lead to the dashboard's port on the host.
+      WARPVANE_WEB_PORT: ${DASHBOARD_PORT:-8470}
     # Not the shell's variables, or simulated alerts could reach a real channel by accident.
     env_file: [{path: deploy/compose/alerts.env, required: false}]
 

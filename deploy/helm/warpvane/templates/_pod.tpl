@@ -10,6 +10,9 @@ env:
   WARPVANE_CONFIG: {value: /etc/warpvane/settings/warpvane.toml}
   WARPVANE_SERVICE_LOG_FORMAT: {value: {{ $values.logFormat }}}
   WARPVANE_COLLECT_CLUSTER: {value: {{ $values.cluster | quote }}}
+  {{- if and (eq .name "notifier") $values.dashboard.enabled (regexMatch "^[^*]+$" $values.dashboard.ingress.host) }}
+  WARPVANE_WEB_URL: {value: {{ printf "https://%s" $values.dashboard.ingress.host | quote }}}
+  {{- end }}
   {{- if and .port (not .serves) }}
   WARPVANE_SERVICE_LISTEN: {value: "0.0.0.0:{{ .port }}"}
   {{- end }}
