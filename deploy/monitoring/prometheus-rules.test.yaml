@@ -55,7 +55,9 @@ tests:
         alertname: WarpvaneWorkerBehind
         exp_alerts:
           - exp_labels: {cluster: busy, severity: critical}
-            exp_annotations: {summary: The worker is 20m 0s behind on busy.}
+            exp_annotations:
+              summary: The worker is 20m 0s behind on busy.
+              runbook_url: http://127.0.0.1:8470/docs/detectors#worker_behind
 
   - name: gaps in what is judged
     interval: 1m
