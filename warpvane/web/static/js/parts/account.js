@@ -62,19 +62,20 @@ const mayUseLink = (me) => me.role === "viewer" && (me.signed_in_by ?? "link") =
 
 function Details({ me, error }) {
   const title = me.signed_in_by ? `Signed in as ${me.name}` : "Not signed in";
-  const may = me.role === "operator" ? "acknowledge, silence and resolve incidents" : "see, but not change anything";
+  const may = me.role === "operator" ? "acknowledge, silence and resolve incidents" : "see everything here, but change nothing";
+  const zones = new Set([Intl.DateTimeFormat().resolvedOptions().timeZone, zone(Date.now())]);
   return html`<${Dialog} title=${title} class="narrow" onClose=${() => dialog.set({ isOpen: false, error: null })}>
     <${Problem} error=${error} />
     <${Facts} rows=${[
       ["Role", `${capital(me.role)}, who may ${may}`],
       ["Projects", me.projects?.join(", ") ?? "All"],
       ["Signed in by", PROOFS[me.signed_in_by]],
-      ["Times", `In this browser's zone, ${Intl.DateTimeFormat().resolvedOptions().timeZone}, which is now ${zone(Date.now())}`],
+      ["Times", `In this browser's zone: ${[...zones].join(", which is now ")}`],
       ["Bills", `By the days and months of ${me.billing_timezone}`],
       ["Help", html`<a href="/docs/detectors" target="_blank">Runbooks</a> and <a href="/docs" target="_blank">the manual</a>`],
     ]} />
     ${mayUseLink(me) &&
-    html`<p>Whoever started this dashboard can sign in as operator with a link that works once.${me.sign_in_link_file && " This gives a new one, on the server:"}</p>
+    html`<p>Whoever started this dashboard can sign in as operator with a link that works once.${me.sign_in_link_file && " To get that link, run this on the server:"}</p>
       ${me.sign_in_link_file && html`<${Command} text="cat ${me.sign_in_link_file}" />`}
       <${SignInForm} label="Sign-in link" />`}
   <//>`;
