@@ -90,6 +90,11 @@ def test_by_default_nothing_can_change_the_cluster_or_be_connected_to(tmp_path):
     assert reached == [53, 53, 9094, 9095, 5432, 6432]
 
 
+def test_alerts_link_to_the_ingress(tmp_path):
+    variables = pods(render(tmp_path, EVERYTHING))["notifier"]["containers"][0]["env"]
+    assert {"name": "WARPVANE_WEB_URL", "value": "https://gpus.example.com"} in variables
+
+
 @pytest.mark.parametrize("login", ["SCRAM-SHA-512", "OAUTHBEARER", "mTLS"])
 def test_each_part_gets_only_its_own_secrets_and_only_real_settings(tmp_path, login):
     kafka = {"tls": True, "caSecret": "authority", "login": login, "existingSecret": "service-login"}
