@@ -1,17 +1,15 @@
-"""Remembers sign-outs for every dashboard on the database, until the session would have ended anyway."""
+"""Remembers sign-outs for every dashboard on the database."""
 
 from datetime import datetime
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 
-from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.tables import ended_sessions
 
 
 def end_session(database: Database, id: str, expires_at: datetime) -> None:
     with database.transaction() as connection:
-        connection.execute(delete(ended_sessions).where(ended_sessions.c.expires_at < wall_clock()))
         database.upsert(connection, ended_sessions, [{"id": id, "expires_at": expires_at}])
 
 

@@ -18,6 +18,7 @@ from sinks.alerts.handling import handle
 from sinks.alerts.silences import add_silence
 from sinks.billing import BillingSettings
 from sinks.database import Database
+from sinks.ended_sessions import end_session
 from sinks.ledger.charges import find_charges
 from sinks.ledger.closing import close_month
 from sinks.matching import Matcher
@@ -98,6 +99,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     fleet.tick()
     add_silence(database, Matcher(team="x"), fleet.now, fleet.now + timedelta(hours=1), "a demo", "ana")
     note_channels(database, [])
+    end_session(database, "signed-out", fleet.now)
     full = counts(database)
     assert full.keys() == tables.metadata.tables.keys()
 

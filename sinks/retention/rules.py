@@ -56,6 +56,7 @@ class Rules:
             (settings.silences_days, self._silences),
             (settings.reclaim_days, self._reclaim_log),
             (settings.actions_days, self._action_log),
+            (settings.actions_days, self._ended_sessions),
             (settings.dead_letters_days, self._dead_letters),
             (settings.ledger_days, partial(self._ledger, connection)),
             (settings.ledger_days, self._pool_changes),
@@ -128,6 +129,9 @@ class Rules:
     def _action_log(self, before: datetime) -> Iterator[Sweep]:
         at = tables.action_log.c.at
         yield Sweep(tables.action_log, (at < before,), at)
+
+    def _ended_sessions(self, before: datetime) -> Iterator[Sweep]:
+        yield Sweep(tables.ended_sessions, (tables.ended_sessions.c.expires_at < before,))
 
     def _dead_letters(self, before: datetime) -> Iterator[Sweep]:
         yield Sweep(tables.dead_letters, (tables.dead_letters.c.stored_at < before,))
