@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import weakref
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -53,7 +54,8 @@ class Collected:
         # A bit for each sequence number, in blocks.
         self._seen: Counter[tuple[str, str, int]] = Counter()
         self._noted_ms: dict[tuple[str, str, type], int] = {}
-        self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - open until the events have been read back
+        self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - the events may be read back several times
+        weakref.finalize(self, self._spill.close)
 
     @property
     def xids(self) -> list[Xid]:
@@ -152,7 +154,6 @@ class Collected:
         return bool(self._xids or self._collector_nodes - blind)
 
     def events(self) -> Iterator[Timed]:
-        with self._spill:
-            for position in np.lexsort((self._seqs, self._times_ms)).tolist():
-                self._spill.seek(self._offsets[position])
-                yield _decode_spilled(self._spill.read(self._offsets[position + 1] - self._offsets[position]))
+        for position in np.lexsort((self._seqs, self._times_ms)).tolist():
+            self._spill.seek(self._offsets[position])
+            yield _decode_spilled(self._spill.read(self._offsets[position + 1] - self._offsets[position]))

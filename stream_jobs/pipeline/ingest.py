@@ -58,6 +58,10 @@ _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
 _BREAKING_KINDS = [kind for kind, detector in BY_KIND.items() if detector.breaks_gpus]
 
 
+def is_unbroken(gap_ms: float, interval_ms: int) -> bool:
+    return gap_ms <= _MAX_GAP_MS or gap_ms <= _MAX_GAP_INTERVALS * interval_ms
+
+
 @dataclass
 class Ingest:
     window_ms: int
@@ -186,8 +190,7 @@ class Ingest:
         covered_ms = 0
         if sampled_ms is None or time_ms > sampled_ms:
             gap_ms, node.sampled_ms = 0 if sampled_ms is None else time_ms - sampled_ms, time_ms
-            unbroken = gap_ms <= _MAX_GAP_MS or gap_ms <= _MAX_GAP_INTERVALS * event.interval_ms
-            covered_ms = gap_ms if unbroken else event.interval_ms
+            covered_ms = gap_ms if is_unbroken(gap_ms, event.interval_ms) else event.interval_ms
         values = layout.shape.pack(event.values)
         self.ledger.book(node, layout, values, time_ms, covered_ms)
 
