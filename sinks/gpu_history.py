@@ -15,7 +15,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, selec
 
 from schemas.clock import to_datetime
 from schemas.events import MAX_GPUS_PER_NODE, GpuInfo
-from schemas.incidents import GpuRef, Incident
+from schemas.incidents import Blame, GpuRef, Incident
 from schemas.store import NodeGpus
 from schemas.text import digest, printable
 from sinks import tables
@@ -178,29 +178,37 @@ def write_blame(database: Database, connection: Connection, incidents: Sequence[
     changed = [
         each
         for each in incidents
-        if stored.get(each.id, []) != [(each.own_blame, _adds_up(each), gpu) for gpu in _blamed(each)]
+        if stored.get(each.id, []) != [(_blame(each, gpu), _adds_up(each), gpu) for gpu in blamed_gpus(each)]
     ]
     for chunk in in_chunks(each.id for each in changed if each.id in stored):
         connection.execute(delete(tables.incident_gpus).where(row.incident_id.in_(chunk)))
     for cluster in {each.cluster for each in changed}:
         own = [each for each in changed if each.cluster == cluster]
-        histories = _read_histories(connection, cluster, {gpu.node for each in own for gpu in _blamed(each)})
+        histories = _read_histories(
+            connection, cluster, {gpu.node for each in own for gpu in blamed_gpus(each)}
+        )
         rows = [
             {"incident_id": each.id, "number": number, "cluster": cluster, "node": gpu.node}
             | {"gpu_index": gpu.index, "named_uuid": gpu.uuid, "pci": gpu.pci}
-            | {"opened_at": each.opened_at, "blame": each.own_blame, "adds_up": _adds_up(each)}
+            | {"opened_at": each.opened_at, "blame": _blame(each, gpu), "adds_up": _adds_up(each)}
             | _card(histories[gpu.node], gpu, each.started_at, each.opened_at)
             for each in own
-            for number, gpu in enumerate(_blamed(each))
+            for number, gpu in enumerate(blamed_gpus(each))
         ]
         database.upsert(connection, tables.incident_gpus, rows)
 
 
-def _blamed(incident: Incident) -> tuple[GpuRef, ...]:
+def blamed_gpus(incident: Incident) -> tuple[GpuRef, ...]:
     """A GPU that has recovered keeps the incident on its record."""
     named = (incident.own or incident).gpus
     ended = [gpu for each in own_faults(incident) for gpu in each.gpus if not any(map(gpu.is_same, named))]
     return (*named, *dict.fromkeys(ended))
+
+
+def _blame(incident: Incident, gpu: GpuRef) -> Blame:
+    """One burst of Xids can hold a driver's fault on this GPU and a hardware fault on the next."""
+    own = (each for each in own_faults(incident) if each.is_on(gpu.node, gpu) and not each.is_in_work)
+    return next((each.blame for each in own), incident.own_blame)
 
 
 def _adds_up(incident: Incident) -> bool:

@@ -74,7 +74,7 @@ def test_the_page_has_what_a_colleague_and_a_vendor_need(judged, throttling):
     for fact in (throttling.summary, f"local 2 {H100}", "Began 2026-03-02 09:", "SM clock (MHz)", "1,400"):
         assert fact in text_of(slow)
     assert "Xid 79 fallen off the bus local 0000:3b:00 GPU-11111111" in text_of(part(page, "xids"))
-    assert "train Busy: $18.35 2.7 $18.35 $18.35" in text_of(part(page, "cost"))
+    assert "train Busy: $18.35 2.67 $18.35 $18.35" in text_of(part(page, "cost"))
     assert text_of(part(page, "gpus").find(".//tbody/tr")).startswith(f"local 2 {H100} Throttling")
     assert "Link errors pcie.link.width" in text_of(part(page, "unchecked"))
     assert "took clk for the SM clock" in text_of(part(page, "read"))
@@ -123,10 +123,10 @@ def test_an_incident_with_no_readings_has_its_course_drawn(judged, throttling):
 
 def test_a_chart_puts_readings_and_milestones_where_its_axes_say(throttling):
     start = to_datetime(START_MS)
-    began, known, ended = (start + timedelta(minutes=each) for each in (1, 3, 600))
+    began, known, ended = (start + timedelta(minutes=each) for each in (1, 3, 4))
     series = Series("Load", "%", start + timedelta(minutes=4), 60, (100, 100, None, 25, 0))
     times = {"started_at": began, "alerted_at": known, "resolved_at": ended}
-    chart = evidence_charts(replace(throttling, evidence=(series,), **times))
+    chart = evidence_charts(replace(throttling, evidence=(series,), **times), (), ended)
     x = {each.text: each.get("x")[:-1] for each in chart.iter("text")}
     y = {each.text: f"{float(each.get('y')) - 4:g}" for each in chart.iter("text")}
     expected = (
@@ -135,18 +135,18 @@ def test_a_chart_puts_readings_and_milestones_where_its_axes_say(throttling):
     assert chart.find(".//path").get("d") == expected
     lines = {each.get("class"): each.get("x1") for each in chart.find(".//svg").iter("line")}
     assert (lines["began"], lines["known"]) == (f"{x['09:01']}%", f"{x['09:03']}%")
-    assert "ended" not in lines
-    assert "Ended 19:00:00, off to the right" in text_of(chart)
+    assert lines["ended"] == f"{x['09:04']}%"
     assert "A blank stretch" in text_of(chart)
-    assert "A blank stretch" not in text_of(
-        evidence_charts(replace(throttling, evidence=(series,), **times | {"resolved_at": None}))
+    unbroken = replace(series, values=(100, 100, 50, 25, 0))
+    assert "A blank" not in text_of(
+        evidence_charts(replace(throttling, evidence=(unbroken,), **times), (), ended)
     )
 
 
 @given(st.lists(st.none() | st.floats(width=32), min_size=1, max_size=8), st.sampled_from(["%", "MiB", ""]))
 def test_any_readings_stay_inside_their_chart(throttling, values, unit):
     series = Series("Any", unit, throttling.opened_at, 30, tuple(values))
-    chart = evidence_charts(replace(throttling, evidence=(series,)))
+    chart = evidence_charts(replace(throttling, evidence=(series,)), (), throttling.opened_at)
     drawn = "" if chart is None else chart.find(".//path").get("d")
     points = re.findall(r"([^M ]+),([^h ]+)", drawn)
     assert len(points) == sum(each is not None and abs(each) < float("inf") for each in values)
@@ -227,14 +227,6 @@ def test_a_trailing_run_shows_the_onset_and_changes_nothing_else():
     assert clocks[0] > 1800
     assert None not in clocks[:-1]
     assert clocks[-len(last.evidence[0].values) :][:5] == last.evidence[0].values[:5]
-
-
-def test_the_command_charts_a_long_incident_from_its_onset(write):
-    file = write("", "report.html")
-    assert run("analyze", write(slow_gpu(60).csv()), "--html", file).returncode == 0
-    (alert,) = parsed(file.read_text("utf-8")).iter("article")
-    first_pct = float(alert.find(".//path").get("d")[1:].split(",")[0])
-    assert first_pct < float(alert.find(".//line[@class='began']").get("x1")[:-1])
 
 
 def test_a_long_trail_is_averaged_and_keeps_its_gaps():

@@ -3,19 +3,24 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from decimal import Decimal
+from functools import cache
 
 from msgspec import Struct
 
 from collectors.recordings.fields import column_name
 from collectors.recordings.recording import Recording
 from detectors.registry import lacking
+from schemas.clock import HOUR_MS
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
 from schemas.ledger import Charge, Cost
-from sinks.ledger.entries import Pricer
+from sinks.ledger.entries import Entries, Pricer
 from sinks.links import docs_url
+from sinks.prices import Prices, PriceSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.cost.statement import CostLine, cost_lines
+from warpvane.gaps import Gap, GapFinder
 from warpvane.links import with_links
 from warpvane.settings import Settings
 
@@ -40,6 +45,14 @@ class XidCount(Struct):
     count: int
 
 
+class PriceUsed(Struct):
+    model: str
+    usd_per_hour: Decimal
+    # `own` for one from the flags or settings, `fallback`, `own fallback`, or a default's cloud and date.
+    source: str
+    gpu_hours: float
+
+
 class Analysis(Struct):
     samples: int
     skipped_lines: int
@@ -52,6 +65,8 @@ class Analysis(Struct):
     not_checked: dict[str, str]
     # Where each kind that was found is described.
     docs: dict[str, str]
+    gaps: list[Gap]
+    prices: list[PriceUsed]
 
 
 def analyze(
@@ -62,10 +77,12 @@ def analyze(
     runner: type[MemoryRun] = MemoryRun,
 ) -> tuple[Analysis, Counter[str]]:
     """Also returns what the pipeline dropped, by reason."""
-    run = runner(cluster, settings.detection).run(records)
+    gap_finder = GapFinder()
+    run = runner(cluster, settings.detection).run(gap_finder.watching(records))
     prices = settings.price_list()
     charges: dict[tuple[str, ...], list[Charge]] = defaultdict(list)
-    for entry, (gpu_ms, energy_mj, used_us) in Pricer(prices, cluster).price(run.slices()).items():
+    entries = Pricer(prices, cluster).price(run.slices())
+    for entry, (gpu_ms, energy_mj, used_us) in entries.items():
         own = charges[entry.account.namespace, entry.account.workload]
         own.append(Charge(entry.state, gpu_ms, entry.rate, energy_mj, used_us, currency=entry.currency))
     total, lines = cost_lines(charges, ("namespace", "workload"), prices.currency)
@@ -85,8 +102,28 @@ def analyze(
         cost_by_workload=lines,
         not_checked=_not_checked(recording),
         docs={each.kind: docs_url(with_links(settings).detectors_url, each.kind) for each in incidents},
+        gaps=gap_finder.gaps(),
+        prices=_prices_used(entries, prices, cluster),
     )
     return analysis, run.pipeline.dropped
+
+
+def _prices_used(entries: Entries, prices: Prices, cluster: str) -> list[PriceUsed]:
+    """The most used comes first."""
+
+    @cache
+    def source(model: str, pool: str, capacity: str, at_ms: int) -> str:
+        if listing := prices.listing(model, cluster, pool, capacity, at_ms):
+            return str(listing.source or "own")
+        is_default = prices.fallback.usd_per_hour == PriceSettings().fallback_usd_per_hour
+        return "fallback" if is_default else "own fallback"
+
+    gpu_ms: Counter[tuple[str, Decimal, str]] = Counter()
+    for entry, amounts in entries.items():
+        own = entry.account
+        whose = source(own.model, own.pool, own.capacity, entry.start_ms)
+        gpu_ms[own.model, entry.rate.usd_per_hour, whose] += amounts.gpu_ms
+    return [PriceUsed(*key, round(ms / HOUR_MS, 6)) for key, ms in gpu_ms.most_common() if ms]
 
 
 def _count_xids(recording: Recording) -> list[XidCount]:

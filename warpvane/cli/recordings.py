@@ -128,16 +128,21 @@ def analyze(
         effect = "counted once" if reason == "repeated" else "not judged"
         notes.append(f"{counted(count, 'message')} {effect}: {reason}")
         warn(notes[-1])
-    if as_json:
-        print_json(result)
-    else:
-        reports.print_analysis(reports.new_console(), result, recording.span_ms)
+    # Before the printing, at which `| head` ends the program.
     if html:
         from warpvane.html_report.page import render_report
 
         sources = [*(["Prometheus"] if prometheus else []), *(_short_name(file) for file in files)]
         infos = [(node, info) for node, info, _ in recording.gpus]
-        _write_page(html, render_report(result, recording.span_ms, sources, notes, infos))
+        with closing(with_progress("Charting", recording.records(), recording.span_ms)) as again:
+            page = render_report(result, recording.span_ms, sources, notes, infos, again)
+        _write_page(html, page)
+    if as_json:
+        print_json(result)
+    else:
+        reports.print_analysis(reports.new_console(), result, recording.span_ms)
+    if html:
+        warn(f"wrote {html}")
     if fail_on and any(incident.severity.rank >= fail_on.rank for incident in result.incidents):
         raise typer.Exit(1)
 
@@ -170,7 +175,6 @@ def _write_page(page: Path, text: str) -> None:
         page.write_text(text, "utf-8", "replace")
     except OSError as error:
         raise UserError(f"--html {page}: {error.strerror}") from error
-    warn(f"wrote {page}")
 
 
 def replay(

@@ -1,18 +1,17 @@
 """Charts in SVG. Places across are percentages, so a chart fits any width and its text keeps its size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from msgspec.structs import replace
-
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.incidents import PricedIncident, Series
-from schemas.text import duration, listed
+from schemas.text import listed
 from sinks.channels.chart import panels_of, points_of, tick_label, value_ticks
 from warpvane.html_report.markup import Part, tag
+from warpvane.html_report.readings import Line, Panel, Point, every
 from warpvane.reports import figure, is_dated, moment
 
 _PLOT_PX, _AXIS_PX, _LANE_PX = 140, 20, 18
@@ -24,9 +23,10 @@ _TIME_STEPS_MS = [
     *(each * HOUR_MS for each in (1, 2, 3, 6, 12)),
     *(DAY_MS * 2**power for power in range(17)),
 ]
-# The axis reaches out to when the trouble began and ended, unless that would leave the readings less of it.
-_LEAST_READINGS_SHARE = 0.15
-_GAPS = "A blank stretch had no reading that the detector kept. It doesn't mean zero."
+# A blank at either end that is narrower than this passes for the margin.
+_NOTICED_PCT = 5
+_GAPS = "A blank stretch had no reading. It doesn't mean zero."
+_RANGE = "The pale band is the range of the readings behind the first line."
 
 
 class TimeAxis(NamedTuple):
@@ -83,81 +83,95 @@ def milestones(incident: PricedIncident) -> dict[str, datetime]:
     return found | ({"ended": incident.resolved_at} if incident.resolved_at else {})
 
 
-def evidence_charts(incident: PricedIncident) -> Element | None:
-    panels = panels_of(incident.evidence, least_readings=1)
-    return tag("div.charts", *(_panel(incident, alike) for alike in panels)) if panels else None
+def evidence_charts(
+    incident: PricedIncident, recorded: Sequence[Panel], data_end: datetime
+) -> Element | None:
+    """With no panels from the recording, it draws the series that the incident has kept."""
+    panels = recorded or list(map(_as_panel, panels_of(incident.evidence, least_readings=1)))
+    if not panels:
+        return None
+    marks = milestones(incident)
+    read_at = [point.at for each in panels for point in _points(each)]
+    axis = TimeAxis.around([*read_at, *marks.values(), incident.resolved_at or data_end])
+    return tag("div.charts", *(_figure(each, axis, marks) for each in panels))
 
 
-def _in_gib(series: Series) -> Series:
-    return replace(series, unit="GiB", values=tuple(each and each / 1024 for each in series.values))
+def _as_panel(alike: Sequence[Series]) -> Panel:
+    def line(series: Series) -> Line:
+        runs = (
+            [Point(at, value, value, value) for at, value in run if value is not None]
+            for _, run in groupby(points_of(series), lambda point: point[1] is None)
+        )
+        return Line(series.name, list(filter(None, runs)))
+
+    spacing = f"a point every {every(alike[0].step_s * 1000)}"
+    return Panel(alike[0].name, alike[0].unit, spacing, list(map(line, alike)))
 
 
-def _axis_for(read_at: Sequence[datetime], marks: Sequence[datetime]) -> TimeAxis:
-    moments = [min(read_at), max(read_at)]
-    longest = max((moments[1] - moments[0]) / _LEAST_READINGS_SHARE, timedelta(minutes=30))
-    for at in marks:
-        if max(*moments, at) - min(*moments, at) <= longest:
-            moments.append(at)
-    return TimeAxis.around(moments)
+def _points(panel: Panel) -> list[Point]:
+    return [point for line in panel.lines for run in line.runs for point in run]
 
 
-def _panel(incident: PricedIncident, alike: Sequence[Series]) -> Element:
-    alike = [_in_gib(each) if each.unit == "MiB" else each for each in alike]
-    unit, marks = alike[0].unit, milestones(incident)
-    readings = [(at, value) for each in alike for at, value in points_of(each) if value is not None]
-    values = [value for _, value in readings]
-    axis, ticks = _axis_for([at for at, _ in readings], list(marks.values())), value_ticks(values, unit)
+def _figure(panel: Panel, axis: TimeAxis, marks: dict[str, datetime]) -> Element:
+    unit, scale = ("GiB", 1024) if panel.unit == "MiB" else (panel.unit, 1)
+    ranged = [run for run in panel.lines[0].runs if any(point.low < point.high for point in run)]
+    values = [point.mean / scale for point in _points(panel)]
+    values += (each / scale for run in ranged for point in run for each in (point.low, point.high))
+    ticks = value_ticks(values, unit)
 
     def down_px(value: float) -> float:
         return round((ticks[-1] - value) / (ticks[-1] - ticks[0]) * _PLOT_PX, 1)
 
-    drawn = [axis.band("trouble", incident.started_at, incident.resolved_at or axis.end, 0, _PLOT_PX)]
+    def path(look: str, runs: Iterable[Iterable[tuple[datetime, float]]], ending: str) -> Element:
+        placed = (
+            " ".join(f"{axis.across_pct(at):g},{down_px(y / scale):g}" for at, y in run) for run in runs
+        )
+        element = tag(f"path.{look}")
+        # Set apart, since `tag` would cut so long a text short.
+        element.set("d", "".join(f"M{run}{ending}" for run in placed))
+        return element
+
+    drawn = [axis.band("trouble", marks["began"], marks.get("ended", axis.end), 0, _PLOT_PX)]
     for tick in ticks:
         drawn.append(tag("line.grid", x1=0, x2="100%", y1=down_px(tick), y2=down_px(tick)))
         drawn.append(tag("text", tick_label(tick), x=-6, y=down_px(tick) + 4, text_anchor="end"))
     keys, paths = [], []
-    for number, series in enumerate(alike, 1):
-        keys.append((tag(f"line.series.s{number}", x1=0, x2=16, y1=6, y2=6), series.name))
-        runs = (
-            " ".join(f"{axis.across_pct(at):g},{down_px(value):g}" for at, value in run if value is not None)
-            for _, run in groupby(points_of(series), lambda point: point[1] is None)
-        )
-        paths.append(tag(f"path.series.s{number}"))
+    for number, line in enumerate(panel.lines, 1):
+        if line.name != panel.title or len(panel.lines) > 1:
+            keys.append((tag(f"line.series.s{number}", x1=0, x2=16, y1=6, y2=6), line.name))
         # A stroke of no length is a dot, which shows a lone reading between gaps.
-        paths[-1].set("d", "".join(f"M{run}h0" for run in runs if run))
+        paths.append(path(f"series.s{number}", ([point[:2] for point in run] for run in line.runs), "h0"))
+    if ranged:
+        edges = ([*((o.at, o.high) for o in run), *((o.at, o.low) for o in run[::-1])] for run in ranged)
+        paths.append(path("range", edges, "z"))
     for name, at in marks.items():
-        outside = ", off to the left" if at < axis.start else ", off to the right" if at > axis.end else ""
-        keys.append((_upright_key(name), f"{name.capitalize()} {clock(at, axis.start)}{outside}"))
-        drawn += [] if outside else [axis.line(name, at, _PLOT_PX)]
+        keys.append((_upright_key(name), f"{name.capitalize()} {clock(at, axis.start)}"))
+        drawn.append(axis.line(name, at, _PLOT_PX))
     stretched = {"viewBox": f"0 0 100 {_PLOT_PX}", "preserveAspectRatio": "none"}
     drawn += [
         tag("svg", *reversed(paths), width="100%", height=_PLOT_PX, **stretched),
         *axis.labels(_PLOT_PX),
     ]
-    told = f"{listed([each.name for each in alike])}: {figure(min(values))} to {figure(max(values))} {unit}"
-    zone = "; times are UTC" * is_dated(axis.end)
+    whose = listed([each.name for each in panel.lines])
+    told = f"{panel.title} ({whose}): {figure(min(values))} to {figure(max(values))} {unit}"
+    notes = [_RANGE] * bool(ranged) + [_GAPS] * any(_has_gaps(each, axis, marks) for each in panel.lines)
     return tag(
         "figure",
         tag(
             "figcaption",
-            tag("b", alike[0].name, unit and f" ({unit})"),
-            tag("span.muted", f" every {_step(alike[0].step_s)}{zone}"),
+            tag("b", panel.title, unit and f" ({unit})"),
+            tag("span.muted", f" {panel.spacing}{'; times are UTC' * is_dated(axis.end)}"),
         ),
         tag("div.plot", tag("svg", *drawn, height=_PLOT_PX + _AXIS_PX, role="img", aria_label=told)),
-        _legend(*keys[len(alike) == 1 :]),
-        tag("p.muted.gaps", _GAPS) if _has_gaps(incident, alike) else None,
+        _legend(*keys),
+        tag("p.muted.gaps", " ".join(notes)) if notes else None,
     )
 
 
-def _has_gaps(incident: PricedIncident, alike: Sequence[Series]) -> bool:
-    read_at = {at for each in alike for at, value in points_of(each) if value is not None}
-    moments = sorted(at for at in (*read_at, *milestones(incident).values()) if at >= incident.started_at)
-    longest = timedelta(seconds=max(4 * alike[0].step_s, 120))
-    return any(later - earlier > longest for earlier, later in pairwise(moments))
-
-
-def _step(step_s: int) -> str:
-    return "day" if step_s == DAY_MS // 1000 else "minute" if step_s == 60 else duration(step_s)
+def _has_gaps(line: Line, axis: TimeAxis, marks: dict[str, datetime]) -> bool:
+    late_pct = axis.across_pct(line.runs[0][0].at) - axis.across_pct(marks["began"])
+    early_pct = axis.across_pct(marks.get("ended", axis.end)) - axis.across_pct(line.runs[-1][-1].at)
+    return len(line.runs) > 1 or max(late_pct, early_pct) > _NOTICED_PCT
 
 
 def clock(at: datetime, near: datetime) -> str:
@@ -169,8 +183,8 @@ class Lane(NamedTuple):
     label: Part
     look: str
     start: datetime
-    # Before this the bar is pale.
-    known: datetime
+    # Before this the bar is pale. None for what is no incident.
+    known: datetime | None
     end: datetime
 
 
@@ -182,11 +196,14 @@ def lanes_chart(lanes: Sequence[Lane], axis: TimeAxis) -> Element:
         drawn = [
             tag("title", told),
             *(axis.line("grid", at, _LANE_PX) for at, _ in axis.ticks()),
-            axis.band(f"pale.{lane.look}", lane.start, lane.known, 4, _LANE_PX - 8),
-            axis.band(f"solid.{lane.look}", lane.known, lane.end, 4, _LANE_PX - 8),
+            axis.band(f"pale.{lane.look}", lane.start, lane.known or lane.start, 4, _LANE_PX - 8),
+            axis.band(f"solid.{lane.look}", lane.known or lane.start, lane.end, 4, _LANE_PX - 8),
         ]
-        # A bar that is too short to see still has this.
-        dot = tag(f"circle.{lane.look}", cx=f"{axis.across_pct(lane.known)}%", cy=_LANE_PX / 2, r=5)
-        rows += [tag("div", lane.label), tag("svg", *drawn, dot, height=_LANE_PX, role="img")]
+        if lane.known:
+            # A bar that is too short to see still has this.
+            drawn.append(
+                tag(f"circle.{lane.look}", cx=f"{axis.across_pct(lane.known)}%", cy=_LANE_PX / 2, r=5)
+            )
+        rows += [tag("div", lane.label), tag("svg", *drawn, height=_LANE_PX, role="img")]
     zone = tag("div.muted.zone", "UTC" * is_dated(axis.end))
     return tag("div.lanes", *rows, zone, tag("svg", *axis.labels(0), height=_AXIS_PX, aria_hidden="true"))

@@ -9,12 +9,17 @@ from msgspec.structs import replace
 
 from schemas.ledger import LEDGER_STATES, Cost, LedgerState
 from schemas.text import qualified
-from sinks.prices import DEFAULTS_DATE, money
-from warpvane.analysis import Analysis
+from sinks.prices import money
+from warpvane.analysis import Analysis, PriceUsed
 from warpvane.cost.statement import CostLine, apportion, in_cents
-from warpvane.html_report.markup import Part, prose, section, table, tag
+from warpvane.html_report.markup import Part, left_out, prose, section, table, tag
 
-MAX_WORKLOADS = 25
+MAX_WORKLOADS = MAX_PRICES = 25
+_SOURCES = {
+    "own": "The sender's own price",
+    "own fallback": "The sender's own fallback, for models with no price",
+    "fallback": "Warpvane's fallback, a placeholder for models with no price",
+}
 _MEANINGS: dict[LedgerState, str] = {
     "busy": "held and working",
     "idle": "held and doing nothing",
@@ -75,7 +80,7 @@ def _by_workload(total: Cost, lines: Sequence[CostLine], states: Sequence[Ledger
         return [
             name,
             _bar(cost, max(each.cost.total_usd for each in lines), 12) if has_bar else None,
-            f"{cost.gpu_hours:,.1f}",
+            _hours(cost.gpu_hours),
             *(money(each, cost.currency) if each else None for each in amounts),
         ]
 
@@ -88,29 +93,50 @@ def _by_workload(total: Cost, lines: Sequence[CostLine], states: Sequence[Ledger
     return table(headings, rows, row("All GPUs", total))
 
 
+def _prices(prices: Sequence[PriceUsed], currency: str) -> list[Part]:
+    rows = [
+        [
+            each.model or "Unknown model",
+            _rate(each.usd_per_hour, currency),
+            _hours(each.gpu_hours),
+            _SOURCES.get(each.source, f"Warpvane's default: {each.source}"),
+        ]
+        for each in prices[:MAX_PRICES]
+    ]
+    body = table(["Model", ">Per GPU-hour", ">GPU-hours", "*Whose price"], rows)
+    return [tag("h3", "Prices"), tag("div.narrow", body), left_out(len(prices), MAX_PRICES)]
+
+
+def _rate(per_hour: Decimal, currency: str) -> str:
+    """With all its digits, so that a reader can multiply."""
+    cents, exact = f"{per_hour:,.2f}", f"{per_hour.normalize():,f}"
+    return money(per_hour, currency).replace(cents, cents if per_hour == round(per_hour, 2) else exact)
+
+
+def _hours(gpu_hours: float) -> str:
+    """A few minutes would otherwise read 0.0."""
+    return f"{gpu_hours:,.{1 if gpu_hours >= 100 else 2 if gpu_hours >= 1 else 3}f}"
+
+
 def cost_section(analysis: Analysis) -> Element | None:
     if not analysis.cost.gpu_hours:
         return None
     total, lines = in_cents(analysis.cost, analysis.cost_by_workload)
     states = [state for state in LEDGER_STATES if _amount(total, state)]
     mean = analysis.cost.total_usd / Decimal(analysis.cost.gpu_hours)
-    lead = f" for {total.gpu_hours:,.1f} GPU-hours, at {money(mean, total.currency)} each on average."
+    lead = f" for {_hours(total.gpu_hours)} GPU-hours, at {money(mean, total.currency)} each on average."
     if any(incident.wasted_usd for incident in analysis.incidents):
         lead += " The incidents' losses are part of this, not an addition."
     parts: list[Part] = [tag("p", tag("b", money(total.total_usd, total.currency)), lead)]
-    if total.currency == "USD" and total.unpriced_gpu_hours < total.gpu_hours:
-        whose = (
-            f"Prices are AWS's on-demand ones of {DEFAULTS_DATE}, or Oracle's where AWS lists none, "
-            "except where the sender set others."
-        )
-        parts.append(tag("p.muted", whose))
     if total.unpriced_gpu_hours:
-        unpriced = f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback."
+        unpriced = f"{_hours(total.unpriced_gpu_hours)} GPU-hours have no listed price and cost the fallback."
         if not any(gpu.model for gpu in analysis.gpus):
             unpriced += " The recording names no GPU model; pass one, as in `--gpu-model H100`."
         parts.append(tag("p.caution", *prose(unpriced)))
     if states:
         parts += [_bar(total, total.total_usd, 22), _by_state(total, states)]
+    if analysis.prices:
+        parts.append(tag("div.part.prices", *_prices(analysis.prices, total.currency)))
     if any(map(_name, lines)):
         parts.append(tag("div.part", tag("h3", "By workload"), _by_workload(total, lines, states)))
     return section("Cost", tag("div.panel.cost", *parts), id="cost")

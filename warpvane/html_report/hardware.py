@@ -8,6 +8,7 @@ from detectors.hardware.xid_catalog import SXIDS, UNLISTED, XIDS
 from schemas.events import GpuInfo, XidKind
 from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
 from schemas.text import counted, counting_order, listed
+from sinks.gpu_history import blamed_gpus
 from warpvane.analysis import Analysis, AnalyzedGpu, XidCount
 from warpvane.html_report.charts import Lane, TimeAxis, clock, lanes_chart
 from warpvane.html_report.markup import UNKNOWN, Part, code, left_out, section, table, tag, title
@@ -109,31 +110,37 @@ def xid_section(analysis: Analysis) -> Element | None:
     gravest = sorted(counts, key=lambda key: -entries[key].remedy)[:MAX_XIDS]
     rows: list[list[Part]] = []
     for key in sorted(gravest, key=lambda key: (counting_order(key[0]), key[1:])):
-        own, timed = counts[key], tallies[key]
-        uuid = next((each.device.uuid for each in timed if each.device.uuid), None)
-        rows.append(
-            [
-                tag("b.whole", _xid_name(own[0]), " (injected)" * any(each.injected for each in timed)),
-                entries[key].meaning,
-                own[0].node,
-                tag("span", code(own[0].pci), tag("br") if uuid else None, code(uuid)),
-                f"{sum(each.count for each in own):,}",
-                moment(min(each.first_at for each in timed)) if timed else None,
-                moment(max(each.last_at for each in timed)) if timed else None,
-            ]
-        )
+        own, by_card = counts[key], defaultdict(list)
+        for tally in tallies[key]:
+            by_card[tally.device.uuid].append(tally)
+        # Where a card was swapped, each one has only the lines that incidents put down to it.
+        is_swapped = len(by_card.keys() - {None}) > 1
+        cards = by_card if is_swapped else {next(filter(None, by_card), None): tallies[key]}
+        for uuid, timed in cards.items():
+            lines = sum(each.count for each in timed) if is_swapped else sum(each.count for each in own)
+            rows.append(
+                [
+                    tag("b.whole", _xid_name(own[0]), " (injected)" * any(each.injected for each in timed)),
+                    entries[key].meaning,
+                    own[0].node,
+                    tag("span", code(own[0].pci), tag("br") if uuid else None, code(uuid)),
+                    f"{lines:,}",
+                    moment(min(each.first_at for each in timed)) if timed else None,
+                    moment(max(each.last_at for each in timed)) if timed else None,
+                ]
+            )
     body = table(["Code", "Meaning", "Node", "Device", ">Lines", ">First", ">Last"], rows)
     rest = left_out(len(counts), MAX_XIDS)
     return section("Xids", tag("div.panel", body, rest, tag("p.muted", ALSO_WANTED)), id="xids")
 
 
 def gpu_section(analysis: Analysis, inventory: Inventory, alerts: Sequence[PricedIncident]) -> Element | None:
-    """Those that an alert blames come first."""
+    """Those that an alert blames come first. `alerts` has their members too, whose kinds may differ."""
     if not analysis.gpus:
         return None
     blamed: dict[GpuRef, dict[str, None]] = defaultdict(dict)
     for alert in alerts:
-        for gpu in filter(None, map(inventory.find, alert.gpus)):
+        for gpu in filter(None, map(inventory.find, blamed_gpus(alert))):
             blamed[_ref(gpu)][title(alert.kind)] = None
     ordered = sorted(
         analysis.gpus, key=lambda gpu: (_ref(gpu) not in blamed, counting_order(gpu.node), gpu.index or 0)

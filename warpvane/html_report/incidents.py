@@ -1,23 +1,29 @@
 """One incident in full, with the symptoms that it explains."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from xml.etree.ElementTree import Element
 
 from schemas.incidents import PricedIncident
 from schemas.text import duration, listed
 from sinks.channels.wording import blocked, recurrence
 from sinks.fault_groups import describe, group_faults
+from sinks.faults import own_faults
 from sinks.prices import describe_loss, money
 from warpvane.html_report.charts import Lane, TimeAxis, evidence_charts, lanes_chart, milestones
 from warpvane.html_report.hardware import MAX_CULPRITS, Inventory, xids_of
 from warpvane.html_report.markup import Part, left_out, pairs, prose, severity_tag, table, tag, title
+from warpvane.html_report.readings import Panel
 from warpvane.reports import by_urgency, fault_place, figure, moment, several_faults, why_quiet
 
 MAX_SYMPTOMS = 10
 _CHARTED_SYMPTOMS = 3
 _UNITS = {"_mib_per_hour": " MiB/h", "_mib_s": " MiB/s", "_mib": " MiB", "_mhz": " MHz", "_pct": "%"}
 _UNITS |= {"_w": " W", "_c": " °C", "_s": " s"}
+
+# By incident's id.
+Panels = Mapping[str, Sequence[Panel]]
 
 
 def anchor(incident: PricedIncident) -> str:
@@ -37,6 +43,11 @@ def _fact(key: str, value: float) -> tuple[str, Part]:
     return title(key.removesuffix(suffix)), amount
 
 
+def _has_several(incident: PricedIncident) -> bool:
+    """Its own cause and figures are then its worst GPU's, and each GPU's are listed instead."""
+    return len(own_faults(incident)) > 1
+
+
 def _overview(incident: PricedIncident) -> Element | None:
     times: dict[str, Part] = {title(name): moment(at) for name, at in milestones(incident).items()}
     outcome = title(incident.resolution) if incident.resolution else "Still open when the data ends"
@@ -47,7 +58,7 @@ def _overview(incident: PricedIncident) -> Element | None:
         **blocked(incident),
         "Workload": incident.job,
         "Team": incident.team,
-        "Cause": incident.cause and title(incident.cause),
+        "Cause": title(incident.cause) if incident.cause and not _has_several(incident) else None,
         "Blame": title(incident.blame) if incident.blame != "unknown" else None,
     }
     return pairs("facts", times | about)
@@ -100,8 +111,12 @@ def _course(incidents: Sequence[PricedIncident], data_end: datetime) -> Element:
     return lanes_chart(lanes, TimeAxis.around([at for each in lanes for at in (each.start, each.end)]))
 
 
-def _evidence(incident: PricedIncident, symptoms: Sequence[PricedIncident], data_end: datetime) -> list[Part]:
-    reference, charts = incident.reference.removesuffix("."), evidence_charts(incident)
+def _evidence(
+    incident: PricedIncident, symptoms: Sequence[PricedIncident], panels: Panels, data_end: datetime
+) -> list[Part]:
+    reference = incident.reference.removesuffix(".")
+    charts = evidence_charts(incident, panels.get(incident.id, ()), data_end)
+    facts = {} if _has_several(incident) else incident.facts
     if charts is None and not incident.xids:
         # With no readings to draw, its course in time is the chart.
         charts = _course([incident, *by_urgency(symptoms)[:MAX_SYMPTOMS]], data_end)
@@ -109,11 +124,11 @@ def _evidence(incident: PricedIncident, symptoms: Sequence[PricedIncident], data
         tag("p.muted", f"Compared with {reference}.") if reference else None,
         charts,
         *xids_of(incident),
-        pairs("facts", dict(_fact(key, value) for key, value in incident.facts.items())),
+        pairs("facts", dict(_fact(key, value) for key, value in facts.items())),
     ]
 
 
-def _symptom(symptom: PricedIncident, charted: bool) -> Element:
+def _symptom(symptom: PricedIncident, *evidence: Part) -> Element:
     times = ", ".join(f"{name} {moment(at)}" for name, at in milestones(symptom).items())
     loss = f" The cost above covers its {money(symptom.wasted_usd, symptom.currency)}." * bool(
         symptom.wasted_usd
@@ -122,15 +137,26 @@ def _symptom(symptom: PricedIncident, charted: bool) -> Element:
         "li",
         tag("p", tag("b", title(symptom.kind), ". "), *prose(symptom.summary)),
         tag("p.muted", f"It {times}.".replace(" known", " was known"), loss),
-        *([evidence_charts(symptom), *xids_of(symptom)] if charted else []),
+        *evidence,
         id=anchor(symptom),
     )
 
 
-def _explained(symptoms: Sequence[PricedIncident]) -> list[Part]:
+def _shown(symptoms: Sequence[PricedIncident]) -> list[PricedIncident]:
+    return sorted(by_urgency(symptoms), key=lambda each: each.link != "symptom")[:MAX_SYMPTOMS]
+
+
+def charted(symptoms: Sequence[PricedIncident]) -> list[PricedIncident]:
     """The same fault on another node would only repeat the cause's chart."""
-    shown = sorted(by_urgency(symptoms), key=lambda each: each.link != "symptom")[:MAX_SYMPTOMS]
-    items = [_symptom(each, n < _CHARTED_SYMPTOMS and each.link == "symptom") for n, each in enumerate(shown)]
+    return [each for each in _shown(symptoms)[:_CHARTED_SYMPTOMS] if each.link == "symptom"]
+
+
+def _explained(symptoms: Sequence[PricedIncident], panels: Panels, data_end: datetime) -> list[Part]:
+    evidence = {
+        each.id: [evidence_charts(each, panels.get(each.id, ()), data_end), *xids_of(each)]
+        for each in charted(symptoms)
+    }
+    items = [_symptom(each, *evidence.get(each.id, ())) for each in _shown(symptoms)]
     return [tag("ul.symptoms", *items), left_out(len(symptoms), MAX_SYMPTOMS)] if items else []
 
 
@@ -140,6 +166,7 @@ def incident_card(
     inventory: Inventory,
     docs_url: str,
     data_end: datetime,
+    panels: Panels = MappingProxyType({}),
 ) -> Element:
     # By default it is a path in the source, which leads nowhere from a colleague's inbox.
     has_runbook = docs_url.startswith(("http://", "https://"))
@@ -147,8 +174,8 @@ def incident_card(
     parts = {
         "Culprit": _culprit(incident, inventory),
         "Faults": _faults(incident),
-        "Evidence": _evidence(incident, symptoms, data_end),
-        "It explains": _explained(symptoms),
+        "Evidence": _evidence(incident, symptoms, panels, data_end),
+        "It explains": _explained(symptoms, panels, data_end),
     }
     return tag(
         f"article.panel.{incident.severity}",

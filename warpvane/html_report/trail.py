@@ -1,4 +1,7 @@
-"""An incident's evidence from its start to its end. By itself it has only its last minutes."""
+"""An incident's evidence from its start to its end. By itself it has only its last minutes.
+
+The page draws it where the recording has no such readings, as for the number of jobs that wait.
+"""
 
 from collections.abc import Iterable
 from itertools import groupby
