@@ -23,6 +23,7 @@ from sinks.news import new_faults
 from sinks.prices import Prices, describe_loss, money
 from warpvane.analysis import Analysis
 from warpvane.cost.printing import print_cost
+from warpvane.gaps import Gap
 from warpvane.terminal import harmless, unfiltered
 
 SEVERITY_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
@@ -221,6 +222,8 @@ def unchecked_by_need(analysis: Analysis) -> dict[str, list[str]]:
 
 def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int]) -> None:
     say(console, what_was_read(analysis, span_ms))
+    if analysis.gaps:
+        say(console, (describe_gaps(analysis.gaps), "yellow"))
     console.print()
     alerts = [incident for incident in analysis.incidents if incident.is_alert]
     for alert in by_urgency(alerts):
@@ -269,6 +272,13 @@ def what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
     skipped = f" Skipped {counted(analysis.skipped_lines, 'line')}." if analysis.skipped_lines else ""
     zone = " Times are UTC." if is_dated(to_datetime(last_ms)) else ""
     return f"Read {' and '.join(parts) or 'no GPU samples'}{period}.{skipped}{zone}"
+
+
+def describe_gaps(gaps: Sequence[Gap]) -> str:
+    longest = max(gaps, key=lambda gap: gap.seconds)
+    told = f"{duration(longest.seconds)} with no readings from {longest.place}"
+    lead = "The data has a gap of" if len(gaps) == 1 else f"The data has {len(gaps):,} gaps. The longest is"
+    return f"{lead} {told}, between {moment(longest.since)} and {moment(longest.until)}."
 
 
 def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) -> None:
