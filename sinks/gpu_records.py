@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 from sqlalchemy import ColumnElement, Connection, Row, Text, cast, or_, select, tuple_
 
 from schemas.clock import to_ms
 from schemas.incidents import GpuRef, PricedIncident, XidTally
 from sinks import tables
+from sinks.card_search import Sighting, id_of, sighting_of
 from sinks.database import Database
-from sinks.faults import own_faults
 
 MAX_INCIDENTS = 200
 MAX_STAYS = 200
@@ -30,6 +30,8 @@ class Stay(Struct, frozen=True):
     # None while it is there.
     seen_until: datetime | None
     pci: str | None = None
+    # As that node named it.
+    id: str = ""
 
 
 class CardXid(XidTally, frozen=True, kw_only=True):
@@ -50,14 +52,19 @@ class GpuRecord(Struct, frozen=True):
     driver: str | None
     vbios: str | None
     placements: list[Stay]
+    # Whole, so their fields may be another GPU's. `named_as` has what each one calls this card.
     incidents: list[PricedIncident]
+    named_as: dict[str, GpuRef]
     xids: list[CardXid]
+    # The cards that were in its slot on that node just before it and just after it.
+    replaced: Sighting | None
+    replaced_by: Sighting | None
 
 
 def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) -> GpuRecord | None:
-    """The last card that this node listed under that id, or None if it never listed one."""
+    """The last card that this node listed under that id or serial, or None if it never listed one."""
     with database.transaction(write=False) as connection:
-        if not (here := _stays_under(connection, cluster, node, gpu_id)):
+        if not (here := _stays_under(connection, cluster, node, gpu_id, or_serial=True)):
             return None
         last, stays = here[0], _stays_of_card(connection, here)
         blamed: ColumnElement[bool] = _blame.placement.in_([each.key for each in stays])
@@ -65,16 +72,13 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
             blamed |= _blame.uuid == last.uuid
         identity = last.uuid, last.serial, last.model, last.pci, last.gpu_index, last.driver, last.vbios
         placements, xids = list(_placements(stays)), _xids(connection, last.uuid, stays, blamed)
-        incidents = _incidents(connection, blamed)
+        # Apart, or a card's many idle jobs would push out the fault for which it is returned.
+        in_work = _blame.blame.is_not_distinct_from("application")
+        incidents = [each for some in (in_work, ~in_work) for each in _incidents(connection, blamed & some)]
+        incidents.sort(key=lambda each: (-to_ms(each.opened_at), each.id))
         named_as = _names(connection, blamed, [each.id for each in incidents])
-        own = [_on_card(each, named_as[each.id]) for each in incidents]
-        return GpuRecord(cluster, node, gpu_id, *identity, placements, own, xids)
-
-
-def ids_with_serial(database: Database, serial: str) -> set[tuple[str, str]]:
-    """Each node on which that card has sat, with its id there."""
-    with database.transaction(write=False) as connection:
-        return set(connection.execute(select(_stay.node, _stay.gpu_id).where(_stay.serial == serial)))
+        swaps = _swaps(connection, last)
+        return GpuRecord(cluster, node, gpu_id, *identity, placements, incidents, named_as, xids, *swaps)
 
 
 def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -> int:
@@ -84,14 +88,29 @@ def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -
     return to_ms(other.seen_until or here[0].seen_from) if other else 0
 
 
-def _stays_under(connection: Connection, cluster: str, node: str, gpu_id: str) -> Sequence[Row[Any]]:
+def _swaps(connection: Connection, own: Row[Any]) -> tuple[Sighting | None, Sighting | None]:
+    """Indexes shift when a card is pulled, so a slot goes by its address wherever that is known."""
+    slot = _stay.pci == own.pci if own.pci else _stay.gpu_index == own.gpu_index
+    stays = _newest_stays(connection, _stay.cluster == own.cluster, _stay.node == own.node, slot)
+    others = [each for each in stays if _differ(each, own)]
+    before = [each for each in others if each.seen_until and each.seen_until <= own.seen_from]
+    after = [each for each in others if own.seen_until and each.seen_from >= own.seen_until]
+    return sighting_of(before[0]) if before else None, sighting_of(after[-1]) if after else None
+
+
+def _stays_under(
+    connection: Connection, cluster: str, node: str, gpu_id: str, or_serial: bool = False
+) -> Sequence[Row[Any]]:
     # Postgres refuses even to look for a NUL.
     if "\0" in cluster + node + gpu_id:
         return []
     # Stays that ended before ids were stored go by the names that a collector would have given them.
     by_other_names = or_(_stay.uuid == gpu_id, _stay.uuid.is_(None) & (cast(_stay.gpu_index, Text) == gpu_id))
     named = or_(_stay.gpu_id == gpu_id, _stay.gpu_id.is_(None) & by_other_names)
-    return _newest_stays(connection, _stay.cluster == cluster, _stay.node == node, named)
+    here = _stay.cluster == cluster, _stay.node == node
+    if (stays := _newest_stays(connection, *here, named)) or not or_serial:
+        return stays
+    return _newest_stays(connection, *here, _stay.serial == gpu_id)
 
 
 def _newest_stays(connection: Connection, *conditions: ColumnElement[bool]) -> Sequence[Row[Any]]:
@@ -119,7 +138,9 @@ def _stays_of_card(connection: Connection, here: Sequence[Row[Any]]) -> Sequence
         return _newest_stays(connection, same | (_stay.uuid == last.uuid))
     if last.serial:
         # The GPUs of one board have one serial, and are in use at the same time.
-        apart = _stay.seen_until <= last.seen_from
+        apart: ColumnElement[bool] = _stay.seen_until <= last.seen_from
+        if last.seen_until:
+            apart |= _stay.seen_from >= last.seen_until
         same |= (_stay.serial == last.serial) & or_(apart, _stay.node != last.node)
     return _newest_stays(connection, same)
 
@@ -129,7 +150,7 @@ def _placements(stays: Sequence[Row[Any]]) -> Iterator[Stay]:
     for each in stays:
         ends = [later.seen_from for later in stays if each.uuid and later.seen_from > each.seen_from]
         until = min(filter(None, [each.seen_until, *ends]), default=None)
-        yield Stay(each.cluster, each.node, each.gpu_index, each.seen_from, until, each.pci)
+        yield Stay(each.cluster, each.node, each.gpu_index, each.seen_from, until, each.pci, id_of(each))
 
 
 def _incidents(
@@ -145,22 +166,6 @@ def _names(connection: Connection, blamed: ColumnElement[bool], ids: list[str]) 
     names = select(_blame.incident_id, _blame.node, _blame.gpu_index, _blame.named_uuid, _blame.pci)
     rows = connection.execute(names.where(blamed, _blame.incident_id.in_(ids)))
     return {incident_id: GpuRef(*gpu) for incident_id, *gpu in rows}
-
-
-def _on_card(incident: PricedIncident, gpu: GpuRef) -> PricedIncident:
-    """With this card's cause, figures and times, since the incident's own may be another card's."""
-    if (fault := next((each for each in own_faults(incident) if each.is_on(gpu.node, gpu)), None)) is None:
-        return incident
-    return replace(
-        incident,
-        **{
-            name: getattr(fault, name)
-            for name in ("severity", "blame", "cause", "action", "facts", "started_at")
-        },
-        summary=fault.summary or incident.summary,
-        resolved_at=fault.resolved_at or incident.resolved_at,
-        resolution=incident.resolution or ("recovered" if fault.resolved_at else None),
-    )
 
 
 def _xids(

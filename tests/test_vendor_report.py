@@ -2,9 +2,11 @@
 
 from msgspec.structs import replace
 
-from schemas.incidents import Severity
+from schemas.incidents import GpuRef, Severity
 from sinks.faults import is_urgent
+from sinks.prices import Prices, PriceSettings
 from tests.support.scenarios import WAITING, Scenario
+from warpvane.gpu_incidents import on_gpu
 from warpvane.views import vendor_report
 from warpvane.views.gpu_page import Card, GpuDetail
 
@@ -19,7 +21,7 @@ def fault_and_hang():
 
 def test_a_hang_is_not_listed_for_the_vendor(monkeypatch):
     monkeypatch.setattr(vendor_report, "_readings", lambda *_: {})
-    incidents = fault_and_hang()
+    incidents = [on_gpu(Prices(PriceSettings()).apply(each), GpuRef("n1", 1)) for each in fault_and_hang()]
     report = vendor_report.vendor_report(
         View(), GpuDetail("test", "n1", "1", Card(1, None), None, incidents=incidents)
     )

@@ -1,19 +1,19 @@
 """One card: what it is doing now, and its record wherever it has sat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from schemas.clock import HOUR_MS
+from schemas.clock import HOUR_MS, to_ms
 from schemas.events import Process
-from schemas.incidents import PricedIncident
 from schemas.metric_history import STEP_MS
 from schemas.use import GpuUse
+from sinks.card_search import Sighting
 from sinks.gpu_records import CardXid, Stay, find_gpu_record
 from sinks.incident_search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.metric_history import Trace, read_gpu_history
+from warpvane.gpu_incidents import GpuIncident, on_gpu
 from warpvane.views.fleet import FleetView, NotFoundError
 from warpvane.views.shapes import Gpu
 
@@ -41,8 +41,11 @@ class GpuDetail(Struct):
     power_limit_w: float | None = None
     processes: tuple[Process, ...] = ()
     placements: list[Stay] = []
-    incidents: list[PricedIncident] = []
+    incidents: list[GpuIncident] = []
     xids: list[CardXid] = []
+    # The cards that were in its slot on this node before it and after it.
+    replaced: Sighting | None = None
+    replaced_by: Sighting | None = None
 
 
 def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, GpuUse] | tuple[None, None]:
@@ -64,8 +67,12 @@ def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
         names = record.uuid, record.serial, record.pci, record.driver, record.vbios
         detail = GpuDetail(cluster, node, id, Card(record.index, record.model, *names), gpu)
         detail.placements = [each for each in record.placements if _is_ours(view, each)]
-        detail.incidents = [replace(o, evidence=()) for o in view.among(record.incidents)]
+        detail.incidents = [on_gpu(each, record.named_as[each.id]) for each in view.among(record.incidents)]
         detail.xids = list(_shown_xids(view, record.xids))
+        if view.scope is None:
+            detail.replaced, detail.replaced_by = record.replaced, record.replaced_by
+        if gpu and _is_unread(view, gpu) and not _is_on(record.placements[0], cluster, node):
+            detail.now = use = None
     elif gpu:
         detail = GpuDetail(cluster, node, id, Card(gpu.index, gpu.model), gpu)
     else:
@@ -74,6 +81,15 @@ def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
         detail.sm_clock_mhz, detail.power_limit_w = use.sm_clock_mhz, use.power_limit_w
         detail.processes = use.processes
     return detail
+
+
+def _is_unread(view: FleetView, gpu: Gpu) -> bool:
+    """A card stays in its node's picture while it is missed there, and while that node is switched off."""
+    return gpu.activity_pct is None or view.is_stale(gpu.cluster)
+
+
+def _is_on(stay: Stay, cluster: str, node: str) -> bool:
+    return (stay.cluster, stay.node) == (cluster, node)
 
 
 def _is_ours(view: FleetView, stay: Stay) -> bool:
@@ -89,10 +105,43 @@ def _shown_xids(view: FleetView, xids: list[CardXid]) -> Iterator[CardXid]:
     return (each for each in xids if each.incident_id in ids)
 
 
-def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int, hours_ago: int = 0) -> Trace:
+def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[Sighting]) -> list[Gpu]:
+    """Leaves out the old places of those cards."""
+    places = {each.id: (each.cluster, each.node) for each in cards if each.uuid and not each.seen_until}
+    return [
+        gpu
+        for gpu in gpus
+        if places.get(gpu.id) in (None, (gpu.cluster, gpu.node)) or not _is_unread(view, gpu)
+    ]
+
+
+def former_cards(view: FleetView, cards: list[Sighting], listed: list[Gpu]) -> list[Sighting]:
+    """Those that have left and aren't `listed`. A scoped caller sees only what is in its pools now."""
+    clusters = {each.cluster for each in view.pictures}
+    shown = {(gpu.cluster, gpu.node, gpu.id) for gpu in listed}
+    return [
+        each
+        for each in cards
+        if view.scope is None
+        and view.cluster in (None, each.cluster)
+        and (each.seen_until or each.cluster not in clusters)
+        and (each.cluster, each.node, each.id) not in shown
+    ]
+
+
+def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int) -> Trace:
+    """Up to the cluster's newest data or, for a card that has left, up to when it left."""
     gpu, _ = _present(view, cluster, node, id)
-    until_ms = max((view.picture(cluster).at_ms or view.now_ms) - hours_ago * HOUR_MS, 1)
-    since_ms = max(until_ms - hours * HOUR_MS, 0)
+    until_ms = view.picture(cluster).at_ms or view.now_ms
+    id = gpu.id if gpu else id
+    record = None if gpu and not _is_unread(view, gpu) else find_gpu_record(view.database, cluster, node, id)
+    if record and (stay := next((o for o in record.placements if _is_on(o, cluster, node)), None)):
+        id, until_ms = stay.id, to_ms(stay.seen_until) if stay.seen_until else until_ms
+    return read_history(view, cluster, node, id, until_ms - hours * HOUR_MS, until_ms)
+
+
+def read_history(view: FleetView, cluster: str, node: str, id: str, since_ms: int, until_ms: int) -> Trace:
+    since_ms, until_ms = max(since_ms, 0), max(until_ms, 1)
     if pools := view.pool_names():
         # Before that the node did another project's work.
         joined_ms = joined_pools_ms(view.database, cluster, [node], lambda _, pool: pool in pools[cluster])[
@@ -100,4 +149,4 @@ def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int, h
         ]
         if (since_ms := max(since_ms, joined_ms)) >= until_ms:
             return Trace([], STEP_MS // 1000, {})
-    return read_gpu_history(view.database, cluster, node, gpu.id if gpu else id, since_ms, until_ms)
+    return read_gpu_history(view.database, cluster, node, id, since_ms, until_ms)

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
 from fastapi import Query
-from msgspec.structs import replace
 
 from schemas.clock import to_datetime
-from sinks.gpu_records import ids_with_serial
+from sinks.card_search import Sighting, find_cards
 from sinks.metric_history import Trace
 from warpvane.cost.exports import write_csv
 from warpvane.views.fleet import FleetView
-from warpvane.views.gpu_page import GpuDetail, gpu_detail, gpu_history
+from warpvane.views.gpu_page import GpuDetail, former_cards, gpu_detail, gpu_history, without_moved
 from warpvane.views.shapes import Gpu, UnitKind
 from warpvane.views.vendor_report import vendor_report
 from warpvane.web.api import (
@@ -31,6 +30,7 @@ from warpvane.web.api import (
 )
 
 routes = Routes("gpus")
+_MAX_FORMER = 50
 _STATES: dict[str | None, Callable[[Gpu], object]] = {
     None: lambda gpu: True,
     "free": lambda gpu: any(unit.state == "free" for unit in gpu.units),
@@ -45,17 +45,24 @@ _ORDERS: dict[str, Callable[[Gpu], float]] = {
 }
 
 
+class GpuPage(Page[Gpu], kw_only=True):
+    """`former` has cards that match the search and that no node lists any more, the latest to leave first."""
+
+    former: list[Sighting]
+    former_total: int
+
+
 def _holders(gpu: Gpu) -> Iterator[str]:
     return (f"{each.namespace}/{each.workload}" for unit in gpu.units for each in unit.occupants)
 
 
-def _found(view: FleetView, pool: str | None, search: str) -> Iterator[Gpu]:
-    by_serial = ids_with_serial(view.database, search.strip()) if search else ()
+def _found(view: FleetView, pool: str | None, search: str, cards: list[Sighting]) -> Iterator[Gpu]:
+    named = {(each.cluster, each.node, each.id) for each in cards if not each.seen_until}
     for picture in view.pools:
         for gpu in picture.gpus() if pool in (None, picture.card.name) else ():
             if (
                 not search
-                or (gpu.node, gpu.id) in by_serial
+                or (gpu.cluster, gpu.node, gpu.id) in named
                 or matches(search, gpu.node, gpu.id, gpu.model, *_holders(gpu))
             ):
                 yield gpu
@@ -71,24 +78,29 @@ def list_gpus(
     sort: Literal["node", "activity", "temperature", "memory"] = "node",
     job: Annotated[str | None, Query(max_length=600, description="Held by this namespace/workload.")] = None,
     q: Search = "",
-) -> Page[Gpu]:
-    """Physical GPUs with their units. `q` may also be a whole serial number."""
-    found = [gpu for gpu in _found(view, pool, q) if kind in (None, gpu.kind) and _STATES[state](gpu)]
+) -> GpuPage:
+    """Physical GPUs with their units. `q` may also be a serial number, and finds cards that have left too."""
+    cards = find_cards(view.database, q)
+    found = without_moved(view, _found(view, pool, q, cards), cards)
+    found = [gpu for gpu in found if kind in (None, gpu.kind) and _STATES[state](gpu)]
     if job:
         found = [gpu for gpu in found if job in _holders(gpu)]
     page = paging.of(sorted(found, key=_ORDERS[sort]) if sort in _ORDERS else found)
-    return replace(page, items=list(map(view.masked, page.items)))
+    items, former = list(map(view.masked, page.items)), former_cards(view, cards, found)
+    return GpuPage(
+        items, page.total, page.next, page.previous, former=former[:_MAX_FORMER], former_total=len(former)
+    )
 
 
 @routes.get("/gpu")
 def get_gpu(view: WholeView, cluster: Text, node: Text, id: Text) -> GpuDetail:
-    """One card, with its processes, Xids and past incidents. `id` may be its index."""
+    """One card, with its processes, Xids and past incidents. `id` may be its index or its serial."""
     return gpu_detail(view, cluster, node, id)
 
 
 @routes.get("/gpu/history")
 def get_gpu_history(view: WholeView, cluster: Text, node: Text, id: Text, hours: Hours = 6) -> Trace:
-    """Its metrics over time."""
+    """Its metrics over time. For a card that has left, `hours` count back from when it left."""
     return gpu_history(view, cluster, node, id, hours)
 
 

@@ -1,6 +1,6 @@
 // One card: what it is doing, and its record.
 import { html } from "../lib.js";
-import { poolLink, useRoute, workloadLink, UNFILTERED } from "../router.js";
+import { gpuLink, poolLink, useRoute, workloadLink, UNFILTERED } from "../router.js";
 import { apiUrl, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Facts, Heading, Loaded, Mark, Panel, Tabs, Time } from "../parts/bits.js";
@@ -32,10 +32,38 @@ const Holders = ({ gpu }) =>
     gpu.kind === "mig" && ["Activity", (unit) => say.percent(unit.activity_pct), "number"],
   ]} />`;
 
-function History({ target }) {
+const place = (stay) => `${stay.node} · ${stay.index ?? "?"}`;
+const OtherCard = ({ card }) =>
+  html`<a href=${gpuLink(card.cluster, card.node, card.id)}><code>${card.serial ?? card.uuid ?? say.model(card.model)}</code></a>`;
+
+/** The title names a slot, which another card may have by now. */
+function Whereabouts({ detail: { cluster, node, placements, replaced_by: next }, here }) {
+  const [last] = placements;
+  const link = last && last !== here && html`<a href=${gpuLink(last.cluster, last.node, last.id)}>${place(last)}</a> in ${last.cluster}`;
+  return html`<section class="panel" aria-label="Whereabouts">
+    <p class="statement">
+      This card ${here?.seen_until ? html`has been gone from ${node} since <${Time} at=${here.seen_until} />` : `is no longer in ${node}`}.
+      ${link && html` ${last.seen_until ? "It was last in" : "It is now in"} ${link}.`}
+      ${next && html` Card <${OtherCard} card=${next} /> took its slot.`}
+    </p>
+  </section>`;
+}
+
+// An incident opens with its first GPU and loses money for all of them, so neither is this card's.
+const Began = ({ of }) =>
+  of.is_shared
+    ? html`<${Time} at=${of.started_at} /><p class="summary">or later</p>`
+    : html`<${Time} at=${of.started_at} /><p class="summary">${of.resolved_at ? "lasted" : "for"} ${say.age(of.started_at, of.resolved_at)}</p>`;
+const incidentsOfCard = () =>
+  incidentColumns(true).map((column) => {
+    if (column[0] === "Opened") return ["Began", (each) => html`<${Began} of=${each} />`];
+    return column[0] === "Lost" ? ["Incident's loss", ...column.slice(1)] : column;
+  });
+
+function History({ target, hasLeft }) {
   const { hours = 6 } = useRoute().query;
   const trace = useApi("/gpu/history", { ...target, hours }, { slow: true });
-  return html`<${Panel} title="History" tools=${html`<${Tabs} name="hours" label="Period" options=${PERIODS} />`}>
+  return html`<${Panel} title=${hasLeft ? "History, up to when it left" : "History"} tools=${html`<${Tabs} name="hours" label="Period" options=${PERIODS} />`}>
     <${Loaded} from=${trace}>${(found) => html`<${Traces} trace=${found} />`}<//>
   <//>`;
 }
@@ -43,16 +71,19 @@ function History({ target }) {
 function Detail({ detail }) {
   const { now: gpu, card, cluster, node, id } = detail;
   const target = { cluster, node, id };
-  return html`<${Heading} title="${node} · GPU ${card.index ?? "?"}" lead="${say.model(card.model)} in ${cluster}${gpu ? "" : ". It is no longer there."}">
+  const here = detail.placements.find((stay) => stay.cluster === cluster && stay.node === node);
+  const hasLeft = !gpu || Boolean(here?.seen_until);
+  const slot = `${node} · GPU ${card.index ?? "?"}`;
+  return html`<${Heading} title=${gpu ? slot : `Card ${card.serial ?? card.uuid ?? id}`} lead="${say.model(card.model)}${gpu ? "" : `, formerly ${slot}`} in ${cluster}">
       ${gpu?.incidents.map((mark) => html`<${Mark} of=${mark} />`)}
       <a class="button" download href=${apiUrl("/gpu/report", target)}>Export for a vendor return</a>
       <a class="button" download href=${apiUrl("/gpu/history/export", { ...target, hours: useRoute().query.hours ?? 6 })}>Metrics as CSV</a>
     <//>
     <div class="split">
       <div class="stack">
-        ${gpu && html`<${Now} gpu=${gpu} detail=${detail} />`}
-        <${History} target=${target} />
-        <${Panel} title="Incidents"><${Table} rows=${detail.incidents} columns=${incidentColumns(true)} empty="No incident has blamed this card." /><//>
+        ${hasLeft ? html`<${Whereabouts} detail=${detail} here=${here} />` : html`<${Now} gpu=${gpu} detail=${detail} />`}
+        <${History} target=${target} hasLeft=${hasLeft} />
+        <${Panel} title="Incidents"><${Table} rows=${detail.incidents} columns=${incidentsOfCard()} empty="No incident has blamed this card." /><//>
         <${Panel} title="Xids"><${Table} rows=${detail.xids} columns=${XID_COLUMNS} empty="It has logged no Xid." /><//>
       </div>
       <div class="stack">
@@ -66,6 +97,7 @@ function Detail({ detail }) {
             ["VBIOS", card.vbios],
             ["Pool", gpu && html`<a href=${poolLink(cluster, gpu.pool, UNFILTERED)}>${say.poolName(gpu.pool)}</a>`],
             ["Project", gpu?.project],
+            ["It replaced", detail.replaced && html`<${OtherCard} card=${detail.replaced} />`],
           ]} />
         <//>
         ${gpu && html`<${Panel} title="Units"><${Holders} gpu=${gpu} /><//>`}
@@ -79,9 +111,9 @@ function Detail({ detail }) {
         <//>`}
         <${Panel} title="Where it has been">
           <${Table} rows=${detail.placements} empty="Nothing is recorded." columns=${[
-            ["Node", (stay) => `${stay.node} · ${stay.index ?? "?"}`, "wide"],
-            ["From", (stay) => html`<${Time} at=${stay.seen_from}>${say.day(stay.seen_from)}<//>`],
-            ["Until", (stay) => (stay.seen_until ? html`<${Time} at=${stay.seen_until}>${say.day(stay.seen_until)}<//>` : "Now")],
+            ["Node", (stay) => html`${place(stay)}${stay.cluster !== cluster && html` <span class="muted">${stay.cluster}</span>`}`, "wide"],
+            ["From", (stay) => html`<${Time} at=${stay.seen_from} />`],
+            ["Until", (stay) => (stay.seen_until ? html`<${Time} at=${stay.seen_until} />` : "Now")],
           ]} />
         <//>
       </div>
