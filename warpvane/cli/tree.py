@@ -29,6 +29,7 @@ _SECTIONS = {
         ("incidents", "handling", "List, explain, acknowledge or close incidents."),
         ("silence", "silence", "Keep matching alerts from people for a while."),
         ("status", "queries", "Show blind spots, waiting work and failing channels."),
+        ("gpu", "gpu", "Find a card by its serial or UUID, and print its record."),
         ("cost", "books", "Show what GPU time cost; close or reprice a month."),
         ("capacity", "capacity", "Forecast demand, and suggest smaller requests."),
         ("reclaim", "reclaim", "Free idle GPUs for work that waits."),
