@@ -29,6 +29,7 @@ class _Postgres:
         SELECT DISTINCT CAST(line ->> 'code' AS integer) FROM jsonb_array_elements(i.state -> 'xids') line
         WHERE line #>> '{device,pci}' = g.pci ORDER BY 1
     )"""
+    faults = "jsonb_array_elements(i.state -> 'faults') entry(value)"
 
     def field(self, document: str, path: str) -> str:
         return f"({document} #>> '{{{path.replace('.', ',')}}}')"
@@ -51,9 +52,10 @@ class _Sqlite(_Postgres):
             WHERE json_extract(value, '$.device.pci') = g.pci ORDER BY 1
         )
     )"""
+    faults = "json_each(i.state, '$.faults') entry"
 
     def field(self, document: str, path: str) -> str:
-        return f"json_extract({document}, '$.{path}')"
+        return f"json_extract({document}, '$.{path.replace('.0', '[0]').replace('.1', '[1]')}')"
 
     def instant(self, document: str, path: str) -> str:
         """In the form of the tables' own times, so that the two compare."""
@@ -144,6 +146,20 @@ def _gpu_placements() -> View:
 
 
 def _gpu_incidents(sql: _Postgres) -> View:
+    def entry(path: str) -> str:
+        return sql.field("entry.value", path)
+
+    # By the best name that both have. An entry for several GPUs has the facts of the worst.
+    is_own = f"""{entry("link")} IS NULL AND {entry("node")} = g.node AND {entry("gpus.1")} IS NULL
+    AND COALESCE(
+        {entry("gpus.0.uuid")} = g.named_uuid, {entry("gpus.0.pci")} = g.pci,
+        {sql.typed("integer", entry("gpus.0.index"))} = g.gpu_index
+    )"""
+
+    def own(kind: str, name: str) -> tuple[str, str]:
+        value = sql.instant("entry.value", name) if kind == "timestamptz" else entry(name)
+        return kind, f"(SELECT {value} FROM {sql.faults} WHERE {is_own} LIMIT 1)"
+
     columns = {
         "serial": ("text", "p.serial"),
         "uuid": ("text", "g.uuid"),
@@ -159,6 +175,9 @@ def _gpu_incidents(sql: _Postgres) -> View:
         **_plain("i", "text", "resolution caused_by summary"),
         "adds_up": ("boolean", "g.adds_up"),
         "xid_codes": ("integer[]", sql.xid_codes),
+        **{f"own_{name}": own("text", name) for name in ("severity", "cause", "summary", "action")},
+        **{f"own_{name}": own("timestamptz", name) for name in ("started_at", "resolved_at")},
+        "own_facts": own("jsonb", "facts"),
     }
     # Every row has its incident, but only an outer join is left out where a query doesn't need it.
     source = """incident_gpus g
