@@ -27,7 +27,7 @@ def on_gpu(incident: PricedIncident, gpu: GpuRef) -> GpuIncident:
     fault = next((each for each in own_faults(incident) if each.is_on(gpu.node, gpu)), None)
     lines = [line for line in incident.xids if line.device.is_same(gpu)]
     others = [each for each in own.gpus if not each.is_same(gpu)]
-    fields = asdict(incident) | {"gpu": gpu, "evidence": (), "xids": tuple(lines)}
+    fields: dict[str, Any] = asdict(incident) | {"gpu": gpu, "evidence": (), "xids": tuple(lines)}
     if incident.own:
         fields |= {"severity": incident.set_severity or own.severity, "summary": own.summary}
         if incident.own.resolution and incident.own.cleared_at:
@@ -63,7 +63,7 @@ def _from_xids(lines: list[XidTally], incident: Incident) -> dict[str, Any]:
 
 
 def _shared(incident: Incident, gpu: GpuRef, others: list[GpuRef]) -> dict[str, Any]:
-    fields = {"is_shared": True, "cause": None, "facts": {}}
+    fields: dict[str, Any] = {"is_shared": True, "cause": None, "facts": {}}
     if incident.own_blame == "application":
         # Its sentences are about the job, and hold for none of the cards.
         return fields

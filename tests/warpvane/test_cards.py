@@ -86,6 +86,13 @@ def test_a_search_gives_each_card_at_its_last_place(served, search, present, for
         assert (detail["card"]["serial"], detail["now"]) == (each["serial"], None)
 
 
+def test_a_pulled_cards_csv_has_its_last_hours_and_names_them(served):
+    asked = {"cluster": "test", "node": "a", "id": PULLED.id, "hours": 1}
+    answer = served.get("/api/v1/gpu/history/export", params=asked)
+    assert "a-GPU-Sn1001-20260302T0830Z-20260302T0925Z.csv" in answer.headers["content-disposition"]
+    assert "2026-03-02T09:10:00Z,50.0" in answer.text
+
+
 def test_both_databases_find_a_pulled_card(database):
     play(database, log_of(lists(0, "n", PULLED, MOVED), lists(5, "n", NEW), lists(9, "m", MOVED)))
     found = {

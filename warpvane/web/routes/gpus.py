@@ -113,7 +113,8 @@ def export_gpu_history(view: WholeView, cluster: Text, node: Text, id: Text, hou
         for at_ms, *values in zip(trace.times_ms, *trace.series.values(), strict=True)
     )
     write_csv(text := io.StringIO(), ["time", *trace.series], rows)
-    return CsvFile(text.getvalue(), f"{node}-{id}.csv")
+    ends = (f"{to_datetime(at_ms):%Y%m%dT%H%MZ}" for at_ms in (*trace.times_ms[:1], *trace.times_ms[-1:]))
+    return CsvFile(text.getvalue(), f"{'-'.join([node, id, *ends])}.csv")
 
 
 @routes.get("/gpu/report")
