@@ -293,5 +293,6 @@ def read_panels(
             batch.rows.append(event.values)
     for node, batch in batches.items():
         batch.hand_to(by_node[node])
-    refs = {key: GpuRef(key[0], each.index, each.uuid, each.pci) for key, each in infos.items()}
+    in_order = sorted(infos.items(), key=lambda item: (item[0][0], item[1].index or 0))
+    refs = {key: GpuRef(key[0], each.index, each.uuid, each.pci) for key, each in in_order}
     return {chart.incident.id: list(chart.panels(refs)) for chart in charts}
