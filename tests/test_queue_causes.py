@@ -11,6 +11,7 @@ FULL = [node("a"), pod("busy-1", 8, "a")]
 EMPTY = [node("a")]
 HALVES = [node("a"), node("b"), pod("busy-1", 4, "a"), pod("busy-2", 4, "b")]
 TAINTED = [node("t", taints=(Taint("team", "vision"),))]
+TIME_SLICED = node("t", 32, sharing="time_slicing", labels={"zone": "b"})
 DRAINED = node("c", state="cordoned", taints=(Taint("node.kubernetes.io/unschedulable"),))
 SMALL_HOST = [node("a", allocatable={"cpu": 16}), pod("busy-1", 1, "a", more={"cpu": 12})]
 VIRTUAL = node("v", advertised={VGPU: 10, "volcano.sh/vgpu-memory": 80_000}, sharing="vgpu")
@@ -44,8 +45,28 @@ CASES = {
         "8 fitting",
     ),
     "free behind a taint": (FULL + TAINTED + me(), "capacity", "8 more free on nodes that it can't use"),
-    "free but cordoned": ([*FULL, node("c", state="cordoned"), *me()], "capacity", "8 more free"),
+    "vacant but cordoned": (
+        [*FULL, node("c", state="cordoned"), *me()],
+        *("capacity", "of 8 (8 more on nodes that are cordoned or not ready)"),
+    ),
     "free as slices": ([*FULL, node("m", 56, MIG), node("s", 32, SHARED), *me()], "capacity", "of 8"),
+    "only time slices are free elsewhere": (
+        [
+            *FULL,
+            node("z", labels={"zone": "b"}),
+            TIME_SLICED,
+            *me(constraints=selecting("zone", "NotIn", "b")),
+        ],
+        *("capacity", "no fitting GPU is free, of 8 (8 more free on nodes that it can't use)"),
+    ),
+    "time slices are full": (
+        [*EMPTY, TIME_SLICED, pod("busy-1", 32, "t"), *me(constraints=selecting("zone", "In", "b"))],
+        *("capacity", "no fitting time slice is free, of 32"),
+    ),
+    "MIG slices are full": (
+        [node("m", 2, MIG), pod("busy-1", 2, "m", MIG), *me(resource=MIG)],
+        *("capacity", "slice is free, of 2"),
+    ),
     "free in another zone": (
         [*FULL, node("z", labels={"zone": "b"}), *me(constraints=selecting("zone", "NotIn", "b"))],
         *("capacity", "8 more free"),

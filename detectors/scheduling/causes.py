@@ -32,6 +32,7 @@ Cause = Literal[
 Case = Literal["too_few", "meant_to_idle", "too_large", "over_quota_and_too_large", "closed"]
 IDLE_AFTER_MS = 10 * MINUTE_MS
 _MAX_NODES = 64
+_MIXED_UNIT = "unit"
 # Each different pod is tried against every node, so only the oldest work's are.
 MAX_SHAPES = 500
 # Kueue's words, Volcano's and the API server's.
@@ -63,6 +64,8 @@ class Why(NamedTuple):
     # Whether waiting is not the cure: it would start with what is there, or never will.
     avoidable: bool = False
     case: Case | None = None
+    # What one of the resource is on the nodes that it may go to.
+    unit: str = "GPU"
 
 
 def idle_holders(gpus: Iterable[tuple[str, Iterable[str], bool]]) -> set[tuple[str, str]]:
@@ -152,7 +155,9 @@ class Causes:
         pools, models = self._pools.among(fitting), self._models.among(fitting)
         place = f"{resource} in {listed(pools, 8)}" if any(pools) else resource
         model = models[0] if len(models) == 1 else ""
-        return fitting, free, Why("other", "", place, resource, None, float(free.sum()), offered, model=model)
+        units = np.unique(room.unit_names(resource)[fitting]).tolist() or ["GPU"]
+        why = Why("other", "", place, resource, None, float(free.sum()), offered, model=model)
+        return fitting, free, why._replace(unit=units[0] if len(units) == 1 else _MIXED_UNIT)
 
     def _by_queue(self, work: Work) -> Why:
         """It hasn't been let in, so no scheduler has looked for a node."""
@@ -169,7 +174,9 @@ class Causes:
         if work.reason and not _QUOTA.search(work.reason):
             return why._replace(detail=f"{queue} has not admitted it")
         room = (
-            f"while {_are_free(why.free, why.resource)}" if why.free else "and no fitting GPU is free either"
+            f"while {_are_free(why.free, why.unit)}"
+            if why.free
+            else f"and no fitting {why.unit} is free either"
         )
         if why.offered and not self._could_hold(work.shapes):
             room = f"and {_too_large(why)}"
@@ -205,7 +212,7 @@ class Causes:
             return self._behind_idle(why, fitting, self._wasteful)._replace(avoidable=sure)
         wanted = sum(dict(shape.requests).get(why.resource, 0) * shape.pods for shape in shapes)
         if why.free >= wanted:
-            detail = f"{_are_free(why.free, why.resource)}, but at most {free.max():,.0f} on one node"
+            detail = f"{_are_free(why.free, why.unit)}, but at most {free.max():,.0f} on one node"
             return why._replace(
                 cause="fragmentation", detail=detail, unused=free, nodes=self._named(free), avoidable=sure
             )
@@ -221,20 +228,30 @@ class Causes:
                 cause="priority", detail="work of lower priority holds the GPUs and is not preempted"
             )
         if why.free:
-            are_free = f"only {_are_free(why.free, why.resource)} in all, of {why.offered:,.0f}"
+            are_free = f"only {_are_free(why.free, why.unit)} in all, of {why.offered:,.0f}"
             # A place of its own, so that this wait doesn't count towards a warning of scattered GPUs.
             why = why._replace(cause="fragmentation", case="too_few", place=f"too few {why.place}")
             return why._replace(detail=f"{are_free}, which is too few however they are arranged")
-        shut = room.free(why.resource)[~fitting].sum()
-        elsewhere = f" ({shut:,.0f} more free on nodes that it can't use)" if shut else ""
-        return why._replace(
-            cause="capacity", detail=f"no fitting GPU is free, of {why.offered:,.0f}{elsewhere}"
-        )
+        detail = f"no fitting {why.unit} is free, of {why.offered:,.0f}{self._elsewhere(shapes, why)}"
+        return why._replace(cause="capacity", detail=detail)
+
+    def _elsewhere(self, shapes: tuple[Shape, ...], why: Why) -> str:
+        """Only units of the same kind count, and nothing on a closed node is free."""
+        room, fitting = self._room, self._ground(shapes)[0]
+        names = room.unit_names(why.resource)
+        vacant = room.free(why.resource) * (np.isin(names, names[fitting]) & ~fitting)
+        closed = np.logical_or.reduce([room.fitting_once_open(shape) for shape in shapes]) & ~room.ready
+        counts = {
+            "more free on nodes that it can't use": vacant[room.ready].sum(),
+            "more on nodes that are cordoned or not ready": vacant[closed].sum(),
+        }
+        said = "; ".join(f"{count:,.0f} {words}" for words, count in counts.items() if count)
+        return f" ({said})" if said else ""
 
     def _despite_room(
         self, shapes: tuple[Shape, ...], priority: int | None, short: frozenset[str], why: Why
     ) -> Why:
-        room, are_free = self._room, _are_free(why.free, why.resource)
+        room, are_free = self._room, _are_free(why.free, why.unit)
         lacking = [name for name in HOST_RESOURCES if not room.fit_all(shapes, host=[name])]
         if lacking := lacking or sorted(short) or ([] if room.fit_all(shapes) else list(HOST_RESOURCES)):
             what = " or ".join(lacking).replace("cpu", "CPU")
@@ -252,7 +269,7 @@ class Causes:
         pods = (room.pods[number] for number in where_true(idle_pods & (idle[room.node_of_pod] > 0)))
         jobs = Counter(sorted(qualified(pod.namespace, pod.workload) for pod in pods))
         holders = listed([job for job, _ in jobs.most_common()], 3) or "idle pods"
-        detail = f"{holders} {'hold' if len(jobs) != 1 else 'holds'} {_units(idle.sum(), why.resource)} idle"
+        detail = f"{holders} {'hold' if len(jobs) != 1 else 'holds'} {_units(idle.sum(), why.unit)} idle"
         return why._replace(cause="idle_gpus", detail=detail, unused=idle, nodes=self._named(idle))
 
     def _no_node(self, shape: Shape, why: Why) -> Why:
@@ -328,17 +345,13 @@ def _as_text(requirement: Requirement) -> str:
     )
 
 
-def _units(count: float, resource: str) -> str:
-    profile = resource.partition("/mig-")[2]
-    noun = f"{profile} slice" if profile else "GPU" if resource.endswith("/gpu") else "GPU share"
-    return counted(round(count), f"fitting {noun}")
+def _units(count: float, unit: str) -> str:
+    return counted(round(count), f"fitting {unit}")
 
 
 def _too_large(why: Why) -> str:
-    return (
-        f"its pods would not fit together even on empty nodes, which have {_units(why.offered, why.resource)}"
-    )
+    return f"its pods would not fit together even on empty nodes, which have {_units(why.offered, why.unit)}"
 
 
-def _are_free(count: float, resource: str) -> str:
-    return f"{_units(count, resource)} {'is' if round(count) == 1 else 'are'} free"
+def _are_free(count: float, unit: str) -> str:
+    return f"{_units(count, unit)} {'is' if round(count) == 1 else 'are'} free"

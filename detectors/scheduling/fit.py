@@ -60,6 +60,20 @@ def untolerated(taints: Iterable[Taint], tolerations: Sequence[Toleration]) -> l
     ]
 
 
+def unit_name(node: ClusterNode, resource: str) -> str:
+    """What one of `resource` is on this node. A divided GPU's parts may go by the whole GPU's name."""
+    if profile := resource.partition("/mig-")[2]:
+        return f"{profile} slice"
+    is_plain = resource.endswith("/gpu")
+    # Where its parts have names of their own, the plain name is left to whole GPUs.
+    has_named_parts = any("/mig-" in name or name.endswith(".shared") for name in gpu_units(node.advertised))
+    if is_plain and (node.sharing == "none" or has_named_parts):
+        return "GPU"
+    if node.sharing in ("time_slicing", "mps"):
+        return "time slice"
+    return "MIG slice" if is_plain and node.sharing == "mig" else "GPU share"
+
+
 class Room:
     """A cluster's GPU nodes and what is taken of them. Every array has a cell for each of `nodes`.
 
@@ -84,6 +98,7 @@ class Room:
         self.offered, self._asked = cache(self._offered), cache(self._asked_by_pods)
         self.meeting, self.tolerating = cache(self._meeting_one), cache(self._tolerating)
         self.fitting, self._free_now = cache(self._fitting), cache(self._free)
+        self.unit_names = cache(lambda resource: np.array([unit_name(o, resource) for o in self.nodes], str))
 
     def _where(self, test: Callable[[ClusterNode], bool]) -> Bools:
         return np.fromiter(map(test, self.nodes), bool, len(self.nodes))
