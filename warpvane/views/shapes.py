@@ -146,16 +146,22 @@ class Work(Struct, frozen=True, kw_only=True, gc=False):
     activity_pct: float | None = None
     idle_since: datetime | None = None
     queue: str = ""
-    # These three are for work that waits. Its place in the pool's line is by priority, and then by age.
+    # The rest is for work that waits. Its place in the pool's line is by priority, and then by age.
     position: int | None = None
+    # It stops growing when its cluster goes stale.
+    waited_s: int | None = None
+    # These could take it too, and don't count it.
+    other_pools: tuple[str, ...] = ()
     cause: str = ""
     detail: str = ""
 
 
-class Resource(Struct, frozen=True):
+class Resource(Struct, frozen=True, omit_defaults=True):
     name: str
     used: float
     total: float
+    # What one of it is, where that is not a whole GPU.
+    unit: str = ""
 
 
 class Accumulated(Struct, frozen=True):
