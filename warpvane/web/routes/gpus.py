@@ -85,6 +85,9 @@ def list_gpus(
     found = [gpu for gpu in found if kind in (None, gpu.kind) and _STATES[state](gpu)]
     if job:
         found = [gpu for gpu in found if job in _holders(gpu)]
+    if state == "free":
+        fresh = {each.card.cluster for each in view.current_pools}
+        found = [gpu for gpu in found if gpu.cluster in fresh]
     page = paging.of(sorted(found, key=_ORDERS[sort]) if sort in _ORDERS else found)
     items, former = list(map(view.masked, page.items)), former_cards(view, cards, found)
     return GpuPage(
