@@ -1,17 +1,28 @@
-"""How much work waits in a cluster, for how long and why: for `status` and the dashboard."""
+"""What waits in a cluster, why, and where it could go: for `status`, `capacity` and the dashboard."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from detectors.scheduling.causes import IDLE_AFTER_MS, Cause, Causes, idle_holders
+from detectors.columns import where_true
+from detectors.scheduling.causes import IDLE_AFTER_MS, MAX_SHAPES, Cause, Causes, Why, idle_holders
 from detectors.scheduling.fit import Room
-from detectors.scheduling.work import Source, waiting_work
-from schemas.cluster import STALE_CLUSTER_MS, FleetObject, Watcher
-from schemas.use import FleetUse
+from detectors.scheduling.work import Shape, Source, Work, waiting_work
+from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Watcher
+from schemas.text import clean_name
+from schemas.use import FleetUse, GpuUse
 from sinks.database import Database
 from sinks.use import read_use
+
+
+class Queued(NamedTuple):
+    work: Work
+    why: Why
+    # The nodes that could take it once they are open and empty, counted by pool and GPU model.
+    fitting_nodes: Counter[tuple[str, str]]
 
 
 class WaitingItem(Struct, frozen=True):
@@ -47,36 +58,68 @@ class Waiting(Struct, frozen=True):
     items: list[WaitingItem]
 
 
+def pool_of(sampled: GpuUse | None, listed: ClusterNode | None) -> str:
+    """A node's pool, as the ledger spells it."""
+    return (sampled.pool if sampled else "") or clean_name(listed.pool if listed else "")
+
+
+def last_stated_ms(objects: Iterable[FleetObject]) -> int | None:
+    """When `collect-cluster` last stated the pods, where there is one."""
+    return next((each.stated_ms for each in objects if isinstance(each, Watcher)), None)
+
+
+def waited_s(since_ms: int, until_ms: int) -> int:
+    return max(until_ms - since_ms, 0) // 1000
+
+
+def explain_queue(objects: Sequence[FleetObject], use: FleetUse | None) -> list[Queued]:
+    """The oldest first."""
+    if not (waiting := waiting_work(objects)):
+        return []
+    room, sampled = Room(objects), {gpu.node: gpu for gpu in use.gpus} if use else {}
+    is_current = use and (last_stated_ms(objects) or 0) - use.at_ms <= STALE_CLUSTER_MS
+    causes = Causes(room, waiting, _idle_runs(use) if use and is_current else ())
+    # The ledger spells a model as the driver does, and labels don't.
+    places = [
+        (pool_of(gpu := sampled.get(node.name), node), (gpu and gpu.model) or node.gpu_model)
+        for node in room.nodes
+    ]
+
+    @cache
+    def fitting_nodes(shape: Shape) -> Counter[tuple[str, str]]:
+        if fitting_nodes.cache_info().currsize >= MAX_SHAPES:
+            return Counter()
+        fitting = room.fitting_once_open(shape)
+        large = fitting & room.large_enough(shape)
+        return Counter(places[each] for each in where_true(large if large.any() else fitting).tolist())
+
+    @cache
+    def of_all(shapes: tuple[Shape, ...]) -> Counter[tuple[str, str]]:
+        return sum(map(fitting_nodes, shapes), Counter())
+
+    return [Queued(work, causes.of(work), of_all(work.shapes)) for work in waiting]
+
+
 def find_waiting(
     database: Database, cluster: str, objects: Sequence[FleetObject], heard_ms: int | None, now_ms: int
 ) -> Waiting:
     """`objects` and `heard_ms` are the cluster's, from `find_objects` and `last_heard_ms`."""
-    stated_ms = [each.stated_ms for each in objects if isinstance(each, Watcher)]
-    known_ms = min([now_ms if heard_ms is None else heard_ms, *stated_ms])
+    known_ms = min((each for each in (heard_ms, last_stated_ms(objects)) if each is not None), default=now_ms)
     stale = now_ms - known_ms > STALE_CLUSTER_MS
-    at_ms, items = known_ms if stale else now_ms, []
-    if waiting := waiting_work(objects):
-        causes = Causes(Room(objects), waiting, _idle(database, cluster, at_ms))
-        items = [
-            WaitingItem(
-                *(work.source, work.namespace, work.name, work.workload, work.queue, work.priority),
-                *(dict(work.requests), work.since_ms, max(at_ms - work.since_ms, 0) // 1000),
-                *(why.cause, why.detail, work.reason),
-            )
-            for work, why in zip(waiting, map(causes.of, waiting), strict=True)
-        ]
+    at_ms = known_ms if stale else now_ms
+    items = [
+        WaitingItem(
+            *(work.source, work.namespace, work.name, work.workload, work.queue, work.priority),
+            *(dict(work.requests), work.since_ms, waited_s(work.since_ms, at_ms)),
+            *(why.cause, why.detail, work.reason),
+        )
+        for work, why, _ in explain_queue(objects, read_use(database, cluster))
+    ]
     mean_s = _tally(items).mean_wait_s if items else None
     return Waiting(len(items), mean_s, stale, _by("cause", items), _by("kind", items), items)
 
 
-def _idle(database: Database, cluster: str, at_ms: int) -> set[tuple[str, str]]:
-    use = read_use(database, cluster)
-    if use is None or at_ms - use.at_ms > STALE_CLUSTER_MS:
-        return set()
-    return idle_runs(use)
-
-
-def idle_runs(use: FleetUse) -> set[tuple[str, str]]:
+def _idle_runs(use: FleetUse) -> set[tuple[str, str]]:
     return idle_holders(
         (
             gpu.node,

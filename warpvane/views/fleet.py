@@ -1,5 +1,6 @@
 """The part of the fleet that one caller may see and has asked for. Every route reads through it."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeVar
@@ -17,6 +18,7 @@ from sinks.prices import Prices
 from warpvane.views.picture import Picture
 from warpvane.views.pools import PoolPicture
 from warpvane.views.shapes import Cluster, Gpu, Node, Work
+from warpvane.waiting import waited_s
 
 # Use is stored once a minute, about a minute after the fact.
 STALE_USE_MS = 240_000
@@ -46,7 +48,9 @@ class FleetView:
         self.projects = scope if asked is None else asked if scope is None else asked & scope
         self._all = {each.cluster: each for each in pictures}
         self._newest_ms = max((each.at_ms or 0 for each in pictures), default=0)
-        self.pictures = [o for o in pictures if o.cluster == cluster or not (cluster or self._has_ended(o))]
+        # With those of clusters that have ended.
+        self.all_pictures = [each for each in pictures if cluster in (None, each.cluster)]
+        self.pictures = [each for each in self.all_pictures if cluster or not self._has_ended(each)]
 
     def narrowed(self, cluster: str) -> "FleetView":
         return FleetView(
@@ -80,13 +84,17 @@ class FleetView:
 
     @cached_property
     def pools(self) -> list[PoolPicture]:
-        return [pool for each in self.pictures for pool in each.pools if self.shows(pool.card.project)]
+        pools = [pool for each in self.pictures for pool in each.pools if self.shows(pool.card.project)]
+        if self.scope is None:
+            return pools
+        # Some of what waits in them may be hidden from the caller.
+        counts = Counter((each.cluster, each.pool) for each in self._waiting_shown)
+        return [o._replace(card=replace(o.card, waiting=counts[o.card.cluster, o.card.name])) for o in pools]
 
     @cached_property
     def current_pools(self) -> list[PoolPicture]:
         """Without stale clusters', unless all are stale, when the whole answer is the last that was known."""
-        stale = {each.cluster for each in self.pictures if self.is_stale(each.cluster)}
-        return [each for each in self.pools if each.card.cluster not in stale] or self.pools
+        return [each for each in self.pools if not self.is_stale(each.card.cluster)] or self.pools
 
     def pool_names(self) -> dict[str, list[str]] | None:
         """By cluster, the pools past and present that it shows. None if no project narrows it."""
@@ -115,12 +123,48 @@ class FleetView:
                     sum(pool.gpus for pool in pools),
                 )
 
+    def project_waited_in(self, work: Work) -> str:
+        """That of its pool, under which it is counted. It need not be the project that owns it."""
+        return "" if work.pool is None else self._project_of_pool[work.cluster, work.pool]
+
+    @cached_property
+    def _project_of_pool(self) -> dict[tuple[str, str], str]:
+        return {(o.card.cluster, o.card.name): o.card.project for each in self.pictures for o in each.pools}
+
+    @cached_property
+    def _waiting_shown(self) -> list[Work]:
+        """A filter shows what waits in a project's pools. A scoped caller gets only what is surely theirs."""
+        return [
+            each
+            for picture in self.pictures
+            for each in picture.work
+            if each.state == "waiting"
+            and self.shows(self.project_waited_in(each))
+            and (self.scope is None or each.project in self.scope)
+        ]
+
+    @cached_property
+    def waiting(self) -> list[Work]:
+        """Every card, list and series of waiting work counts these."""
+        until_ms = {each.cluster: self.known_until_ms(each.cluster) for each in self.pictures}
+        ahead, found = Counter[tuple[str, str | None]](), []
+        for each in self._waiting_shown:
+            ahead[line := (each.cluster, each.pool)] += 1
+            wait_s = waited_s(to_ms(each.since), until_ms[each.cluster]) if each.since else None
+            found.append(self._told(replace(each, position=ahead[line], waited_s=wait_s)))
+        return found
+
+    def _told(self, work: Work) -> Work:
+        if (scope := self.scope) is None:
+            return work
+        own = tuple(pool for pool in work.other_pools if self._project_of_pool[work.cluster, pool] in scope)
+        # Why it waits is told with other projects' work and nodes.
+        return replace(work, detail="", other_pools=own)
+
     def all_work(self) -> Iterator[Work]:
+        yield from self.waiting
         for picture in self.pictures:
-            for each in picture.work:
-                if self.shows(each.project):
-                    # Why it waits is told with other projects' work and nodes.
-                    yield replace(each, detail="") if self.scope is not None and each.detail else each
+            yield from (each for each in picture.work if each.state != "waiting" and self.shows(each.project))
 
     def work(self, cluster: str, kind: str, namespace: str, name: str) -> Work:
         for each in self.narrowed(cluster).all_work():

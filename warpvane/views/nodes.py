@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from schemas.cluster import ClusterNode, FleetObject, NodeCollector
 from schemas.incidents import GpuRef, Incident
-from schemas.text import clean_name, counting_order
+from schemas.text import counting_order
 from schemas.use import FleetUse, GpuUse
 from sinks.prices import Prices
 from warpvane.views.shapes import Gpu, Mark, Node
 from warpvane.views.units import Divider, Part, slots_by_gpu, whole_readings
+from warpvane.waiting import pool_of
 
 # Three samples at the longest usual interval.
 _SILENT_MS = 180_000
@@ -59,7 +60,7 @@ def place_nodes(
     blamed, projects = _by_node(incidents), dict[str, str]()
     for name in sorted(sampled.keys() | listed.keys(), key=counting_order):
         uses, own = sampled.get(name, []), listed.get(name)
-        pool = (uses[0].pool if uses else "") or clean_name(own.pool if own else "")
+        pool = pool_of(uses[0] if uses else None, own)
         capacity = (uses[0].capacity if uses else "") or (own.capacity_type if own else "")
         if pool not in projects:
             projects[pool] = prices.billing.project_of(use.cluster, pool)

@@ -7,10 +7,10 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from schemas.clock import to_datetime, to_ms
+from schemas.clock import to_datetime
 from schemas.incidents import SEVERITIES
 from warpvane.views.fleet import FleetView
-from warpvane.views.pools import PoolPicture
+from warpvane.views.pools import Mean, PoolPicture
 from warpvane.views.shapes import Basis, UnitKind
 
 Unused = Literal["free", "idle"]
@@ -47,6 +47,25 @@ class Waiting(Struct):
     causes: dict[str, int]
 
 
+class NotFree(Struct):
+    """The units that are neither allocated nor free."""
+
+    # Their node is cordoned, not ready or silent, or their GPU is lost.
+    unavailable: int
+    # Their collector can't tell whether anything holds them.
+    unknown: int
+    # They were free when their cluster went stale.
+    stale: int
+
+
+class LastKnown(Struct):
+    """How much of each card is from stale clusters, while others are fresh. `/metrics` leaves it out."""
+
+    allocated_units: int
+    idle_units: int
+    waiting: int
+
+
 class Overview(Struct):
     now: datetime
     currency: str
@@ -60,6 +79,8 @@ class Overview(Struct):
     unpriced_gpus: int
     # By severity. A symptom counts with its cause.
     open_incidents: dict[str, int]
+    not_free: NotFree
+    last_known: LastKnown
 
 
 class FreeStock(Struct):
@@ -105,8 +126,8 @@ def overview(view: FleetView) -> Overview:
     gpus = {kind: sum(each.physical[kind] for each in sums) for kind in get_args(UnitKind)}
 
     def mean(basis: Basis) -> tuple[float | None, int]:
-        count = sum(each.measured[basis] for each in current)
-        return round(sum(o.activity_pct.get(basis, 0) for o in current) / count, 1) if count else None, count
+        own = sum((each.activity[basis] for each in current), Mean())
+        return own.pct, own.gpus
 
     def loss(use: Unused) -> tuple[int, float]:
         own = [each.sums for each in _pools_with(view, use)]
@@ -114,6 +135,8 @@ def overview(view: FleetView) -> Overview:
 
     by_sm, plain, cards = mean("sm_activity"), mean("utilization"), [each.card for each in view.pools]
     severities = Counter(each.severity for each in view.open_incidents() if each.caused_by is None)
+    stale_clusters = {each.cluster for each in cards} - {each.card.cluster for each in view.current_pools}
+    stale = [each for each in view.pools if each.card.cluster in stale_clusters]
     return Overview(
         to_datetime(view.now_ms),
         view.prices.currency,
@@ -125,15 +148,23 @@ def overview(view: FleetView) -> Overview:
         gpus,
         sum(each.unpriced_gpus for each in sums),
         {each.value: severities[each] for each in reversed(SEVERITIES)},
+        NotFree(
+            sum(each.count("unavailable") for each in sums),
+            sum(each.count("unknown") for each in sums),
+            sum(each.sums.count("free") for each in stale),
+        ),
+        LastKnown(
+            sum(each.card.allocated_units for each in stale),
+            sum(each.card.idle_units for each in stale),
+            sum(each.cluster in stale_clusters for each in view.waiting),
+        ),
     )
 
 
 def _waiting(view: FleetView) -> Waiting:
-    waiting = [each for each in view.all_work() if each.state == "waiting"]
-    until_ms = {each.cluster: view.known_until_ms(each.cluster) for each in view.pictures}
-    waits_ms = [max(until_ms[each.cluster] - to_ms(each.since), 0) for each in waiting if each.since]
-    mean_s = round(sum(waits_ms) / len(waits_ms) / 1000, 1) if waits_ms else None
-    return Waiting(len(waiting), mean_s, dict(Counter(each.cause for each in waiting).most_common()))
+    waits_s = [each.waited_s for each in view.waiting if each.waited_s is not None]
+    causes = dict(Counter(each.cause for each in view.waiting).most_common())
+    return Waiting(len(view.waiting), round(sum(waits_s) / len(waits_s), 1) if waits_s else None, causes)
 
 
 def free_stock(view: FleetView) -> list[FreeStock]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from schemas.clock import to_datetime, to_ms
-from schemas.cluster import FleetObject, NodeCollector, Pod, Watcher
+from schemas.cluster import FleetObject, NodeCollector, Pod
 from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
 from schemas.use import FleetUse
@@ -23,6 +23,7 @@ from warpvane.views.pools import PoolPicture, picture_pool
 from warpvane.views.shapes import Accumulated, Work
 from warpvane.views.work import held_work, placed_work, waiting_in_line
 from warpvane.views.workloads import holdings, sum_workloads
+from warpvane.waiting import Queued, explain_queue, last_stated_ms
 
 _Item = TypeVar("_Item")
 _NOTHING_BOOKED = Accumulated(0, "rate estimate")
@@ -38,6 +39,7 @@ class Picture(NamedTuple):
     pools: list[PoolPicture]
     nodes: dict[str, Placed]
     work: list[Work]
+    queue: list[Queued]
     incidents: list[PricedIncident]
     objects: list[FleetObject]
     # Those that have ever been booked, gone ones too.
@@ -79,7 +81,8 @@ def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
     placed, costs = list(nodes.values()), _accumulated(database, prices, cluster)
     held = list(holdings(placed))
     work = list(_without_leftovers(database, prices, cluster, placed_work(objects, placed, held)))
-    work = [*waiting_in_line(use, objects, placed, work), *held_work(cluster, objects), *work]
+    queue = explain_queue(objects, stored)
+    work = [*waiting_in_line(cluster, queue, objects, placed, work), *held_work(cluster, objects), *work]
     bound = (o for o in objects if isinstance(o, Pod) and o.state != "finished" and o.node in nodes)
     pods, own_work = _by_pool(bound, lambda pod: nodes[pod.node].node.pool), _by_pool(work, lambda o: o.pool)
     own_held, minutes_end = _by_pool(held, lambda each: each.gpu.pool), to_datetime(use.minutes_end_ms)
@@ -91,10 +94,9 @@ def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
         for pool, own in _by_pool(placed, lambda each: each.node.pool).items()
     ]
     pools.sort(key=lambda each: each.card.name)
-    stated_ms = next((each.stated_ms for each in objects if isinstance(each, Watcher)), None)
-    times_ms = stored.at_ms if stored else None, stated_ms
+    times_ms = stored.at_ms if stored else None, last_stated_ms(objects)
     return Picture(
-        *(cluster, _platform(objects, work), *times_ms, pools, nodes, work, incidents, objects),
+        *(cluster, _platform(objects, work), *times_ms, pools, nodes, work, queue, incidents, objects),
         frozenset(costs),
     )
 

@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, get_args
 
-from detectors.scheduling.fit import HOST_RESOURCES
+from detectors.scheduling.fit import HOST_RESOURCES, unit_name
 from detectors.scheduling.work import gpu_units
 from schemas.cluster import Pod
 from schemas.text import counted
@@ -31,21 +32,40 @@ class Stock(NamedTuple):
 
 
 @dataclass
+class Mean:
+    total_pct: float = 0
+    gpus: int = 0
+
+    def add(self, pct: float | None) -> None:
+        if pct is not None:
+            self.total_pct += pct
+            self.gpus += 1
+
+    def __add__(self, other: "Mean") -> "Mean":
+        return Mean(self.total_pct + other.total_pct, self.gpus + other.gpus)
+
+    @property
+    def pct(self) -> float | None:
+        return round(self.total_pct / self.gpus, 1) if self.gpus else None
+
+
+@dataclass
 class Sums:
     units: Counter[Stock] = field(default_factory=Counter)
     gpus: dict[Stock, float] = field(default_factory=lambda: defaultdict(float))
     usd_per_hour: dict[Stock, float] = field(default_factory=lambda: defaultdict(float))
     physical: Counter[UnitKind] = field(default_factory=Counter)
-    activity_pct: dict[Basis, float] = field(default_factory=lambda: defaultdict(float))
-    measured: Counter[Basis] = field(default_factory=Counter)
+    # By basis. A GPU is under the better of those that it reports.
+    activity: dict[Basis, Mean] = field(default_factory=lambda: {each: Mean() for each in get_args(Basis)})
+    # Of every GPU that reports plain utilisation, with or without SM activity.
+    utilization: Mean = field(default_factory=Mean)
     unpriced_gpus: int = 0
 
     def add(self, gpu: Gpu) -> None:
         self.physical[gpu.kind] += 1
         self.unpriced_gpus += not gpu.priced
-        if gpu.activity_pct is not None:
-            self.activity_pct[gpu.basis] += gpu.activity_pct
-            self.measured[gpu.basis] += 1
+        self.activity[gpu.basis].add(gpu.activity_pct)
+        self.utilization.add(gpu.activity_pct if gpu.kind == "mig" else gpu.utilization_pct)
         for unit in gpu.units:
             use = "idle" if unit.idle_since else "busy" if unit.occupants else unit.state
             stock = Stock(gpu.model, unit.kind, unit.profile, use)
@@ -81,7 +101,7 @@ def picture_pool(
     for gpu in gpus:
         sums.add(gpu)
     states = Counter(each.state for each in work)
-    basis: Basis = "sm_activity" if sums.measured["sm_activity"] else "utilization"
+    basis: Basis = "sm_activity" if sums.activity["sm_activity"].gpus else "utilization"
     resources = tuple(_resources(nodes, pods, gpus, sums))
     card = Pool(
         *(first.cluster, first.pool, first.project, tuple(sorted({gpu.model for gpu in gpus}))),
@@ -92,7 +112,7 @@ def picture_pool(
         idle_units=sums.count("idle"),
         running=states["running"],
         waiting=states["waiting"],
-        activity_pct=round(sums.activity_pct[basis] / n, 1) if (n := sums.measured[basis]) else None,
+        activity_pct=sums.activity[basis].pct,
         usd_per_hour=round(sum(gpu.usd_per_hour for gpu in gpus), 4),
         cost=cost,
         resources=resources,
@@ -104,20 +124,28 @@ def picture_pool(
 def _resources(
     nodes: Iterable[Placed], pods: Iterable[Pod], gpus: list[Gpu], sums: Sums
 ) -> Iterator[Resource]:
-    total: dict[str, float] = defaultdict(float)
-    used: dict[str, float] = defaultdict(float)
-    for listed in filter(None, (each.listed for each in nodes)):
+    """Whole GPUs and parts of them are never added up, even where they go by one name."""
+    total: dict[tuple[str, str], float] = defaultdict(float)
+    used: dict[tuple[str, str], float] = defaultdict(float)
+    by_name = {each.node.name: each.listed for each in nodes if each.listed}
+
+    @cache
+    def key_of(node: str, name: str) -> tuple[str, str]:
+        unit = "" if name in HOST_RESOURCES or "/mig-" in name else unit_name(by_name[node], name)
+        return name, "" if unit == "GPU" else unit
+
+    for node, listed in by_name.items():
         host = {name: listed.allocatable[name] for name in HOST_RESOURCES if name in listed.allocatable}
         for name, amount in (gpu_units(listed.advertised) | host).items():
-            total[name] += amount
+            total[key_of(node, name)] += amount
     for pod in pods:
-        for name, amount in pod.requests.items():
-            used[name] += amount
+        for name, amount in pod.requests.items() if pod.node in by_name else ():
+            used[key_of(pod.node, name)] += amount
     if not total:
         held = sum(share for stock, share in sums.gpus.items() if stock.use in ("busy", "idle"))
         yield Resource("GPU", round(held, 2), len(gpus))
-    for name in sorted(total, key=lambda name: (name in HOST_RESOURCES, name)):
-        yield Resource(name, round(used[name], 2), round(total[name], 2))
+    for name, unit in sorted(total, key=lambda key: (key[0] in HOST_RESOURCES, key)):
+        yield Resource(name, round(used[name, unit], 2), round(total[name, unit], 2), unit)
     known = [gpu for gpu in gpus if gpu.memory_total_mib and gpu.memory_used_mib is not None]
     if known:
         used_mib = sum(gpu.memory_used_mib or 0 for gpu in known)
@@ -133,7 +161,7 @@ def _warnings(nodes: Sequence[Placed], sums: Sums, resources: Iterable[Resource]
     yield from (
         f"{counted(states[name], 'node')} {words}" for name, words in _NODE_TROUBLE.items() if states[name]
     )
-    if gone := round(sum(gpu_units({o.name: max(o.used - o.total, 0) for o in resources}).values())):
+    if gone := round(sum(sum(gpu_units({o.name: o.used - o.total}).values()) for o in resources)):
         yield f"{counted(gone, 'unit')} held but no longer offered"
     if impaired := sum(bool(each.node.problems) for each in nodes):
         yield f"{counted(impaired, 'collector')} partly blind"

@@ -43,7 +43,20 @@ def whole_readings(gpu: GpuUse) -> Readings:
     utilization_pct, rest = _latest(gpu.utilization_pct), (gpu.idle_since_ms, gpu.memory_used_mib)
     if (sm_pct := _latest(gpu.sm_activity_pct)) is not None:
         return Readings(gpu.sm_activity_pct, "sm_activity", sm_pct, utilization_pct, *rest)
-    return Readings(gpu.utilization_pct, "utilization", utilization_pct, utilization_pct, *rest)
+    plain = Readings(gpu.utilization_pct, "utilization", utilization_pct, utilization_pct, *rest)
+    return _summed_over_slices(gpu, plain) if gpu.slices else plain
+
+
+def _summed_over_slices(gpu: GpuUse, plain: Readings) -> Readings:
+    """A MIG GPU's own utilisation is that of its busiest slice, which says little of the rest."""
+    own = [(each.share, _slice_readings(gpu, each, plain)) for each in gpu.slices]
+    if not (known := [(share, each) for share, each in own if each.activity_pct is not None]):
+        return plain
+    # Compute that is in no slice does no work. A slice with no reading is left out.
+    seen = max(1 - sum(share for share, _ in own), 0) + sum(share for share, _ in known)
+    activity_pct = sum(share * (each.activity_pct or 0) for share, each in known) / max(seen, _CRUMB)
+    basis: Basis = "sm_activity" if all(o.basis == "sm_activity" for _, o in known) else "utilization"
+    return plain._replace(basis=basis, activity_pct=round(activity_pct, 1))
 
 
 def _slice_readings(gpu: GpuUse, piece: Slice, whole: Readings) -> Readings:

@@ -3,19 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cache
 
-from detectors.columns import where_true
 from detectors.scheduling import work as queues
-from detectors.scheduling.causes import MAX_SHAPES, Causes
-from detectors.scheduling.fit import Room
 from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.cluster import FleetObject, Pod, QueuedWork
-from schemas.use import FleetUse
 from warpvane.views.nodes import Placed
 from warpvane.views.shapes import Node, Work
 from warpvane.views.workloads import Held, mean_by_share, wholly_idle_since
-from warpvane.waiting import idle_runs
+from warpvane.waiting import Queued
 
 
 def _moment(time_ms: int | None) -> datetime | None:
@@ -115,9 +110,7 @@ def held_work(cluster: str, objects: Iterable[FleetObject]) -> Iterator[Work]:
 class _Homes:
     """Waiting work has no pool yet. It is shown in the likeliest of those that could take it."""
 
-    def __init__(self, room: Room, nodes: Sequence[Placed], placed: Iterable[Work]) -> None:
-        by_name = {each.node.name: each.node for each in nodes}
-        self._room, self._pool_of = room, [by_name[each.name].pool for each in room.nodes]
+    def __init__(self, nodes: Sequence[Placed], placed: Iterable[Work]) -> None:
         self._projects = {each.node.pool: each.node.project for each in nodes}
         self._workloads = Counter(
             (each.namespace, each.workload, each.pool)
@@ -125,18 +118,10 @@ class _Homes:
             if each.project == self._projects[each.pool or ""]
         )
         self._namespaces = Counter((namespace, pool) for namespace, _, pool in self._workloads)
-        self._fitting = cache(self._pools_fitting)
 
-    def _pools_fitting(self, shape: queues.Shape) -> Counter[str]:
-        if self._fitting.cache_info().currsize >= MAX_SHAPES:
-            return Counter()
-        fitting = self._room.fitting_once_open(shape)
-        large = fitting & self._room.large_enough(shape)
-        return Counter(self._pool_of[each] for each in where_true(large if large.any() else fitting).tolist())
-
-    def of(self, work: queues.Work) -> tuple[str | None, str]:
+    def of(self, work: queues.Work, fitting: Counter[str]) -> tuple[str | None, str]:
         """Its pool and its project. A guess is good enough for a pool, but never gives it to a project."""
-        if not (work.shapes and (fitting := self._fitting(work.shapes[0]))):
+        if not fitting:
             return None, ""
         same = [each for each in fitting if self._workloads[work.namespace, work.workload, each]]
         likely = same or [each for each in fitting if self._namespaces[work.namespace, each]] or list(fitting)
@@ -145,19 +130,24 @@ class _Homes:
 
 
 def waiting_in_line(
-    use: FleetUse, objects: Sequence[FleetObject], nodes: Sequence[Placed], placed: Sequence[Work]
+    cluster: str,
+    queue: Sequence[Queued],
+    objects: Sequence[FleetObject],
+    nodes: Sequence[Placed],
+    placed: Sequence[Work],
 ) -> Iterator[Work]:
-    if not (waiting := queues.waiting_work(objects)):
+    """By priority, and then by age."""
+    if not queue:
         return
-    room = Room(objects)
-    causes, homes = Causes(room, waiting, idle_runs(use)), _Homes(room, nodes, placed)
-    whys, ahead = [causes.of(each) for each in waiting], Counter[str | None]()
+    homes = _Homes(nodes, placed)
     pods = {each.key: each for each in objects if isinstance(each, Pod) and each.state == "waiting"}
-    for work, why in sorted(zip(waiting, whys, strict=True), key=lambda pair: -(pair[0].priority or 0)):
-        (pool, project), pod = homes.of(work), pods.get(work.key)
-        ahead[pool] += 1
+    for work, why, fitting_nodes in sorted(queue, key=lambda each: -(each.work.priority or 0)):
+        by_pool = Counter[str]()
+        for (name, _), count in fitting_nodes.items():
+            by_pool[name] += count
+        (pool, project), pod = homes.of(work, by_pool), pods.get(work.key)
         yield Work(
-            cluster=use.cluster,
+            cluster=cluster,
             pool=pool,
             project=project,
             kind=work.source,
@@ -174,7 +164,7 @@ def waiting_in_line(
             since=_moment(work.since_ms),
             reason=work.reason,
             queue=work.queue,
-            position=ahead[pool],
+            other_pools=tuple(sorted(by_pool.keys() - {pool})),
             cause=why.cause,
             detail=why.detail,
         )

@@ -62,7 +62,7 @@ def _workload(held: list[Held], minutes_end: datetime) -> Workload:
     known_mib = [each for each in own_mib if each is not None]
     return Workload(
         *(gpu.cluster, gpu.pool, gpu.project, who.namespace, who.workload, who.team, who.workload_class),
-        units=len(held),
+        units=_count_units(held),
         gpus=round(sum([each.share for each in held]), 4),
         usd_per_hour=_usd_per_hour(held),
         activity_pct=activity_pct,
@@ -72,10 +72,15 @@ def _workload(held: list[Held], minutes_end: datetime) -> Workload:
         minutes_end=minutes_end,
         shared=len(own_mib) < len(held),
         memory_used_mib=round(sum(known_mib)) if known_mib else None,
-        idle_units=len(idle),
+        idle_units=_count_units(idle),
         idle_usd_per_hour=_usd_per_hour(idle),
         idle_since=min([each.unit.idle_since for each in idle if each.unit.idle_since], default=None),
     )
+
+
+def _count_units(held: Iterable[Held]) -> int:
+    """Several of its pods may share one MIG slice."""
+    return len({id(each.unit) for each in held})
 
 
 def _usd_per_hour(held: Iterable[Held]) -> float:

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from statistics import fmean
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -62,11 +61,6 @@ def _ratio(pct: float | None) -> float | None:
     return None if pct is None else pct / 100
 
 
-def _mean_ratio(values_pct: Iterable[float | None]) -> float | None:
-    known = [each for each in values_pct if each is not None]
-    return fmean(known) / 100 if known else None
-
-
 def _key(pool: PoolPicture) -> tuple[str, str, str]:
     return pool.card.cluster, pool.card.name, pool.card.project
 
@@ -87,13 +81,13 @@ def _lasting(view: FleetView) -> Iterator[_Sample]:
 
 
 def _of_pool(pool: PoolPicture, currency: str) -> Iterator[_Sample]:
-    key, card, sums, gpus = _key(pool), pool.card, pool.sums, list(pool.gpus())
+    key, card, sums = _key(pool), pool.card, pool.sums
     yield "pool_gpus", key, card.gpus
     for kind in {stock.kind for stock in sums.units}:
         yield from (("pool_units", (*key, kind, state), 0) for state in _UNIT_STATES)
     yield from (("pool_units", (*key, stock.kind, stock.use), count) for stock, count in sums.units.items())
-    yield "pool_utilization_ratio", key, _mean_ratio(gpu.utilization_pct for gpu in gpus)
-    yield "pool_sm_activity_ratio", key, _mean_ratio(o.activity_pct for o in gpus if o.basis == "sm_activity")
+    yield "pool_utilization_ratio", key, _ratio(sums.utilization.pct)
+    yield "pool_sm_activity_ratio", key, _ratio(sums.activity["sm_activity"].pct)
     yield "pool_hourly_cost", (*key, currency), card.usd_per_hour
     for state in ("idle", "free"):
         yield "pool_hourly_loss", (*key, currency, state), sums.loss_per_hour(state)
@@ -102,13 +96,13 @@ def _of_pool(pool: PoolPicture, currency: str) -> Iterator[_Sample]:
 
 
 def _of_waiting(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
-    longest_ms = Counter(dict.fromkeys((_key(each) for each in view.pools if each.card.cluster in fresh), 0))
-    for work in view.all_work():
-        if work.state == "waiting" and work.cluster in fresh:
-            key = work.cluster, work.pool or "", work.project
+    longest_s = Counter(dict.fromkeys((_key(each) for each in view.pools if each.card.cluster in fresh), 0))
+    for work in view.waiting:
+        if work.cluster in fresh:
+            key = work.cluster, work.pool or "", view.project_waited_in(work)
             yield "pool_waiting", (*key, work.cause), 1
-            longest_ms[key] = max(longest_ms[key], view.now_ms - to_ms(work.since) if work.since else 0)
-    yield from (("pool_longest_wait_seconds", key, ms / 1000) for key, ms in longest_ms.items())
+            longest_s[key] = max(longest_s[key], work.waited_s or 0)
+    yield from (("pool_longest_wait_seconds", key, seconds) for key, seconds in longest_s.items())
 
 
 def _claim_to_a_series(each: Workload) -> tuple[bool, float, tuple[str, ...]]:

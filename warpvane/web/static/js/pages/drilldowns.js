@@ -5,6 +5,7 @@ import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Loaded, Stale, Tabs, Tag } from "../parts/bits.js";
 import { Dialog } from "../parts/dialog.js";
+import { alsoFits } from "../parts/pools.js";
 import { Spending } from "../parts/spending.js";
 import { PagedTable } from "../parts/table.js";
 
@@ -50,7 +51,7 @@ export function AllocatedDialog() {
   const { tab } = useRoute().query;
   const tabs = [[null, "Free inventory"], ["model", "Loss by model"], ["project", "Loss by project"], ["prices", "Prices"]];
   return html`<${Dialog} title="What is free, and what that costs" onClose=${close}
-    lead="A unit is a full GPU, a MIG slice or a time slice. Those on cordoned or silent nodes are not free.">
+    lead="A unit is a full GPU, a MIG slice or a time slice. Those on cordoned, unready or silent nodes, on lost GPUs or in a stale cluster are not free.">
     <${Tabs} name="tab" label="Views" options=${tabs} reset=${{ dialog_page: null, page: useRoute().query.page }} />
     ${tab === "prices" ? html`<${Prices} />` : ["model", "project"].includes(tab) ? html`<${Losses} key=${tab} by=${tab} />` : html`<${Free} />`}
   <//>`;
@@ -61,17 +62,31 @@ function Minute({ value }) {
   return html`<span class="unit ${look}">${say.number(value)}</span>`;
 }
 
+/** How the card's figures come from the rows, which hold no free GPU. */
+function UtilizationSums() {
+  const use = useFiltered("/overview").data?.utilization;
+  const parts = use && [
+    use.sm_activity_gpus > 0 && `${say.percent(use.sm_activity_pct)} SM activity over ${say.counted(use.sm_activity_gpus, "GPU")}`,
+    use.utilization_gpus > 0 && `${say.percent(use.utilization_pct)} plain utilisation over ${say.counted(use.utilization_gpus, "GPU")}`,
+  ].filter(Boolean);
+  return parts?.length > 0 &&
+    html`<p class="muted">The card has ${parts.join(" and ")}, free ones included. A MIG slice counts by its share of its GPU, and a time slice shows its whole GPU's activity.</p>`;
+}
+
 export function UtilizationDialog() {
+  const state = useRoute().query.tab === "running" ? "running" : null;
   const minutes = Array.from({ length: 10 }, (_, n) => [n === 9 ? "Now" : `−${9 - n}`, (row) => html`<${Minute} value=${row.minutes[n]} />`, "minute"]);
   return html`<${Dialog} title="Each workload's last ten minutes" onClose=${close}
     lead="Percent activity by the minute. The least active come first: they are the ones to reclaim.">
-    <${List} from=${usePage("/workloads", { sort: "activity" })} empty="Nothing holds a GPU." columns=${[
+    <${UtilizationSums} />
+    <${Tabs} name="tab" label="State" options=${[[null, "All"], ["running", "Running"]]} reset=${{ dialog_page: null, page: useRoute().query.page }} />
+    <${List} from=${usePage("/workloads", { sort: "activity", state })} empty=${state ? "Nothing runs." : "Nothing holds a GPU."} columns=${[
       WORKLOAD,
       POOL,
       GPUS,
       ["Cost", (row) => say.hourly(row.usd_per_hour), "number"],
-      ...minutes,
       ["Metric", (row) => html`<span class="muted">${say.BASES[row.basis]}${row.shared && ", shared"}</span>`],
+      ...minutes,
     ]} />
   <//>`;
 }
@@ -94,10 +109,11 @@ export function IdleDialog() {
 }
 
 export const WaitingDialog = () =>
-  html`<${Dialog} title="Work that waits for GPUs" lead="In each pool's order: by priority, and then by age." onClose=${close}>
+  html`<${Dialog} title="Work that waits for GPUs" lead="Each pool has its own line, by priority and then by age. The first of each line come first." onClose=${close}>
     <${List} from=${usePage("/work", { state: "waiting" })} empty="Nothing waits." columns=${[
+      ["In line", (row) => (row.pool == null ? say.UNKNOWN : html`<span class="position">${row.position}</span>`)],
       ["Work", (row) => html`<b>${say.job(row)}</b><p class="summary">${row.name}</p>`],
-      POOL,
+      ["Pool", (row) => html`${POOL[1](row)}${row.other_pools.length > 0 && html`<p class="summary">${alsoFits(row)}</p>`}`],
       ["Wants", (row) => say.requests(row.requests)],
       ["Priority", (row) => say.number(row.priority), "number"],
       ["Waited", (row) => say.ageIn(row.cluster, row.since), "number"],

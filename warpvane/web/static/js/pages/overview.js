@@ -23,7 +23,17 @@ const Card = ({ name, title, value, unit, share, children }) =>
     <p class="note">${children}</p>
   </a>`;
 
-function Cards({ loading, allocated, utilization: use, idle, waiting }) {
+/** Each part is [count, words], and is left out if it counts nothing. */
+const besides = (...parts) => parts.map(([count, words]) => count > 0 && `; ${say.number(count)} ${words}`);
+const LAST_SEEN = "as last seen in a stale cluster";
+
+function Cards({ loading, allocated, utilization: use, idle, waiting, not_free: notFree, last_known: lastKnown }) {
+  const otherUnits = besides(
+    [notFree.unavailable, "unavailable"],
+    [notFree.unknown, "that may be held"],
+    [notFree.stale, "vacant in a stale cluster"],
+    [lastKnown.allocated_units, `allocated ${LAST_SEEN}`],
+  );
   const hasSm = use.sm_activity_gpus > 0;
   const activity = hasSm ? use.sm_activity_pct : use.utilization_pct;
   const causes = Object.entries(waiting.causes).map(([cause, count]) => `${say.cause(cause)} (${count})`);
@@ -39,7 +49,7 @@ function Cards({ loading, allocated, utilization: use, idle, waiting }) {
   return html`<div class="cards" aria-busy=${loading}>
     <${Card} name="allocated" title="Allocated" value=${say.number(allocated.units)} unit="of ${say.counted(allocated.total_units, "unit")}"
       share=${allocated.units / allocated.total_units}>
-      ${say.number(allocated.free_units)} free, costing ${say.hourly(allocated.free_usd_per_hour)}
+      ${say.number(allocated.free_units)} free, costing ${say.hourly(allocated.free_usd_per_hour)}${otherUnits}
     <//>
     <${Card} name="utilization" title="Utilisation" value=${say.percent(activity)} share=${activity / 100}
       unit=${activity == null ? "" : hasSm ? "SM activity" : "plain utilisation"}>
@@ -47,11 +57,11 @@ function Cards({ loading, allocated, utilization: use, idle, waiting }) {
     <//>
     <${Card} name="idle" title="Idle" value=${say.number(idle.units)} unit="${idle.units === 1 ? "unit" : "units"}, losing ${say.hourly(idle.usd_per_hour)}"
       share=${idle.units / allocated.units}>
-      ${idle.units ? `No compute for 10 min, in ${say.counted(idle.workloads, "workload")}` : "Nothing has been held idle for 10 min"}
+      ${idle.units ? `No compute for 10 min, in ${say.counted(idle.workloads, "workload")}` : "Nothing has been held idle for 10 min"}${besides([lastKnown.idle_units, LAST_SEEN])}
     <//>
     <${Card} name="waiting" title="Waiting" value=${say.number(waiting.count)}
       unit=${waiting.mean_wait_s == null ? "" : `for ${say.duration(waiting.mean_wait_s)} on average`}>
-      ${say.capital([...causes.slice(0, CAUSES_LISTED), ...others].join(", ")) || "Nothing waits for a GPU"}
+      ${say.capital([...causes.slice(0, CAUSES_LISTED), ...others].join(", ")) || "Nothing waits for a GPU"}${besides([lastKnown.waiting, LAST_SEEN])}
     <//>
   </div>`;
 }
@@ -117,8 +127,10 @@ function Topology({ gpus = { full: 0, mig: 0, time_sliced: 0 } }) {
 }
 
 function SideList({ title, from, more, empty, row }) {
+  // That table also lists the workloads that are wholly idle.
+  const tab = more === "utilization" ? "running" : null;
   const total = from.data?.total;
-  return html`<${Panel} title=${title} class="side-list" tools=${total > 0 && html`<a href=${here({ show: more })}>${total > LISTED ? `All ${say.number(total)}` : total} →</a>`}>
+  return html`<${Panel} title=${title} class="side-list" tools=${total > 0 && html`<a href=${here({ show: more, tab })}>${total > LISTED ? `All ${say.number(total)}` : total} →</a>`}>
     <${Loaded} from=${from}>${({ items }) => (items.length ? html`<ul>${items.map(row)}</ul>` : html`<${Empty}>${empty}<//>`)}<//>
   <//>`;
 }
@@ -148,7 +160,9 @@ function Side() {
 
 function Pools() {
   const pools = useFiltered("/pools", { limit: 24, cursor: useRoute().query.pool_page });
-  return html`<${Panel} title="Pools" class="bare">
+  const unplaced = useFiltered("/work", { state: "waiting", unplaced: true, limit: 1 }).data?.total;
+  const apart = unplaced > 0 && html`<a href=${here({ show: "waiting" })}>${say.number(unplaced)} more waiting in no pool's line →</a>`;
+  return html`<${Panel} title="Pools" class="bare" tools=${apart}>
     <${Loaded} from=${pools}>
       ${(page) => html`<div class="pools">${page.items.map((pool) => html`<${PoolCard} key="${pool.cluster}/${pool.name}" pool=${pool} />`)}</div>
         <${Pager} page=${page} name="pool_page" />`}

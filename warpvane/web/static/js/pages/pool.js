@@ -5,7 +5,7 @@ import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Empty, Heading, Loaded, Search, Stale, Tabs, Tag } from "../parts/bits.js";
 import { ProjectFilter } from "../parts/header.js";
-import { PoolLedger } from "../parts/pools.js";
+import { PoolLedger, PoolWarning, alsoFits } from "../parts/pools.js";
 import { Pager } from "../parts/table.js";
 import { NodeCard } from "../parts/topology.js";
 import { WorkDialog } from "./work.js";
@@ -34,6 +34,7 @@ function WorkCard({ work, showsPool }) {
         ${work.state === "done" && html`<${Tag} tone=${failed ? "critical" : "good"}>${failed ? `✕ ${work.reason || "Failed"}, exit ${work.exit_code}` : work.reason || "Finished"}<//>`}
         ${work.restarts > 0 && html`<${Tag}>${say.counted(work.restarts, "restart")}<//>`}
         ${KIND_NAMES[work.kind] && html`<${Tag}>${KIND_NAMES[work.kind]} ${work.queue}<//>`}
+        ${work.other_pools.length > 0 && html`<${Tag}>${alsoFits(work)}<//>`}
         ${work.workload_class !== "unknown" && html`<${Tag}>${say.capital(work.workload_class)}<//>`}
         ${work.priority != null && (work.state === "waiting" || work.priority !== 0) && html`<${Tag}>Priority ${say.number(work.priority)}<//>`}
         ${work.activity_pct != null && html`<span class="activity"><${Bar} share=${work.activity_pct / 100} />${say.percent(work.activity_pct)}</span>`}
@@ -130,7 +131,7 @@ export function Pool({ clusters }) {
   const lead = pool
     ? html`${[pool.cluster, pool.project, say.counted(pool.nodes, "node"), `${pool.allocated_units} of ${say.counted(pool.units, "unit")} allocated`, say.hourly(pool.usd_per_hour)].filter(Boolean).join(" · ")}
         ${" · "}<a href=${here({ show: "ledger", of: JSON.stringify([cluster, name]) })}>${say.money(pool.cost.total_usd)} so far (${pool.cost.source})</a>
-        ${pool.warnings.map((text) => html` <${Tag} tone="warning">${text}<//>`)}`
+        ${pool.warnings.map((text) => html` <${PoolWarning} text=${text} />`)}`
     : found.data && (isOne ? "There is no such pool under these filters." : say.counted(pools.length, "pool"));
   return html`<${Heading} title=${isOne ? say.poolName(name) : "All pools"} lead=${lead}>
       ${workload != null && html`<a class="button" href=${here({ namespace: null, workload: null })} title="Show all">Only ${workload || "(unnamed)"} ✕</a>`}

@@ -7,18 +7,27 @@ import { Bar, Tag, Time } from "./bits.js";
 import { Dialog } from "./dialog.js";
 import { PagedTable } from "./table.js";
 
+const POOLS_NAMED = 2;
 const AMOUNTS = {
   cpu: ["CPU", (cores) => say.number(cores)],
   memory: ["RAM", (bytes) => say.number(bytes / 2 ** 30), " GiB"],
   gpu_memory_mib: ["GPU memory", (mib) => say.number(mib / 1024), " GiB"],
 };
 
-function Resource({ name, used, total }) {
-  const [label, amount, unit = ""] = AMOUNTS[name] ?? [say.resourceName(name), (count) => say.number(count, 1)];
+/** Waiting work is counted in one pool, though others may be able to take it. */
+export function alsoFits({ other_pools: pools }) {
+  const named = pools.slice(0, POOLS_NAMED).map(say.poolName).join(", ");
+  return `Also fits ${named}${pools.length > POOLS_NAMED ? ` and ${pools.length - POOLS_NAMED} more` : ""}`;
+}
+
+function Resource({ name, used, total, unit: part }) {
+  const [label, amount, unit = ""] = AMOUNTS[name] ?? [part ? `${say.capital(part)}s` : say.resourceName(name), (count) => say.number(count, 1)];
   return html`<li>
     <span title=${name === "cpu" || name === "memory" ? "Counts only what pods with GPUs ask for" : name}>${label}</span><${Bar} share=${used / total} /><span>${amount(used)} / ${amount(total)}${unit}</span>
   </li>`;
 }
+
+export const PoolWarning = ({ text }) => html`<${Tag} tone=${text.includes("critical") ? "critical" : "warning"}>${text}<//>`;
 
 export function PoolCard({ pool }) {
   const about = [pool.project, `${pool.gpus} × ${pool.models.map(say.model).join(", ") || "GPU"}`].filter(Boolean).join(" · ");
@@ -43,7 +52,7 @@ export function PoolCard({ pool }) {
     </dl>
     <ul class="resources">${pool.resources.map((each) => html`<${Resource} ...${each} />`)}</ul>
     ${pool.warnings.length > 0 &&
-    html`<footer>${pool.warnings.map((text) => html`<${Tag} tone=${text.includes("critical") ? "critical" : "warning"}>${text}<//>`)}</footer>`}
+    html`<footer>${pool.warnings.map((text) => html`<${PoolWarning} text=${text} />`)}</footer>`}
   </article>`;
 }
 
