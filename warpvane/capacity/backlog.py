@@ -1,18 +1,17 @@
 """The work that waits for each pool, which is the part of hidden demand that can be seen."""
 
 from collections import Counter, defaultdict
-from functools import cache
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from detectors.columns import where_true
 from detectors.scheduling.causes import Cause
-from detectors.scheduling.fit import Room
-from detectors.scheduling.work import Shape, gpu_units, waiting_work
+from detectors.scheduling.work import gpu_units
+from schemas.cluster import STALE_CLUSTER_MS
 from sinks.database import Database
-from sinks.queries import Scope, find_objects, last_heard_ms
+from sinks.queries import Scope, find_objects
 from sinks.use import read_use
-from warpvane.waiting import WaitingItem, find_waiting
+from warpvane.waiting import Queued, explain_queue, last_stated_ms
 
 
 class Backlog(Struct, frozen=True):
@@ -23,33 +22,35 @@ class Backlog(Struct, frozen=True):
     requests: dict[str, float]
     causes: dict[Cause, int]
 
+    @property
+    def is_at_maximum(self) -> bool:
+        """No label gives an autoscaler's maximum, but it says so when it turns work away."""
+        return "autoscaler_max" in self.causes
 
-def find_backlogs(database: Database, cluster: str) -> dict[tuple[str, str], Backlog]:
-    """By pool and model. Nothing where Kubernetes was no longer being read when the cluster last spoke."""
-    objects = find_objects(database, Scope(cluster)).get(cluster, [])
-    heard_ms = last_heard_ms(database).get(cluster) or 0
-    waiting = find_waiting(database, cluster, objects, heard_ms, heard_ms)
-    if waiting.stale or not waiting.count:
+
+# By pool and model.
+Backlogs = dict[tuple[str, str], Backlog]
+
+
+def find_backlogs(database: Database, cluster: str) -> Backlogs:
+    objects, use = find_objects(database, Scope(cluster)).get(cluster, []), read_use(database, cluster)
+    return backlogs_of(explain_queue(objects, use), last_stated_ms(objects), use.at_ms if use else None)
+
+
+def backlogs_of(queue: Iterable[Queued], stated_ms: int | None, use_ms: int | None) -> Backlogs:
+    """Nothing where Kubernetes was no longer being read when the GPUs' use was last stored."""
+    if stated_ms is not None and (use_ms or 0) - stated_ms > STALE_CLUSTER_MS:
         return {}
-    room, use = Room(objects), read_use(database, cluster)
-    # The ledger spells a model as the driver does, and labels don't.
-    models = {gpu.node: gpu.model for gpu in use.gpus} if use else {}
-    homes = [(node.pool, models.get(node.name) or node.gpu_model) for node in room.nodes]
-
-    @cache
-    def pools_for(shape: Shape) -> set[tuple[str, str]]:
-        return {homes[number] for number in where_true(room.fitting(shape)).tolist()}
-
     by_pool = defaultdict(list)
-    for work, item in zip(waiting_work(objects), waiting.items, strict=True):
-        for pool in set().union(*map(pools_for, work.shapes)):
-            by_pool[pool].append(item)
-    return {pool: _add_up(items) for pool, items in by_pool.items()}
+    for each in queue:
+        for pool in each.fitting_nodes:
+            by_pool[pool].append(each)
+    return {pool: _add_up(own) for pool, own in by_pool.items()}
 
 
-def _add_up(items: list[WaitingItem]) -> Backlog:
+def _add_up(queue: list[Queued]) -> Backlog:
     requests: dict[str, float] = defaultdict(float)
-    for item in items:
-        for name, amount in gpu_units(item.requests).items():
+    for each in queue:
+        for name, amount in gpu_units(each.work.requests).items():
             requests[name] += amount
-    return Backlog(len(items), dict(requests), dict(Counter(item.cause for item in items).most_common()))
+    return Backlog(len(queue), dict(requests), dict(Counter(each.why.cause for each in queue).most_common()))

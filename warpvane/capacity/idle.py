@@ -24,6 +24,8 @@ class IdleSpan(Struct, frozen=True):
     idle_gpus: float
     free_gpus: float
     idle_gpu_hours: float
+    # The part of those in which nobody holds the GPU.
+    free_gpu_hours: float
 
 
 def _usual(values: list[float]) -> float:
@@ -36,7 +38,7 @@ def idle_spans(history: PoolHistory, zone: tzinfo) -> tuple[IdleSpan, ...]:
     recent = np.arange(len(labels))[::-1] < _WEEKS * WEEK_HOURS
     counted = recent & ~np.isnan(history.demand)
     shares = history.resting / np.maximum(history.usable, 1e-9)
-    free = np.maximum(history.usable - history.demand, 0)
+    free = np.clip(history.usable - history.demand, 0, history.resting)
     share, idle_gpus, free_gpus = (
         [_usual(each[counted & (labels == hour)].tolist()) for hour in range(WEEK_HOURS)]
         for each in (shares, history.resting, free)
@@ -46,7 +48,7 @@ def idle_spans(history: PoolHistory, zone: tzinfo) -> tuple[IdleSpan, ...]:
         if idle:
             hours = list(run)
             own = slice(hours[0], hours[-1] + 1)
-            figures = min(idle_gpus[own]), min(free_gpus[own]), sum(idle_gpus[own])
+            figures = min(idle_gpus[own]), min(free_gpus[own]), sum(idle_gpus[own]), sum(free_gpus[own])
             clock = hours[0] % 24, hours[-1] % 24 + 1
             spans.append(IdleSpan(DAYS[day], *clock, *(round(each, 1) for each in figures)))
     return tuple(spans)

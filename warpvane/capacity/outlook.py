@@ -1,6 +1,7 @@
 """What one pool's futures come to: demand with its interval, and when the pool runs out."""
 
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, time, tzinfo
+from itertools import groupby
 from math import ceil, isfinite
 from typing import Literal, get_args
 
@@ -10,7 +11,14 @@ from msgspec.structs import replace
 
 from detectors.columns import Floats
 from schemas.clock import HOUR_MS, to_datetime
-from warpvane.capacity.forecast import FULL_SHARE, NEEDED_HOURS, QUANTILES, draw_futures, first_full_hours
+from warpvane.capacity.forecast import (
+    FULL_SHARE,
+    MAX_HORIZON_DAYS,
+    NEEDED_HOURS,
+    QUANTILES,
+    draw_futures,
+    first_full_hours,
+)
 from warpvane.capacity.history import PoolHistory
 from warpvane.capacity.weeks import WEEK_HOURS, hours_of_week
 
@@ -47,6 +55,17 @@ class Hour(Struct, frozen=True):
     gpus: Range
 
 
+class Day(Struct, frozen=True):
+    """A day by the local clock. The first and the last may be cut short."""
+
+    starts_at: datetime
+    # In its busiest hour: what was held, or what will be. None where too little of the day is known.
+    held_gpus: float | None = None
+    peak_gpus: Range | None = None
+    # In the busiest hour from `as_of` to this day's end. It reaches `full_gpus` on the dates of `run_out`.
+    highest_gpus: Range | None = None
+
+
 class RunOut(Struct, frozen=True):
     """When the pool is first full. A time is None if it is past the horizon."""
 
@@ -64,6 +83,8 @@ class Outlook(Struct, frozen=True, kw_only=True):
     autoscaled: bool
     # What it runs out against. None for an autoscaled pool whose maximum is unknown.
     limit_gpus: float | None
+    # It is full in an hour in which this many are held.
+    full_gpus: float | None
     measured_hours: int
     unmeasured_hours: int
     # How many more it takes to forecast.
@@ -77,6 +98,8 @@ class Outlook(Struct, frozen=True, kw_only=True):
     needed_gpus: int | None = None
     weeks: tuple[Week, ...] = ()
     hours: tuple[Hour, ...] = ()
+    # The history, and then the forecast.
+    days: tuple[Day, ...] = ()
 
     @property
     def urgency(self) -> tuple[int, datetime]:
@@ -103,19 +126,24 @@ def look_ahead(
         gpus=round(history.gpus, 1),
         autoscaled=autoscaled,
         limit_gpus=None if limit_gpus is None else round(limit_gpus, 1),
+        full_gpus=None if limit_gpus is None else round(FULL_SHARE * limit_gpus, 2),
         measured_hours=history.measured_hours,
         unmeasured_hours=len(demand) - history.measured_hours,
         lacking_hours=lacking,
         last_week_mean_gpus=round(float(recent.mean()), 1) if len(recent) else None,
         last_week_peak_gpus=round(float(recent.max()), 1) if len(recent) else None,
         last_week_full_hours=int(np.count_nonzero(full[-WEEK_HOURS:])),
+        days=_days(history, zone, np.empty((0, 0))),
     )
     if limit_gpus == 0 and history.measured_hours:
         return replace(known, verdict="no_gpus")
     if lacking:
         return known
-    hours = 24 * min(horizon_days, _REACH * history.measured_hours // 24)
-    futures = draw_futures(demand, full, hours_of_week(history.start_ms, len(demand) + hours, zone))
+    reach_hours = 24 * min(MAX_HORIZON_DAYS, _REACH * history.measured_hours // 24)
+    hours = min(24 * horizon_days, reach_hours)
+    # Every horizon is cut from the same futures, or a date would move with the horizon.
+    labels = hours_of_week(history.start_ms, len(demand) + reach_hours, zone)
+    futures = draw_futures(demand, full, labels)[:, :hours]
     starts = [to_datetime(history.end_ms + hour * HOUR_MS) for hour in range(hours + 1)]
     run_out = None if limit_gpus is None else _run_out(futures, limit_gpus, starts)
     # Against today's limit, since a pool that has just been added to is full no longer.
@@ -127,6 +155,7 @@ def look_ahead(
         needed_gpus=ceil(round(np.quantile(futures.max(axis=1), QUANTILES[-1]) / FULL_SHARE, 2)),
         weeks=tuple(_week(futures, starts, first) for first in range(0, hours, WEEK_HOURS)),
         hours=tuple(map(Hour, starts, _ranges(futures))),
+        days=_days(history, zone, futures),
     )
 
 
@@ -146,6 +175,30 @@ def _week(futures: Floats, starts: list[datetime], first: int) -> Week:
     own = futures[:, first : first + WEEK_HOURS]
     mean, peak = _ranges(np.stack([own.mean(axis=1), own.max(axis=1)], axis=1))
     return Week(starts[first], starts[first + own.shape[1]], mean, peak)
+
+
+def _days(history: PoolHistory, zone: tzinfo, futures: Floats) -> tuple[Day, ...]:
+    def local(hour: int) -> datetime:
+        return to_datetime(history.start_ms + hour * HOUR_MS).astimezone(zone)
+
+    past, end = len(history.demand), len(history.demand) + futures.shape[1]
+    found, highest = [], np.zeros(len(futures))
+    for date, run in groupby(range(end), lambda hour: local(hour).date()):
+        hours = list(run)
+        first, last = hours[0], hours[-1]
+        starts_at = datetime.combine(date, time(), zone).astimezone(UTC)
+        held = float(np.fmax.reduce(history.demand[first : last + 1], initial=np.nan))
+        if last < past:
+            found.append(Day(starts_at, round(held, 1) if isfinite(held) else None))
+            continue
+        peaks = futures[:, max(first - past, 0) : last + 1 - past].max(axis=1)
+        highest = np.maximum(highest, peaks)
+        # The futures are ranked as they are for the dates, the first to fill first.
+        high, likely, low = (-np.quantile(-highest, QUANTILES, method="nearest")).round(2).tolist()
+        is_whole = local(last + 1).date() != date
+        peak = _ranges(np.fmax(peaks, held)[:, None])[0] if is_whole else None
+        found.append(Day(starts_at, None, peak, Range(low, likely, high)))
+    return tuple(found)
 
 
 def _run_out(futures: Floats, limit_gpus: float, starts: list[datetime]) -> RunOut:

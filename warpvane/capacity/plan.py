@@ -42,6 +42,26 @@ class Question(NamedTuple):
         return self.pool in (None, pool) and (self.model or "").casefold() in model.casefold()
 
 
+class Note(Struct, frozen=True):
+    label: str
+    lines: tuple[str, ...]
+
+
+class Summary(Struct, frozen=True):
+    """What is said of the whole plan."""
+
+    timezone: str = "UTC"
+    # Where the plan is not what was asked for, or not of the present.
+    warnings: tuple[str, ...] = ()
+    # How to read the figures.
+    key: tuple[str, ...] = ()
+    suggestions: str = ""
+    caution: str = ""
+    left_alone: str = ""
+    # Each is labelled with its number of workloads.
+    reasons: tuple[Note, ...] = ()
+
+
 class PoolPlan(Outlook, frozen=True, kw_only=True):
     cluster: str
     pool: str
@@ -49,6 +69,9 @@ class PoolPlan(Outlook, frozen=True, kw_only=True):
     # None with too little history.
     idle: tuple[IdleSpan, ...] | None
     waiting: Backlog | None
+    # The same in sentences, which `wording.py` fills in for the terminal and the dashboard alike.
+    headline: str = ""
+    notes: tuple[Note, ...] = ()
 
 
 class Plan(Struct, frozen=True):
@@ -60,6 +83,7 @@ class Plan(Struct, frozen=True):
     suggestions: list[Suggestion]
     left_alone: list[LeftAlone]
     ended_clusters: dict[str, datetime]
+    summary: Summary = Summary()
 
     @property
     def saved(self) -> Decimal:
@@ -125,8 +149,7 @@ def _plan_pool(
     cluster: str, history: PoolHistory, waiting: Backlog | None, prices: Prices, question: Question
 ) -> PoolPlan:
     zone = prices.billing.zone
-    # No label gives an autoscaler's maximum, but it says so when it turns work away.
-    at_most = history.gpus if waiting and "autoscaler_max" in waiting.causes else None
+    at_most = history.gpus if waiting and waiting.is_at_maximum else None
     outlook = look_ahead(history, zone, question.horizon_days, question.gpus or at_most)
     idle = idle_spans(history, zone) if outlook.weeks else None
     return PoolPlan(

@@ -41,6 +41,10 @@ class Suggestion(_Workload, frozen=True):
     saved_gpu_hours: float
     saved: Decimal
     source: Source
+    # The same in sentences, which `wording.py` fills in.
+    advice: str = ""
+    grounds: str = ""
+    saving: str = ""
 
 
 class LeftAlone(_Workload, frozen=True):

@@ -11,6 +11,7 @@ from sinks.clock import wall_clock
 from warpvane.capacity.forecast import MAX_HORIZON_DAYS
 from warpvane.capacity.plan import Question, make_plan
 from warpvane.capacity.printing import print_plan
+from warpvane.capacity.wording import worded
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.cli.queries import Cluster, reading
 from warpvane.reports import new_console
@@ -47,11 +48,11 @@ def capacity(
         raise UserError("--hourly needs --json")
     question = Question(cluster, pool, model, _days(horizon), gpus)
     with reading(config, database, cluster) as (opened, _):
-        plan = make_plan(opened, settings_from(config).price_list(), question)
+        plan = worded(make_plan(opened, settings_from(config).price_list(), question), wall_clock())
     if as_json:
         print_json(plan if hourly else replace(plan, pools=[replace(each, hours=()) for each in plan.pools]))
     elif plan.pools:
-        print_plan(new_console(), plan, wall_clock())
+        print_plan(new_console(), plan)
     else:
         print("No GPU time is booked.")
 

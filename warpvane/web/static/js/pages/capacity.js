@@ -1,50 +1,53 @@
-// Each pool's demand ahead, and the workloads that could ask for less.
+// Each pool's demand ahead, and the workloads that could ask for less. The sentences are those of `warpvane capacity`.
 import { html } from "../lib.js";
 import { poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Empty, Facts, Heading, Loaded, Panel, Tabs, Tag } from "../parts/bits.js";
+import { Empty, Heading, Loaded, Panel, Prose, Tabs, Tag } from "../parts/bits.js";
 import { Chart } from "../parts/chart.js";
 import { PagedTable, Pager } from "../parts/table.js";
 
-const VERDICTS = {
-  full: ["critical", "◆ Full"],
-  runs_out: ["warning", "▲ Runs out"],
-  may_run_out: ["warning", "▲ May run out"],
-  enough: ["good", "✓ Enough"],
-  autoscaled: ["", "Autoscaled"],
-  unmeasured: ["", "Not measured lately"],
-  too_little_history: ["", "Too little history"],
-  no_gpus: ["", "No GPUs"],
-};
+const TONES = { full: "critical", runs_out: "warning", may_run_out: "warning", enough: "good" };
+const SIGNS = { critical: "◆ ", warning: "▲ ", good: "✓ " };
+const HORIZONS = [["14", "2 weeks"], [null, "4 weeks"], ["56", "8 weeks"], ["91", "13 weeks"]];
+const CHART_KEY =
+  "The charts show each day's busiest hour. Any day may be busier than is likely, so the dates come from the highest peak from now on: " +
+  "“Highest so far” meets “Full” on the likely date, and “Highest, 1 in 10” on the earliest.";
 
-function Forecast({ plan }) {
-  const [tone, verdict] = VERDICTS[plan.verdict] ?? ["", plan.verdict];
-  const { run_out: runOut, hours } = plan;
-  const line = (name, pick, more) => ({ name, values: hours.map(pick), ...more });
+const Notes = ({ notes }) =>
+  html`<dl class="facts notes">
+    ${notes.map(({ label, lines }) => html`<div><dt>${label}</dt><dd>${lines.map((line) => html`<p><${Prose} text=${line} /></p>`)}</dd></div>`)}
+  </dl>`;
+
+function Demand({ plan: { days, full_gpus: fullGpus, run_out: runOut, verdict }, zone }) {
+  const line = (name, pick, more) => ({ name, values: days.map((day) => pick(day) ?? null), ...more });
   const edge = { colour: "series-1", width: 0.001, dash: [2, 3] };
-  const idlest = (plan.idle ?? []).toSorted((one, other) => other.idle_gpu_hours - one.idle_gpu_hours).slice(0, 3);
-  const lacking = plan.verdict === "too_little_history" ? `It needs ${say.duration(plan.lacking_hours * 3600)} more of measured history.` : "There is nothing to forecast from.";
+  const hasDates = runOut?.earliest_at && verdict !== "full";
+  const drawn = [
+    line("Held", (day) => day.held_gpus, { colour: "ink", width: 1.25, dash: [] }),
+    line("Likely", (day) => day.peak_gpus?.likely, { colour: "series-1", width: 1.5, dash: [] }),
+    line("Low", (day) => day.peak_gpus?.low, edge),
+    line("High", (day) => day.peak_gpus?.high, edge),
+    hasDates && line("Highest so far", (day) => day.highest_gpus?.likely, { colour: "series-2", width: 2, dash: [] }),
+    hasDates && line("Highest, 1 in 10", (day) => day.highest_gpus?.high, { colour: "series-2", dash: [2, 3] }),
+    fullGpus > 0 && line(`Full at ${say.number(fullGpus, 2)}`, () => fullGpus, { colour: "critical", dash: [6, 4] }),
+  ].filter((each) => each && each.values.some((value) => value != null));
+  const place = (name) => drawn.findIndex((each) => each.name === name) + 1;
+  return html`<${Chart} key=${zone} times=${days.map((day) => new Date(day.starts_at) / 1000)} zone=${zone} height=${170}
+    empty="No hour has been measured yet." series=${place("Held") || place("Likely") ? drawn : []}
+    band=${place("High") ? [place("High"), place("Low")] : []} format=${(value) => (value == null ? "" : say.number(value, 1))} />`;
+}
+
+function Forecast({ plan, zone }) {
+  const tone = TONES[plan.verdict];
+  const size = plan.measured_hours ? ` · ${say.counted(plan.gpus, "usable GPU")}` : "";
   return html`<section class="panel forecast" aria-label="Pool ${plan.pool}">
     <header>
-      <h2><a href=${poolLink(plan.cluster, plan.pool)}>${say.poolName(plan.pool)}</a> <span class="muted">${plan.cluster} · ${say.number(plan.gpus, 1)} × ${say.model(plan.model)}</span></h2>
-      <${Tag} tone=${tone}>${verdict}<//>
+      <h2><a href=${poolLink(plan.cluster, plan.pool)}>${say.poolName(plan.pool)}</a> <span class="muted">${plan.cluster} · ${say.model(plan.model)}${size}</span></h2>
+      <${Tag} tone=${tone}>${SIGNS[tone]}${say.capital(plan.headline)}<//>
     </header>
-    <${Chart} times=${hours.map((hour) => new Date(hour.starts_at) / 1000)} empty=${lacking} band=${[3, 2]} height=${150}
-      format=${(value) => (value == null ? "" : say.number(value, 1))} series=${[
-        line("Likely GPUs", (hour) => hour.gpus.likely, { width: 1.25 }),
-        line("Low", (hour) => hour.gpus.low, edge),
-        line("High", (hour) => hour.gpus.high, edge),
-        line("Limit", () => plan.limit_gpus, { colour: "critical", dash: [6, 4] }),
-      ]} />
-    <${Facts} class="across" rows=${[
-      ["Last week", plan.last_week_mean_gpus != null && `${say.number(plan.last_week_mean_gpus, 1)} mean, ${say.number(plan.last_week_peak_gpus, 1)} peak`],
-      ["Full last week", plan.last_week_full_hours > 0 && say.counted(plan.last_week_full_hours, "hour")],
-      ["Chance of filling", runOut && plan.verdict !== "full" && say.percent(runOut.chance * 100)],
-      ["Likely full on", runOut?.likely_at && plan.verdict !== "full" && say.day(runOut.likely_at)],
-      ["Size that suffices", plan.needed_gpus != null && `${plan.last_week_full_hours ? "at least " : ""}${say.counted(plan.needed_gpus, "GPU")}`],
-    ]} />
-    ${idlest.length > 0 && html`<p class="muted">Usually idle: ${idlest.map((span) => `${span.day} ${span.from_hour}–${span.until_hour} h (${say.number(span.idle_gpus)} GPUs)`).join(", ")}</p>`}
+    <${Demand} plan=${plan} zone=${zone} />
+    <${Notes} notes=${plan.notes} />
   </section>`;
 }
 
@@ -54,30 +57,36 @@ function unqualified(name) {
   return { namespace, workload };
 }
 
-const asked = (each) => (each.kind === "mig" ? `MIG ${each.profile}` : each.kind === "share" ? `${say.percent(each.gpus * 100)} of a GPU` : say.counted(each.gpus, "GPU"));
-
 export function Capacity() {
   const { days, page, suggestion_page: suggestionPage } = useRoute().query;
+  const summary = useFiltered("/capacity/summary", { days }, { slow: true });
   const plans = useFiltered("/capacity", { days, cursor: page, limit: 12 }, { slow: true });
   const suggestions = useFiltered("/capacity/suggestions", { days, cursor: suggestionPage, limit: 20 }, { slow: true });
-  return html`<${Heading} title="Capacity" lead="GPUs that will be held, by the hour. Eight hours in ten lie in the band, so a pool can fill at a peak above it.">
-      <${Tabs} name="days" label="How far ahead" options=${[["14", "2 weeks"], [null, "4 weeks"], ["56", "8 weeks"], ["91", "13 weeks"]]} />
+  const horizons = HORIZONS.some(([value]) => value === (days ?? null)) || days === "28" ? HORIZONS : [...HORIZONS, [days, `${days} days`]];
+  return html`<${Heading} title="Capacity" lead=${summary.data?.key.join(" ")}>
+      <${Tabs} name="days" label="How far ahead" options=${horizons} />
     <//>
-    <div class="stack">
-      <${Loaded} from=${plans}>
-        ${(found) => html`<div class="forecasts">${found.items.map((plan) => html`<${Forecast} key="${plan.cluster}/${plan.pool}/${plan.model}" plan=${plan} />`)}</div>
-          ${!found.items.length && html`<div class="panel"><${Empty}>No GPU time is booked yet, so there is nothing to forecast.<//></div>`}
-          <${Pager} page=${found} />`}
-      <//>
-      <${Panel} title="Could ask for less">
-        <${PagedTable} from=${suggestions} name="suggestion_page" empty="No workload has a week of peaks that would fit a smaller request." columns=${[
-          ["Workload", (each) => html`<a class="name" href=${workloadLink({ cluster: each.cluster, ...unqualified(each.workload) })}>${each.workload}</a>`, "wide"],
-          ["Holds", (each) => `${each.peaks.gpus} × ${say.model(each.model)}`],
-          ["Peak load", (each) => say.percent(each.peaks.load_pct), "number"],
-          ["Peak memory", (each) => say.gib(each.peaks.memory_mib), "number"],
-          ["Would fit", asked],
-          ["Saves in 30 days", (each) => say.money(each.saved), "number"],
-        ]} />
-      <//>
-    </div>`;
+    <${Loaded} from=${summary}>
+      ${(said) => html`<div class="stack">
+        ${said.warnings.map((text) => html`<p class="note caveat"><${Prose} text=${text} /></p>`)}
+        <${Loaded} from=${plans}>
+          ${(found) => html`
+            ${found.items.some((plan) => plan.weeks.length) && html`<p class="muted chart-key">${CHART_KEY}</p>`}
+            <div class="forecasts">${found.items.map((plan) => html`<${Forecast} key="${plan.cluster}/${plan.pool}/${plan.model}" plan=${plan} zone=${said.timezone} />`)}</div>
+            ${!found.items.length && html`<div class="panel"><${Empty}>No GPU time is booked here, so there is nothing to forecast.<//></div>`}
+            <${Pager} page=${found} />`}
+        <//>
+        <${Panel} title="Could ask for less">
+          ${suggestions.data?.total > 0 && html`<p>${said.suggestions}. ${said.caution}</p>`}
+          <${PagedTable} from=${suggestions} name="suggestion_page" empty=${said.suggestions} columns=${[
+            ["Workload", (each) => html`<a class="name" href=${workloadLink({ cluster: each.cluster, ...unqualified(each.workload) })}>${each.workload}</a>
+              <p class="summary">${say.model(each.model)} in ${each.cluster}</p>`, "wide"],
+            ["Do", (each) => each.advice, "wide"],
+            ["Why", (each) => each.grounds, "wide"],
+            ["Saves", (each) => each.saving, "wide"],
+          ]} />
+          ${said.left_alone && html`<h3>${said.left_alone}</h3><${Notes} notes=${said.reasons} />`}
+        <//>
+      </div>`}
+    <//>`;
 }
