@@ -67,7 +67,10 @@ class FleetView:
 
     def known_until_ms(self, cluster: str) -> int:
         """Ages stop growing when news of their cluster does."""
-        return (self._all[cluster].at_ms or self.now_ms) if self.is_stale(cluster) else self.now_ms
+        if not self.is_stale(cluster):
+            return self.now_ms
+        picture = self._all[cluster]
+        return min(filter(None, (picture.at_ms, picture.stated_ms)), default=self.now_ms)
 
     def shows(self, project: str) -> bool:
         return self.projects is None or project in self.projects

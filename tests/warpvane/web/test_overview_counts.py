@@ -244,7 +244,7 @@ def test_the_card_its_table_the_pool_and_the_board_agree_under_a_project_filter(
     expect(page.get_by_label("Pool train").locator(".figures")).to_contain_text("Waiting2")
     page.locator("#card-waiting").click()
     expect(page.get_by_role("dialog").locator("tbody tr")).to_have_text(
-        [re.compile("^1queue/urgent"), re.compile("^2queue/either.*Also fits batch")]
+        [re.compile("^1queue/urgent.*10 min"), re.compile("^2queue/either.*Also fits batch.*30 min")]
     )
     page.get_by_role("dialog").get_by_role("link", name="train").last.click()
     page.get_by_label("Find work").fill("")

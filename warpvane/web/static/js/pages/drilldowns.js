@@ -5,7 +5,7 @@ import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Loaded, Stale, Tabs, Tag } from "../parts/bits.js";
 import { Dialog } from "../parts/dialog.js";
-import { alsoFits } from "../parts/pools.js";
+import { alsoFits, noPool } from "../parts/pools.js";
 import { Spending } from "../parts/spending.js";
 import { PagedTable } from "../parts/table.js";
 
@@ -15,7 +15,7 @@ const List = (props) => html`<${PagedTable} name="dialog_page" ...${props} />`;
 
 const POOL = [
   "Pool",
-  (row) => (row.pool == null ? "Fits no pool" : html`<a href=${poolLink(row.cluster, row.pool, { q: row.workload || null })}>${say.poolName(row.pool)}</a> <span class="muted">${row.cluster}</span> <${Stale} cluster=${row.cluster} />`),
+  (row) => (row.pool == null ? noPool(row) : html`<a href=${poolLink(row.cluster, row.pool, { q: row.workload || null })}>${say.poolName(row.pool)}</a> <span class="muted">${row.cluster}</span> <${Stale} cluster=${row.cluster} />`),
 ];
 const WORKLOAD = ["Workload", (row) => html`<a class="name" href=${workloadLink(row)}>${say.job(row)}</a>`, "wide"];
 const UNITS = ["Units", (row) => say.number(row.units), "number"];
@@ -116,7 +116,7 @@ export const WaitingDialog = () =>
       ["Pool", (row) => html`${POOL[1](row)}${row.other_pools.length > 0 && html`<p class="summary">${alsoFits(row)}</p>`}`],
       ["Wants", (row) => say.requests(row.requests)],
       ["Priority", (row) => say.number(row.priority), "number"],
-      ["Waited", (row) => say.ageIn(row.cluster, row.since), "number"],
+      ["Waited", (row) => say.duration(row.waited_s), "number"],
       ["Cause", (row) => html`<b>${say.capital(say.cause(row.cause))}</b><p class="summary">${row.detail}</p>`, "wide"],
     ]} />
   <//>`;

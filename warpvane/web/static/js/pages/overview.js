@@ -4,7 +4,7 @@ import { here, incidentLink, link, poolLink, useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Check, Empty, Loaded, Panel, Problem, Prose, Search, Severity, Spark, Stale, Tabs } from "../parts/bits.js";
-import { PoolCard, PoolLedger } from "../parts/pools.js";
+import { PoolCard, PoolLedger, noPool } from "../parts/pools.js";
 import { Pager } from "../parts/table.js";
 import { Legend, NodeCard } from "../parts/topology.js";
 import { AllocatedDialog, IdleDialog, UtilizationDialog, WaitingDialog } from "./drilldowns.js";
@@ -140,7 +140,7 @@ const Row = ({ of, name = say.job(of), figure, note, children }) =>
   html`<li>
     <a href=${of.pool == null ? poolLink(null, null, only(of)) : poolLink(of.cluster, of.pool, only(of))}>
       <b title=${name}>${name}</b><span class="number">${figure}</span>
-      <span class="muted"><${Stale} cluster=${of.cluster} /> ${of.pool == null ? "Fits no pool" : say.poolName(of.pool)} · ${note}</span><span class="number muted">${children}</span>
+      <span class="muted"><${Stale} cluster=${of.cluster} /> ${of.pool == null ? noPool(of) : say.poolName(of.pool)} · ${note}</span><span class="number muted">${children}</span>
     </a>
   </li>`;
 
@@ -150,7 +150,7 @@ function Side() {
   const running = useFiltered("/workloads", { state: "running", limit: LISTED });
   return html`<aside aria-label="Workloads">
     <${SideList} title="Waiting" from=${waiting} more="waiting" empty="Nothing waits."
-      row=${(each) => html`<${Row} of=${each} name="${each.namespace}/${each.name}" figure=${say.ageIn(each.cluster, each.since)} note=${say.cause(each.cause)} />`} />
+      row=${(each) => html`<${Row} of=${each} name="${each.namespace}/${each.name}" figure=${say.duration(each.waited_s)} note=${say.cause(each.cause)} />`} />
     <${SideList} title="Idle" from=${idle} more="idle" empty="Nothing is held idle."
       row=${(each) => html`<${Row} of=${each} figure=${say.hourly(each.idle_usd_per_hour)} note=${say.counted(each.idle_units, "unit")}>${say.ageIn(each.cluster, each.idle_since)}<//>`} />
     <${SideList} title="Running" from=${running} more="utilization" empty="Nothing runs."

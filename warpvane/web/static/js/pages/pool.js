@@ -5,7 +5,7 @@ import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Empty, Heading, Loaded, Search, Stale, Tabs, Tag } from "../parts/bits.js";
 import { ProjectFilter } from "../parts/header.js";
-import { PoolLedger, PoolWarning, alsoFits } from "../parts/pools.js";
+import { PoolLedger, PoolWarning, alsoFits, noPool } from "../parts/pools.js";
 import { Pager } from "../parts/table.js";
 import { NodeCard } from "../parts/topology.js";
 import { WorkDialog } from "./work.js";
@@ -23,13 +23,13 @@ function WorkCard({ work, showsPool }) {
       <span class="line">
         ${work.position && work.pool != null && html`<span class="position" title="Its place in line">${work.position}</span>`}
         <b title=${work.name}>${work.kind === "run" ? `${work.workload || "(unnamed)"} · ${work.name}` : work.name}</b>
-        <span class="muted number" title="Age">${say.ageIn(work.cluster, work.since)}</span>
+        <span class="muted number" title="Age">${work.waited_s != null ? say.duration(work.waited_s) : say.ageIn(work.cluster, work.since)}</span>
       </span>
       <span class="muted">${about.filter(Boolean).join(" · ")}</span>
       <span class="line tags">
         <${Stale} cluster=${work.cluster} />
         ${work.cause && html`<${Tag} tone="warning">${say.capital(say.cause(work.cause))}<//>`}
-        ${work.pool == null && html`<${Tag}>${work.state === "held" ? "On hold" : "Fits no pool"}<//>`}
+        ${work.pool == null && html`<${Tag}>${work.state === "held" ? "On hold" : noPool(work)}<//>`}
         ${work.idle_since && html`<${Tag} tone="warning">Idle for ${say.ageIn(work.cluster, work.idle_since)}<//>`}
         ${work.state === "done" && html`<${Tag} tone=${failed ? "critical" : "good"}>${failed ? `✕ ${work.reason || "Failed"}, exit ${work.exit_code}` : work.reason || "Finished"}<//>`}
         ${work.restarts > 0 && html`<${Tag}>${say.counted(work.restarts, "restart")}<//>`}
@@ -71,7 +71,7 @@ function Column({ state, narrowing }) {
         ${!page.items.length && html`<${Empty}>${q || workload || workloadClass ? "Nothing matches." : STATES[state]}<//>`}
         <${Pager} page=${page} name="${state}_page" />`}
     <//>
-    ${state === "waiting" && isOne && html`<${Apart} title="In this cluster, fitting no pool" name="unplaced_page" narrowing=${{ ...narrowing, state }} />`}
+    ${state === "waiting" && isOne && html`<${Apart} title="In this cluster, in no pool's line" name="unplaced_page" narrowing=${{ ...narrowing, state }} />`}
     ${state === "waiting" && html`<${Apart} title="On hold" name="held_page" narrowing=${{ ...narrowing, state: "held" }} />`}
   </section>`;
 }

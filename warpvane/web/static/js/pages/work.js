@@ -86,7 +86,7 @@ export function WorkDialog() {
       ["Node", work.node],
       ["Asks for", say.requests(work.requests)],
       ["Priority", work.priority],
-      ["Age", work.since && say.ageIn(cluster, work.since)],
+      ["Age", work.waited_s != null ? say.duration(work.waited_s) : work.since && say.ageIn(cluster, work.since)],
       ["Activity", work.activity_pct != null && say.percent(work.activity_pct)],
     ]} />
     <${Facts} rows=${[

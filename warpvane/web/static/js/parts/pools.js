@@ -14,6 +14,9 @@ const AMOUNTS = {
   gpu_memory_mib: ["GPU memory", (mib) => say.number(mib / 1024), " GiB"],
 };
 
+/** Work whose cause is unknown was never tried against the nodes, and may well fit some. */
+export const noPool = (work) => (work.cause === "unknown" ? "Pool not known" : "Fits no pool");
+
 /** Waiting work is counted in one pool, though others may be able to take it. */
 export function alsoFits({ other_pools: pools }) {
   const named = pools.slice(0, POOLS_NAMED).map(say.poolName).join(", ");
