@@ -54,6 +54,14 @@ class FaultGroup(Struct, frozen=True, kw_only=True):
     places: tuple[Place, ...]
 
 
+class Loss(Struct, frozen=True):
+    """The money of the incidents that were priced in one currency."""
+
+    currency: str
+    wasted_usd: Decimal
+    usd_per_hour: Decimal
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     """`incidents` has the most pressing, and the totals and `incident_ids` cover them all."""
 
@@ -71,6 +79,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     currency: str = "USD"
     # Every fault that is no application's, however many incidents there are. A digest and an end have none.
     faults: tuple[FaultGroup, ...] = ()
+    # `wasted_usd` and `usd_per_hour` cover only the incidents in `currency`.
+    other_currencies: tuple[Loss, ...] = ()
 
 
 class SummaryEvent(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,8 @@ from decimal import Decimal
 
 from msgspec import Struct
 
+from schemas.summaries import Loss
+
 
 class TeamTotals(Struct, frozen=True):
     """One team's incidents that have no `caused_by`. `team` is null for those that belong to none."""
@@ -12,3 +14,6 @@ class TeamTotals(Struct, frozen=True):
     open_incidents: int
     wasted_usd: Decimal
     usd_per_hour: Decimal
+    currency: str = "USD"
+    # `wasted_usd` and `usd_per_hour` cover only the incidents in `currency`.
+    other_currencies: tuple[Loss, ...] = ()

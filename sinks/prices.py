@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, tzinfo
 from decimal import Decimal
@@ -239,8 +239,12 @@ def money(amount: Decimal, currency: str) -> str:
     return f"{'-' * (amount < 0)}${abs(amount):,.2f}" if currency == "USD" else f"{amount:,.2f} {currency}"
 
 
-def currency_of(incidents: Iterable[PricedIncident]) -> str:
-    return next((each.currency for each in incidents if each.wasted_usd or each.usd_per_hour), "USD")
+def moneys(by_currency: Mapping[str, Decimal]) -> str:
+    """
+    >>> moneys({"EUR": Decimal(3), "USD": Decimal(2)})
+    '3.00 EUR and $2.00'
+    """
+    return " and ".join(money(amount, currency) for currency, amount in by_currency.items())
 
 
 def describe_loss(incident: PricedIncident) -> str | None:

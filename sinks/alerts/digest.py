@@ -15,8 +15,7 @@ from schemas.text import counted, digest
 from sinks import tables
 from sinks.alerts.desk import Desk
 from sinks.alerts.routes import Routes
-from sinks.alerts.summaries import lost_usd, summarize
-from sinks.prices import currency_of, money
+from sinks.alerts.summaries import describe_waste, summarize
 from sinks.settings import NotifySettings
 
 _DAY, _CENT = timedelta(days=1), Decimal("0.01")
@@ -73,10 +72,7 @@ def _waste_of_the_day(desk: Desk) -> list[PricedIncident]:
 
 
 def _sentence(incidents: list[PricedIncident]) -> str:
-    def lost(some: list[PricedIncident]) -> str:
-        return money(lost_usd(some), currency_of(incidents))
-
-    text = f"{counted(len(incidents), 'incident')} wasted about {lost(incidents)} in 24 hours"
+    text = f"{counted(len(incidents), 'incident')} wasted about {describe_waste(incidents)} in 24 hours"
     if quiet := [each for each in incidents if each.severity is Severity.INFO]:
-        return f"{text}. Of that, {lost(quiet)} went on {len(quiet):,} that raised no alert."
+        return f"{text}. Of that, {describe_waste(quiet)} went on {len(quiet):,} that raised no alert."
     return f"{text}."

@@ -9,11 +9,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from schemas.incidents import Fault, PricedIncident, Severity
-from schemas.summaries import Brief, Occasion, Summary, SummaryEvent
+from schemas.summaries import Brief, Loss, Occasion, Summary, SummaryEvent
 from schemas.text import counted, listed
 from sinks.fault_groups import group_faults
 from sinks.links import incident_url
-from sinks.prices import currency_of, money
+from sinks.prices import moneys
 from sinks.settings import NotifySettings
 
 MAX_BRIEFS = 100
@@ -59,6 +59,7 @@ def summarize(
         for each in incidents[:MAX_BRIEFS]
     )
     severities = (each.severity for each in still_open or incidents)
+    loss, *others = losses(incidents)
     return Summary(
         id=key,
         occasion=occasion,
@@ -67,24 +68,37 @@ def summarize(
         open_count=len(still_open),
         ended_count=len(incidents) - len(still_open),
         blocked_gpus=sum(each.blocked_gpus for each in still_open),
-        wasted_usd=lost_usd(incidents),
-        usd_per_hour=sum((each.usd_per_hour for each in still_open), Decimal(0)),
+        wasted_usd=loss.wasted_usd,
+        usd_per_hour=loss.usd_per_hour,
         incidents=tuple(briefs),
         incident_ids=tuple(each.id for each in incidents),
-        currency=currency_of(incidents),
+        currency=loss.currency,
+        other_currencies=tuple(others),
     )
 
 
-def lost_usd(incidents: Sequence[PricedIncident]) -> Decimal:
-    return sum((each.wasted_usd for each in incidents if each.resolution != "false_positive"), Decimal(0))
+def losses(incidents: Sequence[PricedIncident]) -> list[Loss]:
+    """At least one. An incident that carries no money has no say in the currency."""
+
+    def loss(currency: str) -> Loss:
+        own = [each for each in incidents if each.currency == currency]
+        wasted = sum((each.wasted_usd for each in own if each.resolution != "false_positive"), Decimal(0))
+        return Loss(currency, wasted, sum((o.usd_per_hour for o in own if not o.resolved_at), Decimal(0)))
+
+    currencies = dict.fromkeys(each.currency for each in incidents if each.wasted_usd or each.usd_per_hour)
+    return [loss(each) for each in currencies or ["USD"]]
+
+
+def describe_waste(incidents: Sequence[PricedIncident]) -> str:
+    """Empty if it is under a cent in every currency."""
+    return moneys({o.currency: o.wasted_usd for o in losses(incidents) if o.wasted_usd >= Decimal("0.01")})
 
 
 def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncident]) -> str:
     kinds = Counter(each.kind.replace("_", " ") for each in incidents).most_common()
     what = f"{counted(len(incidents), 'alert')} in {listed(sorted({each.cluster for each in incidents}))}"
     what += f" ({listed([f'{count:,} {kind}' for kind, count in kinds])})"
-    usd, currency = lost_usd(incidents), currency_of(incidents)
-    lost = f" They cost about {money(usd, currency)}." if usd >= Decimal("0.01") else ""
+    lost = f" They cost about {amounts}." if (amounts := describe_waste(incidents)) else ""
     still_open = [each for each in incidents if not each.resolved_at]
     if stage == "resolved":
         return f"Nothing is left open of {what}.{lost}"
@@ -94,6 +108,6 @@ def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncide
     state = f"{len(still_open):,} still open"
     if blocked := sum(each.blocked_gpus for each in still_open):
         state += f", stopping or slowing {counted(blocked, 'GPU')}"
-    if rate := sum((each.usd_per_hour for each in still_open), Decimal(0)):
-        state += f", at about {money(rate, currency)} an hour"
+    if rates := {each.currency: each.usd_per_hour for each in losses(still_open) if each.usd_per_hour}:
+        state += f", at about {moneys(rates)} an hour"
     return f"{what}: {state}."

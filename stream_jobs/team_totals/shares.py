@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from schemas.ledger import round_usd
+from schemas.summaries import Loss
 from schemas.team_totals import TeamTotals
 
 # Low enough that sums of millionths stay exact in a Decimal's 28 digits.
@@ -24,6 +25,7 @@ class _Incident(Struct):
     revision: Annotated[int, Meta(ge=0, lt=2**62)]
     wasted_usd: Decimal
     usd_per_hour: Decimal
+    currency: Annotated[str, Meta(max_length=3)] = "USD"
     team: _Name | None = None
     caused_by: str | None = None
     resolved_at: str | None = None
@@ -31,7 +33,7 @@ class _Incident(Struct):
 
     def __post_init__(self) -> None:
         if not all(usd.is_finite() and 0 <= usd < _MAX_USD for usd in (self.wasted_usd, self.usd_per_hour)):
-            raise ValueError(f"money must be from 0 to {_MAX_USD:,} dollars")
+            raise ValueError(f"money must be from 0 to {_MAX_USD:,}")
 
 
 class _Event(Struct):
@@ -59,6 +61,7 @@ def share_of(event: bytes) -> Share:
         open_incidents=int(is_open),
         wasted_usd=round_usd(incident.wasted_usd if counts else _NOTHING),
         usd_per_hour=round_usd(incident.usd_per_hour if is_open else _NOTHING),
+        currency=incident.currency,
     )
     return Share(incident.id, incident.revision, adds)
 
@@ -78,10 +81,21 @@ class Tally:
             if share:
                 team = share.adds.team
                 totals = changed.get(team) or self.teams.get(team) or TeamTotals(team, 0, _NOTHING, _NOTHING)
-                changed[team] = TeamTotals(
-                    team,
-                    totals.open_incidents + sign * share.adds.open_incidents,
-                    totals.wasted_usd + sign * share.adds.wasted_usd,
-                    totals.usd_per_hour + sign * share.adds.usd_per_hour,
-                )
+                changed[team] = _plus(totals, share.adds, sign)
         return {team: totals for team, totals in changed.items() if totals != self.teams.get(team)}
+
+
+def _plus(totals: TeamTotals, adds: TeamTotals, sign: int) -> TeamTotals:
+    """Currencies are kept in the order of their codes, so that the order of events decides nothing."""
+    known = Loss(totals.currency, totals.wasted_usd, totals.usd_per_hour), *totals.other_currencies
+    losses = {each.currency: each for each in known}
+    old = losses.get(adds.currency, Loss(adds.currency, _NOTHING, _NOTHING))
+    losses[adds.currency] = Loss(
+        adds.currency, old.wasted_usd + sign * adds.wasted_usd, old.usd_per_hour + sign * adds.usd_per_hour
+    )
+    standing = [each for _, each in sorted(losses.items()) if each.wasted_usd or each.usd_per_hour]
+    first, *others = standing or [losses[adds.currency]]
+    open_incidents = totals.open_incidents + sign * adds.open_incidents
+    return TeamTotals(
+        totals.team, open_incidents, first.wasted_usd, first.usd_per_hour, first.currency, tuple(others)
+    )
