@@ -215,7 +215,7 @@ def serving(url, **settings):
     settings.setdefault("web", WebSettings(local_role="operator"))
     with (
         closing(Database(url)) as database,
-        dashboard(database, Settings(prices=PRICES, billing=BILLING, **settings), 0) as address,
+        dashboard(database, Settings(**{"prices": PRICES, "billing": BILLING} | settings), 0) as address,
         Served(base_url=address, timeout=60) as client,
         mock.patch("warpvane.web.api.wall_clock", side_effect=lambda: to_datetime(client.now_ms)),
     ):
