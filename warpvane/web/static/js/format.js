@@ -19,6 +19,11 @@ export const money = known((value, currency = session.get().me?.currency ?? "USD
   formatter({ style: "currency", currency, minimumFractionDigits: digits, maximumFractionDigits: digits }).format(value),
 );
 export const hourly = known((value, currency) => `${money(value, currency)}/h`);
+/** Amounts that don't add up, as an object by currency. */
+export const moneys = (amounts, format = money) => Object.entries(amounts).map(([currency, value]) => format(value, currency)).join(" and ");
+/** All that a pool has been charged. */
+export const booked = (cost, format) => moneys({ [cost.currency]: cost.total_usd, ...cost.other_currencies }, format);
+export const month = (key) => new Date(`${key}-01T00:00Z`).toLocaleDateString("en-GB", { month: "long", year: "numeric", timeZone: "UTC" });
 export const counted = (count, noun) => `${number(count, 2)} ${noun}${count === 1 ? "" : "s"}`;
 
 export const duration = known((seconds) => {
