@@ -1,16 +1,17 @@
 """Reads any period from the coarsest rows that cover it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from decimal import Decimal
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from sqlalchemy import Column, ColumnElement, Connection, Table, and_, func, literal, or_, select, union_all
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, next_month, to_datetime, to_ms
 from schemas.errors import UserError
-from schemas.ledger import Charge, LedgerState, Rate
+from schemas.ledger import Charge, Cost, LedgerState, Rate, add_up
 from sinks import tables
 from sinks.billing import midnight_ms
 from sinks.database import Database
@@ -42,27 +43,56 @@ def find_workload_charges(
     return charges
 
 
+class Spending(NamedTuple):
+    """A cost at the start of a row. With `for_month` it is an adjustment that was posted there."""
+
+    at: datetime
+    currency: str
+    state: LedgerState
+    for_month: str
+    amount: Decimal
+
+
 def find_spending(
-    database: Database,
-    cluster: str | None,
-    projects: Collection[str] | None,
-    currency: str,
-    span: tuple[int, int],
-) -> list[tuple[datetime, LedgerState, Decimal]]:
-    """For each start of a row in the period, the cost in each state."""
+    database: Database, cluster: str | None, projects: Collection[str] | None, span: tuple[int, int]
+) -> list[Spending]:
     row = tables.ledger_pools.c
-    what = row.hour, row.minute, row.state, row.usd_per_hour
-    query = select(*what, func.sum(row.gpu_ms)).where(
-        starting_within(tables.ledger_pools, *span),
-        row.currency == currency,
-        *([] if cluster is None else [row.cluster == cluster]),
-        *([] if projects is None else [row.project.in_(projects)]),
-    )
+    what = row.hour, row.minute, row.currency, row.state, row.for_month, row.usd_per_hour
+    query = select(*what, func.sum(row.gpu_ms)).where(*within(tables.ledger_pools, cluster, projects, span))
     with database.transaction(write=False) as connection:
+        found = connection.execute(query.group_by(*what).having(func.sum(row.gpu_ms) != 0))
         return [
-            (hour + timedelta(minutes=minute), state, usd_per_hour * int(gpu_ms) / HOUR_MS)
-            for hour, minute, state, usd_per_hour, gpu_ms in connection.execute(query.group_by(*what))
+            Spending(hour + timedelta(minutes=minute), currency, state, month, rate * int(gpu_ms) / HOUR_MS)
+            for hour, minute, currency, state, month, rate, gpu_ms in found
         ]
+
+
+def within(
+    table: Table, cluster: str | None, projects: Collection[str] | None, span: tuple[int, int]
+) -> list[ColumnElement[bool]]:
+    """None is every cluster, or every project."""
+    return [
+        starting_within(table, *span),
+        *([] if cluster is None else [table.c.cluster == cluster]),
+        *([] if projects is None else [table.c.project.in_(projects)]),
+    ]
+
+
+def by_currency(charges: Charges, first: str = "") -> dict[str, Charges]:
+    """In the order of their codes, but for `first`. One whose time was all reversed is left out."""
+    found: dict[str, Charges] = defaultdict(lambda: defaultdict(list))
+    time_ms = Counter[tuple[str, tuple[str, ...], str, Rate]]()
+    for group, own in charges.items():
+        for each in own:
+            found[each.currency][group].append(each)
+            time_ms[each.currency, group, each.for_month, each.rate] += each.gpu_ms
+    standing = {currency for (currency, *_), gpu_ms in time_ms.items() if gpu_ms}
+    return {code: found[code] for code in sorted(standing, key=lambda code: (code != first, code))}
+
+
+def totals_of(charges: Charges, first: str = "") -> list[Cost]:
+    """One for each currency."""
+    return [add_up(chain.from_iterable(own.values())) for own in by_currency(charges, first).values()]
 
 
 def span_ms(calendar: Calendar, scope: Scope) -> tuple[int, int]:
@@ -112,16 +142,22 @@ def is_pruned(connection: Connection, calendar: Calendar, closed_month: str) -> 
     return bool(connection.scalar(kept) != connection.scalar(settled))
 
 
-def booked_months(
-    connection: Connection, calendar: Calendar, span: tuple[int, int]
-) -> Iterator[tuple[str, tuple[int, int]]]:
-    """The billing months that have rows in the period, each with its part of that."""
+def booked_span_ms(connection: Connection, calendar: Calendar) -> tuple[int, int] | None:
+    """From the first hour or closed month to the end of the last."""
     hour = tables.ledger_pools.c.hour
     hours_ms = [
         to_ms(each) for pick in (func.min, func.max) if (each := connection.scalar(select(pick(hour))))
     ]
-    if known_ms := [*calendar.bounds_ms, *hours_ms, *(each + HOUR_MS for each in hours_ms)]:
-        at_ms, end_ms = max(span[0], min(known_ms)), min(span[1], max(known_ms))
+    known_ms = [*calendar.bounds_ms, *hours_ms, *(each + HOUR_MS for each in hours_ms)]
+    return (min(known_ms), max(known_ms)) if known_ms else None
+
+
+def booked_months(
+    connection: Connection, calendar: Calendar, span: tuple[int, int]
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The billing months that have rows in the period, each with its part of that."""
+    if known_ms := booked_span_ms(connection, calendar):
+        at_ms, end_ms = max(span[0], known_ms[0]), min(span[1], known_ms[1])
         while at_ms < end_ms:
             first_ms, at_ms = calendar.span_ms(month := calendar.month_at(at_ms))
             yield month, (max(first_ms, span[0]), min(at_ms, span[1]))

@@ -1,12 +1,11 @@
 """Each pool's life: when it got, changed and gave up its GPUs, at what rate, and its cost until then."""
 
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
-from itertools import groupby, pairwise
-from typing import Any, Literal, NamedTuple
+from functools import cache, partial
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -17,43 +16,53 @@ from schemas.ledger import Holding, Source, round_usd, to_cents
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import Database
+from sinks.ledger.booked_rates import BookedRates, Booking, Kind, Price, Steps
 from sinks.ledger.calendar import Calendar
 from sinks.prices import Prices
 
-Event = Literal["Allocated", "Changed", "Released", "Now"]
-# A model and a kind of capacity.
-_Kind = tuple[str, str]
+Event = Literal["Allocated", "Changed", "Released", "Adjusted", "Now"]
+# By currency.
+_Money = defaultdict[str, Decimal]
+_no_money = partial(_Money, Decimal)
 # Longer than this after its last booking, nothing says that a pool still runs.
 _ESTIMATED_MS = HOUR_MS
 
 
+class PoolMoney(Struct, frozen=True):
+    currency: str
+    hourly_rate: Decimal
+    running_cost: Decimal
+
+
+class PoolAdjustment(Struct, frozen=True):
+    for_month: str
+    currency: str
+    amount: Decimal
+
+
 class PoolEntry(Struct, frozen=True):
+    """`hourly_rate` and `running_cost` are in `currency`. Each currency has a running cost of its own."""
+
     at: datetime
     event: Event
     gpus: dict[str, int]
     hourly_rate: Decimal
     running_cost: Decimal
     source: Source
+    currency: str
+    other_currencies: list[PoolMoney]
+    # On an `Adjusted` entry, what was posted for closed months.
+    adjustments: list[PoolAdjustment]
 
 
 class PoolHistory(Struct, frozen=True):
-    """The last entry is the present state."""
+    """The last entry is the present state, and `currency` is that entry's."""
 
     cluster: str
     pool: str
     project: str
     currency: str
     entries: list[PoolEntry]
-
-
-class _Piece(NamedTuple):
-    """An hour, or a part of one, as the ledger has it."""
-
-    start_ms: int
-    end_ms: int
-    cost: Decimal
-    rates: dict[_Kind, Decimal]
-    unpriced: bool
 
 
 def find_pools(
@@ -73,20 +82,21 @@ def find_pools(
         for name in [cluster] if cluster else sorted(connection.scalars(select(row.name))):
             for own, steps in sorted(_steps(connection, name).items()):
                 if pool in (None, own):
-                    story = _Story(connection, prices, calendar, name, own)
-                    entries = list(story.entries(steps, booked_ms.get(name, steps[-1][0])))
-                    histories.append(PoolHistory(name, own, story.project, story.currency, entries))
+                    story = _Story(connection, prices, calendar, (name, own), steps)
+                    entries = list(story.entries(booked_ms.get(name, steps[-1][0])))
+                    currency = entries[-1].currency
+                    histories.append(PoolHistory(name, own, story.project, currency, entries))
         return histories
 
 
-def _steps(connection: Connection, cluster: str) -> dict[str, list[tuple[int, Counter[_Kind]]]]:
+def _steps(connection: Connection, cluster: str) -> dict[str, list[tuple[int, Counter[Kind]]]]:
     """Each pool's GPUs after each change. Nodes that come or go within one minute are one change."""
     row = tables.pool_changes.c
     changes = (
         select(row.changed_at, row.node, row.holdings).where(row.cluster == cluster).order_by(row.changed_at)
     )
     held: dict[str, tuple[Holding, ...]] = {}
-    steps: dict[str, list[tuple[int, Counter[_Kind]]]] = defaultdict(list)
+    steps: dict[str, list[tuple[int, Counter[Kind]]]] = defaultdict(list)
     for changed_at, node, stored in connection.execute(changes):
         before, at_ms = held.get(node, ()), to_ms(changed_at)
         held[node] = msgspec.convert(stored, tuple[Holding, ...])
@@ -102,112 +112,134 @@ def _steps(connection: Connection, cluster: str) -> dict[str, list[tuple[int, Co
 
 class _Story:
     def __init__(
-        self, connection: Connection, prices: Prices, calendar: Calendar, cluster: str, pool: str
+        self, connection: Connection, prices: Prices, calendar: Calendar, place: tuple[str, str], steps: Steps
     ) -> None:
-        self._prices, self._calendar, self._place = prices, calendar, (cluster, pool)
-        row = tables.ledger_pools.c
+        self._connection, self._prices, self._calendar = connection, prices, calendar
+        self._place, self._stated = place, dict(steps)
+        # By the start of each hour; adjustments by the moment that they were posted to.
+        self._costs: dict[int, _Money] = defaultdict(_no_money)
+        self._unpriced_ms: Counter[int] = Counter()
+        self._posted: dict[int, dict[str, _Money]] = defaultdict(lambda: defaultdict(_no_money))
+        bookings: dict[int, list[Booking]] = defaultdict(list)
+        row, stamped = tables.ledger_pools.c, ""
         what = row.hour, row.minute, row.minutes, row.model, row.capacity, row.usd_per_hour, row.priced
         more = row.currency, row.for_month, row.project
         query = select(*what, *more, func.sum(row.gpu_ms).label("gpu_ms")).where(
-            row.cluster == cluster, row.pool == pool
+            row.cluster == place[0], row.pool == place[1]
         )
-        rows = connection.execute(
+        for each in connection.execute(
             query.group_by(*what, *more).having(func.sum(row.gpu_ms) != 0).order_by(row.hour, row.minute)
-        ).all()
-        net_ms: Counter[str] = Counter()
-        for each in rows:
-            net_ms[each.currency] += int(each.gpu_ms)
-        in_use = (each.currency for each in reversed(rows) if net_ms[each.currency] and not each.for_month)
-        self.currency = next(in_use, prices.currency)
-        stamped = next((each.project for each in reversed(rows) if each.gpu_ms > 0), "")
-        self.project = prices.billing.project_of(cluster, pool) or stamped
-        self._pieces = [
-            piece
-            for hour, own in groupby(
-                (each for each in rows if each.currency == self.currency), lambda each: each.hour
-            )
-            for piece in _pieces(to_ms(hour), list(own))
-        ]
-        self._starts_ms = [each.start_ms for each in self._pieces]
-
-    def _rate(self, gpus: Counter[_Kind], at_ms: int) -> Decimal:
-        """As booked, since this machine may lack the workers' prices."""
-        cluster, pool = self._place
-        index, rate = bisect_right(self._starts_ms, at_ms) - 1, Decimal(0)
-        near = [each.rates for step in (0, 1, -1) for each in self._pieces[max(index + step, 0) :][:1]]
-        for (model, stated), count in (+gpus).items():
-            booked = (
-                price
-                for rates in near
-                for kind in ((model, stated), (model, "*"))
-                if (price := rates.get(kind)) is not None
-            )
-            rate += count * next(booked, self._prices.rate(model, cluster, pool, stated, at_ms).usd_per_hour)
-        return round_usd(rate)
-
-    def entries(self, steps: list[tuple[int, Counter[_Kind]]], booked_ms: int) -> Iterator[PoolEntry]:
-        stated, gpus, now_ms = dict(steps), Counter[_Kind](), to_ms(wall_clock())
-        is_running = 0 < now_ms - booked_ms < _ESTIMATED_MS
-        starting = {each.start_ms: each for each in self._pieces}
-        # Within a piece the cost grows at the pool's rate, up to what the piece holds.
-        before = within = ceiling = rate = told_cost = Decimal(0)
-        last_ms, unpriced, told = 0, False, (Counter[_Kind](), rate)
-        for at_ms in (
-            moments_ms := sorted({*stated, *starting, booked_ms, now_ms if is_running else booked_ms})
         ):
-            within += rate * (at_ms - last_ms) / HOUR_MS
-            if piece := starting.get(at_ms):
-                before, within, ceiling = before + ceiling, Decimal(0), piece.cost
-                unpriced |= piece.unpriced
-            running = before + min(within, ceiling)
-            if at_ms >= booked_ms:
-                running = before + ceiling + is_running * rate * (at_ms - booked_ms) / HOUR_MS
-            gpus, last_ms = +stated.get(at_ms, gpus), at_ms
-            rate = self._rate(gpus, at_ms)
-            source: Source = "no price" if unpriced else self._source(at_ms)
-            if is_running and gpus and at_ms > booked_ms and not unpriced:
-                source = "rate estimate"
-            if (gpus, rate) != told:
-                event: Event = "Released" if not gpus else "Changed" if told[0] else "Allocated"
-                told, told_cost = (gpus, rate), running
-                yield _entry(at_ms, event, gpus, rate, running, source)
-            # An adjustment can move the cost of a pool that is long gone.
-            if at_ms == moments_ms[-1] and (gpus or to_cents(running) != to_cents(told_cost)):
-                yield _entry(at_ms, "Now", gpus, rate, running, source)
+            hour_ms, gpu_ms = to_ms(each.hour), int(each.gpu_ms)
+            cost = gpu_ms * each.usd_per_hour / HOUR_MS
+            stamped = each.project if gpu_ms > 0 else stamped
+            if each.for_month:
+                self._posted[hour_ms + each.minute * MINUTE_MS][each.for_month][each.currency] += cost
+                continue
+            self._costs[hour_ms][each.currency] += cost
+            self._unpriced_ms[hour_ms] += 0 if each.priced else gpu_ms
+            price, end = Price(each.usd_per_hour, each.currency), each.minute + each.minutes
+            bookings[hour_ms].append(Booking((each.model, each.capacity), price, each.minute, end, gpu_ms))
+        self.project = prices.billing.project_of(*place) or stamped
+        self._first_ms = max(min(self._costs, default=0), steps[0][0])
+        self._rates = BookedRates(bookings, steps, prices.billing.capacity_of(*place), cache(self._repriced))
 
-    def _source(self, at_ms: int) -> Source:
-        first_ms = self._starts_ms[0] if self._starts_ms else at_ms
-        is_closed = self._calendar.closed_month(first_ms) and self._calendar.first_open_ms(first_ms) >= at_ms
-        return "settled" if is_closed else "ledger estimate"
+    def _repriced(self, hour_ms: int) -> set[Price]:
+        row = tables.ledger.c
+        query = select(row.usd_per_hour, row.currency).where(
+            *(row.hour == to_datetime(hour_ms), row.cluster == self._place[0], row.pool == self._place[1]),
+            *(row.adjustment != "", row.for_month == "", row.gpu_ms > 0),
+        )
+        return {Price(*each) for each in self._connection.execute(query.distinct())}
 
-
-def _pieces(hour_ms: int, rows: list[Any]) -> Iterator[_Piece]:
-    """A repricing may have cut the hour anew, so rows are spread over all its cuts."""
-    cuts = sorted({edge for each in rows for edge in (each.minute, each.minute + each.minutes)})
-    for first, last in pairwise(cuts):
-        cost, unpriced_ms = Decimal(0), Decimal(0)
-        worth: dict[_Kind, Decimal] = defaultdict(Decimal)
-        time_ms: dict[_Kind, Decimal] = defaultdict(Decimal)
-        for each in rows:
-            if each.minute <= first and last <= each.minute + each.minutes:
-                gpu_ms = Decimal(each.gpu_ms) * (last - first) / each.minutes
-                cost += gpu_ms * each.usd_per_hour / HOUR_MS
-                unpriced_ms += 0 if each.priced else gpu_ms
-                # The settings may have called its capacity something else than the node did.
-                for kind in () if each.for_month else ((each.model, each.capacity), (each.model, "*")):
-                    worth[kind] += gpu_ms * each.usd_per_hour
-                    time_ms[kind] += gpu_ms
-        rates = {kind: round(worth[kind] / gpu_ms, 6) for kind, gpu_ms in time_ms.items() if gpu_ms > 1_000}
-        if cost or rates:
-            yield _Piece(
-                hour_ms + first * MINUTE_MS, hour_ms + last * MINUTE_MS, cost, rates, unpriced_ms > 1_000
+    def _rate(self, gpus: Counter[Kind], at_ms: int) -> dict[str, Decimal]:
+        """As booked, since this machine may lack the workers' prices."""
+        rate, prices = _no_money(), self._prices
+        for (model, capacity), count in gpus.items():
+            price = self._rates.price((model, capacity), at_ms) or Price(
+                prices.rate(model, *self._place, capacity, at_ms).usd_per_hour, prices.currency
             )
+            rate[price.currency] += count * price.per_hour
+        return dict(rate)
+
+    def entries(self, booked_ms: int) -> Iterator[PoolEntry]:
+        now_ms = to_ms(wall_clock())
+        is_running = 0 < now_ms - booked_ms < _ESTIMATED_MS
+        changes_ms = {*self._stated, *(at_ms for own in self._rates.changes.values() for at_ms, _ in own)}
+        ends_ms = booked_ms, now_ms if is_running else booked_ms
+        moments_ms = sorted({*changes_ms, *self._costs, *self._posted, *ends_ms})
+        # Within an hour the cost grows at the pool's rate, up to what the hour holds.
+        before, within, ceiling, estimated = _no_money(), _no_money(), _no_money(), _no_money()
+        gpus, rate, cents = Counter[Kind](), dict[str, Decimal](), dict[str, Decimal]()
+        last_ms, unpriced, adjusted, currency = 0, False, False, self._prices.currency
+        for at_ms in moments_ms:
+            for code, per_hour in rate.items():
+                grown = estimated if is_running and at_ms > booked_ms else within
+                grown[code] += per_hour * (at_ms - last_ms) / HOUR_MS
+            if at_ms in self._costs:
+                _add(before, ceiling)
+                within, ceiling = _no_money(), self._costs[at_ms]
+                unpriced |= self._unpriced_ms[at_ms] > 0
+            last_ms, events = at_ms, list[Event]()
+            if at_ms in changes_ms:
+                was, gpus = (gpus, rate), +self._stated.get(at_ms, gpus)
+                if (gpus, rate := self._rate(gpus, at_ms)) != was:
+                    events.append("Released" if not gpus else "Changed" if was[0] else "Allocated")
+            adjustments = self._adjustments(at_ms)
+            events += ["Adjusted"] if adjustments else []
+            is_last = at_ms == moments_ms[-1]
+            events += ["Now"] if is_last and (gpus or not events) else []
+            for event in events:
+                posted = adjustments if event == "Adjusted" else []
+                _add(before, *({each.currency: each.amount} for each in posted))
+                adjusted |= bool(posted)
+                running = _no_money()
+                hour = ceiling if at_ms >= booked_ms else {o: min(within[o], ceiling[o]) for o in ceiling}
+                _add(running, before, hour, estimated)
+                told_cents, cents = cents, {code: to_cents(each) for code, each in running.items() if each}
+                source: Source = "settled" if self._is_closed(at_ms) and not adjusted else "ledger estimate"
+                source = "no price" if unpriced else "rate estimate" if gpus and estimated else source
+                currency = max(rate, key=lambda o: (o == self._prices.currency, o), default=currency)
+                # A pool that is gone needs a last word only if the ledger has more than its last entry.
+                if event != "Now" or gpus or cents != told_cents:
+                    yield _entry(at_ms, event, gpus, rate, running, currency, source, posted)
+
+    def _adjustments(self, at_ms: int) -> list[PoolAdjustment]:
+        return [
+            PoolAdjustment(month, currency, round_usd(amount))
+            for month, own in sorted(self._posted.get(at_ms, {}).items())
+            for currency, amount in sorted(own.items())
+            if round_usd(amount)
+        ]
+
+    def _is_closed(self, until_ms: int) -> bool:
+        first_ms, calendar = self._first_ms, self._calendar
+        return bool(calendar.closed_month(first_ms)) and calendar.first_open_ms(first_ms) >= until_ms
+
+
+def _add(total: _Money, *more: dict[str, Decimal]) -> None:
+    for own in more:
+        for currency, amount in own.items():
+            total[currency] += amount
 
 
 def _entry(
-    at_ms: int, event: Event, gpus: Counter[_Kind], rate: Decimal, running: Decimal, source: Source
+    at_ms: int,
+    event: Event,
+    gpus: Counter[Kind],
+    rate: dict[str, Decimal],
+    running: _Money,
+    currency: str,
+    source: Source,
+    adjustments: list[PoolAdjustment],
 ) -> PoolEntry:
     by_model: Counter[str] = Counter()
     for (model, _), count in sorted(gpus.items()):
         by_model[model] += count
-    return PoolEntry(to_datetime(at_ms), event, dict(by_model), rate, round_usd(running), source)
+    own, *others = (
+        PoolMoney(each, round_usd(rate.get(each, Decimal(0))), round_usd(running[each]))
+        for each in [currency, *sorted({*rate, *running} - {currency})]
+    )
+    others = [each for each in others if each.hourly_rate or each.running_cost]
+    figures = dict(by_model), own.hourly_rate, own.running_cost, source
+    return PoolEntry(to_datetime(at_ms), event, *figures, currency, others, adjustments)

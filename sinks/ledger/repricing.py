@@ -1,20 +1,20 @@
 """Books a period again under today's settings. No row changes: each is reversed, and its successor added."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from decimal import Decimal
 
 from msgspec import Struct
 from sqlalchemy import Connection, func, or_, select
 
-from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
+from schemas.clock import HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.ledger import Account, Amounts, LedgerDelta, Rate, round_usd
 from sinks import tables
 from sinks.clock import wall_clock
 from sinks.database import REPRICING_LOCK, Database
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import is_pruned, starting_within
+from sinks.ledger.charges import is_pruned, starting_within, within
 from sinks.ledger.entries import Entries, Entry, Pricer, add_to
 from sinks.ledger.rows import Adjustment, Worth, post, worth_by_month
 from sinks.prices import Prices
@@ -61,7 +61,7 @@ class Repricing:
             with database.transaction(REPRICING_LOCK, write=not self._dry_run) as connection:
                 calendar = Calendar.held(database, connection, self._prices.billing.zone)
                 for name, booked in sorted(_standing(connection, cluster, *step).items()):
-                    entries = self._corrections(calendar, name, booked)
+                    entries = self._corrections(calendar, name, booked, _booked_until_ms(connection, name))
                     self.rows += len(entries)
                     for key, (gpu_ms, amount) in worth_by_month(calendar, entries).items():
                         before = self._worth.get(key, (0, Decimal(0)))
@@ -74,7 +74,7 @@ class Repricing:
             for key, (gpu_ms, amount) in sorted(self._worth.items())
         ]
 
-    def _corrections(self, calendar: Calendar, cluster: str, booked: Entries) -> Entries:
+    def _corrections(self, calendar: Calendar, cluster: str, booked: Entries, until_ms: int) -> Entries:
         pricer = Pricer(self._prices, cluster, calendar.bounds_ms)
         entries: Entries = {}
         for old, amounts in booked.items():
@@ -85,7 +85,9 @@ class Repricing:
             if month and old.currency != self._prices.currency:
                 self.foreign_months.add(month)
                 continue
-            parts = [(self._successor(old, new), part) for new, part in _parts(pricer, old, amounts)]
+            parts = [
+                (self._successor(old, new), part) for new, part in _parts(pricer, old, amounts, until_ms)
+            ]
             if any(new[2:] != old[2:] for new, _ in parts):
                 for entry, part in ((old, amounts.negated()), *parts):
                     add_to(entries, entry, part)
@@ -99,12 +101,24 @@ class Repricing:
         return new
 
 
-def _parts(pricer: Pricer, old: Entry, amounts: Amounts) -> Iterator[tuple[Entry, Amounts]]:
+def _booked_until_ms(connection: Connection, cluster: str) -> int:
+    row = tables.ledger_cursors.c
+    until = connection.scalar(select(func.max(row.booked_until)).where(row.cluster == cluster))
+    return to_ms(until) if until else MAX_TIME_MS
+
+
+def _parts(pricer: Pricer, old: Entry, amounts: Amounts, until_ms: int) -> Iterator[tuple[Entry, Amounts]]:
     hour_ms, first = old.start_ms - old.start_ms % HOUR_MS, old.start_ms % HOUR_MS // MINUTE_MS
+    # The hour under way has no time past `until_ms`, so a rate that begins later gets none.
+    minutes = (
+        min(-((old.start_ms - until_ms) // MINUTE_MS), old.minutes)
+        if until_ms > old.start_ms
+        else old.minutes
+    )
     for start, end, part in pricer.divide(
-        LedgerDelta(hour_ms, old.account, old.state, *amounts, first, old.minutes)
+        LedgerDelta(hour_ms, old.account, old.state, *amounts, first, minutes)
     ):
-        start, end = max(start, first), min(end, first + old.minutes)
+        start, end = max(start, first), min(end, first + minutes)
         yield pricer.entry(hour_ms + start * MINUTE_MS, end - start, old.account, old.state), part
 
 
@@ -143,3 +157,14 @@ def find_movements(database: Database) -> list[Movement]:
         )
         found = [each._asdict() for each in rows]
     return [Movement(gpu_hours=round(each.pop("gpu_ms") / HOUR_MS, 6), **each) for each in found]
+
+
+def find_posted(
+    connection: Connection, cluster: str | None, projects: Collection[str] | None, span: tuple[int, int]
+) -> set[tuple[str, str, str]]:
+    """The id, closed month and currency of each adjustment that has rows in the period."""
+    row = tables.ledger.c
+    query = select(row.adjustment, row.for_month, row.currency).where(
+        row.for_start.is_not(None), *within(tables.ledger, cluster, projects, span)
+    )
+    return {(id, month, currency) for id, month, currency in connection.execute(query.distinct())}
