@@ -152,10 +152,7 @@ def add_up(charges: Iterable[Charge], currency: str = "USD") -> Cost:
         settled.add(each.settled)
         currencies.add(each.currency)
     if len(currencies) > 1:
-        raise UserError(
-            f"this period was booked in {listed(sorted(currencies))}, which don't add up; show one with"
-            " --currency, or bring open months to the present one with `warpvane cost reprice`"
-        )
+        raise UserError(f"this period was booked in {listed(sorted(currencies))}, which don't add up")
     # Pricing a closed month's time must not hide that other time has no price.
     unpriced_ms = (+unpriced).total()
     usd = {f"{state}_usd": round_usd(amount / HOUR_MS) for state, amount in usd_ms.items()}

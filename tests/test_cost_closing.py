@@ -134,7 +134,7 @@ def test_months_meet_when_the_time_zone_changes(books):
 
 def test_two_currencies_are_never_added(books):
     books.settings(f"{INDIA}prices.currency = 'EUR'\n{CHEAPER}").node(120, 180, name="n2").book("other")
-    assert "booked in EUR and USD" in refusal(*books.command())
+    assert "booked in EUR and USD" in refusal(*books.command("--json"))
     books.text("close", "2026-03")
     done = run(*books.command("reprice", "--since", "2026-03-01"))
     assert "left 2026-03 alone" in done.stderr

@@ -142,9 +142,8 @@ def test_it_all_adds_up_and_no_pod_costs_more_than_its_node(
         if line["group"]["workload"]
     )
     cents = sum(map(Decimal, books.totals("--unallocated", "shared").values()))
-    assert cents == sum(
-        Decimal(row["BilledCost"]) for row in books.csv("--since", "2026-01-01", form="focus")
-    )
+    billed = sum(Decimal(row["BilledCost"]) for row in books.csv("--since", "2026-01-01", form="focus"))
+    assert abs(Fraction(billed) - node) <= Fraction("0.000001")
     assert abs(Fraction(cents) - node) <= Fraction("0.005003")
     halves = [books.json("--month", month)["cost"]["total_usd"] for month in ("2026-03", "2026-04")]
     assert sum(halves) == pytest.approx(float(node), abs=6e-6)

@@ -27,6 +27,11 @@ def listed_node(name="n1", state="ready", **fields):
     return ClusterNode(name=name, state=state, **fields)
 
 
+def _name(row, by):
+    """Empty for the time that nobody held."""
+    return row[by.replace("-", "_")].replace("(unallocated)", "")
+
+
 class Books:
     """Minutes count from `start`. Each `book` reads the whole log with a new worker and today's settings."""
 
@@ -89,9 +94,9 @@ class Books:
         """The cents of each line by state, leaving out what is nothing."""
         states = "busy", "idle", "unmeasured", "unallocated", "unavailable"
         return {
-            row[by.replace("-", "_")]: {state: row[state] for state in states if float(row[state])}
+            _name(row, by): {state: row[state] for state in states if float(row[state])}
             for row in self.csv("--by", by, *arguments)
         }
 
     def totals(self, *arguments, by="workload"):
-        return {row[by.replace("-", "_")]: row["total"] for row in self.csv("--by", by, *arguments)}
+        return {_name(row, by): row["total"] for row in self.csv("--by", by, *arguments)}

@@ -8,10 +8,10 @@ from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.text import counted, listed
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.closing import close_month
+from sinks.ledger.closing import close_month, find_closed_months
 from sinks.ledger.pool_history import find_pools
 from sinks.ledger.repricing import Repricing, find_movements
-from sinks.prices import DEFAULTS_DATE, money
+from sinks.prices import DEFAULTS_DATE, moneys
 from warpvane.cli.cost import Common, Month, Since, Until, check_settings, cost, merged, opening, period_ms
 from warpvane.cli.options import (
     ByOption,
@@ -122,7 +122,7 @@ def close(
     if flags.as_json:
         print_json(closed)
     else:
-        print(f"Closed {closed.month} ({closed.timezone}) at {money(closed.total, closed.currency)}.")
+        print(f"Closed {closed.month} ({closed.timezone}) at {moneys(closed.totals)}.")
 
 
 @cost.command()
@@ -183,9 +183,7 @@ def audit(
     """
     flags = merged(context, Common(config, database, as_json))
     with opening(flags) as (opened, prices):
-        zone, movements = prices.billing.zone, find_movements(opened)
-        with opened.transaction(write=False) as connection:
-            closed = list(Calendar(connection, zone).settlements.values())
+        zone, closed, movements = prices.billing.zone, find_closed_months(opened), find_movements(opened)
     if flags.as_json:
         print_json({"closed_months": closed, "adjustments": movements})
         return

@@ -3,21 +3,18 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
 
-from schemas.clock import HOUR_MS, MAX_TIME_MS, to_datetime, to_ms
+from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
-from schemas.ledger import round_usd
 from schemas.text import listed
-from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import Charges, as_booked_ms, span_ms
+from sinks.ledger.charges import span_ms
 from sinks.prices import Prices, money
 from sinks.queries import Scope, workers_own_settings
 from warpvane.cli.options import (
@@ -30,9 +27,11 @@ from warpvane.cli.options import (
     warn,
 )
 from warpvane.cli.queries import Cluster, reading
-from warpvane.cost import exports, printing
-from warpvane.cost.sharing import Sharing
-from warpvane.cost.statement import GROUPINGS, cost_lines, ledger_columns
+from warpvane.cost import printing
+from warpvane.cost.exports import write_plain
+from warpvane.cost.focus import write_focus
+from warpvane.cost.reading import Filters, LedgerPeriod
+from warpvane.cost.statement import GROUPINGS, choose, ledger_columns, statements
 from warpvane.reports import new_console
 
 cost = typer.Typer()
@@ -162,65 +161,59 @@ def report(
         raise UserError("every FOCUS row states its period, so pass --month or --since")
     names = _groupings(by)
     keys = list(dict.fromkeys(key for name in names for key in GROUPINGS[name]))
-    columns = exports.FOCUS_GROUPS if form is Format.FOCUS else ledger_columns(keys)
+    filters = Filters(cluster, None, currency.strip().upper() if currency else None)
     with opening(flags, timezone) as (opened, prices), opened.transaction(write=False) as connection:
         if not timezone and "billing.timezone" in _forgotten(opened, prices, cluster):
             warn("the workers have a billing.timezone and these settings don't, so this is in UTC")
         calendar = Calendar(connection, prices.billing.zone)
-        span = period_ms(calendar, month, since, until)
-        sharing = Sharing(
-            connection, calendar, prices.billing.unallocated, unallocated.value if unallocated else None
+        asked_ms, forced = (
+            period_ms(calendar, month, since, until),
+            unallocated.value if unallocated else None,
         )
-        charges = sharing.read(cluster, span, columns)
-        span = as_booked_ms(connection, span[0]), as_booked_ms(connection, span[1])
-    policy = next(iter(sharing.applied)) if len(sharing.applied) == 1 else "mixed"
-    if currency:
-        kept = {
-            key: [each for each in own if each.currency == currency.upper()] for key, own in charges.items()
-        }
-        charges = {key: own for key, own in kept.items() if own}
-    if form in (Format.CSV, Format.FOCUS):
-        sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
-    if form is Format.FOCUS:
-        now_ms = to_ms(wall_clock())
-        exports.write_focus(
-            sys.stdout, charges, span if month or until else (span[0], now_ms + -now_ms % HOUR_MS)
-        )
-        return
-    total, lines = cost_lines(charges, keys, prices.currency)
-    start, end = (to_datetime(each) if 0 < each < MAX_TIME_MS else None for each in span)
-    if as_json or form is Format.JSON:
-        more = {
-            "since": start,
-            "until": end,
-            "timezone": (start or end) and str(calendar.zone),
-            "unallocated": policy != "apart" and policy,
-            "adjustments_usd": _adjustments(charges),
-        }
-        print_json({"cost": total, "lines": lines} | {key: value for key, value in more.items() if value})
-    elif form is Format.CSV:
-        exports.write_plain(sys.stdout, keys, total, lines)
-    elif not lines:
-        print("No GPU time is booked.")
-    else:
-        title = "/".join(names).replace("-", " ").capitalize()
-        printing.print_cost(console := new_console(), total, lines, title, top, brief=False)
+        period = LedgerPeriod(connection, calendar, prices, asked_ms, filters, forced)
+        if form in (Format.CSV, Format.FOCUS):
+            _export(period, keys, form)
+            return
+        found = statements(period.charges(ledger_columns(keys)), keys, prices.currency)
         bounds = [
-            f"{word} {printing.local(at, calendar.zone)}" for word, at in (("from", start), ("to", end)) if at
+            to_datetime(at_ms) if 0 < asked < MAX_TIME_MS else None
+            for asked, at_ms in zip(asked_ms, period.span_ms, strict=True)
         ]
-        when = f"{' '.join(bounds)} ({calendar.zone})" if bounds else "all that is booked"
-        shared = {
-            "shared": " Unallocated cost is shared out.",
-            "mixed": " Some months share out unallocated cost.",
+        policy = period.policy
+    chosen, others = choose(found, filters.currency, prices.currency)
+    if as_json or form is Format.JSON:
+        if others and not currency:
+            codes = listed(sorted(each.total.cost.currency for each in found))
+            raise UserError(
+                f"this period was booked in {codes}, and JSON has one `cost`; choose with --currency"
+            )
+        more = {
+            "since": bounds[0],
+            "until": bounds[1],
+            "timezone": any(bounds) and str(calendar.zone),
+            "unallocated": policy != "apart" and policy,
+            "usage": chosen.total.usage,
+            "adjustments_usd": chosen.total.adjustments_usd,
+            "other_currencies": others,
         }
-        console.print(f"Period: {when}. Source: {total.source}.{shared.get(policy, '')}")
-        for name, amount in _adjustments(charges).items():
-            console.print(f"It includes {money(amount, total.currency)} of adjustments for {name}.")
+        figures = {"cost": chosen.total.cost, "lines": chosen.lines}
+        print_json(figures | {key: value for key, value in more.items() if value})
+        return
+    console, title = new_console(), "/".join(names).replace("-", " ").capitalize()
+    period_words = printing.describe_period(bounds, calendar.zone)
+    for number, each in enumerate([chosen] if currency or not found else found):
+        console.line(bool(number))
+        printing.print_statement(console, each, title, top, period_words, policy, bool(others))
+    if others and currency:
+        amounts = listed([money(each.total_usd, each.currency) for each in others])
+        console.print(f"--currency leaves out {amounts}.")
+    elif others:
+        console.print("\nEach currency has its own total, since Warpvane knows no exchange rate.")
 
 
-def _adjustments(charges: Charges) -> dict[str, Decimal]:
-    """What the period holds for closed months before it."""
-    found: dict[str, Decimal] = {}
-    for each in (charge for own in charges.values() for charge in own if charge.for_month):
-        found[each.for_month] = found.get(each.for_month, 0) + each.gpu_ms * each.rate.usd_per_hour / HOUR_MS
-    return {month: round_usd(amount) for month, amount in sorted(found.items())}
+def _export(period: LedgerPeriod, keys: list[str], form: Format) -> None:
+    sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
+    if form is Format.FOCUS:
+        write_focus(sys.stdout, period)
+    else:
+        write_plain(sys.stdout, period, keys)

@@ -1,4 +1,4 @@
-"""Statements as CSV: plain, and in the shape of FOCUS 1.2."""
+"""Statements as plain CSV."""
 
 import csv
 import re
@@ -7,16 +7,13 @@ from decimal import Decimal
 from typing import TextIO
 
 from schemas.clock import to_datetime
-from schemas.ledger import LEDGER_STATES, Account, Charge, Cost, add_up, round_usd
-from sinks.ledger.charges import Charges
-from sinks.prices import Prices, PriceSettings
-from warpvane.cost.statement import CostLine, cents_of, in_cents
+from schemas.ledger import LEDGER_STATES, add_up
+from warpvane.cost.reading import LedgerPeriod
+from warpvane.cost.statement import CostLine, ledger_columns, statement_in_cents, statements
 
-FOCUS_GROUPS = "cluster", *Account._fields
 # A spreadsheet runs a cell that starts so, also after blanks, and in some locales a semicolon starts a cell.
 _FORMULA = re.compile(r"(^|;)(?=\s*[=+\-@＝＋－＠])")  # noqa: RUF001 - Excel takes the wide forms too
-_PRICING = {"spot": "Dynamic", "reserved": "Committed", "owned": "Other"}
-_SERVICE = "GPU platform"
+_ALL = "(all)"
 Row = Mapping[str, object]
 
 
@@ -32,78 +29,41 @@ def _cell(value: object) -> object:
     return _FORMULA.sub(r"\1'", value) if isinstance(value, str) else value
 
 
-def write_plain(file: TextIO, by: Sequence[str], total: Cost, lines: Sequence[CostLine]) -> None:
-    """With no line for the total, which a sum over a column would count again."""
-
-    def figures(cost: Cost) -> dict[str, object]:
-        return {
-            "gpu_hours": cost.gpu_hours,
-            **{name: getattr(cost, f"{name}_usd") for name in ("total", *LEDGER_STATES)},
-            **{name: getattr(cost, name) for name in ("currency", "source", "energy_kwh")},
-            **{
-                name: getattr(cost, name)
-                for name in ("requested_gpu_hours", "used_gpu_hours", "unpriced_gpu_hours")
-            },
-        }
-
-    rows = (line.group | figures(line.cost) for line in in_cents(total, lines)[1])
-    write_csv(file, [*by, *figures(total)], rows)
-
-
-def write_focus(file: TextIO, charges: Charges, span_ms: tuple[int, int]) -> None:
-    """A row for each account, state and rate. `charges` are by `FOCUS_GROUPS`."""
-    alike: dict[tuple[tuple[str, ...], Charge], list[Charge]] = {}
-    for key, own in sorted(charges.items()):
-        for each in own:
-            kind = each._replace(gpu_ms=0, energy_mj=None, used_us=None)
-            alike.setdefault((key, kind), []).append(each)
-    ordered = sorted(alike, key=lambda each: (each[0], each[1][:3], each[1][5:]))
-    costs = [add_up(alike[each]) for each in ordered]
-    total = add_up(charge for own in charges.values() for charge in own)
-    billed, defaults = cents_of(total.total_usd, [each.total_usd for each in costs]), Prices(PriceSettings())
+def write_plain(file: TextIO, period: LedgerPeriod, by: Sequence[str]) -> None:
+    """A row for each group and currency, and none for the total, which a sum would count again."""
+    found = statements(period.charges(ledger_columns(by)), by, period.present_currency)
+    zone = period.calendar.zone
+    start, end = (to_datetime(each).astimezone(zone).isoformat() for each in period.span_ms)
+    about = {"period_start": start, "period_end": end, "timezone": str(zone), **filter_cells(period)}
     rows = (
-        _focus_row(key[0], Account(*key[1:]), kind, cost, amount, span_ms, defaults)
-        for (key, kind), cost, amount in zip(ordered, costs, billed, strict=True)
+        line.group | line.placeholders | _figures(line) | about
+        for each in found
+        if period.filters.currency in (None, each.total.cost.currency)
+        for line in statement_in_cents(each).lines
     )
-    blank = Charge("busy", 0, defaults.fallback)
-    write_csv(file, list(_focus_row("", Account(""), blank, total, Decimal(0), span_ms, defaults)), rows)
+    write_csv(file, [*by, *_figures(CostLine({}, add_up(()))), *about], rows)
 
 
-def _focus_row(
-    cluster: str,
-    account: Account,
-    kind: Charge,
-    cost: Cost,
-    billed: Decimal,
-    span_ms: tuple[int, int],
-    defaults: Prices,
-) -> Row:
-    start, end = (f"{to_datetime(each):%Y-%m-%dT%H:%M:%SZ}" for each in span_ms)
-    listed = defaults.rate(account.model)
-    list_price = listed.usd_per_hour if listed.priced and cost.currency == "USD" else kind.rate.usd_per_hour
+def filter_cells(period: LedgerPeriod) -> dict[str, str]:
+    cluster, projects, currency = period.filters
     return {
-        **dict.fromkeys(("BilledCost", "EffectiveCost", "ContractedCost"), billed),
-        "ListCost": round_usd(list_price * Decimal(str(cost.gpu_hours))),
-        "BillingCurrency": cost.currency,
-        **dict.fromkeys(("BillingAccountId", "BillingAccountName"), account.project or cluster),
-        **dict.fromkeys(("SubAccountId", "SubAccountName"), account.team),
-        **dict.fromkeys(("BillingPeriodStart", "ChargePeriodStart"), start),
-        **dict.fromkeys(("BillingPeriodEnd", "ChargePeriodEnd"), end),
-        "ChargeCategory": "Usage",
-        "ChargeClass": "Correction" if kind.for_month else "",
-        "ChargeDescription": f"{account.model or 'GPU'}, {kind.state}",
-        "ChargeFrequency": "Usage-Based",
-        "PricingCategory": _PRICING.get(account.capacity, "Standard"),
-        **dict.fromkeys(("PricingQuantity", "ConsumedQuantity"), cost.gpu_hours),
-        **dict.fromkeys(("PricingUnit", "ConsumedUnit"), "GPU-Hours"),
-        "ListUnitPrice": list_price,
-        "ContractedUnitPrice": kind.rate.usd_per_hour,
-        "ServiceCategory": "Compute",
-        **dict.fromkeys(("ServiceName", "ProviderName", "PublisherName", "InvoiceIssuerName"), _SERVICE),
-        "x_Cluster": cluster,
-        **{f"x_{name.title().replace('_', '')}": value for name, value in account._asdict().items()},
-        "x_State": kind.state,
-        "x_Source": cost.source,
-        "x_CorrectsMonth": kind.for_month,
-        "x_EnergyKwh": cost.energy_kwh,
+        "filter_cluster": cluster or _ALL,
+        "filter_project": _ALL if projects is None else ", ".join(sorted(projects)),
+        "filter_currency": currency or _ALL,
+        "unallocated_policy": period.policy,
+    }
+
+
+def _figures(line: CostLine) -> dict[str, object]:
+    cost, own = line.cost, line.own
+    hours = "requested_gpu_hours", "used_gpu_hours", "unpriced_gpu_hours"
+    return {
+        "gpu_hours": cost.gpu_hours,
+        **{name: getattr(cost, f"{name}_usd") for name in ("total", *LEDGER_STATES)},
+        **{name: getattr(cost, name) for name in ("currency", "source", "energy_kwh", *hours)},
+        "usage": own.total_usd,
+        "adjustments": cost.total_usd - own.total_usd,
+        "adjusted_months": " ".join(line.adjustments_usd),
+        "usage_gpu_hours": own.gpu_hours,
+        **{f"usage_{state}": getattr(own, f"{state}_usd") for state in LEDGER_STATES},
     }

@@ -5,6 +5,7 @@ from datetime import datetime, tzinfo
 from decimal import Decimal
 from itertools import zip_longest
 
+from msgspec.structs import replace
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
@@ -13,13 +14,17 @@ from rich.text import Text
 
 from schemas.clock import to_datetime
 from schemas.ledger import LEDGER_STATES, Cost
-from sinks.ledger.calendar import Settlement
+from sinks.ledger.closing import ClosedMonth
 from sinks.ledger.pool_history import PoolEntry, PoolHistory
 from sinks.ledger.repricing import Movement
-from sinks.prices import Prices, money
-from warpvane.cost.statement import CostLine, in_cents
+from sinks.prices import Prices, money, moneys
+from warpvane.cost.statement import CostLine, Statement, in_cents, statement_in_cents
 
 NONE = "(none)"
+_POLICY_NOTES = {
+    "shared": " Unallocated cost is shared out.",
+    "mixed": " Some months share out unallocated cost.",
+}
 _LEAST_NAME_CHARS, _GAP_CHARS = 10, 2
 
 
@@ -75,10 +80,9 @@ def print_cost(
         use = f"{cost.used_gpu_hours / cost.requested_gpu_hours:.0%}" if cost.requested_gpu_hours > 0 else "-"
         return row if brief else [*row, energy, use, *[cost.source] * mixed]
 
-    named = [(_name(line.group), line.cost) for line in lines]
-    rows = (
-        [cells(name or NONE, cost) for name, cost in named[:most]] if any(name for name, _ in named) else []
-    )
+    named = [(_name(line), line.cost) for line in lines]
+    is_grouped = any(name for line in lines for name in line.group.values())
+    rows = [cells(name, cost) for name, cost in named[:most]] if is_grouped else []
     if rows and (rest := [cost for _, cost in named[len(rows) :]]):
         hours, amount = sum(each.gpu_hours for each in rest), sum(each.total_usd for each in rest)
         rows.append([f"{len(rest):,} more", f"{hours:,.1f}", money(Decimal(amount), total.currency)])
@@ -99,20 +103,83 @@ def print_cost(
         )
 
 
-def _name(group: dict[str, str]) -> str:
+def _name(line: CostLine) -> str:
     """A dash stands for a part that is empty, so that the others can be told apart."""
-    parts = [name or "-" for key, name in group.items() if name or key != "namespace"]
-    return "/".join(parts) if any(group.values()) else ""
+    if not any(line.group.values()):
+        return max(reversed(line.placeholders.values()), key=lambda each: "unallocated" in each, default=NONE)
+    return "/".join(name or "-" for key, name in line.group.items() if name or key != "namespace")
 
 
-def _pool_cells(entry: PoolEntry, currency: str) -> list[str]:
+def describe_period(bounds: Sequence[datetime | None], zone: tzinfo) -> str:
+    ends = [f"{word} {local(at, zone)}" for word, at in zip(("from", "to"), bounds, strict=True) if at]
+    return f"{' '.join(ends)} ({zone})" if ends else "all that is booked"
+
+
+def print_statement(
+    console: Console,
+    statement: Statement,
+    title: str,
+    most: int | None,
+    period: str,
+    policy: str,
+    names_currency: bool,
+) -> None:
+    """The period's own time, and apart from it what was posted for closed months."""
+    total, lines = statement_in_cents(statement)
+    currency = total.cost.currency
+    if not lines:
+        console.print(f"No GPU time is booked{f' in {currency}' * names_currency}.")
+        return
+    if names_currency:
+        console.print(f"Booked in {currency}", style="bold")
+    if used := [replace(o, cost=o.own, usage=None, adjustments_usd={}) for o in lines if o.own.gpu_hours]:
+        print_cost(console, total.own, used, title, most, brief=False)
+    if total.adjustments_usd:
+        console.line(bool(used))
+        _print_adjustments(console, Statement(total, lines), title, most)
+    console.print(f"Period: {period}. Source: {total.cost.source}.{_POLICY_NOTES.get(policy, '')}")
+    for month, amount in total.adjustments_usd.items():
+        console.print(f"It includes {money(amount, currency)} of adjustments for {month}.")
+    if total.adjustments_usd:
+        console.print("`warpvane cost audit` says who made each adjustment, and why.")
+
+
+def _print_adjustments(console: Console, statement: Statement, title: str, most: int | None) -> None:
+    total, lines = statement
+
+    def cells(name: str, some: Sequence[CostLine]) -> list[str]:
+        figures = [
+            (o.own.total_usd, *(o.adjustments_usd.get(month, 0) for month in months), o.cost.total_usd)
+            for o in some
+        ]
+        return [
+            name,
+            *(money(Decimal(sum(each)), total.cost.currency) for each in zip(*figures, strict=True)),
+        ]
+
+    months = list(total.adjustments_usd)
+    lines, shown = (
+        sorted(lines, key=lambda o: not o.adjustments_usd),
+        sum(bool(o.adjustments_usd) for o in lines),
+    )
+    rows = [cells(_name(each), [each]) for each in lines[: min(shown, most or shown)]]
+    if rest := lines[len(rows) :]:
+        rows.append(cells(f"{len(rest):,} more", rest))
+    headings = [title, ">This period", *(f">Adjustment for {month}" for month in months), ">Net total"]
+    _print_table(console, headings, rows, cells("All GPUs", [total]))
+
+
+def _pool_cells(entry: PoolEntry) -> list[str]:
     gpus = ", ".join(f"{count:,} × {model or 'unknown'}" for model, count in entry.gpus.items())  # noqa: RUF001
-    return [
-        gpus or "-",
-        money(entry.hourly_rate, currency),
-        money(entry.running_cost, currency),
-        entry.source,
-    ]
+    others = entry.other_currencies
+    rates = {entry.currency: entry.hourly_rate} | {o.currency: o.hourly_rate for o in others if o.hourly_rate}
+    costs = {entry.currency: entry.running_cost} | {o.currency: o.running_cost for o in others}
+    return [gpus or "-", moneys(rates), moneys(costs), entry.source]
+
+
+def _event(entry: PoolEntry) -> str:
+    posted = (f"by {money(each.amount, each.currency)} for {each.for_month}" for each in entry.adjustments)
+    return f"{entry.event} {', '.join(posted)}".strip()
 
 
 _POOL_HEADINGS = "GPUs", ">An hour", ">Running cost", "Source"
@@ -120,7 +187,7 @@ _POOL_HEADINGS = "GPUs", ">An hour", ">Running cost", "Source"
 
 def print_pools(console: Console, pools: Sequence[PoolHistory]) -> None:
     rows = (
-        [each.cluster, each.pool or NONE, each.project or "-", *_pool_cells(each.entries[-1], each.currency)]
+        [each.cluster, each.pool or NONE, each.project or "-", *_pool_cells(each.entries[-1])]
         for each in pools
     )
     _print_table(console, ["Cluster", "Pool", "Project", *_POOL_HEADINGS], rows)
@@ -129,7 +196,7 @@ def print_pools(console: Console, pools: Sequence[PoolHistory]) -> None:
 def print_pool_history(console: Console, pool: PoolHistory, zone: tzinfo) -> None:
     project = f", of project {pool.project}" if pool.project else ""
     console.print(f"Pool {pool.pool or NONE} in {pool.cluster}{project}", style="bold")
-    rows = ([local(each.at, zone), each.event, *_pool_cells(each, pool.currency)] for each in pool.entries)
+    rows = ([local(each.at, zone), _event(each), *_pool_cells(each)] for each in pool.entries)
     _print_table(console, [f"Time ({zone})", "Entry", *_POOL_HEADINGS], rows)
 
 
@@ -157,12 +224,12 @@ def print_prices(console: Console, prices: Prices) -> None:
     console.print("The first line that matches a GPU, and whose time has come, is its price.")
 
 
-def print_settlements(console: Console, settlements: Iterable[Settlement], zone: tzinfo) -> None:
+def print_settlements(console: Console, settlements: Iterable[ClosedMonth], zone: tzinfo) -> None:
     rows = (
         [
             each.month,
             each.timezone,
-            money(each.total, each.currency),
+            moneys(each.totals),
             local(each.closed_at, zone),
             each.closed_by,
             each.note,

@@ -26,18 +26,19 @@ class Sharing:
     ) -> None:
         self._connection, self._calendar = connection, calendar
         self._usual, self._forced = usual, forced
-        # The policies of the months that were read.
-        self.applied: set[Policy] = set()
 
     def _policy(self, month: str) -> Policy:
         closed = self._calendar.settlements.get(month)
         return self._forced or (closed.unallocated if closed else self._usual)
 
+    def policies(self, span_ms: tuple[int, int]) -> set[Policy]:
+        months = booked_months(self._connection, self._calendar, span_ms)
+        return {self._policy(month) for month, _ in months} or {self._forced or self._usual}
+
     def read(self, cluster: str | None, span_ms: tuple[int, int], by: Sequence[str]) -> Charges:
         connection, calendar = self._connection, self._calendar
         months = dict(booked_months(connection, calendar, span_ms))
-        self.applied = set(map(self._policy, months)) or {self._forced or self._usual}
-        if "shared" not in {*self.applied, *map(self._policy, calendar.settlements)}:
+        if "shared" not in map(self._policy, [*months, *calendar.settlements]):
             return read_charges(connection, calendar, cluster, span_ms, by)
 
         @cache

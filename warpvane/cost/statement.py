@@ -1,17 +1,21 @@
 """Charges as lines that add up to their total, in millionths and in cents."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from itertools import chain
 from math import floor
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from schemas.ledger import LEDGER_STATES, Cost, add_up, to_cents
-from sinks.ledger.charges import Charges
+from schemas.clock import HOUR_MS
+from schemas.ledger import LEDGER_STATES, Charge, Cost, add_up, round_usd, to_cents
+from sinks.ledger.charges import Charges, by_currency
 
-_CENT = Decimal("0.01")
+_CENT, _NOTHING = Decimal("0.01"), Decimal("0.00")
 # The keys of a line's group, under each grouping.
 GROUPINGS = {
     **{name: (name,) for name in ("cluster", "project", "team", "namespace", "model", "capacity")},
@@ -20,11 +24,33 @@ GROUPINGS = {
     "user": ("user",),
     "cost-centre": ("cost_centre",),
 }
+# What only held time has. Every other key describes the GPU.
+_OWNER_KEYS = "team", "namespace", "workload", "user", "cost_centre"
+_UNHELD = "unallocated", "unavailable"
+_STATE_FIELDS = [f"{state}_usd" for state in LEDGER_STATES]
 
 
-class CostLine(Struct):
+class CostLine(Struct, omit_defaults=True):
+    """`cost` is `usage`, the period's own time, plus the adjustments for each closed month."""
+
     group: dict[str, str]
     cost: Cost
+    # Only where there are adjustments.
+    usage: Cost | None = None
+    adjustments_usd: dict[str, Decimal] = {}
+    # What to call each part of `group` that is empty.
+    placeholders: dict[str, str] = {}
+
+    @property
+    def own(self) -> Cost:
+        return self.usage or self.cost
+
+
+class Statement(NamedTuple):
+    """What was booked in one currency. The total has an empty group, and the dearest line comes first."""
+
+    total: CostLine
+    lines: list[CostLine]
 
 
 def ledger_columns(keys: Iterable[str]) -> list[str]:
@@ -32,12 +58,48 @@ def ledger_columns(keys: Iterable[str]) -> list[str]:
 
 
 def cost_lines(charges: Charges, by: Iterable[str], currency: str = "USD") -> tuple[Cost, list[CostLine]]:
-    """The total, and a line for each group with the dearest first. `currency` is for when there are none."""
-    total = add_up((charge for own in charges.values() for charge in own), currency)
+    """The total and the lines of charges in one currency. `currency` is for when there are none."""
+    total, lines = _statement(charges, list(by), currency)
+    return total.cost, lines
+
+
+def statements(charges: Charges, by: Sequence[str], first: str) -> list[Statement]:
+    """One for each currency that has charges, with `first` in front."""
+    return [_statement(own, by, currency) for currency, own in by_currency(charges, first).items()]
+
+
+def choose(found: Sequence[Statement], wanted: str | None, present: str) -> tuple[Statement, list[Cost]]:
+    """The statement in the `wanted` currency, or else the first, and the totals of the others."""
+    currency = wanted or (found[0].total.cost.currency if found else present)
+    own = next((each for each in found if each.total.cost.currency == currency), _statement({}, (), currency))
+    return own, [each.total.cost for each in found if each is not own]
+
+
+def _statement(charges: Charges, by: Sequence[str], currency: str) -> Statement:
+    total = _line({}, list(chain.from_iterable(charges.values())), currency)
     lines = [
-        CostLine(dict(zip(by, group, strict=True)), add_up(own)) for group, own in sorted(charges.items())
+        _line(dict(zip(by, group, strict=True)), own, currency) for group, own in sorted(charges.items())
     ]
-    return total, sorted(lines, key=lambda line: -line.cost.total_usd)
+    return Statement(total, sorted(lines, key=lambda line: -line.own.total_usd))
+
+
+def _line(group: dict[str, str], charges: Sequence[Charge], currency: str) -> CostLine:
+    cost, worth = add_up(charges, currency), defaultdict[str, Decimal](Decimal)
+    for each in charges:
+        if each.for_month:
+            worth[each.for_month] += each.gpu_ms * each.rate.usd_per_hour / HOUR_MS
+    usage = add_up((each for each in charges if not each.for_month), cost.currency) if worth else None
+    adjustments = {month: round_usd(amount) for month, amount in sorted(worth.items())}
+    placeholders = {key: _placeholder(key, charges) for key, name in group.items() if not name}
+    return CostLine(group, cost, usage, adjustments, placeholders)
+
+
+def _placeholder(key: str, charges: Sequence[Charge]) -> str:
+    lacking = f"no {key.replace('_', ' ')}"
+    unheld = [each.state in _UNHELD for each in charges]
+    if key not in _OWNER_KEYS or not any(unheld):
+        return f"({lacking})"
+    return "(unallocated)" if all(unheld) else f"(unallocated, or {lacking})"
 
 
 def apportion(total: int, exact: Sequence[Fraction]) -> list[int]:
@@ -63,14 +125,36 @@ def cents_of(total: Decimal, amounts: Sequence[Decimal]) -> list[Decimal]:
 
 def in_cents(total: Cost, lines: Sequence[CostLine]) -> tuple[Cost, list[CostLine]]:
     """Every row and column adds up. The total is the same under any grouping."""
-    names, rounded = [f"{state}_usd" for state in LEDGER_STATES], []
-    totals = cents_of(total.total_usd, [line.cost.total_usd for line in lines])
-    for line, own in zip(lines, totals, strict=True):
-        by_state = cents_of(own, [getattr(line.cost, name) for name in names])
-        rounded.append(
-            CostLine(line.group, replace(line.cost, total_usd=own, **dict(zip(names, by_state, strict=True))))
-        )
-    sums = {
-        name: sum((getattr(line.cost, name) for line in rounded), 0 * _CENT) for name in ("total_usd", *names)
+    months = sorted({month for line in lines for month in line.adjustments_usd})
+    # The period's own time, and then each adjusted month, is rounded as a column of its own.
+    exact = [[line.own.total_usd for line in lines]]
+    exact += [[line.adjustments_usd.get(month, _NOTHING) for line in lines] for month in months]
+    sums = cents_of(total.total_usd, [sum(column, _NOTHING) for column in exact])
+    rounded = []
+    for line, own, *amounts in zip(lines, *map(cents_of, sums, exact), strict=True):
+        adjustments = {o: usd for o, usd in zip(months, amounts, strict=True) if o in line.adjustments_usd}
+        cost = _rounded(line.cost, own + sum(amounts))
+        usage = line.usage and _rounded(line.usage, own)
+        rounded.append(replace(line, cost=cost, usage=usage, adjustments_usd=adjustments))
+    return _summed(total, [line.cost for line in rounded]), rounded
+
+
+def statement_in_cents(statement: Statement) -> Statement:
+    total = statement.total
+    cost, lines = in_cents(total.cost, statement.lines)
+    adjustments = {
+        month: sum((line.adjustments_usd.get(month, _NOTHING) for line in lines), _NOTHING)
+        for month in total.adjustments_usd
     }
-    return replace(total, **sums), rounded
+    usage = total.usage and _summed(total.usage, [line.own for line in lines])
+    return Statement(CostLine({}, cost, usage, adjustments), lines)
+
+
+def _rounded(cost: Cost, total: Decimal) -> Cost:
+    by_state = cents_of(total, [getattr(cost, name) for name in _STATE_FIELDS])
+    return replace(cost, total_usd=total, **dict(zip(_STATE_FIELDS, by_state, strict=True)))
+
+
+def _summed(total: Cost, parts: Sequence[Cost]) -> Cost:
+    names = "total_usd", *_STATE_FIELDS
+    return replace(total, **{name: sum((getattr(each, name) for each in parts), _NOTHING) for name in names})

@@ -1,7 +1,7 @@
 """What was spent, within a caller's projects."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
 
@@ -10,17 +10,33 @@ from msgspec import Struct
 from schemas.clock import DAY_MS, HOUR_MS, to_datetime, to_ms
 from schemas.ledger import LEDGER_STATES, LedgerState, round_usd
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import Charges, find_spending, span_ms
+from sinks.ledger.charges import find_spending, span_ms
+from sinks.ledger.repricing import find_movements, find_posted
 from sinks.queries import Scope
-from warpvane.cost.sharing import Sharing
+from warpvane.cost.reading import Filters, LedgerPeriod
 from warpvane.views.fleet import FleetView
 
 _MAX_HOURLY_DAYS = 8
 
 
 class Spent(Struct):
+    """`usd` is the step's own time. `adjustments_usd` was posted to it for closed months."""
+
     starts_at: datetime
     usd: dict[LedgerState, Decimal]
+    currency: str
+    adjustments_usd: Decimal
+
+
+class Cause(Struct):
+    """Why a closed month was adjusted. A project's viewer gets no `made_by` or `reason`."""
+
+    for_month: str
+    currency: str
+    kind: str
+    made_at: datetime
+    made_by: str
+    reason: str
 
 
 def period_ms(view: FleetView, month: str | None, days: int) -> tuple[int, int]:
@@ -34,32 +50,53 @@ def period_ms(view: FleetView, month: str | None, days: int) -> tuple[int, int]:
         return span_ms(calendar, Scope(None, to_datetime(until_ms - days * DAY_MS), to_datetime(until_ms)))
 
 
-def charges_of(view: FleetView, span: tuple[int, int], columns: Sequence[str]) -> Charges:
-    """A row belongs to the project that it was booked to, wherever its pool is now."""
-    prices, found = view.prices, Charges()
+@contextmanager
+def reading(view: FleetView, span: tuple[int, int], currency: str | None) -> Iterator[LedgerPeriod]:
     with view.database.transaction(write=False) as connection:
-        sharing = Sharing(
-            connection, Calendar(connection, prices.billing.zone), prices.billing.unallocated, None
+        calendar = Calendar(connection, view.prices.billing.zone)
+        yield LedgerPeriod(
+            connection, calendar, view.prices, span, Filters(view.cluster, view.projects, currency)
         )
-        charges = sharing.read(view.cluster, span, ["project", *columns])
-    for (project, *group), own in charges.items():
-        if view.shows(project) and (own := [each for each in own if each.currency == prices.currency]):
-            found.setdefault(tuple(group), []).extend(own)
-    return found
 
 
-def spending(view: FleetView, span: tuple[int, int]) -> list[Spent]:
-    """By the hour, or for a longer period by the billing day."""
-    zone, hourly = view.prices.billing.zone, span[1] - span[0] <= _MAX_HOURLY_DAYS * DAY_MS
-    steps: dict[int, dict[LedgerState, Decimal]] = defaultdict(
-        lambda: dict.fromkeys(LEDGER_STATES, Decimal(0))
-    )
-    for at, state, usd in find_spending(
-        view.database, view.cluster, view.projects, view.prices.currency, span
-    ):
-        start = at.replace(minute=0) if hourly else at.astimezone(zone).replace(hour=0, minute=0)
-        steps[to_ms(start)][state] += usd
+def causes(view: FleetView, span: tuple[int, int]) -> list[Cause]:
+    with view.database.transaction(write=False) as connection:
+        posted = find_posted(connection, view.cluster, view.projects, span)
+    # A reason is written for the whole fleet, and may name another project.
     return [
-        Spent(to_datetime(at_ms), {state: round_usd(usd) for state, usd in own.items()})
-        for at_ms, own in sorted(steps.items())
+        Cause(
+            o.for_month,
+            o.currency,
+            o.kind,
+            o.made_at,
+            *(("", "") if view.scope is not None else (o.made_by, o.reason)),
+        )
+        for o in find_movements(view.database)
+        if (o.id, o.for_month, o.currency) in posted and o.for_month != o.posted_month
+    ]
+
+
+def spending(view: FleetView, span: tuple[int, int], currency: str | None) -> list[Spent]:
+    """For each currency, by the hour, or for a longer period by the billing day."""
+    zone, hourly = view.prices.billing.zone, span[1] - span[0] <= _MAX_HOURLY_DAYS * DAY_MS
+    steps: dict[tuple[int, str], Spent] = {}
+    for each in find_spending(view.database, view.cluster, view.projects, span):
+        start = each.at.replace(minute=0) if hourly else each.at.astimezone(zone).replace(hour=0, minute=0)
+        if (key := (to_ms(start), each.currency)) not in steps:
+            steps[key] = Spent(
+                to_datetime(key[0]), dict.fromkeys(LEDGER_STATES, Decimal(0)), key[1], Decimal(0)
+            )
+        if each.for_month:
+            steps[key].adjustments_usd += each.amount
+        else:
+            steps[key].usd[each.state] += each.amount
+    return [
+        Spent(
+            o.starts_at,
+            {state: round_usd(usd) for state, usd in o.usd.items()},
+            code,
+            round_usd(o.adjustments_usd),
+        )
+        for (_, code), o in sorted(steps.items())
+        if currency in (None, code)
     ]

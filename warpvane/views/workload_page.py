@@ -11,6 +11,7 @@ from schemas.store import Baseline, PastRun
 from schemas.text import qualified
 from sinks.baselines import BaselineScope, find_baselines
 from sinks.ledger.charges import find_workload_charges
+from warpvane.cost.statement import CostLine, statements
 from warpvane.views.fleet import FleetView, NotFoundError
 from warpvane.views.shapes import Workload
 
@@ -41,7 +42,9 @@ class WorkloadDetail(Struct):
     workload: str
     # One for each pool in which it holds GPUs now.
     holdings: list[Workload]
+    # In the present currency, if any was booked in it. `costs_30_days` has every currency.
     cost_30_days: Cost
+    costs_30_days: list[CostLine]
     baselines: list[WorkloadBaseline]
 
 
@@ -49,12 +52,8 @@ def workload_detail(view: FleetView, cluster: str, namespace: str, workload: str
     name, prices = (namespace, workload), view.prices
     holdings = [o for pool in view.pools for o in pool.workloads if (o.namespace, o.workload) == name]
     since = to_datetime(max((view.picture(cluster).at_ms or view.now_ms) - (_COST_DAYS - 1) * DAY_MS, 0))
-    charges = [
-        each
-        for (project,), own in find_workload_charges(view.database, cluster, *name, since.date()).items()
-        for each in own
-        if view.shows(project) and each.currency == prices.currency
-    ]
+    by_project = find_workload_charges(view.database, cluster, *name, since.date())
+    charges = {key: own for key, own in by_project.items() if view.shows(key[0])}
     is_known = holdings or charges or any((o.namespace, o.workload) == name for o in view.all_work())
     full_name, baselines = qualified(*name), []
     if full_name and (is_known or view.scope is None):
@@ -68,7 +67,9 @@ def workload_detail(view: FleetView, cluster: str, namespace: str, workload: str
         ]
     if not (is_known or baselines):
         raise NotFoundError(f"nothing is known of that workload in the last {_COST_DAYS} days")
-    return WorkloadDetail(cluster, *name, holdings, add_up(charges, prices.currency), baselines)
+    costs = [each.total for each in statements(charges, ["project"], prices.currency)]
+    costs = costs or [CostLine({}, add_up((), prices.currency))]
+    return WorkloadDetail(cluster, *name, holdings, costs[0].cost, costs, baselines)
 
 
 def _baseline(stored: Baseline) -> WorkloadBaseline:

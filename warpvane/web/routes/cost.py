@@ -3,19 +3,29 @@
 import io
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from fastapi import Depends, Query
 from msgspec import Struct
 
 from schemas.clock import to_datetime
-from schemas.ledger import Cost
+from schemas.ledger import Cost, to_cents
 from sinks.ledger.pool_history import PoolEntry, find_pools
 from warpvane.capacity.forecast import MAX_HORIZON_DAYS
 from warpvane.capacity.plan import PoolPlan
 from warpvane.capacity.workloads import Suggestion
 from warpvane.cost.exports import write_plain
-from warpvane.cost.statement import GROUPINGS, CostLine, cost_lines, in_cents, ledger_columns
+from warpvane.cost.focus import write_focus
+from warpvane.cost.rates import RateLine, rate_lines
+from warpvane.cost.statement import (
+    GROUPINGS,
+    CostLine,
+    choose,
+    ledger_columns,
+    statement_in_cents,
+    statements,
+)
 from warpvane.views import spending
 from warpvane.views.fleet import FleetView, NotFoundError
 from warpvane.web.api import CsvFile, Page, Paging, Routes, Shared, Text, View, WholeView
@@ -24,6 +34,8 @@ routes = Routes("cost")
 Grouping = Literal[
     "cluster", "project", "pool", "team", "namespace", "workload", "user", "cost-centre", "model", "capacity"
 ]
+# A file's name is cut from the front, where its period is, so no filter may make it too long.
+_NAME_CHARS = 20
 Horizon = Annotated[int, Query(ge=1, le=MAX_HORIZON_DAYS)]
 
 
@@ -39,44 +51,93 @@ class _Period:
 
 
 Period = Annotated[_Period, Depends()]
+Currency = Annotated[str | None, Query(pattern="^[A-Z]{3}$", description="Only what was booked in this one.")]
 
 
 class Statement(Struct):
-    """In cents, so that all its lines add up to `cost`."""
+    """One currency, in cents. Its lines add up to `cost`, which is `usage` plus the adjustments."""
 
     since: datetime
     until: datetime
     cost: Cost
     lines: Page[CostLine]
+    usage: Cost
+    adjustments_usd: dict[str, Decimal]
+    adjustment_causes: list[spending.Cause]
+    # For a closed month, what later months hold for it. It is no part of `cost`.
+    adjusted_later_usd: Decimal
+    # What the period also holds. Ask for its lines with `currency`.
+    other_currencies: list[Cost]
+    unallocated: Literal["apart", "shared", "mixed"]
 
 
-def _lines(view: FleetView, span_ms: tuple[int, int], by: Grouping) -> tuple[list[str], Cost, list[CostLine]]:
+def _keys(by: Grouping) -> list[str]:
     # The same name in two clusters is two workloads, each with its own page.
-    keys = ["cluster"] * (by == "workload") + list(GROUPINGS[by])
-    return keys, *cost_lines(
-        spending.charges_of(view, span_ms, ledger_columns(keys)), keys, view.prices.currency
-    )
+    return ["cluster"] * (by == "workload") + list(GROUPINGS[by])
 
 
 @routes.get("/cost")
-def get_cost(view: View, period: Period, paging: Paging, by: Grouping = "team") -> Statement:
-    """What GPU time cost in the present currency, the dearest first."""
-    span_ms = period.span_ms(view)
-    total, lines = in_cents(*_lines(view, span_ms, by)[1:])
-    return Statement(to_datetime(span_ms[0]), to_datetime(span_ms[1]), total, paging.of(lines))
+def get_cost(
+    view: View, period: Period, paging: Paging, by: Grouping = "team", currency: Currency = None
+) -> Statement:
+    """What GPU time cost, the dearest first. By default in the present currency, if any was booked in it."""
+    keys, present = _keys(by), view.prices.currency
+    with spending.reading(view, period.span_ms(view), currency) as ledger:
+        found = statements(ledger.charges(ledger_columns(keys)), keys, present)
+        (since, until), policy = map(to_datetime, ledger.span_ms), ledger.policy
+        (total, lines), others = choose([statement_in_cents(each) for each in found], currency, present)
+        later = ledger.adjusted_later(period.month or "", total.cost.currency)
+    causes = spending.causes(view, ledger.asked_ms) if total.adjustments_usd else []
+    return Statement(
+        *(since, until, total.cost, paging.of(lines), total.own, total.adjustments_usd),
+        adjustment_causes=[each for each in causes if each.currency == total.cost.currency],
+        adjusted_later_usd=to_cents(later),
+        other_currencies=others,
+        unallocated=policy,
+    )
 
 
 @routes.get("/cost/export")
-def export_cost(view: View, period: Period, by: Grouping = "team") -> CsvFile:
-    """The same statement whole, as spreadsheet-safe CSV."""
-    write_plain(text := io.StringIO(), *_lines(view, period.span_ms(view), by))
-    return CsvFile(text.getvalue(), f"warpvane-cost-by-{by}.csv")
+def export_cost(
+    view: View,
+    period: Period,
+    by: Grouping = "team",
+    currency: Currency = None,
+    form: Annotated[Literal["csv", "focus"], Query(alias="format")] = "csv",
+) -> CsvFile:
+    """The same statement whole and in every currency, as spreadsheet-safe CSV or as a FOCUS 1.2 dataset."""
+    text, zone = io.StringIO(), view.prices.billing.zone
+    with spending.reading(view, period.span_ms(view), currency) as ledger:
+        if form == "focus":
+            write_focus(text, ledger)
+        else:
+            write_plain(text, ledger, _keys(by))
+        first, last = (
+            to_datetime(each).astimezone(zone) for each in (ledger.span_ms[0], ledger.span_ms[1] - 1)
+        )
+    filters = {"cluster": view.cluster, "project": "-".join(sorted(view.projects or ())), "in": currency}
+    name = [
+        "warpvane-cost",
+        period.month or f"{first:%Y-%m-%d}-to-{last:%Y-%m-%d}",
+        "focus" if form == "focus" else f"by-{by}",
+        *(f"{word}-{value[:_NAME_CHARS]}" for word, value in filters.items() if value),
+    ]
+    return CsvFile(text.getvalue(), f"{'-'.join(name)}.csv")
+
+
+@routes.get("/cost/rates")
+def list_rates(view: View, period: Period, paging: Paging, currency: Currency = None) -> Page[RateLine]:
+    """The GPU-hours that were booked at each rate, for each pool and model."""
+    with spending.reading(view, period.span_ms(view), currency) as ledger:
+        return paging.of(rate_lines(ledger))
 
 
 @routes.get("/cost/history")
-def list_spending(view: View, period: Period, paging: Paging) -> Page[spending.Spent]:
-    """Cost by state for each hour, or for each billing day if the period is over eight days."""
-    return paging.of(spending.spending(view, period.span_ms(view)))
+def list_spending(
+    view: View, period: Period, paging: Paging, currency: Currency = None
+) -> Page[spending.Spent]:
+    """Cost by currency and state for each hour, or for each billing day if the period is over eight days."""
+    return paging.of(spending.spending(view, period.span_ms(view), currency))
 
 
 @routes.get("/pool/ledger")

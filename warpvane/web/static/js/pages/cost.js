@@ -3,39 +3,142 @@ import { html } from "../lib.js";
 import { poolLink, useRoute, workloadLink } from "../router.js";
 import { apiUrl, session, useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Heading, Loaded, Panel, Select, Tabs } from "../parts/bits.js";
+import { Bar, Heading, Loaded, Panel, Select, Tabs, Tag } from "../parts/bits.js";
 import { Spending } from "../parts/spending.js";
-import { Pager, Table } from "../parts/table.js";
+import { PagedTable, Pager, Table } from "../parts/table.js";
 
 const GROUPINGS = [[null, "Team"], ...["project", "pool", "namespace", "workload", "user", "cost-centre", "model", "cluster"].map((each) => [each, say.title(each)])];
+const SHARING = { shared: "Unallocated cost is shared out among those who held the same model in the same pool.", mixed: "Some months share out unallocated cost." };
 
 function periods() {
   const now = new Date();
-  const months = Array.from({ length: 13 }, (_, back) => new Date(Date.UTC(now.getFullYear(), now.getMonth() - back)));
-  const name = (date) => date.toLocaleDateString("en-GB", { month: "long", year: "numeric", timeZone: "UTC" });
+  const months = Array.from({ length: 13 }, (_, back) => new Date(Date.UTC(now.getFullYear(), now.getMonth() - back)).toISOString().slice(0, 7));
   const recent = [["1", "Last 24 hours"], ["7", "Last 7 days"], ["", "Last 30 days"], ["90", "Last 90 days"]];
-  return [...recent, ...months.map((date) => [date.toISOString().slice(0, 7), name(date)])];
+  return [...recent, ...months.map((month) => [month, say.month(month)])];
 }
 
-function Name({ by, line: { group, cost } }) {
+const hasAdjustments = (statement) => Object.keys(statement.adjustments_usd).length > 0;
+/** Less than nothing is owed back. */
+const net = (amount, currency) => (amount < 0 ? `${say.money(-amount, currency)} credit` : say.money(amount, currency));
+/** A price keeps every digit that it was set with. */
+const price = (amount, currency) => say.money(amount, currency, Math.max(amount.toFixed(6).replace(/0+$/, "").split(".")[1].length, 2));
+const Pool = ({ cluster, pool }) => html`<a href=${poolLink(cluster, pool)}>${say.poolName(pool)}</a> <span class="muted">${cluster}</span>`;
+
+function Name({ by, line: { group, placeholders = {} } }) {
   if (!group) return "Total";
   if (by === "workload" && group.workload) return html`<a href=${workloadLink(group)}>${say.job(group)}</a> <span class="muted">${group.cluster}</span>`;
-  if (by === "pool") return html`<a href=${poolLink(group.cluster, group.pool)}>${say.poolName(group.pool)}</a> <span class="muted">${group.cluster}</span>`;
-  const name = Object.values(group).at(-1);
-  const isNobodys = !cost.busy_usd && !cost.idle_usd && cost.unallocated_usd > 0;
-  const lacking = `No ${say.words(by)}${cost.unallocated_usd > 0 && by !== "project" ? ", or held by nobody" : ""}`;
-  return name || html`<span class="muted">${isNobodys ? "Held by nobody" : lacking} ${by === "workload" && `in ${group.cluster}`}</span>`;
+  if (by === "pool") return html`<${Pool} ...${group} />`;
+  const key = Object.keys(group).at(-1);
+  return group[key] || html`<span class="muted">${placeholders[key]} ${by === "workload" && `in ${group.cluster}`}</span>`;
 }
 
-function Totals({ cost }) {
+function Totals({ statement }) {
+  const { cost, usage } = statement;
+  const money = (amount) => say.money(amount, cost.currency, Math.abs(amount) < 1000 ? 2 : 0);
   const card = (title, amount, note) => html`<div class="card">
     <h2>${title}</h2>
-    <p class="value"><b>${say.money(amount, undefined, amount < 1000 ? 2 : 0)}</b> <span>${!note && cost.total_usd > 0 && say.percent((100 * amount) / cost.total_usd)}</span></p>
-    ${note ? html`<p class="note">${note}</p>` : html`<${Bar} share=${amount / cost.total_usd} />`}
+    <p class="value"><b>${money(amount)}</b> <span>${!note && usage.total_usd > 0 && say.percent((100 * amount) / usage.total_usd)}</span></p>
+    ${note ? html`<p class="note">${note}</p>` : html`<${Bar} share=${amount / usage.total_usd} />`}
   </div>`;
-  return html`<div class="cards">
-    ${card("Total", cost.total_usd, `${say.capital(cost.source)} · ${say.number(cost.gpu_hours)} GPU-hours`)}
-    ${card("Busy", cost.busy_usd)}${card("Held idle", cost.idle_usd)}${card("Unallocated", cost.unallocated_usd)}
+  const hours = usage.gpu_hours ? `${say.capital(usage.source)} · ${say.number(usage.gpu_hours, 1)} GPU-hours` : "No GPU time is booked";
+  return html`<div class="cards totals">
+    ${card(hasAdjustments(statement) ? "This period" : "Total", usage.total_usd, hours)}
+    ${hasAdjustments(statement) && card("Net total", cost.total_usd, `With ${money(cost.total_usd - usage.total_usd)} of adjustments`)}
+    ${card("Busy", usage.busy_usd)}${card("Held idle", usage.idle_usd)}${card("Unallocated", usage.unallocated_usd)}
+  </div>`;
+}
+
+function cause({ kind, made_at: at, made_by: by, reason }) {
+  const day = say.day(at, session.get().me.billing_timezone);
+  return kind === "reprice" ? `It was repriced on ${day}${by && ` by ${by}`}${reason && `: “${reason}”`}.` : `Data for it arrived late, most recently on ${day}.`;
+}
+
+const Adjustments = ({ statement: { cost, adjustments_usd: amounts, adjustment_causes: causes } }) =>
+  Object.entries(amounts).map(
+    ([month, amount]) => html`<p class="remark" role="note">
+      <b>This period includes an adjustment of ${say.money(amount, cost.currency)} for ${say.month(month)}.</b>
+      ${" "}That month is closed, so changes to it are posted here. ${causes.filter((each) => each.for_month === month).map(cause).join(" ")}
+    </p>`,
+  );
+
+function Lines({ statement, by, pageName }) {
+  const { cost, usage, lines, adjustments_usd: adjustments } = statement;
+  const own = (line) => line.usage ?? line.cost;
+  const amount = (heading, name) => [heading, (line) => say.money(own(line)[name], cost.currency), "number"];
+  const isAdjusted = hasAdjustments(statement);
+  return html`<${Table} rows=${lines.items} footer=${{ cost, usage, adjustments_usd: adjustments }} empty="Nothing is booked in this period." columns=${[
+      [say.title(by), (line) => html`<${Name} by=${by} line=${line} />`, "wide plain"],
+      !isAdjusted && ["Share", (line) => line.group && html`<${Bar} share=${line.cost.total_usd / cost.total_usd} />`],
+      amount(isAdjusted ? "This period" : "Total", "total_usd"),
+      ...Object.keys(adjustments).map((month) => [`Adjustment for ${say.month(month)}`, (line) => say.money(line.adjustments_usd?.[month] ?? 0, cost.currency), "number"]),
+      isAdjusted && ["Net total", (line) => html`<b>${net(line.cost.total_usd, cost.currency)}</b>`, "number"],
+      amount("Busy", "busy_usd"),
+      amount("Idle", "idle_usd"),
+      amount("Unallocated", "unallocated_usd"),
+      usage.unavailable_usd !== 0 && amount("Unavailable", "unavailable_usd"),
+      usage.unmeasured_usd !== 0 && amount("Unmeasured", "unmeasured_usd"),
+      ["GPU-hours", (line) => say.number(own(line).gpu_hours, 1), "number"],
+      ["Used", (line) => say.percent(own(line).requested_gpu_hours ? (100 * own(line).used_gpu_hours) / own(line).requested_gpu_hours : null), "number"],
+      ["kWh", (line) => say.number(own(line).energy_kwh), "number"],
+      lines.items.some((line) => line.cost.source !== cost.source) && ["Source", (line) => html`<span class="muted">${say.capital(line.cost.source)}</span>`],
+    ]} />
+    <${Pager} page=${lines} name=${pageName} />`;
+}
+
+function Rates({ span, currency, isAdjusted }) {
+  const name = `rates_${currency}_page`;
+  const rates = useFiltered("/cost/rates", { ...span, currency, cursor: useRoute().query[name], limit: 20 }, { slow: true });
+  const time = (row) => (row.for_month ? `${say.month(row.for_month)}, ${row.gpu_hours < 0 ? "taken back" : "booked anew"}` : "This period");
+  return html`<${Panel} title="Rates" tools=${html`<span class="muted">As they were booked</span>`}>
+    <${PagedTable} from=${rates} name=${name} empty="No rate was used in this period." columns=${[
+      ["Pool", (row) => html`<${Pool} ...${row} />`, "wide plain"],
+      ["Model", (row) => `${say.model(row.model)}${row.capacity && `, ${say.words(row.capacity)}`}`],
+      isAdjusted && ["Hours of", time],
+      ["Per GPU-hour", (row) => html`${!row.priced && html`<${Tag} tone="warning">No price: the fallback<//> `}${price(row.per_gpu_hour, currency)}`, "number"],
+      ["GPU-hours", (row) => say.number(row.gpu_hours, 2), "number"],
+      ["Cost", (row) => say.money(row.amount, currency), "number"],
+    ]} />
+  <//>`;
+}
+
+/** All that the period holds in one currency. */
+function Booked({ statement, span, by, pageName, namesCurrency }) {
+  const { currency } = statement.cost;
+  const history = useFiltered("/cost/history", { ...span, currency, limit: 1000 }, { slow: true });
+  const daily = !(span.days <= 8);
+  const firstPages = Object.fromEntries([statement.cost, ...statement.other_currencies].map((each) => [`${each.currency}_page`, null]));
+  const empty = statement.usage.total_usd ? "The hours of this period are past their retention. Its totals are kept." : "No GPU time cost anything in this period.";
+  return html`<section class="stack" aria-label="Booked in ${currency}">
+    ${namesCurrency && html`<h2 class="currency">Booked in ${currency}</h2>`}
+    <${Adjustments} statement=${statement} />
+    ${statement.adjusted_later_usd !== 0 && html`<p class="remark" role="note">
+      <b>This month was adjusted by ${say.money(statement.adjusted_later_usd, currency)} after it was closed.</b> The figures below stay as they were settled, and a later month's statement has the adjustment.
+    </p>`}
+    <${Totals} statement=${statement} />
+    <${Panel} title=${daily ? "By the day" : "By the hour"} tools=${hasAdjustments(statement) && html`<span class="muted">Without adjustments</span>`}>
+      <${Loaded} from=${history}>${({ items }) => html`<${Spending} items=${items} daily=${daily} period=${[statement.since, statement.until]} empty=${empty} />`}<//>
+    <//>
+    <${Panel} title="Statement" tools=${html`<${Tabs} name="by" label="Group by" options=${GROUPINGS} reset=${firstPages} />`}>
+      <${Lines} statement=${statement} by=${by} pageName=${pageName} />
+      ${SHARING[statement.unallocated] && html`<p class="muted">${SHARING[statement.unallocated]}</p>`}
+    <//>
+    <${Rates} span=${span} currency=${currency} isAdjusted=${hasAdjustments(statement)} />
+  </section>`;
+}
+
+function OtherCurrency({ currency, span, by }) {
+  const pageName = `${currency}_page`;
+  const statement = useFiltered("/cost", { ...span, by, currency, cursor: useRoute().query[pageName], limit: 50 }, { slow: true });
+  return html`<${Loaded} from=${statement}>${(data) => html`<${Booked} statement=${data} span=${span} by=${by} pageName=${pageName} namesCurrency />`}<//>`;
+}
+
+function Currencies({ statement, span, by }) {
+  const { cost, other_currencies: others } = statement;
+  const totals = Object.fromEntries([cost, ...others].map((each) => [each.currency, each.total_usd]));
+  return html`<div class="stack">
+    ${others.length > 0 && html`<p class="remark" role="note"><b>This period cost ${say.moneys(totals)}.</b> Each currency is shown apart, since Warpvane knows no exchange rate.</p>`}
+    <${Booked} statement=${statement} span=${span} by=${by} pageName="page" namesCurrency=${others.length > 0} />
+    ${others.map(({ currency }) => html`<${OtherCurrency} key=${currency} currency=${currency} span=${span} by=${by} />`)}
   </div>`;
 }
 
@@ -43,38 +146,13 @@ export function Cost() {
   const { by = "team", period = "30", page, cluster, project } = useRoute().query;
   const span = period.includes("-") ? { month: period } : { days: period };
   const statement = useFiltered("/cost", { ...span, by, cursor: page, limit: 50 }, { slow: true });
-  const history = useFiltered("/cost/history", { ...span, limit: 1000 }, { slow: true });
-  const daily = !(span.days <= 8);
-  const amount = (heading, pick) => [heading, ({ cost }) => say.money(pick(cost)), "number"];
   const { data } = statement;
   const zone = session.get().me.billing_timezone;
+  const exported = (more) => apiUrl("/cost/export", { ...span, cluster, project, ...more });
   return html`<${Heading} title="Cost" lead=${data && `${say.moment(data.since, zone)} to ${say.moment(data.until, zone)}, in ${zone}.`}>
       <${Select} name="period" label="Period" options=${periods()} />
-      <a class="button" download href=${apiUrl("/cost/export", { ...span, by, cluster, project })}>Export CSV</a>
+      <a class="button" download href=${exported({ by })}>Export CSV</a>
+      <a class="button" download href=${exported({ format: "focus" })} title="CSV in the FinOps FOCUS 1.2 format">Export FOCUS</a>
     <//>
-    <${Loaded} from=${statement}>
-      ${({ cost, lines }) => html`<div class="stack">
-        <${Totals} cost=${cost} />
-        <${Panel} title=${daily ? "By the day" : "By the hour"}>
-          <${Loaded} from=${history}>${({ items }) => html`<${Spending} items=${items} daily=${daily} />`}<//>
-        <//>
-        <${Panel} title="Statement" tools=${html`<${Tabs} name="by" label="Group by" options=${GROUPINGS} />`}>
-          <${Table} rows=${lines.items} footer=${{ cost }} empty="Nothing is booked in this period." columns=${[
-            [say.title(by), (line) => html`<${Name} by=${by} line=${line} />`, "wide"],
-            ["Share", (line) => line.group && html`<${Bar} share=${line.cost.total_usd / cost.total_usd} />`],
-            amount("Total", (own) => own.total_usd),
-            amount("Busy", (own) => own.busy_usd),
-            amount("Idle", (own) => own.idle_usd),
-            amount("Unallocated", (own) => own.unallocated_usd),
-            cost.unavailable_usd !== 0 && amount("Unavailable", (own) => own.unavailable_usd),
-            cost.unmeasured_usd !== 0 && amount("Unmeasured", (own) => own.unmeasured_usd),
-            ["GPU-hours", (line) => say.number(line.cost.gpu_hours), "number"],
-            ["Used", ({ cost: own }) => say.percent(own.requested_gpu_hours ? (100 * own.used_gpu_hours) / own.requested_gpu_hours : null), "number"],
-            ["kWh", (line) => say.number(line.cost.energy_kwh), "number"],
-            ["Source", (line) => html`<span class="muted">${say.capital(line.cost.source)}</span>`],
-          ]} />
-          <${Pager} page=${lines} />
-        <//>
-      </div>`}
-    <//>`;
+    <${Loaded} from=${statement}>${(found) => html`<${Currencies} statement=${found} span=${span} by=${by} />`}<//>`;
 }

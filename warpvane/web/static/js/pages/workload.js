@@ -28,8 +28,25 @@ function Baseline({ baseline }) {
   <//>`;
 }
 
+function Spent({ line: { cost, usage = cost, adjustments_usd: adjustments = {} }, namesCurrency }) {
+  const money = (amount) => say.money(amount, cost.currency);
+  return html`<${Panel} title="Last 30 days${namesCurrency ? `, booked in ${cost.currency}` : ""}" tools=${html`<span class="muted">${say.capital(cost.source)}</span>`}>
+    <${Facts} rows=${[
+      ["Cost", money(usage.total_usd)],
+      ["Busy", money(usage.busy_usd)],
+      ["Idle", money(usage.idle_usd)],
+      ["Unmeasured", usage.unmeasured_usd > 0 && money(usage.unmeasured_usd)],
+      ["GPU-hours", say.number(usage.gpu_hours, 1)],
+      ["Used", usage.requested_gpu_hours > 0 && `${say.percent((100 * usage.used_gpu_hours) / usage.requested_gpu_hours)} of what it held`],
+      ["Energy", usage.energy_kwh != null && say.measure(usage.energy_kwh, "kWh", 1)],
+      ...Object.entries(adjustments).map(([month, amount]) => [`Adjustment for ${say.month(month)}`, money(amount)]),
+      ["With adjustments", usage !== cost && money(cost.total_usd)],
+    ]} />
+  <//>`;
+}
+
 function Detail({ detail }) {
-  const { cluster, namespace, workload, holdings, baselines, cost_30_days: cost } = detail;
+  const { cluster, namespace, workload, holdings, baselines, costs_30_days: costs } = detail;
   const { hours = 6, page } = useRoute().query;
   const target = { cluster, namespace, workload };
   const trace = useApi("/workload/history", { ...target, hours }, { slow: true });
@@ -58,17 +75,7 @@ function Detail({ detail }) {
             ["10 min", (each) => html`<${Spark} values=${each.minutes} />`],
           ]} />
         <//>
-        <${Panel} title="Last 30 days" tools=${html`<span class="muted">${say.capital(cost.source)}</span>`}>
-          <${Facts} rows=${[
-            ["Cost", say.money(cost.total_usd)],
-            ["Busy", say.money(cost.busy_usd)],
-            ["Idle", say.money(cost.idle_usd)],
-            ["Unmeasured", cost.unmeasured_usd > 0 && say.money(cost.unmeasured_usd)],
-            ["GPU-hours", say.number(cost.gpu_hours, 1)],
-            ["Used", cost.requested_gpu_hours > 0 && `${say.percent((100 * cost.used_gpu_hours) / cost.requested_gpu_hours)} of what it held`],
-            ["Energy", cost.energy_kwh != null && say.measure(cost.energy_kwh, "kWh", 1)],
-          ]} />
-        <//>
+        ${costs.map((each) => html`<${Spent} key=${each.cost.currency} line=${each} namesCurrency=${costs.length > 1} />`)}
       </div>
     </div>`;
 }
