@@ -101,6 +101,8 @@ def test_a_pool_has_its_work_its_resources_and_its_ledger(served):
     assert pool["resources"][0] == {"name": "nvidia.com/gpu", "used": 6, "total": 9}
     assert pool["warnings"] == ["1 critical incident", "1 node cordoned"]
     assert pool["cost"] == {
+        "currency": "USD",
+        "other_currencies": {},
         "total_usd": pytest.approx(9 * 4 * 16 / 60, abs=0.01),
         "source": "ledger estimate",
     }

@@ -13,7 +13,7 @@ from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
 from schemas.use import FleetUse
 from sinks.database import Database
-from sinks.ledger.charges import find_charges
+from sinks.ledger.charges import find_charges, totals_of
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.prices import Prices
 from sinks.queries import Scope, find_objects, open_incidents
@@ -26,7 +26,6 @@ from warpvane.views.workloads import holdings, sum_workloads
 from warpvane.waiting import Queued, explain_queue, last_stated_ms
 
 _Item = TypeVar("_Item")
-_NOTHING_BOOKED = Accumulated(0, "rate estimate")
 
 
 class Picture(NamedTuple):
@@ -56,8 +55,9 @@ def _by_pool(items: Iterable[_Item], pool_of: Callable[[_Item], str | None]) -> 
 def _accumulated(database: Database, prices: Prices, cluster: str) -> dict[str, Accumulated]:
     found = {}
     for (pool,), own in find_charges(database, Scope(cluster), ["pool"], prices.billing.zone).items():
-        cost = add_up((each for each in own if each.currency == prices.currency), prices.currency)
-        found[pool] = Accumulated(float(cost.total_usd), cost.source)
+        cost, *others = totals_of({(): own}, prices.currency) or [add_up((), prices.currency)]
+        amounts = {each.currency: float(each.total_usd) for each in others}
+        found[pool] = Accumulated(float(cost.total_usd), cost.source, cost.currency, amounts)
     return found
 
 
@@ -89,7 +89,7 @@ def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
     pools = [
         picture_pool(
             *(own, sum_workloads(own_held[pool], minutes_end), own_work[pool], pods[pool]),
-            costs.get(pool or "", _NOTHING_BOOKED),
+            costs.get(pool or "", Accumulated(0, "rate estimate", prices.currency)),
         )
         for pool, own in _by_pool(placed, lambda each: each.node.pool).items()
     ]

@@ -167,6 +167,8 @@ class Resource(Struct, frozen=True, omit_defaults=True):
 class Accumulated(Struct, frozen=True):
     total_usd: float
     source: Source
+    currency: str
+    other_currencies: dict[str, float] = {}
 
 
 class Pool(Struct, frozen=True):

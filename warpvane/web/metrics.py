@@ -77,7 +77,9 @@ def _lasting(view: FleetView) -> Iterator[_Sample]:
             pool = each.cluster, each.pool, view.project_of(each.cluster, each.pool)
             yield "open_incidents", (*pool, each.kind, each.severity.value), 1
     for own in view.pools:
-        yield "pool_booked_cost", (*_key(own), view.prices.currency), own.card.cost.total_usd
+        cost = own.card.cost
+        for currency, amount in ({cost.currency: cost.total_usd} | cost.other_currencies).items():
+            yield "pool_booked_cost", (*_key(own), currency), amount
 
 
 def _of_pool(pool: PoolPicture, currency: str) -> Iterator[_Sample]:

@@ -130,7 +130,7 @@ export function Pool({ clusters }) {
   const choose = ({ target: { value } }) => refilter({ in: pools[value]?.cluster, name: pools[value]?.name });
   const lead = pool
     ? html`${[pool.cluster, pool.project, say.counted(pool.nodes, "node"), `${pool.allocated_units} of ${say.counted(pool.units, "unit")} allocated`, say.hourly(pool.usd_per_hour)].filter(Boolean).join(" · ")}
-        ${" · "}<a href=${here({ show: "ledger", of: JSON.stringify([cluster, name]) })}>${say.money(pool.cost.total_usd)} so far (${pool.cost.source})</a>
+        ${" · "}<a href=${here({ show: "ledger", of: JSON.stringify([cluster, name]) })}>${say.booked(pool.cost)} so far (${pool.cost.source})</a>
         ${pool.warnings.map((text) => html` <${PoolWarning} text=${text} />`)}`
     : found.data && (isOne ? "There is no such pool under these filters." : say.counted(pools.length, "pool"));
   return html`<${Heading} title=${isOne ? say.poolName(name) : "All pools"} lead=${lead}>

@@ -48,7 +48,7 @@ export function PoolCard({ pool }) {
         <dt>${say.capital(pool.cost.source)}</dt>
         <dd>
           <a href=${here({ show: "ledger", of: JSON.stringify([pool.cluster, pool.name]) })} title="Accumulated cost. Opens the pool's ledger.">
-            ${say.money(pool.cost.total_usd, undefined, pool.cost.total_usd < 1000 ? 2 : 0)}
+            ${say.booked(pool.cost, (value, currency) => say.money(value, currency, value < 1000 ? 2 : 0))}
           </a>
         </dd>
       </div>
@@ -75,14 +75,17 @@ export function PoolLedger() {
   const [cluster = "", pool = ""] = useSubject();
   const entries = useApi("/pool/ledger", { cluster, pool, cursor: useRoute().query.dialog_page }, { slow: true });
   const gpus = (entry) => Object.entries(entry.gpus).map(([model, count]) => `${count} × ${say.model(model)}`).join(", ");
+  const amounts = (entry, name) =>
+    Object.fromEntries([entry, ...entry.other_currencies.filter((each) => each[name])].map((each) => [each.currency, each[name]]));
+  const posted = (entry) => entry.adjustments.map((each) => `by ${say.money(each.amount, each.currency)} for ${say.month(each.for_month)}`).join(", ");
   return html`<${Dialog} title="Ledger of ${say.poolName(pool)}" onClose=${closeDialog}
     lead="In ${cluster}. A rate estimate adds the time since the last booking, at the present rate.">
     <${PagedTable} from=${entries} name="dialog_page" empty="Nothing is booked yet. The ledger is written every five minutes." columns=${[
       ["When", (entry) => html`<${Time} at=${entry.at} />`],
-      ["Entry", (entry) => entry.event],
+      ["Entry", (entry) => `${entry.event} ${posted(entry)}`.trim()],
       ["GPUs", (entry) => gpus(entry) || "None"],
-      ["Rate", (entry) => say.hourly(entry.hourly_rate), "number"],
-      ["Running cost", (entry) => say.money(entry.running_cost), "number"],
+      ["Rate", (entry) => say.moneys(amounts(entry, "hourly_rate"), say.hourly), "number"],
+      ["Running cost", (entry) => say.moneys(amounts(entry, "running_cost")), "number"],
       ["Source", (entry) => say.capital(entry.source)],
     ]} />
   <//>`;
