@@ -144,10 +144,10 @@ def test_the_queries_about_cards(fleet):
 def test_the_queries_about_cost(fleet):
     month, hours = fleet.start.date().replace(day=1), Decimal(MINUTES) / 60
     assert fleet.answers[7] == [
-        (month, "research", 7 * hours, cost_of(7), cost_of(2)),
-        (month, "", hours, cost_of(1), 0),
+        (month, "research", 7 * hours, cost_of(7), cost_of(2), "USD"),
+        (month, "", hours, cost_of(1), 0, "USD"),
     ]
-    assert fleet.answers[8] == [("ml", "notebook", "research", 2 * hours, cost_of(2))]
+    assert fleet.answers[8] == [("ml", "notebook", "research", 2 * hours, cost_of(2), "USD")]
     assert fleet.answers[9] == [(fleet.start, "test", H100, hours)]
 
 

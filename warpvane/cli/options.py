@@ -42,7 +42,9 @@ KafkaOption = Annotated[
 PriceOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--price", metavar="[MODEL=]USD", help="Dollars per GPU-hour, for one model or all. Repeatable."
+        "--price",
+        metavar="[MODEL=]PRICE",
+        help="Per GPU-hour in prices.currency, for one model or all. Repeatable.",
     ),
 ]
 WebhookOption = Annotated[
