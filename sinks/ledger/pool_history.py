@@ -168,38 +168,32 @@ class _Story:
         changes_ms = {*self._stated, *(at_ms for own in self._rates.changes.values() for at_ms, _ in own)}
         ends_ms = booked_ms, now_ms if is_running else booked_ms
         moments_ms = sorted({*changes_ms, *self._costs, *self._posted, *ends_ms})
-        # Within an hour the cost grows at the pool's rate, up to what the hour holds.
-        before, within, ceiling, estimated = _no_money(), _no_money(), _no_money(), _no_money()
+        meter = _Meter(booked_ms, is_running)
         gpus, rate, cents = Counter[Kind](), dict[str, Decimal](), dict[str, Decimal]()
-        last_ms, unpriced, adjusted, currency = 0, False, False, self._prices.currency
+        unpriced, adjusted, currency = False, False, self._prices.currency
         for at_ms in moments_ms:
-            for code, per_hour in rate.items():
-                grown = estimated if is_running and at_ms > booked_ms else within
-                grown[code] += per_hour * (at_ms - last_ms) / HOUR_MS
+            meter.run_until(at_ms, rate)
             if at_ms in self._costs:
-                _add(before, ceiling)
-                within, ceiling = _no_money(), self._costs[at_ms]
+                meter.start_hour(self._costs[at_ms])
                 unpriced |= self._unpriced_ms[at_ms] > 0
-            last_ms, events = at_ms, list[Event]()
+            events: list[tuple[Event, list[PoolAdjustment]]] = []
             if at_ms in changes_ms:
-                was, gpus = (gpus, rate), +self._stated.get(at_ms, gpus)
-                if (gpus, rate := self._rate(gpus, at_ms)) != was:
-                    events.append("Released" if not gpus else "Changed" if was[0] else "Allocated")
-            adjustments = self._adjustments(at_ms)
-            events += ["Adjusted"] if adjustments else []
-            is_last = at_ms == moments_ms[-1]
-            events += ["Now"] if is_last and (gpus or not events) else []
-            for event in events:
-                posted = adjustments if event == "Adjusted" else []
-                _add(before, *({each.currency: each.amount} for each in posted))
-                adjusted |= bool(posted)
-                running = _no_money()
-                hour = ceiling if at_ms >= booked_ms else {o: min(within[o], ceiling[o]) for o in ceiling}
-                _add(running, before, hour, estimated)
+                old_gpus, old_rate, gpus = gpus, rate, +self._stated.get(at_ms, gpus)
+                rate = self._rate(gpus, at_ms)
+                currency = max(rate, key=lambda code: (code == self._prices.currency, code), default=currency)
+                if (gpus, rate) != (old_gpus, old_rate):
+                    events.append(("Released" if not gpus else "Changed" if old_gpus else "Allocated", []))
+            if adjustments := self._adjustments(at_ms):
+                events.append(("Adjusted", adjustments))
+            if at_ms == moments_ms[-1]:
+                events.append(("Now", []))
+            for event, posted in events:
+                meter.post(posted)
+                adjusted, running = adjusted or bool(posted), meter.total()
                 told_cents, cents = cents, {code: to_cents(each) for code, each in running.items() if each}
                 source: Source = "settled" if self._is_closed(at_ms) and not adjusted else "ledger estimate"
-                source = "no price" if unpriced else "rate estimate" if gpus and estimated else source
-                currency = max(rate, key=lambda o: (o == self._prices.currency, o), default=currency)
+                if unpriced or (is_running and gpus and at_ms > booked_ms):
+                    source = "no price" if unpriced else "rate estimate"
                 # A pool that is gone needs a last word only if the ledger has more than its last entry.
                 if event != "Now" or gpus or cents != told_cents:
                     yield _entry(at_ms, event, gpus, rate, running, currency, source, posted)
@@ -217,10 +211,35 @@ class _Story:
         return bool(calendar.closed_month(first_ms)) and calendar.first_open_ms(first_ms) >= until_ms
 
 
-def _add(total: _Money, *more: dict[str, Decimal]) -> None:
-    for own in more:
-        for currency, amount in own.items():
+class _Meter:
+    """The running cost. Within an hour it grows at the pool's rate, up to what that hour holds."""
+
+    def __init__(self, booked_ms: int, is_running: bool) -> None:
+        self._booked_ms, self._is_running, self._at_ms = booked_ms, is_running, 0
+        self._earlier, self._hour, self._grown, self._estimated = (_no_money() for _ in range(4))
+
+    def run_until(self, at_ms: int, rate: dict[str, Decimal]) -> None:
+        grown = self._estimated if self._is_running and at_ms > self._booked_ms else self._grown
+        for currency, per_hour in rate.items():
+            grown[currency] += per_hour * (at_ms - self._at_ms) / HOUR_MS
+        self._at_ms = at_ms
+
+    def start_hour(self, booked: _Money) -> None:
+        for currency, amount in self._hour.items():
+            self._earlier[currency] += amount
+        self._hour, self._grown = booked, _no_money()
+
+    def post(self, adjustments: list[PoolAdjustment]) -> None:
+        for each in adjustments:
+            self._earlier[each.currency] += each.amount
+
+    def total(self) -> _Money:
+        total, is_booked = self._earlier.copy(), self._at_ms >= self._booked_ms
+        for currency, amount in self._hour.items():
+            total[currency] += amount if is_booked else min(self._grown[currency], amount)
+        for currency, amount in self._estimated.items():
             total[currency] += amount
+        return total
 
 
 def _entry(

@@ -12,6 +12,7 @@ import typer
 from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
 from schemas.text import listed
+from sinks.billing import Policy
 from sinks.database import Database
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import span_ms
@@ -166,10 +167,8 @@ def report(
         if not timezone and "billing.timezone" in _forgotten(opened, prices, cluster):
             warn("the workers have a billing.timezone and these settings don't, so this is in UTC")
         calendar = Calendar(connection, prices.billing.zone)
-        asked_ms, forced = (
-            period_ms(calendar, month, since, until),
-            unallocated.value if unallocated else None,
-        )
+        asked_ms = period_ms(calendar, month, since, until)
+        forced: Policy | None = unallocated.value if unallocated else None
         period = LedgerPeriod(connection, calendar, prices, asked_ms, filters, forced)
         if form in (Format.CSV, Format.FOCUS):
             _export(period, keys, form)

@@ -146,24 +146,19 @@ def print_statement(
 
 def _print_adjustments(console: Console, statement: Statement, title: str, most: int | None) -> None:
     total, lines = statement
+    months, currency = list(total.adjustments_usd), total.cost.currency
+
+    def figures(line: CostLine) -> list[Decimal]:
+        adjustments = (line.adjustments_usd.get(month, Decimal(0)) for month in months)
+        return [line.own.total_usd, *adjustments, line.cost.total_usd]
 
     def cells(name: str, some: Sequence[CostLine]) -> list[str]:
-        figures = [
-            (o.own.total_usd, *(o.adjustments_usd.get(month, 0) for month in months), o.cost.total_usd)
-            for o in some
-        ]
-        return [
-            name,
-            *(money(Decimal(sum(each)), total.cost.currency) for each in zip(*figures, strict=True)),
-        ]
+        columns = zip(*map(figures, some), strict=True)
+        return [name, *(money(sum(column, Decimal(0)), currency) for column in columns)]
 
-    months = list(total.adjustments_usd)
-    lines, shown = (
-        sorted(lines, key=lambda o: not o.adjustments_usd),
-        sum(bool(o.adjustments_usd) for o in lines),
-    )
-    rows = [cells(_name(each), [each]) for each in lines[: min(shown, most or shown)]]
-    if rest := lines[len(rows) :]:
+    adjusted = [each for each in lines if each.adjustments_usd]
+    rows = [cells(_name(each), [each]) for each in adjusted[:most]]
+    if rest := [*adjusted[len(rows) :], *(each for each in lines if not each.adjustments_usd)]:
         rows.append(cells(f"{len(rest):,} more", rest))
     headings = [title, ">This period", *(f">Adjustment for {month}" for month in months), ">Net total"]
     _print_table(console, headings, rows, cells("All GPUs", [total]))
