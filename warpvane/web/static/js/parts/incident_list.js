@@ -12,14 +12,15 @@ export function Status({ of }) {
 }
 
 export const incidentColumns = (brief) => [
-  ["Severity", (each) => html`<${Severity} of=${each.severity} />`],
+  ["Severity", (each) => html`<${Severity} of=${each.severity} />`, "plain"],
+  ["Status", (each) => html`<${Status} of=${each} />`, "plain"],
   [
     "Incident",
     (each) =>
       html`<a class="name" href=${incidentLink(each.id)}>${say.title(each.kind)}</a>
         ${each.caused_by && html` <a class="tag" href=${incidentLink(each.caused_by)}>Symptom</a>`}
         <p class="summary"><${Prose} text=${each.summary} /></p>`,
-    "wide",
+    "wide plain",
   ],
   !brief && ["Where", (each) => html`${each.cluster}<p class="summary">${each.team}</p>`],
   ["Opened", (each) => html`<${Time} at=${each.opened_at} /><p class="summary">${each.resolved_at ? "lasted" : "for"} ${say.age(each.opened_at, each.resolved_at)}</p>`],
@@ -30,5 +31,4 @@ export const incidentColumns = (brief) => [
         ${each.usd_per_hour > 0 && html`<p class="summary">${say.hourly(each.usd_per_hour, each.currency)}</p>`}`,
     "number",
   ],
-  ["Status", (each) => html`<${Status} of=${each} />`],
 ];

@@ -1,21 +1,43 @@
 // Tables of paged lists.
-import { html } from "../lib.js";
+import { html, useLayoutEffect, useRef } from "../lib.js";
 import { here, useRoute } from "../router.js";
 import { number } from "../format.js";
 import { Empty, Loaded } from "./bits.js";
 
-/** A column is [heading, cell(row), class]. The class "number" aligns right. */
+/** Turns each row into a card of labelled values while the columns don't fit side by side. */
+function stackIfCramped(frame) {
+  frame.removeAttribute("data-stacked");
+  frame.toggleAttribute("data-stacked", frame.scrollWidth > frame.clientWidth);
+}
+
+function Frame({ children }) {
+  const frame = useRef();
+  useLayoutEffect(() => stackIfCramped(frame.current));
+  useLayoutEffect(() => {
+    const element = frame.current;
+    // Stacking changes the height, which the observer may not do within its own call.
+    const observer = new ResizeObserver(() => requestAnimationFrame(() => stackIfCramped(element)));
+    observer.observe(element);
+    return () => observer.disconnect();
+  }, []);
+  return html`<div class="table" ref=${frame}>${children}</div>`;
+}
+
+/**
+ * A column is [heading, cell(row), classes]. The class "number" aligns right, "wide" is text that wraps,
+ * and "plain" needs no label when rows are stacked.
+ */
 export function Table({ columns, rows, empty, footer }) {
   if (!rows.length) return html`<${Empty}>${empty}<//>`;
   const shown = columns.filter(Boolean);
-  const cells = (row) => shown.map(([, cell, kind]) => html`<td class=${kind}>${cell(row)}</td>`);
-  return html`<div class="scrolls">
+  const cells = (row) => shown.map(([heading, cell, kind]) => html`<td class=${kind} data-label=${heading || null}>${cell(row)}</td>`);
+  return html`<${Frame}>
     <table>
       <thead><tr>${shown.map(([heading, , kind]) => html`<th scope="col" class=${kind}>${heading}</th>`)}</tr></thead>
       <tbody>${rows.map((row) => html`<tr>${cells(row)}</tr>`)}</tbody>
       ${footer && html`<tfoot><tr>${cells(footer)}</tr></tfoot>`}
     </table>
-  </div>`;
+  <//>`;
 }
 
 /** `name` is where the URL keeps this list's cursor, and must end in "page". */
