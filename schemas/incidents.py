@@ -310,6 +310,14 @@ class Handling(Struct, frozen=True):
     note: str = ""
 
 
+class Undoing(Struct, frozen=True):
+    """Who took back a false positive, when and why."""
+
+    by: str
+    at: datetime
+    note: str = ""
+
+
 class PricedIncident(Incident, frozen=True, kw_only=True):
     """An incident with its estimated loss. `unpriced` means that the fallback rate was used."""
 
@@ -318,6 +326,8 @@ class PricedIncident(Incident, frozen=True, kw_only=True):
     unpriced: bool
     handling: Handling | None = None
     currency: str = "USD"
+    # Only on the revision that undoing it made.
+    false_positive_undone: Undoing | None = None
 
 
 class Change(Struct, frozen=True):

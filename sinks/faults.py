@@ -15,6 +15,11 @@ def own_faults(incident: Incident) -> list[Fault]:
     return [each for each in incident.faults if each.link is None]
 
 
+def is_symptom(incident: Incident) -> bool:
+    """Whether its alert explains it. The others under an alert have the same fault in another place."""
+    return incident.caused_by is not None and incident.link in (None, "symptom")
+
+
 def is_quiet_return(incident: Incident) -> bool:
     return bool(incident.muted and incident.returned_at and not incident.resolved_at)
 

@@ -106,10 +106,10 @@ def _incidents(sql: _Postgres) -> View:
 
 def _timeline(sql: _Postgres) -> View:
     def if_handled(name: str) -> tuple[str, str]:
-        return (
-            "text",
-            f"CASE WHEN o.handled IS NOT NULL THEN {sql.field(sql.event, f'data.handling.{name}')} END",
+        undoing, handling = (
+            sql.field(sql.event, f"data.{each}.{name}") for each in ("false_positive_undone", "handling")
         )
+        return "text", f"CASE WHEN o.handled IS NOT NULL THEN COALESCE({undoing}, {handling}) END"
 
     columns = {
         "incident_id": ("text", "o.incident_id"),
