@@ -2,7 +2,8 @@
 
 People's actions never enter the pipeline. It goes on following an incident that someone has closed,
 which keeps the same trouble from opening a second one, and its copy waits in `hidden_state`.
-Once that copy has recovered it moves to `recovered_state`, since the pipeline may yet reopen it.
+Once that copy has ended it moves to `recovered_state`, since the pipeline may yet reopen it, and a person
+may undo a false positive.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,7 +18,6 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from schemas.incidents import (
     NOTICE_KINDS,
     WATCHDOG_KINDS,
-    Action,
     AnomalyEvent,
     ChangeType,
     Incident,
@@ -49,7 +49,8 @@ class Stored:
     def unhandled(self) -> PricedIncident:
         """As the one who wrote it left it."""
         shown = self.shown
-        return self.hidden or replace(shown, revision=shown.revision - self.extra_revisions, handling=None)
+        revision = shown.revision - self.extra_revisions
+        return self.hidden or replace(shown, revision=revision, handling=None, false_positive_undone=None)
 
     def follow(self, change: ChangeType | None, found: PricedIncident) -> ChangeType | None:
         """Take in the pipeline's next state, and return the change that people see."""
@@ -68,7 +69,6 @@ class Stored:
     def row(self) -> dict[str, Any]:
         shown, own = self.shown, self.hidden or self.shown
         hidden = self.hidden and msgspec.json.encode(self.hidden).decode()
-        has_recovered = own.resolution == "recovered"
         return {name: getattr(shown, name) for name in _REPEATED_FIELDS} | {
             "severity": shown.severity.value,
             "state": msgspec.to_builtins(shown),
@@ -76,8 +76,8 @@ class Stored:
             "closed_at": shown.resolved_at and wall_clock(),
             "extra_revisions": self.extra_revisions,
             "hidden_state": None if own.resolved_at else hidden,
-            "recovered_at": own.resolved_at if has_recovered else None,
-            "recovered_state": hidden if has_recovered else None,
+            "recovered_at": own.resolved_at if own.resolution == "recovered" else None,
+            "recovered_state": hidden if own.resolved_at else None,
         }
 
 
@@ -173,9 +173,11 @@ def as_event(change: ChangeType, incident: PricedIncident, at: datetime, suffix:
     )
 
 
-def _action_behind(event: AnomalyEvent) -> Action | None:
+def action_behind(event: AnomalyEvent) -> str | None:
     """Later revisions carry a person's action on, but only the one that it made has its time."""
-    handling = event.data.handling
+    handling, undoing = event.data.handling, event.data.false_positive_undone
+    if undoing and undoing.at == event.time:
+        return "false_positive_undone"
     return handling.action if handling and handling.at == event.time else None
 
 
@@ -189,7 +191,7 @@ def add_to_outbox(
             "event": encode_json(event).decode(),
             "happened_at": happened_at,
             "changed_at": event.time,
-            "handled": _action_behind(event),
+            "handled": action_behind(event),
         }
         for event, happened_at in events
     ]

@@ -1,15 +1,23 @@
 """Pages of incidents, the newest first."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, and_, exists, false, func, or_, select
+from sqlalchemy import ColumnElement, FromClause, and_, exists, false, func, or_, select
 
 from schemas.incidents import SEVERITIES, PricedIncident, Severity
+from schemas.text import printable
 from sinks import tables
 from sinks.database import Database
+from sinks.incident_words import mentions, own_nodes, read_words
+
+_LARGEST_BATCH = 2_000
+
+# What a caller may see of some incidents, with no `caused_by` where the alert is hidden from that caller.
+Screen = Callable[[Iterable[PricedIncident]], Iterable[PricedIncident]]
 
 
 class Sought(NamedTuple):
@@ -26,13 +34,18 @@ class Sought(NamedTuple):
     blame: str | None = None
     node: str | None = None
     opened_since: datetime | None = None
-    with_symptoms: bool = True
+    # Which to keep of the incidents that are grouped under an alert. `unlisted` keeps those whose alert
+    # isn't found too, and every one that is sought by a node or by words.
+    grouped: Literal["all", "unlisted", "none"] = "all"
     words: str = ""
     # By cluster.
     pools: Mapping[str, Collection[str]] | None = None
+    opened_before: datetime | None = None
+    unresolved_at: datetime | None = None
 
-    def conditions(self) -> list[ColumnElement[bool]]:
-        row, blamed = tables.incidents.c, tables.incident_gpus.c
+    def conditions(self, table: FromClause) -> list[ColumnElement[bool]]:
+        """Those that columns can decide."""
+        row = table.c
         same = "kind", "cluster", "namespace", "workload", "team", "blame"
         found = [
             row[name] == value if value else func.coalesce(row[name], "") == ""
@@ -43,31 +56,80 @@ class Sought(NamedTuple):
             found.append(row.resolved_at.is_(None) if self.state == "open" else row.resolved_at.is_not(None))
         if self.severity:
             found.append(row.severity.in_([each.value for each in SEVERITIES[self.severity.rank - 1 :]]))
-        if self.node is not None:
-            found.append(exists().where(blamed.incident_id == row.id, blamed.node == self.node))
         if self.opened_since:
             found.append(row.opened_at >= self.opened_since)
-        if not self.with_symptoms:
-            found.append(row.caused_by.is_(None))
-        searched = row.id, row.summary, row.workload, row.team
-        found += [or_(*(o.icontains(word, autoescape=True) for o in searched)) for word in self.words.split()]
+        if self.opened_before:
+            found.append(row.opened_at < self.opened_before)
+        if self.unresolved_at:
+            found.append(or_(row.resolved_at.is_(None), row.resolved_at >= self.unresolved_at))
         if self.pools is not None:
             pool = func.coalesce(row.state["pool"].as_string(), "")
             own = (and_(row.cluster == name, pool.in_(pools)) for name, pools in self.pools.items() if pools)
             found.append(or_(false(), *own))
         return found
 
+    def is_folded(self) -> ColumnElement[bool]:
+        """Whether a row is left to the alert that it is grouped under."""
+        caused_by = tables.incidents.c.caused_by
+        if self.grouped == "none":
+            return caused_by.is_not(None)
+        if self.grouped == "all" or self.node is not None or self.words.strip():
+            return false()
+        alert = tables.incidents.alias("alert")
+        return exists().where(alert.c.id == caused_by, *self.conditions(alert))
+
 
 def search_incidents(
-    database: Database, sought: Sought, after: tuple[datetime, str] | None, limit: int
+    database: Database,
+    sought: Sought,
+    limit: int | None = None,
+    after: tuple[datetime, str] | None = None,
+    screen: Screen | None = None,
 ) -> list[PricedIncident]:
-    """`after` is the last one's `opened_at` and id, so that new incidents don't shift a later page."""
-    row, conditions = tables.incidents.c, sought.conditions()
-    if after:
-        conditions += [row.opened_at <= after[0], or_(row.opened_at < after[0], row.id < after[1])]
-    query = select(row.state).where(*conditions).order_by(row.opened_at.desc(), row.id.desc()).limit(limit)
+    """`after` is the last one's `opened_at` and id, so that new incidents don't shift a later page.
+
+    Incidents are matched as `screen` leaves them, and returned whole.
+    """
     with database.transaction(write=False) as connection:
-        return msgspec.convert(connection.scalars(query).all(), list[PricedIncident])
+        words = read_words(connection, printable(" ".join(sought.words.split())))
+    conditions = [*sought.conditions(tables.incidents), *(word.sieve() for word in words)]
+    if sought.node is not None:
+        conditions.append(mentions(sought.node))
+    if screen is None:
+        conditions.append(~sought.is_folded())
+    rows = _newest_first(database, conditions, sought.is_folded(), after, limit or _LARGEST_BATCH)
+    # Names are matched last, so that a search can't tell what the screen has taken out.
+    found = (
+        stored
+        for stored, is_folded in rows
+        for each in (screen([stored]) if screen else [stored])
+        if not (is_folded and each.caused_by)
+        and (sought.node is None or sought.node in own_nodes(each))
+        and all(word.matches(each) for word in words)
+    )
+    return list(islice(found, limit))
+
+
+def _newest_first(
+    database: Database,
+    conditions: list[ColumnElement[bool]],
+    is_folded: ColumnElement[bool],
+    after: tuple[datetime, str] | None,
+    batch: int,
+) -> Iterator[tuple[PricedIncident, bool]]:
+    row = tables.incidents.c
+    query = select(row.state, is_folded).where(*conditions).order_by(row.opened_at.desc(), row.id.desc())
+    while True:
+        older = [row.opened_at <= after[0], or_(row.opened_at < after[0], row.id < after[1])] if after else []
+        with database.transaction(write=False) as connection:
+            rows = connection.execute(query.where(*older).limit(batch)).all()
+        for state, folded in rows:
+            incident = msgspec.convert(state, PricedIncident)
+            after = incident.opened_at, incident.id
+            yield incident, folded
+        if len(rows) < batch:
+            return
+        batch = min(4 * batch, _LARGEST_BATCH)
 
 
 def find_incident(database: Database, id: str) -> PricedIncident | None:

@@ -155,7 +155,7 @@ class Bundler:
         ]
         ids.update(id for each in unsent for id in (each.members or "").split())
         known |= self._conversations(list(ids - known.keys()))
-        silences, listed = Silences(desk.connection, desk.now), []
+        silences, listed = Silences.unended(desk.connection, desk.now), []
         unsaid = self._unsaid_revisions(rows, [id for each in unsent for id in (each.members or "").split()])
         for id, stored in sorted(desk.incidents(ids & known.keys()).items()):
             reasons = {row.reason for row in by_key.get(id, ())}

@@ -15,6 +15,7 @@ from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
 from sinks.channels.base import Channel, Reason
 from sinks.faults import is_urgent
+from sinks.incident_rows import action_behind
 from sinks.news import is_news, new_faults
 
 ROUTING_BATCH = 500
@@ -46,7 +47,7 @@ def route_outbox(desk: Desk, routes: Routes, topic: Channel | None) -> int:
     announced: dict[bool, list[int]] = defaultdict(list)
     for id, event, happened_at in rows:
         incident = waiting[event.subject].pop(0)
-        by_hand = incident.handling is not None and incident.handling.at == event.time
+        by_hand = action_behind(event) is not None
         counts = by_hand or not _is_superseded(incident, waiting[event.subject])
         announced[counts and dispatcher.consider(incident, happened_at, by_hand)].append(id)
     if topic:
@@ -81,13 +82,15 @@ class Dispatcher:
         self._desk = desk
         self._routes = routes
         self._conversations = desk.conversations_on(incident_ids)
-        self._silences = Silences(desk.connection, since)
+        self._silences = Silences.unended(desk.connection, since)
 
     def consider(self, incident: PricedIncident, happened_at: datetime | None, by_hand: bool = False) -> bool:
         """Returns whether anyone is to hear of it. With no `happened_at`, it is no new revision."""
         now = self._desk.now
         silenced = self._silences.cover(incident, happened_at or now, now)
-        wanted = incident.is_alert and not (silenced or incident.resolved_at or incident.handling)
+        # Channels were told that a false positive had ended, so they must hear that it is open after all.
+        is_answered = incident.handling and not (by_hand and incident.false_positive_undone)
+        wanted = incident.is_alert and not (silenced or incident.resolved_at or is_answered)
         routed, heard = self._routes.targets(incident) if wanted else {}, False
         for channel in self._routes.channels:
             known = self._conversations.get((incident.id, channel.name))
@@ -103,6 +106,9 @@ class Dispatcher:
             if reason and reason in channel.hears:
                 self._send(channel, incident, reason, happened_at, routed.get(channel, incident))
                 heard = True
+                if reason == "alert" and incident.handling and channel.resolves_blindly:
+                    # A pager would go on escalating what somebody already has in hand.
+                    self._send(channel, incident, "acknowledged", happened_at, incident)
         return heard
 
     def _begin(self, channel: Channel, before: Conversation | None, incident: PricedIncident) -> None:

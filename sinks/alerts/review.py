@@ -77,7 +77,7 @@ class Review:
                     self._remind(desk, channel, known, unanswered)
 
     def _silenced(self, desk: Desk) -> dict[tuple[str, int], bool]:
-        silences = Silences(desk.connection, desk.now)
+        silences = Silences.unended(desk.connection, desk.now)
         in_force = [each.id for each in silences.all if each.starts_at <= desk.now]
         known = self._verdicts if in_force == self._in_force else {}
         self._in_force, self._verdicts = in_force, {}

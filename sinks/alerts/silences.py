@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import chain
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from sinks.faults import as_incident, open_faults, own_faults
 from sinks.matching import Matcher, names_of
 
 MAX_SILENCES = 1_000
+LONGEST = timedelta(days=366)
+_USUAL_LENGTH = timedelta(hours=2)
 
 
 class Silence(Struct, frozen=True):
@@ -56,21 +58,19 @@ class _Part(NamedTuple):
 def _parts(incident: Incident) -> Iterator[_Part]:
     faults, own = open_faults(incident), own_faults(incident)
     is_over = bool(own) and all(each.resolved_at for each in own)
+    # A silence of an alert covers the incidents that were grouped under it by then.
+    alert_id, joined_at = (
+        (incident.caused_by, incident.opened_at) if incident.caused_by else (incident.id, None)
+    )
     if not faults:
-        yield _Part(incident, incident.id, None)
+        yield _Part(incident, alert_id, joined_at)
     elif not is_over and all(each.link for each in faults):
         # As published it also has its members' nodes and severity, and they are matched by themselves.
         found = incident.own or incident
         alone = replace(incident, nodes=found.nodes, severity=incident.set_severity or found.severity)
-        yield _Part(alone, incident.id, None)
+        yield _Part(alone, alert_id, joined_at)
     for each in faults:
-        yield _Part(as_incident(each, incident), incident.id, each.raised_at)
-
-
-def matching(silences: Sequence[Silence], incident: Incident) -> tuple[list[Silence], bool]:
-    """Those that match any part of it, and whether they match every part between them, which hides it."""
-    by_part = [{each.id for each in silences if each.covers(part)} for part in _parts(incident)]
-    return [each for each in silences if any(each.id in ids for ids in by_part)], all(by_part)
+        yield _Part(as_incident(each, incident), alert_id, each.raised_at)
 
 
 def _read(connection: Connection, *conditions: ColumnElement[bool]) -> list[Silence]:
@@ -85,10 +85,10 @@ def _unended(connection: Connection, moment: datetime) -> list[Silence]:
 
 
 class Silences:
-    """Those that hadn't ended by some moment, filed so that an incident is tried against few of them."""
+    """Silences, filed so that an incident is tried against few of them."""
 
-    def __init__(self, connection: Connection, moment: datetime) -> None:
-        self.all = _unended(connection, moment)
+    def __init__(self, silences: Sequence[Silence]) -> None:
+        self.all = silences
         self._patterned: list[Silence] = []
         self._by_name: dict[tuple[str, str | None], list[Silence]] = defaultdict(list)
         for silence in self.all:
@@ -102,6 +102,15 @@ class Silences:
                 for name in names:
                     self._by_name[field, name].append(silence)
             self._patterned += [] if plain else [silence]
+
+    @classmethod
+    def unended(cls, connection: Connection, moment: datetime) -> "Silences":
+        return cls(_unended(connection, moment))
+
+    def by_part(self, incident: Incident) -> list[list[Silence]]:
+        """For each part of it, those that match. It is hidden only if every part has one."""
+        parts = _parts(incident) if self.all else ()
+        return [[each for each in self._candidates(part) if each.covers(part)] for part in parts]
 
     def cover(self, incident: Incident, since: datetime, until: datetime) -> bool:
         return bool(self.all) and all(
@@ -121,6 +130,22 @@ class Silences:
 def find_silences(database: Database, ended_too: bool = False) -> list[Silence]:
     with database.transaction(write=False) as connection:
         return _read(connection) if ended_too else _unended(connection, wall_clock())
+
+
+def silence_period(
+    starts_at: datetime | None, length: timedelta | None, ends_at: datetime | None
+) -> tuple[datetime, datetime]:
+    """A start that is missing or has passed is now."""
+    now = wall_clock()
+    starts_at = max(starts_at or now, now)
+    if starts_at - now > LONGEST:
+        raise UserError(f"a silence must start within {LONGEST.days} days")
+    if ends_at and length is not None:
+        raise UserError("give a silence a length or an end, but not both")
+    lasts = ends_at - starts_at if ends_at else _USUAL_LENGTH if length is None else length
+    if not timedelta() < lasts <= LONGEST:
+        raise UserError(f"a silence must end after it starts, and within {LONGEST.days} days")
+    return starts_at, starts_at + lasts
 
 
 def add_silence(

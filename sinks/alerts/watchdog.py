@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import Row, select
+from sqlalchemy import Row, select, update
 
 from schemas.clock import to_datetime
 from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
@@ -24,6 +24,7 @@ _LONGEST_HOLD_S = 60
 _REFRESH = timedelta(minutes=5)
 # Whoever fails raises and resolves this kind, as only that process knows the cause.
 _BLIND = "evaluation_failing"
+_REFUSED = "refused a message for good"
 # Two right clocks, and a record's way between them, differ by less.
 _CLOCK_ERROR = timedelta(minutes=1)
 
@@ -174,7 +175,7 @@ class Watchdog:
         )
         for each in desk.connection.execute(failing).all():
             age = duration((desk.now - each.failing_since).total_seconds())
-            what = "refused a message for good" if each.refused else f"has failed for {age}"
+            what = _REFUSED if each.refused else f"has failed for {age}"
             summary = f"Channel {each.name} {what} ({each.last_error}), so alerts aren't reaching it."
             action = "Check its URL or token with `warpvane notify --test`, and then resolve this incident."
             yield _Trouble(
@@ -186,6 +187,29 @@ class Watchdog:
                 summary,
                 action,
             )
+
+
+def stop_watching(desk: Desk, incident: PricedIncident) -> None:
+    """For a person who closes it. Lasts until the cluster's next record or the channel's next failure."""
+    if incident.kind == "channel_failing":
+        desk.update_channel(incident.subject, failing_since=None, refused=False)
+    else:
+        retired = tables.clusters.c.name.in_(incident.facts)
+        desk.connection.execute(update(tables.clusters).where(retired).values(live=None))
+
+
+def resume_watching(desk: Desk, incident: PricedIncident) -> None:
+    """Undoes `stop_watching`, unless the channel or the cluster has been heard from since."""
+    channel, cluster = tables.channels.c, tables.clusters.c
+    if incident.kind == "channel_failing":
+        unheard = channel.sent_at.is_(None) | (channel.sent_at < incident.resolved_at)
+        failing = update(tables.channels).where(channel.name == incident.subject, unheard)
+        desk.connection.execute(
+            failing.values(failing_since=incident.began_at, refused=_REFUSED in incident.summary)
+        )
+    else:
+        retired = cluster.name.in_(incident.facts), cluster.live.is_(None)
+        desk.connection.execute(update(tables.clusters).where(*retired).values(live=True))
 
 
 def write_blindness(database: Database, cluster: str, blindness: Blindness | None) -> None:

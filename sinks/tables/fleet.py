@@ -89,8 +89,9 @@ incidents = Table(
     Column("resolution", Text),
     # When it was last stored as resolved, by the wall clock.
     Column("closed_at", Instant),
-    # When the pipeline resolved it as `recovered`, and the pipeline's copy if a person has closed it too.
+    # When the pipeline resolved it as `recovered`.
     Column("recovered_at", Instant),
+    # The pipeline's last copy, however it ended, if a person has closed the incident too.
     Column("recovered_state", Text),
     Index("incidents_recovered", "cluster", "recovered_at", **where("recovered_at IS NOT NULL")),
     Index("incidents_hidden", "cluster", **where("hidden_state IS NOT NULL")),

@@ -1,12 +1,11 @@
-"""`incidents ack`, `resolve` and `false-positive`, which join the commands that list and explain."""
+"""`incidents ack`, `resolve`, `false-positive` and its undoing, which join the commands that list."""
 
 from typing import Annotated
 
 import typer
 
-from schemas.incidents import Action
-from sinks.alerts.handling import handle
-from sinks.channels.wording import handled
+from schemas.text import printable
+from sinks.alerts.handling import Decision, handle
 from warpvane.cli.options import (
     ByOption,
     ConfigOption,
@@ -14,6 +13,7 @@ from warpvane.cli.options import (
     JsonOption,
     check_note,
     print_json,
+    warn,
     who,
 )
 from warpvane.cli.queries import incidents, reading
@@ -26,17 +26,21 @@ Ids = Annotated[
 ]
 Note = Annotated[str, typer.Option(metavar="TEXT", help="Stored and sent with your name.")]
 
-_COMMANDS: dict[str, tuple[Action, str]] = {
+_COMMANDS: dict[str, tuple[Decision, str]] = {
     "ack": ("acknowledged", "Say that you are on it, which stops reminders unless it gets more severe."),
     "resolve": ("resolved", "Close an incident that you have put right. It reopens if the trouble goes on."),
     "false-positive": (
         "false_positive",
         "Close an incident that was no trouble, and take its loss out of the totals.",
     ),
+    "undo-false-positive": (
+        "false_positive_undone",
+        "Take back a false positive. Its loss counts again, and it reopens if the trouble goes on.",
+    ),
 }
 
 
-def _add_command(name: str, action: Action, summary: str) -> None:
+def _add_command(name: str, action: Decision, summary: str) -> None:
     @incidents.command(
         name, help=f"{summary}\n\nExample: warpvane incidents {name} 4214f0 --note 'see ticket 812'"
     )
@@ -53,12 +57,13 @@ def _add_command(name: str, action: Action, summary: str) -> None:
         with reading(config or outer_config, database or outer_database) as (opened, _):
             outcomes = handle(opened, [id.strip() for id in ids], action, who(by), check_note("--note", note))
         if as_json or outer_json:
-            print_json({"incidents": [incident for incident, _ in outcomes]})
-            return
-        for incident, changed in outcomes:
-            over = incident.resolved_at and incident.resolution not in ("manual", "false_positive")
-            state = "It is over already" if over else handled(incident)
-            print(f"{incident.id} {incident.kind}: {'' if changed else 'Nothing to do. '}{state}")
+            print_json({"incidents": [each.incident for each in outcomes]})
+        for each in outcomes:
+            line = printable(f"{each.incident.id} {each.incident.kind}: {each.message}")
+            if not (as_json or outer_json):
+                print(line)
+            elif not each.changed:
+                warn(line)
 
 
 for _name, (_action, _summary) in _COMMANDS.items():

@@ -11,10 +11,12 @@ import typer
 from schemas.clock import to_datetime
 from schemas.incidents import Severity
 from sinks.alerts.health import channel_health
+from sinks.alerts.silenced import ListedIncident, mark_silenced
 from sinks.alerts.silences import find_silences
 from sinks.database import Database
 from sinks.history import find_history
-from sinks.queries import Scope, cluster_names, find_incidents, find_objects, last_heard_ms
+from sinks.incident_search import Sought, search_incidents
+from sinks.queries import Scope, cluster_names, find_objects, last_heard_ms
 from warpvane import explanation, reports
 from warpvane.cli.options import (
     DEMO_FILE,
@@ -24,6 +26,7 @@ from warpvane.cli.options import (
     JsonOption,
     SinceOption,
     UntilOption,
+    check_note,
     parse_period,
     print_json,
     settings_from,
@@ -36,7 +39,7 @@ from warpvane.waiting import find_waiting
 
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
 
-MAX_INCIDENTS = 1_000_000
+_MAX_INCIDENTS = 1_000_000
 
 incidents = typer.Typer()
 
@@ -55,10 +58,14 @@ def list_incidents(
         ),
     ] = None,
     cluster: Cluster = None,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this node.")] = None,
+    search: Annotated[
+        str, typer.Option(metavar="WORDS", help="A node, GPU, serial, workload, team or pod, or other words.")
+    ] = "",
     since: SinceOption = None,
     until: UntilOption = None,
     limit: Annotated[
-        int, typer.Option(min=1, max=MAX_INCIDENTS, help="The most to show; the newest are kept.")
+        int, typer.Option(min=1, max=_MAX_INCIDENTS, help="The most to show; the newest are kept.")
     ] = 200,
     as_json: JsonOption = False,
     database: DatabaseOption = None,
@@ -68,23 +75,39 @@ def list_incidents(
 
     Example: warpvane incidents --open --severity warning  # What needs attention now
     Example: warpvane incidents --kind xid --since 7d --json  # A week's Xids, for a script
+    Example: warpvane incidents --search 'gpu-7 GPU 3'  # One GPU's incidents
     """
     if context.invoked_subcommand:
         context.obj = config, database, as_json
         return
     check_known("kind", kind, ALL_KINDS)
     with reading(config, database, cluster, since, until) as (opened, scope):
-        found = find_incidents(
-            opened, scope, only_open=only_open, kind=kind, severity=severity, limit=limit + 1
+        sought = Sought(
+            state="open" if only_open else None,
+            severity=severity,
+            kind=kind,
+            cluster=scope.cluster,
+            node=node,
+            words=check_note("--search", search),
+            opened_before=scope.until,
+            unresolved_at=scope.since,
         )
+        found = mark_silenced(opened, reversed(search_incidents(opened, sought, limit + 1)))
     if len(found) > limit:
         warn(f"showing the newest {limit:,}; raise --limit for more")
     if as_json:
         print_json({"incidents": found[-limit:]})
     elif found:
-        reports.print_incident_table(reports.new_console(), found[-limit:])
+        remarks = {each.id: _silenced(each) for each in found}
+        reports.print_incident_table(reports.new_console(), found[-limit:], remarks)
     else:
         print("No incidents.")
+
+
+def _silenced(incident: ListedIncident) -> str:
+    if incident.silenced_until:
+        return f"silenced until {reports.moment(incident.silenced_until)}"
+    return "partly silenced" * incident.partly_silenced
 
 
 @incidents.command()
@@ -128,10 +151,8 @@ def status(
         waiting = {
             name: find_waiting(opened, name, own, heard_ms[name], now_ms) for name, own in found.items()
         }
-        silences = find_incidents(
-            opened, scope, only_open=True, kind="node_silent", severity=Severity.INFO, limit=MAX_INCIDENTS
-        )
-        silences = [each for each in silences if not each.cleared_at]
+        silences = search_incidents(opened, Sought("open", kind="node_silent", cluster=scope.cluster))
+        silences = [each for each in reversed(silences) if not each.cleared_at]
     if as_json:
         heard_at = {name: to_datetime(at_ms) for name in found if (at_ms := heard_ms[name]) is not None}
         silent = {

@@ -9,13 +9,13 @@ import msgspec
 import typer
 
 from schemas.errors import UserError
-from schemas.incidents import Severity
 from schemas.text import MAX_NAME_CHARS, counted, printable
-from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences, matching
-from sinks.clock import wall_clock
+from sinks.alerts.silenced import ListedSilence, with_incidents
+from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences, silence_period
 from sinks.history import ids_meant_by
+from sinks.incident_search import Sought, search_incidents
 from sinks.matching import Matcher
-from sinks.queries import Scope, cluster_names, find_incidents
+from sinks.queries import cluster_names, node_names
 from warpvane.cli.options import (
     ByOption,
     ConfigOption,
@@ -27,13 +27,13 @@ from warpvane.cli.options import (
     warn,
     who,
 )
-from warpvane.cli.queries import MAX_INCIDENTS, reading
+from warpvane.cli.queries import reading
 from warpvane.names import ALL_KINDS, check_known
 from warpvane.reports import moment
 
-_LONGEST = timedelta(days=366)
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _MAX_VALUES = 1_000
+_INCIDENTS_SHOWN = 10
 _CHOICES = {
     "kind": ALL_KINDS,
     "severity": ["warning", "critical"],
@@ -100,25 +100,21 @@ def add(
     _check(wanted)
     period = _period(length, start, until)
     with reading(config, database) as (opened, _):
-        for name in cluster or ():
-            try:
-                check_known("cluster", name, cluster_names(opened), as_pattern=True)
-            except UserError as error:
-                # It may be one that is about to be set up.
-                warn(str(error))
+        _warn_of_unknown("cluster", cluster, cluster_names(opened))
+        _warn_of_unknown("node", node, sorted(set().union(*node_names(opened).values())))
         if incident:
             with opened.transaction(write=False) as connection:
                 wanted["id"] = [id for prefix in incident for id in ids_meant_by(connection, prefix.strip())]
         matcher = msgspec.convert(wanted, Matcher)
         added = add_silence(opened, matcher, *period, check_note("--reason", reason), who(by))
-        still_open = find_incidents(
-            opened, Scope(), only_open=True, kind=None, severity=Severity.WARNING, limit=MAX_INCIDENTS
-        )
-    matched = [each.id for each in still_open if each.is_alert and matching([added], each)[1]]
+        still_open = search_incidents(opened, Sought("open"))
+    (shown,) = with_incidents([added], still_open)
+    alerts = {each.id for each in still_open if each.is_alert}
+    matched = [each.id for each in shown.incidents if each.id in alerts and not each.partly]
     if as_json:
-        print_json({"silence": added, "matches": matched})
+        print_json({"silence": shown, "matches": matched})
     else:
-        print(f"{_describe(added)}\nIt matches {counted(len(matched), 'open alert')}.")
+        print(f"{_with_covered(shown)}\nIt matches {counted(len(matched), 'open alert')}.")
 
 
 @silence.command("list")
@@ -129,17 +125,17 @@ def list_silences(
     database: DatabaseOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """List the silences that are in force or yet to begin.
+    """List the silences that are in force or yet to begin, with the open incidents that each covers.
 
     Example: warpvane silence list --all
     """
     outer_config, outer_database, outer_json = context.obj
     with reading(config or outer_config, database or outer_database) as (opened, _):
-        found = find_silences(opened, ended_too)
+        found = with_incidents(find_silences(opened, ended_too), search_incidents(opened, Sought("open")))
     if as_json or outer_json:
         print_json({"silences": found})
     else:
-        print("\n".join(map(_describe, found)) or "No silences.")
+        print("\n".join(map(_with_covered, found)) or "No silences.")
 
 
 @silence.command()
@@ -175,25 +171,27 @@ def _check(wanted: dict[str, list[str]]) -> None:
                 check_known(name, value, _CHOICES[name], as_pattern=name == "kind")
 
 
+def _warn_of_unknown(what: str, names: list[str] | None, known: list[str]) -> None:
+    for name in names or ():
+        try:
+            check_known(what, name, known, as_pattern=True)
+        except UserError as error:
+            # It may be one that is about to be set up.
+            warn(str(error))
+
+
 def _period(length: str | None, start: str | None, until: str | None) -> tuple[datetime, datetime]:
-    now = wall_clock()
-    starts_at = max(_moment(start, "--from"), now) if start else now
-    if length and until:
-        raise UserError("give --for or --until, but not both")
-    if starts_at - now > _LONGEST:
-        raise UserError(f"--from must be within {_LONGEST.days} days")
-    if until:
-        ends_at = _moment(until, "--until")
-    elif re.fullmatch(r"([0-9]{1,5}[smhdw]){1,5}", text := "2h" if length is None else length):
-        parts = re.findall(r"([0-9]+)(\w)", text)
-        ends_at = starts_at + min(
-            timedelta(seconds=sum(int(n) * _UNIT_S[unit] for n, unit in parts)), 2 * _LONGEST
-        )
-    else:
-        raise UserError(f"--for {length!r} must be like 30m, 2h, 1h30m or 3d")
-    if not starts_at < ends_at <= starts_at + _LONGEST:
-        raise UserError(f"a silence must end after it starts, and within {_LONGEST.days} days")
-    return starts_at, ends_at
+    return silence_period(
+        _moment(start, "--from") if start else None,
+        None if length is None else _length(length),
+        _moment(until, "--until") if until else None,
+    )
+
+
+def _length(text: str) -> timedelta:
+    if not re.fullmatch(r"([0-9]{1,5}(\.[0-9]{1,3})?[smhdw]){1,5}", text):
+        raise UserError(f"--for {text!r} must be like 30m, 2h, 1h30m or 3d")
+    return timedelta(seconds=sum(float(n) * _UNIT_S[unit] for n, unit in re.findall(r"([0-9.]+)(\w)", text)))
 
 
 def _moment(text: str, flag: str) -> datetime:
@@ -201,6 +199,16 @@ def _moment(text: str, flag: str) -> datetime:
     if not re.match(r"[0-9]{4}-?[0-9]{2}", text):
         raise UserError(f"{flag} {text!r} must be a time such as 2027-04-22T05:00; for a length, use --for")
     return parse_moment(text, flag)
+
+
+def _with_covered(found: ListedSilence) -> str:
+    lines = [
+        f"  {each.id} {each.severity} {each.kind}, {each.place}" + " (only some of its faults)" * each.partly
+        for each in found.incidents[:_INCIDENTS_SHOWN]
+    ]
+    if (more := len(found.incidents) - _INCIDENTS_SHOWN) > 0:
+        lines.append(f"  and {more:,} more, which --json lists")
+    return "\n".join(map(printable, [_describe(found), *lines]))
 
 
 def _describe(found: Silence) -> str:

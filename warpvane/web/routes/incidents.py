@@ -1,37 +1,37 @@
 """Incidents, and what people do about them."""
 
 import re
-from collections.abc import Iterator
-from datetime import timedelta
-from typing import Annotated, Literal
+from datetime import datetime, timedelta
+from typing import Annotated, Literal, cast
 
 from fastapi import Path, Query
-from msgspec import Struct
 from msgspec.structs import asdict, replace
-from pydantic import BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field
 
 from schemas.clock import HOUR_MS, MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
-from schemas.incidents import Action, Blame, PricedIncident, Severity
-from schemas.text import MAX_NOTE_CHARS, one_line
-from sinks.alerts.handling import handle
-from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences
+from schemas.incidents import Blame, PricedIncident, Severity
+from schemas.text import MAX_NAME_CHARS, MAX_NOTE_CHARS, listed, one_line
+from sinks.alerts import handling
+from sinks.alerts.silenced import ListedIncident, mark_silenced
+from sinks.alerts.silences import LONGEST, Silence, add_silence, end_silence, find_silences, silence_period
 from sinks.channels.next_step import next_step
-from sinks.clock import wall_clock
 from sinks.history import find_history
 from sinks.incident_search import Sought, find_incident, search_incidents
-from sinks.matching import Matcher, as_tuple
+from sinks.matching import Matcher, is_among
+from sinks.queries import node_names
 from warpvane.explanation import Explanation, explain
 from warpvane.links import runbooks_on_dashboard
+from warpvane.names import check_known
 from warpvane.views.fleet import FleetView, NotFoundError
+from warpvane.views.silences import ShownSilence, SilenceView
 from warpvane.web.api import Caller, MaybeText, Page, Paging, Routes, Search, Shared, View, WholeView
 
 routes = Routes("incidents")
 Id = Annotated[str, Path(max_length=64)]
 Note = Annotated[str, Field(max_length=MAX_NOTE_CHARS)]
-_MICROSECOND = timedelta(microseconds=1)
-# To fill a page from which hidden incidents were taken. After that it is left short.
-_MOST_SEARCHES = 20
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
+_MICROSECOND, _MINUTE = timedelta(microseconds=1), timedelta(minutes=1)
 
 
 class IncidentDetail(Explanation, kw_only=True):
@@ -42,22 +42,32 @@ class IncidentDetail(Explanation, kw_only=True):
     may_operate: bool
     # Whether the caller may silence its whole node or workload.
     may_silence_widely: bool
+    # The ids of its `silences` that the caller may end.
+    may_end_silences: list[int]
 
 
 class Decision(BaseModel, extra="forbid"):
-    action: Action
+    action: handling.Decision
     note: Note = ""
 
 
-class NewSilence(BaseModel, extra="forbid"):
-    covers: Literal["incident", "node", "workload"] = "incident"
-    minutes: Annotated[int, Field(ge=1, le=90 * 24 * 60)] = 120
+class _NewSilence(BaseModel, extra="forbid"):
+    starts_at: Annotated[AwareDatetime | None, Field(description="Now, if left out.")] = None
+    minutes: Annotated[int | None, Field(ge=1, le=LONGEST // _MINUTE, description="120, if left out.")] = None
+    ends_at: Annotated[AwareDatetime | None, Field(description="In place of `minutes`.")] = None
     reason: Note = ""
 
+    def period(self) -> tuple[datetime, datetime]:
+        return silence_period(self.starts_at, self.minutes * _MINUTE if self.minutes else None, self.ends_at)
 
-class Decided(Struct):
-    incident: PricedIncident
-    changed: bool
+
+class NewSilence(_NewSilence):
+    covers: Literal["incident", "node", "workload"] = "incident"
+
+
+class NewNodeSilence(_NewSilence):
+    nodes: Annotated[list[Name], Field(min_length=1, max_length=1000, description="They may hold * and ?.")]
+    cluster: Annotated[Name | None, Field(description="Needed only if several have such nodes.")] = None
 
 
 @routes.get("/incidents")
@@ -71,31 +81,36 @@ def list_incidents(
     workload: MaybeText = None,
     team: MaybeText = None,
     blame: Blame | None = None,
-    node: Annotated[str | None, Query(max_length=253, description="One of whose GPUs it blames.")] = None,
+    node: Annotated[
+        str | None, Query(max_length=253, description="One on which it has trouble of its own.")
+    ] = None,
     hours: Annotated[int | None, Query(ge=1, le=24 * 3660, description="Opened in the last so many.")] = None,
-    symptoms: Annotated[bool, Query(description="Also those that another incident explains.")] = True,
+    symptoms: Annotated[
+        bool | Literal["unlisted"],
+        Query(
+            description="Also those grouped under an alert; `unlisted` only where that alert isn't listed."
+        ),
+    ] = True,
     q: Search = "",
-) -> Page[PricedIncident]:
+) -> Page[ListedIncident]:
     """The newest first. Evidence is left to each one's own route."""
     since = to_datetime(view.now_ms - hours * HOUR_MS) if hours else None
     names = kind, view.cluster, namespace, workload, team, blame, node
-    # To a project, a symptom is one only if its cause can be seen too.
-    sought = Sought(state, severity, *names, since, symptoms or view.scope is not None, q, view.pool_names())
+    grouped = symptoms if symptoms == "unlisted" else "all" if symptoms else "none"
+    sought = Sought(state, severity, *names, since, grouped, q, view.pool_names())
     after = None
     if paging.cursor:
         if not (given := re.fullmatch(r"([0-9]{1,16})-([0-9a-f]+)", paging.cursor)):
             raise UserError("cursor must be the `next` of a page of incidents")
         after = to_datetime(0) + min(int(given[1]), MAX_TIME_MS * 1000) * _MICROSECOND, given[2]
-    shown: list[PricedIncident] = []
-    for _ in range(_MOST_SEARCHES):
-        wanted = paging.limit - len(shown)
-        found = search_incidents(view.database, sought, after, wanted + 1)
-        shown += (each for each in view.among(found[:wanted]) if symptoms or each.caused_by is None)
-        after = (found[wanted - 1].opened_at, found[wanted - 1].id) if len(found) > wanted else None
-        if after is None or len(shown) == paging.limit:
-            break
-    cursor = f"{(after[0] - to_datetime(0)) // _MICROSECOND}-{after[1]}" if after else None
-    return Page([replace(each, evidence=()) for each in shown], None, cursor)
+    screen = None if view.scope is None else view.among
+    found = search_incidents(view.database, sought, paging.limit + 1, after, screen)
+    marked = mark_silenced(view.database, (replace(each, evidence=()) for each in found[: paging.limit]))
+    shown = cast(list[ListedIncident], list(view.among(marked)))
+    last = shown[-1] if len(found) > paging.limit else None
+    return Page(
+        shown, None, f"{(last.opened_at - to_datetime(0)) // _MICROSECOND}-{last.id}" if last else None
+    )
 
 
 def _visible(view: FleetView, id: str) -> PricedIncident:
@@ -119,7 +134,11 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
         cause=view.redacted(history.cause) if history.cause and view.shows_incident(history.cause) else None,
         symptoms=[replace(view.redacted(o), evidence=()) for o in history.symptoms if view.shows_incident(o)],
     )
-    told = explain(history, runbooks_on_dashboard(shared.settings), list(_silences(view, ended_too=True)))
+    silences, seen = find_silences(view.database, ended_too=True), SilenceView(view, caller.may_operate)
+    history = history._replace(symptoms=list(mark_silenced(view.database, history.symptoms)))
+    url = runbooks_on_dashboard(shared.settings)
+    told = explain(history, url, silences, lambda silence: seen.as_seen(silence, [history.incident]))
+    own = {each.id for each in told.silences}
     step, project = next_step(incident), _project(view, incident)
     return IncidentDetail(
         **asdict(told),
@@ -128,17 +147,16 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
         project=project,
         may_operate=caller.may_operate(project),
         may_silence_widely=caller.operates is None,
+        may_end_silences=[each.id for each in silences if each.id in own and seen.may_end(each)],
     )
 
 
 @routes.post("/incidents/{id}/handling")
-def handle_incident(id: Id, body: Decision, view: WholeView, caller: Caller) -> Decided:
-    """Acknowledge it, resolve it, or call it false. Needs the operator role."""
+def handle_incident(id: Id, body: Decision, view: WholeView, caller: Caller) -> handling.Outcome:
+    """Acknowledge it, resolve it, call it false, or undo that. Needs the operator role."""
     caller.must_operate(_project(view, incident := _visible(view, id)))
-    ((handled, changed),) = handle(
-        view.database, [incident.id], body.action, caller.name, one_line(body.note)
-    )
-    return Decided(view.redacted(handled), changed)
+    (outcome,) = handling.handle(view.database, [incident.id], body.action, caller.name, one_line(body.note))
+    return replace(outcome, incident=view.redacted(outcome.incident))
 
 
 def _literally(*names: str) -> tuple[str, ...]:
@@ -157,34 +175,38 @@ def silence_incident(id: Id, body: NewSilence, view: WholeView, caller: Caller) 
             raise UserError(f"this incident has no {body.covers}")
         wider = {"cluster": _literally(incident.cluster), body.covers: _literally(*names)}
         matcher = Matcher(**wider)  # type: ignore[arg-type]
-    now = wall_clock()
-    until = now + timedelta(minutes=body.minutes)
-    return add_silence(view.database, matcher, now, until, one_line(body.reason), caller.name)
+    return add_silence(view.database, matcher, *body.period(), one_line(body.reason), caller.name)
 
 
-def _silenced_project(view: FleetView, silence: Silence) -> str:
-    """Only a silence of one incident is a project's own."""
-    ids = as_tuple(silence.matcher.id)
-    incident = find_incident(view.database, ids[0]) if len(ids) == 1 else None
-    return _project(view, incident) if incident and view.shows_incident(incident) else ""
-
-
-def _silences(view: FleetView, ended_too: bool = False) -> Iterator[Silence]:
-    for each in find_silences(view.database, ended_too):
-        if view.scope is None or _silenced_project(view, each):
-            yield each
+@routes.post("/silences")
+def silence_nodes(body: NewNodeSilence, view: WholeView, caller: Caller) -> Silence:
+    """Silence nodes, now or later, with or without an incident. Needs an operator of all projects."""
+    caller.must_operate("")
+    known = node_names(view.database)
+    check_known("cluster", body.cluster, sorted(known))
+    searched = {name: nodes for name, nodes in known.items() if body.cluster in (None, name)}
+    # A silence of a misspelt node would let the maintenance page someone.
+    for node in body.nodes:
+        check_known("node", node, sorted(set().union(*searched.values())), as_pattern=True)
+    clusters = sorted(name for name, nodes in searched.items() if any(is_among(o, body.nodes) for o in nodes))
+    if len(clusters) > 1:
+        raise UserError(f"the clusters {listed(clusters)} have such nodes; choose one")
+    matcher = Matcher(cluster=_literally(*clusters), node=tuple(dict.fromkeys(body.nodes)))
+    return add_silence(view.database, matcher, *body.period(), one_line(body.reason), caller.name)
 
 
 @routes.get("/silences")
-def list_silences(view: WholeView, paging: Paging) -> Page[Silence]:
-    """Those in force or yet to begin."""
-    return paging.of(_silences(view))
+def list_silences(view: WholeView, paging: Paging, caller: Caller) -> Page[ShownSilence]:
+    """Those in force or yet to begin, with the open incidents that each covers."""
+    return paging.of(SilenceView(view, caller.may_operate).unended())
 
 
 @routes.delete("/silences/{number}")
 def lift_silence(number: Annotated[int, Path(ge=1, le=2**62)], view: WholeView, caller: Caller) -> Silence:
     """End it now. Needs the operator role."""
-    if not (silence := next((each for each in _silences(view) if each.id == number), None)):
-        raise NotFoundError("there is no such silence; it may have ended")
-    caller.must_operate(_silenced_project(view, silence))
+    seen = SilenceView(view, caller.may_operate)
+    silence = next((each for each in find_silences(view.database) if each.id == number), None)
+    if not (silence and seen.is_own(silence)):
+        raise NotFoundError("there is no such silence that is yours to end; it may have ended")
+    caller.must_operate(seen.project_of(silence))
     return end_silence(view.database, number, caller.name)
