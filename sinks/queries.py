@@ -4,10 +4,10 @@ from collections import defaultdict
 from datetime import datetime
 
 import msgspec
-from sqlalchemy import or_, select
+from sqlalchemy import select
 
 from schemas.cluster import FleetObject
-from schemas.incidents import SEVERITIES, PricedIncident, Severity
+from schemas.incidents import PricedIncident
 from sinks import tables
 from sinks.database import Database
 
@@ -25,34 +25,20 @@ def open_incidents(database: Database, cluster: str) -> list[PricedIncident]:
         return msgspec.convert(connection.scalars(query.order_by(incident.id)).all(), list[PricedIncident])
 
 
-def find_incidents(
-    database: Database, scope: Scope, *, only_open: bool, kind: str | None, severity: Severity, limit: int
-) -> list[PricedIncident]:
-    """The newest `limit` that were open at some time in the period, oldest first."""
-    incident = tables.incidents.c
-    query = select(incident.state).where(
-        incident.severity.in_([s.value for s in SEVERITIES[severity.rank - 1 :]])
-    )
-    if scope.cluster:
-        query = query.where(incident.cluster == scope.cluster)
-    if scope.since:
-        query = query.where(or_(incident.resolved_at.is_(None), incident.resolved_at >= scope.since))
-    if scope.until:
-        query = query.where(incident.opened_at < scope.until)
-    if only_open:
-        query = query.where(incident.resolved_at.is_(None))
-    if kind:
-        query = query.where(incident.kind == kind)
-    with database.transaction(write=False) as connection:
-        states = connection.scalars(
-            query.order_by(incident.opened_at.desc(), incident.id.desc()).limit(limit)
-        ).all()
-    return msgspec.convert(states[::-1], list[PricedIncident])
-
-
 def cluster_names(database: Database) -> list[str]:
     with database.transaction(write=False) as connection:
         return sorted(connection.scalars(select(tables.clusters.c.name)))
+
+
+def node_names(database: Database) -> dict[str, set[str]]:
+    """By cluster, the nodes that Kubernetes lists or that have had a GPU."""
+    objects, stay = tables.fleet_objects.c, tables.gpu_placements.c
+    listed = select(objects.cluster, objects.name).where(objects.kind.in_(("node", "collector")))
+    found: dict[str, set[str]] = defaultdict(set)
+    with database.transaction(write=False) as connection:
+        for cluster, node in connection.execute(listed.union(select(stay.cluster, stay.node))):
+            found[cluster].add(node)
+    return dict(found)
 
 
 def workers_own_settings(database: Database, cluster: str | None) -> set[str]:

@@ -1,17 +1,19 @@
 """One incident in full: what `incidents explain` prints."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 
 from msgspec import Struct
 from rich.console import Console
 
-from schemas.incidents import PricedIncident, Series, XidTally, name_gpus
+from schemas.incidents import Handling, PricedIncident, Series, Undoing, XidTally, name_gpus
 from schemas.text import counted, duration, listed
-from sinks.alerts.silences import Silence, matching
+from sinks.alerts.silenced import in_force, marked, silences_in
+from sinks.alerts.silences import Silence
 from sinks.channels.wording import handled
 from sinks.clock import wall_clock
 from sinks.fault_groups import describe, group_faults
+from sinks.faults import is_symptom
 from sinks.history import History, Revision
 from sinks.links import docs_url
 from sinks.news import new_faults
@@ -48,16 +50,25 @@ class Explanation(Struct):
     cause: PricedIncident | None
     symptoms: list[PricedIncident]
     docs_url: str
-    # Those that were in force while it was open.
+    # Those that covered it at some time, or are planned to.
     silences: list[Silence]
-    # They match only some of its faults, so it is sent all the same.
+    # Those in force match only some of its faults, so it is sent all the same.
     partly_silenced: bool
+    # Set while silences hide the whole of it.
+    silenced_until: datetime | None = None
     # For a program that shows `wasted_usd` to people.
     loss_is_estimate: bool = True
 
 
-def explain(history: History, page_url: str, silences: Sequence[Silence] = ()) -> Explanation:
+def explain(
+    history: History,
+    page_url: str,
+    silences: Sequence[Silence] = (),
+    as_seen: Callable[[Silence], Silence] = lambda silence: silence,
+) -> Explanation:
+    """`as_seen` takes out of a silence what the reader may not know."""
     incident = history.incident
+    covering = [as_seen(each) for each in silences_in(history, silences)]
     steps = [
         Step(incident.started_at, "the trouble began"),
         *_steps(history.revisions or [Revision(incident, {})]),
@@ -70,15 +81,32 @@ def explain(history: History, page_url: str, silences: Sequence[Silence] = ()) -
     for xid in sorted(incident.xids, key=lambda xid: xid.first_at):
         firsts.setdefault(_xid_name(xid), xid.first_at)
     steps[1:1] = [Step(at, f"first {name}") for name, at in firsts.items()]
+    steps += (step for each in covering for step in _silence_steps(each))
     steps.sort(key=lambda step: step.at)
-    period = incident.opened_at, incident.resolved_at or wall_clock()
-    covering, hides_it = matching(
-        [each for each in silences if each.starts_at < each.ends_at and each.overlaps(*period)], incident
-    )
-    url = docs_url(page_url, incident.kind)
+    url, now = docs_url(page_url, incident.kind), marked(incident, in_force(silences))
     return Explanation(
-        incident, steps, history.cause, history.symptoms, url, covering, bool(covering) and not hides_it
+        incident,
+        steps,
+        history.cause,
+        history.symptoms,
+        url,
+        covering,
+        now.partly_silenced,
+        now.silenced_until,
     )
+
+
+def _signed(what: str, by: str | None, note: str = "") -> str:
+    return what + f" by {by}" * bool(by) + f": {note}" * bool(note)
+
+
+def _silence_steps(silence: Silence) -> Iterator[Step]:
+    now, name = wall_clock(), f"silence {silence.id}"
+    if silence.starts_at <= now:
+        yield Step(silence.starts_at, _signed(f"{name} started", silence.created_by, silence.reason))
+    if silence.ends_at <= now:
+        how = "ran out" if silence.ended_by is None else "ended early"
+        yield Step(silence.ends_at, _signed(f"{name} {how}", silence.ended_by))
 
 
 def _xid_name(xid: XidTally) -> str:
@@ -95,17 +123,22 @@ def _steps(revisions: Sequence[Revision]) -> Iterator[Step]:
         news = list(_news(before, after))
         if news or (before and deliveries):
             at = after.resolved_at or after.updated_at
-            if after.handling and before and after.handling != before.handling:
-                at = after.handling.at
+            if before and (action := _new_action(before, after)):
+                at = action.at
             yield Step(at, ", ".join(news) or "updated", deliveries if before or after.resolved_at else {})
         before = after
 
 
+def _new_action(before: PricedIncident, after: PricedIncident) -> Handling | Undoing | None:
+    if after.false_positive_undone and not before.false_positive_undone:
+        return after.false_positive_undone
+    return after.handling if after.handling != before.handling else None
+
+
 def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]:
-    if (handling := after.handling) and before and handling != before.handling:
-        yield f"{handling.action.replace('_', ' ')} by {handling.by}" + f": {handling.note}" * bool(
-            handling.note
-        )
+    if before and (action := _new_action(before, after)):
+        what = action.action.replace("_", " ") if isinstance(action, Handling) else "false positive undone"
+        yield _signed(what, action.by, action.note)
         return
     if before and before.resolved_at and not after.resolved_at:
         yield "reopened"
@@ -130,7 +163,7 @@ def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]
 
 
 def print_explanation(console: Console, explanation: Explanation) -> None:
-    incident = explanation.incident
+    incident, now = explanation.incident, wall_clock()
     print_heading(
         console, incident, f" in {incident.cluster}, {'resolved' if incident.resolved_at else 'still open'}"
     )
@@ -143,8 +176,10 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
         "Cause": ", ".join(filter(None, [incident.cause, blame])),
         "Muted": incident.muted,
         "Silenced": "; ".join(
-            f"until {moment(each.ends_at)} by {each.created_by} (silence {each.id})"
+            f"from {moment(each.starts_at)} " * (each.starts_at > now)
+            + f"until {moment(each.ends_at)} by {each.created_by} (silence {each.id})"
             for each in explanation.silences
+            if each.ends_at > now and not incident.resolved_at
         )
         + ", but it is still sent for the faults that no silence matches" * explanation.partly_silenced,
         "Handled": handled(incident),
@@ -163,8 +198,12 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
             if (channels := [channel for channel, own in step.deliveries.items() if own == state])
         ]
         say(console, step.what, *told, indent=2, label=f"{moment(step.at)} ")
-    _print_related(console, "Caused by", [explanation.cause] if explanation.cause else [])
-    _print_related(console, "Explains", explanation.symptoms)
+    above = "Caused by" if is_symptom(incident) else "Grouped under"
+    _print_related(console, above, [explanation.cause] if explanation.cause else [])
+    _print_related(console, "Explains", [each for each in explanation.symptoms if is_symptom(each)])
+    _print_related(
+        console, "The same fault elsewhere", [o for o in explanation.symptoms if not is_symptom(o)]
+    )
     _print_evidence(console, incident)
     if incident.reference:
         _section(console, "Compared with")

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from itertools import pairwise
@@ -18,7 +19,7 @@ from schemas.incidents import Change, Fault, PricedIncident, Severity, name_gpus
 from schemas.text import counted, duration, listed, printable
 from sinks.channels.wording import blocked, recurrence
 from sinks.fault_groups import describe, group_faults
-from sinks.faults import is_quiet_return
+from sinks.faults import is_quiet_return, is_symptom
 from sinks.news import new_faults
 from sinks.prices import Prices, describe_loss, money
 from warpvane.analysis import Analysis
@@ -149,9 +150,10 @@ def print_incident(
     began, known = moment(incident.started_at), moment(incident.alerted_at or incident.opened_at)
     say(console, f"began {began}, known {known}, {ending(incident)}", indent=2, label="When")
     for symptom in symptoms[:_SHOWN_NOTES]:
-        say(console, f"{symptom.kind}: {symptom.summary}{_about(symptom)}", indent=2, label="Explains")
+        label = "Explains" if is_symptom(symptom) else "Also"
+        say(console, f"{symptom.kind}: {symptom.summary}{_about(symptom)}", indent=2, label=label)
     if len(symptoms) > _SHOWN_NOTES:
-        say(console, f"{len(symptoms) - _SHOWN_NOTES:,} more, which --json lists", indent=2, label="Explains")
+        say(console, f"{len(symptoms) - _SHOWN_NOTES:,} more, which --json lists", indent=2, label="Also")
     if docs_url:
         print_link(console, docs_url)
     console.print()
@@ -281,8 +283,10 @@ def describe_gaps(gaps: Sequence[Gap]) -> str:
     return f"{lead} {told}, between {moment(longest.since)} and {moment(longest.until)}."
 
 
-def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) -> None:
-    """Two rows an incident, so that its summary stays whole on a narrow terminal."""
+def print_incident_table(
+    console: Console, incidents: Sequence[PricedIncident], remarks: Mapping[str, str] | None = None
+) -> None:
+    """Two rows an incident, so that its summary stays whole on a narrow terminal. `remarks` are by id."""
     kind_width = max(len(incident.kind) for incident in incidents)
     heading = f"{'Id':<16}  {'Opened (UTC)':<16}  {'Severity':<8}  {'Kind':<{kind_width}}  {'Est. loss':>10}"
     say(console, (heading, "bold"))
@@ -297,7 +301,9 @@ def print_incident_table(console: Console, incidents: Sequence[PricedIncident]) 
         state = (incident.resolution or "open").replace("_", " ")
         if incident.handling and (incident.resolution or "manual") in ("manual", "false_positive"):
             state = f"{incident.handling.action.replace('_', ' ')} by {incident.handling.by}"
-        why = f" A symptom of {incident.caused_by}." if incident.caused_by else why_quiet(incident)
+        state = ", ".join(filter(None, [state, (remarks or {}).get(incident.id)]))
+        relation = "A symptom of" if is_symptom(incident) else "The same fault as"
+        why = f" {relation} {incident.caused_by}." if incident.caused_by else why_quiet(incident)
         say(console, (f"[{incident.cluster}, {state}] ", "dim"), incident.summary, why, indent=2)
         if incident.is_alert and not incident.resolved_at:
             say(console, ("Do: ", "bold"), incident.action, indent=2)

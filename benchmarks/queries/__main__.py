@@ -16,16 +16,16 @@ from sqlalchemy import Connection, func, select
 from benchmarks.queries.filling import DAYS, Size, fill
 from benchmarks.queries.page import documented_queries
 from schemas.errors import UserError
-from schemas.incidents import Severity
 from sinks import tables
 from sinks.billing import BillingSettings
 from sinks.clock import wall_clock
 from sinks.database import Database
+from sinks.incident_search import Sought, search_incidents
 from sinks.ledger.charges import find_charges
 from sinks.ledger.closing import close_month
 from sinks.ledger.pool_history import find_pools
 from sinks.prices import Prices, PriceSettings
-from sinks.queries import Scope, cluster_names, find_incidents
+from sinks.queries import Scope, cluster_names
 from sinks.retention.settings import RetentionSettings
 from sinks.retention.sweeper import prune_tables
 from tests.support.services import new_database, postgres_server
@@ -59,13 +59,13 @@ def _commands(database: Database) -> dict[str, Callable[[], Sized]]:
     def since(days: int) -> Scope:
         return Scope(since=wall_clock() - timedelta(days=days))
 
-    listing = partial(find_incidents, database, only_open=False, kind=None, severity=Severity.INFO, limit=201)
+    listing = partial(search_incidents, database, limit=201)
     by_workload = "namespace", "workload"
     return {
-        "`incidents`": partial(listing, Scope()),
-        "`incidents --open`": partial(listing, Scope(), only_open=True),
-        "`incidents --since 24h`": partial(listing, since(1)),
-        "`incidents --kind xid --cluster C`": partial(listing, Scope("cluster-1"), kind="xid"),
+        "`incidents`": partial(listing, Sought()),
+        "`incidents --open`": partial(listing, Sought("open")),
+        "`incidents --since 24h`": partial(listing, Sought(unresolved_at=since(1).since)),
+        "`incidents --kind xid --cluster C`": partial(listing, Sought(kind="xid", cluster="cluster-1")),
         "`cost --since 7d`": partial(find_charges, database, since(7), by_workload),
         "`cost --since 30d`": partial(find_charges, database, since(30), by_workload),
         f"`cost --by team --since {DAYS}d`": partial(find_charges, database, since(DAYS), ["team"]),
