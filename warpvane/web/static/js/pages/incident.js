@@ -1,23 +1,19 @@
 // One incident: what happened, the evidence, what it costs and what to do.
 import { html, useState } from "../lib.js";
 import { UNFILTERED, gpuLink, incidentLink, poolLink, workloadLink } from "../router.js";
-import { send, useApi } from "../data.js";
+import { useApi } from "../data.js";
 import * as say from "../format.js";
 import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Time } from "../parts/bits.js";
 import { Chart, inUnit } from "../parts/chart.js";
-import { Confirm } from "../parts/dialog.js";
-import { EndSilence } from "./audit.js";
-import { Status, incidentColumns } from "../parts/incident_list.js";
+import { HandlingButtons } from "../parts/handling.js";
+import { Status, incidentColumns, isSymptom } from "../parts/incident_list.js";
+import { Conditions, EndSilence, isPlanned } from "../parts/silences.js";
 import { Table } from "../parts/table.js";
 
-const DECISIONS = {
-  acknowledged: ["Acknowledge", "Says that you are on it. Reminders stop unless it gets more severe or has a new fault."],
-  resolved: ["Resolve", "Closes it, as you have put it right. It reopens if the trouble goes on."],
-  false_positive: ["False positive", "Closes it as no trouble, and takes its loss out of the totals."],
-};
-const LENGTHS = [[60, "1 hour"], [240, "4 hours"], [1440, "1 day"], [10_080, "1 week"]];
+const HANDLED = { acknowledged: "Acknowledged", resolved: "Resolved", false_positive: "Marked a false positive" };
 const DELIVERIES = { sent: "sent to", pending: "waiting for", refused: "refused by", folded: "in a summary for", dropped: "dropped for" };
 const GPUS_LISTED = 16;
+const MEMBERS_LISTED = 50;
 const seconds = (time) => time && new Date(time) / 1000;
 const keyed = (pairs) => Object.entries(pairs).map(([key, value]) => [say.metric(key).name, typeof value === "string" ? value : say.figure(value, say.metric(key).unit)]);
 
@@ -45,31 +41,6 @@ export const XID_COLUMNS = [
   ["Process", (xid) => xid.process ?? xid.pid],
   ["Text", (xid) => html`<code>${xid.text}</code>`, "wide"],
 ];
-
-function Asking({ what, detail, onClose }) {
-  const { incident } = detail;
-  const path = `/incidents/${incident.id}`;
-  const note = html`<label>Note<input name="note" maxlength="500" placeholder="Optional" /></label>`;
-  if (what.id) {
-    return html`<${EndSilence} silence=${what} onClose=${onClose} />`;
-  }
-  if (what !== "silence") {
-    const [verb, lead] = DECISIONS[what];
-    return html`<${Confirm} title=${verb} lead=${lead} verb=${verb} onClose=${onClose}
-      onConfirm=${(form) => send("POST", `${path}/handling`, { action: what, note: form.note })}>${note}<//>`;
-  }
-  return html`<${Confirm} title="Silence" lead="Nobody hears of it for a while. It is still recorded, and is sent if it outlasts the silence."
-    verb="Silence" onClose=${onClose}
-    onConfirm=${(form) => send("POST", `${path}/silences`, { covers: form.covers, minutes: Number(form.minutes), reason: form.note })}>
-    <label>What<select name="covers">
-      <option value="incident">This incident, with the faults that it has now</option>
-      ${detail.may_silence_widely && incident.nodes.length > 0 && html`<option value="node">Everything on ${incident.nodes.length > 1 ? `its ${incident.nodes.length} nodes` : incident.nodes[0]}</option>`}
-      ${detail.may_silence_widely && incident.workload && html`<option value="workload">Everything about ${say.job(incident)}</option>`}
-    </select></label>
-    <label>For<select name="minutes">${LENGTHS.map(([minutes, text]) => html`<option value=${minutes}>${text}</option>`)}</select></label>
-    ${note}
-  <//>`;
-}
 
 function Blamed({ cluster, gpus }) {
   const shown = gpus.slice(0, GPUS_LISTED).map((gpu) => {
@@ -111,7 +82,7 @@ const Recurrence = ({ incident }) =>
 function Step({ what }) {
   const [, kind, id] = what.match(/^(\w+) opened, as ([0-9a-f]+)$/) ?? [];
   const [, cause] = what.match(/^put under ([0-9a-f]+)$/) ?? [];
-  return id ? html`<a href=${incidentLink(id)}>${say.title(kind)}</a> opened` : cause ? html`Put under <a href=${incidentLink(cause)}>its cause</a>` : say.capital(what);
+  return id ? html`<a href=${incidentLink(id)}>${say.title(kind)}</a> opened` : cause ? html`Put under <a href=${incidentLink(cause)}>another alert</a>` : say.capital(what);
 }
 
 const Timeline = ({ steps }) =>
@@ -125,26 +96,48 @@ const Timeline = ({ steps }) =>
     )}
   </ol>`;
 
+/** Who has the incident in hand, and what keeps it quiet. */
+function Notes({ detail }) {
+  const { incident: { handling, muted, resolved_at: resolvedAt } } = detail;
+  const [ending, setEnding] = useState(null);
+  const silences = resolvedAt ? [] : detail.silences.filter((each) => new Date(each.ends_at) > Date.now());
+  return html`${handling && html`<p class="note">${HANDLED[handling.action]} by <b>${handling.by}</b>, <${Time} at=${handling.at} />${handling.note && `: ${handling.note}`}</p>`}
+    ${muted && html`<p class="note">It pages nobody, as ${muted}.</p>`}
+    ${silences.map(
+      (each) => html`<p class="note silence">
+        <span>
+          ${isPlanned(each) ? `To be silenced from ${say.moment(each.starts_at)}` : "Silenced"} until ${say.moment(each.ends_at)} by ${each.created_by || "an operator"}${each.reason && `: ${each.reason}`}
+          <span class="muted">Silence ${each.id}, of <${Conditions} of=${each.matcher} /></span>
+        </span>
+        ${detail.may_end_silences.includes(each.id) && html`<button onClick=${() => setEnding(each)}>End silence</button>`}
+      </p>`,
+    )}
+    ${detail.partly_silenced && html`<p class="note">The alert is still sent, because it has other faults that no silence matches.</p>`}
+    ${ending && html`<${EndSilence} silence=${ending} onClose=${() => setEnding(null)} />`}`;
+}
+
+const Members = ({ title, rows }) =>
+  rows.length > 0 &&
+  html`<${Panel} title=${title} tools=${rows.length > MEMBERS_LISTED && html`<span class="muted">The first ${MEMBERS_LISTED} of ${say.number(rows.length)}</span>`}>
+    <${Table} rows=${rows.slice(0, MEMBERS_LISTED)} columns=${incidentColumns(true)} />
+  <//>`;
+
 function Detail({ detail }) {
-  const { incident, cause, symptoms, may_operate: mayOperate } = detail;
-  const [asking, setAsking] = useState(null);
+  const { incident, cause, symptoms } = detail;
+  const [outcome, setOutcome] = useState("");
   const isOpen = !incident.resolved_at;
-  const button = (what, text, look) => html`<button class=${look} onClick=${() => setAsking(what)}>${text}</button>`;
-  const silences = detail.silences.filter((each) => new Date(each.ends_at) > Date.now());
-  return html`<${Heading} title=${say.title(incident.kind)} lead=${html`<${Severity} of=${incident.severity} /> <${Status} of=${incident} /> <code>${incident.id}</code>`}>
-      ${mayOperate && isOpen && html`${!incident.handling && button("acknowledged", "Acknowledge", "primary")}${button("silence", "Silence")}${button("resolved", "Resolve")}`}
-      ${mayOperate && incident.resolution !== "false_positive" && button("false_positive", "False positive")}
-      ${!mayOperate && isOpen && html`<span class="muted">Acknowledging and silencing need the operator role.</span>`}
+  const status = { ...incident, silenced_until: detail.silenced_until, partly_silenced: detail.partly_silenced };
+  return html`<${Heading} title=${say.title(incident.kind)} lead=${html`<${Severity} of=${incident.severity} /> <${Status} of=${status} /> <code>${incident.id}</code>`}>
+      <${HandlingButtons} detail=${detail} onDone=${setOutcome} />
     <//>
-    <div class="split">
+    ${outcome && html`<p class="done outcome" role="status">✓ ${outcome}</p>`}
+    <div class="split incident">
       <div class="stack">
         <section class="panel verdict ${incident.severity}">
           <p class="statement"><${Prose} text=${incident.summary} /></p>
-          ${cause && html`<p>This is a symptom of <a href=${incidentLink(cause.id)}>${say.title(cause.kind)}</a>: <${Prose} text=${cause.summary} /></p>`}
+          ${cause && html`<p>${isSymptom(incident) ? "This is a symptom of" : "The same fault elsewhere was alerted as"} <a href=${incidentLink(cause.id)}>${say.title(cause.kind)}</a>: <${Prose} text=${cause.summary} /></p>`}
           <${Recurrence} incident=${incident} />
-          ${incident.muted && html`<p class="note">It pages nobody, as ${incident.muted}.</p>`}
-          ${silences.map((each) => html`<p class="note">Silenced until ${say.moment(each.ends_at)} by ${each.created_by}${each.reason && `: ${each.reason}`} ${mayOperate && button(each, "End silence")}</p>`)}
-          ${silences.length > 0 && detail.partly_silenced && html`<p class="note">The alert is still sent, because it has other faults that no silence matches.</p>`}
+          <${Notes} detail=${detail} />
           <h2>What to do</h2>
           <p><${Prose} text=${incident.action} /> <a href=${detail.docs_url} target="_blank" rel="noreferrer">Runbook ↗</a></p>
           <p class="muted">Run first${detail.command_node && `, on ${detail.command_node}`}:</p>
@@ -159,17 +152,18 @@ function Detail({ detail }) {
           ${!incident.evidence.length && !incident.xids.length && !Object.keys(incident.facts).length && html`<${Empty}>It is known from events, and has no readings.<//>`}
           ${Object.keys(incident.settings).length > 0 && html`<details><summary>Settings in force</summary><${Facts} class="across" rows=${keyed(incident.settings)} /></details>`}
         <//>
-        ${symptoms.length > 0 && html`<${Panel} title="It explains"><${Table} rows=${symptoms.slice(0, 50)} columns=${incidentColumns(true)} /><//>`}
+        <${Members} title="It explains" rows=${symptoms.filter(isSymptom)} />
+        <${Members} title="The same fault elsewhere" rows=${symptoms.filter((each) => !isSymptom(each))} />
       </div>
       <div class="stack">
-        <${Panel} title="Cost" tools=${html`<span class="muted">${incident.unpriced ? "At the fallback price" : "An estimate"}</span>`}>
+        <${Panel} title="Cost" class="early" tools=${html`<span class="muted">${incident.unpriced ? "At the fallback price" : "An estimate"}</span>`}>
           <dl class="figures">
             <div><dt>${isOpen ? "Lost so far" : "Lost"}</dt><dd>${incident.wasted_usd ? say.money(incident.wasted_usd, incident.currency) : "Nothing"}</dd></div>
             ${incident.usd_per_hour > 0 && html`<div><dt>An hour</dt><dd>${say.money(incident.usd_per_hour, incident.currency)}</dd></div>`}
             <div><dt>GPUs stopped or slowed</dt><dd>${say.number(incident.blocked_gpus)}</dd></div>
           </dl>
         <//>
-        <${Panel} title="Culprit">
+        <${Panel} title="Culprit" class="early">
           <${Facts} rows=${[
             ["GPUs", incident.gpus.length > 0 && html`<${Blamed} cluster=${incident.cluster} gpus=${incident.gpus} />`],
             ["Nodes", !incident.gpus.length && incident.nodes.slice(0, GPUS_LISTED).join(", ")],
@@ -184,8 +178,7 @@ function Detail({ detail }) {
         <//>
         <${Panel} title="Timeline"><${Timeline} steps=${detail.timeline} /><//>
       </div>
-    </div>
-    ${asking && html`<${Asking} what=${asking} detail=${detail} onClose=${() => setAsking(null)} />`}`;
+    </div>`;
 }
 
 export const Incident = ({ id }) =>

@@ -4,12 +4,24 @@ import { incidentLink } from "../router.js";
 import * as say from "../format.js";
 import { Prose, Severity, Tag, Time } from "./bits.js";
 
-export function Status({ of }) {
+function State({ of }) {
   if (of.resolved_at) return html`<${Tag}>${say.title(of.resolution === "manual" ? "resolved" : (of.resolution ?? "resolved"))}<//>`;
   if (of.handling) return html`<${Tag} tone="good" title="By ${of.handling.by}">Acknowledged<//>`;
   if (of.cleared_at) return html`<${Tag} title="It keeps coming back, but isn't there now">Open, away<//>`;
   return html`<${Tag} tone="strong" title=${of.muted}>${of.muted ? "Open, muted" : "Open"}<//>`;
 }
+
+export function Silenced({ of }) {
+  if (of.silenced_until) return html`<${Tag} tone="warning" title="Until ${say.moment(of.silenced_until)}">Silenced<//>`;
+  return of.partly_silenced && html`<${Tag} title="It is still sent, for the faults that no silence matches">Partly silenced<//>`;
+}
+
+export const Status = ({ of }) => html`<span class="status"><${State} of=${of} /><${Silenced} of=${of} /></span>`;
+
+/** The others under an alert have the same fault in another place. */
+export const isSymptom = ({ link }) => !link || link === "symptom";
+
+const nodes = ({ nodes: [first, ...rest] }) => (rest.length ? `${first} and ${rest.length} more` : first);
 
 export const incidentColumns = (brief) => [
   ["Severity", (each) => html`<${Severity} of=${each.severity} />`, "plain"],
@@ -18,11 +30,11 @@ export const incidentColumns = (brief) => [
     "Incident",
     (each) =>
       html`<a class="name" href=${incidentLink(each.id)}>${say.title(each.kind)}</a>
-        ${each.caused_by && html` <a class="tag" href=${incidentLink(each.caused_by)}>Symptom</a>`}
-        <p class="summary"><${Prose} text=${each.summary} /></p>`,
+        ${each.caused_by && html` <a class="tag" href=${incidentLink(each.caused_by)}>${isSymptom(each) ? "Symptom" : "Same fault"}</a>`}
+        <p class="summary sentence"><${Prose} text=${each.summary} /></p>`,
     "wide plain",
   ],
-  !brief && ["Where", (each) => html`${each.cluster}<p class="summary">${each.team}</p>`],
+  !brief && ["Where", (each) => html`${nodes(each) || each.cluster}<p class="summary">${[nodes(each) && each.cluster, each.team].filter(Boolean).join(" · ")}</p>`],
   ["Opened", (each) => html`<${Time} at=${each.opened_at} /><p class="summary">${each.resolved_at ? "lasted" : "for"} ${say.age(each.opened_at, each.resolved_at)}</p>`],
   [
     "Lost",
