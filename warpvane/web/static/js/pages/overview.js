@@ -5,6 +5,7 @@ import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Check, Empty, Loaded, Panel, Problem, Prose, Search, Severity, Spark, Stale, Tabs } from "../parts/bits.js";
 import { PoolCard, PoolLedger, noPool } from "../parts/pools.js";
+import { Silenced } from "../parts/incident_list.js";
 import { Pager } from "../parts/table.js";
 import { Legend, NodeCard } from "../parts/topology.js";
 import { AllocatedDialog, IdleDialog, UtilizationDialog, WaitingDialog } from "./drilldowns.js";
@@ -78,7 +79,7 @@ function Alerts({ counts = {} }) {
       ${shown.map(
         (each) => html`<li key=${each.id}>
           <a href=${incidentLink(each.id)} title=${each.summary}>
-            <${Severity} of=${each.severity} /><b>${say.title(each.kind)}</b>
+            <${Severity} of=${each.severity} /><b>${say.title(each.kind)} <${Silenced} of=${each} /></b>
             <span class="text"><${Prose} text=${each.summary} /></span>
             <span class="number">${each.usd_per_hour > 0 && say.hourly(each.usd_per_hour, each.currency)}</span>
             <span class="number muted">${say.age(each.opened_at)}</span>
