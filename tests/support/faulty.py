@@ -65,3 +65,14 @@ def store_faults(url, **more):
             database, connection, [changes[-1][1], ours, replace(theirs, pool="slices")], changes, False
         )
     return url
+
+
+def store(database, *incidents):
+    with database.transaction() as connection:
+        write_incidents(database, connection, incidents, [], False)
+
+
+def plain(id, **fields):
+    """Its sentence names nothing."""
+    nothing = {"summary": "Something is wrong.", "faults": (), "gpus": (), "nodes": (), "cause": None}
+    return incident(replace(LOCKED, incident_id=id), **nothing | fields)
