@@ -5,13 +5,14 @@ from typing import Any
 from msgspec.structs import asdict
 
 from detectors.hardware.xid_lines import judge
-from schemas.incidents import Fault, GpuRef, Incident, PricedIncident, XidTally, name_gpus
+from schemas.incidents import Fault, GpuRef, Incident, XidTally, name_gpus
+from sinks.alerts.silenced import ListedIncident
 from sinks.faults import own_faults
 
 _FAULT_FIELDS = ("severity", "blame", "cause", "action", "facts", "started_at")
 
 
-class GpuIncident(PricedIncident, frozen=True, kw_only=True):
+class GpuIncident(ListedIncident, frozen=True, kw_only=True):
     """Its severity, blame, cause, sentences, figures, start and end are those of `gpu`.
 
     Where `is_shared`, only the whole incident's were stored. The cause and figures are then left out, and
@@ -22,7 +23,7 @@ class GpuIncident(PricedIncident, frozen=True, kw_only=True):
     is_shared: bool = False
 
 
-def on_gpu(incident: PricedIncident, gpu: GpuRef) -> GpuIncident:
+def on_gpu(incident: ListedIncident, gpu: GpuRef) -> GpuIncident:
     own = incident.own or incident
     fault = next((each for each in own_faults(incident) if each.is_on(gpu.node, gpu)), None)
     lines = [line for line in incident.xids if line.device.is_same(gpu)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import filterfalse
 from types import MappingProxyType
 from xml.etree.ElementTree import Element
 
@@ -9,7 +10,8 @@ from schemas.incidents import PricedIncident
 from schemas.text import duration, listed
 from sinks.channels.wording import blocked, recurrence
 from sinks.fault_groups import describe, group_faults
-from sinks.faults import own_faults
+from sinks.faults import is_symptom, own_faults
+from sinks.links import is_on_web
 from sinks.prices import describe_loss, money
 from warpvane.html_report.charts import Lane, TimeAxis, evidence_charts, lanes_chart, milestones
 from warpvane.html_report.hardware import MAX_CULPRITS, Inventory, xids_of
@@ -143,12 +145,12 @@ def _symptom(symptom: PricedIncident, *evidence: Part) -> Element:
 
 
 def _shown(symptoms: Sequence[PricedIncident]) -> list[PricedIncident]:
-    return sorted(by_urgency(symptoms), key=lambda each: each.link != "symptom")[:MAX_SYMPTOMS]
+    return by_urgency(symptoms)[:MAX_SYMPTOMS]
 
 
 def charted(symptoms: Sequence[PricedIncident]) -> list[PricedIncident]:
     """The same fault on another node would only repeat the cause's chart."""
-    return [each for each in _shown(symptoms)[:_CHARTED_SYMPTOMS] if each.link == "symptom"]
+    return by_urgency(filter(is_symptom, symptoms))[:_CHARTED_SYMPTOMS]
 
 
 def _explained(symptoms: Sequence[PricedIncident], panels: Panels, data_end: datetime) -> list[Part]:
@@ -168,14 +170,14 @@ def incident_card(
     data_end: datetime,
     panels: Panels = MappingProxyType({}),
 ) -> Element:
-    # By default it is a path in the source, which leads nowhere from a colleague's inbox.
-    has_runbook = docs_url.startswith(("http://", "https://"))
-    runbook = tag("a", "Runbook", href=docs_url, rel="noreferrer") if has_runbook else None
+    # By default it is a file on the sender's machine, which leads nowhere from a colleague's inbox.
+    runbook = tag("a", "Runbook", href=docs_url, rel="noreferrer") if is_on_web(docs_url) else None
     parts = {
         "Culprit": _culprit(incident, inventory),
         "Faults": _faults(incident),
         "Evidence": _evidence(incident, symptoms, panels, data_end),
-        "It explains": _explained(symptoms, panels, data_end),
+        "It explains": _explained(list(filter(is_symptom, symptoms)), panels, data_end),
+        "The same fault elsewhere": _explained(list(filterfalse(is_symptom, symptoms)), panels, data_end),
     }
     return tag(
         f"article.panel.{incident.severity}",

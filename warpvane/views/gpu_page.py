@@ -8,6 +8,7 @@ from schemas.clock import HOUR_MS, to_ms
 from schemas.events import Process
 from schemas.metric_history import STEP_MS
 from schemas.use import GpuUse
+from sinks.alerts.silenced import mark_silenced
 from sinks.card_search import Sighting
 from sinks.gpu_records import CardXid, Stay, find_gpu_record
 from sinks.incident_search import find_incident
@@ -67,7 +68,8 @@ def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
         names = record.uuid, record.serial, record.pci, record.driver, record.vbios
         detail = GpuDetail(cluster, node, id, Card(record.index, record.model, *names), gpu)
         detail.placements = [each for each in record.placements if _is_ours(view, each)]
-        detail.incidents = [on_gpu(each, record.named_as[each.id]) for each in view.among(record.incidents)]
+        incidents = mark_silenced(view.database, view.among(record.incidents))
+        detail.incidents = [on_gpu(each, record.named_as[each.id]) for each in incidents]
         detail.xids = list(_shown_xids(view, record.xids))
         if view.scope is None:
             detail.replaced, detail.replaced_by = record.replaced, record.replaced_by
