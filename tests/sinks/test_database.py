@@ -68,11 +68,14 @@ def test_neither_a_writer_nor_a_reader_keeps_a_read_only_connection(postgres, po
 
 
 def test_a_connection_that_is_left_in_mid_batch_is_dropped_without_a_traceback(postgres_url, caplog):
+    def fail_in_mid_batch(connection):
+        """The state that the driver is left in when a restart of the server cuts a batch short."""
+        connection.connection.driver_connection.pgconn.enter_pipeline_mode()
+        connection.execute(text("SELECT 1"))
+
     with closing(Database(postgres_url)) as database:
         with pytest.raises(StoreUnavailableError), database.transaction() as connection:
-            # The state that the driver is left in when a restart of the server cuts a batch short.
-            connection.connection.driver_connection.pgconn.enter_pipeline_mode()
-            connection.execute(text("SELECT 1"))
+            fail_in_mid_batch(connection)
         with database.transaction() as connection:
             assert connection.scalar(text("SELECT 1")) == 1
     assert [each.message for each in caplog.records if each.exc_info] == []
