@@ -97,10 +97,10 @@ def test_ranks_that_never_get_to_work_are_found_before_nccl_gives_up(memory_mib)
     assert (hang.kind, minute_of(hang.alerted_at) < 10, "checkpoint" in hang.action) == ("hang", True, False)
 
 
-def test_a_noisy_power_reading_now_and_then_does_not_restart_the_wait():
+def test_a_noisy_power_reading_now_and_then_neither_restarts_the_wait_nor_ends_the_hang():
     scenario = Scenario(20, 2, 30).set(**WAITING, memory_activity_pct=0, memory_used_mib=14_000)
-    (hang,) = scenario.set(power_w=lambda m: 150 + 9 * (m % 3 < 0.5) * (m > 1)).incidents()
-    assert (hang.kind, minute_of(hang.alerted_at) < 10) == ("hang", True)
+    (hang,) = scenario.set(power_w=lambda m: 150 + 30 * (m % 6 < 0.5) * (m > 1)).incidents()
+    assert (hang.kind, minute_of(hang.alerted_at) < 10, hang.resolved_at) == ("hang", True, None)
 
 
 def test_one_gpu_that_spins_while_the_others_of_its_process_idle_is_the_culprit():

@@ -38,7 +38,7 @@ _WAITING_W, _WAITING_SHARE, _WAITING_POWER = 175, 0.27, 0.45
 _LOW_POWER_IF_BORNE_OUT = 0.75
 _LOW_POWER_OVER_IDLE = 0.3
 # Above a waiting card's power it may be light work, which is never as steady as spinning is.
-_FLAT_POWER, _DEAD_FLAT_POWER, _SWING_WEIGHT = 0.25, 0.04, 0.2
+_FLAT_POWER, _DEAD_FLAT_POWER, _SWING_WEIGHT = 0.25, 0.04, 0.15
 # A real H100 was 20 °C cooler within 20 s of hanging.
 FROZEN_AFTER_S, _COOLED_C = 120, 5
 # Power that fell with the clock is throttling.
@@ -171,16 +171,22 @@ class Barriers(Stage[Waits]):
         spins &= ~_uses_links(window) & np.where(
             had_traffic, self._has_stopped_work(window), _has_never_begun(window)
         )
-        # Spinning draws the same from one second to the next, and work with a dead counter doesn't.
+        spins &= self._has_flat_power(window, is_settled) | by_power
+        return spins
+
+    def _has_flat_power(self, window: Window, is_settled: Bools) -> Bools:
+        """Spinning draws the same from one second to the next, and work with a dead counter doesn't."""
+        now = window.readings
+        # With no model in memory, work is the less likely of the two.
+        flat_w = np.where(now.memory_peak_mib <= HELD_MIB, 2, 1) * _DEAD_FLAT_POWER * now.power_w
         swing_w = np.where(is_settled, self._swing_w(window), (now.highest_power_w - now.lowest_power_w) / 2)
-        # One noisy reading must not restart the wait, so the swing is a running mean.
+        # A stray reading must neither restart the wait nor end a hang, so it only nudges a running mean.
+        swing_w = np.minimum(swing_w, 2 * flat_w)
         mean_w = self.mean_swing_w + _SWING_WEIGHT * (swing_w - self.mean_swing_w)
         mean_w = np.where(is_settled & ~np.isnan(self.mean_swing_w), mean_w, swing_w)
         np.copyto(self.mean_swing_w, mean_w, where=~np.isnan(swing_w), casting="same_kind")
-        # With no model in memory, work is the less likely of the two.
-        flat = np.where(now.memory_peak_mib <= HELD_MIB, 2 * _DEAD_FLAT_POWER, _DEAD_FLAT_POWER)
-        spins &= by_power | ~(mean_w > flat * now.power_w)
-        return spins
+        is_flat: Bools = ~(mean_w > flat_w)
+        return is_flat
 
     def _has_stopped_work(self, window: Window) -> Bools:
         """Of GPUs whose memory traffic has stopped, those whose power doesn't say that the work goes on."""
