@@ -68,7 +68,6 @@ _BLIND_FREE_MIB = 10 * 1024
 # A rise that gives back this much of itself, or this much at all, was one tooth of a sawtooth.
 _TOOTH_FALL, _TOOTH_FALL_MIB = 0.75, 2048
 _URGENT_S = 3600
-_START_UP_S = 480
 # With room for only this many more steps, the next warning might come too late.
 _LAST_STEPS = 1.2
 # A level counts as the run's high once it has been held for this many minutes, which leaves out spikes.
@@ -205,7 +204,7 @@ class MemoryTrend(Stage[Leaks]):
         A leak in steps comes from a loop, so its steps keep time. A program that frees memory, or a GPU that
         programs come to and leave, makes a few steps up by chance.
         """
-        steps = find_steps(cells, self.age_s[slots] / _FINE_STEP_S, _START_UP_S / _FINE_STEP_S)
+        steps = find_steps(cells, self.age_s[slots] / _FINE_STEP_S, start_up_cells=8)
         are_few = steps.count < MANY_STEPS
         is_urgent = (left_s <= _NO_TIME_TO_WAIT_S) & ~are_few
         is_brief = (3 * steps.count <= steps.span_cells + 1) & (steps.span_cells < MIN_SPAN_CELLS)
@@ -216,7 +215,7 @@ class MemoryTrend(Stage[Leaks]):
     def _slow_steps_may_stop(self, window: Window, slots: Ints, floor_mib: Floats) -> Bools:
         """Steps that are hours in the making can wait to be many, unless the card has no room for that."""
         cells = read_ring(self.coarse_mib, _COARSE_STEP_S * 1000, window.end_ms, slots)
-        steps = find_steps(cells, self.age_s[slots] / _COARSE_STEP_S, _START_UP_S / _COARSE_STEP_S)
+        steps = find_steps(cells, self.age_s[slots] / _COARSE_STEP_S, start_up_cells=1)
         free_mib = window.memory_total_mib[slots] - floor_mib
         is_urgent = steps.evenly_spaced & (free_mib <= _LAST_STEPS * steps.largest_mib)
         # These scales see a step some time after it. Steps that keep time count until the next is due.
