@@ -19,6 +19,8 @@ export const money = known((value, currency = session.get().me?.currency ?? "USD
   formatter({ style: "currency", currency, minimumFractionDigits: digits, maximumFractionDigits: digits }).format(value),
 );
 export const hourly = known((value, currency) => `${money(value, currency)}/h`);
+/** A price keeps every digit that it was set with. */
+export const price = known((value, currency) => money(value, currency, Math.max(value.toFixed(6).replace(/0+$/, "").split(".")[1].length, 2)));
 /** Amounts that don't add up, as an object by currency. */
 export const moneys = (amounts, format = money) => Object.entries(amounts).map(([currency, value]) => format(value, currency)).join(" and ");
 /** All that a pool has been charged. */

@@ -20,8 +20,6 @@ function periods() {
 const hasAdjustments = (statement) => Object.keys(statement.adjustments_usd).length > 0;
 /** Less than nothing is owed back. */
 const net = (amount, currency) => (amount < 0 ? `${say.money(-amount, currency)} credit` : say.money(amount, currency));
-/** A price keeps every digit that it was set with. */
-const price = (amount, currency) => say.money(amount, currency, Math.max(amount.toFixed(6).replace(/0+$/, "").split(".")[1].length, 2));
 const Pool = ({ cluster, pool }) => html`<a href=${poolLink(cluster, pool)}>${say.poolName(pool)}</a> <span class="muted">${cluster}</span>`;
 
 function Name({ by, line: { group, placeholders = {} } }) {
@@ -94,7 +92,7 @@ function Rates({ span, currency, isAdjusted }) {
       ["Pool", (row) => html`<${Pool} ...${row} />`, "wide plain"],
       ["Model", (row) => `${say.model(row.model)}${row.capacity && `, ${say.words(row.capacity)}`}`],
       isAdjusted && ["Hours of", time],
-      ["Per GPU-hour", (row) => html`${!row.priced && html`<${Tag} tone="warning">No price: the fallback<//> `}${price(row.per_gpu_hour, currency)}`, "number"],
+      ["Per GPU-hour", (row) => html`${!row.priced && html`<${Tag} tone="warning">No price: the fallback<//> `}${say.price(row.per_gpu_hour, currency)}`, "number"],
       ["GPU-hours", (row) => say.number(row.gpu_hours, 2), "number"],
       ["Cost", (row) => say.money(row.amount, currency), "number"],
     ]} />

@@ -43,7 +43,7 @@ const Prices = () =>
     ["Model", (row) => say.model(row.model)],
     ["Capacity", (row) => say.title(row.capacity || "on_demand")],
     GPUS,
-    ["Each", (row) => say.hourly(row.usd_per_hour), "number"],
+    ["Each", (row) => `${say.price(row.usd_per_hour)}/h`, "number"],
     ["Source", (row) => (!row.priced ? html`<${Tag} tone="warning">No price; the fallback<//>` : row.is_default ? `${row.cloud} on-demand, ${row.dated}` : "Your settings")],
   ]} />`;
 

@@ -19,7 +19,7 @@ const Now = ({ gpu, detail }) =>
         ["Temperature", say.measure(gpu.temperature_c, "°C")],
         [detail.power_limit_w ? `Power, of ${say.measure(detail.power_limit_w, "W")}` : "Power", say.measure(gpu.power_w, "W")],
         ["SM clock", say.measure(detail.sm_clock_mhz, "MHz")],
-        [gpu.priced ? "Rate" : "Rate (no price)", say.hourly(gpu.usd_per_hour)],
+        [gpu.priced ? "Rate" : "Rate (no price)", `${say.price(gpu.usd_per_hour)}/h`],
       ].map((pair) => pair && html`<div><dt>${pair[0]}</dt><dd>${pair[1]}</dd></div>`)}
     </dl>
   </section>`;
@@ -37,9 +37,11 @@ const OtherCard = ({ card }) =>
   html`<a href=${gpuLink(card.cluster, card.node, card.id)}><code>${card.serial ?? card.uuid ?? say.model(card.model)}</code></a>`;
 
 /** The title names a slot, which another card may have by now. */
-function Whereabouts({ detail: { cluster, node, placements, replaced_by: next }, here }) {
+function Whereabouts({ detail: { card, node, placements, replaced_by: next }, here }) {
   const [last] = placements;
-  const link = last && last !== here && html`<a href=${gpuLink(last.cluster, last.node, last.id)}>${place(last)}</a> in ${last.cluster}`;
+  // An id that is no UUID passes to the next card in the slot.
+  const id = (last?.seen_until && !card.uuid && card.serial) || last?.id;
+  const link = last && last !== here && html`<a href=${gpuLink(last.cluster, last.node, id)}>${place(last)}</a> in ${last.cluster}`;
   return html`<section class="panel" aria-label="Whereabouts">
     <p class="statement">
       This card ${here?.seen_until ? html`has been gone from ${node} since <${Time} at=${here.seen_until} />` : `is no longer in ${node}`}.
