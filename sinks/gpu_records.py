@@ -81,6 +81,13 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
         return GpuRecord(cluster, node, gpu_id, *identity, placements, incidents, named_as, xids, *swaps)
 
 
+def find_sighting(database: Database, cluster: str, node: str, gpu_id: str) -> Sighting | None:
+    """Where `find_gpu_record` would start, without reading the record."""
+    with database.transaction(write=False) as connection:
+        here = _stays_under(connection, cluster, node, gpu_id, or_serial=True)
+    return sighting_of(here[0]) if here else None
+
+
 def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -> int:
     """When another card last gave up that id, or 0. Only an id that is no UUID can pass to another."""
     here = _stays_under(connection, cluster, node, gpu_id)

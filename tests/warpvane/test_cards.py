@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from schemas.events import Samples, Timed
+from schemas.events import Inventory, Samples, Timed
 from schemas.incidents import GpuRef
 from sinks import gpu_records, tables
 from sinks.card_search import find_cards
@@ -31,11 +31,12 @@ OLD, YOUNG = (card(name, id="0", uuid=None) for name in ("old-0005", "young-0006
 STRANDED = card("Sn7007")
 
 
-def stay(node, start, stop, heat_c, *cards):
+def stay(node, start, stop, heat_c, *cards, pool=""):
     """Each card is as hot as its slot's index above `heat_c`."""
     ids, values = tuple(each.id for each in cards), [o for each in cards for o in (50, heat_c + each.index)]
     reading = Samples(node, 60_000, ids, ("utilization_pct", "temperature_c"), values)
-    return [lists(start, node, *cards), *(Timed(at_minute(each), reading) for each in range(start, stop))]
+    listing = Timed(at_minute(start), Inventory(node, cards, pool))
+    return [listing, *(Timed(at_minute(each), reading) for each in range(start, stop))]
 
 
 @pytest.fixture(scope="module")
@@ -102,11 +103,44 @@ def test_both_databases_find_a_pulled_card(database):
     assert found == {"sn1001": [("n", 5)], "2002": [("m", None)], "\0": []}
 
 
-def test_a_project_finds_no_card_that_has_left(url, write):
-    token = Token("a", str(write("alpha" * 5)), "viewer", "alpha")
-    with serving(url, web=WebSettings(tokens=(token,))) as client:
+def test_a_serial_opens_the_card_that_is_there(served):
+    detail = served.api("/gpu", cluster="test", node="a", id=NEW.serial)
+    assert (detail["id"], detail["now"]["temperature_c"]) == (NEW.id, 40)
+
+
+def test_a_project_finds_only_the_cards_that_were_pulled_from_its_nodes(database, database_url, write):
+    early, ours, theirs, kept = map(card, ("Sn1001", "Sn1002", "Sn1003", "Sn1004"))
+    log = log_of(
+        *stay("joins", 0, 10, 80, early, pool="batch"),
+        *stay("joins", 10, 15, 70, ours, pool="batch"),
+        *stay("joins", 15, 20, 60, ours, pool="batch"),
+        *stay("joins", 20, 40, 60, ours, pool="train"),
+        *stay("joins", 40, 60, 50, kept, pool="train"),
+        *stay("other", 0, 40, 30, theirs, pool="batch"),
+        *stay("other", 40, 60, 30, NEW, pool="batch"),
+        xid(30, "joins", 79),
+    )
+    play(database, log[:-1], checkpoint=True)
+    tokens = (
+        Token("a", str(write("alpha" * 5)), "viewer", "alpha"),
+        Token("b", str(write("all" * 8, "all")), "viewer"),
+    )
+    with serving(database_url, web=WebSettings(tokens=tokens)) as client:
+        client.now_ms = at_minute(60)
+
+        def former(**filters):
+            return sorted(each["serial"] for each in client.api("/gpus", q="Sn100", **filters)["former"])
+
+        def report(node, card):
+            return client.get("/api/v1/gpu/report", params={"cluster": "test", "node": node, "id": card.id})
+
+        client.headers["authorization"] = f"Bearer {'all' * 8}"
+        assert (former(), former(project="gamma")) == (["Sn1001", "Sn1002", "Sn1003"], ["Sn1003"])
         client.headers["authorization"] = f"Bearer {'alpha' * 5}"
-        assert client.api("/gpus", q="Sn1001")["former"] == []
+        assert former() == ["Sn1002"]
+        assert [report("joins", early).status_code, report("other", theirs).status_code] == [404, 404]
+        own = report("joins", ours).text
+        assert ("cause Xid 79" in own, "temperature_c: from 60 to 60" in own) == (True, True)
 
 
 def test_the_command_prints_the_cards_own_record_from_every_place(url):

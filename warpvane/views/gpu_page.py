@@ -10,7 +10,7 @@ from schemas.metric_history import STEP_MS
 from schemas.use import GpuUse
 from sinks.alerts.silenced import mark_silenced
 from sinks.card_search import Sighting
-from sinks.gpu_records import CardXid, Stay, find_gpu_record
+from sinks.gpu_records import CardXid, Stay, find_gpu_record, find_sighting
 from sinks.incident_search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.metric_history import Trace, read_gpu_history
@@ -50,15 +50,36 @@ class GpuDetail(Struct):
 
 
 def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, GpuUse] | tuple[None, None]:
-    """An incident may know a GPU by its index alone. A scoped caller sees only what is in its pools now."""
+    """By its id, its serial, or its index, which is all that an incident may know. None if it has left."""
     placed = view.picture(cluster).nodes.get(node)
-    if placed and view.shows(placed.node.project):
-        pairs = list(zip(placed.node.gpus, placed.uses, strict=True))
-        for found in [o for o in pairs if o[0].id == id] or [o for o in pairs if str(o[0].index) == id]:
+    is_shown = placed and view.shows(placed.node.project)
+    pairs = list(zip(placed.node.gpus, placed.uses, strict=True)) if placed and is_shown else []
+    for found in [o for o in pairs if o[0].id == id] or [o for o in pairs if str(o[0].index) == id]:
+        return found
+    card = find_sighting(view.database, cluster, node, id)
+    for found in pairs:
+        if card and not card.seen_until and found[0].id == card.id:
             return found
-    if view.scope is not None:
+    if view.scope is not None and not (card and _pulled_from_projects(view, [card])):
         raise NotFoundError("there is no such GPU")
     return None, None
+
+
+def _joined_ms(view: FleetView, cluster: str, nodes: list[str]) -> dict[str, int]:
+    """Before then each node did the work of a project that isn't shown."""
+    if (pools := view.pool_names()) is None:
+        return dict.fromkeys(nodes, 0)
+    return joined_pools_ms(view.database, cluster, nodes, lambda _, pool: pool in pools[cluster])
+
+
+def _pulled_from_projects(view: FleetView, cards: list[Sighting]) -> list[Sighting]:
+    """Those that left a node of the shown projects, after that node became theirs."""
+    own = [each for each in cards if view.shows(view.project_of_node(each.cluster, each.node))]
+    joined_ms = {
+        cluster: _joined_ms(view, cluster, sorted({each.node for each in own if each.cluster == cluster}))
+        for cluster in {each.cluster for each in own}
+    }
+    return [o for o in own if o.seen_until and to_ms(o.seen_until) > joined_ms[o.cluster][o.node]]
 
 
 def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
@@ -118,14 +139,13 @@ def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[Sighting]) -
 
 
 def former_cards(view: FleetView, cards: list[Sighting], listed: list[Gpu]) -> list[Sighting]:
-    """Those that have left and aren't `listed`. A scoped caller sees only what is in its pools now."""
+    """Those that have left and aren't `listed`."""
     clusters = {each.cluster for each in view.pictures}
     shown = {(gpu.cluster, gpu.node, gpu.id) for gpu in listed}
     return [
         each
-        for each in cards
-        if view.scope is None
-        and view.cluster in (None, each.cluster)
+        for each in (cards if view.projects is None else _pulled_from_projects(view, cards))
+        if view.cluster in (None, each.cluster)
         and (each.seen_until or each.cluster not in clusters)
         and (each.cluster, each.node, each.id) not in shown
     ]
@@ -143,12 +163,7 @@ def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int) -
 
 
 def read_history(view: FleetView, cluster: str, node: str, id: str, since_ms: int, until_ms: int) -> Trace:
-    since_ms, until_ms = max(since_ms, 0), max(until_ms, 1)
-    if pools := view.pool_names():
-        # Before that the node did another project's work.
-        joined_ms = joined_pools_ms(view.database, cluster, [node], lambda _, pool: pool in pools[cluster])[
-            node
-        ]
-        if (since_ms := max(since_ms, joined_ms)) >= until_ms:
-            return Trace([], STEP_MS // 1000, {})
+    since_ms, until_ms = max(since_ms, _joined_ms(view, cluster, [node])[node]), max(until_ms, 1)
+    if since_ms >= until_ms:
+        return Trace([], STEP_MS // 1000, {})
     return read_gpu_history(view.database, cluster, node, id, since_ms, until_ms)
