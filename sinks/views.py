@@ -30,6 +30,7 @@ class _Postgres:
         WHERE line #>> '{device,pci}' = g.pci ORDER BY 1
     )"""
     faults = "jsonb_array_elements(i.state -> 'faults') entry(value)"
+    to_object = "jsonb_object_agg"
 
     def field(self, document: str, path: str) -> str:
         return f"({document} #>> '{{{path.replace('.', ',')}}}')"
@@ -53,6 +54,7 @@ class _Sqlite(_Postgres):
         )
     )"""
     faults = "json_each(i.state, '$.faults') entry"
+    to_object = "json_group_object"
 
     def field(self, document: str, path: str) -> str:
         return f"json_extract({document}, '$.{path.replace('.0', '[0]').replace('.1', '[1]')}')"
@@ -208,7 +210,14 @@ def _ledger(sql: _Postgres, table: str, period: str, kind: str, names: str) -> V
     return View(columns, f"{table} l")
 
 
-def _closed_months() -> View:
+def _closed_months(sql: _Postgres) -> View:
+    cost = f"SUM({sql.typed('numeric', 'l.gpu_ms')} * {sql.typed('numeric', 'l.usd_per_hour')}) / {HOUR_MS}"
+    others = f"""(
+        SELECT COALESCE({sql.to_object}(currency, total), '{{}}') FROM (
+            SELECT l.currency, ROUND({cost}, 2) AS total FROM settled_lines l
+            WHERE l.month = s.month AND l.currency <> s.currency GROUP BY l.currency
+        ) other WHERE total <> 0
+    )"""
     columns = {
         **_plain("s", "text", "month timezone"),
         **_plain("s", "timestamptz", "starts_at ends_at"),
@@ -216,6 +225,7 @@ def _closed_months() -> View:
         **_plain("s", "text", "currency unallocated"),
         "closed_at": ("timestamptz", "s.closed_at"),
         **_plain("s", "text", "closed_by note"),
+        "other_currencies": ("jsonb", others),
     }
     return View(columns, "settlements s")
 
@@ -269,7 +279,7 @@ def _views(sql: _Postgres) -> dict[str, View]:
             sql, "ledger_months", "month", "date", owners.replace("workload", "")
         ),
         "report_settled": _ledger(sql, "settled_lines", "month", "text", owners),
-        "report_closed_months": _closed_months(),
+        "report_closed_months": _closed_months(sql),
         "report_adjustments": _adjustments(sql),
         "report_silences": _silences(),
         "report_deliveries": _deliveries(),

@@ -11,6 +11,7 @@ import typer
 
 from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
+from schemas.ledger import to_cents
 from schemas.text import listed
 from sinks.billing import Policy
 from sinks.database import Database
@@ -179,12 +180,14 @@ def report(
             for asked, at_ms in zip(asked_ms, period.span_ms, strict=True)
         ]
         policy = period.policy
+        codes = [each.total.cost.currency for each in found]
+        later = {code: to_cents(period.adjusted_later((month or "").strip(), code)) for code in codes}
     chosen, others = choose(found, filters.currency, prices.currency)
     if as_json or form is Format.JSON:
         if others and not currency:
-            codes = listed(sorted(each.total.cost.currency for each in found))
+            booked = listed(sorted(codes))
             raise UserError(
-                f"this period was booked in {codes}, and JSON has one `cost`; choose with --currency"
+                f"this period was booked in {booked}, and JSON has one `cost`; choose with --currency"
             )
         more = {
             "since": bounds[0],
@@ -203,6 +206,11 @@ def report(
     for number, each in enumerate([chosen] if currency or not found else found):
         console.line(bool(number))
         printing.print_statement(console, each, title, top, period_words, policy, bool(others))
+        if amount := later.get(code := each.total.cost.currency):
+            console.print(
+                f"This month was adjusted by {money(amount, code)} after it was closed. "
+                "A later month's statement has the adjustment."
+            )
     if others and currency:
         amounts = listed([money(each.total_usd, each.currency) for each in others])
         console.print(f"--currency leaves out {amounts}.")

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
-from sqlalchemy import text
+from sqlalchemy import JSON, text
 
 from sinks.database import Database
 from tests.support.books import Books, job
 from tests.support.browser import chromium
 from tests.support.campus import serving
+from tests.support.cards import ask
 from warpvane.settings import load_settings
 from warpvane.web.settings import Token, WebSettings
 
@@ -137,7 +138,7 @@ def test_a_pool_and_a_workload_keep_each_currency(visit, served, stored):
     expect(page.get_by_role("dialog").locator("tbody tr")).to_contain_text(
         [
             re.compile(rf"Now.*€20\.50/h{re.escape(both)}"),
-            re.compile(r"01:10Changed.*€20\.50/h€0\.00 and \$"),
+            re.compile(r"01:10 .*Changed.*€20\.50/h€0\.00 and \$"),
             re.compile(r"Adjusted by -\$23\.04 for March 2026.*\$27\.52/h\$32\.00"),
             re.compile(r"Allocated.*\$27\.52/h\$0\.00"),
         ]
@@ -153,6 +154,11 @@ def test_a_pool_and_a_workload_keep_each_currency(visit, served, stored):
     expect(page.get_by_label("booked in USD")).to_contain_text(
         f"Adjustment for March 2026-$5.76With adjustments${dollars:.2f}"
     )
+
+
+def test_a_price_has_the_same_digits_on_every_page(visit):
+    expect(visit("/?show=allocated&tab=prices").get_by_role("dialog")).to_contain_text("€5.125/h")
+    expect(visit("/gpu?in=test&node=n2&id=0").get_by_role("region", name="Now")).to_contain_text("€5.125/h")
 
 
 def test_the_chart_and_the_rates_add_up_to_the_statement(served, stored):
@@ -224,6 +230,10 @@ def test_the_terminal_leaves_no_currency_out_without_a_word(books, stored):
     assert (other["currency"], other["total_usd"]) == ("EUR", pytest.approx(stored.euros))
 
 
+def test_a_closed_months_statement_says_that_it_was_adjusted_later(books, stored):
+    assert f"adjusted by -${-stored.adjusted:.2f} after it was closed" in books.text("--month", "2026-03")
+
+
 def test_a_project_sees_its_own_adjustment_and_rates_only(books, write):
     web = WebSettings(tokens=(Token("a", str(write(TOKEN)), "viewer", "ads"),))
     with serving_books(books, web=web) as client:
@@ -237,11 +247,13 @@ def test_a_project_sees_its_own_adjustment_and_rates_only(books, write):
             assert not re.search("llm|big|vision", answer.text)
 
 
-def test_a_month_that_is_closed_in_two_currencies_has_both_totals(tmp_path):
-    books = Books(f"sqlite:///{tmp_path}/books.db", tmp_path).node(0, 60).book()
+def test_a_month_that_is_closed_in_two_currencies_has_both_totals(database, database_url, tmp_path):
+    books = Books(database_url, tmp_path).node(0, 60).book()
     books.settings(EUROS).node(0, 180).book()
     assert books.text("close", "2026-03", "--force") == "Closed 2026-03 (UTC) at 10.25 EUR and $6.88.\n"
     assert books.json("audit")["closed_months"][0]["other_currencies"] == {"USD": 6.88}
+    query = "SELECT currency, total, other_currencies FROM report_closed_months"
+    assert ask(database, query, other_currencies=JSON) == [("EUR", 10.25, {"USD": 6.88})]
 
 
 def test_an_adjustment_that_only_moves_cost_between_teams_is_shown(tmp_path):
