@@ -175,7 +175,7 @@ def test_waiting_work_shows_at_the_pools_that_it_fits_and_reveals_an_autoscalers
     burst = found["burst"]
     assert (burst["autoscaled"], burst["limit_gpus"], burst["verdict"]) == (True, 8, "full")
     page = run("capacity", "--database", database_url, "--pool", "burst").stdout
-    assert "2 requests for 10 nvidia.com/gpu (capacity: 1, autoscaler_max: 1)" in page
+    assert "2 requests for 10 nvidia.com/gpu (no free capacity: 1, autoscaler at maximum: 1)" in page
 
 
 @pytest.fixture(scope="module")

@@ -98,7 +98,7 @@ def test_the_page_has_every_sentence_of_the_command(visit, flags):
         f"Times are in {ZONE}.",
         "For 2 pools, the forecast covers 31 of the 91 days asked for.",
         f"Plan for the earliest date, {earliest:%Y-%m-%d}.",
-        "nvidia.com/gpu (capacity: ",
+        "nvidia.com/gpu (no free capacity: ",
         "21:00-22:00 and 23:00-24:00: 9 GPUs or more, 4 of them free",
         f"{84 * 9} GPU-hours a week in all: {84 * 4} free, and {84 * 5} held by idle workloads",
         "So far 6 of its 10 GPUs were held",

@@ -13,7 +13,7 @@ from schemas.clock import to_datetime
 from schemas.ledger import Cost, to_cents
 from sinks.ledger.pool_history import PoolEntry, find_pools
 from warpvane.capacity.forecast import MAX_HORIZON_DAYS
-from warpvane.capacity.plan import PoolPlan
+from warpvane.capacity.plan import PoolPlan, Summary
 from warpvane.capacity.workloads import Suggestion
 from warpvane.cost.exports import write_plain
 from warpvane.cost.focus import write_focus
@@ -154,6 +154,12 @@ def list_pool_entries(view: WholeView, paging: Paging, cluster: Text, pool: Text
 def list_forecasts(view: View, shared: Shared, paging: Paging, days: Horizon = 28) -> Page[PoolPlan]:
     """Each pool's demand ahead, the most pressing first."""
     return paging.of(shared.plans.shown(view, days).pools)
+
+
+@routes.get("/capacity/summary")
+def get_capacity_summary(view: View, shared: Shared, days: Horizon = 28) -> Summary:
+    """What `warpvane capacity` says of all the forecasts and suggestions together, and their time zone."""
+    return shared.plans.shown(view, days).summary
 
 
 @routes.get("/capacity/suggestions")

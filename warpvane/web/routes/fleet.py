@@ -5,12 +5,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from warpvane.capacity.plan import Summary
 from warpvane.views import overview as cards
 from warpvane.views.fleet import FleetView
 from warpvane.views.shapes import Cluster, Node, Pool, UnitKind
-from warpvane.web.api import MaybeText, Page, Paging, Routes, Search, Shared, View, matches
-from warpvane.web.routes.cost import Horizon
+from warpvane.web.api import MaybeText, Page, Paging, Routes, Search, View, matches
 
 routes = Routes("fleet")
 
@@ -85,9 +83,3 @@ def list_losses(
 def list_prices(view: View, paging: Paging) -> Page[cards.Price]:
     """The hourly rate of each kind of GPU in the fleet."""
     return paging.of(cards.price_table(view))
-
-
-@routes.get("/capacity/summary")
-def get_capacity_summary(view: View, shared: Shared, days: Horizon = 28) -> Summary:
-    """What `warpvane capacity` says of all the forecasts and suggestions together, and their time zone."""
-    return shared.plans.shown(view, days).summary
