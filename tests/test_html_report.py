@@ -111,7 +111,7 @@ def test_the_page_names_the_card_and_the_prices_and_none_of_the_senders_folders(
     notes = ["/home/acme corp/gpus.csv: read index", "took ../acme/logs/a.log for n1's, in MiB/s"]
     page = parsed(render_report(*judged, ["gpus.csv", "logs"], notes, [(gpu.node, info)]))
     assert "1650123 580.105.08 96.00.74" in text_of(part(page, "alerts"))
-    assert "at $6.88 each on average" in text_of(part(page, "cost"))
+    assert "at $6.88 each." in text_of(part(page, "cost"))
     assert text_of(part(page, "read")).endswith("it gpus.csv: read index took logs/a.log for n1's, in MiB/s")
 
 

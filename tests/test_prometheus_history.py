@@ -198,6 +198,12 @@ def test_mig_instances_and_sharers_are_one_gpu_and_split_its_cost(ask):
     assert alerts(sharing) == []
 
 
+def test_the_page_names_its_filter_and_charts_the_history(ask):
+    assert run("analyze", *ask("slow"), "--html", "page.html").returncode == 0
+    page = Path("page.html").read_text("utf-8")
+    assert ("Prometheus (cluster=slow)" in page, "read every 30 s" in page) == (True, True)
+
+
 def test_a_pod_pays_only_until_it_leaves_and_its_name_tells_its_workload(ask):
     done, result = run("analyze", *ask("handover")), analyze(*ask("handover"))
     assert hours_by_workload(result) == {"ml/api": 1.0, "ml/nightly": 0.5}

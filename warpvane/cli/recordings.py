@@ -132,7 +132,8 @@ def analyze(
     if html:
         from warpvane.html_report.page import render_report
 
-        sources = [*(["Prometheus"] if prometheus else []), *(_short_name(file) for file in files)]
+        asked = f"Prometheus ({', '.join(match)})" if match else "Prometheus"
+        sources = [*([asked] if prometheus else []), *(_short_name(file) for file in files)]
         infos = [(node, info) for node, info, _ in recording.gpus]
         with closing(with_progress("Charting", recording.records(), recording.span_ms)) as again:
             page = render_report(result, recording.span_ms, sources, notes, infos, again)

@@ -124,7 +124,10 @@ def cost_section(analysis: Analysis) -> Element | None:
     total, lines = in_cents(analysis.cost, analysis.cost_by_workload)
     states = [state for state in LEDGER_STATES if _amount(total, state)]
     mean = analysis.cost.total_usd / Decimal(analysis.cost.gpu_hours)
-    lead = f" for {_hours(total.gpu_hours)} GPU-hours, at {money(mean, total.currency)} each on average."
+    each = f"{money(mean, total.currency)} each on average"
+    if len(rates := {price.usd_per_hour for price in analysis.prices}) == 1:
+        each = f"{_rate(rates.pop(), total.currency)} each"
+    lead = f" for {_hours(total.gpu_hours)} GPU-hours, at {each}."
     if any(incident.wasted_usd for incident in analysis.incidents):
         lead += " The incidents' losses are part of this, not an addition."
     parts: list[Part] = [tag("p", tag("b", money(total.total_usd, total.currency)), lead)]

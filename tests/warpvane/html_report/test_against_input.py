@@ -136,6 +136,7 @@ def test_each_price_says_whose_it_is(report, write):
     assert "H100 $2.125 1.00 The sender's own price" in prices
     assert "L40S $1.861 1.00 Warpvane's default: AWS on-demand, 2026-07-20" in prices
     assert "Mystery $1.00 1.00 Warpvane's fallback" in prices
+    assert "at $2.125 each." in text_of(part(report(files[0], "--price", "H100=2.125"), "cost"))
     used = analyze(*files, "--price", "H100=2.125")
     total = sum(each["usd_per_hour"] * each["gpu_hours"] for each in used["prices"])
     assert total == pytest.approx(used["cost"]["total_usd"])
