@@ -205,9 +205,9 @@ class MemoryTrend(Stage[Leaks]):
         programs come to and leave, makes a few steps up by chance.
         """
         steps = find_steps(cells, self.age_s[slots] / _FINE_STEP_S, start_up_cells=8)
-        are_few = steps.count < MANY_STEPS
+        are_few = steps.number < MANY_STEPS
         is_urgent = (left_s <= _NO_TIME_TO_WAIT_S) & ~are_few
-        is_brief = (3 * steps.count <= steps.span_cells + 1) & (steps.span_cells < MIN_SPAN_CELLS)
+        is_brief = (3 * steps.number <= steps.span_cells + 1) & (steps.span_cells < MIN_SPAN_CELLS)
         is_chance = are_few & (~steps.evenly_spaced | (freed_mib(cells) >= _TOOTH_FALL_MIB))
         few: Bools = (is_brief & ~is_urgent) | is_chance
         return few
@@ -219,10 +219,10 @@ class MemoryTrend(Stage[Leaks]):
         free_mib = window.memory_total_mib[slots] - floor_mib
         is_urgent = steps.evenly_spaced & (free_mib <= _LAST_STEPS * steps.largest_mib)
         # These scales see a step some time after it. Steps that keep time count until the next is due.
-        apart_cells = steps.evenly_spaced * steps.span_cells / np.maximum(steps.count - 1, 1)
+        apart_cells = steps.evenly_spaced * steps.span_cells / np.maximum(steps.number - 1, 1)
         fresh_ms = 1000 * _COARSE_STEP_S * np.maximum(apart_cells, 2)
         is_stale = window.end_ms - self.new_high_ms[slots] > fresh_ms
-        may_stop: Bools = ((steps.count < MANY_STEPS) & ~is_urgent) | is_stale
+        may_stop: Bools = ((steps.number < MANY_STEPS) & ~is_urgent) | is_stale
         return may_stop
 
     def _notice_teeth(self, floor_mib: Floats) -> None:

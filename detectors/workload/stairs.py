@@ -40,7 +40,7 @@ def without_largest_step(cells: Floats) -> Floats:
 
 
 class Steps(NamedTuple):
-    count: Ints
+    number: Ints
     # From the first step to the last.
     span_cells: Ints
     evenly_spaced: Bools
