@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, FromClause, and_, exists, false, func, or_, select
+from sqlalchemy import ColumnElement, FromClause, Text, and_, case, cast, exists, false, func, or_, select, true
 
 from schemas.incidents import SEVERITIES, PricedIncident, Severity
 from schemas.text import printable
@@ -15,6 +15,7 @@ from sinks.database import Database
 from sinks.incident_words import mentions, own_nodes, read_words
 
 _LARGEST_BATCH = 2_000
+_DECODER = msgspec.json.Decoder(PricedIncident)
 
 # What a caller may see of some incidents, with no `caused_by` where the alert is hidden from that caller.
 Screen = Callable[[Iterable[PricedIncident]], Iterable[PricedIncident]]
@@ -35,7 +36,8 @@ class Sought(NamedTuple):
     node: str | None = None
     opened_since: datetime | None = None
     # Which to keep of the incidents that are grouped under an alert. `unlisted` keeps those whose alert
-    # isn't found too, and every one that is sought by a node or by words.
+    # isn't found too, and every one that is sought by a node or by words. `none` keeps only those whose
+    # alert is outside `pools`.
     grouped: Literal["all", "unlisted", "none"] = "all"
     words: str = ""
     # By cluster.
@@ -71,12 +73,14 @@ class Sought(NamedTuple):
     def is_folded(self) -> ColumnElement[bool]:
         """Whether a row is left to the alert that it is grouped under."""
         caused_by = tables.incidents.c.caused_by
-        if self.grouped == "none":
+        if self.grouped == "none" and self.pools is None:
             return caused_by.is_not(None)
-        if self.grouped == "all" or self.node is not None or self.words.strip():
+        is_by_name = self.node is not None or self.words.strip()
+        if self.grouped == "all" or (self.grouped == "unlisted" and is_by_name):
             return false()
         alert = tables.incidents.alias("alert")
-        return exists().where(alert.c.id == caused_by, *self.conditions(alert))
+        folding = Sought(pools=self.pools) if self.grouped == "none" else self
+        return exists().where(alert.c.id == caused_by, *folding.conditions(alert))
 
 
 def search_incidents(
@@ -92,12 +96,11 @@ def search_incidents(
     """
     with database.transaction(write=False) as connection:
         words = read_words(connection, printable(" ".join(sought.words.split())))
-    conditions = [*sought.conditions(tables.incidents), *(word.sieve() for word in words)]
-    if sought.node is not None:
-        conditions.append(mentions(sought.node))
+    conditions = sought.conditions(tables.incidents)
+    sieve = and_(true(), mentions(sought.node or ""), *(word.sieve() for word in words))
     if screen is None:
         conditions.append(~sought.is_folded())
-    rows = _newest_first(database, conditions, sought.is_folded(), after, limit or _LARGEST_BATCH)
+    rows = _newest_first(database, conditions, sieve, sought.is_folded(), after, limit or _LARGEST_BATCH)
     # Names are matched last, so that a search can't tell what the screen has taken out.
     found = (
         stored
@@ -113,20 +116,23 @@ def search_incidents(
 def _newest_first(
     database: Database,
     conditions: list[ColumnElement[bool]],
+    sieve: ColumnElement[bool],
     is_folded: ColumnElement[bool],
     after: tuple[datetime, str] | None,
     batch: int,
 ) -> Iterator[tuple[PricedIncident, bool]]:
     row = tables.incidents.c
-    query = select(row.state, is_folded).where(*conditions).order_by(row.opened_at.desc(), row.id.desc())
+    # As a condition, the sieve would have Postgres read the whole table again for every batch.
+    columns = row.opened_at, row.id, case((sieve, cast(row.state, Text))), is_folded
+    query = select(*columns).where(*conditions).order_by(row.opened_at.desc(), row.id.desc())
     while True:
         older = [row.opened_at <= after[0], or_(row.opened_at < after[0], row.id < after[1])] if after else []
         with database.transaction(write=False) as connection:
             rows = connection.execute(query.where(*older).limit(batch)).all()
-        for state, folded in rows:
-            incident = msgspec.convert(state, PricedIncident)
-            after = incident.opened_at, incident.id
-            yield incident, folded
+        for opened_at, id, state, folded in rows:
+            after = opened_at, id
+            if state:
+                yield _DECODER.decode(state), folded
         if len(rows) < batch:
             return
         batch = min(4 * batch, _LARGEST_BATCH)

@@ -15,13 +15,13 @@ from sinks.faults import own_faults
 
 # The start of a pod's name may fit more. Any few of them lead to its workload.
 _MOST_PODS = 200
+_STORED = cast(tables.incidents.c.state, Text)
 
 
 def mentions(text: str) -> ColumnElement[bool]:
     """A quick first sieve of the stored JSON. It leaves out what JSON escapes or SQLite can't lower."""
-    stored = cast(tables.incidents.c.state, Text)
     pieces = re.findall(r"[a-z0-9_.-]+", text.lower(), re.ASCII)
-    return and_(true(), *(stored.icontains(each, autoescape=True) for each in pieces))
+    return and_(true(), *(_STORED.icontains(each, autoescape=True) for each in pieces))
 
 
 def own_nodes(incident: Incident) -> set[str]:
@@ -43,6 +43,13 @@ def _names(incident: Incident) -> Iterator[str | None]:
     yield from (name for each in incident.faults for name in each.earlier_workloads)
 
 
+def _run_names(incident: Incident) -> set[str]:
+    """A Slurm job is also known by its bare id, and a task by that of its array."""
+    run = (incident.run or "").lower()
+    id = run.removeprefix("slurm/")
+    return {run, id, re.split("[_+]", id)[0]} if id != run else {run}
+
+
 class Word(NamedTuple):
     """One word of a search, with what the inventory knows by that name."""
 
@@ -53,8 +60,9 @@ class Word(NamedTuple):
     pods: list[tuple[str, Pod]]
 
     def sieve(self) -> ColumnElement[bool]:
-        if self._gpu_index is not None:
-            return true()
+        if (index := self._gpu_index) is not None:
+            # Postgres writes a space after a colon, and SQLite keeps the text as it came.
+            return or_(_STORED.contains(f'"index": {index}'), _STORED.contains(f'"index":{index}'))
         workloads = sorted({pod.workload for _, pod in self.pods})
         by_card = tables.incidents.c.id.in_(self.card_incidents)
         return or_(mentions(self.text), by_card, *map(mentions, workloads))
@@ -65,6 +73,7 @@ class Word(NamedTuple):
         return (
             incident.id.startswith(self.text)
             or incident.id in self.card_incidents
+            or self.text in _run_names(incident)
             or any(name and self.text in name.lower() for name in _names(incident))
             or any(cluster == incident.cluster and _hit(incident, pod) for cluster, pod in self.pods)
         )

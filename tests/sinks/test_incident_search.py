@@ -22,6 +22,7 @@ def test_names_that_the_sentence_leaves_out_are_found(database, database_url):
         plain("aa02", gpus=(GpuRef("hot-2", 3),)),
         plain("aa03", run="pretrain-0", **work),
         plain("aa04", run="an-earlier-run", **work),
+        plain("aa06", run="slurm/3600_7"),
         plain("aa05", faults=(replace(LOCKED, node="far-1", gpus=(), workload="later", team='"q"'),)),
     )
     for words, expected in {
@@ -35,6 +36,9 @@ def test_names_that_the_sentence_leaves_out_are_found(database, database_url):
         "mlops/pretrain": {"aa03", "aa04"},
         "équipe": {"aa03", "aa04"},
         'far-1 later "q"': {"aa05"},
+        "3600": {"aa06"},
+        "slurm/3600_7": {"aa06"},
+        "3600_8": set(),
         "severity": set(),
         "aa02": {"aa02"},
         "\0": set(),
@@ -67,6 +71,8 @@ def test_a_member_is_listed_whenever_its_alert_is_not(database, database_url):
     assert ids(database, **open_ones, pools={"prod": ["slices"]}) == {THEIRS}
     assert ids(database, **open_ones, words="hot-2") == {ALERT, OURS}
     assert ids(database, state="open", grouped="none") == {ALERT}
+    assert ids(database, state="open", grouped="none", pools={"prod": ["slices"]}) == {THEIRS}
+    assert ids(database, state="open", grouped="none", pools={"prod": ["slices", "train"]}) == {ALERT}
     listing = " ".join(run("incidents", "--database", database_url).stdout.split())
     assert (listing.count(f"The same fault as {ALERT}"), listing.count(f"A symptom of {ALERT}")) == (2, 1)
     page = run("incidents", "explain", OURS, "--database", database_url).stdout

@@ -200,6 +200,10 @@ class FleetView:
             else:
                 yield each
 
+    def stands_alone(self, incident: Incident) -> bool:
+        """Whether no alert that is shown speaks for it."""
+        return not (incident.caused_by and self._shows_id(incident.caused_by))
+
     def redacted(self, incident: PricedIncident) -> PricedIncident:
         """Without what its `faults` tell of other projects. Every incident that is served passes here."""
         if self.scope is None or not incident.faults:

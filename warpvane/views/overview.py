@@ -77,7 +77,7 @@ class Overview(Struct):
     # Physical GPUs, by how they are divided.
     gpus: dict[UnitKind, int]
     unpriced_gpus: int
-    # By severity. A symptom counts with its cause.
+    # By severity. A symptom counts with its cause, unless the project filter hides that.
     open_incidents: dict[str, int]
     not_free: NotFree
     last_known: LastKnown
@@ -134,7 +134,7 @@ def overview(view: FleetView) -> Overview:
         return sum(o.count(use) for o in own), round(sum(o.loss_per_hour(use) for o in own), 4)
 
     by_sm, plain, cards = mean("sm_activity"), mean("utilization"), [each.card for each in view.pools]
-    severities = Counter(each.severity for each in view.open_incidents() if each.caused_by is None)
+    severities = Counter(each.severity for each in view.open_incidents() if view.stands_alone(each))
     stale_clusters = {each.cluster for each in cards} - {each.card.cluster for each in view.current_pools}
     stale = [each for each in view.pools if each.card.cluster in stale_clusters]
     return Overview(
