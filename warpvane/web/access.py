@@ -2,8 +2,9 @@
 
 import getpass
 import hmac
+import logging
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Literal, NamedTuple
@@ -13,8 +14,7 @@ from fastapi import HTTPException, Request
 from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.secret_files import read_secret
-from schemas.text import clean_name
-from sinks.billing import BillingSettings
+from schemas.text import clean_name, listed
 from sinks.database import Database
 from sinks.ended_sessions import end_session, has_ended
 from sinks.matching import is_among
@@ -22,6 +22,8 @@ from warpvane.names import check_known
 from warpvane.web.cookies import SessionCookie
 from warpvane.web.settings import Grant, Role, Token, WebSettings, in_list
 from warpvane.web.sign_in_link import SignInLink
+
+logger = logging.getLogger(__name__)
 
 Proof = Literal["token", "link", "proxy"]
 # Too many to guess at any rate, so wrong tries need no limit.
@@ -84,26 +86,27 @@ def _unknown(cause: str) -> HTTPException:
     return HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
 
 
-def check_projects(settings: WebSettings, billing: BillingSettings) -> None:
-    """A caller whose project is misspelt would see an empty fleet, with nothing wrong in it."""
-    known = sorted({rule.project for rule in billing.pools if rule.project})
+def warn_of_unknown_projects(settings: WebSettings, known: list[str]) -> None:
+    """One team's misspelt project is no reason to keep the dashboard from everyone."""
     named = [(f"web.tokens {each.name!r}", each.project) for each in settings.tokens]
     named += [(f"web.proxy.grants {o.user or o.group!r}", o.project) for o in settings.proxy.grants]
     for setting, project in named:
         try:
             check_known("project", project, known)
         except UserError as error:
-            raise UserError(f"{setting}: {error}. Projects are named in billing.pools") from None
+            logger.warning("%s gives no access: %s. Projects are named in billing.pools", setting, error)
 
 
 class Access:
-    def __init__(self, settings: WebSettings, link: SignInLink | None = None) -> None:
+    def __init__(
+        self, settings: WebSettings, link: SignInLink | None = None, projects: Collection[str] = ()
+    ) -> None:
         if not (settings.is_loopback or settings.is_guarded):
             raise UserError(
                 f"web.host {settings.host} is not loopback, so it needs web.operator_token, web.viewer_token,"
                 " web.tokens or web.proxy; docs/api.md says how"
             )
-        self._settings = settings
+        self._settings, self._projects = settings, projects
         self.link = link or SignInLink()
         self._proxies = [ip_network(each, strict=False) for each in in_list(settings.proxy.addresses)]
         self._by_secret: dict[bytes, Identity] = {}
@@ -126,15 +129,24 @@ class Access:
         # A proxy may pass its own bearer token on, which is none of ours.
         secret = self._find(token) if scheme.lower() == "bearer" else None
         if secret:
-            return self._by_secret[secret]
+            return self._with_a_project(self._by_secret[secret])
         if found := self._by_proxy(request) or self._by_session(request, database):
-            return found
+            return self._with_a_project(found)
         if self._settings.is_guarded:
             how = "a valid token" if self._by_secret else "the sign-in proxy"
             raise _unknown(f"this needs {how}")
         if self._settings.local_role == "operator":
             return Identity(_login_name(), None, None)
         return Identity("anonymous", None, frozenset())
+
+    def _with_a_project(self, caller: Identity) -> Identity:
+        """A caller whose project is misspelt would see an empty fleet, with nothing wrong in it."""
+        if caller.scope is None or not caller.scope.isdisjoint(self._projects):
+            return caller
+        names = listed([repr(each) for each in sorted(caller.scope)])
+        cause = f"your access is to project {names}, which no rule in the server's billing.pools names"
+        # A browser is asked for another token.
+        raise _unknown(cause) if caller.by_session else HTTPException(403, cause)
 
     def _find(self, token: str) -> bytes | None:
         given = _as_bytes(token)
@@ -150,7 +162,7 @@ class Access:
                 else "that sign-in link has been used, or is from before the last start"
             )
         cookie = SessionCookie.new(request, secret, self._settings.session_hours)
-        return cookie, self._by_signer[secret]._replace(by_session=True)
+        return cookie, self._with_a_project(self._by_signer[secret])._replace(by_session=True)
 
     def end_session(self, request: Request, database: Database) -> None:
         if (cookie := SessionCookie.sent_with(request)) and self._signer(cookie):

@@ -24,7 +24,7 @@ from warpvane.views.fleet import NotFoundError
 from warpvane.views.gallery import Gallery
 from warpvane.views.plans import Plans
 from warpvane.web import manual, metrics
-from warpvane.web.access import Access, check_projects
+from warpvane.web.access import Access, warn_of_unknown_projects
 from warpvane.web.api import Services, WholeView
 from warpvane.web.guards import Guards
 from warpvane.web.openapi import describe
@@ -49,8 +49,9 @@ class _Files(StaticFiles):
 def open_services(
     database: Database, settings: Settings, simulated: bool = False, link: SignInLink | None = None
 ) -> Services:
-    check_projects(settings.web, settings.billing)
-    prices, access = settings.price_list(), Access(settings.web, link)
+    projects = sorted({rule.project for rule in settings.billing.pools if rule.project})
+    warn_of_unknown_projects(settings.web, projects)
+    prices, access = settings.price_list(), Access(settings.web, link, projects)
     kept = Gallery(database, prices), Plans(database, prices)
     return Services(database, settings, prices, access, *kept, simulated, Actions(database, settings))
 

@@ -9,14 +9,13 @@ from contextlib import closing
 from pathlib import Path
 
 import httpx
-import pytest
 
 from sinks.database import Database
 from tests.support.campus import serving
-from tests.support.commands import COMMAND, refusal, service
+from tests.support.commands import COMMAND, service
 from tests.support.services import wait_for
 from warpvane.web.cookies import KEY_HEADER
-from warpvane.web.settings import WebSettings
+from warpvane.web.settings import Grant, ProxySettings, Token, WebSettings
 
 TOKEN = "0123456789abcdef01234567"
 
@@ -110,16 +109,20 @@ def test_a_cookie_that_another_port_has_seen_changes_nothing(campus_url):
         ]
 
 
-@pytest.mark.parametrize(
-    "access",
-    [
-        '[[web.tokens]]\nname = "ci"\ntoken_file = "token"\nproject = "speach"',
-        '[web.proxy]\naddresses = "127.0.0.1"\ngrants = [{group = "ci", project = "speach"}]',
-    ],
-    ids=["token", "grant"],
-)
-def test_a_misspelt_project_is_refused_at_the_start(campus_url, write, access):
-    write(TOKEN, "token")
-    settings = write(f'{access}\n[[billing.pools]]\nproject = "speech"\n', "settings.toml")
-    said = refusal("serve", "--port", 0, "--database", campus_url, "--config", settings)
-    assert "'ci': there is no project 'speach'; there are speech" in said
+def test_a_misspelt_project_is_named_in_the_log_and_to_its_callers_and_stops_nobody_else(
+    campus_url, write, caplog
+):
+    grants = Grant(group="ci", project="alpah"), Grant(group="speech", project="alpha")
+    tokens = (Token("nightly", str(write(TOKEN)), project="alpah"),)
+    web = WebSettings(tokens=tokens, proxy=ProxySettings(addresses="127.0.0.1", grants=grants))
+    with serving(campus_url, web=web) as client:
+        for name in ("nightly", "ci"):
+            assert f"{name!r} gives no access: there is no project 'alpah'" in caplog.text
+        proxied = {"x-forwarded-email": "ana@example.com"}
+        refused = (
+            sign_in(client, TOKEN),
+            client.get("/metrics", headers={"authorization": f"Bearer {TOKEN}"}),
+            client.get("/api/v1/incidents", headers=proxied | {"x-forwarded-groups": "ci"}),
+        )
+        assert [(each.status_code, "project 'alpah'" in each.text) for each in refused] == [(403, True)] * 3
+        assert role(client, headers=proxied | {"x-forwarded-groups": "ci,speech"}) == "viewer"
