@@ -6,7 +6,20 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, FromClause, Text, and_, case, cast, exists, false, func, or_, select, true
+from sqlalchemy import (
+    ColumnElement,
+    FromClause,
+    Text,
+    and_,
+    case,
+    cast,
+    exists,
+    false,
+    func,
+    or_,
+    select,
+    true,
+)
 
 from schemas.incidents import SEVERITIES, PricedIncident, Severity
 from schemas.text import printable

@@ -1,6 +1,7 @@
 """The manual as web pages, for the runbooks that alerts link to. It says nothing of the fleet."""
 
 import re
+from collections import deque
 from collections.abc import Iterable
 from functools import cache
 from html import escape
@@ -66,8 +67,22 @@ def _html(markdown: str) -> str:
             # As GitHub does, so that the same links work in the repository.
             token.attrSet("id", re.sub(r"[^\w -]", "", inside.content.lower()).replace(" ", "-"))
         _relink(token.children or ())
+    _label_cells(tokens)
     body = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
     return _FRAME.format(title=escape(_title(markdown)), body=body)
+
+
+def _label_cells(tokens: list[Token]) -> None:
+    """Gives each cell of a table its column's heading, for a screen too narrow for columns."""
+    headings: deque[str] = deque()
+    for token, inside in pairwise(tokens):
+        if token.type == "table_open":
+            headings.clear()
+        elif token.type == "th_open":
+            headings.append("".join(each.content for each in inside.children or ()))
+        elif token.type == "td_open":
+            token.attrSet("data-label", headings[0])
+            headings.rotate(-1)
 
 
 def _relink(tokens: Iterable[Token]) -> None:

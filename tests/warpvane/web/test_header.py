@@ -144,6 +144,8 @@ def test_while_paused_a_click_leaves_old_figures_their_time(page, campus_url):
             expect(status).to_contain_text("fetched at 18 Mar, 19:52 UTC+5:30 (30 min ago)")
             expect(fetched).to_have_text("19:52:00 UTC+5:30")
             expect(page.locator(".cards")).to_have_css("filter", "grayscale(1)")
+        # The dialog covers the header's warning.
+        expect(page.get_by_role("dialog")).to_contain_text("(30 min ago). Refreshing is paused.")
         page.keyboard.press("Escape")
         expect(page.get_by_label("Waiting").locator("li .number")).to_have_text(waited)
 

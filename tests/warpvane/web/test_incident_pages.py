@@ -96,6 +96,26 @@ def test_nothing_is_off_a_phones_screen(visit, client, stored):
     expect(page.get_by_role("columnheader", name="Status")).to_be_visible()
 
 
+def test_a_runbooks_tables_fit_a_phone(visit):
+    page = visit("/docs/detectors#xid")
+    assert page.evaluate(OFF_SCREEN) == []
+    cells = page.locator("#xid ~ table").first.locator("td").all()
+    assert [each.get_attribute("data-label") for each in cells[:4]] == [
+        "Severity",
+        "Calls for",
+        "Ends",
+        "Severity",
+    ]
+
+
+def test_the_overview_lists_a_member_whose_alert_the_project_filter_hides(visit):
+    for project, token in (("?project=beta", OPERATOR), ("", BETA)):
+        panel = visit(f"/{project}", token).get_by_role("region", name="Open incidents")
+        expect(panel.locator(f"a[href*='{THEIRS}']")).to_have_count(1)
+        expect(panel.locator("header a")).to_contain_text("1 critical, 1 warning")
+    expect(visit("/").locator(f".alerts a[href*='{THEIRS}']")).to_have_count(0)
+
+
 def test_filters_find_members_and_name_their_link(visit, stored):
     store(stored, plain("aa01", kind="hang", caused_by=ALERT, link="symptom", nodes=("hot-3",)))
     page = visit("/incidents")

@@ -1,7 +1,7 @@
 // The small pieces that every page is made of.
 import { html, useEffect, useRef, useState } from "../lib.js";
 import { here, incidentLink, refilter, useRoute } from "../router.js";
-import { staleness } from "../data.js";
+import { alarms, staleness } from "../data.js";
 import { capital, moment, percent, title } from "../format.js";
 
 const GLYPHS = { critical: "◆", warning: "▲", info: "●" };
@@ -19,6 +19,8 @@ export function Stale({ cluster }) {
   const asOf = staleness.use().asOf.get(cluster);
   return asOf && html`<span class="tag as-of" title="Nothing has come from ${cluster} since ${moment(asOf)}">Stale</span>`;
 }
+
+export const Alarms = () => alarms.use().sentences.map((text) => html`<p class="banner alarm">▲ <${Prose} text=${text} /></p>`);
 
 export function Heading({ title, lead, children }) {
   useEffect(() => void (document.title = `${title} · Warpvane`), [title]);
@@ -116,7 +118,7 @@ export function Command({ text }) {
   // Browsers offer the clipboard only over HTTPS and on loopback.
   const copy = () => navigator.clipboard.writeText(text).then(() => setCopied(true), () => setCopied(false));
   return html`<div class="command">
-    <code>${text}</code>
+    <code>${text.split(" ").map((word, n) => [n > 0 && " ", html`<span>${word}</span>`])}</code>
     ${navigator.clipboard && html`<button onClick=${copy} onBlur=${() => setCopied(false)}>${copied ? "Copied" : "Copy"}</button>`}
   </div>`;
 }

@@ -1,6 +1,6 @@
 // The browser's own modal dialog, which keeps focus inside and closes on Escape.
 import { html, useLayoutEffect, useRef, useState } from "../lib.js";
-import { Problem } from "./bits.js";
+import { Alarms, Problem } from "./bits.js";
 
 export function Dialog({ title, lead, onClose, class: more = "", children }) {
   const element = useRef();
@@ -27,6 +27,7 @@ export function Dialog({ title, lead, onClose, class: more = "", children }) {
         <div><h2>${title}</h2>${lead && html`<p class="lead">${lead}</p>`}</div>
         <button class="quiet" aria-label="Close" onClick=${onClose}>✕</button>
       </header>
+      ${more !== "narrow" && html`<${Alarms} />`}
       ${children}
     </div>
   </dialog>`;

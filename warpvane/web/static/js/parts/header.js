@@ -1,10 +1,10 @@
 // The bar on every page: where to go, what to narrow to, and whether what is shown is fresh.
 import { html, useEffect, useLayoutEffect, useState } from "../lib.js";
 import { go, here, link, useRoute } from "../router.js";
-import { clock, freshness, health, refresh, session, staleness, useApi } from "../data.js";
+import { alarms, clock, freshness, health, refresh, session, staleness, useApi } from "../data.js";
 import { age, capital, moment, timeOfDay } from "../format.js";
 import { Account } from "./account.js";
-import { Select } from "./bits.js";
+import { Alarms, Select } from "./bits.js";
 import { themeChanged } from "./chart.js";
 
 const PAGES = [["/", "Overview"], ["/pool", "Pools"], ["/incidents", "Incidents"], ["/gpus", "GPUs"], ["/cost", "Cost"], ["/capacity", "Capacity"], ["/audit", "Audit"]];
@@ -79,6 +79,19 @@ function emptiness(clusters, me, { cluster, project }) {
   return { isTotal, text: `You can see no GPUs in project ${names}, so an empty list doesn't mean that all is well. Check the project's name and its pools in billing.pools.` };
 }
 
+const since = (time) => `${moment(time)} (${age(time, Date.now())} ago)`;
+
+function whyOld({ fetchedAt, isOld, problem }, paused) {
+  if (problem) return `${capital(problem)}.${fetchedAt ? ` What you see is from ${since(fetchedAt)}.` : ""}`;
+  return isOld && `What you see was fetched at ${since(fetchedAt)}.${paused ? " Refreshing is paused." : ""}`;
+}
+
+function whichStale(stale) {
+  const named = stale.slice(0, STALE_NAMED).map((each) => `${each.name} is shown as of ${since(each.as_of)}`);
+  if (stale.length > STALE_NAMED) named.push(`and ${stale.length - STALE_NAMED} more`);
+  return stale.length > 0 && `Stale: ${named.join("; ")}. \`warpvane status\` says what has stopped.`;
+}
+
 function State({ problem, paused, warning }) {
   const state = problem ? "Offline" : paused ? "Paused" : (warning ?? "Live");
   // Whoever clicks on an outage wants it over, so that never pauses.
@@ -112,7 +125,8 @@ export function Header({ clusters: known }) {
   useLayoutEffect(() => staleness.set({ clusters: staleNames, asOf: new Map(asOf) }), [JSON.stringify([staleNames, asOf])]);
   const empty = known && emptiness(known, me, query);
   const section = SECTIONS[path] ?? `/${path.split("/")[1]}`;
-  const since = (time) => `${moment(time)} (${age(time, Date.now())} ago)`;
+  const sentences = [whyOld({ fetchedAt, isOld, problem }, paused), empty?.text, whichStale(stale)].filter(Boolean);
+  useLayoutEffect(() => alarms.set({ sentences }), [JSON.stringify(sentences)]);
 
   return html`<header class="top">
       <a class="brand" href=${link("/")}><img src="/static/icon.svg" alt="" width="22" height="22" /><span>Warpvane</span></a>
@@ -139,13 +153,6 @@ export function Header({ clusters: known }) {
     </header>
     <div role="status">
       ${me.simulated && html`<p class="banner">This fleet is simulated. The pipeline, the store and these pages are the real ones.</p>`}
-      ${problem && html`<p class="banner alarm">▲ ${capital(problem)}. ${fetchedAt && `What you see is from ${since(fetchedAt)}.`}</p>`}
-      ${!problem && isOld && html`<p class="banner alarm">▲ What you see was fetched at ${since(fetchedAt)}.${paused && " Refreshing is paused."}</p>`}
-      ${empty && html`<p class="banner alarm">▲ ${empty.text}</p>`}
-      ${stale.length > 0 &&
-      html`<p class="banner alarm">
-        ▲ Stale: ${stale.slice(0, STALE_NAMED).map((each) => `${each.name} is shown as of ${since(each.as_of)}`).join("; ")}${
-          stale.length > STALE_NAMED && `; and ${stale.length - STALE_NAMED} more`}. <code>warpvane status</code> says what has stopped.
-      </p>`}
+      <${Alarms} />
     </div>`;
 }
