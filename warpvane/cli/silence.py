@@ -114,7 +114,9 @@ def add(
     if as_json:
         print_json({"silence": shown, "matches": matched})
     else:
-        print(f"{_with_covered(shown)}\nIt matches {counted(len(matched), 'open alert')}.")
+        in_part = sum(each.id in alerts and each.partly for each in shown.incidents)
+        besides = f" in full, and {in_part:,} in part" * bool(in_part)
+        print(f"{_with_covered(shown)}\nIt matches {counted(len(matched), 'open alert')}{besides}.")
 
 
 @silence.command("list")

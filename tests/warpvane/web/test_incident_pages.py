@@ -96,6 +96,36 @@ def test_nothing_is_off_a_phones_screen(visit, client, stored):
     expect(page.get_by_role("columnheader", name="Status")).to_be_visible()
 
 
+def test_a_long_name_leaves_the_sentence_its_room_and_a_quiet_fleet_its_colours(visit, client, stored):
+    store(stored, plain("aa01", nodes=("ip-10-123-234-111." * 5,)))
+    client.now_ms += 3_600_000
+    page = visit("/incidents")
+    page.set_viewport_size({"width": 1280, "height": 800})
+    expect(page.get_by_role("columnheader", name="Where")).to_be_visible()
+    assert row_of(page, "aa01").locator(".sentence").bounding_box()["width"] > 400
+    expect(page.locator(".state")).to_contain_text("Stale")
+    expect(page.locator("main > .panel")).to_have_css("filter", "none")
+
+
+def test_a_name_turns_no_sentence_around(visit, stored):
+    store(stored, plain("aa01", summary="GPU 3 on gpu\u202e7 is 12% slow."))
+    expect(visit("/incidents/aa01").locator(".statement")).to_have_text("GPU 3 on gpu\ufffd7 is 12% slow.")
+
+
+def test_a_timeline_links_only_to_an_alert_that_opens(visit, client):
+    for token, links in ((OPERATOR, 1), (BETA, 0)):
+        step = visit(f"/incidents/{client.xid_on('timed-1')}", token).locator(
+            ".timeline p", has_text="Put under"
+        )
+        expect(step).to_have_count(1)
+        expect(step.locator("a")).to_have_count(links)
+
+
+def test_the_command_counts_an_alert_that_a_silence_matches_in_part(campus_url):
+    said = run("silence", "--node", "timed-1", "--database", campus_url).stdout
+    assert "It matches 0 open alerts in full, and 1 in part." in said
+
+
 def test_a_runbooks_tables_fit_a_phone(visit):
     page = visit("/docs/detectors#xid")
     assert page.evaluate(OFF_SCREEN) == []

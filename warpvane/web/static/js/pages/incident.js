@@ -1,7 +1,7 @@
 // One incident: what happened, the evidence, what it costs and what to do.
 import { html, useState } from "../lib.js";
 import { UNFILTERED, gpuLink, incidentLink, poolLink, workloadLink } from "../router.js";
-import { useApi } from "../data.js";
+import { session, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Time } from "../parts/bits.js";
 import { Chart, inUnit } from "../parts/chart.js";
@@ -79,18 +79,22 @@ const Recurrence = ({ incident }) =>
   html`<p>It has come ${say.number(incident.occurrences)} times since ${say.moment(incident.started_at)}.
     ${incident.cleared_at && !incident.resolved_at && ` It has been away since ${say.moment(incident.cleared_at)}, and stays open in case it returns.`}</p>`;
 
-function Step({ what }) {
+function Step({ what, causeId }) {
   const [, kind, id] = what.match(/^(\w+) opened, as ([0-9a-f]+)$/) ?? [];
+  if (id) return html`<a href=${incidentLink(id)}>${say.title(kind)}</a> opened`;
   const [, cause] = what.match(/^put under ([0-9a-f]+)$/) ?? [];
-  return id ? html`<a href=${incidentLink(id)}>${say.title(kind)}</a> opened` : cause ? html`Put under <a href=${incidentLink(cause)}>another alert</a>` : say.capital(what);
+  if (!cause) return say.capital(what);
+  // Another project's alert would not open.
+  const opens = cause === causeId || !session.get().me.projects;
+  return opens ? html`Put under <a href=${incidentLink(cause)}>another alert</a>` : "Put under another alert";
 }
 
-const Timeline = ({ steps }) =>
+const Timeline = ({ steps, causeId }) =>
   html`<ol class="timeline">
     ${steps.map(
       (step) => html`<li>
         <${Time} at=${step.at} />
-        <p><${Step} what=${step.what} /></p>
+        <p><${Step} what=${step.what} causeId=${causeId} /></p>
         ${Object.entries(step.deliveries).map(([channel, state]) => html`<p class="muted">${say.capital(DELIVERIES[state] ?? state)} ${channel}</p>`)}
       </li>`,
     )}
@@ -147,7 +151,7 @@ function Detail({ detail }) {
         <${Panel} title="Evidence">
           ${incident.reference && html`<p class="muted">Compared with ${incident.reference.replace(/\.$/, "")}.${incident.evidence.length > 0 && " The shaded period is the trouble."}</p>`}
           <${Evidence} incident=${incident} />
-          ${incident.xids.length > 0 && html`<${Table} rows=${incident.xids} columns=${XID_COLUMNS.toSpliced(1, 0, ["Device", ({ device }) => `${device.node} ${device.index == null ? device.pci : `GPU ${device.index}`}`])} />`}
+          ${incident.xids.length > 0 && html`<${Table} rows=${incident.xids} columns=${XID_COLUMNS.toSpliced(1, 0, ["Device", ({ device }) => html`<div class="place">${device.node} ${device.index == null ? device.pci : `GPU ${device.index}`}</div>`])} />`}
           <${Facts} class="across" rows=${keyed(incident.facts)} />
           ${!incident.evidence.length && !incident.xids.length && !Object.keys(incident.facts).length && html`<${Empty}>It is known from events, and has no readings.<//>`}
           ${Object.keys(incident.settings).length > 0 && html`<details><summary>Settings in force</summary><${Facts} class="across" rows=${keyed(incident.settings)} /></details>`}
@@ -176,7 +180,7 @@ function Detail({ detail }) {
             ["Cluster", incident.cluster],
           ]} />
         <//>
-        <${Panel} title="Timeline"><${Timeline} steps=${detail.timeline} /><//>
+        <${Panel} title="Timeline"><${Timeline} steps=${detail.timeline} causeId=${cause?.id} /><//>
       </div>
     </div>`;
 }

@@ -53,7 +53,7 @@ function Offers({ offers, target, onAsk }) {
   const isOn = offers.enabled && offers.permitted;
   const why = target.kind === "run" ? "Warpvane acts only on Kubernetes" : offers.enabled ? "Actions need the operator role" : "Actions are off for this cluster";
   const lacking = offers.items.filter((offer) => !offer.supported);
-  return html`${!isOn && html`<p class="note">${why}, so these are the commands to run yourself. They are for <b>${target.cluster}</b>: check that your shell points there.
+  return html`${!isOn && lacking.length < offers.items.length && html`<p class="note">${why}, so these are the commands to run yourself. They are for <b>${target.cluster}</b>: check that your shell points there.
     ${offers.uid && " The wait step before a change stops it in another cluster, or if this work has been replaced."}</p>`}
     <ul class="offers">
       ${offers.items.map((offer) => offer.supported && html`<${Offer} key=${offer.action} offer=${offer} isOn=${isOn} target=${target} onAsk=${() => onAsk({ ...offer, uid: offers.uid })} />`)}

@@ -123,5 +123,9 @@ export function Command({ text }) {
   </div>`;
 }
 
+// One of these in a node's name would turn the rest of a sentence around.
+const DIRECTION_MARKS = /\p{Bidi_Control}/gu;
+
 /** Backticks mark the commands in an incident's sentences. */
-export const Prose = ({ text }) => text.split("`").map((part, n) => (n % 2 ? html`<code>${part}</code>` : part));
+export const Prose = ({ text }) =>
+  text.replace(DIRECTION_MARKS, "\ufffd").split("`").map((part, n) => (n % 2 ? html`<code>${part}</code>` : part));

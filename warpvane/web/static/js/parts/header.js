@@ -9,6 +9,8 @@ import { themeChanged } from "./chart.js";
 
 const PAGES = [["/", "Overview"], ["/pool", "Pools"], ["/incidents", "Incidents"], ["/gpus", "GPUs"], ["/cost", "Cost"], ["/capacity", "Capacity"], ["/audit", "Audit"]];
 const SECTIONS = { "/gpu": "/gpus", "/workload": "/pool" };
+// These stay current when clusters go quiet, which is when someone is paged to read them.
+const RECORDS = ["/incidents", "/audit"];
 const INTERVALS_S = [5, 10, 15, 30, 60];
 const DEFAULT_S = 15;
 const PLATFORMS = { kubernetes: "Kubernetes", slurm: "Slurm", servers: "servers" };
@@ -118,13 +120,14 @@ export function Header({ clusters: known }) {
       (!query.project || each.projects.includes(query.project)),
   );
   const stale = shown.filter((each) => each.stale && each.as_of);
+  const section = SECTIONS[path] ?? `/${path.split("/")[1]}`;
   const isStale = Boolean(problem) || isOld || (stale.length > 0 && stale.length === shown.length);
-  useLayoutEffect(() => void document.body.classList.toggle("stale", isStale), [isStale]);
+  const isGrey = RECORDS.includes(section) ? Boolean(problem) || isOld : isStale;
+  useLayoutEffect(() => void document.body.classList.toggle("stale", isGrey), [isGrey]);
   const asOf = clusters.filter((each) => each.stale && each.as_of).map((each) => [each.name, each.as_of]);
   const staleNames = isStale ? [] : stale.map((each) => each.name);
   useLayoutEffect(() => staleness.set({ clusters: staleNames, asOf: new Map(asOf) }), [JSON.stringify([staleNames, asOf])]);
   const empty = known && emptiness(known, me, query);
-  const section = SECTIONS[path] ?? `/${path.split("/")[1]}`;
   const sentences = [whyOld({ fetchedAt, isOld, problem }, paused), empty?.text, whichStale(stale)].filter(Boolean);
   useLayoutEffect(() => alarms.set({ sentences }), [JSON.stringify(sentences)]);
 
