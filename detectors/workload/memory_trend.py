@@ -17,11 +17,9 @@ from detectors.cluster import Cluster, Tuned
 from detectors.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
 from detectors.window import Window
 from detectors.workload.stairs import (
-    MANY_STEPS,
-    MIN_SPAN_CELLS,
-    find_steps,
-    freed_mib,
     may_be_staircase,
+    quick_steps_may_stop,
+    slow_steps_may_stop,
     staircase_mib_per_cell,
     without_jumps,
     without_largest_step,
@@ -68,8 +66,6 @@ _BLIND_FREE_MIB = 10 * 1024
 # A rise that gives back this much of itself, or this much at all, was one tooth of a sawtooth.
 _TOOTH_FALL, _TOOTH_FALL_MIB = 0.75, 2048
 _URGENT_S = 3600
-# With room for only this many more steps, the next warning might come too late.
-_LAST_STEPS = 1.2
 # A level counts as the run's high once it has been held for this many minutes, which leaves out spikes.
 _HIGH_CELLS = 10
 # Less than this is a buffer here or there.
@@ -192,38 +188,15 @@ class MemoryTrend(Stage[Leaks]):
         young: Bools = (rising_s < _LONGEST_TOOTH_S) & is_fine
         young |= self.scale[slots] < _DEFAULT_SCALE
         young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_TOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
-        return young | np.where(
-            is_fine,
-            self._are_few_quick_steps(cells, slots, left_s) | (self.new_high_ms[slots] < window.end_ms),
-            self._slow_steps_may_stop(window, slots, floor_mib),
+        age_s, rested_s = self.age_s[slots], (window.end_ms - self.new_high_ms[slots]) / 1000
+        quick = quick_steps_may_stop(cells, age_s / _FINE_STEP_S, left_s <= _NO_TIME_TO_WAIT_S)
+        slow = slow_steps_may_stop(
+            read_ring(self.coarse_mib, _COARSE_STEP_S * 1000, window.end_ms, slots),
+            age_s / _COARSE_STEP_S,
+            rested_s / _COARSE_STEP_S,
+            window.memory_total_mib[slots] - floor_mib,
         )
-
-    def _are_few_quick_steps(self, cells: Floats, slots: Ints, left_s: Floats) -> Bools:
-        """A caching allocator takes a few steps and then has enough, and so do a job's phases.
-
-        A leak in steps comes from a loop, so its steps keep time. A program that frees memory, or a GPU that
-        programs come to and leave, makes a few steps up by chance.
-        """
-        steps = find_steps(cells, self.age_s[slots] / _FINE_STEP_S, start_up_cells=8)
-        are_few = steps.number < MANY_STEPS
-        is_urgent = (left_s <= _NO_TIME_TO_WAIT_S) & ~are_few
-        is_brief = (3 * steps.number <= steps.span_cells + 1) & (steps.span_cells < MIN_SPAN_CELLS)
-        is_chance = are_few & (~steps.evenly_spaced | (freed_mib(cells) >= _TOOTH_FALL_MIB))
-        few: Bools = (is_brief & ~is_urgent) | is_chance
-        return few
-
-    def _slow_steps_may_stop(self, window: Window, slots: Ints, floor_mib: Floats) -> Bools:
-        """Steps that are hours in the making can wait to be many, unless the card has no room for that."""
-        cells = read_ring(self.coarse_mib, _COARSE_STEP_S * 1000, window.end_ms, slots)
-        steps = find_steps(cells, self.age_s[slots] / _COARSE_STEP_S, start_up_cells=1)
-        free_mib = window.memory_total_mib[slots] - floor_mib
-        is_urgent = steps.evenly_spaced & (free_mib <= _LAST_STEPS * steps.largest_mib)
-        # These scales see a step some time after it. Steps that keep time count until the next is due.
-        apart_cells = steps.evenly_spaced * steps.span_cells / np.maximum(steps.number - 1, 1)
-        fresh_ms = 1000 * _COARSE_STEP_S * np.maximum(apart_cells, 2)
-        is_stale = window.end_ms - self.new_high_ms[slots] > fresh_ms
-        may_stop: Bools = ((steps.number < MANY_STEPS) & ~is_urgent) | is_stale
-        return may_stop
+        return young | np.where(is_fine, quick | (rested_s > 0), slow)
 
     def _notice_teeth(self, floor_mib: Floats) -> None:
         change_mib = floor_mib - self.last_floor_mib

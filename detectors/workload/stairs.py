@@ -7,12 +7,14 @@ import numpy as np
 from detectors.columns import Bools, Floats, Ints
 
 # One or two steps are phases, and several close together are a start-up.
-_MIN_STEPS, MIN_SPAN_CELLS = 3, 38
+_MIN_STEPS, _MIN_SPAN_CELLS = 3, 38
 # A few steps must be alike to be a pattern. More of them need only keep coming.
-MANY_STEPS, _ALIKE_STEPS, _LARGEST_STEP_SHARE = 5, 1.6, 0.45
+_MANY_STEPS, _ALIKE_STEPS, _LARGEST_STEP_SHARE = 5, 1.6, 0.45
 # A warm-up has most of its growth early.
 _LATE_SHARE = 0.4
-_ALIKE_GAPS = 1.05
+_ALIKE_GAPS, _FREED_MIB = 1.05, 2048
+# With room for only this many more steps, the next warning might come too late.
+_LAST_STEPS = 1.2
 _JUMP_OVER_SLOPE, _LEAST_STEP_SHARE = 4, 0.005
 
 
@@ -39,7 +41,7 @@ def without_largest_step(cells: Floats) -> Floats:
     return np.pad(np.cumsum(np.minimum(rises, second), axis=1), ((0, 0), (1, 0)))
 
 
-class Steps(NamedTuple):
+class _Steps(NamedTuple):
     number: Ints
     # From the first step to the last.
     span_cells: Ints
@@ -47,7 +49,7 @@ class Steps(NamedTuple):
     largest_mib: Floats
 
 
-def find_steps(cells: Floats, age_cells: Floats, start_up_cells: float) -> Steps:
+def _find_steps(cells: Floats, age_cells: Floats, start_up_cells: float) -> _Steps:
     """The times that each floor has risen for good since start-up."""
     floors = _never_again_below(cells)
     rises = floors[:, 1:] - floors[:, :-1]
@@ -60,14 +62,41 @@ def find_steps(cells: Floats, age_cells: Floats, start_up_cells: float) -> Steps
     # A step falls in one cell or the next by chance.
     evenly_spaced = longest <= _ALIKE_GAPS * shortest + 1
     span_cells = np.nansum(gaps, axis=1).astype(np.intp)
-    return Steps(np.add.reduce(rose, axis=1), span_cells, evenly_spaced, largest_mib)
+    return _Steps(np.add.reduce(rose, axis=1), span_cells, evenly_spaced, largest_mib)
 
 
-def freed_mib(cells: Floats) -> Floats:
+def _freed_mib(cells: Floats) -> Floats:
     """The most memory that each GPU held for three cells in a row and then gave back."""
     held = np.minimum(np.minimum(cells[:, :-2], cells[:, 1:-1]), cells[:, 2:])
     freed: Floats = np.fmax.reduce(held - _never_again_below(cells)[:, 2:], axis=1)
     return freed
+
+
+def quick_steps_may_stop(cells: Floats, age_cells: Floats, is_nearly_full: Bools) -> Bools:
+    """For cells of a minute. A caching allocator takes a few steps and then has enough, and so do phases.
+
+    A leak in steps comes from a loop, so its steps keep time. A program that frees memory, or a GPU that
+    programs come to and leave, makes a few steps up by chance.
+    """
+    steps = _find_steps(cells, age_cells, start_up_cells=8)
+    is_brief = (3 * steps.number <= steps.span_cells + 1) & (steps.span_cells < _MIN_SPAN_CELLS)
+    is_chance = ~steps.evenly_spaced | (_freed_mib(cells) >= _FREED_MIB)
+    return np.where(steps.number < _MANY_STEPS, is_brief | is_chance, is_brief & ~is_nearly_full)
+
+
+def slow_steps_may_stop(cells: Floats, age_cells: Floats, rested_cells: Floats, free_mib: Floats) -> Bools:
+    """Steps that are hours in the making can wait to be many, unless the card has no room for that.
+
+    `rested_cells` is the time since the last new high.
+    """
+    steps = _find_steps(cells, age_cells, start_up_cells=1)
+    is_urgent = steps.evenly_spaced & (free_mib <= _LAST_STEPS * steps.largest_mib)
+    # Long cells show a step some time after it. Steps that keep time count until the next is due.
+    apart_cells = steps.evenly_spaced * steps.span_cells / np.maximum(steps.number - 1, 1)
+    may_stop: Bools = ((steps.number < _MANY_STEPS) & ~is_urgent) | (
+        rested_cells > np.maximum(apart_cells, 2)
+    )
+    return may_stop
 
 
 def may_be_staircase(cells: Floats, min_growth_mib: Floats) -> Bools:
@@ -92,9 +121,9 @@ def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
     apart = span / np.maximum(count - 1, 1)
     climbing = (
         (count >= _MIN_STEPS)
-        & (span >= MIN_SPAN_CELLS)
+        & (span >= _MIN_SPAN_CELLS)
         & np.where(
-            count >= MANY_STEPS, largest <= _LARGEST_STEP_SHARE * total, largest <= _ALIKE_STEPS * smallest
+            count >= _MANY_STEPS, largest <= _LARGEST_STEP_SHARE * total, largest <= _ALIKE_STEPS * smallest
         )
         & (late >= np.where(count == _MIN_STEPS, 0, _LATE_SHARE) * total)
         & (steps * (np.abs(position - middle) <= span[:, None] / 3)).any(axis=1)
