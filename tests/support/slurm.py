@@ -6,8 +6,6 @@ import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-import pytest
-
 from tests.support.needs import missing
 from tests.support.services import Server, scratch_folder, wait_for
 
@@ -68,7 +66,7 @@ def slurm_cluster():
     if not all(map(shutil.which, ("slurmctld", "slurmd", "ip", *_CLIENTS))):
         missing("Slurm (slurmctld, slurmd and slurm-client) and iproute2")
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
-        pytest.skip("needs root, to give Slurm a network of its own")
+        missing("root, to give Slurm a network of its own")
     with scratch_folder() as folder, ExitStack() as stack:
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
         (folder / "bin").mkdir()
