@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from sinks.database import Database
 from tests.support import campus, lanes, receivers, services
 from tests.support.alerting import Fleet
+from tests.support.browser import chromium
 from tests.support.deployment import Deployment
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.node import FakeKubelet, FakeNode, build_driver
@@ -221,3 +222,9 @@ def tenant(kubernetes, tmp_path):
 def yard(tenant, one_database, monkeypatch):
     with closing(Fleet(one_database, f"sqlite:///{one_database.name}", monkeypatch)) as fleet:
         yield Yard(tenant, fleet, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched

@@ -9,20 +9,14 @@ from playwright.sync_api import expect
 
 from schemas.clock import MINUTE_MS
 from sinks.database import Database
-from tests.support.browser import chromium
 from tests.support.campus import END_MS, SCRIPT, gpu_id, node_events, play, serving, steadily
 from tests.support.faulty import ALERT, BEGAN, store_faults
+from tests.support.pages import settle
 from tests.support.services import wait_for
 from warpvane.web.settings import WebSettings
 
 LISTS = ["/", "/pool", "/incidents", "/gpus", "/cost", "/capacity", "/audit"]
 DIALOGS = [f"/?show={name}" for name in ("allocated", "utilization", "idle", "waiting")]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture
@@ -49,11 +43,6 @@ def visit(browser):
         go.complaints = []
         yield go
         assert go.complaints == []
-
-
-def settle(page):
-    expect(page.locator("h1")).to_have_count(1)
-    expect(page.locator("[aria-busy=true]")).to_have_count(0)
 
 
 def follow(page, path):

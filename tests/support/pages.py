@@ -7,6 +7,11 @@ from playwright.sync_api import expect
 from tests.support.browser import chromium
 
 
+def settle(page):
+    expect(page.locator("h1")).to_have_count(1)
+    expect(page.locator("[aria-busy=true]")).to_have_count(0)
+
+
 @contextmanager
 def visiting(client, **options):
     """Gives a function that opens a path of `client`'s server, and returns the page once it has loaded."""
@@ -18,8 +23,7 @@ def visiting(client, **options):
         def visit(path, width=1280):
             page.set_viewport_size({"width": width, "height": 800})
             page.goto(f"{client.base_url}{path}")
-            expect(page.locator("h1")).to_have_count(1)
-            expect(page.locator("[aria-busy=true]")).to_have_count(0)
+            settle(page)
             return page
 
         yield visit

@@ -5,6 +5,7 @@ import io
 import re
 from contextlib import closing
 from decimal import Decimal
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +14,9 @@ from sqlalchemy import JSON, text
 
 from sinks.database import Database
 from tests.support.books import Books, job
-from tests.support.browser import chromium
 from tests.support.campus import serving
 from tests.support.cards import ask
+from tests.support.pages import visiting
 from warpvane.settings import load_settings
 from warpvane.web.settings import Token, WebSettings
 
@@ -76,19 +77,8 @@ def stored(books):
 
 @pytest.fixture(scope="module")
 def visit(served):
-    with chromium() as browser:
-        page, complaints = browser.new_page(viewport={"width": 390, "height": 800}), []
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-
-        def go(path):
-            page.goto(f"{served.base_url}{path}")
-            expect(page.locator("h1")).to_have_count(1)
-            expect(page.locator("[aria-busy=true]")).to_have_count(0)
-            return page
-
-        yield go
-        assert complaints == []
+    with visiting(served) as go:
+        yield partial(go, width=390)
 
 
 def rows_of(answer):

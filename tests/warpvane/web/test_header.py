@@ -14,8 +14,8 @@ from sinks.alerts.silences import find_silences
 from sinks.billing import PoolRule
 from sinks.database import Database
 from tests.support import campus
-from tests.support.browser import chromium
 from tests.support.campus import END_MS, binding, node_events, play, serving, steadily
+from tests.support.pages import settle
 from warpvane.settings import Settings
 from warpvane.web.server import dashboard
 from warpvane.web.settings import Token, WebSettings
@@ -23,12 +23,6 @@ from warpvane.web.sign_in_link import SignInLink
 
 TOKEN = "0123456789abcdef01234567"
 NOW = to_datetime(END_MS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture
@@ -40,11 +34,6 @@ def page(browser):
         opened.clock.set_fixed_time(NOW)
         yield opened
         assert errors == []
-
-
-def settle(page):
-    expect(page.locator("h1")).to_have_count(1)
-    expect(page.locator("[aria-busy=true]")).to_have_count(0)
 
 
 def visit(page, client, path):

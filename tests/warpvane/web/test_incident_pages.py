@@ -14,22 +14,16 @@ from sinks.clock import wall_clock
 from sinks.database import Database
 from sinks.incident_search import find_incident
 from sinks.matching import Matcher
-from tests.support.browser import chromium
 from tests.support.campus import serving
 from tests.support.commands import run
 from tests.support.faulty import ALERT, OURS, THEIRS, plain, store, store_faults
+from tests.support.pages import settle
 from warpvane.web.settings import Token, WebSettings
 
 OPERATOR, ALPHA, BETA = (f"{name}-0123456789abcdef0123" for name in ("op", "alpha", "beta"))
 ZONE, HOUR = "Asia/Tokyo", timedelta(hours=1)
 OFF_SCREEN = """() => [...document.querySelectorAll("td, td *, nav a, .controls > *, form *")]
     .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture
@@ -58,8 +52,7 @@ def visit(browser, client):
         def go(path, token=OPERATOR):
             page.set_extra_http_headers(bearer(token))
             page.goto(f"{client.base_url}{path}")
-            expect(page.locator("h1")).to_have_count(1)
-            expect(page.locator("[aria-busy=true]")).to_have_count(0)
+            settle(page)
             return page
 
         yield go
