@@ -150,11 +150,11 @@ def test_postgres_from_an_empty_database_to_a_role_with_every_right(postgres_url
     assert f"has no tables yet, and {role} may not create tables" in last(login)
     with closing(Database(postgres_url)) as database:
         with database.transaction() as connection:
-            upgrade_tables(connection, "0002")
+            upgrade_tables(connection, "0012")
         assert "permission denied for table warpvane_schema_version connect as" in last(login)
         sql("GRANT CREATE ON SCHEMA public TO {}", role)
         sql("GRANT SELECT ON ALL TABLES IN SCHEMA public TO {}", role)
-        assert f"older schema 0002, and {role} doesn't own its tables" in last(login)
+        assert f"older schema 0012, and {role} doesn't own its tables" in last(login)
         monkeypatch.setenv("WARPVANE_DATABASE_AUTO_MIGRATE", "false")
         assert "the service won't migrate it run `warpvane migrate`" in last(postgres_url)
         database.migrate()

@@ -77,7 +77,7 @@ def test_an_upgrade_keeps_the_grants_and_what_users_have_built(url, monkeypatch)
         database.add_reader(role)
         execute(url, "CREATE ROLE {0}; GRANT SELECT ON report_ledger TO {0}", accountant)
         execute(url, "CREATE VIEW mine AS SELECT * FROM report_incidents")
-        execute(url, f"DROP VIEW report_silences; UPDATE {VERSION_TABLE} SET version_num = '0002'")
+        execute(url, f"DROP VIEW report_silences; UPDATE {VERSION_TABLE} SET version_num = '0012'")
 
         def next_release(connection, _):
             """It brings one more view, and must drop another to change a table under it."""

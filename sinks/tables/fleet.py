@@ -33,7 +33,6 @@ clusters = Table(
     # When it was last claimed or committed to, by the wall clock.
     Column("stored_at", Instant, nullable=False),
     # The billing settings that its worker doesn't leave at their defaults, with spaces between.
-    # An older worker's claim gives it no value and fails, which keeps that worker out of the ledger.
     Column("own_settings", Text, nullable=False),
 )
 
