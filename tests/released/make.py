@@ -1,7 +1,8 @@
-"""Writes the database that the upgrade test starts from. README.md says how to run it with released code."""
+"""Writes a database that the upgrade tests start from. README.md says how to run it with released code."""
 
 import lzma
 import sqlite3
+import subprocess
 import sys
 import tempfile
 from contextlib import closing
@@ -9,11 +10,12 @@ from pathlib import Path
 
 from sinks.database import Database
 from tests.released.story import LASTS_S, Story
+from tests.support import services
 from tests.support.system import running
 
 
-def write(path):
-    with closing(Database(f"sqlite:///{path}")) as database:
+def write(url):
+    with closing(Database(url)) as database:
         database.migrate()
         with running(Story().world, database, pager=True) as system:
             system.run(LASTS_S - 600)
@@ -23,11 +25,23 @@ def write(path):
             system.run(600)
             system.save_snapshot()
             system.run()
-    with closing(sqlite3.connect(path)) as connection:
-        connection.execute("VACUUM")
+
+
+def sqlite_file():
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "released.db")
+        write(f"sqlite:///{path}")
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute("VACUUM")
+        return path.read_bytes()
+
+
+def postgres_dump():
+    with services.postgres_server() as server:
+        write(url := services.new_database(server.port))
+        return subprocess.check_output([services.postgres_programs() / "pg_dump", "--no-owner", url])
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        write(made := Path(folder, "released.db"))
-        Path(sys.argv[1]).write_bytes(lzma.compress(made.read_bytes(), preset=9))
+    made = postgres_dump() if sys.argv[1].endswith(".sql.xz") else sqlite_file()
+    Path(sys.argv[1]).write_bytes(lzma.compress(made, preset=9))

@@ -1,20 +1,25 @@
-"""Incidents that released code left open keep their ids, page nobody again, and still end."""
+"""What released code stored opens whole. Open incidents keep their ids, page nobody again, and still end."""
 
 import lzma
+import subprocess
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from sqlalchemy import select, update
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from sqlalchemy import MetaData, select, update
 
 from sinks import tables
-from sinks.database import Database
+from sinks.database import VERSION_TABLE, Database
 from tests import released
 from tests.released.story import SPARE, Story
 from tests.support import fault_kinds as kinds
+from tests.support.services import postgres_programs
 from tests.support.system import running
 
-RELEASED = Path(released.__file__).with_name("d8e8bc0.db.xz")
+RELEASED = Path(released.__file__).parent
 ANNOUNCED_KINDS = {
     *("xid", "memory_errors", "throttling", "node_silent"),
     *("memory_left_behind", "crash_loop", "repeat_offender", "idle_holding"),
@@ -27,13 +32,43 @@ def open_incidents(system):
     }
 
 
-@pytest.mark.parametrize("snapshot", ["as released", "unusable"])
-def test_an_upgrade_keeps_what_is_open_and_pages_only_for_what_is_new(tmp_path, snapshot):
-    (path := tmp_path / "released.db").write_bytes(lzma.decompress(RELEASED.read_bytes()))
+def restored(engine, request):
+    if engine == "sqlite":
+        path = request.getfixturevalue("tmp_path") / "released.db"
+        path.write_bytes(lzma.decompress((RELEASED / "d8e8bc0.db.xz").read_bytes()))
+        return f"sqlite:///{path}"
+    url, dump = request.getfixturevalue("postgres_url"), (RELEASED / "d8e8bc0.sql.xz").read_bytes()
+    psql = postgres_programs() / "psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", url
+    subprocess.run(psql, input=lzma.decompress(dump), capture_output=True, check=True)
+    return url
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_an_upgrade_keeps_every_row_and_gives_the_tables_of_a_new_database(engine, request):
+    def every_row():
+        kept = (each for each in schema.sorted_tables if each.name != VERSION_TABLE)
+        with database.transaction(write=False) as connection:
+            return {each.name: Counter(map(repr, connection.execute(select(each)))) for each in kept}
+
+    with closing(Database(restored(engine, request))) as database:
+        assert database.schema_state() == ("0012", False)
+        with database.transaction(write=False) as connection:
+            (schema := MetaData()).reflect(connection)
+        before = every_row()
+        assert all(before[name] for name in ("incidents", "ledger", "baselines", "deliveries"))
+        database.migrate()
+        assert every_row() == before
+        with database.transaction(write=False) as connection:
+            context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+            assert compare_metadata(context, tables.metadata) == []
+
+
+@pytest.mark.parametrize(("engine", "snapshot"), [("postgres", "as released"), ("sqlite", "unusable")])
+def test_an_upgrade_keeps_what_is_open_and_pages_only_for_what_is_new(engine, snapshot, request):
     story = Story()
     story.write_log()
     world = story.world
-    with closing(Database(f"sqlite:///{path}")) as database:
+    with closing(Database(restored(engine, request))) as database:
         database.migrate()
         with database.transaction() as connection:
             read = connection.scalar(select(tables.clusters.c.next_offset))
