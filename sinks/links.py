@@ -21,7 +21,8 @@ def incident_url(settings: NotifySettings, id: str) -> str | None:
     return settings.incident_url.replace("{id}", id) or None
 
 
-def linked(event: AnomalyEvent, body: bytes, **more: str | bool | None) -> tuple[LinkedEvent, bytes]:
-    """The stored bytes are kept, since a newer worker may have written fields that we don't know."""
+def linked(event: AnomalyEvent, **more: str | bool | None) -> tuple[LinkedEvent, bytes]:
+    """The event with whichever of `more` are set, and its JSON."""
     given: dict[str, Any] = {name: value for name, value in more.items() if value}
-    return LinkedEvent(**asdict(event) | given), b"%s,%s" % (body[:-1], encode_json(given)[1:])
+    whole = LinkedEvent(**asdict(event) | given)
+    return whole, encode_json(whole)

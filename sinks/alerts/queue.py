@@ -123,7 +123,7 @@ class DeliveryQueue:
             "docsurl": routes.runbook_url(event.data),
             "incidenturl": incident_url(routes.settings, event.subject),
         }
-        return Notice(reason, *linked(event, body, **links, reminder=reason == "reminder"), memo)
+        return Notice(reason, *linked(event, **links, reminder=reason == "reminder"), memo)
 
     def remember(self, delivery: Delivery) -> None:
         with open_desk(self._database) as desk:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from schemas.incidents import PricedIncident, Severity, encode_json
+from schemas.incidents import PricedIncident, Severity
 from schemas.store import Blindness, StoreUnavailableError
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import attempt
@@ -99,7 +99,7 @@ class StorageAlarm:
         failure = None
         if is_owed and reason in channel.hears:
             event = as_event("resolved" if incident.resolved_at else "opened", incident, incident.updated_at)
-            linked_event = linked(event, encode_json(event), docsurl=self._routes.runbook_url(incident))
+            linked_event = linked(event, docsurl=self._routes.runbook_url(incident))
             failure = await attempt(
                 channel.send(Notice(reason, *linked_event, recipient.memo)), settings.timeout_s
             )
