@@ -27,7 +27,8 @@ from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.configuration.common import CommonSettings
 from warpvane.configuration.layers import KeyPath, load
 from warpvane.monitoring.collectors import AgentProbe, SpoolProbe
-from warpvane.monitoring.probe import ServiceSettings, monitored
+from warpvane.monitoring.monitored import monitored
+from warpvane.monitoring.probe import ServiceSettings
 
 logger = logging.getLogger(__name__)
 

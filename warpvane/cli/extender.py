@@ -11,7 +11,8 @@ from sinks.queries import cluster_names
 from warpvane.cli.options import ConfigOption, DatabaseOption, settings_from
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.extender.route import PATH, Extender
-from warpvane.monitoring.probe import ServiceSettings, monitored
+from warpvane.monitoring.monitored import monitored
+from warpvane.monitoring.probe import ServiceSettings
 from warpvane.names import only_cluster
 
 

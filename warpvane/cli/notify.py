@@ -27,7 +27,7 @@ from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.cli.services import Drain, service_database
 from warpvane.configuration.layers import KeyPath
 from warpvane.links import with_service_links
-from warpvane.monitoring.probe import monitored
+from warpvane.monitoring.monitored import monitored
 from warpvane.monitoring.services import NotifyProbe
 from warpvane.settings import Settings
 from warpvane.upkeep import noting_channels

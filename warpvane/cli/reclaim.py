@@ -37,7 +37,8 @@ from warpvane.cli.options import (
 from warpvane.cli.queries import Cluster, reading
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.configuration.layers import KeyPath
-from warpvane.monitoring.probe import PlainProbe, monitored
+from warpvane.monitoring.monitored import monitored
+from warpvane.monitoring.probe import PlainProbe
 from warpvane.names import only_cluster
 from warpvane.reclaim.passes import Reclaimer
 from warpvane.reclaim.report import print_entries, print_plan

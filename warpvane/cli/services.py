@@ -19,7 +19,7 @@ from warpvane.cli.options import (
     settings_from,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.monitoring.probe import monitored
+from warpvane.monitoring.monitored import monitored
 from warpvane.monitoring.services import WorkerProbe
 from warpvane.settings import Settings
 from warpvane.upkeep import pruning

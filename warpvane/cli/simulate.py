@@ -17,7 +17,8 @@ from schemas.events import Message, Record, encode_message
 from schemas.text import counted
 from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, parse_moment, settings_from, warn
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.monitoring.probe import PlainProbe, monitored
+from warpvane.monitoring.monitored import monitored
+from warpvane.monitoring.probe import PlainProbe
 from warpvane.progress import with_progress
 from warpvane.settings import Settings
 from warpvane.simulator.fleet import Simulation

@@ -3,8 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
@@ -80,21 +79,3 @@ class Pulse:
         while True:
             self.at_s = time.monotonic()
             await asyncio.sleep(5)
-
-
-@asynccontextmanager
-async def monitored(
-    settings: ServiceSettings, probe: Probe, posts: Posts | None = None
-) -> AsyncIterator[None]:
-    if not settings.listen:
-        yield
-        return
-    from warpvane.monitoring.server import serving
-
-    pulse = Pulse()
-    with serving(settings.address(), probe, pulse, posts or {}):
-        keeping = asyncio.ensure_future(pulse.keep())
-        try:
-            yield
-        finally:
-            keeping.cancel()
