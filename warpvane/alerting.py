@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from schemas.errors import UserError
-from schemas.incidents import ChangeType, PricedIncident, Series, Severity, encode_json
+from schemas.incidents import ChangeType, PricedIncident, Series, Severity
 from schemas.text import digest, listed
 from sinks.alerts.notifier import Notifier
 from sinks.alerts.routes import Routes
@@ -120,7 +120,7 @@ async def _send_test(channel: Channel, settings: NotifySettings) -> None:
 
     def notice(change: ChangeType, incident: PricedIncident) -> Notice:
         event = as_event(change, incident, now)
-        sent = linked(event, encode_json(event), docsurl=settings.detectors_url)
+        sent = linked(event, docsurl=settings.detectors_url)
         return Notice("resolved" if change == "resolved" else "alert", *sent, memo)
 
     memo: dict[str, object] = {}
