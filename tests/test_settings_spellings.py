@@ -79,29 +79,17 @@ def test_another_spelling_gives_the_same_settings(old, new, load):
 @pytest.mark.parametrize(
     ("old", "new", "fix"),
     [
-        ("2.1", "2,1", "a decimal point and no commas"),
-        ("2.1", "$2.1", "leave out the currency sign"),
         ("2.1", '"1,250"', "prices.usd_per_hour.H100: must be a number"),
-        ("2.1", "2.1\nH100 = 3", None),
         ("0.35", "-1", "the price of RTX 4090 must be from 0"),
-        ('"RTX 4090"', "RTX 4090", "needs quotes"),
-        ("H100 = 2.1", "H100;2.1", "key = value"),
         ("1.25", '"€1.25"', "prices.rates, number 2, per_hour: must be a number"),
         ("per_hour = 1.25", "per_hr = 1.25", "did you mean per_hour?"),
-        ("2026-04-22", "22/04/2026", "as in 2026-04-22"),
         ("2026-04-22", '"01/02/2026"', "number 2: from must be a date"),
         ("[[prices.rates]]\nfrom = 2026-04-22", "[[prices.rates]]\nmodel = '-'", "number 2: '-' is not"),
         ('"on_demand"', '"cheap"', "must be one of on_demand, owned"),
-        ('"prod"', "“prod”", "straight quotes"),
-        ('"prod"', "prod", "text needs quotes"),
         ('"prod"', '["a", "b"]', "cluster: must be text"),
         ("[[billing.teams]]", "[billing.teams]", "[[two brackets]]"),
         ("[notify]", "[[notify]]", "one [notify] heading"),
-        ("shadow = true", "shadow:\ttrue", "YAML"),
-        ("shadow = true", "shadow\u00a0= true", "invisible character"),
-        ("true", "True", "in lower case"),
         ('"08:00"', '"8am"', "digest_at must be a time"),
-        ("600", "10m", "no unit"),
         ("600", '"10m"', "number 1, set.hang.hold_s: must be a whole number"),
     ],
 )
@@ -109,8 +97,19 @@ def test_a_slip_is_refused_with_its_line_and_its_fix(old, new, fix, load):
     text, line = retyped(old, new)
     with pytest.raises(UserError) as refused:
         load(text)
-    assert re.search(rf"line {line if fix else line + 1}\b", str(refused.value))
-    assert (fix or "once") in str(refused.value)
+    assert re.search(rf"line {line}\b", str(refused.value))
+    assert fix in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["token = hunter2", "token = “hunter2”", 'token = "hunter2', "token: hunter2", "token =", "port = 2"],
+)
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_invalid_toml_is_refused_with_its_line_and_without_its_text(line, end, load):
+    with pytest.raises(UserError, match=r"w\.toml: not valid TOML: .*line 3, column \d+") as refused:
+        load(f"[web]\nport = 1\n{line}{end}")
+    assert "hunter2" not in str(refused.value)
 
 
 @pytest.mark.parametrize(

@@ -13,27 +13,7 @@ from warpvane.configuration.values import Place
 _MAX_BYTES = 1 << 20
 # tomllib's time and memory grow with the square of a dotted key's length, so one of 64 parts is sought first.
 _LONG_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}"""
-_ENDS = r"\s*([,}\]#]|$)"
-# What the line that tomllib stopped at looks like, and the likely fix. The first that fits is given.
-_SLIPS = (
-    ("[=\\[]\\s*[\u2018\u2019\u201c-\u201e]|^[\u201c\u201e]", 'use straight quotes ("), not curly ones'),
-    ("[\u00a0\u200b\ufeff]", "it has an invisible character, such as a no-break space; type it again"),
-    (r"^\s*(;|//)", "a comment starts with #"),
-    (r"^```", "remove the Markdown fence"),
-    (r"""^\s*(---|\{|- |"?[\w.-]+"?\s*:)""", "this looks like YAML or JSON, and TOML has key = value"),
-    (r"^[^=]*\w[,;\t][^=]*$", "a table from a spreadsheet must be written as key = value"),
-    (r"^\s*[\w-]+( +[\w-]+)+\s*=", 'a name with spaces needs quotes, as in "RTX 4090" = 0.35'),
-    (r"=\s*(#|$)", 'the value is missing; empty text is ""'),
-    (r'=\s*"[^"]*\\', "text with backslashes needs 'single quotes'"),
-    (rf"=\s*(True|False|TRUE|FALSE|yes|no){_ENDS}", "write true or false, in lower case"),
-    (r"=\s*(\d[\d.]*,\d|\.\d)", "a number has a decimal point and no commas, as in 0.5 or 1250.50"),
-    (r"=\s*[\d.]*\s?[$€£¥]", "leave out the currency sign"),
-    (r"=\s*\d{4}-\d\d-\d\d[T ]\d", "a time needs its seconds, as in 2026-04-22T14:35:00"),
-    (rf"=\s*\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}{_ENDS}", "write a real date, as in 2026-04-22"),
-    (rf"=\s*\d[\d.]*\s*(%|[A-Za-z]{{1,7}}){_ENDS}", "a number takes no unit, and text needs quotes"),
-    (r"""^[^="']*=[\s\[]*(?!true|false)[^\s"'\[{][^"']*$""", "text needs quotes"),
-)
-_MAX_HINTED_CHARS = 500
+_MAX_QUOTED_CHARS = 500
 
 
 class SettingsFile:
@@ -60,7 +40,7 @@ class SettingsFile:
         """tomllib keeps no positions, so the text is read again with each use of the key numbered."""
         steps, entry = (place[:-1], place[-1] - 1) if isinstance(place[-1], int) else (place, 0)
         key = str(steps[-1])
-        use = re.compile(rf"""(?<![\w-]){re.escape(key[:_MAX_HINTED_CHARS])}(?=["']?\s*[=.\]])""")
+        use = re.compile(rf"""(?<![\w-]){re.escape(key[:_MAX_QUOTED_CHARS])}(?=["']?\s*[=.\]])""")
         lines = zip(self._text.split("\n"), count(1))
         table: Any = _parse("\n".join(use.sub(rf"\g<0>--{number}", line) for line, number in lines))
         for step in steps[:-1]:
@@ -72,19 +52,11 @@ def _parse(text: str) -> dict[str, Any]:
     if re.search(_LONG_KEY, text):
         raise ValueError("nested too deeply")
     try:
-        return tomllib.loads(text)
+        # Without a line end, tomllib gives no line for a mistake in the last one.
+        return tomllib.loads(text + "\n")
     except RecursionError:
         raise ValueError("nested too deeply") from None
     except tomllib.TOMLDecodeError as error:
-        problem = str(error)[-_MAX_HINTED_CHARS:]
-        raise ValueError(f"not valid TOML: {problem}{_hint(text, problem)}") from None
+        raise ValueError(f"not valid TOML: {str(error)[-_MAX_QUOTED_CHARS:]}") from None
     except ValueError:
         raise ValueError("a number has too many digits") from None
-
-
-def _hint(text: str, problem: str) -> str:
-    if re.match("Cannot (overwrite|declare|mutate|redefine)|Duplicate", problem):
-        return "; give a key or a [table] once, and start each entry of a list with [[two brackets]]"
-    number = re.search(r"at line (\d+), column \d+\)$", problem)
-    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
-    return next((f"; {fix}" for slip, fix in _SLIPS if re.search(slip, line[:_MAX_HINTED_CHARS])), "")
