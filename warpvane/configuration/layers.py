@@ -68,9 +68,10 @@ def load(
 def _apply(
     shape: type[_Settings], tree: dict[str, Any], layer: dict[str, Any], locate: Callable[[Place], str]
 ) -> _Settings:
-    tidier = Tidier(shape)
+    root: Any = msgspec.inspect.type_info(shape)
+    tidier = Tidier(root)
     try:
-        _overlay(tree, tidier.table(layer, shape))
+        _overlay(tree, tidier.table(layer, root))
         return _convert(tree, shape)
     except SettingError as error:
         raise UserError(f"{locate(error.place)}: {error}") from None

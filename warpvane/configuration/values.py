@@ -4,12 +4,10 @@ import difflib
 import re
 from collections.abc import Sequence
 from decimal import Decimal
-from functools import cache
 from typing import Any
 
 import msgspec
-from msgspec import Struct, inspect
-from msgspec.structs import fields
+from msgspec import inspect
 
 from detectors.settings import Override
 from sinks.prices import PriceSettings, doubts_about
@@ -48,62 +46,51 @@ def _describe(place: Place) -> str:
     return "".join(steps).replace(", .", ", ").removeprefix(".").removesuffix(", ")
 
 
-@cache
-def _types_in(shape: type[Struct]) -> dict[str, Any]:
-    return {field.encode_name: field.type for field in fields(shape)}
-
-
-@cache
-def _kind_of(shape: type[Struct], key: str) -> inspect.Type:
-    return inspect.type_info(_types_in(shape)[key])
-
-
-def _is_section(annotation: object) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, Struct)
+def _kinds_in(table: inspect.StructType) -> dict[str, Any]:
+    return {field.encode_name: field.type for field in table.fields}
 
 
 class Tidier:
     """Raises SettingError. Ranges, and rules that span keys, are left to the settings' own types."""
 
-    def __init__(self, root: type[Struct]) -> None:
+    def __init__(self, root: inspect.StructType) -> None:
         self._root = root
         # What can't be what was meant, yet must not keep a service from starting.
         self.doubts: list[SettingError] = []
 
-    def table(self, table: object, shape: type[Struct], place: Place = ()) -> dict[str, Any]:
+    def table(self, table: object, shape: inspect.StructType, place: Place = ()) -> dict[str, Any]:
         if not isinstance(table, dict):
             form = "{ key = value }" if isinstance(place[-1], int) else f"one [{_describe(place)}] heading"
             raise SettingError(place, f"must be a table of keys, with {form}")
+        kinds = _kinds_in(shape)
         tidied: dict[str, Any] = {}
         for key, value in table.items():
-            if key not in _types_in(shape):
+            if key not in kinds:
                 raise self._unknown(key, shape, place)
-            if _is_section(section := _types_in(shape)[key]):
-                tidied[key] = self.table(value, section, (*place, key))
-            elif shape is Override and key == "set" and isinstance(value, dict):
+            if shape.cls is Override and key == "set" and isinstance(value, dict):
                 tidied[key] = {name: self._set(name, each, (*place, key)) for name, each in value.items()}
-            elif shape is PriceSettings and key == "usd_per_hour" and isinstance(value, dict):
+            elif shape.cls is PriceSettings and key == "usd_per_hour" and isinstance(value, dict):
                 tidied[key] = self._prices(value, (*place, key))
             else:
-                tidied[key] = self._value(value, _kind_of(shape, key), (*place, key))
+                tidied[key] = self._value(value, kinds[key], (*place, key))
         return tidied
 
-    def _detector_tables(self) -> dict[str, type[Struct]]:
-        tables = _types_in(_types_in(self._root)["detection"])
-        return {name: shape for name, shape in tables.items() if _is_section(shape)}
+    def _detector_tables(self) -> dict[str, inspect.StructType]:
+        kinds = _kinds_in(_kinds_in(self._root)["detection"])
+        return {name: kind for name, kind in kinds.items() if isinstance(kind, inspect.StructType)}
 
     def _set(self, detector: str, given: object, place: Place) -> object:
         """Unknown names are left to the override, which knows the detectors."""
         section = self._detector_tables().get(detector)
         if not (section and isinstance(given, dict)):
             return given
-        known = {key: value for key, value in given.items() if key in _types_in(section)}
+        known = {key: value for key, value in given.items() if key in _kinds_in(section)}
         return given | self.table(known, section, (*place, detector))
 
     def _prices(self, given: dict[str, object], place: Place) -> dict[str, Decimal]:
         prices = {}
         for model, price in given.items():
-            if model in _types_in(PriceSettings):
+            if model in PriceSettings.__struct_encode_fields__:
                 self.doubts.append(
                     SettingError((*place, model), "is no GPU model; move it up, under [prices]")
                 )
@@ -116,6 +103,8 @@ class Tidier:
         return prices
 
     def _value(self, value: Any, kind: inspect.Type, place: Place) -> Any:
+        if isinstance(kind, inspect.StructType):
+            return self.table(value, kind, place)
         if isinstance(kind, inspect.UnionType):
             if value == "null" and kind.includes_none:
                 # msgspec's spelling of nothing, for which TOML has none.
@@ -129,7 +118,7 @@ class Tidier:
                 return [self._value(each, item, place) for each in (value if is_list else [value])]
             if not is_list:
                 raise SettingError(place, "is a list, so each entry starts with [[two brackets]]")
-            return [self.table(each, item.cls, (*place, number)) for number, each in enumerate(value, 1)]
+            return [self.table(each, item, (*place, number)) for number, each in enumerate(value, 1)]
         try:
             value = _scalar(value, kind)
         except ValueError as error:
@@ -138,10 +127,10 @@ class Tidier:
             self.doubts.append(SettingError(place, doubt))
         return value.upper() if place == ("prices", "currency") else value
 
-    def _unknown(self, key: str, shape: type[Struct], place: Place) -> SettingError:
-        known, word = list(_types_in(shape)), key[:_MAX_SHOWN_CHARS].lower()
+    def _unknown(self, key: str, shape: inspect.StructType, place: Place) -> SettingError:
+        known, word = list(_kinds_in(shape)), key[:_MAX_SHOWN_CHARS].lower()
         if _is_in_entry(place):
-            known += [f"set.{name}" for name in self._detector_tables()] if shape is Override else []
+            known += [f"set.{name}" for name in self._detector_tables()] if shape.cls is Override else []
             problem = f"{_describe(place)}: unknown key {key[:_MAX_SHOWN_CHARS]}"
             near = difflib.get_close_matches(word, known, 1)
         else:
@@ -159,11 +148,12 @@ def _is_in_entry(place: Place) -> bool:
     return any(isinstance(each, int) for each in place)
 
 
-def _keys_under(shape: type[Struct], place: Place = ()) -> dict[str, str]:
+def _keys_under(shape: inspect.StructType, place: Place = ()) -> dict[str, str]:
     """Each setting's own name, by its whole one."""
     found: dict[str, str] = {}
-    for key, inner in _types_in(shape).items():
-        found |= _keys_under(inner, (*place, key)) if _is_section(inner) else {_describe((*place, key)): key}
+    for key, kind in _kinds_in(shape).items():
+        own = (*place, key)
+        found |= _keys_under(kind, own) if isinstance(kind, inspect.StructType) else {_describe(own): key}
     return found
 
 
