@@ -96,6 +96,13 @@ def test_the_manuals_command_lines_parse(tree, page):
                     pytest.fail(f"{line}: {error!r}")
 
 
+def test_no_command_imports_scipy_as_it_starts():
+    check = "import sys, warpvane.web.app, warpvane.cli.tree as tree; tree.whole_tree(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", check], text=True).split())
+    assert {"warpvane.capacity.level", "detectors.hardware.repeat_offender"} <= loaded
+    assert "scipy" not in loaded
+
+
 def test_the_first_screen_and_the_version_load_no_command():
     check = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import warpvane.__main__"
     shown = subprocess.run(

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from math import comb
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
@@ -311,14 +310,19 @@ def _offence_in_streak(
     for count in range(shortest, len(endings) + 1) if shortest else ():
         failed = [each for each in endings[-count:] if each.failed]
         least = len({each.workload for each in failed})
-        if (
-            sum(comb(count, n) * share**n * (1 - share) ** (count - n) for n in range(least, count + 1))
-            < _CHANCE
-        ):
+        if _chance_of_failures(least, count, share) < _CHANCE:
             return Offence(
                 [PastFault("", each.at_ms, "failed pods", (), each.workload, False) for each in failed], None
             )
     return None
+
+
+def _chance_of_failures(at_least: int, pods: int, failed_share: float) -> float:
+    """The binomial distribution's upper tail."""
+    # Every command that reads settings imports the detectors, and few ever get this far.
+    from scipy.special import bdtrc
+
+    return float(bdtrc(at_least - 1, pods, failed_share))
 
 
 def _workloads(faults: Sequence[PastFault]) -> int:

@@ -44,15 +44,17 @@ class Level:
     """`daily` is NaN for a day that wasn't measured."""
 
     def __init__(self, daily: Floats, days_ahead: int) -> None:
+        # Imported late, so that the dashboard starts without it.
+        from scipy import linalg, special
+
         self._days, self._known = len(daily), np.flatnonzero(~np.isnan(daily))
         known, gpus = self._known, np.maximum(daily[self._known], 0)
         # Growth compounds, but a plain logarithm would make an empty day infinitely odd.
         self._mean = max(float(gpus.mean()), 1e-6)
         self._values = values = np.log((1 + gpus / self._mean) / 2)
         self._levels, scatter = _covariances(self._days, self._days + days_ahead)
-        self._inverse = inverse = np.linalg.inv(
-            covariance := (self._levels[:, : self._days, : self._days] + scatter)[:, known][:, :, known]
-        )
+        covariance = (self._levels[:, : self._days, : self._days] + scatter)[:, known][:, :, known]
+        self._inverse = inverse = linalg.inv(covariance, assume_a="pos")
         # A column for each day on which the level may have stepped. The first is for no step.
         step_days = np.array([np.inf, *known[2:-1]])
         self._stepped = np.arange(self._days)[:, None] >= step_days
@@ -70,8 +72,7 @@ class Level:
             - np.log(self._step_precision) / 2
             - (len(known) - 1) / 2 * np.log(self._unexplained)
         )
-        weights = np.exp(log_weights - log_weights.max())
-        self._weights = weights / weights.sum()
+        self._weights = special.softmax(log_weights)
 
     def past(self) -> Floats:
         """Each day's level, without its scatter."""

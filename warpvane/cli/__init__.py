@@ -19,9 +19,9 @@ def _run(arguments: list[str]) -> None:
         if (options := plain_options(arguments[1:])) is not None:
             collect(**options)
             sys.exit(0)
-    if arguments[:1] == ["capacity"]:
-        # Its matrices are small, and on a busy machine threads triple its time. numpy reads this as it loads.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Our matrices are small, and on a busy machine threads make their arithmetic several times slower.
+    # numpy and scipy read this as they load.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from warpvane.cli.tree import root_app
 
     root_app()(prog_name="warpvane")
