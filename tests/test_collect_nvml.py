@@ -340,7 +340,7 @@ def test_the_manual_lists_every_metric_and_problem(node):
 
 
 def test_the_collector_loads_no_heavy_library(node):
-    heavy = "{'numpy', 'sqlalchemy', 'kubernetes', 'rich', 'pynvml', 'pydantic'}"
+    heavy = "{'numpy', 'scipy', 'sqlalchemy', 'kubernetes', 'rich', 'pynvml', 'pydantic'}"
     code = f"""
 import atexit, sys, warpvane.cli, collectors.publishing.kafka
 atexit.register(lambda: print(sys.modules.keys() & {heavy}))
