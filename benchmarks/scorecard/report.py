@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from math import exp, lgamma, log
 
 import numpy as np
+from scipy.special import gammaincinv
 
 from benchmarks.scorecard.matching import Found, Outcome
 from benchmarks.scorecard.trials import OURS, Trial
@@ -25,12 +25,7 @@ _SIZE_BANDS = 3
 
 def poisson_upper_bound(count: int, confidence: float = 0.95) -> float:
     """The highest mean under which so few events are not surprising."""
-    low, high = float(count), 2.0 * count + 10
-    for _ in range(50):
-        mean = (low + high) / 2
-        chance = sum(exp(each * log(mean) - mean - lgamma(each + 1)) for each in range(count + 1))
-        low, high = (mean, high) if chance > 1 - confidence else (low, mean)
-    return high
+    return float(gammaincinv(count + 1, confidence))
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
