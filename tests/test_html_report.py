@@ -23,6 +23,7 @@ from warpvane.analysis import analyze
 from warpvane.cost.statement import CostLine
 from warpvane.html_report.charts import evidence_charts
 from warpvane.html_report.page import render_report
+from warpvane.html_report.rendering import TEMPLATES
 from warpvane.html_report.trail import MAX_POINTS, Trail, TrailingRun
 from warpvane.settings import Settings
 
@@ -63,6 +64,11 @@ def text_of(element):
 
 def part(page, id):
     return page.find(f".//*[@id='{id}']")
+
+
+def chart_of(incident, data_end):
+    markup = TEMPLATES.get_template("charts.html").module.line_charts(evidence_charts(incident, (), data_end))
+    return parsed(markup) if markup else None
 
 
 def test_the_page_has_what_a_colleague_and_a_vendor_need(judged, throttling):
@@ -126,7 +132,7 @@ def test_a_chart_puts_readings_and_milestones_where_its_axes_say(throttling):
     began, known, ended = (start + timedelta(minutes=each) for each in (1, 3, 4))
     series = Series("Load", "%", start + timedelta(minutes=4), 60, (100, 100, None, 25, 0))
     times = {"started_at": began, "alerted_at": known, "resolved_at": ended}
-    chart = evidence_charts(replace(throttling, evidence=(series,), **times), (), ended)
+    chart = chart_of(replace(throttling, evidence=(series,), **times), ended)
     x = {each.text: each.get("x")[:-1] for each in chart.iter("text")}
     y = {each.text: f"{float(each.get('y')) - 4:g}" for each in chart.iter("text")}
     expected = (
@@ -138,15 +144,13 @@ def test_a_chart_puts_readings_and_milestones_where_its_axes_say(throttling):
     assert lines["ended"] == f"{x['09:04']}%"
     assert "A blank stretch" in text_of(chart)
     unbroken = replace(series, values=(100, 100, 50, 25, 0))
-    assert "A blank" not in text_of(
-        evidence_charts(replace(throttling, evidence=(unbroken,), **times), (), ended)
-    )
+    assert "A blank" not in text_of(chart_of(replace(throttling, evidence=(unbroken,), **times), ended))
 
 
 @given(st.lists(st.none() | st.floats(width=32), min_size=1, max_size=8), st.sampled_from(["%", "MiB", ""]))
 def test_any_readings_stay_inside_their_chart(throttling, values, unit):
     series = Series("Any", unit, throttling.opened_at, 30, tuple(values))
-    chart = evidence_charts(replace(throttling, evidence=(series,)), (), throttling.opened_at)
+    chart = chart_of(replace(throttling, evidence=(series,)), throttling.opened_at)
     drawn = "" if chart is None else chart.find(".//path").get("d")
     points = re.findall(r"([^M ]+),([^h ]+)", drawn)
     assert len(points) == sum(each is not None and abs(each) < float("inf") for each in values)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
-from xml.etree.ElementTree import Element
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,7 +12,8 @@ from schemas.text import qualified
 from sinks.prices import money
 from warpvane.analysis import Analysis, PriceUsed
 from warpvane.cost.statement import CostLine, apportion, in_cents
-from warpvane.html_report.markup import Part, left_out, prose, section, table, tag
+from warpvane.html_report.tables import Row, Table
+from warpvane.html_report.wording import hours
 
 MAX_WORKLOADS = MAX_PRICES = 25
 _SOURCES = {
@@ -20,13 +21,29 @@ _SOURCES = {
     "own fallback": "The sender's own fallback, for models with no price",
     "fallback": "Warpvane's fallback, a placeholder for models with no price",
 }
-_MEANINGS: dict[LedgerState, str] = {
-    "busy": "held and working",
-    "idle": "held and doing nothing",
-    "unmeasured": "with no reading",
-    "unallocated": "held by nobody",
-    "unavailable": "broken or drained",
-}
+
+
+class Segment(NamedTuple):
+    """One state's part of a bar."""
+
+    state: LedgerState
+    amount: str
+    left_pct: Decimal
+    width_pct: Decimal
+
+
+class CostSection(NamedTuple):
+    total: Cost
+    # The price of a GPU-hour, which is the mean where there are several.
+    rate: str
+    has_one_price: bool
+    has_losses: bool
+    names_models: bool
+    bar: list[Segment]
+    # Whole numbers that add up to 100.
+    shares_pct: dict[LedgerState, int]
+    prices: Table | None
+    by_workload: Table | None
 
 
 def _amount(cost: Cost, state: str) -> Decimal:
@@ -34,77 +51,53 @@ def _amount(cost: Cost, state: str) -> Decimal:
     return amount
 
 
-def _bar(cost: Cost, full: Decimal, height_px: int) -> Element:
-    parts, left_pct = [], Decimal(0)
+def _bar(cost: Cost, full: Decimal) -> list[Segment]:
+    segments, left_pct = [], Decimal(0)
     for state in LEDGER_STATES:
         if amount := _amount(cost, state):
-            told = tag("title", f"{state.capitalize()}: {money(amount, cost.currency)}")
-            width_pct = amount / full * 100
-            parts.append(
-                tag(f"rect.{state}", told, x=f"{left_pct:.2f}%", width=f"{width_pct:.2f}%", height="100%")
-            )
-            left_pct += width_pct
-    # The figures stand beside it.
-    return tag("svg.bar", *parts, height=height_px, aria_hidden="true")
+            segments.append(Segment(state, money(amount, cost.currency), left_pct, amount / full * 100))
+            left_pct += segments[-1].width_pct
+    return segments
 
 
-def _by_state(total: Cost, states: Sequence[LedgerState]) -> Element:
+def _shares_pct(total: Cost, states: Sequence[LedgerState]) -> dict[LedgerState, int]:
     exact = [100 * Fraction(_amount(total, state)) / Fraction(total.total_usd) for state in states]
-    shares = {
-        state: f"{pct}%" if pct else "Under 1%"
-        for state, pct in zip(states, apportion(100, exact), strict=True)
-    }
-    items = (
-        tag(
-            "div",
-            tag(
-                "dt",
-                tag("svg", tag(f"rect.{state}", width=10, height=10), width=10, height=10),
-                state.capitalize(),
-            ),
-            tag("dd", tag("b", money(_amount(total, state), total.currency))),
-            tag("dd.muted", f"{shares[state]}, {_MEANINGS[state]}"),
-        )
-        for state in states
-    )
-    return tag("dl.facts.states", *items)
+    return dict(zip(states, apportion(100, exact), strict=True)) if states else {}
 
 
 def _name(line: CostLine) -> str:
     return qualified(line.group.get("namespace"), line.group.get("workload"))
 
 
-def _by_workload(total: Cost, lines: Sequence[CostLine], states: Sequence[LedgerState]) -> Element:
-    def row(name: str, cost: Cost, has_bar: bool = False) -> list[Part]:
-        amounts = (_amount(cost, state) for state in ("total", *states))
-        return [
-            name,
-            _bar(cost, max(each.cost.total_usd for each in lines), 12) if has_bar else None,
-            _hours(cost.gpu_hours),
-            *(money(each, cost.currency) if each else None for each in amounts),
-        ]
+def _by_workload(total: Cost, lines: Sequence[CostLine], states: Sequence[LedgerState]) -> Table:
+    def row(name: str, cost: Cost, has_bar: bool = False) -> Row:
+        amounts = {state.capitalize(): _amount(cost, state) for state in ("total", *states)}
+        return {
+            "Workload": name,
+            "Share": _bar(cost, max(each.cost.total_usd for each in lines)) if has_bar else None,
+            "GPU-hours": hours(cost.gpu_hours),
+            **{heading: money(each, cost.currency) if each else None for heading, each in amounts.items()},
+        }
 
     rows = [row(_name(line) or "(no workload)", line.cost, has_bar=True) for line in lines[:MAX_WORKLOADS]]
     if rest := [line.cost for line in lines[MAX_WORKLOADS:]]:
         names = ("gpu_hours", "total_usd", *(f"{state}_usd" for state in states))
         sums = {name: sum(getattr(each, name) for each in rest) for name in names}
         rows.append(row(f"{len(rest):,} more", replace(total, **sums)))
-    headings = ["Workload", "*Share", ">GPU-hours", ">Total", *(f">{state.capitalize()}" for state in states)]
-    return table(headings, rows, row("All GPUs", total))
+    return Table(rows, total=row("All GPUs", total))
 
 
-def _prices(prices: Sequence[PriceUsed], currency: str) -> list[Part]:
+def _prices(prices: Sequence[PriceUsed], currency: str) -> Table:
     rows = [
-        [
-            each.model or "Unknown model",
-            _rate(each.usd_per_hour, currency),
-            _hours(each.gpu_hours),
-            _SOURCES.get(each.source, f"Warpvane's default: {each.source}"),
-        ]
+        {
+            "Model": each.model or "Unknown model",
+            "Per GPU-hour": _rate(each.usd_per_hour, currency),
+            "GPU-hours": hours(each.gpu_hours),
+            "Whose price": _SOURCES.get(each.source, f"Warpvane's default: {each.source}"),
+        }
         for each in prices[:MAX_PRICES]
     ]
-    body = table(["Model", ">Per GPU-hour", ">GPU-hours", "*Whose price"], rows)
-    return [tag("h3", "Prices"), tag("div.narrow", body), left_out(len(prices), MAX_PRICES)]
+    return Table(rows, len(prices[MAX_PRICES:]))
 
 
 def _rate(per_hour: Decimal, currency: str) -> str:
@@ -113,33 +106,21 @@ def _rate(per_hour: Decimal, currency: str) -> str:
     return money(per_hour, currency).replace(cents, cents if per_hour == round(per_hour, 2) else exact)
 
 
-def _hours(gpu_hours: float) -> str:
-    """A few minutes would otherwise read 0.0."""
-    return f"{gpu_hours:,.{1 if gpu_hours >= 100 else 2 if gpu_hours >= 1 else 3}f}"
-
-
-def cost_section(analysis: Analysis) -> Element | None:
+def cost_section(analysis: Analysis) -> CostSection | None:
     if not analysis.cost.gpu_hours:
         return None
     total, lines = in_cents(analysis.cost, analysis.cost_by_workload)
     states = [state for state in LEDGER_STATES if _amount(total, state)]
     mean = analysis.cost.total_usd / Decimal(analysis.cost.gpu_hours)
-    each = f"{money(mean, total.currency)} each on average"
-    if len(rates := {price.usd_per_hour for price in analysis.prices}) == 1:
-        each = f"{_rate(rates.pop(), total.currency)} each"
-    lead = f" for {_hours(total.gpu_hours)} GPU-hours, at {each}."
-    if any(incident.wasted_usd for incident in analysis.incidents):
-        lead += " The incidents' losses are part of this, not an addition."
-    parts: list[Part] = [tag("p", tag("b", money(total.total_usd, total.currency)), lead)]
-    if total.unpriced_gpu_hours:
-        unpriced = f"{_hours(total.unpriced_gpu_hours)} GPU-hours have no listed price and cost the fallback."
-        if not any(gpu.model for gpu in analysis.gpus):
-            unpriced += " The recording names no GPU model; pass one, as in `--gpu-model H100`."
-        parts.append(tag("p.caution", *prose(unpriced)))
-    if states:
-        parts += [_bar(total, total.total_usd, 22), _by_state(total, states)]
-    if analysis.prices:
-        parts.append(tag("div.part.prices", *_prices(analysis.prices, total.currency)))
-    if any(map(_name, lines)):
-        parts.append(tag("div.part", tag("h3", "By workload"), _by_workload(total, lines, states)))
-    return section("Cost", tag("div.panel.cost", *parts), id="cost")
+    rates = {price.usd_per_hour for price in analysis.prices}
+    return CostSection(
+        total=total,
+        rate=_rate(min(rates), total.currency) if len(rates) == 1 else money(mean, total.currency),
+        has_one_price=len(rates) == 1,
+        has_losses=any(incident.wasted_usd for incident in analysis.incidents),
+        names_models=any(gpu.model for gpu in analysis.gpus),
+        bar=_bar(total, total.total_usd),
+        shares_pct=_shares_pct(total, states),
+        prices=_prices(analysis.prices, total.currency) if analysis.prices else None,
+        by_workload=_by_workload(total, lines, states) if any(map(_name, lines)) else None,
+    )

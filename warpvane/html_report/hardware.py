@@ -2,29 +2,42 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from xml.etree.ElementTree import Element
+from typing import NamedTuple
 
 from detectors.hardware.xid_catalog import SXIDS, UNLISTED, XIDS
 from schemas.events import GpuInfo, XidKind
 from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
-from schemas.text import counted, counting_order, listed
+from schemas.text import counting_order
 from sinks.gpu_history import blamed_gpus
 from warpvane.analysis import Analysis, AnalyzedGpu, XidCount
-from warpvane.html_report.charts import Lane, TimeAxis, clock, lanes_chart
-from warpvane.html_report.markup import UNKNOWN, Part, code, left_out, section, table, tag, title
+from warpvane.html_report.charts import Lane, LanesChart, clock
+from warpvane.html_report.tables import Row, Table
+from warpvane.html_report.wording import in_words
 from warpvane.reports import moment
-from warpvane.views.vendor_report import ALSO_WANTED
 
 MAX_CULPRITS = MAX_XIDS_OF_ONE = 16
 MAX_XIDS = 200
 MAX_GPUS = 128
 _READINGS = {
-    "utilization_pct": (">Utilisation", "%"),
-    "memory_used_mib": (">Memory", " MiB"),
-    "temperature_c": (">Temperature", " °C"),
-    "power_w": (">Power", " W"),
-    "sm_clock_mhz": (">SM clock", " MHz"),
+    "utilization_pct": ("Utilisation", "%"),
+    "memory_used_mib": ("Memory", " MiB"),
+    "temperature_c": ("Temperature", " °C"),
+    "power_w": ("Power", " W"),
+    "sm_clock_mhz": ("SM clock", " MHz"),
 }
+
+
+class IncidentXids(NamedTuple):
+    table: Table
+    # None where all the lines came within a second.
+    chart: LanesChart | None
+
+
+class GpuSection(NamedTuple):
+    table: Table
+    # As in "8 H100", the commonest first.
+    models: list[str]
+    node_count: int
 
 
 class Inventory:
@@ -38,65 +51,65 @@ class Inventory:
         near = self._by_node.get(ref.node, ())
         return next((gpu for gpu in near if ref.is_same(_ref(gpu))), None)
 
-    def culprits(self, refs: Sequence[GpuRef]) -> list[Part]:
+    def culprits(self, refs: Sequence[GpuRef]) -> Table:
         rows = []
         for ref in refs[:MAX_CULPRITS]:
             gpu = self.find(ref)
-            uuid = ref.uuid or (gpu.uuid if gpu else None)
             info = self._infos.get(_ref(gpu)) if gpu else None
-            built = (info.serial, info.driver, info.vbios) if info else (None, None, None)
-            model = gpu.model if gpu else None
-            rows.append([ref.node, _index(ref.index), model, *map(code, (uuid, ref.pci, *built))])
-        headings = ["Node", "GPU", "Model", "UUID", "PCI address", "Serial", "Driver", "VBIOS"]
-        return [tag("div.narrow", table(headings, rows)), left_out(len(refs), MAX_CULPRITS)]
+            rows.append(
+                {
+                    "Node": ref.node,
+                    "GPU": ref.index,
+                    "Model": gpu and gpu.model,
+                    "UUID": ref.uuid or (gpu and gpu.uuid),
+                    "PCI address": ref.pci,
+                    "Serial": info and info.serial,
+                    "Driver": info and info.driver,
+                    "VBIOS": info and info.vbios,
+                }
+            )
+        return Table(rows, len(refs[MAX_CULPRITS:]))
 
 
 def _ref(gpu: AnalyzedGpu) -> GpuRef:
     return GpuRef(gpu.node, gpu.index, gpu.uuid)
 
 
-def _index(index: int | None) -> str | None:
-    return None if index is None else str(index)
-
-
-def _xid_name(xid: XidTally | XidCount) -> str:
-    return f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}"
+def _xid_name(xid: XidTally | XidCount, injected: bool = False) -> str:
+    return f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}{' (injected)' * injected}"
 
 
 def _process(xid: XidTally | XidCount) -> str:
     return ", ".join(filter(None, [xid.process, f"pid {xid.pid}" * (xid.pid is not None)]))
 
 
-def xids_of(incident: PricedIncident) -> list[Part]:
+def xids_of(incident: PricedIncident) -> IncidentXids | None:
     """The lines in the order that they came, since the first is mostly the cause."""
     xids = sorted(incident.xids, key=lambda xid: xid.first_at)[:MAX_XIDS_OF_ONE]
     if not xids:
-        return []
+        return None
     rows = [
-        [
-            tag("b.whole", _xid_name(xid), " (injected)" * xid.injected),
-            name_gpus([xid.device])
+        {
+            "Code": _xid_name(xid, xid.injected),
+            "Device": name_gpus([xid.device])
             if xid.kind == "xid"
             else f"NVSwitch {xid.device.label} on {xid.device.node}",
-            clock(xid.first_at, incident.started_at),
-            clock(xid.last_at, incident.started_at) if xid.last_at > xid.first_at else None,
-            f"{xid.count:,}",
-            _process(xid),
-            code(xid.text),
-        ]
+            "First": clock(xid.first_at, incident.started_at),
+            "Last": clock(xid.last_at, incident.started_at) if xid.last_at > xid.first_at else None,
+            "Lines": f"{xid.count:,}",
+            "Process": _process(xid),
+            "The driver's text": xid.text,
+        }
         for xid in xids
     ]
     moments = [at for xid in xids for at in (xid.first_at, xid.last_at)]
     lanes = [Lane(_xid_name(x), incident.severity, x.first_at, x.first_at, x.last_at) for x in xids]
     spread_out = (max(moments) - min(moments)).total_seconds() >= 1
-    return [
-        table(["Code", "Device", ">First", ">Last", ">Lines", "Process", "*The driver's text"], rows),
-        left_out(len(incident.xids), MAX_XIDS_OF_ONE),
-        lanes_chart(lanes, TimeAxis.around(moments)) if spread_out else None,
-    ]
+    table = Table(rows, len(incident.xids[MAX_XIDS_OF_ONE:]))
+    return IncidentXids(table, LanesChart.of(lanes) if spread_out else None)
 
 
-def xid_section(analysis: Analysis) -> Element | None:
+def xid_table(analysis: Analysis) -> Table | None:
     if not analysis.xids:
         return None
     counts: dict[tuple[str, str, XidKind, int], list[XidCount]] = defaultdict(list)
@@ -108,7 +121,7 @@ def xid_section(analysis: Analysis) -> Element | None:
             tallies[tally.device.node, tally.device.pci, tally.kind, tally.code].append(tally)
     entries = {key: (SXIDS if key[2] == "sxid" else XIDS).get(key[3], UNLISTED) for key in counts}
     gravest = sorted(counts, key=lambda key: -entries[key].remedy)[:MAX_XIDS]
-    rows: list[list[Part]] = []
+    rows: list[Row] = []
     for key in sorted(gravest, key=lambda key: (counting_order(key[0]), key[1:])):
         own, by_card = counts[key], defaultdict(list)
         for tally in tallies[key]:
@@ -119,51 +132,51 @@ def xid_section(analysis: Analysis) -> Element | None:
         for uuid, timed in cards.items():
             lines = sum(each.count for each in timed) if is_swapped else sum(each.count for each in own)
             rows.append(
-                [
-                    tag("b.whole", _xid_name(own[0]), " (injected)" * any(each.injected for each in timed)),
-                    entries[key].meaning,
-                    own[0].node,
-                    tag("span", code(own[0].pci), tag("br") if uuid else None, code(uuid)),
-                    f"{lines:,}",
-                    moment(min(each.first_at for each in timed)) if timed else None,
-                    moment(max(each.last_at for each in timed)) if timed else None,
-                ]
+                {
+                    "Code": _xid_name(own[0], any(each.injected for each in timed)),
+                    "Meaning": entries[key].meaning,
+                    "Node": own[0].node,
+                    "Device": {"pci": own[0].pci, "uuid": uuid},
+                    "Lines": f"{lines:,}",
+                    "First": moment(min(each.first_at for each in timed)) if timed else None,
+                    "Last": moment(max(each.last_at for each in timed)) if timed else None,
+                }
             )
-    body = table(["Code", "Meaning", "Node", "Device", ">Lines", ">First", ">Last"], rows)
-    rest = left_out(len(counts), MAX_XIDS)
-    return section("Xids", tag("div.panel", body, rest, tag("p.muted", ALSO_WANTED)), id="xids")
+    return Table(rows, len(counts) - len(gravest))
 
 
-def gpu_section(analysis: Analysis, inventory: Inventory, alerts: Sequence[PricedIncident]) -> Element | None:
+def gpu_section(
+    analysis: Analysis, inventory: Inventory, alerts: Sequence[PricedIncident]
+) -> GpuSection | None:
     """Those that an alert blames come first. `alerts` has their members too, whose kinds may differ."""
     if not analysis.gpus:
         return None
     blamed: dict[GpuRef, dict[str, None]] = defaultdict(dict)
     for alert in alerts:
         for gpu in filter(None, map(inventory.find, blamed_gpus(alert))):
-            blamed[_ref(gpu)][title(alert.kind)] = None
+            blamed[_ref(gpu)][in_words(alert.kind)] = None
     ordered = sorted(
         analysis.gpus, key=lambda gpu: (_ref(gpu) not in blamed, counting_order(gpu.node), gpu.index or 0)
     )
     read = {key: each for key, each in _READINGS.items() if any(g.last[key] is not None for g in ordered)}
     rows = [
-        [
-            gpu.node,
-            _index(gpu.index),
-            gpu.model,
-            code(gpu.uuid),
-            ", ".join(blamed.get(_ref(gpu), ())),
-            *(_reading(gpu.last[key], unit) for key, (_, unit) in read.items()),
-        ]
+        {
+            "Node": gpu.node,
+            "GPU": gpu.index,
+            "Model": gpu.model,
+            "UUID": gpu.uuid,
+            "Alerts": ", ".join(blamed.get(_ref(gpu), ())),
+            **{heading: _reading(gpu.last[key], unit) for key, (heading, unit) in read.items()},
+        }
         for gpu in ordered[:MAX_GPUS]
     ]
     models = Counter(gpu.model or "of unknown model" for gpu in analysis.gpus).most_common()
-    fleet = listed([f"{count:,} {model}" for model, count in models], 8)
-    nodes = counted(len({gpu.node for gpu in analysis.gpus}), "node")
-    body = table(["Node", "GPU", "Model", "UUID", "Alerts", *(name for name, _ in read.values())], rows)
-    lead = tag("p", f"{fleet}, on {nodes}. The readings are each one's last.")
-    return section("GPUs", tag("div.panel.gpus", lead, body, left_out(len(ordered), MAX_GPUS)), id="gpus")
+    return GpuSection(
+        table=Table(rows, len(ordered[MAX_GPUS:])),
+        models=[f"{count:,} {model}" for model, count in models],
+        node_count=len({gpu.node for gpu in analysis.gpus}),
+    )
 
 
 def _reading(value: float | None, unit: str) -> str:
-    return UNKNOWN if value is None else f"{value:,.0f}{unit}"
+    return "\N{EN DASH}" if value is None else f"{value:,.0f}{unit}"
