@@ -3,7 +3,6 @@
 import io
 from contextlib import closing
 from datetime import timedelta
-from xml.etree.ElementTree import tostring
 
 import pytest
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from tests.support.faulty import ALERT, BEGAN, BRAKED, LOCKED, OURS, SECRET, ale
 from warpvane.extender.scores import CRITICAL, NEUTRAL, WARNING, Scores, Wish
 from warpvane.html_report.hardware import Inventory
 from warpvane.html_report.incidents import incident_card
+from warpvane.html_report.rendering import TEMPLATES
 from warpvane.reports import IncidentFeed, print_incident
 from warpvane.web.settings import Token, WebSettings
 
@@ -35,7 +35,8 @@ def test_explain_and_both_reports_give_each_remedy_and_the_count(campus_url):
     console = Console(file=io.StringIO(), width=500)
     print_incident(console, alert())
     explained = run("incidents", "explain", ALERT, "--database", store_faults(campus_url)).stdout
-    card = tostring(incident_card(alert(), [], Inventory([], []), "", BEGAN), encoding="unicode")
+    macros = TEMPLATES.get_template("incidents.html").module
+    card = macros.incident_card(incident_card(alert(), [], Inventory([], []), "", BEGAN))
     for text in console.file.getvalue(), explained, card:
         for expected in "GPU 1 on hot-1", "Check the power supplies.", "Check its fans.", "5 times since":
             assert expected in text
