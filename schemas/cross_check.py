@@ -125,12 +125,11 @@ def _correct_idle(read: dict[str, Floats], reads_idle: Bools, power_w: Floats, l
     is_replaced = (other_pct >= _CLEAR_ACTIVITY_PCT) & (raised | traffic)
     is_replaced |= (other_pct >= _BUSY_PCT) & np.isnan(power_w + limit_w)
     # At a parked clock, a display alone makes that much memory traffic.
-    is_unknown = traffic & (raised | (read["sm_clock_mhz"] >= _WORKING_CLOCK_MHZ))
-    is_unknown |= (power_w >= WORKING_POWER * limit_w) & (read["temperature_c"] >= _WARM_C)
-    has_only_power = np.isnan(read["memory_activity_pct"]) & np.isnan(other_pct)
-    is_unknown |= (
-        has_only_power & raised & (power_w >= _HIGH_POWER * limit_w) & (read["temperature_c"] >= _COLD_C)
-    )
+    moves_memory = traffic & (raised | (read["sm_clock_mhz"] >= _WORKING_CLOCK_MHZ))
+    runs_hot = (power_w >= WORKING_POWER * limit_w) & (read["temperature_c"] >= _WARM_C)
+    has_no_activity = np.isnan(read["memory_activity_pct"]) & np.isnan(other_pct)
+    draws_much = raised & (power_w >= _HIGH_POWER * limit_w) & (read["temperature_c"] >= _COLD_C)
+    is_unknown = moves_memory | runs_hot | (has_no_activity & draws_much)
     np.copyto(
         read["utilization_pct"],
         np.where(is_replaced, other_pct, np.nan),

@@ -1,9 +1,12 @@
 """One reading that is dead or latched must give neither a false alert nor a wrong bill."""
 
 from collections import Counter
+from itertools import combinations
 
+import numpy as np
 import pytest
 
+from schemas.cross_check import CHECKED_METRICS, cross_check
 from tests.support.scenarios import IDLE, Scenario, alerts_in, judge
 
 NO_PROFILING = {"engine_activity_pct": 0, "sm_activity_pct": 0, "dram_activity_pct": 0}
@@ -88,3 +91,13 @@ def test_the_true_zeros_of_bursty_work_are_not_replaced_by_the_profilers_mean():
     for minute in range(61):
         scenario.set(minute, minute + 0.1, **IDLE)
     assert hours_by_state(judge(scenario)) == {"busy": 0.5, "idle": 0.5}
+
+
+def test_a_source_may_lack_any_of_the_readings():
+    others = [name for name in CHECKED_METRICS if name != "utilization_pct"]
+    for given in (some for count in range(len(others) + 1) for some in combinations(others, count)):
+        # Two samples each of an idle GPU and a busy one. Readings of 5 contradict neither.
+        cells = np.full((len(given) + 1, 2, 2), 5.0)
+        cells[0] = 0, 40
+        assert not cross_check(("utilization_pct", *given), cells, np.array([700.0, 700.0])).any()
+        assert cells[0].tolist() == [[0, 40], [0, 40]]
