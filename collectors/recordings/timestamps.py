@@ -14,9 +14,10 @@ from collectors.recordings.units import UNITS, Unit
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_ms
 from schemas.errors import UserError
 
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 # As above nvidia-smi's screen and in its reports, in English whatever the locale.
-CTIME = re.compile(rf"[A-Z][a-z]{{2}} ({'|'.join(_MONTHS)}) +(\d\d?) (\d\d:\d\d:\d\d) (\d{{4}})")
+CTIME = re.compile(
+    r"[A-Z][a-z]{2} ((?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +\d\d? \d\d:\d\d:\d\d \d{4})"
+)
 _YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
 _EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
@@ -85,9 +86,7 @@ class TimeParser:
             if len(cell) <= len("2026/01/07 00:00:00.000"):
                 self._seconds_ms[cell[16:]] = round(seconds * 1000)
             return self._minute_ms + round(seconds * 1000)
-        if ctime := CTIME.fullmatch(cell):
-            cell = f"{ctime[4]}-{_MONTHS.index(ctime[1]) + 1:02}-{ctime[2]:0>2}T{ctime[3]}"
-        elif compact := _COMPACT.fullmatch(cell):
+        if compact := _COMPACT.fullmatch(cell):
             cell = f"{compact[1]}T{compact[2]}"
         elif _EPOCH.fullmatch(cell):
             return _epoch_ms(cell)
@@ -95,6 +94,8 @@ class TimeParser:
         return self._minute_ms
 
     def _parse(self, cell: str) -> datetime:
+        if ctime := CTIME.fullmatch(cell):
+            return datetime.strptime(ctime[1], "%b %d %H:%M:%S %Y")  # noqa: DTZ007
         if _SPREADSHEET_DAYS.fullmatch(cell):
             return _SPREADSHEET_DAY_ZERO + timedelta(milliseconds=round(_number(cell) * DAY_MS))
         cell = _DOTTED_CLOCK.sub(r" \1:\2:\3", cell)
