@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import webencodings
+
 from schemas.errors import UserError
 
 _MAX_BYTES = 65_536
@@ -10,9 +12,8 @@ _MAX_BYTES = 65_536
 
 def decode_text(content: bytes) -> str:
     """UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it. The ValueError quotes nothing."""
-    utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
     try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        text: str = webencodings.decode(content, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"not UTF-8 text, at line {line}; save it as UTF-8") from None

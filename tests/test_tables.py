@@ -28,6 +28,10 @@ SAME_TABLE = {
     "no final newline": CLEAN.rstrip(),
     "a BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.replace("\n", "\r\n").encode("utf-16-le"),
+    "big-endian UTF-16": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "a BOM inside quotes": CLEAN.replace("timestamp", '"\ufefftimestamp"'),
+    "files joined with their BOMs": f"\ufeff{HEADER}{''.join(LINES[:80])}\ufeff{''.join(LINES[80:])}",
     "gzip": gzip.compress(CLEAN.encode()),
     "no units": NO_UNITS,
     "no spaces": CLEAN.replace(", ", ","),
@@ -144,6 +148,12 @@ def test_what_cannot_be_read_gets_one_line(content, cause, write):
     line = refusal("analyze", write(CLEAN, "good.csv"), write(content, "bad.csv"))
     assert "bad.csv: " in line
     assert cause in line
+
+
+def test_a_gzip_file_that_is_cut_short_is_read_to_its_last_row(write):
+    done = run("analyze", write(gzip.compress(CLEAN.encode())[:-4]), "--json")
+    assert json.loads(done.stdout)["samples"] == len(LINES)
+    assert "the gzip stream is cut short" in done.stderr
 
 
 def test_paths_and_flags_that_are_wrong_get_one_line(write, tmp_path):

@@ -17,7 +17,7 @@ from schemas.cluster import ClusterState, Problem
 from schemas.events import Event, GpuInfo, Inventory, Message, RecordingEnded, Samples, Status, Timed, Xid
 
 _BLOCK_BITS = 1024
-_RUN_KEY = re.compile(r'[\s\ufeff]*(?:[\[{].*)?"collector_run"\s*:')
+_RUN_KEY = re.compile(r'\s*(?:[\[{].*)?"collector_run"\s*:')
 _REMARKS = ("#", "//", "```")
 
 
@@ -79,7 +79,7 @@ class Collected:
         has_message = False
         for number, raw in file.lines():
             # Each of several files that were joined may have begun with a byte order mark.
-            text = raw.strip().lstrip("\ufeff")
+            text = raw.strip()
             if text.startswith(_REMARKS):
                 continue
             try:

@@ -48,7 +48,7 @@ class Header(NamedTuple):
 
 
 def _titles(cells: list[str]) -> list[str]:
-    return [cell.strip().lstrip("#\ufeff").strip() for cell in cells]
+    return [cell.strip().lstrip("#").strip() for cell in cells]
 
 
 def _with_prefix_named(line: str) -> str:

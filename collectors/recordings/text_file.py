@@ -1,6 +1,5 @@
 """Opens a file as lines of text, however it was compressed, encoded or cut off."""
 
-import codecs
 import gzip
 import hashlib
 import io
@@ -14,6 +13,8 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, cast
+
+import webencodings
 
 from schemas.errors import UserError
 from schemas.text import printable
@@ -187,12 +188,13 @@ class TextFile:
             if not self._is_cut_short:
                 self.skip(0, "the gzip stream is cut short")
             self._is_cut_short = True
-        except (OSError, zlib.error, UnicodeError) as error:
+        except (OSError, zlib.error) as error:
             raise self.error(f"can't be read: {error}") from error
 
     def _decode(self) -> io.TextIOWrapper:
         stream: io.BufferedReader | gzip.GzipFile = io.BufferedReader(self._metered, _BUFFER_BYTES)
         if stream.peek(2).startswith(b"\x1f\x8b"):
+            # Not xopen, which loses the last lines of a file that a crash cut short.
             stream = gzip.GzipFile(fileobj=stream)
         start = stream.peek(512)[:512]
         if start[257:262] == b"ustar":
@@ -200,7 +202,8 @@ class TextFile:
         for magic, what in _BINARY_FORMATS.items():
             if start.startswith(magic):
                 raise NotTextError(f"{self.name}: this is {what}")
-        return io.TextIOWrapper(stream, _encoding(start[:64]), errors="replace")
+        _, encoding = webencodings.decode(start, "utf-8")
+        return io.TextIOWrapper(stream, encoding.name, errors="replace")
 
     def _split(self, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
         number = total_chars = 0
@@ -218,20 +221,8 @@ class TextFile:
                 raise self.error(
                     f"grows past the limit of {MAX_COMPRESSION} times its size; unpack it if you trust it"
                 )
-            # What a copy from a web page or from a terminal leaves behind.
-            if "\xa0" in line or "\x1b" in line:
-                line = _COLOUR.sub("", line).replace("\xa0", " ")
+            # A byte-order mark, and what a copy from a web page or from a terminal leaves behind.
+            if not line.isascii() or "\x1b" in line:
+                line = _COLOUR.sub("", line).replace("\ufeff", "").replace("\xa0", " ")
             if line and not line.isspace():
                 yield number, line
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(start) >= 8 and all(start[::2]) and not any(start[1::2]):
-        return "utf-16-le"
-    if len(start) >= 8 and all(start[1::2]) and not any(start[::2]):
-        return "utf-16-be"
-    return "utf-8-sig"

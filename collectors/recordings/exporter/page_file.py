@@ -17,8 +17,8 @@ from collectors.recordings.timestamps import TimeParser, time_in_name
 from schemas.errors import UserError
 
 # `promtool tsdb dump` has the name among the labels.
-_SERIES = re.compile(r"[\s\ufeff]*([A-Za-z_:][\w:]*)?(?:\{(.*)\}\s+|(?<=\w)\s+(?=[-+\d.N]))(\S.*)")
-_DCGM = re.compile(r'[\s\ufeff]*(?:DCGM_\w+\{|\{__name__="DCGM_).*\}\s+[-+\d.NE]')
+_SERIES = re.compile(r"\s*([A-Za-z_:][\w:]*)?(?:\{(.*)\}\s+|(?<=\w)\s+(?=[-+\d.N]))(\S.*)")
+_DCGM = re.compile(r'\s*(?:DCGM_\w+\{|\{__name__="DCGM_).*\}\s+[-+\d.NE]')
 _TYPES = ("# HELP", "# TYPE", "# EOF", "# UNIT")
 _SAME_MOMENT_MS = 1000
 
@@ -98,7 +98,7 @@ class PageReader:
         self._saved.add(saved, self._times(rest[0]) if rest else self._page_time_ms(saved), value)
 
     def _read_odd_line(self, number: int, line: str) -> None:
-        text = line.strip().lstrip("\ufeff")
+        text = line.strip()
         if text.startswith(_TYPES):
             return
         with suppress(ValueError):
