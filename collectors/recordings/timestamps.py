@@ -20,7 +20,9 @@ CTIME = re.compile(
 )
 _YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
 _EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
-_DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d{4}|\d\d)\b")
+_DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([-/. ])(\d\d?)\2(?:\d{4}|(?<! )\d\d)(?!\d)")
+# People and JavaScript mean `GMT+3` as east of Greenwich. dateutil reads it as west, like POSIX.
+_NAME_BEFORE_OFFSET = re.compile(r"(?<![A-Za-z-])[A-Z]{3,5} ?(?=[+-]\d[\d:]*(?: |$))")
 _CLOCK = re.compile(r"\d:\d\d|\dT\d{4}")
 _DOTTED_CLOCK = re.compile(r"(?<=\d{4}) (\d\d?)\.(\d\d)\.(\d\d)$")
 _DATE = re.compile(r"20\d{6}|\d{1,4}([-/.])\d\d?\1\d{1,4}|(?=.*[A-Za-z]{3})(?=.*\d{4})[\w ,./-]{8,40}")
@@ -106,9 +108,9 @@ class TimeParser:
         except ValueError:
             pass
         try:
-            day_first = self._is_day_first(cell)
+            day_first, text = self._is_day_first(cell), _NAME_BEFORE_OFFSET.sub("", cell)
             first, second = (
-                parser.parse(cell, default=default, dayfirst=day_first, tzinfos=self._zone)
+                parser.parse(text, default=default, dayfirst=day_first, tzinfos=self._zone)
                 for default in _DEFAULTS
             )
         except (ValueError, OverflowError):
@@ -118,7 +120,7 @@ class TimeParser:
         return first
 
     def _is_day_first(self, cell: str) -> bool:
-        if not (match := _DAY_AND_MONTH.match(cell)):
+        if not (match := _DAY_AND_MONTH.search(cell)):
             return False
         first, second = int(match[1]), int(match[3])
         if self._told_day_first is not None:
