@@ -78,7 +78,6 @@ class Collected:
             raise file.error("a collector's messages must be one to a line; use `jq -c .[]` or `jq -c .`")
         has_message = False
         for number, raw in file.lines():
-            # Each of several files that were joined may have begun with a byte order mark.
             text = raw.strip()
             if text.startswith(_REMARKS):
                 continue
