@@ -30,8 +30,9 @@ def with_links(settings: Settings, served_at: str | None = None) -> NotifySettin
 
 
 def with_service_links(settings: Settings) -> NotifySettings:
-    """For `notify`, whose dashboard is the `serve` that shares its settings."""
-    return with_links(settings, http_address(settings.web.host, settings.web.port))
+    """For `notify`, whose dashboard is the `serve` that shares its settings. Port 0 could be any."""
+    web = settings.web
+    return with_links(settings, http_address(web.host, web.port) if web.port else None)
 
 
 def runbooks_on_dashboard(settings: Settings) -> str:
