@@ -92,13 +92,13 @@ def list_incidents(
             opened_before=scope.until,
             unresolved_at=scope.since,
         )
-        found = mark_silenced(opened, reversed(search_incidents(opened, sought, limit + 1)))
+        found = search_incidents(opened, sought, limit + 1)[::-1]
+        remarks = {each.id: _silenced(each) for each in mark_silenced(opened, found)}
     if len(found) > limit:
         warn(f"showing the newest {limit:,}; raise --limit for more")
     if as_json:
         print_json({"incidents": found[-limit:]})
     elif found:
-        remarks = {each.id: _silenced(each) for each in found}
         reports.print_incident_table(reports.new_console(), found[-limit:], remarks)
     else:
         print("No incidents.")
