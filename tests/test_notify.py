@@ -1,6 +1,7 @@
 """`notify` against HTTP stand-ins, on both databases."""
 
 import json
+import re
 import subprocess
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
@@ -133,7 +134,9 @@ def test_a_workloads_name_stays_text_in_slack(database, notify, slack):
     notify("--slack", slack.url)
     (message,) = slack.received
     assert "&lt;!channel&gt; *bold*" in message["text"]
-    assert "<" not in json.dumps(message)
+    assert re.findall("<[^>]*>?", json.dumps(message)) == [
+        "<http://127.0.0.1:8470/docs/detectors#idle_holding|Runbook>"
+    ]
     assert "an hour while it lasts" in json.dumps(message["blocks"])
 
 

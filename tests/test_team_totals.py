@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import jsonschema
+import msgspec
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
@@ -119,7 +120,7 @@ class Job:
 
     def latest(self):
         values = {record.key: json.loads(record.value, parse_float=Decimal) for record in self.published()}
-        return {key: TeamTotals(**value) for key, value in values.items()}
+        return {key: msgspec.convert(value, TeamTotals) for key, value in values.items()}
 
     def wait_until(self, *expected):
         wanted = {(each.team or "").encode(): each for each in expected}
