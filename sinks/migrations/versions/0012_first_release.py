@@ -244,18 +244,26 @@ def _create_alerts() -> None:
     )
 
 
+def _priced_time() -> list[SchemaItem]:
+    return [*_required(Usd, "usd_per_hour"), *_required(Boolean, "priced"), *_required(BigInteger, "gpu_ms")]
+
+
+def _billing(owners: str = "") -> list[SchemaItem]:
+    return [
+        *_required(Text, f"{owners} pool project capacity for_month", default=""),
+        *_required(Text, "currency", default="USD"),
+        *_optional(BigInteger, "energy_mj used_us"),
+    ]
+
+
 def _create_ledger() -> None:
     _table(
         "ledger",
         "hour cluster key",
         _required(Instant, "hour"),
         _required(Text, "cluster key model namespace workload team state"),
-        _required(Usd, "usd_per_hour"),
-        _required(Boolean, "priced"),
-        _required(BigInteger, "gpu_ms"),
-        _required(Text, "user_name cost_centre pool project capacity for_month", default=""),
-        _required(Text, "currency", default="USD"),
-        _optional(BigInteger, "energy_mj used_us"),
+        _priced_time(),
+        _billing("user_name cost_centre"),
         _required(Integer, "minute", default="0"),
         _required(Integer, "minutes", default="60"),
         _required(Text, "adjustment", default=""),
@@ -268,12 +276,8 @@ def _create_ledger() -> None:
         "day cluster key",
         _required(Date, "day"),
         _required(Text, "cluster key model namespace workload team state"),
-        _required(Usd, "usd_per_hour"),
-        _required(Boolean, "priced"),
-        _required(BigInteger, "gpu_ms"),
-        _required(Text, "user_name cost_centre pool project capacity for_month", default=""),
-        _required(Text, "currency", default="USD"),
-        _optional(BigInteger, "energy_mj used_us"),
+        _priced_time(),
+        _billing("user_name cost_centre"),
     )
     _index("ledger_days_by_workload", "ledger_days", "workload day")
     _table(
@@ -281,25 +285,17 @@ def _create_ledger() -> None:
         "month cluster key",
         _required(Date, "month"),
         _required(Text, "cluster key model namespace team state"),
-        _required(Usd, "usd_per_hour"),
-        _required(Boolean, "priced"),
-        _required(BigInteger, "gpu_ms"),
+        _priced_time(),
         _required(Instant, "stored_at"),
-        _required(Text, "user_name cost_centre pool project capacity for_month", default=""),
-        _required(Text, "currency", default="USD"),
-        _optional(BigInteger, "energy_mj used_us"),
+        _billing("user_name cost_centre"),
     )
     _table(
         "ledger_pools",
         "hour cluster key",
         _required(Instant, "hour"),
         _required(Text, "cluster key model state"),
-        _required(Usd, "usd_per_hour"),
-        _required(Boolean, "priced"),
-        _required(BigInteger, "gpu_ms"),
-        _required(Text, "pool project capacity for_month", default=""),
-        _required(Text, "currency", default="USD"),
-        _optional(BigInteger, "energy_mj used_us"),
+        _priced_time(),
+        _billing(),
         _required(Integer, "minute", default="0"),
         _required(Integer, "minutes", default="60"),
     )
@@ -324,12 +320,8 @@ def _create_ledger() -> None:
         "settled_lines",
         "month cluster key",
         _required(Text, "month cluster key model namespace workload team state"),
-        _required(Usd, "usd_per_hour"),
-        _required(Boolean, "priced"),
-        _required(BigInteger, "gpu_ms"),
-        _required(Text, "user_name cost_centre pool project capacity for_month", default=""),
-        _required(Text, "currency", default="USD"),
-        _optional(BigInteger, "energy_mj used_us"),
+        _priced_time(),
+        _billing("user_name cost_centre"),
     )
     _table(
         "adjustments",
