@@ -93,12 +93,13 @@ def list_incidents(
             unresolved_at=scope.since,
         )
         found = search_incidents(opened, sought, limit + 1)[::-1]
-        remarks = {each.id: _silenced(each) for each in mark_silenced(opened, found)}
+        marked = [] if as_json else mark_silenced(opened, found)
     if len(found) > limit:
         warn(f"showing the newest {limit:,}; raise --limit for more")
     if as_json:
         print_json({"incidents": found[-limit:]})
     elif found:
+        remarks = {each.id: _silenced(each) for each in marked}
         reports.print_incident_table(reports.new_console(), found[-limit:], remarks)
     else:
         print("No incidents.")

@@ -13,7 +13,7 @@ from schemas.errors import UserError
 from schemas.incidents import Blame, PricedIncident, Severity
 from schemas.text import MAX_NAME_CHARS, MAX_NOTE_CHARS, listed, one_line
 from sinks.alerts import handling
-from sinks.alerts.silenced import ListedIncident, mark_silenced
+from sinks.alerts.silenced import ListedIncident, in_force, mark_silenced, marked
 from sinks.alerts.silences import LONGEST, Silence, add_silence, end_silence, find_silences, silence_period
 from sinks.channels.next_step import next_step
 from sinks.history import find_history
@@ -105,8 +105,10 @@ def list_incidents(
         after = to_datetime(0) + min(int(given[1]), MAX_TIME_MS * 1000) * _MICROSECOND, given[2]
     screen = None if view.scope is None else view.among
     found = search_incidents(view.database, sought, paging.limit + 1, after, screen)
-    marked = mark_silenced(view.database, (replace(each, evidence=()) for each in found[: paging.limit]))
-    shown = cast(list[ListedIncident], list(view.among(marked)))
+    listed_incidents = mark_silenced(
+        view.database, (replace(each, evidence=()) for each in found[: paging.limit])
+    )
+    shown = cast(list[ListedIncident], list(view.among(listed_incidents)))
     last = shown[-1] if len(found) > paging.limit else None
     return Page(
         shown, None, f"{(last.opened_at - to_datetime(0)) // _MICROSECOND}-{last.id}" if last else None
@@ -135,7 +137,8 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
         symptoms=[replace(view.redacted(o), evidence=()) for o in history.symptoms if view.shows_incident(o)],
     )
     silences, seen = find_silences(view.database, ended_too=True), SilenceView(view, caller.may_operate)
-    history = history._replace(symptoms=list(mark_silenced(view.database, history.symptoms)))
+    active = in_force(silences)
+    history = history._replace(symptoms=[marked(each, active) for each in history.symptoms])
     url = runbooks_on_dashboard(shared.settings)
     told = explain(history, url, silences, lambda silence: seen.as_seen(silence, [history.incident]))
     own = {each.id for each in told.silences}
