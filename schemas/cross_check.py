@@ -33,7 +33,7 @@ IMPOSSIBLE_POWER = 1.5
 LOW_POWER, WORKING_POWER = 0.25, 0.7
 # No idle card draws this much. It is enough where no other reading says whether the GPU works.
 _HIGH_POWER = 0.5
-# Even a liquid-cooled GPU is warmer than the first under heavy load, and than the second under any.
+# Even a liquid-cooled GPU is above _WARM_C under heavy load, and above _COLD_C under any load.
 _WARM_C, _COLD_C = 45, 33
 # A kernel on a single SM of the largest GPU still reads 0.6%.
 _NO_ACTIVITY_PCT = 0.1

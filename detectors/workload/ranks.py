@@ -177,7 +177,7 @@ class Barriers(Stage[Waits]):
     def _has_flat_power(self, window: Window, is_settled: Bools) -> Bools:
         """Spinning draws the same from one second to the next, and work with a dead counter doesn't."""
         now = window.readings
-        # With no model in memory, work is the less likely of the two.
+        # A GPU with no model in memory is unlikely to be working, so its power may vary twice as much.
         flat_w = np.where(now.memory_peak_mib <= HELD_MIB, 2, 1) * _DEAD_FLAT_POWER * now.power_w
         swing_w = np.where(is_settled, self._swing_w(window), (now.highest_power_w - now.lowest_power_w) / 2)
         # A stray reading must neither restart the wait nor end a hang, so it only nudges a running mean.

@@ -75,8 +75,8 @@ def _freed_mib(cells: Floats) -> Floats:
 def quick_steps_may_stop(cells: Floats, age_cells: Floats, is_nearly_full: Bools) -> Bools:
     """For cells of a minute. A caching allocator takes a few steps and then has enough, and so do phases.
 
-    A leak in steps comes from a loop, so its steps keep time. A program that frees memory, or a GPU that
-    programs come to and leave, makes a few steps up by chance.
+    A leak in steps comes from a loop, so its steps are evenly spaced. A program that frees memory, or
+    a GPU that programs come to and leave, makes a few steps up by chance.
     """
     steps = _find_steps(cells, age_cells, start_up_cells=8)
     is_brief = (3 * steps.number <= steps.span_cells + 1) & (steps.span_cells < _MIN_SPAN_CELLS)
@@ -85,17 +85,16 @@ def quick_steps_may_stop(cells: Floats, age_cells: Floats, is_nearly_full: Bools
 
 
 def slow_steps_may_stop(cells: Floats, age_cells: Floats, rested_cells: Floats, free_mib: Floats) -> Bools:
-    """Steps that are hours in the making can wait to be many, unless the card has no room for that.
+    """For cells of 15 minutes. Waits for a fifth step, unless the card would be full before it.
 
     `rested_cells` is the time since the last new high.
     """
     steps = _find_steps(cells, age_cells, start_up_cells=1)
     is_urgent = steps.evenly_spaced & (free_mib <= _LAST_STEPS * steps.largest_mib)
-    # Long cells show a step some time after it. Steps that keep time count until the next is due.
+    # Long cells show a step some time after it. Evenly spaced steps count until the next is due.
     apart_cells = steps.evenly_spaced * steps.span_cells / np.maximum(steps.number - 1, 1)
-    may_stop: Bools = ((steps.number < _MANY_STEPS) & ~is_urgent) | (
-        rested_cells > np.maximum(apart_cells, 2)
-    )
+    is_overdue = rested_cells > np.maximum(apart_cells, 2)
+    may_stop: Bools = ((steps.number < _MANY_STEPS) & ~is_urgent) | is_overdue
     return may_stop
 
 
