@@ -232,6 +232,10 @@ class Samples(_NodeEvent, frozen=True, tag="samples"):
             raise ValueError("a GPU is listed twice")
 
 
+def xid_name(kind: XidKind, code: int | str) -> str:
+    return f"{'SXid' if kind == 'sxid' else 'Xid'} {code}"
+
+
 class Xid(_NodeEvent, frozen=True, tag="xid"):
     """An Xid or SXid line, or `count` like ones that followed within `span_ms`."""
 

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 from rich.console import Console
 
+from schemas.events import xid_name
 from schemas.incidents import Handling, PricedIncident, Series, Undoing, XidTally, name_gpus
 from schemas.text import counted, duration, listed
 from sinks.alerts.silenced import in_force, marked, silences_in
@@ -110,7 +111,7 @@ def _silence_steps(silence: Silence) -> Iterator[Step]:
 
 
 def _xid_name(xid: XidTally) -> str:
-    return f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}"
+    return xid_name(xid.kind, xid.code)
 
 
 def _steps(revisions: Sequence[Revision]) -> Iterator[Step]:

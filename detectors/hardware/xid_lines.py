@@ -16,7 +16,7 @@ from detectors.hardware.xid_catalog import (
     Entry,
     Remedy,
 )
-from schemas.events import XidKind
+from schemas.events import XidKind, xid_name
 from schemas.incidents import Blame, GpuRef, Severity, XidTally, name_gpus
 from schemas.text import counted, duration, listed
 
@@ -239,7 +239,7 @@ def _printed(lines: Sequence[XidTally], device: GpuRef, like: XidTally) -> bool:
 
 
 def label(line: XidTally) -> str:
-    return f"{'SXid' if line.kind == 'sxid' else 'Xid'} {cause_of(line)}"
+    return xid_name(line.kind, cause_of(line))
 
 
 def _summary(

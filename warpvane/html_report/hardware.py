@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from detectors.hardware.xid_catalog import SXIDS, UNLISTED, XIDS
-from schemas.events import GpuInfo, XidKind
+from schemas.events import GpuInfo, XidKind, xid_name
 from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
 from schemas.text import counting_order
 from sinks.gpu_history import blamed_gpus
@@ -76,7 +76,7 @@ def _ref(gpu: AnalyzedGpu) -> GpuRef:
 
 
 def _xid_name(xid: XidTally | XidCount, injected: bool = False) -> str:
-    return f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}{' (injected)' * injected}"
+    return f"{xid_name(xid.kind, xid.code)}{' (injected)' * injected}"
 
 
 def _process(xid: XidTally | XidCount) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from schemas.clock import DAY_MS, to_datetime, to_ms
+from schemas.events import xid_name
 from schemas.incidents import GpuRef
 from schemas.text import counted, printable
 from sinks.gpu_records import CardXid, Stay
@@ -53,7 +54,7 @@ def _where(gpu: GpuRef) -> str:
 
 
 def _xid(xid: CardXid) -> str:
-    name = f"{'SXid' if xid.kind == 'sxid' else 'Xid'} {xid.code}{' (injected)' * xid.injected}"
+    name = f"{xid_name(xid.kind, xid.code)}{' (injected)' * xid.injected}"
     lines = f"{counted(xid.count, 'line')}{f' until {_at(xid.last_at)}' * (xid.count > 1)}"
     return f"{_at(xid.first_at)} {name}, {lines}{_where(xid.device)}{xid.text and f': {xid.text}'}"
 
