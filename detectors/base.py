@@ -5,9 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from datetime import timedelta
 from typing import ClassVar, Generic, TypeVar
 
+from detectors.arrays.columns import Columns
 from detectors.causes import Test
 from detectors.cluster import Cluster
-from detectors.columns import Columns
 from detectors.events import Event
 from detectors.findings import Finding
 from detectors.settings import DetectorSettings

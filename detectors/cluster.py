@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from detectors.baselines import Baselines
-from detectors.columns import Bools, Floats, Ints
+from detectors.arrays.columns import Bools, Floats, Ints
+from detectors.baselines.table import Baselines
 from detectors.settings import DetectorSettings, Profile
 from schemas.cluster import FleetObject, Pod, Problem, WorkloadClass
 from schemas.events import Binding, GpuInfo, Process

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from detectors.arrays.columns import Ints
 from detectors.cluster import Gpu, Holder, Node
-from detectors.columns import Ints
 from detectors.window import Window
 from schemas.cluster import FleetObject
 from schemas.events import LoggedFault, Xid

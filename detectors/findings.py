@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from detectors.arrays.columns import Ints
 from detectors.cluster import Holder
-from detectors.columns import Ints
 from detectors.settings import Profile
 from schemas.incidents import Blame, GpuRef, Resolution, Series, Severity, XidTally
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from detectors.columns import Bools, Column, Columns, Floats, Ints, where_true
-from detectors.periods import PeriodSums
-from detectors.state import Section, nest, unnest
+from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, where_true
+from detectors.arrays.period_sums import PeriodSums
+from detectors.arrays.state import Section, nest, unnest
 from detectors.verdicts import CLEAR, CRITICAL, INFO, WARNING, Verdicts
 from detectors.window import Window
 from schemas.clock import MINUTE_MS

@@ -16,14 +16,14 @@ from detectors.hardware.overheating import Overheating
 from detectors.hardware.power_limit import PowerLimit
 from detectors.hardware.repeat_offender import RepeatOffender
 from detectors.hardware.throttling import Throttling
-from detectors.hardware.xid import Xids
+from detectors.hardware.xid.detector import Xids
 from detectors.scheduling.hotspot import Hotspot
 from detectors.scheduling.queue_stalled import QueueStalled
 from detectors.workload.baseline_shift import BaselineShift
 from detectors.workload.crash_loop import CrashLoop
 from detectors.workload.hang import Hang
 from detectors.workload.idle_holding import IdleHolding
-from detectors.workload.idle_spells import IdleSpells
+from detectors.workload.idle_periods import IdleSpells
 from detectors.workload.imbalance import Imbalance
 from detectors.workload.memory_leak import MemoryLeak
 from detectors.workload.memory_left_behind import MemoryLeftBehind

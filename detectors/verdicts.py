@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detectors.arrays.columns import Bools, Floats, Ints
+from detectors.arrays.period_sums import Figures, PeriodSums
 from detectors.cluster import NodeNotes
-from detectors.columns import Bools, Floats, Ints
 from detectors.findings import Explanation
-from detectors.periods import Figures, PeriodSums
 from detectors.window import Window
 from schemas.incidents import GpuRef, Severity, name_gpus
 

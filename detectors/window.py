@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from detectors.columns import Bools, Column, Columns, Floats, Ints, read_ring, where_true, write_ring
-from detectors.groups import group_count
+from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, read_ring, where_true, write_ring
+from detectors.arrays.groups import group_count
 from schemas.clock import to_datetime
 from schemas.cross_check import limit_in_force_w
 from schemas.events import IDLE_UTILIZATION_PCT, METRICS

@@ -8,14 +8,14 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from detectors.arrays.columns import Bools
+from detectors.arrays.state import Section, nest, unnest
 from detectors.base import Detector
-from detectors.baselines import Baselines
+from detectors.baselines.table import Baselines
 from detectors.cluster import Cluster, Gpu, Holder, Tuned, find_gpu, is_replaced
-from detectors.columns import Bools
 from detectors.events import Event, Finished, GpusReleased, NodeRemoved, Resumed, WindowClosed
 from detectors.findings import MAX_FAULTS, Cleared, Explanation, Finding, Firing, GpuFault, owner_of
 from detectors.pending import Pending, for_sparse_samples
-from detectors.state import Section, nest, unnest
 from detectors.verdicts import CLEAR, INFO, UNKNOWN, WARNING, Case, Verdicts
 from detectors.window import Window
 from schemas.clock import to_ms

@@ -11,7 +11,7 @@ from schemas.events import GpuInfo
 from schemas.incidents import Change, Incident, Severity
 from schemas.ledger import LedgerDelta, PoolChange
 from schemas.metric_history import MetricStep
-from schemas.use import PackedUse
+from schemas.usage import PackedUse
 
 
 class Level(Struct, frozen=True):

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, select
 
 from schemas.clock import to_datetime, to_ms
 from schemas.events import Process, Slice
-from schemas.use import (
+from schemas.usage import (
     NO_TENTHS,
     USE_MINUTES,
     FleetUse,

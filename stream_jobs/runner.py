@@ -9,9 +9,9 @@ from schemas.incidents import Change, Incident
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
 from schemas.store import Baseline, Blindness, Checkpoint, Claim, Commit, DeadLetter, Store
 from schemas.text import duration
-from stream_jobs.pipeline.clocked import ClockedPipeline
+from stream_jobs.pipeline.clock.clocked_pipeline import ClockedPipeline
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.unevaluated import UNKNOWN_NODE
+from stream_jobs.pipeline.windows.unevaluated import UNKNOWN_NODE
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from detectors.baselines import Baselines
+from detectors.baselines.table import Baselines
 from schemas.events import Binding, Bindings
 from schemas.store import DayPeaks
 from tests.support.needs import ROOT

@@ -11,7 +11,7 @@ import yaml
 
 from schemas.clock import to_ms
 from schemas.incidents import GpuRef, Incident, OwnPart, Severity
-from schemas.use import FleetUse, GpuUse, Holding
+from schemas.usage import FleetUse, GpuUse, Holding
 from sinks.clock import wall_clock
 from tests.support.commands import refusal, service
 from tests.support.needs import ROOT

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from collectors.recordings import table
-from detectors.groups import GroupStats
+from detectors.arrays.groups import GroupStats
 from stream_jobs.pipeline.pipeline import Pipeline
-from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.staging import Rows
+from stream_jobs.pipeline.windows.aggregation import reduce
+from stream_jobs.pipeline.windows.buffer import Rows
 from tests.support.commands import analyze
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import Binding, Bindings, GpuInfo, Inventory, Message, Record, Samples, Xid
-from stream_jobs.pipeline import attribution
+from stream_jobs.pipeline.fleet import allocations
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.scenarios import Scenario, records
@@ -131,7 +131,7 @@ def test_a_node_whose_clock_is_a_year_off_harms_no_other():
 
 
 def test_a_cluster_takes_no_gpus_past_its_limit(monkeypatch):
-    monkeypatch.setattr(attribution, "MAX_GPUS", 20)
+    monkeypatch.setattr(allocations, "MAX_GPUS", 20)
     run = judged(beside(small_log()[0], MISCHIEF["gpus in samples"], 1))
     assert_others_unharmed(run)
     assert run.pipeline.coverage(0).expected == 20

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from detectors.baselines import Baselines
+from detectors.baselines.table import Baselines
 from schemas.clock import DAY_MS
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun

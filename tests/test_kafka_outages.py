@@ -11,8 +11,8 @@ from collectors.publishing.kafka import KafkaDestination
 from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool, monotonic_ms
 from schemas.events import Boot, Samples, decode_record
-from stream_jobs.pipeline.event_time import event_time_ms
-from stream_jobs.pipeline.log_clock import LogClock
+from stream_jobs.pipeline.clock.event_time import event_time_ms
+from stream_jobs.pipeline.clock.log_clock import LogClock
 from tests.support.commands import run_json, service
 from tests.support.secured_kafka import LIVE_TOPIC
 from tests.support.services import wait_for

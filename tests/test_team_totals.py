@@ -16,7 +16,7 @@ from schemas import json_schema
 from schemas.incidents import encode_json
 from schemas.kafka_client import client_options
 from schemas.team_totals import TeamTotals
-from stream_jobs.missed_records import MissedRecords
+from stream_jobs.team_totals.missed_records import MissedRecords
 from stream_jobs.team_totals.shares import Tally, share_of
 from tests.support.commands import refusal, service, spawn
 from tests.support.secured_kafka import PASSWORD
@@ -216,7 +216,7 @@ def test_an_absent_broker_is_named_in_one_line():
 
 def test_a_missing_extra_is_named_in_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "faust", None)
-    for name in ("stream_jobs.team_totals.job", "stream_jobs.faust_job"):
+    for name in ("stream_jobs.team_totals.job", "stream_jobs.team_totals.faust_app"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     assert "`faust` extra" in refusal("team-totals", "--kafka", f"127.0.0.1:{free_ports(1)[0]}")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from detectors.hardware.xid_lines import judge
+from detectors.hardware.xid.lines import judge
 from schemas.incidents import Fault, GpuRef, Incident, XidTally, name_gpus
 from sinks.alerts.silenced import ListedIncident
 from sinks.faults import own_faults

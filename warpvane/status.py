@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
-from detectors.scheduling.words import in_short
+from detectors.scheduling.wording import in_short
 from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.cluster import (
     STALE_CLUSTER_MS,

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from detectors.columns import where_true
+from detectors.arrays.columns import where_true
 from detectors.scheduling.causes import IDLE_AFTER_MS, MAX_SHAPES, Cause, Causes, Why, idle_holders
 from detectors.scheduling.fit import Room
 from detectors.scheduling.work import Shape, Source, Work, waiting_work
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Watcher
 from schemas.text import clean_name
-from schemas.use import FleetUse, GpuUse
+from schemas.usage import FleetUse, GpuUse
 from sinks.database import Database
 from sinks.use import read_use
 

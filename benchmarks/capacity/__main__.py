@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.capacity.demand import SHAPES, WEEK, Played, simulate
-from detectors.columns import Floats
+from detectors.arrays.columns import Floats
 from warpvane.capacity.forecast import FULL_SHARE, NEEDED_HOURS, QUANTILES, draw_futures, first_full_hours
 from warpvane.capacity.weeks import hours_of_week
 

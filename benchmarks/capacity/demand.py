@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from detectors.columns import Floats
+from detectors.arrays.columns import Floats
 from schemas.clock import HOUR_MS, to_datetime, to_ms
 
 WEEK = 168

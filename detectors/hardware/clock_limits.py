@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.columns import Bools, Floats, Ints
+from detectors.arrays.columns import Bools, Floats, Ints
 from detectors.window import Readings, Window
 from schemas.cross_check import IMPOSSIBLE_POWER
 

@@ -3,10 +3,10 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from detectors.arrays.state import Section, from_section, to_section
 from detectors.causes import may_be_same
 from detectors.events import Event, NodeRemoved, NodeRenamed, Rebooted, XidLogged
-from detectors.hardware.xid_memory import names_a_channel
-from detectors.state import Section, from_section, to_section
+from detectors.hardware.xid.memory_failures import names_a_channel
 from schemas.events import MAX_GPUS_PER_NODE
 from schemas.incidents import GpuRef
 

@@ -4,8 +4,8 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from detectors.arrays.columns import Bools
 from detectors.cluster import Cluster
-from detectors.columns import Bools
 from detectors.events import Event, Finished, WindowClosed
 from detectors.findings import Finding
 from detectors.windowed import WindowDetector

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools, Column, Ints, where_true
+from detectors.baselines.table import Baselines
 from detectors.causes import near_on_node
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Ints, where_true
 from detectors.findings import Explanation
 from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each

@@ -4,16 +4,16 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Column
+from detectors.arrays.groups import group_count
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     Pair,
     broke_node,
     near_on_gpu,
 )
 from detectors.cluster import Node, Tuned
-from detectors.columns import Column
 from detectors.findings import Explanation
-from detectors.groups import group_count
 from detectors.hardware.logged_fault import is_one_fault
 from detectors.hardware.logged_fault_catalog import REBOOT_FOR_MISMATCH
 from detectors.hardware.unlisted import UnlistedDetector

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Floats
+from detectors.arrays.groups import group_count
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     near_on_node,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Floats
 from detectors.findings import Explanation
-from detectors.groups import group_count
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
     NOBODY,

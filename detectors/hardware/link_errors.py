@@ -8,13 +8,13 @@ import numpy as np
 from msgspec import Meta
 
 from detectors import models
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools, Column, Floats, any_in_row, where_true
+from detectors.arrays.counters import add_to_spell, fade_in, rise, rise_took_s, total_of
+from detectors.arrays.groups import GroupStats, group_count
+from detectors.baselines.table import Baselines
 from detectors.causes import near_on_node
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, any_in_row, where_true
-from detectors.counters import add_to_spell, fade_in, rise, rise_took_s, total_of
 from detectors.findings import Explanation
-from detectors.groups import GroupStats, group_count
 from detectors.hardware.per_gpu import Told, gravest_first, tell_each
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.verdicts import (

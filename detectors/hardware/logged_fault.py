@@ -25,9 +25,9 @@ from detectors.hardware.logged_fault_catalog import (
     Entry,
     Proof,
 )
-from detectors.hardware.xid_findings import as_found
-from detectors.hardware.xid_lines import DRILL_NOTE
-from detectors.hardware.xid_repair import has_rebooted, holder_at, is_readable, is_reallocated, stand_ins
+from detectors.hardware.xid.findings import as_found
+from detectors.hardware.xid.lines import DRILL_NOTE
+from detectors.hardware.xid.recovery import has_rebooted, holder_at, is_readable, is_reallocated, stand_ins
 from detectors.settings import DetectorSettings, Profile, Seconds
 from schemas.clock import to_ms
 from schemas.events import LoggedFault

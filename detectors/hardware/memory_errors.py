@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Column, Floats, Ints, where_true
+from detectors.arrays.counters import add_to_spell, fade_in, rise, rise_took_s
+from detectors.arrays.state import Section, nest, unnest
+from detectors.baselines.table import Baselines
 from detectors.causes import FRESH, near_on_gpu
 from detectors.cluster import Cluster, Tuned
-from detectors.columns import Column, Floats, Ints, where_true
-from detectors.counters import add_to_spell, fade_in, rise, rise_took_s
 from detectors.events import Event, Rebooted
 from detectors.findings import Explanation, Finding
 from detectors.hardware.containment import ERRORS_PER_XID, Containment
 from detectors.hardware.per_gpu import Told, earlier_start_ms, gravest_first, tell_each
 from detectors.settings import DetectorSettings, Positive, Seconds
-from detectors.state import Section, nest, unnest
 from detectors.verdicts import CRITICAL, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
 from detectors.window import HISTORY_WINDOWS, Window
 from detectors.windowed import WindowDetector

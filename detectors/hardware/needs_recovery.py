@@ -4,16 +4,16 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools, Column, Floats, Ints
+from detectors.arrays.groups import group_count
+from detectors.baselines.table import Baselines
 from detectors.causes import Pair, broke_node, near_on_gpu
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, Ints
 from detectors.findings import Explanation
-from detectors.groups import group_count
 from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
-from detectors.hardware.xid_catalog import RECOVERY_ACTIONS, Remedy
-from detectors.hardware.xid_lines import ACTIONS
+from detectors.hardware.xid.catalog import RECOVERY_ACTIONS, Remedy
+from detectors.hardware.xid.lines import ACTIONS
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import CRITICAL, RESTARTS_WAIT, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
 from detectors.window import Window

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Column, Floats
+from detectors.arrays.groups import group_count
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     broke_node,
 )
 from detectors.cluster import Node, Tuned
-from detectors.columns import Column, Floats
 from detectors.findings import Explanation
-from detectors.groups import group_count
 from detectors.hardware.unlisted import UnlistedDetector
 from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.verdicts import (

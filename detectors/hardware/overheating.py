@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools, Column, Floats, Ints, where_true
+from detectors.baselines.table import Baselines
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, Ints, where_true
 from detectors.findings import Explanation
 from detectors.settings import Celsius, DetectorSettings, Seconds
 from detectors.verdicts import (

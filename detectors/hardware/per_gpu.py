@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detectors.arrays.columns import Bools, Floats, Ints
 from detectors.causes import may_be_same
 from detectors.cluster import Cluster
-from detectors.columns import Bools, Floats, Ints
 from detectors.verdicts import Case
 from schemas.clock import to_ms
 from schemas.incidents import GpuRef, Severity, name_gpus

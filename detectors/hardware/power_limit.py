@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.baselines.table import Baselines
 from detectors.cluster import Tuned
 from detectors.findings import Explanation
 from detectors.hardware.clock_limits import has_impossible_power, if_known

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from detectors.arrays.state import Section, from_section, to_section
 from detectors.base import Detector, quiet_after_ms
 from detectors.causes import FRESH, Pair
 from detectors.cluster import Cluster, Node
@@ -20,7 +21,7 @@ from detectors.events import (
     TroubleSeen,
 )
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
-from detectors.hardware.xid_catalog import (
+from detectors.hardware.xid.catalog import (
     BUS_FAILURES,
     DIAGNOSE_MEMORY,
     FAILING_BUS,
@@ -28,9 +29,8 @@ from detectors.hardware.xid_catalog import (
     INSPECT_HARDWARE,
     MEMORY_FAILURES,
 )
-from detectors.hardware.xid_memory import ONE_FAULT_MS
+from detectors.hardware.xid.memory_failures import ONE_FAULT_MS
 from detectors.settings import DetectorSettings, Profile, Seconds
-from detectors.state import Section, from_section, to_section
 from detectors.workload.crash_loop import pod_failure
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import Pod

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.baselines import Baselines, Usual
+from detectors.arrays.columns import Bools, Column, Floats, Ints
+from detectors.arrays.groups import GroupStats, share_of_job_loss
+from detectors.arrays.period_sums import Partly
+from detectors.baselines.table import Baselines, Usual
 from detectors.causes import (
     broke_gpu,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, Ints
 from detectors.findings import Explanation
-from detectors.groups import GroupStats, share_of_job_loss
 from detectors.hardware.clock_limits import (
     CAUSES,
     FULL_LOAD_PCT,
@@ -34,7 +35,6 @@ from detectors.hardware.clock_limits import (
 )
 from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.overheating import HEAT
-from detectors.periods import Partly
 from detectors.settings import DetectorSettings, Fraction, Seconds
 from detectors.verdicts import (
     CRITICAL,

@@ -4,12 +4,12 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+from detectors.arrays.state import Section, from_section, to_section
 from detectors.base import Detector
 from detectors.cluster import Cluster, Node
 from detectors.events import Event, NodeEvent, NodeRemoved, NodeRenamed, StatusReported
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
 from detectors.settings import Profile
-from detectors.state import Section, from_section, to_section
 from schemas.cluster import PAUSED_PROBLEMS, Problem
 from schemas.incidents import Severity
 

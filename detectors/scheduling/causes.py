@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from detectors.columns import Bools, Floats, where_true
+from detectors.arrays.columns import Bools, Floats, where_true
 from detectors.scheduling.fit import HOST_RESOURCES, Room, untolerated
 from detectors.scheduling.work import Shape, Work, gpu_units
 from schemas.clock import MINUTE_MS

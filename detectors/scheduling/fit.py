@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from detectors.columns import Bools, Floats
+from detectors.arrays.columns import Bools, Floats
 from detectors.scheduling.work import Shape, gpu_units, is_part
 from schemas.cluster import (
     NODE_NAME_KEY,

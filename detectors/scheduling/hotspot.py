@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools
+from detectors.arrays.groups import group_count
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     Pair,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools
 from detectors.findings import Explanation
-from detectors.groups import group_count
 from detectors.hardware.overheating import margin_c
 from detectors.settings import DetectorSettings, Percent, Seconds
 from detectors.verdicts import (

@@ -8,18 +8,18 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta, Struct
 
+from detectors.arrays.columns import Floats, where_true
+from detectors.arrays.state import Section, from_section, to_section
 from detectors.base import Detector
 from detectors.causes import Test
 from detectors.cluster import Cluster, Gpu, Holder
-from detectors.columns import Floats, where_true
 from detectors.events import ClusterReported, Event, ObjectChanged, TimePassed
 from detectors.findings import Cleared, Finding, Firing, Owner
 from detectors.scheduling.causes import IDLE_AFTER_MS, Causes, Why, idle_holders
 from detectors.scheduling.fit import Room
-from detectors.scheduling.words import explain, wanted_units
+from detectors.scheduling.wording import explain, wanted_units
 from detectors.scheduling.work import Work, refusal_key, waiting_work
 from detectors.settings import DetectorSettings, Profile, Seconds
-from detectors.state import Section, from_section, to_section
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Pod, Watcher
 from schemas.gpu_models import mig_share

@@ -7,15 +7,15 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from detectors.baselines import SEASONAL, Baselines, Usual
+from detectors.arrays.columns import Bools, Column, Floats, any_in_row, write_ring
+from detectors.arrays.groups import group_count, group_mean
+from detectors.baselines.seasons import Band, all_day_band, days_seen, hourly_band
+from detectors.baselines.table import SEASONAL, Baselines, Usual
 from detectors.causes import (
     TROUBLED_RUN,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, any_in_row, write_ring
 from detectors.findings import Explanation
-from detectors.groups import group_count, group_mean
-from detectors.seasons import Band, all_day_band, days_seen, hourly_band
 from detectors.settings import DetectorSettings, Fraction, Seconds
 from detectors.verdicts import (
     INFO,

@@ -12,14 +12,14 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from detectors.arrays.columns import Column, where_true
+from detectors.arrays.state import Section, from_section, nest, to_section, unnest
 from detectors.base import Detector, quiet_after_ms
 from detectors.causes import Pair, broke_gpu
 from detectors.cluster import Cluster, Gpu, Holder, holder_of
-from detectors.columns import Column, where_true
 from detectors.events import Event, GpusReleased, ObjectChanged, RunEnded, TimePassed, WindowClosed
 from detectors.findings import MAX_GPUS_LISTED, Explanation, Finding, Firing, by_model, owner_of
 from detectors.settings import DetectorSettings, Profile, Seconds
-from detectors.state import Section, from_section, nest, to_section, unnest
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.events import CONTEXT_MIB, HELD_MIB, Binding

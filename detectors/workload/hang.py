@@ -9,17 +9,17 @@ from functools import partial
 
 import numpy as np
 
+from detectors.arrays.columns import Bools, Column, Floats, Ints, where_true
+from detectors.arrays.groups import group_count, group_highest
 from detectors.base import LIST_PROCESSES
-from detectors.baselines import Baselines, Usual
+from detectors.baselines.table import Baselines, Usual
 from detectors.causes import (
     BROKEN_RUN,
     FRESH,
     set_off,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, Ints, where_true
 from detectors.findings import Explanation
-from detectors.groups import group_count, group_highest
 from detectors.pending import JITTER_S
 from detectors.settings import DetectorSettings, Ratio, Seconds
 from detectors.verdicts import (

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
+from detectors.arrays.columns import Column
 from detectors.base import LIST_PROCESSES
-from detectors.baselines import Baselines
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     BROKEN_RUN,
     Pair,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Column
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
@@ -25,7 +25,7 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
-from detectors.workload.idle_spells import IdleSpells
+from detectors.workload.idle_periods import IdleSpells
 from detectors.workload.ranks import Barriers
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools, Column, Floats, Ints, any_in_row, where_true
+from detectors.arrays.groups import GroupStats, group_count, share_of_job_loss
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     BROKEN_RUN,
     Pair,
     set_off_or_on_it,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, Ints, any_in_row, where_true
 from detectors.findings import Explanation
-from detectors.groups import GroupStats, group_count, share_of_job_loss
 from detectors.settings import DetectorSettings, Fraction, Percent, Seconds
 from detectors.verdicts import (
     INFO,

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
+from detectors.arrays.columns import read_ring
 from detectors.base import LIST_PROCESSES
-from detectors.baselines import Baselines
+from detectors.baselines.table import Baselines
 from detectors.cluster import Tuned
-from detectors.columns import read_ring
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.verdicts import CRITICAL, INFO, WARNING, Case, HoldPolicy, Verdicts, verdict_levels

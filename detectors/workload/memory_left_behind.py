@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools, Column, Floats, where_true
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     broke_gpu,
 )
 from detectors.cluster import Gpu, Holder, Tuned
-from detectors.columns import Bools, Column, Floats, where_true
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.verdicts import (

@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
+from detectors.arrays.columns import Column, Floats, Ints, where_true
 from detectors.base import LIST_PROCESSES
-from detectors.baselines import Baselines, Usual
+from detectors.baselines.table import Baselines, Usual
 from detectors.causes import (
     Pair,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Column, Floats, Ints, where_true
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Positive, Ratio, Seconds
 from detectors.verdicts import (

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detectors.arrays.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
 from detectors.base import Stage
-from detectors.baselines import Usual
+from detectors.baselines.table import Usual
 from detectors.cluster import Cluster, Tuned
-from detectors.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
 from detectors.window import Window
-from detectors.workload.stairs import (
+from detectors.workload.step_trend import (
     may_be_staircase,
     quick_steps_may_stop,
     slow_steps_may_stop,

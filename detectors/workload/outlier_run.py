@@ -8,13 +8,13 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Bools, Column, Floats, Ints
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     TROUBLED_RUN,
     Pair,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Bools, Column, Floats, Ints
 from detectors.events import Event, RunMeasured
 from detectors.findings import Explanation, Finding
 from detectors.settings import DetectorSettings, Ratio, Seconds

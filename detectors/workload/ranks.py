@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detectors.arrays.columns import Bools, Column, Floats
+from detectors.arrays.groups import GroupStats, group_count
 from detectors.base import Stage
-from detectors.baselines import Baselines, Usual
+from detectors.baselines.table import Baselines, Usual
 from detectors.cluster import Cluster
-from detectors.columns import Bools, Column, Floats
-from detectors.groups import GroupStats, group_count
 from detectors.pending import JITTER_S
 from detectors.window import Window
 from schemas.cross_check import LOW_POWER, WORKING_POWER

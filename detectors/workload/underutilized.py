@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.columns import Column
+from detectors.baselines.table import Baselines
 from detectors.causes import (
     TROUBLED_RUN,
     Pair,
 )
 from detectors.cluster import Tuned
-from detectors.columns import Column
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Percent, Seconds
 from detectors.verdicts import (
@@ -22,7 +22,7 @@ from detectors.verdicts import (
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
-from detectors.workload.idle_spells import IdleSpells
+from detectors.workload.idle_periods import IdleSpells
 from detectors.workload.ranks import Barriers
 from schemas.gpu_models import has_mig
 from schemas.text import duration

@@ -4,11 +4,11 @@ import dataclasses
 from collections import defaultdict
 
 from detectors import registry
+from detectors.arrays.columns import Columns
 from detectors.base import Detector
-from detectors.columns import Columns
 from detectors.events import Event, FoundFleetWide, GpusReleased, TroubleSeen, WindowClosed
 from detectors.window import Window
-from stream_jobs.pipeline.cluster_view import ClusterView
+from stream_jobs.pipeline.detector_context import ClusterView
 from stream_jobs.pipeline.incidents.tracker import Tracker
 
 

@@ -16,8 +16,8 @@ from detectors.events import (
     XidLogged,
 )
 from detectors.hardware.logged_fault import LoggedFaults, subject_of
-from detectors.hardware.xid import Xids
-from detectors.hardware.xid_bursts import calls_for_more
+from detectors.hardware.xid.bursts import calls_for_more
+from detectors.hardware.xid.detector import Xids
 from detectors.registry import BY_KIND
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterNode, ClusterState, Pod
@@ -35,23 +35,23 @@ from schemas.events import (
 )
 from schemas.incidents import Severity
 from stream_jobs.pipeline import snapshot
-from stream_jobs.pipeline.attribution import Attribution
+from stream_jobs.pipeline.accounting.ledger import Ledger
+from stream_jobs.pipeline.accounting.usage import Use
+from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
-from stream_jobs.pipeline.fleet import Fleet, Node, is_new
-from stream_jobs.pipeline.incidents.index import Index
-from stream_jobs.pipeline.inventories import Inventories
-from stream_jobs.pipeline.ledger import Ledger
-from stream_jobs.pipeline.limits import (
+from stream_jobs.pipeline.fleet.allocations import Attribution
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.inventories import Inventories
+from stream_jobs.pipeline.fleet.limits import (
     MAX_NODES,
     MAX_SAMPLES_PER_WINDOW,
     STATEMENTS,
     OverLimitError,
 )
-from stream_jobs.pipeline.staging import Staging
-from stream_jobs.pipeline.surroundings import Surroundings
-from stream_jobs.pipeline.use import Use
+from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.state import Fleet, Node, is_new
+from stream_jobs.pipeline.incidents.index import Index
+from stream_jobs.pipeline.windows.buffer import Staging
 
 # A sample speaks for the time since the last one, unless this much is missing in between.
 _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from detectors.arrays.columns import Bools, Column, Columns
 from detectors.cluster import Gpu, Holder, Tuned
-from detectors.columns import Bools, Column, Columns
 from detectors.settings import Match, Profile
 from stream_jobs.pipeline.settings import DetectionSettings
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from detectors.baselines import Baselines
+from detectors.arrays.state import Section, Stateful, from_section, to_section
+from detectors.baselines.table import Baselines
 from detectors.events import ClusterReported, Finished, NodeRemoved, Resumed, TimePassed
-from detectors.state import Section, Stateful, from_section, to_section
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, FleetObject
@@ -15,27 +15,27 @@ from schemas.events import METRICS, Record, RecordingEnded
 from schemas.incidents import Incident
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
-from stream_jobs.pipeline.attribution import Attribution
-from stream_jobs.pipeline.cluster_view import ClusterView
-from stream_jobs.pipeline.coverage import Coverage, count_gpus
+from stream_jobs.pipeline.accounting.ledger import Ledger
+from stream_jobs.pipeline.accounting.metric_history import MetricHistory
+from stream_jobs.pipeline.accounting.usage import Use
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.fleet import Fleet, is_new
+from stream_jobs.pipeline.detector_context import ClusterView
+from stream_jobs.pipeline.fleet.allocations import Attribution
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.coverage import Coverage, count_gpus
+from stream_jobs.pipeline.fleet.inventories import Inventories
+from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.state import Fleet, is_new
 from stream_jobs.pipeline.hosts.renaming import Renaming
 from stream_jobs.pipeline.hosts.router import HostRouter
 from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.incidents.publisher import BATCH_MS, Publisher
 from stream_jobs.pipeline.incidents.tracker import Tracker
 from stream_jobs.pipeline.ingest import Ingest
-from stream_jobs.pipeline.inventories import Inventories
-from stream_jobs.pipeline.ledger import Ledger
-from stream_jobs.pipeline.metric_history import MetricHistory
 from stream_jobs.pipeline.overrides import Overrides
-from stream_jobs.pipeline.reduction import reduce
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.staging import Staging
-from stream_jobs.pipeline.surroundings import Surroundings
-from stream_jobs.pipeline.use import Use
+from stream_jobs.pipeline.windows.aggregation import reduce
+from stream_jobs.pipeline.windows.buffer import Staging
 
 # How often the ledger is flushed, and open incidents get fresh figures.
 _REFRESH_MS = 5 * MINUTE_MS

@@ -12,9 +12,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from detectors.state import Section
+from detectors.arrays.state import Section
 from schemas.cluster import FleetObject
-from stream_jobs.pipeline.fleet import Node
+from stream_jobs.pipeline.fleet.state import Node
 
 _UNREADABLE = (
     OSError,

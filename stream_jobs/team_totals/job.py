@@ -6,7 +6,7 @@ import msgspec
 
 from schemas.incidents import encode_json
 from schemas.kafka import KafkaSettings, retention
-from stream_jobs.faust_job import FaustJob, Record
+from stream_jobs.team_totals.faust_app import FaustJob, Record
 from stream_jobs.team_totals.shares import Share, Tally, share_of
 
 _log = logging.getLogger(__name__)

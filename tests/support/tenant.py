@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import msgspec
 
 from schemas.cluster import ClusterState
-from stream_jobs.pipeline.directory import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
 from tests.support.commands import service
 from tests.support.kubernetes import RBAC, path_of
 from tests.support.services import wait_for

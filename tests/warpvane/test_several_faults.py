@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from schemas.incidents import Change, Incident
-from schemas.use import FleetUse
+from schemas.usage import FleetUse
 from sinks import tables
 from sinks.database import Database
 from sinks.prices import Prices

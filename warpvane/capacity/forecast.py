@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.columns import Bools, Floats, Ints
+from detectors.arrays.columns import Bools, Floats, Ints
 from warpvane.capacity.level import Level
 from warpvane.capacity.weeks import WEEK_HOURS, weekly_cycle
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.columns import Floats
+from detectors.arrays.columns import Floats
 from schemas.clock import HOUR_MS
 from sinks.pool_hours import PoolHour
 from warpvane.capacity.weeks import WEEK_HOURS

@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from detectors.columns import Floats
+from detectors.arrays.columns import Floats
 
 # Sizes are in units of the days' own scatter, which is estimated for each model.
 # How much of a day's scatter is left the next day.

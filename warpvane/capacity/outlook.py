@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from detectors.columns import Floats
+from detectors.arrays.columns import Floats
 from schemas.clock import HOUR_MS, to_datetime
 from warpvane.capacity.forecast import (
     FULL_SHARE,

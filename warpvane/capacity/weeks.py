@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from detectors.columns import Floats, Ints
+from detectors.arrays.columns import Floats, Ints
 from schemas.clock import HOUR_MS, to_datetime
 
 WEEK_HOURS = 168

@@ -8,7 +8,7 @@ import typer
 from msgspec import Struct
 from rich.console import Console
 
-from detectors.baselines import with_hours
+from detectors.baselines.table import with_hours
 from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.store import Level, PastRun

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from schemas.incidents import Incident, Severity
-from schemas.use import FleetUse, GpuUse
+from schemas.usage import FleetUse, GpuUse
 from warpvane.hardware_faults import hardware_faults
 
 CRITICAL, WARNING, NEUTRAL = 0, 2, 8

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from detectors.hardware.xid_catalog import SXIDS, UNLISTED, XIDS
+from detectors.hardware.xid.catalog import SXIDS, UNLISTED, XIDS
 from schemas.events import GpuInfo, XidKind, xid_name
 from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
 from schemas.text import counting_order

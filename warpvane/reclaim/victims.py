@@ -13,7 +13,7 @@ from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.incidents import GpuRef, PricedIncident
 from schemas.text import duration
-from schemas.use import GpuUse, Holding
+from schemas.usage import GpuUse, Holding
 from sinks.prices import Prices
 from sinks.reclaim_log import Eviction, PodRef, Victim
 from stream_jobs.pipeline.overrides import applies_in

@@ -7,7 +7,7 @@ from msgspec import Struct
 from schemas.clock import HOUR_MS, to_ms
 from schemas.events import Process
 from schemas.metric_history import STEP_MS
-from schemas.use import GpuUse
+from schemas.usage import GpuUse
 from sinks.alerts.silenced import mark_silenced
 from sinks.card_search import Sighting
 from sinks.gpu_records import CardXid, Stay, find_gpu_record, find_sighting

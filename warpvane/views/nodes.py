@@ -8,7 +8,7 @@ from typing import NamedTuple
 from schemas.cluster import ClusterNode, FleetObject, NodeCollector
 from schemas.incidents import GpuRef, Incident
 from schemas.text import counting_order
-from schemas.use import FleetUse, GpuUse
+from schemas.usage import FleetUse, GpuUse
 from sinks.prices import Prices
 from warpvane.views.shapes import Gpu, Mark, Node
 from warpvane.views.units import Divider, Part, slots_by_gpu, whole_readings

@@ -11,7 +11,7 @@ from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject, NodeCollector, Pod
 from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
-from schemas.use import FleetUse
+from schemas.usage import FleetUse
 from sinks.database import Database
 from sinks.ledger.charges import find_charges, totals_of
 from sinks.ledger.pool_changes import joined_pools_ms

@@ -9,7 +9,7 @@ from detectors.scheduling.work import gpu_units
 from schemas.clock import to_datetime
 from schemas.cluster import ClusterNode
 from schemas.events import IDLE_UTILIZATION_PCT, Slice
-from schemas.use import USE_MINUTES, GpuUse, Holding
+from schemas.usage import USE_MINUTES, GpuUse, Holding
 from warpvane.views.shapes import Basis, Minutes, Occupant, Unit, UnitKind, UnitState
 
 WARM_PCT, CONTENDED_PCT = 85, 95

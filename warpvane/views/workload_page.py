@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from detectors.baselines import with_hours
+from detectors.baselines.table import with_hours
 from schemas.clock import DAY_MS, to_datetime
 from schemas.ledger import Cost, add_up
 from schemas.store import Baseline, PastRun

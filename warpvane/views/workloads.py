@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from schemas.use import USE_MINUTES
+from schemas.usage import USE_MINUTES
 from warpvane.views.nodes import Placed
 from warpvane.views.shapes import Gpu, Occupant, Unit, Workload
 from warpvane.views.units import Readings

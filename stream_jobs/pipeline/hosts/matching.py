@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from enum import Enum, auto
 
 from schemas.clock import MINUTE_MS
-from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.event_time import AGE_ERROR_MS
-from stream_jobs.pipeline.fleet import Node
+from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.state import Node
 from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
 
 # Longer than a collector's batch and its wait to reconnect, and well short of the hold of `node_silent`.

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from detectors.events import NodeRemoved, NodeRenamed
-from stream_jobs.pipeline.attribution import Attribution
+from stream_jobs.pipeline.accounting.ledger import Ledger
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.fleet import Fleet, Node
+from stream_jobs.pipeline.fleet.allocations import Attribution
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.inventories import Inventories
+from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.state import Fleet, Node
 from stream_jobs.pipeline.incidents.tracker import Tracker
-from stream_jobs.pipeline.inventories import Inventories
-from stream_jobs.pipeline.ledger import Ledger
-from stream_jobs.pipeline.surroundings import Surroundings
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from detectors.state import Section, from_section, to_section
+from detectors.arrays.state import Section, from_section, to_section
 from schemas.events import (
     Binding,
     Bindings,
@@ -19,13 +19,13 @@ from schemas.events import (
     Xid,
 )
 from schemas.node_names import reported_name
-from stream_jobs.pipeline.directory import Directory
-from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
-from stream_jobs.pipeline.fleet import COLLECTOR_RUNS_KEPT, Fleet
+from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.limits import MAX_NODES
+from stream_jobs.pipeline.fleet.state import COLLECTOR_RUNS_KEPT, Fleet
 from stream_jobs.pipeline.hosts import matching
 from stream_jobs.pipeline.hosts.matching import Outcome
 from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
-from stream_jobs.pipeline.limits import MAX_NODES
 
 # About half a day of one collector's spool. Past it a sender becomes a new host, which ends nobody's fault.
 _MAX_WAITING_RECORDS = 5_000

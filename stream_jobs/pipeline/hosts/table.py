@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from schemas.events import Boot, Event, Inventory, Record, Samples
 from schemas.node_names import marked_name
-from stream_jobs.pipeline.event_time import event_time_ms
+from stream_jobs.pipeline.clock.event_time import event_time_ms
 
 # What a collector says where it can't read the kernel's boot id.
 _NO_BOOT_ID = "unknown"

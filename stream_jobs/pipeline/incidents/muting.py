@@ -2,7 +2,7 @@
 
 from schemas.clock import to_ms
 from schemas.incidents import Incident, Severity
-from stream_jobs.pipeline.surroundings import Surroundings
+from stream_jobs.pipeline.fleet.node_status import Surroundings
 
 BY_SETTINGS = "the settings make it info"
 

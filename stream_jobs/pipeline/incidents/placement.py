@@ -9,6 +9,7 @@ from detectors.cluster import Cluster
 from detectors.registry import BY_KIND
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Link, Severity
+from stream_jobs.pipeline.fleet.node_status import Surroundings
 from stream_jobs.pipeline.incidents import faults, recurrence
 from stream_jobs.pipeline.incidents.correlation import explaining_alert, has_room, may_inhibit
 from stream_jobs.pipeline.incidents.grouping import Grouping, Place, nodes_of
@@ -16,7 +17,6 @@ from stream_jobs.pipeline.incidents.index import Index, group_key
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.surroundings import Surroundings
 
 _HABITUAL_OCCURRENCES = 3
 

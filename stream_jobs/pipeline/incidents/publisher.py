@@ -8,7 +8,7 @@ from detectors.registry import BY_KIND
 from schemas.clock import to_datetime
 from schemas.incidents import Change, ChangeType, Incident, Severity
 from schemas.store import Output
-from stream_jobs.pipeline.fleet import Fleet
+from stream_jobs.pipeline.fleet.state import Fleet
 from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.incidents.rollup import own_part, rolled_up
 

@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from detectors.arrays.state import Section, from_section, to_section
 from detectors.base import Detector
 from detectors.cluster import Cluster
 from detectors.findings import Cleared, Finding, Firing
 from detectors.registry import BY_KIND
-from detectors.state import Section, from_section, to_section
 from detectors.window import Window
 from detectors.windowed import WindowDetector
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Resolution, Severity
+from stream_jobs.pipeline.fleet.node_status import Surroundings
 from stream_jobs.pipeline.incidents import recurrence
 from stream_jobs.pipeline.incidents.advice import without_futile_reset
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault, serious
@@ -32,7 +33,6 @@ from stream_jobs.pipeline.incidents.renaming import names_node, with_node_rename
 from stream_jobs.pipeline.incidents.rollup import own_part, with_ended
 from stream_jobs.pipeline.incidents.updates import new_incident, summed, with_figures, with_trouble
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.surroundings import Surroundings
 from stream_jobs.pipeline.timers import Timers
 
 

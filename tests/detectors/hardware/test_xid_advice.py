@@ -2,7 +2,7 @@
 
 import pytest
 
-from detectors.hardware.xid_catalog import DIAGNOSE_MEMORY
+from detectors.hardware.xid.catalog import DIAGNOSE_MEMORY
 from schemas.events import Boot
 from tests.support.commands import analyze
 from tests.support.scenarios import Scenario, judge

@@ -10,8 +10,8 @@ from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.events import Boot, Message, Record, Samples, Status, Xid, encode_message
 from sinks.prices import Prices, PriceSettings
 from sinks.store import SqlStore
-from stream_jobs.pipeline.event_time import AGE_ERROR_MS, event_time_ms
-from stream_jobs.pipeline.log_clock import LogClock
+from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
+from stream_jobs.pipeline.clock.log_clock import LogClock
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
 from tests.support.clocks import MINUTES, booked_minutes, live_log, slow_node, wrong

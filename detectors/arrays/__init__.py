@@ -1,0 +1,1 @@
+"""State and statistics as numpy arrays with a slot for each GPU."""

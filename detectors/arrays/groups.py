@@ -1,0 +1,86 @@
+"""Statistics over groups of GPUs, handed back to each member. Group -1 is no group."""
+
+import numpy as np
+
+from detectors.arrays.columns import Bools, Floats, Ints
+
+# From about here, two of numpy's vectorised sorts beat its one sort by two keys.
+_MANY_GPUS = 400
+
+
+class GroupStats:
+    """For each GPU, over the members of its group that have a value. NaN where none has."""
+
+    def __init__(self, values: Floats, groups: Ints) -> None:
+        bins = _bins(groups)
+        totals, sizes = np.bincount(bins), np.bincount(bins, values == values).astype(np.intp)
+        # A group's missing values come last, so one that has no others finds NaN at its start.
+        self._ordered: Floats = values[_by_bin_and_value(bins, values)]
+        self._ordered[: totals[0]], sizes[0] = np.nan, 0
+        self._first: Ints = (totals.cumsum() - totals)[bins]
+        self.size: Ints = sizes[bins]
+
+    @property
+    def lower_median(self) -> Floats:
+        return self._ordered.take(self._first + (np.maximum(self.size - 1, 0) >> 1))
+
+    @property
+    def upper_median(self) -> Floats:
+        return self._ordered.take(self._first + (self.size >> 1))
+
+    @property
+    def median(self) -> Floats:
+        return (self.lower_median + self.upper_median) / 2
+
+    @property
+    def highest(self) -> Floats:
+        return self._ordered.take(self._first + np.maximum(self.size - 1, 0))
+
+
+def _bins(groups: Ints) -> Ints:
+    """Bin 0 is for GPUs in no group."""
+    bins: Ints = groups.astype(np.intp) + 1
+    return bins
+
+
+def _by_bin_and_value(bins: Ints, values: Floats) -> Ints:
+    if len(values) < _MANY_GPUS:
+        return np.lexsort((values, bins))
+    # A single NaN would make the first sort take its slow path.
+    by_value = np.fmin(values, np.inf).argsort()
+    keys = bins[by_value] << 32 | np.arange(len(values))
+    keys.sort()
+    return by_value.take(keys & 0xFFFFFFFF)
+
+
+def group_count(mask: Bools, groups: Ints) -> Floats:
+    counts = np.bincount(bins := _bins(groups), mask).astype(np.float64, copy=False)
+    counts[0] = 0
+    return counts[bins]
+
+
+def group_mean(values: Floats, groups: Ints) -> Floats:
+    known, bins = values == values, _bins(groups)
+    counts = group_count(known, groups)
+    return np.bincount(bins, np.where(known, values, 0))[bins] / np.where(counts, counts, np.nan)
+
+
+def group_highest(values: Floats, groups: Ints) -> Floats:
+    """Of values that are not below zero; 0 for a GPU in no group."""
+    bins = _bins(groups)
+    highest = np.zeros(np.maximum.reduce(bins) + 1)
+    np.maximum.at(highest, bins, values)
+    highest[0] = 0
+    return highest[bins]
+
+
+def share_of_job_loss(slowdown: Floats, suspect: Bools, groups: Ints) -> Floats:
+    """Ranks move at the pace of the slowest, so the whole group loses its slowdown, once.
+
+    The loss is in GPUs, and is divided among the suspects so that summing them gives the job's.
+    """
+    if not np.count_nonzero(suspect):
+        return np.zeros(len(groups))
+    worst = GroupStats(np.where(suspect, slowdown, np.nan), groups)
+    ranks = group_count(groups >= 0, groups)
+    return np.where(suspect & (worst.size > 0), ranks * worst.highest / np.maximum(worst.size, 1), 0.0)

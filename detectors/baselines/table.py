@@ -1,0 +1,252 @@
+"""What is usual for each workload, and for each class of workload, on each GPU model."""
+
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from enum import IntEnum
+from math import isnan
+
+import numpy as np
+from msgspec.structs import replace
+
+from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, where_true
+from detectors.arrays.slots import Slots, roomy
+from detectors.baselines.peaks import Peaks
+from detectors.window import Window
+from schemas.clock import DAY_MS, HOUR_MS
+from schemas.store import Baseline, Level, PastRun
+
+# Long enough that a fault can't teach itself in before its hold runs out.
+_MEMORY_S = 6 * 3600
+# Each hour of the day remembers about a week of its own kind of day.
+_HOUR_MEMORY_S = 5 * 3600
+# Less than this is start-up, which says little of how the workload runs.
+_TRUSTED_AFTER_S = 180
+# A monthly job must still find its baseline.
+_KEEP_MS = 35 * DAY_MS
+_PAST_RUNS = 16
+HOURS = 48
+# What stands before the names of baselines that are not a named workload's.
+UNNAMED, CLASS = "(run) ", "(class) "
+
+
+class Usual(IntEnum):
+    """The quantities that are learned. The names are stored, so they must not change."""
+
+    utilization_pct = 0
+    power_w = 1
+    pcie_traffic_mib_s = 2
+    nvlink_traffic_mib_s = 3
+    busy_clock_mhz = 4
+    busy_power_w = 5
+    power_limit_w = 6
+    settled_memory_mib = 7
+    peak_memory_mib = 8
+    longest_pause_s = 9
+    # How long it has lately been far from its usual load, over all its runs.
+    shifted_s = 10
+
+
+# These are also learned for each hour of a weekday and of a weekend day.
+SEASONAL = tuple(Usual)[:4]
+_NAMES = [quantity.name for quantity in Usual]
+
+
+def is_weekend(time_ms: Ints | int) -> Bools:
+    """The epoch began on a Thursday."""
+    return np.asarray((time_ms // DAY_MS + 3) % 7 >= 5)
+
+
+def hour_of(time_ms: int) -> int:
+    """Which of the 48."""
+    return 24 * bool(is_weekend(time_ms)) + time_ms // HOUR_MS % 24
+
+
+class Levels(Columns):
+    """Running means that turn into exponentially weighted ones once they have `memory_s` behind them."""
+
+    mean: Floats
+    deviation: Floats
+    learned_s: Floats
+
+    def learn(self, cell: int, owners: Ints, values: Floats, covered_s: Floats, memory_s: float) -> None:
+        """Move each owner towards the mean of its values. A big job learns no faster for it."""
+        mean, deviation, learned_s = self.mean[:, cell], self.deviation[:, cell], self.learned_s[:, cell]
+        counts = np.bincount(owners)
+        slots = counts.nonzero()[0]
+        counts = counts[slots]
+        distance = np.abs(values - mean[owners]) * (learned_s[owners] > 0)
+        observed, apart, seconds = [
+            np.bincount(owners, each)[slots] / counts for each in (values, distance, covered_s)
+        ]
+        learned_s[slots] = total_s = np.minimum(learned_s[slots] + seconds, memory_s)
+        weight = seconds / np.maximum(total_s, 1e-3)
+        mean[slots] += weight * (observed - mean[slots])
+        deviation[slots] += weight * (apart - deviation[slots])
+
+    def put(self, slot: int, cell: int, level: Level) -> None:
+        self.mean[slot, cell], self.learned_s[slot, cell] = level.mean, level.learned_s
+        self.deviation[slot, cell] = level.deviation
+
+    def row(self, slot: int) -> list[Level]:
+        return list(
+            map(Level, *(each[slot].tolist() for each in (self.mean, self.learned_s, self.deviation)))
+        )
+
+
+class _AllDay(Levels):
+    mean = Column(np.float64, 0, len(Usual))
+    deviation = Column(np.float64, 0, len(Usual))
+    learned_s = Column(np.float64, 0, len(Usual))
+
+
+class _Hourly(Levels):
+    mean = Column(np.float32, 0, len(SEASONAL) * HOURS)
+    deviation = Column(np.float32, 0, len(SEASONAL) * HOURS)
+    learned_s = Column(np.float32, 0, len(SEASONAL) * HOURS)
+
+
+class Baselines(Columns):
+    """There is always one spare slot at the end, which is what a GPU with no baseline (-1) looks up."""
+
+    used_ms = Column(np.int64)
+    # The last few runs, newest last.
+    run_duration_s = Column(np.float64, np.nan, _PAST_RUNS)
+    run_memory_mib = Column(np.float64, np.nan, _PAST_RUNS)
+
+    def __init__(self, stored: Iterable[Baseline] = ()) -> None:
+        super().__init__()
+        self.all_day: Levels = _AllDay()
+        self.hourly: Levels = _Hourly()
+        self.peaks = Peaks()
+        self._slots: Slots[tuple[str, str]] = Slots()
+        self._make_room(0)
+        for baseline in stored:
+            self._load(self.slot(baseline.workload, baseline.model), baseline)
+
+    def _make_room(self, slots: int) -> None:
+        if slots >= self.capacity:
+            for columns in (self, self.all_day, self.hourly, self.peaks):
+                columns.grow(roomy(slots + 1))
+
+    def _load(self, slot: int, baseline: Baseline) -> None:
+        self.used_ms[slot] = baseline.used_ms
+        for quantity in Usual:
+            if level := baseline.levels.get(quantity.name):
+                self.all_day.put(slot, quantity, level)
+        for quantity in SEASONAL:
+            for hour, level in enumerate(baseline.hours.get(quantity.name, ())[:HOURS]):
+                self.hourly.put(slot, quantity * HOURS + hour, level)
+        self.peaks.put(slot, baseline.peaks)
+        for array, saved in zip(self.hourly.arrays().values(), _unpack(baseline.packed_hours), strict=False):
+            array[slot] = saved
+        for run in baseline.runs:
+            self.add_run(slot, run.duration_s, run.peak_memory_mib or np.nan)
+
+    def slot(self, workload: str, model: str) -> int:
+        slot = self._slots.take((workload, model))
+        self._make_room(slot + 1)
+        return slot
+
+    def usual(self, quantity: Usual, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
+        """Each GPU's baseline; NaN where too little has been seen."""
+        levels, cell = self.all_day, int(quantity)
+        return np.where(levels.learned_s[:, cell] >= after_s, levels.mean[:, cell], np.nan).take(owners)
+
+    def learn(self, quantity: Usual, owners: Ints, values: Floats, covered_s: Floats, healthy: Bools) -> None:
+        if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
+            self.all_day.learn(
+                int(quantity), owners[gpus].astype(np.intp), values[gpus], covered_s[gpus], _MEMORY_S
+            )
+
+    def learn_hour(
+        self, quantity: Usual, window: Window, values: Floats, covered_s: Floats, healthy: Bools
+    ) -> None:
+        owners, cell = window.placement.baseline, quantity * HOURS + hour_of(window.end_ms - 1)
+        if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
+            self.hourly.learn(cell, owners[gpus], values[gpus], covered_s[gpus], _HOUR_MEMORY_S)
+
+    def learn_highest(
+        self, quantity: Usual, owners: Ints, values: Floats, seconds: float, fade: float
+    ) -> None:
+        """A record, which gives up `fade` of its lead each time that it isn't reached."""
+        record, highest = self.all_day.mean[:, int(quantity)], np.full(self.capacity, -np.inf)
+        np.maximum.at(highest, owners, values.astype(np.float64, copy=False))
+        slots = where_true(highest > -np.inf)
+        record[slots] = highest[slots] + (1 - fade) * np.maximum(record[slots] - highest[slots], 0)
+        self.all_day.learned_s[:, int(quantity)][slots] += seconds
+
+    def forget_load(self, slots: Ints) -> None:
+        """The workload has changed for good, so its usual load is learned anew."""
+        self.hourly.reset(slots)
+        for array in self.all_day.arrays().values():
+            array[slots[:, None], (*SEASONAL, Usual.shifted_s)] = 0
+
+    def add_run(self, slot: int, duration_s: float, peak_memory_mib: float) -> None:
+        for ring, value in ((self.run_duration_s, duration_s), (self.run_memory_mib, peak_memory_mib)):
+            ring[slot] = [*ring[slot, 1:], value]
+
+    def past_runs(self, owners: Ints) -> Ints:
+        counts: Ints = np.count_nonzero(~np.isnan(self.run_duration_s[owners]), axis=1)
+        return counts
+
+    def expire(self, now_ms: int, in_use: Ints) -> None:
+        """Forget workloads that have been gone for long, and gone ones that can never be asked for again."""
+        held = np.zeros(self.capacity, bool)
+        held[in_use[in_use >= 0]] = True
+        blank = ~self.all_day.learned_s.any(axis=1) & np.isnan(self.run_duration_s[:, -1])
+        blank[self.peaks.slots()] = False
+        # A blank one isn't stored, so a restart would lose its time.
+        self.used_ms[held & ~blank] = now_ms
+        stale = ~held & ((now_ms - self.used_ms > _KEEP_MS) | blank)
+        gone = {
+            key: slot
+            for key, slot in self._slots.of.items()
+            if stale[slot] or (not held[slot] and key[0].startswith(UNNAMED))
+        }
+        for key in gone:
+            self._slots.release(key)
+        for columns in (self, self.all_day, self.hourly):
+            columns.reset(list(gone.values()))
+        self.peaks.forget(list(gone.values()))
+
+    def rows(self) -> list[Baseline]:
+        rows = (
+            self._row(workload, model, slot) for (workload, model), slot in sorted(self._slots.of.items())
+        )
+        return [row for row in rows if row.levels or row.runs or row.peaks]
+
+    def _row(self, workload: str, model: str, slot: int) -> Baseline:
+        all_day = zip(_NAMES, self.all_day.row(slot), strict=True)
+        hourly = b"".join(each[slot].astype("<f4").tobytes() for each in self.hourly.arrays().values())
+        runs = zip(self.run_duration_s[slot].tolist(), self.run_memory_mib[slot].tolist(), strict=True)
+        return Baseline(
+            workload,
+            model,
+            int(self.used_ms[slot]),
+            {name: level for name, level in all_day if level.learned_s},
+            {},
+            tuple(PastRun(s, None if isnan(mib) else mib) for s, mib in runs if not isnan(s)),
+            self.peaks.days(slot),
+            zlib.compress(hourly, 1) if self.hourly.learned_s[slot].any() else b"",
+        )
+
+
+def _unpack(packed_hours: bytes) -> Floats:
+    """The means, deviations and seconds learned, or nothing."""
+    with suppress(zlib.error, ValueError):
+        return np.frombuffer(zlib.decompress(packed_hours), "<f4").reshape(3, len(SEASONAL) * HOURS)
+    return np.zeros(0)
+
+
+def with_hours(baseline: Baseline) -> Baseline:
+    """As people read it."""
+    if not len(arrays := _unpack(baseline.packed_hours)):
+        return baseline
+    means, deviations, learned_s = arrays.reshape(3, len(SEASONAL), HOURS).tolist()
+    hours = {
+        each.name: tuple(map(Level, means[each], learned_s[each], deviations[each]))
+        for each in SEASONAL
+        if any(learned_s[each])
+    }
+    return replace(baseline, hours=hours, packed_hours=b"")

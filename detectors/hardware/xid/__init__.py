@@ -1,0 +1,1 @@
+"""Incidents from the driver's Xid and SXid lines."""

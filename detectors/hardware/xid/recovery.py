@@ -1,0 +1,69 @@
+"""The evidence that a GPU which logged a critical Xid is healthy again. A reboot alone is none."""
+
+from collections.abc import Sequence
+
+from detectors.cluster import Gpu, Holder, Node, find_gpu, is_replaced
+from detectors.events import WindowClosed
+from detectors.hardware.xid.lines import entry_of, mends, needs_action
+from detectors.window import Window
+from schemas.clock import to_ms
+from schemas.incidents import GpuRef, Incident, Resolution, XidTally
+
+
+def has_rebooted(incident: Incident, node: Node) -> bool:
+    return None not in (incident.boot_id, node.boot_id) and incident.boot_id != node.boot_id
+
+
+def holder_at(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
+    """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
+    holders = {
+        each.holder if each.since_ms <= time_ms else None for each in ([gpu] if gpu else node.gpus.values())
+    }
+    return holders.pop() if len(holders) == 1 else None
+
+
+def stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
+    """The GPUs whose health speaks for the device's. There are none if it is missing from the node."""
+    if device and (gpu := find_gpu(node, device)):
+        return [gpu]
+    is_missing = device and (device.index is not None or any(gpu.info.pci for gpu in node.gpus.values()))
+    return [] if is_missing else list(node.gpus.values())
+
+
+def is_readable(device: GpuRef | None, node: Node, window: Window) -> bool:
+    now, site, gpus = window.readings, window.site, stand_ins(node, device)
+    return bool(gpus) and all(
+        now.metric_bits[gpu.slot] > 0 and not (site.gone[gpu.slot] or site.driver_down[gpu.slot])
+        for gpu in gpus
+    )
+
+
+def repair_of(
+    device: GpuRef | None, lines: Sequence[XidTally], incident: Incident, node: Node, event: WindowClosed
+) -> Resolution | None:
+    """What shows the device with these lines to be healthy again, if anything does."""
+    if device and is_replaced(node, device):
+        return "replaced"
+    now, gpus, rebooted = event.window.readings, stand_ins(node, device), has_rebooted(incident, node)
+    # Nothing shows that a switch was replaced, so a reboot and later work on all its GPUs must do.
+    if not ((mends(lines) or (device is None and rebooted)) and is_readable(device, node, event.window)):
+        return None
+    if any(now.remap_failed[gpu.slot] > 0 or now.remap_pending[gpu.slot] > 0 for gpu in gpus):
+        return None
+    if rebooted and mends(lines):
+        # A window may still hold samples from before the reboot.
+        return "rebooted" if all(now.first_ms[gpu.slot] >= (node.booted_ms or 0) for gpu in gpus) else None
+    signs = [line for line in lines if needs_action(line) and entry_of(line).blame != "application"]
+    last_ms = to_ms(max(line.last_at for line in signs or lines))
+    # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
+    works = all(now.working[gpu.slot] and is_reallocated(gpu, last_ms, incident, node) for gpu in gpus)
+    return (
+        "recovered" if works and event.at_ms >= last_ms + 1000 * int(incident.settings["quiet_s"]) else None
+    )
+
+
+def is_reallocated(gpu: Gpu, after_ms: int, incident: Incident, node: Node) -> bool:
+    """After a cold start every run looks new, so then only its name can tell."""
+    watched = node.first_seen_ms <= to_ms(max(incident.opened_at, incident.began_at))
+    another = incident.run is not None and gpu.holder is not None and gpu.holder.run != incident.run
+    return gpu.since_ms > after_ms and (watched or another)

@@ -1,0 +1,1 @@
+"""What GPUs were used for: the cost ledger, current usage and metric history."""

@@ -1,0 +1,164 @@
+"""Books every GPU-millisecond between a node's samples exactly once."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from detectors.arrays.columns import Column, Columns
+from schemas.clock import HOUR_MS, MINUTE_MS
+from schemas.events import NODE_GONE_MS
+from schemas.ledger import SLICE_MS, Account, Holding, LedgerDelta, PoolChange
+from schemas.store import Output
+from stream_jobs.pipeline.accounting.totals import BROKEN, FREE, HELD, UNKNOWN, Split, Tally
+from stream_jobs.pipeline.fleet.state import Gpu, Home, Node
+from stream_jobs.pipeline.windows.sample_layout import Layout, packed
+
+
+class ClusterGap(Struct):
+    """A time in which the whole log was silent, unless it only was a clock that jumped ahead."""
+
+    from_ms: int
+    to_ms: int
+    # For each node that has booked it as unmeasured, how many GPUs it booked to whom.
+    booked: list[tuple[Split, int]] = []
+
+
+class Ledger(Columns):
+    """Keeps each node's cursor, and what each GPU's time is to be booked as."""
+
+    booking = Column(np.int64)
+
+    def __init__(self, cursors: dict[str, int]) -> None:
+        super().__init__()
+        self.cursors = dict(cursors)
+        self.gap: ClusterGap | None = None
+        self._moved: dict[str, int | None] = {}
+        self._ended: set[str] = set()
+        self._tally = Tally()
+        # Each node's part of `booking`, in the order of its layout.
+        self._bookings: dict[str, tuple[Layout, bytes]] = {}
+        self._holdings: dict[str, tuple[Holding, ...]] = {}
+        self._pool_changes: list[PoolChange] = []
+        self._taken_back: list[LedgerDelta] = []
+
+    def assign(self, gpu: Gpu, node: Node, broken: bool) -> None:
+        standing = BROKEN if broken else HELD if gpu.shares else UNKNOWN if node.bindings is None else FREE
+        self.booking[gpu.slot] = self._tally.booking(_split(gpu, node.home), standing)
+        self._bookings.pop(gpu.node, None)
+
+    def book(self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int) -> None:
+        """A sample speaks for the `covered_ms` before it. The rest of a gap is unmeasured."""
+        if not node.gpus:
+            # It may yet turn out to be a known node under a new name, whose cursor must then stand.
+            return
+        name = node.name
+        cursor_ms = self.cursors.get(name)
+        if returned := name in self._ended:
+            self._ended.remove(name)
+        if cursor_ms is not None and time_ms <= cursor_ms:
+            return
+        self.cursors[name] = self._moved[name] = time_ms
+        if cursor_ms is None or returned or time_ms - cursor_ms > NODE_GONE_MS:
+            return
+        known = self._bookings.get(name)
+        if known is None or known[0] is not layout:
+            slots = np.frombuffer(layout.slots + layout.absent, np.int64)
+            known = self._bookings[name] = layout, self.booking[slots].tobytes()
+            self._note_holdings(node, cursor_ms)
+        if cursor_ms < time_ms - covered_ms:
+            self._book_gap(node, cursor_ms, time_ms - covered_ms)
+            cursor_ms = time_ms - covered_ms
+        metrics = layout.shape.metrics
+        start_ms = cursor_ms - cursor_ms % SLICE_MS
+        if cursor_ms < time_ms <= start_ms + SLICE_MS:
+            self._tally.add((start_ms, SLICE_MS), known[1], cursor_ms, time_ms, metrics, values)
+            return
+        for start_ms, from_ms, to_ms in _cut(cursor_ms, time_ms, SLICE_MS):
+            self._tally.add((start_ms, SLICE_MS), known[1], from_ms, to_ms, metrics, values)
+
+    def _note_holdings(self, node: Node, at_ms: int) -> None:
+        home = node.home
+        models = Counter(gpu.info.model or home.model for gpu in node.gpus.values())
+        holdings = tuple(Holding(home.pool, model, home.capacity, n) for model, n in sorted(models.items()))
+        if holdings != self._holdings.get(node.name):
+            self._holdings[node.name] = holdings
+            self._pool_changes.append(PoolChange(node.name, at_ms, holdings))
+
+    def _book_gap(self, node: Node, from_ms: int, to_ms: int) -> None:
+        # Only a run that was there on both sides of the gap is known to have held the GPU through it.
+        now = ((_split(gpu, node.home), gpu.since_ms <= from_ms) for gpu in node.gpus.values())
+        splits = [own if held else Split(own.pool) for own, held in now]
+        _add_unmeasured(self._tally, splits, from_ms, to_ms)
+        if (gap := self.gap) and from_ms <= gap.from_ms and to_ms >= max(gap.to_ms - MINUTE_MS, gap.from_ms):
+            # The first sample after it speaks for the last moments, which therefore can't be taken back.
+            gap.to_ms = min(gap.to_ms, to_ms)
+            gap.booked += Counter(splits).items()
+
+    def follow_step(self, by_ms: int, now_ms: int) -> None:
+        """The clock was set to `now_ms`. No time passed by that, so none is booked or left out for it."""
+        for name, cursor_ms in self.cursors.items():
+            if by_ms > 0 or cursor_ms > now_ms:
+                self.cursors[name] = self._moved[name] = cursor_ms + by_ms
+        gap, self.gap = self.gap, None
+        if gap and by_ms < 0 and gap.to_ms > now_ms:
+            # The gap never was, and its hours are about to be booked for what really happens in them.
+            splits = [split for split, gpus in gap.booked for _ in range(gpus)]
+            _add_unmeasured(tally := Tally(), splits, max(gap.from_ms, gap.to_ms + by_ms), gap.to_ms)
+            self._taken_back += [each._replace(gpu_ms=-each.gpu_ms) for each in tally.take()]
+
+    def end(self, name: str) -> None:
+        """The node has left. If its name comes back, the time in between was never capacity."""
+        self._ended.add(name)
+        self._holdings.pop(name, None)
+        if name in self.cursors:
+            self._pool_changes.append(PoolChange(name, self.cursors[name], ()))
+
+    def rename(self, old: str, new: str) -> None:
+        """In a replay, the stored cursor of either name may be the one that is further on."""
+        if old in self.cursors:
+            self.cursors[new] = self._moved[new] = max(self.cursors[old], self.cursors.get(new, 0))
+            self._ended.discard(new)
+        self.end(old)
+
+    def drop_ended_cursors(self) -> None:
+        """Only with a snapshot: until then a new owner may replay the node, and needs its cursor."""
+        for name in self._ended & self.cursors.keys():
+            del self.cursors[name]
+            self._moved[name] = None
+        self._ended.clear()
+
+    def flush(self, output: Output) -> None:
+        output.ledger += self._tally.take() + self._taken_back
+        output.cursors |= self._moved
+        output.pool_changes += self._pool_changes
+        self._moved, self._pool_changes, self._taken_back = {}, [], []
+        self.booking[:] = self._tally.keep_only(self.booking)
+        self._bookings.clear()
+
+
+def _add_unmeasured(tally: Tally, splits: list[Split], from_ms: int, to_ms: int) -> None:
+    bookings = packed([tally.booking(split, UNKNOWN) for split in splits])
+    for _, first_ms, last_ms in _cut(from_ms, to_ms, HOUR_MS):
+        # A whole hour of it is even throughout, so it needs no slices.
+        step_ms = HOUR_MS if last_ms - first_ms == HOUR_MS else SLICE_MS
+        for start_ms, begin_ms, end_ms in _cut(first_ms, last_ms, step_ms):
+            tally.add((start_ms, step_ms), bookings, begin_ms, end_ms, (), b"")
+
+
+def _split(gpu: Gpu, home: Home) -> Split:
+    model, place = gpu.info.model or home.model, (home.pool, home.capacity)
+    parts = (
+        (Account(model, held.namespace, held.workload, held.team, held.user, held.cost_centre, *place), part)
+        for held, part, _, _ in gpu.shares
+    )
+    pool = Account(model, pool=home.pool, capacity=home.capacity)
+    return Split(pool, tuple(parts), "unavailable" if home.drained else "unallocated")
+
+
+def _cut(from_ms: int, to_ms: int, step_ms: int) -> Iterator[tuple[int, int, int]]:
+    """The start of each step that the time touches, and where the time begins and ends in it."""
+    while from_ms < to_ms:
+        start_ms = from_ms - from_ms % step_ms
+        yield start_ms, from_ms, (from_ms := min(to_ms, start_ms + step_ms))

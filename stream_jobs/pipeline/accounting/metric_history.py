@@ -1,0 +1,153 @@
+"""Sums windows into five-minute steps, for each GPU and for each set of holders."""
+
+import numpy as np
+from msgspec import Struct
+
+from detectors.arrays.columns import Column, Columns, Floats, where_true
+from detectors.arrays.slots import Slots, roomy
+from detectors.arrays.state import Section, from_section, nest, to_section, unnest
+from detectors.window import Window
+from schemas.metric_history import MEANS, PEAKS, STEP_MS, MetricStep, Tenancy, gpu_key
+from stream_jobs.pipeline.fleet.state import Fleet
+
+
+class _Sums(Columns):
+    sums = Column(np.float32, 0, len(MEANS))
+    counts = Column(np.float32, 0, len(MEANS))
+    peaks = Column(np.float32, np.nan, len(PEAKS))
+
+    def readings(self) -> Floats:
+        return np.vstack([self.sums.T / np.where(self.counts.T, self.counts.T, np.nan), self.peaks.T])
+
+
+class _ByGpu(_Sums):
+    key = Column(np.uint64)
+    # At present, and at its last reading in this step.
+    tenancy = Column(np.int32, -1)
+    measured_under = Column(np.int32, -1)
+
+
+class _ByTenancy(_Sums):
+    gpu_windows = Column(np.float64)
+
+
+class _Saved(Struct):
+    start_ms: int
+    windows: int
+    tenancies: list[tuple[Tenancy, int]]
+
+
+class MetricHistory:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._gpus, self._groups = _ByGpu(), _ByTenancy()
+        self._tenancies: Slots[Tenancy] = Slots()
+        # Of the step under way.
+        self._start_ms = self._windows = 0
+        self._steps: list[MetricStep] = []
+        self._reseated: set[str] = set()
+        fleet.followers.append(self._gpus)
+        fleet.watchers.append(self._reseated)
+
+    def add(self, window: Window) -> None:
+        self.close_until(window.end_ms - 1)
+        self._start_ms, self._windows = (window.end_ms - 1) // STEP_MS * STEP_MS, self._windows + 1
+        self._follow()
+        now, gpus, groups = window.readings, self._gpus, self._groups
+        # Empty slots count towards a spare group at the end.
+        size = groups.capacity + 1
+        group = gpus.tenancy.astype(np.intp) % size
+
+        def by_group(weights: Floats) -> Floats:
+            return np.asarray(np.bincount(group, weights, size)[:-1], float)
+
+        np.copyto(gpus.measured_under, gpus.tenancy, where=now.metric_bits > 0)
+        groups.gpu_windows[:] += by_group((window.placement.since_ms < window.end_ms).astype(float))
+        for column, values in enumerate(
+            (now.utilization_pct, now.sm_activity_pct, now.power_w, now.clock_mhz)
+        ):
+            known, values = (values == values).astype(float), np.fmax(values, 0)
+            gpus.sums[:, column] += values
+            gpus.counts[:, column] += known
+            groups.sums[:, column] += by_group(values)
+            groups.counts[:, column] += by_group(known)
+        for column, values in enumerate((now.memory_peak_mib, now.temperature_c)):
+            counts = by_group((values == values).astype(float))
+            means = by_group(np.fmax(values, 0)) / np.where(counts, counts, np.nan)
+            gpus.peaks[:, column] = np.fmax(gpus.peaks[:, column], values)
+            groups.peaks[:, column] = np.fmax(groups.peaks[:, column], means)
+
+    def _follow(self) -> None:
+        """Only the nodes on which something has changed cost a loop."""
+        gpus = self._gpus
+        gpus.grow(self._fleet.placement.capacity)
+        for node in filter(None, map(self._fleet.nodes.get, sorted(self._reseated))):
+            shares, number = None, -1
+            for gpu in node.gpus.values():
+                if gpu.shares != shares:
+                    shares = gpu.shares
+                    held = {(each.holder.namespace, each.holder.workload) for each in shares}
+                    number = self._tenancies.take(Tenancy(node.home.pool, tuple(sorted(held))))
+                gpus.tenancy[gpu.slot] = number
+                if not gpus.key[gpu.slot]:
+                    gpus.key[gpu.slot] = gpu_key(node.name, gpu.info.id)
+        self._reseated.clear()
+        if self._tenancies.high_water > self._groups.capacity:
+            self._groups.grow(roomy(self._tenancies.high_water))
+
+    def close_until(self, time_ms: int) -> None:
+        if time_ms >= self._start_ms + STEP_MS:
+            self.close()
+
+    def close(self) -> None:
+        """End the step under way, whole or not."""
+        if not self._windows:
+            return
+        gpus, groups, numbers = self._gpus, self._groups, self._tenancies.of
+        if len(measured := where_true(gpus.measured_under >= 0)):
+            tenancies = sorted(numbers)
+            taken = np.array([numbers[each] for each in tenancies], np.intp)
+            places = np.zeros(groups.capacity, np.int32)
+            places[taken] = np.arange(len(taken))
+            step = MetricStep(
+                self._start_ms,
+                tenancies,
+                gpus.key[measured],
+                places[gpus.measured_under[measured]],
+                gpus.readings()[:, measured],
+                groups.gpu_windows[taken] / self._windows,
+                groups.readings()[:, taken],
+            )
+            self._steps.append(step)
+        gpus.sums[:] = gpus.counts[:] = self._windows = 0
+        gpus.peaks[:], gpus.measured_under[:] = np.nan, -1
+        groups.reset(slice(None))
+        sizes = np.bincount(gpus.tenancy + 1, minlength=groups.capacity + 1)[1:].tolist()
+        for tenancy in [tenancy for tenancy, number in numbers.items() if not sizes[number]]:
+            self._tenancies.release(tenancy)
+
+    def take(self) -> list[MetricStep]:
+        steps, self._steps = self._steps, []
+        return steps
+
+    def save(self) -> Section:
+        """The step under way. Those that are over go into the same commit as the snapshot."""
+        self._gpus.grow(self._fleet.placement.capacity)
+        saved = _Saved(self._start_ms, self._windows, sorted(self._tenancies.of.items()))
+        return {
+            **to_section(saved),
+            **nest("gpus", self._gpus.save()),
+            **nest("tenancies", self._groups.save()),
+        }
+
+    def restore(self, saved: Section) -> bool:
+        """With nothing that fits, as when history was off, the step under way begins with what follows."""
+        step, gpus, groups = from_section(saved, _Saved), unnest("gpus", saved), unnest("tenancies", saved)
+        self._gpus.grow(self._fleet.placement.capacity)
+        self._groups.grow(len(groups.get("gpu_windows", ())))
+        if step and self._gpus.fits(gpus) and self._groups.restore(groups):
+            self._gpus.restore(gpus)
+            self._start_ms, self._windows = step.start_ms, step.windows
+            self._tenancies = Slots(dict(step.tenancies))
+        self._reseated.update(self._fleet.nodes)
+        return True

@@ -1,0 +1,85 @@
+"""Each MIG instance's last minutes. Instances have no slots, so this is kept with their GPU."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from detectors.cluster import Share
+from schemas.clock import MINUTE_MS
+from schemas.events import IDLE_UTILIZATION_PCT, MAX_SLICES_PER_GPU, Slice
+from schemas.usage import NO_TENTHS, USE_MINUTES, SliceTenths
+
+# The last ten whole minutes and the one under way, and as many as may wait for late samples.
+_KEPT_MINUTES = USE_MINUTES + 8
+
+
+class SliceMinutes(Struct, array_like=True, gc=False):
+    """What an instance has done since it last changed hands."""
+
+    profile: str
+    runs: tuple[str, ...]
+    since_ms: int = 0
+    measured_ms: int = 0
+    idle_since_ms: int | None = None
+    # In the minute of `measured_ms`, and then the means of those before it, oldest first.
+    total_pct: float = 0
+    samples: int = 0
+    earlier_tenths: tuple[int, ...] = ()
+
+    def add(self, metrics: Mapping[str, float], time_ms: int, stands_ms: float) -> None:
+        # Engine activity is what utilisation is for a whole GPU, and so says where work begins.
+        work_pct = metrics.get("engine_activity_pct", metrics.get("utilization_pct"))
+        activity_pct = metrics.get("sm_activity_pct", work_pct)
+        if activity_pct is None or not 0 <= activity_pct <= 100:
+            return
+        if time_ms <= self.measured_ms or time_ms < self.since_ms:
+            return
+        if time_ms // MINUTE_MS > self.measured_ms // MINUTE_MS:
+            self.earlier_tenths = self._tenths_before(time_ms // MINUTE_MS, _KEPT_MINUTES)
+            self.total_pct = self.samples = 0
+        if not self.runs or (activity_pct if work_pct is None else work_pct) > IDLE_UTILIZATION_PCT:
+            self.idle_since_ms = None
+        elif self.idle_since_ms is None or time_ms - self.measured_ms > stands_ms:
+            self.idle_since_ms = time_ms
+        self.total_pct += activity_pct
+        self.samples += 1
+        self.measured_ms = time_ms
+
+    def _tenths_before(self, minute: int, count: int) -> tuple[int, ...]:
+        last = int(self.total_pct / self.samples * 10 + 0.5) if self.samples else NO_TENTHS
+        known, skipped = (*self.earlier_tenths, last), minute - self.measured_ms // MINUTE_MS - 1
+        known = known[:skipped] if skipped < 0 else known + (NO_TENTHS,) * min(skipped, count)
+        return ((NO_TENTHS,) * count + known)[-count:]
+
+    def packed(self, instance: int, end_ms: int, stands_from_ms: float) -> SliceTenths:
+        idle_since_ms = self.idle_since_ms if self.measured_ms >= stands_from_ms else None
+        return SliceTenths(instance, self._tenths_before(end_ms // MINUTE_MS, USE_MINUTES), idle_since_ms)
+
+
+def _runs_on(instance: int, shares: tuple[Share, ...]) -> tuple[str, ...]:
+    """A holder whose instances are unknown may have any."""
+    return tuple(each.holder.run for each in shares if instance in each.instances or not each.instances)
+
+
+def hand_over(minutes: dict[int, SliceMinutes], shares: tuple[Share, ...], time_ms: int) -> None:
+    """Only the instances that change hands begin anew. Their neighbours have nothing to do with it."""
+    for instance, own in minutes.items():
+        if (runs := _runs_on(instance, shares)) != own.runs:
+            minutes[instance] = SliceMinutes(own.profile, runs, time_ms)
+
+
+def sampled(
+    minutes: dict[int, SliceMinutes],
+    slices: list[Slice],
+    shares: tuple[Share, ...],
+    time_ms: int,
+    stands_ms: float,
+) -> dict[int, SliceMinutes]:
+    """One GPU's instances after a sample. Once it is divided anew, an old number may mean another."""
+    present = {}
+    for each in slices[:MAX_SLICES_PER_GPU]:
+        if (own := minutes.get(each.instance)) is None or own.profile != each.profile:
+            own = SliceMinutes(each.profile, _runs_on(each.instance, shares))
+        own.add(each.metrics, time_ms, stands_ms)
+        present[each.instance] = own
+    return present

@@ -1,0 +1,198 @@
+"""Sums samples in bulk, and divides each among those who hold its GPU.
+
+Every amount is a whole number that depends on one sample alone, so no sum depends on when it is taken.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detectors.arrays.columns import Floats
+from schemas.clock import HOUR_MS, MINUTE_MS
+from schemas.cross_check import CHECKED_METRICS, believable_power_w, cross_check, limit_in_force_w
+from schemas.events import IDLE_UTILIZATION_PCT
+from schemas.gpu_models import power_limit_w
+from schemas.ledger import LEDGER_STATES, Account, Amounts, LedgerDelta, LedgerState
+
+UNKNOWN, FREE, HELD, BROKEN = range(4)
+# By standing as above, then by what the sample says: nothing, idle, working.
+_STATES: list[list[LedgerState]] = [
+    ["unmeasured", "unmeasured", "busy"],
+    ["unallocated", "unallocated", "unallocated"],
+    ["unmeasured", "idle", "busy"],
+    ["unavailable", "unavailable", "busy"],
+]
+_STATE_NUMBERS = np.array([[LEDGER_STATES.index(state) for state in row] for row in _STATES])
+_MAX_PENDING_MESSAGES = 4000
+_NO_VALUE = np.float64(np.nan).tobytes()
+_MAX_PERIODS_AS_ARRAYS = 8
+_MAX_PARTS_AT_ONCE = 1_000_000
+
+Ints = NDArray[np.int64]
+# Its start and its length.
+Period = tuple[int, int]
+
+
+class Split(NamedTuple):
+    """Who holds what fraction of one GPU."""
+
+    pool: Account
+    parts: tuple[tuple[Account, float], ...] = ()
+    # What nobody holds of a drained GPU can't be had.
+    rest: LedgerState = "unallocated"
+
+
+class _Pending:
+    """Each GPU's booking, as int64, and its values, as float64; each message's time and size."""
+
+    def __init__(self) -> None:
+        self.bookings = bytearray()
+        self.values = bytearray()
+        self.messages: list[tuple[int, int, int]] = []
+
+
+class Tally:
+    """A booking is a split's first cell times four, plus the GPU's standing."""
+
+    def __init__(self) -> None:
+        self._pending: dict[tuple[Period, tuple[str, ...]], _Pending] = defaultdict(_Pending)
+        self._pending_messages = 0
+        # Time, energy and use, by cell and state.
+        self._sums: dict[Period, Floats] = {}
+        self._totals: dict[tuple[Period, Account, LedgerState], Amounts] = {}
+        self._forget_splits()
+
+    def _forget_splits(self) -> None:
+        self._first_cells: dict[Split, int] = {}
+        # A split has a cell for each part, and one for the rest. Each has its split and its place in that.
+        self._cells: list[tuple[Split, int]] = []
+        # How much of the GPU is given out up to and with each cell.
+        self._edges = array("d")
+        # At a split's first cell, how many cells get some of its time.
+        self._widths = array("q")
+        self._model_limits_w = array("d")
+        self.booking(Split(Account("")), UNKNOWN)
+
+    def booking(self, split: Split, standing: int) -> int:
+        if (first := self._first_cells.setdefault(split, len(self._cells))) == len(self._cells):
+            # Seven sevenths must leave nothing.
+            edges = [1.0 if held > 0.99999 else held for held in accumulate(part for _, part in split.parts)]
+            edges.append(1.0)
+            self._cells += [(split, place) for place in range(len(edges))]
+            self._edges.extend(edges)
+            self._widths.extend([edges.index(1.0) + 1] * len(edges))
+            self._model_limits_w.extend([power_limit_w(split.pool.model)] * len(edges))
+        return first * 4 + standing
+
+    def add(
+        self,
+        period: Period,
+        bookings: bytes,
+        from_ms: int,
+        to_ms: int,
+        metrics: tuple[str, ...],
+        values: bytes,
+    ) -> None:
+        """The GPUs that `values` leaves out come last in `bookings`."""
+        pending, size = self._pending[period, metrics], len(bookings) // 8
+        pending.bookings += bookings
+        pending.values += values
+        if absent := size * len(metrics) - len(values) // 8:
+            pending.values += _NO_VALUE * absent
+        pending.messages.append((from_ms, to_ms, size))
+        self._pending_messages += 1
+        if self._pending_messages >= _MAX_PENDING_MESSAGES:
+            self._sum_pending()
+
+    def _sum_pending(self) -> None:
+        for (period, metrics), pending in self._pending.items():
+            booking = np.frombuffer(pending.bookings, np.int64)
+            values = np.frombuffer(pending.values).reshape(len(booking), len(metrics))
+            pct, watts = _load_and_power(metrics, values, np.array(self._model_limits_w)[booking >> 2])
+            valid = ~np.isnan(pct)
+            states = _STATE_NUMBERS[booking & 3, valid * (1 + (pct > IDLE_UTILIZATION_PCT))]
+            permille = np.rint(np.where(valid, pct, 0) * 10)
+            watts = np.rint(np.nan_to_num(watts))
+            from_ms, to_ms, sizes = np.array(pending.messages).T
+
+            sums = np.zeros((3, len(self._cells) * len(LEDGER_STATES)))
+            for samples, cells, part_ms in self._divide(booking >> 2, *np.repeat([from_ms, to_ms], sizes, 1)):
+                keys = (cells * len(LEDGER_STATES) + states[samples]).ravel()
+                weights = part_ms, part_ms * watts[samples], part_ms * permille[samples]
+                sums += [np.bincount(keys, each.ravel(), sums.shape[1]) for each in weights]
+            if (before := self._sums.get(period)) is not None:
+                sums[:, : before.shape[1]] += before
+            self._sums[period] = sums
+            if len(self._sums) > _MAX_PERIODS_AS_ARRAYS:
+                self._name_sums()
+        self._pending.clear()
+        self._pending_messages = 0
+
+    def _divide(self, first: Ints, from_ms: Ints, to_ms: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Samples, their cells, and each cell's time. Cutting the clock itself lets no rounding pile up."""
+        edges, widths = np.array(self._edges), np.array(self._widths)[first]
+        whole = np.flatnonzero(widths == 1)
+        yield whole, first[whole], (to_ms - from_ms)[whole]
+        for width in np.unique(widths[widths > 1]).tolist():
+            alike = np.flatnonzero(widths == width)
+            for some in np.array_split(alike, len(alike) * width // _MAX_PARTS_AT_ONCE + 1):
+                samples = some[:, None]
+                cells = first[samples] + np.arange(width)
+                until_ms = np.floor(to_ms[samples] * edges[cells]) - np.floor(from_ms[samples] * edges[cells])
+                until_ms = np.minimum(np.maximum.accumulate(until_ms, 1), to_ms[samples] - from_ms[samples])
+                yield samples, cells, np.diff(until_ms.astype(np.int64), prepend=0)
+
+    def _name_sums(self) -> None:
+        for period, sums in self._sums.items():
+            keys = np.flatnonzero(sums[0])
+            for key, own in zip(keys.tolist(), sums.T[keys].astype(np.int64).tolist(), strict=True):
+                cell, number = divmod(key, len(LEDGER_STATES))
+                (split, place), state = self._cells[cell], LEDGER_STATES[number]
+                account = split.pool
+                # A team doesn't pay for a GPU that the platform has let break under it.
+                if state == "unallocated" or (split.parts and state != "unavailable"):
+                    held = place < len(split.parts)
+                    account, state = (split.parts[place][0], state) if held else (account, split.rest)
+                amounts = Amounts(own[0], own[1] or None, own[2] if state in ("busy", "idle") else None)
+                known = self._totals.get(line := (period, account, state))
+                self._totals[line] = known.plus(amounts) if known else amounts
+        self._sums.clear()
+
+    def take(self) -> list[LedgerDelta]:
+        self._sum_pending()
+        self._name_sums()
+        deltas = []
+        for ((start_ms, length_ms), account, state), amounts in sorted(self._totals.items()):
+            hour_ms = start_ms - start_ms % HOUR_MS
+            minutes = (start_ms - hour_ms) // MINUTE_MS, length_ms // MINUTE_MS
+            deltas.append(LedgerDelta(hour_ms, account, state, *amounts, *minutes))
+        self._totals.clear()
+        return deltas
+
+    def keep_only(self, bookings: Ints) -> Ints:
+        """Just after `take`, drops the splits that none of these has, and returns them renumbered."""
+        cells = self._cells
+        self._forget_splits()
+        used, which = np.unique(bookings >> 2, return_inverse=True)
+        renumbered = np.array([self.booking(cells[first][0], 0) for first in used.tolist()], np.int64)
+        return renumbered[which] + (bookings & 3)
+
+
+def _load_and_power(metrics: tuple[str, ...], values: Floats, model_limit_w: Floats) -> tuple[Floats, Floats]:
+    """Each sample's utilisation and power, as far as they can be believed.
+
+    Work that no reading measures is taken to use as much of the GPU as it draws of its limit.
+    """
+    names = tuple(name for name in CHECKED_METRICS if name in metrics)
+    cells = values.T[[metrics.index(name) for name in names]]
+    works_unmeasured = cross_check(names, cells, model_limit_w)
+    read, missing = dict(zip(names, cells, strict=True)), np.full(len(values), np.nan)
+    limit_w = limit_in_force_w(read.get("power_limit_w", missing), model_limit_w)
+    power_w = believable_power_w(read.get("power_w", missing), limit_w)
+    estimate_pct = np.minimum(100 * power_w / limit_w, 100)
+    return np.where(works_unmeasured, estimate_pct, read.get("utilization_pct", missing)), power_w

@@ -1,0 +1,220 @@
+"""Keeps each GPU's last minutes, and packs them with its holders only when someone will store that."""
+
+from collections import defaultdict
+
+import cramjam
+import msgspec
+import numpy as np
+
+from detectors.arrays.columns import Bools, Column, Columns, Floats, read_ring, where_true, write_ring
+from detectors.window import Placement, Site, Window
+from schemas.clock import MINUTE_MS
+from schemas.events import Slice
+from schemas.text import clean_name
+from schemas.usage import NO_TENTHS, USE_MINUTES, Holding, PackedUse, Seat, UseColumns
+from stream_jobs.pipeline.accounting.mig_usage import sampled
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.state import Fleet, Node
+
+# A GPU's last reading stands until this many are missing, and for at least so long.
+_STANDS_INTERVALS, _STANDS_MS = 2.5, 90_000
+# The last ten whole minutes, and the one under way.
+_RING = USE_MINUTES + 1
+
+
+class Recent(Columns):
+    """What each GPU has done since it last changed hands."""
+
+    since_ms = Column(np.int64)
+    # A free GPU's windows that began before this may hold its last holder's work.
+    freed_ms = Column(np.int64)
+    measured_ms = Column(np.int64, -1)
+    idle_since_ms = Column(np.int64, -1)
+    memory_total_mib = Column(np.float32, np.nan)
+    memory_used_mib = Column(np.float32, np.nan)
+    temperature_c = Column(np.float32, np.nan)
+    power_w = Column(np.float32, np.nan)
+    sm_clock_mhz = Column(np.float32, np.nan)
+    power_limit_w = Column(np.float32, np.nan)
+    # Utilisation and SM activity in the minute under way.
+    sums = Column(np.float32, 0, 2)
+    counts = Column(np.float32, 0, 2)
+    utilization_pct = Column(np.float32, np.nan, _RING)
+    sm_activity_pct = Column(np.float32, np.nan, _RING)
+
+    def follow(self, placement: Placement, now_ms: int) -> None:
+        """Forget the GPUs that have changed hands."""
+        self.grow(placement.capacity)
+        if len(moved := where_true(self.since_ms != placement.since_ms)):
+            self.reset(moved)
+            self.since_ms[moved] = placement.since_ms[moved]
+            self.freed_ms[moved] = np.where(placement.run[moved] < 0, now_ms, 0)
+
+    def add(self, window: Window) -> None:
+        now, end_ms = window.readings, window.end_ms
+        measured = (now.first_ms >= self.freed_ms) & (now.metric_bits > 0)
+        quiet = measured & now.idle & (window.placement.run >= 0)
+        self.idle_since_ms[(measured & ~quiet) | ~self.stands(window.site, end_ms)] = -1
+        starting = quiet & (self.idle_since_ms < 0)
+        self.idle_since_ms[starting] = now.first_ms[starting]
+        self.measured_ms[measured] = end_ms
+        np.copyto(self.memory_total_mib, now.memory_total_mib, where=measured)
+        np.copyto(self.memory_used_mib, now.memory_peak_mib, where=measured)
+        np.copyto(self.temperature_c, now.temperature_c, where=measured)
+        np.copyto(self.power_w, now.power_w, where=measured)
+        np.copyto(self.sm_clock_mhz, now.clock_mhz, where=measured)
+        np.copyto(self.power_limit_w, now.power_limit_w, where=measured)
+
+        if (end_ms - 1) // MINUTE_MS > (window.previous_end_ms - 1) // MINUTE_MS:
+            self.sums[:] = self.counts[:] = 0
+        rings = (self.utilization_pct, now.utilization_pct), (self.sm_activity_pct, now.sm_activity_pct)
+        for column, (ring, values) in enumerate(rings):
+            known, sums, counts = measured & (values == values), self.sums[:, column], self.counts[:, column]
+            np.add(sums, values, out=sums, where=known)
+            counts += known
+            means = sums / np.where(counts, counts, np.nan)
+            # The ring would keep the lower of the minute's two means.
+            ring[:, (end_ms - 1) // MINUTE_MS % _RING] = np.nan
+            write_ring(ring, MINUTE_MS, window.previous_end_ms, end_ms, means)
+
+    def stands(self, site: Site, at_ms: int) -> Bools:
+        """Whether each GPU's last reading still speaks for that moment."""
+        fresh: Bools = at_ms - self.measured_ms <= np.fmax(_STANDS_INTERVALS * site.interval_ms, _STANDS_MS)
+        return fresh
+
+
+class Use:
+    def __init__(self, fleet: Fleet, directory: Directory, around: Surroundings, for_store: bool) -> None:
+        self.recent = Recent()
+        self._fleet = fleet
+        self._directory = directory
+        self._around = around
+        self._for_store = for_store
+        self._packed_until_ms = 0
+        fleet.followers.append(self.recent)
+
+    def step(self, window: Window, now_ms: int) -> None:
+        self.recent.follow(window.placement, now_ms)
+        self.recent.add(window)
+
+    def hear_slices(self, node: Node, time_ms: int) -> None:
+        if not self._for_store:
+            return
+        by_gpu: dict[str, list[Slice]] = defaultdict(list)
+        for each in node.slices:
+            by_gpu[each.gpu].append(each)
+        stands_ms = _stands_ms(node)
+        for gpu in node.gpus.values():
+            if slices := by_gpu.get(gpu.info.id):
+                gpu.slice_minutes = sampled(gpu.slice_minutes or {}, slices, gpu.shares, time_ms, stands_ms)
+
+    def idle_slots(self, since_ms: int, at_ms: int) -> set[int]:
+        """The held GPUs that have been idle from then until now."""
+        recent, placed = self.recent, self._fleet.placement
+        recent.grow(placed.capacity)
+        idle = (recent.idle_since_ms >= 0) & (recent.idle_since_ms <= since_ms)
+        idle &= (recent.since_ms == placed.since_ms) & recent.stands(self._around.site, at_ms)
+        return set(where_true(idle).tolist())
+
+    def knows_utilization(self, slots: list[int], at_ms: int) -> bool:
+        recent = self.recent
+        recent.grow(self._fleet.placement.capacity)
+        return bool((recent.stands(self._around.site, at_ms) & (recent.counts[:, 0] > 0))[slots].all())
+
+    def take(self, now_ms: int, judged_until_ms: int, closed_until_ms: int) -> PackedUse | None:
+        """The present state, if a minute has closed since the last call. Minutes between cost nothing."""
+        end_ms = closed_until_ms // MINUTE_MS * MINUTE_MS
+        if end_ms <= self._packed_until_ms or not judged_until_ms:
+            return None
+        self._packed_until_ms = end_ms
+        recent, fleet, site = self.recent, self._fleet, self._around.refresh()
+        placed = fleet.placement
+        recent.grow(placed.capacity)
+        # `follow` must wait for the next window, or what is kept would depend on when we were asked.
+        same = recent.since_ms == placed.since_ms
+        stands = same & recent.stands(site, closed_until_ms)
+
+        def minutes(ring: Floats) -> bytes:
+            return _tenths(ring, same, judged_until_ms, end_ms)
+
+        def present(values: Floats) -> bytes:
+            return np.where(stands, values, np.nan).astype("<f4").tobytes()
+
+        total_mib = np.where(
+            np.isnan(recent.memory_total_mib), site.model_memory_mib, recent.memory_total_mib
+        )
+        columns = UseColumns(
+            end_ms,
+            [fleet.rosters.get(name) or self._roster(node) for name, node in fleet.nodes.items()],
+            {name: node.slices for name, node in fleet.nodes.items() if node.slices},
+            minutes(recent.utilization_pct),
+            minutes(recent.sm_activity_pct),
+            site.sliced.tobytes(),
+            site.bindings_known.tobytes(),
+            np.where(placed.run >= 0, placed.since_ms, -1).astype("<i8").tobytes(),
+            np.nan_to_num(site.heard_ms, nan=-1).astype("<i8").tobytes(),
+            np.where(same, recent.measured_ms, -1).astype("<i8").tobytes(),
+            np.where(stands, recent.idle_since_ms, -1).astype("<i8").tobytes(),
+            total_mib.astype("<f4").tobytes(),
+            present(recent.memory_used_mib),
+            present(recent.temperature_c),
+            present(recent.power_w),
+            sm_clock_mhz=present(recent.sm_clock_mhz),
+            power_limit_w=present(recent.power_limit_w),
+            processes={name: node.processes for name, node in fleet.nodes.items() if node.processes},
+            slice_tenths={
+                gpu.slot: [
+                    own.packed(instance, end_ms, closed_until_ms - _stands_ms(node))
+                    for instance, own in gpu.slice_minutes.items()
+                ]
+                for node in fleet.nodes.values()
+                if node.slices
+                for gpu in node.gpus.values()
+                if gpu.slice_minutes
+            },
+        )
+        return PackedUse(now_ms, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(columns), level=1)))
+
+    def _roster(self, node: Node) -> msgspec.Raw:
+        pods = {
+            clean_name(each.run): pod.name if (pod := self._directory.pod_of(each)) else clean_name(each.pod)
+            for each in node.bindings or ()
+        }
+        seats = [
+            Seat(
+                gpu.slot,
+                gpu.info.id,
+                gpu.info.index,
+                gpu.model or node.home.model,
+                gpu.info.nvlink_domain or "",
+                tuple(
+                    Holding(
+                        *(holder.namespace, holder.workload, holder.run, pods.get(holder.origin, "")),
+                        *(share, holder.team, holder.workload_class, instances),
+                    )
+                    for holder, share, instances, _ in gpu.shares
+                ),
+                node.home.pool,
+                node.home.capacity,
+            )
+            for gpu in sorted(node.gpus.values(), key=lambda gpu: gpu.order)
+        ]
+        roster = self._fleet.rosters[node.name] = msgspec.Raw(msgspec.msgpack.encode((node.name, seats)))
+        return roster
+
+
+def _stands_ms(node: Node) -> float:
+    return max(_STANDS_INTERVALS * node.interval_ms, _STANDS_MS)
+
+
+def _tenths(ring: Floats, wanted: Bools, written_until_ms: int, end_ms: int) -> bytes:
+    """The whole minutes up to `end_ms`, from a ring that may have been written to since, or not so far."""
+    ahead = (written_until_ms - 1) // MINUTE_MS - (end_ms - 1) // MINUTE_MS
+    cells = read_ring(ring, MINUTE_MS, written_until_ms, np.arange(len(ring)))[
+        :, 1 - ahead : _RING - max(ahead, 0)
+    ]
+    tenths = np.full((len(ring), USE_MINUTES), NO_TENTHS, "<u2")
+    tenths[:, : cells.shape[1]] = np.fmin(cells * 10 + 0.5, NO_TENTHS)
+    tenths[~wanted] = NO_TENTHS
+    return tenths.tobytes()

@@ -1,0 +1,79 @@
+"""Answers the detectors' questions about the cluster, from the pipeline's several parts."""
+
+from collections.abc import Mapping, Set
+
+from detectors.cluster import NodeNotes
+from schemas.cluster import FleetObject, Problem
+from schemas.incidents import Incident
+from stream_jobs.pipeline.accounting.usage import Use
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
+from stream_jobs.pipeline.incidents.index import Index
+from stream_jobs.pipeline.overrides import Overrides
+
+
+class ClusterView:
+    def __init__(
+        self,
+        fleet: Fleet,
+        directory: Directory,
+        around: Surroundings,
+        use: Use,
+        overrides: Overrides,
+        index: Index,
+    ) -> None:
+        self.baselines = fleet.baselines
+        self.overrides = overrides
+        # By kind, as of the window that is being evaluated.
+        self.unmuted: Mapping[str, Set[str]] = {}
+        self._fleet = fleet
+        self._directory = directory
+        self._around = around
+        self._use = use
+        self._index = index
+
+    def node(self, name: str) -> Node | None:
+        return self._fleet.nodes.get(name)
+
+    def gpu(self, slot: int) -> Gpu:
+        return self._fleet.by_slot[slot]
+
+    def baseline_of(self, slot: int) -> int:
+        return int(self._fleet.placement.baseline[slot])
+
+    def run_members(self, run: str) -> list[Gpu]:
+        return self._fleet.members(run)
+
+    def run_size(self, run: str) -> int:
+        return self._fleet.run_size(run)
+
+    def pool_of(self, slot: int) -> str:
+        return self._around.pool_of(self.gpu(slot))
+
+    def pool_members(self, pool: str) -> list[Gpu]:
+        return self._around.pool_members(pool)
+
+    def problems(self, node: str) -> tuple[Problem, ...]:
+        return self._directory.problems(node)
+
+    def notes(self, node: str, now_ms: int) -> NodeNotes:
+        return self._around.notes(node, now_ms)
+
+    def objects(self) -> list[FleetObject]:
+        return self._directory.all()
+
+    def idle_slots(self, since_ms: int, at_ms: int) -> set[int]:
+        return self._use.idle_slots(since_ms, at_ms)
+
+    def knows_utilization(self, slots: list[int], at_ms: int) -> bool:
+        return self._use.knows_utilization(slots, at_ms)
+
+    def incidents(self, kind: str) -> Mapping[str, Incident]:
+        return self._index.firing(kind)
+
+    def incidents_on(self, kind: str, node: str) -> list[Incident]:
+        return self._index.firing_on(kind, node)
+
+    def unmuted_subjects(self, kind: str) -> Set[str]:
+        return self.unmuted.get(kind, frozenset())

@@ -1,0 +1,247 @@
+"""Applies inventories and bindings: when a GPU changes hands, everything that was known of it ends."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from detectors.arrays.columns import Columns, index_of
+from detectors.arrays.slots import roomy
+from detectors.cluster import Holder, Share
+from detectors.events import GpusReleased, RunEnded, RunMeasured
+from schemas.clock import DAY_MS, MINUTE_MS
+from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
+from schemas.incidents import Resolution
+from schemas.text import clean_name
+from stream_jobs.pipeline.accounting.ledger import Ledger
+from stream_jobs.pipeline.accounting.mig_usage import hand_over
+from stream_jobs.pipeline.detection import Detection
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.limits import MAX_GPUS, NAMES, NAMES_PER_GPU, OverLimitError
+from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.shares import judged_as, resolve_shares
+from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Home, Node
+from stream_jobs.pipeline.overrides import Overrides
+from stream_jobs.pipeline.windows.buffer import Staging
+from stream_jobs.pipeline.windows.sample_layout import Layout
+
+# A GPU that vanishes from the inventory is lost. After this long its time is no longer booked.
+_DROPPED_MS = DAY_MS
+
+
+class Attribution:
+    def __init__(
+        self,
+        fleet: Fleet,
+        directory: Directory,
+        around: Surroundings,
+        overrides: Overrides,
+        ledger: Ledger,
+        detection: Detection,
+        history: Columns,
+        staging: Staging,
+    ) -> None:
+        self._fleet = fleet
+        self._directory = directory
+        self._ledger = ledger
+        self._detection = detection
+        self._around = around
+        self._overrides = overrides
+        self._history = history
+        self._staging = staging
+        self._broken: set[int] = set()
+
+    def grow(self, capacity: int) -> None:
+        placing = self._fleet.placement, self._around.site, self._overrides
+        for columns in (*placing, self._ledger, self._history, *self._detection.parts.values()):
+            columns.grow(capacity)
+
+    def seat(self, gpu: Gpu) -> None:
+        self._fleet.seat(gpu)
+        self._assign(gpu)
+
+    def _assign(self, gpu: Gpu) -> None:
+        self._overrides.assign(gpu)
+        self._ledger.assign(gpu, self._fleet.nodes[gpu.node], gpu.slot in self._broken)
+
+    def place(self, node: Node) -> None:
+        home = node.home
+        if listed := self._directory.node(node.name):
+            pool, model = clean_name(listed.pool), clean_name(listed.gpu_model)
+            home = Home(pool, listed.capacity_type, model, drained=listed.state != "ready")
+        node.home = replace(home, pool=node.stated_pool or home.pool)
+        self._fleet.note_change(node.name)
+        for gpu in node.gpus.values():
+            self._ledger.assign(gpu, node, gpu.slot in self._broken)
+
+    def set_broken(self, node: Node, slots: set[int]) -> None:
+        for gpu in node.gpus.values():
+            if (gpu.slot in slots) != (gpu.slot in self._broken):
+                self._broken ^= {gpu.slot}
+                self._assign(gpu)
+
+    def _gpus(self, node: Node, ids: Iterable[str]) -> list[Gpu]:
+        """Samples and bindings may name a GPU before any inventory has."""
+        names = [clean_name(gpu_id) or "?" for gpu_id in ids]
+        if len(node.gpus.keys() | set(names)) > MAX_GPUS_PER_NODE:
+            raise OverLimitError(f"more than {MAX_GPUS_PER_NODE} GPUs on a node")
+        if len(self._fleet.by_slot) + len(set(names) - node.gpus.keys()) > MAX_GPUS:
+            raise OverLimitError(f"more than {MAX_GPUS:,} GPUs in a cluster")
+        for name in names:
+            if name not in node.gpus:
+                gpu = self._fleet.add(node, name)
+                if gpu.slot >= self._ledger.capacity:
+                    self.grow(roomy(gpu.slot + 1))
+                self._assign(gpu)
+                self._around.touch(node.name)
+        return [node.gpus[name] for name in names]
+
+    def layout(self, node: Node, event: Samples) -> Layout:
+        known = self._fleet.layouts.get(node.name)
+        if known is not None and known.ids == event.gpus and known.shape.metrics == event.metrics:
+            return known
+        return self._fleet.lay_out(node, event.gpus, event.metrics, self._gpus(node, event.gpus))
+
+    def apply_inventory(self, node: Node, event: Inventory, time_ms: int) -> bool:
+        """Returns whether its GPUs changed."""
+        if (pool := clean_name(event.pool)) != node.stated_pool:
+            _allow(node, 1, time_ms)
+            node.stated_pool, node.home = pool, replace(node.home, pool="")
+            self.place(node)
+        if list(event.gpus) == [gpu.info for gpu in node.gpus.values() if gpu.dropped_ms is None]:
+            return False
+        stated = {
+            clean_name(info.id): replace(
+                info, id=clean_name(info.id), model=info.model and clean_name(info.model)
+            )
+            for info in event.gpus
+        }
+        if stated == {name: gpu.info for name, gpu in node.gpus.items() if gpu.dropped_ms is None}:
+            return False
+        known = {name: gpu.info for name, gpu in node.gpus.items()}
+        _allow(node, NAMES_PER_GPU * sum(info != known.get(name) for name, info in stated.items()), time_ms)
+        unlisted = [gpu for name, gpu in node.gpus.items() if name not in stated]
+        # A collector that has restarted can't know that the node once had more.
+        shrunk = not stated or len(unlisted) < len(node.gpus) > len(stated)
+        places = {info.pci for info in stated.values()} - {None}
+        lost = [gpu for gpu in unlisted if shrunk and gpu.info.uuid and gpu.info.pci not in places]
+        for gpu in lost:
+            gpu.dropped_ms = gpu.dropped_ms or time_ms
+        self.remove([gpu for gpu in unlisted if gpu not in lost], time_ms, "replaced")
+        for gpu in self._gpus(node, stated):
+            self._fleet.unseat(gpu)
+            gpu.info, gpu.dropped_ms = stated[gpu.info.id], None
+            self.seat(gpu)
+        self._fleet.forget(node.name)
+        self._around.touch(node.name)
+        return True
+
+    def remove_dropped(self, now_ms: int) -> None:
+        gpus = [
+            gpu for gpu in self._fleet.by_slot.values() if now_ms - (gpu.dropped_ms or now_ms) > _DROPPED_MS
+        ]
+        self.remove(sorted(gpus, key=lambda gpu: gpu.order), now_ms, None)
+
+    def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
+        """Also called with the same bindings again, when the cluster says something new about their pods."""
+        pods = [self._directory.pod_of(each) for each in bindings]
+        if self._fleet.settled.get(node.name) == (bindings, pods):
+            return
+        if bindings != node.bindings:
+            _allow(node, len(_accounts(bindings) - _accounts(node.bindings or ())), time_ms)
+        self._gpus(node, (gpu for binding in bindings for gpu in binding.gpus))
+        infos = {name: gpu.info for name, gpu in node.gpus.items()}
+        were_dead, node.dead_pods = (
+            node.dead_pods,
+            [
+                each.pod_uid
+                for each, pod in zip(bindings, pods, strict=True)
+                if each.pod_uid and (pod.state == "finished" if pod else each.pod_uid in node.dead_pods)
+            ],
+        )
+        wanted = resolve_shares(
+            [each for each in bindings if each.pod_uid not in node.dead_pods],
+            infos,
+            self._directory,
+            {name: gpu.shares for name, gpu in node.gpus.items()},
+        )
+        changed = [
+            gpu for name, gpu in node.gpus.items() if gpu.shares != wanted[name] or node.bindings is None
+        ]
+        if node.bindings is None:
+            self._around.touch(node.name)
+        node.bindings = bindings
+        if not changed and node.dead_pods == were_dead:
+            self._fleet.settled[node.name] = bindings, pods
+            return
+        self._fleet.settled.pop(node.name, None)
+        handed_over = [
+            gpu for gpu in changed if _run(gpu.holder) != _run(judged_as(wanted[gpu.info.id], gpu.info.id))
+        ]
+        self._note_ended_runs(node, handed_over, wanted, time_ms)
+        self._release(handed_over, time_ms, "run_ended")
+        for gpu in handed_over:
+            gpu.since_ms, gpu.former = time_ms, gpu.holder or gpu.former
+        for gpu in changed:
+            self._fleet.unseat(gpu)
+            gpu.shares = wanted[gpu.info.id]
+            if gpu.slice_minutes:
+                hand_over(gpu.slice_minutes, gpu.shares, time_ms)
+            self.seat(gpu)
+
+    def _note_ended_runs(
+        self, node: Node, leaving: list[Gpu], wanted: dict[str, tuple[Share, ...]], time_ms: int
+    ) -> None:
+        # A pod that has only been given its owner's name is the same program still.
+        staying = {share.holder.origin for shares in wanted.values() for share in shares}
+        runs = {
+            holder.run: holder for gpu in leaving if (holder := gpu.holder) and holder.origin not in staying
+        }
+        for run, holder in sorted(runs.items()):
+            gpus = [gpu for gpu in leaving if _run(gpu.holder) == run]
+            if len(gpus) < self._fleet.run_size(run):
+                continue
+            self._detection.tell(RunEnded(time_ms, gpus))
+            since_ms, slots = min(gpu.since_ms for gpu in gpus), [gpu.slot for gpu in gpus]
+            if holder.workload and since_ms > node.first_seen_ms + MINUTE_MS:
+                placed = self._fleet.placement
+                owner = int(placed.baseline[slots[0]])
+                # A service's replicas come and go beside each other, and their lives say nothing of the rest.
+                going = sum(placed.baseline[gpu.slot] == owner for gpu in leaving)
+                if holder.workload_class == "unknown" and self._fleet.baseline_sizes[owner] > going:
+                    continue
+                self._detection.tell(RunMeasured(time_ms, gpus, (time_ms - since_ms) / 1000))
+
+    def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution | None) -> None:
+        if not gpus:
+            return
+        self._release(gpus, time_ms, reason)
+        slots = [gpu.slot for gpu in gpus]
+        self._staging.drop(slots)
+        self._history.reset(slots)
+        self._around.site.reset(slots)
+        for gpu in gpus:
+            self._fleet.unseat(gpu)
+            self._fleet.remove(gpu)
+            self._broken.discard(gpu.slot)
+
+    def _release(self, gpus: list[Gpu], time_ms: int, reason: Resolution | None) -> None:
+        if gpus:
+            self._detection.release(GpusReleased(time_ms, gpus, index_of([gpu.slot for gpu in gpus]), reason))
+
+
+def _accounts(bindings: Iterable[Binding]) -> set[tuple[str, ...]]:
+    return {
+        (each.namespace, each.workload, each.team, each.user)
+        for each in bindings
+        if each.workload or each.user
+    }
+
+
+def _allow(node: Node, names: int, time_ms: int) -> None:
+    """A level that is dropped here is stated again within a minute."""
+    if not node.new_names.spend(names, time_ms, *NAMES):
+        raise OverLimitError("a node names new GPUs or workloads too fast")
+
+
+def _run(holder: Holder | None) -> str | None:
+    return holder.run if holder else None

@@ -1,0 +1,35 @@
+"""How many of a cluster's GPUs are being watched."""
+
+from math import isfinite
+from typing import NamedTuple
+
+from schemas.cluster import ClusterNode
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.node_status import advertised_gpus
+from stream_jobs.pipeline.fleet.state import Fleet
+
+_MISSED_SAMPLES, _AT_LEAST_MS = 3, 90_000
+
+
+class Coverage(NamedTuple):
+    expected: int
+    reporting: int
+
+
+def count_gpus(fleet: Fleet, directory: Directory, now_ms: int) -> Coverage:
+    """Expected are those of every node that hasn't left, and those that Kubernetes offers on any other."""
+    expected = reporting = 0
+    # A copy, since monitoring asks from another thread.
+    for node in list(fleet.nodes.values()):
+        if not node.left_cluster:
+            expected += len(node.gpus)
+            if node.heard_ms and now_ms - node.heard_ms <= max(
+                _MISSED_SAMPLES * node.interval_ms, _AT_LEAST_MS
+            ):
+                reporting += node.heard_gpus
+    unwatched = (
+        each for each in directory.all() if isinstance(each, ClusterNode) and each.name not in fleet.nodes
+    )
+    # A node that shares its GPUs offers slices, which don't tell how many it has.
+    expected += int(sum(filter(isfinite, map(advertised_gpus, unwatched))))
+    return Coverage(expected, reporting)

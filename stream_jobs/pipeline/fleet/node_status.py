@@ -1,0 +1,147 @@
+"""Keeps the detectors' view of each node in step with what its collector and Kubernetes say of it."""
+
+import numpy as np
+
+from detectors import models
+from detectors.arrays.columns import index_of
+from detectors.arrays.slots import Slots
+from detectors.cluster import NodeNotes
+from detectors.window import Site
+from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, ClusterNode
+from schemas.events import MAX_GPUS_PER_NODE, Samples
+from schemas.gpu_models import power_limit_w
+from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
+
+
+class Surroundings:
+    """It holds nothing that the nodes and the directory don't, so it needs no place in a snapshot."""
+
+    def __init__(self, fleet: Fleet, directory: Directory, booting_s: int) -> None:
+        self.site = Site()
+        self._fleet = fleet
+        self._directory = directory
+        self._booting_ms = booting_s * 1000
+        self._node_slots: Slots[str] = Slots()
+        self._nodes: dict[int, Node] = {}
+        self._pool_slots: Slots[str] = Slots()
+        self._stale: set[str] = set()
+
+    def touch(self, name: str) -> None:
+        self._stale.add(name)
+
+    def hear(self, node: Node, event: Samples, now_ms: int, time_ms: int) -> None:
+        node.heard_ms, node.heard_gpus, node.processes = now_ms, len(event.gpus), event.processes
+        node.slices = event.slices
+        if node.interval_ms != event.interval_ms or node.sliced != bool(event.slices):
+            node.interval_ms, node.sliced = event.interval_ms, bool(event.slices)
+            self.touch(node.name)
+        # Samples that an old spool sends late would take the counters backwards.
+        if event.ports and time_ms >= (node.sampled_ms or 0) and node.ports.update(event.ports, time_ms):
+            self.touch(node.name)
+
+    def _catch_up(self) -> None:
+        for name in sorted(self._stale):
+            if node := self._fleet.nodes.get(name):
+                self._restate(node)
+            elif name in self._node_slots.of:
+                del self._nodes[self._node_slots.of[name]]
+                self._node_slots.release(name)
+        if self._stale:
+            self._release_empty_pools()
+        self._stale.clear()
+
+    def refresh(self) -> Site:
+        self._catch_up()
+        # The spare cell at the end is what a slot with no node looks up.
+        heard_ms = np.full(self._node_slots.high_water + 1, np.nan)
+        heard_ms[list(self._nodes)] = np.array([node.heard_ms for node in self._nodes.values()], np.float64)
+        self.site.heard_ms[:] = heard_ms[self.site.node]
+        return self.site
+
+    def _release_empty_pools(self) -> None:
+        sizes = np.bincount(self.site.pool + 1, minlength=self._pool_slots.high_water + 1)[1:].tolist()
+        for pool in [pool for pool, slot in self._pool_slots.of.items() if not sizes[slot]]:
+            self._pool_slots.release(pool)
+
+    def _restate(self, node: Node) -> None:
+        site, gpus = self.site, list(node.gpus.values())
+        slots, listed = index_of([gpu.slot for gpu in gpus]), self._directory.node(node.name)
+        problems = {(each.kind, each.gpu) for each in self._directory.problems(node.name)}
+        # A fault of one GPU that the collector can't name is no fault of those that it can.
+        kinds = {kind for kind, gpu in problems if not gpu and kind not in GPU_PROBLEMS}
+        site.reset(slots)
+        site.node[slots] = number = self._node_slots.take(node.name)
+        self._nodes[number] = node
+        site.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
+        site.model_limit_c[slots] = [models.limit_c(gpu.model) for gpu in gpus]
+        site.model_limit_w[slots] = [power_limit_w(gpu.model) for gpu in gpus]
+        site.model_memory_mib[slots] = [
+            gpu.info.memory_total_mib or models.memory_mib(gpu.model) for gpu in gpus
+        ]
+        if node.heard_ms is not None:
+            site.interval_ms[slots] = node.interval_ms
+        site.bindings_known[slots] = node.bindings is not None and "bindings_unreadable" not in kinds
+        site.sliced[slots] = node.sliced or bool(listed and listed.sharing == "mig")
+        for gpu in gpus:
+            own = kinds | {kind for kind, named in problems if named == gpu.info.id}
+            site.gone[gpu.slot] = gpu.dropped_ms is not None or not own.isdisjoint(GPU_PROBLEMS)
+            site.ended_gone[gpu.slot] = ended = site.gone[gpu.slot] and ("stopped", gpu.info.id) in problems
+            site.paused[gpu.slot] = not (ended or own.isdisjoint(PAUSED_PROBLEMS))
+        site.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
+        site.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
+        if listed:
+            site.ready[slots], site.closed[slots] = listed.state == "ready", listed.state != "ready"
+            site.advertised[slots] = advertised_gpus(listed)
+        if node.ports.states:
+            site.bad_ports[slots] = len(node.ports.bad)
+            site.port_flaps[slots], site.port_errors[slots] = node.ports.flaps, node.ports.errors
+
+    def pool_of(self, gpu: Gpu) -> str:
+        listed = self._directory.node(gpu.node)
+        return "/".join((listed.pool, gpu.model, listed.sharing) if listed else ("", gpu.model, ""))
+
+    def pool_members(self, pool: str) -> list[Gpu]:
+        self._catch_up()
+        slots = np.flatnonzero(self.site.pool == self._pool_slots.of.get(pool, -2))
+        return [self._fleet.by_slot[slot] for slot in slots.tolist()]
+
+    def notes(self, name: str, now_ms: int) -> NodeNotes:
+        node, listed = self._fleet.nodes[name], self._directory.node(name)
+        pool = listed.pool if listed else ""
+        return NodeNotes(self._directory.problems(name), node.processes, node.ports.by_trouble(now_ms), pool)
+
+    def excuse(self, name: str, kind: str, at_ms: int) -> str | None:
+        """Why trouble on this node should page nobody."""
+        node, listed = self._fleet.nodes.get(name), self._directory.node(name)
+        problems = {each.kind for each in self._directory.problems(name) if not each.gpu}
+        if kind == "queue_stalled":
+            return "the node is cordoned" if listed and listed.state == "cordoned" else None
+        if node is None or node.left_cluster:
+            return "the node is being removed"
+        if listed and listed.state == "cordoned":
+            return "the node is cordoned"
+        if kind == "xid":
+            return None
+        if "driver_released" in problems:
+            return "the node's driver is under maintenance"
+        # A GPU fails to start at a boot, and a saved log has no later readings that would lift the mute.
+        if kind == "logged_fault" or node.has_only_a_log:
+            return None
+        if kind != "node_silent":
+            booting = node.booted_ms is not None and at_ms - node.booted_ms < self._booting_ms
+            return "the node is booting" if booting else None
+        taken_back = listed and listed.state != "ready" and listed.capacity_type == "spot"
+        return "it is a spot node, most likely taken back" if taken_back else None
+
+
+def advertised_gpus(listed: ClusterNode) -> float:
+    if not listed.advertised:
+        return np.nan
+    whole = listed.advertised.get("nvidia.com/gpu", 0)
+    offered = sum(listed.advertised.values())
+    return (
+        np.inf
+        if offered and (listed.sharing != "none" or offered > whole)
+        else min(max(whole, 0), MAX_GPUS_PER_NODE)
+    )

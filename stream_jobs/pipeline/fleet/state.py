@@ -1,0 +1,264 @@
+"""The cluster's nodes and GPUs, who holds them, and the array slot that each GPU has."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import Raw, Struct, field
+
+from detectors.arrays.columns import Columns
+from detectors.arrays.slots import Slots
+from detectors.baselines.table import CLASS, UNNAMED, Baselines
+from detectors.cluster import Holder, Share
+from detectors.window import Placement
+from schemas.clock import MINUTE_MS
+from schemas.cluster import Pod
+from schemas.events import NODE_GONE_MS, Binding, GpuInfo, Process, Slice
+from schemas.incidents import GpuRef
+from stream_jobs.pipeline.accounting.mig_usage import SliceMinutes
+from stream_jobs.pipeline.fleet.limits import Allowance
+from stream_jobs.pipeline.fleet.ports import Ports
+from stream_jobs.pipeline.fleet.shares import judged_as
+from stream_jobs.pipeline.timers import Timers
+from stream_jobs.pipeline.windows.sample_layout import Layout, packed, shape_of
+
+# A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
+COLLECTOR_RUNS_KEPT = 8
+# A node that Kubernetes has dropped still gets this long to drain its spool.
+_DRAINING_MS = 5 * MINUTE_MS
+
+
+class Gpu(Struct, array_like=True):
+    node: str
+    info: GpuInfo
+    slot: int
+    shares: tuple[Share, ...] = ()
+    since_ms: int = 0
+    # Its last holder before the present one.
+    former: Holder | None = None
+    # When the inventory stopped listing it, with nothing in its place.
+    dropped_ms: int | None = None
+    # By MIG instance.
+    slice_minutes: dict[int, SliceMinutes] | None = None
+
+    @property
+    def holder(self) -> Holder | None:
+        return judged_as(self.shares, self.info.id)
+
+    @property
+    def ref(self) -> GpuRef:
+        return GpuRef(self.node, self.info.index, self.info.uuid, self.info.pci)
+
+    @property
+    def model(self) -> str:
+        return self.info.model or ""
+
+    @property
+    def order(self) -> tuple[str, int, str]:
+        return self.node, self.info.index or 0, self.info.id
+
+
+class Home(Struct, frozen=True):
+    """Where a node belongs. It outlasts the node's entry in Kubernetes, since a spool may drain later."""
+
+    pool: str = ""
+    capacity: str = ""
+    # From the node's labels, for GPUs that don't say.
+    model: str = ""
+    drained: bool = False
+
+
+class Node(Struct):
+    name: str
+    first_seen_ms: int
+    # By a clock that stands still while the whole log is silent.
+    seen_ms: int
+    # The earliest time that its collector has reported, which is before `first_seen_ms` if a spool drained.
+    watched_since_ms: int = 0
+    gpus: dict[str, Gpu] = {}
+    # None until the node has said, which is not the same as none.
+    bindings: tuple[Binding, ...] | None = None
+    # Pods that have ended, though a process of theirs is still bound.
+    dead_pods: list[str] = []
+    left_cluster: bool = False
+    has_collector: bool = False
+    sampled_ms: int | None = None
+    # When its last samples arrived, and what else they said.
+    heard_ms: int | None = None
+    heard_gpus: int = 0
+    interval_ms: int = 0
+    sliced: bool = False
+    processes: tuple[Process, ...] = ()
+    ports: Ports = field(default_factory=Ports)
+    boot_id: str | None = None
+    # None unless it was seen to restart.
+    booted_ms: int | None = None
+    # When each kind of level was last stated, since an old spool may drain after a new collector has spoken.
+    stated_ms: dict[str, int] = {}
+    last_seqs: dict[str, int] = {}
+    last_log_seqs: dict[str, int] = {}
+    new_names: Allowance = field(default_factory=Allowance)
+    statements: Allowance = field(default_factory=Allowance)
+    staged_window: int = -1
+    staged_samples: int = 0
+    stated_pool: str = ""
+    home: Home = Home()
+    slices: tuple[Slice, ...] = ()
+
+    @property
+    def has_only_a_log(self) -> bool:
+        return not (self.gpus or self.has_collector)
+
+    @property
+    def gone_after_ms(self) -> int:
+        return self.seen_ms + (_DRAINING_MS if self.left_cluster else NODE_GONE_MS)
+
+
+def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
+    """Note `seq`, unless that sender has been this far already."""
+    if seq <= last_seqs.get(sender, -1):
+        return False
+    last_seqs[sender] = seq
+    if len(last_seqs) > COLLECTOR_RUNS_KEPT:
+        del last_seqs[next(iter(last_seqs))]
+    return True
+
+
+class Fleet:
+    def __init__(self, placement: Placement, baselines: Baselines) -> None:
+        self.placement = placement
+        self.nodes: dict[str, Node] = {}
+        self.by_slot: dict[int, Gpu] = {}
+        self.gpu_slots: Slots[tuple[str, str]] = Slots()
+        self.baselines = baselines
+        # How many GPUs each baseline has now.
+        self.baseline_sizes: Counter[int] = Counter()
+        self._runs: dict[str, dict[int, Gpu]] = {}
+        self._run_slots: Slots[str] = Slots()
+        self._peer_counts: dict[tuple[str, str], int] = {}
+        self._peer_slots: Slots[tuple[str, str]] = Slots()
+        # By node, and good until its GPUs change.
+        self.layouts: dict[str, Layout] = {}
+        # Likewise: bindings that changed nothing when last applied, with their pods as they were then.
+        self.settled: dict[str, tuple[tuple[Binding, ...], list[Pod | None]]] = {}
+        # Its GPUs and their holders, packed for the store, and good until either changes.
+        self.rosters: dict[str, Raw] = {}
+        # Columns that grow by themselves, and forget a GPU that goes.
+        self.followers: list[Columns] = []
+        # Each of these sets is given the nodes whose GPUs, holders or pool may have changed.
+        self.watchers: list[set[str]] = []
+        self._departures = Timers()
+
+    def restore(self, nodes: Iterable[Node]) -> None:
+        """Take back saved nodes. The caller seats their GPUs once the columns are large enough."""
+        self.nodes = {node.name: node for node in nodes}
+        self.by_slot = {gpu.slot: gpu for node in self.nodes.values() for gpu in node.gpus.values()}
+        self.gpu_slots = Slots({(gpu.node, gpu.info.id): slot for slot, gpu in self.by_slot.items()})
+        for node in self.nodes.values():
+            self.expect_departure(node)
+
+    def expect_departure(self, node: Node) -> None:
+        """For a node that is new, or that may now go sooner."""
+        self._departures.set(node.name, node.gone_after_ms)
+
+    def take_departed(self, now_ms: int) -> list[Node]:
+        """The nodes that have been silent for too long, by the clock of their `seen_ms`."""
+        due = [self.nodes[name] for name, _ in self._departures.take_before(now_ms)]
+        for node in due:
+            if node.gone_after_ms >= now_ms:
+                self.expect_departure(node)
+        return sorted((node for node in due if node.gone_after_ms < now_ms), key=lambda node: node.name)
+
+    def remove_node(self, node: Node) -> None:
+        del self.nodes[node.name]
+        self._departures.cancel(node.name)
+        self.forget(node.name)
+
+    def rename(self, node: Node, name: str) -> None:
+        """Its GPUs keep their slots, and so all that is known of them."""
+        self.remove_node(node)
+        for gpu_id, gpu in node.gpus.items():
+            self.gpu_slots.of[name, gpu_id] = self.gpu_slots.of.pop((node.name, gpu_id))
+            gpu.node = name
+        node.name, node.left_cluster = name, False
+        self.nodes[name] = node
+        self.expect_departure(node)
+
+    def add(self, node: Node, gpu_id: str) -> Gpu:
+        slot = self.gpu_slots.take((node.name, gpu_id))
+        gpu = self.by_slot[slot] = node.gpus[gpu_id] = Gpu(node.name, GpuInfo(gpu_id), slot)
+        self.forget(node.name)
+        return gpu
+
+    def remove(self, gpu: Gpu) -> None:
+        del self.by_slot[gpu.slot], self.nodes[gpu.node].gpus[gpu.info.id]
+        self.gpu_slots.release((gpu.node, gpu.info.id))
+        self.forget(gpu.node)
+        for columns in self.followers:
+            columns.reset(slice(gpu.slot, gpu.slot + 1))
+
+    def forget(self, name: str) -> None:
+        """Drop what was worked out from this node's GPUs."""
+        self.layouts.pop(name, None)
+        self.settled.pop(name, None)
+        self.note_change(name)
+
+    def note_change(self, name: str) -> None:
+        self.rosters.pop(name, None)
+        for changed in self.watchers:
+            changed.add(name)
+
+    def lay_out(self, node: Node, ids: tuple[str, ...], metrics: tuple[str, ...], gpus: list[Gpu]) -> Layout:
+        slots = [gpu.slot for gpu in gpus]
+        absent = sorted({gpu.slot for gpu in node.gpus.values()} - set(slots))
+        layout = self.layouts[node.name] = Layout(
+            ids, shape_of(metrics, len(ids)), packed(slots), packed(absent)
+        )
+        return layout
+
+    def members(self, run: str) -> list[Gpu]:
+        return sorted(self._runs.get(run, {}).values(), key=lambda gpu: gpu.order)
+
+    def run_size(self, run: str) -> int:
+        return len(self._runs.get(run, ()))
+
+    def seat(self, gpu: Gpu) -> None:
+        """Enter a GPU into its holder's groups."""
+        self.note_change(gpu.node)
+        if (holder := gpu.holder) is None:
+            return
+        peers = holder.run, gpu.model
+        self._runs.setdefault(holder.run, {})[gpu.slot] = gpu
+        self._peer_counts[peers] = self._peer_counts.get(peers, 0) + 1
+        placed = self.placement
+        placed.run[gpu.slot] = self._run_slots.take(holder.run)
+        placed.peers[gpu.slot] = self._peer_slots.take(peers)
+        # Nothing says that two unnamed runs are the same program, so each learns alone.
+        placed.baseline[gpu.slot] = owner = self.baselines.slot(
+            holder.qualified or UNNAMED + holder.run, gpu.model
+        )
+        self.baseline_sizes[owner] += 1
+        self.baselines.used_ms[owner] = max(self.baselines.used_ms[owner], gpu.since_ms)
+        if holder.workload_class != "unknown":
+            placed.class_baseline[gpu.slot] = self.baselines.slot(CLASS + holder.workload_class, gpu.model)
+        placed.sharers[gpu.slot] = len(gpu.shares)
+        placed.interactive[gpu.slot] = holder.workload_class == "interactive"
+        placed.held_share[gpu.slot] = sum(share.fraction for share in gpu.shares)
+        placed.named[gpu.slot] = bool(holder.workload)
+        placed.serving[gpu.slot] = holder.workload_class == "inference"
+        placed.since_ms[gpu.slot] = gpu.since_ms
+
+    def unseat(self, gpu: Gpu) -> None:
+        """Take a GPU out of its groups, before its holder or its model changes."""
+        if (holder := gpu.holder) is None:
+            return
+        peers = holder.run, gpu.model
+        del self._runs[holder.run][gpu.slot]
+        if not self._runs[holder.run]:
+            del self._runs[holder.run]
+            self._run_slots.release(holder.run)
+        self._peer_counts[peers] -= 1
+        if not self._peer_counts[peers]:
+            del self._peer_counts[peers]
+            self._peer_slots.release(peers)
+        self.baseline_sizes[self.placement.baseline.item(gpu.slot)] -= 1
+        self.placement.reset([gpu.slot])

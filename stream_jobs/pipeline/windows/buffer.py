@@ -1,0 +1,127 @@
+"""Samples wait here until their window closes."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detectors.arrays.columns import Floats, Ints
+from schemas.events import BLANKS, METRICS
+
+_stamp = struct.Struct("2q").pack
+
+
+class Rows(NamedTuple):
+    """A row for each sample. `values` has a column for each of `metrics`."""
+
+    time_ms: Ints
+    covered_ms: Ints
+    slots: Ints
+    metrics: tuple[str, ...]
+    values: Floats
+
+
+class _Pile:
+    """Samples that have the same metrics. Adding to bytes costs far less than any call of numpy."""
+
+    def __init__(self) -> None:
+        self.stamps, self.slots, self.values = bytearray(), bytearray(), bytearray()
+
+    def arrays(self) -> tuple[Ints, Ints, Floats]:
+        """A row for each sample: its time and the time that it covers, its slot, and its values."""
+        slots = np.frombuffer(self.slots, np.int64)
+        stamps = np.frombuffer(self.stamps, np.int64).reshape(-1, 2)
+        return stamps, slots, np.frombuffer(self.values).reshape(len(slots), -1)
+
+    def put(self, *arrays: NDArray[Any]) -> None:
+        self.stamps, self.slots, self.values = (bytearray(each.tobytes()) for each in arrays)
+
+
+class Staging:
+    def __init__(self, window_ms: int) -> None:
+        self._window_ms = window_ms
+        self._windows: dict[int, dict[tuple[str, ...], _Pile]] = defaultdict(lambda: defaultdict(_Pile))
+
+    def add(
+        self, metrics: tuple[str, ...], time_ms: int, covered_ms: int, slots: bytes, values: bytes
+    ) -> None:
+        """One message, with `slots` as int64 and each one's metrics in turn as float64."""
+        if slots:
+            pile = self._windows[time_ms // self._window_ms][metrics]
+            pile.stamps += _stamp(time_ms, covered_ms) * (len(slots) // 8)
+            pile.slots += slots
+            pile.values += values
+
+    def drop(self, slots: list[int]) -> None:
+        """These GPUs are gone, and their slots may go to others."""
+        for number, piles in list(self._windows.items()):
+            for metrics, pile in list(piles.items()):
+                keep = np.isin(pile.arrays()[1], slots, invert=True)
+                if not keep.any():
+                    del piles[metrics]
+                elif not keep.all():
+                    pile.put(*(each[keep] for each in pile.arrays()))
+            if not piles:
+                del self._windows[number]
+
+    def ends_ms(self) -> list[int]:
+        return [(number + 1) * self._window_ms for number in sorted(self._windows)]
+
+    def take(self, end_ms: int) -> Rows:
+        piles = self._windows.pop(end_ms // self._window_ms - 1)
+        rows = _gather(piles.items(), _known(tuple(piles)))
+        # A counter's range takes in the 32-bit blanks, which a collector may have sent as they were.
+        if (large := rows.values >= BLANKS[0]).any():
+            rows.values[large] = np.where(np.isin(rows.values[large], BLANKS), np.nan, rows.values[large])
+        return rows
+
+    def save(self) -> dict[str, NDArray[Any]]:
+        piles = [entry for window in self._windows.values() for entry in window.items()]
+        time_ms, covered_ms, slots, _, values = _gather(piles, METRICS)
+        return {"time_ms": time_ms, "covered_ms": covered_ms, "slots": slots, "values": values}
+
+    def restore(self, saved: Mapping[str, NDArray[Any]]) -> bool:
+        if saved.keys() != {"time_ms", "covered_ms", "slots", "values"}:
+            return False
+        stamps, windows = (
+            np.stack([saved["time_ms"], saved["covered_ms"]], axis=1),
+            saved["time_ms"] // self._window_ms,
+        )
+        for number in np.unique(windows).tolist():
+            own = windows == number
+            self._windows[number][METRICS].put(stamps[own], saved["slots"][own], saved["values"][own])
+        return True
+
+
+@lru_cache(maxsize=256)
+def _known(sent: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
+    """In the order in which they came, which spares most windows any rearranging."""
+    return tuple(dict.fromkeys(name for metrics in sent for name in metrics if name in METRICS))
+
+
+@lru_cache(maxsize=256)
+def _columns(metrics: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[Ints, Ints]:
+    """Where the wanted metrics are in a message, and where they go."""
+    found = [name for name in wanted if name in metrics]
+    source, target = (np.array([each.index(name) for name in found], np.intp) for each in (metrics, wanted))
+    return source, target
+
+
+def _gather(piles: Iterable[tuple[tuple[str, ...], _Pile]], wanted: tuple[str, ...]) -> Rows:
+    parts = [(metrics, *pile.arrays()) for metrics, pile in piles]
+    stamps = np.concatenate([np.empty((0, 2), np.int64), *(part[1] for part in parts)])
+    slots = np.concatenate([np.empty(0, np.int64), *(part[2] for part in parts)])
+    values, first = np.empty((len(slots), len(wanted))), 0
+    for metrics, _, _, sent in parts:
+        own, first = values[first : first + len(sent)], first + len(sent)
+        if metrics == wanted:
+            own[:] = sent
+        else:
+            source, target = _columns(metrics, wanted)
+            own[:] = np.nan
+            own[:, target] = sent[:, source]
+    return Rows(stamps[:, 0], stamps[:, 1], slots, wanted, values)
