@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from collectors.bindings.binder import Binder
+from collectors.gpus.expected_gpus import Roster
 from collectors.gpus.host_driver import HostDriver, in_pod
 from collectors.gpus.nvml import NvmlSource
+from collectors.gpus.reading import Device, GpuSource, Survey, as_samples
 from collectors.gpus.restarts import ContainerRestarts
-from collectors.gpus.roster import Roster
-from collectors.gpus.survey import Device, GpuSource, Survey, as_samples
 from collectors.host import HostLoad, read_ports, read_text
 from collectors.kernel.fabric_manager import FabricManagerWatch
 from collectors.kernel.gauge import GaugeXids

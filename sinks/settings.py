@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from schemas.clock import find_zone
 from schemas.text import check_http_url, listed
-from sinks.matching import Matcher, Names, as_tuple
+from sinks.incidents.matching import Matcher, Names, as_tuple
 
 # Stands for the copy that ships with Warpvane, whose address depends on what is running.
 DETECTORS_PAGE = "docs/detectors.md"

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from hypothesis import HealthCheck, settings
 
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support import campus, lanes, receivers, services
 from tests.support.alerting import Fleet
 from tests.support.browser import chromium

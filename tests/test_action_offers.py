@@ -12,8 +12,8 @@ from collectors.cluster.watcher import into_buckets
 from schemas.cluster import ClusterNode, Pod
 from schemas.errors import UserError
 from schemas.events import Message, Record
-from sinks import action_log
-from sinks.action_log import Attempt, Cap, CapError
+from sinks.database import action_log
+from sinks.database.action_log import Attempt, Cap, CapError
 from tests.support.operating import Operator, reaching
 from tests.support.scenarios import Scenario, records
 from tests.support.stored import play

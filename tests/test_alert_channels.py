@@ -12,7 +12,7 @@ from PIL import Image
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from schemas.incidents import Severity
-from sinks import tables
+from sinks.database import tables
 from tests.support import services
 from tests.support.alerting import channel, route
 from tests.support.commands import run, spawn

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from schemas.incidents import Severity
-from sinks import tables
+from sinks.database import tables
 from tests.support.alerting import channel, route, story
 from tests.support.commands import refusal, run_json
 from tests.support.receivers import receiver

@@ -8,7 +8,7 @@ import pytest
 
 from schemas import json_schema
 from schemas.incidents import Severity
-from sinks import tables
+from sinks.database import tables
 from tests.support.alerting import DOWN, channel, story
 from tests.support.commands import run_json
 from tests.support.receivers import ROUTING_KEY

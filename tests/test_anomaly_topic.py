@@ -9,7 +9,7 @@ from contextlib import closing
 import jsonschema
 
 from schemas import json_schema
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.commands import spawn
 from tests.support.needs import missing
 from tests.support.scenarios import IDLE, Scenario, records

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from schemas.clock import MINUTE_MS
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support import campus, services
 from tests.support.campus import END_MS, SCRIPT, gpu_id, serving
 from tests.support.commands import run_json

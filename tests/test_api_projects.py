@@ -7,7 +7,7 @@ import pytest
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState
 from schemas.events import Timed, Xid
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.campus import (
     END_MS,
     GPU,

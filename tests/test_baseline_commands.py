@@ -22,8 +22,8 @@ from schemas.store import (
     StoreUnavailableError,
 )
 from sinks.alerts.storage_alarm import StorageAlarm
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import refusal, run, run_json, service
 from tests.support.scenarios import H100, START_MS, Scenario, at_minute, records
 from tests.support.services import wait_for

@@ -9,11 +9,11 @@ from sqlalchemy import update
 from schemas.clock import HOUR_MS, to_datetime, to_ms
 from schemas.cluster import Scaling
 from schemas.ledger import Account, LedgerDelta
-from sinks import tables
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from sinks.ledger.rows import write_ledger
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
 from tests.support.commands import refusal, run, run_json
 from tests.support.queues import node, pod, selecting, stated
 from tests.support.scenarios import H100, IDLE, Scenario, records

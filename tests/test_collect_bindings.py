@@ -8,7 +8,7 @@ import pytest
 from collectors.bindings.binder import Binder
 from collectors.bindings.unnamed import TOGETHER_S, UnnamedRuns
 from collectors.gpus.dcgm_page import read_page
-from collectors.gpus.survey import Device
+from collectors.gpus.reading import Device
 from schemas.events import GpuInfo, Process, Slice
 from tests.support.commands import run_json, service
 from tests.support.node import FakeKubelet, collecting, gpu_uuid, mig_uuid

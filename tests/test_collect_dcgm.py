@@ -10,7 +10,7 @@ import pytest
 from collectors.gpus import dcgm
 from collectors.gpus.dcgm import MAX_PAGE_BYTES, DcgmSource
 from collectors.gpus.dcgm_page import read_page
-from collectors.gpus.survey import Claim
+from collectors.gpus.reading import Claim
 from tests.support.commands import analyze, spawn
 from tests.support.needs import public_data
 from tests.support.node import collecting, exporter, gpu_uuid

@@ -14,8 +14,8 @@ import pytest
 
 from collectors.agent import gpu_source
 from collectors.gpus import dcgm_page
-from collectors.gpus.roster import Roster
-from collectors.gpus.survey import Device, Survey
+from collectors.gpus.expected_gpus import Roster
+from collectors.gpus.reading import Device, Survey
 from collectors.host import HostLoad, read_ports
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings

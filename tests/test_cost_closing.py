@@ -10,14 +10,14 @@ from sqlalchemy import text, update
 
 from schemas.clock import to_ms
 from schemas.ledger import Account, LedgerDelta
-from sinks import tables
-from sinks.billing import BillingSettings
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.retention.settings import RetentionSettings
+from sinks.database.retention.sweeper import prune_tables
+from sinks.ledger.billing import BillingSettings
 from sinks.ledger.closing import close_month
+from sinks.ledger.prices import Prices, PriceSettings
 from sinks.ledger.rows import write_ledger
-from sinks.prices import Prices, PriceSettings
-from sinks.retention.settings import RetentionSettings
-from sinks.retention.sweeper import prune_tables
 from tests.support.books import Books, job
 from tests.support.commands import refusal, run
 from tests.support.scenarios import H100
@@ -89,7 +89,7 @@ def test_late_data_and_a_repricing_go_to_the_next_month(books, monkeypatch):
     assert books.json()["cost"]["total_usd"] == pytest.approx(5 * 6.88)
 
     monkeypatch.setattr(
-        "sinks.retention.sweeper.wall_clock", lambda: datetime.now(UTC) + timedelta(days=3_000)
+        "sinks.database.retention.sweeper.wall_clock", lambda: datetime.now(UTC) + timedelta(days=3_000)
     )
     with closing(Database(books.url)) as database:
         prune_tables(database, RetentionSettings(), None)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from schemas.cluster import Pod, VirtualGpu
 from schemas.events import Bindings
-from sinks import tables
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
 from tests.support.books import Books, job, listed_node
 from tests.support.stored import rows
 

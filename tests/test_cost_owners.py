@@ -10,8 +10,8 @@ from rich.console import Console
 from schemas.clock import to_ms
 from schemas.cluster import Pod
 from schemas.ledger import LEDGER_STATES, Account, Charge, Rate
-from sinks.billing import BillingSettings, TeamRule
-from sinks.prices import Prices, PriceSettings
+from sinks.ledger.billing import BillingSettings, TeamRule
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.books import Books, job, listed_node
 from tests.support.commands import analyze, refusal, run, run_json
 from tests.support.scenarios import H100, Scenario

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from schemas.clock import MINUTE_MS
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.campus import END_MS, SCRIPT, gpu_id, node_events, play, serving, steadily
 from tests.support.faulty import ALERT, BEGAN, store_faults
 from tests.support.pages import settle

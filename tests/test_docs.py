@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from schemas import json_schema
 from schemas.incidents import encode_json
-from sinks.prices import DEFAULT_USD_PER_HOUR
+from sinks.ledger.prices import DEFAULT_USD_PER_HOUR
 from tests.support.needs import ROOT
 from tests.support.scenarios import Scenario
 from warpvane.alerting import make_routes

@@ -13,7 +13,7 @@ import psycopg
 import pytest
 import trustme
 
-from sinks.database import Database, upgrade_tables
+from sinks.database.connection import Database, upgrade_tables
 from tests.support import receivers, roles
 from tests.support.commands import refusal, run, spawn
 from tests.support.doctoring import doctor, own_places, said, statuses  # noqa: F401
@@ -206,7 +206,7 @@ def test_a_postgres_that_wont_have_us_says_why_and_not_the_password(postgres):
 
 @pytest.fixture
 def channels(write, monkeypatch, slack_api, pagerduty, webhook):
-    monkeypatch.setattr("sinks.channels.slack_bot.SlackBot.gap_s", 0)
+    monkeypatch.setattr("sinks.alerts.channels.slack_bot.SlackBot.gap_s", 0)
     key = write(receivers.ROUTING_KEY, "key")
     settings = f"""
         [notify]

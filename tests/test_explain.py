@@ -11,9 +11,9 @@ from rich.console import Console
 from schemas.clock import to_datetime
 from schemas.incidents import Change, GpuRef, Incident, Series, Severity
 from schemas.store import Commit, Output
-from sinks.history import find_history
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.store import SqlStore
+from sinks.incidents.timeline import find_history
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import analyze, refusal, run, run_json
 from tests.support.scenarios import H100, Scenario, at_minute, records
 from tests.support.stored import play

@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 
-from collectors.recordings import table
+from collectors.recordings.tables import reader as table
 from detectors.arrays.groups import GroupStats
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from detectors.registry import KINDS
-from sinks.channels.wording import blocked
+from sinks.alerts.channels.wording import blocked
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun

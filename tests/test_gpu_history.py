@@ -5,9 +5,9 @@ from sqlalchemy import delete, event, update
 
 from schemas.events import Boot, Timed
 from schemas.store import NodeGpus
-from sinks import tables
-from sinks.column_types import Instant
-from sinks.gpu_history import MAX_STAYS_A_DAY, write_placements
+from sinks.database import tables
+from sinks.database.column_types import Instant
+from sinks.history.gpu_placements import MAX_STAYS_A_DAY, write_placements
 from tests.support.cards import ask, card, lists, log_of, xid
 from tests.support.scenarios import at_minute, heartbeat, minute_of
 from tests.support.stored import play, rows

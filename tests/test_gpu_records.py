@@ -2,8 +2,9 @@
 
 from sqlalchemy import update
 
-from sinks import gpu_records, tables
-from sinks.gpu_records import find_gpu_record
+from sinks.database import tables
+from sinks.history import gpu_records
+from sinks.history.gpu_records import find_gpu_record
 from tests.support.cards import card, lists, log_of, xid
 from tests.support.scenarios import H100, minute_of, pci
 from tests.support.stored import play

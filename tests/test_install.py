@@ -70,6 +70,6 @@ def test_a_plain_install_runs_every_command(tmp_path, write, monkeypatch):
     assert pages_in(installed) == pages_in(ROOT)
     assert call("fresh/bin/python", "-c", RUNBOOKS, cwd=tmp_path).startswith(f"True {installed}")
     assert (installed / "warpvane/docs/detectors.md").read_text() == (ROOT / "docs/detectors.md").read_text()
-    services = "collectors.replay, stream_jobs.worker, sinks.alerts.notifier, sinks.channels.slack, psycopg"
+    services = "collectors.recordings.replay, stream_jobs.worker, sinks.alerts.channels.slack, psycopg"
     check = f"import aiokafka.codec, {services}; print(aiokafka.codec.has_zstd(), sinks.__file__)"
     assert call("fresh/bin/python", "-c", check, cwd=tmp_path).startswith(f"True {tmp_path}")

@@ -8,11 +8,11 @@ from schemas.clock import DAY_MS, HOUR_MS
 from schemas.errors import UserError
 from schemas.events import Binding, Bindings, Inventory, Samples, Timed
 from schemas.metric_history import KEPT_METRICS, STEP_MS, MetricStep, Tenancy, gpu_key
-from sinks import tables
-from sinks.metric_history import MAX_POINTS, Tenure, read_gpu_history, read_workload_history
-from sinks.metric_rows import write_steps
-from sinks.retention.settings import RetentionSettings
-from sinks.retention.sweeper import prune_tables
+from sinks.database import tables
+from sinks.database.retention.settings import RetentionSettings
+from sinks.database.retention.sweeper import prune_tables
+from sinks.history.metric_reader import MAX_POINTS, Tenure, read_gpu_history, read_workload_history
+from sinks.history.metric_writer import write_steps
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.cards import card, lists, log_of

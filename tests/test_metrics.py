@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from schemas.clock import MINUTE_MS
 from schemas.events import Samples
-from sinks.database import Database
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from tests.support.needs import ROOT
 from tests.support.promql import DEPLOYED, assert_answers, promtool, samples_in

@@ -8,7 +8,7 @@ from email.utils import format_datetime
 
 import pytest
 
-from sinks import tables
+from sinks.database import tables
 from tests.support.commands import COMMAND, run, service
 from tests.support.receivers import HANG, SECRET
 from tests.support.scenarios import IDLE, WAITING, Scenario, records

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from collectors.recordings.exporter import prometheus as reader
-from collectors.recordings.exporter import prometheus_api
+from collectors.prometheus import api as prometheus_api
+from collectors.prometheus import history as reader
 from schemas.clock import to_datetime
 from tests.support.commands import alerts, analyze, refusal, run
 from tests.support.exported import Series, gpu_labels, pod_labels, scraped, served, steady, target_labels

@@ -24,9 +24,9 @@ from schemas.events import (
     encode_message,
 )
 from schemas.ledger import Charge, add_up
-from sinks.database import Database
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
 from tests.support.scenarios import START_MS, pci, troubled_fleet

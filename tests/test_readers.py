@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 from psycopg.errors import InsufficientPrivilege
 
-from sinks import database as database_module
-from sinks import tables
-from sinks.database import VERSION_TABLE, Database
-from sinks.views import VIEW_NAMES
+from sinks.database import connection as database_module
+from sinks.database import tables
+from sinks.database.connection import VERSION_TABLE, Database
+from sinks.database.views import VIEW_NAMES
 from tests.support.commands import refusal, run
 from tests.support.roles import execute, new_login, new_name
 from tests.support.services import new_database, pgbouncer, postgres_url

@@ -6,8 +6,8 @@ from decimal import Decimal
 import pytest
 
 from collectors.cluster.api import Api
-from sinks.retention.settings import RetentionSettings
-from sinks.retention.sweeper import prune_tables
+from sinks.database.retention.settings import RetentionSettings
+from sinks.database.retention.sweeper import prune_tables
 from tests.support.alerting import DOWN, channel
 from tests.support.commands import refusal, run, run_json, service
 from tests.support.services import wait_for

@@ -13,7 +13,7 @@ from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, Pod, QueuedWork, Scaling
 from schemas.incidents import GpuRef, Incident, Severity
 from schemas.usage import GpuUse, Holding
-from sinks.reclaim_log import Cordon, Entry
+from sinks.database.reclaim_log import Cordon, Entry
 from warpvane.reclaim.cordons import CordonPlanner
 from warpvane.reclaim.objects import read_live_node, read_live_pod
 from warpvane.reclaim.plan import Planner

@@ -9,14 +9,14 @@ from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from sqlalchemy import update
 
-import sinks.database
+import sinks.database.connection
 from schemas.events import encode_message
 from schemas.kafka_client import client_options
 from schemas.store import StoreUnavailableError
-from sinks import tables
-from sinks.database import Database
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
@@ -128,7 +128,7 @@ def test_a_writer_that_froze_within_a_batch_loses_its_locks(postgres_url, monkey
         frozen.enter_context(driver.pipeline())
         driver.execute("UPDATE clusters SET next_offset = 99 RETURNING name").fetchall()
         with monkeypatch.context() as impatient:
-            impatient.setattr(sinks.database, "FROZEN_MS", 1_000)
+            impatient.setattr(sinks.database.connection, "FROZEN_MS", 1_000)
             with pytest.raises(StoreUnavailableError, match="lock timeout"):
                 store.claim("test")
         assert store.claim("test").offset == 0

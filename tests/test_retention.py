@@ -13,22 +13,22 @@ from sqlalchemy import func, insert, select, update
 from schemas.clock import DAY_MS, HOUR_MS, next_month, to_datetime, to_ms
 from schemas.ledger import Account, LedgerDelta
 from schemas.store import Commit, DeadLetter, Output
-from sinks import action_log, tables
-from sinks.alerts.handling import handle
 from sinks.alerts.silences import add_silence
-from sinks.billing import BillingSettings
-from sinks.database import Database
-from sinks.ended_sessions import end_session
+from sinks.database import action_log, tables
+from sinks.database.connection import Database
+from sinks.database.ended_sessions import end_session
+from sinks.database.queries import Scope
+from sinks.database.retention import sweeper
+from sinks.database.retention.channels import note_channels
+from sinks.database.retention.settings import RetentionSettings
+from sinks.database.retention.sweeper import Pruned, prune_tables
+from sinks.database.store import SqlStore
+from sinks.incidents.handling import handle
+from sinks.incidents.matching import Matcher
+from sinks.ledger.billing import BillingSettings
 from sinks.ledger.charges import find_charges
 from sinks.ledger.closing import close_month
-from sinks.matching import Matcher
-from sinks.prices import Prices, PriceSettings
-from sinks.queries import Scope
-from sinks.retention import sweeper
-from sinks.retention.channels import note_channels
-from sinks.retention.settings import RetentionSettings
-from sinks.retention.sweeper import Pruned, prune_tables
-from sinks.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.alerting import DOWN, Fleet, channel
 from tests.support.cards import ask, card, lists, log_of
 from tests.support.commands import refusal, run, service

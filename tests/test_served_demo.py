@@ -12,9 +12,9 @@ import httpx
 import pytest
 
 from schemas.clock import HOUR_MS
-from sinks.database import Database
-from sinks.queries import Scope, find_objects
-from sinks.use import read_use
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, find_objects
+from sinks.history.usage import read_use
 from tests.support import receivers
 from tests.support.commands import alerts, run, run_json, service
 from tests.support.promql import DEPLOYED, assert_answers, promtool, samples_in

@@ -11,9 +11,9 @@ from aiokafka.admin import AIOKafkaAdminClient
 
 from schemas import json_schema
 from schemas.kafka_client import client_options
-from sinks.database import Database
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from stream_jobs.settings import WorkerSettings

@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from schemas.errors import UserError
-from sinks.prices import Prices, PriceSettings
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import analyze, refusal
 from tests.support.scenarios import Scenario
 from warpvane.settings import Settings, load_settings

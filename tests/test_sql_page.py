@@ -17,15 +17,15 @@ from benchmarks.queries.page import INCIDENT_ID, PAGE, SERIAL, documented_querie
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.events import Inventory
 from schemas.ledger import Account, LedgerDelta
-from sinks import tables
-from sinks.alerts.handling import handle
-from sinks.billing import BillingSettings
 from sinks.clock import wall_clock
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.views import VIEW_NAMES
+from sinks.incidents.handling import handle
+from sinks.ledger.billing import BillingSettings
 from sinks.ledger.closing import close_month
+from sinks.ledger.prices import Prices, PriceSettings
 from sinks.ledger.rows import write_ledger
-from sinks.prices import Prices, PriceSettings
-from sinks.views import VIEW_NAMES
 from tests.support import roles
 from tests.support.cards import ask, card, lists, log_of
 from tests.support.commands import run_json

@@ -8,7 +8,7 @@ import pytest
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, Pod, QueuedWork, Watcher
 from schemas.events import Message, Record, Status, encode_message
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support import queues
 from tests.support.commands import run, run_json
 from tests.support.scenarios import IDLE, Scenario, records

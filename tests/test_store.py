@@ -14,10 +14,10 @@ from schemas.clock import DAY_MS
 from schemas.errors import UserError
 from schemas.events import Boot, encode_message
 from schemas.store import Commit, FencedError, Lag, Output, StoreUnavailableError
-from sinks import tables
-from sinks.database import VERSION_TABLE, Database
-from sinks.prices import Prices, PriceSettings
-from sinks.store import DEAD_LETTERS_KEPT, SqlStore
+from sinks.database import tables
+from sinks.database.connection import VERSION_TABLE, Database
+from sinks.database.store import DEAD_LETTERS_KEPT, SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.commands import refusal, run, run_json
 from tests.support.scenarios import (

@@ -6,9 +6,9 @@ from math import isnan
 import pytest
 
 from collectors.gpus.dcgm_page import read_page
-from collectors.recordings import shapes
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.recording import Recording
+from collectors.recordings.tables import shapes
 from schemas.events import Inventory, Samples, Status
 from tests.support.commands import analyze, refusal, run
 from tests.support.needs import public_data

@@ -8,7 +8,8 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from collectors.recordings import rows, text_file
+from collectors.recordings import text_file
+from collectors.recordings.tables import rows
 from tests.support.commands import alerts, analyze, refusal, run
 from tests.support.scenarios import H100, IDLE, Scenario
 

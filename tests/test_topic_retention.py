@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from collectors.publishing.kafka import KafkaDestination
 from schemas.clock import DAY_MS
-from sinks.channels.anomaly_topic import AnomalyTopic
+from sinks.alerts.channels.anomaly_topic import AnomalyTopic
 from tests.support.commands import run, service
 from tests.support.secured_kafka import LIVE_TOPIC
 from tests.support.services import free_ports, wait_for

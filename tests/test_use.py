@@ -4,9 +4,9 @@ from sqlalchemy import update
 
 from schemas.cluster import ClusterState, Pod
 from schemas.events import Binding, Bindings, Process, Samples, Slice, Timed
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.use import read_use
+from sinks.database import tables
+from sinks.history.usage import read_use
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.cards import card, lists, log_of

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from schemas.incidents import GpuRef, Severity
-from sinks.faults import is_urgent
-from sinks.prices import Prices, PriceSettings
+from sinks.incidents.faults import is_urgent
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.scenarios import WAITING, Scenario
 from warpvane.gpu_incidents import on_gpu
 from warpvane.views import vendor_report

@@ -5,7 +5,7 @@ import time
 from sqlalchemy import insert, update
 
 from schemas.clock import to_ms
-from sinks import tables
+from sinks.database import tables
 from tests.support.alerting import DOWN
 from tests.support.commands import service
 from tests.support.receivers import receiver

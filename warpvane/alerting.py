@@ -12,19 +12,19 @@ from msgspec.structs import replace
 from schemas.errors import UserError
 from schemas.incidents import ChangeType, PricedIncident, Series, Severity
 from schemas.text import digest, listed
+from sinks.alerts.channels.anomaly_topic import AnomalyTopic
+from sinks.alerts.channels.base import Channel, Notice
+from sinks.alerts.channels.catalog import CHANNELS
+from sinks.alerts.channels.http import new_client, request
+from sinks.alerts.channels.shadow import Shadow
 from sinks.alerts.notifier import Notifier
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import attempt
-from sinks.channels.anomaly_topic import AnomalyTopic
-from sinks.channels.base import Channel, Notice
-from sinks.channels.catalog import CHANNELS
-from sinks.channels.http import new_client, request
-from sinks.channels.shadow import Shadow
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.incident_rows import as_event
-from sinks.links import linked
-from sinks.matching import as_tuple
+from sinks.database.connection import Database
+from sinks.incidents.links import linked
+from sinks.incidents.matching import as_tuple
+from sinks.incidents.rows import as_event
 from sinks.settings import ChannelSettings, NotifySettings
 from warpvane.links import with_service_links
 from warpvane.names import ALL_KINDS, check_known

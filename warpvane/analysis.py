@@ -8,16 +8,16 @@ from functools import cache
 
 from msgspec import Struct
 
-from collectors.recordings.fields import column_name
 from collectors.recordings.recording import Recording
+from collectors.recordings.tables.fields import column_name
 from detectors.registry import lacking
 from schemas.clock import HOUR_MS
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
 from schemas.ledger import Charge, Cost
+from sinks.incidents.links import docs_url
 from sinks.ledger.entries import Entries, Pricer
-from sinks.links import docs_url
-from sinks.prices import Prices, PriceSettings
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.cost.statement import CostLine, cost_lines
 from warpvane.gaps import Gap, GapFinder

@@ -14,7 +14,7 @@ from schemas.clock import to_datetime
 from schemas.events import Record
 from schemas.incidents import PricedIncident, name_gpus
 from schemas.text import counted, duration
-from sinks.prices import Prices, money
+from sinks.ledger.prices import Prices, money
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.reports import SEVERITY_STYLES, moment, say

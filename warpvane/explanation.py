@@ -9,15 +9,15 @@ from rich.console import Console
 from schemas.events import xid_name
 from schemas.incidents import Handling, PricedIncident, Series, Undoing, XidTally, name_gpus
 from schemas.text import counted, duration, listed
+from sinks.alerts.channels.wording import handled
 from sinks.alerts.silenced import in_force, marked, silences_in
 from sinks.alerts.silences import Silence
-from sinks.channels.wording import handled
 from sinks.clock import wall_clock
-from sinks.fault_groups import describe, group_faults
-from sinks.faults import is_symptom
-from sinks.history import History, Revision
-from sinks.links import docs_url
-from sinks.news import new_faults
+from sinks.incidents.fault_groups import describe, group_faults
+from sinks.incidents.faults import is_symptom
+from sinks.incidents.links import docs_url
+from sinks.incidents.notable_changes import new_faults
+from sinks.incidents.timeline import History, Revision
 from warpvane.reports import (
     fault_place,
     figure,

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from detectors.hardware.xid.lines import judge
 from schemas.incidents import Fault, GpuRef, Incident, XidTally, name_gpus
 from sinks.alerts.silenced import ListedIncident
-from sinks.faults import own_faults
+from sinks.incidents.faults import own_faults
 
 _FAULT_FIELDS = ("severity", "blame", "cause", "action", "facts", "started_at")
 

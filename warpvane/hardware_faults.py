@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from schemas.incidents import Blame, Incident, Severity
-from sinks.faults import own_faults
+from sinks.incidents.faults import own_faults
 
 
 class NodeFault(NamedTuple):

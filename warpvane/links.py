@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from sinks.links import is_on_web
+from sinks.incidents.links import is_on_web
 from sinks.settings import DETECTORS_PAGE, NotifySettings
 from warpvane.settings import Settings
 from warpvane.web.settings import WebSettings, http_address, in_list

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from aiokafka.errors import KafkaError
 
-from collectors.replay import last_record, producing, send_in_order
+from collectors.recordings.replay import last_record, producing, send_in_order
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.errors import UserError
 from schemas.events import Message, Record, UndecodableError

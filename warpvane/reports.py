@@ -16,11 +16,11 @@ from rich.text import Text
 from schemas.clock import to_datetime
 from schemas.incidents import Change, Fault, PricedIncident, Severity, name_gpus
 from schemas.text import counted, duration, listed, printable
-from sinks.channels.wording import blocked, recurrence
-from sinks.fault_groups import describe, group_faults
-from sinks.faults import is_quiet_return, is_symptom
-from sinks.news import new_faults
-from sinks.prices import Prices, describe_loss, money
+from sinks.alerts.channels.wording import blocked, recurrence
+from sinks.incidents.fault_groups import describe, group_faults
+from sinks.incidents.faults import is_quiet_return, is_symptom
+from sinks.incidents.notable_changes import new_faults
+from sinks.ledger.prices import Prices, describe_loss, money
 from warpvane.analysis import Analysis
 from warpvane.cost.printing import print_cost
 from warpvane.gaps import Gap

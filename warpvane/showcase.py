@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from schemas.clock import MINUTE_MS
 from schemas.incidents import Change
 from schemas.store import Checkpoint, Commit, Lag, Output
-from sinks.billing import PoolRule
-from sinks.database import Database
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.billing import PoolRule
 from stream_jobs.runner import ClusterRunner
 from warpvane.settings import Settings
 from warpvane.simulator.collector import records

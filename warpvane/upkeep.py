@@ -10,10 +10,10 @@ from schemas.errors import UserError
 from schemas.kafka_errors import KafkaFailedError
 from schemas.text import counted, duration, listed
 from sinks.alerts.routes import Routes
-from sinks.database import Database
-from sinks.retention.channels import note_channels
-from sinks.retention.sweeper import Pruned, prune_tables
-from sinks.retention.topics import TopicChange, align_topics
+from sinks.database.connection import Database
+from sinks.database.retention.channels import note_channels
+from sinks.database.retention.sweeper import Pruned, prune_tables
+from sinks.database.retention.topics import TopicChange, align_topics
 from sinks.settings import TOPIC
 from warpvane.settings import Settings
 

@@ -14,8 +14,8 @@ from detectors.scheduling.work import Shape, Source, Work, waiting_work
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Watcher
 from schemas.text import clean_name
 from schemas.usage import FleetUse, GpuUse
-from sinks.database import Database
-from sinks.use import read_use
+from sinks.database.connection import Database
+from sinks.history.usage import read_use
 
 
 class Queued(NamedTuple):

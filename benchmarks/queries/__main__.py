@@ -16,18 +16,18 @@ from sqlalchemy import Connection, func, select
 from benchmarks.queries.filling import DAYS, Size, fill
 from benchmarks.queries.page import documented_queries
 from schemas.errors import UserError
-from sinks import tables
-from sinks.billing import BillingSettings
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.incident_search import Sought, search_incidents
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, cluster_names
+from sinks.database.retention.settings import RetentionSettings
+from sinks.database.retention.sweeper import prune_tables
+from sinks.incidents.search import Sought, search_incidents
+from sinks.ledger.billing import BillingSettings
 from sinks.ledger.charges import find_charges
 from sinks.ledger.closing import close_month
 from sinks.ledger.pool_history import find_pools
-from sinks.prices import Prices, PriceSettings
-from sinks.queries import Scope, cluster_names
-from sinks.retention.settings import RetentionSettings
-from sinks.retention.sweeper import prune_tables
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.services import new_database, postgres_server
 from warpvane.upkeep import describe_pruned
 

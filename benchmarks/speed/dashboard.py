@@ -13,9 +13,9 @@ import httpx
 from benchmarks.speed.fleet import INTERVAL_S, simulate
 from benchmarks.speed.meters import memory_mib, show, show_targets
 from benchmarks.speed.services import Services
-from sinks.database import Database
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from tests.support.browser import chromium

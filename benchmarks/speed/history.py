@@ -18,12 +18,12 @@ from schemas.clock import DAY_MS, HOUR_MS
 from schemas.events import encode_message
 from schemas.metric_history import STEP_MS, MetricStep, Tenancy, gpu_key
 from schemas.store import Commit
-from sinks import tables
-from sinks.database import Database
-from sinks.metric_history import Trace, read_gpu_history, read_workload_history
-from sinks.metric_rows import write_steps
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.history.metric_reader import Trace, read_gpu_history, read_workload_history
+from sinks.history.metric_writer import write_steps
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from tests.support.services import new_database, postgres_server

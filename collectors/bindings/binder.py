@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from collectors.bindings.device_ids import DeviceIds, is_claim, slice_part
-from collectors.bindings.held import Held, LabelledHolders, as_bindings, pod_holder, unnamed_holders
+from collectors.bindings.exporter_labels import (
+    Held,
+    LabelledHolders,
+    as_bindings,
+    pod_holder,
+    unnamed_holders,
+)
 from collectors.bindings.processes import ProcessOwners
 from collectors.bindings.unnamed import UnnamedRuns
-from collectors.gpus.survey import Claim, Device
+from collectors.gpus.reading import Claim, Device
 from schemas.cluster import Problem
 from schemas.events import Binding
 from schemas.text import listed

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from collectors.gpus.survey import Device
+from collectors.gpus.reading import Device
 from schemas.gpu_models import mig_share
 
 # What follows a device's id when it is one of several replicas: NVIDIA's, GKE's, then HAMi's and Volcano's.

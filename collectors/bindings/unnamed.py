@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
 
-from collectors.gpus.survey import Device
+from collectors.gpus.reading import Device
 from schemas.events import CONTEXT_MIB, EMPTY_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
 from schemas.gpu_models import is_superchip, most_idle_power_w, power_limit_w, process_memory_mib
 

@@ -15,7 +15,7 @@ import msgspec
 from collectors.cluster import events, objects
 from collectors.cluster.api import FORBIDDEN, UNAUTHORIZED, Api
 from collectors.cluster.constraints import SelectedLabels
-from collectors.cluster.mirror import Mirror, OptionalMirror
+from collectors.cluster.informer import Mirror, OptionalMirror
 from collectors.cluster.nodes import MAX_NODE_BYTES, read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool

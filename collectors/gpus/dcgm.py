@@ -7,8 +7,8 @@ import httpx
 
 from collectors.gpus.dcgm_hosts import OwnHost
 from collectors.gpus.dcgm_page import read_page
-from collectors.gpus.dcgm_pulse import FROZEN, Pulse
-from collectors.gpus.survey import Survey
+from collectors.gpus.dcgm_staleness import FROZEN, Pulse
+from collectors.gpus.reading import Survey
 from schemas.cluster import Problem
 
 MAX_PAGE_BYTES = 16 << 20

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from collectors.driver_messages import pci_address
 from collectors.fallbacks import FALLBACKS
-from collectors.gpus.survey import Claim, Device, fill_utilization
+from collectors.gpus.reading import Claim, Device, fill_utilization
+from collectors.kernel.driver_messages import pci_address
 from schemas.events import MAX_SLICES_PER_GPU, METRIC_LIMITS, GpuInfo, Slice
 from schemas.gpu_models import mig_share
 

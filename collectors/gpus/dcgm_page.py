@@ -12,7 +12,7 @@ from math import isfinite
 from typing import NamedTuple
 
 from collectors.gpus.dcgm_card import Card, Series
-from collectors.gpus.survey import Device
+from collectors.gpus.reading import Device
 from schemas.events import BLANKS, MAX_COUNT, MAX_GPUS_PER_NODE
 from schemas.text import clean_name
 

@@ -6,8 +6,8 @@ NVML can't tell a node's fault from its own container's.
 import os
 from pathlib import Path
 
-from collectors.driver_messages import pci_address
 from collectors.host import read_text
+from collectors.kernel.driver_messages import pci_address
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem
 from schemas.text import counted

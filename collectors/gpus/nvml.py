@@ -11,7 +11,7 @@ import msgspec
 
 from collectors.gpus.host_driver import HostDriver
 from collectors.gpus.nvml_protocol import Answer, Failed, Read, Started
-from collectors.gpus.survey import Survey
+from collectors.gpus.reading import Survey
 from schemas.cluster import Problem
 from schemas.events import GpuInfo
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import pynvml as nvml
 
-from collectors.driver_messages import pci_address
 from collectors.gpus.nvml_calls import NO_VALUE, ask, field_values
 from collectors.gpus.nvml_health import fabric_info, health_metrics
-from collectors.gpus.survey import Device, fill_utilization
+from collectors.gpus.reading import Device, fill_utilization
+from collectors.kernel.driver_messages import pci_address
 from schemas.events import GpuInfo, Process, Slice
 from schemas.gpu_models import mig_share
 from schemas.text import clean_name

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from collectors.gpus.survey import Device
+from collectors.gpus.reading import Device
 from schemas.cluster import ProblemKind
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from collectors.gpus.host_driver import HostDriver
-from collectors.gpus.survey import Survey
+from collectors.gpus.reading import Survey
 from collectors.publishing.journal import Journal
 
 # How long each container in turn stays without the driver. NVIDIA's toolkit comes up a little after the

@@ -3,7 +3,7 @@
 Its gauge holds the last code for ever, so only a change is an event, and a repeat of one code is invisible.
 """
 
-from collectors.gpus.survey import Device
+from collectors.gpus.reading import Device
 from collectors.publishing.journal import Journal
 from schemas.cluster import Problem
 from schemas.events import GpuInfo, Xid

@@ -7,8 +7,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from collectors.kernel.faults.reader import may_matter
 from collectors.kernel.lines import READ_BYTES, Line, Position, since_uptime_ms
-from collectors.log_faults.reader import may_matter
 from schemas.text import counted
 
 _RECORD = re.compile(rb"(\d{1,9}),(\d{1,18}),(\d{1,18})[^;]*;(.*)")

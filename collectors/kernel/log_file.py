@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 from dateutil.tz import tzlocal
 
+from collectors.kernel.faults.reader import may_matter, message_start
 from collectors.kernel.lines import READ_BYTES, Line, Position, since_uptime_ms
-from collectors.log_faults.reader import may_matter, message_start
-from collectors.recordings.log_stamps import StampReader
+from collectors.recordings.kernel_logs.timestamps import StampReader
 from schemas.errors import UserError
 from schemas.text import digest
 

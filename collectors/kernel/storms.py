@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from collectors.driver_messages import DriverError
+from collectors.kernel.driver_messages import DriverError
+from collectors.kernel.faults.reader import Logged, fold_key
 from collectors.kernel.lines import Line
-from collectors.log_faults.reader import Logged, fold_key
 
 # Lines that are further apart than this are separate events.
 _FOLD_MS = 60_000

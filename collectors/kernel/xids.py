@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from collectors.gpus.host_driver import HostDriver
+from collectors.kernel.faults.line import FaultLine
+from collectors.kernel.faults.reader import LogReader
 from collectors.kernel.kmsg import KmsgFollower
 from collectors.kernel.lines import Follower, Position
 from collectors.kernel.storms import Fold, Storms
-from collectors.log_faults.line import FaultLine
-from collectors.log_faults.reader import LogReader
 from collectors.publishing.spool import Spool, monotonic_ms
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from collectors.recordings.inputs import Input
-from collectors.recordings.kernel_log import KernelLog
+from collectors.recordings.kernel_logs.reader import KernelLog
 from schemas.text import clean_name
 
 UNNAMED_NODE = "local"

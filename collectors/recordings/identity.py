@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.gpus.dcgm_labels import EXPORTER_POD, LOOPBACK
-from collectors.recordings.joining import nearest
-from collectors.recordings.table_events import usual_gap_ms
+from collectors.recordings.tables.events import usual_gap_ms
+from collectors.recordings.tables.joining import nearest
 from schemas.clock import MINUTE_MS
 from schemas.text import clean_name, listed
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from collectors.log_faults.driver import SMI_MISMATCH
-from collectors.recordings.collected import is_collected
+from collectors.kernel.faults.driver import SMI_MISMATCH
 from collectors.recordings.exporter.page_file import is_page
 from collectors.recordings.exporter.series_table import SeriesHeader, find_series_header
-from collectors.recordings.header import Header, find_header, find_long_table, has_rows
 from collectors.recordings.identity import REAL_UUID
+from collectors.recordings.json_lines import is_collected
+from collectors.recordings.nvidia_smi.marks import SmiText, find_smi_text
+from collectors.recordings.nvidia_smi.xml_report import XML_HEAD_LINES, is_smi_xml
 from collectors.recordings.options import ReadOptions
-from collectors.recordings.smi_text.marks import SmiText, find_smi_text
-from collectors.recordings.smi_xml import XML_HEAD_LINES, is_smi_xml
+from collectors.recordings.tables.header import Header, find_header, find_long_table, has_rows
 from collectors.recordings.text_file import (
     HEAD_LINES,
     NO_ROWS,

@@ -7,26 +7,26 @@ from math import isnan
 from pathlib import Path
 from typing import NamedTuple
 
-from collectors.recordings.collected import Collected
 from collectors.recordings.exporter.page_file import PageReader
 from collectors.recordings.exporter.saved_series import SavedSeries
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.exporter.series_table import SeriesHeader, SeriesTableReader
-from collectors.recordings.header import Header
 from collectors.recordings.hosts import Hosts
 from collectors.recordings.identity import HostIndex
 from collectors.recordings.inputs import Input, open_inputs
-from collectors.recordings.kernel_log import KernelLog, KernelLogReader
-from collectors.recordings.log_events import log_events, with_gauge_xids
-from collectors.recordings.log_stamps import StampReader
-from collectors.recordings.node_rows import arrange_rows, nodes_of_gpus
+from collectors.recordings.json_lines import Collected
+from collectors.recordings.kernel_logs.events import log_events, with_gauge_xids
+from collectors.recordings.kernel_logs.reader import KernelLog, KernelLogReader
+from collectors.recordings.kernel_logs.timestamps import StampReader
+from collectors.recordings.nvidia_smi.marks import SmiText
+from collectors.recordings.nvidia_smi.reader import read_smi_text
+from collectors.recordings.nvidia_smi.xml_report import SmiXmlReader
 from collectors.recordings.options import ReadOptions
-from collectors.recordings.rows import RowStore
-from collectors.recordings.smi_text.marks import SmiText
-from collectors.recordings.smi_text.reader import read_smi_text
-from collectors.recordings.smi_xml import SmiXmlReader
-from collectors.recordings.table import TableReader
-from collectors.recordings.table_events import node_events
+from collectors.recordings.tables.events import node_events
+from collectors.recordings.tables.header import Header
+from collectors.recordings.tables.node_rows import arrange_rows, nodes_of_gpus
+from collectors.recordings.tables.reader import TableReader
+from collectors.recordings.tables.rows import RowStore
 from collectors.recordings.text_file import FileError, NoMetricError
 from collectors.recordings.unknown import why_unknown
 from schemas.clock import DAY_MS

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from contextlib import suppress
 
-from collectors.recordings.cells import DELIMITERS, SPACES, is_missing, is_quantity, split, unit_in
 from collectors.recordings.options import ReadOptions
+from collectors.recordings.tables.cells import DELIMITERS, SPACES, is_missing, is_quantity, split, unit_in
 from collectors.recordings.text_file import TextFile
 from schemas.text import clean_name, counted
 

@@ -12,10 +12,10 @@ from schemas.incidents import PricedIncident, Severity
 from schemas.ledger import round_usd
 from schemas.summaries import SummaryEvent
 from schemas.text import counted, digest
-from sinks import tables
-from sinks.alerts.desk import Desk
 from sinks.alerts.routes import Routes
 from sinks.alerts.summaries import describe_waste, summarize
+from sinks.alerts.transaction import Desk
+from sinks.database import tables
 from sinks.settings import NotifySettings
 
 _DAY, _CENT = timedelta(days=1), Decimal("0.01")

@@ -8,15 +8,15 @@ from typing import Any
 from sqlalchemy import ColumnElement, select, update
 
 from schemas.incidents import Incident, PricedIncident
-from sinks import tables
-from sinks.alerts.bundles import urgent_wait
-from sinks.alerts.desk import STORM, Conversation, Desk, decode_event, is_idle, is_loose
+from sinks.alerts.channels.base import Channel, Reason
+from sinks.alerts.grouping import urgent_wait
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
-from sinks.channels.base import Channel, Reason
-from sinks.faults import is_urgent
-from sinks.incident_rows import action_behind
-from sinks.news import is_news, new_faults
+from sinks.alerts.transaction import STORM, Conversation, Desk, decode_event, is_idle, is_loose
+from sinks.database import tables
+from sinks.incidents.faults import is_urgent
+from sinks.incidents.notable_changes import is_news, new_faults
+from sinks.incidents.rows import action_behind
 
 ROUTING_BATCH = 500
 # One fault prints several Xids within moments, and only the last revision has the whole story.

@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Column, ColumnElement, exists, or_, select, update
 
-from sinks import tables
-from sinks.alerts.desk import Desk
+from sinks.alerts.transaction import Desk
+from sinks.database import tables
 from sinks.settings import NotifySettings
 
 # The right clocks of two processes differ by less.

@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 from sqlalchemy import func, select
 
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
 
 
 class ChannelHealth(Struct, frozen=True):

@@ -11,21 +11,21 @@ from functools import partial
 from sqlalchemy import select
 
 from schemas.store import StoreUnavailableError
-from sinks import tables
-from sinks.alerts.bundles import Bundler
-from sinks.alerts.desk import Desk, open_desk
+from sinks.alerts.channels.base import Channel, RefusedError, TryLaterError
+from sinks.alerts.channels.http import new_client, request
 from sinks.alerts.digest import send_digests
 from sinks.alerts.dispatch import ROUTING_BATCH, has_unrouted, route_outbox
 from sinks.alerts.future_times import pull_back_future_times
+from sinks.alerts.grouping import Bundler
 from sinks.alerts.queue import DeliveryQueue
 from sinks.alerts.review import Review
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import Sender
 from sinks.alerts.storage_alarm import StorageAlarm
+from sinks.alerts.transaction import Desk, open_desk
 from sinks.alerts.watchdog import Watchdog
-from sinks.channels.base import Channel, RefusedError, TryLaterError
-from sinks.channels.http import new_client, request
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
 
 logger = logging.getLogger(__name__)
 

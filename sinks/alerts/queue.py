@@ -9,15 +9,15 @@ from sqlalchemy import Row, case, exists, func, literal, or_, select, update
 
 from schemas.incidents import LinkedEvent, PricedIncident, Severity, encode_json
 from schemas.summaries import SummaryEvent
-from sinks import tables
-from sinks.alerts.bundles import is_stale
-from sinks.alerts.desk import Conversation, Desk, decode_event, is_idle, is_loose, open_desk
+from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
+from sinks.alerts.grouping import is_stale
 from sinks.alerts.routes import Routes
-from sinks.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
-from sinks.database import Database
-from sinks.incident_rows import as_event
-from sinks.links import incident_url, linked
-from sinks.news import untold_faults
+from sinks.alerts.transaction import Conversation, Desk, decode_event, is_idle, is_loose, open_desk
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.incidents.links import incident_url, linked
+from sinks.incidents.notable_changes import untold_faults
+from sinks.incidents.rows import as_event
 
 _MAX_BACKOFF_S = 60
 # One message that always fails may hold up its channel's others for no longer than this.

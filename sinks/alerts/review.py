@@ -9,13 +9,13 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from schemas.incidents import Incident, PricedIncident
-from sinks import tables
-from sinks.alerts.desk import Conversation, Desk, as_announced
+from sinks.alerts.channels.base import Channel
 from sinks.alerts.dispatch import Dispatcher
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
 from sinks.alerts.summaries import summary_event
-from sinks.channels.base import Channel
+from sinks.alerts.transaction import Conversation, Desk, as_announced
+from sinks.database import tables
 
 
 class _Routed(NamedTuple):

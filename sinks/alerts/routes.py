@@ -5,10 +5,10 @@ from datetime import timedelta
 
 from schemas.incidents import Incident, Severity
 from schemas.text import digest
-from sinks.channels.base import Channel
-from sinks.faults import as_incident, open_faults
-from sinks.links import docs_url
-from sinks.matching import as_tuple, is_among
+from sinks.alerts.channels.base import Channel
+from sinks.incidents.faults import as_incident, open_faults
+from sinks.incidents.links import docs_url
+from sinks.incidents.matching import as_tuple, is_among
 from sinks.settings import OWNER, PLATFORM, NotifySettings, Route
 
 _GROUP_WAIT_S = 30

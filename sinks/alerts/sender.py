@@ -9,8 +9,8 @@ from collections.abc import Awaitable
 from functools import partial
 
 from schemas.store import StoreUnavailableError
+from sinks.alerts.channels.base import RefusedError, TryLaterError
 from sinks.alerts.queue import Delivery, DeliveryQueue, Failure
-from sinks.channels.base import RefusedError, TryLaterError
 
 logger = logging.getLogger(__name__)
 

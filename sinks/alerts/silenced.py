@@ -11,8 +11,8 @@ from schemas.incidents import Incident, PricedIncident, Severity
 from schemas.text import listed
 from sinks.alerts.silences import Silence, Silences, find_silences
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.history import History
+from sinks.database.connection import Database
+from sinks.incidents.timeline import History
 
 
 class ListedIncident(PricedIncident, frozen=True, kw_only=True):

@@ -14,11 +14,11 @@ from sqlalchemy import ColumnElement, Connection, insert, select, update
 
 from schemas.errors import UserError
 from schemas.incidents import Incident
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.faults import as_incident, open_faults, own_faults
-from sinks.matching import Matcher, names_of
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.incidents.faults import as_incident, open_faults, own_faults
+from sinks.incidents.matching import Matcher, names_of
 
 MAX_SILENCES = 1_000
 LONGEST = timedelta(days=366)

@@ -10,14 +10,14 @@ from typing import Any
 
 from schemas.incidents import PricedIncident, Severity
 from schemas.store import Blindness, StoreUnavailableError
+from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import attempt
 from sinks.alerts.watchdog import ALL_CLUSTERS, blindness_incident
-from sinks.channels.base import Channel, Notice, Reason, RefusedError
 from sinks.clock import wall_clock
-from sinks.incident_rows import as_event
-from sinks.links import linked
-from sinks.wall_clock_incidents import resolved
+from sinks.incidents.links import linked
+from sinks.incidents.rows import as_event
+from sinks.incidents.wall_clock import resolved
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from schemas.incidents import Fault, PricedIncident, Severity
 from schemas.summaries import Brief, Loss, Occasion, Summary, SummaryEvent
 from schemas.text import counted, listed
-from sinks.fault_groups import group_faults
-from sinks.links import incident_url
-from sinks.prices import moneys
+from sinks.incidents.fault_groups import group_faults
+from sinks.incidents.links import incident_url
+from sinks.ledger.prices import moneys
 from sinks.settings import NotifySettings
 
 MAX_BRIEFS = 100

@@ -11,11 +11,11 @@ from schemas.clock import to_datetime
 from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
 from schemas.store import Blindness
 from schemas.text import counted, digest, duration, listed
-from sinks import tables
-from sinks.alerts.desk import Desk, open_desk
-from sinks.database import Database
+from sinks.alerts.transaction import Desk, open_desk
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.incidents.wall_clock import new_incident, read_open, reopened_or_new, resolved, revised, write
 from sinks.settings import TOPIC, NotifySettings
-from sinks.wall_clock_incidents import new_incident, read_open, reopened_or_new, resolved, revised, write
 
 # Stands in for a cluster's name where no one cluster is meant. No cluster can have it.
 ALL_CLUSTERS = "(all)"

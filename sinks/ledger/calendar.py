@@ -7,9 +7,9 @@ from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
 from schemas.clock import to_datetime, to_ms
-from sinks import tables
-from sinks.billing import Policy, month_of, month_span_ms
-from sinks.database import CLOSING_LOCK, Database
+from sinks.database import tables
+from sinks.database.connection import CLOSING_LOCK, Database
+from sinks.ledger.billing import Policy, month_of, month_span_ms
 
 
 class Settlement(Struct, frozen=True):

@@ -12,11 +12,11 @@ from sqlalchemy import Column, ColumnElement, Connection, Table, and_, func, lit
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, next_month, to_datetime, to_ms
 from schemas.errors import UserError
 from schemas.ledger import Charge, Cost, LedgerState, Rate, add_up
-from sinks import tables
-from sinks.billing import midnight_ms
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.queries import Scope
+from sinks.ledger.billing import midnight_ms
 from sinks.ledger.calendar import Calendar
-from sinks.queries import Scope
 
 Charges = dict[tuple[str, ...], list[Charge]]
 _Part = tuple[Table, ColumnElement[bool]]

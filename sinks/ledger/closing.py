@@ -11,10 +11,10 @@ from schemas.clock import MINUTE_MS, to_datetime
 from schemas.errors import UserError
 from schemas.ledger import Account, Amounts, to_cents
 from schemas.text import listed
-from sinks import tables
-from sinks.billing import BillingSettings
 from sinks.clock import wall_clock
-from sinks.database import CLOSING_LOCK, Database
+from sinks.database import tables
+from sinks.database.connection import CLOSING_LOCK, Database
+from sinks.ledger.billing import BillingSettings
 from sinks.ledger.calendar import Calendar, Settlement
 from sinks.ledger.charges import Charges, read_charges, totals_of
 from sinks.ledger.rows import Line, add_rows, columns_of

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, Rate
-from sinks.billing import midnight_ms
-from sinks.prices import Prices
+from sinks.ledger.billing import midnight_ms
+from sinks.ledger.prices import Prices
 
 
 class Entry(NamedTuple):

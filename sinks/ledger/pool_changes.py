@@ -7,9 +7,9 @@ from sqlalchemy import Connection, select
 
 from schemas.clock import MAX_TIME_MS, to_datetime, to_ms
 from schemas.ledger import Holding, PoolChange
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import Database, in_chunks
+from sinks.database import tables
+from sinks.database.connection import Database, in_chunks
 
 
 def write_pool_changes(

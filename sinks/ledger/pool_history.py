@@ -13,12 +13,12 @@ from sqlalchemy import Connection, func, select
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.ledger import Holding, Source, round_usd, to_cents
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
 from sinks.ledger.booked_rates import BookedRates, Booking, Kind, Price, Steps
 from sinks.ledger.calendar import Calendar
-from sinks.prices import Prices
+from sinks.ledger.prices import Prices
 
 Event = Literal["Allocated", "Changed", "Released", "Adjusted", "Now"]
 # By currency.

@@ -10,14 +10,14 @@ from sqlalchemy import Connection, func, or_, select
 
 from schemas.clock import HOUR_MS, MAX_TIME_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.ledger import Account, Amounts, LedgerDelta, Rate, round_usd
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import REPRICING_LOCK, Database
+from sinks.database import tables
+from sinks.database.connection import REPRICING_LOCK, Database
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import is_pruned, starting_within, within
 from sinks.ledger.entries import Entries, Entry, Pricer, add_to
+from sinks.ledger.prices import Prices
 from sinks.ledger.rows import Adjustment, Worth, post, worth_by_month
-from sinks.prices import Prices
 
 # A worker that adds to the same sums waits for one step at most.
 _STEP_MS = 2 * HOUR_MS

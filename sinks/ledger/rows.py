@@ -12,12 +12,12 @@ from sqlalchemy import Connection, Table, func, select
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, Rate, round_usd
 from schemas.text import digest
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.entries import Entries, Pricer, add_to
-from sinks.prices import Prices
+from sinks.ledger.prices import Prices
 
 
 class Adjustment(NamedTuple):

@@ -6,8 +6,8 @@ from contextlib import closing
 
 from schemas.events import Samples, decode_record
 from schemas.incidents import WATCHDOG_KINDS
-from sinks import tables
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
 from tests.chaos.rig import LIVE
 from tests.support.deployment import read_topic
 from tests.support.stored import rows

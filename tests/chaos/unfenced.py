@@ -1,7 +1,7 @@
 """`warpvane` with a store that takes anyone's commit, to show that the check can fail."""
 
-from sinks import tables
-from sinks.store import SqlStore
+from sinks.database import tables
+from sinks.database.store import SqlStore
 from warpvane.cli import main
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.released.story import LASTS_S, Story
 from tests.support import services
 from tests.support.system import running

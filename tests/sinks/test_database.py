@@ -7,9 +7,9 @@ import psycopg
 import pytest
 from sqlalchemy import text
 
-import sinks.database
+import sinks.database.connection
 from schemas.store import StoreUnavailableError
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support import services
 from tests.support.commands import refusal, run
 from tests.support.scenarios import Scenario, records
@@ -61,7 +61,7 @@ def test_neither_a_writer_nor_a_reader_keeps_a_read_only_connection(postgres, po
     with closing(Database(postgres_url)) as writer, closing(Database(postgres_url)) as reader:
         with pytest.raises(StoreUnavailableError, match="standby"):
             read_only(writer, write=True)
-        monkeypatch.setattr(sinks.database, "_READ_ONLY_KEPT_S", 0)
+        monkeypatch.setattr(sinks.database.connection, "_READ_ONLY_KEPT_S", 0)
         assert [read_only(reader, write=False) for _ in range(2)] == ["on", "on"]
         administer(postgres, f"ALTER DATABASE {name} RESET default_transaction_read_only")
         assert (read_only(writer, write=True), read_only(reader, write=False)) == ("off", "off")

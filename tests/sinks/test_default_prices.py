@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from sinks.prices import Prices, PriceSettings
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import run
 
 

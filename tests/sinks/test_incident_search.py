@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from schemas.incidents import GpuRef
-from sinks.incident_search import Sought, search_incidents
+from sinks.incidents.search import Sought, search_incidents
 from tests.support import campus
 from tests.support.commands import run, run_json
 from tests.support.faulty import ALERT, BEGAN, LOCKED, OURS, THEIRS, plain, store, store_faults

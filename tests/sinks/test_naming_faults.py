@@ -6,7 +6,7 @@ import re
 import pytest
 
 from schemas.incidents import Severity
-from sinks.fault_groups import describe, group_faults
+from sinks.incidents.fault_groups import describe, group_faults
 from tests.support import services
 from tests.support.alerting import DOWN, channel
 from tests.support.receivers import BOT_TOKEN, ROUTING_KEY

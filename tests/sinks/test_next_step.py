@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from schemas.incidents import GpuRef, Incident, Severity
-from sinks.channels.next_step import next_step
+from sinks.alerts.channels.next_step import next_step
 
 AT = datetime(2026, 3, 2, tzinfo=UTC)
 ONE, TWO_NODES = (GpuRef("a", 3),), (GpuRef("a", 3), GpuRef("b", 5))

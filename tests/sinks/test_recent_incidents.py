@@ -6,10 +6,10 @@ import pytest
 from sqlalchemy import text
 
 from schemas.incidents import GpuRef
-from sinks import tables
-from sinks.database import Database, upgrade_tables
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database import tables
+from sinks.database.connection import Database, upgrade_tables
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.alerting import Fleet
 from tests.support.stored import rows
 

@@ -7,7 +7,7 @@ from sqlalchemy import update
 
 from schemas.cluster import NodeCollector
 from schemas.events import Boot, Message, Record, Xid
-from sinks import tables
+from sinks.database import tables
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun

@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from schemas.events import Message, Record, Status, encode_message
-from sinks.database import Database
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs import worker as worker_module
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner

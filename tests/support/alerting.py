@@ -12,8 +12,8 @@ from schemas.incidents import Change, Fault, GpuRef, Incident, Series, Severity
 from schemas.store import Commit, Output
 from schemas.text import digest
 from sinks import clock
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import run
 from tests.support.scenarios import H100
 from warpvane.alerting import make_routes, open_notifier

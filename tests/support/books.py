@@ -9,8 +9,8 @@ from pathlib import Path
 from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, ClusterState
 from schemas.events import Binding, Bindings, GpuInfo, Inventory, Samples, Timed, as_recording
-from sinks.database import Database
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from tests.support.commands import run, run_json
 from tests.support.scenarios import H100

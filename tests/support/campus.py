@@ -28,10 +28,10 @@ from schemas.events import (
     Xid,
     as_recording,
 )
-from sinks.billing import BillingSettings, PoolRule
-from sinks.database import Database
-from sinks.prices import PriceSettings
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.ledger.billing import BillingSettings, PoolRule
+from sinks.ledger.prices import PriceSettings
 from stream_jobs.runner import ClusterRunner
 from warpvane.settings import Settings
 from warpvane.web.server import dashboard

@@ -10,7 +10,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from schemas.events import encode_message
 from schemas.kafka import KafkaSettings
 from schemas.kafka_client import client_options, ensure_topic
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.services import wait_for
 from tests.support.stored import assert_stored_as_in_memory
 

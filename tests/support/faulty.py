@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from schemas.clock import to_datetime
 from schemas.incidents import Fault, GpuRef, Incident, Severity
-from sinks.database import Database
-from sinks.incident_rows import write_incidents
-from sinks.prices import Prices
+from sinks.database.connection import Database
+from sinks.incidents.rows import write_incidents
+from sinks.ledger.prices import Prices
 from tests.support.campus import END_MS, PRICES, gpu_id
 
 ALERT, OURS, THEIRS = "fa01", "fa02", "fa03"

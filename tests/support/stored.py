@@ -8,10 +8,10 @@ from sqlalchemy import create_engine, select
 from schemas.clock import to_ms
 from schemas.incidents import AnomalyEvent, Incident
 from schemas.ledger import Account, LedgerDelta
-from sinks import tables
-from sinks.metric_rows import write_steps
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database import tables
+from sinks.database.store import SqlStore
+from sinks.history.metric_writer import write_steps
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun

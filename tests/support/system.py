@@ -10,13 +10,14 @@ import msgspec
 from sqlalchemy import func, select, update
 
 from schemas.clock import to_datetime, to_ms
-from sinks import clock, tables
-from sinks.alerts.handling import handle
+from sinks import clock
 from sinks.alerts.silences import add_silence
-from sinks.matching import Matcher
-from sinks.prices import Prices, PriceSettings
+from sinks.database import tables
+from sinks.database.store import SqlStore
+from sinks.incidents.handling import handle
+from sinks.incidents.matching import Matcher
+from sinks.ledger.prices import Prices, PriceSettings
 from sinks.settings import NotifySettings
-from sinks.store import SqlStore
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from tests.support.messages import read_event

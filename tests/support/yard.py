@@ -17,8 +17,8 @@ from collectors.settings import KubernetesSettings
 from schemas.clock import MINUTE_MS, to_ms
 from schemas.cluster import Watcher
 from schemas.events import Binding, Bindings, GpuInfo, Inventory, Message, Record, Samples, Xid
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from tests.support.commands import run_json

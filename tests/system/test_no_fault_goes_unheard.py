@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.oracle import Oracle
 from tests.support.random_days import RandomDays
 from tests.support.system import running

@@ -11,8 +11,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import MetaData, select, update
 
-from sinks import tables
-from sinks.database import VERSION_TABLE, Database
+from sinks.database import tables
+from sinks.database.connection import VERSION_TABLE, Database
 from tests import released
 from tests.released.story import SPARE, Story
 from tests.support import fault_kinds as kinds

@@ -10,10 +10,11 @@ from playwright.sync_api import expect
 
 from schemas.events import Inventory, Samples, Timed
 from schemas.incidents import GpuRef
-from sinks import gpu_records, tables
-from sinks.card_search import find_cards
-from sinks.database import Database
-from sinks.prices import Prices, PriceSettings
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.history import gpu_records
+from sinks.history.gpu_search import find_cards
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.browser import chromium
 from tests.support.campus import serving
 from tests.support.cards import ask, card, lists, log_of, xid

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from schemas.incidents import Change, Incident
 from schemas.usage import FleetUse
-from sinks import tables
-from sinks.database import Database
-from sinks.prices import Prices
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.ledger.prices import Prices
 from tests.support.campus import END_MS, PRICES, gpu_id, serving
 from tests.support.commands import run
 from tests.support.faulty import ALERT, BEGAN, BRAKED, LOCKED, OURS, SECRET, alert, incident, store_faults

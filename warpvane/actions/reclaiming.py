@@ -5,8 +5,8 @@ from collections.abc import Collection
 from collectors.cluster.api import NO_ANSWER, ApiError
 from schemas.errors import UserError
 from schemas.text import counted
-from sinks.database import Database
-from sinks.reclaim_log import Eviction
+from sinks.database.connection import Database
+from sinks.database.reclaim_log import Eviction
 from warpvane.actions.errors import ActionError
 from warpvane.actions.kinds import POD
 from warpvane.actions.live import Live

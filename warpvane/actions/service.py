@@ -13,9 +13,9 @@ from collectors.settings import KubernetesSettings
 from schemas.errors import UserError
 from schemas.store import StoreUnavailableError
 from schemas.text import counted
-from sinks import action_log
-from sinks.action_log import Attempt, Cap, CapError, Outcome
-from sinks.database import Database
+from sinks.database import action_log
+from sinks.database.action_log import Attempt, Cap, CapError, Outcome
+from sinks.database.connection import Database
 from warpvane.actions.errors import ActionError
 from warpvane.actions.kubectl import Kubectl
 from warpvane.actions.live import Live

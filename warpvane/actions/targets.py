@@ -8,8 +8,8 @@ from sqlalchemy import select
 
 from schemas.cluster import FleetObject, Pod, QueuedWork, Refusal, Watcher
 from schemas.text import printable, qualified
-from sinks import tables
-from sinks.database import Database
+from sinks.database import tables
+from sinks.database.connection import Database
 from warpvane.actions.kinds import CRON_JOB, JOB, POD, POD_GROUP, WORKLOAD
 
 TargetKind = Literal["pod", "volcano", "kueue", "refused", "run"]

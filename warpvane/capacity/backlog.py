@@ -8,9 +8,9 @@ from msgspec import Struct
 from detectors.scheduling.causes import Cause
 from detectors.scheduling.work import gpu_units
 from schemas.cluster import STALE_CLUSTER_MS
-from sinks.database import Database
-from sinks.queries import Scope, find_objects
-from sinks.use import read_use
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, find_objects
+from sinks.history.usage import read_use
 from warpvane.waiting import Queued, explain_queue, last_stated_ms
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from detectors.arrays.columns import Floats
 from schemas.clock import HOUR_MS
-from sinks.pool_hours import PoolHour
+from sinks.ledger.pool_hours import PoolHour
 from warpvane.capacity.weeks import WEEK_HOURS
 
 # The GPUs whose holder is unknown are taken to be like the rest, as long as they are no more than this.

@@ -11,11 +11,11 @@ from msgspec.structs import asdict
 from schemas.clock import DAY_MS, HOUR_MS, to_datetime
 from schemas.errors import UserError
 from schemas.text import listed
-from sinks.baselines import read_peaks
-from sinks.database import Database
-from sinks.pool_hours import last_booked_hour_ms, read_pool_hours, read_workload_days
-from sinks.prices import Prices
-from sinks.queries import cluster_names
+from sinks.database.connection import Database
+from sinks.database.queries import cluster_names
+from sinks.history.baselines import read_peaks
+from sinks.ledger.pool_hours import last_booked_hour_ms, read_pool_hours, read_workload_days
+from sinks.ledger.prices import Prices
 from warpvane.capacity.backlog import Backlog, find_backlogs
 from warpvane.capacity.forecast import HISTORY_HOURS, MAX_HORIZON_DAYS
 from warpvane.capacity.history import PoolHistory, histories

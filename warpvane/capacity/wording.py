@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from detectors.scheduling.causes import Cause
 from schemas.clock import find_zone
 from schemas.text import counted, duration, listed
-from sinks.prices import money
+from sinks.ledger.prices import money
 from warpvane.capacity.forecast import FULL_SHARE, NEEDED_HOURS
 from warpvane.capacity.idle import DAYS, IdleSpan
 from warpvane.capacity.outlook import Range, Week

@@ -13,8 +13,8 @@ from schemas.clock import DAY_MS, HOUR_MS
 from schemas.ledger import Source
 from schemas.store import PEAK_DAYS, DayPeaks
 from schemas.text import qualified
-from sinks.pool_hours import WorkloadDay
-from sinks.prices import Prices
+from sinks.ledger.pool_hours import WorkloadDay
+from sinks.ledger.prices import Prices
 from warpvane.capacity.sizing import Needs, Reason, Smaller, size
 
 _EPOCH = date(1970, 1, 1)

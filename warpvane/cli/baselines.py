@@ -13,8 +13,8 @@ from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.store import Level, PastRun
 from schemas.text import counted, duration, listed
-from sinks.baselines import BaselineScope, baseline_names, find_baselines, reset_baselines
-from sinks.database import Database
+from sinks.database.connection import Database
+from sinks.history.baselines import BaselineScope, baseline_names, find_baselines, reset_baselines
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, warn
 from warpvane.cli.queries import Cluster, reading
 from warpvane.names import check_known

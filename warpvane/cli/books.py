@@ -10,8 +10,8 @@ from schemas.text import counted, listed
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.closing import close_month, find_closed_months
 from sinks.ledger.pool_history import find_pools
+from sinks.ledger.prices import DEFAULTS_DATE, moneys
 from sinks.ledger.repricing import Repricing, find_movements
-from sinks.prices import DEFAULTS_DATE, moneys
 from warpvane.cli.cost import Common, Month, Since, Until, check_settings, cost, merged, opening, period_ms
 from warpvane.cli.options import (
     ByOption,

@@ -13,12 +13,12 @@ from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
 from schemas.ledger import to_cents
 from schemas.text import listed
-from sinks.billing import Policy
-from sinks.database import Database
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, workers_own_settings
+from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import span_ms
-from sinks.prices import Prices, money
-from sinks.queries import Scope, workers_own_settings
+from sinks.ledger.prices import Prices, money
 from warpvane.cli.options import (
     ConfigOption,
     DatabaseOption,

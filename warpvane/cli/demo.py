@@ -21,12 +21,12 @@ from schemas.text import counted
 from sinks.alerts.health import channel_health
 from sinks.alerts.notifier import Notifier
 from sinks.alerts.routes import Routes
-from sinks.database import Database
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, cluster_names
+from sinks.database.store import SqlStore
 from sinks.ledger.charges import find_charges
-from sinks.prices import Prices
-from sinks.queries import Scope, cluster_names
+from sinks.ledger.prices import Prices
 from sinks.settings import NotifySettings
-from sinks.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from warpvane import reports
 from warpvane.alerting import make_routes, open_notifier

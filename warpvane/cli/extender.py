@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from sinks.database import Database
-from sinks.queries import cluster_names
+from sinks.database.connection import Database
+from sinks.database.queries import cluster_names
 from warpvane.cli.options import ConfigOption, DatabaseOption, settings_from
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.extender.route import PATH, Extender

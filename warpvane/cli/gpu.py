@@ -7,8 +7,8 @@ import typer
 from schemas.clock import to_ms
 from schemas.errors import UserError
 from schemas.text import counted, listed
-from sinks.card_search import Sighting, find_cards
 from sinks.clock import wall_clock
+from sinks.history.gpu_search import Sighting, find_cards
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.cli.queries import reading
 from warpvane.views.fleet import FleetView

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from schemas.text import printable
-from sinks.alerts.handling import Decision, handle
+from sinks.incidents.handling import Decision, handle
 from warpvane.cli.options import (
     ByOption,
     ConfigOption,

@@ -57,8 +57,8 @@ def opened(url: str | None, flags: Flags, zone: tzinfo) -> Iterator[History | No
             raise UserError(f"--{given[0].replace('_', '-')} goes with --prometheus; files are judged whole")
         yield None
         return
-    from collectors.recordings.exporter.prometheus import Period, PrometheusHistory, matchers
-    from collectors.recordings.exporter.prometheus_api import Access, PrometheusApi
+    from collectors.prometheus.api import Access, PrometheusApi
+    from collectors.prometheus.history import Period, PrometheusHistory, matchers
 
     period, match = Period(*_period_ms(flags, zone), _step_ms(flags.step)), matchers(flags.match or ())
     access = Access(

@@ -9,9 +9,9 @@ import typer
 from schemas.errors import UserError
 from schemas.kafka import KafkaSettings
 from schemas.text import counted, listed
+from sinks.alerts.channels.anomaly_topic import AnomalyTopic
 from sinks.alerts.routes import Routes
-from sinks.channels.anomaly_topic import AnomalyTopic
-from sinks.database import Database
+from sinks.database.connection import Database
 from warpvane.alerting import make_routes, open_notifier, try_channels
 from warpvane.cli.options import (
     ConfigOption,

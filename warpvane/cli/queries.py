@@ -13,10 +13,10 @@ from schemas.incidents import Severity
 from sinks.alerts.health import channel_health
 from sinks.alerts.silenced import ListedIncident, mark_silenced
 from sinks.alerts.silences import find_silences
-from sinks.database import Database
-from sinks.history import find_history
-from sinks.incident_search import Sought, search_incidents
-from sinks.queries import Scope, cluster_names, find_objects, last_heard_ms
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, cluster_names, find_objects, last_heard_ms
+from sinks.incidents.search import Sought, search_incidents
+from sinks.incidents.timeline import find_history
 from warpvane import explanation, reports
 from warpvane.cli.options import (
     DEMO_FILE,

@@ -14,9 +14,9 @@ from msgspec.structs import asdict
 from collectors.cluster.api import Api, ApiError
 from schemas.errors import UserError
 from schemas.store import StoreUnavailableError
-from sinks.database import Database
-from sinks.queries import cluster_names
-from sinks.reclaim_log import OvertakenError, find_entries
+from sinks.database.connection import Database
+from sinks.database.queries import cluster_names
+from sinks.database.reclaim_log import OvertakenError, find_entries
 from warpvane.actions.service import Actions, Request
 from warpvane.actions.targets import Address, find_target
 from warpvane.cli.options import (

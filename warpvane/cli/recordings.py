@@ -198,7 +198,7 @@ def replay(
 
     Example: warpvane replay gpus.csv dmesg.log --kafka 127.0.0.1:9092
     """
-    from collectors.replay import publish_recording
+    from collectors.recordings.replay import publish_recording
 
     settings = settings_from(config, kafka=kafka)
     cluster = cluster or "-".join(["replay", *re.findall("[a-z0-9]+", files[0].stem.lower())])[:63]

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from sinks.database import Database
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
 from stream_jobs.worker import Worker
 from warpvane.cli.options import (
     ConfigOption,

@@ -12,10 +12,10 @@ from schemas.errors import UserError
 from schemas.text import MAX_NAME_CHARS, counted, printable
 from sinks.alerts.silenced import ListedSilence, with_incidents
 from sinks.alerts.silences import Silence, add_silence, end_silence, find_silences, silence_period
-from sinks.history import ids_meant_by
-from sinks.incident_search import Sought, search_incidents
-from sinks.matching import Matcher
-from sinks.queries import cluster_names, node_names
+from sinks.database.queries import cluster_names, node_names
+from sinks.incidents.matching import Matcher
+from sinks.incidents.search import Sought, search_incidents
+from sinks.incidents.timeline import ids_meant_by
 from warpvane.cli.options import (
     ByOption,
     ConfigOption,

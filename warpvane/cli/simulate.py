@@ -99,7 +99,7 @@ def simulate(
         if output:
             _write(output, records)
         elif cluster:
-            from collectors.replay import publish_recording
+            from collectors.recordings.replay import publish_recording
 
             settings, name = settings_from(config, kafka=kafka), fleet.spec.name
             asyncio.run(publish_recording(settings.kafka, cluster, name, _as_one_run(records, name)))

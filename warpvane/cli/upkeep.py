@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from schemas.kafka_errors import KafkaFailedError
-from sinks.database import Database
-from sinks.retention.sweeper import prune_tables
-from sinks.retention.topics import Topics, align_topics
+from sinks.database.connection import Database
+from sinks.database.retention.sweeper import prune_tables
+from sinks.database.retention.topics import Topics, align_topics
 from warpvane.cli.options import WATCH_FILE, ConfigOption, DatabaseOption, KafkaOption, settings_from, warn
 from warpvane.upkeep import describe_change, describe_pruned
 

@@ -18,9 +18,9 @@ from schemas.store import FencedError, Store, StoreUnavailableError
 from schemas.text import counted, digest
 from sinks.alerts.routes import Routes
 from sinks.alerts.storage_alarm import StorageAlarm
-from sinks.baselines import BaselinesResetError
-from sinks.database import Database
-from sinks.store import SqlStore
+from sinks.database.connection import Database
+from sinks.database.store import SqlStore
+from sinks.history.baselines import BaselinesResetError
 from stream_jobs.runner import ClusterRunner
 from warpvane import reports
 from warpvane.alerting import make_routes, open_notifier

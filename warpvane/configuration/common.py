@@ -5,9 +5,9 @@ from msgspec import Struct
 
 from collectors.settings import CollectSettings, KubernetesSettings
 from schemas.kafka import KafkaSettings
-from sinks.billing import BillingSettings
-from sinks.prices import Prices, PriceSettings
-from sinks.retention.settings import RetentionSettings
+from sinks.database.retention.settings import RetentionSettings
+from sinks.ledger.billing import BillingSettings
+from sinks.ledger.prices import Prices, PriceSettings
 from sinks.settings import DatabaseSettings, NotifySettings
 from stream_jobs.settings import WorkerSettings
 from warpvane.actions.settings import ActionSettings

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from schemas.errors import UserError
-from sinks.prices import is_same_model
+from sinks.ledger.prices import is_same_model
 from warpvane.configuration.file import SettingsFile
 from warpvane.configuration.values import Place, SettingError, Tidier
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from detectors.settings import Override
-from sinks.prices import PriceSettings, doubts_about
+from sinks.ledger.prices import PriceSettings, doubts_about
 
 # Keys, and the numbers of entries in lists, counted from 1.
 Place = tuple[str | int, ...]

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from schemas.clock import HOUR_MS, to_datetime
 from schemas.ledger import Account, Charge, add_up
-from sinks.prices import Prices, PriceSettings
+from sinks.ledger.prices import Prices, PriceSettings
 from warpvane.cost.exports import Row, filter_cells, write_csv
 from warpvane.cost.reading import LedgerPeriod
 

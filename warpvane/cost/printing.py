@@ -16,8 +16,8 @@ from schemas.clock import to_datetime
 from schemas.ledger import LEDGER_STATES, Cost
 from sinks.ledger.closing import ClosedMonth
 from sinks.ledger.pool_history import PoolEntry, PoolHistory
+from sinks.ledger.prices import Prices, money, moneys
 from sinks.ledger.repricing import Movement
-from sinks.prices import Prices, money, moneys
 from warpvane.cost.statement import CostLine, Statement, in_cents, statement_in_cents
 
 NONE = "(none)"

@@ -9,10 +9,10 @@ from sqlalchemy import Connection
 
 from schemas.clock import MAX_TIME_MS
 from schemas.ledger import add_up
-from sinks.billing import Policy
+from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import Charges, as_booked_ms, booked_months, booked_span_ms
-from sinks.prices import Prices
+from sinks.ledger.prices import Prices
 from warpvane.cost.sharing import Sharing
 
 

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from sqlalchemy import Connection
 
 from schemas.ledger import Amounts, Charge
-from sinks.billing import Policy
+from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import Charges, booked_months, read_charges
 

@@ -10,8 +10,8 @@ import httpx
 from msgspec.structs import replace
 
 from schemas.errors import UserError
-from sinks.channels.catalog import CHANNELS
-from sinks.channels.http import HttpChannel, new_client
+from sinks.alerts.channels.catalog import CHANNELS
+from sinks.alerts.channels.http import HttpChannel, new_client
 from sinks.settings import ChannelSettings
 from warpvane.alerting import make_routes, try_channels
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning

@@ -10,8 +10,8 @@ from sqlalchemy import Connection, text
 from schemas.errors import UserError
 from schemas.store import StoreUnavailableError
 from schemas.text import listed
-from sinks import tables
-from sinks.database import Database, EncodingError
+from sinks.database import tables
+from sinks.database.connection import Database, EncodingError
 from warpvane.doctor.findings import Finding, failed, ok, warning
 from warpvane.doctor.scope import Scope, Service
 

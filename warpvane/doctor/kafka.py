@@ -13,7 +13,7 @@ from schemas.kafka_client import client_options, create_topic, disconnect
 from schemas.kafka_errors import KafkaFailedError, KafkaRefusedError
 from schemas.kafka_probe import diagnose
 from schemas.text import counted, listed
-from sinks.retention.topics import align_topics
+from sinks.database.retention.topics import align_topics
 from warpvane.doctor.broker import Operation, Topic, describe_topics, may_join
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import Scope, Service

@@ -11,7 +11,7 @@ from pathlib import Path
 from collectors.agent import boot_id, gpu_source, node_name
 from collectors.bindings.binder import Binder
 from collectors.gpus.host_driver import HostDriver
-from collectors.gpus.survey import Survey
+from collectors.gpus.reading import Survey
 from collectors.kernel.xids import KernelXids
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings

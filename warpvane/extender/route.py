@@ -16,9 +16,9 @@ from schemas.clock import to_ms
 from schemas.store import StoreUnavailableError
 from schemas.text import duration
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.queries import open_incidents
-from sinks.use import read_use
+from sinks.database.connection import Database
+from sinks.database.queries import open_incidents
+from sinks.history.usage import read_use
 from warpvane.extender.scores import NEUTRAL, Scores, Wish
 from warpvane.monitoring.probe import Metric, Values
 from warpvane.reclaim.objects import gpu_count

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.incidents import PricedIncident, Series
 from schemas.text import listed
-from sinks.channels.chart import panels_of, points_of, tick_label, value_ticks
+from sinks.alerts.channels.chart import panels_of, points_of, tick_label, value_ticks
 from warpvane.html_report.readings import Line, Panel, Point, every
 from warpvane.reports import figure, is_dated, moment
 

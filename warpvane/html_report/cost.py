@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from schemas.ledger import LEDGER_STATES, Cost, LedgerState
 from schemas.text import qualified
-from sinks.prices import money
+from sinks.ledger.prices import money
 from warpvane.analysis import Analysis, PriceUsed
 from warpvane.cost.statement import CostLine, apportion, in_cents
 from warpvane.html_report.tables import Row, Table

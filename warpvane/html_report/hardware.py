@@ -8,7 +8,7 @@ from detectors.hardware.xid.catalog import SXIDS, UNLISTED, XIDS
 from schemas.events import GpuInfo, XidKind, xid_name
 from schemas.incidents import GpuRef, PricedIncident, XidTally, name_gpus
 from schemas.text import counting_order
-from sinks.gpu_history import blamed_gpus
+from sinks.history.gpu_placements import blamed_gpus
 from warpvane.analysis import Analysis, AnalyzedGpu, XidCount
 from warpvane.html_report.charts import Lane, LanesChart, clock
 from warpvane.html_report.tables import Row, Table

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from schemas.incidents import Fault, PricedIncident
 from schemas.text import duration, listed
-from sinks.channels.wording import blocked, recurrence
-from sinks.fault_groups import describe, group_faults
-from sinks.faults import is_symptom, own_faults
-from sinks.links import is_on_web
-from sinks.prices import describe_loss, money
+from sinks.alerts.channels.wording import blocked, recurrence
+from sinks.incidents.fault_groups import describe, group_faults
+from sinks.incidents.faults import is_symptom, own_faults
+from sinks.incidents.links import is_on_web
+from sinks.ledger.prices import describe_loss, money
 from warpvane.html_report.charts import Figure, Lane, LanesChart, evidence_charts, milestones
 from warpvane.html_report.hardware import MAX_CULPRITS, IncidentXids, Inventory, xids_of
 from warpvane.html_report.readings import Panel

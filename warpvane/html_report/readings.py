@@ -24,7 +24,7 @@ from schemas.events import (
 )
 from schemas.incidents import GpuRef, Incident, name_gpus
 from schemas.text import duration
-from sinks.faults import own_faults
+from sinks.incidents.faults import own_faults
 from stream_jobs.pipeline.ingest import is_unbroken
 
 # Past this, neighbouring readings are averaged, which bounds both the page and the memory.

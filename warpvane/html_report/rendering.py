@@ -9,7 +9,7 @@ from jinja2.lexer import TOKEN_DATA, Token, TokenStream
 from markupsafe import Markup
 
 from schemas.text import counted, listed, printable
-from sinks.prices import money
+from sinks.ledger.prices import money
 from warpvane.html_report.wording import anchor, hours, in_words
 from warpvane.reports import is_dated, moment, why_quiet
 

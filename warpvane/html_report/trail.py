@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
 from schemas.events import Record
 from schemas.incidents import Incident, Series
-from sinks.channels.chart import points_of
+from sinks.alerts.channels.chart import points_of
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 

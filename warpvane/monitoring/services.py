@@ -8,7 +8,7 @@ from schemas.text import listed
 from sinks.alerts.health import ChannelHealth, channel_health, oldest_unrouted_at
 from sinks.alerts.notifier import Notifier
 from sinks.clock import wall_clock
-from sinks.database import Database
+from sinks.database.connection import Database
 from stream_jobs.worker import Worker
 from warpvane.monitoring.probe import Metric, Values
 

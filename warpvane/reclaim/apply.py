@@ -12,8 +12,8 @@ from collectors.cluster.api import NO_ANSWER, Api, ApiError
 from schemas.incidents import Resolution
 from schemas.text import duration, listed
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.reclaim_log import Action, Cordon, Entry, Eviction, Step
+from sinks.database.connection import Database
+from sinks.database.reclaim_log import Action, Cordon, Entry, Eviction, Step
 from warpvane.reclaim import notices, wording
 from warpvane.reclaim.evictions import evict_unless_gone, send_eviction
 from warpvane.reclaim.objects import CORDONED_FOR

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from schemas.incidents import Severity
 from schemas.text import counted
-from sinks.reclaim_log import Cordon
+from sinks.database.reclaim_log import Cordon
 from warpvane.hardware_faults import NodeFault, hardware_faults
 from warpvane.reclaim import wording
 from warpvane.reclaim.plan import HOUR, Note, Review

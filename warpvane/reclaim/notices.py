@@ -8,14 +8,14 @@ from sqlalchemy import select
 from collectors.cluster.api import CONFLICT, Api, ApiError
 from schemas.incidents import Resolution, Severity
 from schemas.text import digest, listed
-from sinks import tables
-from sinks.alerts.desk import Desk, open_desk
-from sinks.channels.shadow import SHADOW_SUFFIX
-from sinks.channels.wording import handled, shorten
-from sinks.database import Database
-from sinks.reclaim_log import Action, Cordon
+from sinks.alerts.channels.shadow import SHADOW_SUFFIX
+from sinks.alerts.channels.wording import handled, shorten
+from sinks.alerts.transaction import Desk, open_desk
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.reclaim_log import Action, Cordon
+from sinks.incidents.wall_clock import new_incident, read_open, resolved, write
 from sinks.settings import TOPIC
-from sinks.wall_clock_incidents import new_incident, read_open, resolved, write
 from warpvane.reclaim import wording
 
 _MAX_NOTE_CHARS = 1_000

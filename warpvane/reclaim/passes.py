@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from collectors.cluster.api import Api
 from schemas.errors import UserError
-from sinks.database import Database
-from sinks.reclaim_log import Action, Cordon, Entry, Eviction
+from sinks.database.connection import Database
+from sinks.database.reclaim_log import Action, Cordon, Entry, Eviction
 from warpvane.reclaim.apply import Actor
 from warpvane.reclaim.cordons import CordonPlanner
 from warpvane.reclaim.plan import Note, Planner

@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from schemas.text import counted, duration, qualified
-from sinks.prices import Prices
-from sinks.reclaim_log import Action, Entry, Eviction, PodRef, Work
+from sinks.database.reclaim_log import Action, Entry, Eviction, PodRef, Work
+from sinks.ledger.prices import Prices
 from warpvane.hardware_faults import hardware_faults
 from warpvane.reclaim import wording
 from warpvane.reclaim.objects import QUOTA, LivePod

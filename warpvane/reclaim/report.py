@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from sinks.reclaim_log import Entry, Eviction
+from sinks.database.reclaim_log import Entry, Eviction
 from warpvane.reclaim import wording
 from warpvane.reclaim.passes import Plan
 from warpvane.reclaim.plan import Note

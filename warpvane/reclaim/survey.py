@@ -14,12 +14,12 @@ from schemas.clock import to_datetime, to_ms
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, Pod, QueuedWork, Watcher
 from schemas.errors import UserError
 from schemas.text import duration
-from sinks import tables
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.queries import Scope, find_objects, open_incidents
-from sinks.reclaim_log import Journal
-from sinks.use import read_use
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, find_objects, open_incidents
+from sinks.database.reclaim_log import Journal
+from sinks.history.usage import read_use
 from warpvane.reclaim import gangs
 from warpvane.reclaim.objects import Budget, LivePod, read_budget, read_live_node, read_live_pod, zone_of
 from warpvane.reclaim.wording import ENABLED, OPT_IN_LABEL

@@ -14,8 +14,8 @@ from schemas.cluster import Pod
 from schemas.incidents import GpuRef, PricedIncident
 from schemas.text import duration
 from schemas.usage import GpuUse, Holding
-from sinks.prices import Prices
-from sinks.reclaim_log import Eviction, PodRef, Victim
+from sinks.database.reclaim_log import Eviction, PodRef, Victim
+from sinks.ledger.prices import Prices
 from stream_jobs.pipeline.overrides import applies_in
 from warpvane.reclaim import wording
 from warpvane.reclaim.objects import LivePod

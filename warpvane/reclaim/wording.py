@@ -4,8 +4,8 @@ import shlex
 from datetime import datetime
 
 from schemas.text import counted, listed
-from sinks.prices import money
-from sinks.reclaim_log import Action, Cordon, Eviction, Victim, Work
+from sinks.database.reclaim_log import Action, Cordon, Eviction, Victim, Work
+from sinks.ledger.prices import money
 
 # `enabled` opts a namespace or a node in. Any other value on a pod exempts it.
 OPT_IN_LABEL, ENABLED = "warpvane/reclaim", "enabled"

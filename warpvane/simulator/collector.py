@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collectors.bindings.held import as_bindings, unnamed_holders
+from collectors.bindings.exporter_labels import as_bindings, unnamed_holders
 from collectors.bindings.unnamed import UnnamedRuns
-from collectors.gpus.survey import Device
+from collectors.gpus.reading import Device
 from schemas.events import Binding, Bindings, Boot, Event, Message, Port, Process, Record, Samples, Status
 from warpvane.simulator.gpus import Column
 from warpvane.simulator.hardware import ALL_METRICS

@@ -11,10 +11,10 @@ from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import STALE_CLUSTER_MS
 from schemas.errors import UserError
 from schemas.incidents import Fault, Incident, PricedIncident
-from sinks.database import Database
-from sinks.incident_search import find_incident
+from sinks.database.connection import Database
+from sinks.incidents.search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
-from sinks.prices import Prices
+from sinks.ledger.prices import Prices
 from warpvane.views.picture import Picture
 from warpvane.views.pools import PoolPicture
 from warpvane.views.shapes import Cluster, Gpu, Node, Work

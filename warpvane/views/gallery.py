@@ -10,9 +10,9 @@ from typing import NamedTuple
 from sqlalchemy import func, select
 
 from schemas.store import StoreUnavailableError
-from sinks import tables
-from sinks.database import Database
-from sinks.prices import Prices
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.ledger.prices import Prices
 from warpvane.views.picture import Picture, take_picture
 
 logger = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from schemas.events import Process
 from schemas.metric_history import STEP_MS
 from schemas.usage import GpuUse
 from sinks.alerts.silenced import mark_silenced
-from sinks.card_search import Sighting
-from sinks.gpu_records import CardXid, Stay, find_gpu_record, find_sighting
-from sinks.incident_search import find_incident
+from sinks.history.gpu_records import CardXid, Stay, find_gpu_record, find_sighting
+from sinks.history.gpu_search import Sighting
+from sinks.history.metric_reader import Trace, read_gpu_history
+from sinks.incidents.search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
-from sinks.metric_history import Trace, read_gpu_history
 from warpvane.gpu_incidents import GpuIncident, on_gpu
 from warpvane.views.fleet import FleetView, NotFoundError
 from warpvane.views.shapes import Gpu

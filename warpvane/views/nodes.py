@@ -9,7 +9,7 @@ from schemas.cluster import ClusterNode, FleetObject, NodeCollector
 from schemas.incidents import GpuRef, Incident
 from schemas.text import counting_order
 from schemas.usage import FleetUse, GpuUse
-from sinks.prices import Prices
+from sinks.ledger.prices import Prices
 from warpvane.views.shapes import Gpu, Mark, Node
 from warpvane.views.units import Divider, Part, slots_by_gpu, whole_readings
 from warpvane.waiting import pool_of

@@ -12,12 +12,12 @@ from schemas.cluster import FleetObject, NodeCollector, Pod
 from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
 from schemas.usage import FleetUse
-from sinks.database import Database
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, find_objects, open_incidents
+from sinks.history.usage import read_use
 from sinks.ledger.charges import find_charges, totals_of
 from sinks.ledger.pool_changes import joined_pools_ms
-from sinks.prices import Prices
-from sinks.queries import Scope, find_objects, open_incidents
-from sinks.use import read_use
+from sinks.ledger.prices import Prices
 from warpvane.views.nodes import Placed, place_nodes
 from warpvane.views.pools import PoolPicture, picture_pool
 from warpvane.views.shapes import Accumulated, Work

@@ -7,9 +7,9 @@ from collections.abc import Container
 from msgspec.structs import replace
 
 from schemas.clock import to_datetime
-from sinks.database import Database
-from sinks.pool_hours import last_booked_hour_ms
-from sinks.prices import Prices
+from sinks.database.connection import Database
+from sinks.ledger.pool_hours import last_booked_hour_ms
+from sinks.ledger.prices import Prices
 from warpvane.capacity.backlog import Backlogs, backlogs_of
 from warpvane.capacity.plan import Plan, Question, make_plan
 from warpvane.capacity.wording import worded

@@ -9,9 +9,9 @@ from msgspec.structs import asdict, replace
 from schemas.incidents import Incident
 from sinks.alerts.silenced import ListedSilence, with_incidents
 from sinks.alerts.silences import Silence, find_silences
-from sinks.faults import as_incident
-from sinks.incident_search import Sought, find_incident, search_incidents
-from sinks.matching import Matcher, as_tuple, is_among, names_of
+from sinks.incidents.faults import as_incident
+from sinks.incidents.matching import Matcher, as_tuple, is_among, names_of
+from sinks.incidents.search import Sought, find_incident, search_incidents
 from warpvane.views.fleet import FleetView
 
 # The conditions whose values may be another project's names.

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from schemas.clock import DAY_MS, HOUR_MS, to_datetime, to_ms
 from schemas.ledger import LEDGER_STATES, LedgerState, round_usd
+from sinks.database.queries import Scope
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import find_spending, span_ms
 from sinks.ledger.repricing import find_movements, find_posted
-from sinks.queries import Scope
 from warpvane.cost.reading import Filters, LedgerPeriod
 from warpvane.views.fleet import FleetView
 

@@ -8,7 +8,7 @@ from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.events import xid_name
 from schemas.incidents import GpuRef
 from schemas.text import counted, printable
-from sinks.gpu_records import CardXid, Stay
+from sinks.history.gpu_records import CardXid, Stay
 from warpvane.gpu_incidents import GpuIncident
 from warpvane.views.fleet import FleetView
 from warpvane.views.gpu_page import GpuDetail, read_history

@@ -9,7 +9,7 @@ from schemas.clock import DAY_MS, to_datetime
 from schemas.ledger import Cost, add_up
 from schemas.store import Baseline, PastRun
 from schemas.text import qualified
-from sinks.baselines import BaselineScope, find_baselines
+from sinks.history.baselines import BaselineScope, find_baselines
 from sinks.ledger.charges import find_workload_charges
 from warpvane.cost.statement import CostLine, statements
 from warpvane.views.fleet import FleetView, NotFoundError

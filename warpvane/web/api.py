@@ -16,8 +16,8 @@ from schemas.errors import UserError
 from schemas.incidents import encode_json
 from schemas.text import MAX_NAME_CHARS
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.prices import Prices
+from sinks.database.connection import Database
+from sinks.ledger.prices import Prices
 from warpvane.actions.service import Actions
 from warpvane.settings import Settings
 from warpvane.views.fleet import FleetView

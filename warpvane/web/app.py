@@ -15,8 +15,8 @@ from starlette.middleware.gzip import GZipMiddleware
 from schemas.errors import UserError
 from schemas.store import StoreUnavailableError
 from schemas.text import printable
-from sinks.database import Database
-from sinks.queries import cluster_names
+from sinks.database.connection import Database
+from sinks.database.queries import cluster_names
 from warpvane.actions.errors import ActionError
 from warpvane.actions.service import Actions
 from warpvane.settings import Settings

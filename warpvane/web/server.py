@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, nullcontext
 import uvicorn
 
 from schemas.errors import UserError
-from sinks.database import Database
+from sinks.database.connection import Database
 from warpvane.settings import Settings
 from warpvane.web.app import create_app, open_services
 from warpvane.web.settings import http_address

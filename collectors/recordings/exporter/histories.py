@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from collectors.gpus.dcgm_card import Card, Series
 from collectors.gpus.dcgm_page import blank_from
-from collectors.gpus.survey import Device
-from collectors.recordings.table_events import usual_gap_ms
+from collectors.gpus.reading import Device
+from collectors.recordings.tables.events import usual_gap_ms
 from schemas.clock import HOUR_MS
 
 # dcgm-exporter's default.

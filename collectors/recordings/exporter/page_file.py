@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from math import nan
 
 from collectors.gpus.dcgm_page import MAX_LINE_CHARS, metric_of, read_labels
-from collectors.recordings.explanation import not_used
 from collectors.recordings.exporter.saved_series import Saved, SavedSeries
 from collectors.recordings.identity import REAL_UUID
 from collectors.recordings.options import ReadOptions
+from collectors.recordings.tables.explanation import not_used
+from collectors.recordings.tables.timestamps import TimeParser, time_in_name
 from collectors.recordings.text_file import NoMetricError, TextFile
-from collectors.recordings.timestamps import TimeParser, time_in_name
 from schemas.errors import UserError
 
 # `promtool tsdb dump` has the name among the labels.

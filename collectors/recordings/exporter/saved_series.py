@@ -10,10 +10,10 @@ import numpy as np
 from collectors.gpus.dcgm_card import Series
 from collectors.gpus.dcgm_labels import as_served
 from collectors.gpus.dcgm_page import series_of
+from collectors.prometheus.targets import OneJob, by_host
 from collectors.recordings.exporter.histories import History
 from collectors.recordings.exporter.scrapes import Scrapes
-from collectors.recordings.exporter.targets import OneJob, by_host
-from collectors.recordings.shapes import MAX_SINGLE_READINGS
+from collectors.recordings.tables.shapes import MAX_SINGLE_READINGS
 from schemas.errors import UserError
 from schemas.text import listed
 

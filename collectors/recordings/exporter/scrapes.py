@@ -4,18 +4,18 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from collectors.bindings.held import LabelledHolders, as_bindings, unnamed_holders
+from collectors.bindings.exporter_labels import LabelledHolders, as_bindings, unnamed_holders
 from collectors.bindings.unnamed import UnnamedRuns
-from collectors.gpus.dcgm_pulse import FROZEN, Pulse
-from collectors.gpus.roster import Roster
-from collectors.gpus.survey import Device, Survey, as_samples
+from collectors.gpus.dcgm_staleness import FROZEN, Pulse
+from collectors.gpus.expected_gpus import Roster
+from collectors.gpus.reading import Device, Survey, as_samples
 from collectors.kernel.gauge import GaugeXids
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, interval_ms, pages
 from collectors.recordings.exporter.workloads import Workloads
-from collectors.recordings.faults import FAULTS, STOPPED
 from collectors.recordings.identity import HostIndex
-from collectors.recordings.rows import MAX_GPUS, MAX_ROWS, too_many_gpus, too_many_rows
-from collectors.recordings.table_events import MISSED_SAMPLES, RESTATE_MS
+from collectors.recordings.tables.events import MISSED_SAMPLES, RESTATE_MS
+from collectors.recordings.tables.rows import MAX_GPUS, MAX_ROWS, too_many_gpus, too_many_rows
+from collectors.recordings.tables.unreadable_gpus import FAULTS, STOPPED
 from schemas.cluster import Problem
 from schemas.events import MAX_GPUS_PER_NODE, Bindings, Event, Inventory, NodeEvent, Status, Timed
 

@@ -6,16 +6,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from collectors.gpus.dcgm_page import metric_of, read_labels
-from collectors.recordings.cells import DELIMITERS, Cells, is_missing, split
-from collectors.recordings.columns import Sample, name_columns
-from collectors.recordings.explanation import not_used
 from collectors.recordings.exporter.saved_series import MAX_SERIES, Saved, SavedSeries
-from collectors.recordings.fields import TIMES, Meaning, look_up
-from collectors.recordings.header import Header
 from collectors.recordings.options import ReadOptions
-from collectors.recordings.shapes import metric_and_value
+from collectors.recordings.tables.cells import DELIMITERS, Cells, is_missing, split
+from collectors.recordings.tables.columns import Sample, name_columns
+from collectors.recordings.tables.explanation import not_used
+from collectors.recordings.tables.fields import TIMES, Meaning, look_up
+from collectors.recordings.tables.header import Header
+from collectors.recordings.tables.shapes import metric_and_value
+from collectors.recordings.tables.timestamps import TimeParser, row_clock
 from collectors.recordings.text_file import NoMetricError, TextFile
-from collectors.recordings.timestamps import TimeParser, row_clock
 from schemas.text import clean_name
 
 _TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from collectors.bindings.held import pod_holder
+from collectors.bindings.exporter_labels import pod_holder
 from collectors.bindings.processes import job_binding
 from collectors.cluster.kinds import KINDS, Kind
-from collectors.gpus.survey import Claim
+from collectors.gpus.reading import Claim
 from schemas.events import Binding
 from schemas.text import qualified
 

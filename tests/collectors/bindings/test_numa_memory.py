@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from collectors.bindings.held import LabelledHolders, pod_holder
+from collectors.bindings.exporter_labels import LabelledHolders, pod_holder
 from collectors.bindings.unnamed import PAUSE_S, UnnamedRuns
-from collectors.gpus.survey import Claim, Device
+from collectors.gpus.reading import Claim, Device
 from schemas.events import GpuInfo, Process, Samples, Timed, as_recording
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun

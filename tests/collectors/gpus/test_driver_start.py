@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from collectors.gpus.host_driver import HostDriver
+from collectors.gpus.reading import Device, Survey
 from collectors.gpus.restarts import ContainerRestarts
-from collectors.gpus.survey import Device, Survey
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from collectors.recordings.exporter import prometheus as reader
+from collectors.prometheus import history as reader
 from schemas.clock import to_datetime
 from tests.support import exported
 from tests.support.commands import alerts, analyze, run

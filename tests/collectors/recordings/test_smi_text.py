@@ -7,9 +7,9 @@ from decimal import Decimal
 
 import pytest
 
+from collectors.recordings.nvidia_smi import reader
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.recording import Recording
-from collectors.recordings.smi_text import reader
 from schemas.clock import to_datetime
 from tests.support.commands import COMMAND, alerts, analyze, refusal, run
 from tests.support.needs import public_data

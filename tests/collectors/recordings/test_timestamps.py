@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from collectors.recordings.timestamps import AmbiguousDateError, TimeParser
+from collectors.recordings.tables.timestamps import AmbiguousDateError, TimeParser
 from schemas.clock import to_ms
 
 SECOND_OF_MARCH_MS = to_ms(datetime(2026, 3, 2, 9, tzinfo=UTC))

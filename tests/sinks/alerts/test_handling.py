@@ -5,10 +5,10 @@ import re
 from sqlalchemy import text
 
 from schemas.incidents import Severity
-from sinks.alerts.desk import open_desk
-from sinks.alerts.handling import handle
-from sinks.incident_search import find_incident
-from sinks.wall_clock_incidents import new_incident, write
+from sinks.alerts.transaction import open_desk
+from sinks.incidents.handling import handle
+from sinks.incidents.search import find_incident
+from sinks.incidents.wall_clock import new_incident, write
 from stream_jobs.team_totals.shares import share_of
 from tests.support.alerting import channel, story
 from tests.support.scenarios import H100

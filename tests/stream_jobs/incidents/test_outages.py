@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from schemas.events import Boot, LoggedFault
-from sinks.channels.wording import blocked
+from sinks.alerts.channels.wording import blocked
 from stream_jobs.pipeline.incidents.rollup import own_part
 from tests.support.scenarios import IDLE, WAITING, Scenario, judge, pci
 from warpvane.hardware_faults import hardware_faults

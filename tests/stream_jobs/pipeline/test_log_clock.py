@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.events import Boot, Message, Record, Samples, Status, Xid, encode_message
-from sinks.prices import Prices, PriceSettings
-from sinks.store import SqlStore
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.clock.log_clock import LogClock
 from stream_jobs.pipeline.settings import DetectionSettings

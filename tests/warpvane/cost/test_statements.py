@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 from sqlalchemy import JSON, text
 
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.books import Books, job
 from tests.support.campus import serving
 from tests.support.cards import ask

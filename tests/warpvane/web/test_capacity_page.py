@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from schemas.clock import HOUR_MS, to_datetime
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support import campus
 from tests.support.commands import run, run_json
 from tests.support.pages import visiting

@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 
 from schemas.clock import MINUTE_MS, to_datetime
 from sinks.alerts.silences import find_silences
-from sinks.billing import PoolRule
-from sinks.database import Database
+from sinks.database.connection import Database
+from sinks.ledger.billing import PoolRule
 from tests.support import campus
 from tests.support.campus import END_MS, binding, node_events, play, serving, steadily
 from tests.support.pages import settle

@@ -8,12 +8,12 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
-from sinks.alerts.handling import handle
 from sinks.alerts.silences import add_silence, end_silence, find_silences
 from sinks.clock import wall_clock
-from sinks.database import Database
-from sinks.incident_search import find_incident
-from sinks.matching import Matcher
+from sinks.database.connection import Database
+from sinks.incidents.handling import handle
+from sinks.incidents.matching import Matcher
+from sinks.incidents.search import find_incident
 from tests.support.campus import serving
 from tests.support.commands import run
 from tests.support.faulty import ALERT, OURS, THEIRS, plain, store, store_faults

@@ -19,7 +19,7 @@ from playwright.sync_api import expect
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, Constraints, Requirement
 from schemas.events import Samples, Slice
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.campus import (
     END_MS,
     GPU,

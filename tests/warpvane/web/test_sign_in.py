@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from sinks.database import Database
+from sinks.database.connection import Database
 from tests.support.campus import serving
 from tests.support.commands import COMMAND, service
 from tests.support.services import wait_for

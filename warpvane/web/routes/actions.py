@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import BaseModel, Field
 
 from schemas.text import MAX_NAME_CHARS
-from sinks.action_log import AuditEntry, find_entries
+from sinks.database.action_log import AuditEntry, find_entries
 from warpvane.actions.offers import Action, Offer
 from warpvane.actions.reading import DEFAULT_LINES, MAX_LINES, Log, WorkEvent
 from warpvane.actions.service import Request

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from fastapi import Query
 
 from schemas.clock import to_datetime
-from sinks.card_search import Sighting, find_cards
-from sinks.metric_history import Trace
+from sinks.history.gpu_search import Sighting, find_cards
+from sinks.history.metric_reader import Trace
 from warpvane.cost.exports import write_csv
 from warpvane.views.fleet import FleetView
 from warpvane.views.gpu_page import GpuDetail, former_cards, gpu_detail, gpu_history, without_moved

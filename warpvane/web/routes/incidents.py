@@ -12,14 +12,14 @@ from schemas.clock import HOUR_MS, MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
 from schemas.incidents import Blame, PricedIncident, Severity
 from schemas.text import MAX_NAME_CHARS, MAX_NOTE_CHARS, listed, one_line
-from sinks.alerts import handling
+from sinks.alerts.channels.next_step import next_step
 from sinks.alerts.silenced import ListedIncident, in_force, mark_silenced, marked
 from sinks.alerts.silences import LONGEST, Silence, add_silence, end_silence, find_silences, silence_period
-from sinks.channels.next_step import next_step
-from sinks.history import find_history
-from sinks.incident_search import Sought, find_incident, search_incidents
-from sinks.matching import Matcher, is_among
-from sinks.queries import node_names
+from sinks.database.queries import node_names
+from sinks.incidents import handling
+from sinks.incidents.matching import Matcher, is_among
+from sinks.incidents.search import Sought, find_incident, search_incidents
+from sinks.incidents.timeline import find_history
 from warpvane.explanation import Explanation, explain
 from warpvane.links import runbooks_on_dashboard
 from warpvane.names import check_known

@@ -1,0 +1,68 @@
+"""Who holds which part of each GPU, by dcgm-exporter's labels, and the bindings that this comes to."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from collectors.bindings.device_ids import Part, slice_part
+from collectors.bindings.unnamed import in_use
+from collectors.gpus.reading import Claim, Device
+from schemas.events import MAX_SLICES_PER_GPU, Binding
+from schemas.text import qualified
+
+# For each GPU, its holders and their parts.
+Held = dict[str, dict[Binding, list[Part]]]
+
+
+def pod_holder(namespace: str, name: str) -> Binding:
+    return Binding(qualified(namespace, name), (), name, namespace, pod=name)
+
+
+def unnamed_holders(runs: dict[str, str]) -> Held:
+    return {gpu: {Binding(run, ()): [Part(gpu, 1.0)]} for gpu, run in runs.items()}
+
+
+class LabelledHolders:
+    def __init__(self, holder_of: Callable[[Claim], Binding]) -> None:
+        self._holder_of = holder_of
+        self._last: Held = {}
+
+    def update(self, devices: list[Device], only_source: bool) -> Held:
+        held: Held = defaultdict(lambda: defaultdict(list))
+        for device in devices:
+            for claim in device.claims:
+                sharers = sum(other.instance == claim.instance for other in device.claims)
+                part = slice_part(device, claim.instance).split(sharers)
+                held[device.info.id][self._holder_of(claim)].append(part)
+        if not held and only_source:
+            # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
+            held = {
+                gpu: self._last[gpu]
+                for device in devices
+                if (gpu := device.info.id) in self._last and in_use(device)
+            }
+        self._last = dict(held)
+        return self._last
+
+
+def as_bindings(held: Held) -> tuple[Binding, ...]:
+    by_holder: dict[Binding, dict[str, list[Part]]] = defaultdict(dict)
+    for gpu, holders in sorted(held.items()):
+        for holder, parts in holders.items():
+            by_holder[holder][gpu] = parts
+    return tuple(_bound(*entry) for entry in sorted(by_holder.items(), key=lambda entry: entry[0].run))
+
+
+def _bound(holder: Binding, by_gpu: dict[str, list[Part]]) -> Binding:
+    shares = tuple(min(round(sum(part.share for part in own), 9), 1.0) for own in by_gpu.values())
+    instances = tuple(
+        tuple(sorted({part.instance for part in own if part.instance is not None})[:MAX_SLICES_PER_GPU])
+        for own in by_gpu.values()
+    )
+    return replace(
+        holder,
+        gpus=tuple(by_gpu),
+        shares=() if set(shares) == {1.0} else shares,
+        instances=instances if any(instances) else (),
+    )

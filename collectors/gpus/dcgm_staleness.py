@@ -1,0 +1,32 @@
+"""An exporter that has lost a GPU, or its own engine, goes on serving blanks or the last values."""
+
+from collectors.gpus.reading import Device, Survey
+from schemas.cluster import Problem
+
+# A powered GPU's energy counter always rises, and the exporter reads it every 30 s by default.
+_FROZEN_AFTER_S = 300
+FROZEN = f"has not changed for {_FROZEN_AFTER_S} s"
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self._energy_since: dict[str, tuple[float, float]] = {}
+
+    def check(self, devices: list[Device], now_s: float) -> Survey | None:
+        """The living, and a problem for each of the dead. None if the whole page has frozen."""
+        survey, before, frozen = Survey(), self._energy_since, 0
+        self._energy_since = {}
+        for device in devices:
+            gpu, cause = device.info.id, None
+            if energy_j := device.metrics.get("energy_j"):
+                last_j, since_s = before.get(gpu, (0, 0))
+                self._energy_since[gpu] = energy_j, since_s if energy_j == last_j else now_s
+                if now_s - self._energy_since[gpu][1] > _FROZEN_AFTER_S:
+                    cause, frozen = f"its energy counter {FROZEN}", frozen + 1
+            elif not (device.metrics or device.slices or device.xid_marks):
+                cause = "dcgm-exporter has no value for it"
+            if cause:
+                survey.problems.append(Problem("gpu_unreadable", f"GPU {device.info.index}: {cause}", gpu))
+            else:
+                survey.devices.append(device)
+        return None if frozen == len(devices) else survey

@@ -1,0 +1,1 @@
+"""Reads dcgm-exporter's series from a Prometheus server."""

@@ -1,0 +1,143 @@
+"""Prometheus scrapes targets, not nodes. Two jobs may scrape one exporter, and an address may be reused."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collectors.gpus.dcgm_labels import host_names, scrape_target
+from collectors.recordings.exporter.histories import History
+from collectors.recordings.identity import HostIndex, Sighting, is_placeholder
+from collectors.recordings.tables.joining import nearest
+from schemas.clock import MINUTE_MS
+
+# A target that has been unlisted for this long may be another node's when it is back.
+_UNLISTED_MS = 10 * MINUTE_MS
+_YET_TO_SCRAPE_MS = 90_000
+
+Target = tuple[str, str]
+ByNode = dict[str, list[History]]
+
+
+def target_of(labels: dict[str, str]) -> Target:
+    return labels.get("job", ""), labels.get("instance", "")
+
+
+def by_host(by_name: ByNode, index: HostIndex, files: Mapping[tuple[str, str], Path]) -> ByNode:
+    """The same series by their hosts' nodes. `files` has where each name's GPUs were first read."""
+    by_gpu: dict[tuple[str, str | Path, str, str], list[History]] = defaultdict(list)
+    for name, histories in by_name.items():
+        for each in histories:
+            gpu, _, _, labels = each.series
+            origin = scrape_target(labels) or files.get((name, gpu), "")
+            by_gpu[name, origin, gpu, labels.get("gpu", "")].append(each)
+    sightings = [
+        Sighting(
+            name,
+            origin,
+            gpu if gpu.startswith("GPU-") else None,
+            int(slot) if slot.isdecimal() else slot or None,
+            np.unique(np.concatenate([each.times_ms for each in own])),
+            is_placeholder(name) or _says_only_localhost(own[0].series.labels),
+        )
+        for (name, origin, gpu, slot), own in by_gpu.items()
+    ]
+    by_node: ByNode = defaultdict(list)
+    for node, own in zip(index.place(sightings), by_gpu.values(), strict=True):
+        by_node[node] += own
+    return by_node
+
+
+def _says_only_localhost(labels: dict[str, str]) -> bool:
+    return "Hostname" in labels and not host_names(labels)
+
+
+class OneJob:
+    """Keeps one job's series of each GPU, since two may differ in its node's name and in their metrics."""
+
+    def __init__(self) -> None:
+        self._chosen: dict[str, str] = {}
+
+    def __call__(self, by_node: ByNode) -> ByNode:
+        by_gpu: dict[str, dict[str, list[tuple[str, History]]]] = defaultdict(lambda: defaultdict(list))
+        for node, histories in by_node.items():
+            for each in histories:
+                gpu = each.series.gpu if each.series.gpu.startswith("GPU-") else f"{node} {each.series.gpu}"
+                by_gpu[gpu][each.series.labels.get("job", "")].append((node, each))
+        kept: ByNode = defaultdict(list)
+        for gpu, by_job in by_gpu.items():
+            for node, history in self._choose(gpu, by_job):
+                kept[node].append(history)
+        return kept
+
+    def _choose(
+        self, gpu: str, by_job: dict[str, list[tuple[str, History]]]
+    ) -> Iterator[tuple[str, History]]:
+        """Others fill in where the fullest has nothing, as when it has been renamed."""
+        metrics = {job: {each.series.metric for _, each in own} for job, own in by_job.items()}
+
+        def rank(job: str) -> tuple[int, bool, int, str]:
+            ends_ms = np.concatenate([each.times_ms[[0, -1]] for _, each in by_job[job]])
+            return -len(metrics[job]), job != self._chosen.get(gpu), -int(np.ptp(ends_ms)), job
+
+        best, *others = sorted(by_job, key=rank)
+        self._chosen[gpu] = best
+        yield from by_job[best]
+        known_ms = [each.times_ms for _, each in by_job[best]]
+        for job in others:
+            taken_ms = np.unique(np.concatenate(known_ms))
+            for _, (series, times_ms, values) in by_job[job]:
+                free = nearest(times_ms, taken_ms)[1] > _YET_TO_SCRAPE_MS
+                # In a gap, a job with fewer metrics would make the Xid gauge go and come back as news.
+                if metrics[job] != metrics[best]:
+                    free &= (times_ms < taken_ms[0]) | (times_ms > taken_ms[-1])
+                if free.any():
+                    known_ms.append(times_ms[free])
+                    yield by_job[best][0][0], History(series, times_ms[free], values[free])
+
+
+class Up(NamedTuple):
+    labels: dict[str, str]
+    times_ms: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+
+class Failures:
+    """Ties each failed scrape to the node that last answered at that target, from one stretch to the next."""
+
+    def __init__(self) -> None:
+        # Instances that failed with no answer before to tell whose they are.
+        self.unplaced: dict[str, None] = {}
+        self._last: dict[frozenset[tuple[str, str]], tuple[int, str | None]] = {}
+
+    def by_node(self, targets: Iterable[Up], answered: ByNode) -> dict[str, set[int]]:
+        spans: dict[Target, set[tuple[int, int, str]]] = defaultdict(set)
+        for node, histories in answered.items():
+            for series, times_ms, _ in histories:
+                spans[target_of(series.labels)].add((int(times_ms[0]), int(times_ms[-1]), node))
+        failed_ms: dict[str, set[int]] = defaultdict(set)
+        for target in targets:
+            for node, time_ms in self._place(target, sorted(spans[target_of(target.labels)])):
+                failed_ms[node].add(time_ms)
+        return failed_ms
+
+    def _place(self, target: Up, spans: list[tuple[int, int, str]]) -> Iterator[tuple[str, int]]:
+        key = frozenset(target.labels.items())
+        # With no node it is a stranger, and with an empty one it answers but has no GPU that we keep.
+        listed_ms, node = self._last.get(key, (0, None))
+        # Only the last of a run of answers matters.
+        times_ms, is_up = target.times_ms, target.values > 0
+        unlisted = np.diff(times_ms, prepend=listed_ms) > _UNLISTED_MS
+        for at in np.flatnonzero(unlisted | ~is_up | ~np.append(is_up[1:], False)).tolist():
+            time_ms, node = int(times_ms[at]), None if unlisted[at] else node
+            if is_up[at]:
+                answering = (own for first_ms, last_ms, own in spans if first_ms <= time_ms <= last_ms)
+                node = next(answering, node or "")
+            elif node:
+                yield node, time_ms
+        if node is None:
+            self.unplaced[target.labels.get("instance", "")] = None
+        self._last[key] = int(times_ms[-1]), node

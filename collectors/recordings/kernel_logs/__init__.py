@@ -1,0 +1,1 @@
+"""Saved kernel logs: dmesg, syslog, the journal and bug reports."""

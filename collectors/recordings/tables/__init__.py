@@ -1,0 +1,1 @@
+"""CSV files and other tables, whatever their columns are called."""

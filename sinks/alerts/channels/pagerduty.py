@@ -1,0 +1,92 @@
+"""PagerDuty's Events API, version 2. It has reminders and escalation of its own."""
+
+import re
+from typing import Any
+
+from schemas.incidents import LinkedEvent, encode_json
+from schemas.summaries import SummaryEvent
+from sinks.alerts.channels import wording
+from sinks.alerts.channels.base import Notice
+from sinks.alerts.channels.fault_report import fault_report, paginate
+from sinks.alerts.channels.http import HttpChannel
+from sinks.alerts.channels.next_step import next_step
+from sinks.alerts.channels.secrets import Secret
+from sinks.incidents.links import is_on_web
+from sinks.settings import ChannelSettings
+
+_SUMMARY_CHARS, _NAME_CHARS, _BRIEFS = 1_024, 255, 50
+# An event may have 512 KB in all.
+_FAULT_BYTES = 300_000
+_ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
+
+
+def _check_key(name: str, key: str) -> None:
+    if not re.fullmatch("[A-Za-z0-9]{32}", key):
+        raise ValueError(f"{name} must be an Events API v2 integration key, of 32 letters and digits")
+
+
+class PagerDuty(HttpChannel):
+    default_url = "https://events.pagerduty.com/v2/enqueue"
+    hears = frozenset(("alert", "update", "acknowledged", "resolved"))
+    keeps_state = resolves_blindly = True
+
+    def __init__(self, settings: ChannelSettings) -> None:
+        self._routing_key = Secret(settings, "routing_key", _check_key)
+        super().__init__(settings)
+
+    async def send(self, notice: Notice) -> None:
+        event, action = notice.event, _ACTIONS.get(notice.reason, "trigger")
+        body: dict[str, Any] = {"routing_key": self._routing_key.get(), "dedup_key": event.subject}
+        if isinstance(event, LinkedEvent):
+            if action == "trigger" and notice.memo.get("acknowledged") and not event.data.handling:
+                # The acknowledgement has lapsed, and a trigger on an acknowledged alert would page nobody.
+                await self.post(encode_json(body | {"event_action": "resolve"}))
+            notice.memo["acknowledged"] = event.data.handling is not None
+        body["event_action"] = action
+        if action != "trigger":
+            await self.post(encode_json(body))
+            return
+        report = fault_report(notice)
+        body |= _summary(event) if isinstance(event, SummaryEvent) else _incident(event, report.lead)
+        details = body["payload"]["custom_details"]
+        # A further trigger under the same key adds to the alert, and pages nobody again.
+        for page in paginate([*report.news, *report.others], _FAULT_BYTES, _FAULT_BYTES):
+            body["payload"]["custom_details"] = ({"Faults": page} if page else {}) | details
+            await self.post(encode_json(body))
+
+
+def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:
+    incident = event.data
+    source = incident.nodes[0] if len(incident.nodes) == 1 else incident.cluster
+    advice = {"What to do": incident.action, "Next": str(next_step(incident)), "Runbook": event.docsurl}
+    links = {"Incident": event.incidenturl, "Runbook": event.docsurl}
+    payload = {
+        "summary": wording.shorten(f"{wording.topic(incident)}: {lead}{incident.summary}", _SUMMARY_CHARS),
+        "source": source,
+        "severity": incident.severity,
+        "timestamp": incident.started_at,
+        "component": wording.shorten(incident.job or source, _NAME_CHARS),
+        "group": incident.cluster,
+        "class": incident.kind,
+        "custom_details": wording.facts(incident) | advice | {"Incident": incident.id},
+    }
+    return {
+        "payload": payload,
+        "client": "Warpvane",
+        "links": [{"href": url, "text": text} for text, url in links.items() if url and is_on_web(url)],
+    }
+
+
+def _summary(event: SummaryEvent) -> dict[str, Any]:
+    summary = event.data
+    payload = {
+        "summary": wording.shorten(f"{wording.occasion(summary)}: {summary.summary}", _SUMMARY_CHARS),
+        "source": "warpvane",
+        "severity": summary.severity,
+        "class": summary.occasion,
+        "custom_details": {
+            brief.id: f"{wording.brief_heading(brief)}. {brief.summary} {brief.action}"
+            for brief in summary.incidents[:_BRIEFS]
+        },
+    }
+    return {"payload": payload, "client": "Warpvane"}

@@ -1,0 +1,20 @@
+"""Takes a channel's place in shadow mode, so that what would have been sent is stored and logged."""
+
+from sinks.alerts.channels.base import Channel, Notice
+
+SHADOW_SUFFIX = " (shadow)"
+
+
+class Shadow(Channel):
+    """Under a name of its own, so that the real channel has yet to hear of anything when the mode ends."""
+
+    def __init__(self, real: Channel) -> None:
+        super().__init__(real.name + SHADOW_SUFFIX)
+        self.hears, self.backlog, self.keeps_state = real.hears, real.backlog, real.keeps_state
+        self._real = real
+
+    async def send(self, notice: Notice) -> None:
+        """The queue's row is the record."""
+
+    async def close(self) -> None:
+        await self._real.close()

@@ -1,0 +1,205 @@
+"""Slack messages, in which foreign text stays text and everything stays inside Slack's limits."""
+
+import html
+import json
+import re
+from typing import Any
+
+from schemas.incidents import LinkedEvent, PricedIncident, Severity
+from schemas.summaries import Brief, SummaryEvent
+from schemas.text import counted
+from sinks.alerts.channels import wording
+from sinks.alerts.channels.base import Notice
+from sinks.alerts.channels.fault_report import FaultReport, fault_report, paginate
+from sinks.alerts.channels.next_step import next_step
+from sinks.incidents.links import is_on_web
+
+Json = dict[str, Any]
+
+# Slack refuses a whole message for one section over 3,000 characters, or near 13,000 in all.
+_HEADER_CHARS, _TEXT_CHARS, _FIELD_CHARS, _LINK_CHARS = 150, 1_200, 320, 1_200
+_COMMAND_CHARS, _BRIEFS, _BRIEF_CHARS = 640, 10, 640
+_MESSAGE_CHARS, _SECTION_CHARS, _PIECE_CHARS = 12_000, 2_900, 240
+# A message may have 50 blocks, of which a summary's own take 23.
+_FAULT_SECTIONS = 25
+_DONE = "\N{WHITE HEAVY CHECK MARK}"
+_MARKS = {
+    Severity.INFO: "\N{INFORMATION SOURCE}",
+    Severity.WARNING: "\N{WARNING SIGN}",
+    Severity.CRITICAL: "\N{POLICE CARS REVOLVING LIGHT}",
+}
+_PREFIXES = {"update": "Update. ", "reminder": "Not yet acknowledged. "}
+
+
+def messages(notice: Notice, standing: bool = False) -> list[Json]:
+    """The message, and then any that are needed to name the rest of its faults.
+
+    A `standing` one is edited in place, so it doesn't say why it was sent this time.
+    """
+    if isinstance(notice.event, SummaryEvent):
+        return _summary(notice.event, fault_report(notice))
+    if notice.reason == "acknowledged" and not standing:
+        return follow_up(notice)
+    prefix = "" if standing else _PREFIXES.get(notice.reason, "")
+    return _incident(notice.event, prefix, fault_report(notice, in_full=standing))
+
+
+def follow_up(notice: Notice) -> list[Json]:
+    """What has changed, in a few lines."""
+    if isinstance(notice.event, SummaryEvent):
+        return messages(notice)
+    incident = notice.event.data
+    title = _PREFIXES.get(notice.reason, "") + _title(incident)
+    if incident.handling and notice.reason in ("acknowledged", "resolved") and _ended_by_hand(incident):
+        lines = [wording.handled(incident) or "", incident.summary]
+    else:
+        lines = [incident.summary, *([] if incident.resolution else [incident.action])]
+    facts, report = wording.facts(incident), fault_report(notice)
+    lines += [f"{name}: {facts[name]}" for name in ("Seen", "Cost") if name in facts]
+    blocks = [_section(line) for line in (title, *lines) if line]
+    return _with_faults(title, lines[0], blocks, report)
+
+
+def _with_faults(title: str, text: str, blocks: list[Json], report: FaultReport) -> list[Json]:
+    """News goes right under the title, and other faults under the sentence that follows it."""
+    sections = [
+        _section(part, _SECTION_CHARS) for line in report.news + report.others for part in _wrap(line)
+    ]
+    room = _MESSAGE_CHARS - len(json.dumps(blocks))
+    first, *rest = paginate(sections, room, _MESSAGE_CHARS, _FAULT_SECTIONS)
+    if rest:
+        first.append(_section(f"The list of faults goes on in {counted(len(rest), 'more message')}."))
+    at = 1 if report.news else 2
+    continued = f"{title}, continued"
+    return [
+        _whole(f"{title}. {report.lead}{text}", [*blocks[:at], *first, *blocks[at:]]),
+        *(_whole(continued, [_section(continued, _HEADER_CHARS), *each]) for each in rest),
+    ]
+
+
+def _wrap(text: str) -> list[str]:
+    """Into parts that each fit a section once they are escaped, broken after a comma where there is one."""
+    pieces = [
+        piece[start : start + _PIECE_CHARS]
+        for piece in re.split(r"(?<=[,;.] )", text)
+        for start in range(0, len(piece), _PIECE_CHARS)
+    ]
+    escaped = [html.escape(each, quote=False) for each in pieces]
+    return [html.unescape("".join(each)) for each in paginate(escaped, _SECTION_CHARS, _SECTION_CHARS)]
+
+
+def _ended_by_hand(incident: PricedIncident) -> bool:
+    return incident.resolution in (None, "manual", "false_positive")
+
+
+def _title(incident: PricedIncident) -> str:
+    if incident.resolution:
+        state = f"{_DONE} Resolved ({incident.resolution.replace('_', ' ')})"
+    else:
+        state = f"{_MARKS[incident.severity]} {incident.severity.capitalize()}"
+        state += ", acknowledged" * bool(incident.handling)
+    return f"{state}: {wording.topic(incident)}"
+
+
+def _incident(event: LinkedEvent, prefix: str, report: FaultReport) -> list[Json]:
+    incident = event.data
+    title = prefix + _title(incident)
+    fields = [_plain(f"{name}: {value}", _FIELD_CHARS) for name, value in wording.facts(incident).items()]
+    blocks = [_header(title), _section(incident.summary), {"type": "section", "fields": fields}]
+    if not incident.resolution:
+        blocks.append({"type": "section", "text": _action(incident)})
+        blocks += _next(incident)
+    if handled := wording.handled(incident):
+        blocks.append(_section(handled, _FIELD_CHARS * 2))
+    explain = _plain(f"warpvane incidents explain {incident.id}")
+    links = [_link(event.incidenturl, "Incident") if event.incidenturl else explain]
+    links.append(_link(event.docsurl, "Runbook"))
+    if not incident.resolution and not incident.handling:
+        links.append(_plain(f"warpvane incidents ack {incident.id}"))
+    return _with_faults(title, incident.summary, [*blocks, {"type": "context", "elements": links}], report)
+
+
+def _next(incident: PricedIncident) -> list[Json]:
+    step = next_step(incident)
+    # Half a command is worse than none.
+    if len(html.escape(str(step))) > _COMMAND_CHARS:
+        return []
+    if "`" in str(step):
+        return [_section(f"Next: {step}")]
+    where = f", on `{step.node}`" if step.node else ""
+    return [{"type": "section", "text": _marked_up(_escape(f"*Next*{where}: `{step.command}`", _TEXT_CHARS))}]
+
+
+def _action(incident: PricedIncident) -> Json:
+    """The action is our own text, whose backticks mark commands, but a name in it may hold markup."""
+    prose = re.sub(r"`[^`]*`", "", incident.action)
+    if re.search(r"[*~`]|(?<!\w)_", prose):
+        return _plain(f"What to do: {incident.action}")
+    return _marked_up(_escape(f"*What to do:* {incident.action}", _TEXT_CHARS))
+
+
+def _summary(event: SummaryEvent, report: FaultReport) -> list[Json]:
+    summary, is_digest = event.data, event.type == "warpvane.digest"
+    mark = _MARKS[summary.severity] if summary.open_count or is_digest else _DONE
+    title = f"{mark} {wording.occasion(summary)}"
+    if event.type == "warpvane.summary.resolved":
+        return [_whole(f"{title}. {summary.summary}", [_header(f"{title}: over"), _section(summary.summary)])]
+    blocks = [_header(title), _section(summary.summary)]
+    for brief in summary.incidents[:_BRIEFS]:
+        blocks += _brief(brief, is_digest)
+    hints = []
+    if (more := len(summary.incident_ids) - _BRIEFS) > 0:
+        hints.append(f"{counted(more, 'more incident')}: warpvane incidents --since 1d")
+    if summary.open_count and not is_digest:
+        hints.append(f"To acknowledge them all: warpvane incidents ack {summary.id}")
+    if hints:
+        blocks.append({"type": "context", "elements": [_plain(hint) for hint in hints]})
+    return _with_faults(title, summary.summary, blocks, report)
+
+
+def _brief(brief: Brief, in_digest: bool) -> list[Json]:
+    lines = [
+        wording.shorten(wording.brief_heading(brief, in_digest), 160),
+        wording.shorten(brief.summary, 300),
+    ]
+    lines += [] if brief.resolved_at else [brief.action]
+    about = _plain(f"warpvane incidents explain {brief.id}")
+    if brief.url and len(brief.url) < 200:
+        about = _link(brief.url, "Incident")
+    return [_section("\n".join(lines), _BRIEF_CHARS), {"type": "context", "elements": [about]}]
+
+
+def _whole(text: str, blocks: list[Json]) -> Json:
+    quiet = {"mrkdwn": False, "parse": "none", "unfurl_links": False, "unfurl_media": False}
+    return {"text": _escape(text, _TEXT_CHARS), "blocks": blocks, **quiet}
+
+
+def _header(text: str) -> Json:
+    return {"type": "header", "text": _plain(text, _HEADER_CHARS)}
+
+
+def _section(text: str, most: int = _TEXT_CHARS) -> Json:
+    return {"type": "section", "text": _plain(text, most)}
+
+
+def _link(url: str, label: str) -> Json:
+    if not is_on_web(url):
+        return _plain(f"{label}: {url}")
+    return _marked_up(f"<{_escape(url, _LINK_CHARS)}|{label}>")
+
+
+def _marked_up(text: str) -> Json:
+    # Without `verbatim`, Slack would turn a name such as @here into a mention.
+    return {"type": "mrkdwn", "verbatim": True, "text": text}
+
+
+def _plain(text: str, most: int = _TEXT_CHARS) -> Json:
+    return {"type": "plain_text", "emoji": False, "text": _escape(text, most)}
+
+
+def _escape(text: str, most: int) -> str:
+    """Otherwise `<!channel>` in a workload's name would ping everyone."""
+    escaped = html.escape(text, quote=False)
+    if len(escaped) <= most:
+        return escaped
+    return re.sub(r"&[a-z]*$", "", escaped[: most - 1]) + "\N{HORIZONTAL ELLIPSIS}"

@@ -1,0 +1,94 @@
+"""What every channel says of an incident or a summary, as plain text."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from schemas.incidents import SLOWING_KINDS, Incident, PricedIncident
+from schemas.summaries import Brief, Summary
+from schemas.text import counted, listed, qualified
+from sinks.ledger.prices import describe_loss, money
+
+_OCCASIONS = {
+    "group": "Grouped alerts",
+    "storm": "Alert storm",
+    "backlog": "Delayed alerts",
+    "reminder": "Still open",
+    "digest": "GPU waste in the last day",
+}
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def topic(incident: PricedIncident | Brief) -> str:
+    return f"{incident.kind.replace('_', ' ')} in {incident.cluster}"
+
+
+def occasion(summary: Summary) -> str:
+    return _OCCASIONS[summary.occasion]
+
+
+def _minute(at: datetime) -> str:
+    return f"{at:%Y-%m-%d %H:%M} UTC"
+
+
+def recurrence(incident: Incident, moment: Callable[[datetime], str] = _minute) -> str:
+    """As in "5 times since 2026-03-01 09:00 UTC". Empty for trouble that came once and has stayed."""
+    if incident.occurrences == 1 and not incident.cleared_at:
+        return ""
+    text = f"{counted(incident.occurrences, 'time')} since {moment(incident.started_at)}"
+    if incident.cleared_at and not incident.resolved_at:
+        return f"{text}; away since {moment(incident.cleared_at)}"
+    return text + (f"; came back {moment(incident.returned_at)}" if incident.returned_at else "")
+
+
+def handled(incident: PricedIncident) -> str | None:
+    if (handling := incident.handling) is None:
+        return None
+    verb = "Marked a false positive" if handling.action == "false_positive" else handling.action.capitalize()
+    return f"{verb} by {handling.by} at {_minute(handling.at)}" + (
+        f": {handling.note}" if handling.note else ""
+    )
+
+
+def blocked(incident: Incident) -> dict[str, str]:
+    """A label and the GPUs that its cost is for, as in "Slows" and "8 GPUs, by 20%". Empty for none."""
+    if not incident.blocked_gpus:
+        return {}
+    gpus = counted(incident.blocked_gpus, "GPU")
+    share = sum(incident.losing_gpus.values()) / incident.blocked_gpus
+    if incident.kind not in SLOWING_KINDS or "hang" in incident.symptoms or share >= 1:
+        return {"Blocked" if incident.resolved_at else "Blocks": gpus}
+    return {"Slowed" if incident.resolved_at else "Slows": f"{gpus}, by {share:.0%}" if share else gpus}
+
+
+def facts(incident: PricedIncident) -> dict[str, str]:
+    several_nodes = len({gpu.node for gpu in incident.gpus}) > 1
+    gpus = [f"{gpu.label} on {gpu.node}" if several_nodes else gpu.label for gpu in incident.gpus]
+    if len(incident.gpus) == 1 and incident.gpus[0].uuid not in (None, gpus[0]):
+        gpus[0] += f" ({incident.gpus[0].uuid})"
+    known = {
+        "Cluster": incident.cluster,
+        "Node" + "s" * (len(incident.nodes) > 1): listed(incident.nodes),
+        "GPU" + "s" * (len(gpus) > 1): listed(gpus, 4 if several_nodes else 8),
+        "Workload": incident.job,
+        "Owner": incident.team or (incident.namespace and f"namespace {incident.namespace}"),
+        **blocked(incident),
+        "Cost": incident.resolution != "false_positive" and describe_loss(incident),
+        "Cause": incident.cause,
+        **({"Seen": seen} if (seen := recurrence(incident)) else {"Since": _minute(incident.started_at)}),
+    }
+    return {name: value for name, value in known.items() if value}
+
+
+def brief_heading(brief: Brief, in_digest: bool = False) -> str:
+    """As in "Critical: hang in prod, ml/train of team vision, $55.04 an hour"."""
+    whose = " of team ".join(filter(None, [qualified(brief.namespace, brief.workload), brief.team]))
+    cost = ""
+    if brief.usd_per_hour and not in_digest:
+        cost = f"{money(brief.usd_per_hour, brief.currency)} an hour"
+    elif brief.wasted_usd:
+        cost = f"about {money(brief.wasted_usd, brief.currency)}"
+    state = "Ended" if brief.resolved_at else brief.severity.capitalize()
+    return ", ".join(filter(None, [f"{state}: {topic(brief)}", whose, cost]))

@@ -1,0 +1,305 @@
+"""Holds back deliveries that are too many or too late, and sends one message in their place."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, bindparam, exists, func, or_, select, update
+
+from schemas.clock import to_ms
+from schemas.incidents import PricedIncident, Severity
+from schemas.summaries import Occasion
+from schemas.text import digest
+from sinks.alerts.channels.base import Channel, Reason
+from sinks.alerts.silences import Silences
+from sinks.alerts.summaries import Stage, summary_event
+from sinks.alerts.transaction import (
+    BACKLOG,
+    RELEASED,
+    REMINDERS,
+    STORM,
+    Conversation,
+    Desk,
+    as_announced,
+    is_idle,
+    is_loose,
+)
+from sinks.database import tables
+from sinks.database.connection import in_chunks
+from sinks.incidents.faults import is_urgent
+from sinks.incidents.notable_changes import new_faults
+from sinks.settings import NotifySettings
+
+# A backlog that keeps growing is reported after this long all the same.
+_LONGEST_BACKLOG_WAIT = timedelta(minutes=5)
+# A critical fault must reach people within 30 s, and in a large group it may already have waited 20.
+_LONGEST_URGENT_WAIT_S = 8
+_PAGES = {"alert", "reminder", "update"}
+
+_delivery = tables.deliveries.c
+
+
+class _Waiting(NamedTuple):
+    id: int
+    key: str
+    reason: Reason
+    revision: int | None
+    bundle: str | None
+    idle: bool
+
+
+_Rows = Sequence[_Waiting]
+
+
+def is_stale(settings: NotifySettings, now: datetime) -> ColumnElement[bool]:
+    return (_delivery.happened_at < now - timedelta(seconds=settings.stale_after_s)) & (
+        _delivery.reason != "digest"
+    )
+
+
+def urgent_wait(settings: NotifySettings) -> timedelta:
+    return timedelta(seconds=min(settings.summary_wait_s, _LONGEST_URGENT_WAIT_S))
+
+
+class Bundler:
+    def __init__(self, desk: Desk, channel: Channel, settings: NotifySettings) -> None:
+        self._desk = desk
+        self._channel = channel
+        self._settings = settings
+        self._own = _delivery.channel == channel.name
+        self._waiting = self._own, _delivery.state == "pending", is_idle(desk.now)
+        self._wait = timedelta(seconds=settings.summary_wait_s)
+
+    def hold(self) -> None:
+        desk, settings = self._desk, self._settings
+        late = *self._waiting, is_loose(), is_stale(settings, desk.now)
+        desk.update_deliveries(*late, bundle=BACKLOG, not_before=desk.now + self._wait)
+        if self._channel.backlog == "summary" and settings.storm_alerts:
+            self._hold_storm("alert", STORM)
+            self._hold_storm("reminder", REMINDERS)
+
+    def _hold_storm(self, reason: Reason, bundle: str) -> None:
+        """Each severity counts alone, so that a flood of warnings holds up no critical alert."""
+        desk, within = self._desk, timedelta(seconds=self._settings.storm_within_s)
+        pages = _delivery.reason == reason, _delivery.revision.is_not(None)
+        recent = self._own, _delivery.created_at > desk.now - within
+        single = or_(_delivery.bundle.is_(None), _delivery.bundle == bundle)
+        too_many = (
+            select(_delivery.severity)
+            .where(*recent, *pages, single)
+            .group_by(_delivery.severity)
+            .having(func.count() > self._settings.storm_alerts)
+        )
+        if not (severities := desk.connection.scalars(too_many).all()):
+            return
+        folded = select(func.max(_delivery.not_before)).where(
+            self._own,
+            _delivery.created_at > desk.now - 2 * within - self._wait,
+            _delivery.bundle == bundle,
+            _delivery.state == "folded",
+        )
+        later = tables.deliveries.alias().c
+        has_worsened = exists().where(
+            later.key == _delivery.key,
+            later.channel == _delivery.channel,
+            later.id > _delivery.id,
+            later.severity != _delivery.severity,
+        )
+        for severity in severities:
+            last = desk.connection.scalar(folded.where(_delivery.severity == severity))
+            due = max(desk.now + self._wait, last + within if last else desk.now)
+            new = _delivery.bundle.is_(None), _delivery.attempts == 0, _delivery.severity == severity
+            held = *self._waiting, *pages, *new, ~has_worsened
+            if bundle == STORM and severity == Severity.CRITICAL:
+                ids = desk.connection.scalars(select(_delivery.key).where(*held)).all()
+                if any(map(is_urgent, desk.incidents(ids).values())):
+                    due = desk.now + urgent_wait(self._settings)
+            desk.update_deliveries(*held, bundle=bundle, not_before=due)
+
+    def release(self, at_once: bool) -> None:
+        desk = self._desk
+        held = (
+            select(_delivery.bundle, func.min(_delivery.not_before), func.max(_delivery.not_before))
+            .where(*self._waiting, ~is_loose())
+            .group_by(_delivery.bundle)
+        )
+        for bundle, first, last in desk.connection.execute(held).all():
+            due = first <= desk.now
+            if bundle == BACKLOG and desk.now < first + _LONGEST_BACKLOG_WAIT:
+                due = last <= desk.now and not self._a_worker_is_catching_up()
+            if due or at_once:
+                self._fold(bundle)
+
+    def _a_worker_is_catching_up(self) -> bool:
+        cluster, now = tables.clusters.c, self._desk.now
+        behind = select(cluster.name).where(
+            cluster.live,
+            cluster.lag_records > 0,
+            cluster.last_time_ms < to_ms(now) - self._settings.stale_after_s * 1000,
+            cluster.polled_at > now - timedelta(minutes=1),
+        )
+        return self._desk.connection.scalar(behind.limit(1)) is not None
+
+    def _fold(self, bundle: str) -> None:
+        desk, by_key = self._desk, self._take(bundle)
+        if not by_key:
+            return
+        rows = [row for own in by_key.values() for row in own]
+        self._mark(rows, state="folded", not_before=desk.now)
+        known = self._conversations(list(by_key))
+        ids = {key for key, own in by_key.items() if own[0].revision is not None}
+        unsent = [
+            known[key] for key in by_key.keys() - ids if self._is_unsent_summary(known.get(key), by_key[key])
+        ]
+        ids.update(id for each in unsent for id in (each.members or "").split())
+        known |= self._conversations(list(ids - known.keys()))
+        silences, listed = Silences.unended(desk.connection, desk.now), []
+        unsaid = self._unsaid_revisions(rows, [id for each in unsent for id in (each.members or "").split()])
+        for id, stored in sorted(desk.incidents(ids & known.keys()).items()):
+            reasons = {row.reason for row in by_key.get(id, ())}
+            incident = self._with_ended_faults(
+                as_announced(stored) if known[id].ended_at else stored, unsaid[id]
+            )
+            if self._settle(known[id], incident, reasons, silences.cover(incident, desk.now, desk.now)):
+                listed.append(incident)
+        reminders = all(row.reason == "reminder" for row in rows)
+        occasions: dict[str, Occasion] = {STORM: "storm", BACKLOG: "backlog"}
+        spare = sorted((each for each in unsent if not each.ended_at), key=lambda each: each.key)
+        self._announce(listed, known, "reminder" if reminders else occasions.get(bundle, "group"), spare)
+        for each in spare:
+            self._withdraw(each)
+
+    def _unsaid_revisions(self, rows: _Rows, unsent_ids: list[str]) -> dict[str, set[int]]:
+        """By incident, the news that is folded now, or was folded into a summary that never went out."""
+        found = [(row.key, row.revision) for row in rows if row.reason in _PAGES]
+        folded = select(_delivery.key, _delivery.revision).where(
+            self._own, _delivery.state == "folded", _delivery.reason.in_(_PAGES)
+        )
+        for chunk in in_chunks(unsent_ids):
+            found += self._desk.connection.execute(folded.where(_delivery.key.in_(chunk)))
+        by_id: dict[str, set[int]] = defaultdict(set)
+        for id, revision in found:
+            if revision is not None:
+                by_id[id].add(revision)
+        return by_id
+
+    def _with_ended_faults(self, incident: PricedIncident, revisions: set[int]) -> PricedIncident:
+        """A member's entry goes when it ends, but one that came and went meanwhile must still be named."""
+        for revision in sorted(revisions - {incident.revision}, reverse=True):
+            if earlier := self._desk.revision(incident.id, revision):
+                gone = (each for each in new_faults(earlier, incident) if each.link)
+                ended = (replace(each, resolved_at=incident.updated_at) for each in gone)
+                incident = replace(incident, faults=(*incident.faults, *ended))
+        return incident
+
+    def _take(self, bundle: str) -> dict[str, list[_Waiting]]:
+        """The bundle, with whatever else waits for its keys. In an outage, earlier summaries too."""
+        columns = _delivery.id, _delivery.key, _delivery.reason, _delivery.revision, _delivery.bundle
+        query = select(*columns, is_idle(self._desk.now).label("idle")).where(
+            self._own, _delivery.state == "pending", _delivery.reason != "digest"
+        )
+        by_key: dict[str, list[_Waiting]] = defaultdict(list)
+        for row in self._desk.connection.execute(query.order_by(_delivery.id)):
+            by_key[row.key].append(_Waiting(*row))
+        wanted = (BACKLOG, RELEASED) if bundle == BACKLOG else (bundle,)
+        return {
+            key: own
+            for key, own in by_key.items()
+            if any(row.bundle in wanted for row in own) and all(row.idle for row in own)
+        }
+
+    def _mark(self, rows: _Rows, **values: Any) -> None:
+        statement = update(tables.deliveries).where(_delivery.id == bindparam("marked")).values(values)
+        self._desk.connection.execute(statement, [{"marked": row.id} for row in rows])
+
+    def _conversations(self, keys: list[str]) -> dict[str, Conversation]:
+        found = self._desk.conversations_on(keys).values()
+        return {each.key: each for each in found if each.channel == self._channel.name}
+
+    def _is_unsent_summary(self, known: Conversation | None, rows: _Rows) -> bool:
+        """If so, it gives its incidents to the next one. The end of one that may have arrived still goes."""
+        if known and known.may_be_open_there and rows[-1].reason in ("resolved", "acknowledged"):
+            self._mark(rows[-1:], state="pending", bundle=RELEASED, happened_at=self._desk.now)
+        return known is not None and rows[0].reason == "alert"
+
+    def _withdraw(self, summary: Conversation) -> None:
+        desk, summary.ended_at = self._desk, self._desk.now
+        desk.save(summary)
+        if summary.may_be_open_there:
+            ended = summary_event("resolved", "backlog", summary.key, [], self._settings, desk.now)
+            desk.send_summary(self._channel, ended, "resolved")
+
+    def _settle(
+        self, known: Conversation, incident: PricedIncident, reasons: set[Reason], silenced: bool
+    ) -> bool:
+        """Send what a summary can't stand for. Returns whether the summary should list it."""
+        desk, channel, there = self._desk, self._channel, known.may_be_open_there
+        if incident.resolved_at:
+            was_open, known.ended_at = not known.ended_at, known.ended_at or desk.now
+            known.state = known.state if there else "summarized"
+            desk.save(known)
+            if there and channel.keeps_state:
+                if was_open or reasons:
+                    self._restate(incident, "resolved" if was_open or "resolved" in reasons else "edit")
+                return False
+            return channel.backlog == "summary"
+        if channel.backlog == "latest":
+            self._restate(incident, "update" if there else "alert")
+            return False
+        pages = not (silenced or incident.handling) and (not reasons or bool(reasons & _PAGES))
+        if known.state == "told" and channel.resolves_blindly and "update" in reasons:
+            # Under its own key it adds to the alert that is there, where a summary would page again.
+            self._restate(incident, "update")
+            pages = False
+        if there and incident.handling and reasons:
+            self._restate(
+                incident, "acknowledged" if "acknowledged" in reasons or channel.resolves_blindly else "edit"
+            )
+        elif there:
+            self._restate(incident, "edit")
+        elif not pages:
+            # With its conversation ended, the review begins anew if it outlasts the silence.
+            known.state, known.ended_at = "summarized", desk.now if silenced else None
+            desk.save(known)
+        return pages
+
+    def _restate(self, incident: PricedIncident, reason: Reason) -> None:
+        if reason in self._channel.hears:
+            self._desk.restate(self._channel, incident, reason, bundle=RELEASED)
+
+    def _announce(
+        self,
+        listed: list[PricedIncident],
+        known: dict[str, Conversation],
+        occasion: Occasion,
+        spare: list[Conversation],
+    ) -> None:
+        """It takes over a `spare` summary's key, in case a try that seemed to fail has opened that."""
+        desk, channel, is_reminder = self._desk, self._channel, occasion == "reminder"
+        still_open = [known[each.id] for each in listed if not each.resolved_at]
+        if len(listed) == len(still_open) == 1:
+            (only,) = still_open
+            again: Reason = "reminder" if is_reminder else "update"
+            self._restate(listed[0], again if only.state == "told" else "alert")
+            only.state = only.state if only.may_be_open_there else "waiting"
+            desk.save(only)
+            return
+        # A pager has no use for news of what is over.
+        if not listed or (not still_open and channel.resolves_blindly):
+            return
+        for each in still_open:
+            each.state = each.state if each.may_be_open_there else "summarized"
+        ids = [each.id for each in listed]
+        summary = Conversation(digest(channel.name, desk.now, ids), channel.name, "waiting", 0, 0, desk.now)
+        if not still_open or is_reminder:
+            # Incidents that were announced one by one end one by one too.
+            summary.ended_at = desk.now
+        elif spare:
+            summary = spare.pop()
+        summary.members = " ".join(ids)
+        desk.save(*still_open, summary)
+        stage: Stage = "reminder" if is_reminder else "opened"
+        event = summary_event(stage, occasion, summary.key, listed, self._settings, desk.now)
+        desk.send_summary(channel, event, "reminder" if is_reminder else "alert")

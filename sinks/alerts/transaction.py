@@ -1,0 +1,131 @@
+"""One transaction's hold on the deliveries, and on what each channel has been told."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, insert, or_, select, update
+
+from schemas.incidents import AnomalyEvent, PricedIncident, encode_json
+from schemas.summaries import SummaryEvent
+from sinks.alerts.channels.base import Channel, Reason
+from sinks.clock import wall_clock
+from sinks.database import tables
+from sinks.database.connection import ROUTING_LOCK, Database, in_chunks
+from sinks.incidents.faults import is_quiet_return
+from sinks.incidents.rows import as_event, read_incidents
+
+# The bundles that aren't a route's group. What a bundle has turned into is `RELEASED`.
+STORM, REMINDERS, BACKLOG, RELEASED = "storm", "reminders", "backlog", "released"
+
+decode_event = msgspec.json.Decoder(AnomalyEvent).decode
+
+
+@dataclass
+class Conversation:
+    """What is `tried` may or may not have arrived. What is `summarized` ends with its summary, if any."""
+
+    key: str
+    channel: str
+    state: Literal["waiting", "tried", "told", "summarized", "refused"]
+    told_revision: int
+    seen_revision: int
+    told_at: datetime
+    ended_at: datetime | None = None
+    members: str | None = None
+    memo: str | None = None
+
+    @property
+    def may_be_open_there(self) -> bool:
+        return self.state in ("tried", "told")
+
+
+def as_announced(incident: PricedIncident) -> PricedIncident:
+    """Nobody hears of a quiet return, so to the channels that incident is still over."""
+    if not is_quiet_return(incident):
+        return incident
+    return replace(incident, resolved_at=incident.returned_at, resolution="recovered")
+
+
+def is_idle(now: datetime) -> ColumnElement[bool]:
+    return or_(tables.deliveries.c.leased_until.is_(None), tables.deliveries.c.leased_until <= now)
+
+
+def is_loose() -> ColumnElement[bool]:
+    return or_(tables.deliveries.c.bundle.is_(None), tables.deliveries.c.bundle == RELEASED)
+
+
+class Desk:
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self.database = database
+        self.connection = connection
+        self.now = wall_clock()
+
+    def conversations(self, *conditions: ColumnElement[bool]) -> list[Conversation]:
+        rows = self.connection.execute(select(tables.conversations).where(*conditions))
+        return [Conversation(**row._asdict()) for row in rows]
+
+    def conversations_on(self, keys: Iterable[str]) -> dict[tuple[str, str], Conversation]:
+        """By key and channel."""
+        return {
+            (each.key, each.channel): each
+            for chunk in in_chunks(keys)
+            for each in self.conversations(tables.conversations.c.key.in_(chunk))
+        }
+
+    def save(self, *conversations: Conversation) -> None:
+        self.database.upsert(self.connection, tables.conversations, [asdict(each) for each in conversations])
+
+    def incidents(self, ids: Iterable[str]) -> dict[str, PricedIncident]:
+        return {id: each.shown for id, each in read_incidents(self.connection, ids).items()}
+
+    def stored_event(self, incident_id: str, revision: int) -> str | None:
+        outbox = tables.outbox.c
+        query = select(outbox.event).where(outbox.incident_id == incident_id, outbox.revision == revision)
+        body: str | None = self.connection.scalar(query)
+        return body
+
+    def revision(self, incident_id: str, revision: int) -> PricedIncident | None:
+        stored = self.stored_event(incident_id, revision)
+        return decode_event(stored).data if stored else None
+
+    def delivery(self, channel: Channel, key: str, reason: Reason, **values: Any) -> dict[str, Any]:
+        times = dict.fromkeys(("created_at", "happened_at", "not_before"), self.now)
+        row = {"channel": channel.name, "key": key, "reason": reason, "state": "pending", "attempts": 0}
+        return row | times | values
+
+    def enqueue(self, *rows: dict[str, Any]) -> None:
+        if rows:
+            self.connection.execute(insert(tables.deliveries), list(rows))
+
+    def restate(self, channel: Channel, incident: PricedIncident, reason: Reason, **values: Any) -> None:
+        """Send the incident as it stands, with today's figures, and so under an id of its own."""
+        change: Literal["resolved", "changed"] = "resolved" if incident.resolved_at else "changed"
+        event = as_event(change, incident, self.now, f"-{reason}-{self.now.timestamp() * 1000:.0f}")
+        about = {"revision": incident.revision, "severity": incident.severity.value}
+        self.enqueue(self.delivery(channel, incident.id, reason, body=_text(event), **about, **values))
+
+    def send_summary(self, channel: Channel, event: SummaryEvent, reason: Reason) -> None:
+        about = {"severity": event.data.severity.value, "bundle": RELEASED}
+        self.enqueue(self.delivery(channel, event.subject, reason, body=_text(event), **about))
+
+    def update_deliveries(self, *conditions: ColumnElement[bool], **values: Any) -> int:
+        return self.connection.execute(update(tables.deliveries).where(*conditions).values(values)).rowcount
+
+    def update_channel(self, name: str, **values: Any) -> None:
+        self.connection.execute(update(tables.channels).where(tables.channels.c.name == name).values(values))
+
+
+def _text(event: AnomalyEvent | SummaryEvent) -> str:
+    return encode_json(event).decode()
+
+
+@contextmanager
+def open_desk(database: Database, write: bool = True) -> Iterator[Desk]:
+    """Writers take turns, so that any number of `notify` processes decide as one would."""
+    with database.transaction(ROUTING_LOCK, write) as connection:
+        yield Desk(database, connection)

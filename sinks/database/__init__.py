@@ -1,0 +1,1 @@
+"""The database: connections, tables, migrations, views and retention."""

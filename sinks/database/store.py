@@ -1,0 +1,206 @@
+"""The `Store` protocol on SQL. Prices are applied here, as rows are written."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delete, insert, select, update
+
+from schemas.clock import DAY_MS, to_datetime, to_ms
+from schemas.cluster import FleetObject
+from schemas.store import Blindness, Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
+from schemas.text import digest, printable
+from sinks.alerts.watchdog import write_blindness
+from sinks.clock import wall_clock
+from sinks.database import tables
+from sinks.database.connection import Database
+from sinks.history.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
+from sinks.history.gpu_placements import read_listed_gpus, write_placements
+from sinks.history.metric_writer import write_steps
+from sinks.history.usage import write_use
+from sinks.incidents.rows import recovered_since, still_followed, write_incidents
+from sinks.ledger.pool_changes import write_pool_changes
+from sinks.ledger.prices import Prices
+from sinks.ledger.rows import write_ledger
+
+DEAD_LETTERS_KEPT = 1_000
+
+
+class SqlStore:
+    def __init__(self, database: Database, prices: Prices) -> None:
+        self._database = database
+        self._prices = prices
+
+    def claim(self, cluster: str) -> Claim:
+        clusters, cursors = tables.clusters.c, tables.ledger_cursors.c
+        stored = {"stored_at": wall_clock(), "own_settings": " ".join(self._prices.own_settings)}
+        take = (
+            self._database.insert(tables.clusters)
+            .values(name=cluster, epoch=1, next_offset=0, undecodable_messages=0, **stored)
+            .on_conflict_do_update(index_elements=["name"], set_={"epoch": clusters.epoch + 1} | stored)
+            .returning(clusters.epoch, clusters.next_offset, clusters.last_time_ms, clusters.live)
+        )
+        with self._database.transaction() as connection:
+            # From here the cluster's row is locked, so the old owner can't commit between these reads.
+            epoch, offset, last_time_ms, live = connection.execute(take).one()
+            known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
+            booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
+            return Claim(
+                epoch,
+                offset,
+                last_time_ms,
+                still_followed(connection, cluster),
+                msgspec.convert(connection.scalars(known).all(), list[FleetObject]),
+                {node: to_ms(until) for node, until in connection.execute(booked)},
+                _read_checkpoint(connection, cluster),
+                bool(live),
+                recovered_since(connection, cluster, to_datetime(last_time_ms - DAY_MS))
+                if last_time_ms
+                else (),
+                read_listed_gpus(connection, cluster),
+            )
+
+    def owns(self, cluster: str, epoch: int) -> bool:
+        clusters = tables.clusters.c
+        with self._database.transaction(write=False) as connection:
+            return bool(connection.scalar(select(clusters.epoch).where(clusters.name == cluster)) == epoch)
+
+    def commit(self, commit: Commit) -> None:
+        clusters, cluster, output = tables.clusters.c, commit.cluster, commit.output
+        fence = (
+            update(tables.clusters)
+            .where(self._is_ours(commit))
+            .values(
+                next_offset=commit.to_offset,
+                last_time_ms=commit.last_time_ms,
+                undecodable_messages=clusters.undecodable_messages + len(commit.dead_letters),
+                live=clusters.live if commit.live is None else commit.live,
+                stored_at=wall_clock(),
+            )
+            .returning(clusters.live)
+        )
+        incidents = [self._prices.apply(incident) for incident in output.incidents.values()]
+        changes = [(change.type, self._prices.apply(change.incident)) for change in output.changes]
+        with self._database.transaction() as connection:
+            if (fenced := connection.execute(fence).first()) is None:
+                _raise_if_reset(connection, [cluster])
+                raise FencedError(f"cluster {cluster} has another owner, or the database was restored")
+            write_placements(self._database, connection, cluster, output.inventories)
+            write_incidents(self._database, connection, incidents, changes, bool(fenced.live))
+            write_ledger(self._database, connection, self._prices, cluster, output.ledger)
+            write_pool_changes(self._database, connection, cluster, output.pool_changes)
+            self._move_cursors(connection, cluster, output.cursors)
+            self._write_objects(connection, cluster, output.objects)
+            write_use(self._database, connection, cluster, output.use)
+            write_steps(connection, cluster, output.metric_steps)
+            _set_aside(connection, cluster, commit.dead_letters)
+            if commit.checkpoint:
+                self._write_checkpoint(connection, cluster, commit.checkpoint)
+
+    @staticmethod
+    def _is_ours(commit: Commit) -> ColumnElement[bool]:
+        """The fence: nobody has claimed the cluster since, and this commit hasn't landed before."""
+        row = tables.clusters.c
+        return and_(
+            row.name == commit.cluster, row.epoch == commit.epoch, row.next_offset == commit.from_offset
+        )
+
+    def report(self, lags: Sequence[Lag]) -> None:
+        clusters = tables.clusters.c
+        statement = (
+            update(tables.clusters)
+            .where(clusters.name == bindparam("cluster"), clusters.epoch == bindparam("owner"))
+            .values(polled_at=wall_clock(), lag_records=bindparam("records"))
+        )
+        if rows := [{"cluster": each.cluster, "owner": each.epoch, "records": each.records} for each in lags]:
+            with self._database.transaction() as connection:
+                # A quiet cluster has no commit to find this out by, and would look as if nobody read it.
+                if connection.execute(statement, rows).rowcount != len(rows):
+                    _raise_if_reset(connection, [each.cluster for each in lags])
+                    raise FencedError("a cluster has another owner")
+
+    def report_blindness(self, cluster: str, blindness: Blindness | None) -> None:
+        write_blindness(self._database, cluster, blindness)
+
+    def _move_cursors(self, connection: Connection, cluster: str, cursors: dict[str, int | None]) -> None:
+        table = tables.ledger_cursors
+        moved = [
+            {"cluster": cluster, "node": node, "booked_until": to_datetime(until_ms)}
+            for node, until_ms in cursors.items()
+            if until_ms is not None
+        ]
+        self._database.upsert(connection, table, moved)
+        _delete(
+            connection,
+            table.c.node,
+            cluster,
+            [node for node, until_ms in cursors.items() if until_ms is None],
+        )
+
+    def _write_objects(
+        self, connection: Connection, cluster: str, objects: dict[str, FleetObject | None]
+    ) -> None:
+        rows = [
+            {
+                "cluster": cluster,
+                "key": digest(key),
+                "kind": found.KIND,
+                "namespace": found.namespace,
+                "name": found.name,
+                "workload": getattr(found, "workload", None),
+                "state": found.state,
+                "detail": msgspec.to_builtins(found),
+            }
+            for key, found in objects.items()
+            if found
+        ]
+        self._database.upsert(connection, tables.fleet_objects, rows)
+        gone = [digest(key) for key, found in objects.items() if found is None]
+        _delete(connection, tables.fleet_objects.c.key, cluster, gone)
+
+    def _write_checkpoint(self, connection: Connection, cluster: str, checkpoint: Checkpoint) -> None:
+        snapshot = {"cluster": cluster, "next_offset": checkpoint.offset, "arrays": checkpoint.snapshot}
+        self._database.upsert(connection, tables.snapshots, [snapshot])
+        rows, gone = changed_rows(connection, cluster, checkpoint.baselines)
+        self._database.upsert(connection, tables.baselines, rows)
+        _delete(connection, tables.baselines.c.key, cluster, gone)
+
+
+def _raise_if_reset(connection: Connection, clusters: list[str]) -> None:
+    row = tables.clusters.c
+    if name := connection.scalar(
+        select(row.name).where(row.name.in_(clusters), row.reset_epoch == row.epoch)
+    ):
+        raise BaselinesResetError(f"some baselines of cluster {name} were reset")
+
+
+def _delete(connection: Connection, column: Column[Any], cluster: str, values: list[str]) -> None:
+    if values:
+        statement = delete(column.table).where(column.table.c.cluster == cluster, column == bindparam("gone"))
+        connection.execute(statement, [{"gone": value} for value in values])
+
+
+def _read_checkpoint(connection: Connection, cluster: str) -> Checkpoint:
+    snapshots = tables.snapshots.c
+    saved = connection.execute(
+        select(snapshots.next_offset, snapshots.arrays).where(snapshots.cluster == cluster)
+    )
+    offset, snapshot = saved.first() or (0, b"")
+    baselines = [baseline for _, baseline in read_baselines(connection, BaselineScope(cluster))]
+    return Checkpoint(offset, snapshot, baselines)
+
+
+def _set_aside(connection: Connection, cluster: str, letters: list[DeadLetter]) -> None:
+    if not letters:
+        return
+    table = tables.dead_letters
+    rows = [
+        {"cluster": cluster, "record_offset": offset, "reason": printable(reason[:500]), "value": value}
+        for offset, reason, value in letters[-DEAD_LETTERS_KEPT:]
+    ]
+    connection.execute(insert(table).values(stored_at=wall_clock()), rows)
+    own = table.c.cluster == cluster
+    oldest_kept = (
+        select(table.c.id).where(own).order_by(table.c.id.desc()).offset(DEAD_LETTERS_KEPT - 1).limit(1)
+    )
+    connection.execute(delete(table).where(own, table.c.id < oldest_kept.scalar_subquery()))

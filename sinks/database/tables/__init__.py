@@ -1,0 +1,30 @@
+"""The tables as the newest migration leaves them. A test keeps the two in step."""
+
+from sinks.database.tables.actions import action_log as action_log
+from sinks.database.tables.alerts import channels as channels
+from sinks.database.tables.alerts import conversations as conversations
+from sinks.database.tables.alerts import deliveries as deliveries
+from sinks.database.tables.alerts import outbox as outbox
+from sinks.database.tables.alerts import silences as silences
+from sinks.database.tables.base import metadata as metadata
+from sinks.database.tables.cost import adjustments as adjustments
+from sinks.database.tables.cost import ledger as ledger
+from sinks.database.tables.cost import ledger_cursors as ledger_cursors
+from sinks.database.tables.cost import ledger_days as ledger_days
+from sinks.database.tables.cost import ledger_months as ledger_months
+from sinks.database.tables.cost import ledger_pools as ledger_pools
+from sinks.database.tables.cost import pool_changes as pool_changes
+from sinks.database.tables.cost import settled_lines as settled_lines
+from sinks.database.tables.cost import settlements as settlements
+from sinks.database.tables.fleet import baselines as baselines
+from sinks.database.tables.fleet import clusters as clusters
+from sinks.database.tables.fleet import dead_letters as dead_letters
+from sinks.database.tables.fleet import fleet_objects as fleet_objects
+from sinks.database.tables.fleet import fleet_use as fleet_use
+from sinks.database.tables.fleet import gpu_placements as gpu_placements
+from sinks.database.tables.fleet import incident_gpus as incident_gpus
+from sinks.database.tables.fleet import incidents as incidents
+from sinks.database.tables.fleet import metric_history as metric_history
+from sinks.database.tables.fleet import snapshots as snapshots
+from sinks.database.tables.reclaim import reclaim_log as reclaim_log
+from sinks.database.tables.sessions import ended_sessions as ended_sessions

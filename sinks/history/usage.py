@@ -1,0 +1,109 @@
+"""The one row for each cluster that says what its GPUs are doing now."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import Any, TypeVar
+
+import cramjam
+import msgspec
+import numpy as np
+from sqlalchemy import Connection, select
+
+from schemas.clock import to_datetime, to_ms
+from schemas.events import Process, Slice
+from schemas.usage import (
+    NO_TENTHS,
+    USE_MINUTES,
+    FleetUse,
+    GpuUse,
+    PackedUse,
+    Seat,
+    SliceTenths,
+    SliceUse,
+    UseColumns,
+)
+from sinks.clock import wall_clock
+from sinks.database import tables
+from sinks.database.connection import Database
+
+_PERCENT_OF_TENTHS = np.array([*(tenths / 10 for tenths in range(NO_TENTHS)), None], object)
+_percent = _PERCENT_OF_TENTHS.tolist().__getitem__
+_Part = TypeVar("_Part", Slice, Process)
+_gpu_of = attrgetter("gpu")
+_decode_roster = msgspec.msgpack.Decoder(tuple[str, tuple[Seat, ...]]).decode
+
+
+def write_use(database: Database, connection: Connection, cluster: str, use: PackedUse | None) -> None:
+    if use:
+        row = {"cluster": cluster, "as_of": to_datetime(use.at_ms), "packed": use.columns}
+        database.upsert(connection, tables.fleet_use, [row | {"stored_at": wall_clock()}])
+
+
+def read_use(database: Database, cluster: str) -> FleetUse | None:
+    """None if no worker has stored it yet, or one of another version did. It may be of any age."""
+    table = tables.fleet_use
+    with database.transaction(write=False) as connection:
+        row = connection.execute(select(table).where(table.c.cluster == cluster)).first()
+    if row is None:
+        return None
+    try:
+        # Rosters point into what is decoded, and with cramjam's own buffer that crashes the interpreter.
+        columns = msgspec.msgpack.decode(bytes(cramjam.zstd.decompress(row.packed)), type=UseColumns)
+        gpus = tuple(_gpus(columns))
+    except (cramjam.DecompressionError, msgspec.DecodeError):
+        return None
+    return FleetUse(cluster, to_ms(row.as_of), to_ms(row.stored_at), columns.minutes_end_ms, gpus)
+
+
+def _gpus(columns: UseColumns) -> Iterator[GpuUse]:
+    total_mib = _readings(columns.memory_total_mib)
+    # In the order of `GpuUse`'s fields.
+    measures = list(
+        zip(
+            map(bool, columns.holders_known),
+            *map(_times, (columns.held_since_ms, columns.heard_ms, columns.measured_ms)),
+            *map(_minutes, (columns.utilization_tenths, columns.sm_activity_tenths)),
+            _times(columns.idle_since_ms),
+            *map(_readings, (columns.memory_used_mib, columns.temperature_c, columns.power_w)),
+            strict=True,
+        )
+    )
+    limits = list(zip(_readings(columns.sm_clock_mhz), _readings(columns.power_limit_w), strict=True))
+    for node, seats in sorted(map(_decode_roster, columns.rosters), key=itemgetter(0)):
+        slices, processes = _by_gpu(columns.slices.get(node, ())), _by_gpu(columns.processes.get(node, ()))
+        for seat in seats:
+            own = slices.get(seat.id, ())
+            # Without slices to go by, only the node's labels say that its GPUs are sliced.
+            sliced = bool(own if slices else columns.sliced[seat.slot])
+            fixed = node, seat.id, seat.index, seat.model, seat.nvlink_domain, total_mib[seat.slot], sliced
+            slice_use = _slice_use(own, columns.slice_tenths.get(seat.slot, [])) if own else ()
+            rest = own, seat.pool, seat.capacity, slice_use, processes.get(seat.id, ())
+            yield GpuUse(*fixed, seat.holders, *measures[seat.slot], *rest, *limits[seat.slot])  # type: ignore[call-arg]
+
+
+def _by_gpu(parts: tuple[_Part, ...]) -> dict[str, tuple[_Part, ...]]:
+    return {gpu: tuple(own) for gpu, own in groupby(sorted(parts, key=_gpu_of), _gpu_of)} if parts else {}
+
+
+def _slice_use(slices: tuple[Slice, ...], stored: list[SliceTenths]) -> tuple[SliceUse, ...]:
+    known = {
+        each.instance: SliceUse(each.instance, tuple(map(_percent, each.activity_tenths)), each.idle_since_ms)
+        for each in stored
+    }
+    return tuple(known.get(each.instance) or SliceUse(each.instance) for each in slices)
+
+
+def _minutes(packed: bytes) -> Iterator[Any]:
+    by_minute = _PERCENT_OF_TENTHS[np.frombuffer(packed, "<u2").reshape(-1, USE_MINUTES).T]
+    return zip(*by_minute.tolist(), strict=True)
+
+
+def _times(packed: bytes) -> Any:
+    times_ms = np.frombuffer(packed, "<i8")
+    return np.where(times_ms < 0, np.array(None), times_ms).tolist()
+
+
+def _readings(packed: bytes) -> Any:
+    values = np.frombuffer(packed, "<f4").astype(float).round(1)
+    return np.where(np.isnan(values), np.array(None), values).tolist()

@@ -1,0 +1,1 @@
+"""Stored incidents: writing them, finding them, and what people do about them."""

@@ -1,8 +1,0 @@
-"""Alembic's entry point. `Database.migrate` supplies the connection and owns its transaction."""
-
-from alembic import context
-
-from sinks.database import VERSION_TABLE
-
-context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
-context.run_migrations()
