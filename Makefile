@@ -44,7 +44,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 reference: $(INSTALLED)
-	$(BIN)/python -m warpvane.configuration.reference
+	$(BIN)/python -m warpvane.settings.reference
 
 schemas: $(INSTALLED)
 	$(BIN)/python -m schemas.json_schema

@@ -17,13 +17,13 @@ from sinks.database.action_log import Attempt, Cap, CapError
 from tests.support.operating import Operator, reaching
 from tests.support.scenarios import Scenario, records
 from tests.support.stored import play
-from warpvane.actions import service
-from warpvane.actions.kinds import SUPPORT
-from warpvane.actions.kubectl import Kubectl
-from warpvane.actions.offers import ACTIONS, offer
-from warpvane.actions.targets import Address, Ref, Target
-from warpvane.reclaim.settings import ReclaimSettings
-from warpvane.settings import load_settings
+from warpvane.control.actions import service
+from warpvane.control.actions.kinds import SUPPORT
+from warpvane.control.actions.kubectl import Kubectl
+from warpvane.control.actions.offers import ACTIONS, offer
+from warpvane.control.actions.targets import Address, Ref, Target
+from warpvane.control.reclaim.settings import ReclaimSettings
+from warpvane.settings.all import load_settings
 
 HOSTILE = "x; touch $(id) '<script>"
 

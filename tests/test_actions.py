@@ -27,7 +27,7 @@ from tests.support.operating import (
 )
 from tests.support.services import wait_for
 from tests.support.tenant import Tenant, owned_by
-from warpvane.actions.reading import MAX_LOG_BYTES
+from warpvane.control.actions.reading import MAX_LOG_BYTES
 from warpvane.web.server import dashboard
 
 

@@ -27,10 +27,10 @@ from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import refusal, run, run_json, service
 from tests.support.scenarios import H100, START_MS, Scenario, at_minute, records
 from tests.support.services import wait_for
-from warpvane.alerting import make_routes
 from warpvane.cli import watch
-from warpvane.reports import IncidentFeed, new_console
-from warpvane.settings import Settings
+from warpvane.reports.terminal import IncidentFeed, new_console
+from warpvane.services.alerting import make_routes
+from warpvane.settings.all import Settings
 
 DAY = tuple(Level(10 if hour < 12 else 80, 3600, 2) for hour in range(24))
 TRAIN = Baseline(

@@ -14,7 +14,7 @@ from schemas.events import Boot, Message, Samples, Xid, decode_record, encode_me
 from schemas.kafka import KafkaSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
-from warpvane.settings import load_settings
+from warpvane.settings.all import load_settings
 from warpvane.simulator.faults.catalog import fault_story
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.hardware import H100, Kit

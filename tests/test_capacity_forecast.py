@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from benchmarks.capacity.__main__ import Score, score
 from benchmarks.capacity.demand import SHAPES, simulate
 from schemas.clock import to_ms
-from warpvane.capacity.history import PoolHistory
-from warpvane.capacity.idle import idle_spans
-from warpvane.capacity.outlook import look_ahead
-from warpvane.capacity.weeks import hours_of_week
+from warpvane.finance.capacity.history import PoolHistory
+from warpvane.finance.capacity.idle import idle_spans
+from warpvane.finance.capacity.outlook import look_ahead
+from warpvane.finance.capacity.weeks import hours_of_week
 
 WEEK = 168
 # A Monday. New York's clocks go forward 34 days later.

@@ -11,8 +11,8 @@ from schemas.events import Binding, Bindings
 from schemas.store import DayPeaks
 from tests.support.needs import ROOT
 from tests.support.scenarios import H100, IDLE, Scenario, judge
-from warpvane.capacity.mig import profiles_of
-from warpvane.capacity.sizing import size
+from warpvane.finance.capacity.mig import profiles_of
+from warpvane.finance.capacity.sizing import size
 
 DAY_S, GIB = 86_400, 1024
 LIGHT = DayPeaks(0, DAY_S, DAY_S, DAY_S, 6 * GIB, 81_559, 20, 10, 1, 1, False)

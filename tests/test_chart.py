@@ -11,8 +11,8 @@ import yaml
 from tests.support.chart import CHART, Release, helm, outcome, render
 from tests.support.needs import ROOT
 from tests.support.services import wait_for
-from warpvane.configuration.layers import ENV_PREFIX, FILE_VARIABLE, defaults
-from warpvane.settings import Settings
+from warpvane.settings.all import Settings
+from warpvane.settings.layers import ENV_PREFIX, FILE_VARIABLE, defaults
 
 LEAST = {
     "cluster": "prod",

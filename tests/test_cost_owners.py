@@ -15,9 +15,9 @@ from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.books import Books, job, listed_node
 from tests.support.commands import analyze, refusal, run, run_json
 from tests.support.scenarios import H100, Scenario
-from warpvane.cost.printing import print_cost
-from warpvane.cost.statement import cost_lines
-from warpvane.settings import load_settings
+from warpvane.finance.cost.printing import print_cost
+from warpvane.finance.cost.statement import cost_lines
+from warpvane.settings.all import load_settings
 
 
 @pytest.fixture

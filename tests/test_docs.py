@@ -10,11 +10,11 @@ from schemas.incidents import encode_json
 from sinks.ledger.prices import DEFAULT_USD_PER_HOUR
 from tests.support.needs import ROOT
 from tests.support.scenarios import Scenario
-from warpvane.alerting import make_routes
-from warpvane.configuration import reference
-from warpvane.configuration.layers import defaults
 from warpvane.names import ALL_KINDS
-from warpvane.settings import Settings, load_settings
+from warpvane.services.alerting import make_routes
+from warpvane.settings import reference
+from warpvane.settings.all import Settings, load_settings
+from warpvane.settings.layers import defaults
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -17,7 +17,7 @@ from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import analyze, refusal, run, run_json
 from tests.support.scenarios import H100, Scenario, at_minute, records
 from tests.support.stored import play
-from warpvane import explanation, reports
+from warpvane.reports import explanation, terminal
 
 PAGE = "https://wiki.example/gpus/detectors"
 
@@ -112,7 +112,7 @@ def test_the_page_says_it_all(stored, webhook):
 def test_it_fits_eighty_columns(stored, database):
     console, history = Console(file=io.StringIO(), width=80), find_history(database, "abc1")
     explanation.print_explanation(console, explanation.explain(history, PAGE))
-    reports.print_incident_table(console, [history.incident])
+    terminal.print_incident_table(console, [history.incident])
     lines = console.file.getvalue().splitlines()
     assert max(map(len, lines)) <= 80
     assert any(line.startswith(OPENED.id) and line.endswith("$13.76") for line in lines)

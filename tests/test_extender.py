@@ -17,9 +17,9 @@ from tests.support.commands import refusal, service
 from tests.support.needs import ROOT
 from tests.support.services import free_ports, wait_for
 from tests.support.yard import HIGH
-from warpvane.extender.route import Extender
-from warpvane.extender.scores import Scores, Wish
-from warpvane.monitoring.server import MAX_POSTS
+from warpvane.control.extender.route import Extender
+from warpvane.control.extender.scores import Scores, Wish
+from warpvane.services.monitoring.server import MAX_POSTS
 
 
 def asking(*names, gpus="1"):

@@ -99,7 +99,7 @@ def test_the_manuals_command_lines_parse(tree, page):
 def test_no_command_imports_scipy_as_it_starts():
     check = "import sys, warpvane.web.app, warpvane.cli.tree as tree; tree.whole_tree(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", check], text=True).split())
-    assert {"warpvane.capacity.level", "detectors.hardware.repeat_offender"} <= loaded
+    assert {"warpvane.finance.capacity.level", "detectors.hardware.repeat_offender"} <= loaded
     assert "scipy" not in loaded
 
 
@@ -109,7 +109,7 @@ def test_the_first_screen_and_the_version_load_no_command():
         [sys.executable, "-c", check, "-h"], capture_output=True, text=True, check=True
     ).stdout
     assert "Check the set-up, and say how to fix each failure." in shown
-    assert not {"numpy", "sqlalchemy", "warpvane.settings"} & set(shown.split())
+    assert not {"numpy", "sqlalchemy", "warpvane.settings.all"} & set(shown.split())
     assert run("--version").stdout == f"warpvane {version('warpvane')}\n"
 
 

@@ -19,13 +19,13 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.browser import chromium
 from tests.support.commands import run
 from tests.support.scenarios import H100, IDLE, START_MS, Scenario, judge, records
-from warpvane.analysis import analyze
-from warpvane.cost.statement import CostLine
-from warpvane.html_report.charts import evidence_charts
-from warpvane.html_report.page import render_report
-from warpvane.html_report.rendering import TEMPLATES
-from warpvane.html_report.trail import MAX_POINTS, Trail, TrailingRun
-from warpvane.settings import Settings
+from warpvane.finance.cost.statement import CostLine
+from warpvane.reports.analysis import analyze
+from warpvane.reports.html.charts import evidence_charts
+from warpvane.reports.html.page import render_report
+from warpvane.reports.html.rendering import TEMPLATES
+from warpvane.reports.html.trail import MAX_POINTS, Trail, TrailingRun
+from warpvane.settings.all import Settings
 
 MARKUP = '<img src=x onerror="alert(1)"></style>&amp;'
 LOG = """\

@@ -8,8 +8,8 @@ from schemas.clock import MINUTE_MS
 from schemas.errors import UserError
 from schemas.events import decode_record
 from tests.support.commands import refusal
-from warpvane import live_fleet
-from warpvane.simulator.estate.plan import SERVERS
+from warpvane.services import live_fleet
+from warpvane.simulator.demo_fleet.plan import SERVERS
 
 NOW_MS = 1_767_744_000_000
 

@@ -20,17 +20,17 @@ from sinks.database.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from tests.support.needs import ROOT
 from tests.support.promql import DEPLOYED, assert_answers, promtool, samples_in
-from warpvane.monitoring.collectors import AgentProbe
-from warpvane.monitoring.services import NotifyProbe, WorkerProbe
-from warpvane.settings import Settings
-from warpvane.showcase import with_projects
+from warpvane.services.demo import with_projects
+from warpvane.services.monitoring.collectors import AgentProbe
+from warpvane.services.monitoring.services import NotifyProbe, WorkerProbe
+from warpvane.settings.all import Settings
 from warpvane.simulator.collector import records
-from warpvane.simulator.estate.build import build_world
-from warpvane.simulator.estate.plan import KUBERNETES
+from warpvane.simulator.demo_fleet.build import build_world
+from warpvane.simulator.demo_fleet.plan import KUBERNETES
 from warpvane.simulator.spec import DEFAULT_START_MS
-from warpvane.views.fleet import FleetView
-from warpvane.views.picture import take_picture
 from warpvane.web import metrics
+from warpvane.web.views.cluster_view import take_picture
+from warpvane.web.views.fleet import FleetView
 
 LAST_MINUTE_MS = DEFAULT_START_MS + 11 * MINUTE_MS
 NOW_MS = LAST_MINUTE_MS + 90_000

@@ -12,7 +12,7 @@ from tests.support.alerting import DOWN, channel
 from tests.support.commands import refusal, run, run_json, service
 from tests.support.services import wait_for
 from tests.support.yard import ACCOUNT, LOW, OPTED_IN, Yard
-from warpvane.reclaim.apply import Actor
+from warpvane.control.reclaim.apply import Actor
 
 WARNS, EVICTS = ["warned", "told"], ["evicting", "evicted"]
 GANG = {"training.kubeflow.org/job-name": "ranks"}

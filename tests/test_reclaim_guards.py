@@ -14,13 +14,13 @@ from schemas.cluster import ClusterNode, Pod, QueuedWork, Scaling
 from schemas.incidents import GpuRef, Incident, Severity
 from schemas.usage import GpuUse, Holding
 from sinks.database.reclaim_log import Cordon, Entry
-from warpvane.reclaim.cordons import CordonPlanner
-from warpvane.reclaim.objects import read_live_node, read_live_pod
-from warpvane.reclaim.plan import Planner
-from warpvane.reclaim.report import print_entries
-from warpvane.reclaim.settings import ReclaimSettings
-from warpvane.reclaim.survey import Survey
-from warpvane.settings import Settings
+from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cordons import CordonPlanner
+from warpvane.control.reclaim.objects import read_live_node, read_live_pod
+from warpvane.control.reclaim.plan import Planner
+from warpvane.control.reclaim.report import print_entries
+from warpvane.control.reclaim.settings import ReclaimSettings
+from warpvane.settings.all import Settings
 
 NOW = datetime(2026, 3, 2, 9, tzinfo=UTC)
 GPU = "nvidia.com/gpu"

@@ -18,7 +18,7 @@ from schemas.cluster import ClusterNode, ClusterState
 from schemas.events import Binding, Bindings, GpuInfo, Inventory, Samples, Timed, Xid, as_recording
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.needs import ROOT, public_data
-from warpvane.settings import load_settings
+from warpvane.settings.all import load_settings
 from warpvane.simulator.truth import Fault, Truth, Undecidable
 
 A0, A1, A2, B0 = ("a", 0), ("a", 1), ("a", 2), ("b", 0)

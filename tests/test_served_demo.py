@@ -19,7 +19,7 @@ from tests.support import receivers
 from tests.support.commands import alerts, run, run_json, service
 from tests.support.promql import DEPLOYED, assert_answers, promtool, samples_in
 from tests.support.services import wait_for
-from warpvane.simulator.estate.past import PAST_DAYS
+from warpvane.simulator.demo_fleet.past import PAST_DAYS
 
 
 def read_offsets(file):

@@ -6,7 +6,7 @@ from schemas.errors import UserError
 from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import analyze, refusal
 from tests.support.scenarios import Scenario
-from warpvane.settings import Settings, load_settings
+from warpvane.settings.all import Settings, load_settings
 
 FILE = """
 kafka.bootstrap_servers = "file:1"

@@ -9,8 +9,8 @@ import pytest
 from schemas.errors import UserError
 from schemas.incidents import encode_json
 from schemas.secret_files import read_secret
-from warpvane.configuration.layers import defaults, has_variable, variable_of
-from warpvane.settings import Settings, load_settings
+from warpvane.settings.all import Settings, load_settings
+from warpvane.settings.layers import defaults, has_variable, variable_of
 
 CLEAN = """\
 [service]

@@ -6,9 +6,9 @@ from schemas.incidents import GpuRef, Severity
 from sinks.incidents.faults import is_urgent
 from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.scenarios import WAITING, Scenario
-from warpvane.gpu_incidents import on_gpu
-from warpvane.views import vendor_report
-from warpvane.views.gpu_page import Card, GpuDetail
+from warpvane.reports.gpu_incidents import on_gpu
+from warpvane.web.views import vendor_report
+from warpvane.web.views.gpu_page import Card, GpuDetail
 
 
 class View:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sinks.incidents.links import is_on_web
 from sinks.settings import DETECTORS_PAGE, NotifySettings
-from warpvane.settings import Settings
+from warpvane.settings.all import Settings
 from warpvane.web.settings import WebSettings, http_address, in_list
 
 # In a checkout it is a symbolic link to docs/, and the wheel has the files themselves.

@@ -9,8 +9,14 @@ import numpy as np
 
 from benchmarks.capacity.demand import SHAPES, WEEK, Played, simulate
 from detectors.arrays.columns import Floats
-from warpvane.capacity.forecast import FULL_SHARE, NEEDED_HOURS, QUANTILES, draw_futures, first_full_hours
-from warpvane.capacity.weeks import hours_of_week
+from warpvane.finance.capacity.forecast import (
+    FULL_SHARE,
+    NEEDED_HOURS,
+    QUANTILES,
+    draw_futures,
+    first_full_hours,
+)
+from warpvane.finance.capacity.weeks import hours_of_week
 
 # The forecaster was developed on seeds below this.
 HELD_OUT_SEED = 100_000

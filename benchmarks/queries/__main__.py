@@ -29,7 +29,7 @@ from sinks.ledger.closing import close_month
 from sinks.ledger.pool_history import find_pools
 from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.services import new_database, postgres_server
-from warpvane.upkeep import describe_pruned
+from warpvane.services.retention import describe_pruned
 
 _TARGET_S, _RUNS = 1.0, 5
 _COUNTED = (

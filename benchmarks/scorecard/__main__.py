@@ -28,7 +28,7 @@ from benchmarks.scorecard.report import scorecard
 from benchmarks.scorecard.trials import OURS, Contenders, Trial, simulated_trial
 from schemas.errors import UserError
 from stream_jobs.pipeline.settings import DetectionSettings
-from warpvane.settings import load_settings
+from warpvane.settings.all import load_settings
 from warpvane.simulator.faults.catalog import KUBERNETES_KINDS
 
 

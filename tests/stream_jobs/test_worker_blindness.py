@@ -23,7 +23,7 @@ from tests.support.commands import run, run_json
 from tests.support.scenarios import Scenario, at_minute, records
 from tests.support.services import wait_for
 from tests.support.stored import stored_incidents, stored_ledger
-from warpvane.monitoring.services import WorkerProbe
+from warpvane.services.monitoring.services import WorkerProbe
 
 
 def test_wrong_clocks_on_a_create_time_topic_leave_every_node_evaluated_and_booked_once(deployment):

@@ -16,8 +16,8 @@ from sinks.database.store import SqlStore
 from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import run
 from tests.support.scenarios import H100
-from warpvane.alerting import make_routes, open_notifier
-from warpvane.settings import load_settings
+from warpvane.services.alerting import make_routes, open_notifier
+from warpvane.settings.all import load_settings
 
 DOWN = (503, {}, "")
 

@@ -14,7 +14,7 @@ from sinks.database.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from tests.support.commands import run, run_json
 from tests.support.scenarios import H100
-from warpvane.settings import load_settings
+from warpvane.settings.all import load_settings
 
 
 def job(name, *gpus, share=None, namespace="ml", **fields):

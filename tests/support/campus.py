@@ -33,7 +33,7 @@ from sinks.database.store import SqlStore
 from sinks.ledger.billing import BillingSettings, PoolRule
 from sinks.ledger.prices import PriceSettings
 from stream_jobs.runner import ClusterRunner
-from warpvane.settings import Settings
+from warpvane.settings.all import Settings
 from warpvane.web.server import dashboard
 from warpvane.web.settings import WebSettings
 

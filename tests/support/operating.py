@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 
 from tests.support.kubernetes import path_of
 from tests.support.services import wait_for
-from warpvane.settings import load_settings
+from warpvane.settings.all import load_settings
 from warpvane.web.app import create_app, open_services
 
 ACCOUNT = "warpvane-actions"

@@ -23,7 +23,7 @@ from stream_jobs.runner import ClusterRunner
 from tests.support.messages import read_event
 from tests.support.receivers import ROUTING_KEY, PagerDuty, receiver
 from tests.support.telemetry import EPOCH_MS
-from warpvane.alerting import make_routes, open_notifier
+from warpvane.services.alerting import make_routes, open_notifier
 
 CLUSTER = "prod"
 # Far rarer than in service, as they cost most of the time. It only gives a new worker more to replay.

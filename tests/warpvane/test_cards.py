@@ -22,7 +22,7 @@ from tests.support.commands import refusal, run, run_json
 from tests.support.needs import ROOT
 from tests.support.scenarios import IDLE, Scenario, at_minute, minute_of, records
 from tests.support.stored import play, rows
-from warpvane.gpu_incidents import on_gpu
+from warpvane.reports.gpu_incidents import on_gpu
 from warpvane.web.settings import Token, WebSettings
 
 PULLED, MOVED, NEW, SHIFTED = (

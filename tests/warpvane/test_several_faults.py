@@ -16,11 +16,11 @@ from sinks.ledger.prices import Prices
 from tests.support.campus import END_MS, PRICES, gpu_id, serving
 from tests.support.commands import run
 from tests.support.faulty import ALERT, BEGAN, BRAKED, LOCKED, OURS, SECRET, alert, incident, store_faults
-from warpvane.extender.scores import CRITICAL, NEUTRAL, WARNING, Scores, Wish
-from warpvane.html_report.hardware import Inventory
-from warpvane.html_report.incidents import incident_card
-from warpvane.html_report.rendering import TEMPLATES
-from warpvane.reports import IncidentFeed, print_incident
+from warpvane.control.extender.scores import CRITICAL, NEUTRAL, WARNING, Scores, Wish
+from warpvane.reports.html.hardware import Inventory
+from warpvane.reports.html.incidents import incident_card
+from warpvane.reports.html.rendering import TEMPLATES
+from warpvane.reports.terminal import IncidentFeed, print_incident
 from warpvane.web.settings import Token, WebSettings
 
 TOKEN = "alpha" * 5

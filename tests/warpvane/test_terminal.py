@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.commands import run
 from warpvane.cli.running import log_to_stderr
-from warpvane.reports import new_console, say
+from warpvane.reports.terminal import new_console, say
 
 NAME = "gpu\x1b]0;title\x07\x1b[2J\x9b2J\r\u202e\u2066\u200f\x7f7"
 STEERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e\u2066\u200f]")

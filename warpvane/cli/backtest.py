@@ -13,8 +13,6 @@ from schemas.errors import UserError
 from schemas.events import Record
 from schemas.kafka import check_cluster_name
 from schemas.text import counted
-from warpvane import backtest as comparison
-from warpvane import reports
 from warpvane.cli import recordings
 from warpvane.cli.options import (
     ConfigOption,
@@ -28,8 +26,10 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.progress import Meter, with_progress
-from warpvane.settings import load_settings
+from warpvane.cli.progress import Meter, with_progress
+from warpvane.reports import backtest as comparison
+from warpvane.reports import terminal
+from warpvane.settings.all import load_settings
 
 
 def backtest(
@@ -95,7 +95,7 @@ def backtest(
     if as_json:
         print_json(result)
     else:
-        comparison.print_backtest(reports.new_console(), result)
+        comparison.print_backtest(terminal.new_console(), result)
 
 
 def _metered(log: KafkaLog, meter: Meter) -> Iterator[Record]:

@@ -18,7 +18,7 @@ from sinks.history.baselines import BaselineScope, baseline_names, find_baseline
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, warn
 from warpvane.cli.queries import Cluster, reading
 from warpvane.names import check_known
-from warpvane.reports import figure, moment, new_console, say, sparkline
+from warpvane.reports.terminal import figure, moment, new_console, say, sparkline
 
 baselines = typer.Typer(
     no_args_is_help=True,

@@ -25,9 +25,9 @@ from warpvane.cli.options import (
     who,
 )
 from warpvane.cli.queries import Cluster
-from warpvane.cost import printing
+from warpvane.finance.cost import printing
 from warpvane.names import check_known
-from warpvane.reports import new_console
+from warpvane.reports.terminal import new_console
 
 __all__ = ["cost"]
 

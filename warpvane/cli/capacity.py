@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from schemas.errors import UserError
 from sinks.clock import wall_clock
-from warpvane.capacity.forecast import MAX_HORIZON_DAYS
-from warpvane.capacity.plan import Question, make_plan
-from warpvane.capacity.printing import print_plan
-from warpvane.capacity.wording import worded
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.cli.queries import Cluster, reading
-from warpvane.reports import new_console
+from warpvane.finance.capacity.forecast import MAX_HORIZON_DAYS
+from warpvane.finance.capacity.plan import Question, make_plan
+from warpvane.finance.capacity.printing import print_plan
+from warpvane.finance.capacity.wording import worded
+from warpvane.reports.terminal import new_console
 
 _MAX_GPUS = 10_000_000
 

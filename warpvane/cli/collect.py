@@ -24,11 +24,11 @@ from warpvane.cli.options import (
     ListenOption,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.configuration.common import CommonSettings
-from warpvane.configuration.layers import KeyPath, load
-from warpvane.monitoring.collectors import AgentProbe, SpoolProbe
-from warpvane.monitoring.monitored import monitored
-from warpvane.monitoring.probe import ServiceSettings
+from warpvane.services.monitoring.collectors import AgentProbe, SpoolProbe
+from warpvane.services.monitoring.monitored import monitored
+from warpvane.services.monitoring.probe import ServiceSettings
+from warpvane.settings.common import CommonSettings
+from warpvane.settings.layers import KeyPath, load
 
 logger = logging.getLogger(__name__)
 

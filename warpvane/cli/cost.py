@@ -29,12 +29,12 @@ from warpvane.cli.options import (
     warn,
 )
 from warpvane.cli.queries import Cluster, reading
-from warpvane.cost import printing
-from warpvane.cost.exports import write_plain
-from warpvane.cost.focus import write_focus
-from warpvane.cost.reading import Filters, LedgerPeriod
-from warpvane.cost.statement import GROUPINGS, choose, ledger_columns, statements
-from warpvane.reports import new_console
+from warpvane.finance.cost import printing
+from warpvane.finance.cost.exports import write_plain
+from warpvane.finance.cost.focus import write_focus
+from warpvane.finance.cost.reading import Filters, LedgerPeriod
+from warpvane.finance.cost.statement import GROUPINGS, choose, ledger_columns, statements
+from warpvane.reports.terminal import new_console
 
 cost = typer.Typer()
 

@@ -28,8 +28,6 @@ from sinks.ledger.charges import find_charges
 from sinks.ledger.prices import Prices
 from sinks.settings import NotifySettings
 from stream_jobs.runner import ClusterRunner
-from warpvane import reports
-from warpvane.alerting import make_routes, open_notifier
 from warpvane.cli.options import (
     DEMO_FILE,
     WATCH_FILE,
@@ -40,15 +38,17 @@ from warpvane.cli.options import (
     settings_from,
 )
 from warpvane.cli.running import stop_on_signal
-from warpvane.cost.printing import print_cost
-from warpvane.cost.statement import cost_lines
+from warpvane.finance.cost.printing import print_cost
+from warpvane.finance.cost.statement import cost_lines
 from warpvane.links import with_links
-from warpvane.settings import Settings
-from warpvane.showcase import Showcase, with_projects
+from warpvane.reports import terminal
+from warpvane.services.alerting import make_routes, open_notifier
+from warpvane.services.demo import Showcase, with_projects
+from warpvane.services.retention import pruning
+from warpvane.settings.all import Settings
 from warpvane.simulator.demo import HOURS, demo_fleet
-from warpvane.simulator.estate.plan import HISTORY_MINUTES, SITES
+from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES, SITES
 from warpvane.simulator.fleet import Simulation
-from warpvane.upkeep import pruning
 from warpvane.web.sign_in_link import SignInLink
 
 _CLUSTER = "demo"
@@ -82,7 +82,7 @@ def demo(
     Example: warpvane demo --seconds 0  # Print a small fleet's alerts, and exit
     Example: warpvane demo --slack "$SLACK_WEBHOOK_URL"  # See the alerts in Slack
     """
-    settings, console = settings_from(config, webhook=webhook, slack=slack), reports.new_console()
+    settings, console = settings_from(config, webhook=webhook, slack=slack), terminal.new_console()
     # Nothing here is real, so nobody need sign in. `web.url` is the address of the real fleet's dashboard.
     web = replace(settings.web, local_role=settings.web.local_role or "operator", url="")
     settings = replace(settings, notify=_only_from_flags(settings.notify, webhook, slack), web=web)
@@ -110,7 +110,7 @@ def _serve(
     gc.set_threshold(_GC_THRESHOLD)
     with closing(Database(f"sqlite:///{output}")) as database, database.beside_readers():
         database.migrate()
-        feed = reports.IncidentFeed(console, settings.price_list())
+        feed = terminal.IncidentFeed(console, settings.price_list())
         link = SignInLink()
         with dashboard(database, settings, port, simulated=True, link=link) as url:
             routes = make_routes(with_links(replace(settings, web=replace(settings.web, url=url))))
@@ -230,7 +230,7 @@ def _play(
 ) -> None:
     start_ms, length_ms = fleet.spec.start_ms, HOURS * HOUR_MS
     began_s, shown_ms = time.monotonic(), start_ms
-    feed = reports.IncidentFeed(console, prices)
+    feed = terminal.IncidentFeed(console, prices)
     for record in fleet.records():
         if record.time_ms > shown_ms:
             for change in runner.commit(only_if_output=True):

@@ -11,10 +11,10 @@ from sinks.clock import wall_clock
 from sinks.history.gpu_search import Sighting, find_cards
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.cli.queries import reading
-from warpvane.views.fleet import FleetView
-from warpvane.views.gallery import Gallery
-from warpvane.views.gpu_page import gpu_detail
-from warpvane.views.vendor_report import vendor_report
+from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.gpu_page import gpu_detail
+from warpvane.web.views.vendor_report import vendor_report
+from warpvane.web.views.view_cache import Gallery
 
 _MATCHES_SHOWN = 8
 

@@ -13,7 +13,7 @@ from schemas.clock import DAY_MS, to_ms
 from schemas.errors import UserError
 from schemas.secret_files import read_secret
 from warpvane.cli.options import parse_period
-from warpvane.progress import Meter
+from warpvane.cli.progress import Meter
 
 _LONGEST_PERIOD = timedelta(days=400)
 # Past this a detector has too few samples in its hold to tell a fault from a pause.

@@ -12,7 +12,6 @@ from schemas.text import counted, listed
 from sinks.alerts.channels.anomaly_topic import AnomalyTopic
 from sinks.alerts.routes import Routes
 from sinks.database.connection import Database
-from warpvane.alerting import make_routes, open_notifier, try_channels
 from warpvane.cli.options import (
     ConfigOption,
     DatabaseOption,
@@ -25,12 +24,13 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.cli.services import Drain, service_database
-from warpvane.configuration.layers import KeyPath
 from warpvane.links import with_service_links
-from warpvane.monitoring.monitored import monitored
-from warpvane.monitoring.services import NotifyProbe
-from warpvane.settings import Settings
-from warpvane.upkeep import noting_channels
+from warpvane.services.alerting import make_routes, open_notifier, try_channels
+from warpvane.services.monitoring.monitored import monitored
+from warpvane.services.monitoring.services import NotifyProbe
+from warpvane.services.retention import noting_channels
+from warpvane.settings.all import Settings
+from warpvane.settings.layers import KeyPath
 
 logger = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from schemas.incidents import encode_json
 from schemas.text import MAX_NOTE_CHARS, clean_name, one_line, printable
 from sinks.ledger.prices import ANY_MODEL
 from warpvane.cli.running import logs_json
-from warpvane.configuration.layers import KeyPath
+from warpvane.settings.layers import KeyPath
 from warpvane.terminal import escaped_json
 
 if TYPE_CHECKING:
-    from warpvane.settings import Settings
+    from warpvane.settings.all import Settings
 
 DEMO_FILE = Path("warpvane-demo.db")
 WATCH_FILE = Path("warpvane.db")
@@ -98,7 +98,7 @@ def settings_from(
     more: Mapping[KeyPath, object] | None = None,
 ) -> "Settings":
     # It brings numpy, which the collectors that share this module must do without.
-    from warpvane.settings import load_settings
+    from warpvane.settings.all import load_settings
 
     flags: dict[KeyPath, object] = {
         ("database", "url"): database,

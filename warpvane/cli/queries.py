@@ -17,7 +17,6 @@ from sinks.database.connection import Database
 from sinks.database.queries import Scope, cluster_names, find_objects, last_heard_ms
 from sinks.incidents.search import Sought, search_incidents
 from sinks.incidents.timeline import find_history
-from warpvane import explanation, reports
 from warpvane.cli.options import (
     DEMO_FILE,
     WATCH_FILE,
@@ -34,8 +33,9 @@ from warpvane.cli.options import (
 )
 from warpvane.links import with_links
 from warpvane.names import ALL_KINDS, check_known
-from warpvane.status import print_channels, print_status
-from warpvane.waiting import find_waiting
+from warpvane.reports import explanation, terminal
+from warpvane.reports.status import print_channels, print_status
+from warpvane.reports.waiting import find_waiting
 
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
 
@@ -100,14 +100,14 @@ def list_incidents(
         print_json({"incidents": found[-limit:]})
     elif found:
         remarks = {each.id: _silenced(each) for each in marked}
-        reports.print_incident_table(reports.new_console(), found[-limit:], remarks)
+        terminal.print_incident_table(terminal.new_console(), found[-limit:], remarks)
     else:
         print("No incidents.")
 
 
 def _silenced(incident: ListedIncident) -> str:
     if incident.silenced_until:
-        return f"silenced until {reports.moment(incident.silenced_until)}"
+        return f"silenced until {terminal.moment(incident.silenced_until)}"
     return "partly silenced" * incident.partly_silenced
 
 
@@ -133,7 +133,7 @@ def explain(
     if as_json or outer_json:
         print_json(explained)
     else:
-        explanation.print_explanation(reports.new_console(), explained)
+        explanation.print_explanation(terminal.new_console(), explained)
 
 
 def status(
@@ -171,10 +171,10 @@ def status(
         return
     for name, objects in found.items():
         own = [each for each in silences if each.cluster == name]
-        print_status(reports.new_console(), name, objects, own, waiting[name], heard_ms[name], now_ms)
+        print_status(terminal.new_console(), name, objects, own, waiting[name], heard_ms[name], now_ms)
     if not found:
         print("No collector has reported.")
-    print_channels(reports.new_console(), channels)
+    print_channels(terminal.new_console(), channels)
 
 
 @contextmanager

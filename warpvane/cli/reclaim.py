@@ -17,8 +17,6 @@ from schemas.store import StoreUnavailableError
 from sinks.database.connection import Database
 from sinks.database.queries import cluster_names
 from sinks.database.reclaim_log import OvertakenError, find_entries
-from warpvane.actions.service import Actions, Request
-from warpvane.actions.targets import Address, find_target
 from warpvane.cli.options import (
     ByOption,
     ConfigOption,
@@ -36,14 +34,16 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.queries import Cluster, reading
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.configuration.layers import KeyPath
-from warpvane.monitoring.monitored import monitored
-from warpvane.monitoring.probe import PlainProbe
+from warpvane.control.actions.service import Actions, Request
+from warpvane.control.actions.targets import Address, find_target
+from warpvane.control.reclaim.passes import Reclaimer
+from warpvane.control.reclaim.report import print_entries, print_plan
 from warpvane.names import only_cluster
-from warpvane.reclaim.passes import Reclaimer
-from warpvane.reclaim.report import print_entries, print_plan
-from warpvane.reports import new_console
-from warpvane.settings import Settings
+from warpvane.reports.terminal import new_console
+from warpvane.services.monitoring.monitored import monitored
+from warpvane.services.monitoring.probe import PlainProbe
+from warpvane.settings.all import Settings
+from warpvane.settings.layers import KeyPath
 
 logger = logging.getLogger(__name__)
 

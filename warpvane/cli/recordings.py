@@ -22,7 +22,6 @@ from schemas.incidents import Severity
 from schemas.kafka import check_cluster_name
 from schemas.text import clean_name, counted
 from stream_jobs.runner import MemoryRun
-from warpvane import analysis, reports
 from warpvane.cli import history
 from warpvane.cli.options import (
     ConfigOption,
@@ -34,7 +33,8 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.progress import Meter, with_progress
+from warpvane.cli.progress import Meter, with_progress
+from warpvane.reports import analysis, terminal
 
 DEFAULT_CLUSTER = "recording"
 
@@ -113,7 +113,7 @@ def analyze(
     runner: type[MemoryRun] = MemoryRun
     if html:
         # Imported late, since it brings Pillow with it.
-        from warpvane.html_report.trail import TrailingRun
+        from warpvane.reports.html.trail import TrailingRun
 
         _check_page(html)
         runner = TrailingRun
@@ -130,7 +130,7 @@ def analyze(
         warn(notes[-1])
     # Before the printing, at which `| head` ends the program.
     if html:
-        from warpvane.html_report.page import render_report
+        from warpvane.reports.html.page import render_report
 
         asked = f"Prometheus ({', '.join(match)})" if match else "Prometheus"
         sources = [*([asked] if prometheus else []), *(_short_name(file) for file in files)]
@@ -141,7 +141,7 @@ def analyze(
     if as_json:
         print_json(result)
     else:
-        reports.print_analysis(reports.new_console(), result, recording.span_ms)
+        terminal.print_analysis(terminal.new_console(), result, recording.span_ms)
     if html:
         warn(f"wrote {html}")
     if fail_on and any(incident.severity.rank >= fail_on.rank for incident in result.incidents):

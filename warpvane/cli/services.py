@@ -19,10 +19,10 @@ from warpvane.cli.options import (
     settings_from,
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.monitoring.monitored import monitored
-from warpvane.monitoring.services import WorkerProbe
-from warpvane.settings import Settings
-from warpvane.upkeep import pruning
+from warpvane.services.monitoring.monitored import monitored
+from warpvane.services.monitoring.services import WorkerProbe
+from warpvane.services.retention import pruning
+from warpvane.settings.all import Settings
 
 Drain = Annotated[
     bool, typer.Option("--drain", help="Exit once everything that is waiting has been handled.")

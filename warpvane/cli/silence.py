@@ -29,7 +29,7 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.queries import reading
 from warpvane.names import ALL_KINDS, check_known
-from warpvane.reports import moment
+from warpvane.reports.terminal import moment
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _MAX_VALUES = 1_000

@@ -16,11 +16,11 @@ from schemas.errors import UserError
 from schemas.events import Message, Record, encode_message
 from schemas.text import counted
 from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, parse_moment, settings_from, warn
+from warpvane.cli.progress import with_progress
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.monitoring.monitored import monitored
-from warpvane.monitoring.probe import PlainProbe
-from warpvane.progress import with_progress
-from warpvane.settings import Settings
+from warpvane.services.monitoring.monitored import monitored
+from warpvane.services.monitoring.probe import PlainProbe
+from warpvane.settings.all import Settings
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.spec import DEFAULT_START_MS, FleetSpec
 
@@ -110,7 +110,7 @@ def simulate(
 
 
 def _play_live(settings: Settings, seed: int) -> None:
-    from warpvane.live_fleet import LiveFleet
+    from warpvane.services.live_fleet import LiveFleet
 
     if seed < 0:
         raise UserError("the seed can't be negative")

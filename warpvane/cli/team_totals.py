@@ -7,9 +7,9 @@ import os
 from schemas.errors import UserError
 from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, settings_from, warn
 from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.monitoring.monitored import monitored
-from warpvane.monitoring.probe import PlainProbe
-from warpvane.settings import Settings
+from warpvane.services.monitoring.monitored import monitored
+from warpvane.services.monitoring.probe import PlainProbe
+from warpvane.settings.all import Settings
 
 _INSTALL = "install Warpvane with its `faust` extra, as in pip install '.[faust]'"
 

@@ -22,8 +22,6 @@ from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from sinks.history.baselines import BaselinesResetError
 from stream_jobs.runner import ClusterRunner
-from warpvane import reports
-from warpvane.alerting import make_routes, open_notifier
 from warpvane.cli.collect import (
     DcgmUrl,
     Duration,
@@ -48,8 +46,10 @@ from warpvane.cli.options import (
 )
 from warpvane.cli.running import log_to_stderr, stop_on_signal
 from warpvane.links import with_links
-from warpvane.settings import Settings
-from warpvane.upkeep import noting_channels, pruning
+from warpvane.reports import terminal
+from warpvane.services.alerting import make_routes, open_notifier
+from warpvane.services.retention import noting_channels, pruning
+from warpvane.settings.all import Settings
 from warpvane.web.sign_in_link import SignInLink
 
 # With no log to replay, this is the most that a crash can leave unmeasured.
@@ -144,7 +144,7 @@ async def _count_gpus(settings: CollectSettings) -> int:
 
 async def _watch(settings: Settings, database: Database, routes: Routes, duration_s: float | None) -> None:
     prices, stop = settings.price_list(), stop_on_signal(duration_s)
-    feed = reports.IncidentFeed(reports.new_console(), prices)
+    feed = terminal.IncidentFeed(terminal.new_console(), prices)
     async with open_notifier(database, routes) as notifier, notifier.in_background():
         pipeline = _InProcess(settings, SqlStore(database, prices), feed, notifier.storage)
         spool_name = f"watch-{digest(str(Path(database.name).absolute()))}"
@@ -157,7 +157,7 @@ class _InProcess:
     problem = None
 
     def __init__(
-        self, settings: Settings, store: Store, feed: reports.IncidentFeed, alarm: StorageAlarm
+        self, settings: Settings, store: Store, feed: terminal.IncidentFeed, alarm: StorageAlarm
     ) -> None:
         self._settings = settings
         self._store = store

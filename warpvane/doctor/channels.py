@@ -13,10 +13,10 @@ from schemas.errors import UserError
 from sinks.alerts.channels.catalog import CHANNELS
 from sinks.alerts.channels.http import HttpChannel, new_client
 from sinks.settings import ChannelSettings
-from warpvane.alerting import make_routes, try_channels
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import ANSWER_S, Part, Scope
 from warpvane.doctor.threads import run_async
+from warpvane.services.alerting import make_routes, try_channels
 
 _NETWORK = "check its URL, HTTPS_PROXY, and any firewall or NetworkPolicy on the way"
 _SECRET = "check its URL and its token or key, which the receiver may have revoked"

@@ -181,7 +181,7 @@ class _Visit:
         is_readable = Operation.Read in topic.rights and all(each.leader >= 0 for each in topic.partitions)
         if self._kafka.is_telemetry(topic.name) and keeps_senders_times(topic) and is_readable:
             # Imported late, since a collector, which may not read, has no room for the simulator.
-            from warpvane.live_fleet import is_played_to
+            from warpvane.services.live_fleet import is_played_to
 
             return not await is_played_to(self._kafka, topic.name)
         return True

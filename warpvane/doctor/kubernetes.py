@@ -8,7 +8,7 @@ from collectors.cluster.api import NOT_FOUND, UNAUTHORIZED, Api, ApiError
 from collectors.settings import KubernetesSettings
 from schemas.errors import UserError
 from schemas.text import listed
-from warpvane.actions.settings import ActionCluster
+from warpvane.control.actions.settings import ActionCluster
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.rights import ACTIONS, CORDON, RECLAIM, WATCHER, Account, Right
 from warpvane.doctor.scope import ANSWER_S, Part, Scope, Service

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from warpvane.settings import Settings
+from warpvane.settings.all import Settings
 
 
 class Part(StrEnum):

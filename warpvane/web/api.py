@@ -18,12 +18,12 @@ from schemas.text import MAX_NAME_CHARS
 from sinks.clock import wall_clock
 from sinks.database.connection import Database
 from sinks.ledger.prices import Prices
-from warpvane.actions.service import Actions
-from warpvane.settings import Settings
-from warpvane.views.fleet import FleetView
-from warpvane.views.gallery import Gallery
-from warpvane.views.plans import Plans
+from warpvane.control.actions.service import Actions
+from warpvane.settings.all import Settings
 from warpvane.web.access import Access, Identity
+from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.plans import Plans
+from warpvane.web.views.view_cache import Gallery
 
 PREFIX = "/api/v1"
 MAX_PAGE = 1_000

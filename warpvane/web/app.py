@@ -17,12 +17,9 @@ from schemas.store import StoreUnavailableError
 from schemas.text import printable
 from sinks.database.connection import Database
 from sinks.database.queries import cluster_names
-from warpvane.actions.errors import ActionError
-from warpvane.actions.service import Actions
-from warpvane.settings import Settings
-from warpvane.views.fleet import NotFoundError
-from warpvane.views.gallery import Gallery
-from warpvane.views.plans import Plans
+from warpvane.control.actions.errors import ActionError
+from warpvane.control.actions.service import Actions
+from warpvane.settings.all import Settings
 from warpvane.web import manual, metrics
 from warpvane.web.access import Access, warn_of_unknown_projects
 from warpvane.web.api import Services, WholeView
@@ -30,6 +27,9 @@ from warpvane.web.guards import Guards
 from warpvane.web.openapi import describe
 from warpvane.web.routes import actions, cost, fleet, gpus, incidents, session, workloads
 from warpvane.web.sign_in_link import SignInLink
+from warpvane.web.views.fleet import NotFoundError
+from warpvane.web.views.plans import Plans
+from warpvane.web.views.view_cache import Gallery
 
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [each.routes for each in (session, fleet, workloads, gpus, incidents, cost, actions)]

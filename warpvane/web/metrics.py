@@ -9,9 +9,9 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from schemas.clock import to_ms
-from warpvane.views.fleet import FleetView
-from warpvane.views.pools import PoolPicture
-from warpvane.views.shapes import Workload
+from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.pools import PoolPicture
+from warpvane.web.views.shapes import Workload
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_WORKLOADS = 1_000

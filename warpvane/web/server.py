@@ -11,7 +11,7 @@ import uvicorn
 
 from schemas.errors import UserError
 from sinks.database.connection import Database
-from warpvane.settings import Settings
+from warpvane.settings.all import Settings
 from warpvane.web.app import create_app, open_services
 from warpvane.web.settings import http_address
 from warpvane.web.sign_in_link import SignInLink

@@ -7,7 +7,7 @@ from schemas.events import Boot, LoggedFault
 from sinks.alerts.channels.wording import blocked
 from stream_jobs.pipeline.incidents.rollup import own_part
 from tests.support.scenarios import IDLE, WAITING, Scenario, judge, pci
-from warpvane.hardware_faults import hardware_faults
+from warpvane.control.hardware_faults import hardware_faults
 
 
 def fallen_off(minutes, until=None):

@@ -19,7 +19,7 @@ from tests.support.needs import missing
 from tests.support.operating import CUSTOM, Operator, allow_reruns, is_leaving, kubelet_of, now, start
 from tests.support.services import wait_for
 from tests.support.tenant import Tenant, owned_by
-from warpvane.reclaim import wording
+from warpvane.control.reclaim import wording
 from warpvane.web.server import dashboard
 
 KUEUE = "kueue.x-k8s.io/"

@@ -9,8 +9,8 @@ import pytest
 from collectors.bindings.processes import ProcessOwners
 from tests.support.services import wait_for
 from tests.support.slurm import slurm_cluster
-from warpvane.actions.errors import UnsupportedError
-from warpvane.actions.runs import for_run
+from warpvane.control.actions.errors import UnsupportedError
+from warpvane.control.actions.runs import for_run
 
 
 @pytest.fixture(scope="module")

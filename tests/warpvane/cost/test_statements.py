@@ -17,7 +17,7 @@ from tests.support.books import Books, job
 from tests.support.campus import serving
 from tests.support.cards import ask
 from tests.support.pages import visiting
-from warpvane.settings import load_settings
+from warpvane.settings.all import load_settings
 from warpvane.web.settings import Token, WebSettings
 
 POOLS = "billing.pools = [{name = 'big', project = 'llm'}, {name = 'small', project = 'ads'}]\n"

@@ -11,7 +11,7 @@ from tests.support.cards import card, lists
 from tests.support.commands import analyze, run
 from tests.support.scenarios import IDLE, Scenario, at_minute, minute_of, records
 from tests.test_html_report import parsed, part, text_of
-from warpvane.gaps import GapFinder
+from warpvane.reports.gaps import GapFinder
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from jinja2 import UndefinedError
 
 from tests.support.scenarios import Scenario
-from warpvane.html_report.rendering import MAX_TEXT_CHARS, TEMPLATES
+from warpvane.reports.html.rendering import MAX_TEXT_CHARS, TEMPLATES
 
 
 @pytest.mark.parametrize(

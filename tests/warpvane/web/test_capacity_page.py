@@ -20,7 +20,7 @@ from tests.support.services import wait_for
 from tests.support.stored import play
 from tests.test_capacity_command import HOURS, START_MS, book, steady
 from tests.test_capacity_forecast import NEW_YORK, WEEK, history, noisy, office
-from warpvane.capacity.outlook import look_ahead
+from warpvane.finance.capacity.outlook import look_ahead
 
 ZONE = "Asia/Tokyo"
 NOW_MS = START_MS + HOURS * HOUR_MS

@@ -16,7 +16,7 @@ from sinks.ledger.billing import PoolRule
 from tests.support import campus
 from tests.support.campus import END_MS, binding, node_events, play, serving, steadily
 from tests.support.pages import settle
-from warpvane.settings import Settings
+from warpvane.settings.all import Settings
 from warpvane.web.server import dashboard
 from warpvane.web.settings import Token, WebSettings
 from warpvane.web.sign_in_link import SignInLink

@@ -15,7 +15,7 @@ from tests.support.commands import refusal, run, run_json
 from tests.support.needs import ROOT
 from warpvane.links import with_service_links
 from warpvane.names import ALL_KINDS
-from warpvane.settings import Settings
+from warpvane.settings.all import Settings
 from warpvane.web.settings import WebSettings
 
 

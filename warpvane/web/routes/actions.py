@@ -9,13 +9,13 @@ from pydantic import BaseModel, Field
 
 from schemas.text import MAX_NAME_CHARS
 from sinks.database.action_log import AuditEntry, find_entries
-from warpvane.actions.offers import Action, Offer
-from warpvane.actions.reading import DEFAULT_LINES, MAX_LINES, Log, WorkEvent
-from warpvane.actions.service import Request
-from warpvane.actions.targets import Address, TargetKind, find_target
-from warpvane.views.fleet import FleetView, NotFoundError
+from warpvane.control.actions.offers import Action, Offer
+from warpvane.control.actions.reading import DEFAULT_LINES, MAX_LINES, Log, WorkEvent
+from warpvane.control.actions.service import Request
+from warpvane.control.actions.targets import Address, TargetKind, find_target
 from warpvane.web.access import Identity
 from warpvane.web.api import Caller, MaybeText, Page, Paging, Routes, Shared, Text, View, WholeView
+from warpvane.web.views.fleet import FleetView, NotFoundError
 
 routes = Routes("actions")
 _Text = Annotated[str, Field(max_length=2 * MAX_NAME_CHARS)]

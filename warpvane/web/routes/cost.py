@@ -12,13 +12,13 @@ from msgspec import Struct
 from schemas.clock import to_datetime
 from schemas.ledger import Cost, to_cents
 from sinks.ledger.pool_history import PoolEntry, find_pools
-from warpvane.capacity.forecast import MAX_HORIZON_DAYS
-from warpvane.capacity.plan import PoolPlan, Summary
-from warpvane.capacity.workloads import Suggestion
-from warpvane.cost.exports import write_plain
-from warpvane.cost.focus import write_focus
-from warpvane.cost.rates import RateLine, rate_lines
-from warpvane.cost.statement import (
+from warpvane.finance.capacity.forecast import MAX_HORIZON_DAYS
+from warpvane.finance.capacity.plan import PoolPlan, Summary
+from warpvane.finance.capacity.workloads import Suggestion
+from warpvane.finance.cost.exports import write_plain
+from warpvane.finance.cost.focus import write_focus
+from warpvane.finance.cost.rates import RateLine, rate_lines
+from warpvane.finance.cost.statement import (
     GROUPINGS,
     CostLine,
     choose,
@@ -26,9 +26,9 @@ from warpvane.cost.statement import (
     statement_in_cents,
     statements,
 )
-from warpvane.views import spending
-from warpvane.views.fleet import FleetView, NotFoundError
 from warpvane.web.api import CsvFile, Page, Paging, Routes, Shared, Text, View, WholeView
+from warpvane.web.views import spending
+from warpvane.web.views.fleet import FleetView, NotFoundError
 
 routes = Routes("cost")
 Grouping = Literal[

@@ -9,11 +9,7 @@ from fastapi import Query
 from schemas.clock import to_datetime
 from sinks.history.gpu_search import Sighting, find_cards
 from sinks.history.metric_reader import Trace
-from warpvane.cost.exports import write_csv
-from warpvane.views.fleet import FleetView
-from warpvane.views.gpu_page import GpuDetail, former_cards, gpu_detail, gpu_history, without_moved
-from warpvane.views.shapes import Gpu, UnitKind
-from warpvane.views.vendor_report import vendor_report
+from warpvane.finance.cost.exports import write_csv
 from warpvane.web.api import (
     CsvFile,
     Hours,
@@ -28,6 +24,10 @@ from warpvane.web.api import (
     WholeView,
     matches,
 )
+from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.gpu_page import GpuDetail, former_cards, gpu_detail, gpu_history, without_moved
+from warpvane.web.views.shapes import Gpu, UnitKind
+from warpvane.web.views.vendor_report import vendor_report
 
 routes = Routes("gpus")
 _MAX_FORMER = 50

@@ -20,12 +20,12 @@ from sinks.incidents import handling
 from sinks.incidents.matching import Matcher, is_among
 from sinks.incidents.search import Sought, find_incident, search_incidents
 from sinks.incidents.timeline import find_history
-from warpvane.explanation import Explanation, explain
 from warpvane.links import runbooks_on_dashboard
 from warpvane.names import check_known
-from warpvane.views.fleet import FleetView, NotFoundError
-from warpvane.views.silences import ShownSilence, SilenceView
+from warpvane.reports.explanation import Explanation, explain
 from warpvane.web.api import Caller, MaybeText, Page, Paging, Routes, Search, Shared, View, WholeView
+from warpvane.web.views.fleet import FleetView, NotFoundError
+from warpvane.web.views.silences import ShownSilence, SilenceView
 
 routes = Routes("incidents")
 Id = Annotated[str, Path(max_length=64)]

@@ -1,0 +1,1 @@
+"""Everything that changes a cluster or steers its scheduler."""

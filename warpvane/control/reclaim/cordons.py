@@ -1,0 +1,113 @@
+"""Decides which nodes to cordon. It changes nothing."""
+
+from datetime import timedelta
+
+from schemas.incidents import Severity
+from schemas.text import counted
+from sinks.database.reclaim_log import Cordon
+from warpvane.control.hardware_faults import NodeFault, hardware_faults
+from warpvane.control.reclaim import wording
+from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.plan import HOUR, Note, Review
+from warpvane.control.reclaim.settings import ReclaimSettings
+
+
+class CordonPlanner:
+    def __init__(self, survey: Survey, settings: ReclaimSettings) -> None:
+        self.cordons: list[Cordon] = []
+        self.reviews: list[Review] = []
+        self.spared: list[Note] = []
+        self._survey, self._settings = survey, settings
+        self._past = [(e, e.action) for e in survey.journal.states if isinstance(e.action, Cordon)]
+        self._faults = {
+            node: critical
+            for node, faults in hardware_faults(survey.incidents).items()
+            if (critical := [each for each in faults if _calls_for_cordon(each)])
+        }
+        self._heard = {gpu.node for gpu in survey.gpus if survey.is_fresh(gpu.heard_ms)}
+        fleet = [node for node in survey.nodes.values() if node.name in survey.stored_nodes]
+        self._fleet_size = len(fleet)
+        # Whoever took them out, and for whatever reason, the fleet lacks them.
+        self._out = sum(not node.is_open for node in fleet)
+        self._lately = sum(
+            bool(each.acted_at and each.acted_at > survey.now - HOUR) for _, each in self._past
+        )
+
+    def run(self) -> None:
+        going_on = set()
+        for entry, cordon in self._past:
+            if not entry.is_last:
+                going_on.add(cordon.node)
+            if entry.step in ("warned", "told"):
+                why = self._why_off(cordon) or self._take(cordon.node)
+                self.reviews.append(Review(entry, None if why else cordon, why))
+        if not self._settings.cordon:
+            return
+        oldest_first = sorted(self._faults.items(), key=lambda each: (each[1][0].incident.opened_at, each[0]))
+        for name, faults in oldest_first:
+            node = self._survey.nodes.get(name)
+            if node is None or node.is_cordoned or name in going_on:
+                continue
+            ids = tuple(dict.fromkeys(each.incident.id for each in faults))
+            cordon = Cordon(node=name, node_uid=node.uid, incident_ids=ids, fault=faults[0].summary)
+            if why := self._why_off(cordon) or self._why_not_again(cordon) or self._take(name):
+                self.spared.append(Note(f"node {name}", why))
+            else:
+                self.cordons.append(cordon)
+
+    def _why_off(self, cordon: Cordon) -> str:
+        survey, name = self._survey, cordon.node
+        node, stored = survey.nodes.get(name), survey.stored_nodes.get(name)
+        faults = [each for each in self._faults.get(name, ()) if each.incident.id in cordon.incident_ids]
+        if not self._settings.cordon:
+            return "reclaim.cordon is off"
+        if not faults:
+            return "its incident has ended"
+        if node is None or stored is None or not node.uid == stored.uid == cordon.node_uid:
+            return "it is not the node that the database knows by that name"
+        if all(each.known_at < node.joined_at for each in faults):
+            return "it joined after the fault, which may have been another machine's of that name"
+        if node.is_cordoned:
+            return "it is cordoned already"
+        if node.protection:
+            return node.protection
+        if name not in self._heard:
+            return "its readings are stale, so it may have been repaired"
+        return ""
+
+    def _why_not_again(self, cordon: Cordon) -> str:
+        for entry, past in self._past:
+            until = entry.at + timedelta(seconds=self._settings.cooldown_s)
+            if past.node != cordon.node:
+                continue
+            is_same = set(cordon.incident_ids) <= set(past.incident_ids)
+            # An incident that reopens keeps its id, but whoever uncordoned the node hadn't seen it return.
+            returns = (each.incident.returned_at for each in self._faults[cordon.node])
+            if entry.step == "cordoned" and is_same and not any(at and at > entry.at for at in returns):
+                return "someone has uncordoned it since it was cordoned for this fault"
+            if until > self._survey.now:
+                return f"it is in its cool-down until {wording.clock(until)}"
+        return ""
+
+    def _take(self, name: str) -> str:
+        """Counts it against the caps, or says which of them is reached."""
+        settings, out = self._settings, self._out + self._survey.nodes[name].is_open
+        if 100 * out > settings.cordoned_pct * self._fleet_size:
+            share = f"{out} of {counted(self._fleet_size, 'GPU node')}"
+            return f"{share} would be out of service, and reclaim.cordoned_pct is {settings.cordoned_pct}"
+        if self._lately >= settings.cordons_per_hour:
+            return f"reclaim.cordons_per_hour, {settings.cordons_per_hour}, is used up"
+        self._out, self._lately = out, self._lately + 1
+        return ""
+
+
+def _calls_for_cordon(fault: NodeFault) -> bool:
+    incident = fault.incident
+    is_real = not (incident.xids and all(each.injected for each in incident.xids))
+    return (
+        fault.severity is Severity.CRITICAL
+        and fault.blame == "hardware"
+        and not fault.is_away
+        and not incident.muted
+        and is_real
+    )

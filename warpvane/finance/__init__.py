@@ -1,0 +1,1 @@
+"""Cost statements and capacity plans, both read from the ledger."""

@@ -1,0 +1,56 @@
+"""The work that waits for each pool, which is the part of hidden demand that can be seen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from detectors.scheduling.causes import Cause
+from detectors.scheduling.work import gpu_units
+from schemas.cluster import STALE_CLUSTER_MS
+from sinks.database.connection import Database
+from sinks.database.queries import Scope, find_objects
+from sinks.history.usage import read_use
+from warpvane.reports.waiting import Queued, explain_queue, last_stated_ms
+
+
+class Backlog(Struct, frozen=True):
+    """Work that could go to several pools counts in each."""
+
+    count: int
+    # By resource, since slices and shares don't add up to GPUs.
+    requests: dict[str, float]
+    causes: dict[Cause, int]
+
+    @property
+    def is_at_maximum(self) -> bool:
+        """No label gives an autoscaler's maximum, but it says so when it turns work away."""
+        return "autoscaler_max" in self.causes
+
+
+# By pool and model.
+Backlogs = dict[tuple[str, str], Backlog]
+
+
+def find_backlogs(database: Database, cluster: str) -> Backlogs:
+    objects, use = find_objects(database, Scope(cluster)).get(cluster, []), read_use(database, cluster)
+    return backlogs_of(explain_queue(objects, use), last_stated_ms(objects), use.at_ms if use else None)
+
+
+def backlogs_of(queue: Iterable[Queued], stated_ms: int | None, use_ms: int | None) -> Backlogs:
+    """Nothing where Kubernetes was no longer being read when the GPUs' use was last stored."""
+    if stated_ms is not None and (use_ms or 0) - stated_ms > STALE_CLUSTER_MS:
+        return {}
+    by_pool = defaultdict(list)
+    for each in queue:
+        for pool in each.fitting_nodes:
+            by_pool[pool].append(each)
+    return {pool: _add_up(own) for pool, own in by_pool.items()}
+
+
+def _add_up(queue: list[Queued]) -> Backlog:
+    requests: dict[str, float] = defaultdict(float)
+    for each in queue:
+        for name, amount in gpu_units(each.work.requests).items():
+            requests[name] += amount
+    return Backlog(len(queue), dict(requests), dict(Counter(each.why.cause for each in queue).most_common()))

@@ -1,0 +1,119 @@
+"""One pool's past, hour by hour, in GPUs. An hour that wasn't measured is NaN, never 0."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from detectors.arrays.columns import Floats
+from schemas.clock import HOUR_MS
+from sinks.ledger.pool_hours import PoolHour
+from warpvane.finance.capacity.weeks import WEEK_HOURS
+
+# The GPUs whose holder is unknown are taken to be like the rest, as long as they are no more than this.
+_MOST_UNKNOWN_SHARE = 0.25
+# An autoscaled pool shrinks on this many days in two weeks, and is often well below its largest.
+_SHRINKING_DAYS, _SMALLER_SHARE, _FOLLOWS = 3, 0.25, 0.6
+# Nodes that really have no pool book this much, in this part of their hours. New ones book only seconds.
+_REAL_GPUS, _REAL_SHARE = 0.5, 0.1
+
+
+class PoolHistory(NamedTuple):
+    pool: str
+    model: str
+    start_ms: int
+    # Held, whether or not they worked.
+    demand: Floats
+    # Those known to have done no work, held or free.
+    resting: Floats
+    usable: Floats
+    unavailable: Floats
+
+    @property
+    def end_ms(self) -> int:
+        return self.start_ms + len(self.demand) * HOUR_MS
+
+    @property
+    def measured_hours(self) -> int:
+        return int(np.count_nonzero(~np.isnan(self.demand)))
+
+    @property
+    def gpus(self) -> float:
+        """Its largest in the last day, less what was usually drained or broken."""
+        if not len(day := np.flatnonzero(~np.isnan(self.usable))[-24:]):
+            return 0.0
+        return float((self.usable + self.unavailable)[day].max() - np.median(self.unavailable[day]))
+
+    def without_silence(self) -> "PoolHistory":
+        """A node that is silent now is booked only when it returns, so the last hours can lack their GPUs."""
+        if self.follows_demand:
+            return self
+        short = self.usable + self.unavailable < (1 - _MOST_UNKNOWN_SHARE) * self.gpus
+        trailing = np.logical_and.accumulate(short[::-1])[::-1]
+        return self._replace(demand=np.where(trailing, np.nan, self.demand))
+
+    @property
+    def follows_demand(self) -> bool:
+        """A pool that only loses a spot node now and then, or is only added to, doesn't."""
+        sizes, demand = (self.usable + self.unavailable)[-2 * WEEK_HOURS :], self.demand[-2 * WEEK_HOURS :]
+        shrinking_days = len(np.unique(np.flatnonzero(np.diff(sizes) <= -0.5) // 24))
+        known = ~np.isnan(demand)
+        sizes, demand = sizes[known], demand[known]
+        if shrinking_days < _SHRINKING_DAYS or not (len(demand) and demand.std() and sizes.std()):
+            return False
+        often_smaller = np.mean(sizes < 0.95 * np.quantile(sizes, 0.95)) >= _SMALLER_SHARE
+        return bool(often_smaller and np.corrcoef(sizes, demand)[0, 1] >= _FOLLOWS)
+
+
+def _without_ghosts(grids: Mapping[tuple[str, str], Floats]) -> dict[tuple[str, str], Floats]:
+    """Time is booked to no pool until a node's pool is known. A model's only pool inherits that time."""
+    kept = dict(grids)
+    if not (named := [key for key in grids if key[0]]):
+        return kept
+    for model in [model for pool, model in grids if not pool]:
+        heirs = [key for key in named if key[1] == model]
+        # The last row is a part of another.
+        gpus = grids["", model][:-1].sum(axis=0)
+        if heirs:
+            named_hours = len(gpus) - min(int(grids[key].any(axis=0).argmax()) for key in heirs)
+            # Nodes may get their names one by one, so only the later half of that time tells.
+            is_real = np.mean(gpus[-min(named_hours // 2 or 1, WEEK_HOURS) :] >= _REAL_GPUS) >= _REAL_SHARE
+        else:
+            is_real = gpus.max() >= _REAL_GPUS
+        if not is_real:
+            ghost = kept.pop(("", model))
+            if len(heirs) == 1:
+                kept[heirs[0]] = kept[heirs[0]] + ghost
+    return kept
+
+
+def histories(
+    pools: Mapping[tuple[str, str], Sequence[PoolHour]], since_ms: int, last_hour_ms: int
+) -> Iterator[PoolHistory]:
+    """Of one cluster's pools, without those that have had no GPU for a week.
+
+    `last_hour_ms` is still being booked, so they end where it begins.
+    """
+    hours = (last_hour_ms - since_ms) // HOUR_MS + 1
+    grids = {}
+    for key, rows in sorted(pools.items()):
+        cells = np.array(rows, np.int64)
+        grids[key] = np.zeros((cells.shape[1] - 1, hours))
+        grids[key][:, (cells[:, 0] - since_ms) // HOUR_MS] = np.maximum(cells[:, 1:].T, 0) / HOUR_MS
+    # A pool with no rows has scaled to nothing only if the rest of its cluster was heard from.
+    heard = np.pad(np.any([grid.any(axis=0) for grid in grids.values()], axis=0), 1)
+    # An hour beside a silence, the first one included, was booked only in part.
+    whole = np.where(heard[:-2] & heard[1:-1] & heard[2:], 1, np.nan)
+    for (pool, model), grid in _without_ghosts(grids).items():
+        if not grid[:, -WEEK_HOURS:].any():
+            continue
+        first = min(int(grid.any(axis=0).argmax()) + 1, hours - 1)
+        busy, idle, unmeasured, free, unavailable, held_unmeasured = (grid * whole)[:, first:-1]
+        held_unmeasured = np.minimum(held_unmeasured, unmeasured)
+        held, unknown = busy + idle + held_unmeasured, unmeasured - held_unmeasured
+        usable = held + free + unknown
+        measured = np.where(unknown <= _MOST_UNKNOWN_SHARE * usable, 1, np.nan)
+        demand = measured * held * (1 + unknown / np.maximum(held + free, 1e-9))
+        start_ms = since_ms + first * HOUR_MS
+        resting = measured * (idle + free)
+        yield PoolHistory(pool, model, start_ms, demand, resting, usable, unavailable).without_silence()

@@ -1,0 +1,247 @@
+"""The part of the fleet that one caller may see and has asked for. Every route reads through it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from schemas.clock import DAY_MS, to_datetime, to_ms
+from schemas.cluster import STALE_CLUSTER_MS
+from schemas.errors import UserError
+from schemas.incidents import Fault, Incident, PricedIncident
+from sinks.database.connection import Database
+from sinks.incidents.search import find_incident
+from sinks.ledger.pool_changes import joined_pools_ms
+from sinks.ledger.prices import Prices
+from warpvane.reports.waiting import waited_s
+from warpvane.web.views.cluster_view import Picture
+from warpvane.web.views.pools import PoolPicture
+from warpvane.web.views.shapes import Cluster, Gpu, Node, Work
+
+# Use is stored once a minute, about a minute after the fact.
+STALE_USE_MS = 240_000
+
+_Marked = TypeVar("_Marked", Node, Gpu)
+
+
+class NotFoundError(UserError):
+    """It isn't there, or is another project's. The caller can't tell which."""
+
+
+class FleetView:
+    def __init__(
+        self,
+        database: Database,
+        prices: Prices,
+        pictures: Sequence[Picture],
+        now_ms: int,
+        scope: frozenset[str] | None = None,
+        cluster: str | None = None,
+        project: str | None = None,
+    ) -> None:
+        """`scope` holds the caller's projects, or is None for all. `cluster` and `project` are filters."""
+        self.database, self.prices, self.now_ms = database, prices, now_ms
+        self.scope, self.cluster = scope, cluster
+        asked = None if project is None else frozenset([project])
+        self.projects = scope if asked is None else asked if scope is None else asked & scope
+        self._all = {each.cluster: each for each in pictures}
+        self._newest_ms = max((each.at_ms or 0 for each in pictures), default=0)
+        # With those of clusters that have ended.
+        self.all_pictures = [each for each in pictures if cluster in (None, each.cluster)]
+        self.pictures = [each for each in self.all_pictures if cluster or not self._has_ended(each)]
+
+    def narrowed(self, cluster: str) -> "FleetView":
+        return FleetView(
+            self.database, self.prices, list(self._all.values()), self.now_ms, self.scope, cluster
+        )
+
+    def _has_ended(self, picture: Picture) -> bool:
+        return picture.at_ms is not None and picture.at_ms < self._newest_ms - DAY_MS
+
+    def is_stale(self, cluster: str) -> bool:
+        picture = self._all[cluster]
+        pods_old = picture.stated_ms is not None and self.now_ms - picture.stated_ms > STALE_CLUSTER_MS
+        return self.now_ms - (picture.at_ms or 0) > STALE_USE_MS or pods_old
+
+    def known_until_ms(self, cluster: str) -> int:
+        """Ages stop growing when news of their cluster does."""
+        if not self.is_stale(cluster):
+            return self.now_ms
+        picture = self._all[cluster]
+        return min(filter(None, (picture.at_ms, picture.stated_ms)), default=self.now_ms)
+
+    def shows(self, project: str) -> bool:
+        return self.projects is None or project in self.projects
+
+    def project_of(self, cluster: str, pool: str) -> str:
+        return self.prices.billing.project_of(cluster, pool)
+
+    def project_of_node(self, cluster: str, node: str) -> str:
+        placed = self._all[cluster].nodes.get(node) if cluster in self._all else None
+        return placed.node.project if placed else ""
+
+    def shows_pool(self, cluster: str, pool: str) -> bool:
+        return self.cluster in (None, cluster) and self.shows(self.project_of(cluster, pool))
+
+    @cached_property
+    def pools(self) -> list[PoolPicture]:
+        pools = [pool for each in self.pictures for pool in each.pools if self.shows(pool.card.project)]
+        if self.scope is None:
+            return pools
+        # Some of what waits in them may be hidden from the caller.
+        counts = Counter((each.cluster, each.pool) for each in self._waiting_shown)
+        return [o._replace(card=replace(o.card, waiting=counts[o.card.cluster, o.card.name])) for o in pools]
+
+    @cached_property
+    def current_pools(self) -> list[PoolPicture]:
+        """Without stale clusters', unless all are stale, when the whole answer is the last that was known."""
+        return [each for each in self.pools if not self.is_stale(each.card.cluster)] or self.pools
+
+    def pool_names(self) -> dict[str, list[str]] | None:
+        """By cluster, the pools past and present that it shows. None if no project narrows it."""
+        if self.projects is None:
+            return None
+        return {
+            name: [
+                pool
+                for pool in sorted({"", *each.booked_pools, *(own.card.name for own in each.pools)})
+                if self.shows_pool(name, pool)
+            ]
+            for name, each in self._all.items()
+        }
+
+    def clusters(self) -> Iterator[Cluster]:
+        for name, each in self._all.items():
+            pools = [pool.card for pool in each.pools if self.shows(pool.card.project)]
+            if self.cluster in (None, name) and (pools or self.projects is None):
+                yield Cluster(
+                    name,
+                    each.platform,  # type: ignore[arg-type]
+                    to_datetime(each.at_ms) if each.at_ms else None,
+                    self.is_stale(name),
+                    self._has_ended(each),
+                    tuple(sorted({pool.project for pool in pools} - {""})),
+                    sum(pool.gpus for pool in pools),
+                )
+
+    def project_waited_in(self, work: Work) -> str:
+        """That of its pool, under which it is counted. It need not be the project that owns it."""
+        return "" if work.pool is None else self._project_of_pool[work.cluster, work.pool]
+
+    @cached_property
+    def _project_of_pool(self) -> dict[tuple[str, str], str]:
+        return {(o.card.cluster, o.card.name): o.card.project for each in self.pictures for o in each.pools}
+
+    @cached_property
+    def _waiting_shown(self) -> list[Work]:
+        """A filter shows what waits in a project's pools. A scoped caller gets only what is surely theirs."""
+        return [
+            each
+            for picture in self.pictures
+            for each in picture.work
+            if each.state == "waiting"
+            and self.shows(self.project_waited_in(each))
+            and (self.scope is None or each.project in self.scope)
+        ]
+
+    @cached_property
+    def waiting(self) -> list[Work]:
+        """Every card, list and series of waiting work counts these."""
+        until_ms = {each.cluster: self.known_until_ms(each.cluster) for each in self.pictures}
+        ahead, found = Counter[tuple[str, str | None]](), []
+        for each in self._waiting_shown:
+            ahead[line := (each.cluster, each.pool)] += 1
+            wait_s = waited_s(to_ms(each.since), until_ms[each.cluster]) if each.since else None
+            found.append(self._told(replace(each, position=ahead[line], waited_s=wait_s)))
+        return found
+
+    def _told(self, work: Work) -> Work:
+        if (scope := self.scope) is None:
+            return work
+        own = tuple(pool for pool in work.other_pools if self._project_of_pool[work.cluster, pool] in scope)
+        # Why it waits is told with other projects' work and nodes.
+        return replace(work, detail="", other_pools=own)
+
+    def all_work(self) -> Iterator[Work]:
+        yield from self.waiting
+        for picture in self.pictures:
+            yield from (each for each in picture.work if each.state != "waiting" and self.shows(each.project))
+
+    def work(self, cluster: str, kind: str, namespace: str, name: str) -> Work:
+        for each in self.narrowed(cluster).all_work():
+            if each.name == name and (each.cluster, each.kind, each.namespace) == (cluster, kind, namespace):
+                return each
+        raise NotFoundError(f"there is no such {kind} in cluster {cluster!r}; it may have ended")
+
+    def picture(self, cluster: str) -> Picture:
+        """Unfiltered, so what is taken from it must pass `shows`."""
+        if cluster not in self._all or not (self.scope is None or (self.pool_names() or {})[cluster]):
+            raise NotFoundError("there is no such cluster")
+        return self._all[cluster]
+
+    def shows_incident(self, incident: Incident) -> bool:
+        """An incident that spans projects names the nodes of each, so a scoped caller must have them all."""
+        if not self.shows_pool(incident.cluster, incident.pool):
+            return False
+        if self.scope is None:
+            return True
+        nodes = self._all[incident.cluster].nodes if incident.cluster in self._all else {}
+        names = {*incident.nodes, *(gpu.node for gpu in incident.gpus)}
+        own = (nodes[name].node.project in self.scope for name in names if name in nodes)
+        return bool(names) and all(own)
+
+    def among(self, incidents: Iterable[PricedIncident]) -> Iterator[PricedIncident]:
+        """Those that it shows. A symptom whose cause is hidden stands by itself."""
+        for each in map(self.redacted, filter(self.shows_incident, incidents)):
+            if self.scope is not None and each.caused_by and not self._shows_id(each.caused_by):
+                yield replace(each, caused_by=None)
+            else:
+                yield each
+
+    def stands_alone(self, incident: Incident) -> bool:
+        """Whether no alert that is shown speaks for it."""
+        return not (incident.caused_by and self._shows_id(incident.caused_by))
+
+    def redacted(self, incident: PricedIncident) -> PricedIncident:
+        """Without what its `faults` tell of other projects. Every incident that is served passes here."""
+        if self.scope is None or not incident.faults:
+            return incident
+        # Nothing says in whose pool an earlier workload ran.
+        shown = (replace(o, earlier_workloads=()) for o in incident.faults if self._shows_fault(incident, o))
+        return replace(incident, faults=tuple(shown))
+
+    def _shows_fault(self, incident: Incident, fault: Fault) -> bool:
+        if fault.link:
+            return self._shows_id(fault.incident_id)
+        if not fault.node or (fault.job, fault.team) in (("", None), (incident.job, incident.team)):
+            return True
+        # It hit other work than the incident did, which is another project's if the node has moved since.
+        pools = (self.pool_names() or {}).get(incident.cluster, ())
+        joined_ms = joined_pools_ms(
+            self.database, incident.cluster, [fault.node], lambda _, pool: pool in pools
+        )
+        return joined_ms[fault.node] <= to_ms(fault.raised_at or fault.started_at)
+
+    def _shows_id(self, id: str) -> bool:
+        if id not in self._shown_ids:
+            found = find_incident(self.database, id)
+            self._shown_ids[id] = found is not None and self.shows_incident(found)
+        return self._shown_ids[id]
+
+    @cached_property
+    def _shown_ids(self) -> dict[str, bool]:
+        """It starts with the open incidents, since an alert may list hundreds of members."""
+        return {o.id: self.shows_incident(o) for own in self._all.values() for o in own.incidents}
+
+    def open_incidents(self) -> Iterator[PricedIncident]:
+        return self.among(each for own in self.pictures for each in own.incidents)
+
+    def masked(self, own: _Marked) -> _Marked:
+        """A project learns that its node has an incident, even of one that it can't open."""
+        if self.scope is None or not own.incidents:
+            return own
+        marks = tuple(o if self._shows_id(o.id) else replace(o, id="") for o in own.incidents)
+        gpus = {"gpus": tuple(map(self.masked, own.gpus))} if isinstance(own, Node) else {}
+        return replace(own, incidents=marks, **gpus)

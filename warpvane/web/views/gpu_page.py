@@ -1,0 +1,169 @@
+"""One card: what it is doing now, and its record wherever it has sat."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+from schemas.clock import HOUR_MS, to_ms
+from schemas.events import Process
+from schemas.metric_history import STEP_MS
+from schemas.usage import GpuUse
+from sinks.alerts.silenced import mark_silenced
+from sinks.history.gpu_records import CardXid, Stay, find_gpu_record, find_sighting
+from sinks.history.gpu_search import Sighting
+from sinks.history.metric_reader import Trace, read_gpu_history
+from sinks.incidents.search import find_incident
+from sinks.ledger.pool_changes import joined_pools_ms
+from warpvane.reports.gpu_incidents import GpuIncident, on_gpu
+from warpvane.web.views.fleet import FleetView, NotFoundError
+from warpvane.web.views.shapes import Gpu
+
+
+class Card(Struct):
+    index: int | None
+    model: str | None
+    uuid: str | None = None
+    serial: str | None = None
+    pci: str | None = None
+    driver: str | None = None
+    vbios: str | None = None
+
+
+class GpuDetail(Struct):
+    """Lists are newest first."""
+
+    cluster: str
+    node: str
+    id: str
+    card: Card
+    # Null for a card that has left.
+    now: Gpu | None
+    sm_clock_mhz: float | None = None
+    power_limit_w: float | None = None
+    processes: tuple[Process, ...] = ()
+    placements: list[Stay] = []
+    incidents: list[GpuIncident] = []
+    xids: list[CardXid] = []
+    # The cards that were in its slot on this node before it and after it.
+    replaced: Sighting | None = None
+    replaced_by: Sighting | None = None
+
+
+def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, GpuUse] | tuple[None, None]:
+    """By its id, its serial, or its index, which is all that an incident may know. None if it has left."""
+    placed = view.picture(cluster).nodes.get(node)
+    is_shown = placed and view.shows(placed.node.project)
+    pairs = list(zip(placed.node.gpus, placed.uses, strict=True)) if placed and is_shown else []
+    for found in [o for o in pairs if o[0].id == id] or [o for o in pairs if str(o[0].index) == id]:
+        return found
+    card = find_sighting(view.database, cluster, node, id)
+    for found in pairs:
+        if card and not card.seen_until and found[0].id == card.id:
+            return found
+    if view.scope is not None and not (card and _pulled_from_projects(view, [card])):
+        raise NotFoundError("there is no such GPU")
+    return None, None
+
+
+def _joined_ms(view: FleetView, cluster: str, nodes: list[str]) -> dict[str, int]:
+    """Before then each node did the work of a project that isn't shown."""
+    if (pools := view.pool_names()) is None:
+        return dict.fromkeys(nodes, 0)
+    return joined_pools_ms(view.database, cluster, nodes, lambda _, pool: pool in pools[cluster])
+
+
+def _pulled_from_projects(view: FleetView, cards: list[Sighting]) -> list[Sighting]:
+    """Those that left a node of the shown projects, after that node became theirs."""
+    own = [each for each in cards if view.shows(view.project_of_node(each.cluster, each.node))]
+    joined_ms = {
+        cluster: _joined_ms(view, cluster, sorted({each.node for each in own if each.cluster == cluster}))
+        for cluster in {each.cluster for each in own}
+    }
+    return [o for o in own if o.seen_until and to_ms(o.seen_until) > joined_ms[o.cluster][o.node]]
+
+
+def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
+    gpu, use = _present(view, cluster, node, id)
+    gpu, id = (view.masked(gpu), gpu.id) if gpu else (None, id)
+    if record := find_gpu_record(view.database, cluster, node, id):
+        names = record.uuid, record.serial, record.pci, record.driver, record.vbios
+        detail = GpuDetail(cluster, node, id, Card(record.index, record.model, *names), gpu)
+        detail.placements = [each for each in record.placements if _is_ours(view, each)]
+        incidents = mark_silenced(view.database, view.among(record.incidents))
+        detail.incidents = [on_gpu(each, record.named_as[each.id]) for each in incidents]
+        detail.xids = list(_shown_xids(view, record.xids))
+        if view.scope is None:
+            detail.replaced, detail.replaced_by = record.replaced, record.replaced_by
+        if gpu and _is_unread(view, gpu) and not _is_on(record.placements[0], cluster, node):
+            detail.now = use = None
+    elif gpu:
+        detail = GpuDetail(cluster, node, id, Card(gpu.index, gpu.model), gpu)
+    else:
+        raise NotFoundError("there is no such GPU")
+    if use:
+        detail.sm_clock_mhz, detail.power_limit_w = use.sm_clock_mhz, use.power_limit_w
+        detail.processes = use.processes
+    return detail
+
+
+def _is_unread(view: FleetView, gpu: Gpu) -> bool:
+    """A card stays in its node's picture while it is missed there, and while that node is switched off."""
+    return gpu.activity_pct is None or view.is_stale(gpu.cluster)
+
+
+def _is_on(stay: Stay, cluster: str, node: str) -> bool:
+    return (stay.cluster, stay.node) == (cluster, node)
+
+
+def _is_ours(view: FleetView, stay: Stay) -> bool:
+    if view.scope is None:
+        return True
+    return view.project_of_node(stay.cluster, stay.node) in view.scope
+
+
+def _shown_xids(view: FleetView, xids: list[CardXid]) -> Iterator[CardXid]:
+    ids = {each.incident_id for each in xids}
+    if view.scope is not None:
+        ids = {id for id in ids if (found := find_incident(view.database, id)) and view.shows_incident(found)}
+    return (each for each in xids if each.incident_id in ids)
+
+
+def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[Sighting]) -> list[Gpu]:
+    """Leaves out the old places of those cards."""
+    places = {each.id: (each.cluster, each.node) for each in cards if each.uuid and not each.seen_until}
+    return [
+        gpu
+        for gpu in gpus
+        if places.get(gpu.id) in (None, (gpu.cluster, gpu.node)) or not _is_unread(view, gpu)
+    ]
+
+
+def former_cards(view: FleetView, cards: list[Sighting], listed: list[Gpu]) -> list[Sighting]:
+    """Those that have left and aren't `listed`."""
+    clusters = {each.cluster for each in view.pictures}
+    shown = {(gpu.cluster, gpu.node, gpu.id) for gpu in listed}
+    return [
+        each
+        for each in (cards if view.projects is None else _pulled_from_projects(view, cards))
+        if view.cluster in (None, each.cluster)
+        and (each.seen_until or each.cluster not in clusters)
+        and (each.cluster, each.node, each.id) not in shown
+    ]
+
+
+def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int) -> Trace:
+    """Up to the cluster's newest data or, for a card that has left, up to when it left."""
+    gpu, _ = _present(view, cluster, node, id)
+    until_ms = view.picture(cluster).at_ms or view.now_ms
+    id = gpu.id if gpu else id
+    record = None if gpu and not _is_unread(view, gpu) else find_gpu_record(view.database, cluster, node, id)
+    if record and (stay := next((o for o in record.placements if _is_on(o, cluster, node)), None)):
+        id, until_ms = stay.id, to_ms(stay.seen_until) if stay.seen_until else until_ms
+    return read_history(view, cluster, node, id, until_ms - hours * HOUR_MS, until_ms)
+
+
+def read_history(view: FleetView, cluster: str, node: str, id: str, since_ms: int, until_ms: int) -> Trace:
+    since_ms, until_ms = max(since_ms, _joined_ms(view, cluster, [node])[node]), max(until_ms, 1)
+    if since_ms >= until_ms:
+        return Trace([], STEP_MS // 1000, {})
+    return read_gpu_history(view.database, cluster, node, id, since_ms, until_ms)

@@ -1,0 +1,104 @@
+"""A card's record as plain text, to attach to a return. It has no field for money, teams or workloads."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+
+from schemas.clock import DAY_MS, to_datetime, to_ms
+from schemas.events import xid_name
+from schemas.incidents import GpuRef
+from schemas.text import counted, printable
+from sinks.history.gpu_records import CardXid, Stay
+from warpvane.reports.gpu_incidents import GpuIncident
+from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.gpu_page import GpuDetail, read_history
+
+ALSO_WANTED = "A vendor will also want the output of nvidia-bug-report.sh, taken before a reboot."
+_DAYS = 30
+# A longer trace has longer steps, whose means would hide a fault.
+_AT_ONCE_MS = 2 * DAY_MS
+
+
+def _at(moment: datetime | None) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}" if moment else "now"
+
+
+def _number(value: float) -> str:
+    return f"{value:.15g}"
+
+
+def _readings(view: FleetView, detail: GpuDetail) -> dict[str, list[float]]:
+    """From every place that it had in its last days of service."""
+
+    def end_ms(stay: Stay) -> int:
+        return to_ms(stay.seen_until) if stay.seen_until else view.picture(stay.cluster).at_ms or view.now_ms
+
+    found: dict[str, list[float]] = defaultdict(list)
+    first_ms = max(map(end_ms, detail.placements), default=0) - _DAYS * DAY_MS
+    for stay in detail.placements:
+        for since_ms in range(max(first_ms, to_ms(stay.seen_from)), end_ms(stay), _AT_ONCE_MS):
+            until_ms = min(since_ms + _AT_ONCE_MS, end_ms(stay))
+            trace = read_history(view, stay.cluster, stay.node, stay.id, since_ms, until_ms)
+            for name, values in trace.series.items():
+                found[name] += (each for each in values if each is not None)
+    return found
+
+
+def _stay(stay: Stay) -> str:
+    slot = [f"GPU {stay.index}" * (stay.index is not None), stay.pci and f"PCI address {stay.pci}"]
+    return f"{_at(stay.seen_from)} to {_at(stay.seen_until)}: {', '.join(filter(None, [stay.node, *slot]))}"
+
+
+def _where(gpu: GpuRef) -> str:
+    return f" (as GPU {gpu.label} on {gpu.node})"
+
+
+def _xid(xid: CardXid) -> str:
+    name = f"{xid_name(xid.kind, xid.code)}{' (injected)' * xid.injected}"
+    lines = f"{counted(xid.count, 'line')}{f' until {_at(xid.last_at)}' * (xid.count > 1)}"
+    return f"{_at(xid.first_at)} {name}, {lines}{_where(xid.device)}{xid.text and f': {xid.text}'}"
+
+
+def _fault(fault: GpuIncident) -> str:
+    if fault.is_shared:
+        return (
+            f"At some time from {_at(fault.started_at)} to {_at(fault.resolved_at)}: {fault.kind}, together "
+            f"with other GPUs; this card's own cause, figures and start were not recorded{_where(fault.gpu)}"
+        )
+    return (
+        f"{_at(fault.started_at)} to {_at(fault.resolved_at)}: {fault.severity} {fault.kind}"
+        + f", cause {fault.cause}" * bool(fault.cause)
+        + "".join(f"; {name} {_number(value)}" for name, value in fault.facts.items())
+        + _where(fault.gpu)
+    )
+
+
+def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
+    card = detail.card
+    yield f"GPU record, made by Warpvane on {_at(to_datetime(view.now_ms))}. Times are UTC."
+    if view.scope is not None:
+        yield "It covers one project's use of the card. Faults that involved others are left out."
+    names = {"Model": card.model, "Serial": card.serial, "UUID": card.uuid, "PCI address": card.pci}
+    names |= {"Driver": card.driver, "VBIOS": card.vbios}
+    sections = {
+        "Card": [f"{name + ':':<13}{value or 'not reported'}" for name, value in names.items()],
+        "Where it has been": list(map(_stay, detail.placements)),
+        "Xids, newest first": list(map(_xid, detail.xids)),
+        "Faults that were not an application's, newest first": [
+            _fault(each)
+            for each in detail.incidents
+            if "application" not in (each.blame, each.own_blame) and each.resolution != "false_positive"
+        ],
+        f"Readings of its last {_DAYS} days in service, as five-minute means; memory and heat are peaks": [
+            f"{name}: from {_number(min(known))} to {_number(max(known))}"
+            for name, known in _readings(view, detail).items()
+            if known
+        ],
+    }
+    for title, lines in sections.items():
+        yield from ("", title, *(f"  {line}" for line in lines or ["None."]))
+    yield from ("", ALSO_WANTED)
+
+
+def vendor_report(view: FleetView, detail: GpuDetail) -> str:
+    return "".join(f"{printable(line)}\n" for line in _lines(view, detail))
