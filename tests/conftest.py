@@ -7,15 +7,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sinks.database.connection import Database
-from tests.support import campus, lanes, receivers, services
+from tests.support import dashboard_fleet, lanes, receivers, services
 from tests.support.alerting import Fleet
 from tests.support.browser import chromium
 from tests.support.deployment import Deployment
 from tests.support.kubernetes import kubernetes_cluster
+from tests.support.kubernetes_namespace import Tenant
 from tests.support.node import FakeKubelet, FakeNode, build_driver
+from tests.support.reclaim_cluster import Yard
 from tests.support.secured_kafka import Account, secured_broker
-from tests.support.tenant import Tenant
-from tests.support.yard import Yard
 
 settings.register_profile(
     "seeded",
@@ -137,9 +137,9 @@ def one_database(migrated_file, tmp_path):
 
 @pytest.fixture(scope="session")
 def campus_file(tmp_path_factory):
-    path = tmp_path_factory.mktemp("campus") / "campus.db"
+    path = tmp_path_factory.mktemp("campus") / "fleet.db"
     with closing(Database(f"sqlite:///{path}")) as opened:
-        campus.fill(opened)
+        dashboard_fleet.fill(opened)
     return path
 
 

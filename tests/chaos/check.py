@@ -9,8 +9,8 @@ from schemas.incidents import WATCHDOG_KINDS
 from sinks.database import tables
 from sinks.database.connection import Database
 from tests.chaos.rig import LIVE
+from tests.support.database_check import rows
 from tests.support.deployment import read_topic
-from tests.support.stored import rows
 
 COMPARED = (
     *("incidents", "outbox", "incident_gpus", "gpu_placements", "fleet_objects", "baselines"),

@@ -20,9 +20,9 @@ from stream_jobs.worker import Worker
 from tests.support import services
 from tests.support.clocks import MINUTES, booked_minutes, live_log, slow_node, wrong
 from tests.support.commands import run, run_json
+from tests.support.database_check import stored_incidents, stored_ledger
 from tests.support.scenarios import Scenario, at_minute, records
 from tests.support.services import wait_for
-from tests.support.stored import stored_incidents, stored_ledger
 from warpvane.services.monitoring.services import WorkerProbe
 
 

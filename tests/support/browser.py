@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.needs import missing
+from tests.support.requirements import missing
 
 # The headless shell is the same engine without the browser's own interface, at about half the cost.
 _PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")

@@ -13,7 +13,7 @@ import psycopg
 from tests.support import services
 from tests.support.conda import deploy_tool
 from tests.support.containers import ENTRYPOINT, Container
-from tests.support.needs import ROOT
+from tests.support.requirements import ROOT
 from tests.support.services import Server, free_ports, run_checked, wait_for
 
 _SETTINGS = "deploy/compose/warpvane.toml"

@@ -4,7 +4,7 @@ import fcntl
 import shutil
 from pathlib import Path
 
-from tests.support.needs import missing
+from tests.support.requirements import missing
 from tests.support.services import CACHE, run_checked
 
 

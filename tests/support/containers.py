@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.needs import ROOT
+from tests.support.requirements import ROOT
 from tests.support.services import Server, run_checked
 
 ENTRYPOINT = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text())[1])

@@ -11,8 +11,8 @@ from schemas.events import encode_message
 from schemas.kafka import KafkaSettings
 from schemas.kafka_client import client_options, ensure_topic
 from sinks.database.connection import Database
+from tests.support.database_check import assert_stored_as_in_memory
 from tests.support.services import wait_for
-from tests.support.stored import assert_stored_as_in_memory
 
 
 def read_topic(kafka, topic):

@@ -13,7 +13,7 @@ import trustme
 import yaml
 
 from tests.support.conda import programs_folder
-from tests.support.needs import ROOT
+from tests.support.requirements import ROOT
 from tests.support.services import Server, free_ports, scratch_folder
 
 _VERSION = "1.34"

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 
 from tests.support.commands import service
-from tests.support.needs import missing
+from tests.support.requirements import missing
 from tests.support.services import wait_for
 
 NAN = float("nan")

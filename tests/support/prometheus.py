@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx
 import trustme
 
-from tests.support.exported import stamped_lines
+from tests.support.exporter_series import stamped_lines
 from tests.support.promql import promtool
 from tests.support.services import Server, free_ports, scratch_folder
 

@@ -7,7 +7,7 @@ import json
 import sys
 
 from schemas import json_schema
-from tests.support.needs import ROOT
+from tests.support.requirements import ROOT
 
 FOLDER = ROOT / "tests" / "promised"
 # Others write these and we read them. We write the rest.

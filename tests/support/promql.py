@@ -6,7 +6,7 @@ import subprocess
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.needs import ROOT, missing
+from tests.support.requirements import ROOT, missing
 
 DEPLOYED = ROOT / "deploy" / "monitoring"
 

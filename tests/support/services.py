@@ -18,7 +18,7 @@ from pathlib import Path
 import httpx
 import psycopg
 
-from tests.support.needs import missing
+from tests.support.requirements import missing
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "warpvane"
 KAFKA_VERSION = "4.4.0"

@@ -6,7 +6,7 @@ import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-from tests.support.needs import missing
+from tests.support.requirements import missing
 from tests.support.services import Server, scratch_folder, wait_for
 
 _CLIENTS = "sbatch", "scancel", "scontrol", "squeue"

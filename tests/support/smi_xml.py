@@ -3,7 +3,7 @@
 import numpy as np
 
 from schemas.clock import to_datetime
-from tests.support.exported import uuid
+from tests.support.exporter_series import uuid
 from tests.support.scenarios import at_minute, pci
 
 _REPORT = """<?xml version="1.0" ?>

@@ -11,7 +11,7 @@ from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem
 from schemas.events import GpuInfo
-from tests.support.doctoring import doctor, own_places  # noqa: F401
+from tests.support.doctor import doctor, own_places  # noqa: F401
 from tests.support.node import collecting
 from tests.support.services import wait_for
 

@@ -8,7 +8,7 @@ import pytest
 
 from collectors.gpus.dcgm import DcgmSource
 from tests.support.commands import analyze
-from tests.support.exported import Series, gpu_labels, pod_labels, scraped, uuid
+from tests.support.exporter_series import Series, gpu_labels, pod_labels, scraped, uuid
 from tests.support.node import collecting, exporter
 from tests.support.prometheus import PASSWORD, USER, prometheus_with
 from tests.support.services import http_get

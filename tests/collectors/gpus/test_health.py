@@ -3,8 +3,8 @@
 import pytest
 
 from collectors.gpus.dcgm_page import read_page
+from tests.collectors.gpus.test_nvml import surveys
 from tests.support.node import NAN, build_driver, dcgm_row
-from tests.test_collect_nvml import surveys
 
 
 def read(*names):

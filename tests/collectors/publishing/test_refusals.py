@@ -15,7 +15,7 @@ from schemas.events import Xid, decode_record
 from schemas.kafka import KafkaSettings
 from schemas.kafka_errors import failure, write_failure
 from tests.support.commands import run, service
-from tests.support.doctoring import doctor, own_places  # noqa: F401
+from tests.support.doctor import doctor, own_places  # noqa: F401
 from tests.support.scenarios import Scenario
 from tests.support.secured_kafka import LIVE_TOPIC
 from tests.support.services import wait_for

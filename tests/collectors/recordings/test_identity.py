@@ -6,9 +6,9 @@ import pytest
 
 from collectors.prometheus import history as reader
 from schemas.clock import to_datetime
-from tests.support import exported
+from tests.support import exporter_series
 from tests.support.commands import alerts, analyze, run
-from tests.support.exported import Series, served
+from tests.support.exporter_series import Series, served
 from tests.support.prometheus import PASSWORD, USER, prometheus_with
 from tests.support.scenarios import Scenario, at_minute
 
@@ -27,7 +27,7 @@ def target(number):
 
 def card(some, index, machine):
     """The same series, with that machine's card at that index."""
-    other = {"UUID": exported.uuid(machine, index)}
+    other = {"UUID": exporter_series.uuid(machine, index)}
     return [
         each._replace(labels=each.labels | other) if each.labels["gpu"] == str(index) else each
         for each in some
@@ -46,7 +46,7 @@ def table(some):
 
 def machines(result):
     """Each node's GPUs, as the machines that they came from."""
-    names = {exported.uuid(machine, 0)[:12]: machine for machine in "abc"}
+    names = {exporter_series.uuid(machine, 0)[:12]: machine for machine in "abc"}
     found = {}
     for gpu in result["gpus"]:
         found.setdefault(gpu["node"], []).append(names[gpu["uuid"][:12]])
@@ -65,7 +65,7 @@ CASES = {
     "swapped-card": ([host("a", "n1", 0, 10), card(host("a", "n1", 10), 1, "c")], ["aac"]),
     "moved-card": ([host("a", "n1", 0, 10), card(host("b", "n2", 10), 1, "a")], ["aa", "ab"]),
 }
-FORMS = {"lines": exported.stamped_lines, "table": table}
+FORMS = {"lines": exporter_series.stamped_lines, "table": table}
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "a file each"])
@@ -103,29 +103,31 @@ def test_history(url, write, monkeypatch, case, steps):
 
 
 def test_a_host_whose_exporter_is_replaced_is_billed_once_and_the_user_is_told(write):
-    renamed = write(exported.stamped_lines([each for own in CASES["new-pod"][0] for each in own]), "a.prom")
-    steady = write(exported.stamped_lines(host("a", PODS[0])), "b.prom")
+    renamed = write(
+        exporter_series.stamped_lines([each for own in CASES["new-pod"][0] for each in own]), "a.prom"
+    )
+    steady = write(exporter_series.stamped_lines(host("a", PODS[0])), "b.prom")
     assert analyze(renamed)["cost"] == analyze(steady)["cost"]
     assert f"has the same GPUs under the name {PODS[1]}" in run("analyze", renamed).stderr
 
 
 def test_an_export_of_one_metric_a_row_groups_namesakes_by_their_target(write):
     mixed = host("a", "ubuntu", **target(1)) + host("b", "ubuntu", **target(2))
-    export = exported.one_metric_a_row(sorted(mixed, key=lambda each: each.labels["gpu"]))
+    export = exporter_series.one_metric_a_row(sorted(mixed, key=lambda each: each.labels["gpu"]))
     assert machines(analyze(write(export))) == {"ubuntu@10.0.0.1:9400": "aa", "ubuntu@10.0.0.2:9400": "bb"}
 
 
 def test_untimed_pages_of_namesakes_run_side_by_side_and_a_log_goes_to_the_host_beside_it(write):
     for machine in "ab":
         Path("saved", machine).mkdir(parents=True)
-        for number, page in enumerate(exported.pages(host(machine, "ubuntu", stop=2)).values()):
+        for number, page in enumerate(exporter_series.pages(host(machine, "ubuntu", stop=2)).values()):
             Path("saved", machine, f"{number}.prom").write_text(page)
     Path("saved/b/kern.log").write_text(
         "1970-01-01T00:01:00+00:00 ubuntu kernel: NVRM: Xid (PCI:0000:11:00): 79, x\n"
     )
     result = analyze("saved", "--interval", 30)
     (incident,) = result["incidents"]
-    assert [gpu["uuid"] for gpu in incident["gpus"]] == [exported.uuid("b", 1)]
+    assert [gpu["uuid"] for gpu in incident["gpus"]] == [exporter_series.uuid("b", 1)]
     assert sorted(machines(result).values()) == ["aa", "bb"]
 
 

@@ -9,7 +9,7 @@ from schemas.summaries import Loss
 from sinks.alerts.summaries import summary_event
 from sinks.settings import NotifySettings
 from stream_jobs.team_totals.shares import Tally, share_of
-from tests.support.faulty import BEGAN, alert
+from tests.support.multi_fault_alert import BEGAN, alert
 
 
 def priced(id, currency, wasted, per_hour):

@@ -2,10 +2,10 @@
 
 import psycopg
 
+from tests.sinks.alerts.test_watchdog import report, told
 from tests.support.commands import service
 from tests.support.receivers import receiver
 from tests.support.services import wait_for
-from tests.test_watchdog import report, told
 
 
 def test_a_database_that_reads_but_takes_no_alert_is_reported_without_it(

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.sinks.alerts.test_watchdog import report, told
 from tests.support.alerting import DOWN, story
-from tests.test_watchdog import report, told
 
 
 @pytest.mark.parametrize("ahead_s", [1_200, 5 * 3_600])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.books import Books
+from tests.support.billing import Books
 
 CHEAP = "prices.usd_per_hour.H100 = 4"
 

@@ -15,8 +15,8 @@ from stream_jobs.pipeline.clock.log_clock import LogClock
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
 from tests.support.clocks import MINUTES, booked_minutes, live_log, slow_node, wrong
+from tests.support.database_check import stored_history, stored_incidents, stored_ledger
 from tests.support.scenarios import START_MS, Scenario, at_minute, minute_of, pci, records
-from tests.support.stored import stored_history, stored_incidents, stored_ledger
 
 # Each record is the broker's time, the stated age, and the node's monotonic clock, in seconds.
 REQUESTS = {

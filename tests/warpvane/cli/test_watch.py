@@ -8,10 +8,10 @@ import time
 from contextlib import closing
 from datetime import UTC, datetime
 
+from tests.sinks.alerts.test_watchdog import told
 from tests.support.commands import run_json, service, spawn
 from tests.support.receivers import receiver
 from tests.support.services import wait_for
-from tests.test_watchdog import told
 
 XID = "NVRM: Xid (PCI:0000:1a:00): 79, pid=1, name=python, GPU has fallen off the bus."
 FIVE_HOURS_AHEAD = """

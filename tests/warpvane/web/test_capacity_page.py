@@ -12,14 +12,14 @@ from playwright.sync_api import expect
 
 from schemas.clock import HOUR_MS, to_datetime
 from sinks.database.connection import Database
-from tests.support import campus
+from tests.support import dashboard_fleet
 from tests.support.commands import run, run_json
+from tests.support.database_check import play
 from tests.support.pages import visiting
 from tests.support.queues import node, pod, stated
 from tests.support.services import wait_for
-from tests.support.stored import play
-from tests.test_capacity_command import HOURS, START_MS, book, steady
-from tests.test_capacity_forecast import NEW_YORK, WEEK, history, noisy, office
+from tests.warpvane.finance.capacity.test_command import HOURS, START_MS, book, steady
+from tests.warpvane.finance.capacity.test_forecast import NEW_YORK, WEEK, history, noisy, office
 from warpvane.finance.capacity.outlook import look_ahead
 
 ZONE = "Asia/Tokyo"
@@ -58,9 +58,9 @@ def flags(migrated_file, tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(flags):
     with (
-        mock.patch.object(campus, "BILLING", replace(campus.BILLING, timezone=ZONE)),
+        mock.patch.object(dashboard_fleet, "BILLING", replace(dashboard_fleet.BILLING, timezone=ZONE)),
         mock.patch("warpvane.cli.capacity.wall_clock", return_value=to_datetime(NOW_MS)),
-        campus.serving(flags[1]) as client,
+        dashboard_fleet.serving(flags[1]) as client,
     ):
         client.now_ms = NOW_MS
         yield client

@@ -13,8 +13,8 @@ from schemas.clock import MINUTE_MS, to_datetime
 from sinks.alerts.silences import find_silences
 from sinks.database.connection import Database
 from sinks.ledger.billing import PoolRule
-from tests.support import campus
-from tests.support.campus import END_MS, binding, node_events, play, serving, steadily
+from tests.support import dashboard_fleet
+from tests.support.dashboard_fleet import END_MS, binding, node_events, play, serving, steadily
 from tests.support.pages import settle
 from warpvane.settings.all import Settings
 from warpvane.web.server import dashboard
@@ -99,8 +99,8 @@ def test_the_link_signs_in_once_and_signing_out_ends_it_or_says_that_it_failed(p
 def test_a_project_without_gpus_is_no_healthy_fleet_and_the_header_fits_a_phone(
     page, campus_url, write, monkeypatch
 ):
-    pools = (*campus.BILLING.pools, PoolRule("trian", project="delta"))
-    monkeypatch.setattr(campus, "BILLING", replace(campus.BILLING, pools=pools))
+    pools = (*dashboard_fleet.BILLING.pools, PoolRule("trian", project="delta"))
+    monkeypatch.setattr(dashboard_fleet, "BILLING", replace(dashboard_fleet.BILLING, pools=pools))
     name = "a-very-long-name-for-whoever-is-on-call@speech.example.com"
     web = WebSettings(tokens=(Token(name, str(write(TOKEN)), project="delta"),))
     with serving(campus_url, web=web) as client:
@@ -164,7 +164,7 @@ def test_offline_tries_again_and_a_tooltip_follows_the_database(page, campus_url
         with closing(Database(campus_url)) as database:
             # The log goes on for four minutes more.
             calmer = node_events("plain-1", "NVIDIA A100", [(20, None), (0, None)], [], "batch")
-            play(database, "hpc", steadily([], [calmer], END_MS + 4 * MINUTE_MS, campus.MINUTES + 4))
+            play(database, "hpc", steadily([], [calmer], END_MS + 4 * MINUTE_MS, dashboard_fleet.MINUTES + 4))
         # The pointer stays where it is.
         refresh.dispatch_event("click")
         expect(page.get_by_role("tooltip")).to_contain_text("200 W")

@@ -14,9 +14,9 @@ from sinks.database.connection import Database
 from sinks.incidents.handling import handle
 from sinks.incidents.matching import Matcher
 from sinks.incidents.search import find_incident
-from tests.support.campus import serving
 from tests.support.commands import run
-from tests.support.faulty import ALERT, OURS, THEIRS, plain, store, store_faults
+from tests.support.dashboard_fleet import serving
+from tests.support.multi_fault_alert import ALERT, OURS, THEIRS, plain, store, store_faults
 from tests.support.pages import settle
 from warpvane.web.settings import Token, WebSettings
 

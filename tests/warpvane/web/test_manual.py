@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from sinks.settings import NotifySettings
-from tests.support.campus import serving
 from tests.support.commands import refusal, run, run_json
-from tests.support.needs import ROOT
+from tests.support.dashboard_fleet import serving
+from tests.support.requirements import ROOT
 from warpvane.links import with_service_links
 from warpvane.names import ALL_KINDS
 from warpvane.settings.all import Settings

@@ -20,7 +20,8 @@ from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, Constraints, Requirement
 from schemas.events import Samples, Slice
 from sinks.database.connection import Database
-from tests.support.campus import (
+from tests.support.commands import run_json
+from tests.support.dashboard_fleet import (
     END_MS,
     GPU,
     a_pod,
@@ -32,7 +33,6 @@ from tests.support.campus import (
     serving,
     steadily,
 )
-from tests.support.commands import run_json
 from tests.support.pages import visiting
 from tests.support.promql import samples_in
 from warpvane.web.settings import Token, WebSettings

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 
 from sinks.database.connection import Database
-from tests.support.campus import serving
 from tests.support.commands import COMMAND, service
+from tests.support.dashboard_fleet import serving
 from tests.support.services import wait_for
 from warpvane.web.cookies import KEY_HEADER
 from warpvane.web.settings import Grant, ProxySettings, Token, WebSettings

@@ -1,0 +1,180 @@
+"""Help screens, the command lines in them and in the manual, and Tab."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import refusal, run, run_json
+from tests.support.requirements import ROOT
+from tests.support.scenarios import Scenario
+from warpvane.cli.tree import whole_tree
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(scope="module")
+def tree():
+    return whole_tree()
+
+
+def every_command(command, path=()):
+    yield path, command
+    for name, each in getattr(command, "commands", {}).items():
+        yield from every_command(each, (*path, name))
+
+
+def calls_in(line):
+    """The arguments of each `warpvane` in a line of shell."""
+    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    commands = [[]]
+    for word in lexer:
+        if set(word) <= set("();<>|&"):
+            commands.append([])
+        elif commands[-1] or not re.fullmatch(r"sudo|\$|[A-Z_]+=.*", word):
+            commands[-1].append(word)
+    return [words[1:] for words in commands if words and re.fullmatch(r"(.*bin/)?warpvane", words[0])]
+
+
+def parse(command, arguments):
+    """As far as Typer goes before it runs anything. Returns the names of the commands."""
+    path = []
+    # These act as they are parsed.
+    arguments = [each for each in arguments if not re.fullmatch("--help|--version|--.*-completion", each)]
+    while arguments or not getattr(command, "commands", None):
+        context = command.context_class(command)
+        if not getattr(command, "commands", None):
+            command.parse_args(context, arguments)
+            break
+        _, arguments, _ = command.make_parser(context).parse_args(list(own := arguments))
+        if len(arguments) < len(own):
+            command.parse_args(context, own[: len(own) - len(arguments)])
+        if arguments:
+            path.append(arguments.pop(0))
+            command = command.commands[path[-1]]
+    return tuple(path)
+
+
+def test_every_command_has_examples_that_parse_and_survive_a_narrow_screen(tree, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    for path, command in every_command(tree):
+        screen = command.get_help(command.context_class(command)).splitlines()
+        assert all(f"  {each.line}" in screen for each in command.examples)
+        reached = [parse(tree, call) for each in command.examples for call in calls_in(each.line)]
+        assert any(each[: len(path)] == path for each in reached), f"{path} has no example"
+        assert all(each.help for each in command.params), f"{path} has a flag with no help"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("cost --mouth 1", "mouth"),
+        ("cost --format xml", "focus"),
+        ("cost close", "Missing"),
+        ("cots", "cots"),
+    ],
+)
+def test_a_wrong_example_would_be_noticed(tree, line, cause):
+    with pytest.raises(Exception, match=cause):
+        parse(tree, line.split())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_command_lines_parse(tree, page):
+    for block in re.findall(r"(?s)```(?:sh|bash|console)\n(.*?)```", page.read_text()):
+        for line in block.replace("\\\n", "").splitlines():
+            for call in calls_in(line) if "warpvane " in line else ():
+                try:
+                    parse(tree, call)
+                except Exception as error:
+                    pytest.fail(f"{line}: {error!r}")
+
+
+def test_no_command_imports_scipy_as_it_starts():
+    check = "import sys, warpvane.web.app, warpvane.cli.tree as tree; tree.whole_tree(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", check], text=True).split())
+    assert {"warpvane.finance.capacity.level", "detectors.hardware.repeat_offender"} <= loaded
+    assert "scipy" not in loaded
+
+
+def test_the_first_screen_and_the_version_load_no_command():
+    check = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import warpvane.__main__"
+    shown = subprocess.run(
+        [sys.executable, "-c", check, "-h"], capture_output=True, text=True, check=True
+    ).stdout
+    assert "Check the set-up, and say how to fix each failure." in shown
+    assert not {"numpy", "sqlalchemy", "warpvane.settings.all"} & set(shown.split())
+    assert run("--version").stdout == f"warpvane {version('warpvane')}\n"
+
+
+@pytest.fixture
+def tab(monkeypatch, tmp_path, tree):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("warpvane.cli.tree.whole_tree", lambda: tree)
+
+    def tab(line, shell="bash", action="get-args"):
+        words = [piece for word in line.split(" ") for piece in re.findall("[=:]|[^=:]+", word) or [""]]
+        with monkeypatch.context() as patch:
+            patch.setenv("_WARPVANE_COMPLETE", f"complete_{shell}")
+            patch.setenv("COMP_WORDS", "\n".join(["warpvane", *words]))
+            patch.setenv("COMP_CWORD", str(len(words)))
+            patch.setenv("_TYPER_COMPLETE_ARGS", f"warpvane {line}")
+            patch.setenv("_TYPER_COMPLETE_FISH_ACTION", action)
+            return run()
+
+    return tab
+
+
+def test_tab_offers_commands_flags_and_choices_and_else_leaves_it_to_file_names(tab):
+    for line, offers in {
+        "coll": "collect collect-cluster",
+        "collect --k": "--kafka --kernel-log",
+        "collect --kafka kafka:9092 --k": "--kernel-log",
+        "collect --output ": "",
+        "analyze gp": "",
+        "cost --cluster close p": "pools prices",
+        "cost close --f": "--force",
+        "cost --format=f": "focus",
+        "cost --by team --by p": "pool project",
+        "incidents --kind thr": "throttling",
+        "doctor kafka ku": "kubelet kubernetes",
+        "doctor --for co": "collect collect-cluster",
+    }.items():
+        assert tab(line).stdout.split() == offers.split(), line
+    assert tab("cost --format=f", "fish").stdout == "--format=focus\t\n"
+    assert [tab(line, "fish", "is-args").returncode for line in ("doc", "analyze ")] == [0, 1]
+    assert tab("analyze ", "zsh").stdout == "_files\n"
+
+
+def test_bash_completes_from_the_cache_which_is_made_anew_when_it_is_damaged(tab, tmp_path):
+    tab("")
+    (cache,) = tmp_path.glob("cache/warpvane/*")
+    cache.write_text("[1, 2")
+    assert tab("dem").stdout == "demo\n"
+    script = """
+        eval "$(_WARPVANE_COMPLETE=source_bash warpvane)"
+        export PYTHONPROFILEIMPORTTIME=1
+        COMP_WORDS=(warpvane cost --format = c) COMP_CWORD=4
+        _warpvane_completion warpvane && echo "${COMPREPLY[@]}"
+    """
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-c", script], capture_output=True, text=True, env=os.environ | {"PATH": path}
+    )
+    assert done.stdout == "csv\n"
+    assert "warpvane.cli.completion" in done.stderr
+    assert "typer" not in done.stderr
+
+
+def test_backtest_takes_the_flag_that_a_refused_recording_names(write):
+    table = write(Scenario(10, every_s=30).csv().replace("2026/03/02", "02/03/2026"))
+    line = "backtest", table, "--after", write("", "after.toml")
+    assert "--date-order" in refusal(*line)
+    for order, day in {"dmy": "2026-03-02", "mdy": "2026-02-03"}.items():
+        assert run_json(*line, "--date-order", order)["first_at"].startswith(day)

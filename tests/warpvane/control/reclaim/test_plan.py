@@ -1,0 +1,177 @@
+"""What `reclaim` plans, and what it refuses to, with pods that a real scheduler has turned away."""
+
+from decimal import Decimal
+
+from tests.support.commands import run_json
+from tests.support.reclaim_cluster import HIGH, LOW
+
+NO_ROOM = "the work that may be taken wouldn't free enough GPUs, CPUs and memory on a node that it may use"
+TOO_SMALL = "no healthy node that it may use is large enough"
+TAINT = {"key": "reserved", "value": "yes", "effect": "NoSchedule"}
+
+
+def required(kind, terms):
+    return {"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": terms}}}
+
+
+def among(name):
+    return {"nodeSelectorTerms": [{"matchExpressions": [{"key": "for", "operator": "In", "values": [name]}]}]}
+
+
+def case(yard, name, wants=None, node=None, **victim):
+    """A node of its own, with an idle pod and one that waits for it."""
+    yard.node(name, **{"labels": {"for": name}} | (node or {}))
+    yard.run(name, name, **victim)
+    yard.wait(f"for-{name}", nodeSelector={"for": name}, **wants or {})
+
+
+def test_nothing_is_taken_for_work_that_would_not_fit_anyway(yard):
+    yard.set(pods_per_hour=100)
+    case(yard, "cpus", {"cpu": 40})
+    yard.run("hog", "cpus", gpus=0, cpu=40)
+    case(yard, "tainted", node={"taints": [TAINT]})
+    case(yard, "tolerated", {"tolerations": [TAINT]}, {"taints": [TAINT]})
+    case(yard, "cordoned", node={"unschedulable": True})
+    case(yard, "sick")
+    case(yard, "elsewhere", required("nodeAffinity", among("nowhere")))
+    case(yard, "gated", {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]})
+    listening = {
+        "containers": [{"name": "web", "image": "web", "ports": [{"containerPort": 1, "hostPort": 80}]}]
+    }
+    yard.node("port", labels={"for": "port"})
+    yard.run("port", "port")
+    yard.run("web", "port", **listening)
+    spec = yard.spec(1, HIGH, nodeSelector={"for": "port"})
+    yard.wait(
+        "for-port", nodeSelector={"for": "port"}, containers=[*spec["containers"], *listening["containers"]]
+    )
+    case(yard, "equal", priority=HIGH)
+    apart = [{"labelSelector": {"matchLabels": {"app": "db"}}, "topologyKey": "kubernetes.io/hostname"}]
+    case(yard, "aloof", required("podAntiAffinity", apart))
+    yard.run("db", "aloof", gpus=0, labels={"app": "db"})
+    case(yard, "clingy", required("podAffinity", apart))
+    for name, zone in {"far": "nowhere", "near": "near"}.items():
+        size = {"storage": "1Gi"}
+        volume = {"accessModes": ["ReadWriteOnce"], "capacity": size, "local": {"path": "/data"}}
+        volume["nodeAffinity"] = {"required": among(zone)}
+        yard.tenant.create_cluster_wide("v1", "PersistentVolume", {"name": name}, spec=volume)
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "volumeName": name}
+        yard.tenant.create("v1", "PersistentVolumeClaim", name, claim)
+    for name in ("far", "near", "unbound"):
+        case(yard, name, {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": name}}]})
+    for half in "ab":
+        yard.node(half, 2, {"for": "halves"})
+        yard.run(f"idle-{half}", half)
+        yard.run(f"busy-{half}", half, load=80)
+    yard.wait("for-halves", gpus=2, nodeSelector={"for": "halves"})
+    yard.pass_minutes(32)
+    yard.xid("sick", 79)
+    yard.pass_minutes(1)
+
+    taken, why = yard.plan()
+    assert taken == {"for-tolerated": ["tolerated"], "for-near": ["near"]}
+    assert {name.removeprefix("for-"): text for name, text in why.items() if name.startswith("for-")} == {
+        **dict.fromkeys(("cpus", "aloof", "port", "halves"), NO_ROOM),
+        **dict.fromkeys(("tainted", "cordoned", "sick", "elsewhere", "far"), TOO_SMALL),
+        "gated": "the gate kueue.x-k8s.io/admission holds it back, not a lack of GPUs",
+        "equal": "the idle or underused work in its way has no lower priority",
+        "clingy": "it has pod affinity or a spread constraint, so where it fits is unknown",
+        "unbound": "it has a volume claim that isn't bound yet",
+    }
+    yard.set(waited_s=3600)
+    assert yard.plan()[1]["for-near"].endswith("min of 1 h")
+    yard.set(waited_s=0)
+    yard.cluster.patch(yard.tenant.namespace, metadata={"labels": {"warpvane/reclaim": None}})
+    taken, why = yard.plan()
+    assert (taken, why["near"]) == ({}, f"namespace {yard.tenant.name} has not opted in")
+
+
+def test_only_work_that_is_known_to_be_unused_and_unprotected_is_taken(yard, write):
+    exemption = '[[detection.exemptions]]\nworkload = "demo"\nuntil = 2199-01-01\n'
+    write(f"[prices.usd_per_hour]\nH100 = 4\n{exemption}", "warpvane.toml")
+    case(yard, "slow", load=10)
+    case(yard, "pausing", load=90)
+    case(yard, "unmeasured", load=None)
+    case(yard, "demo")
+    case(yard, "serving", labels={"warpvane/class": "inference"})
+    case(yard, "pinned", annotations={"karpenter.sh/do-not-disrupt": "true"})
+    case(yard, "restarted")
+    for name, load in {"quiet": 0, "shared": 8}.items():
+        yard.node(name, labels={"for": name}, sharers=2)
+        yard.run(name, name)
+        yard.run(f"beside-{name}", name, load=load, priority=HIGH)
+        yard.wait(f"for-{name}", nodeSelector={"for": name})
+    yard.pass_minutes(30)
+    yard.load["pausing"] = 0
+    started = {"running": {"startedAt": f"{yard.fleet.now:%Y-%m-%dT%H:%M:%SZ}"}}
+    yard.tenant.report("restarted", containerStatuses=[{"name": "main", "state": started}])
+    yard.pass_minutes(15)
+
+    taken, why = yard.plan()
+    assert taken == {"for-slow": ["slow"], "for-quiet": ["quiet"]}
+    assert {name: text for name, text in why.items() if not name.startswith(("for-", "beside-"))} == {
+        **dict.fromkeys(("pausing", "restarted"), "it isn't known to have been idle or underused for 30 min"),
+        "unmeasured": "its GPU's readings are stale",
+        "demo": "it is exempt until 2199-01-01 23:59 UTC",
+        "serving": "it serves requests, and reclaim.inference is off",
+        "pinned": "it has the annotation karpenter.sh/do-not-disrupt",
+        "shared": "it shares a GPU that isn't idle, so its own use is unknown",
+    }
+    # Nine tenths of a GPU, and half of one.
+    figures = [(e["frees_gpus"], Decimal(str(e["saves_per_hour"]))) for e in run_json("reclaim")["evictions"]]
+    assert sorted(figures) == [(0.5, Decimal("2.00")), (1, Decimal("3.60"))]
+
+
+def test_a_gang_goes_whole_or_not_at_all(yard):
+    for name in ("whole", "working", "exempt", "budgeted"):
+        gang = {"jobset.sigs.k8s.io/jobset-name": name}
+        case(yard, name, labels=gang)
+        yard.node(f"{name}-2")
+        mark = {"warpvane/reclaim": "exempt"} if name == "exempt" else {}
+        yard.run(f"{name}-2", f"{name}-2", load=90 * (name == "working"), labels=gang, annotations=mark)
+    # It could have the gang's other GPU, but only if a plan that isn't its own were carried out.
+    yard.wait("next", priority=HIGH - 1, nodeSelector={"kubernetes.io/hostname": "whole-2"})
+    yard.run("launcher", "whole", gpus=0, labels={"jobset.sigs.k8s.io/jobset-name": "whole"})
+    yard.budget("one", {"jobset.sigs.k8s.io/jobset-name": "budgeted"}, allows=1)
+    yard.pass_minutes(33)
+
+    taken, why = yard.plan()
+    assert why["next"] == NO_ROOM
+    assert taken == {"for-whole": ["launcher", "whole", "whole-2"]}
+    assert why["working"] == "pod working-2: it is at work, at 90% utilisation"
+    assert why["exempt"] == "pod exempt-2: it is marked exempt with warpvane/reclaim"
+    assert why["budgeted"] == "disruption budget one allows 1 of the 2 evictions that it would take"
+    # Only one of the two freed GPUs is put to work.
+    (eviction,) = run_json("reclaim")["evictions"]
+    assert (eviction["frees_gpus"], eviction["saves_per_hour"]) == (2, 6.88)
+    yard.set(pods_per_hour=2)
+    assert yard.plan()[1]["for-whole"] == "it needs 3 evictions, and reclaim.pods_per_hour leaves 2"
+
+
+def test_the_least_is_taken_and_nothing_twice(yard):
+    yard.node("n1", 8, {"for": "big"})
+    for name, gpus, load in ("one", 1, 0), ("three", 3, 0), ("two", 2, 0), ("slow", 2, 10):
+        yard.run(name, "n1", gpus, load)
+    yard.wait("first", gpus=2, priority=HIGH + 1, nodeSelector={"for": "big"})
+    yard.wait("second", gpus=4, nodeSelector={"for": "big"})
+    yard.wait("third", gpus=3, priority=LOW + 1, nodeSelector={"for": "big"})
+    for pair in ("ok", "budgeted"):
+        for rank in "12":
+            yard.node(f"{pair}-{rank}", labels={"for": pair})
+            yard.run(f"{pair}-{rank}", f"{pair}-{rank}", labels={"app": pair})
+        for rank in "12":
+            yard.wait(f"for-{pair}-{rank}", labels={"volcano.sh/job-name": pair}, nodeSelector={"for": pair})
+    yard.budget("one", {"app": "budgeted"}, allows=1)
+    yard.pass_minutes(45)
+
+    taken, why = yard.plan()
+    assert taken == {"first": ["two"], "second": ["one", "three"], "for-ok-1": ["ok-1", "ok-2"]}
+    assert why == {"third": NO_ROOM, "for-budgeted-1": NO_ROOM}
+
+    # What was warned of, and then what was evicted, counts against the hour's cap.
+    yard.set(pods_per_hour=1)
+    assert yard.apply() == ["warned", "told"]
+    assert yard.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"
+    yard.pass_minutes(17)
+    assert (yard.apply(), yard.evicted()) == (["evicting", "evicted"], ["two"])
+    assert yard.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"

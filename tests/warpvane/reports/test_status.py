@@ -1,0 +1,94 @@
+"""`warpvane status`, on what the pipeline has stored."""
+
+import time
+from contextlib import closing
+
+import pytest
+
+from schemas.clock import MINUTE_MS
+from schemas.cluster import ClusterState, Pod, QueuedWork, Watcher
+from schemas.events import Message, Record, Status, encode_message
+from sinks.database.connection import Database
+from tests.support import queues
+from tests.support.commands import run, run_json
+from tests.support.database_check import play
+from tests.support.scenarios import IDLE, Scenario, records
+
+URL = "sqlite:///warpvane.db"
+
+
+def status(log):
+    with closing(Database(URL)) as database:
+        database.migrate()
+        play(database, log)
+    return run("status").stdout
+
+
+def ago_ms(minutes):
+    return time.time_ns() // 10**6 - minutes * MINUTE_MS
+
+
+def stated(minutes_ago, *objects):
+    return [Record(ago_ms(minutes_ago), Message(1, "watcher", 1, 0, ClusterState(0, 1, objects)))]
+
+
+def pod(name, workload, **fields):
+    return Pod(name=name, namespace="ml", uid=name, state="waiting", workload=workload, run=name, **fields)
+
+
+def test_a_queues_entry_stands_for_its_pods():
+    shown = status(
+        stated(
+            0,
+            QueuedWork(name="gang", namespace="ml", scheduler="volcano", state="waiting", workload="gang"),
+            *(pod(f"rank-{rank}", "llm", pod_group="gang", reason="no room") for rank in range(4)),
+            QueuedWork(name="job-1", namespace="ml", scheduler="kueue", state="waiting", workload="tune"),
+            pod("tune-0", "tune"),
+            pod("alone", "alone"),
+        )
+    )
+    assert "3 waiting" in shown
+    assert "(volcano gang) wants GPUs since T+0:00:00; unknown: it doesn't say" in shown
+    assert '("no room")' in shown
+    assert [name in shown for name in ("job-1", "alone", "rank-", "tune-0")] == [True, True, False, False]
+
+
+def test_a_long_queue_is_summed_up_by_cause():
+    asking = {"requests": {"nvidia.com/gpu": 1}}
+    pods = [pod(f"job-{n}", "job", created_ms=ago_ms(n), **asking) for n in range(41)]
+    shown = status(stated(0, *pods))
+    assert "no_fitting_node: 41 waiting, for 20 min on average" in shown
+    assert ("(pod job-40)" in shown, "(pod job-0)" in shown, "and 21 more" in shown) == (True, False, True)
+    waiting = run_json("status")["waiting"]["test"]
+    assert (len(waiting["items"]), waiting["by_kind"]["pod"]["count"]) == (41, 41)
+
+
+def test_idle_holders_are_named_and_waits_end_where_the_news_does():
+    held = [queues.node("n1", 4), queues.pod("train-1", 4, "n1"), queues.pod("job")]
+    shown = status(queues.stated(15, lambda _: held, Scenario(15, every_s=60).set(**IDLE)))
+    assert "idle_gpus: ml/train holds 4 fitting GPUs idle" in shown
+    waiting = run_json("status")["waiting"]["test"]
+    assert (waiting["stale"], waiting["mean_wait_s"]) == (True, 900)
+
+
+@pytest.mark.parametrize(
+    ("stated_minutes_ago", "heard_minutes_ago", "warning"),
+    [(1, 0, None), (30, 0, "pods and nodes have not been read"), (30, 20, "nothing has been stored")],
+)
+def test_old_news_is_marked_stale(stated_minutes_ago, heard_minutes_ago, warning):
+    watcher = Watcher(name="collect-cluster", state="ok", stated_ms=ago_ms(stated_minutes_ago))
+    heard = Record(ago_ms(heard_minutes_ago), Message(1, "node", 1, 0, Status("n1", ())))
+    shown = status([*stated(stated_minutes_ago, watcher), heard])
+    assert [warning in line for line in shown.splitlines() if "Stale" in line] == [True] * bool(warning)
+
+
+def test_a_collector_that_has_gone_silent_is_not_shown_as_well():
+    quiet = Scenario(20, 1, 30).silent(5, 21).event(1, Status("n1", ()))
+    assert "Silent   n1 and its 1 GPU" in status(records(quiet, Scenario(20, 1, 30, node="other")))
+    assert run_json("status")["silent_nodes"] == {"test": ["n1"]}
+
+
+def test_analyze_says_that_a_file_of_cluster_state_has_no_samples(write):
+    ((time_ms, message),) = stated(0, pod("alone", "alone"))
+    file = write(f'{{"time_ms":{time_ms},"message":{encode_message(message).decode()}}}\n', "cluster.jsonl")
+    assert run("analyze", file).stdout.startswith("Read no GPU samples, over")
