@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from collectors.bindings.binder import Binder
-from collectors.gpus.expected_gpus import Roster
+from collectors.gpus.expected_gpus import ExpectedGpus
 from collectors.gpus.host_driver import HostDriver, in_pod
 from collectors.gpus.nvml import NvmlSource
-from collectors.gpus.reading import Device, GpuSource, Survey, as_samples
+from collectors.gpus.reading import Device, GpuSource, NodeReading, as_samples
 from collectors.gpus.restarts import ContainerRestarts
 from collectors.host import HostLoad, read_ports, read_text
 from collectors.kernel.fabric_manager import FabricManagerWatch
@@ -107,7 +107,7 @@ class Agent:
         self._gauge = GaugeXids(self._node, spool)
         self._load = HostLoad(Path(settings.proc_dir))
         self._operator: OperatorWatch | None = None
-        self._roster = Roster(self._node, spool)
+        self._expected_gpus = ExpectedGpus(self._node, spool)
         self._restarts = ContainerRestarts(HostDriver(settings), spool, self._boot_id) if in_pod() else None
         self._stated: dict[type, tuple[NodeEvent, float]] = {}
         self._wake = asyncio.Event()
@@ -180,7 +180,7 @@ class Agent:
                 stop.set()
                 return
 
-    def _goes_on_after(self, survey: Survey) -> bool:
+    def _goes_on_after(self, survey: NodeReading) -> bool:
         """Reports the survey, unless all that it shows is that this container's library is outdated."""
         if self._restarts and self._restarts.is_outdated(survey):
             logger.warning("the driver was upgraded; exiting, so that a new container gets its library")
@@ -191,11 +191,11 @@ class Agent:
             return False
         return True
 
-    async def _look(self) -> Survey:
+    async def _look(self) -> NodeReading:
         at_ms = monotonic_ms()
         survey = await self._survey()
-        survey.problems = self._roster.update(survey, time.time())
-        known = self._roster.devices
+        survey.problems = self._expected_gpus.update(survey, time.time())
+        known = self._expected_gpus.devices
         bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))
         ports = await self._ports()
         log_ms, interval_ms = self._destination.log_time_ms(at_ms), round(self._settings.interval_s * 1000)
@@ -214,14 +214,14 @@ class Agent:
         self._fabric.check_process(bool(survey.devices), time.monotonic())
         return survey
 
-    async def _survey(self) -> Survey:
+    async def _survey(self) -> NodeReading:
         reason = self._operator and self._operator.maintenance
         if not reason and time.monotonic() < self._released_until_s:
             reason = "it was asked for with SIGUSR1"
         if not reason:
             return await self._source.survey()
         await self._source.close()
-        return Survey(problems=[Problem("driver_released", f"the driver is let go, because {reason}")])
+        return NodeReading(problems=[Problem("driver_released", f"the driver is let go, because {reason}")])
 
     async def _ports(self) -> tuple[Port, ...]:
         if time.monotonic() < self._ports_due_s:
@@ -243,7 +243,7 @@ class Agent:
             samples, processes=tuple(processes[:_MAX_PROCESSES]), host=self._load.read(), ports=ports
         )
 
-    def _report(self, survey: Survey) -> None:
+    def _report(self, survey: NodeReading) -> None:
         earlier = (
             self._gauge.update(survey.devices, not self._kernel.readable, time.monotonic())
             if self._settings.dcgm_url
@@ -274,9 +274,11 @@ class Agent:
         if after.keys() != before.keys() or self._is_due(Status):
             self._state(Status(self._node, problems))
         self._problems = problems
-        self.last_look = Look(time.monotonic(), len(self._roster.devices), len(survey.devices), problems)
+        self.last_look = Look(
+            time.monotonic(), len(self._expected_gpus.devices), len(survey.devices), problems
+        )
 
-    def _unmeasured(self, survey: Survey) -> list[Problem]:
+    def _unmeasured(self, survey: NodeReading) -> list[Problem]:
         blind = [
             each.info for each in survey.devices if each.slices and "utilization_pct" not in each.metrics
         ]

@@ -34,7 +34,9 @@ class Pair(NamedTuple):
             return run is not None
         nodes = filter(None, map(self.cluster.node, cause.nodes))
         return cause.blame != "application" and any(
-            gpu.holder and gpu.holder.run == run and (not cause.gpus or any(map(gpu.ref.is_same, cause.gpus)))
+            gpu.allocation
+            and gpu.allocation.run == run
+            and (not cause.gpus or any(map(gpu.ref.is_same, cause.gpus)))
             for node in nodes
             for gpu in node.gpus.values()
         )

@@ -14,7 +14,7 @@ from schemas.incidents import GpuRef, Incident
 from schemas.text import clean_name, qualified
 
 
-class Holder(NamedTuple):
+class Allocation(NamedTuple):
     """A run, with names that are safe to store."""
 
     run: str
@@ -40,7 +40,7 @@ class Holder(NamedTuple):
 
 
 class Share(NamedTuple):
-    holder: Holder
+    allocation: Allocation
     fraction: float
     # MIG instances, where the collector says.
     instances: tuple[int, ...] = ()
@@ -48,7 +48,7 @@ class Share(NamedTuple):
     by_origin: tuple[tuple[str, float], ...] = ()
 
 
-def holder_of(binding: Binding, pod: Pod | None) -> Holder:
+def allocation_of(binding: Binding, pod: Pod | None) -> Allocation:
     source = pod or binding
     run, workload, namespace, team = map(
         clean_name, (source.run, source.workload, source.namespace, source.team)
@@ -56,7 +56,7 @@ def holder_of(binding: Binding, pod: Pod | None) -> Holder:
     origin, known = clean_name(binding.run), pod is not None
     user, cost_centre = clean_name(source.user), clean_name(pod.cost_centre) if pod else ""
     names = run or "?", workload, namespace, team, source.workload_class, origin
-    return Holder(*names, exits_known=known, user=user, cost_centre=cost_centre)
+    return Allocation(*names, exits_known=known, user=user, cost_centre=cost_centre)
 
 
 class Gpu(Protocol):
@@ -66,12 +66,12 @@ class Gpu(Protocol):
     shares: tuple[Share, ...]
     # When it was last reallocated, and who held it before.
     since_ms: int
-    former: Holder | None
+    former: Allocation | None
     # When the inventory stopped listing it, with nothing in its place.
     dropped_ms: int | None
 
     @property
-    def holder(self) -> Holder | None: ...
+    def allocation(self) -> Allocation | None: ...
     @property
     def ref(self) -> GpuRef: ...
     @property
@@ -117,7 +117,7 @@ class NodeNotes(NamedTuple):
     pool: str
 
 
-class Tuned:
+class GpuSettings:
     """One detector's settings with the overrides applied: each is an array with a cell for every GPU."""
 
     def __init__(self, choices: Sequence[DetectorSettings], chosen: Ints) -> None:
@@ -130,9 +130,9 @@ class Tuned:
 
 
 class Overrides(Protocol):
-    def profile_for(self, model: str, holders: tuple[Holder, ...]) -> Profile: ...
+    def profile_for(self, model: str, allocations: tuple[Allocation, ...]) -> Profile: ...
     def of(self, gpu: Gpu) -> Profile: ...
-    def tuned(self, section: str) -> Tuned: ...
+    def settings_by_gpu(self, section: str) -> GpuSettings: ...
     def sets_severity(self, section: str) -> bool: ...
     def with_severity(self, section: str, *choices: str) -> Bools: ...
 

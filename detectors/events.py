@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from detectors.arrays.columns import Ints
-from detectors.cluster import Gpu, Holder, Node
+from detectors.cluster import Allocation, Gpu, Node
 from detectors.window import Window
 from schemas.cluster import FleetObject
 from schemas.events import LoggedFault, Xid
@@ -74,7 +74,7 @@ class XidLogged(NodeEvent):
     logged_ms: int
     seq: int
     # Whom the line's process belonged to, where the collector knew.
-    culprit: Holder | None
+    culprit: Allocation | None
 
 
 @dataclass

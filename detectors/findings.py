@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from detectors.arrays.columns import Ints
-from detectors.cluster import Holder
+from detectors.cluster import Allocation
 from detectors.settings import Profile
 from schemas.incidents import Blame, GpuRef, Resolution, Series, Severity, XidTally
 
@@ -39,9 +39,9 @@ class Owner(NamedTuple):
     team: str | None = None
 
 
-def owner_of(holder: Holder | None) -> Owner | None:
-    return holder and Owner(
-        holder.run, holder.workload or None, holder.namespace or None, holder.team or None
+def owner_of(allocation: Allocation | None) -> Owner | None:
+    return allocation and Owner(
+        allocation.run, allocation.workload or None, allocation.namespace or None, allocation.team or None
     )
 
 

@@ -44,10 +44,10 @@ class Pending(Columns):
     cause = Column(np.int8)
     next_cause = Column(np.int8)
     next_cause_s = Column(np.float64)
-    held_s = Column(np.float64)
+    suspected_s = Column(np.float64)
     # The part of that spent above `info`, so that an old note can't serve a new fault's hold.
     # It stops at one hold, so that it also says whether the trouble is still in full force.
-    grave_s = Column(np.float64)
+    serious_s = Column(np.float64)
     clear_s = Column(np.float64)
     critical_s = Column(np.float64)
     since_ms = Column(np.int64)
@@ -78,12 +78,12 @@ class Pending(Columns):
     def advance(self, window: Window, verdicts: Verdicts) -> Ints:
         """Returns the slots whose level or cause changed. An unknown verdict only adds to the figures."""
         moved = self._move(window, verdicts)
-        if verdicts.figures and len(troubled := where_true(self.held_s > 0)):
+        if verdicts.figures and len(troubled := where_true(self.suspected_s > 0)):
             self.sums.add(troubled, verdicts.figures, verdicts.covered_s)
         return moved
 
     def _move(self, window: Window, verdicts: Verdicts) -> Ints:
-        slots = where_true((verdicts.levels > CLEAR) | ((verdicts.levels == CLEAR) & (self.held_s > 0)))
+        slots = where_true((verdicts.levels > CLEAR) | ((verdicts.levels == CLEAR) & (self.suspected_s > 0)))
         if not len(slots):
             return slots
         before = self.level[slots]
@@ -115,7 +115,7 @@ class Pending(Columns):
 
     def _suspect(self, slots: Ints, window: Window, verdicts: Verdicts) -> None:
         policy, covered_s, levels = verdicts.policy, verdicts.covered_s[slots], verdicts.levels[slots]
-        lapsed = (self.held_s[slots] == 0) | (window.end_ms - self.suspected_ms[slots] > _STALE_MS)
+        lapsed = (self.suspected_s[slots] == 0) | (window.end_ms - self.suspected_ms[slots] > _STALE_MS)
         if np.count_nonzero(fresh := lapsed & (self.level[slots] == CLEAR)):
             self.reset(slots[fresh])
             first_ms = window.readings.first_ms[slots]
@@ -125,20 +125,20 @@ class Pending(Columns):
                 fresh
             ]
         self.suspected_ms[slots] = window.end_ms
-        self.held_s[slots] += np.maximum(covered_s, 1e-3)
+        self.suspected_s[slots] += np.maximum(covered_s, 1e-3)
         hold_s = policy.hold_s[slots] - JITTER_S
-        grave_s = self.grave_s[slots] + np.where(levels > INFO, covered_s, -covered_s)
-        self.grave_s[slots] = np.minimum(np.maximum(grave_s, 0), policy.hold_s[slots])
+        serious_s = self.serious_s[slots] + np.where(levels > INFO, covered_s, -covered_s)
+        self.serious_s[slots] = np.minimum(np.maximum(serious_s, 0), policy.hold_s[slots])
         if verdicts.losing_gpus is not None:
             self.lost_gpu_s[slots] += covered_s * verdicts.losing_gpus[slots]
         self.clear_s[slots] = np.maximum(self.clear_s[slots] - policy.clear_weight * covered_s, 0)
         self.critical_s[slots] = np.where(levels == CRITICAL, self.critical_s[slots] + covered_s, 0)
 
-        noted = self.held_s[slots] >= (
+        noted = self.suspected_s[slots] >= (
             hold_s if policy.info_s is None else np.minimum(policy.info_s[slots] - JITTER_S, hold_s)
         )
         top = np.where(self.critical_s[slots] >= policy.critical_after_s, CRITICAL, WARNING)
-        earned = np.where(self.grave_s[slots] >= hold_s, top, np.where(noted, INFO, CLEAR))
+        earned = np.where(self.serious_s[slots] >= hold_s, top, np.where(noted, INFO, CLEAR))
         self.level[slots] = np.maximum(self.level[slots], np.minimum(earned, levels))
 
     def _clear(self, slots: Ints, verdicts: Verdicts) -> None:
@@ -146,8 +146,10 @@ class Pending(Columns):
         covered_s = verdicts.covered_s[slots]
         self.critical_s[slots] = 0
         self.clear_s[slots] += firing * covered_s
-        self.held_s[slots] = np.maximum(self.held_s[slots] - ~firing * policy.clear_weight * covered_s, 0)
-        self.grave_s[slots] = np.maximum(self.grave_s[slots] - policy.clear_weight * covered_s, 0)
+        self.suspected_s[slots] = np.maximum(
+            self.suspected_s[slots] - ~firing * policy.clear_weight * covered_s, 0
+        )
+        self.serious_s[slots] = np.maximum(self.serious_s[slots] - policy.clear_weight * covered_s, 0)
         recovered = slots[firing & (self.clear_s[slots] >= policy.clear_s[slots])]
         self.level[recovered] = CLEAR
-        self.held_s[recovered] = self.grave_s[recovered] = 0
+        self.suspected_s[recovered] = self.serious_s[recovered] = 0

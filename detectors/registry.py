@@ -23,7 +23,7 @@ from detectors.workload.baseline_shift import BaselineShift
 from detectors.workload.crash_loop import CrashLoop
 from detectors.workload.hang import Hang
 from detectors.workload.idle_holding import IdleHolding
-from detectors.workload.idle_periods import IdleSpells
+from detectors.workload.idle_periods import IdlePeriods
 from detectors.workload.imbalance import Imbalance
 from detectors.workload.memory_leak import MemoryLeak
 from detectors.workload.memory_left_behind import MemoryLeftBehind
@@ -62,7 +62,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     Hotspot,
     QueueStalled,
 )
-STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdleSpells, MemoryTrend)
+STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdlePeriods, MemoryTrend)
 
 # The detector that declares each kind.
 BY_KIND = {each.kind: each for each in DETECTORS if not each.other_name}

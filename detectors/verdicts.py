@@ -22,7 +22,7 @@ RESTARTS_WAIT = 1e9
 _SAME_START_S, _SAME_START_SHARE = 60, 0.05
 
 
-class HoldPolicy(NamedTuple):
+class PendingPolicy(NamedTuple):
     """How long each GPU's suspicion must last to become an incident, and to be dropped again."""
 
     hold_s: Floats
@@ -47,15 +47,15 @@ class Case:
     leavers: dict[int, GpuRef]
     job: str
     # Of every GPU, by slot.
-    each_held_s: Floats
+    each_suspected_s: Floats
     each_lasted_s: Floats
     sums: PeriodSums
     notes: NodeNotes
 
     @property
-    def held_s(self) -> float:
+    def suspected_s(self) -> float:
         """The time spent under suspicion, which leaves out every pause in the trouble."""
-        return float(self.each_held_s[self.slots].max())
+        return float(self.each_suspected_s[self.slots].max())
 
     @property
     def lasted_s(self) -> float:
@@ -65,7 +65,7 @@ class Case:
     def mean(self, name: str, slots: Ints | int | None = None) -> float:
         """One of `Verdicts.figures` since each GPU became suspect; NaN where none of them had it."""
         chosen = np.atleast_1d(self.slots if slots is None else slots)
-        return self.sums.mean(name, chosen[self.each_held_s[chosen] > 0])
+        return self.sums.mean(name, chosen[self.each_suspected_s[chosen] > 0])
 
     def means(self, name: str) -> Floats:
         """Each GPU's own mean, by slot."""
@@ -126,7 +126,7 @@ class Verdicts:
     levels: Ints
     # The seconds that each verdict speaks for.
     covered_s: Floats
-    policy: HoldPolicy
+    policy: PendingPolicy
     explain: Callable[[Case], Explanation]
     # How many GPUs' work each verdict says is being lost.
     losing_gpus: Floats | None = None

@@ -40,7 +40,7 @@ class Placement(Columns):
     since_ms = Column(np.int64)
 
 
-class Site(Columns):
+class NodeStatus(Columns):
     """What is known of each GPU and its node apart from the samples."""
 
     node = Column(np.int32, -1)
@@ -193,7 +193,7 @@ class Window:
     length_s: int
     readings: Readings
     placement: Placement
-    site: Site
+    node_status: NodeStatus
     history: History
     # What each stage has worked out, by the stage's class.
     results: Mapping[type, Any] = field(default_factory=dict)
@@ -205,11 +205,11 @@ class Window:
     @cached_property
     def memory_total_mib(self) -> Floats:
         total_mib = self.readings.memory_total_mib
-        return np.where(np.isnan(total_mib), self.site.model_memory_mib, total_mib)
+        return np.where(np.isnan(total_mib), self.node_status.model_memory_mib, total_mib)
 
     @cached_property
     def power_limit_w(self) -> Floats:
-        return limit_in_force_w(self.readings.power_limit_w, self.site.model_limit_w)
+        return limit_in_force_w(self.readings.power_limit_w, self.node_status.model_limit_w)
 
     @cached_property
     def run_sizes(self) -> Floats:

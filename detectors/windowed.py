@@ -12,7 +12,7 @@ from detectors.arrays.columns import Bools
 from detectors.arrays.state import Section, nest, unnest
 from detectors.base import Detector
 from detectors.baselines.table import Baselines
-from detectors.cluster import Cluster, Gpu, Holder, Tuned, find_gpu, is_replaced
+from detectors.cluster import Allocation, Cluster, Gpu, GpuSettings, find_gpu, is_replaced
 from detectors.events import Event, Finished, GpusReleased, NodeRemoved, Resumed, WindowClosed
 from detectors.findings import MAX_FAULTS, Cleared, Explanation, Finding, Firing, GpuFault, owner_of
 from detectors.pending import Pending, for_sparse_samples
@@ -52,23 +52,23 @@ class WindowDetector(Detector):
         return cls.faults_by is not None
 
     @abstractmethod
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         """Judge every GPU, then learn from those that look healthy. None leaves all of them unknown."""
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         """Its state was lost while this incident was open: take back what it needs to keep that true."""
 
     def is_quiet(self, suspect: Bools) -> bool:
-        """No verdict could change anything, so `judge` may stop once it has learned. Most windows are so."""
-        return not (np.count_nonzero(self._pending.held_s) or np.count_nonzero(suspect))
+        """No verdict could change anything, as in most windows, so `evaluate` may stop after learning."""
+        return not (np.count_nonzero(self._pending.suspected_s) or np.count_nonzero(suspect))
 
     def is_suspected(self) -> Bools:
         """The GPUs that are in their pending period or firing, as of the last window."""
-        return self._pending.held_s > 0
+        return self._pending.suspected_s > 0
 
     def subject_of(self, gpu: Gpu) -> str | None:
         if self.scope == "run":
-            return holder.run if (holder := gpu.holder) else None
+            return allocation.run if (allocation := gpu.allocation) else None
         return gpu.node if self.scope == "node" else self.cluster.pool_of(gpu.slot)
 
     def members(self, subject: str) -> Sequence[Gpu]:
@@ -79,8 +79,8 @@ class WindowDetector(Detector):
         node = self.cluster.node(subject)
         return sorted(node.gpus.values(), key=lambda gpu: gpu.order) if node else []
 
-    def blamed_holder(self, gpu: Gpu) -> Holder | None:
-        return gpu.holder
+    def blamed_allocation(self, gpu: Gpu) -> Allocation | None:
+        return gpu.allocation
 
     def grow(self, capacity: int) -> None:
         super().grow(capacity)
@@ -95,7 +95,7 @@ class WindowDetector(Detector):
         return self._pending.fits(pending) and super().restore(saved) and self._pending.restore(pending)
 
     def pending_nodes(self) -> set[str]:
-        slots = np.flatnonzero((self._pending.grave_s > 0) & (self._pending.level <= INFO))
+        slots = np.flatnonzero((self._pending.serious_s > 0) & (self._pending.level <= INFO))
         return {self.cluster.gpu(slot).node for slot in slots.tolist()}
 
     def has_lost_subject(self, incident: Incident) -> bool:
@@ -105,7 +105,7 @@ class WindowDetector(Detector):
         match event:
             case WindowClosed():
                 ended = self._attach(event.at_ms) if event.refresh else []
-                return [*ended, *self._evaluate(event)]
+                return [*ended, *self._on_window(event)]
             case GpusReleased() if self.scope == "run" or event.reason != "run_ended":
                 return self._release(event)
             case NodeRemoved() if self.scope == "node":
@@ -121,13 +121,13 @@ class WindowDetector(Detector):
                 ]
         return ()
 
-    def _evaluate(self, event: WindowClosed) -> list[Finding]:
+    def _on_window(self, event: WindowClosed) -> list[Finding]:
         """Looks at the subjects in which something moved, or on a refresh at all that are in trouble."""
         cluster, window = self.cluster, event.window
-        verdicts = self.judge(window, cluster.overrides.tuned(self.section()), cluster.baselines)
+        verdicts = self.evaluate(window, cluster.overrides.settings_by_gpu(self.section()), cluster.baselines)
         if verdicts is None:
             return []
-        verdicts = for_sparse_samples(self._as_settings_say(verdicts), window.site.interval_ms)
+        verdicts = for_sparse_samples(self._as_settings_say(verdicts), window.node_status.interval_ms)
         moved = set(self._pending.advance(window, verdicts).tolist())
         if event.refresh:
             moved.update(np.flatnonzero(self._pending.level).tolist())
@@ -215,32 +215,32 @@ class WindowDetector(Detector):
         event: WindowClosed,
     ) -> Firing:
         cluster, pending, window = self.cluster, self._pending, event.window
-        slots, holder = np.array([gpu.slot for gpu in suspects]), self._only_holder(suspects)
+        slots, allocation = np.array([gpu.slot for gpu in suspects]), self._only_allocation(suspects)
         case = Case(
             slots,
             {gpu.slot: gpu.ref for gpu in members},
             self._leavers(members, int(pending.since_ms[slots].min())),
-            holder.job if holder else "",
-            pending.held_s,
+            allocation.job if allocation else "",
+            pending.suspected_s,
             (window.end_ms - pending.since_ms) / 1000,
             pending.sums,
             cluster.notes(suspects[0].node, event.at_ms),
         )
         explanation = verdicts.explain(case)
         culprits = case.gpus if explanation.culprits is None else case.refs(explanation.culprits)
-        runs = {each.run for gpu in suspects if explanation.blocks_job and (each := gpu.holder)}
+        runs = {each.run for gpu in suspects if explanation.blocks_job and (each := gpu.allocation)}
         is_present = True
         if incident and incident.link == "symptom" and incident.severity is not Severity.INFO:
             # A symptom stays open for a while after its cause, and a blip in that time must not page.
             # Nor must the last window of the run that the cause ended with.
             is_present = any(
-                pending.grave_s[gpu.slot] >= verdicts.policy.hold_s[gpu.slot]
+                pending.serious_s[gpu.slot] >= verdicts.policy.hold_s[gpu.slot]
                 and gpu.since_ms < window.previous_end_ms
                 for gpu in suspects
             )
         whole = self._fault(suspects, explanation)
         node, faults = cluster.node(suspects[0].node), self._faults(whole, suspects, case, verdicts)
-        if incident and window.site.closed[slots[0]]:
+        if incident and window.node_status.closed[slots[0]]:
             # What runs on a cordoned node is most likely a diagnosis, and no new victim.
             faults = [each._replace(owner=None) for each in faults]
         if all(each.gpu for each in faults) and len(suspects) == len(self._firing(members)):
@@ -256,7 +256,9 @@ class WindowDetector(Detector):
             gpus=culprits,
             accumulates=True,
             faults=faults,
-            owner=whole.owner if holder and (not incident or incident.run in (None, holder.run)) else None,
+            owner=whole.owner
+            if allocation and (not incident or incident.run in (None, allocation.run))
+            else None,
             blocked_gpus=sum(map(cluster.run_size, runs)),
             coverage=window.coverage(
                 (*(name for any_of in self.needs for name in any_of), *self.also_reads), slots
@@ -271,8 +273,10 @@ class WindowDetector(Detector):
             return [whole]
         faults = []
         for gpu in suspects[:MAX_FAULTS]:
-            holder = self.blamed_holder(gpu)
-            alone = dataclasses.replace(case, slots=np.array([gpu.slot]), job=holder.job if holder else "")
+            allocation = self.blamed_allocation(gpu)
+            alone = dataclasses.replace(
+                case, slots=np.array([gpu.slot]), job=allocation.job if allocation else ""
+            )
             faults.append(self._fault([gpu], verdicts.explain(alone)))
         return faults
 
@@ -286,7 +290,7 @@ class WindowDetector(Detector):
             SEVERITIES[int(self._pending.level[slots].max()) - 1],
             explanation,
             min(since_ms, explanation.started_ms or since_ms),
-            owner_of(self._only_holder(gpus)),
+            owner_of(self._only_allocation(gpus)),
         )
 
     def _leavers(self, members: Sequence[Gpu], since_ms: int) -> dict[int, GpuRef]:
@@ -303,9 +307,9 @@ class WindowDetector(Detector):
             and abs(gpu.since_ms - since_ms) <= _TOGETHER_MS
         }
 
-    def _only_holder(self, gpus: list[Gpu]) -> Holder | None:
-        holders = {each.run: each for gpu in gpus if (each := self.blamed_holder(gpu))}
-        return next(iter(holders.values())) if len(holders) == 1 else None
+    def _only_allocation(self, gpus: list[Gpu]) -> Allocation | None:
+        allocations = {each.run: each for gpu in gpus if (each := self.blamed_allocation(gpu))}
+        return next(iter(allocations.values())) if len(allocations) == 1 else None
 
     def take_loss_of(self, incident: Incident) -> dict[str, float]:
         """By model, the GPU-hours that it has lost since its last finding."""
@@ -373,7 +377,7 @@ class WindowDetector(Detector):
         self.recall(all_slots if by_run else slots, incident)
         pending.level[slots] = incident.severity.rank
         pending.since_ms[slots] = to_ms(incident.began_at)
-        pending.held_s[slots] = max(at_ms - to_ms(incident.began_at), 1) / 1000
-        stated_s = ((incident.last_seen_at or incident.updated_at) - incident.began_at).total_seconds()
-        pending.sums.recall(slots, incident.facts, max(stated_s, 0))
+        pending.suspected_s[slots] = max(at_ms - to_ms(incident.began_at), 1) / 1000
+        reported_s = ((incident.last_seen_at or incident.updated_at) - incident.began_at).total_seconds()
+        pending.sums.recall(slots, incident.facts, max(reported_s, 0))
         return None if slots else "run_ended" if by_run else "superseded"

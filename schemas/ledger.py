@@ -88,7 +88,7 @@ class LedgerDelta(NamedTuple):
         return Amounts(*self[3:6])
 
 
-class Holding(NamedTuple):
+class AllocatedShare(NamedTuple):
     pool: str
     model: str
     capacity: str
@@ -100,7 +100,7 @@ class PoolChange(NamedTuple):
 
     node: str
     at_ms: int
-    holdings: tuple[Holding, ...]
+    holdings: tuple[AllocatedShare, ...]
 
 
 class Rate(NamedTuple):

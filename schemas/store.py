@@ -11,7 +11,7 @@ from schemas.events import GpuInfo
 from schemas.incidents import Change, Incident, Severity
 from schemas.ledger import LedgerDelta, PoolChange
 from schemas.metric_history import MetricStep
-from schemas.usage import PackedUse
+from schemas.usage import PackedUsage
 
 
 class Level(Struct, frozen=True):
@@ -95,13 +95,13 @@ class Output(Struct):
     # They come only with `cursors`. One may only repeat what is stored.
     pool_changes: list[PoolChange] = []
     # About once a minute of the log. It replaces the last.
-    use: PackedUse | None = None
+    usage: PackedUsage | None = None
     # Oldest first. One may only repeat what is stored.
     metric_steps: list[MetricStep] = []
 
     def __bool__(self) -> bool:
         booked = self.ledger or self.cursors or self.metric_steps
-        return bool(self.incidents or booked or self.objects or self.inventories or self.use)
+        return bool(self.incidents or booked or self.objects or self.inventories or self.usage)
 
 
 class Checkpoint(NamedTuple):

@@ -7,12 +7,12 @@ from msgspec import Raw, Struct
 from schemas.cluster import WorkloadClass
 from schemas.events import Process, Slice
 
-USE_MINUTES = 10
+USAGE_MINUTES = 10
 # Packed percentages are whole tenths, and this stands for one that is missing.
 NO_TENTHS = 1001
 
 
-class Holding(Struct, frozen=True, array_like=True, gc=False):
+class AllocatedShare(Struct, frozen=True, array_like=True, gc=False):
     """One run's part of a GPU. Where two of its pods share that GPU, `pod` is the first."""
 
     namespace: str
@@ -26,16 +26,16 @@ class Holding(Struct, frozen=True, array_like=True, gc=False):
     instances: tuple[int, ...] = ()
 
 
-class SliceUse(Struct, frozen=True, array_like=True, gc=False):
-    """A MIG instance's own last minutes, with the meanings that `GpuUse` gives them."""
+class SliceUsage(Struct, frozen=True, array_like=True, gc=False):
+    """A MIG instance's own last minutes, with the meanings that `GpuUsage` gives them."""
 
     instance: int
     # Of the instance's own compute: SM activity, or else engine activity.
-    activity_pct: tuple[float | None, ...] = (None,) * USE_MINUTES
+    activity_pct: tuple[float | None, ...] = (None,) * USAGE_MINUTES
     idle_since_ms: int | None = None
 
 
-class GpuUse(Struct, frozen=True, gc=False):
+class GpuUsage(Struct, frozen=True, gc=False):
     """None is unknown. Times are the log's. A shared GPU's readings belong to no one of its holders."""
 
     node: str
@@ -45,17 +45,17 @@ class GpuUse(Struct, frozen=True, gc=False):
     nvlink_domain: str = ""
     memory_total_mib: float | None = None
     sliced: bool = False
-    holders: tuple[Holding, ...] = ()
+    allocations: tuple[AllocatedShare, ...] = ()
     # Unless this is true, a GPU with no holders may be held all the same.
-    holders_known: bool = True
+    allocations_known: bool = True
     # When it last changed hands, or was first seen in these.
     held_since_ms: int | None = None
     # When its node's samples last arrived, and the end of the last window in which it had a reading.
     heard_ms: int | None = None
     measured_ms: int | None = None
-    # `USE_MINUTES` means, oldest first, up to `FleetUse.minutes_end_ms`. None before it last changed hands.
-    utilization_pct: tuple[float | None, ...] = (None,) * USE_MINUTES
-    sm_activity_pct: tuple[float | None, ...] = (None,) * USE_MINUTES
+    # `USAGE_MINUTES` means up to `minutes_end_ms`, oldest first. None before its last reallocation.
+    utilization_pct: tuple[float | None, ...] = (None,) * USAGE_MINUTES
+    sm_activity_pct: tuple[float | None, ...] = (None,) * USAGE_MINUTES
     # Any work, a gap in the readings or a change of hands starts it anew. None if it is free or not idle.
     idle_since_ms: int | None = None
     memory_used_mib: float | None = None
@@ -66,7 +66,7 @@ class GpuUse(Struct, frozen=True, gc=False):
     pool: str = ""
     capacity: str = ""
     # One for each of `slices`, in their order.
-    slice_use: tuple[SliceUse, ...] = ()
+    slice_usage: tuple[SliceUsage, ...] = ()
     # As last sampled.
     processes: tuple[Process, ...] = ()
     # While it was busy, if it was at all in its last window.
@@ -74,50 +74,53 @@ class GpuUse(Struct, frozen=True, gc=False):
     power_limit_w: float | None = None
 
 
-class FleetUse(Struct, frozen=True):
+class FleetUsage(Struct, frozen=True):
     cluster: str
     # The log's time. A worker that is behind stores an old one, so check both against the wall clock.
     at_ms: int
     stored_ms: int
     minutes_end_ms: int
     # By node, then by index.
-    gpus: tuple[GpuUse, ...]
+    gpus: tuple[GpuUsage, ...]
 
 
-class Seat(Struct, frozen=True, array_like=True, gc=False):
-    """What is true of a GPU until it or its holders change. `slot` is its row in the columns."""
+class GpuEntry(Struct, frozen=True, array_like=True, gc=False):
+    """What is true of a GPU until it or its allocations change. `slot` is its row in the columns."""
 
     slot: int
     id: str
     index: int | None
     model: str
     nvlink_domain: str
-    holders: tuple[Holding, ...]
+    allocations: tuple[AllocatedShare, ...]
     pool: str = ""
     capacity: str = ""
 
 
 class SliceTenths(Struct, frozen=True, array_like=True, gc=False):
-    """A `SliceUse` as it is stored."""
+    """A `SliceUsage` as it is stored."""
 
     instance: int
     activity_tenths: tuple[int, ...]
     idle_since_ms: int | None
 
 
-class UseColumns(Struct, frozen=True):
+_STORED_KEYS = {"entries_by_node": "rosters", "allocations_known": "holders_known"}
+
+
+class UsageColumns(Struct, frozen=True, rename=_STORED_KEYS):
     """Stored as MessagePack under zstd. Arrays are little-endian, with a row for each slot."""
 
     minutes_end_ms: int
-    # For each node, its name and its seats.
-    rosters: list[Raw]
+    # For each node, its name and its `GpuEntry`s.
+    entries_by_node: list[Raw]
     slices: dict[str, tuple[Slice, ...]]
-    # uint16, `USE_MINUTES` in a row.
+    # uint16, `USAGE_MINUTES` in a row.
     utilization_tenths: bytes
     sm_activity_tenths: bytes
     # One byte each.
     sliced: bytes
-    holders_known: bytes
+    allocations_known: bytes
     # int64, with -1 for missing.
     held_since_ms: bytes
     heard_ms: bytes
@@ -135,6 +138,6 @@ class UseColumns(Struct, frozen=True):
     slice_tenths: dict[int, list[SliceTenths]]
 
 
-class PackedUse(NamedTuple):
+class PackedUsage(NamedTuple):
     at_ms: int
     columns: bytes

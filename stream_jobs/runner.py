@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _DEAD_LETTER_BYTES = 4096
 # How often, by the log's time, the store hears again whether samples are being evaluated.
-_RESTATE_MS = 5 * MINUTE_MS
+_REPORT_AGAIN_MS = 5 * MINUTE_MS
 
 
 def _restored(cluster: str, settings: DetectionSettings, claim: Claim) -> ClockedPipeline:
@@ -198,7 +198,7 @@ class ClusterRunner:
             return
         if self._reported:
             reported_ms, reported = self._reported
-            if (reported is None) == (blindness is None) and 0 <= now_ms - reported_ms < _RESTATE_MS:
+            if (reported is None) == (blindness is None) and 0 <= now_ms - reported_ms < _REPORT_AGAIN_MS:
                 return
         self._store.report_blindness(self.cluster, blindness)
         self._reported = now_ms, blindness
@@ -223,7 +223,7 @@ class MemoryRun:
         return self
 
     def _collect(self) -> None:
-        output = self.pipeline.take_output(with_use=False)
+        output = self.pipeline.take_output(with_usage=False)
         self._incidents |= output.incidents
         for each in (change.incident for change in output.changes if change.incident.is_alert):
             if each.alerted_at and each.returned_at and each.returned_at > each.alerted_at:

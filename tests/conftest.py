@@ -12,9 +12,9 @@ from tests.support.alerting import Fleet
 from tests.support.browser import chromium
 from tests.support.deployment import Deployment
 from tests.support.kubernetes import kubernetes_cluster
-from tests.support.kubernetes_namespace import Tenant
+from tests.support.kubernetes_namespace import KubeNamespace
 from tests.support.node import FakeKubelet, FakeNode, build_driver
-from tests.support.reclaim_cluster import Yard
+from tests.support.reclaim_cluster import ReclaimCluster
 from tests.support.secured_kafka import Account, secured_broker
 
 settings.register_profile(
@@ -136,7 +136,7 @@ def one_database(migrated_file, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def campus_file(tmp_path_factory):
+def dashboard_db_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("campus") / "fleet.db"
     with closing(Database(f"sqlite:///{path}")) as opened:
         dashboard_fleet.fill(opened)
@@ -144,8 +144,8 @@ def campus_file(tmp_path_factory):
 
 
 @pytest.fixture
-def campus_url(campus_file, tmp_path):
-    return f"sqlite:///{shutil.copy(campus_file, tmp_path)}"
+def dashboard_db_url(dashboard_db_file, tmp_path):
+    return f"sqlite:///{shutil.copy(dashboard_db_file, tmp_path)}"
 
 
 @pytest.fixture
@@ -213,15 +213,15 @@ def kubernetes():
 
 
 @pytest.fixture
-def tenant(kubernetes, tmp_path):
-    with closing(Tenant(kubernetes, tmp_path)) as made:
+def kube(kubernetes, tmp_path):
+    with closing(KubeNamespace(kubernetes, tmp_path)) as made:
         yield made
 
 
 @pytest.fixture
-def yard(tenant, one_database, monkeypatch):
+def reclaim_cluster(kube, one_database, monkeypatch):
     with closing(Fleet(one_database, f"sqlite:///{one_database.name}", monkeypatch)) as fleet:
-        yield Yard(tenant, fleet, monkeypatch)
+        yield ReclaimCluster(kube, fleet, monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from collectors.bindings.device_ids import DeviceIds, is_claim, slice_part
 from collectors.bindings.exporter_labels import (
     Held,
-    LabelledHolders,
+    LabelledAllocations,
     as_bindings,
-    pod_holder,
-    unnamed_holders,
+    pod_allocation,
+    unnamed_allocations,
 )
 from collectors.bindings.processes import ProcessOwners
 from collectors.bindings.unnamed import UnnamedRuns
@@ -39,7 +39,7 @@ class Binder:
         self._pods: list[PodDevices] | None = None
         self._allocatable: list[str] = []
         self._allocatable_due_s = 0.0
-        self._labels = LabelledHolders(self._holder)
+        self._labels = LabelledAllocations(self._allocation)
 
     def bind(self, devices: list[Device]) -> tuple[Binding, ...] | None:
         """None while it is unknown, which is not the same as nobody."""
@@ -58,8 +58,10 @@ class Binder:
                 for device in devices
                 if device.info.id not in held and not self.owners.have_ended(device.processes)
             ]
-            held |= unnamed_holders(self._unnamed.update(unclaimed, time.time()))
-            if not self.problem and any(holder.pod_uid for holders in held.values() for holder in holders):
+            held |= unnamed_allocations(self._unnamed.update(unclaimed, time.time()))
+            if not self.problem and any(
+                allocation.pod_uid for allocations in held.values() for allocation in allocations
+            ):
                 detail = f"{self._socket} is not there, so pods that hold a GPU and don't use it go unseen"
                 self.problem = Problem("bindings_unreadable", detail)
         elif self._pods is None and not labelled:
@@ -96,7 +98,9 @@ class Binder:
         for pod in self._pods or ():
             for device_id in pod.ids:
                 if part := ids.resolve(device_id):
-                    held[part.gpu][pod_holder(pod.namespace, pod.name)].append(part.split(sharers[device_id]))
+                    held[part.gpu][pod_allocation(pod.namespace, pod.name)].append(
+                        part.split(sharers[device_id])
+                    )
                 else:
                     unmatched.append(device_id)
         if unmatched and not quiet and not self.problem:
@@ -105,14 +109,18 @@ class Binder:
             )
         return dict(held)
 
-    def _holder(self, claim: Claim) -> Binding:
-        return pod_holder(claim.namespace, claim.pod) if claim.pod else self.owners.slurm_job(claim.slurm_job)
+    def _allocation(self, claim: Claim) -> Binding:
+        return (
+            pod_allocation(claim.namespace, claim.pod)
+            if claim.pod
+            else self.owners.slurm_job(claim.slurm_job)
+        )
 
     def _from_labels(self, devices: list[Device], ids: DeviceIds) -> Held:
         held = self._labels.update(devices, only_source=self._kubelet is None)
         # Unless it is told to list sharers, the exporter names just one, and kubelet knows better.
         shared = ids.shared_gpus() if held else set()
-        return {gpu: holders for gpu, holders in held.items() if gpu not in shared}
+        return {gpu: allocations for gpu, allocations in held.items() if gpu not in shared}
 
     def _from_processes(self, devices: list[Device]) -> Held:
         """Those who use a GPU, or one MIG instance of it, split it evenly."""
@@ -123,9 +131,11 @@ class Binder:
                 owner = self.owners.get(process.pid)
                 if owner and owner.binding and not owner.ended and process.pid not in device.graphics_pids:
                     users[device.instance_of_pid.get(process.pid)][owner.binding] = None
-            for instance, holders in users.items():
-                for holder in holders:
-                    held[device.info.id][holder].append(slice_part(device, instance).split(len(holders)))
+            for instance, allocations in users.items():
+                for allocation in allocations:
+                    held[device.info.id][allocation].append(
+                        slice_part(device, instance).split(len(allocations))
+                    )
         return dict(held)
 
     def close(self) -> None:

@@ -15,17 +15,17 @@ from schemas.text import qualified
 Held = dict[str, dict[Binding, list[Part]]]
 
 
-def pod_holder(namespace: str, name: str) -> Binding:
+def pod_allocation(namespace: str, name: str) -> Binding:
     return Binding(qualified(namespace, name), (), name, namespace, pod=name)
 
 
-def unnamed_holders(runs: dict[str, str]) -> Held:
+def unnamed_allocations(runs: dict[str, str]) -> Held:
     return {gpu: {Binding(run, ()): [Part(gpu, 1.0)]} for gpu, run in runs.items()}
 
 
-class LabelledHolders:
-    def __init__(self, holder_of: Callable[[Claim], Binding]) -> None:
-        self._holder_of = holder_of
+class LabelledAllocations:
+    def __init__(self, allocation_of: Callable[[Claim], Binding]) -> None:
+        self._allocation_of = allocation_of
         self._last: Held = {}
 
     def update(self, devices: list[Device], only_source: bool) -> Held:
@@ -34,7 +34,7 @@ class LabelledHolders:
             for claim in device.claims:
                 sharers = sum(other.instance == claim.instance for other in device.claims)
                 part = slice_part(device, claim.instance).split(sharers)
-                held[device.info.id][self._holder_of(claim)].append(part)
+                held[device.info.id][self._allocation_of(claim)].append(part)
         if not held and only_source:
             # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
             held = {
@@ -47,21 +47,21 @@ class LabelledHolders:
 
 
 def as_bindings(held: Held) -> tuple[Binding, ...]:
-    by_holder: dict[Binding, dict[str, list[Part]]] = defaultdict(dict)
-    for gpu, holders in sorted(held.items()):
-        for holder, parts in holders.items():
-            by_holder[holder][gpu] = parts
-    return tuple(_bound(*entry) for entry in sorted(by_holder.items(), key=lambda entry: entry[0].run))
+    by_allocation: dict[Binding, dict[str, list[Part]]] = defaultdict(dict)
+    for gpu, allocations in sorted(held.items()):
+        for allocation, parts in allocations.items():
+            by_allocation[allocation][gpu] = parts
+    return tuple(_bound(*entry) for entry in sorted(by_allocation.items(), key=lambda entry: entry[0].run))
 
 
-def _bound(holder: Binding, by_gpu: dict[str, list[Part]]) -> Binding:
+def _bound(allocation: Binding, by_gpu: dict[str, list[Part]]) -> Binding:
     shares = tuple(min(round(sum(part.share for part in own), 9), 1.0) for own in by_gpu.values())
     instances = tuple(
         tuple(sorted({part.instance for part in own if part.instance is not None})[:MAX_SLICES_PER_GPU])
         for own in by_gpu.values()
     )
     return replace(
-        holder,
+        allocation,
         gpus=tuple(by_gpu),
         shares=() if set(shares) == {1.0} else shares,
         instances=instances if any(instances) else (),

@@ -24,7 +24,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 _Kept = TypeVar("_Kept", bound=msgspec.Struct)
 
 
-class Mirror(Generic[_Kept]):
+class Informer(Generic[_Kept]):
     def __init__(
         self,
         api: Api,
@@ -137,7 +137,7 @@ class Mirror(Generic[_Kept]):
             return None
 
 
-class OptionalMirror(Mirror[_Kept]):
+class OptionalInformer(Informer[_Kept]):
     """Whether its resource is missing, forbidden or broken, pods and nodes are still stated."""
 
     def __init__(

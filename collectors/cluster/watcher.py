@@ -15,7 +15,7 @@ import msgspec
 from collectors.cluster import events, objects
 from collectors.cluster.api import FORBIDDEN, UNAUTHORIZED, Api
 from collectors.cluster.constraints import SelectedLabels
-from collectors.cluster.informer import Mirror, OptionalMirror
+from collectors.cluster.informer import Informer, OptionalInformer
 from collectors.cluster.nodes import MAX_NODE_BYTES, read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool
@@ -58,25 +58,25 @@ class ClusterWatcher:
     def __init__(self, settings: KubernetesSettings, account_dir: Path, spool: Spool) -> None:
         api = Api(settings, account_dir)
         self._spool = spool
-        self._pods = Mirror(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api, settings)))
+        self._pods = Informer(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api, settings)))
         read = partial(read_node, pool_label=settings.pool_label)
-        self._nodes = Mirror(api, ["/api/v1/nodes"], read, max_bytes=MAX_NODE_BYTES)
+        self._nodes = Informer(api, ["/api/v1/nodes"], read, max_bytes=MAX_NODE_BYTES)
         again_s = settings.discover_every_s
         self._queues = {
-            name: OptionalMirror(api, paths, partial(read, owners=Owners(api, settings)), again_s)
+            name: OptionalInformer(api, paths, partial(read, owners=Owners(api, settings)), again_s)
             for name, paths, read in (
                 ("volcano", _VOLCANO, objects.read_pod_group),
                 ("kueue", _KUEUE, objects.read_kueue_workload),
             )
         }
-        self._events = OptionalMirror(
+        self._events = OptionalInformer(
             *(api, ["/api/v1/events"], partial(events.read_event, owners=Owners(api, settings)), again_s),
             what="autoscalers and quotas are",
             fields=events.FIELDS,
         )
-        self._required: list[Mirror[Any]] = [self._pods, self._nodes]
-        self._optional: dict[str, OptionalMirror[Any]] = {**self._queues, "events": self._events}
-        self._mirrors = [*self._required, *self._optional.values()]
+        self._required: list[Informer[Any]] = [self._pods, self._nodes]
+        self._optional: dict[str, OptionalInformer[Any]] = {**self._queues, "events": self._events}
+        self._informers = [*self._required, *self._optional.values()]
         self._labels = SelectedLabels()
         self._sent: list[ClusterState] = []
         self._restate_at_s = 0.0
@@ -86,7 +86,8 @@ class ClusterWatcher:
         stopping = threading.Event()
         # Daemons, because a thread that is blocked on a watch can't be interrupted.
         threads = [
-            threading.Thread(target=mirror.run, args=(stopping,), daemon=True) for mirror in self._mirrors
+            threading.Thread(target=informer.run, args=(stopping,), daemon=True)
+            for informer in self._informers
         ]
         for thread in threads:
             thread.start()
@@ -97,7 +98,7 @@ class ClusterWatcher:
                     raise UserError("a watch has crashed, for the reason printed above")
                 self._check_rights()
                 # Levels need no backlog: while the broker is away, the next round is simply put off.
-                if self._spool.is_empty and all(mirror.usable for mirror in self._mirrors):
+                if self._spool.is_empty and all(informer.usable for informer in self._informers):
                     self._state()
         finally:
             stopping.set()
@@ -106,12 +107,12 @@ class ClusterWatcher:
             raise UserError(f"the cluster was never read: {next(errors, 'we were stopped too soon')}")
 
     def problem(self) -> str | None:
-        blind = next((mirror for mirror in self._mirrors if not mirror.usable), None)
+        blind = next((informer for informer in self._informers if not informer.usable), None)
         return f"Kubernetes can't be read: {blind.error or 'no list has come yet'}" if blind else None
 
     def _check_rights(self) -> None:
         """Only at the start: later, a refusal is more likely an API server that is restarting."""
-        for error in (mirror.error for mirror in self._required if not mirror.has_worked):
+        for error in (informer.error for informer in self._required if not informer.has_worked):
             if error and error.status == FORBIDDEN:
                 raise UserError(f"a right is missing: {error}; deploy/rbac.yaml grants what is needed")
             if error and error.status == UNAUTHORIZED:
@@ -119,12 +120,12 @@ class ClusterWatcher:
 
     def _known(self) -> list[WatchedObject]:
         pods, notes = self._pods.objects(), self._events.objects()
-        queued = [each for mirror in self._queues.values() for each in mirror.objects()]
+        queued = [each for informer in self._queues.values() for each in informer.objects()]
         watcher = Watcher(
             name="collect-cluster",
             state="ok",
             stated_ms=self._stated_ms,
-            unread=tuple(name for name, mirror in self._optional.items() if mirror.unread),
+            unread=tuple(name for name, informer in self._optional.items() if informer.unread),
             refusals=events.refusals(notes, pods, self._stated_ms),
         )
         nodes = self._labels.trim(self._nodes.objects(), pods)
@@ -132,10 +133,10 @@ class ClusterWatcher:
 
     def _state(self) -> None:
         due = time.monotonic() >= self._restate_at_s
-        if not due and not any(mirror.changed.is_set() for mirror in self._mirrors):
+        if not due and not any(informer.changed.is_set() for informer in self._informers):
             return
-        for mirror in self._mirrors:
-            mirror.changed.clear()
+        for informer in self._informers:
+            informer.changed.clear()
         if due:
             self._stated_ms = time.time_ns() // 10**6
         buckets = into_buckets(self._known(), max(len(self._sent), 1))

@@ -7,8 +7,8 @@ import httpx
 
 from collectors.gpus.dcgm_hosts import OwnHost
 from collectors.gpus.dcgm_page import read_page
-from collectors.gpus.dcgm_staleness import FROZEN, Pulse
-from collectors.gpus.reading import Survey
+from collectors.gpus.dcgm_staleness import FROZEN, StalenessCheck
+from collectors.gpus.reading import NodeReading
 from schemas.cluster import Problem
 
 MAX_PAGE_BYTES = 16 << 20
@@ -20,10 +20,10 @@ class DcgmSource:
         self._url = parsed if parsed.path != "/" else parsed.copy_with(path="/metrics")
         self._timeout_s = timeout_s
         self._client: httpx.AsyncClient | None = None
-        self._pulse = Pulse()
+        self._staleness = StalenessCheck()
         self._own_host = OwnHost(node)
 
-    async def survey(self) -> Survey:
+    async def survey(self) -> NodeReading:
         try:
             async with asyncio.timeout(self._timeout_s):
                 page = await self._fetch()
@@ -38,11 +38,11 @@ class DcgmSource:
             return self._failed(str(error))
         if not devices:
             detail = f"the page at {self._url.netloc.decode()} has no DCGM metrics"
-            return Survey(problems=[Problem("no_gpus", detail)])
-        return self._pulse.check(devices, time.monotonic()) or self._failed(f"its page {FROZEN}")
+            return NodeReading(problems=[Problem("no_gpus", detail)])
+        return self._staleness.check(devices, time.monotonic()) or self._failed(f"its page {FROZEN}")
 
-    def _failed(self, cause: str) -> Survey:
-        return Survey(
+    def _failed(self, cause: str) -> NodeReading:
+        return NodeReading(
             problems=[
                 Problem("exporter_unreachable", f"dcgm-exporter at {self._url.netloc.decode()}: {cause}")
             ]

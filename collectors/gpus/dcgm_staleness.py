@@ -1,6 +1,6 @@
 """An exporter that has lost a GPU, or its own engine, goes on serving blanks or the last values."""
 
-from collectors.gpus.reading import Device, Survey
+from collectors.gpus.reading import Device, NodeReading
 from schemas.cluster import Problem
 
 # A powered GPU's energy counter always rises, and the exporter reads it every 30 s by default.
@@ -8,13 +8,13 @@ _FROZEN_AFTER_S = 300
 FROZEN = f"has not changed for {_FROZEN_AFTER_S} s"
 
 
-class Pulse:
+class StalenessCheck:
     def __init__(self) -> None:
         self._energy_since: dict[str, tuple[float, float]] = {}
 
-    def check(self, devices: list[Device], now_s: float) -> Survey | None:
+    def check(self, devices: list[Device], now_s: float) -> NodeReading | None:
         """The living, and a problem for each of the dead. None if the whole page has frozen."""
-        survey, before, frozen = Survey(), self._energy_since, 0
+        survey, before, frozen = NodeReading(), self._energy_since, 0
         self._energy_since = {}
         for device in devices:
             gpu, cause = device.info.id, None

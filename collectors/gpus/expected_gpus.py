@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from collectors.gpus.reading import Device, Survey
+from collectors.gpus.reading import Device, NodeReading
 from collectors.publishing.journal import Journal
 from schemas.cluster import Problem
 from schemas.events import MAX_GPUS_PER_NODE, GpuInfo
@@ -17,7 +17,7 @@ class _Saved(Struct):
     missing_since_s: dict[str, float] = {}
 
 
-class Roster:
+class ExpectedGpus:
     """A GPU that has gone quiet stays, as it was last seen, until another takes its place."""
 
     def __init__(self, node: str, spool: Journal) -> None:
@@ -27,7 +27,7 @@ class Roster:
         self._note = f"gpus-{node}"
         self._saved = spool.recall(self._note, _Saved) or _Saved()
 
-    def update(self, survey: Survey, now_s: float) -> list[Problem]:
+    def update(self, survey: NodeReading, now_s: float) -> list[Problem]:
         """Returns the survey's problems, with each missing GPU named in one."""
         present = {device.info.id for device in survey.devices}
         places = {_place(device.info) for device in survey.devices}

@@ -11,7 +11,7 @@ import msgspec
 
 from collectors.gpus.host_driver import HostDriver
 from collectors.gpus.nvml_protocol import Answer, Failed, Read, Started
-from collectors.gpus.reading import Survey
+from collectors.gpus.reading import NodeReading
 from schemas.cluster import Problem
 from schemas.events import GpuInfo
 
@@ -46,8 +46,8 @@ class NvmlSource:
         self._known: dict[int, GpuInfo] = {}
         self._aside: dict[int, _SetAside] = {}
 
-    async def survey(self) -> Survey:
-        survey, index, let_go = Survey(), 0, False
+    async def survey(self) -> NodeReading:
+        survey, index, let_go = NodeReading(), 0, False
         while self._child or not (problem := await self._start()):
             if index >= self._count:
                 break

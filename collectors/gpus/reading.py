@@ -34,13 +34,13 @@ class Device(Struct, omit_defaults=True):
     has_xid_gauge: bool = False
 
 
-class Survey(Struct):
+class NodeReading(Struct):
     devices: list[Device] = []
     problems: list[Problem] = []
 
 
 class GpuSource(Protocol):
-    async def survey(self) -> Survey:
+    async def survey(self) -> NodeReading:
         """Never raises for a fault of the driver or the exporter; those are problems."""
 
     async def close(self) -> None:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from collectors.gpus.host_driver import HostDriver
-from collectors.gpus.reading import Survey
+from collectors.gpus.reading import NodeReading
 from collectors.publishing.journal import Journal
 
 # How long each container in turn stays without the driver. NVIDIA's toolkit comes up a little after the
@@ -27,13 +27,13 @@ class ContainerRestarts:
         self._blind_since_s: float | None = None
         self._has_had_no_mismatch = False
 
-    def is_outdated(self, survey: Survey) -> bool:
+    def is_outdated(self, survey: NodeReading) -> bool:
         """The module changed under this container. One that began with a mismatch stays, and alerts."""
         mismatched = any(problem.kind == "driver_mismatch" for problem in survey.problems)
         self._has_had_no_mismatch |= not mismatched
         return mismatched and self._has_had_no_mismatch
 
-    def is_due(self, survey: Survey, now_s: float) -> bool:
+    def is_due(self, survey: NodeReading, now_s: float) -> bool:
         """The node has a driver that this container can't use, and it is time to try a new container."""
         if survey.devices and self._count:
             self._record(0)

@@ -36,7 +36,7 @@ _OWNER_SLACK_MS = 10 * MINUTE_MS
 _MATCHER = re.compile(
     r'\s*([A-Za-z_]\w*)\s*(=~|!~|!=|=)\s*("(?:[^"\\]|\\.)*"|\'[^\']*\'|[^,\s"\']+)\s*(?:,|$)'
 )
-_HOLDER_LABEL = re.compile("(?:exported_)?(?:pod|namespace|container|hpc_job)")
+_ALLOCATION_LABEL = re.compile("(?:exported_)?(?:pod|namespace|container|hpc_job)")
 
 _decode_points = msgspec.json.Decoder(list[tuple[float, float]], strict=False).decode
 
@@ -59,7 +59,7 @@ def matchers(texts: Iterable[str]) -> list[str]:
         while rest:
             if not (match := _MATCHER.match(rest)):
                 raise UserError(f"--match {text!r} must be like cluster=prod or Hostname=~'gpu-.*'")
-            if _HOLDER_LABEL.fullmatch(match[1]):
+            if _ALLOCATION_LABEL.fullmatch(match[1]):
                 raise UserError(
                     f"--match can't choose by {match[1]}, since a GPU would seem lost while others hold it"
                 )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from collectors.gpus.dcgm_labels import host_names, scrape_target
 from collectors.recordings.exporter.histories import History
-from collectors.recordings.identity import HostIndex, Sighting, is_placeholder
+from collectors.recordings.identity import GpuPlacement, HostIndex, is_placeholder
 from collectors.recordings.tables.joining import nearest
 from schemas.clock import MINUTE_MS
 
@@ -35,7 +35,7 @@ def by_host(by_name: ByNode, index: HostIndex, files: Mapping[tuple[str, str], P
             origin = scrape_target(labels) or files.get((name, gpu), "")
             by_gpu[name, origin, gpu, labels.get("gpu", "")].append(each)
     sightings = [
-        Sighting(
+        GpuPlacement(
             name,
             origin,
             gpu if gpu.startswith("GPU-") else None,

@@ -29,7 +29,7 @@ _LONE_SAMPLE_GAP_MS = 30_000
 _ROWS_SPREAD_MS = 1000
 
 
-class Sighting(NamedTuple):
+class GpuPlacement(NamedTuple):
     """One GPU under one name. `origin` is the target that was scraped, or else the file."""
 
     name: str
@@ -56,14 +56,14 @@ def _is_made_up(name: str) -> bool:
     return is_placeholder(name) or bool(EXPORTER_POD.search(name) or _CONTAINER_ID.fullmatch(name))
 
 
-def _simultaneous(one: Sighting, other: Sighting) -> NDArray[np.bool_]:
+def _simultaneous(one: GpuPlacement, other: GpuPlacement) -> NDArray[np.bool_]:
     """For each sample of whichever has fewer, whether it was taken beside one of the other's."""
     few_ms, many_ms = sorted((one.times_ms, other.times_ms), key=len)
     gap_ms = usual_gap_ms(np.diff(many_ms[:1000])) or _LONE_SAMPLE_GAP_MS
     return nearest(few_ms, many_ms)[1] < _SAME_MOMENT * gap_ms
 
 
-def _overlap(one: Sighting, other: Sighting) -> bool:
+def _overlap(one: GpuPlacement, other: GpuPlacement) -> bool:
     """Prometheus may show a series's last sample in the step of its successor's first."""
     beside = _simultaneous(one, other)
     return bool(beside.sum() > 1 or beside.all())
@@ -77,9 +77,9 @@ class _Host:
     uuids_by_slot: dict[int | str, set[str]] = field(default_factory=dict)
     last_ms: int = 0
     # By UUID, of the stretch of time that is being placed.
-    current: dict[str, list[Sighting]] = field(default_factory=dict)
+    current: dict[str, list[GpuPlacement]] = field(default_factory=dict)
 
-    def add(self, sighting: Sighting) -> None:
+    def add(self, sighting: GpuPlacement) -> None:
         self.names[sighting.name] = self.origins[sighting.origin] = None
         self.last_ms = max(self.last_ms, int(sighting.times_ms[-1]))
         if sighting.uuid:
@@ -87,16 +87,16 @@ class _Host:
             if sighting.slot is not None:
                 self.uuids_by_slot.setdefault(sighting.slot, set()).add(sighting.uuid)
 
-    def others_in_slot(self, sighting: Sighting) -> set[str]:
+    def others_in_slot(self, sighting: GpuPlacement) -> set[str]:
         if sighting.slot is None or not sighting.uuid:
             return set()
         return self.uuids_by_slot.get(sighting.slot, set()) - {sighting.uuid}
 
-    def conflicts(self, sighting: Sighting) -> bool:
+    def conflicts(self, sighting: GpuPlacement) -> bool:
         rivals = (each for uuid in self.others_in_slot(sighting) for each in self.current.get(uuid, ()))
         return any(each.slot == sighting.slot and _overlap(each, sighting) for each in rivals)
 
-    def reports_beside(self, sighting: Sighting) -> bool:
+    def reports_beside(self, sighting: GpuPlacement) -> bool:
         return any(_overlap(each, sighting) for own in self.current.values() for each in own)
 
 
@@ -113,7 +113,7 @@ class HostIndex:
         self._guessed: dict[str, None] = {}
         self._spellings = {_folded(forced_node): forced_node} if forced_node else {}
 
-    def place(self, sightings: Sequence[Sighting]) -> list[str]:
+    def place(self, sightings: Sequence[GpuPlacement]) -> list[str]:
         """Each one's node."""
         counts = Counter(each.name for each in sightings).most_common()
         spelled = {name: self._spellings.setdefault(_folded(name), name) for name, _ in counts}
@@ -158,7 +158,7 @@ class HostIndex:
             if others := [name for name in host.names if name != host.node and len(host.names) > 1]:
                 yield f"{host.node} has the same GPUs under the name {listed(others)}, so it is one node"
 
-    def _groups(self, sightings: Sequence[Sighting]) -> list[list[int]]:
+    def _groups(self, sightings: Sequence[GpuPlacement]) -> list[list[int]]:
         """Positions of sightings that are surely of one host: known hosts first, and then by time."""
         sources: dict[tuple[str, str | Path, _Host | None], list[int]] = defaultdict(list)
         for at, each in enumerate(sightings):
@@ -172,7 +172,7 @@ class HostIndex:
         ]
         return [group for *_, group in sorted(groups)]
 
-    def _without_conflicts(self, sightings: Sequence[Sighting], source: list[int]) -> list[list[int]]:
+    def _without_conflicts(self, sightings: Sequence[GpuPlacement], source: list[int]) -> list[list[int]]:
         name = sightings[source[0]].name
         if name == self._forced_node:
             return [source]
@@ -186,7 +186,7 @@ class HostIndex:
             self._guessed[name] = None
         return list(groups.values())
 
-    def _with_these_gpus(self, group: list[Sighting]) -> _Host | None:
+    def _with_these_gpus(self, group: list[GpuPlacement]) -> _Host | None:
         name, keys = group[0].name, {_uuid_key(each) for each in group if each.uuid}
         for host, shared in Counter(filter(None, map(self._by_uuid.get, keys))).most_common():
             # One card that was moved to another host doesn't make the two one.
@@ -195,7 +195,7 @@ class HostIndex:
                 return host
         return None
 
-    def _with_this_name(self, group: list[Sighting]) -> _Host | None:
+    def _with_this_name(self, group: list[GpuPlacement]) -> _Host | None:
         """For GPUs that are new: more of a host's, or replacements for some."""
         name, origin = group[0].name, group[0].origin
         latest_first = list(reversed(self._by_name[name]))
@@ -222,12 +222,12 @@ class HostIndex:
         yield clean_name(f"{name}@{len(self._nodes)}")
 
 
-def _uuid_key(sighting: Sighting) -> str:
+def _uuid_key(sighting: GpuPlacement) -> str:
     uuid = sighting.uuid or ""
     return uuid if REAL_UUID.fullmatch(uuid) else f"{sighting.name} {uuid}"
 
 
-def _may_be_renamed(host: _Host, group: list[Sighting], shared_gpus: int) -> bool:
+def _may_be_renamed(host: _Host, group: list[GpuPlacement], shared_gpus: int) -> bool:
     """Not if both names report one GPU side by side, as a copy of a file does. A handover is briefer."""
     pairs = ((each, own) for each in group for own in host.current.get(each.uuid or "", ()))
     if any(_simultaneous(*pair).mean() > 0.5 for pair in pairs):
@@ -238,7 +238,7 @@ def _may_be_renamed(host: _Host, group: list[Sighting], shared_gpus: int) -> boo
     return gap_ms <= _RENAME_MS and 2 * shared_gpus > len(host.uuids_by_slot)
 
 
-def _turns(sightings: Sequence[Sighting], source: list[int]) -> list[list[int]]:
+def _turns(sightings: Sequence[GpuPlacement], source: list[int]) -> list[list[int]]:
     """Cut wherever every GPU ends before the next ones begin."""
     turns: list[list[int]] = []
     end_ms = 0

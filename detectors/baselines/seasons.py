@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detectors.arrays.columns import Bools, Floats, Ints
-from detectors.baselines.table import HOURS, SEASONAL, Baselines, Usual, hour_of, is_weekend
+from detectors.baselines.table import HOURS, SEASONAL, Baselines, Quantity, hour_of, is_weekend
 from schemas.clock import DAY_MS, HOUR_MS
 
 # Two days of that hour, less their gaps.
@@ -32,14 +32,14 @@ def hourly_band(baselines: Baselines, slots: Ints, time_ms: int) -> Band:
         for each in (baselines.hourly.mean, baselines.hourly.deviation, baselines.hourly.learned_s)
     )
     hour = hour_of(time_ms)
-    around = [hour // 24 * 24 + (hour + step) % 24 for step in (-1, 0, 1)]
+    status_tracker = [hour // 24 * 24 + (hour + step) % 24 for step in (-1, 0, 1)]
     # Hours are counted in UTC, so near the weekend's edges it may be the other kind of day where users are.
     seen = np.where(learned_s > 0, mean, np.nan)
-    other = [(each + 24) % HOURS for each in around]
-    either = np.where(_may_be_other_day(seen[:, Usual.utilization_pct, :24], time_ms), 1, np.nan)[
+    other = [(each + 24) % HOURS for each in status_tracker]
+    either = np.where(_may_be_other_day(seen[:, Quantity.utilization_pct, :24], time_ms), 1, np.nan)[
         :, None, None
     ]
-    near = np.concatenate([seen[..., around], seen[..., other] * either], axis=2)
+    near = np.concatenate([seen[..., status_tracker], seen[..., other] * either], axis=2)
     low, high = np.fmin.reduce(near, axis=2), np.fmax.reduce(near, axis=2)
     if hour < 24:
         low = np.where((learned_s[..., other[1]] == 0) & (either[..., 0] == 1), _UNSEEN_WEEKEND * low, low)

@@ -30,7 +30,7 @@ HOURS = 48
 UNNAMED, CLASS = "(run) ", "(class) "
 
 
-class Usual(IntEnum):
+class Quantity(IntEnum):
     """The quantities that are learned. The names are stored, so they must not change."""
 
     utilization_pct = 0
@@ -48,8 +48,8 @@ class Usual(IntEnum):
 
 
 # These are also learned for each hour of a weekday and of a weekend day.
-SEASONAL = tuple(Usual)[:4]
-_NAMES = [quantity.name for quantity in Usual]
+SEASONAL = tuple(Quantity)[:4]
+_NAMES = [quantity.name for quantity in Quantity]
 
 
 def is_weekend(time_ms: Ints | int) -> Bools:
@@ -62,7 +62,7 @@ def hour_of(time_ms: int) -> int:
     return 24 * bool(is_weekend(time_ms)) + time_ms // HOUR_MS % 24
 
 
-class Levels(Columns):
+class RunningMeans(Columns):
     """Running means that turn into exponentially weighted ones once they have `memory_s` behind them."""
 
     mean: Floats
@@ -94,13 +94,13 @@ class Levels(Columns):
         )
 
 
-class _AllDay(Levels):
-    mean = Column(np.float64, 0, len(Usual))
-    deviation = Column(np.float64, 0, len(Usual))
-    learned_s = Column(np.float64, 0, len(Usual))
+class _AllDay(RunningMeans):
+    mean = Column(np.float64, 0, len(Quantity))
+    deviation = Column(np.float64, 0, len(Quantity))
+    learned_s = Column(np.float64, 0, len(Quantity))
 
 
-class _Hourly(Levels):
+class _Hourly(RunningMeans):
     mean = Column(np.float32, 0, len(SEASONAL) * HOURS)
     deviation = Column(np.float32, 0, len(SEASONAL) * HOURS)
     learned_s = Column(np.float32, 0, len(SEASONAL) * HOURS)
@@ -116,8 +116,8 @@ class Baselines(Columns):
 
     def __init__(self, stored: Iterable[Baseline] = ()) -> None:
         super().__init__()
-        self.all_day: Levels = _AllDay()
-        self.hourly: Levels = _Hourly()
+        self.all_day: RunningMeans = _AllDay()
+        self.hourly: RunningMeans = _Hourly()
         self.peaks = Peaks()
         self._slots: Slots[tuple[str, str]] = Slots()
         self._make_room(0)
@@ -131,7 +131,7 @@ class Baselines(Columns):
 
     def _load(self, slot: int, baseline: Baseline) -> None:
         self.used_ms[slot] = baseline.used_ms
-        for quantity in Usual:
+        for quantity in Quantity:
             if level := baseline.levels.get(quantity.name):
                 self.all_day.put(slot, quantity, level)
         for quantity in SEASONAL:
@@ -148,26 +148,28 @@ class Baselines(Columns):
         self._make_room(slot + 1)
         return slot
 
-    def usual(self, quantity: Usual, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
+    def usual(self, quantity: Quantity, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
         """Each GPU's baseline; NaN where too little has been seen."""
         levels, cell = self.all_day, int(quantity)
         return np.where(levels.learned_s[:, cell] >= after_s, levels.mean[:, cell], np.nan).take(owners)
 
-    def learn(self, quantity: Usual, owners: Ints, values: Floats, covered_s: Floats, healthy: Bools) -> None:
+    def learn(
+        self, quantity: Quantity, owners: Ints, values: Floats, covered_s: Floats, healthy: Bools
+    ) -> None:
         if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
             self.all_day.learn(
                 int(quantity), owners[gpus].astype(np.intp), values[gpus], covered_s[gpus], _MEMORY_S
             )
 
     def learn_hour(
-        self, quantity: Usual, window: Window, values: Floats, covered_s: Floats, healthy: Bools
+        self, quantity: Quantity, window: Window, values: Floats, covered_s: Floats, healthy: Bools
     ) -> None:
         owners, cell = window.placement.baseline, quantity * HOURS + hour_of(window.end_ms - 1)
         if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
             self.hourly.learn(cell, owners[gpus], values[gpus], covered_s[gpus], _HOUR_MEMORY_S)
 
     def learn_highest(
-        self, quantity: Usual, owners: Ints, values: Floats, seconds: float, fade: float
+        self, quantity: Quantity, owners: Ints, values: Floats, seconds: float, fade: float
     ) -> None:
         """A record, which gives up `fade` of its lead each time that it isn't reached."""
         record, highest = self.all_day.mean[:, int(quantity)], np.full(self.capacity, -np.inf)
@@ -180,7 +182,7 @@ class Baselines(Columns):
         """The workload has changed for good, so its usual load is learned anew."""
         self.hourly.reset(slots)
         for array in self.all_day.arrays().values():
-            array[slots[:, None], (*SEASONAL, Usual.shifted_s)] = 0
+            array[slots[:, None], (*SEASONAL, Quantity.shifted_s)] = 0
 
     def add_run(self, slot: int, duration_s: float, peak_memory_mib: float) -> None:
         for ring, value in ((self.run_duration_s, duration_s), (self.run_memory_mib, peak_memory_mib)):

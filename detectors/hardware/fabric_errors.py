@@ -8,7 +8,7 @@ import numpy as np
 from detectors.arrays.columns import Bools, Column, Ints, where_true
 from detectors.baselines.table import Baselines
 from detectors.causes import near_on_node
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
@@ -19,7 +19,7 @@ from detectors.verdicts import (
     UNKNOWN,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -126,9 +126,9 @@ class FabricErrors(CutShortDetector):
         cut_short: Bools = self.is_shown & _PASSES[self.cause] & ~self.was_sound
         return cut_short
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if self._has_ended:
-            return self._verdicts_at_end(window, tuned)
+            return self._verdicts_at_end(window, settings)
         if not window.has(*_METRICS):
             return None
         now = window.readings
@@ -152,20 +152,22 @@ class FabricErrors(CutShortDetector):
         return Verdicts(
             verdict_levels(suspect, levels, sound),
             now.covered_s,
-            HoldPolicy(_PASSES[causes] * tuned.hold_s, tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
-            partial(self._explain, window, tuned),
+            PendingPolicy(
+                _PASSES[causes] * settings.hold_s, settings.clear_s, RESTARTS_WAIT, critical_after_s=0
+            ),
+            partial(self._explain, window, settings),
             losing_gpus=is_unusable.astype(np.float64),
             causes=causes,
         )
 
-    def _verdicts_at_end(self, window: Window, tuned: Tuned) -> Verdicts:
+    def _verdicts_at_end(self, window: Window, settings: GpuSettings) -> Verdicts:
         """They add no time, and can't lower what has already been said."""
         no_time = np.zeros(self.capacity)
         return Verdicts(
             np.where(self._cut_short() | (self.is_shown & ~_PASSES[self.cause]), WARNING, UNKNOWN),
             no_time,
-            HoldPolicy(no_time, tuned.clear_s),
-            partial(self._explain, window, tuned),
+            PendingPolicy(no_time, settings.clear_s),
+            partial(self._explain, window, settings),
             causes=self.cause,
         )
 
@@ -203,7 +205,7 @@ class FabricErrors(CutShortDetector):
         shown[: _NOT_JOINED - 1] &= ~is_outside
         return np.where(np.logical_or.reduce(shown), len(shown) - shown[::-1].argmax(axis=0), 0)
 
-    def _explain(self, window: Window, tuned: Tuned, case: Case) -> Explanation:
+    def _explain(self, window: Window, settings: GpuSettings, case: Case) -> Explanation:
         works = self._works_anyway(window)
 
         def tell(slot: int) -> Told:
@@ -213,7 +215,7 @@ class FabricErrors(CutShortDetector):
                 what += f" for {duration(lasted_s)}"
             if self.cause[slot] >= _NOT_JOINED and not works[slot]:
                 what += ", and CUDA can't start without it"
-            if cause.passes and self._has_ended and lasted_s < tuned.hold_s[slot]:
+            if cause.passes and self._has_ended and lasted_s < settings.hold_s[slot]:
                 return Told(what, f"Look again in a few minutes, as this may pass by itself. {cause.action}")
             return Told(what, cause.action)
 

@@ -12,7 +12,7 @@ from detectors.causes import (
     broke_node,
     near_on_gpu,
 )
-from detectors.cluster import Node, Tuned
+from detectors.cluster import GpuSettings, Node
 from detectors.findings import Explanation
 from detectors.hardware.logged_fault import is_one_fault
 from detectors.hardware.logged_fault_catalog import REBOOT_FOR_MISMATCH
@@ -22,7 +22,7 @@ from detectors.verdicts import (
     CRITICAL,
     RESTARTS_WAIT,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -76,25 +76,27 @@ class GpuLost(WindowDetector):
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.was_read[slots] = True
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        now, site = window.readings, window.site
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        now, node_status = window.readings, window.node_status
         read = now.metric_bits > 0
         self.was_read[read] = True
-        ended_gone = site.ended_gone & (site.heard_ms < window.end_ms)
-        unread = ((now.covered_s > 0) & ~read & ~site.paused) | ended_gone
+        ended_gone = node_status.ended_gone & (node_status.heard_ms < window.end_ms)
+        unread = ((now.covered_s > 0) & ~read & ~node_status.paused) | ended_gone
         if self.is_quiet(unread):
             return None
         # When no GPU of a node has readings, only the collector can say whether the GPUs are to blame.
-        alone = self.was_read & (group_count(read, site.node) > 0)
-        told = site.gone | site.driver_down
+        alone = self.was_read & (group_count(read, node_status.node) > 0)
+        told = node_status.gone | node_status.driver_down
         # A row or two may simply have been dropped, unless the collector says why.
         hold_s = np.where(
-            told, tuned.hold_s, np.fmax(tuned.hold_s, _MISSED_SAMPLES * site.interval_ms / 1000)
+            told, settings.hold_s, np.fmax(settings.hold_s, _MISSED_SAMPLES * node_status.interval_ms / 1000)
         )
         return Verdicts(
             verdict_levels(unread & (alone | told), CRITICAL, read),
             np.minimum(now.covered_s, hold_s / 2),
-            HoldPolicy(np.where(ended_gone, 0, hold_s), tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
+            PendingPolicy(
+                np.where(ended_gone, 0, hold_s), settings.clear_s, RESTARTS_WAIT, critical_after_s=0
+            ),
             partial(_explain, window),
             np.ones(self.capacity),
         )
@@ -109,7 +111,9 @@ def _explain(window: Window, case: Case) -> Explanation:
         )
     else:
         said = next((f": {each.detail.rstrip('.')}" for each in problems if each.kind in GPU_PROBLEMS), "")
-        is_brief = window.site.ended_gone[case.slots].all() and case.held_s < GpuLostSettings().hold_s
+        is_brief = (
+            window.node_status.ended_gone[case.slots].all() and case.suspected_s < GpuLostSettings().hold_s
+        )
         when = "at the end of the recording" if is_brief else f"for {lasted} on a live node"
         summary = f"{case.names} {case.verb('has', 'have')} given no readings {when}{said}."
         action = _REBOOT

@@ -10,14 +10,14 @@ from detectors.baselines.table import Baselines
 from detectors.causes import (
     near_on_node,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
     NOBODY,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -46,23 +46,23 @@ class GpusUnadvertised(WindowDetector):
     faults_by = "node"
     scope = "node"
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        now, site = window.readings, window.site
-        if not np.count_nonzero(site.ready):
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        now, node_status = window.readings, window.node_status
+        if not np.count_nonzero(node_status.ready):
             return None
         read = now.metric_bits > 0
-        present = group_count(read, site.node)
-        if self.is_quiet(read & ~(present <= site.advertised)):
+        present = group_count(read, node_status.node)
+        if self.is_quiet(read & ~(present <= node_status.advertised)):
             return None
         # With DRA no node offers any, so a node that names none is at fault only if its like do.
-        unused = group_count(window.placement.run >= 0, site.node) == 0
-        expected = unused & (group_count(site.advertised > 0, site.pool) > 0)
-        missing = present - np.where(np.isnan(site.advertised) & expected, 0, site.advertised)
-        judged = read & site.ready & ~np.isnan(missing)
+        unused = group_count(window.placement.run >= 0, node_status.node) == 0
+        expected = unused & (group_count(node_status.advertised > 0, node_status.pool) > 0)
+        missing = present - np.where(np.isnan(node_status.advertised) & expected, 0, node_status.advertised)
+        evaluated = read & node_status.ready & ~np.isnan(missing)
         return Verdicts(
-            verdict_levels(judged & (missing > 0), WARNING, judged),
+            verdict_levels(evaluated & (missing > 0), WARNING, evaluated),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s),
+            PendingPolicy(settings.hold_s, settings.clear_s),
             partial(_explain, window, missing),
             np.maximum(missing, 0) / np.maximum(present, 1),
         )

@@ -13,7 +13,7 @@ from detectors.arrays.counters import add_to_spell, fade_in, rise, rise_took_s, 
 from detectors.arrays.groups import GroupStats, group_count
 from detectors.baselines.table import Baselines
 from detectors.causes import near_on_node
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.per_gpu import Told, gravest_first, tell_each
 from detectors.settings import DetectorSettings, Positive, Seconds
@@ -21,7 +21,7 @@ from detectors.verdicts import (
     INFO,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -132,18 +132,20 @@ class LinkErrors(WindowDetector):
         if incident.severity is not Severity.INFO:
             self.best_width[slots] = incident.facts.get("max_pcie_width", np.nan)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        now, site = window.readings, window.site
-        if not window.has(*_METRICS) and np.isnan(site.bad_ports).all():
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        now, node_status = window.readings, window.node_status
+        if not window.has(*_METRICS) and np.isnan(node_status.bad_ports).all():
             return None
         counts, risen = self._count(window)
         per_min = self.recent * 60 / _RATE_MEMORY_S * (self.quiet_s < _ONGOING_S)
-        flapping = (self.recent >= _FADED_FLAPS * tuned.flaps[:, None]) & (self.quiet_s < _FLAP_MEMORY_S / 2)
+        flapping = (self.recent >= _FADED_FLAPS * settings.flaps[:, None]) & (
+            self.quiet_s < _FLAP_MEMORY_S / 2
+        )
         lanes = np.where(np.isnan(now.max_pcie_width), 16, now.max_pcie_width)
         # An idle link drops to the first generation, whose allowance would be far too strict.
         generation = np.where(np.isnan(now.pcie_generation), 5, np.maximum(now.pcie_generation, 3))
-        allowed = tuned.replays_per_lane_min * lanes * 2 ** (generation - 3)
-        too_fast = per_min >= tuned.errors_per_min[:, None]
+        allowed = settings.replays_per_lane_min * lanes * 2 ** (generation - 3)
+        too_fast = per_min >= settings.errors_per_min[:, None]
         too_fast[:, _REPLAYS] = per_min[:, _REPLAYS] > allowed
         # Flaps are counted from the first, which is not yet a fault.
         goes_on = np.where(_IS_FLAPS, self.quiet_s < _FLAP_MEMORY_S / 2, too_fast)
@@ -160,7 +162,7 @@ class LinkErrors(WindowDetector):
         was_wider = width_under_load < np.fmax(self.best_width, usual_width)
         speed_under_load = np.where(now.busy_share >= _FULL_LOAD_SHARE, now.pcie_generation, np.nan)
         np.fmax(self.best_speed, now.pcie_generation, out=self.best_speed, casting="same_kind")
-        ports = np.where(now.covered_s > 0, site.bad_ports, np.nan)
+        ports = np.where(now.covered_s > 0, node_status.bad_ports, np.nan)
         # Each cause, with the reading without which it can't be said to be over.
         shown, readings = zip(
             (links_up < full_links, links_up),
@@ -192,7 +194,7 @@ class LinkErrors(WindowDetector):
         return Verdicts(
             verdict_levels(suspect, severity, readable[self.cause, np.arange(self.capacity)]),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
+            PendingPolicy(settings.hold_s, settings.clear_s, clear_weight=1),
             partial(self._explain, window, links),
             causes=self.cause,
         )
@@ -211,10 +213,16 @@ class LinkErrors(WindowDetector):
 
     def _count(self, window: Window) -> tuple[Floats, Floats]:
         """Returns the counters, and how far they have risen."""
-        now, site = window.readings, window.site
+        now, node_status = window.readings, window.node_status
         nvlink_errors = total_of(now.nvlink_crc_errors, now.nvlink_data_crc_errors, now.nvlink_replays)
         counts = np.array(
-            [now.pcie_replays, nvlink_errors, site.port_errors, now.nvlink_recoveries, site.port_flaps]
+            [
+                now.pcie_replays,
+                nvlink_errors,
+                node_status.port_errors,
+                now.nvlink_recoveries,
+                node_status.port_flaps,
+            ]
         ).T
         np.copyto(counts, np.nan, where=(now.covered_s == 0)[:, None])
         risen = rise(counts, self.last)
@@ -287,11 +295,11 @@ class LinkErrors(WindowDetector):
 
 def _links_up(window: Window, full_links: Floats) -> Floats:
     """NVML says that every link of a GPU in MIG mode is down, at both of its ends, so those are unknown."""
-    now, site = window.readings, window.site
+    now, node_status = window.readings, window.node_status
     is_short = now.nvlinks_up < full_links
     if not np.count_nonzero(is_short):
         return now.nvlinks_up
-    near_mig = site.sliced | (group_count(now.mig_enabled > 0, site.node) > 0)
+    near_mig = node_status.sliced | (group_count(now.mig_enabled > 0, node_status.node) > 0)
     # On a fabric its links end at switches, and not at other GPUs.
     is_apart = (now.mig_enabled == 0) & (now.fabric_state > 0)
     return np.where(is_short & near_mig & ~is_apart, np.nan, now.nvlinks_up)
@@ -302,5 +310,5 @@ def _most_have(values: Floats, window: Window) -> Floats:
     if not np.count_nonzero(values > np.fmin.reduce(values)):
         # Where all are alike, each has what most have.
         return values
-    on_node = GroupStats(values, window.site.node)
+    on_node = GroupStats(values, window.node_status.node)
     return np.where(on_node.size >= 4, on_node.lower_median, np.nan)

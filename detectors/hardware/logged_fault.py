@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from detectors.base import Detector
 from detectors.causes import Pair, may_be_same
-from detectors.cluster import Holder, Node, find_gpu, is_replaced
+from detectors.cluster import Allocation, Node, find_gpu, is_replaced
 from detectors.events import (
     BacklogArrived,
     Event,
@@ -27,7 +27,13 @@ from detectors.hardware.logged_fault_catalog import (
 )
 from detectors.hardware.xid.findings import as_found
 from detectors.hardware.xid.lines import DRILL_NOTE
-from detectors.hardware.xid.recovery import has_rebooted, holder_at, is_readable, is_reallocated, stand_ins
+from detectors.hardware.xid.recovery import (
+    allocation_at,
+    has_rebooted,
+    is_readable,
+    is_reallocated,
+    stand_ins,
+)
 from detectors.settings import DetectorSettings, Profile, Seconds
 from schemas.clock import to_ms
 from schemas.events import LoggedFault
@@ -115,8 +121,8 @@ class LoggedFaults(Detector):
             return None if is_degraded else Cleared(subject=subject, resolution="recovered")
         devices = [_device(node, pci) for pci in line.pci]
         gpu = find_gpu(node, devices[0]) if devices else None
-        holder = holder_at(node, gpu, event.logged_ms) if line.dated else None
-        profile = self._profile(node, holder)
+        allocation = allocation_at(node, gpu, event.logged_ms) if line.dated else None
+        profile = self._profile(node, allocation)
         if profile.of(LoggedFaultSettings).severity == "off":
             return None
         seen_ms = event.logged_ms + line.span_ms
@@ -132,7 +138,7 @@ class LoggedFaults(Detector):
                 severity,
                 _explain(entry, line, node, [device] if device else []),
                 event.logged_ms,
-                owner_of(holder),
+                owner_of(allocation),
                 is_news=bool(incident and has_rebooted(incident, node)),
             )
             for device in places
@@ -154,15 +160,17 @@ class LoggedFaults(Detector):
             gpus=[each for each in devices if not (incident and any(map(each.is_same, incident.gpus)))],
             accumulates=True,
             faults=faults,
-            owner=owner_of(holder),
-            blocked_gpus=self.cluster.run_size(holder.run) if holder and devices and is_critical else None,
+            owner=owner_of(allocation),
+            blocked_gpus=self.cluster.run_size(allocation.run)
+            if allocation and devices and is_critical
+            else None,
             boot_id=node.boot_id,
             salt=event.seq,
         )
 
-    def _profile(self, node: Node, holder: Holder | None) -> Profile:
+    def _profile(self, node: Node, allocation: Allocation | None) -> Profile:
         model = next((each.model for each in node.gpus.values()), "")
-        return self.cluster.overrides.profile_for(model, (holder,) if holder else ())
+        return self.cluster.overrides.profile_for(model, (allocation,) if allocation else ())
 
     def _review(self, incident: Incident, event: NodeEvent) -> Finding | None:
         node, profile = event.node, self._profile(event.node, None)

@@ -11,13 +11,13 @@ from detectors.arrays.counters import add_to_spell, fade_in, rise, rise_took_s
 from detectors.arrays.state import Section, nest, unnest
 from detectors.baselines.table import Baselines
 from detectors.causes import FRESH, near_on_gpu
-from detectors.cluster import Cluster, Tuned
+from detectors.cluster import Cluster, GpuSettings
 from detectors.events import Event, Rebooted
 from detectors.findings import Explanation, Finding
 from detectors.hardware.containment import ERRORS_PER_XID, Containment
 from detectors.hardware.per_gpu import Told, earlier_start_ms, gravest_first, tell_each
 from detectors.settings import DetectorSettings, Positive, Seconds
-from detectors.verdicts import CRITICAL, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
+from detectors.verdicts import CRITICAL, WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import HISTORY_WINDOWS, Window
 from detectors.windowed import WindowDetector
 from schemas.incidents import Incident
@@ -163,14 +163,14 @@ class MemoryErrors(WindowDetector):
             self.new_uncorrected[slots[has_no_other]] = 0
         return super().observe(event)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not (window.has(*_METRICS) or np.count_nonzero(self.held_uncorrected)):
             return None
         now = window.readings
         count, uncorrected = self._count_uncorrected(window)
         corrected = rise(now.ecc_corrected, self.last_corrected)
         fade_in(self.recent_corrected, corrected, now.covered_s, _RATE_MEMORY_S)
-        is_fast = self.recent_corrected * 60 / _RATE_MEMORY_S >= tuned.corrected_per_min
+        is_fast = self.recent_corrected * 60 / _RATE_MEMORY_S >= settings.corrected_per_min
         took_s = rise_took_s(now.ecc_corrected, self.corrected_read_ms, now.covered_s, window)
         add_to_spell(self.storm_errors, self.storm_s, corrected, took_s, is_fast)
         window.write(self.new_errors, np.fmax(corrected, uncorrected))
@@ -199,9 +199,9 @@ class MemoryErrors(WindowDetector):
         return Verdicts(
             verdict_levels(suspect, _LEVELS[fault], readable),
             now.covered_s,
-            HoldPolicy(
-                np.where(fault == _STORM, tuned.hold_s, 0),
-                np.where(self.worst == _STORM, tuned.clear_s, 0),
+            PendingPolicy(
+                np.where(fault == _STORM, settings.hold_s, 0),
+                np.where(self.worst == _STORM, settings.clear_s, 0),
                 clear_weight=1,
                 critical_after_s=0,
             ),
@@ -236,7 +236,11 @@ class MemoryErrors(WindowDetector):
                 continue
             is_first_rise = not (held or self.new_uncorrected[slot] or was_reset[slot])
             # Only later samples make sure that there is another window in which to tell of them.
-            if is_first_rise and errors <= ERRORS_PER_XID and window.site.heard_ms[slot] >= window.end_ms:
+            if (
+                is_first_rise
+                and errors <= ERRORS_PER_XID
+                and window.node_status.heard_ms[slot] >= window.end_ms
+            ):
                 self.held_uncorrected[slot] = errors
             else:
                 self.new_uncorrected[slot] += errors

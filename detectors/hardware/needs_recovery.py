@@ -8,14 +8,14 @@ from detectors.arrays.columns import Bools, Column, Floats, Ints
 from detectors.arrays.groups import group_count
 from detectors.baselines.table import Baselines
 from detectors.causes import Pair, broke_node, near_on_gpu
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.cut_short import CutShortDetector
 from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
 from detectors.hardware.xid.catalog import RECOVERY_ACTIONS, Remedy
 from detectors.hardware.xid.lines import ACTIONS
 from detectors.settings import DetectorSettings, Seconds
-from detectors.verdicts import CRITICAL, RESTARTS_WAIT, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
+from detectors.verdicts import CRITICAL, RESTARTS_WAIT, WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import Window
 
 # Each remedy's cause, and what the driver asks for.
@@ -63,7 +63,7 @@ class NeedsRecovery(CutShortDetector):
     was_sound = Column(np.bool_)
     is_waiting = Column(np.bool_)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not window.has("recovery_action"):
             return None
         now = window.readings
@@ -77,7 +77,9 @@ class NeedsRecovery(CutShortDetector):
         return Verdicts(
             verdict_levels(suspect, np.where(is_broken, CRITICAL, WARNING), sound),
             now.covered_s * (not self._has_ended),
-            HoldPolicy(self._hold_s(window, remedies), tuned.clear_s, RESTARTS_WAIT, critical_after_s=0),
+            PendingPolicy(
+                self._hold_s(window, remedies), settings.clear_s, RESTARTS_WAIT, critical_after_s=0
+            ),
             partial(self._explain, window, remedies),
             losing_gpus=(is_broken & ~now.working).astype(np.float64),
             causes=remedies,
@@ -88,11 +90,11 @@ class NeedsRecovery(CutShortDetector):
 
     def _hold_s(self, window: Window, remedies: Ints) -> Floats:
         """Beside a GPU that has just gone, a request for a reboot waits for that GPU's alert to lead."""
-        now, site = window.readings, window.site
-        missing = site.gone | (self.was_sound & (now.covered_s > 0) & ~(now.metric_bits > 0))
-        waits = (remedies == Remedy.REBOOT_NODE) & (group_count(missing, site.node) > 0)
+        now, node_status = window.readings, window.node_status
+        missing = node_status.gone | (self.was_sound & (now.covered_s > 0) & ~(now.metric_bits > 0))
+        waits = (remedies == Remedy.REBOOT_NODE) & (group_count(missing, node_status.node) > 0)
         np.copyto(self.is_waiting, waits & (not self._has_ended), where=(now.covered_s > 0) | waits)
-        interval_s = np.nan_to_num(site.interval_ms) / 1000
+        interval_s = np.nan_to_num(node_status.interval_ms) / 1000
         return np.where(self.is_waiting, _LOST_WITHIN_S + _LOST_WITHIN_SAMPLES * interval_s, 0)
 
     def _explain(self, window: Window, remedies: Ints, case: Case) -> Explanation:

@@ -10,7 +10,7 @@ from detectors.baselines.table import Baselines
 from detectors.causes import (
     broke_node,
 )
-from detectors.cluster import Node, Tuned
+from detectors.cluster import GpuSettings, Node
 from detectors.findings import Explanation
 from detectors.hardware.unlisted import UnlistedDetector
 from detectors.settings import DetectorSettings, Profile, Seconds
@@ -19,7 +19,7 @@ from detectors.verdicts import (
     NOBODY,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -60,32 +60,36 @@ class NodeSilent(WindowDetector):
     # The last moment at which its silence meant nothing.
     excused_ms = Column(np.float64, np.nan)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        site = window.site
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        node_status = window.node_status
         # When the whole log was silent, no one node's silence means anything.
         gap_ms = window.end_ms - window.length_s * 1000 - window.previous_end_ms
-        restarted = gap_ms > np.maximum(_LOG_GAP_MS, 2 * site.interval_ms)
+        restarted = gap_ms > np.maximum(_LOG_GAP_MS, 2 * node_status.interval_ms)
         self.excused_ms[restarted] = window.end_ms
         # A collector that can't reach its exporter still sends, but has nothing to tell.
-        np.fmax(self.excused_ms, np.where(site.exporter_down, np.nan, site.heard_ms), out=self.excused_ms)
-        self.excused_ms[site.exporter_down & np.isnan(self.excused_ms)] = window.end_ms
+        np.fmax(
+            self.excused_ms,
+            np.where(node_status.exporter_down, np.nan, node_status.heard_ms),
+            out=self.excused_ms,
+        )
+        self.excused_ms[node_status.exporter_down & np.isnan(self.excused_ms)] = window.end_ms
         silent_s = (window.end_ms - self.excused_ms) / 1000
-        if self.is_quiet(silent_s >= np.minimum(tuned.hold_s, tuned.unused_hold_s)):
+        if self.is_quiet(silent_s >= np.minimum(settings.hold_s, settings.unused_hold_s)):
             return None
 
-        in_use = group_count(window.placement.run >= 0, site.node) > 0
-        hold_s = np.where(in_use, tuned.hold_s, tuned.unused_hold_s)
-        suspect = silent_s >= np.maximum(hold_s, _MISSED_SAMPLES * site.interval_ms / 1000)
+        in_use = group_count(window.placement.run >= 0, node_status.node) > 0
+        hold_s = np.where(in_use, settings.hold_s, settings.unused_hold_s)
+        suspect = silent_s >= np.maximum(hold_s, _MISSED_SAMPLES * node_status.interval_ms / 1000)
         # A collector that says goodbye was stopped on purpose, which matters only if its node stays up.
-        suspect &= (group_count(~site.paused, site.node) > 0) | site.ready
-        back = (site.heard_ms >= window.end_ms - window.length_s * 1000) & ~site.exporter_down
+        suspect &= (group_count(~node_status.paused, node_status.node) > 0) | node_status.ready
+        back = (node_status.heard_ms >= window.end_ms - window.length_s * 1000) & ~node_status.exporter_down
         # Where the node is known to be up, only the watch on it is lost, and not its work.
-        down = ~site.ready & ~site.exporter_down
+        down = ~node_status.ready & ~node_status.exporter_down
         at_once = np.zeros(self.capacity)
         return Verdicts(
             verdict_levels(suspect, np.where(down & in_use, CRITICAL, WARNING), back),
             np.full(self.capacity, min(gap_ms, _LOG_GAP_MS) / 1000 + window.length_s),
-            HoldPolicy(at_once, at_once, critical_after_s=0),
+            PendingPolicy(at_once, at_once, critical_after_s=0),
             partial(_explain, window, silent_s),
             1.0 * down,
         )
@@ -111,19 +115,19 @@ class NeverWatched(UnlistedDetector):
 
 
 def _explain(window: Window, silent_s: Floats, case: Case) -> Explanation:
-    site, slot = window.site, case.slots[0]
+    node_status, slot = window.node_status, case.slots[0]
     lasted, gpus = duration(silent_s[slot]), counted(len(case.members), "GPU")
     if any(each.kind == "library_missing" for each in case.notes.problems):
         cause, action = _NO_LIBRARY
         summary = (
             f"{case.node}'s collector has had no NVML library for {lasted}, so nobody watches its {gpus}."
         )
-    elif site.exporter_down[slot]:
+    elif node_status.exporter_down[slot]:
         cause, action = "exporter unreachable", "Restart dcgm-exporter on the node, and read its log."
         summary = (
             f"{case.node} has had no answer from its exporter for {lasted}, so nobody watches its {gpus}."
         )
-    elif site.ready[slot]:
+    elif node_status.ready[slot]:
         cause, action = (
             "collector silent",
             "Read the collector's log on the node, and check its path to Kafka.",

@@ -8,14 +8,14 @@ import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Floats, Ints, where_true
 from detectors.baselines.table import Baselines
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import Celsius, DetectorSettings, Seconds
 from detectors.verdicts import (
     CRITICAL,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -45,7 +45,7 @@ def margin_c(window: Window) -> Floats:
     now = window.readings
     limit_c = np.where(
         np.isnan(now.slowdown_temperature_c),
-        window.site.model_limit_c,
+        window.node_status.model_limit_c,
         now.slowdown_temperature_c - _SLOWDOWN_OVER_LIMIT_C,
     )
     return np.where(np.isnan(now.temperature_margin_c), limit_c - now.temperature_c, now.temperature_margin_c)
@@ -92,18 +92,20 @@ class Overheating(WindowDetector):
     def group_key(cls, incident: Incident) -> Hashable:
         return HEAT
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not window.has("temperature_c"):
             return None
         now, own_c = window.readings, margin_c(window)
-        core_c = np.where(np.isnan(own_c), tuned.fallback_limit_c - now.temperature_c, own_c)
-        heat = _Heat(core_c, tuned.memory_limit_c - now.memory_temperature_c, np.zeros(self.capacity, bool))
+        core_c = np.where(np.isnan(own_c), settings.fallback_limit_c - now.temperature_c, own_c)
+        heat = _Heat(
+            core_c, settings.memory_limit_c - now.memory_temperature_c, np.zeros(self.capacity, bool)
+        )
         if len(near := where_true(core_c <= _CLIMB_FROM_C)):
             heat.climbing[near] = _is_climbing(window, near, core_c[near])
         least_c = np.where(
             np.isnan(core_c + now.temperature_c), np.nan, np.fmin(core_c, heat.memory_margin_c)
         )
-        hot = least_c <= tuned.min_margin_c + _ROUNDING_C
+        hot = least_c <= settings.min_margin_c + _ROUNDING_C
         self.hot_power_w[hot] = now.power_w[hot]
         self.since_hot_s[:] = np.where(hot, 0, self.since_hot_s + now.covered_s)
         if self.is_quiet(hot | heat.climbing):
@@ -115,11 +117,11 @@ class Overheating(WindowDetector):
             verdict_levels(
                 hot | heat.climbing,
                 np.where(own_c <= -_SLOWDOWN_OVER_LIMIT_C, CRITICAL, WARNING),
-                (least_c >= tuned.min_margin_c + _COOLED_C) & ~resting,
+                (least_c >= settings.min_margin_c + _COOLED_C) & ~resting,
             ),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
-            partial(_explain, window, tuned, heat),
+            PendingPolicy(settings.hold_s, settings.clear_s, clear_weight=1),
+            partial(_explain, window, settings, heat),
             figures={"temperature_c": now.temperature_c, "memory_temperature_c": now.memory_temperature_c},
         )
 
@@ -138,10 +140,10 @@ def _is_climbing(window: Window, slots: Ints, left_c: Floats) -> Bools:
     return climbing
 
 
-def _explain(window: Window, tuned: Tuned, heat: _Heat, case: Case) -> Explanation:
+def _explain(window: Window, settings: GpuSettings, heat: _Heat, case: Case) -> Explanation:
     now = window.readings
     slot, gpu = case.worst(-np.fmin(heat.core_margin_c, heat.memory_margin_c))
-    hot_within_c = tuned.min_margin_c + _ROUNDING_C
+    hot_within_c = settings.min_margin_c + _ROUNDING_C
     each_in_memory = heat.memory_margin_c < np.minimum(heat.core_margin_c, hot_within_c + 1e-6)
     in_memory = bool(each_in_memory[slot])
     metric = "memory_temperature_c" if in_memory else "temperature_c"

@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 
 from detectors.baselines.table import Baselines
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.clock_limits import has_impossible_power, if_known
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
     INFO,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -40,7 +40,7 @@ class PowerLimit(WindowDetector):
     also_reads = ("power_w",)
     info_can_be_raised = True
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not window.has("power_limit_w", "clock_reasons"):
             return None
         now = window.readings
@@ -52,15 +52,15 @@ class PowerLimit(WindowDetector):
         at_limit &= ~has_impossible_power(now, window.power_limit_w)
         if self.is_quiet(at_limit):
             return None
-        judged = (
+        evaluated = (
             ~np.isnan(np.fmax(share_of_limit, capped_share))
             & (window.placement.run >= 0)
             & ~window.of(Barriers).waiting
         )
         return Verdicts(
-            verdict_levels(at_limit & judged, INFO, judged),
+            verdict_levels(at_limit & evaluated, INFO, evaluated),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s, clear_weight=1),
+            PendingPolicy(settings.hold_s, settings.clear_s, clear_weight=1),
             partial(_explain, window),
             figures={"power_w": now.power_w, "power_limit_w": now.power_limit_w},
         )

@@ -10,11 +10,11 @@ import numpy as np
 from detectors.arrays.columns import Bools, Column, Floats, Ints
 from detectors.arrays.groups import GroupStats, share_of_job_loss
 from detectors.arrays.period_sums import Partly
-from detectors.baselines.table import Baselines, Usual
+from detectors.baselines.table import Baselines, Quantity
 from detectors.causes import (
     broke_gpu,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.clock_limits import (
     CAUSES,
@@ -41,7 +41,7 @@ from detectors.verdicts import (
     INFO,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -124,13 +124,15 @@ class Throttling(CutShortDetector):
             return cls.kind, incident.nodes
         return HEAT if incident.cause == "thermal" else super().group_key(incident)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not self._has_ended:
-            self._last_verdicts = self._judge(window, tuned, baselines)
+            self._last_verdicts = self._evaluate(window, settings, baselines)
             return self._last_verdicts
         assert self._last_verdicts
         last, cut_short = self._last_verdicts, self._cut_short()
-        policy = last.policy._replace(hold_s=np.where(cut_short, 0, tuned.hold_s), needs_samples=~cut_short)
+        policy = last.policy._replace(
+            hold_s=np.where(cut_short, 0, settings.hold_s), needs_samples=~cut_short
+        )
         return replace(last, covered_s=np.zeros(self.capacity), policy=policy)
 
     def _cut_short(self) -> Bools:
@@ -143,7 +145,7 @@ class Throttling(CutShortDetector):
         cut_short: Bools = is_pending & (last.levels >= WARNING) & ~self.was_sound
         return cut_short
 
-    def _judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def _evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not window.has("sm_clock_mhz", "clock_reasons"):
             return None
         now = window.readings
@@ -156,18 +158,18 @@ class Throttling(CutShortDetector):
         flagged = in_slowdown | ((now.thermal_share >= REASON_SHARE) & ~routine)
         stuck = is_stuck(window, self.top_clock_mhz, self.steady_s > 0)
         self.was_stuck[stuck] = True
-        peers = self._against_peers(window, tuned, flagged)
-        usual = self._against_usual(window, tuned, baselines, flagged)
-        device = self._against_device(window, tuned, flagged & np.isnan(usual.clock_mhz), stuck)
+        peers = self._against_peers(window, settings, flagged)
+        usual = self._against_usual(window, settings, baselines, flagged)
+        device = self._against_device(window, settings, flagged & np.isnan(usual.clock_mhz), stuck)
         its_class = self._against_class(window, baselines)
         comparisons = (peers, usual, device, its_class)
 
         at_work = (now.busy_share >= _MIN_BUSY_SHARE) & (window.placement.run >= 0)
         certain = peers.suspect | usual.suspect | device.suspect
         suspect = (certain | its_class.suspect) & at_work
-        healthy = self._learn(window, tuned, baselines, usual, faulty=flagged | peers.suspect | stuck)
+        healthy = self._learn(window, settings, baselines, usual, faulty=flagged | peers.suspect | stuck)
         classes, typical = window.placement.class_baseline, healthy & ~its_class.suspect
-        baselines.learn(Usual.busy_clock_mhz, classes, now.busy_clock_mhz, now.covered_s, typical)
+        baselines.learn(Quantity.busy_clock_mhz, classes, now.busy_clock_mhz, now.covered_s, typical)
         if self.is_quiet(suspect):
             return None
         shortfall = np.zeros(self.capacity)
@@ -176,7 +178,9 @@ class Throttling(CutShortDetector):
         by_reasons_alone = np.isnan(self.steady_clock_mhz) & ~np.isnan(now.hardware_slowdown_share)
         compared = at_work & (~np.isnan(np.fmax(peers.shortfall, usual.shortfall)) | by_reasons_alone)
         compared |= at_work & self.was_stuck & (now.busy_clock_mhz >= WORKING_CLOCK_MHZ)
-        severity = np.where(certain, np.where(shortfall >= tuned.critical_shortfall, CRITICAL, WARNING), INFO)
+        severity = np.where(
+            certain, np.where(shortfall >= settings.critical_shortfall, CRITICAL, WARNING), INFO
+        )
         loss = np.where(
             window.placement.serving, shortfall, share_of_job_loss(shortfall, suspect, window.placement.run)
         )
@@ -189,10 +193,10 @@ class Throttling(CutShortDetector):
         return Verdicts(
             verdict_levels(suspect, severity, compared),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s, _CLEAR_WEIGHT, needs_samples=True),
-            partial(self._explain, window, tuned, comparisons, causes),
+            PendingPolicy(settings.hold_s, settings.clear_s, _CLEAR_WEIGHT, needs_samples=True),
+            partial(self._explain, window, settings, comparisons, causes),
             loss * now.busy_share,
-            adopted=self.below_usual_s > tuned.adopt_after_s,
+            adopted=self.below_usual_s > settings.adopt_after_s,
             causes=causes,
             figures={
                 "clock_mhz": Partly(now.busy_clock_mhz, now.busy_share),
@@ -216,19 +220,19 @@ class Throttling(CutShortDetector):
             self.top_clock_mhz, np.fmax(now.highest_clock_mhz, now.max_sm_clock_mhz), out=self.top_clock_mhz
         )
 
-    def _against_peers(self, window: Window, tuned: Tuned, flagged: Bools) -> _Comparison:
+    def _against_peers(self, window: Window, settings: GpuSettings, flagged: Bools) -> _Comparison:
         now, groups = window.readings, window.placement.peers
         clocks = GroupStats(now.busy_clock_mhz, groups)
         # The upper median still stands on a healthy GPU when half the job is slow.
         clock_mhz = np.where(clocks.size > 1, clocks.upper_median, np.nan)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
-        if not np.count_nonzero(slow := shortfall >= tuned.min_shortfall):
+        if not np.count_nonzero(slow := shortfall >= settings.min_shortfall):
             return _Comparison(_PEERS, clock_mhz, np.full(self.capacity, np.nan), shortfall, slow, slow)
         power_w = GroupStats(now.busy_power_w, groups).upper_median
         limit_cut = slow & _is_below(now.power_limit_w, GroupStats(now.power_limit_w, groups).upper_median)
 
         # The slowest healthy GPU draws the most power: it is leaky silicon, or it has more to do.
-        leaky = ~_is_below(now.busy_power_w, power_w) & (shortfall < tuned.min_shortfall + _SILICON_MARGIN)
+        leaky = ~_is_below(now.busy_power_w, power_w) & (shortfall < settings.min_shortfall + _SILICON_MARGIN)
         works_harder = _is_below(power_w, now.busy_power_w) & (shortfall < _BEYOND_DOUBT)
         coasting = (now.utilization_pct < FULL_LOAD_PCT) & (
             window.placement.serving
@@ -239,14 +243,14 @@ class Throttling(CutShortDetector):
         return _Comparison(_PEERS, clock_mhz, power_w, shortfall, suspect, limit_cut)
 
     def _against_usual(
-        self, window: Window, tuned: Tuned, baselines: Baselines, flagged: Bools
+        self, window: Window, settings: GpuSettings, baselines: Baselines, flagged: Bools
     ) -> _Comparison:
         now, owners = window.readings, window.placement.baseline
-        clock_mhz = baselines.usual(Usual.busy_clock_mhz, owners)
-        power_w = baselines.usual(Usual.busy_power_w, owners)
-        limit_cut = _is_below(now.power_limit_w, baselines.usual(Usual.power_limit_w, owners))
+        clock_mhz = baselines.usual(Quantity.busy_clock_mhz, owners)
+        power_w = baselines.usual(Quantity.busy_power_w, owners)
+        limit_cut = _is_below(now.power_limit_w, baselines.usual(Quantity.power_limit_w, owners))
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
-        if not np.count_nonzero(slow := shortfall >= tuned.min_shortfall):
+        if not np.count_nonzero(slow := shortfall >= settings.min_shortfall):
             return _Comparison("the usual", clock_mhz, power_w, shortfall, slow, limit_cut)
 
         # A heavier phase also lowers the clock, but never the power with it.
@@ -263,7 +267,9 @@ class Throttling(CutShortDetector):
         suspect = slow & (flagged | limit_cut | (held_back & ~excused))
         return _Comparison("the usual", clock_mhz, power_w, shortfall, suspect, limit_cut)
 
-    def _against_device(self, window: Window, tuned: Tuned, flagged: Bools, stuck: Bools) -> _Comparison:
+    def _against_device(
+        self, window: Window, settings: GpuSettings, flagged: Bools, stuck: Bools
+    ) -> _Comparison:
         """For a job that has been throttled from its start, on all its GPUs."""
         now = window.readings
         shortfall = 1 - now.busy_clock_mhz / self.top_clock_mhz
@@ -271,7 +277,7 @@ class Throttling(CutShortDetector):
         unmeasured = np.isnan(now.max_sm_clock_mhz) & (now.hardware_slowdown_share >= REASON_SHARE)
         # On a cool card the thermal reason may be false, and so may the top clock.
         doubted = is_cool(now) & ~(now.hardware_slowdown_share >= REASON_SHARE)
-        least = np.where(doubted, 1 - HALVED, tuned.min_shortfall)
+        least = np.where(doubted, 1 - HALVED, settings.min_shortfall)
         suspect = stuck | (flagged & ((shortfall >= least) | (unmeasured & (shortfall >= 0))))
         # For a GPU that has never been seen at speed, this is the least that it loses.
         shortfall = np.where(stuck, np.fmax(shortfall, 1 - now.busy_clock_mhz / WORKING_CLOCK_MHZ), shortfall)
@@ -282,7 +288,7 @@ class Throttling(CutShortDetector):
     def _against_class(self, window: Window, baselines: Baselines) -> _Comparison:
         """Other workloads are a loose guide, and an operator may have set this one's clock: only noted."""
         now = window.readings
-        clock_mhz = baselines.usual(Usual.busy_clock_mhz, window.placement.class_baseline)
+        clock_mhz = baselines.usual(Quantity.busy_clock_mhz, window.placement.class_baseline)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
         if np.count_nonzero(suspect := shortfall >= _BEYOND_DOUBT):
             excused = (now.set_clock_share >= REASON_SHARE) | is_at_power_limit(now)
@@ -291,25 +297,30 @@ class Throttling(CutShortDetector):
         return _Comparison("its class's usual", clock_mhz, nothing, shortfall, suspect, nothing > 0)
 
     def _learn(
-        self, window: Window, tuned: Tuned, baselines: Baselines, usual: _Comparison, faulty: Bools
+        self, window: Window, settings: GpuSettings, baselines: Baselines, usual: _Comparison, faulty: Bools
     ) -> Bools:
         """Returns the GPUs that it learned from."""
         now = window.readings
         # Learning stops at half the threshold, or a slow slide would drag its own reference along.
         sliding = usual.suspect | (
-            (usual.shortfall >= tuned.min_shortfall / 2) & _is_below(now.busy_power_w, usual.power_w)
+            (usual.shortfall >= settings.min_shortfall / 2) & _is_below(now.busy_power_w, usual.power_w)
         )
         busy = (now.utilization_pct >= FULL_LOAD_PCT) & ~window.of(Barriers).waiting
         self.below_usual_s[busy] = np.where(sliding, self.below_usual_s + now.covered_s, 0)[busy]
-        adopted = (self.below_usual_s > tuned.adopt_after_s) & ~is_hot(now)
+        adopted = (self.below_usual_s > settings.adopt_after_s) & ~is_hot(now)
         healthy = busy & ~faulty & (~sliding | adopted)
-        for quantity in (Usual.busy_clock_mhz, Usual.busy_power_w, Usual.power_limit_w):
+        for quantity in (Quantity.busy_clock_mhz, Quantity.busy_power_w, Quantity.power_limit_w):
             values = getattr(now, quantity.name)
             baselines.learn(quantity, window.placement.baseline, values, now.covered_s, healthy)
         return healthy
 
     def _explain(
-        self, window: Window, tuned: Tuned, comparisons: tuple[_Comparison, ...], causes: Ints, case: Case
+        self,
+        window: Window,
+        settings: GpuSettings,
+        comparisons: tuple[_Comparison, ...],
+        causes: Ints,
+        case: Case,
     ) -> Explanation:
         # A lone sample covers no time, and so has no weight in a mean.
         is_snapshot = self._has_ended and self._cut_short()[case.slots].all()
@@ -329,7 +340,7 @@ class Throttling(CutShortDetector):
         whose = f"{reference.phrase.replace('its', case.verb('its', 'their'))} {reference_mhz:,.0f} MHz"
         if self.was_stuck[slot] and reference_mhz < WORKING_CLOCK_MHZ:
             gap = "close to an idle GPU's clock"
-        elif not reference.shortfall[slot] >= tuned.min_shortfall[slot]:
+        elif not reference.shortfall[slot] >= settings.min_shortfall[slot]:
             gap = "under hardware slowdown"
         else:
             gap = f"{shortfall:.0%} below {whose}" if shortfall > 0 else f"with dips below {whose}"

@@ -68,7 +68,7 @@ class Why(NamedTuple):
     unit: str = "GPU"
 
 
-def idle_holders(gpus: Iterable[tuple[str, Iterable[str], bool]]) -> set[tuple[str, str]]:
+def idle_allocations(gpus: Iterable[tuple[str, Iterable[str], bool]]) -> set[tuple[str, str]]:
     """From each GPU's node, runs and idleness, the runs that are idle on all that they hold of a node."""
     found: dict[bool, set[tuple[str, str]]] = {True: set(), False: set()}
     for node, runs, is_idle in gpus:
@@ -94,7 +94,7 @@ class Causes:
         # Outside a cloud there are often no pools, and a model is the nearest thing to one.
         self._pools = _Names([node.pool or node.gpu_model for node in room.nodes])
         self._models = _Names([node.gpu_model for node in room.nodes])
-        self._judge, self._ground = cache(self._by_room), cache(self._ground_of)
+        self._evaluate, self._ground = cache(self._by_room), cache(self._ground_of)
         self._could_hold = cache(room.could_hold)
         self._first_in_queue: dict[str, int] = {}
         # For each node, the highest priority that a scheduler is trying to place there.
@@ -139,7 +139,9 @@ class Causes:
             )
             return ground._replace(cause="scale_up", detail=detail, avoidable=True)
         short = () if _AFTER_RESOURCES.search(work.reason) else _HOST_SHORT.findall(work.reason)
-        why = self._judge(work.shapes, work.priority, frozenset(short), bool(_CARDS_FULL.search(work.reason)))
+        why = self._evaluate(
+            work.shapes, work.priority, frozenset(short), bool(_CARDS_FULL.search(work.reason))
+        )
         if scaling == "at_max" and (why.cause == "capacity" or why.case in ("too_few", "too_large")):
             detail = f"{why.detail}, and the autoscaler is at its maximum"
             return ground._replace(cause="autoscaler_max", detail=detail, free=why.free)
@@ -268,8 +270,8 @@ class Causes:
         idle = (room.free(why.resource, idle_pods) - room.free(why.resource)) * fitting
         pods = (room.pods[number] for number in where_true(idle_pods & (idle[room.node_of_pod] > 0)))
         jobs = Counter(sorted(qualified(pod.namespace, pod.workload) for pod in pods))
-        holders = listed([job for job, _ in jobs.most_common()], 3) or "idle pods"
-        detail = f"{holders} {'hold' if len(jobs) != 1 else 'holds'} {_units(idle.sum(), why.unit)} idle"
+        allocations = listed([job for job, _ in jobs.most_common()], 3) or "idle pods"
+        detail = f"{allocations} {'hold' if len(jobs) != 1 else 'holds'} {_units(idle.sum(), why.unit)} idle"
         return why._replace(cause="idle_gpus", detail=detail, unused=idle, nodes=self._named(idle))
 
     def _no_node(self, shape: Shape, why: Why) -> Why:

@@ -10,7 +10,7 @@ from detectors.baselines.table import Baselines
 from detectors.causes import (
     Pair,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.overheating import margin_c
 from detectors.settings import DetectorSettings, Percent, Seconds
@@ -18,7 +18,7 @@ from detectors.verdicts import (
     INFO,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -53,27 +53,29 @@ class Hotspot(WindowDetector):
     also_reads = ("temperature_c",)
     info_can_be_raised = True
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        now, placed, site = window.readings, window.placement, window.site
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        now, placed, node_status = window.readings, window.placement, window.node_status
         # MIG slices have their own SMs, so a full card slows none of them.
-        contended = (placed.sharers > 1) & ~site.sliced & (now.utilization_pct >= tuned.contended_pct)
+        contended = (
+            (placed.sharers > 1) & ~node_status.sliced & (now.utilization_pct >= settings.contended_pct)
+        )
         hot = (placed.run >= 0) & now.working & (margin_c(window) <= _HOT_WITHIN_C)
         if self.is_quiet(contended | hot):
             return None
-        open_for_work = now.idle & site.bindings_known & ~site.closed
-        free = group_count(open_for_work & (placed.run < 0), site.pool)
-        roomy = group_count(open_for_work & (placed.held_share <= _ROOMY_SHARE), site.pool)
+        open_for_work = now.idle & node_status.bindings_known & ~node_status.closed
+        free = group_count(open_for_work & (placed.run < 0), node_status.pool)
+        roomy = group_count(open_for_work & (placed.held_share <= _ROOMY_SHARE), node_status.pool)
         suspect = (contended & (roomy > 0)) | (hot & (free > 0))
         spare = np.where(contended, roomy, free)
         return Verdicts(
             verdict_levels(suspect, np.where(contended, WARNING, INFO), ~np.isnan(now.utilization_pct)),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s),
+            PendingPolicy(settings.hold_s, settings.clear_s),
             partial(_explain, window, contended),
             # What the free GPUs could be doing for those who queue on these.
             1.0
             * contended
-            * np.minimum(placed.sharers - 1, roomy / np.maximum(group_count(contended, site.pool), 1)),
+            * np.minimum(placed.sharers - 1, roomy / np.maximum(group_count(contended, node_status.pool), 1)),
             figures={
                 "utilization_pct": now.utilization_pct,
                 "temperature_c": now.temperature_c,

@@ -12,10 +12,10 @@ from detectors.arrays.columns import Floats, where_true
 from detectors.arrays.state import Section, from_section, to_section
 from detectors.base import Detector
 from detectors.causes import Test
-from detectors.cluster import Cluster, Gpu, Holder
+from detectors.cluster import Allocation, Cluster, Gpu
 from detectors.events import ClusterReported, Event, ObjectChanged, TimePassed
 from detectors.findings import Cleared, Finding, Firing, Owner
-from detectors.scheduling.causes import IDLE_AFTER_MS, Causes, Why, idle_holders
+from detectors.scheduling.causes import IDLE_AFTER_MS, Causes, Why, idle_allocations
 from detectors.scheduling.fit import Room
 from detectors.scheduling.wording import explain, wanted_units
 from detectors.scheduling.work import Work, refusal_key, waiting_work
@@ -61,10 +61,10 @@ class Stall(Struct):
 
 
 class Queues(Struct):
-    stated_ms: int = 0
+    reported_ms: int = 0
     # Since when the cluster has been stated without a gap.
     known_from_ms: int = 0
-    judged_ms: int = 0
+    evaluated_ms: int = 0
     stalls: dict[str, Stall] = {}
     # The keys of the work that has started since it was last judged. A short task may be gone by then.
     started: list[str] = []
@@ -111,15 +111,15 @@ class QueueStalled(Detector):
             self._note_report(event.at_ms)
         elif isinstance(event, ObjectChanged):
             self._note_change(event.before, event.after)
-        elif event.at_ms // _EVERY_MS > self.state.judged_ms // _EVERY_MS:
+        elif event.at_ms // _EVERY_MS > self.state.evaluated_ms // _EVERY_MS:
             return list(filter(None, self._evaluate(event.at_ms)))
         return ()
 
     def _note_report(self, at_ms: int) -> None:
         state = self.state
-        if at_ms - state.stated_ms > STALE_CLUSTER_MS:
+        if at_ms - state.reported_ms > STALE_CLUSTER_MS:
             state.known_from_ms = at_ms
-        state.stated_ms = max(state.stated_ms, at_ms)
+        state.reported_ms = max(state.reported_ms, at_ms)
 
     def _note_change(self, before: FleetObject | None, after: FleetObject | None) -> None:
         """Work that was deleted has not started. A controller may make it anew, to wait again."""
@@ -132,8 +132,8 @@ class QueueStalled(Detector):
 
     def _evaluate(self, at_ms: int) -> Iterator[Finding | None]:
         state, incidents = self.state, self.cluster.incidents(self.kind)
-        passed_ms, state.judged_ms = at_ms - max(state.judged_ms, state.known_from_ms), at_ms
-        if at_ms - state.stated_ms > STALE_CLUSTER_MS:
+        passed_ms, state.evaluated_ms = at_ms - max(state.evaluated_ms, state.known_from_ms), at_ms
+        if at_ms - state.reported_ms > STALE_CLUSTER_MS:
             yield from (Finding(subject=subject, losing_gpus={}) for subject in incidents)
             return
         started, state.started = set(state.started), []
@@ -148,7 +148,7 @@ class QueueStalled(Detector):
             if subject not in state.stalls:
                 if subject not in incidents and len(state.stalls) >= MAX_STALLS:
                     continue
-                state.stalls[subject] = Stall(state.stated_ms)
+                state.stalls[subject] = Stall(state.reported_ms)
             stall = state.stalls[subject]
             self._note_moves(stall, started)
             if members := groups.get(subject):
@@ -157,7 +157,7 @@ class QueueStalled(Detector):
                 for model, gpus in losing.items():
                     lost = stall.lost_gpu_hours.get(model, 0) + gpus * max(passed_ms, 0) / HOUR_MS
                     stall.lost_gpu_hours[model] = lost
-                yield self._judge(subject, stall, members, losing, at_ms)
+                yield self._describe_stall(subject, stall, members, losing, at_ms)
             else:
                 yield self._let_go(
                     subject, stall, waiting, unknown=not unread.isdisjoint(stall.sources), at_ms=at_ms
@@ -169,16 +169,16 @@ class QueueStalled(Detector):
         groups: dict[str, list[_Member]] = defaultdict(list)
         for work in waiting:
             why = causes.of(work)
-            holder = Holder("", work.workload, work.namespace, work.team, work.workload_class)
-            member = _Member(work, why, self.cluster.overrides.profile_for(why.model, (holder,)))
+            allocation = Allocation("", work.workload, work.namespace, work.team, work.workload_class)
+            member = _Member(work, why, self.cluster.overrides.profile_for(why.model, (allocation,)))
             if why.cause != "unknown" and member.settings.severity != "off":
                 groups[clean_name(f"{why.cause}: {why.place}")].append(member)
         return groups
 
     def _idle(self, at_ms: int) -> set[tuple[str, str]]:
         idle = self.cluster.idle_slots(at_ms - IDLE_AFTER_MS, at_ms)
-        return idle_holders(
-            (gpu.node, [share.holder.run for share in gpu.shares], gpu.slot in idle)
+        return idle_allocations(
+            (gpu.node, [share.allocation.run for share in gpu.shares], gpu.slot in idle)
             for gpu in self._gpus_on({self.cluster.gpu(slot).node for slot in idle})
         )
 
@@ -187,11 +187,11 @@ class QueueStalled(Detector):
 
     def _allowed_to_idle(self, idle: set[tuple[str, str]], at_ms: int) -> set[tuple[str, str]]:
         return {
-            (gpu.node, share.holder.run)
+            (gpu.node, share.allocation.run)
             for gpu in self._gpus_on({name for name, _ in idle})
             for share in gpu.shares
             if _is_hushed(
-                self.cluster.overrides.profile_for(gpu.model, (share.holder,)), "idle_holding", at_ms
+                self.cluster.overrides.profile_for(gpu.model, (share.allocation,)), "idle_holding", at_ms
             )
         }
 
@@ -200,10 +200,10 @@ class QueueStalled(Detector):
         for key in started:
             del stall.members[key]
         if started:
-            stall.moved_ms, stall.lost_gpu_hours = (stall.moved_ms[1], self.state.stated_ms), {}
+            stall.moved_ms, stall.lost_gpu_hours = (stall.moved_ms[1], self.state.reported_ms), {}
 
     def _follow(self, stall: Stall, members: Sequence[_Member], at_ms: int) -> None:
-        stall.seen_ms, step, why = self.state.stated_ms, at_ms // _EVERY_MS, members[0].why
+        stall.seen_ms, step, why = self.state.reported_ms, at_ms // _EVERY_MS, members[0].why
         stall.members = {each.work.key: stall.members.get(each.work.key, stall.seen_ms) for each in members}
         sources = {
             "events" if each.work.source == "refused" or each.work.scaling else each.work.source
@@ -247,7 +247,7 @@ class QueueStalled(Detector):
     def _stalled_s(self, stall: Stall, member: _Member) -> float:
         """Up to the cluster's last statement, so that no hold runs out on old news."""
         since_ms = max(stall.members[member.work.key], stall.moved_ms[1], self.state.known_from_ms)
-        return (self.state.stated_ms - since_ms) / 1000
+        return (self.state.reported_ms - since_ms) / 1000
 
     def _level(self, stall: Stall, member: _Member) -> int:
         stalled_s, settings = self._stalled_s(stall, member), member.settings
@@ -255,7 +255,7 @@ class QueueStalled(Detector):
             return Severity.WARNING.rank
         return Severity.INFO.rank if stalled_s >= settings.hold_s else 0
 
-    def _judge(
+    def _describe_stall(
         self, subject: str, stall: Stall, members: Sequence[_Member], losing: dict[str, float], at_ms: int
     ) -> Finding | None:
         incident = self.cluster.incidents(self.kind).get(subject)
@@ -298,8 +298,8 @@ class QueueStalled(Detector):
         if incident and (
             unknown or (still and incident.cause == "idle_gpus" and self._is_blind(incident, at_ms))
         ):
-            stall.seen_ms = state.stated_ms
-        if state.stated_ms - max(stall.seen_ms, state.known_from_ms) < 1000 * clear_s:
+            stall.seen_ms = state.reported_ms
+        if state.reported_ms - max(stall.seen_ms, state.known_from_ms) < 1000 * clear_s:
             return Finding(subject=subject, losing_gpus={})
         del state.stalls[subject]
         return Cleared(subject=subject, resolution="superseded" if still else "recovered")

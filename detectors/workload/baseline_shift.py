@@ -10,18 +10,18 @@ from msgspec import Meta
 from detectors.arrays.columns import Bools, Column, Floats, any_in_row, write_ring
 from detectors.arrays.groups import group_count, group_mean
 from detectors.baselines.seasons import Band, all_day_band, days_seen, hourly_band
-from detectors.baselines.table import SEASONAL, Baselines, Usual
+from detectors.baselines.table import SEASONAL, Baselines, Quantity
 from detectors.causes import (
     TROUBLED_RUN,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Fraction, Seconds
 from detectors.verdicts import (
     INFO,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -86,26 +86,26 @@ class BaselineShift(WindowDetector):
     recent = Column(np.float32, np.nan, len(SEASONAL))
     past = Column(np.float32, np.nan, len(SEASONAL) * _BLOCKS_KEPT)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         self._add_to_block(window)
         if window.end_ms // (1000 * _BLOCK_S) == window.previous_end_ms // (1000 * _BLOCK_S):
             return None
         placed, observed = window.placement, self._close_block(window)
-        shift = self._compare(window, tuned, baselines, observed)
-        shifted, judged = any_in_row(shift.outside), any_in_row(~np.isnan(observed))
+        shift = self._compare(window, settings, baselines, observed)
+        shifted, evaluated = any_in_row(shift.outside), any_in_row(~np.isnan(observed))
         certain = None if self.is_quiet(shifted) else self._is_certain(window, baselines, shift)
-        adopted = self._learn(window, tuned, baselines, observed, shifted, judged)
+        adopted = self._learn(window, settings, baselines, observed, shifted, evaluated)
         if certain is None:
             return None
         severity = np.where(certain, WARNING, INFO)
         # Stopping altogether is idle-holding's to report, unless it is a service, which that leaves alone.
-        stopped = (observed[:, Usual.utilization_pct] <= IDLE_UTILIZATION_PCT) & ~placed.serving
+        stopped = (observed[:, Quantity.utilization_pct] <= IDLE_UTILIZATION_PCT) & ~placed.serving
         compared = ~np.isnan(observed + shift.usual).all(axis=1)
         fallen = np.where(shift.outside, 1 - observed / np.maximum(shift.usual, 1), 0)[:, :2].max(axis=1)
         return Verdicts(
             verdict_levels(shifted & ~stopped & ~adopted, severity, (compared & ~shifted) | adopted),
             np.full(self.capacity, float(_BLOCK_S)),
-            HoldPolicy(tuned.hold_s, np.where(adopted, 0, tuned.clear_s)),
+            PendingPolicy(settings.hold_s, np.where(adopted, 0, settings.clear_s)),
             partial(self._explain, window, shift),
             placed.held_share * np.maximum(fallen, 0),
             adopted,
@@ -139,7 +139,9 @@ class BaselineShift(WindowDetector):
     def _ring(self, quantity: int) -> Floats:
         return self.past[:, quantity * _BLOCKS_KEPT : (quantity + 1) * _BLOCKS_KEPT]
 
-    def _compare(self, window: Window, tuned: Tuned, baselines: Baselines, observed: Floats) -> _Shift:
+    def _compare(
+        self, window: Window, settings: GpuSettings, baselines: Baselines, observed: Floats
+    ) -> _Shift:
         # Baselines outlive their workloads by weeks, so most are not in use.
         used, owners = np.unique(window.placement.baseline, return_inverse=True)
         hourly, all_day = (
@@ -151,8 +153,8 @@ class BaselineShift(WindowDetector):
         )
         by_hour = ~np.isnan(hourly.usual)
         usual, low, high, deviation = (np.where(by_hour, *pair) for pair in zip(hourly, all_day, strict=True))
-        least = np.minimum(tuned.min_shift[:, None] * _SHIFT_FACTOR, 0.9)
-        margin = np.maximum(tuned.deviations[:, None] * deviation, _LEAST_CHANGE)
+        least = np.minimum(settings.min_shift[:, None] * _SHIFT_FACTOR, 0.9)
+        margin = np.maximum(settings.deviations[:, None] * deviation, _LEAST_CHANGE)
         outside = (observed < np.minimum(low - margin, low * (1 - least))) | (
             observed > np.maximum(high + margin, high / (1 - least))
         )
@@ -164,7 +166,7 @@ class BaselineShift(WindowDetector):
         placed = window.placement
         ranks = window.run_sizes
         floor_pct = np.where(ranks > 1, _SATURATED_RANKS_PCT, _SATURATED_PCT)
-        saturated = (shift.usual[:, Usual.utilization_pct] >= floor_pct) & ~placed.serving
+        saturated = (shift.usual[:, Quantity.utilization_pct] >= floor_pct) & ~placed.serving
         fallen = (shift.outside & (shift.observed < shift.usual)).any(axis=1)
         known = (
             ~np.isnan(self.recent).all(axis=1)
@@ -178,11 +180,11 @@ class BaselineShift(WindowDetector):
     def _learn(
         self,
         window: Window,
-        tuned: Tuned,
+        settings: GpuSettings,
         baselines: Baselines,
         observed: Floats,
         shifted: Bools,
-        judged: Bools,
+        evaluated: Bools,
     ) -> Bools:
         """Returns the GPUs whose workload has been shifted for so long that it starts afresh."""
         owners, seconds = window.placement.baseline, np.full(self.capacity, float(_BLOCK_S))
@@ -195,13 +197,13 @@ class BaselineShift(WindowDetector):
         np.copyto(self.recent, moved, where=~shifted[:, None] & ~np.isnan(moved), casting="same_kind")
 
         # It is counted by workload, or a job of short runs would be news every time.
-        levels, mostly = baselines.all_day, 2 * group_count(shifted, owners) > group_count(judged, owners)
+        levels, mostly = baselines.all_day, 2 * group_count(shifted, owners) > group_count(evaluated, owners)
         shifted_s = np.maximum(
-            levels.mean[owners, Usual.shifted_s] + _BLOCK_S * np.where(mostly, 1, -_FORGIVING), 0
+            levels.mean[owners, Quantity.shifted_s] + _BLOCK_S * np.where(mostly, 1, -_FORGIVING), 0
         )
-        levels.mean[owners[judged], Usual.shifted_s] = shifted_s[judged]
-        levels.learned_s[owners[judged], Usual.shifted_s] = shifted_s[judged]
-        adopted: Bools = judged & (shifted_s >= tuned.adopt_after_s)
+        levels.mean[owners[evaluated], Quantity.shifted_s] = shifted_s[evaluated]
+        levels.learned_s[owners[evaluated], Quantity.shifted_s] = shifted_s[evaluated]
+        adopted: Bools = evaluated & (shifted_s >= settings.adopt_after_s)
         if np.count_nonzero(adopted):
             baselines.forget_load(np.unique(owners[adopted]))
             self.recent[adopted] = np.nan
@@ -214,7 +216,7 @@ class BaselineShift(WindowDetector):
         observed, usual = case.mean(quantity.name, slot), case.mean(f"usual_{quantity.name}", slot)
         has_risen = shift.observed[slot, quantity] > shift.usual[slot, quantity]
         is_service = window.placement.serving[slot]
-        signal = name if quantity > Usual.power_w else name.lower()
+        signal = name if quantity > Quantity.power_w else name.lower()
         rescheduled = np.isnan(self.recent[slot]).all()
         if rescheduled:
             action = (
@@ -226,7 +228,7 @@ class BaselineShift(WindowDetector):
             action = "Look for more work than usual, a retry loop or another process on its GPUs."
         elif is_service:
             action = "Check whether its requests still reach it, and what was last deployed."
-        elif quantity <= Usual.power_w or len(case.members) == 1:
+        elif quantity <= Quantity.power_w or len(case.members) == 1:
             action = (
                 "Check what feeds it (storage, the data loader or its requests), and what was last deployed."
             )

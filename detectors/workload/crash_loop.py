@@ -16,7 +16,7 @@ from detectors.arrays.columns import Column, where_true
 from detectors.arrays.state import Section, from_section, nest, to_section, unnest
 from detectors.base import Detector, quiet_after_ms
 from detectors.causes import Pair, broke_gpu
-from detectors.cluster import Cluster, Gpu, Holder, holder_of
+from detectors.cluster import Allocation, Cluster, Gpu, allocation_of
 from detectors.events import Event, GpusReleased, ObjectChanged, RunEnded, TimePassed, WindowClosed
 from detectors.findings import MAX_GPUS_LISTED, Explanation, Finding, Firing, by_model, owner_of
 from detectors.settings import DetectorSettings, Profile, Seconds
@@ -142,16 +142,16 @@ class CrashLoop(Detector):
         return ()
 
     def _note_pod(self, before: Pod, after: Pod, now_ms: int) -> list[Finding]:
-        holder = holder_of(Binding(after.run or "?", ()), after)
+        allocation = allocation_of(Binding(after.run or "?", ()), after)
         if reason := pod_failure(before, after):
-            gpus, ended = self.cluster.run_members(holder.run), after.state == "finished"
+            gpus, ended = self.cluster.run_members(allocation.run), after.state == "finished"
             lived_s = (now_ms - min(gpu.since_ms for gpu in gpus)) / 1000 if gpus else 0
-            failure = replace(_failure(now_ms, holder, ended, reason, lived_s, gpus), pod=after.name)
+            failure = replace(_failure(now_ms, allocation, ended, reason, lived_s, gpus), pod=after.name)
             return self._add(
-                holder, gpus, failure, min(max(after.restarts - before.restarts, 1), _MAX_FAILURES)
+                allocation, gpus, failure, min(max(after.restarts - before.restarts, 1), _MAX_FAILURES)
             )
         if after.state == "finished" != before.state and after.exit_code == 0:
-            self._succeeded(holder.qualified)
+            self._succeeded(allocation.qualified)
         return []
 
     def _follow_lives(self, event: WindowClosed) -> list[Finding]:
@@ -163,27 +163,32 @@ class CrashLoop(Detector):
         self.worked_s[:] += now.covered_s * held * np.fmin(now.busy_share, 1)
         by_run: dict[str, list[Gpu]] = defaultdict(list)
         for gpu in sorted(map(self.cluster.gpu, where_true(gone).tolist()), key=lambda gpu: gpu.order):
-            if holder := gpu.holder:
-                by_run[holder.run].append(gpu)
+            if allocation := gpu.allocation:
+                by_run[allocation.run].append(gpu)
         return [
             each for _, gpus in sorted(by_run.items()) for each in self._end_life(gpus, event.at_ms, False)
         ]
 
     def _end_life(self, gpus: Sequence[Gpu], at_ms: int, ended: bool) -> list[Finding]:
         """The program on these GPUs, all of one run, has given them or its memory back."""
-        slots, holder = [gpu.slot for gpu in gpus], gpus[0].holder
+        slots, allocation = [gpu.slot for gpu in gpus], gpus[0].allocation
         lived_s, worked_s, peak_mib = (
             float(each[slots].max()) for each in (self.lived_s, self.worked_s, self.peak_mib)
         )
         self.longest_s[slots] = np.maximum(self.longest_s[slots], self.lived_s[slots])
         self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
-        if holder is None or holder.exits_known or holder.shared or holder.workload_class == "interactive":
+        if (
+            allocation is None
+            or allocation.exits_known
+            or allocation.shared
+            or allocation.workload_class == "interactive"
+        ):
             return []
-        if not holder.workload and (peak_mib <= HELD_MIB or is_superchip(gpus[0].model)):
+        if not allocation.workload and (peak_mib <= HELD_MIB or is_superchip(gpus[0].model)):
             # Only its work showed this run, so it may merely have paused.
             return []
         if lived_s > _SHORT_LIFE_S:
-            self._succeeded(_subject(holder, gpus))
+            self._succeeded(_subject(allocation, gpus))
         if lived_s > _SHORT_LIFE_S or not lived_s:
             return []
         past_s = np.sort(self.cluster.baselines.run_duration_s[self.cluster.baseline_of(slots[0])])
@@ -191,8 +196,8 @@ class CrashLoop(Detector):
             np.fmax(past_s[np.count_nonzero(~np.isnan(past_s)) // 2], self.longest_s[slots].max())
         )
         cut_short = worked_s <= _LITTLE_WORK * lived_s or lived_s <= _OF_USUAL_DURATION * usual_s
-        failure = _failure(at_ms, holder, ended, "", lived_s, gpus)
-        return self._add(holder, gpus, replace(failure, peak_mib=peak_mib, doubtful=not cut_short))
+        failure = _failure(at_ms, allocation, ended, "", lived_s, gpus)
+        return self._add(allocation, gpus, replace(failure, peak_mib=peak_mib, doubtful=not cut_short))
 
     def _succeeded(self, subject: str) -> None:
         """Of a thousand tasks a few may fail, with no loop in it."""
@@ -200,9 +205,11 @@ class CrashLoop(Detector):
             until_ms, failures = self._failures[subject]
             self._failures[subject] = until_ms, [each for each in failures if each.reason and not each.ended]
 
-    def _add(self, holder: Holder, gpus: Sequence[Gpu], failure: Failure, times: int = 1) -> list[Finding]:
-        profile = self.cluster.overrides.profile_for(gpus[0].model if gpus else "", (holder,))
-        settings, subject, at_ms = profile.of(CrashLoopSettings), _subject(holder, gpus), failure.at_ms
+    def _add(
+        self, allocation: Allocation, gpus: Sequence[Gpu], failure: Failure, times: int = 1
+    ) -> list[Finding]:
+        profile = self.cluster.overrides.profile_for(gpus[0].model if gpus else "", (allocation,))
+        settings, subject, at_ms = profile.of(CrashLoopSettings), _subject(allocation, gpus), failure.at_ms
         earlier = self._failures.get(subject, (0, []))[1]
         failures = [each for each in earlier if at_ms - each.at_ms <= 1000 * settings.within_s]
         if settings.severity == "off" or any(_is_echo(failure, each) for each in failures):
@@ -214,10 +221,10 @@ class CrashLoop(Detector):
         failures = [*failures, *new][-_MAX_FAILURES:]
         self._failures[subject] = at_ms + 1000 * settings.within_s, failures
         loop = _loop_in(failures, settings)
-        return [self._report(subject, holder, loop, new, profile)] if loop else []
+        return [self._report(subject, allocation, loop, new, profile)] if loop else []
 
     def _report(
-        self, subject: str, holder: Holder, loop: list[Failure], new: list[Failure], profile: Profile
+        self, subject: str, allocation: Allocation, loop: list[Failure], new: list[Failure], profile: Profile
     ) -> Firing:
         settings, last = profile.of(CrashLoopSettings), loop[-1]
         incident = self.cluster.incidents(self.kind).get(subject)
@@ -229,31 +236,31 @@ class CrashLoop(Detector):
                 by_model(each.models, min(each.lived_s, settings.within_s / settings.failures) / 3600)
             )
         count = len(new) + int(incident.facts.get("failures", 0) if incident else 0)
-        certain = holder.workload and sum(each.doubtful for each in loop[-settings.failures - 1 :]) <= 1
+        certain = allocation.workload and sum(each.doubtful for each in loop[-settings.failures - 1 :]) <= 1
         return Firing(
             subject=subject,
             lost_gpu_hours=lost,
             losing_gpus=by_model(last.models) or None,
-            explanation=_explain(loop, count, started_ms, holder),
+            explanation=_explain(loop, count, started_ms, allocation),
             severity=Severity.WARNING if certain else Severity.INFO,
             profile=profile,
             started_ms=started_ms,
             nodes=[gpu.node for gpu in last.gpus] or None,
             gpus=last.gpus[:MAX_GPUS_LISTED] or None,
-            owner=owner_of(holder),
+            owner=owner_of(allocation),
         )
 
 
-def _subject(holder: Holder, gpus: Sequence[Gpu]) -> str:
+def _subject(allocation: Allocation, gpus: Sequence[Gpu]) -> str:
     """Unnamed runs can be told to be one program only by coming back to the same GPU."""
-    return holder.qualified or (f"{gpus[0].node}/{gpus[0].info.id}" if gpus else holder.run)
+    return allocation.qualified or (f"{gpus[0].node}/{gpus[0].info.id}" if gpus else allocation.run)
 
 
 def _failure(
-    at_ms: int, holder: Holder, ended: bool, reason: str, lived_s: float, gpus: Sequence[Gpu]
+    at_ms: int, allocation: Allocation, ended: bool, reason: str, lived_s: float, gpus: Sequence[Gpu]
 ) -> Failure:
     refs, models = tuple(gpu.ref for gpu in gpus), tuple(gpu.model for gpu in gpus)
-    return Failure(at_ms, holder.run, ended, reason, lived_s, refs, models)
+    return Failure(at_ms, allocation.run, ended, reason, lived_s, refs, models)
 
 
 def _is_echo(failure: Failure, earlier: Failure) -> bool:
@@ -291,10 +298,10 @@ def _loop_in(failures: Sequence[Failure], settings: CrashLoopSettings) -> list[F
     return alike if len(alike) > settings.failures and regular else []
 
 
-def _explain(loop: Sequence[Failure], count: int, since_ms: int, holder: Holder) -> Explanation:
+def _explain(loop: Sequence[Failure], count: int, since_ms: int, allocation: Allocation) -> Explanation:
     last = loop[-1]
     span = duration((last.at_ms - since_ms) / 1000)
-    job = "An unnamed job" if holder.job == "an unnamed job" else holder.job
+    job = "An unnamed job" if allocation.job == "an unnamed job" else allocation.job
     where = f" on {name_gpus(last.gpus)}" if last.gpus else ""
     if last.reason:
         summary = f"{job} has failed {count} times in {span}, last with {last.reason}{where}."
@@ -305,7 +312,7 @@ def _explain(loop: Sequence[Failure], count: int, since_ms: int, holder: Holder)
         action = "Read the last attempt's log"
     if last.reason == "OOMKilled":
         action = "Raise its limit on host memory, or lower what it loads"
-    if holder.workload_class == "inference":
+    if allocation.workload_class == "inference":
         meanwhile = "roll back to the last version that worked"
     else:
         meanwhile = "suspend it until it is fixed so that its GPUs go to other work"

@@ -12,13 +12,13 @@ import numpy as np
 from detectors.arrays.columns import Bools, Column, Floats, Ints, where_true
 from detectors.arrays.groups import group_count, group_highest
 from detectors.base import LIST_PROCESSES
-from detectors.baselines.table import Baselines, Usual
+from detectors.baselines.table import Baselines, Quantity
 from detectors.causes import (
     BROKEN_RUN,
     FRESH,
     set_off,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.pending import JITTER_S
 from detectors.settings import DetectorSettings, Ratio, Seconds
@@ -27,7 +27,7 @@ from detectors.verdicts import (
     RESTARTS_WAIT,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -82,7 +82,7 @@ class Hang(WindowDetector):
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.hung[slots] = True
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if (ranks := window.of(Barriers).ranks) is None:
             return None
         now, runs, paused = window.readings, window.placement.run, window.of(Barriers).waiting
@@ -93,19 +93,19 @@ class Hang(WindowDetector):
         resumed, over = (working > 0) & ~paused, (reporting > 0) & ~paused
 
         covered_s = group_highest(now.covered_s, runs)
-        longest_s = baselines.usual(Usual.longest_pause_s, window.placement.baseline, after_s=1)
+        longest_s = baselines.usual(Quantity.longest_pause_s, window.placement.baseline, after_s=1)
         stirs = paused & (group_count(ranks.stirring, runs) > 0)
         self.stirrings[:] = np.where(over, 0, self.stirrings + stirs)
         self.stirred_s[:] = np.where(stirs, self.paused_s + covered_s, np.where(over, 0, self.stirred_s))
         # A rank that works or keeps stirring may be finishing something, as may a run that is starting.
         patience = np.where((working > 0) | (self.stirrings > 1) | ~ranks.has_worked, 2, 1)
-        needed_s = self.stirred_s + patience * tuned.hold_s
-        hold_s = np.minimum(needed_s, np.maximum(_LONGEST_CHECKPOINT_S, patience * tuned.hold_s))
-        hold_s = np.fmax(hold_s, tuned.pause_margin * longest_s + window.length_s)
+        needed_s = self.stirred_s + patience * settings.hold_s
+        hold_s = np.minimum(needed_s, np.maximum(_LONGEST_CHECKPOINT_S, patience * settings.hold_s))
+        hold_s = np.fmax(hold_s, settings.pause_margin * longest_s + window.length_s)
         # A node can die in a checkpoint. Its own alert is the one to page, so that has to come first.
         just_gone = group_count(self._gone(window) & (self.unread_s <= _TOLD_AS_SILENT_S), runs) > 0
         hold_s = np.where(just_gone, np.fmax(hold_s, self.paused_s + 2 * covered_s), hold_s)
-        self._learn_pause(window, tuned, baselines, resumed)
+        self._learn_pause(window, settings, baselines, resumed)
         all_stopped = group_count(ranks.stopped, runs) >= reporting
         self.ending_s[:] = self.paused_s * (over & ~resumed & ~all_stopped)
         self.paused_s[:] = np.where(over, 0, self.paused_s + paused * covered_s)
@@ -116,22 +116,24 @@ class Hang(WindowDetector):
         return Verdicts(
             verdict_levels(paused, np.where(may_go_on, WARNING, CRITICAL), resumed | rested),
             covered_s,
-            HoldPolicy(hold_s, tuned.clear_s, RESTARTS_WAIT, critical_after_s=0, needs_samples=True),
+            PendingPolicy(hold_s, settings.clear_s, RESTARTS_WAIT, critical_after_s=0, needs_samples=True),
             partial(self._explain, window, ranks, longest_s, may_go_on),
             window.placement.held_share,
             figures={"power_w": np.where(ranks.spinning, now.power_w, np.nan)},
         )
 
-    def _learn_pause(self, window: Window, tuned: Tuned, baselines: Baselines, resumed: Bools) -> None:
+    def _learn_pause(
+        self, window: Window, settings: GpuSettings, baselines: Baselines, resumed: Bools
+    ) -> None:
         """A pause that ends with every rank stopped was a time-out and a restart, and teaches nothing."""
         lasted_s = np.maximum(self.paused_s, self.ending_s)
-        if len(slots := where_true(resumed & (lasted_s > 0) & (lasted_s <= tuned.max_pause_s))):
+        if len(slots := where_true(resumed & (lasted_s > 0) & (lasted_s <= settings.max_pause_s))):
             owners, paused_s = window.placement.baseline[slots], lasted_s[slots]
-            baselines.learn_highest(Usual.longest_pause_s, owners, paused_s, window.length_s, _PAUSE_FADE)
+            baselines.learn_highest(Quantity.longest_pause_s, owners, paused_s, window.length_s, _PAUSE_FADE)
 
     def _gone(self, window: Window) -> Bools:
         gone: Bools = self.unread_s >= _MISSED_SAMPLES * np.fmax(
-            window.site.interval_ms / 1000, window.length_s
+            window.node_status.interval_ms / 1000, window.length_s
         )
         return gone
 
@@ -139,7 +141,7 @@ class Hang(WindowDetector):
         """Who differs, how, and what to look at."""
         members, trace = case.member_slots, "Take stack traces there (`py-spy dump --pid PID`)"
         # One that the run has long worked without is not what stopped it.
-        gone = self._gone(window) & (self.unread_s <= case.held_s + _SET_OFF_WITHIN_S)
+        gone = self._gone(window) & (self.unread_s <= case.suspected_s + _SET_OFF_WITHIN_S)
         for odd, state, advice in (
             (members[gone[members]], "no longer reporting", "Find out what became of that GPU or its node"),
             (

@@ -11,7 +11,7 @@ from detectors.causes import (
     BROKEN_RUN,
     Pair,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
@@ -19,13 +19,13 @@ from detectors.verdicts import (
     RESTARTS_WAIT,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
-from detectors.workload.idle_periods import IdleSpells
+from detectors.workload.idle_periods import IdlePeriods
 from detectors.workload.ranks import Barriers
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.text import duration
@@ -53,8 +53,8 @@ class IdleHolding(WindowDetector):
     wakings = Column(np.int32)
     was_working = Column(np.bool_)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
-        now, spells = window.readings, window.of(IdleSpells)
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        now, spells = window.readings, window.of(IdlePeriods)
         self.wakings[:] += now.working & ~self.was_working
         self.was_working[:] = now.working | (self.was_working & ~now.idle)
         if self.is_quiet(spells.idle):
@@ -63,11 +63,11 @@ class IdleHolding(WindowDetector):
         # Serving waits for traffic by design: it is priced, but it pages nobody.
         severity = np.where(window.placement.serving, INFO, WARNING)
         # A spell allows for blips, so whatever ends one restarts the wait.
-        policy = HoldPolicy(
-            tuned.warning_after_s,
+        policy = PendingPolicy(
+            settings.warning_after_s,
             np.zeros(self.capacity),
             RESTARTS_WAIT,
-            tuned.info_after_s,
+            settings.info_after_s,
             # Sparse samples can miss every burst, of work that has them. And a hang must be told first.
             needs_samples=(self.wakings > 1) | window.of(Barriers).waiting,
         )

@@ -31,7 +31,7 @@ class Spells(NamedTuple):
     proved_s: Floats
 
 
-class IdleSpells(Stage[Spells]):
+class IdlePeriods(Stage[Spells]):
     name = "idle_spells"
 
     spell_s = Column(np.float64)
@@ -51,7 +51,7 @@ class IdleSpells(Stage[Spells]):
             return Spells(quiet, active, self.spell_s, now.covered_s)
 
         # The mean must hold over the time that makes a warning. Past that, old blips are forgotten.
-        span_s = cluster.overrides.tuned("idle_holding").warning_after_s
+        span_s = cluster.overrides.settings_by_gpu("idle_holding").warning_after_s
         covered_s = now.covered_s * in_spell
         self.spell_s[:] += covered_s
         self.spell_windows[:] += in_spell

@@ -18,7 +18,7 @@ from detectors.causes import (
     Pair,
     set_off_or_on_it,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Fraction, Percent, Seconds
 from detectors.verdicts import (
@@ -26,7 +26,7 @@ from detectors.verdicts import (
     NOBODY,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -138,7 +138,7 @@ class Imbalance(WindowDetector):
         if incident.cause == "uneven traffic":
             self.alike_s[slots] = _REPLICA_AFTER_S
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
         # With no class to say so, single GPUs of one workload may prove to be replicas.
         classless = placed.named & (placed.class_baseline < 0) & (window.run_sizes == 1)
@@ -160,7 +160,7 @@ class Imbalance(WindowDetector):
                 for number, values in enumerate(own.T)
             ]
         ).T
-        gap = _gaps(tuned, replica, own, reference)
+        gap = _gaps(settings, replica, own, reference)
         throttled = self._has_slow_rank(window, groups, gap)
         gap[:, _POWER][throttled] = 0
         traffic_bound = (
@@ -201,13 +201,13 @@ class Imbalance(WindowDetector):
         np.maximum(self.even_s, -_EVEN_AFTER_S, out=self.even_s)
         gaps = _Gaps(groups, replica, own, reference, lasting, unused, compared)
         levels = verdict_levels(suspect & ~doubtful, severity, compared & (widest < 1))
-        hold_s = tuned.hold_s * np.where(
+        hold_s = settings.hold_s * np.where(
             might_take_turns, _TURN_HOLDS, np.where(classless, _CLASSLESS_HOLDS, 1)
         )
         # Slowdown that comes in cycles takes longer to confirm, and it is the better explanation.
         hold_s = np.where(window.end_ms - self.throttled_ms < 1000 * hold_s, 2 * hold_s, hold_s)
-        policy = HoldPolicy(
-            hold_s, tuned.clear_s, info_s=np.where(classless, hold_s, tuned.hold_s), needs_samples=True
+        policy = PendingPolicy(
+            hold_s, settings.clear_s, info_s=np.where(classless, hold_s, settings.hold_s), needs_samples=True
         )
         explain = partial(self._explain, window, gaps)
         covered_s = now.covered_s * np.where(loaded, 1, _UNLOADED_PACE)
@@ -350,8 +350,8 @@ def _widest(gap: Floats) -> Floats:
     return widest
 
 
-def _gaps(tuned: Tuned, replica: Bools, own: Floats, reference: Floats) -> Floats:
-    threshold_pct = tuned.min_gap_pct * np.where(replica, _REPLICA_GAP_FACTOR, 1)
+def _gaps(settings: GpuSettings, replica: Bools, own: Floats, reference: Floats) -> Floats:
+    threshold_pct = settings.min_gap_pct * np.where(replica, _REPLICA_GAP_FACTOR, 1)
     apart, higher = own - reference, np.maximum(own, reference)
     gap = apart / np.maximum(higher, 1)
     least_pct = np.maximum(
@@ -360,7 +360,7 @@ def _gaps(tuned: Tuned, replica: Bools, own: Floats, reference: Floats) -> Float
     gap[:, _UTILIZATION] = apart[:, _UTILIZATION] / least_pct
     # SM activity tops out wherever the kernels put it, so its gap is a share of the higher side.
     gap[:, _SM_ACTIVITY] *= 100 / threshold_pct
-    gap[:, _POWER] /= tuned.min_power_gap
+    gap[:, _POWER] /= settings.min_power_gap
     gap[:, _POWER][replica] = 0
     gap[:, _SM_ACTIVITY][replica | (higher[:, _SM_ACTIVITY] < _LOADED_SM_PCT)] = 0
     np.copyto(gap, 0, where=np.isnan(gap))

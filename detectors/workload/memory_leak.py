@@ -7,10 +7,10 @@ import numpy as np
 from detectors.arrays.columns import read_ring
 from detectors.base import LIST_PROCESSES
 from detectors.baselines.table import Baselines
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Positive, Seconds
-from detectors.verdicts import CRITICAL, INFO, WARNING, Case, HoldPolicy, Verdicts, verdict_levels
+from detectors.verdicts import CRITICAL, INFO, WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import Window
 from detectors.windowed import WindowDetector
 from detectors.workload.memory_trend import Floor, MemoryTrend
@@ -49,16 +49,16 @@ class MemoryLeak(WindowDetector):
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib", "utilization_pct")
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         leaks = window.of(MemoryTrend)
         if self.is_quiet(leaks.leaking):
             return None
-        urgent = leaks.left_s <= tuned.critical_within_s
+        urgent = leaks.left_s <= settings.critical_within_s
         severity = np.select([leaks.unproven, urgent, leaks.familiar], [INFO, CRITICAL, INFO], WARNING)
         return Verdicts(
             verdict_levels(leaks.leaking, severity, leaks.settled),
             window.readings.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s, needs_samples=True),
+            PendingPolicy(settings.hold_s, settings.clear_s, needs_samples=True),
             partial(self._explain, window),
         )
 

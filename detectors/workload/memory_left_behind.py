@@ -10,13 +10,13 @@ from detectors.baselines.table import Baselines
 from detectors.causes import (
     broke_gpu,
 )
-from detectors.cluster import Gpu, Holder, Tuned
+from detectors.cluster import Allocation, Gpu, GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.verdicts import (
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -55,7 +55,7 @@ class MemoryLeftBehind(WindowDetector):
         """Each run's leftovers have to be ended by hand, so another run's are other trouble."""
         return (cls.kind, incident.run) if incident.run else None
 
-    def blamed_holder(self, gpu: Gpu) -> Holder | None:
+    def blamed_allocation(self, gpu: Gpu) -> Allocation | None:
         return gpu.former
 
     def subject_of(self, gpu: Gpu) -> str:
@@ -73,23 +73,23 @@ class MemoryLeftBehind(WindowDetector):
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.was_held[slots] = True
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not window.has("memory_used_mib"):
             return None
         now = window.readings
         held = window.placement.run >= 0
         self.was_held[held] = True
-        free = ~held & window.site.bindings_known & ~np.isnan(now.memory_floor_mib)
+        free = ~held & window.node_status.bindings_known & ~np.isnan(now.memory_floor_mib)
         # Work that was never bound to anyone is somebody's job that we can't name, and not a leftover.
-        left = free & (now.memory_floor_mib >= tuned.min_held_mib) & (self.was_held | now.idle)
+        left = free & (now.memory_floor_mib >= settings.min_held_mib) & (self.was_held | now.idle)
         left_mib = self._without_page_cache(window, left)
-        left &= left_mib >= tuned.min_held_mib
+        left &= left_mib >= settings.min_held_mib
         if self.is_quiet(left):
             return None
         return Verdicts(
             verdict_levels(left, WARNING, free | (held & (now.covered_s > 0))),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s),
+            PendingPolicy(settings.hold_s, settings.clear_s),
             partial(_explain, window, left_mib),
             np.nan_to_num(left_mib / np.maximum(now.memory_total_mib, 1)).clip(0, 1),
             # Under a new holder the leftover can't be told from that holder's own memory.
@@ -114,7 +114,7 @@ def _explain(window: Window, left_mib: Floats, case: Case) -> Explanation:
     gpus = ",".join(gpu.argument for gpu in case.gpus)
     return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} had {memory_mib / 1024:.1f} GiB in use"
-        f"{f' by {listed(names)}' if names else ''} for {duration(case.held_s)} with nobody holding "
+        f"{f' by {listed(names)}' if names else ''} for {duration(case.suspected_s)} with nobody holding "
         f"{case.verb('it', 'them')}{f', since {case.job} ended' if case.job else ''}.",
         action=f"End what is left (`nvidia-smi -i {gpus} -q -d PIDS` lists it), or the next job may run "
         f"out of memory; if nothing is listed, reset the GPU (`nvidia-smi -r -i {gpus}`).",

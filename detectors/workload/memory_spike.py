@@ -6,18 +6,18 @@ import numpy as np
 
 from detectors.arrays.columns import Column, Floats, Ints, where_true
 from detectors.base import LIST_PROCESSES
-from detectors.baselines.table import Baselines, Usual
+from detectors.baselines.table import Baselines, Quantity
 from detectors.causes import (
     Pair,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Positive, Ratio, Seconds
 from detectors.verdicts import (
     INFO,
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -73,15 +73,19 @@ class MemorySpike(WindowDetector):
         self.spiking_s[slots], self.exceeded_mib[slots] = 1, incident.facts.get("usual_peak_mib", np.nan)
         self.highest_mib[slots] = incident.facts.get("memory_used_mib", np.nan)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not window.has("memory_used_mib"):
             return None
         now, placed = window.readings, window.placement
         owners, peak_mib = placed.baseline, now.memory_peak_mib
         # What people do in a notebook, or side by side on a shared GPU, has no usual size.
-        judged = (owners >= 0) & ~np.isnan(peak_mib) & ~placed.interactive & (placed.sharers == 1)
-        usual_mib = np.fmin(self.exceeded_mib, baselines.usual(Usual.peak_memory_mib, owners, _NOTED_AFTER_S))
-        above = judged & (peak_mib >= np.maximum(tuned.min_ratio * usual_mib, usual_mib + tuned.min_jump_mib))
+        evaluated = (owners >= 0) & ~np.isnan(peak_mib) & ~placed.interactive & (placed.sharers == 1)
+        usual_mib = np.fmin(
+            self.exceeded_mib, baselines.usual(Quantity.peak_memory_mib, owners, _NOTED_AFTER_S)
+        )
+        above = evaluated & (
+            peak_mib >= np.maximum(settings.min_ratio * usual_mib, usual_mib + settings.min_jump_mib)
+        )
         warm = window.end_ms - placed.since_ms >= 1000 * _WARM_AFTER_S
         jumped = (
             warm
@@ -89,25 +93,25 @@ class MemorySpike(WindowDetector):
             & (peak_mib - self.recent_mib >= (peak_mib - usual_mib) / 2)
         )
         spiking = above & (jumped | (self.spiking_s > 0))
-        self.spiking_s[judged] = np.where(spiking, self.spiking_s + now.covered_s, 0)[judged]
-        adopted = self.spiking_s >= tuned.adopt_after_s
+        self.spiking_s[evaluated] = np.where(spiking, self.spiking_s + now.covered_s, 0)[evaluated]
+        adopted = self.spiking_s >= settings.adopt_after_s
         spiking &= ~adopted
         self.spiking_s[adopted] = 0
-        self.exceeded_mib[judged] = np.where(spiking, usual_mib, np.nan)[judged]
+        self.exceeded_mib[evaluated] = np.where(spiking, usual_mib, np.nan)[evaluated]
 
         severity = np.full(self.capacity, INFO)
         if len(slots := where_true(spiking)):
-            seen_s = baselines.all_day.learned_s[owners[slots], Usual.peak_memory_mib]
+            seen_s = baselines.all_day.learned_s[owners[slots], Quantity.peak_memory_mib]
             known = (baselines.past_runs(owners[slots]) >= _KNOWN_AFTER_RUNS) | (seen_s >= _KNOWN_AFTER_S)
             severity[slots[known]] = WARNING
-        self._learn(window, baselines, where_true(judged))
+        self._learn(window, baselines, where_true(evaluated))
         if self.is_quiet(spiking):
             return None
         self.highest_mib[:] = np.where(self.is_suspected(), np.fmax(self.highest_mib, peak_mib), peak_mib)
         return Verdicts(
-            verdict_levels(spiking, severity, judged),
+            verdict_levels(spiking, severity, evaluated),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, np.where(adopted, 0, tuned.clear_s)),
+            PendingPolicy(settings.hold_s, np.where(adopted, 0, settings.clear_s)),
             partial(_explain, window, usual_mib, self.highest_mib),
             adopted=adopted,
         )
@@ -123,7 +127,7 @@ class MemorySpike(WindowDetector):
             seconds = max(window.length_s, float(np.minimum.reduce(covered_s)))
             owners, peak_mib = window.placement.baseline[slots], now.memory_peak_mib[slots]
             baselines.learn_highest(
-                Usual.peak_memory_mib, owners, peak_mib, seconds, seconds / _PEAK_MEMORY_S
+                Quantity.peak_memory_mib, owners, peak_mib, seconds, seconds / _PEAK_MEMORY_S
             )
 
 

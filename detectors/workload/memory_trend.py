@@ -13,8 +13,8 @@ import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Floats, Ints, read_ring, where_true, write_ring
 from detectors.base import Stage
-from detectors.baselines.table import Usual
-from detectors.cluster import Cluster, Tuned
+from detectors.baselines.table import Quantity
+from detectors.cluster import Cluster, GpuSettings
 from detectors.window import Window
 from detectors.workload.step_trend import (
     may_be_staircase,
@@ -139,7 +139,7 @@ class MemoryTrend(Stage[Leaks]):
         floor_mib = self._record_floor(window)
         free_mib = np.maximum(window.memory_total_mib - floor_mib, 0)
         self._notice_teeth(floor_mib)
-        trend = self._trend(window, cluster.overrides.tuned("memory_leak"), floor_mib, free_mib)
+        trend = self._trend(window, cluster.overrides.settings_by_gpu("memory_leak"), floor_mib, free_mib)
         left_s = free_mib / trend.rate_mib_per_s
         self._follow_high(window, floor_mib)
         trend.leaking[:] &= (floor_mib >= self.high_mib) & (
@@ -147,13 +147,13 @@ class MemoryTrend(Stage[Leaks]):
         )
 
         # Growth towards a size at which this workload has settled before is most likely a cache filling.
-        familiar = (floor_mib < baselines.usual(Usual.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
+        familiar = (floor_mib < baselines.usual(Quantity.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
         self.has_leaked[trend.leaking & ~familiar] = True
         unproven = ~trend.leaking
         if len(slots := where_true(trend.leaking)):
             unproven[slots] = self._may_yet_stop(window, slots, floor_mib[slots], left_s[slots])
         healthy = trend.settled & ~self.has_leaked
-        baselines.learn(Usual.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
+        baselines.learn(Quantity.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
         return Leaks(
             trend.leaking,
             trend.settled,
@@ -234,11 +234,11 @@ class MemoryTrend(Stage[Leaks]):
             write_ring(self._ring(step_s), step_s * 1000, window.previous_end_ms, window.end_ms, floor_mib)
         return floor_mib
 
-    def _trend(self, window: Window, tuned: Tuned, floor_mib: Floats, free_mib: Floats) -> _Trend:
+    def _trend(self, window: Window, settings: GpuSettings, floor_mib: Floats, free_mib: Floats) -> _Trend:
         trend = _Trend(
             np.zeros(self.capacity, bool), np.zeros(self.capacity, bool), np.full(self.capacity, np.nan)
         )
-        grown = floor_mib - np.fmin.reduce(self.coarse_mib, axis=1) >= tuned.min_growth_mib
+        grown = floor_mib - np.fmin.reduce(self.coarse_mib, axis=1) >= settings.min_growth_mib
         # Most GPUs have not grown in hours, and need no closer look.
         trend.settled[:] = ~grown & ~np.isnan(floor_mib)
         trend.settled[:] &= self.age_s >= (_BLOCKS - 1) * _SCALES[_DEFAULT_SCALE].block_s
@@ -247,17 +247,17 @@ class MemoryTrend(Stage[Leaks]):
                 step_s: read_ring(self._ring(step_s), step_s * 1000, window.end_ms, slots)
                 for step_s in (_FINE_STEP_S, _COARSE_STEP_S)
             }
-            self._look_at_each_scale(tuned, slots, rings, floor_mib, free_mib, trend)
+            self._look_at_each_scale(settings, slots, rings, floor_mib, free_mib, trend)
             # Cells run in a notebook take memory in steps too, with long rests between them.
             stepped = ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
-            stepped &= may_be_staircase(rings[_FINE_STEP_S], tuned.min_growth_mib[slots])
+            stepped &= may_be_staircase(rings[_FINE_STEP_S], settings.min_growth_mib[slots])
             if len(slots := slots[stepped]):
-                self._look_for_stairs(tuned, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
+                self._look_for_stairs(settings, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
         return trend
 
     def _look_at_each_scale(
         self,
-        tuned: Tuned,
+        settings: GpuSettings,
         slots: Ints,
         rings: dict[int, Floats],
         floor_mib: Floats,
@@ -280,17 +280,17 @@ class MemoryTrend(Stage[Leaks]):
             if np.count_nonzero(rising):
                 some = slots[rising]
                 span = _Span(number, some, cells[rising], floors[rising], smooth[rising])
-                self._look(tuned, span, floor_mib[some], free_mib[some], trend)
+                self._look(settings, span, floor_mib[some], free_mib[some], trend)
             if len(own):
                 some, floors = slots[own], floors[own]
-                flat = floor_mib[some] - floors[:, 1] < tuned.min_growth_mib[some] / 4
+                flat = floor_mib[some] - floors[:, 1] < settings.min_growth_mib[some] / 4
                 trend.settled[some[flat | (floors[:, -1] <= self.tooth_mib[some])]] = True
 
     def _look_for_stairs(
-        self, tuned: Tuned, slots: Ints, cells: Floats, free_mib: Floats, trend: _Trend
+        self, settings: GpuSettings, slots: Ints, cells: Floats, free_mib: Floats, trend: _Trend
     ) -> None:
-        rate = staircase_mib_per_cell(cells, tuned.min_growth_mib[slots]) / _FINE_STEP_S
-        leaking = np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * tuned.horizon_s[slots]
+        rate = staircase_mib_per_cell(cells, settings.min_growth_mib[slots]) / _FINE_STEP_S
+        leaking = np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * settings.horizon_s[slots]
         leaking &= cells[:, -1] > self.tooth_mib[slots]
         rising = slots[leaking]
         self.scale[rising], trend.leaking[rising], trend.rate_mib_per_s[rising] = (
@@ -299,16 +299,18 @@ class MemoryTrend(Stage[Leaks]):
             rate[leaking],
         )
 
-    def _look(self, tuned: Tuned, span: _Span, floor_mib: Floats, free_mib: Floats, trend: _Trend) -> None:
+    def _look(
+        self, settings: GpuSettings, span: _Span, floor_mib: Floats, free_mib: Floats, trend: _Trend
+    ) -> None:
         number, slots, cells, floors, smooth = span
         scale = _SCALES[number]
         rises = floors[:, 1:] - floors[:, :-1]
         largest = rises.max(axis=1)
         # The first rise may hold the leak's start, so the rate comes from the other two.
         rate = (floors[:, -1] - floors[:, 1]) / (2 * scale.block_s)
-        horizon_s = np.minimum(scale.horizon_s, tuned.horizon_s[slots])
+        horizon_s = np.minimum(scale.horizon_s, settings.horizon_s[slots])
         leaking = (
-            (floors[:, -1] - floors[:, 0] >= tuned.min_growth_mib[slots])
+            (floors[:, -1] - floors[:, 0] >= settings.min_growth_mib[slots])
             & (rises.min(axis=1) >= scale.evenness * largest)
             & (np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * horizon_s)
         )

@@ -14,14 +14,14 @@ from detectors.causes import (
     TROUBLED_RUN,
     Pair,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.events import Event, RunMeasured
 from detectors.findings import Explanation, Finding
 from detectors.settings import DetectorSettings, Ratio, Seconds
 from detectors.verdicts import (
     WARNING,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
@@ -75,28 +75,28 @@ class OutlierRun(WindowDetector):
         self.unseen_s[slots] = incident.facts.get("duration_s", 0)
         self.peak_mib[slots] = np.fmax(self.peak_mib[slots], incident.facts.get("memory_used_mib", np.nan))
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, casting="same_kind")
         # A service or a notebook runs for as long as it is wanted.
-        judged = (now.metric_bits > 0) & ~placed.serving & ~placed.interactive
-        judged &= ~np.isnan(baselines.run_duration_s[:, -2].take(placed.baseline))
-        if not np.count_nonzero(judged):
+        evaluated = (now.metric_bits > 0) & ~placed.serving & ~placed.interactive
+        evaluated &= ~np.isnan(baselines.run_duration_s[:, -2].take(placed.baseline))
+        if not np.count_nonzero(evaluated):
             return None
         owners = placed.baseline
         runs = baselines.past_runs(np.arange(baselines.capacity))[owners]
-        judged &= runs >= tuned.min_runs
-        usual_s, limit_s = _usual_and_limit(baselines.run_duration_s, owners, tuned.duration_ratio)
-        usual_mib, limit_mib = _usual_and_limit(baselines.run_memory_mib, owners, tuned.memory_ratio)
+        evaluated &= runs >= settings.min_runs
+        usual_s, limit_s = _usual_and_limit(baselines.run_duration_s, owners, settings.duration_ratio)
+        usual_mib, limit_mib = _usual_and_limit(baselines.run_memory_mib, owners, settings.memory_ratio)
         age_s = (window.end_ms - placed.since_ms) / 1000 + self.unseen_s
         too_long = age_s > np.maximum(limit_s, usual_s + _MIN_EXTRA_S)
         too_large = now.memory_floor_mib > np.maximum(limit_mib, usual_mib + _MIN_EXTRA_MIB)
         return Verdicts(
             verdict_levels(
-                judged & (too_long | too_large), WARNING, judged & ~np.isnan(now.memory_floor_mib)
+                evaluated & (too_long | too_large), WARNING, evaluated & ~np.isnan(now.memory_floor_mib)
             ),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, 6 * tuned.hold_s),
+            PendingPolicy(settings.hold_s, 6 * settings.hold_s),
             partial(_explain, window, _Usual(runs, age_s, usual_s, usual_mib, too_long), self.peak_mib),
             placed.held_share * too_long,
         )

@@ -12,7 +12,7 @@ import numpy as np
 from detectors.arrays.columns import Bools, Column, Floats
 from detectors.arrays.groups import GroupStats, group_count
 from detectors.base import Stage
-from detectors.baselines.table import Baselines, Usual
+from detectors.baselines.table import Baselines, Quantity
 from detectors.cluster import Cluster
 from detectors.pending import JITTER_S
 from detectors.window import Window
@@ -118,7 +118,7 @@ class Barriers(Stage[Waits]):
         has_worked, activity_pct = self.worked_s >= _WORKED_S - JITTER_S, _activity_pct(window)
         # A lone GPU may just be running something lighter under an old name, so it needs its own past.
         several = window.run_sizes > 1
-        usual_w = np.where(several, baselines.usual(Usual.busy_power_w, placed.baseline), np.nan)
+        usual_w = np.where(several, baselines.usual(Quantity.busy_power_w, placed.baseline), np.nan)
         working_w = np.where(has_worked, self.at_work[:, _POWER], usual_w)
 
         stopped = now.utilization_pct <= _STOPPED_PCT
@@ -272,7 +272,7 @@ def _has_never_begun(window: Window) -> Bools:
     has_company = group_count(has_context, placed.run) > 1
     # Where holders are guessed, a GPU with a bare context counts as free. Its size gives away whose it is.
     bare = has_context & now.idle & (placed.run < 0) & (now.memory_floor_mib <= HELD_MIB)
-    bare_mib = GroupStats(np.where(bare, now.memory_floor_mib, np.nan), window.site.node).median
+    bare_mib = GroupStats(np.where(bare, now.memory_floor_mib, np.nan), window.node_status.node).median
     has_company |= ~placed.named & (np.abs(now.memory_floor_mib - bare_mib) <= _LIKE_CONTEXT * bare_mib)
     most_w = np.fmin(
         _MOST_SPIN_POWER * np.nan_to_num(limit_w, nan=_UNKNOWN_LIMIT_W) + _MOST_SPIN_EXTRA_W,

@@ -10,19 +10,19 @@ from detectors.causes import (
     TROUBLED_RUN,
     Pair,
 )
-from detectors.cluster import Tuned
+from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Percent, Seconds
 from detectors.verdicts import (
     INFO,
     Case,
-    HoldPolicy,
+    PendingPolicy,
     Verdicts,
     verdict_levels,
 )
 from detectors.window import Window
 from detectors.windowed import WindowDetector
-from detectors.workload.idle_periods import IdleSpells
+from detectors.workload.idle_periods import IdlePeriods
 from detectors.workload.ranks import Barriers
 from schemas.gpu_models import has_mig
 from schemas.text import duration
@@ -58,7 +58,7 @@ class Underutilized(WindowDetector):
     has_worked = Column(np.bool_)
     seen_s = Column(np.float32)
 
-    def judge(self, window: Window, tuned: Tuned, baselines: Baselines) -> Verdicts | None:
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
         # Utilisation reads 100% while any kernel runs, however little of the GPU it fills.
         load_pct = np.where(np.isnan(now.sm_activity_pct), now.utilization_pct, now.sm_activity_pct)
@@ -66,33 +66,33 @@ class Underutilized(WindowDetector):
         load_pct = np.where(
             now.unmeasured_work_share > 0, np.fmax(load_pct, 100 * now.unmeasured_work_share), load_pct
         )
-        judged = (placed.run >= 0) & (now.idle | now.working) & ~window.of(Barriers).waiting
-        covered_s = np.where(judged, now.covered_s, 0)
+        evaluated = (placed.run >= 0) & (now.idle | now.working) & ~window.of(Barriers).waiting
+        covered_s = np.where(evaluated, now.covered_s, 0)
         self.seen_s[:] = np.minimum(self.seen_s + covered_s, _MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.seen_s, 1e-3), 1)
         self.load_pct[:] += weight * np.where(np.isnan(load_pct), 0, load_pct - self.load_pct)
-        spells = window.of(IdleSpells)
+        spells = window.of(IdlePeriods)
         self.has_worked[:] = spells.working | (self.has_worked & (spells.spell_s < _STOPPED_S))
         at_work = self.has_worked & ~(spells.idle & (spells.spell_s >= _REST_S))
 
         # Whoever holds a seventh of a GPU can't be asked to use more than that.
-        below_pct = tuned.below_pct * placed.held_share
-        if self.is_quiet(low := judged & at_work & (self.load_pct < below_pct)):
+        below_pct = settings.below_pct * placed.held_share
+        if self.is_quiet(low := evaluated & at_work & (self.load_pct < below_pct)):
             return None
         return Verdicts(
             verdict_levels(
                 low,
                 INFO,
-                judged & (~self.has_worked | (self.load_pct >= _RECOVERED * below_pct)),
+                evaluated & (~self.has_worked | (self.load_pct >= _RECOVERED * below_pct)),
             ),
             now.covered_s,
-            HoldPolicy(tuned.hold_s, tuned.clear_s),
-            partial(self._explain, window, tuned),
+            PendingPolicy(settings.hold_s, settings.clear_s),
+            partial(self._explain, window, settings),
             np.maximum(placed.held_share - self.load_pct / 100, 0),
             figures={"utilization_pct": now.utilization_pct, "sm_activity_pct": now.sm_activity_pct},
         )
 
-    def _explain(self, window: Window, tuned: Tuned, case: Case) -> Explanation:
+    def _explain(self, window: Window, settings: GpuSettings, case: Case) -> Explanation:
         now, history = window.readings, window.history
         slot, _ = case.worst(case.each_lasted_s)
         by_sm = not np.isnan(case.mean("sm_activity_pct", slot))
@@ -114,7 +114,7 @@ class Underutilized(WindowDetector):
             f"{duration(case.lasted_s)} under {case.job}{memory}{case.also('low', others)}.",
             action=f"Look for {cause}; if this is all that it needs, give it {smaller} or a smaller card.",
             blame="application",
-            reference=f"{tuned.below_pct[case.slots[0]]:.0f}% of what it holds",
+            reference=f"{settings.below_pct[case.slots[0]]:.0f}% of what it holds",
             facts={figure: load_pct},
             evidence=[window.series(name[0].upper() + name[1:], "%", ring, case.slots)],
         )

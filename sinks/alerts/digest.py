@@ -14,7 +14,7 @@ from schemas.summaries import SummaryEvent
 from schemas.text import counted, digest
 from sinks.alerts.routes import Routes
 from sinks.alerts.summaries import describe_waste, summarize
-from sinks.alerts.transaction import Desk
+from sinks.alerts.transaction import AlertTransaction
 from sinks.database import tables
 from sinks.settings import NotifySettings
 
@@ -30,36 +30,38 @@ def last_due(settings: NotifySettings, now: datetime) -> datetime:
     return next(each for each in times if each <= now)
 
 
-def send_digests(desk: Desk, routes: Routes) -> None:
+def send_digests(transaction: AlertTransaction, routes: Routes) -> None:
     if not routes.settings.digest_at:
         return
     row, delivery = tables.channels.c, tables.deliveries.c
     behind = set(
-        desk.connection.scalars(select(row.name).where(row.digest_at < last_due(routes.settings, desk.now)))
+        transaction.connection.scalars(
+            select(row.name).where(row.digest_at < last_due(routes.settings, transaction.now))
+        )
     )
     channels = [each for each in routes.channels if each.name in behind and "digest" in each.hears]
-    wasteful = _waste_of_the_day(desk) if channels else []
+    wasteful = _waste_of_the_day(transaction) if channels else []
     targets = {each.id: routes.channels_for(each) for each in wasteful}
     for channel in channels:
-        desk.update_channel(channel.name, digest_at=desk.now)
+        transaction.update_channel(channel.name, digest_at=transaction.now)
         unsent = delivery.channel == channel.name, delivery.state == "pending", delivery.reason == "digest"
-        desk.update_deliveries(*unsent, state="dropped")
+        transaction.update_deliveries(*unsent, state="dropped")
         if own := [each for each in wasteful if channel in routes.platform or channel in targets[each.id]]:
-            key = digest("digest", channel.name, desk.now)
+            key = digest("digest", channel.name, transaction.now)
             data = summarize(key, "digest", _sentence(own), own, routes.settings)
             data = replace(data, severity=Severity.INFO)
-            event = SummaryEvent(id=key, type="warpvane.digest", subject=key, time=desk.now, data=data)
-            desk.send_summary(channel, event, "digest")
+            event = SummaryEvent(id=key, type="warpvane.digest", subject=key, time=transaction.now, data=data)
+            transaction.send_summary(channel, event, "digest")
 
 
-def _waste_of_the_day(desk: Desk) -> list[PricedIncident]:
+def _waste_of_the_day(transaction: AlertTransaction) -> list[PricedIncident]:
     """Costliest first, each with the part of its loss that fell in the last 24 hours."""
-    row, since = tables.incidents.c, desk.now - _DAY
+    row, since = tables.incidents.c, transaction.now - _DAY
     query = select(row.state).where(
         row.caused_by.is_(None), or_(row.resolved_at.is_(None), row.resolved_at > since)
     )
     found = []
-    for state in desk.connection.scalars(query.execution_options(yield_per=500)):
+    for state in transaction.connection.scalars(query.execution_options(yield_per=500)):
         incident = msgspec.convert(state, PricedIncident)
         start, end = incident.started_at, incident.updated_at
         share = (

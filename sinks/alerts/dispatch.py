@@ -12,7 +12,14 @@ from sinks.alerts.channels.base import Channel, Reason
 from sinks.alerts.grouping import urgent_wait
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
-from sinks.alerts.transaction import STORM, Conversation, Desk, decode_event, is_idle, is_loose
+from sinks.alerts.transaction import (
+    STORM,
+    AlertTransaction,
+    NotificationLogEntry,
+    decode_event,
+    is_idle,
+    is_loose,
+)
 from sinks.database import tables
 from sinks.incidents.faults import is_urgent
 from sinks.incidents.notable_changes import is_news, new_faults
@@ -23,18 +30,21 @@ ROUTING_BATCH = 500
 _SAME_MOMENT = timedelta(seconds=5)
 
 
-def has_unrouted(desk: Desk) -> bool:
+def has_unrouted(transaction: AlertTransaction) -> bool:
     outbox = tables.outbox.c
-    return desk.connection.scalar(select(outbox.id).where(outbox.announced.is_(None)).limit(1)) is not None
+    return (
+        transaction.connection.scalar(select(outbox.id).where(outbox.announced.is_(None)).limit(1))
+        is not None
+    )
 
 
-def route_outbox(desk: Desk, routes: Routes, topic: Channel | None) -> int:
+def route_outbox(transaction: AlertTransaction, routes: Routes, topic: Channel | None) -> int:
     """Make the deliveries for a batch of new rows. Returns how many rows there were."""
     outbox = tables.outbox.c
     unrouted = select(outbox.id, outbox.event, outbox.happened_at).where(outbox.announced.is_(None))
     rows = [
-        (id, decode_event(body), happened_at or desk.now)
-        for id, body, happened_at in desk.connection.execute(
+        (id, decode_event(body), happened_at or transaction.now)
+        for id, body, happened_at in transaction.connection.execute(
             unrouted.order_by(outbox.id).limit(ROUTING_BATCH)
         )
     ]
@@ -43,7 +53,7 @@ def route_outbox(desk: Desk, routes: Routes, topic: Channel | None) -> int:
     waiting: dict[str, list[PricedIncident]] = defaultdict(list)
     for _, event, _ in rows:
         waiting[event.subject].append(event.data)
-    dispatcher = Dispatcher(desk, routes, waiting, min(happened_at for _, _, happened_at in rows))
+    dispatcher = Dispatcher(transaction, routes, waiting, min(happened_at for _, _, happened_at in rows))
     announced: dict[bool, list[int]] = defaultdict(list)
     for id, event, happened_at in rows:
         incident = waiting[event.subject].pop(0)
@@ -51,14 +61,16 @@ def route_outbox(desk: Desk, routes: Routes, topic: Channel | None) -> int:
         counts = by_hand or not _is_superseded(incident, waiting[event.subject])
         announced[counts and dispatcher.consider(incident, happened_at, by_hand)].append(id)
     if topic:
-        desk.enqueue(
+        transaction.enqueue(
             *(
-                desk.delivery(topic, event.subject, "event", revision=event.data.revision)
+                transaction.delivery(topic, event.subject, "event", revision=event.data.revision)
                 for _, event, _ in rows
             )
         )
     for outcome, ids in announced.items():
-        desk.connection.execute(update(tables.outbox).where(outbox.id.in_(ids)).values(announced=outcome))
+        transaction.connection.execute(
+            update(tables.outbox).where(outbox.id.in_(ids)).values(announced=outcome)
+        )
     return len(rows)
 
 
@@ -72,21 +84,23 @@ def _is_superseded(incident: PricedIncident, later: Sequence[PricedIncident]) ->
     )
 
 
-def _pending(known: Conversation) -> tuple[ColumnElement[bool], ...]:
+def _pending(known: NotificationLogEntry) -> tuple[ColumnElement[bool], ...]:
     row = tables.deliveries.c
     return row.key == known.key, row.channel == known.channel, row.state == "pending"
 
 
 class Dispatcher:
-    def __init__(self, desk: Desk, routes: Routes, incident_ids: Iterable[str], since: datetime) -> None:
-        self._desk = desk
+    def __init__(
+        self, transaction: AlertTransaction, routes: Routes, incident_ids: Iterable[str], since: datetime
+    ) -> None:
+        self._transaction = transaction
         self._routes = routes
-        self._conversations = desk.conversations_on(incident_ids)
-        self._silences = Silences.unended(desk.connection, since)
+        self._conversations = transaction.conversations_on(incident_ids)
+        self._silences = Silences.unended(transaction.connection, since)
 
     def consider(self, incident: PricedIncident, happened_at: datetime | None, by_hand: bool = False) -> bool:
         """Returns whether anyone is to hear of it. With no `happened_at`, it is no new revision."""
-        now = self._desk.now
+        now = self._transaction.now
         silenced = self._silences.cover(incident, happened_at or now, now)
         # Channels were told that a false positive had ended, so they must hear that it is open after all.
         is_answered = incident.handling and not (by_hand and incident.false_positive_undone)
@@ -97,7 +111,7 @@ class Dispatcher:
             reason: Reason | None = None
             if known and not known.ended_at:
                 reason = self._go_on(known, incident, silenced, by_hand)
-                self._desk.save(known)
+                self._transaction.save(known)
             elif channel in routed:
                 reason = "alert"
                 self._begin(channel, known, incident)
@@ -111,26 +125,28 @@ class Dispatcher:
                     self._send(channel, incident, "acknowledged", happened_at, incident)
         return heard
 
-    def _begin(self, channel: Channel, before: Conversation | None, incident: PricedIncident) -> None:
+    def _begin(self, channel: Channel, before: NotificationLogEntry | None, incident: PricedIncident) -> None:
         revision = incident.revision
-        begun = Conversation(incident.id, channel.name, "waiting", revision, revision, self._desk.now)
+        begun = NotificationLogEntry(
+            incident.id, channel.name, "waiting", revision, revision, self._transaction.now
+        )
         if before and before.may_be_open_there:
             # It has reopened, and goes on where it was.
             begun.state, begun.memo = before.state, before.memo
         self._conversations[incident.id, channel.name] = begun
-        self._desk.save(begun)
+        self._transaction.save(begun)
 
     def _go_on(
-        self, known: Conversation, incident: PricedIncident, silenced: bool, by_hand: bool
+        self, known: NotificationLogEntry, incident: PricedIncident, silenced: bool, by_hand: bool
     ) -> Reason | None:
         knows_it = known.state == "waiting" or known.may_be_open_there
         if incident.resolved_at:
-            known.ended_at = self._desk.now
+            known.ended_at = self._transaction.now
             return "resolved" if knows_it else None
         if incident.revision <= known.seen_revision or ((silenced or incident.muted) and not by_hand):
             return None
         known.seen_revision = incident.revision
-        told = self._desk.revision(incident.id, known.told_revision)
+        told = self._transaction.revision(incident.id, known.told_revision)
         if by_hand:
             # An acknowledgement names no fault, so one that is untold stays news for the next revision.
             if not (told and new_faults(incident, told)):
@@ -148,17 +164,17 @@ class Dispatcher:
         )
         return "update" if knows_it and not overtakes else "alert"
 
-    def _hasten_storm(self, known: Conversation) -> None:
+    def _hasten_storm(self, known: NotificationLogEntry) -> None:
         """An update waits behind its own alert, which may be held for a storm's next summary."""
-        row, due = tables.deliveries.c, self._desk.now + urgent_wait(self._routes.settings)
-        self._desk.update_deliveries(
+        row, due = tables.deliveries.c, self._transaction.now + urgent_wait(self._routes.settings)
+        self._transaction.update_deliveries(
             *_pending(known), row.bundle == STORM, row.not_before > due, not_before=due
         )
 
-    def _drop_held(self, known: Conversation) -> int:
+    def _drop_held(self, known: NotificationLogEntry) -> int:
         """What has got more severe must not wait behind its own milder self."""
-        return self._desk.update_deliveries(
-            *_pending(known), is_idle(self._desk.now), ~is_loose(), state="dropped"
+        return self._transaction.update_deliveries(
+            *_pending(known), is_idle(self._transaction.now), ~is_loose(), state="dropped"
         )
 
     def _send(
@@ -169,14 +185,14 @@ class Dispatcher:
         happened_at: datetime | None,
         routed_as: Incident,
     ) -> None:
-        desk = self._desk
+        transaction = self._transaction
         held: dict[str, Any] = {}
         if reason == "alert" and channel.backlog == "summary" and (group := self._routes.group(routed_as)):
-            held = {"bundle": group[0], "not_before": desk.now + group[1]}
+            held = {"bundle": group[0], "not_before": transaction.now + group[1]}
         if happened_at is None:
-            desk.restate(channel, incident, reason, **held)
+            transaction.restate(channel, incident, reason, **held)
         else:
             about = {"revision": incident.revision, "severity": incident.severity.value}
-            desk.enqueue(
-                desk.delivery(channel, incident.id, reason, happened_at=happened_at, **about, **held)
+            transaction.enqueue(
+                transaction.delivery(channel, incident.id, reason, happened_at=happened_at, **about, **held)
             )

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Column, ColumnElement, exists, or_, select, update
 
-from sinks.alerts.transaction import Desk
+from sinks.alerts.transaction import AlertTransaction
 from sinks.database import tables
 from sinks.settings import NotifySettings
 
@@ -16,9 +16,11 @@ _LONGEST_WAIT = timedelta(minutes=75)
 _channel, _delivery = tables.channels.c, tables.deliveries.c
 
 
-def pull_back_future_times(desk: Desk, settings: NotifySettings, was_set_back: bool) -> None:
+def pull_back_future_times(
+    transaction: AlertTransaction, settings: NotifySettings, was_set_back: bool
+) -> None:
     """`was_set_back` is for a step that this process saw. Earlier ones show in what is stored."""
-    now, pending = desk.now, _delivery.state == "pending"
+    now, pending = transaction.now, _delivery.state == "pending"
     soon, longest_lease = now + _CLOCK_ERROR, timedelta(seconds=2 * settings.timeout_s)
     past = _channel.sent_at, _channel.failing_since, _channel.digest_at
     signs = (
@@ -27,15 +29,22 @@ def pull_back_future_times(desk: Desk, settings: NotifySettings, was_set_back: b
         pending
         & or_(_delivery.not_before > now + _LONGEST_WAIT, _delivery.leased_until > soon + longest_lease),
     )
-    if not (was_set_back or any(desk.connection.execute(select(*map(exists().where, signs))).one())):
+    if not (was_set_back or any(transaction.connection.execute(select(*map(exists().where, signs))).one())):
         return
     for column in (*past, _channel.not_before, _delivery.created_at, tables.conversations.c.told_at):
-        _cap(desk, column, now)
+        _cap(transaction, column, now)
     for column in (_delivery.not_before, _delivery.happened_at):
-        _cap(desk, column, now, pending)
+        _cap(transaction, column, now, pending)
     # Its sender may be at work this moment, so a lease is only shortened.
-    _cap(desk, _delivery.leased_until, now + longest_lease, pending)
+    _cap(transaction, _delivery.leased_until, now + longest_lease, pending)
 
 
-def _cap(desk: Desk, column: Column[datetime], latest: datetime, *conditions: ColumnElement[bool]) -> None:
-    desk.connection.execute(update(column.table).where(column > latest, *conditions).values({column: latest}))
+def _cap(
+    transaction: AlertTransaction,
+    column: Column[datetime],
+    latest: datetime,
+    *conditions: ColumnElement[bool],
+) -> None:
+    transaction.connection.execute(
+        update(column.table).where(column > latest, *conditions).values({column: latest})
+    )

@@ -20,8 +20,8 @@ from sinks.alerts.transaction import (
     RELEASED,
     REMINDERS,
     STORM,
-    Conversation,
-    Desk,
+    AlertTransaction,
+    NotificationLogEntry,
     as_announced,
     is_idle,
     is_loose,
@@ -63,28 +63,28 @@ def urgent_wait(settings: NotifySettings) -> timedelta:
     return timedelta(seconds=min(settings.summary_wait_s, _LONGEST_URGENT_WAIT_S))
 
 
-class Bundler:
-    def __init__(self, desk: Desk, channel: Channel, settings: NotifySettings) -> None:
-        self._desk = desk
+class Grouper:
+    def __init__(self, transaction: AlertTransaction, channel: Channel, settings: NotifySettings) -> None:
+        self._transaction = transaction
         self._channel = channel
         self._settings = settings
         self._own = _delivery.channel == channel.name
-        self._waiting = self._own, _delivery.state == "pending", is_idle(desk.now)
+        self._waiting = self._own, _delivery.state == "pending", is_idle(transaction.now)
         self._wait = timedelta(seconds=settings.summary_wait_s)
 
     def hold(self) -> None:
-        desk, settings = self._desk, self._settings
-        late = *self._waiting, is_loose(), is_stale(settings, desk.now)
-        desk.update_deliveries(*late, bundle=BACKLOG, not_before=desk.now + self._wait)
+        transaction, settings = self._transaction, self._settings
+        late = *self._waiting, is_loose(), is_stale(settings, transaction.now)
+        transaction.update_deliveries(*late, bundle=BACKLOG, not_before=transaction.now + self._wait)
         if self._channel.backlog == "summary" and settings.storm_alerts:
             self._hold_storm("alert", STORM)
             self._hold_storm("reminder", REMINDERS)
 
     def _hold_storm(self, reason: Reason, bundle: str) -> None:
         """Each severity counts alone, so that a flood of warnings holds up no critical alert."""
-        desk, within = self._desk, timedelta(seconds=self._settings.storm_within_s)
+        transaction, within = self._transaction, timedelta(seconds=self._settings.storm_within_s)
         pages = _delivery.reason == reason, _delivery.revision.is_not(None)
-        recent = self._own, _delivery.created_at > desk.now - within
+        recent = self._own, _delivery.created_at > transaction.now - within
         single = or_(_delivery.bundle.is_(None), _delivery.bundle == bundle)
         too_many = (
             select(_delivery.severity)
@@ -92,11 +92,11 @@ class Bundler:
             .group_by(_delivery.severity)
             .having(func.count() > self._settings.storm_alerts)
         )
-        if not (severities := desk.connection.scalars(too_many).all()):
+        if not (severities := transaction.connection.scalars(too_many).all()):
             return
         folded = select(func.max(_delivery.not_before)).where(
             self._own,
-            _delivery.created_at > desk.now - 2 * within - self._wait,
+            _delivery.created_at > transaction.now - 2 * within - self._wait,
             _delivery.bundle == bundle,
             _delivery.state == "folded",
         )
@@ -108,46 +108,46 @@ class Bundler:
             later.severity != _delivery.severity,
         )
         for severity in severities:
-            last = desk.connection.scalar(folded.where(_delivery.severity == severity))
-            due = max(desk.now + self._wait, last + within if last else desk.now)
+            last = transaction.connection.scalar(folded.where(_delivery.severity == severity))
+            due = max(transaction.now + self._wait, last + within if last else transaction.now)
             new = _delivery.bundle.is_(None), _delivery.attempts == 0, _delivery.severity == severity
             held = *self._waiting, *pages, *new, ~has_worsened
             if bundle == STORM and severity == Severity.CRITICAL:
-                ids = desk.connection.scalars(select(_delivery.key).where(*held)).all()
-                if any(map(is_urgent, desk.incidents(ids).values())):
-                    due = desk.now + urgent_wait(self._settings)
-            desk.update_deliveries(*held, bundle=bundle, not_before=due)
+                ids = transaction.connection.scalars(select(_delivery.key).where(*held)).all()
+                if any(map(is_urgent, transaction.incidents(ids).values())):
+                    due = transaction.now + urgent_wait(self._settings)
+            transaction.update_deliveries(*held, bundle=bundle, not_before=due)
 
     def release(self, at_once: bool) -> None:
-        desk = self._desk
+        transaction = self._transaction
         held = (
             select(_delivery.bundle, func.min(_delivery.not_before), func.max(_delivery.not_before))
             .where(*self._waiting, ~is_loose())
             .group_by(_delivery.bundle)
         )
-        for bundle, first, last in desk.connection.execute(held).all():
-            due = first <= desk.now
-            if bundle == BACKLOG and desk.now < first + _LONGEST_BACKLOG_WAIT:
-                due = last <= desk.now and not self._a_worker_is_catching_up()
+        for bundle, first, last in transaction.connection.execute(held).all():
+            due = first <= transaction.now
+            if bundle == BACKLOG and transaction.now < first + _LONGEST_BACKLOG_WAIT:
+                due = last <= transaction.now and not self._a_worker_is_catching_up()
             if due or at_once:
                 self._fold(bundle)
 
     def _a_worker_is_catching_up(self) -> bool:
-        cluster, now = tables.clusters.c, self._desk.now
+        cluster, now = tables.clusters.c, self._transaction.now
         behind = select(cluster.name).where(
             cluster.live,
             cluster.lag_records > 0,
             cluster.last_time_ms < to_ms(now) - self._settings.stale_after_s * 1000,
             cluster.polled_at > now - timedelta(minutes=1),
         )
-        return self._desk.connection.scalar(behind.limit(1)) is not None
+        return self._transaction.connection.scalar(behind.limit(1)) is not None
 
     def _fold(self, bundle: str) -> None:
-        desk, by_key = self._desk, self._take(bundle)
+        transaction, by_key = self._transaction, self._take(bundle)
         if not by_key:
             return
         rows = [row for own in by_key.values() for row in own]
-        self._mark(rows, state="folded", not_before=desk.now)
+        self._mark(rows, state="folded", not_before=transaction.now)
         known = self._conversations(list(by_key))
         ids = {key for key, own in by_key.items() if own[0].revision is not None}
         unsent = [
@@ -155,14 +155,16 @@ class Bundler:
         ]
         ids.update(id for each in unsent for id in (each.members or "").split())
         known |= self._conversations(list(ids - known.keys()))
-        silences, listed = Silences.unended(desk.connection, desk.now), []
+        silences, listed = Silences.unended(transaction.connection, transaction.now), []
         unsaid = self._unsaid_revisions(rows, [id for each in unsent for id in (each.members or "").split()])
-        for id, stored in sorted(desk.incidents(ids & known.keys()).items()):
+        for id, stored in sorted(transaction.incidents(ids & known.keys()).items()):
             reasons = {row.reason for row in by_key.get(id, ())}
             incident = self._with_ended_faults(
                 as_announced(stored) if known[id].ended_at else stored, unsaid[id]
             )
-            if self._settle(known[id], incident, reasons, silences.cover(incident, desk.now, desk.now)):
+            if self._settle(
+                known[id], incident, reasons, silences.cover(incident, transaction.now, transaction.now)
+            ):
                 listed.append(incident)
         reminders = all(row.reason == "reminder" for row in rows)
         occasions: dict[str, Occasion] = {STORM: "storm", BACKLOG: "backlog"}
@@ -178,7 +180,7 @@ class Bundler:
             self._own, _delivery.state == "folded", _delivery.reason.in_(_PAGES)
         )
         for chunk in in_chunks(unsent_ids):
-            found += self._desk.connection.execute(folded.where(_delivery.key.in_(chunk)))
+            found += self._transaction.connection.execute(folded.where(_delivery.key.in_(chunk)))
         by_id: dict[str, set[int]] = defaultdict(set)
         for id, revision in found:
             if revision is not None:
@@ -188,7 +190,7 @@ class Bundler:
     def _with_ended_faults(self, incident: PricedIncident, revisions: set[int]) -> PricedIncident:
         """A member's entry goes when it ends, but one that came and went meanwhile must still be named."""
         for revision in sorted(revisions - {incident.revision}, reverse=True):
-            if earlier := self._desk.revision(incident.id, revision):
+            if earlier := self._transaction.revision(incident.id, revision):
                 gone = (each for each in new_faults(earlier, incident) if each.link)
                 ended = (replace(each, resolved_at=incident.updated_at) for each in gone)
                 incident = replace(incident, faults=(*incident.faults, *ended))
@@ -197,11 +199,11 @@ class Bundler:
     def _take(self, bundle: str) -> dict[str, list[_Waiting]]:
         """The bundle, with whatever else waits for its keys. In an outage, earlier summaries too."""
         columns = _delivery.id, _delivery.key, _delivery.reason, _delivery.revision, _delivery.bundle
-        query = select(*columns, is_idle(self._desk.now).label("idle")).where(
+        query = select(*columns, is_idle(self._transaction.now).label("idle")).where(
             self._own, _delivery.state == "pending", _delivery.reason != "digest"
         )
         by_key: dict[str, list[_Waiting]] = defaultdict(list)
-        for row in self._desk.connection.execute(query.order_by(_delivery.id)):
+        for row in self._transaction.connection.execute(query.order_by(_delivery.id)):
             by_key[row.key].append(_Waiting(*row))
         wanted = (BACKLOG, RELEASED) if bundle == BACKLOG else (bundle,)
         return {
@@ -212,34 +214,34 @@ class Bundler:
 
     def _mark(self, rows: _Rows, **values: Any) -> None:
         statement = update(tables.deliveries).where(_delivery.id == bindparam("marked")).values(values)
-        self._desk.connection.execute(statement, [{"marked": row.id} for row in rows])
+        self._transaction.connection.execute(statement, [{"marked": row.id} for row in rows])
 
-    def _conversations(self, keys: list[str]) -> dict[str, Conversation]:
-        found = self._desk.conversations_on(keys).values()
+    def _conversations(self, keys: list[str]) -> dict[str, NotificationLogEntry]:
+        found = self._transaction.conversations_on(keys).values()
         return {each.key: each for each in found if each.channel == self._channel.name}
 
-    def _is_unsent_summary(self, known: Conversation | None, rows: _Rows) -> bool:
+    def _is_unsent_summary(self, known: NotificationLogEntry | None, rows: _Rows) -> bool:
         """If so, it gives its incidents to the next one. The end of one that may have arrived still goes."""
         if known and known.may_be_open_there and rows[-1].reason in ("resolved", "acknowledged"):
-            self._mark(rows[-1:], state="pending", bundle=RELEASED, happened_at=self._desk.now)
+            self._mark(rows[-1:], state="pending", bundle=RELEASED, happened_at=self._transaction.now)
         return known is not None and rows[0].reason == "alert"
 
-    def _withdraw(self, summary: Conversation) -> None:
-        desk, summary.ended_at = self._desk, self._desk.now
-        desk.save(summary)
+    def _withdraw(self, summary: NotificationLogEntry) -> None:
+        transaction, summary.ended_at = self._transaction, self._transaction.now
+        transaction.save(summary)
         if summary.may_be_open_there:
-            ended = summary_event("resolved", "backlog", summary.key, [], self._settings, desk.now)
-            desk.send_summary(self._channel, ended, "resolved")
+            ended = summary_event("resolved", "backlog", summary.key, [], self._settings, transaction.now)
+            transaction.send_summary(self._channel, ended, "resolved")
 
     def _settle(
-        self, known: Conversation, incident: PricedIncident, reasons: set[Reason], silenced: bool
+        self, known: NotificationLogEntry, incident: PricedIncident, reasons: set[Reason], silenced: bool
     ) -> bool:
         """Send what a summary can't stand for. Returns whether the summary should list it."""
-        desk, channel, there = self._desk, self._channel, known.may_be_open_there
+        transaction, channel, there = self._transaction, self._channel, known.may_be_open_there
         if incident.resolved_at:
-            was_open, known.ended_at = not known.ended_at, known.ended_at or desk.now
+            was_open, known.ended_at = not known.ended_at, known.ended_at or transaction.now
             known.state = known.state if there else "summarized"
-            desk.save(known)
+            transaction.save(known)
             if there and channel.keeps_state:
                 if was_open or reasons:
                     self._restate(incident, "resolved" if was_open or "resolved" in reasons else "edit")
@@ -261,30 +263,30 @@ class Bundler:
             self._restate(incident, "edit")
         elif not pages:
             # With its conversation ended, the review begins anew if it outlasts the silence.
-            known.state, known.ended_at = "summarized", desk.now if silenced else None
-            desk.save(known)
+            known.state, known.ended_at = "summarized", transaction.now if silenced else None
+            transaction.save(known)
         return pages
 
     def _restate(self, incident: PricedIncident, reason: Reason) -> None:
         if reason in self._channel.hears:
-            self._desk.restate(self._channel, incident, reason, bundle=RELEASED)
+            self._transaction.restate(self._channel, incident, reason, bundle=RELEASED)
 
     def _announce(
         self,
         listed: list[PricedIncident],
-        known: dict[str, Conversation],
+        known: dict[str, NotificationLogEntry],
         occasion: Occasion,
-        spare: list[Conversation],
+        spare: list[NotificationLogEntry],
     ) -> None:
         """It takes over a `spare` summary's key, in case a try that seemed to fail has opened that."""
-        desk, channel, is_reminder = self._desk, self._channel, occasion == "reminder"
+        transaction, channel, is_reminder = self._transaction, self._channel, occasion == "reminder"
         still_open = [known[each.id] for each in listed if not each.resolved_at]
         if len(listed) == len(still_open) == 1:
             (only,) = still_open
             again: Reason = "reminder" if is_reminder else "update"
             self._restate(listed[0], again if only.state == "told" else "alert")
             only.state = only.state if only.may_be_open_there else "waiting"
-            desk.save(only)
+            transaction.save(only)
             return
         # A pager has no use for news of what is over.
         if not listed or (not still_open and channel.resolves_blindly):
@@ -292,14 +294,16 @@ class Bundler:
         for each in still_open:
             each.state = each.state if each.may_be_open_there else "summarized"
         ids = [each.id for each in listed]
-        summary = Conversation(digest(channel.name, desk.now, ids), channel.name, "waiting", 0, 0, desk.now)
+        summary = NotificationLogEntry(
+            digest(channel.name, transaction.now, ids), channel.name, "waiting", 0, 0, transaction.now
+        )
         if not still_open or is_reminder:
             # Incidents that were announced one by one end one by one too.
-            summary.ended_at = desk.now
+            summary.ended_at = transaction.now
         elif spare:
             summary = spare.pop()
         summary.members = " ".join(ids)
-        desk.save(*still_open, summary)
+        transaction.save(*still_open, summary)
         stage: Stage = "reminder" if is_reminder else "opened"
-        event = summary_event(stage, occasion, summary.key, listed, self._settings, desk.now)
-        desk.send_summary(channel, event, "reminder" if is_reminder else "alert")
+        event = summary_event(stage, occasion, summary.key, listed, self._settings, transaction.now)
+        transaction.send_summary(channel, event, "reminder" if is_reminder else "alert")

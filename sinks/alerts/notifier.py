@@ -16,13 +16,13 @@ from sinks.alerts.channels.http import new_client, request
 from sinks.alerts.digest import send_digests
 from sinks.alerts.dispatch import ROUTING_BATCH, has_unrouted, route_outbox
 from sinks.alerts.future_times import pull_back_future_times
-from sinks.alerts.grouping import Bundler
+from sinks.alerts.grouping import Grouper
 from sinks.alerts.queue import DeliveryQueue
 from sinks.alerts.review import Review
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import Sender
 from sinks.alerts.storage_alarm import StorageAlarm
-from sinks.alerts.transaction import Desk, open_desk
+from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.alerts.watchdog import Watchdog
 from sinks.database import tables
 from sinks.database.connection import Database
@@ -140,45 +140,52 @@ class Notifier:
             self._watchdog.forget()
 
     def _has_unrouted(self) -> bool:
-        with open_desk(self._database, write=False) as desk:
-            return has_unrouted(desk)
+        with alert_transaction(self._database, write=False) as transaction:
+            return has_unrouted(transaction)
 
     def decide(self, review: bool = True, draining: bool = False) -> bool:
         """In one transaction, so that no sender sees a storm before it is held. True if more rows wait."""
-        with open_desk(self._database) as desk:
-            self._register(desk)
-            offset_s = desk.now.timestamp() - time.monotonic()
+        with alert_transaction(self._database) as transaction:
+            self._register(transaction)
+            offset_s = transaction.now.timestamp() - time.monotonic()
             set_back = self._clock_offset_s is not None and self._clock_offset_s - offset_s > _CLOCK_STEP_S
             if set_back or review:
-                pull_back_future_times(desk, self._settings, set_back)
-            more = route_outbox(desk, self._routes, self._topic) == ROUTING_BATCH
+                pull_back_future_times(transaction, self._settings, set_back)
+            more = route_outbox(transaction, self._routes, self._topic) == ROUTING_BATCH
             if review and not more:
-                self._review.run(desk)
+                self._review.run(transaction)
                 if not draining:
-                    send_digests(desk, self._routes)
-                    self._failing = self._watchdog.run(desk)
+                    send_digests(transaction, self._routes)
+                    self._failing = self._watchdog.run(transaction)
             delivery = tables.deliveries.c
             for channel in self._routes.channels:
                 waiting = select(delivery.id).where(
                     delivery.channel == channel.name, delivery.state == "pending"
                 )
-                if channel.backlog != "all" and desk.connection.scalar(waiting.limit(1)):
-                    bundler = Bundler(desk, channel, self._settings)
-                    bundler.hold()
+                if channel.backlog != "all" and transaction.connection.scalar(waiting.limit(1)):
+                    grouper = Grouper(transaction, channel, self._settings)
+                    grouper.hold()
                     if not more:
-                        bundler.release(at_once=draining)
+                        grouper.release(at_once=draining)
         self._registered, self._clock_offset_s = True, offset_s
         if review:
             self._reviewed_at_s = time.monotonic()
         return more
 
-    def _register(self, desk: Desk) -> None:
+    def _register(self, transaction: AlertTransaction) -> None:
         if self.senders and not self._registered:
             rows = [
-                {"name": each.name, "not_before": desk.now, "digest_at": desk.now, "refused": False}
+                {
+                    "name": each.name,
+                    "not_before": transaction.now,
+                    "digest_at": transaction.now,
+                    "refused": False,
+                }
                 for each in self.senders
             ]
-            desk.connection.execute(self._database.insert(tables.channels).on_conflict_do_nothing(), rows)
+            transaction.connection.execute(
+                self._database.insert(tables.channels).on_conflict_do_nothing(), rows
+            )
 
     async def _beat(self, stop: asyncio.Event) -> None:
         """Whoever hears it raises the alarm when we can't store, or have no channel left."""

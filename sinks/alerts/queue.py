@@ -12,7 +12,14 @@ from schemas.summaries import SummaryEvent
 from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
 from sinks.alerts.grouping import is_stale
 from sinks.alerts.routes import Routes
-from sinks.alerts.transaction import Conversation, Desk, decode_event, is_idle, is_loose, open_desk
+from sinks.alerts.transaction import (
+    AlertTransaction,
+    NotificationLogEntry,
+    alert_transaction,
+    decode_event,
+    is_idle,
+    is_loose,
+)
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.incidents.links import incident_url, linked
@@ -47,7 +54,7 @@ class DeliveryQueue:
         self._routes = routes
         self._pending = _delivery.channel == channel.name, _delivery.state == "pending"
 
-    def _due(self, desk: Desk) -> list[Row[Any]]:
+    def _due(self, transaction: AlertTransaction) -> list[Row[Any]]:
         channel, earlier = self.channel, tables.deliveries.alias().c
         behind_another = exists().where(
             earlier.key == _delivery.key,
@@ -55,12 +62,16 @@ class DeliveryQueue:
             earlier.state == "pending",
             earlier.id < _delivery.id,
         )
-        paused = exists().where(_channel.name == channel.name, _channel.not_before > desk.now)
+        paused = exists().where(_channel.name == channel.name, _channel.not_before > transaction.now)
         query = select(tables.deliveries).where(
-            *self._pending, _delivery.not_before <= desk.now, is_idle(desk.now), ~behind_another, ~paused
+            *self._pending,
+            _delivery.not_before <= transaction.now,
+            is_idle(transaction.now),
+            ~behind_another,
+            ~paused,
         )
         if channel.backlog != "all":
-            query = query.where(is_loose(), ~is_stale(self._routes.settings, desk.now))
+            query = query.where(is_loose(), ~is_stale(self._routes.settings, transaction.now))
         # Untried ones first, or one that always fails would be the only one ever tried.
         query = query.order_by(_delivery.attempts)
         if channel.gap_s:
@@ -68,53 +79,57 @@ class DeliveryQueue:
             is_pressing = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NEWS)
             query = query.order_by(case((is_pressing, 0), else_=1))
         query = query.order_by(_delivery.id).limit(1 if self.failures else channel.batch)
-        return list(desk.connection.execute(query))
+        return list(transaction.connection.execute(query))
 
     def take(self, lease_s: float) -> list[Delivery]:
         """Deliveries that are due and first for their keys. They are due again when the lease ends."""
-        with open_desk(self._database, write=False) as desk:
-            if not self._due(desk):
+        with alert_transaction(self._database, write=False) as transaction:
+            if not self._due(transaction):
                 return []
         taken: list[Delivery] = []
-        with open_desk(self._database) as desk:
-            while not taken and (rows := self._due(desk)):
-                taken = [each for row in rows if (each := self._prepare(desk, row))]
+        with alert_transaction(self._database) as transaction:
+            while not taken and (rows := self._due(transaction)):
+                taken = [each for row in rows if (each := self._prepare(transaction, row))]
             ours = _delivery.id.in_([each.id for each in taken])
-            lease_end = desk.now + timedelta(seconds=lease_s)
-            desk.update_deliveries(ours, attempts=_delivery.attempts + 1, leased_until=lease_end)
+            lease_end = transaction.now + timedelta(seconds=lease_s)
+            transaction.update_deliveries(ours, attempts=_delivery.attempts + 1, leased_until=lease_end)
             if taken and self.channel.gap_s:
-                desk.update_channel(
-                    self.channel.name, not_before=desk.now + timedelta(seconds=self.channel.gap_s)
+                transaction.update_channel(
+                    self.channel.name, not_before=transaction.now + timedelta(seconds=self.channel.gap_s)
                 )
         return taken
 
-    def _prepare(self, desk: Desk, row: Row[Any]) -> Delivery | None:
+    def _prepare(self, transaction: AlertTransaction, row: Row[Any]) -> Delivery | None:
         known = (
-            None if row.reason == "event" else desk.conversations_on([row.key]).get((row.key, row.channel))
+            None
+            if row.reason == "event"
+            else transaction.conversations_on([row.key]).get((row.key, row.channel))
         )
-        body = row.body or desk.stored_event(row.key, row.revision)
+        body = row.body or transaction.stored_event(row.key, row.revision)
         if body is None or (known and known.state == "refused" and row.reason not in _ANNOUNCING):
-            desk.update_deliveries(_delivery.id == row.id, state="dropped")
+            transaction.update_deliveries(_delivery.id == row.id, state="dropped")
             return None
         if known and known.state == "waiting" and self.channel.resolves_blindly:
             known.state = "tried"
-            desk.save(known)
+            transaction.save(known)
         notice = self._notice(row.reason, body.encode(), row.revision is None, known)
         event = notice.event
         if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NEWS, "resolved"):
-            notice.untold = untold_faults(event.data, self._last_named(desk, row.key))
+            notice.untold = untold_faults(event.data, self._last_named(transaction, row.key))
         return Delivery(row.id, row.key, notice)
 
-    def _last_named(self, desk: Desk, incident_id: str) -> PricedIncident | None:
+    def _last_named(self, transaction: AlertTransaction, incident_id: str) -> PricedIncident | None:
         """The incident as it was in the last message that arrived and named its faults."""
         sent = _delivery.channel == self.channel.name, _delivery.state == "sent"
         last = select(func.max(_delivery.revision)).where(
             _delivery.key == incident_id, *sent, _delivery.reason.in_(_ANNOUNCING)
         )
-        revision = desk.connection.scalar(last)
-        return None if revision is None else desk.revision(incident_id, revision)
+        revision = transaction.connection.scalar(last)
+        return None if revision is None else transaction.revision(incident_id, revision)
 
-    def _notice(self, reason: Reason, body: bytes, is_summary: bool, known: Conversation | None) -> Notice:
+    def _notice(
+        self, reason: Reason, body: bytes, is_summary: bool, known: NotificationLogEntry | None
+    ) -> Notice:
         memo = json.loads(known.memo) if known and known.memo else {}
         if is_summary:
             return Notice(reason, msgspec.json.decode(body, type=SummaryEvent), body, memo)
@@ -126,104 +141,114 @@ class DeliveryQueue:
         return Notice(reason, *linked(event, **links, reminder=reason == "reminder"), memo)
 
     def remember(self, delivery: Delivery) -> None:
-        with open_desk(self._database) as desk:
-            self._note(desk, delivery)
+        with alert_transaction(self._database) as transaction:
+            self._note(transaction, delivery)
 
-    def _note(self, desk: Desk, delivery: Delivery, *conditions: Any, **values: Any) -> None:
+    def _note(
+        self, transaction: AlertTransaction, delivery: Delivery, *conditions: Any, **values: Any
+    ) -> None:
         if delivery.notice.memo:
             values["memo"] = json.dumps(delivery.notice.memo)
         if values and delivery.notice.reason != "event":
             own = _conversation.key == delivery.key, _conversation.channel == self.channel.name
-            desk.connection.execute(update(tables.conversations).where(*own, *conditions).values(values))
+            transaction.connection.execute(
+                update(tables.conversations).where(*own, *conditions).values(values)
+            )
 
     def finish(self, outcomes: list[tuple[Delivery, Failure | None]]) -> None:
         failures = [failure for _, failure in outcomes if failure]
         self.failures = self.failures + 1 if any(isinstance(each, TryLaterError) for each in failures) else 0
-        with open_desk(self._database) as desk:
+        with alert_transaction(self._database) as transaction:
             sent = [delivery for delivery, failure in outcomes if failure is None]
-            desk.update_deliveries(
+            transaction.update_deliveries(
                 _delivery.id.in_([each.id for each in sent]),
                 state="sent",
                 last_error=None,
-                not_before=desk.now,
+                not_before=transaction.now,
             )
             for delivery in sent:
                 announced = delivery.notice.reason in _ANNOUNCING
-                self._note(desk, delivery, **{"state": "told", "told_at": desk.now} if announced else {})
+                self._note(
+                    transaction,
+                    delivery,
+                    **{"state": "told", "told_at": transaction.now} if announced else {},
+                )
             for delivery, failure in outcomes:
                 if failure:
-                    self._fail(desk, delivery, failure)
+                    self._fail(transaction, delivery, failure)
             if not failures:
-                self._note_health(desk, None)
+                self._note_health(transaction, None)
 
     def note_resent(self, failure: Failure | None) -> None:
-        with open_desk(self._database) as desk:
-            self._note_health(desk, failure)
+        with alert_transaction(self._database) as transaction:
+            self._note_health(transaction, failure)
 
-    def _note_health(self, desk: Desk, failure: Failure | None) -> None:
+    def _note_health(self, transaction: AlertTransaction, failure: Failure | None) -> None:
         values: dict[str, Any] = {
-            "sent_at": desk.now,
+            "sent_at": transaction.now,
             "failing_since": None,
             "refused": False,
             "last_error": None,
         }
         if failure:
-            since = func.coalesce(_channel.failing_since, literal(desk.now, _channel.failing_since.type))
+            since = func.coalesce(
+                _channel.failing_since, literal(transaction.now, _channel.failing_since.type)
+            )
             values = {"failing_since": since, "last_error": str(failure)}
-        desk.update_channel(self.channel.name, **values)
+        transaction.update_channel(self.channel.name, **values)
 
-    def _fail(self, desk: Desk, delivery: Delivery, failure: Failure) -> None:
+    def _fail(self, transaction: AlertTransaction, delivery: Delivery, failure: Failure) -> None:
         own, name = (_delivery.id == delivery.id, _delivery.state == "pending"), self.channel.name
-        self._note_health(desk, failure)
-        self._note(desk, delivery)
+        self._note_health(transaction, failure)
+        self._note(transaction, delivery)
         if isinstance(failure, RefusedError):
-            desk.update_deliveries(*own, state="refused", last_error=str(failure))
-            desk.update_channel(name, refused=True)
+            transaction.update_deliveries(*own, state="refused", last_error=str(failure))
+            transaction.update_channel(name, refused=True)
             if delivery.notice.reason in _ANNOUNCING:
                 self._note(
-                    desk,
+                    transaction,
                     delivery,
                     _conversation.state.in_(("waiting", "tried")),
                     state="refused",
-                    told_at=desk.now,
+                    told_at=transaction.now,
                 )
             return
-        attempts = desk.connection.scalar(select(_delivery.attempts).where(own[0])) or 0
-        again = desk.now + timedelta(seconds=max(failure.wait_s, _backoff_s(attempts, _MAX_BACKOFF_S)))
-        desk.update_deliveries(*own, not_before=again, leased_until=None, last_error=str(failure))
+        attempts = transaction.connection.scalar(select(_delivery.attempts).where(own[0])) or 0
+        again = transaction.now + timedelta(seconds=max(failure.wait_s, _backoff_s(attempts, _MAX_BACKOFF_S)))
+        transaction.update_deliveries(*own, not_before=again, leased_until=None, last_error=str(failure))
         # Retry-After speaks for the whole channel, and binds every process.
         pause_s = max(failure.wait_s, _backoff_s(self.failures, _MAX_CHANNEL_BACKOFF_S), self.channel.gap_s)
-        desk.update_channel(name, not_before=desk.now + timedelta(seconds=pause_s))
+        transaction.update_channel(name, not_before=transaction.now + timedelta(seconds=pause_s))
 
     def waiting(self) -> tuple[int, float]:
         """How many deliveries wait, and the seconds until the channel may be tried again."""
-        with open_desk(self._database, write=False) as desk:
-            count = desk.connection.scalar(
+        with alert_transaction(self._database, write=False) as transaction:
+            count = transaction.connection.scalar(
                 select(func.count()).select_from(tables.deliveries).where(*self._pending)
             )
-            due = desk.connection.scalar(
+            due = transaction.connection.scalar(
                 select(_channel.not_before).where(_channel.name == self.channel.name)
             )
-        return count or 0, (due - desk.now).total_seconds() if due else 0
+        return count or 0, (due - transaction.now).total_seconds() if due else 0
 
     def standing(self) -> list[Notice]:
         """What the channel was last told of each incident that is open, or has only just ended."""
-        with open_desk(self._database, write=False) as desk:
+        with alert_transaction(self._database, write=False) as transaction:
             lately = or_(
-                _conversation.ended_at.is_(None), _conversation.ended_at > desk.now - _REPEAT_ENDS_FOR
+                _conversation.ended_at.is_(None), _conversation.ended_at > transaction.now - _REPEAT_ENDS_FOR
             )
             busy = exists().where(*self._pending, _delivery.key == _conversation.key)
-            told = desk.conversations(
+            told = transaction.conversations(
                 _conversation.channel == self.channel.name,
                 _conversation.state.in_(("tried", "told")),
                 lately,
                 ~busy,
             )
-            incidents = desk.incidents(each.key for each in told)
+            incidents = transaction.incidents(each.key for each in told)
         return [
             self._notice(
                 "resolved" if each.ended_at else "edit",
-                encode_json(as_event("changed", incidents[each.key], desk.now)),
+                encode_json(as_event("changed", incidents[each.key], transaction.now)),
                 False,
                 each,
             )

@@ -14,7 +14,7 @@ from sinks.alerts.dispatch import Dispatcher
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
 from sinks.alerts.summaries import summary_event
-from sinks.alerts.transaction import Conversation, Desk, as_announced
+from sinks.alerts.transaction import AlertTransaction, NotificationLogEntry, as_announced
 from sinks.database import tables
 
 
@@ -38,70 +38,78 @@ class Review:
         self._verdicts: dict[tuple[str, int], bool] = {}
         self._in_force: list[int] = []
 
-    def run(self, desk: Desk) -> None:
+    def run(self, transaction: AlertTransaction) -> None:
         if not self._channels:
             return
-        self._read_open_alerts(desk)
+        self._read_open_alerts(transaction)
         row, outbox, delivery = tables.conversations.c, tables.outbox.c, tables.deliveries.c
-        going_on = desk.conversations(row.channel.in_(self._channels), row.ended_at.is_(None))
+        going_on = transaction.conversations(row.channel.in_(self._channels), row.ended_at.is_(None))
         # Read last, so that it has every incident whose newest revision is still on its way.
-        unrouted = set(desk.connection.scalars(select(outbox.incident_id).where(outbox.announced.is_(None))))
-        silenced = self._silenced(desk)
+        unrouted = set(
+            transaction.connection.scalars(select(outbox.incident_id).where(outbox.announced.is_(None)))
+        )
+        silenced = self._silenced(transaction)
         loud = {
             id: each
             for id, each in self._open.items()
             if id not in unrouted and not silenced[id, each.revision]
         }
-        self._catch_up(desk, going_on, loud, unrouted)
+        self._catch_up(transaction, going_on, loud, unrouted)
         pending = select(delivery.key, delivery.channel).where(
             delivery.state == "pending", delivery.channel.in_(self._channels)
         )
-        busy = {(key, channel) for key, channel in desk.connection.execute(pending)}
+        busy = {(key, channel) for key, channel in transaction.connection.execute(pending)}
         summarized = {(each.key, each.channel) for each in going_on if each.state == "summarized"}
         for known in going_on:
             channel = self._channels[known.channel]
             members = known.members.split() if known.members else [known.key]
             if known.members and not any(id in self._open for id in members):
-                self._end_summary(desk, channel, known, members)
+                self._end_summary(transaction, channel, known, members)
             elif known.members and channel.resolves_blindly and known.state != "refused":
                 self._acknowledge_summary(
-                    desk, channel, known, [self._open[id] for id in members if id in self._open]
+                    transaction, channel, known, [self._open[id] for id in members if id in self._open]
                 )
             elif known.state == "refused" or ("reminder" in channel.hears and known.state != "summarized"):
                 # A member that has since been told by itself has reminders of its own.
                 own = (id for id in members if id == known.key or (id, known.channel) in summarized)
                 unanswered = [id for id in own if id in loud and _wants_reminder(loud[id])]
                 if (known.key, known.channel) not in busy and self._is_due(
-                    channel, known, unanswered, desk.now
+                    channel, known, unanswered, transaction.now
                 ):
-                    self._remind(desk, channel, known, unanswered)
+                    self._remind(transaction, channel, known, unanswered)
 
-    def _silenced(self, desk: Desk) -> dict[tuple[str, int], bool]:
-        silences = Silences.unended(desk.connection, desk.now)
-        in_force = [each.id for each in silences.all if each.starts_at <= desk.now]
+    def _silenced(self, transaction: AlertTransaction) -> dict[tuple[str, int], bool]:
+        silences = Silences.unended(transaction.connection, transaction.now)
+        in_force = [each.id for each in silences.all if each.starts_at <= transaction.now]
         known = self._verdicts if in_force == self._in_force else {}
         self._in_force, self._verdicts = in_force, {}
         for incident in self._open.values():
             key = incident.id, incident.revision
-            self._verdicts[key] = known[key] if key in known else silences.cover(incident, desk.now, desk.now)
+            self._verdicts[key] = (
+                known[key] if key in known else silences.cover(incident, transaction.now, transaction.now)
+            )
         return self._verdicts
 
-    def _read_open_alerts(self, desk: Desk) -> None:
+    def _read_open_alerts(self, transaction: AlertTransaction) -> None:
         row = tables.incidents.c
         query = select(row.id, row.revision).where(
             row.resolved_at.is_(None), row.caused_by.is_(None), row.severity != "info"
         )
-        revisions = {each.id: each.revision for each in desk.connection.execute(query)}
+        revisions = {each.id: each.revision for each in transaction.connection.execute(query)}
         self._read = {
             id: each for id, each in self._read.items() if revisions.get(id) == each.incident.revision
         }
-        for id, incident in desk.incidents(revisions.keys() - self._read.keys()).items():
+        for id, incident in transaction.incidents(revisions.keys() - self._read.keys()).items():
             self._read[id] = _Routed(incident, self._routes.targets(incident))
         # A quiet return keeps its severity, so the query can't tell it from an alert.
         self._open = {id: each.incident for id, each in self._read.items() if each.incident.is_alert}
 
     def _catch_up(
-        self, desk: Desk, going_on: list[Conversation], loud: dict[str, PricedIncident], unrouted: set[str]
+        self,
+        transaction: AlertTransaction,
+        going_on: list[NotificationLogEntry],
+        loud: dict[str, PricedIncident],
+        unrouted: set[str],
     ) -> None:
         known = {(each.key, each.channel) for each in going_on}
         due = {
@@ -116,49 +124,66 @@ class Review:
                 due.add(each.key)
         if not due:
             return
-        dispatcher, incidents = Dispatcher(desk, self._routes, due, desk.now), desk.incidents(due)
+        dispatcher, incidents = (
+            Dispatcher(transaction, self._routes, due, transaction.now),
+            transaction.incidents(due),
+        )
         for id, incident in sorted(incidents.items(), key=lambda entry: entry[1].opened_at):
             # One that has moved on since we looked is left to its outbox row.
             if incident.revision == self._open[id].revision if id in self._open else incident.resolved_at:
                 dispatcher.consider(incident, None)
         going_on[:] = [each for each in going_on if each.key not in due]
 
-    def _is_due(self, channel: Channel, known: Conversation, unanswered: list[str], now: datetime) -> bool:
+    def _is_due(
+        self, channel: Channel, known: NotificationLogEntry, unanswered: list[str], now: datetime
+    ) -> bool:
         routed_as = (self._read[id].targets.get(channel, self._open[id]) for id in unanswered)
         periods = filter(None, map(self._routes.remind_every, routed_as))
         return any(now - known.told_at >= period for period in periods)
 
-    def _remind(self, desk: Desk, channel: Channel, known: Conversation, ids: list[str]) -> None:
-        incidents = {id: each for id, each in desk.incidents(ids).items() if _wants_reminder(each)}
+    def _remind(
+        self, transaction: AlertTransaction, channel: Channel, known: NotificationLogEntry, ids: list[str]
+    ) -> None:
+        incidents = {id: each for id, each in transaction.incidents(ids).items() if _wants_reminder(each)}
         if not incidents:
             return
-        known.told_at = desk.now
+        known.told_at = transaction.now
         # A channel that refused the alert may have been put right since.
         anew = known.state == "refused"
         if known.members:
             listed, settings = list(incidents.values()), self._routes.settings
             event = summary_event(
-                "opened" if anew else "reminder", "reminder", known.key, listed, settings, desk.now
+                "opened" if anew else "reminder", "reminder", known.key, listed, settings, transaction.now
             )
-            desk.send_summary(channel, event, "alert" if anew else "reminder")
+            transaction.send_summary(channel, event, "alert" if anew else "reminder")
         else:
-            desk.restate(channel, incidents[known.key], "alert" if anew else "reminder")
+            transaction.restate(channel, incidents[known.key], "alert" if anew else "reminder")
         known.state = "waiting" if anew else known.state
-        desk.save(known)
+        transaction.save(known)
 
     def _acknowledge_summary(
-        self, desk: Desk, channel: Channel, known: Conversation, still_open: list[PricedIncident]
+        self,
+        transaction: AlertTransaction,
+        channel: Channel,
+        known: NotificationLogEntry,
+        still_open: list[PricedIncident],
     ) -> None:
         """A pager escalates until it hears this. A summary has no revisions, so 1 marks that it has."""
         if not known.told_revision and all(each.handling for each in still_open):
             known.told_revision = 1
-            desk.save(known)
-            event = summary_event("reminder", "group", known.key, still_open, self._routes.settings, desk.now)
-            desk.send_summary(channel, event, "acknowledged")
+            transaction.save(known)
+            event = summary_event(
+                "reminder", "group", known.key, still_open, self._routes.settings, transaction.now
+            )
+            transaction.send_summary(channel, event, "acknowledged")
 
-    def _end_summary(self, desk: Desk, channel: Channel, known: Conversation, members: list[str]) -> None:
-        known.ended_at = desk.now
-        desk.save(known)
-        incidents = [as_announced(each) for each in desk.incidents(members).values()]
-        event = summary_event("resolved", "group", known.key, incidents, self._routes.settings, desk.now)
-        desk.send_summary(channel, event, "resolved")
+    def _end_summary(
+        self, transaction: AlertTransaction, channel: Channel, known: NotificationLogEntry, members: list[str]
+    ) -> None:
+        known.ended_at = transaction.now
+        transaction.save(known)
+        incidents = [as_announced(each) for each in transaction.incidents(members).values()]
+        event = summary_event(
+            "resolved", "group", known.key, incidents, self._routes.settings, transaction.now
+        )
+        transaction.send_summary(channel, event, "resolved")

@@ -26,7 +26,7 @@ decode_event = msgspec.json.Decoder(AnomalyEvent).decode
 
 
 @dataclass
-class Conversation:
+class NotificationLogEntry:
     """What is `tried` may or may not have arrived. What is `summarized` ends with its summary, if any."""
 
     key: str
@@ -59,17 +59,17 @@ def is_loose() -> ColumnElement[bool]:
     return or_(tables.deliveries.c.bundle.is_(None), tables.deliveries.c.bundle == RELEASED)
 
 
-class Desk:
+class AlertTransaction:
     def __init__(self, database: Database, connection: Connection) -> None:
         self.database = database
         self.connection = connection
         self.now = wall_clock()
 
-    def conversations(self, *conditions: ColumnElement[bool]) -> list[Conversation]:
+    def conversations(self, *conditions: ColumnElement[bool]) -> list[NotificationLogEntry]:
         rows = self.connection.execute(select(tables.conversations).where(*conditions))
-        return [Conversation(**row._asdict()) for row in rows]
+        return [NotificationLogEntry(**row._asdict()) for row in rows]
 
-    def conversations_on(self, keys: Iterable[str]) -> dict[tuple[str, str], Conversation]:
+    def conversations_on(self, keys: Iterable[str]) -> dict[tuple[str, str], NotificationLogEntry]:
         """By key and channel."""
         return {
             (each.key, each.channel): each
@@ -77,7 +77,7 @@ class Desk:
             for each in self.conversations(tables.conversations.c.key.in_(chunk))
         }
 
-    def save(self, *conversations: Conversation) -> None:
+    def save(self, *conversations: NotificationLogEntry) -> None:
         self.database.upsert(self.connection, tables.conversations, [asdict(each) for each in conversations])
 
     def incidents(self, ids: Iterable[str]) -> dict[str, PricedIncident]:
@@ -125,7 +125,7 @@ def _text(event: AnomalyEvent | SummaryEvent) -> str:
 
 
 @contextmanager
-def open_desk(database: Database, write: bool = True) -> Iterator[Desk]:
+def alert_transaction(database: Database, write: bool = True) -> Iterator[AlertTransaction]:
     """Writers take turns, so that any number of `notify` processes decide as one would."""
     with database.transaction(ROUTING_LOCK, write) as connection:
-        yield Desk(database, connection)
+        yield AlertTransaction(database, connection)

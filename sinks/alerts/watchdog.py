@@ -11,7 +11,7 @@ from schemas.clock import to_datetime
 from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
 from schemas.store import Blindness
 from schemas.text import counted, digest, duration, listed
-from sinks.alerts.transaction import Desk, open_desk
+from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.incidents.wall_clock import new_incident, read_open, reopened_or_new, resolved, revised, write
@@ -64,17 +64,17 @@ class Watchdog:
         """While the database was away no worker could write, which is no fault of theirs."""
         self._first_seen.clear()
 
-    def run(self, desk: Desk) -> set[str]:
+    def run(self, transaction: AlertTransaction) -> set[str]:
         """Returns the channels that are failing."""
-        row, now = tables.incidents.c, desk.now
-        ours = read_open(desk, row.kind.in_(WATCHDOG_KINDS), row.kind != _BLIND)
+        row, now = tables.incidents.c, transaction.now
+        ours = read_open(transaction, row.kind.in_(WATCHDOG_KINDS), row.kind != _BLIND)
         known = {(each.kind, each.subject): each for each in ours}
-        live = desk.connection.execute(select(tables.clusters).where(tables.clusters.c.live))
+        live = transaction.connection.execute(select(tables.clusters).where(tables.clusters.c.live))
         clusters = [self._cluster(each, now) for each in live]
         troubles = [*self._workers(clusters, now), *self._quiet(clusters, now)]
         # Without Kafka neither works, and one alert will do.
         watched = set(self._channel_names) - {TOPIC for each in troubles if each.kind == "worker_behind"}
-        troubles += self._channels(desk, watched)
+        troubles += self._channels(transaction, watched)
         seen = {(each.kind, each.subject): each for each in troubles}
         self._first_seen = {key: min(self._first_seen.get(key, now), now) for key in seen}
 
@@ -83,7 +83,7 @@ class Watchdog:
         for key, trouble in seen.items():
             if (before := known.get(key)) is None:
                 if (now - self._first_seen[key]).total_seconds() >= self._hold_s(trouble.kind):
-                    revisions.append(reopened_or_new(desk, _incident(trouble, now)))
+                    revisions.append(reopened_or_new(transaction, _incident(trouble, now)))
             elif now - before.updated_at >= _REFRESH:
                 refreshed.append(
                     replace(before, updated_at=now, summary=trouble.summary, facts=trouble.facts)
@@ -91,7 +91,7 @@ class Watchdog:
         for key, before in known.items():
             if key not in seen and self._has_recovered(before, clusters, watched, now):
                 revisions.append(resolved(before, now))
-        write(desk, revisions, refreshed)
+        write(transaction, revisions, refreshed)
         return {subject for kind, subject in seen if kind == "channel_failing"}
 
     def _cluster(self, row: Row[Any], now: datetime) -> _Cluster:
@@ -168,13 +168,13 @@ class Watchdog:
                     each.name, "cluster_quiet", each.name, Severity.CRITICAL, since, summary, action, facts
                 )
 
-    def _channels(self, desk: Desk, names: set[str]) -> Iterator[_Trouble]:
-        row, long_ago = tables.channels.c, desk.now - timedelta(seconds=self._settings.stale_after_s)
+    def _channels(self, transaction: AlertTransaction, names: set[str]) -> Iterator[_Trouble]:
+        row, long_ago = tables.channels.c, transaction.now - timedelta(seconds=self._settings.stale_after_s)
         failing = select(tables.channels).where(
             row.name.in_(names), row.refused | (row.failing_since < long_ago)
         )
-        for each in desk.connection.execute(failing).all():
-            age = duration((desk.now - each.failing_since).total_seconds())
+        for each in transaction.connection.execute(failing).all():
+            age = duration((transaction.now - each.failing_since).total_seconds())
             what = _REFUSED if each.refused else f"has failed for {age}"
             summary = f"Channel {each.name} {what} ({each.last_error}), so alerts aren't reaching it."
             action = "Check its URL or token with `warpvane notify --test`, and then resolve this incident."
@@ -189,47 +189,50 @@ class Watchdog:
             )
 
 
-def stop_watching(desk: Desk, incident: PricedIncident) -> None:
+def stop_watching(transaction: AlertTransaction, incident: PricedIncident) -> None:
     """For a person who closes it. Lasts until the cluster's next record or the channel's next failure."""
     if incident.kind == "channel_failing":
-        desk.update_channel(incident.subject, failing_since=None, refused=False)
+        transaction.update_channel(incident.subject, failing_since=None, refused=False)
     else:
         retired = tables.clusters.c.name.in_(incident.facts)
-        desk.connection.execute(update(tables.clusters).where(retired).values(live=None))
+        transaction.connection.execute(update(tables.clusters).where(retired).values(live=None))
 
 
-def resume_watching(desk: Desk, incident: PricedIncident) -> None:
+def resume_watching(transaction: AlertTransaction, incident: PricedIncident) -> None:
     """Undoes `stop_watching`, unless the channel or the cluster has been heard from since."""
     channel, cluster = tables.channels.c, tables.clusters.c
     if incident.kind == "channel_failing":
         unheard = channel.sent_at.is_(None) | (channel.sent_at < incident.resolved_at)
         failing = update(tables.channels).where(channel.name == incident.subject, unheard)
-        desk.connection.execute(
+        transaction.connection.execute(
             failing.values(failing_since=incident.began_at, refused=_REFUSED in incident.summary)
         )
     else:
         retired = cluster.name.in_(incident.facts), cluster.live.is_(None)
-        desk.connection.execute(update(tables.clusters).where(*retired).values(live=True))
+        transaction.connection.execute(update(tables.clusters).where(*retired).values(live=True))
 
 
 def write_blindness(database: Database, cluster: str, blindness: Blindness | None) -> None:
     row = tables.incidents.c
     own = row.cluster == cluster, row.kind == _BLIND
     # Nearly always there is nothing to resolve, and a worker shouldn't wait for the routing lock to learn so.
-    with open_desk(database, write=False) as desk:
-        if not (blindness or read_open(desk, *own)):
+    with alert_transaction(database, write=False) as transaction:
+        if not (blindness or read_open(transaction, *own)):
             return
-    with open_desk(database) as desk:
-        before = next(iter(read_open(desk, *own)), None)
+    with alert_transaction(database) as transaction:
+        before = next(iter(read_open(transaction, *own)), None)
         if before and blindness is None:
-            write(desk, [resolved(before, desk.now)])
+            write(transaction, [resolved(before, transaction.now)])
         elif before and blindness:
             severity = max(before.severity, blindness.severity, key=lambda each: each.rank)
             found = blindness._replace(severity=severity)._asdict()
             if replace(before, **found) != before:
-                write(desk, [revised(before, desk.now, **found)])
+                write(transaction, [revised(before, transaction.now, **found)])
         elif blindness:
-            write(desk, [reopened_or_new(desk, blindness_incident(cluster, blindness, desk.now))])
+            write(
+                transaction,
+                [reopened_or_new(transaction, blindness_incident(cluster, blindness, transaction.now))],
+            )
 
 
 def blindness_incident(cluster: str, blindness: Blindness, now: datetime) -> PricedIncident:

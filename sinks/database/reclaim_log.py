@@ -11,7 +11,7 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, func, insert, or_, select
 
 from schemas.text import printable, qualified
-from sinks.alerts.transaction import Desk, open_desk
+from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
@@ -158,7 +158,7 @@ class Journal:
     @contextmanager
     def writing(
         self, action: Action, step: Step, account: str, summary: str, is_done: bool = False
-    ) -> Iterator[Desk]:
+    ) -> Iterator[AlertTransaction]:
         """What `is_done` already is recorded whatever others have done to other actions."""
         others = select(_row.id).where(
             _row.cluster == self._cluster,
@@ -166,18 +166,20 @@ class Journal:
             _row.id.not_in([e.id for e in self.written]),
         )
         others = others.where(_row.action_id == action.id) if is_done else others
-        with open_desk(self._database) as desk:
-            if desk.connection.scalar(others.limit(1)) is not None:
+        with alert_transaction(self._database) as transaction:
+            if transaction.connection.scalar(others.limit(1)) is not None:
                 raise OvertakenError("another reclaimer is at work on this cluster, so this pass has stopped")
             statement = insert(tables.reclaim_log).values(
                 cluster=self._cluster,
                 action_id=action.id,
-                at=desk.now,
+                at=transaction.now,
                 step=step,
                 account=account,
                 summary=printable(summary),
                 action=msgspec.to_builtins(action),
             )
-            id = desk.connection.execute(statement.returning(_row.id)).scalar_one()
-            yield desk
-        self.written.append(Entry(id, self._cluster, desk.now, step, account, printable(summary), action))
+            id = transaction.connection.execute(statement.returning(_row.id)).scalar_one()
+            yield transaction
+        self.written.append(
+            Entry(id, self._cluster, transaction.now, step, account, printable(summary), action)
+        )

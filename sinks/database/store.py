@@ -17,7 +17,7 @@ from sinks.database.connection import Database
 from sinks.history.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.history.gpu_placements import read_listed_gpus, write_placements
 from sinks.history.metric_writer import write_steps
-from sinks.history.usage import write_use
+from sinks.history.usage import write_usage
 from sinks.incidents.rows import recovered_since, still_followed, write_incidents
 from sinks.ledger.pool_changes import write_pool_changes
 from sinks.ledger.prices import Prices
@@ -91,7 +91,7 @@ class SqlStore:
             write_pool_changes(self._database, connection, cluster, output.pool_changes)
             self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)
-            write_use(self._database, connection, cluster, output.use)
+            write_usage(self._database, connection, cluster, output.usage)
             write_steps(connection, cluster, output.metric_steps)
             _set_aside(connection, cluster, commit.dead_letters)
             if commit.checkpoint:

@@ -14,7 +14,7 @@ from schemas.clock import to_ms
 from schemas.incidents import GpuRef, PricedIncident, XidTally
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.history.gpu_search import Sighting, id_of, sighting_of
+from sinks.history.gpu_search import GpuPlacement, id_of, placement_of
 
 MAX_INCIDENTS = 200
 MAX_STAYS = 200
@@ -22,7 +22,7 @@ MAX_STAYS = 200
 _stay, _blame, _incident = tables.gpu_placements.c, tables.incident_gpus.c, tables.incidents.c
 
 
-class Stay(Struct, frozen=True):
+class PlacementPeriod(Struct, frozen=True):
     cluster: str
     node: str
     index: int | None
@@ -51,14 +51,14 @@ class GpuRecord(Struct, frozen=True):
     index: int | None
     driver: str | None
     vbios: str | None
-    placements: list[Stay]
+    placements: list[PlacementPeriod]
     # Whole, so their fields may be another GPU's. `named_as` has what each one calls this card.
     incidents: list[PricedIncident]
     named_as: dict[str, GpuRef]
     xids: list[CardXid]
     # The cards that were in its slot on that node just before it and just after it.
-    replaced: Sighting | None
-    replaced_by: Sighting | None
+    replaced: GpuPlacement | None
+    replaced_by: GpuPlacement | None
 
 
 def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) -> GpuRecord | None:
@@ -81,11 +81,11 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
         return GpuRecord(cluster, node, gpu_id, *identity, placements, incidents, named_as, xids, *swaps)
 
 
-def find_sighting(database: Database, cluster: str, node: str, gpu_id: str) -> Sighting | None:
+def find_placement(database: Database, cluster: str, node: str, gpu_id: str) -> GpuPlacement | None:
     """Where `find_gpu_record` would start, without reading the record."""
     with database.transaction(write=False) as connection:
         here = _stays_under(connection, cluster, node, gpu_id, or_serial=True)
-    return sighting_of(here[0]) if here else None
+    return placement_of(here[0]) if here else None
 
 
 def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -> int:
@@ -95,14 +95,14 @@ def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -
     return to_ms(other.seen_until or here[0].seen_from) if other else 0
 
 
-def _swaps(connection: Connection, own: Row[Any]) -> tuple[Sighting | None, Sighting | None]:
+def _swaps(connection: Connection, own: Row[Any]) -> tuple[GpuPlacement | None, GpuPlacement | None]:
     """Indexes shift when a card is pulled, so a slot goes by its address wherever that is known."""
     slot = _stay.pci == own.pci if own.pci else _stay.gpu_index == own.gpu_index
     stays = _newest_stays(connection, _stay.cluster == own.cluster, _stay.node == own.node, slot)
     others = [each for each in stays if _differ(each, own)]
     before = [each for each in others if each.seen_until and each.seen_until <= own.seen_from]
     after = [each for each in others if own.seen_until and each.seen_from >= own.seen_until]
-    return sighting_of(before[0]) if before else None, sighting_of(after[-1]) if after else None
+    return placement_of(before[0]) if before else None, placement_of(after[-1]) if after else None
 
 
 def _stays_under(
@@ -152,12 +152,14 @@ def _stays_of_card(connection: Connection, here: Sequence[Row[Any]]) -> Sequence
     return _newest_stays(connection, same)
 
 
-def _placements(stays: Sequence[Row[Any]]) -> Iterator[Stay]:
+def _placements(stays: Sequence[Row[Any]]) -> Iterator[PlacementPeriod]:
     """A node that is switched off can't say that its card has left, but the card's next node can."""
     for each in stays:
         ends = [later.seen_from for later in stays if each.uuid and later.seen_from > each.seen_from]
         until = min(filter(None, [each.seen_until, *ends]), default=None)
-        yield Stay(each.cluster, each.node, each.gpu_index, each.seen_from, until, each.pci, id_of(each))
+        yield PlacementPeriod(
+            each.cluster, each.node, each.gpu_index, each.seen_from, until, each.pci, id_of(each)
+        )
 
 
 def _incidents(

@@ -15,7 +15,7 @@ _LEAST_PART_CHARS = 4
 _stay = tables.gpu_placements.c
 
 
-class Sighting(Struct, frozen=True):
+class GpuPlacement(Struct, frozen=True):
     """A card in a slot. `cluster`, `node` and `id` open its record."""
 
     cluster: str
@@ -36,14 +36,14 @@ def id_of(stay: Row[Any]) -> str:
     return str(stay.gpu_id or stay.uuid or stay.gpu_index)
 
 
-def sighting_of(stay: Row[Any]) -> Sighting:
+def placement_of(stay: Row[Any]) -> GpuPlacement:
     # An id that is no UUID passes to the next card in the slot.
     id = stay.serial if stay.seen_until and stay.serial and not stay.uuid else id_of(stay)
     names = stay.gpu_index, stay.pci, stay.model, stay.serial, stay.uuid
-    return Sighting(stay.cluster, stay.node, id, *names, stay.seen_from, stay.seen_until)
+    return GpuPlacement(stay.cluster, stay.node, id, *names, stay.seen_from, stay.seen_until)
 
 
-def find_cards(database: Database, name: str) -> list[Sighting]:
+def find_cards(database: Database, name: str) -> list[GpuPlacement]:
     """The last place of each card whose serial or UUID contains `name`, or that was taken out of that node.
 
     Letter case is ignored. The newest come first.
@@ -62,7 +62,7 @@ def find_cards(database: Database, name: str) -> list[Sighting]:
     query = select(tables.gpu_placements).where(or_(*named, left_node), *_is_last_stay())
     newest = _stay.seen_until.desc().nulls_first(), _stay.node, _stay.gpu_index, _stay.key
     with database.transaction(write=False) as connection:
-        return list(map(sighting_of, connection.execute(query.order_by(*newest))))
+        return list(map(placement_of, connection.execute(query.order_by(*newest))))
 
 
 def _is_last_stay() -> list[ColumnElement[bool]]:

@@ -159,12 +159,12 @@ def _tenures(found: _Found) -> list[Tenure]:
     entries = zip(found.labels, found.times_ms.tolist(), strict=True)
     for label, own in groupby(entries, lambda entry: entry[0]):
         times_ms = [time_ms for _, time_ms in own]
-        holders = msgspec.msgpack.decode(label, type=Tenancy).workloads
-        present = {holder: place for holder, place in present.items() if holder in holders}
-        for holder in holders:
-            if holder not in present:
-                present[holder] = len(tenures)
-                tenures.append(Tenure(*holder, times_ms[0], 0))
-            since_ms = tenures[present[holder]].since_ms
-            tenures[present[holder]] = Tenure(*holder, since_ms, times_ms[-1] + STEP_MS)
+        allocations = msgspec.msgpack.decode(label, type=Tenancy).workloads
+        present = {allocation: place for allocation, place in present.items() if allocation in allocations}
+        for allocation in allocations:
+            if allocation not in present:
+                present[allocation] = len(tenures)
+                tenures.append(Tenure(*allocation, times_ms[0], 0))
+            since_ms = tenures[present[allocation]].since_ms
+            tenures[present[allocation]] = Tenure(*allocation, since_ms, times_ms[-1] + STEP_MS)
     return tenures

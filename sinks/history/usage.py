@@ -14,14 +14,14 @@ from schemas.clock import to_datetime, to_ms
 from schemas.events import Process, Slice
 from schemas.usage import (
     NO_TENTHS,
-    USE_MINUTES,
-    FleetUse,
-    GpuUse,
-    PackedUse,
-    Seat,
+    USAGE_MINUTES,
+    FleetUsage,
+    GpuEntry,
+    GpuUsage,
+    PackedUsage,
     SliceTenths,
-    SliceUse,
-    UseColumns,
+    SliceUsage,
+    UsageColumns,
 )
 from sinks.clock import wall_clock
 from sinks.database import tables
@@ -31,16 +31,16 @@ _PERCENT_OF_TENTHS = np.array([*(tenths / 10 for tenths in range(NO_TENTHS)), No
 _percent = _PERCENT_OF_TENTHS.tolist().__getitem__
 _Part = TypeVar("_Part", Slice, Process)
 _gpu_of = attrgetter("gpu")
-_decode_roster = msgspec.msgpack.Decoder(tuple[str, tuple[Seat, ...]]).decode
+_decode_roster = msgspec.msgpack.Decoder(tuple[str, tuple[GpuEntry, ...]]).decode
 
 
-def write_use(database: Database, connection: Connection, cluster: str, use: PackedUse | None) -> None:
+def write_usage(database: Database, connection: Connection, cluster: str, use: PackedUsage | None) -> None:
     if use:
         row = {"cluster": cluster, "as_of": to_datetime(use.at_ms), "packed": use.columns}
         database.upsert(connection, tables.fleet_use, [row | {"stored_at": wall_clock()}])
 
 
-def read_use(database: Database, cluster: str) -> FleetUse | None:
+def read_usage(database: Database, cluster: str) -> FleetUsage | None:
     """None if no worker has stored it yet, or one of another version did. It may be of any age."""
     table = tables.fleet_use
     with database.transaction(write=False) as connection:
@@ -49,19 +49,19 @@ def read_use(database: Database, cluster: str) -> FleetUse | None:
         return None
     try:
         # Rosters point into what is decoded, and with cramjam's own buffer that crashes the interpreter.
-        columns = msgspec.msgpack.decode(bytes(cramjam.zstd.decompress(row.packed)), type=UseColumns)
+        columns = msgspec.msgpack.decode(bytes(cramjam.zstd.decompress(row.packed)), type=UsageColumns)
         gpus = tuple(_gpus(columns))
     except (cramjam.DecompressionError, msgspec.DecodeError):
         return None
-    return FleetUse(cluster, to_ms(row.as_of), to_ms(row.stored_at), columns.minutes_end_ms, gpus)
+    return FleetUsage(cluster, to_ms(row.as_of), to_ms(row.stored_at), columns.minutes_end_ms, gpus)
 
 
-def _gpus(columns: UseColumns) -> Iterator[GpuUse]:
+def _gpus(columns: UsageColumns) -> Iterator[GpuUsage]:
     total_mib = _readings(columns.memory_total_mib)
-    # In the order of `GpuUse`'s fields.
+    # In the order of `GpuUsage`'s fields.
     measures = list(
         zip(
-            map(bool, columns.holders_known),
+            map(bool, columns.allocations_known),
             *map(_times, (columns.held_since_ms, columns.heard_ms, columns.measured_ms)),
             *map(_minutes, (columns.utilization_tenths, columns.sm_activity_tenths)),
             _times(columns.idle_since_ms),
@@ -70,32 +70,34 @@ def _gpus(columns: UseColumns) -> Iterator[GpuUse]:
         )
     )
     limits = list(zip(_readings(columns.sm_clock_mhz), _readings(columns.power_limit_w), strict=True))
-    for node, seats in sorted(map(_decode_roster, columns.rosters), key=itemgetter(0)):
+    for node, seats in sorted(map(_decode_roster, columns.entries_by_node), key=itemgetter(0)):
         slices, processes = _by_gpu(columns.slices.get(node, ())), _by_gpu(columns.processes.get(node, ()))
         for seat in seats:
             own = slices.get(seat.id, ())
             # Without slices to go by, only the node's labels say that its GPUs are sliced.
             sliced = bool(own if slices else columns.sliced[seat.slot])
             fixed = node, seat.id, seat.index, seat.model, seat.nvlink_domain, total_mib[seat.slot], sliced
-            slice_use = _slice_use(own, columns.slice_tenths.get(seat.slot, [])) if own else ()
-            rest = own, seat.pool, seat.capacity, slice_use, processes.get(seat.id, ())
-            yield GpuUse(*fixed, seat.holders, *measures[seat.slot], *rest, *limits[seat.slot])  # type: ignore[call-arg]
+            slice_usage = _slice_use(own, columns.slice_tenths.get(seat.slot, [])) if own else ()
+            rest = own, seat.pool, seat.capacity, slice_usage, processes.get(seat.id, ())
+            yield GpuUsage(*fixed, seat.allocations, *measures[seat.slot], *rest, *limits[seat.slot])  # type: ignore[call-arg]
 
 
 def _by_gpu(parts: tuple[_Part, ...]) -> dict[str, tuple[_Part, ...]]:
     return {gpu: tuple(own) for gpu, own in groupby(sorted(parts, key=_gpu_of), _gpu_of)} if parts else {}
 
 
-def _slice_use(slices: tuple[Slice, ...], stored: list[SliceTenths]) -> tuple[SliceUse, ...]:
+def _slice_use(slices: tuple[Slice, ...], stored: list[SliceTenths]) -> tuple[SliceUsage, ...]:
     known = {
-        each.instance: SliceUse(each.instance, tuple(map(_percent, each.activity_tenths)), each.idle_since_ms)
+        each.instance: SliceUsage(
+            each.instance, tuple(map(_percent, each.activity_tenths)), each.idle_since_ms
+        )
         for each in stored
     }
-    return tuple(known.get(each.instance) or SliceUse(each.instance) for each in slices)
+    return tuple(known.get(each.instance) or SliceUsage(each.instance) for each in slices)
 
 
 def _minutes(packed: bytes) -> Iterator[Any]:
-    by_minute = _PERCENT_OF_TENTHS[np.frombuffer(packed, "<u2").reshape(-1, USE_MINUTES).T]
+    by_minute = _PERCENT_OF_TENTHS[np.frombuffer(packed, "<u2").reshape(-1, USAGE_MINUTES).T]
     return zip(*by_minute.tolist(), strict=True)
 
 

@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from schemas.incidents import NOTICE_KINDS, WATCHDOG_KINDS, Action, Handling, PricedIncident, Undoing
 from sinks.alerts.channels.wording import handled
-from sinks.alerts.transaction import Desk, decode_event, open_desk
+from sinks.alerts.transaction import AlertTransaction, alert_transaction, decode_event
 from sinks.alerts.watchdog import resume_watching, stop_watching
 from sinks.database import tables
 from sinks.database.connection import Database
@@ -31,22 +31,24 @@ def handle(
     database: Database, id_prefixes: Sequence[str], action: Decision, by: str, note: str
 ) -> list[Outcome]:
     """All or none. A summary's id stands for its incidents."""
-    with open_desk(database) as desk:
-        ids = [id for prefix in id_prefixes for id in ids_meant_by(desk.connection, prefix)]
+    with alert_transaction(database) as transaction:
+        ids = [id for prefix in id_prefixes for id in ids_meant_by(transaction.connection, prefix)]
         # A worker's commit holds its cluster's row, so neither of us can overwrite the other.
-        names = sorted({each.cluster for each in desk.incidents(ids).values()})
+        names = sorted({each.cluster for each in transaction.incidents(ids).values()})
         cluster = tables.clusters.c.name
-        desk.connection.execute(select(cluster).where(cluster.in_(names)).order_by(cluster).with_for_update())
-        stored = read_incidents(desk.connection, ids)
+        transaction.connection.execute(
+            select(cluster).where(cluster.in_(names)).order_by(cluster).with_for_update()
+        )
+        stored = read_incidents(transaction.connection, ids)
         return [
-            _undo_false_positive(desk, stored[id], Undoing(by, desk.now, note))
+            _undo_false_positive(transaction, stored[id], Undoing(by, transaction.now, note))
             if action == "false_positive_undone"
-            else _apply(desk, stored[id], Handling(action, by, desk.now, note))
+            else _apply(transaction, stored[id], Handling(action, by, transaction.now, note))
             for id in dict.fromkeys(ids)
         ]
 
 
-def _apply(desk: Desk, stored: Stored, handling: Handling) -> Outcome:
+def _apply(transaction: AlertTransaction, stored: Stored, handling: Handling) -> Outcome:
     before, action = stored.shown, handling.action
     earlier = before.handling if before.handling and before.handling.action == action else None
     is_over = before.resolution not in (None, "manual", "false_positive")
@@ -68,8 +70,8 @@ def _apply(desk: Desk, stored: Stored, handling: Handling) -> Outcome:
         if before.kind not in WATCHDOG_KINDS + NOTICE_KINDS:
             stored.hidden = stored.unhandled
         elif before.kind in WATCHDOG_KINDS and not before.resolved_at:
-            stop_watching(desk, before)
-    _record(desk, stored, after)
+            stop_watching(transaction, before)
+    _record(transaction, stored, after)
     if not earlier:
         return Outcome(stored.shown, True, str(handled(after)))
     first = str(handled(before))
@@ -81,12 +83,12 @@ def _unchanged(incident: PricedIncident, why: str, asked: Handling | Undoing) ->
     return Outcome(incident, False, f"Nothing to do{dropped}. {why}")
 
 
-def _undo_false_positive(desk: Desk, stored: Stored, undoing: Undoing) -> Outcome:
+def _undo_false_positive(transaction: AlertTransaction, stored: Stored, undoing: Undoing) -> Outcome:
     """The incident becomes what it would be now if nobody had marked it."""
     marked, found = stored.shown, stored.hidden
     if marked.resolution != "false_positive":
         return _unchanged(marked, "The incident is not marked as a false positive.", undoing)
-    unmarked = _before_marking(desk, marked)
+    unmarked = _before_marking(transaction, marked)
     restored = replace(marked, handling=unmarked.handling, resolution=unmarked.resolution)
     if unmarked.resolution == "manual" or (unmarked.resolved_at and not found):
         stored.shown = restored
@@ -96,37 +98,37 @@ def _undo_false_positive(desk: Desk, stored: Stored, undoing: Undoing) -> Outcom
         restored = replace(restored, resolved_at=None, handling=None if came_back else restored.handling)
         stored.shown, stored.hidden = restored, None
         stored.follow(None, found)
-    elif marked.kind in WATCHDOG_KINDS and not _has_successor(desk, marked):
+    elif marked.kind in WATCHDOG_KINDS and not _has_successor(transaction, marked):
         stored.shown = replace(restored, resolved_at=None)
-        resume_watching(desk, marked)
+        resume_watching(transaction, marked)
     else:
         # Nothing follows it any more, so nothing would ever end it. A notice's veto stands too.
         closing = Handling("resolved", undoing.by, undoing.at, undoing.note)
         stored.shown = replace(marked, handling=closing, resolution="manual")
-    _record(desk, stored, replace(stored.shown, false_positive_undone=undoing))
+    _record(transaction, stored, replace(stored.shown, false_positive_undone=undoing))
     state = "stays closed" if stored.shown.resolved_at else "is open again"
     return Outcome(
         stored.shown, True, f"The false positive is undone. The incident {state}, and its loss counts."
     )
 
 
-def _before_marking(desk: Desk, marked: PricedIncident) -> PricedIncident:
+def _before_marking(transaction: AlertTransaction, marked: PricedIncident) -> PricedIncident:
     outbox = tables.outbox.c
     bodies = select(outbox.event).where(outbox.incident_id == marked.id).order_by(outbox.revision.desc())
-    revisions = (decode_event(body).data for body in desk.connection.scalars(bodies).all())
+    revisions = (decode_event(body).data for body in transaction.connection.scalars(bodies).all())
     untouched = replace(marked, handling=None, resolved_at=None, resolution=None)
     return next((each for each in revisions if each.resolution != "false_positive"), untouched)
 
 
-def _has_successor(desk: Desk, incident: PricedIncident) -> bool:
+def _has_successor(transaction: AlertTransaction, incident: PricedIncident) -> bool:
     row = tables.incidents.c
     same = row.cluster == incident.cluster, row.kind == incident.kind, row.subject == incident.subject
-    return bool(read_stored(desk.connection, row.resolved_at.is_(None), *same))
+    return bool(read_stored(transaction.connection, row.resolved_at.is_(None), *same))
 
 
-def _record(desk: Desk, stored: Stored, after: PricedIncident) -> None:
+def _record(transaction: AlertTransaction, stored: Stored, after: PricedIncident) -> None:
     stored.shown = replace(after, revision=after.revision + 1)
     stored.extra_revisions += 1
-    write_stored(desk.database, desk.connection, [stored])
-    event = as_event("resolved" if after.resolved_at else "changed", stored.shown, desk.now)
-    add_to_outbox(desk.database, desk.connection, [(event, desk.now)])
+    write_stored(transaction.database, transaction.connection, [stored])
+    event = as_event("resolved" if after.resolved_at else "changed", stored.shown, transaction.now)
+    add_to_outbox(transaction.database, transaction.connection, [(event, transaction.now)])

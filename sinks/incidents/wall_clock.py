@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sqlalchemy import ColumnElement
 
 from schemas.incidents import ChangeType, PricedIncident, Resolution
-from sinks.alerts.transaction import Desk
+from sinks.alerts.transaction import AlertTransaction
 from sinks.database import tables
 from sinks.incidents.rows import read_stored, write_incidents
 
@@ -36,10 +36,10 @@ def resolved(
     return revised(incident, now, resolved_at=now, resolution=resolution, **fields)
 
 
-def reopened_or_new(desk: Desk, new: PricedIncident) -> PricedIncident:
+def reopened_or_new(transaction: AlertTransaction, new: PricedIncident) -> PricedIncident:
     row = tables.incidents.c
     same = row.cluster == new.cluster, row.kind == new.kind, row.subject == new.subject
-    stored = read_stored(desk.connection, row.recovered_at >= desk.now - _REOPENS_WITHIN, *same)
+    stored = read_stored(transaction.connection, row.recovered_at >= transaction.now - _REOPENS_WITHIN, *same)
     if (
         earlier := max((each.unhandled for each in stored), key=lambda each: each.updated_at, default=None)
     ) is None:
@@ -53,17 +53,21 @@ def reopened_or_new(desk: Desk, new: PricedIncident) -> PricedIncident:
     )
 
 
-def read_open(desk: Desk, *conditions: ColumnElement[bool]) -> list[PricedIncident]:
+def read_open(transaction: AlertTransaction, *conditions: ColumnElement[bool]) -> list[PricedIncident]:
     """People's actions take the routing lock too, so they can't come between this read and a write."""
-    stored = read_stored(desk.connection, tables.incidents.c.resolved_at.is_(None), *conditions)
+    stored = read_stored(transaction.connection, tables.incidents.c.resolved_at.is_(None), *conditions)
     return [each.unhandled for each in stored]
 
 
-def write(desk: Desk, revisions: list[PricedIncident], refreshed: list[PricedIncident] | None = None) -> None:
+def write(
+    transaction: AlertTransaction,
+    revisions: list[PricedIncident],
+    refreshed: list[PricedIncident] | None = None,
+) -> None:
     """`refreshed` have only newer figures, which make no event."""
     if incidents := [*(refreshed or ()), *revisions]:
         changes = [(_change(each), each) for each in revisions]
-        write_incidents(desk.database, desk.connection, incidents, changes, live=True)
+        write_incidents(transaction.database, transaction.connection, incidents, changes, live=True)
 
 
 def _change(incident: PricedIncident) -> ChangeType:

@@ -8,12 +8,12 @@ from detectors.arrays.columns import Columns
 from detectors.base import Detector
 from detectors.events import Event, FoundFleetWide, GpusReleased, TroubleSeen, WindowClosed
 from detectors.window import Window
-from stream_jobs.pipeline.detector_context import ClusterView
+from stream_jobs.pipeline.detector_context import DetectorContext
 from stream_jobs.pipeline.incidents.tracker import Tracker
 
 
 class Detection:
-    def __init__(self, cluster: ClusterView, tracker: Tracker) -> None:
+    def __init__(self, cluster: DetectorContext, tracker: Tracker) -> None:
         self._cluster = cluster
         self._tracker = tracker
         self._stages = [stage() for stage in registry.STAGES]
@@ -27,13 +27,13 @@ class Detection:
         self.parts: dict[str, Columns] = {each.name: each for each in self._stages}
         self.parts |= {each.name(): each for each in self._detectors}
 
-    def tell(self, event: Event) -> None:
+    def dispatch(self, event: Event) -> None:
         for detector in self._listeners[type(event)]:
             if findings := detector.observe(event):
                 self._tracker.take(detector, findings, event.at_ms)
 
     def release(self, event: GpusReleased) -> None:
-        self.tell(event)
+        self.dispatch(event)
         for stage in self._stages:
             stage.reset(event.slots)
 
@@ -41,13 +41,13 @@ class Detection:
         self._cluster.unmuted = self._tracker.lift_mutes(at_ms)
         results = {type(stage): stage.run(window, self._cluster, refresh) for stage in self._stages}
         window = dataclasses.replace(window, results=results)
-        self.tell(WindowClosed(at_ms, window, refresh))
+        self.dispatch(WindowClosed(at_ms, window, refresh))
         self._tracker.follow_outages(window, at_ms)
         if refresh:
             self._tracker.end_abandoned(at_ms)
 
     def publish(self, at_ms: int) -> None:
         for incident in self._tracker.seen():
-            self.tell(TroubleSeen(at_ms, incident))
+            self.dispatch(TroubleSeen(at_ms, incident))
         for incident in self._tracker.publish():
-            self.tell(FoundFleetWide(at_ms, incident))
+            self.dispatch(FoundFleetWide(at_ms, incident))

@@ -5,21 +5,21 @@ from collections.abc import Mapping, Set
 from detectors.cluster import NodeNotes
 from schemas.cluster import FleetObject, Problem
 from schemas.incidents import Incident
-from stream_jobs.pipeline.accounting.usage import Use
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.accounting.usage import UsageTracker
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
 from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.overrides import Overrides
 
 
-class ClusterView:
+class DetectorContext:
     def __init__(
         self,
         fleet: Fleet,
-        directory: Directory,
-        around: Surroundings,
-        use: Use,
+        cluster_cache: ClusterCache,
+        status_tracker: NodeStatusTracker,
+        usage: UsageTracker,
         overrides: Overrides,
         index: Index,
     ) -> None:
@@ -28,9 +28,9 @@ class ClusterView:
         # By kind, as of the window that is being evaluated.
         self.unmuted: Mapping[str, Set[str]] = {}
         self._fleet = fleet
-        self._directory = directory
-        self._around = around
-        self._use = use
+        self._cluster_cache = cluster_cache
+        self._status_tracker = status_tracker
+        self._usage = usage
         self._index = index
 
     def node(self, name: str) -> Node | None:
@@ -49,25 +49,25 @@ class ClusterView:
         return self._fleet.run_size(run)
 
     def pool_of(self, slot: int) -> str:
-        return self._around.pool_of(self.gpu(slot))
+        return self._status_tracker.pool_of(self.gpu(slot))
 
     def pool_members(self, pool: str) -> list[Gpu]:
-        return self._around.pool_members(pool)
+        return self._status_tracker.pool_members(pool)
 
     def problems(self, node: str) -> tuple[Problem, ...]:
-        return self._directory.problems(node)
+        return self._cluster_cache.problems(node)
 
     def notes(self, node: str, now_ms: int) -> NodeNotes:
-        return self._around.notes(node, now_ms)
+        return self._status_tracker.notes(node, now_ms)
 
     def objects(self) -> list[FleetObject]:
-        return self._directory.all()
+        return self._cluster_cache.all()
 
     def idle_slots(self, since_ms: int, at_ms: int) -> set[int]:
-        return self._use.idle_slots(since_ms, at_ms)
+        return self._usage.idle_slots(since_ms, at_ms)
 
     def knows_utilization(self, slots: list[int], at_ms: int) -> bool:
-        return self._use.knows_utilization(slots, at_ms)
+        return self._usage.knows_utilization(slots, at_ms)
 
     def incidents(self, kind: str) -> Mapping[str, Incident]:
         return self._index.firing(kind)

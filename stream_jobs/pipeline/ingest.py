@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from detectors.cluster import find_gpu, holder_of
+from detectors.cluster import allocation_of, find_gpu
 from detectors.events import (
     BacklogArrived,
     FaultLogged,
@@ -36,22 +36,22 @@ from schemas.events import (
 from schemas.incidents import Severity
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.ledger import Ledger
-from stream_jobs.pipeline.accounting.usage import Use
+from stream_jobs.pipeline.accounting.usage import UsageTracker
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.fleet.allocations import Attribution
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.allocations import Allocator
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.inventories import Inventories
 from stream_jobs.pipeline.fleet.limits import (
     MAX_NODES,
     MAX_SAMPLES_PER_WINDOW,
-    STATEMENTS,
+    REPORTS,
     OverLimitError,
 )
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.fleet.state import Fleet, Node, is_new
 from stream_jobs.pipeline.incidents.index import Index
-from stream_jobs.pipeline.windows.buffer import Staging
+from stream_jobs.pipeline.windows.buffer import WindowBuffer
 
 # A sample speaks for the time since the last one, unless this much is missing in between.
 _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
@@ -68,15 +68,15 @@ class Ingest:
     dropped: Counter[str]
     clock: snapshot.Clock
     fleet: Fleet
-    directory: Directory
-    around: Surroundings
-    staging: Staging
+    cluster_cache: ClusterCache
+    status_tracker: NodeStatusTracker
+    buffer: WindowBuffer
     ledger: Ledger
     inventories: Inventories
-    attribution: Attribution
+    allocator: Allocator
     index: Index
     detection: Detection
-    use: Use
+    usage: UsageTracker
 
     def take(self, record: Record, name: str) -> None:
         message = record.message
@@ -97,7 +97,7 @@ class Ingest:
             refs = (
                 ref for each in incidents if each.severity is Severity.CRITICAL for ref in each.faulty_gpus
             )
-            self.attribution.set_broken(node, {gpu.slot for ref in refs if (gpu := find_gpu(node, ref))})
+            self.allocator.set_broken(node, {gpu.slot for ref in refs if (gpu := find_gpu(node, ref))})
 
     def _node(self, name: str) -> Node:
         now_ms, nodes = self.clock.now_ms, self.fleet.nodes
@@ -106,7 +106,7 @@ class Ingest:
                 raise OverLimitError(f"more than {MAX_NODES:,} nodes in a cluster")
             node = nodes[name] = Node(name, now_ms, now_ms - self.clock.silent_ms, now_ms)
             self.fleet.expect_departure(node)
-            self.attribution.place(node)
+            self.allocator.place(node)
         node.seen_ms = now_ms - self.clock.silent_ms
         return node
 
@@ -117,13 +117,13 @@ class Ingest:
             return
         if not isinstance(event, LogLine):
             level = type(event).__name__
-            if time_ms < node.stated_ms.get(level, 0) - AGE_ERROR_MS:
+            if time_ms < node.reported_ms.get(level, 0) - AGE_ERROR_MS:
                 self.dropped["overtaken by a newer statement"] += 1
                 return
-            node.stated_ms[level] = time_ms
+            node.reported_ms[level] = time_ms
             if time_ms < node.watched_since_ms:
                 node.watched_since_ms = time_ms
-                self.detection.tell(BacklogArrived(self.clock.now_ms, node))
+                self.detection.dispatch(BacklogArrived(self.clock.now_ms, node))
         elif (
             event.boot_id
             and event.log_seq is not None
@@ -133,35 +133,39 @@ class Ingest:
             return
         # A log file, which has no monotonic clock, may hold any number of lines under one time.
         node.has_collector |= message.mono_ms is not None
-        flooding = message.mono_ms is not None and not node.statements.spend(1, time_ms, *STATEMENTS)
+        flooding = message.mono_ms is not None and not node.reports.spend(1, time_ms, *REPORTS)
         if flooding and not (isinstance(event, LogLine) and self._is_urgent(node, event)):
             raise OverLimitError("a node sends Xids and statements too fast")
         match event:
             case Bindings():
-                self.attribution.apply_bindings(node, event.bindings, time_ms)
+                self.allocator.apply_bindings(node, event.bindings, time_ms)
             case Status():
-                if self.directory.note_status(event):
-                    self.around.touch(node.name)
-                self.detection.tell(StatusReported(self.clock.now_ms, node))
+                if self.cluster_cache.note_status(event):
+                    self.status_tracker.touch(node.name)
+                self.detection.dispatch(StatusReported(self.clock.now_ms, node))
             case Inventory():
-                changed = self.attribution.apply_inventory(node, event, time_ms)
+                changed = self.allocator.apply_inventory(node, event, time_ms)
                 self.inventories.note(node, time_ms, changed)
                 if not changed:
                     return
-                self.detection.tell(InventoryChanged(time_ms, node))
+                self.detection.dispatch(InventoryChanged(time_ms, node))
                 self.mark_broken([node.name])
             case Boot():
                 if node.boot_id == event.boot_id:
                     return
                 node.boot_id, node.booted_ms = event.boot_id, time_ms if node.boot_id else None
-                self.detection.tell(Rebooted(time_ms, node))
+                self.detection.dispatch(Rebooted(time_ms, node))
             case Xid():
                 culprit = (
-                    holder_of(event.binding, self.directory.pod_of(event.binding)) if event.binding else None
+                    allocation_of(event.binding, self.cluster_cache.pod_of(event.binding))
+                    if event.binding
+                    else None
                 )
-                self.detection.tell(XidLogged(self.clock.now_ms, node, event, time_ms, message.seq, culprit))
+                self.detection.dispatch(
+                    XidLogged(self.clock.now_ms, node, event, time_ms, message.seq, culprit)
+                )
             case LoggedFault():
-                self.detection.tell(FaultLogged(self.clock.now_ms, node, event, time_ms, message.seq))
+                self.detection.dispatch(FaultLogged(self.clock.now_ms, node, event, time_ms, message.seq))
 
     def _is_urgent(self, node: Node, line: LogLine) -> bool:
         """Whether it says what no flood may hide."""
@@ -170,23 +174,23 @@ class Ingest:
         return not line.over and subject_of(node.name, line) not in self.index.firing(LoggedFaults.kind)
 
     def apply_cluster_state(self, event: ClusterState) -> None:
-        for before, after in self.directory.apply(event):
+        for before, after in self.cluster_cache.apply(event):
             found = after or before
-            self.detection.tell(ObjectChanged(self.clock.now_ms, before, after))
+            self.detection.dispatch(ObjectChanged(self.clock.now_ms, before, after))
             if isinstance(found, ClusterNode) and (node := self.fleet.nodes.get(found.name)):
                 node.left_cluster = after is None
                 self.fleet.expect_departure(node)
-                self.attribution.place(node)
-                self.around.touch(node.name)
+                self.allocator.place(node)
+                self.status_tracker.touch(node.name)
             elif isinstance(after, Pod) and (node := self.fleet.nodes.get(after.node)) and node.bindings:
                 with contextlib.suppress(OverLimitError):
-                    self.attribution.apply_bindings(node, node.bindings, self.clock.now_ms)
+                    self.allocator.apply_bindings(node, node.bindings, self.clock.now_ms)
 
     def _add_samples(self, node: Node, event: Samples, time_ms: int) -> None:
-        layout, sampled_ms = self.attribution.layout(node, event), node.sampled_ms
-        self.around.hear(node, event, self.clock.now_ms, time_ms)
+        layout, sampled_ms = self.allocator.layout(node, event), node.sampled_ms
+        self.status_tracker.hear(node, event, self.clock.now_ms, time_ms)
         if event.slices:
-            self.use.hear_slices(node, time_ms)
+            self.usage.hear_slices(node, time_ms)
         covered_ms = 0
         if sampled_ms is None or time_ms > sampled_ms:
             gap_ms, node.sampled_ms = 0 if sampled_ms is None else time_ms - sampled_ms, time_ms
@@ -195,13 +199,13 @@ class Ingest:
         self.ledger.book(node, layout, values, time_ms, covered_ms)
 
         window = time_ms // self.window_ms
-        node.staged_samples = node.staged_samples + 1 if window == node.staged_window else 1
-        node.staged_window = window
+        node.buffered_samples = node.buffered_samples + 1 if window == node.buffered_window else 1
+        node.buffered_window = window
         if time_ms < self.clock.closed_until_ms:
             self.dropped["too late to judge"] += 1
-        elif node.staged_samples > MAX_SAMPLES_PER_WINDOW:
+        elif node.buffered_samples > MAX_SAMPLES_PER_WINDOW:
             self.dropped[f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window"] += 1
         else:
-            self.staging.add(layout.shape.metrics, time_ms, covered_ms, layout.slots, values)
+            self.buffer.add(layout.shape.metrics, time_ms, covered_ms, layout.slots, values)
             if layout.absent:
-                self.staging.add((), time_ms, covered_ms, layout.absent, b"")
+                self.buffer.add((), time_ms, covered_ms, layout.absent, b"")

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Columns
-from detectors.cluster import Gpu, Holder, Tuned
+from detectors.cluster import Allocation, Gpu, GpuSettings
 from detectors.settings import Match, Profile
 from stream_jobs.pipeline.settings import DetectionSettings
 
@@ -20,7 +20,7 @@ class Overrides(Columns):
         self._overrides = [each for each in settings.overrides if _fits(each.cluster, cluster)]
         self._exemptions = [each for each in settings.exemptions if _fits(each.cluster, cluster)]
         self._profiles: dict[tuple[tuple[int, ...], ...], Profile] = {}
-        self._tuned: dict[str, Tuned] = {}
+        self._by_gpu: dict[str, GpuSettings] = {}
         self._chosen: dict[tuple[str, tuple[str, ...]], Bools] = {}
         self._with_set_severity: set[str] = set()
         self._look_up = lru_cache(maxsize=4096)(self._match)
@@ -31,7 +31,7 @@ class Overrides(Columns):
         self._forget()
 
     def _forget(self) -> None:
-        self._tuned.clear()
+        self._by_gpu.clear()
         self._chosen.clear()
 
     def assign(self, gpu: Gpu) -> None:
@@ -40,16 +40,18 @@ class Overrides(Columns):
             self._forget()
 
     def of(self, gpu: Gpu) -> Profile:
-        return self.profile_for(gpu.model, tuple(share.holder for share in gpu.shares))
+        return self.profile_for(gpu.model, tuple(share.allocation for share in gpu.shares))
 
-    def profile_for(self, model: str, holders: tuple[Holder, ...]) -> Profile:
+    def profile_for(self, model: str, allocations: tuple[Allocation, ...]) -> Profile:
         if not (self._overrides or self._exemptions):
             return self._look_up("", ())
-        return self._look_up(model, tuple(holder._replace(run="", origin="") for holder in holders))
+        return self._look_up(
+            model, tuple(allocation._replace(run="", origin="") for allocation in allocations)
+        )
 
-    def _match(self, model: str, holders: tuple[Holder, ...]) -> Profile:
+    def _match(self, model: str, allocations: tuple[Allocation, ...]) -> Profile:
         key = tuple(
-            tuple(number for number, rule in enumerate(rules) if _applies(rule, model, holders))
+            tuple(number for number, rule in enumerate(rules) if _applies(rule, model, allocations))
             for rules in (self._overrides, self._exemptions)
         )
         if key not in self._profiles:
@@ -60,12 +62,12 @@ class Overrides(Columns):
             self._with_set_severity |= {name for name, each in sections.items() if each.severity != "auto"}
         return self._profiles[key]
 
-    def tuned(self, section: str) -> Tuned:
-        if section not in self._tuned:
-            self._tuned[section] = Tuned(
+    def settings_by_gpu(self, section: str) -> GpuSettings:
+        if section not in self._by_gpu:
+            self._by_gpu[section] = GpuSettings(
                 [each.sections[section] for each in self._profiles.values()], self.profile
             )
-        return self._tuned[section]
+        return self._by_gpu[section]
 
     def sets_severity(self, section: str) -> bool:
         return section in self._with_set_severity
@@ -78,26 +80,26 @@ class Overrides(Columns):
         return self._chosen[section, choices]
 
 
-def applies_in(cluster: str, rule: Match, model: str, holder: Holder) -> bool:
-    return _fits(rule.cluster, cluster) and _applies(rule, model, (holder,))
+def applies_in(cluster: str, rule: Match, model: str, allocation: Allocation) -> bool:
+    return _fits(rule.cluster, cluster) and _applies(rule, model, (allocation,))
 
 
 def _fits(pattern: str, name: str) -> bool:
     return not pattern or fnmatchcase(name, pattern)
 
 
-def _applies(rule: Match, model: str, holders: tuple[Holder, ...]) -> bool:
+def _applies(rule: Match, model: str, allocations: tuple[Allocation, ...]) -> bool:
     """On a shared GPU, a rule about workloads must hold for every one of them."""
     # "H100" means "NVIDIA H100 80GB HBM3", but "A10" must not mean "A100".
     if rule.gpu_model and not fnmatchcase(_words(model), f"*{_words(rule.gpu_model)}*"):
         return False
     if not (rule.namespace or rule.workload or rule.workload_class):
         return True
-    return bool(holders) and all(
-        _fits(rule.namespace, holder.namespace)
-        and (_fits(rule.workload, holder.workload) or _fits(rule.workload, holder.qualified))
-        and rule.workload_class in (None, holder.workload_class)
-        for holder in holders
+    return bool(allocations) and all(
+        _fits(rule.namespace, allocation.namespace)
+        and (_fits(rule.workload, allocation.workload) or _fits(rule.workload, allocation.qualified))
+        and rule.workload_class in (None, allocation.workload_class)
+        for allocation in allocations
     )
 
 

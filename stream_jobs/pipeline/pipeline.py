@@ -17,14 +17,14 @@ from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.ledger import Ledger
 from stream_jobs.pipeline.accounting.metric_history import MetricHistory
-from stream_jobs.pipeline.accounting.usage import Use
+from stream_jobs.pipeline.accounting.usage import UsageTracker
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.detector_context import ClusterView
-from stream_jobs.pipeline.fleet.allocations import Attribution
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.detector_context import DetectorContext
+from stream_jobs.pipeline.fleet.allocations import Allocator
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.coverage import Coverage, count_gpus
 from stream_jobs.pipeline.fleet.inventories import Inventories
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.fleet.state import Fleet, is_new
 from stream_jobs.pipeline.hosts.renaming import Renaming
 from stream_jobs.pipeline.hosts.router import HostRouter
@@ -34,8 +34,8 @@ from stream_jobs.pipeline.incidents.tracker import Tracker
 from stream_jobs.pipeline.ingest import Ingest
 from stream_jobs.pipeline.overrides import Overrides
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.windows.aggregation import reduce
-from stream_jobs.pipeline.windows.buffer import Staging
+from stream_jobs.pipeline.windows.aggregation import aggregate
+from stream_jobs.pipeline.windows.buffer import WindowBuffer
 
 # How often the ledger is flushed, and open incidents get fresh figures.
 _REFRESH_MS = 5 * MINUTE_MS
@@ -57,42 +57,49 @@ class Pipeline:
         self._window_ms = settings.window_s * 1000
         self._clock = snapshot.Clock()
         self._history = History()
-        self._staging = Staging(self._window_ms)
+        self._buffer = WindowBuffer(self._window_ms)
         self.ledger = Ledger(cursors or {})
         # The state of the clock that dates our records, which is saved and restored with our own.
         self.log_clock: Section = {}
-        self._directory = directory = Directory()
+        self._cluster_cache = cluster_cache = ClusterCache()
         self._inventories = Inventories()
         self._fleet = fleet = Fleet(Placement(), self.baselines)
-        self._around = around = Surroundings(fleet, directory, settings.booting_s)
-        self._use = Use(fleet, directory, around, for_store)
+        self._status_tracker = status_tracker = NodeStatusTracker(fleet, cluster_cache, settings.booting_s)
+        self._usage = UsageTracker(fleet, cluster_cache, status_tracker, for_store)
         self._metrics = MetricHistory(fleet) if for_store and settings.metric_history else None
         index, overrides = Index(), Overrides(cluster, settings)
-        view = ClusterView(fleet, directory, around, self._use, overrides, index)
+        view = DetectorContext(fleet, cluster_cache, status_tracker, self._usage, overrides, index)
         self._publisher = Publisher(index, fleet)
-        self._tracker = Tracker(cluster, settings, index, self._publisher, view, around)
+        self._tracker = Tracker(cluster, settings, index, self._publisher, view, status_tracker)
         self._detection = Detection(view, self._tracker)
-        self._attribution = Attribution(
-            fleet, directory, around, overrides, self.ledger, self._detection, self._history, self._staging
+        self._allocator = Allocator(
+            fleet,
+            cluster_cache,
+            status_tracker,
+            overrides,
+            self.ledger,
+            self._detection,
+            self._history,
+            self._buffer,
         )
         self._ingest = Ingest(
             self._window_ms,
             self.dropped,
             self._clock,
             fleet,
-            directory,
-            around,
-            self._staging,
+            cluster_cache,
+            status_tracker,
+            self._buffer,
             self.ledger,
             self._inventories,
-            self._attribution,
+            self._allocator,
             index,
             self._detection,
-            self._use,
+            self._usage,
         )
-        nodes = fleet, directory, around, self.ledger, self._inventories
-        renaming = Renaming(*nodes, self._attribution, self._detection, self._tracker)
-        self._hosts = HostRouter(fleet, directory, self.dropped, self._ingest.take, renaming.rename)
+        nodes = fleet, cluster_cache, status_tracker, self.ledger, self._inventories
+        renaming = Renaming(*nodes, self._allocator, self._detection, self._tracker)
+        self._hosts = HostRouter(fleet, cluster_cache, self.dropped, self._ingest.take, renaming.rename)
 
     def feed(self, record: Record) -> None:
         if record.time_ms > self._clock.now_ms:
@@ -110,7 +117,7 @@ class Pipeline:
         if isinstance(message.event, ClusterState):
             if is_new(self._clock.watcher_seqs, message.collector_run, message.seq):
                 self._ingest.apply_cluster_state(message.event)
-                self._detection.tell(ClusterReported(record.time_ms - message.age_ms))
+                self._detection.dispatch(ClusterReported(record.time_ms - message.age_ms))
             return
         if isinstance(message.event, RecordingEnded):
             self._finish()
@@ -130,10 +137,10 @@ class Pipeline:
 
     def open_state(self) -> tuple[list[Incident], list[FleetObject]]:
         """What another pipeline needs to `resume` from here."""
-        return list(self._publisher.published.values()), self._directory.all()
+        return list(self._publisher.published.values()), self._cluster_cache.all()
 
     def coverage(self, now_ms: int) -> Coverage:
-        return count_gpus(self._fleet, self._directory, max(now_ms, self._clock.now_ms))
+        return count_gpus(self._fleet, self._cluster_cache, max(now_ms, self._clock.now_ms))
 
     @property
     def has_news(self) -> bool:
@@ -142,18 +149,18 @@ class Pipeline:
 
     def take_news(self) -> Output:
         """Leaves the ledger, the use and the history for later. A replay would bring them back."""
-        output, kept = self.take_output(with_use=False), self._publisher.output
+        output, kept = self.take_output(with_usage=False), self._publisher.output
         kept.ledger, kept.cursors, kept.pool_changes = output.ledger, output.cursors, output.pool_changes
         output.ledger, output.cursors, output.pool_changes = [], {}, []
         return output
 
-    def take_output(self, with_use: bool = True) -> Output:
+    def take_output(self, with_usage: bool = True) -> Output:
         output, self._publisher.output = self._publisher.output, Output()
-        output.objects = self._directory.take_changes()
+        output.objects = self._cluster_cache.take_changes()
         output.inventories = self._inventories.take()
-        if with_use:
+        if with_usage:
             clock = self._clock
-            output.use = self._use.take(clock.now_ms, clock.judged_until_ms, clock.closed_until_ms)
+            output.usage = self._usage.take(clock.now_ms, clock.evaluated_until_ms, clock.closed_until_ms)
             output.metric_steps = self._metrics.take() if self._metrics else []
         return output
 
@@ -175,13 +182,15 @@ class Pipeline:
 
     def _close_windows(self, closable_ms: int) -> None:
         clock = self._clock
-        for end_ms in self._staging.ends_ms():
+        for end_ms in self._buffer.ends_ms():
             if end_ms <= closable_ms:
-                self._evaluate(end_ms, refresh=end_ms // _REFRESH_MS > clock.judged_until_ms // _REFRESH_MS)
+                self._evaluate(
+                    end_ms, refresh=end_ms // _REFRESH_MS > clock.evaluated_until_ms // _REFRESH_MS
+                )
         if self._metrics:
             self._metrics.close_until(closable_ms)
         self._tracker.pass_time(closable_ms)
-        self._detection.tell(TimePassed(closable_ms))
+        self._detection.dispatch(TimePassed(closable_ms))
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
             self.ledger.flush(self._publisher.output)
             self._forget_the_departed()
@@ -189,43 +198,45 @@ class Pipeline:
 
     def _evaluate(self, end_ms: int, refresh: bool) -> None:
         clock, placement = self._clock, self._fleet.placement
-        site, length_s = self._around.refresh(), self._settings.window_s
-        readings = reduce(self._staging.take(end_ms), placement.since_ms, site.model_limit_w)
-        window = Window(end_ms, clock.judged_until_ms, length_s, readings, placement, site, self._history)
+        node_status, length_s = self._status_tracker.refresh(), self._settings.window_s
+        readings = aggregate(self._buffer.take(end_ms), placement.since_ms, node_status.model_limit_w)
+        window = Window(
+            end_ms, clock.evaluated_until_ms, length_s, readings, placement, node_status, self._history
+        )
         self._history.add(window)
         self.baselines.peaks.learn(window)
-        self._use.step(window, clock.now_ms)
+        self._usage.step(window, clock.now_ms)
         if self._metrics:
             self._metrics.add(window)
         at_ms = min(end_ms, clock.now_ms)
         self._detection.evaluate(window, at_ms, refresh)
         self._publish(at_ms)
-        clock.judged_until_ms = end_ms
+        clock.evaluated_until_ms = end_ms
 
     def _forget_the_departed(self) -> None:
         now_ms = self._clock.now_ms
         for node in self._fleet.take_departed(now_ms - self._clock.silent_ms):
-            self._detection.tell(NodeRemoved(now_ms, node))
-            self._attribution.remove(list(node.gpus.values()), now_ms, "node_removed")
-            self._around.touch(node.name)
+            self._detection.dispatch(NodeRemoved(now_ms, node))
+            self._allocator.remove(list(node.gpus.values()), now_ms, "node_removed")
+            self._status_tracker.touch(node.name)
             self.ledger.end(node.name)
             self._inventories.end(node)
-            self._directory.forget_status(node.name)
+            self._cluster_cache.forget_status(node.name)
             self._hosts.forget(node.name)
             self._fleet.remove_node(node)
-        self._attribution.remove_dropped(now_ms)
+        self._allocator.remove_dropped(now_ms)
         placement = self._fleet.placement
         self.baselines.expire(now_ms, np.concatenate([placement.baseline, placement.class_baseline]))
 
     def _finish(self) -> None:
         self._hosts.finish(self._clock.now_ms)
-        for end_ms in self._staging.ends_ms():
+        for end_ms in self._buffer.ends_ms():
             self._evaluate(end_ms, refresh=True)
             self._clock.closed_until_ms = end_ms
         if self._metrics:
             self._metrics.close()
         now_ms = self._clock.now_ms
-        self._detection.tell(Finished(now_ms))
+        self._detection.dispatch(Finished(now_ms))
         self._publish(now_ms)
         self._tracker.stop_gathering(now_ms)
         self._publisher.close_batch(now_ms)
@@ -234,13 +245,13 @@ class Pipeline:
 
     def _parts(self) -> dict[str, Stateful]:
         """By their names in a snapshot."""
-        self._use.recent.grow(self.ledger.capacity)
+        self._usage.recent.grow(self.ledger.capacity)
         return {
             "incidents": self._tracker,
             "hosts": self._hosts,
-            "staging": self._staging,
+            "staging": self._buffer,
             f"history_{self._settings.window_s}s": self._history,
-            "use": self._use.recent,
+            "use": self._usage.recent,
             **({"metrics": self._metrics} if self._metrics else {}),
             **self._detection.parts,
         }
@@ -250,7 +261,7 @@ class Pipeline:
         self.ledger.drop_ended_cursors()
         self.ledger.flush(self._publisher.output)
         nodes = list(self._fleet.nodes.values())
-        core = snapshot.Core(METRICS, self.ledger.capacity, self._clock, nodes, self._directory.all())
+        core = snapshot.Core(METRICS, self.ledger.capacity, self._clock, nodes, self._cluster_cache.all())
         parts = {name: part.save() for name, part in self._parts().items()}
         return snapshot.pack({"core": to_section(core), "log_clock": self.log_clock, **parts})
 
@@ -262,9 +273,9 @@ class Pipeline:
         self._clock = self._ingest.clock = saved.clock
         self.log_clock = sections["log_clock"]
         self._fleet.restore(saved.nodes)
-        self._attribution.grow(saved.capacity)
+        self._allocator.grow(saved.capacity)
         for gpu in self._fleet.by_slot.values():
-            self._attribution.seat(gpu)
+            self._allocator.assign(gpu)
         self._load(saved.objects)
         unfit = [] if saved.metrics == METRICS else ["staging"]
         cold = [
@@ -286,11 +297,11 @@ class Pipeline:
         self._load(objects)
         self._tracker.load(open_incidents, recent_incidents)
         self._ingest.mark_broken(self._fleet.nodes)
-        self._detection.tell(Resumed(self._clock.now_ms))
+        self._detection.dispatch(Resumed(self._clock.now_ms))
         self._publish(self._clock.now_ms)
 
     def _load(self, objects: Iterable[FleetObject]) -> None:
-        self._directory.load(objects)
+        self._cluster_cache.load(objects)
         for node in self._fleet.nodes.values():
-            self._around.touch(node.name)
-            self._attribution.place(node)
+            self._status_tracker.touch(node.name)
+            self._allocator.place(node)

@@ -30,7 +30,7 @@ _UNREADABLE = (
 class Clock(Struct):
     now_ms: int = 0
     closed_until_ms: int = 0
-    judged_until_ms: int = 0
+    evaluated_until_ms: int = 0
     # How long the whole log has been silent in all. In that time no one node's silence means anything.
     silent_ms: int = 0
     watcher_seqs: dict[str, int] = {}

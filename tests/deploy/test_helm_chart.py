@@ -177,11 +177,11 @@ def test_mistakes_in_the_values_are_named_together(tmp_path, values, causes):
 
 
 @pytest.fixture
-def release(tenant):
-    tenant.cluster.patch(
-        tenant.namespace, metadata={"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+def release(kube):
+    kube.cluster.patch(
+        kube.namespace, metadata={"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
     )
-    made = Release(tenant)
+    made = Release(kube)
     yield made
     made.uninstall()
 
@@ -192,11 +192,11 @@ def is_ready(container, spec):
         return httpx.get(f"http://127.0.0.1:{container.port}{path}").is_success
 
 
-def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(release, tenant, deployment):
+def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(release, kube, deployment):
     def admission(part):
         pod = release.template(part)
         pod["metadata"]["name"] = "trial"
-        return tenant.cluster.http.post(f"/api/v1/namespaces/{tenant.name}/pods?dryRun=All", json=pod)
+        return kube.cluster.http.post(f"/api/v1/namespaces/{kube.name}/pods?dryRun=All", json=pod)
 
     release.secret("database", url=deployment.url)
     own = {
@@ -210,13 +210,13 @@ def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(re
 
     spec = release.template("watcher")["spec"]
     assert spec["serviceAccountName"] == f"{release.name}-collect-cluster"
-    tenant.node(f"{tenant.name}-gpu", {"nvidia.com/gpu": "8"})
+    kube.node(f"{kube.name}-gpu", {"nvidia.com/gpu": "8"})
     deployment.send("prod", [])
     watcher = release.container(spec)
     running = watcher.start()
     try:
         wait_for(lambda: is_ready(watcher, spec), running.log, every_s=0.3)
-        topic, node = deployment.kafka.telemetry_topic("prod"), f"{tenant.name}-gpu".encode()
+        topic, node = deployment.kafka.telemetry_topic("prod"), f"{kube.name}-gpu".encode()
         wait_for(lambda: any(node in each.value for each in deployment.read(topic)), running.log, every_s=0.3)
     finally:
         running.stop()
@@ -228,5 +228,5 @@ def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(re
     for part in ("collector", "watcher", "worker", "notifier", "dashboard", "reclaim", "extender"):
         assert (answer := admission(part)).is_success, answer.text
     roles = "/apis/rbac.authorization.k8s.io/v1/clusterroles"
-    assert tenant.cluster.http.get(f"{roles}/{release.name}-collect").status_code == 404
-    assert tenant.cluster.http.get(f"{roles}/{release.name}-reclaim").is_success
+    assert kube.cluster.http.get(f"{roles}/{release.name}-collect").status_code == 404
+    assert kube.cluster.http.get(f"{roles}/{release.name}-reclaim").is_success

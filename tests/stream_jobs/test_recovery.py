@@ -163,9 +163,9 @@ def test_records_that_expired_unread_are_reported_once_and_booked_as_unmeasured(
 def test_a_database_restored_from_a_backup_is_reported_once_and_catches_up(deployment, postgres, caplog):
     name = deployment.url.rpartition("/")[2]
 
-    def administer(*statements):
+    def administer(*reports):
         with psycopg.connect(services.postgres_url(postgres.port, "postgres"), autocommit=True) as connection:
-            for statement in statements:
+            for statement in reports:
                 connection.execute(statement)
 
     deployment.send("lab", SLOW[: offset_of(8)])

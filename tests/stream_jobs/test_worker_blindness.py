@@ -91,9 +91,9 @@ def working(deployment):
             thread.join()
 
 
-def administer(url, *statements):
+def administer(url, *reports):
     with psycopg.connect(url, autocommit=True) as connection:
-        for statement in statements:
+        for statement in reports:
             connection.execute(statement)
 
 

@@ -125,15 +125,15 @@ def node_events(name, model, readings, bindings, pool="", domain=None, **more):
 
 def _sliced_node():
     slices, bindings = [], []
-    for instance, (profile, holder, pct) in enumerate(_SLICES):
+    for instance, (profile, allocation, pct) in enumerate(_SLICES):
         share, metrics = (
             int(profile[0]) / 7,
             {"sm_activity_pct": pct, "engine_activity_pct": pct, "memory_used_mib": 1024},
         )
         slices.append(Slice(gpu_id("sliced-1", 0), instance, share, profile, metrics=metrics))
-        if holder:
+        if allocation:
             place = {"shares": (share,), "instances": ((instance,),)}
-            bindings.append(binding("storefront", f"{holder}-0", "sliced-1", [0], **place))
+            bindings.append(binding("storefront", f"{allocation}-0", "sliced-1", [0], **place))
     return node_events("sliced-1", "NVIDIA A100", [(99, 60)], bindings, slices=tuple(slices))
 
 

@@ -39,18 +39,18 @@ def render(folder, values, *flags, release="warpvane", namespace="warpvane", cha
 class Release:
     """It is named after the tenant's namespace, as are its objects."""
 
-    def __init__(self, tenant):
-        self._tenant, self._cluster, self._folder = tenant, tenant.cluster, tenant.folder
-        self.name = f"{tenant.name}-warpvane"
-        self._flags = ["--kubeconfig", self._cluster.kubeconfig(), "-n", tenant.name]
+    def __init__(self, kube):
+        self._kube, self._cluster, self._folder = kube, kube.cluster, kube.folder
+        self.name = f"{kube.name}-warpvane"
+        self._flags = ["--kubeconfig", self._cluster.kubeconfig(), "-n", kube.name]
 
     def secret(self, name, **keys):
-        metadata = {"name": name, "namespace": self._tenant.name}
+        metadata = {"name": name, "namespace": self._kube.name}
         self._cluster.create({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": keys})
 
     def get(self, plural, name=""):
         group = "apis/apps/v1" if plural in ("deployments", "daemonsets") else "api/v1"
-        return self._cluster.call("GET", f"/{group}/namespaces/{self._tenant.name}/{plural}/{name}")
+        return self._cluster.call("GET", f"/{group}/namespaces/{self._kube.name}/{plural}/{name}")
 
     def apply(self, values):
         """Installs or upgrades. Returns what the migration printed."""
@@ -74,7 +74,7 @@ class Release:
 
         (pod,) = wait_for(waiting, "the migration's pod")
         printed = self.container(pod["spec"]).run()
-        self._tenant.report(pod["metadata"]["name"], phase="Succeeded")
+        self._kube.report(pod["metadata"]["name"], phase="Succeeded")
         return printed
 
     def uninstall(self):
@@ -112,7 +112,7 @@ class Release:
                 (folder / volume["name"] / name).write_text(made.moved(text))
         if spec["automountServiceAccountToken"]:
             account = spec["serviceAccountName"]
-            made.environment |= self._cluster.account_dir(account, folder / "account", self._tenant.name)
+            made.environment |= self._cluster.account_dir(account, folder / "account", self._kube.name)
         return made
 
     def _secret(self, name):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import msgspec
 
 from schemas.cluster import ClusterState
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from tests.support.commands import service
 from tests.support.kubernetes import RBAC, path_of
 from tests.support.services import wait_for
@@ -21,7 +21,7 @@ def owned_by(made):
     return [{"apiVersion": made["apiVersion"], "kind": made["kind"], "controller": True, **named}]
 
 
-class Tenant:
+class KubeNamespace:
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.name = cluster, folder, f"test-{uuid.uuid4().hex[:8]}"
         self._cluster_wide = []
@@ -162,7 +162,7 @@ class View:
 
     def objects(self, kind):
         """By name, as the pipeline would have them."""
-        directory = Directory()
+        directory = ClusterCache()
         for state in self.states():
             directory.apply(state)
         ours = (each for each in directory.all() if each.namespace in ("", self._namespace))

@@ -9,10 +9,12 @@ import pytest
 SERVERS = ("kubernetes", "secured_kafka", "kafka")
 # Every other lane is a file. Left to the end, one of these would keep a single core busy, or none.
 LONG_FILES = (
-    "test_real_set",
-    *("test_chaos", "test_compose", "test_install", "test_dashboard", "test_served_demo"),
-    *("test_collect_nvml", "test_collect_kernel", "test_collect_bindings", "test_collect_dcgm"),
-    *("test_public_data", "test_simulator", "test_store", "test_tables", "test_throttling"),
+    *("system/test_real_recordings", "system/test_chaos_schedule", "deploy/test_compose"),
+    *("system/test_install", "warpvane/web/test_dashboard", "warpvane/cli/test_demo_server"),
+    *("collectors/gpus/test_nvml", "collectors/kernel/test_following", "collectors/bindings/test_binder"),
+    *("collectors/gpus/test_dcgm", "system/test_public_data", "warpvane/simulator/test_fleet"),
+    *("sinks/database/test_store", "collectors/recordings/tables/test_reader"),
+    "detectors/hardware/test_throttling",
 )
 _RANKS = {lane: rank for rank, lane in enumerate((*SERVERS, *LONG_FILES))}
 
@@ -20,7 +22,7 @@ _RANKS = {lane: rank for rank, lane in enumerate((*SERVERS, *LONG_FILES))}
 def _lane(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else ()
     servers = (each for each in SERVERS if each in item.fixturenames and each not in parameters)
-    return next(servers, item.path.stem)
+    return next(servers, item.nodeid.partition(".py")[0].removeprefix("tests/"))
 
 
 def deal(items):

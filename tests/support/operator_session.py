@@ -31,18 +31,18 @@ CUSTOM = {
 }
 
 
-def now(yard, made):
-    answer = yard.cluster.http.get(path_of(made)[1])
+def now(reclaim_cluster, made):
+    answer = reclaim_cluster.cluster.http.get(path_of(made)[1])
     return answer.json() if answer.is_success else None
 
 
-def is_leaving(yard, name):
-    return "deletionTimestamp" in yard.pod(name)["metadata"]
+def is_leaving(reclaim_cluster, name):
+    return "deletionTimestamp" in reclaim_cluster.pod(name)["metadata"]
 
 
-def start(yard, count):
-    names = yard.tenant.start_pods(count)
-    yard.load |= dict.fromkeys(names, 0)
+def start(reclaim_cluster, count):
+    names = reclaim_cluster.kube.start_pods(count)
+    reclaim_cluster.load |= dict.fromkeys(names, 0)
     return names
 
 
@@ -65,9 +65,9 @@ class Operator:
         self._http = TestClient(create_app(open_services(database, self.settings)), "http://127.0.0.1")
 
     @classmethod
-    def of(cls, yard, settings=""):
-        actions = f"enabled = true\n{settings}\n{reaching(yard.cluster.kubeconfig(ACCOUNT))}"
-        return cls(yard.fleet.database, yard.tenant.name, actions)
+    def of(cls, reclaim_cluster, settings=""):
+        actions = f"enabled = true\n{settings}\n{reaching(reclaim_cluster.cluster.kubeconfig(ACCOUNT))}"
+        return cls(reclaim_cluster.fleet.database, reclaim_cluster.kube.name, actions)
 
     def _send(self, method, path, by, **more):
         answer = self._http.request(
@@ -113,20 +113,20 @@ class Operator:
         return [(each["by"], each["action"], each["outcome"]) for each in self.audit(**query)["items"][::-1]]
 
 
-def allow_reruns(tenant):
+def allow_reruns(kube):
     """As docs/actions.md says to."""
     binding = {
         "apiVersion": "rbac.authorization.k8s.io/v1",
         "kind": "RoleBinding",
-        "metadata": {"name": "warpvane-rerun", "namespace": tenant.name},
+        "metadata": {"name": "warpvane-rerun", "namespace": kube.name},
         "roleRef": {"kind": "ClusterRole", "name": "warpvane-rerun"},
         "subjects": [{"kind": "ServiceAccount", "name": ACCOUNT, "namespace": "warpvane"}],
     }
-    tenant.cluster.create(binding)
-    asked = {"namespace": tenant.name, "verb": "create", "resource": "pods"}
+    kube.cluster.create(binding)
+    asked = {"namespace": kube.name, "verb": "create", "resource": "pods"}
     review = {"spec": {"user": f"system:serviceaccount:warpvane:{ACCOUNT}", "resourceAttributes": asked}}
     path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-    wait_for(lambda: tenant.cluster.call("POST", path, review)["status"]["allowed"], "the binding")
+    wait_for(lambda: kube.cluster.call("POST", path, review)["status"]["allowed"], "the binding")
 
 
 class _Logs(BaseHTTPRequestHandler):

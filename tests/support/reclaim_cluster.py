@@ -30,10 +30,10 @@ OPTED_IN = {"warpvane/reclaim": "enabled"}
 LOW, HIGH = 10, 1000
 
 
-class Yard:
-    def __init__(self, tenant, fleet, monkeypatch):
-        self.tenant, self.fleet, self.cluster = tenant, fleet, tenant.cluster
-        self.pods_path = f"/api/v1/namespaces/{tenant.name}/pods"
+class ReclaimCluster:
+    def __init__(self, kube, fleet, monkeypatch):
+        self.kube, self.fleet, self.cluster = kube, fleet, kube.cluster
+        self.pods_path = f"/api/v1/namespaces/{kube.name}/pods"
         # Utilisation by pod, where it isn't 0. None leaves the readings out.
         self.load, self.silent = {}, set()
         # Whatever else `collect-cluster` would state.
@@ -47,7 +47,7 @@ class Yard:
         self._setenv("WARPVANE_KUBERNETES_KUBECONFIG", str(self.cluster.kubeconfig(ACCOUNT)))
         # Real time passes too, and much of it on a busy machine.
         self.set(fresh_s=480)
-        self.cluster.patch(tenant.namespace, metadata={"labels": OPTED_IN | {"team": "vision"}})
+        self.cluster.patch(kube.namespace, metadata={"labels": OPTED_IN | {"team": "vision"}})
 
     def set(self, **settings):
         for name, value in settings.items():
@@ -57,19 +57,19 @@ class Yard:
         self._gpus[name] = [f"GPU-{name}-{index}" for index in range(gpus)]
         self._shared |= {name} if sharers > 1 else set()
         labels = {"kubernetes.io/hostname": name, **(labels or {})}
-        return self.tenant.node(name, {"nvidia.com/gpu": str(gpus * sharers)}, labels, **spec)
+        return self.kube.node(name, {"nvidia.com/gpu": str(gpus * sharers)}, labels, **spec)
 
     def spec(self, gpus, priority, cpu=1, **more):
         if priority not in self._classes:
             # Or the scheduler's own preemption would do the evicting.
-            self._classes[priority] = self.tenant.create_cluster_wide(
+            self._classes[priority] = self.kube.create_cluster_wide(
                 "scheduling.k8s.io/v1",
                 "PriorityClass",
-                {"name": f"{self.tenant.name}-{priority}"},
+                {"name": f"{self.kube.name}-{priority}"},
                 value=priority,
                 preemptionPolicy="Never",
             )["metadata"]["name"]
-        spec = self.tenant.pod_spec(gpus, priorityClassName=self._classes[priority])
+        spec = self.kube.pod_spec(gpus, priorityClassName=self._classes[priority])
         spec["containers"][0]["resources"]["requests"] = {"cpu": str(cpu)}
         spec["nodeSelector"] |= more.pop("nodeSelector", {})
         return spec | more
@@ -86,7 +86,7 @@ class Yard:
 
     def start(self, name, load=0):
         self.load[name] = load
-        self.tenant.report(name, phase="Running", conditions=[{"type": "Ready", "status": "True"}])
+        self.kube.report(name, phase="Running", conditions=[{"type": "Ready", "status": "True"}])
 
     def wait(self, name, gpus=1, priority=HIGH, labels=None, **spec):
         self.create(name, self.spec(gpus, priority, **spec), labels=labels or {})
@@ -98,10 +98,10 @@ class Yard:
         covered = [
             each for each in self.pods() if labels.items() <= each["metadata"].get("labels", {}).items()
         ]
-        self.tenant.create(
+        self.kube.create(
             "policy/v1", "PodDisruptionBudget", name, spec | {"minAvailable": len(covered) - allows}
         )
-        path = f"/apis/policy/v1/namespaces/{self.tenant.name}/poddisruptionbudgets/{name}"
+        path = f"/apis/policy/v1/namespaces/{self.kube.name}/poddisruptionbudgets/{name}"
         wait_for(lambda: self.cluster.call("GET", path)["status"].get("currentHealthy") == len(covered), name)
 
     def pods(self):
@@ -125,9 +125,7 @@ class Yard:
         return wait_for(lambda: self.pod(name)["spec"].get("nodeName"), f"{name} to be bound")
 
     def events(self, namespace=None):
-        items = self.cluster.call("GET", f"/api/v1/namespaces/{namespace or self.tenant.name}/events")[
-            "items"
-        ]
+        items = self.cluster.call("GET", f"/api/v1/namespaces/{namespace or self.kube.name}/events")["items"]
         ours = (each for each in items if each["source"].get("component") == "warpvane-reclaim")
         return {(each["involvedObject"]["name"], each["reason"]): each["message"] for each in ours}
 
@@ -181,7 +179,7 @@ class Yard:
         self._feed(Samples(node, 30_000, ids, ("utilization_pct", "power_w"), values))
 
     def short(self, text):
-        return text.replace(f"{self.tenant.name}/", "")
+        return text.replace(f"{self.kube.name}/", "")
 
     def plan(self, *flags):
         """By waiter, its victims' pods; and by name, why the rest isn't served or taken."""

@@ -8,13 +8,13 @@ from schemas.clock import to_ms
 from schemas.errors import UserError
 from schemas.text import counted, listed
 from sinks.clock import wall_clock
-from sinks.history.gpu_search import Sighting, find_cards
+from sinks.history.gpu_search import GpuPlacement, find_cards
 from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.cli.queries import reading
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.gpu_page import gpu_detail
 from warpvane.web.views.vendor_report import vendor_report
-from warpvane.web.views.view_cache import Gallery
+from warpvane.web.views.view_cache import ViewCache
 
 _MATCHES_SHOWN = 8
 
@@ -33,7 +33,7 @@ def gpu(
     prices = settings_from(config).price_list()
     with reading(config, database) as (opened, _):
         card = _only_one(name, find_cards(opened, name))
-        view = FleetView(opened, prices, Gallery(opened, prices).pictures(), to_ms(wall_clock()))
+        view = FleetView(opened, prices, ViewCache(opened, prices).pictures(), to_ms(wall_clock()))
         detail = gpu_detail(view, card.cluster, card.node, card.id)
         if as_json:
             print_json(detail)
@@ -41,7 +41,7 @@ def gpu(
             print(vendor_report(view, detail), end="")
 
 
-def _only_one(name: str, cards: list[Sighting]) -> Sighting:
+def _only_one(name: str, cards: list[GpuPlacement]) -> GpuPlacement:
     wanted = name.strip().lower()
     whole = [each for each in cards if wanted in ((each.serial or "").lower(), (each.uuid or "").lower())]
     if not (cards := whole or cards):

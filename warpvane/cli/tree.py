@@ -49,14 +49,14 @@ _PLAIN: dict[str, Any] = {"pretty_exceptions_enable": False, "rich_markup_mode":
 
 def _load(name: str) -> Any:
     found = getattr(import_module(f"warpvane.cli.{_MODULES[name]}"), name.replace("-", "_"))
-    holder = typer.Typer(add_completion=False, **_PLAIN)
+    allocation = typer.Typer(add_completion=False, **_PLAIN)
     if isinstance(found, typer.Typer):
         for each in found.registered_commands:
             each.cls = Command
-        holder.add_typer(found, name=name, cls=Group)
+        allocation.add_typer(found, name=name, cls=Group)
     else:
-        holder.command(name, cls=Command)(found)
-    return typer.main.get_group(holder).commands[name]
+        allocation.command(name, cls=Command)(found)
+    return typer.main.get_group(allocation).commands[name]
 
 
 class _Root(Group):

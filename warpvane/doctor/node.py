@@ -11,7 +11,7 @@ from pathlib import Path
 from collectors.agent import boot_id, gpu_source, node_name
 from collectors.bindings.binder import Binder
 from collectors.gpus.host_driver import HostDriver
-from collectors.gpus.reading import Survey
+from collectors.gpus.reading import NodeReading
 from collectors.kernel.xids import KernelXids
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
@@ -60,9 +60,9 @@ class Node:
         self._scope, self._settings = scope, scope.settings.collect
         self._driver = HostDriver(self._settings)
         self._lock = threading.Lock()
-        self._looked: Survey | None = None
+        self._looked: NodeReading | None = None
 
-    def _survey(self) -> Survey:
+    def _survey(self) -> NodeReading:
         """One look at the GPUs serves all checks."""
         with self._lock:
             self._looked = self._looked or run_async(self._look())
@@ -73,7 +73,7 @@ class Node:
         if self._lock.acquire(timeout=_END_SAMPLER_S):
             self._lock.release()
 
-    async def _look(self) -> Survey:
+    async def _look(self) -> NodeReading:
         # It ends before the deadline, so that the checks that wait for it still get their turn.
         source, wait_s = gpu_source(self._settings), 0.8 * self._scope.deadline_s
         try:
@@ -81,7 +81,7 @@ class Node:
                 return await source.survey()
         except TimeoutError:
             late = f"no answer within {wait_s:g} s"
-            return Survey(
+            return NodeReading(
                 [], [Problem("exporter_unreachable" if self._settings.dcgm_url else "driver_hung", late)]
             )
         finally:

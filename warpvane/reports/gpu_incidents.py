@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from detectors.hardware.xid.lines import judge
+from detectors.hardware.xid.lines import diagnose
 from schemas.incidents import Fault, GpuRef, Incident, XidTally, name_gpus
 from sinks.alerts.silenced import ListedIncident
 from sinks.incidents.faults import own_faults
@@ -56,7 +56,7 @@ def _from_fault(fault: Fault, whole: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_xids(lines: list[XidTally], incident: Incident) -> dict[str, Any]:
-    alone, whole = judge(lines, None), incident.set_severity or (incident.own or incident).severity
+    alone, whole = diagnose(lines, None), incident.set_severity or (incident.own or incident).severity
     return {name: getattr(alone, name) for name in ("blame", "cause", "summary", "action")} | {
         "severity": min(alone.severity, whole, key=lambda each: each.rank),
         "started_at": min(line.first_at for line in lines),

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from detectors.arrays.columns import where_true
-from detectors.scheduling.causes import IDLE_AFTER_MS, MAX_SHAPES, Cause, Causes, Why, idle_holders
+from detectors.scheduling.causes import IDLE_AFTER_MS, MAX_SHAPES, Cause, Causes, Why, idle_allocations
 from detectors.scheduling.fit import Room
 from detectors.scheduling.work import Shape, Source, Work, waiting_work
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Watcher
 from schemas.text import clean_name
-from schemas.usage import FleetUse, GpuUse
+from schemas.usage import FleetUsage, GpuUsage
 from sinks.database.connection import Database
-from sinks.history.usage import read_use
+from sinks.history.usage import read_usage
 
 
 class Queued(NamedTuple):
@@ -58,7 +58,7 @@ class Waiting(Struct, frozen=True):
     items: list[WaitingItem]
 
 
-def pool_of(sampled: GpuUse | None, listed: ClusterNode | None) -> str:
+def pool_of(sampled: GpuUsage | None, listed: ClusterNode | None) -> str:
     """A node's pool, as the ledger spells it."""
     return (sampled.pool if sampled else "") or clean_name(listed.pool if listed else "")
 
@@ -72,7 +72,7 @@ def waited_s(since_ms: int, until_ms: int) -> int:
     return max(until_ms - since_ms, 0) // 1000
 
 
-def explain_queue(objects: Sequence[FleetObject], use: FleetUse | None) -> list[Queued]:
+def explain_queue(objects: Sequence[FleetObject], use: FleetUsage | None) -> list[Queued]:
     """The oldest first."""
     if not (waiting := waiting_work(objects)):
         return []
@@ -113,17 +113,17 @@ def find_waiting(
             *(dict(work.requests), work.since_ms, waited_s(work.since_ms, at_ms)),
             *(why.cause, why.detail, work.reason),
         )
-        for work, why, _ in explain_queue(objects, read_use(database, cluster))
+        for work, why, _ in explain_queue(objects, read_usage(database, cluster))
     ]
     mean_s = _tally(items).mean_wait_s if items else None
     return Waiting(len(items), mean_s, stale, _by("cause", items), _by("kind", items), items)
 
 
-def _idle_runs(use: FleetUse) -> set[tuple[str, str]]:
-    return idle_holders(
+def _idle_runs(use: FleetUsage) -> set[tuple[str, str]]:
+    return idle_allocations(
         (
             gpu.node,
-            [each.run for each in gpu.holders],
+            [each.run for each in gpu.allocations],
             gpu.idle_since_ms is not None and use.at_ms - gpu.idle_since_ms >= IDLE_AFTER_MS,
         )
         for gpu in use.gpus

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from collectors.bindings.exporter_labels import as_bindings, unnamed_holders
+from collectors.bindings.exporter_labels import as_bindings, unnamed_allocations
 from collectors.bindings.unnamed import UnnamedRuns
 from collectors.gpus.reading import Device
 from schemas.events import Binding, Bindings, Boot, Event, Message, Port, Process, Record, Samples, Status
@@ -55,7 +55,7 @@ class Collector:
         for row, id in enumerate(samples.gpus):
             cells = zip(samples.metrics, samples.values[row * width : (row + 1) * width], strict=True)
             devices.append(Device(infos[id], {name: value for name, value in cells if value is not None}))
-        self._guessed = as_bindings(unnamed_holders(self._unnamed.update(devices, time_ms / 1000)))
+        self._guessed = as_bindings(unnamed_allocations(self._unnamed.update(devices, time_ms / 1000)))
         self.node.changed = True
 
     def _levels(self, due: bool) -> list[Event]:

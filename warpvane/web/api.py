@@ -23,7 +23,7 @@ from warpvane.settings.all import Settings
 from warpvane.web.access import Access, Identity
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.plans import Plans
-from warpvane.web.views.view_cache import Gallery
+from warpvane.web.views.view_cache import ViewCache
 
 PREFIX = "/api/v1"
 MAX_PAGE = 1_000
@@ -44,7 +44,7 @@ class Services:
     settings: Settings
     prices: Prices
     access: Access
-    gallery: Gallery
+    view_cache: ViewCache
     plans: Plans
     simulated: bool
     actions: Actions
@@ -73,7 +73,7 @@ def _whole_view(shared: Shared, caller: Caller) -> FleetView:
 
 
 def _view(shared: Shared, caller: Caller, cluster: MaybeText = None, project: MaybeText = None) -> FleetView:
-    pictures, now_ms = shared.gallery.pictures(), to_ms(wall_clock())
+    pictures, now_ms = shared.view_cache.pictures(), to_ms(wall_clock())
     return FleetView(shared.database, shared.prices, pictures, now_ms, caller.scope, cluster or None, project)
 
 

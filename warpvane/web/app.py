@@ -29,7 +29,7 @@ from warpvane.web.routes import actions, cost, fleet, gpus, incidents, session, 
 from warpvane.web.sign_in_link import SignInLink
 from warpvane.web.views.fleet import NotFoundError
 from warpvane.web.views.plans import Plans
-from warpvane.web.views.view_cache import Gallery
+from warpvane.web.views.view_cache import ViewCache
 
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [each.routes for each in (session, fleet, workloads, gpus, incidents, cost, actions)]
@@ -52,7 +52,7 @@ def open_services(
     projects = sorted({rule.project for rule in settings.billing.pools if rule.project})
     warn_of_unknown_projects(settings.web, projects)
     prices, access = settings.price_list(), Access(settings.web, link, projects)
-    kept = Gallery(database, prices), Plans(database, prices)
+    kept = ViewCache(database, prices), Plans(database, prices)
     return Services(database, settings, prices, access, *kept, simulated, Actions(database, settings))
 
 

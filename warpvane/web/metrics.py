@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from schemas.clock import to_ms
 from warpvane.web.views.fleet import FleetView
-from warpvane.web.views.pools import PoolPicture
+from warpvane.web.views.pools import PoolView
 from warpvane.web.views.shapes import Workload
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -61,7 +61,7 @@ def _ratio(pct: float | None) -> float | None:
     return None if pct is None else pct / 100
 
 
-def _key(pool: PoolPicture) -> tuple[str, str, str]:
+def _key(pool: PoolView) -> tuple[str, str, str]:
     return pool.card.cluster, pool.card.name, pool.card.project
 
 
@@ -82,7 +82,7 @@ def _lasting(view: FleetView) -> Iterator[_Sample]:
             yield "pool_booked_cost", (*_key(own), currency), amount
 
 
-def _of_pool(pool: PoolPicture, currency: str) -> Iterator[_Sample]:
+def _of_pool(pool: PoolView, currency: str) -> Iterator[_Sample]:
     key, card, sums = _key(pool), pool.card, pool.sums
     yield "pool_gpus", key, card.gpus
     for kind in {stock.kind for stock in sums.units}:
@@ -112,7 +112,7 @@ def _claim_to_a_series(each: Workload) -> tuple[bool, float, tuple[str, ...]]:
     return each.workload_class != "inference", -each.gpus, (each.namespace, each.workload, each.cluster)
 
 
-def _of_workloads(pools: Iterable[PoolPicture], currency: str) -> Iterator[_Sample]:
+def _of_workloads(pools: Iterable[PoolView], currency: str) -> Iterator[_Sample]:
     named: set[tuple[str, str, str]] = set()
     for each in sorted((own for pool in pools for own in pool.workloads), key=_claim_to_a_series):
         pool, name = (each.cluster, each.pool, each.project), (each.cluster, each.namespace, each.workload)

@@ -48,7 +48,7 @@ class StartFailures:
         self._announced: tuple[str, ...] = ()
         self._reason: tuple[LoggedFaultKind, str] | None = None
         self._last: FaultLine | None = None
-        self._has_named_holder = False
+        self._has_named_allocation = False
 
     def read(self, line: str) -> FaultLine | None:
         if "NVRM: The NVIDIA GPU " in line:
@@ -59,7 +59,7 @@ class StartFailures:
             self._last, self._reason = failure, None
         if "probe routine" in line:
             # This line sums up one attempt to load the driver, and says nothing of the next.
-            self._last, self._has_named_holder = None, False
+            self._last, self._has_named_allocation = None, False
         return failure
 
     def _cause(self, line: str) -> FaultLine | None:
@@ -73,10 +73,10 @@ class StartFailures:
 
     def _other_driver(self, line: str) -> FaultLine | None:
         if bound := _BOUND.search(line):
-            self._has_named_holder = True
+            self._has_named_allocation = True
             if not _PASSTHROUGH_DRIVER.search(bound[1]):
                 return FaultLine("held_by_other_driver", _pci(line), f"it is bound to {bound[1]}")
-        elif "probe routine was not called" in line and not self._has_named_holder:
+        elif "probe routine was not called" in line and not self._has_named_allocation:
             return FaultLine("held_by_other_driver", detail="the driver's probe routine was not called")
         return None
 

@@ -4,11 +4,11 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from collectors.bindings.exporter_labels import LabelledHolders, as_bindings, unnamed_holders
+from collectors.bindings.exporter_labels import LabelledAllocations, as_bindings, unnamed_allocations
 from collectors.bindings.unnamed import UnnamedRuns
-from collectors.gpus.dcgm_staleness import FROZEN, Pulse
-from collectors.gpus.expected_gpus import Roster
-from collectors.gpus.reading import Device, Survey, as_samples
+from collectors.gpus.dcgm_staleness import FROZEN, StalenessCheck
+from collectors.gpus.expected_gpus import ExpectedGpus
+from collectors.gpus.reading import Device, NodeReading, as_samples
 from collectors.kernel.gauge import GaugeXids
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, interval_ms, pages
 from collectors.recordings.exporter.workloads import Workloads
@@ -76,10 +76,10 @@ class _Node:
         self._emit = emit
         self._on_xid = on_xid
         self._now_ms = self._answered_ms = -1
-        self._pulse = Pulse()
-        self._roster = Roster(name, self)
+        self._staleness = StalenessCheck()
+        self._expected_gpus = ExpectedGpus(name, self)
         self._gauge = GaugeXids(name, self)
-        self._labels = LabelledHolders(workloads.holder)
+        self._labels = LabelledAllocations(workloads.allocation)
         self._unnamed = UnnamedRuns(name)
         self._stated: dict[type, tuple[NodeEvent, int]] = {}
         self._held_by: object = None
@@ -95,10 +95,10 @@ class _Node:
         if time_ms - self._now_ms > MISSED_SAMPLES * self.interval_ms:
             self.stop()
         self._now_ms, now_s = time_ms, time_ms / 1000
-        survey = self._pulse.check(devices, now_s) if devices else Survey(problems=[_NO_ANSWER])
-        survey = survey or Survey(problems=[_FROZEN])
-        problems = self._roster.update(survey, now_s) + self._gauge.update(survey.devices, True, now_s)
-        if known := self._roster.devices:
+        survey = self._staleness.check(devices, now_s) if devices else NodeReading(problems=[_NO_ANSWER])
+        survey = survey or NodeReading(problems=[_FROZEN])
+        problems = self._expected_gpus.update(survey, now_s) + self._gauge.update(survey.devices, True, now_s)
+        if known := self._expected_gpus.devices:
             self._state(Inventory(self._name, tuple([device.info for device in known])))
             self._bind(known)
         self._state(Status(self._name, tuple(problems)))
@@ -115,7 +115,7 @@ class _Node:
         runs = self._unnamed.update(unclaimed, self._now_ms / 1000)
         if (labelled, runs) != self._held_by:
             self._held_by = labelled, runs
-            self._bindings = Bindings(self._name, as_bindings(labelled | unnamed_holders(runs)))
+            self._bindings = Bindings(self._name, as_bindings(labelled | unnamed_allocations(runs)))
         self._state(self._bindings)
 
     def _state(self, level: NodeEvent) -> None:

@@ -20,7 +20,7 @@ from schemas.text import clean_name
 
 _TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")
 # With one of these a GPU may have several holders, or `pod` is not its holder. A plain table can't say so.
-_HOLDER_LABELS = {"pod_name", "exported_pod", "hpc_job", "GPU_I_ID", "vgpu"}
+_ALLOCATION_LABELS = {"pod_name", "exported_pod", "hpc_job", "GPU_I_ID", "vgpu"}
 # Where hosts share a `Hostname`, the target tells which GPUs belong together.
 _HOST_LABELS = {"Hostname", "instance"}
 _SPELLINGS = {name.lower(): name for name in ("UUID", "Hostname", "modelName", "GPU_I_ID", "GPU_I_PROFILE")}
@@ -47,7 +47,7 @@ def find_series_header(file: TextFile, options: ReadOptions) -> SeriesHeader | N
             ):
                 return SeriesHeader(number, delimiter, cells)
             names = [_spelled(cell) for cell in cells]
-            needs_labels = _HOLDER_LABELS & set(names) or set(names) >= _HOST_LABELS
+            needs_labels = _ALLOCATION_LABELS & set(names) or set(names) >= _HOST_LABELS
             if metric_and_value(names) and {"gpu", "UUID"} & set(names) and needs_labels:
                 return None if _OUR_OWN_COLUMNS & set(names) else SeriesHeader(number, delimiter, names)
     return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from collectors.bindings.exporter_labels import pod_holder
+from collectors.bindings.exporter_labels import pod_allocation
 from collectors.bindings.processes import job_binding
 from collectors.cluster.kinds import KINDS, Kind
 from collectors.gpus.reading import Claim
@@ -33,29 +33,29 @@ class Workloads:
     def __init__(self) -> None:
         self.pod_owners: dict[Named, Owner] = {}
         self.job_owners: dict[Named, Owner] = {}
-        self._holders: dict[Claim, Binding] = {}
+        self._allocations: dict[Claim, Binding] = {}
 
-    def holder(self, claim: Claim) -> Binding:
-        if claim not in self._holders:
-            self._holders[claim] = (
+    def allocation(self, claim: Claim) -> Binding:
+        if claim not in self._allocations:
+            self._allocations[claim] = (
                 self._pod(claim.namespace, claim.pod)
                 if claim.pod
                 else job_binding(claim.slurm_job, account="", user="", name=f"job {claim.slurm_job}")
             )
-        return self._holders[claim]
+        return self._allocations[claim]
 
     def _pod(self, namespace: str, pod: str) -> Binding:
-        holder = pod_holder(namespace, pod)
+        allocation = pod_allocation(namespace, pod)
         if not (owner := self.pod_owners.get((namespace, pod)) or _guess_owner(pod)):
-            return holder
+            return allocation
         if owner.kind == "Job":
             owner = self.job_owners.get((namespace, owner.name), owner)
         workload_class = _KINDS.get(owner.kind, Kind()).workload_class
         name = owner.name
         if owner.kind == "ReplicaSet":
             name = re.sub(f"(?<=.)-{_MADE_UP}{{6,10}}$", "", name)
-        run = qualified(namespace, f"{owner.kind}/{name}") if workload_class == "training" else holder.run
-        return replace(holder, run=run, workload=name, workload_class=workload_class)
+        run = qualified(namespace, f"{owner.kind}/{name}") if workload_class == "training" else allocation.run
+        return replace(allocation, run=run, workload=name, workload_class=workload_class)
 
 
 def _guess_owner(pod: str) -> Owner | None:

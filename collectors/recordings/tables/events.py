@@ -28,7 +28,7 @@ class _Sample(NamedTuple):
     """Each GPU that has a row has a holder, and either a fault or values."""
 
     time_ms: int
-    holders: dict[int, int]
+    allocations: dict[int, int]
     faults: dict[int, int]
     values: list[float | None]
 
@@ -67,24 +67,24 @@ def node_events(
 ) -> Iterator[Timed]:
     """`order` is the node's rows by time."""
     to_stop = deque(stops)
-    holders: dict[int, int] = {}
+    allocations: dict[int, int] = {}
     last: dict[int, int] = {}
     faults: dict[int, int] = {}
     restate_at_ms = 0
     for time_ms, sampled, failed, values in _samples(rows, order, interval_ms):
         due = time_ms >= restate_at_ms
         if due or sampled != last:
-            last, before = sampled, holders
-            holders = _without_replaced(store, holders, sampled) | sampled
-            if due or holders.keys() != before.keys():
-                yield Timed(time_ms, Inventory(node, tuple(store.gpus[gpu].info for gpu in holders)))
-            if (due or holders != before) and set(holders.values()) != {NOT_RECORDED}:
-                yield Timed(time_ms, _bindings(store, node, holders))
+            last, before = sampled, allocations
+            allocations = _without_replaced(store, allocations, sampled) | sampled
+            if due or allocations.keys() != before.keys():
+                yield Timed(time_ms, Inventory(node, tuple(store.gpus[gpu].info for gpu in allocations)))
+            if (due or allocations != before) and set(allocations.values()) != {NOT_RECORDED}:
+                yield Timed(time_ms, _bindings(store, node, allocations))
             restate_at_ms = time_ms + RESTATE_MS if due else restate_at_ms
         if faults or failed:
             before = faults
             faults = {
-                gpu: fault for gpu, fault in faults.items() if gpu in holders and gpu not in sampled
+                gpu: fault for gpu, fault in faults.items() if gpu in allocations and gpu not in sampled
             } | {gpu: _more_telling(fault, before.get(gpu)) for gpu, fault in failed.items()}
             if (mismatched := MISMATCH in faults.values()) != (MISMATCH in before.values()):
                 yield Timed(time_ms, LoggedFault(node, *SMI_MISMATCH_LINE._replace(over=not mismatched)))
@@ -124,12 +124,12 @@ def _samples(rows: Rows, order: NDArray[np.intp], interval_ms: int) -> Iterator[
     spread_ms = _SAME_SAMPLE * interval_ms
     for start in range(0, len(order), _BLOCK_ROWS):
         block = order[start : start + _BLOCK_ROWS]
-        parts = rows.time_ms[block], rows.gpu[block], rows.holder[block], rows.values[block]
-        for time_ms, gpu, holder, values in zip(*(part.tolist() for part in parts), strict=True):
-            if gpu in sample.holders or time_ms - sample.time_ms > spread_ms:
+        parts = rows.time_ms[block], rows.gpu[block], rows.allocation[block], rows.values[block]
+        for time_ms, gpu, allocation, values in zip(*(part.tolist() for part in parts), strict=True):
+            if gpu in sample.allocations or time_ms - sample.time_ms > spread_ms:
                 yield sample
                 sample = _Sample(time_ms, {}, {}, [])
-            sample.holders[gpu] = holder
+            sample.allocations[gpu] = allocation
             if isnan(fault := values.pop()):
                 sample.values.extend(values)
             else:
@@ -137,17 +137,22 @@ def _samples(rows: Rows, order: NDArray[np.intp], interval_ms: int) -> Iterator[
     yield sample
 
 
-def _without_replaced(store: RowStore, holders: dict[int, int], sampled: dict[int, int]) -> dict[int, int]:
+def _without_replaced(
+    store: RowStore, allocations: dict[int, int], sampled: dict[int, int]
+) -> dict[int, int]:
     """A GPU that is merely absent is still capacity. One whose index another has taken is gone."""
-    taken = {store.gpus[gpu].info.index for gpu in sampled.keys() - holders.keys()} - {None}
-    return {gpu: holder for gpu, holder in holders.items() if store.gpus[gpu].info.index not in taken}
+    taken = {store.gpus[gpu].info.index for gpu in sampled.keys() - allocations.keys()} - {None}
+    return {
+        gpu: allocation for gpu, allocation in allocations.items() if store.gpus[gpu].info.index not in taken
+    }
 
 
-def _bindings(store: RowStore, node: str, holders: dict[int, int]) -> Bindings:
+def _bindings(store: RowStore, node: str, allocations: dict[int, int]) -> Bindings:
     held: dict[int, list[str]] = defaultdict(list)
-    for gpu, holder in holders.items():
-        if holder >= 0:
-            held[holder].append(store.gpus[gpu].info.id)
+    for gpu, allocation in allocations.items():
+        if allocation >= 0:
+            held[allocation].append(store.gpus[gpu].info.id)
     return Bindings(
-        node, tuple(replace(store.holders[holder], gpus=tuple(ids)) for holder, ids in held.items())
+        node,
+        tuple(replace(store.allocations[allocation], gpus=tuple(ids)) for allocation, ids in held.items()),
     )

@@ -44,7 +44,7 @@ class Joiner:
 
     def _move(self, givers: NDArray[np.intp], takers: NDArray[np.intp]) -> NDArray[np.bool_]:
         """Each taker is filled from its nearest giver. Returns the givers that a taker is near to."""
-        time_ms, _, holder, values, _ = self._rows
+        time_ms, _, allocation, values, _ = self._rows
         if not len(givers):
             return np.zeros(0, np.bool_)
         gaps_ms = [np.median(np.diff(time_ms[each])) for each in (givers, takers) if len(each) > 1]
@@ -52,7 +52,7 @@ class Joiner:
         at, apart_ms = nearest(time_ms[takers], time_ms[givers])
         into, source = takers[apart_ms <= near_ms], givers[at[apart_ms <= near_ms]]
         values[into] = np.where(np.isnan(values[into]), values[source], values[into])
-        holder[into] = np.where(holder[into] == NOT_RECORDED, holder[source], holder[into])
+        allocation[into] = np.where(allocation[into] == NOT_RECORDED, allocation[source], allocation[into])
         moved: NDArray[np.bool_] = nearest(time_ms[givers], time_ms[takers])[1] <= near_ms
         return moved
 

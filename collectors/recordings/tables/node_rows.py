@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.recordings.identity import HostIndex, Sighting, is_placeholder
+from collectors.recordings.identity import GpuPlacement, HostIndex, is_placeholder
 from collectors.recordings.tables.events import recording_stops, sampling_interval_ms
 from collectors.recordings.tables.joining import Joiner
 from collectors.recordings.tables.rows import NOT_RECORDED, Rows, RowStore, too_many_gpus
@@ -41,7 +41,7 @@ def nodes_of_gpus(
             slot = info.pci if info.index is None or (info.pci and not anonymous) else info.index
             uuid = info.uuid if info.uuid and info.uuid.startswith("GPU-") else None
             path = paths[bisect_right(starts, int(own[0])) - 1]
-            sightings[gpu] = Sighting(name, path, uuid, slot, np.sort(rows.time_ms[own]), anonymous)
+            sightings[gpu] = GpuPlacement(name, path, uuid, slot, np.sort(rows.time_ms[own]), anonymous)
     placed = dict(zip(sightings, index.place(list(sightings.values())), strict=True))
     return [placed.get(gpu, name) for gpu, name in enumerate(names)]
 
@@ -78,7 +78,7 @@ def arrange_rows(
         if kept < len(own):
             own = own[np.isin(own, np.concatenate(list(by_gpu.values())))]
         unowned = {
-            gpu: left for gpu, its in by_gpu.items() if len(left := its[rows.holder[its] == NOT_RECORDED])
+            gpu: left for gpu, its in by_gpu.items() if len(left := its[rows.allocation[its] == NOT_RECORDED])
         }
         infer_runs(store, rows, node, unowned)
         interval_ms = sampling_interval_ms(rows, by_gpu)

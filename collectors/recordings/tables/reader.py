@@ -172,8 +172,8 @@ class TableReader:
             times_ms = self._times.parse_all(cells[self._columns["time"].position :: width])
         except (KeyError, ValueError):
             return False
-        gpus, holders = zip(*owners, strict=True)
-        self._writer.add_all(times_ms, gpus, holders, values)
+        gpus, allocations = zip(*owners, strict=True)
+        self._writer.add_all(times_ms, gpus, allocations, values)
         return True
 
     def _read_line(self, number: int, line: str, previous: str) -> None:
@@ -212,9 +212,9 @@ class TableReader:
         assert self._readings
         by_position = self._readings.by_position
         values = [cells[row[at]] for at, cells in by_position]
-        gpu, holder = self._labels.get(labels) or self._labels.setdefault(labels, self._label(labels))
+        gpu, allocation = self._labels.get(labels) or self._labels.setdefault(labels, self._label(labels))
         fault = fault_in([row[at] for at, _ in by_position]) if suspect else None
-        self._writer.add(time_ms, gpu, holder, values, fault)
+        self._writer.add(time_ms, gpu, allocation, values, fault)
 
     def _is_cut_short(self, cells: list[str], previous: str) -> bool:
         """A cut in the last cell leaves a smaller number, and shows only in its missing unit."""
@@ -288,9 +288,9 @@ class TableReader:
         gpu = self._store.gpu_number(label.get("host", self._host).removesuffix(":"), info)
         if unnumbered and self._columns.keys() & TIMES:
             self._store.unnumbered.add(gpu)
-        return gpu, self._holder(label)
+        return gpu, self._allocation(label)
 
-    def _holder(self, label: dict[str, str]) -> int:
+    def _allocation(self, label: dict[str, str]) -> int:
         if "workload" not in self._label_at:
             return NOT_RECORDED
         if "workload" not in label:
@@ -305,4 +305,4 @@ class TableReader:
         binding = Binding(
             run, (), workload, namespace, label.get("team", ""), cast(WorkloadClass, workload_class)
         )
-        return self._store.holder_number(binding)
+        return self._store.allocation_number(binding)

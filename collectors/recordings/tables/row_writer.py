@@ -42,20 +42,22 @@ class RowWriter:
         self._flush()
         self._width, self._settle = width, settle
 
-    def add(self, time_ms: int | None, gpu: int, holder: int, values: list[float], fault: int | None) -> None:
+    def add(
+        self, time_ms: int | None, gpu: int, allocation: int, values: list[float], fault: int | None
+    ) -> None:
         if time_ms is None:
             time_ms = round(self._tick(gpu) * self._interval_ms)
         if self._mourned:
             self._add_missed_rounds(time_ms)
         self.rows += 1
-        self._note_last(gpu, (self.rows, time_ms, holder))
-        self._append((time_ms, gpu, holder), [*values, nan] if fault is None else self._blank(fault))
+        self._note_last(gpu, (self.rows, time_ms, allocation))
+        self._append((time_ms, gpu, allocation), [*values, nan] if fault is None else self._blank(fault))
 
     def add_all(
         self,
         times_ms: Sequence[int],
         gpus: Sequence[int],
-        holders: Sequence[int],
+        allocations: Sequence[int],
         columns: Sequence[Sequence[float]],
     ) -> None:
         """For rows that have a time and no fault."""
@@ -63,10 +65,10 @@ class RowWriter:
         lasts = dict(zip(gpus, count()))
         earlier = {gpu: row for row, gpu in enumerate(gpus) if row != lasts[gpu]}
         for gpu, row in chain(earlier.items(), lasts.items()):
-            self._note_last(gpu, (self.rows + row + 1, times_ms[row], holders[row]))
+            self._note_last(gpu, (self.rows + row + 1, times_ms[row], allocations[row]))
         self.rows, self._last_gpu = self.rows + len(gpus), gpus[-1]
         self._append(
-            chain.from_iterable(zip(times_ms, gpus, holders, strict=True)),
+            chain.from_iterable(zip(times_ms, gpus, allocations, strict=True)),
             chain.from_iterable(zip(*columns, repeat(nan))),
         )
 
@@ -109,8 +111,8 @@ class RowWriter:
 
     def add_fault(self, time_ms: int, gpu: int, fault: int) -> None:
         """For a GPU that had no row in the file at that time."""
-        holder = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
-        self._append((time_ms, gpu, holder), self._blank(fault))
+        allocation = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
+        self._append((time_ms, gpu, allocation), self._blank(fault))
 
     def _mourn(self, gpu: int, fault: int, after_ms: int) -> None:
         if not self._mourned[gpu, fault]:

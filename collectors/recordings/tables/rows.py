@@ -15,7 +15,7 @@ from schemas.events import MAX_GPUS_PER_NODE, Binding, GpuInfo
 MAX_ROWS = 50_000_000
 MAX_GPUS = 200_000
 _MAX_GPUS_PER_NAME = 2048
-# A row's holder is a number into `RowStore.holders`, or one of these.
+# A row's holder is a number into `RowStore.allocations`, or one of these.
 FREE, NOT_RECORDED = -1, -2
 
 Metrics = dict[str, NDArray[np.float64]]
@@ -38,7 +38,7 @@ class GpuKey(NamedTuple):
 class Rows(NamedTuple):
     time_ms: NDArray[np.int64]
     gpu: NDArray[np.int32]
-    holder: NDArray[np.int32]
+    allocation: NDArray[np.int32]
     values: NDArray[np.float64]
     # Of the columns of `values`: each metric that some row has, and last of all the fault.
     names: tuple[str, ...]
@@ -56,8 +56,8 @@ class RowStore:
         self.gpus: list[GpuKey] = []
         # Stand-ins for all of a host's GPUs, in a table that has no GPU column.
         self.unnumbered: set[int] = set()
-        self.holders: list[Binding] = []
-        self._holder_numbers: dict[Binding, int] = {}
+        self.allocations: list[Binding] = []
+        self._allocation_numbers: dict[Binding, int] = {}
         # Rows in all, and those of them that were rows in a file.
         self.count = self.samples = 0
         self._blocks: list[tuple[tuple[int, ...], Settle]] = []
@@ -100,11 +100,11 @@ class RowStore:
         """Once every row has been added."""
         self.gpus[:] = [gpu._replace(host=new) if gpu.host == old else gpu for gpu in self.gpus]
 
-    def holder_number(self, holder: Binding) -> int:
-        if holder not in self._holder_numbers:
-            self._holder_numbers[holder] = len(self.holders)
-            self.holders.append(holder)
-        return self._holder_numbers[holder]
+    def allocation_number(self, allocation: Binding) -> int:
+        if allocation not in self._allocation_numbers:
+            self._allocation_numbers[allocation] = len(self.allocations)
+            self.allocations.append(allocation)
+        return self._allocation_numbers[allocation]
 
     def add(self, keys: NDArray[np.int64], values: NDArray[np.float64], settle: Settle) -> None:
         """`keys` is each row's time, GPU and holder. `settle` waits, as a unit may show only later."""
@@ -121,7 +121,7 @@ class RowStore:
             yield settle(np.frombuffer(self._spill.read(rows * width * 8)).reshape(rows, width))
 
     def finish(self, warn: Callable[[str], None]) -> Rows:
-        time_ms, gpu, holder = (np.concatenate(column) for column in zip(*self._keys, strict=True))
+        time_ms, gpu, allocation = (np.concatenate(column) for column in zip(*self._keys, strict=True))
         self._keys.clear()
         for stand_in in sorted(self.unnumbered):
             if (size := self._number_by_position(time_ms, gpu, stand_in)) > 1:
@@ -136,7 +136,7 @@ class RowStore:
                 missing = np.full_like(block[FAULT], np.nan)
                 spill(table, np.stack([block.get(name, missing) for name in names], axis=1).tobytes())
             values = np.memmap(table, np.float64, "r+", shape=shape) if self.count else np.empty(shape)
-        return Rows(time_ms, gpu, holder, np.asarray(values), names)
+        return Rows(time_ms, gpu, allocation, np.asarray(values), names)
 
     def _number_by_position(self, time_ms: NDArray[np.int64], gpu: NDArray[np.int32], stand_in: int) -> int:
         """nvidia-smi prints a node's GPUs within milliseconds and then waits, so each burst is one sample."""

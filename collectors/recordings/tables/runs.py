@@ -86,7 +86,7 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
         utilization_pct, memory_mib, _ = read = cells[[CHECKED_METRICS.index(name) for name in _READ]]
         if np.isnan(utilization_pct).all() and np.isnan(memory_mib).all():
             continue
-        rows.holder[own] = FREE
+        rows.allocation[own] = FREE
         held_mib = np.full_like(memory_mib, np.nan) if is_superchip(model) else memory_mib
         for span in _held_spans(time_ms, np.where(works_unmeasured, 100, utilization_pct), held_mib):
             load_pct, used_mib, power_w = read[:, span]
@@ -99,9 +99,9 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
         run = next((run for run in recent if _belongs(hold, run[1])), None)
         if run is None:
             name = f"{node}/{store.gpus[hold.gpu].info.id}@{hold.start_ms}"
-            recent.append(run := (store.holder_number(Binding(name, ())), []))
+            recent.append(run := (store.allocation_number(Binding(name, ())), []))
         run[1].append(hold)
-        rows.holder[hold.rows] = run[0]
+        rows.allocation[hold.rows] = run[0]
 
 
 def _held_spans(

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from detectors.cluster import Holder, Node
+from detectors.cluster import Allocation, Node
 from detectors.findings import Cleared
 from detectors.hardware.xid.catalog import Entry, Remedy
 from detectors.hardware.xid.lines import (
     MAX_TALLIES,
     entry_of,
-    judge,
+    diagnose,
     needs_action,
     read_line,
     severity_of,
@@ -28,7 +28,7 @@ def burst_for(
     incidents: Sequence[Incident],
     node: Node,
     line: XidTally,
-    holder: Holder | None,
+    allocation: Allocation | None,
     settings: "XidSettings",
     now_ms: int,
 ) -> tuple[list[Cleared], Incident | None]:
@@ -47,7 +47,7 @@ def burst_for(
             )
         elif own and is_later and node.has_only_a_log and _shows_repair(entry, incident):
             ended.append(Cleared(subject=incident.subject, resolution="superseded", at_ms=now_ms))
-        elif not _may_join(line, holder, incident, bool(own), silent_s <= settings.burst_s):
+        elif not _may_join(line, allocation, incident, bool(own), silent_s <= settings.burst_s):
             continue
         elif is_repeat and not (is_later and entry.blame == "application"):
             return ended, incident
@@ -59,29 +59,29 @@ def burst_for(
 
 
 def _may_join(
-    line: XidTally, holder: Holder | None, incident: Incident, on_its_gpu: bool, in_burst: bool
+    line: XidTally, allocation: Allocation | None, incident: Incident, on_its_gpu: bool, in_burst: bool
 ) -> bool:
     entry = entry_of(line)
     if line.injected != incident.xids[-1].injected:
         # Whatever people did about a drill must not cover a real fault.
         return False
     if incident.severity is Severity.CRITICAL:
-        is_next_run = holder and incident.run != holder.run and not in_burst
+        is_next_run = allocation and incident.run != allocation.run and not in_burst
         return not (is_next_run and entry.blame == "application" and needs_action(line))
     if incident.blame == "application" != entry.blame and entry.remedy > Remedy.NONE and not in_burst:
         return False
     # A restarted job is the same job. Unnamed ones can be told apart only by their GPUs.
     other_job = (
-        holder
-        and incident.run not in (None, holder.run)
-        and (holder.qualified != incident.job or not (holder.workload or on_its_gpu))
+        allocation
+        and incident.run not in (None, allocation.run)
+        and (allocation.qualified != incident.job or not (allocation.workload or on_its_gpu))
     )
     return not (other_job and "application" in (entry.blame, incident.blame))
 
 
 def _shows_repair(new: Entry, incident: Incident) -> bool:
     """Whether a line that comes hours later in a log shows that the old fault was dealt with."""
-    old = judge(present_lines(incident), None).remedy
+    old = diagnose(present_lines(incident), None).remedy
     if old >= Remedy.DIAGNOSE:
         return new.remedy is old
     # A GPU that needed a reboot can't run an application, let alone fault in one.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from detectors.arrays.state import Section
 from detectors.base import Detector
 from detectors.causes import Pair, near_on_gpu, near_on_node
-from detectors.cluster import Cluster, Gpu, Holder, Node, find_gpu, is_replaced
+from detectors.cluster import Allocation, Cluster, Gpu, Node, find_gpu, is_replaced
 from detectors.events import (
     BacklogArrived,
     Event,
@@ -42,12 +42,12 @@ from detectors.hardware.xid.lines import (
     cause_of,
     device_of,
     entry_of,
-    judge,
+    diagnose,
     mends,
     needs_action,
 )
 from detectors.hardware.xid.memory_failures import MemoryFailures
-from detectors.hardware.xid.recovery import has_rebooted, holder_at, is_readable, repair_of
+from detectors.hardware.xid.recovery import allocation_at, has_rebooted, is_readable, repair_of
 from detectors.settings import DetectorSettings, Positive, Profile, Seconds
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
 from schemas.incidents import GpuRef, Incident, Resolution, Severity, XidTally
@@ -172,16 +172,20 @@ class Xids(Detector):
             to_datetime(time_ms + logged.span_ms),
             logged.injected,
         )
-        holder = holder_at(node, gpu, time_ms) if logged.dated else None
+        allocation = allocation_at(node, gpu, time_ms) if logged.dated else None
         # Only for its own fault: after any other, the process on the line is just whoever called next.
-        if event.culprit and not (holder and holder.workload) and entry_of(line).blame == "application":
-            holder = event.culprit
-        profile = self._profile(node, gpu, holder)
+        if (
+            event.culprit
+            and not (allocation and allocation.workload)
+            and entry_of(line).blame == "application"
+        ):
+            allocation = event.culprit
+        profile = self._profile(node, gpu, allocation)
         settings = profile.of(XidSettings)
         if _is_ignored(logged.code, settings) or _is_ignored(cause_of(line), settings):
             return []
         ended, incident = burst_for(
-            self.cluster.incidents_on(self.kind, node.name), node, line, holder, settings, event.at_ms
+            self.cluster.incidents_on(self.kind, node.name), node, line, allocation, settings, event.at_ms
         )
         before = present_lines(incident) if incident else ()
         pattern = profile.of(RepeatOffenderSettings)
@@ -189,13 +193,13 @@ class Xids(Detector):
         failures = self._memory_failures.count(line, standing, node.boot_id, pattern.within_s)
         if failures >= pattern.faults:
             line = replace(line, memory_failures=failures)
-        owner = owner_of(holder)
+        owner = owner_of(allocation)
         keeps_owner = (
             incident
             and incident.run
-            and not (holder and holder.workload and holder.qualified == incident.job)
+            and not (allocation and allocation.workload and allocation.qualified == incident.job)
         )
-        subject = incident.subject if incident else self._new_subject(node, line, holder, ended)
+        subject = incident.subject if incident else self._new_subject(node, line, allocation, ended)
         lines = add_line(before, line)
         device = next(
             (device_of(each) for each in lines if each.device.pci == line.device.pci), device_of(line)
@@ -217,7 +221,7 @@ class Xids(Detector):
         boot_id = node.boot_id if needs_action(line) or not incident else None
         firing = dataclasses.replace(firing, faults=faults, salt=event.seq, boot_id=boot_id)
         if firing.severity is Severity.CRITICAL:
-            blocked = self.cluster.run_size(holder.run) if holder else 0
+            blocked = self.cluster.run_size(allocation.run) if allocation else 0
             broken = _affected(node, firing.gpus or ())[: len(firing.gpus or ()) or None]
             losing = None if incident and incident.lost_gpu_hours else by_model(gpu.model for gpu in broken)
             firing = dataclasses.replace(firing, blocked_gpus=blocked or None, losing_gpus=losing)
@@ -227,30 +231,30 @@ class Xids(Detector):
         )
         over = {subject, *(each.subject for each in ended)}
         victims = (
-            self._note_victim(each, line.device, holder) for each in others if each.subject not in over
+            self._note_victim(each, line.device, allocation) for each in others if each.subject not in over
         )
         return [*ended, firing, *filter(None, victims)]
 
-    def _note_victim(self, incident: Incident, gpu: GpuRef, holder: Holder | None) -> Firing | None:
+    def _note_victim(self, incident: Incident, gpu: GpuRef, allocation: Allocation | None) -> Firing | None:
         fault = fault_on(incident, gpu)
         if (
-            not (fault and holder and holder.workload)
+            not (fault and allocation and allocation.workload)
             or fault.resolved_at
             or fault.severity is not Severity.CRITICAL
         ):
             return None
-        if holder.qualified == fault.job:
+        if allocation.qualified == fault.job:
             return None
-        return self._restate(incident, [as_found(fault)._replace(owner=owner_of(holder))])
+        return self._update(incident, [as_found(fault)._replace(owner=owner_of(allocation))])
 
-    def _restate(self, incident: Incident, faults: Sequence[GpuFault] = ()) -> Firing:
+    def _update(self, incident: Incident, faults: Sequence[GpuFault] = ()) -> Firing:
         """With no new line."""
         node = self.cluster.node(incident.nodes[0])
         assert node
         names = (each or "" for each in (incident.run, incident.workload, incident.namespace, incident.team))
         run, workload, namespace, team = names
         profile = self._profile(
-            node, None, Holder(run, workload, namespace, team, "unknown") if run else None
+            node, None, Allocation(run, workload, namespace, team, "unknown") if run else None
         )
         lines = present_lines(incident)
         changed = list(by_device(lines)) if incident.severity is Severity.INFO else []
@@ -259,12 +263,14 @@ class Xids(Detector):
         )
         return dataclasses.replace(firing, faults=faults or firing.faults)
 
-    def _profile(self, node: Node, gpu: Gpu | None, holder: Holder | None) -> Profile:
+    def _profile(self, node: Node, gpu: Gpu | None, allocation: Allocation | None) -> Profile:
         model = gpu.model if gpu else next((each.model for each in node.gpus.values()), "")
-        return self.cluster.overrides.profile_for(model, (holder,) if holder else ())
+        return self.cluster.overrides.profile_for(model, (allocation,) if allocation else ())
 
-    def _new_subject(self, node: Node, line: XidTally, holder: Holder | None, ended: list[Cleared]) -> str:
-        job = holder and digest(holder.qualified, None if holder.workload else holder.run)
+    def _new_subject(
+        self, node: Node, line: XidTally, allocation: Allocation | None, ended: list[Cleared]
+    ) -> str:
+        job = allocation and digest(allocation.qualified, None if allocation.workload else allocation.run)
         subject = "/".join(filter(None, (node.name, line.device.pci, job)))
         taken = {each.subject for each in self.cluster.incidents_on(self.kind, node.name)}
         taken -= {each.subject for each in ended}
@@ -277,10 +283,10 @@ class Xids(Detector):
         resolution: Resolution | None = None
         match event:
             case BacklogArrived() if incident.severity is Severity.INFO:
-                return self._restate(incident)
+                return self._update(incident)
             # After a cold start, a line may come before the node has said which boot it is in.
             case Rebooted() if incident.boot_id is None and not node.has_only_a_log:
-                return dataclasses.replace(self._restate(incident), boot_id=node.boot_id, is_present=False)
+                return dataclasses.replace(self._update(incident), boot_id=node.boot_id, is_present=False)
             # A saved log has no samples, so a boot is all the evidence that there will ever be.
             case Rebooted() if (
                 node.has_only_a_log and has_rebooted(incident, node) and mends(present_lines(incident))
@@ -305,7 +311,7 @@ class Xids(Detector):
             device: repair_of(device, lines, incident, node, event)
             for device, lines in by_device(present_lines(incident)).items()
             if device not in mended
-            and (device in incident.gpus or judge(lines, None).severity is Severity.CRITICAL)
+            and (device in incident.gpus or diagnose(lines, None).severity is Severity.CRITICAL)
         }
         if all(repairs.values()):
             resolution = "replaced" if "replaced" in repairs.values() else next(iter(repairs.values()), None)
@@ -337,13 +343,13 @@ class Xids(Detector):
         ]
         if not faults:
             return None
-        firing = self._restate(incident)
+        firing = self._update(incident)
         found = [
             each._replace(explanation=after_reboot(each.explanation, fault.gpus), is_news=True)
             for fault in faults
             for each in [as_found(fault)]
         ]
-        whole = explain(judge(faulty_lines(incident, present_lines(incident), ()), incident.job))
+        whole = explain(diagnose(faulty_lines(incident, present_lines(incident), ()), incident.job))
         return dataclasses.replace(firing, explanation=after_reboot(whole, missing), faults=found)
 
     def _note_landing(self, incident: Incident, node: Node, event: WindowClosed) -> Firing | None:
@@ -351,12 +357,12 @@ class Xids(Detector):
         for device, lines in by_device(present_lines(incident)).items():
             gpu = find_gpu(node, device) if device else None
             # What runs on a cordoned node is most likely a diagnosis.
-            is_open = gpu and not event.window.site.closed[gpu.slot]
+            is_open = gpu and not event.window.node_status.closed[gpu.slot]
             if (
                 gpu
                 and is_open
                 and not mends(lines)
-                and (firing := self._note_victim(incident, gpu.ref, gpu.holder))
+                and (firing := self._note_victim(incident, gpu.ref, gpu.allocation))
             ):
                 return firing
         return None

@@ -10,10 +10,10 @@ from detectors.hardware.xid.bursts import earlier_lines
 from detectors.hardware.xid.catalog import Remedy
 from detectors.hardware.xid.lines import (
     MAX_TALLIES,
-    Judgement,
+    Diagnosis,
     by_device,
     device_of,
-    judge,
+    diagnose,
     needs_action,
 )
 from detectors.settings import Profile
@@ -43,7 +43,7 @@ def describe(
     """Its faults are those of the `changed` devices. The others stay as the incident has them."""
     job = qualified(owner.namespace, owner.workload) if owner else incident.job if incident else None
     verdict, last_ms = (
-        judge(faulty_lines(incident, lines, changed), job),
+        diagnose(faulty_lines(incident, lines, changed), job),
         to_ms(max(line.last_at for line in lines)),
     )
     explanation = explain(verdict)
@@ -59,7 +59,7 @@ def describe(
     for device, own in by_device(lines).items():
         if device not in changed:
             continue
-        alone = judge(own, None)
+        alone = diagnose(own, None)
         if alone.blame != "application" and alone.remedy is not Remedy.NONE:
             severity = Severity.INFO if is_history else alone.severity
             faults.append(GpuFault(node.name, device, severity, explain(alone), to_ms(own[0].first_at)))
@@ -80,7 +80,7 @@ def describe(
     )
 
 
-def explain(verdict: Judgement) -> Explanation:
+def explain(verdict: Diagnosis) -> Explanation:
     return Explanation(verdict.summary, verdict.action, verdict.blame, "NVIDIA's Xid catalog", verdict.cause)
 
 
@@ -122,7 +122,7 @@ def _ruled_severity(lines: Sequence[XidTally], settings: "XidSettings") -> Sever
         return None
     others = [line for line in lines if line.code not in ruled]
     return max(
-        [*ruled.values(), *([judge(others, None).severity] if others else [])], key=lambda each: each.rank
+        [*ruled.values(), *([diagnose(others, None).severity] if others else [])], key=lambda each: each.rank
     )
 
 

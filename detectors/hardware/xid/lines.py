@@ -57,7 +57,7 @@ ACTIONS = {
 }
 
 
-class Judgement(NamedTuple):
+class Diagnosis(NamedTuple):
     severity: Severity
     blame: Blame
     remedy: Remedy
@@ -128,7 +128,7 @@ def _precedence(line: XidTally, entry: Entry) -> tuple[int, ...]:
     )
 
 
-def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
+def diagnose(lines: Sequence[XidTally], job: str | None) -> Diagnosis:
     """`lines` are in order of first appearance, so that of two equal causes the earlier leads."""
     # A cause's own line says more of it than the clean-up that names it.
     printed = {(line.device, line.code) for line in lines}
@@ -172,7 +172,7 @@ def judge(lines: Sequence[XidTally], job: str | None) -> Judgement:
     if failing.memory_failures:
         summary += f" The memory of GPU {lead.device.label} has now failed {failing.memory_failures} times."
     gpus = tuple(culprits) if lead.kind == "xid" else ()
-    return Judgement(severity, blame, remedy, label(lead), gpus, summary, action)
+    return Diagnosis(severity, blame, remedy, label(lead), gpus, summary, action)
 
 
 def entry_of(line: XidTally) -> Entry:
@@ -210,7 +210,7 @@ def add_line(lines: tuple[XidTally, ...], line: XidTally) -> tuple[XidTally, ...
         (entry_of(old).remedy for old in lines if old.device == line.device), default=Remedy.RESET_AND_RESTART
     ):
         return lines
-    return (*lines, line) if len(lines) < 2 * MAX_TALLIES or remedy > judge(lines, None).remedy else lines
+    return (*lines, line) if len(lines) < 2 * MAX_TALLIES or remedy > diagnose(lines, None).remedy else lines
 
 
 def device_of(line: XidTally) -> GpuRef | None:
@@ -224,7 +224,7 @@ def needs_action(line: XidTally) -> bool:
 
 def mends(lines: Sequence[XidTally]) -> bool:
     """Whether a reset or a reboot is a repair for them."""
-    return judge(lines, None).remedy < Remedy.DIAGNOSE
+    return diagnose(lines, None).remedy < Remedy.DIAGNOSE
 
 
 def by_device(lines: Sequence[XidTally]) -> dict[GpuRef | None, list[XidTally]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from detectors.cluster import Gpu, Holder, Node, find_gpu, is_replaced
+from detectors.cluster import Allocation, Gpu, Node, find_gpu, is_replaced
 from detectors.events import WindowClosed
 from detectors.hardware.xid.lines import entry_of, mends, needs_action
 from detectors.window import Window
@@ -14,12 +14,13 @@ def has_rebooted(incident: Incident, node: Node) -> bool:
     return None not in (incident.boot_id, node.boot_id) and incident.boot_id != node.boot_id
 
 
-def holder_at(node: Node, gpu: Gpu | None, time_ms: int) -> Holder | None:
+def allocation_at(node: Node, gpu: Gpu | None, time_ms: int) -> Allocation | None:
     """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
-    holders = {
-        each.holder if each.since_ms <= time_ms else None for each in ([gpu] if gpu else node.gpus.values())
+    allocations = {
+        each.allocation if each.since_ms <= time_ms else None
+        for each in ([gpu] if gpu else node.gpus.values())
     }
-    return holders.pop() if len(holders) == 1 else None
+    return allocations.pop() if len(allocations) == 1 else None
 
 
 def stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
@@ -31,9 +32,10 @@ def stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
 
 
 def is_readable(device: GpuRef | None, node: Node, window: Window) -> bool:
-    now, site, gpus = window.readings, window.site, stand_ins(node, device)
+    now, node_status, gpus = window.readings, window.node_status, stand_ins(node, device)
     return bool(gpus) and all(
-        now.metric_bits[gpu.slot] > 0 and not (site.gone[gpu.slot] or site.driver_down[gpu.slot])
+        now.metric_bits[gpu.slot] > 0
+        and not (node_status.gone[gpu.slot] or node_status.driver_down[gpu.slot])
         for gpu in gpus
     )
 
@@ -65,5 +67,5 @@ def repair_of(
 def is_reallocated(gpu: Gpu, after_ms: int, incident: Incident, node: Node) -> bool:
     """After a cold start every run looks new, so then only its name can tell."""
     watched = node.first_seen_ms <= to_ms(max(incident.opened_at, incident.began_at))
-    another = incident.run is not None and gpu.holder is not None and gpu.holder.run != incident.run
+    another = incident.run is not None and gpu.allocation is not None and gpu.allocation.run != incident.run
     return gpu.since_ms > after_ms and (watched or another)

@@ -211,8 +211,8 @@ class Rules:
 
 def _last_rows(is_gone: tuple[ColumnElement[bool], ...]) -> Iterator[Sweep]:
     """We may be blind to a topic, so its offset and cursors stay while anything could be booked twice."""
-    holders = tables.ledger_months, tables.incidents, tables.gpu_placements, tables.dead_letters
-    is_empty = tuple(~exists().where(table.c.cluster == _cluster.name) for table in holders)
+    allocations = tables.ledger_months, tables.incidents, tables.gpu_placements, tables.dead_letters
+    is_empty = tuple(~exists().where(table.c.cluster == _cluster.name) for table in allocations)
     empty: Select[str] = select(_cluster.name).where(*is_gone, *is_empty)
     for table in (tables.ledger_cursors, tables.pool_changes, tables.snapshots):
         yield Sweep(table, (table.c.cluster.in_(empty),))

@@ -9,9 +9,9 @@ from msgspec import Struct
 from detectors.arrays.columns import Column, Columns
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.events import NODE_GONE_MS
-from schemas.ledger import SLICE_MS, Account, Holding, LedgerDelta, PoolChange
+from schemas.ledger import SLICE_MS, Account, AllocatedShare, LedgerDelta, PoolChange
 from schemas.store import Output
-from stream_jobs.pipeline.accounting.totals import BROKEN, FREE, HELD, UNKNOWN, Split, Tally
+from stream_jobs.pipeline.accounting.totals import BROKEN, FREE, HELD, UNKNOWN, Split, Totals
 from stream_jobs.pipeline.fleet.state import Gpu, Home, Node
 from stream_jobs.pipeline.windows.sample_layout import Layout, packed
 
@@ -36,16 +36,16 @@ class Ledger(Columns):
         self.gap: ClusterGap | None = None
         self._moved: dict[str, int | None] = {}
         self._ended: set[str] = set()
-        self._tally = Tally()
+        self._totals = Totals()
         # Each node's part of `booking`, in the order of its layout.
         self._bookings: dict[str, tuple[Layout, bytes]] = {}
-        self._holdings: dict[str, tuple[Holding, ...]] = {}
+        self._holdings: dict[str, tuple[AllocatedShare, ...]] = {}
         self._pool_changes: list[PoolChange] = []
         self._taken_back: list[LedgerDelta] = []
 
     def assign(self, gpu: Gpu, node: Node, broken: bool) -> None:
         standing = BROKEN if broken else HELD if gpu.shares else UNKNOWN if node.bindings is None else FREE
-        self.booking[gpu.slot] = self._tally.booking(_split(gpu, node.home), standing)
+        self.booking[gpu.slot] = self._totals.booking(_split(gpu, node.home), standing)
         self._bookings.pop(gpu.node, None)
 
     def book(self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int) -> None:
@@ -73,15 +73,17 @@ class Ledger(Columns):
         metrics = layout.shape.metrics
         start_ms = cursor_ms - cursor_ms % SLICE_MS
         if cursor_ms < time_ms <= start_ms + SLICE_MS:
-            self._tally.add((start_ms, SLICE_MS), known[1], cursor_ms, time_ms, metrics, values)
+            self._totals.add((start_ms, SLICE_MS), known[1], cursor_ms, time_ms, metrics, values)
             return
         for start_ms, from_ms, to_ms in _cut(cursor_ms, time_ms, SLICE_MS):
-            self._tally.add((start_ms, SLICE_MS), known[1], from_ms, to_ms, metrics, values)
+            self._totals.add((start_ms, SLICE_MS), known[1], from_ms, to_ms, metrics, values)
 
     def _note_holdings(self, node: Node, at_ms: int) -> None:
         home = node.home
         models = Counter(gpu.info.model or home.model for gpu in node.gpus.values())
-        holdings = tuple(Holding(home.pool, model, home.capacity, n) for model, n in sorted(models.items()))
+        holdings = tuple(
+            AllocatedShare(home.pool, model, home.capacity, n) for model, n in sorted(models.items())
+        )
         if holdings != self._holdings.get(node.name):
             self._holdings[node.name] = holdings
             self._pool_changes.append(PoolChange(node.name, at_ms, holdings))
@@ -90,7 +92,7 @@ class Ledger(Columns):
         # Only a run that was there on both sides of the gap is known to have held the GPU through it.
         now = ((_split(gpu, node.home), gpu.since_ms <= from_ms) for gpu in node.gpus.values())
         splits = [own if held else Split(own.pool) for own, held in now]
-        _add_unmeasured(self._tally, splits, from_ms, to_ms)
+        _add_unmeasured(self._totals, splits, from_ms, to_ms)
         if (gap := self.gap) and from_ms <= gap.from_ms and to_ms >= max(gap.to_ms - MINUTE_MS, gap.from_ms):
             # The first sample after it speaks for the last moments, which therefore can't be taken back.
             gap.to_ms = min(gap.to_ms, to_ms)
@@ -105,8 +107,8 @@ class Ledger(Columns):
         if gap and by_ms < 0 and gap.to_ms > now_ms:
             # The gap never was, and its hours are about to be booked for what really happens in them.
             splits = [split for split, gpus in gap.booked for _ in range(gpus)]
-            _add_unmeasured(tally := Tally(), splits, max(gap.from_ms, gap.to_ms + by_ms), gap.to_ms)
-            self._taken_back += [each._replace(gpu_ms=-each.gpu_ms) for each in tally.take()]
+            _add_unmeasured(totals := Totals(), splits, max(gap.from_ms, gap.to_ms + by_ms), gap.to_ms)
+            self._taken_back += [each._replace(gpu_ms=-each.gpu_ms) for each in totals.take()]
 
     def end(self, name: str) -> None:
         """The node has left. If its name comes back, the time in between was never capacity."""
@@ -130,21 +132,21 @@ class Ledger(Columns):
         self._ended.clear()
 
     def flush(self, output: Output) -> None:
-        output.ledger += self._tally.take() + self._taken_back
+        output.ledger += self._totals.take() + self._taken_back
         output.cursors |= self._moved
         output.pool_changes += self._pool_changes
         self._moved, self._pool_changes, self._taken_back = {}, [], []
-        self.booking[:] = self._tally.keep_only(self.booking)
+        self.booking[:] = self._totals.keep_only(self.booking)
         self._bookings.clear()
 
 
-def _add_unmeasured(tally: Tally, splits: list[Split], from_ms: int, to_ms: int) -> None:
-    bookings = packed([tally.booking(split, UNKNOWN) for split in splits])
+def _add_unmeasured(totals: Totals, splits: list[Split], from_ms: int, to_ms: int) -> None:
+    bookings = packed([totals.booking(split, UNKNOWN) for split in splits])
     for _, first_ms, last_ms in _cut(from_ms, to_ms, HOUR_MS):
         # A whole hour of it is even throughout, so it needs no slices.
         step_ms = HOUR_MS if last_ms - first_ms == HOUR_MS else SLICE_MS
         for start_ms, begin_ms, end_ms in _cut(first_ms, last_ms, step_ms):
-            tally.add((start_ms, step_ms), bookings, begin_ms, end_ms, (), b"")
+            totals.add((start_ms, step_ms), bookings, begin_ms, end_ms, (), b"")
 
 
 def _split(gpu: Gpu, home: Home) -> Split:

@@ -86,7 +86,7 @@ class MetricHistory:
             for gpu in node.gpus.values():
                 if gpu.shares != shares:
                     shares = gpu.shares
-                    held = {(each.holder.namespace, each.holder.workload) for each in shares}
+                    held = {(each.allocation.namespace, each.allocation.workload) for each in shares}
                     number = self._tenancies.take(Tenancy(node.home.pool, tuple(sorted(held))))
                 gpus.tenancy[gpu.slot] = number
                 if not gpus.key[gpu.slot]:

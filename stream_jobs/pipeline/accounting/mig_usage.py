@@ -7,10 +7,10 @@ from msgspec import Struct
 from detectors.cluster import Share
 from schemas.clock import MINUTE_MS
 from schemas.events import IDLE_UTILIZATION_PCT, MAX_SLICES_PER_GPU, Slice
-from schemas.usage import NO_TENTHS, USE_MINUTES, SliceTenths
+from schemas.usage import NO_TENTHS, USAGE_MINUTES, SliceTenths
 
 # The last ten whole minutes and the one under way, and as many as may wait for late samples.
-_KEPT_MINUTES = USE_MINUTES + 8
+_KEPT_MINUTES = USAGE_MINUTES + 8
 
 
 class SliceMinutes(Struct, array_like=True, gc=False):
@@ -53,12 +53,12 @@ class SliceMinutes(Struct, array_like=True, gc=False):
 
     def packed(self, instance: int, end_ms: int, stands_from_ms: float) -> SliceTenths:
         idle_since_ms = self.idle_since_ms if self.measured_ms >= stands_from_ms else None
-        return SliceTenths(instance, self._tenths_before(end_ms // MINUTE_MS, USE_MINUTES), idle_since_ms)
+        return SliceTenths(instance, self._tenths_before(end_ms // MINUTE_MS, USAGE_MINUTES), idle_since_ms)
 
 
 def _runs_on(instance: int, shares: tuple[Share, ...]) -> tuple[str, ...]:
     """A holder whose instances are unknown may have any."""
-    return tuple(each.holder.run for each in shares if instance in each.instances or not each.instances)
+    return tuple(each.allocation.run for each in shares if instance in each.instances or not each.instances)
 
 
 def hand_over(minutes: dict[int, SliceMinutes], shares: tuple[Share, ...], time_ms: int) -> None:

@@ -56,7 +56,7 @@ class _Pending:
         self.messages: list[tuple[int, int, int]] = []
 
 
-class Tally:
+class Totals:
     """A booking is a split's first cell times four, plus the GPU's standing."""
 
     def __init__(self) -> None:

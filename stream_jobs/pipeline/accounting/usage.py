@@ -7,20 +7,20 @@ import msgspec
 import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Columns, Floats, read_ring, where_true, write_ring
-from detectors.window import Placement, Site, Window
+from detectors.window import NodeStatus, Placement, Window
 from schemas.clock import MINUTE_MS
 from schemas.events import Slice
 from schemas.text import clean_name
-from schemas.usage import NO_TENTHS, USE_MINUTES, Holding, PackedUse, Seat, UseColumns
+from schemas.usage import NO_TENTHS, USAGE_MINUTES, AllocatedShare, GpuEntry, PackedUsage, UsageColumns
 from stream_jobs.pipeline.accounting.mig_usage import sampled
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.fleet.state import Fleet, Node
 
 # A GPU's last reading stands until this many are missing, and for at least so long.
 _STANDS_INTERVALS, _STANDS_MS = 2.5, 90_000
 # The last ten whole minutes, and the one under way.
-_RING = USE_MINUTES + 1
+_RING = USAGE_MINUTES + 1
 
 
 class Recent(Columns):
@@ -55,7 +55,7 @@ class Recent(Columns):
         now, end_ms = window.readings, window.end_ms
         measured = (now.first_ms >= self.freed_ms) & (now.metric_bits > 0)
         quiet = measured & now.idle & (window.placement.run >= 0)
-        self.idle_since_ms[(measured & ~quiet) | ~self.stands(window.site, end_ms)] = -1
+        self.idle_since_ms[(measured & ~quiet) | ~self.stands(window.node_status, end_ms)] = -1
         starting = quiet & (self.idle_since_ms < 0)
         self.idle_since_ms[starting] = now.first_ms[starting]
         self.measured_ms[measured] = end_ms
@@ -78,18 +78,22 @@ class Recent(Columns):
             ring[:, (end_ms - 1) // MINUTE_MS % _RING] = np.nan
             write_ring(ring, MINUTE_MS, window.previous_end_ms, end_ms, means)
 
-    def stands(self, site: Site, at_ms: int) -> Bools:
+    def stands(self, node_status: NodeStatus, at_ms: int) -> Bools:
         """Whether each GPU's last reading still speaks for that moment."""
-        fresh: Bools = at_ms - self.measured_ms <= np.fmax(_STANDS_INTERVALS * site.interval_ms, _STANDS_MS)
+        fresh: Bools = at_ms - self.measured_ms <= np.fmax(
+            _STANDS_INTERVALS * node_status.interval_ms, _STANDS_MS
+        )
         return fresh
 
 
-class Use:
-    def __init__(self, fleet: Fleet, directory: Directory, around: Surroundings, for_store: bool) -> None:
+class UsageTracker:
+    def __init__(
+        self, fleet: Fleet, cluster_cache: ClusterCache, status_tracker: NodeStatusTracker, for_store: bool
+    ) -> None:
         self.recent = Recent()
         self._fleet = fleet
-        self._directory = directory
-        self._around = around
+        self._cluster_cache = cluster_cache
+        self._status_tracker = status_tracker
         self._for_store = for_store
         self._packed_until_ms = 0
         fleet.followers.append(self.recent)
@@ -114,46 +118,48 @@ class Use:
         recent, placed = self.recent, self._fleet.placement
         recent.grow(placed.capacity)
         idle = (recent.idle_since_ms >= 0) & (recent.idle_since_ms <= since_ms)
-        idle &= (recent.since_ms == placed.since_ms) & recent.stands(self._around.site, at_ms)
+        idle &= (recent.since_ms == placed.since_ms) & recent.stands(self._status_tracker.node_status, at_ms)
         return set(where_true(idle).tolist())
 
     def knows_utilization(self, slots: list[int], at_ms: int) -> bool:
         recent = self.recent
         recent.grow(self._fleet.placement.capacity)
-        return bool((recent.stands(self._around.site, at_ms) & (recent.counts[:, 0] > 0))[slots].all())
+        return bool(
+            (recent.stands(self._status_tracker.node_status, at_ms) & (recent.counts[:, 0] > 0))[slots].all()
+        )
 
-    def take(self, now_ms: int, judged_until_ms: int, closed_until_ms: int) -> PackedUse | None:
+    def take(self, now_ms: int, evaluated_until_ms: int, closed_until_ms: int) -> PackedUsage | None:
         """The present state, if a minute has closed since the last call. Minutes between cost nothing."""
         end_ms = closed_until_ms // MINUTE_MS * MINUTE_MS
-        if end_ms <= self._packed_until_ms or not judged_until_ms:
+        if end_ms <= self._packed_until_ms or not evaluated_until_ms:
             return None
         self._packed_until_ms = end_ms
-        recent, fleet, site = self.recent, self._fleet, self._around.refresh()
+        recent, fleet, node_status = self.recent, self._fleet, self._status_tracker.refresh()
         placed = fleet.placement
         recent.grow(placed.capacity)
         # `follow` must wait for the next window, or what is kept would depend on when we were asked.
         same = recent.since_ms == placed.since_ms
-        stands = same & recent.stands(site, closed_until_ms)
+        stands = same & recent.stands(node_status, closed_until_ms)
 
         def minutes(ring: Floats) -> bytes:
-            return _tenths(ring, same, judged_until_ms, end_ms)
+            return _tenths(ring, same, evaluated_until_ms, end_ms)
 
         def present(values: Floats) -> bytes:
             return np.where(stands, values, np.nan).astype("<f4").tobytes()
 
         total_mib = np.where(
-            np.isnan(recent.memory_total_mib), site.model_memory_mib, recent.memory_total_mib
+            np.isnan(recent.memory_total_mib), node_status.model_memory_mib, recent.memory_total_mib
         )
-        columns = UseColumns(
+        columns = UsageColumns(
             end_ms,
-            [fleet.rosters.get(name) or self._roster(node) for name, node in fleet.nodes.items()],
+            [fleet.entries_by_node.get(name) or self._roster(node) for name, node in fleet.nodes.items()],
             {name: node.slices for name, node in fleet.nodes.items() if node.slices},
             minutes(recent.utilization_pct),
             minutes(recent.sm_activity_pct),
-            site.sliced.tobytes(),
-            site.bindings_known.tobytes(),
+            node_status.sliced.tobytes(),
+            node_status.bindings_known.tobytes(),
             np.where(placed.run >= 0, placed.since_ms, -1).astype("<i8").tobytes(),
-            np.nan_to_num(site.heard_ms, nan=-1).astype("<i8").tobytes(),
+            np.nan_to_num(node_status.heard_ms, nan=-1).astype("<i8").tobytes(),
             np.where(same, recent.measured_ms, -1).astype("<i8").tobytes(),
             np.where(stands, recent.idle_since_ms, -1).astype("<i8").tobytes(),
             total_mib.astype("<f4").tobytes(),
@@ -174,33 +180,42 @@ class Use:
                 if gpu.slice_minutes
             },
         )
-        return PackedUse(now_ms, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(columns), level=1)))
+        return PackedUsage(now_ms, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(columns), level=1)))
 
     def _roster(self, node: Node) -> msgspec.Raw:
         pods = {
-            clean_name(each.run): pod.name if (pod := self._directory.pod_of(each)) else clean_name(each.pod)
+            clean_name(each.run): pod.name
+            if (pod := self._cluster_cache.pod_of(each))
+            else clean_name(each.pod)
             for each in node.bindings or ()
         }
         seats = [
-            Seat(
+            GpuEntry(
                 gpu.slot,
                 gpu.info.id,
                 gpu.info.index,
                 gpu.model or node.home.model,
                 gpu.info.nvlink_domain or "",
                 tuple(
-                    Holding(
-                        *(holder.namespace, holder.workload, holder.run, pods.get(holder.origin, "")),
-                        *(share, holder.team, holder.workload_class, instances),
+                    AllocatedShare(
+                        *(
+                            allocation.namespace,
+                            allocation.workload,
+                            allocation.run,
+                            pods.get(allocation.origin, ""),
+                        ),
+                        *(share, allocation.team, allocation.workload_class, instances),
                     )
-                    for holder, share, instances, _ in gpu.shares
+                    for allocation, share, instances, _ in gpu.shares
                 ),
                 node.home.pool,
                 node.home.capacity,
             )
             for gpu in sorted(node.gpus.values(), key=lambda gpu: gpu.order)
         ]
-        roster = self._fleet.rosters[node.name] = msgspec.Raw(msgspec.msgpack.encode((node.name, seats)))
+        roster = self._fleet.entries_by_node[node.name] = msgspec.Raw(
+            msgspec.msgpack.encode((node.name, seats))
+        )
         return roster
 
 
@@ -214,7 +229,7 @@ def _tenths(ring: Floats, wanted: Bools, written_until_ms: int, end_ms: int) -> 
     cells = read_ring(ring, MINUTE_MS, written_until_ms, np.arange(len(ring)))[
         :, 1 - ahead : _RING - max(ahead, 0)
     ]
-    tenths = np.full((len(ring), USE_MINUTES), NO_TENTHS, "<u2")
+    tenths = np.full((len(ring), USAGE_MINUTES), NO_TENTHS, "<u2")
     tenths[:, : cells.shape[1]] = np.fmin(cells * 10 + 0.5, NO_TENTHS)
     tenths[~wanted] = NO_TENTHS
     return tenths.tobytes()

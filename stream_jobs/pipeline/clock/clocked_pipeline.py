@@ -112,8 +112,8 @@ class ClockedPipeline:
         """Not after a step, whose output must go with a snapshot."""
         return self._pipeline.take_news()
 
-    def take_output(self, with_use: bool = True) -> Output:
-        earlier, self._earlier, output = self._earlier, None, self._pipeline.take_output(with_use)
+    def take_output(self, with_usage: bool = True) -> Output:
+        earlier, self._earlier, output = self._earlier, None, self._pipeline.take_output(with_usage)
         return output if earlier is None else _joined(earlier, output)
 
     def save(self) -> bytes:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from detectors.arrays.columns import Columns, index_of
 from detectors.arrays.slots import roomy
-from detectors.cluster import Holder, Share
+from detectors.cluster import Allocation, Share
 from detectors.events import GpusReleased, RunEnded, RunMeasured
 from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
@@ -15,60 +15,60 @@ from schemas.text import clean_name
 from stream_jobs.pipeline.accounting.ledger import Ledger
 from stream_jobs.pipeline.accounting.mig_usage import hand_over
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.limits import MAX_GPUS, NAMES, NAMES_PER_GPU, OverLimitError
-from stream_jobs.pipeline.fleet.node_status import Surroundings
-from stream_jobs.pipeline.fleet.shares import judged_as, resolve_shares
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
+from stream_jobs.pipeline.fleet.shares import evaluated_as, resolve_shares
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Home, Node
 from stream_jobs.pipeline.overrides import Overrides
-from stream_jobs.pipeline.windows.buffer import Staging
+from stream_jobs.pipeline.windows.buffer import WindowBuffer
 from stream_jobs.pipeline.windows.sample_layout import Layout
 
 # A GPU that vanishes from the inventory is lost. After this long its time is no longer booked.
 _DROPPED_MS = DAY_MS
 
 
-class Attribution:
+class Allocator:
     def __init__(
         self,
         fleet: Fleet,
-        directory: Directory,
-        around: Surroundings,
+        cluster_cache: ClusterCache,
+        status_tracker: NodeStatusTracker,
         overrides: Overrides,
         ledger: Ledger,
         detection: Detection,
         history: Columns,
-        staging: Staging,
+        buffer: WindowBuffer,
     ) -> None:
         self._fleet = fleet
-        self._directory = directory
+        self._cluster_cache = cluster_cache
         self._ledger = ledger
         self._detection = detection
-        self._around = around
+        self._status_tracker = status_tracker
         self._overrides = overrides
         self._history = history
-        self._staging = staging
+        self._buffer = buffer
         self._broken: set[int] = set()
 
     def grow(self, capacity: int) -> None:
-        placing = self._fleet.placement, self._around.site, self._overrides
+        placing = self._fleet.placement, self._status_tracker.node_status, self._overrides
         for columns in (*placing, self._ledger, self._history, *self._detection.parts.values()):
             columns.grow(capacity)
 
-    def seat(self, gpu: Gpu) -> None:
-        self._fleet.seat(gpu)
-        self._assign(gpu)
+    def assign(self, gpu: Gpu) -> None:
+        self._fleet.assign(gpu)
+        self._apply_to_slot(gpu)
 
-    def _assign(self, gpu: Gpu) -> None:
+    def _apply_to_slot(self, gpu: Gpu) -> None:
         self._overrides.assign(gpu)
         self._ledger.assign(gpu, self._fleet.nodes[gpu.node], gpu.slot in self._broken)
 
     def place(self, node: Node) -> None:
         home = node.home
-        if listed := self._directory.node(node.name):
+        if listed := self._cluster_cache.node(node.name):
             pool, model = clean_name(listed.pool), clean_name(listed.gpu_model)
             home = Home(pool, listed.capacity_type, model, drained=listed.state != "ready")
-        node.home = replace(home, pool=node.stated_pool or home.pool)
+        node.home = replace(home, pool=node.reported_pool or home.pool)
         self._fleet.note_change(node.name)
         for gpu in node.gpus.values():
             self._ledger.assign(gpu, node, gpu.slot in self._broken)
@@ -77,7 +77,7 @@ class Attribution:
         for gpu in node.gpus.values():
             if (gpu.slot in slots) != (gpu.slot in self._broken):
                 self._broken ^= {gpu.slot}
-                self._assign(gpu)
+                self._apply_to_slot(gpu)
 
     def _gpus(self, node: Node, ids: Iterable[str]) -> list[Gpu]:
         """Samples and bindings may name a GPU before any inventory has."""
@@ -91,8 +91,8 @@ class Attribution:
                 gpu = self._fleet.add(node, name)
                 if gpu.slot >= self._ledger.capacity:
                     self.grow(roomy(gpu.slot + 1))
-                self._assign(gpu)
-                self._around.touch(node.name)
+                self._apply_to_slot(gpu)
+                self._status_tracker.touch(node.name)
         return [node.gpus[name] for name in names]
 
     def layout(self, node: Node, event: Samples) -> Layout:
@@ -103,36 +103,36 @@ class Attribution:
 
     def apply_inventory(self, node: Node, event: Inventory, time_ms: int) -> bool:
         """Returns whether its GPUs changed."""
-        if (pool := clean_name(event.pool)) != node.stated_pool:
+        if (pool := clean_name(event.pool)) != node.reported_pool:
             _allow(node, 1, time_ms)
-            node.stated_pool, node.home = pool, replace(node.home, pool="")
+            node.reported_pool, node.home = pool, replace(node.home, pool="")
             self.place(node)
         if list(event.gpus) == [gpu.info for gpu in node.gpus.values() if gpu.dropped_ms is None]:
             return False
-        stated = {
+        reported = {
             clean_name(info.id): replace(
                 info, id=clean_name(info.id), model=info.model and clean_name(info.model)
             )
             for info in event.gpus
         }
-        if stated == {name: gpu.info for name, gpu in node.gpus.items() if gpu.dropped_ms is None}:
+        if reported == {name: gpu.info for name, gpu in node.gpus.items() if gpu.dropped_ms is None}:
             return False
         known = {name: gpu.info for name, gpu in node.gpus.items()}
-        _allow(node, NAMES_PER_GPU * sum(info != known.get(name) for name, info in stated.items()), time_ms)
-        unlisted = [gpu for name, gpu in node.gpus.items() if name not in stated]
+        _allow(node, NAMES_PER_GPU * sum(info != known.get(name) for name, info in reported.items()), time_ms)
+        unlisted = [gpu for name, gpu in node.gpus.items() if name not in reported]
         # A collector that has restarted can't know that the node once had more.
-        shrunk = not stated or len(unlisted) < len(node.gpus) > len(stated)
-        places = {info.pci for info in stated.values()} - {None}
+        shrunk = not reported or len(unlisted) < len(node.gpus) > len(reported)
+        places = {info.pci for info in reported.values()} - {None}
         lost = [gpu for gpu in unlisted if shrunk and gpu.info.uuid and gpu.info.pci not in places]
         for gpu in lost:
             gpu.dropped_ms = gpu.dropped_ms or time_ms
         self.remove([gpu for gpu in unlisted if gpu not in lost], time_ms, "replaced")
-        for gpu in self._gpus(node, stated):
-            self._fleet.unseat(gpu)
-            gpu.info, gpu.dropped_ms = stated[gpu.info.id], None
-            self.seat(gpu)
+        for gpu in self._gpus(node, reported):
+            self._fleet.unassign(gpu)
+            gpu.info, gpu.dropped_ms = reported[gpu.info.id], None
+            self.assign(gpu)
         self._fleet.forget(node.name)
-        self._around.touch(node.name)
+        self._status_tracker.touch(node.name)
         return True
 
     def remove_dropped(self, now_ms: int) -> None:
@@ -143,7 +143,7 @@ class Attribution:
 
     def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
         """Also called with the same bindings again, when the cluster says something new about their pods."""
-        pods = [self._directory.pod_of(each) for each in bindings]
+        pods = [self._cluster_cache.pod_of(each) for each in bindings]
         if self._fleet.settled.get(node.name) == (bindings, pods):
             return
         if bindings != node.bindings:
@@ -161,66 +161,70 @@ class Attribution:
         wanted = resolve_shares(
             [each for each in bindings if each.pod_uid not in node.dead_pods],
             infos,
-            self._directory,
+            self._cluster_cache,
             {name: gpu.shares for name, gpu in node.gpus.items()},
         )
         changed = [
             gpu for name, gpu in node.gpus.items() if gpu.shares != wanted[name] or node.bindings is None
         ]
         if node.bindings is None:
-            self._around.touch(node.name)
+            self._status_tracker.touch(node.name)
         node.bindings = bindings
         if not changed and node.dead_pods == were_dead:
             self._fleet.settled[node.name] = bindings, pods
             return
         self._fleet.settled.pop(node.name, None)
         handed_over = [
-            gpu for gpu in changed if _run(gpu.holder) != _run(judged_as(wanted[gpu.info.id], gpu.info.id))
+            gpu
+            for gpu in changed
+            if _run(gpu.allocation) != _run(evaluated_as(wanted[gpu.info.id], gpu.info.id))
         ]
         self._note_ended_runs(node, handed_over, wanted, time_ms)
         self._release(handed_over, time_ms, "run_ended")
         for gpu in handed_over:
-            gpu.since_ms, gpu.former = time_ms, gpu.holder or gpu.former
+            gpu.since_ms, gpu.former = time_ms, gpu.allocation or gpu.former
         for gpu in changed:
-            self._fleet.unseat(gpu)
+            self._fleet.unassign(gpu)
             gpu.shares = wanted[gpu.info.id]
             if gpu.slice_minutes:
                 hand_over(gpu.slice_minutes, gpu.shares, time_ms)
-            self.seat(gpu)
+            self.assign(gpu)
 
     def _note_ended_runs(
         self, node: Node, leaving: list[Gpu], wanted: dict[str, tuple[Share, ...]], time_ms: int
     ) -> None:
         # A pod that has only been given its owner's name is the same program still.
-        staying = {share.holder.origin for shares in wanted.values() for share in shares}
+        staying = {share.allocation.origin for shares in wanted.values() for share in shares}
         runs = {
-            holder.run: holder for gpu in leaving if (holder := gpu.holder) and holder.origin not in staying
+            allocation.run: allocation
+            for gpu in leaving
+            if (allocation := gpu.allocation) and allocation.origin not in staying
         }
-        for run, holder in sorted(runs.items()):
-            gpus = [gpu for gpu in leaving if _run(gpu.holder) == run]
+        for run, allocation in sorted(runs.items()):
+            gpus = [gpu for gpu in leaving if _run(gpu.allocation) == run]
             if len(gpus) < self._fleet.run_size(run):
                 continue
-            self._detection.tell(RunEnded(time_ms, gpus))
+            self._detection.dispatch(RunEnded(time_ms, gpus))
             since_ms, slots = min(gpu.since_ms for gpu in gpus), [gpu.slot for gpu in gpus]
-            if holder.workload and since_ms > node.first_seen_ms + MINUTE_MS:
+            if allocation.workload and since_ms > node.first_seen_ms + MINUTE_MS:
                 placed = self._fleet.placement
                 owner = int(placed.baseline[slots[0]])
                 # A service's replicas come and go beside each other, and their lives say nothing of the rest.
                 going = sum(placed.baseline[gpu.slot] == owner for gpu in leaving)
-                if holder.workload_class == "unknown" and self._fleet.baseline_sizes[owner] > going:
+                if allocation.workload_class == "unknown" and self._fleet.baseline_sizes[owner] > going:
                     continue
-                self._detection.tell(RunMeasured(time_ms, gpus, (time_ms - since_ms) / 1000))
+                self._detection.dispatch(RunMeasured(time_ms, gpus, (time_ms - since_ms) / 1000))
 
     def remove(self, gpus: list[Gpu], time_ms: int, reason: Resolution | None) -> None:
         if not gpus:
             return
         self._release(gpus, time_ms, reason)
         slots = [gpu.slot for gpu in gpus]
-        self._staging.drop(slots)
+        self._buffer.drop(slots)
         self._history.reset(slots)
-        self._around.site.reset(slots)
+        self._status_tracker.node_status.reset(slots)
         for gpu in gpus:
-            self._fleet.unseat(gpu)
+            self._fleet.unassign(gpu)
             self._fleet.remove(gpu)
             self._broken.discard(gpu.slot)
 
@@ -243,5 +247,5 @@ def _allow(node: Node, names: int, time_ms: int) -> None:
         raise OverLimitError("a node names new GPUs or workloads too fast")
 
 
-def _run(holder: Holder | None) -> str | None:
-    return holder.run if holder else None
+def _run(allocation: Allocation | None) -> str | None:
+    return allocation.run if allocation else None

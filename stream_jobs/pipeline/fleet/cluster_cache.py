@@ -23,7 +23,7 @@ _MAX_TEXT_CHARS = 1_000
 _Object = TypeVar("_Object", bound=FleetObject)
 
 
-class Directory:
+class ClusterCache:
     def __init__(self) -> None:
         self.load(())
 
@@ -57,19 +57,19 @@ class Directory:
 
     def apply(self, event: ClusterState) -> list[tuple[FleetObject | None, FleetObject | None]]:
         """Returns each object that changed, before and after."""
-        stated: dict[str, FleetObject | None] = {
+        reported: dict[str, FleetObject | None] = {
             key: None
             for bucket in range(event.bucket, MAX_BUCKETS, event.buckets)
             for key in self._keys_by_bucket.get(bucket, ())
         }
         for found in event.objects:
             if (known := self._objects.get(key := found.key)) == found:
-                stated[key] = known
+                reported[key] = known
             else:
                 clean = _storable(found)
-                stated[clean.key] = clean
-        news = sorted(key for key, after in stated.items() if after is not self._objects.get(key))
-        changes = [(key, self._objects.get(key), stated[key]) for key in news]
+                reported[clean.key] = clean
+        news = sorted(key for key, after in reported.items() if after is not self._objects.get(key))
+        changes = [(key, self._objects.get(key), reported[key]) for key in news]
         return [(before, after) for key, before, after in changes if self._set(key, after)]
 
     def note_status(self, event: Status) -> bool:

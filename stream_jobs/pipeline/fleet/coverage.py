@@ -4,7 +4,7 @@ from math import isfinite
 from typing import NamedTuple
 
 from schemas.cluster import ClusterNode
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.node_status import advertised_gpus
 from stream_jobs.pipeline.fleet.state import Fleet
 
@@ -16,7 +16,7 @@ class Coverage(NamedTuple):
     reporting: int
 
 
-def count_gpus(fleet: Fleet, directory: Directory, now_ms: int) -> Coverage:
+def count_gpus(fleet: Fleet, cluster_cache: ClusterCache, now_ms: int) -> Coverage:
     """Expected are those of every node that hasn't left, and those that Kubernetes offers on any other."""
     expected = reporting = 0
     # A copy, since monitoring asks from another thread.
@@ -28,7 +28,7 @@ def count_gpus(fleet: Fleet, directory: Directory, now_ms: int) -> Coverage:
             ):
                 reporting += node.heard_gpus
     unwatched = (
-        each for each in directory.all() if isinstance(each, ClusterNode) and each.name not in fleet.nodes
+        each for each in cluster_cache.all() if isinstance(each, ClusterNode) and each.name not in fleet.nodes
     )
     # A node that shares its GPUs offers slices, which don't tell how many it has.
     expected += int(sum(filter(isfinite, map(advertised_gpus, unwatched))))

@@ -12,27 +12,27 @@ class Inventories:
         self.reset()
 
     def reset(self) -> None:
-        self._stated_boot_ms: dict[str, int | None] = {}
+        self._reported_boot_ms: dict[str, int | None] = {}
         self._pending: list[NodeGpus] = []
 
     def note(self, node: Node, time_ms: int, changed: bool) -> None:
         # While a node was off, its cards may have been to another and back.
-        if changed or self._stated_boot_ms.get(node.name, -1) != node.booted_ms:
-            self._stated_boot_ms[node.name] = node.booted_ms
+        if changed or self._reported_boot_ms.get(node.name, -1) != node.booted_ms:
+            self._reported_boot_ms[node.name] = node.booted_ms
             self._pending.append(NodeGpus(node.name, time_ms, _listed(node), node.booted_ms))
 
     def rename(self, old: str, new: str, node: Node | None, now_ms: int) -> None:
         """Both at once, since a cold start finds a host's name by its GPUs."""
-        self._stated_boot_ms.pop(old, None)
-        self._stated_boot_ms.pop(new, None)
+        self._reported_boot_ms.pop(old, None)
+        self._reported_boot_ms.pop(new, None)
         time_ms = (node and node.sampled_ms) or now_ms
         self._pending.append(NodeGpus(old, time_ms, (), None))
-        if node and Inventory.__name__ in node.stated_ms:
+        if node and Inventory.__name__ in node.reported_ms:
             self._pending.append(NodeGpus(new, time_ms, _listed(node), None))
 
     def end(self, node: Node) -> None:
-        self._stated_boot_ms.pop(node.name, None)
-        if (listed_ms := node.stated_ms.get(Inventory.__name__)) is not None:
+        self._reported_boot_ms.pop(node.name, None)
+        if (listed_ms := node.reported_ms.get(Inventory.__name__)) is not None:
             self._pending.append(NodeGpus(node.name, max(listed_ms, node.sampled_ms or 0), (), None))
 
     def take(self) -> list[NodeGpus]:

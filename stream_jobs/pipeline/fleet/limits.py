@@ -9,7 +9,7 @@ MAX_SAMPLES_PER_WINDOW = 1_000
 # Each new workload or GPU leaves rows behind for months. A GPU counts as several, as real ones seldom change.
 NAMES, NAMES_PER_GPU = (2_048, 1), 8
 # A collector folds repeats, so even in a storm it sends under 300 Xids a minute.
-STATEMENTS = (2_000, 20)
+REPORTS = (2_000, 20)
 
 
 class OverLimitError(Exception):

@@ -6,21 +6,21 @@ from detectors import models
 from detectors.arrays.columns import index_of
 from detectors.arrays.slots import Slots
 from detectors.cluster import NodeNotes
-from detectors.window import Site
+from detectors.window import NodeStatus
 from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, ClusterNode
 from schemas.events import MAX_GPUS_PER_NODE, Samples
 from schemas.gpu_models import power_limit_w
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
 
 
-class Surroundings:
+class NodeStatusTracker:
     """It holds nothing that the nodes and the directory don't, so it needs no place in a snapshot."""
 
-    def __init__(self, fleet: Fleet, directory: Directory, booting_s: int) -> None:
-        self.site = Site()
+    def __init__(self, fleet: Fleet, cluster_cache: ClusterCache, booting_s: int) -> None:
+        self.node_status = NodeStatus()
         self._fleet = fleet
-        self._directory = directory
+        self._cluster_cache = cluster_cache
         self._booting_ms = booting_s * 1000
         self._node_slots: Slots[str] = Slots()
         self._nodes: dict[int, Node] = {}
@@ -43,7 +43,7 @@ class Surroundings:
     def _catch_up(self) -> None:
         for name in sorted(self._stale):
             if node := self._fleet.nodes.get(name):
-                self._restate(node)
+                self._update(node)
             elif name in self._node_slots.of:
                 del self._nodes[self._node_slots.of[name]]
                 self._node_slots.release(name)
@@ -51,70 +51,80 @@ class Surroundings:
             self._release_empty_pools()
         self._stale.clear()
 
-    def refresh(self) -> Site:
+    def refresh(self) -> NodeStatus:
         self._catch_up()
         # The spare cell at the end is what a slot with no node looks up.
         heard_ms = np.full(self._node_slots.high_water + 1, np.nan)
         heard_ms[list(self._nodes)] = np.array([node.heard_ms for node in self._nodes.values()], np.float64)
-        self.site.heard_ms[:] = heard_ms[self.site.node]
-        return self.site
+        self.node_status.heard_ms[:] = heard_ms[self.node_status.node]
+        return self.node_status
 
     def _release_empty_pools(self) -> None:
-        sizes = np.bincount(self.site.pool + 1, minlength=self._pool_slots.high_water + 1)[1:].tolist()
+        sizes = np.bincount(self.node_status.pool + 1, minlength=self._pool_slots.high_water + 1)[1:].tolist()
         for pool in [pool for pool, slot in self._pool_slots.of.items() if not sizes[slot]]:
             self._pool_slots.release(pool)
 
-    def _restate(self, node: Node) -> None:
-        site, gpus = self.site, list(node.gpus.values())
-        slots, listed = index_of([gpu.slot for gpu in gpus]), self._directory.node(node.name)
-        problems = {(each.kind, each.gpu) for each in self._directory.problems(node.name)}
+    def _update(self, node: Node) -> None:
+        node_status, gpus = self.node_status, list(node.gpus.values())
+        slots, listed = index_of([gpu.slot for gpu in gpus]), self._cluster_cache.node(node.name)
+        problems = {(each.kind, each.gpu) for each in self._cluster_cache.problems(node.name)}
         # A fault of one GPU that the collector can't name is no fault of those that it can.
         kinds = {kind for kind, gpu in problems if not gpu and kind not in GPU_PROBLEMS}
-        site.reset(slots)
-        site.node[slots] = number = self._node_slots.take(node.name)
+        node_status.reset(slots)
+        node_status.node[slots] = number = self._node_slots.take(node.name)
         self._nodes[number] = node
-        site.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
-        site.model_limit_c[slots] = [models.limit_c(gpu.model) for gpu in gpus]
-        site.model_limit_w[slots] = [power_limit_w(gpu.model) for gpu in gpus]
-        site.model_memory_mib[slots] = [
+        node_status.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
+        node_status.model_limit_c[slots] = [models.limit_c(gpu.model) for gpu in gpus]
+        node_status.model_limit_w[slots] = [power_limit_w(gpu.model) for gpu in gpus]
+        node_status.model_memory_mib[slots] = [
             gpu.info.memory_total_mib or models.memory_mib(gpu.model) for gpu in gpus
         ]
         if node.heard_ms is not None:
-            site.interval_ms[slots] = node.interval_ms
-        site.bindings_known[slots] = node.bindings is not None and "bindings_unreadable" not in kinds
-        site.sliced[slots] = node.sliced or bool(listed and listed.sharing == "mig")
+            node_status.interval_ms[slots] = node.interval_ms
+        node_status.bindings_known[slots] = node.bindings is not None and "bindings_unreadable" not in kinds
+        node_status.sliced[slots] = node.sliced or bool(listed and listed.sharing == "mig")
         for gpu in gpus:
             own = kinds | {kind for kind, named in problems if named == gpu.info.id}
-            site.gone[gpu.slot] = gpu.dropped_ms is not None or not own.isdisjoint(GPU_PROBLEMS)
-            site.ended_gone[gpu.slot] = ended = site.gone[gpu.slot] and ("stopped", gpu.info.id) in problems
-            site.paused[gpu.slot] = not (ended or own.isdisjoint(PAUSED_PROBLEMS))
-        site.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
-        site.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
+            node_status.gone[gpu.slot] = gpu.dropped_ms is not None or not own.isdisjoint(GPU_PROBLEMS)
+            node_status.ended_gone[gpu.slot] = ended = (
+                node_status.gone[gpu.slot] and ("stopped", gpu.info.id) in problems
+            )
+            node_status.paused[gpu.slot] = not (ended or own.isdisjoint(PAUSED_PROBLEMS))
+        node_status.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
+        node_status.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
         if listed:
-            site.ready[slots], site.closed[slots] = listed.state == "ready", listed.state != "ready"
-            site.advertised[slots] = advertised_gpus(listed)
+            node_status.ready[slots], node_status.closed[slots] = (
+                listed.state == "ready",
+                listed.state != "ready",
+            )
+            node_status.advertised[slots] = advertised_gpus(listed)
         if node.ports.states:
-            site.bad_ports[slots] = len(node.ports.bad)
-            site.port_flaps[slots], site.port_errors[slots] = node.ports.flaps, node.ports.errors
+            node_status.bad_ports[slots] = len(node.ports.bad)
+            node_status.port_flaps[slots], node_status.port_errors[slots] = (
+                node.ports.flaps,
+                node.ports.errors,
+            )
 
     def pool_of(self, gpu: Gpu) -> str:
-        listed = self._directory.node(gpu.node)
+        listed = self._cluster_cache.node(gpu.node)
         return "/".join((listed.pool, gpu.model, listed.sharing) if listed else ("", gpu.model, ""))
 
     def pool_members(self, pool: str) -> list[Gpu]:
         self._catch_up()
-        slots = np.flatnonzero(self.site.pool == self._pool_slots.of.get(pool, -2))
+        slots = np.flatnonzero(self.node_status.pool == self._pool_slots.of.get(pool, -2))
         return [self._fleet.by_slot[slot] for slot in slots.tolist()]
 
     def notes(self, name: str, now_ms: int) -> NodeNotes:
-        node, listed = self._fleet.nodes[name], self._directory.node(name)
+        node, listed = self._fleet.nodes[name], self._cluster_cache.node(name)
         pool = listed.pool if listed else ""
-        return NodeNotes(self._directory.problems(name), node.processes, node.ports.by_trouble(now_ms), pool)
+        return NodeNotes(
+            self._cluster_cache.problems(name), node.processes, node.ports.by_trouble(now_ms), pool
+        )
 
     def excuse(self, name: str, kind: str, at_ms: int) -> str | None:
         """Why trouble on this node should page nobody."""
-        node, listed = self._fleet.nodes.get(name), self._directory.node(name)
-        problems = {each.kind for each in self._directory.problems(name) if not each.gpu}
+        node, listed = self._fleet.nodes.get(name), self._cluster_cache.node(name)
+        problems = {each.kind for each in self._cluster_cache.problems(name) if not each.gpu}
         if kind == "queue_stalled":
             return "the node is cordoned" if listed and listed.state == "cordoned" else None
         if node is None or node.left_cluster:

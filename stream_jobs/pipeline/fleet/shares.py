@@ -4,46 +4,46 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
-from detectors.cluster import Holder, Share, holder_of
+from detectors.cluster import Allocation, Share, allocation_of
 from schemas.cluster import Pod
 from schemas.events import Binding, GpuInfo
 from schemas.text import clean_name, digest
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 
 
-def judged_as(shares: tuple[Share, ...], gpu_id: str) -> Holder | None:
+def evaluated_as(shares: tuple[Share, ...], gpu_id: str) -> Allocation | None:
     """A shared GPU is one device, and its metrics belong to no one sharer."""
     if len(shares) <= 1:
-        return shares[0].holder if shares else None
-    return _sharers(tuple(share.holder for share in shares), gpu_id)
+        return shares[0].allocation if shares else None
+    return _sharers(tuple(share.allocation for share in shares), gpu_id)
 
 
 @lru_cache(maxsize=4096)
-def _sharers(holders: tuple[Holder, ...], gpu_id: str) -> Holder:
-    serving = all(holder.workload_class == "inference" for holder in holders)
-    run = f"shared-{digest(gpu_id, [holder.run for holder in holders])}"
-    return Holder(run, "", "", "", "inference" if serving else "unknown", shared=True)
+def _sharers(allocations: tuple[Allocation, ...], gpu_id: str) -> Allocation:
+    serving = all(allocation.workload_class == "inference" for allocation in allocations)
+    run = f"shared-{digest(gpu_id, [allocation.run for allocation in allocations])}"
+    return Allocation(run, "", "", "", "inference" if serving else "unknown", shared=True)
 
 
 def resolve_shares(
     bindings: Iterable[Binding],
     gpus: Mapping[str, GpuInfo],
-    directory: Directory,
+    cluster_cache: ClusterCache,
     former: Mapping[str, tuple[Share, ...]],
 ) -> dict[str, tuple[Share, ...]]:
     """The shares of each of `gpus`, which add up to 1 at most."""
     held: dict[str, dict[str, list[Share]]] = {name: defaultdict(list) for name in gpus}
     for binding in bindings:
-        pod = directory.pod_of(binding)
+        pod = cluster_cache.pod_of(binding)
         if pod and pod.state == "finished":
             # Before Kubernetes 1.34, kubelet goes on listing the devices of a pod that has ended.
             continue
-        holder = holder_of(binding, pod)
-        parts = [(name, holder, fraction) for name, fraction in _parts(binding, pod, gpus)]
+        allocation = allocation_of(binding, pod)
+        parts = [(name, allocation, fraction) for name, fraction in _parts(binding, pod, gpus)]
         if pod is None and (binding.pod or binding.pod_uid):
             # A deleted pod keeps its GPUs until it has stopped, and keeps its owner's name meanwhile.
-            kept = list(_former_parts(holder.origin, former))
-            parts = kept if any(old.run != holder.run for _, old, _ in kept) else parts
+            kept = list(_former_parts(allocation.origin, former))
+            parts = kept if any(old.run != allocation.run for _, old, _ in kept) else parts
         instances = dict(zip(map(clean_name, binding.gpus), binding.instances, strict=False))
         for name, owner, fraction in parts:
             # Two pods of one run on one GPU are one holder.
@@ -53,12 +53,12 @@ def resolve_shares(
 
 def _former_parts(
     origin: str, former: Mapping[str, tuple[Share, ...]]
-) -> Iterator[tuple[str, Holder, float]]:
+) -> Iterator[tuple[str, Allocation, float]]:
     for name, shares in former.items():
         for share in shares:
-            for own_origin, fraction in share.by_origin or [(share.holder.origin, share.fraction)]:
+            for own_origin, fraction in share.by_origin or [(share.allocation.origin, share.fraction)]:
                 if own_origin == origin:
-                    yield name, share.holder._replace(origin=origin), fraction
+                    yield name, share.allocation._replace(origin=origin), fraction
 
 
 def _parts(binding: Binding, pod: Pod | None, gpus: Mapping[str, GpuInfo]) -> Iterator[tuple[str, float]]:
@@ -78,10 +78,10 @@ def _at_most_whole(runs: dict[str, list[Share]]) -> tuple[Share, ...]:
 
 def _joined(parts: list[Share], scale: float) -> Share:
     if len(parts) == 1:
-        return Share(parts[0].holder, round(parts[0].fraction / scale, 9), parts[0].instances)
+        return Share(parts[0].allocation, round(parts[0].fraction / scale, 9), parts[0].instances)
     return Share(
-        parts[0].holder,
+        parts[0].allocation,
         round(sum(part.fraction for part in parts) / scale, 9),
         tuple(sorted({instance for part in parts for instance in part.instances})),
-        tuple((part.holder.origin, round(part.fraction / scale, 9)) for part in parts),
+        tuple((part.allocation.origin, round(part.fraction / scale, 9)) for part in parts),
     )

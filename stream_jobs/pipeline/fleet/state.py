@@ -8,7 +8,7 @@ from msgspec import Raw, Struct, field
 from detectors.arrays.columns import Columns
 from detectors.arrays.slots import Slots
 from detectors.baselines.table import CLASS, UNNAMED, Baselines
-from detectors.cluster import Holder, Share
+from detectors.cluster import Allocation, Share
 from detectors.window import Placement
 from schemas.clock import MINUTE_MS
 from schemas.cluster import Pod
@@ -17,7 +17,7 @@ from schemas.incidents import GpuRef
 from stream_jobs.pipeline.accounting.mig_usage import SliceMinutes
 from stream_jobs.pipeline.fleet.limits import Allowance
 from stream_jobs.pipeline.fleet.ports import Ports
-from stream_jobs.pipeline.fleet.shares import judged_as
+from stream_jobs.pipeline.fleet.shares import evaluated_as
 from stream_jobs.pipeline.timers import Timers
 from stream_jobs.pipeline.windows.sample_layout import Layout, packed, shape_of
 
@@ -34,15 +34,15 @@ class Gpu(Struct, array_like=True):
     shares: tuple[Share, ...] = ()
     since_ms: int = 0
     # Its last holder before the present one.
-    former: Holder | None = None
+    former: Allocation | None = None
     # When the inventory stopped listing it, with nothing in its place.
     dropped_ms: int | None = None
     # By MIG instance.
     slice_minutes: dict[int, SliceMinutes] | None = None
 
     @property
-    def holder(self) -> Holder | None:
-        return judged_as(self.shares, self.info.id)
+    def allocation(self) -> Allocation | None:
+        return evaluated_as(self.shares, self.info.id)
 
     @property
     def ref(self) -> GpuRef:
@@ -93,14 +93,14 @@ class Node(Struct):
     # None unless it was seen to restart.
     booted_ms: int | None = None
     # When each kind of level was last stated, since an old spool may drain after a new collector has spoken.
-    stated_ms: dict[str, int] = {}
+    reported_ms: dict[str, int] = {}
     last_seqs: dict[str, int] = {}
     last_log_seqs: dict[str, int] = {}
     new_names: Allowance = field(default_factory=Allowance)
-    statements: Allowance = field(default_factory=Allowance)
-    staged_window: int = -1
-    staged_samples: int = 0
-    stated_pool: str = ""
+    reports: Allowance = field(default_factory=Allowance)
+    buffered_window: int = -1
+    buffered_samples: int = 0
+    reported_pool: str = ""
     home: Home = Home()
     slices: tuple[Slice, ...] = ()
 
@@ -141,7 +141,7 @@ class Fleet:
         # Likewise: bindings that changed nothing when last applied, with their pods as they were then.
         self.settled: dict[str, tuple[tuple[Binding, ...], list[Pod | None]]] = {}
         # Its GPUs and their holders, packed for the store, and good until either changes.
-        self.rosters: dict[str, Raw] = {}
+        self.entries_by_node: dict[str, Raw] = {}
         # Columns that grow by themselves, and forget a GPU that goes.
         self.followers: list[Columns] = []
         # Each of these sets is given the nodes whose GPUs, holders or pool may have changed.
@@ -203,7 +203,7 @@ class Fleet:
         self.note_change(name)
 
     def note_change(self, name: str) -> None:
-        self.rosters.pop(name, None)
+        self.entries_by_node.pop(name, None)
         for changed in self.watchers:
             changed.add(name)
 
@@ -221,41 +221,43 @@ class Fleet:
     def run_size(self, run: str) -> int:
         return len(self._runs.get(run, ()))
 
-    def seat(self, gpu: Gpu) -> None:
+    def assign(self, gpu: Gpu) -> None:
         """Enter a GPU into its holder's groups."""
         self.note_change(gpu.node)
-        if (holder := gpu.holder) is None:
+        if (allocation := gpu.allocation) is None:
             return
-        peers = holder.run, gpu.model
-        self._runs.setdefault(holder.run, {})[gpu.slot] = gpu
+        peers = allocation.run, gpu.model
+        self._runs.setdefault(allocation.run, {})[gpu.slot] = gpu
         self._peer_counts[peers] = self._peer_counts.get(peers, 0) + 1
         placed = self.placement
-        placed.run[gpu.slot] = self._run_slots.take(holder.run)
+        placed.run[gpu.slot] = self._run_slots.take(allocation.run)
         placed.peers[gpu.slot] = self._peer_slots.take(peers)
         # Nothing says that two unnamed runs are the same program, so each learns alone.
         placed.baseline[gpu.slot] = owner = self.baselines.slot(
-            holder.qualified or UNNAMED + holder.run, gpu.model
+            allocation.qualified or UNNAMED + allocation.run, gpu.model
         )
         self.baseline_sizes[owner] += 1
         self.baselines.used_ms[owner] = max(self.baselines.used_ms[owner], gpu.since_ms)
-        if holder.workload_class != "unknown":
-            placed.class_baseline[gpu.slot] = self.baselines.slot(CLASS + holder.workload_class, gpu.model)
+        if allocation.workload_class != "unknown":
+            placed.class_baseline[gpu.slot] = self.baselines.slot(
+                CLASS + allocation.workload_class, gpu.model
+            )
         placed.sharers[gpu.slot] = len(gpu.shares)
-        placed.interactive[gpu.slot] = holder.workload_class == "interactive"
+        placed.interactive[gpu.slot] = allocation.workload_class == "interactive"
         placed.held_share[gpu.slot] = sum(share.fraction for share in gpu.shares)
-        placed.named[gpu.slot] = bool(holder.workload)
-        placed.serving[gpu.slot] = holder.workload_class == "inference"
+        placed.named[gpu.slot] = bool(allocation.workload)
+        placed.serving[gpu.slot] = allocation.workload_class == "inference"
         placed.since_ms[gpu.slot] = gpu.since_ms
 
-    def unseat(self, gpu: Gpu) -> None:
+    def unassign(self, gpu: Gpu) -> None:
         """Take a GPU out of its groups, before its holder or its model changes."""
-        if (holder := gpu.holder) is None:
+        if (allocation := gpu.allocation) is None:
             return
-        peers = holder.run, gpu.model
-        del self._runs[holder.run][gpu.slot]
-        if not self._runs[holder.run]:
-            del self._runs[holder.run]
-            self._run_slots.release(holder.run)
+        peers = allocation.run, gpu.model
+        del self._runs[allocation.run][gpu.slot]
+        if not self._runs[allocation.run]:
+            del self._runs[allocation.run]
+            self._run_slots.release(allocation.run)
         self._peer_counts[peers] -= 1
         if not self._peer_counts[peers]:
             del self._peer_counts[peers]

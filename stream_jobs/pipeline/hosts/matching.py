@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from schemas.clock import MINUTE_MS
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Node
 from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
 
@@ -61,7 +61,7 @@ def placeholder_of(sender: Sender, table: HostTable, nodes: Mapping[str, Node]) 
 
 
 def find_host(
-    sender: Sender, table: HostTable, nodes: Mapping[str, Node], directory: Directory, now_ms: int
+    sender: Sender, table: HostTable, nodes: Mapping[str, Node], cluster_cache: ClusterCache, now_ms: int
 ) -> Host | Outcome:
     sharing = table.with_any_of(sender.gpus)
     sharing.sort(key=lambda host: (-shared_gpus(host, sender), not is_same_boot(host, sender)))
@@ -86,7 +86,7 @@ def find_host(
     for host in candidates:
         node = nodes.get(host.name)
         if not _ran_together(host, sender, node):
-            has_stopped = any(each.kind == "stopped" for each in directory.problems(host.name))
+            has_stopped = any(each.kind == "stopped" for each in cluster_cache.problems(host.name))
             # A namesake's collector may have stopped only to restart.
             is_successor = host.run == sender.run or (has_stopped and host in sharing)
             return (

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from detectors.events import NodeRemoved, NodeRenamed
 from stream_jobs.pipeline.accounting.ledger import Ledger
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.fleet.allocations import Attribution
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.allocations import Allocator
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.inventories import Inventories
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.fleet.state import Fleet, Node
 from stream_jobs.pipeline.incidents.tracker import Tracker
 
@@ -16,11 +16,11 @@ from stream_jobs.pipeline.incidents.tracker import Tracker
 @dataclass
 class Renaming:
     fleet: Fleet
-    directory: Directory
-    around: Surroundings
+    cluster_cache: ClusterCache
+    status_tracker: NodeStatusTracker
     ledger: Ledger
     inventories: Inventories
-    attribution: Attribution
+    allocator: Allocator
     detection: Detection
     tracker: Tracker
 
@@ -33,18 +33,18 @@ class Renaming:
         self.detection.publish(now_ms)
         self.tracker.rename_node(old, new, now_ms)
         self.ledger.rename(old, new)
-        self.directory.rename_status(old, new)
+        self.cluster_cache.rename_status(old, new)
         self.inventories.rename(old, new, node, now_ms)
         if node and node.name == old:
             self.fleet.rename(node, new)
-            self.attribution.place(node)
-        self.detection.tell(NodeRenamed(now_ms, old, new))
-        self.around.touch(old)
-        self.around.touch(new)
+            self.allocator.place(node)
+        self.detection.dispatch(NodeRenamed(now_ms, old, new))
+        self.status_tracker.touch(old)
+        self.status_tracker.touch(new)
 
     def _merge(self, placeholder: Node, node: Node, now_ms: int) -> None:
         # A collector that reads the kernel log again must not repeat the Xids that went to the placeholder.
         node.last_log_seqs |= placeholder.last_log_seqs
-        self.detection.tell(NodeRemoved(now_ms, placeholder))
-        self.attribution.remove(list(placeholder.gpus.values()), now_ms, "node_removed")
+        self.detection.dispatch(NodeRemoved(now_ms, placeholder))
+        self.allocator.remove(list(placeholder.gpus.values()), now_ms, "node_removed")
         self.fleet.remove_node(placeholder)

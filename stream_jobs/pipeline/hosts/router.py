@@ -20,7 +20,7 @@ from schemas.events import (
 )
 from schemas.node_names import reported_name
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
-from stream_jobs.pipeline.fleet.cluster_cache import Directory
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.limits import MAX_NODES
 from stream_jobs.pipeline.fleet.state import COLLECTOR_RUNS_KEPT, Fleet
 from stream_jobs.pipeline.hosts import matching
@@ -36,13 +36,13 @@ class HostRouter:
     def __init__(
         self,
         fleet: Fleet,
-        directory: Directory,
+        cluster_cache: ClusterCache,
         dropped: Counter[str],
         deliver: Callable[[Record, str], None],
         rename: Callable[[str, str, int], None],
     ) -> None:
         self._fleet = fleet
-        self._directory = directory
+        self._cluster_cache = cluster_cache
         self._dropped = dropped
         self._deliver = deliver
         self._rename = rename
@@ -155,7 +155,7 @@ class HostRouter:
             return
         if placeholder := matching.placeholder_of(sender, table, nodes) if sender.gpus else None:
             table.remove(placeholder)
-        found = matching.find_host(sender, table, nodes, self._directory, now_ms)
+        found = matching.find_host(sender, table, nodes, self._cluster_cache, now_ms)
         if found is Outcome.UNDECIDED and not is_final:
             if placeholder:
                 table.add(placeholder)
@@ -197,9 +197,9 @@ class HostRouter:
         host.runs.append(sender.run)
         self._routes.pop(host.run, None)
         host.run, host.since_ms = sender.run, since_ms
-        self._restate(sender, host, now_ms)
+        self._update(sender, host, now_ms)
 
-    def _restate(self, sender: Sender, host: Host, now_ms: int) -> None:
+    def _update(self, sender: Sender, host: Host, now_ms: int) -> None:
         table, name, gpus = self._table, host.name, sender.gpus or host.gpus
         host.boot_id, host.booted_ms = sender.boot_id or host.boot_id, sender.booted_ms or host.booted_ms
         # A mark goes only with the last namesake, or the plain name would pass from one machine to the next.
@@ -242,7 +242,7 @@ class HostRouter:
             return
         if host.run == sender.run:
             if isinstance(record.message.event, Inventory | Boot):
-                self._restate(sender, host, now_ms)
+                self._update(sender, host, now_ms)
         elif self._is_rival(sender, host, time_ms):
             node = self._fleet.nodes.get(host.name)
             if not matching.is_second_collector(host, sender):

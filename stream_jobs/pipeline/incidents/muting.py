@@ -2,7 +2,7 @@
 
 from schemas.clock import to_ms
 from schemas.incidents import Incident, Severity
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 
 BY_SETTINGS = "the settings make it info"
 
@@ -11,7 +11,7 @@ def wanted_severity(own: Incident) -> Severity:
     return Severity.INFO if own.muted else own.set_severity or own.severity
 
 
-def why_muted(own: Incident, nodes: Surroundings, at_ms: int) -> str | None:
+def why_muted(own: Incident, nodes: NodeStatusTracker, at_ms: int) -> str | None:
     if (own.set_severity or own.severity) is Severity.INFO:
         return BY_SETTINGS if own.severity is not Severity.INFO else None
     if own.exempt_until and to_ms(own.exempt_until) > at_ms:

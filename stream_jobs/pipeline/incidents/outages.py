@@ -67,7 +67,7 @@ class Outages:
         if silences := self._index.firing_on(NodeSilent.kind, node.name):
             return (silences[0].caused_by or silences[0].id) == (own.caused_by or own.id)
         slot = next(iter(node.gpus.values())).slot
-        return not window.end_ms - window.site.heard_ms[slot] > _LONGEST_REBOOT_MS
+        return not window.end_ms - window.node_status.heard_ms[slot] > _LONGEST_REBOOT_MS
 
     def _with_loss(self, own: Incident, outage: Outage, window: Window) -> Outage:
         shown = self._publisher.published.get(own.id)

@@ -9,7 +9,7 @@ from detectors.cluster import Cluster
 from detectors.registry import BY_KIND
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Link, Severity
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.incidents import faults, recurrence
 from stream_jobs.pipeline.incidents.correlation import explaining_alert, has_room, may_inhibit
 from stream_jobs.pipeline.incidents.grouping import Grouping, Place, nodes_of
@@ -28,7 +28,7 @@ class Placement:
         publisher: Publisher,
         settings: DetectionSettings,
         cluster: Cluster,
-        nodes: Surroundings,
+        nodes: NodeStatusTracker,
     ) -> None:
         self._index = index
         self._publisher = publisher

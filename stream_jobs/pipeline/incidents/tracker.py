@@ -19,7 +19,7 @@ from detectors.window import Window
 from detectors.windowed import WindowDetector
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Resolution, Severity
-from stream_jobs.pipeline.fleet.node_status import Surroundings
+from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.incidents import recurrence
 from stream_jobs.pipeline.incidents.advice import without_futile_reset
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault, serious
@@ -52,7 +52,7 @@ class Tracker:
         index: Index,
         publisher: Publisher,
         cluster: Cluster,
-        nodes: Surroundings,
+        nodes: NodeStatusTracker,
     ) -> None:
         self._name = name
         self._index = index

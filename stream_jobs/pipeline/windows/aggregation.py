@@ -119,7 +119,7 @@ def _blocks(slots: Ints, capacity: int) -> Iterator[tuple[Ints, Ints]]:
             yield alike[start : start + size], firsts[alike[start : start + size]] + steps
 
 
-def reduce(rows: Rows, since_ms: Ints, model_limit_w: Floats) -> Readings:
+def aggregate(rows: Rows, since_ms: Ints, model_limit_w: Floats) -> Readings:
     """Rows from before a GPU's present holder took it describe another job, and are left out."""
     plan, capacity = _plan(rows.metrics), len(since_ms)
     order = np.lexsort((rows.time_ms, rows.slots))

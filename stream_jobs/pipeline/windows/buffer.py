@@ -41,7 +41,7 @@ class _Pile:
         self.stamps, self.slots, self.values = (bytearray(each.tobytes()) for each in arrays)
 
 
-class Staging:
+class WindowBuffer:
     def __init__(self, window_ms: int) -> None:
         self._window_ms = window_ms
         self._windows: dict[int, dict[tuple[str, ...], _Pile]] = defaultdict(lambda: defaultdict(_Pile))

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from collectors.bindings.exporter_labels import LabelledHolders, pod_holder
+from collectors.bindings.exporter_labels import LabelledAllocations, pod_allocation
 from collectors.bindings.unnamed import PAUSE_S, UnnamedRuns
 from collectors.gpus.reading import Claim, Device
 from schemas.events import GpuInfo, Process, Samples, Timed, as_recording
@@ -46,9 +46,9 @@ def test_an_idle_process_of_another_container_still_holds_its_gpu():
 
 @MODELS
 def test_a_pod_that_the_exporter_no_longer_names_is_not_kept_for_the_page_cache(model, is_held):
-    holders = LabelledHolders(lambda claim: pod_holder(claim.namespace, claim.pod))
-    assert holders.update([gpu(model, 95, claims=[Claim(None, "ml", "train")])], only_source=True)
-    assert bool(holders.update([gpu(model, 0)], only_source=True)) == is_held
+    allocations = LabelledAllocations(lambda claim: pod_allocation(claim.namespace, claim.pod))
+    assert allocations.update([gpu(model, 95, claims=[Claim(None, "ml", "train")])], only_source=True)
+    assert bool(allocations.update([gpu(model, 0)], only_source=True)) == is_held
 
 
 @MODELS

@@ -44,17 +44,17 @@ def kinds_of_incident(pods):
         ({"completionMode": "NonIndexed"}, {}, False),
     ],
 )
-def test_the_job_controllers_pods_are_ranks_if_they_all_run_at_once(tenant, of_job, labels, are_ranks):
-    tenant.node("gpu-1", {"nvidia.com/gpu": 4})
-    template = {"metadata": {"labels": labels}, "spec": tenant.pod_spec(restartPolicy="Never")}
+def test_the_job_controllers_pods_are_ranks_if_they_all_run_at_once(kube, of_job, labels, are_ranks):
+    kube.node("gpu-1", {"nvidia.com/gpu": 4})
+    template = {"metadata": {"labels": labels}, "spec": kube.pod_spec(restartPolicy="Never")}
     spec = {"completionMode": "Indexed", "completions": 4, "parallelism": 4, "template": template}
-    job = tenant.create("batch/v1", "Job", "train", spec | of_job)
-    tenant.start_pods(4)
-    items = tenant.cluster.call("GET", f"/api/v1/namespaces/{tenant.name}/pods")["items"]
-    owners = Owners(Api(KubernetesSettings(str(tenant.cluster.kubeconfig())), Path()), KubernetesSettings())
+    job = kube.create("batch/v1", "Job", "train", spec | of_job)
+    kube.start_pods(4)
+    items = kube.cluster.call("GET", f"/api/v1/namespaces/{kube.name}/pods")["items"]
+    owners = Owners(Api(KubernetesSettings(str(kube.cluster.kubeconfig())), Path()), KubernetesSettings())
     pods = [read_pod(item, owners) for item in items]
     # While the Job exists, its finalizer can keep these pods on a node whose name the next test uses.
-    tenant.cluster.call("DELETE", f"{path_of(job)[1]}?propagationPolicy=Background")
+    kube.cluster.call("DELETE", f"{path_of(job)[1]}?propagationPolicy=Background")
 
     found = gangs.join(((each.uid, each.ties) for each in map(read_live_pod, items)), {})
     assert len({pod.run for pod in pods}) == (1 if are_ranks else 4)

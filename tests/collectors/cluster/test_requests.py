@@ -53,53 +53,51 @@ CASES = {
 }
 
 
-def stored(tenant, name):
-    return tenant.cluster.call("GET", f"/api/v1/namespaces/{tenant.name}/pods/{name}")
+def stored(kube, name):
+    return kube.cluster.call("GET", f"/api/v1/namespaces/{kube.name}/pods/{name}")
 
 
-def counted_cpus(tenant, name):
+def counted_cpus(kube, name):
     """By the watcher and by reclaim."""
-    api = Api(KubernetesSettings(str(tenant.cluster.kubeconfig())), Path())
-    item = stored(tenant, name)
+    api = Api(KubernetesSettings(str(kube.cluster.kubeconfig())), Path())
+    item = stored(kube, name)
     return read_pod(item, Owners(api, KubernetesSettings())).requests["cpu"], read_live_pod(item).takes["cpu"]
 
 
-def submit(tenant, name, spec):
-    pod = {"metadata": {"name": name}, "spec": spec | {"nodeSelector": {"tenant": tenant.name}}}
+def submit(kube, name, spec):
+    pod = {"metadata": {"name": name}, "spec": spec | {"nodeSelector": {"tenant": kube.name}}}
     # Admission may not have heard of a new RuntimeClass yet.
-    path = f"/api/v1/namespaces/{tenant.name}/pods"
-    wait_for(lambda: tenant.cluster.http.post(path, json=pod).is_success, name)
+    path = f"/api/v1/namespaces/{kube.name}/pods"
+    wait_for(lambda: kube.cluster.http.post(path, json=pod).is_success, name)
 
 
-def assert_fits_only_with(tenant, name, spec, node_cpus):
-    node = tenant.node("gpu-1", {GPU: 8, "cpu": f"{round(1000 * node_cpus) - 1}m"})
-    submit(tenant, name, spec)
-    wait_for(
-        lambda: "Insufficient cpu" in str(conditions_of(stored(tenant, name))), "the scheduler's refusal"
-    )
-    tenant.cluster.patch(node, "/status", status={"allocatable": {"cpu": str(node_cpus)}})
-    assert wait_for(lambda: stored(tenant, name)["spec"].get("nodeName"), "a node") == "gpu-1"
+def assert_fits_only_with(kube, name, spec, node_cpus):
+    node = kube.node("gpu-1", {GPU: 8, "cpu": f"{round(1000 * node_cpus) - 1}m"})
+    submit(kube, name, spec)
+    wait_for(lambda: "Insufficient cpu" in str(conditions_of(stored(kube, name))), "the scheduler's refusal")
+    kube.cluster.patch(node, "/status", status={"allocatable": {"cpu": str(node_cpus)}})
+    assert wait_for(lambda: stored(kube, name)["spec"].get("nodeName"), "a node") == "gpu-1"
 
 
 @pytest.mark.parametrize(("spec", "cpus"), CASES.values(), ids=CASES)
-def test_the_watcher_reclaim_and_the_scheduler_count_alike(tenant, spec, cpus):
+def test_the_watcher_reclaim_and_the_scheduler_count_alike(kube, spec, cpus):
     assert pod_requests(spec) == {"cpu": cpus, GPU: 1}
     if "overhead" in spec:
         fixed = {"handler": "kata", "overhead": {"podFixed": spec["overhead"]}}
-        tenant.create_cluster_wide("node.k8s.io/v1", "RuntimeClass", {"name": tenant.name}, **fixed)
-        spec = spec | {"runtimeClassName": tenant.name}
-    assert_fits_only_with(tenant, "job", spec, cpus)
-    assert counted_cpus(tenant, "job") == (cpus, cpus)
+        kube.create_cluster_wide("node.k8s.io/v1", "RuntimeClass", {"name": kube.name}, **fixed)
+        spec = spec | {"runtimeClassName": kube.name}
+    assert_fits_only_with(kube, "job", spec, cpus)
+    assert counted_cpus(kube, "job") == (cpus, cpus)
 
 
 @pytest.mark.parametrize(
     ("asks", "has", "reason", "takes"), [(2, 6, None, 6), (6, 2, "Deferred", 6), (600, 2, "Infeasible", 2)]
 )
-def test_a_pod_that_is_being_resized_takes_what_the_scheduler_sets_aside(tenant, asks, has, reason, takes):
-    submit(tenant, "job", {"containers": main(asks), "nodeName": "gpu-1"})
+def test_a_pod_that_is_being_resized_takes_what_the_scheduler_sets_aside(kube, asks, has, reason, takes):
+    submit(kube, "job", {"containers": main(asks), "nodeName": "gpu-1"})
     status = {"name": "main", "image": "model", "imageID": "", "ready": True, "restartCount": 0}
     status |= {"allocatedResources": {"cpu": has}, "resources": {"requests": {"cpu": has}}}
     pending = [{"type": "PodResizePending", "status": "True", "reason": reason}] if reason else []
-    tenant.report("job", phase="Running", containerStatuses=[status], conditions=pending)
-    assert counted_cpus(tenant, "job") == (takes, takes)
-    assert_fits_only_with(tenant, "next", {"containers": main(1)}, takes + 1)
+    kube.report("job", phase="Running", containerStatuses=[status], conditions=pending)
+    assert counted_cpus(kube, "job") == (takes, takes)
+    assert_fits_only_with(kube, "next", {"containers": main(1)}, takes + 1)

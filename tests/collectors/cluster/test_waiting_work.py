@@ -44,19 +44,19 @@ def required(*terms):
     return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
 
 
-def make_work_wait(tenant):
+def make_work_wait(kube):
     def pod(name, pool, gpus, cpu=0, **more):
         in_pool = {"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]}
-        spec = tenant.pod_spec(gpus, affinity=required(in_pool), **more)
+        spec = kube.pod_spec(gpus, affinity=required(in_pool), **more)
         spec["containers"][0]["resources"]["limits"]["cpu"] = cpu
-        return tenant.create("v1", "Pod", name, spec)
+        return kube.create("v1", "Pod", name, spec)
 
     for name in ("full-1", "halves-1", "halves-2", "crowded-1"):
-        tenant.node(name, {GPU: 4}, {"pool": name[:-2]})
-    tenant.node("kept-1", {GPU: 4}, {"pool": "kept"}, taints=[{"key": "team", "effect": "NoSchedule"}])
-    tenant.node("full-2", {GPU: 4}, {"pool": "full"}, unschedulable=True)
-    priority = {"name": tenant.name}
-    tenant.create_cluster_wide(
+        kube.node(name, {GPU: 4}, {"pool": name[:-2]})
+    kube.node("kept-1", {GPU: 4}, {"pool": "kept"}, taints=[{"key": "team", "effect": "NoSchedule"}])
+    kube.node("full-2", {GPU: 4}, {"pool": "full"}, unschedulable=True)
+    priority = {"name": kube.name}
+    kube.create_cluster_wide(
         "scheduling.k8s.io/v1", "PriorityClass", priority, value=9, preemptionPolicy="Never"
     )
     pod("busy", "full", 4)
@@ -64,47 +64,45 @@ def make_work_wait(tenant):
     pod("right", "halves", 3)
     pod("no-gpu", "crowded", 0, cpu=60)
     pod("guest", "kept", 1, tolerations=[{"key": "team", "operator": "Exists"}])
-    tenant.start_pods(5)
+    kube.start_pods(5)
 
     pod("late", "full", 1)
     pod("wide", "halves", 2)
     pod("hungry", "crowded", 1, cpu=8)
     pod("intolerant", "kept", 1)
     pod("lost", "ful", 1)
-    pod("polite", "full", 1, priorityClassName=tenant.name)
+    pod("polite", "full", 1, priorityClassName=kube.name)
     for name, (reason, message) in AUTOSCALERS.items():
-        about = {"kind": "Pod", "name": name, "namespace": tenant.name}
-        event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": name, "namespace": tenant.name}}
+        about = {"kind": "Pod", "name": name, "namespace": kube.name}
+        event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": name, "namespace": kube.name}}
         event |= {"involvedObject": about | {"uid": pod(name, "full", 1)["metadata"]["uid"]}}
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        tenant.cluster.create(event | {"reason": reason, "message": message, "lastTimestamp": now})
+        kube.cluster.create(event | {"reason": reason, "message": message, "lastTimestamp": now})
 
     # The API server enforces a quota by its status, which its controller would write.
     hard = {f"requests.{GPU}": "20"}
-    quota = tenant.create("v1", "ResourceQuota", "gpus", {"hard": hard})
-    tenant.cluster.patch(quota, "/status", status={"hard": hard, "used": hard})
+    quota = kube.create("v1", "ResourceQuota", "gpus", {"hard": hard})
+    kube.cluster.patch(quota, "/status", status={"hard": hard, "used": hard})
     pods, probe = (
-        f"/api/v1/namespaces/{tenant.name}/pods",
-        {"metadata": {"name": "p"}, "spec": tenant.pod_spec()},
+        f"/api/v1/namespaces/{kube.name}/pods",
+        {"metadata": {"name": "p"}, "spec": kube.pod_spec()},
     )
-    wait_for(
-        lambda: "exceeded" in tenant.cluster.http.post(f"{pods}?dryRun=All", json=probe).text, "the quota"
-    )
-    tenant.create("batch/v1", "Job", "greedy", tenant.job_spec())
+    wait_for(lambda: "exceeded" in kube.cluster.http.post(f"{pods}?dryRun=All", json=probe).text, "the quota")
+    kube.create("batch/v1", "Job", "greedy", kube.job_spec())
 
 
-def test_each_cause_reaches_status_and_becomes_one_incident(tenant, one_database, monkeypatch):
-    make_work_wait(tenant)
-    with tenant.watching() as view:
+def test_each_cause_reaches_status_and_becomes_one_incident(kube, one_database, monkeypatch):
+    make_work_wait(kube)
+    with kube.watching() as view:
 
         def own():
             (watcher,) = view.objects("watcher").values()
             pods, nodes = view.objects("pod").values(), view.objects("node").values()
-            refused = any(each.namespace == tenant.name for each in watcher.refusals)
+            refused = any(each.namespace == kube.name for each in watcher.refusals)
             return refused and all(pod.node or pod.reason for pod in pods) and (watcher, *pods, *nodes)
 
         state = ClusterState(0, 1, wait_for(own, view.log.read_text))
-    assert view.objects("node")["full-1"].labels == {"pool": "full", "tenant": tenant.name}
+    assert view.objects("node")["full-1"].labels == {"pool": "full", "tenant": kube.name}
 
     now_ms = time.time_ns() // 10**6
     log = [Record(now_ms + n * 5 * MINUTE_MS, Message(1, "watcher", n, 0, state)) for n in range(10)]

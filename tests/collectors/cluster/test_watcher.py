@@ -13,17 +13,17 @@ GPU = "nvidia.com/gpu"
 VOLCANO = "scheduling.volcano.sh/v1beta1"
 
 
-def test_pods_reach_postgres_under_their_owners_names(tenant, deployment, node, kubelet, tmp_path):
-    tenant.node("gpu-1", {GPU: 2})
-    tenant.replicated("Deployment", "chat", labels={"team": "serving"})
-    tenant.create("batch/v1", "Job", "embed", tenant.job_spec(), labels={"team": "search"})
-    chat, embed = sorted(tenant.start_pods(2))
-    tenant.pod("too-big", gpus=8)
+def test_pods_reach_postgres_under_their_owners_names(kube, deployment, node, kubelet, tmp_path):
+    kube.node("gpu-1", {GPU: 2})
+    kube.replicated("Deployment", "chat", labels={"team": "serving"})
+    kube.create("batch/v1", "Job", "embed", kube.job_spec(), labels={"team": "search"})
+    chat, embed = sorted(kube.start_pods(2))
+    kube.pod("too-big", gpus=8)
     kubelet.allocatable = [gpu_uuid(0), gpu_uuid(1)]
-    kubelet.pods = {(tenant.name, chat): (GPU, [gpu_uuid(0)]), (tenant.name, embed): (GPU, [gpu_uuid(1)])}
+    kubelet.pods = {(kube.name, chat): (GPU, [gpu_uuid(0)]), (kube.name, embed): (GPU, [gpu_uuid(1)])}
     node.set(1, utilization=0, gpm1=0, gpm2=0, power_mw=120_000)
-    log, kubeconfig = tmp_path / "services.log", tenant.cluster.kubeconfig(WATCHER)
-    pods = f"SELECT name, workload, state FROM fleet_objects WHERE namespace = '{tenant.name}' ORDER BY name"
+    log, kubeconfig = tmp_path / "services.log", kube.cluster.kubeconfig(WATCHER)
+    pods = f"SELECT name, workload, state FROM fleet_objects WHERE namespace = '{kube.name}' ORDER BY name"
     reasons = "SELECT count(*) FROM fleet_objects WHERE detail::text LIKE '%Insufficient%'"
     booked = (
         "SELECT DISTINCT namespace, workload, team, state FROM ledger WHERE gpu_ms > 0 AND workload <> ''"
@@ -44,12 +44,12 @@ def test_pods_reach_postgres_under_their_owners_names(tenant, deployment, node, 
         ("too-big", "too-big", "waiting"),
     ]
     assert sorted(deployment.sql(booked)) == [
-        (tenant.name, "chat", "serving", "busy"),
-        (tenant.name, "embed", "search", "idle"),
+        (kube.name, "chat", "serving", "busy"),
+        (kube.name, "embed", "search", "idle"),
     ]
     status = " ".join(run("status").stdout.split())
     assert "lab: 1 collector, 1 GPU node, 2 pods running, 1 waiting" in status
-    assert f"{tenant.name}/too-big (pod too-big) wants 8 nvidia.com/gpu" in status
+    assert f"{kube.name}/too-big (pod too-big) wants 8 nvidia.com/gpu" in status
     assert "0/1 nodes are available: 1 Insufficient nvidia.com/gpu" in status
     assert "Stale" not in status
     stored = run_json("status")
@@ -60,15 +60,15 @@ def test_pods_reach_postgres_under_their_owners_names(tenant, deployment, node, 
     assert "Traceback" not in log.read_text()
 
 
-def test_a_pod_is_followed_from_waiting_to_its_end(tenant):
-    priority = {"name": tenant.name}
-    tenant.create_cluster_wide("scheduling.k8s.io/v1", "PriorityClass", priority, value=900)
-    with tenant.watching() as view:
-        tenant.pod("no-gpu", gpus=0)
-        pod = tenant.create("v1", "Pod", "train", tenant.pod_spec(2, priorityClassName=tenant.name))
+def test_a_pod_is_followed_from_waiting_to_its_end(kube):
+    priority = {"name": kube.name}
+    kube.create_cluster_wide("scheduling.k8s.io/v1", "PriorityClass", priority, value=900)
+    with kube.watching() as view:
+        kube.pod("no-gpu", gpus=0)
+        pod = kube.create("v1", "Pod", "train", kube.pod_spec(2, priorityClassName=kube.name))
         view.until("pod", "train", state="waiting", priority=900, requests={GPU: 2}, owner_kind="Pod")
 
-        tenant.node("gpu-1", {GPU: 2})
+        kube.node("gpu-1", {GPU: 2})
         view.until("pod", "train", state="starting", node="gpu-1", reason="")
 
         container = {"name": "main", "image": "model", "imageID": "", "ready": False, "restartCount": 3}
@@ -76,33 +76,33 @@ def test_a_pod_is_followed_from_waiting_to_its_end(tenant):
         container["lastState"] = {
             "terminated": {"reason": "OOMKilled", "exitCode": 137, "message": "hunter2"}
         }
-        tenant.report("train", phase="Running", containerStatuses=[container])
+        kube.report("train", phase="Running", containerStatuses=[container])
         crashing = view.until("pod", "train", state="running", reason="CrashLoopBackOff")
         assert (crashing.restarts, crashing.exit_reason, crashing.exit_code) == (3, "OOMKilled", 137)
 
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "train"}}
-        tenant.cluster.call("POST", f"/api/v1/namespaces/{tenant.name}/pods/train/eviction", eviction)
-        tenant.report("train", phase="Failed")
+        kube.cluster.call("POST", f"/api/v1/namespaces/{kube.name}/pods/train/eviction", eviction)
+        kube.report("train", phase="Failed")
         view.until("pod", "train", state="finished", exit_reason="EvictionByEvictionAPI")
 
-        tenant.cluster.delete(pod)
+        kube.cluster.delete(pod)
         view.until_only("pod")
 
 
-def test_owners_are_read_with_their_class_and_team(tenant):
-    tenant.cluster.patch(tenant.namespace, metadata={"labels": {"team": "research"}})
-    tenant.node("gpu-1", {GPU: 8})
-    schedule = {"schedule": "@yearly", "suspend": True, "jobTemplate": {"spec": tenant.job_spec()}}
-    nightly = tenant.create("batch/v1", "CronJob", "nightly", schedule, labels={"team": "data"})
-    tenant.create("batch/v1", "Job", "nightly-2901", tenant.job_spec(), ownerReferences=owned_by(nightly))
-    tenant.replicated("StatefulSet", "lab", labels={"warpvane/class": "interactive"})
-    tenant.define("kubeflow.org/v1", "PyTorchJob")
-    llama = tenant.create("kubeflow.org/v1", "PyTorchJob", "llama", {}, labels={"team": "pretraining"})
-    tenant.pod("llama-master-0", ownerReferences=owned_by(llama))
-    tenant.pod("llama-worker-0", ownerReferences=owned_by(llama))
-    names = sorted(tenant.start_pods(4))
+def test_owners_are_read_with_their_class_and_team(kube):
+    kube.cluster.patch(kube.namespace, metadata={"labels": {"team": "research"}})
+    kube.node("gpu-1", {GPU: 8})
+    schedule = {"schedule": "@yearly", "suspend": True, "jobTemplate": {"spec": kube.job_spec()}}
+    nightly = kube.create("batch/v1", "CronJob", "nightly", schedule, labels={"team": "data"})
+    kube.create("batch/v1", "Job", "nightly-2901", kube.job_spec(), ownerReferences=owned_by(nightly))
+    kube.replicated("StatefulSet", "lab", labels={"warpvane/class": "interactive"})
+    kube.define("kubeflow.org/v1", "PyTorchJob")
+    llama = kube.create("kubeflow.org/v1", "PyTorchJob", "llama", {}, labels={"team": "pretraining"})
+    kube.pod("llama-master-0", ownerReferences=owned_by(llama))
+    kube.pod("llama-worker-0", ownerReferences=owned_by(llama))
+    names = sorted(kube.start_pods(4))
 
-    with tenant.watching() as view:
+    with kube.watching() as view:
         pods = [view.until("pod", name, state="running") for name in names]
         assert [(pod.workload, pod.owner_kind, pod.workload_class, pod.team) for pod in pods] == [
             ("lab", "apps/StatefulSet", "interactive", "research"),
@@ -114,7 +114,7 @@ def test_owners_are_read_with_their_class_and_team(tenant):
     assert "WARNING" not in view.log.read_text()
 
 
-def test_nodes_under_each_clouds_labels(tenant):
+def test_nodes_under_each_clouds_labels(kube):
     gke = {
         "cloud.google.com/gke-nodepool": "l4-shared",
         "cloud.google.com/gke-spot": "true",
@@ -138,13 +138,13 @@ def test_nodes_under_each_clouds_labels(tenant):
         "karpenter.k8s.aws/instance-gpu-name": "h100",
     }
     made = [
-        tenant.node("gke", {GPU: 4}, gke),
-        tenant.node("eks", {GPU: 56}, eks),
-        tenant.node("aks", {}, aks),
-        tenant.node("karpenter", {GPU: 8}, karpenter),
-        tenant.node("cpus", {}, {"nvidia.com/gpu.present": "false"}),
+        kube.node("gke", {GPU: 4}, gke),
+        kube.node("eks", {GPU: 56}, eks),
+        kube.node("aks", {}, aks),
+        kube.node("karpenter", {GPU: 8}, karpenter),
+        kube.node("cpus", {}, {"nvidia.com/gpu.present": "false"}),
     ]
-    with tenant.watching() as view:
+    with kube.watching() as view:
         assert {
             name: (node.state, node.pool, node.capacity_type, node.gpu_model, node.sharing, node.advertised)
             for name, node in view.objects("node").items()
@@ -154,11 +154,11 @@ def test_nodes_under_each_clouds_labels(tenant):
             "aks": ("ready", "ncads", "spot", "", "none", {}),
             "karpenter": ("ready", "training", "reserved", "h100", "none", {GPU: 8}),
         }
-        tenant.cluster.patch(made[0], spec={"unschedulable": True})
+        kube.cluster.patch(made[0], spec={"unschedulable": True})
         unwell = {"allocatable": {GPU: "49"}, "conditions": [{"type": "Ready", "status": "Unknown"}]}
-        tenant.cluster.patch(made[1], "/status", status=unwell)
-        tenant.cluster.delete(made[2])
-        tenant.cluster.patch(
+        kube.cluster.patch(made[1], "/status", status=unwell)
+        kube.cluster.delete(made[2])
+        kube.cluster.patch(
             made[3], spec={"taints": [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]}
         )
 
@@ -168,19 +168,17 @@ def test_nodes_under_each_clouds_labels(tenant):
         view.until_only("node", "gke", "eks", "karpenter")
 
 
-def test_volcano_is_read_and_kueue_is_found_when_installed_later(tenant, monkeypatch):
+def test_volcano_is_read_and_kueue_is_found_when_installed_later(kube, monkeypatch):
     monkeypatch.setenv("WARPVANE_KUBERNETES_DISCOVER_EVERY_S", "0.5")
-    volcano = tenant.define(VOLCANO, "PodGroup")
+    volcano = kube.define(VOLCANO, "PodGroup")
     unschedulable = {"type": "Unschedulable", "status": "True", "message": "4/4 tasks in gang unschedulable"}
     spec = {"minResources": {GPU: "32", "cpu": "500m"}, "queue": "big", "priorityClassName": "high"}
-    gang = tenant.create(
-        VOLCANO, "PodGroup", "gang", spec, {"phase": "Inqueue", "conditions": [unschedulable]}
-    )
-    tenant.create(VOLCANO, "PodGroup", "cpus", {"minResources": {"cpu": "4"}})
-    tenant.create(VOLCANO, "PodGroup", "wrong-type", {"queue": 7})
-    tenant.create(VOLCANO, "PodGroup", "too-long", {"queue": "q" * 500_000})
+    gang = kube.create(VOLCANO, "PodGroup", "gang", spec, {"phase": "Inqueue", "conditions": [unschedulable]})
+    kube.create(VOLCANO, "PodGroup", "cpus", {"minResources": {"cpu": "4"}})
+    kube.create(VOLCANO, "PodGroup", "wrong-type", {"queue": 7})
+    kube.create(VOLCANO, "PodGroup", "too-long", {"queue": "q" * 500_000})
 
-    with tenant.watching() as view:
+    with kube.watching() as view:
         (found,) = view.objects("queued").values()
         assert (found.name, found.state, found.queue, found.priority_class) == (
             "gang",
@@ -189,126 +187,122 @@ def test_volcano_is_read_and_kueue_is_found_when_installed_later(tenant, monkeyp
             "high",
         )
         assert (found.requests, found.reason) == ({GPU: 32, "cpu": 0.5}, unschedulable["message"])
-        view.until_logged(f"{tenant.name}/wrong-type in /apis/{VOLCANO}/podgroups is left out")
+        view.until_logged(f"{kube.name}/wrong-type in /apis/{VOLCANO}/podgroups is left out")
         view.until_logged("is over 16,000 bytes")
-        tenant.cluster.patch(gang, status={"phase": "Running"})
+        kube.cluster.patch(gang, status={"phase": "Running"})
         view.until("queued", "gang", state="running", reason="")
 
-        job = tenant.create("batch/v1", "Job", "tune", tenant.job_spec() | {"suspend": True})
-        spec = {"queueName": "lab", "podSets": [{"count": 3, "template": {"spec": tenant.pod_spec(4)}}]}
+        job = kube.create("batch/v1", "Job", "tune", kube.job_spec() | {"suspend": True})
+        spec = {"queueName": "lab", "podSets": [{"count": 3, "template": {"spec": kube.pod_spec(4)}}]}
         no_quota = {"type": "QuotaReserved", "status": "False", "message": "insufficient unused quota"}
         for version, priority in [
             ("kueue.x-k8s.io/v1beta1", {"priorityClassName": "low"}),
             ("kueue.x-k8s.io/v1beta2", {"priorityClassRef": {"name": "low"}}),
         ]:
-            kueue = tenant.define(version, "Workload")
+            kueue = kube.define(version, "Workload")
             status, owners = {"conditions": [no_quota]}, owned_by(job)
-            made = tenant.create(
-                version, "Workload", "job-1", spec | priority, status, ownerReferences=owners
-            )
+            made = kube.create(version, "Workload", "job-1", spec | priority, status, ownerReferences=owners)
             found = view.until("queued", "job-1", state="waiting", workload="tune", requests={GPU: 12})
             assert (found.queue, found.priority_class, found.reason) == ("lab", "low", no_quota["message"])
-            tenant.cluster.patch(made, status={"conditions": [{"type": "Admitted", "status": "True"}]})
+            kube.cluster.patch(made, status={"conditions": [{"type": "Admitted", "status": "True"}]})
             view.until("queued", "job-1", state="running", reason="")
-            tenant.remove(kueue)
+            kube.remove(kueue)
             view.until_only("queued", "gang")
 
-        tenant.remove(volcano)
+        kube.remove(volcano)
         view.until_only("queued")
 
 
-def test_in_a_pod_it_uses_the_service_account_and_splits_a_large_cluster(tenant, monkeypatch, tmp_path):
-    for name, value in tenant.cluster.account_dir(WATCHER, tmp_path / "account").items():
+def test_in_a_pod_it_uses_the_service_account_and_splits_a_large_cluster(kube, monkeypatch, tmp_path):
+    for name, value in kube.cluster.account_dir(WATCHER, tmp_path / "account").items():
         monkeypatch.setenv(name, value)
     # More than one page of a list. Another scheduler's name keeps ours from trying each.
-    names, spec = [f"pod-{number}" for number in range(510)], tenant.pod_spec(schedulerName="none")
-    pods = [tenant.create("v1", "Pod", name, spec) for name in names]
-    with tenant.watching(account=None) as view:
+    names, spec = [f"pod-{number}" for number in range(510)], kube.pod_spec(schedulerName="none")
+    pods = [kube.create("v1", "Pod", name, spec) for name in names]
+    with kube.watching(account=None) as view:
         view.until_only("pod", *names)
         stated = len(view.states())
-        tenant.cluster.delete(pods[0])
+        kube.cluster.delete(pods[0])
         view.until_only("pod", *names[1:])
         assert stated >= 8
         assert len(view.states()) == stated + 1
 
 
 @pytest.mark.parametrize(("verb", "resource"), [("list", "nodes"), ("watch", "pods")])
-def test_a_missing_right_is_named_and_ends_it(tenant, verb, resource):
-    kubeconfig = tenant.cluster.kubeconfig(tenant.account_without(verb, resource))
+def test_a_missing_right_is_named_and_ends_it(kube, verb, resource):
+    kubeconfig = kube.cluster.kubeconfig(kube.account_without(verb, resource))
     done = spawn("collect-cluster", "--kubeconfig", kubeconfig, "--output", "out.jsonl", expect=2)
     (line,) = done.stderr.splitlines()
-    assert f'"system:serviceaccount:warpvane:{tenant.name}" cannot {verb} resource "{resource}"' in line
+    assert f'"system:serviceaccount:warpvane:{kube.name}" cannot {verb} resource "{resource}"' in line
     assert "deploy/rbac.yaml" in line
 
 
 @pytest.mark.parametrize(("verb", "resource"), [("get", "replicasets"), ("list", "podgroups")])
-def test_a_lesser_missing_right_is_named_once_and_pods_still_flow(tenant, verb, resource):
-    tenant.node("gpu-1", {GPU: 2})
-    tenant.replicated("Deployment", "chat")
-    tenant.replicated("Deployment", "embed")
-    names = sorted(tenant.start_pods(2))
-    with tenant.watching(account=tenant.account_without(verb, resource)) as view:
+def test_a_lesser_missing_right_is_named_once_and_pods_still_flow(kube, verb, resource):
+    kube.node("gpu-1", {GPU: 2})
+    kube.replicated("Deployment", "chat")
+    kube.replicated("Deployment", "embed")
+    names = sorted(kube.start_pods(2))
+    with kube.watching(account=kube.account_without(verb, resource)) as view:
         assert [view.until("pod", name).workload for name in names] == ["chat", "embed"]
     (warning,) = (line for line in view.log.read_text().splitlines() if "WARNING" in line)
     assert f'cannot {verb} resource "{resource}"' in warning
 
 
-def test_a_wrong_token_is_refused_and_never_shown(tenant, write):
-    text = tenant.cluster.kubeconfig().read_text().replace("admin-token", "hunter2\\n")
+def test_a_wrong_token_is_refused_and_never_shown(kube, write):
+    text = kube.cluster.kubeconfig().read_text().replace("admin-token", "hunter2\\n")
     done = spawn("collect-cluster", "--kubeconfig", write(text, "config"), "--output", "out.jsonl", expect=2)
     assert "Kubernetes doesn't accept our credentials" in done.stderr
     assert "hunter2" not in done.stderr
 
 
-def test_a_broken_conversion_webhook_of_kueues_hides_no_pods(tenant):
-    kueue = tenant.define("kueue.x-k8s.io/v1beta1", "Workload")
-    tenant.create("kueue.x-k8s.io/v1beta1", "Workload", "old", {"podSets": []})
+def test_a_broken_conversion_webhook_of_kueues_hides_no_pods(kube):
+    kueue = kube.define("kueue.x-k8s.io/v1beta1", "Workload")
+    kube.create("kueue.x-k8s.io/v1beta1", "Workload", "old", {"podSets": []})
     (old,) = kueue["spec"]["versions"]
     # The API server itself stands in for a webhook that is down: it has no such path.
-    webhook = {"conversionReviewVersions": ["v1"], "clientConfig": {"url": f"{tenant.cluster.url}/convert"}}
+    webhook = {"conversionReviewVersions": ["v1"], "clientConfig": {"url": f"{kube.cluster.url}/convert"}}
     versions = [old, old | {"name": "v1beta2", "storage": False}]
-    tenant.cluster.patch(
+    kube.cluster.patch(
         kueue, spec={"versions": versions, "conversion": {"strategy": "Webhook", "webhook": webhook}}
     )
-    wait_for(
-        lambda: tenant.cluster.http.get("/apis/kueue.x-k8s.io/v1beta2/workloads").status_code != 404, "it"
-    )
+    wait_for(lambda: kube.cluster.http.get("/apis/kueue.x-k8s.io/v1beta2/workloads").status_code != 404, "it")
     try:
-        with tenant.watching() as view:
-            tenant.pod("train")
+        with kube.watching() as view:
+            kube.pod("train")
             view.until_only("pod", "train")
             view.until_logged("queued work is not followed")
     finally:
-        tenant.cluster.patch(
+        kube.cluster.patch(
             kueue, spec={"versions": [old], "conversion": {"strategy": "None", "webhook": None}}
         )
 
 
-def test_it_survives_api_server_restarts_and_an_expired_watch(tenant):
-    server = tenant.cluster.api_server
-    tenant.define(VOLCANO, "PodGroup")
-    tenant.create(VOLCANO, "PodGroup", "gang", {})
-    tenant.node("gpu-1", {GPU: 2})
-    tenant.pod("stays")
-    doomed = tenant.pod("doomed")
-    tenant.start_pods(2)
-    with tenant.watching() as view:
+def test_it_survives_api_server_restarts_and_an_expired_watch(kube):
+    server = kube.cluster.api_server
+    kube.define(VOLCANO, "PodGroup")
+    kube.create(VOLCANO, "PodGroup", "gang", {})
+    kube.node("gpu-1", {GPU: 2})
+    kube.pod("stays")
+    doomed = kube.pod("doomed")
+    kube.start_pods(2)
+    with kube.watching() as view:
         view.until("pod", "doomed", state="running")
         server.stop()
         try:
             view.until_logged("can't be reached")
         finally:
             server.start()
-        tenant.pod("after-one")
+        kube.pod("after-one")
         view.until_only("pod", "stays", "doomed", "after-one")
 
         # A restarted server can't replay what came before it, and this write makes sure that something did.
-        tenant.cluster.patch(tenant.namespace, metadata={"labels": {"moved": "on"}})
+        kube.cluster.patch(kube.namespace, metadata={"labels": {"moved": "on"}})
         view.process.send_signal(signal.SIGSTOP)
         server.stop()
         server.start()
-        tenant.cluster.delete(doomed)
-        tenant.pod("after-two")
+        kube.cluster.delete(doomed)
+        kube.pod("after-two")
         before = view.log.read_text()
         view.process.send_signal(signal.SIGCONT)
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from collectors.gpus.host_driver import HostDriver
-from collectors.gpus.reading import Device, Survey
+from collectors.gpus.reading import Device, NodeReading
 from collectors.gpus.restarts import ContainerRestarts
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
@@ -15,8 +15,8 @@ from tests.support.doctor import doctor, own_places  # noqa: F401
 from tests.support.node import collecting
 from tests.support.services import wait_for
 
-BLIND = Survey(problems=[Problem("library_missing", "")])
-MISMATCHED = Survey(problems=[Problem("driver_mismatch", "")])
+BLIND = NodeReading(problems=[Problem("library_missing", "")])
+MISMATCHED = NodeReading(problems=[Problem("driver_mismatch", "")])
 
 
 def host(node, uptime_s, loaded=False, gpus=2, bound_to=None):
@@ -88,14 +88,14 @@ def test_containers_that_stay_blind_exit_ever_later_until_a_reboot_or_a_reading(
     assert [lifetime_s("boot-1") for _ in range(6)] == [0, 30, 90, 240, 660, 660]
     assert [lifetime_s("boot-2") for _ in range(2)] == [0, 30]
     with closing(Spool(node.folder / "spool", 1 << 20, "boot-2")) as spool:
-        assert not ContainerRestarts(driver, spool, "boot-2").is_due(Survey([Device(GpuInfo("0"))]), 0)
+        assert not ContainerRestarts(driver, spool, "boot-2").is_due(NodeReading([Device(GpuInfo("0"))]), 0)
     assert lifetime_s("boot-2") == 0
 
 
 def test_a_container_that_began_during_an_upgrade_is_outdated_by_it_though_it_never_read_a_gpu(node):
     with closing(Spool(None, 1 << 20, "")) as spool:
         restarts = ContainerRestarts(host(node, uptime_s=9000), spool, "")
-        assert not restarts.is_outdated(Survey(problems=[Problem("driver_released", "")]))
+        assert not restarts.is_outdated(NodeReading(problems=[Problem("driver_released", "")]))
         assert restarts.is_outdated(MISMATCHED)
 
 

@@ -14,8 +14,8 @@ UPGRADE, MIG = "nvidia.com/gpu-driver-upgrade-state", "nvidia.com/mig.config.sta
 
 
 @contextmanager
-def collecting(node, tenant, monkeypatch, account="warpvane-collect"):
-    for name, value in tenant.cluster.account_dir(account, tenant.folder / "account").items():
+def collecting(node, kube, monkeypatch, account="warpvane-collect"):
+    for name, value in kube.cluster.account_dir(account, kube.folder / "account").items():
         monkeypatch.setenv(name, value)
     log = node.folder / "collect.log"
     with service(log, "collect", "--output", node.output) as process:
@@ -42,15 +42,15 @@ def wait_for_sampling(node):
     wait_for(lambda: node.problems() == set() and len(node.events("samples")[-1]["gpus"]) == 2, node.problems)
 
 
-def test_it_lets_go_for_an_upgrade_and_a_mig_change_and_comes_back(tenant, node, monkeypatch):
-    made = tenant.node("gpu-1", {}, {PLUGIN: "true", UPGRADE: "pod-restart-required"})
-    tenant.node("gpu-2", {}, {PLUGIN: "paused-for-driver-upgrade"})
+def test_it_lets_go_for_an_upgrade_and_a_mig_change_and_comes_back(kube, node, monkeypatch):
+    made = kube.node("gpu-1", {}, {PLUGIN: "true", UPGRADE: "pod-restart-required"})
+    kube.node("gpu-2", {}, {PLUGIN: "paused-for-driver-upgrade"})
     # This leaves the server's cache of nodes behind etcd's latest version, as on any real cluster.
-    tenant.pod("unrelated")
-    with collecting(node, tenant, monkeypatch) as process:
+    kube.pod("unrelated")
+    with collecting(node, kube, monkeypatch) as process:
         wait_for_problem(node, "driver_released", "upgrading the driver")
         assert not holds_driver(process)
-        tenant.cluster.patch(made, metadata={"labels": {UPGRADE: "upgrade-done"}})
+        kube.cluster.patch(made, metadata={"labels": {UPGRADE: "upgrade-done"}})
         wait_for_sampling(node)
 
         for pause, told in [
@@ -58,10 +58,10 @@ def test_it_lets_go_for_an_upgrade_and_a_mig_change_and_comes_back(tenant, node,
             ("paused-for-driver-upgrade", "upgrading"),
         ]:
             assert holds_driver(process)
-            tenant.cluster.patch(made, metadata={"labels": {PLUGIN: pause}})
+            kube.cluster.patch(made, metadata={"labels": {PLUGIN: pause}})
             wait_for_problem(node, "driver_released", told)
             assert not holds_driver(process)
-            tenant.cluster.patch(made, metadata={"labels": {PLUGIN: "true"}})
+            kube.cluster.patch(made, metadata={"labels": {PLUGIN: "true"}})
             wait_for_sampling(node)
     assert not any(
         each["kind"] == "gpu_lost" for event in node.events("status") for each in event["problems"]
@@ -76,9 +76,9 @@ def test_it_lets_go_for_an_upgrade_and_a_mig_change_and_comes_back(tenant, node,
     ],
 )
 def test_a_wrong_node_name_or_a_missing_right_is_reported_while_samples_flow(
-    tenant, node, monkeypatch, account, advice
+    kube, node, monkeypatch, account, advice
 ):
-    with collecting(node, tenant, monkeypatch, account):
+    with collecting(node, kube, monkeypatch, account):
         wait_for_problem(node, "operator_unwatched", advice)
         wait_for(lambda: len(node.events("samples")[-1]["gpus"]) == 2, "samples")
 

@@ -14,8 +14,8 @@ import pytest
 
 from collectors.agent import gpu_source
 from collectors.gpus import dcgm_page
-from collectors.gpus.expected_gpus import Roster
-from collectors.gpus.reading import Device, Survey
+from collectors.gpus.expected_gpus import ExpectedGpus
+from collectors.gpus.reading import Device, NodeReading
 from collectors.host import HostLoad, read_ports
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
@@ -205,14 +205,14 @@ def test_a_gpu_that_is_gone_after_a_reboot_is_still_missed(node, state):
 
 def test_a_missing_gpu_is_forgotten_after_a_week_or_in_another_machine():
     def survey(*cards):
-        return Survey([Device(GpuInfo(gpu_uuid(card), index)) for index, card in enumerate(cards)])
+        return NodeReading([Device(GpuInfo(gpu_uuid(card), index)) for index, card in enumerate(cards)])
 
     spool = Spool(None, 1 << 20, "")
-    roster = Roster("gpu-1", spool)
+    roster = ExpectedGpus("gpu-1", spool)
     roster.update(survey(0, 1), 0)
     assert [len(roster.update(survey(0), day * 86_400)) for day in (1, 7, 8, 9)] == [1, 1, 0, 0]
     roster.update(survey(0, 1), 0)
-    assert Roster("gpu-1", spool).update(survey(5), 0) == []
+    assert ExpectedGpus("gpu-1", spool).update(survey(5), 0) == []
 
 
 def test_a_hung_gpu_is_tried_again_and_a_hung_start_is_reported(node):

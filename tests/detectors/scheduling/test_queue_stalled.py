@@ -214,7 +214,7 @@ def test_a_queue_that_cannot_be_read_has_not_emptied():
 HELD_IDLE = [node("n1", 4), pod("train-1", 4, "n1"), pod("job", 2)]
 
 
-def test_the_idle_holders_alert_speaks_for_the_work_that_it_blocks():
+def test_the_idle_allocations_alert_speaks_for_the_work_that_it_blocks():
     idle, stall = judged(stated(60, lambda _: HELD_IDLE, Scenario(60, every_s=60).set(**IDLE)))
     assert (idle.kind, idle.symptoms) == ("idle_holding", ("queue_stalled",))
     assert (stall.cause, stall.caused_by, stall.alerted_at) == ("idle_gpus", idle.id, None)
@@ -230,10 +230,10 @@ def test_the_idle_holders_alert_speaks_for_the_work_that_it_blocks():
         ("training", {"overrides": [{"workload": "train", "set": {"idle_holding": {"severity": "off"}}}]}),
     ],
 )
-def test_a_holder_that_may_idle_pages_nobody_through_the_queue(workload_class, settings):
+def test_a_allocation_that_may_idle_pages_nobody_through_the_queue(workload_class, settings):
     objects = [node("n1", 4), pod("train-1", 4, "n1", workload_class=workload_class), pod("job", 2)]
-    holder = Scenario(45, every_s=60, workload_class=workload_class).set(**IDLE)
-    (found,) = stalls(lambda _: objects, holder, minutes=45, **settings)
+    allocation = Scenario(45, every_s=60, workload_class=workload_class).set(**IDLE)
+    (found,) = stalls(lambda _: objects, allocation, minutes=45, **settings)
     assert (found.cause, found.severity, found.alerted_at) == ("idle_gpus", "info", None)
     assert "reclaim" not in found.action
 
@@ -242,8 +242,8 @@ def test_a_holder_that_may_idle_pages_nobody_through_the_queue(workload_class, s
     ("levels", "resolution"), [(TRAINING, "superseded"), ({"utilization_pct": float("nan")}, None)]
 )
 def test_idle_gpus_stop_being_the_cause_only_when_seen_to_work(levels, resolution):
-    holder = Scenario(60, every_s=60).set(**IDLE).set(35, **levels)
-    assert stalls(lambda _: HELD_IDLE, holder)[0].resolution == resolution
+    allocation = Scenario(60, every_s=60).set(**IDLE).set(35, **levels)
+    assert stalls(lambda _: HELD_IDLE, allocation)[0].resolution == resolution
 
 
 def test_overrides_and_exemptions_apply_to_each_piece_of_work():

@@ -5,7 +5,7 @@ import re
 from sqlalchemy import text
 
 from schemas.incidents import Severity
-from sinks.alerts.transaction import open_desk
+from sinks.alerts.transaction import alert_transaction
 from sinks.incidents.handling import handle
 from sinks.incidents.search import find_incident
 from sinks.incidents.wall_clock import new_incident, write
@@ -123,10 +123,14 @@ def test_a_pager_gets_the_alert_back_with_its_acknowledgement(fleet, webhook):
 def test_a_cluster_is_watched_again_unless_another_incident_has_taken_over(fleet):
     def raised(id):
         about = {"cluster": "prod", "kind": "cluster_quiet", "subject": "prod", "facts": {"prod": 900}}
-        with open_desk(fleet.database) as desk:
+        with alert_transaction(fleet.database) as transaction:
             write(
-                desk,
-                [new_incident(desk.now, id=id, severity=Severity.CRITICAL, summary="s", action="a", **about)],
+                transaction,
+                [
+                    new_incident(
+                        transaction.now, id=id, severity=Severity.CRITICAL, summary="s", action="a", **about
+                    )
+                ],
             )
         return id
 

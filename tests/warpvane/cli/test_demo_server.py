@@ -14,7 +14,7 @@ import pytest
 from schemas.clock import HOUR_MS
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects
-from sinks.history.usage import read_use
+from sinks.history.usage import read_usage
 from tests.support import receivers
 from tests.support.commands import alerts, run, run_json, service
 from tests.support.promql import DEPLOYED, assert_answers, promtool, samples_in
@@ -87,11 +87,11 @@ def test_its_alerts_are_the_planted_faults_and_five_are_open(served):
 
 def test_it_has_every_kind_of_unit_and_of_work(served):
     with closing(Database(served.database[1])) as database:
-        gpus = read_use(database, "demo-kubernetes").gpus
+        gpus = read_usage(database, "demo-kubernetes").gpus
         objects = find_objects(database, Scope("demo-kubernetes"))["demo-kubernetes"]
     domains = Counter(domain for domain, _ in {(gpu.nvlink_domain, gpu.node) for gpu in gpus} if domain)
     assert list(domains.values()) == [2, 2]
-    assert all(len(holder.instances) == 1 for gpu in gpus if gpu.slices for holder in gpu.holders)
+    assert all(len(allocation.instances) == 1 for gpu in gpus if gpu.slices for allocation in gpu.allocations)
     assert {each.exit_code for each in objects if each.KIND == "pod"} >= {None, 0, 1}
     assert {each.scheduler for each in objects if each.KIND == "queued"} == {"kueue", "volcano"}
 

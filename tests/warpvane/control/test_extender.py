@@ -11,7 +11,7 @@ import yaml
 
 from schemas.clock import to_ms
 from schemas.incidents import GpuRef, Incident, OwnPart, Severity
-from schemas.usage import FleetUse, GpuUse, Holding
+from schemas.usage import AllocatedShare, FleetUsage, GpuUsage
 from sinks.clock import wall_clock
 from tests.support.commands import refusal, service
 from tests.support.reclaim_cluster import HIGH
@@ -27,25 +27,27 @@ def asking(*names, gpus="1"):
     return {"Pod": {"metadata": {"name": "p"}, "spec": spec}, "Nodes": None, "NodeNames": names}
 
 
-def test_a_pod_is_steered_off_a_sick_node_and_scheduling_goes_on_without_the_extender(yard, tmp_path):
+def test_a_pod_is_steered_off_a_sick_node_and_scheduling_goes_on_without_the_extender(
+    reclaim_cluster, tmp_path
+):
     # The scheduler by itself prefers the sick node, which is empty.
-    yard.node("sick", 4)
-    yard.node("well", 4)
-    yard.run("hog", "well", load=90, cpu=48)
-    yard.pass_minutes(1)
-    yard.xid("sick", 79)
-    yard.pass_minutes(2)
+    reclaim_cluster.node("sick", 4)
+    reclaim_cluster.node("well", 4)
+    reclaim_cluster.run("hog", "well", load=90, cpu=48)
+    reclaim_cluster.pass_minutes(1)
+    reclaim_cluster.xid("sick", 79)
+    reclaim_cluster.pass_minutes(2)
 
     (port,), log = free_ports(1), tmp_path / "extender.log"
     config = yaml.safe_load((ROOT / "deploy/scheduler.yaml").read_text().replace(":9480", f":{port}"))
     config["profiles"][0]["schedulerName"] = "steered"
 
     def placed(name):
-        yard.create(name, yard.spec(1, HIGH, schedulerName="steered"))
-        return yard.node_of(name)
+        reclaim_cluster.create(name, reclaim_cluster.spec(1, HIGH, schedulerName="steered"))
+        return reclaim_cluster.node_of(name)
 
     with (
-        yard.cluster.second_scheduler(config, tmp_path),
+        reclaim_cluster.cluster.second_scheduler(config, tmp_path),
         service(log, "extender", "--listen", port) as extender,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as http,
     ):
@@ -83,12 +85,12 @@ def test_a_pod_is_steered_off_a_sick_node_and_scheduling_goes_on_without_the_ext
     assert "Traceback" not in log.read_text()
 
 
-def test_stale_readings_steer_nothing_and_bad_calls_are_refused(yard):
-    yard.node("sick")
-    yard.pass_minutes(1)
-    yard.xid("sick", 79)
-    yard.pass_minutes(2)
-    extender = Extender(yard.fleet.database, "prod", fresh_s=300)
+def test_stale_readings_steer_nothing_and_bad_calls_are_refused(reclaim_cluster):
+    reclaim_cluster.node("sick")
+    reclaim_cluster.pass_minutes(1)
+    reclaim_cluster.xid("sick", 79)
+    reclaim_cluster.pass_minutes(2)
+    extender = Extender(reclaim_cluster.fleet.database, "prod", fresh_s=300)
 
     def ask(body):
         status, answer = extender.prioritize(body if isinstance(body, bytes) else json.dumps(body).encode())
@@ -107,7 +109,7 @@ def test_stale_readings_steer_nothing_and_bad_calls_are_refused(yard):
     assert "length <= 100000" in ask(asking(*[""] * 100_001))
     crowded = {"metadata": {}, "spec": {"initContainers": [{}] * 501}}
     assert "length <= 500" in ask(asking("sick") | {"Pod": crowded})
-    yard.fleet.skip(600)
+    reclaim_cluster.fleet.skip(600)
     assert ask(asking("sick", "unknown")) == [8, 8]
     assert extender.unready().endswith("so all nodes score alike")
     assert "listen must be PORT or HOST:PORT" in refusal("extender", "--listen", "nowhere")
@@ -133,9 +135,9 @@ def test_scores(wish, expected):
     now_ms = to_ms(wall_clock())
 
     def gpu(node, domain="", load=0, share=0, heard_ms=now_ms):
-        holders = (Holding("ml", "train", "run", "pod", share),) if share else ()
-        about = {"nvlink_domain": domain, "holders": holders, "heard_ms": heard_ms}
-        return GpuUse(node, "id", utilization_pct=(load,) * 10, **about)
+        allocations = (AllocatedShare("ml", "train", "run", "pod", share),) if share else ()
+        about = {"nvlink_domain": domain, "allocations": allocations, "heard_ms": heard_ms}
+        return GpuUsage(node, "id", utilization_pct=(load,) * 10, **about)
 
     gpus = (
         *[gpu("rack-a", "a"), gpu("rack-b", "b"), gpu("plain"), gpu("broken", "a")] * 2,
@@ -149,5 +151,5 @@ def test_scores(wish, expected):
         fault("buggy", Severity.CRITICAL, "application"),
         fault("ailing", Severity.CRITICAL, nodes=("ailing", "bystander"), own=own),
     ]
-    scores = Scores(FleetUse("prod", now_ms, now_ms, now_ms, gpus), incidents, 300)
+    scores = Scores(FleetUsage("prod", now_ms, now_ms, now_ms, gpus), incidents, 300)
     assert {name: scores.of(name, wish) for name in expected} == expected

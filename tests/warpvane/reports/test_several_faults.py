@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from schemas.incidents import Change, Incident
-from schemas.usage import FleetUse
+from schemas.usage import FleetUsage
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.ledger.prices import Prices
@@ -41,10 +41,10 @@ def as_alpha(write):
     return WebSettings(tokens=(Token("a", str(write(TOKEN)), "operator", "alpha"),))
 
 
-def test_explain_and_both_reports_give_each_remedy_and_the_count(campus_url):
+def test_explain_and_both_reports_give_each_remedy_and_the_count(dashboard_db_url):
     console = Console(file=io.StringIO(), width=500)
     print_incident(console, alert())
-    explained = run("incidents", "explain", ALERT, "--database", store_faults(campus_url)).stdout
+    explained = run("incidents", "explain", ALERT, "--database", store_faults(dashboard_db_url)).stdout
     macros = TEMPLATES.get_template("incidents.html").module
     card = macros.incident_card(incident_card(alert(), [], Inventory([], []), "", BEGAN))
     for text in console.file.getvalue(), explained, card:
@@ -64,9 +64,9 @@ def test_the_terminal_prints_a_later_fault_and_no_quiet_return():
     assert console.file.getvalue().count("WARNING throttling") == 2
 
 
-def test_a_cards_page_and_export_have_its_own_fault(campus_url):
+def test_a_cards_page_and_export_have_its_own_fault(dashboard_db_url):
     card = {"cluster": "prod", "node": "hot-1", "id": gpu_id("hot-1", 1)}
-    with serving(store_faults(campus_url)) as client:
+    with serving(store_faults(dashboard_db_url)) as client:
         (own,) = [each for each in client.api("/gpu", **card)["incidents"] if each["id"] == ALERT]
         report = client.get("/api/v1/gpu/report", params=card).text
     assert (own["summary"], own["action"]) == (BRAKED.summary, BRAKED.action)
@@ -74,8 +74,8 @@ def test_a_cards_page_and_export_have_its_own_fault(campus_url):
     assert "locked clock" not in report
 
 
-def test_a_project_learns_nothing_of_another_through_faults(campus_url, as_alpha):
-    with serving(store_faults(campus_url), web=as_alpha) as client:
+def test_a_project_learns_nothing_of_another_through_faults(dashboard_db_url, as_alpha):
+    with serving(store_faults(dashboard_db_url), web=as_alpha) as client:
         client.headers["authorization"] = f"Bearer {TOKEN}"
         answers = [
             client.api("/incidents"),
@@ -90,15 +90,15 @@ def test_a_project_learns_nothing_of_another_through_faults(campus_url, as_alpha
         assert "sliced-1" not in answer
 
 
-def test_work_that_a_fault_hit_before_its_node_changed_project_is_hidden(campus_url, as_alpha):
-    store_faults(campus_url, faults=(replace(LOCKED, **SECRET), replace(BRAKED, workload="ours")))
-    with closing(Database(campus_url)) as database, database.transaction() as connection:
+def test_work_that_a_fault_hit_before_its_node_changed_project_is_hidden(dashboard_db_url, as_alpha):
+    store_faults(dashboard_db_url, faults=(replace(LOCKED, **SECRET), replace(BRAKED, workload="ours")))
+    with closing(Database(dashboard_db_url)) as database, database.transaction() as connection:
         connection.execute(tables.pool_changes.delete())
         for minutes, pool in (-1, "shared"), (2, "train"):
             move = {"changed_at": BEGAN + timedelta(minutes=minutes), "holdings": [[pool, "", "H100", 2]]}
             place = {"cluster": "prod", "node": "hot-1", "stored_at": BEGAN}
             connection.execute(tables.pool_changes.insert().values(move | place))
-    with serving(campus_url, web=as_alpha) as client:
+    with serving(dashboard_db_url, web=as_alpha) as client:
         client.headers["authorization"] = f"Bearer {TOKEN}"
         assert [each["workload"] for each in client.api(f"/incidents/{ALERT}")["incident"]["faults"]] == [
             "ours"
@@ -113,15 +113,15 @@ def test_work_that_a_fault_hit_before_its_node_changed_project_is_hidden(campus_
         ({"cleared_at": BEGAN}, []),
     ],
 )
-def test_only_a_gpu_that_is_faulty_now_is_marked(campus_url, changes, marked):
-    with serving(store_faults(campus_url, **changes)) as client:
+def test_only_a_gpu_that_is_faulty_now_is_marked(dashboard_db_url, changes, marked):
+    with serving(store_faults(dashboard_db_url, **changes)) as client:
         gpus = client.items("/gpus", q="hot-1")
     assert sorted(o["index"] for o in gpus if ALERT in [mark["id"] for mark in o["incidents"]]) == marked
 
 
 def test_the_scheduler_is_steered_by_the_faults_that_are_there_now():
     def score(**changes):
-        return Scores(FleetUse("prod", END_MS, END_MS, END_MS, ()), [alert(**changes)], 300).of(
+        return Scores(FleetUsage("prod", END_MS, END_MS, END_MS, ()), [alert(**changes)], 300).of(
             "hot-1", Wish(1)
         )
 

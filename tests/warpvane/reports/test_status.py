@@ -63,7 +63,7 @@ def test_a_long_queue_is_summed_up_by_cause():
     assert (len(waiting["items"]), waiting["by_kind"]["pod"]["count"]) == (41, 41)
 
 
-def test_idle_holders_are_named_and_waits_end_where_the_news_does():
+def test_idle_allocations_are_named_and_waits_end_where_the_news_does():
     held = [queues.node("n1", 4), queues.pod("train-1", 4, "n1"), queues.pod("job")]
     shown = status(queues.stated(15, lambda _: held, Scenario(15, every_s=60).set(**IDLE)))
     assert "idle_gpus: ml/train holds 4 fitting GPUs idle" in shown

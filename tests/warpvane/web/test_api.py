@@ -16,9 +16,9 @@ HOT = {"cluster": "prod", "node": "hot-1", "id": gpu_id("hot-1", 1)}
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
-def url(request, campus_file):
+def url(request, dashboard_db_file):
     if request.param == "sqlite":
-        return f"sqlite:///{campus_file}"
+        return f"sqlite:///{dashboard_db_file}"
     url = services.new_database(request.getfixturevalue("postgres").port)
     with closing(Database(url)) as opened:
         dashboard_fleet.fill(opened)

@@ -25,13 +25,13 @@ def bearer(token):
 
 
 @pytest.fixture
-def guarded(campus_url, write):
+def guarded(dashboard_db_url, write):
     tokens = (
         Token("alpha-viewer", str(write(f"{ALPHA}\r\n", "a")), project="alpha"),
         Token("alpha-operator", str(write(ALPHA_OPERATOR.encode("utf-16"), "b")), "operator", "alpha"),
     )
     with serving(
-        campus_url, web=WebSettings(operator_token=OPERATOR, viewer_token=VIEWER, tokens=tokens)
+        dashboard_db_url, web=WebSettings(operator_token=OPERATOR, viewer_token=VIEWER, tokens=tokens)
     ) as client:
         client.headers.update(bearer(OPERATOR))
         yield client
@@ -115,12 +115,14 @@ def test_only_an_operator_of_its_project_handles_an_incident(guarded, token, nod
     assert len(detail["silences"]) == (status == 200)
 
 
-def test_a_silence_covers_only_the_name_that_it_was_given(guarded, campus_url):
+def test_a_silence_covers_only_the_name_that_it_was_given(guarded, dashboard_db_url):
     made = guarded.post(
         f"/api/v1/incidents/{guarded.xid_on('hot-1')}/silences", json={"covers": "workload"}
     ).json()
     assert made["matcher"] == {"cluster": ["prod"], "workload": ["mlops/pretrain"]}
-    assert [each["id"] for each in run_json("silence", "--database", campus_url)["silences"]] == [made["id"]]
+    assert [each["id"] for each in run_json("silence", "--database", dashboard_db_url)["silences"]] == [
+        made["id"]
+    ]
     assert guarded.delete(f"/api/v1/silences/{made['id']}", headers=bearer(ALPHA_OPERATOR)).status_code == 404
     assert guarded.delete(f"/api/v1/silences/{made['id']}").json()["ended_by"] == "operator"
     assert guarded.items("/silences") == []
@@ -153,18 +155,18 @@ def test_a_session_is_not_the_token_and_ends(guarded, monkeypatch):
         ("192.0.2.7", [("x-forwarded-email", "a@example.com"), ("x-forwarded-for", "192.0.2.7")], 401),
     ],
 )
-def test_only_a_trusted_proxy_may_name_the_user(campus_url, addresses, headers, expected):
+def test_only_a_trusted_proxy_may_name_the_user(dashboard_db_url, addresses, headers, expected):
     grants = Grant(user="*@example.com", project="alpha"), Grant(group="sre", role="operator")
-    with serving(campus_url, web=WebSettings(proxy=ProxySettings(addresses, grants=grants))) as client:
+    with serving(dashboard_db_url, web=WebSettings(proxy=ProxySettings(addresses, grants=grants))) as client:
         answer = client.get("/api/v1/session", headers=headers)
     assert (
         (answer.json()["role"], answer.json()["projects"]) if answer.is_success else answer.status_code
     ) == expected
 
 
-def test_other_sites_and_other_names_are_refused(campus_url):
+def test_other_sites_and_other_names_are_refused(dashboard_db_url):
     web = WebSettings(allowed_hosts="gpus.example.com", local_role="operator")
-    with serving(campus_url, web=web) as client:
+    with serving(dashboard_db_url, web=web) as client:
         path = f"/api/v1/incidents/{client.xid_on('hot-1')}/handling"
         for headers, status in [
             ({"host": "rebound.example.net"}, 421),
@@ -203,15 +205,17 @@ def test_a_bad_token_is_named_and_not_shown(settings, cause):
     assert not re.search(f"hunter2|{VIEWER}", str(refused.value))
 
 
-def test_serve_refuses_an_open_address_or_a_proxy_that_anyone_could_be(campus_url, write):
-    assert "is not loopback, so it needs" in refusal("serve", "--host", "0.0.0.0", "--database", campus_url)
+def test_serve_refuses_an_open_address_or_a_proxy_that_anyone_could_be(dashboard_db_url, write):
+    assert "is not loopback, so it needs" in refusal(
+        "serve", "--host", "0.0.0.0", "--database", dashboard_db_url
+    )
     anyone = write('[web.proxy]\naddresses = "0.0.0.0/0"\ngrants = [{user = "*"}]\n', "settings.toml")
     assert "would let anyone claim any name" in refusal("serve", "--config", anyone)
 
 
-def test_serve_runs_until_it_is_stopped_and_logs_no_token(campus_url, tmp_path, monkeypatch):
+def test_serve_runs_until_it_is_stopped_and_logs_no_token(dashboard_db_url, tmp_path, monkeypatch):
     monkeypatch.setenv("WARPVANE_WEB_VIEWER_TOKEN", VIEWER)
-    with service(log := tmp_path / "log", "serve", "--port", 0, "--database", campus_url) as process:
+    with service(log := tmp_path / "log", "serve", "--port", 0, "--database", dashboard_db_url) as process:
         while not (address := re.search(r"http://127\.0\.0\.1:(\d+)\n", log.read_text())):
             assert process.poll() is None, log.read_text()
             time.sleep(0.05)
@@ -219,7 +223,9 @@ def test_serve_runs_until_it_is_stopped_and_logs_no_token(campus_url, tmp_path, 
             httpx.get(f"{address[0].strip()}/api/v1/gpus", headers=bearer(VIEWER), timeout=60).json()["total"]
             == 13
         )
-        assert "Address already in use" in refusal("serve", "--port", address[1], "--database", campus_url)
+        assert "Address already in use" in refusal(
+            "serve", "--port", address[1], "--database", dashboard_db_url
+        )
         process.send_signal(signal.SIGTERM)
         assert process.wait(30) == 0
     assert VIEWER not in log.read_text()

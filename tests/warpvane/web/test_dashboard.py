@@ -20,8 +20,8 @@ DIALOGS = [f"/?show={name}" for name in ("allocated", "utilization", "idle", "wa
 
 
 @pytest.fixture
-def served(campus_url):
-    with serving(campus_url) as client:
+def served(dashboard_db_url):
+    with serving(dashboard_db_url) as client:
         yield client
 
 
@@ -218,7 +218,7 @@ def test_every_page_draws_with_no_data(one_database, visit):
         page.goto("about:blank")
 
 
-def test_it_refreshes_pauses_and_looks_stale_when_it_is(served, visit, campus_url):
+def test_it_refreshes_pauses_and_looks_stale_when_it_is(served, visit, dashboard_db_url):
     page = visit(served, "/")
     page.clock.install()
     page.get_by_label("Refresh interval").select_option("60")
@@ -237,7 +237,7 @@ def test_it_refreshes_pauses_and_looks_stale_when_it_is(served, visit, campus_ur
     page.clock.run_for(120_000)
     expect(page.get_by_role("status")).to_contain_text("What you see was fetched at")
 
-    with closing(Database(campus_url)) as database, database.transaction() as connection:
+    with closing(Database(dashboard_db_url)) as database, database.transaction() as connection:
         connection.exec_driver_sql("ALTER TABLE clusters RENAME TO gone")
     state.click()
     expect(state).to_contain_text("Offline")
@@ -247,11 +247,11 @@ def test_it_refreshes_pauses_and_looks_stale_when_it_is(served, visit, campus_ur
     visit.complaints.clear()
 
 
-def test_a_stale_cluster_among_fresh_ones_is_grey_and_offers_nothing(campus_url, visit):
-    with closing(Database(campus_url)) as database:
+def test_a_stale_cluster_among_fresh_ones_is_grey_and_offers_nothing(dashboard_db_url, visit):
+    with closing(Database(dashboard_db_url)) as database:
         quiet = node_events("old-1", "NVIDIA H100", [(0, 0)] * 4, [], "batch")
         play(database, "old", steadily([], [quiet], END_MS - 180 * MINUTE_MS))
-    with serving(campus_url) as client:
+    with serving(dashboard_db_url) as client:
         page = visit(client, "/")
         expect(page.get_by_label("old-1")).to_have_css("filter", "grayscale(1)")
         expect(page.get_by_label("hot-1")).to_have_css("filter", "none")
@@ -260,9 +260,9 @@ def test_a_stale_cluster_among_fresh_ones_is_grey_and_offers_nothing(campus_url,
         page.goto("about:blank")
 
 
-def test_a_token_signs_in_and_a_viewer_gets_no_buttons(campus_url, visit):
+def test_a_token_signs_in_and_a_viewer_gets_no_buttons(dashboard_db_url, visit):
     token = "0123456789abcdef01234567"
-    with serving(campus_url, web=WebSettings(viewer_token=token)) as client:
+    with serving(dashboard_db_url, web=WebSettings(viewer_token=token)) as client:
         client.headers["authorization"] = f"Bearer {token}"
         page = visit(client, f"/incidents/{client.xid_on('hot-1')}")
         page.get_by_label("Access token").fill(token)
@@ -275,8 +275,8 @@ def test_a_token_signs_in_and_a_viewer_gets_no_buttons(campus_url, visit):
     visit.complaints.clear()
 
 
-def test_an_incident_shows_each_gpus_fault_and_how_often_it_has_come(campus_url, visit):
-    with serving(store_faults(campus_url, cleared_at=BEGAN)) as client:
+def test_an_incident_shows_each_gpus_fault_and_how_often_it_has_come(dashboard_db_url, visit):
+    with serving(store_faults(dashboard_db_url, cleared_at=BEGAN)) as client:
         page = visit(client, f"/incidents/{ALERT}")
         expect(page.locator(".verdict")).to_contain_text(
             re.compile("5 times since .*has been away since", re.S)

@@ -52,10 +52,13 @@ def without_table(url, name):
     rename("gone", name)
 
 
-def test_the_link_signs_in_once_and_signing_out_ends_it_or_says_that_it_failed(page, campus_url):
+def test_the_link_signs_in_once_and_signing_out_ends_it_or_says_that_it_failed(page, dashboard_db_url):
     link, sent, who = SignInLink(), [], page.locator(".who")
     page.on("request", lambda request: sent.append(request.url + request.headers.get("referer", "")))
-    with closing(Database(campus_url)) as database, dashboard(database, Settings(), 0, link=link) as address:
+    with (
+        closing(Database(dashboard_db_url)) as database,
+        dashboard(database, Settings(), 0, link=link) as address,
+    ):
         page.goto(address)
         expect(who).to_have_text("Viewer")
         page.get_by_role("button", name="Sign in").click()
@@ -78,7 +81,7 @@ def test_the_link_signs_in_once_and_signing_out_ends_it_or_says_that_it_failed(p
         # With the cookie and no key, as whoever serves another port would have it.
         assert page.request.get(f"{address}/api/v1/session").json()["role"] == "viewer"
 
-        with without_table(campus_url, "ended_sessions"):
+        with without_table(dashboard_db_url, "ended_sessions"):
             page.get_by_role("button", name="Sign out").click()
             expect(page.get_by_role("dialog")).to_contain_text("failed, so you are still signed in")
         page.keyboard.press("Escape")
@@ -97,13 +100,13 @@ def test_the_link_signs_in_once_and_signing_out_ends_it_or_says_that_it_failed(p
 
 
 def test_a_project_without_gpus_is_no_healthy_fleet_and_the_header_fits_a_phone(
-    page, campus_url, write, monkeypatch
+    page, dashboard_db_url, write, monkeypatch
 ):
     pools = (*dashboard_fleet.BILLING.pools, PoolRule("trian", project="delta"))
     monkeypatch.setattr(dashboard_fleet, "BILLING", replace(dashboard_fleet.BILLING, pools=pools))
     name = "a-very-long-name-for-whoever-is-on-call@speech.example.com"
     web = WebSettings(tokens=(Token(name, str(write(TOKEN)), project="delta"),))
-    with serving(campus_url, web=web) as client:
+    with serving(dashboard_db_url, web=web) as client:
         visit(page, client, "/incidents")
         page.get_by_label("Access token").fill(TOKEN)
         page.keyboard.press("Enter")
@@ -120,8 +123,8 @@ def test_a_project_without_gpus_is_no_healthy_fleet_and_the_header_fits_a_phone(
         page.goto("about:blank")
 
 
-def test_while_paused_a_click_leaves_old_figures_their_time(page, campus_url):
-    with serving(campus_url) as client:
+def test_while_paused_a_click_leaves_old_figures_their_time(page, dashboard_db_url):
+    with serving(dashboard_db_url) as client:
         visit(page, client, "/?paused=1")
         fetched, status = page.locator(".fetched"), page.get_by_role("status")
         expect(fetched).to_have_text("19:52:00 UTC+5:30")
@@ -146,11 +149,11 @@ def test_while_paused_a_click_leaves_old_figures_their_time(page, campus_url):
         page.goto("about:blank")
 
 
-def test_offline_tries_again_and_a_tooltip_follows_the_database(page, campus_url):
-    with serving(campus_url) as client:
+def test_offline_tries_again_and_a_tooltip_follows_the_database(page, dashboard_db_url):
+    with serving(dashboard_db_url) as client:
         visit(page, client, "/?cluster=hpc")
         state, refresh = page.locator(".state"), page.get_by_label("Refresh now")
-        with without_table(campus_url, "clusters"):
+        with without_table(dashboard_db_url, "clusters"):
             refresh.click()
             expect(state).to_contain_text("Offline")
             with page.expect_response("**/overview?*"):
@@ -161,7 +164,7 @@ def test_offline_tries_again_and_a_tooltip_follows_the_database(page, campus_url
 
         page.locator(".node .unit").first.hover()
         expect(page.get_by_role("tooltip")).to_contain_text("450 W")
-        with closing(Database(campus_url)) as database:
+        with closing(Database(dashboard_db_url)) as database:
             # The log goes on for four minutes more.
             calmer = node_events("plain-1", "NVIDIA A100", [(20, None), (0, None)], [], "batch")
             play(database, "hpc", steadily([], [calmer], END_MS + 4 * MINUTE_MS, dashboard_fleet.MINUTES + 4))
@@ -171,11 +174,11 @@ def test_offline_tries_again_and_a_tooltip_follows_the_database(page, campus_url
         page.goto("about:blank")
 
 
-def test_a_stale_clusters_work_is_grey_and_its_ages_stop(page, campus_url):
-    with closing(Database(campus_url)) as database:
+def test_a_stale_clusters_work_is_grey_and_its_ages_stop(page, dashboard_db_url):
+    with closing(Database(dashboard_db_url)) as database:
         quiet = node_events("old-1", "NVIDIA H100", [(0, 0)], [binding("lab", "left", "old-1", [0])], "batch")
         play(database, "old", steadily([], [quiet], END_MS - 180 * MINUTE_MS))
-    with serving(campus_url) as client:
+    with serving(dashboard_db_url) as client:
         visit(page, client, "/pool")
         old, fresh = (page.locator(".work", has_text=name) for name in ("old-1", "pretrain-0"))
         expect(old).to_have_css("filter", "grayscale(1)")

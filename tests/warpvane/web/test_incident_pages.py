@@ -27,18 +27,18 @@ OFF_SCREEN = """() => [...document.querySelectorAll("td, td *, nav a, .controls 
 
 
 @pytest.fixture
-def stored(campus_url):
-    with closing(Database(store_faults(campus_url))) as opened:
+def stored(dashboard_db_url):
+    with closing(Database(store_faults(dashboard_db_url))) as opened:
         yield opened
 
 
 @pytest.fixture
-def client(stored, campus_url, write):
+def client(stored, dashboard_db_url, write):
     tokens = (
         Token("alpha", str(write(ALPHA, "a")), project="alpha"),
         Token("beta", str(write(BETA, "b")), "operator", "beta"),
     )
-    with serving(campus_url, web=WebSettings(operator_token=OPERATOR, tokens=tokens)) as served:
+    with serving(dashboard_db_url, web=WebSettings(operator_token=OPERATOR, tokens=tokens)) as served:
         served.headers.update(bearer(OPERATOR))
         yield served
 
@@ -114,8 +114,8 @@ def test_a_timeline_links_only_to_an_alert_that_opens(visit, client):
         expect(step.locator("a")).to_have_count(links)
 
 
-def test_the_command_counts_an_alert_that_a_silence_matches_in_part(campus_url):
-    said = run("silence", "--node", "timed-1", "--database", campus_url).stdout
+def test_the_command_counts_an_alert_that_a_silence_matches_in_part(dashboard_db_url):
+    said = run("silence", "--node", "timed-1", "--database", dashboard_db_url).stdout
     assert "It matches 0 open alerts in full, and 1 in part." in said
 
 
@@ -212,7 +212,7 @@ def test_a_healthy_node_is_silenced_ahead_of_time(visit, stored):
     assert find_silences(stored)[-1].ends_at == start
 
 
-def test_a_silence_shows_in_lists_and_stays_in_the_timeline(visit, stored, campus_url):
+def test_a_silence_shows_in_lists_and_stays_in_the_timeline(visit, stored, dashboard_db_url):
     page = visit(f"/incidents/{ALERT}")
     page.get_by_role("button", name="Silence").click()
     page.get_by_role("spinbutton").fill("45")
@@ -226,8 +226,10 @@ def test_a_silence_shows_in_lists_and_stays_in_the_timeline(visit, stored, campu
     expect(visit("/").locator(f".alerts a[href*='{ALERT}']")).to_contain_text("Silenced")
     covered = visit("/audit").locator(".covered a")
     assert {each.get_attribute("href")[-4:] for each in covered.all()} == {ALERT, OURS, THEIRS}
-    assert f"{ALERT} critical throttling, hot-1" in run("silence", "list", "--database", campus_url).stdout
-    assert "silenced until" in run("incidents", "--database", campus_url).stdout
+    assert (
+        f"{ALERT} critical throttling, hot-1" in run("silence", "list", "--database", dashboard_db_url).stdout
+    )
+    assert "silenced until" in run("incidents", "--database", dashboard_db_url).stdout
 
     end_silence(stored, made.id, "bo")
     silence(stored, 2 * HOUR, node="hot-1")

@@ -20,10 +20,10 @@ from warpvane.web.settings import WebSettings
 
 
 @pytest.fixture(scope="module")
-def served(campus_file):
+def served(dashboard_db_file):
     """It has a token, which no test here sends."""
     web = WebSettings(operator_token="0123456789abcdef01234567", url="https://gpus.example.com")
-    with serving(f"sqlite:///{campus_file}", web=web) as client:
+    with serving(f"sqlite:///{dashboard_db_file}", web=web) as client:
         yield client
 
 
@@ -84,8 +84,8 @@ def test_a_test_alert_links_to_the_dashboard_and_a_wrong_address_is_named(webhoo
         assert "url must be" in refusal("notify", "--test", "--webhook", webhook.url)
 
 
-def test_with_no_dashboard_the_link_is_the_installed_file(campus_url):
-    id = run_json("incidents", "--kind", "xid", "--database", campus_url)["incidents"][0]["id"]
-    link = urlsplit(run_json("incidents", "explain", id, "--database", campus_url)["docs_url"])
+def test_with_no_dashboard_the_link_is_the_installed_file(dashboard_db_url):
+    id = run_json("incidents", "--kind", "xid", "--database", dashboard_db_url)["incidents"][0]["id"]
+    link = urlsplit(run_json("incidents", "explain", id, "--database", dashboard_db_url)["docs_url"])
     assert (link.scheme, link.fragment) == ("file", "xid")
     assert "\n## xid\n" in Path(url2pathname(link.path)).read_text()

@@ -29,7 +29,7 @@ from warpvane.simulator.demo_fleet.build import build_world
 from warpvane.simulator.demo_fleet.plan import KUBERNETES
 from warpvane.simulator.spec import DEFAULT_START_MS
 from warpvane.web import metrics
-from warpvane.web.views.cluster_view import take_picture
+from warpvane.web.views.cluster_view import read_cluster_view
 from warpvane.web.views.fleet import FleetView
 
 LAST_MINUTE_MS = DEFAULT_START_MS + 11 * MINUTE_MS
@@ -58,7 +58,7 @@ def stored(migrated_file, tmp_path_factory):
         for record in log:
             runner.feed_record(record)
         runner.commit()
-        return take_picture(database, PRICES, KUBERNETES.cluster), log
+        return read_cluster_view(database, PRICES, KUBERNETES.cluster), log
 
 
 def scrape(picture, now_ms=NOW_MS, scope=None):

@@ -55,12 +55,12 @@ def waiter(name, *pools, minutes_old=10, **more):
 def sliced_node():
     """As the collector reports MIG: the GPU has its busiest slice's utilisation, and no SM activity."""
     slices, bindings = [], []
-    for instance, (sevenths, holder, pct) in enumerate(SLICES):
+    for instance, (sevenths, allocation, pct) in enumerate(SLICES):
         metrics = {"sm_activity_pct": pct, "engine_activity_pct": pct}
         slices.append(Slice(gpu_id("mig", 0), instance, sevenths / 7, f"{sevenths}g", metrics=metrics))
-        if holder:
+        if allocation:
             place = {"shares": (sevenths / 7,), "instances": ((instance,),)}
-            bindings.append(binding("web", f"{holder}-0", "mig", [0], **place))
+            bindings.append(binding("web", f"{allocation}-0", "mig", [0], **place))
     return node_events("mig", "NVIDIA A100", [(91, None)], bindings, slices=tuple(slices))
 
 

@@ -33,9 +33,9 @@ def sign_in(client, token):
     return client.post("/api/v1/session", json={"token": token})
 
 
-def test_serve_makes_viewers_and_keeps_its_link_out_of_the_log(campus_url, tmp_path, monkeypatch):
+def test_serve_makes_viewers_and_keeps_its_link_out_of_the_log(dashboard_db_url, tmp_path, monkeypatch):
     monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
-    with service(log := tmp_path / "log", "serve", "--port", 0, "--database", campus_url) as process:
+    with service(log := tmp_path / "log", "serve", "--port", 0, "--database", dashboard_db_url) as process:
         file = link_file(log)
         assert (file.parent, stat.S_IMODE(file.stat().st_mode)) == (tmp_path, 0o600)
         address, code = file.read_text().strip().split("/#sign-in=")
@@ -96,8 +96,8 @@ def test_signing_out_ends_one_session_on_every_dashboard(database_url):
         assert roles == [401, 401, "operator", "operator"]
 
 
-def test_a_cookie_that_another_port_has_seen_changes_nothing(campus_url):
-    with serving(campus_url, web=WebSettings(operator_token=TOKEN)) as client:
+def test_a_cookie_that_another_port_has_seen_changes_nothing(dashboard_db_url):
+    with serving(dashboard_db_url, web=WebSettings(operator_token=TOKEN)) as client:
         client.headers[KEY_HEADER] = "the page's"
         sign_in(client, TOKEN)
         path = f"/api/v1/incidents/{client.xid_on('hot-1')}/silences"
@@ -110,12 +110,12 @@ def test_a_cookie_that_another_port_has_seen_changes_nothing(campus_url):
 
 
 def test_a_misspelt_project_is_named_in_the_log_and_to_its_callers_and_stops_nobody_else(
-    campus_url, write, caplog
+    dashboard_db_url, write, caplog
 ):
     grants = Grant(group="ci", project="alpah"), Grant(group="speech", project="alpha")
     tokens = (Token("nightly", str(write(TOKEN)), project="alpah"),)
     web = WebSettings(tokens=tokens, proxy=ProxySettings(addresses="127.0.0.1", grants=grants))
-    with serving(campus_url, web=web) as client:
+    with serving(dashboard_db_url, web=web) as client:
         for name in ("nightly", "ci"):
             assert f"{name!r} gives no access: there is no project 'alpah'" in caplog.text
         proxied = {"x-forwarded-email": "ana@example.com"}

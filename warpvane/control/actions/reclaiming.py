@@ -13,7 +13,7 @@ from warpvane.control.actions.live import Live
 from warpvane.control.actions.targets import Ref
 from warpvane.control.reclaim import wording
 from warpvane.control.reclaim.apply import ACT_WITHIN_S
-from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.evictions import evict_unless_gone, send_eviction
 from warpvane.control.reclaim.victims import Judge, KeptError
 from warpvane.settings.all import Settings
@@ -23,7 +23,7 @@ def reclaim(live: Live, database: Database, settings: Settings, foreign_pods: Co
     # The survey finds it by its UID, so that `reclaim`'s own account, which can only list pods, will do.
     pod = live.target.start
     try:
-        survey = Survey(database, live.api, live.target.address.cluster, settings.reclaim.fresh_s)
+        survey = ClusterSnapshot(database, live.api, live.target.address.cluster, settings.reclaim.fresh_s)
         if survey.staleness:
             raise KeptError(survey.staleness)
         gang = next((each for each in survey.gangs if any(one.uid == pod.uid for one in each)), None)

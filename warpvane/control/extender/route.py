@@ -18,7 +18,7 @@ from schemas.text import duration
 from sinks.clock import wall_clock
 from sinks.database.connection import Database
 from sinks.database.queries import open_incidents
-from sinks.history.usage import read_use
+from sinks.history.usage import read_usage
 from warpvane.control.extender.scores import NEUTRAL, Scores, Wish
 from warpvane.control.reclaim.objects import gpu_count
 from warpvane.services.monitoring.probe import Metric, Values
@@ -82,7 +82,7 @@ class Extender:
 
     def refresh(self) -> None:
         try:
-            use = read_use(self._database, self._cluster)
+            use = read_usage(self._database, self._cluster)
             incidents = open_incidents(self._database, self._cluster)
             self._scores, self._failure = Scores(use, incidents, self._fresh_s) if use else None, ""
         except StoreUnavailableError as error:

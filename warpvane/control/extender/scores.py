@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from schemas.incidents import Incident, Severity
-from schemas.usage import FleetUse, GpuUse
+from schemas.usage import FleetUsage, GpuUsage
 from warpvane.control.hardware_faults import hardware_faults
 
 CRITICAL, WARNING, NEUTRAL = 0, 2, 8
@@ -32,18 +32,18 @@ class _Node(NamedTuple):
 
 
 class Scores:
-    def __init__(self, use: FleetUse, incidents: Iterable[Incident], fresh_s: int) -> None:
+    def __init__(self, use: FleetUsage, incidents: Iterable[Incident], fresh_s: int) -> None:
         self.at_ms = use.at_ms
         # A fault that is away may well return, so its node is avoided, but not as one that is broken now.
         self._faults = {
             node: Severity.WARNING if own[0].is_away else own[0].severity
             for node, own in hardware_faults(incidents).items()
         }
-        by_node: dict[str, list[GpuUse]] = defaultdict(list)
+        by_node: dict[str, list[GpuUsage]] = defaultdict(list)
         self._homes: dict[tuple[str, str], set[str]] = defaultdict(set)
         for gpu in use.gpus:
             by_node[gpu.node].append(gpu)
-            for holding in gpu.holders if gpu.nvlink_domain else ():
+            for holding in gpu.allocations if gpu.nvlink_domain else ():
                 self._homes[holding.namespace, holding.workload].add(gpu.nvlink_domain)
         self._nodes = {name: _node(gpus, use.at_ms - fresh_s * 1000) for name, gpus in by_node.items()}
 
@@ -66,12 +66,12 @@ class Scores:
         return _DOMAIN_POINTS if not home or home & roomy else 0
 
 
-def _node(gpus: list[GpuUse], heard_since_ms: int) -> _Node:
+def _node(gpus: list[GpuUsage], heard_since_ms: int) -> _Node:
     # A slice is walled off from its neighbours, and a GPU that one pod holds whole goes to no other.
     offered = [
         gpu
         for gpu in gpus
-        if gpu.holders_known and not gpu.sliced and sum(each.share for each in gpu.holders) < 0.999
+        if gpu.allocations_known and not gpu.sliced and sum(each.share for each in gpu.allocations) < 0.999
     ]
     loads = [
         fmean(known) / 100
@@ -81,5 +81,5 @@ def _node(gpus: list[GpuUse], heard_since_ms: int) -> _Node:
     return _Node(
         any((gpu.heard_ms or 0) >= heard_since_ms for gpu in gpus),
         fmean(loads) if loads else 0,
-        Counter(gpu.nvlink_domain for gpu in offered if not gpu.holders),
+        Counter(gpu.nvlink_domain for gpu in offered if not gpu.allocations),
     )

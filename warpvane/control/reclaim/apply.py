@@ -15,7 +15,7 @@ from sinks.clock import wall_clock
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import Action, Cordon, Entry, Eviction, Step
 from warpvane.control.reclaim import notices, wording
-from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.evictions import evict_unless_gone, send_eviction
 from warpvane.control.reclaim.objects import CORDONED_FOR
 from warpvane.control.reclaim.plan import would_still_help
@@ -37,7 +37,7 @@ _UNNEEDED = "It is no longer needed to make room, and stays."
 class Actor:
     """Acts on one survey. Once it has evicted or cordoned, that survey `is_spent`."""
 
-    def __init__(self, database: Database, api: Api, survey: Survey, settings: Settings) -> None:
+    def __init__(self, database: Database, api: Api, survey: ClusterSnapshot, settings: Settings) -> None:
         self.is_spent = False
         self._database, self._api, self._survey = database, api, survey
         self._settings, self._account = settings.reclaim, settings.reclaim.account
@@ -49,8 +49,8 @@ class Actor:
         action = replace(planned, id=uuid.uuid4().hex[:12], warned_at=now, due_at=self._due_from(now))
         doing = "cordoning" if isinstance(action, Cordon) else "evicting"
         summary = f"Raised an alert about {doing} {wording.subject(action)}."
-        with self._survey.journal.writing(action, "warned", self._account, summary) as desk:
-            notices.open_alerts(desk, self._survey.cluster, action)
+        with self._survey.journal.writing(action, "warned", self._account, summary) as transaction:
+            notices.open_alerts(transaction, self._survey.cluster, action)
         self._tell(action, notices.hear(self._database, action))
 
     def _due_from(self, now: datetime) -> datetime:
@@ -110,9 +110,9 @@ class Actor:
         closing: Resolution | None = None,
         is_done: bool = False,
     ) -> None:
-        with self._survey.journal.writing(action, step, self._account, summary, is_done) as desk:
+        with self._survey.journal.writing(action, step, self._account, summary, is_done) as transaction:
             if closing:
-                notices.close_alerts(desk, action, closing, summary)
+                notices.close_alerts(transaction, action, closing, summary)
 
     def _announce(self, action: Action, outcome: str, note: str) -> None:
         # The log and the alert have it already, and the namespace may be gone.
@@ -136,10 +136,10 @@ class Actor:
         self._check_age(ACT_WITHIN_S)
         eviction = replace(eviction, acted_at=wall_clock())
         summary = f"Checked again, and began to evict {wording.subject(eviction)}."
-        with self._survey.journal.writing(eviction, "evicting", self._account, summary) as desk:
+        with self._survey.journal.writing(eviction, "evicting", self._account, summary) as transaction:
             if isinstance(warned, Eviction):
                 unneeded = tuple(each for each in warned.victims if each.uids.isdisjoint(_uids(eviction)))
-                notices.close_alerts(desk, replace(warned, victims=unneeded), "recovered", _UNNEEDED)
+                notices.close_alerts(transaction, replace(warned, victims=unneeded), "recovered", _UNNEEDED)
         self._carry_out(eviction, _uids(eviction))
 
     def _carry_out(self, eviction: Eviction, uids: set[str], for_waiter: bool = True) -> None:
@@ -255,11 +255,11 @@ class Actor:
         rest_of = rest_of if helps else replace(rest_of, saves_per_hour=Decimal(0))
         with survey.journal.writing(
             rest_of, "evicting", self._account, f"Checked again, and went on with {wording.subject(rest_of)}."
-        ) as desk:
+        ) as transaction:
             unneeded = replace(
                 eviction, victims=tuple(each for each in eviction.victims if each not in victims)
             )
-            notices.close_alerts(desk, unneeded, "recovered", _UNNEEDED)
+            notices.close_alerts(transaction, unneeded, "recovered", _UNNEEDED)
         self._carry_out(rest_of, left & _uids(rest_of), for_waiter=helps)
 
     def _cordon(self, cordon: Cordon) -> None:

@@ -19,7 +19,7 @@ from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects, open_incidents
 from sinks.database.reclaim_log import Journal
-from sinks.history.usage import read_use
+from sinks.history.usage import read_usage
 from warpvane.control.reclaim import gangs
 from warpvane.control.reclaim.objects import (
     Budget,
@@ -32,7 +32,7 @@ from warpvane.control.reclaim.objects import (
 from warpvane.control.reclaim.wording import ENABLED, OPT_IN_LABEL
 
 
-class Survey:
+class ClusterSnapshot:
     def __init__(self, database: Database, api: Api, cluster: str, fresh_s: int) -> None:
         self.cluster, self._fresh_s, self._api = cluster, fresh_s, api
         self._began_s = time.monotonic()
@@ -46,7 +46,7 @@ class Survey:
         stated_ms = max((each.stated_ms for each in objects if isinstance(each, Watcher)), default=0)
         self._check_identity()
         self.incidents = open_incidents(database, cluster)
-        use, clusters = read_use(database, cluster), tables.clusters.c
+        use, clusters = read_usage(database, cluster), tables.clusters.c
         with database.transaction(write=False) as connection:
             is_live = connection.scalar(select(clusters.live).where(clusters.name == cluster))
         self.now = wall_clock()

@@ -7,13 +7,13 @@ from schemas.text import counted
 from sinks.database.reclaim_log import Cordon
 from warpvane.control.hardware_faults import NodeFault, hardware_faults
 from warpvane.control.reclaim import wording
-from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.plan import HOUR, Note, Review
 from warpvane.control.reclaim.settings import ReclaimSettings
 
 
 class CordonPlanner:
-    def __init__(self, survey: Survey, settings: ReclaimSettings) -> None:
+    def __init__(self, survey: ClusterSnapshot, settings: ReclaimSettings) -> None:
         self.cordons: list[Cordon] = []
         self.reviews: list[Review] = []
         self.spared: list[Note] = []

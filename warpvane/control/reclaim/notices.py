@@ -10,7 +10,7 @@ from schemas.incidents import Resolution, Severity
 from schemas.text import digest, listed
 from sinks.alerts.channels.shadow import SHADOW_SUFFIX
 from sinks.alerts.channels.wording import handled, shorten
-from sinks.alerts.transaction import Desk, open_desk
+from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import Action, Cordon
@@ -53,29 +53,37 @@ def _parts(action: Action) -> dict[str, dict[str, Any]]:
     }
 
 
-def open_alerts(desk: Desk, cluster: str, action: Action) -> None:
+def open_alerts(transaction: AlertTransaction, cluster: str, action: Action) -> None:
     common = {"cluster": cluster, "severity": Severity.WARNING}
-    write(desk, [new_incident(desk.now, id=id, **common, **own) for id, own in _parts(action).items()])
-
-
-def close_alerts(desk: Desk, action: Action, resolution: Resolution, summary: str) -> None:
-    still_open = read_open(desk, tables.incidents.c.id.in_(_parts(action)))
     write(
-        desk,
-        [resolved(each, desk.now, resolution, summary=summary, action="Nothing.") for each in still_open],
+        transaction,
+        [new_incident(transaction.now, id=id, **common, **own) for id, own in _parts(action).items()],
+    )
+
+
+def close_alerts(transaction: AlertTransaction, action: Action, resolution: Resolution, summary: str) -> None:
+    still_open = read_open(transaction, tables.incidents.c.id.in_(_parts(action)))
+    write(
+        transaction,
+        [
+            resolved(each, transaction.now, resolution, summary=summary, action="Nothing.")
+            for each in still_open
+        ],
     )
 
 
 def hear(database: Database, action: Action) -> Hearing:
     ids, channel, conversation = set(_parts(action)), tables.channels.c, tables.conversations.c
-    with open_desk(database, write=False) as desk:
-        names = desk.connection.scalars(select(channel.name).where(channel.missing_since.is_(None))).all()
-        going_on = desk.conversations(
+    with alert_transaction(database, write=False) as transaction:
+        names = transaction.connection.scalars(
+            select(channel.name).where(channel.missing_since.is_(None))
+        ).all()
+        going_on = transaction.conversations(
             conversation.ended_at.is_(None),
             conversation.key.in_(ids) | conversation.members.is_not(None),
             ~conversation.channel.endswith(SHADOW_SUFFIX),
         )
-        closed = [each for each in desk.incidents(ids).values() if each.resolved_at and each.handling]
+        closed = [each for each in transaction.incidents(ids).values() if each.resolved_at and each.handling]
     routed = {(each.key, each.channel) for each in going_on if not each.members}
     # An alert that went out in a summary has arrived too.
     arrived = {

@@ -9,7 +9,7 @@ from schemas.errors import UserError
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import Action, Cordon, Entry, Eviction
 from warpvane.control.reclaim.apply import Actor
-from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.cordons import CordonPlanner
 from warpvane.control.reclaim.plan import Note, Planner
 from warpvane.control.reclaim.victims import Judge
@@ -35,10 +35,10 @@ class Reclaimer:
         self._database, self._api, self._cluster = database, api, cluster
         self._settings, self._prices = settings, settings.price_list()
 
-    def _survey(self) -> Survey:
-        return Survey(self._database, self._api, self._cluster, self._settings.reclaim.fresh_s)
+    def _survey(self) -> ClusterSnapshot:
+        return ClusterSnapshot(self._database, self._api, self._cluster, self._settings.reclaim.fresh_s)
 
-    def _review(self, survey: Survey) -> tuple[Planner, CordonPlanner]:
+    def _review(self, survey: ClusterSnapshot) -> tuple[Planner, CordonPlanner]:
         if survey.staleness:
             raise UserError(f"{survey.staleness}, so nothing is planned or taken")
         evictions = Planner(survey, self._settings, self._prices)
@@ -75,7 +75,7 @@ class Reclaimer:
             finally:
                 self.done += survey.journal.written
 
-    def _act(self, survey: Survey) -> Plan | None:
+    def _act(self, survey: ClusterSnapshot) -> Plan | None:
         settings, journal = self._settings, survey.journal
         actor = Actor(self._database, self._api, survey, settings)
         # What is begun is tidied up even while the readings are stale.
@@ -109,7 +109,7 @@ class Reclaimer:
         return _summed_up(survey, evictions, cordons)
 
 
-def _summed_up(survey: Survey, evictions: Planner, cordons: CordonPlanner) -> Plan:
+def _summed_up(survey: ClusterSnapshot, evictions: Planner, cordons: CordonPlanner) -> Plan:
     newest = {each.action.id: each for each in (*survey.journal.states, *survey.journal.written)}
     return Plan(
         survey.cluster,

@@ -15,7 +15,7 @@ from sinks.database.reclaim_log import Action, Entry, Eviction, PodRef, Work
 from sinks.ledger.prices import Prices
 from warpvane.control.hardware_faults import hardware_faults
 from warpvane.control.reclaim import wording
-from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.objects import QUOTA, LivePod
 from warpvane.control.reclaim.room import Floor, Room, by_node
 from warpvane.control.reclaim.victims import Candidate, Judge, KeptError
@@ -55,7 +55,7 @@ class _TooLittleError(_NoRoomError):
 
 
 class Planner:
-    def __init__(self, survey: Survey, settings: Settings, prices: Prices) -> None:
+    def __init__(self, survey: ClusterSnapshot, settings: Settings, prices: Prices) -> None:
         self.evictions: list[Eviction] = []
         self.reviews: list[Review] = []
         self.unserved: list[Note] = []
@@ -237,7 +237,7 @@ class Planner:
         )
 
 
-def would_still_help(survey: Survey, eviction: Eviction) -> bool:
+def would_still_help(survey: ClusterSnapshot, eviction: Eviction) -> bool:
     """Whether the waiter, which must still wait, fits on the nodes promised to it once all its victims go."""
     waiter = eviction.waiter
     gone = waiter.uids.union(*(each.uids for each in eviction.victims))
@@ -245,7 +245,7 @@ def would_still_help(survey: Survey, eviction: Eviction) -> bool:
     return floor.find([survey.pods[pod.uid] for pod in waiter.pods], {}, 0) is not None
 
 
-def _floor(survey: Survey, among: Collection[str], without: Collection[str] = ()) -> Floor:
+def _floor(survey: ClusterSnapshot, among: Collection[str], without: Collection[str] = ()) -> Floor:
     """As it will be once the pods that are about to end have ended."""
     sick = hardware_faults(survey.incidents)
     nodes = [node for _, node in sorted(survey.nodes.items())]

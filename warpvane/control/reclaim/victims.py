@@ -8,17 +8,17 @@ from decimal import Decimal
 from statistics import fmean
 from typing import NamedTuple
 
-from detectors.cluster import Holder
+from detectors.cluster import Allocation
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.incidents import GpuRef, PricedIncident
 from schemas.text import duration
-from schemas.usage import GpuUse, Holding
+from schemas.usage import AllocatedShare, GpuUsage
 from sinks.database.reclaim_log import Eviction, PodRef, Victim
 from sinks.ledger.prices import Prices
 from stream_jobs.pipeline.overrides import applies_in
 from warpvane.control.reclaim import wording
-from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.objects import LivePod
 from warpvane.settings.all import Settings
 
@@ -53,16 +53,16 @@ class _Device(NamedTuple):
 
 
 class Judge:
-    def __init__(self, survey: Survey, settings: Settings, prices: Prices) -> None:
+    def __init__(self, survey: ClusterSnapshot, settings: Settings, prices: Prices) -> None:
         self._survey, self._settings, self._prices = survey, settings.reclaim, prices
         self._exemptions = [
             each
             for each in settings.detection.exemptions
             if each.end() > survey.now and set(each.kinds) & set(_WASTE_KINDS)
         ]
-        self._held: dict[tuple[str, str, str], list[tuple[GpuUse, Holding]]] = defaultdict(list)
+        self._held: dict[tuple[str, str, str], list[tuple[GpuUsage, AllocatedShare]]] = defaultdict(list)
         for gpu in survey.gpus:
-            for holding in gpu.holders:
+            for holding in gpu.allocations:
                 self._held[gpu.node, holding.namespace, holding.pod].append((gpu, holding))
         self._waste: dict[str | None, list[PricedIncident]] = defaultdict(list)
         for incident in survey.incidents:
@@ -115,11 +115,11 @@ class Judge:
             raise KeptError("not all of its GPUs have readings")
         return [self._device(pod, gpu, holding) for gpu, holding in held]
 
-    def _device(self, pod: LivePod, gpu: GpuUse, holding: Holding) -> _Device:
+    def _device(self, pod: LivePod, gpu: GpuUsage, holding: AllocatedShare) -> _Device:
         settings, now = self._settings, self._survey.now
         if gpu.sliced:
             raise KeptError("it has a MIG slice, whose use isn't followed over time")
-        if not (gpu.holders_known and self._survey.is_fresh(gpu.measured_ms)):
+        if not (gpu.allocations_known and self._survey.is_fresh(gpu.measured_ms)):
             raise KeptError("its GPU's readings are stale")
         minutes = [each for each in gpu.utilization_pct if each is not None]
         if len(minutes) < len(gpu.utilization_pct):
@@ -129,7 +129,7 @@ class Judge:
             since = max(to_datetime(gpu.idle_since_ms), pod.since)
             if since <= long_ago:
                 return _Device(gpu.model, holding.share, True, since, 0, gpu.node)
-        if holding.share < 1 or len(gpu.holders) > 1:
+        if holding.share < 1 or len(gpu.allocations) > 1:
             raise KeptError("it shares a GPU that isn't idle, so its own use is unknown")
         if (use_pct := max(mean_pct, fmean(minutes[-_LATEST_MINUTES:]))) >= settings.below_pct:
             if gpu.idle_since_ms is not None:
@@ -159,10 +159,14 @@ class Judge:
             yield "it serves requests, and reclaim.inference is off"
         # An incident knows of the worker's exemptions, even if our own settings lack them.
         ends = [each.exempt_until for each in self._waste[stored.run] if each.exempt_until]
-        holder = Holder(stored.run, stored.workload, stored.namespace, stored.team, stored.workload_class)
+        allocation = Allocation(
+            stored.run, stored.workload, stored.namespace, stored.team, stored.workload_class
+        )
         for gpu, _ in self._held.get((pod.node, pod.namespace, pod.name), ()):
             ends += [
-                each.end() for each in self._exemptions if applies_in(survey.cluster, each, gpu.model, holder)
+                each.end()
+                for each in self._exemptions
+                if applies_in(survey.cluster, each, gpu.model, allocation)
             ]
         if ends and max(ends) > survey.now:
             yield f"it is exempt until {wording.clock(max(ends))}"

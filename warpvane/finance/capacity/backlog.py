@@ -10,7 +10,7 @@ from detectors.scheduling.work import gpu_units
 from schemas.cluster import STALE_CLUSTER_MS
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects
-from sinks.history.usage import read_use
+from sinks.history.usage import read_usage
 from warpvane.reports.waiting import Queued, explain_queue, last_stated_ms
 
 
@@ -33,7 +33,7 @@ Backlogs = dict[tuple[str, str], Backlog]
 
 
 def find_backlogs(database: Database, cluster: str) -> Backlogs:
-    objects, use = find_objects(database, Scope(cluster)).get(cluster, []), read_use(database, cluster)
+    objects, use = find_objects(database, Scope(cluster)).get(cluster, []), read_usage(database, cluster)
     return backlogs_of(explain_queue(objects, use), last_stated_ms(objects), use.at_ms if use else None)
 
 

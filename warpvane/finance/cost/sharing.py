@@ -50,14 +50,14 @@ class Sharing:
         for month, own_ms in months.items():
             for key, own in sorted(within(own_ms)[0].items()):
                 for charge in own:
-                    holders: Counter[_Key] = Counter()
+                    allocations: Counter[_Key] = Counter()
                     if charge.state == "unallocated" and self._policy(charge.for_month or month) == "shared":
                         # An adjustment goes to those who paid for the month that it corrects.
                         held_ms = within(calendar.span_ms(charge.for_month) if charge.for_month else own_ms)[
                             1
                         ]
-                        holders = held_ms[key[: len(_WITHIN)]]
-                    for group, part in _divided(charge, holders or Counter([key[len(_WITHIN) :]])):
+                        allocations = held_ms[key[: len(_WITHIN)]]
+                    for group, part in _divided(charge, allocations or Counter([key[len(_WITHIN) :]])):
                         charges[group].append(part)
         return charges
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from warpvane.services.monitoring.probe import Posts, Probe, Pulse, ServiceSettings
+from warpvane.services.monitoring.probe import Posts, Probe, ServiceSettings, StalenessCheck
 
 
 @asynccontextmanager
@@ -17,7 +17,7 @@ async def monitored(
     # Prometheus's library is loaded only by a service that listens.
     from warpvane.services.monitoring.server import serving
 
-    pulse = Pulse()
+    pulse = StalenessCheck()
     with serving(settings.address(), probe, pulse, posts or {}):
         keeping = asyncio.ensure_future(pulse.keep())
         try:

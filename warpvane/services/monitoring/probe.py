@@ -69,7 +69,7 @@ class PlainProbe:
         return ()
 
 
-class Pulse:
+class StalenessCheck:
     """Shows whether the event loop still turns."""
 
     def __init__(self) -> None:

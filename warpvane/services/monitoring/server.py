@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from schemas.errors import UserError
-from warpvane.services.monitoring.probe import Posts, Probe, Pulse
+from warpvane.services.monitoring.probe import Posts, Probe, StalenessCheck
 
 _STILL_S = 120
 MAX_BODY_MIB, MAX_POSTS = 16, 8
@@ -35,7 +35,7 @@ class _Metrics(Collector):
 
 
 class _Server(ThreadingHTTPServer):
-    def __init__(self, address: tuple[str, int], probe: Probe, pulse: Pulse, posts: Posts) -> None:
+    def __init__(self, address: tuple[str, int], probe: Probe, pulse: StalenessCheck, posts: Posts) -> None:
         self.posts, self.post_seats = posts, threading.Semaphore(MAX_POSTS)
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self._probe, self._pulse = probe, pulse
@@ -100,7 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(address: tuple[str, int], probe: Probe, pulse: Pulse, posts: Posts) -> Iterator[None]:
+def serving(address: tuple[str, int], probe: Probe, pulse: StalenessCheck, posts: Posts) -> Iterator[None]:
     try:
         server = _Server(address, probe, pulse, posts)
     except OSError as error:

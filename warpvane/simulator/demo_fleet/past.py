@@ -8,7 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
-from schemas.ledger import Account, Amounts, Holding, LedgerDelta, LedgerState, PoolChange
+from schemas.ledger import Account, AllocatedShare, Amounts, LedgerDelta, LedgerState, PoolChange
 from schemas.store import Baseline, DayPeaks
 from schemas.text import qualified
 from warpvane.simulator.demo_fleet.build import node_names
@@ -76,7 +76,7 @@ def _steady(seat: Seat, gpus: float, peak: float, hours: list[_Hour]) -> Iterato
         yield _Held(seat, seat.name, gpus, peak * (0.65 + 0.35 * hour.bustle), idle_share)
 
 
-def _holders(
+def _allocations(
     pool: Pool, hours: list[_Hour], numbers: Iterator[int], rng: Random
 ) -> Iterator[Iterator[_Held | None]]:
     for seat in pool.seats:
@@ -103,11 +103,11 @@ def _pool_ledger(
 ) -> Iterator[LedgerDelta]:
     hours, model = list(_hours(pool, until_ms)), pool.kit.model
     nobody = Account(model.name, pool=pool.name, capacity=_capacity(site, pool))
-    for hour, *holders in zip(hours, *_holders(pool, hours, numbers, rng), strict=True):
+    for hour, *allocations in zip(hours, *_allocations(pool, hours, numbers, rng), strict=True):
         length_ms = min(until_ms - hour.start_ms, HOUR_MS)
         free_ms = pool.gpus * length_ms
         sums: dict[tuple[Account, LedgerState], Amounts] = defaultdict(lambda: Amounts(0))
-        for held in filter(None, holders):
+        for held in filter(None, allocations):
             namespace, workload = owner_names(site, held.seat, held.name)
             account = Account(model.name, namespace, workload, held.seat.team, held.seat.user, *nobody[5:])
             held_ms = int(held.gpus * length_ms)
@@ -154,5 +154,7 @@ def past_baselines(site: Site, ledger: Iterable[LedgerDelta], until_ms: int) -> 
 
 def past_pools(site: Site, until_ms: int) -> Iterator[PoolChange]:
     for pool in site.pools:
-        holding = Holding(pool.name, pool.kit.model.name, _capacity(site, pool), pool.kit.model.per_node)
+        holding = AllocatedShare(
+            pool.name, pool.kit.model.name, _capacity(site, pool), pool.kit.model.per_node
+        )
         yield from (PoolChange(name, _first_ms(until_ms), (holding,)) for name in node_names(pool))

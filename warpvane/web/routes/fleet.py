@@ -35,8 +35,8 @@ def _nodes(view: FleetView, pool: str | None, search: str) -> Iterator[Node]:
     for picture in view.pools:
         for node, *_ in picture.nodes if pool in (None, picture.card.name) else ():
             units = (unit for gpu in node.gpus for unit in gpu.units) if search else ()
-            holders = {f"{each.namespace}/{each.workload}" for unit in units for each in unit.occupants}
-            if matches(search, node.name, node.pool, *(gpu.model for gpu in node.gpus[:1]), *holders):
+            allocations = {f"{each.namespace}/{each.workload}" for unit in units for each in unit.occupants}
+            if matches(search, node.name, node.pool, *(gpu.model for gpu in node.gpus[:1]), *allocations):
                 yield node
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from fastapi import Query
 
 from schemas.clock import to_datetime
-from sinks.history.gpu_search import Sighting, find_cards
+from sinks.history.gpu_search import GpuPlacement, find_cards
 from sinks.history.metric_reader import Trace
 from warpvane.finance.cost.exports import write_csv
 from warpvane.web.api import (
@@ -48,22 +48,22 @@ _ORDERS: dict[str, Callable[[Gpu], float]] = {
 class GpuPage(Page[Gpu], kw_only=True):
     """`former` has cards that match the search and that no node lists any more, the latest to leave first."""
 
-    former: list[Sighting]
+    former: list[GpuPlacement]
     former_total: int
 
 
-def _holders(gpu: Gpu) -> Iterator[str]:
+def _allocations(gpu: Gpu) -> Iterator[str]:
     return (f"{each.namespace}/{each.workload}" for unit in gpu.units for each in unit.occupants)
 
 
-def _found(view: FleetView, pool: str | None, search: str, cards: list[Sighting]) -> Iterator[Gpu]:
+def _found(view: FleetView, pool: str | None, search: str, cards: list[GpuPlacement]) -> Iterator[Gpu]:
     named = {(each.cluster, each.node, each.id) for each in cards if not each.seen_until}
     for picture in view.pools:
         for gpu in picture.gpus() if pool in (None, picture.card.name) else ():
             if (
                 not search
                 or (gpu.cluster, gpu.node, gpu.id) in named
-                or matches(search, gpu.node, gpu.id, gpu.model, *_holders(gpu))
+                or matches(search, gpu.node, gpu.id, gpu.model, *_allocations(gpu))
             ):
                 yield gpu
 
@@ -84,7 +84,7 @@ def list_gpus(
     found = without_moved(view, _found(view, pool, q, cards), cards)
     found = [gpu for gpu in found if kind in (None, gpu.kind) and _STATES[state](gpu)]
     if job:
-        found = [gpu for gpu in found if job in _holders(gpu)]
+        found = [gpu for gpu in found if job in _allocations(gpu)]
     if state == "free":
         fresh = {each.card.cluster for each in view.current_pools}
         found = [gpu for gpu in found if gpu.cluster in fresh]

@@ -11,16 +11,16 @@ from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject, NodeCollector, Pod
 from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
-from schemas.usage import FleetUse
+from schemas.usage import FleetUsage
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects, open_incidents
-from sinks.history.usage import read_use
+from sinks.history.usage import read_usage
 from sinks.ledger.charges import find_charges, totals_of
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
 from warpvane.reports.waiting import Queued, explain_queue, last_stated_ms
 from warpvane.web.views.nodes import Placed, place_nodes
-from warpvane.web.views.pools import PoolPicture, picture_pool
+from warpvane.web.views.pools import PoolView, build_pool_view
 from warpvane.web.views.shapes import Accumulated, Work
 from warpvane.web.views.work import held_work, placed_work, waiting_in_line
 from warpvane.web.views.workloads import holdings, sum_workloads
@@ -28,14 +28,14 @@ from warpvane.web.views.workloads import holdings, sum_workloads
 _Item = TypeVar("_Item")
 
 
-class Picture(NamedTuple):
+class ClusterView(NamedTuple):
     cluster: str
     platform: str
     # None until a worker has stored the GPUs' use.
     at_ms: int | None
     # When `collect-cluster` last stated the pods, where there is one.
     stated_ms: int | None
-    pools: list[PoolPicture]
+    pools: list[PoolView]
     nodes: dict[str, Placed]
     work: list[Work]
     queue: list[Queued]
@@ -74,9 +74,9 @@ def _without_leftovers(database: Database, prices: Prices, cluster: str, work: l
         yield replace(each, project="") if is_leftover else each
 
 
-def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
-    stored, objects = read_use(database, cluster), find_objects(database, Scope(cluster))[cluster]
-    use, incidents = stored or FleetUse(cluster, 0, 0, 0, ()), open_incidents(database, cluster)
+def read_cluster_view(database: Database, prices: Prices, cluster: str) -> ClusterView:
+    stored, objects = read_usage(database, cluster), find_objects(database, Scope(cluster))[cluster]
+    use, incidents = stored or FleetUsage(cluster, 0, 0, 0, ()), open_incidents(database, cluster)
     nodes = {each.node.name: each for each in place_nodes(use, objects, incidents, prices)}
     placed, costs = list(nodes.values()), _accumulated(database, prices, cluster)
     held = list(holdings(placed))
@@ -87,7 +87,7 @@ def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
     pods, own_work = _by_pool(bound, lambda pod: nodes[pod.node].node.pool), _by_pool(work, lambda o: o.pool)
     own_held, minutes_end = _by_pool(held, lambda each: each.gpu.pool), to_datetime(use.minutes_end_ms)
     pools = [
-        picture_pool(
+        build_pool_view(
             *(own, sum_workloads(own_held[pool], minutes_end), own_work[pool], pods[pool]),
             costs.get(pool or "", Accumulated(0, "rate estimate", prices.currency)),
         )
@@ -95,7 +95,7 @@ def take_picture(database: Database, prices: Prices, cluster: str) -> Picture:
     ]
     pools.sort(key=lambda each: each.card.name)
     times_ms = stored.at_ms if stored else None, last_stated_ms(objects)
-    return Picture(
+    return ClusterView(
         *(cluster, _platform(objects, work), *times_ms, pools, nodes, work, queue, incidents, objects),
         frozenset(costs),
     )

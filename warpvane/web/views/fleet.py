@@ -16,8 +16,8 @@ from sinks.incidents.search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
 from warpvane.reports.waiting import waited_s
-from warpvane.web.views.cluster_view import Picture
-from warpvane.web.views.pools import PoolPicture
+from warpvane.web.views.cluster_view import ClusterView
+from warpvane.web.views.pools import PoolView
 from warpvane.web.views.shapes import Cluster, Gpu, Node, Work
 
 # Use is stored once a minute, about a minute after the fact.
@@ -35,7 +35,7 @@ class FleetView:
         self,
         database: Database,
         prices: Prices,
-        pictures: Sequence[Picture],
+        pictures: Sequence[ClusterView],
         now_ms: int,
         scope: frozenset[str] | None = None,
         cluster: str | None = None,
@@ -49,15 +49,15 @@ class FleetView:
         self._all = {each.cluster: each for each in pictures}
         self._newest_ms = max((each.at_ms or 0 for each in pictures), default=0)
         # With those of clusters that have ended.
-        self.all_pictures = [each for each in pictures if cluster in (None, each.cluster)]
-        self.pictures = [each for each in self.all_pictures if cluster or not self._has_ended(each)]
+        self.all_cluster_views = [each for each in pictures if cluster in (None, each.cluster)]
+        self.pictures = [each for each in self.all_cluster_views if cluster or not self._has_ended(each)]
 
     def narrowed(self, cluster: str) -> "FleetView":
         return FleetView(
             self.database, self.prices, list(self._all.values()), self.now_ms, self.scope, cluster
         )
 
-    def _has_ended(self, picture: Picture) -> bool:
+    def _has_ended(self, picture: ClusterView) -> bool:
         return picture.at_ms is not None and picture.at_ms < self._newest_ms - DAY_MS
 
     def is_stale(self, cluster: str) -> bool:
@@ -86,7 +86,7 @@ class FleetView:
         return self.cluster in (None, cluster) and self.shows(self.project_of(cluster, pool))
 
     @cached_property
-    def pools(self) -> list[PoolPicture]:
+    def pools(self) -> list[PoolView]:
         pools = [pool for each in self.pictures for pool in each.pools if self.shows(pool.card.project)]
         if self.scope is None:
             return pools
@@ -95,7 +95,7 @@ class FleetView:
         return [o._replace(card=replace(o.card, waiting=counts[o.card.cluster, o.card.name])) for o in pools]
 
     @cached_property
-    def current_pools(self) -> list[PoolPicture]:
+    def current_pools(self) -> list[PoolView]:
         """Without stale clusters', unless all are stale, when the whole answer is the last that was known."""
         return [each for each in self.pools if not self.is_stale(each.card.cluster)] or self.pools
 
@@ -175,7 +175,7 @@ class FleetView:
                 return each
         raise NotFoundError(f"there is no such {kind} in cluster {cluster!r}; it may have ended")
 
-    def picture(self, cluster: str) -> Picture:
+    def picture(self, cluster: str) -> ClusterView:
         """Unfiltered, so what is taken from it must pass `shows`."""
         if cluster not in self._all or not (self.scope is None or (self.pool_names() or {})[cluster]):
             raise NotFoundError("there is no such cluster")

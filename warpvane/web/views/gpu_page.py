@@ -7,10 +7,10 @@ from msgspec import Struct
 from schemas.clock import HOUR_MS, to_ms
 from schemas.events import Process
 from schemas.metric_history import STEP_MS
-from schemas.usage import GpuUse
+from schemas.usage import GpuUsage
 from sinks.alerts.silenced import mark_silenced
-from sinks.history.gpu_records import CardXid, Stay, find_gpu_record, find_sighting
-from sinks.history.gpu_search import Sighting
+from sinks.history.gpu_records import CardXid, PlacementPeriod, find_gpu_record, find_placement
+from sinks.history.gpu_search import GpuPlacement
 from sinks.history.metric_reader import Trace, read_gpu_history
 from sinks.incidents.search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
@@ -41,22 +41,22 @@ class GpuDetail(Struct):
     sm_clock_mhz: float | None = None
     power_limit_w: float | None = None
     processes: tuple[Process, ...] = ()
-    placements: list[Stay] = []
+    placements: list[PlacementPeriod] = []
     incidents: list[GpuIncident] = []
     xids: list[CardXid] = []
     # The cards that were in its slot on this node before it and after it.
-    replaced: Sighting | None = None
-    replaced_by: Sighting | None = None
+    replaced: GpuPlacement | None = None
+    replaced_by: GpuPlacement | None = None
 
 
-def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, GpuUse] | tuple[None, None]:
+def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, GpuUsage] | tuple[None, None]:
     """By its id, its serial, or its index, which is all that an incident may know. None if it has left."""
     placed = view.picture(cluster).nodes.get(node)
     is_shown = placed and view.shows(placed.node.project)
     pairs = list(zip(placed.node.gpus, placed.uses, strict=True)) if placed and is_shown else []
     for found in [o for o in pairs if o[0].id == id] or [o for o in pairs if str(o[0].index) == id]:
         return found
-    card = find_sighting(view.database, cluster, node, id)
+    card = find_placement(view.database, cluster, node, id)
     for found in pairs:
         if card and not card.seen_until and found[0].id == card.id:
             return found
@@ -72,7 +72,7 @@ def _joined_ms(view: FleetView, cluster: str, nodes: list[str]) -> dict[str, int
     return joined_pools_ms(view.database, cluster, nodes, lambda _, pool: pool in pools[cluster])
 
 
-def _pulled_from_projects(view: FleetView, cards: list[Sighting]) -> list[Sighting]:
+def _pulled_from_projects(view: FleetView, cards: list[GpuPlacement]) -> list[GpuPlacement]:
     """Those that left a node of the shown projects, after that node became theirs."""
     own = [each for each in cards if view.shows(view.project_of_node(each.cluster, each.node))]
     joined_ms = {
@@ -111,11 +111,11 @@ def _is_unread(view: FleetView, gpu: Gpu) -> bool:
     return gpu.activity_pct is None or view.is_stale(gpu.cluster)
 
 
-def _is_on(stay: Stay, cluster: str, node: str) -> bool:
+def _is_on(stay: PlacementPeriod, cluster: str, node: str) -> bool:
     return (stay.cluster, stay.node) == (cluster, node)
 
 
-def _is_ours(view: FleetView, stay: Stay) -> bool:
+def _is_ours(view: FleetView, stay: PlacementPeriod) -> bool:
     if view.scope is None:
         return True
     return view.project_of_node(stay.cluster, stay.node) in view.scope
@@ -128,7 +128,7 @@ def _shown_xids(view: FleetView, xids: list[CardXid]) -> Iterator[CardXid]:
     return (each for each in xids if each.incident_id in ids)
 
 
-def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[Sighting]) -> list[Gpu]:
+def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[GpuPlacement]) -> list[Gpu]:
     """Leaves out the old places of those cards."""
     places = {each.id: (each.cluster, each.node) for each in cards if each.uuid and not each.seen_until}
     return [
@@ -138,7 +138,7 @@ def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[Sighting]) -
     ]
 
 
-def former_cards(view: FleetView, cards: list[Sighting], listed: list[Gpu]) -> list[Sighting]:
+def former_cards(view: FleetView, cards: list[GpuPlacement], listed: list[Gpu]) -> list[GpuPlacement]:
     """Those that have left and aren't `listed`."""
     clusters = {each.cluster for each in view.pictures}
     shown = {(gpu.cluster, gpu.node, gpu.id) for gpu in listed}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from schemas.cluster import ClusterNode, FleetObject, NodeCollector
 from schemas.incidents import GpuRef, Incident
 from schemas.text import counting_order
-from schemas.usage import FleetUse, GpuUse
+from schemas.usage import FleetUsage, GpuUsage
 from sinks.ledger.prices import Prices
 from warpvane.reports.waiting import pool_of
 from warpvane.web.views.shapes import Gpu, Mark, Node
@@ -27,7 +27,7 @@ class Placed(NamedTuple):
     listed: ClusterNode | None
     # For each of the node's GPUs.
     parts: list[list[Part]]
-    uses: Sequence[GpuUse]
+    uses: Sequence[GpuUsage]
 
 
 def _by_node(incidents: Sequence[Incident]) -> dict[str, _Blamed]:
@@ -45,14 +45,14 @@ def _by_node(incidents: Sequence[Incident]) -> dict[str, _Blamed]:
     return found
 
 
-def _names(ref: GpuRef, gpu: GpuUse) -> bool:
+def _names(ref: GpuRef, gpu: GpuUsage) -> bool:
     if ref.uuid and gpu.id.startswith("GPU-"):
         return ref.uuid == gpu.id
     return ref.index is not None and ref.index == gpu.index
 
 
 def place_nodes(
-    use: FleetUse, objects: Sequence[FleetObject], incidents: Sequence[Incident], prices: Prices
+    use: FleetUsage, objects: Sequence[FleetObject], incidents: Sequence[Incident], prices: Prices
 ) -> Iterator[Placed]:
     listed = {each.name: each for each in objects if isinstance(each, ClusterNode)}
     collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
@@ -98,7 +98,7 @@ def place_nodes(
         yield Placed(node, own, parts, uses)
 
 
-def _state(uses: Sequence[GpuUse], listed: ClusterNode | None, at_ms: int) -> str:
+def _state(uses: Sequence[GpuUsage], listed: ClusterNode | None, at_ms: int) -> str:
     if listed and listed.state != "ready":
         return listed.state
     if not uses:

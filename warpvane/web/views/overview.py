@@ -10,7 +10,7 @@ from msgspec import Struct
 from schemas.clock import to_datetime
 from schemas.incidents import SEVERITIES
 from warpvane.web.views.fleet import FleetView
-from warpvane.web.views.pools import Mean, PoolPicture
+from warpvane.web.views.pools import Mean, PoolView
 from warpvane.web.views.shapes import Basis, UnitKind
 
 Unused = Literal["free", "idle"]
@@ -116,7 +116,7 @@ class Price(Struct):
     cloud: str | None
 
 
-def _pools_with(view: FleetView, use: Unused) -> list[PoolPicture]:
+def _pools_with(view: FleetView, use: Unused) -> list[PoolView]:
     """What was free when its cluster went stale can't be promised to anyone."""
     return view.current_pools if use == "free" else view.pools
 

@@ -13,13 +13,13 @@ from sinks.ledger.prices import Prices
 from warpvane.finance.capacity.backlog import Backlogs, backlogs_of
 from warpvane.finance.capacity.plan import Plan, Question, make_plan
 from warpvane.finance.capacity.wording import worded
-from warpvane.web.views.cluster_view import Picture
+from warpvane.web.views.cluster_view import ClusterView
 from warpvane.web.views.fleet import FleetView
 
 _KEPT_S, _MOST_KEPT = 300, 64
 
 
-def _backlogs(picture: Picture, shown: Container[tuple[str, ...]] | None = None) -> Backlogs:
+def _backlogs(picture: ClusterView, shown: Container[tuple[str, ...]] | None = None) -> Backlogs:
     """`shown` has the cluster, kind, namespace and name of the only work that may be counted."""
     queue = (
         each
@@ -52,16 +52,16 @@ class Plans:
                     last_booked_hour_ms(connection, each.cluster),
                     frozenset(pool for pool, own in backlogs[each.cluster].items() if own.is_at_maximum),
                 )
-                for each in view.all_pictures
+                for each in view.all_cluster_views
             )
 
     def shown(self, view: FleetView, horizon_days: int) -> Plan:
         """The forecasts may be kept ones, but the waiting work is always the present's."""
-        backlogs = {each.cluster: _backlogs(each) for each in view.all_pictures}
+        backlogs = {each.cluster: _backlogs(each) for each in view.all_cluster_views}
         plan = self._plan(Question(view.cluster, horizon_days=horizon_days), self._version(view, backlogs))
         if view.scope is not None:
             own = {(each.cluster, each.kind, each.namespace, each.name) for each in view.waiting}
-            backlogs = {each.cluster: _backlogs(each, own) for each in view.all_pictures}
+            backlogs = {each.cluster: _backlogs(each, own) for each in view.all_cluster_views}
 
         def shows_all(cluster: str, pools: tuple[str, ...]) -> bool:
             return all(view.shows_pool(cluster, pool) for pool in pools)

@@ -80,7 +80,7 @@ class Sums:
         return sum(usd for stock, usd in self.usd_per_hour.items() if stock.use == use)
 
 
-class PoolPicture(NamedTuple):
+class PoolView(NamedTuple):
     card: Pool
     nodes: list[Placed]
     workloads: list[Workload]
@@ -90,13 +90,13 @@ class PoolPicture(NamedTuple):
         return (gpu for placed in self.nodes for gpu in placed.node.gpus)
 
 
-def picture_pool(
+def build_pool_view(
     nodes: list[Placed],
     workloads: list[Workload],
     work: Sequence[Work],
     pods: Iterable[Pod],
     cost: Accumulated,
-) -> PoolPicture:
+) -> PoolView:
     sums, first, gpus = Sums(), nodes[0].node, [gpu for each in nodes for gpu in each.node.gpus]
     for gpu in gpus:
         sums.add(gpu)
@@ -118,7 +118,7 @@ def picture_pool(
         resources=resources,
         warnings=tuple(_warnings(nodes, sums, resources)),
     )
-    return PoolPicture(card, nodes, workloads, sums)
+    return PoolView(card, nodes, workloads, sums)
 
 
 def _resources(

@@ -9,7 +9,7 @@ from detectors.scheduling.work import gpu_units
 from schemas.clock import to_datetime
 from schemas.cluster import ClusterNode
 from schemas.events import IDLE_UTILIZATION_PCT, Slice
-from schemas.usage import USE_MINUTES, GpuUse, Holding
+from schemas.usage import USAGE_MINUTES, AllocatedShare, GpuUsage
 from warpvane.web.views.shapes import Basis, Minutes, Occupant, Unit, UnitKind, UnitState
 
 WARM_PCT, CONTENDED_PCT = 85, 95
@@ -17,7 +17,7 @@ WARM_PCT, CONTENDED_PCT = 85, 95
 _MAX_SLOTS = 128
 # Shares are rounded, so less than this is no part of a GPU.
 _CRUMB = 0.005
-_NO_MINUTES: Minutes = (None,) * USE_MINUTES
+_NO_MINUTES: Minutes = (None,) * USAGE_MINUTES
 
 
 class Readings(NamedTuple):
@@ -39,7 +39,7 @@ def _latest(minutes: Minutes) -> float | None:
     return minutes[-2] if minutes[-1] is None else minutes[-1]
 
 
-def whole_readings(gpu: GpuUse) -> Readings:
+def whole_readings(gpu: GpuUsage) -> Readings:
     utilization_pct, rest = _latest(gpu.utilization_pct), (gpu.idle_since_ms, gpu.memory_used_mib)
     if (sm_pct := _latest(gpu.sm_activity_pct)) is not None:
         return Readings(gpu.sm_activity_pct, "sm_activity", sm_pct, utilization_pct, *rest)
@@ -47,7 +47,7 @@ def whole_readings(gpu: GpuUse) -> Readings:
     return _summed_over_slices(gpu, plain) if gpu.slices else plain
 
 
-def _summed_over_slices(gpu: GpuUse, plain: Readings) -> Readings:
+def _summed_over_slices(gpu: GpuUsage, plain: Readings) -> Readings:
     """A MIG GPU's own utilisation is that of its busiest slice, which says little of the rest."""
     own = [(each.share, _slice_readings(gpu, each, plain)) for each in gpu.slices]
     if not (known := [(share, each) for share, each in own if each.activity_pct is not None]):
@@ -59,8 +59,8 @@ def _summed_over_slices(gpu: GpuUse, plain: Readings) -> Readings:
     return plain._replace(basis=basis, activity_pct=round(activity_pct, 1))
 
 
-def _slice_readings(gpu: GpuUse, piece: Slice, whole: Readings) -> Readings:
-    own = next((each for each in gpu.slice_use if each.instance == piece.instance), None)
+def _slice_readings(gpu: GpuUsage, piece: Slice, whole: Readings) -> Readings:
+    own = next((each for each in gpu.slice_usage if each.instance == piece.instance), None)
     minutes = own.activity_pct if own else _NO_MINUTES
     idle_since_ms = own.idle_since_ms if own and own.idle_since_ms else whole.idle_since_ms
     now_pct = _latest(minutes)
@@ -68,7 +68,7 @@ def _slice_readings(gpu: GpuUse, piece: Slice, whole: Readings) -> Readings:
     return Readings(minutes, basis, now_pct, now_pct, idle_since_ms, piece.metrics.get("memory_used_mib"))
 
 
-def slots_by_gpu(gpus: Sequence[GpuUse], listed: ClusterNode | None) -> list[int]:
+def slots_by_gpu(gpus: Sequence[GpuUsage], listed: ClusterNode | None) -> list[int]:
     """How many time slices each of a node's GPUs is offered as. 1 is whole, or not known."""
     if not listed or listed.sharing not in ("time_slicing", "mps"):
         return [1] * len(gpus)
@@ -76,7 +76,7 @@ def slots_by_gpu(gpus: Sequence[GpuUse], listed: ClusterNode | None) -> list[int
     renamed = sum(count for name, count in offered.items() if name.endswith(".shared"))
     # With both names on offer, some GPUs are whole. Only their holders say which.
     whole = min(int(sum(offered.values()) - renamed), len(gpus) - 1) if renamed else 0
-    by_share = sorted(gpus, key=lambda gpu: -max((each.share for each in gpu.holders), default=0.99))
+    by_share = sorted(gpus, key=lambda gpu: -max((each.share for each in gpu.allocations), default=0.99))
     wholes = {gpu.id for gpu in by_share[:whole]}
     slots = round((renamed or sum(offered.values())) / (len(gpus) - whole)) if gpus else 1
     return [1 if gpu.id in wholes else min(max(slots, 1), _MAX_SLOTS) for gpu in gpus]
@@ -89,26 +89,26 @@ class Divider:
         self._at_ms = at_ms
         self._vacant: UnitState = "free" if takes_work else "unavailable"
 
-    def parts(self, gpu: GpuUse, slots: int, whole: Readings, broken: bool) -> list[Part]:
-        vacant = "unavailable" if broken else self._vacant if gpu.holders_known else "unknown"
+    def parts(self, gpu: GpuUsage, slots: int, whole: Readings, broken: bool) -> list[Part]:
+        vacant = "unavailable" if broken else self._vacant if gpu.allocations_known else "unknown"
         if gpu.slices:
             return list(self._slices(gpu, whole, vacant))
-        holders = gpu.holders
-        if not gpu.sliced and slots == 1 and all(each.share > 1 - _CRUMB for each in holders):
-            return [self._part("full", 1.0, holders, whole, vacant)]
+        allocations = gpu.allocations
+        if not gpu.sliced and slots == 1 and all(each.share > 1 - _CRUMB for each in allocations):
+            return [self._part("full", 1.0, allocations, whole, vacant)]
         kind: UnitKind = "mig" if gpu.sliced else "time_sliced"
         if slots > 1:
-            taken = [each for each in holders for _ in range(max(round(each.share * slots), 1))]
+            taken = [each for each in allocations for _ in range(max(round(each.share * slots), 1))]
             seats = [(each,) for each in taken] + [()] * (slots - len(taken))
             return [self._part(kind, 1 / len(seats), seat, whole, vacant) for seat in seats]
-        parts = [self._part(kind, each.share, (each,), whole, vacant) for each in holders]
-        if (left := 1 - sum(each.share for each in holders)) > _CRUMB:
+        parts = [self._part(kind, each.share, (each,), whole, vacant) for each in allocations]
+        if (left := 1 - sum(each.share for each in allocations)) > _CRUMB:
             parts.append(self._part(kind, left, (), whole, vacant))
         return parts
 
-    def _slices(self, gpu: GpuUse, whole: Readings, vacant: UnitState) -> Iterator[Part]:
+    def _slices(self, gpu: GpuUsage, whole: Readings, vacant: UnitState) -> Iterator[Part]:
         readings = {each.instance: _slice_readings(gpu, each, whole) for each in gpu.slices}
-        seats = _seat_holders(gpu, readings)
+        seats = _seat_allocations(gpu, readings)
         for each in gpu.slices:
             own = readings[each.instance]
             yield self._part("mig", each.share, seats[each.instance], own, vacant, each.profile)
@@ -117,19 +117,19 @@ class Divider:
         self,
         kind: UnitKind,
         share: float,
-        holders: Sequence[Holding],
+        allocations: Sequence[AllocatedShare],
         readings: Readings,
         vacant: UnitState,
         profile: str = "",
     ) -> Part:
         occupants = tuple(
-            [Occupant(o.namespace, o.workload, o.run, o.pod, o.team, o.workload_class) for o in holders]
+            [Occupant(o.namespace, o.workload, o.run, o.pod, o.team, o.workload_class) for o in allocations]
         )
         idle_since: datetime | None = None
         since_ms = readings.idle_since_ms
-        if holders and since_ms is not None and self._at_ms - since_ms >= IDLE_AFTER_MS:
+        if allocations and since_ms is not None and self._at_ms - since_ms >= IDLE_AFTER_MS:
             idle_since = to_datetime(since_ms)
-        state = _held_state(kind, readings) if holders else vacant
+        state = _held_state(kind, readings) if allocations else vacant
         measures = readings.activity_pct, readings.memory_used_mib
         return Part(Unit(kind, state, round(share, 6), *measures, occupants, idle_since, profile), readings)
 
@@ -146,20 +146,22 @@ def _held_state(kind: UnitKind, readings: Readings) -> UnitState:
     return "contended" if activity_pct > CONTENDED_PCT else "warm"
 
 
-def _seat_holders(gpu: GpuUse, readings: dict[int, Readings]) -> dict[int, list[Holding]]:
+def _seat_allocations(gpu: GpuUsage, readings: dict[int, Readings]) -> dict[int, list[AllocatedShare]]:
     """A holder whose collector names no instance gets those that fit its share, the fullest first."""
-    seats = {each.instance: [o for o in gpu.holders if each.instance in o.instances] for each in gpu.slices}
+    seats = {
+        each.instance: [o for o in gpu.allocations if each.instance in o.instances] for each in gpu.slices
+    }
     likeliest = sorted(gpu.slices, key=lambda each: -(readings[each.instance].memory_used_mib or 0))
-    for holder in sorted(gpu.holders, key=lambda each: -each.share):
-        if any(each in seats for each in holder.instances):
+    for allocation in sorted(gpu.allocations, key=lambda each: -each.share):
+        if any(each in seats for each in allocation.instances):
             continue
         empty = [each for each in likeliest if not seats[each.instance]]
-        exact = [each for each in empty if abs(each.share - holder.share) < _CRUMB][:1]
-        left = holder.share
+        exact = [each for each in empty if abs(each.share - allocation.share) < _CRUMB][:1]
+        left = allocation.share
         for each in exact or empty:
             if each.share < left + _CRUMB:
-                seats[each.instance].append(holder)
+                seats[each.instance].append(allocation)
                 left -= each.share
-        if left == holder.share:
-            seats[(empty or likeliest)[0].instance].append(holder)
+        if left == allocation.share:
+            seats[(empty or likeliest)[0].instance].append(allocation)
     return seats

@@ -8,7 +8,7 @@ from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.events import xid_name
 from schemas.incidents import GpuRef
 from schemas.text import counted, printable
-from sinks.history.gpu_records import CardXid, Stay
+from sinks.history.gpu_records import CardXid, PlacementPeriod
 from warpvane.reports.gpu_incidents import GpuIncident
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.gpu_page import GpuDetail, read_history
@@ -30,7 +30,7 @@ def _number(value: float) -> str:
 def _readings(view: FleetView, detail: GpuDetail) -> dict[str, list[float]]:
     """From every place that it had in its last days of service."""
 
-    def end_ms(stay: Stay) -> int:
+    def end_ms(stay: PlacementPeriod) -> int:
         return to_ms(stay.seen_until) if stay.seen_until else view.picture(stay.cluster).at_ms or view.now_ms
 
     found: dict[str, list[float]] = defaultdict(list)
@@ -44,7 +44,7 @@ def _readings(view: FleetView, detail: GpuDetail) -> dict[str, list[float]]:
     return found
 
 
-def _stay(stay: Stay) -> str:
+def _stay(stay: PlacementPeriod) -> str:
     slot = [f"GPU {stay.index}" * (stay.index is not None), stay.pci and f"PCI address {stay.pci}"]
     return f"{_at(stay.seen_from)} to {_at(stay.seen_until)}: {', '.join(filter(None, [stay.node, *slot]))}"
 

@@ -13,7 +13,7 @@ from schemas.store import StoreUnavailableError
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.ledger.prices import Prices
-from warpvane.web.views.cluster_view import Picture, take_picture
+from warpvane.web.views.cluster_view import ClusterView, read_cluster_view
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ _Versions = dict[str, tuple[object, ...]]
 
 
 class _Taken(NamedTuple):
-    picture: Picture
+    picture: ClusterView
     version: tuple[object, ...]
     took_s: float
 
 
-class Gallery:
+class ViewCache:
     def __init__(self, database: Database, prices: Prices) -> None:
         self._database, self._prices = database, prices
         self._taken: dict[str, _Taken] = {}
@@ -41,7 +41,7 @@ class Gallery:
         self._wanted = threading.Event()
         self._behind = False
 
-    def pictures(self) -> list[Picture]:
+    def pictures(self) -> list[ClusterView]:
         """It always asks the database, so one that is down is never hidden by what is kept."""
         versions, taken = self._versions(), self._taken
         outdated = [each for name, each in taken.items() if each.version != versions.get(name, each.version)]
@@ -68,7 +68,7 @@ class Gallery:
                 if (taken := self._taken.get(name)) is None or taken.version != version:
                     # CPU time, or one busy moment would make a small fleet look large.
                     began_s = time.thread_time()
-                    picture = take_picture(self._database, self._prices, name)
+                    picture = read_cluster_view(self._database, self._prices, name)
                     taken = _Taken(picture, version, time.thread_time() - began_s)
                 fresh[name] = taken
             self._taken = fresh

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from schemas.usage import USE_MINUTES
+from schemas.usage import USAGE_MINUTES
 from warpvane.web.views.nodes import Placed
 from warpvane.web.views.shapes import Gpu, Occupant, Unit, Workload
 from warpvane.web.views.units import Readings
@@ -55,7 +55,7 @@ def _workload(held: list[Held], minutes_end: datetime) -> Workload:
     minutes, activity_pct = first.minutes, first.activity_pct
     if len(measured) > 1:
         by_minute = zip(*[each.readings.minutes for each in measured], strict=True)
-        minutes = tuple([mean_by_share(values, shares) for values in by_minute])[-USE_MINUTES:]
+        minutes = tuple([mean_by_share(values, shares) for values in by_minute])[-USAGE_MINUTES:]
         activity_pct = mean_by_share([each.readings.activity_pct for each in measured], shares)
     idle = [each for each in held if each.unit.idle_since]
     own_mib = [each.readings.memory_used_mib for each in held if each.unit.kind != "time_sliced"]

@@ -6,7 +6,7 @@ from schemas.cluster import ClusterState, Pod
 from schemas.events import Binding, Bindings, Process, Samples, Slice, Timed
 from sinks.clock import wall_clock
 from sinks.database import tables
-from sinks.history.usage import read_use
+from sinks.history.usage import read_usage
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.database_check import play
@@ -20,21 +20,21 @@ def until(minute, *scenarios):
 
 def use_at(database, minute, *scenarios, **settings):
     play(database, until(minute, *scenarios), settings=DetectionSettings(**settings))
-    return read_use(database, "test")
+    return read_usage(database, "test")
 
 
-def test_each_gpu_has_its_holder_and_only_that_holders_minutes(database):
+def test_each_gpu_has_its_allocation_and_only_that_allocations_minutes(database):
     node = Scenario(21).set(utilization_pct=lambda minute: 50 + minute // 1, sm_activity_pct=40)
     node.set(12, gpus=[1], **IDLE, steady=True).held_by("next-2", 16, gpus=[2]).held_by(None, 17, gpus=[3])
     node.set(17, gpus=[3], **IDLE)
-    assert read_use(database, "test") is None
+    assert read_usage(database, "test") is None
     use = use_at(database, 20.5, node)
     busy, idle, handed_over, free = use.gpus
 
     assert (use.at_ms, use.minutes_end_ms) == (at_minute(20.5), at_minute(20))
     assert 0 <= wall_clock().timestamp() * 1000 - use.stored_ms < 600_000
     assert (busy.node, busy.id, busy.index, busy.model) == ("n1", "GPU-n1-0", 0, H100)
-    assert [(each.namespace, each.workload, each.run, each.share) for each in busy.holders] == [
+    assert [(each.namespace, each.workload, each.run, each.share) for each in busy.allocations] == [
         ("ml", "train", "train-1", 1)
     ]
     assert (busy.utilization_pct, busy.sm_activity_pct) == (tuple(range(60, 70)), (40,) * 10)
@@ -43,8 +43,8 @@ def test_each_gpu_has_its_holder_and_only_that_holders_minutes(database):
     now = idle.memory_used_mib, idle.memory_total_mib, idle.temperature_c, idle.power_w
     assert now == (46_000, 81_559, 32, 120)
     assert handed_over.utilization_pct == (*[None] * 6, 66, 67, 68, 69)
-    assert (handed_over.holders[0].run, handed_over.held_since_ms) == ("next-2", at_minute(16))
-    assert (free.holders, free.idle_since_ms, free.held_since_ms) == ((), None, None)
+    assert (handed_over.allocations[0].run, handed_over.held_since_ms) == ("next-2", at_minute(16))
+    assert (free.allocations, free.idle_since_ms, free.held_since_ms) == ((), None, None)
     assert free.utilization_pct == (*[None] * 7, 0, 0, 0)
 
 
@@ -77,7 +77,7 @@ def test_sharers_come_with_their_pods_and_slices(one_database):
     node.event(3.5, Samples("n1", 10_000, (gpu,), ("power_w",), [200], slices=(part,)))
     sliced, whole = use_at(one_database, 3.5, node).gpus
 
-    assert [(each.pod, each.share) for each in sliced.holders] == [("serve-1", 0.25), ("serve-2", 0.25)]
+    assert [(each.pod, each.share) for each in sliced.allocations] == [("serve-1", 0.25), ("serve-2", 0.25)]
     assert (sliced.sliced, sliced.slices, whole.sliced, whole.slices) == (True, (part,), False, ())
     assert sliced.utilization_pct == (None,) * 10
 
@@ -114,16 +114,16 @@ def mig_samples(minute):
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_each_mig_instance_has_its_own_holder_and_minutes(one_database, restart):
+def test_each_mig_instance_has_its_own_allocation_and_minutes(one_database, restart):
     stated = holds(0, a=(1, 5), b=(2,), c=(4,)), holds(11, a=(1, 5), d=(2,), c=(4,))
     log = log_of(lists(0, "n", card("a")), *stated, *(mig_samples(n / 2) for n in range(32)))[:-1]
     if restart:
         play(one_database, log[:22], checkpoint=True)
     play(one_database, log)
-    (gpu,) = read_use(one_database, "test").gpus
+    (gpu,) = read_usage(one_database, "test").gpus
 
-    assert {each.pod: each.instances for each in gpu.holders} == {"a": (1, 5), "c": (4,), "d": (2,)}
-    assert [(each.instance, each.activity_pct, each.idle_since_ms) for each in gpu.slice_use] == [
+    assert {each.pod: each.instances for each in gpu.allocations} == {"a": (1, 5), "c": (4,), "d": (2,)}
+    assert [(each.instance, each.activity_pct, each.idle_since_ms) for each in gpu.slice_usage] == [
         (1, (35, 36, 37, *[0] * 7), at_minute(8)),
         (2, (*[None] * 6, 0, 0, 0, 0), at_minute(11)),
         (3, (0,) * 10, None),
@@ -142,8 +142,8 @@ def test_a_runs_pods_on_one_gpu_keep_their_sum_while_they_are_deleted(one_databa
 
     stated = [holds(minute, a=(1,), b=(2,)) for minute in range(5)]
     play(one_database, log_of(pods(0, "ab"), *stated, pods(1.5, left), *map(mig_samples, range(5))))
-    (gpu,) = read_use(one_database, "test").gpus
-    assert [(each.run, each.pod, each.share, each.instances) for each in gpu.holders] == [
+    (gpu,) = read_usage(one_database, "test").gpus
+    assert [(each.run, each.pod, each.share, each.instances) for each in gpu.allocations] == [
         ("job-1", "a", 0.5, (1, 2))
     ]
 
@@ -154,17 +154,17 @@ def test_it_is_the_same_after_a_restart_and_however_often_it_was_taken(one_datab
     eager, taken = Pipeline("test", DetectionSettings()), []
     for record in log:
         eager.feed(record)
-        taken += filter(None, [eager.take_output().use])
+        taken += filter(None, [eager.take_output().usage])
     # One when the first window closes, and then one a minute.
     assert len(taken) == 16
 
     log = log[: [record.time_ms for record in log].index(taken[-1].at_ms) + 1]
     play(one_database, log[:70], checkpoint=True)
     play(one_database, log)
-    restarted = read_use(one_database, "test")
+    restarted = read_usage(one_database, "test")
     with one_database.transaction() as connection:
         connection.execute(update(tables.fleet_use).values(packed=taken[-1].columns))
-    assert read_use(one_database, "test") == restarted
+    assert read_usage(one_database, "test") == restarted
     assert restarted.gpus[1].idle_since_ms == at_minute(3)
 
 
@@ -173,4 +173,4 @@ def test_a_row_that_cannot_be_read_is_no_data(one_database, packed):
     assert use_at(one_database, 2, Scenario(3, 1))
     with one_database.transaction() as connection:
         connection.execute(update(tables.fleet_use).values(packed=packed))
-    assert read_use(one_database, "test") is None
+    assert read_usage(one_database, "test") is None

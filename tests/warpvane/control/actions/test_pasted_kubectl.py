@@ -15,7 +15,7 @@ from tests.support.browser import chromium
 from tests.support.commands import run
 from tests.support.conda import programs_folder
 from tests.support.kubernetes import path_of
-from tests.support.kubernetes_namespace import Tenant, owned_by
+from tests.support.kubernetes_namespace import KubeNamespace, owned_by
 from tests.support.operator_session import CUSTOM, Operator, allow_reruns, is_leaving, kubelet_of, now, start
 from tests.support.requirements import missing
 from tests.support.services import wait_for
@@ -45,39 +45,39 @@ def paste(kubernetes, tmp_path_factory):
         return done.stdout + done.stderr
 
     kinds = "PyTorchJob", "TrainJob", "RayJob"
-    with closing(Tenant(kubernetes, home)) as own, ThreadPoolExecutor(3) as pool:
+    with closing(KubeNamespace(kubernetes, home)) as own, ThreadPoolExecutor(3) as pool:
         made = list(pool.map(lambda kind: own.define(CUSTOM[kind], kind), kinds))
         yield paste
         list(pool.map(own.remove, made))
 
 
-def commands(yard, name):
-    offers = Operator(yard.fleet.database, yard.tenant.name).offers(name)
+def commands(reclaim_cluster, name):
+    offers = Operator(reclaim_cluster.fleet.database, reclaim_cluster.kube.name).offers(name)
     return {each["action"]: each["command"] for each in offers["items"]}
 
 
-def owning_a_pod(yard, kind, name, spec, status=None, **metadata):
-    made = yard.tenant.create(CUSTOM[kind], kind, name, spec, status, **metadata)
-    yard.create(name, yard.tenant.pod_spec(nodeName="n1"), ownerReferences=owned_by(made))
-    yard.start(name)
+def owning_a_pod(reclaim_cluster, kind, name, spec, status=None, **metadata):
+    made = reclaim_cluster.kube.create(CUSTOM[kind], kind, name, spec, status, **metadata)
+    reclaim_cluster.create(name, reclaim_cluster.kube.pod_spec(nodeName="n1"), ownerReferences=owned_by(made))
+    reclaim_cluster.start(name)
     return made
 
 
-def test_the_reclaim_command_takes_only_what_the_button_would(yard, paste):
+def test_the_reclaim_command_takes_only_what_the_button_would(reclaim_cluster, paste):
     gang = {"training.kubeflow.org/job-name": "ranks"}
-    yard.node("n1", 8)
-    yard.run("busy", "n1", load=95)
-    yard.run("exempt", "n1", annotations={"warpvane/reclaim": "enabled"})
+    reclaim_cluster.node("n1", 8)
+    reclaim_cluster.run("busy", "n1", load=95)
+    reclaim_cluster.run("exempt", "n1", annotations={"warpvane/reclaim": "enabled"})
     for name, labels in (("swapped", None), ("rank-1", gang), ("rank-2", gang)):
-        yard.run(name, "n1", labels=labels)
-    yard.pass_minutes(33)
+        reclaim_cluster.run(name, "n1", labels=labels)
+    reclaim_cluster.pass_minutes(33)
     victim = SimpleNamespace(
-        namespace=yard.tenant.name, pods=[SimpleNamespace(name="exempt")], comes_back=False
+        namespace=reclaim_cluster.kube.name, pods=[SimpleNamespace(name="exempt")], comes_back=False
     )
     paste(wording.eviction_advice(victim).split("`")[1])
 
     def reclaim(name, *more):
-        program, *arguments = shlex.split(commands(yard, name)["reclaim"])
+        program, *arguments = shlex.split(commands(reclaim_cluster, name)["reclaim"])
         done = run(*arguments, "--by", "ana", *more)
         assert program == "warpvane"
         return done.returncode, done.stdout + done.stderr
@@ -91,57 +91,61 @@ def test_the_reclaim_command_takes_only_what_the_button_would(yard, paste):
     assert "there is no cluster 'other'" in reclaim("swapped", "--cluster=other")[1]
     assert "There is no pod" in run("reclaim", "evict", "ml/nothing").stderr
     assert "as in vision/notebook" in run("reclaim", "evict", "busy").stderr
-    assert yard.evicted() == []
+    assert reclaim_cluster.evicted() == []
     assert reclaim("rank-1")[1].endswith("2 pods, which frees 2 GPUs.\n")
-    assert yard.evicted() == ["rank-1", "rank-2"]
-    assert Operator(yard.fleet.database, yard.tenant.name).outcomes()[-1] == ("ana", "reclaim", "done")
-
-
-def test_each_change_does_what_its_sentence_says_and_spares_a_namesake(yard, paste):
-    tenant = yard.tenant
-    node = yard.node("n1", 8)
-    yard.run("lone", "n1")
-    service, job = (
-        tenant.replicated("Deployment", "api"),
-        tenant.create("batch/v1", "Job", "train", tenant.job_spec()),
+    assert reclaim_cluster.evicted() == ["rank-1", "rank-2"]
+    assert Operator(reclaim_cluster.fleet.database, reclaim_cluster.kube.name).outcomes()[-1] == (
+        "ana",
+        "reclaim",
+        "done",
     )
-    api_pod, _, train_pod = start(yard, 3)
-    lasting = owning_a_pod(yard, "RayJob", "lasting", {})
-    ray = owning_a_pod(yard, "RayJob", "ray", {"shutdownAfterJobFinishes": True})
-    yard.pass_minutes(1)
-    api, lone, train = (commands(yard, each) for each in (api_pod, "lone", train_pod))
 
-    yard.stop("lone")
-    yard.run("lone", "n1")
+
+def test_each_change_does_what_its_sentence_says_and_spares_a_namesake(reclaim_cluster, paste):
+    kube = reclaim_cluster.kube
+    node = reclaim_cluster.node("n1", 8)
+    reclaim_cluster.run("lone", "n1")
+    service, job = (
+        kube.replicated("Deployment", "api"),
+        kube.create("batch/v1", "Job", "train", kube.job_spec()),
+    )
+    api_pod, _, train_pod = start(reclaim_cluster, 3)
+    lasting = owning_a_pod(reclaim_cluster, "RayJob", "lasting", {})
+    ray = owning_a_pod(reclaim_cluster, "RayJob", "ray", {"shutdownAfterJobFinishes": True})
+    reclaim_cluster.pass_minutes(1)
+    api, lone, train = (commands(reclaim_cluster, each) for each in (api_pod, "lone", train_pod))
+
+    reclaim_cluster.stop("lone")
+    reclaim_cluster.run("lone", "n1")
     paste(lone["cancel"], works=False)
-    assert not is_leaving(yard, "lone")
+    assert not is_leaving(reclaim_cluster, "lone")
 
     events = paste(train["events"])
     assert ("Scheduled" in events, "SuccessfulCreate" in events) == (True, True)
-    with kubelet_of(yard.cluster, node) as kubelet:
+    with kubelet_of(reclaim_cluster.cluster, node) as kubelet:
         kubelet.log = b"loss 0.3\n"
         assert paste(train["logs"]) == f"[pod/{train_pod}/main] loss 0.3\n"
     paste(train["hold"])
-    wait_for(lambda: is_leaving(yard, train_pod), "the controller to stop the pod")
+    wait_for(lambda: is_leaving(reclaim_cluster, train_pod), "the controller to stop the pod")
     paste(train["cancel"])
-    assert not now(yard, job)
+    assert not now(reclaim_cluster, job)
 
     paste(api["release"].replace("REPLICAS", "5"), works=False)
     paste(api["hold"])
-    wait_for(lambda: is_leaving(yard, api_pod), "the controller to stop the pod")
-    yard.stop(api_pod)
+    wait_for(lambda: is_leaving(reclaim_cluster, api_pod), "the controller to stop the pod")
+    reclaim_cluster.stop(api_pod)
     paste(api["release"].replace("REPLICAS", "2"))
-    assert now(yard, service)["spec"]["replicas"] == 2
+    assert now(reclaim_cluster, service)["spec"]["replicas"] == 2
 
-    assert "shutdownAfterJobFinishes" in paste(commands(yard, "lasting")["hold"], works=False)
-    paste(commands(yard, "ray")["hold"])
-    assert [now(yard, each)["spec"].get("suspend") for each in (lasting, ray)] == [None, True]
+    assert "shutdownAfterJobFinishes" in paste(commands(reclaim_cluster, "lasting")["hold"], works=False)
+    paste(commands(reclaim_cluster, "ray")["hold"])
+    assert [now(reclaim_cluster, each)["spec"].get("suspend") for each in (lasting, ray)] == [None, True]
 
 
-def test_a_copy_has_nothing_that_a_controller_stamped_whether_pasted_or_clicked(yard, paste):
-    tenant, queue = yard.tenant, {f"{KUEUE}queue-name": "main"}
-    yard.node("n1", 8)
-    allow_reruns(tenant)
+def test_a_copy_has_nothing_that_a_controller_stamped_whether_pasted_or_clicked(reclaim_cluster, paste):
+    kube, queue = reclaim_cluster.kube, {f"{KUEUE}queue-name": "main"}
+    reclaim_cluster.node("n1", 8)
+    allow_reruns(kube)
 
     def template(stamped):
         """As Kueue leaves a template that it has admitted."""
@@ -156,7 +160,7 @@ def test_a_copy_has_nothing_that_a_controller_stamped_whether_pasted_or_clicked(
             "labels": {"app": "a"} | (labels if stamped else {}),
             "annotations": own | (annotations if stamped else {}),
         }
-        return {"metadata": metadata, "spec": tenant.pod_spec(restartPolicy="Never", schedulingGates=gates)}
+        return {"metadata": metadata, "spec": kube.pod_spec(restartPolicy="Never", schedulingGates=gates)}
 
     def specs(stamped):
         patches = [{"manager": "ana"}, *[{"manager": f"{KUEUE}manager"}] * stamped]
@@ -169,35 +173,35 @@ def test_a_copy_has_nothing_that_a_controller_stamped_whether_pasted_or_clicked(
 
     ended = FAILED | {"jobDeploymentStatus": "Failed"}
     made = {
-        kind.lower(): owning_a_pod(yard, kind, kind.lower(), spec, ended, labels=queue)
+        kind.lower(): owning_a_pod(reclaim_cluster, kind, kind.lower(), spec, ended, labels=queue)
         for kind, spec in specs(True).items()
     }
-    job_spec = tenant.job_spec()
+    job_spec = kube.job_spec()
     job_spec["template"]["metadata"] = template(True)["metadata"]
-    job = tenant.create("batch/v1", "Job", "once", job_spec, labels=queue)
-    (job_pod,) = (each for each in start(yard, 4) if each.startswith("once"))
+    job = kube.create("batch/v1", "Job", "once", job_spec, labels=queue)
+    (job_pod,) = (each for each in start(reclaim_cluster, 4) if each.startswith("once"))
     made[job_pod] = job
     stamps = {
         "scheduling.k8s.io/group-name": "podgroup-1",
         "cni.projectcalico.org/podIP": "10.0.0.1",
         "a": "b",
     }
-    yard.run("bare", "n1", labels=queue | {f"{KUEUE}managed": "true"}, annotations=stamps)
-    made["bare"] = yard.pod("bare")
-    yard.run("grouped", "n1", labels={f"{KUEUE}pod-group-name": "all"})
-    owning_a_pod(yard, "PyTorchJob", "going", {})
+    reclaim_cluster.run("bare", "n1", labels=queue | {f"{KUEUE}managed": "true"}, annotations=stamps)
+    made["bare"] = reclaim_cluster.pod("bare")
+    reclaim_cluster.run("grouped", "n1", labels={f"{KUEUE}pod-group-name": "all"})
+    owning_a_pod(reclaim_cluster, "PyTorchJob", "going", {})
     for name in (*made, "grouped", "going"):
-        tenant.report(name, phase="Succeeded")
-    wait_for(lambda: now(yard, job)["status"].get("completionTime"), "the Job to end")
-    yard.pass_minutes(1)
-    operator, copies = Operator.of(yard), {}
+        kube.report(name, phase="Succeeded")
+    wait_for(lambda: now(reclaim_cluster, job)["status"].get("completionTime"), "the Job to end")
+    reclaim_cluster.pass_minutes(1)
+    operator, copies = Operator.of(reclaim_cluster), {}
 
     def take(original, name):
         """Returns what the copy was made of, and removes it."""
         path = f"{path_of(original)[0]}/{name}"
-        copy = yard.cluster.call("GET", path)
-        yard.cluster.call("DELETE", f"{path}?gracePeriodSeconds=0&propagationPolicy=Background")
-        wait_for(lambda: yard.cluster.http.get(path).status_code == 404, "the copy to go")
+        copy = reclaim_cluster.cluster.call("GET", path)
+        reclaim_cluster.cluster.call("DELETE", f"{path}?gracePeriodSeconds=0&propagationPolicy=Background")
+        wait_for(lambda: reclaim_cluster.cluster.http.get(path).status_code == 404, "the copy to go")
         assert copy["metadata"]["labels"] == queue
         spec = copy["spec"]
         if original["kind"] == "Job":
@@ -224,17 +228,17 @@ def test_a_copy_has_nothing_that_a_controller_stamped_whether_pasted_or_clicked(
         assert why in paste(operator.offers(pod)["rerun"]["command"], works=False)
 
 
-def test_the_page_shows_the_commands_that_the_api_gives(yard):
-    yard.node("n1", 8)
-    yard.tenant.replicated("StatefulSet", "db")
-    (pod,) = start(yard, 1)
-    yard.pass_minutes(1)
-    operator = Operator(yard.fleet.database, yard.tenant.name)
-    with dashboard(yard.fleet.database, operator.settings, 0) as address, chromium() as browser:
+def test_the_page_shows_the_commands_that_the_api_gives(reclaim_cluster):
+    reclaim_cluster.node("n1", 8)
+    reclaim_cluster.kube.replicated("StatefulSet", "db")
+    (pod,) = start(reclaim_cluster, 1)
+    reclaim_cluster.pass_minutes(1)
+    operator = Operator(reclaim_cluster.fleet.database, reclaim_cluster.kube.name)
+    with dashboard(reclaim_cluster.fleet.database, operator.settings, 0) as address, chromium() as browser:
         page = browser.new_page(extra_http_headers={"authorization": f"Bearer {'ana' * 8}"})
         page.goto(f"{address}/pool")
         page.locator(".work", has_text=pod).click()
         expect(page.locator(".offer code")).to_have_text(
-            [each for each in commands(yard, pod).values() if each]
+            [each for each in commands(reclaim_cluster, pod).values() if each]
         )
         expect(page.locator(".offer", has_text="from no replicas")).to_contain_text("Replace REPLICAS")

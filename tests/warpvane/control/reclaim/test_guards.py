@@ -12,9 +12,9 @@ from rich.console import Console
 from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, Pod, QueuedWork, Scaling
 from schemas.incidents import GpuRef, Incident, Severity
-from schemas.usage import GpuUse, Holding
+from schemas.usage import AllocatedShare, GpuUsage
 from sinks.database.reclaim_log import Cordon, Entry
-from warpvane.control.reclaim.cluster_state import Survey
+from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.cordons import CordonPlanner
 from warpvane.control.reclaim.objects import read_live_node, read_live_pod
 from warpvane.control.reclaim.plan import Planner
@@ -30,7 +30,7 @@ def ago(minutes):
     return NOW - timedelta(minutes=minutes)
 
 
-class Sketch(Survey):
+class Sketch(ClusterSnapshot):
     """One node, on which every GPU that is held has idled for an hour."""
 
     def __init__(self, gpus=1, joined_at=None):
@@ -65,8 +65,8 @@ class Sketch(Survey):
     def run(self, name, metadata=None, spec=None, requests=None, held=1, **use):
         spec = {"nodeName": "n1", **(spec or {})}
         self._add(name, requests or {GPU: "1"}, metadata or {}, spec, {"phase": "Running"})
-        holders, now_ms = (Holding("ml", name, name, name, 1),), to_ms(NOW)
-        gpu = GpuUse("n1", name, model="H100", holders=holders, heard_ms=now_ms, measured_ms=now_ms)
+        allocations, now_ms = (AllocatedShare("ml", name, name, name, 1),), to_ms(NOW)
+        gpu = GpuUsage("n1", name, model="H100", allocations=allocations, heard_ms=now_ms, measured_ms=now_ms)
         self.gpus += [
             replace(gpu, utilization_pct=(0,) * 10, **{"idle_since_ms": to_ms(ago(60))} | use)
         ] * held
@@ -106,7 +106,7 @@ def owned_by(kind):
         (owned_by("Node"), "it belongs to its node"),
         ({"metadata": {"labels": {"ray.io/node-type": "head"}}}, "it is the head of a Ray cluster"),
         ({"spec": {"priority": 2_000_000_000}}, "it is critical to the system"),
-        ({"holders_known": False}, "its GPU's readings are stale"),
+        ({"allocations_known": False}, "its GPU's readings are stale"),
         ({"held": 0}, "not all of its GPUs have readings"),
         ({"idle_since_ms": to_ms(ago(20))}, "it hasn't been idle for 30 min"),
     ],

@@ -18,57 +18,61 @@ def among(name):
     return {"nodeSelectorTerms": [{"matchExpressions": [{"key": "for", "operator": "In", "values": [name]}]}]}
 
 
-def case(yard, name, wants=None, node=None, **victim):
+def case(reclaim_cluster, name, wants=None, node=None, **victim):
     """A node of its own, with an idle pod and one that waits for it."""
-    yard.node(name, **{"labels": {"for": name}} | (node or {}))
-    yard.run(name, name, **victim)
-    yard.wait(f"for-{name}", nodeSelector={"for": name}, **wants or {})
+    reclaim_cluster.node(name, **{"labels": {"for": name}} | (node or {}))
+    reclaim_cluster.run(name, name, **victim)
+    reclaim_cluster.wait(f"for-{name}", nodeSelector={"for": name}, **wants or {})
 
 
-def test_nothing_is_taken_for_work_that_would_not_fit_anyway(yard):
-    yard.set(pods_per_hour=100)
-    case(yard, "cpus", {"cpu": 40})
-    yard.run("hog", "cpus", gpus=0, cpu=40)
-    case(yard, "tainted", node={"taints": [TAINT]})
-    case(yard, "tolerated", {"tolerations": [TAINT]}, {"taints": [TAINT]})
-    case(yard, "cordoned", node={"unschedulable": True})
-    case(yard, "sick")
-    case(yard, "elsewhere", required("nodeAffinity", among("nowhere")))
-    case(yard, "gated", {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]})
+def test_nothing_is_taken_for_work_that_would_not_fit_anyway(reclaim_cluster):
+    reclaim_cluster.set(pods_per_hour=100)
+    case(reclaim_cluster, "cpus", {"cpu": 40})
+    reclaim_cluster.run("hog", "cpus", gpus=0, cpu=40)
+    case(reclaim_cluster, "tainted", node={"taints": [TAINT]})
+    case(reclaim_cluster, "tolerated", {"tolerations": [TAINT]}, {"taints": [TAINT]})
+    case(reclaim_cluster, "cordoned", node={"unschedulable": True})
+    case(reclaim_cluster, "sick")
+    case(reclaim_cluster, "elsewhere", required("nodeAffinity", among("nowhere")))
+    case(reclaim_cluster, "gated", {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]})
     listening = {
         "containers": [{"name": "web", "image": "web", "ports": [{"containerPort": 1, "hostPort": 80}]}]
     }
-    yard.node("port", labels={"for": "port"})
-    yard.run("port", "port")
-    yard.run("web", "port", **listening)
-    spec = yard.spec(1, HIGH, nodeSelector={"for": "port"})
-    yard.wait(
+    reclaim_cluster.node("port", labels={"for": "port"})
+    reclaim_cluster.run("port", "port")
+    reclaim_cluster.run("web", "port", **listening)
+    spec = reclaim_cluster.spec(1, HIGH, nodeSelector={"for": "port"})
+    reclaim_cluster.wait(
         "for-port", nodeSelector={"for": "port"}, containers=[*spec["containers"], *listening["containers"]]
     )
-    case(yard, "equal", priority=HIGH)
+    case(reclaim_cluster, "equal", priority=HIGH)
     apart = [{"labelSelector": {"matchLabels": {"app": "db"}}, "topologyKey": "kubernetes.io/hostname"}]
-    case(yard, "aloof", required("podAntiAffinity", apart))
-    yard.run("db", "aloof", gpus=0, labels={"app": "db"})
-    case(yard, "clingy", required("podAffinity", apart))
+    case(reclaim_cluster, "aloof", required("podAntiAffinity", apart))
+    reclaim_cluster.run("db", "aloof", gpus=0, labels={"app": "db"})
+    case(reclaim_cluster, "clingy", required("podAffinity", apart))
     for name, zone in {"far": "nowhere", "near": "near"}.items():
         size = {"storage": "1Gi"}
         volume = {"accessModes": ["ReadWriteOnce"], "capacity": size, "local": {"path": "/data"}}
         volume["nodeAffinity"] = {"required": among(zone)}
-        yard.tenant.create_cluster_wide("v1", "PersistentVolume", {"name": name}, spec=volume)
+        reclaim_cluster.kube.create_cluster_wide("v1", "PersistentVolume", {"name": name}, spec=volume)
         claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "volumeName": name}
-        yard.tenant.create("v1", "PersistentVolumeClaim", name, claim)
+        reclaim_cluster.kube.create("v1", "PersistentVolumeClaim", name, claim)
     for name in ("far", "near", "unbound"):
-        case(yard, name, {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": name}}]})
+        case(
+            reclaim_cluster,
+            name,
+            {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": name}}]},
+        )
     for half in "ab":
-        yard.node(half, 2, {"for": "halves"})
-        yard.run(f"idle-{half}", half)
-        yard.run(f"busy-{half}", half, load=80)
-    yard.wait("for-halves", gpus=2, nodeSelector={"for": "halves"})
-    yard.pass_minutes(32)
-    yard.xid("sick", 79)
-    yard.pass_minutes(1)
+        reclaim_cluster.node(half, 2, {"for": "halves"})
+        reclaim_cluster.run(f"idle-{half}", half)
+        reclaim_cluster.run(f"busy-{half}", half, load=80)
+    reclaim_cluster.wait("for-halves", gpus=2, nodeSelector={"for": "halves"})
+    reclaim_cluster.pass_minutes(32)
+    reclaim_cluster.xid("sick", 79)
+    reclaim_cluster.pass_minutes(1)
 
-    taken, why = yard.plan()
+    taken, why = reclaim_cluster.plan()
     assert taken == {"for-tolerated": ["tolerated"], "for-near": ["near"]}
     assert {name.removeprefix("for-"): text for name, text in why.items() if name.startswith("for-")} == {
         **dict.fromkeys(("cpus", "aloof", "port", "halves"), NO_ROOM),
@@ -78,36 +82,38 @@ def test_nothing_is_taken_for_work_that_would_not_fit_anyway(yard):
         "clingy": "it has pod affinity or a spread constraint, so where it fits is unknown",
         "unbound": "it has a volume claim that isn't bound yet",
     }
-    yard.set(waited_s=3600)
-    assert yard.plan()[1]["for-near"].endswith("min of 1 h")
-    yard.set(waited_s=0)
-    yard.cluster.patch(yard.tenant.namespace, metadata={"labels": {"warpvane/reclaim": None}})
-    taken, why = yard.plan()
-    assert (taken, why["near"]) == ({}, f"namespace {yard.tenant.name} has not opted in")
+    reclaim_cluster.set(waited_s=3600)
+    assert reclaim_cluster.plan()[1]["for-near"].endswith("min of 1 h")
+    reclaim_cluster.set(waited_s=0)
+    reclaim_cluster.cluster.patch(
+        reclaim_cluster.kube.namespace, metadata={"labels": {"warpvane/reclaim": None}}
+    )
+    taken, why = reclaim_cluster.plan()
+    assert (taken, why["near"]) == ({}, f"namespace {reclaim_cluster.kube.name} has not opted in")
 
 
-def test_only_work_that_is_known_to_be_unused_and_unprotected_is_taken(yard, write):
+def test_only_work_that_is_known_to_be_unused_and_unprotected_is_taken(reclaim_cluster, write):
     exemption = '[[detection.exemptions]]\nworkload = "demo"\nuntil = 2199-01-01\n'
     write(f"[prices.usd_per_hour]\nH100 = 4\n{exemption}", "warpvane.toml")
-    case(yard, "slow", load=10)
-    case(yard, "pausing", load=90)
-    case(yard, "unmeasured", load=None)
-    case(yard, "demo")
-    case(yard, "serving", labels={"warpvane/class": "inference"})
-    case(yard, "pinned", annotations={"karpenter.sh/do-not-disrupt": "true"})
-    case(yard, "restarted")
+    case(reclaim_cluster, "slow", load=10)
+    case(reclaim_cluster, "pausing", load=90)
+    case(reclaim_cluster, "unmeasured", load=None)
+    case(reclaim_cluster, "demo")
+    case(reclaim_cluster, "serving", labels={"warpvane/class": "inference"})
+    case(reclaim_cluster, "pinned", annotations={"karpenter.sh/do-not-disrupt": "true"})
+    case(reclaim_cluster, "restarted")
     for name, load in {"quiet": 0, "shared": 8}.items():
-        yard.node(name, labels={"for": name}, sharers=2)
-        yard.run(name, name)
-        yard.run(f"beside-{name}", name, load=load, priority=HIGH)
-        yard.wait(f"for-{name}", nodeSelector={"for": name})
-    yard.pass_minutes(30)
-    yard.load["pausing"] = 0
-    started = {"running": {"startedAt": f"{yard.fleet.now:%Y-%m-%dT%H:%M:%SZ}"}}
-    yard.tenant.report("restarted", containerStatuses=[{"name": "main", "state": started}])
-    yard.pass_minutes(15)
+        reclaim_cluster.node(name, labels={"for": name}, sharers=2)
+        reclaim_cluster.run(name, name)
+        reclaim_cluster.run(f"beside-{name}", name, load=load, priority=HIGH)
+        reclaim_cluster.wait(f"for-{name}", nodeSelector={"for": name})
+    reclaim_cluster.pass_minutes(30)
+    reclaim_cluster.load["pausing"] = 0
+    started = {"running": {"startedAt": f"{reclaim_cluster.fleet.now:%Y-%m-%dT%H:%M:%SZ}"}}
+    reclaim_cluster.kube.report("restarted", containerStatuses=[{"name": "main", "state": started}])
+    reclaim_cluster.pass_minutes(15)
 
-    taken, why = yard.plan()
+    taken, why = reclaim_cluster.plan()
     assert taken == {"for-slow": ["slow"], "for-quiet": ["quiet"]}
     assert {name: text for name, text in why.items() if not name.startswith(("for-", "beside-"))} == {
         **dict.fromkeys(("pausing", "restarted"), "it isn't known to have been idle or underused for 30 min"),
@@ -122,20 +128,22 @@ def test_only_work_that_is_known_to_be_unused_and_unprotected_is_taken(yard, wri
     assert sorted(figures) == [(0.5, Decimal("2.00")), (1, Decimal("3.60"))]
 
 
-def test_a_gang_goes_whole_or_not_at_all(yard):
+def test_a_gang_goes_whole_or_not_at_all(reclaim_cluster):
     for name in ("whole", "working", "exempt", "budgeted"):
         gang = {"jobset.sigs.k8s.io/jobset-name": name}
-        case(yard, name, labels=gang)
-        yard.node(f"{name}-2")
+        case(reclaim_cluster, name, labels=gang)
+        reclaim_cluster.node(f"{name}-2")
         mark = {"warpvane/reclaim": "exempt"} if name == "exempt" else {}
-        yard.run(f"{name}-2", f"{name}-2", load=90 * (name == "working"), labels=gang, annotations=mark)
+        reclaim_cluster.run(
+            f"{name}-2", f"{name}-2", load=90 * (name == "working"), labels=gang, annotations=mark
+        )
     # It could have the gang's other GPU, but only if a plan that isn't its own were carried out.
-    yard.wait("next", priority=HIGH - 1, nodeSelector={"kubernetes.io/hostname": "whole-2"})
-    yard.run("launcher", "whole", gpus=0, labels={"jobset.sigs.k8s.io/jobset-name": "whole"})
-    yard.budget("one", {"jobset.sigs.k8s.io/jobset-name": "budgeted"}, allows=1)
-    yard.pass_minutes(33)
+    reclaim_cluster.wait("next", priority=HIGH - 1, nodeSelector={"kubernetes.io/hostname": "whole-2"})
+    reclaim_cluster.run("launcher", "whole", gpus=0, labels={"jobset.sigs.k8s.io/jobset-name": "whole"})
+    reclaim_cluster.budget("one", {"jobset.sigs.k8s.io/jobset-name": "budgeted"}, allows=1)
+    reclaim_cluster.pass_minutes(33)
 
-    taken, why = yard.plan()
+    taken, why = reclaim_cluster.plan()
     assert why["next"] == NO_ROOM
     assert taken == {"for-whole": ["launcher", "whole", "whole-2"]}
     assert why["working"] == "pod working-2: it is at work, at 90% utilisation"
@@ -144,34 +152,38 @@ def test_a_gang_goes_whole_or_not_at_all(yard):
     # Only one of the two freed GPUs is put to work.
     (eviction,) = run_json("reclaim")["evictions"]
     assert (eviction["frees_gpus"], eviction["saves_per_hour"]) == (2, 6.88)
-    yard.set(pods_per_hour=2)
-    assert yard.plan()[1]["for-whole"] == "it needs 3 evictions, and reclaim.pods_per_hour leaves 2"
+    reclaim_cluster.set(pods_per_hour=2)
+    assert (
+        reclaim_cluster.plan()[1]["for-whole"] == "it needs 3 evictions, and reclaim.pods_per_hour leaves 2"
+    )
 
 
-def test_the_least_is_taken_and_nothing_twice(yard):
-    yard.node("n1", 8, {"for": "big"})
+def test_the_least_is_taken_and_nothing_twice(reclaim_cluster):
+    reclaim_cluster.node("n1", 8, {"for": "big"})
     for name, gpus, load in ("one", 1, 0), ("three", 3, 0), ("two", 2, 0), ("slow", 2, 10):
-        yard.run(name, "n1", gpus, load)
-    yard.wait("first", gpus=2, priority=HIGH + 1, nodeSelector={"for": "big"})
-    yard.wait("second", gpus=4, nodeSelector={"for": "big"})
-    yard.wait("third", gpus=3, priority=LOW + 1, nodeSelector={"for": "big"})
+        reclaim_cluster.run(name, "n1", gpus, load)
+    reclaim_cluster.wait("first", gpus=2, priority=HIGH + 1, nodeSelector={"for": "big"})
+    reclaim_cluster.wait("second", gpus=4, nodeSelector={"for": "big"})
+    reclaim_cluster.wait("third", gpus=3, priority=LOW + 1, nodeSelector={"for": "big"})
     for pair in ("ok", "budgeted"):
         for rank in "12":
-            yard.node(f"{pair}-{rank}", labels={"for": pair})
-            yard.run(f"{pair}-{rank}", f"{pair}-{rank}", labels={"app": pair})
+            reclaim_cluster.node(f"{pair}-{rank}", labels={"for": pair})
+            reclaim_cluster.run(f"{pair}-{rank}", f"{pair}-{rank}", labels={"app": pair})
         for rank in "12":
-            yard.wait(f"for-{pair}-{rank}", labels={"volcano.sh/job-name": pair}, nodeSelector={"for": pair})
-    yard.budget("one", {"app": "budgeted"}, allows=1)
-    yard.pass_minutes(45)
+            reclaim_cluster.wait(
+                f"for-{pair}-{rank}", labels={"volcano.sh/job-name": pair}, nodeSelector={"for": pair}
+            )
+    reclaim_cluster.budget("one", {"app": "budgeted"}, allows=1)
+    reclaim_cluster.pass_minutes(45)
 
-    taken, why = yard.plan()
+    taken, why = reclaim_cluster.plan()
     assert taken == {"first": ["two"], "second": ["one", "three"], "for-ok-1": ["ok-1", "ok-2"]}
     assert why == {"third": NO_ROOM, "for-budgeted-1": NO_ROOM}
 
     # What was warned of, and then what was evicted, counts against the hour's cap.
-    yard.set(pods_per_hour=1)
-    assert yard.apply() == ["warned", "told"]
-    assert yard.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"
-    yard.pass_minutes(17)
-    assert (yard.apply(), yard.evicted()) == (["evicting", "evicted"], ["two"])
-    assert yard.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"
+    reclaim_cluster.set(pods_per_hour=1)
+    assert reclaim_cluster.apply() == ["warned", "told"]
+    assert reclaim_cluster.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"
+    reclaim_cluster.pass_minutes(17)
+    assert (reclaim_cluster.apply(), reclaim_cluster.evicted()) == (["evicting", "evicted"], ["two"])
+    assert reclaim_cluster.plan()[1]["for-ok-1"] == "reclaim.pods_per_hour, 1, is used up"
