@@ -9,8 +9,8 @@ from detectors.findings import Cleared
 from detectors.hardware.xid.catalog import Entry, Remedy
 from detectors.hardware.xid.lines import (
     MAX_TALLIES,
-    entry_of,
     diagnose,
+    entry_of,
     needs_action,
     read_line,
     severity_of,

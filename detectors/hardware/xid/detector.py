@@ -41,8 +41,8 @@ from detectors.hardware.xid.lines import (
     by_device,
     cause_of,
     device_of,
-    entry_of,
     diagnose,
+    entry_of,
     mends,
     needs_action,
 )
