@@ -1,6 +1,6 @@
 """What a detector sees: one closed window over the whole cluster. Every array has one cell per GPU slot."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import isnan
@@ -12,8 +12,9 @@ from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, read_
 from detectors.arrays.groups import group_count
 from schemas.clock import to_datetime
 from schemas.cross_check import limit_in_force_w
-from schemas.events import IDLE_UTILIZATION_PCT, METRICS
+from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.incidents import Series
+from schemas.metrics import METRICS
 
 if TYPE_CHECKING:
     from detectors.base import Stage
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 HISTORY_WINDOWS = 30
+# Each metric's word and its bit there. A word is a float64, so that it can be missing, and holds 52 bits.
+PRESENCE_BITS = {name: (number // 52, 1 << number % 52) for number, name in enumerate(METRICS)}
+PRESENCE_WORDS = 1 + max(word for word, _ in PRESENCE_BITS.values())
 
 
 class Placement(Columns):
@@ -76,9 +80,14 @@ class NodeStatus(Columns):
 class Readings:
     """Means over the window unless named otherwise. Missing is NaN."""
 
-    # Those that any GPU had, and for each GPU a bit for each of `METRICS` that it had.
+    # Those that any GPU had.
     metrics: frozenset[str]
-    metric_bits: Floats
+    # For each of `PRESENCE_WORDS`, a row of the bits of the metrics that each GPU had.
+    presence: Floats
+    # Whether it gave any metric that shows a GPU to answer.
+    was_read: Bools
+    # Any of `METRICS`, aggregated as its type says. The fields below are those that built-in detectors read.
+    metric: Callable[[str], Floats]
     first_ms: Floats
     # Also above zero for a GPU that its node's samples left out.
     covered_s: Floats
@@ -179,11 +188,19 @@ class History(Columns):
     power_w = Column(np.float32, np.nan, HISTORY_WINDOWS)
     temperature_c = Column(np.float32, np.nan, HISTORY_WINDOWS)
     memory_peak_mib = Column(np.float32, np.nan, HISTORY_WINDOWS)
-    metric_bits = Column(np.float64, np.nan, HISTORY_WINDOWS)
+    presence = Column(np.float64, np.nan, PRESENCE_WORDS * HISTORY_WINDOWS)
 
     def add(self, window: "Window") -> None:
         for name, ring in self.arrays().items():
-            window.write(ring, getattr(window.readings, name))
+            if ring is not self.presence:
+                window.write(ring, getattr(window.readings, name))
+        for word, bits in enumerate(window.readings.presence):
+            window.write(nth_ring(self.presence, word), bits)
+
+
+def nth_ring(rings: Floats, number: int) -> Floats:
+    """Of several that lie side by side in one column."""
+    return rings[:, number * HISTORY_WINDOWS : (number + 1) * HISTORY_WINDOWS]
 
 
 @dataclass(frozen=True)
@@ -248,8 +265,11 @@ class Window:
 
     def coverage(self, metrics: tuple[str, ...], slots: Ints) -> dict[str, float]:
         """The share of recent windows, since those GPUs' first, in which they had each metric."""
-        bits = self.recent(self.history.metric_bits, slots)
-        bits = bits[:, np.argmax(~np.isnan(bits).all(axis=0)) :]
-        had = np.fmax(bits, 0).astype(np.int64)
-        counts = {name: np.count_nonzero(had & 1 << METRICS.index(name)) for name in metrics}
-        return {name: round(int(count) / had.size, 2) for name, count in counts.items()}
+        words = np.stack(
+            [self.recent(nth_ring(self.history.presence, n), slots) for n in range(PRESENCE_WORDS)]
+        )
+        had = np.fmax(words[:, :, np.argmax(~np.isnan(words[0]).all(axis=0)) :], 0).astype(np.int64)
+        counts = {
+            name: np.count_nonzero(had[PRESENCE_BITS[name][0]] & PRESENCE_BITS[name][1]) for name in metrics
+        }
+        return {name: round(int(count) / had[0].size, 2) for name, count in counts.items()}

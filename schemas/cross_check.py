@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.events import EMPTY_MIB, IDLE_UTILIZATION_PCT, METRIC_FLOORS, METRIC_LIMITS
+from schemas.events import EMPTY_MIB, IDLE_UTILIZATION_PCT
 from schemas.gpu_models import most_idle_power_w
+from schemas.metrics import METRICS
 
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
@@ -45,8 +46,8 @@ _MISSING: Any = np.float64(np.nan)
 @lru_cache(maxsize=256)
 def _ranges(metrics: tuple[str, ...], dimensions: int) -> tuple[Floats, Floats]:
     shape = (-1,) + (1,) * (dimensions - 1)
-    floors = np.array([METRIC_FLOORS.get(name, 0) for name in metrics], float)
-    return floors.reshape(shape), np.array([METRIC_LIMITS[name] for name in metrics], float).reshape(shape)
+    floors = np.array([METRICS[name].minimum for name in metrics], float)
+    return floors.reshape(shape), np.array([METRICS[name].maximum for name in metrics], float).reshape(shape)
 
 
 def cross_check(metrics: tuple[str, ...], cells: Floats, model_limit_w: Floats | float) -> Bools:

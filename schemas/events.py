@@ -21,60 +21,6 @@ MAX_GPUS_PER_NODE = 128
 MAX_SLICES_PER_GPU = 16
 MAX_XID_TEXT_CHARS = 400
 
-# DCGM's blank values for a float or a 64-bit integer begin just above this. float64 keeps each count exact.
-MAX_COUNT = 2**47 - 1
-# How DCGM and NVML say "no value" in 32 bits. A failing GPU's 64-bit counters go far past these.
-BLANKS = (*range(0x7FFFFFF0, 0x7FFFFFF4), 2**32 - 1)
-# Each metric's largest plausible value. Drivers report failure as -1 or as 4294967295, so a value
-# below zero or above this is missing.
-METRIC_LIMITS: dict[str, float] = {
-    "utilization_pct": 100,
-    "memory_used_mib": 4_000_000,
-    "memory_total_mib": 4_000_000,
-    "temperature_c": 150,
-    "power_w": 5_000,
-    "power_limit_w": 5_000,
-    "sm_clock_mhz": 10_000,
-    "max_sm_clock_mhz": 10_000,
-    "clock_reasons": 0xFFFF,
-    **dict.fromkeys(
-        ("sm_activity_pct", "tensor_activity_pct", "dram_activity_pct", "memory_activity_pct"), 100
-    ),
-    # Other readings of what utilisation measures. The second is the sum over a GPU's processes.
-    **dict.fromkeys(("engine_activity_pct", "process_utilization_pct"), 100),
-    # Utilisation leaves out the video engines.
-    **dict.fromkeys(("encoder_pct", "decoder_pct"), 100),
-    **dict.fromkeys(("memory_temperature_c", "temperature_margin_c", "slowdown_temperature_c"), 150),
-    **dict.fromkeys(
-        ("pcie_tx_mib_s", "pcie_rx_mib_s", "nvlink_tx_mib_s", "nvlink_rx_mib_s", "nvlink_mib_s"), 1e8
-    ),
-    **dict.fromkeys(("pcie_width", "max_pcie_width", "pcie_generation", "nvlinks_up"), 128),
-    **dict.fromkeys(
-        ("pcie_replays", "ecc_corrected", "ecc_uncorrected", "ecc_aggregate_uncorrected"), MAX_COUNT
-    ),
-    **dict.fromkeys(
-        ("nvlink_crc_errors", "nvlink_data_crc_errors", "nvlink_replays", "nvlink_recoveries"), MAX_COUNT
-    ),
-    **dict.fromkeys(("remap_pending", "remap_failed", "repair_pending", "mig_enabled"), 1),
-    **dict.fromkeys(("sram_threshold_exceeded", "memory_unrepairable"), 1),
-    # DCGM gives the number of pages, and the others a flag.
-    "retirement_pending": 0xFFFF,
-    "recovery_action": 0xFF,
-    # `schemas/health.py` has their codes. DCGM's higher states only say that it can't tell.
-    "fabric_state": 4,
-    "fabric_health_summary": 3,
-    "fabric_health_mask": 0xFFFFFF,
-}
-# Where the least plausible value isn't zero. A GPU past its limit has a margin below that.
-METRIC_FLOORS: dict[str, float] = {
-    "temperature_margin_c": -50,
-    **dict.fromkeys(("sm_clock_mhz", "max_sm_clock_mhz", "power_limit_w", "memory_total_mib"), 1),
-    "slowdown_temperature_c": 40,
-    **dict.fromkeys(("fabric_state", "fabric_health_summary", "fabric_health_mask"), 1),
-}
-# The metrics that the pipeline judges. Collectors send more, which docs/collectors.md lists.
-METRICS = tuple(METRIC_LIMITS)
-
 # An idle GPU that holds a context reads 0 to 2%. The ledger, the detectors and the file readers
 # must agree on where work begins.
 IDLE_UTILIZATION_PCT = 2.0

@@ -30,5 +30,14 @@ class FabricField(IntEnum):
     MISCONFIGURATION = 8
 
 
+# nvidia-smi's name for each field of the fabric's health mask.
+FABRIC_PARTS = {
+    "bandwidth": FabricField.DEGRADED_BANDWIDTH,
+    "route_recovery_in_progress": FabricField.ROUTE_RECOVERY,
+    "route_unhealthy": FabricField.UNHEALTHY_ROUTE,
+    "access_timeout_recovery": FabricField.ACCESS_TIMEOUT_RECOVERY,
+    "incorrect_configuration": FabricField.MISCONFIGURATION,
+}
+
 # NVML's recovery actions that stand for an older driver's two reset flags.
 RESET, DRAIN_AND_RESET = 1, 4

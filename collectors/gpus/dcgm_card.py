@@ -5,21 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from collectors.fallbacks import FALLBACKS
 from collectors.gpus.reading import Claim, Device, fill_utilization
 from collectors.kernel.driver_messages import pci_address
-from schemas.events import MAX_SLICES_PER_GPU, METRIC_LIMITS, GpuInfo, Slice
+from schemas.events import MAX_SLICES_PER_GPU, GpuInfo, Slice
 from schemas.gpu_models import mig_share
+from schemas.metrics import FALLBACKS, METRICS
 
 # On a MIG row these are the instance's own. Every other value is the board's, repeated.
 _PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
-_ZERO_IS_UNSUPPORTED = (
-    "memory_temperature_c",
-    "fabric_state",
-    "fabric_health_summary",
-    "fabric_health_mask",
-    "requested_power_limit_w",
-)
+_ZERO_IS_UNSUPPORTED = tuple(name for name, each in METRICS.items() if each.minimum > 0)
 
 _Places = list[tuple[int, str]]
 _Readings = Sequence[float | None]
@@ -98,7 +92,7 @@ class Card:
     def _info(self, total_mib: float) -> GpuInfo:
         # Summed from rounded parts, it wobbles by a MiB, which is no change of inventory.
         rounded_mib = (
-            round(total_mib / 100) * 100 if 50 < total_mib <= METRIC_LIMITS["memory_total_mib"] else None
+            round(total_mib / 100) * 100 if 50 < total_mib <= METRICS["memory_total_mib"].maximum else None
         )
         if rounded_mib not in self._infos:
             labels = self._labels

@@ -78,7 +78,7 @@ class GpuLost(WindowDetector):
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now, node_status = window.readings, window.node_status
-        read = now.metric_bits > 0
+        read = now.was_read
         self.was_read[read] = True
         ended_gone = node_status.ended_gone & (node_status.heard_ms < window.end_ms)
         unread = ((now.covered_s > 0) & ~read & ~node_status.paused) | ended_gone

@@ -50,7 +50,7 @@ class GpusUnadvertised(WindowDetector):
         now, node_status = window.readings, window.node_status
         if not np.count_nonzero(node_status.ready):
             return None
-        read = now.metric_bits > 0
+        read = now.was_read
         present = group_count(read, node_status.node)
         if self.is_quiet(read & ~(present <= node_status.advertised)):
             return None

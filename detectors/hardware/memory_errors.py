@@ -188,7 +188,7 @@ class MemoryErrors(WindowDetector):
         )
         shown = signs > 0
         suspect = np.logical_or.reduce(shown)
-        self.was_sound[~suspect & (now.metric_bits > 0)] = True
+        self.was_sound[~suspect & now.was_read] = True
         if self.is_quiet(suspect):
             return None
         fault = np.where(suspect, len(shown) - shown[::-1].argmax(axis=0), 0)

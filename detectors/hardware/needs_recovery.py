@@ -91,7 +91,7 @@ class NeedsRecovery(CutShortDetector):
     def _hold_s(self, window: Window, remedies: Ints) -> Floats:
         """Beside a GPU that has just gone, a request for a reboot waits for that GPU's alert to lead."""
         now, node_status = window.readings, window.node_status
-        missing = node_status.gone | (self.was_sound & (now.covered_s > 0) & ~(now.metric_bits > 0))
+        missing = node_status.gone | (self.was_sound & (now.covered_s > 0) & ~now.was_read)
         waits = (remedies == Remedy.REBOOT_NODE) & (group_count(missing, node_status.node) > 0)
         np.copyto(self.is_waiting, waits & (not self._has_ended), where=(now.covered_s > 0) | waits)
         interval_s = np.nan_to_num(node_status.interval_ms) / 1000

@@ -86,7 +86,7 @@ class Hang(WindowDetector):
         if (ranks := window.of(Barriers).ranks) is None:
             return None
         now, runs, paused = window.readings, window.placement.run, window.of(Barriers).waiting
-        self.unread_s[:] = np.where(now.metric_bits > 0, 0, self.unread_s + window.length_s)
+        self.unread_s[:] = np.where(now.was_read, 0, self.unread_s + window.length_s)
         if self.is_quiet(ranks.spinning | self.hung | (self.paused_s + self.ending_s > 0)):
             return None
         reporting, working = group_count(ranks.read, runs), group_count(ranks.working, runs)

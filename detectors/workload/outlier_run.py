@@ -79,7 +79,7 @@ class OutlierRun(WindowDetector):
         now, placed = window.readings, window.placement
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, casting="same_kind")
         # A service or a notebook runs for as long as it is wanted.
-        evaluated = (now.metric_bits > 0) & ~placed.serving & ~placed.interactive
+        evaluated = now.was_read & ~placed.serving & ~placed.interactive
         evaluated &= ~np.isnan(baselines.run_duration_s[:, -2].take(placed.baseline))
         if not np.count_nonzero(evaluated):
             return None

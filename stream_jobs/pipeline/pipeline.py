@@ -11,8 +11,9 @@ from detectors.events import ClusterReported, Finished, NodeRemoved, Resumed, Ti
 from detectors.window import History, Placement, Window
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, FleetObject
-from schemas.events import METRICS, Record, RecordingEnded
+from schemas.events import Record, RecordingEnded
 from schemas.incidents import Incident
+from schemas.metrics import METRICS
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.ledger import Ledger
@@ -249,7 +250,7 @@ class Pipeline:
         return {
             "incidents": self._tracker,
             "hosts": self._hosts,
-            "staging": self._buffer,
+            "buffer": self._buffer,
             f"history_{self._settings.window_s}s": self._history,
             "use": self._usage.recent,
             **({"metrics": self._metrics} if self._metrics else {}),
@@ -261,7 +262,9 @@ class Pipeline:
         self.ledger.drop_ended_cursors()
         self.ledger.flush(self._publisher.output)
         nodes = list(self._fleet.nodes.values())
-        core = snapshot.Core(METRICS, self.ledger.capacity, self._clock, nodes, self._cluster_cache.all())
+        core = snapshot.Core(
+            tuple(METRICS), self.ledger.capacity, self._clock, nodes, self._cluster_cache.all()
+        )
         parts = {name: part.save() for name, part in self._parts().items()}
         return snapshot.pack({"core": to_section(core), "log_clock": self.log_clock, **parts})
 
@@ -277,7 +280,7 @@ class Pipeline:
         for gpu in self._fleet.by_slot.values():
             self._allocator.assign(gpu)
         self._load(saved.objects)
-        unfit = [] if saved.metrics == METRICS else ["staging"]
+        unfit = [] if saved.metrics == tuple(METRICS) else ["buffer"]
         cold = [
             name for name, part in self._parts().items() if name in unfit or not part.restore(sections[name])
         ]

@@ -10,8 +10,7 @@ from collectors.kernel.driver_messages import pci_address
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.tables.cells import is_missing
 from collectors.recordings.tables.columns import Column
-from collectors.recordings.tables.fields import REASON_FIELDS, Meaning
-from collectors.recordings.tables.health import FABRIC_PARTS
+from collectors.recordings.tables.fields import Meaning
 from collectors.recordings.tables.readings import Readings
 from collectors.recordings.tables.row_writer import RowWriter
 from collectors.recordings.tables.rows import NOT_RECORDED, RowStore, too_many_gpus
@@ -19,7 +18,8 @@ from collectors.recordings.tables.timestamps import TimeParser
 from collectors.recordings.tables.unreadable_gpus import fault_in, gpu_without_handle
 from collectors.recordings.text_file import TextFile
 from schemas.errors import UserError
-from schemas.events import BLANKS, MAX_GPUS_PER_NODE, GpuInfo
+from schemas.events import MAX_GPUS_PER_NODE, GpuInfo
+from schemas.metrics import BLANKS, SOURCE_FIELDS
 from schemas.text import clean_name
 
 MAX_DEPTH = 32
@@ -32,53 +32,8 @@ _ROOT = "nvidia_smi_log"
 _START = re.compile(rf"<{_ROOT}\s*>")
 # nvidia-smi doesn't escape a command line, and we have no use for one.
 _COMMAND = re.compile(r"<process_name>.*?(?:</process_name>|$)")
-_LINK = "pci/pci_gpu_link_info"
-
-
-def _power(*names: str) -> str:
-    return " ".join(f"{group}/{name}" for name in names for group in ("gpu_power_readings", "power_readings"))
-
-
 # Each field's places under <gpu>, in drivers new and old. The first with a value is read.
-_PATHS = {
-    "utilization_pct": "utilization/gpu_util",
-    "memory_activity_pct": "utilization/memory_util",
-    "encoder_pct": "utilization/encoder_util",
-    "decoder_pct": "utilization/decoder_util",
-    **{f"memory_{part}_mib": f"fb_memory_usage/{part}" for part in ("used", "total")},
-    "temperature_c": "temperature/gpu_temp",
-    "memory_temperature_c": "temperature/memory_temp",
-    "temperature_margin_c": "temperature/gpu_temp_tlimit",
-    "slowdown_temperature_c": "temperature/gpu_temp_slow_threshold",
-    "power_w": _power("power_draw", "average_power_draw", "instant_power_draw"),
-    "power_limit_w": _power("current_power_limit", "enforced_power_limit", "power_limit"),
-    "sm_clock_mhz": "clocks/sm_clock clocks/graphics_clock",
-    "max_sm_clock_mhz": "max_clocks/sm_clock max_clocks/graphics_clock",
-    "memory_clock_mhz": "clocks/mem_clock",
-    **{
-        field: f"clocks_event_reasons/clocks_event_{field} clocks_throttle_reasons/clocks_throttle_{field}"
-        for field in REASON_FIELDS
-    },
-    "pcie_width": f"{_LINK}/link_widths/current_link_width",
-    "max_pcie_width": f"{_LINK}/link_widths/max_link_width",
-    "pcie_generation": f"{_LINK}/pcie_gen/current_link_gen",
-    "pcie_replays": "pci/replay_counter",
-    "pcie_tx_mib_s": "pci/tx_util",
-    "pcie_rx_mib_s": "pci/rx_util",
-    "remapped_rows_corrected": "remapped_rows/remapped_row_corr",
-    "remapped_rows_uncorrected": "remapped_rows/remapped_row_unc",
-    "remap_pending": "remapped_rows/remapped_row_pending",
-    "remap_failed": "remapped_rows/remapped_row_failure",
-    "retirement_pending": "retired_pages/pending_retirement retired_pages/pending_blacklist",
-    **{f"{part}_repair_pending": f"ecc_errors/{part}_repair_pending" for part in ("channel", "tpc")},
-    "sram_threshold_exceeded": "ecc_errors/aggregate/sram_threshold_exceeded",
-    "memory_unrepairable": "ecc_errors/unrepairable_memory",
-    "recovery_action": "gpu_recovery_action",
-    **{flag: f"gpu_reset_status/{flag}" for flag in ("reset_required", "drain_and_reset_recommended")},
-    **{f"fabric_{part}": f"fabric/{part}" for part in ("state", "status")},
-    "fabric_health_summary": "fabric/health/summary",
-    **{f"fabric_{part}": f"fabric/health/{part}" for part in FABRIC_PARTS},
-}
+_PATHS = {name: each.smi_xml for name, each in SOURCE_FIELDS.items() if each.smi_xml}
 # Newer drivers give no total, only the parts.
 _ECC = {
     "ecc_corrected": re.compile("[sd]ram_correctable|single_bit"),

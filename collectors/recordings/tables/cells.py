@@ -7,10 +7,10 @@ from math import nan
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.recordings.tables.fields import FLAGS, Meaning, column_name
+from collectors.recordings.tables.fields import Meaning, column_name
 from collectors.recordings.tables.health import health_code
-from collectors.recordings.tables.units import UNITS, Unit, guess_unit, unit_kind
-from schemas.events import BLANKS, MAX_COUNT
+from collectors.recordings.tables.units import UNITS, Unit, guess_unit
+from schemas.metrics import BLANKS, MAX_COUNT, SOURCE_FIELDS, unit_ending
 
 DELIMITERS = ",;\t|"
 # As a delimiter, any run of white space.
@@ -25,20 +25,6 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")
 _ENTITY = re.compile(r"\b(GPU(?:-C?I)?) (?=\d)")
 _MAX_CACHED_CELLS = 200_000
 _VALUES_TO_GUESS_FROM = 5000
-# The largest plausible value in each kind of unit. Drivers report failure as -1 or as 4294967295.
-_LIMITS = {
-    "pct": 100,
-    "mib": 4e6,
-    "c": 150,
-    "w": 5000,
-    "mhz": 20_000,
-    "mib_s": 4e6,
-    "j": MAX_COUNT,
-    "": MAX_COUNT,
-}
-_MASKS = {"clock_reasons": 0xFFFF, "fabric_health_mask": 0xFFFFFF}
-# PCIe 6 carries less than this. Some drivers print 209,713 MB/s for an idle link.
-_FIELD_LIMITS = {"pcie_tx_mib_s": 150_000, "pcie_rx_mib_s": 150_000, **_MASKS}
 _TRUTH = {"active": 1, "yes": 1, "true": 1, "not active": 0, "no": 0, "false": 0}
 
 
@@ -73,13 +59,13 @@ class Cells(dict[str, float]):
 
     def __init__(self, meaning: Meaning, delimiter: str) -> None:
         self._field = meaning.field
-        self._kind = unit_kind(meaning.field)
+        self._kind = unit_ending(meaning.field)
         self._unit = UNITS.get(meaning.unit.lower())
         self._delimiter = delimiter
-        self._limit = _FIELD_LIMITS.get(meaning.field, _LIMITS[self._kind])
+        self._metric = SOURCE_FIELDS[meaning.field]
         self._unsure = meaning.home_made and not meaning.unit
         self._bare: set[float] = set()
-        self._words = _TRUTH if meaning.field in FLAGS else {}
+        self._words = _TRUTH if self._metric.type == "flag" else {}
         if meaning.unit and self._kind and (not self._unit or self._unit.kind != self._kind):
             raise ValueError(f"the unit {meaning.unit!r} is not one that {column_name(self._field)} can have")
 
@@ -102,17 +88,15 @@ class Cells(dict[str, float]):
         """In the field's own unit, and without those that can't be true."""
         if guessed:
             values = values * guessed.scale / (self._unit.scale if self._unit else 1)
-        if self._field in FLAGS:
+        if self._metric.type == "flag":
             return np.where(values >= 0, values > 0, nan)
-        # A GPU can be past its limit, and a card with no memory sensor reads 0.
-        lowest = {"temperature_margin_c": -100, "memory_temperature_c": 1}.get(self._field, 0)
         # Rounding multiplies, which a large count wouldn't come back from exactly.
         rounded = values.round(3) if self._kind else values
-        return np.where((values >= lowest) & (values <= self._limit), rounded, nan)
+        return np.where((values >= self._metric.minimum) & (values <= self._metric.maximum), rounded, nan)
 
     def _parse(self, text: str) -> float:
-        if self._field in _MASKS and re.fullmatch(r"0x[0-9a-f]{1,16}", text):
-            return nan if (mask := int(text, 16)) in BLANKS else mask & _MASKS[self._field]
+        if self._metric.type == "mask" and re.fullmatch(r"0x[0-9a-f]{1,16}", text):
+            return nan if (mask := int(text, 16)) in BLANKS else mask & int(self._metric.maximum)
         if match := _QUANTITY.fullmatch(text) if len(text) <= 40 else None:
             unit = UNITS.get(match[2]) if match[2] else self._unit
             if (unit and unit.kind == self._kind) or not match[2]:
@@ -143,7 +127,7 @@ class Cells(dict[str, float]):
         point_groups = self._delimiter == ";" or (self._delimiter in "\t|" and not self._unsure)
         if whole and grouped and (grouped[1] == "," or point_groups):
             ungrouped = float(digits.replace(grouped[1], ""))
-            if ungrouped <= self._limit:
+            if ungrouped <= self._metric.maximum:
                 return ungrouped
         if "," in digits and "." in digits:
             digits = digits.replace(min(",.", key=digits.index), "")

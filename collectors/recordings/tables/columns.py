@@ -8,10 +8,11 @@ from typing import NamedTuple
 from collectors.kernel.driver_messages import pci_address
 from collectors.recordings.tables.cells import is_missing, is_quantity, unit_in
 from collectors.recordings.tables.custom_columns import names_a_span, names_gpu, work_out
-from collectors.recordings.tables.fields import DMON_NAMES, FLAGS, NUMERIC_FIELDS, Meaning, look_up
+from collectors.recordings.tables.fields import DMON_NAMES, Meaning, look_up
 from collectors.recordings.tables.health import HEALTH_WORDS
 from collectors.recordings.tables.timestamps import time_field
 from collectors.recordings.tables.units import UNITS
+from schemas.metrics import SOURCE_FIELDS
 
 GPU_INDEX = re.compile(r"(?:(?:gpu|cuda|nvidia|card)[ :_-]?)?([0-9]{1,4})(?:[.,]0*)?", re.IGNORECASE)
 _TITLE = re.compile(r"(.*?)\s*(?:[\[(](.*)[\])])?")
@@ -93,9 +94,9 @@ def _check(meaning: Meaning, title: str, cells: list[str]) -> Meaning | None:
         return meaning if cells[0].startswith("0x") else None
     if field == "index":
         return _identity(meaning, title, cells)
-    if field in NUMERIC_FIELDS:
+    if field in SOURCE_FIELDS:
         numbers = sum(is_quantity(c) or c.startswith("0x") for c in cells)
-        fits = field in FLAGS or field in HEALTH_WORDS or numbers >= len(cells) / 2
+        fits = SOURCE_FIELDS[field].type == "flag" or field in HEALTH_WORDS or numbers >= len(cells) / 2
     elif field == "model":
         fits = bool(_GPU_MODEL.search(cells[0]))
     elif field == "workload":
@@ -134,7 +135,7 @@ def _without_the_hosts(found: list[Column], lowered: list[str]) -> list[Column]:
         for column in found
         if not (
             column.meaning.home_made
-            and column.meaning.field in NUMERIC_FIELDS
+            and column.meaning.field in SOURCE_FIELDS
             and cpu_at < column.position < gpu_at
         )
         and not (column.title.lower() == "gpu" and "cpu" in lowered)

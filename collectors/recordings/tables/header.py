@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from collectors.recordings.tables.cells import DELIMITERS, SPACES, is_missing, is_quantity, split
 from collectors.recordings.tables.columns import Sample, name_columns
-from collectors.recordings.tables.fields import NUMERIC_FIELDS
 from collectors.recordings.tables.shapes import metric_and_value, side_by_side
 from collectors.recordings.text_file import TextFile
 from collectors.recordings.unknown import HOW_TO_RECORD
+from schemas.metrics import SOURCE_FIELDS
 from schemas.text import listed
 
 MAX_COLUMNS = 512
@@ -66,7 +66,7 @@ def _known(titles: list[str]) -> int:
         return len(name_columns(titles)) + 2
     wide = side_by_side(titles)
     columns = name_columns(wide.titles if wide else titles)
-    return len(columns) if columns.keys() & NUMERIC_FIELDS else 0
+    return len(columns) if columns.keys() & SOURCE_FIELDS else 0
 
 
 def read_header(number: int, line: str, columns: Sequence[str]) -> Header | None:

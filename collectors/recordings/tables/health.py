@@ -3,16 +3,8 @@
 import re
 from math import nan
 
-from schemas.health import FabricField, FabricState, FabricSummary
+from schemas.health import FABRIC_PARTS, FabricState, FabricSummary
 
-# nvidia-smi's name for each field of the fabric's health mask.
-FABRIC_PARTS = {
-    "bandwidth": FabricField.DEGRADED_BANDWIDTH,
-    "route_recovery_in_progress": FabricField.ROUTE_RECOVERY,
-    "route_unhealthy": FabricField.UNHEALTHY_ROUTE,
-    "access_timeout_recovery": FabricField.ACCESS_TIMEOUT_RECOVERY,
-    "incorrect_configuration": FabricField.MISCONFIGURATION,
-}
 # For each field, a pattern for each code. The driver's labels differ between its releases and its tools.
 HEALTH_WORDS: dict[str, dict[str, int]] = {
     "recovery_action": {

@@ -11,7 +11,7 @@ from collectors.recordings.options import ReadOptions
 from collectors.recordings.tables.cells import DELIMITERS, SPACES, is_missing, split
 from collectors.recordings.tables.columns import GPU_INDEX, Column, Sample, name_columns
 from collectors.recordings.tables.explanation import explain
-from collectors.recordings.tables.fields import IDENTITY, NUMERIC_FIELDS, OWNER, TIMES
+from collectors.recordings.tables.fields import IDENTITY, OWNER, TIMES
 from collectors.recordings.tables.header import MAX_COLUMNS, PREFIXED_TITLES, Header, read_header
 from collectors.recordings.tables.readings import Readings
 from collectors.recordings.tables.row_writer import RowWriter
@@ -32,6 +32,7 @@ from collectors.recordings.unknown import HOW_TO_RECORD
 from schemas.cluster import WorkloadClass
 from schemas.errors import UserError
 from schemas.events import Binding, GpuInfo
+from schemas.metrics import SOURCE_FIELDS
 from schemas.text import clean_name, listed, qualified
 
 _WITH_UNIT = re.compile(r"[\d.]+ ?(?:%|W|MiB|MHz)")
@@ -118,7 +119,7 @@ class TableReader:
             columns = {
                 field: column
                 for field, column in columns.items()
-                if field not in NUMERIC_FIELDS or column.title not in header.titles
+                if field not in SOURCE_FIELDS or column.title not in header.titles
             }
         elapsed = columns.get("elapsed_ms")
         if elapsed and not elapsed.meaning.unit and self._options.interval_s:
@@ -139,7 +140,7 @@ class TableReader:
             self._start_readings(columns)
 
     def _start_readings(self, columns: dict[str, Column]) -> Readings:
-        if not (numeric := [column for field, column in columns.items() if field in NUMERIC_FIELDS]):
+        if not (numeric := [column for field, column in columns.items() if field in SOURCE_FIELDS]):
             names = "pass nvidia-smi's names, as in --columns utilization.gpu"
             advice = names if self._options.columns else HOW_TO_RECORD
             raise NoMetricError(f"{self._file.name}: no column is a GPU metric; {advice}")
@@ -257,7 +258,7 @@ class TableReader:
             sample = [
                 [examples[at % len(examples)] for examples in gatherer.metrics.values()] for at in range(5)
             ]
-            metrics = {f: c for f, c in name_columns(names, sample).items() if f in NUMERIC_FIELDS}
+            metrics = {f: c for f, c in name_columns(names, sample).items() if f in SOURCE_FIELDS}
             self._start_readings(metrics)
             for line, time_ms, labels, cells in gatherer.rows:
                 try:

@@ -6,15 +6,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.fallbacks import FALLBACKS
 from collectors.recordings.tables.cells import Cells
 from collectors.recordings.tables.columns import Column
-from collectors.recordings.tables.fields import REASON_FIELDS
-from collectors.recordings.tables.health import FABRIC_PARTS
 from collectors.recordings.tables.rows import Metrics
 from collectors.recordings.tables.units import Unit
 from collectors.recordings.tables.unreadable_gpus import FAULT
-from schemas.health import DRAIN_AND_RESET, RESET, FabricState
+from schemas.health import DRAIN_AND_RESET, FABRIC_PARTS, RESET, FabricState
+from schemas.metrics import FALLBACKS
+from schemas.vendors import SLOWDOWN_REASONS
+
+_REASON_BITS = {f"reason_{name}": bit for name, bit in SLOWDOWN_REASONS.items()}
 
 
 class Readings:
@@ -36,7 +37,7 @@ class Readings:
             for (field, (_, cells)), column in zip(self._cells.items(), values.T, strict=False)
         }
         _complete_memory(metrics)
-        _combine(metrics, "clock_reasons", REASON_FIELDS, np.add)
+        _combine(metrics, "clock_reasons", _REASON_BITS, np.add)
         _complete_health(metrics)
         for metric, fallback in FALLBACKS.items():
             _fill(metrics, metric, metrics.pop(fallback, None))

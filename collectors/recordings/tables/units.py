@@ -1,8 +1,9 @@
 """The units that people write, and what a column of bare numbers is most likely in."""
 
-import re
 from statistics import median
 from typing import NamedTuple
+
+from schemas.metrics import unit_ending
 
 _MIB = 1 << 20
 
@@ -54,12 +55,11 @@ _SPELLINGS = {
     Unit("h", "ms", 3600e3): "hours",
 }
 UNITS = {name: unit for unit, names in _SPELLINGS.items() for name in (unit.name.lower(), *names.split())}
-_KIND = re.compile(r"_(pct|mib_s|mib|c|w|mhz|j|ms)$")
 
 
 def unit_kind(field: str) -> str:
     """Empty for a count, a flag or a mask."""
-    return match[1] if (match := _KIND.search(field)) else ""
+    return "ms" if field.endswith("_ms") else unit_ending(field)
 
 
 def guess_unit(kind: str, values: set[float]) -> Unit | None:

@@ -34,8 +34,7 @@ def stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
 def is_readable(device: GpuRef | None, node: Node, window: Window) -> bool:
     now, node_status, gpus = window.readings, window.node_status, stand_ins(node, device)
     return bool(gpus) and all(
-        now.metric_bits[gpu.slot] > 0
-        and not (node_status.gone[gpu.slot] or node_status.driver_down[gpu.slot])
+        now.was_read[gpu.slot] and not (node_status.gone[gpu.slot] or node_status.driver_down[gpu.slot])
         for gpu in gpus
     )
 

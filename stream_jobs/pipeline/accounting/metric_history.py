@@ -61,7 +61,7 @@ class MetricHistory:
         def by_group(weights: Floats) -> Floats:
             return np.asarray(np.bincount(group, weights, size)[:-1], float)
 
-        np.copyto(gpus.measured_under, gpus.tenancy, where=now.metric_bits > 0)
+        np.copyto(gpus.measured_under, gpus.tenancy, where=now.was_read)
         groups.gpu_windows[:] += by_group((window.placement.since_ms < window.end_ms).astype(float))
         for column, values in enumerate(
             (now.utilization_pct, now.sm_activity_pct, now.power_w, now.clock_mhz)

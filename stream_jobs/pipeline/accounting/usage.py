@@ -53,7 +53,7 @@ class Recent(Columns):
 
     def add(self, window: Window) -> None:
         now, end_ms = window.readings, window.end_ms
-        measured = (now.first_ms >= self.freed_ms) & (now.metric_bits > 0)
+        measured = (now.first_ms >= self.freed_ms) & now.was_read
         quiet = measured & now.idle & (window.placement.run >= 0)
         self.idle_since_ms[(measured & ~quiet) | ~self.stands(window.node_status, end_ms)] = -1
         starting = quiet & (self.idle_since_ms < 0)

@@ -1,31 +1,34 @@
-"""Reduces a window's samples to one reading of each kind for each GPU."""
+"""Aggregates a window's samples into one reading of each kind for each GPU."""
 
 from collections.abc import Iterator
 from dataclasses import fields
-from functools import lru_cache
-from itertools import compress
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from detectors.arrays.columns import Floats, Ints
-from detectors.window import Readings
+from detectors.window import PRESENCE_BITS, PRESENCE_WORDS, Readings
 from schemas.cross_check import cross_check
-from schemas.events import METRICS
+from schemas.metrics import METRICS
+from schemas.vendors import ClockReason
 from stream_jobs.pipeline.windows.buffer import Rows
 
 # From here on a GPU is expected to run at its working clock.
 _BUSY_PCT = 50
 # This many samples stay in the processor's cache through every pass over them.
 _SAMPLES_AT_ONCE = 1536
-_READINGS = [field.name for field in fields(Readings) if field.name != "metrics"]
-# NVML's clock event reasons. A power brake and hardware thermal slowdown are hardware slowdowns too.
+_READINGS = [field.name for field in fields(Readings) if field.type == Floats]
+# A power brake and hardware thermal slowdown are hardware slowdowns too.
 _REASON_MASKS = {
-    "thermal_share": 0x20 | 0x40,
-    "brake_share": 0x80,
-    "hardware_slowdown_share": 0x08 | 0x40 | 0x80,
-    "power_cap_share": 0x04,
-    "set_clock_share": 0x02,
-    "idle_reason_share": 0x01,
+    "thermal_share": ClockReason.SW_THERMAL_SLOWDOWN | ClockReason.HW_THERMAL_SLOWDOWN,
+    "brake_share": ClockReason.HW_POWER_BRAKE_SLOWDOWN,
+    "hardware_slowdown_share": ClockReason.HW_SLOWDOWN
+    | ClockReason.HW_THERMAL_SLOWDOWN
+    | ClockReason.HW_POWER_BRAKE_SLOWDOWN,
+    "power_cap_share": ClockReason.SW_POWER_CAP,
+    "set_clock_share": ClockReason.APPLICATIONS_CLOCKS_SETTING,
+    "idle_reason_share": ClockReason.GPU_IDLE,
 }
 _MASKS = np.array(list(_REASON_MASKS.values()))[:, None, None]
 _LOWEST = {
@@ -34,21 +37,14 @@ _LOWEST = {
     "lowest_power_w": "power_w",
     "lowest_clock_mhz": "sm_clock_mhz",
 }
-_STATES = (
-    *("pcie_width", "max_pcie_width", "pcie_generation", "pcie_replays", "nvlinks_up", "nvlink_crc_errors"),
-    *("nvlink_data_crc_errors", "nvlink_replays", "nvlink_recoveries", "ecc_corrected", "ecc_uncorrected"),
-    *("ecc_aggregate_uncorrected", "remap_pending", "remap_failed", "retirement_pending", "repair_pending"),
-    *("sram_threshold_exceeded", "memory_unrepairable", "recovery_action", "mig_enabled"),
-    *("fabric_state", "fabric_health_summary", "fabric_health_mask"),
-)
 _HIGHEST = {
     "highest_utilization_pct": "utilization_pct",
     "memory_peak_mib": "memory_used_mib",
     "highest_power_w": "power_w",
     "highest_clock_mhz": "sm_clock_mhz",
-    **{name: name for name in _STATES},
+    **{name: name for name, each in METRICS.items() if name in _READINGS and each.type != "gauge"},
 }
-_MEANS = {name: name for name in METRICS if name in _READINGS and name not in _STATES}
+_MEANS = {name: name for name, each in METRICS.items() if name in _READINGS and each.type == "gauge"}
 _BUSY_MEANS = {
     "busy_clock_mhz": "sm_clock_mhz",
     "busy_power_w": "power_w",
@@ -61,9 +57,13 @@ class _Plan:
 
     def __init__(self, metrics: tuple[str, ...]) -> None:
         self._metrics = metrics
-        self.bits = np.array([1 << METRICS.index(name) for name in metrics], np.int64)
-        # The readings, in the order in which `read` gives them.
-        self.names = ["metric_bits"]
+        # A row for each word of `Readings.presence`, and one that counts the signs of life.
+        self._weights = np.zeros((PRESENCE_WORDS + 1, len(metrics)))
+        for column, name in enumerate(metrics):
+            word, bit = PRESENCE_BITS[name]
+            self._weights[[word, -1], column] = bit, METRICS[name].is_sign_of_life
+        # The readings, in the order in which `read` gives them after those rows.
+        self.names: list[str] = []
         self._lowest, self._highest, self._means = map(self._want, (_LOWEST, _HIGHEST, _MEANS))
         self._knows_busy = "utilization_pct" in metrics
         self._knows_reasons = self._knows_busy and "clock_reasons" in metrics
@@ -79,9 +79,9 @@ class _Plan:
         return np.array([self._metrics.index(source) for source in found.values()], np.intp)
 
     def read(self, cells: Floats, model_limit_w: Floats) -> Floats:
-        """From cells by metric, sample and GPU to a row for each of `names`."""
+        """From cells by metric, sample and GPU to rows of presence, and a row for each of `names`."""
         works_unmeasured = cross_check(self._metrics, cells, model_limit_w)
-        bits = self.bits @ ~np.logical_and.reduce(np.isnan(cells), axis=1)
+        presence = self._weights @ ~np.logical_and.reduce(np.isnan(cells), axis=1)
         averaged = [cells[self._means]]
         if self._knows_busy:
             utilization_pct = cells[self._metrics.index("utilization_pct")]
@@ -93,16 +93,20 @@ class _Plan:
             if self._knows_reasons:
                 reasons = cells[self._metrics.index("clock_reasons")]
                 averaged.append((np.fmax(reasons, 0).astype(np.int64) & _MASKS != 0) * (busy + 0 * reasons))
-        stacked = np.concatenate(averaged)
-        known = stacked == stacked
-        counts = np.add.reduce(known, axis=1, dtype=np.int32)
-        stacked = np.where(known, stacked, 0)
-        sums = stacked[:, 0] + np.add.reduce(stacked[:, 1:], axis=1)
         lowest, highest = (
             np.fmin.reduce(cells[self._lowest], axis=1),
             np.fmax.reduce(cells[self._highest], axis=1),
         )
-        return np.concatenate([bits[None], lowest, highest, sums / np.where(counts, counts, np.nan)])
+        return np.concatenate([presence, lowest, highest, _means(np.concatenate(averaged))])
+
+
+def _means(cells: Floats) -> Floats:
+    """Over the second axis, which is the samples'."""
+    known = cells == cells
+    counts = np.add.reduce(known, axis=1, dtype=np.int32)
+    cells = np.where(known, cells, 0)
+    means: Floats = (cells[:, 0] + np.add.reduce(cells[:, 1:], axis=1)) / np.where(counts, counts, np.nan)
+    return means
 
 
 _plan = lru_cache(maxsize=256)(_Plan)
@@ -120,21 +124,48 @@ def _blocks(slots: Ints, capacity: int) -> Iterator[tuple[Ints, Ints]]:
 
 
 def aggregate(rows: Rows, since_ms: Ints, model_limit_w: Floats) -> Readings:
-    """Rows from before a GPU's present holder took it describe another job, and are left out."""
+    """Rows from before a GPU was last reallocated describe another job, and are left out."""
     plan, capacity = _plan(rows.metrics), len(since_ms)
     order = np.lexsort((rows.time_ms, rows.slots))
     order = order[(rows.time_ms >= since_ms[rows.slots])[order]]
     slots = rows.slots[order]
-    table = np.full((len(plan.names) + 2, capacity), np.nan)
-    seen_bits = 0
+    # The first row stays missing, and stands for every reading that has no source.
+    table = np.full((PRESENCE_WORDS + 3 + len(plan.names), capacity), np.nan)
+    blocks = []
     for gpus, places in _blocks(slots, capacity):
         own = order[places]
         table[1, gpus] = rows.time_ms[own[0]]
         cells = np.ascontiguousarray(rows.values[own].transpose(2, 0, 1))
-        table[2:, gpus] = read = plan.read(cells, model_limit_w[gpus])
-        seen_bits |= np.bitwise_or.reduce(read[0].astype(np.int64))
+        table[2:, gpus] = plan.read(cells, model_limit_w[gpus])
+        blocks.append((gpus, cells))
     table.flags.writeable = False
-    readings = dict.fromkeys(_READINGS, table[0])
-    readings.update(zip(["first_ms", *plan.names], table[1:], strict=True))
-    readings["covered_s"] = np.bincount(slots, rows.covered_ms[order], capacity) / 1000
-    return Readings(frozenset(compress(rows.metrics, (plan.bits & seen_bits).tolist())), **readings)
+    presence, (signs_of_life, *named) = np.split(table[2:], [PRESENCE_WORDS])
+    seen = np.bitwise_or.reduce(np.fmax(presence, 0).astype(np.int64), axis=1).tolist()
+    readings: dict[str, Any] = dict.fromkeys(_READINGS, table[0]) | dict(zip(plan.names, named, strict=True))
+    readings |= {
+        "metrics": frozenset(name for name, (word, bit) in PRESENCE_BITS.items() if seen[word] & bit),
+        "presence": presence,
+        "was_read": signs_of_life > 0,
+        "metric": cache(partial(_one_metric, rows.metrics, blocks, capacity)),
+        "first_ms": table[1],
+        "covered_s": np.bincount(slots, rows.covered_ms[order], capacity) / 1000,
+    }
+    return Readings(**readings)
+
+
+def _one_metric(
+    metrics: tuple[str, ...], blocks: list[tuple[Ints, Floats]], capacity: int, name: str
+) -> Floats:
+    """Each block is some GPUs and their cells, by metric, sample and GPU."""
+    values, metric_type = np.full(capacity, np.nan), METRICS[name].type
+    for gpus, cells in blocks if name in metrics else ():
+        samples = cells[metrics.index(name)]
+        if metric_type == "gauge":
+            values[gpus] = _means(samples[None])[0]
+        elif metric_type == "mask":
+            bits = np.bitwise_or.reduce(np.fmax(samples, 0).astype(np.int64))
+            values[gpus] = np.where(np.isnan(samples).all(axis=0), np.nan, bits)
+        else:
+            values[gpus] = np.fmax.reduce(samples)
+    values.flags.writeable = False
+    return values

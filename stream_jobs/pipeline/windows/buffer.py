@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detectors.arrays.columns import Floats, Ints
-from schemas.events import BLANKS, METRICS
+from schemas.metrics import BLANKS, METRICS
 
+_ALL = tuple(METRICS)
 _stamp = struct.Struct("2q").pack
 
 
@@ -81,7 +82,7 @@ class WindowBuffer:
 
     def save(self) -> dict[str, NDArray[Any]]:
         piles = [entry for window in self._windows.values() for entry in window.items()]
-        time_ms, covered_ms, slots, _, values = _gather(piles, METRICS)
+        time_ms, covered_ms, slots, _, values = _gather(piles, _ALL)
         return {"time_ms": time_ms, "covered_ms": covered_ms, "slots": slots, "values": values}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> bool:
@@ -93,7 +94,7 @@ class WindowBuffer:
         )
         for number in np.unique(windows).tolist():
             own = windows == number
-            self._windows[number][METRICS].put(stamps[own], saved["slots"][own], saved["values"][own])
+            self._windows[number][_ALL].put(stamps[own], saved["slots"][own], saved["values"][own])
         return True
 
 

@@ -12,17 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
-from schemas.events import (
-    METRIC_FLOORS,
-    METRIC_LIMITS,
-    Binding,
-    Bindings,
-    GpuInfo,
-    Inventory,
-    Record,
-    Samples,
-)
+from schemas.events import Binding, Bindings, GpuInfo, Inventory, Record, Samples
 from schemas.incidents import GpuRef, Incident, name_gpus
+from schemas.metrics import METRICS
 from schemas.text import duration
 from sinks.incidents.faults import own_faults
 from stream_jobs.pipeline.ingest import is_unbroken
@@ -177,7 +169,7 @@ class _Chart:
         cells = (times_ms - self.since_ms) // self._cell_ms
         for key in {each.key for each in self.metrics}.intersection(like.metrics) if within.any() else ():
             for gpu, own in zip(like.gpus, values[:, :, like.metrics.index(key)].T, strict=True):
-                known = within & (own >= METRIC_FLOORS.get(key, 0)) & (own <= METRIC_LIMITS[key])
+                known = within & (own >= METRICS[key].minimum) & (own <= METRICS[key].maximum)
                 if known.any():
                     self._cells[key][like.node, gpu].add(cells[known], times_ms[known], own[known])
 
