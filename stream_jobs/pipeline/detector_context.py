@@ -6,30 +6,19 @@ from detectors.cluster import NodeNotes
 from schemas.cluster import FleetObject, Problem
 from schemas.incidents import Incident
 from stream_jobs.pipeline.accounting.usage import UsageTracker
-from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
-from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
-from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
+from stream_jobs.pipeline.fleet.model import ClusterModel
+from stream_jobs.pipeline.fleet.state import Gpu, Node
 from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.overrides import Overrides
 
 
 class DetectorContext:
-    def __init__(
-        self,
-        fleet: Fleet,
-        cluster_cache: ClusterCache,
-        status_tracker: NodeStatusTracker,
-        usage: UsageTracker,
-        overrides: Overrides,
-        index: Index,
-    ) -> None:
-        self.baselines = fleet.baselines
+    def __init__(self, model: ClusterModel, usage: UsageTracker, overrides: Overrides, index: Index) -> None:
+        self.baselines = model.fleet.baselines
         self.overrides = overrides
         # By kind, as of the window that is being evaluated.
         self.unmuted: Mapping[str, Set[str]] = {}
-        self._fleet = fleet
-        self._cluster_cache = cluster_cache
-        self._status_tracker = status_tracker
+        self._fleet, self._cluster_cache, self._status_tracker = model.fleet, model.cache, model.status
         self._usage = usage
         self._index = index
 

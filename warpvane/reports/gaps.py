@@ -10,7 +10,7 @@ from msgspec import Struct
 from schemas.clock import to_datetime
 from schemas.events import GpuInfo, Inventory, Record, Samples
 from schemas.incidents import GpuRef, name_gpus
-from stream_jobs.pipeline.ingest import is_unbroken
+from stream_jobs.pipeline.fleet.last_samples import is_unbroken
 
 
 class Gap(Struct, frozen=True):

@@ -106,7 +106,7 @@ class UsageTracker:
         if not self._for_store:
             return
         by_gpu: dict[str, list[Slice]] = defaultdict(list)
-        for each in node.slices:
+        for each in node.last_samples.slices:
             by_gpu[each.gpu].append(each)
         stands_ms = _stands_ms(node)
         for gpu in node.gpus.values():
@@ -153,7 +153,11 @@ class UsageTracker:
         columns = UsageColumns(
             end_ms,
             [fleet.entries_by_node.get(name) or self._roster(node) for name, node in fleet.nodes.items()],
-            {name: node.slices for name, node in fleet.nodes.items() if node.slices},
+            {
+                name: node.last_samples.slices
+                for name, node in fleet.nodes.items()
+                if node.last_samples.slices
+            },
             minutes(recent.utilization_pct),
             minutes(recent.sm_activity_pct),
             node_status.sliced.tobytes(),
@@ -168,14 +172,18 @@ class UsageTracker:
             present(recent.power_w),
             sm_clock_mhz=present(recent.sm_clock_mhz),
             power_limit_w=present(recent.power_limit_w),
-            processes={name: node.processes for name, node in fleet.nodes.items() if node.processes},
+            processes={
+                name: node.last_samples.processes
+                for name, node in fleet.nodes.items()
+                if node.last_samples.processes
+            },
             slice_tenths={
                 gpu.slot: [
                     own.packed(instance, end_ms, closed_until_ms - _stands_ms(node))
                     for instance, own in gpu.slice_minutes.items()
                 ]
                 for node in fleet.nodes.values()
-                if node.slices
+                if node.last_samples.slices
                 for gpu in node.gpus.values()
                 if gpu.slice_minutes
             },
@@ -220,7 +228,7 @@ class UsageTracker:
 
 
 def _stands_ms(node: Node) -> float:
-    return max(_STANDS_INTERVALS * node.interval_ms, _STANDS_MS)
+    return max(_STANDS_INTERVALS * node.last_samples.interval_ms, _STANDS_MS)
 
 
 def _tenths(ring: Floats, wanted: Bools, written_until_ms: int, end_ms: int) -> bytes:

@@ -1,58 +1,44 @@
-"""Applies inventories and bindings: when a GPU changes hands, everything that was known of it ends."""
+"""Applies inventories and bindings: when a GPU is reallocated, everything that was known of it ends."""
 
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from detectors.arrays.columns import Columns, index_of
+from detectors.arrays.columns import index_of
 from detectors.arrays.slots import roomy
-from detectors.cluster import Allocation, Share
+from detectors.cluster import Allocation, Share, find_gpu
 from detectors.events import GpusReleased, RunEnded, RunMeasured
+from detectors.registry import BY_KIND
 from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
-from schemas.incidents import Resolution
+from schemas.incidents import Resolution, Severity
 from schemas.text import clean_name
 from stream_jobs.pipeline.accounting.ledger import Ledger
 from stream_jobs.pipeline.accounting.mig_usage import hand_over
 from stream_jobs.pipeline.detection import Detection
-from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
-from stream_jobs.pipeline.fleet.limits import MAX_GPUS, NAMES, NAMES_PER_GPU, OverLimitError
-from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
+from stream_jobs.pipeline.fleet.limits import MAX_GPUS, NAMES_PER_GPU, DroppedError
+from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.fleet.shares import evaluated_as, resolve_shares
-from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Home, Node
-from stream_jobs.pipeline.overrides import Overrides
-from stream_jobs.pipeline.windows.buffer import WindowBuffer
+from stream_jobs.pipeline.fleet.state import Gpu, Home, Node
 from stream_jobs.pipeline.windows.sample_layout import Layout
+from stream_jobs.pipeline.windows.windows import Windows
 
 # A GPU that vanishes from the inventory is lost. After this long its time is no longer booked.
 _DROPPED_MS = DAY_MS
+_BREAKING_KINDS = [kind for kind, detector in BY_KIND.items() if detector.breaks_gpus]
 
 
 class Allocator:
-    def __init__(
-        self,
-        fleet: Fleet,
-        cluster_cache: ClusterCache,
-        status_tracker: NodeStatusTracker,
-        overrides: Overrides,
-        ledger: Ledger,
-        detection: Detection,
-        history: Columns,
-        buffer: WindowBuffer,
-    ) -> None:
-        self._fleet = fleet
-        self._cluster_cache = cluster_cache
+    def __init__(self, model: ClusterModel, windows: Windows, ledger: Ledger, detection: Detection) -> None:
+        self._fleet, self._cluster_cache, self._status_tracker = model.fleet, model.cache, model.status
+        self._windows = windows
         self._ledger = ledger
         self._detection = detection
-        self._status_tracker = status_tracker
-        self._overrides = overrides
-        self._history = history
-        self._buffer = buffer
         self._broken: set[int] = set()
 
     def grow(self, capacity: int) -> None:
-        placing = self._fleet.placement, self._status_tracker.node_status, self._overrides
-        for columns in (*placing, self._ledger, self._history, *self._detection.parts.values()):
+        placing = self._fleet.placement, self._status_tracker.node_status, self._detection.overrides
+        for columns in (*placing, self._ledger, self._windows.history, *self._detection.parts.values()):
             columns.grow(capacity)
 
     def assign(self, gpu: Gpu) -> None:
@@ -60,7 +46,7 @@ class Allocator:
         self._apply_to_slot(gpu)
 
     def _apply_to_slot(self, gpu: Gpu) -> None:
-        self._overrides.assign(gpu)
+        self._detection.overrides.assign(gpu)
         self._ledger.assign(gpu, self._fleet.nodes[gpu.node], gpu.slot in self._broken)
 
     def place(self, node: Node) -> None:
@@ -73,19 +59,28 @@ class Allocator:
         for gpu in node.gpus.values():
             self._ledger.assign(gpu, node, gpu.slot in self._broken)
 
-    def set_broken(self, node: Node, slots: set[int]) -> None:
-        for gpu in node.gpus.values():
-            if (gpu.slot in slots) != (gpu.slot in self._broken):
-                self._broken ^= {gpu.slot}
-                self._apply_to_slot(gpu)
+    def mark_broken(self, also_on: Iterable[str] = ()) -> None:
+        """Tells the ledger which GPUs have a critical fault, on the nodes whose incidents have changed."""
+        index = self._detection.index
+        changed, index.changed_nodes = index.changed_nodes.union(also_on), set()
+        for node in filter(None, map(self._fleet.nodes.get, changed)):
+            incidents = (each for kind in _BREAKING_KINDS for each in index.firing_on(kind, node.name))
+            refs = (
+                ref for each in incidents if each.severity is Severity.CRITICAL for ref in each.faulty_gpus
+            )
+            slots = {gpu.slot for ref in refs if (gpu := find_gpu(node, ref))}
+            for gpu in node.gpus.values():
+                if (gpu.slot in slots) != (gpu.slot in self._broken):
+                    self._broken ^= {gpu.slot}
+                    self._apply_to_slot(gpu)
 
     def _gpus(self, node: Node, ids: Iterable[str]) -> list[Gpu]:
         """Samples and bindings may name a GPU before any inventory has."""
         names = [clean_name(gpu_id) or "?" for gpu_id in ids]
         if len(node.gpus.keys() | set(names)) > MAX_GPUS_PER_NODE:
-            raise OverLimitError(f"more than {MAX_GPUS_PER_NODE} GPUs on a node")
+            raise DroppedError(f"more than {MAX_GPUS_PER_NODE} GPUs on a node")
         if len(self._fleet.by_slot) + len(set(names) - node.gpus.keys()) > MAX_GPUS:
-            raise OverLimitError(f"more than {MAX_GPUS:,} GPUs in a cluster")
+            raise DroppedError(f"more than {MAX_GPUS:,} GPUs in a cluster")
         for name in names:
             if name not in node.gpus:
                 gpu = self._fleet.add(node, name)
@@ -104,7 +99,7 @@ class Allocator:
     def apply_inventory(self, node: Node, event: Inventory, time_ms: int) -> bool:
         """Returns whether its GPUs changed."""
         if (pool := clean_name(event.pool)) != node.reported_pool:
-            _allow(node, 1, time_ms)
+            node.admission.admit_names(1, time_ms)
             node.reported_pool, node.home = pool, replace(node.home, pool="")
             self.place(node)
         if list(event.gpus) == [gpu.info for gpu in node.gpus.values() if gpu.dropped_ms is None]:
@@ -118,7 +113,9 @@ class Allocator:
         if reported == {name: gpu.info for name, gpu in node.gpus.items() if gpu.dropped_ms is None}:
             return False
         known = {name: gpu.info for name, gpu in node.gpus.items()}
-        _allow(node, NAMES_PER_GPU * sum(info != known.get(name) for name, info in reported.items()), time_ms)
+        node.admission.admit_names(
+            NAMES_PER_GPU * sum(info != known.get(name) for name, info in reported.items()), time_ms
+        )
         unlisted = [gpu for name, gpu in node.gpus.items() if name not in reported]
         # A collector that has restarted can't know that the node once had more.
         shrunk = not reported or len(unlisted) < len(node.gpus) > len(reported)
@@ -147,7 +144,7 @@ class Allocator:
         if self._fleet.settled.get(node.name) == (bindings, pods):
             return
         if bindings != node.bindings:
-            _allow(node, len(_accounts(bindings) - _accounts(node.bindings or ())), time_ms)
+            node.admission.admit_names(len(_accounts(bindings) - _accounts(node.bindings or ())), time_ms)
         self._gpus(node, (gpu for binding in bindings for gpu in binding.gpus))
         infos = {name: gpu.info for name, gpu in node.gpus.items()}
         were_dead, node.dead_pods = (
@@ -220,8 +217,7 @@ class Allocator:
             return
         self._release(gpus, time_ms, reason)
         slots = [gpu.slot for gpu in gpus]
-        self._buffer.drop(slots)
-        self._history.reset(slots)
+        self._windows.forget(slots)
         self._status_tracker.node_status.reset(slots)
         for gpu in gpus:
             self._fleet.unassign(gpu)
@@ -239,12 +235,6 @@ def _accounts(bindings: Iterable[Binding]) -> set[tuple[str, ...]]:
         for each in bindings
         if each.workload or each.user
     }
-
-
-def _allow(node: Node, names: int, time_ms: int) -> None:
-    """A level that is dropped here is stated again within a minute."""
-    if not node.new_names.spend(names, time_ms, *NAMES):
-        raise OverLimitError("a node names new GPUs or workloads too fast")
 
 
 def _run(allocation: Allocation | None) -> str | None:

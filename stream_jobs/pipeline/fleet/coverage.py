@@ -23,10 +23,10 @@ def count_gpus(fleet: Fleet, cluster_cache: ClusterCache, now_ms: int) -> Covera
     for node in list(fleet.nodes.values()):
         if not node.left_cluster:
             expected += len(node.gpus)
-            if node.heard_ms and now_ms - node.heard_ms <= max(
-                _MISSED_SAMPLES * node.interval_ms, _AT_LEAST_MS
+            if node.last_samples.arrived_ms and now_ms - node.last_samples.arrived_ms <= max(
+                _MISSED_SAMPLES * node.last_samples.interval_ms, _AT_LEAST_MS
             ):
-                reporting += node.heard_gpus
+                reporting += node.last_samples.gpu_count
     unwatched = (
         each for each in cluster_cache.all() if isinstance(each, ClusterNode) and each.name not in fleet.nodes
     )

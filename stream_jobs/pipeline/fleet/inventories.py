@@ -25,15 +25,17 @@ class Inventories:
         """Both at once, since a cold start finds a host's name by its GPUs."""
         self._reported_boot_ms.pop(old, None)
         self._reported_boot_ms.pop(new, None)
-        time_ms = (node and node.sampled_ms) or now_ms
+        time_ms = (node and node.last_samples.taken_ms) or now_ms
         self._pending.append(NodeGpus(old, time_ms, (), None))
-        if node and Inventory.__name__ in node.reported_ms:
+        if node and Inventory.__name__ in node.admission.reported_ms:
             self._pending.append(NodeGpus(new, time_ms, _listed(node), None))
 
     def end(self, node: Node) -> None:
         self._reported_boot_ms.pop(node.name, None)
-        if (listed_ms := node.reported_ms.get(Inventory.__name__)) is not None:
-            self._pending.append(NodeGpus(node.name, max(listed_ms, node.sampled_ms or 0), (), None))
+        if (listed_ms := node.admission.reported_ms.get(Inventory.__name__)) is not None:
+            self._pending.append(
+                NodeGpus(node.name, max(listed_ms, node.last_samples.taken_ms or 0), (), None)
+            )
 
     def take(self) -> list[NodeGpus]:
         pending, self._pending = self._pending, []

@@ -12,8 +12,8 @@ NAMES, NAMES_PER_GPU = (2_048, 1), 8
 REPORTS = (2_000, 20)
 
 
-class OverLimitError(Exception):
-    """The event would take the cluster past a stated limit, so it is dropped."""
+class DroppedError(Exception):
+    """The event is not taken, for the reason that the error gives. Such events are counted by reason."""
 
 
 class Allowance(Struct, array_like=True):

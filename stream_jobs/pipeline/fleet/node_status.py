@@ -8,14 +8,14 @@ from detectors.arrays.slots import Slots
 from detectors.cluster import NodeNotes
 from detectors.window import NodeStatus
 from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, ClusterNode
-from schemas.events import MAX_GPUS_PER_NODE, Samples
+from schemas.events import MAX_GPUS_PER_NODE
 from schemas.gpu_models import power_limit_w
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
 
 
 class NodeStatusTracker:
-    """It holds nothing that the nodes and the directory don't, so it needs no place in a snapshot."""
+    """It holds nothing that the nodes and the cluster cache don't, so it needs no place in a snapshot."""
 
     def __init__(self, fleet: Fleet, cluster_cache: ClusterCache, booting_s: int) -> None:
         self.node_status = NodeStatus()
@@ -29,16 +29,6 @@ class NodeStatusTracker:
 
     def touch(self, name: str) -> None:
         self._stale.add(name)
-
-    def hear(self, node: Node, event: Samples, now_ms: int, time_ms: int) -> None:
-        node.heard_ms, node.heard_gpus, node.processes = now_ms, len(event.gpus), event.processes
-        node.slices = event.slices
-        if node.interval_ms != event.interval_ms or node.sliced != bool(event.slices):
-            node.interval_ms, node.sliced = event.interval_ms, bool(event.slices)
-            self.touch(node.name)
-        # Samples that an old spool sends late would take the counters backwards.
-        if event.ports and time_ms >= (node.sampled_ms or 0) and node.ports.update(event.ports, time_ms):
-            self.touch(node.name)
 
     def _catch_up(self) -> None:
         for name in sorted(self._stale):
@@ -55,7 +45,9 @@ class NodeStatusTracker:
         self._catch_up()
         # The spare cell at the end is what a slot with no node looks up.
         heard_ms = np.full(self._node_slots.high_water + 1, np.nan)
-        heard_ms[list(self._nodes)] = np.array([node.heard_ms for node in self._nodes.values()], np.float64)
+        heard_ms[list(self._nodes)] = np.array(
+            [node.last_samples.arrived_ms for node in self._nodes.values()], np.float64
+        )
         self.node_status.heard_ms[:] = heard_ms[self.node_status.node]
         return self.node_status
 
@@ -79,10 +71,10 @@ class NodeStatusTracker:
         node_status.model_memory_mib[slots] = [
             gpu.info.memory_total_mib or models.memory_mib(gpu.model) for gpu in gpus
         ]
-        if node.heard_ms is not None:
-            node_status.interval_ms[slots] = node.interval_ms
+        if node.last_samples.arrived_ms is not None:
+            node_status.interval_ms[slots] = node.last_samples.interval_ms
         node_status.bindings_known[slots] = node.bindings is not None and "bindings_unreadable" not in kinds
-        node_status.sliced[slots] = node.sliced or bool(listed and listed.sharing == "mig")
+        node_status.sliced[slots] = bool(node.last_samples.slices) or bool(listed and listed.sharing == "mig")
         for gpu in gpus:
             own = kinds | {kind for kind, named in problems if named == gpu.info.id}
             node_status.gone[gpu.slot] = gpu.dropped_ms is not None or not own.isdisjoint(GPU_PROBLEMS)
@@ -98,11 +90,11 @@ class NodeStatusTracker:
                 listed.state != "ready",
             )
             node_status.advertised[slots] = advertised_gpus(listed)
-        if node.ports.states:
-            node_status.bad_ports[slots] = len(node.ports.bad)
+        if node.last_samples.ports.states:
+            node_status.bad_ports[slots] = len(node.last_samples.ports.bad)
             node_status.port_flaps[slots], node_status.port_errors[slots] = (
-                node.ports.flaps,
-                node.ports.errors,
+                node.last_samples.ports.flaps,
+                node.last_samples.ports.errors,
             )
 
     def pool_of(self, gpu: Gpu) -> str:
@@ -118,7 +110,10 @@ class NodeStatusTracker:
         node, listed = self._fleet.nodes[name], self._cluster_cache.node(name)
         pool = listed.pool if listed else ""
         return NodeNotes(
-            self._cluster_cache.problems(name), node.processes, node.ports.by_trouble(now_ms), pool
+            self._cluster_cache.problems(name),
+            node.last_samples.processes,
+            node.last_samples.ports.by_trouble(now_ms),
+            pool,
         )
 
     def excuse(self, name: str, kind: str, at_ms: int) -> str | None:

@@ -12,17 +12,15 @@ from detectors.cluster import Allocation, Share
 from detectors.window import Placement
 from schemas.clock import MINUTE_MS
 from schemas.cluster import Pod
-from schemas.events import NODE_GONE_MS, Binding, GpuInfo, Process, Slice
+from schemas.events import NODE_GONE_MS, Binding, GpuInfo
 from schemas.incidents import GpuRef
 from stream_jobs.pipeline.accounting.mig_usage import SliceMinutes
-from stream_jobs.pipeline.fleet.limits import Allowance
-from stream_jobs.pipeline.fleet.ports import Ports
+from stream_jobs.pipeline.fleet.admission import Admission
+from stream_jobs.pipeline.fleet.last_samples import LastSamples
 from stream_jobs.pipeline.fleet.shares import evaluated_as
 from stream_jobs.pipeline.timers import Timers
 from stream_jobs.pipeline.windows.sample_layout import Layout, packed, shape_of
 
-# A restarted collector drains its predecessor's spool, so a few runs can be live on one node.
-COLLECTOR_RUNS_KEPT = 8
 # A node that Kubernetes has dropped still gets this long to drain its spool.
 _DRAINING_MS = 5 * MINUTE_MS
 
@@ -81,28 +79,13 @@ class Node(Struct):
     dead_pods: list[str] = []
     left_cluster: bool = False
     has_collector: bool = False
-    sampled_ms: int | None = None
-    # When its last samples arrived, and what else they said.
-    heard_ms: int | None = None
-    heard_gpus: int = 0
-    interval_ms: int = 0
-    sliced: bool = False
-    processes: tuple[Process, ...] = ()
-    ports: Ports = field(default_factory=Ports)
     boot_id: str | None = None
     # None unless it was seen to restart.
     booted_ms: int | None = None
-    # When each kind of level was last stated, since an old spool may drain after a new collector has spoken.
-    reported_ms: dict[str, int] = {}
-    last_seqs: dict[str, int] = {}
-    last_log_seqs: dict[str, int] = {}
-    new_names: Allowance = field(default_factory=Allowance)
-    reports: Allowance = field(default_factory=Allowance)
-    buffered_window: int = -1
-    buffered_samples: int = 0
     reported_pool: str = ""
     home: Home = Home()
-    slices: tuple[Slice, ...] = ()
+    last_samples: LastSamples = field(default_factory=LastSamples)
+    admission: Admission = field(default_factory=Admission)
 
     @property
     def has_only_a_log(self) -> bool:
@@ -111,16 +94,6 @@ class Node(Struct):
     @property
     def gone_after_ms(self) -> int:
         return self.seen_ms + (_DRAINING_MS if self.left_cluster else NODE_GONE_MS)
-
-
-def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
-    """Note `seq`, unless that sender has been this far already."""
-    if seq <= last_seqs.get(sender, -1):
-        return False
-    last_seqs[sender] = seq
-    if len(last_seqs) > COLLECTOR_RUNS_KEPT:
-        del last_seqs[next(iter(last_seqs))]
-    return True
 
 
 class Fleet:

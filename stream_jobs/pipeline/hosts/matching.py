@@ -45,7 +45,7 @@ def is_second_collector(host: Host, sender: Sender) -> bool:
 
 
 def silent_after_ms(node: Node | None) -> float:
-    return max(SILENT_AFTER_MS, _SILENT_AFTER_INTERVALS * node.interval_ms if node else 0)
+    return max(SILENT_AFTER_MS, _SILENT_AFTER_INTERVALS * node.last_samples.interval_ms if node else 0)
 
 
 def placeholder_of(sender: Sender, table: HostTable, nodes: Mapping[str, Node]) -> Host | None:
@@ -53,7 +53,7 @@ def placeholder_of(sender: Sender, table: HostTable, nodes: Mapping[str, Node]) 
     for host in table.reporting(sender.reported):
         if host.gpus:
             continue
-        sampled_ms = node.sampled_ms if (node := nodes.get(host.name)) else None
+        sampled_ms = node.last_samples.taken_ms if (node := nodes.get(host.name)) else None
         has_rebooted = sampled_ms is not None and sampled_ms <= (sender.booted_ms or 0)
         if host.run == sender.run or is_same_boot(host, sender) or has_rebooted:
             return host
@@ -105,21 +105,21 @@ def _only_name_can_tell(host: Host, sender: Sender, node: Node | None) -> bool:
 
 
 def _ran_together(host: Host, sender: Sender, node: Node | None) -> bool:
-    if node is None or node.sampled_ms is None or sender.last_ms < host.since_ms:
+    if node is None or node.last_samples.taken_ms is None or sender.last_ms < host.since_ms:
         return False
-    if node.sampled_ms > sender.first_ms + AGE_ERROR_MS:
+    if node.last_samples.taken_ms > sender.first_ms + AGE_ERROR_MS:
         return True
     if host.booted_ms is None or sender.booted_ms is None or is_same_boot(host, sender):
         return False
     # Its collector may be new, but a machine that was up while the host reported is another machine.
     is_other_boot = abs(sender.booted_ms - host.booted_ms) > _BOOT_ERROR_MS
-    return is_other_boot and sender.booted_ms < node.sampled_ms - _BOOT_ERROR_MS
+    return is_other_boot and sender.booted_ms < node.last_samples.taken_ms - _BOOT_ERROR_MS
 
 
 def _has_fallen_silent(host: Host, sender: Sender, node: Node | None, now_ms: int) -> bool:
     """Or else the sender has only an old spool, from before the host's present run."""
     # Whatever kept this sender's events waiting may still be keeping the host's.
     was_held_up = sender.arrived_ms - sender.first_ms > SILENT_AFTER_MS
-    if node is None or node.heard_ms is None or was_held_up or sender.last_ms < host.since_ms:
+    if node is None or node.last_samples.arrived_ms is None or was_held_up or sender.last_ms < host.since_ms:
         return now_ms - sender.arrived_ms > silent_after_ms(node)
-    return now_ms - node.heard_ms > silent_after_ms(node)
+    return now_ms - node.last_samples.arrived_ms > silent_after_ms(node)

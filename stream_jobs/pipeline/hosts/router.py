@@ -20,9 +20,10 @@ from schemas.events import (
 )
 from schemas.node_names import reported_name
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
+from stream_jobs.pipeline.fleet.admission import COLLECTOR_RUNS_KEPT
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.limits import MAX_NODES
-from stream_jobs.pipeline.fleet.state import COLLECTOR_RUNS_KEPT, Fleet
+from stream_jobs.pipeline.fleet.state import Fleet
 from stream_jobs.pipeline.hosts import matching
 from stream_jobs.pipeline.hosts.matching import Outcome
 from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
@@ -183,7 +184,9 @@ class HostRouter:
         node = self._fleet.nodes.get(host.name)
         self._senders[sender.run], sender.host = self._undecided.pop(sender.run), host.name
         host.runs.append(sender.run)
-        is_latest = sender.first_ms >= max(host.since_ms, ((node and node.sampled_ms) or 0) - AGE_ERROR_MS)
+        is_latest = sender.first_ms >= max(
+            host.since_ms, ((node and node.last_samples.taken_ms) or 0) - AGE_ERROR_MS
+        )
         if is_latest or host.run in ("", sender.run):
             self._lead(sender, host, sender.first_ms, now_ms)
         self._drop_runs(host, keep=COLLECTOR_RUNS_KEPT)
@@ -248,7 +251,9 @@ class HostRouter:
             if not matching.is_second_collector(host, sender):
                 self._reconsider(sender, host, record, now_ms)
                 return
-            is_needed = not node or time_ms - (node.sampled_ms or 0) > matching.silent_after_ms(node)
+            is_needed = not node or time_ms - (node.last_samples.taken_ms or 0) > matching.silent_after_ms(
+                node
+            )
             if is_needed or len(sender.gpus) > len(self._gpus_seen_by(host)):
                 self._lead(sender, host, time_ms, now_ms)
         self._pass_on(sender, host, record)

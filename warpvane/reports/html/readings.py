@@ -17,7 +17,7 @@ from schemas.incidents import GpuRef, Incident, name_gpus
 from schemas.metrics import METRICS
 from schemas.text import duration
 from sinks.incidents.faults import own_faults
-from stream_jobs.pipeline.ingest import is_unbroken
+from stream_jobs.pipeline.fleet.last_samples import is_unbroken
 
 # Past this, neighbouring readings are averaged, which bounds both the page and the memory.
 MAX_POINTS = 240

@@ -1,0 +1,22 @@
+"""A cluster's windows: those that are still open to samples, and the last few that have closed."""
+
+from detectors.window import History, NodeStatus, Placement, Window
+from stream_jobs.pipeline.windows.aggregation import aggregate
+from stream_jobs.pipeline.windows.buffer import WindowBuffer
+
+
+class Windows:
+    def __init__(self, length_s: int) -> None:
+        self.length_s, self.length_ms = length_s, length_s * 1000
+        self.buffer = WindowBuffer(self.length_ms)
+        self.history = History()
+
+    def close(self, end_ms: int, previous_end_ms: int, placement: Placement, status: NodeStatus) -> Window:
+        readings = aggregate(self.buffer.take(end_ms), placement.since_ms, status.model_limit_w)
+        window = Window(end_ms, previous_end_ms, self.length_s, readings, placement, status, self.history)
+        self.history.add(window)
+        return window
+
+    def forget(self, slots: list[int]) -> None:
+        self.buffer.drop(slots)
+        self.history.reset(slots)
