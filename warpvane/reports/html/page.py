@@ -100,7 +100,7 @@ def render_report(
 
 def _style() -> str:
     """On one line, so that its hash still holds after mail or git has changed the line endings."""
-    sheets = ("web/static/css/theme.css", "html_report/report.css")
+    sheets = ("web/static/css/theme.css", "reports/html/report.css")
     css = "".join(files("warpvane").joinpath(each).read_text("utf-8") for each in sheets)
     return " ".join(re.sub(r"(?s)/\*.*?\*/", "", css).split())
 
@@ -108,7 +108,7 @@ def _style() -> str:
 def _timeline(alerts: Sequence[PricedIncident], gaps: Sequence[Gap], span_ms: tuple[int, int]) -> LanesChart:
     first, last = map(to_datetime, span_ms)
     lanes = [
-        lane(alert, in_words(alert.kind), last)._replace(place=place(alert), anchor=anchor(alert))
+        lane(alert, in_words(alert.title), last)._replace(place=place(alert), anchor=anchor(alert))
         for alert in alerts
     ]
     lanes += (
