@@ -44,6 +44,8 @@ class Detector(Columns, ABC):
     precedence: ClassVar[int]
     # Whether it is about GPUs, drivers or nodes. Unless an application is blamed, each fault is told.
     finds_hardware_faults: ClassVar[bool] = False
+    # Whether a critical fault of this kind is priced together with the run that it may have stopped.
+    can_stop_a_run: ClassVar[bool] = True
     # Whether a critical incident makes its GPUs' time `unavailable` in the ledger.
     breaks_gpus: ClassVar[bool] = False
     # Whether an open incident is proof enough that the trouble is still there, as when a mute is lifted.
@@ -77,8 +79,8 @@ class Detector(Columns, ABC):
         return (cls.kind, incident.cause) if cls.finds_hardware_faults else None
 
     @classmethod
-    def lists_faults(cls) -> bool:
-        """Whether its findings say what is wrong with each GPU."""
+    def lists_faults(cls, incident: Incident) -> bool:
+        """Whether the findings of such an incident say what is wrong with each GPU."""
         return cls.finds_hardware_faults
 
     def expires_ms(self, incident: Incident) -> int | None:

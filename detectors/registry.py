@@ -1,6 +1,6 @@
 """Every detector and stage. Their order decides nothing but that of the settings in the manual."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from detectors.base import Detector, Stage
@@ -17,6 +17,8 @@ from detectors.hardware.power_limit import PowerLimit
 from detectors.hardware.repeat_offender import RepeatOffender
 from detectors.hardware.throttling import Throttling
 from detectors.hardware.xid.detector import Xids
+from detectors.rules.detector import Rules
+from detectors.rules.settings import Rule
 from detectors.scheduling.hotspot import Hotspot
 from detectors.scheduling.queue_stalled import QueueStalled
 from detectors.workload.baseline_shift import BaselineShift
@@ -32,6 +34,7 @@ from detectors.workload.memory_trend import MemoryTrend
 from detectors.workload.outlier_run import OutlierRun
 from detectors.workload.ranks import Barriers
 from detectors.workload.underutilized import Underutilized
+from schemas.incidents import RULE_KIND
 
 DETECTORS: tuple[type[Detector], ...] = (
     Xids,
@@ -61,6 +64,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     CrashLoop,
     Hotspot,
     QueueStalled,
+    Rules,
 )
 STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdlePeriods, MemoryTrend)
 
@@ -69,12 +73,14 @@ BY_KIND = {each.kind: each for each in DETECTORS if not each.other_name}
 KINDS = tuple(sorted(BY_KIND))
 
 
-def lacking(metrics: Collection[str]) -> dict[str, str]:
-    """Each kind that these metrics can't show, and what it would need."""
+def lacking(metrics: Collection[str], rules: Iterable[Rule] = ()) -> dict[str, str]:
+    """Each kind and rule that these metrics can't show, and what it would need."""
     missing = {
         each.kind: [_any_of(group) for group in each.needs if set(group).isdisjoint(metrics)]
         for each in BY_KIND.values()
     }
+    for rule in rules:
+        missing[f"{RULE_KIND} {rule.name}"] = [name for name in rule.condition().reads if name not in metrics]
     return {kind: " and ".join(groups) for kind, groups in missing.items() if groups}
 
 

@@ -1,4 +1,4 @@
-"""What all detectors' settings are made of, and the rules that change them for part of a fleet."""
+"""What all detectors' settings are made of, and the overrides that change them for part of a fleet."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
@@ -67,12 +67,14 @@ class Exemption(Match, frozen=True, kw_only=True):
 
 
 class Profile(NamedTuple):
-    """The settings in force for some GPUs, and the rules that made them so."""
+    """The settings in force for some GPUs, and the overrides that made them so."""
 
     number: int
     sections: Mapping[str, DetectorSettings]
     overrides: Sequence[Override]
     exemptions: Sequence[Exemption]
+    # The names of the user's own rules that select these GPUs.
+    rules: frozenset[str]
 
     def of(self, shape: type[_Section]) -> _Section:
         return next(each for each in self.sections.values() if isinstance(each, shape))

@@ -48,7 +48,7 @@ class WindowDetector(Detector):
         self._prefix = f"{self.name()}:"
 
     @classmethod
-    def lists_faults(cls) -> bool:
+    def lists_faults(cls, incident: Incident) -> bool:
         return cls.faults_by is not None
 
     @abstractmethod

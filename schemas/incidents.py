@@ -44,6 +44,8 @@ Action = Literal["acknowledged", "resolved", "false_positive"]
 WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "worker_behind")
 # The warnings that `reclaim` gives before it acts.
 NOTICE_KINDS = ("cordon", "reclaim")
+# Users' own rules share one kind. An incident's `cause` is its rule's name.
+RULE_KIND = "rule"
 # These slow the GPUs that they count as blocked, so that only a part of each one's time is lost.
 SLOWING_KINDS = ("imbalance", "link_errors", "throttling")
 # How an incident hangs on its `caused_by`. One that is `gathering` may yet become an alert of its own.
@@ -273,6 +275,11 @@ class Incident(Struct, frozen=True, kw_only=True):
     @property
     def job(self) -> str:
         return qualified(self.namespace, self.workload)
+
+    @property
+    def title(self) -> str:
+        """Its kind, and for a user's rule which one."""
+        return f"{self.kind} {self.cause}" if self.kind == RULE_KIND else self.kind
 
     @property
     def own_blame(self) -> Blame:

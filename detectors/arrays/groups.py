@@ -32,6 +32,16 @@ class GroupStats:
     def median(self) -> Floats:
         return (self.lower_median + self.upper_median) / 2
 
+    def median_of_others(self, values: Floats) -> Floats:
+        """Leaves out each GPU's own value. `values` are those that were given."""
+        others = self.size - ~np.isnan(values)
+        middles = []
+        for rank in (np.maximum(others - 1, 0) >> 1, np.maximum(others, 0) >> 1):
+            # From a GPU's own place on, the others are one further along.
+            is_past = self._ordered.take(self._first + rank, mode="clip") >= values
+            middles.append(self._ordered.take(self._first + rank + is_past, mode="clip"))
+        return np.where(others > 0, (middles[0] + middles[1]) / 2, np.nan)
+
     @property
     def highest(self) -> Floats:
         return self._ordered.take(self._first + np.maximum(self.size - 1, 0))

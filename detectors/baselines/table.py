@@ -1,7 +1,7 @@
 """What is usual for each workload, and for each class of workload, on each GPU model."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from enum import IntEnum
 from math import isnan
@@ -22,10 +22,13 @@ _MEMORY_S = 6 * 3600
 _HOUR_MEMORY_S = 5 * 3600
 # Less than this is start-up, which says little of how the workload runs.
 _TRUSTED_AFTER_S = 180
+# A rule has no other guard against a job that is still warming up.
+_TRUSTED_BY_RULES_AFTER_S = 1800
 # A monthly job must still find its baseline.
 _KEEP_MS = 35 * DAY_MS
 _PAST_RUNS = 16
 HOURS = 48
+_RULE_SEPARATOR = ": "
 # What stands before the names of baselines that are not a named workload's.
 UNNAMED, CLASS = "(run) ", "(class) "
 
@@ -84,6 +87,10 @@ class RunningMeans(Columns):
         mean[slots] += weight * (observed - mean[slots])
         deviation[slots] += weight * (apart - deviation[slots])
 
+    def trusted(self, cell: int, owners: Ints, after_s: float) -> Floats:
+        """Each owner's mean; NaN where less than `after_s` has been seen."""
+        return np.where(self.learned_s[:, cell] >= after_s, self.mean[:, cell], np.nan).take(owners)
+
     def put(self, slot: int, cell: int, level: Level) -> None:
         self.mean[slot, cell], self.learned_s[slot, cell] = level.mean, level.learned_s
         self.deviation[slot, cell] = level.deviation
@@ -106,6 +113,12 @@ class _Hourly(RunningMeans):
     learned_s = Column(np.float32, 0, len(SEASONAL) * HOURS)
 
 
+class _OneMean(RunningMeans):
+    mean = Column(np.float64, 0, 1)
+    deviation = Column(np.float64, 0, 1)
+    learned_s = Column(np.float64, 0, 1)
+
+
 class Baselines(Columns):
     """There is always one spare slot at the end, which is what a GPU with no baseline (-1) looks up."""
 
@@ -119,6 +132,8 @@ class Baselines(Columns):
         self.all_day: RunningMeans = _AllDay()
         self.hourly: RunningMeans = _Hourly()
         self.peaks = Peaks()
+        # By "rule: metric". Each rule learns from the GPUs that it finds healthy.
+        self._of_rules: dict[str, RunningMeans] = {}
         self._slots: Slots[tuple[str, str]] = Slots()
         self._make_room(0)
         for baseline in stored:
@@ -126,7 +141,7 @@ class Baselines(Columns):
 
     def _make_room(self, slots: int) -> None:
         if slots >= self.capacity:
-            for columns in (self, self.all_day, self.hourly, self.peaks):
+            for columns in (self, self.all_day, self.hourly, self.peaks, *self._of_rules.values()):
                 columns.grow(roomy(slots + 1))
 
     def _load(self, slot: int, baseline: Baseline) -> None:
@@ -134,6 +149,8 @@ class Baselines(Columns):
         for quantity in Quantity:
             if level := baseline.levels.get(quantity.name):
                 self.all_day.put(slot, quantity, level)
+        for key in (key for key in baseline.levels if _RULE_SEPARATOR in key):
+            self._rule_means(key).put(slot, 0, baseline.levels[key])
         for quantity in SEASONAL:
             for hour, level in enumerate(baseline.hours.get(quantity.name, ())[:HOURS]):
                 self.hourly.put(slot, quantity * HOURS + hour, level)
@@ -150,8 +167,27 @@ class Baselines(Columns):
 
     def usual(self, quantity: Quantity, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
         """Each GPU's baseline; NaN where too little has been seen."""
-        levels, cell = self.all_day, int(quantity)
-        return np.where(levels.learned_s[:, cell] >= after_s, levels.mean[:, cell], np.nan).take(owners)
+        return self.all_day.trusted(int(quantity), owners, after_s)
+
+    def of_rule(self, rule: str, metric: str, owners: Ints) -> Floats:
+        return self._rule_means(rule + _RULE_SEPARATOR + metric).trusted(0, owners, _TRUSTED_BY_RULES_AFTER_S)
+
+    def learn_for_rule(self, rule: str, metric: str, window: Window, values: Floats, healthy: Bools) -> None:
+        owners, covered_s = window.placement.baseline, window.readings.covered_s
+        if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
+            means = self._rule_means(rule + _RULE_SEPARATOR + metric)
+            means.learn(0, owners[gpus], values[gpus], covered_s[gpus], _MEMORY_S)
+
+    def keep_rules(self, rules: Collection[str]) -> None:
+        """Forgets what any other rule has learned."""
+        own = self._of_rules.items()
+        self._of_rules = {key: means for key, means in own if key.partition(_RULE_SEPARATOR)[0] in rules}
+
+    def _rule_means(self, key: str) -> RunningMeans:
+        if key not in self._of_rules:
+            self._of_rules[key] = _OneMean()
+            self._of_rules[key].grow(self.capacity)
+        return self._of_rules[key]
 
     def learn(
         self, quantity: Quantity, owners: Ints, values: Floats, covered_s: Floats, healthy: Bools
@@ -198,6 +234,8 @@ class Baselines(Columns):
         held[in_use[in_use >= 0]] = True
         blank = ~self.all_day.learned_s.any(axis=1) & np.isnan(self.run_duration_s[:, -1])
         blank[self.peaks.slots()] = False
+        for means in self._of_rules.values():
+            blank &= means.learned_s[:, 0] == 0
         # A blank one isn't stored, so a restart would lose its time.
         self.used_ms[held & ~blank] = now_ms
         stale = ~held & ((now_ms - self.used_ms > _KEEP_MS) | blank)
@@ -208,7 +246,7 @@ class Baselines(Columns):
         }
         for key in gone:
             self._slots.release(key)
-        for columns in (self, self.all_day, self.hourly):
+        for columns in (self, self.all_day, self.hourly, *self._of_rules.values()):
             columns.reset(list(gone.values()))
         self.peaks.forget(list(gone.values()))
 
@@ -219,7 +257,8 @@ class Baselines(Columns):
         return [row for row in rows if row.levels or row.runs or row.peaks]
 
     def _row(self, workload: str, model: str, slot: int) -> Baseline:
-        all_day = zip(_NAMES, self.all_day.row(slot), strict=True)
+        all_day = list(zip(_NAMES, self.all_day.row(slot), strict=True))
+        all_day += [(key, means.row(slot)[0]) for key, means in sorted(self._of_rules.items())]
         hourly = b"".join(each[slot].astype("<f4").tobytes() for each in self.hourly.arrays().values())
         runs = zip(self.run_duration_s[slot].tolist(), self.run_memory_mib[slot].tolist(), strict=True)
         return Baseline(

@@ -101,6 +101,7 @@ class LinkErrors(WindowDetector):
     settings = LinkErrorsSettings
     noun = "link errors"
     causes = dict.fromkeys(("xid", "gpu_lost", "fabric_errors", "needs_recovery"), near_on_node)
+    can_stop_a_run = False
     precedence = 60
     finds_hardware_faults = True
     faults_by = "gpu"

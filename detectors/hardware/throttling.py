@@ -92,6 +92,7 @@ class Throttling(CutShortDetector):
     kind = "throttling"
     settings = ThrottlingSettings
     noun = "throttling"
+    can_stop_a_run = False
     first_command = "nvidia-smi{gpus} -q -d PERFORMANCE"
     causes = {
         "overheating": lambda pair: pair.same_node() and pair.symptom.cause in ("thermal", "unknown"),

@@ -37,6 +37,7 @@ def as_incident(fault: Fault, alert: Incident) -> Incident:
         alert,
         id=fault.incident_id,
         kind=fault.kind,
+        cause=fault.cause,
         severity=fault.severity,
         blame=fault.blame,
         nodes=(fault.node,) if fault.node else (),

@@ -27,6 +27,7 @@ class Matcher(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     """Every field that is given must match one of its values. Names may hold `*` and `?`."""
 
     kind: Names = ()
+    cause: Names = ()
     severity: Severity | Annotated[tuple[Severity, ...], _NOT_EMPTY] = ()
     blame: Blame | Annotated[tuple[Blame, ...], _NOT_EMPTY] = ()
     cluster: Names = ()

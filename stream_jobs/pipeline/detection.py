@@ -7,6 +7,7 @@ from detectors import registry
 from detectors.arrays.columns import Columns
 from detectors.base import Detector
 from detectors.events import Event, FoundFleetWide, GpusReleased, TroubleSeen, WindowClosed
+from detectors.rules.detector import for_rule
 from detectors.window import Window
 from stream_jobs.pipeline.accounting.usage import UsageTracker
 from stream_jobs.pipeline.detector_context import DetectorContext
@@ -28,7 +29,8 @@ class Detection:
         self._cluster = cluster = DetectorContext(model, usage, self.overrides, self.index)
         self.tracker = Tracker(name, settings, self.index, self.publisher, cluster, model.status)
         self._stages = [stage() for stage in registry.STAGES]
-        self._detectors = [detector(cluster) for detector in registry.DETECTORS]
+        self._detectors = [each(cluster) for each in (*registry.DETECTORS, *map(for_rule, settings.rules))]
+        cluster.baselines.keep_rules({rule.name for rule in settings.rules})
         self._listeners: dict[type[Event], list[Detector]] = defaultdict(list)
         for detector in self._detectors:
             for event in detector.listens_to:

@@ -1,4 +1,4 @@
-"""Works out which overrides and exemptions apply to each GPU."""
+"""Works out which overrides, exemptions and rules apply to each GPU."""
 
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -19,6 +19,8 @@ class Overrides(Columns):
         self._settings = settings
         self._overrides = [each for each in settings.overrides if _fits(each.cluster, cluster)]
         self._exemptions = [each for each in settings.exemptions if _fits(each.cluster, cluster)]
+        self._rules = [each for each in settings.rules if _fits(each.cluster, cluster)]
+        self._is_uniform = not (self._overrides or self._exemptions or any(map(_is_selective, self._rules)))
         self._profiles: dict[tuple[tuple[int, ...], ...], Profile] = {}
         self._by_gpu: dict[str, GpuSettings] = {}
         self._chosen: dict[tuple[str, tuple[str, ...]], Bools] = {}
@@ -43,7 +45,7 @@ class Overrides(Columns):
         return self.profile_for(gpu.model, tuple(share.allocation for share in gpu.shares))
 
     def profile_for(self, model: str, allocations: tuple[Allocation, ...]) -> Profile:
-        if not (self._overrides or self._exemptions):
+        if self._is_uniform:
             return self._look_up("", ())
         return self._look_up(
             model, tuple(allocation._replace(run="", origin="") for allocation in allocations)
@@ -52,13 +54,14 @@ class Overrides(Columns):
     def _match(self, model: str, allocations: tuple[Allocation, ...]) -> Profile:
         key = tuple(
             tuple(number for number, rule in enumerate(rules) if _applies(rule, model, allocations))
-            for rules in (self._overrides, self._exemptions)
+            for rules in (self._overrides, self._exemptions, self._rules)
         )
         if key not in self._profiles:
             overrides = [self._overrides[number] for number in key[0]]
             exemptions = [self._exemptions[number] for number in key[1]]
             sections = self._settings.overridden(overrides)
-            self._profiles[key] = Profile(len(self._profiles), sections, overrides, exemptions)
+            rules = frozenset(self._rules[number].name for number in key[2])
+            self._profiles[key] = Profile(len(self._profiles), sections, overrides, exemptions, rules)
             self._with_set_severity |= {name for name, each in sections.items() if each.severity != "auto"}
         return self._profiles[key]
 
@@ -68,6 +71,13 @@ class Overrides(Columns):
                 [each.sections[section] for each in self._profiles.values()], self.profile
             )
         return self._by_gpu[section]
+
+    def selected_by(self, rule: str) -> Bools:
+        if (rule, ()) not in self._chosen:
+            self._chosen[rule, ()] = np.array([rule in each.rules for each in self._profiles.values()])[
+                self.profile
+            ]
+        return self._chosen[rule, ()]
 
     def sets_severity(self, section: str) -> bool:
         return section in self._with_set_severity
@@ -82,6 +92,10 @@ class Overrides(Columns):
 
 def applies_in(cluster: str, rule: Match, model: str, allocation: Allocation) -> bool:
     return _fits(rule.cluster, cluster) and _applies(rule, model, (allocation,))
+
+
+def _is_selective(rule: Match) -> bool:
+    return bool(rule.gpu_model or rule.namespace or rule.workload or rule.workload_class)
 
 
 def _fits(pattern: str, name: str) -> bool:

@@ -9,9 +9,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from detectors.registry import DETECTORS
+from detectors.rules.settings import MAX_RULES, Rule
 from detectors.settings import DetectorSettings, Exemption, Override, Seconds
 
-MAX_RULES = 1000
+MAX_OVERRIDES = 1000
 
 
 class _CommonSettings(Struct, frozen=True):
@@ -31,13 +32,20 @@ class _CommonSettings(Struct, frozen=True):
     """How long a node counts as booting."""
     metric_history: bool = True
     """Whether to store [metric history](retention.md#metric-history)."""
-    overrides: Annotated[tuple[Override, ...], Meta(max_length=MAX_RULES)] = ()
+    rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES)] = ()
+    """[Your own rules](rules.md)."""
+    overrides: Annotated[tuple[Override, ...], Meta(max_length=MAX_OVERRIDES)] = ()
     """[Other settings for part of the fleet](tuning.md#overrides)."""
-    exemptions: Annotated[tuple[Exemption, ...], Meta(max_length=MAX_RULES)] = ()
+    exemptions: Annotated[tuple[Exemption, ...], Meta(max_length=MAX_OVERRIDES)] = ()
     """[Who isn't alerted on, and until when](tuning.md#exemptions)."""
 
     def __post_init__(self) -> None:
-        """A rule that is wrong is refused now, not when a workload first matches it."""
+        """An entry that is wrong is refused now, not when a workload first matches it."""
+        taken = {name for each in DETECTORS for name in (each.kind, each.name())}
+        for number, rule in enumerate(self.rules, 1):
+            if rule.name in taken:
+                raise ValueError(f"rule {number}: a detector or an earlier rule has the name {rule.name}")
+            taken.add(rule.name)
         for number, override in enumerate(self.overrides, 1):
             try:
                 self.overridden([override])
@@ -48,7 +56,8 @@ class _CommonSettings(Struct, frozen=True):
                 _check_name(kind, self.sections(), f"exemption {number}: unknown kind")
 
     def sections(self) -> dict[str, DetectorSettings]:
-        return {name: each for name, each in asdict(self).items() if isinstance(each, DetectorSettings)}
+        built_in = {name: each for name, each in asdict(self).items() if isinstance(each, DetectorSettings)}
+        return built_in | {rule.name: rule.section for rule in self.rules}
 
     def overridden(self, overrides: Iterable[Override]) -> dict[str, DetectorSettings]:
         """Each detector's settings. The later override wins."""

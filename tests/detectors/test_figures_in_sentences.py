@@ -71,7 +71,8 @@ def sentences(fleet):
     return [Sentence(each, fleet) for each in found.values()]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# A rule's figures are whichever its condition names, and tests/detectors/rules checks those.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "rule"])
 def test_every_figure_is_true_of_the_period_that_it_names(sentences, kind):
     own = [each for each in sentences if each.incident.kind == kind]
     assert own

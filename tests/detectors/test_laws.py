@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from detectors import registry
 from detectors.registry import KINDS
+from detectors.rules.settings import Rule
 from schemas.clock import to_ms
 from schemas.cluster import ClusterNode, ClusterState, Pod
 from schemas.events import Binding, Bindings, LoggedFault, Samples, Xid
@@ -20,6 +21,11 @@ from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute, pci, rec
 MINUTES, BLIND_FROM = 150, 135
 # These are judged on Xids, runs and pods coming and going, or are themselves about data that is missing.
 NOT_FROM_READINGS = {"xid", "logged_fault", "repeat_offender", "crash_loop", "node_silent", "queue_stalled"}
+
+_RULE = Rule(
+    name="warm", when="memory_temperature_c > max(baseline(memory_temperature_c), peers(temperature_c)) + 10"
+)
+SETTINGS = DetectionSettings(rules=(_RULE,))
 
 
 def every_trouble():
@@ -52,6 +58,7 @@ def every_trouble():
         node("lost").without_row(70, MINUTES + 1, [3]),
         node("silent").silent(70, MINUTES + 1),
         unlisted,
+        node("warm").set(memory_temperature_c=70).set(70, gpus=[1], memory_temperature_c=84),
         node("hot").set(70, gpus=[0], temperature_c=89),
         node("slow").set(90, gpus=[1], sm_clock_mhz=1400, power_w=450),
         offender.xid(65, 31, 1).xid(85, 31, 1).xid(105, 31, 1),
@@ -85,7 +92,7 @@ def with_sharers(_, event):
 
 
 def judged(log):
-    return MemoryRun("test", DetectionSettings()).run(log).incidents()
+    return MemoryRun("test", SETTINGS).run(log).incidents()
 
 
 @pytest.fixture(scope="module")
@@ -147,13 +154,13 @@ def test_missing_data_never_clears(log, incidents, metrics):
 
 
 def test_a_restart_changes_nothing(log, incidents):
-    pipeline, latest = Pipeline("test", DetectionSettings()), {}
+    pipeline, latest = Pipeline("test", SETTINGS), {}
     for number, record in enumerate(log):
         pipeline.feed(record)
         if number % 211 == 0:
             saved, rows = pipeline.save(), pipeline.baselines.rows()
             latest |= pipeline.take_output().incidents
-            pipeline = Pipeline("test", DetectionSettings(), baselines=rows)
+            pipeline = Pipeline("test", SETTINGS, baselines=rows)
             assert pipeline.restore(saved) == []
     latest |= pipeline.take_output().incidents
     assert latest == {each.id: each for each in incidents}
@@ -162,7 +169,7 @@ def test_a_restart_changes_nothing(log, incidents):
 @pytest.mark.parametrize("seed", ["reversed", 1])
 def test_the_order_of_detectors_changes_nothing(log, monkeypatch, seed):
     def result():
-        pipeline = Pipeline("test", DetectionSettings())
+        pipeline = Pipeline("test", SETTINGS)
         for record in log:
             pipeline.feed(record)
         return pipeline.take_output().changes, pipeline.baselines.rows()
@@ -179,22 +186,22 @@ def test_the_order_of_detectors_changes_nothing(log, monkeypatch, seed):
 def test_a_restart_changes_no_baseline_that_has_yet_to_learn_anything():
     """The run begins just before baselines are swept, and its first window is judged after that."""
     late = Scenario(7, 2).held_by(None).held_by("unnamed", 5)
-    steady, restarted = (Pipeline("test", DetectionSettings()) for _ in range(2))
+    steady, restarted = (Pipeline("test", SETTINGS) for _ in range(2))
     for record in records(late):
         steady.feed(record)
         restarted.feed(record)
         saved, rows = restarted.save(), restarted.baselines.rows()
         assert rows == steady.baselines.rows()
-        restarted = Pipeline("test", DetectionSettings(), baselines=rows)
+        restarted = Pipeline("test", SETTINGS, baselines=rows)
         assert restarted.restore(saved) == []
     assert rows
 
 
 def test_with_no_snapshot_open_incidents_keep_their_ids_and_nobody_is_paged_twice(log):
     cut = next(number for number, record in enumerate(log) if record.time_ms >= at_minute(115))
-    before = MemoryRun("test", DetectionSettings()).run(log[:cut])
+    before = MemoryRun("test", SETTINGS).run(log[:cut])
     still_open = [each for each in before.incidents() if not each.resolved_at]
-    after = MemoryRun("test", DetectionSettings(), before.pipeline.baselines.rows())
+    after = MemoryRun("test", SETTINGS, before.pipeline.baselines.rows())
     after.pipeline.resume(still_open, ())
     troubles = {(each.kind, each.subject): each.id for each in still_open}
     for each in after.run(log[cut:]).incidents():

@@ -54,6 +54,7 @@ def add(
         list[str] | None, typer.Option(metavar="ID", help="One incident. Repeatable.")
     ] = None,
     kind: Annotated[list[str] | None, _names("A kind, as in throttling.", _CHOICES["kind"])] = None,
+    cause: Annotated[list[str] | None, _names("A cause, such as the name of one of your rules.")] = None,
     cluster: Annotated[list[str] | None, _names("A cluster; '*' silences everything.")] = None,
     node: Annotated[list[str] | None, _names("A node. All of an incident's nodes must match.")] = None,
     namespace: Annotated[list[str] | None, _names("A namespace.")] = None,
@@ -84,8 +85,14 @@ def add(
     Example: warpvane silence --node gpu-7 --for 4h --reason "new fans"  # During a repair
     Example: warpvane silence --kind idle_holding --team 'vision-*' --for 3d  # One kind, for some teams
     """
-    given = {"id": incident, "kind": kind, "cluster": cluster, "node": node, "namespace": namespace}
-    given |= {"workload": workload, "team": team, "severity": severity, "blame": blame}
+    given = {"id": incident, "kind": kind, "cause": cause, "cluster": cluster, "node": node}
+    given |= {
+        "namespace": namespace,
+        "workload": workload,
+        "team": team,
+        "severity": severity,
+        "blame": blame,
+    }
     wanted = {name: values for name, values in given.items() if values}
     context.obj = config, database, as_json
     if context.invoked_subcommand and wanted:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from collectors.recordings.recording import Recording
 from collectors.recordings.tables.fields import column_name
 from detectors.registry import lacking
+from detectors.rules.settings import Rule
 from schemas.clock import HOUR_MS
 from schemas.events import Record, XidKind
 from schemas.incidents import PricedIncident
@@ -100,7 +101,7 @@ def analyze(
         incidents=incidents,
         cost=total,
         cost_by_workload=lines,
-        not_checked=_not_checked(recording),
+        not_checked=_not_checked(recording, settings.detection.rules),
         docs={each.kind: docs_url(with_links(settings).detectors_url, each.kind) for each in incidents},
         gaps=gap_finder.gaps(),
         prices=_prices_used(entries, prices, cluster),
@@ -133,13 +134,13 @@ def _count_xids(recording: Recording) -> list[XidCount]:
     return [XidCount(*key, count) for key, count in counts.items()]
 
 
-def _not_checked(recording: Recording) -> dict[str, str]:
+def _not_checked(recording: Recording, rules: Iterable[Rule]) -> dict[str, str]:
     """Metrics go by nvidia-smi's names, which are what the user would add to the next recording."""
     needs = {
         kind: re.sub(r"\w+_\w+", lambda match: column_name(match[0]), need)
         if recording.samples
         else "GPU samples"
-        for kind, need in lacking(recording.metrics).items()
+        for kind, need in lacking(recording.metrics, rules).items()
     }
     if not recording.has_cluster_state:
         needs["gpus_unadvertised"] = "Kubernetes's state"

@@ -108,9 +108,9 @@ def pair_up(before: Sequence[PricedIncident], after: Sequence[PricedIncident]) -
             candidates = defaultdict(list)
             for other in new.values():
                 for place in places_of(other):
-                    candidates[other.kind, place].append(other)
+                    candidates[other.title, place].append(other)
             for one in list(old.values()):
-                near = (other for place in places_of(one) for other in candidates[one.kind, place])
+                near = (other for place in places_of(one) for other in candidates[one.title, place])
                 fitting = (other for other in near if other.id in new and _overlap(one, other))
                 if match := next(
                     (o for o in fitting if not alerts_only or (one.is_alert and o.is_alert)), None

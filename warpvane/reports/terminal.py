@@ -107,7 +107,7 @@ def sparkline(values: Sequence[float | None], width: int, low: float, high: floa
 
 
 def print_heading(console: Console, incident: PricedIncident, more: str = "") -> None:
-    heading = f"{incident.severity.upper()} {incident.kind}"
+    heading = f"{incident.severity.upper()} {incident.title}"
     say(console, (heading, SEVERITY_STYLES[incident.severity]), (f"  {incident.id}{more}", "dim"))
 
 
@@ -184,7 +184,7 @@ def _is_worth_printing(incident: PricedIncident, shown: PricedIncident | None) -
 
 
 def _print_resolved(console: Console, incident: PricedIncident) -> None:
-    say(console, (f"RESOLVED {incident.kind}", "bold green"), (f"  {incident.id}", "dim"))
+    say(console, (f"RESOLVED {incident.title}", "bold green"), (f"  {incident.id}", "dim"))
     loss = describe_loss(incident)
     say(console, f"{ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
     console.print()

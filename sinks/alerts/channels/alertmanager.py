@@ -1,5 +1,6 @@
 """Alertmanager's API, version 2. It groups and reminds by itself, and must hear again of what still fires."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -97,7 +98,8 @@ def _has_ended(notice: Notice, incident: Incident) -> bool:
 
 def _labels(incident: Incident) -> dict[str, str]:
     labels = {
-        "alertname": "Warpvane" + incident.kind.title().replace("_", ""),
+        "alertname": "Warpvane"
+        + "".join(word[:1].upper() + word[1:] for word in re.split("[ _-]", incident.title)),
         "incident": incident.id,
         "severity": incident.severity.value,
         "node": incident.nodes[0] if len(incident.nodes) == 1 else None,

@@ -22,7 +22,8 @@ def shorten(text: str, most: int) -> str:
 
 
 def topic(incident: PricedIncident | Brief) -> str:
-    return f"{incident.kind.replace('_', ' ')} in {incident.cluster}"
+    title = incident.kind if isinstance(incident, Brief) else incident.title
+    return f"{title.replace('_', ' ')} in {incident.cluster}"
 
 
 def occasion(summary: Summary) -> str:

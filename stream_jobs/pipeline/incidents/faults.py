@@ -31,7 +31,7 @@ def serious(own: Incident) -> list[Fault]:
 
 
 def with_recovered(own: Incident, gpus: Sequence[GpuRef | None], at: datetime) -> Incident:
-    if not BY_KIND[own.kind].lists_faults():
+    if not BY_KIND[own.kind].lists_faults(own):
         return own
 
     def is_over(fault: Fault) -> bool:
@@ -44,7 +44,7 @@ def with_recovered(own: Incident, gpus: Sequence[GpuRef | None], at: datetime) -
 
 
 def with_faults(own: Incident, before: Incident, found: Sequence[GpuFault], at: datetime) -> Incident:
-    if own.faults and not BY_KIND[own.kind].lists_faults():
+    if own.faults and not BY_KIND[own.kind].lists_faults(own):
         return replace(own, faults=(as_fault(own, own.faults[0].raised_at),))
     updates = [(_as_entry(own, each), each.is_news) for each in found]
     return replace(own, faults=merged(before, updates, own.boot_id, at))

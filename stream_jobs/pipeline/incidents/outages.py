@@ -16,12 +16,12 @@ from detectors.registry import BY_KIND, KINDS
 from detectors.window import Window
 from detectors.workload.ranks import Barriers
 from schemas.clock import HOUR_MS, MINUTE_MS, to_ms
-from schemas.incidents import SLOWING_KINDS, Incident, Outage, Severity
+from schemas.incidents import Incident, Outage, Severity
 from stream_jobs.pipeline.incidents.index import Index, causes_first
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.incidents.updates import summed
 
-_KINDS = tuple(kind for kind in KINDS if BY_KIND[kind].finds_hardware_faults and kind not in SLOWING_KINDS)
+_KINDS = tuple(kind for kind in KINDS if BY_KIND[kind].finds_hardware_faults and BY_KIND[kind].can_stop_a_run)
 _LONGEST_REBOOT_MS = 15 * MINUTE_MS
 # A run's readings can show work for this long after a fault has stopped the run.
 _STOPS_WITHIN_MS = 2 * MINUTE_MS

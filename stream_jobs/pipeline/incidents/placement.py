@@ -128,7 +128,7 @@ class Placement:
 
     def _named_in(self, alert: Incident, own: Incident, at: datetime) -> Incident:
         """A hardware fault calls for a message anyway. Other trouble does if urgent, or in other work."""
-        if wanted_severity(own) is Severity.INFO or (BY_KIND[own.kind].lists_faults() and own.faults):
+        if wanted_severity(own) is Severity.INFO or (BY_KIND[own.kind].lists_faults(own) and own.faults):
             return own
         shown = self._publisher.published.get(alert.id, alert)
         named = {alert.job, *(name for each in shown.faults for name in (each.job, *each.earlier_workloads))}

@@ -48,6 +48,7 @@ def test_hardware_goes_to_the_platform_and_a_workloads_own_faults_to_its_owner(f
         ({"kind": "x*"}, {"kind": "xid"}),
         ({"severity": "critical"}, {"severity": Severity.CRITICAL}),
         ({"namespace": ["a", "b"]}, {"namespace": "b"}),
+        ({"cause": "warm_*"}, {"kind": "rule", "cause": "warm_memory"}),
         ({"team": "*"}, {"team": "speech"}),
         ({"blame": ["driver"], "cluster": "prod"}, {"blame": "driver"}),
     ],

@@ -9,9 +9,19 @@ from collectors.recordings.tables import reader as table
 from detectors.arrays.groups import GroupStats
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.pipeline.windows.aggregation import reduce
+from stream_jobs.pipeline.windows.aggregation import aggregate
 from stream_jobs.pipeline.windows.buffer import Rows
 from tests.support.commands import analyze
+
+
+def test_the_median_of_the_others_matches_leaving_each_gpu_out():
+    rng = np.random.default_rng(1)
+    groups, values = rng.integers(-1, 60, 200), rng.choice([np.nan, *range(-3, 6)], 200)
+    others = (
+        values[(groups == own) & (own >= 0) & (np.arange(200) != gpu)] for gpu, own in enumerate(groups)
+    )
+    expected = [np.nanmedian(each) if np.isfinite(each).any() else np.nan for each in others]
+    np.testing.assert_array_equal(GroupStats(values, groups).median_of_others(values), expected)
 
 
 @pytest.mark.parametrize("gpus", [30, 900], ids=["one sort", "two sorts"])
@@ -31,7 +41,7 @@ def test_gpus_with_any_number_of_samples_are_each_reduced_by_their_own():
     slots = rng.permutation(np.repeat(np.arange(1500), rng.choice([0, 1, 3, 3, 3, 3, 30], 1500)))
     time_ms, power_w = rng.integers(0, 30_000, len(slots)), rng.choice([np.nan, -1, 90, 300, 700], len(slots))
     since_ms = rng.choice([0, 20_000], 1500)
-    readings = reduce(
+    readings = aggregate(
         Rows(time_ms, np.full(len(slots), 1000), slots, ("power_w",), power_w[:, None]),
         since_ms,
         np.full(1500, np.nan),

@@ -230,7 +230,7 @@ def test_no_healthy_workload_of_unknown_class_idles_for_half_an_hour():
 
 
 def test_every_kind_is_simulated():
-    assert sorted(KINDS) == list(registry.KINDS)
+    assert sorted([*KINDS, "rule"]) == list(registry.KINDS)
 
 
 @pytest.mark.parametrize("kubernetes", [True, False])

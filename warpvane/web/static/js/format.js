@@ -64,6 +64,7 @@ const SPELLINGS = { gpu: "GPU", gpus: "GPUs", xid: "Xid", sm: "SM", pcie: "PCIe"
 export const words = (key) => key.replace(/[^_-]+/g, (word) => SPELLINGS[word] ?? word).replace(/[_-]/g, " ");
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const title = (key) => capital(words(key));
+export const incidentTitle = ({ kind, cause }) => (kind === "rule" && cause ? `Rule ${cause}` : title(kind));
 
 export const model = (name) => name?.replace(/^(NVIDIA|Tesla)[ -]/, "") || "Unknown model";
 /** A domain's name is a UUID and a clique's number. */

@@ -131,7 +131,7 @@ function Detail({ detail }) {
   const [outcome, setOutcome] = useState("");
   const isOpen = !incident.resolved_at;
   const status = { ...incident, silenced_until: detail.silenced_until, partly_silenced: detail.partly_silenced };
-  return html`<${Heading} title=${say.title(incident.kind)} lead=${html`<${Severity} of=${incident.severity} /> <${Status} of=${status} /> <code>${incident.id}</code>`}>
+  return html`<${Heading} title=${say.incidentTitle(incident)} lead=${html`<${Severity} of=${incident.severity} /> <${Status} of=${status} /> <code>${incident.id}</code>`}>
       <${HandlingButtons} detail=${detail} onDone=${setOutcome} />
     <//>
     ${outcome && html`<p class="done outcome" role="status">✓ ${outcome}</p>`}

@@ -79,7 +79,7 @@ function Alerts({ counts = {} }) {
       ${shown.map(
         (each) => html`<li key=${each.id}>
           <a href=${incidentLink(each.id)} title=${each.summary}>
-            <${Severity} of=${each.severity} /><b>${say.title(each.kind)} <${Silenced} of=${each} /></b>
+            <${Severity} of=${each.severity} /><b>${say.incidentTitle(each)} <${Silenced} of=${each} /></b>
             <span class="text"><${Prose} text=${each.summary} /></span>
             <span class="number">${each.usd_per_hour > 0 && say.hourly(each.usd_per_hour, each.currency)}</span>
             <span class="number muted">${say.age(each.opened_at)}</span>

@@ -29,7 +29,7 @@ export const incidentColumns = (brief) => [
   [
     "Incident",
     (each) =>
-      html`<a class="name" href=${incidentLink(each.id)}>${say.title(each.kind)}</a>
+      html`<a class="name" href=${incidentLink(each.id)}>${say.incidentTitle(each)}</a>
         ${each.caused_by && html` <a class="tag" href=${incidentLink(each.caused_by)}>${isSymptom(each) ? "Symptom" : "Same fault"}</a>`}
         <p class="summary sentence"><${Prose} text=${each.summary} /></p>`,
     "wide plain",

@@ -1,0 +1,209 @@
+"""Makes a detector of each rule. Their incidents share one kind, with the rule's name as the cause."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from detectors.arrays.columns import Column, Floats, Ints
+from detectors.arrays.state import Section, nest, to_section, unnest
+from detectors.base import Detector
+from detectors.baselines.table import Baselines
+from detectors.cluster import Cluster, GpuSettings
+from detectors.events import Event, Resumed, WindowClosed
+from detectors.findings import Cleared, Explanation, Finding, Firing
+from detectors.rules import wording
+from detectors.rules.gpus import WindowGpus
+from detectors.rules.interface import Result
+from detectors.rules.settings import Rule, RuleSettings
+from detectors.verdicts import RESTARTS_WAIT, Case, PendingPolicy, Verdicts, verdict_levels
+from detectors.window import HISTORY_WINDOWS, Window, nth_ring
+from detectors.windowed import WindowDetector
+from schemas.incidents import RULE_KIND, Incident, Severity
+
+# Of a condition's figures, the first are charted and put in the sentence.
+_MAX_SHOWN = 4
+_FAILED = "failed"
+
+
+class Rules(Detector):
+    """Declares the kind, and ends the incidents of rules that have been removed."""
+
+    kind = RULE_KIND
+    listens_to = (Resumed,)
+    noun = "a rule being met"
+    precedence = 300
+    finds_hardware_faults = True
+    # Nothing is known of what a user's condition does to the work.
+    can_stop_a_run = False
+
+    @classmethod
+    def section(cls) -> str:
+        """It has no table, since each rule has its own settings."""
+        return ""
+
+    @classmethod
+    def group_key(cls, incident: Incident) -> Hashable | None:
+        key = super().group_key(incident)
+        return key and (key, incident.cause)
+
+    @classmethod
+    def lists_faults(cls, incident: Incident) -> bool:
+        return incident.blame != "application"
+
+    def observe(self, event: Event) -> Sequence[Finding]:
+        removed = [each for each in self.cluster.incidents(self.kind).values() if self._is_removed(each)]
+        return [Cleared(subject=each.subject, resolution="superseded") for each in removed]
+
+    def has_lost_subject(self, incident: Incident) -> bool:
+        subject = incident.subject.partition(":")[2]
+        return self._is_removed(incident) or not (
+            self.cluster.node(subject) or self.cluster.run_size(subject)
+        )
+
+    def _is_removed(self, incident: Incident) -> bool:
+        sections = self.cluster.overrides.profile_for("", ()).sections
+        name = incident.subject.partition(":")[0].split(".")[1]
+        return not isinstance(sections.get(name), RuleSettings)
+
+
+class RuleDetector(WindowDetector):
+    """`for_rule` makes a subclass for each rule."""
+
+    kind = RULE_KIND
+    info_can_be_raised = True
+    rule: ClassVar[Rule]
+    # The last windows of each figure that is shown, side by side.
+    charted: Floats
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._condition = self.rule.condition()
+        self._shown = list(self._condition.figures)[:_MAX_SHOWN]
+        self._error: Exception | None = None
+
+    @classmethod
+    def section(cls) -> str:
+        return cls.rule.name
+
+    def observe(self, event: Event) -> Sequence[Finding]:
+        findings = super().observe(event)
+        return [*findings, *self._report_failure(event)] if isinstance(event, WindowClosed) else findings
+
+    def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        gpus, covered_s = WindowGpus(window, baselines, self.rule.name), window.readings.covered_s
+        if (result := self._checked(gpus)) is None:
+            return None
+        for number, name in enumerate(self._shown):
+            window.write(nth_ring(self.charted, number), result.figures[name])
+        selected = self.cluster.overrides.selected_by(self.rule.name)
+        if self.scope == "run":
+            selected = selected & gpus.allocated
+        known = result.known & (covered_s > 0)
+        met = result.met & known & selected
+        gpus.learn(selected & ~met & ~self.is_suspected())
+        if self.is_quiet(met):
+            return None
+        return Verdicts(
+            verdict_levels(met, self.rule.severity.rank, known | ~selected),
+            covered_s,
+            PendingPolicy(settings.for_s, settings.clear_s, RESTARTS_WAIT, critical_after_s=0),
+            partial(self._explain, window),
+            figures={name: np.where(met, values, np.nan) for name, values in result.figures.items()},
+        )
+
+    def _checked(self, gpus: WindowGpus) -> Result | None:
+        """A mistake in a user's code must not stop the other detectors, so it becomes an incident."""
+        for_each_gpu = partial(np.broadcast_to, shape=gpus.allocated.shape)
+        try:
+            with np.errstate(all="ignore"):
+                result = self._condition.evaluate(gpus)
+            met, known = (
+                for_each_gpu(each).astype(bool, casting="safe") for each in (result.met, result.known)
+            )
+            figures = {
+                name: for_each_gpu(result.figures[name]).astype(float) for name in self._condition.figures
+            }
+        except Exception as error:
+            self._error = error
+            return None
+        self._error = None
+        return Result(met, known, figures)
+
+    def _report_failure(self, event: WindowClosed) -> Sequence[Finding]:
+        subject = f"{self.name()}.{_FAILED}"
+        is_open = subject in self.cluster.incidents(self.kind)
+        if self._error is None:
+            return [Cleared(subject=subject, resolution="recovered")] * is_open
+        if is_open and not event.refresh:
+            return ()
+        explanation = Explanation(
+            wording.failure(self.rule, self._error),
+            "Mend the detector, or take the rule out of the settings, and restart the workers.",
+            "unknown",
+            wording.condition_of(self.rule),
+            f"{self.rule.name} {_FAILED}",
+        )
+        firing = Firing(
+            subject=subject,
+            explanation=explanation,
+            severity=Severity.WARNING,
+            profile=self.cluster.overrides.profile_for("", ()),
+            started_ms=event.at_ms,
+        )
+        return [firing]
+
+    def _explain(self, window: Window, case: Case) -> Explanation:
+        units, action = self._condition.figures, wording.action(self.rule, case)
+        case, others = case.split(case.worst(case.each_lasted_s)[0])
+        means = {name: case.mean(name) for name in units}
+        summary = wording.summary(self.rule, case, {name: means[name] for name in self._shown}, units)
+        return Explanation(
+            summary=f"{summary}{case.also('meeting it', others)}.",
+            action=action,
+            blame=self.rule.blame,
+            reference=wording.condition_of(self.rule),
+            cause=self.rule.name,
+            facts=means,
+            evidence=[
+                window.series(name, units[name], nth_ring(self.charted, number), case.slots)
+                for number, name in enumerate(self._shown)
+            ],
+        )
+
+    def grow(self, capacity: int) -> None:
+        super().grow(capacity)
+        self._condition.grow(capacity)
+
+    def reset(self, slots: Ints | list[int] | slice) -> None:
+        super().reset(slots)
+        self._condition.reset(slots)
+
+    def save(self) -> Section:
+        return {**super().save(), **nest("rule", self._definition()), **nest("own", self._condition.save())}
+
+    def restore(self, saved: Section) -> bool:
+        """Time spent meeting an earlier condition says nothing of this one."""
+        own, was = unnest("own", saved), unnest("rule", saved)
+        is_same = bool(was) and np.array_equal(was["json"], self._definition()["json"])
+        return (
+            is_same and self._condition.fits(own) and super().restore(saved) and self._condition.restore(own)
+        )
+
+    def _definition(self) -> Section:
+        return to_section((self.rule.when, self.rule.detector, self.rule.options, self.scope))
+
+
+def for_rule(rule: Rule) -> type[RuleDetector]:
+    """An application's trouble is one incident for each run, and any other is one for each node."""
+    by_run, condition = rule.blame == "application", rule.condition()
+    declared = {
+        "rule": rule,
+        "other_name": f"{RULE_KIND}.{rule.name}",
+        "scope": "run" if by_run else "node",
+        "faults_by": None if by_run else "gpu",
+        "also_reads": condition.reads,
+        "charted": Column(np.float32, np.nan, HISTORY_WINDOWS * min(len(condition.figures), _MAX_SHOWN)),
+    }
+    return type(RuleDetector.__name__, (RuleDetector,), declared)

@@ -1,0 +1,49 @@
+"""What a rule's condition is given, and what it answers. `warpvane.plugin` makes these names public."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from detectors.arrays.columns import Bools, Columns, Floats
+
+
+class Gpus(Protocol):
+    """One window over the whole cluster. Every array has a cell for each GPU, and missing data is NaN."""
+
+    @property
+    def covered_s(self) -> Floats:
+        """The seconds that each GPU's samples speak for."""
+
+    @property
+    def allocated(self) -> Bools: ...
+
+    def metric(self, name: str) -> Floats: ...
+
+    def peers(self, values: Floats) -> Floats:
+        """For each GPU, the median over the other GPUs of its run and model."""
+
+    def baseline(self, name: str) -> Floats:
+        """For each GPU, the metric's mean while its workload worked and this rule was not met."""
+
+
+class Result(NamedTuple):
+    met: Bools
+    # Where this is false, the window neither opens nor clears an incident.
+    known: Bools
+    # One array for each of the detector's `figures`.
+    figures: Mapping[str, Floats] = {}
+
+
+class CustomDetector(Columns, ABC):
+    """A rule's `options` are its constructor's keyword arguments. Its `Column`s are its state."""
+
+    # The metrics that it needs.
+    reads: tuple[str, ...] = ()
+    # The unit of each figure that an alert gives the mean of, and charts.
+    figures: Mapping[str, str] = {}
+
+    def __init__(self) -> None:
+        """The rule makes the columns, so a subclass's constructor needn't call this one."""
+
+    @abstractmethod
+    def evaluate(self, gpus: Gpus) -> Result: ...

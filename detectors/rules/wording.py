@@ -1,0 +1,62 @@
+"""What a rule's incident says."""
+
+import traceback
+from collections.abc import Mapping
+from math import isnan
+
+from detectors.rules.settings import Rule
+from detectors.verdicts import Case
+from schemas.text import duration, listed
+
+_MAX_QUOTED_CHARS = 160
+
+
+def condition_of(rule: Rule) -> str:
+    return " ".join(rule.when.split()) or f"the detector {rule.detector}"
+
+
+def summary(rule: Rule, case: Case, means: Mapping[str, float], units: Mapping[str, str]) -> str:
+    """`case` has the GPUs that the means are of."""
+    met, lasted = duration(case.suspected_s), duration(case.lasted_s)
+    period = lasted if met == lasted else f"{met} of the last {lasted}"
+    condition = condition_of(rule)
+    quoted = f" (`{condition}`)" if rule.when and len(condition) <= _MAX_QUOTED_CHARS else ""
+    figures = [f"{name} at {_figure(mean, units[name])}" for name, mean in means.items() if not isnan(mean)]
+    return (
+        (f"{_sentence(rule.summary)} " if rule.summary else "")
+        + f"{case.names} {case.verb('has', 'have')} met the rule {rule.name}{quoted} for {period}"
+        + (f" under {case.job}" if case.job else "")
+        + (f", with {listed(figures, len(figures))} on average" if figures else "")
+    )
+
+
+def action(rule: Rule, case: Case) -> str:
+    if not rule.action:
+        return (
+            f"Ask whoever wrote the rule {rule.name} what to do, and add the answer as the rule's `action`."
+        )
+    gpus = ",".join(gpu.argument for gpu in case.gpus if gpu.node == case.node)
+    return _sentence(rule.action).replace("{gpu}", gpus)
+
+
+def failure(rule: Rule, error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{frame.filename.rpartition('/')[2]}, line {frame.lineno}"
+    return (
+        f"The rule {rule.name} is not being checked, because {condition_of(rule)} fails with "
+        f"{type(error).__name__}: {str(error)[:200]} ({place})."
+    )
+
+
+def _sentence(text: str) -> str:
+    text = " ".join(text.split())
+    return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
+def _figure(value: float, unit: str) -> str:
+    """
+    >>> _figure(84.26, "°C"), _figure(0.0512, ""), _figure(97.0, "%"), _figure(46_000.4, "MiB")
+    ('84.3 °C', '0.0512', '97%', '46,000 MiB')
+    """
+    number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{number}{'' if unit in ('', '%') else ' '}{unit}"
