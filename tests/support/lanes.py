@@ -6,11 +6,11 @@ A lane is run whole by one process. Lanes are handed out in the order of the tes
 import pytest
 
 # Fixtures that take seconds to start. The tests of each share a lane, and those lanes are the longest.
-SERVERS = ("kubernetes", "secured_kafka", "kafka")
+SERVERS = ("kubernetes", "plain_install", "secured_kafka", "kafka")
 # Every other lane is a file. Left to the end, one of these would keep a single core busy, or none.
 LONG_FILES = (
     *("system/test_real_recordings", "system/test_chaos_schedule", "deploy/test_compose"),
-    *("system/test_install", "warpvane/web/test_dashboard", "warpvane/cli/test_demo_server"),
+    *("warpvane/web/test_dashboard", "warpvane/cli/test_demo_server"),
     *("collectors/gpus/test_nvml", "collectors/kernel/test_following", "collectors/bindings/test_binder"),
     *("collectors/gpus/test_dcgm", "system/test_public_data", "warpvane/simulator/test_fleet"),
     *("sinks/database/test_store", "collectors/recordings/tables/test_reader"),

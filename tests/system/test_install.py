@@ -1,14 +1,18 @@
-"""A plain install, far from the checkout, from a wheel and from a Git URL."""
+"""A plain install, far from the checkout: the newest Python, and the versions that pip picks by itself."""
 
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support import commands
+from tests.support.conda import newest_python
+from tests.support.end_to_end import assert_services_give_what_analyze_gives
 from tests.support.requirements import ROOT, missing
 from tests.support.scenarios import Scenario
+
+pytestmark = pytest.mark.timeout(600)
 
 RUNBOOKS = """
 from warpvane.web import manual
@@ -40,36 +44,40 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-def seed_dependencies(python):
-    """Those that pyproject.toml declares, from uv's cache if CI has left one. pip then only checks them."""
-    if uv := shutil.which("uv", path=Path(sys.executable).parent):
-        wanted = "--requirement", "pyproject.toml", "--constraint", "requirements.lock"
-        call(uv, "pip", "install", "--python", python, *wanted, cwd=ROOT)
-
-
 def pages_in(folder):
     return {each.relative_to(folder) for each in (folder / "warpvane/web/static").rglob("*.*")}
 
 
-@pytest.mark.timeout(600)
-def test_a_plain_install_runs_every_command(tmp_path, write, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    call(sys.executable, "-m", "venv", "fresh", cwd=tmp_path)
-    seed_dependencies(tmp_path / "fresh/bin/python")
-    install = "fresh/bin/pip", "install", "--no-compile", "--constraint", ROOT / "requirements.lock"
+@pytest.fixture(scope="module")
+def plain_install(tmp_path_factory):
+    """The folder of a virtual environment."""
+    folder = tmp_path_factory.mktemp("plain")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        call(newest_python(folder / "python"), "-m", "venv", "venv", cwd=folder)
+        call("venv/bin/pip", "install", "--no-compile", git_url(folder / "git"), cwd=folder)
+        yield folder / "venv"
+
+
+def test_a_plain_install_runs_the_services_end_to_end(
+    plain_install, deployment, write, webhook, slack, monkeypatch
+):
+    monkeypatch.setattr(commands, "COMMAND", [plain_install / "bin/warpvane"])
+    assert_services_give_what_analyze_gives(deployment, write, webhook, slack)
+
+
+def test_a_plain_install_runs_every_command_from_git_and_from_a_wheel(plain_install, tmp_path, write):
+    def run(program, *arguments):
+        return call(plain_install / "bin" / program, *arguments, cwd=tmp_path)
+
     table = write(Scenario(10).set(gpus=[1], sm_clock_mhz=1500, power_w=520).csv())
-    for package in (
-        [git_url(tmp_path / "git")],
-        ["--force-reinstall", "--no-deps", wheel(tmp_path / "wheel")],
-    ):
-        call(*install, *package, cwd=tmp_path)
-        assert "1 alert" in call("fresh/bin/warpvane", "analyze", table, cwd=tmp_path)
-    assert "CRITICAL xid" in call("fresh/bin/warpvane", "demo", "--seconds", 0, cwd=tmp_path)
-    assert "throttling" in call("fresh/bin/warpvane", "incidents", cwd=tmp_path)
-    (installed,) = tmp_path.glob("fresh/lib/*/site-packages")
+    assert "1 alert" in run("warpvane", "analyze", table)
+    run("pip", "install", "--no-compile", "--force-reinstall", "--no-deps", wheel(tmp_path / "wheel"))
+    assert "1 alert" in run("warpvane", "analyze", table, "--html", "report.html")
+    assert "CRITICAL xid" in run("warpvane", "demo", "--seconds", 0)
+    assert "throttling" in run("warpvane", "incidents")
+    (installed,) = plain_install.glob("lib/*/site-packages")
     assert pages_in(installed) == pages_in(ROOT)
-    assert call("fresh/bin/python", "-c", RUNBOOKS, cwd=tmp_path).startswith(f"True {installed}")
+    assert run("python", "-c", RUNBOOKS).startswith(f"True {installed}")
     assert (installed / "warpvane/docs/detectors.md").read_text() == (ROOT / "docs/detectors.md").read_text()
-    services = "collectors.recordings.replay, stream_jobs.worker, sinks.alerts.channels.slack, psycopg"
-    check = f"import aiokafka.codec, {services}; print(aiokafka.codec.has_zstd(), sinks.__file__)"
-    assert call("fresh/bin/python", "-c", check, cwd=tmp_path).startswith(f"True {tmp_path}")
+    assert run("python", "-c", "import aiokafka.codec; print(aiokafka.codec.has_zstd())") == "True\n"

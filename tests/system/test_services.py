@@ -1,15 +1,12 @@
 """The service path, as separate processes against real Kafka and real Postgres."""
 
 import asyncio
-import json
 import signal
 from contextlib import closing
 
-import jsonschema
 import pytest
 from aiokafka.admin import AIOKafkaAdminClient
 
-from schemas import json_schema
 from schemas.kafka_client import client_options
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
@@ -19,55 +16,14 @@ from stream_jobs.runner import ClusterRunner
 from stream_jobs.settings import WorkerSettings
 from stream_jobs.worker import Worker
 from tests.support import services
-from tests.support.commands import alerts, analyze, run_json, service, spawn
-from tests.support.receivers import SECRET
-from tests.support.requirements import public_data
+from tests.support.commands import run_json, service, spawn
+from tests.support.end_to_end import XID_LOG, assert_services_give_what_analyze_gives
 from tests.support.scenarios import Scenario, records, troubled_fleet
 from tests.support.services import wait_for
 
-XID_LOG = """\
-2026-04-22T05:19:40+00:00 gpu-7 kernel: NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.
-2026-04-22T05:19:40+00:00 gpu-7 kernel: NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.
-"""
-
 
 def test_recording_and_xid_log_give_what_analyze_gives_and_reach_everyone(deployment, write, webhook, slack):
-    files = [public_data("recordings/4xh100-slow-gpu.csv"), write(XID_LOG, "kern.log"), "--gpu-model", "H100"]
-    expected = analyze(*files, "--cluster", "lab")
-    assert alerts(expected) == [("throttling", [0]), ("xid", [None])]
-
-    spawn("replay", *files, "--cluster", "lab")
-    spawn("process", "--drain")
-    sent = spawn("notify", "--drain", "--webhook", webhook.url, "--slack", slack.url)
-
-    assert run_json("incidents")["incidents"] == expected["incidents"]
-    assert run_json("cost") == {"cost": expected["cost"], "lines": expected["cost_by_workload"]}
-
-    story = [("opened", "throttling"), ("opened", "xid"), ("resolved", "throttling")]
-    assert [(event["type"].rpartition(".")[2], event["data"]["kind"]) for event in webhook.received] == story
-    assert len(slack.received) == len(story)
-    # A critical alert goes ahead of what waits with it.
-    assert "Xid 79" in slack.received[0]["text"]
-    assert "GPU 0 on gpu-7 has run at 1,590 MHz" in slack.received[1]["text"]
-    assert "--reset-gpu-clocks" in json.dumps(slack.received[1]["blocks"])
-    assert SECRET not in sent.stdout + sent.stderr
-
-    on_topic = deployment.read(deployment.kafka.anomaly_topic)
-    events = [json.loads(record.value) for record in on_topic]
-    assert [event for event in events if event in webhook.received] == webhook.received
-    assert [record.key.decode() for record in on_topic] == [event["data"]["id"] for event in events]
-    for topic, schema in [
-        (deployment.kafka.anomaly_topic, "anomaly"),
-        (deployment.kafka.telemetry_topic("lab"), "telemetry"),
-    ]:
-        published = json.loads((json_schema.FOLDER / f"{schema}.schema.json").read_text())
-        for record in deployment.read(topic)[:20]:
-            jsonschema.validate(json.loads(record.value), published)
-
-    spawn("process", "--drain")
-    spawn("notify", "--drain", "--webhook", webhook.url, "--slack", slack.url)
-    assert len(webhook.received) == len(story)
-    assert run_json("cost")["cost"] == expected["cost"]
+    assert_services_give_what_analyze_gives(deployment, write, webhook, slack)
 
 
 def test_undecodable_messages_are_counted_set_aside_and_passed(deployment):

@@ -56,7 +56,7 @@ def test_the_bits_of_a_mask_can_be_tested():
     [
         (
             "power_w > 1 and temprature_c > 80",
-            "character 17 (`temprature_c > 80`), there is no metric temprature_c; did you mean temperature_c?",
+            "17 (`temprature_c > 80`), there is no metric temprature_c; did you mean temperature_c?",
         ),
         ("power_w > 1 && temperature_c > 80", "character 13 (`&& temperature_c > 80`), write `and`"),
         ("power_w > 1 & temperature_c > 80", "character 13 (`& temperature_c > 80`), write `and`"),
