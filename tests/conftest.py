@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sinks.database.connection import Database
-from tests.support import dashboard_fleet, lanes, receivers, services
+from tests.support import dashboard_fleet, fast, lanes, receivers, services
 from tests.support.alerting import Fleet
 from tests.support.browser import chromium
 from tests.support.deployment import Deployment
@@ -30,7 +30,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("GOGC", "400")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    fast.deselect(config, items)
     lanes.deal(items)
 
 

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.fast import skip_if_no_servers
 from tests.support.requirements import missing
 
 # The headless shell is the same engine without the browser's own interface, at about half the cost.
@@ -15,6 +16,7 @@ expect.set_options(timeout=30_000)
 
 @contextmanager
 def chromium():
+    skip_if_no_servers()
     program = next(filter(None, map(shutil.which, _PROGRAMS)), None)
     if not program:
         missing("Chromium")

@@ -18,6 +18,7 @@ from pathlib import Path
 import httpx
 import psycopg
 
+from tests.support.fast import skip_if_no_servers
 from tests.support.requirements import missing
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "warpvane"
@@ -66,6 +67,7 @@ def wait_for(condition, what, timeout_s=90, every_s=0.05):
 
 class Server:
     def __init__(self, command, folder, is_ready, stop_signal, **options):
+        skip_if_no_servers()
         self._command, self._options = [str(part) for part in command], options
         self._folder, self._is_ready, self._stop_signal = folder, is_ready, stop_signal
         self.start()
