@@ -48,7 +48,7 @@ NOTICE_KINDS = ("cordon", "reclaim")
 RULE_KIND = "rule"
 # These slow the GPUs that they count as blocked, so that only a part of each one's time is lost.
 SLOWING_KINDS = ("imbalance", "link_errors", "throttling")
-# How an incident hangs on its `caused_by`. One that is `gathering` may yet become an alert of its own.
+# How an incident relates to its `caused_by`. One that is `gathering` may yet become an alert of its own.
 Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]
 
@@ -107,7 +107,7 @@ class Series(Struct, frozen=True):
 
 
 class XidTally(Struct, frozen=True):
-    """The like lines that one device printed during an incident."""
+    """The matching Xid lines that one device printed during an incident, with their count."""
 
     kind: XidKind
     code: int
@@ -131,7 +131,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     """
 
     incident_id: str
-    # How that incident hangs on the alert that lists it. None for the alert's own faults.
+    # How that incident relates to the alert that lists it. None for the alert's own faults.
     link: Link | None = None
     kind: str
     # None for trouble that is on no one node.
@@ -152,7 +152,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     # None if it never has.
     raised_at: datetime | None = None
     resolved_at: datetime | None = None
-    # People have been told of these, so neither calls for a message when it returns.
+    # People have been notified of these, so neither calls for a message when it returns.
     earlier_causes: tuple[str, ...] = ()
     earlier_workloads: tuple[str, ...] = ()
     # Set on a workload's trouble that has taken its cause's blame: what would be advised if it stood alone.
@@ -261,14 +261,14 @@ class Incident(Struct, frozen=True, kw_only=True):
     # The pipeline knows no prices, so it counts losses in GPU time, by model ("" where unknown).
     lost_gpu_hours: dict[str, float] = {}
     losing_gpus: dict[str, float] = {}
-    # What the incidents that it spoke for had lost when they ended, by kind and run. It is in the total.
+    # What the incidents that it inhibited had lost when they ended, by kind and run. It is in the total.
     ended_gpu_hours: dict[str, dict[str, float]] = {}
     # How many GPUs it stops or slows. Where it is losing GPU time, these are the GPUs that lose it.
     blocked_gpus: int = 0
     outage: Outage | None = None
     # Left out where it would only repeat the fields above.
     own: OwnPart | None = None
-    # Those of its first node, by which it is priced.
+    # The pool and capacity type of its first node, by which it is priced.
     pool: str = ""
     capacity: str = ""
 
@@ -304,7 +304,7 @@ class Incident(Struct, frozen=True, kw_only=True):
 
     @property
     def is_alert(self) -> bool:
-        """Whether people should hear of it. A symptom is covered by its cause's alert."""
+        """Whether people should be notified of it. A symptom is inhibited by its cause's alert."""
         return self.severity is not Severity.INFO and self.caused_by is None and not self.muted
 
 

@@ -89,6 +89,8 @@ class LedgerDelta(NamedTuple):
 
 
 class AllocatedShare(NamedTuple):
+    """How many GPUs of one model and capacity type a node adds to a pool."""
+
     pool: str
     model: str
     capacity: str
@@ -134,7 +136,7 @@ class Cost(Struct, frozen=True):
     currency: str = "USD"
     source: Source = "ledger estimate"
     energy_kwh: float | None = None
-    # The time that was held and measured, and how much of it the GPUs worked.
+    # The time that was allocated and measured, and how much of it the GPUs worked.
     requested_gpu_hours: float = 0.0
     used_gpu_hours: float = 0.0
 

@@ -18,7 +18,7 @@ KEPT_METRICS = MEANS + PEAKS
 
 
 class Tenancy(NamedTuple):
-    """What some GPUs have in common. Each workload is its namespace and name; a free GPU has none."""
+    """GPUs of one pool that run the same workloads, each a namespace and a name. Free GPUs have none."""
 
     pool: str
     workloads: tuple[tuple[str, str], ...]
@@ -29,11 +29,11 @@ class MetricStep(NamedTuple):
 
     start_ms: int
     tenancies: list[Tenancy]
-    # For each GPU that had a reading: its key, and its place in `tenancies` at the last one.
+    # For each GPU that had a reading: its key, and its index in `tenancies` at its last reading.
     gpu_keys: "NDArray[np.uint64]"
     gpu_tenancies: "NDArray[np.int32]"
     gpu_readings: "NDArray[np.floating]"
-    # For each tenancy: how many GPUs it had on average, and the mean over them.
+    # For each group: how many GPUs it had on average, and the mean over them.
     tenancy_gpus: "NDArray[np.float64]"
     tenancy_readings: "NDArray[np.floating]"
 

@@ -45,10 +45,10 @@ class DayPeaks(Struct, frozen=True, array_like=True):
     utilization_pct: int
     # The larger of SM and DRAM activity, or utilisation where there is no SM activity.
     load_pct: int
-    # In one run: the GPUs that it held, and those that worked or held memory.
+    # In one run: the GPUs that were allocated to it, and those that worked or held memory.
     gpus: int
     used_gpus: int
-    # Whether it held only part of a GPU.
+    # Whether it was allocated only part of a GPU.
     divided: bool
     # Until the day is over, the seconds at each level.
     utilization_s: tuple[int, ...] = ()
@@ -90,13 +90,13 @@ class Output(Struct):
     cursors: dict[str, int | None] = {}
     # Pods, nodes and the like that changed, by key; None for one that is gone.
     objects: dict[str, FleetObject | None] = {}
-    # In the order of the log. One may only repeat what is stored.
+    # In the order of the log. An entry may merely repeat what is stored.
     inventories: list[NodeGpus] = []
-    # They come only with `cursors`. One may only repeat what is stored.
+    # These come only with `cursors`. An entry may merely repeat what is stored.
     pool_changes: list[PoolChange] = []
     # About once a minute of the log. It replaces the last.
     usage: PackedUsage | None = None
-    # Oldest first. One may only repeat what is stored.
+    # Oldest first. An entry may merely repeat what is stored.
     metric_steps: list[MetricStep] = []
 
     def __bool__(self) -> bool:
@@ -125,12 +125,12 @@ class Commit(NamedTuple):
     epoch: int
     from_offset: int
     to_offset: int
-    # The timestamp of the record before `to_offset`, by which a topic that was made anew is told.
+    # The timestamp of the record before `to_offset`, by which a recreated topic is recognised.
     last_time_ms: int | None
     output: Output
     dead_letters: list[DeadLetter]
     checkpoint: Checkpoint | None
-    # Whether the log keeps the time of day, and should go on. None leaves what is stored.
+    # Whether the log is in real time and is expected to go on. None leaves what is stored.
     live: bool | None = None
 
 
@@ -141,7 +141,7 @@ class Lag(NamedTuple):
 
 
 class Blindness(NamedTuple):
-    """Samples arrive but aren't evaluated."""
+    """A report that samples arrive but aren't evaluated. It becomes an `evaluation_failing` incident."""
 
     severity: Severity
     summary: str
@@ -184,7 +184,7 @@ class Store(Protocol):
         """Write all of it or none of it."""
 
     def report(self, lags: Sequence[Lag]) -> None:
-        """Say that these clusters are being read, by which a quiet one is told from a dead worker."""
+        """Record that these clusters are being read, to distinguish a quiet cluster from a dead worker."""
 
     def report_blindness(self, cluster: str, blindness: Blindness | None) -> None:
         """Open or update the cluster's `evaluation_failing` incident. None resolves it."""

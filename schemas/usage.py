@@ -22,7 +22,7 @@ class AllocatedShare(Struct, frozen=True, array_like=True, gc=False):
     share: float
     team: str = ""
     workload_class: WorkloadClass = "unknown"
-    # The MIG instances that it holds. Empty where the collector doesn't say.
+    # The MIG instances that are allocated to it. Empty where the collector doesn't say.
     instances: tuple[int, ...] = ()
 
 
@@ -36,7 +36,7 @@ class SliceUsage(Struct, frozen=True, array_like=True, gc=False):
 
 
 class GpuUsage(Struct, frozen=True, gc=False):
-    """None is unknown. Times are the log's. A shared GPU's readings belong to no one of its holders."""
+    """None is unknown. Times are the log's. A shared GPU's readings belong to no one of its allocations."""
 
     node: str
     id: str
@@ -46,9 +46,9 @@ class GpuUsage(Struct, frozen=True, gc=False):
     memory_total_mib: float | None = None
     sliced: bool = False
     allocations: tuple[AllocatedShare, ...] = ()
-    # Unless this is true, a GPU with no holders may be held all the same.
+    # Unless this is true, a GPU that lists no allocations may be allocated all the same.
     allocations_known: bool = True
-    # When it last changed hands, or was first seen in these.
+    # When it was last reallocated, or was first seen with these allocations.
     held_since_ms: int | None = None
     # When its node's samples last arrived, and the end of the last window in which it had a reading.
     heard_ms: int | None = None
@@ -56,7 +56,7 @@ class GpuUsage(Struct, frozen=True, gc=False):
     # `USAGE_MINUTES` means up to `minutes_end_ms`, oldest first. None before its last reallocation.
     utilization_pct: tuple[float | None, ...] = (None,) * USAGE_MINUTES
     sm_activity_pct: tuple[float | None, ...] = (None,) * USAGE_MINUTES
-    # Any work, a gap in the readings or a change of hands starts it anew. None if it is free or not idle.
+    # Any work, a gap in the readings or a reallocation starts it anew. None if it is free or not idle.
     idle_since_ms: int | None = None
     memory_used_mib: float | None = None
     temperature_c: float | None = None

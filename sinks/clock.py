@@ -1,4 +1,4 @@
-"""The time of day, which only the sinks know. The pipeline has the log's time alone."""
+"""The wall clock, which only the sinks read. The pipeline has the log's time alone."""
 
 from datetime import UTC, datetime
 

@@ -16,7 +16,7 @@ from stream_jobs.pipeline.windows.unevaluated import UNKNOWN_NODE
 logger = logging.getLogger(__name__)
 
 _DEAD_LETTER_BYTES = 4096
-# How often, by the log's time, the store hears again whether samples are being evaluated.
+# How often, by the log's time, the store is told again whether samples are being evaluated.
 _REPORT_AGAIN_MS = 5 * MINUTE_MS
 
 
@@ -44,10 +44,10 @@ class ClusterRunner:
         self.next_offset = claim.checkpoint.offset
         self.committed_offset = claim.offset
         self.checkpoint_offset: int | None = claim.checkpoint.offset
-        # Whether the log keeps the time of day, which only its reader can know.
+        # Whether the log is in real time and not a replay, which only its reader can know.
         self.live: bool | None = None
         self._was_live = claim.live
-        # When a live topic is read from its start again, what is no later than this has been taken before.
+        # When a live topic is read from its start again, records up to this time were processed before.
         self._taken_until_ms: int | None = None
         self._ended = False
         self.last_time_ms = claim.last_time_ms
@@ -57,7 +57,7 @@ class ClusterRunner:
         self.undecodable = 0
         self._store = store
         self._dead_letters: list[DeadLetter] = []
-        # Since when, by the log's time, we have seen what becomes of samples, and what we last said of that.
+        # Since when, by the log's time, we have watched for dropped samples, and our last report about them.
         self._watched_since_ms: int | None = None
         self._reported: tuple[int, Blindness | None] | None = None
         # Until the stored offset is reached, records only warm the detectors.
@@ -74,7 +74,7 @@ class ClusterRunner:
         return self.next_offset if self._to_verify is None else self._to_verify
 
     def verify_again(self) -> None:
-        """For a reader that has been away from the log."""
+        """Makes a reader that has been away reread its last record, in case the topic has been made anew."""
         if self._to_verify is None and self.next_offset and not self.warming:
             self._to_verify = self.next_offset - 1
 

@@ -1,1 +1,1 @@
-"""Decides who hears of what and when, and gets it to them."""
+"""Decides which channels are notified of what and when, and delivers the notifications."""

@@ -1,4 +1,4 @@
-"""Once a day, the costliest waste. It is the only word that people get of `info` incidents."""
+"""The daily digest of the costliest waste. It is the only notification that has `info` incidents."""
 
 from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal

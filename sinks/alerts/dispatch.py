@@ -99,10 +99,14 @@ class Dispatcher:
         self._silences = Silences.unended(transaction.connection, since)
 
     def consider(self, incident: PricedIncident, happened_at: datetime | None, by_hand: bool = False) -> bool:
-        """Returns whether anyone is to hear of it. With no `happened_at`, it is no new revision."""
+        """Queues what the incident calls for, and returns whether it queued any.
+
+        With no `happened_at`, this is a review of the incident and not a new revision.
+        """
         now = self._transaction.now
         silenced = self._silences.cover(incident, happened_at or now, now)
-        # Channels were told that a false positive had ended, so they must hear that it is open after all.
+        # Channels were notified that a false positive had ended, so they must learn that it is open after
+        # all.
         is_answered = incident.handling and not (by_hand and incident.false_positive_undone)
         wanted = incident.is_alert and not (silenced or incident.resolved_at or is_answered)
         routed, heard = self._routes.targets(incident) if wanted else {}, False
@@ -131,7 +135,7 @@ class Dispatcher:
             incident.id, channel.name, "waiting", revision, revision, self._transaction.now
         )
         if before and before.may_be_open_there:
-            # It has reopened, and goes on where it was.
+            # The incident has reopened, and goes on in the same thread or under the same key.
             begun.state, begun.memo = before.state, before.memo
         self._conversations[incident.id, channel.name] = begun
         self._transaction.save(begun)
@@ -148,7 +152,8 @@ class Dispatcher:
         known.seen_revision = incident.revision
         told = self._transaction.revision(incident.id, known.told_revision)
         if by_hand:
-            # An acknowledgement names no fault, so one that is untold stays news for the next revision.
+            # An acknowledgement names no fault, so a fault that was never sent stays new for the next
+            # revision.
             if not (told and new_faults(incident, told)):
                 known.told_revision = incident.revision
             return "acknowledged" if knows_it else None
@@ -172,7 +177,7 @@ class Dispatcher:
         )
 
     def _drop_held(self, known: NotificationLogEntry) -> int:
-        """What has got more severe must not wait behind its own milder self."""
+        """Drops an incident's held deliveries, so that its more severe alert doesn't wait behind them."""
         return self._transaction.update_deliveries(
             *_pending(known), is_idle(self._transaction.now), ~is_loose(), state="dropped"
         )

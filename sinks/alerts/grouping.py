@@ -174,7 +174,7 @@ class Grouper:
             self._withdraw(each)
 
     def _unsaid_revisions(self, rows: _Rows, unsent_ids: list[str]) -> dict[str, set[int]]:
-        """By incident, the news that is folded now, or was folded into a summary that never went out."""
+        """By incident, the revisions that are folded now, or went into a summary that was never sent."""
         found = [(row.key, row.revision) for row in rows if row.reason in _PAGES]
         folded = select(_delivery.key, _delivery.revision).where(
             self._own, _delivery.state == "folded", _delivery.reason.in_(_PAGES)
@@ -197,7 +197,10 @@ class Grouper:
         return incident
 
     def _take(self, bundle: str) -> dict[str, list[_Waiting]]:
-        """The bundle, with whatever else waits for its keys. In an outage, earlier summaries too."""
+        """The group's deliveries, and any others that wait for its keys.
+
+        After an outage, earlier summaries too.
+        """
         columns = _delivery.id, _delivery.key, _delivery.reason, _delivery.revision, _delivery.bundle
         query = select(*columns, is_idle(self._transaction.now).label("idle")).where(
             self._own, _delivery.state == "pending", _delivery.reason != "digest"
@@ -221,7 +224,10 @@ class Grouper:
         return {each.key: each for each in found if each.channel == self._channel.name}
 
     def _is_unsent_summary(self, known: NotificationLogEntry | None, rows: _Rows) -> bool:
-        """If so, it gives its incidents to the next one. The end of one that may have arrived still goes."""
+        """An unsent summary gives its incidents to the next.
+
+        If it may have arrived, its end is still sent.
+        """
         if known and known.may_be_open_there and rows[-1].reason in ("resolved", "acknowledged"):
             self._mark(rows[-1:], state="pending", bundle=RELEASED, happened_at=self._transaction.now)
         return known is not None and rows[0].reason == "alert"
@@ -262,7 +268,7 @@ class Grouper:
         elif there:
             self._restate(incident, "edit")
         elif not pages:
-            # With its conversation ended, the review begins anew if it outlasts the silence.
+            # With its log entry ended, the review alerts anew if the incident outlasts the silence.
             known.state, known.ended_at = "summarized", transaction.now if silenced else None
             transaction.save(known)
         return pages
@@ -278,7 +284,10 @@ class Grouper:
         occasion: Occasion,
         spare: list[NotificationLogEntry],
     ) -> None:
-        """It takes over a `spare` summary's key, in case a try that seemed to fail has opened that."""
+        """Queues the summary.
+
+        It reuses a `spare` summary's key, in case a send that seemed to fail opened that.
+        """
         transaction, channel, is_reminder = self._transaction, self._channel, occasion == "reminder"
         still_open = [known[each.id] for each in listed if not each.resolved_at]
         if len(listed) == len(still_open) == 1:

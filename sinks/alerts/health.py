@@ -1,4 +1,4 @@
-"""How each channel has fared."""
+"""Each channel's health: its last send, its failures and its queue."""
 
 from datetime import datetime, timedelta
 

@@ -133,7 +133,10 @@ class Notifier:
         return more
 
     def _forget_if_away(self) -> None:
-        """On a full disk the watchdog's own alert is what fails, and it must keep failing to be heard of."""
+        """Resets the watchdog only if reads fail too.
+
+        On a full disk its alert must keep failing, to be noticed.
+        """
         try:
             self._has_unrouted()
         except StoreUnavailableError:
@@ -188,7 +191,7 @@ class Notifier:
             )
 
     async def _beat(self, stop: asyncio.Event) -> None:
-        """Whoever hears it raises the alarm when we can't store, or have no channel left."""
+        """Pings the heartbeat URL, whose monitor alerts when we can't store or have no channel left."""
         platform = {each.name for each in self._routes.platform}
         async with new_client() as client:
             ping = partial(request, client, "GET", self._settings.heartbeat_url)

@@ -48,7 +48,7 @@ class Delivery(NamedTuple):
 class DeliveryQueue:
     def __init__(self, database: Database, routes: Routes, channel: Channel) -> None:
         self.channel = channel
-        # In a row, as this process has seen them.
+        # Failures in a row, as this process has seen them.
         self.failures = 0
         self._database = database
         self._routes = routes
@@ -216,7 +216,7 @@ class DeliveryQueue:
         attempts = transaction.connection.scalar(select(_delivery.attempts).where(own[0])) or 0
         again = transaction.now + timedelta(seconds=max(failure.wait_s, _backoff_s(attempts, _MAX_BACKOFF_S)))
         transaction.update_deliveries(*own, not_before=again, leased_until=None, last_error=str(failure))
-        # Retry-After speaks for the whole channel, and binds every process.
+        # Retry-After applies to the whole channel, and to every process.
         pause_s = max(failure.wait_s, _backoff_s(self.failures, _MAX_CHANNEL_BACKOFF_S), self.channel.gap_s)
         transaction.update_channel(name, not_before=transaction.now + timedelta(seconds=pause_s))
 
@@ -232,7 +232,7 @@ class DeliveryQueue:
         return count or 0, (due - transaction.now).total_seconds() if due else 0
 
     def standing(self) -> list[Notice]:
-        """What the channel was last told of each incident that is open, or has only just ended."""
+        """Notices to resend: the incidents sent to the channel that are open, or have only just ended."""
         with alert_transaction(self._database, write=False) as transaction:
             lately = or_(
                 _conversation.ended_at.is_(None), _conversation.ended_at > transaction.now - _REPEAT_ENDS_FOR

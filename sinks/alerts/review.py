@@ -1,4 +1,4 @@
-"""Compares what is open with what each channel knows, and sends the difference and the reminders.
+"""Compares the open alerts with the notification log, and sends the difference and the reminders.
 
 So an alert goes out when its silence ends, when shadow mode does, or when a route first leads somewhere.
 """
@@ -31,10 +31,11 @@ class Review:
     def __init__(self, routes: Routes) -> None:
         self._routes = routes
         self._channels = {channel.name: channel for channel in routes.channels}
-        # Only to decide by. What is sent is read afresh, since figures move without a new revision.
+        # Used only for decisions. What is sent is read afresh, since figures move without a new revision.
         self._read: dict[str, _Routed] = {}
         self._open: dict[str, PricedIncident] = {}
-        # By id and revision, for as long as the same silences are in force.
+        # Whether each incident is silenced, by id and revision, for as long as the same silences are in
+        # force.
         self._verdicts: dict[tuple[str, int], bool] = {}
         self._in_force: list[int] = []
 
@@ -70,7 +71,7 @@ class Review:
                     transaction, channel, known, [self._open[id] for id in members if id in self._open]
                 )
             elif known.state == "refused" or ("reminder" in channel.hears and known.state != "summarized"):
-                # A member that has since been told by itself has reminders of its own.
+                # A member that has since had a notification of its own has its own reminders too.
                 own = (id for id in members if id == known.key or (id, known.channel) in summarized)
                 unanswered = [id for id in own if id in loud and _wants_reminder(loud[id])]
                 if (known.key, known.channel) not in busy and self._is_due(
@@ -168,7 +169,10 @@ class Review:
         known: NotificationLogEntry,
         still_open: list[PricedIncident],
     ) -> None:
-        """A pager escalates until it hears this. A summary has no revisions, so 1 marks that it has."""
+        """A pager escalates until it is acknowledged.
+
+        A summary has no revisions, so 1 marks that this was sent.
+        """
         if not known.told_revision and all(each.handling for each in still_open):
             known.told_revision = 1
             transaction.save(known)

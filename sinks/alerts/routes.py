@@ -17,7 +17,7 @@ _TO_OWNER, _TO_PLATFORM = Route(to=OWNER), Route(to=PLATFORM)
 
 class Routes:
     def __init__(self, settings: NotifySettings, channels: Mapping[str, Channel]) -> None:
-        """`channels` has people's, by their names in the settings."""
+        """`channels` are those that people read, by their names in the settings."""
         self.settings = settings
         self.channels = list(channels.values())
         self._by_name = channels
@@ -39,7 +39,7 @@ class Routes:
         return list(self.targets(incident))
 
     def targets(self, incident: Incident) -> dict[Channel, Incident]:
-        """Each channel, with what led there: the alert, or else a fault in it that is no application's."""
+        """Each channel, with what matched its route: the alert, or a hardware or driver fault in it."""
         faults = (each for each in open_faults(incident) if not each.is_in_work)
         found: dict[Channel, Incident] = {}
         for part in (incident, *(as_incident(each, incident) for each in faults)):
@@ -69,7 +69,7 @@ class Routes:
         ]
 
     def group(self, incident: Incident) -> tuple[str, timedelta] | None:
-        """What its first alert waits together with, and for how long."""
+        """The key of the group in which the incident's first alert waits, and for how long."""
         route = self.route(incident)
         fields = as_tuple(route.group_by)
         wait_s = _GROUP_WAIT_S * bool(fields) if route.group_wait_s is None else route.group_wait_s

@@ -1,4 +1,4 @@
-"""Periods in which people hear nothing new of the incidents that match."""
+"""Silences: periods in which the incidents that match send no new notifications."""
 
 import re
 from collections import defaultdict
@@ -85,7 +85,7 @@ def _unended(connection: Connection, moment: datetime) -> list[Silence]:
 
 
 class Silences:
-    """Silences, filed so that an incident is tried against few of them."""
+    """Silences, indexed so that an incident is tried against few of them."""
 
     def __init__(self, silences: Sequence[Silence]) -> None:
         self.all = silences
@@ -108,7 +108,7 @@ class Silences:
         return cls(_unended(connection, moment))
 
     def by_part(self, incident: Incident) -> list[list[Silence]]:
-        """For each part of it, those that match. It is hidden only if every part has one."""
+        """For each part of the incident, the silences that match. It is hidden only if every part has one."""
         parts = _parts(incident) if self.all else ()
         return [[each for each in self._candidates(part) if each.covers(part)] for part in parts]
 

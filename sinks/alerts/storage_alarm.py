@@ -1,4 +1,4 @@
-"""Tells people that the database takes no writes. This one alert is sent without the database."""
+"""Alerts people when the database takes no writes. This one alert is sent without the database."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ _RETRY_S = 10
 class _Recipient:
     channel: Channel
     incident: PricedIncident
-    # The revision that it has, and when it is next to be tried or told again.
+    # The revision that the channel has, and when the next try or reminder is due.
     revision: int = 0
     due_s: float = 0
     memo: dict[str, Any] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class StorageAlarm:
         return min(list(self._failures.values()), default=(0, None))[1]
 
     def note(self, writer: str, error: str | None) -> None:
-        """Each writer speaks for itself, as a nearly full disk takes small writes and refuses large ones."""
+        """Each writer is tracked alone, as a nearly full disk takes small writes and refuses large ones."""
         if error is None:
             self._failures.pop(writer, None)
         else:

@@ -1,4 +1,4 @@
-"""One transaction's hold on the deliveries, and on what each channel has been told."""
+"""A database transaction over the queue of deliveries and the notification log."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from sinks.database.connection import ROUTING_LOCK, Database, in_chunks
 from sinks.incidents.faults import is_quiet_return
 from sinks.incidents.rows import as_event, read_incidents
 
-# The bundles that aren't a route's group. What a bundle has turned into is `RELEASED`.
+# The groups of deliveries that aren't a route's. What is sent in a group's place is marked `RELEASED`.
 STORM, REMINDERS, BACKLOG, RELEASED = "storm", "reminders", "backlog", "released"
 
 decode_event = msgspec.json.Decoder(AnomalyEvent).decode
@@ -27,7 +27,11 @@ decode_event = msgspec.json.Decoder(AnomalyEvent).decode
 
 @dataclass
 class NotificationLogEntry:
-    """What is `tried` may or may not have arrived. What is `summarized` ends with its summary, if any."""
+    """What one channel has been sent about one incident or summary.
+
+    What is `tried` may or may not have arrived, and what is `told` has. What is `summarized` ends with its
+    summary, if any.
+    """
 
     key: str
     channel: str
@@ -45,17 +49,19 @@ class NotificationLogEntry:
 
 
 def as_announced(incident: PricedIncident) -> PricedIncident:
-    """Nobody hears of a quiet return, so to the channels that incident is still over."""
+    """Nobody is notified of a quiet return, so to the channels that incident is still over."""
     if not is_quiet_return(incident):
         return incident
     return replace(incident, resolved_at=incident.returned_at, resolution="recovered")
 
 
 def is_idle(now: datetime) -> ColumnElement[bool]:
+    """Whether no sender is working on a delivery."""
     return or_(tables.deliveries.c.leased_until.is_(None), tables.deliveries.c.leased_until <= now)
 
 
 def is_loose() -> ColumnElement[bool]:
+    """Whether a delivery is free to go, and not held in a group."""
     return or_(tables.deliveries.c.bundle.is_(None), tables.deliveries.c.bundle == RELEASED)
 
 

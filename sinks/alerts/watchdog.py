@@ -117,7 +117,7 @@ class Watchdog:
     def _has_recovered(
         self, incident: PricedIncident, clusters: Collection[_Cluster], watched: set[str], now: datetime
     ) -> bool:
-        """What can't be judged just now stays open."""
+        """A trouble that can't be evaluated just now stays open."""
         if incident.kind == "channel_failing":
             return incident.subject in watched or incident.subject not in self._channel_names
         after_s = self._settings.quiet_after_s
@@ -153,7 +153,7 @@ class Watchdog:
         for each in clusters:
             age_s, since = _age_s(each, now), each.last_record_at
             after = timedelta(seconds=self._settings.quiet_after_s)
-            # Only a worker that has looked since, and found nothing, can vouch for the silence.
+            # Only a worker that has polled since, and found nothing, can confirm the silence.
             if after and each.lag_records == 0 and each.polled_at and each.polled_at - since > after:
                 summary = (
                     f"Nothing has come from {each.name} for {duration(age_s)}, so its GPUs are unwatched."
@@ -190,7 +190,10 @@ class Watchdog:
 
 
 def stop_watching(transaction: AlertTransaction, incident: PricedIncident) -> None:
-    """For a person who closes it. Lasts until the cluster's next record or the channel's next failure."""
+    """Call when a person closes the incident.
+
+    Lasts until the cluster's next record or the channel's next failure.
+    """
     if incident.kind == "channel_failing":
         transaction.update_channel(incident.subject, failing_since=None, refused=False)
     else:
@@ -199,7 +202,7 @@ def stop_watching(transaction: AlertTransaction, incident: PricedIncident) -> No
 
 
 def resume_watching(transaction: AlertTransaction, incident: PricedIncident) -> None:
-    """Undoes `stop_watching`, unless the channel or the cluster has been heard from since."""
+    """Undoes `stop_watching`, unless the channel has had a message or the cluster a record since."""
     channel, cluster = tables.channels.c, tables.clusters.c
     if incident.kind == "channel_failing":
         unheard = channel.sent_at.is_(None) | (channel.sent_at < incident.resolved_at)

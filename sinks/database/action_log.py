@@ -14,7 +14,7 @@ from sinks.database.connection import ACTIONS_LOCK, Database
 
 # What is still `started` was cut short by a crash. It may have been done, as may what is `unknown`.
 Outcome = Literal["started", "done", "refused", "failed", "unknown"]
-# Or anyone who can log in could fill the table.
+# Without this cap, anyone who can log in could fill the table.
 REFUSALS_PER_HOUR = 200
 _MAX_CHARS = 2_000
 

@@ -1,4 +1,4 @@
-"""Reads incidents and cost back for people."""
+"""Queries that read clusters, their objects and their open incidents from the database."""
 
 from collections import defaultdict
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""The audit log of `reclaim`, which is also its only memory, and what keeps two reclaimers apart."""
+"""The audit log of `reclaim`. It is also reclaim's only state, and keeps two reclaimers apart."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

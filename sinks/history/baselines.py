@@ -1,4 +1,4 @@
-"""The rows that hold what each workload's normal is."""
+"""Reads, writes and resets the stored baselines of workloads."""
 
 import logging
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
-"""Where each card has sat, and which card each incident blamed.
+"""Where each card has been installed, and which card each incident blamed.
 
-A placement is one card's unbroken stay in one slot. The rows depend on the log alone, and not on where
+A placement is one card's unbroken time in one slot. The rows depend on the log alone, and not on where
 commits fall or how often an inventory is repeated.
 """
 
@@ -47,7 +47,7 @@ class _Placement(Struct, frozen=True):
     vbios: str | None = None
 
     def holds(self, gpu: GpuInfo) -> bool:
-        """Whether nothing that both know tells them apart. Indexes shift when a neighbour is lost."""
+        """Whether this is that card, by every name that both have. Indexes shift when a neighbour is lost."""
         slot = (self.pci, gpu.pci) if self.pci and gpu.pci else (self.gpu_index, gpu.index)
         names = [slot, (self.uuid, gpu.uuid), (self.serial, gpu.serial)]
         # A driver may spell a model anew, so that counts only for a card with no name of its own.
@@ -167,7 +167,7 @@ def _read_histories(
 
 
 def write_blame(database: Database, connection: Connection, incidents: Sequence[Incident]) -> None:
-    """An alert also lists the GPUs of the incidents that it speaks for, but those have rows of their own."""
+    """An alert also lists the GPUs of the incidents that it inhibits, but those have rows of their own."""
     row = tables.incident_gpus.c
     names = row.node, row.gpu_index, row.named_uuid, row.pci
     query = select(row.incident_id, row.blame, row.adds_up, *names).order_by(row.number)
@@ -226,7 +226,7 @@ def _blame_anew(connection: Connection, cluster: str, changed: _History) -> None
     earliest: dict[str, datetime] = {}
     for each in changed.values():
         earliest[each.node] = min(earliest.get(each.node, each.seen_from), each.seen_from)
-    # A stay that began well after an incident can't take it from the card that it has.
+    # A placement that began well after an incident can't take it from the card that it has.
     doubtful = [
         found
         for chunk in in_chunks(earliest)

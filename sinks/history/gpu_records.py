@@ -1,4 +1,4 @@
-"""All that is known of one card, wherever it has sat: what its page shows, and a vendor asks for."""
+"""One card's record, wherever it has been installed: what its page shows, and what a vendor asks for."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -111,7 +111,7 @@ def _stays_under(
     # Postgres refuses even to look for a NUL.
     if "\0" in cluster + node + gpu_id:
         return []
-    # Stays that ended before ids were stored go by the names that a collector would have given them.
+    # Placements that ended before ids were stored go by the names that a collector would have given them.
     by_other_names = or_(_stay.uuid == gpu_id, _stay.uuid.is_(None) & (cast(_stay.gpu_index, Text) == gpu_id))
     named = or_(_stay.gpu_id == gpu_id, _stay.gpu_id.is_(None) & by_other_names)
     here = _stay.cluster == cluster, _stay.node == node

@@ -32,7 +32,7 @@ class GpuPlacement(Struct, frozen=True):
 
 
 def id_of(stay: Row[Any]) -> str:
-    """How its node's events named it. Stays that ended before ids were stored have none."""
+    """How its node's events named the card. Placements that ended before ids were stored have no id."""
     return str(stay.gpu_id or stay.uuid or stay.gpu_index)
 
 

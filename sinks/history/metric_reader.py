@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 200
 
 
 class Tenure(Struct, frozen=True):
-    """A time, in whole five-minute steps, for which a workload held some or all of a GPU."""
+    """A time, in whole five-minute steps, for which some or all of a GPU was allocated to a workload."""
 
     namespace: str
     workload: str
@@ -81,7 +81,7 @@ def read_workload_history(
     until_ms: int,
     pools: Collection[str] | None = None,
 ) -> Trace:
-    """The mean over its GPUs, and in `gpus` how many it held on average. A shared GPU counts whole."""
+    """The mean over its GPUs, and in `gpus` how many it had on average. A shared GPU counts whole."""
     axis = _axis(since_ms, until_ms)
     with database.transaction(write=False) as connection:
         key = workload_key(namespace, workload)
@@ -153,7 +153,7 @@ def _listed(values: NDArray[np.floating], digits: int) -> Any:
 
 
 def _tenures(found: _Found) -> list[Tenure]:
-    """A gap in the readings doesn't end a tenure that goes on after it."""
+    """A gap in the readings doesn't end an allocation that goes on after it."""
     tenures: list[Tenure] = []
     present: dict[tuple[str, str], int] = {}
     entries = zip(found.labels, found.times_ms.tolist(), strict=True)

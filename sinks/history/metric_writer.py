@@ -15,8 +15,8 @@ from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.history.metric_blocks import Entries, pack, unpack
 
-# A GPU's entries are labelled with its tenancy. A workload has an entry for each pool, labelled with that,
-# and one more reading: how many GPUs it held there.
+# A GPU's entries are labelled with its `Tenancy`. A workload has an entry for each pool, labelled with the
+# pool, and one more reading: how many GPUs it had there.
 Subject = Literal["gpu", "workload"]
 PARTS_OF_A_GPU = 100
 
@@ -81,7 +81,7 @@ def _with_steps(parts: dict[Subject, list[Entries]], steps: list[MetricStep]) ->
 
 
 def _workloads(step: MetricStep) -> Entries | None:
-    """A workload that shares GPUs is in several tenancies, which are weighed by their GPUs."""
+    """A workload that shares GPUs is in several groups, which are weighted by their GPUs."""
     lines: dict[tuple[tuple[str, str], str], int] = {}
     pairs = [
         (lines.setdefault((workload, tenancy.pool), len(lines)), number)

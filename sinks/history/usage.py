@@ -1,4 +1,4 @@
-"""The one row for each cluster that says what its GPUs are doing now."""
+"""Writes and reads each cluster's one row of current GPU usage."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -48,7 +48,7 @@ def read_usage(database: Database, cluster: str) -> FleetUsage | None:
     if row is None:
         return None
     try:
-        # Rosters point into what is decoded, and with cramjam's own buffer that crashes the interpreter.
+        # Raw entries point into what is decoded, and with cramjam's own buffer that crashes the interpreter.
         columns = msgspec.msgpack.decode(bytes(cramjam.zstd.decompress(row.packed)), type=UsageColumns)
         gpus = tuple(_gpus(columns))
     except (cramjam.DecompressionError, msgspec.DecodeError):

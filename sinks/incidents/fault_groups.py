@@ -1,4 +1,4 @@
-"""Says faults that share a cause and a remedy once, with all of their nodes and GPUs."""
+"""Groups faults that share a cause and a remedy, so that a message describes them once."""
 
 import re
 from collections import defaultdict

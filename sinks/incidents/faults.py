@@ -11,7 +11,7 @@ def open_faults(incident: Incident) -> list[Fault]:
 
 
 def own_faults(incident: Incident) -> list[Fault]:
-    """Those that have ended too."""
+    """The incident's faults without its members', including those that have ended."""
     return [each for each in incident.faults if each.link is None]
 
 

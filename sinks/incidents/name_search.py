@@ -19,7 +19,7 @@ _STORED = cast(tables.incidents.c.state, Text)
 
 
 def mentions(text: str) -> ColumnElement[bool]:
-    """A quick first sieve of the stored JSON. It leaves out what JSON escapes or SQLite can't lower."""
+    """A quick prefilter on the stored JSON. It leaves out what JSON escapes or SQLite can't lower."""
     pieces = re.findall(r"[a-z0-9_.-]+", text.lower(), re.ASCII)
     return and_(true(), *(_STORED.icontains(each, autoescape=True) for each in pieces))
 

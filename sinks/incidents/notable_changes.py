@@ -7,7 +7,7 @@ from schemas.incidents import Fault, Incident, Severity
 
 
 def untold_faults(incident: Incident, told: Incident | None) -> list[Fault]:
-    """Those that have called for a message since `told`, even if they have ended."""
+    """The faults raised since the `told` revision, even if they have ended."""
     known: dict[tuple[str, str | None], list[tuple[datetime, Fault]]] = defaultdict(list)
     for each in told.faults if told else ():
         if each.raised_at:
@@ -43,7 +43,7 @@ def new_faults(incident: Incident, told: Incident) -> list[Fault]:
 
 
 def is_news(incident: Incident, told: Incident) -> bool:
-    """To someone who knows it as it was in `told`."""
+    """Whether the incident needs a new notification, for someone who last saw it as `told`."""
     if incident.severity.rank > told.severity.rank or new_faults(incident, told):
         return True
     if "hang" in incident.symptoms and "hang" not in told.symptoms:

@@ -1,4 +1,4 @@
-"""A person's action covers what that person saw. These are the changes that it doesn't cover."""
+"""Which changes to an incident cancel a person's acknowledgement, or reopen what a person closed."""
 
 from datetime import timedelta
 

@@ -47,7 +47,7 @@ class Stored:
 
     @property
     def unhandled(self) -> PricedIncident:
-        """As the one who wrote it left it."""
+        """The incident as the pipeline or the watchdog left it, without people's actions."""
         shown = self.shown
         revision = shown.revision - self.extra_revisions
         return self.hidden or replace(shown, revision=revision, handling=None, false_positive_undone=None)

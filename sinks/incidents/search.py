@@ -35,7 +35,7 @@ Screen = Callable[[Iterable[PricedIncident]], Iterable[PricedIncident]]
 
 
 class Sought(NamedTuple):
-    """None is any."""
+    """The filters of a search. None matches anything."""
 
     state: Literal["open", "resolved"] | None = None
     # At least this.
@@ -114,7 +114,7 @@ def search_incidents(
     if screen is None:
         conditions.append(~sought.is_folded())
     rows = _newest_first(database, conditions, sieve, sought.is_folded(), after, limit or _LARGEST_BATCH)
-    # Names are matched last, so that a search can't tell what the screen has taken out.
+    # Names are matched last, so that a search can't reveal what is hidden from the caller.
     found = (
         stored
         for stored, is_folded in rows
@@ -135,7 +135,7 @@ def _newest_first(
     batch: int,
 ) -> Iterator[tuple[PricedIncident, bool]]:
     row = tables.incidents.c
-    # As a condition, the sieve would have Postgres read the whole table again for every batch.
+    # As a condition, the prefilter would have Postgres read the whole table again for every batch.
     columns = row.opened_at, row.id, case((sieve, cast(row.state, Text))), is_folded
     query = select(*columns).where(*conditions).order_by(row.opened_at.desc(), row.id.desc())
     while True:

@@ -1,4 +1,4 @@
-"""All that the database knows of one incident."""
+"""One incident's history: its revisions, their deliveries, its cause and its symptoms."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -17,7 +17,8 @@ _MATCHES_SHOWN = 5
 
 class Revision(NamedTuple):
     incident: PricedIncident
-    # By channel: pending, sent, refused, folded or dropped. Only for a revision that people were to hear of.
+    # By channel: pending, sent, refused, folded or dropped. Only for a revision that called for a
+    # notification.
     deliveries: dict[str, str]
 
 
@@ -29,7 +30,7 @@ class History(NamedTuple):
 
 
 def ids_meant_by(connection: Connection, id_prefix: str) -> list[str]:
-    """One incident's, or those of a summary's members."""
+    """The id of the one incident that starts so, or the ids of a summary's members."""
     row = tables.incidents.c
     prefix = printable(id_prefix.lower())
     # Ids are hexadecimal. A range can use the index, as LIKE can't under most collations.

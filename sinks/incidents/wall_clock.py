@@ -1,7 +1,7 @@
 """The lifecycle of incidents that go by the wall clock: Warpvane's own troubles, and reclaim's notices.
 
-One is open or resolved. Trouble that comes back within a day of recovering reopens its incident, and is
-told each time, because meanwhile nothing else may be.
+Such an incident is open or resolved. Trouble that comes back within a day of recovering reopens its incident,
+and notifies each time, because meanwhile no other alert may be getting through.
 """
 
 from datetime import datetime, timedelta

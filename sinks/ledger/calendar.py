@@ -37,7 +37,7 @@ class Calendar:
 
     @classmethod
     def held(cls, database: Database, connection: Connection, zone: tzinfo) -> "Calendar":
-        """No month closes until this transaction ends."""
+        """A calendar in which no month can close until this transaction ends."""
         if not database.is_sqlite:
             connection.execute(select(func.pg_advisory_xact_lock_shared(CLOSING_LOCK)))
         return cls(connection, zone)

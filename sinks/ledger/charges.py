@@ -1,4 +1,4 @@
-"""Reads any period from the coarsest rows that cover it."""
+"""Reads the ledger's charges for any period, from the coarsest rows that cover it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Settles a month: its rows are summed once, and nothing is written to it again."""
+"""Closes a month: its rows are summed once, and nothing is written to it again."""
 
 from collections.abc import Iterator
 from datetime import UTC

@@ -15,13 +15,13 @@ from sinks.database.connection import Database, in_chunks
 def write_pool_changes(
     database: Database, connection: Connection, cluster: str, changes: Sequence[PoolChange]
 ) -> None:
-    """A new owner states every node again, which is no change."""
+    """A new owner reports every node again, which is no change."""
     stored, known = tables.pool_changes.c, {}
     for nodes in in_chunks({each.node for each in changes}):
         own = select(stored.node, stored.holdings).where(stored.cluster == cluster, stored.node.in_(nodes))
         for node, holdings in connection.execute(own.order_by(stored.changed_at)):
             known[node] = msgspec.convert(holdings, tuple[AllocatedShare, ...])
-    # Only the last word on a moment counts.
+    # Only a node's last change at any moment counts.
     latest = {(node, at_ms): holdings for node, at_ms, holdings in changes}
     rows, place = [], {"cluster": cluster, "stored_at": wall_clock()}
     for (node, at_ms), holdings in latest.items():

@@ -1,4 +1,4 @@
-"""Each pool's life: when it got, changed and gave up its GPUs, at what rate, and its cost until then."""
+"""Each pool's history: when it got, changed and gave up its GPUs, at what rate, and its running cost."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -194,7 +194,7 @@ class _Story:
                 source: Source = "settled" if self._is_closed(at_ms) and not adjusted else "ledger estimate"
                 if unpriced or (is_running and gpus and at_ms > booked_ms):
                     source = "no price" if unpriced else "rate estimate"
-                # A pool that is gone needs a last word only if the ledger has more than its last entry.
+                # A pool that is gone needs a `Now` entry only if the ledger has more than its last entry.
                 if event != "Now" or gpus or cents != told_cents:
                     yield _entry(at_ms, event, gpus, rate, running, currency, source, posted)
 

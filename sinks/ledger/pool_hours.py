@@ -21,7 +21,7 @@ class PoolHour(NamedTuple):
     unmeasured_ms: int
     unallocated_ms: int
     unavailable_ms: int
-    # The part of `unmeasured_ms` that a workload is known to have held.
+    # The part of `unmeasured_ms` that is known to have been allocated to a workload.
     unmeasured_held_ms: int = 0
 
 
@@ -73,7 +73,7 @@ def read_pool_hours(
 def _unmeasured_but_held_ms(
     connection: Connection, cluster: str, hours: list[datetime]
 ) -> dict[tuple[str, str, datetime], int]:
-    """Some MIG GPUs never tell their utilisation, so all that is held of them is booked this way."""
+    """Some MIG GPUs never report their utilisation, so all their allocated time is booked as unmeasured."""
     row = tables.ledger.c
     query = (
         select(row.pool, row.model, row.hour, _total(row.gpu_ms))

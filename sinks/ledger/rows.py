@@ -35,7 +35,7 @@ class Line(NamedTuple):
     rate: Rate
     currency: str
     for_month: str
-    # Time from before use was measured must not thin out the time after.
+    # Time from before usage was measured must not dilute the time after.
     has_use: bool
 
 

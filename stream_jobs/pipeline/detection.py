@@ -36,7 +36,7 @@ class Detection:
             for event in detector.listens_to:
                 self._listeners[event].append(detector)
         self.tracker.detectors = {each.kind: each for each in self._detectors if not each.other_name}
-        # By their names in a snapshot.
+        # The stages and detectors, by their names in a snapshot.
         self.parts: dict[str, Columns] = {each.name: each for each in self._stages}
         self.parts |= {each.name(): each for each in self._detectors}
 

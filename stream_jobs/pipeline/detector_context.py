@@ -16,7 +16,7 @@ class DetectorContext:
     def __init__(self, model: ClusterModel, usage: UsageTracker, overrides: Overrides, index: Index) -> None:
         self.baselines = model.fleet.baselines
         self.overrides = overrides
-        # By kind, as of the window that is being evaluated.
+        # The subjects whose mutes have just been lifted, by kind.
         self.unmuted: Mapping[str, Set[str]] = {}
         self._fleet, self._cluster_cache, self._status_tracker = model.fleet, model.cache, model.status
         self._usage = usage

@@ -43,7 +43,7 @@ _TOO_FAST = "a node sends Xids and statements too fast"
 
 
 class Ingest:
-    """Its methods raise DroppedError for an event that isn't taken."""
+    """Its methods raise DroppedError for an event that isn't accepted."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Ingest:
             self._detection.dispatch(FaultLogged(now_ms, node, line, time_ms, message.seq))
 
     def _is_urgent(self, node: Node, line: LogLine) -> bool:
-        """Whether it says what no flood may hide."""
+        """Whether the line is so important that the rate limit must let it through."""
         index = self._detection.index
         if isinstance(line, Xid):
             return calls_for_more(line, index.firing_on(Xids.kind, node.name))

@@ -88,7 +88,7 @@ class Pipeline:
         self._hosts.take(record, message.event.node, self._clock.now_ms)
 
     def _take_from(self, record: Record, node_name: str) -> None:
-        """For a record whose sender the host router has found."""
+        """Ingests a record whose sender the host router has identified."""
         try:
             self._ingest.apply(self._membership.seen(node_name, self._clock), record, self._clock)
         except DroppedError as reason:
@@ -114,11 +114,14 @@ class Pipeline:
 
     @property
     def has_news(self) -> bool:
-        """Whether the output holds something that people may be waiting to hear."""
+        """Whether the output has changes to incidents, which should be committed at once."""
         return bool(self._publisher.output.changes)
 
     def take_news(self) -> Output:
-        """Leaves the ledger, the usage and the history for later. A replay would bring them back."""
+        """Takes the output without the ledger, usage and history.
+
+        After a crash, a replay brings those back.
+        """
         output, kept = self.take_output(with_usage=False), self._publisher.output
         kept.ledger, kept.cursors, kept.pool_changes = output.ledger, output.cursors, output.pool_changes
         output.ledger, output.cursors, output.pool_changes = [], {}, []
@@ -200,7 +203,7 @@ class Pipeline:
         self.ledger.flush(self._publisher.output)
 
     def _parts(self) -> dict[str, Stateful]:
-        """By their names in a snapshot."""
+        """The parts that have state, by their names in a snapshot."""
         return {
             "incidents": self._tracker,
             "hosts": self._hosts,

@@ -1,4 +1,4 @@
-"""Disposable state as sections of named arrays. Nothing in it is pickled, so nothing in it can run."""
+"""Saves disposable state as sections of named arrays. Nothing is pickled, so a snapshot can't run code."""
 
 import io
 import zipfile

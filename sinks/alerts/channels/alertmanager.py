@@ -1,4 +1,4 @@
-"""Alertmanager's API, version 2. It groups and reminds by itself, and must hear again of what still fires."""
+"""Alertmanager's API, version 2. It groups and reminds by itself, and needs firing alerts to be resent."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What a channel is, and the two ways in which a send can fail. Their messages are logged and stored."""
+"""The interface of a channel, and the two ways in which a send can fail. Errors are logged and stored."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,7 +10,8 @@ from schemas.summaries import SummaryEvent
 
 CLOUD_EVENT_TYPE = "application/cloudevents+json"
 
-# Why something is sent. An `update` is news and an `edit` isn't; an `event` is any revision, for programs.
+# Why something is sent. An `update` notifies people and an `edit` doesn't. An `event` is any revision, for
+# programs.
 Reason = Literal["alert", "update", "edit", "reminder", "acknowledged", "resolved", "digest", "event"]
 FOR_PEOPLE: frozenset[Reason] = frozenset(
     ("alert", "update", "reminder", "acknowledged", "resolved", "digest")
@@ -49,14 +50,14 @@ class Channel(ABC):
     hears: frozenset[Reason] = FOR_PEOPLE
     # What becomes of deliveries that are too many or too late.
     backlog: Literal["summary", "latest", "all"] = "summary"
-    # Whether it shows each alert as open until it is told otherwise, for which a summary won't do.
+    # Whether it shows each alert as open until the alert's own end is sent, so that a summary won't do.
     keeps_state = False
-    # Whether a send that failed may have left an alert open there, and an idle resolve does no harm.
+    # Whether a failed send may have left an alert open there, and a needless resolve does no harm.
     resolves_blindly = False
     # The least time between two messages, and how many may be in flight.
     gap_s = 0.0
     batch = 1
-    # How often it must hear again of what is open.
+    # How often open alerts must be sent again.
     resend_s: int | None = None
 
     def __init__(self, name: str) -> None:

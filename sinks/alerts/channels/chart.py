@@ -1,4 +1,4 @@
-"""An incident's evidence as a picture: a panel for each unit, so that a GPU is seen against its peers."""
+"""An incident's evidence as a PNG chart, with a panel for each unit, to show a GPU against its peers."""
 
 import io
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from schemas.incidents import Series
 
-# In pixels of the finished picture. It is drawn larger and shrunk, since Pillow doesn't smooth lines.
+# In pixels of the finished image. It is drawn larger and shrunk, since Pillow doesn't smooth lines.
 _WIDTH, _PANEL_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 250, 80, 30, 46, 34
 _SCALE = 2
 _MAX_PANELS = 3

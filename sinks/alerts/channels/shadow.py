@@ -6,7 +6,7 @@ SHADOW_SUFFIX = " (shadow)"
 
 
 class Shadow(Channel):
-    """Under a name of its own, so that the real channel has yet to hear of anything when the mode ends."""
+    """Has a name of its own, so that the real channel's notification log is empty when the mode ends."""
 
     def __init__(self, real: Channel) -> None:
         super().__init__(real.name + SHADOW_SUFFIX)

@@ -34,7 +34,7 @@ _PREFIXES = {"update": "Update. ", "reminder": "Not yet acknowledged. "}
 def messages(notice: Notice, standing: bool = False) -> list[Json]:
     """The message, and then any that are needed to name the rest of its faults.
 
-    A `standing` one is edited in place, so it doesn't say why it was sent this time.
+    An `editable` message is updated in place, so it doesn't say why it was sent this time.
     """
     if isinstance(notice.event, SummaryEvent):
         return _summary(notice.event, fault_report(notice))

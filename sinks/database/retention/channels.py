@@ -1,4 +1,4 @@
-"""Only a sender knows which channels exist, so it leaves word for whoever prunes."""
+"""Marks the channels that have left the settings. Only a sender knows them, and the pruner needs to."""
 
 from collections.abc import Collection
 

@@ -76,7 +76,7 @@ class Rules:
         yield Sweep(tables.channels, (removed,), locks_routing=True)
 
     def _messages(self, before: datetime) -> Iterator[Sweep]:
-        # Once a delivery is settled, `not_before` is when that happened.
+        # Once a delivery is finished, `not_before` is when that happened.
         settled = _delivery.state != "pending", _delivery.created_at < before, _delivery.not_before < before
         yield Sweep(tables.deliveries, (*settled, ~_is_followed(_delivery.key)), _delivery.created_at)
         key = _conversation.key
@@ -100,7 +100,7 @@ class Rules:
 
     def _placements(self, before: datetime) -> Iterator[Sweep]:
         blamed = exists().where(tables.incident_gpus.c.placement == _placement.key)
-        # An earlier stay that is still open shows as ended only because of this one.
+        # An earlier placement that is still open shows as ended only because of this one.
         earlier = tables.gpu_placements.alias("earlier").c
         ends_another = exists().where(
             earlier.uuid == _placement.uuid,

@@ -30,7 +30,7 @@ class RetentionSettings(Struct, frozen=True):
     """The working state of a cluster that has no topic."""
     align_topics: bool = True
     """Whether to set the retention of topics that already exist."""
-    # They are small, and they are the books.
+    # They are small, and they are the accounting record.
     closed_months_days: KeptDays = 0
     """Closed months and their adjustments."""
     reclaim_days: KeptDays = 730

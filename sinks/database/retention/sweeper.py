@@ -1,4 +1,4 @@
-"""Carries the rules out in batches, each a short transaction that waits for no worker."""
+"""Carries the retention rules out in batches, each a short transaction that waits for no worker."""
 
 from collections import Counter
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""What is to be sent, and what was."""
+"""The tables of alerting: the outbox, deliveries, the notification log, channels and silences."""
 
 from sqlalchemy import (
     Boolean,
@@ -46,7 +46,7 @@ deliveries = Table(
     # Null for a summary. With no `body`, the outbox's row of this revision is sent.
     Column("revision", Integer),
     Column("body", Text),
-    # What it is held back with, to go out as one message.
+    # The group that it is held back in, to go out as one message.
     Column("bundle", Text),
     Column("state", Text, nullable=False),
     Column("attempts", Integer, nullable=False),
@@ -60,14 +60,14 @@ deliveries = Table(
     Index("deliveries_by_time", "created_at"),
 )
 
-# What one channel knows of one incident or summary.
+# What one channel has been sent about one incident or summary.
 conversations = Table(
     "conversations",
     metadata,
     Column("key", Text, primary_key=True),
     Column("channel", Text, primary_key=True),
     Column("state", Text, nullable=False),
-    # The last revision that was news, and the last that was weighed as such.
+    # The last revision that was worth a notification, and the last that was considered for one.
     Column("told_revision", Integer, nullable=False),
     Column("seen_revision", Integer, nullable=False),
     Column("told_at", Instant, nullable=False),

@@ -1,4 +1,4 @@
-"""The ledger, its sums, and closed months."""
+"""The tables of the ledger, its sums, and closed months."""
 
 from typing import Any
 

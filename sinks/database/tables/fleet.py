@@ -1,4 +1,4 @@
-"""Clusters, what is known of them, and their incidents."""
+"""The tables of clusters, their state and history, and their incidents."""
 
 from sqlalchemy import (
     BigInteger,
@@ -25,7 +25,7 @@ clusters = Table(
     Column("next_offset", BigInteger, nullable=False),
     Column("last_time_ms", BigInteger),
     Column("undecodable_messages", BigInteger, nullable=False),
-    # Whether its log keeps the time of day, as a replay's doesn't. Only then does silence mean trouble.
+    # Whether its log is in real time, as a replay's isn't. Only then does silence mean trouble.
     Column("live", Boolean),
     # When its worker last reached Kafka, and how many records it had yet to read.
     Column("polled_at", Instant),
@@ -102,7 +102,7 @@ incidents = Table(
     *(Index(f"incidents_by_{name}", name, "opened_at") for name in ("cluster", "kind", "team", "workload")),
 )
 
-# One card's unbroken stay in one slot.
+# One card's unbroken time in one slot.
 gpu_placements = Table(
     "gpu_placements",
     metadata,

@@ -24,11 +24,11 @@ class Accounting:
             self.history.add(window)
 
     def fill(self, output: Output, clock: Clock) -> None:
-        """With usage and history. The ledger is flushed on a schedule of its own."""
+        """Adds usage and metric history to the output. The ledger is flushed on a schedule of its own."""
         output.usage = self.usage.take(clock.now_ms, clock.evaluated_until_ms, clock.closed_until_ms)
         output.metric_steps = self.history.take() if self.history else []
 
     def parts(self) -> dict[str, Stateful]:
-        """By their names in a snapshot."""
+        """The parts that have state, by their names in a snapshot."""
         self.usage.recent.grow(self.ledger.capacity)
         return {"usage": self.usage.recent, **({"metrics": self.history} if self.history else {})}

@@ -17,16 +17,16 @@ from stream_jobs.pipeline.windows.sample_layout import Layout, packed
 
 
 class ClusterGap(Struct):
-    """A time in which the whole log was silent, unless it only was a clock that jumped ahead."""
+    """A period in which the whole log was silent, or in which a wrong clock jumped ahead."""
 
     from_ms: int
     to_ms: int
-    # For each node that has booked it as unmeasured, how many GPUs it booked to whom.
+    # The GPUs that were booked as unmeasured in the gap, so that the booking can be reversed.
     booked: list[tuple[Split, int]] = []
 
 
 class Ledger(Columns):
-    """Keeps each node's cursor, and what each GPU's time is to be booked as."""
+    """Keeps the time up to which each node is booked, and the account that each GPU's time goes to."""
 
     booking = Column(np.int64)
 
@@ -49,9 +49,9 @@ class Ledger(Columns):
         self._bookings.pop(gpu.node, None)
 
     def book(self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int) -> None:
-        """A sample speaks for the `covered_ms` before it. The rest of a gap is unmeasured."""
+        """A sample covers the `covered_ms` before it. The rest of a gap is booked as unmeasured."""
         if not node.gpus:
-            # It may yet turn out to be a known node under a new name, whose cursor must then stand.
+            # The node may turn out to be a known one under a new name, whose cursor must not move.
             return
         name = node.name
         cursor_ms = self.cursors.get(name)
@@ -89,23 +89,23 @@ class Ledger(Columns):
             self._pool_changes.append(PoolChange(node.name, at_ms, holdings))
 
     def _book_gap(self, node: Node, from_ms: int, to_ms: int) -> None:
-        # Only a run that was there on both sides of the gap is known to have held the GPU through it.
+        # A GPU's gap is booked to a run only if the run had the GPU on both sides of the gap.
         now = ((_split(gpu, node.home), gpu.since_ms <= from_ms) for gpu in node.gpus.values())
         splits = [own if held else Split(own.pool) for own, held in now]
         _add_unmeasured(self._totals, splits, from_ms, to_ms)
         if (gap := self.gap) and from_ms <= gap.from_ms and to_ms >= max(gap.to_ms - MINUTE_MS, gap.from_ms):
-            # The first sample after it speaks for the last moments, which therefore can't be taken back.
+            # The first sample after the gap covers its last moments, so those can't be reversed.
             gap.to_ms = min(gap.to_ms, to_ms)
             gap.booked += Counter(splits).items()
 
     def follow_step(self, by_ms: int, now_ms: int) -> None:
-        """The clock was set to `now_ms`. No time passed by that, so none is booked or left out for it."""
+        """Moves the cursors with a clock that was set to `now_ms`, since no real time passed in the step."""
         for name, cursor_ms in self.cursors.items():
             if by_ms > 0 or cursor_ms > now_ms:
                 self.cursors[name] = self._moved[name] = cursor_ms + by_ms
         gap, self.gap = self.gap, None
         if gap and by_ms < 0 and gap.to_ms > now_ms:
-            # The gap never was, and its hours are about to be booked for what really happens in them.
+            # A wrong clock made the gap. Reverse it, since those hours are about to be booked for real.
             splits = [split for split, gpus in gap.booked for _ in range(gpus)]
             _add_unmeasured(totals := Totals(), splits, max(gap.from_ms, gap.to_ms + by_ms), gap.to_ms)
             self._taken_back += [each._replace(gpu_ms=-each.gpu_ms) for each in totals.take()]
@@ -125,7 +125,7 @@ class Ledger(Columns):
         self.end(old)
 
     def drop_ended_cursors(self) -> None:
-        """Only with a snapshot: until then a new owner may replay the node, and needs its cursor."""
+        """Call only with a snapshot: until then a new owner may replay the node, and needs its cursor."""
         for name in self._ended & self.cursors.keys():
             del self.cursors[name]
             self._moved[name] = None
@@ -143,7 +143,7 @@ class Ledger(Columns):
 def _add_unmeasured(totals: Totals, splits: list[Split], from_ms: int, to_ms: int) -> None:
     bookings = packed([totals.booking(split, UNKNOWN) for split in splits])
     for _, first_ms, last_ms in _cut(from_ms, to_ms, HOUR_MS):
-        # A whole hour of it is even throughout, so it needs no slices.
+        # A whole unmeasured hour is uniform, so it needs no five-minute slices.
         step_ms = HOUR_MS if last_ms - first_ms == HOUR_MS else SLICE_MS
         for start_ms, begin_ms, end_ms in _cut(first_ms, last_ms, step_ms):
             totals.add((start_ms, step_ms), bookings, begin_ms, end_ms, (), b"")

@@ -1,4 +1,4 @@
-"""Sums windows into five-minute steps, for each GPU and for each set of holders."""
+"""Sums windows into five-minute steps, for each GPU and for each group of GPUs with the same workloads."""
 
 import numpy as np
 from msgspec import Struct
@@ -22,7 +22,7 @@ class _Sums(Columns):
 
 class _ByGpu(_Sums):
     key = Column(np.uint64)
-    # At present, and at its last reading in this step.
+    # The GPU's group at present, and at its last reading in this step.
     tenancy = Column(np.int32, -1)
     measured_under = Column(np.int32, -1)
 
@@ -42,7 +42,7 @@ class MetricHistory:
         self._fleet = fleet
         self._gpus, self._groups = _ByGpu(), _ByTenancy()
         self._tenancies: Slots[Tenancy] = Slots()
-        # Of the step under way.
+        # The start of the step under way, and how many windows it has had.
         self._start_ms = self._windows = 0
         self._steps: list[MetricStep] = []
         self._reseated: set[str] = set()
@@ -78,7 +78,7 @@ class MetricHistory:
             groups.peaks[:, column] = np.fmax(groups.peaks[:, column], means)
 
     def _follow(self) -> None:
-        """Only the nodes on which something has changed cost a loop."""
+        """Updates each GPU's group, looping only over the nodes on which something has changed."""
         gpus = self._gpus
         gpus.grow(self._fleet.placement.capacity)
         for node in filter(None, map(self._fleet.nodes.get, sorted(self._reseated))):
@@ -131,7 +131,7 @@ class MetricHistory:
         return steps
 
     def save(self) -> Section:
-        """The step under way. Those that are over go into the same commit as the snapshot."""
+        """Saves the step under way. Finished steps go into the same commit as the snapshot."""
         self._gpus.grow(self._fleet.placement.capacity)
         saved = _Saved(self._start_ms, self._windows, sorted(self._tenancies.of.items()))
         return {
@@ -141,7 +141,7 @@ class MetricHistory:
         }
 
     def restore(self, saved: Section) -> bool:
-        """With nothing that fits, as when history was off, the step under way begins with what follows."""
+        """If the snapshot doesn't fit, as when history was off, the step under way starts empty."""
         step, gpus, groups = from_section(saved, _Saved), unnest("gpus", saved), unnest("tenancies", saved)
         self._gpus.grow(self._fleet.placement.capacity)
         self._groups.grow(len(groups.get("gpu_windows", ())))

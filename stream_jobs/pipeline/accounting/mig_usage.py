@@ -1,4 +1,4 @@
-"""Each MIG instance's last minutes. Instances have no slots, so this is kept with their GPU."""
+"""Each MIG instance's last minutes of usage. Instances have no array slots, so their GPU keeps this."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ _KEPT_MINUTES = USAGE_MINUTES + 8
 
 
 class SliceMinutes(Struct, array_like=True, gc=False):
-    """What an instance has done since it last changed hands."""
+    """What a MIG instance has done since it was last reallocated."""
 
     profile: str
     runs: tuple[str, ...]
@@ -57,12 +57,12 @@ class SliceMinutes(Struct, array_like=True, gc=False):
 
 
 def _runs_on(instance: int, shares: tuple[Share, ...]) -> tuple[str, ...]:
-    """A holder whose instances are unknown may have any."""
+    """The runs that may be using an instance. A run whose instances are unknown may have any."""
     return tuple(each.allocation.run for each in shares if instance in each.instances or not each.instances)
 
 
 def hand_over(minutes: dict[int, SliceMinutes], shares: tuple[Share, ...], time_ms: int) -> None:
-    """Only the instances that change hands begin anew. Their neighbours have nothing to do with it."""
+    """Resets the instances that are reallocated, and leaves the GPU's other instances alone."""
     for instance, own in minutes.items():
         if (runs := _runs_on(instance, shares)) != own.runs:
             minutes[instance] = SliceMinutes(own.profile, runs, time_ms)
@@ -75,7 +75,7 @@ def sampled(
     time_ms: int,
     stands_ms: float,
 ) -> dict[int, SliceMinutes]:
-    """One GPU's instances after a sample. Once it is divided anew, an old number may mean another."""
+    """One GPU's instances after a sample. Repartitioning may give an old number to a new instance."""
     present = {}
     for each in slices[:MAX_SLICES_PER_GPU]:
         if (own := minutes.get(each.instance)) is None or own.profile != each.profile:

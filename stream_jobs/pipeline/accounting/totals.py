@@ -1,4 +1,4 @@
-"""Sums samples in bulk, and divides each among those who hold its GPU.
+"""Sums samples in bulk, and divides each among the allocations of its GPU.
 
 Every amount is a whole number that depends on one sample alone, so no sum depends on when it is taken.
 """
@@ -20,7 +20,7 @@ from schemas.gpu_models import power_limit_w
 from schemas.ledger import LEDGER_STATES, Account, Amounts, LedgerDelta, LedgerState
 
 UNKNOWN, FREE, HELD, BROKEN = range(4)
-# By standing as above, then by what the sample says: nothing, idle, working.
+# A row for each GPU status above, and a column for what the sample says: nothing, idle, working.
 _STATES: list[list[LedgerState]] = [
     ["unmeasured", "unmeasured", "busy"],
     ["unallocated", "unallocated", "unallocated"],
@@ -39,11 +39,11 @@ Period = tuple[int, int]
 
 
 class Split(NamedTuple):
-    """Who holds what fraction of one GPU."""
+    """What fraction of one GPU is allocated to each account."""
 
     pool: Account
     parts: tuple[tuple[Account, float], ...] = ()
-    # What nobody holds of a drained GPU can't be had.
+    # The state of the unallocated rest, which on a drained node is `unavailable`.
     rest: LedgerState = "unallocated"
 
 
@@ -57,21 +57,24 @@ class _Pending:
 
 
 class Totals:
-    """A booking is a split's first cell times four, plus the GPU's standing."""
+    """GPU time, energy and usage by account and state, since the last `take`.
+
+    A booking is one integer that says how to book a GPU: its split's first cell times four, plus its status.
+    """
 
     def __init__(self) -> None:
         self._pending: dict[tuple[Period, tuple[str, ...]], _Pending] = defaultdict(_Pending)
         self._pending_messages = 0
-        # Time, energy and use, by cell and state.
+        # Time, energy and usage, by cell and state.
         self._sums: dict[Period, Floats] = {}
         self._totals: dict[tuple[Period, Account, LedgerState], Amounts] = {}
         self._forget_splits()
 
     def _forget_splits(self) -> None:
         self._first_cells: dict[Split, int] = {}
-        # A split has a cell for each part, and one for the rest. Each has its split and its place in that.
+        # A split has a cell for each part, and one for the rest. A cell is its split and its index there.
         self._cells: list[tuple[Split, int]] = []
-        # How much of the GPU is given out up to and with each cell.
+        # The cumulative fraction of the GPU, up to and including each cell.
         self._edges = array("d")
         # At a split's first cell, how many cells get some of its time.
         self._widths = array("q")
@@ -175,7 +178,7 @@ class Totals:
         return deltas
 
     def keep_only(self, bookings: Ints) -> Ints:
-        """Just after `take`, drops the splits that none of these has, and returns them renumbered."""
+        """Call just after `take`. Drops the splits that no booking uses, and renumbers the bookings."""
         cells = self._cells
         self._forget_splits()
         used, which = np.unique(bookings >> 2, return_inverse=True)

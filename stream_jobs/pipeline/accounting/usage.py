@@ -1,4 +1,4 @@
-"""Keeps each GPU's last minutes, and packs them with its holders only when someone will store that."""
+"""Keeps each GPU's last minutes of usage, and packs them with its allocations for the store."""
 
 from collections import defaultdict
 
@@ -17,17 +17,17 @@ from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.fleet.state import Fleet, Node
 
-# A GPU's last reading stands until this many are missing, and for at least so long.
+# A GPU's last reading stays fresh for this many sampling intervals, and for at least this long.
 _STANDS_INTERVALS, _STANDS_MS = 2.5, 90_000
 # The last ten whole minutes, and the one under way.
 _RING = USAGE_MINUTES + 1
 
 
 class Recent(Columns):
-    """What each GPU has done since it last changed hands."""
+    """What each GPU has done since it was last reallocated."""
 
     since_ms = Column(np.int64)
-    # A free GPU's windows that began before this may hold its last holder's work.
+    # A free GPU's windows that began before this may include the work of its last run.
     freed_ms = Column(np.int64)
     measured_ms = Column(np.int64, -1)
     idle_since_ms = Column(np.int64, -1)
@@ -44,7 +44,7 @@ class Recent(Columns):
     sm_activity_pct = Column(np.float32, np.nan, _RING)
 
     def follow(self, placement: Placement, now_ms: int) -> None:
-        """Forget the GPUs that have changed hands."""
+        """Resets the GPUs that have been reallocated."""
         self.grow(placement.capacity)
         if len(moved := where_true(self.since_ms != placement.since_ms)):
             self.reset(moved)
@@ -79,7 +79,7 @@ class Recent(Columns):
             write_ring(ring, MINUTE_MS, window.previous_end_ms, end_ms, means)
 
     def stands(self, node_status: NodeStatus, at_ms: int) -> Bools:
-        """Whether each GPU's last reading still speaks for that moment."""
+        """Whether each GPU's last reading is still fresh at `at_ms`."""
         fresh: Bools = at_ms - self.measured_ms <= np.fmax(
             _STANDS_INTERVALS * node_status.interval_ms, _STANDS_MS
         )
@@ -114,7 +114,7 @@ class UsageTracker:
                 gpu.slice_minutes = sampled(gpu.slice_minutes or {}, slices, gpu.shares, time_ms, stands_ms)
 
     def idle_slots(self, since_ms: int, at_ms: int) -> set[int]:
-        """The held GPUs that have been idle from then until now."""
+        """The allocated GPUs that have been idle from `since_ms` to `at_ms`."""
         recent, placed = self.recent, self._fleet.placement
         recent.grow(placed.capacity)
         idle = (recent.idle_since_ms >= 0) & (recent.idle_since_ms <= since_ms)

@@ -1,4 +1,4 @@
-"""Feeds the pipeline records at the cluster's time, and makes it follow that time's steps."""
+"""Feeds the pipeline records at the cluster's corrected time, and handles steps in that time."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,11 +44,11 @@ class ClockedPipeline:
         self.unevaluated = Unevaluated()
         self._cluster, self._settings, self._for_store = cluster, settings, for_store
         self._pipeline = Pipeline(cluster, settings, cursors, baselines, for_store)
-        # What was put out before the clock was set back, until it is taken.
+        # The pipeline's output from before the clock was set back, kept until it is taken.
         self._earlier: Output | None = None
 
     def feed(self, record: Record, by_broker: bool = False) -> int:
-        """Returns how far the time stepped. The ledger's cursors move with it, so it calls for a snapshot."""
+        """Returns how far the time stepped. A step moves the ledger's cursors, so it needs a snapshot."""
         clock, before_ms = self.clock, self.clock.now_ms
         record = clock.correct(record, by_broker)
         if step_ms := clock.step_ms:
@@ -78,7 +78,7 @@ class ClockedPipeline:
             ledger.gap = ClusterGap(from_ms, to_ms)
 
     def _follow_step(self, by_ms: int, now_ms: int) -> None:
-        """Detectors take a step forward for an outage. What they hold can't go back, so they start cold."""
+        """To detectors a step forward is an outage. Their state can't go back, so a step back resets them."""
         before = self._pipeline
         before.ledger.follow_step(by_ms, now_ms)
         if by_ms > 0:
@@ -109,7 +109,7 @@ class ClockedPipeline:
         return self._pipeline.has_news
 
     def take_news(self) -> Output:
-        """Not after a step, whose output must go with a snapshot."""
+        """Don't call after a step of the clock, whose output must go with a snapshot."""
         return self._pipeline.take_news()
 
     def take_output(self, with_usage: bool = True) -> Output:

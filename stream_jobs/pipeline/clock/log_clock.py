@@ -19,7 +19,7 @@ from stream_jobs.pipeline.fleet.limits import MAX_NODES
 
 # Batching and retries keep a healthy sender silent for less than this, beyond its sampling interval.
 _SILENCE_MS = MINUTE_MS
-# A smaller error is corrected in place. A larger one is a step, which the ledger must hear of.
+# A smaller error is corrected in place. A larger one is a step, which the ledger must follow.
 LARGE_STEP_MS = 2 * MINUTE_MS
 _VOTE_EVERY_MS = 15_000
 # The messages of one request are aged within this time of each other.
@@ -40,7 +40,7 @@ class Sender(Struct, array_like=True):
     heard_ms: int = 0
     # Its timestamps less the cluster's time.
     skew_ms: int = 0
-    # Whether two requests have shown it. The one that a frozen broker took late shows a skew that isn't.
+    # Whether two requests have shown the skew. One that a frozen broker took late shows a false skew.
     is_skew_steady: bool = False
     # The cluster's time less its monotonic clock. Recordings have no such clock.
     mono_offset_ms: int | None = None
@@ -54,14 +54,14 @@ class LogClock(Struct):
     senders: dict[str, Sender] = {}
     # A step that the caller has yet to follow and reset. It came just before the last record.
     step_ms: int = 0
-    # Where the last jump that no monotonic clock vouched for began and ended.
+    # The start and end of the last jump that no monotonic clock confirmed.
     jump_ms: tuple[int, int] = (0, 0)
-    # The sender, timestamp and time of a jump that was refused, until another sender speaks.
+    # The sender, timestamp and time of a refused jump, kept until a record comes from another sender.
     refused_jump: tuple[str, int, int] | None = None
     # While all records are of one run, as a recording's are, there is no other clock to go by.
     only_run: str | None = None
     recording_ended: bool = False
-    # When the senders are next asked, whether any may have a skew, and the majority's at the last vote.
+    # When the next vote is, whether any sender may have a skew, and the majority's skew at the last vote.
     vote_at_ms: int = 0
     has_skew: bool = False
     last_vote_ms: int = 0
@@ -119,7 +119,7 @@ class LogClock(Struct):
         return Record(time_ms, message)
 
     def _repeat(self, sender: Sender, record: Record) -> Record:
-        """It may bear its first timestamp, so it never shows a skew. A retry can show that there is none."""
+        """A repeated record may bear its first timestamp, so it can clear a skew but never set one."""
         expected_ms = _expected_ms(sender, record)
         if expected_ms and abs(record.time_ms - expected_ms) <= AGE_ERROR_MS and expected_ms >= self.now_ms:
             sender.skew_ms = 0
@@ -168,7 +168,7 @@ class LogClock(Struct):
         )
 
     def _others_would_have_spoken(self, sender: Sender, run: str, time_ms: int) -> bool:
-        """Whether, if it really were that late, some other clock's record should have come first."""
+        """Whether, if it really were `time_ms`, some other sender's record should have come first."""
         ahead_ms = time_ms - self.now_ms
         return (
             ahead_ms > _SILENCE_MS
@@ -237,7 +237,7 @@ class LogClock(Struct):
             return self.has_skew and any(each.skew_ms > _SILENCE_MS for each in self._active())
         if self.refused_jump:
             refused_name, stamp_ms, refused_ms = self.refused_jump
-            # It has gone on for a while by its own clock, and still nobody else has spoken.
+            # The same sender has gone on by its own clock, and still no other has sent anything.
             if refused_name == name:
                 return False
             # Two nodes in a row that agree on a much later time are back from an outage, unless the log
@@ -262,7 +262,7 @@ class LogClock(Struct):
         if self.refused_jump and all(
             each is self.senders.get(self.refused_jump[0]) for each in self._active()
         ):
-            # Nobody else has come back, so this node's word on the outage stands.
+            # No other sender has come back, so this node's account of the outage is accepted.
             _, stamp_ms, refused_ms = self.refused_jump
             self.jump_ms, self.refused_jump = (self.now_ms, self.now_ms + stamp_ms - refused_ms), None
             self.now_ms = self.jump_ms[1]
@@ -292,7 +292,7 @@ class LogClock(Struct):
 
 
 def _expected_ms(sender: Sender, record: Record) -> int | None:
-    """When it was sent, by its sender's monotonic clock. That clock runs on until the node reboots."""
+    """When the record was sent, by its sender's monotonic clock, which runs until the node reboots."""
     stamp_ms, message = record
     if message.mono_ms is None or sender.mono_offset_ms is None:
         return None

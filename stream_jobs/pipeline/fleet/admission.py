@@ -1,4 +1,4 @@
-"""Decides which of a node's messages are taken. Repeats, outdated reports and floods are not."""
+"""Decides which of a node's messages are accepted. Repeats, outdated reports and floods are dropped."""
 
 from msgspec import Struct, field
 
@@ -11,7 +11,7 @@ COLLECTOR_RUNS_KEPT = 8
 
 
 def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
-    """Note `seq`, unless that sender has been this far already."""
+    """Records `seq`. Returns False if the sender has already been this far."""
     if seq <= last_seqs.get(sender, -1):
         return False
     last_seqs[sender] = seq
@@ -23,7 +23,7 @@ def is_new(last_seqs: dict[str, int], sender: str, seq: int) -> bool:
 class Admission(Struct):
     """Each `admit` method raises DroppedError, or else notes what it has let in."""
 
-    # By collector run, and by boot.
+    # The last sequence numbers: of messages by collector run, and of kernel log lines by boot.
     last_seqs: dict[str, int] = {}
     last_log_seqs: dict[str, int] = {}
     # When each kind of state was last reported, since an old spool may drain after a new collector has begun.
@@ -65,5 +65,5 @@ class Admission(Struct):
             raise DroppedError(f"more than {MAX_SAMPLES_PER_WINDOW:,} samples from a node in a window")
 
     def is_flooding(self, time_ms: int) -> bool:
-        """Counts one more log line or state."""
+        """Counts one more log line or state report against the node's rate limit."""
         return not self.reports.spend(1, time_ms, *REPORTS)

@@ -1,4 +1,4 @@
-"""Applies inventories and bindings: when a GPU is reallocated, everything that was known of it ends."""
+"""Applies inventories and bindings to GPUs. When a GPU is reallocated, its detector state is reset."""
 
 from collections.abc import Iterable
 
@@ -60,7 +60,7 @@ class Allocator:
             self._ledger.assign(gpu, node, gpu.slot in self._broken)
 
     def mark_broken(self, also_on: Iterable[str] = ()) -> None:
-        """Tells the ledger which GPUs have a critical fault, on the nodes whose incidents have changed."""
+        """Marks GPUs with a critical fault in the ledger, on the nodes whose incidents have changed."""
         index = self._detection.index
         changed, index.changed_nodes = index.changed_nodes.union(also_on), set()
         for node in filter(None, map(self._fleet.nodes.get, changed)):
@@ -97,7 +97,7 @@ class Allocator:
         return self._fleet.lay_out(node, event.gpus, event.metrics, self._gpus(node, event.gpus))
 
     def apply_inventory(self, node: Node, event: Inventory, time_ms: int) -> bool:
-        """Returns whether its GPUs changed."""
+        """Returns whether the node's GPUs changed."""
         if (pool := clean_name(event.pool)) != node.reported_pool:
             node.admission.admit_names(1, time_ms)
             node.reported_pool, node.home = pool, replace(node.home, pool="")
@@ -190,7 +190,7 @@ class Allocator:
     def _note_ended_runs(
         self, node: Node, leaving: list[Gpu], wanted: dict[str, tuple[Share, ...]], time_ms: int
     ) -> None:
-        # A pod that has only been given its owner's name is the same program still.
+        # A pod whose run has only been renamed after its owner is still the same program.
         staying = {share.allocation.origin for shares in wanted.values() for share in shares}
         runs = {
             allocation.run: allocation
@@ -206,7 +206,7 @@ class Allocator:
             if allocation.workload and since_ms > node.first_seen_ms + MINUTE_MS:
                 placed = self._fleet.placement
                 owner = int(placed.baseline[slots[0]])
-                # A service's replicas come and go beside each other, and their lives say nothing of the rest.
+                # A service's replicas come and go, so one's lifetime says nothing about the others.
                 going = sum(placed.baseline[gpu.slot] == owner for gpu in leaving)
                 if allocation.workload_class == "unknown" and self._fleet.baseline_sizes[owner] > going:
                     continue

@@ -1,4 +1,4 @@
-"""The cluster's pods, nodes and queued work as last stated, and each collector's problems."""
+"""The cluster's pods, nodes and queued work as last reported, and each collector's problems."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -73,7 +73,7 @@ class ClusterCache:
         return [(before, after) for key, before, after in changes if self._set(key, after)]
 
     def note_status(self, event: Status) -> bool:
-        """Returns whether it is news."""
+        """Returns whether the collector's status changed."""
         state = NodeCollector(
             name=event.node, state="impaired" if event.problems else "ok", problems=event.problems
         )

@@ -17,7 +17,7 @@ class Coverage(NamedTuple):
 
 
 def count_gpus(fleet: Fleet, cluster_cache: ClusterCache, now_ms: int) -> Coverage:
-    """Expected are those of every node that hasn't left, and those that Kubernetes offers on any other."""
+    """Expects the GPUs of every node that hasn't left, and those Kubernetes offers on other nodes."""
     expected = reporting = 0
     # A copy, since monitoring asks from another thread.
     for node in list(fleet.nodes.values()):

@@ -1,4 +1,4 @@
-"""Says which GPUs each node has, when that may have changed. The store makes their history of it."""
+"""Reports each node's GPUs when they may have changed. The store builds their history from this."""
 
 from schemas.events import GpuInfo, Inventory
 from schemas.store import NodeGpus
@@ -6,7 +6,7 @@ from stream_jobs.pipeline.fleet.state import Node
 
 
 class Inventories:
-    """Not in the snapshot: a new owner states each node once more, which heals whatever the store lacks."""
+    """Not in the snapshot: a new owner reports each node once more, which fills any gap in the store."""
 
     def __init__(self) -> None:
         self.reset()
@@ -22,7 +22,7 @@ class Inventories:
             self._pending.append(NodeGpus(node.name, time_ms, _listed(node), node.booted_ms))
 
     def rename(self, old: str, new: str, node: Node | None, now_ms: int) -> None:
-        """Both at once, since a cold start finds a host's name by its GPUs."""
+        """Reports the old and the new name together, since a cold start finds a host's name by its GPUs."""
         self._reported_boot_ms.pop(old, None)
         self._reported_boot_ms.pop(new, None)
         time_ms = (node and node.last_samples.taken_ms) or now_ms

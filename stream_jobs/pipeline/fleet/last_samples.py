@@ -6,7 +6,7 @@ from schemas.clock import MINUTE_MS
 from schemas.events import Process, Samples, Slice
 from stream_jobs.pipeline.fleet.ports import Ports
 
-# A sample speaks for the time since the last one, unless this much is missing in between.
+# A sample covers the time since the last one, unless the gap is longer than both of these.
 _MAX_GAP_INTERVALS, _MAX_GAP_MS = 2.5, MINUTE_MS
 
 
@@ -35,7 +35,7 @@ class LastSamples(Struct):
         return changed
 
     def advance(self, time_ms: int) -> int:
-        """Returns the milliseconds that samples of this time speak for. Old ones speak for none."""
+        """Returns the milliseconds that samples of this time cover. Out-of-order samples cover none."""
         if self.taken_ms is not None and time_ms <= self.taken_ms:
             return 0
         gap_ms, self.taken_ms = 0 if self.taken_ms is None else time_ms - self.taken_ms, time_ms

@@ -1,11 +1,11 @@
-"""How much a cluster may hold, and how fast one node may add to it, so that none can harm the rest."""
+"""Caps on a cluster's size and rate limits on each node, so that one node can't harm the rest."""
 
 from msgspec import Struct
 
 MAX_NODES = 200_000
 MAX_GPUS = 250_000
 MAX_SAMPLES_PER_WINDOW = 1_000
-# These two are how many may come at once, and how many more each second.
+# Each rate limit is a burst, and how many more may come each second.
 # Each new workload or GPU leaves rows behind for months. A GPU counts as several, as real ones seldom change.
 NAMES, NAMES_PER_GPU = (2_048, 1), 8
 # A collector folds repeats, so even in a storm it sends under 300 Xids a minute.
@@ -23,7 +23,7 @@ class Allowance(Struct, array_like=True):
     last_ms: int = 0
 
     def spend(self, amount: float, time_ms: int, at_once: int, per_s: int) -> bool:
-        # Time goes back when an old spool drains after a new collector has spoken.
+        # Time goes back when an old spool drains after a new collector has started sending.
         self.spent = max(self.spent - max(time_ms - self.last_ms, 0) / 1000 * per_s, 0)
         self.last_ms = time_ms
         if self.spent + amount > at_once:

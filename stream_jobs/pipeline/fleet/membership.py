@@ -43,9 +43,9 @@ class Membership:
         return [node.name for node in departed]
 
     def rename(self, old: str, new: str, now_ms: int) -> None:
-        """Its GPUs, its bill and its faults go on under the new name.
+        """Moves a node's GPUs, ledger cursor and incidents to a new name.
 
-        Where both nodes exist, one only stood for the machine while its GPUs didn't answer.
+        Where both nodes exist, one was only a placeholder for the machine while its GPUs didn't answer.
         """
         model, node, other = self._model, self._fleet.nodes.get(old), self._fleet.nodes.get(new)
         if node and other:

@@ -1,4 +1,4 @@
-"""All that is known of a cluster's present, apart from its readings and its incidents."""
+"""A cluster's current state, apart from its readings and its incidents."""
 
 from detectors.baselines.table import Baselines
 from detectors.window import Placement

@@ -15,7 +15,7 @@ from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
 
 
 class NodeStatusTracker:
-    """It holds nothing that the nodes and the cluster cache don't, so it needs no place in a snapshot."""
+    """Derives everything from the nodes and the cluster cache, so it needs no place in a snapshot."""
 
     def __init__(self, fleet: Fleet, cluster_cache: ClusterCache, booting_s: int) -> None:
         self.node_status = NodeStatus()
@@ -60,7 +60,7 @@ class NodeStatusTracker:
         node_status, gpus = self.node_status, list(node.gpus.values())
         slots, listed = index_of([gpu.slot for gpu in gpus]), self._cluster_cache.node(node.name)
         problems = {(each.kind, each.gpu) for each in self._cluster_cache.problems(node.name)}
-        # A fault of one GPU that the collector can't name is no fault of those that it can.
+        # A problem of one GPU that the collector can't name must not be put on the GPUs that it can.
         kinds = {kind for kind, gpu in problems if not gpu and kind not in GPU_PROBLEMS}
         node_status.reset(slots)
         node_status.node[slots] = number = self._node_slots.take(node.name)
@@ -117,7 +117,7 @@ class NodeStatusTracker:
         )
 
     def excuse(self, name: str, kind: str, at_ms: int) -> str | None:
-        """Why trouble on this node should page nobody."""
+        """Why trouble on this node should page nobody, or None if it should page."""
         node, listed = self._fleet.nodes.get(name), self._cluster_cache.node(name)
         problems = {each.kind for each in self._cluster_cache.problems(name) if not each.gpu}
         if kind == "queue_stalled":

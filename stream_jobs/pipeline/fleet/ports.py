@@ -41,7 +41,7 @@ class Ports(Struct):
         return [name for name, state in self.states.items() if state.bad_since_ms is not None]
 
     def update(self, ports: Sequence[Port], time_ms: int) -> bool:
-        """False means that they are all as they were."""
+        """Returns whether any port has changed."""
         if [port.name for port in ports] == list(self.states) and all(
             map(_is_as_before, self.states.values(), ports)
         ):
@@ -73,7 +73,7 @@ class Ports(Struct):
 
 
 def _gbit_s(state: _PortState, port: Port) -> float:
-    """Not every port states its rate, and then it is only up or down."""
+    """Not every port reports its rate, and then it is only up or down."""
     return (port.rate_gbit_s or state.best_gbit_s or 1) if port.state in ("active", "armed") else 0
 
 

@@ -1,4 +1,4 @@
-"""Who holds what part of each GPU, once a node's bindings are joined with the cluster's pods."""
+"""Joins a node's bindings with the cluster's pods, to find each allocation's share of each GPU."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +12,7 @@ from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 
 
 def evaluated_as(shares: tuple[Share, ...], gpu_id: str) -> Allocation | None:
-    """A shared GPU is one device, and its metrics belong to no one sharer."""
+    """The allocation under which a GPU is evaluated. A shared GPU gets one that stands for all sharers."""
     if len(shares) <= 1:
         return shares[0].allocation if shares else None
     return _sharers(tuple(share.allocation for share in shares), gpu_id)
@@ -46,7 +46,7 @@ def resolve_shares(
             parts = kept if any(old.run != allocation.run for _, old, _ in kept) else parts
         instances = dict(zip(map(clean_name, binding.gpus), binding.instances, strict=False))
         for name, owner, fraction in parts:
-            # Two pods of one run on one GPU are one holder.
+            # Two pods of one run on one GPU are one allocation.
             held[name][owner.run].append(Share(owner, fraction, instances.get(name, ())))
     return {name: _at_most_whole(runs) for name, runs in held.items()}
 

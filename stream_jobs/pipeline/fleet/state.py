@@ -1,4 +1,4 @@
-"""The cluster's nodes and GPUs, who holds them, and the array slot that each GPU has."""
+"""The cluster's nodes and GPUs, each GPU's allocation, and its slot in the arrays."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ class Gpu(Struct, array_like=True):
     slot: int
     shares: tuple[Share, ...] = ()
     since_ms: int = 0
-    # Its last holder before the present one.
+    # Its last allocation before the present one.
     former: Allocation | None = None
     # When the inventory stopped listing it, with nothing in its place.
     dropped_ms: int | None = None
@@ -56,7 +56,7 @@ class Gpu(Struct, array_like=True):
 
 
 class Home(Struct, frozen=True):
-    """Where a node belongs. It outlasts the node's entry in Kubernetes, since a spool may drain later."""
+    """What Kubernetes says of a node. It outlasts the node object, since a spool may drain later."""
 
     pool: str = ""
     capacity: str = ""
@@ -73,7 +73,7 @@ class Node(Struct):
     # The earliest time that its collector has reported, which is before `first_seen_ms` if a spool drained.
     watched_since_ms: int = 0
     gpus: dict[str, Gpu] = {}
-    # None until the node has said, which is not the same as none.
+    # None until the node has reported its bindings. An empty tuple means that it has none.
     bindings: tuple[Binding, ...] | None = None
     # Pods that have ended, though a process of theirs is still bound.
     dead_pods: list[str] = []
@@ -109,20 +109,20 @@ class Fleet:
         self._run_slots: Slots[str] = Slots()
         self._peer_counts: dict[tuple[str, str], int] = {}
         self._peer_slots: Slots[tuple[str, str]] = Slots()
-        # By node, and good until its GPUs change.
+        # By node. An entry is valid until the node's GPUs change.
         self.layouts: dict[str, Layout] = {}
         # Likewise: bindings that changed nothing when last applied, with their pods as they were then.
         self.settled: dict[str, tuple[tuple[Binding, ...], list[Pod | None]]] = {}
-        # Its GPUs and their holders, packed for the store, and good until either changes.
+        # Each node's GPUs and allocations, packed for the store, and valid until either changes.
         self.entries_by_node: dict[str, Raw] = {}
-        # Columns that grow by themselves, and forget a GPU that goes.
+        # Columns that grow by themselves. A removed GPU's slot is reset in each.
         self.followers: list[Columns] = []
-        # Each of these sets is given the nodes whose GPUs, holders or pool may have changed.
+        # Each of these sets is given the nodes whose GPUs, allocations or pool may have changed.
         self.watchers: list[set[str]] = []
         self._departures = Timers()
 
     def restore(self, nodes: Iterable[Node]) -> None:
-        """Take back saved nodes. The caller seats their GPUs once the columns are large enough."""
+        """Loads saved nodes. The caller assigns their GPUs once the columns are large enough."""
         self.nodes = {node.name: node for node in nodes}
         self.by_slot = {gpu.slot: gpu for node in self.nodes.values() for gpu in node.gpus.values()}
         self.gpu_slots = Slots({(gpu.node, gpu.info.id): slot for slot, gpu in self.by_slot.items()})
@@ -130,7 +130,10 @@ class Fleet:
             self.expect_departure(node)
 
     def expect_departure(self, node: Node) -> None:
-        """For a node that is new, or that may now go sooner."""
+        """Sets the timer that removes a silent node.
+
+        Call it for a new node, or one that may now go sooner.
+        """
         self._departures.set(node.name, node.gone_after_ms)
 
     def take_departed(self, now_ms: int) -> list[Node]:
@@ -170,7 +173,7 @@ class Fleet:
             columns.reset(slice(gpu.slot, gpu.slot + 1))
 
     def forget(self, name: str) -> None:
-        """Drop what was worked out from this node's GPUs."""
+        """Drops what is cached about this node's GPUs."""
         self.layouts.pop(name, None)
         self.settled.pop(name, None)
         self.note_change(name)
@@ -195,7 +198,7 @@ class Fleet:
         return len(self._runs.get(run, ()))
 
     def assign(self, gpu: Gpu) -> None:
-        """Enter a GPU into its holder's groups."""
+        """Adds a GPU to its allocation's groups: its run, its peers and its baselines."""
         self.note_change(gpu.node)
         if (allocation := gpu.allocation) is None:
             return
@@ -223,7 +226,7 @@ class Fleet:
         placed.since_ms[gpu.slot] = gpu.since_ms
 
     def unassign(self, gpu: Gpu) -> None:
-        """Take a GPU out of its groups, before its holder or its model changes."""
+        """Takes a GPU out of its groups, before its allocation or its model changes."""
         if (allocation := gpu.allocation) is None:
             return
         peers = allocation.run, gpu.model

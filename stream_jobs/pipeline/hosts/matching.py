@@ -1,7 +1,7 @@
-"""Weighs the evidence of which known host a collector's run is on.
+"""Decides which known host a collector's run is on.
 
-Most of a host's GPUs under its name settle it at once. A part of its GPUs, its name alone or its GPUs
-alone count only once that host has fallen silent, since two that report together are two machines.
+The same name and most of the same GPUs decide it at once. Some of the GPUs, the name alone or the GPUs alone
+count only once the host has fallen silent, since two senders that report together are two machines.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Node
 from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
 
-# Longer than a collector's batch and its wait to reconnect, and well short of the hold of `node_silent`.
+# Longer than a collector's batch and its wait to reconnect, and well short of `node_silent`'s pending period.
 SILENT_AFTER_MS = 90_000
 _SILENT_AFTER_INTERVALS = 2.5
 # A drifting clock moves the time that is worked out for a boot, though by far less than this.
@@ -49,7 +49,7 @@ def silent_after_ms(node: Node | None) -> float:
 
 
 def placeholder_of(sender: Sender, table: HostTable, nodes: Mapping[str, Node]) -> Host | None:
-    """The host that stood for its machine while no GPU answered there."""
+    """The host that stood in for the sender's machine while none of its GPUs answered."""
     for host in table.reporting(sender.reported):
         if host.gpus:
             continue
@@ -117,7 +117,7 @@ def _ran_together(host: Host, sender: Sender, node: Node | None) -> bool:
 
 
 def _has_fallen_silent(host: Host, sender: Sender, node: Node | None, now_ms: int) -> bool:
-    """Or else the sender has only an old spool, from before the host's present run."""
+    """Also true where the sender has only an old spool, from before the host's present run."""
     # Whatever kept this sender's events waiting may still be keeping the host's.
     was_held_up = sender.arrived_ms - sender.first_ms > SILENT_AFTER_MS
     if node is None or node.last_samples.arrived_ms is None or was_held_up or sender.last_ms < host.since_ms:

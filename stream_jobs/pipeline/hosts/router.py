@@ -28,7 +28,7 @@ from stream_jobs.pipeline.hosts import matching
 from stream_jobs.pipeline.hosts.matching import Outcome
 from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
 
-# About half a day of one collector's spool. Past it a sender becomes a new host, which ends nobody's fault.
+# About half a day of one collector's spool. Past it a sender becomes a new host, which resolves no incident.
 _MAX_WAITING_RECORDS = 5_000
 _RECORDINGS_KEPT = 64
 
@@ -53,9 +53,9 @@ class HostRouter:
         self._table = HostTable(hosts)
         self._senders = {each.run: each for each in senders if each.host is not None}
         self._undecided = {each.run: each for each in senders if each.host is None}
-        # Runs that speak for several nodes. Whoever read the recording has already named its hosts.
+        # Runs that report several nodes. Whoever read the recording has already named its hosts.
         self._recordings = dict.fromkeys(recordings)
-        # A shortcut to the node of each run that speaks for its host. It fills as records come.
+        # A shortcut from each host's leading run to its node. It fills as records come.
         self._routes: dict[str, tuple[Sender, str]] = {}
 
     def save(self) -> Section:
@@ -68,7 +68,7 @@ class HostRouter:
         return found is not None
 
     def recall(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
-        """Takes in the stored hosts that it doesn't know, so that names outlast the loss of a snapshot."""
+        """Adds the stored hosts that are missing here, so that names outlast the loss of a snapshot."""
         for name, gpus in gpus_by_node.items():
             if name not in self._table.by_name:
                 self._table.add(Host(name, reported_name(name), tuple(gpus)))
@@ -103,7 +103,7 @@ class HostRouter:
         self._decide_all(now_ms, is_final=False)
 
     def finish(self, now_ms: int) -> None:
-        """No more evidence will come."""
+        """Decides for every sender that still waits, since no more evidence will come."""
         self._decide_all(now_ms, is_final=True)
 
     def _decide_all(self, now_ms: int, is_final: bool) -> None:
@@ -192,10 +192,10 @@ class HostRouter:
         self._drop_runs(host, keep=COLLECTOR_RUNS_KEPT)
 
     def _lead(self, sender: Sender, host: Host, since_ms: int, now_ms: int) -> None:
-        """From here on, the host is what this run says."""
+        """Makes this run the host's leader, whose reports define the host from `since_ms` on."""
         host.runs.remove(sender.run)
         if sender.gpus and host.gpus and not matching.shared_gpus(host, sender):
-            # Should an earlier run speak again, it may turn out to be on another machine.
+            # If an earlier run sends again, it may turn out to be on another machine.
             self._drop_runs(host, keep=0)
         host.runs.append(sender.run)
         self._routes.pop(host.run, None)
@@ -205,7 +205,8 @@ class HostRouter:
     def _update(self, sender: Sender, host: Host, now_ms: int) -> None:
         table, name, gpus = self._table, host.name, sender.gpus or host.gpus
         host.boot_id, host.booted_ms = sender.boot_id or host.boot_id, sender.booted_ms or host.booted_ms
-        # A mark goes only with the last namesake, or the plain name would pass from one machine to the next.
+        # The suffix stays while hosts share the name, or the plain name would pass from one machine to the
+        # next.
         sheds_mark = name != sender.reported and table.count_reporting(sender.reported) == 1
         renames = host.reported != sender.reported or (sheds_mark and self._is_free(sender.reported))
         if not renames and gpus == host.gpus:
@@ -272,7 +273,7 @@ class HostRouter:
             if sender.has_listed_gpus:
                 self._routes[sender.run] = sender, host.name
         elif not isinstance(record.message.event, LogLine):
-            # Two accounts of one machine would take turns, and each undo the other's bindings.
+            # Two collectors on one machine would take turns, and each undo the other's bindings.
             if self._is_rival(sender, host, event_time_ms(record)):
                 self._dropped["another collector reports the same GPUs"] += 1
                 return
@@ -283,7 +284,7 @@ class HostRouter:
 
 
 def _has_new_xid(sender: Sender) -> bool:
-    """Lines from before the run began are read at its start, and are no news."""
+    """A run reads older log lines when it starts, and those don't count."""
     return any(
         type(each.message.event) is Xid and event_time_ms(each) >= sender.first_ms
         for each in sender.waiting[-1:]

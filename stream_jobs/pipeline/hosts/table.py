@@ -48,7 +48,7 @@ class Sender(Struct):
                 self._list(tuple(gpu for gpu in event.gpus if gpu.startswith(_UUID_PREFIX)), bool(event.gpus))
 
     def has_said(self, event: Event) -> bool:
-        """Whether `learn` would find nothing new. Collectors repeat their levels every minute."""
+        """Whether `learn` would find nothing new. Collectors repeat their state snapshots every minute."""
         if type(event) is Inventory:
             return bool(self.gpus) and tuple([gpu.uuid for gpu in event.gpus]) == self.gpus
         return type(event) is not Boot or event.boot_id == self.boot_id
@@ -58,7 +58,7 @@ class Sender(Struct):
         self.has_gpus_without_uuids = has_gpus and not uuids
 
     def marked_names(self) -> list[str]:
-        """Shortest first."""
+        """Names with a suffix that tells this host from others of the same name, shortest first."""
         prefix, marks = (_UUID_PREFIX, self.gpus[:1]) if self.gpus else ("boot-", (self.boot_id or self.run,))
         mark = marks[0].removeprefix(prefix)
         longer = mark[:_SHORT_MARK_CHARS], mark, f"{mark[:_SHORT_MARK_CHARS]}-{self.run}"
@@ -70,7 +70,7 @@ class Host(Struct):
     name: str
     reported: str
     gpus: tuple[str, ...] = ()
-    # The run whose word counts, and the time from which it does.
+    # The leading run, whose reports define the host, and since when it has led.
     run: str = ""
     since_ms: int = 0
     boot_id: str | None = None

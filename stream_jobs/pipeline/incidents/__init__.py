@@ -1,1 +1,1 @@
-"""Turns detectors' findings into incidents, and decides how each is told."""
+"""Turns detectors' findings into incidents, and decides which of those are alerts."""

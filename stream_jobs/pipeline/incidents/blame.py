@@ -1,4 +1,4 @@
-"""A workload's trouble that hardware or a driver has caused is shown with that cause's blame."""
+"""Gives a workload's incident the blame and advice of the hardware or driver fault that caused it."""
 
 from msgspec.structs import replace
 
@@ -7,12 +7,12 @@ from schemas.incidents import Blame, Fault, Incident
 from schemas.text import listed
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault
 
-# Their nouns say only that something was logged.
+# The nouns of these kinds say only that something was logged, so the advice names the cause.
 _KINDS_OF_MANY_FAULTS = ("xid", "logged_fault")
 
 
 def with_cause(whole: Incident, alert: Incident | None, before: Incident | None) -> Incident:
-    """`alert` is what it is grouped under, while that is open. `before` is how people saw it last."""
+    """`alert` is the open alert that `whole` is grouped under. `before` is `whole` as last published."""
     if not _is_symptom_in_work(whole):
         return whole
     if alert and is_hardware_fault(alert):
@@ -26,7 +26,7 @@ def with_cause(whole: Incident, alert: Incident | None, before: Incident | None)
 
 
 def entry_with_cause(entry: Fault, alert: Incident) -> Fault:
-    """For a member's entry in that alert."""
+    """The same, for a member's entry in its alert's list of faults."""
     if _is_symptom_in_work(entry) and is_hardware_fault(alert):
         return _inheriting(entry, alert.blame, _advice(alert))
     return entry

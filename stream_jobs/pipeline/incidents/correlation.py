@@ -17,7 +17,7 @@ MAX_MEMBERS = 1024
 
 
 def explaining_alert(own: Incident, onset: datetime, index: Index, cluster: Cluster) -> Incident | None:
-    """Its cause, or the alert that its cause is grouped under."""
+    """The incident that caused `own`, or the alert which that cause is grouped under."""
     tests = {kind: each.explains for kind, each in BY_KIND.items() if each.explains} | dict(
         BY_KIND[own.kind].causes
     )
@@ -42,7 +42,7 @@ def explaining_alert(own: Incident, onset: datetime, index: Index, cluster: Clus
 
 
 def _can_be_a_cause(cause: Incident, symptom: Incident) -> bool:
-    # One that has no revision has yet to be placed itself, and a drill breaks nothing.
+    # An incident with no revision has yet to be classified itself, and a drill breaks nothing.
     if not cause.revision or cause.severity is Severity.INFO or is_drill(cause):
         return False
     return is_hardware_fault(cause) or not is_hardware_fault(symptom)
@@ -63,7 +63,7 @@ def may_inhibit(alert: Incident, own: Incident) -> bool:
         return False
     if not alert.muted:
         return True
-    # Nobody hears of a muted incident, so it may hide only what is muted too, or is just its side effect.
+    # A muted incident notifies nobody, so it may inhibit only what is muted too, or is its side effect.
     is_known = alert.muted in QUIET_RETURNS and own.occurrences > 1 and own.severity is not Severity.CRITICAL
     return (
         wanted_severity(own) is Severity.INFO

@@ -26,7 +26,7 @@ def rounded(facts: Mapping[str, float]) -> dict[str, float]:
 
 
 def serious(own: Incident) -> list[Fault]:
-    """Its faults that go on, and are more than `info`."""
+    """The incident's open faults above `info`."""
     return [each for each in own.faults if not each.resolved_at and each.severity is not Severity.INFO]
 
 
@@ -53,7 +53,7 @@ def with_faults(own: Incident, before: Incident, found: Sequence[GpuFault], at: 
 def merged(
     before: Incident, updates: Iterable[tuple[Fault, bool]], boot_id: str | None, at: datetime
 ) -> tuple[Fault, ...]:
-    """`updates` are faults as they are now, each with whether its detector knows it to be news."""
+    """Each update is a fault as it is now, and whether its detector says that it needs a notification."""
     faults, rebooted = list(before.faults), before.boot_id not in (None, boot_id)
     for new, is_news in updates:
         gpu = next(iter(new.gpus), None)
@@ -91,7 +91,7 @@ def _as_entry(own: Incident, found: GpuFault) -> Fault:
 
 
 def _was_named(fault: Fault, before: Incident) -> bool:
-    """A stored incident may name a GPU that has no entry. People were told of that GPU all the same."""
+    """A stored incident may name a GPU that has no fault entry. Its notification still named that GPU."""
     if (
         fault.severity.rank > (before.set_severity or before.severity).rank
         or before.blame == "application" != fault.blame
@@ -119,7 +119,7 @@ def _continued(old: Fault, new: Fault, is_news: bool, rebooted: bool, at: dateti
         else new.severity,
         started_at=new.started_at if old.resolved_at else min(old.started_at, new.started_at),
         raised_at=at if is_news else old.raised_at,
-        # A cause that was only noted has not been told.
+        # A cause that was only `info` has never been in a notification.
         earlier_causes=() if old.severity is Severity.INFO else _others(causes, new.cause or ""),
         earlier_workloads=_others(jobs, new.job),
     )
@@ -151,7 +151,7 @@ def as_fault(own: Incident, raised_at: datetime | None) -> Fault:
 
 
 def raised(own: Incident, at: datetime) -> Incident:
-    """With every fault that goes on calling for a message now."""
+    """The incident with every open fault marked as needing a notification now."""
     going_on = serious(own)
     faults = tuple(replace(each, raised_at=at) if each in going_on else each for each in own.faults)
     return replace(own, faults=faults or (as_fault(own, at),))

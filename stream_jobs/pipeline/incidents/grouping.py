@@ -11,14 +11,15 @@ from stream_jobs.pipeline.incidents.correlation import MAX_MEMBERS, has_room, is
 from stream_jobs.pipeline.incidents.index import Index, group_key, start
 from stream_jobs.pipeline.settings import DetectionSettings
 
-# This leaves each of them room for three symptoms.
+# This leaves room for three symptoms of each grouped incident.
 MAX_ALIKE = MAX_MEMBERS // 4
 
 
 class Place(NamedTuple):
     alert: Incident
     link: Link
-    # Where this one makes the fault fleet-wide, the incidents that had it before.
+    # Where the new member makes the fault fleet-wide: that member, and the incidents that had the fault
+    # before.
     fleet_wide: tuple[Incident, ...] = ()
 
 
@@ -34,7 +35,7 @@ class Grouping:
         self._gather = timedelta(seconds=settings.gather_s)
 
     def place_for(self, own: Incident, at: datetime) -> Place | None:
-        """None where it is an alert of its own."""
+        """The group that the incident joins, or None where it is an alert of its own."""
         index = self._index
         is_bug = own.blame == "application"
         within = BY_KIND[own.kind].same_bug_within if is_bug else self._window
@@ -44,7 +45,7 @@ class Grouping:
             twin = next((each for each in alike if has_room(each, own, index)), None)
             return Place(twin, "same_fault") if twin else None
         alike = [each for each in alike if self._is_open_to(each, own, at)]
-        # Xids are judged node by node already, but each run on a node has its own throttling.
+        # Xids are already evaluated node by node, but each run on a node has its own throttling.
         if not own.xids and (
             twin := next((each for each in alike if set(each.nodes) & set(own.nodes)), None)
         ):
@@ -56,7 +57,7 @@ class Grouping:
             return Place(
                 first, "same_fault", (own, *(alike if len(grouped) < self._fleet_wide_nodes else ()))
             )
-        # The first has paged at once. Those on its heels are named in updates, in case more follow.
+        # The first incident has paged at once. Those close behind are named in updates, in case more follow.
         is_close = at - max(each.raised_at or at for each in alike) < self._gather
         return Place(first, "gathering") if is_close else None
 
@@ -67,7 +68,7 @@ class Grouping:
         alert = self._index.alert_for(other)
         if not (alert and alert.raised_at and at - alert.raised_at <= self._window):
             return False
-        # An alert whose own fault has turned into another still lists the first, and takes no more of either.
+        # An alert whose own fault has changed still lists the old one, and takes no more members of either.
         shared = [alert, *(alike := self._same_fault(alert))[:1]]
         has_space = len(alike) < MAX_ALIKE and has_room(alert, own, self._index)
         return has_space and all(group_key(each) == group_key(own) for each in shared)
@@ -75,7 +76,10 @@ class Grouping:
     def done_gathering(
         self, now: datetime, pending_nodes: Callable[[str], set[str]] | None
     ) -> Iterator[tuple[Incident, datetime]]:
-        """Those that no longer wait for the fault to spread, and since when. With no `pending_nodes`, all."""
+        """The members that stop waiting for the fault to spread, and when.
+
+        With no `pending_nodes`, all stop.
+        """
         waiting: dict[str, list[Incident]] = defaultdict(list)
         for own in self._index.gathering():
             waiting[own.caused_by or ""].append(own)

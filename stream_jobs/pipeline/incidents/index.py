@@ -1,4 +1,4 @@
-"""The open incidents' own parts, indexed so that placing one doesn't mean reading all."""
+"""The open incidents' own parts, indexed so that classifying one doesn't mean reading them all."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -35,7 +35,7 @@ class Index:
 
     def clear(self) -> None:
         self.by_id: dict[str, Incident] = {}
-        # The nodes whose incidents have changed, for whoever keeps up with those to clear.
+        # The nodes whose incidents have changed. `Allocator.mark_broken` reads and clears this.
         self.changed_nodes: set[str] = set()
         self._firing: dict[str, dict[str, Incident]] = defaultdict(dict)
         self._ids: dict[Hashable, set[str]] = defaultdict(set)
@@ -93,11 +93,11 @@ class Index:
         return self._under(["gathering"])
 
     def muted_for_now(self) -> list[Incident]:
-        """Those that are muted for a reason that can go with no new finding."""
+        """The incidents that are muted for a reason that can end with no new finding."""
         return self._under(["muted"])
 
     def beside(self, own: Incident, nodes: Iterable[str], kinds: Iterable[str]) -> list[Incident]:
-        """Those of these kinds that are firing on these nodes, or in its run or workload."""
+        """The other firing incidents of these kinds on these nodes, or in the same run or workload."""
         places = [*(("node", node) for node in nodes), ("run", own.run), ("job", own.job)]
         return [
             each
@@ -106,7 +106,7 @@ class Index:
         ]
 
     def alike(self, own: Incident, since: datetime, until: datetime) -> list[Incident]:
-        """Alerts, and those waiting to be, whose trouble could be the same and that `start` in this time."""
+        """Alerts and gathering incidents that have the same group key, and `start` in this period."""
         key, hours = group_key(own), range(_hour(since), _hour(until) + 1)
         found = self._under(("alike", key, hour) for hour in hours)
         return [each for each in found if each.id != own.id and since <= start(each) <= until]

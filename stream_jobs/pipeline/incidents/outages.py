@@ -41,7 +41,7 @@ class Outages:
         return replace(own, outage=Outage(stalled_gpus=by_model(gpu.model for gpu in members)))
 
     def follow(self, window: Window) -> Iterator[Incident]:
-        """Those that this window changes."""
+        """The incidents whose outage this window changes."""
         firing = [each for kind in _KINDS for each in self._index.firing(kind).values() if each.outage]
         firing.sort(key=lambda each: (bool(each.caused_by), each.opened_at, causes_first(each)))
         # A run that two faults have stopped is lost once.

@@ -1,4 +1,4 @@
-"""Decides how an incident is told: as an alert, as a member of another, or for now not at all."""
+"""Classifies a firing incident: as an alert, as a member of another alert, or as muted."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -48,7 +48,7 @@ class Placement:
         return found
 
     def would_be_member(self, new: Incident, earlier: Incident, at: datetime) -> bool:
-        """For new trouble that looks like the return of an earlier incident."""
+        """Whether new trouble that looks like an earlier incident's return belongs under another alert."""
         if explaining_alert(new, _onset(new), self._index, self._cluster):
             return True
         # A node that keeps having this trouble by itself will now and then have it together with others.
@@ -71,10 +71,10 @@ class Placement:
         return self._grouping.place_for(own, at)
 
     def place(self, own: Incident, before: Incident | None, seen_as: Severity, at: datetime) -> Incident:
-        """For one whose trouble has just been seen. `before` is its own part as it was last published."""
+        """Call when the trouble has just been seen. `before` is the incident's own part as last published."""
         shown = self._publisher.published.get(own.id)
         if shown and shown.is_alert:
-            # People who were alerted must hear of the end, so it stays an alert.
+            # People who were alerted must be notified of the end, so an alert stays an alert.
             is_back = recurrence.is_back_for_good(own, seen_as, at)
             return faults.raised(own, at) if is_back else own
         alert = self._index.by_id.get(own.caused_by or "")
@@ -127,7 +127,10 @@ class Placement:
         return self._named_in(alert, replace(own, caused_by=alert.id, link=link), at)
 
     def _named_in(self, alert: Incident, own: Incident, at: datetime) -> Incident:
-        """A hardware fault calls for a message anyway. Other trouble does if urgent, or in other work."""
+        """Marks a member for a notification if it is urgent or in another workload.
+
+        Hardware faults already are.
+        """
         if wanted_severity(own) is Severity.INFO or (BY_KIND[own.kind].lists_faults(own) and own.faults):
             return own
         shown = self._publisher.published.get(alert.id, alert)
@@ -140,7 +143,7 @@ class Placement:
             self.make_alert(own, to_ms(at))
 
     def make_alert(self, own: Incident, at_ms: int) -> Incident:
-        """For one that was gathering. What it explains goes with it."""
+        """Makes a gathering incident an alert of its own, and moves its symptoms under it."""
         first_id, own = own.caused_by or "", replace(own, caused_by=None, link=None)
         self._left_alerts[first_id] = at_ms
         own = self._publisher.publish(own, at_ms)

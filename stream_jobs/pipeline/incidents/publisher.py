@@ -1,4 +1,4 @@
-"""Puts out incidents as people see them. It holds only those, so the stored copies can replace them."""
+"""Publishes incidents as people see them. Its only state is those, so stored copies can restore it."""
 
 from collections.abc import Iterable
 
@@ -26,12 +26,16 @@ class Publisher:
 
     def load(self, incidents: Iterable[Incident]) -> None:
         self.published = {each.id: each for each in incidents}
-        # Alerts whose members have moved: those that are due now, with the time, and those in the next batch.
+        # Alerts whose members have changed: those that are due now, with the time, and those in the next
+        # batch.
         self._due: dict[str, int] = {}
         self._batched = {id for each in self.published.values() for id in _alerts_named_by(each)}
 
     def publish(self, own: Incident, at_ms: int, also_on: Iterable[str] = ()) -> Incident:
-        """Returns its own part as published. Only a change that a reader would act on is a revision."""
+        """Returns the incident's own part as published.
+
+        Only a change that a reader would act on is a revision.
+        """
         before = self.published.pop(own.id, None)
         if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
             own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
@@ -48,7 +52,7 @@ class Publisher:
                 or _has_news(incident, before)
             ):
                 change = "opened" if not own.revision else "resolved" if own.resolved_at else "changed"
-            # A window is judged a little after its end, so a binding may have moved it later than that.
+            # A window is evaluated a little after its end, so a binding may have updated the incident since.
             at = max(to_datetime(at_ms), incident.updated_at)
             incident = replace(
                 incident,
@@ -79,7 +83,7 @@ class Publisher:
         self._index.put(replace(self._index.by_id[incident.id], updated_at=at, revision=incident.revision))
 
     def update_soon(self, alert_id: str, at_ms: int) -> None:
-        """By the end of this `Tracker.publish`, however many members the alert has."""
+        """Updates the alert by the end of this `Tracker.publish`, however many members it has."""
         self._due[alert_id] = at_ms
 
     def close_batch(self, at_ms: int) -> None:

@@ -1,7 +1,7 @@
-"""Trouble that comes and goes is one incident.
+"""Makes trouble that comes and goes one incident.
 
 For a day after an incident has recovered, the same trouble reopens it. A workload's warning comes back
-quietly. Anything graver is told again, and its incident then stays open until the trouble has stayed away.
+quietly. Anything graver notifies again, and its incident then stays open until the trouble has stayed away.
 """
 
 from collections.abc import Iterable
@@ -85,7 +85,7 @@ def returned(earlier: Incident, new: Incident, at: datetime, is_alert_open: bool
     `is_alert_open` is about the alert that the earlier one was grouped under.
     """
     was_open, earlier = state_of(earlier) is State.CLEARED, advance(earlier, Input.FIRED, at)
-    # Those who were told that it was over must hear of each fault again.
+    # People who were notified of the end must be notified of each fault again.
     entries = [
         (replace(each, incident_id=earlier.id), not (was_open or is_alert_open)) for each in new.faults
     ]
@@ -122,7 +122,7 @@ def _continued(earlier: Outage | None, new: Outage | None) -> Outage | None:
 
 
 def stays_quiet(own: Incident, severity: Severity, at: datetime) -> bool:
-    """For one that has come back quietly, and has just been found at this severity."""
+    """Whether a quiet return stays muted, now that it has been found at this severity."""
     if severity is Severity.INFO:
         return True
     is_minor = severity is Severity.WARNING and not faults.is_hardware_fault(own)
@@ -130,7 +130,7 @@ def stays_quiet(own: Incident, severity: Severity, at: datetime) -> bool:
 
 
 def is_back_for_good(own: Incident, severity: Severity, at: datetime) -> bool:
-    """Whether it has now lasted so long that people must hear of a return that they weren't told of."""
+    """Whether a return that nobody was notified of has lasted long enough to need a notification."""
     if not (own.returned_at and severity in _BACK_FOR_GOOD):
         return False
     was_told = any(each.raised_at and each.raised_at >= own.returned_at for each in own.faults)
@@ -138,6 +138,6 @@ def is_back_for_good(own: Incident, severity: Severity, at: datetime) -> bool:
 
 
 def stays_open(own: Incident) -> bool:
-    """For an alert whose trouble has cleared."""
+    """Whether an alert whose trouble has cleared stays open in case the trouble returns."""
     is_minor = own.severity is Severity.WARNING and not faults.is_hardware_fault(own)
     return own.occurrences > 1 and not is_minor

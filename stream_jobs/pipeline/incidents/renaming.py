@@ -1,4 +1,4 @@
-"""An incident as it reads once one of its nodes has another name."""
+"""Rewrites an incident after one of its nodes has been renamed."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Adds an alert's members to its own part, since it stands for them all, and takes them out again."""
+"""Merges an alert's members into its own part to make the published incident, and splits them out again."""
 
 import re
 from collections import Counter, defaultdict
@@ -76,7 +76,7 @@ def _with_members(
     whole: Incident, own: Incident, members: Sequence[Incident], before: Incident | None
 ) -> Incident:
     audible = [each for each in members if wanted_severity(each) is not Severity.INFO]
-    # One that is gathering may yet be an alert of its own, so it is named and nothing more.
+    # A gathering member may yet become an alert of its own, so it is named but not counted.
     joined = [each for each in members if each.link != "gathering"]
     alike = [each for each in joined if each.link == "same_fault"]
     symptoms = [each for each in audible if each.link == "symptom"]
@@ -136,7 +136,7 @@ def _gpus_of(named: Sequence[Incident], lost: Sequence[Incident]) -> tuple[GpuRe
 
 
 def _entries(member: Incident) -> Iterator[Fault]:
-    """Its faults in short, since an alert may have hundreds of members."""
+    """A member's faults in short, since an alert may have hundreds of members."""
     alike: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
     for fault in serious(member) or [as_fault(member, None)]:
         alike[fault.node, fault.cause, _for_gpus(fault, "*"), fault.severity, fault.job].append(fault)
@@ -156,7 +156,7 @@ def _entries(member: Incident) -> Iterator[Fault]:
 
 
 def _for_gpus(fault: Fault, argument: str) -> str:
-    """Its remedy, with `nvidia-smi` pointed at other GPUs than its one."""
+    """The fault's action, with `nvidia-smi -i` pointed at other GPUs."""
     if len(fault.gpus) != 1:
         return fault.action
     return re.sub(rf"(?<=-i ){re.escape(fault.gpus[0].argument)}(?=[ `])", lambda _: argument, fault.action)

@@ -1,4 +1,4 @@
-"""The one place where findings become incidents, and where those are placed, published and resolved.
+"""The one place where findings become incidents, and where those are classified, published and resolved.
 
 Findings only change an incident's own part. Nothing is decided until `publish`, which takes all that has
 changed in a fixed order, so the order in which detectors ran decides nothing.
@@ -60,7 +60,7 @@ class Tracker:
         self._nodes = nodes
         self._placement = Placement(index, publisher, settings, cluster, nodes)
         self._outages = Outages(index, publisher, cluster)
-        # Those that declare a kind.
+        # By kind, the detector that declares it.
         self.detectors: dict[str, Detector] = {}
         self.load((), ())
 
@@ -108,7 +108,7 @@ class Tracker:
                 self._clear(own, finding.resolution, finding.at_ms or at_ms)
 
     def follow_outages(self, window: Window, at_ms: int) -> None:
-        """After every detector has seen the window."""
+        """Call after every detector has seen the window."""
         for own in self._outages.follow(window):
             self._pending.setdefault(own.id, _PendingUpdate(at_ms, self._index.by_id[own.id]))
             self._index.put(own)
@@ -116,7 +116,7 @@ class Tracker:
     def _clear(self, own: Incident, resolution: Resolution, at_ms: int) -> None:
         update = self._pending.get(own.id, _PendingUpdate(at_ms, own))
         if not own.revision:
-            # It is over before anyone has heard of it, which they still must.
+            # The incident is over before it was ever published, and people must still be notified of it.
             own = self._publish_firing(own, update._replace(seen_as=own.severity))
         self._name_in_alert(own, at_ms)
         self._pending[own.id] = _PendingUpdate(at_ms, own)
@@ -132,7 +132,7 @@ class Tracker:
                 self._publisher.publish(self._index.by_id[shown.id], at_ms)
 
     def rename_node(self, old: str, new: str, at_ms: int) -> None:
-        """Only while no update is pending."""
+        """Call only while no update is pending."""
         for own in [each for each in self._index.by_id.values() if names_node(each, old)]:
             moved = with_node_renamed(own, old, new)
             if moved.subject in self._index.firing(own.kind) or self._index.cleared(own.kind, moved.subject):
@@ -147,7 +147,7 @@ class Tracker:
             self._recent.remember(with_node_renamed(own, old, new))
 
     def seen(self) -> list[Incident]:
-        """Those whose trouble has been seen since the last `publish`, as their detectors described them."""
+        """The incidents whose trouble was seen since the last `publish`, as detectors described them."""
         found = (self._index.by_id[id] for id, update in self._pending.items() if update.seen_as)
         return sorted(found, key=causes_first)
 
@@ -180,7 +180,7 @@ class Tracker:
         return own
 
     def _as_return(self, new: Incident, at_ms: int) -> Incident:
-        """The earlier incident that it continues, or else itself."""
+        """The earlier incident that `new` continues, or else `new` itself."""
         at = to_datetime(at_ms)
         if earlier := self._index.cleared(new.kind, new.subject):
             if not recurrence.is_same_trouble(earlier, new):

@@ -53,7 +53,7 @@ _BUSY_MEANS = {
 
 
 class _Plan:
-    """What can be read from these metrics."""
+    """How to aggregate one set of metrics, worked out once for each set."""
 
     def __init__(self, metrics: tuple[str, ...]) -> None:
         self._metrics = metrics
@@ -73,7 +73,7 @@ class _Plan:
         ) * self._knows_reasons
 
     def _want(self, sources: dict[str, str]) -> Ints:
-        """Adds the readings that have a source, and returns where those are."""
+        """Adds the readings whose source metric is present, and returns the sources' indexes."""
         found = {name: source for name, source in sources.items() if source in self._metrics}
         self.names += found
         return np.array([self._metrics.index(source) for source in found.values()], np.intp)
@@ -113,7 +113,7 @@ _plan = lru_cache(maxsize=256)(_Plan)
 
 
 def _blocks(slots: Ints, capacity: int) -> Iterator[tuple[Ints, Ints]]:
-    """GPUs that have the same number of samples, and the places of those in `slots`, which is sorted."""
+    """Yields GPUs that have the same number of samples, with those samples' indexes in the sorted `slots`."""
     counts = np.bincount(slots, minlength=capacity)
     firsts = counts.cumsum() - counts
     for count in np.bincount(counts)[1:].nonzero()[0].tolist():

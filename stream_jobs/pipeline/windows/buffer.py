@@ -58,7 +58,7 @@ class WindowBuffer:
             pile.values += values
 
     def drop(self, slots: list[int]) -> None:
-        """These GPUs are gone, and their slots may go to others."""
+        """Drops the samples of removed GPUs, whose slots may be reused."""
         for number, piles in list(self._windows.items()):
             for metrics, pile in list(piles.items()):
                 keep = np.isin(pile.arrays()[1], slots, invert=True)
@@ -100,7 +100,7 @@ class WindowBuffer:
 
 @lru_cache(maxsize=256)
 def _known(sent: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-    """In the order in which they came, which spares most windows any rearranging."""
+    """The known metrics in the order in which they came, which spares most windows any rearranging."""
     return tuple(dict.fromkeys(name for metrics in sent for name in metrics if name in METRICS))
 
 

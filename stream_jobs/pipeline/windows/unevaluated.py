@@ -68,5 +68,8 @@ class Unevaluated:
         )
 
     def proves_health(self, watched_ms: int) -> bool:
-        """Given no blindness. Drops that began before a restart need time to show that they last."""
+        """Whether enough time without a failure has passed.
+
+        After a restart, drops need time to show again.
+        """
         return watched_ms >= (2 * _ALERT_AFTER_MS if self.by_node else _HEALTHY_AFTER_MS)
