@@ -7,11 +7,10 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Coroutine
-from dataclasses import dataclass, field
+from collections.abc import Coroutine
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 from aiokafka.errors import IllegalStateError, KafkaError, TopicAuthorizationFailedError
 
@@ -22,7 +21,10 @@ from schemas.kafka_errors import KafkaRefusedError
 from schemas.kafka_probe import diagnose
 from schemas.store import Blindness, FencedError, Lag, Store, StoreUnavailableError
 from schemas.text import counted
+from stream_jobs.group_offsets import GroupOffsets
+from stream_jobs.owned_cluster import OwnedCluster, RecordCounts
 from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.rebalances import RebalanceListener
 from stream_jobs.runner import ClusterRunner
 from stream_jobs.settings import WorkerSettings
 
@@ -32,8 +34,8 @@ logger = logging.getLogger(__name__)
 FETCH_OPTIONS = {"fetch_min_bytes": 1_000_000, "fetch_max_wait_ms": 100}
 _POLL_MS = 250
 _MAX_RECORDS = 5_000
-# After this long in one round, routine commits wait for the next, so that no Xid waits for them all.
-_ROUTINE_S = 0.1
+# After this long in one round, periodic commits wait for the next, so that no Xid waits for them all.
+_PERIODIC_COMMITS_S = 0.1
 # By default Python searches a large fleet's whole state for cycles, of which it has none, again and again.
 _GC_THRESHOLDS = 10_000, 20, 50
 _MAX_BACKOFF_S = 15
@@ -43,48 +45,14 @@ _REMIND_S = 60
 _PUT_OFF_S = 30
 # A failover or a rebalance may cost a cluster one try or two.
 _ALERT_AFTER_FAILURES = 3
-_LOG_APPEND_TIME = 1
-# On a topic that keeps the senders' times, a record this young is no replay.
-_RECENT_S = 60
 
 
 class _CredentialsChangedError(Exception):
-    """A consumer reads them once, and would fail at its next connection."""
+    """A consumer reads its credentials once, and would fail at its next connection."""
 
 
 class _ClusterError(Exception):
     """One cluster's pipeline has crashed, or its commits keep failing. Its argument is the topic."""
-
-
-@dataclass
-class _Owned:
-    runner: ClusterRunner
-    committed_at_s: float = field(default_factory=time.monotonic)
-    snapshot_at_s: float = field(default_factory=time.monotonic)
-    # As of the last report. None until a fetch has told where the topic ends.
-    lag_records: int | None = None
-
-
-class _Rebalances(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Only takes note. aiokafka swallows a listener's errors, so the work is done in the main loop."""
-
-    def __init__(self, consumer: AIOKafkaConsumer) -> None:
-        self.pending = False
-        self.settled = False
-        self._consumer = consumer
-
-    def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
-        self.settled = False
-
-    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
-        self._consumer.pause(*assigned)
-        self.pending = self.settled = True
-
-
-def _keeps_the_time_of_day(record: ConsumerRecord[bytes, bytes], runner: ClusterRunner) -> bool:
-    times_ms = record.timestamp, runner.pipeline.clock.now_ms
-    recent = any(abs(time.time() - time_ms / 1000) < _RECENT_S for time_ms in times_ms)
-    return bool(record.timestamp_type == _LOG_APPEND_TIME or recent)
 
 
 async def _unless_stopped(connecting: Coroutine[Any, Any, None], stop: asyncio.Event) -> None:
@@ -108,19 +76,17 @@ class Worker:
         self._settings = settings
         self._detection = detection
         self._store = store
-        self._owned: dict[TopicPartition, _Owned] = {}
+        self._owned: dict[TopicPartition, OwnedCluster] = {}
         # For monitoring, which reads them from another thread.
         self.problem: str | None = "it is connecting to Kafka"
         self.turned_at_s = time.monotonic()
-        self.records_read: Counter[str] = Counter()
-        self.dropped: Counter[tuple[str, str]] = Counter()
+        self.records = RecordCounts()
         self.reloads = 0
-        # By topic, the failures since its last routine commit.
+        # By topic, the failures since its last periodic commit.
         self._failures: Counter[str] = Counter()
         self._has_connected = self._has_joined = False
         self._remind_at_s = self._check_at_s = self._report_at_s = 0.0
         self._retry_at_s = math.inf
-        self._publishing: asyncio.Future[None] | None = None
 
     def progress(self) -> list[tuple[ClusterRunner, int]]:
         """Each of our clusters, and how many records it has yet to read."""
@@ -149,7 +115,7 @@ class Worker:
                     break
                 explained = await diagnose(self._kafka, error)
             self.problem, self.turned_at_s = str(explained), time.monotonic()
-            # Another worker may have them by now, and their metrics must come from one.
+            # Another worker may have our clusters by now, and only one may report their metrics.
             for owned in self._owned.values():
                 owned.lag_records = None
             # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.
@@ -177,7 +143,8 @@ class Worker:
             metadata_max_age_ms=settings.discover_every_s * 1000,
             **FETCH_OPTIONS,
         )
-        self._rebalances, self._publishing = _Rebalances(self._consumer), None
+        self._rebalances = RebalanceListener(self._consumer)
+        self._offsets = GroupOffsets(self._consumer, self._rebalances)
         try:
             self._consumer.subscribe(pattern=self._kafka.telemetry_pattern, listener=self._rebalances)
             # This too may wait for a rebalance.
@@ -216,7 +183,7 @@ class Worker:
             self._check_at_s = time.monotonic() + self._settings.discover_every_s
 
     async def _report_lag(self) -> None:
-        if time.monotonic() < self._report_at_s or self._rebalances.pending or not self._rebalances.settled:
+        if time.monotonic() < self._report_at_s or not self._rebalances.is_stable:
             return
         for partition in self._owned.keys() & self._consumer.assignment():
             owned, end = self._owned[partition], self._consumer.highwater(partition)
@@ -249,14 +216,14 @@ class Worker:
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
                 logger.warning("%s; reloading in %.1f s", error, backoff_s)
-                self._rebalances.pending, self.reloads, self._report_at_s = True, self.reloads + 1, 0
+                self._rebalances.needs_takeover, self.reloads, self._report_at_s = True, self.reloads + 1, 0
                 self.problem = str(error) if isinstance(error, StoreUnavailableError) else self.problem
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), backoff_s)
                 backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
             except IllegalStateError:
                 # A partition was taken away between two of our calls; its rebalance will tell us.
-                self._rebalances.pending = True
+                self._rebalances.needs_takeover = True
                 await asyncio.sleep(_POLL_MS / 1000)
 
     async def _give_up_for_now(self, topic: str, error: BaseException | None) -> None:
@@ -270,7 +237,7 @@ class Worker:
         await self._put_off(topic, cause)
 
     async def _put_off(self, topic: str, cause: str) -> None:
-        """One cluster's trouble must not stop the others, nor go unheard."""
+        """Pauses a failing cluster so that the others go on, and alerts if it keeps failing."""
         self._consumer.pause(*(each for each in self._consumer.assignment() if each.topic == topic))
         self._retry_at_s = min(self._retry_at_s, time.monotonic() + _PUT_OFF_S)
         self._failures[topic] += 1
@@ -287,29 +254,37 @@ class Worker:
             await asyncio.to_thread(self._store.report_blindness, cluster, blindness)
 
     async def _poll(self) -> bool:
+        """Fetches and processes one round of records. False means that there was nothing to do."""
         if time.monotonic() >= self._retry_at_s:
-            self._rebalances.pending, self._retry_at_s = True, math.inf
-        if self._rebalances.pending and self._rebalances.settled:
+            self._rebalances.needs_takeover, self._retry_at_s = True, math.inf
+        if self._rebalances.needs_takeover and self._rebalances.has_assignment:
             await self._take_over()
         try:
-            # Its own time-out doesn't cover a rebalance, which lasts as long as the broker is away.
+            # `getmany`'s own time-out doesn't cover a rebalance, which lasts as long as the broker is away.
             async with asyncio.timeout(_REBALANCE_WAIT_S):
                 batches = await self._consumer.getmany(timeout_ms=_POLL_MS, max_records=_MAX_RECORDS)
         except TimeoutError:
             return True
-        if self._rebalances.pending:
+        if self._rebalances.needs_takeover:
             return True
-        committed, until_s = [], time.monotonic() + _ROUTINE_S
+        await self._publish_offsets(await self._process(batches))
+        return bool(batches)
+
+    async def _process(
+        self, batches: dict[TopicPartition, list[ConsumerRecord[bytes, bytes]]]
+    ) -> list[TopicPartition]:
+        """Gives each cluster its turn, longest uncommitted first. Returns the partitions that committed."""
+        committed, until_s = [], time.monotonic() + _PERIODIC_COMMITS_S
         for turn, (partition, owned) in enumerate(
             sorted(self._owned.items(), key=lambda each: each[1].committed_at_s)
         ):
             has_time = not turn or time.monotonic() < until_s
-            if partition not in batches and not (has_time and self._is_due(owned)):
+            if partition not in batches and not (has_time and owned.is_due()):
                 continue
-            before, routine_at_s = owned.runner.committed_offset, owned.committed_at_s
+            before, periodic_at_s = owned.runner.committed_offset, owned.committed_at_s
             try:
                 # In a thread, so that heartbeats go on however long a window or a commit takes.
-                in_place = await asyncio.to_thread(self._process, owned, batches.get(partition, []), has_time)
+                took_all = await asyncio.to_thread(owned.process, batches.get(partition, []), has_time)
             except Exception as error:
                 del self._owned[partition]
                 if isinstance(error, FencedError):
@@ -319,22 +294,21 @@ class Worker:
                 if isinstance(error, StoreUnavailableError) and may_pass:
                     self._failures[partition.topic] += 1
                     raise
-                # What was fetched for the clusters after it has not been fed to them.
+                # Records that were fetched for the later clusters have not been fed to them.
                 for other, waiting in self._owned.items():
                     self._consumer.seek(other, waiting.runner.read_from)
                 raise _ClusterError(partition.topic) from error
-            if not in_place:
+            if not took_all:
                 self._consumer.seek(partition, owned.runner.read_from)
             if owned.runner.committed_offset != before:
                 committed.append(partition)
-                if owned.committed_at_s != routine_at_s:
+                if owned.committed_at_s != periodic_at_s:
                     del self._failures[partition.topic]
-        await self._publish_offsets(committed)
-        return bool(batches)
+        return committed
 
     async def _take_over(self) -> None:
         """Keep the clusters that are still ours, claim the others, and read each from where it stands."""
-        self._rebalances.pending, self._has_joined = False, True
+        self._rebalances.needs_takeover, self._has_joined = False, True
         assigned = self._consumer.assignment()
         self._consumer.pause(*assigned)
         self._owned = {partition: owned for partition, owned in self._owned.items() if partition in assigned}
@@ -350,9 +324,9 @@ class Worker:
                 self._owned.pop(partition, None)
                 if (runner := await self._claim(partition.topic, cluster)) is None:
                     continue
-                owned = self._owned[partition] = _Owned(runner)
+                owned = self._owned[partition] = OwnedCluster(runner, self._settings, self.records)
                 logger.info("cluster %s: taken over at offset %d", cluster, runner.committed_offset)
-                await self._notice_a_restore(partition, runner)
+                await self._offsets.rewind_if_ahead(partition, runner)
             owned.runner.verify_again()
             self._consumer.seek(partition, owned.runner.read_from)
             self._consumer.resume(partition)
@@ -368,69 +342,15 @@ class Worker:
             await self._give_up_for_now(topic, error)
             return None
 
-    async def _notice_a_restore(self, partition: TopicPartition, runner: ClusterRunner) -> None:
-        """Kafka hears of an offset only after the database has it, so it is ahead only of an older copy."""
-        with contextlib.suppress(KafkaError, TimeoutError):
-            reached = await asyncio.wait_for(self._consumer.committed(partition), _REBALANCE_WAIT_S) or 0
-            if reached > runner.committed_offset:
-                logger.warning(
-                    "cluster %s: the database is new or a backup, so %d records are read again",
-                    *(runner.cluster, reached - runner.committed_offset),
-                )
-                await self._publish_offsets([partition])
-
-    def _is_due(self, owned: _Owned) -> bool:
-        settings = self._settings
-        return time.monotonic() >= min(
-            owned.committed_at_s + settings.commit_every_s, owned.snapshot_at_s + settings.snapshot_every_s
-        )
-
-    def _process(self, owned: _Owned, records: list[ConsumerRecord[bytes, bytes]], has_time: bool) -> bool:
-        """Returns whether the runner took every record."""
-        runner, now_s = owned.runner, time.monotonic()
-        in_place = all(
-            runner.feed(each.offset, each.timestamp, each.value, each.timestamp_type == _LOG_APPEND_TIME)
-            for each in records
-        )
-        if records and in_place and _keeps_the_time_of_day(records[-1], runner):
-            runner.live = True
-        due = has_time and now_s - owned.committed_at_s >= self._settings.commit_every_s
-        checkpoint = has_time and now_s - owned.snapshot_at_s >= self._settings.snapshot_every_s
-        # Pods come and go all the time in a large cluster, and a transaction for each would cost too much.
-        wanted = due or checkpoint or runner.pipeline.has_news or runner.checkpoint_offset is None
-        for change in runner.commit(checkpoint, hurried=not due) if wanted else ():
-            incident = change.incident
-            what = incident.id, change.type, incident.severity, incident.kind, incident.summary
-            logger.info("%s %s %s %s: %s", *what)
-        owned.committed_at_s = now_s if due else owned.committed_at_s
-        owned.snapshot_at_s = now_s if checkpoint else owned.snapshot_at_s
-        self.records_read[runner.cluster] += len(records) * in_place
-        if due:
-            self._count_drops(runner)
-        return in_place
-
-    def _count_drops(self, runner: ClusterRunner) -> None:
-        if dropped := runner.pipeline.dropped:
-            logger.warning("cluster %s: dropped messages: %s", runner.cluster, dict(dropped))
-        for reason, count in [*dropped.items(), ("undecodable", runner.undecodable)]:
-            self.dropped[runner.cluster, reason] += count
-        dropped.clear()
-        runner.undecodable = 0
-
     async def _publish_offsets(self, partitions: list[TopicPartition]) -> None:
-        """For lag dashboards only, so a failure costs nothing."""
         offsets = {partition: self._owned[partition].runner.committed_offset for partition in partitions}
-        if offsets and self._rebalances.settled and (self._publishing is None or self._publishing.done()):
-            # It isn't cancelled when we stop waiting, since aiokafka would then log its failure as a crash.
-            self._publishing = asyncio.ensure_future(self._consumer.commit(offsets))
-            self._publishing.add_done_callback(lambda task: task.cancelled() or task.exception())
-            await asyncio.wait([self._publishing], timeout=1)
+        await self._offsets.publish(offsets)
 
     async def _caught_up(self) -> bool:
         topics = await self._topics()
         if not topics:
             return True
-        if self._rebalances.pending or not self._rebalances.settled or topics - self._consumer.subscription():
+        if not self._rebalances.is_stable or topics - self._consumer.subscription():
             return False
         ends = await self._consumer.end_offsets(list(self._owned)) if self._owned else {}
         return all([await self._consumer.position(partition) >= end for partition, end in ends.items()])

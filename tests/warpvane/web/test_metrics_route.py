@@ -175,7 +175,7 @@ def test_the_rules_pass_their_own_tests_which_fire_every_one():
 
 def offered_labels(database):
     """By series, from the services' own probes."""
-    notifier, worker = MagicMock(problem=None, senders=[]), MagicMock(records_read={}, dropped={})
+    notifier, worker = MagicMock(problem=None, senders=[]), MagicMock(records=MagicMock(read={}, dropped={}))
     probes = WorkerProbe(worker), NotifyProbe(notifier, database), AgentProbe(MagicMock(), MagicMock(), 1)
     found = {each.name: each.labels for probe in probes for each in probe.metrics()}
     found |= {"ready": ()} | {name: each.labels for name, each in metrics.SERIES.items()}

@@ -48,9 +48,9 @@ class WorkerProbe:
         yield Metric("cluster_data_age_seconds", "The age of the last record read.", _CLUSTER, age_s)
         yield Metric("gpus_expected", "GPUs that should be reporting.", _CLUSTER, expected)
         yield Metric("gpus_reporting", "GPUs that have reported lately.", _CLUSTER, reporting)
-        read: Values = {(cluster,): float(count) for cluster, count in dict(worker.records_read).items()}
+        read: Values = {(cluster,): float(count) for cluster, count in dict(worker.records.read).items()}
         yield Metric("worker_records_total", "Records read, replays included.", _CLUSTER, read)
-        dropped: Values = {key: float(n) for key, n in dict(worker.dropped).items()}
+        dropped: Values = {key: float(n) for key, n in dict(worker.records.dropped).items()}
         yield Metric(
             "worker_dropped_total", "Records dropped, or not judged.", ("cluster", "reason"), dropped
         )
