@@ -22,12 +22,12 @@ from schemas.incidents import Incident, Resolution, Severity
 from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.incidents import recurrence
 from stream_jobs.pipeline.incidents.advice import without_futile_reset
+from stream_jobs.pipeline.incidents.classifier import Placement
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault, serious
 from stream_jobs.pipeline.incidents.index import Index, causes_first
 from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
 from stream_jobs.pipeline.incidents.outages import Outages
-from stream_jobs.pipeline.incidents.placement import Placement
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.incidents.renaming import names_node, with_node_renamed
 from stream_jobs.pipeline.incidents.rollup import own_part, with_ended
