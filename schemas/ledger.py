@@ -88,7 +88,7 @@ class LedgerDelta(NamedTuple):
         return Amounts(*self[3:6])
 
 
-class AllocatedShare(NamedTuple):
+class PoolGpus(NamedTuple):
     """How many GPUs of one model and capacity type a node adds to a pool."""
 
     pool: str
@@ -102,7 +102,7 @@ class PoolChange(NamedTuple):
 
     node: str
     at_ms: int
-    holdings: tuple[AllocatedShare, ...]
+    holdings: tuple[PoolGpus, ...]
 
 
 class Rate(NamedTuple):

@@ -17,7 +17,7 @@ PEAKS = ("memory_used_mib", "temperature_c")
 KEPT_METRICS = MEANS + PEAKS
 
 
-class Tenancy(NamedTuple):
+class GpuGroup(NamedTuple):
     """GPUs of one pool that run the same workloads, each a namespace and a name. Free GPUs have none."""
 
     pool: str
@@ -28,14 +28,14 @@ class MetricStep(NamedTuple):
     """Readings have a row for each of `KEPT_METRICS`, and NaN for missing."""
 
     start_ms: int
-    tenancies: list[Tenancy]
-    # For each GPU that had a reading: its key, and its index in `tenancies` at its last reading.
+    groups: list[GpuGroup]
+    # For each GPU that had a reading: its key, and its index in `groups` at its last reading.
     gpu_keys: "NDArray[np.uint64]"
-    gpu_tenancies: "NDArray[np.int32]"
+    group_of_gpu: "NDArray[np.int32]"
     gpu_readings: "NDArray[np.floating]"
     # For each group: how many GPUs it had on average, and the mean over them.
-    tenancy_gpus: "NDArray[np.float64]"
-    tenancy_readings: "NDArray[np.floating]"
+    group_gpus: "NDArray[np.float64]"
+    group_readings: "NDArray[np.floating]"
 
 
 def gpu_key(node: str, gpu_id: str) -> int:

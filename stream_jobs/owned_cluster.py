@@ -58,8 +58,8 @@ class OwnedCluster:
         due = has_time and now_s - self.committed_at_s >= self._settings.commit_every_s
         checkpoint = has_time and now_s - self._snapshot_at_s >= self._settings.snapshot_every_s
         # Pods come and go all the time in a large cluster, and a transaction for each would cost too much.
-        wanted = due or checkpoint or runner.pipeline.has_news or runner.checkpoint_offset is None
-        for change in runner.commit(checkpoint, hurried=not due) if wanted else ():
+        wanted = due or checkpoint or runner.pipeline.has_changes or runner.checkpoint_offset is None
+        for change in runner.commit(checkpoint, changes_only=not due) if wanted else ():
             incident = change.incident
             what = incident.id, change.type, incident.severity, incident.kind, incident.summary
             logger.info("%s %s %s %s: %s", *what)

@@ -151,7 +151,7 @@ class ClusterRunner:
         self._resume_when_warm()
 
     def commit(
-        self, checkpoint: bool = False, only_if_output: bool = False, hurried: bool = False
+        self, checkpoint: bool = False, only_if_output: bool = False, changes_only: bool = False
     ) -> list[Change]:
         """Store everything up to `next_offset`, and return the changes that this made final."""
         # Until then the stored offset and time must stand, so that a new owner passes over the same records.
@@ -160,7 +160,7 @@ class ClusterRunner:
         saved = None
         if self.checkpoint_offset is None or (checkpoint and self.next_offset != self.checkpoint_offset):
             saved = Checkpoint(self.next_offset, self.pipeline.save(), self.pipeline.baselines.rows())
-        output = self.pipeline.take_news() if hurried and not saved else self.pipeline.take_output()
+        output = self.pipeline.take_changes() if changes_only and not saved else self.pipeline.take_output()
         moved = self.next_offset != self.committed_offset and not only_if_output
         if not (output or saved or moved or self._dead_letters):
             return []
@@ -186,7 +186,7 @@ class ClusterRunner:
         self._was_live |= bool(self.live)
         self.committed_offset, self._dead_letters, self.live = self.next_offset, [], None
         self.checkpoint_offset = saved.offset if saved else self.checkpoint_offset
-        if not hurried:
+        if not changes_only:
             self._report_blindness()
         return output.changes
 

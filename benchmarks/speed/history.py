@@ -16,7 +16,7 @@ from benchmarks.speed.fleet import simulate
 from benchmarks.speed.meters import show, show_targets
 from schemas.clock import DAY_MS, HOUR_MS
 from schemas.events import encode_message
-from schemas.metric_history import STEP_MS, MetricStep, Tenancy, gpu_key
+from schemas.metric_history import STEP_MS, GpuGroup, MetricStep, gpu_key
 from schemas.store import Commit
 from sinks.database import tables
 from sinks.database.connection import Database
@@ -78,15 +78,15 @@ def _enlarged(hour: list[MetricStep], gpus: int) -> Iterator[MetricStep]:
         yield MetricStep(
             step.start_ms,
             [
-                Tenancy(pool, (("all", "all"), *((f"{team}-{number}", name) for team, name in workloads)))
+                GpuGroup(pool, (("all", "all"), *((f"{team}-{number}", name) for team, name in workloads)))
                 for number in range(copies)
-                for pool, workloads in step.tenancies
+                for pool, workloads in step.groups
             ],
             keys,
-            (step.gpu_tenancies[original] + copy * len(step.tenancies)).astype(np.int32),
+            (step.group_of_gpu[original] + copy * len(step.groups)).astype(np.int32),
             step.gpu_readings[:, original],
-            np.tile(step.tenancy_gpus, copies),
-            np.tile(step.tenancy_readings, copies),
+            np.tile(step.group_gpus, copies),
+            np.tile(step.group_readings, copies),
         )
 
 

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, select
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
 from schemas.errors import UserError
-from schemas.metric_history import KEPT_METRICS, PEAKS, STEP_MS, Tenancy, gpu_key, workload_key
+from schemas.metric_history import KEPT_METRICS, PEAKS, STEP_MS, GpuGroup, gpu_key, workload_key
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.history.gpu_records import last_swap_ms
@@ -159,7 +159,7 @@ def _tenures(found: _Found) -> list[Tenure]:
     entries = zip(found.labels, found.times_ms.tolist(), strict=True)
     for label, own in groupby(entries, lambda entry: entry[0]):
         times_ms = [time_ms for _, time_ms in own]
-        allocations = msgspec.msgpack.decode(label, type=Tenancy).workloads
+        allocations = msgspec.msgpack.decode(label, type=GpuGroup).workloads
         present = {allocation: place for allocation, place in present.items() if allocation in allocations}
         for allocation in allocations:
             if allocation not in present:

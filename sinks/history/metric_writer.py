@@ -15,7 +15,7 @@ from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.history.metric_blocks import Entries, pack, unpack
 
-# A GPU's entries are labelled with its `Tenancy`. A workload has an entry for each pool, labelled with the
+# A GPU's entries are labelled with its `GpuGroup`. A workload has an entry for each pool, labelled with the
 # pool, and one more reading: how many GPUs it had there.
 Subject = Literal["gpu", "workload"]
 PARTS_OF_A_GPU = 100
@@ -72,8 +72,8 @@ def _take_hour(connection: Connection, cluster: str, hour_ms: int) -> dict[Subje
 
 def _with_steps(parts: dict[Subject, list[Entries]], steps: list[MetricStep]) -> dict[Subject, list[Entries]]:
     for step in steps:
-        labels = list(map(msgspec.msgpack.encode, step.tenancies))
-        cells = _cells(step, step.gpu_tenancies, step.gpu_readings)
+        labels = list(map(msgspec.msgpack.encode, step.groups))
+        cells = _cells(step, step.group_of_gpu, step.gpu_readings)
         parts["gpu"].append(Entries(step.gpu_keys, cells, labels))
         if workloads := _workloads(step):
             parts["workload"].append(workloads)
@@ -84,16 +84,16 @@ def _workloads(step: MetricStep) -> Entries | None:
     """A workload that shares GPUs is in several groups, which are weighted by their GPUs."""
     lines: dict[tuple[tuple[str, str], str], int] = {}
     pairs = [
-        (lines.setdefault((workload, tenancy.pool), len(lines)), number)
-        for number, tenancy in enumerate(step.tenancies)
-        for workload in tenancy.workloads
-        if workload[1] and step.tenancy_gpus[number]
+        (lines.setdefault((workload, group.pool), len(lines)), number)
+        for number, group in enumerate(step.groups)
+        for workload in group.workloads
+        if workload[1] and step.group_gpus[number]
     ]
     if not pairs:
         return None
     line, number = np.array(pairs).T
-    gpus = step.tenancy_gpus[number]
-    means = [weighted_means(line, row[number], gpus, len(lines)) for row in step.tenancy_readings]
+    gpus = step.group_gpus[number]
+    means = [weighted_means(line, row[number], gpus, len(lines)) for row in step.group_readings]
     pools: dict[str, int] = {}
     labels = np.array([pools.setdefault(pool, len(pools)) for _, pool in lines], np.int32)
     return Entries(

@@ -6,7 +6,7 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from schemas.clock import MAX_TIME_MS, to_datetime, to_ms
-from schemas.ledger import AllocatedShare, PoolChange
+from schemas.ledger import PoolChange, PoolGpus
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
@@ -20,7 +20,7 @@ def write_pool_changes(
     for nodes in in_chunks({each.node for each in changes}):
         own = select(stored.node, stored.holdings).where(stored.cluster == cluster, stored.node.in_(nodes))
         for node, holdings in connection.execute(own.order_by(stored.changed_at)):
-            known[node] = msgspec.convert(holdings, tuple[AllocatedShare, ...])
+            known[node] = msgspec.convert(holdings, tuple[PoolGpus, ...])
     # Only a node's last change at any moment counts.
     latest = {(node, at_ms): holdings for node, at_ms, holdings in changes}
     rows, place = [], {"cluster": cluster, "stored_at": wall_clock()}

@@ -12,7 +12,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
-from schemas.ledger import AllocatedShare, Source, round_usd, to_cents
+from schemas.ledger import PoolGpus, Source, round_usd, to_cents
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
@@ -95,11 +95,11 @@ def _steps(connection: Connection, cluster: str) -> dict[str, list[tuple[int, Co
     changes = (
         select(row.changed_at, row.node, row.holdings).where(row.cluster == cluster).order_by(row.changed_at)
     )
-    held: dict[str, tuple[AllocatedShare, ...]] = {}
+    held: dict[str, tuple[PoolGpus, ...]] = {}
     steps: dict[str, list[tuple[int, Counter[Kind]]]] = defaultdict(list)
     for changed_at, node, stored in connection.execute(changes):
         before, at_ms = held.get(node, ()), to_ms(changed_at)
-        held[node] = msgspec.convert(stored, tuple[AllocatedShare, ...])
+        held[node] = msgspec.convert(stored, tuple[PoolGpus, ...])
         for sign, holdings in ((-1, before), (1, held[node])):
             for pool, model, capacity, gpus in holdings:
                 own = steps[pool]

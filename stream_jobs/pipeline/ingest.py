@@ -75,7 +75,7 @@ class Ingest:
         if node.last_samples.update(event, clock.now_ms, time_ms):
             self._model.status.touch(node.name)
         if event.slices:
-            self._accounting.usage.hear_slices(node, time_ms)
+            self._accounting.usage.add_slices(node, time_ms)
         covered_ms, values = node.last_samples.advance(time_ms), layout.shape.pack(event.values)
         self._accounting.ledger.book(node, layout, values, time_ms, covered_ms)
         node.admission.admit_samples(time_ms // self._windows.length_ms, time_ms < clock.closed_until_ms)
@@ -134,7 +134,7 @@ class Ingest:
             if isinstance(found, ClusterNode) and (node := fleet.nodes.get(found.name)):
                 node.left_cluster = after is None
                 fleet.expect_departure(node)
-                self._allocator.place(node)
+                self._allocator.update_node_info(node)
                 self._model.status.touch(node.name)
             elif isinstance(after, Pod) and (node := fleet.nodes.get(after.node)) and node.bindings:
                 with contextlib.suppress(DroppedError):

@@ -113,11 +113,11 @@ class Pipeline:
         return count_gpus(self._fleet, self._model.cache, max(now_ms, self._clock.now_ms))
 
     @property
-    def has_news(self) -> bool:
+    def has_changes(self) -> bool:
         """Whether the output has changes to incidents, which should be committed at once."""
         return bool(self._publisher.output.changes)
 
-    def take_news(self) -> Output:
+    def take_changes(self) -> Output:
         """Takes the output without the ledger, usage and history.
 
         After a crash, a replay brings those back.
@@ -263,4 +263,4 @@ class Pipeline:
         self._model.cache.load(objects)
         for node in self._fleet.nodes.values():
             self._model.status.touch(node.name)
-            self._allocator.place(node)
+            self._allocator.update_node_info(node)

@@ -7,7 +7,7 @@ import msgspec
 from schemas.incidents import encode_json
 from schemas.kafka import KafkaSettings, retention
 from stream_jobs.team_totals.faust_app import FaustJob, Record
-from stream_jobs.team_totals.shares import Share, Tally, share_of
+from stream_jobs.team_totals.shares import Share, TotalsByTeam, share_of
 
 _log = logging.getLogger(__name__)
 _decode_share = msgspec.json.Decoder(Share).decode
@@ -28,7 +28,7 @@ class TeamTotalsJob:
         self.app = FaustJob(self._totals_topic, kafka, topics, session_timeout_s)
         # A row for each incident rather than for each team, so that no value grows.
         self._latest = self.app.bytes_table(self._changelog_topic, on_recover=self._add_up)
-        self._tally = Tally()
+        self._totals = TotalsByTeam()
         self.app.consume(kafka.anomaly_topic, self._gather)
         self.app.consume(self._shares_topic, self._count)
 
@@ -49,13 +49,13 @@ class TeamTotalsJob:
         old = _decode_share(row) if row else None
         if old and old.revision >= new.revision:
             return
-        changed = self._tally.after(old, new)
+        changed = self._totals.after(old, new)
         # The row is written last: after a crash before that, the same totals are published again.
         for team, totals in changed.items():
             await self.app.write(self._totals_topic, (team or "").encode(), encode_json(totals))
         await self.app.write_row(self._latest, record.key, record.value)
-        self._tally.teams |= changed
+        self._totals.teams |= changed
 
     def _add_up(self) -> None:
-        self._tally = Tally(map(_decode_share, self._latest.values()))
+        self._totals = TotalsByTeam(map(_decode_share, self._latest.values()))
         _log.info("ready; incidents in the table: %d", len(self._latest))

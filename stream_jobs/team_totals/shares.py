@@ -66,7 +66,7 @@ def share_of(event: bytes) -> Share:
     return Share(incident.id, incident.revision, adds)
 
 
-class Tally:
+class TotalsByTeam:
     """The sum of each incident's latest share, by team."""
 
     def __init__(self, shares: Iterable[Share] = ()) -> None:
@@ -93,8 +93,8 @@ def _plus(totals: TeamTotals, adds: TeamTotals, sign: int) -> TeamTotals:
     losses[adds.currency] = Loss(
         adds.currency, old.wasted_usd + sign * adds.wasted_usd, old.usd_per_hour + sign * adds.usd_per_hour
     )
-    standing = [each for _, each in sorted(losses.items()) if each.wasted_usd or each.usd_per_hour]
-    first, *others = standing or [losses[adds.currency]]
+    nonzero = [each for _, each in sorted(losses.items()) if each.wasted_usd or each.usd_per_hour]
+    first, *others = nonzero or [losses[adds.currency]]
     open_incidents = totals.open_incidents + sign * adds.open_incidents
     return TeamTotals(
         totals.team, open_incidents, first.wasted_usd, first.usd_per_hour, first.currency, tuple(others)

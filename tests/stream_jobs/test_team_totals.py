@@ -17,7 +17,7 @@ from schemas.incidents import encode_json
 from schemas.kafka_client import client_options
 from schemas.team_totals import TeamTotals
 from stream_jobs.team_totals.missed_records import MissedRecords
-from stream_jobs.team_totals.shares import Tally, share_of
+from stream_jobs.team_totals.shares import TotalsByTeam, share_of
 from tests.support.commands import refusal, service, spawn
 from tests.support.secured_kafka import PASSWORD
 from tests.support.services import free_ports, wait_for
@@ -75,16 +75,16 @@ GARBAGE = [
 def test_a_revision_replaces_what_its_incident_added(story):
     later, expected = STORIES[story]
     old = share_of(event("a", 1, "1.1"))
-    tally = Tally([old])
+    by_team = TotalsByTeam([old])
     for new in map(share_of, later):
-        tally.teams |= tally.after(old, new)
+        by_team.teams |= by_team.after(old, new)
         old = new
-    assert list(tally.teams.values()) == expected
+    assert list(by_team.teams.values()) == expected
 
 
 def test_money_adds_up_exactly():
-    tally = Tally(share_of(event(str(number), 1, "999999999.100001")) for number in range(1000))
-    assert tally.teams["ads"].wasted_usd == Decimal("999999999100.001")
+    by_team = TotalsByTeam(share_of(event(str(number), 1, "999999999.100001")) for number in range(1000))
+    assert by_team.teams["ads"].wasted_usd == Decimal("999999999100.001")
 
 
 @pytest.mark.parametrize("value", GARBAGE, ids=range(len(GARBAGE)))

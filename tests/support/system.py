@@ -112,7 +112,7 @@ class System:
         if now_s >= self._snapshot_s:
             self.save_snapshot()
             return True
-        if runner.commit(only_if_output=True, hurried=True):
+        if runner.commit(only_if_output=True, changes_only=True):
             return True
         # The store reopens what a person had closed with no change from the pipeline.
         return bool(self._scalar(select(func.count()).where(tables.outbox.c.announced.is_(None))))

@@ -9,10 +9,10 @@ from msgspec import Struct
 from detectors.arrays.columns import Column, Columns
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.events import NODE_GONE_MS
-from schemas.ledger import SLICE_MS, Account, AllocatedShare, LedgerDelta, PoolChange
+from schemas.ledger import SLICE_MS, Account, LedgerDelta, PoolChange, PoolGpus
 from schemas.store import Output
-from stream_jobs.pipeline.accounting.totals import BROKEN, FREE, HELD, UNKNOWN, Split, Totals
-from stream_jobs.pipeline.fleet.state import Gpu, Home, Node
+from stream_jobs.pipeline.accounting.totals import ALLOCATED, BROKEN, FREE, UNKNOWN, Split, Totals
+from stream_jobs.pipeline.fleet.state import Gpu, Node, NodeInfo
 from stream_jobs.pipeline.windows.sample_layout import Layout, packed
 
 
@@ -39,13 +39,13 @@ class Ledger(Columns):
         self._totals = Totals()
         # Each node's part of `booking`, in the order of its layout.
         self._bookings: dict[str, tuple[Layout, bytes]] = {}
-        self._holdings: dict[str, tuple[AllocatedShare, ...]] = {}
+        self._pool_gpus: dict[str, tuple[PoolGpus, ...]] = {}
         self._pool_changes: list[PoolChange] = []
-        self._taken_back: list[LedgerDelta] = []
+        self._reversals: list[LedgerDelta] = []
 
     def assign(self, gpu: Gpu, node: Node, broken: bool) -> None:
-        standing = BROKEN if broken else HELD if gpu.shares else UNKNOWN if node.bindings is None else FREE
-        self.booking[gpu.slot] = self._totals.booking(_split(gpu, node.home), standing)
+        status = BROKEN if broken else ALLOCATED if gpu.shares else UNKNOWN if node.bindings is None else FREE
+        self.booking[gpu.slot] = self._totals.booking(_split(gpu, node.info), status)
         self._bookings.pop(gpu.node, None)
 
     def book(self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int) -> None:
@@ -66,7 +66,7 @@ class Ledger(Columns):
         if known is None or known[0] is not layout:
             slots = np.frombuffer(layout.slots + layout.absent, np.int64)
             known = self._bookings[name] = layout, self.booking[slots].tobytes()
-            self._note_holdings(node, cursor_ms)
+            self._note_pool_gpus(node, cursor_ms)
         if cursor_ms < time_ms - covered_ms:
             self._book_gap(node, cursor_ms, time_ms - covered_ms)
             cursor_ms = time_ms - covered_ms
@@ -78,20 +78,18 @@ class Ledger(Columns):
         for start_ms, from_ms, to_ms in _cut(cursor_ms, time_ms, SLICE_MS):
             self._totals.add((start_ms, SLICE_MS), known[1], from_ms, to_ms, metrics, values)
 
-    def _note_holdings(self, node: Node, at_ms: int) -> None:
-        home = node.home
-        models = Counter(gpu.info.model or home.model for gpu in node.gpus.values())
-        holdings = tuple(
-            AllocatedShare(home.pool, model, home.capacity, n) for model, n in sorted(models.items())
-        )
-        if holdings != self._holdings.get(node.name):
-            self._holdings[node.name] = holdings
-            self._pool_changes.append(PoolChange(node.name, at_ms, holdings))
+    def _note_pool_gpus(self, node: Node, at_ms: int) -> None:
+        info = node.info
+        models = Counter(gpu.info.model or info.model for gpu in node.gpus.values())
+        pool_gpus = tuple(PoolGpus(info.pool, model, info.capacity, n) for model, n in sorted(models.items()))
+        if pool_gpus != self._pool_gpus.get(node.name):
+            self._pool_gpus[node.name] = pool_gpus
+            self._pool_changes.append(PoolChange(node.name, at_ms, pool_gpus))
 
     def _book_gap(self, node: Node, from_ms: int, to_ms: int) -> None:
         # A GPU's gap is booked to a run only if the run had the GPU on both sides of the gap.
-        now = ((_split(gpu, node.home), gpu.since_ms <= from_ms) for gpu in node.gpus.values())
-        splits = [own if held else Split(own.pool) for own, held in now]
+        now = ((_split(gpu, node.info), gpu.since_ms <= from_ms) for gpu in node.gpus.values())
+        splits = [own if unchanged else Split(own.pool) for own, unchanged in now]
         _add_unmeasured(self._totals, splits, from_ms, to_ms)
         if (gap := self.gap) and from_ms <= gap.from_ms and to_ms >= max(gap.to_ms - MINUTE_MS, gap.from_ms):
             # The first sample after the gap covers its last moments, so those can't be reversed.
@@ -108,12 +106,12 @@ class Ledger(Columns):
             # A wrong clock made the gap. Reverse it, since those hours are about to be booked for real.
             splits = [split for split, gpus in gap.booked for _ in range(gpus)]
             _add_unmeasured(totals := Totals(), splits, max(gap.from_ms, gap.to_ms + by_ms), gap.to_ms)
-            self._taken_back += [each._replace(gpu_ms=-each.gpu_ms) for each in totals.take()]
+            self._reversals += [each._replace(gpu_ms=-each.gpu_ms) for each in totals.take()]
 
     def end(self, name: str) -> None:
         """The node has left. If its name comes back, the time in between was never capacity."""
         self._ended.add(name)
-        self._holdings.pop(name, None)
+        self._pool_gpus.pop(name, None)
         if name in self.cursors:
             self._pool_changes.append(PoolChange(name, self.cursors[name], ()))
 
@@ -132,10 +130,10 @@ class Ledger(Columns):
         self._ended.clear()
 
     def flush(self, output: Output) -> None:
-        output.ledger += self._totals.take() + self._taken_back
+        output.ledger += self._totals.take() + self._reversals
         output.cursors |= self._moved
         output.pool_changes += self._pool_changes
-        self._moved, self._pool_changes, self._taken_back = {}, [], []
+        self._moved, self._pool_changes, self._reversals = {}, [], []
         self.booking[:] = self._totals.keep_only(self.booking)
         self._bookings.clear()
 
@@ -149,14 +147,25 @@ def _add_unmeasured(totals: Totals, splits: list[Split], from_ms: int, to_ms: in
             totals.add((start_ms, step_ms), bookings, begin_ms, end_ms, (), b"")
 
 
-def _split(gpu: Gpu, home: Home) -> Split:
-    model, place = gpu.info.model or home.model, (home.pool, home.capacity)
+def _split(gpu: Gpu, info: NodeInfo) -> Split:
+    model, place = gpu.info.model or info.model, (info.pool, info.capacity)
     parts = (
-        (Account(model, held.namespace, held.workload, held.team, held.user, held.cost_centre, *place), part)
-        for held, part, _, _ in gpu.shares
+        (
+            Account(
+                model,
+                allocation.namespace,
+                allocation.workload,
+                allocation.team,
+                allocation.user,
+                allocation.cost_centre,
+                *place,
+            ),
+            part,
+        )
+        for allocation, part, _, _ in gpu.shares
     )
-    pool = Account(model, pool=home.pool, capacity=home.capacity)
-    return Split(pool, tuple(parts), "unavailable" if home.drained else "unallocated")
+    pool = Account(model, pool=info.pool, capacity=info.capacity)
+    return Split(pool, tuple(parts), "unavailable" if info.drained else "unallocated")
 
 
 def _cut(from_ms: int, to_ms: int, step_ms: int) -> Iterator[tuple[int, int, int]]:

@@ -1,13 +1,13 @@
 """Sums windows into five-minute steps, for each GPU and for each group of GPUs with the same workloads."""
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
 from detectors.arrays.columns import Column, Columns, Floats, where_true
 from detectors.arrays.slots import Slots, roomy
 from detectors.arrays.state import Section, from_section, nest, to_section, unnest
 from detectors.window import Window
-from schemas.metric_history import MEANS, PEAKS, STEP_MS, MetricStep, Tenancy, gpu_key
+from schemas.metric_history import MEANS, PEAKS, STEP_MS, GpuGroup, MetricStep, gpu_key
 from stream_jobs.pipeline.fleet.state import Fleet
 
 
@@ -22,32 +22,32 @@ class _Sums(Columns):
 
 class _ByGpu(_Sums):
     key = Column(np.uint64)
-    # The GPU's group at present, and at its last reading in this step.
+    # The GPU's group at present, and at its last reading in this step. Snapshots store these names.
     tenancy = Column(np.int32, -1)
     measured_under = Column(np.int32, -1)
 
 
-class _ByTenancy(_Sums):
+class _ByGroup(_Sums):
     gpu_windows = Column(np.float64)
 
 
 class _Saved(Struct):
     start_ms: int
     windows: int
-    tenancies: list[tuple[Tenancy, int]]
+    groups: list[tuple[GpuGroup, int]] = field(name="tenancies")
 
 
 class MetricHistory:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._gpus, self._groups = _ByGpu(), _ByTenancy()
-        self._tenancies: Slots[Tenancy] = Slots()
+        self._gpus, self._groups = _ByGpu(), _ByGroup()
+        self._group_slots: Slots[GpuGroup] = Slots()
         # The start of the step under way, and how many windows it has had.
         self._start_ms = self._windows = 0
         self._steps: list[MetricStep] = []
-        self._reseated: set[str] = set()
-        fleet.followers.append(self._gpus)
-        fleet.watchers.append(self._reseated)
+        self._changed_nodes: set[str] = set()
+        fleet.growing_columns.append(self._gpus)
+        fleet.change_sets.append(self._changed_nodes)
 
     def add(self, window: Window) -> None:
         self.close_until(window.end_ms - 1)
@@ -81,19 +81,19 @@ class MetricHistory:
         """Updates each GPU's group, looping only over the nodes on which something has changed."""
         gpus = self._gpus
         gpus.grow(self._fleet.placement.capacity)
-        for node in filter(None, map(self._fleet.nodes.get, sorted(self._reseated))):
+        for node in filter(None, map(self._fleet.nodes.get, sorted(self._changed_nodes))):
             shares, number = None, -1
             for gpu in node.gpus.values():
                 if gpu.shares != shares:
                     shares = gpu.shares
-                    held = {(each.allocation.namespace, each.allocation.workload) for each in shares}
-                    number = self._tenancies.take(Tenancy(node.home.pool, tuple(sorted(held))))
+                    workloads = {(each.allocation.namespace, each.allocation.workload) for each in shares}
+                    number = self._group_slots.take(GpuGroup(node.info.pool, tuple(sorted(workloads))))
                 gpus.tenancy[gpu.slot] = number
                 if not gpus.key[gpu.slot]:
                     gpus.key[gpu.slot] = gpu_key(node.name, gpu.info.id)
-        self._reseated.clear()
-        if self._tenancies.high_water > self._groups.capacity:
-            self._groups.grow(roomy(self._tenancies.high_water))
+        self._changed_nodes.clear()
+        if self._group_slots.high_water > self._groups.capacity:
+            self._groups.grow(roomy(self._group_slots.high_water))
 
     def close_until(self, time_ms: int) -> None:
         if time_ms >= self._start_ms + STEP_MS:
@@ -103,15 +103,15 @@ class MetricHistory:
         """End the step under way, whole or not."""
         if not self._windows:
             return
-        gpus, groups, numbers = self._gpus, self._groups, self._tenancies.of
+        gpus, groups, numbers = self._gpus, self._groups, self._group_slots.of
         if len(measured := where_true(gpus.measured_under >= 0)):
-            tenancies = sorted(numbers)
-            taken = np.array([numbers[each] for each in tenancies], np.intp)
+            sorted_groups = sorted(numbers)
+            taken = np.array([numbers[each] for each in sorted_groups], np.intp)
             places = np.zeros(groups.capacity, np.int32)
             places[taken] = np.arange(len(taken))
             step = MetricStep(
                 self._start_ms,
-                tenancies,
+                sorted_groups,
                 gpus.key[measured],
                 places[gpus.measured_under[measured]],
                 gpus.readings()[:, measured],
@@ -123,8 +123,8 @@ class MetricHistory:
         gpus.peaks[:], gpus.measured_under[:] = np.nan, -1
         groups.reset(slice(None))
         sizes = np.bincount(gpus.tenancy + 1, minlength=groups.capacity + 1)[1:].tolist()
-        for tenancy in [tenancy for tenancy, number in numbers.items() if not sizes[number]]:
-            self._tenancies.release(tenancy)
+        for empty in [group for group, number in numbers.items() if not sizes[number]]:
+            self._group_slots.release(empty)
 
     def take(self) -> list[MetricStep]:
         steps, self._steps = self._steps, []
@@ -133,7 +133,7 @@ class MetricHistory:
     def save(self) -> Section:
         """Saves the step under way. Finished steps go into the same commit as the snapshot."""
         self._gpus.grow(self._fleet.placement.capacity)
-        saved = _Saved(self._start_ms, self._windows, sorted(self._tenancies.of.items()))
+        saved = _Saved(self._start_ms, self._windows, sorted(self._group_slots.of.items()))
         return {
             **to_section(saved),
             **nest("gpus", self._gpus.save()),
@@ -148,6 +148,6 @@ class MetricHistory:
         if step and self._gpus.fits(gpus) and self._groups.restore(groups):
             self._gpus.restore(gpus)
             self._start_ms, self._windows = step.start_ms, step.windows
-            self._tenancies = Slots(dict(step.tenancies))
-        self._reseated.update(self._fleet.nodes)
+            self._group_slots = Slots(dict(step.groups))
+        self._changed_nodes.update(self._fleet.nodes)
         return True

@@ -26,7 +26,7 @@ class SliceMinutes(Struct, array_like=True, gc=False):
     samples: int = 0
     earlier_tenths: tuple[int, ...] = ()
 
-    def add(self, metrics: Mapping[str, float], time_ms: int, stands_ms: float) -> None:
+    def add(self, metrics: Mapping[str, float], time_ms: int, fresh_for_ms: float) -> None:
         # Engine activity is what utilisation is for a whole GPU, and so says where work begins.
         work_pct = metrics.get("engine_activity_pct", metrics.get("utilization_pct"))
         activity_pct = metrics.get("sm_activity_pct", work_pct)
@@ -39,7 +39,7 @@ class SliceMinutes(Struct, array_like=True, gc=False):
             self.total_pct = self.samples = 0
         if not self.runs or (activity_pct if work_pct is None else work_pct) > IDLE_UTILIZATION_PCT:
             self.idle_since_ms = None
-        elif self.idle_since_ms is None or time_ms - self.measured_ms > stands_ms:
+        elif self.idle_since_ms is None or time_ms - self.measured_ms > fresh_for_ms:
             self.idle_since_ms = time_ms
         self.total_pct += activity_pct
         self.samples += 1
@@ -51,8 +51,8 @@ class SliceMinutes(Struct, array_like=True, gc=False):
         known = known[:skipped] if skipped < 0 else known + (NO_TENTHS,) * min(skipped, count)
         return ((NO_TENTHS,) * count + known)[-count:]
 
-    def packed(self, instance: int, end_ms: int, stands_from_ms: float) -> SliceTenths:
-        idle_since_ms = self.idle_since_ms if self.measured_ms >= stands_from_ms else None
+    def packed(self, instance: int, end_ms: int, fresh_from_ms: float) -> SliceTenths:
+        idle_since_ms = self.idle_since_ms if self.measured_ms >= fresh_from_ms else None
         return SliceTenths(instance, self._tenths_before(end_ms // MINUTE_MS, USAGE_MINUTES), idle_since_ms)
 
 
@@ -61,7 +61,7 @@ def _runs_on(instance: int, shares: tuple[Share, ...]) -> tuple[str, ...]:
     return tuple(each.allocation.run for each in shares if instance in each.instances or not each.instances)
 
 
-def hand_over(minutes: dict[int, SliceMinutes], shares: tuple[Share, ...], time_ms: int) -> None:
+def reset_reallocated(minutes: dict[int, SliceMinutes], shares: tuple[Share, ...], time_ms: int) -> None:
     """Resets the instances that are reallocated, and leaves the GPU's other instances alone."""
     for instance, own in minutes.items():
         if (runs := _runs_on(instance, shares)) != own.runs:
@@ -73,13 +73,13 @@ def sampled(
     slices: list[Slice],
     shares: tuple[Share, ...],
     time_ms: int,
-    stands_ms: float,
+    fresh_for_ms: float,
 ) -> dict[int, SliceMinutes]:
     """One GPU's instances after a sample. Repartitioning may give an old number to a new instance."""
     present = {}
     for each in slices[:MAX_SLICES_PER_GPU]:
         if (own := minutes.get(each.instance)) is None or own.profile != each.profile:
             own = SliceMinutes(each.profile, _runs_on(each.instance, shares))
-        own.add(each.metrics, time_ms, stands_ms)
+        own.add(each.metrics, time_ms, fresh_for_ms)
         present[each.instance] = own
     return present

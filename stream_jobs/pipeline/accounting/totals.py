@@ -19,7 +19,7 @@ from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.gpu_models import power_limit_w
 from schemas.ledger import LEDGER_STATES, Account, Amounts, LedgerDelta, LedgerState
 
-UNKNOWN, FREE, HELD, BROKEN = range(4)
+UNKNOWN, FREE, ALLOCATED, BROKEN = range(4)
 # A row for each GPU status above, and a column for what the sample says: nothing, idle, working.
 _STATES: list[list[LedgerState]] = [
     ["unmeasured", "unmeasured", "busy"],
@@ -81,16 +81,16 @@ class Totals:
         self._model_limits_w = array("d")
         self.booking(Split(Account("")), UNKNOWN)
 
-    def booking(self, split: Split, standing: int) -> int:
+    def booking(self, split: Split, status: int) -> int:
         if (first := self._first_cells.setdefault(split, len(self._cells))) == len(self._cells):
             # Seven sevenths must leave nothing.
-            edges = [1.0 if held > 0.99999 else held for held in accumulate(part for _, part in split.parts)]
+            edges = [1.0 if edge > 0.99999 else edge for edge in accumulate(part for _, part in split.parts)]
             edges.append(1.0)
             self._cells += [(split, place) for place in range(len(edges))]
             self._edges.extend(edges)
             self._widths.extend([edges.index(1.0) + 1] * len(edges))
             self._model_limits_w.extend([power_limit_w(split.pool.model)] * len(edges))
-        return first * 4 + standing
+        return first * 4 + status
 
     def add(
         self,
@@ -159,8 +159,8 @@ class Totals:
                 account = split.pool
                 # A team doesn't pay for a GPU that the platform has let break under it.
                 if state == "unallocated" or (split.parts and state != "unavailable"):
-                    held = place < len(split.parts)
-                    account, state = (split.parts[place][0], state) if held else (account, split.rest)
+                    is_allocated = place < len(split.parts)
+                    account, state = (split.parts[place][0], state) if is_allocated else (account, split.rest)
                 amounts = Amounts(own[0], own[1] or None, own[2] if state in ("busy", "idle") else None)
                 known = self._totals.get(line := (period, account, state))
                 self._totals[line] = known.plus(amounts) if known else amounts

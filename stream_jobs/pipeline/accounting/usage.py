@@ -18,12 +18,12 @@ from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.fleet.state import Fleet, Node
 
 # A GPU's last reading stays fresh for this many sampling intervals, and for at least this long.
-_STANDS_INTERVALS, _STANDS_MS = 2.5, 90_000
+_FRESH_INTERVALS, _FRESH_MS = 2.5, 90_000
 # The last ten whole minutes, and the one under way.
 _RING = USAGE_MINUTES + 1
 
 
-class Recent(Columns):
+class RecentUsage(Columns):
     """What each GPU has done since it was last reallocated."""
 
     since_ms = Column(np.int64)
@@ -55,7 +55,7 @@ class Recent(Columns):
         now, end_ms = window.readings, window.end_ms
         measured = (now.first_ms >= self.freed_ms) & now.was_read
         quiet = measured & now.idle & (window.placement.run >= 0)
-        self.idle_since_ms[(measured & ~quiet) | ~self.stands(window.node_status, end_ms)] = -1
+        self.idle_since_ms[(measured & ~quiet) | ~self.is_fresh(window.node_status, end_ms)] = -1
         starting = quiet & (self.idle_since_ms < 0)
         self.idle_since_ms[starting] = now.first_ms[starting]
         self.measured_ms[measured] = end_ms
@@ -78,10 +78,10 @@ class Recent(Columns):
             ring[:, (end_ms - 1) // MINUTE_MS % _RING] = np.nan
             write_ring(ring, MINUTE_MS, window.previous_end_ms, end_ms, means)
 
-    def stands(self, node_status: NodeStatus, at_ms: int) -> Bools:
+    def is_fresh(self, node_status: NodeStatus, at_ms: int) -> Bools:
         """Whether each GPU's last reading is still fresh at `at_ms`."""
         fresh: Bools = at_ms - self.measured_ms <= np.fmax(
-            _STANDS_INTERVALS * node_status.interval_ms, _STANDS_MS
+            _FRESH_INTERVALS * node_status.interval_ms, _FRESH_MS
         )
         return fresh
 
@@ -90,42 +90,48 @@ class UsageTracker:
     def __init__(
         self, fleet: Fleet, cluster_cache: ClusterCache, status_tracker: NodeStatusTracker, for_store: bool
     ) -> None:
-        self.recent = Recent()
+        self.recent = RecentUsage()
         self._fleet = fleet
         self._cluster_cache = cluster_cache
         self._status_tracker = status_tracker
         self._for_store = for_store
         self._packed_until_ms = 0
-        fleet.followers.append(self.recent)
+        fleet.growing_columns.append(self.recent)
 
     def step(self, window: Window, now_ms: int) -> None:
         self.recent.follow(window.placement, now_ms)
         self.recent.add(window)
 
-    def hear_slices(self, node: Node, time_ms: int) -> None:
+    def add_slices(self, node: Node, time_ms: int) -> None:
         if not self._for_store:
             return
         by_gpu: dict[str, list[Slice]] = defaultdict(list)
         for each in node.last_samples.slices:
             by_gpu[each.gpu].append(each)
-        stands_ms = _stands_ms(node)
+        fresh_for_ms = _fresh_for_ms(node)
         for gpu in node.gpus.values():
             if slices := by_gpu.get(gpu.info.id):
-                gpu.slice_minutes = sampled(gpu.slice_minutes or {}, slices, gpu.shares, time_ms, stands_ms)
+                gpu.slice_minutes = sampled(
+                    gpu.slice_minutes or {}, slices, gpu.shares, time_ms, fresh_for_ms
+                )
 
     def idle_slots(self, since_ms: int, at_ms: int) -> set[int]:
         """The allocated GPUs that have been idle from `since_ms` to `at_ms`."""
         recent, placed = self.recent, self._fleet.placement
         recent.grow(placed.capacity)
         idle = (recent.idle_since_ms >= 0) & (recent.idle_since_ms <= since_ms)
-        idle &= (recent.since_ms == placed.since_ms) & recent.stands(self._status_tracker.node_status, at_ms)
+        idle &= (recent.since_ms == placed.since_ms) & recent.is_fresh(
+            self._status_tracker.node_status, at_ms
+        )
         return set(where_true(idle).tolist())
 
     def knows_utilization(self, slots: list[int], at_ms: int) -> bool:
         recent = self.recent
         recent.grow(self._fleet.placement.capacity)
         return bool(
-            (recent.stands(self._status_tracker.node_status, at_ms) & (recent.counts[:, 0] > 0))[slots].all()
+            (recent.is_fresh(self._status_tracker.node_status, at_ms) & (recent.counts[:, 0] > 0))[
+                slots
+            ].all()
         )
 
     def take(self, now_ms: int, evaluated_until_ms: int, closed_until_ms: int) -> PackedUsage | None:
@@ -139,20 +145,23 @@ class UsageTracker:
         recent.grow(placed.capacity)
         # `follow` must wait for the next window, or what is kept would depend on when we were asked.
         same = recent.since_ms == placed.since_ms
-        stands = same & recent.stands(node_status, closed_until_ms)
+        is_fresh = same & recent.is_fresh(node_status, closed_until_ms)
 
         def minutes(ring: Floats) -> bytes:
             return _tenths(ring, same, evaluated_until_ms, end_ms)
 
         def present(values: Floats) -> bytes:
-            return np.where(stands, values, np.nan).astype("<f4").tobytes()
+            return np.where(is_fresh, values, np.nan).astype("<f4").tobytes()
 
         total_mib = np.where(
             np.isnan(recent.memory_total_mib), node_status.model_memory_mib, recent.memory_total_mib
         )
         columns = UsageColumns(
             end_ms,
-            [fleet.entries_by_node.get(name) or self._roster(node) for name, node in fleet.nodes.items()],
+            [
+                fleet.entries_by_node.get(name) or self._pack_entries(node)
+                for name, node in fleet.nodes.items()
+            ],
             {
                 name: node.last_samples.slices
                 for name, node in fleet.nodes.items()
@@ -165,7 +174,7 @@ class UsageTracker:
             np.where(placed.run >= 0, placed.since_ms, -1).astype("<i8").tobytes(),
             np.nan_to_num(node_status.heard_ms, nan=-1).astype("<i8").tobytes(),
             np.where(same, recent.measured_ms, -1).astype("<i8").tobytes(),
-            np.where(stands, recent.idle_since_ms, -1).astype("<i8").tobytes(),
+            np.where(is_fresh, recent.idle_since_ms, -1).astype("<i8").tobytes(),
             total_mib.astype("<f4").tobytes(),
             present(recent.memory_used_mib),
             present(recent.temperature_c),
@@ -179,7 +188,7 @@ class UsageTracker:
             },
             slice_tenths={
                 gpu.slot: [
-                    own.packed(instance, end_ms, closed_until_ms - _stands_ms(node))
+                    own.packed(instance, end_ms, closed_until_ms - _fresh_for_ms(node))
                     for instance, own in gpu.slice_minutes.items()
                 ]
                 for node in fleet.nodes.values()
@@ -190,19 +199,19 @@ class UsageTracker:
         )
         return PackedUsage(now_ms, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(columns), level=1)))
 
-    def _roster(self, node: Node) -> msgspec.Raw:
+    def _pack_entries(self, node: Node) -> msgspec.Raw:
         pods = {
             clean_name(each.run): pod.name
             if (pod := self._cluster_cache.pod_of(each))
             else clean_name(each.pod)
             for each in node.bindings or ()
         }
-        seats = [
+        entries = [
             GpuEntry(
                 gpu.slot,
                 gpu.info.id,
                 gpu.info.index,
-                gpu.model or node.home.model,
+                gpu.model or node.info.model,
                 gpu.info.nvlink_domain or "",
                 tuple(
                     AllocatedShare(
@@ -216,19 +225,19 @@ class UsageTracker:
                     )
                     for allocation, share, instances, _ in gpu.shares
                 ),
-                node.home.pool,
-                node.home.capacity,
+                node.info.pool,
+                node.info.capacity,
             )
             for gpu in sorted(node.gpus.values(), key=lambda gpu: gpu.order)
         ]
-        roster = self._fleet.entries_by_node[node.name] = msgspec.Raw(
-            msgspec.msgpack.encode((node.name, seats))
+        packed = self._fleet.entries_by_node[node.name] = msgspec.Raw(
+            msgspec.msgpack.encode((node.name, entries))
         )
-        return roster
+        return packed
 
 
-def _stands_ms(node: Node) -> float:
-    return max(_STANDS_INTERVALS * node.last_samples.interval_ms, _STANDS_MS)
+def _fresh_for_ms(node: Node) -> float:
+    return max(_FRESH_INTERVALS * node.last_samples.interval_ms, _FRESH_MS)
 
 
 def _tenths(ring: Floats, wanted: Bools, written_until_ms: int, end_ms: int) -> bytes:

@@ -105,12 +105,12 @@ class ClockedPipeline:
         return self._pipeline.coverage(now_ms)
 
     @property
-    def has_news(self) -> bool:
-        return self._pipeline.has_news
+    def has_changes(self) -> bool:
+        return self._pipeline.has_changes
 
-    def take_news(self) -> Output:
+    def take_changes(self) -> Output:
         """Don't call after a step of the clock, whose output must go with a snapshot."""
-        return self._pipeline.take_news()
+        return self._pipeline.take_changes()
 
     def take_output(self, with_usage: bool = True) -> Output:
         earlier, self._earlier, output = self._earlier, None, self._pipeline.take_output(with_usage)

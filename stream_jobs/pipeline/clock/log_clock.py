@@ -37,7 +37,7 @@ class Sender(Struct, array_like=True):
     seq: int = -1
     boot_id: str | None = None
     interval_ms: int = 0
-    heard_ms: int = 0
+    received_ms: int = 0
     # Its timestamps less the cluster's time.
     skew_ms: int = 0
     # Whether two requests have shown the skew. One that a frozen broker took late shows a false skew.
@@ -80,10 +80,12 @@ class LogClock(Struct):
             and sender.run == message.collector_run
             and sender.seq < message.seq
         ):
-            mono_ms, usual_ms = message.mono_ms, sender.mono_offset_ms
+            mono_ms, known_offset_ms = message.mono_ms, sender.mono_offset_ms
             offset_ms = None if mono_ms is None else time_ms - message.age_ms - mono_ms
-            if offset_ms is None or (usual_ms is not None and abs(offset_ms - usual_ms) <= AGE_ERROR_MS):
-                sender.seq, sender.heard_ms, sender.mono_offset_ms = message.seq, time_ms, offset_ms
+            if offset_ms is None or (
+                known_offset_ms is not None and abs(offset_ms - known_offset_ms) <= AGE_ERROR_MS
+            ):
+                sender.seq, sender.received_ms, sender.mono_offset_ms = message.seq, time_ms, offset_ms
                 if type(event) is Samples:
                     sender.interval_ms = event.interval_ms
                 sender.late_request_ms = self.refused_jump = None
@@ -139,8 +141,10 @@ class LogClock(Struct):
     def _note(self, name: str, sender: Sender, record: Record, time_ms: int) -> None:
         stamp_ms, message = record
         is_same = abs(stamp_ms - time_ms - sender.skew_ms) <= AGE_ERROR_MS
-        sender.is_skew_steady = is_same and (sender.is_skew_steady or time_ms - sender.heard_ms > _REQUEST_MS)
-        sender.run, sender.seq, sender.heard_ms = message.collector_run, message.seq, time_ms
+        sender.is_skew_steady = is_same and (
+            sender.is_skew_steady or time_ms - sender.received_ms > _REQUEST_MS
+        )
+        sender.run, sender.seq, sender.received_ms = message.collector_run, message.seq, time_ms
         sender.skew_ms, sender.late_request_ms = stamp_ms - time_ms, None
         mono_ms = message.mono_ms
         sender.mono_offset_ms = None if mono_ms is None else time_ms - message.age_ms - mono_ms
@@ -164,10 +168,10 @@ class LogClock(Struct):
         return (
             each
             for each in self.senders.values()
-            if self.now_ms - each.heard_ms <= _SILENCE_MS + 2 * each.interval_ms
+            if self.now_ms - each.received_ms <= _SILENCE_MS + 2 * each.interval_ms
         )
 
-    def _others_would_have_spoken(self, sender: Sender, run: str, time_ms: int) -> bool:
+    def _others_would_have_sent(self, sender: Sender, run: str, time_ms: int) -> bool:
         """Whether, if it really were `time_ms`, some other sender's record should have come first."""
         ahead_ms = time_ms - self.now_ms
         return (
@@ -185,7 +189,7 @@ class LogClock(Struct):
         After a real outage the spool soon reaches events that are newer than the cluster's time.
         """
         is_old = expected_ms - age_ms <= self.now_ms + AGE_ERROR_MS
-        return is_old and self._others_would_have_spoken(sender, sender.run, expected_ms)
+        return is_old and self._others_would_have_sent(sender, sender.run, expected_ms)
 
     def _was_delivered_late(self, sender: Sender, stamp_ms: int, expected_ms: int) -> bool:
         """A frozen broker appends, when it wakes, the one request that had timed out.
@@ -245,12 +249,12 @@ class LogClock(Struct):
             agrees = abs(time_ms - (stamp_ms + self.now_ms - refused_ms)) <= _SILENCE_MS
             if agrees and self.now_ms - self.first_ms > _SILENCE_MS:
                 return False
-        return self._others_would_have_spoken(sender, run, time_ms)
+        return self._others_would_have_sent(sender, run, time_ms)
 
     def _vote(self, by_broker: bool) -> None:
         if self.now_ms // HOUR_MS > (self.vote_at_ms - _VOTE_EVERY_MS) // HOUR_MS:
             since_ms = self.now_ms - DAY_MS
-            self.senders = {name: each for name, each in self.senders.items() if each.heard_ms > since_ms}
+            self.senders = {name: each for name, each in self.senders.items() if each.received_ms > since_ms}
         skew_ms = self._majority_skew_ms(by_broker) if self.has_skew else 0
         # A step costs the detectors their state, so a clock that is back by the next vote causes none.
         if skew_ms and abs(skew_ms - self.last_vote_ms) <= 2 * _SLEW_MS and self.last_vote_ms:
@@ -267,7 +271,7 @@ class LogClock(Struct):
             self.jump_ms, self.refused_jump = (self.now_ms, self.now_ms + stamp_ms - refused_ms), None
             self.now_ms = self.jump_ms[1]
             return 0
-        recent = (each for each in self.senders.values() if self.now_ms - each.heard_ms <= _VOTES_FOR_MS)
+        recent = (each for each in self.senders.values() if self.now_ms - each.received_ms <= _VOTES_FOR_MS)
         skews_ms = sorted(
             each.skew_ms * each.is_skew_steady for each in (self._active() if by_broker else recent)
         )
@@ -279,7 +283,7 @@ class LogClock(Struct):
 
     def _step(self, by_ms: int) -> None:
         for sender in self.senders.values():
-            sender.heard_ms += by_ms
+            sender.received_ms += by_ms
             sender.skew_ms -= by_ms
             if sender.mono_offset_ms is not None:
                 sender.mono_offset_ms += by_ms

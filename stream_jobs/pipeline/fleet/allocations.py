@@ -14,12 +14,12 @@ from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
 from schemas.incidents import Resolution, Severity
 from schemas.text import clean_name
 from stream_jobs.pipeline.accounting.ledger import Ledger
-from stream_jobs.pipeline.accounting.mig_usage import hand_over
+from stream_jobs.pipeline.accounting.mig_usage import reset_reallocated
 from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.fleet.limits import MAX_GPUS, NAMES_PER_GPU, DroppedError
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.fleet.shares import evaluated_as, resolve_shares
-from stream_jobs.pipeline.fleet.state import Gpu, Home, Node
+from stream_jobs.pipeline.fleet.state import Gpu, Node, NodeInfo
 from stream_jobs.pipeline.windows.sample_layout import Layout
 from stream_jobs.pipeline.windows.windows import Windows
 
@@ -37,8 +37,8 @@ class Allocator:
         self._broken: set[int] = set()
 
     def grow(self, capacity: int) -> None:
-        placing = self._fleet.placement, self._status_tracker.node_status, self._detection.overrides
-        for columns in (*placing, self._ledger, self._windows.history, *self._detection.parts.values()):
+        per_gpu = self._fleet.placement, self._status_tracker.node_status, self._detection.overrides
+        for columns in (*per_gpu, self._ledger, self._windows.history, *self._detection.parts.values()):
             columns.grow(capacity)
 
     def assign(self, gpu: Gpu) -> None:
@@ -49,12 +49,12 @@ class Allocator:
         self._detection.overrides.assign(gpu)
         self._ledger.assign(gpu, self._fleet.nodes[gpu.node], gpu.slot in self._broken)
 
-    def place(self, node: Node) -> None:
-        home = node.home
+    def update_node_info(self, node: Node) -> None:
+        info = node.info
         if listed := self._cluster_cache.node(node.name):
             pool, model = clean_name(listed.pool), clean_name(listed.gpu_model)
-            home = Home(pool, listed.capacity_type, model, drained=listed.state != "ready")
-        node.home = replace(home, pool=node.reported_pool or home.pool)
+            info = NodeInfo(pool, listed.capacity_type, model, drained=listed.state != "ready")
+        node.info = replace(info, pool=node.reported_pool or info.pool)
         self._fleet.note_change(node.name)
         for gpu in node.gpus.values():
             self._ledger.assign(gpu, node, gpu.slot in self._broken)
@@ -100,8 +100,8 @@ class Allocator:
         """Returns whether the node's GPUs changed."""
         if (pool := clean_name(event.pool)) != node.reported_pool:
             node.admission.admit_names(1, time_ms)
-            node.reported_pool, node.home = pool, replace(node.home, pool="")
-            self.place(node)
+            node.reported_pool, node.info = pool, replace(node.info, pool="")
+            self.update_node_info(node)
         if list(event.gpus) == [gpu.info for gpu in node.gpus.values() if gpu.dropped_ms is None]:
             return False
         reported = {
@@ -141,7 +141,7 @@ class Allocator:
     def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
         """Also called with the same bindings again, when the cluster says something new about their pods."""
         pods = [self._cluster_cache.pod_of(each) for each in bindings]
-        if self._fleet.settled.get(node.name) == (bindings, pods):
+        if self._fleet.applied_bindings.get(node.name) == (bindings, pods):
             return
         if bindings != node.bindings:
             node.admission.admit_names(len(_accounts(bindings) - _accounts(node.bindings or ())), time_ms)
@@ -168,23 +168,23 @@ class Allocator:
             self._status_tracker.touch(node.name)
         node.bindings = bindings
         if not changed and node.dead_pods == were_dead:
-            self._fleet.settled[node.name] = bindings, pods
+            self._fleet.applied_bindings[node.name] = bindings, pods
             return
-        self._fleet.settled.pop(node.name, None)
-        handed_over = [
+        self._fleet.applied_bindings.pop(node.name, None)
+        reallocated = [
             gpu
             for gpu in changed
             if _run(gpu.allocation) != _run(evaluated_as(wanted[gpu.info.id], gpu.info.id))
         ]
-        self._note_ended_runs(node, handed_over, wanted, time_ms)
-        self._release(handed_over, time_ms, "run_ended")
-        for gpu in handed_over:
+        self._note_ended_runs(node, reallocated, wanted, time_ms)
+        self._release(reallocated, time_ms, "run_ended")
+        for gpu in reallocated:
             gpu.since_ms, gpu.former = time_ms, gpu.allocation or gpu.former
         for gpu in changed:
             self._fleet.unassign(gpu)
             gpu.shares = wanted[gpu.info.id]
             if gpu.slice_minutes:
-                hand_over(gpu.slice_minutes, gpu.shares, time_ms)
+                reset_reallocated(gpu.slice_minutes, gpu.shares, time_ms)
             self.assign(gpu)
 
     def _note_ended_runs(

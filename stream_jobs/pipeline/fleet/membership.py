@@ -27,7 +27,7 @@ class Membership:
                 raise DroppedError(f"more than {MAX_NODES:,} nodes in a cluster")
             node = nodes[name] = Node(name, now_ms, now_ms - clock.silent_ms, now_ms)
             self._fleet.expect_departure(node)
-            self._allocator.place(node)
+            self._allocator.update_node_info(node)
         node.seen_ms = now_ms - clock.silent_ms
         return node
 
@@ -60,7 +60,7 @@ class Membership:
         model.inventories.rename(old, new, node, now_ms)
         if node and node.name == old:
             self._fleet.rename(node, new)
-            self._allocator.place(node)
+            self._allocator.update_node_info(node)
         self._detection.dispatch(NodeRenamed(now_ms, old, new))
         model.status.touch(old)
         model.status.touch(new)

@@ -116,7 +116,7 @@ class NodeStatusTracker:
             pool,
         )
 
-    def excuse(self, name: str, kind: str, at_ms: int) -> str | None:
+    def mute_reason(self, name: str, kind: str, at_ms: int) -> str | None:
         """Why trouble on this node should page nobody, or None if it should page."""
         node, listed = self._fleet.nodes.get(name), self._cluster_cache.node(name)
         problems = {each.kind for each in self._cluster_cache.problems(name) if not each.gpu}

@@ -19,7 +19,7 @@ _ERRORS = (
 )
 _COUNTED = frozenset(_FLAPS + _ERRORS)
 # A port that has been worse for this long has been unplugged or recabled for good.
-_SETTLED_MS = 7 * DAY_MS
+_PERMANENT_AFTER_MS = 7 * DAY_MS
 
 
 class _PortState(Struct, array_like=True):
@@ -51,7 +51,7 @@ class Ports(Struct):
         for name in list(dict.fromkeys([*self.states, *listed]))[:_MAX_PORTS]:
             port, state = listed.get(name, Port(name)), self.states.setdefault(name, _PortState({}))
             gbit_s = _gbit_s(state, port)
-            if gbit_s >= state.best_gbit_s or time_ms - (state.bad_since_ms or time_ms) > _SETTLED_MS:
+            if gbit_s >= state.best_gbit_s or time_ms - (state.bad_since_ms or time_ms) > _PERMANENT_AFTER_MS:
                 state.best_gbit_s, state.bad_since_ms = gbit_s, None
             elif state.bad_since_ms is None:
                 state.bad_since_ms = time_ms

@@ -32,7 +32,7 @@ def resolve_shares(
     former: Mapping[str, tuple[Share, ...]],
 ) -> dict[str, tuple[Share, ...]]:
     """The shares of each of `gpus`, which add up to 1 at most."""
-    held: dict[str, dict[str, list[Share]]] = {name: defaultdict(list) for name in gpus}
+    by_gpu: dict[str, dict[str, list[Share]]] = {name: defaultdict(list) for name in gpus}
     for binding in bindings:
         pod = cluster_cache.pod_of(binding)
         if pod and pod.state == "finished":
@@ -47,8 +47,8 @@ def resolve_shares(
         instances = dict(zip(map(clean_name, binding.gpus), binding.instances, strict=False))
         for name, owner, fraction in parts:
             # Two pods of one run on one GPU are one allocation.
-            held[name][owner.run].append(Share(owner, fraction, instances.get(name, ())))
-    return {name: _at_most_whole(runs) for name, runs in held.items()}
+            by_gpu[name][owner.run].append(Share(owner, fraction, instances.get(name, ())))
+    return {name: _at_most_whole(runs) for name, runs in by_gpu.items()}
 
 
 def _former_parts(

@@ -55,7 +55,7 @@ class Gpu(Struct, array_like=True):
         return self.node, self.info.index or 0, self.info.id
 
 
-class Home(Struct, frozen=True):
+class NodeInfo(Struct, frozen=True):
     """What Kubernetes says of a node. It outlasts the node object, since a spool may drain later."""
 
     pool: str = ""
@@ -83,7 +83,7 @@ class Node(Struct):
     # None unless it was seen to restart.
     booted_ms: int | None = None
     reported_pool: str = ""
-    home: Home = Home()
+    info: NodeInfo = field(default=NodeInfo(), name="home")
     last_samples: LastSamples = field(default_factory=LastSamples)
     admission: Admission = field(default_factory=Admission)
 
@@ -112,13 +112,13 @@ class Fleet:
         # By node. An entry is valid until the node's GPUs change.
         self.layouts: dict[str, Layout] = {}
         # Likewise: bindings that changed nothing when last applied, with their pods as they were then.
-        self.settled: dict[str, tuple[tuple[Binding, ...], list[Pod | None]]] = {}
+        self.applied_bindings: dict[str, tuple[tuple[Binding, ...], list[Pod | None]]] = {}
         # Each node's GPUs and allocations, packed for the store, and valid until either changes.
         self.entries_by_node: dict[str, Raw] = {}
         # Columns that grow by themselves. A removed GPU's slot is reset in each.
-        self.followers: list[Columns] = []
+        self.growing_columns: list[Columns] = []
         # Each of these sets is given the nodes whose GPUs, allocations or pool may have changed.
-        self.watchers: list[set[str]] = []
+        self.change_sets: list[set[str]] = []
         self._departures = Timers()
 
     def restore(self, nodes: Iterable[Node]) -> None:
@@ -169,18 +169,18 @@ class Fleet:
         del self.by_slot[gpu.slot], self.nodes[gpu.node].gpus[gpu.info.id]
         self.gpu_slots.release((gpu.node, gpu.info.id))
         self.forget(gpu.node)
-        for columns in self.followers:
+        for columns in self.growing_columns:
             columns.reset(slice(gpu.slot, gpu.slot + 1))
 
     def forget(self, name: str) -> None:
         """Drops what is cached about this node's GPUs."""
         self.layouts.pop(name, None)
-        self.settled.pop(name, None)
+        self.applied_bindings.pop(name, None)
         self.note_change(name)
 
     def note_change(self, name: str) -> None:
         self.entries_by_node.pop(name, None)
-        for changed in self.watchers:
+        for changed in self.change_sets:
             changed.add(name)
 
     def lay_out(self, node: Node, ids: tuple[str, ...], metrics: tuple[str, ...], gpus: list[Gpu]) -> Layout:

@@ -83,14 +83,14 @@ class HostRouter:
         if route := self._routes.get(run):
             (leader, node), event = route, record.message.event
             if leader.reported == reported and (
-                type(event) is Samples or (node == reported and leader.has_said(event))
+                type(event) is Samples or (node == reported and leader.has_reported(event))
             ):
                 self._deliver(record, node)
                 return
         if run in self._recordings:
             self._deliver(record, reported)
         elif (sender := self._senders.get(run) or self._undecided.get(run)) is None:
-            self._meet(record, reported, now_ms)
+            self._add_sender(record, reported, now_ms)
         elif sender.reported != reported:
             self._note_recording(sender)
             self._deliver(record, reported)
@@ -111,11 +111,11 @@ class HostRouter:
             if sender.host is None:
                 self._decide(sender, now_ms, is_final)
 
-    def _meet(self, record: Record, reported: str, now_ms: int) -> None:
+    def _add_sender(self, record: Record, reported: str, now_ms: int) -> None:
         message, table = record.message, self._table
-        is_telling = isinstance(message.event, Boot | Inventory | Samples)
+        is_identifying = isinstance(message.event, Boot | Inventory | Samples)
         is_ambiguous = table.count_reporting(reported) > (reported in table.by_name)
-        if not (is_telling or is_ambiguous) or len(table.by_name) + len(self._undecided) >= MAX_NODES:
+        if not (is_identifying or is_ambiguous) or len(table.by_name) + len(self._undecided) >= MAX_NODES:
             self._deliver(record, reported)
             return
         time_ms = event_time_ms(record)
@@ -207,8 +207,8 @@ class HostRouter:
         host.boot_id, host.booted_ms = sender.boot_id or host.boot_id, sender.booted_ms or host.booted_ms
         # The suffix stays while hosts share the name, or the plain name would pass from one machine to the
         # next.
-        sheds_mark = name != sender.reported and table.count_reporting(sender.reported) == 1
-        renames = host.reported != sender.reported or (sheds_mark and self._is_free(sender.reported))
+        sheds_suffix = name != sender.reported and table.count_reporting(sender.reported) == 1
+        renames = host.reported != sender.reported or (sheds_suffix and self._is_free(sender.reported))
         if not renames and gpus == host.gpus:
             return
         table.remove(host)
@@ -226,10 +226,10 @@ class HostRouter:
 
     def _free_name(self, sender: Sender, is_rename: bool = False) -> str:
         """A new host may carry on a node that no host has, such as one from before a cold start."""
-        table, marked = self._table, sender.marked_names()
-        names = marked if table.count_reporting(sender.reported) else [sender.reported, *marked]
+        table, suffixed = self._table, sender.suffixed_names()
+        names = suffixed if table.count_reporting(sender.reported) else [sender.reported, *suffixed]
         free = (name for name in names if (self._is_free(name) if is_rename else name not in table.by_name))
-        return next(free, None) or f"{marked[0]}-{len(table.by_name)}-{sender.arrived_ms}"
+        return next(free, None) or f"{suffixed[0]}-{len(table.by_name)}-{sender.arrived_ms}"
 
     def _drop_runs(self, host: Host, keep: int) -> None:
         while len(host.runs) > keep:

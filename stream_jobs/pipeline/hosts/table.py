@@ -47,7 +47,7 @@ class Sender(Struct):
             case Samples() if not self.has_listed_gpus:
                 self._list(tuple(gpu for gpu in event.gpus if gpu.startswith(_UUID_PREFIX)), bool(event.gpus))
 
-    def has_said(self, event: Event) -> bool:
+    def has_reported(self, event: Event) -> bool:
         """Whether `learn` would find nothing new. Collectors repeat their state snapshots every minute."""
         if type(event) is Inventory:
             return bool(self.gpus) and tuple([gpu.uuid for gpu in event.gpus]) == self.gpus
@@ -57,7 +57,7 @@ class Sender(Struct):
         self.gpus, self.has_listed_gpus = uuids or self.gpus, True
         self.has_gpus_without_uuids = has_gpus and not uuids
 
-    def marked_names(self) -> list[str]:
+    def suffixed_names(self) -> list[str]:
         """Names with a suffix that tells this host from others of the same name, shortest first."""
         prefix, marks = (_UUID_PREFIX, self.gpus[:1]) if self.gpus else ("boot-", (self.boot_id or self.run,))
         mark = marks[0].removeprefix(prefix)

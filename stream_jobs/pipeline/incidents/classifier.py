@@ -12,7 +12,7 @@ from schemas.incidents import Incident, Link, Severity
 from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.incidents import faults, recurrence
 from stream_jobs.pipeline.incidents.correlation import explaining_alert, has_room, may_inhibit
-from stream_jobs.pipeline.incidents.grouping import Grouping, Place, nodes_of
+from stream_jobs.pipeline.incidents.grouping import Grouping, GroupMatch, nodes_of
 from stream_jobs.pipeline.incidents.index import Index, group_key
 from stream_jobs.pipeline.incidents.muting import wanted_severity, why_muted
 from stream_jobs.pipeline.incidents.publisher import Publisher
@@ -21,7 +21,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 _HABITUAL_OCCURRENCES = 3
 
 
-class Placement:
+class Classifier:
     def __init__(
         self,
         index: Index,
@@ -57,7 +57,7 @@ class Placement:
         is_serious = faults.is_hardware_fault(new) and new.severity is not Severity.INFO
         return is_serious and self._group_for(replace(new, raised_at=at), at) is not None
 
-    def _group_for(self, own: Incident, at: datetime) -> Place | None:
+    def _group_for(self, own: Incident, at: datetime) -> GroupMatch | None:
         """A fleet-wide fault that comes and goes returns to its alert, whichever node is first this time."""
         for alert in self._index.all_cleared() if faults.is_hardware_fault(own) else ():
             shown = self._publisher.published[alert.id]
@@ -67,10 +67,10 @@ class Placement:
                 and set(own.nodes) <= set(shown.nodes) - set(alert.nodes)
                 and has_room(alert, own, self._index)
             ):
-                return Place(alert, "same_fault")
-        return self._grouping.place_for(own, at)
+                return GroupMatch(alert, "same_fault")
+        return self._grouping.match_for(own, at)
 
-    def place(self, own: Incident, before: Incident | None, seen_as: Severity, at: datetime) -> Incident:
+    def classify(self, own: Incident, before: Incident | None, seen_as: Severity, at: datetime) -> Incident:
         """Call when the trouble has just been seen. `before` is the incident's own part as last published."""
         shown = self._publisher.published.get(own.id)
         if shown and shown.is_alert:
@@ -78,8 +78,8 @@ class Placement:
             is_back = recurrence.is_back_for_good(own, seen_as, at)
             return faults.raised(own, at) if is_back else own
         alert = self._index.by_id.get(own.caused_by or "")
-        was_audible = before is not None and wanted_severity(before) is not Severity.INFO
-        if not (alert and not alert.muted and was_audible):
+        was_serious = before is not None and wanted_severity(before) is not Severity.INFO
+        if not (alert and not alert.muted and was_serious):
             own = self._muted(own, seen_as, at)
         onset = _onset(own)
         if alert and before:
@@ -87,10 +87,10 @@ class Placement:
             has_grown = faults.is_hardware_fault(own) and _has_grown(own, before)
             has_moved = has_grown if own.link == "symptom" else group_key(own) != group_key(before)
             if may_inhibit(alert, own) and not has_moved:
-                return own if was_audible else self._named_in(alert, own, at)
-            onset = at if has_moved and was_audible else onset
+                return own if was_serious else self._named_in(alert, own, at)
+            onset = at if has_moved and was_serious else onset
             self._left_alerts[alert.id] = to_ms(at)
-        return self._place_anew(own, onset, at)
+        return self._classify_anew(own, onset, at)
 
     def _muted(self, own: Incident, seen_as: Severity, at: datetime) -> Incident:
         if own.muted in recurrence.QUIET_RETURNS and recurrence.stays_quiet(own, seen_as, at):
@@ -100,7 +100,7 @@ class Placement:
             faults.raised(own, at) if was_muted and not own.muted and (own.faults or own.alerted_at) else own
         )
 
-    def _place_anew(self, own: Incident, onset: datetime, at: datetime) -> Incident:
+    def _classify_anew(self, own: Incident, onset: datetime, at: datetime) -> Incident:
         alert = None if own.alerted_at else explaining_alert(own, onset, self._index, self._cluster)
         if alert:
             return self._join(alert, own, "symptom", at)
@@ -108,18 +108,18 @@ class Placement:
         if wanted_severity(own) is Severity.INFO:
             return own
         own = replace(own, raised_at=at)
-        if own.alerted_at or (place := self._group_for(own, at)) is None:
+        if own.alerted_at or (group := self._group_for(own, at)) is None:
             return own
-        self._fleet_wide += place.fleet_wide
-        for each in self._index.members(place.alert.id) if place.fleet_wide else ():
+        self._fleet_wide += group.fleet_wide
+        for each in self._index.members(group.alert.id) if group.fleet_wide else ():
             if each.link == "gathering":
                 self._publisher.publish(replace(each, link="same_fault"), to_ms(at))
         # Nodes that have paged by themselves keep their alerts, and the first says how far the fault reaches.
-        if others := nodes_of(each for each in place.fleet_wide[1:] if each.alerted_at) - set(
-            place.alert.nodes
+        if others := nodes_of(each for each in group.fleet_wide[1:] if each.alerted_at) - set(
+            group.alert.nodes
         ):
-            self._publisher.publish(self._index.by_id[place.alert.id], to_ms(at), also_on=others)
-        return self._join(place.alert, own, place.link, at)
+            self._publisher.publish(self._index.by_id[group.alert.id], to_ms(at), also_on=others)
+        return self._join(group.alert, own, group.link, at)
 
     def _join(self, alert: Incident, own: Incident, link: Link, at: datetime) -> Incident:
         for member in self._index.members(own.id):

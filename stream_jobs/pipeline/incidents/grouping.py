@@ -15,7 +15,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 MAX_ALIKE = MAX_MEMBERS // 4
 
 
-class Place(NamedTuple):
+class GroupMatch(NamedTuple):
     alert: Incident
     link: Link
     # Where the new member makes the fault fleet-wide: that member, and the incidents that had the fault
@@ -34,7 +34,7 @@ class Grouping:
         self._window = timedelta(seconds=settings.fleet_wide_within_s)
         self._gather = timedelta(seconds=settings.gather_s)
 
-    def place_for(self, own: Incident, at: datetime) -> Place | None:
+    def match_for(self, own: Incident, at: datetime) -> GroupMatch | None:
         """The group that the incident joins, or None where it is an alert of its own."""
         index = self._index
         is_bug = own.blame == "application"
@@ -43,23 +43,23 @@ class Grouping:
         alike = [each for each in alike if is_drill(each) == is_drill(own)]
         if is_bug:
             twin = next((each for each in alike if has_room(each, own, index)), None)
-            return Place(twin, "same_fault") if twin else None
+            return GroupMatch(twin, "same_fault") if twin else None
         alike = [each for each in alike if self._is_open_to(each, own, at)]
         # Xids are already evaluated node by node, but each run on a node has its own throttling.
         if not own.xids and (
             twin := next((each for each in alike if set(each.nodes) & set(own.nodes)), None)
         ):
-            return Place(index.alert_for(twin) or twin, "same_fault")
+            return GroupMatch(index.alert_for(twin) or twin, "same_fault")
         if (first := next((each for each in alike if not each.caused_by), None)) is None:
             return None
         grouped = [each for alert in alike for each in self._same_fault(alert)]
         if len(nodes_of([own, *alike, *grouped])) >= self._fleet_wide_nodes:
-            return Place(
+            return GroupMatch(
                 first, "same_fault", (own, *(alike if len(grouped) < self._fleet_wide_nodes else ()))
             )
         # The first incident has paged at once. Those close behind are named in updates, in case more follow.
         is_close = at - max(each.raised_at or at for each in alike) < self._gather
-        return Place(first, "gathering") if is_close else None
+        return GroupMatch(first, "gathering") if is_close else None
 
     def _same_fault(self, alert: Incident) -> list[Incident]:
         return [each for each in self._index.members(alert.id) if each.link == "same_fault"]

@@ -18,5 +18,5 @@ def why_muted(own: Incident, nodes: NodeStatusTracker, at_ms: int) -> str | None
         return f"it is exempt until {own.exempt_until:%Y-%m-%d %H:%M %Z}"
     if own.blame == "application":
         return None
-    excuses = [nodes.excuse(node, own.kind, at_ms) for node in own.nodes]
-    return excuses[0] if excuses and all(excuses) else None
+    reasons = [nodes.mute_reason(node, own.kind, at_ms) for node in own.nodes]
+    return reasons[0] if reasons and all(reasons) else None

@@ -38,7 +38,7 @@ class Publisher:
         """
         before = self.published.pop(own.id, None)
         if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
-            own = replace(own, pool=node.home.pool, capacity=node.home.capacity)
+            own = replace(own, pool=node.info.pool, capacity=node.info.capacity)
         if not own.first_command:
             own = replace(own, first_command=BY_KIND[own.kind].first_command)
         alert = self._index.by_id.get(own.caused_by or "")
@@ -48,8 +48,8 @@ class Publisher:
             if (
                 before is None
                 or own.resolved_at
-                or _essence(before) != _essence(incident)
-                or _has_news(incident, before)
+                or _significant_fields(before) != _significant_fields(incident)
+                or _has_newly_raised_fault(incident, before)
             ):
                 change = "opened" if not own.revision else "resolved" if own.resolved_at else "changed"
             # A window is evaluated a little after its end, so a binding may have updated the incident since.
@@ -74,7 +74,7 @@ class Publisher:
         self._index.put(own := own_part(incident))
         return own
 
-    def restate(self, incident: Incident, at_ms: int) -> None:
+    def republish(self, incident: Incident, at_ms: int) -> None:
         """Publishes an open incident that has changed only in how it names things."""
         at = max(to_datetime(at_ms), incident.updated_at)
         incident = replace(incident, updated_at=at, revision=incident.revision + 1)
@@ -108,7 +108,7 @@ def _alerts_named_by(incident: Incident) -> list[str]:
     return [*filter(None, [incident.caused_by]), *([incident.id] if shows_members else [])]
 
 
-def _essence(incident: Incident) -> tuple[object, ...]:
+def _significant_fields(incident: Incident) -> tuple[object, ...]:
     remedy = incident.action if incident.xids else None
     # Past a handful, only a doubling or a halving makes a revision.
     places = (
@@ -118,11 +118,11 @@ def _essence(incident: Incident) -> tuple[object, ...]:
     )
     named = [each if len(each) <= 8 else len(each).bit_length() for each in places]
     whom = incident.run, named, incident.blocked_gpus.bit_length()
-    told = incident.is_alert, incident.caused_by, incident.occurrences, incident.cleared_at
-    return incident.severity, incident.cause, incident.symptoms, remedy, whom, told
+    status = incident.is_alert, incident.caused_by, incident.occurrences, incident.cleared_at
+    return incident.severity, incident.cause, incident.symptoms, remedy, whom, status
 
 
-def _has_news(incident: Incident, before: Incident) -> bool:
+def _has_newly_raised_fault(incident: Incident, before: Incident) -> bool:
     def raised(each: Incident) -> set[object]:
         calling = (fault for fault in each.faults if fault.raised_at and fault.severity is not Severity.INFO)
         return {(fault.incident_id, fault.node, fault.gpus, fault.raised_at) for fault in calling}

@@ -133,8 +133,8 @@ def is_back_for_good(own: Incident, severity: Severity, at: datetime) -> bool:
     """Whether a return that nobody was notified of has lasted long enough to need a notification."""
     if not (own.returned_at and severity in _BACK_FOR_GOOD):
         return False
-    was_told = any(each.raised_at and each.raised_at >= own.returned_at for each in own.faults)
-    return at >= own.returned_at + _BACK_FOR_GOOD[severity] and (own.muted == CAME_BACK or not was_told)
+    was_notified = any(each.raised_at and each.raised_at >= own.returned_at for each in own.faults)
+    return at >= own.returned_at + _BACK_FOR_GOOD[severity] and (own.muted == CAME_BACK or not was_notified)
 
 
 def stays_open(own: Incident) -> bool:

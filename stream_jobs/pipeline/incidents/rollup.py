@@ -75,11 +75,11 @@ def rolled_up(
 def _with_members(
     whole: Incident, own: Incident, members: Sequence[Incident], before: Incident | None
 ) -> Incident:
-    audible = [each for each in members if wanted_severity(each) is not Severity.INFO]
+    above_info = [each for each in members if wanted_severity(each) is not Severity.INFO]
     # A gathering member may yet become an alert of its own, so it is named but not counted.
     joined = [each for each in members if each.link != "gathering"]
     alike = [each for each in joined if each.link == "same_fault"]
-    symptoms = [each for each in audible if each.link == "symptom"]
+    symptoms = [each for each in above_info if each.link == "symptom"]
     is_over = state_of(own) is not State.FIRING
     going_on = [*alike, *(each for each in symptoms if each.blame != "application")]
     lead = going_on[0] if going_on and is_over else own
@@ -109,10 +109,10 @@ def _with_members(
         symptoms=tuple(dict.fromkeys([*own.symptoms, *(each.kind for each in symptoms)])),
         faults=(
             *whole.faults,
-            *(entry_with_cause(entry, own) for each in audible for entry in _entries(each)),
+            *(entry_with_cause(entry, own) for each in above_info for entry in _entries(each)),
         ),
         action=" ".join(dict.fromkeys(each.action for each in advisers)),
-        cleared_at=None if audible else own.cleared_at,
+        cleared_at=None if above_info else own.cleared_at,
         blocked_gpus=blocked_gpus,
         lost_gpu_hours=lost_gpu_hours,
         losing_gpus=losing_gpus,

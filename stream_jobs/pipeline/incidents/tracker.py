@@ -22,7 +22,7 @@ from schemas.incidents import Incident, Resolution, Severity
 from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
 from stream_jobs.pipeline.incidents import recurrence
 from stream_jobs.pipeline.incidents.advice import without_futile_reset
-from stream_jobs.pipeline.incidents.classifier import Placement
+from stream_jobs.pipeline.incidents.classifier import Classifier
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault, serious
 from stream_jobs.pipeline.incidents.index import Index, causes_first
 from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
@@ -58,7 +58,7 @@ class Tracker:
         self._index = index
         self._publisher = publisher
         self._nodes = nodes
-        self._placement = Placement(index, publisher, settings, cluster, nodes)
+        self._classifier = Classifier(index, publisher, settings, cluster, nodes)
         self._outages = Outages(index, publisher, cluster)
         # By kind, the detector that declares it.
         self.detectors: dict[str, Detector] = {}
@@ -139,9 +139,9 @@ class Tracker:
                 moved = replace(moved, subject=own.subject)
             self._index.put(moved)
             shown = with_node_renamed(self._publisher.published[own.id], old, new)
-            self._publisher.restate(replace(shown, subject=moved.subject), at_ms)
+            self._publisher.republish(replace(shown, subject=moved.subject), at_ms)
         for shown in [each for each in self._publisher.published.values() if names_node(each, old)]:
-            self._publisher.restate(with_node_renamed(shown, old, new), at_ms)
+            self._publisher.republish(with_node_renamed(shown, old, new), at_ms)
         for own in [each for each in self._recent.all() if names_node(each, old)]:
             self._recent.forget(own)
             self._recent.remember(with_node_renamed(own, old, new))
@@ -163,10 +163,10 @@ class Tracker:
         for own in ordered:
             if own.id in pending:
                 self._publish_firing(index.by_id[own.id], pending[own.id])
-        for id, at_ms in self._placement.take_left_alerts():
+        for id, at_ms in self._classifier.take_left_alerts():
             self._settle(id, at_ms)
         self._publisher.update_alerts()
-        return self._placement.take_fleet_wide()
+        return self._classifier.take_fleet_wide()
 
     def _publish_firing(self, own: Incident, update: _PendingUpdate) -> Incident:
         del self._pending[own.id]
@@ -175,7 +175,7 @@ class Tracker:
             own, seen_as = self._as_return(own, update.at_ms), seen_as or own.severity
         own = without_futile_reset(own, self._index)
         if seen_as:
-            own = self._placement.place(own, before, seen_as, at)
+            own = self._classifier.classify(own, before, seen_as, at)
         self._set_timer(own := self._publisher.publish(own, update.at_ms))
         return own
 
@@ -190,7 +190,7 @@ class Tracker:
         else:
             earlier = self._recent.find(new, at)
             # What was once an alert can't become a member, so with a cause or a group it is other trouble.
-            if earlier is None or (earlier.alerted_at and self._placement.would_be_member(new, earlier, at)):
+            if earlier is None or (earlier.alerted_at and self._classifier.would_be_member(new, earlier, at)):
                 return new
             self._recent.forget(earlier)
         self._index.remove(new.id)
@@ -203,7 +203,7 @@ class Tracker:
         if own is None or state_of(own) is State.FIRING or id in self._pending:
             return
         if own.link == "gathering":
-            own = self._placement.make_alert(own, at_ms)
+            own = self._classifier.make_alert(own, at_ms)
         members = self._index.members(id)
         self._timers.cancel(id)
         if at_ms < (until_ms := self._stays_open_until_ms(own) or 0):
@@ -250,10 +250,10 @@ class Tracker:
 
     def stop_gathering(self, at_ms: int) -> None:
         """At the end of a recording, nothing waits for a fault to spread."""
-        self._placement.release_gathered(at_ms, None)
+        self._classifier.release_gathered(at_ms, None)
 
     def pass_time(self, now_ms: int) -> None:
-        self._placement.release_gathered(now_ms, self._pending_nodes)
+        self._classifier.release_gathered(now_ms, self._pending_nodes)
         for id, due_ms in self._timers.take_before(now_ms):
             if state_of(own := self._index.by_id[id]) is State.FIRING:
                 self._clear(own, "recovered", due_ms)

@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     values: Floats
 
 
-class _Pile:
+class _Batch:
     """Samples that have the same metrics. Adding to bytes costs far less than any call of numpy."""
 
     def __init__(self) -> None:
@@ -45,44 +45,44 @@ class _Pile:
 class WindowBuffer:
     def __init__(self, window_ms: int) -> None:
         self._window_ms = window_ms
-        self._windows: dict[int, dict[tuple[str, ...], _Pile]] = defaultdict(lambda: defaultdict(_Pile))
+        self._windows: dict[int, dict[tuple[str, ...], _Batch]] = defaultdict(lambda: defaultdict(_Batch))
 
     def add(
         self, metrics: tuple[str, ...], time_ms: int, covered_ms: int, slots: bytes, values: bytes
     ) -> None:
         """One message, with `slots` as int64 and each one's metrics in turn as float64."""
         if slots:
-            pile = self._windows[time_ms // self._window_ms][metrics]
-            pile.stamps += _stamp(time_ms, covered_ms) * (len(slots) // 8)
-            pile.slots += slots
-            pile.values += values
+            batch = self._windows[time_ms // self._window_ms][metrics]
+            batch.stamps += _stamp(time_ms, covered_ms) * (len(slots) // 8)
+            batch.slots += slots
+            batch.values += values
 
     def drop(self, slots: list[int]) -> None:
         """Drops the samples of removed GPUs, whose slots may be reused."""
-        for number, piles in list(self._windows.items()):
-            for metrics, pile in list(piles.items()):
-                keep = np.isin(pile.arrays()[1], slots, invert=True)
+        for number, batches in list(self._windows.items()):
+            for metrics, batch in list(batches.items()):
+                keep = np.isin(batch.arrays()[1], slots, invert=True)
                 if not keep.any():
-                    del piles[metrics]
+                    del batches[metrics]
                 elif not keep.all():
-                    pile.put(*(each[keep] for each in pile.arrays()))
-            if not piles:
+                    batch.put(*(each[keep] for each in batch.arrays()))
+            if not batches:
                 del self._windows[number]
 
     def ends_ms(self) -> list[int]:
         return [(number + 1) * self._window_ms for number in sorted(self._windows)]
 
     def take(self, end_ms: int) -> Rows:
-        piles = self._windows.pop(end_ms // self._window_ms - 1)
-        rows = _gather(piles.items(), _known(tuple(piles)))
+        batches = self._windows.pop(end_ms // self._window_ms - 1)
+        rows = _gather(batches.items(), _known(tuple(batches)))
         # A counter's range takes in the 32-bit blanks, which a collector may have sent as they were.
         if (large := rows.values >= BLANKS[0]).any():
             rows.values[large] = np.where(np.isin(rows.values[large], BLANKS), np.nan, rows.values[large])
         return rows
 
     def save(self) -> dict[str, NDArray[Any]]:
-        piles = [entry for window in self._windows.values() for entry in window.items()]
-        time_ms, covered_ms, slots, _, values = _gather(piles, _ALL)
+        batches = [entry for window in self._windows.values() for entry in window.items()]
+        time_ms, covered_ms, slots, _, values = _gather(batches, _ALL)
         return {"time_ms": time_ms, "covered_ms": covered_ms, "slots": slots, "values": values}
 
     def restore(self, saved: Mapping[str, NDArray[Any]]) -> bool:
@@ -112,8 +112,8 @@ def _columns(metrics: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[Ints, I
     return source, target
 
 
-def _gather(piles: Iterable[tuple[tuple[str, ...], _Pile]], wanted: tuple[str, ...]) -> Rows:
-    parts = [(metrics, *pile.arrays()) for metrics, pile in piles]
+def _gather(batches: Iterable[tuple[tuple[str, ...], _Batch]], wanted: tuple[str, ...]) -> Rows:
+    parts = [(metrics, *batch.arrays()) for metrics, batch in batches]
     stamps = np.concatenate([np.empty((0, 2), np.int64), *(part[1] for part in parts)])
     slots = np.concatenate([np.empty(0, np.int64), *(part[2] for part in parts)])
     values, first = np.empty((len(slots), len(wanted))), 0

@@ -8,7 +8,7 @@ from schemas.incidents import encode_json
 from schemas.summaries import Loss
 from sinks.alerts.summaries import summary_event
 from sinks.settings import NotifySettings
-from stream_jobs.team_totals.shares import Tally, share_of
+from stream_jobs.team_totals.shares import TotalsByTeam, share_of
 from tests.support.multi_fault_alert import BEGAN, alert
 
 
@@ -34,8 +34,8 @@ def test_a_teams_totals_follow_an_incident_into_another_currency():
     def share(incident):
         return share_of(encode_json({"type": "warpvane.incident.changed", "data": incident}))
 
-    tally = Tally(map(share, INCIDENTS))
-    (totals,) = tally.teams.values()
+    by_team = TotalsByTeam(map(share, INCIDENTS))
+    (totals,) = by_team.teams.values()
     assert (totals.currency, totals.wasted_usd, totals.other_currencies) == ("EUR", 11, (Loss("USD", 7, 2),))
-    (totals,) = tally.after(share(INCIDENTS[1]), share(priced("b", "EUR", 6, 2))).values()
+    (totals,) = by_team.after(share(INCIDENTS[1]), share(priced("b", "EUR", 6, 2))).values()
     assert (totals.currency, totals.wasted_usd, totals.other_currencies) == ("EUR", 17, ())

@@ -7,7 +7,7 @@ from sqlalchemy import select, update
 from schemas.clock import DAY_MS, HOUR_MS
 from schemas.errors import UserError
 from schemas.events import Binding, Bindings, Inventory, Samples, Timed
-from schemas.metric_history import KEPT_METRICS, STEP_MS, MetricStep, Tenancy, gpu_key
+from schemas.metric_history import KEPT_METRICS, STEP_MS, GpuGroup, MetricStep, gpu_key
 from sinks.database import tables
 from sinks.database.retention.settings import RetentionSettings
 from sinks.database.retention.sweeper import prune_tables
@@ -134,12 +134,12 @@ def test_it_can_be_turned_off_and_on_and_a_recording_keeps_none(one_database):
 def made_up_steps(gpus, numbers):
     """Every reading of GPU `g` in step `n` is `g + n`, and each workload has eight GPUs."""
     keys = np.array([gpu_key(f"n{gpu // 8}", str(gpu)) for gpu in range(gpus)], np.uint64)
-    tenancies = [Tenancy("", (("ml", f"job-{n}"),)) for n in range(gpus // 8)]
+    groups = [GpuGroup("", (("ml", f"job-{n}"),)) for n in range(gpus // 8)]
     for number in numbers:
         readings = np.tile(np.arange(gpus) + float(number), (len(KEPT_METRICS), 1))
         held = np.arange(gpus, dtype=np.int32) // 8
-        groups = np.full(len(tenancies), 8.0), readings[:, ::8]
-        yield MetricStep(START_MS + number * STEP_MS, tenancies, keys, held, readings, *groups)
+        groups = np.full(len(groups), 8.0), readings[:, ::8]
+        yield MetricStep(START_MS + number * STEP_MS, groups, keys, held, readings, *groups)
 
 
 def write(database, steps, cluster="test"):

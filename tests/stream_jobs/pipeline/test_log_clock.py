@@ -214,7 +214,7 @@ def test_commits_and_restarts_change_nothing_while_clocks_step(seed, one_databas
         runner.feed(offset, log[offset].time_ms, encode_message(log[offset].message))
         if offset in cuts:
             cuts.remove(offset)
-            runner.commit(checkpoint=chance.random() < 0.3, hurried=chance.random() < 0.3)
+            runner.commit(checkpoint=chance.random() < 0.3, changes_only=chance.random() < 0.3)
             if chance.random() < 0.7:
                 runner = ClusterRunner("test", store, DetectionSettings())
     runner.commit(checkpoint=True)

@@ -18,7 +18,7 @@ from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.spec import FleetSpec
 
 
-def judged(log):
+def evaluated(log):
     return MemoryRun("test", DetectionSettings()).run(log)
 
 
@@ -26,7 +26,7 @@ def judged(log):
 def fleet_log():
     spec = FleetSpec(seed=3, gpus=64, hours=1.5, interval_s=30, faults=4, kinds=("xid", "throttling"))
     log = list(Simulation(spec).records())
-    return log, judged(log)
+    return log, evaluated(log)
 
 
 def xid_lines(run):
@@ -59,7 +59,7 @@ def test_spools_that_drain_in_any_order_after_ten_minutes_lose_nothing_and_page_
             else record
         )
 
-    run = judged(sorted(map(delayed, log), key=lambda each: each.time_ms))
+    run = evaluated(sorted(map(delayed, log), key=lambda each: each.time_ms))
     assert xid_lines(run) == xid_lines(calm) != {}
     assert booked_ms(run) == booked_ms(calm)
     paged, expected = (
@@ -96,7 +96,7 @@ def beside(log, make, each_second, age_ms=0):
 @cache
 def small_log():
     log = records(Scenario(25, every_s=30).set(5, gpus=[1], sm_clock_mhz=1500, power_w=520).xid(12, 79, 3))
-    return log, judged(log)
+    return log, evaluated(log)
 
 
 def assert_others_unharmed(run):
@@ -108,7 +108,7 @@ def assert_others_unharmed(run):
 
 @pytest.mark.parametrize("mischief", MISCHIEF)
 def test_a_node_that_floods_or_invents_harms_no_other_and_is_held_to_a_limit(mischief):
-    run = judged(beside(small_log()[0], MISCHIEF[mischief], 100))
+    run = evaluated(beside(small_log()[0], MISCHIEF[mischief], 100))
     assert_others_unharmed(run)
     assert run.pipeline.dropped.total() > 1_500
     assert run.pipeline.coverage(0).expected <= 4 + 128
@@ -120,18 +120,18 @@ def test_a_flood_of_xids_does_not_hide_a_worse_one():
         return Xid("bad", "xid", 79, "0000:01:00") if number == 5_000 else MISCHIEF["xids"](number)
 
     (incident,) = [
-        each for each in judged(beside(small_log()[0], make, 100)).incidents() if "bad" in each.nodes
+        each for each in evaluated(beside(small_log()[0], make, 100)).incidents() if "bad" in each.nodes
     ]
     assert (incident.severity, incident.cause) == ("critical", "Xid 79")
 
 
 def test_a_node_whose_clock_is_a_year_off_harms_no_other():
     """Its clock counts only for the ages of events that it kept through a reboot."""
-    assert_others_unharmed(judged(beside(small_log()[0], MISCHIEF["samples"], 1, 365 * DAY_MS)))
+    assert_others_unharmed(evaluated(beside(small_log()[0], MISCHIEF["samples"], 1, 365 * DAY_MS)))
 
 
 def test_a_cluster_takes_no_gpus_past_its_limit(monkeypatch):
     monkeypatch.setattr(allocations, "MAX_GPUS", 20)
-    run = judged(beside(small_log()[0], MISCHIEF["gpus in samples"], 1))
+    run = evaluated(beside(small_log()[0], MISCHIEF["gpus in samples"], 1))
     assert_others_unharmed(run)
     assert run.pipeline.coverage(0).expected == 20

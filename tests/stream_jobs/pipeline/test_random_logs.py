@@ -72,7 +72,7 @@ def test_batch_cuts_and_restarts_change_nothing(actions, undisturbed, migrated_f
             runner.feed(offset, FLEET[offset].time_ms, encode_message(FLEET[offset].message))
             action = cuts.pop(runner.next_offset, None)
             if action and action != "crash":
-                runner.commit(checkpoint=action == "checkpoint", hurried=action == "news")
+                runner.commit(checkpoint=action == "checkpoint", changes_only=action == "news")
             if action in ("restart", "crash"):
                 runner = ClusterRunner("test", store, DetectionSettings())
         runner.commit()

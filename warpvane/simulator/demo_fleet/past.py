@@ -8,7 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
-from schemas.ledger import Account, AllocatedShare, Amounts, LedgerDelta, LedgerState, PoolChange
+from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, PoolChange, PoolGpus
 from schemas.store import Baseline, DayPeaks
 from schemas.text import qualified
 from warpvane.simulator.demo_fleet.build import node_names
@@ -154,7 +154,5 @@ def past_baselines(site: Site, ledger: Iterable[LedgerDelta], until_ms: int) -> 
 
 def past_pools(site: Site, until_ms: int) -> Iterator[PoolChange]:
     for pool in site.pools:
-        holding = AllocatedShare(
-            pool.name, pool.kit.model.name, _capacity(site, pool), pool.kit.model.per_node
-        )
+        holding = PoolGpus(pool.name, pool.kit.model.name, _capacity(site, pool), pool.kit.model.per_node)
         yield from (PoolChange(name, _first_ms(until_ms), (holding,)) for name in node_names(pool))

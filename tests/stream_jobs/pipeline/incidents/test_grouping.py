@@ -158,7 +158,7 @@ def test_members_that_end_before_the_next_batch_are_named_first():
     pipeline = Pipeline("test", DetectionSettings())
     for record in records(*fleet):
         pipeline.feed(record)
-        if pipeline.has_news:
+        if pipeline.has_changes:
             break
     for seq, each in enumerate(fleet):
         pipeline.feed(Record(record.time_ms, Message(1, "ends", seq, 0, Bindings(each.node, ()))))
