@@ -39,7 +39,7 @@ def send_digests(transaction: AlertTransaction, routes: Routes) -> None:
             select(row.name).where(row.digest_at < last_due(routes.settings, transaction.now))
         )
     )
-    channels = [each for each in routes.channels if each.name in behind and "digest" in each.hears]
+    channels = [each for each in routes.channels if each.name in behind and "digest" in each.wanted_reasons]
     wasteful = _waste_of_the_day(transaction) if channels else []
     targets = {each.id: routes.channels_for(each) for each in wasteful}
     for channel in channels:

@@ -17,12 +17,12 @@ from sinks.alerts.transaction import (
     AlertTransaction,
     NotificationLogEntry,
     decode_event,
-    is_idle,
-    is_loose,
+    is_ungrouped,
+    is_unleased,
 )
 from sinks.database import tables
 from sinks.incidents.faults import is_urgent
-from sinks.incidents.notable_changes import is_news, new_faults
+from sinks.incidents.notable_changes import needs_notification, new_faults
 from sinks.incidents.rows import action_behind
 
 ROUTING_BATCH = 500
@@ -84,9 +84,9 @@ def _is_superseded(incident: PricedIncident, later: Sequence[PricedIncident]) ->
     )
 
 
-def _pending(known: NotificationLogEntry) -> tuple[ColumnElement[bool], ...]:
+def _pending(entry: NotificationLogEntry) -> tuple[ColumnElement[bool], ...]:
     row = tables.deliveries.c
-    return row.key == known.key, row.channel == known.channel, row.state == "pending"
+    return row.key == entry.key, row.channel == entry.channel, row.state == "pending"
 
 
 class Dispatcher:
@@ -95,7 +95,7 @@ class Dispatcher:
     ) -> None:
         self._transaction = transaction
         self._routes = routes
-        self._conversations = transaction.conversations_on(incident_ids)
+        self._log_entries = transaction.log_entries_on(incident_ids)
         self._silences = Silences.unended(transaction.connection, since)
 
     def consider(self, incident: PricedIncident, happened_at: datetime | None, by_hand: bool = False) -> bool:
@@ -105,29 +105,28 @@ class Dispatcher:
         """
         now = self._transaction.now
         silenced = self._silences.cover(incident, happened_at or now, now)
-        # Channels were notified that a false positive had ended, so they must learn that it is open after
-        # all.
+        # Channels were notified that a false positive had ended, so they must learn that it is open again.
         is_answered = incident.handling and not (by_hand and incident.false_positive_undone)
         wanted = incident.is_alert and not (silenced or incident.resolved_at or is_answered)
-        routed, heard = self._routes.targets(incident) if wanted else {}, False
+        routed, is_queued = self._routes.targets(incident) if wanted else {}, False
         for channel in self._routes.channels:
-            known = self._conversations.get((incident.id, channel.name))
+            entry = self._log_entries.get((incident.id, channel.name))
             reason: Reason | None = None
-            if known and not known.ended_at:
-                reason = self._go_on(known, incident, silenced, by_hand)
-                self._transaction.save(known)
+            if entry and not entry.ended_at:
+                reason = self._follow_up(entry, incident, silenced, by_hand)
+                self._transaction.save(entry)
             elif channel in routed:
                 reason = "alert"
-                self._begin(channel, known, incident)
-            elif known and known.state == "told" and by_hand and incident.resolved_at and not incident.muted:
+                self._begin(channel, entry, incident)
+            elif entry and entry.state == "told" and by_hand and incident.resolved_at and not incident.muted:
                 reason = "edit"
-            if reason and reason in channel.hears:
+            if reason and reason in channel.wanted_reasons:
                 self._send(channel, incident, reason, happened_at, routed.get(channel, incident))
-                heard = True
+                is_queued = True
                 if reason == "alert" and incident.handling and channel.resolves_blindly:
                     # A pager would go on escalating what somebody already has in hand.
                     self._send(channel, incident, "acknowledged", happened_at, incident)
-        return heard
+        return is_queued
 
     def _begin(self, channel: Channel, before: NotificationLogEntry | None, incident: PricedIncident) -> None:
         revision = incident.revision
@@ -137,49 +136,48 @@ class Dispatcher:
         if before and before.may_be_open_there:
             # The incident has reopened, and goes on in the same thread or under the same key.
             begun.state, begun.memo = before.state, before.memo
-        self._conversations[incident.id, channel.name] = begun
+        self._log_entries[incident.id, channel.name] = begun
         self._transaction.save(begun)
 
-    def _go_on(
-        self, known: NotificationLogEntry, incident: PricedIncident, silenced: bool, by_hand: bool
+    def _follow_up(
+        self, entry: NotificationLogEntry, incident: PricedIncident, silenced: bool, by_hand: bool
     ) -> Reason | None:
-        knows_it = known.state == "waiting" or known.may_be_open_there
+        channel_knows = entry.state == "waiting" or entry.may_be_open_there
         if incident.resolved_at:
-            known.ended_at = self._transaction.now
-            return "resolved" if knows_it else None
-        if incident.revision <= known.seen_revision or ((silenced or incident.muted) and not by_hand):
+            entry.ended_at = self._transaction.now
+            return "resolved" if channel_knows else None
+        if incident.revision <= entry.seen_revision or ((silenced or incident.muted) and not by_hand):
             return None
-        known.seen_revision = incident.revision
-        told = self._transaction.revision(incident.id, known.told_revision)
+        entry.seen_revision = incident.revision
+        notified = self._transaction.revision(incident.id, entry.told_revision)
         if by_hand:
-            # An acknowledgement names no fault, so a fault that was never sent stays new for the next
-            # revision.
-            if not (told and new_faults(incident, told)):
-                known.told_revision = incident.revision
-            return "acknowledged" if knows_it else None
-        if told is None or not is_news(incident, told):
-            return "edit" if knows_it else None
-        known.told_revision = incident.revision
+            # An acknowledgement names no fault, so an unsent fault stays new for the next revision.
+            if not (notified and new_faults(incident, notified)):
+                entry.told_revision = incident.revision
+            return "acknowledged" if channel_knows else None
+        if notified is None or not needs_notification(incident, notified):
+            return "edit" if channel_knows else None
+        entry.told_revision = incident.revision
         if is_urgent(incident):
-            self._hasten_storm(known)
-        if not knows_it:
-            known.state = "waiting"
+            self._hasten_storm(entry)
+        if not channel_knows:
+            entry.state = "waiting"
         overtakes = (
-            incident.severity is not told.severity and self._drop_held(known) and known.state == "waiting"
+            incident.severity is not notified.severity and self._drop_held(entry) and entry.state == "waiting"
         )
-        return "update" if knows_it and not overtakes else "alert"
+        return "update" if channel_knows and not overtakes else "alert"
 
-    def _hasten_storm(self, known: NotificationLogEntry) -> None:
+    def _hasten_storm(self, entry: NotificationLogEntry) -> None:
         """An update waits behind its own alert, which may be held for a storm's next summary."""
         row, due = tables.deliveries.c, self._transaction.now + urgent_wait(self._routes.settings)
         self._transaction.update_deliveries(
-            *_pending(known), row.bundle == STORM, row.not_before > due, not_before=due
+            *_pending(entry), row.bundle == STORM, row.not_before > due, not_before=due
         )
 
-    def _drop_held(self, known: NotificationLogEntry) -> int:
+    def _drop_held(self, entry: NotificationLogEntry) -> int:
         """Drops an incident's held deliveries, so that its more severe alert doesn't wait behind them."""
         return self._transaction.update_deliveries(
-            *_pending(known), is_idle(self._transaction.now), ~is_loose(), state="dropped"
+            *_pending(entry), is_unleased(self._transaction.now), ~is_ungrouped(), state="dropped"
         )
 
     def _send(
@@ -195,7 +193,7 @@ class Dispatcher:
         if reason == "alert" and channel.backlog == "summary" and (group := self._routes.group(routed_as)):
             held = {"bundle": group[0], "not_before": transaction.now + group[1]}
         if happened_at is None:
-            transaction.restate(channel, incident, reason, **held)
+            transaction.send_current(channel, incident, reason, **held)
         else:
             about = {"revision": incident.revision, "severity": incident.severity.value}
             transaction.enqueue(

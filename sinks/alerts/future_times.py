@@ -31,7 +31,7 @@ def pull_back_future_times(
     )
     if not (was_set_back or any(transaction.connection.execute(select(*map(exists().where, signs))).one())):
         return
-    for column in (*past, _channel.not_before, _delivery.created_at, tables.conversations.c.told_at):
+    for column in (*past, _channel.not_before, _delivery.created_at, tables.notification_log.c.told_at):
         _cap(transaction, column, now)
     for column in (_delivery.not_before, _delivery.happened_at):
         _cap(transaction, column, now, pending)

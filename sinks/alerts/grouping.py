@@ -23,8 +23,8 @@ from sinks.alerts.transaction import (
     AlertTransaction,
     NotificationLogEntry,
     as_announced,
-    is_idle,
-    is_loose,
+    is_ungrouped,
+    is_unleased,
 )
 from sinks.database import tables
 from sinks.database.connection import in_chunks
@@ -46,7 +46,7 @@ class _Waiting(NamedTuple):
     key: str
     reason: Reason
     revision: int | None
-    bundle: str | None
+    group: str | None
     idle: bool
 
 
@@ -69,23 +69,23 @@ class Grouper:
         self._channel = channel
         self._settings = settings
         self._own = _delivery.channel == channel.name
-        self._waiting = self._own, _delivery.state == "pending", is_idle(transaction.now)
+        self._waiting = self._own, _delivery.state == "pending", is_unleased(transaction.now)
         self._wait = timedelta(seconds=settings.summary_wait_s)
 
     def hold(self) -> None:
         transaction, settings = self._transaction, self._settings
-        late = *self._waiting, is_loose(), is_stale(settings, transaction.now)
+        late = *self._waiting, is_ungrouped(), is_stale(settings, transaction.now)
         transaction.update_deliveries(*late, bundle=BACKLOG, not_before=transaction.now + self._wait)
         if self._channel.backlog == "summary" and settings.storm_alerts:
             self._hold_storm("alert", STORM)
             self._hold_storm("reminder", REMINDERS)
 
-    def _hold_storm(self, reason: Reason, bundle: str) -> None:
+    def _hold_storm(self, reason: Reason, group: str) -> None:
         """Each severity counts alone, so that a flood of warnings holds up no critical alert."""
         transaction, within = self._transaction, timedelta(seconds=self._settings.storm_within_s)
         pages = _delivery.reason == reason, _delivery.revision.is_not(None)
         recent = self._own, _delivery.created_at > transaction.now - within
-        single = or_(_delivery.bundle.is_(None), _delivery.bundle == bundle)
+        single = or_(_delivery.bundle.is_(None), _delivery.bundle == group)
         too_many = (
             select(_delivery.severity)
             .where(*recent, *pages, single)
@@ -97,7 +97,7 @@ class Grouper:
         folded = select(func.max(_delivery.not_before)).where(
             self._own,
             _delivery.created_at > transaction.now - 2 * within - self._wait,
-            _delivery.bundle == bundle,
+            _delivery.bundle == group,
             _delivery.state == "folded",
         )
         later = tables.deliveries.alias().c
@@ -112,25 +112,25 @@ class Grouper:
             due = max(transaction.now + self._wait, last + within if last else transaction.now)
             new = _delivery.bundle.is_(None), _delivery.attempts == 0, _delivery.severity == severity
             held = *self._waiting, *pages, *new, ~has_worsened
-            if bundle == STORM and severity == Severity.CRITICAL:
+            if group == STORM and severity == Severity.CRITICAL:
                 ids = transaction.connection.scalars(select(_delivery.key).where(*held)).all()
                 if any(map(is_urgent, transaction.incidents(ids).values())):
                     due = transaction.now + urgent_wait(self._settings)
-            transaction.update_deliveries(*held, bundle=bundle, not_before=due)
+            transaction.update_deliveries(*held, bundle=group, not_before=due)
 
     def release(self, at_once: bool) -> None:
         transaction = self._transaction
         held = (
             select(_delivery.bundle, func.min(_delivery.not_before), func.max(_delivery.not_before))
-            .where(*self._waiting, ~is_loose())
+            .where(*self._waiting, ~is_ungrouped())
             .group_by(_delivery.bundle)
         )
-        for bundle, first, last in transaction.connection.execute(held).all():
+        for group, first, last in transaction.connection.execute(held).all():
             due = first <= transaction.now
-            if bundle == BACKLOG and transaction.now < first + _LONGEST_BACKLOG_WAIT:
+            if group == BACKLOG and transaction.now < first + _LONGEST_BACKLOG_WAIT:
                 due = last <= transaction.now and not self._a_worker_is_catching_up()
             if due or at_once:
-                self._fold(bundle)
+                self._fold(group)
 
     def _a_worker_is_catching_up(self) -> bool:
         cluster, now = tables.clusters.c, self._transaction.now
@@ -142,38 +142,42 @@ class Grouper:
         )
         return self._transaction.connection.scalar(behind.limit(1)) is not None
 
-    def _fold(self, bundle: str) -> None:
-        transaction, by_key = self._transaction, self._take(bundle)
+    def _fold(self, group: str) -> None:
+        transaction, by_key = self._transaction, self._take(group)
         if not by_key:
             return
         rows = [row for own in by_key.values() for row in own]
         self._mark(rows, state="folded", not_before=transaction.now)
-        known = self._conversations(list(by_key))
+        logged = self._log_entries(list(by_key))
         ids = {key for key, own in by_key.items() if own[0].revision is not None}
         unsent = [
-            known[key] for key in by_key.keys() - ids if self._is_unsent_summary(known.get(key), by_key[key])
+            logged[key]
+            for key in by_key.keys() - ids
+            if self._is_unsent_summary(logged.get(key), by_key[key])
         ]
         ids.update(id for each in unsent for id in (each.members or "").split())
-        known |= self._conversations(list(ids - known.keys()))
+        logged |= self._log_entries(list(ids - logged.keys()))
         silences, listed = Silences.unended(transaction.connection, transaction.now), []
-        unsaid = self._unsaid_revisions(rows, [id for each in unsent for id in (each.members or "").split()])
-        for id, stored in sorted(transaction.incidents(ids & known.keys()).items()):
+        unsent_revisions = self._unsent_revisions(
+            rows, [id for each in unsent for id in (each.members or "").split()]
+        )
+        for id, stored in sorted(transaction.incidents(ids & logged.keys()).items()):
             reasons = {row.reason for row in by_key.get(id, ())}
             incident = self._with_ended_faults(
-                as_announced(stored) if known[id].ended_at else stored, unsaid[id]
+                as_announced(stored) if logged[id].ended_at else stored, unsent_revisions[id]
             )
             if self._settle(
-                known[id], incident, reasons, silences.cover(incident, transaction.now, transaction.now)
+                logged[id], incident, reasons, silences.cover(incident, transaction.now, transaction.now)
             ):
                 listed.append(incident)
         reminders = all(row.reason == "reminder" for row in rows)
         occasions: dict[str, Occasion] = {STORM: "storm", BACKLOG: "backlog"}
         spare = sorted((each for each in unsent if not each.ended_at), key=lambda each: each.key)
-        self._announce(listed, known, "reminder" if reminders else occasions.get(bundle, "group"), spare)
+        self._announce(listed, logged, "reminder" if reminders else occasions.get(group, "group"), spare)
         for each in spare:
             self._withdraw(each)
 
-    def _unsaid_revisions(self, rows: _Rows, unsent_ids: list[str]) -> dict[str, set[int]]:
+    def _unsent_revisions(self, rows: _Rows, unsent_ids: list[str]) -> dict[str, set[int]]:
         """By incident, the revisions that are folded now, or went into a summary that was never sent."""
         found = [(row.key, row.revision) for row in rows if row.reason in _PAGES]
         folded = select(_delivery.key, _delivery.revision).where(
@@ -196,41 +200,41 @@ class Grouper:
                 incident = replace(incident, faults=(*incident.faults, *ended))
         return incident
 
-    def _take(self, bundle: str) -> dict[str, list[_Waiting]]:
+    def _take(self, group: str) -> dict[str, list[_Waiting]]:
         """The group's deliveries, and any others that wait for its keys.
 
         After an outage, earlier summaries too.
         """
         columns = _delivery.id, _delivery.key, _delivery.reason, _delivery.revision, _delivery.bundle
-        query = select(*columns, is_idle(self._transaction.now).label("idle")).where(
+        query = select(*columns, is_unleased(self._transaction.now).label("idle")).where(
             self._own, _delivery.state == "pending", _delivery.reason != "digest"
         )
         by_key: dict[str, list[_Waiting]] = defaultdict(list)
         for row in self._transaction.connection.execute(query.order_by(_delivery.id)):
             by_key[row.key].append(_Waiting(*row))
-        wanted = (BACKLOG, RELEASED) if bundle == BACKLOG else (bundle,)
+        wanted = (BACKLOG, RELEASED) if group == BACKLOG else (group,)
         return {
             key: own
             for key, own in by_key.items()
-            if any(row.bundle in wanted for row in own) and all(row.idle for row in own)
+            if any(row.group in wanted for row in own) and all(row.idle for row in own)
         }
 
     def _mark(self, rows: _Rows, **values: Any) -> None:
         statement = update(tables.deliveries).where(_delivery.id == bindparam("marked")).values(values)
         self._transaction.connection.execute(statement, [{"marked": row.id} for row in rows])
 
-    def _conversations(self, keys: list[str]) -> dict[str, NotificationLogEntry]:
-        found = self._transaction.conversations_on(keys).values()
+    def _log_entries(self, keys: list[str]) -> dict[str, NotificationLogEntry]:
+        found = self._transaction.log_entries_on(keys).values()
         return {each.key: each for each in found if each.channel == self._channel.name}
 
-    def _is_unsent_summary(self, known: NotificationLogEntry | None, rows: _Rows) -> bool:
+    def _is_unsent_summary(self, logged: NotificationLogEntry | None, rows: _Rows) -> bool:
         """An unsent summary gives its incidents to the next.
 
         If it may have arrived, its end is still sent.
         """
-        if known and known.may_be_open_there and rows[-1].reason in ("resolved", "acknowledged"):
+        if logged and logged.may_be_open_there and rows[-1].reason in ("resolved", "acknowledged"):
             self._mark(rows[-1:], state="pending", bundle=RELEASED, happened_at=self._transaction.now)
-        return known is not None and rows[0].reason == "alert"
+        return logged is not None and rows[0].reason == "alert"
 
     def _withdraw(self, summary: NotificationLogEntry) -> None:
         transaction, summary.ended_at = self._transaction, self._transaction.now
@@ -240,47 +244,47 @@ class Grouper:
             transaction.send_summary(self._channel, ended, "resolved")
 
     def _settle(
-        self, known: NotificationLogEntry, incident: PricedIncident, reasons: set[Reason], silenced: bool
+        self, logged: NotificationLogEntry, incident: PricedIncident, reasons: set[Reason], silenced: bool
     ) -> bool:
         """Send what a summary can't stand for. Returns whether the summary should list it."""
-        transaction, channel, there = self._transaction, self._channel, known.may_be_open_there
+        transaction, channel, there = self._transaction, self._channel, logged.may_be_open_there
         if incident.resolved_at:
-            was_open, known.ended_at = not known.ended_at, known.ended_at or transaction.now
-            known.state = known.state if there else "summarized"
-            transaction.save(known)
+            was_open, logged.ended_at = not logged.ended_at, logged.ended_at or transaction.now
+            logged.state = logged.state if there else "summarized"
+            transaction.save(logged)
             if there and channel.keeps_state:
                 if was_open or reasons:
-                    self._restate(incident, "resolved" if was_open or "resolved" in reasons else "edit")
+                    self._send_current(incident, "resolved" if was_open or "resolved" in reasons else "edit")
                 return False
             return channel.backlog == "summary"
         if channel.backlog == "latest":
-            self._restate(incident, "update" if there else "alert")
+            self._send_current(incident, "update" if there else "alert")
             return False
         pages = not (silenced or incident.handling) and (not reasons or bool(reasons & _PAGES))
-        if known.state == "told" and channel.resolves_blindly and "update" in reasons:
+        if logged.state == "told" and channel.resolves_blindly and "update" in reasons:
             # Under its own key it adds to the alert that is there, where a summary would page again.
-            self._restate(incident, "update")
+            self._send_current(incident, "update")
             pages = False
         if there and incident.handling and reasons:
-            self._restate(
+            self._send_current(
                 incident, "acknowledged" if "acknowledged" in reasons or channel.resolves_blindly else "edit"
             )
         elif there:
-            self._restate(incident, "edit")
+            self._send_current(incident, "edit")
         elif not pages:
             # With its log entry ended, the review alerts anew if the incident outlasts the silence.
-            known.state, known.ended_at = "summarized", transaction.now if silenced else None
-            transaction.save(known)
+            logged.state, logged.ended_at = "summarized", transaction.now if silenced else None
+            transaction.save(logged)
         return pages
 
-    def _restate(self, incident: PricedIncident, reason: Reason) -> None:
-        if reason in self._channel.hears:
-            self._transaction.restate(self._channel, incident, reason, bundle=RELEASED)
+    def _send_current(self, incident: PricedIncident, reason: Reason) -> None:
+        if reason in self._channel.wanted_reasons:
+            self._transaction.send_current(self._channel, incident, reason, bundle=RELEASED)
 
     def _announce(
         self,
         listed: list[PricedIncident],
-        known: dict[str, NotificationLogEntry],
+        logged: dict[str, NotificationLogEntry],
         occasion: Occasion,
         spare: list[NotificationLogEntry],
     ) -> None:
@@ -289,11 +293,11 @@ class Grouper:
         It reuses a `spare` summary's key, in case a send that seemed to fail opened that.
         """
         transaction, channel, is_reminder = self._transaction, self._channel, occasion == "reminder"
-        still_open = [known[each.id] for each in listed if not each.resolved_at]
+        still_open = [logged[each.id] for each in listed if not each.resolved_at]
         if len(listed) == len(still_open) == 1:
             (only,) = still_open
             again: Reason = "reminder" if is_reminder else "update"
-            self._restate(listed[0], again if only.state == "told" else "alert")
+            self._send_current(listed[0], again if only.state == "told" else "alert")
             only.state = only.state if only.may_be_open_there else "waiting"
             transaction.save(only)
             return

@@ -17,13 +17,13 @@ from sinks.alerts.transaction import (
     NotificationLogEntry,
     alert_transaction,
     decode_event,
-    is_idle,
-    is_loose,
+    is_ungrouped,
+    is_unleased,
 )
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.incidents.links import incident_url, linked
-from sinks.incidents.notable_changes import untold_faults
+from sinks.incidents.notable_changes import faults_raised_since
 from sinks.incidents.rows import as_event
 
 _MAX_BACKOFF_S = 60
@@ -31,10 +31,10 @@ _MAX_BACKOFF_S = 60
 _MAX_CHANNEL_BACKOFF_S = 10
 # Alertmanager asks that an end be repeated for this long.
 _REPEAT_ENDS_FOR = timedelta(minutes=5)
-_NEWS = ("alert", "update")
-_ANNOUNCING = (*_NEWS, "reminder")
+_NOTIFYING = ("alert", "update")
+_ANNOUNCING = (*_NOTIFYING, "reminder")
 
-_delivery, _conversation, _channel = tables.deliveries.c, tables.conversations.c, tables.channels.c
+_delivery, _log_entry, _channel = tables.deliveries.c, tables.notification_log.c, tables.channels.c
 
 Failure = TryLaterError | RefusedError
 
@@ -66,17 +66,17 @@ class DeliveryQueue:
         query = select(tables.deliveries).where(
             *self._pending,
             _delivery.not_before <= transaction.now,
-            is_idle(transaction.now),
+            is_unleased(transaction.now),
             ~behind_another,
             ~paused,
         )
         if channel.backlog != "all":
-            query = query.where(is_loose(), ~is_stale(self._routes.settings, transaction.now))
+            query = query.where(is_ungrouped(), ~is_stale(self._routes.settings, transaction.now))
         # Untried ones first, or one that always fails would be the only one ever tried.
         query = query.order_by(_delivery.attempts)
         if channel.gap_s:
             # At one message a second, a critical alert can't wait its turn behind a hundred others.
-            is_pressing = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NEWS)
+            is_pressing = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NOTIFYING)
             query = query.order_by(case((is_pressing, 0), else_=1))
         query = query.order_by(_delivery.id).limit(1 if self.failures else channel.batch)
         return list(transaction.connection.execute(query))
@@ -100,22 +100,22 @@ class DeliveryQueue:
         return taken
 
     def _prepare(self, transaction: AlertTransaction, row: Row[Any]) -> Delivery | None:
-        known = (
+        entry = (
             None
             if row.reason == "event"
-            else transaction.conversations_on([row.key]).get((row.key, row.channel))
+            else transaction.log_entries_on([row.key]).get((row.key, row.channel))
         )
         body = row.body or transaction.stored_event(row.key, row.revision)
-        if body is None or (known and known.state == "refused" and row.reason not in _ANNOUNCING):
+        if body is None or (entry and entry.state == "refused" and row.reason not in _ANNOUNCING):
             transaction.update_deliveries(_delivery.id == row.id, state="dropped")
             return None
-        if known and known.state == "waiting" and self.channel.resolves_blindly:
-            known.state = "tried"
-            transaction.save(known)
-        notice = self._notice(row.reason, body.encode(), row.revision is None, known)
+        if entry and entry.state == "waiting" and self.channel.resolves_blindly:
+            entry.state = "tried"
+            transaction.save(entry)
+        notice = self._notice(row.reason, body.encode(), row.revision is None, entry)
         event = notice.event
-        if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NEWS, "resolved"):
-            notice.untold = untold_faults(event.data, self._last_named(transaction, row.key))
+        if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NOTIFYING, "resolved"):
+            notice.unsent_faults = faults_raised_since(event.data, self._last_named(transaction, row.key))
         return Delivery(row.id, row.key, notice)
 
     def _last_named(self, transaction: AlertTransaction, incident_id: str) -> PricedIncident | None:
@@ -128,9 +128,9 @@ class DeliveryQueue:
         return None if revision is None else transaction.revision(incident_id, revision)
 
     def _notice(
-        self, reason: Reason, body: bytes, is_summary: bool, known: NotificationLogEntry | None
+        self, reason: Reason, body: bytes, is_summary: bool, entry: NotificationLogEntry | None
     ) -> Notice:
-        memo = json.loads(known.memo) if known and known.memo else {}
+        memo = json.loads(entry.memo) if entry and entry.memo else {}
         if is_summary:
             return Notice(reason, msgspec.json.decode(body, type=SummaryEvent), body, memo)
         event, routes = decode_event(body), self._routes
@@ -150,9 +150,9 @@ class DeliveryQueue:
         if delivery.notice.memo:
             values["memo"] = json.dumps(delivery.notice.memo)
         if values and delivery.notice.reason != "event":
-            own = _conversation.key == delivery.key, _conversation.channel == self.channel.name
+            own = _log_entry.key == delivery.key, _log_entry.channel == self.channel.name
             transaction.connection.execute(
-                update(tables.conversations).where(*own, *conditions).values(values)
+                update(tables.notification_log).where(*own, *conditions).values(values)
             )
 
     def finish(self, outcomes: list[tuple[Delivery, Failure | None]]) -> None:
@@ -208,7 +208,7 @@ class DeliveryQueue:
                 self._note(
                     transaction,
                     delivery,
-                    _conversation.state.in_(("waiting", "tried")),
+                    _log_entry.state.in_(("waiting", "tried")),
                     state="refused",
                     told_at=transaction.now,
                 )
@@ -231,20 +231,20 @@ class DeliveryQueue:
             )
         return count or 0, (due - transaction.now).total_seconds() if due else 0
 
-    def standing(self) -> list[Notice]:
+    def notices_to_resend(self) -> list[Notice]:
         """Notices to resend: the incidents sent to the channel that are open, or have only just ended."""
         with alert_transaction(self._database, write=False) as transaction:
             lately = or_(
-                _conversation.ended_at.is_(None), _conversation.ended_at > transaction.now - _REPEAT_ENDS_FOR
+                _log_entry.ended_at.is_(None), _log_entry.ended_at > transaction.now - _REPEAT_ENDS_FOR
             )
-            busy = exists().where(*self._pending, _delivery.key == _conversation.key)
-            told = transaction.conversations(
-                _conversation.channel == self.channel.name,
-                _conversation.state.in_(("tried", "told")),
+            busy = exists().where(*self._pending, _delivery.key == _log_entry.key)
+            notified = transaction.log_entries(
+                _log_entry.channel == self.channel.name,
+                _log_entry.state.in_(("tried", "told")),
                 lately,
                 ~busy,
             )
-            incidents = transaction.incidents(each.key for each in told)
+            incidents = transaction.incidents(each.key for each in notified)
         return [
             self._notice(
                 "resolved" if each.ended_at else "edit",
@@ -252,7 +252,7 @@ class DeliveryQueue:
                 False,
                 each,
             )
-            for each in told
+            for each in notified
             if each.key in incidents
         ]
 

@@ -34,62 +34,63 @@ class Review:
         # Used only for decisions. What is sent is read afresh, since figures move without a new revision.
         self._read: dict[str, _Routed] = {}
         self._open: dict[str, PricedIncident] = {}
-        # Whether each incident is silenced, by id and revision, for as long as the same silences are in
-        # force.
-        self._verdicts: dict[tuple[str, int], bool] = {}
+        # Whether each incident is silenced, by id and revision, while the same silences are in force.
+        self._is_silenced: dict[tuple[str, int], bool] = {}
         self._in_force: list[int] = []
 
     def run(self, transaction: AlertTransaction) -> None:
         if not self._channels:
             return
         self._read_open_alerts(transaction)
-        row, outbox, delivery = tables.conversations.c, tables.outbox.c, tables.deliveries.c
-        going_on = transaction.conversations(row.channel.in_(self._channels), row.ended_at.is_(None))
+        row, outbox, delivery = tables.notification_log.c, tables.outbox.c, tables.deliveries.c
+        open_entries = transaction.log_entries(row.channel.in_(self._channels), row.ended_at.is_(None))
         # Read last, so that it has every incident whose newest revision is still on its way.
         unrouted = set(
             transaction.connection.scalars(select(outbox.incident_id).where(outbox.announced.is_(None)))
         )
         silenced = self._silenced(transaction)
-        loud = {
+        unsilenced = {
             id: each
             for id, each in self._open.items()
             if id not in unrouted and not silenced[id, each.revision]
         }
-        self._catch_up(transaction, going_on, loud, unrouted)
+        self._catch_up(transaction, open_entries, unsilenced, unrouted)
         pending = select(delivery.key, delivery.channel).where(
             delivery.state == "pending", delivery.channel.in_(self._channels)
         )
         busy = {(key, channel) for key, channel in transaction.connection.execute(pending)}
-        summarized = {(each.key, each.channel) for each in going_on if each.state == "summarized"}
-        for known in going_on:
-            channel = self._channels[known.channel]
-            members = known.members.split() if known.members else [known.key]
-            if known.members and not any(id in self._open for id in members):
-                self._end_summary(transaction, channel, known, members)
-            elif known.members and channel.resolves_blindly and known.state != "refused":
+        summarized = {(each.key, each.channel) for each in open_entries if each.state == "summarized"}
+        for entry in open_entries:
+            channel = self._channels[entry.channel]
+            members = entry.members.split() if entry.members else [entry.key]
+            if entry.members and not any(id in self._open for id in members):
+                self._end_summary(transaction, channel, entry, members)
+            elif entry.members and channel.resolves_blindly and entry.state != "refused":
                 self._acknowledge_summary(
-                    transaction, channel, known, [self._open[id] for id in members if id in self._open]
+                    transaction, channel, entry, [self._open[id] for id in members if id in self._open]
                 )
-            elif known.state == "refused" or ("reminder" in channel.hears and known.state != "summarized"):
+            elif entry.state == "refused" or (
+                "reminder" in channel.wanted_reasons and entry.state != "summarized"
+            ):
                 # A member that has since had a notification of its own has its own reminders too.
-                own = (id for id in members if id == known.key or (id, known.channel) in summarized)
-                unanswered = [id for id in own if id in loud and _wants_reminder(loud[id])]
-                if (known.key, known.channel) not in busy and self._is_due(
-                    channel, known, unanswered, transaction.now
+                own = (id for id in members if id == entry.key or (id, entry.channel) in summarized)
+                unanswered = [id for id in own if id in unsilenced and _wants_reminder(unsilenced[id])]
+                if (entry.key, entry.channel) not in busy and self._is_due(
+                    channel, entry, unanswered, transaction.now
                 ):
-                    self._remind(transaction, channel, known, unanswered)
+                    self._remind(transaction, channel, entry, unanswered)
 
     def _silenced(self, transaction: AlertTransaction) -> dict[tuple[str, int], bool]:
         silences = Silences.unended(transaction.connection, transaction.now)
         in_force = [each.id for each in silences.all if each.starts_at <= transaction.now]
-        known = self._verdicts if in_force == self._in_force else {}
-        self._in_force, self._verdicts = in_force, {}
+        cached = self._is_silenced if in_force == self._in_force else {}
+        self._in_force, self._is_silenced = in_force, {}
         for incident in self._open.values():
             key = incident.id, incident.revision
-            self._verdicts[key] = (
-                known[key] if key in known else silences.cover(incident, transaction.now, transaction.now)
+            self._is_silenced[key] = (
+                cached[key] if key in cached else silences.cover(incident, transaction.now, transaction.now)
             )
-        return self._verdicts
+        return self._is_silenced
 
     def _read_open_alerts(self, transaction: AlertTransaction) -> None:
         row = tables.incidents.c
@@ -108,20 +109,22 @@ class Review:
     def _catch_up(
         self,
         transaction: AlertTransaction,
-        going_on: list[NotificationLogEntry],
-        loud: dict[str, PricedIncident],
+        open_entries: list[NotificationLogEntry],
+        unsilenced: dict[str, PricedIncident],
         unrouted: set[str],
     ) -> None:
-        known = {(each.key, each.channel) for each in going_on}
+        logged = {(each.key, each.channel) for each in open_entries}
         due = {
             id
-            for id, incident in loud.items()
+            for id, incident in unsilenced.items()
             if not incident.handling
-            and any((id, channel.name) not in known for channel in self._read[id].targets)
+            and any((id, channel.name) not in logged for channel in self._read[id].targets)
         }
-        for each in going_on:
+        for each in open_entries:
             ended_unseen = not each.members and each.key not in self._open and each.key not in unrouted
-            if ended_unseen or (each.key in loud and loud[each.key].revision > each.seen_revision):
+            if ended_unseen or (
+                each.key in unsilenced and unsilenced[each.key].revision > each.seen_revision
+            ):
                 due.add(each.key)
         if not due:
             return
@@ -129,65 +132,65 @@ class Review:
             Dispatcher(transaction, self._routes, due, transaction.now),
             transaction.incidents(due),
         )
-        for id, incident in sorted(incidents.items(), key=lambda entry: entry[1].opened_at):
+        for id, incident in sorted(incidents.items(), key=lambda pair: pair[1].opened_at):
             # One that has moved on since we looked is left to its outbox row.
             if incident.revision == self._open[id].revision if id in self._open else incident.resolved_at:
                 dispatcher.consider(incident, None)
-        going_on[:] = [each for each in going_on if each.key not in due]
+        open_entries[:] = [each for each in open_entries if each.key not in due]
 
     def _is_due(
-        self, channel: Channel, known: NotificationLogEntry, unanswered: list[str], now: datetime
+        self, channel: Channel, entry: NotificationLogEntry, unanswered: list[str], now: datetime
     ) -> bool:
         routed_as = (self._read[id].targets.get(channel, self._open[id]) for id in unanswered)
         periods = filter(None, map(self._routes.remind_every, routed_as))
-        return any(now - known.told_at >= period for period in periods)
+        return any(now - entry.told_at >= period for period in periods)
 
     def _remind(
-        self, transaction: AlertTransaction, channel: Channel, known: NotificationLogEntry, ids: list[str]
+        self, transaction: AlertTransaction, channel: Channel, entry: NotificationLogEntry, ids: list[str]
     ) -> None:
         incidents = {id: each for id, each in transaction.incidents(ids).items() if _wants_reminder(each)}
         if not incidents:
             return
-        known.told_at = transaction.now
+        entry.told_at = transaction.now
         # A channel that refused the alert may have been put right since.
-        anew = known.state == "refused"
-        if known.members:
+        anew = entry.state == "refused"
+        if entry.members:
             listed, settings = list(incidents.values()), self._routes.settings
             event = summary_event(
-                "opened" if anew else "reminder", "reminder", known.key, listed, settings, transaction.now
+                "opened" if anew else "reminder", "reminder", entry.key, listed, settings, transaction.now
             )
             transaction.send_summary(channel, event, "alert" if anew else "reminder")
         else:
-            transaction.restate(channel, incidents[known.key], "alert" if anew else "reminder")
-        known.state = "waiting" if anew else known.state
-        transaction.save(known)
+            transaction.send_current(channel, incidents[entry.key], "alert" if anew else "reminder")
+        entry.state = "waiting" if anew else entry.state
+        transaction.save(entry)
 
     def _acknowledge_summary(
         self,
         transaction: AlertTransaction,
         channel: Channel,
-        known: NotificationLogEntry,
+        entry: NotificationLogEntry,
         still_open: list[PricedIncident],
     ) -> None:
         """A pager escalates until it is acknowledged.
 
         A summary has no revisions, so 1 marks that this was sent.
         """
-        if not known.told_revision and all(each.handling for each in still_open):
-            known.told_revision = 1
-            transaction.save(known)
+        if not entry.told_revision and all(each.handling for each in still_open):
+            entry.told_revision = 1
+            transaction.save(entry)
             event = summary_event(
-                "reminder", "group", known.key, still_open, self._routes.settings, transaction.now
+                "reminder", "group", entry.key, still_open, self._routes.settings, transaction.now
             )
             transaction.send_summary(channel, event, "acknowledged")
 
     def _end_summary(
-        self, transaction: AlertTransaction, channel: Channel, known: NotificationLogEntry, members: list[str]
+        self, transaction: AlertTransaction, channel: Channel, entry: NotificationLogEntry, members: list[str]
     ) -> None:
-        known.ended_at = transaction.now
-        transaction.save(known)
+        entry.ended_at = transaction.now
+        transaction.save(entry)
         incidents = [as_announced(each) for each in transaction.incidents(members).values()]
         event = summary_event(
-            "resolved", "group", known.key, incidents, self._routes.settings, transaction.now
+            "resolved", "group", entry.key, incidents, self._routes.settings, transaction.now
         )
         transaction.send_summary(channel, event, "resolved")

@@ -83,7 +83,7 @@ class Sender:
         channel = self.queue.channel
         if channel.resend_s is None or time.monotonic() < self._resend_at_s:
             return
-        notices = await asyncio.to_thread(self.queue.standing)
+        notices = await asyncio.to_thread(self.queue.notices_to_resend)
         self._resend_at_s = time.monotonic() + channel.resend_s
         failure = None
         for start in range(0, len(notices), _RESEND_BATCH):

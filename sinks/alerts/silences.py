@@ -22,7 +22,7 @@ from sinks.incidents.matching import Matcher, names_of
 
 MAX_SILENCES = 1_000
 LONGEST = timedelta(days=366)
-_USUAL_LENGTH = timedelta(hours=2)
+_DEFAULT_LENGTH = timedelta(hours=2)
 
 
 class Silence(Struct, frozen=True):
@@ -142,7 +142,7 @@ def silence_period(
         raise UserError(f"a silence must start within {LONGEST.days} days")
     if ends_at and length is not None:
         raise UserError("give a silence a length or an end, but not both")
-    lasts = ends_at - starts_at if ends_at else _USUAL_LENGTH if length is None else length
+    lasts = ends_at - starts_at if ends_at else _DEFAULT_LENGTH if length is None else length
     if not timedelta() < lasts <= LONGEST:
         raise UserError(f"a silence must end after it starts, and within {LONGEST.days} days")
     return starts_at, starts_at + lasts

@@ -22,7 +22,7 @@ from sinks.incidents.wall_clock import resolved
 logger = logging.getLogger(__name__)
 
 # A restart or a failover of the database takes less.
-_LONGEST_HOLD_S = 60
+_LONGEST_PENDING_S = 60
 _RETRY_S = 10
 
 
@@ -39,7 +39,7 @@ class _Recipient:
 class StorageAlarm:
     def __init__(self, routes: Routes) -> None:
         self._routes = routes
-        self._hold_s = min(routes.settings.behind_after_s / 2 or _LONGEST_HOLD_S, _LONGEST_HOLD_S)
+        self._pending_s = min(routes.settings.behind_after_s / 2 or _LONGEST_PENDING_S, _LONGEST_PENDING_S)
         # For each writer that is failing: since when, and its last error.
         self._failures: dict[str, tuple[float, str]] = {}
         self._incident: PricedIncident | None = None
@@ -75,11 +75,11 @@ class StorageAlarm:
                 if each.incident.id == ended.id:
                     each.incident, each.due_s = ended, 0
         elif not self._incident and any(
-            now_s - since_s >= self._hold_s for since_s, _ in self._failures.values()
+            now_s - since_s >= self._pending_s for since_s, _ in self._failures.values()
         ):
             self._incident = incident = self._open()
             self._recipients += [_Recipient(each, incident) for each in self._routes.channels_for(incident)]
-        await asyncio.gather(*(self._tell(each) for each in self._recipients if now_s >= each.due_s))
+        await asyncio.gather(*(self._notify(each) for each in self._recipients if now_s >= each.due_s))
         return False
 
     def _open(self) -> PricedIncident:
@@ -91,13 +91,13 @@ class StorageAlarm:
         )
         return blindness_incident(ALL_CLUSTERS, blindness, wall_clock())
 
-    async def _tell(self, recipient: _Recipient) -> None:
+    async def _notify(self, recipient: _Recipient) -> None:
         channel, incident, settings = recipient.channel, recipient.incident, self._routes.settings
         reason: Reason = "resolved" if incident.resolved_at else "alert"
         # A channel that never had the alert needs no word of its end.
         is_owed = reason == "alert" or recipient.revision or channel.resolves_blindly
         failure = None
-        if is_owed and reason in channel.hears:
+        if is_owed and reason in channel.wanted_reasons:
             event = as_event("resolved" if incident.resolved_at else "opened", incident, incident.updated_at)
             linked_event = linked(event, docsurl=self._routes.runbook_url(incident))
             failure = await attempt(

@@ -55,12 +55,12 @@ def as_announced(incident: PricedIncident) -> PricedIncident:
     return replace(incident, resolved_at=incident.returned_at, resolution="recovered")
 
 
-def is_idle(now: datetime) -> ColumnElement[bool]:
+def is_unleased(now: datetime) -> ColumnElement[bool]:
     """Whether no sender is working on a delivery."""
     return or_(tables.deliveries.c.leased_until.is_(None), tables.deliveries.c.leased_until <= now)
 
 
-def is_loose() -> ColumnElement[bool]:
+def is_ungrouped() -> ColumnElement[bool]:
     """Whether a delivery is free to go, and not held in a group."""
     return or_(tables.deliveries.c.bundle.is_(None), tables.deliveries.c.bundle == RELEASED)
 
@@ -71,20 +71,20 @@ class AlertTransaction:
         self.connection = connection
         self.now = wall_clock()
 
-    def conversations(self, *conditions: ColumnElement[bool]) -> list[NotificationLogEntry]:
-        rows = self.connection.execute(select(tables.conversations).where(*conditions))
+    def log_entries(self, *conditions: ColumnElement[bool]) -> list[NotificationLogEntry]:
+        rows = self.connection.execute(select(tables.notification_log).where(*conditions))
         return [NotificationLogEntry(**row._asdict()) for row in rows]
 
-    def conversations_on(self, keys: Iterable[str]) -> dict[tuple[str, str], NotificationLogEntry]:
+    def log_entries_on(self, keys: Iterable[str]) -> dict[tuple[str, str], NotificationLogEntry]:
         """By key and channel."""
         return {
             (each.key, each.channel): each
             for chunk in in_chunks(keys)
-            for each in self.conversations(tables.conversations.c.key.in_(chunk))
+            for each in self.log_entries(tables.notification_log.c.key.in_(chunk))
         }
 
-    def save(self, *conversations: NotificationLogEntry) -> None:
-        self.database.upsert(self.connection, tables.conversations, [asdict(each) for each in conversations])
+    def save(self, *entries: NotificationLogEntry) -> None:
+        self.database.upsert(self.connection, tables.notification_log, [asdict(each) for each in entries])
 
     def incidents(self, ids: Iterable[str]) -> dict[str, PricedIncident]:
         return {id: each.shown for id, each in read_incidents(self.connection, ids).items()}
@@ -108,7 +108,7 @@ class AlertTransaction:
         if rows:
             self.connection.execute(insert(tables.deliveries), list(rows))
 
-    def restate(self, channel: Channel, incident: PricedIncident, reason: Reason, **values: Any) -> None:
+    def send_current(self, channel: Channel, incident: PricedIncident, reason: Reason, **values: Any) -> None:
         """Send the incident as it stands, with today's figures, and so under an id of its own."""
         change: Literal["resolved", "changed"] = "resolved" if incident.resolved_at else "changed"
         event = as_event(change, incident, self.now, f"-{reason}-{self.now.timestamp() * 1000:.0f}")

@@ -20,7 +20,7 @@ from sinks.settings import TOPIC, NotifySettings
 # Stands in for a cluster's name where no one cluster is meant. No cluster can have it.
 ALL_CLUSTERS = "(all)"
 # After an outage of everything, workers and collectors get this long to come back.
-_LONGEST_HOLD_S = 60
+_LONGEST_PENDING_S = 60
 _REFRESH = timedelta(minutes=5)
 # Whoever fails raises and resolves this kind, as only that process knows the cause.
 _BLIND = "evaluation_failing"
@@ -82,7 +82,7 @@ class Watchdog:
         refreshed = []
         for key, trouble in seen.items():
             if (before := known.get(key)) is None:
-                if (now - self._first_seen[key]).total_seconds() >= self._hold_s(trouble.kind):
+                if (now - self._first_seen[key]).total_seconds() >= self._pending_s(trouble.kind):
                     revisions.append(reopened_or_new(transaction, _incident(trouble, now)))
             elif now - before.updated_at >= _REFRESH:
                 refreshed.append(
@@ -104,15 +104,15 @@ class Watchdog:
         caught_up = row.lag_records == 0 and offset is not None and offset != row.next_offset
         if caught_up:
             self._caught_up_at[row.name] = now
-        heard_at = max(stamped_at, self._caught_up_at.get(row.name, stamped_at))
-        return _Cluster(row.name, min(heard_at, moved_at), polled_at, row.lag_records)
+        received_at = max(stamped_at, self._caught_up_at.get(row.name, stamped_at))
+        return _Cluster(row.name, min(received_at, moved_at), polled_at, row.lag_records)
 
-    def _hold_s(self, kind: str) -> float:
+    def _pending_s(self, kind: str) -> float:
         after_s = {
             "cluster_quiet": self._settings.quiet_after_s,
             "worker_behind": self._settings.behind_after_s,
         }
-        return min(after_s.get(kind, 0) / 2, _LONGEST_HOLD_S)
+        return min(after_s.get(kind, 0) / 2, _LONGEST_PENDING_S)
 
     def _has_recovered(
         self, incident: PricedIncident, clusters: Collection[_Cluster], watched: set[str], now: datetime
@@ -205,8 +205,8 @@ def resume_watching(transaction: AlertTransaction, incident: PricedIncident) -> 
     """Undoes `stop_watching`, unless the channel has had a message or the cluster a record since."""
     channel, cluster = tables.channels.c, tables.clusters.c
     if incident.kind == "channel_failing":
-        unheard = channel.sent_at.is_(None) | (channel.sent_at < incident.resolved_at)
-        failing = update(tables.channels).where(channel.name == incident.subject, unheard)
+        none_sent_since = channel.sent_at.is_(None) | (channel.sent_at < incident.resolved_at)
+        failing = update(tables.channels).where(channel.name == incident.subject, none_sent_since)
         transaction.connection.execute(
             failing.values(failing_since=incident.began_at, refused=_REFUSED in incident.summary)
         )

@@ -32,11 +32,11 @@ def cluster_names(database: Database) -> list[str]:
 
 def node_names(database: Database) -> dict[str, set[str]]:
     """By cluster, the nodes that Kubernetes lists or that have had a GPU."""
-    objects, stay = tables.fleet_objects.c, tables.gpu_placements.c
+    objects, placement = tables.fleet_objects.c, tables.gpu_placements.c
     listed = select(objects.cluster, objects.name).where(objects.kind.in_(("node", "collector")))
     found: dict[str, set[str]] = defaultdict(set)
     with database.transaction(write=False) as connection:
-        for cluster, node in connection.execute(listed.union(select(stay.cluster, stay.node))):
+        for cluster, node in connection.execute(listed.union(select(placement.cluster, placement.node))):
             found[cluster].add(node)
     return dict(found)
 

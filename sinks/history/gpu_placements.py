@@ -28,7 +28,7 @@ _LISTED_WITHIN = timedelta(minutes=10)
 # Event times wobble by seconds. An inventory that is older than this is from a log that was read before.
 _OUT_OF_ORDER = timedelta(minutes=1)
 # Twice the most that a node may have. One that invents cards without end must not fill the table.
-MAX_STAYS_A_DAY, _DAY = 2 * MAX_GPUS_PER_NODE, timedelta(days=1)
+MAX_PLACEMENTS_A_DAY, _DAY = 2 * MAX_GPUS_PER_NODE, timedelta(days=1)
 
 
 class _Placement(Struct, frozen=True):
@@ -46,7 +46,7 @@ class _Placement(Struct, frozen=True):
     driver: str | None = None
     vbios: str | None = None
 
-    def holds(self, gpu: GpuInfo) -> bool:
+    def is_card(self, gpu: GpuInfo) -> bool:
         """Whether this is that card, by every name that both have. Indexes shift when a neighbour is lost."""
         slot = (self.pci, gpu.pci) if self.pci and gpu.pci else (self.gpu_index, gpu.index)
         names = [slot, (self.uuid, gpu.uuid), (self.serial, gpu.serial)]
@@ -55,11 +55,11 @@ class _Placement(Struct, frozen=True):
             names.append((self.model, gpu.model))
         return all(own == its for own, its in names if own is not None and its is not None)
 
-    def with_news(self, gpu: GpuInfo) -> "_Placement":
-        news = {"gpu_index": gpu.index, "gpu_id": gpu.id} | {
+    def updated_from(self, gpu: GpuInfo) -> "_Placement":
+        updates = {"gpu_index": gpu.index, "gpu_id": gpu.id} | {
             name: getattr(gpu, name) for name in ("pci", "uuid", "serial", "model", "driver", "vbios")
         }
-        return replace(self, **{name: value for name, value in news.items() if value is not None})
+        return replace(self, **{name: value for name, value in updates.items() if value is not None})
 
 
 _History = dict[str, _Placement]
@@ -82,9 +82,9 @@ def write_placements(
         history = histories[inventory.node]
         before = dict(history)
         _take_in(connection, cluster, history, inventory)
-        news = {key: each for key, each in history.items() if before.get(key) != each}
-        unwritten |= news
-        changed |= news
+        updates = {key: each for key, each in history.items() if before.get(key) != each}
+        unwritten |= updates
+        changed |= updates
     _flush(database, connection, unwritten)
     _blame_anew(connection, cluster, changed)
 
@@ -113,12 +113,12 @@ def _take_in(connection: Connection, cluster: str, history: _History, inventory:
     present = [each for each in history.values() if each.seen_until is None]
     booted = None if inventory.booted_ms is None else to_datetime(inventory.booted_ms)
     away = _seen_elsewhere(connection, present, booted) if booted else {}
-    room = MAX_STAYS_A_DAY - sum(each.seen_from > at - _DAY for each in history.values())
+    room = MAX_PLACEMENTS_A_DAY - sum(each.seen_from > at - _DAY for each in history.values())
     for gpu in map(_storable, inventory.gpus):
-        known = next((each for each in present if each.holds(gpu)), None)
+        known = next((each for each in present if each.is_card(gpu)), None)
         if known and known.key not in away:
             present.remove(known)
-            history[known.key] = known.with_news(gpu)
+            history[known.key] = known.updated_from(gpu)
             continue
         if (room := room - 1) < 0:
             continue
@@ -129,7 +129,7 @@ def _take_in(connection: Connection, cluster: str, history: _History, inventory:
             key = digest(key)
         history[key] = _Placement(
             key, cluster, inventory.node, gpu.index, gpu.pci, gpu.uuid, gpu.serial, gpu.model, since
-        ).with_news(gpu)
+        ).updated_from(gpu)
     for gone in present:
         history[gone.key] = replace(gone, seen_until=away.get(gone.key, at))
 
@@ -250,8 +250,10 @@ def _blame_anew(connection: Connection, cluster: str, changed: _History) -> None
 def _card(history: _History, gpu: GpuRef, started_at: datetime, opened_at: datetime) -> dict[str, Any]:
     """A UUID means one card at any time. An address or an index means the card that was there then."""
 
-    def was_there(stay: _Placement) -> bool:
-        return stay.seen_from - _LISTED_WITHIN <= opened_at and started_at <= (stay.seen_until or started_at)
+    def was_there(placement: _Placement) -> bool:
+        return placement.seen_from - _LISTED_WITHIN <= opened_at and started_at <= (
+            placement.seen_until or started_at
+        )
 
     candidates = [
         each

@@ -17,9 +17,9 @@ from sinks.database.connection import Database
 from sinks.history.gpu_search import GpuPlacement, id_of, placement_of
 
 MAX_INCIDENTS = 200
-MAX_STAYS = 200
+MAX_PLACEMENTS = 200
 
-_stay, _blame, _incident = tables.gpu_placements.c, tables.incident_gpus.c, tables.incidents.c
+_placement, _blame, _incident = tables.gpu_placements.c, tables.incident_gpus.c, tables.incidents.c
 
 
 class PlacementPeriod(Struct, frozen=True):
@@ -64,14 +64,14 @@ class GpuRecord(Struct, frozen=True):
 def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) -> GpuRecord | None:
     """The last card that this node listed under that id or serial, or None if it never listed one."""
     with database.transaction(write=False) as connection:
-        if not (here := _stays_under(connection, cluster, node, gpu_id, or_serial=True)):
+        if not (here := _placements_under(connection, cluster, node, gpu_id, or_serial=True)):
             return None
-        last, stays = here[0], _stays_of_card(connection, here)
-        blamed: ColumnElement[bool] = _blame.placement.in_([each.key for each in stays])
+        last, rows = here[0], _placements_of_card(connection, here)
+        blamed: ColumnElement[bool] = _blame.placement.in_([each.key for each in rows])
         if last.uuid:
             blamed |= _blame.uuid == last.uuid
         identity = last.uuid, last.serial, last.model, last.pci, last.gpu_index, last.driver, last.vbios
-        placements, xids = list(_placements(stays)), _xids(connection, last.uuid, stays, blamed)
+        placements, xids = list(_periods(rows)), _xids(connection, last.uuid, rows, blamed)
         # Apart, or a card's many idle jobs would push out the fault for which it is returned.
         in_work = _blame.blame.is_not_distinct_from("application")
         incidents = [each for some in (in_work, ~in_work) for each in _incidents(connection, blamed & some)]
@@ -84,45 +84,49 @@ def find_gpu_record(database: Database, cluster: str, node: str, gpu_id: str) ->
 def find_placement(database: Database, cluster: str, node: str, gpu_id: str) -> GpuPlacement | None:
     """Where `find_gpu_record` would start, without reading the record."""
     with database.transaction(write=False) as connection:
-        here = _stays_under(connection, cluster, node, gpu_id, or_serial=True)
+        here = _placements_under(connection, cluster, node, gpu_id, or_serial=True)
     return placement_of(here[0]) if here else None
 
 
 def last_swap_ms(connection: Connection, cluster: str, node: str, gpu_id: str) -> int:
     """When another card last gave up that id, or 0. Only an id that is no UUID can pass to another."""
-    here = _stays_under(connection, cluster, node, gpu_id)
+    here = _placements_under(connection, cluster, node, gpu_id)
     other = next((each for each in here if _differ(each, here[0])), None)
     return to_ms(other.seen_until or here[0].seen_from) if other else 0
 
 
 def _swaps(connection: Connection, own: Row[Any]) -> tuple[GpuPlacement | None, GpuPlacement | None]:
     """Indexes shift when a card is pulled, so a slot goes by its address wherever that is known."""
-    slot = _stay.pci == own.pci if own.pci else _stay.gpu_index == own.gpu_index
-    stays = _newest_stays(connection, _stay.cluster == own.cluster, _stay.node == own.node, slot)
-    others = [each for each in stays if _differ(each, own)]
+    slot = _placement.pci == own.pci if own.pci else _placement.gpu_index == own.gpu_index
+    rows = _newest_placements(
+        connection, _placement.cluster == own.cluster, _placement.node == own.node, slot
+    )
+    others = [each for each in rows if _differ(each, own)]
     before = [each for each in others if each.seen_until and each.seen_until <= own.seen_from]
     after = [each for each in others if own.seen_until and each.seen_from >= own.seen_until]
     return placement_of(before[0]) if before else None, placement_of(after[-1]) if after else None
 
 
-def _stays_under(
+def _placements_under(
     connection: Connection, cluster: str, node: str, gpu_id: str, or_serial: bool = False
 ) -> Sequence[Row[Any]]:
     # Postgres refuses even to look for a NUL.
     if "\0" in cluster + node + gpu_id:
         return []
     # Placements that ended before ids were stored go by the names that a collector would have given them.
-    by_other_names = or_(_stay.uuid == gpu_id, _stay.uuid.is_(None) & (cast(_stay.gpu_index, Text) == gpu_id))
-    named = or_(_stay.gpu_id == gpu_id, _stay.gpu_id.is_(None) & by_other_names)
-    here = _stay.cluster == cluster, _stay.node == node
-    if (stays := _newest_stays(connection, *here, named)) or not or_serial:
-        return stays
-    return _newest_stays(connection, *here, _stay.serial == gpu_id)
+    by_other_names = or_(
+        _placement.uuid == gpu_id, _placement.uuid.is_(None) & (cast(_placement.gpu_index, Text) == gpu_id)
+    )
+    named = or_(_placement.gpu_id == gpu_id, _placement.gpu_id.is_(None) & by_other_names)
+    here = _placement.cluster == cluster, _placement.node == node
+    if (rows := _newest_placements(connection, *here, named)) or not or_serial:
+        return rows
+    return _newest_placements(connection, *here, _placement.serial == gpu_id)
 
 
-def _newest_stays(connection: Connection, *conditions: ColumnElement[bool]) -> Sequence[Row[Any]]:
-    newest = _stay.seen_from.desc(), _stay.seen_until.desc().nulls_first(), _stay.key
-    query = select(tables.gpu_placements).where(*conditions).order_by(*newest).limit(MAX_STAYS)
+def _newest_placements(connection: Connection, *conditions: ColumnElement[bool]) -> Sequence[Row[Any]]:
+    newest = _placement.seen_from.desc(), _placement.seen_until.desc().nulls_first(), _placement.key
+    query = select(tables.gpu_placements).where(*conditions).order_by(*newest).limit(MAX_PLACEMENTS)
     return connection.execute(query).all()
 
 
@@ -134,28 +138,28 @@ def _differ(one: Row[Any], other: Row[Any]) -> bool:
     return False
 
 
-def _stays_of_card(connection: Connection, here: Sequence[Row[Any]]) -> Sequence[Row[Any]]:
+def _placements_of_card(connection: Connection, here: Sequence[Row[Any]]) -> Sequence[Row[Any]]:
     last, own = here[0], []
     for each in here:
         if _differ(each, last):
             break
         own.append(each.key)
-    same: ColumnElement[bool] = _stay.key.in_(own)
+    same: ColumnElement[bool] = _placement.key.in_(own)
     if last.uuid:
-        return _newest_stays(connection, same | (_stay.uuid == last.uuid))
+        return _newest_placements(connection, same | (_placement.uuid == last.uuid))
     if last.serial:
         # The GPUs of one board have one serial, and are in use at the same time.
-        apart: ColumnElement[bool] = _stay.seen_until <= last.seen_from
+        apart: ColumnElement[bool] = _placement.seen_until <= last.seen_from
         if last.seen_until:
-            apart |= _stay.seen_from >= last.seen_until
-        same |= (_stay.serial == last.serial) & or_(apart, _stay.node != last.node)
-    return _newest_stays(connection, same)
+            apart |= _placement.seen_from >= last.seen_until
+        same |= (_placement.serial == last.serial) & or_(apart, _placement.node != last.node)
+    return _newest_placements(connection, same)
 
 
-def _placements(stays: Sequence[Row[Any]]) -> Iterator[PlacementPeriod]:
+def _periods(rows: Sequence[Row[Any]]) -> Iterator[PlacementPeriod]:
     """A node that is switched off can't say that its card has left, but the card's next node can."""
-    for each in stays:
-        ends = [later.seen_from for later in stays if each.uuid and later.seen_from > each.seen_from]
+    for each in rows:
+        ends = [later.seen_from for later in rows if each.uuid and later.seen_from > each.seen_from]
         until = min(filter(None, [each.seen_until, *ends]), default=None)
         yield PlacementPeriod(
             each.cluster, each.node, each.gpu_index, each.seen_from, until, each.pci, id_of(each)
@@ -178,10 +182,10 @@ def _names(connection: Connection, blamed: ColumnElement[bool], ids: list[str]) 
 
 
 def _xids(
-    connection: Connection, uuid: str | None, stays: Sequence[Row[Any]], blamed: ColumnElement[bool]
+    connection: Connection, uuid: str | None, rows: Sequence[Row[Any]], blamed: ColumnElement[bool]
 ) -> list[CardXid]:
     """A burst has the lines of a whole node, so this card's may be in an incident that blames another."""
-    nodes, own_keys = sorted({(each.cluster, each.node) for each in stays}), {each.key for each in stays}
+    nodes, own_keys = sorted({(each.cluster, each.node) for each in rows}), {each.key for each in rows}
     beside = tuple_(_blame.cluster, _blame.node).in_(nodes)
     bursts = {
         each.id: each
@@ -190,7 +194,7 @@ def _xids(
     }
     named_as = _names(connection, blamed, list(bursts))
     at_address: dict[tuple[str, str, str | None], list[Row[Any]]] = defaultdict(list)
-    for each in _newest_stays(connection, tuple_(_stay.cluster, _stay.node).in_(nodes)):
+    for each in _newest_placements(connection, tuple_(_placement.cluster, _placement.node).in_(nodes)):
         at_address[each.cluster, each.node, each.pci].append(each)
 
     def is_own(incident: PricedIncident, line: XidTally) -> bool:

@@ -12,7 +12,7 @@ from sinks.database.connection import Database
 # A shorter part of a serial, such as a GPU's index, would match most cards.
 _LEAST_PART_CHARS = 4
 
-_stay = tables.gpu_placements.c
+_placement = tables.gpu_placements.c
 
 
 class GpuPlacement(Struct, frozen=True):
@@ -31,16 +31,16 @@ class GpuPlacement(Struct, frozen=True):
     seen_until: datetime | None
 
 
-def id_of(stay: Row[Any]) -> str:
+def id_of(row: Row[Any]) -> str:
     """How its node's events named the card. Placements that ended before ids were stored have no id."""
-    return str(stay.gpu_id or stay.uuid or stay.gpu_index)
+    return str(row.gpu_id or row.uuid or row.gpu_index)
 
 
-def placement_of(stay: Row[Any]) -> GpuPlacement:
+def placement_of(row: Row[Any]) -> GpuPlacement:
     # An id that is no UUID passes to the next card in the slot.
-    id = stay.serial if stay.seen_until and stay.serial and not stay.uuid else id_of(stay)
-    names = stay.gpu_index, stay.pci, stay.model, stay.serial, stay.uuid
-    return GpuPlacement(stay.cluster, stay.node, id, *names, stay.seen_from, stay.seen_until)
+    id = row.serial if row.seen_until and row.serial and not row.uuid else id_of(row)
+    names = row.gpu_index, row.pci, row.model, row.serial, row.uuid
+    return GpuPlacement(row.cluster, row.node, id, *names, row.seen_from, row.seen_until)
 
 
 def find_cards(database: Database, name: str) -> list[GpuPlacement]:
@@ -56,23 +56,23 @@ def find_cards(database: Database, name: str) -> list[GpuPlacement]:
     is_part = len(name.removeprefix("gpu-")) >= _LEAST_PART_CHARS
     named = [
         func.lower(column).contains(name, autoescape=True) if is_part else func.lower(column) == name
-        for column in (_stay.serial, _stay.uuid)
+        for column in (_placement.serial, _placement.uuid)
     ]
-    left_node = (func.lower(_stay.node) == name) & _stay.seen_until.is_not(None)
-    query = select(tables.gpu_placements).where(or_(*named, left_node), *_is_last_stay())
-    newest = _stay.seen_until.desc().nulls_first(), _stay.node, _stay.gpu_index, _stay.key
+    left_node = (func.lower(_placement.node) == name) & _placement.seen_until.is_not(None)
+    query = select(tables.gpu_placements).where(or_(*named, left_node), *_is_last_placement())
+    newest = _placement.seen_until.desc().nulls_first(), _placement.node, _placement.gpu_index, _placement.key
     with database.transaction(write=False) as connection:
         return list(map(placement_of, connection.execute(query.order_by(*newest))))
 
 
-def _is_last_stay() -> list[ColumnElement[bool]]:
+def _is_last_placement() -> list[ColumnElement[bool]]:
     other = tables.gpu_placements.alias("other").c
-    is_later = other.seen_from > _stay.seen_from
+    is_later = other.seen_from > _placement.seen_from
     # The GPUs of one board have one serial, and are in use at the same time.
-    is_apart = or_(other.seen_from >= _stay.seen_until, other.node != _stay.node)
-    by_serial = and_(other.serial == _stay.serial, _stay.uuid.is_(None), is_apart)
+    is_apart = or_(other.seen_from >= _placement.seen_until, other.node != _placement.node)
+    by_serial = and_(other.serial == _placement.serial, _placement.uuid.is_(None), is_apart)
     return [
-        or_(_stay.uuid.is_not(None), _stay.serial.is_not(None)),
-        ~exists().where(other.uuid == _stay.uuid, is_later),
+        or_(_placement.uuid.is_not(None), _placement.serial.is_not(None)),
+        ~exists().where(other.uuid == _placement.uuid, is_later),
         ~exists().where(by_serial, is_later),
     ]

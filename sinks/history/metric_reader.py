@@ -159,12 +159,12 @@ def _tenures(found: _Found) -> list[Tenure]:
     entries = zip(found.labels, found.times_ms.tolist(), strict=True)
     for label, own in groupby(entries, lambda entry: entry[0]):
         times_ms = [time_ms for _, time_ms in own]
-        allocations = msgspec.msgpack.decode(label, type=GpuGroup).workloads
-        present = {allocation: place for allocation, place in present.items() if allocation in allocations}
-        for allocation in allocations:
-            if allocation not in present:
-                present[allocation] = len(tenures)
-                tenures.append(Tenure(*allocation, times_ms[0], 0))
-            since_ms = tenures[present[allocation]].since_ms
-            tenures[present[allocation]] = Tenure(*allocation, since_ms, times_ms[-1] + STEP_MS)
+        workloads = msgspec.msgpack.decode(label, type=GpuGroup).workloads
+        present = {workload: place for workload, place in present.items() if workload in workloads}
+        for workload in workloads:
+            if workload not in present:
+                present[workload] = len(tenures)
+                tenures.append(Tenure(*workload, times_ms[0], 0))
+            since_ms = tenures[present[workload]].since_ms
+            tenures[present[workload]] = Tenure(*workload, since_ms, times_ms[-1] + STEP_MS)
     return tenures

@@ -31,12 +31,12 @@ _PERCENT_OF_TENTHS = np.array([*(tenths / 10 for tenths in range(NO_TENTHS)), No
 _percent = _PERCENT_OF_TENTHS.tolist().__getitem__
 _Part = TypeVar("_Part", Slice, Process)
 _gpu_of = attrgetter("gpu")
-_decode_roster = msgspec.msgpack.Decoder(tuple[str, tuple[GpuEntry, ...]]).decode
+_decode_entries = msgspec.msgpack.Decoder(tuple[str, tuple[GpuEntry, ...]]).decode
 
 
-def write_usage(database: Database, connection: Connection, cluster: str, use: PackedUsage | None) -> None:
-    if use:
-        row = {"cluster": cluster, "as_of": to_datetime(use.at_ms), "packed": use.columns}
+def write_usage(database: Database, connection: Connection, cluster: str, usage: PackedUsage | None) -> None:
+    if usage:
+        row = {"cluster": cluster, "as_of": to_datetime(usage.at_ms), "packed": usage.columns}
         database.upsert(connection, tables.fleet_use, [row | {"stored_at": wall_clock()}])
 
 
@@ -70,23 +70,31 @@ def _gpus(columns: UsageColumns) -> Iterator[GpuUsage]:
         )
     )
     limits = list(zip(_readings(columns.sm_clock_mhz), _readings(columns.power_limit_w), strict=True))
-    for node, seats in sorted(map(_decode_roster, columns.entries_by_node), key=itemgetter(0)):
+    for node, entries in sorted(map(_decode_entries, columns.entries_by_node), key=itemgetter(0)):
         slices, processes = _by_gpu(columns.slices.get(node, ())), _by_gpu(columns.processes.get(node, ()))
-        for seat in seats:
-            own = slices.get(seat.id, ())
+        for entry in entries:
+            own = slices.get(entry.id, ())
             # Without slices to go by, only the node's labels say that its GPUs are sliced.
-            sliced = bool(own if slices else columns.sliced[seat.slot])
-            fixed = node, seat.id, seat.index, seat.model, seat.nvlink_domain, total_mib[seat.slot], sliced
-            slice_usage = _slice_use(own, columns.slice_tenths.get(seat.slot, [])) if own else ()
-            rest = own, seat.pool, seat.capacity, slice_usage, processes.get(seat.id, ())
-            yield GpuUsage(*fixed, seat.allocations, *measures[seat.slot], *rest, *limits[seat.slot])  # type: ignore[call-arg]
+            sliced = bool(own if slices else columns.sliced[entry.slot])
+            fixed = (
+                node,
+                entry.id,
+                entry.index,
+                entry.model,
+                entry.nvlink_domain,
+                total_mib[entry.slot],
+                sliced,
+            )
+            slice_usage = _slice_usage(own, columns.slice_tenths.get(entry.slot, [])) if own else ()
+            rest = own, entry.pool, entry.capacity, slice_usage, processes.get(entry.id, ())
+            yield GpuUsage(*fixed, entry.allocations, *measures[entry.slot], *rest, *limits[entry.slot])  # type: ignore[call-arg]
 
 
 def _by_gpu(parts: tuple[_Part, ...]) -> dict[str, tuple[_Part, ...]]:
     return {gpu: tuple(own) for gpu, own in groupby(sorted(parts, key=_gpu_of), _gpu_of)} if parts else {}
 
 
-def _slice_use(slices: tuple[Slice, ...], stored: list[SliceTenths]) -> tuple[SliceUsage, ...]:
+def _slice_usage(slices: tuple[Slice, ...], stored: list[SliceTenths]) -> tuple[SliceUsage, ...]:
     known = {
         each.instance: SliceUsage(
             each.instance, tuple(map(_percent, each.activity_tenths)), each.idle_since_ms

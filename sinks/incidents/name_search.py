@@ -59,7 +59,7 @@ class Word(NamedTuple):
     # With their clusters. An incident names a pod's run, and not the pod.
     pods: list[tuple[str, Pod]]
 
-    def sieve(self) -> ColumnElement[bool]:
+    def prefilter(self) -> ColumnElement[bool]:
         if (index := self._gpu_index) is not None:
             # Postgres writes a space after a colon, and SQLite keeps the text as it came.
             return or_(_STORED.contains(f'"index": {index}'), _STORED.contains(f'"index":{index}'))
@@ -98,8 +98,8 @@ def read_words(connection: Connection, search: str) -> list[Word]:
 
 def _card_incidents(connection: Connection, name: str) -> frozenset[str]:
     card, blamed = tables.gpu_placements.c, tables.incident_gpus.c
-    stays = select(card.key).where(or_(func.lower(card.serial) == name, func.lower(card.uuid) == name))
-    return frozenset(connection.scalars(select(blamed.incident_id).where(blamed.placement.in_(stays))))
+    placements = select(card.key).where(or_(func.lower(card.serial) == name, func.lower(card.uuid) == name))
+    return frozenset(connection.scalars(select(blamed.incident_id).where(blamed.placement.in_(placements))))
 
 
 def _pods(connection: Connection, name: str) -> list[tuple[str, Pod]]:

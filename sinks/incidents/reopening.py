@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from schemas.incidents import Fault, Incident
 from sinks.incidents.faults import own_faults
-from sinks.incidents.notable_changes import is_news, new_faults
+from sinks.incidents.notable_changes import needs_notification, new_faults
 
 # Long enough for a repair to show in every detector's figures.
 REOPEN_AFTER = timedelta(minutes=30)
@@ -43,7 +43,11 @@ def reopens(found: Incident, closed: Incident) -> bool:
         return False
     if not is_false and closed.resolution != "manual":
         return True
-    if found.occurrences > closed.occurrences or is_news(found, closed) or _has_new_member(found, closed):
+    if (
+        found.occurrences > closed.occurrences
+        or needs_notification(found, closed)
+        or _has_new_member(found, closed)
+    ):
         return True
     if is_false:
         return False

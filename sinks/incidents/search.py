@@ -31,7 +31,7 @@ _LARGEST_BATCH = 2_000
 _DECODER = msgspec.json.Decoder(PricedIncident)
 
 # What a caller may see of some incidents, with no `caused_by` where the alert is hidden from that caller.
-Screen = Callable[[Iterable[PricedIncident]], Iterable[PricedIncident]]
+Redactor = Callable[[Iterable[PricedIncident]], Iterable[PricedIncident]]
 
 
 class Sought(NamedTuple):
@@ -101,7 +101,7 @@ def search_incidents(
     sought: Sought,
     limit: int | None = None,
     after: tuple[datetime, str] | None = None,
-    screen: Screen | None = None,
+    screen: Redactor | None = None,
 ) -> list[PricedIncident]:
     """`after` is the last one's `opened_at` and id, so that new incidents don't shift a later page.
 
@@ -110,10 +110,10 @@ def search_incidents(
     with database.transaction(write=False) as connection:
         words = read_words(connection, printable(" ".join(sought.words.split())))
     conditions = sought.conditions(tables.incidents)
-    sieve = and_(true(), mentions(sought.node or ""), *(word.sieve() for word in words))
+    prefilter = and_(true(), mentions(sought.node or ""), *(word.prefilter() for word in words))
     if screen is None:
         conditions.append(~sought.is_folded())
-    rows = _newest_first(database, conditions, sieve, sought.is_folded(), after, limit or _LARGEST_BATCH)
+    rows = _newest_first(database, conditions, prefilter, sought.is_folded(), after, limit or _LARGEST_BATCH)
     # Names are matched last, so that a search can't reveal what is hidden from the caller.
     found = (
         stored
@@ -129,14 +129,14 @@ def search_incidents(
 def _newest_first(
     database: Database,
     conditions: list[ColumnElement[bool]],
-    sieve: ColumnElement[bool],
+    prefilter: ColumnElement[bool],
     is_folded: ColumnElement[bool],
     after: tuple[datetime, str] | None,
     batch: int,
 ) -> Iterator[tuple[PricedIncident, bool]]:
     row = tables.incidents.c
     # As a condition, the prefilter would have Postgres read the whole table again for every batch.
-    columns = row.opened_at, row.id, case((sieve, cast(row.state, Text))), is_folded
+    columns = row.opened_at, row.id, case((prefilter, cast(row.state, Text))), is_folded
     query = select(*columns).where(*conditions).order_by(row.opened_at.desc(), row.id.desc())
     while True:
         older = [row.opened_at <= after[0], or_(row.opened_at < after[0], row.id < after[1])] if after else []

@@ -17,8 +17,7 @@ _MATCHES_SHOWN = 5
 
 class Revision(NamedTuple):
     incident: PricedIncident
-    # By channel: pending, sent, refused, folded or dropped. Only for a revision that called for a
-    # notification.
+    # By channel: pending, sent, refused, folded or dropped. Only for a revision that was to be sent.
     deliveries: dict[str, str]
 
 
@@ -51,7 +50,7 @@ def ids_meant_by(connection: Connection, id_prefix: str) -> list[str]:
 
 
 def _members_of(connection: Connection, prefix: str) -> list[str]:
-    row, id = tables.conversations.c, tables.incidents.c.id
+    row, id = tables.notification_log.c, tables.incidents.c.id
     summaries = select(row.members).where(
         row.key.startswith(prefix, autoescape=True), row.members.is_not(None)
     )

@@ -29,7 +29,7 @@ class Booking(NamedTuple):
     gpu_ms: int
 
 
-class _Stretch(NamedTuple):
+class _Period(NamedTuple):
     price: Price
     start_ms: int
     end_ms: int
@@ -48,24 +48,24 @@ class BookedRates:
     ) -> None:
         self._steps, self._repriced = steps, repriced
         self._steps_ms = [at_ms for at_ms, _ in steps]
-        stated = {kind for _, gpus in steps for kind in gpus}
+        reported = {kind for _, gpus in steps for kind in gpus}
         self.changes: dict[Kind, list[tuple[int, Price]]] = {}
-        for kind in stated:
-            stretches = {}
+        for kind in reported:
+            periods = {}
             for hour_ms, found in sorted(hours.items()):
                 alike = [each for each in found if each.kind[0] == kind[0]]
                 # The settings may have called its capacity something else than the node did.
                 own = [each for each in alike if each.kind == kind] or [
-                    each for each in alike if each.kind not in stated or each.kind[1] == ruled
+                    each for each in alike if each.kind not in reported or each.kind[1] == ruled
                 ]
-                stretches[hour_ms] = _stretches(hour_ms, own)
-            self.changes[kind] = list(self._changes(kind, stretches))
+                periods[hour_ms] = _periods(hour_ms, own)
+            self.changes[kind] = list(self._changes(kind, periods))
 
     def price(self, kind: Kind, at_ms: int) -> Price | None:
         own = self.changes[kind]
         return own[max(bisect_right(own, at_ms, key=lambda each: each[0]) - 1, 0)][1] if own else None
 
-    def _changes(self, kind: Kind, hours: dict[int, list[_Stretch]]) -> Iterator[tuple[int, Price]]:
+    def _changes(self, kind: Kind, hours: dict[int, list[_Period]]) -> Iterator[tuple[int, Price]]:
         """Rows that overlap hold time that was booked one after the other, as when a worker restarts."""
         price = None
         for hour_ms, own in hours.items():
@@ -80,8 +80,8 @@ class BookedRates:
                     yield at_ms, (price := each.price)
 
     def _in_order(
-        self, hour_ms: int, own: list[_Stretch], before: Price | None, next_hour: list[_Stretch]
-    ) -> list[_Stretch]:
+        self, hour_ms: int, own: list[_Period], before: Price | None, next_hour: list[_Period]
+    ) -> list[_Period]:
         """A repricing took all that was booked until then, so what it didn't write came later."""
         repriced, after = self._repriced(hour_ms), {each.price for each in next_hour}
         return sorted(
@@ -106,12 +106,12 @@ class BookedRates:
         return at_ms + gpu_ms // gpus if gpus > 0 else at_ms
 
 
-def _stretches(hour_ms: int, bookings: Iterable[Booking]) -> list[_Stretch]:
+def _periods(hour_ms: int, bookings: Iterable[Booking]) -> list[_Period]:
     """What is left after reversals, which have the price and the minutes of the row that they reverse."""
     time_ms = Counter[tuple[Price, int, int]]()
     for each in bookings:
         time_ms[each.price, each.first_minute, each.end_minute] += each.gpu_ms
     return [
-        _Stretch(price, hour_ms + first * MINUTE_MS, hour_ms + end * MINUTE_MS, gpu_ms)
+        _Period(price, hour_ms + first * MINUTE_MS, hour_ms + end * MINUTE_MS, gpu_ms)
         for (price, first, end), gpu_ms in sorted((+time_ms).items())
     ]

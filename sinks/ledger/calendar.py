@@ -36,7 +36,7 @@ class Calendar:
         self.bounds_ms = {at_ms for span_ms in self.closed_ms.values() for at_ms in span_ms}
 
     @classmethod
-    def held(cls, database: Database, connection: Connection, zone: tzinfo) -> "Calendar":
+    def locked(cls, database: Database, connection: Connection, zone: tzinfo) -> "Calendar":
         """A calendar in which no month can close until this transaction ends."""
         if not database.is_sqlite:
             connection.execute(select(func.pg_advisory_xact_lock_shared(CLOSING_LOCK)))

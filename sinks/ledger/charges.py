@@ -86,8 +86,8 @@ def by_currency(charges: Charges, first: str = "") -> dict[str, Charges]:
         for each in own:
             found[each.currency][group].append(each)
             time_ms[each.currency, group, each.for_month, each.rate] += each.gpu_ms
-    standing = {currency for (currency, *_), gpu_ms in time_ms.items() if gpu_ms}
-    return {code: found[code] for code in sorted(standing, key=lambda code: (code != first, code))}
+    nonzero = {currency for (currency, *_), gpu_ms in time_ms.items() if gpu_ms}
+    return {code: found[code] for code in sorted(nonzero, key=lambda code: (code != first, code))}
 
 
 def totals_of(charges: Charges, first: str = "") -> list[Cost]:

@@ -46,8 +46,8 @@ def close_month(
             raise UserError(f"{month} isn't over in {billing.timezone}")
         if not totals_of(charges := read_charges(connection, calendar, None, span, _COLUMNS)):
             raise UserError(f"no GPU time is booked in {month}")
-        if not force and (doubts := list(_doubts(connection, charges, month, end_ms))):
-            raise UserError(f"{'; and '.join(doubts)}. To close {month} as it is, pass --force")
+        if not force and (objections := list(_objections(connection, charges, month, end_ms))):
+            raise UserError(f"{'; and '.join(objections)}. To close {month} as it is, pass --force")
         cost = max(totals_of(charges), key=lambda each: each.gpu_hours)
         period = month, to_datetime(start_ms), to_datetime(end_ms), billing.timezone, billing.unallocated
         settlement = Settlement(*period, cost.currency, to_cents(cost.total_usd), now, by, note)
@@ -80,7 +80,7 @@ def _lines(month: str, charges: Charges) -> Iterator[tuple[dict[str, object], Am
             yield columns_of(cluster, Line(Account(*account), *what)) | {"month": month}, amounts
 
 
-def _doubts(connection: Connection, charges: Charges, month: str, end_ms: int) -> Iterator[str]:
+def _objections(connection: Connection, charges: Charges, month: str, end_ms: int) -> Iterator[str]:
     cluster = tables.clusters.c
     unread = select(cluster.name).where(
         cluster.live,

@@ -82,10 +82,10 @@ def find_pools(
         for name in [cluster] if cluster else sorted(connection.scalars(select(row.name))):
             for own, steps in sorted(_steps(connection, name).items()):
                 if pool in (None, own):
-                    story = _Story(connection, prices, calendar, (name, own), steps)
-                    entries = list(story.entries(booked_ms.get(name, steps[-1][0])))
+                    builder = _HistoryBuilder(connection, prices, calendar, (name, own), steps)
+                    entries = list(builder.entries(booked_ms.get(name, steps[-1][0])))
                     currency = entries[-1].currency
-                    histories.append(PoolHistory(name, own, story.project, currency, entries))
+                    histories.append(PoolHistory(name, own, builder.project, currency, entries))
         return histories
 
 
@@ -95,12 +95,12 @@ def _steps(connection: Connection, cluster: str) -> dict[str, list[tuple[int, Co
     changes = (
         select(row.changed_at, row.node, row.holdings).where(row.cluster == cluster).order_by(row.changed_at)
     )
-    held: dict[str, tuple[PoolGpus, ...]] = {}
+    by_node: dict[str, tuple[PoolGpus, ...]] = {}
     steps: dict[str, list[tuple[int, Counter[Kind]]]] = defaultdict(list)
     for changed_at, node, stored in connection.execute(changes):
-        before, at_ms = held.get(node, ()), to_ms(changed_at)
-        held[node] = msgspec.convert(stored, tuple[PoolGpus, ...])
-        for sign, holdings in ((-1, before), (1, held[node])):
+        before, at_ms = by_node.get(node, ()), to_ms(changed_at)
+        by_node[node] = msgspec.convert(stored, tuple[PoolGpus, ...])
+        for sign, holdings in ((-1, before), (1, by_node[node])):
             for pool, model, capacity, gpus in holdings:
                 own = steps[pool]
                 if not own or at_ms - own[-1][0] >= MINUTE_MS:
@@ -110,12 +110,12 @@ def _steps(connection: Connection, cluster: str) -> dict[str, list[tuple[int, Co
     return {pool: own for pool, own in steps.items() if any(+gpus for _, gpus in own)}
 
 
-class _Story:
+class _HistoryBuilder:
     def __init__(
         self, connection: Connection, prices: Prices, calendar: Calendar, place: tuple[str, str], steps: Steps
     ) -> None:
         self._connection, self._prices, self._calendar = connection, prices, calendar
-        self._place, self._stated = place, dict(steps)
+        self._place, self._reported = place, dict(steps)
         # By the start of each hour; adjustments by the moment that they were posted to.
         self._costs: dict[int, _Money] = defaultdict(_no_money)
         self._unpriced_ms: Counter[int] = Counter()
@@ -165,7 +165,7 @@ class _Story:
     def entries(self, booked_ms: int) -> Iterator[PoolEntry]:
         now_ms = to_ms(wall_clock())
         is_running = 0 < now_ms - booked_ms < _ESTIMATED_MS
-        changes_ms = {*self._stated, *(at_ms for own in self._rates.changes.values() for at_ms, _ in own)}
+        changes_ms = {*self._reported, *(at_ms for own in self._rates.changes.values() for at_ms, _ in own)}
         ends_ms = booked_ms, now_ms if is_running else booked_ms
         moments_ms = sorted({*changes_ms, *self._costs, *self._posted, *ends_ms})
         meter = _Meter(booked_ms, is_running)
@@ -178,7 +178,7 @@ class _Story:
                 unpriced |= self._unpriced_ms[at_ms] > 0
             events: list[tuple[Event, list[PoolAdjustment]]] = []
             if at_ms in changes_ms:
-                old_gpus, old_rate, gpus = gpus, rate, +self._stated.get(at_ms, gpus)
+                old_gpus, old_rate, gpus = gpus, rate, +self._reported.get(at_ms, gpus)
                 rate = self._rate(gpus, at_ms)
                 currency = max(rate, key=lambda code: (code == self._prices.currency, code), default=currency)
                 if (gpus, rate) != (old_gpus, old_rate):
@@ -190,12 +190,12 @@ class _Story:
             for event, posted in events:
                 meter.post(posted)
                 adjusted, running = adjusted or bool(posted), meter.total()
-                told_cents, cents = cents, {code: to_cents(each) for code, each in running.items() if each}
+                last_cents, cents = cents, {code: to_cents(each) for code, each in running.items() if each}
                 source: Source = "settled" if self._is_closed(at_ms) and not adjusted else "ledger estimate"
                 if unpriced or (is_running and gpus and at_ms > booked_ms):
                     source = "no price" if unpriced else "rate estimate"
                 # A pool that is gone needs a `Now` entry only if the ledger has more than its last entry.
-                if event != "Now" or gpus or cents != told_cents:
+                if event != "Now" or gpus or cents != last_cents:
                     yield _entry(at_ms, event, gpus, rate, running, currency, source, posted)
 
     def _adjustments(self, at_ms: int) -> list[PoolAdjustment]:

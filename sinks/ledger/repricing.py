@@ -59,8 +59,8 @@ class Repricing:
                     self.pruned_months.add(month)
         for step in steps:
             with database.transaction(REPRICING_LOCK, write=not self._dry_run) as connection:
-                calendar = Calendar.held(database, connection, self._prices.billing.zone)
-                for name, booked in sorted(_standing(connection, cluster, *step).items()):
+                calendar = Calendar.locked(database, connection, self._prices.billing.zone)
+                for name, booked in sorted(_net_entries(connection, cluster, *step).items()):
                     entries = self._corrections(calendar, name, booked, _booked_until_ms(connection, name))
                     self.rows += len(entries)
                     for key, (gpu_ms, amount) in worth_by_month(calendar, entries).items():
@@ -131,7 +131,9 @@ def _steps(connection: Connection, start_ms: int, end_ms: int) -> Iterator[tuple
         yield from ((at_ms, min(at_ms + _STEP_MS, end_ms)) for at_ms in range(start_ms, end_ms, _STEP_MS))
 
 
-def _standing(connection: Connection, cluster: str | None, start_ms: int, end_ms: int) -> dict[str, Entries]:
+def _net_entries(
+    connection: Connection, cluster: str | None, start_ms: int, end_ms: int
+) -> dict[str, Entries]:
     """What is booked for that time after all earlier adjustments, wherever they were posted."""
     row = tables.ledger.c
     in_place = starting_within(tables.ledger, start_ms, end_ms) & row.for_start.is_(None)

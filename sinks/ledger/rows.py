@@ -36,7 +36,7 @@ class Line(NamedTuple):
     currency: str
     for_month: str
     # Time from before usage was measured must not dilute the time after.
-    has_use: bool
+    has_usage: bool
 
 
 class _When(NamedTuple):
@@ -55,7 +55,7 @@ def write_ledger(
     database: Database, connection: Connection, prices: Prices, cluster: str, deltas: Iterable[LedgerDelta]
 ) -> None:
     if deltas := list(deltas):
-        calendar = Calendar.held(database, connection, prices.billing.zone)
+        calendar = Calendar.locked(database, connection, prices.billing.zone)
         entries = Pricer(prices, cluster, calendar.bounds_ms).price(deltas)
         post(database, connection, calendar, cluster, entries)
 

@@ -25,7 +25,7 @@ _LABEL_SETS_KEPT = 3
 
 
 class Alertmanager(HttpChannel):
-    hears = frozenset(("alert", "update", "edit", "acknowledged", "resolved"))
+    wanted_reasons = frozenset(("alert", "update", "edit", "acknowledged", "resolved"))
     backlog = "latest"
     keeps_state = resolves_blindly = True
 
@@ -55,7 +55,7 @@ def _add_alert(notice: Notice, incident: PricedIncident) -> bool:
     sent: list[dict[str, str]] = memo.setdefault("labels", [])
     if incident.resolved_at or memo.get("revision") == incident.revision:
         return False
-    new = [each for each in notice.untold if not each.resolved_at]
+    new = [each for each in notice.unsent_faults if not each.resolved_at]
     has_reopened = notice.reason == "alert" and sent[-1:] != [labels]
     if has_reopened or incident.severity not in [each["severity"] for each in sent]:
         sent.append(labels)

@@ -18,7 +18,7 @@ _BATCH = 200
 
 
 class AnomalyTopic(Channel):
-    hears = frozenset(("event",))
+    wanted_reasons = frozenset(("event",))
     backlog = "all"
 
     def __init__(self, kafka: KafkaSettings) -> None:

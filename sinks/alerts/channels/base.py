@@ -10,8 +10,8 @@ from schemas.summaries import SummaryEvent
 
 CLOUD_EVENT_TYPE = "application/cloudevents+json"
 
-# Why something is sent. An `update` notifies people and an `edit` doesn't. An `event` is any revision, for
-# programs.
+# Why something is sent. An `update` notifies people and an `edit` doesn't.
+# An `event` is any revision, for programs.
 Reason = Literal["alert", "update", "edit", "reminder", "acknowledged", "resolved", "digest", "event"]
 FOR_PEOPLE: frozenset[Reason] = frozenset(
     ("alert", "update", "reminder", "acknowledged", "resolved", "digest")
@@ -43,11 +43,11 @@ class Notice:
     # Stores the memo at once, after a step that a crash must not repeat.
     remember: Callable[[], Awaitable[None]] = _nowhere
     # In an alert, an update or an end, the faults that no earlier message to this channel has named.
-    untold: Sequence[Fault] = ()
+    unsent_faults: Sequence[Fault] = ()
 
 
 class Channel(ABC):
-    hears: frozenset[Reason] = FOR_PEOPLE
+    wanted_reasons: frozenset[Reason] = FOR_PEOPLE
     # What becomes of deliveries that are too many or too late.
     backlog: Literal["summary", "latest", "all"] = "summary"
     # Whether it shows each alert as open until the alert's own end is sent, so that a summary won't do.

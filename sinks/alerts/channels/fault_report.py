@@ -32,12 +32,12 @@ def fault_report(notice: Notice, in_full: bool = False) -> FaultReport:
     def grouped(faults: Iterable[Fault]) -> list[FaultGroup]:
         return group_faults((incident.cluster, each) for each in faults)
 
-    if notice.reason == "update" and notice.untold and not in_full:
-        groups = grouped(notice.untold)
+    if notice.reason == "update" and notice.unsent_faults and not in_full:
+        groups = grouped(notice.unsent_faults)
         return FaultReport(lead(groups), [f"New. {describe(each)}" for each in groups], [])
     is_quiet = incident.resolved_at or (notice.reason == "acknowledged" and not in_full)
     faults = [] if is_quiet else open_faults(incident)
-    faults += [each for each in notice.untold if is_quiet or each.resolved_at]
+    faults += [each for each in notice.unsent_faults if is_quiet or each.resolved_at]
     return FaultReport("", [], [] if _says_it_all(incident) else [describe(each) for each in grouped(faults)])
 
 

@@ -86,7 +86,7 @@ class HttpChannel(Channel):
         if not settings.summaries and self.backlog == "summary":
             self.backlog = "all"
         if not settings.digest:
-            self.hears -= {"digest"}
+            self.wanted_reasons -= {"digest"}
 
     @property
     def url(self) -> str:

@@ -27,7 +27,7 @@ def _check_key(name: str, key: str) -> None:
 
 class PagerDuty(HttpChannel):
     default_url = "https://events.pagerduty.com/v2/enqueue"
-    hears = frozenset(("alert", "update", "acknowledged", "resolved"))
+    wanted_reasons = frozenset(("alert", "update", "acknowledged", "resolved"))
     keeps_state = resolves_blindly = True
 
     def __init__(self, settings: ChannelSettings) -> None:

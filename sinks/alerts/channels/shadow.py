@@ -10,7 +10,11 @@ class Shadow(Channel):
 
     def __init__(self, real: Channel) -> None:
         super().__init__(real.name + SHADOW_SUFFIX)
-        self.hears, self.backlog, self.keeps_state = real.hears, real.backlog, real.keeps_state
+        self.wanted_reasons, self.backlog, self.keeps_state = (
+            real.wanted_reasons,
+            real.backlog,
+            real.keeps_state,
+        )
         self._real = real
 
     async def send(self, notice: Notice) -> None:

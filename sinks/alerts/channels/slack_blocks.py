@@ -31,17 +31,17 @@ _MARKS = {
 _PREFIXES = {"update": "Update. ", "reminder": "Not yet acknowledged. "}
 
 
-def messages(notice: Notice, standing: bool = False) -> list[Json]:
+def messages(notice: Notice, editable: bool = False) -> list[Json]:
     """The message, and then any that are needed to name the rest of its faults.
 
     An `editable` message is updated in place, so it doesn't say why it was sent this time.
     """
     if isinstance(notice.event, SummaryEvent):
         return _summary(notice.event, fault_report(notice))
-    if notice.reason == "acknowledged" and not standing:
+    if notice.reason == "acknowledged" and not editable:
         return follow_up(notice)
-    prefix = "" if standing else _PREFIXES.get(notice.reason, "")
-    return _incident(notice.event, prefix, fault_report(notice, in_full=standing))
+    prefix = "" if editable else _PREFIXES.get(notice.reason, "")
+    return _incident(notice.event, prefix, fault_report(notice, in_full=editable))
 
 
 def follow_up(notice: Notice) -> list[Json]:

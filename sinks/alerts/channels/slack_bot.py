@@ -27,7 +27,7 @@ _CHART_TRIES, _CHART_TIMEOUT_S = 2, 5
 
 class SlackBot(HttpChannel):
     default_url = "https://slack.com/api"
-    hears = FOR_PEOPLE | {"edit"}
+    wanted_reasons = FOR_PEOPLE | {"edit"}
     keeps_state = True
     gap_s = SLACK_GAP_S
 
@@ -48,19 +48,19 @@ class SlackBot(HttpChannel):
                 memo.update(channel=posted.get("channel"), ts=posted.get("ts"), began=id)
             elif notice.reason != "edit":
                 # People who don't follow the thread must still see that it got worse, or that nobody came.
-                loud = notice.reason in ("alert", "update", "reminder")
-                await self._reply(memo, follow_up(notice)[0], loud)
+                broadcast = notice.reason in ("alert", "update", "reminder")
+                await self._reply(memo, follow_up(notice)[0], broadcast)
             memo["posted"] = id
             await notice.remember()
         if notice.reason != "edit":
             parts = messages(notice, True) if memo.get("began") == id else follow_up(notice)
             for part in unsent(notice, parts[1:]):
-                await self._reply(memo, part, loud=False)
+                await self._reply(memo, part, broadcast=False)
         if isinstance(notice.event, LinkedEvent) and memo.get("charts_tried", 0) < _CHART_TRIES:
             await self._add_chart(notice.event, memo)
 
-    async def _reply(self, memo: dict[str, Any], message: dict[str, Any], loud: bool) -> None:
-        thread = {"channel": memo["channel"], "thread_ts": memo["ts"], "reply_broadcast": loud}
+    async def _reply(self, memo: dict[str, Any], message: dict[str, Any], broadcast: bool) -> None:
+        thread = {"channel": memo["channel"], "thread_ts": memo["ts"], "reply_broadcast": broadcast}
         await self._call("chat.postMessage", message | thread)
 
     async def _edit(self, notice: Notice) -> bool:

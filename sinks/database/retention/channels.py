@@ -11,10 +11,10 @@ from sinks.database.connection import ROUTING_LOCK, Database
 
 def note_channels(database: Database, names: Collection[str]) -> None:
     """Mark every other channel as missing. A sender that is merely down marks none."""
-    channel, delivery, conversation = tables.channels.c, tables.deliveries.c, tables.conversations.c
+    channel, delivery, log_entry = tables.channels.c, tables.deliveries.c, tables.notification_log.c
     in_use = union(
         select(delivery.channel).where(delivery.state == "pending"),
-        select(conversation.channel).where(conversation.ended_at.is_(None)),
+        select(log_entry.channel).where(log_entry.ended_at.is_(None)),
     )
     with database.transaction(write=False) as connection:
         others = set(connection.scalars(in_use)) - set(names)

@@ -12,7 +12,7 @@ from sinks.database import tables
 from sinks.database.reclaim_log import LAST_STEPS
 from sinks.database.retention.settings import RetentionSettings
 
-_incident, _delivery, _conversation = tables.incidents.c, tables.deliveries.c, tables.conversations.c
+_incident, _delivery, _log_entry = tables.incidents.c, tables.deliveries.c, tables.notification_log.c
 _cluster, _month, _placement = tables.clusters.c, tables.ledger_months.c, tables.gpu_placements.c
 
 
@@ -71,17 +71,17 @@ class Rules:
         dropped = {"state": "dropped", "not_before": self._now, "last_error": "its channel was removed"}
         waiting = _delivery.channel.in_(names), _delivery.state == "pending"
         yield Sweep(tables.deliveries, waiting, values=dropped, locks_routing=True)
-        going_on = _conversation.channel.in_(names), _conversation.ended_at.is_(None)
-        yield Sweep(tables.conversations, going_on, values={"ended_at": self._now}, locks_routing=True)
+        going_on = _log_entry.channel.in_(names), _log_entry.ended_at.is_(None)
+        yield Sweep(tables.notification_log, going_on, values={"ended_at": self._now}, locks_routing=True)
         yield Sweep(tables.channels, (removed,), locks_routing=True)
 
     def _messages(self, before: datetime) -> Iterator[Sweep]:
         # Once a delivery is finished, `not_before` is when that happened.
-        settled = _delivery.state != "pending", _delivery.created_at < before, _delivery.not_before < before
-        yield Sweep(tables.deliveries, (*settled, ~_is_followed(_delivery.key)), _delivery.created_at)
-        key = _conversation.key
+        finished = _delivery.state != "pending", _delivery.created_at < before, _delivery.not_before < before
+        yield Sweep(tables.deliveries, (*finished, ~_is_followed(_delivery.key)), _delivery.created_at)
+        key = _log_entry.key
         yield Sweep(
-            tables.conversations, (_conversation.ended_at < before, ~_is_awaited(key), ~_is_followed(key))
+            tables.notification_log, (_log_entry.ended_at < before, ~_is_awaited(key), ~_is_followed(key))
         )
 
     def _incidents(self, before: datetime) -> Iterator[Sweep]:
@@ -92,7 +92,7 @@ class Rules:
             _incident.hidden_state.is_(None),
             ~exists().where(outbox.incident_id == _incident.id, outbox.announced.is_(None)),
             ~_is_awaited(_incident.id),
-            ~exists().where(_conversation.key == _incident.id, _conversation.ended_at.is_(None)),
+            ~exists().where(_log_entry.key == _incident.id, _log_entry.ended_at.is_(None)),
             ~exists().where(symptom.caused_by == _incident.id, symptom.resolved_at.is_(None)),
         )
         dependents = outbox.incident_id, tables.incident_gpus.c.incident_id
@@ -211,8 +211,8 @@ class Rules:
 
 def _last_rows(is_gone: tuple[ColumnElement[bool], ...]) -> Iterator[Sweep]:
     """We may be blind to a topic, so its offset and cursors stay while anything could be booked twice."""
-    allocations = tables.ledger_months, tables.incidents, tables.gpu_placements, tables.dead_letters
-    is_empty = tuple(~exists().where(table.c.cluster == _cluster.name) for table in allocations)
+    history_tables = tables.ledger_months, tables.incidents, tables.gpu_placements, tables.dead_letters
+    is_empty = tuple(~exists().where(table.c.cluster == _cluster.name) for table in history_tables)
     empty: Select[str] = select(_cluster.name).where(*is_gone, *is_empty)
     for table in (tables.ledger_cursors, tables.pool_changes, tables.snapshots):
         yield Sweep(table, (table.c.cluster.in_(empty),))

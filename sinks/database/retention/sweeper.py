@@ -40,15 +40,15 @@ def prune_tables(
     with database.transaction(write=False) as connection:
         sweeps = Rules(settings, wall_clock(), with_topics).sweeps(connection)
     for sweep in sweeps:
-        tally = pruned.closed if sweep.values else pruned.deleted
+        counts = pruned.closed if sweep.values else pruned.deleted
         if dry_run:
-            tally += _count(database, sweep)
+            counts += _count(database, sweep)
             continue
         while not stop.is_set():
             done, more = (
                 _batch_with_dependents(database, sweep) if sweep.dependents else _batch(database, sweep)
             )
-            tally += done
+            counts += done
             if not more:
                 break
             stop.wait(_SQLITE_PAUSE_S if database.is_sqlite else _PAUSE_S)

@@ -2,8 +2,8 @@
 
 from sinks.database.tables.actions import action_log as action_log
 from sinks.database.tables.alerts import channels as channels
-from sinks.database.tables.alerts import conversations as conversations
 from sinks.database.tables.alerts import deliveries as deliveries
+from sinks.database.tables.alerts import notification_log as notification_log
 from sinks.database.tables.alerts import outbox as outbox
 from sinks.database.tables.alerts import silences as silences
 from sinks.database.tables.base import metadata as metadata

@@ -21,7 +21,7 @@ outbox = Table(
     Column("revision", Integer, nullable=False),
     # The exact bytes to send, so that every try sends the same.
     Column("event", Text, nullable=False),
-    # Null until `notify` has decided whether people should hear of it.
+    # Null until `notify` has decided whether people should be notified of it.
     Column("announced", Boolean),
     # By the wall clock, which for a replay is when it was stored.
     Column("happened_at", Instant),
@@ -60,8 +60,8 @@ deliveries = Table(
     Index("deliveries_by_time", "created_at"),
 )
 
-# What one channel has been sent about one incident or summary.
-conversations = Table(
+# What one channel has been sent about one incident or summary. `told` means notified.
+notification_log = Table(
     "conversations",
     metadata,
     Column("key", Text, primary_key=True),

@@ -205,8 +205,7 @@ class HostRouter:
     def _update(self, sender: Sender, host: Host, now_ms: int) -> None:
         table, name, gpus = self._table, host.name, sender.gpus or host.gpus
         host.boot_id, host.booted_ms = sender.boot_id or host.boot_id, sender.booted_ms or host.booted_ms
-        # The suffix stays while hosts share the name, or the plain name would pass from one machine to the
-        # next.
+        # The suffix stays while hosts share the name, or the plain name would move between machines.
         sheds_suffix = name != sender.reported and table.count_reporting(sender.reported) == 1
         renames = host.reported != sender.reported or (sheds_suffix and self._is_free(sender.reported))
         if not renames and gpus == host.gpus:

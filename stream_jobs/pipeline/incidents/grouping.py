@@ -18,8 +18,7 @@ MAX_ALIKE = MAX_MEMBERS // 4
 class GroupMatch(NamedTuple):
     alert: Incident
     link: Link
-    # Where the new member makes the fault fleet-wide: that member, and the incidents that had the fault
-    # before.
+    # Where the new member makes the fault fleet-wide: that member, and the incidents that had it before.
     fleet_wide: tuple[Incident, ...] = ()
 
 

@@ -1,6 +1,6 @@
 """The states of an incident, and what moves it between them.
 
-A detector's findings make it fire, recover or end. It has `applied_bindings` once nothing keeps it open: no fault
+A detector's findings make it fire, recover or end. It is `SETTLED` once nothing keeps it open: no fault
 that is grouped under it goes on, and trouble that keeps coming back has stayed away for long enough.
 
 The state is read from the incident itself, so that the stored row is all that a new owner needs.

@@ -26,8 +26,7 @@ class Publisher:
 
     def load(self, incidents: Iterable[Incident]) -> None:
         self.published = {each.id: each for each in incidents}
-        # Alerts whose members have changed: those that are due now, with the time, and those in the next
-        # batch.
+        # Alerts whose members have changed: those due now, with the time, and those in the next batch.
         self._due: dict[str, int] = {}
         self._batched = {id for each in self.published.values() for id in _alerts_named_by(each)}
 

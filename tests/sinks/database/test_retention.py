@@ -144,12 +144,12 @@ def test_an_incident_stays_while_anything_hangs_on_it(fleet, webhook):
     fleet.resolve("unrouted")
     ids = {name: each.id for name, each in fleet.incidents.items()}
     with database.transaction() as connection:
-        delivery, conversation = tables.deliveries.c, tables.conversations.c
+        delivery, log_entry = tables.deliveries.c, tables.notification_log.c
         last = delivery.key == ids["undelivered"], delivery.reason == "resolved"
         connection.execute(update(tables.deliveries).where(*last).values(state="pending"))
         for name, ended_at in (("untold", None), ("unrouted", fleet.now)):
-            own = conversation.key == ids[name]
-            connection.execute(update(tables.conversations).where(own).values(ended_at=ended_at))
+            own = log_entry.key == ids[name]
+            connection.execute(update(tables.notification_log).where(own).values(ended_at=ended_at))
     revisions = ask(database, "SELECT incident_id, revision FROM report_timeline ORDER BY 1, 2")
 
     fleet.skip(731 * DAY_S)
@@ -165,7 +165,7 @@ def test_an_incident_stays_while_anything_hangs_on_it(fleet, webhook):
         each for each in revisions if each[0] != ids["over"]
     ]
     assert left(tables.deliveries, "key") == {"open", "hidden", "undelivered"}
-    assert left(tables.conversations, "key") == {"open", "hidden", "undelivered", "untold"}
+    assert left(tables.notification_log, "key") == {"open", "hidden", "undelivered", "untold"}
 
 
 @ON_SQLITE
@@ -192,7 +192,7 @@ def test_only_a_channel_that_has_long_left_the_settings_loses_its_messages(fleet
         ("removed", "dropped"),
     ]
     assert [row.name for row in rows(database, tables.channels)] == ["back", "failing"]
-    going_on = [row for row in rows(database, tables.conversations) if row.ended_at is None]
+    going_on = [row for row in rows(database, tables.notification_log) if row.ended_at is None]
     assert [(row.key, row.channel) for row in going_on] == [(still_open, "back"), (still_open, "failing")]
 
 

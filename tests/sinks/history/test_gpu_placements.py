@@ -7,7 +7,7 @@ from schemas.events import Boot, Timed
 from schemas.store import NodeGpus
 from sinks.database import tables
 from sinks.database.column_types import Instant
-from sinks.history.gpu_placements import MAX_STAYS_A_DAY, write_placements
+from sinks.history.gpu_placements import MAX_PLACEMENTS_A_DAY, write_placements
 from tests.support.database_check import play, rows
 from tests.support.gpu_moves import ask, card, lists, log_of, xid
 from tests.support.scenarios import at_minute, heartbeat, minute_of
@@ -109,7 +109,7 @@ def test_a_node_that_invents_cards_is_cut_off_for_a_day(sqlite):
         for minute, node, cards in [*flood, (5, "other", (B,)), (1445, "n", (A,))]:
             write_placements(sqlite, connection, "test", [NodeGpus(node, at_minute(minute), cards, None)])
     stays = placements(sqlite)
-    assert len(stays) == MAX_STAYS_A_DAY + 2
+    assert len(stays) == MAX_PLACEMENTS_A_DAY + 2
     assert [each for each in stays if each[3] is None] == [("b", "other", 5, None), ("a", "n", 1445, None)]
 
 

@@ -137,9 +137,9 @@ def made_up_steps(gpus, numbers):
     groups = [GpuGroup("", (("ml", f"job-{n}"),)) for n in range(gpus // 8)]
     for number in numbers:
         readings = np.tile(np.arange(gpus) + float(number), (len(KEPT_METRICS), 1))
-        held = np.arange(gpus, dtype=np.int32) // 8
-        groups = np.full(len(groups), 8.0), readings[:, ::8]
-        yield MetricStep(START_MS + number * STEP_MS, groups, keys, held, readings, *groups)
+        group_of_gpu = np.arange(gpus, dtype=np.int32) // 8
+        by_group = np.full(len(groups), 8.0), readings[:, ::8]
+        yield MetricStep(START_MS + number * STEP_MS, groups, keys, group_of_gpu, readings, *by_group)
 
 
 def write(database, steps, cluster="test"):

@@ -73,12 +73,12 @@ def close_alerts(transaction: AlertTransaction, action: Action, resolution: Reso
 
 
 def hear(database: Database, action: Action) -> Hearing:
-    ids, channel, conversation = set(_parts(action)), tables.channels.c, tables.conversations.c
+    ids, channel, conversation = set(_parts(action)), tables.channels.c, tables.notification_log.c
     with alert_transaction(database, write=False) as transaction:
         names = transaction.connection.scalars(
             select(channel.name).where(channel.missing_since.is_(None))
         ).all()
-        going_on = transaction.conversations(
+        going_on = transaction.log_entries(
             conversation.ended_at.is_(None),
             conversation.key.in_(ids) | conversation.members.is_not(None),
             ~conversation.channel.endswith(SHADOW_SUFFIX),
