@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.sinks.alerts.test_watchdog import report, told
 from tests.support.alerting import DOWN, story
+from tests.support.watchdog import received_events, report_lag
 
 
 @pytest.mark.parametrize("ahead_s", [1_200, 5 * 3_600])
@@ -40,7 +40,7 @@ def test_a_lease_that_was_taken_on_a_wrong_clock_ends(fleet, webhook):
 
 def test_a_last_record_from_the_future_does_not_hide_a_dead_worker(fleet, webhook):
     fleet.configure(webhook_url=webhook.url)
-    report(fleet, -5 * 3_600, 0)
+    report_lag(fleet, -5 * 3_600, 0)
     for seconds in (0, 301, 61, 0):
         fleet.tick(seconds)
-    assert told(webhook) == [("opened", "worker_behind", "east")]
+    assert received_events(webhook) == [("opened", "worker_behind", "east")]

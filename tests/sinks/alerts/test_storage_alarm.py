@@ -2,10 +2,10 @@
 
 import psycopg
 
-from tests.sinks.alerts.test_watchdog import report, told
 from tests.support.commands import service
 from tests.support.receivers import receiver
 from tests.support.services import wait_for
+from tests.support.watchdog import received_events, report_lag
 
 
 def test_a_database_that_reads_but_takes_no_alert_is_reported_without_it(
@@ -17,7 +17,7 @@ def test_a_database_that_reads_but_takes_no_alert_is_reported_without_it(
 
     # As on a full disk, the watchdog's own alert about the workers is the first write to fail.
     administer("ALTER TABLE incidents ADD CONSTRAINT no_room CHECK (false)")
-    report(fleet, 500, 100)
+    report_lag(fleet, 500, 100)
     with receiver() as monitor:
         fleet.configure(
             webhook_url=webhook.url, behind_after_s=1, heartbeat_url=monitor.url, heartbeat_every_s=1
@@ -29,7 +29,7 @@ def test_a_database_that_reads_but_takes_no_alert_is_reported_without_it(
             assert len(monitor.received) == pings
             administer("ALTER TABLE incidents DROP CONSTRAINT no_room")
             wait_for(lambda: len(webhook.received) == 3 and len(monitor.received) > pings, log.read_text)
-    assert sorted(told(webhook)) == [
+    assert sorted(received_events(webhook)) == [
         ("opened", "evaluation_failing", "(all)"),
         ("opened", "worker_behind", "east"),
         ("resolved", "evaluation_failing", "(all)"),

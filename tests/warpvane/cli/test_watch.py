@@ -8,10 +8,10 @@ import time
 from contextlib import closing
 from datetime import UTC, datetime
 
-from tests.sinks.alerts.test_watchdog import told
 from tests.support.commands import run_json, service, spawn
 from tests.support.receivers import receiver
 from tests.support.services import wait_for
+from tests.support.watchdog import received_events
 
 XID = "NVRM: Xid (PCI:0000:1a:00): 79, pid=1, name=python, GPU has fallen off the bus."
 FIVE_HOURS_AHEAD = """
@@ -68,10 +68,13 @@ def test_on_a_full_disk_it_alerts_and_stops_its_heartbeat_and_then_recovers(
             pings = len(monitor.received)
             # Long enough for a ping, if there were one.
             time.sleep(1.2)
-            assert (told(webhook), len(monitor.received)) == (
+            assert (received_events(webhook), len(monitor.received)) == (
                 [("opened", "evaluation_failing", "(all)")],
                 pings,
             )
             resource.prlimit(process.pid, resource.RLIMIT_FSIZE, room)
             wait_for(lambda: len(webhook.received) >= 3 and len(monitor.received) > pings, log.read_text)
-    assert {each[:2] for each in told(webhook)[1:]} == {("opened", "xid"), ("resolved", "evaluation_failing")}
+    assert {each[:2] for each in received_events(webhook)[1:]} == {
+        ("opened", "xid"),
+        ("resolved", "evaluation_failing"),
+    }
