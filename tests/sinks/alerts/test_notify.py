@@ -39,7 +39,7 @@ def story(webhook):
     ]
 
 
-def test_people_hear_of_alerts_and_their_ends_but_not_of_notes_or_symptoms(database, notify, webhook):
+def test_people_are_notified_of_alerts_and_their_ends_but_not_of_notes_or_symptoms(database, notify, webhook):
     napping = Scenario(60, 1, node="a").held_by("nap-1").set(0, 15, **IDLE)
     forgotten = Scenario(60, 1, node="b").held_by("forgot-1").set(0, 35, **IDLE)
     broken = Scenario(60, node="c").xid(40, 31).xid(40.01, 48).xid(40.02, 63).set(41, **IDLE).xid(55, 64)
@@ -64,11 +64,11 @@ def test_a_fault_that_spreads_or_stalls_a_job_is_one_alert_whose_updates_name_ea
     play(database, records(fleet[0].set(15, **WAITING), *fleet[1:]))
     notify("--webhook", webhook.url)
     assert len({event["subject"] for event in webhook.received}) == 1
-    told = [
+    sent = [
         (len({each["node"] for each in event["data"]["faults"]}), event["data"]["symptoms"])
         for event in webhook.received
     ]
-    assert told == [*((nodes, []) for nodes in range(1, 13)), (12, ["hang"])]
+    assert sent == [*((nodes, []) for nodes in range(1, 13)), (12, ["hang"])]
 
 
 def test_passing_failures_lose_nothing_and_keep_the_order(database, notify, webhook, monkeypatch):

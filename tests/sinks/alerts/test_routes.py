@@ -1,4 +1,4 @@
-"""Who hears of what: routes, groups, reminders, silences, shadow mode and the digest."""
+"""Who is notified of what: routes, groups, reminders, silences, shadow mode and the digest."""
 
 import json
 from contextlib import ExitStack
@@ -23,7 +23,7 @@ def hooks():
         yield [stack.enter_context(receiver()) for _ in range(3)]
 
 
-def heard(hook):
+def notified_of(hook):
     return [name for _, name in story(hook)]
 
 
@@ -39,7 +39,7 @@ def test_hardware_goes_to_the_platform_and_a_workloads_own_faults_to_its_owner(f
     fleet.open("notebook", namespace="lab-7", **APPLICATION)
     fleet.open("orphan", **APPLICATION)
     fleet.tick()
-    assert list(map(heard, hooks)) == [["hot", "orphan"], ["idle"], ["notebook"]]
+    assert list(map(notified_of, hooks)) == [["hot", "orphan"], ["idle"], ["notebook"]]
 
 
 @pytest.mark.parametrize(
@@ -53,16 +53,16 @@ def test_hardware_goes_to_the_platform_and_a_workloads_own_faults_to_its_owner(f
         ({"blame": ["driver"], "cluster": "prod"}, {"blame": "driver"}),
     ],
 )
-def test_the_first_route_that_matches_wins_and_the_rest_go_the_usual_way(fleet, hooks, condition, fields):
+def test_the_first_route_that_matches_wins_and_the_rest_go_the_default_way(fleet, hooks, condition, fields):
     channels = [channel(name, "webhook", hook.url) for name, hook in zip("abc", hooks, strict=True)]
     fleet.configure(*channels, route([], cluster="dev"), route("b", **condition), route("c", **condition))
     fleet.open("matched", **fields)
     fleet.open("other")
     fleet.tick()
-    assert list(map(heard, hooks)) == [["other"], ["matched"], []]
+    assert list(map(notified_of, hooks)) == [["other"], ["matched"], []]
 
 
-def test_an_escalation_reaches_a_new_channel_and_only_those_who_were_told_hear_the_end(fleet, hooks):
+def test_an_escalation_reaches_a_new_channel_and_only_those_who_were_notified_get_the_end(fleet, hooks):
     chat, pager, _ = hooks
     fleet.configure(
         channel("chat", "webhook", chat.url),
@@ -77,7 +77,7 @@ def test_an_escalation_reaches_a_new_channel_and_only_those_who_were_told_hear_t
     fleet.tick()
     assert story(pager) == [("changed", "bad"), ("resolved", "bad")]
     assert [what for what, name in story(chat) if name == "bad"] == ["opened", "changed", "resolved"]
-    assert "note" not in heard(chat)
+    assert "note" not in notified_of(chat)
 
 
 def test_a_group_waits_and_goes_as_one_message(fleet, webhook):
@@ -126,13 +126,13 @@ def test_a_silence_holds_back_what_it_matches_until_it_ends(fleet, webhook):
     fleet.resolve("brief", "told", "spread")
     fleet.tick()
     fleet.tick(17_000)
-    assert heard(webhook) == ["told", "spread", "told", "spread"]
+    assert notified_of(webhook) == ["told", "spread", "told", "spread"]
     assert "by ana (silence 1)" in fleet.command("incidents", "explain", id)
     fleet.tick(1_001)
     assert story(webhook)[4:] == [("changed", "lasting")]
 
 
-def test_what_got_worse_in_a_silence_is_told_when_someone_ends_it(fleet, webhook):
+def test_what_got_worse_in_a_silence_is_sent_when_someone_ends_it(fleet, webhook):
     fleet.configure(webhook_url=webhook.url)
     id = fleet.open("a")
     fleet.tick()
@@ -157,7 +157,7 @@ def test_a_silence_can_be_planned(fleet, webhook):
         fleet.resolve(name)
         fleet.tick()
         fleet.skip(6_000)
-    assert set(heard(webhook)) == {"before", "after"}
+    assert set(notified_of(webhook)) == {"before", "after"}
 
 
 def test_a_wrong_silence_is_refused(fleet):

@@ -61,17 +61,17 @@ def test_a_storm_that_builds_slowly_gives_a_summary_every_five_minutes(fleet, we
         fleet.open(name)
         fleet.tick(10)
     fleet.tick(300)
-    told = story(webhook)
-    assert told[:10] == [("opened", name) for name in names(10)]
-    assert [what for what, _ in told[10:]] == ["summary.opened"] * 2
-    assert sum(size for _, size in told[10:]) == 26
+    sent = story(webhook)
+    assert sent[:10] == [("opened", name) for name in names(10)]
+    assert [what for what, _ in sent[10:]] == ["summary.opened"] * 2
+    assert sum(size for _, size in sent[10:]) == 26
     fleet.skip(600)
     fleet.open("calm")
     fleet.tick()
     assert story(webhook)[-1] == ("opened", "calm")
 
 
-def test_a_summarys_id_acknowledges_all_of_it_and_a_member_that_gets_worse_is_told(fleet, webhook):
+def test_a_summarys_id_acknowledges_all_of_it_and_a_member_that_gets_worse_is_sent(fleet, webhook):
     fleet.configure(webhook_url=webhook.url)
     fleet.open(*names(12))
     fleet.settle()
@@ -141,7 +141,7 @@ def test_a_program_can_ask_for_every_alert_singly(fleet, webhook):
 
 def _open_to(webhook):
     """What a reader of the webhook would take to be open, and all that it has heard of."""
-    singly, summaries, heard = set(), {}, set()
+    singly, summaries, notified_of = set(), {}, set()
     for event in webhook.received:
         key, data = event["subject"], event["data"]
         if event["type"].endswith(".resolved"):
@@ -152,8 +152,8 @@ def _open_to(webhook):
             summaries[key] = set(data["incident_ids"])
         elif "kind" in data:
             singly.add(key)
-        heard.update(data.get("incident_ids", [key]))
-    return singly, summaries, heard
+        notified_of.update(data.get("incident_ids", [key]))
+    return singly, summaries, notified_of
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -10,7 +10,7 @@ from tests.support.services import wait_for
 from tests.support.watchdog import received_events, report_lag
 
 
-def test_a_worker_that_is_behind_is_told_from_a_quiet_cluster(fleet, webhook):
+def test_a_worker_that_is_behind_is_distinguished_from_a_quiet_cluster(fleet, webhook):
     fleet.configure(webhook_url=webhook.url)
     for age_s, lag_records in ((5, 100), (400, 90_000), (500, 0), (5, 0)):
         for _ in range(2):
@@ -37,7 +37,7 @@ def test_dead_workers_are_one_alert_and_get_a_minute_to_come_back(fleet, webhook
     assert "No worker is reading east and west" in webhook.received[0]["data"]["summary"]
 
 
-def test_a_cluster_that_keeps_going_quiet_is_one_incident_that_is_told_each_time(fleet, webhook):
+def test_a_cluster_that_keeps_going_quiet_is_one_incident_that_notifies_each_time(fleet, webhook):
     fleet.configure(webhook_url=webhook.url)
     for age_s in (500, 0, 500):
         report_lag(fleet, age_s, 0)

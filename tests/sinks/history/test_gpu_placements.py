@@ -108,12 +108,12 @@ def test_a_node_that_invents_cards_is_cut_off_for_a_day(sqlite):
     with sqlite.transaction() as connection:
         for minute, node, cards in [*flood, (5, "other", (B,)), (1445, "n", (A,))]:
             write_placements(sqlite, connection, "test", [NodeGpus(node, at_minute(minute), cards, None)])
-    stays = placements(sqlite)
-    assert len(stays) == MAX_PLACEMENTS_A_DAY + 2
-    assert [each for each in stays if each[3] is None] == [("b", "other", 5, None), ("a", "n", 1445, None)]
+    periods = placements(sqlite)
+    assert len(periods) == MAX_PLACEMENTS_A_DAY + 2
+    assert [each for each in periods if each[3] is None] == [("b", "other", 5, None), ("a", "n", 1445, None)]
 
 
-def test_a_stay_ends_when_a_departed_node_was_last_heard(sqlite):
+def test_a_placement_ends_when_a_departed_node_was_last_seen(sqlite):
     log = log_of(lists(0, "n", A), lists(4, "n", A))[:-1]
     log += [heartbeat("other", at_minute(minute), minute) for minute in range(10, 7 * 1440 + 60, 10)]
     play(sqlite, log)

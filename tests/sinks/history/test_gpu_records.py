@@ -10,7 +10,7 @@ from tests.support.gpu_moves import card, lists, log_of, xid
 from tests.support.scenarios import H100, minute_of, pci
 
 
-def stays(record):
+def periods(record):
     return [
         (each.cluster, each.node, minute_of(each.seen_from), each.seen_until and minute_of(each.seen_until))
         for each in record.placements
@@ -32,7 +32,7 @@ def test_a_card_is_followed_to_another_cluster_and_found_where_it_has_left(datab
 
     identity = record.uuid, record.serial, record.model, record.pci, record.index, record.driver, record.vbios
     assert identity == ("GPU-a", "a", H100, pci(0), 0, "580", "96.00")
-    assert stays(record) == [("lab", "m", 20, None), ("test", "n", 0, 5)]
+    assert periods(record) == [("lab", "m", 20, None), ("test", "n", 0, 5)]
     assert [(each.cluster, each.kind) for each in record.incidents] == [("lab", "xid"), ("test", "xid")]
     assert codes(record) == [(79, 21), (63, 2.1), (48, 2)]
     assert [each.incident_id for each in record.xids[:2]] == [each.id for each in record.incidents]
@@ -54,18 +54,18 @@ def test_an_id_that_is_no_uuid_means_the_last_card_that_had_it(database):
 
     record = find_gpu_record(database, "test", "n", "0")
     assert (record.serial, codes(record), len(record.incidents)) == ("b", [(79, 90)], 1)
-    assert [each[:3] for each in stays(record)] == [("test", "n", 15)]
+    assert [each[:3] for each in periods(record)] == [("test", "n", 15)]
     assert codes(find_gpu_record(database, "test", "n", "1")) == [(74, 99)]
 
 
-def test_stays_from_before_ids_were_stored_are_found(one_database):
+def test_placements_from_before_ids_were_stored_are_found(one_database):
     play(one_database, log_of(lists(0, "n", card("a"), card("b", 1, id="1", uuid=None))))
     with one_database.transaction() as connection:
         connection.execute(update(tables.gpu_placements).values(gpu_id=None))
     assert [find_gpu_record(one_database, "test", "n", id).serial for id in ("GPU-a", "1")] == ["a", "b"]
 
 
-def test_a_stay_on_a_node_that_is_off_ends_when_the_card_turns_up_elsewhere(one_database):
+def test_a_placement_on_a_node_that_is_off_ends_when_the_card_turns_up_elsewhere(one_database):
     play(one_database, log_of(lists(0, "n", card("a")), lists(5, "m", card("a"))))
     record = find_gpu_record(one_database, "test", "n", "GPU-a")
-    assert stays(record) == [("test", "m", 5, None), ("test", "n", 0, 5)]
+    assert periods(record) == [("test", "m", 5, None), ("test", "n", 0, 5)]

@@ -65,7 +65,7 @@ def test_a_gpu_and_its_workloads_have_means_peaks_and_gaps(database):
 
 
 def test_a_workload_has_its_own_minutes_its_shared_gpus_and_its_pools(one_database):
-    def holds(minute, node, **gpus):
+    def allocated(minute, node, **gpus):
         bindings = (Binding(name, tuple(own), name, "ml") for name, own in gpus.items())
         return Timed(at_minute(minute), Bindings(node, tuple(bindings)))
 
@@ -73,8 +73,8 @@ def test_a_workload_has_its_own_minutes_its_shared_gpus_and_its_pools(one_databa
         Timed(START_MS, Inventory(node, tuple(card(id, n, id=id) for n, id in enumerate(ids)), pool))
         for node, ids, pool in (("n", "abc", "big"), ("m", "d", "small"))
     ]
-    held = holds(0, "n", serve="ab", other="b"), holds(0, "m", serve="d")
-    brief = holds(1.9, "n", serve="ab", other="b", brief="c"), holds(3.9, "n", serve="ab", other="b")
+    held = allocated(0, "n", serve="ab", other="b"), allocated(0, "m", serve="d")
+    brief = allocated(1.9, "n", serve="ab", other="b", brief="c"), allocated(3.9, "n", serve="ab", other="b")
     ticks = np.arange(5) + 0.95
     samples = reads(ticks[[0, 3, 4]], "n", a=10, b=40, c=0) + reads(ticks[1:3], "n", a=10, b=40, c=80)
     play(one_database, log_of(*listed, *held, *brief, *samples, *reads(ticks, "m", d=100)), settings=SLOW)

@@ -126,7 +126,9 @@ def test_a_bot_gets_past_ok_false_a_deleted_message_and_a_missing_scope(fleet, s
     assert {row.state for row in rows(fleet.database, tables.deliveries)} == {"sent"}
 
 
-def test_a_refusal_is_told_to_the_other_channels_and_the_alert_is_offered_again(fleet, slack_api, webhook):
+def test_a_refusal_is_reported_to_the_other_channels_and_the_alert_is_offered_again(
+    fleet, slack_api, webhook
+):
     fleet.configure(bot(slack_api, token="xoxb-revoked"), webhook_url=webhook.url)
     fleet.open("a")
     fleet.settle()

@@ -260,13 +260,13 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
 
 
 @ON_SQLITE
-def test_a_past_stay_is_kept_while_it_explains_another(fleet):
+def test_a_past_placement_is_kept_while_it_explains_another(fleet):
     a, b, c = card("a"), card("b", 1), card("c")
     play(fleet.database, log_of(lists(0, "off", a), lists(0, "n", c), lists(1, "n", a, b), lists(2, "n", b)))
     fleet.skip(1_827 * DAY_S)
     prune_tables(fleet.database, DEFAULTS, None)
-    stays = "SELECT serial, node, seen_until IS NULL FROM report_gpu_placements ORDER BY 1, 2"
-    assert ask(fleet.database, stays) == [("a", "n", False), ("a", "off", False), ("b", "n", True)]
+    periods = "SELECT serial, node, seen_until IS NULL FROM report_gpu_placements ORDER BY 1, 2"
+    assert ask(fleet.database, periods) == [("a", "n", False), ("a", "off", False), ("b", "n", True)]
 
 
 def test_any_period_costs_the_sum_of_its_hours(database):

@@ -93,7 +93,7 @@ def test_processes_the_clock_and_the_power_limit_are_the_latest(one_database):
     assert (idle.sm_clock_mhz, idle.processes) == (1_980, running[::2])
 
 
-def holds(minute, **instances):
+def allocated(minute, **instances):
     bindings = [
         Binding(f"ml/{pod}", ("GPU-a",), pod, "ml", shares=(0.25,), pod=pod, instances=(own,) if own else ())
         for pod, own in instances.items()
@@ -115,8 +115,8 @@ def mig_samples(minute):
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_each_mig_instance_has_its_own_allocation_and_minutes(one_database, restart):
-    stated = holds(0, a=(1, 5), b=(2,), c=(4,)), holds(11, a=(1, 5), d=(2,), c=(4,))
-    log = log_of(lists(0, "n", card("a")), *stated, *(mig_samples(n / 2) for n in range(32)))[:-1]
+    bindings = allocated(0, a=(1, 5), b=(2,), c=(4,)), allocated(11, a=(1, 5), d=(2,), c=(4,))
+    log = log_of(lists(0, "n", card("a")), *bindings, *(mig_samples(n / 2) for n in range(32)))[:-1]
     if restart:
         play(one_database, log[:22], checkpoint=True)
     play(one_database, log)
@@ -140,8 +140,8 @@ def test_a_runs_pods_on_one_gpu_keep_their_sum_while_they_are_deleted(one_databa
         objects = tuple(Pod(name=name, uid=name, **known) for name in names)
         return Timed(at_minute(minute), ClusterState(0, 1, objects))
 
-    stated = [holds(minute, a=(1,), b=(2,)) for minute in range(5)]
-    play(one_database, log_of(pods(0, "ab"), *stated, pods(1.5, left), *map(mig_samples, range(5))))
+    bindings = [allocated(minute, a=(1,), b=(2,)) for minute in range(5)]
+    play(one_database, log_of(pods(0, "ab"), *bindings, pods(1.5, left), *map(mig_samples, range(5))))
     (gpu,) = read_usage(one_database, "test").gpus
     assert [(each.run, each.pod, each.share, each.instances) for each in gpu.allocations] == [
         ("job-1", "a", 0.5, (1, 2))

@@ -18,7 +18,7 @@ from tests.support.clocks import MINUTES, booked_minutes, live_log, slow_node, w
 from tests.support.database_check import stored_history, stored_incidents, stored_ledger
 from tests.support.scenarios import START_MS, Scenario, at_minute, minute_of, pci, records
 
-# Each record is the broker's time, the stated age, and the node's monotonic clock, in seconds.
+# Each record is the broker's time, the reported age, and the node's monotonic clock, in seconds.
 REQUESTS = {
     "on time": ([(1000, 0, 10), (1010, 0, 20)], [1000, 1010]),
     "from the spool": ([(1000, 0, 10), (1100, 90, 20), (1100, 80, 30)], [1000, 1010, 1020]),
@@ -125,7 +125,7 @@ def test_one_wrong_clock_changes_nothing_for_the_others_and_little_for_its_node(
 
 @pytest.mark.parametrize("minutes", [0.75, -0.75, 5, -5, 300])
 @pytest.mark.parametrize("node", "ab", ids=["speaks first", "speaks second"])
-def test_the_majority_sets_the_time_whoever_speaks_first(node, minutes):
+def test_the_majority_sets_the_time_whoever_sends_first(node, minutes):
     run = finished(live_log(fleet("abc"), {node: wrong(minutes)}))
     assert alerts(run) == alerts(calm("abc"))
     (lost,) = [each for each in run.incidents() if each.cause == "Xid 79"]

@@ -1,4 +1,4 @@
-"""What an outage, or one bad node, does to the pipeline's results. `make chaos` does it to the services."""
+"""Spools that drain after an outage lose nothing, and a node that floods harms no other."""
 
 import random
 from collections import Counter, defaultdict

@@ -245,7 +245,7 @@ def test_a_fault_follows_its_host_and_ends_with_its_repair():
     assert (last.resolution, sum(line.count for line in last.xids)) == ("rebooted", 2)
 
 
-def test_no_sample_goes_unjudged_when_a_collector_is_restarted_under_a_new_name():
+def test_no_sample_goes_unevaluated_when_a_collector_is_restarted_under_a_new_name():
     assert not MemoryRun("test", DetectionSettings()).run(log_of(*renamed())).pipeline.dropped
 
 

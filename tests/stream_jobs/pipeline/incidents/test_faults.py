@@ -59,7 +59,7 @@ def test_a_reboot_ends_an_xid_only_once_its_gpu_is_read():
     assert xid.resolution == "rebooted"
 
 
-def test_whoever_rebooted_hears_that_the_gpu_is_still_missing():
+def test_whoever_rebooted_is_notified_that_the_gpu_is_still_missing():
     xid, _ = rebooted(Scenario(60).xid(5, 79, 1).without_row(5, 61, [1])).incidents()
     assert (xid.resolved_at, minute_of(xid.faults[0].raised_at)) == (None, 30)
     assert "The reboot didn't bring it back" in xid.action
@@ -87,7 +87,7 @@ def test_a_burst_on_two_gpus_ends_when_both_are_healthy():
     assert (incident.resolved_at, causes(incident)) == (None, {0: "Xid 64"})
 
 
-def test_the_same_xid_hours_later_is_told_again_and_resolves_nothing():
+def test_the_same_xid_hours_later_notifies_again_and_resolves_nothing():
     (incident,) = Scenario(300, 2, 60).held_by(None).set(**IDLE).xid(10, 119, 1).xid(280, 119, 1).incidents()
     assert (incident.resolved_at, minute_of(incident.faults[0].raised_at)) == (None, 280)
 
@@ -117,7 +117,7 @@ def test_a_later_runs_own_lines_keep_no_reset_gpu_broken(code, others):
     assert (first.resolution, [(each.cause, each.workload) for each in later]) == ("recovered", others)
 
 
-def test_work_that_lands_on_a_gpu_which_needs_the_vendor_is_news():
+def test_work_that_lands_on_a_gpu_which_needs_the_vendor_notifies():
     ((fault,),) = (each.faults for each in Scenario(30).xid(5, 64, 1).held_by("next-1", 20).incidents())
     assert (fault.workload, fault.earlier_workloads, round(minute_of(fault.raised_at))) == (
         "next",
@@ -143,13 +143,13 @@ def test_a_dead_gpu_costs_one_gpu_whichever_run_has_it():
     assert (xid.symptoms, xid.losing_gpus, xid.blocked_gpus) == (("gpu_lost",), {H100: 1}, 1)
 
 
-def test_another_cause_on_a_faulty_gpu_must_last_before_it_is_told():
+def test_another_cause_on_a_faulty_gpu_must_last_before_it_notifies():
     scenario = Scenario(40).set(nvlinks_up=18, pcie_width=16).set(5, gpus=[1], pcie_width=8)
     ((fault,),) = (each.faults for each in scenario.set(19, 21, [1], nvlinks_up=12).incidents())
     assert (fault.cause, fault.earlier_causes) == ("narrow PCIe link", ())
 
 
-def test_an_xid_that_drains_before_its_collectors_first_statement_is_no_history():
+def test_an_xid_that_drains_before_its_collectors_first_report_is_no_history():
     line, boot = Xid("n1", "xid", 48, pci(0)), Boot("n1", "a")
     log = [
         Record(START_MS, Message(1, "run", seq, age_ms, event))

@@ -224,7 +224,7 @@ def test_a_power_brake_under_several_jobs_of_a_node_is_one_alert():
     assert scenario.alerts() == [("throttling", [0, 1, 2, 3])]
 
 
-def test_nobody_is_ever_told_of_a_follower():
+def test_nobody_is_ever_notified_of_a_member():
     pipeline = Pipeline("test", DetectionSettings())
     for record in records(*rolled_out(6, 1)):
         pipeline.feed(record)

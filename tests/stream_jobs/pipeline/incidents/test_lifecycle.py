@@ -59,7 +59,7 @@ def test_unknown_never_clears(blind):
     assert (incident.kind, incident.resolved_at) == ("throttling", None)
 
 
-def test_two_half_holds_hours_apart_do_not_add_up():
+def test_two_half_pending_periods_hours_apart_do_not_add_up():
     scenario = Scenario(200).set(0, 3, [0], **SLOW).silent(3, 190).set(190, 193, [0], **SLOW)
     assert scenario.incidents() == []
 
@@ -82,7 +82,7 @@ def test_a_node_that_is_gone_for_a_week_takes_its_incidents_along():
     assert MemoryRun("test", DetectionSettings()).run(log + beats[-2:]).incidents()[0].resolution is None
 
 
-def test_late_samples_are_booked_but_not_judged():
+def test_late_samples_are_booked_but_not_evaluated():
     log = records(Scenario(40).set(**IDLE))
     delayed = [
         Record(at_minute(60), Message(1, "test", m.seq, at_minute(60) - time_ms, m.event))

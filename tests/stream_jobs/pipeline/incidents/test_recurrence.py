@@ -47,7 +47,7 @@ def flapping(minutes, *spans):
     return scenario
 
 
-def test_a_hardware_fault_is_told_again_and_then_stays_open_until_it_has_stayed_away():
+def test_a_hardware_fault_notifies_again_and_then_stays_open_until_it_has_stayed_away():
     spans = (5, 15), (25, 35), (45, 55)
     (waiting,) = flapping(100, *spans).incidents()
     assert (waiting.occurrences, waiting.resolved_at, minute_of(waiting.cleared_at)) == (3, None, 56.5)
@@ -60,13 +60,15 @@ def test_a_hardware_fault_is_told_again_and_then_stays_open_until_it_has_stayed_
     )
 
 
-@pytest.mark.parametrize(("span", "told_at"), [((120, 130), 123), ((45, 200), 107)], ids=["away", "for good"])
-def test_it_is_told_again_after_an_hour_away_or_an_hour_back(span, told_at):
+@pytest.mark.parametrize(
+    ("span", "notified_at"), [((120, 130), 123), ((45, 200), 107)], ids=["away", "for good"]
+)
+def test_it_notifies_again_after_an_hour_away_or_an_hour_back(span, notified_at):
     (incident,) = flapping(140, (5, 15), (25, 35), span).incidents()
-    assert minute_of(incident.faults[0].raised_at) == pytest.approx(told_at, abs=3)
+    assert minute_of(incident.faults[0].raised_at) == pytest.approx(notified_at, abs=3)
 
 
-def test_a_return_that_was_told_is_not_told_again_for_lasting():
+def test_a_return_that_has_notified_does_not_notify_again_for_lasting():
     (incident,) = flapping(140, (5, 15), (25, 141)).incidents()
     assert minute_of(incident.faults[0].raised_at) == pytest.approx(28, abs=1)
 
