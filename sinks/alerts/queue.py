@@ -31,8 +31,8 @@ _MAX_BACKOFF_S = 60
 _MAX_CHANNEL_BACKOFF_S = 10
 # Alertmanager asks that an end be repeated for this long.
 _REPEAT_ENDS_FOR = timedelta(minutes=5)
-_NOTIFYING = ("alert", "update")
-_ANNOUNCING = (*_NOTIFYING, "reminder")
+_NEWS = ("alert", "update")
+_ANNOUNCING = (*_NEWS, "reminder")
 
 _delivery, _log_entry, _channel = tables.deliveries.c, tables.notification_log.c, tables.channels.c
 
@@ -76,7 +76,7 @@ class DeliveryQueue:
         query = query.order_by(_delivery.attempts)
         if channel.gap_s:
             # At one message a second, a critical alert can't wait its turn behind a hundred others.
-            is_pressing = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NOTIFYING)
+            is_pressing = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NEWS)
             query = query.order_by(case((is_pressing, 0), else_=1))
         query = query.order_by(_delivery.id).limit(1 if self.failures else channel.batch)
         return list(transaction.connection.execute(query))
@@ -114,7 +114,7 @@ class DeliveryQueue:
             transaction.save(entry)
         notice = self._notice(row.reason, body.encode(), row.revision is None, entry)
         event = notice.event
-        if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NOTIFYING, "resolved"):
+        if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NEWS, "resolved"):
             notice.unsent_faults = faults_raised_since(event.data, self._last_named(transaction, row.key))
         return Delivery(row.id, row.key, notice)
 
