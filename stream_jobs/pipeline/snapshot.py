@@ -27,7 +27,7 @@ _UNREADABLE = (
 )
 
 
-class Clock(Struct):
+class Clock(Struct, forbid_unknown_fields=True):
     now_ms: int = 0
     closed_until_ms: int = 0
     evaluated_until_ms: int = 0

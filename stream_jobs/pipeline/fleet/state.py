@@ -65,7 +65,9 @@ class NodeInfo(Struct, frozen=True):
     drained: bool = False
 
 
-class Node(Struct):
+class Node(Struct, forbid_unknown_fields=True):
+    """A snapshot with other fields than these starts cold, which is safer than loading half of it."""
+
     name: str
     first_seen_ms: int
     # By a clock that stands still while the whole log is silent.
