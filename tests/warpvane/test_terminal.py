@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.support.commands import run
-from warpvane.cli.running import log_to_stderr
+from warpvane.cli.shared.service import log_to_stderr
 from warpvane.reports.terminal import new_console, say
 
 NAME = "gpu\x1b]0;title\x07\x1b[2J\x9b2J\r\u202e\u2066\u200f\x7f7"

@@ -32,7 +32,7 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except UserError as error:
-        from warpvane.cli.options import warn
+        from warpvane.cli.shared.options import warn
 
         warn(str(error))
         sys.exit(2)

@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
+import warpvane.cli.analyze as recordings
 from collectors.recordings.kafka_log import KafkaLog
 from schemas.clock import to_ms
 from schemas.errors import UserError
 from schemas.events import Record
 from schemas.kafka import check_cluster_name
 from schemas.text import counted
-from warpvane.cli import recordings
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     ConfigOption,
     JsonOption,
     KafkaOption,
@@ -26,7 +26,7 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.cli.progress import Meter, with_progress
+from warpvane.cli.shared.progress import Meter, with_progress
 from warpvane.reports import backtest as comparison
 from warpvane.reports import terminal
 from warpvane.settings.all import load_settings

@@ -15,8 +15,8 @@ from schemas.store import Level, PastRun
 from schemas.text import counted, duration, listed
 from sinks.database.connection import Database
 from sinks.history.baselines import BaselineScope, baseline_names, find_baselines, reset_baselines
-from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, warn
-from warpvane.cli.queries import Cluster, reading
+from warpvane.cli.incidents import Cluster, reading
+from warpvane.cli.shared.options import ConfigOption, DatabaseOption, JsonOption, print_json, warn
 from warpvane.names import check_known
 from warpvane.reports.terminal import figure, moment, new_console, say, sparkline
 

@@ -13,7 +13,8 @@ from sinks.ledger.pool_history import find_pools
 from sinks.ledger.prices import DEFAULTS_DATE, moneys
 from sinks.ledger.repricing import Repricing, find_movements
 from warpvane.cli.cost import Common, Month, Since, Until, check_settings, cost, merged, opening, period_ms
-from warpvane.cli.options import (
+from warpvane.cli.incidents import Cluster
+from warpvane.cli.shared.options import (
     ByOption,
     ConfigOption,
     DatabaseOption,
@@ -24,7 +25,6 @@ from warpvane.cli.options import (
     warn,
     who,
 )
-from warpvane.cli.queries import Cluster
 from warpvane.finance.cost import printing
 from warpvane.names import check_known
 from warpvane.reports.terminal import new_console

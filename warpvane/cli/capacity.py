@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from schemas.errors import UserError
 from sinks.clock import wall_clock
-from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
-from warpvane.cli.queries import Cluster, reading
+from warpvane.cli.incidents import Cluster, reading
+from warpvane.cli.shared.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.finance.capacity.forecast import MAX_HORIZON_DAYS
 from warpvane.finance.capacity.plan import Question, make_plan
 from warpvane.finance.capacity.printing import print_plan

@@ -16,14 +16,14 @@ from collectors.publishing.sender import Destination, publish
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
 from schemas.text import digest
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     ConfigOption,
     ContextOption,
     KafkaOption,
     KubeconfigOption,
     ListenOption,
 )
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.services.monitoring.collectors import AgentProbe, SpoolProbe
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.monitoring.probe import ServiceSettings

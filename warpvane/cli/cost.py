@@ -19,7 +19,8 @@ from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import span_ms
 from sinks.ledger.prices import Prices, money
-from warpvane.cli.options import (
+from warpvane.cli.incidents import Cluster, reading
+from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
     JsonOption,
@@ -28,7 +29,6 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.cli.queries import Cluster, reading
 from warpvane.finance.cost import printing
 from warpvane.finance.cost.exports import write_plain
 from warpvane.finance.cost.focus import write_focus

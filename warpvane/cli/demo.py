@@ -28,7 +28,7 @@ from sinks.ledger.charges import find_charges
 from sinks.ledger.prices import Prices
 from sinks.settings import NotifySettings
 from stream_jobs.runner import ClusterRunner
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     DEMO_FILE,
     WATCH_FILE,
     ConfigOption,
@@ -37,7 +37,7 @@ from warpvane.cli.options import (
     WebhookOption,
     settings_from,
 )
-from warpvane.cli.running import stop_on_signal
+from warpvane.cli.shared.service import stop_on_signal
 from warpvane.finance.cost.printing import print_cost
 from warpvane.finance.cost.statement import cost_lines
 from warpvane.links import with_links

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from schemas.errors import UserError
 from schemas.text import counted
 from warpvane.cli.collect import Cluster, DcgmUrl, KernelLog, Node, collect_flags
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     WATCH_FILE,
     ConfigOption,
     ContextOption,

@@ -8,8 +8,8 @@ import typer
 
 from sinks.database.connection import Database
 from sinks.database.queries import cluster_names
-from warpvane.cli.options import ConfigOption, DatabaseOption, settings_from
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.shared.options import ConfigOption, DatabaseOption, settings_from
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.control.extender.route import PATH, Extender
 from warpvane.names import only_cluster
 from warpvane.services.monitoring.monitored import monitored

@@ -9,8 +9,8 @@ from schemas.errors import UserError
 from schemas.text import counted, listed
 from sinks.clock import wall_clock
 from sinks.history.gpu_search import GpuPlacement, find_cards
-from warpvane.cli.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
-from warpvane.cli.queries import reading
+from warpvane.cli.incidents import reading
+from warpvane.cli.shared.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.gpu_page import gpu_detail
 from warpvane.web.views.vendor_report import vendor_report

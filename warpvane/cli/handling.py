@@ -6,7 +6,8 @@ import typer
 
 from schemas.text import printable
 from sinks.incidents.handling import Decision, handle
-from warpvane.cli.options import (
+from warpvane.cli.incidents import incidents, reading
+from warpvane.cli.shared.options import (
     ByOption,
     ConfigOption,
     DatabaseOption,
@@ -16,7 +17,6 @@ from warpvane.cli.options import (
     warn,
     who,
 )
-from warpvane.cli.queries import incidents, reading
 
 __all__ = ["incidents"]
 

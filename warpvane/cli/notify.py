@@ -12,7 +12,8 @@ from schemas.text import counted, listed
 from sinks.alerts.channels.anomaly_topic import AnomalyTopic
 from sinks.alerts.routes import Routes
 from sinks.database.connection import Database
-from warpvane.cli.options import (
+from warpvane.cli.process import Drain, service_database
+from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
     KafkaOption,
@@ -22,8 +23,7 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.cli.running import log_to_stderr, stop_on_signal
-from warpvane.cli.services import Drain, service_database
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.links import with_service_links
 from warpvane.services.alerting import make_routes, open_notifier, try_channels
 from warpvane.services.monitoring.monitored import monitored

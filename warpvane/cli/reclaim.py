@@ -17,7 +17,8 @@ from schemas.store import StoreUnavailableError
 from sinks.database.connection import Database
 from sinks.database.queries import cluster_names
 from sinks.database.reclaim_log import OvertakenError, find_entries
-from warpvane.cli.options import (
+from warpvane.cli.incidents import Cluster, reading
+from warpvane.cli.shared.options import (
     ByOption,
     ConfigOption,
     ContextOption,
@@ -32,8 +33,7 @@ from warpvane.cli.options import (
     warn,
     who,
 )
-from warpvane.cli.queries import Cluster, reading
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.control.actions.service import Actions, Request
 from warpvane.control.actions.targets import Address, find_target
 from warpvane.control.reclaim.passes import Reclaimer

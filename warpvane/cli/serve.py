@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from warpvane.cli.options import DEMO_FILE, ConfigOption, DatabaseOption, PortOption, settings_from
-from warpvane.cli.queries import reading
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.incidents import reading
+from warpvane.cli.shared.options import DEMO_FILE, ConfigOption, DatabaseOption, PortOption, settings_from
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 
 logger = logging.getLogger(__name__)
 

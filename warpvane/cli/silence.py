@@ -16,7 +16,8 @@ from sinks.database.queries import cluster_names, node_names
 from sinks.incidents.matching import Matcher
 from sinks.incidents.search import Sought, search_incidents
 from sinks.incidents.timeline import ids_meant_by
-from warpvane.cli.options import (
+from warpvane.cli.incidents import reading
+from warpvane.cli.shared.options import (
     ByOption,
     ConfigOption,
     DatabaseOption,
@@ -27,7 +28,6 @@ from warpvane.cli.options import (
     warn,
     who,
 )
-from warpvane.cli.queries import reading
 from warpvane.names import ALL_KINDS, check_known
 from warpvane.reports.terminal import moment
 

@@ -15,9 +15,16 @@ from schemas.clock import to_ms
 from schemas.errors import UserError
 from schemas.events import Message, Record, encode_message
 from schemas.text import counted
-from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, parse_moment, settings_from, warn
-from warpvane.cli.progress import with_progress
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.shared.options import (
+    ConfigOption,
+    KafkaOption,
+    ListenOption,
+    parse_moment,
+    settings_from,
+    warn,
+)
+from warpvane.cli.shared.progress import with_progress
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.monitoring.probe import PlainProbe
 from warpvane.settings.all import Settings

@@ -5,8 +5,8 @@ import logging
 import os
 
 from schemas.errors import UserError
-from warpvane.cli.options import ConfigOption, KafkaOption, ListenOption, settings_from, warn
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.shared.options import ConfigOption, KafkaOption, ListenOption, settings_from, warn
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.monitoring.probe import PlainProbe
 from warpvane.settings.all import Settings

@@ -12,14 +12,14 @@ from warpvane.cli.help import Command, Group
 _SECTIONS = {
     "Start here": (
         ("demo", "demo", "Serve the dashboard on a simulated fleet."),
-        ("analyze", "recordings", "Report the incidents and cost in recorded data."),
+        ("analyze", "analyze", "Report the incidents and cost in recorded data."),
         ("watch", "watch", "Watch this machine's GPUs, with no Kafka or Postgres."),
         ("doctor", "doctor", "Check the set-up, and say how to fix each failure."),
     ),
     "Services": (
         ("collect", "collect", "Run the agent on a GPU node."),
         ("collect-cluster", "collect", "Run the watcher of a Kubernetes cluster."),
-        ("process", "services", "Run a worker: telemetry in, incidents and cost out."),
+        ("process", "process", "Run a worker: telemetry in, incidents and cost out."),
         ("notify", "notify", "Send alerts, and publish to the anomaly topic."),
         ("serve", "serve", "Serve the dashboard, the API and the metrics."),
         ("team-totals", "team_totals", "Keep each team's totals in a Kafka topic."),
@@ -28,7 +28,7 @@ _SECTIONS = {
     "Day to day": (
         ("incidents", "handling", "List, explain, acknowledge or close incidents."),
         ("silence", "silence", "Keep matching alerts from people for a while."),
-        ("status", "queries", "Show blind spots, waiting work and failing channels."),
+        ("status", "incidents", "Show blind spots, waiting work and failing channels."),
         ("gpu", "gpu", "Find a card by its serial or UUID, and print its record."),
         ("cost", "books", "Show what GPU time cost; close or reprice a month."),
         ("capacity", "capacity", "Forecast demand, and suggest smaller requests."),
@@ -37,10 +37,10 @@ _SECTIONS = {
     "Tuning and upkeep": (
         ("backtest", "backtest", "Show what other settings would do to the alerts."),
         ("baselines", "baselines", "Show or reset what is usual for each workload."),
-        ("replay", "recordings", "Publish recorded files to Kafka with their own times."),
+        ("replay", "analyze", "Publish recorded files to Kafka with their own times."),
         ("simulate", "simulate", "Make up a fleet's telemetry, with known faults."),
-        ("migrate", "upkeep", "Create or upgrade the database's tables and views."),
-        ("prune", "upkeep", "Delete what has outlived its retention."),
+        ("migrate", "prune", "Create or upgrade the database's tables and views."),
+        ("prune", "prune", "Delete what has outlived its retention."),
     ),
 }
 _MODULES = {name: module for rows in _SECTIONS.values() for name, module, _ in rows}

@@ -32,7 +32,7 @@ from warpvane.cli.collect import (
     collect_flags,
     run_agent,
 )
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     WATCH_FILE,
     ConfigOption,
     DatabaseOption,
@@ -44,7 +44,7 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.links import with_links
 from warpvane.reports import terminal
 from warpvane.services.alerting import make_routes, open_notifier

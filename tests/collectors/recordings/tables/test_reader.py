@@ -274,7 +274,7 @@ def test_fail_on_counts_that_severity_and_above(write):
 
 
 def test_long_work_shows_progress_on_standard_error(write, monkeypatch):
-    monkeypatch.setattr("warpvane.cli.progress._QUIET_S", 0)
+    monkeypatch.setattr("warpvane.cli.shared.progress._QUIET_S", 0)
     done = run("analyze", write(CLEAN), "--json")
     assert re.search(r"Reading: \d+%\n.*: read timestamp.*\nJudging: \d+%", done.stderr)
     assert json.loads(done.stdout)["samples"] == len(LINES)

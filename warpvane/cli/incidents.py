@@ -17,7 +17,7 @@ from sinks.database.connection import Database
 from sinks.database.queries import Scope, cluster_names, find_objects, last_heard_ms
 from sinks.incidents.search import Sought, search_incidents
 from sinks.incidents.timeline import find_history
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     DEMO_FILE,
     WATCH_FILE,
     ConfigOption,

@@ -12,6 +12,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import typer
 
+import warpvane.cli.shared.prometheus as history
 from collectors.recordings.inputs import find_files
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.recording import History, Recording
@@ -22,8 +23,7 @@ from schemas.incidents import Severity
 from schemas.kafka import check_cluster_name
 from schemas.text import clean_name, counted
 from stream_jobs.runner import MemoryRun
-from warpvane.cli import history
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     ConfigOption,
     JsonOption,
     KafkaOption,
@@ -33,7 +33,7 @@ from warpvane.cli.options import (
     settings_from,
     warn,
 )
-from warpvane.cli.progress import Meter, with_progress
+from warpvane.cli.shared.progress import Meter, with_progress
 from warpvane.reports import analysis, terminal
 
 DEFAULT_CLUSTER = "recording"

@@ -10,7 +10,14 @@ from schemas.kafka_errors import KafkaFailedError
 from sinks.database.connection import Database
 from sinks.database.retention.sweeper import prune_tables
 from sinks.database.retention.topics import Topics, align_topics
-from warpvane.cli.options import WATCH_FILE, ConfigOption, DatabaseOption, KafkaOption, settings_from, warn
+from warpvane.cli.shared.options import (
+    WATCH_FILE,
+    ConfigOption,
+    DatabaseOption,
+    KafkaOption,
+    settings_from,
+    warn,
+)
 from warpvane.services.retention import describe_change, describe_pruned
 
 Readers = Annotated[

@@ -17,7 +17,7 @@ from schemas.errors import UserError
 from schemas.incidents import encode_json
 from schemas.text import MAX_NOTE_CHARS, clean_name, one_line, printable
 from sinks.ledger.prices import ANY_MODEL
-from warpvane.cli.running import logs_json
+from warpvane.cli.shared.service import logs_json
 from warpvane.settings.layers import KeyPath
 from warpvane.terminal import escaped_json
 

@@ -12,8 +12,8 @@ from collectors.recordings.recording import History
 from schemas.clock import DAY_MS, to_ms
 from schemas.errors import UserError
 from schemas.secret_files import read_secret
-from warpvane.cli.options import parse_period
-from warpvane.cli.progress import Meter
+from warpvane.cli.shared.options import parse_period
+from warpvane.cli.shared.progress import Meter
 
 _LONGEST_PERIOD = timedelta(days=400)
 # Past this a detector has too few samples in its hold to tell a fault from a pause.

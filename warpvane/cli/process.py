@@ -10,7 +10,7 @@ import typer
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from stream_jobs.worker import Worker
-from warpvane.cli.options import (
+from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
     KafkaOption,
@@ -18,7 +18,7 @@ from warpvane.cli.options import (
     PriceOption,
     settings_from,
 )
-from warpvane.cli.running import log_to_stderr, stop_on_signal
+from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.monitoring.services import WorkerProbe
 from warpvane.services.retention import pruning
