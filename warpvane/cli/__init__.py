@@ -1,4 +1,4 @@
-"""The `warpvane` command."""
+"""The `warpvane` command. Each subcommand has a file of its name, and tree.py lists them."""
 
 import os
 import sys

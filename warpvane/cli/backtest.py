@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-import warpvane.cli.analyze as recordings
 from collectors.recordings.kafka_log import KafkaLog
 from schemas.clock import to_ms
 from schemas.errors import UserError
 from schemas.events import Record
 from schemas.kafka import check_cluster_name
 from schemas.text import counted
+from warpvane.cli.shared import recordings
 from warpvane.cli.shared.options import (
     ConfigOption,
     JsonOption,

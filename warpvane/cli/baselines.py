@@ -15,8 +15,15 @@ from schemas.store import Level, PastRun
 from schemas.text import counted, duration, listed
 from sinks.database.connection import Database
 from sinks.history.baselines import BaselineScope, baseline_names, find_baselines, reset_baselines
-from warpvane.cli.incidents import Cluster, reading
-from warpvane.cli.shared.options import ConfigOption, DatabaseOption, JsonOption, print_json, warn
+from warpvane.cli.shared.database import open_database
+from warpvane.cli.shared.options import (
+    ClusterOption,
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    print_json,
+    warn,
+)
 from warpvane.names import check_known
 from warpvane.reports.terminal import figure, moment, new_console, say, sparkline
 
@@ -47,7 +54,7 @@ class Shown(Struct):
 
 @baselines.command()
 def show(
-    cluster: Cluster = None,
+    cluster: ClusterOption = None,
     workload: Workload = None,
     model: Model = None,
     limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="The most to show.")] = 200,
@@ -60,7 +67,7 @@ def show(
     Example: warpvane baselines show --workload ml/train
     """
     scope = BaselineScope(cluster, workload, model)
-    with reading(config, database, cluster) as (opened, _):
+    with open_database(config, database, cluster) as (opened, _):
         _matching(opened, scope)
         found = [(name, with_hours(each)) for name, each in find_baselines(opened, scope, limit + 1)]
     if len(found) > limit:
@@ -80,7 +87,7 @@ def show(
 
 @baselines.command()
 def reset(
-    cluster: Cluster = None,
+    cluster: ClusterOption = None,
     workload: Workload = None,
     model: Model = None,
     everything: Annotated[
@@ -99,7 +106,7 @@ def reset(
     if not (workload or model or everything):
         whose = f"cluster {cluster}" if cluster else "every cluster"
         raise UserError(f"pass --workload or --model, or --all to reset every baseline of {whose}")
-    with reading(config, database, cluster) as (opened, _):
+    with open_database(config, database, cluster) as (opened, _):
         names = _matching(opened, BaselineScope(cluster, workload, model))
         if workload and len(owners := sorted({name for _, name, _ in names})) > 1:
             if workload not in owners:

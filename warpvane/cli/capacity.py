@@ -8,8 +8,15 @@ from msgspec.structs import replace
 
 from schemas.errors import UserError
 from sinks.clock import wall_clock
-from warpvane.cli.incidents import Cluster, reading
-from warpvane.cli.shared.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
+from warpvane.cli.shared.database import open_database
+from warpvane.cli.shared.options import (
+    ClusterOption,
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    print_json,
+    settings_from,
+)
 from warpvane.finance.capacity.forecast import MAX_HORIZON_DAYS
 from warpvane.finance.capacity.plan import Question, make_plan
 from warpvane.finance.capacity.printing import print_plan
@@ -20,7 +27,7 @@ _MAX_GPUS = 10_000_000
 
 
 def capacity(
-    cluster: Cluster = None,
+    cluster: ClusterOption = None,
     pool: Annotated[str | None, typer.Option(metavar="NAME", help="Only this pool.")] = None,
     model: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Only GPU models with this in their name.")
@@ -47,7 +54,7 @@ def capacity(
     if hourly and not as_json:
         raise UserError("--hourly needs --json")
     question = Question(cluster, pool, model, _days(horizon), gpus)
-    with reading(config, database, cluster) as (opened, _):
+    with open_database(config, database, cluster) as (opened, _):
         plan = worded(make_plan(opened, settings_from(config).price_list(), question), wall_clock())
     if as_json:
         print_json(plan if hourly else replace(plan, pools=[replace(each, hours=()) for each in plan.pools]))

@@ -48,9 +48,9 @@ def _describe(command: Any, context: Any) -> Entry:
 
 
 def _table() -> Entry:
-    """Each installation has a file of its own, which is made anew when a command's module has changed."""
+    """Each installation has a file of its own, which is made anew when a file of this package has changed."""
     folder = Path(__file__).parent
-    stamp = sorted([each.name, each.stat().st_mtime_ns] for each in folder.glob("*.py"))
+    stamp = sorted([str(each), each.stat().st_mtime_ns] for each in folder.rglob("*.py"))
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     cache = caches / "warpvane" / f"completion-{zlib.crc32(bytes(folder)):08x}.json"
     with suppress(OSError, ValueError, TypeError):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from schemas.errors import UserError
 from schemas.text import counted
-from warpvane.cli.collect import Cluster, DcgmUrl, KernelLog, Node, collect_flags
+from warpvane.cli.shared.collectors import Cluster, DcgmUrl, KernelLog, Node, collect_flags
 from warpvane.cli.shared.options import (
     WATCH_FILE,
     ConfigOption,

@@ -9,7 +9,7 @@ from schemas.errors import UserError
 from schemas.text import counted, listed
 from sinks.clock import wall_clock
 from sinks.history.gpu_search import GpuPlacement, find_cards
-from warpvane.cli.incidents import reading
+from warpvane.cli.shared.database import open_database
 from warpvane.cli.shared.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.gpu_page import gpu_detail
@@ -31,7 +31,7 @@ def gpu(
     Example: warpvane gpu GPU-1a2b3c4d --json  # With all of its incidents, for a script
     """
     prices = settings_from(config).price_list()
-    with reading(config, database) as (opened, _):
+    with open_database(config, database) as (opened, _):
         card = _only_one(name, find_cards(opened, name))
         view = FleetView(opened, prices, ViewCache(opened, prices).pictures(), to_ms(wall_clock()))
         detail = gpu_detail(view, card.cluster, card.node, card.id)

@@ -1,45 +1,54 @@
-"""`incidents` and `status`, and what all commands that read the database share."""
+"""`incidents`, with `explain`, `ack`, `resolve`, `false-positive` and `undo-false-positive`."""
 
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from schemas.clock import to_datetime
 from schemas.incidents import Severity
-from sinks.alerts.health import channel_health
+from schemas.text import printable
 from sinks.alerts.silenced import ListedIncident, mark_silenced
 from sinks.alerts.silences import find_silences
-from sinks.database.connection import Database
-from sinks.database.queries import Scope, cluster_names, find_objects, last_heard_ms
+from sinks.incidents.handling import Decision, handle
 from sinks.incidents.search import Sought, search_incidents
 from sinks.incidents.timeline import find_history
+from warpvane.cli.shared.database import open_database
 from warpvane.cli.shared.options import (
-    DEMO_FILE,
-    WATCH_FILE,
+    ByOption,
+    ClusterOption,
     ConfigOption,
     DatabaseOption,
     JsonOption,
     SinceOption,
     UntilOption,
     check_note,
-    parse_period,
     print_json,
     settings_from,
     warn,
+    who,
 )
 from warpvane.links import with_links
 from warpvane.names import ALL_KINDS, check_known
 from warpvane.reports import explanation, terminal
-from warpvane.reports.status import print_channels, print_status
-from warpvane.reports.waiting import find_waiting
-
-Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
 
 _MAX_INCIDENTS = 1_000_000
+
+Ids = Annotated[
+    list[str],
+    typer.Argument(metavar="ID...", help="Incidents' ids or the starts of them, or a summary's id."),
+]
+Note = Annotated[str, typer.Option(metavar="TEXT", help="Stored and sent with your name.")]
+_COMMANDS: dict[str, tuple[Decision, str]] = {
+    "ack": ("acknowledged", "Say that you are on it, which stops reminders unless it gets more severe."),
+    "resolve": ("resolved", "Close an incident that you have put right. It reopens if the trouble goes on."),
+    "false-positive": (
+        "false_positive",
+        "Close an incident that was no trouble, and take its loss out of the totals.",
+    ),
+    "undo-false-positive": (
+        "false_positive_undone",
+        "Take back a false positive. Its loss counts again, and it reopens if the trouble goes on.",
+    ),
+}
 
 incidents = typer.Typer()
 
@@ -57,7 +66,7 @@ def list_incidents(
             metavar="NAME", autocompletion=lambda: ALL_KINDS, help="Only this kind, as in throttling."
         ),
     ] = None,
-    cluster: Cluster = None,
+    cluster: ClusterOption = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this node.")] = None,
     search: Annotated[
         str, typer.Option(metavar="WORDS", help="A node, GPU, serial, workload, team or pod, or other words.")
@@ -81,7 +90,7 @@ def list_incidents(
         context.obj = config, database, as_json
         return
     check_known("kind", kind, ALL_KINDS)
-    with reading(config, database, cluster, since, until) as (opened, scope):
+    with open_database(config, database, cluster, since, until) as (opened, scope):
         sought = Sought(
             state="open" if only_open else None,
             severity=severity,
@@ -126,7 +135,7 @@ def explain(
     # The same flags are taken before the word `explain`.
     outer_config, outer_database, outer_json = context.obj
     config = config or outer_config
-    with reading(config, database or outer_database) as (opened, _):
+    with open_database(config, database or outer_database) as (opened, _):
         history = find_history(opened, id_prefix.strip())
         silences = find_silences(opened, ended_too=True)
     explained = explanation.explain(history, with_links(settings_from(config)).detectors_url, silences)
@@ -136,63 +145,31 @@ def explain(
         explanation.print_explanation(terminal.new_console(), explained)
 
 
-def status(
-    cluster: Cluster = None,
-    as_json: JsonOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-) -> None:
-    """Show what collectors can't see, what work waits and why, and how the alert channels fare.
-
-    Example: warpvane status --cluster prod
-    """
-    with reading(config, database, cluster) as (opened, scope):
-        found, heard_ms = find_objects(opened, scope), last_heard_ms(opened)
-        channels, now_ms = channel_health(opened), time.time_ns() // 10**6
-        waiting = {
-            name: find_waiting(opened, name, own, heard_ms[name], now_ms) for name, own in found.items()
-        }
-        silences = search_incidents(opened, Sought("open", kind="node_silent", cluster=scope.cluster))
-        silences = [each for each in reversed(silences) if not each.cleared_at]
-    if as_json:
-        heard_at = {name: to_datetime(at_ms) for name in found if (at_ms := heard_ms[name]) is not None}
-        silent = {
-            name: [node for each in silences if each.cluster == name for node in each.nodes] for name in found
-        }
-        print_json(
-            {
-                "clusters": found,
-                "last_heard_at": heard_at,
-                "silent_nodes": silent,
-                "channels": channels,
-                "waiting": waiting,
-            }
-        )
-        return
-    for name, objects in found.items():
-        own = [each for each in silences if each.cluster == name]
-        print_status(terminal.new_console(), name, objects, own, waiting[name], heard_ms[name], now_ms)
-    if not found:
-        print("No collector has reported.")
-    print_channels(terminal.new_console(), channels)
+def _add_command(name: str, action: Decision, summary: str) -> None:
+    @incidents.command(
+        name, help=f"{summary}\n\nExample: warpvane incidents {name} 4214f0 --note 'see ticket 812'"
+    )
+    def command(
+        context: typer.Context,
+        ids: Ids,
+        note: Note = "",
+        by: ByOption = None,
+        as_json: JsonOption = False,
+        database: DatabaseOption = None,
+        config: ConfigOption = None,
+    ) -> None:
+        outer_config, outer_database, outer_json = context.obj
+        with open_database(config or outer_config, database or outer_database) as (opened, _):
+            outcomes = handle(opened, [id.strip() for id in ids], action, who(by), check_note("--note", note))
+        if as_json or outer_json:
+            print_json({"incidents": [each.incident for each in outcomes]})
+        for each in outcomes:
+            line = printable(f"{each.incident.id} {each.incident.kind}: {each.message}")
+            if not (as_json or outer_json):
+                print(line)
+            elif not each.changed:
+                warn(line)
 
 
-@contextmanager
-def reading(
-    config: Path | None,
-    url: str | None,
-    cluster: str | None = None,
-    since: str | None = None,
-    until: str | None = None,
-) -> Iterator[tuple[Database, Scope]]:
-    scope = Scope(cluster, *parse_period(since, until))
-    url = settings_from(config, database=url).database.url
-    if not url and WATCH_FILE.exists():
-        url = f"sqlite:///{WATCH_FILE}"
-    if not url and DEMO_FILE.exists():
-        warn(f"no database is set, so this is the demo's simulated fleet, from {DEMO_FILE}")
-        url = f"sqlite:///{DEMO_FILE}"
-    with closing(Database(url)) as database:
-        database.check_schema()
-        check_known("cluster", cluster, cluster_names(database))
-        yield database, scope
+for _name, (_action, _summary) in _COMMANDS.items():
+    _add_command(_name, _action, _summary)

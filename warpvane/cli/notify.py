@@ -12,10 +12,11 @@ from schemas.text import counted, listed
 from sinks.alerts.channels.anomaly_topic import AnomalyTopic
 from sinks.alerts.routes import Routes
 from sinks.database.connection import Database
-from warpvane.cli.process import Drain, service_database
+from warpvane.cli.shared.database import service_database
 from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
+    DrainOption,
     KafkaOption,
     ListenOption,
     SlackOption,
@@ -40,7 +41,7 @@ def notify(
     kafka: KafkaOption = None,
     webhook: WebhookOption = None,
     slack: SlackOption = None,
-    drain: Drain = False,
+    drain: DrainOption = False,
     test: Annotated[bool, typer.Option("--test", help="Send each channel a test alert, and exit.")] = False,
     shadow: Annotated[
         bool, typer.Option("--shadow", help="Store what would be sent, and send nothing (notify.shadow).")

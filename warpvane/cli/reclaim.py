@@ -17,9 +17,10 @@ from schemas.store import StoreUnavailableError
 from sinks.database.connection import Database
 from sinks.database.queries import cluster_names
 from sinks.database.reclaim_log import OvertakenError, find_entries
-from warpvane.cli.incidents import Cluster, reading
+from warpvane.cli.shared.database import open_database
 from warpvane.cli.shared.options import (
     ByOption,
+    ClusterOption,
     ConfigOption,
     ContextOption,
     DatabaseOption,
@@ -201,7 +202,7 @@ def evict(
 @reclaim.command()
 def log(
     typer_context: typer.Context,
-    cluster: Cluster = None,
+    cluster: ClusterOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
     limit: Annotated[
@@ -217,7 +218,7 @@ def log(
     """
     outer: _Outer = typer_context.obj
     place = config or outer.config, database or outer.database, cluster or outer.cluster
-    with reading(*place, since, until) as (opened, scope):
+    with open_database(*place, since, until) as (opened, scope):
         entries = find_entries(opened, scope, limit + 1)
     if len(entries) > limit:
         warn(f"showing the newest {limit:,}; raise --limit for more")

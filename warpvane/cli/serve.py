@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from warpvane.cli.incidents import reading
+from warpvane.cli.shared.database import open_database
 from warpvane.cli.shared.options import DEMO_FILE, ConfigOption, DatabaseOption, PortOption, settings_from
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 
@@ -51,7 +51,7 @@ def serve(
     async def until_stopped() -> None:
         stop, link = stop_on_signal(), SignInLink()
         with (
-            reading(config, database) as (opened, _),
+            open_database(config, database) as (opened, _),
             dashboard(opened, settings, settings.web.port, opened.name == str(DEMO_FILE), link) as url,
         ):
             logger.info("the dashboard is at %s", url)

@@ -16,7 +16,7 @@ from sinks.database.queries import cluster_names, node_names
 from sinks.incidents.matching import Matcher
 from sinks.incidents.search import Sought, search_incidents
 from sinks.incidents.timeline import ids_meant_by
-from warpvane.cli.incidents import reading
+from warpvane.cli.shared.database import open_database
 from warpvane.cli.shared.options import (
     ByOption,
     ConfigOption,
@@ -106,7 +106,7 @@ def add(
         return
     _check(wanted)
     period = _period(length, start, until)
-    with reading(config, database) as (opened, _):
+    with open_database(config, database) as (opened, _):
         _warn_of_unknown("cluster", cluster, cluster_names(opened))
         _warn_of_unknown("node", node, sorted(set().union(*node_names(opened).values())))
         if incident:
@@ -139,7 +139,7 @@ def list_silences(
     Example: warpvane silence list --all
     """
     outer_config, outer_database, outer_json = context.obj
-    with reading(config or outer_config, database or outer_database) as (opened, _):
+    with open_database(config or outer_config, database or outer_database) as (opened, _):
         found = with_incidents(find_silences(opened, ended_too), search_incidents(opened, Sought("open")))
     if as_json or outer_json:
         print_json({"silences": found})
@@ -160,7 +160,7 @@ def end(
     Example: warpvane silence end 12
     """
     outer_config, outer_database, _ = context.obj
-    with reading(config or outer_config, database or outer_database) as (opened, _):
+    with open_database(config or outer_config, database or outer_database) as (opened, _):
         print(_describe(end_silence(opened, id, who(by))))
 
 

@@ -8,66 +8,68 @@ from typer.core import TyperCommand
 
 from warpvane.cli.help import Command, Group
 
-# Under each heading: a command, its module and its line on the first help screen.
+# Under each heading: a command, and its line on the first help screen.
 _SECTIONS = {
     "Start here": (
-        ("demo", "demo", "Serve the dashboard on a simulated fleet."),
-        ("analyze", "analyze", "Report the incidents and cost in recorded data."),
-        ("watch", "watch", "Watch this machine's GPUs, with no Kafka or Postgres."),
-        ("doctor", "doctor", "Check the set-up, and say how to fix each failure."),
+        ("demo", "Serve the dashboard on a simulated fleet."),
+        ("analyze", "Report the incidents and cost in recorded data."),
+        ("watch", "Watch this machine's GPUs, with no Kafka or Postgres."),
+        ("doctor", "Check the set-up, and say how to fix each failure."),
     ),
     "Services": (
-        ("collect", "collect", "Run the agent on a GPU node."),
-        ("collect-cluster", "collect", "Run the watcher of a Kubernetes cluster."),
-        ("process", "process", "Run a worker: telemetry in, incidents and cost out."),
-        ("notify", "notify", "Send alerts, and publish to the anomaly topic."),
-        ("serve", "serve", "Serve the dashboard, the API and the metrics."),
-        ("team-totals", "team_totals", "Keep each team's totals in a Kafka topic."),
-        ("extender", "extender", "Score nodes for kube-scheduler."),
+        ("collect", "Run the agent on a GPU node."),
+        ("collect-cluster", "Run the watcher of a Kubernetes cluster."),
+        ("process", "Run a worker: telemetry in, incidents and cost out."),
+        ("notify", "Send alerts, and publish to the anomaly topic."),
+        ("serve", "Serve the dashboard, the API and the metrics."),
+        ("team-totals", "Keep each team's totals in a Kafka topic."),
+        ("extender", "Score nodes for kube-scheduler."),
     ),
     "Day to day": (
-        ("incidents", "handling", "List, explain, acknowledge or close incidents."),
-        ("silence", "silence", "Keep matching alerts from people for a while."),
-        ("status", "incidents", "Show blind spots, waiting work and failing channels."),
-        ("gpu", "gpu", "Find a card by its serial or UUID, and print its record."),
-        ("cost", "books", "Show what GPU time cost; close or reprice a month."),
-        ("capacity", "capacity", "Forecast demand, and suggest smaller requests."),
-        ("reclaim", "reclaim", "Free idle GPUs for work that waits."),
+        ("incidents", "List, explain, acknowledge or close incidents."),
+        ("silence", "Keep matching alerts from people for a while."),
+        ("status", "Show blind spots, waiting work and failing channels."),
+        ("gpu", "Find a card by its serial or UUID, and print its record."),
+        ("cost", "Show what GPU time cost; close or reprice a month."),
+        ("capacity", "Forecast demand, and suggest smaller requests."),
+        ("reclaim", "Free idle GPUs for work that waits."),
     ),
     "Tuning and upkeep": (
-        ("backtest", "backtest", "Show what other settings would do to the alerts."),
-        ("baselines", "baselines", "Show or reset what is usual for each workload."),
-        ("replay", "analyze", "Publish recorded files to Kafka with their own times."),
-        ("simulate", "simulate", "Make up a fleet's telemetry, with known faults."),
-        ("migrate", "prune", "Create or upgrade the database's tables and views."),
-        ("prune", "prune", "Delete what has outlived its retention."),
+        ("backtest", "Show what other settings would do to the alerts."),
+        ("baselines", "Show or reset what is usual for each workload."),
+        ("replay", "Publish recorded files to Kafka with their own times."),
+        ("simulate", "Make up a fleet's telemetry, with known faults."),
+        ("migrate", "Create or upgrade the database's tables and views."),
+        ("prune", "Delete what has outlived its retention."),
     ),
 }
-_MODULES = {name: module for rows in _SECTIONS.values() for name, module, _ in rows}
+_COMMANDS = [name for rows in _SECTIONS.values() for name, _ in rows]
 _PLAIN: dict[str, Any] = {"pretty_exceptions_enable": False, "rich_markup_mode": None}
 
 
 def _load(name: str) -> Any:
-    found = getattr(import_module(f"warpvane.cli.{_MODULES[name]}"), name.replace("-", "_"))
-    allocation = typer.Typer(add_completion=False, **_PLAIN)
+    """The command `team-totals` is the function, or the Typer group, `team_totals` in team_totals.py."""
+    python_name = name.replace("-", "_")
+    found = getattr(import_module(f"warpvane.cli.{python_name}"), python_name)
+    app = typer.Typer(add_completion=False, **_PLAIN)
     if isinstance(found, typer.Typer):
         for each in found.registered_commands:
             each.cls = Command
-        allocation.add_typer(found, name=name, cls=Group)
+        app.add_typer(found, name=name, cls=Group)
     else:
-        allocation.command(name, cls=Command)(found)
-    return typer.main.get_group(allocation).commands[name]
+        app.command(name, cls=Command)(found)
+    return typer.main.get_group(app).commands[name]
 
 
 class _Root(Group):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         for rows in _SECTIONS.values():
-            for name, _, summary in rows:
+            for name, summary in rows:
                 self.add_command(TyperCommand(name, short_help=summary))
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        if args[0] in _MODULES:
+        if args[0] in _COMMANDS:
             self.load(args[0])
         return super().resolve_command(ctx, args)
 
@@ -77,10 +79,10 @@ class _Root(Group):
         self.add_command(command)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        width = max(map(len, _MODULES))
+        width = max(map(len, _COMMANDS))
         for heading, rows in _SECTIONS.items():
             with formatter.section(heading):
-                formatter.write_dl([(name.ljust(width), summary) for name, _, summary in rows])
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in rows])
 
 
 def _show_version(context: typer.Context, wanted: bool) -> None:
@@ -120,6 +122,6 @@ def root_app() -> typer.Typer:
 
 def whole_tree() -> _Root:
     root = cast(_Root, typer.main.get_command(root_app()))
-    for name in _MODULES:
+    for name in _COMMANDS:
         root.load(name)
     return root

@@ -22,7 +22,7 @@ from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from sinks.history.baselines import BaselinesResetError
 from stream_jobs.runner import ClusterRunner
-from warpvane.cli.collect import (
+from warpvane.cli.shared.collectors import (
     DcgmUrl,
     Duration,
     Interval,

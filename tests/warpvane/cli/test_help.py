@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -170,6 +171,17 @@ def test_bash_completes_from_the_cache_which_is_made_anew_when_it_is_damaged(tab
     assert done.stdout == "csv\n"
     assert "warpvane.cli.completion" in done.stderr
     assert "typer" not in done.stderr
+
+
+@pytest.mark.parametrize("changed", ["cost.py", "shared/options.py"])
+def test_the_cache_is_made_anew_only_when_a_commands_file_changes(changed, tab, tree, tmp_path, monkeypatch):
+    package = shutil.copytree(ROOT / "warpvane" / "cli", tmp_path / "cli")
+    monkeypatch.setattr("warpvane.cli.completion.__file__", str(package / "completion.py"))
+    assert tab("de").stdout == "demo\n"
+    monkeypatch.setitem(tree.commands, "deploy", tree.commands["demo"])
+    assert tab("de").stdout == "demo\n"
+    os.utime(package / changed, (0, 0))
+    assert tab("de").stdout == "demo\ndeploy\n"
 
 
 def test_backtest_takes_the_flag_that_a_refused_recording_names(write):

@@ -77,6 +77,10 @@ ContextOption = Annotated[
     str | None,
     typer.Option("--context", metavar="NAME", help="The kubeconfig's context. Default: its current one."),
 ]
+ClusterOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cluster.")]
+DrainOption = Annotated[
+    bool, typer.Option("--drain", help="Exit once everything that is waiting has been handled.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SinceOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="From this time (UTC) or age, as in 2026-04-22 or 24h.")

@@ -19,7 +19,9 @@ _LONGEST_PERIOD = timedelta(days=400)
 # Past this a detector has too few samples in its hold to tell a fault from a pause.
 _MAX_STEP_S = 300
 
-Url = Annotated[str | None, typer.Option(metavar="URL", help="Read dcgm-exporter's history from here.")]
+Url = Annotated[
+    str | None, typer.Option("--prometheus", metavar="URL", help="Read dcgm-exporter's history from here.")
+]
 Since = Annotated[
     str | None, typer.Option(metavar="TIME", help="From this time or age, as in 7d. Default: a day's worth.")
 ]
@@ -51,7 +53,7 @@ class Flags(NamedTuple):
 
 
 @contextmanager
-def opened(url: str | None, flags: Flags, zone: tzinfo) -> Iterator[History | None]:
+def open_history(url: str | None, flags: Flags, zone: tzinfo) -> Iterator[History | None]:
     if not url:
         if given := [name for name, value in flags._asdict().items() if value not in (None, [])]:
             raise UserError(f"--{given[0].replace('_', '-')} goes with --prometheus; files are judged whole")

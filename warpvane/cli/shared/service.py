@@ -1,4 +1,4 @@
-"""What every long-running command does alike."""
+"""Logging and stopping on a signal, for the long-running commands."""
 
 import asyncio
 import json

@@ -1,0 +1,54 @@
+"""`status`: blind spots, waiting work and the health of the alert channels."""
+
+import time
+
+from schemas.clock import to_datetime
+from sinks.alerts.health import channel_health
+from sinks.database.queries import find_objects, last_heard_ms
+from sinks.incidents.search import Sought, search_incidents
+from warpvane.cli.shared.database import open_database
+from warpvane.cli.shared.options import ClusterOption, ConfigOption, DatabaseOption, JsonOption, print_json
+from warpvane.reports import terminal
+from warpvane.reports.status import print_channels, print_status
+from warpvane.reports.waiting import find_waiting
+
+
+def status(
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show what collectors can't see, what work waits and why, and how the alert channels fare.
+
+    Example: warpvane status --cluster prod
+    """
+    with open_database(config, database, cluster) as (opened, scope):
+        found, heard_ms = find_objects(opened, scope), last_heard_ms(opened)
+        channels, now_ms = channel_health(opened), time.time_ns() // 10**6
+        waiting = {
+            name: find_waiting(opened, name, own, heard_ms[name], now_ms) for name, own in found.items()
+        }
+        silences = search_incidents(opened, Sought("open", kind="node_silent", cluster=scope.cluster))
+        silences = [each for each in reversed(silences) if not each.cleared_at]
+    if as_json:
+        heard_at = {name: to_datetime(at_ms) for name in found if (at_ms := heard_ms[name]) is not None}
+        silent = {
+            name: [node for each in silences if each.cluster == name for node in each.nodes] for name in found
+        }
+        print_json(
+            {
+                "clusters": found,
+                "last_heard_at": heard_at,
+                "silent_nodes": silent,
+                "channels": channels,
+                "waiting": waiting,
+            }
+        )
+        return
+    for name, objects in found.items():
+        own = [each for each in silences if each.cluster == name]
+        print_status(terminal.new_console(), name, objects, own, waiting[name], heard_ms[name], now_ms)
+    if not found:
+        print("No collector has reported.")
+    print_channels(terminal.new_console(), channels)
