@@ -81,7 +81,7 @@ def analyze(
     runner: type[MemoryRun] = MemoryRun
     if html:
         # Imported late, since it brings Pillow with it.
-        from warpvane.reports.html.trail import TrailingRun
+        from warpvane.reports.html.evidence_history import TrailingRun
 
         _check_page(html)
         runner = TrailingRun

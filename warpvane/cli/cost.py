@@ -39,7 +39,7 @@ from warpvane.cli.shared.options import (
 from warpvane.finance.cost import printing
 from warpvane.finance.cost.exports import write_plain
 from warpvane.finance.cost.focus import write_focus
-from warpvane.finance.cost.reading import Filters, LedgerPeriod
+from warpvane.finance.cost.period import Filters, LedgerPeriod
 from warpvane.finance.cost.statement import GROUPINGS, choose, ledger_columns, statements
 from warpvane.names import check_known
 from warpvane.reports.terminal import new_console

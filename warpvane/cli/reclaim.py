@@ -37,7 +37,7 @@ from warpvane.cli.shared.options import (
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.control.actions.service import Actions, Request
 from warpvane.control.actions.targets import Address, find_target
-from warpvane.control.reclaim.passes import Reclaimer
+from warpvane.control.reclaim.reclaimer import Reclaimer
 from warpvane.control.reclaim.report import print_entries, print_plan
 from warpvane.names import only_cluster
 from warpvane.reports.terminal import new_console

@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 
 from schemas.clock import to_ms
 from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.models import Workload
 from warpvane.web.views.pools import PoolView
-from warpvane.web.views.shapes import Workload
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_WORKLOADS = 1_000

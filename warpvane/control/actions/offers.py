@@ -17,9 +17,9 @@ from warpvane.control.actions.changes import (
 )
 from warpvane.control.actions.copies import Copy
 from warpvane.control.actions.errors import UnsupportedError
+from warpvane.control.actions.events_and_logs import DEFAULT_LINES
 from warpvane.control.actions.kinds import DEACTIVATE, POD, SUPPORT, VOLCANO_JOB, WORKLOAD, Support
 from warpvane.control.actions.kubectl import Kubectl, named
-from warpvane.control.actions.reading import DEFAULT_LINES
 from warpvane.control.actions.runs import for_run
 from warpvane.control.actions.targets import Target
 from warpvane.control.reclaim.settings import ReclaimSettings

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from warpvane.control.actions.errors import UnsupportedError
-from warpvane.control.actions.reading import DEFAULT_LINES
+from warpvane.control.actions.events_and_logs import DEFAULT_LINES
 
 # As the collector names a job, a task of an array, or a component of a heterogeneous job.
 _SLURM_RUN = re.compile(

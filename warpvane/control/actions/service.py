@@ -17,10 +17,10 @@ from sinks.database import action_log
 from sinks.database.action_log import Attempt, Cap, CapError, Outcome
 from sinks.database.connection import Database
 from warpvane.control.actions.errors import ActionError
+from warpvane.control.actions.events_and_logs import Log, WorkEvent, read_events, read_log
 from warpvane.control.actions.kubectl import Kubectl
 from warpvane.control.actions.live import Live
 from warpvane.control.actions.offers import ACTIONS, READS, Action, Offer, change_for, offer
-from warpvane.control.actions.reading import Log, WorkEvent, read_events, read_log
 from warpvane.control.actions.reclaiming import reclaim
 from warpvane.control.actions.settings import ActionCluster
 from warpvane.control.actions.targets import Address, Target

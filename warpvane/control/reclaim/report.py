@@ -6,8 +6,8 @@ from rich.console import Console
 
 from sinks.database.reclaim_log import Entry, Eviction
 from warpvane.control.reclaim import wording
-from warpvane.control.reclaim.passes import Plan
 from warpvane.control.reclaim.plan import Note
+from warpvane.control.reclaim.reclaimer import Plan
 from warpvane.reports.terminal import moment, say
 
 _SHOWN_NOTES = 20

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from schemas.clock import to_datetime
 from schemas.ledger import LEDGER_STATES, add_up
-from warpvane.finance.cost.reading import LedgerPeriod
+from warpvane.finance.cost.period import LedgerPeriod
 from warpvane.finance.cost.statement import CostLine, ledger_columns, statement_in_cents, statements
 
 # A spreadsheet runs a cell that starts so, also after blanks, and in some locales a semicolon starts a cell.

@@ -9,7 +9,7 @@ from schemas.clock import HOUR_MS, to_datetime
 from schemas.ledger import Account, Charge, add_up
 from sinks.ledger.prices import Prices, PriceSettings
 from warpvane.finance.cost.exports import Row, filter_cells, write_csv
-from warpvane.finance.cost.reading import LedgerPeriod
+from warpvane.finance.cost.period import LedgerPeriod
 
 _GROUPS = "cluster", *Account._fields
 _PRICING = {"spot": "Dynamic", "reserved": "Committed", "owned": "Other"}

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from schemas.clock import HOUR_MS
 from schemas.ledger import Rate
-from warpvane.finance.cost.reading import LedgerPeriod
+from warpvane.finance.cost.period import LedgerPeriod
 from warpvane.finance.cost.statement import cents_of
 
 _GROUPS = "cluster", "pool", "model", "capacity"

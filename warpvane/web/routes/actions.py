@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from schemas.text import MAX_NAME_CHARS
 from sinks.database.action_log import AuditEntry, find_entries
+from warpvane.control.actions.events_and_logs import DEFAULT_LINES, MAX_LINES, Log, WorkEvent
 from warpvane.control.actions.offers import Action, Offer
-from warpvane.control.actions.reading import DEFAULT_LINES, MAX_LINES, Log, WorkEvent
 from warpvane.control.actions.service import Request
 from warpvane.control.actions.targets import Address, TargetKind, find_target
 from warpvane.web.access import Identity

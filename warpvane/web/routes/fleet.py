@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from warpvane.web.api import MaybeText, Page, Paging, Routes, Search, View, matches
 from warpvane.web.views import overview as cards
 from warpvane.web.views.fleet import FleetView
-from warpvane.web.views.shapes import Cluster, Node, Pool, UnitKind
+from warpvane.web.views.models import Cluster, Node, Pool, UnitKind
 
 routes = Routes("fleet")
 

@@ -26,7 +26,7 @@ from warpvane.web.api import (
 )
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.gpu_page import GpuDetail, former_cards, gpu_detail, gpu_history, without_moved
-from warpvane.web.views.shapes import Gpu, UnitKind
+from warpvane.web.views.models import Gpu, UnitKind
 from warpvane.web.views.vendor_report import vendor_report
 
 routes = Routes("gpus")

@@ -8,7 +8,7 @@ from schemas.clock import HOUR_MS
 from schemas.cluster import WorkloadClass
 from sinks.history.metric_reader import Trace, read_workload_history
 from warpvane.web.api import Hours, MaybeText, Page, Paging, Routes, Search, Text, View, WholeView, matches
-from warpvane.web.views.shapes import Work, WorkKind, Workload, WorkState
+from warpvane.web.views.models import Work, WorkKind, Workload, WorkState
 from warpvane.web.views.workload_page import WorkloadDetail, workload_detail
 
 routes = Routes("work")

@@ -19,9 +19,9 @@ from sinks.ledger.charges import find_charges, totals_of
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
 from warpvane.reports.waiting import Queued, explain_queue, last_stated_ms
+from warpvane.web.views.models import Accumulated, Work
 from warpvane.web.views.nodes import Placed, place_nodes
 from warpvane.web.views.pools import PoolView, build_pool_view
-from warpvane.web.views.shapes import Accumulated, Work
 from warpvane.web.views.work import held_work, placed_work, waiting_in_line
 from warpvane.web.views.workloads import holdings, sum_workloads
 

@@ -17,8 +17,8 @@ from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
 from warpvane.reports.waiting import waited_s
 from warpvane.web.views.cluster_view import ClusterView
+from warpvane.web.views.models import Cluster, Gpu, Node, Work
 from warpvane.web.views.pools import PoolView
-from warpvane.web.views.shapes import Cluster, Gpu, Node, Work
 
 # Use is stored once a minute, about a minute after the fact.
 STALE_USE_MS = 240_000

@@ -16,7 +16,7 @@ from sinks.incidents.search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
 from warpvane.reports.gpu_incidents import GpuIncident, on_gpu
 from warpvane.web.views.fleet import FleetView, NotFoundError
-from warpvane.web.views.shapes import Gpu
+from warpvane.web.views.models import Gpu
 
 
 class Card(Struct):

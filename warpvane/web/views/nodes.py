@@ -11,7 +11,7 @@ from schemas.text import counting_order
 from schemas.usage import FleetUsage, GpuUsage
 from sinks.ledger.prices import Prices
 from warpvane.reports.waiting import pool_of
-from warpvane.web.views.shapes import Gpu, Mark, Node
+from warpvane.web.views.models import Gpu, Mark, Node
 from warpvane.web.views.units import Divider, Part, slots_by_gpu, whole_readings
 
 # Three samples at the longest usual interval.

@@ -10,8 +10,8 @@ from msgspec import Struct
 from schemas.clock import to_datetime
 from schemas.incidents import SEVERITIES
 from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.models import Basis, UnitKind
 from warpvane.web.views.pools import Mean, PoolView
-from warpvane.web.views.shapes import Basis, UnitKind
 
 Unused = Literal["free", "idle"]
 

@@ -10,8 +10,8 @@ from detectors.scheduling.fit import HOST_RESOURCES, unit_name
 from detectors.scheduling.work import gpu_units
 from schemas.cluster import Pod
 from schemas.text import counted
+from warpvane.web.views.models import Accumulated, Basis, Gpu, Pool, Resource, UnitKind, Work, Workload
 from warpvane.web.views.nodes import Placed
-from warpvane.web.views.shapes import Accumulated, Basis, Gpu, Pool, Resource, UnitKind, Work, Workload
 
 _NODE_TROUBLE = {
     "not_ready": "not ready",

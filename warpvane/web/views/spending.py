@@ -13,7 +13,7 @@ from sinks.database.queries import Scope
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import find_spending, span_ms
 from sinks.ledger.repricing import find_movements, find_posted
-from warpvane.finance.cost.reading import Filters, LedgerPeriod
+from warpvane.finance.cost.period import Filters, LedgerPeriod
 from warpvane.web.views.fleet import FleetView
 
 _MAX_HOURLY_DAYS = 8

@@ -10,7 +10,7 @@ from schemas.clock import to_datetime
 from schemas.cluster import ClusterNode
 from schemas.events import IDLE_UTILIZATION_PCT, Slice
 from schemas.usage import USAGE_MINUTES, AllocatedShare, GpuUsage
-from warpvane.web.views.shapes import Basis, Minutes, Occupant, Unit, UnitKind, UnitState
+from warpvane.web.views.models import Basis, Minutes, Occupant, Unit, UnitKind, UnitState
 
 WARM_PCT, CONTENDED_PCT = 85, 95
 # A node may advertise any number.

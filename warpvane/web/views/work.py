@@ -8,8 +8,8 @@ from detectors.scheduling import work as queues
 from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.cluster import FleetObject, Pod, QueuedWork
 from warpvane.reports.waiting import Queued
+from warpvane.web.views.models import Node, Work
 from warpvane.web.views.nodes import Placed
-from warpvane.web.views.shapes import Node, Work
 from warpvane.web.views.workloads import Held, mean_by_share, wholly_idle_since
 
 

@@ -13,7 +13,7 @@ from sinks.history.baselines import BaselineScope, find_baselines
 from sinks.ledger.charges import find_workload_charges
 from warpvane.finance.cost.statement import CostLine, statements
 from warpvane.web.views.fleet import FleetView, NotFoundError
-from warpvane.web.views.shapes import Workload
+from warpvane.web.views.models import Workload
 
 _COST_DAYS = 30
 _MAX_BASELINES = 50

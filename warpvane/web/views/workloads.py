@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from schemas.usage import USAGE_MINUTES
+from warpvane.web.views.models import Gpu, Occupant, Unit, Workload
 from warpvane.web.views.nodes import Placed
-from warpvane.web.views.shapes import Gpu, Occupant, Unit, Workload
 from warpvane.web.views.units import Readings
 
 

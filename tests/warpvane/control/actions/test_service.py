@@ -27,7 +27,7 @@ from tests.support.operator_session import (
     start,
 )
 from tests.support.services import wait_for
-from warpvane.control.actions.reading import MAX_LOG_BYTES
+from warpvane.control.actions.events_and_logs import MAX_LOG_BYTES
 from warpvane.web.server import dashboard
 
 

@@ -22,9 +22,9 @@ from tests.support.scenarios import H100, IDLE, START_MS, Scenario, judge, recor
 from warpvane.finance.cost.statement import CostLine
 from warpvane.reports.analysis import analyze
 from warpvane.reports.html.charts import evidence_charts
+from warpvane.reports.html.evidence_history import MAX_POINTS, Trail, TrailingRun
 from warpvane.reports.html.page import render_report
 from warpvane.reports.html.rendering import TEMPLATES
-from warpvane.reports.html.trail import MAX_POINTS, Trail, TrailingRun
 from warpvane.settings.all import Settings
 
 MARKUP = '<img src=x onerror="alert(1)"></style>&amp;'

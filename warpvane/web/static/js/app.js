@@ -3,7 +3,7 @@ import { html, render, useEffect, useErrorBoundary, useState } from "./lib.js";
 import { useRoute } from "./router.js";
 import { get, session, staleness, useApi } from "./data.js";
 import { useSignInLink } from "./parts/account.js";
-import { Problem } from "./parts/bits.js";
+import { Problem } from "./parts/widgets.js";
 import { Header } from "./parts/header.js";
 import { Tooltip } from "./parts/topology.js";
 import { Audit } from "./pages/audit.js";

@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Heading, Panel, Time } from "../parts/bits.js";
+import { Heading, Panel, Time } from "../parts/widgets.js";
 import { Silences } from "../parts/silences.js";
 import { PagedTable } from "../parts/table.js";
 

@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Empty, Heading, Loaded, Panel, Prose, Tabs, Tag } from "../parts/bits.js";
+import { Empty, Heading, Loaded, Panel, Prose, Tabs, Tag } from "../parts/widgets.js";
 import { Chart } from "../parts/chart.js";
 import { PagedTable, Pager } from "../parts/table.js";
 

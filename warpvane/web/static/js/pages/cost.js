@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { poolLink, useRoute, workloadLink } from "../router.js";
 import { apiUrl, session, useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Heading, Loaded, Panel, Select, Tabs, Tag } from "../parts/bits.js";
+import { Bar, Heading, Loaded, Panel, Select, Tabs, Tag } from "../parts/widgets.js";
 import { Spending } from "../parts/spending.js";
 import { PagedTable, Pager, Table } from "../parts/table.js";
 

@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { go, here, link, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Loaded, Stale, Tabs, Tag } from "../parts/bits.js";
+import { Loaded, Stale, Tabs, Tag } from "../parts/widgets.js";
 import { Dialog } from "../parts/dialog.js";
 import { alsoFits, noPool } from "../parts/pools.js";
 import { Spending } from "../parts/spending.js";

@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { gpuLink, poolLink, useRoute, workloadLink, UNFILTERED } from "../router.js";
 import { apiUrl, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Facts, Heading, Loaded, Mark, Panel, Tabs, Time } from "../parts/bits.js";
+import { Facts, Heading, Loaded, Mark, Panel, Tabs, Time } from "../parts/widgets.js";
 import { PERIODS, Traces } from "../parts/chart.js";
 import { incidentColumns } from "../parts/incident_list.js";
 import { Table } from "../parts/table.js";

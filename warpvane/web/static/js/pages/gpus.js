@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { gpuLink, here, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Heading, Mark, Panel, Search, Select, Stale, Tabs, Time } from "../parts/bits.js";
+import { Bar, Heading, Mark, Panel, Search, Select, Stale, Tabs, Time } from "../parts/widgets.js";
 import { PagedTable, Table } from "../parts/table.js";
 
 const KINDS = [[null, "All"], ["full", "Full"], ["mig", "MIG"], ["time_sliced", "Time-sliced"]];

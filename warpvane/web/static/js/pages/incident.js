@@ -3,7 +3,7 @@ import { html, useState } from "../lib.js";
 import { UNFILTERED, gpuLink, incidentLink, poolLink, workloadLink } from "../router.js";
 import { session, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Time } from "../parts/bits.js";
+import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Time } from "../parts/widgets.js";
 import { Chart, inUnit } from "../parts/chart.js";
 import { HandlingButtons } from "../parts/handling.js";
 import { Status, incidentColumns, isSymptom } from "../parts/incident_list.js";

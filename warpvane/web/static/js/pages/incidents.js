@@ -3,7 +3,7 @@ import { html, useState } from "../lib.js";
 import { link, useRoute } from "../router.js";
 import { session, useApi, useFiltered } from "../data.js";
 import { counted, moment, title } from "../format.js";
-import { Check, Heading, Search, Select, Tabs } from "../parts/bits.js";
+import { Check, Heading, Search, Select, Tabs } from "../parts/widgets.js";
 import { incidentColumns } from "../parts/incident_list.js";
 import { Conditions, SilenceNodeButton } from "../parts/silences.js";
 import { PagedTable } from "../parts/table.js";

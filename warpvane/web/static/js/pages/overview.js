@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { here, incidentLink, link, poolLink, useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Check, Empty, Loaded, Panel, Problem, Prose, Search, Severity, Spark, Stale, Tabs } from "../parts/bits.js";
+import { Bar, Check, Empty, Loaded, Panel, Problem, Prose, Search, Severity, Spark, Stale, Tabs } from "../parts/widgets.js";
 import { PoolCard, PoolLedger, noPool } from "../parts/pools.js";
 import { Silenced } from "../parts/incident_list.js";
 import { Pager } from "../parts/table.js";

@@ -3,7 +3,7 @@ import { html, useRef, useState } from "../lib.js";
 import { go, here, refilter, useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Empty, Heading, Loaded, Search, Stale, Tabs, Tag } from "../parts/bits.js";
+import { Bar, Empty, Heading, Loaded, Search, Stale, Tabs, Tag } from "../parts/widgets.js";
 import { ProjectFilter } from "../parts/header.js";
 import { PoolLedger, PoolWarning, alsoFits, noPool } from "../parts/pools.js";
 import { Pager } from "../parts/table.js";

@@ -3,7 +3,7 @@ import { html, useState } from "../lib.js";
 import { workloadLink } from "../router.js";
 import { get, send, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Command, Empty, Facts, Loaded, Problem, Stale, Time } from "../parts/bits.js";
+import { Command, Empty, Facts, Loaded, Problem, Stale, Time } from "../parts/widgets.js";
 import { Confirm, Dialog } from "../parts/dialog.js";
 import { closeDialog, useSubject } from "../parts/pools.js";
 import { Table } from "../parts/table.js";

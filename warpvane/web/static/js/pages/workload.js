@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { UNFILTERED, link, poolLink, useRoute } from "../router.js";
 import { useApi } from "../data.js";
 import * as say from "../format.js";
-import { Empty, Facts, Heading, Loaded, Panel, Spark, Tabs } from "../parts/bits.js";
+import { Empty, Facts, Heading, Loaded, Panel, Spark, Tabs } from "../parts/widgets.js";
 import { Chart, PERIODS, Traces, inUnit } from "../parts/chart.js";
 import { incidentColumns } from "../parts/incident_list.js";
 import { PagedTable, Table } from "../parts/table.js";

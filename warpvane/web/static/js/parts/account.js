@@ -2,7 +2,7 @@
 import { html, store, useEffect, useState } from "../lib.js";
 import { get, send, session } from "../data.js";
 import { capital, zone } from "../format.js";
-import { Command, Facts, Problem } from "./bits.js";
+import { Command, Facts, Problem } from "./widgets.js";
 import { Dialog } from "./dialog.js";
 
 const LINK = "#sign-in=";

@@ -1,7 +1,7 @@
 // Line and stacked bar charts. Lines differ in their dashes, as well as in colour.
 import { html, store, useLayoutEffect, useRef } from "../lib.js";
 import { day, figure, metric, minute, moment, number, zone as zoneName } from "../format.js";
-import { Empty } from "./bits.js";
+import { Empty } from "./widgets.js";
 
 const DASHES = [[], [6, 4], [2, 3], [10, 3, 2, 3]];
 // A canvas can't follow the style sheet, so charts are drawn anew when the theme changes.

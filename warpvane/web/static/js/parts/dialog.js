@@ -1,6 +1,6 @@
 // The browser's own modal dialog, which keeps focus inside and closes on Escape.
 import { html, useLayoutEffect, useRef, useState } from "../lib.js";
-import { Alarms, Problem } from "./bits.js";
+import { Alarms, Problem } from "./widgets.js";
 
 export function Dialog({ title, lead, onClose, class: more = "", children }) {
   const element = useRef();

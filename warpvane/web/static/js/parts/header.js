@@ -4,7 +4,7 @@ import { go, here, link, useRoute } from "../router.js";
 import { alarms, clock, freshness, health, refresh, session, staleness, useApi } from "../data.js";
 import { age, capital, moment, timeOfDay } from "../format.js";
 import { Account } from "./account.js";
-import { Alarms, Select } from "./bits.js";
+import { Alarms, Select } from "./widgets.js";
 import { themeChanged } from "./chart.js";
 
 const PAGES = [["/", "Overview"], ["/pool", "Pools"], ["/incidents", "Incidents"], ["/gpus", "GPUs"], ["/cost", "Cost"], ["/capacity", "Capacity"], ["/audit", "Audit"]];

@@ -2,7 +2,7 @@
 import { html } from "../lib.js";
 import { incidentLink } from "../router.js";
 import * as say from "../format.js";
-import { Prose, Severity, Tag, Time } from "./bits.js";
+import { Prose, Severity, Tag, Time } from "./widgets.js";
 
 function State({ of }) {
   if (of.resolved_at) return html`<${Tag}>${say.title(of.resolution === "manual" ? "resolved" : (of.resolution ?? "resolved"))}<//>`;

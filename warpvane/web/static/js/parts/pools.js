@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { go, here, poolLink, useRoute } from "../router.js";
 import { staleness, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Tag, Time } from "./bits.js";
+import { Bar, Tag, Time } from "./widgets.js";
 import { Dialog } from "./dialog.js";
 import { PagedTable } from "./table.js";
 

@@ -3,7 +3,7 @@ import { html, useState } from "../lib.js";
 import { incidentLink, useRoute } from "../router.js";
 import { send, session, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Panel, Tag, Time, glyph } from "./bits.js";
+import { Panel, Tag, Time, glyph } from "./widgets.js";
 import { Confirm } from "./dialog.js";
 import { PagedTable } from "./table.js";
 

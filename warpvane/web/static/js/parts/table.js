@@ -2,7 +2,7 @@
 import { html, useLayoutEffect, useRef } from "../lib.js";
 import { here, useRoute } from "../router.js";
 import { number } from "../format.js";
-import { Empty, Loaded } from "./bits.js";
+import { Empty, Loaded } from "./widgets.js";
 
 /** Turns each row into a card of labelled values while the columns don't fit side by side. */
 function stackIfCramped(frame) {

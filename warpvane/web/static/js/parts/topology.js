@@ -3,7 +3,7 @@ import { html, store, useEffect, useLayoutEffect, useRef } from "../lib.js";
 import { gpuLink, poolLink } from "../router.js";
 import { staleness } from "../data.js";
 import * as say from "../format.js";
-import { Facts, Mark, Stale, Tag, glyph } from "./bits.js";
+import { Facts, Mark, Stale, Tag, glyph } from "./widgets.js";
 
 // Each state has a sign or a pattern of its own, so colour never speaks alone.
 const SIGNS = { free: "", idle: "z", running: "", warm: "↑", contended: "⇈", unknown: "?", unavailable: "✕" };
