@@ -13,13 +13,13 @@ from playwright.sync_api import expect
 from schemas.clock import HOUR_MS, to_datetime
 from sinks.database.connection import Database
 from tests.support import dashboard_fleet
+from tests.support.capacity_ledger import HOURS, START_MS, book, steady
 from tests.support.commands import run, run_json
 from tests.support.database_check import play
+from tests.support.demand import NEW_YORK, WEEK, history, noisy, office
 from tests.support.pages import visiting
 from tests.support.queues import node, pod, stated
 from tests.support.services import wait_for
-from tests.warpvane.finance.capacity.test_command import HOURS, START_MS, book, steady
-from tests.warpvane.finance.capacity.test_forecast import NEW_YORK, WEEK, history, noisy, office
 from warpvane.finance.capacity.outlook import look_ahead
 
 ZONE = "Asia/Tokyo"

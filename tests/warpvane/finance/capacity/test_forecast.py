@@ -1,7 +1,6 @@
 """The forecaster, on demand that is made up hour by hour."""
 
-from datetime import UTC, datetime, timedelta
-from zoneinfo import ZoneInfo
+from datetime import UTC, timedelta
 
 import numpy as np
 import pytest
@@ -10,31 +9,9 @@ from hypothesis import strategies as st
 
 from benchmarks.capacity.__main__ import Score, score
 from benchmarks.capacity.demand import SHAPES, simulate
-from schemas.clock import to_ms
-from warpvane.finance.capacity.history import PoolHistory
+from tests.support.demand import NEW_YORK, START, WEEK, history, noisy, office
 from warpvane.finance.capacity.idle import idle_spans
 from warpvane.finance.capacity.outlook import look_ahead
-from warpvane.finance.capacity.weeks import hours_of_week
-
-WEEK = 168
-# A Monday. New York's clocks go forward 34 days later.
-START = datetime(2026, 2, 2, tzinfo=UTC)
-NEW_YORK = ZoneInfo("America/New_York")
-
-
-def history(demand, size=100.0, unavailable=0.0):
-    demand = np.asarray(demand, float)
-    usable = np.broadcast_to(size, demand.shape) - unavailable
-    return PoolHistory("p", "H100", to_ms(START), demand, usable - demand, usable, 0 * usable + unavailable)
-
-
-def office(hours, zone=UTC, busy=60.0, quiet=20.0):
-    day, hour = np.divmod(hours_of_week(to_ms(START), hours, zone), 24)
-    return np.where((day < 5) & (hour >= 9) & (hour < 18), busy, quiet)
-
-
-def noisy(demand, share=0.03):
-    return demand * np.random.default_rng(1).normal(1, share, len(demand))
 
 
 def likely(outlook):

@@ -9,8 +9,8 @@ from schemas.events import Samples, Timed, as_recording, encode_message
 from tests.support.browser import chromium
 from tests.support.commands import analyze, run
 from tests.support.gpu_moves import card, lists
+from tests.support.html_report import parsed, part, text_of
 from tests.support.scenarios import IDLE, Scenario, at_minute, minute_of, records
-from tests.warpvane.reports.html.test_page import parsed, part, text_of
 from warpvane.reports.gaps import GapFinder
 
 

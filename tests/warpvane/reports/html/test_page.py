@@ -3,7 +3,6 @@
 import re
 from datetime import timedelta
 from decimal import Decimal
-from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -18,6 +17,7 @@ from schemas.incidents import GpuRef, Series, Severity
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.browser import chromium
 from tests.support.commands import run
+from tests.support.html_report import parsed, part, text_of
 from tests.support.scenarios import H100, IDLE, START_MS, Scenario, judge, records
 from warpvane.finance.cost.statement import CostLine
 from warpvane.reports.analysis import analyze
@@ -51,19 +51,6 @@ def judged(tmp_path_factory):
 @pytest.fixture(scope="module")
 def throttling(judged):
     return next(each for each in judged[0].incidents if each.kind == "throttling")
-
-
-def parsed(page):
-    """Only `meta` and `br` keep the page from being XML."""
-    return ElementTree.fromstring(re.sub(r"(?s)<!doctype html>|<head>.*</head>|<br>", "", page))
-
-
-def text_of(element):
-    return " ".join(" ".join(element.itertext()).split())
-
-
-def part(page, id):
-    return page.find(f".//*[@id='{id}']")
 
 
 def chart_of(incident, data_end):
