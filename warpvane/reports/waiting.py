@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -16,6 +16,18 @@ from schemas.text import clean_name
 from schemas.usage import FleetUsage, GpuUsage
 from sinks.database.connection import Database
 from sinks.history.usage import read_usage
+
+# How the capacity plan and the dashboard word each cause.
+CAUSE_WORDS: dict[Cause, str] = {cause: cause.replace("_", " ") for cause in get_args(Cause)} | {
+    "capacity": "no free capacity",
+    "priority": "held by lower priority",
+    "cpu_memory": "CPU or memory",
+    "idle_gpus": "GPUs held idle",
+    "scale_up": "scaling up",
+    "autoscaler_max": "autoscaler at maximum",
+    "unknown": "cause unknown",
+    "other": "another cause",
+}
 
 
 class Queued(NamedTuple):

@@ -8,7 +8,6 @@ from math import ceil
 
 from msgspec.structs import replace
 
-from detectors.scheduling.causes import Cause
 from schemas.clock import find_zone
 from schemas.text import counted, duration, listed
 from sinks.ledger.prices import money
@@ -19,6 +18,7 @@ from warpvane.finance.capacity.plan import Note, Plan, PoolPlan, Summary
 from warpvane.finance.capacity.sizing import NEEDED_DAYS, NEEDED_WORK_HOURS, NEEDED_WORKING_DAYS, Reason
 from warpvane.finance.capacity.weeks import WEEK_HOURS
 from warpvane.finance.capacity.workloads import Suggestion
+from warpvane.reports.waiting import CAUSE_WORDS
 
 _STALE = timedelta(days=1)
 _REASONS: dict[Reason, str] = {
@@ -31,17 +31,6 @@ _REASONS: dict[Reason, str] = {
     "never_worked": "Has done no work at all",
     "too_little_history": f"Too little history; it takes {NEEDED_DAYS} days, with {NEEDED_WORK_HOURS} hours "
     f"of work over {NEEDED_WORKING_DAYS} of them",
-}
-# As the overview words them.
-_CAUSES: dict[Cause, str] = {
-    "capacity": "no free capacity",
-    "priority": "held by lower priority",
-    "cpu_memory": "CPU or memory",
-    "idle_gpus": "GPUs held idle",
-    "scale_up": "scaling up",
-    "autoscaler_max": "autoscaler at maximum",
-    "unknown": "cause unknown",
-    "other": "another cause",
 }
 
 
@@ -186,10 +175,7 @@ def _notes(pool: PoolPlan, horizon_days: int, zone: tzinfo) -> Iterator[Note]:
         yield Note("Full", (f"For {hours} of that {'time' if is_new else 'week'}. {hidden}",))
     if waiting := pool.waiting:
         wants = listed([f"{amount:,g} {name}" for name, amount in waiting.requests.items()])
-        causes = ", ".join(
-            f"{_CAUSES.get(cause, cause.replace('_', ' '))}: {count:,}"
-            for cause, count in waiting.causes.items()
-        )
+        causes = ", ".join(f"{CAUSE_WORDS[cause]}: {count:,}" for cause, count in waiting.causes.items())
         yield Note(
             "Waiting", (f"{counted(waiting.count, 'request')} for {wants} ({causes}), not in these figures.",)
         )

@@ -6,7 +6,9 @@ from fastapi import Request, Response
 from msgspec import Struct
 from pydantic import BaseModel, Field
 
+from detectors.scheduling.causes import Cause
 from warpvane.names import ALL_KINDS
+from warpvane.reports.waiting import CAUSE_WORDS
 from warpvane.web.access import Identity, Proof
 from warpvane.web.api import Caller, Routes, Services, Shared
 from warpvane.web.cookies import cookie_name
@@ -29,6 +31,8 @@ class Session(Struct):
     signed_in_by: Proof | None
     # On the server, and readable only by the user who started it. Null where there is no such link.
     sign_in_link_file: str | None
+    # How to word each `cause` of waiting work.
+    waiting_causes: dict[Cause, str]
 
 
 class SignIn(BaseModel):
@@ -43,7 +47,7 @@ def _session(shared: Services, caller: Identity) -> Session:
     projects = None if caller.scope is None else sorted(caller.scope)
     about = shared.simulated, shared.prices.currency, shared.prices.billing.timezone, ALL_KINDS
     signing_in = caller.proof, shared.access.link.path
-    return Session(caller.name, caller.role, projects, caller.by_session, *about, *signing_in)
+    return Session(caller.name, caller.role, projects, caller.by_session, *about, *signing_in, CAUSE_WORDS)
 
 
 @routes.get("/session")

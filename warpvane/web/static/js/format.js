@@ -74,17 +74,8 @@ export const job = ({ namespace, workload }) => (workload ? (namespace ? `${name
 export const BASES = { sm_activity: "SM activity", utilization: "Plain utilisation" };
 export const UNIT_KINDS = { full: "Full GPU", mig: "MIG slice", time_sliced: "Time slice" };
 
-const CAUSES = {
-  capacity: "no free capacity",
-  priority: "held by lower priority",
-  cpu_memory: "CPU or memory",
-  idle_gpus: "GPUs held idle",
-  scale_up: "scaling up",
-  autoscaler_max: "autoscaler at maximum",
-  unknown: "cause unknown",
-  other: "another cause",
-};
-export const cause = (key) => CAUSES[key] ?? words(key);
+/** Why work waits, in the words that `warpvane capacity` uses too. */
+export const cause = (key) => session.get().me.waiting_causes[key];
 
 export const resourceName = (name) => name.replace(/^[^/]*\//, "").replace(/^gpu/, "GPU").replace(/^mig-/, "MIG ");
 export const requests = (wanted) =>
