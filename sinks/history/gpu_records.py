@@ -32,6 +32,8 @@ class PlacementPeriod(Struct, frozen=True):
     pci: str | None = None
     # As that node named it.
     id: str = ""
+    # The id that opens the card's record, also after another card has taken its slot and its `id`.
+    record_id: str = ""
 
 
 class CardXid(XidTally, frozen=True, kw_only=True):
@@ -162,7 +164,14 @@ def _periods(rows: Sequence[Row[Any]]) -> Iterator[PlacementPeriod]:
         ends = [later.seen_from for later in rows if each.uuid and later.seen_from > each.seen_from]
         until = min(filter(None, [each.seen_until, *ends]), default=None)
         yield PlacementPeriod(
-            each.cluster, each.node, each.gpu_index, each.seen_from, until, each.pci, id_of(each)
+            each.cluster,
+            each.node,
+            each.gpu_index,
+            each.seen_from,
+            until,
+            each.pci,
+            id_of(each),
+            placement_of(each).id,
         )
 
 

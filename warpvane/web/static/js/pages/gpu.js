@@ -37,11 +37,9 @@ const OtherCard = ({ card }) =>
   html`<a href=${gpuLink(card.cluster, card.node, card.id)}><code>${card.serial ?? card.uuid ?? say.model(card.model)}</code></a>`;
 
 /** The title names a slot, which another card may have by now. */
-function Whereabouts({ detail: { card, node, placements, replaced_by: next }, here }) {
+function Whereabouts({ detail: { node, placements, replaced_by: next }, here }) {
   const [last] = placements;
-  // An id that is no UUID passes to the next card in the slot.
-  const id = (last?.seen_until && !card.uuid && card.serial) || last?.id;
-  const link = last && last !== here && html`<a href=${gpuLink(last.cluster, last.node, id)}>${place(last)}</a> in ${last.cluster}`;
+  const link = last && last !== here && html`<a href=${gpuLink(last.cluster, last.node, last.record_id)}>${place(last)}</a> in ${last.cluster}`;
   return html`<section class="panel" aria-label="Whereabouts">
     <p class="statement">
       This card ${here?.seen_until ? html`has been gone from ${node} since <${Time} at=${here.seen_until} />` : `is no longer in ${node}`}.
