@@ -291,3 +291,9 @@ def with_hours(baseline: Baseline) -> Baseline:
         if any(learned_s[each])
     }
     return replace(baseline, hours=hours, packed_hours=b"")
+
+
+def split_rule_key(key: str) -> tuple[str, str]:
+    """The rule and the metric in a stored baseline's key. The rule is empty for a built-in baseline."""
+    rule, _, metric = key.rpartition(_RULE_SEPARATOR)
+    return rule, metric

@@ -8,7 +8,7 @@ import typer
 from msgspec import Struct
 from rich.console import Console
 
-from detectors.baselines.table import with_hours
+from detectors.baselines.table import split_rule_key, with_hours
 from schemas.clock import to_datetime
 from schemas.errors import UserError
 from schemas.store import Level, PastRun
@@ -26,6 +26,7 @@ from warpvane.cli.shared.options import (
 )
 from warpvane.names import check_known
 from warpvane.reports.terminal import figure, moment, new_console, say, sparkline
+from warpvane.reports.units import split_unit
 
 baselines = typer.Typer(
     no_args_is_help=True,
@@ -38,8 +39,6 @@ baselines = typer.Typer(
 
 Workload = Annotated[str | None, typer.Option(metavar="[NAMESPACE/]NAME", help="Only this workload.")]
 Model = Annotated[str | None, typer.Option(metavar="TEXT", help="Only GPU models with this in their name.")]
-
-_UNITS = {"mib_s": "MiB/s", "mib": "MiB", "mhz": "MHz", "pct": "%", "w": "W", "c": "°C", "s": "s"}
 
 
 class Shown(Struct):
@@ -141,18 +140,14 @@ def _title(cluster: str, workload: str, model: str) -> str:
 def _print_baseline(console: Console, baseline: Shown) -> None:
     say(console, (_title(baseline.cluster, baseline.workload, baseline.model), "bold"))
     say(console, (f"Last ran {moment(baseline.used_at)} UTC", "dim"), indent=2)
-    names = {key: _in_words(key) for key in sorted(baseline.levels | baseline.hours)}
+    names = {key: _in_words(key) for key in sorted(baseline.levels | baseline.hours, key=split_rule_key)}
     width = max((len(name) for name, _ in names.values()), default=0)
     for key, (name, unit) in names.items():
         if level := baseline.levels.get(key):
-            usual = f"{figure(level.mean)}{f' ± {figure(level.deviation)}' * bool(level.deviation)} {unit}"
-            # A length of time that is counted, and not averaged, has no observation behind it to speak of.
-            behind = (
-                ""
-                if key.endswith("_s") and not key.endswith("_mib_s")
-                else f"from {duration(level.learned_s)}"
-            )
-            say(console, f"{name:<{width}}  {usual:<22}  {behind}".rstrip(), indent=2)
+            learned = f"{figure(level.mean)}{f' ± {figure(level.deviation)}' * bool(level.deviation)} {unit}"
+            # A duration is counted instead of averaged, so it has no observation time to show.
+            observed = "" if unit == "s" else f"from {duration(level.learned_s)}"
+            say(console, f"{name:<{width}}  {learned:<22}  {observed}".rstrip(), indent=2)
         else:
             say(console, name, indent=2)
         means = [hour.mean if hour.learned_s else None for hour in baseline.hours.get(key, ())]
@@ -176,7 +171,7 @@ def _print_baseline(console: Console, baseline: Shown) -> None:
 
 
 def _in_words(key: str) -> tuple[str, str]:
-    for suffix, unit in _UNITS.items():
-        if key.endswith(f"_{suffix}"):
-            return key.removesuffix(f"_{suffix}").replace("_", " "), unit
-    return key.replace("_", " "), ""
+    """A baseline's name and its unit. A rule's name stays as the user wrote it."""
+    rule, metric = split_rule_key(key)
+    name, unit = split_unit(metric)
+    return name.replace("_", " ") + f" (rule {rule})" * bool(rule), unit

@@ -1,15 +1,18 @@
 """Baselines in the database, and `baselines show|reset`."""
 
 import asyncio
+import re
 import signal
 from math import isnan, nan
 
 import pytest
 from msgspec.structs import replace
+from playwright.sync_api import expect
 from sqlalchemy import event
 
 from collectors.publishing.sender import UnavailableError
 from collectors.settings import CollectSettings
+from detectors.rules.settings import Rule
 from schemas.events import encode_message
 from schemas.store import (
     Baseline,
@@ -24,7 +27,11 @@ from schemas.store import (
 from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.database.store import SqlStore
 from sinks.ledger.prices import Prices, PriceSettings
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.runner import ClusterRunner
+from tests.support import dashboard_fleet
 from tests.support.commands import refusal, run, run_json, service
+from tests.support.pages import visiting
 from tests.support.scenarios import H100, START_MS, Scenario, at_minute, records
 from tests.support.services import wait_for
 from warpvane.cli import watch
@@ -109,6 +116,30 @@ def test_show(owner):
     ):
         assert expected in page
     assert "weekends" not in page
+
+
+def test_a_rules_baseline_is_shown_under_the_rules_own_name(one_database):
+    database_url = "sqlite:///test.db"
+    rule = Rule(name="Warm_memory-2_c", when="temperature_c > baseline(temperature_c) + 10")
+    scenario = Scenario(40, 1, every_s=30).held_by("train-1").set(0, steady=True, temperature_c=61)
+    store = SqlStore(one_database, Prices(PriceSettings()))
+    runner = ClusterRunner("test", store, DetectionSettings(rules=(rule,)))
+    for record in records(scenario):
+        runner.feed_record(record)
+    runner.commit(checkpoint=True)
+
+    assert re.search(
+        r"temperature \(rule Warm_memory-2_c\) +61 °C +from \d+ min",
+        run("baselines", "show", "--database", database_url).stdout,
+    )
+    with dashboard_fleet.serving(database_url) as client, visiting(client) as visit:
+        (baseline,) = client.api("/workload", cluster="test", namespace="ml", workload="train")["baselines"]
+        assert [(each["rule"], each["metric"]) for each in baseline["of_rules"]] == [
+            (rule.name, "temperature_c")
+        ]
+        assert not any(rule.name in each["metric"] for each in baseline["usual"])
+        page = visit("/workload?in=test&namespace=ml&name=train")
+        expect(page.locator("dt:text-is('Temperature (rule Warm_memory-2_c)') + dd")).to_have_text("61 °C")
 
 
 def test_reset_takes_only_what_it_is_told_to(owner):

@@ -19,11 +19,10 @@ from warpvane.reports.html.readings import Panel
 from warpvane.reports.html.tables import Row, Table
 from warpvane.reports.html.wording import in_words
 from warpvane.reports.terminal import by_urgency, fault_place, figure, moment, several_faults
+from warpvane.reports.units import split_unit
 
 MAX_SYMPTOMS, MAX_ROWS = 10, 200
 _CHARTED_SYMPTOMS = 3
-_UNITS = {"_mib_per_hour": " MiB/h", "_mib_s": " MiB/s", "_mib": " MiB", "_mhz": " MHz", "_pct": "%"}
-_UNITS |= {"_w": " W", "_c": " °C", "_s": " s"}
 
 # By incident's id.
 Panels = Mapping[str, Sequence[Panel]]
@@ -71,11 +70,12 @@ def place(incident: PricedIncident) -> str:
 
 def _fact(key: str, value: float) -> tuple[str, str]:
     """A fact's key carries its unit."""
-    suffix = next((each for each in _UNITS if key.endswith(each)), "")
-    amount = duration(value) if suffix == "_s" else figure(value) + _UNITS.get(suffix, "")
-    if suffix == "_mib" and value >= 1024:
-        amount = f"{figure(value / 1024)} GiB"
-    return in_words(key.removesuffix(suffix)), amount
+    name, unit = split_unit(key)
+    if unit == "s":
+        return in_words(name), duration(value)
+    if unit == "MiB" and value >= 1024:
+        value, unit = value / 1024, "GiB"
+    return in_words(name), figure(value) + (unit if unit in ("", "%") else f" {unit}")
 
 
 def _facts(facts: Mapping[str, float]) -> dict[str, str]:

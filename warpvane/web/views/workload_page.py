@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from detectors.baselines.table import with_hours
+from detectors.baselines.table import split_rule_key, with_hours
 from schemas.clock import DAY_MS, to_datetime
 from schemas.ledger import Cost, add_up
 from schemas.store import Baseline, PastRun
@@ -28,12 +28,22 @@ class Usual(Struct):
     hours: list[float | None]
 
 
+class RuleBaseline(Struct):
+    """What one of the user's rules has learned for `baseline(metric)`."""
+
+    rule: str
+    metric: str
+    mean: float
+    learned_s: float
+
+
 class WorkloadBaseline(Struct):
     model: str
     used_at: datetime
     usual: list[Usual]
     # Oldest first.
     runs: tuple[PastRun, ...]
+    of_rules: list[RuleBaseline]
 
 
 class WorkloadDetail(Struct):
@@ -73,13 +83,16 @@ def workload_detail(view: FleetView, cluster: str, namespace: str, workload: str
 
 
 def _baseline(stored: Baseline) -> WorkloadBaseline:
-    usual = []
-    for metric in sorted(stored.levels | stored.hours):
-        level = stored.levels.get(metric)
+    built_in, of_rules = [], []
+    for key in sorted(stored.levels | stored.hours):
+        (rule, metric), level = split_rule_key(key), stored.levels.get(key)
+        if rule and level:
+            of_rules.append(RuleBaseline(rule, metric, level.mean, level.learned_s))
+            continue
         hours = [round(each.mean, 1) if each.learned_s else None for each in stored.hours.get(metric, ())]
         mean, deviation, learned_s = (
             (level.mean, level.deviation, level.learned_s) if level else (None, None, 0)
         )
         is_seasonal = any(each is not None for each in hours)
-        usual.append(Usual(metric, mean, deviation, learned_s, hours if is_seasonal else []))
-    return WorkloadBaseline(stored.model, to_datetime(stored.used_ms), usual, stored.runs)
+        built_in.append(Usual(metric, mean, deviation, learned_s, hours if is_seasonal else []))
+    return WorkloadBaseline(stored.model, to_datetime(stored.used_ms), built_in, stored.runs, of_rules)

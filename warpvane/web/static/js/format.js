@@ -81,7 +81,7 @@ export const resourceName = (name) => name.replace(/^[^/]*\//, "").replace(/^gpu
 export const requests = (wanted) =>
   Object.entries(wanted).map(([name, count]) => `${number(count, 2)} × ${resourceName(name)}`).join(", ");
 
-const UNITS = { _mib_per_hour: "MiB/h", _mib_s: "MiB/s", _mib: "MiB", _mhz: "MHz", _pct: "%", _w: "W", _c: "°C", _s: "s" };
+const UNITS = { _mib_per_hour: "MiB/h", _mib_s: "MiB/s", _mib: "MiB", _mhz: "MHz", _pct: "%", _w: "W", _j: "J", _c: "°C", _s: "s" };
 /** A metric's key carries its unit. */
 export function metric(key) {
   const suffix = Object.keys(UNITS).find((each) => key.endsWith(each));

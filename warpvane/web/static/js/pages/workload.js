@@ -11,12 +11,19 @@ import { PagedTable, Table } from "../parts/table.js";
 const HOURS = Array.from({ length: 24 }, (_, hour) => hour);
 const median = (values) => values.toSorted((one, other) => one - other)[Math.floor(values.length / 2)];
 
+/** A rule's name stays as the user wrote it. */
+function ruleFact({ rule, metric, mean }) {
+  const { name, unit } = say.metric(metric);
+  return [`${name} (rule ${rule})`, say.figure(mean, unit)];
+}
+
 function Baseline({ baseline }) {
-  const usual = baseline.usual.map((each) => ({ ...each, ...say.metric(each.metric) }));
-  const seasonal = usual.filter((each) => each.hours.filter((value) => value != null).length > 3);
+  const metrics = baseline.usual.map((each) => ({ ...each, ...say.metric(each.metric) }));
+  const seasonal = metrics.filter((each) => each.hours.filter((value) => value != null).length > 3);
   return html`<${Panel} title="Baseline on ${say.model(baseline.model)}" tools=${html`<span class="muted">Learned from healthy time, up to ${say.moment(baseline.used_at)}</span>`}>
     <${Facts} class="across" rows=${[
-      ...usual.map((each) => [each.name, each.mean != null && `${say.figure(each.mean, each.unit)}${each.deviation ? ` ± ${say.figure(each.deviation, each.unit)}` : ""}`]),
+      ...metrics.map((each) => [each.name, each.mean != null && `${say.figure(each.mean, each.unit)}${each.deviation ? ` ± ${say.figure(each.deviation, each.unit)}` : ""}`]),
+      ...baseline.of_rules.map(ruleFact),
       [`Median of ${say.counted(baseline.runs.length, "run")}`, baseline.runs.length > 0 && say.duration(median(baseline.runs.map((run) => run.duration_s)))],
     ]} />
     <div class="charts">
