@@ -1,1 +1,1 @@
-"""The application: the command line, its settings and the simulator."""
+"""The application: the command line, the dashboard, reports, cluster actions and the simulator."""

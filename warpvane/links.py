@@ -23,8 +23,10 @@ def with_links(settings: Settings, served_at: str | None = None) -> NotifySettin
         notify = replace(notify, incident_url=settings.web.url.rstrip("/") + _INCIDENT_PATH)
     if notify.detectors_url != DETECTORS_PAGE:
         return notify
-    stated = re.fullmatch(r"(https?://[^/]+)" + re.escape(_INCIDENT_PATH), notify.incident_url)
-    dashboard = settings.web.url.rstrip("/") or (stated and stated[1]) or _by_name(settings.web, served_at)
+    configured = re.fullmatch(r"(https?://[^/]+)" + re.escape(_INCIDENT_PATH), notify.incident_url)
+    dashboard = (
+        settings.web.url.rstrip("/") or (configured and configured[1]) or _by_name(settings.web, served_at)
+    )
     shipped = dashboard + _RUNBOOKS_PATH if dashboard else (MANUAL / "detectors.md").as_uri()
     return replace(notify, detectors_url=shipped)
 

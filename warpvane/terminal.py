@@ -1,4 +1,4 @@
-"""Keeps names and messages from steering the terminal, whichever command prints them.
+"""Filters control characters out of everything that is printed, so that no name can steer the terminal.
 
 A pipe is filtered too, since `less`, `grep` and `tee` hand what they get to a terminal.
 """
@@ -51,5 +51,5 @@ def unfiltered(stream: TextIO) -> TextIO:
 
 
 def filter_output() -> None:
-    """For good, so that it holds for a traceback too."""
+    """The filter is never removed, so that it applies to a traceback too."""
     sys.stdout, sys.stderr = (each and _Filtered(unfiltered(each)) for each in (sys.stdout, sys.stderr))

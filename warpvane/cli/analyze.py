@@ -81,10 +81,10 @@ def analyze(
     runner: type[MemoryRun] = MemoryRun
     if html:
         # Imported late, since it brings Pillow with it.
-        from warpvane.reports.html.evidence_history import TrailingRun
+        from warpvane.reports.html.evidence_history import FullEvidenceRun
 
         _check_page(html)
-        runner = TrailingRun
+        runner = FullEvidenceRun
     options = read_options(timezone, columns, interval, node, gpu_model, boot_time, date_order)
     flags = prometheus.Flags(since, until, step, match, token_file, user, password_file, tenant, ca_file)
     files, notes = files or ([] if prometheus_url else _piped()), list[str]()
@@ -129,7 +129,7 @@ def _short_name(file: Path) -> str:
 
 
 def _check_page(page: Path) -> None:
-    """Before the reading, which may be long. In `--html gpus.csv` the page's name has been left out."""
+    """Runs before the reading, which may be long. In `--html gpus.csv` the page's name was left out."""
     try:
         if page.is_dir() or not os.access(page if page.exists() else page.parent, os.W_OK):
             raise UserError(f"--html {page}: a file can't be written there")

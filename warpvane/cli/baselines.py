@@ -41,7 +41,7 @@ Workload = Annotated[str | None, typer.Option(metavar="[NAMESPACE/]NAME", help="
 Model = Annotated[str | None, typer.Option(metavar="TEXT", help="Only GPU models with this in their name.")]
 
 
-class Shown(Struct):
+class ShownBaseline(Struct):
     cluster: str
     workload: str
     model: str
@@ -72,7 +72,9 @@ def show(
     if len(found) > limit:
         warn(f"showing the first {limit:,}; raise --limit for more")
     shown = [
-        Shown(name, each.workload, each.model, to_datetime(each.used_ms), each.levels, each.hours, each.runs)
+        ShownBaseline(
+            name, each.workload, each.model, to_datetime(each.used_ms), each.levels, each.hours, each.runs
+        )
         for name, each in found[:limit]
     ]
     if as_json:
@@ -137,7 +139,7 @@ def _title(cluster: str, workload: str, model: str) -> str:
     return f"{workload} on {model or 'an unknown model'} in {cluster}"
 
 
-def _print_baseline(console: Console, baseline: Shown) -> None:
+def _print_baseline(console: Console, baseline: ShownBaseline) -> None:
     say(console, (_title(baseline.cluster, baseline.workload, baseline.model), "bold"))
     say(console, (f"Last ran {moment(baseline.used_at)} UTC", "dim"), indent=2)
     names = {key: _in_words(key) for key in sorted(baseline.levels | baseline.hours, key=split_rule_key)}

@@ -24,7 +24,7 @@ class Flag(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """As JSON it is a list, so what is nested in it is converted as it is used."""
+    """One command. As JSON it is a list, so its flags and subcommands are converted as they are used."""
 
     summary: str
     flags: dict[str, Any]

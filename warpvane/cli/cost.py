@@ -75,30 +75,32 @@ class Common(NamedTuple):
     cluster: str | None = None
 
 
-def merged(context: typer.Context, own: Common) -> Common:
+def _merged(context: typer.Context, own: Common) -> Common:
     return Common(*(inner or outer for inner, outer in zip(own, context.obj, strict=True)))  # type: ignore[arg-type]
 
 
 @contextmanager
-def opening(flags: Common, timezone: str | None = None) -> Iterator[tuple[Database, Prices]]:
+def _open_ledger(flags: Common, timezone: str | None = None) -> Iterator[tuple[Database, Prices]]:
     prices = settings_from(flags.config, more={("billing", "timezone"): timezone}).price_list()
     with open_database(flags.config, flags.database, flags.cluster) as (database, _):
         yield database, prices
 
 
-def _forgotten(database: Database, prices: Prices, cluster: str | None) -> set[str]:
+def _set_only_on_workers(database: Database, prices: Prices, cluster: str | None) -> set[str]:
     return workers_own_settings(database, cluster).difference(prices.own_settings)
 
 
-def check_settings(database: Database, prices: Prices, cluster: str | None, needed: set[str]) -> None:
-    if names := sorted(_forgotten(database, prices, cluster) & needed):
+def _check_settings(database: Database, prices: Prices, cluster: str | None, needed: set[str]) -> None:
+    if names := sorted(_set_only_on_workers(database, prices, cluster) & needed):
         raise UserError(
             f"the workers set {listed(names)}, and these settings leave the default;"
             " pass their file with --config, or --force if this is what you mean"
         )
 
 
-def period_ms(calendar: Calendar, month: str | None, since: str | None, until: str | None) -> tuple[int, int]:
+def _period_ms(
+    calendar: Calendar, month: str | None, since: str | None, until: str | None
+) -> tuple[int, int]:
     if month and (since or until):
         raise UserError("--month is a whole period, so it goes with neither --since nor --until")
     if month:
@@ -172,11 +174,11 @@ def report(
     names = _groupings(by)
     keys = list(dict.fromkeys(key for name in names for key in GROUPINGS[name]))
     filters = Filters(cluster, None, currency.strip().upper() if currency else None)
-    with opening(flags, timezone) as (opened, prices), opened.transaction(write=False) as connection:
-        if not timezone and "billing.timezone" in _forgotten(opened, prices, cluster):
+    with _open_ledger(flags, timezone) as (opened, prices), opened.transaction(write=False) as connection:
+        if not timezone and "billing.timezone" in _set_only_on_workers(opened, prices, cluster):
             warn("the workers have a billing.timezone and these settings don't, so this is in UTC")
         calendar = Calendar(connection, prices.billing.zone)
-        asked_ms = period_ms(calendar, month, since, until)
+        asked_ms = _period_ms(calendar, month, since, until)
         forced: Policy | None = unallocated.value if unallocated else None
         period = LedgerPeriod(connection, calendar, prices, asked_ms, filters, forced)
         if form in (Format.CSV, Format.FOCUS):
@@ -248,8 +250,8 @@ def pools(
     Example: warpvane cost pools
     Example: warpvane cost pools h100-training
     """
-    flags = merged(context, Common(config, database, as_json, cluster))
-    with opening(flags) as (opened, prices):
+    flags = _merged(context, Common(config, database, as_json, cluster))
+    with _open_ledger(flags) as (opened, prices):
         found = find_pools(opened, prices, flags.cluster, "" if name == printing.NONE else name)
         if name and not found:
             check_known("pool", name, [each.pool for each in find_pools(opened, prices, flags.cluster, None)])
@@ -270,7 +272,7 @@ def list_prices(context: typer.Context, as_json: JsonOption = False, config: Con
 
     Example: warpvane cost prices --config warpvane.toml
     """
-    flags = merged(context, Common(config, None, as_json))
+    flags = _merged(context, Common(config, None, as_json))
     prices = settings_from(flags.config).price_list()
     if not flags.as_json:
         printing.print_prices(new_console(), prices)
@@ -313,11 +315,11 @@ def close(
 
     Example: warpvane cost close 2026-04
     """
-    flags = merged(context, Common(config, database, as_json))
+    flags = _merged(context, Common(config, database, as_json))
     if flags.cluster:
         raise UserError("a month is closed for all clusters at once, so leave out --cluster")
-    with opening(flags) as (opened, prices):
-        check_settings(opened, prices, None, set() if force else {"billing.timezone", "billing.unallocated"})
+    with _open_ledger(flags) as (opened, prices):
+        _check_settings(opened, prices, None, set() if force else {"billing.timezone", "billing.unallocated"})
         closed = close_month(
             opened, prices.billing, month.strip(), who(by), check_note("--note", note), force
         )
@@ -348,13 +350,13 @@ def reprice(
 
     Example: warpvane cost reprice --month 2026-04 --reason "new contract" --dry-run
     """
-    flags = merged(context, Common(config, database, as_json, cluster))
+    flags = _merged(context, Common(config, database, as_json, cluster))
     if not (month or since):
         raise UserError("say what to reprice, with --month or --since")
-    with opening(flags) as (opened, prices):
-        check_settings(opened, prices, flags.cluster, set() if force else {"prices", "billing.timezone"})
+    with _open_ledger(flags) as (opened, prices):
+        _check_settings(opened, prices, flags.cluster, set() if force else {"prices", "billing.timezone"})
         with opened.transaction(write=False) as connection:
-            span = period_ms(Calendar(connection, prices.billing.zone), month, since, until)
+            span = _period_ms(Calendar(connection, prices.billing.zone), month, since, until)
         repricing = Repricing(prices, who(by), check_note("--reason", reason), dry_run)
         movements = repricing.run(opened, flags.cluster, *span)
     if models := sorted(repricing.unpriced_models):
@@ -383,8 +385,8 @@ def audit(
 
     Example: warpvane cost audit
     """
-    flags = merged(context, Common(config, database, as_json))
-    with opening(flags) as (opened, prices):
+    flags = _merged(context, Common(config, database, as_json))
+    with _open_ledger(flags) as (opened, prices):
         zone, closed, movements = prices.billing.zone, find_closed_months(opened), find_movements(opened)
     if flags.as_json:
         print_json({"closed_months": closed, "adjustments": movements})

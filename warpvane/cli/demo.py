@@ -43,7 +43,7 @@ from warpvane.finance.cost.statement import cost_lines
 from warpvane.links import with_links
 from warpvane.reports import terminal
 from warpvane.services.alerting import make_routes, open_notifier
-from warpvane.services.demo import Showcase, with_projects
+from warpvane.services.demo import DemoPlayer, with_projects
 from warpvane.services.retention import pruning
 from warpvane.settings.all import Settings
 from warpvane.simulator.demo import HOURS, demo_fleet
@@ -52,7 +52,7 @@ from warpvane.simulator.fleet import Simulation
 from warpvane.web.sign_in_link import SignInLink
 
 _CLUSTER = "demo"
-# The past is many objects and no garbage, and the default would go through them again and again.
+# The demo's history is many objects and no garbage, which the default would scan again and again.
 _GC_THRESHOLD = 100_000
 
 
@@ -121,7 +121,7 @@ def _serve(
             console.print("The pipeline and the store are the real ones. Times are UTC.")
             console.print(f"Playing its last {HISTORY_MINUTES} minutes into {url}\n", soft_wrap=True)
             link.announce(partial(console.print, soft_wrap=True))
-            begin = partial(Showcase, database, settings, seed, feed.show)
+            begin = partial(DemoPlayer, database, settings, seed, feed.show)
             ready = partial(
                 console.print,
                 f"The dashboard is at {url}\nThe fleet goes on in real time. Stop with Ctrl-C.\n",
@@ -129,13 +129,13 @@ def _serve(
                 soft_wrap=True,
             )
             with pruning(database, settings, SITES[0].cluster):
-                sending = asyncio.run(_run_showcase(begin, seconds, ready, database, routes))
+                sending = asyncio.run(_run_player(begin, seconds, ready, database, routes))
     for line in sending:
         console.print(line)
 
 
-async def _run_showcase(
-    begin: Callable[[], Showcase],
+async def _run_player(
+    begin: Callable[[], DemoPlayer],
     seconds: float,
     ready: Callable[[], None],
     database: Database,
@@ -145,14 +145,14 @@ async def _run_showcase(
     signalled = asyncio.ensure_future(stop_on_signal().wait())
     signalled.add_done_callback(lambda _: stop.set())
     try:
-        showcase = await asyncio.to_thread(begin)
-        await asyncio.to_thread(showcase.catch_up, stop, seconds)
+        player = await asyncio.to_thread(begin)
+        await asyncio.to_thread(player.catch_up, stop, seconds)
         if stop.is_set():
             return []
         ready()
-        # Only now, so that it finds the history's alerts late, and sends one summary of them.
+        # The notifier starts only now, so that it finds the history's alerts late and sends one summary.
         async with open_notifier(database, routes) as notifier, notifier.in_background():
-            await asyncio.to_thread(showcase.keep_up, stop)
+            await asyncio.to_thread(player.keep_up, stop)
         return _sent(notifier, database)
     except FencedError as error:
         raise UserError(f"another process has changed {database.name}: {error}") from error

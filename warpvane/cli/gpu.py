@@ -33,7 +33,7 @@ def gpu(
     prices = settings_from(config).price_list()
     with open_database(config, database) as (opened, _):
         card = _only_one(name, find_cards(opened, name))
-        view = FleetView(opened, prices, ViewCache(opened, prices).pictures(), to_ms(wall_clock()))
+        view = FleetView(opened, prices, ViewCache(opened, prices).cluster_views(), to_ms(wall_clock()))
         detail = gpu_detail(view, card.cluster, card.node, card.id)
         if as_json:
             print_json(detail)

@@ -37,7 +37,7 @@ def prune(
     Example: warpvane prune --dry-run
     """
     settings = settings_from(config, database=database, kafka=kafka)
-    # As the commands that read do. The demo's file is not worth it.
+    # Falls back on `watch`'s file, as the commands that query do. The demo's file isn't worth pruning.
     url = settings.database.url or (f"sqlite:///{WATCH_FILE}" if WATCH_FILE.exists() else "")
     with closing(Database(url)) as opened:
         opened.check_schema()

@@ -67,7 +67,7 @@ class _Outer(NamedTuple):
     as_json: bool
 
 
-def _reaching(kubeconfig: str | None, context: str | None) -> dict[KeyPath, object]:
+def _kubernetes_flags(kubeconfig: str | None, context: str | None) -> dict[KeyPath, object]:
     return {("kubernetes", "kubeconfig"): kubeconfig, ("kubernetes", "context"): context}
 
 
@@ -110,7 +110,9 @@ def plan_or_apply(
         return
     if every and (as_json or not apply):
         raise UserError("--every needs --apply, and logs its steps in place of --json")
-    settings = settings_from(config, database=database, listen=listen, more=_reaching(kubeconfig, context))
+    settings = settings_from(
+        config, database=database, listen=listen, more=_kubernetes_flags(kubeconfig, context)
+    )
     with _connected(settings, cluster) as (opened, name, api):
         reclaimer = Reclaimer(opened, api, name, settings)
         try:
@@ -186,8 +188,10 @@ def evict(
     if not (namespace and name):
         raise UserError(f"{pod!r} must be a namespace and a pod, as in vision/notebook")
     outer: _Outer = typer_context.obj
-    reaching = _reaching(kubeconfig or outer.kubeconfig, context or outer.context)
-    settings = settings_from(config or outer.config, database=database or outer.database, more=reaching)
+    kubernetes_flags = _kubernetes_flags(kubeconfig or outer.kubeconfig, context or outer.context)
+    settings = settings_from(
+        config or outer.config, database=database or outer.database, more=kubernetes_flags
+    )
     with _connected(settings, cluster or outer.cluster) as (opened, cluster, api):
         address = Address(cluster, "pod", namespace, name)
         request = Request(who(by), True, address, find_target(opened, address))

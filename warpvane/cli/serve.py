@@ -13,7 +13,7 @@ from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 
 logger = logging.getLogger(__name__)
 
-# A request gives the interpreter up at each read and write. While a picture is being taken, it would
+# A request gives up the GIL at each read and write. While a cluster view is being built, it would
 # wait the default 5 ms each time to get it back.
 _SWITCH_S = 0.0005
 

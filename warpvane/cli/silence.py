@@ -185,7 +185,7 @@ def _warn_of_unknown(what: str, names: list[str] | None, known: list[str]) -> No
         try:
             check_known(what, name, known, as_pattern=True)
         except UserError as error:
-            # It may be one that is about to be set up.
+            # Only a warning, since the cluster or node may be about to be set up.
             warn(str(error))
 
 

@@ -24,22 +24,22 @@ def status(
     Example: warpvane status --cluster prod
     """
     with open_database(config, database, cluster) as (opened, scope):
-        found, heard_ms = find_objects(opened, scope), last_heard_ms(opened)
+        found, received_ms = find_objects(opened, scope), last_heard_ms(opened)
         channels, now_ms = channel_health(opened), time.time_ns() // 10**6
         waiting = {
-            name: find_waiting(opened, name, own, heard_ms[name], now_ms) for name, own in found.items()
+            name: find_waiting(opened, name, own, received_ms[name], now_ms) for name, own in found.items()
         }
         silences = search_incidents(opened, Sought("open", kind="node_silent", cluster=scope.cluster))
         silences = [each for each in reversed(silences) if not each.cleared_at]
     if as_json:
-        heard_at = {name: to_datetime(at_ms) for name in found if (at_ms := heard_ms[name]) is not None}
+        received_at = {name: to_datetime(at_ms) for name in found if (at_ms := received_ms[name]) is not None}
         silent = {
             name: [node for each in silences if each.cluster == name for node in each.nodes] for name in found
         }
         print_json(
             {
                 "clusters": found,
-                "last_heard_at": heard_at,
+                "last_heard_at": received_at,
                 "silent_nodes": silent,
                 "channels": channels,
                 "waiting": waiting,
@@ -48,7 +48,7 @@ def status(
         return
     for name, objects in found.items():
         own = [each for each in silences if each.cluster == name]
-        print_status(terminal.new_console(), name, objects, own, waiting[name], heard_ms[name], now_ms)
+        print_status(terminal.new_console(), name, objects, own, waiting[name], received_ms[name], now_ms)
     if not found:
         print("No collector has reported.")
     print_channels(terminal.new_console(), channels)

@@ -111,7 +111,7 @@ def watch(
 def _dashboard_if_possible(
     database: Database, settings: Settings, port: int | None, link: SignInLink
 ) -> Iterator[str | None]:
-    """The GPUs must be watched all the same, unless a port was asked for."""
+    """A dashboard that can't start doesn't stop `watch`, unless a port was asked for."""
     # The web stack takes a second to load, which --help should not pay.
     from warpvane.web.server import dashboard
 

@@ -18,7 +18,7 @@ class NodeFault(NamedTuple):
 
     @property
     def is_away(self) -> bool:
-        """It keeps coming back, but isn't there just now."""
+        """Whether the fault comes and goes, and is absent just now."""
         return self.incident.cleared_at is not None
 
     @property
@@ -27,7 +27,7 @@ class NodeFault(NamedTuple):
 
 
 def hardware_faults(incidents: Iterable[Incident]) -> dict[str, list[NodeFault]]:
-    """By node, counting the driver's. Those that are there now come first, and then the gravest."""
+    """By node, including the driver's faults. Current ones come first, and then the most severe."""
     faults: dict[str, list[NodeFault]] = defaultdict(list)
     for incident in incidents:
         for each in _own_faults(incident):
@@ -43,7 +43,7 @@ def _own_faults(incident: Incident) -> Iterator[NodeFault]:
     """As published, an incident also has the nodes of the job that it stopped, and its symptoms' severity."""
     own, entries = incident.own or incident, own_faults(incident)
     for each in entries:
-        # While the trouble is away, every GPU has recovered and yet is suspect.
+        # While an intermittent fault is absent, every GPU has recovered and yet is suspect.
         if each.node and not each.is_in_work and (incident.cleared_at or not each.resolved_at):
             severity = incident.set_severity or each.severity
             yield NodeFault(each.node, incident, severity, each.blame, each.summary or own.summary)

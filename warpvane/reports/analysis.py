@@ -1,4 +1,4 @@
-"""A recording, judged and priced, in the shape that `analyze --json` prints."""
+"""A recording, evaluated and priced, in the shape that `analyze --json` prints."""
 
 import re
 from collections import Counter, defaultdict
@@ -62,7 +62,7 @@ class Analysis(Struct):
     incidents: list[PricedIncident]
     cost: Cost
     cost_by_workload: list[CostLine]
-    # Each detector that had nothing to go on, and what it lacked. Silence from it is not health.
+    # Each detector that lacked its inputs, and which. No incident from it says nothing about health.
     not_checked: dict[str, str]
     # Where each kind that was found is described.
     docs: dict[str, str]

@@ -1,4 +1,4 @@
-"""One log judged under two settings, and the alerts that differ."""
+"""Evaluates one log under two settings, and prints the alerts that differ."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ class SettingChange(Struct):
 
 
 class AlertChange(Struct):
-    """The side on which it is no alert is null, or else the note or symptom that it is there."""
+    """The side that has no alert is null, or else the info incident or symptom that it has instead."""
 
     before: PricedIncident | None
     after: PricedIncident | None
@@ -73,7 +73,7 @@ def backtest(
     old, new = ([prices.apply(incident) for incident in run.incidents()] for run in runs)
     result.alerts_before, result.alerts_after = (sum(each.is_alert for each in side) for side in (old, new))
     for one, other in sorted(
-        pair_up(old, new), key=lambda pair: min(_told_at(each) for each in pair if each)
+        pair_up(old, new), key=lambda pair: min(_alerted_at(each) for each in pair if each)
     ):
         if one and other and one.is_alert and other.is_alert:
             if differences := list(_differences(one, other)):
@@ -128,7 +128,7 @@ def _overlap(one: PricedIncident, other: PricedIncident) -> bool:
     return all(each.resolved_at is None or began <= each.resolved_at for each in (one, other))
 
 
-def _told_at(incident: PricedIncident) -> datetime:
+def _alerted_at(incident: PricedIncident) -> datetime:
     return incident.alerted_at or incident.opened_at
 
 
@@ -140,7 +140,7 @@ def _differences(one: PricedIncident, other: PricedIncident) -> Iterator[str]:
     if one.severity is not other.severity:
         yield f"{other.severity}, was {one.severity}"
     for verb, was, now in (
-        ("alerts", _told_at(one), _told_at(other)),
+        ("alerts", _alerted_at(one), _alerted_at(other)),
         ("ends", one.resolved_at, other.resolved_at),
     ):
         if was and now and was != now:
@@ -191,7 +191,7 @@ def _print_change(console: Console, verb: str, change: AlertChange) -> None:
     say(
         console,
         (f"{verb:<8}", "bold"),
-        f"  {moment(_told_at(alert)):<19}  ",
+        f"  {moment(_alerted_at(alert)):<19}  ",
         (f"{alert.severity:<8}", SEVERITY_STYLES[alert.severity]),
         f"  {alert.kind:<18}  {money(alert.wasted_usd, alert.currency):>10}",
     )

@@ -51,9 +51,9 @@ class Explanation(Struct):
     cause: PricedIncident | None
     symptoms: list[PricedIncident]
     docs_url: str
-    # Those that covered it at some time, or are planned to.
+    # The silences that covered the incident at some time, or are planned to.
     silences: list[Silence]
-    # Those in force match only some of its faults, so it is sent all the same.
+    # The active silences match only some of its faults, so it is sent all the same.
     partly_silenced: bool
     # Set while silences hide the whole of it.
     silenced_until: datetime | None = None
@@ -193,12 +193,12 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
     _print_faults(console, incident)
     _section(console, "Timeline (UTC)")
     for step in explanation.timeline:
-        told = [
+        deliveries = [
             f"; {phrase} {listed(channels)}"
             for state, phrase in _DELIVERY_PHRASES.items()
             if (channels := [channel for channel, own in step.deliveries.items() if own == state])
         ]
-        say(console, step.what, *told, indent=2, label=f"{moment(step.at)} ")
+        say(console, step.what, *deliveries, indent=2, label=f"{moment(step.at)} ")
     above = "Caused by" if is_symptom(incident) else "Grouped under"
     _print_related(console, above, [explanation.cause] if explanation.cause else [])
     _print_related(console, "Explains", [each for each in explanation.symptoms if is_symptom(each)])
@@ -222,7 +222,7 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
 
 
 def _print_faults(console: Console, incident: PricedIncident) -> None:
-    """Its own with their figures. Those of its members are on their incidents, so they are grouped."""
+    """Prints the incident's own faults with their figures, and its members' faults in groups."""
     if not (faults := several_faults(incident)):
         return
     _section(console, "Faults")

@@ -78,7 +78,7 @@ class GapFinder:
 
 
 def _gaps_of(node: _Node, event: Samples, ids: Iterable[str], until_ms: int) -> list[Gap]:
-    """Of those that were absent until then. A card that its node no longer lists was taken out."""
+    """The gaps of the GPUs that were absent until `until_ms`. A card that is no longer listed was pulled."""
     alike: dict[int, list[GpuRef]] = defaultdict(list)
     for id in ids:
         since_ms, info = node.absent_ms.get(id, until_ms), node.infos.get(id)

@@ -30,7 +30,7 @@ def print_status(
     objects: Sequence[FleetObject],
     silences: Sequence[Incident],
     waiting: Waiting,
-    heard_ms: int | None,
+    received_ms: int | None,
     now_ms: int,
 ) -> None:
     collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
@@ -45,7 +45,7 @@ def print_status(
             + (f", for {duration(waiting.mean_wait_s)} on average" if waiting.mean_wait_s else ""),
         ]
     say(console, (f"{cluster}: ", "bold"), ", ".join(counts))
-    for staleness in _stale(objects, heard_ms, now_ms):
+    for staleness in _stale(objects, received_ms, now_ms):
         say(console, staleness, indent=2, label="Stale")
     for silence in silences:
         say(console, silence.summary, indent=2, label="Silent")
@@ -71,8 +71,8 @@ def print_status(
 
 
 def _print_waiting(console: Console, waiting: Waiting) -> None:
-    for cause, tally in waiting.by_cause.items():
-        line = f"{cause}: {tally.count:,} waiting, for {duration(tally.mean_wait_s)} on average"
+    for cause, totals in waiting.by_cause.items():
+        line = f"{cause}: {totals.count:,} waiting, for {duration(totals.mean_wait_s)} on average"
         say(console, line, indent=2, label="Cause")
     for work in waiting.items[:_WAITING_SHOWN]:
         wants = (
@@ -110,12 +110,12 @@ def _moment(time_ms: int) -> str:
     return moment(to_datetime(min(max(time_ms, 0), MAX_TIME_MS)))
 
 
-def _stale(objects: Sequence[FleetObject], heard_ms: int | None, now_ms: int) -> Iterator[str]:
+def _stale(objects: Sequence[FleetObject], received_ms: int | None, now_ms: int) -> Iterator[str]:
     def since(time_ms: int) -> str:
         return f"since {_moment(time_ms)} UTC, {duration((now_ms - time_ms) / 1000)} ago"
 
-    if heard_ms is not None and now_ms - heard_ms > STALE_CLUSTER_MS:
-        yield f"nothing has been stored {since(heard_ms)}; check the collectors, Kafka and `process`"
+    if received_ms is not None and now_ms - received_ms > STALE_CLUSTER_MS:
+        yield f"nothing has been stored {since(received_ms)}; check the collectors, Kafka and `process`"
         return
     for each in objects:
         if isinstance(each, Watcher) and now_ms - each.stated_ms > STALE_CLUSTER_MS:

@@ -122,7 +122,7 @@ def print_consequences(console: Console, incident: PricedIncident) -> None:
 
 
 def several_faults(incident: PricedIncident) -> Sequence[Fault]:
-    """None where the incident's own fields tell all. A symptom is told with its own incident."""
+    """Empty if the incident's own fields say everything. A symptom is shown with its own incident."""
     faults = [each for each in incident.faults if each.link != "symptom"]
     return faults if len(faults) > 1 else ()
 
@@ -277,9 +277,9 @@ def what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
 
 def describe_gaps(gaps: Sequence[Gap]) -> str:
     longest = max(gaps, key=lambda gap: gap.seconds)
-    told = f"{duration(longest.seconds)} with no readings from {longest.place}"
+    gap_text = f"{duration(longest.seconds)} with no readings from {longest.place}"
     lead = "The data has a gap of" if len(gaps) == 1 else f"The data has {len(gaps):,} gaps. The longest is"
-    return f"{lead} {told}, between {moment(longest.since)} and {moment(longest.until)}."
+    return f"{lead} {gap_text}, between {moment(longest.since)} and {moment(longest.until)}."
 
 
 def print_incident_table(

@@ -53,7 +53,7 @@ class WaitingItem(Struct, frozen=True):
     reason: str
 
 
-class Tally(Struct, frozen=True):
+class WaitTotals(Struct, frozen=True):
     count: int
     mean_wait_s: float
 
@@ -61,11 +61,11 @@ class Tally(Struct, frozen=True):
 class Waiting(Struct, frozen=True):
     count: int
     mean_wait_s: float | None
-    # Whether the cluster is no longer stated. Waits then end at the last news of it.
+    # Whether the cluster has stopped reporting. Waits then end at its last report.
     stale: bool
     # The commonest first.
-    by_cause: dict[str, Tally]
-    by_kind: dict[str, Tally]
+    by_cause: dict[str, WaitTotals]
+    by_kind: dict[str, WaitTotals]
     # The oldest first.
     items: list[WaitingItem]
 
@@ -75,8 +75,8 @@ def pool_of(sampled: GpuUsage | None, listed: ClusterNode | None) -> str:
     return (sampled.pool if sampled else "") or clean_name(listed.pool if listed else "")
 
 
-def last_stated_ms(objects: Iterable[FleetObject]) -> int | None:
-    """When `collect-cluster` last stated the pods, where there is one."""
+def last_reported_ms(objects: Iterable[FleetObject]) -> int | None:
+    """When `collect-cluster` last reported the pods. None if the cluster has no such collector."""
     return next((each.stated_ms for each in objects if isinstance(each, Watcher)), None)
 
 
@@ -84,13 +84,13 @@ def waited_s(since_ms: int, until_ms: int) -> int:
     return max(until_ms - since_ms, 0) // 1000
 
 
-def explain_queue(objects: Sequence[FleetObject], use: FleetUsage | None) -> list[Queued]:
+def explain_queue(objects: Sequence[FleetObject], usage: FleetUsage | None) -> list[Queued]:
     """The oldest first."""
     if not (waiting := waiting_work(objects)):
         return []
-    room, sampled = Room(objects), {gpu.node: gpu for gpu in use.gpus} if use else {}
-    is_current = use and (last_stated_ms(objects) or 0) - use.at_ms <= STALE_CLUSTER_MS
-    causes = Causes(room, waiting, _idle_runs(use) if use and is_current else ())
+    room, sampled = Room(objects), {gpu.node: gpu for gpu in usage.gpus} if usage else {}
+    is_current = usage and (last_reported_ms(objects) or 0) - usage.at_ms <= STALE_CLUSTER_MS
+    causes = Causes(room, waiting, _idle_runs(usage) if usage and is_current else ())
     # The ledger spells a model as the driver does, and labels don't.
     places = [
         (pool_of(gpu := sampled.get(node.name), node), (gpu and gpu.model) or node.gpu_model)
@@ -113,10 +113,12 @@ def explain_queue(objects: Sequence[FleetObject], use: FleetUsage | None) -> lis
 
 
 def find_waiting(
-    database: Database, cluster: str, objects: Sequence[FleetObject], heard_ms: int | None, now_ms: int
+    database: Database, cluster: str, objects: Sequence[FleetObject], received_ms: int | None, now_ms: int
 ) -> Waiting:
-    """`objects` and `heard_ms` are the cluster's, from `find_objects` and `last_heard_ms`."""
-    known_ms = min((each for each in (heard_ms, last_stated_ms(objects)) if each is not None), default=now_ms)
+    """`objects` and `received_ms` are the cluster's, from `find_objects` and `last_heard_ms`."""
+    known_ms = min(
+        (each for each in (received_ms, last_reported_ms(objects)) if each is not None), default=now_ms
+    )
     stale = now_ms - known_ms > STALE_CLUSTER_MS
     at_ms = known_ms if stale else now_ms
     items = [
@@ -127,27 +129,27 @@ def find_waiting(
         )
         for work, why, _ in explain_queue(objects, read_usage(database, cluster))
     ]
-    mean_s = _tally(items).mean_wait_s if items else None
+    mean_s = _totals(items).mean_wait_s if items else None
     return Waiting(len(items), mean_s, stale, _by("cause", items), _by("kind", items), items)
 
 
-def _idle_runs(use: FleetUsage) -> set[tuple[str, str]]:
+def _idle_runs(usage: FleetUsage) -> set[tuple[str, str]]:
     return idle_allocations(
         (
             gpu.node,
             [each.run for each in gpu.allocations],
-            gpu.idle_since_ms is not None and use.at_ms - gpu.idle_since_ms >= IDLE_AFTER_MS,
+            gpu.idle_since_ms is not None and usage.at_ms - gpu.idle_since_ms >= IDLE_AFTER_MS,
         )
-        for gpu in use.gpus
+        for gpu in usage.gpus
     )
 
 
-def _tally(items: Sequence[WaitingItem]) -> Tally:
-    return Tally(len(items), round(sum(each.wait_s for each in items) / len(items), 1))
+def _totals(items: Sequence[WaitingItem]) -> WaitTotals:
+    return WaitTotals(len(items), round(sum(each.wait_s for each in items) / len(items), 1))
 
 
-def _by(field: str, items: Sequence[WaitingItem]) -> dict[str, Tally]:
+def _by(field: str, items: Sequence[WaitingItem]) -> dict[str, WaitTotals]:
     groups: dict[str, list[WaitingItem]] = defaultdict(list)
     for each in items:
         groups[getattr(each, field)].append(each)
-    return {name: _tally(own) for name, own in sorted(groups.items(), key=lambda group: -len(group[1]))}
+    return {name: _totals(own) for name, own in sorted(groups.items(), key=lambda group: -len(group[1]))}

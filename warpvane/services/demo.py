@@ -1,4 +1,4 @@
-"""Plays the simulated estate through the pipeline and the store: its history fast, and then the present."""
+"""Plays the demo's fleet through the pipeline and the store: its history fast, and then in real time."""
 
 import heapq
 import time
@@ -28,7 +28,7 @@ _CHECKPOINT_S = 300
 
 
 def with_projects(settings: Settings) -> Settings:
-    """Gives the estate's pools their projects, unless the settings have rules of their own."""
+    """Gives the demo's pools their projects, unless the settings have rules of their own."""
     rules = tuple(PoolRule(pool.name, site.cluster, pool.project) for site in SITES for pool in site.pools)
     return replace(settings, billing=replace(settings.billing, pools=settings.billing.pools or rules))
 
@@ -44,7 +44,7 @@ def _write_past(store: SqlStore, site: Site, seed: int, until_ms: int) -> None:
     store.commit(Commit(site.cluster, store.claim(site.cluster).epoch, 0, 0, None, output, [], learned))
 
 
-class Showcase:
+class DemoPlayer:
     def __init__(
         self,
         database: Database,

@@ -1,4 +1,4 @@
-"""Publishes the simulated estate to Kafka: its history at once, and then the present as it comes."""
+"""Publishes the demo's fleet to Kafka: its history at once, and then in real time."""
 
 import asyncio
 import logging
@@ -41,8 +41,8 @@ async def is_played_to(kafka: KafkaSettings, topic: str) -> bool:
     return False
 
 
-class _Story:
-    """One site's log. Its run id holds its seed and its start, which are all that it takes to go on."""
+class _ClusterLog:
+    """One simulated cluster's log. The run id holds the seed and the start, from which a restart resumes."""
 
     def __init__(self, site: Site, seed: int, start_ms: int, last: Record | None) -> None:
         self.start_ms = start_ms
@@ -71,33 +71,33 @@ class LiveFleet:
     async def run(self, stop: asyncio.Event) -> None:
         try:
             topics = {self._kafka.telemetry_topic(site.cluster): site for site in SITES}
-            await self._play(
-                {topic: await self._take_up(topic, site) for topic, site in topics.items()}, stop
-            )
+            await self._play({topic: await self._resume(topic, site) for topic, site in topics.items()}, stop)
         except (KafkaError, TimeoutError) as error:
             raise await diagnose(self._kafka, error) from error
 
-    async def _take_up(self, topic: str, site: Site) -> _Story:
+    async def _resume(self, topic: str, site: Site) -> _ClusterLog:
         # The history needs its own times, as a replay does. Unlike a replay it never ends, so it expires.
         config = telemetry_config("CreateTime", self._kafka.telemetry_retention_days)
         await ensure_topic(self._kafka, topic, config)
         with suppress(UndecodableError):
             if (last := await last_record(self._kafka, topic)) is None:
-                return _Story(site, self._seed, self._now_ms() // MINUTE_MS * MINUTE_MS - _HISTORY_MS, None)
+                return _ClusterLog(
+                    site, self._seed, self._now_ms() // MINUTE_MS * MINUTE_MS - _HISTORY_MS, None
+                )
             if run := re.fullmatch(rf"{_RUN}-{self._seed}-(\d+)", last.message.collector_run):
-                return _Story(site, self._seed, int(run[1]), last)
+                return _ClusterLog(site, self._seed, int(run[1]), last)
         raise UserError(f"{topic} holds something other than the simulated fleet of --seed {self._seed}")
 
-    async def _play(self, stories: dict[str, _Story], stop: asyncio.Event) -> None:
-        played_ms = min(story.start_ms for story in stories.values())
+    async def _play(self, logs: dict[str, _ClusterLog], stop: asyncio.Event) -> None:
+        played_ms = min(log.start_ms for log in logs.values())
         async with producing(self._kafka) as producer:
             while not stop.is_set():
                 now_ms = self._now_ms()
                 played_ms = min(played_ms + _LONGEST_STEP_MS, now_ms)
-                # A new story starts on a whole minute, and takes a moment to build.
+                # A new log starts on a whole minute, and takes a moment to build.
                 since_ms = now_ms - _HISTORY_MS - 5 * MINUTE_MS
-                for topic, story in stories.items():
-                    await send_in_order(producer, topic, story.unsent(since_ms, played_ms))
+                for topic, log in logs.items():
+                    await send_in_order(producer, topic, log.unsent(since_ms, played_ms))
                 if played_ms < now_ms:
                     await asyncio.sleep(0)
                     continue

@@ -30,7 +30,7 @@ def pruning(
     database: Database, settings: Settings, only_cluster: str | None = None
 ) -> AbstractContextManager[None]:
     """`only_cluster` is for a process that has no Kafka."""
-    every_s, said = settings.retention.every_s, set[str]()
+    every_s, logged = settings.retention.every_s, set[str]()
 
     def check_topics() -> set[str] | None:
         try:
@@ -40,9 +40,9 @@ def pruning(
             return None
         for change in topics.changes:
             logger.info("retention: changed %s", describe_change(change))
-        for problem in sorted(set(topics.problems) - said):
+        for problem in sorted(set(topics.problems) - logged):
             logger.warning("retention: %s", problem)
-        said.update(topics.problems)
+        logged.update(topics.problems)
         return topics.clusters
 
     def prune(stop: Event) -> None:
@@ -70,7 +70,7 @@ def _repeated(step: Callable[[Event], None], first_after_s: float, every_s: floa
             except UserError as error:
                 logger.warning("retention: %s; trying again in %s", error, duration(every_s))
             except Exception:
-                # If the thread died, the tables would grow with nobody the wiser.
+                # If the thread died, the tables would grow unnoticed.
                 logger.exception("retention failed; trying again in %s", duration(every_s))
             wait_s = every_s
 

@@ -1,4 +1,4 @@
-"""All settings."""
+"""All settings: the common ones, and those of detection."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from schemas.errors import UserError
 from sinks.ledger.prices import is_same_model
 from warpvane.settings.file import SettingsFile
-from warpvane.settings.values import Place, SettingError, Tidier
+from warpvane.settings.values import Normalizer, Place, SettingError
 
 ENV_PREFIX = "WARPVANE_"
 FILE_VARIABLE = "WARPVANE_CONFIG"
@@ -69,16 +69,16 @@ def _apply(
     shape: type[_Settings], tree: dict[str, Any], layer: dict[str, Any], locate: Callable[[Place], str]
 ) -> _Settings:
     root: Any = msgspec.inspect.type_info(shape)
-    tidier = Tidier(root)
+    normalizer = Normalizer(root)
     try:
-        _overlay(tree, tidier.table(layer, root))
+        _overlay(tree, normalizer.table(layer, root))
         return _convert(tree, shape)
     except SettingError as error:
         raise UserError(f"{locate(error.place)}: {error}") from None
     except UserError as error:
         raise UserError(f"{locate(())}: {error}") from None
     finally:
-        for doubt in tidier.doubts[:_MAX_WARNINGS]:
+        for doubt in normalizer.doubts[:_MAX_WARNINGS]:
             log.warning("%s: %s", locate(doubt.place), doubt)
 
 

@@ -50,12 +50,12 @@ def _kinds_in(table: inspect.StructType) -> dict[str, Any]:
     return {field.encode_name: field.type for field in table.fields}
 
 
-class Tidier:
+class Normalizer:
     """Raises SettingError. Ranges, and rules that span keys, are left to the settings' own types."""
 
     def __init__(self, root: inspect.StructType) -> None:
         self._root = root
-        # What can't be what was meant, yet must not keep a service from starting.
+        # Values that are surely mistakes, yet must not keep a service from starting.
         self.doubts: list[SettingError] = []
 
     def table(self, table: object, shape: inspect.StructType, place: Place = ()) -> dict[str, Any]:
@@ -63,17 +63,17 @@ class Tidier:
             form = "{ key = value }" if isinstance(place[-1], int) else f"one [{_describe(place)}] heading"
             raise SettingError(place, f"must be a table of keys, with {form}")
         kinds = _kinds_in(shape)
-        tidied: dict[str, Any] = {}
+        normalized: dict[str, Any] = {}
         for key, value in table.items():
             if key not in kinds:
                 raise self._unknown(key, shape, place)
             if shape.cls is Override and key == "set" and isinstance(value, dict):
-                tidied[key] = {name: self._set(name, each, (*place, key)) for name, each in value.items()}
+                normalized[key] = {name: self._set(name, each, (*place, key)) for name, each in value.items()}
             elif shape.cls is PriceSettings and key == "usd_per_hour" and isinstance(value, dict):
-                tidied[key] = self._prices(value, (*place, key))
+                normalized[key] = self._prices(value, (*place, key))
             else:
-                tidied[key] = self._value(value, kinds[key], (*place, key))
-        return tidied
+                normalized[key] = self._value(value, kinds[key], (*place, key))
+        return normalized
 
     def _detector_tables(self) -> dict[str, inspect.StructType]:
         kinds = _kinds_in(_kinds_in(self._root)["detection"])

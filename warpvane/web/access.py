@@ -1,4 +1,4 @@
-"""Who is calling: by a token, a session that a token or the sign-in link opened, or a proxy's word."""
+"""Authenticates a caller: by a token, by a session from a token or the sign-in link, or through a proxy."""
 
 import getpass
 import hmac
@@ -62,7 +62,7 @@ def _identity(name: str, grants: Iterable[Grant | Token], proof: Proof) -> Ident
 
 
 def _tokens(settings: WebSettings) -> Iterator[tuple[str, str, Token]]:
-    """Each one's setting, its secret and its rights."""
+    """Each token's setting, its secret and its rights."""
     plain: dict[Role, str] = {"operator": settings.operator_token, "viewer": settings.viewer_token}
     for role, secret in plain.items():
         if secret:
@@ -120,7 +120,7 @@ class Access:
             if secret.encode() in self._by_secret:
                 raise UserError(f"{setting} is the same as another token")
             self._by_secret[secret.encode()] = _identity(token.name, [token], "token")
-        # The link's sessions are signed with a secret that nobody is told, and so end with this process.
+        # The link's sessions are signed with a secret that is never stored, and so end with this process.
         self._link_secret = secrets.token_bytes()
         self._by_signer = self._by_secret | {self._link_secret: Identity(_login_name(), None, None, "link")}
 

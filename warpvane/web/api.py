@@ -73,8 +73,10 @@ def _whole_view(shared: Shared, caller: Caller) -> FleetView:
 
 
 def _view(shared: Shared, caller: Caller, cluster: MaybeText = None, project: MaybeText = None) -> FleetView:
-    pictures, now_ms = shared.view_cache.pictures(), to_ms(wall_clock())
-    return FleetView(shared.database, shared.prices, pictures, now_ms, caller.scope, cluster or None, project)
+    cluster_views, now_ms = shared.view_cache.cluster_views(), to_ms(wall_clock())
+    return FleetView(
+        shared.database, shared.prices, cluster_views, now_ms, caller.scope, cluster or None, project
+    )
 
 
 # Narrowed by the `cluster` and `project` parameters. `WholeView` has none, for a route about one thing.

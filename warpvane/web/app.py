@@ -33,7 +33,7 @@ from warpvane.web.views.view_cache import ViewCache
 
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [each.routes for each in (session, fleet, workloads, gpus, incidents, cost, actions)]
-# The page draws each of these by itself.
+# The browser's router draws each of these, so they all get index.html.
 _PAGES = "/ /pool /incidents /incidents/{id} /gpus /gpu /workload /cost /capacity /audit"
 # An upgrade must show at once, and asking whether a file has changed costs little.
 _REVALIDATE = {"cache-control": "no-cache"}

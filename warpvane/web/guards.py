@@ -1,4 +1,4 @@
-"""What every request must pass before a route sees it, and the headers on every answer."""
+"""Middleware: the checks on every request before it is routed, and the headers on every response."""
 
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -20,7 +20,7 @@ _HEADERS = {
     "cross-origin-opener-policy": "same-origin",
     "cross-origin-resource-policy": "same-origin",
 }
-# They say nothing of the fleet, and a load balancer calls them by any name.
+# The probes reveal nothing of the fleet, and a load balancer calls them by any host name.
 _PROBES = ("/healthz", "/readyz")
 
 _Refusal = tuple[int, str] | None
@@ -43,12 +43,16 @@ class Guards:
         app = self._app
         if scope["type"] == "http" and scope["path"] not in _PROBES:
             headers = Headers(scope=scope)
-            if refusal := self._rebound(headers) or _forged(scope, headers) or _unfit(scope, headers):
+            if (
+                refusal := self._dns_rebinding(headers)
+                or _cross_site(scope, headers)
+                or _malformed(scope, headers)
+            ):
                 app = JSONResponse({"detail": refusal[1]}, refusal[0])
         await app(scope, receive, with_headers)
 
-    def _rebound(self, headers: Headers) -> _Refusal:
-        """A stranger's name can be made to resolve to us. An address can't."""
+    def _dns_rebinding(self, headers: Headers) -> _Refusal:
+        """Refuses DNS rebinding: a stranger's host name can be made to resolve to us. An address can't."""
         name = ""
         try:
             ip_address(name := urlsplit(f"//{headers.get('host', '')}").hostname or "")
@@ -58,8 +62,8 @@ class Guards:
         return None
 
 
-def _forged(scope: Scope, headers: Headers) -> _Refusal:
-    """Another site may link to a page, and do nothing else."""
+def _cross_site(scope: Scope, headers: Headers) -> _Refusal:
+    """Refuses cross-site requests. Another site may link to a page, and do nothing else."""
     site, origin = headers.get("sec-fetch-site"), headers.get("origin")
     if site:
         is_foreign = site not in ("same-origin", "none")
@@ -77,7 +81,7 @@ def _forged(scope: Scope, headers: Headers) -> _Refusal:
     return None
 
 
-def _unfit(scope: Scope, headers: Headers) -> _Refusal:
+def _malformed(scope: Scope, headers: Headers) -> _Refusal:
     if len(scope["path"]) + len(scope["query_string"]) > MAX_URL_BYTES:
         return 414, f"the limit for a URL is {MAX_URL_BYTES:,} bytes"
     if "\0" in scope["path"] or b"%00" in scope["query_string"]:

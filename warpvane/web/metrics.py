@@ -1,4 +1,4 @@
-"""`/metrics`: the fleet's use, for Prometheus. What isn't known has no series, and so never reads as 0."""
+"""`/metrics`: the fleet's usage, for Prometheus. What isn't known has no series, and so never reads as 0."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -65,8 +65,8 @@ def _key(pool: PoolView) -> tuple[str, str, str]:
     return pool.card.cluster, pool.card.name, pool.card.project
 
 
-def _lasting(view: FleetView) -> Iterator[_Sample]:
-    """What stays true when a cluster's data is old."""
+def _even_when_stale(view: FleetView) -> Iterator[_Sample]:
+    """The series that are still exported while a cluster is stale."""
     for cluster in view.clusters():
         if not cluster.ended:
             yield "cluster_stale", (cluster.name,), cluster.stale
@@ -85,9 +85,9 @@ def _lasting(view: FleetView) -> Iterator[_Sample]:
 def _of_pool(pool: PoolView, currency: str) -> Iterator[_Sample]:
     key, card, sums = _key(pool), pool.card, pool.sums
     yield "pool_gpus", key, card.gpus
-    for kind in {stock.kind for stock in sums.units}:
+    for kind in {group.kind for group in sums.units}:
         yield from (("pool_units", (*key, kind, state), 0) for state in _UNIT_STATES)
-    yield from (("pool_units", (*key, stock.kind, stock.use), count) for stock, count in sums.units.items())
+    yield from (("pool_units", (*key, group.kind, group.state), count) for group, count in sums.units.items())
     yield "pool_utilization_ratio", key, _ratio(sums.utilization.pct)
     yield "pool_sm_activity_ratio", key, _ratio(sums.activity["sm_activity"].pct)
     yield "pool_hourly_cost", (*key, currency), card.usd_per_hour
@@ -107,14 +107,14 @@ def _of_waiting(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
     yield from (("pool_longest_wait_seconds", key, seconds) for key, seconds in longest_s.items())
 
 
-def _claim_to_a_series(each: Workload) -> tuple[bool, float, tuple[str, ...]]:
-    """Services come first, as they are what gets scaled. Load plays no part, or series would come and go."""
+def _series_priority(each: Workload) -> tuple[bool, float, tuple[str, ...]]:
+    """A sort key. Services come first, as they get scaled. Load is ignored, or series would come and go."""
     return each.workload_class != "inference", -each.gpus, (each.namespace, each.workload, each.cluster)
 
 
 def _of_workloads(pools: Iterable[PoolView], currency: str) -> Iterator[_Sample]:
     named: set[tuple[str, str, str]] = set()
-    for each in sorted((own for pool in pools for own in pool.workloads), key=_claim_to_a_series):
+    for each in sorted((own for pool in pools for own in pool.workloads), key=_series_priority):
         pool, name = (each.cluster, each.pool, each.project), (each.cluster, each.namespace, each.workload)
         # It is named in all of its pools or in none, since a part of it would pass for the whole.
         if len(named) < MAX_WORKLOADS:
@@ -137,9 +137,9 @@ def _of_workloads(pools: Iterable[PoolView], currency: str) -> Iterator[_Sample]
 
 
 def _samples(view: FleetView) -> Iterator[_Sample]:
-    fresh = {each.cluster for each in view.pictures if not view.is_stale(each.cluster)}
+    fresh = {each.cluster for each in view.cluster_views if not view.is_stale(each.cluster)}
     pools, currency = [each for each in view.pools if each.card.cluster in fresh], view.prices.currency
-    yield from _lasting(view)
+    yield from _even_when_stale(view)
     for pool in pools:
         yield from _of_pool(pool, currency)
     yield from _of_waiting(view, fresh)

@@ -43,7 +43,7 @@ def dashboard(
     `link` is offered if there is no other way to be an operator.
     """
     services, web = open_services(database, settings, simulated, link), settings.web
-    # Its notes on starting and stopping would only repeat ours.
+    # uvicorn's lines on starting and stopping would only repeat ours.
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
     config = uvicorn.Config(
         create_app(services),

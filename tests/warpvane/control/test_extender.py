@@ -18,7 +18,7 @@ from tests.support.reclaim_cluster import HIGH
 from tests.support.requirements import ROOT
 from tests.support.services import free_ports, wait_for
 from warpvane.control.extender.route import Extender
-from warpvane.control.extender.scores import Scores, Wish
+from warpvane.control.extender.scores import GpuRequest, Scores
 from warpvane.services.monitoring.server import MAX_POSTS
 
 
@@ -72,7 +72,7 @@ def test_a_pod_is_steered_off_a_sick_node_and_scheduling_goes_on_without_the_ext
 
             wait_for(is_full, "a refusal")
             assert http.get("/healthz").text == "ok\n"
-        wait_for(lambda: http.post("/extender/prioritize").status_code == 400, "a free seat")
+        wait_for(lambda: http.post("/extender/prioritize").status_code == 400, "a free slot")
         assert "can't listen on 127.0.0.1" in refusal("extender", "--listen", port)
 
         extender.send_signal(signal.SIGSTOP)
@@ -124,14 +124,17 @@ def fault(node, severity, blame="hardware", **more):
 @pytest.mark.parametrize(
     ("wish", "expected"),
     [
-        (Wish(1), {"rack-a": 8, "rack-b": 8, "split": 8, "plain": 8, "packed": 8, "contended": 4, "calm": 8}),
-        (Wish(1), {"broken": 0, "ailing": 2, "bystander": 8, "buggy": 8, "silent": 5, "squatted": 4}),
-        (Wish(2), {"rack-a": 10, "rack-b": 10, "split": 7, "plain": 8, "broken": 0}),
-        (Wish(2, "ml", "train"), {"rack-a": 8, "rack-b": 10}),
+        (
+            GpuRequest(1),
+            {"rack-a": 8, "rack-b": 8, "split": 8, "plain": 8, "packed": 8, "contended": 4, "calm": 8},
+        ),
+        (GpuRequest(1), {"broken": 0, "ailing": 2, "bystander": 8, "buggy": 8, "silent": 5, "squatted": 4}),
+        (GpuRequest(2), {"rack-a": 10, "rack-b": 10, "split": 7, "plain": 8, "broken": 0}),
+        (GpuRequest(2, "ml", "train"), {"rack-a": 8, "rack-b": 10}),
     ],
     ids=["use", "health", "one domain", "the domain of its peers"],
 )
-def test_scores(wish, expected):
+def test_scores(request, expected):
     now_ms = to_ms(wall_clock())
 
     def gpu(node, domain="", load=0, share=0, heard_ms=now_ms):
@@ -152,4 +155,4 @@ def test_scores(wish, expected):
         fault("ailing", Severity.CRITICAL, nodes=("ailing", "bystander"), own=own),
     ]
     scores = Scores(FleetUsage("prod", now_ms, now_ms, now_ms, gpus), incidents, 300)
-    assert {name: scores.of(name, wish) for name in expected} == expected
+    assert {name: scores.of(name, request) for name in expected} == expected

@@ -91,7 +91,7 @@ def test_what_cannot_be_compared_gets_one_line(write):
 
 
 def on_the_broker(deployment):
-    async def look():
+    async def read():
         admin = AIOKafkaAdminClient(**client_options(deployment.kafka))
         await admin.start()
         try:
@@ -99,10 +99,10 @@ def on_the_broker(deployment):
         finally:
             await admin.close()
 
-    return asyncio.run(look())
+    return asyncio.run(read())
 
 
-def test_a_kafka_log_is_judged_and_nothing_is_left_behind(deployment, write, webhook, monkeypatch):
+def test_a_kafka_log_is_evaluated_and_nothing_is_left_behind(deployment, write, webhook, monkeypatch):
     monkeypatch.setenv("WARPVANE_NOTIFY_WEBHOOK_URL", webhook.url)
     log = records(slow_gpu())[:-1]
     deployment.send("lab", [*log[:50], (log[50].time_ms, b"junk"), *log[50:]])

@@ -26,7 +26,7 @@ from tests.support.multi_fault_alert import (
     incident,
     store_faults,
 )
-from warpvane.control.extender.scores import CRITICAL, NEUTRAL, WARNING, Scores, Wish
+from warpvane.control.extender.scores import CRITICAL, NEUTRAL, WARNING, GpuRequest, Scores
 from warpvane.reports.html.hardware import Inventory
 from warpvane.reports.html.incidents import incident_card
 from warpvane.reports.html.rendering import TEMPLATES
@@ -122,7 +122,7 @@ def test_only_a_gpu_that_is_faulty_now_is_marked(dashboard_db_url, changes, mark
 def test_the_scheduler_is_steered_by_the_faults_that_are_there_now():
     def score(**changes):
         return Scores(FleetUsage("prod", END_MS, END_MS, END_MS, ()), [alert(**changes)], 300).of(
-            "hot-1", Wish(1)
+            "hot-1", GpuRequest(1)
         )
 
     locked, braked = (replace(each, resolved_at=BEGAN) for each in (LOCKED, BRAKED))

@@ -72,13 +72,13 @@ def test_idle_allocations_are_named_and_waits_end_where_the_news_does():
 
 
 @pytest.mark.parametrize(
-    ("stated_minutes_ago", "heard_minutes_ago", "warning"),
+    ("reported_minutes_ago", "received_minutes_ago", "warning"),
     [(1, 0, None), (30, 0, "pods and nodes have not been read"), (30, 20, "nothing has been stored")],
 )
-def test_old_news_is_marked_stale(stated_minutes_ago, heard_minutes_ago, warning):
-    watcher = Watcher(name="collect-cluster", state="ok", stated_ms=ago_ms(stated_minutes_ago))
-    heard = Record(ago_ms(heard_minutes_ago), Message(1, "node", 1, 0, Status("n1", ())))
-    shown = status([*stated(stated_minutes_ago, watcher), heard])
+def test_old_news_is_marked_stale(reported_minutes_ago, received_minutes_ago, warning):
+    watcher = Watcher(name="collect-cluster", state="ok", stated_ms=ago_ms(reported_minutes_ago))
+    received = Record(ago_ms(received_minutes_ago), Message(1, "node", 1, 0, Status("n1", ())))
+    shown = status([*stated(reported_minutes_ago, watcher), received])
     assert [warning in line for line in shown.splitlines() if "Stale" in line] == [True] * bool(warning)
 
 

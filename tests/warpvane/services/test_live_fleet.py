@@ -40,7 +40,7 @@ def minutes(records):
     return {(each.time_ms - NOW_MS) // MINUTE_MS for each in records}
 
 
-def test_a_restart_goes_on_with_the_same_story(deployment, monkeypatch):
+def test_a_restart_goes_on_with_the_same_log(deployment, monkeypatch):
     # The broker would delete what is this old.
     monkeypatch.setattr(live_fleet, "telemetry_config", lambda *_: {"retention.ms": "-1"})
     assert minutes(play_until(deployment, 0)) == set(range(-90, 0))

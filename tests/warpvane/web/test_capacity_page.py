@@ -116,7 +116,7 @@ def test_a_kept_plan_never_hides_new_waiting_work_or_a_new_hour(served, flags):
     before = assert_same()
     with closing(Database(flags[1])) as database:
         wait_for_gpus(database, 2)
-        # A picture that was slow to take is retaken behind the requests.
+        # A view that was slow to build is rebuilt in the background.
         wait_for(lambda: served.api("/work", state="waiting")["total"] == 2, "the second pod")
         assert (before["waiting"]["count"], assert_same()["waiting"]["count"]) == (1, 2)
         book(database, "grows", growing, [HOURS])

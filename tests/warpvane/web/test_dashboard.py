@@ -138,7 +138,7 @@ def test_the_board_filters_resizes_and_gives_commands_while_actions_are_off(serv
     page.reload()
     expect(handle).to_have_attribute("aria-valuenow", "51")
     assert waiting.bounding_box()["width"] > before + 150
-    # Each filter asks whose pool this is, and until it has heard, any project leads away from the pool.
+    # Each filter asks whose pool this is, and until the answer comes, any project leads away from the pool.
     asked, filters = f"{served.base_url}/api/v1/pools?cluster=prod&pool=train", page.get_by_label("Project")
     wait_for(
         lambda: page.evaluate("url => performance.getEntriesByName(url).length", asked) >= filters.count(),

@@ -47,7 +47,7 @@ CHAT = "chat-assistant"
 
 @pytest.fixture(scope="module")
 def stored(migrated_file, tmp_path_factory):
-    """The picture of the demo's Kubernetes cluster in its first minutes, and the log that it came from."""
+    """The view of the demo's Kubernetes cluster in its first minutes, and the log that it came from."""
     log = list(
         takewhile(lambda each: each.time_ms < NOW_MS, records(build_world(KUBERNETES, 1, DEFAULT_START_MS)))
     )
@@ -61,8 +61,8 @@ def stored(migrated_file, tmp_path_factory):
         return read_cluster_view(database, PRICES, KUBERNETES.cluster), log
 
 
-def scrape(picture, now_ms=NOW_MS, scope=None):
-    return metrics.render(FleetView(None, PRICES, [picture], now_ms, scope)).decode()
+def scrape(cluster_view, now_ms=NOW_MS, scope=None):
+    return metrics.render(FleetView(None, PRICES, [cluster_view], now_ms, scope)).decode()
 
 
 def values(page, name, **labels):
@@ -70,17 +70,17 @@ def values(page, name, **labels):
     return [each.value for each in own if labels.items() <= each.labels.items()]
 
 
-def with_workloads(picture, change):
+def with_workloads(cluster_view, change):
     pools = [
         pool._replace(workloads=[new for old in pool.workloads for new in change(old)])
-        for pool in picture.pools
+        for pool in cluster_view.pools
     ]
-    return picture._replace(pools=pools)
+    return cluster_view._replace(pools=pools)
 
 
 def test_the_series_agree_with_the_samples_and_the_plan(stored):
-    picture, log = stored
-    page, readings_pct = scrape(picture), defaultdict(list)
+    cluster_view, log = stored
+    page, readings_pct = scrape(cluster_view), defaultdict(list)
     for time_ms, message in log:
         event = message.event
         is_chat = isinstance(event, Samples) and event.node in ("l40s-serving-01", "l40s-serving-02")

@@ -101,7 +101,7 @@ def settings_from(
     listen: str | None = None,
     more: Mapping[KeyPath, object] | None = None,
 ) -> "Settings":
-    # It brings numpy, which the collectors that share this module must do without.
+    # Imported late, since it loads numpy, which the collectors that share this module must do without.
     from warpvane.settings.all import load_settings
 
     flags: dict[KeyPath, object] = {
@@ -117,7 +117,7 @@ def settings_from(
         if not re.fullmatch(r"\$?(\d+\.?\d*|\.\d+)", usd.strip()):
             raise UserError(f"--price {price!r} must be dollars an hour, as in 2.50 or H100=2.50")
         flags["prices", "usd_per_hour", model.strip() or ANY_MODEL] = usd.strip().lstrip("$")
-        # They would outrank the flag.
+        # The file's rates would outrank the flag.
         flags["prices", "rates"] = ()
     return load_settings(config, os.environ, flags)
 

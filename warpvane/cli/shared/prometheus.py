@@ -16,7 +16,7 @@ from warpvane.cli.shared.options import parse_period
 from warpvane.cli.shared.progress import Meter
 
 _LONGEST_PERIOD = timedelta(days=400)
-# Past this a detector has too few samples in its hold to tell a fault from a pause.
+# Past this, a pending period has too few samples to tell a fault from a pause.
 _MAX_STEP_S = 300
 
 Url = Annotated[

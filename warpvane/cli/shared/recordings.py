@@ -71,11 +71,11 @@ def read_options(
 
 
 def read_files(
-    files: list[Path], options: ReadOptions, source: History | None = None, said: list[str] | None = None
+    files: list[Path], options: ReadOptions, source: History | None = None, notes: list[str] | None = None
 ) -> Recording:
-    """Warnings wait until the files have proved readable, so that a refusal stays one line.
+    """Warnings wait until all the files have been read, so that a refusal stays one line.
 
-    They are added to `said` as well.
+    They are added to `notes` as well.
     """
     warnings: list[str] = []
     total_bytes = 0
@@ -86,6 +86,6 @@ def read_files(
         recording = Recording(files, options, warnings.append, meter.advance, source)
     for warning in dict.fromkeys(warnings):
         warn(warning)
-        if said is not None:
-            said.append(warning)
+        if notes is not None:
+            notes.append(warning)
     return recording

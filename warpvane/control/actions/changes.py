@@ -1,4 +1,4 @@
-"""The ways to change an object. Each has its sentence, its command and its deed side by side."""
+"""The ways to change a Kubernetes object. Each has its description, its kubectl command and its API call."""
 
 import re
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from schemas.text import counted
 from warpvane.control.actions.errors import ActionError
 from warpvane.control.actions.kinds import RAY_JOB, WORKLOAD, Field, Switch
 from warpvane.control.actions.kubectl import Kubectl, compact, refusing
-from warpvane.control.actions.live import Found, Live, nested
+from warpvane.control.actions.live import LiveObject, LiveTarget, nested
 from warpvane.control.actions.targets import Ref
 
 _MAX_REPLICAS = 10_000
@@ -36,11 +36,11 @@ class Change(ABC):
 
     @abstractmethod
     def command(self, kubectl: Kubectl) -> str:
-        """A value that it needs stands as a word in capitals."""
+        """A value that the user must fill in stands as a word in capitals."""
 
     @abstractmethod
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
-        """Says what was done."""
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
+        """Makes the change, and returns a sentence on what was done."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Delete(Change):
     def command(self, kubectl: Kubectl) -> str:
         return kubectl("delete", self.ref)
 
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
         # Left to its default, a Job would leave its pods running.
         options = {"preconditions": {"uid": found.ref.uid}, "propagationPolicy": "Background"}
         live.write("DELETE", found.path, {"apiVersion": "v1", "kind": "DeleteOptions", **options})
@@ -61,7 +61,7 @@ class Delete(Change):
 
 
 @dataclass(frozen=True)
-class Flip(Change):
+class Toggle(Change):
     switch: Switch
     holds: bool
 
@@ -86,7 +86,7 @@ class Flip(Change):
             )
         return kubectl.patch(self.ref, nested(self.switch.field, self._wanted), check)
 
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
         if self.ref.kind != WORKLOAD and found.at(_QUEUE_LABEL):
             raise ActionError(f"Kueue suspends and resumes {self.ref}, so act on its Workload")
         if (found.at(self.switch.field) not in (None, self.switch.released)) == self.holds:
@@ -96,7 +96,7 @@ class Flip(Change):
         if self.ref.kind == RAY_JOB and self.holds and (lacks_own_cluster or keeps_cluster):
             raise ActionError(_RAY_NEEDS)
         live.patch(found, self.switch.field, self._wanted)
-        return _held(self.ref, Flip(self.ref, self.switch, False).command(kubectl), self.holds)
+        return _held(self.ref, Toggle(self.ref, self.switch, False).command(kubectl), self.holds)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Scale(Change):
         # Or it would resize a service that isn't held.
         return kubectl("scale", self.ref, "--current-replicas=0", f"--replicas={replicas}")
 
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
         wanted = 0 if self.holds else _number(value, "replicas", 1, _MAX_REPLICAS)
         had = found.at(("spec", "replicas"))
         if (had == 0) == self.holds:
@@ -133,7 +133,7 @@ class Scale(Change):
 
 @dataclass(frozen=True)
 class VolcanoCommand(Change):
-    """A Volcano Job has no field for this. Its controller takes orders, as from `vcctl job suspend`."""
+    """A Volcano Job has no suspend field. Its controller takes Commands, as from `vcctl job suspend`."""
 
     holds: bool
     _VERSION: ClassVar[str] = "bus.volcano.sh/v1alpha1"
@@ -153,7 +153,7 @@ class VolcanoCommand(Change):
         target = "{target: {apiVersion, kind, name: .metadata.name, uid: .metadata.uid}}"
         return kubectl.create_from(self.ref, f"{compact(self._order)} + {target}")
 
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
         if (found.at(("status", "state", "phase")) in ("Aborting", "Aborted")) == self.holds:
             raise ActionError(f"{self.ref} {'is held already' if self.holds else 'is not held'}")
         job = {"apiVersion": found.body["apiVersion"], "kind": "Job", "name": self.ref.name}
@@ -163,7 +163,7 @@ class VolcanoCommand(Change):
 
 
 class SetPriority(Change):
-    """Of a Kueue Workload, whose number may change although its class may not."""
+    """Sets a Kueue Workload's priority, whose number may change although its class may not."""
 
     @property
     def needs_value(self) -> str:
@@ -175,14 +175,14 @@ class SetPriority(Change):
     def command(self, kubectl: Kubectl) -> str:
         return kubectl("patch", self.ref, "--type=merge", "--patch", '{"spec":{"priority":PRIORITY}}')
 
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
         priority = _number(value, "priority", -_MAX_PRIORITY, _MAX_PRIORITY)
         live.patch(found, ("spec", "priority"), priority)
         return f"Set the priority of {self.ref} to {priority}, from {found.at(('spec', 'priority')) or 0}."
 
 
 class SetPriorityClass(Change):
-    """Of a Volcano Job, which hands it on to its PodGroup, or of a PodGroup."""
+    """Sets the priority class of a PodGroup, or of a Volcano Job, which hands it on to its PodGroup."""
 
     _FIELD: ClassVar[Field] = "spec", "priorityClassName"
 
@@ -197,7 +197,7 @@ class SetPriorityClass(Change):
         exists = kubectl("get", "priorityclass", "CLASS")
         return f"{exists} && {kubectl.patch(self.ref, nested(self._FIELD, 'CLASS'))}"
 
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
         if not PATH_PART.fullmatch(value) or value.startswith("system-"):
             why = "the value must name a priority class, and none of the system's"
             raise ActionError(why, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -215,7 +215,7 @@ class SetPriorityClass(Change):
 
 
 def _held(ref: Ref, release: str, holds: bool) -> str:
-    """Work without pods leaves the page, so the way back goes with the answer and into the audit log."""
+    """Work without pods leaves the page, so the release command goes into the answer and the audit log."""
     return f"Held {ref}. To release it: {release}" if holds else f"Released {ref}."
 
 

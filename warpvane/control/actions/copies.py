@@ -10,7 +10,7 @@ from warpvane.control.actions.changes import Change
 from warpvane.control.actions.errors import ActionError
 from warpvane.control.actions.kinds import POD, RAY_JOB, SUPPORT, Field, Switch
 from warpvane.control.actions.kubectl import Kubectl, compact, refusing
-from warpvane.control.actions.live import Found, Live
+from warpvane.control.actions.live import LiveObject, LiveTarget
 
 _ENDS = "Complete", "Succeeded", "Failed"
 _END_FIELDS = {POD: "phase", RAY_JOB: "jobDeploymentStatus"}
@@ -94,7 +94,7 @@ class Copy(Change):
         ]
         return kubectl.create_from(self.ref, " | ".join(steps))
 
-    def apply(self, live: Live, found: Found, value: str, kubectl: Kubectl) -> str:
+    def apply(self, live: LiveTarget, found: LiveObject, value: str, kubectl: Kubectl) -> str:
         if not _has_ended(found):
             raise ActionError(self._has_not_ended)
         if self.ref.kind == POD and found.at(_GROUP_LABEL):
@@ -113,7 +113,7 @@ class Copy(Change):
         return f"Created {self._name}, a copy of {self.ref}. It runs once it is admitted and scheduled."
 
 
-def _has_ended(found: Found) -> bool:
+def _has_ended(found: LiveObject) -> bool:
     if field := _END_FIELDS.get(found.ref.kind):
         return found.at(("status", field)) in _ENDS
     conditions = conditions_of(found.body)

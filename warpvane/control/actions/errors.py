@@ -1,4 +1,4 @@
-"""Why an action wasn't done, with the HTTP status that says so."""
+"""The errors of actions: why one wasn't done, with the HTTP status to answer."""
 
 from http import HTTPStatus
 
@@ -7,7 +7,7 @@ from schemas.text import printable
 
 
 class UnsupportedError(Exception):
-    """Why this kind of work, or work in this state, can't have that done to it."""
+    """The action doesn't apply to this kind of work, or to work in this state."""
 
 
 class ActionError(UserError):

@@ -12,7 +12,7 @@ from collectors.cluster.api import Json
 from collectors.cluster.requests import is_gpu
 from schemas.text import printable
 from warpvane.control.actions.errors import ActionError
-from warpvane.control.actions.live import Live
+from warpvane.control.actions.live import LiveTarget
 
 DEFAULT_LINES, MAX_LINES = 200, 5_000
 MAX_EVENTS, MAX_LOG_BYTES = 100, 256 << 10
@@ -36,12 +36,12 @@ class Log(Struct, frozen=True):
     container: str
 
 
-def read_events(live: Live) -> list[WorkEvent]:
-    """Newest first. A gang's or a quota's trouble is told to an owner, so theirs are there too."""
+def read_events(live: LiveTarget) -> list[WorkEvent]:
+    """Newest first. They include the owners' Events, where a gang's or a quota's trouble is reported."""
     refs = [live.start.ref, *filter(None, [live.target.queue])]
     # An owner that is gone, or of a strange kind, is no reason to hide the rest.
     with suppress(ActionError):
-        for found in live.lineage(live.start):
+        for found in live.owner_chain(live.start):
             refs.append(found.ref)
     path, events = f"/api/v1/namespaces/{live.namespace}/events", []
     for uid, ref in {each.uid: each for each in refs if each.uid}.items():
@@ -62,7 +62,7 @@ def _event(item: Json, about: str) -> WorkEvent:
     return WorkEvent(when, type, reason, about + message, series.get("count") or item.get("count") or 1)
 
 
-def read_log(live: Live, lines: int, within_s: int) -> Log:
+def read_log(live: LiveTarget, lines: int, within_s: int) -> Log:
     pod, deadline_s = live.start, time.monotonic() + within_s
     container = _main_container(pod.body)
     query = {"container": container, "tailLines": lines, "limitBytes": _MOST_READ_BYTES}
@@ -72,7 +72,7 @@ def read_log(live: Live, lines: int, within_s: int) -> Log:
             kept, read_bytes = (kept + chunk)[-MAX_LOG_BYTES:], read_bytes + len(chunk)
             if (is_late := time.monotonic() > deadline_s) or read_bytes >= _MOST_READ_BYTES:
                 break
-    # A log is asked for by name alone, so a namesake may have answered.
+    # A log is asked for by name alone, so a new pod of the same name may have answered.
     if live.api.metadata(pod.path)["uid"] != pod.ref.uid:
         raise ActionError(f"{pod.ref} was replaced while its log was read")
     text = _COLOURS.sub("", kept.decode(errors="replace"))
@@ -85,7 +85,7 @@ def _as_shown(line: str) -> str:
 
 
 def _main_container(pod: Json) -> str:
-    """The one that kubectl is told to take, or else the first with a GPU. A sidecar often comes first."""
+    """The annotated default container, or else the first with a GPU. A sidecar often comes first."""
     named = (pod["metadata"].get("annotations") or {}).get("kubectl.kubernetes.io/default-container")
 
     def rank(container: Json) -> tuple[bool, bool]:

@@ -10,7 +10,7 @@ Field = tuple[str, ...]
 
 
 class Switch(NamedTuple):
-    """A field that holds the work. Releasing sets it to `released`, where None removes it."""
+    """A field that suspends the work. Releasing sets it to `released`, where None removes it."""
 
     field: Field
     held: object = True
@@ -18,10 +18,10 @@ class Switch(NamedTuple):
 
 
 class Support(NamedTuple):
-    # Whether it runs to an end. A service is never deleted from here.
+    # Whether the kind runs to completion. A service is never deleted from here.
     is_job: bool = False
     hold: Switch | Literal["scale", "command"] | None = None
-    # Why a copy under another name wouldn't do.
+    # Why a copy under another name wouldn't work. Empty if it would.
     no_copy: str = ""
     # The fields that belong to one run, and that a copy leaves out.
     own_fields: tuple[Field, ...] = ()

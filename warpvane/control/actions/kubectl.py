@@ -30,8 +30,8 @@ class Kubectl:
     def _through(self, ref: Ref, jq_filter: str) -> str:
         return f"{self('get', ref, '-o', 'json')} | jq {shlex.quote(jq_filter)}"
 
-    def only_beside(self, ref: Ref, command: str) -> str:
-        """Runs the command only where that very object is, so never in another cluster or on a namesake."""
+    def if_uid_matches(self, ref: Ref, command: str) -> str:
+        """Runs the command only if that UID is there, so never in another cluster or on a replacement."""
         check = self("wait", ref, "--timeout=0", f"--for=jsonpath={{.metadata.uid}}={ref.uid}")
         return f"{check} && {command}" if ref.uid else command
 

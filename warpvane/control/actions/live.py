@@ -1,4 +1,4 @@
-"""A target's objects as the API server has them now. Each is reached by UID, so never a namesake."""
+"""Reads and writes a target's objects on the API server, checking UIDs so as never to hit a replacement."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,8 +16,8 @@ from warpvane.control.reclaim.notices import post_event
 _MAX_DEPTH = 8
 
 
-class Found(NamedTuple):
-    """`body` can hold commands and environments, so it goes into no message."""
+class LiveObject(NamedTuple):
+    """An object from the API server. `body` can hold commands and environments, so no message quotes it."""
 
     ref: Ref
     path: str
@@ -30,7 +30,7 @@ class Found(NamedTuple):
         return value
 
 
-class Live:
+class LiveTarget:
     def __init__(self, api: Api, target: Target, by: str) -> None:
         self.api, self.target, self.by = api, target, by
         self.namespace = target.address.namespace
@@ -38,11 +38,11 @@ class Live:
         self.has_written = False
 
     @cached_property
-    def start(self) -> Found:
+    def start(self) -> LiveObject:
         """UIDs are random, so finding this one also shows that the credentials are the right cluster's."""
         return self._get(self.target.start)
 
-    def lineage(self, first: Found) -> Iterator[Found]:
+    def owner_chain(self, first: LiveObject) -> Iterator[LiveObject]:
         """From that object up to the target's owner, both included."""
         found = first
         for _ in range(_MAX_DEPTH):
@@ -56,22 +56,22 @@ class Live:
         raise ActionError(f"{first.ref} doesn't belong to {self.target.owner} any more")
 
     @cached_property
-    def owner(self) -> Found:
-        *_, owner = self.lineage(self.start)
+    def owner(self) -> LiveObject:
+        *_, owner = self.owner_chain(self.start)
         return owner
 
-    def find(self, ref: Ref) -> Found:
+    def find(self, ref: Ref) -> LiveObject:
         """The target itself, its owner or its queue."""
         if ref == self.target.start:
             return self.start
         if ref == self.target.owner:
             return self.owner
-        *_, its_owner = self.lineage(queue := self._get(ref))
+        *_, its_owner = self.owner_chain(queue := self._get(ref))
         if its_owner.ref.uid != self.owner.ref.uid:
             raise ActionError(f"{ref} belongs to another {self.target.owner}")
         return queue
 
-    def _get(self, ref: Ref, version: str = "") -> Found:
+    def _get(self, ref: Ref, version: str = "") -> LiveObject:
         group, _, kind = ref.kind.rpartition("/")
         for each in [version] if version else self._versions(ref.kind):
             # Whoever can make a pod or an Event chooses these, so they must not steer the request.
@@ -90,7 +90,7 @@ class Live:
                     f"the API server's {ref} is not the one that Warpvane knows: it has been replaced,"
                     " or the credentials are another cluster's"
                 )
-            return Found(ref, path, body)
+            return LiveObject(ref, path, body)
         raise ActionError(
             f"the API server has no {ref}: it is gone, or the credentials are another cluster's"
         )
@@ -109,14 +109,14 @@ class Live:
         self.has_written = True
         return self.api.send(method, path, body)
 
-    def patch(self, found: Found, field: Field, value: object) -> None:
+    def patch(self, found: LiveObject, field: Field, value: object) -> None:
         """A UID can't be changed, so the server refuses this if another object has taken the name."""
         change = nested(field, value)
         change["metadata"] = change.get("metadata", {}) | {"uid": found.ref.uid}
         self.write("PATCH", found.path, change)
 
     def announce(self, ref: Ref, version: str, action: str, text: str) -> None:
-        """So that its owner can see who it was. The audit log has it whether or not this arrives."""
+        """Posts an Event, so that the owner sees who acted. The audit log has it even if this fails."""
         about = {"apiVersion": version, "kind": ref.kind.rpartition("/")[2], "namespace": self.namespace}
         about |= {"name": ref.name, "uid": ref.uid}
         now, reason = wall_clock(), f"Operator{action.capitalize()}"

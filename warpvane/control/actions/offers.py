@@ -1,4 +1,4 @@
-"""What can be done to a target, and for the rest, why not. It asks nothing of the cluster."""
+"""Which actions a target supports, and why not the others. Nothing here calls the cluster."""
 
 import shlex
 from typing import Literal, get_args
@@ -9,10 +9,10 @@ from schemas.text import counted, listed
 from warpvane.control.actions.changes import (
     Change,
     Delete,
-    Flip,
     Scale,
     SetPriority,
     SetPriorityClass,
+    Toggle,
     VolcanoCommand,
 )
 from warpvane.control.actions.copies import Copy
@@ -56,7 +56,7 @@ def offer(target: Target, action: Action, kubectl: Kubectl, reclaim: ReclaimSett
             effect, command, needs_value = change.effect(), change.command(kubectl), change.needs_value
             # Held work has no pods left by which to know it.
             if change.ref.uid or action != "release":
-                command = kubectl.only_beside(change.ref if change.ref.uid else target.start, command)
+                command = kubectl.if_uid_matches(change.ref if change.ref.uid else target.start, command)
     except UnsupportedError as error:
         why_not = f"{str(error)[0].upper()}{str(error)[1:]}."
     label = _LABELS.get(action, action.capitalize())
@@ -107,7 +107,7 @@ def _hold(target: Target, holds: bool) -> Change:
             raise UnsupportedError("it is held already" if holds else "it is not held")
         if holds and (target.owner.kind == POD or target.owner == target.queue):
             raise UnsupportedError("Kueue can stop plain pods only by deleting them")
-        return Flip(target.queue, DEACTIVATE, holds)
+        return Toggle(target.queue, DEACTIVATE, holds)
     match _support(target).hold:
         case None if target.owner.kind == POD:
             raise UnsupportedError("Kubernetes can't hold a pod once it is made")
@@ -118,7 +118,7 @@ def _hold(target: Target, holds: bool) -> Change:
         case "command":
             return VolcanoCommand(target.owner, holds)
         case switch:
-            return Flip(target.owner, switch, holds)
+            return Toggle(target.owner, switch, holds)
 
 
 def _rerun(target: Target) -> Change:

@@ -62,7 +62,7 @@ def _for_slurm(run: re.Match[str], action: str) -> tuple[str, str]:
 
 
 def _end_process(node: str, pid: str, started_s: int) -> tuple[str, str]:
-    """Its number may since have gone to another program, which would have started at another time."""
+    """Checks the start time too, since the PID may have been reused by another program."""
     started = f'$(sed "s/.*) //" /proc/{pid}/stat | cut -d " " -f 20)'
     first, last = (started_s * _TICKS_PER_S + half * _TICKS_PER_S // 2 for half in (-1, 1))
     script = (

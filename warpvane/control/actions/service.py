@@ -1,4 +1,4 @@
-"""The one way in: checks who asks, logs the request, does it, and logs how it went."""
+"""Runs every action: checks who asks, logs the request, carries it out, and logs the outcome."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from sinks.database.connection import Database
 from warpvane.control.actions.errors import ActionError
 from warpvane.control.actions.events_and_logs import Log, WorkEvent, read_events, read_log
 from warpvane.control.actions.kubectl import Kubectl
-from warpvane.control.actions.live import Live
+from warpvane.control.actions.live import LiveTarget
 from warpvane.control.actions.offers import ACTIONS, READS, Action, Offer, change_for, offer
 from warpvane.control.actions.reclaiming import reclaim
 from warpvane.control.actions.settings import ActionCluster
@@ -59,10 +59,10 @@ class Actions:
         self._database, self._settings = database, settings
         self._apis = dict(own or {})
         configured = [each.name for each in settings.actions.clusters if settings.actions.is_on(each.name)]
-        self._turns = {name: threading.Semaphore(MAX_AT_ONCE) for name in (*configured, *self._apis)}
+        self._semaphores = {name: threading.Semaphore(MAX_AT_ONCE) for name in (*configured, *self._apis)}
 
     def is_on(self, address: Address) -> bool:
-        return address.kind != "run" and address.cluster in self._turns
+        return address.kind != "run" and address.cluster in self._semaphores
 
     def offers(self, target: Target) -> list[Offer]:
         return [self._offer(target, action) for action in ACTIONS]
@@ -98,7 +98,7 @@ class Actions:
             if target.workload in request.foreign_workloads and action not in ("delete", "reclaim"):
                 raise ActionError(f"{target.owner} also has pods in another project", HTTPStatus.FORBIDDEN)
 
-        def do(live: Live) -> str:
+        def do(live: LiveTarget) -> str:
             if action == "reclaim":
                 return reclaim(live, self._database, self._settings, request.foreign_pods)
             change = change_for(live.target, action)
@@ -126,7 +126,7 @@ class Actions:
         self,
         request: Request,
         action: Action,
-        do: Callable[[Live], _Result],
+        do: Callable[[LiveTarget], _Result],
         summarize: Callable[[_Result], str],
         check: Callable[[Target], None] = lambda target: None,
     ) -> _Result:
@@ -136,20 +136,20 @@ class Actions:
             self._begin(request, action, str(error), is_refused=True)
             raise
         id, live = self._begin(request, action, self._offer(target, action).effect), None
-        turns = self._turns[request.address.cluster]
-        has_turn = turns.acquire(blocking=False)
+        semaphore = self._semaphores[request.address.cluster]
+        is_acquired = semaphore.acquire(blocking=False)
         try:
-            if not has_turn:
+            if not is_acquired:
                 why = f"{MAX_AT_ONCE} actions are waiting for this cluster already, so try again"
                 raise ActionError(why, HTTPStatus.SERVICE_UNAVAILABLE)
-            result = do(live := Live(self._api(request.address.cluster), target, request.by))
+            result = do(live := LiveTarget(self._api(request.address.cluster), target, request.by))
         except (ActionError, ApiError) as cause:
             failure, outcome = _explained(cause, bool(live and live.has_written))
             self._finish(id, outcome, str(failure))
             raise failure from cause
         finally:
-            if has_turn:
-                turns.release()
+            if is_acquired:
+                semaphore.release()
         self._finish(id, "done", summarize(result))
         return result
 
@@ -166,7 +166,7 @@ class Actions:
             raise ActionError(str(error), HTTPStatus.TOO_MANY_REQUESTS) from error
 
     def _finish(self, id: int, outcome: Outcome, detail: str) -> None:
-        """The person must hear what happened even if the database doesn't, or they would do it again."""
+        """The caller must get the outcome even if it can't be stored, or they would repeat the action."""
         try:
             action_log.finish(self._database, id, outcome, detail)
         except StoreUnavailableError as error:

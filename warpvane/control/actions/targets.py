@@ -1,4 +1,4 @@
-"""What an action is aimed at, from stored objects alone."""
+"""Finds an action's target, with its owner and its queue, from stored objects alone."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -17,7 +17,7 @@ State = Literal["waiting", "starting", "running", "held", "finished"]
 
 
 class Address(NamedTuple):
-    """As the page names a piece of work."""
+    """How the dashboard names a piece of work."""
 
     cluster: str
     kind: TargetKind
@@ -75,8 +75,8 @@ def find_target(database: Database, address: Address) -> Target | None:
         objects = msgspec.convert(connection.scalars(query.where(*named)).all(), list[FleetObject])
         if (found := _pick(objects, address)) is None:
             return None
-        kin = connection.scalars(query.where(here, row.workload == found.workload).order_by(row.name))
-        return _target(address, found, msgspec.convert(kin.all(), list[FleetObject]))
+        related = connection.scalars(query.where(here, row.workload == found.workload).order_by(row.name))
+        return _target(address, found, msgspec.convert(related.all(), list[FleetObject]))
 
 
 def _pick(objects: list[FleetObject], address: Address) -> Pod | QueuedWork | Refusal | None:
@@ -90,7 +90,7 @@ def _pick(objects: list[FleetObject], address: Address) -> Pod | QueuedWork | Re
     return None
 
 
-def _target(address: Address, found: Pod | QueuedWork | Refusal, kin: list[FleetObject]) -> Target:
+def _target(address: Address, found: Pod | QueuedWork | Refusal, related: list[FleetObject]) -> Target:
     owner = _owner(found)
     if isinstance(found, QueuedWork):
         start = _queue_ref(found)
@@ -105,7 +105,7 @@ def _target(address: Address, found: Pod | QueuedWork | Refusal, kin: list[Fleet
     else:
         ranks = tuple(
             each.name
-            for each in kin
+            for each in related
             if isinstance(each, Pod) and each.run == found.run and each.state != "finished"
         )
         target = Target(
@@ -114,7 +114,7 @@ def _target(address: Address, found: Pod | QueuedWork | Refusal, kin: list[Fleet
         target = replace(target, is_inference=found.workload_class == "inference")
     queues = [
         each
-        for each in kin
+        for each in related
         if isinstance(each, QueuedWork) and _owner(each) == owner and (each.held or each.state != "finished")
     ]
     # Kueue can stand in front of Volcano, and then it is Kueue that decides.

@@ -1,1 +1,1 @@
-"""Tells kube-scheduler which nodes are healthy and quiet."""
+"""The scheduler extender, which scores nodes by their GPUs' health and load."""

@@ -19,7 +19,7 @@ from sinks.clock import wall_clock
 from sinks.database.connection import Database
 from sinks.database.queries import open_incidents
 from sinks.history.usage import read_usage
-from warpvane.control.extender.scores import NEUTRAL, Scores, Wish
+from warpvane.control.extender.scores import NEUTRAL, GpuRequest, Scores
 from warpvane.control.reclaim.objects import gpu_count
 from warpvane.services.monitoring.probe import Metric, Values
 
@@ -76,24 +76,24 @@ class Extender:
     def __init__(self, database: Database, cluster: str, fresh_s: int) -> None:
         self._database, self._cluster, self._fresh_s = database, cluster, fresh_s
         self._scores: Scores | None = None
-        self._failure, self._said = "", "it is starting"
+        self._failure, self._logged = "", "it is starting"
         self._answers: Counter[str] = Counter()
         self._counting = Lock()
 
     def refresh(self) -> None:
         try:
-            use = read_usage(self._database, self._cluster)
+            usage = read_usage(self._database, self._cluster)
             incidents = open_incidents(self._database, self._cluster)
-            self._scores, self._failure = Scores(use, incidents, self._fresh_s) if use else None, ""
+            self._scores, self._failure = Scores(usage, incidents, self._fresh_s) if usage else None, ""
         except StoreUnavailableError as error:
             self._failure = str(error)
         problem = self._failure or self.unready() or ""
-        # The age in it moves, and one line for each outage will do.
-        if bool(problem) != bool(self._said) or self._said == "it is starting":
+        # The problem's text has an age that keeps changing, and one log line for each outage is enough.
+        if bool(problem) != bool(self._logged) or self._logged == "it is starting":
             logger.log(
                 logging.WARNING if problem else logging.INFO, "%s", problem or "the scores are current"
             )
-        self._said = problem
+        self._logged = problem
 
     def prioritize(self, body: bytes) -> tuple[int, bytes]:
         """The status and JSON to answer with. A pod's spec can hold secrets, so no error quotes it."""
@@ -105,12 +105,12 @@ class Extender:
                 "refused", 400, {"Error": f"the body must be a scheduler's ExtenderArgs: {why}"}
             )
         try:
-            wish = _wish(asked.pod)
+            request = _gpu_request(asked.pod)
         except (ArithmeticError, AttributeError, TypeError, ValueError):
             return self._answer("refused", 400, {"Error": "the pod's resource requests can't be read"})
         names = asked.node_names or [node.metadata.name for node in (asked.nodes and asked.nodes.items) or ()]
-        scores = None if self.unready() or not wish.gpus else self._scores
-        hosts = [{"Host": name, "Score": scores.of(name, wish) if scores else NEUTRAL} for name in names]
+        scores = None if self.unready() or not request.gpus else self._scores
+        hosts = [{"Host": name, "Score": scores.of(name, request) if scores else NEUTRAL} for name in names]
         return self._answer("scored" if scores else "neutral", 200, hosts)
 
     def _answer(self, outcome: str, status: int, body: object) -> tuple[int, bytes]:
@@ -135,8 +135,8 @@ class Extender:
         yield Metric("extender_answers_total", "The scheduler's calls.", ("outcome",), counts)
 
 
-def _wish(pod: _Pod) -> Wish:
+def _gpu_request(pod: _Pod) -> GpuRequest:
     spec, labels = pod.spec, pod.metadata.labels or {}
     gpus = gpu_count({"containers": spec.containers or [], "initContainers": spec.init_containers or []})
     job = next((labels[name] for name in _JOB_LABELS if labels.get(name)), "")
-    return Wish(gpus or float(bool(spec.resource_claims)), pod.metadata.namespace, job)
+    return GpuRequest(gpus or float(bool(spec.resource_claims)), pod.metadata.namespace, job)

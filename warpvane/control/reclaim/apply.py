@@ -1,4 +1,4 @@
-"""Carries plans out. Each step is logged before Kubernetes hears of it, so a crash loses no track."""
+"""Carries out reclaim's plans. Each step is logged before Kubernetes is called, so it survives a crash."""
 
 import uuid
 from collections.abc import Iterable
@@ -19,27 +19,27 @@ from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.evictions import evict_unless_gone, send_eviction
 from warpvane.control.reclaim.objects import CORDONED_FOR
 from warpvane.control.reclaim.plan import would_still_help
-from warpvane.control.reclaim.victims import Judge, KeptError
+from warpvane.control.reclaim.victims import NotEvictableError, VictimChecker
 from warpvane.settings.all import Settings
 
-# Nothing is begun on an older survey, and nothing is gone on with past twice this.
+# No action is begun on an older snapshot, and none is continued past twice this age.
 ACT_WITHIN_S = 60
 # By then whoever began an action has finished it, or has died.
 _ABANDONED = timedelta(seconds=3 * ACT_WITHIN_S)
-# A warning that wasn't acted on is forgotten by its owner too.
-_LAPSES = timedelta(hours=1)
+# A warning expires this long after it is due, since the work's owner will have forgotten it.
+_EXPIRES_AFTER = timedelta(hours=1)
 _FINISH_WITHIN = timedelta(minutes=15)
-# From the moment when its victims have gone.
+# How long the waiting work may take to be bound, once its victims have gone.
 _BINDS_WITHIN = timedelta(minutes=5)
 _UNNEEDED = "It is no longer needed to make room, and stays."
 
 
 class Actor:
-    """Acts on one survey. Once it has evicted or cordoned, that survey `is_spent`."""
+    """Acts on one snapshot of the cluster. An eviction or a cordon sets `is_outdated`."""
 
-    def __init__(self, database: Database, api: Api, survey: ClusterSnapshot, settings: Settings) -> None:
-        self.is_spent = False
-        self._database, self._api, self._survey = database, api, survey
+    def __init__(self, database: Database, api: Api, snapshot: ClusterSnapshot, settings: Settings) -> None:
+        self.is_outdated = False
+        self._database, self._api, self._snapshot = database, api, snapshot
         self._settings, self._account = settings.reclaim, settings.reclaim.account
         notify = settings.notify
         self._has_channels = bool(notify.channels or notify.webhook_url or notify.slack_webhook_url)
@@ -49,43 +49,43 @@ class Actor:
         action = replace(planned, id=uuid.uuid4().hex[:12], warned_at=now, due_at=self._due_from(now))
         doing = "cordoning" if isinstance(action, Cordon) else "evicting"
         summary = f"Raised an alert about {doing} {wording.subject(action)}."
-        with self._survey.journal.writing(action, "warned", self._account, summary) as transaction:
-            notices.open_alerts(transaction, self._survey.cluster, action)
-        self._tell(action, notices.hear(self._database, action))
+        with self._snapshot.journal.writing(action, "warned", self._account, summary) as transaction:
+            notices.open_alerts(transaction, self._snapshot.cluster, action)
+        self._notify_owners(action, notices.alert_status(self._database, action))
 
     def _due_from(self, now: datetime) -> datetime:
         return now + timedelta(seconds=self._settings.warning_s)
 
-    def _tell(self, action: Action, hearing: notices.Hearing) -> None:
+    def _notify_owners(self, action: Action, alerts: notices.AlertStatus) -> None:
         """The wait begins only when the warning has arrived."""
         try:
             notices.post_events(self._api, action, f"{_noun(action)}Planned", wall_clock())
         except ApiError as error:
             self._give_up(action, "its Event was refused", error)
             return
-        if hearing.delivered or not (hearing.has_channels or self._has_channels):
+        if alerts.delivered or not (alerts.has_channels or self._has_channels):
             due_at = self._due_from(wall_clock())
-            how = "an Event, and an alert that was delivered" if hearing.delivered else "an Event alone"
+            how = "an Event, and an alert that was delivered" if alerts.delivered else "an Event alone"
             summary = f"Warned of {wording.subject(action)} with {how}. It is due at {wording.clock(due_at)}."
             self._record(replace(action, due_at=due_at), "told", summary)
 
-    def lapse(self, entry: Entry) -> None:
+    def expire(self, entry: Entry) -> None:
         """Withdraws a warning that is too old to act on."""
-        if not (entry.action.due_at and self._survey.now > entry.action.due_at + _LAPSES):
+        if not (entry.action.due_at and self._snapshot.now > entry.action.due_at + _EXPIRES_AFTER):
             return
-        late = f"it couldn't be carried out within {duration(_LAPSES.total_seconds())} of being due"
+        late = f"it couldn't be carried out within {duration(_EXPIRES_AFTER.total_seconds())} of being due"
         self.withdraw(entry.action, late if entry.step == "told" else "its alert reached nobody")
 
-    def go_on(self, entry: Entry, action: Action) -> None:
-        """With a warning that still stands. `action` is what the survey makes of it."""
-        hearing, due_at = notices.hear(self._database, entry.action), entry.action.due_at
-        if hearing.veto:
-            self.withdraw(entry.action, f"its alert was closed ({hearing.veto})")
+    def proceed(self, entry: Entry, action: Action) -> None:
+        """Takes the next step of a warning that still stands. `action` is as it would be planned now."""
+        alerts, due_at = notices.alert_status(self._database, entry.action), entry.action.due_at
+        if alerts.veto:
+            self.withdraw(entry.action, f"its alert was closed ({alerts.veto})")
         elif entry.step == "warned":
-            self._tell(entry.action, hearing)
+            self._notify_owners(entry.action, alerts)
         # The readings must reach the deadline, or work that began just before it would be missed.
-        elif due_at and min(self._survey.now, self._survey.measured_until) >= due_at:
-            self.is_spent = True
+        elif due_at and min(self._snapshot.now, self._snapshot.measured_until) >= due_at:
+            self.is_outdated = True
             if isinstance(action, Cordon):
                 self._cordon(action)
             else:
@@ -110,7 +110,7 @@ class Actor:
         closing: Resolution | None = None,
         is_done: bool = False,
     ) -> None:
-        with self._survey.journal.writing(action, step, self._account, summary, is_done) as transaction:
+        with self._snapshot.journal.writing(action, step, self._account, summary, is_done) as transaction:
             if closing:
                 notices.close_alerts(transaction, action, closing, summary)
 
@@ -120,7 +120,7 @@ class Actor:
             notices.post_events(self._api, action, f"{_noun(action)}{outcome}", wall_clock(), note)
 
     def _check_age(self, most_s: int) -> None:
-        if (age_s := self._survey.age_s) > most_s:
+        if (age_s := self._snapshot.age_s) > most_s:
             raise ApiError(
                 NO_ANSWER, f"what was read of the cluster is {duration(age_s)} old, too old to act on"
             )
@@ -136,7 +136,7 @@ class Actor:
         self._check_age(ACT_WITHIN_S)
         eviction = replace(eviction, acted_at=wall_clock())
         summary = f"Checked again, and began to evict {wording.subject(eviction)}."
-        with self._survey.journal.writing(eviction, "evicting", self._account, summary) as transaction:
+        with self._snapshot.journal.writing(eviction, "evicting", self._account, summary) as transaction:
             if isinstance(warned, Eviction):
                 unneeded = tuple(each for each in warned.victims if each.uids.isdisjoint(_uids(eviction)))
                 notices.close_alerts(transaction, replace(warned, victims=unneeded), "recovered", _UNNEEDED)
@@ -165,7 +165,7 @@ class Actor:
         self._announce(eviction, "Evicted", "Evicted, to make room for waiting work of higher priority.")
 
     def _nominate(self, eviction: Eviction, dry_run: bool = False) -> None:
-        """Or the first GPU to come free would go to a smaller pod, such as the victim's own replacement."""
+        """Reserves the nodes, or a freed GPU would go to a smaller pod, such as the victim's replacement."""
         for pod in eviction.waiter.pods:
             self._set_nominated(eviction.waiter.namespace, pod.name, pod.uid, pod.node, dry_run)
 
@@ -176,31 +176,31 @@ class Actor:
         self._api.send("PATCH", path, {"metadata": {"uid": uid}, "status": {"nominatedNodeName": node}})
 
     def _release(self, eviction: Eviction) -> None:
-        """Room that is held for a pod which doesn't come would be lost to everyone."""
+        """Clears the nominations, since room reserved for a pod that doesn't come is lost to everyone."""
         for promised in eviction.waiter.pods:
-            pod = self._survey.pods.get(promised.uid)
+            pod = self._snapshot.pods.get(promised.uid)
             if pod and not pod.node and pod.nominated == promised.node:
                 self._set_nominated(pod.namespace, pod.name, pod.uid, None)
 
-    def follow_up(self, entry: Entry, judge: Judge | None) -> None:
-        """On what was begun or done earlier. With no `judge`, the readings are stale."""
-        action, is_abandoned = entry.action, self._survey.now - entry.at > _ABANDONED
+    def follow_up(self, entry: Entry, checker: VictimChecker | None) -> None:
+        """Continues an action that an earlier pass began. `checker` is None while the readings are stale."""
+        action, is_abandoned = entry.action, self._snapshot.now - entry.at > _ABANDONED
         if isinstance(action, Cordon):
             if is_abandoned:
                 self._resume_cordon(action)
         elif entry.step == "evicted":
             self._watch_waiter(entry, action)
         elif is_abandoned:
-            self._resume_eviction(action, judge)
+            self._resume_eviction(action, checker)
 
     def _watch_waiter(self, entry: Entry, eviction: Eviction) -> None:
-        survey, job = self._survey, eviction.waiter.job
+        snapshot, job = self._snapshot, eviction.waiter.job
         pods = [
-            pod for uid in eviction.waiter.uids if (pod := survey.pods.get(uid)) and pod.state != "leaving"
+            pod for uid in eviction.waiter.uids if (pod := snapshot.pods.get(uid)) and pod.state != "leaving"
         ]
         # A pod that is leaving has the end of its grace period as `since`.
-        ends = [pod.since for uid in _uids(eviction) if (pod := survey.pods.get(uid))]
-        deadline = min(max([entry.at, *ends]) + _BINDS_WITHIN, entry.at + _LAPSES)
+        ends = [pod.since for uid in _uids(eviction) if (pod := snapshot.pods.get(uid))]
+        deadline = min(max([entry.at, *ends]) + _BINDS_WITHIN, entry.at + _EXPIRES_AFTER)
         if pods and all(pod.node for pod in pods):
             self._record(
                 eviction, "placed", f"{job} was bound to {listed(sorted({pod.node for pod in pods}))}."
@@ -209,13 +209,15 @@ class Actor:
             self._record(
                 eviction, "unplaced", f"{job} has ended or was deleted before it was seen to be bound."
             )
-        elif survey.now > deadline:
+        elif snapshot.now > deadline:
             self._release(eviction)
             self._record(eviction, "unplaced", f"{job} still waits, so the room is no longer held for it.")
 
-    def _resume_eviction(self, eviction: Eviction, judge: Judge | None) -> None:
-        survey = self._survey
-        left = {uid for uid in _uids(eviction) if uid in survey.pods and survey.pods[uid].state != "leaving"}
+    def _resume_eviction(self, eviction: Eviction, checker: VictimChecker | None) -> None:
+        snapshot = self._snapshot
+        left = {
+            uid for uid in _uids(eviction) if uid in snapshot.pods and snapshot.pods[uid].state != "leaving"
+        }
         if not left:
             self._note_evicted(eviction)
             return
@@ -224,36 +226,38 @@ class Actor:
             self.withdraw(eviction, "it was cut short before any pod was evicted")
             return
         waits = all(
-            uid in survey.pods and survey.pods[uid].state == "waiting" for uid in eviction.waiter.uids
+            uid in snapshot.pods and snapshot.pods[uid].state == "waiting" for uid in eviction.waiter.uids
         )
-        helps = waits and would_still_help(survey, eviction)
-        # If it is of use to nobody, only a gang that is already broken is finished.
+        helps = waits and would_still_help(snapshot, eviction)
+        # If the eviction no longer helps, only a gang that is already partly evicted is finished.
         victims = tuple(each for each in eviction.victims if helps or not each.uids <= left)
         try:
-            if eviction.acted_at and survey.now > eviction.acted_at + _FINISH_WITHIN:
-                raise KeptError(f"it couldn't be finished within {duration(_FINISH_WITHIN.total_seconds())}")
-            if veto := notices.hear(self._database, eviction).veto:
-                raise KeptError(f"its alert was closed ({veto})")
-            if judge is None:
+            if eviction.acted_at and snapshot.now > eviction.acted_at + _FINISH_WITHIN:
+                raise NotEvictableError(
+                    f"it couldn't be finished within {duration(_FINISH_WITHIN.total_seconds())}"
+                )
+            if veto := notices.alert_status(self._database, eviction).veto:
+                raise NotEvictableError(f"its alert was closed ({veto})")
+            if checker is None:
                 return
-            gangs = {frozenset(pod.uid for pod in gang) for gang in survey.gangs}
+            gangs = {frozenset(pod.uid for pod in gang) for gang in snapshot.gangs}
             for victim in victims:
                 if victim.uids <= left and victim.uids not in gangs:
-                    raise KeptError(f"the pods of {victim.job} have changed")
-                if rest := [survey.pods[pod.uid] for pod in victim.pods if pod.uid in left]:
-                    judge.check(rest)
+                    raise NotEvictableError(f"the pods of {victim.job} have changed")
+                if rest := [snapshot.pods[pod.uid] for pod in victim.pods if pod.uid in left]:
+                    checker.check(rest)
             if victims != eviction.victims and not any(each.uids & left for each in victims):
-                raise KeptError(f"{eviction.waiter.job} no longer {'fits' if waits else 'waits'}")
-        except KeptError as kept:
+                raise NotEvictableError(f"{eviction.waiter.job} no longer {'fits' if waits else 'waits'}")
+        except NotEvictableError as refusal:
             self._release(eviction)
-            names = listed(sorted(survey.pods[uid].name for uid in left), 10)
-            summary = f"Evicted only part of {wording.subject(eviction)}, and left {names}: {kept}."
+            names = listed(sorted(snapshot.pods[uid].name for uid in left), 10)
+            summary = f"Evicted only part of {wording.subject(eviction)}, and left {names}: {refusal}."
             self._record(eviction, "incomplete", summary, closing="run_ended")
             return
-        self.is_spent = True
+        self.is_outdated = True
         rest_of = replace(eviction, victims=victims, frees_gpus=sum(each.gpus for each in victims))
         rest_of = rest_of if helps else replace(rest_of, saves_per_hour=Decimal(0))
-        with survey.journal.writing(
+        with snapshot.journal.writing(
             rest_of, "evicting", self._account, f"Checked again, and went on with {wording.subject(rest_of)}."
         ) as transaction:
             unneeded = replace(
@@ -278,7 +282,7 @@ class Actor:
         self._note_cordoned(cordon)
 
     def _resume_cordon(self, cordon: Cordon) -> None:
-        if (node := self._survey.nodes.get(cordon.node)) and node.cordoned_for == cordon.id:
+        if (node := self._snapshot.nodes.get(cordon.node)) and node.cordoned_for == cordon.id:
             self._note_cordoned(cordon)
         else:
             self.withdraw(cordon, "it was cut short before the node was cordoned")

@@ -1,4 +1,4 @@
-"""One look at a cluster: what its API server says now, and what the database knows of its GPUs."""
+"""A snapshot of a cluster: its objects from the API server, and its GPUs' usage from the database."""
 
 import time
 from collections import defaultdict
@@ -36,34 +36,34 @@ class ClusterSnapshot:
     def __init__(self, database: Database, api: Api, cluster: str, fresh_s: int) -> None:
         self.cluster, self._fresh_s, self._api = cluster, fresh_s, api
         self._began_s = time.monotonic()
-        # The log comes first, so that all it tells of shows in the cluster. Readings come last, to be newest.
+        # The log is read first, so that the cluster shows all its actions. Usage is read last, to be newest.
         self.journal = Journal(database, cluster)
         self._read_cluster()
         objects = find_objects(database, Scope(cluster)).get(cluster, [])
         self.stored_pods = {each.uid: each for each in objects if isinstance(each, Pod)}
         self.stored_nodes = {each.name: each for each in objects if isinstance(each, ClusterNode)}
         self.queued = [each for each in objects if isinstance(each, QueuedWork) and each.state == "waiting"]
-        stated_ms = max((each.stated_ms for each in objects if isinstance(each, Watcher)), default=0)
+        reported_ms = max((each.stated_ms for each in objects if isinstance(each, Watcher)), default=0)
         self._check_identity()
         self.incidents = open_incidents(database, cluster)
-        use, clusters = read_usage(database, cluster), tables.clusters.c
+        usage, clusters = read_usage(database, cluster), tables.clusters.c
         with database.transaction(write=False) as connection:
             is_live = connection.scalar(select(clusters.live).where(clusters.name == cluster))
         self.now = wall_clock()
-        self.gpus = use.gpus if use else ()
-        self.measured_until = to_datetime(use.minutes_end_ms if use else 0)
+        self.gpus = usage.gpus if usage else ()
+        self.measured_until = to_datetime(usage.minutes_end_ms if usage else 0)
         # Why nothing may be decided just now.
         self.staleness = ""
-        if use is None or not is_live:
+        if usage is None or not is_live:
             self.staleness = f"no worker has stored live readings of cluster {cluster}"
-        elif not self.is_fresh(use.minutes_end_ms):
+        elif not self.is_fresh(usage.minutes_end_ms):
             age_s = (self.now - self.measured_until).total_seconds()
             when = f"{duration(age_s)} old" if age_s > 0 else f"{duration(-age_s)} ahead of this clock"
             self.staleness = f"the readings of cluster {cluster} are {when}, and reclaim.fresh_s is {fresh_s}"
-        elif to_ms(self.now) - stated_ms > STALE_CLUSTER_MS:
+        elif to_ms(self.now) - reported_ms > STALE_CLUSTER_MS:
             self.staleness = f"collect-cluster hasn't stated the pods of cluster {cluster} lately"
-        ties = ((pod.uid, pod.ties) for pod in self.pods.values())
-        members = ([self.pods[uid] for uid in uids] for uids in gangs.join(ties, self.stored_pods))
+        gang_keys = ((pod.uid, pod.gang_keys) for pod in self.pods.values())
+        members = ([self.pods[uid] for uid in uids] for uids in gangs.join(gang_keys, self.stored_pods))
         self.gangs = [
             sorted(gang, key=lambda pod: pod.name)
             for gang in members

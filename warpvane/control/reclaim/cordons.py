@@ -13,24 +13,24 @@ from warpvane.control.reclaim.settings import ReclaimSettings
 
 
 class CordonPlanner:
-    def __init__(self, survey: ClusterSnapshot, settings: ReclaimSettings) -> None:
+    def __init__(self, snapshot: ClusterSnapshot, settings: ReclaimSettings) -> None:
         self.cordons: list[Cordon] = []
         self.reviews: list[Review] = []
         self.spared: list[Note] = []
-        self._survey, self._settings = survey, settings
-        self._past = [(e, e.action) for e in survey.journal.states if isinstance(e.action, Cordon)]
+        self._snapshot, self._settings = snapshot, settings
+        self._past = [(e, e.action) for e in snapshot.journal.states if isinstance(e.action, Cordon)]
         self._faults = {
             node: critical
-            for node, faults in hardware_faults(survey.incidents).items()
+            for node, faults in hardware_faults(snapshot.incidents).items()
             if (critical := [each for each in faults if _calls_for_cordon(each)])
         }
-        self._heard = {gpu.node for gpu in survey.gpus if survey.is_fresh(gpu.heard_ms)}
-        fleet = [node for node in survey.nodes.values() if node.name in survey.stored_nodes]
+        self._reporting = {gpu.node for gpu in snapshot.gpus if snapshot.is_fresh(gpu.heard_ms)}
+        fleet = [node for node in snapshot.nodes.values() if node.name in snapshot.stored_nodes]
         self._fleet_size = len(fleet)
-        # Whoever took them out, and for whatever reason, the fleet lacks them.
+        # Nodes that are out of service for any reason count against the cap.
         self._out = sum(not node.is_open for node in fleet)
-        self._lately = sum(
-            bool(each.acted_at and each.acted_at > survey.now - HOUR) for _, each in self._past
+        self._last_hour = sum(
+            bool(each.acted_at and each.acted_at > snapshot.now - HOUR) for _, each in self._past
         )
 
     def run(self) -> None:
@@ -39,25 +39,25 @@ class CordonPlanner:
             if not entry.is_last:
                 going_on.add(cordon.node)
             if entry.step in ("warned", "told"):
-                why = self._why_off(cordon) or self._take(cordon.node)
+                why = self._why_withdrawn(cordon) or self._take(cordon.node)
                 self.reviews.append(Review(entry, None if why else cordon, why))
         if not self._settings.cordon:
             return
         oldest_first = sorted(self._faults.items(), key=lambda each: (each[1][0].incident.opened_at, each[0]))
         for name, faults in oldest_first:
-            node = self._survey.nodes.get(name)
+            node = self._snapshot.nodes.get(name)
             if node is None or node.is_cordoned or name in going_on:
                 continue
             ids = tuple(dict.fromkeys(each.incident.id for each in faults))
             cordon = Cordon(node=name, node_uid=node.uid, incident_ids=ids, fault=faults[0].summary)
-            if why := self._why_off(cordon) or self._why_not_again(cordon) or self._take(name):
+            if why := self._why_withdrawn(cordon) or self._why_not_again(cordon) or self._take(name):
                 self.spared.append(Note(f"node {name}", why))
             else:
                 self.cordons.append(cordon)
 
-    def _why_off(self, cordon: Cordon) -> str:
-        survey, name = self._survey, cordon.node
-        node, stored = survey.nodes.get(name), survey.stored_nodes.get(name)
+    def _why_withdrawn(self, cordon: Cordon) -> str:
+        snapshot, name = self._snapshot, cordon.node
+        node, stored = snapshot.nodes.get(name), snapshot.stored_nodes.get(name)
         faults = [each for each in self._faults.get(name, ()) if each.incident.id in cordon.incident_ids]
         if not self._settings.cordon:
             return "reclaim.cordon is off"
@@ -71,7 +71,7 @@ class CordonPlanner:
             return "it is cordoned already"
         if node.protection:
             return node.protection
-        if name not in self._heard:
+        if name not in self._reporting:
             return "its readings are stale, so it may have been repaired"
         return ""
 
@@ -85,19 +85,19 @@ class CordonPlanner:
             returns = (each.incident.returned_at for each in self._faults[cordon.node])
             if entry.step == "cordoned" and is_same and not any(at and at > entry.at for at in returns):
                 return "someone has uncordoned it since it was cordoned for this fault"
-            if until > self._survey.now:
+            if until > self._snapshot.now:
                 return f"it is in its cool-down until {wording.clock(until)}"
         return ""
 
     def _take(self, name: str) -> str:
-        """Counts it against the caps, or says which of them is reached."""
-        settings, out = self._settings, self._out + self._survey.nodes[name].is_open
+        """Counts the node against the caps, or says which cap is reached."""
+        settings, out = self._settings, self._out + self._snapshot.nodes[name].is_open
         if 100 * out > settings.cordoned_pct * self._fleet_size:
             share = f"{out} of {counted(self._fleet_size, 'GPU node')}"
             return f"{share} would be out of service, and reclaim.cordoned_pct is {settings.cordoned_pct}"
-        if self._lately >= settings.cordons_per_hour:
+        if self._last_hour >= settings.cordons_per_hour:
             return f"reclaim.cordons_per_hour, {settings.cordons_per_hour}, is used up"
-        self._out, self._lately = out, self._lately + 1
+        self._out, self._last_hour = out, self._last_hour + 1
         return ""
 
 

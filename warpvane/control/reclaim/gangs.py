@@ -1,4 +1,4 @@
-"""Which pods stand or fall together."""
+"""Groups pods into gangs, which are evicted whole or not at all."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -20,12 +20,12 @@ _MARKS = (
 )
 _INDEXED = "batch.kubernetes.io/job-completion-index"
 
-Tie = tuple[str, ...]
+GangKey = tuple[str, ...]
 
 
-def ties_of(metadata: Json) -> frozenset[Tie]:
+def gang_keys_of(metadata: Json) -> frozenset[GangKey]:
     marks = (metadata.get("annotations") or {}) | (metadata.get("labels") or {})
-    ties = {
+    gang_keys = {
         (metadata["namespace"], row[0], *(marks[name] for name in row))
         for row in _MARKS
         if all(map(marks.get, row))
@@ -33,23 +33,25 @@ def ties_of(metadata: Json) -> frozenset[Tie]:
     # The watcher tells ranks from a sweep, but may not yet have seen every pod. Taking a sweep for a gang
     # can only spare a pod or take an idle one.
     if _INDEXED in marks:
-        ties.update((ref["uid"],) for ref in metadata.get("ownerReferences") or () if ref.get("controller"))
-    return frozenset(ties)
+        gang_keys.update(
+            (ref["uid"],) for ref in metadata.get("ownerReferences") or () if ref.get("controller")
+        )
+    return frozenset(gang_keys)
 
 
-def join(ties: Iterable[tuple[str, frozenset[Tie]]], stored: Mapping[str, Pod]) -> list[list[str]]:
-    """From each pod's UID and ties to the gangs' UIDs. A pod with no peer is a gang of one."""
-    own = {uid: each | ({(stored[uid].run,)} if uid in stored else set()) for uid, each in ties}
-    bound: dict[Tie, list[str]] = defaultdict(list)
+def join(gang_keys: Iterable[tuple[str, frozenset[GangKey]]], stored: Mapping[str, Pod]) -> list[list[str]]:
+    """Takes each pod's UID and gang keys, and returns each gang's UIDs. A lone pod is a gang of one."""
+    own = {uid: each | ({(stored[uid].run,)} if uid in stored else set()) for uid, each in gang_keys}
+    bound: dict[GangKey, list[str]] = defaultdict(list)
     for uid, each in own.items():
-        for tie in each:
-            bound[tie].append(uid)
+        for key in each:
+            bound[key].append(uid)
     gangs = []
     for first in list(own):
         gang, reached = [], [first]
         while reached:
             if (uid := reached.pop()) in own:
                 gang.append(uid)
-                reached += [peer for tie in own.pop(uid) for peer in bound.pop(tie, ())]
+                reached += [peer for key in own.pop(uid) for peer in bound.pop(key, ())]
         gangs += [gang] if gang else []
     return gangs

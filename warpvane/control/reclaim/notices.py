@@ -21,13 +21,13 @@ from warpvane.control.reclaim import wording
 _MAX_NOTE_CHARS = 1_000
 
 
-class Hearing(NamedTuple):
+class AlertStatus(NamedTuple):
     """What has become of an action's alerts."""
 
     # Whether anybody runs `notify` with a channel.
     has_channels: bool
     delivered: bool
-    # What a person said in closing one of them.
+    # What a person said in closing one of the alerts, which cancels the action.
     veto: str
 
 
@@ -72,7 +72,7 @@ def close_alerts(transaction: AlertTransaction, action: Action, resolution: Reso
     )
 
 
-def hear(database: Database, action: Action) -> Hearing:
+def alert_status(database: Database, action: Action) -> AlertStatus:
     ids, channel, conversation = set(_parts(action)), tables.channels.c, tables.notification_log.c
     with alert_transaction(database, write=False) as transaction:
         names = transaction.connection.scalars(
@@ -94,11 +94,11 @@ def hear(database: Database, action: Action) -> Hearing:
     }
     # The channel that is down may be the owner's.
     delivered = ids <= {id for id, _ in routed} and routed <= arrived
-    return Hearing(bool(set(names) - {TOPIC}), delivered, listed([str(handled(each)) for each in closed]))
+    return AlertStatus(bool(set(names) - {TOPIC}), delivered, listed([str(handled(each)) for each in closed]))
 
 
 def post_events(api: Api, action: Action, reason: str, now: datetime, note: str = "") -> None:
-    """With no `note`, the warning."""
+    """Posts an Event on each pod, or on the node. With no `note`, its text is the warning."""
     if isinstance(action, Cordon):
         node = {"kind": "Node", "name": action.node, "uid": action.node_uid}
         notes = [(node, note or f"{wording.cordon_warning(action)} {wording.cordon_advice(action)}")]

@@ -17,11 +17,11 @@ from collectors.cluster.requests import is_gpu, is_sidecar, pod_requests, read_a
 from detectors.scheduling.fit import meets, untolerated
 from detectors.scheduling.work import gpu_units
 from schemas.cluster import NODE_NAME_KEY, Constraints, Requirement, Taint
-from warpvane.control.reclaim.gangs import Tie, ties_of
+from warpvane.control.reclaim.gangs import GangKey, gang_keys_of
 from warpvane.control.reclaim.wording import ENABLED, OPT_IN_LABEL
 
 CORDONED_FOR = "warpvane/cordoned-for"
-# Whoever has told an autoscaler to leave a pod alone means us too.
+# A pod that an autoscaler may not evict is left alone here too.
 _DO_NOT_EVICT = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "karpenter.sh/do-not-disrupt": "true",
@@ -53,9 +53,9 @@ class LivePod:
     gpus: float
     has_claims: bool
     has_controller: bool
-    ties: frozenset[Tie]
+    gang_keys: frozenset[GangKey]
     # Its terms of required anti-affinity.
-    avoids: tuple[Json, ...]
+    anti_affinity: tuple[Json, ...]
     # Why it must never be evicted.
     protection: str
     # The rest is only for one that waits. `obstacle` is why evicting can't be trusted to help it.
@@ -70,9 +70,9 @@ class LivePod:
         asked = self.takes, self.constraints, self.volume_zones
         return msgspec.json.encode(asked, order="sorted")
 
-    def keeps_from(self, other: "LivePod") -> Iterator[str]:
+    def anti_affinity_keys(self, other: "LivePod") -> Iterator[str]:
         """The topology keys in which it may not be beside that pod."""
-        for term in self.avoids:
+        for term in self.anti_affinity:
             # Namespaces' labels aren't kept, so a term that selects by them is taken to mean them all.
             anywhere = term.get("namespaceSelector") is not None
             in_reach = anywhere or other.namespace in (term.get("namespaces") or [self.namespace])
@@ -88,7 +88,7 @@ class LiveNode:
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]
     allocatable: Mapping[str, float]
-    # Whether it takes pods at all.
+    # Whether the node is ready and schedulable.
     is_open: bool
     is_cordoned: bool
     cordoned_for: str
@@ -99,7 +99,7 @@ class LiveNode:
         return self.allocatable.get(resource, resource.startswith(_PORT))
 
     def admits(self, pod: LivePod) -> bool:
-        """Whether it may go here, given room."""
+        """Whether the pod may run on this node, if there is room."""
         return not untolerated(self.taints, pod.constraints.tolerations) and all(
             any(all(map(self._meets, term)) for term in each.terms)
             for each in (pod.constraints, *pod.volume_zones)
@@ -178,7 +178,7 @@ def read_budget(item: Json) -> Budget:
 
 
 def read_live_pod(item: Json) -> LivePod | None:
-    """Of a pod that hasn't finished. None for one that was deleted before it had a node."""
+    """Reads a pod that hasn't finished. None if it was deleted before it had a node."""
     metadata, spec, status = item["metadata"], item["spec"], item.get("status") or {}
     node, leaves_at = spec.get("nodeName", ""), metadata.get("deletionTimestamp")
     if leaves_at and not node:
@@ -212,10 +212,10 @@ def read_live_pod(item: Json) -> LivePod | None:
         gpus=gpu_count(spec) if any(map(is_gpu, requests)) else 0,
         has_claims=bool(spec.get("resourceClaims")),
         has_controller=any(ref.get("controller") for ref in metadata.get("ownerReferences") or ()),
-        ties=ties_of(item["metadata"]),
-        avoids=tuple(_required(spec, "podAntiAffinity") or ()),
+        gang_keys=gang_keys_of(item["metadata"]),
+        anti_affinity=tuple(_required(spec, "podAntiAffinity") or ()),
         protection=_exemption(metadata) or next(_protections(metadata, spec), ""),
-        **(_wishes(item) if state == "waiting" else {}),
+        **(_scheduling_fields(item) if state == "waiting" else {}),
     )
 
 
@@ -236,7 +236,7 @@ def _protections(metadata: Json, spec: Json) -> Iterator[str]:
         yield "it is the head of a Ray cluster, whose workers would end with it"
 
 
-def _wishes(item: Json) -> dict[str, Any]:
+def _scheduling_fields(item: Json) -> dict[str, Any]:
     spec, claims = item["spec"], []
     for volume in spec.get("volumes") or ():
         if "persistentVolumeClaim" in volume:

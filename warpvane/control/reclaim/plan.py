@@ -1,4 +1,4 @@
-"""Decides what to evict for whom. It changes nothing."""
+"""Decides which pods to evict for which waiting work. It changes nothing."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -17,14 +17,14 @@ from warpvane.control.hardware_faults import hardware_faults
 from warpvane.control.reclaim import wording
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.objects import QUOTA, LivePod
-from warpvane.control.reclaim.room import Floor, Room, by_node
-from warpvane.control.reclaim.victims import Candidate, Judge, KeptError
+from warpvane.control.reclaim.room import Room, RoomFinder, by_node
+from warpvane.control.reclaim.victims import Candidate, NotEvictableError, VictimChecker
 from warpvane.settings.all import Settings
 
 HOUR = timedelta(hours=1)
 # A pod that is still there this long after its grace period is stuck, and may hold its GPUs for days.
 _STUCK_AFTER = timedelta(minutes=5)
-# Each search may visit every node. Work that is like some that failed before it costs none.
+# Each search may visit every node. Work of a shape that has already failed costs no search.
 MAX_SEARCHES = 100
 _TOO_LITTLE = (
     "the work that may be taken wouldn't free enough GPUs, CPUs and memory on a node that it may use"
@@ -39,7 +39,7 @@ class Note(Struct, frozen=True):
 
 
 class Review(NamedTuple):
-    """What has been warned of: as it would be planned now, or else why it is off."""
+    """An action that was warned of: as it would be planned now, or else why it is withdrawn."""
 
     entry: Entry
     action: Action | None
@@ -55,39 +55,39 @@ class _TooLittleError(_NoRoomError):
 
 
 class Planner:
-    def __init__(self, survey: ClusterSnapshot, settings: Settings, prices: Prices) -> None:
+    def __init__(self, snapshot: ClusterSnapshot, settings: Settings, prices: Prices) -> None:
         self.evictions: list[Eviction] = []
         self.reviews: list[Review] = []
         self.unserved: list[Note] = []
         self.spared: list[Note] = []
-        self._judge = Judge(survey, settings, prices)
-        self._survey, self._settings, self._currency = survey, settings.reclaim, prices.currency
-        self._gang_of = {pod.uid: gang for gang in survey.gangs for pod in gang}
-        self._past = [(e, e.action) for e in survey.journal.states if isinstance(e.action, Eviction)]
-        lately = sum(
-            each.pod_count for _, each in self._past if each.acted_at and each.acted_at > survey.now - HOUR
+        self._checker = VictimChecker(snapshot, settings, prices)
+        self._snapshot, self._settings, self._currency = snapshot, settings.reclaim, prices.currency
+        self._gang_of = {pod.uid: gang for gang in snapshot.gangs for pod in gang}
+        self._past = [(e, e.action) for e in snapshot.journal.states if isinstance(e.action, Eviction)]
+        last_hour = sum(
+            each.pod_count for _, each in self._past if each.acted_at and each.acted_at > snapshot.now - HOUR
         )
-        self._floor = _floor(survey, survey.nodes)
+        self._room_finder = _room_finder(snapshot, snapshot.nodes)
         self._over_quota = {
-            (each.namespace, each.name) for each in survey.queued if QUOTA.search(each.reason)
+            (each.namespace, each.name) for each in snapshot.queued if QUOTA.search(each.reason)
         }
-        self._most_pods = self._settings.pods_per_hour - lately
+        self._most_pods = self._settings.pods_per_hour - last_hour
         self._free: list[Candidate] = []
         self._below = cache(lambda top: by_node(each for each in self._free if each.victim.priority < top))
         self._failed: dict[object, str] = {}
         self._searches = 0
 
     def review(self) -> None:
-        """What has been warned of comes first, so that newer work can't use up its victims or its cap."""
+        """Reviews earlier warnings first, so that newer work can't use up their victims or the cap."""
         self.reviews = [self._review(*each) for each in self._past if each[0].step in ("warned", "told")]
 
     def plan(self) -> None:
-        """After `review`."""
+        """Plans new evictions. Call `review` first."""
         busy: set[str] = set()
         for entry, eviction in self._past:
             if not entry.is_last:
                 busy.update(eviction.waiter.uids, *(each.uids for each in eviction.victims))
-        gangs = [gang for gang in self._survey.gangs if busy.isdisjoint(pod.uid for pod in gang)]
+        gangs = [gang for gang in self._snapshot.gangs if busy.isdisjoint(pod.uid for pod in gang)]
         self._free = list(self._candidates([gang for gang in gangs if any(pod.node for pod in gang)]))
         queue = filter(None, map(_waiting, gangs))
         # In the scheduler's own order.
@@ -99,7 +99,7 @@ class Planner:
                 self.unserved.append(Note(self._name(waiters), str(error)))
         with_pods = {
             (pod.namespace, pod.workload)
-            for pod in self._survey.stored_pods.values()
+            for pod in self._snapshot.stored_pods.values()
             if pod.state == "waiting"
         }
         self.unserved += [
@@ -107,7 +107,7 @@ class Planner:
                 qualified(each.namespace, each.workload),
                 f"{each.scheduler.capitalize()} hasn't admitted it yet",
             )
-            for each in self._survey.queued
+            for each in self._snapshot.queued
             if (each.namespace, each.workload) not in with_pods
         ]
 
@@ -117,11 +117,11 @@ class Planner:
     def _candidates(self, gangs: list[list[LivePod]]) -> Iterator[Candidate]:
         for gang in gangs:
             try:
-                yield self._judge.candidate(gang)
-            except KeptError as kept:
+                yield self._checker.candidate(gang)
+            except NotEvictableError as refusal:
                 # Busy work in a namespace that isn't ours to touch would only be noise.
-                if kept.is_waste or gang[0].namespace in self._survey.opted_in:
-                    self.spared.append(Note(self._name(gang), str(kept)))
+                if refusal.is_waste or gang[0].namespace in self._snapshot.opted_in:
+                    self.spared.append(Note(self._name(gang), str(refusal)))
 
     def _review(self, entry: Entry, warned: Eviction) -> Review:
         gang = next((self._gang_of[uid] for uid in warned.waiter.uids if uid in self._gang_of), [])
@@ -131,14 +131,14 @@ class Planner:
         for victim in warned.victims:
             gang = next((self._gang_of[uid] for uid in victim.uids if uid in self._gang_of), [])
             if not gang or all(pod.state == "leaving" for pod in gang):
-                # Its owner took the hint.
+                # The victim's owner has ended it since the warning.
                 continue
             if {pod.uid for pod in gang} != victim.uids:
                 return Review(entry, None, f"the pods of {victim.job} have changed")
             try:
-                candidates.append(self._judge.candidate(gang, is_warned=True))
-            except KeptError as kept:
-                return Review(entry, None, f"{victim.job} is left alone, since {kept}")
+                candidates.append(self._checker.candidate(gang, is_warned=True))
+            except NotEvictableError as refusal:
+                return Review(entry, None, f"{victim.job} is left alone, since {refusal}")
             now = candidates[-1].victim
             if now.since > (warned.warned_at or now.since) or (victim.use, now.use) == ("idle", "underused"):
                 return Review(entry, None, f"{victim.job} has been at work since the warning")
@@ -150,7 +150,7 @@ class Planner:
         return Review(entry, replace(again, id=warned.id, warned_at=warned.warned_at, due_at=warned.due_at))
 
     def _check_turn(self, waiters: list[LivePod]) -> None:
-        now, settings, job = self._survey.now, self._settings, self._work(waiters, {}).job
+        now, settings, job = self._snapshot.now, self._settings, self._work(waiters, {}).job
         if (waited_s := (now - min(pod.since for pod in waiters)).total_seconds()) < settings.waited_s:
             raise _NoRoomError(f"it has waited {duration(max(waited_s, 0))} of {duration(settings.waited_s)}")
         for entry, eviction in self._past:
@@ -165,18 +165,18 @@ class Planner:
     def _check_obstacles(self, waiters: list[LivePod]) -> None:
         if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
             raise _NoRoomError(obstacle)
-        for stored in filter(None, (self._survey.stored_pods.get(pod.uid) for pod in waiters)):
+        for stored in filter(None, (self._snapshot.stored_pods.get(pod.uid) for pod in waiters)):
             if stored.scaling and stored.scaling.state == "adding":
                 raise _NoRoomError("an autoscaler is adding a node for it")
             if (stored.namespace, stored.pod_group) in self._over_quota:
                 raise _NoRoomError("its group waits for quota, which an eviction elsewhere wouldn't give it")
-        if not all(map(self._floor.nodes_for, waiters)):
+        if not all(map(self._room_finder.nodes_for, waiters)):
             raise _NoRoomError("no healthy node that it may use is large enough")
 
     def _seek(self, waiters: list[LivePod]) -> Eviction:
         self._check_obstacles(waiters)
         lower = self._below(_priority(waiters))
-        like = _priority(waiters), *((pod.shape, repr(pod.avoids)) for pod in waiters)
+        like = _priority(waiters), *((pod.shape, repr(pod.anti_affinity)) for pod in waiters)
         if like in self._failed:
             raise _NoRoomError(self._failed[like])
         if self._most_pods <= 0:
@@ -192,26 +192,26 @@ class Planner:
 
     def _serve(self, waiters: list[LivePod], lower: dict[str, list[Candidate]]) -> Eviction:
         self._check_obstacles(waiters)
-        if (room := self._floor.find(waiters, lower, self._most_pods)) is None:
+        if (room := self._room_finder.find(waiters, lower, self._most_pods)) is None:
             raise _TooLittleError(_TOO_LITTLE)
         # Even with no victims, so that the next in line doesn't count on the same free GPUs.
-        self._floor.reserve(waiters, room)
+        self._room_finder.reserve(waiters, room)
         self._most_pods -= sum(len(each.pods) for each in room.taken)
         if not room.taken:
             raise _NoRoomError("there is room for it, or will be once pods that are ending have gone")
         return self._eviction(waiters, room)
 
     def _why_no_room(self, waiters: list[LivePod], lower: dict[str, list[Candidate]]) -> str:
-        if room := self._floor.find(waiters, lower, math.inf):
+        if room := self._room_finder.find(waiters, lower, math.inf):
             needs = counted(sum(len(each.pods) for each in room.taken), "eviction")
             return f"it needs {needs}, and reclaim.pods_per_hour leaves {self._most_pods}"
         has_equals = any(each.victim.priority >= _priority(waiters) for each in self._free)
-        if has_equals and self._floor.find(waiters, self._below(math.inf), math.inf):
+        if has_equals and self._room_finder.find(waiters, self._below(math.inf), math.inf):
             return "the idle or underused work in its way has no lower priority"
         return _TOO_LITTLE
 
     def _work(self, pods: Sequence[LivePod], nodes: dict[str, str]) -> Work:
-        stored = next(filter(None, (self._survey.stored_pods.get(pod.uid) for pod in pods)), None)
+        stored = next(filter(None, (self._snapshot.stored_pods.get(pod.uid) for pod in pods)), None)
         return Work(
             namespace=pods[0].namespace,
             workload=stored.workload if stored else pods[0].name,
@@ -237,27 +237,29 @@ class Planner:
         )
 
 
-def would_still_help(survey: ClusterSnapshot, eviction: Eviction) -> bool:
+def would_still_help(snapshot: ClusterSnapshot, eviction: Eviction) -> bool:
     """Whether the waiter, which must still wait, fits on the nodes promised to it once all its victims go."""
     waiter = eviction.waiter
     gone = waiter.uids.union(*(each.uids for each in eviction.victims))
-    floor = _floor(survey, {pod.node for pod in waiter.pods}, gone)
-    return floor.find([survey.pods[pod.uid] for pod in waiter.pods], {}, 0) is not None
+    floor = _room_finder(snapshot, {pod.node for pod in waiter.pods}, gone)
+    return floor.find([snapshot.pods[pod.uid] for pod in waiter.pods], {}, 0) is not None
 
 
-def _floor(survey: ClusterSnapshot, among: Collection[str], without: Collection[str] = ()) -> Floor:
-    """As it will be once the pods that are about to end have ended."""
-    sick = hardware_faults(survey.incidents)
-    nodes = [node for _, node in sorted(survey.nodes.items())]
-    usable = {node.name for node in nodes if node.name in among and node.is_open and node.name not in sick}
+def _room_finder(
+    snapshot: ClusterSnapshot, among: Collection[str], without: Collection[str] = ()
+) -> RoomFinder:
+    """The cluster as it will be once its terminating pods have gone."""
+    faulty = hardware_faults(snapshot.incidents)
+    nodes = [node for _, node in sorted(snapshot.nodes.items())]
+    usable = {node.name for node in nodes if node.name in among and node.is_open and node.name not in faulty}
     staying = (
         pod
-        for pod in survey.pods.values()
+        for pod in snapshot.pods.values()
         if pod.uid not in without
-        and not (pod.state == "leaving" and survey.now - _STUCK_AFTER < pod.since < survey.now + HOUR)
+        and not (pod.state == "leaving" and snapshot.now - _STUCK_AFTER < pod.since < snapshot.now + HOUR)
     )
-    budgets = {each.name: each.allows for own in survey.budgets.values() for each in own}
-    return Floor(nodes, usable, staying, budgets)
+    budgets = {each.name: each.allows for own in snapshot.budgets.values() for each in own}
+    return RoomFinder(nodes, usable, staying, budgets)
 
 
 def _waiting(gang: list[LivePod]) -> list[LivePod]:

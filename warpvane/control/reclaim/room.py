@@ -51,8 +51,8 @@ def _plus(amounts: Amounts, pod: LivePod, sign: int = 1) -> Amounts:
     return amounts | {name: amounts.get(name, 0) + sign * amount for name, amount in pod.takes.items()}
 
 
-class Floor:
-    """The nodes with these pods on them, a waiting pod being on the node to which it is nominated."""
+class RoomFinder:
+    """Tracks what is used on each node. A waiting pod counts on the node to which it is nominated."""
 
     def __init__(
         self,
@@ -65,11 +65,11 @@ class Floor:
         self._usable = [node for node in nodes if node.name in usable]
         self._admitting: dict[object, list[LiveNode]] = {}
         self._used: dict[str, Amounts] = {name: {} for name in self._nodes}
-        # With their nodes: all pods, and those that keep others away.
+        # Each with its node: all pods, and the pods that have anti-affinity.
         self._pods: list[tuple[LivePod, str]] = []
-        self._aloof: list[tuple[LivePod, str]] = []
+        self._with_anti_affinity: list[tuple[LivePod, str]] = []
         self._promised: set[Candidate] = set()
-        # Each holds on to the candidates that it was worked out for, so that their id isn't used again.
+        # Each entry keeps its candidates alive, so that Python doesn't reuse the `id` in its key.
         self._hopeless: dict[object, tuple[set[str], object]] = {}
         for pod in pods:
             if (name := pod.node or pod.nominated) in self._nodes:
@@ -78,10 +78,10 @@ class Floor:
 
     def _add(self, pod: LivePod, node: str) -> None:
         self._pods.append((pod, node))
-        self._aloof += [(pod, node)] if pod.avoids else []
+        self._with_anti_affinity += [(pod, node)] if pod.anti_affinity else []
 
     def reserve(self, waiters: Sequence[LivePod], room: Room) -> None:
-        """What it would free beyond its own need is nobody's, since it may yet be withdrawn."""
+        """Room freed beyond the waiters' need goes to nobody else, since the eviction may be withdrawn."""
         after: dict[str, Amounts] = {}
         moves = [(pod, pod.node, -1) for each in room.taken for pod in each.pods if pod.node in self._nodes]
         for pod, name, sign in (*moves, *((pod, room.nodes[pod.uid], 1) for pod in waiters)):
@@ -95,7 +95,7 @@ class Floor:
             self._add(pod, room.nodes[pod.uid])
 
     def nodes_for(self, pod: LivePod) -> list[LiveNode]:
-        """Those that it may use, and that would hold it if they were empty."""
+        """The nodes that the pod may use, and that would fit it if they were empty."""
         rules = pod.constraints, pod.volume_zones
         if rules not in self._admitting:
             self._admitting[rules] = [node for node in self._usable if node.admits(pod)]
@@ -123,7 +123,7 @@ class Floor:
     def find(
         self, waiters: Sequence[LivePod], candidates: dict[str, list[Candidate]], most_pods: float
     ) -> Room | None:
-        """All of the gang or none. It is greedy, so it may miss a way, but any that it finds will do."""
+        """Places all of the gang or none. The search is greedy, so it may miss a placement that exists."""
         ordered = sorted(waiters, key=lambda pod: (-pod.gpus, -pod.takes.get("cpu", 0), pod.name))
         choices = [(pod, self._worth_trying(pod, candidates)) for pod in ordered]
         room = self._place(choices, candidates, most_pods)
@@ -166,7 +166,7 @@ class Floor:
                 (_, more), name = best
                 if self._may_take([*taken, *more], most_pods):
                     break
-                # It was found before other members had used up the cap or a budget.
+                # This option was found before other members had used up the cap or a budget.
                 del known[name]
             placed.append((pod, name))
             taken += more
@@ -190,7 +190,7 @@ class Floor:
 
         if not (there and suffice(there)):
             return None
-        # Small ones that are of no help may use up a limit, so each is also tried by itself.
+        # Small candidates that are of no help may use up a limit, so each is also tried by itself.
         ways = [[each] for each in there if suffice([each]) and self._may_take([*taken, each], most_pods)]
         chosen: list[Candidate] = []
         for candidate in there if len(there) > 1 else ():
@@ -217,9 +217,9 @@ class Floor:
         gone = {each.uid for candidate in taken for each in candidate.pods}
         return {
             (key, self._nodes[name].labels[key])
-            for other, name in (*(self._pods if pod.avoids else self._aloof), *placed)
+            for other, name in (*(self._pods if pod.anti_affinity else self._with_anti_affinity), *placed)
             if other.uid not in gone
-            for key in (*pod.keeps_from(other), *other.keeps_from(pod))
+            for key in (*pod.anti_affinity_keys(other), *other.anti_affinity_keys(pod))
             if key in self._nodes[name].labels
         }
 

@@ -1,4 +1,4 @@
-"""Which running work may be taken, and for all other work, why not."""
+"""Decides which running work may be evicted, and why the rest may not."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -27,8 +27,8 @@ _WASTE_KINDS = ("idle_holding", "underutilized")
 _LATEST_MINUTES = 2
 
 
-class KeptError(Exception):
-    """Why work is left alone. It `is_waste` if it is known to be idle or underused all the same."""
+class NotEvictableError(Exception):
+    """Why work may not be evicted. `is_waste` is set if it is known to be idle or underused all the same."""
 
     def __init__(self, why: str, is_waste: bool = False) -> None:
         super().__init__(why)
@@ -52,108 +52,112 @@ class _Device(NamedTuple):
     node: str
 
 
-class Judge:
-    def __init__(self, survey: ClusterSnapshot, settings: Settings, prices: Prices) -> None:
-        self._survey, self._settings, self._prices = survey, settings.reclaim, prices
+class VictimChecker:
+    def __init__(self, snapshot: ClusterSnapshot, settings: Settings, prices: Prices) -> None:
+        self._snapshot, self._settings, self._prices = snapshot, settings.reclaim, prices
         self._exemptions = [
             each
             for each in settings.detection.exemptions
-            if each.end() > survey.now and set(each.kinds) & set(_WASTE_KINDS)
+            if each.end() > snapshot.now and set(each.kinds) & set(_WASTE_KINDS)
         ]
-        self._held: dict[tuple[str, str, str], list[tuple[GpuUsage, AllocatedShare]]] = defaultdict(list)
-        for gpu in survey.gpus:
-            for holding in gpu.allocations:
-                self._held[gpu.node, holding.namespace, holding.pod].append((gpu, holding))
+        self._allocated: dict[tuple[str, str, str], list[tuple[GpuUsage, AllocatedShare]]] = defaultdict(list)
+        for gpu in snapshot.gpus:
+            for allocated in gpu.allocations:
+                self._allocated[gpu.node, allocated.namespace, allocated.pod].append((gpu, allocated))
         self._waste: dict[str | None, list[PricedIncident]] = defaultdict(list)
-        for incident in survey.incidents:
+        for incident in snapshot.incidents:
             if incident.kind in _WASTE_KINDS:
                 self._waste[incident.run].append(incident)
         cooldown = timedelta(seconds=self._settings.cooldown_s)
-        self._resting = {
+        self._cooldown_until = {
             victim.job: entry.at + cooldown
-            for entry in survey.journal.states
+            for entry in snapshot.journal.states
             if isinstance(entry.action, Eviction) and entry.step not in ("warned", "told", "evicting")
             for victim in entry.action.victims
-            if entry.at + cooldown > survey.now
+            if entry.at + cooldown > snapshot.now
         }
 
     def candidate(self, gang: Sequence[LivePod], is_warned: bool = False) -> Candidate:
-        """Raises KeptError."""
+        """Raises NotEvictableError."""
         victim = self._victim(gang, self.check(gang))
-        if not is_warned and (until := self._resting.get(victim.job)):
-            raise KeptError(f"it is in its cool-down until {wording.clock(until)}", is_waste=True)
+        if not is_warned and (until := self._cooldown_until.get(victim.job)):
+            raise NotEvictableError(f"it is in its cool-down until {wording.clock(until)}", is_waste=True)
         return Candidate(victim, gang, self._budgets(gang))
 
     def check(self, gang: Sequence[LivePod]) -> list[_Device]:
-        """Raises KeptError unless all are unused and unprotected. What holds for one holds for the gang."""
+        """Raises NotEvictableError unless every pod of the gang is unused and unprotected."""
         devices: list[_Device] = []
         for pod in gang:
             try:
                 devices += self._devices(pod)
-            except KeptError as kept:
-                raise KeptError(f"pod {pod.name}: {kept}" if len(gang) > 1 else str(kept)) from None
+            except NotEvictableError as refusal:
+                raise NotEvictableError(
+                    f"pod {pod.name}: {refusal}" if len(gang) > 1 else str(refusal)
+                ) from None
         for pod in gang:
             if why := next(self._protections(pod), None):
-                raise KeptError(f"pod {pod.name}: {why}" if len(gang) > 1 else why, is_waste=True)
+                raise NotEvictableError(f"pod {pod.name}: {why}" if len(gang) > 1 else why, is_waste=True)
         return devices
 
     def _devices(self, pod: LivePod) -> list[_Device]:
         if pod.state != "running":
-            raise KeptError(f"it is {pod.state}")
+            raise NotEvictableError(f"it is {pod.state}")
         if not pod.gpus and not pod.has_claims:
             # A launcher, which goes with its ranks.
             return []
         # kubelet names no UID, so only the stored pod shows that the readings are this one's.
-        stored = self._survey.stored_pods.get(pod.uid)
+        stored = self._snapshot.stored_pods.get(pod.uid)
         held = [
-            (gpu, holding)
-            for gpu, holding in self._held.get((pod.node, pod.namespace, pod.name), ())
-            if stored and holding.run == stored.run
+            (gpu, allocated)
+            for gpu, allocated in self._allocated.get((pod.node, pod.namespace, pod.name), ())
+            if stored and allocated.run == stored.run
         ]
-        whole = all(holding.share == 1 for _, holding in held)
+        whole = all(allocated.share == 1 for _, allocated in held)
         if not held or (whole and len(held) < pod.gpus):
-            raise KeptError("not all of its GPUs have readings")
-        return [self._device(pod, gpu, holding) for gpu, holding in held]
+            raise NotEvictableError("not all of its GPUs have readings")
+        return [self._device(pod, gpu, allocated) for gpu, allocated in held]
 
-    def _device(self, pod: LivePod, gpu: GpuUsage, holding: AllocatedShare) -> _Device:
-        settings, now = self._settings, self._survey.now
+    def _device(self, pod: LivePod, gpu: GpuUsage, allocated: AllocatedShare) -> _Device:
+        settings, now = self._settings, self._snapshot.now
         if gpu.sliced:
-            raise KeptError("it has a MIG slice, whose use isn't followed over time")
-        if not (gpu.allocations_known and self._survey.is_fresh(gpu.measured_ms)):
-            raise KeptError("its GPU's readings are stale")
+            raise NotEvictableError("it has a MIG slice, whose use isn't followed over time")
+        if not (gpu.allocations_known and self._snapshot.is_fresh(gpu.measured_ms)):
+            raise NotEvictableError("its GPU's readings are stale")
         minutes = [each for each in gpu.utilization_pct if each is not None]
         if len(minutes) < len(gpu.utilization_pct):
-            raise KeptError("its GPU lacks readings for some of the last ten minutes")
+            raise NotEvictableError("its GPU lacks readings for some of the last ten minutes")
         mean_pct, long_ago = fmean(minutes), now - timedelta(seconds=settings.idle_s)
         if gpu.idle_since_ms is not None:
             since = max(to_datetime(gpu.idle_since_ms), pod.since)
             if since <= long_ago:
-                return _Device(gpu.model, holding.share, True, since, 0, gpu.node)
-        if holding.share < 1 or len(gpu.allocations) > 1:
-            raise KeptError("it shares a GPU that isn't idle, so its own use is unknown")
+                return _Device(gpu.model, allocated.share, True, since, 0, gpu.node)
+        if allocated.share < 1 or len(gpu.allocations) > 1:
+            raise NotEvictableError("it shares a GPU that isn't idle, so its own use is unknown")
         if (use_pct := max(mean_pct, fmean(minutes[-_LATEST_MINUTES:]))) >= settings.below_pct:
             if gpu.idle_since_ms is not None:
-                raise KeptError(f"it hasn't been idle for {duration(settings.idle_s)}")
-            raise KeptError(f"it is at work, at {use_pct:.0f}% utilisation")
+                raise NotEvictableError(f"it hasn't been idle for {duration(settings.idle_s)}")
+            raise NotEvictableError(f"it is at work, at {use_pct:.0f}% utilisation")
         # Ten minutes may be a checkpoint or a load. The detectors have watched it for longer.
         ref = GpuRef(gpu.node, gpu.index, gpu.id)
-        # Work that was busy between two idle spells has been idle only since the second began.
+        # Work that was busy between two idle periods has been idle only since the second began.
         starts = [
             each.began_at
-            for each in self._waste[holding.run]
+            for each in self._waste[allocated.run]
             if not each.cleared_at and any(map(ref.is_same, each.gpus))
         ]
         if (since := max(min(starts, default=now), pod.since)) > long_ago:
-            raise KeptError(f"it isn't known to have been idle or underused for {duration(settings.idle_s)}")
-        return _Device(gpu.model, holding.share, False, since, mean_pct, gpu.node)
+            raise NotEvictableError(
+                f"it isn't known to have been idle or underused for {duration(settings.idle_s)}"
+            )
+        return _Device(gpu.model, allocated.share, False, since, mean_pct, gpu.node)
 
     def _protections(self, pod: LivePod) -> Iterator[str]:
-        survey = self._survey
-        if pod.namespace not in survey.opted_in:
+        snapshot = self._snapshot
+        if pod.namespace not in snapshot.opted_in:
             yield f"namespace {pod.namespace} has not opted in"
         if pod.protection:
             yield pod.protection
-        if (stored := survey.stored_pods.get(pod.uid)) is None:
+        if (stored := snapshot.stored_pods.get(pod.uid)) is None:
             return
         if stored.workload_class == "inference" and not self._settings.inference:
             yield "it serves requests, and reclaim.inference is off"
@@ -162,40 +166,42 @@ class Judge:
         allocation = Allocation(
             stored.run, stored.workload, stored.namespace, stored.team, stored.workload_class
         )
-        for gpu, _ in self._held.get((pod.node, pod.namespace, pod.name), ()):
+        for gpu, _ in self._allocated.get((pod.node, pod.namespace, pod.name), ()):
             ends += [
                 each.end()
                 for each in self._exemptions
-                if applies_in(survey.cluster, each, gpu.model, allocation)
+                if applies_in(snapshot.cluster, each, gpu.model, allocation)
             ]
-        if ends and max(ends) > survey.now:
+        if ends and max(ends) > snapshot.now:
             yield f"it is exempt until {wording.clock(max(ends))}"
 
     def _budgets(self, gang: Sequence[LivePod]) -> Counter[str]:
         """A dry run asks about one pod at a time, so it would miss a budget with room for half a gang."""
         needed: Counter[str] = Counter()
         for pod in gang:
-            covering = [each for each in self._survey.budgets.get(pod.namespace, ()) if each.covers(pod)]
+            covering = [each for each in self._snapshot.budgets.get(pod.namespace, ()) if each.covers(pod)]
             if len(covering) > 1:
-                raise KeptError(f"pod {pod.name} is under more than one disruption budget", is_waste=True)
+                raise NotEvictableError(
+                    f"pod {pod.name} is under more than one disruption budget", is_waste=True
+                )
             needed.update(each.name for each in covering)
-        for budget in self._survey.budgets.get(gang[0].namespace, ()):
+        for budget in self._snapshot.budgets.get(gang[0].namespace, ()):
             if needed[budget.name] > budget.allows:
                 allows = f"allows {budget.allows} of the {needed[budget.name]} evictions that it would take"
                 why = allows if budget.allows else "allows no eviction"
-                raise KeptError(f"disruption budget {budget.name} {why}", is_waste=True)
+                raise NotEvictableError(f"disruption budget {budget.name} {why}", is_waste=True)
         return needed
 
     def _victim(self, gang: Sequence[LivePod], devices: list[_Device]) -> Victim:
-        survey = self._survey
+        snapshot = self._snapshot
         if not devices:
-            raise KeptError("it holds no GPU")
-        stored: Pod = next(survey.stored_pods[pod.uid] for pod in gang if pod.uid in survey.stored_pods)
+            raise NotEvictableError("it holds no GPU")
+        stored: Pod = next(snapshot.stored_pods[pod.uid] for pod in gang if pod.uid in snapshot.stored_pods)
         unused, priced = Decimal(0), True
         for device in devices:
-            node = survey.stored_nodes.get(device.node)
+            node = snapshot.stored_nodes.get(device.node)
             pool, capacity = (node.pool, node.capacity_type) if node else ("", "")
-            rate = self._prices.rate(device.model, survey.cluster, pool, capacity, to_ms(survey.now))
+            rate = self._prices.rate(device.model, snapshot.cluster, pool, capacity, to_ms(snapshot.now))
             unused += rate.usd_per_hour * Decimal(f"{device.share * (1 - device.utilization_pct / 100):.6f}")
             priced &= rate.priced
         return Victim(

@@ -11,7 +11,7 @@ from schemas.cluster import STALE_CLUSTER_MS
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects
 from sinks.history.usage import read_usage
-from warpvane.reports.waiting import Queued, explain_queue, last_stated_ms
+from warpvane.reports.waiting import Queued, explain_queue, last_reported_ms
 
 
 class Backlog(Struct, frozen=True):
@@ -33,13 +33,15 @@ Backlogs = dict[tuple[str, str], Backlog]
 
 
 def find_backlogs(database: Database, cluster: str) -> Backlogs:
-    objects, use = find_objects(database, Scope(cluster)).get(cluster, []), read_usage(database, cluster)
-    return backlogs_of(explain_queue(objects, use), last_stated_ms(objects), use.at_ms if use else None)
+    objects, usage = find_objects(database, Scope(cluster)).get(cluster, []), read_usage(database, cluster)
+    return backlogs_of(
+        explain_queue(objects, usage), last_reported_ms(objects), usage.at_ms if usage else None
+    )
 
 
-def backlogs_of(queue: Iterable[Queued], stated_ms: int | None, use_ms: int | None) -> Backlogs:
-    """Nothing where Kubernetes was no longer being read when the GPUs' use was last stored."""
-    if stated_ms is not None and (use_ms or 0) - stated_ms > STALE_CLUSTER_MS:
+def backlogs_of(queue: Iterable[Queued], reported_ms: int | None, usage_ms: int | None) -> Backlogs:
+    """Empty if `collect-cluster` had stopped reporting by the time that the usage was last stored."""
+    if reported_ms is not None and (usage_ms or 0) - reported_ms > STALE_CLUSTER_MS:
         return {}
     by_pool = defaultdict(list)
     for each in queue:

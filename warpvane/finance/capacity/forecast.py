@@ -14,7 +14,7 @@ HISTORY_HOURS = 12 * WEEK_HOURS
 MAX_HORIZON_DAYS = 91
 # The interval holds eight outcomes in ten.
 QUANTILES = (0.1, 0.5, 0.9)
-# An hour is a mean, and the last GPUs are scattered, so work waits before every one is held.
+# An hour is a mean, and the last GPUs are scattered, so work waits before every GPU is allocated.
 FULL_SHARE = 0.95
 
 _FUTURES = 500
@@ -51,7 +51,7 @@ def draw_futures(demand: Floats, full: Bools, hour_of_week: Ints) -> Floats:
     for _ in range(2):
         fit = _fit_cycle(wanted, level, mean, past, surprise)
         daily = _by_day(wanted - fit.scale * fit.unseen)
-        model = Level(usual := _without_odd_days(daily), days_ahead)
+        model = Level(smoothed := _without_odd_days(daily), days_ahead)
         level = _by_hour(model.past(), len(demand))
         expected = level + fit.scale * fit.unseen
         wanted = np.where(full, np.maximum(demand, expected), demand)
@@ -59,7 +59,7 @@ def draw_futures(demand: Floats, full: Bools, hour_of_week: Ints) -> Floats:
 
     levels = model.futures(_FUTURES, random)
     lasts = random.random((_FUTURES, 1)) < _ODD_END_LASTS
-    odd_end = float(np.nan_to_num(daily[-1] - usual[-1]))
+    odd_end = float(np.nan_to_num(daily[-1] - smoothed[-1]))
     levels = np.maximum(levels + lasts * odd_end, 0)
     # A day's level is that of its middle.
     day, part = np.divmod((np.arange(len(ahead)) + 12.5) / 24, 1)
@@ -125,13 +125,13 @@ def _without_odd_days(daily: Floats) -> Floats:
     from scipy.ndimage import median_filter
 
     known = np.flatnonzero(~np.isnan(daily))
-    values, usual = daily[known], daily.copy()
+    values, smoothed = daily[known], daily.copy()
     # The three days at either end take the nearest whole week's median, so that odd last days stand out.
     medians = np.pad(median_filter(values, 7)[3:-3], 3, "edge")
     # Two days apart, since a day is much like its neighbour.
     odd = np.abs(values - medians) > _ODD_DAY * _deviation(values[2:] - values[:-2]) / np.sqrt(2)
-    usual[known[odd]] = medians[odd]
-    return usual
+    smoothed[known[odd]] = medians[odd]
+    return smoothed
 
 
 def _fading(surprise: Floats, hours: int) -> Floats:

@@ -10,7 +10,7 @@ from schemas.clock import HOUR_MS
 from sinks.ledger.pool_hours import PoolHour
 from warpvane.finance.capacity.weeks import WEEK_HOURS
 
-# The GPUs whose holder is unknown are taken to be like the rest, as long as they are no more than this.
+# GPUs whose allocation is unknown are taken to be like the rest, as long as they are no more than this.
 _MOST_UNKNOWN_SHARE = 0.25
 # An autoscaled pool shrinks on this many days in two weeks, and is often well below its largest.
 _SHRINKING_DAYS, _SMALLER_SHARE, _FOLLOWS = 3, 0.25, 0.6
@@ -22,9 +22,9 @@ class PoolHistory(NamedTuple):
     pool: str
     model: str
     start_ms: int
-    # Held, whether or not they worked.
+    # Allocated GPUs, whether or not they worked.
     demand: Floats
-    # Those known to have done no work, held or free.
+    # GPUs that are known to have done no work, allocated or free.
     resting: Floats
     usable: Floats
     unavailable: Floats
@@ -39,12 +39,12 @@ class PoolHistory(NamedTuple):
 
     @property
     def gpus(self) -> float:
-        """Its largest in the last day, less what was usually drained or broken."""
+        """The pool's largest size in the last day, less what was usually drained or broken."""
         if not len(day := np.flatnonzero(~np.isnan(self.usable))[-24:]):
             return 0.0
         return float((self.usable + self.unavailable)[day].max() - np.median(self.unavailable[day]))
 
-    def without_silence(self) -> "PoolHistory":
+    def without_trailing_gap(self) -> "PoolHistory":
         """A node that is silent now is booked only when it returns, so the last hours can lack their GPUs."""
         if self.follows_demand:
             return self
@@ -54,7 +54,7 @@ class PoolHistory(NamedTuple):
 
     @property
     def follows_demand(self) -> bool:
-        """A pool that only loses a spot node now and then, or is only added to, doesn't."""
+        """Whether the pool is autoscaled. Losing a spot node now and then, or only growing, doesn't count."""
         sizes, demand = (self.usable + self.unavailable)[-2 * WEEK_HOURS :], self.demand[-2 * WEEK_HOURS :]
         shrinking_days = len(np.unique(np.flatnonzero(np.diff(sizes) <= -0.5) // 24))
         known = ~np.isnan(demand)
@@ -65,25 +65,25 @@ class PoolHistory(NamedTuple):
         return bool(often_smaller and np.corrcoef(sizes, demand)[0, 1] >= _FOLLOWS)
 
 
-def _without_ghosts(grids: Mapping[tuple[str, str], Floats]) -> dict[tuple[str, str], Floats]:
+def _without_unnamed_pools(grids: Mapping[tuple[str, str], Floats]) -> dict[tuple[str, str], Floats]:
     """Time is booked to no pool until a node's pool is known. A model's only pool inherits that time."""
     kept = dict(grids)
     if not (named := [key for key in grids if key[0]]):
         return kept
     for model in [model for pool, model in grids if not pool]:
-        heirs = [key for key in named if key[1] == model]
+        successors = [key for key in named if key[1] == model]
         # The last row is a part of another.
         gpus = grids["", model][:-1].sum(axis=0)
-        if heirs:
-            named_hours = len(gpus) - min(int(grids[key].any(axis=0).argmax()) for key in heirs)
+        if successors:
+            named_hours = len(gpus) - min(int(grids[key].any(axis=0).argmax()) for key in successors)
             # Nodes may get their names one by one, so only the later half of that time tells.
             is_real = np.mean(gpus[-min(named_hours // 2 or 1, WEEK_HOURS) :] >= _REAL_GPUS) >= _REAL_SHARE
         else:
             is_real = gpus.max() >= _REAL_GPUS
         if not is_real:
-            ghost = kept.pop(("", model))
-            if len(heirs) == 1:
-                kept[heirs[0]] = kept[heirs[0]] + ghost
+            unnamed = kept.pop(("", model))
+            if len(successors) == 1:
+                kept[successors[0]] = kept[successors[0]] + unnamed
     return kept
 
 
@@ -100,11 +100,11 @@ def histories(
         cells = np.array(rows, np.int64)
         grids[key] = np.zeros((cells.shape[1] - 1, hours))
         grids[key][:, (cells[:, 0] - since_ms) // HOUR_MS] = np.maximum(cells[:, 1:].T, 0) / HOUR_MS
-    # A pool with no rows has scaled to nothing only if the rest of its cluster was heard from.
-    heard = np.pad(np.any([grid.any(axis=0) for grid in grids.values()], axis=0), 1)
-    # An hour beside a silence, the first one included, was booked only in part.
-    whole = np.where(heard[:-2] & heard[1:-1] & heard[2:], 1, np.nan)
-    for (pool, model), grid in _without_ghosts(grids).items():
+    # A pool with no rows has scaled to zero only if the rest of its cluster reported.
+    reported = np.pad(np.any([grid.any(axis=0) for grid in grids.values()], axis=0), 1)
+    # An hour beside a gap in the data, the first hour included, was booked only in part.
+    whole = np.where(reported[:-2] & reported[1:-1] & reported[2:], 1, np.nan)
+    for (pool, model), grid in _without_unnamed_pools(grids).items():
         if not grid[:, -WEEK_HOURS:].any():
             continue
         first = min(int(grid.any(axis=0).argmax()) + 1, hours - 1)
@@ -116,4 +116,4 @@ def histories(
         demand = measured * held * (1 + unknown / np.maximum(held + free, 1e-9))
         start_ms = since_ms + first * HOUR_MS
         resting = measured * (idle + free)
-        yield PoolHistory(pool, model, start_ms, demand, resting, usable, unavailable).without_silence()
+        yield PoolHistory(pool, model, start_ms, demand, resting, usable, unavailable).without_trailing_gap()

@@ -20,16 +20,16 @@ class IdleSpan(Struct, frozen=True):
     day: str
     from_hour: int
     until_hour: int
-    # In the span's fullest hour: the GPUs that usually do no work, and how many of them nobody holds.
+    # In the span's fullest hour: the GPUs that usually do no work, and how many of them are unallocated.
     idle_gpus: float
     free_gpus: float
     idle_gpu_hours: float
-    # The part of those in which nobody holds the GPU.
+    # The part of those hours in which the GPU is unallocated.
     free_gpu_hours: float
 
 
-def _usual(values: list[float]) -> float:
-    """What is reached in three weeks out of four, or in every one of fewer."""
+def _typical(values: list[float]) -> float:
+    """The value that is reached in three weeks out of four, or in every week if there are fewer."""
     return sorted(values)[len(values) // _WEEKS] if len(values) >= _LEAST_TIMES else 0.0
 
 
@@ -40,7 +40,7 @@ def idle_spans(history: PoolHistory, zone: tzinfo) -> tuple[IdleSpan, ...]:
     shares = history.resting / np.maximum(history.usable, 1e-9)
     free = np.clip(history.usable - history.demand, 0, history.resting)
     share, idle_gpus, free_gpus = (
-        [_usual(each[counted & (labels == hour)].tolist()) for hour in range(WEEK_HOURS)]
+        [_typical(each[counted & (labels == hour)].tolist()) for hour in range(WEEK_HOURS)]
         for each in (shares, history.resting, free)
     )
     spans = []

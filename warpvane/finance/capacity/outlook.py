@@ -30,7 +30,7 @@ Verdict = Literal[
 _FULL_HOURS = 8
 # Without this much of the last week, the past says too little of the present.
 _RECENT_HOURS = 24
-# It looks no further ahead than this many times its history.
+# A forecast reaches no further ahead than this many times the history's length.
 _REACH = 2
 
 
@@ -81,13 +81,13 @@ class Outlook(Struct, frozen=True, kw_only=True):
     as_of: datetime
     gpus: float
     autoscaled: bool
-    # What it runs out against. None for an autoscaled pool whose maximum is unknown.
+    # The size at which the pool runs out. None for an autoscaled pool whose maximum is unknown.
     limit_gpus: float | None
-    # It is full in an hour in which this many are held.
+    # The pool is full in an hour in which this many GPUs are allocated.
     full_gpus: float | None
     measured_hours: int
     unmeasured_hours: int
-    # How many more it takes to forecast.
+    # How many more measured hours a forecast needs.
     lacking_hours: int
     last_week_mean_gpus: float | None
     last_week_peak_gpus: float | None

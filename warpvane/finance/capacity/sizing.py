@@ -55,13 +55,13 @@ class Request(NamedTuple):
 class Smaller(NamedTuple):
     request: Request
     needs: Needs
-    # Of the GPU time that it held.
+    # As a share of the workload's allocated GPU time.
     saved_share: float
 
 
 def size(model: str, days: Sequence[DayPeaks], booked_s: Mapping[int, float], today: int) -> Smaller | Reason:
-    """`booked_s` is its GPU time in the ledger by day, which also has the time that no peak speaks for."""
-    if reason := _doubt(days, booked_s, today):
+    """`booked_s` is the workload's GPU time in the ledger by day, including time that no peak covers."""
+    if reason := _why_unknown(days, booked_s, today):
         return reason
     needs = Needs(
         days[-1].day - days[0].day,
@@ -83,7 +83,7 @@ def size(model: str, days: Sequence[DayPeaks], booked_s: Mapping[int, float], to
     return Smaller(request, needs, 1 - kept_share) if kept_share < 1 else "several_gpus"
 
 
-def _doubt(days: Sequence[DayPeaks], booked_s: Mapping[int, float], today: int) -> Reason | None:
+def _why_unknown(days: Sequence[DayPeaks], booked_s: Mapping[int, float], today: int) -> Reason | None:
     if any(each.divided for each in days):
         return "divided"
     if max(booked_s) - min(booked_s) < NEEDED_DAYS:

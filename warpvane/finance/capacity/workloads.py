@@ -19,7 +19,7 @@ from warpvane.finance.capacity.sizing import Needs, Reason, Smaller, size
 
 _EPOCH = date(1970, 1, 1)
 _MONTH_DAYS = 30
-# One that hasn't run for longer is gone, and would save nothing.
+# A workload that hasn't run for longer is gone, and would save nothing.
 _GONE_DAYS = 7
 
 

@@ -1,4 +1,4 @@
-"""Statements, pools, prices and the audit trail for a terminal."""
+"""Prints statements, pools, prices and adjustments for a terminal."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime, tzinfo

@@ -14,7 +14,7 @@ from sinks.ledger.charges import Charges, booked_months, read_charges
 
 # What is shared out stays among the users of the same kind of GPU in the same pool.
 _WITHIN = "cluster", "pool", "model"
-_HELD = "busy", "idle", "unmeasured"
+_ALLOCATED = "busy", "idle", "unmeasured"
 _Key = tuple[str, ...]
 
 
@@ -22,18 +22,18 @@ class Sharing:
     """A closed month keeps the policy that it was closed under, unless one is `forced`."""
 
     def __init__(
-        self, connection: Connection, calendar: Calendar, usual: Policy, forced: Policy | None
+        self, connection: Connection, calendar: Calendar, default: Policy, forced: Policy | None
     ) -> None:
         self._connection, self._calendar = connection, calendar
-        self._usual, self._forced = usual, forced
+        self._default, self._forced = default, forced
 
     def _policy(self, month: str) -> Policy:
         closed = self._calendar.settlements.get(month)
-        return self._forced or (closed.unallocated if closed else self._usual)
+        return self._forced or (closed.unallocated if closed else self._default)
 
     def policies(self, span_ms: tuple[int, int]) -> set[Policy]:
         months = booked_months(self._connection, self._calendar, span_ms)
-        return {self._policy(month) for month, _ in months} or {self._forced or self._usual}
+        return {self._policy(month) for month, _ in months} or {self._forced or self._default}
 
     def read(self, cluster: str | None, span_ms: tuple[int, int], by: Sequence[str]) -> Charges:
         connection, calendar = self._connection, self._calendar
@@ -50,14 +50,14 @@ class Sharing:
         for month, own_ms in months.items():
             for key, own in sorted(within(own_ms)[0].items()):
                 for charge in own:
-                    allocations: Counter[_Key] = Counter()
+                    weights: Counter[_Key] = Counter()
                     if charge.state == "unallocated" and self._policy(charge.for_month or month) == "shared":
                         # An adjustment goes to those who paid for the month that it corrects.
                         held_ms = within(calendar.span_ms(charge.for_month) if charge.for_month else own_ms)[
                             1
                         ]
-                        allocations = held_ms[key[: len(_WITHIN)]]
-                    for group, part in _divided(charge, allocations or Counter([key[len(_WITHIN) :]])):
+                        weights = held_ms[key[: len(_WITHIN)]]
+                    for group, part in _divided(charge, weights or Counter([key[len(_WITHIN) :]])):
                         charges[group].append(part)
         return charges
 
@@ -65,7 +65,8 @@ class Sharing:
 def _held_ms(charges: Charges) -> dict[_Key, Counter[_Key]]:
     held_ms: dict[_Key, Counter[_Key]] = defaultdict(Counter)
     for key, own in sorted(charges.items()):
-        if (gpu_ms := sum(each.gpu_ms for each in own if each.state in _HELD and not each.for_month)) > 0:
+        gpu_ms = sum(each.gpu_ms for each in own if each.state in _ALLOCATED and not each.for_month)
+        if gpu_ms > 0:
             held_ms[key[: len(_WITHIN)]][key[len(_WITHIN) :]] = gpu_ms
     return held_ms
 

@@ -24,9 +24,9 @@ GROUPINGS = {
     "user": ("user",),
     "cost-centre": ("cost_centre",),
 }
-# What only held time has. Every other key describes the GPU.
+# Only allocated time has these keys. Every other key describes the GPU.
 _OWNER_KEYS = "team", "namespace", "workload", "user", "cost_centre"
-_UNHELD = "unallocated", "unavailable"
+_NOT_ALLOCATED = "unallocated", "unavailable"
 _STATE_FIELDS = [f"{state}_usd" for state in LEDGER_STATES]
 
 
@@ -96,7 +96,7 @@ def _line(group: dict[str, str], charges: Sequence[Charge], currency: str) -> Co
 
 def _placeholder(key: str, charges: Sequence[Charge]) -> str:
     lacking = f"no {key.replace('_', ' ')}"
-    unheld = [each.state in _UNHELD for each in charges]
+    unheld = [each.state in _NOT_ALLOCATED for each in charges]
     if key not in _OWNER_KEYS or not any(unheld):
         return f"({lacking})"
     return "(unallocated)" if all(unheld) else f"(unallocated, or {lacking})"
@@ -109,7 +109,7 @@ def apportion(total: int, exact: Sequence[Fraction]) -> list[int]:
     [34, 33, 33]
     """
     whole = [floor(each) for each in exact]
-    # Nothing stays nothing.
+    # An amount of zero is never rounded up.
     order = sorted((n for n, each in enumerate(exact) if each), key=lambda n: whole[n] - exact[n]) or [0]
     for step in range(abs(missing := total - sum(whole))):
         whole[order[(step if missing > 0 else -1 - step) % len(order)]] += 1 if missing > 0 else -1

@@ -56,7 +56,7 @@ def _time_label(at: datetime, step_ms: int) -> str:
     return f"{at:%H:%M:%S}" if step_ms < MINUTE_MS else f"{at:%H:%M}"
 
 
-class Mark(NamedTuple):
+class Milestone(NamedTuple):
     at: datetime
     clock: str
 
@@ -67,7 +67,7 @@ class Figure(NamedTuple):
     axis: TimeAxis
     height_px: int
     # The incident's milestones by name.
-    marks: dict[str, Mark]
+    marks: dict[str, Milestone]
     # How far down each value of the axis is, and its label.
     ticks: list[tuple[float, str]]
     # SVG path data, for each of the panel's lines and for the range of the first line's readings.
@@ -133,7 +133,7 @@ def _figure(panel: Panel, axis: TimeAxis, marks: dict[str, datetime]) -> Figure:
         unit=unit,
         axis=axis,
         height_px=_PLOT_PX,
-        marks={name: Mark(at, clock(at, axis.start)) for name, at in marks.items()},
+        marks={name: Milestone(at, clock(at, axis.start)) for name, at in marks.items()},
         ticks=[(down_px(tick), tick_label(tick)) for tick in ticks],
         # A stroke of no length is a dot, which shows a lone reading between gaps.
         paths=[path(([point[:2] for point in run] for run in line.runs), "h0") for line in panel.lines],
@@ -156,7 +156,7 @@ def clock(at: datetime, near: datetime) -> str:
 
 class Lane(NamedTuple):
     label: str
-    look: str
+    css_class: str
     start: datetime
     # Before this the bar is pale. None for what is no incident.
     known: datetime | None

@@ -1,4 +1,4 @@
-"""An incident's evidence from its start to its end. By itself it has only its last minutes.
+"""Collects an incident's evidence from its start to its end. The incident has only its last minutes.
 
 The page draws it where the recording has no such readings, as for the number of jobs that wait.
 """
@@ -19,8 +19,8 @@ from stream_jobs.runner import MemoryRun
 MAX_POINTS = 360
 
 
-class Trail:
-    """One series, as it slides along."""
+class SeriesHistory:
+    """Accumulates one evidence series as its window slides along."""
 
     def __init__(self, latest: Series) -> None:
         self._latest = latest
@@ -52,7 +52,7 @@ class Trail:
     def whole(self) -> Series:
         if not self._cells:
             return self._latest
-        all_of_it = Trail(self._latest)
+        all_of_it = SeriesHistory(self._latest)
         all_of_it._cells, all_of_it._step_ms = dict(self._cells), self._step_ms
         all_of_it._settle(to_ms(self._latest.until))
         cells, step_ms = all_of_it._cells, all_of_it._step_ms
@@ -62,15 +62,15 @@ class Trail:
         return replace(self._latest, until=until, step_s=step_ms // 1000, values=values)
 
 
-class TrailingRun(MemoryRun):
-    """Gives the same incidents, each with all the evidence that it ever showed."""
+class FullEvidenceRun(MemoryRun):
+    """A run that gives the same incidents, each with all the evidence that it ever showed."""
 
     def __init__(self, cluster: str, settings: DetectionSettings) -> None:
         super().__init__(cluster, settings)
-        self._trails: dict[tuple[str, str, str], Trail] = {}
+        self._histories: dict[tuple[str, str, str], SeriesHistory] = {}
 
-    def run(self, records: Iterable[Record]) -> "TrailingRun":
-        # Evidence is replaced every five minutes, and a run looks at the output when its records end.
+    def run(self, records: Iterable[Record]) -> "FullEvidenceRun":
+        # Evidence is replaced every five minutes, and a run collects its output only when its records end.
         for _, minute in groupby(records, lambda record: record.time_ms // MINUTE_MS):
             super().run(minute)
         return self
@@ -80,14 +80,16 @@ class TrailingRun(MemoryRun):
         super()._collect()
         for incident in self._incidents.values():
             for series in incident.evidence:
-                self._trails.setdefault((incident.id, series.name, series.unit), Trail(series)).slide(series)
+                self._histories.setdefault(
+                    (incident.id, series.name, series.unit), SeriesHistory(series)
+                ).slide(series)
         earlier |= self._incidents
         self._incidents = earlier
 
     def incidents(self) -> list[Incident]:
         return [
             replace(
-                each, evidence=tuple(self._trails[each.id, s.name, s.unit].whole() for s in each.evidence)
+                each, evidence=tuple(self._histories[each.id, s.name, s.unit].whole() for s in each.evidence)
             )
             for each in super().incidents()
         ]

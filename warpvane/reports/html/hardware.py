@@ -115,20 +115,22 @@ def xid_table(analysis: Analysis) -> Table | None:
     counts: dict[tuple[str, str, XidKind, int], list[XidCount]] = defaultdict(list)
     for xid in analysis.xids:
         counts[xid.node, xid.pci, xid.kind, xid.code].append(xid)
-    tallies: dict[tuple[str, str | None, XidKind, int], list[XidTally]] = defaultdict(list)
+    counted_xids: dict[tuple[str, str | None, XidKind, int], list[XidTally]] = defaultdict(list)
     for incident in analysis.incidents:
-        for tally in incident.xids:
-            tallies[tally.device.node, tally.device.pci, tally.kind, tally.code].append(tally)
+        for xid_count in incident.xids:
+            counted_xids[xid_count.device.node, xid_count.device.pci, xid_count.kind, xid_count.code].append(
+                xid_count
+            )
     entries = {key: (SXIDS if key[2] == "sxid" else XIDS).get(key[3], UNLISTED) for key in counts}
     gravest = sorted(counts, key=lambda key: -entries[key].remedy)[:MAX_XIDS]
     rows: list[Row] = []
     for key in sorted(gravest, key=lambda key: (counting_order(key[0]), key[1:])):
         own, by_card = counts[key], defaultdict(list)
-        for tally in tallies[key]:
-            by_card[tally.device.uuid].append(tally)
+        for xid_count in counted_xids[key]:
+            by_card[xid_count.device.uuid].append(xid_count)
         # Where a card was swapped, each one has only the lines that incidents put down to it.
         is_swapped = len(by_card.keys() - {None}) > 1
-        cards = by_card if is_swapped else {next(filter(None, by_card), None): tallies[key]}
+        cards = by_card if is_swapped else {next(filter(None, by_card), None): counted_xids[key]}
         for uuid, timed in cards.items():
             lines = sum(each.count for each in timed) if is_swapped else sum(each.count for each in own)
             rows.append(

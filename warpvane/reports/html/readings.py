@@ -28,7 +28,7 @@ _LEAST_MARGIN_MS = 10 * MINUTE_MS
 _SAMPLES_AT_ONCE = 1024
 
 
-class Metric(NamedTuple):
+class ChartedMetric(NamedTuple):
     key: str
     title: str
     unit: str
@@ -36,38 +36,38 @@ class Metric(NamedTuple):
 
 # By the words of an evidence series' name.
 _METRICS = {
-    "Utilisation": [Metric("utilization_pct", "Utilisation", "%")],
-    "SM activity": [Metric("sm_activity_pct", "SM activity", "%")],
-    "SM clock": [Metric("sm_clock_mhz", "SM clock", "MHz")],
-    "Power": [Metric("power_w", "Power", "W")],
-    "Temperature": [Metric("temperature_c", "Temperature", "°C")],
-    "Memory": [Metric("memory_used_mib", "Memory in use", "MiB")],
+    "Utilisation": [ChartedMetric("utilization_pct", "Utilisation", "%")],
+    "SM activity": [ChartedMetric("sm_activity_pct", "SM activity", "%")],
+    "SM clock": [ChartedMetric("sm_clock_mhz", "SM clock", "MHz")],
+    "Power": [ChartedMetric("power_w", "Power", "W")],
+    "Temperature": [ChartedMetric("temperature_c", "Temperature", "°C")],
+    "Memory": [ChartedMetric("memory_used_mib", "Memory in use", "MiB")],
     "PCIe traffic": [
-        Metric("pcie_tx_mib_s", "PCIe traffic sent", "MiB/s"),
-        Metric("pcie_rx_mib_s", "PCIe traffic received", "MiB/s"),
+        ChartedMetric("pcie_tx_mib_s", "PCIe traffic sent", "MiB/s"),
+        ChartedMetric("pcie_rx_mib_s", "PCIe traffic received", "MiB/s"),
     ],
     "NVLink traffic": [
-        Metric("nvlink_mib_s", "NVLink traffic", "MiB/s"),
-        Metric("nvlink_tx_mib_s", "NVLink traffic sent", "MiB/s"),
-        Metric("nvlink_rx_mib_s", "NVLink traffic received", "MiB/s"),
+        ChartedMetric("nvlink_mib_s", "NVLink traffic", "MiB/s"),
+        ChartedMetric("nvlink_tx_mib_s", "NVLink traffic sent", "MiB/s"),
+        ChartedMetric("nvlink_rx_mib_s", "NVLink traffic received", "MiB/s"),
     ],
     "ECC errors": [
-        Metric("ecc_uncorrected", "Uncorrectable ECC errors so far", ""),
-        Metric("ecc_corrected", "Corrected ECC errors so far", ""),
+        ChartedMetric("ecc_uncorrected", "Uncorrectable ECC errors so far", ""),
+        ChartedMetric("ecc_corrected", "Corrected ECC errors so far", ""),
     ],
     "link errors": [
-        Metric("pcie_width", "PCIe width", "lanes"),
-        Metric("pcie_replays", "PCIe replays so far", ""),
-        Metric("nvlinks_up", "NVLinks up", ""),
-        Metric("nvlink_crc_errors", "NVLink CRC errors so far", ""),
-        Metric("nvlink_data_crc_errors", "NVLink data CRC errors so far", ""),
-        Metric("nvlink_replays", "NVLink replays so far", ""),
-        Metric("nvlink_recoveries", "NVLink recoveries so far", ""),
+        ChartedMetric("pcie_width", "PCIe width", "lanes"),
+        ChartedMetric("pcie_replays", "PCIe replays so far", ""),
+        ChartedMetric("nvlinks_up", "NVLinks up", ""),
+        ChartedMetric("nvlink_crc_errors", "NVLink CRC errors so far", ""),
+        ChartedMetric("nvlink_data_crc_errors", "NVLink data CRC errors so far", ""),
+        ChartedMetric("nvlink_replays", "NVLink replays so far", ""),
+        ChartedMetric("nvlink_recoveries", "NVLink recoveries so far", ""),
     ],
 }
 _MEMORY_TRAFFIC = [
-    Metric("memory_activity_pct", "Memory traffic", "%"),
-    Metric("dram_activity_pct", "DRAM activity", "%"),
+    ChartedMetric("memory_activity_pct", "Memory traffic", "%"),
+    ChartedMetric("dram_activity_pct", "DRAM activity", "%"),
 ]
 
 
@@ -92,7 +92,7 @@ class Panel(NamedTuple):
     lines: list[Line]
 
 
-def _metrics_of(incident: Incident) -> list[Metric]:
+def _metrics_of(incident: Incident) -> list[ChartedMetric]:
     """None for a count that is no GPU's reading, such as of jobs that wait."""
     names = [series.name.lower() for series in incident.evidence]
     found = [
@@ -120,7 +120,7 @@ class _Cells:
             np.fmax.at(most, cells, more)
 
 
-def _usual_spacing_ms(gpus: Iterable[_Cells]) -> int:
+def _median_spacing_ms(gpus: Iterable[_Cells]) -> int:
     spacings = sum((each.spacings for each in gpus), Counter[int]())
     return int(np.quantile(list(spacings.elements()), 0.5, method="lower")) if spacings else 0
 
@@ -133,7 +133,7 @@ def _line(name: str, gpus: Sequence[_Cells]) -> Line:
     counts, totals, totals_ms = (over_all(np.add, each) for each in ("count", "total", "total_ms"))
     lows, firsts_ms = over_all(np.fmin, "low"), over_all(np.fmin, "first_ms")
     highs, lasts_ms = over_all(np.fmax, "high"), over_all(np.fmax, "last_ms")
-    spacing_ms, before_ms = _usual_spacing_ms(gpus), -np.inf
+    spacing_ms, before_ms = _median_spacing_ms(gpus), -np.inf
     runs: list[list[Point]] = []
     for cell in np.flatnonzero(counts).tolist():
         if not is_unbroken(firsts_ms[cell] - before_ms, spacing_ms):
@@ -213,7 +213,7 @@ class _Chart:
                 yield Panel(metric.title, metric.unit, self._spacing(cells), lines)
 
     def _spacing(self, cells: Sequence[_Cells]) -> str:
-        if not (spacing_ms := _usual_spacing_ms(cells)):
+        if not (spacing_ms := _median_spacing_ms(cells)):
             return "one reading"
         if all(each.count.max() == 1 for each in cells):
             return f"read every {every(spacing_ms)}"

@@ -8,7 +8,7 @@ from collectors.agent import Agent
 from collectors.publishing.spool import Spool
 from warpvane.services.monitoring.probe import Metric, PlainProbe, Values
 
-# A look at a node whose every GPU hangs waits for each in turn.
+# A poll of a node whose every GPU hangs waits for each in turn.
 _STUCK_S = 600
 
 

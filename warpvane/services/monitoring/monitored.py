@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from warpvane.services.monitoring.probe import Posts, Probe, ServiceSettings, StalenessCheck
+from warpvane.services.monitoring.probe import LoopCheck, Posts, Probe, ServiceSettings
 
 
 @asynccontextmanager
@@ -17,9 +17,9 @@ async def monitored(
     # Prometheus's library is loaded only by a service that listens.
     from warpvane.services.monitoring.server import serving
 
-    pulse = StalenessCheck()
-    with serving(settings.address(), probe, pulse, posts or {}):
-        keeping = asyncio.ensure_future(pulse.keep())
+    loop_check = LoopCheck()
+    with serving(settings.address(), probe, loop_check, posts or {}):
+        keeping = asyncio.ensure_future(loop_check.keep())
         try:
             yield
         finally:

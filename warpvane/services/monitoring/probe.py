@@ -50,7 +50,7 @@ class Probe(Protocol):
         """Why only a restart would help. An outage of Kafka or the database is no such reason."""
 
     def unready(self) -> str | None:
-        """Why it can't do its work just now."""
+        """Why the service can't do its work just now."""
 
     def metrics(self) -> Iterable[Metric]: ...
 
@@ -69,8 +69,8 @@ class PlainProbe:
         return ()
 
 
-class StalenessCheck:
-    """Shows whether the event loop still turns."""
+class LoopCheck:
+    """Shows whether the event loop is still running."""
 
     def __init__(self) -> None:
         self.at_s = time.monotonic()

@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from schemas.errors import UserError
-from warpvane.services.monitoring.probe import Posts, Probe, StalenessCheck
+from warpvane.services.monitoring.probe import LoopCheck, Posts, Probe
 
 _STILL_S = 120
 MAX_BODY_MIB, MAX_POSTS = 16, 8
@@ -35,17 +35,17 @@ class _Metrics(Collector):
 
 
 class _Server(ThreadingHTTPServer):
-    def __init__(self, address: tuple[str, int], probe: Probe, pulse: StalenessCheck, posts: Posts) -> None:
-        self.posts, self.post_seats = posts, threading.Semaphore(MAX_POSTS)
+    def __init__(self, address: tuple[str, int], probe: Probe, loop_check: LoopCheck, posts: Posts) -> None:
+        self.posts, self.post_slots = posts, threading.Semaphore(MAX_POSTS)
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self._probe, self._pulse = probe, pulse
+        self._probe, self._loop_check = probe, loop_check
         self._registry = CollectorRegistry()
         self._registry.register(_Metrics(probe))
         ProcessCollector(registry=self._registry)
         super().__init__(address, _Handler)
 
     def server_bind(self) -> None:
-        # Its parent would look up the host's name, which can take as long as DNS likes.
+        # HTTPServer would look up the host's name, which can take as long as DNS likes.
         TCPServer.server_bind(self)
 
     def answer(self, path: str) -> tuple[int, str, bytes]:
@@ -53,7 +53,7 @@ class _Server(ThreadingHTTPServer):
             return 200, _METRICS, generate_latest(self._registry)
         if path not in ("/healthz", "/readyz"):
             return 404, _TEXT, b"try /healthz, /readyz or /metrics\n"
-        still = time.monotonic() - self._pulse.at_s > _STILL_S
+        still = time.monotonic() - self._loop_check.at_s > _STILL_S
         problem = "the event loop stands still" if still else self._probe.stuck()
         if path == "/readyz":
             problem = problem or self._probe.unready()
@@ -77,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(411, _TEXT, b"a POST needs a content-length\n")
         elif len(length) > 12 or int(length) > MAX_BODY_MIB << 20:
             self._reply(413, _TEXT, f"the limit for a body is {MAX_BODY_MIB} MiB\n".encode())
-        elif not self.server.post_seats.acquire(blocking=False):
+        elif not self.server.post_slots.acquire(blocking=False):
             self._reply(503, _TEXT, f"the limit is {MAX_POSTS} calls at once\n".encode())
         else:
             try:
@@ -85,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
                     status, body = route(self.rfile.read(int(length)))
                     self._reply(status, "application/json", body)
             finally:
-                self.server.post_seats.release()
+                self.server.post_slots.release()
 
     def _reply(self, status: int, kind: str, body: bytes) -> None:
         with contextlib.suppress(ConnectionError):
@@ -96,13 +96,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body * (self.command != "HEAD"))
 
     def log_message(self, format: str, *args: object) -> None:
-        """A probe comes every few seconds."""
+        """Logs nothing, since a probe comes every few seconds."""
 
 
 @contextlib.contextmanager
-def serving(address: tuple[str, int], probe: Probe, pulse: StalenessCheck, posts: Posts) -> Iterator[None]:
+def serving(address: tuple[str, int], probe: Probe, loop_check: LoopCheck, posts: Posts) -> Iterator[None]:
     try:
-        server = _Server(address, probe, pulse, posts)
+        server = _Server(address, probe, loop_check, posts)
     except OSError as error:
         raise UserError(f"can't listen on {address[0]}:{address[1]}: {error.strerror}") from error
     with server:

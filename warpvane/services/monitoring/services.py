@@ -41,7 +41,8 @@ class WorkerProbe:
             key, read_ms = (runner.cluster,), runner.pipeline.clock.now_ms or now_ms
             lag[key], age_s[key] = lag_records, max(now_ms - read_ms, 0) / 1000
             late_s[key] = age_s[key] if lag_records else 0
-            # With nothing left to read, the log's clock has stopped and ours says who is silent.
+            # With nothing left to read, the log's clock has stopped, so the wall clock says which GPUs are
+            # silent.
             expected[key], reporting[key] = runner.pipeline.coverage(0 if lag_records else now_ms)
         yield Metric("worker_lag_records", "Records in the topic that are yet to be read.", _CLUSTER, lag)
         yield Metric("worker_lag_seconds", "The last record's age, while more wait.", _CLUSTER, late_s)

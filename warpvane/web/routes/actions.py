@@ -59,7 +59,7 @@ def _look_up(view: FleetView, caller: Identity, address: Address) -> Request:
         return Request(caller.name, caller.may_operate(""), address, None)
     foreign = [
         each
-        for each in view.picture(address.cluster).work
+        for each in view.cluster_view(address.cluster).work
         if each.namespace == address.namespace
         and each.state == "running"
         and not caller.may_operate(each.project)
@@ -89,10 +89,10 @@ Asked = Annotated[Request, Depends(_asked)]
 def list_actions(asked: Asked, view: WholeView, shared: Shared) -> Offers:
     """Each action, with its effect and its command, or why this work can't have it. It calls no cluster."""
     target, is_on = asked.found(), shared.actions.is_on(asked.address)
-    offers, work = shared.actions.offers(target), view.picture(asked.address.cluster).work
+    offers, work = shared.actions.offers(target), view.cluster_view(asked.address.cluster).work
     ranks = {(asked.address.namespace, name) for name in target.ranks}
     if any((each.namespace, each.name) in ranks and not view.shows(each.project) for each in work):
-        # Its sentence tells the size of the gang, which this person may not evict.
+        # The offer's text gives the size of the gang, which this person may not evict.
         withheld = {"supported": False, "why_not": "its gang spans projects", "effect": "", "command": ""}
         offers = [replace(each, **withheld) if each.action == "reclaim" else each for each in offers]
     return Offers(is_on, asked.is_operator, target.start.uid, str(target.owner), offers)

@@ -32,8 +32,8 @@ def list_pools(view: View, paging: Paging, pool: MaybeText = None) -> Page[Pool]
 
 
 def _nodes(view: FleetView, pool: str | None, search: str) -> Iterator[Node]:
-    for picture in view.pools:
-        for node, *_ in picture.nodes if pool in (None, picture.card.name) else ():
+    for pool_view in view.pools:
+        for node, *_ in pool_view.nodes if pool in (None, pool_view.card.name) else ():
             units = (unit for gpu in node.gpus for unit in gpu.units) if search else ()
             allocations = {f"{each.namespace}/{each.workload}" for unit in units for each in unit.occupants}
             if matches(search, node.name, node.pool, *(gpu.model for gpu in node.gpus[:1]), *allocations):
@@ -68,7 +68,7 @@ def list_nodes(
 @routes.get("/free")
 def list_free(view: View, paging: Paging) -> Page[cards.FreeStock]:
     """The units that work could be given now, the dearest first."""
-    return paging.of(cards.free_stock(view))
+    return paging.of(cards.free_units(view))
 
 
 @routes.get("/losses")

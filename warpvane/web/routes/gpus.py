@@ -37,7 +37,7 @@ _STATES: dict[str | None, Callable[[Gpu], object]] = {
     "idle": lambda gpu: any(unit.idle_since for unit in gpu.units),
     "incident": lambda gpu: gpu.incidents,
 }
-# One with no reading comes last.
+# A GPU with no reading comes last.
 _ORDERS: dict[str, Callable[[Gpu], float]] = {
     "activity": lambda gpu: float("inf") if gpu.activity_pct is None else gpu.activity_pct,
     "temperature": lambda gpu: -(gpu.temperature_c or 0),
@@ -58,8 +58,8 @@ def _allocations(gpu: Gpu) -> Iterator[str]:
 
 def _found(view: FleetView, pool: str | None, search: str, cards: list[GpuPlacement]) -> Iterator[Gpu]:
     named = {(each.cluster, each.node, each.id) for each in cards if not each.seen_until}
-    for picture in view.pools:
-        for gpu in picture.gpus() if pool in (None, picture.card.name) else ():
+    for pool_view in view.pools:
+        for gpu in pool_view.gpus() if pool in (None, pool_view.card.name) else ():
             if (
                 not search
                 or (gpu.cluster, gpu.node, gpu.id) in named

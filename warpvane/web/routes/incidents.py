@@ -140,11 +140,11 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
     active = in_force(silences)
     history = history._replace(symptoms=[marked(each, active) for each in history.symptoms])
     url = runbooks_on_dashboard(shared.settings)
-    told = explain(history, url, silences, lambda silence: seen.as_seen(silence, [history.incident]))
-    own = {each.id for each in told.silences}
+    explained = explain(history, url, silences, lambda silence: seen.as_seen(silence, [history.incident]))
+    own = {each.id for each in explained.silences}
     step, project = next_step(incident), _project(view, incident)
     return IncidentDetail(
-        **asdict(told),
+        **asdict(explained),
         command=step.command,
         command_node=step.node,
         project=project,
@@ -171,7 +171,7 @@ def _literally(*names: str) -> tuple[str, ...]:
 def silence_incident(id: Id, body: NewSilence, view: WholeView, caller: Caller) -> Silence:
     """Keep it from people for a while. Only an operator of all projects may cover its node or workload."""
     incident, matcher = _visible(view, id), Matcher(id=id)
-    # Those could reach into another project.
+    # A silence of a node or a workload could reach into another project.
     caller.must_operate(_project(view, incident) if body.covers == "incident" else "")
     if body.covers != "incident":
         if not (names := incident.nodes if body.covers == "node" else (incident.job,) * bool(incident.job)):

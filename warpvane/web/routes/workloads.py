@@ -30,8 +30,8 @@ def list_workloads(
     """
     found = [
         each
-        for picture in view.pools
-        for each in picture.workloads
+        for pool_view in view.pools
+        for each in pool_view.workloads
         if pool in (None, each.pool)
         and (state is None or (each.idle_units if state == "idle" else each.units - each.idle_units))
         and matches(q, each.namespace, each.workload, each.team)
@@ -43,7 +43,7 @@ def list_workloads(
 
 
 def _recent_pct(workload: Workload) -> tuple[bool, int]:
-    """One that is only starting up is not the one to reclaim."""
+    """A sort key that puts the least active first, and a workload that is only starting up last."""
     known = [each for each in workload.minutes if each is not None]
     return len(known) < _SETTLED_MINUTES, round(sum(known) / len(known)) if known else 100
 
@@ -59,7 +59,7 @@ def get_workload_history(
     view: WholeView, cluster: Text, namespace: Text, workload: Text, hours: Hours = 6
 ) -> Trace:
     """The mean of its GPUs' metrics over time."""
-    pools, until_ms = view.pool_names(), view.picture(cluster).at_ms or view.now_ms
+    pools, until_ms = view.pool_names(), view.cluster_view(cluster).at_ms or view.now_ms
     period_ms = max(until_ms - hours * HOUR_MS, 0), until_ms
     return read_workload_history(
         view.database, cluster, namespace, workload, *period_ms, None if pools is None else pools[cluster]

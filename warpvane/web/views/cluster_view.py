@@ -1,4 +1,4 @@
-"""Everything about one cluster's present, read once and shared by all requests."""
+"""One cluster's current nodes, pools, work and incidents, read once and shared by all requests."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -18,12 +18,12 @@ from sinks.history.usage import read_usage
 from sinks.ledger.charges import find_charges, totals_of
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
-from warpvane.reports.waiting import Queued, explain_queue, last_stated_ms
+from warpvane.reports.waiting import Queued, explain_queue, last_reported_ms
 from warpvane.web.views.models import Accumulated, Work
-from warpvane.web.views.nodes import Placed, place_nodes
+from warpvane.web.views.nodes import NodeView, build_node_views
 from warpvane.web.views.pools import PoolView, build_pool_view
 from warpvane.web.views.work import held_work, placed_work, waiting_in_line
-from warpvane.web.views.workloads import holdings, sum_workloads
+from warpvane.web.views.workloads import sum_workloads, unit_shares
 
 _Item = TypeVar("_Item")
 
@@ -31,17 +31,17 @@ _Item = TypeVar("_Item")
 class ClusterView(NamedTuple):
     cluster: str
     platform: str
-    # None until a worker has stored the GPUs' use.
+    # None until a worker has stored the GPUs' usage.
     at_ms: int | None
-    # When `collect-cluster` last stated the pods, where there is one.
-    stated_ms: int | None
+    # When `collect-cluster` last reported the pods. None if the cluster has no such collector.
+    reported_ms: int | None
     pools: list[PoolView]
-    nodes: dict[str, Placed]
+    nodes: dict[str, NodeView]
     work: list[Work]
     queue: list[Queued]
     incidents: list[PricedIncident]
     objects: list[FleetObject]
-    # Those that have ever been booked, gone ones too.
+    # The pools that the ledger has ever had, including removed ones.
     booked_pools: frozenset[str]
 
 
@@ -62,7 +62,7 @@ def _accumulated(database: Database, prices: Prices, cluster: str) -> dict[str, 
 
 
 def _without_leftovers(database: Database, prices: Prices, cluster: str, work: list[Work]) -> Iterator[Work]:
-    """What ended on a node while another project had it doesn't pass to the project that has it now."""
+    """Work that ended on a node while another project had it is not given to the node's current project."""
     done = {each.node: each.project for each in work if each.state == "done" and each.project}
     project_of = cache(partial(prices.billing.project_of, cluster))
     joined_ms = joined_pools_ms(
@@ -76,16 +76,16 @@ def _without_leftovers(database: Database, prices: Prices, cluster: str, work: l
 
 def read_cluster_view(database: Database, prices: Prices, cluster: str) -> ClusterView:
     stored, objects = read_usage(database, cluster), find_objects(database, Scope(cluster))[cluster]
-    use, incidents = stored or FleetUsage(cluster, 0, 0, 0, ()), open_incidents(database, cluster)
-    nodes = {each.node.name: each for each in place_nodes(use, objects, incidents, prices)}
+    usage, incidents = stored or FleetUsage(cluster, 0, 0, 0, ()), open_incidents(database, cluster)
+    nodes = {each.node.name: each for each in build_node_views(usage, objects, incidents, prices)}
     placed, costs = list(nodes.values()), _accumulated(database, prices, cluster)
-    held = list(holdings(placed))
+    held = list(unit_shares(placed))
     work = list(_without_leftovers(database, prices, cluster, placed_work(objects, placed, held)))
     queue = explain_queue(objects, stored)
     work = [*waiting_in_line(cluster, queue, objects, placed, work), *held_work(cluster, objects), *work]
     bound = (o for o in objects if isinstance(o, Pod) and o.state != "finished" and o.node in nodes)
     pods, own_work = _by_pool(bound, lambda pod: nodes[pod.node].node.pool), _by_pool(work, lambda o: o.pool)
-    own_held, minutes_end = _by_pool(held, lambda each: each.gpu.pool), to_datetime(use.minutes_end_ms)
+    own_held, minutes_end = _by_pool(held, lambda each: each.gpu.pool), to_datetime(usage.minutes_end_ms)
     pools = [
         build_pool_view(
             *(own, sum_workloads(own_held[pool], minutes_end), own_work[pool], pods[pool]),
@@ -94,7 +94,7 @@ def read_cluster_view(database: Database, prices: Prices, cluster: str) -> Clust
         for pool, own in _by_pool(placed, lambda each: each.node.pool).items()
     ]
     pools.sort(key=lambda each: each.card.name)
-    times_ms = stored.at_ms if stored else None, last_stated_ms(objects)
+    times_ms = stored.at_ms if stored else None, last_reported_ms(objects)
     return ClusterView(
         *(cluster, _platform(objects, work), *times_ms, pools, nodes, work, queue, incidents, objects),
         frozenset(costs),

@@ -20,14 +20,14 @@ from warpvane.web.views.cluster_view import ClusterView
 from warpvane.web.views.models import Cluster, Gpu, Node, Work
 from warpvane.web.views.pools import PoolView
 
-# Use is stored once a minute, about a minute after the fact.
+# Usage is stored once a minute, about a minute after the fact.
 STALE_USE_MS = 240_000
 
 _Marked = TypeVar("_Marked", Node, Gpu)
 
 
 class NotFoundError(UserError):
-    """It isn't there, or is another project's. The caller can't tell which."""
+    """The object doesn't exist, or is another project's. The caller can't tell which."""
 
 
 class FleetView:
@@ -35,7 +35,7 @@ class FleetView:
         self,
         database: Database,
         prices: Prices,
-        pictures: Sequence[ClusterView],
+        cluster_views: Sequence[ClusterView],
         now_ms: int,
         scope: frozenset[str] | None = None,
         cluster: str | None = None,
@@ -46,31 +46,33 @@ class FleetView:
         self.scope, self.cluster = scope, cluster
         asked = None if project is None else frozenset([project])
         self.projects = scope if asked is None else asked if scope is None else asked & scope
-        self._all = {each.cluster: each for each in pictures}
-        self._newest_ms = max((each.at_ms or 0 for each in pictures), default=0)
-        # With those of clusters that have ended.
-        self.all_cluster_views = [each for each in pictures if cluster in (None, each.cluster)]
-        self.pictures = [each for each in self.all_cluster_views if cluster or not self._has_ended(each)]
+        self._all = {each.cluster: each for each in cluster_views}
+        self._newest_ms = max((each.at_ms or 0 for each in cluster_views), default=0)
+        # This list includes clusters that have ended. `cluster_views` has them only if one is named.
+        self.all_cluster_views = [each for each in cluster_views if cluster in (None, each.cluster)]
+        self.cluster_views = [each for each in self.all_cluster_views if cluster or not self._has_ended(each)]
 
     def narrowed(self, cluster: str) -> "FleetView":
         return FleetView(
             self.database, self.prices, list(self._all.values()), self.now_ms, self.scope, cluster
         )
 
-    def _has_ended(self, picture: ClusterView) -> bool:
-        return picture.at_ms is not None and picture.at_ms < self._newest_ms - DAY_MS
+    def _has_ended(self, cluster_view: ClusterView) -> bool:
+        return cluster_view.at_ms is not None and cluster_view.at_ms < self._newest_ms - DAY_MS
 
     def is_stale(self, cluster: str) -> bool:
-        picture = self._all[cluster]
-        pods_old = picture.stated_ms is not None and self.now_ms - picture.stated_ms > STALE_CLUSTER_MS
-        return self.now_ms - (picture.at_ms or 0) > STALE_USE_MS or pods_old
+        cluster_view = self._all[cluster]
+        pods_old = (
+            cluster_view.reported_ms is not None and self.now_ms - cluster_view.reported_ms > STALE_CLUSTER_MS
+        )
+        return self.now_ms - (cluster_view.at_ms or 0) > STALE_USE_MS or pods_old
 
     def known_until_ms(self, cluster: str) -> int:
-        """Ages stop growing when news of their cluster does."""
+        """Now, or the time of a stale cluster's last data, so that its ages stop growing."""
         if not self.is_stale(cluster):
             return self.now_ms
-        picture = self._all[cluster]
-        return min(filter(None, (picture.at_ms, picture.stated_ms)), default=self.now_ms)
+        cluster_view = self._all[cluster]
+        return min(filter(None, (cluster_view.at_ms, cluster_view.reported_ms)), default=self.now_ms)
 
     def shows(self, project: str) -> bool:
         return self.projects is None or project in self.projects
@@ -87,20 +89,20 @@ class FleetView:
 
     @cached_property
     def pools(self) -> list[PoolView]:
-        pools = [pool for each in self.pictures for pool in each.pools if self.shows(pool.card.project)]
+        pools = [pool for each in self.cluster_views for pool in each.pools if self.shows(pool.card.project)]
         if self.scope is None:
             return pools
-        # Some of what waits in them may be hidden from the caller.
+        # Some of the work that waits in these pools may be hidden from the caller.
         counts = Counter((each.cluster, each.pool) for each in self._waiting_shown)
         return [o._replace(card=replace(o.card, waiting=counts[o.card.cluster, o.card.name])) for o in pools]
 
     @cached_property
     def current_pools(self) -> list[PoolView]:
-        """Without stale clusters', unless all are stale, when the whole answer is the last that was known."""
+        """The pools of fresh clusters. If every cluster is stale, all pools as they were last known."""
         return [each for each in self.pools if not self.is_stale(each.card.cluster)] or self.pools
 
     def pool_names(self) -> dict[str, list[str]] | None:
-        """By cluster, the pools past and present that it shows. None if no project narrows it."""
+        """By cluster, the visible pools, past and present. None if no project narrows the view."""
         if self.projects is None:
             return None
         return {
@@ -127,20 +129,22 @@ class FleetView:
                 )
 
     def project_waited_in(self, work: Work) -> str:
-        """That of its pool, under which it is counted. It need not be the project that owns it."""
+        """The project of the pool that counts this work, which need not be the project that owns it."""
         return "" if work.pool is None else self._project_of_pool[work.cluster, work.pool]
 
     @cached_property
     def _project_of_pool(self) -> dict[tuple[str, str], str]:
-        return {(o.card.cluster, o.card.name): o.card.project for each in self.pictures for o in each.pools}
+        return {
+            (o.card.cluster, o.card.name): o.card.project for each in self.cluster_views for o in each.pools
+        }
 
     @cached_property
     def _waiting_shown(self) -> list[Work]:
         """A filter shows what waits in a project's pools. A scoped caller gets only what is surely theirs."""
         return [
             each
-            for picture in self.pictures
-            for each in picture.work
+            for cluster_view in self.cluster_views
+            for each in cluster_view.work
             if each.state == "waiting"
             and self.shows(self.project_waited_in(each))
             and (self.scope is None or each.project in self.scope)
@@ -149,25 +153,27 @@ class FleetView:
     @cached_property
     def waiting(self) -> list[Work]:
         """Every card, list and series of waiting work counts these."""
-        until_ms = {each.cluster: self.known_until_ms(each.cluster) for each in self.pictures}
+        until_ms = {each.cluster: self.known_until_ms(each.cluster) for each in self.cluster_views}
         ahead, found = Counter[tuple[str, str | None]](), []
         for each in self._waiting_shown:
             ahead[line := (each.cluster, each.pool)] += 1
             wait_s = waited_s(to_ms(each.since), until_ms[each.cluster]) if each.since else None
-            found.append(self._told(replace(each, position=ahead[line], waited_s=wait_s)))
+            found.append(self._redacted_work(replace(each, position=ahead[line], waited_s=wait_s)))
         return found
 
-    def _told(self, work: Work) -> Work:
+    def _redacted_work(self, work: Work) -> Work:
         if (scope := self.scope) is None:
             return work
         own = tuple(pool for pool in work.other_pools if self._project_of_pool[work.cluster, pool] in scope)
-        # Why it waits is told with other projects' work and nodes.
+        # The detail of why it waits names other projects' work and nodes.
         return replace(work, detail="", other_pools=own)
 
     def all_work(self) -> Iterator[Work]:
         yield from self.waiting
-        for picture in self.pictures:
-            yield from (each for each in picture.work if each.state != "waiting" and self.shows(each.project))
+        for cluster_view in self.cluster_views:
+            yield from (
+                each for each in cluster_view.work if each.state != "waiting" and self.shows(each.project)
+            )
 
     def work(self, cluster: str, kind: str, namespace: str, name: str) -> Work:
         for each in self.narrowed(cluster).all_work():
@@ -175,8 +181,8 @@ class FleetView:
                 return each
         raise NotFoundError(f"there is no such {kind} in cluster {cluster!r}; it may have ended")
 
-    def picture(self, cluster: str) -> ClusterView:
-        """Unfiltered, so what is taken from it must pass `shows`."""
+    def cluster_view(self, cluster: str) -> ClusterView:
+        """The view is unfiltered, so the caller must check what it takes with `shows`."""
         if cluster not in self._all or not (self.scope is None or (self.pool_names() or {})[cluster]):
             raise NotFoundError("there is no such cluster")
         return self._all[cluster]
@@ -193,7 +199,7 @@ class FleetView:
         return bool(names) and all(own)
 
     def among(self, incidents: Iterable[PricedIncident]) -> Iterator[PricedIncident]:
-        """Those that it shows. A symptom whose cause is hidden stands by itself."""
+        """The visible incidents, redacted. A symptom whose cause is hidden stands by itself."""
         for each in map(self.redacted, filter(self.shows_incident, incidents)):
             if self.scope is not None and each.caused_by and not self._shows_id(each.caused_by):
                 yield replace(each, caused_by=None)
@@ -201,11 +207,11 @@ class FleetView:
                 yield each
 
     def stands_alone(self, incident: Incident) -> bool:
-        """Whether no alert that is shown speaks for it."""
+        """Whether the incident is grouped under no alert that the caller can see."""
         return not (incident.caused_by and self._shows_id(incident.caused_by))
 
     def redacted(self, incident: PricedIncident) -> PricedIncident:
-        """Without what its `faults` tell of other projects. Every incident that is served passes here."""
+        """Removes other projects' entries from `faults`. Every incident that is served must pass here."""
         if self.scope is None or not incident.faults:
             return incident
         # Nothing says in whose pool an earlier workload ran.
@@ -232,14 +238,14 @@ class FleetView:
 
     @cached_property
     def _shown_ids(self) -> dict[str, bool]:
-        """It starts with the open incidents, since an alert may list hundreds of members."""
+        """Caches `_shows_id`. It starts with the open incidents, since an alert may have many members."""
         return {o.id: self.shows_incident(o) for own in self._all.values() for o in own.incidents}
 
     def open_incidents(self) -> Iterator[PricedIncident]:
-        return self.among(each for own in self.pictures for each in own.incidents)
+        return self.among(each for own in self.cluster_views for each in own.incidents)
 
     def masked(self, own: _Marked) -> _Marked:
-        """A project learns that its node has an incident, even of one that it can't open."""
+        """Blanks the ids of incidents that the caller can't open. A project still sees that there is one."""
         if self.scope is None or not own.incidents:
             return own
         marks = tuple(o if self._shows_id(o.id) else replace(o, id="") for o in own.incidents)

@@ -1,4 +1,4 @@
-"""One card: what it is doing now, and its record wherever it has sat."""
+"""One card's page: its current readings, and its record on every node that has had it."""
 
 from collections.abc import Iterable, Iterator
 
@@ -50,10 +50,10 @@ class GpuDetail(Struct):
 
 
 def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, GpuUsage] | tuple[None, None]:
-    """By its id, its serial, or its index, which is all that an incident may know. None if it has left."""
-    placed = view.picture(cluster).nodes.get(node)
+    """Finds a GPU by its id, its serial or its index, which may be all that an incident has. None if gone."""
+    placed = view.cluster_view(cluster).nodes.get(node)
     is_shown = placed and view.shows(placed.node.project)
-    pairs = list(zip(placed.node.gpus, placed.uses, strict=True)) if placed and is_shown else []
+    pairs = list(zip(placed.node.gpus, placed.usages, strict=True)) if placed and is_shown else []
     for found in [o for o in pairs if o[0].id == id] or [o for o in pairs if str(o[0].index) == id]:
         return found
     card = find_placement(view.database, cluster, node, id)
@@ -66,14 +66,14 @@ def _present(view: FleetView, cluster: str, node: str, id: str) -> tuple[Gpu, Gp
 
 
 def _joined_ms(view: FleetView, cluster: str, nodes: list[str]) -> dict[str, int]:
-    """Before then each node did the work of a project that isn't shown."""
+    """When each node joined the visible projects. Its earlier history is another project's."""
     if (pools := view.pool_names()) is None:
         return dict.fromkeys(nodes, 0)
     return joined_pools_ms(view.database, cluster, nodes, lambda _, pool: pool in pools[cluster])
 
 
 def _pulled_from_projects(view: FleetView, cards: list[GpuPlacement]) -> list[GpuPlacement]:
-    """Those that left a node of the shown projects, after that node became theirs."""
+    """The cards that left a node of the visible projects after that node had joined them."""
     own = [each for each in cards if view.shows(view.project_of_node(each.cluster, each.node))]
     joined_ms = {
         cluster: _joined_ms(view, cluster, sorted({each.node for each in own if each.cluster == cluster}))
@@ -83,7 +83,7 @@ def _pulled_from_projects(view: FleetView, cards: list[GpuPlacement]) -> list[Gp
 
 
 def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
-    gpu, use = _present(view, cluster, node, id)
+    gpu, usage = _present(view, cluster, node, id)
     gpu, id = (view.masked(gpu), gpu.id) if gpu else (None, id)
     if record := find_gpu_record(view.database, cluster, node, id):
         names = record.uuid, record.serial, record.pci, record.driver, record.vbios
@@ -95,30 +95,30 @@ def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
         if view.scope is None:
             detail.replaced, detail.replaced_by = record.replaced, record.replaced_by
         if gpu and _is_unread(view, gpu) and not _is_on(record.placements[0], cluster, node):
-            detail.now = use = None
+            detail.now = usage = None
     elif gpu:
         detail = GpuDetail(cluster, node, id, Card(gpu.index, gpu.model), gpu)
     else:
         raise NotFoundError("there is no such GPU")
-    if use:
-        detail.sm_clock_mhz, detail.power_limit_w = use.sm_clock_mhz, use.power_limit_w
-        detail.processes = use.processes
+    if usage:
+        detail.sm_clock_mhz, detail.power_limit_w = usage.sm_clock_mhz, usage.power_limit_w
+        detail.processes = usage.processes
     return detail
 
 
 def _is_unread(view: FleetView, gpu: Gpu) -> bool:
-    """A card stays in its node's picture while it is missed there, and while that node is switched off."""
+    """A card stays in the cluster view while its node reports it missing, or is switched off."""
     return gpu.activity_pct is None or view.is_stale(gpu.cluster)
 
 
-def _is_on(stay: PlacementPeriod, cluster: str, node: str) -> bool:
-    return (stay.cluster, stay.node) == (cluster, node)
+def _is_on(placement: PlacementPeriod, cluster: str, node: str) -> bool:
+    return (placement.cluster, placement.node) == (cluster, node)
 
 
-def _is_ours(view: FleetView, stay: PlacementPeriod) -> bool:
+def _is_ours(view: FleetView, placement: PlacementPeriod) -> bool:
     if view.scope is None:
         return True
-    return view.project_of_node(stay.cluster, stay.node) in view.scope
+    return view.project_of_node(placement.cluster, placement.node) in view.scope
 
 
 def _shown_xids(view: FleetView, xids: list[CardXid]) -> Iterator[CardXid]:
@@ -129,7 +129,7 @@ def _shown_xids(view: FleetView, xids: list[CardXid]) -> Iterator[CardXid]:
 
 
 def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[GpuPlacement]) -> list[Gpu]:
-    """Leaves out the old places of those cards."""
+    """Leaves out a GPU's old slot if `cards` says that the card is now in another node."""
     places = {each.id: (each.cluster, each.node) for each in cards if each.uuid and not each.seen_until}
     return [
         gpu
@@ -139,8 +139,8 @@ def without_moved(view: FleetView, gpus: Iterable[Gpu], cards: list[GpuPlacement
 
 
 def former_cards(view: FleetView, cards: list[GpuPlacement], listed: list[Gpu]) -> list[GpuPlacement]:
-    """Those that have left and aren't `listed`."""
-    clusters = {each.cluster for each in view.pictures}
+    """The cards that have left their node and aren't `listed`."""
+    clusters = {each.cluster for each in view.cluster_views}
     shown = {(gpu.cluster, gpu.node, gpu.id) for gpu in listed}
     return [
         each
@@ -154,11 +154,11 @@ def former_cards(view: FleetView, cards: list[GpuPlacement], listed: list[Gpu]) 
 def gpu_history(view: FleetView, cluster: str, node: str, id: str, hours: int) -> Trace:
     """Up to the cluster's newest data or, for a card that has left, up to when it left."""
     gpu, _ = _present(view, cluster, node, id)
-    until_ms = view.picture(cluster).at_ms or view.now_ms
+    until_ms = view.cluster_view(cluster).at_ms or view.now_ms
     id = gpu.id if gpu else id
     record = None if gpu and not _is_unread(view, gpu) else find_gpu_record(view.database, cluster, node, id)
-    if record and (stay := next((o for o in record.placements if _is_on(o, cluster, node)), None)):
-        id, until_ms = stay.id, to_ms(stay.seen_until) if stay.seen_until else until_ms
+    if record and (placement := next((o for o in record.placements if _is_on(o, cluster, node)), None)):
+        id, until_ms = placement.id, to_ms(placement.seen_until) if placement.seen_until else until_ms
     return read_history(view, cluster, node, id, until_ms - hours * HOUR_MS, until_ms)
 
 

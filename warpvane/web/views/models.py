@@ -1,4 +1,4 @@
-"""The parts of a fleet's picture, as the API gives them. None is unknown."""
+"""The API's models of clusters, pools, nodes, GPUs and work. None means unknown."""
 
 from datetime import datetime
 from typing import Literal
@@ -17,6 +17,7 @@ WorkState = Literal["waiting", "held", "running", "done"]
 Minutes = tuple[float | None, ...]
 
 
+# The classes' names and docstrings in this file are published in /openapi.json.
 class Mark(Struct, frozen=True, gc=False):
     """An open incident."""
 
@@ -49,7 +50,7 @@ class Unit(Struct, frozen=True, gc=False):
     memory_used_mib: float | None
     # Only a MIG slice that is itself time-sliced has several.
     occupants: tuple[Occupant, ...]
-    # Set once it has been held with no compute for ten minutes.
+    # Set once it has been allocated with no compute for ten minutes.
     idle_since: datetime | None
     profile: str = ""
 
@@ -150,7 +151,7 @@ class Work(Struct, frozen=True, kw_only=True, gc=False):
     position: int | None = None
     # It stops growing when its cluster goes stale.
     waited_s: int | None = None
-    # These could take it too, and don't count it.
+    # Pools that could also take it. It is not in their counts.
     other_pools: tuple[str, ...] = ()
     cause: str = ""
     detail: str = ""

@@ -1,4 +1,4 @@
-"""A cluster's nodes, from its GPUs' use, its objects and its open incidents."""
+"""Builds a cluster's nodes from its GPUs' usage, its Kubernetes objects and its open incidents."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,22 +16,22 @@ from warpvane.web.views.units import Divider, Part, slots_by_gpu, whole_readings
 
 # Three samples at the longest usual interval.
 _SILENT_MS = 180_000
-# A GPU with one of these can't be given work, though nobody holds it.
+# A GPU with an incident of these kinds can't be given work, even if it is unallocated.
 _BREAKING_KINDS = ("gpu_lost",)
 
 _Blamed = list[tuple[Mark, Sequence[GpuRef]]]
 
 
-class Placed(NamedTuple):
+class NodeView(NamedTuple):
     node: Node
     listed: ClusterNode | None
     # For each of the node's GPUs.
     parts: list[list[Part]]
-    uses: Sequence[GpuUsage]
+    usages: Sequence[GpuUsage]
 
 
 def _by_node(incidents: Sequence[Incident]) -> dict[str, _Blamed]:
-    """The worst first. Trouble that is away, and a GPU that has recovered, get no mark."""
+    """The most severe first. An incident that has cleared for now, or a recovered GPU, gets no mark."""
     found: dict[str, _Blamed] = defaultdict(list)
     present = (each for each in incidents if not each.cleared_at)
     for each in sorted(present, key=lambda each: (-each.severity.rank, each.caused_by is not None)):
@@ -51,24 +51,26 @@ def _names(ref: GpuRef, gpu: GpuUsage) -> bool:
     return ref.index is not None and ref.index == gpu.index
 
 
-def place_nodes(
-    use: FleetUsage, objects: Sequence[FleetObject], incidents: Sequence[Incident], prices: Prices
-) -> Iterator[Placed]:
+def build_node_views(
+    usage: FleetUsage, objects: Sequence[FleetObject], incidents: Sequence[Incident], prices: Prices
+) -> Iterator[NodeView]:
     listed = {each.name: each for each in objects if isinstance(each, ClusterNode)}
     collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
-    sampled = {name: list(own) for name, own in groupby(use.gpus, lambda gpu: gpu.node)}
+    sampled = {name: list(own) for name, own in groupby(usage.gpus, lambda gpu: gpu.node)}
     blamed, projects = _by_node(incidents), dict[str, str]()
     for name in sorted(sampled.keys() | listed.keys(), key=counting_order):
-        uses, own = sampled.get(name, []), listed.get(name)
-        pool = pool_of(uses[0] if uses else None, own)
-        capacity = (uses[0].capacity if uses else "") or (own.capacity_type if own else "")
+        usages, own = sampled.get(name, []), listed.get(name)
+        pool = pool_of(usages[0] if usages else None, own)
+        capacity = (usages[0].capacity if usages else "") or (own.capacity_type if own else "")
         if pool not in projects:
-            projects[pool] = prices.billing.project_of(use.cluster, pool)
-        place, marks = (use.cluster, pool, projects[pool], name), blamed.get(name, [])
-        state = _state(uses, own, use.at_ms)
-        divider, gpus, parts = Divider(use.at_ms, takes_work=state == "ready"), [], []
-        rates = {model: prices.rate(model, use.cluster, pool, capacity) for model in {o.model for o in uses}}
-        for gpu, slots in zip(uses, slots_by_gpu(uses, own), strict=True):
+            projects[pool] = prices.billing.project_of(usage.cluster, pool)
+        place, marks = (usage.cluster, pool, projects[pool], name), blamed.get(name, [])
+        state = _state(usages, own, usage.at_ms)
+        divider, gpus, parts = Divider(usage.at_ms, takes_work=state == "ready"), [], []
+        rates = {
+            model: prices.rate(model, usage.cluster, pool, capacity) for model in {o.model for o in usages}
+        }
+        for gpu, slots in zip(usages, slots_by_gpu(usages, own), strict=True):
             its = tuple([mark for mark, refs in marks if any(_names(ref, gpu) for ref in refs)])
             whole, rate = whole_readings(gpu), rates[gpu.model]
             parts.append(divider.parts(gpu, slots, whole, any(o.kind in _BREAKING_KINDS for o in its)))
@@ -88,19 +90,19 @@ def place_nodes(
         node = Node(
             *place,
             state,  # type: ignore[arg-type]
-            next((gpu.nvlink_domain for gpu in uses if gpu.nvlink_domain), ""),
+            next((gpu.nvlink_domain for gpu in usages if gpu.nvlink_domain), ""),
             own.instance_type if own else "",
             capacity,
             tuple(each.detail for each in problems),
             tuple(gpus),
             tuple(mark for mark, _ in marks),
         )
-        yield Placed(node, own, parts, uses)
+        yield NodeView(node, own, parts, usages)
 
 
-def _state(uses: Sequence[GpuUsage], listed: ClusterNode | None, at_ms: int) -> str:
+def _state(usages: Sequence[GpuUsage], listed: ClusterNode | None, at_ms: int) -> str:
     if listed and listed.state != "ready":
         return listed.state
-    if not uses:
+    if not usages:
         return "no_collector"
-    return "silent" if at_ms - max(gpu.heard_ms or 0 for gpu in uses) > _SILENT_MS else "ready"
+    return "silent" if at_ms - max(gpu.heard_ms or 0 for gpu in usages) > _SILENT_MS else "ready"

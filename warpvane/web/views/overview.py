@@ -1,4 +1,4 @@
-"""The overview's four cards, and the tables that they open."""
+"""The overview's four summary cards, and the tables that they open."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ class NotFree(Struct):
 
     # Their node is cordoned, not ready or silent, or their GPU is lost.
     unavailable: int
-    # Their collector can't tell whether anything holds them.
+    # Their collector can't tell whether they are allocated.
     unknown: int
     # They were free when their cluster went stale.
     stale: int
@@ -83,6 +83,7 @@ class Overview(Struct):
     last_known: LastKnown
 
 
+# A pool's free units of one model and kind. The name is published in /openapi.json.
 class FreeStock(Struct):
     cluster: str
     pool: str
@@ -116,9 +117,9 @@ class Price(Struct):
     cloud: str | None
 
 
-def _pools_with(view: FleetView, use: Unused) -> list[PoolView]:
+def _pools_with(view: FleetView, state: Unused) -> list[PoolView]:
     """What was free when its cluster went stale can't be promised to anyone."""
-    return view.current_pools if use == "free" else view.pools
+    return view.current_pools if state == "free" else view.pools
 
 
 def overview(view: FleetView) -> Overview:
@@ -129,9 +130,9 @@ def overview(view: FleetView) -> Overview:
         own = sum((each.activity[basis] for each in current), Mean())
         return own.pct, own.gpus
 
-    def loss(use: Unused) -> tuple[int, float]:
-        own = [each.sums for each in _pools_with(view, use)]
-        return sum(o.count(use) for o in own), round(sum(o.loss_per_hour(use) for o in own), 4)
+    def loss(state: Unused) -> tuple[int, float]:
+        own = [each.sums for each in _pools_with(view, state)]
+        return sum(o.count(state) for o in own), round(sum(o.loss_per_hour(state) for o in own), 4)
 
     by_sm, plain, cards = mean("sm_activity"), mean("utilization"), [each.card for each in view.pools]
     severities = Counter(each.severity for each in view.open_incidents() if view.stands_alone(each))
@@ -167,29 +168,29 @@ def _waiting(view: FleetView) -> Waiting:
     return Waiting(len(view.waiting), round(sum(waits_s) / len(waits_s), 1) if waits_s else None, causes)
 
 
-def free_stock(view: FleetView) -> list[FreeStock]:
+def free_units(view: FleetView) -> list[FreeStock]:
     found = [
         FreeStock(
-            *(card.cluster, card.name, card.project, stock.model, stock.kind, stock.profile),
-            *(count, round(sums.gpus[stock], 2), round(sums.usd_per_hour[stock], 4)),
+            *(card.cluster, card.name, card.project, group.model, group.kind, group.profile),
+            *(count, round(sums.gpus[group], 2), round(sums.usd_per_hour[group], 4)),
         )
         for card, _, _, sums in _pools_with(view, "free")
-        for stock, count in sums.units.items()
-        if stock.use == "free"
+        for group, count in sums.units.items()
+        if group.state == "free"
     ]
     return sorted(found, key=lambda each: -each.usd_per_hour)
 
 
-def losses(view: FleetView, use: Unused, by: Literal["model", "project"]) -> list[Loss]:
+def losses(view: FleetView, state: Unused, by: Literal["model", "project"]) -> list[Loss]:
     found: dict[str, Loss] = {}
-    for card, _, _, sums in _pools_with(view, use):
-        for stock, count in sums.units.items():
-            if stock.use == use:
-                name = stock.model if by == "model" else card.project
+    for card, _, _, sums in _pools_with(view, state):
+        for group, count in sums.units.items():
+            if group.state == state:
+                name = group.model if by == "model" else card.project
                 loss = found.setdefault(name, Loss(name))
                 loss.units += count
-                loss.gpus = round(loss.gpus + sums.gpus[stock], 4)
-                loss.usd_per_hour = round(loss.usd_per_hour + sums.usd_per_hour[stock], 4)
+                loss.gpus = round(loss.gpus + sums.gpus[group], 4)
+                loss.usd_per_hour = round(loss.usd_per_hour + sums.usd_per_hour[group], 4)
     return sorted(found.values(), key=lambda each: -each.usd_per_hour)
 
 

@@ -1,4 +1,4 @@
-"""Capacity plans, which take seconds to make and change by the hour."""
+"""Caches capacity plans, which take seconds to make and change only by the hour."""
 
 import threading
 import time
@@ -19,14 +19,15 @@ from warpvane.web.views.fleet import FleetView
 _KEPT_S, _MOST_KEPT = 300, 64
 
 
-def _backlogs(picture: ClusterView, shown: Container[tuple[str, ...]] | None = None) -> Backlogs:
+def _backlogs(cluster_view: ClusterView, shown: Container[tuple[str, ...]] | None = None) -> Backlogs:
     """`shown` has the cluster, kind, namespace and name of the only work that may be counted."""
     queue = (
         each
-        for each in picture.queue
-        if shown is None or (picture.cluster, each.work.source, each.work.namespace, each.work.name) in shown
+        for each in cluster_view.queue
+        if shown is None
+        or (cluster_view.cluster, each.work.source, each.work.namespace, each.work.name) in shown
     )
-    return backlogs_of(queue, picture.stated_ms, picture.at_ms)
+    return backlogs_of(queue, cluster_view.reported_ms, cluster_view.at_ms)
 
 
 class Plans:
@@ -56,7 +57,7 @@ class Plans:
             )
 
     def shown(self, view: FleetView, horizon_days: int) -> Plan:
-        """The forecasts may be kept ones, but the waiting work is always the present's."""
+        """The forecasts may come from the cache, but the waiting work is always current."""
         backlogs = {each.cluster: _backlogs(each) for each in view.all_cluster_views}
         plan = self._plan(Question(view.cluster, horizon_days=horizon_days), self._version(view, backlogs))
         if view.scope is not None:

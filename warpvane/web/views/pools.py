@@ -11,7 +11,7 @@ from detectors.scheduling.work import gpu_units
 from schemas.cluster import Pod
 from schemas.text import counted
 from warpvane.web.views.models import Accumulated, Basis, Gpu, Pool, Resource, UnitKind, Work, Workload
-from warpvane.web.views.nodes import Placed
+from warpvane.web.views.nodes import NodeView
 
 _NODE_TROUBLE = {
     "not_ready": "not ready",
@@ -21,14 +21,14 @@ _NODE_TROUBLE = {
 }
 
 
-class Stock(NamedTuple):
-    """Units that are alike."""
+class UnitGroup(NamedTuple):
+    """The key under which a pool's units are counted."""
 
     model: str
     kind: UnitKind
     profile: str
-    # "busy" is held, and not idle for ten minutes.
-    use: str
+    # "busy" is allocated, and not idle for ten minutes.
+    state: str
 
 
 @dataclass
@@ -51,9 +51,9 @@ class Mean:
 
 @dataclass
 class Sums:
-    units: Counter[Stock] = field(default_factory=Counter)
-    gpus: dict[Stock, float] = field(default_factory=lambda: defaultdict(float))
-    usd_per_hour: dict[Stock, float] = field(default_factory=lambda: defaultdict(float))
+    units: Counter[UnitGroup] = field(default_factory=Counter)
+    gpus: dict[UnitGroup, float] = field(default_factory=lambda: defaultdict(float))
+    usd_per_hour: dict[UnitGroup, float] = field(default_factory=lambda: defaultdict(float))
     physical: Counter[UnitKind] = field(default_factory=Counter)
     # By basis. A GPU is under the better of those that it reports.
     activity: dict[Basis, Mean] = field(default_factory=lambda: {each: Mean() for each in get_args(Basis)})
@@ -67,22 +67,22 @@ class Sums:
         self.activity[gpu.basis].add(gpu.activity_pct)
         self.utilization.add(gpu.activity_pct if gpu.kind == "mig" else gpu.utilization_pct)
         for unit in gpu.units:
-            use = "idle" if unit.idle_since else "busy" if unit.occupants else unit.state
-            stock = Stock(gpu.model, unit.kind, unit.profile, use)
-            self.units[stock] += 1
-            self.gpus[stock] += unit.share
-            self.usd_per_hour[stock] += unit.share * gpu.usd_per_hour
+            state = "idle" if unit.idle_since else "busy" if unit.occupants else unit.state
+            group = UnitGroup(gpu.model, unit.kind, unit.profile, state)
+            self.units[group] += 1
+            self.gpus[group] += unit.share
+            self.usd_per_hour[group] += unit.share * gpu.usd_per_hour
 
-    def count(self, *uses: str) -> int:
-        return sum(count for stock, count in self.units.items() if stock.use in uses)
+    def count(self, *states: str) -> int:
+        return sum(count for group, count in self.units.items() if group.state in states)
 
-    def loss_per_hour(self, use: str) -> float:
-        return sum(usd for stock, usd in self.usd_per_hour.items() if stock.use == use)
+    def loss_per_hour(self, state: str) -> float:
+        return sum(usd for group, usd in self.usd_per_hour.items() if group.state == state)
 
 
 class PoolView(NamedTuple):
     card: Pool
-    nodes: list[Placed]
+    nodes: list[NodeView]
     workloads: list[Workload]
     sums: Sums
 
@@ -91,7 +91,7 @@ class PoolView(NamedTuple):
 
 
 def build_pool_view(
-    nodes: list[Placed],
+    nodes: list[NodeView],
     workloads: list[Workload],
     work: Sequence[Work],
     pods: Iterable[Pod],
@@ -122,7 +122,7 @@ def build_pool_view(
 
 
 def _resources(
-    nodes: Iterable[Placed], pods: Iterable[Pod], gpus: list[Gpu], sums: Sums
+    nodes: Iterable[NodeView], pods: Iterable[Pod], gpus: list[Gpu], sums: Sums
 ) -> Iterator[Resource]:
     """Whole GPUs and parts of them are never added up, even where they go by one name."""
     total: dict[tuple[str, str], float] = defaultdict(float)
@@ -142,7 +142,7 @@ def _resources(
         for name, amount in pod.requests.items() if pod.node in by_name else ():
             used[key_of(pod.node, name)] += amount
     if not total:
-        held = sum(share for stock, share in sums.gpus.items() if stock.use in ("busy", "idle"))
+        held = sum(share for group, share in sums.gpus.items() if group.state in ("busy", "idle"))
         yield Resource("GPU", round(held, 2), len(gpus))
     for name, unit in sorted(total, key=lambda key: (key[0] in HOST_RESOURCES, key)):
         yield Resource(name, round(used[name, unit], 2), round(total[name, unit], 2), unit)
@@ -152,7 +152,7 @@ def _resources(
         yield Resource("gpu_memory_mib", round(used_mib), sum(gpu.memory_total_mib or 0 for gpu in known))
 
 
-def _warnings(nodes: Sequence[Placed], sums: Sums, resources: Iterable[Resource]) -> Iterator[str]:
+def _warnings(nodes: Sequence[NodeView], sums: Sums, resources: Iterable[Resource]) -> Iterator[str]:
     marks = {mark for each in nodes for mark in each.node.incidents if not mark.is_symptom}
     for severity in ("critical", "warning"):
         if count := sum(mark.severity == severity for mark in marks):

@@ -58,7 +58,7 @@ class SilenceView:
                 yield ShownSilence(**seen, incidents=listed.incidents, may_end=self.may_end(silence))
 
     def as_seen(self, silence: Silence, covered: Sequence[Incident]) -> Silence:
-        """Another's silence keeps only the caller's names. Its reason, which is free text, is left out."""
+        """A silence that isn't the caller's keeps only the caller's names, and loses its free-text reason."""
         if self.is_own(silence):
             return silence
         matcher, names = silence.matcher, defaultdict[str, set[str | None]](set)
@@ -82,7 +82,7 @@ class SilenceView:
         return replace(silence, matcher=replace(matcher, **narrowed), **nameless)
 
     def _own_nodes_in(self, matcher: Matcher) -> list[tuple[str, str]]:
-        """With their clusters. A silence of some work says nothing of a node that has no incident."""
+        """The caller's nodes that match, with their clusters. A silence of some work matches none."""
         given = matcher.conditions()
         if given.keys() & _WORK_FIELDS:
             return []

@@ -16,7 +16,7 @@ WARM_PCT, CONTENDED_PCT = 85, 95
 # A node may advertise any number.
 _MAX_SLOTS = 128
 # Shares are rounded, so less than this is no part of a GPU.
-_CRUMB = 0.005
+_LEAST_SHARE = 0.005
 _NO_MINUTES: Minutes = (None,) * USAGE_MINUTES
 
 
@@ -54,7 +54,7 @@ def _summed_over_slices(gpu: GpuUsage, plain: Readings) -> Readings:
         return plain
     # Compute that is in no slice does no work. A slice with no reading is left out.
     seen = max(1 - sum(share for share, _ in own), 0) + sum(share for share, _ in known)
-    activity_pct = sum(share * (each.activity_pct or 0) for share, each in known) / max(seen, _CRUMB)
+    activity_pct = sum(share * (each.activity_pct or 0) for share, each in known) / max(seen, _LEAST_SHARE)
     basis: Basis = "sm_activity" if all(o.basis == "sm_activity" for _, o in known) else "utilization"
     return plain._replace(basis=basis, activity_pct=round(activity_pct, 1))
 
@@ -74,7 +74,7 @@ def slots_by_gpu(gpus: Sequence[GpuUsage], listed: ClusterNode | None) -> list[i
         return [1] * len(gpus)
     offered = gpu_units(listed.advertised)
     renamed = sum(count for name, count in offered.items() if name.endswith(".shared"))
-    # With both names on offer, some GPUs are whole. Only their holders say which.
+    # With both resource names on offer, some GPUs are whole. Only their allocations say which.
     whole = min(int(sum(offered.values()) - renamed), len(gpus) - 1) if renamed else 0
     by_share = sorted(gpus, key=lambda gpu: -max((each.share for each in gpu.allocations), default=0.99))
     wholes = {gpu.id for gpu in by_share[:whole]}
@@ -83,7 +83,7 @@ def slots_by_gpu(gpus: Sequence[GpuUsage], listed: ClusterNode | None) -> list[i
 
 
 class Divider:
-    """For one node at one time."""
+    """Divides the GPUs of one node, as of one time, into units."""
 
     def __init__(self, at_ms: int, takes_work: bool) -> None:
         self._at_ms = at_ms
@@ -94,24 +94,24 @@ class Divider:
         if gpu.slices:
             return list(self._slices(gpu, whole, vacant))
         allocations = gpu.allocations
-        if not gpu.sliced and slots == 1 and all(each.share > 1 - _CRUMB for each in allocations):
+        if not gpu.sliced and slots == 1 and all(each.share > 1 - _LEAST_SHARE for each in allocations):
             return [self._part("full", 1.0, allocations, whole, vacant)]
         kind: UnitKind = "mig" if gpu.sliced else "time_sliced"
         if slots > 1:
             taken = [each for each in allocations for _ in range(max(round(each.share * slots), 1))]
-            seats = [(each,) for each in taken] + [()] * (slots - len(taken))
-            return [self._part(kind, 1 / len(seats), seat, whole, vacant) for seat in seats]
+            assigned = [(each,) for each in taken] + [()] * (slots - len(taken))
+            return [self._part(kind, 1 / len(assigned), occupying, whole, vacant) for occupying in assigned]
         parts = [self._part(kind, each.share, (each,), whole, vacant) for each in allocations]
-        if (left := 1 - sum(each.share for each in allocations)) > _CRUMB:
+        if (left := 1 - sum(each.share for each in allocations)) > _LEAST_SHARE:
             parts.append(self._part(kind, left, (), whole, vacant))
         return parts
 
     def _slices(self, gpu: GpuUsage, whole: Readings, vacant: UnitState) -> Iterator[Part]:
         readings = {each.instance: _slice_readings(gpu, each, whole) for each in gpu.slices}
-        seats = _seat_allocations(gpu, readings)
+        assigned = _assign_allocations(gpu, readings)
         for each in gpu.slices:
             own = readings[each.instance]
-            yield self._part("mig", each.share, seats[each.instance], own, vacant, each.profile)
+            yield self._part("mig", each.share, assigned[each.instance], own, vacant, each.profile)
 
     def _part(
         self,
@@ -129,12 +129,12 @@ class Divider:
         since_ms = readings.idle_since_ms
         if allocations and since_ms is not None and self._at_ms - since_ms >= IDLE_AFTER_MS:
             idle_since = to_datetime(since_ms)
-        state = _held_state(kind, readings) if allocations else vacant
+        state = _allocated_state(kind, readings) if allocations else vacant
         measures = readings.activity_pct, readings.memory_used_mib
         return Part(Unit(kind, state, round(share, 6), *measures, occupants, idle_since, profile), readings)
 
 
-def _held_state(kind: UnitKind, readings: Readings) -> UnitState:
+def _allocated_state(kind: UnitKind, readings: Readings) -> UnitState:
     if (activity_pct := readings.activity_pct) is None:
         return "unknown"
     # Light work keeps utilisation up while SM activity reads nearly nothing.
@@ -146,22 +146,22 @@ def _held_state(kind: UnitKind, readings: Readings) -> UnitState:
     return "contended" if activity_pct > CONTENDED_PCT else "warm"
 
 
-def _seat_allocations(gpu: GpuUsage, readings: dict[int, Readings]) -> dict[int, list[AllocatedShare]]:
-    """A holder whose collector names no instance gets those that fit its share, the fullest first."""
-    seats = {
+def _assign_allocations(gpu: GpuUsage, readings: dict[int, Readings]) -> dict[int, list[AllocatedShare]]:
+    """Assigns allocations to MIG slices. One that names none gets the fullest that fit its share."""
+    assigned = {
         each.instance: [o for o in gpu.allocations if each.instance in o.instances] for each in gpu.slices
     }
     likeliest = sorted(gpu.slices, key=lambda each: -(readings[each.instance].memory_used_mib or 0))
     for allocation in sorted(gpu.allocations, key=lambda each: -each.share):
-        if any(each in seats for each in allocation.instances):
+        if any(each in assigned for each in allocation.instances):
             continue
-        empty = [each for each in likeliest if not seats[each.instance]]
-        exact = [each for each in empty if abs(each.share - allocation.share) < _CRUMB][:1]
+        empty = [each for each in likeliest if not assigned[each.instance]]
+        exact = [each for each in empty if abs(each.share - allocation.share) < _LEAST_SHARE][:1]
         left = allocation.share
         for each in exact or empty:
-            if each.share < left + _CRUMB:
-                seats[each.instance].append(allocation)
+            if each.share < left + _LEAST_SHARE:
+                assigned[each.instance].append(allocation)
                 left -= each.share
         if left == allocation.share:
-            seats[(empty or likeliest)[0].instance].append(allocation)
-    return seats
+            assigned[(empty or likeliest)[0].instance].append(allocation)
+    return assigned

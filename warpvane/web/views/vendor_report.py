@@ -28,25 +28,33 @@ def _number(value: float) -> str:
 
 
 def _readings(view: FleetView, detail: GpuDetail) -> dict[str, list[float]]:
-    """From every place that it had in its last days of service."""
+    """The card's readings on every node that had it in its last days of service."""
 
-    def end_ms(stay: PlacementPeriod) -> int:
-        return to_ms(stay.seen_until) if stay.seen_until else view.picture(stay.cluster).at_ms or view.now_ms
+    def end_ms(placement: PlacementPeriod) -> int:
+        return (
+            to_ms(placement.seen_until)
+            if placement.seen_until
+            else view.cluster_view(placement.cluster).at_ms or view.now_ms
+        )
 
     found: dict[str, list[float]] = defaultdict(list)
     first_ms = max(map(end_ms, detail.placements), default=0) - _DAYS * DAY_MS
-    for stay in detail.placements:
-        for since_ms in range(max(first_ms, to_ms(stay.seen_from)), end_ms(stay), _AT_ONCE_MS):
-            until_ms = min(since_ms + _AT_ONCE_MS, end_ms(stay))
-            trace = read_history(view, stay.cluster, stay.node, stay.id, since_ms, until_ms)
+    for placement in detail.placements:
+        for since_ms in range(max(first_ms, to_ms(placement.seen_from)), end_ms(placement), _AT_ONCE_MS):
+            until_ms = min(since_ms + _AT_ONCE_MS, end_ms(placement))
+            trace = read_history(view, placement.cluster, placement.node, placement.id, since_ms, until_ms)
             for name, values in trace.series.items():
                 found[name] += (each for each in values if each is not None)
     return found
 
 
-def _stay(stay: PlacementPeriod) -> str:
-    slot = [f"GPU {stay.index}" * (stay.index is not None), stay.pci and f"PCI address {stay.pci}"]
-    return f"{_at(stay.seen_from)} to {_at(stay.seen_until)}: {', '.join(filter(None, [stay.node, *slot]))}"
+def _placement(placement: PlacementPeriod) -> str:
+    slot = [
+        f"GPU {placement.index}" * (placement.index is not None),
+        placement.pci and f"PCI address {placement.pci}",
+    ]
+    period = f"{_at(placement.seen_from)} to {_at(placement.seen_until)}"
+    return f"{period}: {', '.join(filter(None, [placement.node, *slot]))}"
 
 
 def _where(gpu: GpuRef) -> str:
@@ -82,7 +90,7 @@ def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
     names |= {"Driver": card.driver, "VBIOS": card.vbios}
     sections = {
         "Card": [f"{name + ':':<13}{value or 'not reported'}" for name, value in names.items()],
-        "Where it has been": list(map(_stay, detail.placements)),
+        "Where it has been": list(map(_placement, detail.placements)),
         "Xids, newest first": list(map(_xid, detail.xids)),
         "Faults that were not an application's, newest first": [
             _fault(each)

@@ -1,4 +1,4 @@
-"""Keeps each cluster's picture fresh. A large one is retaken behind the requests, which get the last."""
+"""Caches each cluster's view. A large one is rebuilt in the background, while requests get the old one."""
 
 import logging
 import threading
@@ -17,18 +17,18 @@ from warpvane.web.views.cluster_view import ClusterView, read_cluster_view
 
 logger = logging.getLogger(__name__)
 
-# A request waits this long for new pictures, and no longer.
+# A request rebuilds outdated views itself only if that takes less than this.
 _WAITED_S = 0.1
-# Behind the requests, pictures take at most a fifth of the time.
+# Rebuilding in the background takes at most a fifth of the time.
 _REST_PER_S = 4
-# With nobody looking they are still retaken, so that the first visitor's are recent.
-_UNWATCHED_S = 60
+# Views are rebuilt this often even with no requests, so that the first visitor gets recent ones.
+_IDLE_REBUILD_S = 60
 
 _Versions = dict[str, tuple[object, ...]]
 
 
-class _Taken(NamedTuple):
-    picture: ClusterView
+class _Entry(NamedTuple):
+    cluster_view: ClusterView
     version: tuple[object, ...]
     took_s: float
 
@@ -36,21 +36,21 @@ class _Taken(NamedTuple):
 class ViewCache:
     def __init__(self, database: Database, prices: Prices) -> None:
         self._database, self._prices = database, prices
-        self._taken: dict[str, _Taken] = {}
-        self._taking = threading.Lock()
+        self._entries: dict[str, _Entry] = {}
+        self._building = threading.Lock()
         self._wanted = threading.Event()
-        self._behind = False
+        self._has_background = False
 
-    def pictures(self) -> list[ClusterView]:
-        """It always asks the database, so one that is down is never hidden by what is kept."""
-        versions, taken = self._versions(), self._taken
-        outdated = [each for name, each in taken.items() if each.version != versions.get(name, each.version)]
+    def cluster_views(self) -> list[ClusterView]:
+        """Always asks the database for the versions, so that the cache never hides an outage."""
+        versions, entries = self._versions(), self._entries
+        outdated = [old for name, old in entries.items() if old.version != versions.get(name, old.version)]
         is_quick = sum(each.took_s for each in outdated) < _WAITED_S
-        if versions.keys() - taken.keys() or (outdated and (is_quick or not self._behind)):
-            taken = self._retake()
+        if versions.keys() - entries.keys() or (outdated and (is_quick or not self._has_background)):
+            entries = self._rebuild()
         elif outdated:
             self._wanted.set()
-        return [taken[name].picture for name in sorted(versions) if name in taken]
+        return [entries[name].cluster_view for name in sorted(versions) if name in entries]
 
     def _versions(self) -> _Versions:
         row, incident = tables.clusters.c, tables.incidents.c
@@ -61,17 +61,17 @@ class ViewCache:
             rows = connection.execute(select(row.name, row.next_offset, row.stored_at))
             return {name: (*version, counts.get(name)) for name, *version in rows}
 
-    def _retake(self) -> dict[str, _Taken]:
-        with self._taking:
+    def _rebuild(self) -> dict[str, _Entry]:
+        with self._building:
             fresh = {}
             for name, version in self._versions().items():
-                if (taken := self._taken.get(name)) is None or taken.version != version:
+                if (entry := self._entries.get(name)) is None or entry.version != version:
                     # CPU time, or one busy moment would make a small fleet look large.
                     began_s = time.thread_time()
-                    picture = read_cluster_view(self._database, self._prices, name)
-                    taken = _Taken(picture, version, time.thread_time() - began_s)
-                fresh[name] = taken
-            self._taken = fresh
+                    cluster_view = read_cluster_view(self._database, self._prices, name)
+                    entry = _Entry(cluster_view, version, time.thread_time() - began_s)
+                fresh[name] = entry
+            self._entries = fresh
             return fresh
 
     def _keep_fresh(self, stop: threading.Event) -> None:
@@ -79,20 +79,20 @@ class ViewCache:
             began_s = time.monotonic()
             self._wanted.clear()
             try:
-                self._retake()
-                self._behind = True
+                self._rebuild()
+                self._has_background = True
             except Exception as error:
-                # Requests then take their own, and meet the error where someone sees it.
-                self._behind = False
+                # Requests then rebuild the views themselves, so that the error reaches a user.
+                self._has_background = False
                 if not isinstance(error, StoreUnavailableError):
-                    logger.exception("the fleet's picture could not be taken")
-            if not stop.wait(min(_REST_PER_S * (time.monotonic() - began_s), _UNWATCHED_S)):
-                self._wanted.wait(_UNWATCHED_S)
+                    logger.exception("the cluster views could not be built")
+            if not stop.wait(min(_REST_PER_S * (time.monotonic() - began_s), _IDLE_REBUILD_S)):
+                self._wanted.wait(_IDLE_REBUILD_S)
 
     @contextmanager
     def kept_fresh(self) -> Iterator[None]:
         stop = threading.Event()
-        thread = threading.Thread(target=self._keep_fresh, args=(stop,), name="pictures", daemon=True)
+        thread = threading.Thread(target=self._keep_fresh, args=(stop,), name="view-cache", daemon=True)
         thread.start()
         try:
             yield

@@ -9,21 +9,23 @@ from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.cluster import FleetObject, Pod, QueuedWork
 from warpvane.reports.waiting import Queued
 from warpvane.web.views.models import Node, Work
-from warpvane.web.views.nodes import Placed
-from warpvane.web.views.workloads import Held, mean_by_share, wholly_idle_since
+from warpvane.web.views.nodes import NodeView
+from warpvane.web.views.workloads import UnitShare, mean_by_share, wholly_idle_since
 
 
 def _moment(time_ms: int | None) -> datetime | None:
     return to_datetime(min(time_ms, MAX_TIME_MS)) if time_ms and time_ms > 0 else None
 
 
-def _activity_pct(held: Sequence[Held]) -> float | None:
+def _activity_pct(held: Sequence[UnitShare]) -> float | None:
     return mean_by_share([each.readings.activity_pct for each in held], [each.share for each in held])
 
 
-def placed_work(objects: Iterable[FleetObject], nodes: Sequence[Placed], held: Iterable[Held]) -> list[Work]:
+def placed_work(
+    objects: Iterable[FleetObject], nodes: Sequence[NodeView], held: Iterable[UnitShare]
+) -> list[Work]:
     by_name = {each.node.name: each.node for each in nodes}
-    on_node: dict[tuple[str, str], list[Held]] = defaultdict(list)
+    on_node: dict[tuple[str, str], list[UnitShare]] = defaultdict(list)
     for each in held:
         on_node[each.gpu.node, each.occupant.run].append(each)
     found, pod_runs = [], set()
@@ -32,15 +34,17 @@ def placed_work(objects: Iterable[FleetObject], nodes: Sequence[Placed], held: I
             own = [] if pod.state == "finished" else on_node.get((pod.node, pod.run), [])
             found.append(_of_pod(pod, node, [o for o in own if o.occupant.pod == pod.name] or own))
             pod_runs.add((pod.node, pod.run))
-    runs: dict[tuple[str, str], list[Held]] = defaultdict(list)
+    runs: dict[tuple[str, str], list[UnitShare]] = defaultdict(list)
     for key, own in on_node.items():
         if key not in pod_runs:
             runs[own[0].gpu.pool, key[1]] += own
-    since_ms = {(gpu.node, gpu.id): gpu.held_since_ms for each in nodes for gpu in each.uses} if runs else {}
+    since_ms = (
+        {(gpu.node, gpu.id): gpu.held_since_ms for each in nodes for gpu in each.usages} if runs else {}
+    )
     return found + [_of_run(own, since_ms) for own in runs.values()]
 
 
-def _of_pod(pod: Pod, node: Node, held: Sequence[Held]) -> Work:
+def _of_pod(pod: Pod, node: Node, held: Sequence[UnitShare]) -> Work:
     return Work(
         cluster=node.cluster,
         pool=node.pool,
@@ -66,7 +70,7 @@ def _of_pod(pod: Pod, node: Node, held: Sequence[Held]) -> Work:
     )
 
 
-def _of_run(held: Sequence[Held], since_ms: Mapping[tuple[str, str], int | None]) -> Work:
+def _of_run(held: Sequence[UnitShare], since_ms: Mapping[tuple[str, str], int | None]) -> Work:
     who, gpu = held[0].occupant, held[0].gpu
     return Work(
         cluster=gpu.cluster,
@@ -88,7 +92,7 @@ def _of_run(held: Sequence[Held], since_ms: Mapping[tuple[str, str], int | None]
 
 
 def held_work(cluster: str, objects: Iterable[FleetObject]) -> Iterator[Work]:
-    """It is in no line, and waits only for someone to release it."""
+    """Work that is on hold. It is in no queue, and waits only for someone to release it."""
     for each in objects:
         if isinstance(each, QueuedWork) and each.held:
             yield Work(
@@ -107,10 +111,10 @@ def held_work(cluster: str, objects: Iterable[FleetObject]) -> Iterator[Work]:
             )
 
 
-class _Homes:
-    """Waiting work has no pool yet. It is shown in the likeliest of those that could take it."""
+class _PoolGuesser:
+    """Waiting work has no pool yet, so this picks the likeliest of the pools that could take it."""
 
-    def __init__(self, nodes: Sequence[Placed], placed: Iterable[Work]) -> None:
+    def __init__(self, nodes: Sequence[NodeView], placed: Iterable[Work]) -> None:
         self._projects = {each.node.pool: each.node.project for each in nodes}
         self._workloads = Counter(
             (each.namespace, each.workload, each.pool)
@@ -120,7 +124,7 @@ class _Homes:
         self._namespaces = Counter((namespace, pool) for namespace, _, pool in self._workloads)
 
     def of(self, work: queues.Work, fitting: Counter[str]) -> tuple[str | None, str]:
-        """Its pool and its project. A guess is good enough for a pool, but never gives it to a project."""
+        """The work's pool and project. The pool may be a guess, but the project is given only if certain."""
         if not fitting:
             return None, ""
         same = [each for each in fitting if self._workloads[work.namespace, work.workload, each]]
@@ -133,19 +137,19 @@ def waiting_in_line(
     cluster: str,
     queue: Sequence[Queued],
     objects: Sequence[FleetObject],
-    nodes: Sequence[Placed],
+    nodes: Sequence[NodeView],
     placed: Sequence[Work],
 ) -> Iterator[Work]:
     """By priority, and then by age."""
     if not queue:
         return
-    homes = _Homes(nodes, placed)
+    guesser = _PoolGuesser(nodes, placed)
     pods = {each.key: each for each in objects if isinstance(each, Pod) and each.state == "waiting"}
     for work, why, fitting_nodes in sorted(queue, key=lambda each: -(each.work.priority or 0)):
         by_pool = Counter[str]()
         for (name, _), count in fitting_nodes.items():
             by_pool[name] += count
-        (pool, project), pod = homes.of(work, by_pool), pods.get(work.key)
+        (pool, project), pod = guesser.of(work, by_pool), pods.get(work.key)
         yield Work(
             cluster=cluster,
             pool=pool,

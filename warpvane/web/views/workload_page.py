@@ -1,4 +1,4 @@
-"""One workload: what it holds now, what it has cost, and what is usual for it."""
+"""One workload's page: its current allocations, its cost and its baselines."""
 
 from datetime import datetime
 
@@ -19,6 +19,7 @@ _COST_DAYS = 30
 _MAX_BASELINES = 50
 
 
+# One metric's built-in baseline. The name is published in /openapi.json.
 class Usual(Struct):
     metric: str
     mean: float | None
@@ -50,7 +51,7 @@ class WorkloadDetail(Struct):
     cluster: str
     namespace: str
     workload: str
-    # One for each pool in which it holds GPUs now.
+    # One for each pool in which it has GPUs now.
     holdings: list[Workload]
     # In the present currency, if any was booked in it. `costs_30_days` has every currency.
     cost_30_days: Cost
@@ -61,14 +62,14 @@ class WorkloadDetail(Struct):
 def workload_detail(view: FleetView, cluster: str, namespace: str, workload: str) -> WorkloadDetail:
     name, prices = (namespace, workload), view.prices
     holdings = [o for pool in view.pools for o in pool.workloads if (o.namespace, o.workload) == name]
-    since = to_datetime(max((view.picture(cluster).at_ms or view.now_ms) - (_COST_DAYS - 1) * DAY_MS, 0))
+    since = to_datetime(max((view.cluster_view(cluster).at_ms or view.now_ms) - (_COST_DAYS - 1) * DAY_MS, 0))
     by_project = find_workload_charges(view.database, cluster, *name, since.date())
     charges = {key: own for key, own in by_project.items() if view.shows(key[0])}
     is_known = holdings or charges or any((o.namespace, o.workload) == name for o in view.all_work())
     full_name, baselines = qualified(*name), []
     if full_name and (is_known or view.scope is None):
         found = find_baselines(view.database, BaselineScope(cluster, full_name), _MAX_BASELINES)
-        # One for a model that a project lacks was learned from another's work.
+        # A baseline for a model that the project lacks was learned from another project's work.
         models = {model for pool in view.pools for model in pool.card.models}
         baselines = [
             _baseline(with_hours(each))

@@ -1,4 +1,4 @@
-"""Sums up the units that each workload holds in a pool."""
+"""Sums up the units that are allocated to each workload in a pool."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from schemas.usage import USAGE_MINUTES
 from warpvane.web.views.models import Gpu, Occupant, Unit, Workload
-from warpvane.web.views.nodes import Placed
+from warpvane.web.views.nodes import NodeView
 from warpvane.web.views.units import Readings
 
 
-class Held(NamedTuple):
+class UnitShare(NamedTuple):
     occupant: Occupant
     gpu: Gpu
     unit: Unit
@@ -19,12 +19,12 @@ class Held(NamedTuple):
     share: float
 
 
-def holdings(nodes: Iterable[Placed]) -> Iterator[Held]:
+def unit_shares(nodes: Iterable[NodeView]) -> Iterator[UnitShare]:
     for placed in nodes:
         for gpu, parts in zip(placed.node.gpus, placed.parts, strict=True):
             for unit, readings in parts:
                 for occupant in unit.occupants:
-                    yield Held(occupant, gpu, unit, readings, unit.share / len(unit.occupants))
+                    yield UnitShare(occupant, gpu, unit, readings, unit.share / len(unit.occupants))
 
 
 def mean_by_share(values: Iterable[float | None], shares: Iterable[float]) -> float | None:
@@ -35,21 +35,21 @@ def mean_by_share(values: Iterable[float | None], shares: Iterable[float]) -> fl
     return round(total / weight, 1) if weight else None
 
 
-def wholly_idle_since(held: Sequence[Held]) -> datetime | None:
+def wholly_idle_since(held: Sequence[UnitShare]) -> datetime | None:
     times = [each.unit.idle_since for each in held if each.unit.idle_since]
     return max(times) if times and len(times) == len(held) else None
 
 
-def sum_workloads(held: Iterable[Held], minutes_end: datetime) -> list[Workload]:
-    groups: dict[tuple[str, str], list[Held]] = defaultdict(list)
+def sum_workloads(held: Iterable[UnitShare], minutes_end: datetime) -> list[Workload]:
+    groups: dict[tuple[str, str], list[UnitShare]] = defaultdict(list)
     for each in held:
         groups[each.occupant.namespace, each.occupant.workload].append(each)
     return [_workload(own, minutes_end) for _, own in sorted(groups.items())]
 
 
-def _workload(held: list[Held], minutes_end: datetime) -> Workload:
+def _workload(held: list[UnitShare], minutes_end: datetime) -> Workload:
     who, gpu = held[0].occupant, held[0].gpu
-    # The two metrics don't average, so SM activity speaks alone wherever there is some.
+    # SM activity and utilisation can't be averaged together, so SM activity is used wherever there is some.
     measured = [each for each in held if each.readings.basis == "sm_activity"] or held
     shares, first = [each.share for each in measured], measured[0].readings
     minutes, activity_pct = first.minutes, first.activity_pct
@@ -78,10 +78,10 @@ def _workload(held: list[Held], minutes_end: datetime) -> Workload:
     )
 
 
-def _count_units(held: Iterable[Held]) -> int:
-    """Several of its pods may share one MIG slice."""
+def _count_units(held: Iterable[UnitShare]) -> int:
+    """Several of a workload's pods may share one MIG slice."""
     return len({id(each.unit) for each in held})
 
 
-def _usd_per_hour(held: Iterable[Held]) -> float:
+def _usd_per_hour(held: Iterable[UnitShare]) -> float:
     return round(sum([each.share * each.gpu.usd_per_hour for each in held]), 4)

@@ -30,12 +30,12 @@ FAILED = {"conditions": [{"type": "Failed", "status": "True"}]}
 def paste(kubernetes, tmp_path_factory):
     if not shutil.which("jq"):
         missing("jq")
-    programs, home = (
+    programs, job_domains = (
         programs_folder("kubectl-1.34", ["kubectl"], "kubernetes-client=1.34"),
         tmp_path_factory.mktemp("home"),
     )
     path = os.pathsep.join([os.environ["PATH"], str(programs)])
-    environment = {"PATH": path, "HOME": str(home), "KUBECONFIG": str(kubernetes.kubeconfig())}
+    environment = {"PATH": path, "HOME": str(job_domains), "KUBECONFIG": str(kubernetes.kubeconfig())}
 
     def paste(command, works=True):
         done = subprocess.run(
@@ -45,7 +45,7 @@ def paste(kubernetes, tmp_path_factory):
         return done.stdout + done.stderr
 
     kinds = "PyTorchJob", "TrainJob", "RayJob"
-    with closing(KubeNamespace(kubernetes, home)) as own, ThreadPoolExecutor(3) as pool:
+    with closing(KubeNamespace(kubernetes, job_domains)) as own, ThreadPoolExecutor(3) as pool:
         made = list(pool.map(lambda kind: own.define(CUSTOM[kind], kind), kinds))
         yield paste
         list(pool.map(own.remove, made))

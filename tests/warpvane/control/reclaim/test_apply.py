@@ -108,9 +108,13 @@ def test_an_idle_pod_makes_way_and_a_busy_an_exempt_and_a_budgeted_one_stay(
     }
 
     fleet.settle()
-    told = [each["data"] for each in webhook.received if each["data"].get("kind") == "reclaim"]
-    assert "idle will be evicted at" in told[0]["summary"]
-    assert (told[-1]["team"], told[-1]["summary"][:7], told[-1]["wasted_usd"]) == ("vision", "Evicted", 0)
+    alerts = [each["data"] for each in webhook.received if each["data"].get("kind") == "reclaim"]
+    assert "idle will be evicted at" in alerts[0]["summary"]
+    assert (alerts[-1]["team"], alerts[-1]["summary"][:7], alerts[-1]["wasted_usd"]) == (
+        "vision",
+        "Evicted",
+        0,
+    )
     log = run_json("reclaim", "log")["entries"]
     assert [each["step"] for each in log] == [*WARNS, *EVICTS, "placed"]
     assert {each["account"] for each in log} == {f"system:serviceaccount:warpvane:{ACCOUNT}"}

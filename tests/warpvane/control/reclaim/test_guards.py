@@ -1,4 +1,4 @@
-"""Refusals that take an autoscaler, Volcano, MIG or a given date, on a survey that is made by hand."""
+"""Refusals that take an autoscaler, Volcano, MIG or a given date, on a snapshot that is made by hand."""
 
 import io
 from datetime import UTC, datetime, timedelta

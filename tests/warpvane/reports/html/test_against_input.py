@@ -35,10 +35,10 @@ def lines_of(figure):
     return {
         text_of(key): [
             [(minute(float(x)), value(float(y))) for x, y in re.findall(r"([\d.]+),([\d.]+)", run)]
-            for run in paths[look].split("M")[1:]
+            for run in paths[css_class].split("M")[1:]
         ]
         for key in figure.iter("li")
-        if (look := key.find(".//line").get("class")) in paths
+        if (css_class := key.find(".//line").get("class")) in paths
     }
 
 
@@ -84,10 +84,12 @@ def test_json_lines_are_charted_too(report, write):
     assert [len(run) for run in lines_of(figure)["GPU 0 on n1"]] == [46]
 
 
-def test_a_gap_is_told_in_the_terminal_the_json_and_a_page_that_fits_a_phone(report, write, tmp_path):
+def test_a_gap_is_shown_in_the_terminal_the_json_and_a_page_that_fits_a_phone(report, write, tmp_path):
     table = write(Scenario(900, 2, 60).silent(20.5, 860).csv())
-    told = "a gap of 14 h with no readings from local, between 2026-03-02 09:20:00 and 2026-03-02 23:20:00."
-    assert told in run("analyze", table).stdout
+    sentence = (
+        "a gap of 14 h with no readings from local, between 2026-03-02 09:20:00 and 2026-03-02 23:20:00."
+    )
+    assert sentence in run("analyze", table).stdout
     result = analyze(table, "--price", 1)
     gap = {"node": "local", "gpus": [], "since": "2026-03-02T09:20:00Z", "until": "2026-03-02T23:20:00Z"}
     assert (result["gaps"], round(result["cost"]["unmeasured_usd"])) == ([gap], 2 * 14)
@@ -95,7 +97,7 @@ def test_a_gap_is_told_in_the_terminal_the_json_and_a_page_that_fits_a_phone(rep
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 390, "height": 800})
         page.goto((tmp_path / "report.html").as_uri())
-        assert told in page.locator(".verdict").inner_text()
+        assert sentence in page.locator(".verdict").inner_text()
         assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 

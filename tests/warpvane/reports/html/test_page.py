@@ -22,7 +22,7 @@ from tests.support.scenarios import H100, IDLE, START_MS, Scenario, judge, recor
 from warpvane.finance.cost.statement import CostLine
 from warpvane.reports.analysis import analyze
 from warpvane.reports.html.charts import evidence_charts
-from warpvane.reports.html.evidence_history import MAX_POINTS, Trail, TrailingRun
+from warpvane.reports.html.evidence_history import MAX_POINTS, FullEvidenceRun, SeriesHistory
 from warpvane.reports.html.page import render_report
 from warpvane.reports.html.rendering import TEMPLATES
 from warpvane.settings.all import Settings
@@ -40,7 +40,7 @@ def slow_gpu(minutes=40):
 
 
 @pytest.fixture(scope="module")
-def judged(tmp_path_factory):
+def analyzed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     (folder / "gpus.csv").write_text(slow_gpu().csv(workload=True))
     (folder / "kernel.log").write_text(LOG)
@@ -49,8 +49,8 @@ def judged(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def throttling(judged):
-    return next(each for each in judged[0].incidents if each.kind == "throttling")
+def throttling(analyzed):
+    return next(each for each in analyzed[0].incidents if each.kind == "throttling")
 
 
 def chart_of(incident, data_end):
@@ -58,8 +58,8 @@ def chart_of(incident, data_end):
     return parsed(markup) if markup else None
 
 
-def test_the_page_has_what_a_colleague_and_a_vendor_need(judged, throttling):
-    page = parsed(render_report(*judged, ["gpus.csv", "kernel.log"], ["took `clk` for the SM clock"]))
+def test_the_page_has_what_a_colleague_and_a_vendor_need(analyzed, throttling):
+    page = parsed(render_report(*analyzed, ["gpus.csv", "kernel.log"], ["took `clk` for the SM clock"]))
     assert text_of(page.find(".//h1")).startswith("2 alerts, which cost an estimated $")
     lost, slow = part(page, "alerts").findall("article")
     for fact in ("GPU-11111111-2222", "Xid 48", "09:32:00", "python3, pid 44", "<b>double bit</b>"):
@@ -98,19 +98,19 @@ def test_the_command_writes_only_the_sections_that_have_something(content, flags
     assert "1970" not in text_of(page)
 
 
-def test_the_page_names_the_card_and_the_prices_and_none_of_the_senders_folders(judged):
-    gpu = judged[0].gpus[2]
+def test_the_page_names_the_card_and_the_prices_and_none_of_the_senders_folders(analyzed):
+    gpu = analyzed[0].gpus[2]
     info = GpuInfo("2", gpu.index, gpu.uuid, serial="1650123", driver="580.105.08", vbios="96.00.74")
     notes = ["/home/acme corp/gpus.csv: read index", "took ../acme/logs/a.log for n1's, in MiB/s"]
-    page = parsed(render_report(*judged, ["gpus.csv", "logs"], notes, [(gpu.node, info)]))
+    page = parsed(render_report(*analyzed, ["gpus.csv", "logs"], notes, [(gpu.node, info)]))
     assert "1650123 580.105.08 96.00.74" in text_of(part(page, "alerts"))
     assert "at $6.88 each." in text_of(part(page, "cost"))
     assert text_of(part(page, "read")).endswith("it gpus.csv: read index took logs/a.log for n1's, in MiB/s")
 
 
-def test_an_incident_with_no_readings_has_its_course_drawn(judged, throttling):
-    silent = replace(judged[0], incidents=[replace(throttling, evidence=())])
-    drawn = parsed(render_report(silent, judged[1], [], [])).find(".//article//svg")
+def test_an_incident_with_no_readings_has_its_course_drawn(analyzed, throttling):
+    silent = replace(analyzed[0], incidents=[replace(throttling, evidence=())])
+    drawn = parsed(render_report(silent, analyzed[1], [], [])).find(".//article//svg")
     assert text_of(drawn).startswith(f"From {throttling.started_at:%Y-%m-%d %H:%M:%S} to 2026-03-02 09:")
 
 
@@ -144,8 +144,8 @@ def test_any_readings_stay_inside_their_chart(throttling, values, unit):
     assert all(0 <= float(x) <= 100 and 0 <= float(y) <= 140 for x, y in points)
 
 
-def test_a_large_fleets_page_is_bounded_and_says_what_it_leaves_out(judged, throttling):
-    analysis, span_ms = judged
+def test_a_large_fleets_page_is_bounded_and_says_what_it_leaves_out(analyzed, throttling):
+    analysis, span_ms = analyzed
     gpus = [replace(analysis.gpus[0], node=f"n{n // 8}", index=n % 8) for n in range(4000)]
     blamed = tuple(GpuRef(gpu.node, gpu.index) for gpu in gpus[-20:])
     alerts = [replace(throttling, id=f"a{n}", wasted_usd=Decimal(n), gpus=blamed) for n in range(400)]
@@ -172,8 +172,8 @@ def test_a_large_fleets_page_is_bounded_and_says_what_it_leaves_out(judged, thro
         assert f" {count} more" in text_of(part(page, id))
 
 
-def test_in_a_browser_names_stay_text_and_the_page_fits_and_fetches_nothing(judged, write):
-    analysis, span_ms = judged
+def test_in_a_browser_names_stay_text_and_the_page_fits_and_fetches_nothing(analyzed, write):
+    analysis, span_ms = analyzed
     name = MARKUP + "w" * 200
     renamed = replace(
         analysis,
@@ -206,12 +206,12 @@ def test_in_a_browser_names_stay_text_and_the_page_fits_and_fetches_nothing(judg
         assert inks[0] == inks[2] != inks[1]
 
 
-def test_a_trailing_run_shows_the_onset_and_changes_nothing_else():
+def test_a_run_with_full_evidence_shows_the_onset_and_changes_nothing_else():
     scenario = slow_gpu(60).set(55, **IDLE)
     plain = judge(scenario)
-    trailing = TrailingRun("test", DetectionSettings()).run(records(scenario))
-    assert list(trailing.ledger()) == list(plain.ledger())
-    ((last,), (whole,)) = plain.incidents(), trailing.incidents()
+    with_history = FullEvidenceRun("test", DetectionSettings()).run(records(scenario))
+    assert list(with_history.ledger()) == list(plain.ledger())
+    ((last,), (whole,)) = plain.incidents(), with_history.incidents()
     assert replace(whole, evidence=last.evidence) == last
     assert max(filter(None, last.evidence[0].values)) < 1500
     clocks = whole.evidence[0].values
@@ -220,16 +220,16 @@ def test_a_trailing_run_shows_the_onset_and_changes_nothing_else():
     assert clocks[-len(last.evidence[0].values) :][:5] == last.evidence[0].values[:5]
 
 
-def test_a_long_trail_is_averaged_and_keeps_its_gaps():
+def test_a_long_evidence_history_is_averaged_and_keeps_its_gaps():
     def showing(until_min):
         minutes = range(until_min - 14, until_min + 1)
         values = tuple(None if 1000 < each <= 1200 else float(each) for each in minutes)
         return Series("Ramp", "", to_datetime(until_min * 60_000), 60, values)
 
-    trail = Trail(showing(15))
+    history = SeriesHistory(showing(15))
     for until_min in range(15, 2001, 5):
-        trail.slide(showing(until_min))
-    whole = trail.whole()
+        history.slide(showing(until_min))
+    whole = history.whole()
     assert len(whole.values) <= MAX_POINTS
     assert (whole.step_s, whole.until) == (480, showing(2000).until)
     assert whole.values == tuple(None if 1000 < end <= 1200 else end - 3.5 for end in range(8, 2001, 8))

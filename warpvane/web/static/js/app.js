@@ -1,4 +1,4 @@
-// Finds out who is looking, and draws the page that the URL names.
+// Finds out who the user is, and draws the page that the URL names.
 import { html, render, useEffect, useErrorBoundary, useState } from "./lib.js";
 import { useRoute } from "./router.js";
 import { get, session, staleness, useApi } from "./data.js";

@@ -1,4 +1,4 @@
-// Fetching from /api/v1, again and again, and knowing when that last worked.
+// Polls /api/v1, and tracks when each fetch last worked.
 import { store, useEffect, useRef, useState } from "./lib.js";
 import { useRoute, withQuery } from "./router.js";
 
@@ -13,7 +13,7 @@ export const clock = store({ tick: 0, asked: 0 });
 export const health = store({ fetches: [] });
 // `asOf` has the time of each stale cluster's newest data. `clusters` are those to grey among fresh ones.
 export const staleness = store({ clusters: [], asOf: new Map() });
-// The sentences that say why the page can't be taken at its word. A dialog hides the header's, so it repeats them.
+// The sentences that say why the page may be wrong or old. A dialog hides the header's, so it repeats them.
 export const alarms = store({ sentences: [] });
 export const session = store({ me: null, signedOut: false });
 export const refresh = () => clock.set({ asked: clock.get().asked + 1 });

@@ -36,7 +36,7 @@ export const duration = known((seconds) => {
   return `${Math.floor(minutes / 60)} h${minutes % 60 ? ` ${minutes % 60} min` : ""}`;
 });
 
-/** An age stops growing when news of it does: on a page that is no longer fetched, or in a stale cluster. */
+/** An age stops growing when its data stops: on a page that is no longer fetched, or in a stale cluster. */
 export const age = known((time, until) => {
   const { isOld, fetchedAt } = freshness();
   return duration((new Date(until ?? (isOld ? fetchedAt : Date.now())) - new Date(time)) / 1000);

@@ -1,4 +1,4 @@
-// What GPU time cost, over time and by who held it.
+// What GPU time cost, over time and by team, workload and so on.
 import { html } from "../lib.js";
 import { poolLink, useRoute, workloadLink } from "../router.js";
 import { apiUrl, session, useFiltered } from "../data.js";

@@ -58,8 +58,8 @@ export function AllocatedDialog() {
 }
 
 function Minute({ value }) {
-  const look = value == null ? "unknown" : value <= 2 ? "idle" : `running level-${Math.min(Math.floor(value / 20), 4)}`;
-  return html`<span class="unit ${look}">${say.number(value)}</span>`;
+  const classes = value == null ? "unknown" : value <= 2 ? "idle" : `running level-${Math.min(Math.floor(value / 20), 4)}`;
+  return html`<span class="unit ${classes}">${say.number(value)}</span>`;
 }
 
 /** How the card's figures come from the rows, which hold no free GPU. */

@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { gpuLink, poolLink, useRoute, workloadLink, UNFILTERED } from "../router.js";
 import { apiUrl, useApi } from "../data.js";
 import * as say from "../format.js";
-import { Facts, Heading, Loaded, Mark, Panel, Tabs, Time } from "../parts/widgets.js";
+import { Facts, Heading, IncidentTag, Loaded, Panel, Tabs, Time } from "../parts/widgets.js";
 import { PERIODS, Traces } from "../parts/chart.js";
 import { incidentColumns } from "../parts/incident_list.js";
 import { Table } from "../parts/table.js";
@@ -24,7 +24,7 @@ const Now = ({ gpu, detail }) =>
     </dl>
   </section>`;
 
-const Holders = ({ gpu }) =>
+const Allocations = ({ gpu }) =>
   html`<${Table} rows=${gpu.units} columns=${[
     ["Unit", (unit) => unit.profile || say.UNIT_KINDS[unit.kind]],
     ["Held by", (unit) => unit.occupants.map((who) => html`<a href=${workloadLink({ ...who, cluster: gpu.cluster })} title=${who.pod}>${say.job(who)}</a> `), "wide"],
@@ -32,7 +32,7 @@ const Holders = ({ gpu }) =>
     gpu.kind === "mig" && ["Activity", (unit) => say.percent(unit.activity_pct), "number"],
   ]} />`;
 
-const place = (stay) => `${stay.node} · ${stay.index ?? "?"}`;
+const place = (placement) => `${placement.node} · ${placement.index ?? "?"}`;
 const OtherCard = ({ card }) =>
   html`<a href=${gpuLink(card.cluster, card.node, card.id)}><code>${card.serial ?? card.uuid ?? say.model(card.model)}</code></a>`;
 
@@ -71,11 +71,11 @@ function History({ target, hasLeft }) {
 function Detail({ detail }) {
   const { now: gpu, card, cluster, node, id } = detail;
   const target = { cluster, node, id };
-  const here = detail.placements.find((stay) => stay.cluster === cluster && stay.node === node);
+  const here = detail.placements.find((placement) => placement.cluster === cluster && placement.node === node);
   const hasLeft = !gpu || Boolean(here?.seen_until);
   const slot = `${node} · GPU ${card.index ?? "?"}`;
   return html`<${Heading} title=${gpu ? slot : `Card ${card.serial ?? card.uuid ?? id}`} lead="${say.model(card.model)}${gpu ? "" : `, formerly ${slot}`} in ${cluster}">
-      ${gpu?.incidents.map((mark) => html`<${Mark} of=${mark} />`)}
+      ${gpu?.incidents.map((mark) => html`<${IncidentTag} of=${mark} />`)}
       <a class="button" download href=${apiUrl("/gpu/report", target)}>Export for a vendor return</a>
       <a class="button" download href=${apiUrl("/gpu/history/export", { ...target, hours: useRoute().query.hours ?? 6 })}>Metrics as CSV</a>
     <//>
@@ -100,7 +100,7 @@ function Detail({ detail }) {
             ["It replaced", detail.replaced && html`<${OtherCard} card=${detail.replaced} />`],
           ]} />
         <//>
-        ${gpu && html`<${Panel} title="Units"><${Holders} gpu=${gpu} /><//>`}
+        ${gpu && html`<${Panel} title="Units"><${Allocations} gpu=${gpu} /><//>`}
         ${gpu && html`<${Panel} title="Processes">
           <${Table} rows=${detail.processes} empty="None is reported." columns=${[
             ["PID", (process) => process.pid],
@@ -111,9 +111,9 @@ function Detail({ detail }) {
         <//>`}
         <${Panel} title="Where it has been">
           <${Table} rows=${detail.placements} empty="Nothing is recorded." columns=${[
-            ["Node", (stay) => html`${place(stay)}${stay.cluster !== cluster && html` <span class="muted">${stay.cluster}</span>`}`, "wide"],
-            ["From", (stay) => html`<${Time} at=${stay.seen_from} />`],
-            ["Until", (stay) => (stay.seen_until ? html`<${Time} at=${stay.seen_until} />` : "Now")],
+            ["Node", (placement) => html`${place(placement)}${placement.cluster !== cluster && html` <span class="muted">${placement.cluster}</span>`}`, "wide"],
+            ["From", (placement) => html`<${Time} at=${placement.seen_from} />`],
+            ["Until", (placement) => (placement.seen_until ? html`<${Time} at=${placement.seen_until} />` : "Now")],
           ]} />
         <//>
       </div>

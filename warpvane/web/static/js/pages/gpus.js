@@ -3,14 +3,14 @@ import { html } from "../lib.js";
 import { gpuLink, here, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Heading, Mark, Panel, Search, Select, Stale, Tabs, Time } from "../parts/widgets.js";
+import { Bar, Heading, IncidentTag, Panel, Search, Select, Stale, Tabs, Time } from "../parts/widgets.js";
 import { PagedTable, Table } from "../parts/table.js";
 
 const KINDS = [[null, "All"], ["full", "Full"], ["mig", "MIG"], ["time_sliced", "Time-sliced"]];
 const STATES = [["", "Any state"], ["free", "With a free unit"], ["idle", "Held idle"], ["incident", "With an incident"]];
 const SORTS = [["", "By node"], ["activity", "Least active first"], ["temperature", "Hottest first"], ["memory", "Fullest memory first"]];
 
-function Holders({ gpu }) {
+function Allocations({ gpu }) {
   const held = gpu.units.filter((unit) => unit.occupants.length);
   if (gpu.kind !== "full") return `${held.length} of ${say.counted(gpu.units.length, say.UNIT_KINDS[gpu.kind].replace("Time", "time"))}`;
   if (!held.length) return html`<span class="muted">${say.capital(gpu.units[0].state)}</span>`;
@@ -49,12 +49,12 @@ export function Gpus() {
         ["GPU", (gpu) => html`<a class="name" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}>${gpu.node} · ${gpu.index ?? "?"}</a>`, "plain"],
         ["Model", (gpu) => say.model(gpu.model)],
         ["Pool", (gpu) => html`<a href=${poolLink(gpu.cluster, gpu.pool)}>${say.poolName(gpu.pool)}</a> <span class="muted">${gpu.cluster}</span> <${Stale} cluster=${gpu.cluster} />`],
-        ["Held by", (gpu) => html`<${Holders} gpu=${gpu} />`, "wide"],
+        ["Held by", (gpu) => html`<${Allocations} gpu=${gpu} />`, "wide"],
         ["Activity", (gpu) => html`<span class="activity"><${Bar} share=${gpu.activity_pct / 100} />${say.percent(gpu.activity_pct)}${gpu.basis === "utilization" && gpu.activity_pct != null && "*"}</span>`],
         ["Memory", (gpu) => say.gib(gpu.memory_used_mib), "number"],
         ["Temp.", (gpu) => say.measure(gpu.temperature_c, "°C"), "number"],
         ["Power", (gpu) => say.measure(gpu.power_w, "W"), "number"],
-        ["Incident", (gpu) => gpu.incidents.slice(0, 1).map((mark) => html`<${Mark} of=${mark} />`), "plain"],
+        ["Incident", (gpu) => gpu.incidents.slice(0, 1).map((mark) => html`<${IncidentTag} of=${mark} />`), "plain"],
       ]} />
     </section>
     ${hasFormer && html`<${Former} page=${found.data} />`}</div>`;

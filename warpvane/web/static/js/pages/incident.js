@@ -100,7 +100,7 @@ const Timeline = ({ steps, causeId }) =>
     )}
   </ol>`;
 
-/** Who has the incident in hand, and what keeps it quiet. */
+/** Who has acknowledged the incident, and what silences it. */
 function Notes({ detail }) {
   const { incident: { handling, muted, resolved_at: resolvedAt } } = detail;
   const [ending, setEnding] = useState(null);

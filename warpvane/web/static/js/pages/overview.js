@@ -72,8 +72,8 @@ function Alerts({ counts = {} }) {
   const critical = useFiltered("/incidents", { ...query, severity: "critical" }).data?.items ?? [];
   const newest = useFiltered("/incidents", { ...query, severity: "warning" }).data?.items ?? [];
   const shown = [...critical, ...newest.filter((each) => each.severity !== "critical")].slice(0, ALERTS_LISTED);
-  const tally = Object.entries(counts).filter(([, count]) => count).map(([severity, count]) => `${say.number(count)} ${severity}`);
-  return html`<${Panel} title="Open incidents" class="alerts" tools=${html`<a href=${link("/incidents")}>${tally.join(", ") || "None"} →</a>`}>
+  const bySeverity = Object.entries(counts).filter(([, count]) => count).map(([severity, count]) => `${say.number(count)} ${severity}`);
+  return html`<${Panel} title="Open incidents" class="alerts" tools=${html`<a href=${link("/incidents")}>${bySeverity.join(", ") || "None"} →</a>`}>
     ${shown.length > 0 &&
     html`<ul>
       ${shown.map(

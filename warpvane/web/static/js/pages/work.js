@@ -69,7 +69,7 @@ export function WorkDialog() {
   const target = { cluster, kind, namespace, name };
   const offers = useApi("/work/actions", target);
   const work = useApi("/work/item", target).data;
-  // The uid is the one that was on the page when the button was pressed, so a namesake is never hit.
+  // The uid is the one that was on the page when the button was pressed, so a new pod of the same name is never hit.
   const [asked, setAsked] = useState(null);
   const [done, setDone] = useState("");
   const perform = async ({ value = "" }) =>

@@ -1,4 +1,4 @@
-// One workload: what it holds, how it has behaved, and what is usual for it.
+// One workload: its allocations, its history and its baselines.
 import { html } from "../lib.js";
 import { UNFILTERED, link, poolLink, useRoute } from "../router.js";
 import { useApi } from "../data.js";

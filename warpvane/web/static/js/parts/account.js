@@ -1,4 +1,4 @@
-// Who is looking, and signing in and out.
+// The user's identity, and signing in and out.
 import { html, store, useEffect, useState } from "../lib.js";
 import { get, send, session } from "../data.js";
 import { capital, zone } from "../format.js";

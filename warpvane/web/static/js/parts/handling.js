@@ -43,7 +43,7 @@ export function HandlingButtons({ detail, onDone }) {
   const [asking, setAsking] = useState(null);
   const isOpen = !incident.resolved_at;
   if (!detail.may_operate) return isOpen && html`<span class="muted">Acknowledging and silencing need the operator role.</span>`;
-  const button = (what, text = DECISIONS[what][0], look = "") => html`<button key=${what} class=${look} onClick=${() => setAsking(what)}>${text}</button>`;
+  const button = (what, text = DECISIONS[what][0], classes = "") => html`<button key=${what} class=${classes} onClick=${() => setAsking(what)}>${text}</button>`;
   const onClose = () => setAsking(null);
   return html`${isOpen && [
       incident.handling ? button("acknowledged", "Add a note") : button("acknowledged", "Acknowledge", "primary"),

@@ -3,9 +3,9 @@ import { html, store, useEffect, useLayoutEffect, useRef } from "../lib.js";
 import { gpuLink, poolLink } from "../router.js";
 import { staleness } from "../data.js";
 import * as say from "../format.js";
-import { Facts, Mark, Stale, Tag, glyph } from "./widgets.js";
+import { Facts, IncidentTag, Stale, Tag, glyph } from "./widgets.js";
 
-// Each state has a sign or a pattern of its own, so colour never speaks alone.
+// Each state has a sign or a pattern of its own, so that none is told by colour alone.
 const SIGNS = { free: "", idle: "z", running: "", warm: "↑", contended: "⇈", unknown: "?", unavailable: "✕" };
 const NODE_STATES = { not_ready: "Not ready", cordoned: "Cordoned", silent: "Silent", no_collector: "No collector" };
 const hovered = store({ at: null });
@@ -24,8 +24,8 @@ function Cell({ gpu, unit, isFirst, style, children }) {
     const own = element.current;
     return () => hovered.get().at === own && hide();
   }, []);
-  const holder = unit.occupants.map(say.job).join(", ");
-  const activity = holder && `${say.percent(unit.activity_pct)}, ${holder}`;
+  const workloads = unit.occupants.map(say.job).join(", ");
+  const activity = workloads && `${say.percent(unit.activity_pct)}, ${workloads}`;
   const label = [`GPU ${gpu.index ?? "?"}`, unit.kind !== "full" && (unit.profile || "slice"), stateOf(gpu, unit), activity];
   return html`<a ref=${element} class="unit ${unit.kind} ${unit.state} ${shade(unit)}" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}
     style=${style} tabindex=${isFirst ? 0 : -1} aria-label=${label.filter(Boolean).join(", ")}
@@ -83,7 +83,7 @@ export function NodeCard({ node, showsDomain = true }) {
       <${Stale} cluster=${node.cluster} />
       ${NODE_STATES[node.state] && html`<${Tag} tone=${node.state === "cordoned" ? "" : "warning"}>${NODE_STATES[node.state]}<//>`}
       ${node.problems.length > 0 && html`<${Tag} title=${node.problems.join("\n")}>Partly blind<//>`}
-      ${kinds.slice(0, 3).map((mark) => html`<${Mark} of=${mark} />`)}
+      ${kinds.slice(0, 3).map((mark) => html`<${IncidentTag} of=${mark} />`)}
     </footer>`}
   </article>`;
 }

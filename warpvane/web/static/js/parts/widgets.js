@@ -49,7 +49,7 @@ export const Facts = ({ rows, class: more = "" }) =>
   </dl>`;
 
 /** An open incident, which is no link if it isn't the caller's to open. */
-export const Mark = ({ of: { id, kind, severity } }) =>
+export const IncidentTag = ({ of: { id, kind, severity } }) =>
   html`<a class="tag ${severity}" href=${id ? incidentLink(id) : null} title=${id ? severity : "It involves another project; ask an operator of all projects"}>
     ${glyph(severity)} ${title(kind)}
   </a>`;
