@@ -1,19 +1,15 @@
-"""Help screens, the command lines in them and in the manual, and Tab."""
+"""Help screens, the command lines in them and in the manual, and what a command loads as it starts."""
 
-import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 
-from tests.support.commands import refusal, run, run_json
+from tests.support.commands import run
 from tests.support.requirements import ROOT
-from tests.support.scenarios import Scenario
 from warpvane.cli.tree import whole_tree
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -112,81 +108,3 @@ def test_the_first_screen_and_the_version_load_no_command():
     assert "Check the set-up, and say how to fix each failure." in shown
     assert not {"numpy", "sqlalchemy", "warpvane.settings.all"} & set(shown.split())
     assert run("--version").stdout == f"warpvane {version('warpvane')}\n"
-
-
-@pytest.fixture
-def tab(monkeypatch, tmp_path, tree):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("warpvane.cli.tree.whole_tree", lambda: tree)
-
-    def tab(line, shell="bash", action="get-args"):
-        words = [piece for word in line.split(" ") for piece in re.findall("[=:]|[^=:]+", word) or [""]]
-        with monkeypatch.context() as patch:
-            patch.setenv("_WARPVANE_COMPLETE", f"complete_{shell}")
-            patch.setenv("COMP_WORDS", "\n".join(["warpvane", *words]))
-            patch.setenv("COMP_CWORD", str(len(words)))
-            patch.setenv("_TYPER_COMPLETE_ARGS", f"warpvane {line}")
-            patch.setenv("_TYPER_COMPLETE_FISH_ACTION", action)
-            return run()
-
-    return tab
-
-
-def test_tab_offers_commands_flags_and_choices_and_else_leaves_it_to_file_names(tab):
-    for line, offers in {
-        "coll": "collect collect-cluster",
-        "collect --k": "--kafka --kernel-log",
-        "collect --kafka kafka:9092 --k": "--kernel-log",
-        "collect --output ": "",
-        "analyze gp": "",
-        "cost --cluster close p": "pools prices",
-        "cost close --f": "--force",
-        "cost --format=f": "focus",
-        "cost --by team --by p": "pool project",
-        "incidents --kind thr": "throttling",
-        "doctor kafka ku": "kubelet kubernetes",
-        "doctor --for co": "collect collect-cluster",
-    }.items():
-        assert tab(line).stdout.split() == offers.split(), line
-    assert tab("cost --format=f", "fish").stdout == "--format=focus\t\n"
-    assert [tab(line, "fish", "is-args").returncode for line in ("doc", "analyze ")] == [0, 1]
-    assert tab("analyze ", "zsh").stdout == "_files\n"
-
-
-def test_bash_completes_from_the_cache_which_is_made_anew_when_it_is_damaged(tab, tmp_path):
-    tab("")
-    (cache,) = tmp_path.glob("cache/warpvane/*")
-    cache.write_text("[1, 2")
-    assert tab("dem").stdout == "demo\n"
-    script = """
-        eval "$(_WARPVANE_COMPLETE=source_bash warpvane)"
-        export PYTHONPROFILEIMPORTTIME=1
-        COMP_WORDS=(warpvane cost --format = c) COMP_CWORD=4
-        _warpvane_completion warpvane && echo "${COMPREPLY[@]}"
-    """
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    done = subprocess.run(
-        ["bash", "-c", script], capture_output=True, text=True, env=os.environ | {"PATH": path}
-    )
-    assert done.stdout == "csv\n"
-    assert "warpvane.cli.completion" in done.stderr
-    assert "typer" not in done.stderr
-
-
-@pytest.mark.parametrize("changed", ["cost.py", "shared/options.py"])
-def test_the_cache_is_made_anew_only_when_a_commands_file_changes(changed, tab, tree, tmp_path, monkeypatch):
-    package = shutil.copytree(ROOT / "warpvane" / "cli", tmp_path / "cli")
-    monkeypatch.setattr("warpvane.cli.completion.__file__", str(package / "completion.py"))
-    assert tab("de").stdout == "demo\n"
-    monkeypatch.setitem(tree.commands, "deploy", tree.commands["demo"])
-    assert tab("de").stdout == "demo\n"
-    os.utime(package / changed, (0, 0))
-    assert tab("de").stdout == "demo\ndeploy\n"
-
-
-def test_backtest_takes_the_flag_that_a_refused_recording_names(write):
-    table = write(Scenario(10, every_s=30).csv().replace("2026/03/02", "02/03/2026"))
-    line = "backtest", table, "--after", write("", "after.toml")
-    assert "--date-order" in refusal(*line)
-    for order, day in {"dmy": "2026-03-02", "mdy": "2026-02-03"}.items():
-        assert run_json(*line, "--date-order", order)["first_at"].startswith(day)

@@ -124,3 +124,11 @@ def test_a_kafka_log_is_evaluated_and_nothing_is_left_behind(deployment, write, 
     topics, groups = on_the_broker(deployment)
     assert (topics, groups <= before[1], webhook.attempts) == (before[0], True, [])
     assert deployment.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == []
+
+
+def test_backtest_takes_the_flag_that_a_refused_recording_names(write):
+    table = write(Scenario(10, every_s=30).csv().replace("2026/03/02", "02/03/2026"))
+    line = "backtest", table, "--after", write("", "after.toml")
+    assert "--date-order" in refusal(*line)
+    for order, day in {"dmy": "2026-03-02", "mdy": "2026-02-03"}.items():
+        assert run_json(*line, "--date-order", order)["first_at"].startswith(day)
