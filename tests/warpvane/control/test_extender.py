@@ -122,7 +122,7 @@ def fault(node, severity, blame="hardware", **more):
 
 
 @pytest.mark.parametrize(
-    ("wish", "expected"),
+    ("gpu_request", "expected"),
     [
         (
             GpuRequest(1),
@@ -134,7 +134,7 @@ def fault(node, severity, blame="hardware", **more):
     ],
     ids=["use", "health", "one domain", "the domain of its peers"],
 )
-def test_scores(request, expected):
+def test_scores(gpu_request, expected):
     now_ms = to_ms(wall_clock())
 
     def gpu(node, domain="", load=0, share=0, heard_ms=now_ms):
@@ -155,4 +155,4 @@ def test_scores(request, expected):
         fault("ailing", Severity.CRITICAL, nodes=("ailing", "bystander"), own=own),
     ]
     scores = Scores(FleetUsage("prod", now_ms, now_ms, now_ms, gpus), incidents, 300)
-    assert {name: scores.of(name, request) for name in expected} == expected
+    assert {name: scores.of(name, gpu_request) for name in expected} == expected
