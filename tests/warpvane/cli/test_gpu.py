@@ -88,6 +88,14 @@ def test_a_search_gives_each_card_at_its_last_place(served, search, present, for
         assert (detail["card"]["serial"], detail["now"]) == (each["serial"], None)
 
 
+@pytest.mark.parametrize("own", [PULLED, MOVED, OLD, YOUNG], ids=lambda own: own.serial)
+def test_the_link_to_a_cards_last_place_opens_that_card(served, own):
+    detail = served.api("/gpu", cluster="test", node="a" if own.uuid else "plain", id=own.serial)
+    last = detail["placements"][0]
+    linked = served.api("/gpu", cluster=last["cluster"], node=last["node"], id=last["record_id"])
+    assert linked["card"]["serial"] == own.serial
+
+
 def test_a_pulled_cards_csv_has_its_last_hours_and_names_them(served):
     asked = {"cluster": "test", "node": "a", "id": PULLED.id, "hours": 1}
     answer = served.get("/api/v1/gpu/history/export", params=asked)
