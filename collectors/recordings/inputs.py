@@ -1,29 +1,17 @@
-"""Finds the files that were meant, opens each, and tells by its first lines which reader it is for."""
+"""Finds the files under the given paths, opens each, and recognises its format."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from collectors.kernel.faults.driver import SMI_MISMATCH
-from collectors.recordings.exporter.page_file import is_page
-from collectors.recordings.exporter.series_table import SeriesHeader, find_series_header
+from collectors.recordings.exporter.series_table import SeriesHeader
+from collectors.recordings.formats import KERNEL_LOG, Format, recognise
 from collectors.recordings.identity import REAL_UUID
-from collectors.recordings.json_lines import is_collected
-from collectors.recordings.nvidia_smi.marks import SmiText, find_smi_text
-from collectors.recordings.nvidia_smi.xml_report import XML_HEAD_LINES, is_smi_xml
 from collectors.recordings.options import ReadOptions
-from collectors.recordings.tables.header import Header, find_header, find_long_table, has_rows
-from collectors.recordings.text_file import (
-    HEAD_LINES,
-    NO_ROWS,
-    STANDARD_INPUT,
-    NotTextError,
-    TextFile,
-)
-from collectors.recordings.unknown import has_smi_help, table_width
+from collectors.recordings.tables.header import Header
+from collectors.recordings.text_file import HEAD_LINES, NO_ROWS, STANDARD_INPUT, NotTextError, TextFile
 from schemas.errors import UserError
 from schemas.text import counting_order
 
@@ -31,15 +19,13 @@ MAX_FILES = 20_000
 MAX_FOLDER_DEPTH = 8
 # Well under the 256 open files that some systems allow.
 _OPEN_FILES = 64
-_HOST_LABEL = re.compile(r'(?i)\b(?:hostname|instance|node)(?:="+(?!localhost")[^"]|[,;\t"]|$)')
-
-Shape = Header | SeriesHeader | SmiText | Literal["collected", "xml", "page", "other"]
 
 
 @dataclass
 class Input:
     file: TextFile
-    shape: Shape
+    format: Format[Any]
+    layout: object
     # A folder may hold anything, so what no reader knows is passed over there, and refused elsewhere.
     in_folder: bool
     names_host: bool
@@ -47,7 +33,7 @@ class Input:
 
 
 def find_files(paths: Sequence[Path]) -> list[tuple[Path, bool]]:
-    """Each with whether it was found in a folder. One that is named twice would count its Xids twice."""
+    """Each file and whether it was found in a folder. No file comes twice, or its Xids would count twice."""
     found: dict[str, tuple[Path, bool]] = {}
     for path in paths:
         is_folder, inside = path != STANDARD_INPUT and os.path.isdir(path), 0  # noqa: PTH112 - never raises
@@ -81,7 +67,7 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
 def open_inputs(
     paths: Sequence[Path], options: ReadOptions, on_read: Callable[[int], None], passed: Callable[[str], None]
 ) -> Iterator[Input]:
-    """`passed` is told of each file in a folder that is not text, or is empty."""
+    """`passed` is called for each file in a folder that is not text, or is empty."""
     for count, (path, in_folder) in enumerate(find_files(paths)):
         try:
             file = TextFile(path, on_read)
@@ -90,51 +76,18 @@ def open_inputs(
                 raise
             passed(str(error))
             continue
-        shape = _shape(file, options)
-        if in_folder and _has_no_rows(file, shape):
+        file_format, layout = recognise(file, options)
+        if in_folder and _has_no_rows(file, layout):
             passed(f"{file.name}: {NO_ROWS}")
-            file.rest()
+            file.release()
             continue
-        if isinstance(shape, SmiText):
-            file.look_further(XML_HEAD_LINES)
-        head = "".join(line for _, line in file.head) if shape != "other" else ""
-        names_host = (
-            shape.names_host if isinstance(shape, Header | SmiText) else bool(_HOST_LABEL.search(head))
-        )
-        yield Input(file, shape, in_folder, names_host and shape != "xml", REAL_UUID.findall(head)[:256])
+        uuids = [] if file_format is KERNEL_LOG else REAL_UUID.findall(file.head_text)[:256]
+        yield Input(file, file_format, layout, in_folder, file_format.names_host(file, layout), uuids)
         if count >= _OPEN_FILES:
-            file.rest()
+            file.release()
 
 
-def _has_no_rows(file: TextFile, shape: Shape) -> bool:
-    if not isinstance(shape, Header | SeriesHeader):
+def _has_no_rows(file: TextFile, layout: object) -> bool:
+    if not isinstance(layout, Header | SeriesHeader):
         return False
-    return shape.line == file.head[-1][0] and len(file.head) < HEAD_LINES
-
-
-def _shape(file: TextFile, options: ReadOptions) -> Shape:
-    if is_collected(file):
-        return "collected"
-    if is_smi_xml(file):
-        file.look_further(XML_HEAD_LINES)
-        return "xml"
-    if is_page(file):
-        return "page"
-    header = None if has_smi_help(file) else _table_header(file, options)
-    if isinstance(header, SeriesHeader) or (header and has_rows(header, file)):
-        return header
-    if header and len(file.head) < HEAD_LINES and any(SMI_MISMATCH in line for _, line in file.head):
-        # A script wrote the header, and nvidia-smi then had only its fault to tell.
-        return "other"
-    file.allow_rereading()
-    # A table's rows may have nvidia-smi's errors among them.
-    is_table, text = table_width(file), find_smi_text(file.lines())
-    file.rest()
-    return text if text and (text.has_report or not (is_table or header)) else header or "other"
-
-
-def _table_header(file: TextFile, options: ReadOptions) -> Header | SeriesHeader | None:
-    """Beside nvidia-smi's screen, whose titles pass for a header, a table must be the bulk of the file."""
-    if not options.columns and (text := find_smi_text(file.head)) and text.has_report:
-        return find_long_table(file)
-    return find_series_header(file, options) or find_header(file, options.columns)
+    return layout.line == file.head[-1][0] and len(file.head) < HEAD_LINES

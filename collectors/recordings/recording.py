@@ -1,4 +1,4 @@
-"""Reads a set of files to the end, so that any fault in them shows before anything is judged or sent."""
+"""Reads a set of files to the end, so that any fault in them shows before anything is evaluated or sent."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
@@ -7,26 +7,18 @@ from math import isnan
 from pathlib import Path
 from typing import NamedTuple
 
-from collectors.recordings.exporter.page_file import PageReader
-from collectors.recordings.exporter.saved_series import SavedSeries
 from collectors.recordings.exporter.scrapes import Scrapes
-from collectors.recordings.exporter.series_table import SeriesHeader, SeriesTableReader
+from collectors.recordings.formats import KERNEL_LOG, Source, Stores
 from collectors.recordings.hosts import Hosts
 from collectors.recordings.identity import HostIndex
 from collectors.recordings.inputs import Input, open_inputs
-from collectors.recordings.json_lines import Collected
 from collectors.recordings.kernel_logs.events import log_events, with_gauge_xids
 from collectors.recordings.kernel_logs.reader import KernelLog, KernelLogReader
 from collectors.recordings.kernel_logs.timestamps import StampReader
 from collectors.recordings.nvidia_smi.marks import SmiText
-from collectors.recordings.nvidia_smi.reader import read_smi_text
-from collectors.recordings.nvidia_smi.xml_report import SmiXmlReader
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.tables.events import node_events
-from collectors.recordings.tables.header import Header
 from collectors.recordings.tables.node_rows import arrange_rows, nodes_of_gpus
-from collectors.recordings.tables.reader import TableReader
-from collectors.recordings.tables.rows import RowStore
 from collectors.recordings.text_file import FileError, NoMetricError
 from collectors.recordings.unknown import why_unknown
 from schemas.clock import DAY_MS
@@ -57,28 +49,30 @@ class Recording:
     ) -> None:
         """`paths` may be folders, or `-` for standard input."""
         self._options = options
-        self._store, self._collected = store, collected = RowStore(), Collected()
+        stores = Stores(options)
+        self._store, self._collected = store, collected = stores.rows, stores.events
         self._table_rows: dict[Path, range] = {}
-        self._smi_error_lines: dict[Path, set[int]] = {}
         self._notes: dict[str, dict[str, None]] = {}
         self._passed_over: list[str] = []
         inputs = list(open_inputs(paths, options, on_read, self._passed_over.append))
         self._files = [each.file for each in inputs]
-        if history or any(each.shape != "other" and not isinstance(each.shape, SmiText) for each in inputs):
+        if history or any(
+            each.format is not KERNEL_LOG and not isinstance(each.layout, SmiText) for each in inputs
+        ):
             inputs = list(self._without_snapshots(inputs))
-        readings = [each for each in inputs if each.shape != "other"]
+        readings = [each for each in inputs if each.format is not KERNEL_LOG]
         if history and readings:
             raise readings[0].file.error("only kernel logs can go with --prometheus, and this has readings")
-        hosts = Hosts((each for each in readings if each.shape != "collected"), options.node, warn)
+        hosts = Hosts(readings, options.node, warn)
         self._index = index = HostIndex(options.node)
-        saved, scrapes = SavedSeries(), Scrapes(collected.add, index, options.gpu_model)
-        others = self._read(inputs, hosts, saved)
+        saved, scrapes = stores.series, Scrapes(collected.add, index, options.gpu_model)
+        self._read(inputs, hosts, stores)
         if history:
             history(scrapes, warn)
         self._rows = rows = store.finish(warn)
         table_ms = [int(rows.time_ms.min()), int(rows.time_ms.max())] if store.count else []
         self._sampled_ms = [*table_ms, *collected.span_ms, *saved.span_ms]
-        logs = list(self._read_logs(others))
+        logs = list(self._read_logs(inputs, stores.possible_logs))
         if not (self._sampled_ms or logs):
             raise UserError(f"no file can be read; {next(iter(self._passed_over), 'there is none')}")
         self._name_after_own_logs(logs, hosts)
@@ -146,54 +140,33 @@ class Recording:
         return as_recording(merged, self.collector_run)
 
     def _without_snapshots(self, inputs: list[Input]) -> Iterator[Input]:
-        """Beside other readings, a sample or two in a log would make a node, and take the Xids from them."""
+        """Leaves out one-off nvidia-smi reports, which would make a node of their own and take the Xids."""
         for each in inputs:
-            if isinstance(text := each.shape, SmiText) and not text.is_loop:
+            if isinstance(text := each.layout, SmiText) and not text.is_loop:
                 advice = "name it alone to judge nvidia-smi's output in it"
                 if text.in_kernel_log:
-                    each.shape = "other"
+                    each.format, each.layout = KERNEL_LOG, True
                     self._note(each.file.name, f"read only as a kernel log; {advice}")
                 elif each.in_folder:
                     self._passed_over.append(f"{each.file.name}: there are fuller recordings; {advice}")
                     continue
             yield each
 
-    def _read(self, inputs: list[Input], hosts: Hosts, saved: SavedSeries) -> list[Input]:
-        """Returns the files that may be kernel logs."""
-        options, pages = self._options, PageReader(saved, self._options)
-        others = []
+    def _read(self, inputs: list[Input], hosts: Hosts, stores: Stores) -> None:
         for each in inputs:
-            file, host, first = each.file, hosts.of_readings(each.file.path), self._store.count
-            say = partial(self._note, file.name)
+            file, first = each.file, self._store.count
+            source = Source(file, self._options, hosts.of_readings(file.path), partial(self._note, file.name))
             try:
-                with file.blamed():
-                    match each.shape:
-                        case "collected":
-                            self._collected.read(file)
-                        case "page":
-                            pages.read(file, host, say)
-                        case "xml":
-                            SmiXmlReader(file, self._store, options, host).read(say)
-                        case "other":
-                            others.append(each)
-                        case SmiText():
-                            text = read_smi_text(file, self._store, options, host, say)
-                            self._smi_error_lines[file.path] = text.error_lines
-                            if text.has_other_lines or self._store.count == first:
-                                others.append(each)
-                        case SeriesHeader():
-                            SeriesTableReader(file, each.shape, saved, host).read(options, say)
-                        case Header():
-                            TableReader(file, self._store, options, say).read(each.shape, host)
+                with file.named_in_errors():
+                    each.format.read(source, each.layout, stores)
             except NoMetricError as error:
                 self._pass_over(each, error)
-            file.rest()
+            file.release()
             if self._store.count > first:
                 self._table_rows[file.path] = range(first, self._store.count)
-        return others
 
     def _pass_over(self, each: Input, cause: FileError) -> None:
-        """Raises it for a file that was named by itself."""
+        """A file in a folder is skipped with a warning. A file that was named is refused."""
         if not each.in_folder:
             raise cause
         self._passed_over.append(str(cause))
@@ -201,18 +174,22 @@ class Recording:
     def _note(self, file_name: str, sentence: str) -> None:
         self._notes.setdefault(sentence, {})[file_name] = None
 
-    def _read_logs(self, inputs: list[Input]) -> Iterator[tuple[Input, KernelLog]]:
+    def _read_logs(
+        self, inputs: list[Input], possible_logs: dict[Path, set[int]]
+    ) -> Iterator[tuple[Input, KernelLog]]:
         # Beside samples, a line with no year belongs to the year that is nearest to them.
         end_ms = max(self._sampled_ms, default=0)
         for each in inputs:
+            if each.file.path not in possible_logs:
+                continue
             not_after_ms = end_ms + 180 * DAY_MS if end_ms > 3650 * DAY_MS else each.file.modified_ms
             reader = KernelLogReader(each.file, StampReader(self._options.timezone, not_after_ms))
-            log = reader.read(self._smi_error_lines.get(each.file.path, ()))
+            log = reader.read(possible_logs[each.file.path])
             if log.recognised:
                 yield each, log
             elif each.file.path not in self._table_rows:
                 self._pass_over(each, each.file.error(why_unknown(each.file, self._options)))
-            each.file.rest()
+            each.file.release()
 
     def _name_after_own_logs(self, logs: list[tuple[Input, KernelLog]], hosts: Hosts) -> None:
         """A bug report's kernel lines say which host its `nvidia-smi -q` is of."""

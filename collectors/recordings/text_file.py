@@ -80,7 +80,7 @@ class _Metered(io.RawIOBase):
 
 
 class TextFile:
-    """`head` is for telling what the file is; `lines` starts from the top and reads it through once."""
+    """`head` is for recognising the format; `lines` starts from the top and reads it through once."""
 
     def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
         self.path = path
@@ -90,11 +90,11 @@ class TextFile:
         self._on_read = on_read
         self._head: list[tuple[int, str]] | None = None
         self._copy: IO[str] | None = None
-        self._bytes_told = 0
+        self._bytes_reported = 0
         self._can_reopen = self._is_cut_short = False
         if not self.head:
             raise NotTextError(f"{self.name}: the file is empty")
-        sample = "".join(line for _, line in self.head)[:_SNIFF_BYTES]
+        sample = self.head_text[:_SNIFF_BYTES]
         if len(_CONTROL.findall(sample)) + sample.count("\ufffd") / 10 > len(sample) / 50:
             raise NotTextError(f"{self.name}: this is a binary file, not a CSV table or a kernel log")
 
@@ -105,17 +105,21 @@ class TextFile:
             self._head = list(islice(self._rest, HEAD_LINES))
         return self._head
 
-    def look_further(self, lines: int) -> None:
+    @property
+    def head_text(self) -> str:
+        return "".join(line for _, line in self.head)
+
+    def extend_head(self, lines: int) -> None:
         self.head.extend(islice(self._rest, max(lines - len(self.head), 0)))
 
-    def rest(self) -> None:
-        """Closes it until it is next read, unless it is a pipe, so that a folder may hold any number."""
+    def release(self) -> None:
+        """Closes the file until it is next read, so that a large folder needs few open. A pipe stays open."""
         if self._can_reopen and self._head is not None:
             self._rest.close()
             self._head = None
 
     def allow_rereading(self) -> None:
-        """After this, `rest` takes it back to the top. A pipe is copied to a temporary file for that."""
+        """After this, `release` rewinds the file. A pipe is copied to a temporary file for that."""
         if self._can_reopen:
             return
         try:
@@ -130,10 +134,10 @@ class TextFile:
             ) from error
         self._can_reopen, self._head = True, None
 
-    def _tell(self, position: int) -> None:
+    def _report_progress(self, position: int) -> None:
         """What is read a second time is no progress."""
-        self._on_read(max(position - self._bytes_told, 0))
-        self._bytes_told = max(position, self._bytes_told)
+        self._on_read(max(position - self._bytes_reported, 0))
+        self._bytes_reported = max(position, self._bytes_reported)
 
     def _open(self) -> None:
         path = Path(self._copy.name) if self._copy else self.path
@@ -145,7 +149,7 @@ class TextFile:
             raise self.error(error.strerror or "can't be opened") from error
         self._can_reopen = path != STANDARD_INPUT and path.is_file()
         self.modified_ms = int((path.stat().st_mtime if self._can_reopen else time.time()) * 1000)
-        self._metered = _Metered(self._file, self._tell)
+        self._metered = _Metered(self._file, self._report_progress)
         self._rest = self._read()
 
     @property
@@ -156,8 +160,8 @@ class TextFile:
         return FileError(f"{self.name}: {cause}")
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Puts its name on the errors of those who don't know which file is being read."""
+    def named_in_errors(self) -> Iterator[None]:
+        """Adds the file's name to errors from code that doesn't know which file is being read."""
         try:
             yield
         except FileError:

@@ -60,7 +60,7 @@ def _is_reading(cell: str) -> bool:
 
 def why_unknown(file: TextFile, options: ReadOptions) -> str:
     lines = [line for _, line in file.head]
-    text = "".join(lines)
+    text = file.head_text
     if known := next((what for pattern, what in _KNOWN_BY.items() if re.search(pattern, text)), None):
         return known
     if width := table_width(file):

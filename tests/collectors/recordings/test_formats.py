@@ -11,13 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from collectors.recordings import inputs
+from collectors.recordings import formats, inputs
 from collectors.recordings.exporter import saved_series
+from collectors.recordings.options import ReadOptions
+from collectors.recordings.text_file import TextFile
 from schemas.clock import HOUR_MS, to_datetime
 from tests.support import exporter_series
 from tests.support.commands import COMMAND, alerts, analyze, refusal, run
 from tests.support.exporter_series import scraped, served
 from tests.support.scenarios import START_MS, Scenario
+from tests.support.smi_text import screens
 from tests.support.smi_xml import reports
 
 SLOW = Scenario(16, every_s=30).set(5, gpus=[2], sm_clock_mhz=1500, power_w=540)
@@ -270,3 +273,20 @@ def test_a_page_never_overwrites_a_recording(write):
     table = write(SLOW.csv())
     assert "would overwrite" in refusal("analyze", table, "--html", table)
     assert table.read_text() == SLOW.csv()
+
+
+SAMPLES = {
+    "collector output": lambda: '{"time_ms": 0, "message": {"collector_run": "a"}}\n',
+    "nvidia-smi XML": ONE_FILE["XML reports in a row"],
+    "exporter page": ONE_FILE["pages after `date`"],
+    "series table": ONE_FILE["one series a column"],
+    "nvidia-smi text": lambda: "".join(screens(SLOW)),
+    "table": SLOW.csv,
+    "kernel log": lambda: XID,
+}
+
+
+@pytest.mark.parametrize("file_format", formats.FORMATS, ids=lambda each: each.name)
+def test_no_format_is_taken_for_an_earlier_row_of_the_table(file_format, tmp_path):
+    (path := tmp_path / "sample").write_text(SAMPLES[file_format.name]())
+    assert formats.recognise(TextFile(path, lambda size: None), ReadOptions())[0] is file_format
