@@ -3,12 +3,12 @@
 import pytest
 
 from collectors.gpus.dcgm_page import read_page
-from tests.collectors.gpus.test_nvml import surveys
 from tests.support.node import NAN, build_driver, dcgm_row
+from tests.support.nvml_polls import poll_nvml
 
 
 def read(*names):
-    return [[device.metrics.get(name) for name in names] for device in surveys(1)[0].devices]
+    return [[device.metrics.get(name) for name in names] for device in poll_nvml(1)[0].devices]
 
 
 FABRIC = "fabric_state", "fabric_health_mask", "fabric_health_summary"

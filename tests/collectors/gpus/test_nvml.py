@@ -23,20 +23,11 @@ from schemas.cluster import ProblemKind
 from schemas.events import GpuInfo, Port
 from tests.support.commands import alerts, analyze, run, run_json, service, spawn
 from tests.support.node import NAN, build_driver, collecting, dcgm_row, exporter, gpu_uuid, mig_uuid
+from tests.support.nvml_polls import poll_nvml
 from tests.support.requirements import ROOT
 from tests.support.services import wait_for
 
 LOST, MISMATCH, NOT_LOADED = 15, 18, 9
-
-
-def surveys(count=2):
-    async def look():
-        source = gpu_source(CollectSettings(watchdog_s=20))
-        found = [await asyncio.sleep(0.15) or await source.survey() for _ in range(count)]
-        await source.close()
-        return found
-
-    return asyncio.run(look())
 
 
 def children(process):
@@ -55,7 +46,7 @@ def wait_for_samples_of(node, *indexes):
 
 def test_every_reading_arrives_in_our_units(node):
     node.set(0, minor=5, clique=7, margin=-2, links_down=1, pid0=4021, pid1=4022, drawing0=900)
-    first, second = (survey.devices[0] for survey in surveys())
+    first, second = (survey.devices[0] for survey in poll_nvml())
     assert (first.info.uuid, first.info.pci, first.info.minor, first.info.serial) == (
         gpu_uuid(0),
         "0000:1a:00",
@@ -92,7 +83,7 @@ def test_every_reading_arrives_in_our_units(node):
 def test_what_is_unsupported_or_nonsense_is_missing_and_never_zero(node):
     node.set(power_mw=NAN, total_mib=NAN, field82=0, field230=NAN, gpm5=NAN, gpm1=NAN, utilization=4294967295)
     node.set(sm_mhz=4294967295, gpm_nan=10)
-    metrics = surveys()[1].devices[0].metrics
+    metrics = poll_nvml()[1].devices[0].metrics
     absent = {
         "sm_clock_mhz",
         "dram_activity_pct",
@@ -110,14 +101,14 @@ def test_what_is_unsupported_or_nonsense_is_missing_and_never_zero(node):
 def test_an_old_driver_is_read_through_its_older_calls(node, tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(build_driver(tmp_path, "-DOLD_DRIVER")))
     node.set(slowdown_c=89)
-    metrics = surveys(1)[0].devices[0].metrics
+    metrics = poll_nvml(1)[0].devices[0].metrics
     names = ("temperature_c", "slowdown_temperature_c", "clock_reasons", "memory_used_mib", "pcie_tx_mib_s")
     assert [metrics[name] for name in names] == [61, 89, 4, 46_000, 2]
 
 
 def test_mig_instances_have_their_own_activity_and_the_gpu_works_while_any_does(node):
     node.set(0, mig=1, mig_slices0=3, mig_slices2=1, mig_activity10=5, mig_activity12=70)
-    device = surveys()[1].devices[0]
+    device = poll_nvml()[1].devices[0]
     found = [
         (each.instance, each.profile, each.share, each.uuids, each.metrics["sm_activity_pct"])
         for each in device.slices
@@ -186,7 +177,7 @@ def test_a_gpu_in_trouble_is_named_and_the_rest_keep_flowing(node, state, kind):
 def test_a_lost_gpu_costs_the_others_no_metric_for_long(node):
     node.set(0, mig=1, mig_slices0=7, mig_activity10=70)
     node.set(1, error=LOST)
-    last = surveys(3)[-1]
+    last = poll_nvml(3)[-1]
     assert [problem.kind for problem in last.problems] == ["gpu_lost"]
     assert last.devices[0].metrics["utilization_pct"] == 70
 
@@ -334,7 +325,7 @@ def test_output_is_never_appended_to_another_kind_of_file_nor_spooled_by_two(nod
 
 
 def test_the_manual_lists_every_metric_and_problem(node):
-    names = {*surveys()[1].devices[0].metrics, *get_args(ProblemKind)}
+    names = {*poll_nvml()[1].devices[0].metrics, *get_args(ProblemKind)}
     names.update(*(dcgm_page.read_page(dcgm_row(name, 1))[0].metrics for name in dcgm_page.METRICS_BY_FIELD))
     assert names - set(re.findall(r"`(\w+)`", (ROOT / "docs/collectors.md").read_text())) == set()
 
