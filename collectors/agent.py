@@ -1,4 +1,4 @@
-"""The node agent: looks at the GPUs on a timer, follows its logs, and spools what it sees."""
+"""The node agent: polls the GPUs on a timer, follows the node's logs, and spools the events."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ _MAX_PROBLEMS = 512
 # How long the start waits for the operator's labels, and again for the kernel log's backlog.
 _START_WAIT_S = 5
 _SHED_SHOWN_S = 3600
-# A MIG instance's activity takes two readings, so a look or two without it is usual.
+# A MIG instance's activity takes two readings, so a poll or two without it is normal.
 _UNMEASURED_LOOKS = 6
 _UNMEASURED = (
     "GPU {} shows no activity under MIG, so idle instances go unseen; "
@@ -68,7 +68,7 @@ def boot_id(settings: CollectSettings) -> str:
 
 
 def _spare_httpx_its_command_line() -> None:
-    """Wherever rich and click are installed it loads them for that, which takes 5 MiB."""
+    """Where rich and click are installed, httpx imports them for its command line, which takes 5 MiB."""
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 
@@ -89,7 +89,7 @@ async def _wait(event: asyncio.Event, timeout_s: float) -> None:
 
 
 def _identity(problem: Problem) -> tuple[str, str]:
-    """A GPU that was broken before we came has no id, and only the detail tells it from another."""
+    """A GPU that broke before the collector started has no id, so only the detail identifies its problem."""
     return problem.kind, problem.gpu or (problem.detail if problem.kind in GPU_PROBLEMS else "")
 
 
@@ -135,7 +135,7 @@ class Agent:
                 if operator := self._watch_operator():
                     loops.append(tasks.create_task(operator.run()))
                     await _wait(operator.answered, _START_WAIT_S)
-                # The first look comes before the log's backlog, so that old Xids can be tied to their GPUs.
+                # The first poll comes before the log's backlog, so that old Xids can be tied to their GPUs.
                 survey, log_read = await self._look(), asyncio.Event()
                 loops.append(tasks.create_task(self._follow_kernel(log_read)))
                 await _wait(log_read, _START_WAIT_S)
@@ -181,7 +181,10 @@ class Agent:
                 return
 
     def _goes_on_after(self, survey: NodeReading) -> bool:
-        """Reports the survey, unless all that it shows is that this container's library is outdated."""
+        """Reports the reading.
+
+        False if the collector should exit, so that a new container gets the driver.
+        """
         if self._restarts and self._restarts.is_outdated(survey):
             logger.warning("the driver was upgraded; exiting, so that a new container gets its library")
             return False
@@ -293,7 +296,7 @@ class Agent:
         return level not in self._stated or time.monotonic() >= self._stated[level][1]
 
     def _state(self, level: NodeEvent, at_ms: int | None = None) -> None:
-        """On change and again on a timer, so that a lost message heals."""
+        """Sends a state snapshot when it changes, and again on a timer in case a message was lost."""
         is_news = type(level) not in self._stated or self._stated[type(level)][0] != level
         if is_news or self._is_due(type(level)):
             self._stated[type(level)] = level, time.monotonic() + _RESTATE_S

@@ -26,7 +26,7 @@ _HARDWARE_COUNTERS = ("rnr_nak_retry_err", "local_ack_timeout_err")
 
 
 def read_text(path: Path) -> str:
-    """Empty where the kernel has no answer, which it may say with any error."""
+    """Empty if the file can't be read. The kernel uses many different errors to say that it has no value."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

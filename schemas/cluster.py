@@ -1,4 +1,4 @@
-"""What a cluster looks like from its API server, and what each node's collector can't see."""
+"""The cluster's objects as the API server has them, and the problems that node collectors report."""
 
 import zlib
 from typing import Annotated, ClassVar, Literal
@@ -102,7 +102,7 @@ class Constraints(Struct, frozen=True, omit_defaults=True):
 
 
 class Scaling(Struct, frozen=True):
-    """What an autoscaler last said about a pod that waits."""
+    """What an autoscaler last said about a waiting pod."""
 
     state: Literal["adding", "failed", "at_max", "declined"]
     message: str
@@ -142,14 +142,14 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     virtual_gpus: tuple[VirtualGpu, ...] = ()
     # The Volcano PodGroup or Kueue pod group that it is scheduled with.
     pod_group: str = ""
-    # Why it waits or hasn't started.
+    # Why the pod waits or hasn't started.
     reason: str = ""
     restarts: int = 0
     exit_reason: str = ""
     exit_code: int | None = None
     user: str = ""
     cost_centre: str = ""
-    # These three are stated only while it waits.
+    # These three are reported only while the pod waits.
     constraints: Constraints = Constraints()
     gated: bool = False
     scaling: Scaling | None = None
@@ -201,7 +201,7 @@ class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
 
 
 class Watcher(_Object, frozen=True, kw_only=True, tag="watcher"):
-    """When `collect-cluster` last stated the whole cluster, by its own clock, and what is no object."""
+    """When `collect-cluster` last reported the whole cluster, by its own clock, and what it couldn't read."""
 
     KIND = "watcher"
     state: Literal["ok"]

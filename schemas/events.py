@@ -1,7 +1,7 @@
 """Messages on `warpvane.telemetry.<cluster>`.
 
-Inventory, bindings and boots are levels: each one is the whole truth about its node, so a lost
-message heals with the next. Readers ignore fields and metrics that they don't know.
+Inventory, bindings and boots are state snapshots: each is complete for its node, so the next one
+makes up for a lost message. Readers ignore fields and metrics that they don't know.
 """
 
 from collections.abc import Iterable, Iterator
@@ -75,7 +75,7 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
 
 
 class Binding(Struct, frozen=True, omit_defaults=True):
-    """The GPUs that one run holds on one node. `run` is unique in the cluster; `workload` outlives it.
+    """The GPUs allocated to one run on one node. `run` is unique in the cluster; `workload` outlives it.
 
     For a pod, the cluster's state supplies the run, workload, team and class once it is known.
     """
@@ -86,12 +86,12 @@ class Binding(Struct, frozen=True, omit_defaults=True):
     namespace: str = ""
     team: str = ""
     workload_class: WorkloadClass = "unknown"
-    # The part of each of `gpus` that it holds. Empty means all of each.
+    # The run's share of each of `gpus`. Empty means all of each.
     shares: tuple[Annotated[float, Meta(gt=0, le=1)], ...] = ()
     pod: str = ""
     pod_uid: str = ""
     user: str = ""
-    # The MIG instances that it holds on each of `gpus`, by `Slice.instance`. Empty means none, or unknown.
+    # The run's MIG instances on each of `gpus`, by `Slice.instance`. Empty means none, or unknown.
     instances: tuple[Annotated[tuple[Count, ...], Meta(max_length=MAX_SLICES_PER_GPU)], ...] = ()
 
     def __post_init__(self) -> None:
@@ -223,7 +223,10 @@ class LoggedFault(_NodeEvent, frozen=True, tag="logged_fault"):
 
 
 class Status(_NodeEvent, frozen=True, tag="status"):
-    """All that a node's collector can't see at present. Silence about a thing is no proof of its health."""
+    """Every problem that a node's collector has at present.
+
+    The absence of a problem is no proof of health.
+    """
 
     problems: Annotated[tuple[Problem, ...], Meta(max_length=512)]
 
@@ -232,7 +235,7 @@ class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended
     """Nothing follows, so the last windows may close without a later record to move the clock."""
 
 
-# Unlike a level, a line is said once, so none may be dropped in favour of a later one.
+# Unlike a state snapshot, a log line is sent once, so none may be dropped in favour of a later one.
 LogLine = Xid | LoggedFault
 NodeEvent = Samples | Inventory | Bindings | Boot | LogLine | Status
 Event = NodeEvent | ClusterState | RecordingEnded
@@ -262,7 +265,7 @@ class Timed(NamedTuple):
 
 
 class UndecodableError(Exception):
-    """A record to count, set aside and pass."""
+    """A record that can't be decoded. The consumer counts it, sets it aside and goes on."""
 
 
 class _Versioned(Struct):

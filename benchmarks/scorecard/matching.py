@@ -37,7 +37,7 @@ class Found(Struct):
 
     @property
     def right_culprit(self) -> bool | None:
-        """It must blame all of the culprits and nothing else. None where there is nothing to judge."""
+        """The alert must blame all of the culprits and nothing else. None where there is nothing to check."""
         if self.alert and self.fault.culprit_gpus:
             return set(self.alert.gpus) == set(self.fault.culprit_gpus)
         if self.alert and self.fault.culprit_nodes:

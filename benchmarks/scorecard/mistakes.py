@@ -9,7 +9,7 @@ from schemas.clock import MINUTE_MS, to_datetime
 from schemas.incidents import GpuRef, name_gpus
 from warpvane.simulator.truth import Fault, GpuName
 
-# A window has to close before it is judged, so an alert this far past its target is not listed as late.
+# A window has to close before it is evaluated, so an alert this far past its target is not listed as late.
 _SLACK_MIN = 1
 
 

@@ -1,4 +1,4 @@
-"""The real recordings and the public bug reports, each scored by the judge that lies beside it."""
+"""The real recordings and the public bug reports, each scored by the script that lies beside the data."""
 
 import contextlib
 import importlib.util
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from benchmarks.scorecard.report import table
 from schemas.errors import UserError
 
-# The judges run the installed command, as a user would.
+# The scoring scripts run the installed command, as a user would.
 _WARPVANE = Path(sysconfig.get_path("scripts"), "warpvane")
 
 
@@ -69,7 +69,7 @@ class BugReports:
         self.cases = _load_entries(folder / "expected.json", "name")
 
     def mistake(self, name: str) -> str | None:
-        """What the judge says is wrong, or None if the report passes."""
+        """What the scoring script says is wrong, or None if the report passes."""
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             failed = self._judge.check(_WARPVANE, self._folder, [self.cases[name]])
         return printed.getvalue().strip() if failed else None

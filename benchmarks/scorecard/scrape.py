@@ -26,7 +26,7 @@ class Scrape:
         self.names: list[GpuName] = []
         self.workloads, self.room = [""] * room, room
         self.by_pci: dict[tuple[str, str | None], int] = {}
-        # Each GPU's run as a number, and 0 where nobody holds it.
+        # Each GPU's run as a number, and 0 where it is unallocated.
         self.run = np.zeros(room, np.intp)
         self.total_mib, self.is_h100 = np.full(room, np.nan), np.zeros(room, np.bool_)
         self.seen_ms, self.node_seen_ms = np.full(room, np.nan), np.full(room, np.nan)

@@ -1,4 +1,4 @@
-"""Runs one log past every contender."""
+"""Runs one log through Warpvane and each alternative, and scores their alerts."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -34,7 +34,7 @@ class Trial(Struct):
     spliced: bool
     truth: Truth
     outcomes: dict[str, Outcome]
-    # Ours that never alerted, which may explain a miss.
+    # Warpvane's incidents that never alerted, which may explain a miss.
     quiet: list[Alert]
 
 
@@ -59,7 +59,7 @@ def judge(
 
 
 def _as_new(returns: Iterable[Incident]) -> list[Incident]:
-    """Trouble that is told again counts as another alert, though it is the same incident."""
+    """An incident that is notified again counts as another alert."""
     return [replace(each, opened_at=each.updated_at, alerted_at=each.updated_at) for each in returns]
 
 

@@ -19,7 +19,7 @@ _COLUMNS = {
     "utilization_pct": "utilization.gpu [%]",
     "memory_used_mib": "memory.used [MiB]",
 }
-# The simulator is slower than what is measured, so its hours are told over and over.
+# The simulator is slower than what is measured, so the same hours are repeated.
 _SIMULATED_HOURS = 6
 _PARSE = """
 import csv, sys

@@ -65,7 +65,7 @@ def simulate(
         gpus=gpus, hours=max(minutes / 60, 4), interval_s=interval_s, faults=gpus // _GPUS_PER_FAULT
     )
     end_ms = spec.start_ms + minutes * 60_000
-    # The other stories take a node to have several GPUs.
+    # The other scenarios need a node with several GPUs.
     stories = cycle(
         story._replace(gpus=(1,)) for story, _ in HEALTHY if 1 in story.gpus and story.needs(spec)
     )

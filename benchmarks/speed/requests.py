@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
 
 class Collectors:
-    """Each sends a tick's events together, or holds them for the next as `collect.batch_s` has it do."""
+    """Each sends a tick's events together, or keeps them for the next tick as `collect.batch_s` allows."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}

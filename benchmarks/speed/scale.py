@@ -20,7 +20,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from warpvane.simulator.spec import DEFAULT_START_MS
 
 _RECORDS_AT_ONCE = 50
-# In the first of two periods it meets the fleet.
+# In the first of two periods the pipeline is still discovering the fleet.
 _PERIOD_MINUTES = 2
 # How much more a sample may cost, and still be called linear or flat.
 _TOLERANCE = 1.25

@@ -18,7 +18,7 @@ from schemas.kafka import KafkaSettings
 from schemas.kafka_client import ensure_topic
 from tests.support.services import kafka_broker, postgres_server, postgres_url, scratch_folder
 
-# The simulator's own times, so that every run judges the same log however long its steps take.
+# The simulator's own times, so that every run evaluates the same log however long its steps take.
 _TOPIC_CONFIG = {"message.timestamp.type": "CreateTime", "retention.ms": "-1"}
 _LONGEST_WAIT_S = 3600
 # The producer's connections lie idle while a backlog is read.

@@ -1,1 +1,1 @@
-"""Who holds each GPU: kubelet's word where there is one, and otherwise the evidence on the node."""
+"""Finds each GPU's allocation: from kubelet where there is one, and otherwise from evidence on the node."""

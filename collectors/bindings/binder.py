@@ -1,4 +1,4 @@
-"""Puts a node's bindings together. For each GPU the best source that names a holder is believed."""
+"""Builds a node's bindings. Each GPU's allocation comes from the most reliable source that has one."""
 
 import time
 from collections import Counter, defaultdict
@@ -42,7 +42,7 @@ class Binder:
         self._labels = LabelledAllocations(self._allocation)
 
     def bind(self, devices: list[Device]) -> tuple[Binding, ...] | None:
-        """None while it is unknown, which is not the same as nobody."""
+        """None while the allocations are unknown, which is not the same as all GPUs being free."""
         self.problem = None
         pids = [process.pid for device in devices for process in device.processes]
         self.owners.update(pids, {claim.slurm_job for device in devices for claim in device.claims})
@@ -118,12 +118,12 @@ class Binder:
 
     def _from_labels(self, devices: list[Device], ids: DeviceIds) -> Held:
         held = self._labels.update(devices, only_source=self._kubelet is None)
-        # Unless it is told to list sharers, the exporter names just one, and kubelet knows better.
+        # Unless it is configured to list sharers, the exporter names just one, and kubelet knows better.
         shared = ids.shared_gpus() if held else set()
         return {gpu: allocations for gpu, allocations in held.items() if gpu not in shared}
 
     def _from_processes(self, devices: list[Device]) -> Held:
-        """Those who use a GPU, or one MIG instance of it, split it evenly."""
+        """The processes on a GPU, or on one MIG instance of it, split it evenly."""
         held: Held = defaultdict(lambda: defaultdict(list))
         for device in devices:
             users: dict[int | None, dict[Binding, None]] = defaultdict(dict)

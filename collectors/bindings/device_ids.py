@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 def is_claim(device_id: str) -> bool:
-    """Whether it comes from DRA, where several pods may name one device."""
+    """Whether the id comes from a DRA claim, where several pods may name one device."""
     return device_id.startswith("gpu-")
 
 

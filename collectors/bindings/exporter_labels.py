@@ -1,4 +1,4 @@
-"""Who holds which part of each GPU, by dcgm-exporter's labels, and the bindings that this comes to."""
+"""Reads GPU allocations from dcgm-exporter's pod and job labels, and turns them into bindings."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from collectors.gpus.reading import Claim, Device
 from schemas.events import MAX_SLICES_PER_GPU, Binding
 from schemas.text import qualified
 
-# For each GPU, its holders and their parts.
+# For each GPU, its allocations and the parts that each has.
 Held = dict[str, dict[Binding, list[Part]]]
 
 

@@ -1,4 +1,4 @@
-"""Whose a process is: a pod's or a Slurm job's by its cgroup, and otherwise its user's."""
+"""Finds a process's owner: a pod or a Slurm job by its cgroup, and otherwise its user."""
 
 import os
 import pwd
@@ -42,12 +42,12 @@ class Owner(NamedTuple):
     binding: Binding | None
     started_s: float
     family: frozenset[int]
-    # It has exited, though a GPU that no longer answers was last seen running it.
+    # The process has exited, though a GPU that no longer answers was last seen running it.
     ended: bool = False
 
 
 class ProcessOwners:
-    """Remembers each process while it is on a GPU, and one look longer, for the Xid of its crash."""
+    """Remembers each process while it is on a GPU, and one poll longer, for the Xid of its crash."""
 
     def __init__(self, node: str, proc_dir: Path) -> None:
         self._node = node
@@ -126,7 +126,7 @@ class ProcessOwners:
             return f"uid-{match[1]}" if match else ""
 
     def _plain(self, pid: int, program: str, started_s: float, family: frozenset[int]) -> Binding:
-        """Ranks are kin, and start together."""
+        """Outside any pod or job, related processes that start together are ranks of one run."""
         user = self._user(pid)
         for other in list(self._owners.values()):
             kin = other.family & family and abs(other.started_s - started_s) <= _RANKS_START_WITHIN_S

@@ -1,4 +1,4 @@
-"""Holders for GPUs that are plainly in use, where nothing on the node says by whom."""
+"""Infers allocations for GPUs that are plainly in use, where nothing on the node says by whom."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from schemas.gpu_models import is_superchip, most_idle_power_w, power_limit_w, p
 # Ranks load their weights at different speeds, and end up with much the same memory.
 TOGETHER_S = 240
 _SAME_MEMORY, _LIKE_MEMORY, LIKE_LOAD_PCT = 0.03, 0.15, 10
-# What rank 0 may hold beyond the others.
+# How much more memory rank 0 may use than the other ranks.
 _RANK_ZERO_MIB = 512
 # Where a job shows only while it works, a pause this short doesn't end its run.
 PAUSE_S = 120
@@ -46,19 +46,19 @@ class _Hold:
     since_s: float
     in_use_at_s: float = 0
     memory_mib: float = 0
-    # Over the samples in which it worked.
+    # Over the samples in which the GPU worked.
     worked_samples: int = 0
     load_pct: float = 0
     settled: bool = False
 
 
 class UnnamedRuns:
-    """Each GPU starts as a run of its own, and later joins those that began with it and are like it."""
+    """Each GPU starts as a run of its own, and later joins similar GPUs that started at the same time."""
 
     def __init__(self, node: str) -> None:
         self._node = node
         self._holds: dict[str, _Hold] = {}
-        # The least memory that each GPU has had in use while nobody held it.
+        # The least memory that each GPU has had in use while it was unallocated.
         self._resting_mib: dict[str, float] = {}
 
     def update(self, devices: Iterable[Device], now_s: float) -> dict[str, str]:

@@ -155,7 +155,7 @@ def _events(chunks: Iterable[bytes]) -> Iterator[Json]:
 
 
 def _why_refused(path: str, response: urllib3.HTTPResponse) -> str:
-    """The server's own words name the account, the verb and the resource."""
+    """The server's own message names the account, the verb and the resource."""
     message = response.reason
     with suppress(msgspec.DecodeError, KeyError):
         message = msgspec.json.decode(response.read(1 << 16), type=Json)["message"]

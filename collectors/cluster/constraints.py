@@ -1,4 +1,4 @@
-"""Which nodes a waiting pod may go to, and the labels of nodes that it takes to tell."""
+"""Reads which nodes a waiting pod may go to, and keeps the node labels that such pods select on."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +15,7 @@ _GIVEN_TO_ALL = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable
 
 
 def read_constraints(spec: Json) -> Constraints:
-    """To be stated. A list of a thousand host names must not cost us the pod, so that reads as anywhere."""
+    """Constraints that are too large to send, such as a thousand host names, are reported as "any node"."""
     found = exact_constraints(spec)
     return (
         found if len(msgspec.json.encode(found)) <= _MAX_BYTES else Constraints(tolerations=(Toleration(),))
@@ -48,7 +48,7 @@ def _term(term: Json) -> list[Requirement]:
 
 
 class SelectedLabels:
-    """A node has a hundred labels, of which pods select on a few. One that was wanted once stays."""
+    """A node has a hundred labels, of which pods select on a few. A label that was once selected is kept."""
 
     def __init__(self) -> None:
         self._keys: set[str] = set()

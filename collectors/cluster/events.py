@@ -1,4 +1,4 @@
-"""What only events say of waiting work: an autoscaler's answer, and a quota's refusal."""
+"""Reads Kubernetes Events about waiting work: an autoscaler's answer, and a quota's refusal."""
 
 import re
 from collections import defaultdict
@@ -30,7 +30,7 @@ _OVER_QUOTA = re.compile(r"exceeded quota: \S+, requested: (\S{1,400}), used: \S
 
 
 class Note(Struct, frozen=True):
-    """One event. It has just one of the last three."""
+    """One Kubernetes Event. Exactly one of the last three fields is set."""
 
     namespace: str
     # A pod's uid, a PodGroup's name, or a workload.
@@ -103,7 +103,7 @@ def with_notes(
 
 
 def refusals(notes: Sequence[Note], pods: Sequence[Pod], now_ms: int) -> tuple[Refusal, ...]:
-    """The oldest. A workload that has made a pod since it was last refused is through."""
+    """The oldest refusals. A workload that has made a pod since its last refusal is left out."""
     refused = _in_order([note for note in notes if note.refusal])
     made_ms: dict[tuple[str, str], int] = defaultdict(int)
     for pod in pods if refused else ():

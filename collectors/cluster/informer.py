@@ -38,7 +38,7 @@ class Informer(Generic[_Kept]):
         `convert` keeps the little that we need of an object, or returns None for one of no interest.
         `fields` is a selector, by which the server leaves objects out.
         """
-        # Whether the copy may be stated as the truth.
+        # Whether the copy is current, and so may be reported.
         self.usable = False
         self.has_worked = False
         self.error: ApiError | None = None
@@ -67,7 +67,7 @@ class Informer(Generic[_Kept]):
                         version, failures = event["object"]["metadata"]["resourceVersion"], 0
                 stop.wait(0.5)
             except ApiError as error:
-                # Load balancers cut quiet connections, and listing a large cluster is dear. So a broken
+                # Load balancers cut quiet connections, and listing a large cluster is costly. So a broken
                 # connection resumes. Otherwise we list again, which also finds the deletions that we missed.
                 relist_at_s = relist_at_s if error.status == NO_ANSWER else 0.0
                 failures += 1
@@ -79,7 +79,7 @@ class Informer(Generic[_Kept]):
         self.usable, self.has_worked, self.error = True, True, None
 
     def _failed(self, error: ApiError) -> float | None:
-        """Returns how long to wait, unless that is the usual back-off."""
+        """Returns how long to wait, unless the default back-off applies."""
         self.usable = False
         # A refusal at the start ends the command, which then says why.
         if self.has_worked or error.status not in (UNAUTHORIZED, FORBIDDEN):
@@ -138,7 +138,7 @@ class Informer(Generic[_Kept]):
 
 
 class OptionalInformer(Informer[_Kept]):
-    """Whether its resource is missing, forbidden or broken, pods and nodes are still stated."""
+    """Pods and nodes are still reported if this resource is missing, forbidden or broken."""
 
     def __init__(
         self,

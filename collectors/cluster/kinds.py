@@ -7,10 +7,10 @@ from schemas.cluster import WorkloadClass
 
 class Kind(NamedTuple):
     workload_class: WorkloadClass = "unknown"
-    # Whether it is often a part of something larger. An operator that owns a Deployment is not followed,
+    # Whether this kind often has an owner of its own. An operator that owns a Deployment is not followed,
     # since it may own many that have nothing else in common.
     climbs: bool = False
-    # Whether it outlives its runs, and so may be relabelled.
+    # Whether the object outlives its runs, and so may be relabelled.
     lasts: bool = False
 
 

@@ -47,7 +47,7 @@ _LEAVING_TAINTS = {
     "karpenter.sh/disrupted",
     "cloud.google.com/impending-node-termination",
 }
-# Feature discovery gives a node about 8,000. A node with too many is still stated, without them.
+# Feature discovery gives a node about 8,000. A node with too many is still reported, without them.
 _MAX_LABEL_CHARS = 32_000
 MAX_NODE_BYTES = 4 * _MAX_LABEL_CHARS
 

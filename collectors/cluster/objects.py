@@ -1,4 +1,4 @@
-"""The little that we keep of pods and queued work. Commands and environments are never kept."""
+"""Reduces pods and queued work to the few fields that we keep. Commands and environments are never kept."""
 
 import re
 from collections import defaultdict
@@ -127,7 +127,7 @@ def _queued(item: Json, owners: Owners, **fields: Any) -> QueuedWork:
 def read_pod_group(item: Json, owners: Owners) -> QueuedWork | None:
     spec = item.get("spec") or {}
     requests = reported(read_amounts(spec.get("minResources")))
-    # A group need not state its resources, and then it may well want GPUs.
+    # A group need not list its resources, and then it may well want GPUs.
     if requests and not _wants_gpus(requests):
         return None
     # Inqueue is still waiting: it only means that the pods may now be created.

@@ -1,4 +1,4 @@
-"""From a pod to the workload that a person would name."""
+"""Follows a pod's owner references to the workload that a person would name."""
 
 import logging
 import math
@@ -62,7 +62,7 @@ def controller_of(metadata: Json) -> Owner | None:
 
 
 class Owners:
-    """For one thread."""
+    """Not thread-safe."""
 
     def __init__(self, api: Api, settings: KubernetesSettings) -> None:
         self._api = api
@@ -78,7 +78,7 @@ class Owners:
         chain, labels = [Owner("/Pod", metadata["name"], metadata["uid"])], own_labels
         owner, has_ranks = controller_of(metadata), False
         if name := own_labels.get("leaderworkerset.sigs.k8s.io/name"):
-            # Its workers are owned by way of the leader's pod, so the label is the shorter road.
+            # Its workers are owned by way of the leader's pod, so reading the label saves several requests.
             owner = Owner(LEADER_WORKER_SET, name)
         while owner and len(chain) < _MAX_DEPTH:
             chain.append(owner)
@@ -105,7 +105,7 @@ class Owners:
         return self._read(path, owner, KINDS[owner.kind].lasts)
 
     def _read(self, path: str, owner: Owner, lasts: bool) -> _Read | None:
-        """What was once read stands when the owner is deleted, so that its last pods keep their name."""
+        """A deleted owner stays cached, so that its last pods keep their workload's name."""
         memory = self._memory_of(path, owner.uid)
         if time.monotonic() < memory.good_until_s:
             return memory.read
@@ -142,7 +142,7 @@ def _class_of(owner: Owner) -> WorkloadClass:
 
 
 def _from_labels(unread: Owner, labels: dict[str, str]) -> Owner | None:
-    """The owner of one that is already deleted, or that we may not read."""
+    """Guesses the owner of an object that is already deleted, or that we may not read."""
     if unread.kind == "apps/ReplicaSet" and (suffix := labels.get("pod-template-hash")):
         return Owner("apps/Deployment", unread.name.removesuffix(f"-{suffix}"))
     if unread.kind == "batch/Job" and (name := labels.get("jobset.sigs.k8s.io/jobset-name")):

@@ -1,4 +1,4 @@
-"""States the cluster in hash buckets: each when it changes, and all of them again on a timer."""
+"""Reports the cluster's state in hash buckets: each when it changes, and all of them again on a timer."""
 
 import asyncio
 import logging
@@ -97,7 +97,7 @@ class ClusterWatcher:
                 if not all(thread.is_alive() for thread in threads):
                     raise UserError("a watch has crashed, for the reason printed above")
                 self._check_rights()
-                # Levels need no backlog: while the broker is away, the next round is simply put off.
+                # State snapshots need no backlog: while the broker is away, the next round is simply put off.
                 if self._spool.is_empty and all(informer.usable for informer in self._informers):
                     self._state()
         finally:

@@ -22,13 +22,13 @@ _Readings = Sequence[float | None]
 class Series(NamedTuple):
     gpu: str
     metric: str
-    # To our unit.
+    # The factor to our unit.
     factor: float
     labels: dict[str, str]
 
 
 class Card:
-    """The labels are read once, so a history costs little more than its values."""
+    """One GPU's series. The labels are parsed once, so a long history costs little more than its values."""
 
     def __init__(self, series: Sequence[Series]) -> None:
         self._identity = series[0].gpu

@@ -1,4 +1,4 @@
-"""Keeps a collector to its own node's GPUs, where its address leads to other hosts' too."""
+"""Picks this node's GPUs out of an exporter page that has other hosts' GPUs too."""
 
 from collections import defaultdict
 

@@ -1,10 +1,10 @@
-"""Undoes what a scrape does to dcgm-exporter's labels."""
+"""Recovers dcgm-exporter's own labels from those that a Prometheus scrape has rewritten."""
 
 import re
 
 from collectors.gpus.dcgm_page import clean_labels
 
-# `Hostname` is the exporter's pod or container unless it is told the node's name, so those come first.
+# `Hostname` is the exporter's pod or container unless it is given the node's name, so those come first.
 _NODE_LABELS = ("kubernetes_node", "node", "nodename", "node_name", "Hostname", "hostname", "host")
 EXPORTER_POD = re.compile(r"(?:dcgm|gpu-metrics)-exporter|^nvidia-dcgm")
 # What the exporter calls every node whose DCGM engine it reaches over TCP.
@@ -33,7 +33,7 @@ def _host_of(address: str) -> str:
 def as_served(scraped: dict[str, str], pod_is_target: bool = False) -> tuple[str, dict[str, str]]:
     """The node, if any label names it, and the labels that the exporter gave.
 
-    Prometheus puts the exporter's own pod in `pod`, and moves the GPU's holder to `exported_pod`.
+    Prometheus puts the exporter's own pod in `pod`, and moves the pod that uses the GPU to `exported_pod`.
 
     >>> as_served({"pod": "dcgm-exporter-x", "exported_pod": "train-0", "instance": "gpu-1:9400"})
     ('gpu-1', {'instance': 'gpu-1:9400', 'pod': 'train-0'})

@@ -55,7 +55,7 @@ def read_page(page: str, select: Callable[[list[Line]], list[Line]] = list) -> l
 
 
 def metric_of(name: str) -> tuple[str, float] | None:
-    """Ours for a DCGM name, and the factor to our unit."""
+    """Our metric for a DCGM name, and the factor to our unit."""
     prefix = _PREFIX.match(name)
     return METRICS_BY_FIELD.get(name[prefix.end() :]) if prefix else None
 

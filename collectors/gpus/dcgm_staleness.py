@@ -1,4 +1,4 @@
-"""An exporter that has lost a GPU, or its own engine, goes on serving blanks or the last values."""
+"""Finds stale GPUs on a page. An exporter that has lost a GPU or its engine serves blanks or old values."""
 
 from collectors.gpus.reading import Device, NodeReading
 from schemas.cluster import Problem
@@ -13,7 +13,10 @@ class StalenessCheck:
         self._energy_since: dict[str, tuple[float, float]] = {}
 
     def check(self, devices: list[Device], now_s: float) -> NodeReading | None:
-        """The living, and a problem for each of the dead. None if the whole page has frozen."""
+        """The GPUs that still update, and a problem for each that doesn't.
+
+        None if the whole page has frozen.
+        """
         survey, before, frozen = NodeReading(), self._energy_since, 0
         self._energy_since = {}
         for device in devices:

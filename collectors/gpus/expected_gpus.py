@@ -18,7 +18,7 @@ class _Saved(Struct):
 
 
 class ExpectedGpus:
-    """A GPU that has gone quiet stays, as it was last seen, until another takes its place."""
+    """A GPU that stops answering is kept as it was last seen, until another takes its place."""
 
     def __init__(self, node: str, spool: Journal) -> None:
         # Empty until a GPU has answered in this run.
@@ -28,7 +28,7 @@ class ExpectedGpus:
         self._saved = spool.recall(self._note, _Saved) or _Saved()
 
     def update(self, survey: NodeReading, now_s: float) -> list[Problem]:
-        """Returns the survey's problems, with each missing GPU named in one."""
+        """Returns the reading's problems, with each missing GPU named in one of them."""
         present = {device.info.id for device in survey.devices}
         places = {_place(device.info) for device in survey.devices}
         absent = [
@@ -55,13 +55,13 @@ class ExpectedGpus:
         ]
 
     def _remembered(self, present: set[str]) -> list[Device]:
-        """A disk that finds none of its GPUs among those that answer is in another machine."""
+        """If none of the saved GPUs is among those that answer, the disk is now in another machine."""
         moved = present and present.isdisjoint(info.id for info in self._saved.gpus)
         return [] if moved else [Device(info) for info in self._saved.gpus]
 
 
 def _named(problems: list[Problem], absent: list[GpuInfo]) -> list[Problem]:
-    """A GPU that broke before this run began can't say who it is. Both lists are in the order of index."""
+    """A GPU that broke before this run began can't give its id. Both lists are in the order of index."""
     explained = {problem.gpu for problem in problems}
     ids = [info.id for info in absent if info.id not in explained]
     nameless = [problem for problem in problems if problem.kind.startswith("gpu_") and not problem.gpu]

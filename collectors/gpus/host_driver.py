@@ -45,7 +45,7 @@ class HostDriver:
         }
 
     def _devices(self, pci_class: str) -> list[Path]:
-        """NVIDIA's, less those that are passed through to virtual machines, which need no driver here."""
+        """NVIDIA's devices, less those passed through to virtual machines, which need no driver here."""
         return [
             each
             for each in self._sys_dir.glob("bus/pci/devices/*")

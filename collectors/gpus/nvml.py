@@ -42,7 +42,7 @@ class NvmlSource:
         self._killed: list[Process] = []
         self._count = 0
         self._opened: set[int] = set()
-        # A GPU that is lost can't say who it was.
+        # A lost GPU can't give its id.
         self._known: dict[int, GpuInfo] = {}
         self._aside: dict[int, _SetAside] = {}
 
@@ -66,7 +66,7 @@ class NvmlSource:
                 survey.problems.append(
                     Problem(answer.kind, f"GPU {index}: {answer.detail}", known.id if known else "")
                 )
-                # Whoever comes to reset a broken GPU would find it in use by us.
+                # Otherwise an operator who comes to reset a broken GPU would find it in use by the collector.
                 let_go |= not resting and self._child is not None
             index += 1
         else:
@@ -98,7 +98,7 @@ class NvmlSource:
         return Problem("no_gpus", "the driver is loaded but has no GPU")
 
     def _resting(self, index: int) -> Failed | None:
-        """A GPU whose last sampler is still stuck on it would only trap another."""
+        """A GPU is not retried while its last sampler is stuck on it, since a new one would stick too."""
         aside = self._aside.get(index)
         if aside and (time.monotonic() < aside.until_s or aside.child.returncode is None):
             return aside.failure

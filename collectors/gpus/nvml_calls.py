@@ -1,4 +1,4 @@
-"""Asks NVML for a value that the GPU or its driver may not have. Only the sampler process does."""
+"""Asks NVML for values that a GPU or its driver may not have. Runs only in the sampler process."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import pynvml as nvml
 
 # How a getter says "no value" while it reports success.
 NO_VALUE = (2**32 - 1, 2**64 - 1)
-# After these the handle is useless. Any other error only means that one value is missing.
+# After these errors the handle is useless. Any other error only means that one value is missing.
 _FATAL_ERRORS = {
     nvml.NVML_ERROR_GPU_IS_LOST,
     nvml.NVML_ERROR_RESET_REQUIRED,

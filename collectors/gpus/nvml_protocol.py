@@ -1,4 +1,4 @@
-"""What the collector and its sampler process say to each other: a line of JSON each way."""
+"""The messages between the collector and its sampler process: a line of JSON each way."""
 
 from msgspec import Struct
 

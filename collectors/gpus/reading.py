@@ -1,4 +1,4 @@
-"""One look at a node's GPUs, in the same shape from either source."""
+"""One reading of a node's GPUs, in the same shape from either source."""
 
 from collections.abc import Iterable
 from typing import Protocol
@@ -10,7 +10,10 @@ from schemas.events import GpuInfo, Process, Samples, Slice
 
 
 class Claim(Struct, frozen=True):
-    """A holder that dcgm-exporter's labels name. `replica` marks one of several that share a device."""
+    """A pod or job that dcgm-exporter's labels name on a GPU.
+
+    `replica` marks one of several that share a device.
+    """
 
     instance: int | None = None
     namespace: str = ""
@@ -25,7 +28,7 @@ class Device(Struct, omit_defaults=True):
     metrics: dict[str, float] = {}
     slices: list[Slice] = []
     processes: list[Process] = []
-    # Of those, the ones that only draw, such as a display server. They hold no GPU.
+    # Of those, the ones that only draw, such as a display server. They don't count as an allocation.
     graphics_pids: list[int] = []
     instance_of_pid: dict[int, int] = {}
     claims: list[Claim] = []
@@ -44,7 +47,7 @@ class GpuSource(Protocol):
         """Never raises for a fault of the driver or the exporter; those are problems."""
 
     async def close(self) -> None:
-        """Let go of everything. The next survey takes it up again."""
+        """Releases the driver or the connection. The next poll opens it again."""
 
 
 def as_samples(node: str, interval_ms: int, devices: list[Device]) -> Samples:

@@ -28,7 +28,10 @@ class ContainerRestarts:
         self._has_had_no_mismatch = False
 
     def is_outdated(self, survey: NodeReading) -> bool:
-        """The module changed under this container. One that began with a mismatch stays, and alerts."""
+        """Whether the driver was upgraded under this container.
+
+        A container that began with a mismatch stays, and alerts.
+        """
         mismatched = any(problem.kind == "driver_mismatch" for problem in survey.problems)
         self._has_had_no_mismatch |= not mismatched
         return mismatched and self._has_had_no_mismatch

@@ -1,4 +1,4 @@
-"""The NVIDIA driver's Xid and SXid messages, wherever they sit in a line."""
+"""Parses the NVIDIA driver's Xid and SXid messages, wherever they sit in a line."""
 
 import re
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def mentions_driver(line: str) -> bool:
 
 
 class DriverMessages:
-    """Reads one node's lines in order, since some messages lean on earlier ones."""
+    """Reads one node's lines in order, since some messages depend on earlier ones."""
 
     def __init__(self) -> None:
         self._uuids: dict[str | None, str] = {}

@@ -20,7 +20,7 @@ from schemas.events import LoggedFault
 
 # The kernel keeps 15 characters of a program's name.
 _PROGRAM = "(nv-fabricmanage)"
-# Longer than a restart takes, and than it lives when it can't set the switches up.
+# Longer than a restart takes, and than Fabric Manager lives when it can't set the switches up.
 _STEADY_S = 120
 # At a boot its unit waits for the network.
 _FIRST_START_S = 300
@@ -31,7 +31,7 @@ _NOTE = "fabric-manager"
 
 
 class _Seen(Struct):
-    """The boot in which it was seen to run."""
+    """The boot in which Fabric Manager was seen to run."""
 
     boot_id: str = ""
 
@@ -42,7 +42,8 @@ class _FabricLog(LogWatch):
 
         if position := self._spool.recall(self._note, Position):
             return FileFollower(self._path, position)
-        # All of a file that appears later is news. One that is already there goes back over many boots,
+        # A file that appears later is read from its start. One that is already there goes back over many
+        # boots,
         # and its dates name no time zone.
         self._spool.remember(self._note, Position())
         follower = FileFollower(self._path, Position())

@@ -23,7 +23,7 @@ class GaugeXids:
         self._earlier: dict[str, list[int]] = {}
 
     def update(self, devices: list[Device], send: bool, now_s: float) -> list[Problem]:
-        """With `send` off it only keeps track, since the kernel log has told of the same Xids."""
+        """With `send` off it only keeps track, since the kernel log has reported the same Xids."""
         with self._spool.together():
             for device in devices:
                 before = self._marks.get(device.info.id)

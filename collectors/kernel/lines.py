@@ -1,4 +1,4 @@
-"""What it takes to follow a kernel log from wherever the last run stopped."""
+"""The interface for following a log from wherever the last run stopped."""
 
 import time
 from collections.abc import Iterator

@@ -17,7 +17,7 @@ from schemas.text import digest
 
 _FINGERPRINT_BYTES = 256
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
-# In a rotation the name is briefly nobody's.
+# During a rotation there is briefly no file with that name.
 _MISSING_GRACE_S = 60
 
 

@@ -1,4 +1,4 @@
-"""Turns a log into events, and keeps its place in the same transaction as they are spooled."""
+"""Turns a log into events, and saves its position in the same transaction that spools them."""
 
 import asyncio
 import stat
@@ -25,7 +25,7 @@ _YIELD_EVERY_LINES = 1000
 
 class LogWatch(ABC):
     def __init__(self, node: str, path: Path, note: str, settings: CollectSettings, spool: Spool) -> None:
-        """`note` is the name under which the spool keeps the place in the log."""
+        """`note` is the name under which the spool keeps the position in the log."""
         self.unreadable: Problem | None = None
         self._node = node
         self._path = path

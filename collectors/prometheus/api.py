@@ -12,7 +12,7 @@ from schemas.errors import UserError
 from schemas.text import check_http_url, one_line
 
 MAX_ANSWER_BYTES = 64 << 20
-# Past Prometheus's own two minutes, so that its reason is heard.
+# Longer than Prometheus's own two minutes, so that we receive its error and not our timeout.
 _TIMEOUT_S, _CONNECT_TIMEOUT_S = 150, 10
 _RETRY_WAITS_S = (1, 4, 15)
 _BUSY = (429, 502, 503)
@@ -22,7 +22,7 @@ _Data = TypeVar("_Data")
 
 
 class TooMuchError(UserError):
-    """A shorter period may do."""
+    """The query is too large. A shorter period may succeed."""
 
 
 class Access(Struct, frozen=True):
@@ -36,7 +36,7 @@ class Access(Struct, frozen=True):
 
 class Result(Struct, gc=False):
     metric: dict[str, str] = {}
-    # Of seconds and values. It is decoded one series at a time, since as objects it is ten times the size.
+    # Pairs of seconds and values, decoded one series at a time, since as objects they are ten times the size.
     values: msgspec.Raw = msgspec.Raw(b"[]")
 
 
@@ -109,7 +109,7 @@ class PrometheusApi:
         raise self._refusal(status, one_line(answer.error)[:300] if answer else "")
 
     def _fetch(self, path: str, parameters: dict[str, str | float]) -> tuple[int, bytes]:
-        # An hour of reading is worth a few tries. A wrong address should be heard of at once.
+        # An hour of reading is worth a few tries. A wrong address should be reported at once.
         for wait_s in (*(_RETRY_WAITS_S if self._has_answered else ()), None):
             try:
                 status, body = self._fetch_once(path, parameters)

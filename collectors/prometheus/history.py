@@ -1,4 +1,4 @@
-"""Reads dcgm-exporter's history from Prometheus, a stretch of time after another."""
+"""Reads dcgm-exporter's history from Prometheus, one stretch of time after another."""
 
 import json
 import re
@@ -73,7 +73,7 @@ class PrometheusHistory:
     def __init__(
         self, api: PrometheusApi, period: Period, match: list[str], on_read: Callable[[int], None]
     ) -> None:
-        """`on_read` is told of each stretch's length in milliseconds."""
+        """`on_read` is called with each stretch's length in milliseconds."""
         self._api = api
         self._period = period
         self._match = match
@@ -160,7 +160,7 @@ class PrometheusHistory:
         self._cluster = next(iter(named), None)
 
     def _check_size(self, rows: int, by_node: ByNode, stretch: range, left: int) -> None:
-        """Before an hour has been spent on it."""
+        """Refuses a period that is too large, before an hour has been spent on reading it."""
         gpus = len(
             {each.series.gpu for own in by_node.values() for each in own if each.times_ms[-1] == stretch[-1]}
         )

@@ -1,4 +1,4 @@
-"""Prometheus scrapes targets, not nodes. Two jobs may scrape one exporter, and an address may be reused."""
+"""Maps Prometheus's targets to nodes. Two jobs may scrape one exporter, and an address may be reused."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -76,7 +76,7 @@ class OneJob:
     def _choose(
         self, gpu: str, by_job: dict[str, list[tuple[str, History]]]
     ) -> Iterator[tuple[str, History]]:
-        """Others fill in where the fullest has nothing, as when it has been renamed."""
+        """Other jobs fill in where the job with the most metrics has nothing, as when it has been renamed."""
         metrics = {job: {each.series.metric for _, each in own} for job, own in by_job.items()}
 
         def rank(job: str) -> tuple[int, bool, int, str]:
@@ -91,7 +91,7 @@ class OneJob:
             taken_ms = np.unique(np.concatenate(known_ms))
             for _, (series, times_ms, values) in by_job[job]:
                 free = nearest(times_ms, taken_ms)[1] > _YET_TO_SCRAPE_MS
-                # In a gap, a job with fewer metrics would make the Xid gauge go and come back as news.
+                # In a gap, a job with fewer metrics would make the Xid gauge vanish, and return as a new Xid.
                 if metrics[job] != metrics[best]:
                     free &= (times_ms < taken_ms[0]) | (times_ms > taken_ms[-1])
                 if free.any():
@@ -126,7 +126,7 @@ class Failures:
 
     def _place(self, target: Up, spans: list[tuple[int, int, str]]) -> Iterator[tuple[str, int]]:
         key = frozenset(target.labels.items())
-        # With no node it is a stranger, and with an empty one it answers but has no GPU that we keep.
+        # The node is None for an unknown target, and empty for one that has no GPU that we keep.
         listed_ms, node = self._last.get(key, (0, None))
         # Only the last of a run of answers matters.
         times_ms, is_up = target.times_ms, target.values > 0

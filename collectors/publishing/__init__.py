@@ -1,1 +1,1 @@
-"""From a collector to its destination, by way of a spool."""
+"""Sends a collector's events to Kafka or a file, by way of a spool."""

@@ -1,4 +1,4 @@
-"""Several ticks in one request, since a broker pays by the request and hardly by the byte."""
+"""Lets events wait for the next tick, since a broker's cost is per request and hardly per byte."""
 
 
 def may_wait(log_ms: int, interval_ms: int, batch_s: int) -> bool:

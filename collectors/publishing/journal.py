@@ -1,4 +1,4 @@
-"""What the parts of a collector ask of its spool, so that recorded data can pass through them too."""
+"""The interface that a collector's parts need of its spool, so that recorded data can use those parts too."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar

@@ -33,7 +33,7 @@ class FileDestination:
             self._torn = earlier.read(1) != b"\n"
 
     def log_time_ms(self, mono_ms: int) -> None:
-        """A file gains nothing if events wait."""
+        """None, since a file gains nothing if events wait."""
 
     async def connect(self) -> None:
         """Begin a new file if the old one has been rotated away or deleted."""

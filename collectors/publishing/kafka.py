@@ -26,7 +26,7 @@ from schemas.kafka_probe import diagnose
 logger = logging.getLogger(__name__)
 
 _ALL_REPLICAS = _NOT_STAMPED = _NONE = -1
-# An age is stated once a request, so a request must not linger.
+# Ages are worked out once a request, so a request must not linger.
 _DEADLINE_S = 5
 
 
@@ -85,7 +85,7 @@ class KafkaDestination:
             await self._produce(messages[:middle])
             await self._produce(messages[middle:])
         else:
-            # Kept, it would hold up every event behind it for good.
+            # If the record were kept, it would block every event behind it for good.
             logger.error(
                 "an event of %d bytes is lost; raise max.message.bytes on %s", len(messages[0]), self._topic
             )

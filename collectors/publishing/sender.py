@@ -19,7 +19,7 @@ _REMIND_S = 60
 
 
 class UnavailableError(Exception):
-    """The destination may take it later."""
+    """The destination may accept the events later."""
 
 
 class Destination(Protocol):
@@ -30,10 +30,13 @@ class Destination(Protocol):
         """That moment by the clock that cuts the windows, if it is known."""
 
     async def connect(self) -> None:
-        """Apart from `send`, so that no time passes between stating an event's age and sending it."""
+        """Separate from `send`, so that no time passes between working out an event's age and sending it."""
 
     async def send(self, messages: list[bytes]) -> None:
-        """Returns once they are safe. Raises `UnavailableError`, or a `UserError` that ends the collector."""
+        """Returns once the events are stored.
+
+        Raises `UnavailableError`, or a `UserError` that ends the collector.
+        """
 
     async def close(self) -> None: ...
 

@@ -55,7 +55,7 @@ class Batch(NamedTuple):
 
 
 class _Unsaved:
-    """Rows in memory, with a queue for each worth."""
+    """Rows in memory, with a queue for each priority."""
 
     def __init__(self) -> None:
         self._queues: list[deque[Row]] = [deque(), deque(), deque()]
@@ -83,9 +83,9 @@ class _Unsaved:
 
 class Spool:
     def __init__(self, path: Path | None, max_bytes: int, boot_id: str) -> None:
-        """With no path it is in memory, for events that are stated again anyway."""
+        """With no path the spool is in memory, for events that are sent again anyway."""
         self.shed = 0
-        # Why its destination takes nothing just now.
+        # Why the destination accepts nothing just now.
         self.held_up: str | None = "nothing has been sent yet"
         self.problem: Problem | None = None
         self.filled = asyncio.Event()
@@ -124,7 +124,7 @@ class Spool:
         now_ms = monotonic_ms()
         mono_ms = now_ms if mono_ms is None else mono_ms
         wall_ms = time.time_ns() // 10**6 - (now_ms - mono_ms)
-        # A level gives meaning to many samples, and an Xid is never stated again.
+        # Many samples depend on one state snapshot, and an Xid is never sent again.
         worth = 0 if isinstance(event, Samples) else 2 if isinstance(event, LogLine) else 1
         self._last_id += 1
         self._unsaved.add(
@@ -137,7 +137,7 @@ class Spool:
 
     @property
     def waiting(self) -> int:
-        """At most: some of the oldest may have been shed."""
+        """An upper bound, since some of the oldest events may have been shed."""
         return self._last_id - max(self._sent_id, self._file.first_id - 1 if self._file else 0)
 
     def peek(self) -> Batch:

@@ -70,7 +70,7 @@ class SpoolFile:
             yield from map(Row._make, rows)
 
     def write(self, sent_id: int, rows: Iterable[Row], notes: dict[str, bytes]) -> int:
-        """All of it or nothing. Returns how many events were shed to make room."""
+        """Writes in one transaction. Returns how many events were shed to make room."""
         shed = 0
         with self._db:
             self._db.execute("DELETE FROM events WHERE id <= ?", (sent_id,))

@@ -1,1 +1,1 @@
-"""Recorded files, told apart by their content and merged into one log."""
+"""Reads recorded files, recognises their formats by content, and merges them into one log."""

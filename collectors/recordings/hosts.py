@@ -1,4 +1,4 @@
-"""Decides which node each file is about, where it doesn't say."""
+"""Decides which node a file is about, where the file doesn't say."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ UNNAMED_NODE = "local"
 
 
 class Hosts:
-    """First for files of readings, and then, once `settle` has been told what they name, for logs."""
+    """Names the nodes of files with readings first. After `settle` it names the nodes of logs too."""
 
     def __init__(self, readings: Iterable[Input], node: str | None, warn: Callable[[str], None]) -> None:
         self._node = node

@@ -30,7 +30,7 @@ _ROWS_SPREAD_MS = 1000
 
 
 class GpuPlacement(NamedTuple):
-    """One GPU under one name. `origin` is the target that was scraped, or else the file."""
+    """One GPU under one host name. `origin` is the target that was scraped, or else the file."""
 
     name: str
     origin: str | Path
@@ -43,7 +43,7 @@ class GpuPlacement(NamedTuple):
 
 
 def is_placeholder(name: str) -> bool:
-    """Many hosts have it, at once or in turn."""
+    """Whether many hosts may have this name, at once or in turn."""
     return bool(LOOPBACK.fullmatch(name) or _IP_ADDRESS.fullmatch(name))
 
 
@@ -57,7 +57,7 @@ def _is_made_up(name: str) -> bool:
 
 
 def _simultaneous(one: GpuPlacement, other: GpuPlacement) -> NDArray[np.bool_]:
-    """For each sample of whichever has fewer, whether it was taken beside one of the other's."""
+    """For each sample of whichever has fewer, whether the other has a sample at the same time."""
     few_ms, many_ms = sorted((one.times_ms, other.times_ms), key=len)
     gap_ms = usual_gap_ms(np.diff(many_ms[:1000])) or _LONE_SAMPLE_GAP_MS
     return nearest(few_ms, many_ms)[1] < _SAME_MOMENT * gap_ms
@@ -114,7 +114,7 @@ class HostIndex:
         self._spellings = {_folded(forced_node): forced_node} if forced_node else {}
 
     def place(self, sightings: Sequence[GpuPlacement]) -> list[str]:
-        """Each one's node."""
+        """The node of each placement."""
         counts = Counter(each.name for each in sightings).most_common()
         spelled = {name: self._spellings.setdefault(_folded(name), name) for name, _ in counts}
         sightings = [each._replace(name=spelled[each.name]) for each in sightings]
@@ -159,7 +159,7 @@ class HostIndex:
                 yield f"{host.node} has the same GPUs under the name {listed(others)}, so it is one node"
 
     def _groups(self, sightings: Sequence[GpuPlacement]) -> list[list[int]]:
-        """Positions of sightings that are surely of one host: known hosts first, and then by time."""
+        """Indexes of placements that are surely of one host: known hosts first, and then by time."""
         sources: dict[tuple[str, str | Path, _Host | None], list[int]] = defaultdict(list)
         for at, each in enumerate(sightings):
             host = self._by_uuid.get(_uuid_key(each))
@@ -209,7 +209,7 @@ class HostIndex:
         return None
 
     def _names_for(self, host: _Host) -> Iterator[str]:
-        """From the best to one that no other host can have."""
+        """Possible names, from the best to one that no other host can have."""
         name = min(host.names, key=_is_made_up)
         namesakes = self._by_name[name]
         if len(namesakes) == 1:
@@ -239,7 +239,7 @@ def _may_be_renamed(host: _Host, group: list[GpuPlacement], shared_gpus: int) ->
 
 
 def _turns(sightings: Sequence[GpuPlacement], source: list[int]) -> list[list[int]]:
-    """Cut wherever every GPU ends before the next ones begin."""
+    """Splits the placements wherever every GPU ends before the next GPUs begin."""
     turns: list[list[int]] = []
     end_ms = 0
     for at in sorted(source, key=lambda at: sightings[at].times_ms[0]):

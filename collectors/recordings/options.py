@@ -1,4 +1,4 @@
-"""What a user can tell the readers that the files themselves don't say."""
+"""The options by which a user supplies what the files themselves don't say."""
 
 from datetime import UTC, tzinfo
 

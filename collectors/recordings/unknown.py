@@ -1,4 +1,4 @@
-"""Says what a file is, when no reader knows it, and what to pass instead."""
+"""Explains a file that no reader knows, and says what to pass instead."""
 
 import re
 from collections import Counter
@@ -32,7 +32,7 @@ _TIME = re.compile(r"\d:\d\d:\d\d|\b1\d{9}")
 
 
 def has_smi_help(file: TextFile) -> bool:
-    """Its lists of fields pass for a table's header."""
+    """Whether the file has nvidia-smi's help, whose lists of fields pass for a table's header."""
     return any(line.startswith(_HELP) for _, line in file.head)
 
 

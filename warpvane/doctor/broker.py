@@ -56,7 +56,7 @@ class _RightsStruct(RequestStruct):  # type: ignore[misc]
 
 
 class _Rights(Request[_RightsStruct]):  # type: ignore[misc]
-    """Metadata, version 8, which aiokafka lacks. It tells our rights, even on a topic yet to be made."""
+    """Metadata, version 8, which aiokafka lacks. It reports our rights, even on a topic yet to be made."""
 
     API_KEY = 3
 
@@ -75,7 +75,7 @@ class Partition(NamedTuple):
 
 class Topic(NamedTuple):
     name: str
-    # False also where we may not know.
+    # Also False where we lack the right to know.
     exists: bool
     partitions: list[Partition]
     rights: frozenset[Operation]

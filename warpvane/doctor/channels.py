@@ -1,4 +1,4 @@
-"""Alert channels: their secrets, the way to their servers and, if that is asked for, a test alert."""
+"""Checks alert channels: their secrets, the connection to their servers and, on request, a test alert."""
 
 import asyncio
 import socket

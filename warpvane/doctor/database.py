@@ -1,4 +1,4 @@
-"""The database: the connection, the schema's version, and the role's rights."""
+"""Checks the database: the connection, the schema's version, and the role's rights."""
 
 import os
 from collections.abc import Iterator
@@ -114,7 +114,7 @@ def _why_no_migration(connection: Connection, role: str) -> str:
 
 
 def _reader(scope: Scope, why: str, fix: str) -> Finding:
-    """On a laptop that may be just what is meant."""
+    """Outside a service a read-only role is only a warning, since on a laptop it may be what is meant."""
     finding = failed if scope.services or scope.in_container else warning
     return finding("rights", f"{why}, which does for `incidents` and `cost` but for no service", fix)
 

@@ -1,4 +1,4 @@
-"""What a check can say."""
+"""The result of a check."""
 
 from typing import Literal, NamedTuple
 
@@ -8,11 +8,11 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 class Finding(NamedTuple):
     """A failure stops a service or makes it wrong. Under a warning it runs, and does less than it could."""
 
-    # What was looked at, such as a topic's or a channel's name.
+    # What was checked, such as a topic's or a channel's name.
     check: str
     status: Status
     detail: str
-    # For one that was skipped, what would make it apply.
+    # For a skipped check, what would make it apply.
     fix: str = ""
 
 

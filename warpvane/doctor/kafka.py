@@ -1,4 +1,4 @@
-"""Kafka: the connection, what the login is good for, and the topics."""
+"""Checks Kafka: the connection, the login's rights, and the topics."""
 
 from collections.abc import Iterator
 
@@ -77,7 +77,7 @@ class _Visit:
         return found + await self._rights() + await self._topic_settings()
 
     async def _rights(self) -> list[Finding]:
-        """With no --for, a login is judged for each service of which it has any right."""
+        """With no --for, a login is checked for each service of which it has any right."""
         topics, services, group = self._topics, self._scope.services, self._settings.worker.group_id
         own, anomalies = topics[self._own], topics[self._kafka.anomaly_topic]
         clusters = [each for each in topics.values() if each.exists and each is not anomalies]

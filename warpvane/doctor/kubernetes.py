@@ -1,4 +1,4 @@
-"""Asks the API server who we are and what we may do. It stores neither question."""
+"""Checks Kubernetes accounts, by asking the API server who we are and what we may do. Nothing is stored."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The sources of a node's collector: driver or exporter, kernel log, kubelet and the node's labels."""
+"""Checks a node collector's sources: driver or exporter, kernel log, kubelet and the node's labels."""
 
 import asyncio
 import os
@@ -63,18 +63,18 @@ class Node:
         self._looked: NodeReading | None = None
 
     def _survey(self) -> NodeReading:
-        """One look at the GPUs serves all checks."""
+        """One reading of the GPUs serves all checks."""
         with self._lock:
             self._looked = self._looked or run_async(self._look())
             return self._looked
 
     def let_go(self) -> None:
-        """Waits for a look that is being given up, or its sampler process would outlive us."""
+        """Waits for a poll that is being given up, or its sampler process would outlive us."""
         if self._lock.acquire(timeout=_END_SAMPLER_S):
             self._lock.release()
 
     async def _look(self) -> NodeReading:
-        # It ends before the deadline, so that the checks that wait for it still get their turn.
+        # The poll ends before the deadline, so that the checks that wait for it still get their turn.
         source, wait_s = gpu_source(self._settings), 0.8 * self._scope.deadline_s
         try:
             async with asyncio.timeout(wait_s):

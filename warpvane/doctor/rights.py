@@ -22,9 +22,9 @@ def _all(verbs: str, resources: str, group: str = "") -> list[Right]:
 class Account(NamedTuple):
     manifest: str
     needed: list[Right]
-    # The rights that it can do without, under what is then lost.
+    # The rights that the account can do without, by the feature that is then lost.
     optional: dict[str, list[Right]]
-    # One that no other account of ours has, by which an account is known under any name.
+    # A right that no other account of ours has, by which this account is recognised under any name.
     telling: Right
 
 

@@ -1,4 +1,4 @@
-"""Whether a topic is set up as its writers and readers need."""
+"""Checks that a topic is set up as its writers and readers need."""
 
 from collections.abc import Iterator
 

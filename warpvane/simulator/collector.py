@@ -21,7 +21,7 @@ _NVLINK = ALL_METRICS.index("nvlink_tx_mib_s")
 
 
 class Collector:
-    """One node's. It samples at its own phase of the interval."""
+    """One node's collector. It samples at its own phase of the interval."""
 
     def __init__(self, node: Node, phase_ms: int, interval_ms: int) -> None:
         self.node, self.phase_ms, self._interval_ms = node, phase_ms, interval_ms

@@ -1,4 +1,4 @@
-"""Lays stories out over nodes, and runs them."""
+"""Places scenarios on nodes, and runs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
@@ -22,7 +22,7 @@ _MOST_FAULTY = 0.7
 
 
 class Layout:
-    """Nodes are added as stories need them."""
+    """Nodes are added as scenarios need them."""
 
     def __init__(self, spec: FleetSpec, kits: Mapping[Kit, int] = KITS) -> None:
         self.spec, self.rng, self._kits = spec, Random(f"layout {spec.seed}"), kits
@@ -32,7 +32,7 @@ class Layout:
         self._spare: dict[Kit, list[Slots]] = {}
 
     def place(self, story: Story, most_gpus: float) -> bool:
-        """False if no kit suits it, or if it would take the fleet past that size."""
+        """False if no kit suits the scenario, or if it would take the fleet past that size."""
         suited = [kit for kit in self._kits if story.suits(kit)]
         if not (story.kit or suited):
             return False
@@ -60,7 +60,7 @@ class Layout:
         return self.nodes[-1].slots
 
     def fill(self) -> None:
-        """With healthy work, up to exactly the size that was asked for."""
+        """Adds healthy work, up to exactly the size that was asked for."""
         stories, weights = zip(*(each for each in HEALTHY if each[0].needs(self.spec)), strict=True)
         refusals = 0
         while refusals < 30:
@@ -77,7 +77,10 @@ class Simulation:
     def __init__(
         self, spec: FleetSpec, stories: Sequence[Story] = (), kits: Mapping[Kit, int] = KITS
     ) -> None:
-        """With `stories` it tells those, in place of faults of its own choice. `kits` has their weights."""
+        """Given `scenarios`, it runs those in place of faults of its own choice.
+
+        `kits` has each kit's weight.
+        """
         layout = Layout(spec, kits)
         for story in stories or choose_faults(spec, layout.rng):
             layout.place(story, spec.gpus * (1 if stories else _MOST_FAULTY))

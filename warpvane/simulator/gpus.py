@@ -91,7 +91,7 @@ class Gpus:
             self[metric][:] = of_model(field)
         self["pcie_width"][:] = self["max_pcie_width"][:] = 16
         self["fabric_state"][:], self["fabric_health_mask"][:] = FabricState.JOINED, HEALTHY_FABRIC_MASK
-        # Sound GPUs carry old counts, and add to them now and then.
+        # Healthy GPUs carry old counts, and add to them now and then.
         for metric, most in (("pcie_replays", 40), ("ecc_corrected", 200), ("remapped_rows_corrected", 3)):
             self[metric][:] = rng.integers(1, most, count) * (rng.random(count) < 0.1)
         for metric in ("pcie_replays", "ecc_corrected", "nvlink_replays"):
@@ -132,7 +132,7 @@ class Gpus:
         loaded = self.memory_mib > 0
         self["pcie_generation"][:] = np.where(loaded, self._pcie_generation, 1)
         load = self._work(noise, interval_s)
-        # One sample in fifty falls between steps, and one in a hundred on a kernel that is dearer than most.
+        # One sample in fifty falls between steps, and one in a hundred on a kernel that draws more than most.
         load *= 1 + 0.04 * noise[1] - 20 * np.maximum(0.02 - chance, 0) + 50 * np.maximum(chance - 0.99, 0)
         self._power(load * self._span_w, loaded, noise, chance, time_s, interval_s)
         for metric, per_s in self.counts_per_s.items():

@@ -1,4 +1,4 @@
-"""The cluster's objects, stated in buckets as the watcher states them."""
+"""The cluster's objects, reported in buckets as the watcher reports them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +16,7 @@ _GPUS_PER_BUCKET = 128
 
 
 class Kubernetes:
-    """With `present` off, objects are kept but never stated."""
+    """With `present` off, objects are kept but never reported."""
 
     def __init__(self, present: bool, gpus: int) -> None:
         self.present = present

@@ -63,10 +63,10 @@ class Node:
         self.unreadable: set[int] = set()
         # Readings that stay at one value whatever the GPU does, by index and metric.
         self.stuck_readings: dict[tuple[int, str], float] = {}
-        # Without them nothing says who holds a GPU, and the collector guesses from the readings.
+        # Without bindings nothing says whose a GPU is, and the collector guesses from the readings.
         self.has_bindings = True
         self.up = self.collecting = True
-        # Whether a level has changed since it was last sent.
+        # Whether a state snapshot has changed since it was last sent.
         self.changed = True
         self.has_failed_a_job = False
         self.ports = [NetworkPort(f"mlx5_{number}/1") for number in range(_PORTS if kit.model.nvlinks else 0)]

@@ -42,7 +42,7 @@ class Run:
         self._pods: list[str] = []
         self._queued = ""
         self._scripts: list[Script] = []
-        # Its ordinary work, and whether it is at that now.
+        # The run's normal activity, and whether it is doing that now.
         self.work, self.working = IDLE, False
         self.has_paused_long = False
         # Otherwise it has a process for each GPU.
@@ -134,7 +134,7 @@ class Run:
         self.working = activity is self.work
 
     def hold(self, share_of_card: float | Column) -> None:
-        """Its processes begin with the first memory that it takes."""
+        """Takes GPU memory. The run's processes appear with the first memory that it takes."""
         held_mib = np.broadcast_to(share_of_card * self.lane.kit.model.memory_mib, len(self.slots))
         self._world.gpus.memory_mib[self.slots] = held_mib
         if self.id not in self._nodes[0].tenants:

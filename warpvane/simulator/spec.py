@@ -13,7 +13,7 @@ DEFAULT_START_MS = 1_767_744_000_000
 
 
 class FleetSpec(Struct, frozen=True, kw_only=True):
-    """The same seed tells the same story at every interval; only the sampling differs."""
+    """The same seed gives the same events at every interval; only the sampling differs."""
 
     seed: int = 1
     gpus: int = 256

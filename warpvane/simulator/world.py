@@ -1,4 +1,4 @@
-"""The fleet that scripts act on, and the lane of it that each script is given."""
+"""The fleet that scripts act on, and the group of its GPUs that each script is given."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +76,7 @@ class World:
 
 @dataclass
 class Lane:
-    """Some GPUs of one kit. Only one story runs on them, with its own random numbers."""
+    """Some GPUs of one kit. Only one scenario runs on them, with its own random numbers."""
 
     finished_pods_stay_s: ClassVar[float] = 10 * MINUTE_S
 
@@ -112,11 +112,11 @@ class Lane:
         return Workload(name, self.rng.choice(_TEAMS), workload_class)
 
     def own_pod(self, pod: Pod) -> Pod:
-        """A lane that has an owner adds what is known of them."""
+        """A group that has an owner adds the owner's details to each pod."""
         return pod
 
     def own_binding(self, binding: Binding) -> Binding:
-        """Likewise, where there is no Kubernetes."""
+        """As `own_pod`, where there is no Kubernetes."""
         return binding
 
     def leave_open(
@@ -142,7 +142,7 @@ class Lane:
 
 
 class Story(NamedTuple):
-    """A script, and the lane that it needs: GPUs on a shared node, or else whole nodes."""
+    """A script, and the GPUs that it needs: some on a shared node, or else whole nodes."""
 
     name: str
     script: Callable[[Lane], Script]

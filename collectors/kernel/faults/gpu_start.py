@@ -17,7 +17,7 @@ _INIT_FAILED = re.compile(
 _FIRMWARE_LOAD_STAGE = "0x61"
 _PROBE_FAILED = re.compile("|".join(PROBE_MARKS))
 _BOUND = re.compile(r"is already bound to ([\w-]{1,32})")
-# These hold a GPU for a virtual machine, on purpose.
+# These drivers reserve a GPU for a virtual machine, on purpose.
 _PASSTHROUGH_DRIVER = re.compile("vfio|stub|pciback")
 # Each of these is a failure by itself.
 _FATAL: dict[str, tuple[LoggedFaultKind, str]] = {

@@ -44,7 +44,7 @@ def fold_key(logged: Logged) -> Logged:
 
 
 class LogReader:
-    """Takes lines in order, since some lean on earlier ones."""
+    """Takes lines in order, since some depend on earlier ones."""
 
     def __init__(self, bridges_above: Mapping[str, Sequence[str]] | None = None) -> None:
         self._xids = DriverMessages()

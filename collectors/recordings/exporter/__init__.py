@@ -1,1 +1,1 @@
-"""dcgm-exporter's series as they were kept: in Prometheus, as saved pages, or exported to a table."""
+"""Reads saved dcgm-exporter series: from Prometheus, as pages, or exported to a table."""

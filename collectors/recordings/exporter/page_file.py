@@ -48,7 +48,7 @@ class _Page:
 
 
 class PageReader:
-    """One reads all files, since a node's pages may be spread over them."""
+    """One instance reads all files, since a node's pages may be spread over them."""
 
     def __init__(self, saved: SavedSeries, options: ReadOptions) -> None:
         self._saved = saved

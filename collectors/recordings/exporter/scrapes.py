@@ -29,7 +29,7 @@ class Scrapes:
         self._model_label = {"model": gpu_model} if gpu_model else {}
         self.hosts = hosts
         self.workloads = Workloads()
-        # Kept apart, since a kernel log may tell of the same ones.
+        # Kept apart, since a kernel log may have the same Xids.
         self.xids: list[Timed] = []
         self.has_xid_gauge = False
         self.rows = 0
@@ -66,7 +66,7 @@ class Scrapes:
 
 
 class _Node:
-    """It is its own journal: nothing outlives a recording, so there is nothing to remember."""
+    """Acts as its own `Journal`. Nothing outlives a recording, so there is nothing to remember."""
 
     def __init__(
         self, name: str, workloads: Workloads, emit: Callable[[Timed], None], on_xid: Callable[[Timed], None]

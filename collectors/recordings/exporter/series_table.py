@@ -19,7 +19,8 @@ from collectors.recordings.text_file import NoMetricError, TextFile
 from schemas.text import clean_name
 
 _TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")
-# With one of these a GPU may have several holders, or `pod` is not its holder. A plain table can't say so.
+# With one of these labels a GPU may have several allocations, or `pod` is not the pod that uses it. A plain
+# table can't express that.
 _ALLOCATION_LABELS = {"pod_name", "exported_pod", "hpc_job", "GPU_I_ID", "vgpu"}
 # Where hosts share a `Hostname`, the target tells which GPUs belong together.
 _HOST_LABELS = {"Hostname", "instance"}
@@ -152,6 +153,6 @@ class SeriesTableReader:
         self, cells: list[str], columns: Sequence[tuple[int, tuple[Saved, Cells] | None]]
     ) -> Iterator[tuple[Saved, float]]:
         for at, found in columns:
-            # An empty cell is a series that wasn't there, and so a pod that held nothing.
+            # An empty cell is a series that wasn't there, and so a pod that had no GPU.
             if found and cells[at].strip() not in ("", "undefined", "null"):
                 yield found[0], found[1][cells[at]]

@@ -59,7 +59,7 @@ class Workloads:
 
 
 def _guess_owner(pod: str) -> Owner | None:
-    """Never a gang: `worker-0` and `worker-1` are as often replicas, and would be judged as ranks."""
+    """Never a gang: `worker-0` and `worker-1` are as often replicas, and would be compared as ranks."""
     if match := _DEPLOYMENT_POD.fullmatch(pod):
         return Owner("Deployment", match[1])
     return Owner("", match[1]) if (match := _GENERATED_POD.fullmatch(pod)) else None

@@ -47,7 +47,7 @@ def log_events(
             else:
                 warn(f"{node}: lines with no date {where}")
         times_ms = [min(max(e.time_ms + (0 if e.dated else offset_ms or 0), 0), MAX_TIME_MS) for e in own]
-        # A restart shows only as a change of boot, so the one that the log begins in must be stated too.
+        # A restart shows only as a change of boot, so the boot that the log begins in must be reported too.
         events.append(Timed(min(times_ms), Boot(node, "unknown")))
         events += _xids_first(
             [

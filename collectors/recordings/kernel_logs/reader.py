@@ -186,7 +186,7 @@ class KernelLogReader:
         dated = stamp.wall_ms is not None
         time_ms = stamp.wall_ms if stamp.wall_ms is not None else self._running_uptime_ms(stamp)
         if isinstance(error, FaultLine) and error.over:
-            # A fault that follows its own end is news.
+            # A fault that comes again after it has ended is a new entry.
             self._folds.clear()
         key = stamp.host, dated, fold_key(error)
         entry = self._folds.get(key)

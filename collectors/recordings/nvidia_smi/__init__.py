@@ -1,1 +1,1 @@
-"""What nvidia-smi prints for people: its screen, and the text of `-q`."""
+"""Reads nvidia-smi's reports: its screen, the text of `-q`, and the XML of `-q -x`."""

@@ -1,4 +1,4 @@
-"""When each of one host's reports was printed."""
+"""Works out when each of one host's reports was printed."""
 
 import re
 from collections.abc import Callable

@@ -146,7 +146,7 @@ class GpuElements:
 
 
 class _Report:
-    """It starts at the root, so no DTD or entity is ever read. One GPU at a time is held in memory."""
+    """Parsing starts at the root, so no DTD or entity is ever read. One GPU at a time is held in memory."""
 
     def __init__(self, on_gpu: Callable[[Element, dict[str, str]], None]) -> None:
         self._on_gpu = on_gpu
@@ -189,7 +189,7 @@ class _Report:
 
 
 def _first(gpu: Element, paths: str) -> str:
-    """Where none has a value, what the first says instead, which may be that the GPU is lost."""
+    """Where no path has a value, returns the first one's text, which may say that the GPU is lost."""
     texts = [text.strip() for path in paths.split() if (text := gpu.findtext(path))]
     found = next(
         (text for text in texts if re.search(r"\d", text) or not is_missing(text)), "".join(texts[:1])

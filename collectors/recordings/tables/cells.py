@@ -1,4 +1,4 @@
-"""A table's cells as numbers."""
+"""Parses a table's cells as numbers."""
 
 import csv
 import re
@@ -79,13 +79,16 @@ class Cells(dict[str, float]):
 
     @property
     def guessed_unit(self) -> Unit | None:
-        """What the column turned out to be in. An idle hour can't tell, so it waits for the last row."""
+        """The unit that the column turned out to be in.
+
+        An idle hour can't show it, so ask after the last row.
+        """
         if self._unit == UNITS["ratio"] and sum(value > 1.05 for value in self._bare) > len(self._bare) / 2:
             return UNITS["%"]
         return guess_unit(self._kind, self._bare) if self._unsure else None
 
     def settle(self, values: NDArray[np.float64], guessed: Unit | None) -> NDArray[np.float64]:
-        """In the field's own unit, and without those that can't be true."""
+        """Converts to the field's own unit, and drops values outside the field's range."""
         if guessed:
             values = values * guessed.scale / (self._unit.scale if self._unit else 1)
         if self._metric.type == "flag":

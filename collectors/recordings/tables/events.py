@@ -17,7 +17,7 @@ from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS
 from schemas.events import Bindings, Inventory, LoggedFault, Samples, Status, Timed
 
 _BLOCK_ROWS = 1024
-# Levels are said again so that a worker which starts in the middle learns them.
+# State snapshots are repeated, so that a worker which starts in the middle learns them.
 RESTATE_MS = 5 * MINUTE_MS
 # The rows of one sample are a little apart in time, but less than a whole interval.
 _SAME_SAMPLE = 0.9
@@ -25,7 +25,7 @@ MISSED_SAMPLES = 3
 
 
 class _Sample(NamedTuple):
-    """Each GPU that has a row has a holder, and either a fault or values."""
+    """Each GPU that has a row has an allocation, and either a fault or values."""
 
     time_ms: int
     allocations: dict[int, int]

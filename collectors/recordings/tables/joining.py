@@ -43,7 +43,10 @@ class Joiner:
         return own[kept]
 
     def _move(self, givers: NDArray[np.intp], takers: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Each taker is filled from its nearest giver. Returns the givers that a taker is near to."""
+        """Fills each taking row from the nearest giving row.
+
+        Returns the giving rows that were near enough.
+        """
         time_ms, _, allocation, values, _ = self._rows
         if not len(givers):
             return np.zeros(0, np.bool_)
@@ -60,6 +63,6 @@ class Joiner:
 def nearest(
     times_ms: NDArray[np.int64], among_ms: NDArray[np.int64]
 ) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-    """For each time, where the nearest of some rising ones is, and how far off."""
+    """For each time, the position of the nearest of some sorted times, and its distance."""
     at = np.searchsorted((among_ms[1:] + among_ms[:-1]) / 2, times_ms)
     return at, np.abs(among_ms[at] - times_ms)

@@ -83,7 +83,7 @@ class TableReader:
             self._warn("rows of MIG instances are passed over, and their GPUs are judged whole")
 
     def _check_times(self) -> None:
-        """Only once rows have been read, so that the flag is never offered for a file that it can't help."""
+        """Runs after the rows are read, so that `--interval` is only suggested where it can help."""
         if self._lacks_times:
             raise self._file.error("there is no timestamp column; pass --interval SECONDS to space the rows")
 

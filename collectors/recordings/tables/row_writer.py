@@ -22,12 +22,12 @@ class RowWriter:
         self.rows = 0
         self._store = store
         self._interval_ms = (interval_s or 0) * 1000
-        # Each row's time, GPU and holder in turn; and its readings and its fault.
+        # Each row's time, GPU and allocation in turn; and its readings and its fault.
         self._keys: list[int] = []
         self._values: list[float] = []
         self._width = 0
         self._settle: Settle | None = None
-        # Each GPU's last two rows, as (row number, time, holder).
+        # Each GPU's last two rows, as (row number, time, allocation).
         self._last: dict[int, tuple[int, int, int]] = {}
         self._before: dict[int, tuple[int, int, int]] = {}
         self._last_gpu = -1

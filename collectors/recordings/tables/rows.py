@@ -15,7 +15,7 @@ from schemas.events import MAX_GPUS_PER_NODE, Binding, GpuInfo
 MAX_ROWS = 50_000_000
 MAX_GPUS = 200_000
 _MAX_GPUS_PER_NAME = 2048
-# A row's holder is a number into `RowStore.allocations`, or one of these.
+# A row's allocation is an index into `RowStore.allocations`, or one of these.
 FREE, NOT_RECORDED = -1, -2
 
 Metrics = dict[str, NDArray[np.float64]]
@@ -66,7 +66,7 @@ class RowStore:
         self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - open until every table has been read
 
     def find(self, host: str, info: GpuInfo) -> int | None:
-        """A GPU in trouble still prints its index or its bus id when it can no longer say who it is."""
+        """A failing GPU still prints its index or its bus id when it can no longer give its UUID."""
         for number in reversed(self._numbers.get(host, {}).values()):
             known = self.gpus[number].info
             if known.pci == info.pci if info.pci and known.pci else known.index == info.index is not None:
@@ -107,7 +107,10 @@ class RowStore:
         return self._allocation_numbers[allocation]
 
     def add(self, keys: NDArray[np.int64], values: NDArray[np.float64], settle: Settle) -> None:
-        """`keys` is each row's time, GPU and holder. `settle` waits, as a unit may show only later."""
+        """`keys` is each row's time, GPU and allocation.
+
+        `settle` is called later, as a unit may show only then.
+        """
         self.count += len(keys)
         if self.count > MAX_ROWS:
             raise too_many_rows()

@@ -1,6 +1,6 @@
-"""Works out who held which GPUs, for a recording that has no workload column.
+"""Infers which run each GPU was allocated to, for a recording that has no workload column.
 
-A GPU is held while it works or has memory in use. GPUs of one host that take memory together and
+A GPU is allocated while it works or has memory in use. GPUs of one host that take memory together and
 work together are one run.
 """
 
@@ -34,7 +34,7 @@ _RESTING_MS = 30 * MINUTE_MS
 _OPENING_MS = 10 * MINUTE_MS
 _CORRELATED, _CORRELATED_POWER = 0.7, 0.9
 _SAME_LOAD_PCT = 3
-# Rank 0 has been seen to hold over 10 GB more than the others.
+# Rank 0 has been seen to use over 10 GB more than the others.
 _LEAST_OF_RANK_ZERO = 0.75
 _READ = ("utilization_pct", "memory_used_mib", "power_w")
 
@@ -66,7 +66,7 @@ class _Hold:
 
     @cached_property
     def opening(self) -> tuple[float, float]:
-        """Its usual memory and mean load at first."""
+        """The typical memory and the mean load at the start."""
         early = self.time_ms <= self.start_ms + _OPENING_MS
         memory, load = (
             values[early & ~np.isnan(values)] for values in (self.memory_mib, self.utilization_pct)
@@ -77,7 +77,7 @@ class _Hold:
 
 
 def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray[np.intp]]) -> None:
-    """Fill in the holder of one host's rows, which are given for each GPU in time order."""
+    """Fills in the allocation of one host's rows, which are given for each GPU in time order."""
     holds = []
     for gpu, own in by_gpu.items():
         time_ms, model = rows.time_ms[own], store.gpus[gpu].info.model
@@ -130,7 +130,7 @@ def _held_spans(
 def _resting_mib(
     time_ms: NDArray[np.int64], memory_mib: NDArray[np.float64], held: NDArray[np.bool_]
 ) -> float:
-    """What the GPU has in use when nobody holds it, or 0 if the recording doesn't show that."""
+    """The memory that the GPU has in use while unallocated, or 0 if the recording doesn't show that."""
     starts, stops = np.flatnonzero(np.diff(~held, prepend=False, append=False)).reshape(-1, 2).T
     lasts = (stops - 1)[time_ms[stops - 1] - time_ms[starts] >= _RESTING_MS]
     return float(np.nan_to_num(memory_mib[lasts]).min()) if len(lasts) else 0

@@ -1,4 +1,4 @@
-"""Tables that don't have one row for each GPU and time, and how they are turned into those that do."""
+"""Reshapes wide and long tables into one row for each GPU and time."""
 
 import re
 import sys

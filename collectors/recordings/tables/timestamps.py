@@ -1,4 +1,4 @@
-"""The times in a table's cells."""
+"""Parses the times in a table's cells."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -63,7 +63,7 @@ class TimeParser:
         return cls(options.timezone, options.day_first)
 
     def parse_all(self, cells: Sequence[str]) -> list[int]:
-        """If one isn't a time, it is as though none had been read."""
+        """If any cell isn't a time, the parser is left as though none had been read."""
         before, seconds_ms, times_ms = dict(vars(self)), self._seconds_ms, []
         try:
             for cell in map(str.strip, cells):

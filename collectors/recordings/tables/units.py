@@ -63,7 +63,7 @@ def unit_kind(field: str) -> str:
 
 
 def guess_unit(kind: str, values: set[float]) -> Unit | None:
-    """Another unit than the usual one, where the distinct readings can't be in that."""
+    """A unit other than the default, where the distinct readings can't be in the default one."""
     if not (positive := [value for value in values if value > 0]):
         return None
     middle, top, fractional = median(positive), max(positive), any(value % 1 for value in positive)

@@ -1,4 +1,7 @@
-"""Work that can't start, each for another cause. Its owners withdraw it after a while, and send more."""
+"""Waiting work, each piece stuck for a different cause.
+
+Its owners withdraw it after a while, and send more.
+"""
 
 from collections.abc import Iterator
 from random import Random

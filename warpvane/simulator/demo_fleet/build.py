@@ -1,4 +1,4 @@
-"""Makes a site's nodes, and sets its work going."""
+"""Makes a demo cluster's nodes, and starts its work."""
 
 import uuid
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ def _nodes(site: Site, pool: Pool, first_slot: int, rng: Random) -> Iterator[Nod
 
 
 def build_world(site: Site, seed: int, start_ms: int) -> World:
-    """It lasts for as long as a simulation can."""
+    """The world lasts for as long as a simulation can."""
     rng, on_kubernetes = Random(f"{site.cluster} {seed}"), site.scheduler == "kubernetes"
     placed: list[tuple[Pool, Node]] = []
     gpus = 0

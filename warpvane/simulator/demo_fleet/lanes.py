@@ -1,4 +1,4 @@
-"""A lane whose work has a name, an owner and a pool."""
+"""A group of GPUs whose work has a name, an owner and a pool."""
 
 from dataclasses import dataclass
 

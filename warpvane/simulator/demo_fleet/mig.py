@@ -24,7 +24,7 @@ _STEP_S = 30
 
 
 def _occupy(lane: SeatLane, index: int, instance: int, piece: MigSlice) -> int:
-    """Returns the memory that its tenant takes, in MiB."""
+    """Returns the memory that the slice's process takes, in MiB."""
     if piece.state == "empty":
         return 0
     own = replace(lane.part(lane.slots[[index]]), seat=piece.seat)

@@ -1,4 +1,4 @@
-"""The weeks before the history, which would take too long to sample: who held each seat, hour by hour."""
+"""Makes up hourly ledger rows for the weeks before the history, which would take too long to sample."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,7 @@ class _Hour(NamedTuple):
 
 
 class _Held(NamedTuple):
-    """For one hour."""
+    """One workload's use of its GPUs for one hour."""
 
     seat: Seat
     name: str

@@ -1,4 +1,4 @@
-"""Which GPUs there are, and who sits on each."""
+"""The demo's clusters and pools, and the work that is assigned to each GPU."""
 
 from typing import Literal, NamedTuple
 
@@ -53,7 +53,7 @@ class Seat(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """Its seats fill its nodes in order."""
+    """Its assignments fill its nodes in order."""
 
     name: str
     project: str
@@ -62,7 +62,7 @@ class Pool(NamedTuple):
     instance_type: str = ""
     capacity: Literal["on_demand", "reserved"] = "on_demand"
     nodes_per_domain: int = 0
-    # How much of the time its jobs held their seats, at the start of the past and at its end.
+    # How much of the time its jobs had their GPUs, at the start of the past and at its end.
     demand: tuple[float, float] = (0.7, 0.7)
 
     @property

@@ -1,4 +1,4 @@
-"""What goes on in each seat, for ever. Only training has faults."""
+"""The endless script for each kind of assignment. Only training has faults."""
 
 from collections.abc import Callable
 from itertools import count
@@ -13,7 +13,7 @@ from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import DAY_S, MINUTE_S, Script
 from warpvane.simulator.workloads import batch, serving, sharing, training
 
-# Of the jobs. With the plan's seats that is about two faults an hour.
+# Of the jobs. With the plan's assignments that is about two faults an hour.
 _FAULTY_SHARE = 0.15
 # Each with the fewest GPUs that it needs. Those of 8 reboot their node, so they must have all of it.
 _LATER_FAULTS = (

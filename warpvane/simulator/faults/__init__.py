@@ -1,1 +1,1 @@
-"""Faults, each a story that starts healthy work, breaks it, and writes down the truth."""
+"""Faults, each a scenario that starts healthy work, breaks it, and records the truth."""

@@ -1,4 +1,4 @@
-"""What every fault's story shares."""
+"""What every fault's scenario shares."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
 
 
 class Case:
-    """One telling of a variant."""
+    """One run of a fault's variant."""
 
     def __init__(self, lane: Lane, kind: str, name: str, also: tuple[str, ...]) -> None:
         self.lane, self.world, self.gpus, self.rng = lane, lane.world, lane.world.gpus, lane.rng

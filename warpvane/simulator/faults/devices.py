@@ -134,7 +134,7 @@ def _bad_driver(case: Case) -> Script:
 
 
 def _quiet_memory_error(metric: str, case: Case) -> Script:
-    """The counters alone tell of it."""
+    """Only the counters show the error."""
     lane, gpus, run = case.lane, case.gpus, start_training(case.lane)
     lasts_s, gpu = lane.minutes(25, 40), lane.one_gpu()
     yield from case.wait(lasts_s + 600, run)

@@ -1,4 +1,4 @@
-"""Faults that only a GPU's own account of its health shows."""
+"""Faults that only a GPU's health fields show."""
 
 from collections.abc import Iterator
 from functools import partial

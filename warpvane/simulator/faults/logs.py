@@ -1,4 +1,4 @@
-"""Faults that have no Xid, and that only a log or the collector's own checks tell of."""
+"""Faults that have no Xid, and that only a log or the collector's own checks show."""
 
 from collections.abc import Iterator
 from functools import partial

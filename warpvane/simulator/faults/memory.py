@@ -49,7 +49,7 @@ def _left_behind(orphan: bool, case: Case) -> Script:
     run.end(137)
     case.begin(run.workload, held_mib / 1024, "GiB", gpu)
     gpus.memory_mib[gpu] = held_mib
-    # A collector names whatever holder it can find: the dead pod's process, or with no kubelet, nobody.
+    # A collector reports whatever allocation it can find: the dead pod's, or with no kubelet, a nameless one.
     key, ids, program = f"left-{run.id}", (node.ids[index],), run.workload.name[:15]
     if orphan:
         node.tenants[key] = [Tenant(index, 1999, program)]

@@ -76,6 +76,6 @@ def notebooks(lane: Lane) -> Script:
 
 
 def unused(lane: Lane) -> Script:
-    """Nobody's, though a display or a daemon may keep some memory."""
+    """Unallocated, though a display or a daemon may keep some memory."""
     lane.world.gpus.stray_mib[lane.slots[0]] = lane.rng.choice((0, 4, 450, 1189))
     yield 0

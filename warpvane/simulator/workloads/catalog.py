@@ -1,4 +1,4 @@
-"""The healthy stories, each with how often it is told."""
+"""The healthy scenarios, each with how often it is chosen."""
 
 from functools import partial
 
@@ -31,7 +31,7 @@ _PLATEAU, _EARLIER_HIGH, _PHASES, _DIPS = (
     )
 )
 _LAB_SERVER = partial(lab.without_bindings, (_SPARSE_BURSTS, _DIPS, stuck_readings.idle_but_reads_full))
-# Where processes are listed, they say who holds a GPU.
+# Where processes are listed, they say whose a GPU is.
 _no_bindings = partial(Story, needs=off_kubernetes, suits=lambda kit: not kit.has_processes)
 
 HEALTHY = (

@@ -1,4 +1,4 @@
-"""Shared servers with no scheduler, on which nothing says who holds a GPU."""
+"""Shared servers with no scheduler, on which nothing says whose a GPU is."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""GPUs with several tenants: MIG and time-slicing."""
+"""GPUs that several workloads share: MIG and time-slicing."""
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def offer_time_slices(lane: Lane) -> None:
 
 
 def share_by_time(lane: Lane, tenants: int, demand: float, for_s: float) -> Script:
-    """One GPU's tenants, who together want this much of its time. Above 1 they contend."""
+    """One GPU's sharers, who together want this much of its time. Above 1 they contend."""
     gpus, slot, until_s = lane.world.gpus, lane.slots[0], lane.now_s + for_s
     about = f"one of {tenants} that share a GPU by time, and together want {demand:.0%} of it"
     runs = [_tenant(lane, about, 1 / REPLICAS, 1 / tenants) for _ in range(tenants)]
@@ -61,7 +61,7 @@ def time_sliced_node(lane: Lane) -> Script:
 def mig_node(lane: Lane) -> Script:
     (node,), gpus, rng = lane.nodes, lane.world.gpus, lane.rng
     advertised: dict[str, float] = {}
-    # Each slice's GPU, instance, profile, share, memory and usual level.
+    # Each slice's GPU, instance, profile, share, memory and typical utilisation.
     layout = []
     for index, slot in enumerate(lane.slots):
         for instance, (profile, compute, eighths) in enumerate(_MIG_PROFILES, 1):

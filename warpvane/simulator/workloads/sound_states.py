@@ -1,4 +1,4 @@
-"""Sound states that look like faults in a GPU's own account of its health."""
+"""Healthy states that look like faults in a GPU's health fields."""
 
 from schemas.health import FabricState
 from warpvane.simulator.gpus import HEALTHY_FABRIC_MASK

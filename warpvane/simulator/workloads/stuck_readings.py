@@ -1,4 +1,4 @@
-"""Sound GPUs with one reading that is dead or latched, while all the others tell the truth."""
+"""Healthy GPUs with one reading that is dead or latched, while all the others are right."""
 
 from warpvane.simulator.gpus import Activity, Slots
 from warpvane.simulator.runs import Run

@@ -85,7 +85,7 @@ def start_training(lane: Lane, recipe: Recipe | None = None, stem: str = "train"
 
 
 def start_up(run: Run, memory: float | Column, download_s: float = 0) -> Script:
-    """Memory comes as a staircase while it compiles. A run at the very start is already under way."""
+    """Memory rises in steps while the job compiles. A run at the very start is already under way."""
     lane = run.lane
     if lane.now_s:
         yield download_s + lane.minutes(0.1, 0.7)
@@ -208,7 +208,7 @@ def _preallocated(run: Run, recipe: Recipe) -> Script:
     yield 0
 
 
-# Each runs beside the job, and has its first say before the job begins.
+# Each script runs beside the job, and takes its first step before the job begins.
 QUIRKS: dict[str, Callable[[Run, Recipe], Script]] = {
     "pipeline stages of unequal work and memory": _pipeline_stages,
     "extra work on rank 0": _busier_rank_0,
