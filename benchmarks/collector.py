@@ -40,14 +40,14 @@ DCGM_FI_PROF_PIPE_TENSOR_ACTIVE DCGM_FI_PROF_DRAM_ACTIVE DCGM_FI_PROF_PCIE_TX_BY
 DCGM_FI_PROF_PCIE_RX_BYTES"""
 
 
-def family(pid):
+def process_tree(pid):
     children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
     return [pid, *map(int, children.split())]
 
 
 def cpu_s(pid):
     """User and system time, from each process's own CPU clock, as clock_getcpuclockid names it."""
-    return sum(time.clock_gettime(~member << 3 | 2) for member in family(pid))
+    return sum(time.clock_gettime(~member << 3 | 2) for member in process_tree(pid))
 
 
 def memory_mib(pid):
@@ -56,7 +56,7 @@ def memory_mib(pid):
     The kernel's own figure splits a library's pages with every process that maps it, this one included.
     """
     private_kib, shared_kib = 0, Counter()
-    for member in family(pid):
+    for member in process_tree(pid):
         own = Counter()
         for mapping in re.split(r"(?m)^(?=[0-9a-f]+-)", Path(f"/proc/{member}/smaps").read_text())[1:]:
             sizes = {name: int(kib) for name, kib in re.findall(r"(?m)^(Rss|Anonymous): +(\d+)", mapping)}
@@ -67,7 +67,7 @@ def memory_mib(pid):
 
 
 def kernel_pss_mib(pid):
-    rollups = (Path(f"/proc/{member}/smaps_rollup").read_text() for member in family(pid))
+    rollups = (Path(f"/proc/{member}/smaps_rollup").read_text() for member in process_tree(pid))
     return sum(int(re.search(r"Pss: +(\d+)", rollup)[1]) for rollup in rollups) / 1024
 
 

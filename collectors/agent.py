@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_RESTATE_S = 60
+_RESEND_S = 60
 # On some adapters every read of a counter writes a line to the kernel log.
 _PORTS_EVERY_S = 60
 _MAX_PROCESSES = 1024
@@ -45,7 +45,7 @@ _MAX_PROBLEMS = 512
 _START_WAIT_S = 5
 _SHED_SHOWN_S = 3600
 # A MIG instance's activity takes two readings, so a poll or two without it is normal.
-_UNMEASURED_LOOKS = 6
+_UNMEASURED_POLLS = 6
 _UNMEASURED = (
     "GPU {} shows no activity under MIG, so idle instances go unseen; "
     "before Hopper, that takes --dcgm-url with DCGM_FI_PROF_GR_ENGINE_ACTIVE on"
@@ -67,7 +67,7 @@ def boot_id(settings: CollectSettings) -> str:
     return read_text(Path(settings.proc_dir, "sys/kernel/random/boot_id")) or "unknown"
 
 
-def _spare_httpx_its_command_line() -> None:
+def _skip_httpx_cli_imports() -> None:
     """Where rich and click are installed, httpx imports them for its command line, which takes 5 MiB."""
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
@@ -75,7 +75,7 @@ def _spare_httpx_its_command_line() -> None:
 def gpu_source(settings: CollectSettings) -> GpuSource:
     if not settings.dcgm_url:
         return NvmlSource(settings.watchdog_s, HostDriver(settings))
-    _spare_httpx_its_command_line()
+    _skip_httpx_cli_imports()
     from collectors.gpus.dcgm import DcgmSource
 
     return DcgmSource(settings.dcgm_url, settings.watchdog_s, node_name(settings))
@@ -109,14 +109,14 @@ class Agent:
         self._operator: OperatorWatch | None = None
         self._expected_gpus = ExpectedGpus(self._node, spool)
         self._restarts = ContainerRestarts(HostDriver(settings), spool, self._boot_id) if in_pod() else None
-        self._stated: dict[type, tuple[NodeEvent, float]] = {}
+        self._last_sent: dict[type, tuple[NodeEvent, float]] = {}
         self._wake = asyncio.Event()
         # The loop's own pool adds a thread now and then, and each keeps memory of its own.
         self._thread = ThreadPoolExecutor(1)
         self._released_until_s = self._ports_due_s = 0.0
         self._shed = 0, 0.0
         self._may_wait = False
-        self._unmeasured_looks: dict[str, int] = {}
+        self._unmeasured_polls: dict[str, int] = {}
         self._problems: tuple[Problem, ...] = ()
 
     def release(self) -> None:
@@ -136,7 +136,7 @@ class Agent:
                     loops.append(tasks.create_task(operator.run()))
                     await _wait(operator.answered, _START_WAIT_S)
                 # The first poll comes before the log's backlog, so that old Xids can be tied to their GPUs.
-                survey, log_read = await self._look(), asyncio.Event()
+                survey, log_read = await self._poll(), asyncio.Event()
                 loops.append(tasks.create_task(self._follow_kernel(log_read)))
                 await _wait(log_read, _START_WAIT_S)
                 if self._goes_on_after(survey):
@@ -146,7 +146,7 @@ class Agent:
                     loop.cancel()
             # So that the silence that follows isn't taken for a dead node.
             stopped = Problem("stopped", "the collector was stopped")
-            self._state(Status(self._node, (stopped, *self._problems)[:_MAX_PROBLEMS]))
+            self._send_snapshot(Status(self._node, (stopped, *self._problems)[:_MAX_PROBLEMS]))
         finally:
             self._kernel.close()
             self._fabric.close()
@@ -157,7 +157,7 @@ class Agent:
     def _watch_operator(self) -> "OperatorWatch | None":
         account_dir = Path(self._settings.service_account_dir)
         if not self._settings.dcgm_url and in_pod() and os.access(account_dir, os.R_OK):
-            _spare_httpx_its_command_line()
+            _skip_httpx_cli_imports()
             from collectors.gpus.operator import OperatorWatch
 
             self._operator = OperatorWatch(self._node, account_dir, self._wake.set)
@@ -176,7 +176,7 @@ class Agent:
             due_s += ((now_s - due_s) // interval_s + 1) * interval_s
             await _wait(self._wake, due_s - now_s)
             self._wake.clear()
-            if not self._goes_on_after(await self._look()):
+            if not self._goes_on_after(await self._poll()):
                 stop.set()
                 return
 
@@ -194,9 +194,9 @@ class Agent:
             return False
         return True
 
-    async def _look(self) -> NodeReading:
+    async def _poll(self) -> NodeReading:
         at_ms = monotonic_ms()
-        survey = await self._survey()
+        survey = await self._read_gpus()
         survey.problems = self._expected_gpus.update(survey, time.time())
         known = self._expected_gpus.devices
         bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))
@@ -204,20 +204,20 @@ class Agent:
         log_ms, interval_ms = self._destination.log_time_ms(at_ms), round(self._settings.interval_s * 1000)
         self._may_wait = log_ms is not None and may_wait(log_ms, interval_ms, self._settings.batch_s)
         with self._spool.together():
-            self._state(Boot(self._node, self._boot_id), at_ms)
+            self._send_snapshot(Boot(self._node, self._boot_id), at_ms)
             if known:
-                self._state(
+                self._send_snapshot(
                     Inventory(self._node, tuple(device.info for device in known), self._settings.pool), at_ms
                 )
                 if bindings is not None:
-                    self._state(Bindings(self._node, bindings), at_ms)
+                    self._send_snapshot(Bindings(self._node, bindings), at_ms)
             self._spool.add(self._samples(survey.devices, ports), at_ms, self._may_wait)
             self._kernel.flush()
         await self._fabric.poll_logs()
         self._fabric.check_process(bool(survey.devices), time.monotonic())
         return survey
 
-    async def _survey(self) -> NodeReading:
+    async def _read_gpus(self) -> NodeReading:
         reason = self._operator and self._operator.maintenance
         if not reason and time.monotonic() < self._released_until_s:
             reason = "it was asked for with SIGUSR1"
@@ -275,7 +275,7 @@ class Agent:
             logger.info("%s is over: %s", key[0], before[key].detail)
         # A count that grows is not worth a message each tick, least of all in a spool that is full.
         if after.keys() != before.keys() or self._is_due(Status):
-            self._state(Status(self._node, problems))
+            self._send_snapshot(Status(self._node, problems))
         self._problems = problems
         self.last_look = Look(
             time.monotonic(), len(self._expected_gpus.devices), len(survey.devices), problems
@@ -285,19 +285,19 @@ class Agent:
         blind = [
             each.info for each in survey.devices if each.slices and "utilization_pct" not in each.metrics
         ]
-        self._unmeasured_looks = {info.id: self._unmeasured_looks.get(info.id, 0) + 1 for info in blind}
+        self._unmeasured_polls = {info.id: self._unmeasured_polls.get(info.id, 0) + 1 for info in blind}
         return [
             Problem("utilization_unknown", _UNMEASURED.format(info.index), info.id)
             for info in blind
-            if self._unmeasured_looks[info.id] >= _UNMEASURED_LOOKS
+            if self._unmeasured_polls[info.id] >= _UNMEASURED_POLLS
         ]
 
-    def _is_due(self, level: type) -> bool:
-        return level not in self._stated or time.monotonic() >= self._stated[level][1]
+    def _is_due(self, snapshot: type) -> bool:
+        return snapshot not in self._last_sent or time.monotonic() >= self._last_sent[snapshot][1]
 
-    def _state(self, level: NodeEvent, at_ms: int | None = None) -> None:
+    def _send_snapshot(self, snapshot: NodeEvent, at_ms: int | None = None) -> None:
         """Sends a state snapshot when it changes, and again on a timer in case a message was lost."""
-        is_news = type(level) not in self._stated or self._stated[type(level)][0] != level
-        if is_news or self._is_due(type(level)):
-            self._stated[type(level)] = level, time.monotonic() + _RESTATE_S
-            self._spool.add(level, at_ms, self._may_wait and not is_news)
+        changed = type(snapshot) not in self._last_sent or self._last_sent[type(snapshot)][0] != snapshot
+        if changed or self._is_due(type(snapshot)):
+            self._last_sent[type(snapshot)] = snapshot, time.monotonic() + _RESEND_S
+            self._spool.add(snapshot, at_ms, self._may_wait and not changed)

@@ -27,8 +27,8 @@ class Size(NamedTuple):
 
 
 # One workload for every ten GPUs, holding 84% of them, across 4 clusters, 2 models and 40 teams.
-_SEATS = """
-CREATE TEMPORARY TABLE seats ON COMMIT DROP AS
+_ASSIGNMENTS = """
+CREATE TEMPORARY TABLE assignments ON COMMIT DROP AS
 SELECT n, 'cluster-' || n % 4 AS cluster, 'team-' || n / 7 % 40 AS team,
     (ARRAY['NVIDIA H100 80GB HBM3', 'NVIDIA A100-SXM4-80GB'])[1 + n / 4 % 2] AS model,
     (ARRAY[6.88, 3.4309])[1 + n / 4 % 2] AS rate,
@@ -46,12 +46,12 @@ FROM (
     SELECT CAST(today - back AS date) AS day, cluster, model, team, state, rate,
         concat('job-', n, '-', back / CASE WHEN n / 40 % 2 = 0 THEN 1 ELSE 30 END) AS workload,
         CAST(gpus AS bigint) * CASE state WHEN 'idle' THEN idle_ms ELSE 3600000 - idle_ms END AS gpu_ms
-    FROM clock, generate_series(0, :days) back, seats, unnest(ARRAY['busy', 'idle']) state,
+    FROM clock, generate_series(0, :days) back, assignments, unnest(ARRAY['busy', 'idle']) state,
         LATERAL (SELECT 1 + (CAST(n AS bigint) * 7919 + back * 104729) % 1200000 AS idle_ms) idle
     UNION ALL
     SELECT today - back, cluster, model, '', 'unallocated', rate, '',
-        (:gpus - (SELECT sum(gpus) FROM seats)) * 3600000 / 8
-    FROM clock, generate_series(0, :days) back, (SELECT DISTINCT cluster, model, rate FROM seats) pools
+        (:gpus - (SELECT sum(gpus) FROM assignments)) * 3600000 / 8
+    FROM clock, generate_series(0, :days) back, (SELECT DISTINCT cluster, model, rate FROM assignments) pools
 ) booked
 ORDER BY day, cluster, key
 """
@@ -85,7 +85,7 @@ _POOL_CHANGES = """
 INSERT INTO pool_changes (cluster, node, changed_at, holdings, stored_at)
 SELECT cluster, 'node-' || n, start + n * interval '8 hours',
     jsonb_build_array(jsonb_build_array('', model, '', 8)), now
-FROM clock, seats
+FROM clock, assignments
 """
 # Every twentieth card is replaced half way through the year.
 _PLACEMENTS = """
@@ -166,10 +166,10 @@ SELECT now() AS now, current_date AS today, now() - :days * interval '1 day' AS 
 """
 _CLUSTERS = """
 INSERT INTO clusters (name, epoch, next_offset, undecodable_messages, stored_at, own_settings)
-SELECT DISTINCT cluster, 1, 0, 0, now(), '' FROM seats
+SELECT DISTINCT cluster, 1, 0, 0, now(), '' FROM assignments
 """
 _STEPS = {
-    "workloads": [_CLOCK, "ANALYZE clock", _SEATS, "ANALYZE seats", _CLUSTERS],
+    "workloads": [_CLOCK, "ANALYZE clock", _ASSIGNMENTS, "ANALYZE assignments", _CLUSTERS],
     "the ledger": [_DAILY, "ANALYZE ledger_days", _HOURLY, _MONTHLY, _POOLS, _POOL_CHANGES],
     "incidents": [_PLAN, "ANALYZE plan", _INCIDENTS, _PLACEMENTS, "ANALYZE gpu_placements", _BLAME],
     "revisions and deliveries": [_REVISIONS, _DELIVERIES],

@@ -52,12 +52,12 @@ class Recordings:
     """`entries` is the manifest, by file name."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._judge = folder, _load_module(folder / "score.py")
+        self._folder, self._scorer = folder, _load_module(folder / "score.py")
         self.entries = _load_entries(folder / "manifest.json", "file")
 
     def score(self, file: str) -> RecordingScore:
         entry = self.entries[file]
-        faults, missed, false = self._judge.judge(_WARPVANE, self._folder / file, entry)
+        faults, missed, false = self._scorer.judge(_WARPVANE, self._folder / file, entry)
         return RecordingScore(file, entry["gpu_days"], Counter(faults), Counter(missed), Counter(false))
 
 
@@ -65,13 +65,13 @@ class BugReports:
     """`cases` holds each report's input and right result, by name."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._judge = folder, _load_module(folder / "check.py")
+        self._folder, self._scorer = folder, _load_module(folder / "check.py")
         self.cases = _load_entries(folder / "expected.json", "name")
 
     def mistake(self, name: str) -> str | None:
         """What the scoring script says is wrong, or None if the report passes."""
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            failed = self._judge.check(_WARPVANE, self._folder, [self.cases[name]])
+            failed = self._scorer.check(_WARPVANE, self._folder, [self.cases[name]])
         return printed.getvalue().strip() if failed else None
 
 

@@ -51,9 +51,9 @@ def _pooled(trials: Sequence[Trial], contender: str) -> Outcome:
 
 def _precision(outcome: Outcome, kind: str | None = None) -> str:
     """By the alert's kind, where recall goes by the fault's."""
-    judged = [(each.alert, True) for each in outcome.found if each.alert]
-    judged += [(each.alert, False) for each in outcome.false]
-    return _share(right for alert, right in judged if kind in (None, alert.kind))
+    alerts = [(each.alert, True) for each in outcome.found if each.alert]
+    alerts += [(each.alert, False) for each in outcome.false]
+    return _share(right for alert, right in alerts if kind in (None, alert.kind))
 
 
 def _recall(found: Iterable[Found], kind: str | None = None) -> str:

@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.scorecard.trials import Contenders, Trial, judge
+from benchmarks.scorecard.trials import Contenders, Trial, score_log
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.recording import Recording
 from schemas.clock import to_datetime
@@ -165,5 +165,5 @@ def spliced_trial(path: Path, kind: str, seed: int, interval_s: int, contenders:
         truth.faults.append(fault)
     with tempfile.TemporaryDirectory() as folder:
         _write(spliced := Path(folder, path.name), readings, interval_s)
-        outcomes, quiet = judge(Recording([spliced], ReadOptions()).records(), gpus, truth, contenders)
+        outcomes, quiet = score_log(Recording([spliced], ReadOptions()).records(), gpus, truth, contenders)
     return Trial(f"real:{seed}:{interval_s} {path.name}", interval_s, True, truth, outcomes, quiet)

@@ -38,7 +38,7 @@ class Trial(Struct):
     quiet: list[Alert]
 
 
-def judge(
+def score_log(
     records: Iterable[Record], gpus: int, truth: Truth, contenders: Contenders
 ) -> tuple[dict[str, Outcome], list[Alert]]:
     """`truth` is read only after the last record."""
@@ -65,7 +65,7 @@ def _as_new(returns: Iterable[Incident]) -> list[Incident]:
 
 def simulated_trial(name: str, spec: FleetSpec, contenders: Contenders) -> Trial:
     fleet = Simulation(spec)
-    outcomes, quiet = judge(fleet.records(), spec.gpus, fleet.truth, contenders)
+    outcomes, quiet = score_log(fleet.records(), spec.gpus, fleet.truth, contenders)
     if contenders.baselines:
         outcomes["random"] = match(_guesses(fleet), fleet.truth)
     return Trial(name, spec.interval_s, False, fleet.truth, outcomes, quiet)

@@ -9,7 +9,7 @@ from warpvane.simulator.hardware import A100, H100, KITS, Kit
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.workloads.catalog import HEALTHY
 from warpvane.simulator.workloads.jobs import jobs
-from warpvane.simulator.world import Story
+from warpvane.simulator.world import Scenario
 
 INTERVAL_S = 10
 # Enough to keep every detector at work, with dcgm-exporter's name for each.
@@ -46,9 +46,9 @@ class _Exported(Kit):
         return tuple(FIELDS)
 
 
-USUAL_SHAPE, ONE_GPU_SHAPE = "8-GPU nodes", "1-GPU nodes"
+DEFAULT_SHAPE, ONE_GPU_SHAPE = "8-GPU nodes", "1-GPU nodes"
 SHAPES: dict[str, Mapping[Kit, int]] = {
-    USUAL_SHAPE: {_Exported(H100, "dcgm"): 2, _Exported(A100, "dcgm"): 1},
+    DEFAULT_SHAPE: {_Exported(H100, "dcgm"): 2, _Exported(A100, "dcgm"): 1},
     # Such a node has no InfiniBand, which the simulator ties to NVLink.
     ONE_GPU_SHAPE: {_Exported(H100._replace(per_node=1, nvlinks=0), "dcgm"): 1},
     # Mostly NVML, with up to 38 metrics and every process.
@@ -57,7 +57,7 @@ SHAPES: dict[str, Mapping[Kit, int]] = {
 
 
 def simulate(
-    gpus: int, minutes: float, shape: str = USUAL_SHAPE, interval_s: int = INTERVAL_S
+    gpus: int, minutes: float, shape: str = DEFAULT_SHAPE, interval_s: int = INTERVAL_S
 ) -> Iterator[Record]:
     """A Kubernetes cluster's log, cut off after `minutes` as a live one would be."""
     # Faults are spread over the whole span, and most need hours.
@@ -66,11 +66,11 @@ def simulate(
     )
     end_ms = spec.start_ms + minutes * 60_000
     # The other scenarios need a node with several GPUs.
-    stories = cycle(
-        story._replace(gpus=(1,)) for story, _ in HEALTHY if 1 in story.gpus and story.needs(spec)
+    scenarios = cycle(
+        scenario._replace(gpus=(1,)) for scenario, _ in HEALTHY if 1 in scenario.gpus and scenario.needs(spec)
     )
-    told = list(islice(stories, gpus)) if shape == ONE_GPU_SHAPE else []
-    for record in Simulation(spec, told, SHAPES[shape]).records():
+    chosen = list(islice(scenarios, gpus)) if shape == ONE_GPU_SHAPE else []
+    for record in Simulation(spec, chosen, SHAPES[shape]).records():
         if record.time_ms >= end_ms or isinstance(record.message.event, RecordingEnded):
             return
         yield record
@@ -79,4 +79,4 @@ def simulate(
 def one_node(hours: float, interval_s: int) -> Iterator[Record]:
     """Eight H100s that run one training job after another."""
     spec = FleetSpec(gpus=8, hours=hours, interval_s=interval_s, kubernetes=False)
-    return Simulation(spec, [Story("training", jobs, kit=Kit(H100, "smi"))]).records()
+    return Simulation(spec, [Scenario("training", jobs, kit=Kit(H100, "smi"))]).records()

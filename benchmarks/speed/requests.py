@@ -37,7 +37,7 @@ class Collectors:
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self._levels: dict[tuple[int, type], Event] = {}
+        self._snapshots: dict[tuple[int, type], Event] = {}
         self._held: dict[int, list[Record]] = defaultdict(list)
 
     def sends(self, records: Iterable[Record], batch_s: int) -> Iterator[tuple[int, list[Record]]]:
@@ -61,7 +61,7 @@ class Collectors:
     def _is_news(self, sender: int, event: Event) -> bool:
         if isinstance(event, Samples):
             return False
-        before, self._levels[sender, type(event)] = self._levels.get((sender, type(event))), event
+        before, self._snapshots[sender, type(event)] = self._snapshots.get((sender, type(event))), event
         return isinstance(event, Xid) or not hasattr(event, "node") or before != event
 
 

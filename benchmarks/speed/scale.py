@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
-from benchmarks.speed.fleet import ONE_GPU_SHAPE, SHAPES, USUAL_SHAPE, simulate
+from benchmarks.speed.fleet import DEFAULT_SHAPE, ONE_GPU_SHAPE, SHAPES, simulate
 from benchmarks.speed.meters import memory_mib, show, show_targets
 from benchmarks.speed.requests import count_samples
 from schemas.clock import DAY_MS, MINUTE_MS
@@ -71,7 +71,7 @@ def _periods(log: Path, period_ms: int) -> Iterator[_Period]:
             yield _Period(samples, decoding_s, judging_s, memory_mib(os.getpid()), snapshot_bytes)
 
 
-def _judge(log: Path, period_ms: int) -> list[_Period]:
+def _evaluate(log: Path, period_ms: int) -> list[_Period]:
     return list(_periods(log, period_ms))
 
 
@@ -80,7 +80,7 @@ def _measure(gpus: int, shape: str, periods: int, period_ms: int, interval_s: in
         for time_ms, message in simulate(gpus, periods * period_ms / MINUTE_MS, shape, interval_s):
             log.write(b"%d %s\n" % (time_ms, encode_message(message)))
         log.flush()
-        return fresh.submit(_judge, Path(log.name), period_ms).result()
+        return fresh.submit(_evaluate, Path(log.name), period_ms).result()
 
 
 def by_size(sizes: Sequence[int]) -> None:
@@ -89,12 +89,12 @@ def by_size(sizes: Sequence[int]) -> None:
     def rows() -> Iterator[list[str]]:
         """Each is shown as it comes, since the largest take minutes."""
         for shape in SHAPES:
-            for gpus in sizes if shape in (USUAL_SHAPE, ONE_GPU_SHAPE) else [sizes[len(sizes) // 2]]:
+            for gpus in sizes if shape in (DEFAULT_SHAPE, ONE_GPU_SHAPE) else [sizes[len(sizes) // 2]]:
                 found[shape, gpus] = period = _measure(gpus, shape, 2, _PERIOD_MINUTES * MINUTE_MS)[-1]
                 yield [shape, f"{gpus:,}", *period.cells()]
 
     show("One cluster, decoded and judged with no Kafka or Postgres", ["Fleet", "GPUs", *_HEADER], rows())
-    for shape in (USUAL_SHAPE, ONE_GPU_SHAPE):
+    for shape in (DEFAULT_SHAPE, ONE_GPU_SHAPE):
         growth, peak_mib = (
             found[shape, sizes[-1]].ratio / found[shape, sizes[0]].ratio,
             found[shape, sizes[-1]].peak_mib,
@@ -111,7 +111,7 @@ def by_size(sizes: Sequence[int]) -> None:
 
 def by_day(gpus: int, days: int) -> None:
     """Sampled once a minute, since it is the jobs' coming and going that could pile something up."""
-    found = _measure(gpus, USUAL_SHAPE, days, DAY_MS, interval_s=60)
+    found = _measure(gpus, DEFAULT_SHAPE, days, DAY_MS, interval_s=60)
     rows = [[str(day), *period.cells()] for day, period in enumerate(found, 1)]
     show(f"{gpus:,} GPUs, day by day", ["Day", *_HEADER], rows)
     growth, more_mib = found[-1].ratio / found[0].ratio, found[-1].peak_mib - found[0].peak_mib

@@ -15,7 +15,7 @@ from collectors.bindings.exporter_labels import (
 )
 from collectors.bindings.processes import ProcessOwners
 from collectors.bindings.unnamed import UnnamedRuns
-from collectors.gpus.reading import Claim, Device
+from collectors.gpus.reading import Consumer, Device
 from schemas.cluster import Problem
 from schemas.events import Binding
 from schemas.text import listed
@@ -45,7 +45,7 @@ class Binder:
         """None while the allocations are unknown, which is not the same as all GPUs being free."""
         self.problem = None
         pids = [process.pid for device in devices for process in device.processes]
-        self.owners.update(pids, {claim.slurm_job for device in devices for claim in device.claims})
+        self.owners.update(pids, {consumer.slurm_job for device in devices for consumer in device.consumers})
         self._ask_kubelet()
         # kubelet stops offering the replicas of an unhealthy GPU, though pods still hold some.
         ids = DeviceIds(devices, [*self._allocatable, *self._held_ids()])
@@ -109,11 +109,11 @@ class Binder:
             )
         return dict(held)
 
-    def _allocation(self, claim: Claim) -> Binding:
+    def _allocation(self, consumer: Consumer) -> Binding:
         return (
-            pod_allocation(claim.namespace, claim.pod)
-            if claim.pod
-            else self.owners.slurm_job(claim.slurm_job)
+            pod_allocation(consumer.namespace, consumer.pod)
+            if consumer.pod
+            else self.owners.slurm_job(consumer.slurm_job)
         )
 
     def _from_labels(self, devices: list[Device], ids: DeviceIds) -> Held:

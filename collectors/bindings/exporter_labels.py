@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from collectors.bindings.device_ids import Part, slice_part
 from collectors.bindings.unnamed import in_use
-from collectors.gpus.reading import Claim, Device
+from collectors.gpus.reading import Consumer, Device
 from schemas.events import MAX_SLICES_PER_GPU, Binding
 from schemas.text import qualified
 
@@ -24,17 +24,17 @@ def unnamed_allocations(runs: dict[str, str]) -> Held:
 
 
 class LabelledAllocations:
-    def __init__(self, allocation_of: Callable[[Claim], Binding]) -> None:
+    def __init__(self, allocation_of: Callable[[Consumer], Binding]) -> None:
         self._allocation_of = allocation_of
         self._last: Held = {}
 
     def update(self, devices: list[Device], only_source: bool) -> Held:
         held: Held = defaultdict(lambda: defaultdict(list))
         for device in devices:
-            for claim in device.claims:
-                sharers = sum(other.instance == claim.instance for other in device.claims)
-                part = slice_part(device, claim.instance).split(sharers)
-                held[device.info.id][self._allocation_of(claim)].append(part)
+            for consumer in device.consumers:
+                sharers = sum(other.instance == consumer.instance for other in device.consumers)
+                part = slice_part(device, consumer.instance).split(sharers)
+                held[device.info.id][self._allocation_of(consumer)].append(part)
         if not held and only_source:
             # When its own pod lookup fails, the exporter serves the page with no pod labels at all.
             held = {

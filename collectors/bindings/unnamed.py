@@ -41,7 +41,7 @@ def is_like_memory(one_mib: float, other_mib: float) -> bool:
 
 
 @dataclass
-class _Hold:
+class _Usage:
     run: str
     since_s: float
     in_use_at_s: float = 0
@@ -57,48 +57,49 @@ class UnnamedRuns:
 
     def __init__(self, node: str) -> None:
         self._node = node
-        self._holds: dict[str, _Hold] = {}
+        self._usages: dict[str, _Usage] = {}
         # The least memory that each GPU has had in use while it was unallocated.
-        self._resting_mib: dict[str, float] = {}
+        self._unallocated_mib: dict[str, float] = {}
 
     def update(self, devices: Iterable[Device], now_s: float) -> dict[str, str]:
         """The run of each of these GPUs that is in use."""
-        holds = {}
+        usages = {}
         for device in devices:
-            gpu, before = device.info.id, self._holds.get(device.info.id)
+            gpu, before = device.info.id, self._usages.get(device.info.id)
             if not in_use(device):
-                if before and now_s - before.in_use_at_s <= self._patience_s(device):
-                    holds[gpu] = before
+                if before and now_s - before.in_use_at_s <= self._grace_period_s(device):
+                    usages[gpu] = before
                 elif (used_mib := device.metrics.get("memory_used_mib")) is not None:
-                    self._resting_mib[gpu] = min(used_mib, self._resting_mib.get(gpu, used_mib))
+                    self._unallocated_mib[gpu] = min(used_mib, self._unallocated_mib.get(gpu, used_mib))
                 continue
-            hold = holds[gpu] = before or _Hold(f"{self._node}/{gpu}", now_s)
-            hold.in_use_at_s = now_s
-            hold.memory_mib = device.metrics.get("memory_used_mib", 0)
+            usage = usages[gpu] = before or _Usage(f"{self._node}/{gpu}", now_s)
+            usage.in_use_at_s = now_s
+            usage.memory_mib = device.metrics.get("memory_used_mib", 0)
             if (load_pct := device.metrics.get("utilization_pct", 0)) > IDLE_UTILIZATION_PCT:
-                hold.worked_samples += 1
-                hold.load_pct += (load_pct - hold.load_pct) / hold.worked_samples
-        self._holds = holds
-        for hold in holds.values():
-            if not hold.settled and hold.worked_samples and now_s - hold.since_s >= TOGETHER_S:
-                hold.run = next(
-                    (other.run for other in holds.values() if _alike(hold, other)), f"{hold.run}@{now_s:.0f}"
+                usage.worked_samples += 1
+                usage.load_pct += (load_pct - usage.load_pct) / usage.worked_samples
+        self._usages = usages
+        for usage in usages.values():
+            if not usage.settled and usage.worked_samples and now_s - usage.since_s >= TOGETHER_S:
+                usage.run = next(
+                    (other.run for other in usages.values() if _alike(usage, other)),
+                    f"{usage.run}@{now_s:.0f}",
                 )
-                hold.settled = True
-        return {gpu: hold.run for gpu, hold in holds.items()}
+                usage.settled = True
+        return {gpu: usage.run for gpu, usage in usages.items()}
 
-    def _patience_s(self, device: Device) -> float:
+    def _grace_period_s(self, device: Device) -> float:
         """How long a GPU that shows no use stays with its run."""
         used_mib = device.metrics.get("memory_used_mib")
         if used_mib is None or is_superchip(device.info.model):
             return PAUSE_S
-        return DIP_S if used_mib >= self._resting_mib.get(device.info.id, 0) + CONTEXT_MIB else -1
+        return DIP_S if used_mib >= self._unallocated_mib.get(device.info.id, 0) + CONTEXT_MIB else -1
 
 
-def _alike(hold: _Hold, other: _Hold) -> bool:
-    if not other.settled or abs(hold.since_s - other.since_s) > TOGETHER_S:
+def _alike(usage: _Usage, other: _Usage) -> bool:
+    if not other.settled or abs(usage.since_s - other.since_s) > TOGETHER_S:
         return False
-    return is_same_memory(hold.memory_mib, other.memory_mib) or (
-        is_like_memory(hold.memory_mib, other.memory_mib)
-        and abs(hold.load_pct - other.load_pct) <= LIKE_LOAD_PCT
+    return is_same_memory(usage.memory_mib, other.memory_mib) or (
+        is_like_memory(usage.memory_mib, other.memory_mib)
+        and abs(usage.load_pct - other.load_pct) <= LIKE_LOAD_PCT
     )

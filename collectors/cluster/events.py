@@ -61,8 +61,15 @@ def read_event(item: Json, owners: Owners) -> Note | None:
                 "namespace": namespace,
                 "ownerReferences": [about | {"controller": True}],
             }
-            lineage, maker = owners.lineage(pod), controller_of(pod) or Owner("", "")
-            names = lineage.top.name, maker.kind, maker.name, maker.uid, lineage.top.kind, lineage.cron_run
+            ownership, maker = owners.ownership(pod), controller_of(pod) or Owner("", "")
+            names = (
+                ownership.top.name,
+                maker.kind,
+                maker.name,
+                maker.uid,
+                ownership.top.kind,
+                ownership.cron_run,
+            )
             workload, *whose = (each.lstrip("/")[:MAX_NAME_CHARS] for each in names)
             refusal = Refusal(namespace, workload, first_ms, requests, over[0][:MAX_REASON_CHARS], *whose)
             return Note(namespace, workload, at_ms, refusal=refusal)

@@ -83,11 +83,11 @@ class Informer(Generic[_Kept]):
         self.usable = False
         # A refusal at the start ends the command, which then says why.
         if self.has_worked or error.status not in (UNAUTHORIZED, FORBIDDEN):
-            self._tell(error, "the cluster is not stated meanwhile")
+            self._log_error(error, "the cluster is not stated meanwhile")
         self.error = error
         return None
 
-    def _tell(self, error: ApiError, effect: str) -> None:
+    def _log_error(self, error: ApiError, effect: str) -> None:
         if error.status == GONE:
             logger.info("the watch of %s has expired (410 Gone), so it is listed again", self._paths[0])
         elif not self.error or self.error.status != error.status:
@@ -145,13 +145,13 @@ class OptionalInformer(Informer[_Kept]):
         api: Api,
         paths: Sequence[str],
         convert: Callable[[Json], _Kept | None],
-        look_again_s: float,
+        retry_s: float,
         what: str = "that queued work is",
         fields: str = "",
     ) -> None:
         super().__init__(api, paths, convert, fields)
         self._what = what
-        self._look_again_s = look_again_s
+        self._retry_s = retry_s
         self._trusted_until_s = 0.0
         # Whether the copy is empty only because it can't be read.
         self.unread = False
@@ -167,7 +167,7 @@ class OptionalInformer(Informer[_Kept]):
 
     def _failed(self, error: ApiError) -> float | None:
         if error.status not in (NO_ANSWER, NOT_FOUND):
-            self._tell(error, f"{self._what} not followed meanwhile")
+            self._log_error(error, f"{self._what} not followed meanwhile")
         if error.status == NO_ANSWER or not self.error:
             self._trusted_until_s = time.monotonic() + _GRACE_S * self.has_worked
         self.error = error
@@ -179,4 +179,4 @@ class OptionalInformer(Informer[_Kept]):
             self._objects = {}
             self.changed.set()
         self.usable = True
-        return self._look_again_s if over and error.status in (NOT_FOUND, FORBIDDEN) else None
+        return self._retry_s if over and error.status in (NOT_FOUND, FORBIDDEN) else None

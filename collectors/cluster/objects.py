@@ -42,7 +42,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
     # A claim doesn't say which driver will serve it, so every pod that has one is kept.
     if not _wants_gpus(requests) and not spec.get("resourceClaims"):
         return None
-    lineage, annotations = owners.lineage(metadata), metadata.get("annotations") or {}
+    ownership, annotations = owners.ownership(metadata), metadata.get("annotations") or {}
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     ending, state = _last_exit(containers), _pod_state(item)
     stuck: Json = next(
@@ -54,13 +54,13 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         namespace=metadata["namespace"],
         uid=metadata["uid"],
         state=state,
-        workload=lineage.top.name,
-        run=lineage.run,
-        owner_kind=lineage.top.kind.lstrip("/"),
-        workload_class=lineage.workload_class,
-        team=lineage.team,
-        user=lineage.user,
-        cost_centre=lineage.cost_centre,
+        workload=ownership.top.name,
+        run=ownership.run,
+        owner_kind=ownership.top.kind.lstrip("/"),
+        workload_class=ownership.workload_class,
+        team=ownership.team,
+        user=ownership.user,
+        cost_centre=ownership.cost_centre,
         node=spec.get("nodeName", ""),
         priority=spec.get("priority", 0),
         created_ms=_created_ms(metadata),
@@ -75,7 +75,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         exit_code=ending.get("exitCode"),
         constraints=read_constraints(spec) if state == "waiting" else Constraints(),
         gated=state == "waiting" and bool(spec.get("schedulingGates")),
-        cron_run=lineage.cron_run,
+        cron_run=ownership.cron_run,
     )
 
 
@@ -111,14 +111,14 @@ def _virtual_gpus(annotations: Mapping[str, str]) -> tuple[VirtualGpu, ...]:
 
 def _queued(item: Json, owners: Owners, **fields: Any) -> QueuedWork:
     metadata = item["metadata"]
-    lineage = owners.lineage(metadata)
+    ownership = owners.ownership(metadata)
     return QueuedWork(
         name=metadata["name"],
         namespace=metadata["namespace"],
-        workload=lineage.top.name,
+        workload=ownership.top.name,
         uid=metadata["uid"],
-        owner_kind="" if lineage.top.uid == metadata["uid"] else lineage.top.kind.lstrip("/"),
-        cron_run=lineage.cron_run,
+        owner_kind="" if ownership.top.uid == metadata["uid"] else ownership.top.kind.lstrip("/"),
+        cron_run=ownership.cron_run,
         created_ms=_created_ms(metadata),
         **fields,
     )

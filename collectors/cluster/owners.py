@@ -30,7 +30,7 @@ class Owner(NamedTuple):
     version: str = "v1"
 
 
-class Lineage(NamedTuple):
+class Ownership(NamedTuple):
     top: Owner
     run: str
     workload_class: WorkloadClass
@@ -72,7 +72,7 @@ class Owners:
         self._memory_of = lru_cache(_MAX_REMEMBERED)(lambda path, uid: _Memory())
         self._unreadable: set[str] = set()
 
-    def lineage(self, metadata: Json) -> Lineage:
+    def ownership(self, metadata: Json) -> Ownership:
         """The nearest label wins: the object's own, then its owners', then its namespace's."""
         namespace, own_labels = metadata["namespace"], metadata.get("labels") or {}
         chain, labels = [Owner("/Pod", metadata["name"], metadata["uid"])], own_labels
@@ -95,7 +95,7 @@ class Owners:
         cron_run = chain[-2].name if chain[-1].kind == "batch/CronJob" else ""
         workload_class = labelled or implied or "unknown"
         run = _run(chain, labelled == "training" or (has_ranks and labelled is None))
-        return Lineage(chain[-1], run, workload_class, team, user, cost_centre, cron_run)
+        return Ownership(chain[-1], run, workload_class, team, user, cost_centre, cron_run)
 
     def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
         if not (PATH_PART.fullmatch(owner.name) and PATH_PART.fullmatch(owner.version)):

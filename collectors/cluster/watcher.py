@@ -79,8 +79,8 @@ class ClusterWatcher:
         self._informers = [*self._required, *self._optional.values()]
         self._labels = SelectedLabels()
         self._sent: list[ClusterState] = []
-        self._restate_at_s = 0.0
-        self._stated_ms = 0
+        self._resend_at_s = 0.0
+        self._reported_ms = 0
 
     async def run(self, stop: asyncio.Event) -> None:
         stopping = threading.Event()
@@ -99,7 +99,7 @@ class ClusterWatcher:
                 self._check_rights()
                 # State snapshots need no backlog: while the broker is away, the next round is simply put off.
                 if self._spool.is_empty and all(informer.usable for informer in self._informers):
-                    self._state()
+                    self._report()
         finally:
             stopping.set()
         if not self._sent:
@@ -124,21 +124,21 @@ class ClusterWatcher:
         watcher = Watcher(
             name="collect-cluster",
             state="ok",
-            stated_ms=self._stated_ms,
+            stated_ms=self._reported_ms,
             unread=tuple(name for name, informer in self._optional.items() if informer.unread),
-            refusals=events.refusals(notes, pods, self._stated_ms),
+            refusals=events.refusals(notes, pods, self._reported_ms),
         )
         nodes = self._labels.trim(self._nodes.objects(), pods)
-        return [*events.with_notes(notes, pods, queued, self._stated_ms), *nodes, watcher]
+        return [*events.with_notes(notes, pods, queued, self._reported_ms), *nodes, watcher]
 
-    def _state(self) -> None:
-        due = time.monotonic() >= self._restate_at_s
+    def _report(self) -> None:
+        due = time.monotonic() >= self._resend_at_s
         if not due and not any(informer.changed.is_set() for informer in self._informers):
             return
         for informer in self._informers:
             informer.changed.clear()
         if due:
-            self._stated_ms = time.time_ns() // 10**6
+            self._reported_ms = time.time_ns() // 10**6
         buckets = into_buckets(self._known(), max(len(self._sent), 1))
         if not self._sent:
             kinds = Counter(each.KIND for bucket in buckets for each in bucket.objects)
@@ -148,4 +148,4 @@ class ClusterWatcher:
             if due or len(buckets) != len(self._sent) or bucket != self._sent[bucket.bucket]:
                 self._spool.add(bucket)
         self._sent = buckets
-        self._restate_at_s = time.monotonic() + RESTATE_CLUSTER_MS / 1000 if due else self._restate_at_s
+        self._resend_at_s = time.monotonic() + RESTATE_CLUSTER_MS / 1000 if due else self._resend_at_s

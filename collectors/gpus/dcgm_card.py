@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from collectors.gpus.reading import Claim, Device, fill_utilization
+from collectors.gpus.reading import Consumer, Device, fill_utilization
 from collectors.kernel.driver_messages import pci_address
 from schemas.events import MAX_SLICES_PER_GPU, GpuInfo, Slice
 from schemas.gpu_models import mig_share
@@ -38,13 +38,13 @@ class Card:
         self._last_xids: list[int] = []
         self._xid_counts: list[tuple[int, int]] = []
         self._infos: dict[int | None, GpuInfo] = {}
-        claims: dict[Claim | None, None] = {}
+        consumers: dict[Consumer | None, None] = {}
         own: _Places = []
         borrowed: _Places = []
         for at, (_, metric, _, labels) in enumerate(series):
             self._labels |= labels
             instance = _number(labels.get("GPU_I_ID"))
-            claims[claim := _claim(labels, instance)] = None
+            consumers[consumer := _consumer(labels, instance)] = None
             if instance is not None:
                 self._profiles[instance] = labels.get("GPU_I_PROFILE", "")
             if metric == "xid":
@@ -54,11 +54,11 @@ class Card:
             elif instance is not None and _PER_INSTANCE.fullmatch(metric):
                 self._instances[instance].append((at, metric))
             else:
-                (borrowed if claim or instance is not None else own).append((at, metric))
+                (borrowed if consumer or instance is not None else own).append((at, metric))
         # Rows that name a pod may be that pod's part, so a row that names none is the better one.
         self._board = own + borrowed
         self._xid_places = self._last_xids + [at for at, _ in self._xid_counts]
-        self._claims = list(filter(None, claims))
+        self._consumers = list(filter(None, consumers))
         self._model = self._label("modelName", "model_name", "model")
         self._shares = {
             instance: mig_share(self._model, _number(profile.partition("g")[0]) or 1)
@@ -84,7 +84,7 @@ class Card:
         marks = {int(code): 0.0 for at in self._last_xids if (code := readings[at])}
         marks |= {code: count for at, code in self._xid_counts if (count := readings[at])}
         info = self._info(metrics.get("memory_total_mib", 0))
-        device = Device(info, metrics, slices, claims=self._claims, xid_marks=marks)
+        device = Device(info, metrics, slices, consumers=self._consumers, xid_marks=marks)
         device.has_xid_gauge = any(readings[at] is not None for at in self._xid_places)
         fill_utilization(device)
         return device
@@ -129,10 +129,10 @@ def _metrics(places: _Places, readings: _Readings) -> dict[str, float]:
     return values
 
 
-def _claim(labels: dict[str, str], instance: int | None) -> Claim | None:
+def _consumer(labels: dict[str, str], instance: int | None) -> Consumer | None:
     pod, job = labels.get("pod") or labels.get("pod_name", ""), labels.get("hpc_job", "")
     namespace = labels.get("namespace") or labels.get("pod_namespace", "")
-    return Claim(instance, namespace, pod, job, labels.get("vgpu", "")) if pod or job else None
+    return Consumer(instance, namespace, pod, job, labels.get("vgpu", "")) if pod or job else None
 
 
 def _number(text: str | None) -> int | None:

@@ -51,8 +51,8 @@ class NvmlSource:
         while self._child or not (problem := await self._start()):
             if index >= self._count:
                 break
-            resting = self._resting(index)
-            answer = resting or await self._read(index)
+            backing_off = self._backing_off(index)
+            answer = backing_off or await self._read(index)
             if isinstance(answer, Read):
                 self._known[index] = answer.device.info
                 survey.devices.append(answer.device)
@@ -67,7 +67,7 @@ class NvmlSource:
                     Problem(answer.kind, f"GPU {index}: {answer.detail}", known.id if known else "")
                 )
                 # Otherwise an operator who comes to reset a broken GPU would find it in use by the collector.
-                let_go |= not resting and self._child is not None
+                let_go |= not backing_off and self._child is not None
             index += 1
         else:
             survey.problems.append(problem)
@@ -85,7 +85,7 @@ class NvmlSource:
             *command, stdin=PIPE, stdout=PIPE, limit=_MAX_ANSWER_BYTES
         )
         self._opened.clear()
-        answer = await self._hear(_START_FACTOR * self._watchdog_s)
+        answer = await self._receive(_START_FACTOR * self._watchdog_s)
         if isinstance(answer, Started) and answer.gpus:
             if answer.gpus != self._count:
                 # The indexes have shifted, so what we knew by index no longer holds.
@@ -97,7 +97,7 @@ class NvmlSource:
             return self._driver.explain(Problem(kind, answer.detail))
         return Problem("no_gpus", "the driver is loaded but has no GPU")
 
-    def _resting(self, index: int) -> Failed | None:
+    def _backing_off(self, index: int) -> Failed | None:
         """A GPU is not retried while its last sampler is stuck on it, since a new one would stick too."""
         aside = self._aside.get(index)
         if aside and (time.monotonic() < aside.until_s or aside.child.returncode is None):
@@ -110,7 +110,7 @@ class NvmlSource:
         assert child.stdin is not None
         child.stdin.write(b"%d\n" % index)
         before = self._aside.pop(index, None)
-        answer = await self._hear(self._watchdog_s * (1 if before or index in self._opened else 2))
+        answer = await self._receive(self._watchdog_s * (1 if before or index in self._opened else 2))
         assert not isinstance(answer, Started)
         self._opened.add(index)
         if isinstance(answer, Failed) and not answer.whole_driver:
@@ -119,7 +119,7 @@ class NvmlSource:
             self._aside[index] = _SetAside(answer, periods, until_s, child)
         return answer
 
-    async def _hear(self, timeout_s: float) -> Answer:
+    async def _receive(self, timeout_s: float) -> Answer:
         assert self._child is not None
         assert self._child.stdout is not None
         try:

@@ -19,7 +19,7 @@ _DRIVER_ERRORS: dict[int, ProblemKind] = {
 _LOST_ERRORS = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_GPU_NOT_FOUND)
 
 
-def _say(answer: Answer) -> None:
+def _send(answer: Answer) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
     sys.stdout.buffer.flush()
 
@@ -38,18 +38,18 @@ def main() -> None:
     try:
         nvml.nvmlInit()
         driver = nvml.nvmlSystemGetDriverVersion()
-        _say(Started(nvml.nvmlDeviceGetCount()))
+        _send(Started(nvml.nvmlDeviceGetCount()))
     except nvml.NVMLError as error:
-        _say(_failure(error))
+        _send(_failure(error))
         return
     gpus: dict[int, NvmlGpu] = {}
     for index in map(int, sys.stdin):
         try:
             if index not in gpus:
                 gpus[index] = NvmlGpu(index, driver)
-            _say(Read(gpus[index].read(), gpus[index].mig_change_pending))
+            _send(Read(gpus[index].read(), gpus[index].mig_change_pending))
         except nvml.NVMLError as error:
-            _say(_failure(error))
+            _send(_failure(error))
 
 
 if __name__ == "__main__":

@@ -71,8 +71,10 @@ class OperatorWatch:
                 await self._watch()
             except (_RefusedError, httpx.HTTPError, OSError, ValueError, msgspec.DecodeError) as error:
                 # The text of other errors can quote the token.
-                told = isinstance(error, _RefusedError | httpx.ConnectError | OSError) and str(error)
-                detail = f"can't watch node {self._node} for driver upgrades: {told or type(error).__name__}"
+                reason = isinstance(error, _RefusedError | httpx.ConnectError | OSError) and str(error)
+                detail = (
+                    f"can't watch node {self._node} for driver upgrades: {reason or type(error).__name__}"
+                )
                 self.problem = Problem("operator_unwatched", detail)
             self.answered.set()
             # Spread out, so that a whole fleet doesn't come back in the same instant.

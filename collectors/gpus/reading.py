@@ -9,7 +9,7 @@ from schemas.cluster import Problem
 from schemas.events import GpuInfo, Process, Samples, Slice
 
 
-class Claim(Struct, frozen=True):
+class Consumer(Struct, frozen=True):
     """A pod or job that dcgm-exporter's labels name on a GPU.
 
     `replica` marks one of several that share a device.
@@ -31,7 +31,7 @@ class Device(Struct, omit_defaults=True):
     # Of those, the ones that only draw, such as a display server. They don't count as an allocation.
     graphics_pids: list[int] = []
     instance_of_pid: dict[int, int] = {}
-    claims: list[Claim] = []
+    consumers: list[Consumer] = []
     # By code, a value that changes when dcgm-exporter sees that Xid again.
     xid_marks: dict[int, float] = {}
     has_xid_gauge: bool = False

@@ -24,7 +24,7 @@ _PROGRAM = "(nv-fabricmanage)"
 _STEADY_S = 120
 # At a boot its unit waits for the network.
 _FIRST_START_S = 300
-_RESTATE_S = 300
+_RESEND_S = 300
 # A search reads every process's name, so it is rare where there is no sign of a switch.
 _SEARCH_EVERY_S, _SEARCH_ELSEWHERE_EVERY_S = 30, 600
 _NOTE = "fabric-manager"
@@ -71,7 +71,7 @@ class FabricManagerWatch:
         ]
         self._pid: str | None = None
         self._is_steady = False
-        self._found_s = self._search_at_s = self._restate_at_s = 0.0
+        self._found_s = self._search_at_s = self._resend_at_s = 0.0
         self._down_since_s: float | None = None
 
     @property
@@ -98,7 +98,7 @@ class FabricManagerWatch:
             self._down_since_s = None
         elif self._pid and now_s - self._found_s >= _STEADY_S:
             self._is_steady = self._has_run = True
-            self._down_since_s, self._restate_at_s = None, 0
+            self._down_since_s, self._resend_at_s = None, 0
             self._spool.remember(_NOTE, _Seen(self._boot_id))
             self._spool.add(LoggedFault(self._node, "fabric_manager_down", over=True))
         elif not self._pid and self._is_needed:
@@ -108,8 +108,8 @@ class FabricManagerWatch:
         if self._down_since_s is None:
             self._down_since_s = now_s
         hold_s = _STEADY_S if self._has_run else _FIRST_START_S
-        if now_s >= max(self._down_since_s + hold_s, self._restate_at_s):
-            self._restate_at_s = now_s + _RESTATE_S
+        if now_s >= max(self._down_since_s + hold_s, self._resend_at_s):
+            self._resend_at_s = now_s + _RESEND_S
             detail = "there is no nv-fabricmanager process"
             self._spool.add(LoggedFault(self._node, "fabric_manager_down", detail=detail))
 

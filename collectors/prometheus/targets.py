@@ -34,7 +34,7 @@ def by_host(by_name: ByNode, index: HostIndex, files: Mapping[tuple[str, str], P
             gpu, _, _, labels = each.series
             origin = scrape_target(labels) or files.get((name, gpu), "")
             by_gpu[name, origin, gpu, labels.get("gpu", "")].append(each)
-    sightings = [
+    placements = [
         GpuPlacement(
             name,
             origin,
@@ -46,7 +46,7 @@ def by_host(by_name: ByNode, index: HostIndex, files: Mapping[tuple[str, str], P
         for (name, origin, gpu, slot), own in by_gpu.items()
     ]
     by_node: ByNode = defaultdict(list)
-    for node, own in zip(index.place(sightings), by_gpu.values(), strict=True):
+    for node, own in zip(index.place(placements), by_gpu.values(), strict=True):
         by_node[node] += own
     return by_node
 

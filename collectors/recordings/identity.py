@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collectors.gpus.dcgm_labels import EXPORTER_POD, LOOPBACK
-from collectors.recordings.tables.events import usual_gap_ms
+from collectors.recordings.tables.events import typical_gap_ms
 from collectors.recordings.tables.joining import nearest
 from schemas.clock import MINUTE_MS
 from schemas.text import clean_name, listed
@@ -59,7 +59,7 @@ def _is_made_up(name: str) -> bool:
 def _simultaneous(one: GpuPlacement, other: GpuPlacement) -> NDArray[np.bool_]:
     """For each sample of whichever has fewer, whether the other has a sample at the same time."""
     few_ms, many_ms = sorted((one.times_ms, other.times_ms), key=len)
-    gap_ms = usual_gap_ms(np.diff(many_ms[:1000])) or _LONE_SAMPLE_GAP_MS
+    gap_ms = typical_gap_ms(np.diff(many_ms[:1000])) or _LONE_SAMPLE_GAP_MS
     return nearest(few_ms, many_ms)[1] < _SAME_MOMENT * gap_ms
 
 
@@ -79,25 +79,25 @@ class _Host:
     # By UUID, of the stretch of time that is being placed.
     current: dict[str, list[GpuPlacement]] = field(default_factory=dict)
 
-    def add(self, sighting: GpuPlacement) -> None:
-        self.names[sighting.name] = self.origins[sighting.origin] = None
-        self.last_ms = max(self.last_ms, int(sighting.times_ms[-1]))
-        if sighting.uuid:
-            self.current.setdefault(sighting.uuid, []).append(sighting)
-            if sighting.slot is not None:
-                self.uuids_by_slot.setdefault(sighting.slot, set()).add(sighting.uuid)
+    def add(self, placement: GpuPlacement) -> None:
+        self.names[placement.name] = self.origins[placement.origin] = None
+        self.last_ms = max(self.last_ms, int(placement.times_ms[-1]))
+        if placement.uuid:
+            self.current.setdefault(placement.uuid, []).append(placement)
+            if placement.slot is not None:
+                self.uuids_by_slot.setdefault(placement.slot, set()).add(placement.uuid)
 
-    def others_in_slot(self, sighting: GpuPlacement) -> set[str]:
-        if sighting.slot is None or not sighting.uuid:
+    def others_in_slot(self, placement: GpuPlacement) -> set[str]:
+        if placement.slot is None or not placement.uuid:
             return set()
-        return self.uuids_by_slot.get(sighting.slot, set()) - {sighting.uuid}
+        return self.uuids_by_slot.get(placement.slot, set()) - {placement.uuid}
 
-    def conflicts(self, sighting: GpuPlacement) -> bool:
-        rivals = (each for uuid in self.others_in_slot(sighting) for each in self.current.get(uuid, ()))
-        return any(each.slot == sighting.slot and _overlap(each, sighting) for each in rivals)
+    def conflicts(self, placement: GpuPlacement) -> bool:
+        rivals = (each for uuid in self.others_in_slot(placement) for each in self.current.get(uuid, ()))
+        return any(each.slot == placement.slot and _overlap(each, placement) for each in rivals)
 
-    def reports_beside(self, sighting: GpuPlacement) -> bool:
-        return any(_overlap(each, sighting) for own in self.current.values() for each in own)
+    def reports_beside(self, placement: GpuPlacement) -> bool:
+        return any(_overlap(each, placement) for own in self.current.values() for each in own)
 
 
 class HostIndex:
@@ -113,15 +113,15 @@ class HostIndex:
         self._guessed: dict[str, None] = {}
         self._spellings = {_folded(forced_node): forced_node} if forced_node else {}
 
-    def place(self, sightings: Sequence[GpuPlacement]) -> list[str]:
+    def place(self, placements: Sequence[GpuPlacement]) -> list[str]:
         """The node of each placement."""
-        counts = Counter(each.name for each in sightings).most_common()
+        counts = Counter(each.name for each in placements).most_common()
         spelled = {name: self._spellings.setdefault(_folded(name), name) for name, _ in counts}
-        sightings = [each._replace(name=spelled[each.name]) for each in sightings]
+        placements = [each._replace(name=spelled[each.name]) for each in placements]
         hosts: dict[int, _Host] = {}
         known = len(self._hosts)
-        for group in self._groups(sightings):
-            own = [sightings[at] for at in group]
+        for group in self._groups(placements):
+            own = [placements[at] for at in group]
             if not (host := self._with_these_gpus(own) or self._with_this_name(own)):
                 self._hosts.append(host := _Host())
             for each in own:
@@ -135,7 +135,7 @@ class HostIndex:
             self._nodes.add(host.node)
         for host in self._hosts:
             host.current.clear()
-        return [hosts[at].node for at in range(len(sightings))]
+        return [hosts[at].node for at in range(len(placements))]
 
     def node_of_log(self, name: str, log: Path) -> str:
         """Of several hosts with that name, the one whose readings lie beside the log."""
@@ -158,29 +158,29 @@ class HostIndex:
             if others := [name for name in host.names if name != host.node and len(host.names) > 1]:
                 yield f"{host.node} has the same GPUs under the name {listed(others)}, so it is one node"
 
-    def _groups(self, sightings: Sequence[GpuPlacement]) -> list[list[int]]:
+    def _groups(self, placements: Sequence[GpuPlacement]) -> list[list[int]]:
         """Indexes of placements that are surely of one host: known hosts first, and then by time."""
         sources: dict[tuple[str, str | Path, _Host | None], list[int]] = defaultdict(list)
-        for at, each in enumerate(sightings):
+        for at, each in enumerate(placements):
             host = self._by_uuid.get(_uuid_key(each))
             sources[each.name, each.origin, host if host and each.name in host.names else None].append(at)
         groups = [
-            (host is None, min(int(sightings[at].times_ms[0]) for at in group), group)
+            (host is None, min(int(placements[at].times_ms[0]) for at in group), group)
             for (_, _, host), source in sources.items()
-            for turn in (_turns(sightings, source) if sightings[source[0]].is_anonymous else [source])
-            for group in self._without_conflicts(sightings, turn)
+            for turn in (_turns(placements, source) if placements[source[0]].is_anonymous else [source])
+            for group in self._without_conflicts(placements, turn)
         ]
         return [group for *_, group in sorted(groups)]
 
-    def _without_conflicts(self, sightings: Sequence[GpuPlacement], source: list[int]) -> list[list[int]]:
-        name = sightings[source[0]].name
+    def _without_conflicts(self, placements: Sequence[GpuPlacement], source: list[int]) -> list[list[int]]:
+        name = placements[source[0]].name
         if name == self._forced_node:
             return [source]
         groups: dict[_Host, list[int]] = {}
         for at in source:
             # Files list one host's GPUs before the next host's.
-            host = next((each for each in reversed(groups) if not each.conflicts(sightings[at])), _Host())
-            host.add(sightings[at])
+            host = next((each for each in reversed(groups) if not each.conflicts(placements[at])), _Host())
+            host.add(placements[at])
             groups.setdefault(host, []).append(at)
         if len(groups) > 1 and any(len(group) > 1 for group in groups.values()):
             self._guessed[name] = None
@@ -222,9 +222,9 @@ class HostIndex:
         yield clean_name(f"{name}@{len(self._nodes)}")
 
 
-def _uuid_key(sighting: GpuPlacement) -> str:
-    uuid = sighting.uuid or ""
-    return uuid if REAL_UUID.fullmatch(uuid) else f"{sighting.name} {uuid}"
+def _uuid_key(placement: GpuPlacement) -> str:
+    uuid = placement.uuid or ""
+    return uuid if REAL_UUID.fullmatch(uuid) else f"{placement.name} {uuid}"
 
 
 def _may_be_renamed(host: _Host, group: list[GpuPlacement], shared_gpus: int) -> bool:
@@ -238,15 +238,15 @@ def _may_be_renamed(host: _Host, group: list[GpuPlacement], shared_gpus: int) ->
     return gap_ms <= _RENAME_MS and 2 * shared_gpus > len(host.uuids_by_slot)
 
 
-def _turns(sightings: Sequence[GpuPlacement], source: list[int]) -> list[list[int]]:
+def _turns(placements: Sequence[GpuPlacement], source: list[int]) -> list[list[int]]:
     """Splits the placements wherever every GPU ends before the next GPUs begin."""
     turns: list[list[int]] = []
     end_ms = 0
-    for at in sorted(source, key=lambda at: sightings[at].times_ms[0]):
-        if not turns or sightings[at].times_ms[0] > end_ms + _ROWS_SPREAD_MS:
+    for at in sorted(source, key=lambda at: placements[at].times_ms[0]):
+        if not turns or placements[at].times_ms[0] > end_ms + _ROWS_SPREAD_MS:
             turns.append([])
         turns[-1].append(at)
-        end_ms = max(end_ms, int(sightings[at].times_ms[-1]))
+        end_ms = max(end_ms, int(placements[at].times_ms[-1]))
     return [sorted(turn) for turn in turns]
 
 

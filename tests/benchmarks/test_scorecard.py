@@ -214,12 +214,12 @@ def test_the_command_scores_other_settings_beside_the_defaults(write):
     assert "kept for reporting" in call("--fleet", f"wide:{HELD_OUT_FROM}:30").stderr
 
 
-def test_the_real_set_is_judged_alone_and_each_mistake_is_named(tmp_path):
+def test_the_real_set_is_scored_alone_and_each_mistake_is_named(tmp_path):
     """The judges are the real ones. The labels are made up, so that there is one mistake of each sort."""
     real, reports = tmp_path / "real", tmp_path / "reports"
-    for folder, judge in ((real, "real/score.py"), (reports, "reports/check.py")):
+    for folder, script in ((real, "real/score.py"), (reports, "reports/check.py")):
         folder.mkdir()
-        (tmp_path / judge).symlink_to(public_data(judge))
+        (tmp_path / script).symlink_to(public_data(script))
         (folder / "slow.csv").symlink_to(public_data("recordings/4xh100-slow-gpu.csv"))
     (real / "mislabelled.csv").symlink_to(real / "slow.csv")
     recording = {"gpu_days": 2, "flags": [], "unjudged": [], "one_process": True}

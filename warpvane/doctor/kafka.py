@@ -18,7 +18,7 @@ from warpvane.doctor.broker import Operation, Topic, describe_topics, may_join
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import Scope, Service
 from warpvane.doctor.threads import run_async
-from warpvane.doctor.topics import is_a_replays, judge_topic, keeps_senders_times
+from warpvane.doctor.topics import check_topic, is_a_replays, keeps_senders_times
 
 # As for a collector. Finding out why a connection failed takes as long again.
 _REQUEST_S = 5
@@ -192,7 +192,7 @@ class _Visit:
             for leader in {each.leader for each in topic.partitions if each.leader >= 0}:
                 if not await self._client.ready(leader):
                     raise NodeNotReadyError(f"broker {leader}, which leads {topic.name}, doesn't answer")
-            found += judge_topic(self._kafka, topic, await self._is_live(topic))
+            found += check_topic(self._kafka, topic, await self._is_live(topic))
         # A large fleet has hundreds, and what is wrong with one must not scroll away.
         for status, state in (
             ("ok", "are set up as they should be"),

@@ -45,7 +45,7 @@ class _Login:
             [str(each) for each in rights if each.group in self._groups and not self.may(each)], _MOST_LISTED
         )
 
-    def judge(self, check: str, account: Account) -> list[Finding]:
+    def check_account(self, check: str, account: Account) -> list[Finding]:
         fix = f"bind the ClusterRole of {account.manifest} to this account, or run as that file's own"
         if lacking := self._lacking(account.needed):
             return [failed(check, f"{check} can't work, since {self.name} may not {lacking}", fix)]
@@ -110,16 +110,16 @@ def _own_rights(scope: Scope, login: _Login, is_the_pods: bool) -> Iterator[Find
         reclaims = login.name == reclaim.account
         watches = not reclaims
     if watches:
-        yield from login.judge(Service.COLLECT_CLUSTER, WATCHER)
+        yield from login.check_account(Service.COLLECT_CLUSTER, WATCHER)
     if reclaims:
         if login.name != reclaim.account:
             detail = (
                 f"--apply runs only as {reclaim.account}, and these credentials are those of {login.name}"
             )
             yield failed(Service.RECLAIM, detail, "run as that account, or change reclaim.account")
-        yield from login.judge(Service.RECLAIM, RECLAIM)
+        yield from login.check_account(Service.RECLAIM, RECLAIM)
         if reclaim.cordon:
-            yield from login.judge("reclaim.cordon", CORDON)
+            yield from login.check_account("reclaim.cordon", CORDON)
 
 
 def _actions(scope: Scope, cluster: ActionCluster, check: str) -> list[Finding]:
@@ -128,7 +128,9 @@ def _actions(scope: Scope, cluster: ActionCluster, check: str) -> list[Finding]:
     if not cluster.in_cluster:
         if not is_asked and scope.in_container and not Path(cluster.kubeconfig).expanduser().exists():
             return [skipped(check, f"the kubeconfig for {check} is not mounted in this container")]
-        return _Login(scope, KubernetesSettings(cluster.kubeconfig, cluster.context)).judge(check, ACTIONS)
+        return _Login(scope, KubernetesSettings(cluster.kubeconfig, cluster.context)).check_account(
+            check, ACTIONS
+        )
     if not scope.in_pod:
         finding = failed if is_asked else skipped
         return [
@@ -139,7 +141,7 @@ def _actions(scope: Scope, cluster: ActionCluster, check: str) -> list[Finding]:
     if is_asked or scope.has_pods_token:
         login = _Login(scope, KubernetesSettings())
         if is_asked or login.name.endswith("actions") or login.may(ACTIONS.telling):
-            return login.judge(check, ACTIONS)
+            return login.check_account(check, ACTIONS)
     return [
         skipped(
             check, f"this pod's account is not the one for {check}", "pass --for serve to see what it lacks"

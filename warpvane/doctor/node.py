@@ -60,20 +60,20 @@ class Node:
         self._scope, self._settings = scope, scope.settings.collect
         self._driver = HostDriver(self._settings)
         self._lock = threading.Lock()
-        self._looked: NodeReading | None = None
+        self._polled: NodeReading | None = None
 
-    def _survey(self) -> NodeReading:
+    def _reading(self) -> NodeReading:
         """One reading of the GPUs serves all checks."""
         with self._lock:
-            self._looked = self._looked or run_async(self._look())
-            return self._looked
+            self._polled = self._polled or run_async(self._poll())
+            return self._polled
 
     def let_go(self) -> None:
         """Waits for a poll that is being given up, or its sampler process would outlive us."""
         if self._lock.acquire(timeout=_END_SAMPLER_S):
             self._lock.release()
 
-    async def _look(self) -> NodeReading:
+    async def _poll(self) -> NodeReading:
         # The poll ends before the deadline, so that the checks that wait for it still get their turn.
         source, wait_s = gpu_source(self._settings), 0.8 * self._scope.deadline_s
         try:
@@ -90,7 +90,7 @@ class Node:
     def _is_meant_to_collect(self) -> bool:
         if self._scope.is_for_a_node or self._settings.dcgm_url or self._settings.node:
             return True
-        survey = self._survey()
+        survey = self._reading()
         if survey.devices or any(each.kind not in _NO_DRIVER for each in survey.problems):
             return True
         # Every container on a GPU node sees the bus, though few are given the driver.
@@ -100,7 +100,7 @@ class Node:
         return self._scope.needs(part) or self._is_meant_to_collect()
 
     def check_driver(self) -> Iterator[Finding]:
-        survey, source = self._survey(), "dcgm-exporter" if self._settings.dcgm_url else "NVML"
+        survey, source = self._reading(), "dcgm-exporter" if self._settings.dcgm_url else "NVML"
         on_bus = self._driver.gpus_on_bus()
         if not self._applies(Part.DRIVER):
             where = "this container is given no GPU" if on_bus else "this machine has no NVIDIA GPU"
@@ -158,7 +158,7 @@ class Node:
         if not self._applies(Part.KUBELET):
             yield skipped(str(socket), _NO_GPU)
             return
-        devices = self._survey().devices
+        devices = self._reading().devices
         with closing(Binder("", Path(self._settings.proc_dir), socket)) as binder:
             bindings = binder.bind(devices) or ()
         detail = binder.problem.detail if binder.problem else ""

@@ -23,7 +23,7 @@ def is_a_replays(topic: Topic) -> bool:
     return keeps_senders_times(topic) and (topic.config or {}).get(_RETENTION) == _FOR_EVER
 
 
-def judge_topic(kafka: KafkaSettings, topic: Topic, is_live: bool) -> list[Finding]:
+def check_topic(kafka: KafkaSettings, topic: Topic, is_live: bool) -> list[Finding]:
     """`is_live` says that real nodes write to it, whose clocks may be wrong."""
     found = list(_problems(kafka, topic, is_live))
     if topic.config is None:

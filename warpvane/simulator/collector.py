@@ -13,7 +13,7 @@ from warpvane.simulator.hardware import ALL_METRICS
 from warpvane.simulator.nodes import Node
 from warpvane.simulator.world import World
 
-_RESTATE_MS = 60_000
+_RESEND_MS = 60_000
 _LOST_SAMPLES = 0.002
 _SAMPLES_WITH_A_HOLE = 0.005
 _HOST_MEMORY_MIB = 1_031_000
@@ -33,19 +33,19 @@ class Collector:
         self._utilization = self._metrics.index("utilization_pct")
         self._unnamed = UnnamedRuns(node.name)
         self._guessed: tuple[Binding, ...] = ()
-        self._stated: dict[type, Event] = {}
+        self._last_sent: dict[type, Event] = {}
         self._run = ""
-        self._restate_at_ms = 0
+        self._resend_at_ms = 0
 
     def events(self, time_ms: int, readings: Column, chance: float) -> list[Event]:
         node = self.node
-        due = time_ms >= self._restate_at_ms or node.collector_run != self._run
+        due = time_ms >= self._resend_at_ms or node.collector_run != self._run
         samples = self._samples(readings[self._rows], chance, due) if chance >= _LOST_SAMPLES else None
         if samples and not node.has_bindings:
             self._guess_bindings(samples, time_ms)
-        events = self._levels(due) if due or node.changed else []
+        events = self._snapshots(due) if due or node.changed else []
         if due:
-            self._restate_at_ms, self._run = time_ms + _RESTATE_MS, node.collector_run
+            self._resend_at_ms, self._run = time_ms + _RESEND_MS, node.collector_run
         return [*events, samples] if samples else events
 
     def _guess_bindings(self, samples: Samples, time_ms: int) -> None:
@@ -58,15 +58,19 @@ class Collector:
         self._guessed = as_bindings(unnamed_allocations(self._unnamed.update(devices, time_ms / 1000)))
         self.node.changed = True
 
-    def _levels(self, due: bool) -> list[Event]:
+    def _snapshots(self, due: bool) -> list[Event]:
         node = self.node
         bindings = tuple(node.bindings.values()) if node.has_bindings else self._guessed
-        levels: list[Event] = [node.inventory, Bindings(node.name, bindings)]
+        snapshots: list[Event] = [node.inventory, Bindings(node.name, bindings)]
         if self._has_agent:
-            levels = [Boot(node.name, node.boot_id), *levels, Status(node.name, node.problems)]
-        news = levels if due else [level for level in levels if self._stated[type(level)] != level]
-        self._stated, node.changed = {type(level): level for level in levels}, False
-        return news
+            snapshots = [Boot(node.name, node.boot_id), *snapshots, Status(node.name, node.problems)]
+        changed = (
+            snapshots
+            if due
+            else [snapshot for snapshot in snapshots if self._last_sent[type(snapshot)] != snapshot]
+        )
+        self._last_sent, node.changed = {type(snapshot): snapshot for snapshot in snapshots}, False
+        return changed
 
     def _samples(self, own: Column, chance: float, with_ports: bool) -> Samples:
         node, width = self.node, len(self._metrics)
@@ -101,15 +105,15 @@ class Collector:
                     values[index * width + memory] * part // 1,
                     values[index * width + utilization] * part // 1,
                 )
-                for tenants in node.tenants.values()
-                for index, pid, program, part in tenants
+                for processes in node.processes.values()
+                for index, pid, program, part in processes
                 if index not in node.unreadable
             ]
         )
 
     def _ports(self, nvlink_mib_s: float) -> tuple[Port, ...]:
         # About a tenth of a collective's traffic leaves the node.
-        moved_bytes = int(nvlink_mib_s * 2**20 * _RESTATE_MS / 1000 / 10)
+        moved_bytes = int(nvlink_mib_s * 2**20 * _RESEND_MS / 1000 / 10)
         for port in self.node.ports:
             if moved_bytes and port.state == "active":
                 port.counters["sent_bytes"] += moved_bytes

@@ -60,7 +60,7 @@ class Gpus:
         # Leaky chips need more power for the same work, which puts healthy clocks 8-9% apart at the cap.
         silicon = 1 + rng.normal(0, 0.04, count).clip(-0.065, 0.065)
         self._span_w = (of_model("limit_w") - self._loaded_w) * silicon
-        self._sound_c_per_w = of_model("rise_c") / of_model("limit_w") * rng.uniform(0.82, 1.18, count)
+        self._healthy_c_per_w = of_model("rise_c") / of_model("limit_w") * rng.uniform(0.82, 1.18, count)
         self._temperature_c: Column | None = None
 
         # What workloads set.
@@ -73,7 +73,7 @@ class Gpus:
         self.clock_ceiling, self.forced_reasons = np.ones(count), np.zeros(count)
         # What a broken sensor says in place of the true power.
         self.false_power_w = np.full(count, np.nan)
-        self.c_per_w, self.memory_rise = self._sound_c_per_w.copy(), np.full(count, 1.15)
+        self.c_per_w, self.memory_rise = self._healthy_c_per_w.copy(), np.full(count, 1.15)
         self.counts_per_s = {name: np.zeros(count) for name in COUNTERS}
         self.pcie_gain = np.ones(count)
 
@@ -104,7 +104,7 @@ class Gpus:
         wanted_w: Column = self._span_w[slots] * load
         return wanted_w
 
-    def usual_clock(self, slots: Slots, load: float) -> Column:
+    def normal_clock(self, slots: Slots, load: float) -> Column:
         """As a share of the highest clock, under this load and the present power limit."""
         allowed_w = self["power_limit_w"][slots] * _CAP_HEADROOM - self._loaded_w[slots]
         clock: Column = (allowed_w / self._wanted_w(slots, load)).clip(max=1) ** (1 / _POWER_EXPONENT)
@@ -121,7 +121,7 @@ class Gpus:
         return (temperature_c - self._inlet_c[slots]) / (self.c_per_w[slots] * power_w)
 
     def mend_cooling(self, slots: Slots) -> None:
-        self.c_per_w[slots], self.memory_rise[slots] = self._sound_c_per_w[slots], 1.15
+        self.c_per_w[slots], self.memory_rise[slots] = self._healthy_c_per_w[slots], 1.15
 
     def read(self, time_s: float, interval_s: int) -> Column:
         """Moves on by one interval. Returns a row of `ALL_METRICS` for each GPU."""

@@ -10,7 +10,7 @@ from warpvane.simulator.nodes import Node
 
 GPU_RESOURCE = "nvidia.com/gpu"
 POOL_LABEL = "karpenter.sh/nodepool"
-_RESTATE_MS = 300_000
+_RESEND_MS = 300_000
 # With a few objects to a GPU at most, a bucket stays under 200 KB.
 _GPUS_PER_BUCKET = 128
 
@@ -23,7 +23,7 @@ class Kubernetes:
         count = min(1 << (gpus // _GPUS_PER_BUCKET).bit_length(), MAX_BUCKETS)
         self._buckets: list[dict[str, WatchedObject]] = [{} for _ in range(count)]
         self._changed: set[int] = set()
-        self._restate_at_ms = 0
+        self._resend_at_ms = 0
 
     def _bucket(self, key: str) -> dict[str, WatchedObject]:
         number = bucket_of(key, len(self._buckets))
@@ -63,8 +63,8 @@ class Kubernetes:
         self.remove(f"node//{node.name}")
 
     def states(self, time_ms: int) -> Iterator[ClusterState]:
-        if time_ms >= self._restate_at_ms:
-            self._changed, self._restate_at_ms = set(range(len(self._buckets))), time_ms + _RESTATE_MS
+        if time_ms >= self._resend_at_ms:
+            self._changed, self._resend_at_ms = set(range(len(self._buckets))), time_ms + _RESEND_MS
         changed, self._changed = self._changed, set()
         for number in sorted(changed) if self.present else ():
             objects = tuple(item for _, item in sorted(self._buckets[number].items()))

@@ -28,7 +28,7 @@ _PORT_ERRORS = {
 }
 
 
-class Tenant(NamedTuple):
+class GpuProcess(NamedTuple):
     """A process, with its part of the GPU's memory and work."""
 
     gpu_index: int
@@ -56,7 +56,7 @@ class Node:
         self.first_slot = first_slot
         self.slots = np.arange(first_slot, first_slot + size)
         self.bindings: dict[str, Binding] = {}
-        self.tenants: dict[str, list[Tenant]] = {}
+        self.processes: dict[str, list[GpuProcess]] = {}
         self.slices: tuple[Slice, ...] = ()
         self.problems: tuple[Problem, ...] = ()
         # By index.

@@ -8,9 +8,9 @@ from schemas.cluster import Pod, QueuedWork, WorkloadClass
 from schemas.events import Binding
 from warpvane.simulator.gpus import IDLE, Activity, Column, Slots
 from warpvane.simulator.kubernetes import GPU_RESOURCE
-from warpvane.simulator.nodes import Node, Tenant
+from warpvane.simulator.nodes import GpuProcess, Node
 from warpvane.simulator.timeline import Script
-from warpvane.simulator.world import Lane, Workload
+from warpvane.simulator.world import GpuGroup, Workload
 
 OWNER_KINDS = {
     "training": "kubeflow.org/PyTorchJob",
@@ -25,20 +25,20 @@ class Run:
 
     def __init__(
         self,
-        lane: Lane,
+        group: GpuGroup,
         workload: Workload,
         share: float = 1,
         resource: str = GPU_RESOURCE,
         instance: int | None = None,
     ) -> None:
-        self.lane, self.workload, self.slots = lane, workload, lane.slots
-        self._world, self._share, self._resource = lane.world, share, resource
+        self.group, self.workload, self.slots = group, workload, group.slots
+        self._world, self._share, self._resource = group.world, share, resource
         self._instances = () if instance is None else ((instance,),)
-        self._number = next(lane.world.numbers)
-        self.id = f"{lane.rng.getrandbits(64):016x}"
-        self._class: WorkloadClass = workload.workload_class if lane.world.spec.classes else "unknown"
-        self._nodes = lane.nodes
-        self._created_ms = lane.world.tick_ms
+        self._number = next(group.world.numbers)
+        self.id = f"{group.rng.getrandbits(64):016x}"
+        self._class: WorkloadClass = workload.workload_class if group.world.spec.classes else "unknown"
+        self._nodes = group.nodes
+        self._created_ms = group.world.tick_ms
         self._pods: list[str] = []
         self._queued = ""
         self._scripts: list[Script] = []
@@ -64,10 +64,10 @@ class Run:
                 reason="couldn't assign flavors to pod set main: insufficient unused quota",
             )
         )
-        yield self.lane.minutes(0.1, 4)
+        yield self.group.minutes(0.1, 4)
         kubernetes.change(self._queued, state="running", reason="")
         self._put_pods(state="waiting", reason="no node has enough free nvidia.com/gpu")
-        yield self.lane.minutes(0, 0.5)
+        yield self.group.minutes(0, 0.5)
         self.start()
 
     def start(self) -> "Run":
@@ -83,7 +83,7 @@ class Run:
                 )
             else:
                 run = f"slurm/{self._number}"
-                node.bindings[self.id] = self.lane.own_binding(
+                node.bindings[self.id] = self.group.own_binding(
                     Binding(run, ids, name, team, team, self._class, shares)
                 )
             node.changed = True
@@ -118,7 +118,7 @@ class Run:
             )
             for rank, node in enumerate(self._nodes)
         )
-        self._pods = [self._world.kubernetes.put(self.lane.own_pod(pod)) for pod in pods]
+        self._pods = [self._world.kubernetes.put(self.group.own_pod(pod)) for pod in pods]
 
     def change_pods(self, **fields: Any) -> None:
         for key in self._pods:
@@ -133,19 +133,20 @@ class Run:
         self._world.gpus.activity[:, self.slots if slots is None else slots] = np.array(activity)[:, None]
         self.working = activity is self.work
 
-    def hold(self, share_of_card: float | Column) -> None:
+    def take_memory(self, share_of_card: float | Column) -> None:
         """Takes GPU memory. The run's processes appear with the first memory that it takes."""
-        held_mib = np.broadcast_to(share_of_card * self.lane.kit.model.memory_mib, len(self.slots))
+        held_mib = np.broadcast_to(share_of_card * self.group.kit.model.memory_mib, len(self.slots))
         self._world.gpus.memory_mib[self.slots] = held_mib
-        if self.id not in self._nodes[0].tenants:
+        if self.id not in self._nodes[0].processes:
             self.launch(self.slots[held_mib > 0])
 
     def launch(self, slots: Slots, part: float = 1) -> None:
-        pid, program = self.lane.rng.randrange(2000, 4_000_000), self.workload.name[:15]
+        pid, program = self.group.rng.randrange(2000, 4_000_000), self.workload.name[:15]
         for node in self._nodes:
             indexes = (index for index in self._indexes(node) if node.first_slot + index in slots)
-            node.tenants[self.id] = [
-                Tenant(index, pid if self.is_one_process else pid + index, program, part) for index in indexes
+            node.processes[self.id] = [
+                GpuProcess(index, pid if self.is_one_process else pid + index, program, part)
+                for index in indexes
             ]
 
     def halt(self) -> None:
@@ -158,7 +159,7 @@ class Run:
         """Its processes end, but it keeps its GPUs."""
         self.halt()
         for node in self._nodes:
-            node.tenants.pop(self.id, None)
+            node.processes.pop(self.id, None)
         if self._share == 1:
             gpus = self._world.gpus
             self.do(IDLE)
@@ -173,7 +174,7 @@ class Run:
         reason = reason or ("Error" if exit_code else "Completed")
         self.change_pods(state="finished", exit_code=exit_code, exit_reason=reason, reason="")
         self._world.kubernetes.change(self._queued, state="finished")
-        self._world.timeline.spawn(self._collect_garbage(self.lane.finished_pods_stay_s))
+        self._world.timeline.spawn(self._collect_garbage(self.group.finished_pods_stay_s))
 
     def delete(self) -> None:
         """Ends it as a scale-down or an eviction does, leaving no pod."""

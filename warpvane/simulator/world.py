@@ -55,8 +55,8 @@ class World:
     def log_xid(self, slot: int, code: int, text: str, lines: int = 1, kind: XidKind = "xid") -> None:
         node = self.node_of[slot]
         gpu = node.inventory.gpus[slot - node.first_slot]
-        tenants = (each for some in node.tenants.values() for each in some if each.gpu_index == gpu.index)
-        tenant = next(tenants, None) if kind == "xid" else None
+        processes = (each for some in node.processes.values() for each in some if each.gpu_index == gpu.index)
+        process = next(processes, None) if kind == "xid" else None
         node.log_seq += lines
         xid = Xid(
             node.name,
@@ -64,8 +64,8 @@ class World:
             code,
             str(gpu.pci) if kind == "xid" else "0000:05:00",
             text,
-            pid=tenant.pid if tenant else None,
-            process=tenant.program if tenant else None,
+            pid=process.pid if process else None,
+            process=process.program if process else None,
             uuid=gpu.uuid if kind == "xid" else None,
             count=lines,
             boot_id=node.boot_id,
@@ -75,7 +75,7 @@ class World:
 
 
 @dataclass
-class Lane:
+class GpuGroup:
     """Some GPUs of one kit. Only one scenario runs on them, with its own random numbers."""
 
     finished_pods_stay_s: ClassVar[float] = 10 * MINUTE_S
@@ -141,11 +141,11 @@ class Lane:
         self.leave_open(["underutilized"], workload, "a healthy workload that is at times under 20%")
 
 
-class Story(NamedTuple):
+class Scenario(NamedTuple):
     """A script, and the GPUs that it needs: some on a shared node, or else whole nodes."""
 
     name: str
-    script: Callable[[Lane], Script]
+    script: Callable[[GpuGroup], Script]
     gpus: tuple[int, ...] = ()
     nodes: tuple[int, ...] = (1,)
     suits: Callable[[Kit], bool] = lambda kit: True

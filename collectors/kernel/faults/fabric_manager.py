@@ -43,7 +43,7 @@ class FabricManagerLines:
         self._has_nvlink5 = False
 
     def read(self, line: str, program: str | None) -> DriverError | FaultLine | None:
-        if not _speaks_for_fabric_manager(line, program):
+        if not _is_from_fabric_manager(line, program):
             return None
         if error := _SXID.search(line):
             text = f"{error['severity'].capitalize()}, reported by Fabric Manager"
@@ -77,7 +77,7 @@ class FabricManagerLines:
         return FaultLine("fabric_manager_down", detail=f'systemd says "{reason}"')
 
 
-def _speaks_for_fabric_manager(line: str, program: str | None) -> bool:
+def _is_from_fabric_manager(line: str, program: str | None) -> bool:
     if program is None:
         return bool(OWN_LINE.search(line)) or is_bare(line)
     return bool(re.search(_UNIT, line)) if program == "systemd" else program.startswith(_PROGRAMS)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from collectors.gpus.dcgm_card import Card, Series
 from collectors.gpus.dcgm_page import blank_from
 from collectors.gpus.reading import Device
-from collectors.recordings.tables.events import usual_gap_ms
+from collectors.recordings.tables.events import typical_gap_ms
 from schemas.clock import HOUR_MS
 
 # dcgm-exporter's default.
@@ -30,7 +30,7 @@ class History(NamedTuple):
 
 
 def interval_ms(histories: Sequence[History]) -> int | None:
-    return usual_gap_ms(np.diff(max((each.times_ms for each in histories), key=len)))
+    return typical_gap_ms(np.diff(max((each.times_ms for each in histories), key=len)))
 
 
 def pages(histories: Sequence[History], every_ms: int) -> Iterator[tuple[int, list[Device]]]:

@@ -13,7 +13,7 @@ from collectors.kernel.gauge import GaugeXids
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, interval_ms, pages
 from collectors.recordings.exporter.workloads import Workloads
 from collectors.recordings.identity import HostIndex
-from collectors.recordings.tables.events import MISSED_SAMPLES, RESTATE_MS
+from collectors.recordings.tables.events import MISSED_SAMPLES, RESEND_MS
 from collectors.recordings.tables.rows import MAX_GPUS, MAX_ROWS, too_many_gpus, too_many_rows
 from collectors.recordings.tables.unreadable_gpus import FAULTS, STOPPED
 from schemas.cluster import Problem
@@ -55,7 +55,7 @@ class Scrapes:
         shown = pages(histories, node.interval_ms) if histories else ()
         failures = ((time_ms, list[Device]()) for time_ms in sorted(failed_ms))
         for time_ms, devices in heapq.merge(shown, failures, key=lambda page: page[0]):
-            node.look(time_ms, devices)
+            node.add_scrape(time_ms, devices)
             self.rows += len(devices)
             if self.rows > MAX_ROWS:
                 raise too_many_rows()
@@ -81,11 +81,11 @@ class _Node:
         self._gauge = GaugeXids(name, self)
         self._labels = LabelledAllocations(workloads.allocation)
         self._unnamed = UnnamedRuns(name)
-        self._stated: dict[type, tuple[NodeEvent, int]] = {}
+        self._last_sent: dict[type, tuple[NodeEvent, int]] = {}
         self._held_by: object = None
         self._bindings = Bindings(name, ())
 
-    def look(self, time_ms: int, devices: list[Device]) -> None:
+    def add_scrape(self, time_ms: int, devices: list[Device]) -> None:
         """No devices means that the scrape failed."""
         if devices:
             self._answered_ms = time_ms
@@ -99,15 +99,15 @@ class _Node:
         survey = survey or NodeReading(problems=[_FROZEN])
         problems = self._expected_gpus.update(survey, now_s) + self._gauge.update(survey.devices, True, now_s)
         if known := self._expected_gpus.devices:
-            self._state(Inventory(self._name, tuple([device.info for device in known])))
+            self._send_snapshot(Inventory(self._name, tuple([device.info for device in known])))
             self._bind(known)
-        self._state(Status(self._name, tuple(problems)))
+        self._send_snapshot(Status(self._name, tuple(problems)))
         self._emit(Timed(time_ms, as_samples(self._name, self.interval_ms, survey.devices)))
 
     def stop(self) -> None:
         """A node may have been scaled down, or Prometheus off. Only a failed scrape shows a fault."""
         if self._now_ms >= 0:
-            self._state(Status(self._name, (FAULTS[STOPPED],)))
+            self._send_snapshot(Status(self._name, (FAULTS[STOPPED],)))
 
     def _bind(self, known: list[Device]) -> None:
         labelled = self._labels.update(known, only_source=True)
@@ -116,13 +116,13 @@ class _Node:
         if (labelled, runs) != self._held_by:
             self._held_by = labelled, runs
             self._bindings = Bindings(self._name, as_bindings(labelled | unnamed_allocations(runs)))
-        self._state(self._bindings)
+        self._send_snapshot(self._bindings)
 
-    def _state(self, level: NodeEvent) -> None:
-        before, due_ms = self._stated.get(type(level), (None, 0))
-        if level != before or self._now_ms >= due_ms:
-            self._stated[type(level)] = level, self._now_ms + RESTATE_MS
-            self._emit(Timed(self._now_ms, level))
+    def _send_snapshot(self, snapshot: NodeEvent) -> None:
+        before, due_ms = self._last_sent.get(type(snapshot), (None, 0))
+        if snapshot != before or self._now_ms >= due_ms:
+            self._last_sent[type(snapshot)] = snapshot, self._now_ms + RESEND_MS
+            self._emit(Timed(self._now_ms, snapshot))
 
     def add(self, event: Event) -> None:
         self._on_xid(Timed(self._now_ms, event))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from collectors.bindings.exporter_labels import pod_allocation
 from collectors.bindings.processes import job_binding
 from collectors.cluster.kinds import KINDS, Kind
-from collectors.gpus.reading import Claim
+from collectors.gpus.reading import Consumer
 from schemas.events import Binding
 from schemas.text import qualified
 
@@ -33,16 +33,16 @@ class Workloads:
     def __init__(self) -> None:
         self.pod_owners: dict[Named, Owner] = {}
         self.job_owners: dict[Named, Owner] = {}
-        self._allocations: dict[Claim, Binding] = {}
+        self._allocations: dict[Consumer, Binding] = {}
 
-    def allocation(self, claim: Claim) -> Binding:
-        if claim not in self._allocations:
-            self._allocations[claim] = (
-                self._pod(claim.namespace, claim.pod)
-                if claim.pod
-                else job_binding(claim.slurm_job, account="", user="", name=f"job {claim.slurm_job}")
+    def allocation(self, consumer: Consumer) -> Binding:
+        if consumer not in self._allocations:
+            self._allocations[consumer] = (
+                self._pod(consumer.namespace, consumer.pod)
+                if consumer.pod
+                else job_binding(consumer.slurm_job, account="", user="", name=f"job {consumer.slurm_job}")
             )
-        return self._allocations[claim]
+        return self._allocations[consumer]
 
     def _pod(self, namespace: str, pod: str) -> Binding:
         allocation = pod_allocation(namespace, pod)

@@ -35,7 +35,8 @@ def log_events(
     end_ms = max([*dated_ms, *(event.time_ms for event in events), samples_end_ms or 0])
     for node, own in sorted(entries.items()):
         offset_ms = next(
-            (ms for ms in (boot_time_ms, _boot_from_twins(own), booted_ms.get(node)) if ms is not None), None
+            (ms for ms in (boot_time_ms, _boot_from_duplicates(own), booted_ms.get(node)) if ms is not None),
+            None,
         )
         placed = offset_ms is not None
         if not placed and (undated_ms := [entry.time_ms for entry in own if not entry.dated]):
@@ -85,7 +86,7 @@ def with_gauge_xids(logged: list[Timed], gauged: list[Timed]) -> list[Timed]:
     return sorted(logged + news, key=lambda timed: timed.time_ms)
 
 
-def _boot_from_twins(entries: list[Entry]) -> int | None:
+def _boot_from_duplicates(entries: list[Entry]) -> int | None:
     """A bug report prints one error from the journal and again from dmesg, which ties the two clocks."""
     dated_ms = {_wording(entry.error): entry.time_ms for entry in sorted(entries, key=_time) if entry.dated}
     for entry in reversed(entries):

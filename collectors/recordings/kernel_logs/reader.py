@@ -93,7 +93,7 @@ class KernelLogReader:
         self._earlier_boots_ms: dict[str, int] = {}
 
     def read(self, lines_read_elsewhere: Container[int] = ()) -> KernelLog:
-        self._look_at_head()
+        self._inspect_head()
         for number, line in _with_whole_mismatches(self._log.file.lines()):
             if number in lines_read_elsewhere:
                 continue
@@ -113,7 +113,7 @@ class KernelLogReader:
                 self._last = Stamp(wall_ms=min(int(journal[1]) // 1000, MAX_TIME_MS))
         return self._log
 
-    def _look_at_head(self) -> None:
+    def _inspect_head(self) -> None:
         """A log with no Xid in it is good news, and must not be taken for a file of unknown kind."""
         lines = [line for _, line in self._log.file.head]
         stamps = list(map(copy(self._stamps).read, lines))

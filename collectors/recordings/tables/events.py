@@ -18,7 +18,7 @@ from schemas.events import Bindings, Inventory, LoggedFault, Samples, Status, Ti
 
 _BLOCK_ROWS = 1024
 # State snapshots are repeated, so that a worker which starts in the middle learns them.
-RESTATE_MS = 5 * MINUTE_MS
+RESEND_MS = 5 * MINUTE_MS
 # The rows of one sample are a little apart in time, but less than a whole interval.
 _SAME_SAMPLE = 0.9
 MISSED_SAMPLES = 3
@@ -33,13 +33,13 @@ class _Sample(NamedTuple):
     values: list[float | None]
 
 
-def usual_gap_ms(gaps_ms: NDArray[np.int64]) -> int | None:
+def typical_gap_ms(gaps_ms: NDArray[np.int64]) -> int | None:
     gaps_ms = gaps_ms[gaps_ms > 0]
     return min(int(np.quantile(gaps_ms, 0.5, method="lower")), HOUR_MS) if len(gaps_ms) else None
 
 
 def sampling_interval_ms(rows: Rows, by_gpu: dict[int, NDArray[np.intp]]) -> int:
-    return usual_gap_ms(np.concatenate([np.diff(rows.time_ms[own]) for own in by_gpu.values()])) or 1000
+    return typical_gap_ms(np.concatenate([np.diff(rows.time_ms[own]) for own in by_gpu.values()])) or 1000
 
 
 def recording_stops(
@@ -70,9 +70,9 @@ def node_events(
     allocations: dict[int, int] = {}
     last: dict[int, int] = {}
     faults: dict[int, int] = {}
-    restate_at_ms = 0
+    resend_at_ms = 0
     for time_ms, sampled, failed, values in _samples(rows, order, interval_ms):
-        due = time_ms >= restate_at_ms
+        due = time_ms >= resend_at_ms
         if due or sampled != last:
             last, before = sampled, allocations
             allocations = _without_replaced(store, allocations, sampled) | sampled
@@ -80,12 +80,12 @@ def node_events(
                 yield Timed(time_ms, Inventory(node, tuple(store.gpus[gpu].info for gpu in allocations)))
             if (due or allocations != before) and set(allocations.values()) != {NOT_RECORDED}:
                 yield Timed(time_ms, _bindings(store, node, allocations))
-            restate_at_ms = time_ms + RESTATE_MS if due else restate_at_ms
+            resend_at_ms = time_ms + RESEND_MS if due else resend_at_ms
         if faults or failed:
             before = faults
             faults = {
                 gpu: fault for gpu, fault in faults.items() if gpu in allocations and gpu not in sampled
-            } | {gpu: _more_telling(fault, before.get(gpu)) for gpu, fault in failed.items()}
+            } | {gpu: _more_specific(fault, before.get(gpu)) for gpu, fault in failed.items()}
             if (mismatched := MISMATCH in faults.values()) != (MISMATCH in before.values()):
                 yield Timed(time_ms, LoggedFault(node, *SMI_MISMATCH_LINE._replace(over=not mismatched)))
             if due or faults != before:
@@ -102,7 +102,7 @@ def node_events(
         yield Timed(time_ms, Status(node, problems))
 
 
-def _more_telling(fault: int, earlier: int | None) -> int:
+def _more_specific(fault: int, earlier: int | None) -> int:
     """A GPU that was lost is still lost when nvidia-smi goes on to fail altogether."""
     if earlier is None or FAULTS[earlier].kind not in GPU_PROBLEMS:
         return fault

@@ -32,7 +32,7 @@ def nodes_of_gpus(
     names = [gpu.host or unnamed_node for gpu in store.gpus]
     paths, starts = list(files), [span.start for span in files.values()]
     order = np.argsort(rows.gpu, kind="stable")
-    sightings = {}
+    placements = {}
     for gpu, own in enumerate(np.split(order, np.cumsum(np.bincount(rows.gpu))[:-1])):
         if len(own):
             name, info = names[gpu], store.gpus[gpu].info
@@ -41,8 +41,8 @@ def nodes_of_gpus(
             slot = info.pci if info.index is None or (info.pci and not anonymous) else info.index
             uuid = info.uuid if info.uuid and info.uuid.startswith("GPU-") else None
             path = paths[bisect_right(starts, int(own[0])) - 1]
-            sightings[gpu] = GpuPlacement(name, path, uuid, slot, np.sort(rows.time_ms[own]), anonymous)
-    placed = dict(zip(sightings, index.place(list(sightings.values())), strict=True))
+            placements[gpu] = GpuPlacement(name, path, uuid, slot, np.sort(rows.time_ms[own]), anonymous)
+    placed = dict(zip(placements, index.place(list(placements.values())), strict=True))
     return [placed.get(gpu, name) for gpu, name in enumerate(names)]
 
 

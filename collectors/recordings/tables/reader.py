@@ -25,7 +25,7 @@ from collectors.recordings.tables.unreadable_gpus import (
     driver_fault,
     fault_in,
     gpu_without_handle,
-    may_tell_of_fault,
+    may_report_fault,
 )
 from collectors.recordings.text_file import NO_ROWS, NoMetricError, TextFile
 from collectors.recordings.unknown import HOW_TO_RECORD
@@ -160,7 +160,7 @@ class TableReader:
         ):
             return False
         uneven = set(map(str.count, lines, repeat(delimiter))) != {width - 1}
-        if uneven or '"' in text or text[-1] != "\n" or may_tell_of_fault(text):
+        if uneven or '"' in text or text[-1] != "\n" or may_report_fault(text):
             return False
         cells = text[:-1].replace("\n", delimiter).split(delimiter)
         labels = [map(str.strip, cells[at::width]) for at in self._label_at.values()]
@@ -186,7 +186,7 @@ class TableReader:
                 raise ValueError(f"{len(cells)} cells where {self._width} were expected")
             if line[-1] != "\n" and self._is_cut_short(cells, previous):
                 raise ValueError("the last line is cut short")
-            suspect = may_tell_of_fault(line)
+            suspect = may_report_fault(line)
             for row in self._wide.rows(cells) if self._wide else (cells,):
                 time_ms, labels = (
                     self._time_of(row),

@@ -32,10 +32,10 @@ class RowWriter:
         self._before: dict[int, tuple[int, int, int]] = {}
         self._last_gpu = -1
         self._ticks: dict[int, int] = {}
-        self._mourned_at_row: dict[str, int] = {}
+        self._lost_at_row: dict[str, int] = {}
         self._named: dict[str, int] = {}
         # By GPU and fault, the lines that have stood in place of rows since the last row.
-        self._mourned: Counter[tuple[int, int]] = Counter()
+        self._lost_rounds: Counter[tuple[int, int]] = Counter()
 
     def start(self, width: int, settle: Settle) -> None:
         """Rows from here on have this many readings."""
@@ -47,7 +47,7 @@ class RowWriter:
     ) -> None:
         if time_ms is None:
             time_ms = round(self._tick(gpu) * self._interval_ms)
-        if self._mourned:
+        if self._lost_rounds:
             self._add_missed_rounds(time_ms)
         self.rows += 1
         self._note_last(gpu, (self.rows, time_ms, allocation))
@@ -89,7 +89,7 @@ class RowWriter:
         """For the line that stands in place of a GPU's row. False if there's no telling which GPU it is."""
         if not self.rows or (gpu := self._identify(info)) is None:
             return False
-        self._mourn(gpu, NO_HANDLE, 1)
+        self._count_lost_round(gpu, NO_HANDLE, 1)
         return True
 
     @property
@@ -106,7 +106,7 @@ class RowWriter:
             if gpu in self._ticks:
                 self.add_fault(round(self._tick(gpu) * self._interval_ms), gpu, fault)
             else:
-                self._mourn(gpu, fault, max(self._gap_ms(), 1))
+                self._count_lost_round(gpu, fault, max(self._gap_ms(), 1))
         return True
 
     def add_fault(self, time_ms: int, gpu: int, fault: int) -> None:
@@ -114,14 +114,14 @@ class RowWriter:
         allocation = self._last[gpu][2] if gpu in self._last else NOT_RECORDED
         self._append((time_ms, gpu, allocation), self._blank(fault))
 
-    def _mourn(self, gpu: int, fault: int, after_ms: int) -> None:
-        if not self._mourned[gpu, fault]:
+    def _count_lost_round(self, gpu: int, fault: int, after_ms: int) -> None:
+        if not self._lost_rounds[gpu, fault]:
             self._append_lost(gpu, fault, after_ms)
-        self._mourned[gpu, fault] += 1
+        self._lost_rounds[gpu, fault] += 1
 
     def _identify(self, info: GpuInfo) -> int | None:
-        store, since = self._store, self._mourned_at_row.get(info.id)
-        self._mourned_at_row[info.id] = self.rows
+        store, since = self._store, self._lost_at_row.get(info.id)
+        self._lost_at_row[info.id] = self.rows
         if self._last_gpu in store.unnumbered:
             return self._last_gpu if self._gap_ms() > _BURST_MS and not info.index else None
         host = store.gpus[self._last_gpu].host
@@ -145,11 +145,11 @@ class RowWriter:
 
     def _add_missed_rounds(self, until_ms: float) -> None:
         """Where only an error is printed, once a round, its count alone says how long the fault lasted."""
-        for (gpu, fault), lines in self._mourned.items():
+        for (gpu, fault), lines in self._lost_rounds.items():
             for rounds in range(2, lines + 1) if (gap_ms := self._gap_ms()) > 0 else ():
                 if self._last[self._last_gpu][1] + rounds * gap_ms < until_ms:
                     self._append_lost(gpu, fault, rounds * gap_ms)
-        self._mourned.clear()
+        self._lost_rounds.clear()
 
     def _blank(self, fault: int) -> list[float]:
         return [*[nan] * self._width, fault]

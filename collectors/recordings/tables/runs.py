@@ -29,7 +29,7 @@ _TOGETHER_MS = TOGETHER_S * 1000
 # A job with little memory shows only while it works, so a pause this short doesn't end its run.
 _PAUSE_MS, _PAUSE_SHARE = PAUSE_S * 1000, 0.25
 # Memory that stays in use for this long with no job is a display's or a daemon's.
-_RESTING_MS = 30 * MINUTE_MS
+_BACKGROUND_MEMORY_MS = 30 * MINUTE_MS
 # How a run began says whose it is. A leak or a stall later on must not split it.
 _OPENING_MS = 10 * MINUTE_MS
 _CORRELATED, _CORRELATED_POWER = 0.7, 0.9
@@ -40,7 +40,7 @@ _READ = ("utilization_pct", "memory_used_mib", "power_w")
 
 
 @dataclass
-class _Hold:
+class _Usage:
     gpu: int
     model: str | None
     rows: NDArray[np.intp]
@@ -78,7 +78,7 @@ class _Hold:
 
 def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray[np.intp]]) -> None:
     """Fills in the allocation of one host's rows, which are given for each GPU in time order."""
-    holds = []
+    usages = []
     for gpu, own in by_gpu.items():
         time_ms, model = rows.time_ms[own], store.gpus[gpu].info.model
         cells = np.array([rows.metric(name, own) for name in CHECKED_METRICS])
@@ -91,17 +91,17 @@ def infer_runs(store: RowStore, rows: Rows, node: str, by_gpu: dict[int, NDArray
         for span in _held_spans(time_ms, np.where(works_unmeasured, 100, utilization_pct), held_mib):
             load_pct, used_mib, power_w = read[:, span]
             seen = span.start > 0, span.stop < len(own)
-            holds.append(_Hold(gpu, model, own[span], time_ms[span], load_pct, used_mib, power_w, *seen))
+            usages.append(_Usage(gpu, model, own[span], time_ms[span], load_pct, used_mib, power_w, *seen))
 
-    recent: list[tuple[int, list[_Hold]]] = []
-    for hold in sorted(holds, key=lambda hold: (hold.start_ms, hold.gpu)):
-        recent = [run for run in recent if hold.start_ms - run[1][0].start_ms <= _TOGETHER_MS]
-        run = next((run for run in recent if _belongs(hold, run[1])), None)
+    recent: list[tuple[int, list[_Usage]]] = []
+    for usage in sorted(usages, key=lambda usage: (usage.start_ms, usage.gpu)):
+        recent = [run for run in recent if usage.start_ms - run[1][0].start_ms <= _TOGETHER_MS]
+        run = next((run for run in recent if _belongs(usage, run[1])), None)
         if run is None:
-            name = f"{node}/{store.gpus[hold.gpu].info.id}@{hold.start_ms}"
+            name = f"{node}/{store.gpus[usage.gpu].info.id}@{usage.start_ms}"
             recent.append(run := (store.allocation_number(Binding(name, ())), []))
-        run[1].append(hold)
-        rows.allocation[hold.rows] = run[0]
+        run[1].append(usage)
+        rows.allocation[usage.rows] = run[0]
 
 
 def _held_spans(
@@ -113,7 +113,7 @@ def _held_spans(
     edges = np.flatnonzero(np.diff(held, prepend=False, append=False)).reshape(-1, 2).tolist()
     if not edges:
         return
-    has_context = memory_mib >= _resting_mib(time_ms, memory_mib, held) + CONTEXT_MIB
+    has_context = memory_mib >= _unallocated_mib(time_ms, memory_mib, held) + CONTEXT_MIB
     start, stop = edges[0]
     for next_start, next_stop in edges[1:]:
         pause_ms = time_ms[next_start] - time_ms[stop]
@@ -127,12 +127,12 @@ def _held_spans(
     yield slice(start, stop)
 
 
-def _resting_mib(
+def _unallocated_mib(
     time_ms: NDArray[np.int64], memory_mib: NDArray[np.float64], held: NDArray[np.bool_]
 ) -> float:
     """The memory that the GPU has in use while unallocated, or 0 if the recording doesn't show that."""
     starts, stops = np.flatnonzero(np.diff(~held, prepend=False, append=False)).reshape(-1, 2).T
-    lasts = (stops - 1)[time_ms[stops - 1] - time_ms[starts] >= _RESTING_MS]
+    lasts = (stops - 1)[time_ms[stops - 1] - time_ms[starts] >= _BACKGROUND_MEMORY_MS]
     return float(np.nan_to_num(memory_mib[lasts]).min()) if len(lasts) else 0
 
 
@@ -141,18 +141,18 @@ def _carry_forward(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return values[np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))))]
 
 
-def _belongs(hold: _Hold, run: list[_Hold]) -> bool:
+def _belongs(usage: _Usage, run: list[_Usage]) -> bool:
     first = run[0]
     if (
-        hold.model != first.model
-        or first.time_ms[-1] < hold.start_ms
-        or any(hold.gpu == other.gpu for other in run)
+        usage.model != first.model
+        or first.time_ms[-1] < usage.start_ms
+        or any(usage.gpu == other.gpu for other in run)
     ):
         return False
-    return hold.works == first.works and any(_alike(hold, other) for other in run)
+    return usage.works == first.works and any(_alike(usage, other) for other in run)
 
 
-def _alike(one: _Hold, other: _Hold) -> bool:
+def _alike(one: _Usage, other: _Usage) -> bool:
     (memory_mib, load_pct), (other_mib, other_pct) = one.opening, other.opening
     ended_together = abs(one.time_ms[-1] - other.time_ms[-1]) <= _TOGETHER_MS / 2
     # Jobs that were already running when the recording began only seem to have started together.
@@ -173,6 +173,6 @@ def _alike(one: _Hold, other: _Hold) -> bool:
     )
 
 
-def _correlation(one: _Hold, other: _Hold, own: NDArray[np.float64], theirs: NDArray[np.float64]) -> float:
+def _correlation(one: _Usage, other: _Usage, own: NDArray[np.float64], theirs: NDArray[np.float64]) -> float:
     own, theirs = np.nan_to_num(own), np.interp(one.time_ms, other.time_ms, np.nan_to_num(theirs))
     return float(np.corrcoef(own, theirs)[0, 1]) if own.std() and theirs.std() else 0

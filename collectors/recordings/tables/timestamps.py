@@ -54,7 +54,7 @@ class TimeParser:
         self._timezone = timezone
         self._minute = ""
         self._minute_ms = 0
-        self._day_first = self._told_day_first = day_first
+        self._day_first = self._given_day_first = day_first
         # What follows the minute, as it was written, in milliseconds.
         self._seconds_ms: dict[str, int] = {}
 
@@ -123,8 +123,8 @@ class TimeParser:
         if not (match := _DAY_AND_MONTH.search(cell)):
             return False
         first, second = int(match[1]), int(match[3])
-        if self._told_day_first is not None:
-            if (second if self._told_day_first else first) > 12:
+        if self._given_day_first is not None:
+            if (second if self._given_day_first else first) > 12:
                 raise AmbiguousDateError(f"{cell!r} is not in the order that --date-order gives")
         elif match[2] == "." or first > 12 or second > 12:
             self._day_first = second <= 12

@@ -39,7 +39,7 @@ _NO_HANDLE = re.compile(
 )
 
 
-def may_tell_of_fault(text: str) -> bool:
+def may_report_fault(text: str) -> bool:
     return "is lost" in text or "requires reset" in text or "Unknown Error" in text or "ERR!" in text
 
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from collectors.bindings.exporter_labels import LabelledAllocations, pod_allocation
 from collectors.bindings.unnamed import PAUSE_S, UnnamedRuns
-from collectors.gpus.reading import Claim, Device
+from collectors.gpus.reading import Consumer, Device
 from schemas.events import GpuInfo, Process, Samples, Timed, as_recording
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
@@ -46,8 +46,8 @@ def test_an_idle_process_of_another_container_still_holds_its_gpu():
 
 @MODELS
 def test_a_pod_that_the_exporter_no_longer_names_is_not_kept_for_the_page_cache(model, is_held):
-    allocations = LabelledAllocations(lambda claim: pod_allocation(claim.namespace, claim.pod))
-    assert allocations.update([gpu(model, 95, claims=[Claim(None, "ml", "train")])], only_source=True)
+    allocations = LabelledAllocations(lambda consumer: pod_allocation(consumer.namespace, consumer.pod))
+    assert allocations.update([gpu(model, 95, consumers=[Consumer(None, "ml", "train")])], only_source=True)
     assert bool(allocations.update([gpu(model, 0)], only_source=True)) == is_held
 
 

@@ -93,7 +93,7 @@ LWS = {"leaderworkerset.sigs.k8s.io/name": "vllm"}
     ],
 )
 def test_owner_chains(api, owners, chain, labels, workload, workload_class, run):
-    found = owners.lineage(api.pod_under(*chain, labels=labels))
+    found = owners.ownership(api.pod_under(*chain, labels=labels))
     assert (found.top.name, found.workload_class, found.run) == (workload, workload_class, f"uid-{run}")
 
 
@@ -110,16 +110,16 @@ def test_owner_chains(api, owners, chain, labels, workload, workload_class, run)
 def test_labels_stand_in_for_an_owner_that_cant_be_read(api, owners, owner, labels, workload, status):
     pod = api.pod_under(owner, labels=labels)
     api.found = dict.fromkeys(api.found, status)
-    assert owners.lineage(pod).top.name == workload
+    assert owners.ownership(pod).top.name == workload
 
 
 def test_a_reference_that_is_no_controller_or_no_name_is_not_followed(api, owners):
     pod = api.pod_under(JOB)
     pod["ownerReferences"][0]["name"] = "../secrets/key"
-    assert owners.lineage(pod).top.name == "../secrets/key"
+    assert owners.ownership(pod).top.name == "../secrets/key"
     assert api.asked == ["/api/v1/namespaces/ml"]
     pod["ownerReferences"][0]["controller"] = False
-    assert owners.lineage(pod).top.name == "pod"
+    assert owners.ownership(pod).top.name == "pod"
 
 
 def test_owners_are_read_once_relabelled_in_time_and_remembered_when_deleted(api, owners, monkeypatch):
@@ -127,25 +127,25 @@ def test_owners_are_read_once_relabelled_in_time_and_remembered_when_deleted(api
         api.pod_under(JOB, "batch/v1/CronJob/nightly"),
         "/apis/batch/v1/namespaces/ml/cronjobs/nightly",
     )
-    assert owners.lineage(pod) == owners.lineage(pod)
+    assert owners.ownership(pod) == owners.ownership(pod)
     assert len(api.asked) == len(set(api.asked)) == 3
 
     now_s = time.monotonic()
     api.found[cron_job]["labels"] = {"team": "data"}
     for later_s in (700, 1400):
         monkeypatch.setattr(time, "monotonic", lambda later_s=later_s: now_s + later_s)
-        assert (owners.lineage(pod).top.name, owners.lineage(pod).team) == ("nightly", "data")
+        assert (owners.ownership(pod).top.name, owners.ownership(pod).team) == ("nightly", "data")
         api.found.clear()
 
 
 def test_a_server_in_trouble_is_waited_for_but_a_broken_operator_is_not(api, owners):
     job, ray = api.pod_under(JOB, "batch/v1/CronJob/nightly"), api.pod_under(RAY)
     well, api.found = api.found, dict.fromkeys(api.found, 500)
-    assert owners.lineage(ray).top.name == "ray"
+    assert owners.ownership(ray).top.name == "ray"
     with pytest.raises(ApiError):
-        owners.lineage(job)
+        owners.ownership(job)
     api.found = well
-    assert owners.lineage(job).top.name == "nightly"
+    assert owners.ownership(job).top.name == "nightly"
 
 
 def test_the_role_reads_every_known_owner_and_can_change_nothing():

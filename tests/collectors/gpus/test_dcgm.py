@@ -10,7 +10,7 @@ import pytest
 from collectors.gpus import dcgm
 from collectors.gpus.dcgm import MAX_PAGE_BYTES, DcgmSource
 from collectors.gpus.dcgm_page import read_page
-from collectors.gpus.reading import Claim
+from collectors.gpus.reading import Consumer
 from tests.support.commands import analyze, spawn
 from tests.support.node import collecting, exporter, gpu_uuid
 from tests.support.node import dcgm_row as row
@@ -55,7 +55,7 @@ def real_page(name):
     return public_data(f"snapshots/{name}.prom").read_text()
 
 
-def look(url, timeout_s=60):
+def poll(url, timeout_s=60):
     async def once():
         source = DcgmSource(url, timeout_s, "gpu-1")
         survey = await source.survey()
@@ -78,8 +78,8 @@ def test_a_real_page_reads_as_it_is_written(name):
 def test_real_pages_give_their_pods_and_mig_instances():
     devices = read_page(real_page("dcgm-h100-pods-580-partial"))
     assert [device.metrics["temperature_c"] for device in devices] == [30, 29, 26, 29, 28, 26, 28, 26]
-    pod = Claim(None, "dynamo-workload", "vllm-agg-0-vllmdecodeworker-s65j5")
-    assert [device.claims for device in devices] == [[pod]] + [[]] * 7
+    pod = Consumer(None, "dynamo-workload", "vllm-agg-0-vllmdecodeworker-s65j5")
+    assert [device.consumers for device in devices] == [[pod]] + [[]] * 7
     assert "memory_activity_pct" not in devices[7].metrics
 
     ((piece,),) = (device.slices for device in read_page(real_page("dcgm-a100-mig-old-partial")))
@@ -106,7 +106,11 @@ def test_names_from_before_and_since_dcgm_4_6_mean_the_same(old, new, value, met
 
 def test_the_old_namespace_has_labels_of_its_own():
     (device,) = read_page('DCGM_FI_DEV_GPU_UTIL{gpu="3",uuid="GPU-a",pod_name="web",pod_namespace="shop"} 5')
-    assert (device.info.uuid, device.info.index, device.claims) == ("GPU-a", 3, [Claim(None, "shop", "web")])
+    assert (device.info.uuid, device.info.index, device.consumers) == (
+        "GPU-a",
+        3,
+        [Consumer(None, "shop", "web")],
+    )
 
 
 @pytest.mark.parametrize(
@@ -146,17 +150,17 @@ def test_the_rows_of_a_shared_gpu_are_never_summed():
     parts = row("GPU_UTIL", 45, **pods[0]) + row("GPU_UTIL", 60) + row("GPU_UTIL", 15, **pods[1])
     for page in (copies, parts):
         (device,) = read_page(page)
-        assert (device.metrics, len(device.claims)) == ({"utilization_pct": 60}, 2)
+        assert (device.metrics, len(device.consumers)) == ({"utilization_pct": 60}, 2)
 
 
 def test_an_exporter_in_trouble_is_reported_with_its_cause():
     def causes(url, **options):
-        survey = look(url, **options)
+        survey = poll(url, **options)
         assert not survey.devices
         return [(problem.kind, problem.detail.rpartition(": ")[2]) for problem in survey.problems]
 
     with exporter(row("GPU_UTIL", 5)) as server:
-        assert len(look(server.url.removesuffix("/metrics")).devices) == 1
+        assert len(poll(server.url.removesuffix("/metrics")).devices) == 1
         server.status = 500
         assert causes(server.url) == [("exporter_unreachable", "HTTP 500")]
         server.status, server.page = 200, "#" * (MAX_PAGE_BYTES + 1)
@@ -165,13 +169,13 @@ def test_an_exporter_in_trouble_is_reported_with_its_cause():
         assert causes(server.url)[0][0] == "no_gpus"
         server.answering.clear()
         assert causes(server.url, timeout_s=0.2) == [("exporter_unreachable", "no whole page within 0.2 s")]
-    (problem,) = look(f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}/metrics").problems
+    (problem,) = poll(f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}/metrics").problems
     assert problem.detail.endswith("can't connect")
     assert "hunter2" not in problem.detail
 
 
 def test_values_that_have_stopped_are_not_taken_for_health(monkeypatch):
-    async def story(server):
+    async def timeline(server):
         source, found = DcgmSource(server.url, 60, "gpu-1"), []
         for now_s, energies in [(0, [5, 5]), (200, [6, 5]), (400, [7, 5]), (800, [7, 5]), (810, [8, 2**63])]:
             monkeypatch.setattr(dcgm, "time", SimpleNamespace(monotonic=lambda now_s=now_s: now_s))
@@ -185,7 +189,7 @@ def test_values_that_have_stopped_are_not_taken_for_health(monkeypatch):
 
     one_dead = 1, [("gpu_unreadable", gpu_uuid(1))]
     with exporter("") as server:
-        assert asyncio.run(story(server)) == [
+        assert asyncio.run(timeline(server)) == [
             (2, []),
             (2, []),
             one_dead,

@@ -16,7 +16,7 @@ def restating(scenario, node, *stages):
     return scenario
 
 
-def told(*scenarios):
+def reported(*scenarios):
     return [(each.kind, each.severity, each.cause) for each in judge(*scenarios).incidents()]
 
 
@@ -28,7 +28,7 @@ def rebooted(back_at, *stages):
 
 def test_a_driver_that_takes_a_quarter_of_an_hour_and_a_new_container_opens_nothing():
     stages = ("driver_starting", range(10, 25)), ("library_missing", range(25, 28)), (None, [28])
-    assert told(rebooted(28, *stages)) == []
+    assert reported(rebooted(28, *stages)) == []
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ def test_a_driver_that_takes_a_quarter_of_an_hour_and_a_new_container_opens_noth
         ("library_missing", ("node_silent", "warning", "collector has no driver library")),
     ],
 )
-def test_what_lasts_is_told_as_what_it_is_on_a_known_node_and_on_a_new_one(kind, alert):
+def test_what_lasts_is_reported_as_what_it_is_on_a_known_node_and_on_a_new_one(kind, alert):
     stages = ("driver_starting", range(10, 30)), (kind, range(30, 50))
-    assert told(rebooted(51, *stages)) == [alert]
-    assert told(restating(Scenario(50, 2, 30), "new", *stages)) == [alert]
+    assert reported(rebooted(51, *stages)) == [alert]
+    assert reported(restating(Scenario(50, 2, 30), "new", *stages)) == [alert]
 
 
 def test_a_new_nodes_blindness_ends_when_its_gpus_are_read():

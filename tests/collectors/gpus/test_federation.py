@@ -51,7 +51,7 @@ def federated():
     return {way: answer.raise_for_status().text for way, answer in answers.items()}
 
 
-def surveys(node, *pages):
+def poll_pages(node, *pages):
     async def poll(server):
         source, found = DcgmSource(server.url, 60, node), []
         for server.page in pages:
@@ -77,8 +77,8 @@ def test_analyze_makes_a_node_of_each_host(federated, write, way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_collector_takes_its_own_hosts_gpus_or_none(federated, way):
-    assert surveys("gpu-2.example.com", federated[way]) == [[uuid("gpu-2", gpu) for gpu in range(8)]]
-    (problem,) = surveys("gpu-9", federated[way])
+    assert poll_pages("gpu-2.example.com", federated[way]) == [[uuid("gpu-2", gpu) for gpu in range(8)]]
+    (problem,) = poll_pages("gpu-9", federated[way])
     assert "none is called gpu-9; point collect.dcgm_url at this node's own" in problem
 
 
@@ -90,18 +90,18 @@ def test_collect_reports_only_its_own_gpus_and_the_pod_that_holds_them(federated
 
 
 def test_a_name_that_several_hosts_have_picks_none_of_them(federated):
-    assert "several hosts that are called ubuntu" in surveys("ubuntu", federated["one-name"])[0]
+    assert "several hosts that are called ubuntu" in poll_pages("ubuntu", federated["one-name"])[0]
     unlabelled = page("gpu-1", Hostname="localhost") + page("gpu-2", Hostname="localhost")
-    assert "none is called gpu-1" in surveys("gpu-1", unlabelled)[0]
+    assert "none is called gpu-1" in poll_pages("gpu-1", unlabelled)[0]
 
 
 def test_a_federation_that_is_down_to_one_other_host_is_not_believed():
-    assert "other hosts (gpu-2)" in surveys("gpu-1", page("gpu-2", instance="10.0.0.2:9400"))[0]
+    assert "other hosts (gpu-2)" in poll_pages("gpu-1", page("gpu-2", instance="10.0.0.2:9400"))[0]
 
 
 def test_a_service_that_turns_to_another_node_is_not_followed_but_a_new_exporter_pod_is():
     own = [uuid("gpu-1", gpu) for gpu in range(2)]
-    first, other, again = surveys("gpu-1", page("gpu-1"), page("gpu-2"), page("gpu-1"))
+    first, other, again = poll_pages("gpu-1", page("gpu-1"), page("gpu-2"), page("gpu-1"))
     assert (first, "other hosts (gpu-2)" in other, again) == (own, True, own)
     pods = (page("gpu-1", Hostname=f"dcgm-exporter-{end}") for end in "xy")
-    assert surveys("gpu-1", *pods) == [own, own]
+    assert poll_pages("gpu-1", *pods) == [own, own]

@@ -31,11 +31,11 @@ def holds_driver(process):
 
 
 def wait_for_problem(node, kind, detail):
-    def stated():
+    def reported_state():
         problems = node.events("status")[-1]["problems"]
         return any(each["kind"] == kind and detail in each["detail"] for each in problems)
 
-    wait_for(stated, lambda: f"{detail!r} in {node.events('status')}")
+    wait_for(reported_state, lambda: f"{detail!r} in {node.events('status')}")
 
 
 def wait_for_sampling(node):
@@ -53,13 +53,13 @@ def test_it_lets_go_for_an_upgrade_and_a_mig_change_and_comes_back(kube, node, m
         kube.cluster.patch(made, metadata={"labels": {UPGRADE: "upgrade-done"}})
         wait_for_sampling(node)
 
-        for pause, told in [
+        for pause, reported in [
             ("paused-for-mig-change", "changing MIG"),
             ("paused-for-driver-upgrade", "upgrading"),
         ]:
             assert holds_driver(process)
             kube.cluster.patch(made, metadata={"labels": {PLUGIN: pause}})
-            wait_for_problem(node, "driver_released", told)
+            wait_for_problem(node, "driver_released", reported)
             assert not holds_driver(process)
             kube.cluster.patch(made, metadata={"labels": {PLUGIN: "true"}})
             wait_for_sampling(node)

@@ -134,8 +134,8 @@ def test_a_pod_exits_once_for_an_upgraded_drivers_library_and_alerts_only_if_tha
     assert "driver_mismatch" not in node.output.read_text()
     with collecting(node) as process:
         wait_for(lambda: ("driver_mismatch", "") in node.problems(), "the mismatch")
-        looks = len(node.events("samples"))
-        wait_for(lambda: len(node.events("samples")) > looks + 2, "more looks")
+        polls = len(node.events("samples"))
+        wait_for(lambda: len(node.events("samples")) > polls + 2, "more looks")
         assert process.poll() is None
 
 
@@ -199,15 +199,15 @@ def test_a_missing_gpu_is_forgotten_after_a_week_or_in_another_machine():
         return NodeReading([Device(GpuInfo(gpu_uuid(card), index)) for index, card in enumerate(cards)])
 
     spool = Spool(None, 1 << 20, "")
-    roster = ExpectedGpus("gpu-1", spool)
-    roster.update(survey(0, 1), 0)
-    assert [len(roster.update(survey(0), day * 86_400)) for day in (1, 7, 8, 9)] == [1, 1, 0, 0]
-    roster.update(survey(0, 1), 0)
+    expected = ExpectedGpus("gpu-1", spool)
+    expected.update(survey(0, 1), 0)
+    assert [len(expected.update(survey(0), day * 86_400)) for day in (1, 7, 8, 9)] == [1, 1, 0, 0]
+    expected.update(survey(0, 1), 0)
     assert ExpectedGpus("gpu-1", spool).update(survey(5), 0) == []
 
 
 def test_a_hung_gpu_is_tried_again_and_a_hung_start_is_reported(node):
-    async def story():
+    async def timeline():
         source = gpu_source(CollectSettings(watchdog_s=20))
         await source.survey()
         source._watchdog_s = 0.05
@@ -221,7 +221,7 @@ def test_a_hung_gpu_is_tried_again_and_a_hung_start_is_reported(node):
         await source.close()
         return kinds
 
-    assert asyncio.run(story()) == [{"gpu_hung", "driver_hung"}, set()]
+    assert asyncio.run(timeline()) == [{"gpu_hung", "driver_hung"}, set()]
 
 
 def test_a_gpu_that_drops_from_the_list_is_lost_until_another_takes_its_place(node):
@@ -277,7 +277,7 @@ def test_the_node_around_the_gpus_is_read(node):
     assert "ports" not in second
 
 
-def test_cpu_use_is_the_share_of_time_since_the_last_look(node):
+def test_cpu_use_is_the_share_of_time_since_the_last_poll(node):
     load = HostLoad(node.folder / "proc")
     node.write("proc/stat", "cpu  100 0 100 700 100 0 0 0 55 0\ncpu0 1 2 3 4\n")
     assert load.read() == {}

@@ -81,7 +81,7 @@ def fabric(node):
         yield watched
 
 
-def test_its_death_and_return_are_told_and_a_restart_is_not(fabric):
+def test_its_death_and_return_are_reported_and_a_restart_is_not(fabric):
     fabric.start()
     fabric.run(900)
     assert fabric.wait(200) == ["up"]
@@ -100,9 +100,9 @@ def test_one_that_never_starts_or_keeps_crashing_is_down(fabric):
     assert (fabric.wait(290), fabric.wait(30)) == ([], ["down"])
     for pid in range(900, 906):
         fabric.run(pid)
-        told = fabric.wait(60)
+        reported = fabric.wait(60)
         fabric.kill(pid)
-        assert "up" not in told + fabric.wait(20)
+        assert "up" not in reported + fabric.wait(20)
 
 
 def test_it_is_not_missed_on_a_gb200(fabric):

@@ -96,8 +96,8 @@ def test_the_windows_are_found_by_the_brokers_clock(kafka):
 
 def test_a_third_of_the_requests_give_the_same_alerts_and_nothing_is_late():
     faults = ("hang", "odd rank"), ("throttling", "heat, one rank"), ("node_silent", "dead collector")
-    stories = [fault_story(*each)._replace(kit=Kit(H100, "gpm"), nodes=(1,)) for each in faults]
-    *records, end = Simulation(FleetSpec(gpus=24, hours=1.5), stories).records()
+    scenarios = [fault_story(*each)._replace(kit=Kit(H100, "gpm"), nodes=(1,)) for each in faults]
+    *records, end = Simulation(FleetSpec(gpus=24, hours=1.5), scenarios).records()
     requests = [own for _, own in Collectors().sends(records, 30)]
     plain = MemoryRun("lab", DetectionSettings()).run([*records, end])
     batched = MemoryRun("lab", DetectionSettings()).run([*(each for own in requests for each in own), end])

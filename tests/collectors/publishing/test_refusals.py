@@ -56,7 +56,7 @@ def test_a_compacted_topic_is_named_to_a_login_that_may_only_write_and_nothing_i
     assert {each.event.code for each in sent if isinstance(each.event, Xid)} == {79}
 
 
-def test_a_node_whose_clock_the_topic_refuses_is_told_so_and_may_send_later(account, monkeypatch):
+def test_a_node_whose_clock_the_topic_refuses_is_warned_and_may_send_later(account, monkeypatch):
     account.create(topic := account.kafka.telemetry_topic("lab"))
     batch, tomorrow_ms = publishing.record_batch, round(time.time() * 1000) + DAY_MS
     monkeypatch.setattr(publishing, "record_batch", lambda some: batch(some, tomorrow_ms))

@@ -94,7 +94,7 @@ def test_it_drains_in_order_across_restarts_and_repeats_only_what_was_not_acknow
         assert spool.is_empty
 
 
-def test_an_age_is_stated_anew_and_needs_the_wall_clock_only_across_a_reboot(monkeypatch):
+def test_an_age_is_worked_out_anew_and_needs_the_wall_clock_only_across_a_reboot(monkeypatch):
     def age_ms(spool):
         return json.loads(spool.peek().messages[0])["age_ms"]
 
@@ -112,7 +112,7 @@ def test_an_age_is_stated_anew_and_needs_the_wall_clock_only_across_a_reboot(mon
 
 
 @pytest.mark.parametrize("path", [PATH, None], ids=["disk", "memory"])
-def test_a_full_spool_sheds_the_oldest_samples_before_any_level_or_xid(path):
+def test_a_full_spool_sheds_the_oldest_samples_before_any_snapshot_or_xid(path):
     added = [
         xid(number) if number % 50 == 0 else Boot("n", str(number)) if number % 50 == 1 else sample(number)
         for number in range(3000)

@@ -170,7 +170,7 @@ def test_pages_are_timed_by_their_files_unless_copying_has_lost_that(expected):
     assert gist(analyze(folder, "--interval", 30))[:4] == expected[:4]
 
 
-def test_the_allocation_is_the_exported_pod_and_the_user_is_told_how_columns_were_read(write):
+def test_the_allocation_is_the_exported_pod_and_the_user_is_shown_how_columns_were_read(write):
     path = write(exporter_series.one_metric_a_row(scraped(SERIES)))
     assert analyze(path)["incidents"][0]["run"] == "ml/train-1"
     assert (

@@ -93,7 +93,7 @@ def damaged(text, chance):
 
 @pytest.mark.timeout(300 + ROUNDS)
 @pytest.mark.parametrize("form", SEEDS)
-def test_a_damaged_file_is_judged_or_refused_in_one_line(write, form):
+def test_a_damaged_file_is_evaluated_or_refused_in_one_line(write, form):
     judged, refusals = 0, []
     for number in range(ROUNDS):
         path = write(damaged(SEEDS[form], random.Random(f"{form} {number}")))

@@ -102,7 +102,7 @@ def test_history(url, write, monkeypatch, case, steps):
     assert (sorted(machines(result).values()), alerts(result)) == (CASES[case][1], [])
 
 
-def test_a_host_whose_exporter_is_replaced_is_billed_once_and_the_user_is_told(write):
+def test_a_host_whose_exporter_is_replaced_is_billed_once_and_the_user_is_warned(write):
     renamed = write(
         exporter_series.stamped_lines([each for own in CASES["new-pod"][0] for each in own]), "a.prom"
     )

@@ -200,7 +200,7 @@ def test_a_gpu_that_is_lost_in_a_loop_is_found_when_it_goes(write, printed):
         assert "2026-03-02T09:09:00" < result["incidents"][0]["opened_at"] < "2026-03-02T09:12:00"
 
 
-def test_one_screen_of_errors_between_sound_ones_is_no_alert(write):
+def test_one_screen_of_errors_between_healthy_ones_is_no_alert(write):
     each = screens(Scenario(10, every_s=10))
     each[30] = re.sub(r"\| N/A .*?700W( \|.*\|) +99%", r"|ERR!  ERR! ERR!  ERR! / ERR!\1  ERR!", each[30])
     path = write("".join(each))

@@ -30,7 +30,7 @@ OTHER_TOOLS = {
 
 
 @pytest.mark.parametrize("tool", OTHER_TOOLS)
-def test_another_tools_output_is_told_how_to_record_and_offered_no_flag(write, tool):
+def test_another_tools_output_is_shown_how_to_record_and_offered_no_flag(write, tool):
     said = refusal("analyze", write(OTHER_TOOLS[tool]))
     assert HOW_TO_RECORD in said
     assert not re.search("--columns|--interval", said)

@@ -55,7 +55,7 @@ def test_each_source_of_a_node_fails_by_itself(node, kubelet):
     assert "kubelet answers RESOURCE_EXHAUSTED" in said(found, "kubelet")
 
 
-def test_a_collector_that_is_given_too_few_gpus_is_told(node, kubelet):
+def test_a_collector_that_is_given_too_few_gpus_is_warned(node, kubelet):
     plug_in(node, 4)
     kubelet.pods["ml", "train-0"] = "nvidia.com/gpu", [gpu_uuid(3)]
     found = doctor("driver", "kubelet")
@@ -220,7 +220,7 @@ def channels(write, monkeypatch, slack_api, pagerduty, webhook):
     return key
 
 
-def test_channels_hear_nothing_until_a_test_is_asked_for(channels, slack_api, pagerduty, webhook):
+def test_channels_receive_nothing_until_a_test_is_asked_for(channels, slack_api, pagerduty, webhook):
     assert statuses(doctor("channels")) == {"channels": ["ok"] * 3}
     assert slack_api.attempts == pagerduty.attempts == webhook.attempts == []
     found = doctor("channels", "--send-test")

@@ -33,7 +33,7 @@ def test_each_way_of_not_getting_in_names_its_setting(account):
     assert "check its advertised.listeners" in problem("--kafka", account.broker.misnamed_address)
 
 
-def test_a_collectors_login_is_judged_as_a_collectors_and_makes_no_topic(account):
+def test_a_collectors_login_is_checked_as_a_collectors_and_makes_no_topic(account):
     topic = account.use_certificate().kafka.telemetry_topic("prod")
     (verdict,) = verdicts()
     assert verdict.startswith("failed: this login has the ACLs of no service")

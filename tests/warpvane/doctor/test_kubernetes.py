@@ -42,7 +42,7 @@ def new_account(kubernetes):
     return name
 
 
-def test_each_pod_is_judged_by_its_own_account_under_shared_settings(
+def test_each_pod_is_checked_by_its_own_account_under_shared_settings(
     in_pod, new_account, node, write, monkeypatch
 ):
     monkeypatch.delenv("WARPVANE_COLLECT_NODE")

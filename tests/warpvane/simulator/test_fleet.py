@@ -30,7 +30,7 @@ from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.workloads import training
 from warpvane.simulator.workloads.catalog import HEALTHY
 from warpvane.simulator.workloads.serving import Service
-from warpvane.simulator.world import Story
+from warpvane.simulator.world import Scenario
 
 GPM = Kit(H100, "gpm")
 SMALL = FleetSpec(gpus=120, hours=2, interval_s=30, faults=12)
@@ -39,8 +39,8 @@ SMALL = FleetSpec(gpus=120, hours=2, interval_s=30, faults=12)
 class Watched:
     """One node under one story. Indexing gives a metric by sample and GPU."""
 
-    def __init__(self, story, **spec):
-        fleet = Simulation(FleetSpec(gpus=8, **spec), [story._replace(kit=GPM, nodes=(1,))])
+    def __init__(self, scenario, **spec):
+        fleet = Simulation(FleetSpec(gpus=8, **spec), [scenario._replace(kit=GPM, nodes=(1,))])
         records = list(fleet.records())
         self.events = [record.message.event for record in records]
         whole = [
@@ -65,22 +65,22 @@ class Watched:
         return index
 
 
-def training_story(style, **changes):
-    def script(lane):
-        recipe = training.draw_recipe(lane, style)
+def training_scenario(style, **changes):
+    def script(group):
+        recipe = training.draw_recipe(group, style)
         vars(recipe).update(changes)
         yield 1
-        training.start_training(lane, recipe)
+        training.start_training(group, recipe)
 
-    return Story(style, script)
+    return Scenario(style, script)
 
 
 def wire(spec):
     return [(time_ms, encode_message(message)) for time_ms, message in Simulation(spec).records()]
 
 
-def faults_of(spec, stories=()):
-    fleet = Simulation(spec, stories)
+def faults_of(spec, scenarios=()):
+    fleet = Simulation(spec, scenarios)
     deque(fleet.records(), maxlen=0)
     return fleet.truth.faults
 
@@ -158,7 +158,7 @@ def test_classes_are_given_only_when_asked(classes):
 
 
 def test_capped_training_has_the_recorded_clocks_power_and_heat():
-    node = Watched(training_story("power-capped"), hours=0.5, interval_s=1, seed=3)
+    node = Watched(training_scenario("power-capped"), hours=0.5, interval_s=1, seed=3)
     busy = np.nanmin(node["power_w"], axis=1) > 400
     clock, power = node["sm_clock_mhz"][busy], node["power_w"][busy]
     real = np.loadtxt(
@@ -181,9 +181,9 @@ def test_capped_training_has_the_recorded_clocks_power_and_heat():
     assert 7 <= np.ptp(np.nanmedian(node["temperature_c"][busy], axis=0)) <= 14
 
 
-def test_a_job_starts_as_a_staircase_and_its_checkpoints_look_like_hangs():
+def test_a_job_starts_in_steps_and_its_checkpoints_look_like_hangs():
     node = Watched(
-        training_story("dense", checkpoint_every_s=600, evaluation="none"), hours=0.6, interval_s=1
+        training_scenario("dense", checkpoint_every_s=600, evaluation="none"), hours=0.6, interval_s=1
     )
     memory, utilization, power = node["memory_used_mib"], node["utilization_pct"], node["power_w"]
     assert len(set(memory[~np.isnan(memory[:, 1]), 1])) == 5
@@ -197,12 +197,12 @@ def test_a_job_starts_as_a_staircase_and_its_checkpoints_look_like_hangs():
 
 
 def test_serving_follows_the_day_and_the_week():
-    def script(lane):
-        service = Service(lane, peak=0.7, swing=0.6, preallocates=True).start()
+    def script(group):
+        service = Service(group, peak=0.7, swing=0.6, preallocates=True).start()
         service.peak_hour = 12
         yield 0
 
-    node = Watched(Story("service", script), hours=96, interval_s=60, seed=2)
+    node = Watched(Scenario("service", script), hours=96, interval_s=60, seed=2)
     hour = (node.time_ms - node.time_ms[0]) // 3_600_000
     night, noon, saturday = (np.nanmean(node["utilization_pct"][abs(hour - at) < 2]) for at in (24, 36, 84))
     assert (night, noon) == pytest.approx((29, 69), rel=0.15)
@@ -212,8 +212,8 @@ def test_serving_follows_the_day_and_the_week():
 
 def test_no_healthy_workload_of_unknown_class_idles_for_half_an_hour():
     spec = FleetSpec(gpus=200, hours=8, interval_s=60, faults=0)
-    stories = [story for story, _ in HEALTHY if story.needs(spec)]
-    fleet, runs, idle = Simulation(spec, stories), {}, defaultdict(list)
+    scenarios = [scenario for scenario, _ in HEALTHY if scenario.needs(spec)]
+    fleet, runs, idle = Simulation(spec, scenarios), {}, defaultdict(list)
     for _, message in fleet.records():
         if isinstance(event := message.event, Bindings):
             runs[event.node] = {gpu: binding.run for binding in event.bindings for gpu in binding.gpus}
@@ -224,8 +224,8 @@ def test_no_healthy_workload_of_unknown_class_idles_for_half_an_hour():
                     idle[event.node, gpu, runs[event.node][gpu]].append(utilization_pct <= 2)
     stuck = {node for node, about in fleet.truth.about.items() if "utilization_pct is stuck at 0" in about}
     true_readings = (own for (node, _, _), own in idle.items() if node not in stuck)
-    spells_min = [len(list(spell)) for own in true_readings for is_idle, spell in groupby(own) if is_idle]
-    assert 15 < max(spells_min) < 30
+    periods_min = [len(list(period)) for own in true_readings for is_idle, period in groupby(own) if is_idle]
+    assert 15 < max(periods_min) < 30
     assert fleet.truth.faults == []
 
 
@@ -239,13 +239,13 @@ def test_every_variant_begins_and_ends_within_its_least_hours(kubernetes):
         sorted(VARIANTS, key=lambda each: each.least_hours), lambda each: each.least_hours
     ):
         spec = FleetSpec(gpus=1, hours=hours, interval_s=60, kubernetes=kubernetes)
-        chosen = [each for each in alike if each.story.needs(spec)]
+        chosen = [each for each in alike if each.scenario.needs(spec)]
         if not chosen:
             continue
-        gpus = sum(8 * max(each.story.nodes) for each in chosen)
-        faults = faults_of(replace(spec, gpus=gpus), [each.story for each in chosen])
+        gpus = sum(8 * max(each.scenario.nodes) for each in chosen)
+        faults = faults_of(replace(spec, gpus=gpus), [each.scenario for each in chosen])
         assert sorted((each.kind, each.variant) for each in faults) == sorted(
-            (each.kind, each.story.name) for each in chosen
+            (each.kind, each.scenario.name) for each in chosen
         )
         for fault in faults:
             assert fault.onset_ms + 9 * 60_000 < fault.end_ms <= spec.start_ms + hours * 3_600_000
@@ -255,7 +255,7 @@ def test_every_variant_begins_and_ends_within_its_least_hours(kubernetes):
 @pytest.mark.parametrize(
     ("cause", "bit"), [("heat", 0x20), ("power cap", 0x4), ("power brake", 0x80), ("locked clock", 0)]
 )
-def test_a_throttled_rank_loses_the_stated_clock_and_its_peers_wait(cause, bit):
+def test_a_throttled_rank_loses_the_recorded_share_of_its_clock_and_its_peers_wait(cause, bit):
     node = Watched(fault_story("throttling", f"{cause}, one rank"), hours=2)
     slow = node.culprit
     before, during = node.before_and_during("sm_clock_mhz")

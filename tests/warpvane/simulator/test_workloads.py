@@ -13,7 +13,7 @@ from warpvane.simulator.hardware import GB10, H100, RTX_2080_TI, RTX_3090, Kit
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.workloads.catalog import HEALTHY
 
-STORIES = {story.name: story for story, _ in HEALTHY}
+SCENARIOS = {scenario.name: scenario for scenario, _ in HEALTHY}
 CONSUMER, SMALL = Kit(RTX_3090, "nvml"), Kit(RTX_2080_TI, "wide_smi")
 SAMPLES_PER_MINUTE = 2
 every_seed = pytest.mark.parametrize("seed", range(1, 5))
@@ -22,10 +22,10 @@ every_seed = pytest.mark.parametrize("seed", range(1, 5))
 class Recorded:
     """One whole node under one story. Indexing gives a metric by sample and GPU, with no holes."""
 
-    def __init__(self, story, seed, kit=CONSUMER, hours=1.6):
+    def __init__(self, scenario, seed, kit=CONSUMER, hours=1.6):
         size = kit.model.per_node
         spec = FleetSpec(seed=seed, gpus=size, hours=hours, interval_s=30, kubernetes=False)
-        fleet = Simulation(spec, [story._replace(kit=kit, gpus=())])
+        fleet = Simulation(spec, [scenario._replace(kit=kit, gpus=())])
         timed = [(time_ms, message.event) for time_ms, message in fleet.records()]
         whole = [(ms, each) for ms, each in timed if isinstance(each, Samples) and None not in each.values]
         self.time_ms, self.samples = np.array([ms for ms, _ in whole]), [each for _, each in whole]
@@ -42,13 +42,13 @@ class Recorded:
         return self[metric][self.time_ms < fault.onset_ms], self[metric][during]
 
 
-def spells_min(mask):
-    return [len(list(spell)) / SAMPLES_PER_MINUTE for holds, spell in groupby(mask) if holds]
+def periods_min(mask):
+    return [len(list(period)) / SAMPLES_PER_MINUTE for holds, period in groupby(mask) if holds]
 
 
 @pytest.mark.parametrize("seed", range(1, 13))
 def test_a_sparse_job_mostly_reads_zero_and_never_averages_as_idle(seed):
-    utilization = Recorded(STORIES["sparse bursts"], seed, SMALL)["utilization_pct"][:, 0]
+    utilization = Recorded(SCENARIOS["sparse bursts"], seed, SMALL)["utilization_pct"][:, 0]
     assert 2.5 < utilization.mean() < 20
     assert 0.55 < np.mean(utilization == 0) < 0.9
     half_hour = 30 * SAMPLES_PER_MINUTE
@@ -57,18 +57,18 @@ def test_a_sparse_job_mostly_reads_zero_and_never_averages_as_idle(seed):
 
 @every_seed
 def test_the_saving_rank_shows_activity_throughout_a_long_checkpoint(seed):
-    node = Recorded(STORIES["long checkpoints"], seed, hours=6)
+    node = Recorded(SCENARIOS["long checkpoints"], seed, hours=6)
     waiting = (node["utilization_pct"][:, 1:] == 100).all(axis=1) & (node["memory_activity_pct"][:, 1] == 0)
-    assert 4.5 <= np.median(spells_min(waiting)) <= 14.5
+    assert 4.5 <= np.median(periods_min(waiting)) <= 14.5
     saving = node["utilization_pct"][:, 0]
     assert 0.12 <= np.mean(saving[waiting] > 0) <= 0.42
-    assert max(spells_min(waiting & (saving == 0))) <= 4
+    assert max(periods_min(waiting & (saving == 0))) <= 4
     assert node.truth.undecidable == []
 
 
 @every_seed
 def test_memory_that_climbs_levels_off_within_half_an_hour(seed):
-    memory = Recorded(STORIES["memory that levels off"], seed)["memory_used_mib"][:, 0]
+    memory = Recorded(SCENARIOS["memory that levels off"], seed)["memory_used_mib"][:, 0]
     (rises,) = np.diff(memory).nonzero()
     assert memory[-1] - memory[0] > 0.14 * RTX_3090.memory_mib
     assert len(rises) > 3
@@ -77,16 +77,16 @@ def test_memory_that_climbs_levels_off_within_half_an_hour(seed):
 
 @every_seed
 def test_memory_that_climbs_back_never_passes_its_earlier_high(seed):
-    memory = Recorded(STORIES["memory that returns to a high"], seed)["memory_used_mib"][:, 0]
+    memory = Recorded(SCENARIOS["memory that returns to a high"], seed)["memory_used_mib"][:, 0]
     assert memory[0] == memory.max()
     assert memory[-1] > memory.min() or np.sum(np.diff(memory) > 0) > 3
 
 
 @every_seed
 def test_memory_is_flat_between_the_steps_of_its_phases(seed):
-    memory = Recorded(STORIES["memory that steps up"], seed, hours=6)["memory_used_mib"][:, 0]
+    memory = Recorded(SCENARIOS["memory that steps up"], seed, hours=6)["memory_used_mib"][:, 0]
     first_job = memory[: np.argmin(np.append(memory, 0))]
-    levels = [(level, len(list(spell))) for level, spell in groupby(first_job)]
+    levels = [(level, len(list(period))) for level, period in groupby(first_job)]
     assert len(levels) > 1
     assert levels == sorted(levels)
     assert min(samples for _, samples in levels[:-1]) > 16 * SAMPLES_PER_MINUTE
@@ -94,14 +94,14 @@ def test_memory_is_flat_between_the_steps_of_its_phases(seed):
 
 @every_seed
 def test_one_process_lives_through_every_dip_of_its_memory(seed):
-    node = Recorded(STORIES["memory that dips"], seed)
-    assert len(spells_min(node["memory_used_mib"][:, 0] < 2048)) >= 3
+    node = Recorded(SCENARIOS["memory that dips"], seed)
+    assert len(periods_min(node["memory_used_mib"][:, 0] < 2048)) >= 3
     assert len({process.pid for each in node.samples for process in each.processes}) == 1
 
 
 @every_seed
 def test_unrelated_jobs_begin_together_and_only_guesses_say_who_holds_what(seed):
-    node = Recorded(STORIES["unrelated jobs"], seed, SMALL, hours=0.24)
+    node = Recorded(SCENARIOS["unrelated jobs"], seed, SMALL, hours=0.24)
     loads = node["utilization_pct"].mean(axis=0)
     assert loads.max() - loads.min() > 14
     assert (node["memory_used_mib"][0] > 0).all()
@@ -113,7 +113,7 @@ def test_unrelated_jobs_begin_together_and_only_guesses_say_who_holds_what(seed)
     ("name", "metric"), [("utilisation stuck at 0", "utilization_pct"), ("frozen power", "power_w")]
 )
 def test_one_reading_of_one_working_gpu_stops_moving(name, metric, seed):
-    node = Recorded(STORIES[name], seed, hours=3)
+    node = Recorded(SCENARIOS[name], seed, hours=3)
     late = slice(95 * SAMPLES_PER_MINUTE, None)
     (stuck,) = np.flatnonzero(np.ptp(node[metric][late], axis=0) == 0)
     assert np.median(node["memory_activity_pct"][late, stuck]) > 10
@@ -125,7 +125,7 @@ def test_one_reading_of_one_working_gpu_stops_moving(name, metric, seed):
 
 @every_seed
 def test_an_empty_gpu_reads_full(seed):
-    node = Recorded(STORIES["utilisation stuck at 100"], seed)
+    node = Recorded(SCENARIOS["utilisation stuck at 100"], seed)
     assert sorted(node["utilization_pct"][-1]) == [0, 0, 0, 100]
     assert (node["memory_used_mib"][-1].max(), node.samples[-1].processes) == (0, ())
     assert node["power_w"][-1] == pytest.approx(RTX_3090.empty_w, abs=2)
@@ -133,7 +133,7 @@ def test_an_empty_gpu_reads_full(seed):
 
 @every_seed
 def test_a_gb10_works_with_no_memory_figures(seed):
-    node = Recorded(STORIES["GB10"], seed, Kit(GB10, "wide_smi"))
+    node = Recorded(SCENARIOS["GB10"], seed, Kit(GB10, "wide_smi"))
     assert "memory_used_mib" not in node.metrics
     assert (node["memory_activity_pct"].max(), np.median(node["utilization_pct"])) == (0, 96)
     assert np.percentile(node["power_w"], (5, 95)) == pytest.approx((45, 80), rel=0.2)

@@ -14,13 +14,13 @@ from warpvane.simulator.faults.case import Case
 from warpvane.simulator.kubernetes import GPU_RESOURCE
 from warpvane.simulator.runs import OWNER_KINDS
 from warpvane.simulator.timeline import MINUTE_S, Script
-from warpvane.simulator.world import Lane, Workload, World
+from warpvane.simulator.world import GpuGroup, Workload, World
 
 _NO_NODE = "0/14 nodes are available: "
 _OTHER_POOLS = "node(s) didn't match Pod's node affinity/selector."
 
 
-class _Wish(NamedTuple):
+class _Request(NamedTuple):
     workload: Workload
     pool: str
     pods: int
@@ -35,43 +35,43 @@ class _Wish(NamedTuple):
 
 
 _WISHES = (
-    _Wish(
+    _Request(
         Workload("long-context", "research", "training"),
         *("h100-training", 2, 8, 100),
         "couldn't assign flavors to pod set main: insufficient unused quota for nvidia.com/gpu",
         scheduler="kueue",
         minutes=(120, 240),
     ),
-    _Wish(
+    _Request(
         Workload("translation", "speech", "training"),
         *("h100-training", 3, 8, 1500),
         "3/3 tasks in gang unschedulable: pod group is not ready, 3 Pending, 3 minAvailable",
         scheduler="volcano",
     ),
-    _Wish(
+    _Request(
         Workload("depth-estimator", "vision", "training"),
         *("a100-research", 1, 8, 0),
         f"{_NO_NODE}3 Insufficient {GPU_RESOURCE}, 11 {_OTHER_POOLS}",
     ),
-    _Wish(
+    _Request(
         Workload("reranker", "search", "inference"),
         *("h100-mig", 2, 1, 500),
         f"{_NO_NODE}1 Insufficient nvidia.com/mig-3g.40gb, 13 {_OTHER_POOLS}",
         "nvidia.com/mig-3g.40gb",
     ),
-    _Wish(
+    _Request(
         Workload("ad-ranker", "ads", "inference"),
         *("l40s-serving", 1, 2, 0),
         f"{_NO_NODE}4 Insufficient {GPU_RESOURCE}, 10 {_OTHER_POOLS}",
         scaling=Scaling("at_max", "pod didn't trigger scale-up: 1 max node group size reached"),
     ),
 )
-_MISSPELT = _Wish(
+_MISSPELT = _Request(
     Workload("backfill", "ads", "batch"), "a100_research", 3, 1, 0, f"{_NO_NODE}14 {_OTHER_POOLS}"
 )
 
 
-def _objects(world: World, wish: _Wish, rng: Random) -> Iterator[WatchedObject]:
+def _objects(world: World, wish: _Request, rng: Random) -> Iterator[WatchedObject]:
     (stem, team, workload_class), run = wish.workload, f"{rng.getrandbits(64):016x}"
     name = stem if workload_class == "inference" else f"{stem}-{next(world.numbers)}"
     if wish.scheduler:
@@ -111,29 +111,29 @@ def _objects(world: World, wish: _Wish, rng: Random) -> Iterator[WatchedObject]:
         )
 
 
-def _wait(lane: Lane, wish: _Wish, for_s: float) -> Script:
-    keys = [lane.world.kubernetes.put(each) for each in _objects(lane.world, wish, lane.rng)]
+def _wait(group: GpuGroup, wish: _Request, for_s: float) -> Script:
+    keys = [group.world.kubernetes.put(each) for each in _objects(group.world, wish, group.rng)]
     yield for_s
     for key in keys:
-        lane.world.kubernetes.remove(key)
+        group.world.kubernetes.remove(key)
 
 
-def _keep_wishing(lane: Lane, wish: _Wish) -> Script:
-    yield lane.minutes(20, 40)
+def _keep_requesting(group: GpuGroup, wish: _Request) -> Script:
+    yield group.minutes(20, 40)
     while True:
-        yield from _wait(lane, wish, lane.minutes(*wish.minutes))
+        yield from _wait(group, wish, group.minutes(*wish.minutes))
 
 
-def _misspell(lane: Lane) -> Script:
+def _misspell(group: GpuGroup) -> Script:
     yield (HISTORY_MINUTES - 40) * MINUTE_S
     while True:
-        case = Case(lane, "queue_stalled", "misspelt selector", ())
+        case = Case(group, "queue_stalled", "misspelt selector", ())
         case.begin()
-        yield from _wait(lane, _MISSPELT, lane.minutes(60, 90))
+        yield from _wait(group, _MISSPELT, group.minutes(60, 90))
         case.end()
-        yield lane.minutes(300, 600)
+        yield group.minutes(300, 600)
 
 
-def backlog(lane: Lane) -> Iterator[Script]:
-    yield _misspell(lane.part(lane.slots))
-    yield from (_keep_wishing(lane.part(lane.slots), wish) for wish in _WISHES)
+def backlog(group: GpuGroup) -> Iterator[Script]:
+    yield _misspell(group.part(group.slots))
+    yield from (_keep_requesting(group.part(group.slots), wish) for wish in _WISHES)

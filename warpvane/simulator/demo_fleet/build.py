@@ -9,13 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from warpvane.simulator.demo_fleet.backlog import backlog
-from warpvane.simulator.demo_fleet.lanes import SeatLane, host_resources
+from warpvane.simulator.demo_fleet.lanes import AssignedGroup, host_resources
 from warpvane.simulator.demo_fleet.plan import Pool, Site
 from warpvane.simulator.demo_fleet.work import SCRIPTS
 from warpvane.simulator.nodes import Node
 from warpvane.simulator.spec import MAX_HOURS, FleetSpec
 from warpvane.simulator.workloads.jobs import background_noise
-from warpvane.simulator.world import Lane, World
+from warpvane.simulator.world import GpuGroup, World
 
 _INTERVAL_S = 15
 _DRIVER = "580.95.05"
@@ -42,8 +42,8 @@ def _nodes(site: Site, pool: Pool, first_slot: int, rng: Random) -> Iterator[Nod
             )
             for gpu in node.inventory.gpus
         )
-        stated_pool = "" if site.scheduler == "kubernetes" else pool.name
-        node.inventory = replace(node.inventory, gpus=gpus, pool=stated_pool)
+        reported_pool = "" if site.scheduler == "kubernetes" else pool.name
+        node.inventory = replace(node.inventory, gpus=gpus, pool=reported_pool)
         yield node
 
 
@@ -67,7 +67,7 @@ def build_world(site: Site, seed: int, start_ms: int) -> World:
     )
     world = World(spec, [node for _, node in placed])
     world.numbers = count(_FIRST_NUMBER)
-    whole = Lane(world, np.arange(gpus), rng)
+    whole = GpuGroup(world, np.arange(gpus), rng)
     for pool, node in placed:
         world.kubernetes.change_node(
             node,
@@ -78,10 +78,10 @@ def build_world(site: Site, seed: int, start_ms: int) -> World:
         world.timeline.spawn(background_noise(whole.part(node.slots)))
     first = 0
     for pool in site.pools:
-        for seat in pool.seats:
-            slots, first = whole.slots[first : first + seat.gpus], first + seat.gpus
-            lane = SeatLane(world, slots, Random(rng.getrandbits(64)), site, pool, seat)
-            world.timeline.spawn(SCRIPTS[seat.use](lane))
+        for assignment in pool.assignments:
+            slots, first = whole.slots[first : first + assignment.gpus], first + assignment.gpus
+            group = AssignedGroup(world, slots, Random(rng.getrandbits(64)), site, pool, assignment)
+            world.timeline.spawn(SCRIPTS[assignment.use](group))
     for script in backlog(whole) if on_kubernetes else ():
         world.timeline.spawn(script)
     return world

@@ -14,7 +14,7 @@ from schemas.text import qualified
 from warpvane.simulator.demo_fleet.build import node_names
 from warpvane.simulator.demo_fleet.lanes import owner_names
 from warpvane.simulator.demo_fleet.mig import LEVELS_PCT
-from warpvane.simulator.demo_fleet.plan import MIG_LAYOUT, Pool, Seat, Site
+from warpvane.simulator.demo_fleet.plan import MIG_LAYOUT, Assignment, Pool, Site
 from warpvane.simulator.hardware import MIG_KIT
 from warpvane.simulator.workloads.serving import is_weekend
 from warpvane.simulator.workloads.sharing import REPLICAS
@@ -29,14 +29,14 @@ _FORGOTTEN_SHARE = 0.05
 class _Hour(NamedTuple):
     start_ms: int
     # From 0 on a weekend's night to 1 on a weekday's afternoon.
-    bustle: float
+    busyness: float
     demand: float
 
 
-class _Held(NamedTuple):
+class _Usage(NamedTuple):
     """One workload's use of its GPUs for one hour."""
 
-    seat: Seat
+    assignment: Assignment
     name: str
     gpus: float
     utilization: float
@@ -51,47 +51,53 @@ def _hours(pool: Pool, until_ms: int) -> Iterator[_Hour]:
     first_ms, (early, late) = _first_ms(until_ms), pool.demand
     for start_ms in range(first_ms, until_ms, HOUR_MS):
         daylight = (1 + cos(tau * (start_ms / DAY_MS - _BUSIEST_HOUR / 24))) / 2
-        bustle = daylight * (0.35 if is_weekend(start_ms / 1000) else 1)
-        yield _Hour(start_ms, bustle, early + (late - early) * (start_ms - first_ms) / (until_ms - first_ms))
+        busyness = daylight * (0.35 if is_weekend(start_ms / 1000) else 1)
+        yield _Hour(
+            start_ms, busyness, early + (late - early) * (start_ms - first_ms) / (until_ms - first_ms)
+        )
 
 
-def _jobs(seat: Seat, hours: list[_Hour], numbers: Iterator[int], rng: Random) -> Iterator[_Held | None]:
-    most_hours = {"long_training": 120, "notebooks": 7}.get(seat.use, 6)
+def _jobs(
+    assignment: Assignment, hours: list[_Hour], numbers: Iterator[int], rng: Random
+) -> Iterator[_Usage | None]:
+    most_hours = {"long_training": 120, "notebooks": 7}.get(assignment.use, 6)
     name, left, utilization, forgotten = "", 0, 0.0, 0
     for hour in hours:
-        chance = hour.demand**2 * (0.15 + 1.4 * hour.bustle) * (0.6 if seat.use == "notebooks" else 1)
+        chance = hour.demand**2 * (0.15 + 1.4 * hour.busyness) * (0.6 if assignment.use == "notebooks" else 1)
         if starts := not left and rng.random() < chance:
-            name, left = f"{seat.name}-{next(numbers)}", rng.randint(most_hours // 3, most_hours)
-            utilization = rng.uniform(0.35, 0.7) if seat.use == "notebooks" else rng.uniform(0.75, 0.98)
+            name, left = f"{assignment.name}-{next(numbers)}", rng.randint(most_hours // 3, most_hours)
+            utilization = rng.uniform(0.35, 0.7) if assignment.use == "notebooks" else rng.uniform(0.75, 0.98)
             forgotten = rng.randint(1, 9) if rng.random() < _FORGOTTEN_SHARE else 0
             left += forgotten
-        idle_share = 1 if left <= forgotten else 0.55 if seat.use == "notebooks" else _STARTING_SHARE * starts
-        yield _Held(seat, name, seat.gpus, utilization, idle_share) if left else None
+        idle_share = (
+            1 if left <= forgotten else 0.55 if assignment.use == "notebooks" else _STARTING_SHARE * starts
+        )
+        yield _Usage(assignment, name, assignment.gpus, utilization, idle_share) if left else None
         left = max(left - 1, 0)
 
 
-def _steady(seat: Seat, gpus: float, peak: float, hours: list[_Hour]) -> Iterator[_Held]:
+def _steady(assignment: Assignment, gpus: float, peak: float, hours: list[_Hour]) -> Iterator[_Usage]:
     for hour in hours:
-        idle_share = 1 - 0.4 * hour.bustle if seat.use == "sparse_service" else 0
-        yield _Held(seat, seat.name, gpus, peak * (0.65 + 0.35 * hour.bustle), idle_share)
+        idle_share = 1 - 0.4 * hour.busyness if assignment.use == "sparse_service" else 0
+        yield _Usage(assignment, assignment.name, gpus, peak * (0.65 + 0.35 * hour.busyness), idle_share)
 
 
 def _allocations(
     pool: Pool, hours: list[_Hour], numbers: Iterator[int], rng: Random
-) -> Iterator[Iterator[_Held | None]]:
-    for seat in pool.seats:
-        if seat.is_numbered:
-            yield _jobs(seat, hours, numbers, rng)
-        elif seat.use == "mig":
+) -> Iterator[Iterator[_Usage | None]]:
+    for assignment in pool.assignments:
+        if assignment.is_numbered:
+            yield _jobs(assignment, hours, numbers, rng)
+        elif assignment.use == "mig":
             # The ledger goes by the whole GPU's work, so it books an idle slice beside a busy one as busy.
             pieces = [piece for own in MIG_LAYOUT for piece in own if piece.state != "empty"]
-            for owner in dict.fromkeys(piece.seat for piece in pieces):
-                gpus = sum(piece.share for piece in pieces if piece.seat == owner)
+            for owner in dict.fromkeys(piece.assignment for piece in pieces):
+                gpus = sum(piece.share for piece in pieces if piece.assignment == owner)
                 yield _steady(owner, gpus, LEVELS_PCT["warm"][0] / 100, hours)
-        elif seat.use == "shared":
-            yield _steady(seat, seat.gpus * seat.tenants / REPLICAS, 0.6, hours)
-        elif seat.use != "free":
-            yield _steady(seat, seat.gpus, seat.utilization, hours)
+        elif assignment.use == "shared":
+            yield _steady(assignment, assignment.gpus * assignment.sharers / REPLICAS, 0.6, hours)
+        elif assignment.use != "free":
+            yield _steady(assignment, assignment.gpus, assignment.utilization, hours)
 
 
 def _capacity(site: Site, pool: Pool) -> str:
@@ -108,8 +114,10 @@ def _pool_ledger(
         free_ms = pool.gpus * length_ms
         sums: dict[tuple[Account, LedgerState], Amounts] = defaultdict(lambda: Amounts(0))
         for held in filter(None, allocations):
-            namespace, workload = owner_names(site, held.seat, held.name)
-            account = Account(model.name, namespace, workload, held.seat.team, held.seat.user, *nobody[5:])
+            namespace, workload = owner_names(site, held.assignment, held.name)
+            account = Account(
+                model.name, namespace, workload, held.assignment.team, held.assignment.user, *nobody[5:]
+            )
             held_ms = int(held.gpus * length_ms)
             idle_ms = int(held_ms * held.idle_share)
             busy_ms, free_ms = held_ms - idle_ms, free_ms - held_ms
@@ -132,12 +140,15 @@ def past_ledger(site: Site, seed: int, until_ms: int) -> Iterator[LedgerDelta]:
         yield from _pool_ledger(site, pool, until_ms, numbers, rng)
 
 
-def _day_peaks(pool: Pool, seat: Seat, day: int, gpu_s: float) -> DayPeaks:
+def _day_peaks(pool: Pool, assignment: Assignment, day: int, gpu_s: float) -> DayPeaks:
     card_mib = pool.kit.model.memory_mib
     # Tasks are even, while any service has moments at its limit. Each replica is a run of one GPU.
-    peak_pct = round(100 * seat.utilization) if seat.use == "tasks" else 100
-    times_s, memory_mib = (gpu_s, gpu_s, int(gpu_s / seat.gpus)), (int(seat.memory * card_mib), card_mib)
-    return DayPeaks(day, *times_s, *memory_mib, peak_pct, peak_pct, 1, 1, seat.use in ("mig", "shared"))
+    peak_pct = round(100 * assignment.utilization) if assignment.use == "tasks" else 100
+    times_s, memory_mib = (
+        (gpu_s, gpu_s, int(gpu_s / assignment.gpus)),
+        (int(assignment.memory * card_mib), card_mib),
+    )
+    return DayPeaks(day, *times_s, *memory_mib, peak_pct, peak_pct, 1, 1, assignment.use in ("mig", "shared"))
 
 
 def past_baselines(site: Site, ledger: Iterable[LedgerDelta], until_ms: int) -> Iterator[Baseline]:
@@ -146,9 +157,15 @@ def past_baselines(site: Site, ledger: Iterable[LedgerDelta], until_ms: int) -> 
     for each in ledger:
         days_ms[each.account.namespace, each.account.workload][each.hour_ms // DAY_MS] += each.gpu_ms
     for pool in site.pools:
-        seats = [piece.seat for own in MIG_LAYOUT for piece in own] if pool.kit == MIG_KIT else pool.seats
-        for names, seat in {owner_names(site, each, each.name): each for each in seats if each.name}.items():
-            if peaks := [_day_peaks(pool, seat, day, ms / 1000) for day, ms in days_ms[names].items()]:
+        assignments = (
+            [piece.assignment for own in MIG_LAYOUT for piece in own]
+            if pool.kit == MIG_KIT
+            else pool.assignments
+        )
+        for names, assignment in {
+            owner_names(site, each, each.name): each for each in assignments if each.name
+        }.items():
+            if peaks := [_day_peaks(pool, assignment, day, ms / 1000) for day, ms in days_ms[names].items()]:
                 yield Baseline(qualified(*names), pool.kit.model.name, until_ms, {}, peaks=tuple(peaks))
 
 

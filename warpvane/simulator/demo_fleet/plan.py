@@ -26,7 +26,7 @@ class Planted(NamedTuple):
     minute: float
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     """Some of a pool's GPUs, with the one kind of work that they get."""
 
     gpus: int
@@ -37,7 +37,7 @@ class Seat(NamedTuple):
     priority: int = 0
     first_fault: Planted | None = None
     # Of a GPU that is shared by time.
-    tenants: int = 0
+    sharers: int = 0
     # Of tasks and services: their usual load when busiest, and their share of the card's memory.
     utilization: float = 0.8
     memory: float = 0.898
@@ -58,7 +58,7 @@ class Pool(NamedTuple):
     name: str
     project: str
     kit: Kit
-    seats: tuple[Seat, ...]
+    assignments: tuple[Assignment, ...]
     instance_type: str = ""
     capacity: Literal["on_demand", "reserved"] = "on_demand"
     nodes_per_domain: int = 0
@@ -67,7 +67,7 @@ class Pool(NamedTuple):
 
     @property
     def gpus(self) -> int:
-        return sum(seat.gpus for seat in self.seats)
+        return sum(assignment.gpus for assignment in self.assignments)
 
 
 class Site(NamedTuple):
@@ -93,15 +93,15 @@ class MigSlice(NamedTuple):
         return f"nvidia.com/mig-{self.profile}"
 
     @property
-    def seat(self) -> Seat:
+    def assignment(self) -> Assignment:
         return _MIG_OWNERS["idle" if self.state == "idle" else self.profile]
 
 
 _MIG_OWNERS = {
-    "3g.40gb": Seat(1, "mig", "reranker", "search", priority=500),
-    "2g.20gb": Seat(1, "mig", "transcribe", "speech", priority=500),
-    "1g.10gb": Seat(1, "mig", "embeddings", "search", priority=500),
-    "idle": Seat(1, "mig", "ocr-canary", "vision"),
+    "3g.40gb": Assignment(1, "mig", "reranker", "search", priority=500),
+    "2g.20gb": Assignment(1, "mig", "transcribe", "speech", priority=500),
+    "1g.10gb": Assignment(1, "mig", "embeddings", "search", priority=500),
+    "idle": Assignment(1, "mig", "ocr-canary", "vision"),
 }
 _MIXED, _SEVEN = ("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"), ("1g.10gb",) * 7
 _THIRDS = ("2g.20gb", "2g.20gb", "2g.20gb", "1g.10gb")
@@ -143,10 +143,10 @@ KUBERNETES = Site(
             "foundation",
             _H100,
             (
-                Seat(16, "long_training", "pretrain-70b", "research", priority=1000),
-                Seat(8, "training", "video-diffusion", "vision", priority=100, first_fault=_LOST_GPU),
-                Seat(4, "training", "asr-conformer", "speech", priority=100, first_fault=_HANG),
-                Seat(4, "training", "reward-model", "research", priority=100, first_fault=_STRAGGLER),
+                Assignment(16, "long_training", "pretrain-70b", "research", priority=1000),
+                Assignment(8, "training", "video-diffusion", "vision", priority=100, first_fault=_LOST_GPU),
+                Assignment(4, "training", "asr-conformer", "speech", priority=100, first_fault=_HANG),
+                Assignment(4, "training", "reward-model", "research", priority=100, first_fault=_STRAGGLER),
             ),
             "dgx-h100",
             "reserved",
@@ -158,16 +158,16 @@ KUBERNETES = Site(
             "foundation",
             _A100,
             (
-                Seat(4, "training", "lora-sweep", "research", first_fault=_FORGOTTEN),
-                Seat(2, "training", "ctr-model", "ads", first_fault=_CRASHES),
-                Seat(1, "notebooks", "notebook", "research"),
-                Seat(1, "notebooks", "notebook", "vision"),
-                Seat(4, "training", "segmenter", "vision", first_fault=_LEAK),
-                Seat(1, "tasks", "eval-checkpoints", "research", utilization=0.9, memory=0.6),
-                Seat(1, "tasks", "index-builder", "search", utilization=0.26, memory=0.18),
-                Seat(2, "free"),
-                Seat(2, "training", "query-rewriter", "search"),
-                Seat(6, "free"),
+                Assignment(4, "training", "lora-sweep", "research", first_fault=_FORGOTTEN),
+                Assignment(2, "training", "ctr-model", "ads", first_fault=_CRASHES),
+                Assignment(1, "notebooks", "notebook", "research"),
+                Assignment(1, "notebooks", "notebook", "vision"),
+                Assignment(4, "training", "segmenter", "vision", first_fault=_LEAK),
+                Assignment(1, "tasks", "eval-checkpoints", "research", utilization=0.9, memory=0.6),
+                Assignment(1, "tasks", "index-builder", "search", utilization=0.26, memory=0.18),
+                Assignment(2, "free"),
+                Assignment(2, "training", "query-rewriter", "search"),
+                Assignment(6, "free"),
             ),
             "p4de.24xlarge",
             demand=(0.4, 0.8),
@@ -177,24 +177,26 @@ KUBERNETES = Site(
             "products",
             _L40S,
             (
-                Seat(8, "service", "chat-assistant", "platform", priority=2000),
-                Seat(4, "service", "image-search", "vision", priority=2000, utilization=0.7, memory=0.4),
-                Seat(3, "service", "ad-ranker", "ads", priority=2000, utilization=0.65, memory=0.3),
-                Seat(1, "sparse_service", "chat-staging", "platform", utilization=0.35),
+                Assignment(8, "service", "chat-assistant", "platform", priority=2000),
+                Assignment(
+                    4, "service", "image-search", "vision", priority=2000, utilization=0.7, memory=0.4
+                ),
+                Assignment(3, "service", "ad-ranker", "ads", priority=2000, utilization=0.65, memory=0.3),
+                Assignment(1, "sparse_service", "chat-staging", "platform", utilization=0.35),
             ),
             "g6e.12xlarge",
         ),
-        Pool("h100-mig", "products", MIG_KIT, (Seat(8, "mig"),), "p5.48xlarge"),
+        Pool("h100-mig", "products", MIG_KIT, (Assignment(8, "mig"),), "p5.48xlarge"),
         Pool(
             "t4-shared",
             "products",
             Kit(T4, "nvml"),
             (
-                Seat(1, "shared", "thumbnails", "vision", tenants=4),
-                Seat(2, "shared", "moderation", "platform", tenants=3),
-                Seat(2, "shared", "text-to-speech", "speech", tenants=2),
-                Seat(1, "shared", "thumbnails", "vision", tenants=1),
-                Seat(2, "free"),
+                Assignment(1, "shared", "thumbnails", "vision", sharers=4),
+                Assignment(2, "shared", "moderation", "platform", sharers=3),
+                Assignment(2, "shared", "text-to-speech", "speech", sharers=2),
+                Assignment(1, "shared", "thumbnails", "vision", sharers=1),
+                Assignment(2, "free"),
             ),
             "g4dn.12xlarge",
         ),
@@ -209,8 +211,8 @@ SLURM = Site(
             "science",
             _H100,
             (
-                Seat(8, "training", "protein-fold", "biology", "u2041", first_fault=_HEAT),
-                Seat(8, "long_training", "weather-model", "climate", "u2177"),
+                Assignment(8, "training", "protein-fold", "biology", "u2041", first_fault=_HEAT),
+                Assignment(8, "long_training", "weather-model", "climate", "u2177"),
             ),
             nodes_per_domain=2,
             demand=(0.75, 0.75),
@@ -220,9 +222,9 @@ SLURM = Site(
             "science",
             _A100,
             (
-                Seat(8, "training", "molecule-gen", "biology", "u2093", first_fault=_ECC),
-                Seat(4, "training", "downscaling", "climate", "u2210"),
-                Seat(4, "free"),
+                Assignment(8, "training", "molecule-gen", "biology", "u2093", first_fault=_ECC),
+                Assignment(4, "training", "downscaling", "climate", "u2210"),
+                Assignment(4, "free"),
             ),
             demand=(0.6, 0.5),
         ),
@@ -237,10 +239,10 @@ SERVERS = Site(
             "science",
             _L40S,
             (
-                Seat(2, "training", "finetune", user="u3012"),
-                Seat(2, "free"),
-                Seat(2, "service", "vllm", user="u3044"),
-                Seat(2, "free"),
+                Assignment(2, "training", "finetune", user="u3012"),
+                Assignment(2, "free"),
+                Assignment(2, "service", "vllm", user="u3044"),
+                Assignment(2, "free"),
             ),
             demand=(0.5, 0.5),
         ),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import count
 
-from warpvane.simulator.demo_fleet.lanes import SeatLane
+from warpvane.simulator.demo_fleet.lanes import AssignedGroup
 from warpvane.simulator.demo_fleet.mig import mig_node
 from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES, Use
 from warpvane.simulator.faults.case import Case, Variant
@@ -32,88 +32,88 @@ _TASKS_PER_FAILURE = 9
 
 
 class _TimedCase(Case):
-    def __init__(self, lane: SeatLane, variant: Variant, onset_s: float) -> None:
-        super().__init__(lane, variant.kind, variant.story.name, variant.also)
+    def __init__(self, group: AssignedGroup, variant: Variant, onset_s: float) -> None:
+        super().__init__(group, variant.kind, variant.scenario.name, variant.also)
         self._onset_s = onset_s
 
     def wait(self, lasts_s: float, run: Run | None = None) -> Script:
-        yield self._onset_s - self.lane.now_s
+        yield self._onset_s - self.group.now_s
         while run and not run.working:
             yield 20
 
 
-def _fault(lane: SeatLane, variant: Variant, onset_s: float) -> Script:
-    yield from variant.script(_TimedCase(lane, variant, onset_s))
-    yield lane.minutes(6, 15)
+def _fault(group: AssignedGroup, variant: Variant, onset_s: float) -> Script:
+    yield from variant.script(_TimedCase(group, variant, onset_s))
+    yield group.minutes(6, 15)
 
 
-def _job(lane: SeatLane, lasts_s: float) -> Script:
-    recipe = training.draw_recipe(lane)
-    run = training.new_run(lane, recipe)
-    if lane.now_s:
+def _job(group: AssignedGroup, lasts_s: float) -> Script:
+    recipe = training.draw_recipe(group)
+    run = training.new_run(group, recipe)
+    if group.now_s:
         yield from run.queue()
     else:
         run.start()
     run.spawn(training.train(run, recipe))
     yield lasts_s
     run.end()
-    yield lane.minutes(0.5, 6)
+    yield group.minutes(0.5, 6)
 
 
-def _training(lane: SeatLane) -> Script:
-    if first := lane.seat.first_fault:
+def _training(group: AssignedGroup) -> Script:
+    if first := group.assignment.first_fault:
         onset_s = (HISTORY_MINUTES + first.minute) * MINUTE_S
-        yield from _fault(lane, find_variant(first.kind, first.variant), onset_s)
-    fitting = (find_variant(kind, name) for gpus, kind, name in _LATER_FAULTS if gpus <= len(lane.slots))
-    possible = [each for each in fitting if each.story.needs(lane.world.spec)]
+        yield from _fault(group, find_variant(first.kind, first.variant), onset_s)
+    fitting = (find_variant(kind, name) for gpus, kind, name in _LATER_FAULTS if gpus <= len(group.slots))
+    possible = [each for each in fitting if each.scenario.needs(group.world.spec)]
     while True:
-        if lane.now_s > HISTORY_MINUTES * MINUTE_S and lane.rng.random() < _FAULTY_SHARE:
-            yield from _fault(lane, lane.rng.choice(possible), lane.now_s + lane.minutes(25, 40))
+        if group.now_s > HISTORY_MINUTES * MINUTE_S and group.rng.random() < _FAULTY_SHARE:
+            yield from _fault(group, group.rng.choice(possible), group.now_s + group.minutes(25, 40))
         else:
-            yield from _job(lane, lane.minutes(20, 70))
+            yield from _job(group, group.minutes(20, 70))
 
 
-def _long_training(lane: SeatLane) -> Script:
+def _long_training(group: AssignedGroup) -> Script:
     while True:
-        yield from _job(lane, lane.rng.uniform(1, 3) * DAY_S)
+        yield from _job(group, group.rng.uniform(1, 3) * DAY_S)
 
 
-def _tasks(lane: SeatLane) -> Script:
-    level = lane.seat.utilization
+def _tasks(group: AssignedGroup) -> Script:
+    level = group.assignment.utilization
     work = Activity(100 * level, 70 * level, 25 * level, 30 * level, 0.7 * level, 900, 0)
-    workload = lane.workload("task", "batch", "short tasks, one after another")
-    for number in count(lane.rng.randrange(_TASKS_PER_FAILURE)):
-        run = Run(lane, workload).start()
-        run.spawn(batch.steadily(run, work, lane.seat.memory))
-        yield lane.minutes(6, 9)
+    workload = group.workload("task", "batch", "short tasks, one after another")
+    for number in count(group.rng.randrange(_TASKS_PER_FAILURE)):
+        run = Run(group, workload).start()
+        run.spawn(batch.steadily(run, work, group.assignment.memory))
+        yield group.minutes(6, 9)
         run.end(0 if number % _TASKS_PER_FAILURE else 1)
-        yield lane.minutes(0.2, 1)
+        yield group.minutes(0.2, 1)
 
 
-def _service(lane: SeatLane) -> Script:
-    service = serving.Service(lane, lane.seat.utilization, lane.rng.uniform(0.2, 0.35))
-    service.memory = lane.seat.memory
+def _service(group: AssignedGroup) -> Script:
+    service = serving.Service(group, group.assignment.utilization, group.rng.uniform(0.2, 0.35))
+    service.memory = group.assignment.memory
     service.start()
     while True:
-        yield lane.minutes(200, 900)
+        yield group.minutes(200, 900)
         yield from service.redeploy()
 
 
-def _time_sliced(lane: SeatLane) -> Script:
-    tenants = lane.seat.tenants
+def _time_sliced(group: AssignedGroup) -> Script:
+    sharers = group.assignment.sharers
     while True:
-        yield from sharing.share_by_time(lane, tenants, 0.2 + 0.12 * tenants, lane.minutes(200, 900))
-        yield lane.minutes(0.5, 2)
+        yield from sharing.share_by_time(group, sharers, 0.2 + 0.12 * sharers, group.minutes(200, 900))
+        yield group.minutes(0.5, 2)
 
 
-def _shared(lane: SeatLane) -> Script:
-    sharing.offer_time_slices(lane)
-    for position in range(len(lane.slots)):
-        lane.world.timeline.spawn(_time_sliced(lane.part(lane.slots[[position]])))
+def _shared(group: AssignedGroup) -> Script:
+    sharing.offer_time_slices(group)
+    for position in range(len(group.slots)):
+        group.world.timeline.spawn(_time_sliced(group.part(group.slots[[position]])))
     yield 0
 
 
-SCRIPTS: dict[Use, Callable[[SeatLane], Script]] = {
+SCRIPTS: dict[Use, Callable[[AssignedGroup], Script]] = {
     "long_training": _long_training,
     "training": _training,
     "tasks": _tasks,

@@ -10,7 +10,7 @@ from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import HOUR_S, MINUTE_S, Script
 from warpvane.simulator.truth import Fault
 from warpvane.simulator.workloads.jobs import jobs
-from warpvane.simulator.world import Lane, Story, Workload
+from warpvane.simulator.world import GpuGroup, Scenario, Workload
 
 # Time for a job to show what it is like when well, and for the last alert to come before the end.
 _SETTLE_S = 25 * MINUTE_S
@@ -19,7 +19,7 @@ _SPARE_S = 12 * MINUTE_S
 
 class Variant(NamedTuple):
     kind: str
-    story: Story
+    scenario: Scenario
     also: tuple[str, ...]
     least_hours: float
     script: Callable[["Case"], Script]
@@ -28,15 +28,15 @@ class Variant(NamedTuple):
 class Case:
     """One run of a fault's variant."""
 
-    def __init__(self, lane: Lane, kind: str, name: str, also: tuple[str, ...]) -> None:
-        self.lane, self.world, self.gpus, self.rng = lane, lane.world, lane.world.gpus, lane.rng
+    def __init__(self, group: GpuGroup, kind: str, name: str, also: tuple[str, ...]) -> None:
+        self.group, self.world, self.gpus, self.rng = group, group.world, group.world.gpus, group.rng
         self._kind, self._name, self._also = kind, name, also
         self._fault: Fault | None = None
 
     def wait(self, lasts_s: float, run: Run | None = None) -> Script:
         """Until a random time that leaves this long, and then until the run is at its ordinary work."""
         latest_s = self.world.spec.hours * HOUR_S - lasts_s - _SPARE_S
-        yield self.rng.uniform(min(_SETTLE_S, latest_s), latest_s) - self.lane.now_s
+        yield self.rng.uniform(min(_SETTLE_S, latest_s), latest_s) - self.group.now_s
         while run and not run.working:
             yield 20
 
@@ -59,11 +59,11 @@ class Case:
             onset_ms=world.tick_ms,
             end_ms=world.end_ms,
             workload=workload.name if workload else "",
-            nodes=tuple(node.name for node in self.lane.nodes),
-            gpus=world.names(self.lane.slots),
+            nodes=tuple(node.name for node in self.group.nodes),
+            gpus=world.names(self.group.slots),
             culprit_gpus=() if gpus is None else world.names(gpus),
             culprit_nodes=tuple(node.name for node in nodes),
-            hardware=str(self.lane.kit),
+            hardware=str(self.group.kit),
         )
         world.truth.faults.append(self._fault)
 
@@ -78,19 +78,23 @@ def variant(
     script: Callable[[Case], Script],
     also: tuple[str, ...] = (),
     least_hours: float = 1.5,
-    **lane_needs: Any,
+    **group_needs: Any,
 ) -> Variant:
     return Variant(
-        kind, Story(name, partial(_tell, script, kind, name, also), **lane_needs), also, least_hours, script
+        kind,
+        Scenario(name, partial(_run_case, script, kind, name, also), **group_needs),
+        also,
+        least_hours,
+        script,
     )
 
 
-def _tell(
-    script: Callable[[Case], Script], kind: str, name: str, also: tuple[str, ...], lane: Lane
+def _run_case(
+    script: Callable[[Case], Script], kind: str, name: str, also: tuple[str, ...], group: GpuGroup
 ) -> Script:
-    yield from script(Case(lane, kind, name, also))
-    yield lane.minutes(6, 15)
-    yield from jobs(lane)
+    yield from script(Case(group, kind, name, also))
+    yield group.minutes(6, 15)
+    yield from jobs(group)
 
 
 def stall(run: Run, stopped: Slots | None = None) -> None:

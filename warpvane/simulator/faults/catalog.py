@@ -19,7 +19,7 @@ from warpvane.simulator.faults import (
 )
 from warpvane.simulator.faults.case import Variant
 from warpvane.simulator.spec import FleetSpec
-from warpvane.simulator.world import Story
+from warpvane.simulator.world import Scenario
 
 VARIANTS: tuple[Variant, ...] = tuple(
     each
@@ -29,7 +29,7 @@ VARIANTS: tuple[Variant, ...] = tuple(
 KINDS = tuple(dict.fromkeys(each.kind for each in VARIANTS))
 HISTORY_KINDS = tuple(dict.fromkeys(each.kind for each in history.variants()))
 KUBERNETES_KINDS = set(KINDS) - {
-    each.kind for each in VARIANTS if each.story.needs(FleetSpec(kubernetes=False))
+    each.kind for each in VARIANTS if each.scenario.needs(FleetSpec(kubernetes=False))
 }
 # It needs a pool to itself, so it is injected only when it is asked for.
 _BY_NAME_ONLY = ("queue_stalled",)
@@ -39,12 +39,12 @@ _FLEET_WIDE_NODES = 5
 
 
 def _is_fleet_wide(variant: Variant) -> bool:
-    return min(variant.story.nodes) >= _FLEET_WIDE_NODES
+    return min(variant.scenario.nodes) >= _FLEET_WIDE_NODES
 
 
 def _possible(kind: str, spec: FleetSpec) -> list[Variant]:
     """A kind that was asked for by name must be possible."""
-    visible = [each for each in VARIANTS if each.kind == kind and each.story.needs(spec)]
+    visible = [each for each in VARIANTS if each.kind == kind and each.scenario.needs(spec)]
     if spec.kinds and not visible:
         raise UserError(f"{kind} needs Kubernetes")
     if spec.kinds and (least_hours := min(each.least_hours for each in visible)) > spec.hours:
@@ -62,7 +62,7 @@ def _deck(spec: FleetSpec, rng: Random) -> Iterator[Variant]:
     return (next(deck) for deck in cycle(decks))
 
 
-def choose_faults(spec: FleetSpec, rng: Random) -> list[Story]:
+def choose_faults(spec: FleetSpec, rng: Random) -> list[Scenario]:
     if unknown := set(spec.kinds) - set(KINDS):
         raise UserError(f"{min(unknown)!r} is not a simulated kind of fault; those are {', '.join(KINDS)}")
     chosen = list(islice(_deck(spec, rng), min(spec.faults, spec.gpus)))
@@ -71,12 +71,12 @@ def choose_faults(spec: FleetSpec, rng: Random) -> list[Story]:
         alike = {wide.kind, *wide.also}
         others = [each for each in chosen if not _is_fleet_wide(each) and not alike & {each.kind, *each.also}]
         chosen = [wide, *others]
-    return [each.story for each in chosen]
+    return [each.scenario for each in chosen]
 
 
 def find_variant(kind: str, name: str) -> Variant:
-    return next(each for each in VARIANTS if (each.kind, each.story.name) == (kind, name))
+    return next(each for each in VARIANTS if (each.kind, each.scenario.name) == (kind, name))
 
 
-def fault_story(kind: str, name: str) -> Story:
-    return find_variant(kind, name).story
+def fault_story(kind: str, name: str) -> Scenario:
+    return find_variant(kind, name).scenario

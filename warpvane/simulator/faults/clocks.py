@@ -18,13 +18,15 @@ from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.jobs import ramp
 from warpvane.simulator.workloads.training import draw_recipe, start_training
-from warpvane.simulator.world import Lane, has_nvlink
+from warpvane.simulator.world import GpuGroup, has_nvlink
 
 _LOSS = "% of clock lost"
 
 
-def _busy_job(lane: Lane) -> Run:
-    return start_training(lane, draw_recipe(lane, lane.rng.choice(("power-capped", "power-capped", "dense"))))
+def _busy_job(group: GpuGroup) -> Run:
+    return start_training(
+        group, draw_recipe(group, group.rng.choice(("power-capped", "power-capped", "dense")))
+    )
 
 
 def _draw_loss(case: Case, cause: str) -> float:
@@ -34,7 +36,7 @@ def _draw_loss(case: Case, cause: str) -> float:
 
 def _slow_down(case: Case, cause: str, slots: Slots, load: float, loss: float) -> None:
     gpus = case.gpus
-    clock = gpus.usual_clock(slots, load) * (1 - loss)
+    clock = gpus.normal_clock(slots, load) * (1 - loss)
     if cause == "heat":
         gpus.c_per_w[slots] = gpus.cooling_for(slots, gpus.power_at(slots, load, clock))
     elif cause == "power cap":
@@ -46,9 +48,9 @@ def _slow_down(case: Case, cause: str, slots: Slots, load: float, loss: float) -
 
 
 def _mend(case: Case) -> None:
-    gpus, slots = case.gpus, case.lane.slots
+    gpus, slots = case.gpus, case.group.slots
     gpus.mend_cooling(slots)
-    gpus["power_limit_w"][slots] = case.lane.kit.model.limit_w
+    gpus["power_limit_w"][slots] = case.group.kit.model.limit_w
     gpus.clock_ceiling[slots], gpus.forced_reasons[slots], gpus.duty[slots] = 1, 0, 1
     gpus.false_power_w[slots] = np.nan
     case.end()
@@ -57,27 +59,27 @@ def _mend(case: Case) -> None:
 def _hold_back_peers(case: Case, slow: Slots, loss: float) -> None:
     # Not all of a step is bound by the clock: a recorded loss of 16% slowed its job by 5%.
     slowdown = 1 + case.rng.uniform(0.3, 0.9) * loss / (1 - loss)
-    case.gpus.duty[np.setdiff1d(case.lane.slots, slow)] = 1 / slowdown
+    case.gpus.duty[np.setdiff1d(case.group.slots, slow)] = 1 / slowdown
 
 
 def _throttle(cause: str, one_rank: bool, case: Case) -> Script:
-    run, loss, lasts_s = _busy_job(case.lane), _draw_loss(case, cause), case.lane.minutes(25, 50)
+    run, loss, lasts_s = _busy_job(case.group), _draw_loss(case, cause), case.group.minutes(25, 50)
     yield from case.wait(lasts_s, run)
-    slow = case.lane.one_gpu() if one_rank else run.slots
+    slow = case.group.one_gpu() if one_rank else run.slots
     case.begin(run.workload, 100 * loss, _LOSS, slow)
     _slow_down(case, cause, slow, run.work.load, loss)
     _hold_back_peers(case, slow, loss)
     yield lasts_s
     _mend(case)
-    yield case.lane.minutes(10, 30)
+    yield case.group.minutes(10, 30)
     run.end()
 
 
 def _left_locked(case: Case) -> Script:
     """Locked before the job came, so only its peers can show it."""
-    loss, lasts_s, slow = _draw_loss(case, "lock"), case.lane.minutes(25, 50), case.lane.one_gpu()
+    loss, lasts_s, slow = _draw_loss(case, "lock"), case.group.minutes(25, 50), case.group.one_gpu()
     yield from case.wait(lasts_s + 360)
-    run = _busy_job(case.lane)
+    run = _busy_job(case.group)
     _slow_down(case, "locked clock", slow, run.work.load, loss)
     _hold_back_peers(case, slow, loss)
     while not run.working:
@@ -90,10 +92,10 @@ def _left_locked(case: Case) -> Script:
 
 def _stuck_at_idle(false_power: bool, case: Case) -> Script:
     """On every GPU of a new job, so that it has neither peers nor history."""
-    lane, gpus, model = case.lane, case.gpus, case.lane.kit.model
-    lasts_s, share = lane.minutes(25, 50), model.idle_clock_mhz / model.max_clock_mhz
+    group, gpus, model = case.group, case.gpus, case.group.kit.model
+    lasts_s, share = group.minutes(25, 50), model.idle_clock_mhz / model.max_clock_mhz
     yield from case.wait(lasts_s + 360)
-    run = _busy_job(lane)
+    run = _busy_job(group)
     gpus.clock_ceiling[run.slots] = share
     if false_power:
         # In public reports the reading was 4 and 17 times the limit, once with the thermal reason at 48 °C.
@@ -108,10 +110,10 @@ def _stuck_at_idle(false_power: bool, case: Case) -> Script:
 
 
 def _many_nodes(cause: str, case: Case) -> Script:
-    lane, loss, lasts_s = case.lane, _draw_loss(case, cause), case.lane.minutes(25, 45)
-    runs = [_busy_job(lane.part(node.slots)) for node in lane.nodes]
+    group, loss, lasts_s = case.group, _draw_loss(case, cause), case.group.minutes(25, 45)
+    runs = [_busy_job(group.part(node.slots)) for node in group.nodes]
     yield from case.wait(lasts_s)
-    case.begin(None, 100 * loss, _LOSS, nodes=lane.nodes)
+    case.begin(None, 100 * loss, _LOSS, nodes=group.nodes)
     for run in runs:
         _slow_down(case, cause, run.slots, run.work.load, loss)
         yield case.rng.uniform(0, 20 if cause == "heat" else 1)
@@ -123,12 +125,12 @@ def _many_nodes(cause: str, case: Case) -> Script:
 
 def _overheat(how: str, case: Case) -> Script:
     """At its limit, but with little clock lost as yet."""
-    lane, gpus = case.lane, case.gpus
-    run, lasts_s = _busy_job(lane), lane.minutes(35, 55)
-    ramp_s = lane.minutes(15, 35) if how == "climbing" else lane.minutes(0.5, 2)
+    group, gpus = case.group, case.gpus
+    run, lasts_s = _busy_job(group), group.minutes(35, 55)
+    ramp_s = group.minutes(15, 35) if how == "climbing" else group.minutes(0.5, 2)
     yield from case.wait(lasts_s + ramp_s, run)
-    hot = run.slots if how == "node" else lane.one_gpu()
-    power_w = gpus.power_at(hot, run.work.load, gpus.usual_clock(hot, run.work.load))
+    hot = run.slots if how == "node" else group.one_gpu()
+    power_w = gpus.power_at(hot, run.work.load, gpus.normal_clock(hot, run.work.load))
     if how == "memory":
         case.begin(run.workload, gpus=hot)
         yield from ramp(gpus.memory_rise, hot, gpus.memory_rise_for(hot, power_w, 96), ramp_s)

@@ -53,15 +53,15 @@ def _lose(case: Case, slots: Slots, kind: ProblemKind) -> None:
 
 def _repair(case: Case, broken: Slots) -> Script:
     for node in case.world.nodes_of(broken):
-        yield from reboot(case.lane, node)
+        yield from reboot(case.group, node)
     case.end()
 
 
 def _lost_gpu(code: int | None, problem: ProblemKind, case: Case) -> Script:
     """The job's other ranks wait for it until the collective times out."""
-    lane, run = case.lane, start_training(case.lane)
+    group, run = case.group, start_training(case.group)
     yield from case.wait(3000, run)
-    lost = lane.nodes[0].slots if problem == "driver_hung" else lane.one_gpu()
+    lost = group.nodes[0].slots if problem == "driver_hung" else group.one_gpu()
     case.begin(run.workload, gpus=lost)
     if code:
         _log(case, lost, code, 154)
@@ -72,14 +72,14 @@ def _lost_gpu(code: int | None, problem: ProblemKind, case: Case) -> Script:
         case.world.kubernetes.advertise(node, len(node.slots) - 1)
     yield case.rng.choice((600, 1800))
     run.end(1)
-    yield lane.minutes(2, 10)
+    yield group.minutes(2, 10)
     yield from _repair(case, lost)
 
 
 def _fatal_xid(codes: tuple[int, ...], case: Case) -> Script:
-    lane, gpus, run = case.lane, case.gpus, start_training(case.lane)
+    group, gpus, run = case.group, case.gpus, start_training(case.group)
     yield from case.wait(2400, run)
-    gpu = lane.one_gpu()
+    gpu = group.one_gpu()
     case.begin(run.workload, gpus=gpu)
     _log(case, gpu, *codes)
     gpus["recovery_action"][gpu] = 1
@@ -95,15 +95,15 @@ def _fatal_xid(codes: tuple[int, ...], case: Case) -> Script:
         yield 20
         _log(case, gpu, 45, lines=case.rng.choice((8, 40, 20_000)))
     run.end(1)
-    yield lane.minutes(10, 25)
+    yield group.minutes(10, 25)
     yield from _repair(case, gpu)
     gpus["remap_failed"][gpu] = 0
 
 
 def _switch_error(case: Case) -> Script:
-    run = start_training(case.lane)
+    run = start_training(case.group)
     yield from case.wait(2400, run)
-    case.begin(run.workload, nodes=case.lane.nodes)
+    case.begin(run.workload, nodes=case.group.nodes)
     case.world.log_xid(int(run.slots[0]), 20034, "Fatal, Link 28 LTSSM Fault Up", kind="sxid")
     stall(run)
     yield 600
@@ -112,31 +112,31 @@ def _switch_error(case: Case) -> Script:
 
 
 def _job_on_each_node(case: Case) -> list[Run]:
-    return [start_training(case.lane.part(node.slots)) for node in case.lane.nodes]
+    return [start_training(case.group.part(node.slots)) for node in case.group.nodes]
 
 
 def _bad_driver(case: Case) -> Script:
     runs = _job_on_each_node(case)
     yield from case.wait(2400)
-    case.begin(nodes=case.lane.nodes)
+    case.begin(nodes=case.group.nodes)
     for run in runs:
-        gpu = run.lane.one_gpu()
+        gpu = run.group.one_gpu()
         _log(case, gpu, 119)
         stall(run, gpu)
         yield case.rng.uniform(0, 20)
     yield 600
     for run in runs:
         run.end(1)
-    for node in case.lane.nodes:
-        case.world.timeline.spawn(reboot(case.lane, node))
+    for node in case.group.nodes:
+        case.world.timeline.spawn(reboot(case.group, node))
     yield 1600
     case.end()
 
 
 def _quiet_memory_error(metric: str, case: Case) -> Script:
     """Only the counters show the error."""
-    lane, gpus, run = case.lane, case.gpus, start_training(case.lane)
-    lasts_s, gpu = lane.minutes(25, 40), lane.one_gpu()
+    group, gpus, run = case.group, case.gpus, start_training(case.group)
+    lasts_s, gpu = group.minutes(25, 40), group.one_gpu()
     yield from case.wait(lasts_s + 600, run)
     if metric == "ecc_corrected":
         per_minute = 10 ** case.rng.uniform(2.5, 5)
@@ -153,12 +153,12 @@ def _quiet_memory_error(metric: str, case: Case) -> Script:
     gpus["remap_failed"][gpu] = 0
 
 
-def _dead_nodes(whole_lane: bool, case: Case) -> Script:
-    lane, kubernetes = case.lane, case.world.kubernetes
-    runs, lasts_s = _job_on_each_node(case) if whole_lane else [start_training(lane)], lane.minutes(20, 40)
+def _dead_nodes(whole_group: bool, case: Case) -> Script:
+    group, kubernetes = case.group, case.world.kubernetes
+    runs, lasts_s = _job_on_each_node(case) if whole_group else [start_training(group)], group.minutes(20, 40)
     yield from case.wait(lasts_s + 600, runs[0])
-    dead = lane.nodes if whole_lane else [case.rng.choice(lane.nodes)]
-    case.begin(None if whole_lane else runs[0].workload, nodes=dead)
+    dead = group.nodes if whole_group else [case.rng.choice(group.nodes)]
+    case.begin(None if whole_group else runs[0].workload, nodes=dead)
     for node in dead:
         node.up = False
     for run in runs:
@@ -178,7 +178,7 @@ def _dead_nodes(whole_lane: bool, case: Case) -> Script:
 
 def _dead_collector(case: Case) -> Script:
     """The job runs on, and Kubernetes sees nothing wrong."""
-    (node,), run, lasts_s = case.lane.nodes, start_training(case.lane), case.lane.minutes(20, 40)
+    (node,), run, lasts_s = case.group.nodes, start_training(case.group), case.group.minutes(20, 40)
     yield from case.wait(lasts_s)
     case.begin(run.workload, nodes=[node])
     node.up = False
@@ -186,14 +186,14 @@ def _dead_collector(case: Case) -> Script:
     node.up = True
     node.restart_collector()
     case.end()
-    yield case.lane.minutes(10, 30)
+    yield case.group.minutes(10, 30)
     run.end()
 
 
 def _unadvertised(all_gpus: bool, case: Case) -> Script:
-    lane, kubernetes = case.lane, case.world.kubernetes
-    (node,), lasts_s = lane.nodes, lane.minutes(35, 50)
-    run = start_training(lane.part(lane.slots[:2]))
+    group, kubernetes = case.group, case.world.kubernetes
+    (node,), lasts_s = group.nodes, group.minutes(35, 50)
+    run = start_training(group.part(group.slots[:2]))
     yield from case.wait(lasts_s)
     missing = len(node.slots) if all_gpus else case.rng.randint(1, 2)
     case.begin(None, missing, "GPUs not offered", nodes=[node])

@@ -18,9 +18,9 @@ _START_UP_MIB = 400, 2000
 
 
 def _hang(odd: str, case: Case) -> Script:
-    lane, run, lasts_s = case.lane, start_training(case.lane), case.rng.choice((600, 1800))
+    group, run, lasts_s = case.group, start_training(case.group), case.rng.choice((600, 1800))
     yield from case.wait(lasts_s, run)
-    stopped = {"rank": lane.one_gpu(), "node": case.rng.choice(lane.nodes).slots}.get(odd)
+    stopped = {"rank": group.one_gpu(), "node": case.rng.choice(group.nodes).slots}.get(odd)
     case.begin(run.workload, len(run.slots), "ranks", stopped)
     run.halt()
     run.do(WAITING._replace(load=case.rng.uniform(0.005, 0.063)))
@@ -43,31 +43,31 @@ def _spin(case: Case, run: Run, load: float, spinning: Slots, lasts_s: float) ->
 
 def _hang_at_much_the_same_power(case: Case) -> Script:
     """The job was bound by communication, so it drew little more than a spin does."""
-    lane, rng, model = case.lane, case.rng, case.lane.kit.model
-    lasts_s, spin_load, drop = lane.minutes(20, 30), rng.uniform(*_SPIN_LOAD), rng.uniform(0.08, 0.16)
+    group, rng, model = case.group, case.rng, case.group.kit.model
+    lasts_s, spin_load, drop = group.minutes(20, 30), rng.uniform(*_SPIN_LOAD), rng.uniform(0.08, 0.16)
     span_w = model.limit_w - model.loaded_w
     working_w = (model.loaded_w + spin_load * span_w) / (1 - drop)
-    recipe = draw_recipe(lane, "model-parallel")
+    recipe = draw_recipe(group, "model-parallel")
     recipe.style, recipe.evaluation = "communication-bound", "none"
     recipe.work = Activity(100, 25, 5, rng.uniform(5, 11), (working_w - model.loaded_w) / span_w, 3000, 0)
-    run = start_training(lane, recipe)
+    run = start_training(group, recipe)
     yield from case.wait(lasts_s, run)
     case.begin(run.workload, 100 * drop, "% of power lost")
     yield from _spin(case, run, spin_load, run.slots, lasts_s)
 
 
 def _spinning_job(one_process: bool, after_work: bool, case: Case) -> Script:
-    lane, recipe, lasts_s = case.lane, draw_recipe(case.lane), case.lane.minutes(20, 40)
-    run = new_run(lane, recipe, more="in one process" if one_process else "")
+    group, recipe, lasts_s = case.group, draw_recipe(case.group), case.group.minutes(20, 40)
+    run = new_run(group, recipe, more="in one process" if one_process else "")
     run.is_one_process = one_process
     if after_work:
         run.start().spawn(train(run, recipe))
         yield from case.wait(lasts_s, run)
     else:
         yield from case.wait(lasts_s)
-        run.start().hold(case.rng.uniform(*_START_UP_MIB) / lane.kit.model.memory_mib)
-        yield lane.minutes(0.1, 1)
-    spinning = lane.one_gpu() if one_process else run.slots
+        run.start().take_memory(case.rng.uniform(*_START_UP_MIB) / group.kit.model.memory_mib)
+        yield group.minutes(0.1, 1)
+    spinning = group.one_gpu() if one_process else run.slots
     case.begin(run.workload, len(run.slots), "ranks", spinning if one_process else None)
     yield from _spin(case, run, case.rng.uniform(*_SPIN_LOAD), spinning, lasts_s)
 

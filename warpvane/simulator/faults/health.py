@@ -19,15 +19,15 @@ _CONTAINED = "Contained: SM (0x1). RST: No, D-RST: No"
 
 def _end_with_reboot(case: Case, slots: Slots) -> Script:
     (node,) = case.world.nodes_of(slots)
-    yield from reboot(case.lane, node)
+    yield from reboot(case.group, node)
     case.end()
 
 
 def _state(metric: str, value: int, whole_node: bool, stops_job: bool, case: Case) -> Script:
     """No Xid comes with it."""
-    lane, run, lasts_s = case.lane, start_training(case.lane), case.lane.minutes(15, 30)
+    group, run, lasts_s = case.group, start_training(case.group), case.group.minutes(15, 30)
     yield from case.wait(lasts_s + 1200, run)
-    slots = lane.slots if whole_node else lane.one_gpu()
+    slots = group.slots if whole_node else group.one_gpu()
     case.begin(run.workload, gpus=slots)
     case.gpus[metric][slots] = value
     if stops_job:
@@ -42,29 +42,29 @@ def _state(metric: str, value: int, whole_node: bool, stops_job: bool, case: Cas
 
 def _never_joins(state: FabricState, case: Case) -> Script:
     """The driver is loaded anew between two jobs, and Fabric Manager doesn't come back with it."""
-    lane, run, lasts_s = case.lane, start_training(case.lane), case.lane.minutes(15, 30)
+    group, run, lasts_s = case.group, start_training(case.group), case.group.minutes(15, 30)
     yield from case.wait(lasts_s + 1200, run)
     run.end()
     yield 60
-    case.begin(gpus=lane.slots)
-    case.gpus["fabric_state"][lane.slots] = state
+    case.begin(gpus=group.slots)
+    case.gpus["fabric_state"][group.slots] = state
     yield lasts_s
-    yield from _end_with_reboot(case, lane.slots)
+    yield from _end_with_reboot(case, group.slots)
 
 
 def _not_reset_since(case: Case) -> Script:
     """The error is older than the collector."""
-    lane, gpu = case.lane, case.lane.one_gpu()
+    group, gpu = case.group, case.group.one_gpu()
     case.begin(gpus=gpu)
     case.gpus["ecc_uncorrected"][gpu] = case.rng.randint(1, 4)
-    yield lane.minutes(25, 40)
+    yield group.minutes(25, 40)
     yield from _end_with_reboot(case, gpu)
 
 
 def _contained(case: Case) -> Script:
-    lane, run = case.lane, start_training(case.lane)
+    group, run = case.group, start_training(case.group)
     yield from case.wait(600, run)
-    gpu = lane.one_gpu()
+    gpu = group.one_gpu()
     case.begin(run.workload, gpus=gpu)
     case.world.log_xid(int(gpu[0]), 94, _CONTAINED)
     case.gpus["ecc_uncorrected"][gpu] += 2
@@ -77,9 +77,9 @@ def _contained(case: Case) -> Script:
 
 def _storm_past_32_bits(case: Case) -> Script:
     """A GB200 was reported with 9.6 billion corrected errors, and 17,700 more each second."""
-    lane, gpu = case.lane, case.lane.one_gpu()
+    group, gpu = case.group, case.group.one_gpu()
     case.gpus["ecc_corrected"][gpu] = 9.6e9
-    run, lasts_s = start_training(lane), lane.minutes(25, 40)
+    run, lasts_s = start_training(group), group.minutes(25, 40)
     yield from case.wait(lasts_s + 600, run)
     case.begin(run.workload, 17_700 * 60, "corrected errors a minute", gpu)
     case.gpus.counts_per_s["ecc_corrected"][gpu] = 17_700

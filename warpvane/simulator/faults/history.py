@@ -30,9 +30,9 @@ def _working_day(case: Case, service: Service) -> Script:
 
 
 def _shift(how: str, case: Case) -> Script:
-    lane, rng = case.lane, case.rng
-    replicas = len(lane.slots) // 2 if how == "moved" else len(lane.slots)
-    service = Service(lane, peak=rng.uniform(0.33, 0.42) if how in ("up", "moved") else 0).start(replicas)
+    group, rng = case.group, case.rng
+    replicas = len(group.slots) // 2 if how == "moved" else len(group.slots)
+    service = Service(group, peak=rng.uniform(0.33, 0.42) if how in ("up", "moved") else 0).start(replicas)
     yield from _working_day(case, service)
     times = {"down": rng.uniform(0.2, 0.5), "pcie": rng.uniform(4, 12)}.get(how) or rng.uniform(1.8, 2.6)
     case.begin(service.workload, max(times, 1 / times), "times from the usual")
@@ -41,23 +41,23 @@ def _shift(how: str, case: Case) -> Script:
             service.remove(position)
             service.add(position + replicas)
     if how == "pcie":
-        case.gpus.pcie_gain[lane.slots] = times
+        case.gpus.pcie_gain[group.slots] = times
     else:
         service.skew[:] = times
     yield rng.uniform(_LONGEST_S / 2, _LONGEST_S)
-    service.skew[:] = case.gpus.pcie_gain[lane.slots] = 1
+    service.skew[:] = case.gpus.pcie_gain[group.slots] = 1
     case.end()
     yield DAY_S
     service.stop()
 
 
 def _spike(one_replica: bool, case: Case) -> Script:
-    lane, service = case.lane, Service(case.lane, preallocates=False).start()
+    group, service = case.group, Service(case.group, preallocates=False).start()
     yield from _working_day(case, service)
-    slots, times = lane.one_gpu() if one_replica else lane.slots, case.rng.uniform(1.7, 2.3)
+    slots, times = group.one_gpu() if one_replica else group.slots, case.rng.uniform(1.7, 2.3)
     case.begin(service.workload, times, "times the usual memory", slots)
     case.gpus.leaked_mib[slots] = case.gpus.memory_mib[slots] * (times - 1)
-    yield lane.minutes(20, 90)
+    yield group.minutes(20, 90)
     case.gpus.leaked_mib[slots] = 0
     case.end()
     yield DAY_S
@@ -65,8 +65,8 @@ def _spike(one_replica: bool, case: Case) -> Script:
 
 
 def _outlier(in_memory: bool, case: Case) -> Script:
-    lane, job = case.lane, Recurring(case.lane)
-    yield lane.minutes(1, 30)
+    group, job = case.group, Recurring(case.group)
+    yield group.minutes(1, 30)
     most_runs = int((case.world.spec.hours - 6) / 2)
     for _ in range(case.rng.randint(6, min(most_runs, 30))):
         yield from job.once()
@@ -82,27 +82,27 @@ def _outlier(in_memory: bool, case: Case) -> Script:
         yield (times - 1.15) * job.usual_s
     run.end()
     case.end()
-    yield lane.minutes(10, 30)
+    yield group.minutes(10, 30)
     for _ in range(5):
         yield from job.once()
 
 
 def _offender(with_xid: bool, case: Case) -> Script:
     """Six unrelated jobs die in turn. It is a pattern from the second on."""
-    lane, gpu = case.lane, case.lane.one_gpu()
+    group, gpu = case.group, case.group.one_gpu()
     # Or else a later job's own bug would be a seventh failure.
-    lane.nodes[0].has_failed_a_job = True
+    group.nodes[0].has_failed_a_job = True
     yield from case.wait(14 * HOUR_S)
     for failures in range(1, 7):
-        run = start_training(lane)
-        yield lane.minutes(20, 110)
+        run = start_training(group)
+        yield group.minutes(20, 110)
         if failures == 2:
-            case.begin(gpus=gpu if with_xid else None, nodes=() if with_xid else lane.nodes)
+            case.begin(gpus=gpu if with_xid else None, nodes=() if with_xid else group.nodes)
         if with_xid:
             crash_with_xid(run, int(gpu[0]))
         else:
             run.end(1)
-        yield lane.minutes(2, 15)
+        yield group.minutes(2, 15)
     case.end()
 
 

@@ -13,8 +13,8 @@ _RATES = {"pcie_replays": (60, 6000), "nvlink_crc_errors": (7000, 300_000)}
 
 
 def _gpu_link(metric: str, case: Case) -> Script:
-    lane, gpus, run = case.lane, case.gpus, start_training(case.lane)
-    lasts_s, gpu = lane.minutes(25, 45), lane.one_gpu()
+    group, gpus, run = case.group, case.gpus, start_training(case.group)
+    lasts_s, gpu = group.minutes(25, 45), group.one_gpu()
     yield from case.wait(lasts_s, run)
     before = gpus[metric][gpu]
     if metric in _RATES:
@@ -38,14 +38,14 @@ def _gpu_link(metric: str, case: Case) -> Script:
 
 
 def _port(how: str, case: Case) -> Script:
-    lane, run, lasts_s = case.lane, start_training(case.lane), case.lane.minutes(25, 45)
+    group, run, lasts_s = case.group, start_training(case.group), case.group.minutes(25, 45)
     yield from case.wait(lasts_s, run)
-    node = case.rng.choice(lane.nodes)
-    port, until_s = case.rng.choice(node.ports), lane.now_s + lasts_s
+    node = case.rng.choice(group.nodes)
+    port, until_s = case.rng.choice(node.ports), group.now_s + lasts_s
     case.begin(run.workload, nodes=[node])
     case.gpus.duty[run.slots] = case.rng.uniform(0.75, 0.95)
     errors_per_minute = round(10 ** case.rng.uniform(1.5, 3))
-    while lane.now_s < until_s:
+    while group.now_s < until_s:
         if how == "errors":
             port.counters["symbol_error"] += errors_per_minute
             port.counters["port_rcv_errors"] += errors_per_minute // 3
@@ -55,7 +55,7 @@ def _port(how: str, case: Case) -> Script:
         port.counters["link_downed"] += 1
         yield lasts_s if how == "down" else case.rng.uniform(10, 40)
         port.state = "active"
-        yield 0 if how == "down" else lane.minutes(1, 4)
+        yield 0 if how == "down" else group.minutes(1, 4)
     run.end()
     case.end()
 

@@ -23,20 +23,20 @@ def _log(case: Case, node: Node, kind: LoggedFaultKind, gpu: Slots | None = None
 
 def _fatal_pcie_error(case: Case) -> Script:
     """The GPU goes on giving readings, and the job hangs."""
-    (node,), run, gpu = case.lane.nodes, start_training(case.lane), case.lane.one_gpu()
+    (node,), run, gpu = case.group.nodes, start_training(case.group), case.group.one_gpu()
     yield from case.wait(2400, run)
     case.begin(run.workload, gpus=gpu)
     _log(case, node, "pcie_fatal", gpu)
     stall(run, gpu)
     yield 600
     run.end(1)
-    yield from reboot(case.lane, node)
+    yield from reboot(case.group, node)
     case.end()
 
 
 def _failed_start(case: Case) -> Script:
     """Each program that opens the GPU tries again, the collector included."""
-    (node,), run, gpu = case.lane.nodes, start_training(case.lane), case.lane.one_gpu()
+    (node,), run, gpu = case.group.nodes, start_training(case.group), case.group.one_gpu()
     yield from case.wait(2400, run)
     run.end()
     case.begin(gpus=gpu)
@@ -46,20 +46,20 @@ def _failed_start(case: Case) -> Script:
     for _ in range(case.rng.randint(5, 12)):
         _log(case, node, "init_failed", gpu)
         yield case.rng.uniform(20, 120)
-    yield from reboot(case.lane, node)
+    yield from reboot(case.group, node)
     case.end()
 
 
 def _no_new_jobs(kind: LoggedFaultKind, case: Case) -> Script:
     """The job that is running goes on as if nothing were wrong."""
-    (node,), run = case.lane.nodes, start_training(case.lane)
+    (node,), run = case.group.nodes, start_training(case.group)
     yield from case.wait(3000, run)
     case.begin(run.workload, nodes=[node])
     for _ in range(case.rng.randint(2, 5)):
         _log(case, node, kind)
         yield 300
     run.end()
-    yield from reboot(case.lane, node)
+    yield from reboot(case.group, node)
     if kind == "fabric_manager_down":
         _log(case, node, kind, over=True)
     case.end()

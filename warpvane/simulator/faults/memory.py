@@ -6,7 +6,7 @@ from functools import partial
 from schemas.events import Binding
 from warpvane.simulator.faults.case import Case, Variant, variant
 from warpvane.simulator.gpus import Slots
-from warpvane.simulator.nodes import Tenant
+from warpvane.simulator.nodes import GpuProcess
 from warpvane.simulator.timeline import HOUR_S, Script
 from warpvane.simulator.workloads.serving import Service
 from warpvane.simulator.workloads.training import draw_recipe, start_training
@@ -18,8 +18,8 @@ _LEAK_S = 85 * 60
 def _grow(case: Case, workload: Workload, slots: Slots, in_steps: bool) -> Script:
     """Until the card is full, or somebody restarts it."""
     gpus, hours = case.gpus, 1.3 * (11.5 / 1.3) ** case.rng.random()
-    free_mib = case.lane.kit.model.memory_mib - gpus.memory_mib[slots].max()
-    step_s = case.lane.minutes(3, 15) if in_steps else 10
+    free_mib = case.group.kit.model.memory_mib - gpus.memory_mib[slots].max()
+    step_s = case.group.minutes(3, 15) if in_steps else 10
     case.begin(workload, hours, "hours to fill the card", slots)
     for _ in range(int(min(_LEAK_S, hours * HOUR_S) / step_s)):
         gpus.leaked_mib[slots] += free_mib * step_s / (hours * HOUR_S) * case.rng.uniform(0.8, 1.2)
@@ -28,22 +28,22 @@ def _grow(case: Case, workload: Workload, slots: Slots, in_steps: bool) -> Scrip
 
 
 def _leaking_job(one_rank: bool, in_steps: bool, case: Case) -> Script:
-    run = start_training(case.lane, draw_recipe(case.lane, most_memory=0.6))
+    run = start_training(case.group, draw_recipe(case.group, most_memory=0.6))
     yield from case.wait(_LEAK_S, run)
-    yield from _grow(case, run.workload, case.lane.one_gpu() if one_rank else run.slots, in_steps)
+    yield from _grow(case, run.workload, case.group.one_gpu() if one_rank else run.slots, in_steps)
     run.end(1)
 
 
 def _leaking_replica(case: Case) -> Script:
-    service = Service(case.lane, preallocates=False).start()
+    service = Service(case.group, preallocates=False).start()
     yield from case.wait(_LEAK_S)
-    yield from _grow(case, service.workload, case.lane.one_gpu(), in_steps=False)
+    yield from _grow(case, service.workload, case.group.one_gpu(), in_steps=False)
     service.stop()
 
 
 def _left_behind(orphan: bool, case: Case) -> Script:
-    lane, gpus, run = case.lane, case.gpus, start_training(case.lane)
-    (node,), lasts_s, gpu = lane.nodes, lane.minutes(45, 60), lane.one_gpu()
+    group, gpus, run = case.group, case.gpus, start_training(case.group)
+    (node,), lasts_s, gpu = group.nodes, group.minutes(45, 60), group.one_gpu()
     yield from case.wait(lasts_s, run)
     index, held_mib = int(gpu[0]) - node.first_slot, gpus.memory_mib[gpu].item()
     run.end(137)
@@ -52,12 +52,12 @@ def _left_behind(orphan: bool, case: Case) -> Script:
     # A collector reports whatever allocation it can find: the dead pod's, or with no kubelet, a nameless one.
     key, ids, program = f"left-{run.id}", (node.ids[index],), run.workload.name[:15]
     if orphan:
-        node.tenants[key] = [Tenant(index, 1999, program)]
+        node.processes[key] = [GpuProcess(index, 1999, program)]
         node.bindings[key] = Binding(run.pod_uid(0), ids, program, pod_uid=run.pod_uid(0))
     elif not case.world.kubernetes.present:
         node.bindings[key] = Binding(f"{node.name}/{ids[0]}", ids)
     yield lasts_s
-    node.tenants.pop(key, None)
+    node.processes.pop(key, None)
     node.bindings.pop(key, None)
     gpus.memory_mib[gpu], node.changed = 0, True
     case.end()

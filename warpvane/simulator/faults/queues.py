@@ -20,15 +20,15 @@ _REASONS = {
 
 def _stuck(how: str, case: Case) -> Script:
     """Each of two nodes is half taken by a healthy job."""
-    lane, lasts_s, kubernetes = case.lane, case.lane.minutes(50, 70), case.world.kubernetes
-    size, pool = lane.kit.model.per_node, lane.nodes[0].pool
+    group, lasts_s, kubernetes = case.group, case.group.minutes(50, 70), case.world.kubernetes
+    size, pool = group.kit.model.per_node, group.nodes[0].pool
     runs: list[Run] = []
-    for node in lane.nodes:
-        recipe = training.draw_recipe(half := lane.part(node.slots[: size // 2]))
+    for node in group.nodes:
+        recipe = training.draw_recipe(half := group.part(node.slots[: size // 2]))
         runs.append(run := training.new_run(half, recipe).start())
         run.spawn(training.train(run, recipe))
     yield from case.wait(lasts_s)
-    workload = lane.workload("sweep", "batch", f"can't start: {how}")
+    workload = group.workload("sweep", "batch", f"can't start: {how}")
     wanted = Requirement(POOL_LABEL, "In", (pool.replace("-", "_") if how == "misspelt selector" else pool,))
     pods = [
         Pod(

@@ -21,12 +21,12 @@ _HEARTBEAT = Activity(45, 4, 0, 1, 0.05, 20, 0, 0.4)
 
 def _straggler(how: str, case: Case) -> Script:
     """A rank with more to do is the busiest. One that is starved of input sleeps while the others spin."""
-    lane, gpus, lasts_s = case.lane, case.gpus, case.lane.minutes(25, 50)
+    group, gpus, lasts_s = case.group, case.gpus, case.group.minutes(25, 50)
     run = start_training(
-        lane, draw_recipe(lane, case.rng.choice(("power-capped", "dense", "model-parallel")))
+        group, draw_recipe(group, case.rng.choice(("power-capped", "dense", "model-parallel")))
     )
     yield from case.wait(lasts_s, run)
-    slow, pace = lane.one_gpu(), case.rng.uniform(0.4, 0.75)
+    slow, pace = group.one_gpu(), case.rng.uniform(0.4, 0.75)
     case.begin(run.workload, 100 * (1 - pace), "% of speed lost", slow)
     gpus.duty[run.slots] = pace
     if how == "starved":
@@ -36,17 +36,17 @@ def _straggler(how: str, case: Case) -> Script:
     yield lasts_s
     gpus.duty[run.slots] = gpus.spins[run.slots] = 1
     case.end()
-    yield lane.minutes(10, 30)
+    yield group.minutes(10, 30)
     run.end()
 
 
 def _unused_gpus(case: Case) -> Script:
-    lane, lasts_s = case.lane, case.lane.minutes(45, 55)
+    group, lasts_s = case.group, case.group.minutes(45, 55)
     yield from case.wait(lasts_s)
-    recipe, used = draw_recipe(lane), case.rng.choice((1, len(lane.slots) // 2))
-    run = new_run(lane, recipe, more=f"on only {used} of its GPUs").start()
+    recipe, used = draw_recipe(group), case.rng.choice((1, len(group.slots) // 2))
+    run = new_run(group, recipe, more=f"on only {used} of its GPUs").start()
     case.begin(run.workload, gpus=run.slots[used:])
-    run.hold(np.where(np.arange(len(run.slots)) < used, recipe.memory, 0))
+    run.take_memory(np.where(np.arange(len(run.slots)) < used, recipe.memory, 0))
     yield MINUTE_S
     run.do(run.work, run.slots[:used])
     yield lasts_s
@@ -55,11 +55,11 @@ def _unused_gpus(case: Case) -> Script:
 
 
 def _uneven_replicas(overloaded: bool, case: Case) -> Script:
-    service, lasts_s = Service(case.lane, peak=0.45 if overloaded else 0.7, swing=0.2).start(), 3000
+    service, lasts_s = Service(case.group, peak=0.45 if overloaded else 0.7, swing=0.2).start(), 3000
     yield from case.wait(lasts_s)
     odd = case.rng.randrange(len(service.skew))
     times = case.rng.uniform(2.2, 4) if overloaded else case.rng.uniform(0.1, 0.35)
-    case.begin(service.workload, max(times, 1 / times), "times apart", case.lane.slots[[odd]])
+    case.begin(service.workload, max(times, 1 / times), "times apart", case.group.slots[[odd]])
     service.skew[odd] = times
     service.skew /= service.skew.mean()
     yield lasts_s
@@ -68,20 +68,20 @@ def _uneven_replicas(overloaded: bool, case: Case) -> Script:
 
 
 def _idle(how: str, case: Case) -> Script:
-    lane, lasts_s = case.lane, case.lane.minutes(45, 70)
+    group, lasts_s = case.group, case.group.minutes(45, 70)
     if how in ("never used", "only loaded"):
         yield from case.wait(lasts_s)
-        run = Run(lane, lane.workload("notebook", "interactive", "a forgotten session")).start()
+        run = Run(group, group.workload("notebook", "interactive", "a forgotten session")).start()
         if how == "only loaded":
-            run.hold(case.rng.uniform(0.1, 0.9))
+            run.take_memory(case.rng.uniform(0.1, 0.9))
     else:
-        run = start_training(lane)
+        run = start_training(group)
         yield from case.wait(lasts_s, run)
         run.halt()
         run.do(IDLE)
     case.begin(run.workload, len(run.slots), "GPUs", run.slots)
     if how == "heartbeat":
-        run.spawn(_beat(run, lane.minutes(2, 10)))
+        run.spawn(_beat(run, group.minutes(2, 10)))
     yield lasts_s
     run.end()
     case.end()
@@ -91,14 +91,14 @@ def _beat(run: Run, every_s: float) -> Script:
     while True:
         yield every_s
         run.do(_HEARTBEAT)
-        yield run.lane.rng.uniform(1, 5)
+        yield run.group.rng.uniform(1, 5)
         run.do(IDLE)
 
 
 def _underused(burst: float, case: Case) -> Script:
-    lane, lasts_s, level = case.lane, case.lane.minutes(150, 170), case.rng.uniform(0.06, 0.16)
+    group, lasts_s, level = case.group, case.group.minutes(150, 170), case.rng.uniform(0.06, 0.16)
     yield from case.wait(lasts_s)
-    run = Run(lane, lane.workload("train", "training", "training that is starved of data")).start()
+    run = Run(group, group.workload("train", "training", "training that is starved of data")).start()
     case.begin(run.workload, 100 * level, "% utilisation")
     work = Activity(100 * level, 70 * level, 25 * level, 30 * level, 0.7 * level, 300, 0, burst)
     run.spawn(steadily(run, work, case.rng.uniform(0.15, 0.6)))
@@ -108,9 +108,9 @@ def _underused(burst: float, case: Case) -> Script:
 
 
 def _sparsely_used(case: Case) -> Script:
-    lasts_s, mean_pct = case.lane.minutes(150, 170), case.rng.uniform(*SPARSE_MEAN_PCT)
+    lasts_s, mean_pct = case.group.minutes(150, 170), case.rng.uniform(*SPARSE_MEAN_PCT)
     yield from case.wait(lasts_s)
-    run = start_sparse_job(case.lane, mean_pct)
+    run = start_sparse_job(case.group, mean_pct)
     case.begin(run.workload, mean_pct, "% utilisation")
     yield lasts_s
     run.end()
@@ -118,14 +118,14 @@ def _sparsely_used(case: Case) -> Script:
 
 
 def _crash_loop(how: str, case: Case) -> Script:
-    lane, recipe, lasts_s = case.lane, draw_recipe(case.lane), case.lane.minutes(45, 60)
+    group, recipe, lasts_s = case.group, draw_recipe(case.group), case.group.minutes(45, 60)
     yield from case.wait(lasts_s + 600)
-    run, lives_s = new_run(lane, recipe).start(), lane.minutes(1, 5)
+    run, lives_s = new_run(group, recipe).start(), group.minutes(1, 5)
     code, reason = (137, "OOMKilled") if how == "out of memory" else (1, "Error")
-    until_s, crashes = lane.now_s + lasts_s, 0
-    while lane.now_s < until_s:
+    until_s, crashes = group.now_s + lasts_s, 0
+    while group.now_s < until_s:
         yield 15
-        run.hold(recipe.memory)
+        run.take_memory(recipe.memory)
         yield lives_s / 2
         run.do(recipe.work)
         yield lives_s / 2 * case.rng.uniform(0.8, 1.2)
@@ -135,7 +135,7 @@ def _crash_loop(how: str, case: Case) -> Script:
         if how == "new pods":
             run.end(code)
             yield 20
-            run = Run(lane, run.workload).start()
+            run = Run(group, run.workload).start()
             continue
         run.exit()
         run.change_pods(reason="CrashLoopBackOff", exit_code=code, exit_reason=reason)
@@ -146,17 +146,17 @@ def _crash_loop(how: str, case: Case) -> Script:
 
 
 def _hotspot(piled_gpus: int, case: Case) -> Script:
-    lane, lasts_s, demand = case.lane, case.lane.minutes(80, 100), case.rng.uniform(1.5, 3)
-    sharing.offer_time_slices(lane)
+    group, lasts_s, demand = case.group, case.group.minutes(80, 100), case.rng.uniform(1.5, 3)
+    sharing.offer_time_slices(group)
     yield from case.wait(lasts_s)
-    piled = lane.slots[:piled_gpus]
+    piled = group.slots[:piled_gpus]
     case.begin(None, demand, "times the GPU's time wanted", piled)
     for slot in piled:
-        part = lane.part(np.array([slot]))
+        part = group.part(np.array([slot]))
         case.world.timeline.spawn(sharing.share_by_time(part, sharing.REPLICAS, demand, lasts_s))
     yield lasts_s + 2 * MINUTE_S
     case.end()
-    yield from sharing.light_tenants(lane.part(lane.slots[:1]))
+    yield from sharing.light_sharers(group.part(group.slots[:1]))
 
 
 def variants() -> Iterator[Variant]:

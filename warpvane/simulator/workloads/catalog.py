@@ -15,7 +15,7 @@ from warpvane.simulator.workloads import (
     stuck_readings,
     training,
 )
-from warpvane.simulator.world import Story, has_nvlink, off_kubernetes, on_kubernetes
+from warpvane.simulator.world import Scenario, has_nvlink, off_kubernetes, on_kubernetes
 
 _SMALL_KERNEL = partial(batch.odd_program, batch.SMALL_KERNEL, "a small kernel, at 100% and idle power")
 _LINK_BENCHMARK = partial(batch.odd_program, batch.LINK_BENCHMARK, "a communication benchmark")
@@ -32,39 +32,39 @@ _PLATEAU, _EARLIER_HIGH, _PHASES, _DIPS = (
 )
 _LAB_SERVER = partial(lab.without_bindings, (_SPARSE_BURSTS, _DIPS, stuck_readings.idle_but_reads_full))
 # Where processes are listed, they say whose a GPU is.
-_no_bindings = partial(Story, needs=off_kubernetes, suits=lambda kit: not kit.has_processes)
+_no_bindings = partial(Scenario, needs=off_kubernetes, suits=lambda kit: not kit.has_processes)
 
 HEALTHY = (
-    (Story("training over nodes", jobs.jobs, nodes=(2, 2, 4), suits=has_nvlink), 2),
-    (Story("training on a node", jobs.jobs), 5),
-    (Story("small training", jobs.jobs, gpus=(1, 1, 2, 4, 4)), 10),
-    (Story("service", serving.steady_service, gpus=(1, 2, 4)), 5),
-    (Story("autoscaled service", serving.autoscaled_service), 1),
-    (Story("sparse service", serving.sparse_service, gpus=(1,), needs=lambda spec: spec.classes), 6),
-    (Story("recurring job", batch.recurring_job, gpus=(1, 2, 4)), 3),
-    (Story("notebooks", batch.notebooks, gpus=(1,)), 5),
-    (Story("small kernel", _SMALL_KERNEL, gpus=(1,)), 2),
-    (Story("link benchmark", _LINK_BENCHMARK, gpus=(2, 4), suits=has_nvlink), 1),
-    (Story("unused", batch.unused, gpus=(1, 2)), 3),
-    (Story("MIG", sharing.mig_node, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 1),
-    (Story("time-slicing", sharing.time_sliced_node, needs=on_kubernetes, own_pool=True), 1),
+    (Scenario("training over nodes", jobs.jobs, nodes=(2, 2, 4), suits=has_nvlink), 2),
+    (Scenario("training on a node", jobs.jobs), 5),
+    (Scenario("small training", jobs.jobs, gpus=(1, 1, 2, 4, 4)), 10),
+    (Scenario("service", serving.steady_service, gpus=(1, 2, 4)), 5),
+    (Scenario("autoscaled service", serving.autoscaled_service), 1),
+    (Scenario("sparse service", serving.sparse_service, gpus=(1,), needs=lambda spec: spec.classes), 6),
+    (Scenario("recurring job", batch.recurring_job, gpus=(1, 2, 4)), 3),
+    (Scenario("notebooks", batch.notebooks, gpus=(1,)), 5),
+    (Scenario("small kernel", _SMALL_KERNEL, gpus=(1,)), 2),
+    (Scenario("link benchmark", _LINK_BENCHMARK, gpus=(2, 4), suits=has_nvlink), 1),
+    (Scenario("unused", batch.unused, gpus=(1, 2)), 3),
+    (Scenario("MIG", sharing.mig_node, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 1),
+    (Scenario("time-slicing", sharing.time_sliced_node, needs=on_kubernetes, own_pool=True), 1),
     *sound_states.LOOK_ALIKES,
-    (Story("warm node", jobs.warm_node), 1),
-    (Story("draughty node", jobs.draughty_node, kit=Kit(T4, "nvml")), 0.5),
-    (Story("operator's clocks", jobs.operator_clocks), 1),
-    (Story("operator's power limit", jobs.operator_power_limit, suits=has_nvlink), 1),
-    (Story("maintenance", jobs.maintained_node, needs=on_kubernetes), 1),
-    (Story("spot", jobs.spot_node, needs=on_kubernetes), 1),
-    (Story("sparse bursts", _SPARSE_BURSTS, gpus=(1, 1, 2, 4)), 3),
-    (Story("long checkpoints", _LONG_CHECKPOINTS, gpus=(2, 2, 4)), 3),
-    (Story("memory that levels off", _PLATEAU, gpus=(1, 2, 4)), 1.5),
-    (Story("memory that returns to a high", _EARLIER_HIGH, gpus=(1, 2, 4)), 1.5),
-    (Story("memory that steps up", _PHASES, gpus=(1, 2, 4)), 1.5),
-    (Story("memory that dips", _DIPS, gpus=(1, 1, 2)), 1.5),
+    (Scenario("warm node", jobs.warm_node), 1),
+    (Scenario("draughty node", jobs.draughty_node, kit=Kit(T4, "nvml")), 0.5),
+    (Scenario("operator's clocks", jobs.operator_clocks), 1),
+    (Scenario("operator's power limit", jobs.operator_power_limit, suits=has_nvlink), 1),
+    (Scenario("maintenance", jobs.maintained_node, needs=on_kubernetes), 1),
+    (Scenario("spot", jobs.spot_node, needs=on_kubernetes), 1),
+    (Scenario("sparse bursts", _SPARSE_BURSTS, gpus=(1, 1, 2, 4)), 3),
+    (Scenario("long checkpoints", _LONG_CHECKPOINTS, gpus=(2, 2, 4)), 3),
+    (Scenario("memory that levels off", _PLATEAU, gpus=(1, 2, 4)), 1.5),
+    (Scenario("memory that returns to a high", _EARLIER_HIGH, gpus=(1, 2, 4)), 1.5),
+    (Scenario("memory that steps up", _PHASES, gpus=(1, 2, 4)), 1.5),
+    (Scenario("memory that dips", _DIPS, gpus=(1, 1, 2)), 1.5),
     (_no_bindings("unrelated jobs", lab.unrelated_jobs), 3),
     (_no_bindings("lab server", _LAB_SERVER), 2),
-    (Story("utilisation stuck at 0", stuck_readings.busy_but_reads_zero, gpus=(1, 2, 4)), 1),
-    (Story("utilisation stuck at 100", stuck_readings.idle_but_reads_full, gpus=(1,)), 1),
-    (Story("frozen power", stuck_readings.frozen_power, gpus=(1, 2, 4)), 1),
-    (Story("GB10", stuck_readings.gb10_server, kit=Kit(GB10, "wide_smi")), 1),
+    (Scenario("utilisation stuck at 0", stuck_readings.busy_but_reads_zero, gpus=(1, 2, 4)), 1),
+    (Scenario("utilisation stuck at 100", stuck_readings.idle_but_reads_full, gpus=(1,)), 1),
+    (Scenario("frozen power", stuck_readings.frozen_power, gpus=(1, 2, 4)), 1),
+    (Scenario("GB10", stuck_readings.gb10_server, kit=Kit(GB10, "wide_smi")), 1),
 )

@@ -8,40 +8,40 @@ from warpvane.simulator.gpus import Activity
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.batch import steadily
-from warpvane.simulator.world import Lane
+from warpvane.simulator.world import GpuGroup
 
 
-def without_bindings(scripts: tuple[Callable[[Lane], Script], ...], lane: Lane) -> Script:
+def without_bindings(scripts: tuple[Callable[[GpuGroup], Script], ...], group: GpuGroup) -> Script:
     """Each GPU of the node gets one of these scripts."""
-    lane.nodes[0].has_bindings = False
-    for slots in np.array_split(lane.slots, len(lane.slots)):
-        lane.world.timeline.spawn(lane.rng.choice(scripts)(lane.part(slots)))
+    group.nodes[0].has_bindings = False
+    for slots in np.array_split(group.slots, len(group.slots)):
+        group.world.timeline.spawn(group.rng.choice(scripts)(group.part(slots)))
     yield 0
 
 
-def unrelated_jobs(lane: Lane) -> Script:
+def unrelated_jobs(group: GpuGroup) -> Script:
     """They begin within three minutes. Two recorded ones held 17 and 19 GiB, and worked at 72% and 40%."""
-    (node,), rng = lane.nodes, lane.rng
+    (node,), rng = group.nodes, group.rng
     node.has_bindings = False
-    lane.world.truth.about[node.name] = "unrelated jobs that begin together, with no bindings"
+    group.world.truth.about[node.name] = "unrelated jobs that begin together, with no bindings"
     while True:
-        parts = np.array_split(lane.slots, min(rng.randint(2, 4), len(lane.slots)))
+        parts = np.array_split(group.slots, min(rng.randint(2, 4), len(group.slots)))
         levels = [rng.uniform(0.7, 0.97), *(rng.uniform(0.1, 0.55) for _ in parts[1:])]
         rng.shuffle(levels)
         memory, runs = rng.uniform(0.55, 0.9), []
         for slots, level in zip(parts, levels, strict=True):
-            runs.append(_start_job(lane.part(slots), level, memory))
+            runs.append(_start_job(group.part(slots), level, memory))
             memory *= rng.choice((rng.uniform(0.85, 0.94), rng.uniform(0.5, 0.85)))
-            yield lane.minutes(0, 1) if lane.now_s else 0
+            yield group.minutes(0, 1) if group.now_s else 0
         for run in rng.sample(runs, len(runs)):
-            yield lane.minutes(15, 60)
+            yield group.minutes(15, 60)
             run.end()
-        yield lane.minutes(2, 30)
+        yield group.minutes(2, 30)
 
 
-def _start_job(lane: Lane, level: float, memory: float) -> Run:
-    run = Run(lane, lane.workload("train", "training", f"one user's job, at {level:.0%}")).start()
+def _start_job(group: GpuGroup, level: float, memory: float) -> Run:
+    run = Run(group, group.workload("train", "training", f"one user's job, at {level:.0%}")).start()
     if level < 0.3:
-        lane.note_light(run.workload)
+        group.note_light(run.workload)
     work = Activity(100 * level, 70 * level, 25 * level, 35 * level, 0.7 * level, 800, 0, 0.3 * (1 - level))
     return run.spawn(steadily(run, work, memory))

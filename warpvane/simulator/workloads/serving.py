@@ -7,7 +7,7 @@ import numpy as np
 from warpvane.simulator.gpus import IDLE, Activity
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import DAY_S, HOUR_S, MINUTE_S, Script
-from warpvane.simulator.world import Lane
+from warpvane.simulator.world import GpuGroup
 
 # At 100% utilisation. The first draws 205 W at 70% on an H100, as speculative decoding does.
 _ENGINES = {
@@ -27,9 +27,9 @@ class Service:
     """One replica to a GPU. `skew` multiplies each one's traffic, for faults to set."""
 
     def __init__(
-        self, lane: Lane, peak: float = 0, swing: float = 0, preallocates: bool | None = None
+        self, group: GpuGroup, peak: float = 0, swing: float = 0, preallocates: bool | None = None
     ) -> None:
-        self.lane, rng = lane, lane.rng
+        self.group, rng = group, group.rng
         engine = rng.choice(list(_ENGINES))
         self._work = _ENGINES[engine]
         self._peak, self._swing = peak or rng.uniform(0.45, 0.8), swing or rng.uniform(0.3, 0.75)
@@ -40,18 +40,18 @@ class Service:
             f"serving a {engine} at {self._peak:.0%} by day, {self._swing:.0%} less by night,"
             f" {1 - self._weekend:.0%} less at weekends"
         )
-        self.workload = lane.workload("serve", "inference", about)
-        lane.note_light(self.workload)
+        self.workload = group.workload("serve", "inference", about)
+        group.note_light(self.workload)
         self.replicas: dict[int, Run] = {}
-        self.skew = np.ones(len(lane.slots))
-        self._weights = np.array([rng.uniform(0.93, 1.07) for _ in lane.slots])
-        self._wanted, self._drift = len(lane.slots), 0.0
+        self.skew = np.ones(len(group.slots))
+        self._weights = np.array([rng.uniform(0.93, 1.07) for _ in group.slots])
+        self._wanted, self._drift = len(group.slots), 0.0
 
     def start(self, replicas: int | None = None) -> "Service":
         self._wanted = replicas or self._wanted
         for position in range(self._wanted):
             self.add(position)
-        self._script = self.lane.world.timeline.spawn(self._serve())
+        self._script = self.group.world.timeline.spawn(self._serve())
         return self
 
     def stop(self) -> None:
@@ -60,7 +60,7 @@ class Service:
             self.remove(position)
 
     def add(self, position: int) -> None:
-        run = self.replicas[position] = Run(self.lane.part(self.lane.slots[[position]]), self.workload)
+        run = self.replicas[position] = Run(self.group.part(self.group.slots[[position]]), self.workload)
         run.work = self._work
         run.start().spawn(self._load(run))
 
@@ -68,30 +68,30 @@ class Service:
         self.replicas.pop(position).delete()
 
     def _load(self, run: Run) -> Script:
-        if self.lane.now_s:
-            yield run.lane.minutes(0.2, 0.6)
-            run.hold(self.memory / 3)
-            yield run.lane.minutes(0.5, 2)
-        run.hold(self.memory)
-        self.lane.world.gpus.traffic[run.slots] = self.demand()
+        if self.group.now_s:
+            yield run.group.minutes(0.2, 0.6)
+            run.take_memory(self.memory / 3)
+            yield run.group.minutes(0.5, 2)
+        run.take_memory(self.memory)
+        self.group.world.gpus.traffic[run.slots] = self.demand()
         run.do(run.work)
 
     def demand(self) -> float:
         """Each replica's utilisation if all are up, from 0 to 1."""
-        time_s = self.lane.world.spec.start_ms / 1000 + self.lane.now_s
+        time_s = self.group.world.spec.start_ms / 1000 + self.group.now_s
         night = (1 - cos(tau * (time_s / DAY_S - self.peak_hour / 24))) / 2
         # The weekend comes and goes over some hours.
         weekend = sum(is_weekend(time_s + hours * HOUR_S) for hours in (-2, -1, 0, 1, 2)) / 5
         return self._peak * (1 - self._swing * night) * (1 - weekend * (1 - self._weekend))
 
     def _serve(self) -> Script:
-        gpus, rng = self.lane.world.gpus, self.lane.rng
+        gpus, rng = self.group.world.gpus, self.group.rng
         while True:
             # Wanders by about 7%, and forgets in half an hour.
             self._drift = 0.967 * self._drift + rng.gauss(0, 0.018)
             if serving := [position for position, run in self.replicas.items() if run.working]:
                 each = self.demand() * (1 + self._drift + rng.gauss(0, 0.03)) * self._wanted / len(serving)
-                gpus.traffic[self.lane.slots[serving]] = each * (self._weights * self.skew)[serving]
+                gpus.traffic[self.group.slots[serving]] = each * (self._weights * self.skew)[serving]
             yield MINUTE_S
 
     def redeploy(self) -> Script:
@@ -104,35 +104,35 @@ class Service:
     def autoscale(self) -> Script:
         while True:
             yield 10 * MINUTE_S
-            wanted = max(round(len(self.lane.slots) * self.demand() / self._peak), 2)
+            wanted = max(round(len(self.group.slots) * self.demand() / self._peak), 2)
             if wanted > len(self.replicas):
                 self.add(len(self.replicas))
             elif wanted < len(self.replicas):
                 self.remove(len(self.replicas) - 1)
 
 
-def steady_service(lane: Lane) -> Script:
-    service = Service(lane).start()
-    yield lane.minutes(30, 600)
+def steady_service(group: GpuGroup) -> Script:
+    service = Service(group).start()
+    yield group.minutes(30, 600)
     while True:
         yield from service.redeploy()
-        yield lane.minutes(600, 3000)
-        if lane.rng.random() < 0.1:
+        yield group.minutes(600, 3000)
+        if group.rng.random() < 0.1:
             # Its users' clocks change for daylight saving.
-            service.peak_hour += lane.rng.choice((-1, 1))
+            service.peak_hour += group.rng.choice((-1, 1))
 
 
-def autoscaled_service(lane: Lane) -> Script:
-    yield from Service(lane).start().autoscale()
+def autoscaled_service(group: GpuGroup) -> Script:
+    yield from Service(group).start().autoscale()
 
 
-def sparse_service(lane: Lane) -> Script:
+def sparse_service(group: GpuGroup) -> Script:
     """Warm, and idle for hours. Only its class makes this healthy."""
-    run = Run(lane, lane.workload("serve", "inference", "a warm service with sparse traffic")).start()
-    lane.note_light(run.workload)
-    run.hold(_VLLM_MEMORY)
+    run = Run(group, group.workload("serve", "inference", "a warm service with sparse traffic")).start()
+    group.note_light(run.workload)
+    run.take_memory(_VLLM_MEMORY)
     while True:
         run.do(IDLE)
-        yield lane.minutes(5, 150)
+        yield group.minutes(5, 150)
         run.do(Activity(35, 20, 8, 20, 0.2, 40, 0, 0.6))
-        yield lane.minutes(1, 40)
+        yield group.minutes(1, 40)

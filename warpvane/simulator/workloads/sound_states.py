@@ -6,42 +6,42 @@ from warpvane.simulator.hardware import H100, L40S, MIG_KIT, Kit
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.jobs import jobs
 from warpvane.simulator.workloads.sharing import mig_node
-from warpvane.simulator.world import Lane, Story, on_kubernetes
+from warpvane.simulator.world import GpuGroup, Scenario, on_kubernetes
 
 
-def _say(lane: Lane, about: str) -> None:
-    lane.world.truth.about |= {node.name: about for node in lane.nodes}
+def _describe(group: GpuGroup, about: str) -> None:
+    group.world.truth.about |= {node.name: about for node in group.nodes}
 
 
-def _fabric_that_settles(lane: Lane) -> Script:
-    _say(lane, "its fabric takes minutes to start, and now and then recovers a route")
-    gpus = lane.world.gpus
-    gpus["fabric_state"][lane.slots] = FabricState.IN_PROGRESS
-    yield lane.minutes(1, 3.5)
-    gpus["fabric_state"][lane.slots] = FabricState.JOINED
-    lane.world.timeline.spawn(jobs(lane))
+def _fabric_that_settles(group: GpuGroup) -> Script:
+    _describe(group, "its fabric takes minutes to start, and now and then recovers a route")
+    gpus = group.world.gpus
+    gpus["fabric_state"][group.slots] = FabricState.IN_PROGRESS
+    yield group.minutes(1, 3.5)
+    gpus["fabric_state"][group.slots] = FabricState.JOINED
+    group.world.timeline.spawn(jobs(group))
     while True:
-        yield lane.minutes(40, 400)
-        gpus["fabric_health_mask"][lane.slots] = 0x1A6
-        yield lane.minutes(0.5, 2)
-        gpus["fabric_health_mask"][lane.slots] = HEALTHY_FABRIC_MASK
+        yield group.minutes(40, 400)
+        gpus["fabric_health_mask"][group.slots] = 0x1A6
+        yield group.minutes(0.5, 2)
+        gpus["fabric_health_mask"][group.slots] = HEALTHY_FABRIC_MASK
 
 
-def _eight_lanes(lane: Lane) -> Script:
-    _say(lane, "its cards have 8 of their 16 PCIe lanes, as in a cloud")
-    lane.world.gpus["pcie_width"][lane.slots] = 8
-    yield from jobs(lane)
+def _narrow_link(group: GpuGroup) -> Script:
+    _describe(group, "its cards have 8 of their 16 PCIe lanes, as in a cloud")
+    group.world.gpus["pcie_width"][group.slots] = 8
+    yield from jobs(group)
 
 
-def _mig_turned_on(lane: Lane) -> Script:
-    _say(lane, "MIG is turned on, after which NVML says that its NVLinks are down")
-    yield lane.minutes(10, 30)
-    lane.world.gpus["nvlinks_up"][lane.slots] = 0
-    yield from mig_node(lane)
+def _mig_turned_on(group: GpuGroup) -> Script:
+    _describe(group, "MIG is turned on, after which NVML says that its NVLinks are down")
+    yield group.minutes(10, 30)
+    group.world.gpus["nvlinks_up"][group.slots] = 0
+    yield from mig_node(group)
 
 
 LOOK_ALIKES = (
-    (Story("fabric that settles", _fabric_that_settles, kit=Kit(H100, "gpm")), 0.5),
-    (Story("eight lanes", _eight_lanes, kit=Kit(L40S, "nvml")), 0.5),
-    (Story("MIG turned on", _mig_turned_on, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 0.5),
+    (Scenario("fabric that settles", _fabric_that_settles, kit=Kit(H100, "gpm")), 0.5),
+    (Scenario("eight lanes", _narrow_link, kit=Kit(L40S, "nvml")), 0.5),
+    (Scenario("MIG turned on", _mig_turned_on, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 0.5),
 )

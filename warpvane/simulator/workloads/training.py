@@ -10,7 +10,7 @@ import numpy as np
 from warpvane.simulator.gpus import IDLE, WAITING, Activity, Column
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import MINUTE_S, Script
-from warpvane.simulator.world import Lane
+from warpvane.simulator.world import GpuGroup
 
 Evaluation = Literal["none", "on rank 0", "on all ranks", "by idle scoring"]
 
@@ -54,63 +54,63 @@ class Recipe:
         )
 
 
-def draw_recipe(lane: Lane, style: str = "", most_memory: float = 0.85) -> Recipe:
-    rng = lane.rng
+def draw_recipe(group: GpuGroup, style: str = "", most_memory: float = 0.85) -> Recipe:
+    rng = group.rng
     style = style or rng.choices(list(STYLES), (4, 3, 2, 1))[0]
     weight = rng.random()
     work = Activity(*(low + weight * (high - low) for low, high in zip(*STYLES[style], strict=True)))
-    memory = np.full(len(lane.slots), rng.uniform(0.3, most_memory))
-    memory[0] += rng.uniform(0, 440) / lane.kit.model.memory_mib
+    memory = np.full(len(group.slots), rng.uniform(0.3, most_memory))
+    memory[0] += rng.uniform(0, 440) / group.kit.model.memory_mib
     evaluations: tuple[Evaluation, ...] = ("none", "on rank 0", "on all ranks", "by idle scoring")
     return Recipe(
         style,
-        work if len(lane.slots) > 1 else work._replace(nvlink_mib_s=0),
+        work if len(group.slots) > 1 else work._replace(nvlink_mib_s=0),
         memory,
-        lane.minutes(10, 45),
+        group.minutes(10, 45),
         rng.uniform(15, 80) if rng.random() < 0.6 else rng.uniform(80, 165),
         rng.choice(evaluations),
     )
 
 
-def new_run(lane: Lane, recipe: Recipe, stem: str = "train", more: str = "") -> Run:
-    run = Run(lane, lane.workload(stem, "training", f"{recipe}{more and ', '}{more}"))
+def new_run(group: GpuGroup, recipe: Recipe, stem: str = "train", more: str = "") -> Run:
+    run = Run(group, group.workload(stem, "training", f"{recipe}{more and ', '}{more}"))
     run.work = recipe.work
     return run
 
 
-def start_training(lane: Lane, recipe: Recipe | None = None, stem: str = "train") -> Run:
-    recipe = recipe or draw_recipe(lane)
-    run = new_run(lane, recipe, stem).start()
+def start_training(group: GpuGroup, recipe: Recipe | None = None, stem: str = "train") -> Run:
+    recipe = recipe or draw_recipe(group)
+    run = new_run(group, recipe, stem).start()
     return run.spawn(train(run, recipe))
 
 
 def start_up(run: Run, memory: float | Column, download_s: float = 0) -> Script:
     """Memory rises in steps while the job compiles. A run at the very start is already under way."""
-    lane = run.lane
-    if lane.now_s:
-        yield download_s + lane.minutes(0.1, 0.7)
+    group = run.group
+    if group.now_s:
+        yield download_s + group.minutes(0.1, 0.7)
         for stair in (0.04, 0.6, 0.9):
-            run.hold(memory * stair)
+            run.take_memory(memory * stair)
             # A copy, since a trial step is not yet the ordinary work.
             run.do(Activity(*run.work))
-            yield lane.rng.uniform(0, 4)
+            yield group.rng.uniform(0, 4)
             run.do(IDLE)
-            yield lane.minutes(0.4, 1.6)
-    run.hold(memory)
+            yield group.minutes(0.4, 1.6)
+    run.take_memory(memory)
 
 
 def train(run: Run, recipe: Recipe) -> Script:
-    lane, rng = run.lane, run.lane.rng
+    group, rng = run.group, run.group.rng
     yield from start_up(run, recipe.memory, recipe.download_s)
     run.do(run.work)
-    yield recipe.checkpoint_every_s * rng.uniform(0.3 if lane.now_s else 0.1, 1)
+    yield recipe.checkpoint_every_s * rng.uniform(0.3 if group.now_s else 0.1, 1)
     keeps_cache, extra = rng.random() < 0.5, rng.uniform(0.03, 0.16)
     while True:
         pause_s = recipe.pause_s * rng.uniform(0.92, 1.08)
         if pause_s > 3 * MINUTE_S and not run.has_paused_long:
             run.has_paused_long = True
             why = "a job's first pause of over 3 minutes, which nothing tells from a hang"
-            lane.leave_open(["hang"], run.workload, why, pause_s + MINUTE_S)
+            group.leave_open(["hang"], run.workload, why, pause_s + MINUTE_S)
         run.do(WAITING)
         run.do(_SAVING, run.slots[:1])
         yield pause_s
@@ -119,7 +119,7 @@ def train(run: Run, recipe: Recipe) -> Script:
         if recipe.evaluation != "none":
             yield from _evaluate(run, recipe, extra)
             if not keeps_cache:
-                run.hold(recipe.memory)
+                run.take_memory(recipe.memory)
             run.do(run.work)
         yield recipe.checkpoint_every_s / 2
 
@@ -128,83 +128,83 @@ def _evaluate(run: Run, recipe: Recipe, extra: float) -> Script:
     memory = recipe.memory.copy()
     if recipe.evaluation == "by idle scoring":
         run.do(IDLE)
-        yield run.lane.minutes(2, 5)
+        yield run.group.minutes(2, 5)
         return
     ranks = slice(1 if recipe.evaluation == "on rank 0" else None)
     memory[ranks] += extra
-    run.hold(np.minimum(memory, 0.97))
+    run.take_memory(np.minimum(memory, 0.97))
     run.do(WAITING)
     run.do(_EVALUATING, run.slots[ranks])
-    yield run.lane.minutes(0.5, 2.9)
+    yield run.group.minutes(0.5, 2.9)
 
 
 def _pipeline_stages(run: Run, recipe: Recipe) -> Script:
     stage = np.arange(len(run.slots)) * min(len(run.slots), 4) // len(run.slots)
     recipe.memory *= 1 - 0.12 * stage
-    run.lane.world.gpus.duty[run.slots] = np.array([run.lane.rng.uniform(0.8, 1) for _ in range(4)])[stage]
+    run.group.world.gpus.duty[run.slots] = np.array([run.group.rng.uniform(0.8, 1) for _ in range(4)])[stage]
     yield 0
 
 
 def _busier_rank_0(run: Run, recipe: Recipe) -> Script:
-    run.lane.world.gpus.duty[run.slots[1:]] = run.lane.rng.uniform(0.88, 0.96)
+    run.group.world.gpus.duty[run.slots[1:]] = run.group.rng.uniform(0.88, 0.96)
     yield 0
 
 
 def _rotating_outlier(run: Run, recipe: Recipe) -> Script:
-    duty, rng = run.lane.world.gpus.duty, run.lane.rng
+    duty, rng = run.group.world.gpus.duty, run.group.rng
     while True:
         for slot in rng.sample(run.slots.tolist(), len(run.slots)):
             duty[run.slots], duty[slot] = rng.uniform(0.7, 0.9), 1
             yield rng.uniform(10, 75)
 
 
-def _slow_spells(run: Run, recipe: Recipe) -> Script:
-    duty = run.lane.world.gpus.duty
+def _slow_periods(run: Run, recipe: Recipe) -> Script:
+    duty = run.group.world.gpus.duty
     while True:
-        yield run.lane.minutes(30, 120)
-        duty[run.slots] = run.lane.rng.uniform(0.7, 0.9)
-        yield run.lane.minutes(5, 15)
+        yield run.group.minutes(30, 120)
+        duty[run.slots] = run.group.rng.uniform(0.7, 0.9)
+        yield run.group.minutes(5, 15)
         duty[run.slots] = 1
 
 
 def _warming_allocator(run: Run, recipe: Recipe) -> Script:
-    lane, total_mib = run.lane, run.lane.kit.model.memory_mib
-    growth_mib, lag_s = lane.rng.uniform(0.03, 0.12) * total_mib, lane.minutes(3, 12)
-    yield lane.minutes(3, 5)
+    group, total_mib = run.group, run.group.kit.model.memory_mib
+    growth_mib, lag_s = group.rng.uniform(0.03, 0.12) * total_mib, group.minutes(3, 12)
+    yield group.minutes(3, 5)
     for age_s in range(0, int(5 * lag_s), 30):
-        lane.world.gpus.leaked_mib[run.slots] = growth_mib * (1 - exp(-age_s / lag_s))
+        group.world.gpus.leaked_mib[run.slots] = growth_mib * (1 - exp(-age_s / lag_s))
         yield 30
 
 
 def _sawtooth(run: Run, recipe: Recipe) -> Script:
-    lane = run.lane
-    tooth_mib, steps = lane.rng.uniform(0.04, 0.12) * lane.kit.model.memory_mib, lane.rng.randint(6, 40)
-    yield lane.minutes(5, 6)
+    group = run.group
+    rise_mib, steps = group.rng.uniform(0.04, 0.12) * group.kit.model.memory_mib, group.rng.randint(6, 40)
+    yield group.minutes(5, 6)
     while True:
         for step in range(steps):
-            lane.world.gpus.leaked_mib[run.slots] = tooth_mib * step / steps
+            group.world.gpus.leaked_mib[run.slots] = rise_mib * step / steps
             yield 30
 
 
 def _later_phase(run: Run, recipe: Recipe) -> Script:
     recipe.memory[:] = 0.15
-    yield run.lane.minutes(15, 90)
+    yield run.group.minutes(15, 90)
     recipe.memory[:] = 0.88
-    run.hold(recipe.memory)
+    run.take_memory(recipe.memory)
 
 
 def _long_pauses(run: Run, recipe: Recipe) -> Script:
-    recipe.pause_s, recipe.checkpoint_every_s = run.lane.minutes(4, 8), run.lane.minutes(30, 50)
+    recipe.pause_s, recipe.checkpoint_every_s = run.group.minutes(4, 8), run.group.minutes(30, 50)
     yield 0
 
 
 def _long_download(run: Run, recipe: Recipe) -> Script:
-    recipe.download_s = run.lane.minutes(5, 19)
+    recipe.download_s = run.group.minutes(5, 19)
     yield 0
 
 
 def _preallocated(run: Run, recipe: Recipe) -> Script:
-    recipe.memory[:], recipe.evaluation = run.lane.rng.choice((0.75, 0.96, 0.98)), "none"
+    recipe.memory[:], recipe.evaluation = run.group.rng.choice((0.75, 0.96, 0.98)), "none"
     yield 0
 
 
@@ -213,7 +213,7 @@ QUIRKS: dict[str, Callable[[Run, Recipe], Script]] = {
     "pipeline stages of unequal work and memory": _pipeline_stages,
     "extra work on rank 0": _busier_rank_0,
     "an outlier that rotates": _rotating_outlier,
-    "spells in which every rank slows": _slow_spells,
+    "spells in which every rank slows": _slow_periods,
     "an allocator that warms up and levels off": _warming_allocator,
     "a memory sawtooth on a flat floor": _sawtooth,
     "a later phase that takes six times the memory": _later_phase,
@@ -227,46 +227,46 @@ def long_scoring(run: Run, recipe: Recipe) -> Script:
     yield from start_up(run, recipe.memory)
     while True:
         run.do(run.work)
-        yield run.lane.minutes(40, 90)
+        yield run.group.minutes(40, 90)
         run.do(IDLE)
-        yield run.lane.minutes(8, 26)
+        yield run.group.minutes(8, 26)
 
 
-def job_with_long_checkpoints(lane: Lane) -> Run:
+def job_with_long_checkpoints(group: GpuGroup) -> Run:
     """The ranges are those of 42 recorded checkpoints, in which rank 0 copied a shard for about 30 s."""
-    recipe, active_share = draw_recipe(lane), lane.rng.uniform(0.14, 0.35)
-    recipe.pause_s, recipe.checkpoint_every_s = lane.minutes(5, 14), lane.minutes(25, 90)
+    recipe, active_share = draw_recipe(group), group.rng.uniform(0.14, 0.35)
+    recipe.pause_s, recipe.checkpoint_every_s = group.minutes(5, 14), group.minutes(25, 90)
     recipe.evaluation = "none"
-    run = new_run(lane, recipe, more=f"rank 0 active for {active_share:.0%} of each pause")
+    run = new_run(group, recipe, more=f"rank 0 active for {active_share:.0%} of each pause")
     return run.start().spawn(_train_and_save_shards(run, recipe, active_share))
 
 
 def _train_and_save_shards(run: Run, recipe: Recipe, active_share: float) -> Script:
-    lane = run.lane
+    group = run.group
     yield from start_up(run, recipe.memory)
     while True:
         run.do(run.work)
-        yield recipe.checkpoint_every_s * lane.rng.uniform(0.8, 1.2)
+        yield recipe.checkpoint_every_s * group.rng.uniform(0.8, 1.2)
         run.do(WAITING)
-        until_s = lane.now_s + recipe.pause_s
-        while lane.now_s < until_s:
-            copy_s = lane.rng.uniform(30, 32)
+        until_s = group.now_s + recipe.pause_s
+        while group.now_s < until_s:
+            copy_s = group.rng.uniform(30, 32)
             for activity, lasts_s in ((_COPYING_A_SHARD, copy_s), (IDLE, copy_s * (1 / active_share - 1))):
                 run.do(activity, run.slots[:1])
-                yield min(lasts_s, until_s - lane.now_s)
+                yield min(lasts_s, until_s - group.now_s)
 
 
 def taking_turns(run: Run, recipe: Recipe) -> Script:
     """Reinforcement learning: half of the GPUs generate while the others sleep, and then those learn."""
-    run.lane.note_light(run.workload)
+    run.group.note_light(run.workload)
     actors, learners = np.array_split(run.slots, 2)
-    generate_s, learn_s = run.lane.minutes(1.5, 6), run.lane.minutes(1, 4)
+    generate_s, learn_s = run.group.minutes(1.5, 6), run.group.minutes(1, 4)
     yield from start_up(run, np.where(np.isin(run.slots, actors), 0.898, recipe.memory))
     while True:
         for slots, activity, turn_s in ((actors, _GENERATING, generate_s), (learners, run.work, learn_s)):
             run.do(IDLE)
             run.do(activity, slots)
-            yield turn_s * run.lane.rng.uniform(0.8, 1.2)
+            yield turn_s * run.group.rng.uniform(0.8, 1.2)
 
 
 def mixed_roles(run: Run, recipe: Recipe) -> Script:

@@ -282,10 +282,14 @@ TWO_GPUS = {
 
 
 @pytest.mark.parametrize("lines", TWO_GPUS.values(), ids=TWO_GPUS)
-def test_faults_of_two_gpus_are_each_told_with_a_remedy(write, lines):
+def test_faults_of_two_gpus_are_each_reported_with_a_remedy(write, lines):
     printed = run("analyze", write(journal(*lines, step_s=120))).stdout
-    told = "".join(line for line in printed.splitlines() if not line.startswith("  Explains"))
-    assert (GPU in told, OTHER in told, told.count("  Do  ") + told.count("  Fault  ") > 1) == (True,) * 3
+    reported = "".join(line for line in printed.splitlines() if not line.startswith("  Explains"))
+    assert (
+        GPU in reported,
+        OTHER in reported,
+        reported.count("  Do  ") + reported.count("  Fault  ") > 1,
+    ) == (True,) * 3
 
 
 def test_a_peers_nvlink_error_shares_the_failed_gpus_alert(alerts):
@@ -320,7 +324,7 @@ def test_what_a_log_shows_of_a_repair(alerts, lines, resolution):
     assert alert["resolution"] == resolution
 
 
-def test_a_probe_that_fails_again_after_a_reboot_is_told_again(alerts):
+def test_a_probe_that_fails_again_after_a_reboot_is_reported_again(alerts):
     found = alerts(journal(PROBE_FAILED[1], "Linux version 6.8.0", PROBE_FAILED[1], step_s=5))
     assert [each["resolution"] for each in found] == ["rebooted", None]
 
@@ -338,7 +342,7 @@ def test_fabric_managers_own_file(write):
     assert alert["started_at"].startswith("2026-09-07T07:53:55")
 
 
-def test_dmesg_and_fabric_managers_file_tell_of_one_node(write):
+def test_dmesg_and_fabric_managers_file_report_on_one_node(write):
     dmesg = "[Mon Sep  7 07:53:55 2026] nvidia-nvswitch3: SXid (PCI:0000:87:00.0): 20034, Fatal, Link 33\n"
     own = f"[Sep 07 2026 07:53:55] [ERROR] [tid 841] {SXID.format('fatal', 20034)}\n"
     (alert,) = analyze(write(dmesg, "dmesg.txt"), write(own, "fabricmanager.log"))["incidents"]

@@ -192,7 +192,7 @@ def test_times_of_every_make(read, titles, first, second, start_s):
         (("0000:3B:00.0", "0000:4C:00.0"), "pci"),
     ],
 )
-def test_a_column_called_gpu_is_told_by_its_cells(read, cells, field):
+def test_a_column_called_gpu_is_recognised_by_its_cells(read, cells, field):
     gpus = read("time,gpu,util\n" + "".join(f"{T0_S},{cell},50\n" for cell in cells)).recording.gpus
     assert len({getattr(gpu.info, field) for gpu in gpus} - {None}) == 2
 
