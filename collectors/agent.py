@@ -21,7 +21,7 @@ from collectors.gpus.reading import Device, GpuSource, NodeReading, as_samples
 from collectors.gpus.restarts import ContainerRestarts
 from collectors.host import HostLoad, read_ports, read_text
 from collectors.kernel.fabric_manager import FabricManagerWatch
-from collectors.kernel.gauge import GaugeXids
+from collectors.kernel.xid_gauge import GaugeXids
 from collectors.kernel.xids import POLL_S, KernelXids
 from collectors.publishing.batching import may_wait
 from collectors.publishing.sender import Destination

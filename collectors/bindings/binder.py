@@ -13,8 +13,8 @@ from collectors.bindings.exporter_labels import (
     pod_allocation,
     unnamed_allocations,
 )
+from collectors.bindings.inferred_runs import UnnamedRuns
 from collectors.bindings.processes import ProcessOwners
-from collectors.bindings.unnamed import UnnamedRuns
 from collectors.gpus.reading import Consumer, Device
 from schemas.cluster import Problem
 from schemas.events import Binding

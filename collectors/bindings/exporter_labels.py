@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from collectors.bindings.device_ids import Part, slice_part
-from collectors.bindings.unnamed import in_use
+from collectors.bindings.inferred_runs import in_use
 from collectors.gpus.reading import Consumer, Device
 from schemas.events import MAX_SLICES_PER_GPU, Binding
 from schemas.text import qualified

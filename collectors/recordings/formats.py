@@ -15,8 +15,8 @@ from collectors.recordings.exporter.page_file import PageReader, is_page
 from collectors.recordings.exporter.saved_series import SavedSeries
 from collectors.recordings.exporter.series_table import SeriesHeader, SeriesTableReader, find_series_header
 from collectors.recordings.json_lines import Collected, is_collected
-from collectors.recordings.nvidia_smi.marks import SmiText, find_smi_text
 from collectors.recordings.nvidia_smi.reader import read_smi_text
+from collectors.recordings.nvidia_smi.recognition import SmiText, find_smi_text
 from collectors.recordings.nvidia_smi.xml_report import XML_HEAD_LINES, SmiXmlReader, is_smi_xml
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.tables.header import Header, find_header, find_long_table, has_rows

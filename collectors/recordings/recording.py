@@ -15,7 +15,7 @@ from collectors.recordings.inputs import Input, open_inputs
 from collectors.recordings.kernel_logs.events import log_events, with_gauge_xids
 from collectors.recordings.kernel_logs.reader import KernelLog, KernelLogReader
 from collectors.recordings.kernel_logs.timestamps import StampReader
-from collectors.recordings.nvidia_smi.marks import SmiText
+from collectors.recordings.nvidia_smi.recognition import SmiText
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.tables.events import node_events
 from collectors.recordings.tables.node_rows import arrange_rows, nodes_of_gpus

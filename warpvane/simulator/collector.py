@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from collectors.bindings.exporter_labels import as_bindings, unnamed_allocations
-from collectors.bindings.unnamed import UnnamedRuns
+from collectors.bindings.inferred_runs import UnnamedRuns
 from collectors.gpus.reading import Device
 from schemas.events import Binding, Bindings, Boot, Event, Message, Port, Process, Record, Samples, Status
 from warpvane.simulator.gpus import Column

@@ -13,7 +13,7 @@ from collectors.gpus.dcgm_page import series_of
 from collectors.prometheus.targets import OneJob, by_host
 from collectors.recordings.exporter.histories import History
 from collectors.recordings.exporter.scrapes import Scrapes
-from collectors.recordings.tables.shapes import MAX_SINGLE_READINGS
+from collectors.recordings.tables.reshaping import MAX_SINGLE_READINGS
 from schemas.errors import UserError
 from schemas.text import listed
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from collectors.bindings.exporter_labels import LabelledAllocations, as_bindings, unnamed_allocations
-from collectors.bindings.unnamed import UnnamedRuns
+from collectors.bindings.inferred_runs import UnnamedRuns
 from collectors.gpus.dcgm_staleness import FROZEN, StalenessCheck
 from collectors.gpus.expected_gpus import ExpectedGpus
 from collectors.gpus.reading import Device, NodeReading, as_samples
-from collectors.kernel.gauge import GaugeXids
+from collectors.kernel.xid_gauge import GaugeXids
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, interval_ms, pages
 from collectors.recordings.exporter.workloads import Workloads
 from collectors.recordings.identity import HostIndex

@@ -13,7 +13,7 @@ from collectors.recordings.tables.columns import Sample, name_columns
 from collectors.recordings.tables.explanation import not_used
 from collectors.recordings.tables.fields import TIMES, Meaning, look_up
 from collectors.recordings.tables.header import Header
-from collectors.recordings.tables.shapes import metric_and_value
+from collectors.recordings.tables.reshaping import metric_and_value
 from collectors.recordings.tables.timestamps import TimeParser, row_clock
 from collectors.recordings.text_file import NoMetricError, TextFile
 from schemas.text import clean_name

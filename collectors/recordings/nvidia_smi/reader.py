@@ -11,8 +11,8 @@ from xml.etree.ElementTree import Element
 from msgspec.structs import replace
 
 from collectors.recordings.nvidia_smi import screen
-from collectors.recordings.nvidia_smi.marks import MAX_LINE_CHARS, split_label
 from collectors.recordings.nvidia_smi.query import GPU_LINE, TITLE, QueryGpu
+from collectors.recordings.nvidia_smi.recognition import MAX_LINE_CHARS, split_label
 from collectors.recordings.nvidia_smi.report_clock import ReportClock
 from collectors.recordings.nvidia_smi.xml_report import GpuElements
 from collectors.recordings.options import ReadOptions

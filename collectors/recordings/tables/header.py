@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from collectors.recordings.tables.cells import DELIMITERS, SPACES, is_missing, is_quantity, split
 from collectors.recordings.tables.columns import Sample, name_columns
-from collectors.recordings.tables.shapes import metric_and_value, side_by_side
+from collectors.recordings.tables.reshaping import metric_and_value, side_by_side
 from collectors.recordings.text_file import TextFile
 from collectors.recordings.unknown import HOW_TO_RECORD
 from schemas.metrics import SOURCE_FIELDS

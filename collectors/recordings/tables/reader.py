@@ -14,9 +14,9 @@ from collectors.recordings.tables.explanation import explain
 from collectors.recordings.tables.fields import IDENTITY, OWNER, TIMES
 from collectors.recordings.tables.header import MAX_COLUMNS, PREFIXED_TITLES, Header, read_header
 from collectors.recordings.tables.readings import Readings
+from collectors.recordings.tables.reshaping import Gatherer, metric_and_value, side_by_side
 from collectors.recordings.tables.row_writer import RowWriter
 from collectors.recordings.tables.rows import FREE, NOT_RECORDED, RowStore
-from collectors.recordings.tables.shapes import Gatherer, metric_and_value, side_by_side
 from collectors.recordings.tables.timestamps import TimeParser, row_clock
 from collectors.recordings.tables.units import UNITS
 from collectors.recordings.tables.unreadable_gpus import (

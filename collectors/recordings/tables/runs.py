@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from collectors.bindings.unnamed import (
+from collectors.bindings.inferred_runs import (
     DIP_S,
     LIKE_LOAD_PCT,
     PAUSE_S,

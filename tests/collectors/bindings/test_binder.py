@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from collectors.bindings.binder import Binder
-from collectors.bindings.unnamed import TOGETHER_S, UnnamedRuns
+from collectors.bindings.inferred_runs import TOGETHER_S, UnnamedRuns
 from collectors.gpus.dcgm_page import read_page
 from collectors.gpus.reading import Device
 from schemas.events import GpuInfo, Process, Slice

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from collectors.bindings.exporter_labels import LabelledAllocations, pod_allocation
-from collectors.bindings.unnamed import PAUSE_S, UnnamedRuns
+from collectors.bindings.inferred_runs import PAUSE_S, UnnamedRuns
 from collectors.gpus.reading import Consumer, Device
 from schemas.events import GpuInfo, Process, Samples, Timed, as_recording
 from stream_jobs.pipeline.settings import DetectionSettings

@@ -8,7 +8,7 @@ from random import Random
 from typing import Literal, NamedTuple
 
 from schemas.cluster import Pod, QueuedWork, Scaling, WatchedObject
-from warpvane.simulator.demo_fleet.lanes import host_resources, in_pool
+from warpvane.simulator.demo_fleet.assigned_groups import host_resources, in_pool
 from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES
 from warpvane.simulator.faults.case import Case
 from warpvane.simulator.kubernetes import GPU_RESOURCE

@@ -8,8 +8,8 @@ from random import Random
 import numpy as np
 from msgspec.structs import replace
 
+from warpvane.simulator.demo_fleet.assigned_groups import AssignedGroup, host_resources
 from warpvane.simulator.demo_fleet.backlog import backlog
-from warpvane.simulator.demo_fleet.lanes import AssignedGroup, host_resources
 from warpvane.simulator.demo_fleet.plan import Pool, Site
 from warpvane.simulator.demo_fleet.work import SCRIPTS
 from warpvane.simulator.nodes import Node

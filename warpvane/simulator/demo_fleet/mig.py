@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from schemas.events import Slice
-from warpvane.simulator.demo_fleet.lanes import AssignedGroup
+from warpvane.simulator.demo_fleet.assigned_groups import AssignedGroup
 from warpvane.simulator.demo_fleet.plan import MIG_LAYOUT, MigSlice
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script

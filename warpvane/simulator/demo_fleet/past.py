@@ -11,8 +11,8 @@ from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, PoolChange, PoolGpus
 from schemas.store import Baseline, DayPeaks
 from schemas.text import qualified
+from warpvane.simulator.demo_fleet.assigned_groups import owner_names
 from warpvane.simulator.demo_fleet.build import node_names
-from warpvane.simulator.demo_fleet.lanes import owner_names
 from warpvane.simulator.demo_fleet.mig import LEVELS_PCT
 from warpvane.simulator.demo_fleet.plan import MIG_LAYOUT, Assignment, Pool, Site
 from warpvane.simulator.hardware import MIG_KIT

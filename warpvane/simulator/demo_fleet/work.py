@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import count
 
-from warpvane.simulator.demo_fleet.lanes import AssignedGroup
+from warpvane.simulator.demo_fleet.assigned_groups import AssignedGroup
 from warpvane.simulator.demo_fleet.mig import mig_node
 from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES, Use
 from warpvane.simulator.faults.case import Case, Variant

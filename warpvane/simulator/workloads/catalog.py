@@ -5,12 +5,12 @@ from functools import partial
 from warpvane.simulator.hardware import GB10, MIG_KIT, T4, Kit
 from warpvane.simulator.workloads import (
     batch,
+    healthy_states,
     jobs,
     lab,
     memory,
     serving,
     sharing,
-    sound_states,
     sparse,
     stuck_readings,
     training,
@@ -48,7 +48,7 @@ HEALTHY = (
     (Scenario("unused", batch.unused, gpus=(1, 2)), 3),
     (Scenario("MIG", sharing.mig_node, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 1),
     (Scenario("time-slicing", sharing.time_sliced_node, needs=on_kubernetes, own_pool=True), 1),
-    *sound_states.LOOK_ALIKES,
+    *healthy_states.LOOK_ALIKES,
     (Scenario("warm node", jobs.warm_node), 1),
     (Scenario("draughty node", jobs.draughty_node, kit=Kit(T4, "nvml")), 0.5),
     (Scenario("operator's clocks", jobs.operator_clocks), 1),

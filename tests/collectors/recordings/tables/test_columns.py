@@ -8,7 +8,7 @@ import pytest
 from collectors.gpus.dcgm_page import read_page
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.recording import Recording
-from collectors.recordings.tables import shapes
+from collectors.recordings.tables import reshaping
 from schemas.events import Inventory, Samples, Status
 from tests.support.commands import analyze, refusal, run
 from tests.support.requirements import public_data
@@ -314,7 +314,7 @@ def test_other_shapes_give_the_same_samples(read, name):
 
 
 def test_too_many_single_readings_are_refused(write, monkeypatch):
-    monkeypatch.setattr(shapes, "MAX_SINGLE_READINGS", 5)
+    monkeypatch.setattr(reshaping, "MAX_SINGLE_READINGS", 5)
     assert "limit of 5 rows" in refusal("analyze", write(SHAPES["series after series"]))
 
 
