@@ -52,7 +52,7 @@ _UNMEASURED = (
 )
 
 
-class Look(NamedTuple):
+class Poll(NamedTuple):
     at_s: float
     gpus_known: int
     gpus_read: int
@@ -103,7 +103,7 @@ class Agent:
         self._binder = Binder(self._node, Path(settings.proc_dir), Path(settings.kubelet_socket))
         self._kernel = KernelXids(self._node, settings, self._boot_id, spool, self._binder.owners.binding_of)
         self._fabric = FabricManagerWatch(self._node, settings, self._boot_id, spool)
-        self.last_look: Look | None = None
+        self.last_poll: Poll | None = None
         self._gauge = GaugeXids(self._node, spool)
         self._load = HostLoad(Path(settings.proc_dir))
         self._operator: OperatorWatch | None = None
@@ -136,10 +136,10 @@ class Agent:
                     loops.append(tasks.create_task(operator.run()))
                     await _wait(operator.answered, _START_WAIT_S)
                 # The first poll comes before the log's backlog, so that old Xids can be tied to their GPUs.
-                survey, log_read = await self._poll(), asyncio.Event()
+                reading, log_read = await self._poll(), asyncio.Event()
                 loops.append(tasks.create_task(self._follow_kernel(log_read)))
                 await _wait(log_read, _START_WAIT_S)
-                if self._goes_on_after(survey):
+                if self._goes_on_after(reading):
                     loops.append(tasks.create_task(self._sample(stop)))
                     await stop.wait()
                 for loop in loops:
@@ -180,24 +180,24 @@ class Agent:
                 stop.set()
                 return
 
-    def _goes_on_after(self, survey: NodeReading) -> bool:
+    def _goes_on_after(self, reading: NodeReading) -> bool:
         """Reports the reading.
 
         False if the collector should exit, so that a new container gets the driver.
         """
-        if self._restarts and self._restarts.is_outdated(survey):
+        if self._restarts and self._restarts.is_outdated(reading):
             logger.warning("the driver was upgraded; exiting, so that a new container gets its library")
             return False
-        self._report(survey)
-        if self._restarts and self._restarts.is_due(survey, time.monotonic()):
+        self._report(reading)
+        if self._restarts and self._restarts.is_due(reading, time.monotonic()):
             logger.warning("this container can't use the node's driver; exiting, so that a new one gets it")
             return False
         return True
 
     async def _poll(self) -> NodeReading:
         at_ms = monotonic_ms()
-        survey = await self._read_gpus()
-        survey.problems = self._expected_gpus.update(survey, time.time())
+        reading = await self._read_gpus()
+        reading.problems = self._expected_gpus.update(reading, time.time())
         known = self._expected_gpus.devices
         bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))
         ports = await self._ports()
@@ -211,18 +211,18 @@ class Agent:
                 )
                 if bindings is not None:
                     self._send_snapshot(Bindings(self._node, bindings), at_ms)
-            self._spool.add(self._samples(survey.devices, ports), at_ms, self._may_wait)
+            self._spool.add(self._samples(reading.devices, ports), at_ms, self._may_wait)
             self._kernel.flush()
         await self._fabric.poll_logs()
-        self._fabric.check_process(bool(survey.devices), time.monotonic())
-        return survey
+        self._fabric.check_process(bool(reading.devices), time.monotonic())
+        return reading
 
     async def _read_gpus(self) -> NodeReading:
         reason = self._operator and self._operator.maintenance
         if not reason and time.monotonic() < self._released_until_s:
             reason = "it was asked for with SIGUSR1"
         if not reason:
-            return await self._source.survey()
+            return await self._source.poll()
         await self._source.close()
         return NodeReading(problems=[Problem("driver_released", f"the driver is let go, because {reason}")])
 
@@ -246,9 +246,9 @@ class Agent:
             samples, processes=tuple(processes[:_MAX_PROCESSES]), host=self._load.read(), ports=ports
         )
 
-    def _report(self, survey: NodeReading) -> None:
+    def _report(self, reading: NodeReading) -> None:
         earlier = (
-            self._gauge.update(survey.devices, not self._kernel.readable, time.monotonic())
+            self._gauge.update(reading.devices, not self._kernel.readable, time.monotonic())
             if self._settings.dcgm_url
             else []
         )
@@ -266,7 +266,7 @@ class Agent:
             self._spool.problem,
             shed if time.monotonic() < self._shed[1] else None,
         )
-        problems = (*survey.problems, *earlier, *self._unmeasured(survey), *filter(None, optional))
+        problems = (*reading.problems, *earlier, *self._unmeasured(reading), *filter(None, optional))
         problems = problems[:_MAX_PROBLEMS]
         before, after = ({_identity(each): each for each in some} for some in (self._problems, problems))
         for key in sorted(after.keys() - before.keys()):
@@ -277,13 +277,13 @@ class Agent:
         if after.keys() != before.keys() or self._is_due(Status):
             self._send_snapshot(Status(self._node, problems))
         self._problems = problems
-        self.last_look = Look(
-            time.monotonic(), len(self._expected_gpus.devices), len(survey.devices), problems
+        self.last_poll = Poll(
+            time.monotonic(), len(self._expected_gpus.devices), len(reading.devices), problems
         )
 
-    def _unmeasured(self, survey: NodeReading) -> list[Problem]:
+    def _unmeasured(self, reading: NodeReading) -> list[Problem]:
         blind = [
-            each.info for each in survey.devices if each.slices and "utilization_pct" not in each.metrics
+            each.info for each in reading.devices if each.slices and "utilization_pct" not in each.metrics
         ]
         self._unmeasured_polls = {info.id: self._unmeasured_polls.get(info.id, 0) + 1 for info in blind}
         return [

@@ -23,7 +23,7 @@ class DcgmSource:
         self._staleness = StalenessCheck()
         self._own_host = OwnHost(node)
 
-    async def survey(self) -> NodeReading:
+    async def poll(self) -> NodeReading:
         try:
             async with asyncio.timeout(self._timeout_s):
                 page = await self._fetch()

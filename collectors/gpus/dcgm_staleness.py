@@ -17,7 +17,7 @@ class StalenessCheck:
 
         None if the whole page has frozen.
         """
-        survey, before, frozen = NodeReading(), self._energy_since, 0
+        reading, before, frozen = NodeReading(), self._energy_since, 0
         self._energy_since = {}
         for device in devices:
             gpu, cause = device.info.id, None
@@ -29,7 +29,7 @@ class StalenessCheck:
             elif not (device.metrics or device.slices or device.xid_marks):
                 cause = "dcgm-exporter has no value for it"
             if cause:
-                survey.problems.append(Problem("gpu_unreadable", f"GPU {device.info.index}: {cause}", gpu))
+                reading.problems.append(Problem("gpu_unreadable", f"GPU {device.info.index}: {cause}", gpu))
             else:
-                survey.devices.append(device)
-        return None if frozen == len(devices) else survey
+                reading.devices.append(device)
+        return None if frozen == len(devices) else reading

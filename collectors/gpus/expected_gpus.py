@@ -27,16 +27,16 @@ class ExpectedGpus:
         self._note = f"gpus-{node}"
         self._saved = spool.recall(self._note, _Saved) or _Saved()
 
-    def update(self, survey: NodeReading, now_s: float) -> list[Problem]:
+    def update(self, reading: NodeReading, now_s: float) -> list[Problem]:
         """Returns the reading's problems, with each missing GPU named in one of them."""
-        present = {device.info.id for device in survey.devices}
-        places = {_place(device.info) for device in survey.devices}
+        present = {device.info.id for device in reading.devices}
+        places = {_place(device.info) for device in reading.devices}
         absent = [
             old
             for old in self.devices or self._remembered(present)
             if old.info.id not in present and _place(old.info) not in places
         ]
-        problems = _named(survey.problems, [old.info for old in absent])
+        problems = _named(reading.problems, [old.info for old in absent])
         if not present:
             return problems
         explained = {problem.gpu for problem in problems}
@@ -44,7 +44,7 @@ class ExpectedGpus:
         since_s = {info.id: self._saved.missing_since_s.get(info.id, now_s) for info in unlisted}
         since_s = {gpu: at_s for gpu, at_s in since_s.items() if now_s - at_s < _FORGET_AFTER_S}
         kept = [old for old in absent if old.info.id in explained or old.info.id in since_s]
-        self.devices = (survey.devices + kept)[:MAX_GPUS_PER_NODE]
+        self.devices = (reading.devices + kept)[:MAX_GPUS_PER_NODE]
         self.devices.sort(key=lambda device: device.info.index or 0)
         self._saved = _Saved([device.info for device in self.devices], since_s)
         self._spool.remember(self._note, self._saved)

@@ -46,8 +46,8 @@ class NvmlSource:
         self._known: dict[int, GpuInfo] = {}
         self._aside: dict[int, _SetAside] = {}
 
-    async def survey(self) -> NodeReading:
-        survey, index, let_go = NodeReading(), 0, False
+    async def poll(self) -> NodeReading:
+        reading, index, let_go = NodeReading(), 0, False
         while self._child or not (problem := await self._start()):
             if index >= self._count:
                 break
@@ -55,25 +55,25 @@ class NvmlSource:
             answer = backing_off or await self._read(index)
             if isinstance(answer, Read):
                 self._known[index] = answer.device.info
-                survey.devices.append(answer.device)
+                reading.devices.append(answer.device)
                 let_go |= answer.mig_change_pending
             elif answer.whole_driver:
-                survey.problems.append(Problem(answer.kind, answer.detail))
+                reading.problems.append(Problem(answer.kind, answer.detail))
                 let_go = True
                 break
             else:
                 known = self._known.get(index)
-                survey.problems.append(
+                reading.problems.append(
                     Problem(answer.kind, f"GPU {index}: {answer.detail}", known.id if known else "")
                 )
                 # Otherwise an operator who comes to reset a broken GPU would find it in use by the collector.
                 let_go |= not backing_off and self._child is not None
             index += 1
         else:
-            survey.problems.append(problem)
+            reading.problems.append(problem)
         if let_go:
             await self._end_child()
-        return survey
+        return reading
 
     async def _start(self) -> Problem | None:
         self._killed = [child for child in self._killed if child.returncode is None]

@@ -43,7 +43,7 @@ class NodeReading(Struct):
 
 
 class GpuSource(Protocol):
-    async def survey(self) -> NodeReading:
+    async def poll(self) -> NodeReading:
         """Never raises for a fault of the driver or the exporter; those are problems."""
 
     async def close(self) -> None:

@@ -27,20 +27,20 @@ class ContainerRestarts:
         self._blind_since_s: float | None = None
         self._has_had_no_mismatch = False
 
-    def is_outdated(self, survey: NodeReading) -> bool:
+    def is_outdated(self, reading: NodeReading) -> bool:
         """Whether the driver was upgraded under this container.
 
         A container that began with a mismatch stays, and alerts.
         """
-        mismatched = any(problem.kind == "driver_mismatch" for problem in survey.problems)
+        mismatched = any(problem.kind == "driver_mismatch" for problem in reading.problems)
         self._has_had_no_mismatch |= not mismatched
         return mismatched and self._has_had_no_mismatch
 
-    def is_due(self, survey: NodeReading, now_s: float) -> bool:
+    def is_due(self, reading: NodeReading, now_s: float) -> bool:
         """The node has a driver that this container can't use, and it is time to try a new container."""
-        if survey.devices and self._count:
+        if reading.devices and self._count:
             self._record(0)
-        if _NO_DRIVER.isdisjoint(each.kind for each in survey.problems) or not self._driver.is_loaded():
+        if _NO_DRIVER.isdisjoint(each.kind for each in reading.problems) or not self._driver.is_loaded():
             self._blind_since_s = None
             return False
         if self._blind_since_s is None:

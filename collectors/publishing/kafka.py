@@ -1,7 +1,7 @@
 """A cluster's telemetry topic as a destination.
 
 This uses aiokafka's client and not its producer. The producer tries a failed batch again by itself, with
-the ages that it stated at first, and so would move every event in it by as long as that took.
+the ages that it gave at first, and so would move every event in it by as long as that took.
 """
 
 import contextlib

@@ -9,7 +9,7 @@ from collectors.settings import CollectSettings
 def poll_nvml(count=2):
     async def poll():
         source = gpu_source(CollectSettings(watchdog_s=20))
-        readings = [await asyncio.sleep(0.15) or await source.survey() for _ in range(count)]
+        readings = [await asyncio.sleep(0.15) or await source.poll() for _ in range(count)]
         await source.close()
         return readings
 

@@ -47,7 +47,7 @@ from warpvane.services.demo import DemoPlayer, with_projects
 from warpvane.services.retention import pruning
 from warpvane.settings.all import Settings
 from warpvane.simulator.demo import HOURS, demo_fleet
-from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES, SITES
+from warpvane.simulator.demo_fleet.plan import DEMO_CLUSTERS, HISTORY_MINUTES
 from warpvane.simulator.fleet import Simulation
 from warpvane.web.sign_in_link import SignInLink
 
@@ -114,7 +114,7 @@ def _serve(
         link = SignInLink()
         with dashboard(database, settings, port, simulated=True, link=link) as url:
             routes = make_routes(with_links(replace(settings, web=replace(settings.web, url=url))))
-            gpus = sum(pool.gpus for site in SITES for pool in site.pools)
+            gpus = sum(pool.gpus for site in DEMO_CLUSTERS for pool in site.pools)
             console.print(
                 f"This fleet is simulated: {gpus} GPUs under Kubernetes, Slurm and neither.", style="bold"
             )
@@ -128,7 +128,7 @@ def _serve(
                 style="bold",
                 soft_wrap=True,
             )
-            with pruning(database, settings, SITES[0].cluster):
+            with pruning(database, settings, DEMO_CLUSTERS[0].cluster):
                 sending = asyncio.run(_run_player(begin, seconds, ready, database, routes))
     for line in sending:
         console.print(line)
@@ -249,7 +249,7 @@ def _remove_earlier_demo(file: Path) -> None:
             return
         ours = unused = False
         with suppress(UserError), closing(Database(f"sqlite:///{file}")) as database:
-            ours = set(cluster_names(database)) <= {_CLUSTER, *(site.cluster for site in SITES)}
+            ours = set(cluster_names(database)) <= {_CLUSTER, *(site.cluster for site in DEMO_CLUSTERS)}
             unused = ours and database.try_journal("DELETE")
         if not ours:
             raise UserError(f"{file} exists and is not a demo's database; pass another --output")

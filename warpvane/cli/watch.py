@@ -132,7 +132,7 @@ def _dashboard_if_possible(
 
 async def _count_gpus(settings: CollectSettings) -> int:
     source = gpu_source(settings)
-    survey = await source.survey()
+    survey = await source.poll()
     await source.close()
     broken = [problem for problem in survey.problems if problem.kind.startswith("gpu_")]
     if not survey.devices and not broken:

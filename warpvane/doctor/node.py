@@ -78,7 +78,7 @@ class Node:
         source, wait_s = gpu_source(self._settings), 0.8 * self._scope.deadline_s
         try:
             async with asyncio.timeout(wait_s):
-                return await source.survey()
+                return await source.poll()
         except TimeoutError:
             late = f"no answer within {wait_s:g} s"
             return NodeReading(
@@ -90,8 +90,8 @@ class Node:
     def _is_meant_to_collect(self) -> bool:
         if self._scope.is_for_a_node or self._settings.dcgm_url or self._settings.node:
             return True
-        survey = self._reading()
-        if survey.devices or any(each.kind not in _NO_DRIVER for each in survey.problems):
+        reading = self._reading()
+        if reading.devices or any(each.kind not in _NO_DRIVER for each in reading.problems):
             return True
         # Every container on a GPU node sees the bus, though few are given the driver.
         return not self._scope.in_container and self._driver.gpus_on_bus() > 0
@@ -100,25 +100,25 @@ class Node:
         return self._scope.needs(part) or self._is_meant_to_collect()
 
     def check_driver(self) -> Iterator[Finding]:
-        survey, source = self._reading(), "dcgm-exporter" if self._settings.dcgm_url else "NVML"
+        reading, source = self._reading(), "dcgm-exporter" if self._settings.dcgm_url else "NVML"
         on_bus = self._driver.gpus_on_bus()
         if not self._applies(Part.DRIVER):
             where = "this container is given no GPU" if on_bus else "this machine has no NVIDIA GPU"
-            yield skipped(source, f"{where} ({survey.problems[0].detail})")
+            yield skipped(source, f"{where} ({reading.problems[0].detail})")
             return
-        if survey.devices:
-            models = Counter(device.info.model or "unnamed" for device in survey.devices)
-            driver = survey.devices[0].info.driver
+        if reading.devices:
+            models = Counter(device.info.model or "unnamed" for device in reading.devices)
+            driver = reading.devices[0].info.driver
             which = listed([f"{count} {model}" for model, count in models.items()])
             yield ok(source, f"{source} reads {which}" + f", on driver {driver}" * bool(driver))
-        for problem in survey.problems:
+        for problem in reading.problems:
             fix = _FIXES.get(problem.kind, _RESET)
             if problem.kind == "no_gpus" and self._settings.dcgm_url:
                 fix = _FIXES["exporter_unreachable"]
             yield failed(problem.kind, problem.detail, fix)
-        if not survey.problems and on_bus > len(survey.devices):
+        if not reading.problems and on_bus > len(reading.devices):
             detail = (
-                f"the PCI bus has {counted(on_bus, 'NVIDIA GPU')}, and {source} lists {len(survey.devices)}"
+                f"the PCI bus has {counted(on_bus, 'NVIDIA GPU')}, and {source} lists {len(reading.devices)}"
             )
             fix = "unless the rest belong to virtual machines or other containers, " + _FIXES["no_gpus"]
             yield warning("PCI bus", detail, fix)

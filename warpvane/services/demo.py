@@ -19,7 +19,7 @@ from warpvane.settings.all import Settings
 from warpvane.simulator.collector import records
 from warpvane.simulator.demo_fleet.build import build_world
 from warpvane.simulator.demo_fleet.past import past_baselines, past_ledger, past_pools
-from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES, SITES, Site
+from warpvane.simulator.demo_fleet.plan import DEMO_CLUSTERS, HISTORY_MINUTES, DemoCluster
 
 # A commit costs as much as some minutes of samples do.
 _FAST_STEP_MS = 15 * MINUTE_MS
@@ -29,7 +29,9 @@ _CHECKPOINT_S = 300
 
 def with_projects(settings: Settings) -> Settings:
     """Gives the demo's pools their projects, unless the settings have rules of their own."""
-    rules = tuple(PoolRule(pool.name, site.cluster, pool.project) for site in SITES for pool in site.pools)
+    rules = tuple(
+        PoolRule(pool.name, site.cluster, pool.project) for site in DEMO_CLUSTERS for pool in site.pools
+    )
     return replace(settings, billing=replace(settings.billing, pools=settings.billing.pools or rules))
 
 
@@ -37,7 +39,7 @@ def _now_ms() -> int:
     return time.time_ns() // 10**6
 
 
-def _write_past(store: SqlStore, site: Site, seed: int, until_ms: int) -> None:
+def _write_past(store: SqlStore, site: DemoCluster, seed: int, until_ms: int) -> None:
     ledger = list(past_ledger(site, seed, until_ms))
     output = Output(ledger=ledger, pool_changes=list(past_pools(site, until_ms)))
     learned = Checkpoint(0, b"", list(past_baselines(site, ledger, until_ms)))
@@ -57,10 +59,12 @@ class DemoPlayer:
         self._show, self._now_ms = show, now_ms
         self._store = SqlStore(database, settings.price_list())
         self.start_ms = self._played_ms = (now_ms() // MINUTE_MS - HISTORY_MINUTES) * MINUTE_MS
-        for site in SITES:
+        for site in DEMO_CLUSTERS:
             _write_past(self._store, site, seed, self.start_ms)
-        self.worlds = [build_world(site, seed, self.start_ms) for site in SITES]
-        self._runners = [ClusterRunner(site.cluster, self._store, settings.detection) for site in SITES]
+        self.worlds = [build_world(site, seed, self.start_ms) for site in DEMO_CLUSTERS]
+        self._runners = [
+            ClusterRunner(site.cluster, self._store, settings.detection) for site in DEMO_CLUSTERS
+        ]
         logs = map(zip, map(records, self.worlds), map(repeat, self._runners))
         self._log = heapq.merge(*logs, key=lambda each: each[0].time_ms)
         self._next = next(self._log, None)

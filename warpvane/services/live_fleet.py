@@ -19,7 +19,7 @@ from schemas.kafka_probe import diagnose
 from schemas.text import listed
 from warpvane.simulator.collector import records
 from warpvane.simulator.demo_fleet.build import build_world
-from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES, SITES, Site
+from warpvane.simulator.demo_fleet.plan import DEMO_CLUSTERS, HISTORY_MINUTES, DemoCluster
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ async def is_played_to(kafka: KafkaSettings, topic: str) -> bool:
 class _ClusterLog:
     """One simulated cluster's log. The run id holds the seed and the start, from which a restart resumes."""
 
-    def __init__(self, site: Site, seed: int, start_ms: int, last: Record | None) -> None:
+    def __init__(self, site: DemoCluster, seed: int, start_ms: int, last: Record | None) -> None:
         self.start_ms = start_ms
         self._run = f"{_RUN}-{seed}-{start_ms}"
         self._sent_ms, self._sent_seq = (last.time_ms, last.message.seq) if last else (0, -1)
@@ -70,12 +70,12 @@ class LiveFleet:
 
     async def run(self, stop: asyncio.Event) -> None:
         try:
-            topics = {self._kafka.telemetry_topic(site.cluster): site for site in SITES}
+            topics = {self._kafka.telemetry_topic(site.cluster): site for site in DEMO_CLUSTERS}
             await self._play({topic: await self._resume(topic, site) for topic, site in topics.items()}, stop)
         except (KafkaError, TimeoutError) as error:
             raise await diagnose(self._kafka, error) from error
 
-    async def _resume(self, topic: str, site: Site) -> _ClusterLog:
+    async def _resume(self, topic: str, site: DemoCluster) -> _ClusterLog:
         # The history needs its own times, as a replay does. Unlike a replay it never ends, so it expires.
         config = telemetry_config("CreateTime", self._kafka.telemetry_retention_days)
         await ensure_topic(self._kafka, topic, config)
@@ -103,7 +103,7 @@ class LiveFleet:
                     continue
                 if not self._has_caught_up:
                     self._has_caught_up = True
-                    clusters = listed([site.cluster for site in SITES])
+                    clusters = listed([site.cluster for site in DEMO_CLUSTERS])
                     logger.info("the simulated clusters %s now follow the clock", clusters)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), _LIVE_STEP_S)

@@ -95,14 +95,16 @@ class _Node:
         if time_ms - self._now_ms > MISSED_SAMPLES * self.interval_ms:
             self.stop()
         self._now_ms, now_s = time_ms, time_ms / 1000
-        survey = self._staleness.check(devices, now_s) if devices else NodeReading(problems=[_NO_ANSWER])
-        survey = survey or NodeReading(problems=[_FROZEN])
-        problems = self._expected_gpus.update(survey, now_s) + self._gauge.update(survey.devices, True, now_s)
+        reading = self._staleness.check(devices, now_s) if devices else NodeReading(problems=[_NO_ANSWER])
+        reading = reading or NodeReading(problems=[_FROZEN])
+        problems = self._expected_gpus.update(reading, now_s) + self._gauge.update(
+            reading.devices, True, now_s
+        )
         if known := self._expected_gpus.devices:
             self._send_snapshot(Inventory(self._name, tuple([device.info for device in known])))
             self._bind(known)
         self._send_snapshot(Status(self._name, tuple(problems)))
-        self._emit(Timed(time_ms, as_samples(self._name, self.interval_ms, survey.devices)))
+        self._emit(Timed(time_ms, as_samples(self._name, self.interval_ms, reading.devices)))
 
     def stop(self) -> None:
         """A node may have been scaled down, or Prometheus off. Only a failed scrape shows a fault."""

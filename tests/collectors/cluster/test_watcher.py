@@ -221,11 +221,11 @@ def test_in_a_pod_it_uses_the_service_account_and_splits_a_large_cluster(kube, m
     pods = [kube.create("v1", "Pod", name, spec) for name in names]
     with kube.watching(account=None) as view:
         view.until_only("pod", *names)
-        reported_state = len(view.states())
+        reports = len(view.states())
         kube.cluster.delete(pods[0])
         view.until_only("pod", *names[1:])
-        assert reported_state >= 8
-        assert len(view.states()) == reported_state + 1
+        assert reports >= 8
+        assert len(view.states()) == reports + 1
 
 
 @pytest.mark.parametrize(("verb", "resource"), [("list", "nodes"), ("watch", "pods")])

@@ -58,9 +58,9 @@ def real_page(name):
 def poll(url, timeout_s=60):
     async def once():
         source = DcgmSource(url, timeout_s, "gpu-1")
-        survey = await source.survey()
+        reading = await source.poll()
         await source.close()
-        return survey
+        return reading
 
     return asyncio.run(once())
 
@@ -155,9 +155,9 @@ def test_the_rows_of_a_shared_gpu_are_never_summed():
 
 def test_an_exporter_in_trouble_is_reported_with_its_cause():
     def causes(url, **options):
-        survey = poll(url, **options)
-        assert not survey.devices
-        return [(problem.kind, problem.detail.rpartition(": ")[2]) for problem in survey.problems]
+        reading = poll(url, **options)
+        assert not reading.devices
+        return [(problem.kind, problem.detail.rpartition(": ")[2]) for problem in reading.problems]
 
     with exporter(row("GPU_UTIL", 5)) as server:
         assert len(poll(server.url.removesuffix("/metrics")).devices) == 1
@@ -182,8 +182,8 @@ def test_values_that_have_stopped_are_not_taken_for_health(monkeypatch):
             server.page = "".join(
                 row("TOTAL_ENERGY_CONSUMPTION", 1000 * joules, gpu) for gpu, joules in enumerate(energies)
             )
-            survey = await source.survey()
-            found.append((len(survey.devices), [(each.kind, each.gpu) for each in survey.problems]))
+            reading = await source.poll()
+            found.append((len(reading.devices), [(each.kind, each.gpu) for each in reading.problems]))
         await source.close()
         return found
 

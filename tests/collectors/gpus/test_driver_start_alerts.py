@@ -7,7 +7,7 @@ from schemas.events import Boot, Samples, Status
 from tests.support.scenarios import Scenario, judge, minute_of
 
 
-def restating(scenario, node, *stages):
+def resending(scenario, node, *stages):
     """Each stage is a problem's kind and the minutes through which the collector states it."""
     for kind, minutes in stages:
         for minute in minutes:
@@ -23,7 +23,7 @@ def reported(*scenarios):
 def rebooted(back_at, *stages):
     scenario = Scenario(50, 2, 30).held_by(None).without_row(10, back_at, None)
     scenario.event(0, Boot("n1", "first")).event(10, Boot("n1", "second"))
-    return restating(scenario, "n1", *stages)
+    return resending(scenario, "n1", *stages)
 
 
 def test_a_driver_that_takes_a_quarter_of_an_hour_and_a_new_container_opens_nothing():
@@ -41,11 +41,11 @@ def test_a_driver_that_takes_a_quarter_of_an_hour_and_a_new_container_opens_noth
 def test_what_lasts_is_reported_as_what_it_is_on_a_known_node_and_on_a_new_one(kind, alert):
     stages = ("driver_starting", range(10, 30)), (kind, range(30, 50))
     assert reported(rebooted(51, *stages)) == [alert]
-    assert reported(restating(Scenario(50, 2, 30), "new", *stages)) == [alert]
+    assert reported(resending(Scenario(50, 2, 30), "new", *stages)) == [alert]
 
 
 def test_a_new_nodes_blindness_ends_when_its_gpus_are_read():
     late = Scenario(30, 2, 30, node="new").held_by(None).silent(0, 20)
     stages = ("library_missing", range(20)), (None, range(20, 30))
-    (incident,) = judge(restating(late, "new", *stages)).incidents()
+    (incident,) = judge(resending(late, "new", *stages)).incidents()
     assert (minute_of(incident.alerted_at), incident.resolution) == (10, "recovered")

@@ -55,8 +55,8 @@ def poll_pages(node, *pages):
     async def poll(server):
         source, found = DcgmSource(server.url, 60, node), []
         for server.page in pages:
-            survey = await source.survey()
-            found.append([each.info.id for each in survey.devices] or survey.problems[0].detail)
+            reading = await source.poll()
+            found.append([each.info.id for each in reading.devices] or reading.problems[0].detail)
         await source.close()
         return found
 

@@ -31,11 +31,11 @@ def holds_driver(process):
 
 
 def wait_for_problem(node, kind, detail):
-    def reported_state():
+    def is_reported():
         problems = node.events("status")[-1]["problems"]
         return any(each["kind"] == kind and detail in each["detail"] for each in problems)
 
-    wait_for(reported_state, lambda: f"{detail!r} in {node.events('status')}")
+    wait_for(is_reported, lambda: f"{detail!r} in {node.events('status')}")
 
 
 def wait_for_sampling(node):

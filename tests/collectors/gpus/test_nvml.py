@@ -46,7 +46,7 @@ def wait_for_samples_of(node, *indexes):
 
 def test_every_reading_arrives_in_our_units(node):
     node.set(0, minor=5, clique=7, margin=-2, links_down=1, pid0=4021, pid1=4022, drawing0=900)
-    first, second = (survey.devices[0] for survey in poll_nvml())
+    first, second = (reading.devices[0] for reading in poll_nvml())
     assert (first.info.uuid, first.info.pci, first.info.minor, first.info.serial) == (
         gpu_uuid(0),
         "0000:1a:00",
@@ -195,29 +195,29 @@ def test_a_gpu_that_is_gone_after_a_reboot_is_still_missed(node, state):
 
 
 def test_a_missing_gpu_is_forgotten_after_a_week_or_in_another_machine():
-    def survey(*cards):
+    def reading(*cards):
         return NodeReading([Device(GpuInfo(gpu_uuid(card), index)) for index, card in enumerate(cards)])
 
     spool = Spool(None, 1 << 20, "")
     expected = ExpectedGpus("gpu-1", spool)
-    expected.update(survey(0, 1), 0)
-    assert [len(expected.update(survey(0), day * 86_400)) for day in (1, 7, 8, 9)] == [1, 1, 0, 0]
-    expected.update(survey(0, 1), 0)
-    assert ExpectedGpus("gpu-1", spool).update(survey(5), 0) == []
+    expected.update(reading(0, 1), 0)
+    assert [len(expected.update(reading(0), day * 86_400)) for day in (1, 7, 8, 9)] == [1, 1, 0, 0]
+    expected.update(reading(0, 1), 0)
+    assert ExpectedGpus("gpu-1", spool).update(reading(5), 0) == []
 
 
 def test_a_hung_gpu_is_tried_again_and_a_hung_start_is_reported(node):
     async def timeline():
         source = gpu_source(CollectSettings(watchdog_s=20))
-        await source.survey()
+        await source.poll()
         source._watchdog_s = 0.05
         node.set(1, hang=1)
         node.set(init_hang=1)
-        kinds = [{problem.kind for problem in (await source.survey()).problems}]
+        kinds = [{problem.kind for problem in (await source.poll()).problems}]
         source._watchdog_s = 20
         node.set(hang=0, init_hang=0)
         await asyncio.sleep(0.05 * 60)
-        kinds.append({problem.kind for problem in (await source.survey()).problems})
+        kinds.append({problem.kind for problem in (await source.poll()).problems})
         await source.close()
         return kinds
 

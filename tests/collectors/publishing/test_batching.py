@@ -15,7 +15,7 @@ from schemas.kafka import KafkaSettings
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.settings.all import load_settings
-from warpvane.simulator.faults.catalog import fault_story
+from warpvane.simulator.faults.catalog import fault_scenario
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.hardware import H100, Kit
 from warpvane.simulator.spec import FleetSpec
@@ -96,7 +96,7 @@ def test_the_windows_are_found_by_the_brokers_clock(kafka):
 
 def test_a_third_of_the_requests_give_the_same_alerts_and_nothing_is_late():
     faults = ("hang", "odd rank"), ("throttling", "heat, one rank"), ("node_silent", "dead collector")
-    scenarios = [fault_story(*each)._replace(kit=Kit(H100, "gpm"), nodes=(1,)) for each in faults]
+    scenarios = [fault_scenario(*each)._replace(kit=Kit(H100, "gpm"), nodes=(1,)) for each in faults]
     *records, end = Simulation(FleetSpec(gpus=24, hours=1.5), scenarios).records()
     requests = [own for _, own in Collectors().sends(records, 30)]
     plain = MemoryRun("lab", DetectionSettings()).run([*records, end])

@@ -94,7 +94,7 @@ def damaged(text, chance):
 @pytest.mark.timeout(300 + ROUNDS)
 @pytest.mark.parametrize("form", SEEDS)
 def test_a_damaged_file_is_evaluated_or_refused_in_one_line(write, form):
-    judged, refusals = 0, []
+    evaluated, refusals = 0, []
     for number in range(ROUNDS):
         path = write(damaged(SEEDS[form], random.Random(f"{form} {number}")))
         try:
@@ -108,6 +108,6 @@ def test_a_damaged_file_is_evaluated_or_refused_in_one_line(write, form):
         assert [each.time_ms for each in events] == sorted(each.time_ms for each in events)
         assert all(value is None or isfinite(value) for gpu in recording.gpus for value in gpu.last.values())
         MemoryRun("test", DetectionSettings()).run(events).incidents()
-        judged += 1
-    assert judged > ROUNDS / 4
+        evaluated += 1
+    assert evaluated > ROUNDS / 4
     assert [each for each in refusals if "\n" in each or len(each) > 600] == []

@@ -6,7 +6,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.commands import analyze
 from tests.support.scenarios import TRAINING, Scenario, minute_of
-from warpvane.simulator.faults.catalog import fault_story
+from warpvane.simulator.faults.catalog import fault_scenario
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.hardware import A100, H100, T4, Kit
 from warpvane.simulator.spec import FleetSpec
@@ -124,7 +124,7 @@ def test_a_low_clock_with_a_healthy_reason_is_quiet(name):
 @pytest.mark.parametrize("kit", [Kit(H100, "gpm"), Kit(A100, "smi"), Kit(T4, "nvml")], ids=str)
 @pytest.mark.parametrize("variant", ["stuck at the idle clock", "false power reading"])
 def test_the_simulators_stuck_clocks_are_found(variant, kit):
-    story = fault_story("throttling", variant)._replace(kit=kit)
+    story = fault_scenario("throttling", variant)._replace(kit=kit)
     fleet = Simulation(FleetSpec(gpus=8, hours=1.5, interval_s=30), [story])
     incidents = MemoryRun("test", DetectionSettings()).run(fleet.records()).incidents()
     (fault,) = fleet.truth.faults

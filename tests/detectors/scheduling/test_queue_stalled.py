@@ -7,7 +7,7 @@ from stream_jobs.runner import MemoryRun
 from tests.support.database_check import play, stored_incidents
 from tests.support.queues import GPU, NO_QUOTA, entry, node, pod, selecting, stated
 from tests.support.scenarios import H100, IDLE, TRAINING, Scenario, minute_of
-from warpvane.simulator.faults.catalog import fault_story
+from warpvane.simulator.faults.catalog import fault_scenario
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.spec import FleetSpec
 
@@ -176,7 +176,7 @@ def test_each_wrong_selector_is_its_own_reason():
 
 def test_a_simulated_fleet_stalls_only_where_it_is_made_to():
     spec = FleetSpec(gpus=40, hours=2, interval_s=60)
-    fleet = Simulation(spec, [fault_story("queue_stalled", "fragmentation")])
+    fleet = Simulation(spec, [fault_scenario("queue_stalled", "fragmentation")])
     found = [(each.cause, each.workload) for each in judged(fleet.records()) if each.kind == "queue_stalled"]
     assert found == [("fragmentation", fleet.truth.faults[0].workload)]
 

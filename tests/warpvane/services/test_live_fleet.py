@@ -16,7 +16,7 @@ NOW_MS = 1_767_744_000_000
 
 @pytest.fixture(autouse=True)
 def _one_small_site(monkeypatch):
-    monkeypatch.setattr(live_fleet, "SITES", [SERVERS])
+    monkeypatch.setattr(live_fleet, "DEMO_CLUSTERS", [SERVERS])
 
 
 def play_until(deployment, minute, seed=1):

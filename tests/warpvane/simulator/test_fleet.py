@@ -23,7 +23,7 @@ from schemas.events import (
     encode_message,
 )
 from tests.support.requirements import ROOT, public_data
-from warpvane.simulator.faults.catalog import KINDS, VARIANTS, fault_story
+from warpvane.simulator.faults.catalog import KINDS, VARIANTS, fault_scenario
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.hardware import ALL_METRICS, H100, Kit
 from warpvane.simulator.spec import FleetSpec
@@ -37,7 +37,7 @@ SMALL = FleetSpec(gpus=120, hours=2, interval_s=30, faults=12)
 
 
 class Watched:
-    """One node under one story. Indexing gives a metric by sample and GPU."""
+    """One node under one scenario. Indexing gives a metric by sample and GPU."""
 
     def __init__(self, scenario, **spec):
         fleet = Simulation(FleetSpec(gpus=8, **spec), [scenario._replace(kit=GPM, nodes=(1,))])
@@ -255,8 +255,8 @@ def test_every_variant_begins_and_ends_within_its_least_hours(kubernetes):
 @pytest.mark.parametrize(
     ("cause", "bit"), [("heat", 0x20), ("power cap", 0x4), ("power brake", 0x80), ("locked clock", 0)]
 )
-def test_a_throttled_rank_loses_the_recorded_share_of_its_clock_and_its_peers_wait(cause, bit):
-    node = Watched(fault_story("throttling", f"{cause}, one rank"), hours=2)
+def test_a_throttled_rank_loses_the_clock_that_the_truth_says_and_its_peers_wait(cause, bit):
+    node = Watched(fault_scenario("throttling", f"{cause}, one rank"), hours=2)
     slow = node.culprit
     before, during = node.before_and_during("sm_clock_mhz")
     assert 100 * (1 - during[slow] / before[slow]) == pytest.approx(node.truth.faults[0].size, abs=2)
@@ -269,14 +269,14 @@ def test_a_throttled_rank_loses_the_recorded_share_of_its_clock_and_its_peers_wa
 
 
 def test_a_hang_reads_full_at_idle_power_but_for_its_odd_rank():
-    node = Watched(fault_story("hang", "odd rank"), hours=2)
+    node = Watched(fault_scenario("hang", "odd rank"), hours=2)
     _, utilization = node.before_and_during("utilization_pct")
     assert utilization.tolist() == [0 if index == node.culprit else 100 for index in range(8)]
     assert [*node.before_and_during("power_w")][1].max() < 160
 
 
 def test_a_gpu_off_the_bus_is_logged_lost_and_waited_for():
-    node = Watched(fault_story("xid", "79, off the bus"), hours=2)
+    node = Watched(fault_scenario("xid", "79, off the bus"), hours=2)
     first = next(position for position, event in enumerate(node.events) if isinstance(event, Xid))
     xid, later = node.events[first], node.events[first:]
     status, samples = (next(each for each in later if isinstance(each, kind)) for kind in (Status, Samples))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from schemas.events import Bindings, Samples
-from warpvane.simulator.faults.catalog import fault_story
+from warpvane.simulator.faults.catalog import fault_scenario
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.hardware import GB10, H100, RTX_2080_TI, RTX_3090, Kit
 from warpvane.simulator.spec import FleetSpec
@@ -20,7 +20,7 @@ every_seed = pytest.mark.parametrize("seed", range(1, 5))
 
 
 class Recorded:
-    """One whole node under one story. Indexing gives a metric by sample and GPU, with no holes."""
+    """One whole node under one scenario. Indexing gives a metric by sample and GPU, with no holes."""
 
     def __init__(self, scenario, seed, kit=CONSUMER, hours=1.6):
         size = kit.model.per_node
@@ -142,7 +142,7 @@ def test_a_gb10_works_with_no_memory_figures(seed):
 @every_seed
 @pytest.mark.parametrize("kit", [CONSUMER, Kit(H100, "dcgm")], ids=str)
 def test_memory_traffic_stops_while_power_barely_falls(kit, seed):
-    node = Recorded(fault_story("hang", "power barely falls"), seed, kit)
+    node = Recorded(fault_scenario("hang", "power barely falls"), seed, kit)
     before, during = map(np.median, node.before_and_during("power_w"))
     assert 100 * (1 - during / before) == pytest.approx(node.truth.faults[0].size, abs=2)
     before, during = node.before_and_during("memory_activity_pct")
@@ -152,7 +152,7 @@ def test_memory_traffic_stops_while_power_barely_falls(kit, seed):
 
 @every_seed
 def test_a_hang_at_start_up_holds_little_and_follows_no_work(seed):
-    node = Recorded(fault_story("hang", "at start-up"), seed, SMALL)
+    node = Recorded(fault_scenario("hang", "at start-up"), seed, SMALL)
     before, during = node.before_and_during("utilization_pct")
     assert (before.max(), during.min()) == (0, 100)
     assert 0 < [*node.before_and_during("memory_used_mib")][1].max() < 2048
@@ -160,7 +160,7 @@ def test_a_hang_at_start_up_holds_little_and_follows_no_work(seed):
 
 @pytest.mark.parametrize("when", ["at start-up", "after work"])
 def test_one_gpu_of_a_hung_process_spins_and_the_others_read_zero(when):
-    node = Recorded(fault_story("hang", f"one process, {when}"), 1)
+    node = Recorded(fault_scenario("hang", f"one process, {when}"), 1)
     (fault,) = node.truth.faults
     ((_, culprit),) = fault.culprit_gpus
     _, during = node.before_and_during("utilization_pct")

@@ -27,12 +27,12 @@ class AgentProbe(SpoolProbe):
     """A node with a broken GPU is ready, or the very collector that matters would look like the fault."""
 
     def __init__(self, spool: Spool, agent: Agent, interval_s: float) -> None:
-        super().__init__(spool, lambda: None if agent.last_look else "it is starting")
+        super().__init__(spool, lambda: None if agent.last_poll else "it is starting")
         self._agent = agent
         self._interval_s = interval_s
 
     def stuck(self) -> str | None:
-        look = self._agent.last_look
+        look = self._agent.last_poll
         still_s = time.monotonic() - look.at_s if look else 0
         return (
             f"it has taken no sample for {still_s:.0f} s" if still_s > self._interval_s + _STUCK_S else None
@@ -40,7 +40,7 @@ class AgentProbe(SpoolProbe):
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        if look := self._agent.last_look:
+        if look := self._agent.last_poll:
             yield Metric("node_gpus_expected", "GPUs that this node has had.", (), {(): look.gpus_known})
             yield Metric("node_gpus_reporting", "GPUs that answered the last look.", (), {(): look.gpus_read})
             kinds: Values = {(kind,): n for kind, n in Counter(each.kind for each in look.problems).items()}

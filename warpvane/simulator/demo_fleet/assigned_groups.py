@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from schemas.cluster import Constraints, Pod, Requirement, WorkloadClass
 from schemas.events import Binding
-from warpvane.simulator.demo_fleet.plan import Assignment, Pool, Site
+from warpvane.simulator.demo_fleet.plan import Assignment, DemoCluster, Pool
 from warpvane.simulator.kubernetes import POOL_LABEL
 from warpvane.simulator.timeline import HOUR_S
 from warpvane.simulator.world import GpuGroup, Workload
@@ -24,18 +24,18 @@ def in_pool(name: str) -> Constraints:
     return Constraints(((Requirement(POOL_LABEL, "In", (name,)),),))
 
 
-def owner_names(site: Site, assignment: Assignment, name: str) -> tuple[str, str]:
+def owner_names(demo: DemoCluster, assignment: Assignment, name: str) -> tuple[str, str]:
     """The namespace and the workload, as a collector there would give them."""
-    if site.scheduler == "none":
+    if demo.scheduler == "none":
         return assignment.user, name
-    return assignment.team, f"{assignment.user}/{name}" if site.scheduler == "slurm" else name
+    return assignment.team, f"{assignment.user}/{name}" if demo.scheduler == "slurm" else name
 
 
 @dataclass
 class AssignedGroup(GpuGroup):
     finished_pods_stay_s = 1.5 * HOUR_S
 
-    site: Site
+    demo: DemoCluster
     pool: Pool
     assignment: Assignment
 
@@ -57,10 +57,10 @@ class AssignedGroup(GpuGroup):
         )
 
     def own_binding(self, binding: Binding) -> Binding:
-        namespace, workload = owner_names(self.site, self.assignment, binding.workload)
+        namespace, workload = owner_names(self.demo, self.assignment, binding.workload)
         run = (
             binding.run
-            if self.site.scheduler == "slurm"
+            if self.demo.scheduler == "slurm"
             else binding.run.replace("slurm", self.nodes[0].name)
         )
         return replace(binding, run=run, workload=workload, namespace=namespace, user=self.assignment.user)

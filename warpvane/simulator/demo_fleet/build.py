@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from warpvane.simulator.demo_fleet.assigned_groups import AssignedGroup, host_resources
 from warpvane.simulator.demo_fleet.backlog import backlog
-from warpvane.simulator.demo_fleet.plan import Pool, Site
+from warpvane.simulator.demo_fleet.plan import DemoCluster, Pool
 from warpvane.simulator.demo_fleet.work import SCRIPTS
 from warpvane.simulator.nodes import Node
 from warpvane.simulator.spec import MAX_HOURS, FleetSpec
@@ -27,7 +27,7 @@ def node_names(pool: Pool) -> list[str]:
     return [f"{pool.name}-{number + 1:02d}" for number in range(pool.gpus // pool.kit.model.per_node)]
 
 
-def _nodes(site: Site, pool: Pool, first_slot: int, rng: Random) -> Iterator[Node]:
+def _nodes(demo: DemoCluster, pool: Pool, first_slot: int, rng: Random) -> Iterator[Node]:
     size, fabric = pool.kit.model.per_node, uuid.UUID(int=rng.getrandbits(128))
     for number, name in enumerate(node_names(pool)):
         node = Node(name, pool.kit, first_slot + number * size, size, pool.name, Random(rng.getrandbits(64)))
@@ -42,18 +42,18 @@ def _nodes(site: Site, pool: Pool, first_slot: int, rng: Random) -> Iterator[Nod
             )
             for gpu in node.inventory.gpus
         )
-        reported_pool = "" if site.scheduler == "kubernetes" else pool.name
+        reported_pool = "" if demo.scheduler == "kubernetes" else pool.name
         node.inventory = replace(node.inventory, gpus=gpus, pool=reported_pool)
         yield node
 
 
-def build_world(site: Site, seed: int, start_ms: int) -> World:
+def build_world(demo: DemoCluster, seed: int, start_ms: int) -> World:
     """The world lasts for as long as a simulation can."""
-    rng, on_kubernetes = Random(f"{site.cluster} {seed}"), site.scheduler == "kubernetes"
+    rng, on_kubernetes = Random(f"{demo.cluster} {seed}"), demo.scheduler == "kubernetes"
     placed: list[tuple[Pool, Node]] = []
     gpus = 0
-    for pool in site.pools:
-        placed += [(pool, node) for node in _nodes(site, pool, gpus, rng)]
+    for pool in demo.pools:
+        placed += [(pool, node) for node in _nodes(demo, pool, gpus, rng)]
         gpus += pool.gpus
     spec = FleetSpec(
         seed=rng.getrandbits(32),
@@ -77,10 +77,10 @@ def build_world(site: Site, seed: int, start_ms: int) -> World:
         )
         world.timeline.spawn(background_noise(whole.part(node.slots)))
     first = 0
-    for pool in site.pools:
+    for pool in demo.pools:
         for assignment in pool.assignments:
             slots, first = whole.slots[first : first + assignment.gpus], first + assignment.gpus
-            group = AssignedGroup(world, slots, Random(rng.getrandbits(64)), site, pool, assignment)
+            group = AssignedGroup(world, slots, Random(rng.getrandbits(64)), demo, pool, assignment)
             world.timeline.spawn(SCRIPTS[assignment.use](group))
     for script in backlog(whole) if on_kubernetes else ():
         world.timeline.spawn(script)

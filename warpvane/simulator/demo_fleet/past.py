@@ -14,7 +14,7 @@ from schemas.text import qualified
 from warpvane.simulator.demo_fleet.assigned_groups import owner_names
 from warpvane.simulator.demo_fleet.build import node_names
 from warpvane.simulator.demo_fleet.mig import LEVELS_PCT
-from warpvane.simulator.demo_fleet.plan import MIG_LAYOUT, Assignment, Pool, Site
+from warpvane.simulator.demo_fleet.plan import MIG_LAYOUT, Assignment, DemoCluster, Pool
 from warpvane.simulator.hardware import MIG_KIT
 from warpvane.simulator.workloads.serving import is_weekend
 from warpvane.simulator.workloads.sharing import REPLICAS
@@ -100,21 +100,21 @@ def _allocations(
             yield _steady(assignment, assignment.gpus, assignment.utilization, hours)
 
 
-def _capacity(site: Site, pool: Pool) -> str:
-    return pool.capacity if site.scheduler == "kubernetes" else ""
+def _capacity(demo: DemoCluster, pool: Pool) -> str:
+    return pool.capacity if demo.scheduler == "kubernetes" else ""
 
 
 def _pool_ledger(
-    site: Site, pool: Pool, until_ms: int, numbers: Iterator[int], rng: Random
+    demo: DemoCluster, pool: Pool, until_ms: int, numbers: Iterator[int], rng: Random
 ) -> Iterator[LedgerDelta]:
     hours, model = list(_hours(pool, until_ms)), pool.kit.model
-    nobody = Account(model.name, pool=pool.name, capacity=_capacity(site, pool))
+    nobody = Account(model.name, pool=pool.name, capacity=_capacity(demo, pool))
     for hour, *allocations in zip(hours, *_allocations(pool, hours, numbers, rng), strict=True):
         length_ms = min(until_ms - hour.start_ms, HOUR_MS)
         free_ms = pool.gpus * length_ms
         sums: dict[tuple[Account, LedgerState], Amounts] = defaultdict(lambda: Amounts(0))
         for held in filter(None, allocations):
-            namespace, workload = owner_names(site, held.assignment, held.name)
+            namespace, workload = owner_names(demo, held.assignment, held.name)
             account = Account(
                 model.name, namespace, workload, held.assignment.team, held.assignment.user, *nobody[5:]
             )
@@ -133,11 +133,11 @@ def _pool_ledger(
                 yield LedgerDelta(hour.start_ms, account, state, *amounts, 0, length_ms // MINUTE_MS)
 
 
-def past_ledger(site: Site, seed: int, until_ms: int) -> Iterator[LedgerDelta]:
+def past_ledger(demo: DemoCluster, seed: int, until_ms: int) -> Iterator[LedgerDelta]:
     """Every GPU's time is booked once, up to that minute."""
-    rng, numbers = Random(f"past {site.cluster} {seed}"), count(1)
-    for pool in site.pools:
-        yield from _pool_ledger(site, pool, until_ms, numbers, rng)
+    rng, numbers = Random(f"past {demo.cluster} {seed}"), count(1)
+    for pool in demo.pools:
+        yield from _pool_ledger(demo, pool, until_ms, numbers, rng)
 
 
 def _day_peaks(pool: Pool, assignment: Assignment, day: int, gpu_s: float) -> DayPeaks:
@@ -151,25 +151,25 @@ def _day_peaks(pool: Pool, assignment: Assignment, day: int, gpu_s: float) -> Da
     return DayPeaks(day, *times_s, *memory_mib, peak_pct, peak_pct, 1, 1, assignment.use in ("mig", "shared"))
 
 
-def past_baselines(site: Site, ledger: Iterable[LedgerDelta], until_ms: int) -> Iterator[Baseline]:
+def past_baselines(demo: DemoCluster, ledger: Iterable[LedgerDelta], until_ms: int) -> Iterator[Baseline]:
     """Only the daily peaks of lasting workloads, by which requests are sized."""
     days_ms: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
     for each in ledger:
         days_ms[each.account.namespace, each.account.workload][each.hour_ms // DAY_MS] += each.gpu_ms
-    for pool in site.pools:
+    for pool in demo.pools:
         assignments = (
             [piece.assignment for own in MIG_LAYOUT for piece in own]
             if pool.kit == MIG_KIT
             else pool.assignments
         )
         for names, assignment in {
-            owner_names(site, each, each.name): each for each in assignments if each.name
+            owner_names(demo, each, each.name): each for each in assignments if each.name
         }.items():
             if peaks := [_day_peaks(pool, assignment, day, ms / 1000) for day, ms in days_ms[names].items()]:
                 yield Baseline(qualified(*names), pool.kit.model.name, until_ms, {}, peaks=tuple(peaks))
 
 
-def past_pools(site: Site, until_ms: int) -> Iterator[PoolChange]:
-    for pool in site.pools:
-        holding = PoolGpus(pool.name, pool.kit.model.name, _capacity(site, pool), pool.kit.model.per_node)
+def past_pools(demo: DemoCluster, until_ms: int) -> Iterator[PoolChange]:
+    for pool in demo.pools:
+        holding = PoolGpus(pool.name, pool.kit.model.name, _capacity(demo, pool), pool.kit.model.per_node)
         yield from (PoolChange(name, _first_ms(until_ms), (holding,)) for name in node_names(pool))

@@ -70,7 +70,7 @@ class Pool(NamedTuple):
         return sum(assignment.gpus for assignment in self.assignments)
 
 
-class Site(NamedTuple):
+class DemoCluster(NamedTuple):
     cluster: str
     scheduler: Literal["kubernetes", "slurm", "none"]
     pools: tuple[Pool, ...]
@@ -134,7 +134,7 @@ _ECC = Planted("memory_errors", "uncorrectable, Xid 48", -70)
 # It opens a few minutes into the present, for those who are watching.
 _CRASHES = Planted("crash_loop", "out of memory", -4)
 
-KUBERNETES = Site(
+KUBERNETES = DemoCluster(
     "demo-kubernetes",
     "kubernetes",
     (
@@ -202,7 +202,7 @@ KUBERNETES = Site(
         ),
     ),
 )
-SLURM = Site(
+SLURM = DemoCluster(
     "demo-slurm",
     "slurm",
     (
@@ -230,7 +230,7 @@ SLURM = Site(
         ),
     ),
 )
-SERVERS = Site(
+SERVERS = DemoCluster(
     "demo-servers",
     "none",
     (
@@ -248,4 +248,4 @@ SERVERS = Site(
         ),
     ),
 )
-SITES = KUBERNETES, SLURM, SERVERS
+DEMO_CLUSTERS = KUBERNETES, SLURM, SERVERS

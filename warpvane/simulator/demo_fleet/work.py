@@ -79,8 +79,10 @@ def _long_training(group: AssignedGroup) -> Script:
 
 
 def _tasks(group: AssignedGroup) -> Script:
-    level = group.assignment.utilization
-    work = Activity(100 * level, 70 * level, 25 * level, 30 * level, 0.7 * level, 900, 0)
+    busy_share = group.assignment.utilization
+    work = Activity(
+        100 * busy_share, 70 * busy_share, 25 * busy_share, 30 * busy_share, 0.7 * busy_share, 900, 0
+    )
     workload = group.workload("task", "batch", "short tasks, one after another")
     for number in count(group.rng.randrange(_TASKS_PER_FAILURE)):
         run = Run(group, workload).start()

@@ -78,5 +78,5 @@ def find_variant(kind: str, name: str) -> Variant:
     return next(each for each in VARIANTS if (each.kind, each.scenario.name) == (kind, name))
 
 
-def fault_story(kind: str, name: str) -> Scenario:
+def fault_scenario(kind: str, name: str) -> Scenario:
     return find_variant(kind, name).scenario

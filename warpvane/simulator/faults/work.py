@@ -96,11 +96,13 @@ def _beat(run: Run, every_s: float) -> Script:
 
 
 def _underused(burst: float, case: Case) -> Script:
-    group, lasts_s, level = case.group, case.group.minutes(150, 170), case.rng.uniform(0.06, 0.16)
+    group, lasts_s, busy_share = case.group, case.group.minutes(150, 170), case.rng.uniform(0.06, 0.16)
     yield from case.wait(lasts_s)
     run = Run(group, group.workload("train", "training", "training that is starved of data")).start()
-    case.begin(run.workload, 100 * level, "% utilisation")
-    work = Activity(100 * level, 70 * level, 25 * level, 30 * level, 0.7 * level, 300, 0, burst)
+    case.begin(run.workload, 100 * busy_share, "% utilisation")
+    work = Activity(
+        100 * busy_share, 70 * busy_share, 25 * busy_share, 30 * busy_share, 0.7 * busy_share, 300, 0, burst
+    )
     run.spawn(steadily(run, work, case.rng.uniform(0.15, 0.6)))
     yield lasts_s
     run.end()

@@ -68,8 +68,19 @@ def notebooks(group: GpuGroup) -> Script:
             # The allocator keeps what the first cells took, until the kernel is restarted.
             cells = 1 if rng.random() < 0.15 else cells + 1
             run.take_memory(memory * (rng.uniform(0.3, 1) if cells == 1 else 1))
-            level = rng.uniform(0.35, 0.95)
-            run.do(Activity(100 * level, 65 * level, 20 * level, 30 * level, 0.6 * level, 800, 0, 0.2))
+            busy_share = rng.uniform(0.35, 0.95)
+            run.do(
+                Activity(
+                    100 * busy_share,
+                    65 * busy_share,
+                    20 * busy_share,
+                    30 * busy_share,
+                    0.6 * busy_share,
+                    800,
+                    0,
+                    0.2,
+                )
+            )
             yield group.minutes(4, 15)
         run.delete()
         yield group.minutes(2, 60)

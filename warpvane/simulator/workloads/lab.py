@@ -26,11 +26,11 @@ def unrelated_jobs(group: GpuGroup) -> Script:
     group.world.truth.about[node.name] = "unrelated jobs that begin together, with no bindings"
     while True:
         parts = np.array_split(group.slots, min(rng.randint(2, 4), len(group.slots)))
-        levels = [rng.uniform(0.7, 0.97), *(rng.uniform(0.1, 0.55) for _ in parts[1:])]
-        rng.shuffle(levels)
+        busy_shares = [rng.uniform(0.7, 0.97), *(rng.uniform(0.1, 0.55) for _ in parts[1:])]
+        rng.shuffle(busy_shares)
         memory, runs = rng.uniform(0.55, 0.9), []
-        for slots, level in zip(parts, levels, strict=True):
-            runs.append(_start_job(group.part(slots), level, memory))
+        for slots, busy_share in zip(parts, busy_shares, strict=True):
+            runs.append(_start_job(group.part(slots), busy_share, memory))
             memory *= rng.choice((rng.uniform(0.85, 0.94), rng.uniform(0.5, 0.85)))
             yield group.minutes(0, 1) if group.now_s else 0
         for run in rng.sample(runs, len(runs)):
@@ -39,9 +39,18 @@ def unrelated_jobs(group: GpuGroup) -> Script:
         yield group.minutes(2, 30)
 
 
-def _start_job(group: GpuGroup, level: float, memory: float) -> Run:
-    run = Run(group, group.workload("train", "training", f"one user's job, at {level:.0%}")).start()
-    if level < 0.3:
+def _start_job(group: GpuGroup, busy_share: float, memory: float) -> Run:
+    run = Run(group, group.workload("train", "training", f"one user's job, at {busy_share:.0%}")).start()
+    if busy_share < 0.3:
         group.note_light(run.workload)
-    work = Activity(100 * level, 70 * level, 25 * level, 35 * level, 0.7 * level, 800, 0, 0.3 * (1 - level))
+    work = Activity(
+        100 * busy_share,
+        70 * busy_share,
+        25 * busy_share,
+        35 * busy_share,
+        0.7 * busy_share,
+        800,
+        0,
+        0.3 * (1 - busy_share),
+    )
     return run.spawn(steadily(run, work, memory))

@@ -1,4 +1,4 @@
-"""What the readers make of other tools' and people's columns, judged by the events that they give."""
+"""What the readers make of other tools' and people's columns, checked by the events that they give."""
 
 import re
 from math import isnan
