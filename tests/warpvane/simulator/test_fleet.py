@@ -22,6 +22,7 @@ from schemas.events import (
     decode_record,
     encode_message,
 )
+from schemas.metrics import BY_DCGM_FIELD
 from tests.support.requirements import ROOT, public_data
 from warpvane.simulator.faults.catalog import KINDS, VARIANTS, fault_scenario
 from warpvane.simulator.fleet import Simulation
@@ -139,7 +140,8 @@ def test_every_message_decodes_and_is_in_order(kubernetes):
 
 def test_every_metric_is_one_that_a_collector_sends():
     sources = "".join(path.read_text() for path in (ROOT / "collectors/gpus").glob("*.py"))
-    assert set(ALL_METRICS) <= set(re.findall(r'"(\w+)"', sources))
+    from_dcgm = {each.name for each in BY_DCGM_FIELD.values()}
+    assert set(ALL_METRICS) <= from_dcgm | set(re.findall(r'"(\w+)"', sources))
 
 
 @pytest.mark.parametrize("classes", [True, False])
