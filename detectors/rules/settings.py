@@ -26,7 +26,7 @@ class RuleSettings(DetectorSettings, frozen=True, kw_only=True):
     clear_s: Seconds
 
 
-class Rule(Match, frozen=True, kw_only=True):
+class Rule(Match, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     when: str = ""
     detector: str = ""

@@ -63,7 +63,7 @@ def backtest(
     prices: Prices,
 ) -> Backtest:
     runs, stream = [MemoryRun(cluster, settings) for settings in (before, after)], iter(records)
-    result = Backtest(list(_setting_changes("detection", *map(msgspec.to_builtins, (before, after)))))
+    result = Backtest(list(_setting_changes("detection", *map(_as_tree, (before, after)))))
     while batch := list(islice(stream, _BATCH)):
         result.messages += len(batch)
         result.first_at = result.first_at or to_datetime(batch[0].time_ms)
@@ -85,6 +85,12 @@ def backtest(
         elif other and other.is_alert:
             result.appeared.append(AlertChange(one, other, [f"was {_quiet_as(one)}"] if one else []))
     return result
+
+
+def _as_tree(settings: DetectionSettings) -> dict[str, Any]:
+    """Rules go by name, so that one changed rule is not shown as a change of them all."""
+    tree: dict[str, Any] = msgspec.to_builtins(settings)
+    return tree | {"rules": {each.pop("name"): each for each in tree["rules"]}}
 
 
 def _setting_changes(key: str, before: Any, after: Any) -> Iterator[SettingChange]:

@@ -41,8 +41,9 @@ def test_analyze_shows_a_rules_incident_and_says_which_rules_it_could_not_check(
 
 def test_backtest_shows_what_a_new_rule_and_a_renamed_one_would_do(write):
     recording, after = write(WARM), write(FIRST, "after.toml")
-    (appeared,) = run_json("backtest", recording, "--after", after)["appeared"]
-    assert appeared["after"]["cause"] == "warm_memory"
+    added = run_json("backtest", recording, "--after", after)
+    assert [each["after"]["cause"] for each in added["appeared"]] == ["warm_memory"]
+    assert [each["key"] for each in added["settings"]] == ["detection.rules.warm_memory"]
     before = write(FIRST.replace("warm_memory", "other"), "before.toml")
     renamed = run_json("backtest", recording, "--before", before, "--after", after)
     assert (len(renamed["appeared"]), len(renamed["vanished"]), renamed["unchanged"]) == (1, 1, 0)
