@@ -15,8 +15,6 @@ from detectors.window import Window
 from schemas.clock import to_ms
 from schemas.incidents import Incident
 
-LIST_PROCESSES = "nvidia-smi{gpus} --query-compute-apps=gpu_bus_id,pid,process_name,used_memory --format=csv"
-
 _Result = TypeVar("_Result", covariant=True)
 
 
@@ -33,7 +31,7 @@ class Detector(Columns, ABC):
 
     # How another alert speaks of it, as in "It has caused a hang".
     noun: ClassVar[str]
-    # See `Incident.first_command`.
+    # See `Incident.first_command`. A vendor's command goes by its purpose, as in "{list_processes}".
     first_command: ClassVar[str] = ""
 
     # Each kind of incident that could explain this one, and when it does.

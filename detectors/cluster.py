@@ -100,6 +100,11 @@ def find_gpu(node: Node, ref: GpuRef) -> Gpu | None:
     return next((gpu for gpu in node.gpus.values() if gpu.ref.is_same(ref)), None)
 
 
+def model_on(node: Node | None) -> str:
+    """The model of a node's GPUs, or "" before its first inventory."""
+    return next((gpu.model for gpu in node.gpus.values()), "") if node else ""
+
+
 def is_replaced(node: Node, ref: GpuRef) -> bool:
     """A GPU that is merely missing is still broken. Another one at its address is a repair."""
     return bool(ref.uuid and ref.pci) and any(

@@ -1,6 +1,6 @@
 """What a detector of windows says of each GPU, and what it is given to explain a firing one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from detectors.cluster import NodeNotes
 from detectors.findings import Explanation
 from detectors.window import Window
 from schemas.incidents import GpuRef, Severity, name_gpus
+from schemas.vendors import Vendor
 
 # A verdict above CLEAR is a suspicion, and says how severe an incident it could become.
 UNKNOWN, CLEAR = -1, 0
@@ -51,6 +52,7 @@ class Case:
     each_lasted_s: Floats
     sums: PeriodSums
     notes: NodeNotes
+    vendor: Vendor
 
     @property
     def suspected_s(self) -> float:
@@ -100,6 +102,10 @@ class Case:
 
     def refs(self, slots: Ints) -> list[GpuRef]:
         return [self.members.get(slot) or self.leavers[slot] for slot in slots.tolist()]
+
+    def advise(self, template: str, gpus: Iterable[GpuRef] | None = None) -> str:
+        """`Vendor.advise`, by default for all the firing GPUs."""
+        return self.vendor.advise(template, self.gpus if gpus is None else gpus)
 
     def verb(self, singular: str, plural: str) -> str:
         return singular if len(self.slots) == 1 else plural

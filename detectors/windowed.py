@@ -21,6 +21,7 @@ from detectors.window import Window
 from schemas.clock import to_ms
 from schemas.events import NODE_GONE_MS
 from schemas.incidents import SEVERITIES, GpuRef, Incident, Resolution, Severity
+from schemas.vendors import vendor_of
 
 _TOGETHER_MS = 120_000
 
@@ -225,6 +226,7 @@ class WindowDetector(Detector):
             (window.end_ms - pending.since_ms) / 1000,
             pending.sums,
             cluster.notes(suspects[0].node, event.at_ms),
+            vendor_of(suspects[0].model),
         )
         explanation = verdicts.explain(case)
         culprits = case.gpus if explanation.culprits is None else case.refs(explanation.culprits)

@@ -1,63 +1,46 @@
-"""What collectors and detectors must agree on about a GPU model, however its name is spelt."""
+"""Looks up a GPU model's limits in the table of vendors, however its name is spelt."""
 
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from math import nan
 from typing import Any
 
 from schemas.events import Process
-
-# From NVIDIA's MIG User Guide. Every other model with MIG has seven. The first match counts.
-_COMPUTE_SLICES = {r"\bRTX PRO (4500|5000)": 2, r"\b(A30X?|RTX)\b": 4}
-_WITH_MIG = r"\b(A30X?|A[18]00X?|H20|H[128]00|G[HB][23]00|B[23]00|RTX PRO (4500|5000|6000))\b"
-# From NVIDIA's data sheets. Where a model comes in several forms, the highest.
-_POWER_LIMITS_W = {
-    "T4": 70,
-    "L4": 72,
-    "A10": 150,
-    "A30": 165,
-    "P40": 250,
-    **dict.fromkeys(("P100", "V100", "A10G", "A40", "L40", "A6000"), 300),
-    "L40S": 350,
-    **dict.fromkeys(("A100", "A800"), 400),
-    "H20": 500,
-    **dict.fromkeys(("H100", "H200", "H800"), 700),
-    "GH200": 900,
-    "B200": 1000,
-    "B300": 1100,
-    "GB200": 1200,
-    "GB300": 1400,
-}
-
-
-def _words(model: str | None) -> str:
-    return re.sub("[-_]", " ", model or "").upper()
+from schemas.vendors import GpuModel, vendor_of
 
 
 @lru_cache(maxsize=256)
-def mig_share(model: str | None, compute_slices: int) -> float:
-    """The part of a GPU that a MIG instance of so many slices is.
+def _row(model: str | None) -> GpuModel:
+    name, rows = re.sub("[-_]", " ", model or "").upper(), vendor_of(model).models
+    return next((row for words, row in rows.items() if re.search(rf"\b{words}\b", name)), GpuModel())
 
-    >>> mig_share("NVIDIA A30", 4), mig_share("nvidia-rtx-pro-6000", 1)
-    (1.0, 0.25)
+
+def power_limit_w(model: str | None) -> float:
+    """For sources that don't give the limit, as dcgm-exporter by default doesn't.
+
+    >>> power_limit_w("NVIDIA A100-SXM4-80GB"), power_limit_w("Unheard Of 9000")
+    (400, nan)
     """
-    total = next((count for name, count in _COMPUTE_SLICES.items() if re.search(name, _words(model))), 7)
-    return min(max(compute_slices, 1) / total, 1.0)
+    return _row(model).power_limit_w
+
+
+def temperature_limit_c(model: str) -> float:
+    return _row(model).temperature_limit_c
 
 
 @lru_cache(maxsize=256)
-def is_superchip(model: str | None) -> bool:
-    """Whether it shares a board with a Grace CPU. Its memory is then a NUMA node that Linux manages.
-
-    The page cache fills it, and pages stay in use after their process ends. So the memory in use doesn't
-    show that anyone holds the GPU, and only the memory of listed processes does.
+def memory_mib(model: str) -> float:
     """
-    return bool(re.search(r"\bG[HB][23]00\b", _words(model)))
+    >>> memory_mib("NVIDIA H100 80GB HBM3"), memory_mib("Tesla T4"), memory_mib("NVIDIA H100")
+    (81920, 15360, nan)
+    """
+    named = re.search(r"\b(\d{1,3}) ?GB\b", model)
+    return 1024 * int(named[1]) if named else _row(model).memory_mib
 
 
-def process_memory_mib(processes: Iterable[Process]) -> float:
-    return sum(process.memory_mib or 0 for process in processes)
+def may_have_eight_lanes(model: str) -> bool:
+    """An SXM module has no slot that could be narrow, whatever its model."""
+    return not (_row(model).needs_all_lanes or "SXM" in model.upper())
 
 
 def has_mig(model: str | None) -> bool:
@@ -65,17 +48,29 @@ def has_mig(model: str | None) -> bool:
     >>> has_mig("NVIDIA A100-SXM4-80GB"), has_mig("NVIDIA GeForce GTX 1080"), has_mig("NVIDIA RTX A3000")
     (True, False, False)
     """
-    return bool(re.search(_WITH_MIG, _words(model)))
+    return _row(model).has_mig
 
 
-@lru_cache(maxsize=256)
-def power_limit_w(model: str | None) -> float:
-    """For sources that don't give the limit, as dcgm-exporter by default doesn't.
+def mig_share(model: str | None, compute_slices: int) -> float:
+    """The part of a GPU that a MIG instance of so many slices is.
 
-    >>> power_limit_w("NVIDIA A100-SXM4-80GB"), power_limit_w("Unheard Of 9000")
-    (400, nan)
+    >>> mig_share("NVIDIA A30", 4), mig_share("nvidia-rtx-pro-6000", 1)
+    (1.0, 0.25)
     """
-    return next((_POWER_LIMITS_W[word] for word in _words(model).split() if word in _POWER_LIMITS_W), nan)
+    return min(max(compute_slices, 1) / _row(model).compute_slices, 1.0)
+
+
+def is_superchip(model: str | None) -> bool:
+    """Whether the GPU shares a board with a Grace CPU. Its memory is then a NUMA node that Linux manages.
+
+    The page cache fills that memory, and pages stay in use after their process ends. So only the memory of
+    listed processes shows that the GPU is allocated.
+    """
+    return _row(model).is_superchip
+
+
+def process_memory_mib(processes: Iterable[Process]) -> float:
+    return sum(process.memory_mib or 0 for process in processes)
 
 
 def most_idle_power_w(limit_w: Any) -> Any:

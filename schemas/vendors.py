@@ -1,6 +1,213 @@
-"""What differs between the makers of GPUs."""
+"""The table of GPU vendors: each one's tools, its models' limits, and how both are recognised.
 
+Advice names a command by its purpose, as in "`{reset_gpu}`", and `Vendor.advise` fills that in.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
 from enum import IntFlag
+from math import nan
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from schemas.incidents import GpuRef
+
+
+class Commands(NamedTuple):
+    """A vendor's commands by purpose. `{gpus}` is where the option that selects GPUs goes, with its space."""
+
+    show_status: str
+    list_gpus: str
+    # Everything that the driver knows of a GPU, including its PCIe link.
+    read_details: str
+    read_temperatures: str
+    read_power_limits: str
+    read_clock_reasons: str
+    read_memory_errors: str
+    read_link_errors: str
+    read_recovery_action: str
+    read_driver_log: str
+    # The programs that compute; all processes that hold memory, of any type; and each process's load.
+    list_processes: str
+    list_memory_users: str
+    sample_processes: str
+    unlock_clocks: str
+    reset_gpu: str
+    reset_all_gpus: str
+    diagnose: str
+    bug_report: str
+    # Advice gives only the option for these, just after a whole command of the same tool.
+    set_power_limit: str
+    reset_application_clocks: str
+
+
+class GpuModel(NamedTuple):
+    """What a model's name says about it, for sources that report little else. NaN is unknown."""
+
+    power_limit_w: float = nan
+    # The highest working temperature, above which the driver lowers the clock.
+    temperature_limit_c: float = nan
+    # Only for a model that comes in one size and doesn't name it.
+    memory_mib: float = nan
+    has_mig: bool = False
+    compute_slices: int = 7
+    # Whether it shares a board and its memory management with a CPU.
+    is_superchip: bool = False
+    # Clouds and workstations put most cards in slots of eight lanes, but never the training parts.
+    needs_all_lanes: bool = False
+
+
+class Vendor(NamedTuple):
+    name: str
+    # Matches the names of its models, in capitals.
+    model_pattern: str
+    # The Kubernetes resource that stands for one whole GPU.
+    resource: str
+    # The driver's library and the Prometheus exporter, through which a collector reads its GPUs.
+    library: str
+    exporter: str
+    # The option of its commands that takes GPUs, joined by commas.
+    gpu_option: str
+    commands: Commands
+    # Matches the commands that can be run at once, with nothing to drain first. `{gpus}` is as above.
+    safe_pattern: str
+    # By the words in a model's name. The first row that matches counts.
+    models: Mapping[str, GpuModel]
+
+    def advise(self, template: str, gpus: Iterable["GpuRef"] = ()) -> str:
+        """Replaces each `{purpose}` with this vendor's command, pointed at `gpus`.
+
+        The template must be the project's own text. A user's words are added afterwards, braces and all.
+
+        >>> from schemas.incidents import GpuRef
+        >>> NVIDIA.advise("Reset them (`{reset_gpu}`).", [GpuRef("a", 0), GpuRef("a", 3)])
+        'Reset them (`nvidia-smi -r -i 0,3`).'
+        """
+        return self.select(self.fill(template), ",".join(gpu.argument for gpu in gpus))
+
+    def fill(self, template: str) -> str:
+        """Replaces each `{purpose}`, and leaves the commands' `{gpus}` for `select`."""
+        return template.format_map(self.commands._asdict())
+
+    def select(self, text: str, argument: str) -> str:
+        """Points the commands in `text` at the GPUs in `argument`, or at all GPUs if that is empty."""
+        return text.replace("{gpus}", f" {self.gpu_option} {argument}" if argument else "")
+
+
+NVIDIA = Vendor(
+    name="NVIDIA",
+    model_pattern=r"NVIDIA|TESLA|GEFORCE|QUADRO",
+    resource="nvidia.com/gpu",
+    library="NVML",
+    exporter="dcgm-exporter",
+    gpu_option="-i",
+    commands=Commands(
+        show_status="nvidia-smi",
+        list_gpus="nvidia-smi -L",
+        read_details="nvidia-smi{gpus} -q",
+        read_temperatures="nvidia-smi{gpus} -q -d TEMPERATURE",
+        read_power_limits="nvidia-smi{gpus} -q -d POWER",
+        read_clock_reasons="nvidia-smi{gpus} -q -d PERFORMANCE",
+        read_memory_errors="nvidia-smi{gpus} -q -d ECC,ROW_REMAPPER",
+        read_link_errors="nvidia-smi nvlink -e{gpus}",
+        read_recovery_action="nvidia-smi{gpus} --query-gpu=index,gpu_recovery_action --format=csv",
+        read_driver_log="dmesg | grep NVRM",
+        list_processes="nvidia-smi{gpus} --query-compute-apps=gpu_bus_id,pid,process_name,used_memory "
+        "--format=csv",
+        list_memory_users="nvidia-smi{gpus} -q -d PIDS",
+        sample_processes="nvidia-smi pmon -c 5",
+        unlock_clocks="nvidia-smi{gpus} --reset-gpu-clocks",
+        reset_gpu="nvidia-smi -r{gpus}",
+        reset_all_gpus="nvidia-smi -r",
+        diagnose="dcgmi diag -r 3",
+        bug_report="nvidia-bug-report.sh",
+        set_power_limit="-pl",
+        reset_application_clocks="-rac",
+    ),
+    safe_pattern=r"nvidia-smi({gpus})? -q( -d [A-Z_,]+)?|nvidia-smi nvlink -[es]({gpus})?"
+    r"|nvidia-smi{gpus} --reset-gpu-clocks|lspci -k -d 10de:",
+    # Power is from the data sheets, for the model's strongest form. Memory is as nvidia-smi reports it with
+    # ECC on, and slices are from the MIG User Guide.
+    models={
+        "P40": GpuModel(250),
+        "P100": GpuModel(300),
+        "V100": GpuModel(300, 83),
+        "T4": GpuModel(70, 85, 15_360),
+        "A10": GpuModel(150, memory_mib=23_028),
+        "A10G": GpuModel(300, 88, 23_028),
+        "A30": GpuModel(165, has_mig=True, compute_slices=4),
+        "A30X": GpuModel(has_mig=True, compute_slices=4),
+        "A40": GpuModel(300),
+        "A6000": GpuModel(300),
+        "A100": GpuModel(400, 85, has_mig=True, needs_all_lanes=True),
+        "A100X": GpuModel(has_mig=True),
+        "A800": GpuModel(400, 85, has_mig=True, needs_all_lanes=True),
+        "L4": GpuModel(72, memory_mib=23_034),
+        "L40": GpuModel(300),
+        "L40S": GpuModel(350, 88, 46_068),
+        "H20": GpuModel(500, has_mig=True),
+        "H100": GpuModel(700, 87, has_mig=True, needs_all_lanes=True),
+        "H200": GpuModel(700, 87, 143_771, has_mig=True, needs_all_lanes=True),
+        "H800": GpuModel(700, 87, has_mig=True, needs_all_lanes=True),
+        "GH200": GpuModel(900, has_mig=True, is_superchip=True),
+        "B100": GpuModel(needs_all_lanes=True),
+        "B200": GpuModel(1000, has_mig=True, needs_all_lanes=True),
+        "B300": GpuModel(1100, has_mig=True, needs_all_lanes=True),
+        "GB200": GpuModel(1200, has_mig=True, is_superchip=True),
+        "GB300": GpuModel(1400, has_mig=True, is_superchip=True),
+        "RTX PRO 4500": GpuModel(has_mig=True, compute_slices=2),
+        "RTX PRO 5000": GpuModel(has_mig=True, compute_slices=2),
+        "RTX PRO 6000": GpuModel(has_mig=True, compute_slices=4),
+        # Any other RTX card, should it turn out to be divided.
+        "RTX": GpuModel(compute_slices=4),
+    },
+)
+VENDORS = {vendor.name: vendor for vendor in (NVIDIA,)}
+
+
+def vendor_of(model: str | None) -> Vendor:
+    """Recordings often name no model, and those that can be read are from NVIDIA's tools."""
+    name = (model or "").upper()
+    return next((each for each in VENDORS.values() if re.search(each.model_pattern, name)), NVIDIA)
+
+
+def vendor_of_command(command: str) -> Vendor:
+    """For a command as the table has it, such as an incident's `first_command`."""
+    return next((each for each in VENDORS.values() if command in each.commands), NVIDIA)
+
+
+def is_whole_gpu(resource: str) -> bool:
+    return any(resource == each.resource for each in VENDORS.values())
+
+
+def is_safe_command(command: str) -> bool:
+    return any(
+        re.fullmatch(each.select(each.safe_pattern, r"[\w.:,][\w.:,-]*"), command)
+        for each in VENDORS.values()
+    )
+
+
+def selects_gpus(command: str) -> bool:
+    return any(f" {each.gpu_option} " in command for each in VENDORS.values())
+
+
+def names_a_reset(advice: str) -> bool:
+    resets = (
+        command
+        for each in VENDORS.values()
+        for command in (each.commands.reset_gpu, each.commands.reset_all_gpus)
+    )
+    return any(all(part in advice for part in command.split("{gpus}")) for command in resets)
+
+
+def with_other_gpus(advice: str, old_argument: str, new_argument: str) -> str:
+    """
+    >>> with_other_gpus("GPU 1: run `nvidia-smi -i 1 -q`.", "1", "1,2")
+    'GPU 1: run `nvidia-smi -i 1,2 -q`.'
+    """
+    options = "|".join(re.escape(each.gpu_option) for each in VENDORS.values())
+    selection = rf"({options}) {re.escape(old_argument)}(?=[ `])"
+    return re.sub(selection, lambda found: f"{found[1]} {new_argument}", advice)
 
 
 class ClockReason(IntFlag):
@@ -15,7 +222,7 @@ class ClockReason(IntFlag):
     HW_POWER_BRAKE_SLOWDOWN = 0x80
 
 
-# Those that hold a working GPU's clock down.
+# The reasons that hold a working GPU's clock down.
 SLOWDOWN_REASONS = {
     name.lower(): int(bit) for name, bit in ClockReason.__members__.items() if bit != ClockReason.GPU_IDLE
 }

@@ -35,8 +35,8 @@ class Cause(NamedTuple):
 
 BROKEN_SENSOR = Cause(
     "power sensor",
-    "The driver lowers the clock because it believes a false power reading (`nvidia-smi -i {gpu} -q -d "
-    "POWER`). Power the node off and on; if the reading stays, go back to the last driver and firmware "
+    "The driver lowers the clock because it believes a false power reading (`{read_power_limits}`). "
+    "Power the node off and on; if the reading stays, go back to the last driver and firmware "
     "that worked, or contact the vendor.",
 )
 POWER_BRAKE = Cause(
@@ -46,28 +46,26 @@ POWER_BRAKE = Cause(
 )
 THERMAL = Cause(
     "thermal",
-    "Check this GPU's airflow, fans and heat sink (`nvidia-smi -i {gpu} -q -d TEMPERATURE`), and move the "
-    "job if it stays hot.",
+    "Check this GPU's airflow, fans and heat sink (`{read_temperatures}`), and move the job if it stays hot.",
 )
 THERMAL_SIGNAL = Cause(
     "thermal signal",
-    "Read its other temperatures (`nvidia-smi -i {gpu} -q -d TEMPERATURE`). If its memory is cool too, "
+    "Read its other temperatures (`{read_temperatures}`). If its memory is cool too, "
     "suspect a sensor or the firmware: power the node off and on, and contact the vendor if it returns.",
 )
 POWER_CAP = Cause(
     "power cap",
-    "Compare its enforced and default power limits (`nvidia-smi -i {gpu} -q -d POWER`), and restore the "
-    "default with `-pl`. If they are the same, check its power cables and supply.",
+    "Compare its enforced and default power limits (`{read_power_limits}`), and restore the "
+    "default with `{set_power_limit}`. If they are the same, check its power cables and supply.",
 )
 LOCKED_CLOCK = Cause(
     "locked clock",
-    "Unlock it with `nvidia-smi -i {gpu} --reset-gpu-clocks`; if the clock stays put, reset its application "
-    "clocks with `-rac`, and then power the node off and on.",
+    "Unlock it with `{unlock_clocks}`; if the clock stays put, reset its application "
+    "clocks with `{reset_application_clocks}`, and then power the node off and on.",
 )
 UNKNOWN = Cause(
     "unknown",
-    "Read its clock event reasons (`nvidia-smi -i {gpu} -q -d PERFORMANCE`), and move the job off this GPU "
-    "if it stays slow.",
+    "Read its clock event reasons (`{read_clock_reasons}`), and move the job off this GPU if it stays slow.",
 )
 CAUSES = (POWER_BRAKE, THERMAL, POWER_CAP, LOCKED_CLOCK, UNKNOWN, BROKEN_SENSOR, THERMAL_SIGNAL)
 

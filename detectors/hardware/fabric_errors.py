@@ -38,9 +38,7 @@ _MANAGER = (
     "driver's, and restart it; in an NVL rack, check the switch trays instead. If that fails, drain and "
     "reboot the node."
 )
-_SWITCHES = (
-    "Read the fabric's health (`nvidia-smi -i {gpu} -q`), and check the NVLink switches and their cables"
-)
+_SWITCHES = "Read the fabric's health (`{read_details}`), and check the NVLink switches and their cables"
 _DRAIN = f"Keep jobs that span GPUs off this node. {_SWITCHES}; then reset its GPUs together."
 
 
@@ -79,7 +77,7 @@ _CAUSES = (
         CRITICAL,
         "unknown",
         "reported that the NVLink fabric is wrongly configured",
-        "Read which setting is wrong (`nvidia-smi -i {gpu} -q`), and correct it in the fabric's manager. "
+        "Read which setting is wrong (`{read_details}`), and correct it in the fabric's manager. "
         "Keep jobs that span GPUs off this node meanwhile.",
     ),
     _Cause("fabric not joined", CRITICAL, "driver", "been waiting to join the NVLink fabric", _MANAGER, True),
@@ -101,7 +99,7 @@ class FabricErrors(CutShortDetector):
     kind = "fabric_errors"
     settings = FabricErrorsSettings
     noun = "fabric errors"
-    first_command = "nvidia-smi{gpus} -q"
+    first_command = "{read_details}"
     causes = dict.fromkeys((*LOGGED_KINDS, "gpu_lost"), near_on_node)
     precedence = 42
     finds_hardware_faults = True

@@ -12,7 +12,7 @@ from detectors.causes import (
     broke_node,
     near_on_gpu,
 )
-from detectors.cluster import GpuSettings, Node
+from detectors.cluster import GpuSettings, Node, model_on
 from detectors.findings import Explanation
 from detectors.hardware.logged_fault import is_one_fault
 from detectors.hardware.logged_fault_catalog import REBOOT_FOR_MISMATCH
@@ -31,12 +31,13 @@ from detectors.windowed import WindowDetector
 from schemas.cluster import DRIVER_PROBLEMS, GPU_PROBLEMS, Problem
 from schemas.incidents import Incident, Severity
 from schemas.text import duration
+from schemas.vendors import vendor_of
 
 _MISSED_SAMPLES = 2.5
 _REBOOT = "Drain and reboot the node; contact the vendor if the GPU doesn't return, or goes again."
 _DRIVER_ACTIONS = {
     "driver_mismatch": REBOOT_FOR_MISMATCH,
-    "driver_hung": "Drain and reboot the node; run `nvidia-bug-report.sh` first if it still answers.",
+    "driver_hung": "Drain and reboot the node; run `{bug_report}` first if it still answers.",
 }
 
 
@@ -57,7 +58,7 @@ class GpuLost(WindowDetector):
     kind = "gpu_lost"
     settings = GpuLostSettings
     noun = "a lost GPU"
-    first_command = "nvidia-smi -L"
+    first_command = "{list_gpus}"
     causes = {
         "xid": broke_node,
         "logged_fault": _shown_in_log,
@@ -107,7 +108,8 @@ def _explain(window: Window, case: Case) -> Explanation:
     if driver := next((each for each in problems if each.kind in DRIVER_PROBLEMS), None):
         summary = f"No GPU on {case.node} has been usable for {lasted}: {driver.detail.rstrip('.')}."
         action = _DRIVER_ACTIONS.get(
-            driver.kind, "See why the driver isn't up (`nvidia-smi`, `dmesg | grep NVRM`), and reinstall it."
+            driver.kind,
+            "See why the driver isn't up (`{show_status}`, `{read_driver_log}`), and reinstall it.",
         )
     else:
         said = next((f": {each.detail.rstrip('.')}" for each in problems if each.kind in GPU_PROBLEMS), "")
@@ -119,7 +121,7 @@ def _explain(window: Window, case: Case) -> Explanation:
         action = _REBOOT
     return Explanation(
         summary,
-        action,
+        case.advise(action),
         blame="driver" if driver else "hardware",
         reference="the node's inventory",
         cause=driver.kind.replace("_", " ") if driver else "no answer",
@@ -153,7 +155,7 @@ class UnlistedGpu(UnlistedDetector):
         return Explanation(
             f"{'No GPU' if driver else 'A GPU'} on {node.name} has {'ever' if driver else 'never'} given "
             f"readings: {problem.detail.rstrip('.')}.",
-            _DRIVER_ACTIONS.get(problem.kind, _REBOOT),
+            vendor_of(model_on(node)).advise(_DRIVER_ACTIONS.get(problem.kind, _REBOOT)),
             blame="driver" if driver else "hardware",
             reference="what the node's collector says",
             cause=problem.kind.replace("_", " ") if driver else "no answer",

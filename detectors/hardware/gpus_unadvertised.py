@@ -37,7 +37,7 @@ class GpusUnadvertised(WindowDetector):
     kind = "gpus_unadvertised"
     settings = GpusUnadvertisedSettings
     noun = "unadvertised GPUs"
-    first_command = "nvidia-smi -L"
+    first_command = "{list_gpus}"
     causes = dict.fromkeys(
         ("xid", "gpu_lost", "memory_errors", "needs_recovery", "fabric_errors"), near_on_node
     )

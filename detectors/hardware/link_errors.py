@@ -7,7 +7,6 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from detectors import models
 from detectors.arrays.columns import Bools, Column, Floats, any_in_row, where_true
 from detectors.arrays.counters import add_to_spell, fade_in, rise, rise_took_s, total_of
 from detectors.arrays.groups import GroupStats, group_count
@@ -27,6 +26,7 @@ from detectors.verdicts import (
 )
 from detectors.window import HISTORY_WINDOWS, Window
 from detectors.windowed import WindowDetector
+from schemas.gpu_models import may_have_eight_lanes
 from schemas.incidents import Incident, Severity
 from schemas.text import counted, duration, listed
 
@@ -43,22 +43,22 @@ _REPLAYS, _NVLINK_ERRORS, _PORT_ERRORS, _NVLINK_FLAPS, _PORT_FLAPS = range(5)
 _IS_FLAPS = np.arange(5) >= _NVLINK_FLAPS
 
 _RESEAT = "Drain the node and have the card reseated; check the slot and the riser"
-_NVLINK = "Drain the node and reset its GPUs together (`nvidia-smi -r`); contact the vendor if it returns"
+_NVLINK = "Drain the node and reset its GPUs together (`{reset_all_gpus}`); contact the vendor if it returns"
 _CABLE = "Check the cable, the transceiver and the switch port (`ibstat`, `mlxlink`)"
 # The most telling first.
 _ACTIONS = {
     "NVLink down": f"{_NVLINK}.",
     "port down": f"{_CABLE}, and keep multi-node jobs off this node meanwhile.",
-    "narrow PCIe link": f"{_RESEAT} (`nvidia-smi -i {{gpu}} -q` shows the width).",
-    "slow PCIe link": f"{_RESEAT} (`nvidia-smi -i {{gpu}} -q` shows the generation).",
+    "narrow PCIe link": f"{_RESEAT} (`{{read_details}}` shows the width).",
+    "slow PCIe link": f"{_RESEAT} (`{{read_details}}` shows the generation).",
     "NVLink flaps": f"{_NVLINK}.",
     "port flaps": f"{_CABLE}.",
     "PCIe replays": f"{_RESEAT}.",
-    "NVLink errors": f"Read the counters by link (`nvidia-smi nvlink -e -i {{gpu}}`). {_NVLINK}.",
+    "NVLink errors": f"Read the counters by link (`{{read_link_errors}}`). {_NVLINK}.",
     "port errors": f"{_CABLE}.",
 }
 _NARROW_SLOT = (
-    "Check whether the slot is wired for more lanes (`nvidia-smi -i {gpu} -q` shows the width). "
+    "Check whether the slot is wired for more lanes (`{read_details}` shows the width). "
     "Only if it is, have the card reseated."
 )
 _CAUSES = tuple(_ACTIONS)
@@ -204,7 +204,7 @@ class LinkErrors(WindowDetector):
         """Those with fewer lanes than they could use, unless such cards are often fitted that way."""
         is_narrow = width < max_width
         for slot in where_true(is_narrow & (width >= 8) & ~self.fits_eight_lanes).tolist():
-            self.fits_eight_lanes[slot] = models.may_have_eight_lanes(self.cluster.gpu(slot).model)
+            self.fits_eight_lanes[slot] = may_have_eight_lanes(self.cluster.gpu(slot).model)
         return is_narrow & ~(self.fits_eight_lanes & (width >= 8))
 
     def _time_states(self, figures: Floats, faulty: Bools, covered_s: Floats) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from detectors.base import Detector
 from detectors.causes import Pair, may_be_same
-from detectors.cluster import Allocation, Node, find_gpu, is_replaced
+from detectors.cluster import Allocation, Node, find_gpu, is_replaced, model_on
 from detectors.events import (
     BacklogArrived,
     Event,
@@ -39,6 +39,7 @@ from schemas.clock import to_ms
 from schemas.events import LoggedFault
 from schemas.incidents import Fault, GpuRef, Incident, Resolution, Severity, name_gpus
 from schemas.text import printable
+from schemas.vendors import NVIDIA
 
 KIND = "logged_fault"
 _DRILL = "/drill"
@@ -169,8 +170,7 @@ class LoggedFaults(Detector):
         )
 
     def _profile(self, node: Node, allocation: Allocation | None) -> Profile:
-        model = next((each.model for each in node.gpus.values()), "")
-        return self.cluster.overrides.profile_for(model, (allocation,) if allocation else ())
+        return self.cluster.overrides.profile_for(model_on(node), (allocation,) if allocation else ())
 
     def _review(self, incident: Incident, event: NodeEvent) -> Finding | None:
         node, profile = event.node, self._profile(event.node, None)
@@ -265,7 +265,7 @@ def _explain(entry: Entry, line: LoggedFault, node: Node, gpus: Sequence[GpuRef]
     summary += f": {printable(line.detail)}" if line.detail else ""
     return Explanation(
         summary + (DRILL_NOTE if line.injected else "."),
-        entry.action,
+        NVIDIA.advise(entry.action),
         # No hardware is taken out of service for a drill.
         "unknown" if line.injected else entry.blame,
         "the node's logs",

@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     proof: Proof
     # In the past tense, to stay true once the fault is over. `{gpus}` is its GPUs with their node.
     summary: str
+    # A template for `Vendor.advise`.
     action: str
 
 
@@ -51,7 +52,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         Proof.READABLE,
         "The installed driver couldn't run {gpus}",
         "Install a driver that supports this GPU, with its firmware files, and reboot. The newest GPUs need "
-        "the open kernel modules. `dmesg | grep NVRM` says what is missing.",
+        "the open kernel modules. `{read_driver_log}` says what is missing.",
     ),
     "bar_unassigned": Entry(
         START,
@@ -90,7 +91,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         Proof.READABLE,
         "The driver couldn't start {gpus}",
         "Drain and reboot the node. If the GPU fails again, power-cycle the node, run "
-        "`nvidia-bug-report.sh`, and contact the vendor.",
+        "`{bug_report}`, and contact the vendor.",
     ),
     "pcie_fatal": Entry(
         "pcie",
@@ -139,7 +140,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         Proof.QUIET,
         "A driver library on {node} was older than the kernel module, so its programs couldn't use the GPUs",
         "Restart the program or container that has the old library, and remove any copy of the library from "
-        "its image. If `nvidia-smi` fails on the node too, reinstall the driver.",
+        "its image. If `{show_status}` fails on the node too, reinstall the driver.",
     ),
     "fabric_link_failed": Entry(
         "fabric",
@@ -148,7 +149,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         "hardware",
         Proof.NEW_WORK,
         "Fabric Manager couldn't bring up the NVLinks of {gpus}",
-        "Drain and power-cycle the node. If the links fail again, run `nvidia-bug-report.sh`, and contact "
+        "Drain and power-cycle the node. If the links fail again, run `{bug_report}`, and contact "
         "the vendor.",
     ),
     "fabric_switch_failed": Entry(
@@ -158,7 +159,7 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         "hardware",
         Proof.NEW_WORK,
         "Fabric Manager on {node} gave up on a missing or failed NVSwitch, so CUDA couldn't start",
-        "Drain and power-cycle the node. If Fabric Manager fails again, run `nvidia-bug-report.sh`, and "
+        "Drain and power-cycle the node. If Fabric Manager fails again, run `{bug_report}`, and "
         "contact the vendor.",
     ),
     "fabric_manager_version": Entry(
@@ -188,8 +189,8 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         "driver",
         Proof.REBOOT,
         "Fabric Manager on {node} lost track of a GPU, which fails NCCL jobs that use NVLink multicast",
-        f"Drain the node, reset all its GPUs (`nvidia-smi -r`), and {_RESTART_FABRIC_MANAGER}. A reboot does "
-        "the same.",
+        f"Drain the node, reset all its GPUs (`{{reset_all_gpus}}`), and {_RESTART_FABRIC_MANAGER}. "
+        "A reboot does the same.",
     ),
 }
 BY_CAUSE = {entry.cause: entry for entry in LOGGED_FAULTS.values()}

@@ -28,9 +28,9 @@ _METRICS = (
     *("retirement_pending", "repair_pending", "sram_threshold_exceeded", "memory_unrepairable"),
 )
 _RATE_MEMORY_S = 120
-_RESET = "reset the GPU (`nvidia-smi -r -i {gpu}`)"
+_RESET = "reset the GPU (`{reset_gpu}`)"
 _RESET_LATER = f"Let the work finish, then {_RESET}."
-_VENDOR = "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor."
+_VENDOR = "Drain the node, run `{bug_report}`, and contact the vendor."
 
 
 class _Cause(NamedTuple):
@@ -53,7 +53,7 @@ _CAUSES = (
         "corrected ECC storm",
         WARNING,
         "corrected about {per_min:,.0f} memory errors a minute for {lasted}",
-        "Run `dcgmi diag -r 3` when the GPU is free: such a storm often comes before a failure.",
+        "Run `{diagnose}` when the GPU is free: such a storm often comes before a failure.",
     ),
     _Cause(
         "repair pending",
@@ -82,7 +82,7 @@ _CAUSES = (
     _Cause(
         "SRAM errors over the limit",
         CRITICAL,
-        "had more uncorrectable SRAM errors than NVIDIA allows",
+        "had more uncorrectable SRAM errors than {vendor} allows",
         _VENDOR,
     ),
     _Cause("unrepairable memory", CRITICAL, "faulty memory that the driver can't repair", _VENDOR),
@@ -112,7 +112,7 @@ class MemoryErrors(WindowDetector):
     settings = MemoryErrorsSettings
     listens_to = tuple(dict.fromkeys((*WindowDetector.listens_to, *Containment.listens_to)))
     noun = "memory errors"
-    first_command = "nvidia-smi{gpus} -q -d ECC,ROW_REMAPPER"
+    first_command = "{read_memory_errors}"
     causes = dict.fromkeys(("xid", "needs_recovery"), near_on_gpu)
     precedence = 30
     finds_hardware_faults = True
@@ -256,6 +256,7 @@ class MemoryErrors(WindowDetector):
                 earlier=counted(int(self.earlier_uncorrected[slot]), "uncorrectable memory error"),
                 new=counted(int(self.new_uncorrected[slot]), "new uncorrectable memory error"),
                 per_min=per_min[slot],
+                vendor=case.vendor.name,
                 lasted=duration(self.storm_s[slot]),
             )
             has_checkpoints = fault[slot] == _UNCORRECTED and not window.placement.serving[slot]

@@ -27,9 +27,7 @@ _REQUESTS = {
     Remedy.DRAIN_AND_RESET: ("drain and reset needed", "a reset once the work has drained"),
     Remedy.REBOOT_NODE: ("reboot needed", "a reboot of the node"),
 }
-_ACTIONS = ACTIONS | {
-    Remedy.INVESTIGATE: "Read the recovery action (`nvidia-smi -i {gpu} -q`), and follow it."
-}
+_ACTIONS = ACTIONS | {Remedy.INVESTIGATE: "Read the recovery action (`{read_details}`), and follow it."}
 # By default, a missing GPU has its own alert within this time and this many samples more.
 _LOST_WITHIN_S, _LOST_WITHIN_SAMPLES = 90, 4
 # By NVML's code.
@@ -50,7 +48,7 @@ class NeedsRecovery(CutShortDetector):
     kind = "needs_recovery"
     settings = NeedsRecoverySettings
     noun = "a request for recovery"
-    first_command = "nvidia-smi{gpus} --query-gpu=index,gpu_recovery_action --format=csv"
+    first_command = "{read_recovery_action}"
     causes = dict.fromkeys((*LOGGED_KINDS, "gpu_lost"), _comes_with) | dict.fromkeys(
         ("memory_errors", "fabric_errors"), near_on_gpu
     )

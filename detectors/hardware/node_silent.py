@@ -10,7 +10,7 @@ from detectors.baselines.table import Baselines
 from detectors.causes import (
     broke_node,
 )
-from detectors.cluster import GpuSettings, Node
+from detectors.cluster import GpuSettings, Node, model_on
 from detectors.findings import Explanation
 from detectors.hardware.unlisted import UnlistedDetector
 from detectors.settings import DetectorSettings, Profile, Seconds
@@ -28,6 +28,7 @@ from detectors.windowed import WindowDetector
 from schemas.cluster import Problem
 from schemas.incidents import Severity
 from schemas.text import counted, duration
+from schemas.vendors import vendor_of
 
 _MISSED_SAMPLES = 3
 _LOG_GAP_MS = 60_000
@@ -110,7 +111,8 @@ class NeverWatched(UnlistedDetector):
         if node.gpus or problem.kind != "library_missing":
             return None
         cause, action = _NO_LIBRARY
-        summary = f"{node.name}'s collector has no NVML library, so nobody has ever watched its GPUs."
+        library = vendor_of(model_on(node)).library
+        summary = f"{node.name}'s collector has no {library} library, so nobody has ever watched its GPUs."
         return Explanation(summary, action, "unknown", "what the node's collector says", cause)
 
 
@@ -120,10 +122,14 @@ def _explain(window: Window, silent_s: Floats, case: Case) -> Explanation:
     if any(each.kind == "library_missing" for each in case.notes.problems):
         cause, action = _NO_LIBRARY
         summary = (
-            f"{case.node}'s collector has had no NVML library for {lasted}, so nobody watches its {gpus}."
+            f"{case.node}'s collector has had no {case.vendor.library} library for {lasted}, "
+            f"so nobody watches its {gpus}."
         )
     elif node_status.exporter_down[slot]:
-        cause, action = "exporter unreachable", "Restart dcgm-exporter on the node, and read its log."
+        cause, action = (
+            "exporter unreachable",
+            f"Restart {case.vendor.exporter} on the node, and read its log.",
+        )
         summary = (
             f"{case.node} has had no answer from its exporter for {lasted}, so nobody watches its {gpus}."
         )

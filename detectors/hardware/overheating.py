@@ -165,7 +165,7 @@ def _explain(window: Window, settings: GpuSettings, heat: _Heat, case: Case) -> 
         summary=f"{case.names} {case.verb('has', 'have')} {what}, against {limit}{case.also('hot', others)}.",
         action="Check the node's fans and inlet temperature (`ipmitool sensor`); drain it if it stays hot."
         if several
-        else f"Check this GPU's airflow and heat sink (`nvidia-smi -i {gpu.argument} -q -d TEMPERATURE`).",
+        else case.advise("Check this GPU's airflow and heat sink (`{read_temperatures}`).", [gpu]),
         blame="hardware",
         reference=f"{limit}{', given by the device or its model' * (not assumed)}",
         cause=cause,

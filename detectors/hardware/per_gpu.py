@@ -19,7 +19,7 @@ LOGGED_KINDS = ("xid", "logged_fault")
 class Told(NamedTuple):
     # Follows "GPU 0 on a has", and "GPUs 0 and 1 on a have".
     what: str
-    # `{gpu}` stands for the argument of `nvidia-smi -i`.
+    # A template for `Vendor.advise`.
     action: str
     # With its verb, where the fault is not the GPU's own.
     subject: str = ""
@@ -50,7 +50,7 @@ def tell_each(case: Case, slots: list[int], causes: Ints, tell: Callable[[int], 
         gpus = _refs(case, own)
         labels = f"GPU{'s' * (len(gpus) > 1)} {listed([gpu.label for gpu in gpus], 8)}"
         whose = f"{'The node' if told[own[0]].subject else labels}: " if len(actions) > 1 else ""
-        remedies.append(whose + action.format(gpu=",".join(gpu.argument for gpu in gpus)))
+        remedies.append(whose + case.advise(action, gpus))
     return " ".join(sentences), " ".join(remedies)
 
 

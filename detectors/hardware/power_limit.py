@@ -76,8 +76,11 @@ def _explain(window: Window, case: Case) -> Explanation:
         summary=f"{case.names} {case.verb('has', 'have')} worked at the power limit{limit} for "
         f"{duration(case.lasted_s)} under {case.job}{if_known(', drawing {:.0f} W on average', power_w)}"
         f"{case.also('at the limit', others)}.",
-        action="Nothing to do. If the limit is below the card's highest "
-        f"(`nvidia-smi -i {gpu.argument} -q -d POWER`), raising it may speed the job up.",
+        action=case.advise(
+            "Nothing to do. If the limit is below the card's highest "
+            "(`{read_power_limits}`), raising it may speed the job up.",
+            [gpu],
+        ),
         blame="application",
         reference="its enforced power limit",
         cause="at power limit",

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from detectors.arrays.state import Section, from_section, to_section
 from detectors.base import Detector, quiet_after_ms
 from detectors.causes import FRESH, Pair
-from detectors.cluster import Cluster, Node
+from detectors.cluster import Cluster, Node, model_on
 from detectors.events import (
     Event,
     FoundFleetWide,
@@ -36,6 +36,7 @@ from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
 from schemas.text import counted, duration, listed, qualified
+from schemas.vendors import Vendor, vendor_of
 
 _MAX_FAULTS, _MAX_ENDINGS = 32, 16
 _FAULT_KINDS = {
@@ -52,10 +53,24 @@ _FAULT_KINDS = {
 _AMBIGUOUS = {"Xid 13", "Xid 31"}
 _MEMORY_XIDS = {f"Xid {code}" for code in MEMORY_FAILURES}
 _BUS_XIDS = {f"Xid {code}" for code in BUS_FAILURES}
-# By the cause that such a pattern is given: the part's name, and the remedy.
-FAILING_PARTS = {FAILING_MEMORY: ("memory", DIAGNOSE_MEMORY), FAILING_BUS: ("bus link", INSPECT_HARDWARE)}
+_DIAGNOSE = (
+    "Drain the node and run `{diagnose}`; if that finds nothing, take `{bug_report}` to the vendor before it "
+    "gets more work."
+)
 # A large fleet ends ten thousand pods a day, and chance alone must seldom make a node look guilty.
 _CHANCE, _LEAST_FAILED_SHARE = 1e-4, 0.02
+
+
+class _Part(NamedTuple):
+    name: str
+    action: str
+
+
+# By the `cause` of the incident that reports the part.
+_FAILING_PARTS = {
+    FAILING_MEMORY: _Part("memory", DIAGNOSE_MEMORY),
+    FAILING_BUS: _Part("bus link", INSPECT_HARDWARE),
+}
 
 
 class RepeatOffenderSettings(DetectorSettings, frozen=True):
@@ -208,7 +223,7 @@ class RepeatOffender(Detector):
         ]
 
     def _profile(self, node: Node) -> Profile:
-        return self.cluster.overrides.profile_for(next((gpu.model for gpu in node.gpus.values()), ""), ())
+        return self.cluster.overrides.profile_for(model_on(node), ())
 
     def _report(self, node: Node, offence: Offence | None, profile: Profile) -> list[Finding]:
         if offence is None or profile.of(RepeatOffenderSettings).severity == "off":
@@ -219,7 +234,8 @@ class RepeatOffender(Detector):
         known = (
             each.subject for each in incidents if subject == each.subject or not (each.gpus and offence.gpu)
         )
-        explanation, started_ms = _explain(offence, node.name), offence.faults[0].at_ms
+        explanation = _explain(offence, node.name, vendor_of(model_on(node)))
+        started_ms = offence.faults[0].at_ms
         firing = Firing(
             subject=next(known, subject),
             explanation=explanation,
@@ -254,7 +270,7 @@ def _is_fault(incident: Incident) -> bool:
 
 
 def failing_part(incident: Incident) -> str | None:
-    """Its key in `FAILING_PARTS`, for a fault that no workload can cause."""
+    """Its key in `_FAILING_PARTS`, for a fault that no workload can cause."""
     if incident.kind == "memory_errors":
         return FAILING_MEMORY if incident.severity is Severity.CRITICAL else None
     if incident.cause in _MEMORY_XIDS:
@@ -329,21 +345,18 @@ def _workloads(faults: Sequence[PastFault]) -> int:
     return len({each.workload for each in faults if each.workload})
 
 
-def _explain(offence: Offence, node: str) -> Explanation:
+def _explain(offence: Offence, node: str, vendor: Vendor) -> Explanation:
     faults, gpu, failing = offence
     labels = listed(list(dict.fromkeys(each.label for each in faults)))
     what = name_gpus([gpu]) if gpu else node
     lasted = duration((faults[-1].at_ms - faults[0].at_ms) / 1000)
     return Explanation(
-        summary=f"The {FAILING_PARTS[failing][0]} of {what} keeps failing: "
+        summary=f"The {_FAILING_PARTS[failing].name} of {what} keeps failing: "
         f"{len(faults)} incidents in {lasted} ({labels})."
         if failing
         else f"{what} has failed {len(faults)} times in {lasted} under "
         f"{counted(_workloads(faults), 'workload')} ({labels}).",
-        action=FAILING_PARTS[failing][1]
-        if failing
-        else "Drain the node and run `dcgmi diag -r 3`; if that finds nothing, take `nvidia-bug-report.sh` "
-        "to the vendor before it gets more work.",
+        action=vendor.advise(_FAILING_PARTS[failing].action if failing else _DIAGNOSE, [gpu] if gpu else []),
         blame="hardware",
         reference=f"this {'GPU' if gpu else 'node'}'s earlier faults",
         cause=failing or ("one GPU" if gpu else "one node"),

@@ -93,7 +93,7 @@ class Throttling(CutShortDetector):
     settings = ThrottlingSettings
     noun = "throttling"
     can_stop_a_run = False
-    first_command = "nvidia-smi{gpus} -q -d PERFORMANCE"
+    first_command = "{read_clock_reasons}"
     causes = {
         "overheating": lambda pair: pair.same_node() and pair.symptom.cause in ("thermal", "unknown"),
         "xid": broke_gpu,
@@ -362,7 +362,7 @@ class Throttling(CutShortDetector):
         return Explanation(
             summary=f"{case.names} {ran}, "
             f"{gap}, {explain_cause(cause, window, slot)}, which slows {slowed}{case.also('slow', others)}.",
-            action=cause.action.format(gpu=",".join(each.argument for each in case.gpus)),
+            action=case.advise(cause.action),
             blame="hardware",
             reference=f"{reference.phrase} clock when busy",
             cause=cause.name,

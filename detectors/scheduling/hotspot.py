@@ -44,7 +44,7 @@ class Hotspot(WindowDetector):
     kind = "hotspot"
     settings = HotspotSettings
     noun = "a hotspot"
-    first_command = "nvidia-smi pmon -c 5"
+    first_command = "{sample_processes}"
     causes = dict.fromkeys(("overheating", "throttling"), Pair.same_gpu)
     precedence = 200
     is_side_effect = True

@@ -25,6 +25,7 @@ from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Pod, Wat
 from schemas.gpu_models import mig_share
 from schemas.incidents import Incident, Series, Severity
 from schemas.text import clean_name
+from schemas.vendors import is_whole_gpu
 
 _EVERY_MS = 2 * MINUTE_MS
 _EVIDENCE_STEPS = 30
@@ -239,7 +240,7 @@ class QueueStalled(Detector):
             at_most = len(gpus) / listed.advertised[resource] if gpus else 1
             return model, min(mig_share(model, int(profile[1])), at_most)
         if listed.sharing == "none" or (
-            resource == "nvidia.com/gpu" and len(listed.advertised) > 1 and listed.sharing == "mig"
+            is_whole_gpu(resource) and len(listed.advertised) > 1 and listed.sharing == "mig"
         ):
             return model, 1
         return model, min(len(gpus) / listed.advertised[resource], 1)

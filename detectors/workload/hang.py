@@ -11,7 +11,6 @@ import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Floats, Ints, where_true
 from detectors.arrays.groups import group_count, group_highest
-from detectors.base import LIST_PROCESSES
 from detectors.baselines.table import Baselines, Quantity
 from detectors.causes import (
     BROKEN_RUN,
@@ -62,7 +61,7 @@ class Hang(WindowDetector):
     kind = "hang"
     settings = HangSettings
     noun = "a hang"
-    first_command = LIST_PROCESSES
+    first_command = "{list_processes}"
     causes = BROKEN_RUN | {"link_errors": set_off}
     precedence = 100
     # Each hang is urgent, so only those that come together share an alert.

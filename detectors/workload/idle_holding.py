@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from detectors.arrays.columns import Column
-from detectors.base import LIST_PROCESSES
 from detectors.baselines.table import Baselines
 from detectors.causes import (
     BROKEN_RUN,
@@ -42,7 +41,7 @@ class IdleHolding(WindowDetector):
     kind = "idle_holding"
     settings = IdleHoldingSettings
     noun = "idle GPUs"
-    first_command = LIST_PROCESSES
+    first_command = "{list_processes}"
     causes = BROKEN_RUN | {"hang": Pair.same_run, "imbalance": Pair.covers, "crash_loop": Pair.same_workload}
     precedence = 140
     needs = (("utilization_pct",),)

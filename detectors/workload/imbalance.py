@@ -106,7 +106,7 @@ class Imbalance(WindowDetector):
     kind = "imbalance"
     settings = ImbalanceSettings
     noun = "an imbalance"
-    first_command = "nvidia-smi pmon -c 5"
+    first_command = "{sample_processes}"
     causes = (
         BROKEN_RUN
         | dict.fromkeys(("link_errors", "throttling"), set_off_or_on_it)

@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from detectors.arrays.columns import read_ring
-from detectors.base import LIST_PROCESSES
 from detectors.baselines.table import Baselines
 from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
@@ -44,7 +43,7 @@ class MemoryLeak(WindowDetector):
     kind = "memory_leak"
     settings = MemoryLeakSettings
     noun = "a memory leak"
-    first_command = LIST_PROCESSES
+    first_command = "{list_processes}"
     precedence = 110
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib", "utilization_pct")

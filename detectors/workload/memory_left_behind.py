@@ -111,13 +111,14 @@ def _explain(window: Window, left_mib: Floats, case: Case) -> Explanation:
     uuids = {gpu.uuid for gpu in case.gpus}
     processes = {each.pid: each.program for each in case.notes.processes if each.gpu in uuids}
     names = [f"{program or 'a process'} (pid {pid})" for pid, program in processes.items()]
-    gpus = ",".join(gpu.argument for gpu in case.gpus)
     return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} had {memory_mib / 1024:.1f} GiB in use"
         f"{f' by {listed(names)}' if names else ''} for {duration(case.suspected_s)} with nobody holding "
         f"{case.verb('it', 'them')}{f', since {case.job} ended' if case.job else ''}.",
-        action=f"End what is left (`nvidia-smi -i {gpus} -q -d PIDS` lists it), or the next job may run "
-        f"out of memory; if nothing is listed, reset the GPU (`nvidia-smi -r -i {gpus}`).",
+        action=case.advise(
+            "End what is left (`{list_memory_users}` lists it), or the next job may run "
+            "out of memory; if nothing is listed, reset the GPU (`{reset_gpu}`)."
+        ),
         blame="application",
         reference="the memory that a display or a daemon takes",
         facts={"memory_used_mib": memory_mib},

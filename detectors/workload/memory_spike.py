@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from detectors.arrays.columns import Column, Floats, Ints, where_true
-from detectors.base import LIST_PROCESSES
 from detectors.baselines.table import Baselines, Quantity
 from detectors.causes import (
     Pair,
@@ -54,7 +53,7 @@ class MemorySpike(WindowDetector):
     kind = "memory_spike"
     settings = MemorySpikeSettings
     noun = "a memory spike"
-    first_command = LIST_PROCESSES
+    first_command = "{list_processes}"
     causes = dict.fromkeys(("memory_leak", "outlier_run"), Pair.same_run)
     precedence = 160
     is_side_effect = True
@@ -139,8 +138,10 @@ def _explain(window: Window, usual_mib: Floats, highest_mib: Floats, case: Case)
     return Explanation(
         summary=f"Memory on {case.names} has jumped to {peak_mib / 1024:.1f}{of_card} GiB under {case.job}, "
         f"whose usual peak is {usual_mib[slot] / 1024:.1f} GiB{case.also('far above it', others)}.",
-        action="Look for an unusually large batch or request, or a second process (`nvidia-smi`), and cap it "
-        "before the card runs out.",
+        action=case.advise(
+            "Look for an unusually large batch or request, or a second process (`{show_status}`), and cap "
+            "it before the card runs out."
+        ),
         blame="application",
         reference="the most memory that this workload has used",
         facts={"memory_used_mib": peak_mib, "usual_peak_mib": usual_mib[slot], "memory_total_mib": total_mib},

@@ -46,7 +46,7 @@ class Underutilized(WindowDetector):
     kind = "underutilized"
     settings = UnderutilizedSettings
     noun = "low utilisation"
-    first_command = "nvidia-smi pmon -c 5"
+    first_command = "{sample_processes}"
     causes = TROUBLED_RUN | {"baseline_shift": Pair.same_run}
     precedence = 190
     is_side_effect = True

@@ -171,8 +171,8 @@ INSPECT_HARDWARE = (
     "its cooling inspected, and ask the vendor to replace the card if they are sound."
 )
 DIAGNOSE_MEMORY = (
-    "Keep this GPU out of service. Drain the node, run `dcgmi diag -r 3` and `nvidia-bug-report.sh`, "
-    "and contact the vendor."
+    "Keep this GPU out of service. Drain the node, run `{diagnose}` and `{bug_report}`, and contact "
+    "the vendor."
 )
 
 # Xid 154 names the driver's own verdict. Its labels have been renamed, so the number decides.

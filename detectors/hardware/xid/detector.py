@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from detectors.arrays.state import Section
 from detectors.base import Detector
 from detectors.causes import Pair, near_on_gpu, near_on_node
-from detectors.cluster import Allocation, Cluster, Gpu, Node, find_gpu, is_replaced
+from detectors.cluster import Allocation, Cluster, Gpu, Node, find_gpu, is_replaced, model_on
 from detectors.events import (
     BacklogArrived,
     Event,
@@ -264,7 +264,7 @@ class Xids(Detector):
         return dataclasses.replace(firing, faults=faults or firing.faults)
 
     def _profile(self, node: Node, gpu: Gpu | None, allocation: Allocation | None) -> Profile:
-        model = gpu.model if gpu else next((each.model for each in node.gpus.values()), "")
+        model = gpu.model if gpu else model_on(node)
         return self.cluster.overrides.profile_for(model, (allocation,) if allocation else ())
 
     def _new_subject(

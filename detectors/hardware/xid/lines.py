@@ -19,6 +19,7 @@ from detectors.hardware.xid.catalog import (
 from schemas.events import XidKind, xid_name
 from schemas.incidents import Blame, GpuRef, Severity, XidTally, name_gpus
 from schemas.text import counted, duration, listed
+from schemas.vendors import NVIDIA
 
 # Past this many different lines, an incident takes only those that call for a stronger remedy on their GPU.
 MAX_TALLIES = 128
@@ -31,29 +32,30 @@ _LINK_FAILURES = (149, 150)
 DRILL_NOTE = " (written from user space, so a drill or a forgery)."
 _HARMLESS_NVLINK_BITS = 1 << 0 | 1 << 23 | 1 << 30
 
+# Templates for `Vendor.advise`.
 ACTIONS = {
     Remedy.NONE: "Nothing to do.",
     Remedy.TRACK: "Nothing to do now; have the hardware checked if it keeps coming back.",
-    Remedy.RESET_WHEN_IDLE: "Reset the GPU when it is next idle (`nvidia-smi -r -i {gpu}`).",
-    Remedy.INVESTIGATE: "Run `nvidia-bug-report.sh` now, and look the code up in NVIDIA's Xid catalog.",
+    Remedy.RESET_WHEN_IDLE: "Reset the GPU when it is next idle (`{reset_gpu}`).",
+    Remedy.INVESTIGATE: "Run `{bug_report}` now, and look the code up in NVIDIA's Xid catalog.",
     Remedy.RESTART_APP: "Restart the application; the GPU needs no reset.",
     Remedy.READ_NVLINK_LINE: "Find the error's own line with `sudo dmesg | grep Xid`. If it says Fatal, "
-    "reset the GPU (`nvidia-smi -r -i {gpu}`); otherwise only restart any job that has failed.",
-    Remedy.TELL_VENDOR: "The GPU can stay in service. Run `nvidia-bug-report.sh`, and send it to the vendor.",
+    "reset the GPU (`{reset_gpu}`); otherwise only restart any job that has failed.",
+    Remedy.TELL_VENDOR: "The GPU can stay in service. Run `{bug_report}`, and send it to the vendor.",
     Remedy.FIX_VERSIONS: "Install host and guest vGPU drivers that match.",
     Remedy.CHECK_COOLING: "Check the node's fans and inlet temperature.",
-    Remedy.RESET_IF_STUCK: "Restart the job, and reset the GPU (`nvidia-smi -r -i {gpu}`) if this repeats.",
-    Remedy.RESET_AND_RESTART: "Stop the work on this GPU and reset it (`nvidia-smi -r -i {gpu}`). "
+    Remedy.RESET_IF_STUCK: "Restart the job, and reset the GPU (`{reset_gpu}`) if this repeats.",
+    Remedy.RESET_AND_RESTART: "Stop the work on this GPU and reset it (`{reset_gpu}`). "
     "Restart the job afterwards.",
     Remedy.STOP_PEER_TRAFFIC: "Stop peer-to-peer traffic to this GPU, then read its recovery action again.",
     Remedy.RECOVER_IMEX: "Stop the jobs that share memory across nodes, and restart the IMEX domain.",
-    Remedy.RESET_GPU: "Stop the work on this GPU and reset it (`nvidia-smi -r -i {gpu}`); reboot the node if "
+    Remedy.RESET_GPU: "Stop the work on this GPU and reset it (`{reset_gpu}`); reboot the node if "
     "that fails.",
-    Remedy.RESET_WITH_PEERS: "Drain the node and reset this GPU with its NVLink peers (`nvidia-smi -r`).",
-    Remedy.DRAIN_AND_RESET: "Drain the node, then reset the GPU (`nvidia-smi -r -i {gpu}`).",
+    Remedy.RESET_WITH_PEERS: "Drain the node and reset this GPU with its NVLink peers (`{reset_all_gpus}`).",
+    Remedy.DRAIN_AND_RESET: "Drain the node, then reset the GPU (`{reset_gpu}`).",
     Remedy.REBOOT_NODE: "Drain and reboot the node; contact the vendor if the fault returns.",
     Remedy.DIAGNOSE: DIAGNOSE_MEMORY,
-    Remedy.CONTACT_VENDOR: "Drain the node, run `nvidia-bug-report.sh`, and contact the vendor.",
+    Remedy.CONTACT_VENDOR: "Drain the node, run `{bug_report}`, and contact the vendor.",
 }
 
 
@@ -158,7 +160,7 @@ def diagnose(lines: Sequence[XidTally], job: str | None) -> Diagnosis:
         # The driver has asked for recovery, which no application can be the whole reason for.
         blame = "driver"
 
-    action = ACTIONS[remedy].format(gpu=",".join(gpu.argument for gpu in culprits))
+    action = ACTIONS[remedy]
     if blame == "application" and remedy is Remedy.RESTART_APP:
         action += " If it repeats, run it under `compute-sanitizer` to find the faulty kernel."
     if failing.memory_failures and remedy < Remedy.DIAGNOSE:
@@ -172,7 +174,7 @@ def diagnose(lines: Sequence[XidTally], job: str | None) -> Diagnosis:
     if failing.memory_failures:
         summary += f" The memory of GPU {lead.device.label} has now failed {failing.memory_failures} times."
     gpus = tuple(culprits) if lead.kind == "xid" else ()
-    return Diagnosis(severity, blame, remedy, label(lead), gpus, summary, action)
+    return Diagnosis(severity, blame, remedy, label(lead), gpus, summary, NVIDIA.advise(action, culprits))
 
 
 def entry_of(line: XidTally) -> Entry:

@@ -5,15 +5,13 @@ import shlex
 from typing import NamedTuple
 
 from schemas.incidents import NOTICE_KINDS, PricedIncident
+from schemas.vendors import is_safe_command, selects_gpus, vendor_of_command
 
 # The commands of an incident's advice that can be run at once. The rest are sketches, or wait for a step
 # that the advice puts first, as a reset waits for the node to be drained. The list also keeps a job whose
-# name has backticks in it from passing for a command.
-_GPUS = r"-i [\w.:,][\w.:,-]*"
+# name has backticks in it from passing for a command. Each vendor adds its own tools' commands.
 _SAFE = re.compile(
-    rf"nvidia-smi ({_GPUS} )?-q( -d [A-Z_,]+)?|nvidia-smi nvlink -[es]( {_GPUS})?"
-    rf"|nvidia-smi {_GPUS} --reset-gpu-clocks"
-    r"|(sudo )?dmesg \| grep \w+|journalctl -u [\w-]+|lspci -k -d 10de:|ipmitool sensor"
+    r"(sudo )?dmesg \| grep \w+|journalctl -u [\w-]+|ipmitool sensor"
     r"|warpvane (capacity|reclaim|notify --test|doctor( \w+)?|status --cluster [\w.-]+)"
 )
 # These read the database, so they need not be run on a node.
@@ -29,6 +27,10 @@ class NextStep(NamedTuple):
         return f"On {self.node}: {self.command}" if self.node else self.command
 
 
+def _is_safe(command: str) -> bool:
+    return bool(_SAFE.fullmatch(command)) or is_safe_command(command)
+
+
 def next_step(incident: PricedIncident) -> NextStep:
     cluster = f"--cluster {shlex.quote(incident.cluster)}"
     if incident.kind in NOTICE_KINDS:
@@ -38,21 +40,21 @@ def next_step(incident: PricedIncident) -> NextStep:
     node = gpus[0].node if gpus else next(iter(incident.nodes), None)
     is_on_one_node = len({gpu.node for gpu in incident.gpus} or incident.nodes) == 1
     # The action's backticks mark its commands.
-    for command in filter(_SAFE.fullmatch, re.findall(r"`([^`]*)`", incident.action)):
+    for command in filter(_is_safe, re.findall(r"`([^`]*)`", incident.action)):
         if command in _NEEDS_CLUSTER:
             return NextStep(f"{command} {cluster}", None)
         # A bare `warpvane doctor` checks the machine that it runs on.
         if command.startswith(_OURS) and command != "warpvane doctor":
             return NextStep(command, None)
         # On another node, the same number is another GPU.
-        if is_on_one_node or " -i " not in command:
+        if is_on_one_node or not selects_gpus(command):
             return NextStep(command, node)
     if incident.first_command.startswith(_OURS):
         return NextStep(incident.first_command, None)
     if node and incident.first_command:
         labels = ",".join(gpu.label for gpu in gpus if gpu.node == node and gpu.is_named)
-        option = f" -i {shlex.quote(labels)}" if labels else ""
-        return NextStep(incident.first_command.replace("{gpus}", option), node)
+        vendor = vendor_of_command(incident.first_command)
+        return NextStep(vendor.select(incident.first_command, labels and shlex.quote(labels)), node)
     if incident.kind == "worker_behind":
         return NextStep("warpvane status", None)
     return NextStep(f"warpvane incidents explain {incident.id}", None)

@@ -4,6 +4,7 @@ import pytest
 
 from detectors.hardware.xid.catalog import DIAGNOSE_MEMORY
 from schemas.events import Boot
+from schemas.vendors import NVIDIA
 from tests.support.commands import analyze
 from tests.support.scenarios import Scenario, judge
 
@@ -103,7 +104,7 @@ def test_a_gpu_that_falls_off_the_bus_a_third_time_is_inspected_and_not_rebooted
 
 def test_contained_errors_that_keep_coming_get_one_remedy():
     alerts = open_alerts(failing([10, 100, 200], 94, reboots=False))
-    assert {each.action for each in alerts} == {DIAGNOSE_MEMORY}
+    assert {each.action for each in alerts} == {NVIDIA.advise(DIAGNOSE_MEMORY)}
 
 
 def test_the_drivers_request_for_a_reset_overrules_a_reset_at_leisure():
