@@ -238,7 +238,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     muted: str | None = None
     summary: str
     action: str
-    # A command that changes nothing, to run first on its node. `{gpus}` stands for nvidia-smi's `-i` option.
+    # A command that changes nothing, to run first on its node. `{gpus}` is as in `vendors.Commands`.
     first_command: str = ""
     blame: Blame = "unknown"
     faults: tuple[Fault, ...] = ()

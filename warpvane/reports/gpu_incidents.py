@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 
 from detectors.hardware.xid.lines import diagnose
 from schemas.incidents import Fault, GpuRef, Incident, XidTally, name_gpus
+from schemas.vendors import Vendor, vendor_of
 from sinks.alerts.silenced import ListedIncident
 from sinks.incidents.faults import own_faults
 
@@ -23,7 +24,7 @@ class GpuIncident(ListedIncident, frozen=True, kw_only=True):
     is_shared: bool = False
 
 
-def on_gpu(incident: ListedIncident, gpu: GpuRef) -> GpuIncident:
+def on_gpu(incident: ListedIncident, gpu: GpuRef, model: str | None = None) -> GpuIncident:
     own = incident.own or incident
     fault = next((each for each in own_faults(incident) if each.is_on(gpu.node, gpu)), None)
     lines = [line for line in incident.xids if line.device.is_same(gpu)]
@@ -41,7 +42,7 @@ def on_gpu(incident: ListedIncident, gpu: GpuRef) -> GpuIncident:
     elif lines and len(lines) < len(incident.xids):
         fields |= _from_xids(lines, incident)
     elif others:
-        fields |= _shared(incident, gpu, others)
+        fields |= _shared(incident, gpu, others, vendor_of(model))
     return GpuIncident(**fields)
 
 
@@ -63,7 +64,7 @@ def _from_xids(lines: list[XidTally], incident: Incident) -> dict[str, Any]:
     }
 
 
-def _shared(incident: Incident, gpu: GpuRef, others: list[GpuRef]) -> dict[str, Any]:
+def _shared(incident: Incident, gpu: GpuRef, others: list[GpuRef], vendor: Vendor) -> dict[str, Any]:
     fields: dict[str, Any] = {"is_shared": True, "cause": None, "facts": {}}
     if incident.own_blame == "application":
         # Its sentences are about the job, and hold for none of the cards.
@@ -71,5 +72,5 @@ def _shared(incident: Incident, gpu: GpuRef, others: list[GpuRef]) -> dict[str, 
     return fields | {
         "summary": f"It blamed {name_gpus([gpu])} together with {name_gpus(others)}. "
         "This card's own cause, figures and start were not recorded.",
-        "action": "Test this card by itself, with `dcgmi diag -r 3`, before you return it.",
+        "action": vendor.advise("Test this card by itself, with `{diagnose}`, before you return it.", [gpu]),
     }

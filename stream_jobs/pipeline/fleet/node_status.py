@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from detectors import models
 from detectors.arrays.columns import index_of
 from detectors.arrays.slots import Slots
 from detectors.cluster import NodeNotes
 from detectors.window import NodeStatus
 from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, ClusterNode
 from schemas.events import MAX_GPUS_PER_NODE
-from schemas.gpu_models import power_limit_w
+from schemas.gpu_models import memory_mib, power_limit_w, temperature_limit_c
+from schemas.vendors import is_whole_gpu
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
 
@@ -66,10 +66,10 @@ class NodeStatusTracker:
         node_status.node[slots] = number = self._node_slots.take(node.name)
         self._nodes[number] = node
         node_status.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
-        node_status.model_limit_c[slots] = [models.limit_c(gpu.model) for gpu in gpus]
+        node_status.model_limit_c[slots] = [temperature_limit_c(gpu.model) for gpu in gpus]
         node_status.model_limit_w[slots] = [power_limit_w(gpu.model) for gpu in gpus]
         node_status.model_memory_mib[slots] = [
-            gpu.info.memory_total_mib or models.memory_mib(gpu.model) for gpu in gpus
+            gpu.info.memory_total_mib or memory_mib(gpu.model) for gpu in gpus
         ]
         if node.last_samples.arrived_ms is not None:
             node_status.interval_ms[slots] = node.last_samples.interval_ms
@@ -143,7 +143,7 @@ class NodeStatusTracker:
 def advertised_gpus(listed: ClusterNode) -> float:
     if not listed.advertised:
         return np.nan
-    whole = listed.advertised.get("nvidia.com/gpu", 0)
+    whole = sum(count for resource, count in listed.advertised.items() if is_whole_gpu(resource))
     offered = sum(listed.advertised.values())
     return (
         np.inf

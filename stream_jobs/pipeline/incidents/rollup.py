@@ -1,6 +1,5 @@
 """Merges an alert's members into its own part to make the published incident, and splits them out again."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import ceil
@@ -12,6 +11,7 @@ from detectors.findings import MAX_GPUS_LISTED
 from detectors.registry import BY_KIND
 from schemas.incidents import SLOWING_KINDS, Fault, GpuRef, Incident, OwnPart, Severity
 from schemas.text import counted, listed
+from schemas.vendors import with_other_gpus
 from stream_jobs.pipeline.incidents.advice import overrules
 from stream_jobs.pipeline.incidents.blame import as_found, entry_with_cause, with_cause
 from stream_jobs.pipeline.incidents.faults import as_fault, serious
@@ -156,10 +156,10 @@ def _entries(member: Incident) -> Iterator[Fault]:
 
 
 def _for_gpus(fault: Fault, argument: str) -> str:
-    """The fault's action, with `nvidia-smi -i` pointed at other GPUs."""
+    """The fault's action, with its commands pointed at other GPUs."""
     if len(fault.gpus) != 1:
         return fault.action
-    return re.sub(rf"(?<=-i ){re.escape(fault.gpus[0].argument)}(?=[ `])", lambda _: argument, fault.action)
+    return with_other_gpus(fault.action, fault.gpus[0].argument, argument)
 
 
 def _stalls(group: Iterable[Incident]) -> list[tuple[str, str | None, dict[str, float]]]:

@@ -12,6 +12,7 @@ from schemas.clock import to_datetime
 from schemas.events import GpuInfo, Record
 from schemas.incidents import SEVERITIES, PricedIncident
 from schemas.text import duration
+from schemas.vendors import NVIDIA
 from warpvane.reports.analysis import Analysis
 from warpvane.reports.gaps import Gap
 from warpvane.reports.html.charts import Lane, LanesChart
@@ -30,7 +31,7 @@ from warpvane.reports.terminal import (
     verdict,
     what_was_read,
 )
-from warpvane.web.views.vendor_report import ALSO_WANTED
+from warpvane.web.views.vendor_report import also_wanted
 
 # How many get a card with charts. The next ones get a row each.
 MAX_ALERT_CARDS, MAX_INFO_CARDS = 50, 10
@@ -82,7 +83,7 @@ def render_report(
         info_cards=list(map(card, noted[:MAX_INFO_CARDS])),
         other_info=incident_table(noted[MAX_INFO_CARDS:]),
         xids=xid_table(analysis),
-        also_wanted=ALSO_WANTED,
+        also_wanted=also_wanted(NVIDIA),
         cost=cost_section(analysis),
         gpus=gpu_section(analysis, inventory, [o for each in alerts for o in (each, *symptoms[each.id])]),
         gaps=_gap_table(analysis.gaps),

@@ -90,7 +90,7 @@ def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
         detail = GpuDetail(cluster, node, id, Card(record.index, record.model, *names), gpu)
         detail.placements = [each for each in record.placements if _is_ours(view, each)]
         incidents = mark_silenced(view.database, view.among(record.incidents))
-        detail.incidents = [on_gpu(each, record.named_as[each.id]) for each in incidents]
+        detail.incidents = [on_gpu(each, record.named_as[each.id], detail.card.model) for each in incidents]
         detail.xids = list(_shown_xids(view, record.xids))
         if view.scope is None:
             detail.replaced, detail.replaced_by = record.replaced, record.replaced_by

@@ -8,15 +8,19 @@ from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.events import xid_name
 from schemas.incidents import GpuRef
 from schemas.text import counted, printable
+from schemas.vendors import Vendor, vendor_of
 from sinks.history.gpu_records import CardXid, PlacementPeriod
 from warpvane.reports.gpu_incidents import GpuIncident
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.gpu_page import GpuDetail, read_history
 
-ALSO_WANTED = "A vendor will also want the output of nvidia-bug-report.sh, taken before a reboot."
 _DAYS = 30
 # A longer trace has longer steps, whose means would hide a fault.
 _AT_ONCE_MS = 2 * DAY_MS
+
+
+def also_wanted(vendor: Vendor) -> str:
+    return vendor.advise("A vendor will also want the output of {bug_report}, taken before a reboot.")
 
 
 def _at(moment: datetime | None) -> str:
@@ -105,7 +109,7 @@ def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
     }
     for title, lines in sections.items():
         yield from ("", title, *(f"  {line}" for line in lines or ["None."]))
-    yield from ("", ALSO_WANTED)
+    yield from ("", also_wanted(vendor_of(card.model)))
 
 
 def vendor_report(view: FleetView, detail: GpuDetail) -> str:
