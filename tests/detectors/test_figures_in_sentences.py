@@ -11,7 +11,7 @@ from sinks.alerts.channels.wording import blocked
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
-from tests.detectors.test_laws import MINUTES, every_trouble, rewritten, with_sharers
+from tests.support.every_trouble import MINUTES, every_trouble, rewritten, with_sharers
 from tests.support.figures import Sentence
 from tests.support.scenarios import TRAINING, Scenario, at_minute, records
 

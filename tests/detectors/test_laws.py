@@ -3,95 +3,23 @@
 from collections import Counter
 from random import Random
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from detectors import registry
 from detectors.registry import KINDS
-from detectors.rules.settings import Rule
 from schemas.clock import to_ms
-from schemas.cluster import ClusterNode, ClusterState, Pod
-from schemas.events import Binding, Bindings, LoggedFault, Samples, Xid
+from schemas.events import Bindings, Samples, Xid
 from stream_jobs.pipeline.pipeline import Pipeline
-from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
-from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute, pci, records
+from tests.support.every_trouble import BLIND_FROM, SETTINGS, every_trouble, rewritten, with_sharers
+from tests.support.scenarios import Scenario, at_minute, pci, records
 
-MINUTES, BLIND_FROM = 150, 135
-# These are judged on Xids, runs and pods coming and going, or are themselves about data that is missing.
+# These go by Xids, runs and pods coming and going, or are themselves about data that is missing.
 NOT_FROM_READINGS = {"xid", "logged_fault", "repeat_offender", "crash_loop", "node_silent", "queue_stalled"}
 
-_RULE = Rule(
-    name="warm", when="memory_temperature_c > max(baseline(memory_temperature_c), peers(temperature_c)) + 10"
-)
-SETTINGS = DetectionSettings(rules=(_RULE,))
 
-
-def every_trouble():
-    """Each fault is still there at `BLIND_FROM`, and none has begun by minute 60."""
-
-    def node(name, gpus=4):
-        return Scenario(MINUTES, gpus, 60, seed=len(name), node=name).held_by(f"{name}-1")
-
-    def rerun(scenario, starts):
-        scenario.held_by(None)
-        for number, start in enumerate(starts):
-            scenario.held_by(None, start - 1).held_by(f"{scenario.node}-{number}", start)
-        return scenario
-
-    left = node("left", 2).held_by(None, 100).set(100, **IDLE)
-    left.left_mib = np.array([0, 30_000])
-    offender = rerun(node("offender", 2), [1]).held_by("a-1", 61).held_by("b-1", 80).held_by("c-1", 100)
-    listed = ClusterNode(name="unlisted", state="ready", advertised={"nvidia.com/gpu": 1})
-    names = dict.fromkeys(("name", "uid", "workload", "run"), "big")
-    stuck = Pod(**names, state="waiting", requests={"nvidia.com/gpu": 8}, created_ms=at_minute(70))
-    unlisted = node("unlisted", 2)
-    for minute in range(70, MINUTES, 5):
-        unlisted.event(minute, ClusterState(0, 1, (listed, stuck)))
-    return [
-        node("ecc").set(ecc_uncorrected=0).set(70, gpus=[1], ecc_uncorrected=1),
-        node("manager", 2).event(70, LoggedFault("manager", "fabric_manager_down")),
-        node("link").set(nvlinks_up=18).set(70, gpus=[2], nvlinks_up=12),
-        node("fabric").set(fabric_state=3).set(70, fabric_state=2),
-        node("recovery").set(recovery_action=0).set(70, gpus=[1], recovery_action=1),
-        node("lost").without_row(70, MINUTES + 1, [3]),
-        node("silent").silent(70, MINUTES + 1),
-        unlisted,
-        node("warm").set(memory_temperature_c=70).set(70, gpus=[1], memory_temperature_c=84),
-        node("hot").set(70, gpus=[0], temperature_c=89),
-        node("slow").set(90, gpus=[1], sm_clock_mhz=1400, power_w=450),
-        offender.xid(65, 31, 1).xid(85, 31, 1).xid(105, 31, 1),
-        node("idle", 2).set(70, **IDLE),
-        node("low", 1).set(61, sm_activity_pct=5),
-        node("leak").set(61, gpus=[2], memory_used_mib=lambda m: 46_000 + 200 * (m - 61)),
-        node("spike").set(120, gpus=[3], memory_used_mib=79_000),
-        left,
-        node("hang").set(100, **WAITING).set(100, gpus=[1], **IDLE),
-        node("straggler").set(100, gpus=[0], utilization_pct=50),
-        node("shift", 2).set(80, utilization_pct=50),
-        rerun(node("outlier", 2), [3, 13, 23, 33, 43, 53]),
-        rerun(node("loop", 2).set(61, **IDLE), [1, *range(100, MINUTES, 4)]),
-        node("shared", 2).set(gpus=[1], **IDLE, memory_used_mib=0).set(0, 70, [0], utilization_pct=60),
-    ]
-
-
-def rewritten(log, change):
-    return [
-        each._replace(message=replace(each.message, event=change(each.time_ms, each.message.event)))
-        for each in log
-    ]
-
-
-def with_sharers(_, event):
-    if isinstance(event, Bindings) and event.node == "shared":
-        return replace(
-            event, bindings=tuple(Binding(run, ("GPU-shared-0",), run, shares=(0.5,)) for run in "xy")
-        )
-    return event
-
-
-def judged(log):
+def incidents_in(log):
     return MemoryRun("test", SETTINGS).run(log).incidents()
 
 
@@ -102,7 +30,7 @@ def log():
 
 @pytest.fixture(scope="module")
 def incidents(log):
-    return judged(log)
+    return incidents_in(log)
 
 
 def test_the_fleet_has_every_kind_and_each_explains_itself(incidents):
@@ -128,7 +56,7 @@ def blind(log, from_minute, metrics=None):
 
 
 def test_missing_data_never_opens(log):
-    opened = [each.kind for each in judged(blind(log, 60)) if to_ms(each.opened_at) > at_minute(61)]
+    opened = [each.kind for each in incidents_in(blind(log, 60)) if to_ms(each.opened_at) > at_minute(61)]
     assert set(opened) <= NOT_FROM_READINGS
 
 
@@ -149,7 +77,7 @@ def test_missing_data_never_clears(log, incidents, metrics):
         if to_ms(each.opened_at) < at_minute(BLIND_FROM) and not each.resolved_at
     }
     assert set(KINDS) - set(still_open.values()) <= {"xid"}
-    after = judged(blind(log, BLIND_FROM, metrics))
+    after = incidents_in(blind(log, BLIND_FROM, metrics))
     assert [each.kind for each in after if each.id in still_open and each.resolved_at] == []
 
 
@@ -184,7 +112,7 @@ def test_the_order_of_detectors_changes_nothing(log, monkeypatch, seed):
 
 
 def test_a_restart_changes_no_baseline_that_has_yet_to_learn_anything():
-    """The run begins just before baselines are swept, and its first window is judged after that."""
+    """The run begins just before baselines are swept, and its first window is evaluated after that."""
     late = Scenario(7, 2).held_by(None).held_by("unnamed", 5)
     steady, restarted = (Pipeline("test", SETTINGS) for _ in range(2))
     for record in records(late):
@@ -228,7 +156,7 @@ def test_reordering_gpus_changes_only_who_is_blamed(log, incidents):
             event, bindings=tuple(replace(b, gpus=tuple(map(names.get, b.gpus))) for b in event.bindings)
         )
 
-    def told(found, mirrored):
+    def outcomes(found, mirrored):
         return Counter(
             (
                 *(each.kind, each.severity, each.opened_at, each.alerted_at, each.resolved_at, each.job),
@@ -238,4 +166,4 @@ def test_reordering_gpus_changes_only_who_is_blamed(log, incidents):
             for each in found
         )
 
-    assert told(judged(rewritten(log, mirror)), True) == told(incidents, False)
+    assert outcomes(incidents_in(rewritten(log, mirror)), True) == outcomes(incidents, False)

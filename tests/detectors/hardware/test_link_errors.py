@@ -1,9 +1,11 @@
-"""Links that only look faulty, and the figures that a link's sentence gives."""
+"""Faulty links, links that only look faulty, and the figures that a link's sentence gives."""
 
 import numpy as np
 import pytest
 
-from tests.support.scenarios import Scenario
+from schemas.events import Boot, Port
+from tests.support.hardware_faults import assert_one_alert, healthy_node, rising
+from tests.support.scenarios import IDLE, Scenario
 
 SOUND = {"pcie_width": 16, "max_pcie_width": 16, "pcie_replays": 0, "nvlink_recoveries": 0}
 
@@ -85,3 +87,56 @@ def test_two_gpus_keep_their_own_causes_and_remedies():
 def test_one_lane_is_singular():
     (incident,) = node().set(10, gpus=[1], pcie_width=1).incidents()
     assert "link of 1 lane for" in incident.summary
+
+
+def test_a_link_that_was_already_narrow_is_shown_by_its_neighbours():
+    assert healthy_node().set(gpus=[3], pcie_width=4).alerts() == [("link_errors", [3])]
+
+
+PORT_FAULTS = {
+    "port down": lambda m: Port("mlx5_1/1", state="down" if m >= 10 else "active", rate_gbit_s=400),
+    "port flaps": lambda m: Port("mlx5_1/1", "", "active", 400, {"link_downed": int(max(m - 10, 0) // 3)}),
+    "port errors": lambda m: Port("mlx5_1/1", "", "active", 400, {"symbol_error": int(rising(90)(m))}),
+}
+
+
+@pytest.mark.parametrize("cause", PORT_FAULTS)
+def test_a_bad_port_is_named_and_an_uncabled_one_is_not(cause):
+    scenario = Scenario(30, every_s=30)
+    scenario.ports = lambda m: (Port("mlx5_0/1", state="down"), PORT_FAULTS[cause](m)) if m % 1 == 0 else ()
+    (incident,) = scenario.incidents()
+    assert (incident.cause, incident.gpus, incident.nodes) == (cause, (), ("n1",))
+    assert incident.summary.startswith("Network port mlx5_1/1 on n1 has")
+
+
+FAULTS = {
+    "PCIe replays": ("warning", 6, {"pcie_replays": rising(200)}),
+    "narrow PCIe link": ("warning", 5, {"pcie_width": 8}),
+    "slow PCIe link": ("warning", 5, {"pcie_generation": 1}),
+    "NVLink down": ("warning", 5, {"nvlinks_up": 16}),
+    "NVLink errors": ("warning", 5, {"nvlink_crc_errors": rising(500)}),
+    "NVLink flaps": ("warning", 12, {"nvlink_recoveries": rising(0.5)}),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_each_fault_is_one_alert_on_its_gpu(cause):
+    assert_one_alert("link_errors", cause, *FAULTS[cause])
+
+
+LOOK_ALIKES = {
+    "a sentinel for a count": lambda s: s.set(10, 12, pcie_replays=-1),
+    "counters that a reset clears": lambda s: s.set(0, 10, pcie_replays=9_000),
+    "a few replays": lambda s: s.set(pcie_replays=rising(5)),
+    "one link recovery": lambda s: s.set(10, nvlink_recoveries=8),
+    "a link that naps while idle": lambda s: s.set(10, 19, **IDLE, pcie_width=8, pcie_generation=1),
+    "links that train after a boot": lambda s: (
+        s.event(0, Boot("n1", "a")).event(10, Boot("n1", "b")).set(10, 16, nvlinks_up=0)
+    ),
+    "a narrow slot": lambda s: s.set(pcie_width=8),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes_page_nobody(name):
+    assert LOOK_ALIKES[name](healthy_node()).alerts() == []

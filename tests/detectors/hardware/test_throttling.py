@@ -136,3 +136,9 @@ def test_thermal_slowdown_in_cycles_is_one_thermal_incident(on, period):
     (incident,) = [each for each in scenario.incidents() if each.is_alert]
     assert (incident.cause, incident.resolved_at) == ("thermal", None)
     assert minute_of(incident.opened_at) < 25
+
+
+def test_a_job_slow_from_its_first_run_is_noted_against_its_class():
+    scenario = Scenario(30, every_s=30, workload_class="training")
+    (incident,) = scenario.held_by("other-1", 15).set(15, sm_clock_mhz=1100, power_w=300).incidents()
+    assert (incident.kind, incident.severity, incident.job) == ("throttling", "info", "ml/other")

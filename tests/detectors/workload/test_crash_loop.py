@@ -1,18 +1,10 @@
+"""Workloads that keep failing or restarting, with and without exit codes."""
+
 import pytest
 from msgspec.structs import replace
 
-from schemas.cluster import ClusterNode, ClusterState, Pod
-from schemas.events import Binding, Bindings
-from tests.support.scenarios import IDLE, Scenario, judge, minute_of
-
-POD = Pod(name="train-a", namespace="ml", uid="a", state="running", workload="train", run="train-1")
-
-
-def with_pods(states):
-    scenario = Scenario(60, every_s=30)
-    for minute, pods in states:
-        scenario.event(minute, ClusterState(0, 1, tuple(pods)))
-    return scenario
+from tests.support.pod_states import POD, with_pods
+from tests.support.scenarios import IDLE, Scenario, minute_of
 
 
 def test_a_pod_that_keeps_restarting_is_one_alert_until_it_stops():
@@ -62,25 +54,6 @@ def test_replicas_that_each_restart_once_are_none():
     assert with_pods(states).incidents() == []
 
 
-@pytest.mark.parametrize(("failures_elsewhere", "named"), [(0, True), (8, False)])
-def test_a_node_on_which_unrelated_pods_keep_failing_is_named_unless_they_do_everywhere(
-    failures_elsewhere, named
-):
-    states = []
-    for number in range(21):
-        here = number >= 16
-        pod = replace(
-            POD, name=f"p{number}", uid=str(number), workload=f"w{number}", node="n1" if here else "other"
-        )
-        failed = here or (number % 2 and number < 2 * failures_elsewhere)
-        states += [
-            (1 + 2 * number, [pod]),
-            (2 + 2 * number, [replace(pod, state="finished", exit_code=int(failed))]),
-        ]
-    incidents = judge(with_pods(states), Scenario(60, 1, 30, node="other").held_by("other-1")).incidents()
-    assert [(each.kind, each.nodes) for each in incidents] == [("repeat_offender", ("n1",))] * named
-
-
 def short_runs(**levels):
     scenario = Scenario(40, every_s=10).set(**levels).held_by(None)
     for number in range(8):
@@ -102,37 +75,3 @@ def test_a_program_that_reloads_inside_one_run_is_a_loop_and_its_idleness_a_symp
 def test_a_program_that_only_empties_its_cache_keeps_its_context_and_is_no_loop():
     scenario = Scenario(40).set(utilization_pct=30, memory_used_mib=lambda m: 900 + 30_000 * (m % 3 > 0.5))
     assert scenario.of_kind("crash_loop") == []
-
-
-class Shared(Scenario):
-    """Four tenants on GPU 0, and nobody on the others."""
-
-    def events(self):
-        tenants = tuple(Binding(f"t{n}", ("GPU-n1-0",), f"tenant-{n}", shares=(0.25,)) for n in range(4))
-        return [
-            each._replace(event=Bindings("n1", tenants)) if isinstance(each.event, Bindings) else each
-            for each in super().events()
-        ]
-
-
-def shared(gpus=2):
-    return Shared(40, gpus, 30).set(gpus=range(1, gpus), **IDLE, memory_used_mib=0)
-
-
-def test_sharers_that_queue_beside_a_free_gpu_are_a_hotspot():
-    assert shared().alerts() == [("hotspot", [0])]
-
-
-NO_HOTSPOTS = {
-    "nothing is free": lambda: shared(1),
-    "packed but not contended": lambda: shared().set(gpus=[0], utilization_pct=60),
-    "MIG": lambda: shared().event(
-        0, ClusterState(0, 1, (ClusterNode(name="n1", state="ready", sharing="mig"),))
-    ),
-    "whole GPUs, bin-packed": lambda: Scenario(40, 4, 30).held_by(None, gpus=[2, 3]).set(gpus=[2, 3], **IDLE),
-}
-
-
-@pytest.mark.parametrize("name", NO_HOTSPOTS)
-def test_plain_packing_is_none(name):
-    assert judge(NO_HOTSPOTS[name]()).incidents() == []

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.scenarios import IDLE, TRAINING, Scenario, minute_of
+from tests.support.scenarios import IDLE, TRAINING, Scenario, alerts_in, judge, minute_of
 
 
 @pytest.mark.parametrize("every_s", [1, 10, 30, 60, 300])
@@ -74,3 +74,11 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_are_quiet(name):
     assert LOOK_ALIKES[name](Scenario(60, 1)).of_kind("idle_holding") == []
+
+
+def test_utilisation_that_is_stuck_at_full_is_still_idle():
+    scenario = Scenario(35, 1, 30).set(
+        **IDLE | {"utilization_pct": 100}, sm_activity_pct=0, power_limit_w=700
+    )
+    assert alerts_in(judge(scenario).incidents()) == [("idle_holding", [0])]
+    assert scenario.set(power_w=650).alerts() == []
