@@ -10,14 +10,11 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from schemas.array_types import Bools, Floats
 from schemas.events import EMPTY_MIB, IDLE_UTILIZATION_PCT
 from schemas.gpu_models import most_idle_power_w
 from schemas.metrics import METRICS
-
-Floats = NDArray[np.floating[Any]]
-Bools = NDArray[np.bool_]
 
 _PROFILING = ("engine_activity_pct", "sm_activity_pct", "tensor_activity_pct", "dram_activity_pct")
 # All that decides a sample's utilisation.

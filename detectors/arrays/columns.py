@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detectors.arrays.state import Section
-
-Floats = NDArray[np.floating[Any]]
-Ints = NDArray[np.integer[Any]]
-Bools = NDArray[np.bool_]
+from schemas.array_types import Bools as Bools
+from schemas.array_types import Floats as Floats
+from schemas.array_types import Ints as Ints
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 _NARROW_CELLS = 5
