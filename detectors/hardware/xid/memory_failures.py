@@ -1,4 +1,9 @@
-"""Counts how often each GPU's memory has failed, across incidents, resets and reboots."""
+"""Counts how often each GPU's memory has failed, across incidents, resets and reboots.
+
+This counts Xid lines, as each arrives, so that the line's own advice can change. It sees the failures that
+join one open incident, and those either side of a quick reboot. `repeat_offender` counts whole incidents
+afterwards, including those that only ECC counters show. So the two counts can differ, and both are needed.
+"""
 
 from collections.abc import Sequence
 
