@@ -1,1 +1,1 @@
-"""Baselines and detectors. They judge whole arrays, and know neither I/O nor the time of day."""
+"""Baselines and detectors. They evaluate whole arrays, and use neither I/O nor the wall clock."""

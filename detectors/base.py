@@ -19,17 +19,17 @@ _Result = TypeVar("_Result", covariant=True)
 
 
 class Detector(Columns, ABC):
-    """It opens no incident and changes no input. Its state is its own, with a slot for each GPU."""
+    """A detector opens no incident and changes no input. Its state is its own, with a slot for each GPU."""
 
     kind: ClassVar[str]
     # Where several detectors share a kind, all but the one that declares the kind have another name.
     other_name: ClassVar[str] = ""
     settings: ClassVar[type[DetectorSettings]]
     listens_to: ClassVar[tuple[type[Event], ...]]
-    # It can say nothing without one metric from each of these groups.
+    # The detector needs one metric from each of these groups.
     needs: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
-    # How another alert speaks of it, as in "It has caused a hang".
+    # How another alert names this kind, as in "It has caused a hang".
     noun: ClassVar[str]
     # See `Incident.first_command`. A vendor's command goes by its purpose, as in "{list_processes}".
     first_command: ClassVar[str] = ""
@@ -40,7 +40,7 @@ class Detector(Columns, ABC):
     explains: ClassVar[Test | None] = None
     # Of incidents that open together and could explain each other, the lowest becomes the alert.
     precedence: ClassVar[int]
-    # Whether it is about GPUs, drivers or nodes. Unless an application is blamed, each fault is told.
+    # Whether the kind is about GPUs, drivers or nodes. Each fault is notified, unless it is an application's.
     finds_hardware_faults: ClassVar[bool] = False
     # Whether a critical fault of this kind is priced together with the run that it may have stopped.
     can_stop_a_run: ClassVar[bool] = True
@@ -48,7 +48,7 @@ class Detector(Columns, ABC):
     breaks_gpus: ClassVar[bool] = False
     # Whether an open incident is proof enough that the trouble is still there, as when a mute is lifted.
     is_persistent: ClassVar[bool] = False
-    # Whether it is only what other trouble looks like, so that even a muted cause may hide it.
+    # Whether the kind is often a side effect of other trouble, so that even a muted cause may inhibit it.
     is_side_effect: ClassVar[bool] = False
     # Replicas meet one bug at different times, as their traffic and their age differ.
     same_bug_within: ClassVar[timedelta] = timedelta(hours=2)
@@ -82,7 +82,7 @@ class Detector(Columns, ABC):
         return cls.finds_hardware_faults
 
     def expires_ms(self, incident: Incident) -> int | None:
-        """When it has recovered if nothing more is found. None where only a finding can end it."""
+        """When the incident recovers if nothing more is found. None where only a finding can end it."""
         return None
 
     def has_lost_subject(self, incident: Incident) -> bool:
@@ -102,7 +102,7 @@ def quiet_after_ms(incident: Incident) -> int:
 class Stage(Columns, ABC, Generic[_Result]):
     """Works out, before any detector runs, something that several need. `Window.of` gives its result.
 
-    It forgets a GPU that is reallocated.
+    A stage forgets a GPU that is reallocated.
     """
 
     name: ClassVar[str]

@@ -1,4 +1,4 @@
-"""The terms in which a detector says what could explain its incidents."""
+"""Tests of whether one incident explains another, which detectors list in their `causes`."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -12,6 +12,8 @@ FRESH = timedelta(minutes=10)
 
 
 class Pair(NamedTuple):
+    """Two incidents, of which `cause` may explain `symptom`."""
+
     symptom: Incident
     cause: Incident
     # When the symptom began, or gained its latest fault.
@@ -28,7 +30,7 @@ class Pair(NamedTuple):
         return bool(self.symptom.job) and self.symptom.job == self.cause.job
 
     def same_run(self) -> bool:
-        """The cause is in the symptom's run, or on hardware that the run holds."""
+        """The cause is in the symptom's run, or on hardware that is allocated to the run."""
         run, cause = self.symptom.run, self.cause
         if run is None or run == cause.run:
             return run is not None
@@ -42,6 +44,7 @@ class Pair(NamedTuple):
         )
 
     def covers(self) -> bool:
+        """The cause is in the symptom's run, and names all the symptom's GPUs."""
         return self.same_run() and set(self.symptom.gpus) <= set(self.cause.gpus)
 
     def fresh(self) -> bool:
@@ -88,7 +91,7 @@ def broke_gpu(pair: Pair) -> bool:
 
 
 def set_off(pair: Pair) -> bool:
-    """A run that has gone on working beside an old fault has new troubles for new reasons."""
+    """In one run and close in time. A run that has outlived an old fault has new troubles for new reasons."""
     return pair.same_run() and pair.near()
 
 

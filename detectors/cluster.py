@@ -15,7 +15,7 @@ from schemas.text import clean_name, qualified
 
 
 class Allocation(NamedTuple):
-    """A run, with names that are safe to store."""
+    """The run that a GPU is allocated to, with names that are safe to store."""
 
     run: str
     workload: str
@@ -64,7 +64,7 @@ class Gpu(Protocol):
     info: GpuInfo
     slot: int
     shares: tuple[Share, ...]
-    # When it was last reallocated, and who held it before.
+    # When it was last reallocated, and the allocation that it had before.
     since_ms: int
     former: Allocation | None
     # When the inventory stopped listing it, with nothing in its place.
@@ -113,7 +113,7 @@ def is_replaced(node: Node, ref: GpuRef) -> bool:
 
 
 class NodeNotes(NamedTuple):
-    """What else a node has said, for the words of an incident."""
+    """What a node has reported besides samples, for the text of an incident."""
 
     problems: Sequence[Problem]
     processes: Sequence[Process]
@@ -144,7 +144,7 @@ class Overrides(Protocol):
 
 
 class Cluster(Protocol):
-    """Of incidents, it shows those that are firing, as their own detector described them."""
+    """A read-only view. Its incidents are those that are firing, as their own detector described them."""
 
     # The one thing that detectors write to: each learns quantities that no other reads in the same window.
     baselines: Baselines
@@ -170,4 +170,4 @@ class Cluster(Protocol):
         """Oldest first."""
 
     def unmuted_subjects(self, kind: str) -> Set[str]:
-        """Those whose reason to be muted has gone, and that alert as soon as their trouble is seen again."""
+        """Subjects that are no longer muted, and will alert as soon as their trouble is seen again."""

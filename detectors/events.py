@@ -1,4 +1,4 @@
-"""What the pipeline tells detectors. Each listens to the kinds that it needs."""
+"""The events that the pipeline sends to detectors. Each detector listens to the kinds that it needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -54,13 +54,13 @@ class GpuFault(NamedTuple):
     explanation: Explanation
     started_ms: int
     owner: Owner | None = None
-    # Something has just happened to it that people must hear of, though its cause may be the same.
+    # Whether people must be notified again, even if the cause is unchanged.
     is_news: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """By itself it only brings the figures of an open incident up to date."""
+    """A plain finding only updates an open incident's figures. `Firing` and `Cleared` change its state."""
 
     subject: str
     # By GPU model: what was lost since the last finding, and how fast. None leaves the rate as it is.
@@ -80,11 +80,11 @@ class Firing(Finding):
     started_ms: int
     # The trouble's latest sign, where that isn't this moment.
     seen_ms: int | None = None
-    # False where it may be easing. Then a muted incident or a symptom doesn't become an alert.
+    # False where the trouble may be easing. Then a muted incident or a symptom doesn't become an alert.
     is_present: bool = True
     nodes: Sequence[str] | None = None
     gpus: Sequence[GpuRef] | None = None
-    # Whether those join the nodes and GPUs that the incident has named so far.
+    # Whether `nodes` and `gpus` join the nodes and GPUs that the incident has named so far.
     accumulates: bool = False
     faults: Sequence[GpuFault] = ()
     owner: Owner | None = None

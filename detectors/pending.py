@@ -15,17 +15,17 @@ from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.events import SPARSE_INTERVAL_MS
 
-# A half-served hold says nothing about a GPU that has not been judged for this long.
+# A pending period starts again for a GPU that has not been suspect for this long.
 _STALE_MS = 30 * MINUTE_MS
 _TUNED_INTERVAL_S = 30
 # A real collector's samples come a few milliseconds early or late, which must not cost a whole window.
 JITTER_S = 0.1
-# Past this, chance alone no longer fills a hold.
+# Past this, chance alone no longer fills a pending period.
 _ENOUGH_SAMPLES = 40
 
 
 def for_sparse_samples(verdicts: Verdicts, interval_ms: Floats) -> Verdicts:
-    """Lengthens each hold to the samples that it usually has, so that two checkpoints don't make a hang."""
+    """Lengthens each pending period to its normal number of samples, or two checkpoints make a hang."""
     policy = verdicts.policy
     if policy.needs_samples is False:
         return verdicts
@@ -45,8 +45,8 @@ class Pending(Columns):
     next_cause = Column(np.int8)
     next_cause_s = Column(np.float64)
     suspected_s = Column(np.float64)
-    # The part of that spent above `info`, so that an old note can't serve a new fault's hold.
-    # It stops at one hold, so that it also says whether the trouble is still in full force.
+    # The part of that spent above `info`, so that time at `info` can't shorten a new fault's pending period.
+    # It is capped at one pending period, so it also says whether the trouble is still in full force.
     serious_s = Column(np.float64)
     clear_s = Column(np.float64)
     critical_s = Column(np.float64)
@@ -119,7 +119,7 @@ class Pending(Columns):
         if np.count_nonzero(fresh := lapsed & (self.level[slots] == CLEAR)):
             self.reset(slots[fresh])
             first_ms = window.readings.first_ms[slots]
-            # A verdict may speak for a longer time than its window, or for a GPU that sent nothing.
+            # A verdict may cover a longer time than its window, or for a GPU that sent nothing.
             own_window = (covered_s <= window.readings.covered_s[slots]) & ~np.isnan(first_ms)
             self.since_ms[slots[fresh]] = np.where(own_window, first_ms, window.end_ms - 1000 * covered_s)[
                 fresh

@@ -1,4 +1,4 @@
-"""What a detector of windows says of each GPU, and what it is given to explain a firing one."""
+"""A window detector's result for each GPU (`Verdicts`), and its input for describing an incident (`Case`)."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -30,22 +30,23 @@ class PendingPolicy(NamedTuple):
     clear_s: Floats
     # Each clear second cancels this many suspect ones, so a fault may flicker but noise can't add up.
     clear_weight: float = 2.0
-    # Where it is noted as `info` before its hold is up.
+    # The time after which a suspect GPU is noted as `info` before its pending period is over.
     info_s: Floats | None = None
     # One bad sample must not turn a warning into a page.
     critical_after_s: float = 90
-    # Where healthy work often looks suspect for a moment, so that a hold needs samples as well as time.
+    # Where healthy work often looks suspect for a moment, so the period needs samples as well as time.
     needs_samples: Bools | bool = False
 
 
 @dataclass(frozen=True)
 class Case:
-    """The GPUs of one subject that are firing. `members` holds all that it has."""
+    """The firing GPUs of one run, node or pool, and what is needed to describe their incident."""
 
     slots: Ints
+    # All the subject's GPUs, firing or not, by slot.
     members: dict[int, GpuRef]
-    # GPUs that its run gave back as the trouble began.
-    leavers: dict[int, GpuRef]
+    # GPUs that the run gave back as the trouble began.
+    released: dict[int, GpuRef]
     job: str
     # Of every GPU, by slot.
     each_suspected_s: Floats
@@ -74,7 +75,7 @@ class Case:
         return self.sums.means(name)
 
     def split(self, slot: int, alike: Bools | bool = True) -> tuple["Case", Ints]:
-        """The GPUs that this one's sentence is true of, `alike` and as long in trouble; and the rest."""
+        """The GPUs that are `alike` and as long in trouble as `slot`, to share a sentence; and the rest."""
         lasted_s = self.each_lasted_s[slot]
         as_long = np.abs(self.each_lasted_s - lasted_s) <= max(_SAME_START_S, _SAME_START_SHARE * lasted_s)
         same = (as_long & alike)[self.slots] | (self.slots == slot)
@@ -101,7 +102,7 @@ class Case:
         return self.members[int(self.slots[0])].node
 
     def refs(self, slots: Ints) -> list[GpuRef]:
-        return [self.members.get(slot) or self.leavers[slot] for slot in slots.tolist()]
+        return [self.members.get(slot) or self.released[slot] for slot in slots.tolist()]
 
     def advise(self, template: str, gpus: Iterable[GpuRef] | None = None) -> str:
         """`Vendor.advise`, by default for all the firing GPUs."""
@@ -124,21 +125,24 @@ class Case:
         return np.setdiff1d(members[peers[members] == peers[slot]], self.slots)
 
 
-NOBODY: Ints = np.empty(0, np.intp)
+NO_GPUS: Ints = np.empty(0, np.intp)
 
 
 @dataclass(frozen=True)
 class Verdicts:
+    """One detector's evaluation of one window. Each array has a cell for every GPU slot."""
+
+    # UNKNOWN, CLEAR, or the rank of a severity.
     levels: Ints
-    # The seconds that each verdict speaks for.
+    # The seconds that each verdict covers.
     covered_s: Floats
     policy: PendingPolicy
     explain: Callable[[Case], Explanation]
     # How many GPUs' work each verdict says is being lost.
     losing_gpus: Floats | None = None
-    # Those that are clear only because the change has become their new normal.
+    # The GPUs that are clear only because the change has become their baseline.
     adopted: Bools | None = None
-    # A number for each GPU's cause. Another cause is told as soon as it has lasted the pending period.
+    # A number for each GPU's cause. A new cause is reported once it has lasted the pending period.
     causes: Ints | None = None
     # This window's value of each figure that `Case.mean` is to give, for every GPU. After a cold start, a
     # mean goes on from the incident's fact of the same name, so that fact must be the mean too.

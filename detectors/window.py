@@ -28,7 +28,7 @@ PRESENCE_WORDS = 1 + max(word for word, _ in PRESENCE_BITS.values())
 
 
 class Placement(Columns):
-    """Who holds each GPU, as group numbers; -1 for a GPU that nobody holds."""
+    """Each GPU's allocation, as the numbers of the groups that it is compared in; -1 if unallocated."""
 
     run = Column(np.int32, -1)
     # One run's GPUs of one model: different models are never compared.
@@ -36,8 +36,10 @@ class Placement(Columns):
     # One workload's GPUs of one model, over all its runs; and the same for all workloads of its class.
     baseline = Column(np.int32, -1)
     class_baseline = Column(np.int32, -1)
+    # The share of the GPU that is allocated, and to how many runs.
     held_share = Column(np.float64)
     sharers = Column(np.int16)
+    # Whether the workload has a name, and whether its class is inference or interactive.
     named = Column(np.bool_)
     serving = Column(np.bool_)
     interactive = Column(np.bool_)
@@ -65,7 +67,7 @@ class NodeStatus(Columns):
     paused = Column(np.bool_)
     # A recording ends with this GPU gone, so there is nothing more to wait for.
     ended_gone = Column(np.bool_)
-    # What Kubernetes says. A node that it doesn't know is neither ready nor closed.
+    # What Kubernetes says. A node that it doesn't know is neither ready nor closed to new work.
     ready = Column(np.bool_)
     closed = Column(np.bool_)
     # The whole GPUs that it offers; infinite where they are divided, and so can't be counted.
@@ -80,11 +82,11 @@ class NodeStatus(Columns):
 class Readings:
     """Means over the window unless named otherwise. Missing is NaN."""
 
-    # Those that any GPU had.
+    # The metrics that any GPU had.
     metrics: frozenset[str]
     # For each of `PRESENCE_WORDS`, a row of the bits of the metrics that each GPU had.
     presence: Floats
-    # Whether it gave any metric that shows a GPU to answer.
+    # Whether the GPU gave any metric that shows that it still answers.
     was_read: Bools
     # Any of `METRICS`, aggregated as its type says. The fields below are those that built-in detectors read.
     metric: Callable[[str], Floats]
@@ -199,7 +201,7 @@ class History(Columns):
 
 
 def nth_ring(rings: Floats, number: int) -> Floats:
-    """Of several that lie side by side in one column."""
+    """One of several ring buffers that lie side by side in one column."""
     return rings[:, number * HISTORY_WINDOWS : (number + 1) * HISTORY_WINDOWS]
 
 

@@ -1,4 +1,4 @@
-"""Makes a detector of one that judges windows: verdicts that outlast their pending period become findings."""
+"""The base class of window detectors: verdicts that outlast their pending period become findings."""
 
 import dataclasses
 from abc import abstractmethod
@@ -34,12 +34,12 @@ class WindowDetector(Detector):
         Resumed,
         Finished,
     )
-    # What has one incident. A run's detector forgets all that it knew of a GPU that is reallocated.
+    # The subject of one incident. A run's detector forgets all that it knew of a GPU that is reallocated.
     scope: ClassVar[Literal["run", "node", "pool"]] = "run"
     # What has an entry of its own in the incident's `faults`.
     faults_by: ClassVar[Literal["gpu", "node", None]] = None
     also_reads: ClassVar[tuple[str, ...]] = ()
-    # Whether a severity in the settings also applies to what it would leave at `info`.
+    # Whether a severity in the settings also applies to what would otherwise stay at `info`.
     info_can_be_raised: ClassVar[bool] = False
 
     def __init__(self, cluster: Cluster) -> None:
@@ -54,10 +54,10 @@ class WindowDetector(Detector):
 
     @abstractmethod
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        """Judge every GPU, then learn from those that look healthy. None leaves all of them unknown."""
+        """Evaluate every GPU, then learn from those that look healthy. None leaves all of them unknown."""
 
     def recall(self, slots: list[int], incident: Incident) -> None:
-        """Its state was lost while this incident was open: take back what it needs to keep that true."""
+        """After a cold start, rebuilds from an open incident the state that keeps it firing."""
 
     def is_quiet(self, suspect: Bools) -> bool:
         """No verdict could change anything, as in most windows, so `evaluate` may stop after learning."""
@@ -128,7 +128,7 @@ class WindowDetector(Detector):
         verdicts = self.evaluate(window, cluster.overrides.settings_by_gpu(self.section()), cluster.baselines)
         if verdicts is None:
             return []
-        verdicts = for_sparse_samples(self._as_settings_say(verdicts), window.node_status.interval_ms)
+        verdicts = for_sparse_samples(self._with_severity_settings(verdicts), window.node_status.interval_ms)
         moved = set(self._pending.advance(window, verdicts).tolist())
         if event.refresh:
             moved.update(np.flatnonzero(self._pending.level).tolist())
@@ -138,7 +138,7 @@ class WindowDetector(Detector):
         found = (self._review(subject, moved, verdicts, event) for subject in sorted(subjects))
         return list(filter(None, found))
 
-    def _as_settings_say(self, verdicts: Verdicts) -> Verdicts:
+    def _with_severity_settings(self, verdicts: Verdicts) -> Verdicts:
         overrides, section = self.cluster.overrides, self.section()
         if not overrides.sets_severity(section):
             return verdicts
@@ -163,7 +163,7 @@ class WindowDetector(Detector):
         return [gpu for gpu in gpus if self._pending.level[gpu.slot] > CLEAR]
 
     def _missing(self, incident: Incident | None) -> list[GpuRef]:
-        """Its faulty GPUs that the node no longer lists, which is no evidence of their health."""
+        """The incident's faulty GPUs that the node no longer lists, which is no evidence of their health."""
         if not (incident and self.breaks_gpus and (node := self.cluster.node(incident.nodes[0]))):
             return []
         return [ref for ref in incident.faulty_gpus if not (find_gpu(node, ref) or is_replaced(node, ref))]
@@ -220,7 +220,7 @@ class WindowDetector(Detector):
         case = Case(
             slots,
             {gpu.slot: gpu.ref for gpu in members},
-            self._leavers(members, int(pending.since_ms[slots].min())),
+            self._released(members, int(pending.since_ms[slots].min())),
             allocation.job if allocation else "",
             pending.suspected_s,
             (window.end_ms - pending.since_ms) / 1000,
@@ -295,7 +295,7 @@ class WindowDetector(Detector):
             owner_of(self._only_allocation(gpus)),
         )
 
-    def _leavers(self, members: Sequence[Gpu], since_ms: int) -> dict[int, GpuRef]:
+    def _released(self, members: Sequence[Gpu], since_ms: int) -> dict[int, GpuRef]:
         if self.scope != "run":
             return {}
         run = self.subject_of(members[0])
@@ -314,7 +314,7 @@ class WindowDetector(Detector):
         return next(iter(allocations.values())) if len(allocations) == 1 else None
 
     def take_loss_of(self, incident: Incident) -> dict[str, float]:
-        """By model, the GPU-hours that it has lost since its last finding."""
+        """By model, the GPU-hours that the incident has lost since its last finding."""
         return self._take_loss(self._firing(self.members(incident.subject.removeprefix(self._prefix))))
 
     def _take_loss(self, gpus: Iterable[Gpu]) -> dict[str, float]:

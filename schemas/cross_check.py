@@ -1,4 +1,4 @@
-"""Sets aside a reading that is impossible, or that the rest of its sample contradicts.
+"""Discards a reading that is impossible, or that the rest of its sample contradicts.
 
 Counters die and latch. Utilisation stays at 100% after a crash, or at 0 under some drivers, and DCGM's
 profiling counters fall to 0 after an Xid 31. Every rule here reads one sample alone, so the ledger, the
@@ -50,7 +50,7 @@ def _ranges(metrics: tuple[str, ...], dimensions: int) -> tuple[Floats, Floats]:
 def cross_check(metrics: tuple[str, ...], cells: Floats, model_limit_w: Floats | float) -> Bools:
     """Corrects `cells`, which has a row for each metric, in place. What can't be believed becomes NaN.
 
-    Utilisation takes the value of a reading that means the same, where one is borne out. Returns the samples
+    Utilisation takes the value of a reading that means the same, where others confirm it. Returns the samples
     in which the GPU plainly works, though no reading says how much.
     """
     floors, limits = _ranges(metrics, cells.ndim)

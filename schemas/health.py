@@ -1,4 +1,4 @@
-"""The codes in which a GPU tells of its own health. Every source is read into these."""
+"""The codes in which a GPU reports its own health. Every source is converted to these."""
 
 from enum import IntEnum
 

@@ -35,8 +35,8 @@ def rise_took_s(count: Floats, read_ms: Floats, covered_s: Floats, window: Windo
     return took_s
 
 
-def add_to_spell(errors: Floats, lasted_s: Floats, risen: Floats, took_s: Floats, goes_on: Bools) -> None:
-    """Keep the exact count and length of each counter's present spell of errors, for a sentence to give."""
+def add_to_streak(errors: Floats, lasted_s: Floats, risen: Floats, took_s: Floats, goes_on: Bools) -> None:
+    """Keep the exact count and length of each counter's present streak of errors, for the summary."""
     is_read = risen == risen
     np.copyto(errors, (errors + risen) * goes_on, where=is_read)
     np.copyto(lasted_s, (lasted_s + took_s) * goes_on, where=is_read)

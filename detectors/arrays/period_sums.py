@@ -9,14 +9,14 @@ from detectors.arrays.columns import Floats, Ints
 from detectors.arrays.state import Section
 
 
-class Partly(NamedTuple):
-    """A figure that speaks for only a share of its window, such as a mean over the busy samples."""
+class Weighted(NamedTuple):
+    """A figure that covers only a share of its window, such as a mean over the busy samples."""
 
     values: Floats
     shares: Floats
 
 
-Figures = Mapping[str, Floats | Partly]
+Figures = Mapping[str, Floats | Weighted]
 
 
 class PeriodSums:
@@ -42,13 +42,13 @@ class PeriodSums:
 
     def add(self, slots: Ints, figures: Figures, covered_s: Floats) -> None:
         for name, figure in figures.items():
-            if isinstance(figure, Partly):
+            if isinstance(figure, Weighted):
                 self._add(name, slots, figure.values[slots], covered_s[slots] * figure.shares[slots])
             else:
                 self._add(name, slots, figure[slots], covered_s[slots])
 
     def recall(self, slots: list[int], means: Mapping[str, float], lasted_s: float) -> None:
-        """Starts from the means that an open incident has stated."""
+        """Starts from the means that an open incident reports."""
         self.reset(slots)
         for name, mean in means.items():
             self._add(name, np.array(slots, np.intp), np.full(len(slots), mean), lasted_s)

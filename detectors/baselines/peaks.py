@@ -118,7 +118,7 @@ class Peaks(Columns):
             self._past[slot] = days
 
     def slots(self) -> list[int]:
-        """Those that have any."""
+        """The baselines that have any peaks."""
         return [*self._past, *where_true(self.gpus > 0).tolist()]
 
     def forget(self, slots: list[int]) -> None:

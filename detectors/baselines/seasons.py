@@ -19,27 +19,27 @@ _UNSEEN_WEEKEND = 0.4
 class Band(NamedTuple):
     """A row for each slot, and a column for each of `SEASONAL`. NaN where too little has been seen."""
 
-    usual: Floats
+    expected: Floats
     low: Floats
     high: Floats
     deviation: Floats
 
 
 def hourly_band(baselines: Baselines, slots: Ints, time_ms: int) -> Band:
-    """It spans the hours on either side, so that neither a late start nor a change of clocks is a shift."""
+    """The band spans the adjacent hours, so that neither a late start nor a change of clocks is a shift."""
     mean, deviation, learned_s = (
         each[slots].reshape(-1, len(SEASONAL), HOURS).astype(np.float64)
         for each in (baselines.hourly.mean, baselines.hourly.deviation, baselines.hourly.learned_s)
     )
     hour = hour_of(time_ms)
-    status_tracker = [hour // 24 * 24 + (hour + step) % 24 for step in (-1, 0, 1)]
+    nearby_hours = [hour // 24 * 24 + (hour + step) % 24 for step in (-1, 0, 1)]
     # Hours are counted in UTC, so near the weekend's edges it may be the other kind of day where users are.
     seen = np.where(learned_s > 0, mean, np.nan)
-    other = [(each + 24) % HOURS for each in status_tracker]
+    other = [(each + 24) % HOURS for each in nearby_hours]
     either = np.where(_may_be_other_day(seen[:, Quantity.utilization_pct, :24], time_ms), 1, np.nan)[
         :, None, None
     ]
-    near = np.concatenate([seen[..., status_tracker], seen[..., other] * either], axis=2)
+    near = np.concatenate([seen[..., nearby_hours], seen[..., other] * either], axis=2)
     low, high = np.fmin.reduce(near, axis=2), np.fmax.reduce(near, axis=2)
     if hour < 24:
         low = np.where((learned_s[..., other[1]] == 0) & (either[..., 0] == 1), _UNSEEN_WEEKEND * low, low)
@@ -62,9 +62,9 @@ def _may_be_other_day(weekday_pct: Floats, time_ms: int) -> Bools:
 
 
 def all_day_band(baselines: Baselines, slots: Ints, after_s: float) -> Band:
-    levels, cells = baselines.all_day, np.s_[slots, : len(SEASONAL)]
-    usual = np.where(levels.learned_s[cells] >= after_s, levels.mean[cells], np.nan)
-    return Band(usual, usual, usual, levels.deviation[cells])
+    means, cells = baselines.all_day, np.s_[slots, : len(SEASONAL)]
+    expected = np.where(means.learned_s[cells] >= after_s, means.mean[cells], np.nan)
+    return Band(expected, expected, expected, means.deviation[cells])
 
 
 def days_seen(baselines: Baselines) -> Floats:

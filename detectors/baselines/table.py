@@ -1,4 +1,4 @@
-"""What is usual for each workload, and for each class of workload, on each GPU model."""
+"""The learned baseline of each workload, and of each class of workload, on each GPU model."""
 
 import zlib
 from collections.abc import Collection, Iterable
@@ -16,7 +16,7 @@ from detectors.window import Window
 from schemas.clock import DAY_MS, HOUR_MS
 from schemas.store import Baseline, Level, PastRun
 
-# Long enough that a fault can't teach itself in before its hold runs out.
+# Long enough that a fault can't become the baseline within its pending period.
 _MEMORY_S = 6 * 3600
 # Each hour of the day remembers about a week of its own kind of day.
 _HOUR_MEMORY_S = 5 * 3600
@@ -46,7 +46,7 @@ class Quantity(IntEnum):
     settled_memory_mib = 7
     peak_memory_mib = 8
     longest_pause_s = 9
-    # How long it has lately been far from its usual load, over all its runs.
+    # How long the workload's load has lately been far from its baseline, over all its runs.
     shifted_s = 10
 
 
@@ -61,7 +61,7 @@ def is_weekend(time_ms: Ints | int) -> Bools:
 
 
 def hour_of(time_ms: int) -> int:
-    """Which of the 48."""
+    """0 to 23 on a weekday, and 24 to 47 at the weekend."""
     return 24 * bool(is_weekend(time_ms)) + time_ms // HOUR_MS % 24
 
 
@@ -165,7 +165,7 @@ class Baselines(Columns):
         self._make_room(slot + 1)
         return slot
 
-    def usual(self, quantity: Quantity, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
+    def expected(self, quantity: Quantity, owners: Ints, after_s: float = _TRUSTED_AFTER_S) -> Floats:
         """Each GPU's baseline; NaN where too little has been seen."""
         return self.all_day.trusted(int(quantity), owners, after_s)
 
@@ -215,7 +215,7 @@ class Baselines(Columns):
         self.all_day.learned_s[:, int(quantity)][slots] += seconds
 
     def forget_load(self, slots: Ints) -> None:
-        """The workload has changed for good, so its usual load is learned anew."""
+        """The workload has changed for good, so the baseline of its load is learned anew."""
         self.hourly.reset(slots)
         for array in self.all_day.arrays().values():
             array[slots[:, None], (*SEASONAL, Quantity.shifted_s)] = 0
@@ -230,19 +230,19 @@ class Baselines(Columns):
 
     def expire(self, now_ms: int, in_use: Ints) -> None:
         """Forget workloads that have been gone for long, and gone ones that can never be asked for again."""
-        held = np.zeros(self.capacity, bool)
-        held[in_use[in_use >= 0]] = True
+        is_in_use = np.zeros(self.capacity, bool)
+        is_in_use[in_use[in_use >= 0]] = True
         blank = ~self.all_day.learned_s.any(axis=1) & np.isnan(self.run_duration_s[:, -1])
         blank[self.peaks.slots()] = False
         for means in self._of_rules.values():
             blank &= means.learned_s[:, 0] == 0
         # A blank one isn't stored, so a restart would lose its time.
-        self.used_ms[held & ~blank] = now_ms
-        stale = ~held & ((now_ms - self.used_ms > _KEEP_MS) | blank)
+        self.used_ms[is_in_use & ~blank] = now_ms
+        stale = ~is_in_use & ((now_ms - self.used_ms > _KEEP_MS) | blank)
         gone = {
             key: slot
             for key, slot in self._slots.of.items()
-            if stale[slot] or (not held[slot] and key[0].startswith(UNNAMED))
+            if stale[slot] or (not is_in_use[slot] and key[0].startswith(UNNAMED))
         }
         for key in gone:
             self._slots.release(key)
@@ -281,7 +281,7 @@ def _unpack(packed_hours: bytes) -> Floats:
 
 
 def with_hours(baseline: Baseline) -> Baseline:
-    """As people read it."""
+    """The baseline with its hourly means unpacked, for display."""
     if not len(arrays := _unpack(baseline.packed_hours)):
         return baseline
     means, deviations, learned_s = arrays.reshape(3, len(SEASONAL), HOURS).tolist()

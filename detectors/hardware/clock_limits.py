@@ -1,4 +1,4 @@
-"""What holds a busy GPU's clock down: the signs of each cause, and how it is told and mended."""
+"""What holds a busy GPU's clock down: the signs, the wording and the remedy of each cause."""
 
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ LOCKED_AFTER_S = 180
 
 class Cause(NamedTuple):
     name: str
+    # A template for `Vendor.advise`.
     action: str
 
 
@@ -101,7 +102,7 @@ def has_frozen_power(window: Window) -> Bools:
 
 
 def is_stuck(window: Window, top_clock_mhz: Floats, steady_clock: Bools) -> Bools:
-    """Under full load at a clock so low that it takes no peers, history or reason to tell."""
+    """Under full load at a clock so low that it needs no peers, baseline or clock reason to show."""
     now = window.readings
     share_of_top = now.busy_clock_mhz / top_clock_mhz
     near_idle = now.highest_clock_mhz <= _IDLE_CLOCK_MHZ

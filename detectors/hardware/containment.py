@@ -23,7 +23,7 @@ class _Line(Struct, frozen=True):
 
 
 class Containment:
-    """It goes by node, since a line may come before the inventory that gives its GPU a slot."""
+    """Lines are kept by node, since a line may come before the inventory that gives its GPU a slot."""
 
     listens_to = (XidLogged, Rebooted, NodeRenamed, NodeRemoved)
 
@@ -63,8 +63,8 @@ class Containment:
     def excuse(self, gpu: GpuRef, errors: float, since_ms: float) -> bool:
         """Whether the driver's lines since then say that it contained so many errors. Each excuses once."""
         lines = self._lines.get(gpu.node, [])
-        told = [each for each in lines if each.logged_ms >= since_ms and may_be_same(gpu, each.gpu)]
-        if {each.is_contained for each in told} != {True} or errors > told[-1].errors_left:
+        logged = [each for each in lines if each.logged_ms >= since_ms and may_be_same(gpu, each.gpu)]
+        if {each.is_contained for each in logged} != {True} or errors > logged[-1].errors_left:
             return False
-        lines[lines.index(told[-1])] = replace(told[-1], errors_left=told[-1].errors_left - errors)
+        lines[lines.index(logged[-1])] = replace(logged[-1], errors_left=logged[-1].errors_left - errors)
         return True

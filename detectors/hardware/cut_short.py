@@ -1,4 +1,4 @@
-"""Reports a plain fault in a recording that ends before any hold does, as a snapshot always will."""
+"""Reports a plain fault in a recording that ends within the pending period, as a snapshot always will."""
 
 import dataclasses
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from detectors.windowed import WindowDetector
 
 
 class CutShortDetector(WindowDetector):
-    """Where the end cuts a suspicion short, the last window is judged once more with `_has_ended` set."""
+    """Where the end cuts a suspicion short, the last window is evaluated again with `_has_ended` set."""
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
@@ -21,7 +21,7 @@ class CutShortDetector(WindowDetector):
 
     @abstractmethod
     def _cut_short(self) -> Bools:
-        """The GPUs to report although their hold isn't up."""
+        """The GPUs to report although their pending period isn't over."""
 
     def observe(self, event: Event) -> Sequence[Finding]:
         if isinstance(event, WindowClosed):

@@ -11,7 +11,13 @@ from detectors.causes import near_on_node
 from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.cut_short import CutShortDetector
-from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
+from detectors.hardware.per_gpu import (
+    LOGGED_KINDS,
+    Description,
+    describe_each,
+    earlier_start_ms,
+    gravest_first,
+)
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
     CRITICAL,
@@ -120,7 +126,7 @@ class FabricErrors(CutShortDetector):
         self.cause[slots] = _NAMES.index(incident.cause) if incident.cause in _NAMES else 0
 
     def _cut_short(self) -> Bools:
-        """A snapshot ends before any hold does. A GPU that it never shows to be sound is reported anyway."""
+        """A snapshot ends within the pending period. A GPU that it never shows healthy is reported anyway."""
         cut_short: Bools = self.is_shown & _PASSES[self.cause] & ~self.was_sound
         return cut_short
 
@@ -206,7 +212,7 @@ class FabricErrors(CutShortDetector):
     def _explain(self, window: Window, settings: GpuSettings, case: Case) -> Explanation:
         works = self._works_anyway(window)
 
-        def tell(slot: int) -> Told:
+        def describe(slot: int) -> Description:
             cause = _CAUSES[self.cause[slot]]
             what, lasted_s = cause.what, self.shown_s[slot]
             if cause.passes and lasted_s:
@@ -214,13 +220,15 @@ class FabricErrors(CutShortDetector):
             if self.cause[slot] >= _NOT_JOINED and not works[slot]:
                 what += ", and CUDA can't start without it"
             if cause.passes and self._has_ended and lasted_s < settings.hold_s[slot]:
-                return Told(what, f"Look again in a few minutes, as this may pass by itself. {cause.action}")
-            return Told(what, cause.action)
+                return Description(
+                    what, f"Look again in a few minutes, as this may pass by itself. {cause.action}"
+                )
+            return Description(what, cause.action)
 
         slots = gravest_first(case, self.cause)
         lead = _CAUSES[self.cause[slots[0]]]
         return Explanation(
-            *tell_each(case, slots, self.cause, tell),
+            *describe_each(case, slots, self.cause, describe),
             blame=lead.blame,
             reference="the GPU's own account of its fabric",
             cause=lead.name,

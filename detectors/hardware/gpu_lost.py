@@ -87,13 +87,15 @@ class GpuLost(WindowDetector):
             return None
         # When no GPU of a node has readings, only the collector can say whether the GPUs are to blame.
         alone = self.was_read & (group_count(read, node_status.node) > 0)
-        told = node_status.gone | node_status.driver_down
+        is_reported = node_status.gone | node_status.driver_down
         # A row or two may simply have been dropped, unless the collector says why.
         hold_s = np.where(
-            told, settings.hold_s, np.fmax(settings.hold_s, _MISSED_SAMPLES * node_status.interval_ms / 1000)
+            is_reported,
+            settings.hold_s,
+            np.fmax(settings.hold_s, _MISSED_SAMPLES * node_status.interval_ms / 1000),
         )
         return Verdicts(
-            verdict_levels(unread & (alone | told), CRITICAL, read),
+            verdict_levels(unread & (alone | is_reported), CRITICAL, read),
             np.minimum(now.covered_s, hold_s / 2),
             PendingPolicy(
                 np.where(ended_gone, 0, hold_s), settings.clear_s, RESTARTS_WAIT, critical_after_s=0
@@ -132,7 +134,7 @@ def _explain(window: Window, case: Case) -> Explanation:
 
 
 class UnlistedGpu(UnlistedDetector):
-    """GPUs that were already broken when their node was first heard from."""
+    """GPUs that were already broken when their node first reported."""
 
     kind = GpuLost.kind
     other_name = "unlisted_gpu"

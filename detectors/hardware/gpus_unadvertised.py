@@ -14,7 +14,7 @@ from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import (
-    NOBODY,
+    NO_GPUS,
     WARNING,
     Case,
     PendingPolicy,
@@ -81,5 +81,5 @@ def _explain(window: Window, missing: Floats, case: Case) -> Explanation:
         cause="some unadvertised" if offered else "none advertised",
         facts={"gpus": present, "advertised_gpus": offered},
         evidence=[window.utilization_series(case.slots)],
-        culprits=NOBODY if offered else None,
+        culprits=NO_GPUS if offered else None,
     )

@@ -8,13 +8,13 @@ import numpy as np
 from msgspec import Meta
 
 from detectors.arrays.columns import Bools, Column, Floats, any_in_row, where_true
-from detectors.arrays.counters import add_to_spell, fade_in, rise, rise_took_s, total_of
+from detectors.arrays.counters import add_to_streak, fade_in, rise, rise_took_s, total_of
 from detectors.arrays.groups import GroupStats, group_count
 from detectors.baselines.table import Baselines
 from detectors.causes import near_on_node
 from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
-from detectors.hardware.per_gpu import Told, gravest_first, tell_each
+from detectors.hardware.per_gpu import Description, describe_each, gravest_first
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.verdicts import (
     INFO,
@@ -45,7 +45,7 @@ _IS_FLAPS = np.arange(5) >= _NVLINK_FLAPS
 _RESEAT = "Drain the node and have the card reseated; check the slot and the riser"
 _NVLINK = "Drain the node and reset its GPUs together (`{reset_all_gpus}`); contact the vendor if it returns"
 _CABLE = "Check the cable, the transceiver and the switch port (`ibstat`, `mlxlink`)"
-# The most telling first.
+# The most significant first.
 _ACTIONS = {
     "NVLink down": f"{_NVLINK}.",
     "port down": f"{_CABLE}, and keep multi-node jobs off this node meanwhile.",
@@ -113,8 +113,8 @@ class LinkErrors(WindowDetector):
     recent = Column(np.float64, 0, 5)
     quiet_s = Column(np.float32, np.inf, 5)
     read_ms = Column(np.float64, np.nan, 5)
-    spell_errors = Column(np.float64, 0, 5)
-    spell_s = Column(np.float64, 0, 5)
+    streak_errors = Column(np.float64, 0, 5)
+    streak_s = Column(np.float64, 0, 5)
     # For each state: its figure while it is faulty, and how long it has read just that.
     state = Column(np.float64, np.nan, _STATES)
     state_s = Column(np.float64, 0, _STATES)
@@ -151,7 +151,7 @@ class LinkErrors(WindowDetector):
         # Flaps are counted from the first, which is not yet a fault.
         goes_on = np.where(_IS_FLAPS, self.quiet_s < _FLAP_MEMORY_S / 2, too_fast)
         took_s = rise_took_s(counts, self.read_ms, now.covered_s[:, None], window)
-        add_to_spell(self.spell_errors, self.spell_s, risen, took_s, goes_on)
+        add_to_streak(self.streak_errors, self.streak_s, risen, took_s, goes_on)
 
         np.fmax(self.best_links, now.nvlinks_up, out=self.best_links, casting="same_kind")
         np.fmax(self.best_width, now.pcie_width, out=self.best_width, casting="same_kind")
@@ -159,8 +159,8 @@ class LinkErrors(WindowDetector):
         links_up = _links_up(window, full_links)
         width_under_load = np.where(now.busy_share > 0, now.pcie_width, np.nan)
         # A card that has fewer lanes than its neighbours by its make is not narrow.
-        usual_width = np.minimum(_most_have(self.best_width, window), lanes)
-        was_wider = width_under_load < np.fmax(self.best_width, usual_width)
+        typical_width = np.minimum(_most_have(self.best_width, window), lanes)
+        was_wider = width_under_load < np.fmax(self.best_width, typical_width)
         speed_under_load = np.where(now.busy_share >= _FULL_LOAD_SHARE, now.pcie_generation, np.nan)
         np.fmax(self.best_speed, now.pcie_generation, out=self.best_speed, casting="same_kind")
         ports = np.where(now.covered_s > 0, node_status.bad_ports, np.nan)
@@ -201,7 +201,7 @@ class LinkErrors(WindowDetector):
         )
 
     def _in_narrow_slot(self, width: Floats, max_width: Floats) -> Bools:
-        """Those with fewer lanes than they could use, unless such cards are often fitted that way."""
+        """GPUs with fewer lanes than they could use, unless such cards are often fitted that way."""
         is_narrow = width < max_width
         for slot in where_true(is_narrow & (width >= 8) & ~self.fits_eight_lanes).tolist():
             self.fits_eight_lanes[slot] = may_have_eight_lanes(self.cluster.gpu(slot).model)
@@ -238,7 +238,7 @@ class LinkErrors(WindowDetector):
         """What follows "has" in the sentence, and the figures in that."""
         number, cause = self.cause[slot], _CAUSES[self.cause[slot]]
         if cause in _COUNTERS:
-            errors, lasted_s = (each[slot, _COUNTERS[cause]] for each in (self.spell_errors, self.spell_s))
+            errors, lasted_s = (each[slot, _COUNTERS[cause]] for each in (self.streak_errors, self.streak_s))
             if cause.endswith("flaps"):
                 lost = "lost an NVLink" if cause == "NVLink flaps" else "dropped the link"
                 return f"{lost} {counted(int(errors), 'time')} in {duration(lasted_s)}", {
@@ -267,7 +267,7 @@ class LinkErrors(WindowDetector):
         }[cause]
 
     def _explain(self, window: Window, links: _Links, case: Case) -> Explanation:
-        def tell(slot: int) -> Told:
+        def describe(slot: int) -> Description:
             cause, subject = _CAUSES[self.cause[slot]], ""
             if cause.startswith("port"):
                 ports = case.notes.ports.get(cause, [])
@@ -275,12 +275,12 @@ class LinkErrors(WindowDetector):
                 subject += f" on {case.node} {'have' if len(ports) > 1 else 'has'}"
             may_be_the_slot = self.cause[slot] == _NARROW and not links.was_wider[slot]
             action = _NARROW_SLOT if may_be_the_slot else _ACTIONS[cause]
-            return Told(self._describe_link(links, slot)[0], action, subject)
+            return Description(self._describe_link(links, slot)[0], action, subject)
 
-        slots = gravest_first(case, -self.cause, self.spell_errors.max(axis=1))
+        slots = gravest_first(case, -self.cause, self.streak_errors.max(axis=1))
         lead = np.array(slots[:1])
         return Explanation(
-            *tell_each(case, slots, self.cause, tell),
+            *describe_each(case, slots, self.cause, describe),
             blame="hardware",
             reference="the link at its best, and the errors that a sound one may have",
             cause=_CAUSES[self.cause[slots[0]]],

@@ -32,7 +32,7 @@ from detectors.hardware.xid.recovery import (
     has_rebooted,
     is_readable,
     is_reallocated,
-    stand_ins,
+    representative_gpus,
 )
 from detectors.settings import DetectorSettings, Profile, Seconds
 from schemas.clock import to_ms
@@ -43,8 +43,8 @@ from schemas.vendors import NVIDIA
 
 KIND = "logged_fault"
 _DRILL = "/drill"
-_VERSION_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.family == VERSIONS}
-_START_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.family == START}
+_VERSION_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.group == VERSIONS}
+_START_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.group == START}
 _LINK_FAILED = LOGGED_FAULTS["fabric_link_failed"].cause
 _FABRIC_VERSION = LOGGED_FAULTS["fabric_manager_version"].cause
 
@@ -58,7 +58,7 @@ class LoggedFaultSettings(DetectorSettings, frozen=True):
 
 def subject_of(node: str, line: LoggedFault) -> str:
     # Whatever people did about a drill must not cover a real fault.
-    return f"{KIND}:{node}/{LOGGED_FAULTS[line.kind].family}{_DRILL * line.injected}"
+    return f"{KIND}:{node}/{LOGGED_FAULTS[line.kind].group}{_DRILL * line.injected}"
 
 
 def is_logged_drill(incident: Incident) -> bool:
@@ -82,7 +82,7 @@ def is_one_fault(pair: Pair) -> bool:
 
 
 class LoggedFaults(Detector):
-    """It keeps no state: an open incident has each GPU's fault."""
+    """The detector keeps no state: an open incident has each GPU's fault."""
 
     kind = KIND
     settings = LoggedFaultSettings
@@ -174,7 +174,7 @@ class LoggedFaults(Detector):
 
     def _review(self, incident: Incident, event: NodeEvent) -> Finding | None:
         node, profile = event.node, self._profile(event.node, None)
-        restated = Firing(
+        unchanged = Firing(
             subject=incident.subject,
             explanation=_as_explained(incident),
             severity=incident.severity,
@@ -190,10 +190,10 @@ class LoggedFaults(Detector):
                         for each in _open_faults(incident)
                     ]
                     severity = BY_CAUSE[incident.cause or ""].severity
-                    return dataclasses.replace(restated, severity=severity, faults=faults)
+                    return dataclasses.replace(unchanged, severity=severity, faults=faults)
             # After a cold start, a line may come before the node has said which boot it is in.
             case Rebooted() if incident.boot_id is None and not node.has_only_a_log:
-                return dataclasses.replace(restated, boot_id=node.boot_id, is_present=False)
+                return dataclasses.replace(unchanged, boot_id=node.boot_id, is_present=False)
             # A saved log has no samples, so a boot is all the evidence that there will ever be.
             case Rebooted() if node.has_only_a_log and has_rebooted(incident, node):
                 return Cleared(subject=incident.subject, resolution="rebooted")
@@ -217,7 +217,7 @@ class LoggedFaults(Detector):
         model = next(iter(node.gpus.values())).model
         down: dict[GpuRef | None, str] = {}
         for device, fault in faults.items():
-            gpus = stand_ins(node, device)
+            gpus = representative_gpus(node, device)
             if fault.severity is Severity.CRITICAL and not repairs[device]:
                 idle = [gpu for gpu in gpus if not now.working[gpu.slot]][: 1 if device else None]
                 down |= {gpu.ref: gpu.model for gpu in idle} if gpus else {device: model}
@@ -235,7 +235,7 @@ def _repair(
     """What shows the GPU, or else the node, to be healthy again, if anything does."""
     if device and is_replaced(node, device):
         return "replaced"
-    entry, now, gpus = BY_CAUSE[fault.cause or ""], event.window.readings, stand_ins(node, device)
+    entry, now, gpus = BY_CAUSE[fault.cause or ""], event.window.readings, representative_gpus(node, device)
     last_ms, rebooted = _last_ms(incident), has_rebooted(incident, node)
     since_ms = max(last_ms, node.booted_ms or 0)
     if not is_readable(device, node, event.window) or any(now.first_ms[gpu.slot] <= since_ms for gpu in gpus):
@@ -247,11 +247,11 @@ def _repair(
     if event.at_ms < _quiet_at_ms(incident):
         return None
     if entry.proof is Proof.READABLE:
-        # The other GPUs' readings can't speak for one that the driver doesn't list.
+        # The other GPUs' readings say nothing of a GPU that the driver doesn't list.
         return "rebooted" if rebooted else None
     works = [now.working[gpu.slot] and is_reallocated(gpu, last_ms, incident, node) for gpu in gpus]
     # One new program that starts shows that the versions match.
-    is_proven = entry.proof is Proof.QUIET or (any(works) if entry.family == VERSIONS else all(works))
+    is_proven = entry.proof is Proof.QUIET or (any(works) if entry.group == VERSIONS else all(works))
     return "recovered" if is_proven else None
 
 

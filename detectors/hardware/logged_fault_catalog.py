@@ -23,8 +23,8 @@ class Proof(Enum):
 
 
 class Entry(NamedTuple):
-    # The faults of one family on one node are one incident.
-    family: str
+    # The faults of one group on one node are one incident.
+    group: str
     cause: str
     severity: Severity
     blame: Blame
@@ -42,7 +42,7 @@ REBOOT_FOR_MISMATCH = (
 )
 _RESTART_FABRIC_MANAGER = "restart Fabric Manager (its systemd unit, or the GPU Operator's driver pod)"
 
-# Within a family, an earlier entry explains a later one.
+# Within a group, an earlier entry explains a later one.
 LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
     "driver_unfit": Entry(
         START,

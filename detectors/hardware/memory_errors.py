@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detectors.arrays.columns import Column, Floats, Ints, where_true
-from detectors.arrays.counters import add_to_spell, fade_in, rise, rise_took_s
+from detectors.arrays.counters import add_to_streak, fade_in, rise, rise_took_s
 from detectors.arrays.state import Section, nest, unnest
 from detectors.baselines.table import Baselines
 from detectors.causes import FRESH, near_on_gpu
@@ -15,7 +15,7 @@ from detectors.cluster import Cluster, GpuSettings
 from detectors.events import Event, Rebooted
 from detectors.findings import Explanation, Finding
 from detectors.hardware.containment import ERRORS_PER_XID, Containment
-from detectors.hardware.per_gpu import Told, earlier_start_ms, gravest_first, tell_each
+from detectors.hardware.per_gpu import Description, describe_each, earlier_start_ms, gravest_first
 from detectors.settings import DetectorSettings, Positive, Seconds
 from detectors.verdicts import CRITICAL, WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import HISTORY_WINDOWS, Window
@@ -126,8 +126,8 @@ class MemoryErrors(WindowDetector):
     # Since the GPU was last reset: those that were there at the first reading, and those that came later.
     earlier_uncorrected = Column(np.float64)
     new_uncorrected = Column(np.float64)
-    # Those of the last window that wait for an Xid 94, which can come just after the count.
-    held_uncorrected = Column(np.float64)
+    # The last window's errors, which wait for an Xid 94, which can come just after the count.
+    deferred_uncorrected = Column(np.float64)
     last_corrected = Column(np.float64, np.nan)
     corrected_read_ms = Column(np.float64, np.nan)
     recent_corrected = Column(np.float64)
@@ -150,9 +150,9 @@ class MemoryErrors(WindowDetector):
     def recall(self, slots: list[int], incident: Incident) -> None:
         for slot in slots:
             gpu = self.cluster.gpu(slot).ref
-            told = next((each for each in incident.faults if each.is_on(gpu.node, gpu)), incident)
-            self.new_uncorrected[slot] = told.facts.get("new_uncorrected_errors", 0)
-            self.worst[slot] = _NAMES.index(told.cause) if told.cause in _NAMES else 0
+            fault = next((each for each in incident.faults if each.is_on(gpu.node, gpu)), incident)
+            self.new_uncorrected[slot] = fault.facts.get("new_uncorrected_errors", 0)
+            self.worst[slot] = _NAMES.index(fault.cause) if fault.cause in _NAMES else 0
 
     def observe(self, event: Event) -> Sequence[Finding]:
         self._containment.observe(event)
@@ -164,7 +164,7 @@ class MemoryErrors(WindowDetector):
         return super().observe(event)
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not (window.has(*_METRICS) or np.count_nonzero(self.held_uncorrected)):
+        if not (window.has(*_METRICS) or np.count_nonzero(self.deferred_uncorrected)):
             return None
         now = window.readings
         count, uncorrected = self._count_uncorrected(window)
@@ -172,14 +172,14 @@ class MemoryErrors(WindowDetector):
         fade_in(self.recent_corrected, corrected, now.covered_s, _RATE_MEMORY_S)
         is_fast = self.recent_corrected * 60 / _RATE_MEMORY_S >= settings.corrected_per_min
         took_s = rise_took_s(now.ecc_corrected, self.corrected_read_ms, now.covered_s, window)
-        add_to_spell(self.storm_errors, self.storm_s, corrected, took_s, is_fast)
+        add_to_streak(self.storm_errors, self.storm_s, corrected, took_s, is_fast)
         window.write(self.new_errors, np.fmax(corrected, uncorrected))
 
         # A row for each cause: above zero where it shows, and NaN where its metric is missing.
         signs = np.array(
             [
                 self.earlier_uncorrected + 0 * now.ecc_uncorrected,
-                # One burst, however large, is over before the hold is.
+                # One burst, however large, is over within the pending period.
                 (is_fast & (corrected > 0)) + 0 * now.ecc_corrected,
                 *(now.repair_pending, now.retirement_pending, now.remap_pending),
                 self.new_uncorrected + 0 * count,
@@ -210,7 +210,7 @@ class MemoryErrors(WindowDetector):
         )
 
     def _count_uncorrected(self, window: Window) -> tuple[Floats, Floats]:
-        """Returns each GPU's count, and its rise. Errors that the driver contained are the Xid's to tell."""
+        """Returns each GPU's count, and its rise. Contained errors are left to the Xid detector."""
         now = window.readings
         volatile, is_first = now.ecc_uncorrected, np.isnan(self.last_volatile)
         # After a cold start there is no last reading, but a counter below our own count was reset too.
@@ -228,20 +228,20 @@ class MemoryErrors(WindowDetector):
         count = np.where(has_volatile, volatile, now.ecc_aggregate_uncorrected)
         risen = np.where(has_volatile, risen, aggregate_rise)
         took_s = rise_took_s(count, self.uncorrected_read_ms, now.covered_s, window)
-        for slot in where_true((risen > 0) | (self.held_uncorrected > 0)).tolist():
-            held, self.held_uncorrected[slot] = self.held_uncorrected[slot], 0
-            errors = float(held + np.nan_to_num(risen[slot]))
+        for slot in where_true((risen > 0) | (self.deferred_uncorrected > 0)).tolist():
+            deferred, self.deferred_uncorrected[slot] = self.deferred_uncorrected[slot], 0
+            errors = float(deferred + np.nan_to_num(risen[slot]))
             since_ms = window.end_ms - 1000 * (np.nan_to_num(took_s[slot]) + FRESH.total_seconds())
             if self._containment.excuse(self.cluster.gpu(slot).ref, errors, since_ms):
                 continue
-            is_first_rise = not (held or self.new_uncorrected[slot] or was_reset[slot])
-            # Only later samples make sure that there is another window in which to tell of them.
+            is_first_rise = not (deferred or self.new_uncorrected[slot] or was_reset[slot])
+            # Only later samples make sure that there is another window in which to report them.
             if (
                 is_first_rise
                 and errors <= ERRORS_PER_XID
                 and window.node_status.heard_ms[slot] >= window.end_ms
             ):
-                self.held_uncorrected[slot] = errors
+                self.deferred_uncorrected[slot] = errors
             else:
                 self.new_uncorrected[slot] += errors
                 count[slot] = np.fmax(count[slot], errors)
@@ -250,7 +250,7 @@ class MemoryErrors(WindowDetector):
     def _explain(self, window: Window, fault: Ints, case: Case) -> Explanation:
         per_min = 60 * self.storm_errors / np.maximum(self.storm_s, 1e-3)
 
-        def tell(slot: int) -> Told:
+        def describe(slot: int) -> Description:
             cause = _CAUSES[fault[slot]]
             what = cause.what.format(
                 earlier=counted(int(self.earlier_uncorrected[slot]), "uncorrectable memory error"),
@@ -260,7 +260,7 @@ class MemoryErrors(WindowDetector):
                 lasted=duration(self.storm_s[slot]),
             )
             has_checkpoints = fault[slot] == _UNCORRECTED and not window.placement.serving[slot]
-            return Told(
+            return Description(
                 what,
                 cause.action + " Restart any training from an earlier checkpoint." * int(has_checkpoints),
             )
@@ -268,7 +268,7 @@ class MemoryErrors(WindowDetector):
         slots = gravest_first(case, fault, np.where(fault == _STORM, per_min, self.new_uncorrected))
         slot = slots[0]
         return Explanation(
-            *tell_each(case, slots, fault, tell),
+            *describe_each(case, slots, fault, describe),
             blame="hardware",
             reference="its own counters when they were last read",
             cause=_NAMES[fault[slot]],

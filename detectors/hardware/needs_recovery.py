@@ -11,7 +11,13 @@ from detectors.causes import Pair, broke_node, near_on_gpu
 from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
 from detectors.hardware.cut_short import CutShortDetector
-from detectors.hardware.per_gpu import LOGGED_KINDS, Told, earlier_start_ms, gravest_first, tell_each
+from detectors.hardware.per_gpu import (
+    LOGGED_KINDS,
+    Description,
+    describe_each,
+    earlier_start_ms,
+    gravest_first,
+)
 from detectors.hardware.xid.catalog import RECOVERY_ACTIONS, Remedy
 from detectors.hardware.xid.lines import ACTIONS
 from detectors.settings import DetectorSettings, Seconds
@@ -96,13 +102,15 @@ class NeedsRecovery(CutShortDetector):
         return np.where(self.is_waiting, _LOST_WITHIN_S + _LOST_WITHIN_SAMPLES * interval_s, 0)
 
     def _explain(self, window: Window, remedies: Ints, case: Case) -> Explanation:
-        def tell(slot: int) -> Told:
+        def describe(slot: int) -> Description:
             remedy = Remedy(remedies[slot])
-            return Told(f"a fault for which the driver asks for {_REQUESTS[remedy][1]}", _ACTIONS[remedy])
+            return Description(
+                f"a fault for which the driver asks for {_REQUESTS[remedy][1]}", _ACTIONS[remedy]
+            )
 
         slots = gravest_first(case, remedies)
         return Explanation(
-            *tell_each(case, slots, remedies, tell),
+            *describe_each(case, slots, remedies, describe),
             blame="driver",
             reference="the driver's own recovery action",
             cause=_REQUESTS[Remedy(remedies[slots[0]])][0],

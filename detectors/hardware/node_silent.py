@@ -16,7 +16,7 @@ from detectors.hardware.unlisted import UnlistedDetector
 from detectors.settings import DetectorSettings, Profile, Seconds
 from detectors.verdicts import (
     CRITICAL,
-    NOBODY,
+    NO_GPUS,
     WARNING,
     Case,
     PendingPolicy,
@@ -39,7 +39,7 @@ _NO_LIBRARY = (
 
 
 class NodeSilentSettings(DetectorSettings, frozen=True):
-    # Short of a hang's hold, so that the page names the node that died and not the job that it stalled.
+    # Less than a hang's `hold_s`, so that the page names the node that died and not the job that it stalled.
     hold_s: Seconds = 240
     """The silence that counts, and never less than three samples."""
     unused_hold_s: Seconds = 600
@@ -67,7 +67,7 @@ class NodeSilent(WindowDetector):
         gap_ms = window.end_ms - window.length_s * 1000 - window.previous_end_ms
         restarted = gap_ms > np.maximum(_LOG_GAP_MS, 2 * node_status.interval_ms)
         self.excused_ms[restarted] = window.end_ms
-        # A collector that can't reach its exporter still sends, but has nothing to tell.
+        # A collector that can't reach its exporter still sends, but has no readings.
         np.fmax(
             self.excused_ms,
             np.where(node_status.exporter_down, np.nan, node_status.heard_ms),
@@ -156,6 +156,6 @@ def _explain(window: Window, silent_s: Floats, case: Case) -> Explanation:
         facts={"silent_s": silent_s[slot]},
         evidence=[window.utilization_series(case.slots)],
         started_ms=window.end_ms - int(silent_s[slot] * 1000),
-        culprits=NOBODY,
+        culprits=NO_GPUS,
         blocks_job=cause == "node down",
     )

@@ -1,4 +1,4 @@
-"""Hot for long, or climbing, against the device's own limit."""
+"""A GPU is hot for long, or keeps heating up, against the device's own limit."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass

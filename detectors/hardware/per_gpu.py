@@ -1,4 +1,4 @@
-"""Tells of a node's faults so that each GPU keeps its own cause, figures and remedy."""
+"""Describes a node's faults so that each GPU keeps its own cause, figures and remedy."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from schemas.text import listed
 LOGGED_KINDS = ("xid", "logged_fault")
 
 
-class Told(NamedTuple):
+class Description(NamedTuple):
     # Follows "GPU 0 on a has", and "GPUs 0 and 1 on a have".
     what: str
     # A template for `Vendor.advise`.
@@ -32,24 +32,26 @@ def gravest_first(case: Case, ranks: Ints, sizes: Floats | None = None) -> list[
     return slots
 
 
-def tell_each(case: Case, slots: list[int], causes: Ints, tell: Callable[[int], Told]) -> tuple[str, str]:
+def describe_each(
+    case: Case, slots: list[int], causes: Ints, describe: Callable[[int], Description]
+) -> tuple[str, str]:
     """The summary and the action. A sentence names only the GPUs that all of its words are true of."""
-    told, sentences = {slot: tell(slot) for slot in slots}, []
+    described, sentences = {slot: describe(slot) for slot in slots}, []
     for cause in dict.fromkeys(causes[slots].tolist()):
         own = [slot for slot in slots if causes[slot] == cause]
-        lead = told[own[0]]
-        alike = _refs(case, [slot for slot in own if told[slot].what == lead.what])
+        lead = described[own[0]]
+        alike = _refs(case, [slot for slot in own if described[slot].what == lead.what])
         sentences.append(f"{lead.subject or _have(alike)} {lead.what}.")
-        others = _refs(case, [slot for slot in own if told[slot].what != lead.what])
+        others = _refs(case, [slot for slot in own if described[slot].what != lead.what])
         if others and not lead.subject:
             sentences.append(f"{_have(others)} the same fault.")
-    actions = dict.fromkeys(each.action for each in told.values())
+    actions = dict.fromkeys(each.action for each in described.values())
     remedies = []
     for action in actions:
-        own = [slot for slot in slots if told[slot].action == action]
+        own = [slot for slot in slots if described[slot].action == action]
         gpus = _refs(case, own)
         labels = f"GPU{'s' * (len(gpus) > 1)} {listed([gpu.label for gpu in gpus], 8)}"
-        whose = f"{'The node' if told[own[0]].subject else labels}: " if len(actions) > 1 else ""
+        whose = f"{'The node' if described[own[0]].subject else labels}: " if len(actions) > 1 else ""
         remedies.append(whose + case.advise(action, gpus))
     return " ".join(sentences), " ".join(remedies)
 
@@ -63,7 +65,7 @@ def _have(gpus: Sequence[GpuRef]) -> str:
 
 
 def earlier_start_ms(cluster: Cluster, case: Case, was_sound: Bools, or_on_node: bool = False) -> int | None:
-    """A fault that was there at the first reading began with the GPU's unmended one in the log, if any.
+    """A fault that was there at the first reading began with the GPU's unrepaired fault in the log, if any.
 
     With `or_on_node`, a logged fault of the node as a whole counts too.
     """

@@ -90,7 +90,7 @@ class PastFault(Struct, frozen=True):
     failing: str | None = None
 
 
-class Ending(Struct, frozen=True, array_like=True):
+class PodExit(Struct, frozen=True, array_like=True):
     """How a pod on the node ended."""
 
     at_ms: int
@@ -98,22 +98,22 @@ class Ending(Struct, frozen=True, array_like=True):
     failed: bool
 
 
-class Offence(NamedTuple):
+class Pattern(NamedTuple):
     faults: list[PastFault]
-    # None where it is the node that they have in common.
+    # None where the faults have only their node in common.
     gpu: GpuRef | None
     failing: str | None = None
 
 
-class Record(Struct):
+class NodeHistory(Struct):
     """What has gone wrong on one node lately."""
 
     faults: list[PastFault] = []
-    endings: list[Ending] = []
+    endings: list[PodExit] = []
 
 
-def _is_part_of_it(pair: Pair) -> bool:
-    """The alert stands for the fault that completes the pattern, and for later ones that aren't critical."""
+def _is_part_of_pattern(pair: Pair) -> bool:
+    """The alert inhibits the fault that completes the pattern, and later faults that aren't critical."""
     fault, pattern = pair.symptom, pair.cause
     is_breakdown = fault.severity is Severity.CRITICAL and pair.onset > pattern.opened_at + FRESH
     return _is_fault(fault) and not is_breakdown and (pair.same_gpu() if pattern.gpus else pair.same_node())
@@ -124,19 +124,19 @@ class RepeatOffender(Detector):
     settings = RepeatOffenderSettings
     listens_to = (TroubleSeen, FoundFleetWide, ObjectChanged, InventoryChanged, NodeRemoved, NodeRenamed)
     noun = "repeated faults"
-    explains = _is_part_of_it
+    explains = _is_part_of_pattern
     precedence = 10
     finds_hardware_faults = is_persistent = True
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        self._records: dict[str, Record] = {}
+        self._histories: dict[str, NodeHistory] = {}
 
     def save(self) -> Section:
-        return to_section(self._records)
+        return to_section(self._histories)
 
     def restore(self, saved: Section) -> bool:
-        self._records = (found := from_section(saved, dict[str, Record])) or {}
+        self._histories = (found := from_section(saved, dict[str, NodeHistory])) or {}
         return found is not None
 
     @classmethod
@@ -151,19 +151,19 @@ class RepeatOffender(Detector):
             case TroubleSeen():
                 return self._note_fault(event.incident, event.at_ms)
             case FoundFleetWide():
-                self._pardon(event.incident)
+                self._forget_fleet_wide(event.incident)
             case ObjectChanged(before=Pod() as before, after=Pod() as after) if before.uid == after.uid:
                 return self._note_pod(before, after, event.at_ms)
             case InventoryChanged():
                 return self._forget_replaced(event.node)
-            case NodeRenamed() if record := self._records.pop(event.old, None):
-                record.faults = [
+            case NodeRenamed() if history := self._histories.pop(event.old, None):
+                history.faults = [
                     replace(each, gpus=tuple(replace(gpu, node=event.new) for gpu in each.gpus))
-                    for each in record.faults
+                    for each in history.faults
                 ]
-                self._records[event.new] = record
+                self._histories[event.new] = history
             case NodeRemoved():
-                self._records.pop(event.node.name, None)
+                self._histories.pop(event.node.name, None)
                 incidents = self.cluster.incidents_on(self.kind, event.node.name)
                 return [Cleared(subject=each.subject, resolution="node_removed") for each in incidents]
         return ()
@@ -173,40 +173,43 @@ class RepeatOffender(Detector):
             return []
         if (node := self.cluster.node(incident.nodes[0])) is None:
             return []
-        record, profile = self._records.setdefault(node.name, Record()), self._profile(node)
+        history, profile = self._histories.setdefault(node.name, NodeHistory()), self._profile(node)
         fault, settings = _as_fault(incident, node.name), profile.of(RepeatOffenderSettings)
-        if any(each.incident_id == incident.id or _is_echo(fault, each) for each in record.faults):
+        if any(each.incident_id == incident.id or _is_duplicate(fault, each) for each in history.faults):
             return []
-        recent = [each for each in record.faults if at_ms - each.at_ms <= 1000 * settings.within_s]
-        record.faults = [*recent, fault][-_MAX_FAULTS:]
-        return self._report(node, _offence_in(record.faults, settings), profile)
+        recent = [each for each in history.faults if at_ms - each.at_ms <= 1000 * settings.within_s]
+        history.faults = [*recent, fault][-_MAX_FAULTS:]
+        return self._report(node, _pattern_in(history.faults, settings), profile)
 
-    def _pardon(self, incident: Incident) -> None:
+    def _forget_fleet_wide(self, incident: Incident) -> None:
         """A fault on many nodes at once is no mark against any one of them."""
         for node in incident.nodes:
-            if record := self._records.get(node):
+            if history := self._histories.get(node):
                 at_ms = _as_fault(incident, node).at_ms
-                record.faults = [each for each in record.faults if abs(each.at_ms - at_ms) >= ONE_FAULT_MS]
+                history.faults = [each for each in history.faults if abs(each.at_ms - at_ms) >= ONE_FAULT_MS]
 
     def _note_pod(self, before: Pod, after: Pod, at_ms: int) -> list[Finding]:
         node, failed = self.cluster.node(after.node), pod_failure(before, after) is not None
         if not (node and after.state == "finished" != before.state and (failed or after.exit_code == 0)):
             return []
-        record, profile = self._records.setdefault(node.name, Record()), self._profile(node)
+        history, profile = self._histories.setdefault(node.name, NodeHistory()), self._profile(node)
         # Where the node's faults already show what is wrong, the pods that they kill add nothing.
-        if failed and any(at_ms - each.at_ms < ONE_FAULT_MS for each in record.faults):
+        if failed and any(at_ms - each.at_ms < ONE_FAULT_MS for each in history.faults):
             return []
         settings = profile.of(RepeatOffenderSettings)
-        recent = [each for each in record.endings if at_ms - each.at_ms <= 1000 * settings.within_s]
-        ending = Ending(at_ms, qualified(after.namespace, after.workload), failed)
-        record.endings = [*recent, ending][-_MAX_ENDINGS:]
-        if not (failed and _unlucky_streak(record.endings, settings)):
+        recent = [each for each in history.endings if at_ms - each.at_ms <= 1000 * settings.within_s]
+        ending = PodExit(at_ms, qualified(after.namespace, after.workload), failed)
+        history.endings = [*recent, ending][-_MAX_ENDINGS:]
+        if not (failed and _failure_streak(history.endings, settings)):
             return []
         others = [
-            each.failed for other in self._records.values() if other is not record for each in other.endings
+            each.failed
+            for other in self._histories.values()
+            if other is not history
+            for each in other.endings
         ]
         share = (sum(others) + 1) / (len(others) + 4)
-        return self._report(node, _offence_in_streak(record.endings, share, settings), profile)
+        return self._report(node, _pattern_in_streak(history.endings, share, settings), profile)
 
     def _forget_replaced(self, node: Node) -> list[Finding]:
         """A new card starts with a clean record."""
@@ -215,8 +218,8 @@ class RepeatOffender(Detector):
         def is_gone(gpus: Sequence[GpuRef]) -> bool:
             return any(gpu.uuid and gpu.uuid not in uuids for gpu in gpus)
 
-        if record := self._records.get(node.name):
-            record.faults = [each for each in record.faults if not is_gone(each.gpus)]
+        if history := self._histories.get(node.name):
+            history.faults = [each for each in history.faults if not is_gone(each.gpus)]
         incidents = self.cluster.incidents_on(self.kind, node.name) if any(uuids) else ()
         return [
             Cleared(subject=each.subject, resolution="replaced") for each in incidents if is_gone(each.gpus)
@@ -225,17 +228,17 @@ class RepeatOffender(Detector):
     def _profile(self, node: Node) -> Profile:
         return self.cluster.overrides.profile_for(model_on(node), ())
 
-    def _report(self, node: Node, offence: Offence | None, profile: Profile) -> list[Finding]:
-        if offence is None or profile.of(RepeatOffenderSettings).severity == "off":
+    def _report(self, node: Node, pattern: Pattern | None, profile: Profile) -> list[Finding]:
+        if pattern is None or profile.of(RepeatOffenderSettings).severity == "off":
             return []
-        subject = f"{node.name}/{offence.gpu.label}" if offence.gpu else node.name
+        subject = f"{node.name}/{pattern.gpu.label}" if pattern.gpu else node.name
         # A node that has been named needs no second alert for one of its GPUs, nor the reverse.
         incidents = self.cluster.incidents_on(self.kind, node.name)
         known = (
-            each.subject for each in incidents if subject == each.subject or not (each.gpus and offence.gpu)
+            each.subject for each in incidents if subject == each.subject or not (each.gpus and pattern.gpu)
         )
-        explanation = _explain(offence, node.name, vendor_of(model_on(node)))
-        started_ms = offence.faults[0].at_ms
+        explanation = _explain(pattern, node.name, vendor_of(model_on(node)))
+        started_ms = pattern.faults[0].at_ms
         firing = Firing(
             subject=next(known, subject),
             explanation=explanation,
@@ -243,13 +246,13 @@ class RepeatOffender(Detector):
             profile=profile,
             started_ms=started_ms,
             nodes=(node.name,),
-            gpus=(offence.gpu,) if offence.gpu else (),
-            faults=[GpuFault(node.name, offence.gpu, Severity.WARNING, explanation, started_ms)],
+            gpus=(pattern.gpu,) if pattern.gpu else (),
+            faults=[GpuFault(node.name, pattern.gpu, Severity.WARNING, explanation, started_ms)],
         )
         return [firing]
 
 
-def _is_echo(fault: PastFault, earlier: PastFault) -> bool:
+def _is_duplicate(fault: PastFault, earlier: PastFault) -> bool:
     other_job = fault.workload and earlier.workload and fault.workload != earlier.workload
     again = other_job and fault.label == earlier.label and fault.gpus == earlier.gpus
     return abs(fault.at_ms - earlier.at_ms) < ONE_FAULT_MS and not again
@@ -262,7 +265,7 @@ def _by_day(faults: list[PastFault]) -> Series:
 
 
 def _is_fault(incident: Incident) -> bool:
-    # Wrong versions and a stopped service are mended by whoever runs the node, and not by the vendor.
+    # Wrong versions and a stopped service are fixed by whoever runs the node, and not by the vendor.
     blames = ("hardware",) if incident.kind == "logged_fault" else ("hardware", "driver")
     suspect = incident.blame in blames or incident.cause in _AMBIGUOUS
     drill = any(line.injected for line in incident.xids)
@@ -270,7 +273,7 @@ def _is_fault(incident: Incident) -> bool:
 
 
 def failing_part(incident: Incident) -> str | None:
-    """Its key in `_FAILING_PARTS`, for a fault that no workload can cause."""
+    """The key in `_FAILING_PARTS`, for a fault that no workload can cause."""
     if incident.kind == "memory_errors":
         return FAILING_MEMORY if incident.severity is Severity.CRITICAL else None
     if incident.cause in _MEMORY_XIDS:
@@ -293,24 +296,24 @@ def _as_fault(incident: Incident, node: str) -> PastFault:
     )
 
 
-def _offence_in(faults: Sequence[PastFault], settings: RepeatOffenderSettings) -> Offence | None:
+def _pattern_in(faults: Sequence[PastFault], settings: RepeatOffenderSettings) -> Pattern | None:
     """Whether the last fault makes a pattern."""
     for gpu in faults[-1].gpus if len(faults[-1].gpus) == 1 else ():
         own = [each for each in faults if len(each.gpus) == 1 and each.gpus[0].is_same(gpu)]
         failing = faults[-1].failing
         if failing and len(alike := [each for each in own if each.failing == failing]) >= settings.faults:
-            return Offence(alike, gpu, failing)
+            return Pattern(alike, gpu, failing)
         certain = sum(not each.ambiguous for each in own)
         programs = len({each.workload for each in own if each.ambiguous and each.workload})
         if certain + programs >= settings.faults and _workloads(own) > 1:
-            return Offence(own, gpu)
+            return Pattern(own, gpu)
     certain_faults = [each for each in faults if not each.ambiguous]
     if len(certain_faults) > settings.faults and _workloads(certain_faults) > 1 and not faults[-1].ambiguous:
-        return Offence(certain_faults, None)
+        return Pattern(certain_faults, None)
     return None
 
 
-def _unlucky_streak(endings: Sequence[Ending], settings: RepeatOffenderSettings) -> list[Ending]:
+def _failure_streak(endings: Sequence[PodExit], settings: RepeatOffenderSettings) -> list[PodExit]:
     """The shortest run of latest endings in which enough workloads failed; empty if there is none."""
     for start in reversed(range(len(endings))):
         if len({each.workload for each in endings[start:] if each.failed}) > settings.faults:
@@ -318,16 +321,16 @@ def _unlucky_streak(endings: Sequence[Ending], settings: RepeatOffenderSettings)
     return []
 
 
-def _offence_in_streak(
-    endings: Sequence[Ending], failed_share: float, settings: RepeatOffenderSettings
-) -> Offence | None:
+def _pattern_in_streak(
+    endings: Sequence[PodExit], failed_share: float, settings: RepeatOffenderSettings
+) -> Pattern | None:
     """Jobs fail everywhere for reasons of their own, so it must be far beyond the other nodes' share."""
-    share, shortest = max(failed_share, _LEAST_FAILED_SHARE), len(_unlucky_streak(endings, settings))
+    share, shortest = max(failed_share, _LEAST_FAILED_SHARE), len(_failure_streak(endings, settings))
     for count in range(shortest, len(endings) + 1) if shortest else ():
         failed = [each for each in endings[-count:] if each.failed]
         least = len({each.workload for each in failed})
         if _chance_of_failures(least, count, share) < _CHANCE:
-            return Offence(
+            return Pattern(
                 [PastFault("", each.at_ms, "failed pods", (), each.workload, False) for each in failed], None
             )
     return None
@@ -345,8 +348,8 @@ def _workloads(faults: Sequence[PastFault]) -> int:
     return len({each.workload for each in faults if each.workload})
 
 
-def _explain(offence: Offence, node: str, vendor: Vendor) -> Explanation:
-    faults, gpu, failing = offence
+def _explain(pattern: Pattern, node: str, vendor: Vendor) -> Explanation:
+    faults, gpu, failing = pattern
     labels = listed(list(dict.fromkeys(each.label for each in faults)))
     what = name_gpus([gpu]) if gpu else node
     lasted = duration((faults[-1].at_ms - faults[0].at_ms) / 1000)

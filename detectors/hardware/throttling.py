@@ -1,4 +1,4 @@
-"""Busy but clocked low, against the job's other GPUs, its own history or the device's top clock."""
+"""A busy GPU's clock is low, against the job's other GPUs, its baseline or the device's top clock."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Floats, Ints
 from detectors.arrays.groups import GroupStats, share_of_job_loss
-from detectors.arrays.period_sums import Partly
+from detectors.arrays.period_sums import Weighted
 from detectors.baselines.table import Baselines, Quantity
 from detectors.causes import (
     broke_gpu,
@@ -111,7 +111,7 @@ class Throttling(CutShortDetector):
     ran_free = Column(np.bool_)
     # With no baseline learned, a working clock is all that can show such a GPU to have recovered.
     was_stuck = Column(np.bool_)
-    below_usual_s = Column(np.float32)
+    below_baseline_s = Column(np.float32)
     # How long it has worked in hardware slowdown, and whether it has ever worked without.
     slowdown_s = Column(np.float32)
     was_sound = Column(np.bool_)
@@ -160,15 +160,15 @@ class Throttling(CutShortDetector):
         stuck = is_stuck(window, self.top_clock_mhz, self.steady_s > 0)
         self.was_stuck[stuck] = True
         peers = self._against_peers(window, settings, flagged)
-        usual = self._against_usual(window, settings, baselines, flagged)
-        device = self._against_device(window, settings, flagged & np.isnan(usual.clock_mhz), stuck)
+        baseline = self._against_baseline(window, settings, baselines, flagged)
+        device = self._against_device(window, settings, flagged & np.isnan(baseline.clock_mhz), stuck)
         its_class = self._against_class(window, baselines)
-        comparisons = (peers, usual, device, its_class)
+        comparisons = (peers, baseline, device, its_class)
 
         at_work = (now.busy_share >= _MIN_BUSY_SHARE) & (window.placement.run >= 0)
-        certain = peers.suspect | usual.suspect | device.suspect
+        certain = peers.suspect | baseline.suspect | device.suspect
         suspect = (certain | its_class.suspect) & at_work
-        healthy = self._learn(window, settings, baselines, usual, faulty=flagged | peers.suspect | stuck)
+        healthy = self._learn(window, settings, baselines, baseline, faulty=flagged | peers.suspect | stuck)
         classes, typical = window.placement.class_baseline, healthy & ~its_class.suspect
         baselines.learn(Quantity.busy_clock_mhz, classes, now.busy_clock_mhz, now.covered_s, typical)
         if self.is_quiet(suspect):
@@ -177,7 +177,7 @@ class Throttling(CutShortDetector):
         for each in reversed(comparisons):
             np.fmax(each.shortfall, 0, out=shortfall, where=each.suspect)
         by_reasons_alone = np.isnan(self.steady_clock_mhz) & ~np.isnan(now.hardware_slowdown_share)
-        compared = at_work & (~np.isnan(np.fmax(peers.shortfall, usual.shortfall)) | by_reasons_alone)
+        compared = at_work & (~np.isnan(np.fmax(peers.shortfall, baseline.shortfall)) | by_reasons_alone)
         compared |= at_work & self.was_stuck & (now.busy_clock_mhz >= WORKING_CLOCK_MHZ)
         severity = np.where(
             certain, np.where(shortfall >= settings.critical_shortfall, CRITICAL, WARNING), INFO
@@ -188,7 +188,7 @@ class Throttling(CutShortDetector):
         causes = find_causes(
             window,
             stuck & has_frozen_power(window),
-            peers.limit_cut | usual.limit_cut,
+            peers.limit_cut | baseline.limit_cut,
             self.steady_s >= LOCKED_AFTER_S,
         )
         return Verdicts(
@@ -197,13 +197,13 @@ class Throttling(CutShortDetector):
             PendingPolicy(settings.hold_s, settings.clear_s, _CLEAR_WEIGHT, needs_samples=True),
             partial(self._explain, window, settings, comparisons, causes),
             loss * now.busy_share,
-            adopted=self.below_usual_s > settings.adopt_after_s,
+            adopted=self.below_baseline_s > settings.adopt_after_s,
             causes=causes,
             figures={
-                "clock_mhz": Partly(now.busy_clock_mhz, now.busy_share),
-                "peers_clock_mhz": Partly(peers.clock_mhz, now.busy_share),
-                "power_w": Partly(now.busy_power_w, now.busy_share),
-                "temperature_c": Partly(now.busy_temperature_c, now.busy_share),
+                "clock_mhz": Weighted(now.busy_clock_mhz, now.busy_share),
+                "peers_clock_mhz": Weighted(peers.clock_mhz, now.busy_share),
+                "power_w": Weighted(now.busy_power_w, now.busy_share),
+                "temperature_c": Weighted(now.busy_temperature_c, now.busy_share),
                 "busy_pct": 100 * now.busy_share,
             },
         )
@@ -243,13 +243,13 @@ class Throttling(CutShortDetector):
         suspect = slow & (flagged | limit_cut | ~excused)
         return _Comparison(_PEERS, clock_mhz, power_w, shortfall, suspect, limit_cut)
 
-    def _against_usual(
+    def _against_baseline(
         self, window: Window, settings: GpuSettings, baselines: Baselines, flagged: Bools
     ) -> _Comparison:
         now, owners = window.readings, window.placement.baseline
-        clock_mhz = baselines.usual(Quantity.busy_clock_mhz, owners)
-        power_w = baselines.usual(Quantity.busy_power_w, owners)
-        limit_cut = _is_below(now.power_limit_w, baselines.usual(Quantity.power_limit_w, owners))
+        clock_mhz = baselines.expected(Quantity.busy_clock_mhz, owners)
+        power_w = baselines.expected(Quantity.busy_power_w, owners)
+        limit_cut = _is_below(now.power_limit_w, baselines.expected(Quantity.power_limit_w, owners))
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
         if not np.count_nonzero(slow := shortfall >= settings.min_shortfall):
             return _Comparison("the usual", clock_mhz, power_w, shortfall, slow, limit_cut)
@@ -289,7 +289,7 @@ class Throttling(CutShortDetector):
     def _against_class(self, window: Window, baselines: Baselines) -> _Comparison:
         """Other workloads are a loose guide, and an operator may have set this one's clock: only noted."""
         now = window.readings
-        clock_mhz = baselines.usual(Quantity.busy_clock_mhz, window.placement.class_baseline)
+        clock_mhz = baselines.expected(Quantity.busy_clock_mhz, window.placement.class_baseline)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
         if np.count_nonzero(suspect := shortfall >= _BEYOND_DOUBT):
             excused = (now.set_clock_share >= REASON_SHARE) | is_at_power_limit(now)
@@ -298,17 +298,22 @@ class Throttling(CutShortDetector):
         return _Comparison("its class's usual", clock_mhz, nothing, shortfall, suspect, nothing > 0)
 
     def _learn(
-        self, window: Window, settings: GpuSettings, baselines: Baselines, usual: _Comparison, faulty: Bools
+        self,
+        window: Window,
+        settings: GpuSettings,
+        baselines: Baselines,
+        baseline: _Comparison,
+        faulty: Bools,
     ) -> Bools:
         """Returns the GPUs that it learned from."""
         now = window.readings
         # Learning stops at half the threshold, or a slow slide would drag its own reference along.
-        sliding = usual.suspect | (
-            (usual.shortfall >= settings.min_shortfall / 2) & _is_below(now.busy_power_w, usual.power_w)
+        sliding = baseline.suspect | (
+            (baseline.shortfall >= settings.min_shortfall / 2) & _is_below(now.busy_power_w, baseline.power_w)
         )
         busy = (now.utilization_pct >= FULL_LOAD_PCT) & ~window.of(Barriers).waiting
-        self.below_usual_s[busy] = np.where(sliding, self.below_usual_s + now.covered_s, 0)[busy]
-        adopted = (self.below_usual_s > settings.adopt_after_s) & ~is_hot(now)
+        self.below_baseline_s[busy] = np.where(sliding, self.below_baseline_s + now.covered_s, 0)[busy]
+        adopted = (self.below_baseline_s > settings.adopt_after_s) & ~is_hot(now)
         healthy = busy & ~faulty & (~sliding | adopted)
         for quantity in (Quantity.busy_clock_mhz, Quantity.busy_power_w, Quantity.power_limit_w):
             values = getattr(now, quantity.name)

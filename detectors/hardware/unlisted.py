@@ -15,7 +15,7 @@ from schemas.incidents import Severity
 
 
 class UnlistedDetector(Detector):
-    """It shares its kind and its settings with the detector that finds the same in listed GPUs."""
+    """Shares its kind and its settings with the detector that finds the same trouble in listed GPUs."""
 
     listens_to = (StatusReported, NodeRemoved, NodeRenamed)
     severity: ClassVar[Severity]

@@ -28,8 +28,8 @@ Cause = Literal[
     "other",
     "unknown",
 ]
-# The cases of a cause whose cure is not its usual one.
-Case = Literal["too_few", "meant_to_idle", "too_large", "over_quota_and_too_large", "closed"]
+# The variants of a cause that need other advice than the cause's own.
+Variant = Literal["too_few", "meant_to_idle", "too_large", "over_quota_and_too_large", "closed"]
 IDLE_AFTER_MS = 10 * MINUTE_MS
 _MAX_NODES = 64
 _MIXED_UNIT = "unit"
@@ -47,6 +47,8 @@ _CARDS_FULL = re.compile(r"CardInsufficient|not enough gpu|[Ii]nsufficient \S*(v
 
 
 class Why(NamedTuple):
+    """The reason that one piece of work waits."""
+
     cause: Cause
     # A clause, with its numbers.
     detail: str
@@ -63,7 +65,7 @@ class Why(NamedTuple):
     model: str = ""
     # Whether waiting is not the cure: it would start with what is there, or never will.
     avoidable: bool = False
-    case: Case | None = None
+    variant: Variant | None = None
     # What one of the resource is on the nodes that it may go to.
     unit: str = "GPU"
 
@@ -94,7 +96,7 @@ class Causes:
         # Outside a cloud there are often no pools, and a model is the nearest thing to one.
         self._pools = _Names([node.pool or node.gpu_model for node in room.nodes])
         self._models = _Names([node.gpu_model for node in room.nodes])
-        self._evaluate, self._ground = cache(self._by_room), cache(self._ground_of)
+        self._evaluate, self._candidates = cache(self._by_room), cache(self._find_candidates)
         self._could_hold = cache(room.could_hold)
         self._first_in_queue: dict[str, int] = {}
         # For each node, the highest priority that a scheduler is trying to place there.
@@ -123,13 +125,11 @@ class Causes:
             return Why("unknown", "it doesn't say which GPUs it wants")
         if work.shapes not in self._weighed:
             return Why("unknown", f"over {MAX_SHAPES} different kinds of pod wait")
-        _, _, ground = self._ground(work.shapes)
+        _, _, base = self._candidates(work.shapes)
         if work.source in ("kueue", "refused") or _QUOTA.search(work.reason):
             return self._by_queue(work)
         if work.gated:
-            return ground._replace(
-                detail="a scheduling gate holds it back", place=f"gates in {work.namespace}"
-            )
+            return base._replace(detail="a scheduling gate holds it back", place=f"gates in {work.namespace}")
         scaling = work.scaling.state if work.scaling else None
         if scaling in ("adding", "failed"):
             detail = (
@@ -137,19 +137,19 @@ class Causes:
                 if scaling == "adding"
                 else "the autoscaler failed to add a node"
             )
-            return ground._replace(cause="scale_up", detail=detail, avoidable=True)
+            return base._replace(cause="scale_up", detail=detail, avoidable=True)
         short = () if _AFTER_RESOURCES.search(work.reason) else _HOST_SHORT.findall(work.reason)
         why = self._evaluate(
             work.shapes, work.priority, frozenset(short), bool(_CARDS_FULL.search(work.reason))
         )
-        if scaling == "at_max" and (why.cause == "capacity" or why.case in ("too_few", "too_large")):
+        if scaling == "at_max" and (why.cause == "capacity" or why.variant in ("too_few", "too_large")):
             detail = f"{why.detail}, and the autoscaler is at its maximum"
-            return ground._replace(cause="autoscaler_max", detail=detail, free=why.free)
+            return base._replace(cause="autoscaler_max", detail=detail, free=why.free)
         # A group that states no minimum may need only some of its pods to start.
-        return why._replace(avoidable=False) if why.case == "too_large" and not work.has_minimum else why
+        return why._replace(avoidable=False) if why.variant == "too_large" and not work.has_minimum else why
 
-    def _ground_of(self, shapes: tuple[Shape, ...]) -> tuple[Bools, Floats, Why]:
-        """The nodes that it may go to, what is free on them, and what every cause says of those."""
+    def _find_candidates(self, shapes: tuple[Shape, ...]) -> tuple[Bools, Floats, Why]:
+        """The nodes that it may go to, what is free on them, and the fields that every cause shares."""
         room = self._room
         resource = next(iter(gpu_units(dict(shapes[0].requests))))
         fitting = np.logical_or.reduce([room.fitting(shape) for shape in shapes])
@@ -162,10 +162,10 @@ class Causes:
         return fitting, free, why._replace(unit=units[0] if len(units) == 1 else _MIXED_UNIT)
 
     def _by_queue(self, work: Work) -> Why:
-        """It hasn't been let in, so no scheduler has looked for a node."""
-        _, free, ground = self._ground(work.shapes)
+        """The work hasn't been admitted, so no scheduler has looked for a node."""
+        _, free, base = self._candidates(work.shapes)
         queue = _queue_of(work)
-        why = ground._replace(place=queue)
+        why = base._replace(place=queue)
         if "Pending the preemption" in work.reason:
             return why._replace(cause="priority", detail=f"{queue} is preempting other work for it")
         if not work.reason and work.priority is not None and self._first_in_queue[queue] > work.priority:
@@ -182,7 +182,7 @@ class Causes:
         )
         if why.offered and not self._could_hold(work.shapes):
             room = f"and {_too_large(why)}"
-            why = why._replace(place=f"too large for {queue}", case="over_quota_and_too_large")
+            why = why._replace(place=f"too large for {queue}", variant="over_quota_and_too_large")
         # With several models, its quota may well be for one that has nothing free.
         unused = free if why.model and self._room.fit_all(work.shapes) else None
         return why._replace(cause="quota", detail=f"{queue} has no quota left for it, {room}", unused=unused)
@@ -190,14 +190,14 @@ class Causes:
     def _by_room(
         self, shapes: tuple[Shape, ...], priority: int | None, short: frozenset[str], cards_full: bool
     ) -> Why:
-        room, (fitting, free, why) = self._room, self._ground(shapes)
+        room, (fitting, free, why) = self._room, self._candidates(shapes)
         # Without its pods we can't be sure of where it may go.
         sure = all(shape.constraints for shape in shapes)
         for shape in shapes:
             if not (room.fitting(shape) & room.large_enough(shape)).any():
                 return self._no_node(shape, why)._replace(avoidable=sure)
         if not self._could_hold(shapes):
-            why = why._replace(cause="no_fitting_node", case="too_large", place=f"gangs for {why.place}")
+            why = why._replace(cause="no_fitting_node", variant="too_large", place=f"gangs for {why.place}")
             return why._replace(detail=_too_large(why), avoidable=sure)
         # Shares are left to hand out, but no memory or cores to go with them.
         spent = room.virtual[fitting].any() and room.fit_all(shapes, host=(), parts=False)
@@ -220,7 +220,7 @@ class Causes:
             )
         if self._idle.any() and room.fit_all(shapes, self._idle):
             why = self._behind_idle(why, fitting, self._idle)
-            return why._replace(case="meant_to_idle", place=f"{why.place}, kept warm")
+            return why._replace(variant="meant_to_idle", place=f"{why.place}, kept warm")
         if (
             priority is not None
             and (lower := self._priorities < priority).any()
@@ -232,14 +232,14 @@ class Causes:
         if why.free:
             are_free = f"only {_are_free(why.free, why.unit)} in all, of {why.offered:,.0f}"
             # A place of its own, so that this wait doesn't count towards a warning of scattered GPUs.
-            why = why._replace(cause="fragmentation", case="too_few", place=f"too few {why.place}")
+            why = why._replace(cause="fragmentation", variant="too_few", place=f"too few {why.place}")
             return why._replace(detail=f"{are_free}, which is too few however they are arranged")
         detail = f"no fitting {why.unit} is free, of {why.offered:,.0f}{self._elsewhere(shapes, why)}"
         return why._replace(cause="capacity", detail=detail)
 
     def _elsewhere(self, shapes: tuple[Shape, ...], why: Why) -> str:
         """Only units of the same kind count, and nothing on a closed node is free."""
-        room, fitting = self._room, self._ground(shapes)[0]
+        room, fitting = self._room, self._candidates(shapes)[0]
         names = room.unit_names(why.resource)
         vacant = room.free(why.resource) * (np.isin(names, names[fitting]) & ~fitting)
         closed = np.logical_or.reduce([room.fitting_once_open(shape) for shape in shapes]) & ~room.ready
@@ -260,7 +260,7 @@ class Causes:
             return why._replace(
                 cause="cpu_memory", detail=f"{are_free}, but on nodes with too little {what} left"
             )
-        if priority is not None and (self._wanted_at[self._ground(shapes)[1] > 0] > priority).all():
+        if priority is not None and (self._wanted_at[self._candidates(shapes)[1] > 0] > priority).all():
             detail = f"{are_free}, but work of higher priority waits for the same nodes"
             return why._replace(cause="priority", detail=detail, avoidable=False)
         return why._replace(detail=f"{are_free}, yet no scheduler has placed it")
@@ -299,7 +299,7 @@ class Causes:
                 detail=detail,
                 place=f"{kinds} closed in {listed(self._pools.among(left))}",
                 nodes=self._named(left),
-                case="closed",
+                variant="closed",
             )
         left = left & room.ready
         if constraints and not (left & room.tolerating(constraints.tolerations)).any():

@@ -46,7 +46,7 @@ class QueueStalledSettings(DetectorSettings, frozen=True):
 
 
 class Stall(Struct):
-    """The work that waits for one reason. Its times are those at which the cluster was stated."""
+    """The work that waits for one reason. Its times are those of the cluster's state snapshots."""
 
     seen_ms: int = 0
     # Since when each has waited for this reason.
@@ -63,11 +63,11 @@ class Stall(Struct):
 
 class Queues(Struct):
     reported_ms: int = 0
-    # Since when the cluster has been stated without a gap.
+    # Since when the cluster's state has been reported without a gap.
     known_from_ms: int = 0
     evaluated_ms: int = 0
     stalls: dict[str, Stall] = {}
-    # The keys of the work that has started since it was last judged. A short task may be gone by then.
+    # The keys of the work that has started since the last evaluation. A short task may be gone by then.
     started: list[str] = []
 
 
@@ -81,7 +81,7 @@ class _Member(NamedTuple):
         return self.profile.of(QueueStalledSettings)
 
 
-def _holds_it_up(cause: str) -> Test:
+def _blocks_work(cause: str) -> Test:
     return lambda pair: pair.symptom.cause == cause and pair.same_node()
 
 
@@ -91,8 +91,8 @@ class QueueStalled(Detector):
     listens_to = (ClusterReported, ObjectChanged, TimePassed)
     noun = "work that can't start"
     causes = {
-        **dict.fromkeys(("idle_holding", "imbalance"), _holds_it_up("idle_gpus")),
-        **dict.fromkeys(("node_silent", "gpus_unadvertised"), _holds_it_up("no_fitting_node")),
+        **dict.fromkeys(("idle_holding", "imbalance"), _blocks_work("idle_gpus")),
+        **dict.fromkeys(("node_silent", "gpus_unadvertised"), _blocks_work("no_fitting_node")),
     }
     precedence = 210
 
@@ -160,7 +160,7 @@ class QueueStalled(Detector):
                     stall.lost_gpu_hours[model] = lost
                 yield self._describe_stall(subject, stall, members, losing, at_ms)
             else:
-                yield self._let_go(
+                yield self._clear_if_over(
                     subject, stall, waiting, unknown=not unread.isdisjoint(stall.sources), at_ms=at_ms
                 )
 
@@ -191,7 +191,7 @@ class QueueStalled(Detector):
             (gpu.node, share.allocation.run)
             for gpu in self._gpus_on({name for name, _ in idle})
             for share in gpu.shares
-            if _is_hushed(
+            if _is_muted(
                 self.cluster.overrides.profile_for(gpu.model, (share.allocation,)), "idle_holding", at_ms
             )
         }
@@ -232,7 +232,7 @@ class QueueStalled(Detector):
         return {model: round(gpus, 6) for model, gpus in losing.items() if gpus}
 
     def _unit_of(self, listed: ClusterNode, resource: str) -> tuple[str, float]:
-        """Its model, and how much of a GPU it is. That is 0 for a share of we don't know how many."""
+        """The GPU model, and how much of a GPU one `resource` is: 0 where the node's GPUs are unknown."""
         gpus = self._gpus_on([listed.name])
         model = (gpus[0].model if gpus else "") or listed.gpu_model
         if profile := re.search(r"/mig-(\d)g", resource):
@@ -246,7 +246,7 @@ class QueueStalled(Detector):
         return model, min(len(gpus) / listed.advertised[resource], 1)
 
     def _stalled_s(self, stall: Stall, member: _Member) -> float:
-        """Up to the cluster's last statement, so that no hold runs out on old news."""
+        """Up to the cluster's last state snapshot, so that no pending period ends on stale data."""
         since_ms = max(stall.members[member.work.key], stall.moved_ms[1], self.state.known_from_ms)
         return (self.state.reported_ms - since_ms) / 1000
 
@@ -260,11 +260,11 @@ class QueueStalled(Detector):
         self, subject: str, stall: Stall, members: Sequence[_Member], losing: dict[str, float], at_ms: int
     ) -> Finding | None:
         incident = self.cluster.incidents(self.kind).get(subject)
-        # One that is exempt, or set to info, must not speak for one that isn't.
+        # Work that is exempt, or set to info, must not lead the incident and so mute the rest.
         lead = max(
             members,
             key=lambda each: (
-                self._level(stall, each) * (1 if _is_hushed(each.profile, self.kind, at_ms) else 3)
+                self._level(stall, each) * (1 if _is_muted(each.profile, self.kind, at_ms) else 3)
             ),
         )
         level, (before_ms, last_ms) = self._level(stall, lead), stall.moved_ms
@@ -289,12 +289,12 @@ class QueueStalled(Detector):
             owner=_owner(works),
         )
 
-    def _let_go(
+    def _clear_if_over(
         self, subject: str, stall: Stall, waiting: Sequence[Work], unknown: bool, at_ms: int
     ) -> Finding:
         incident, state = self.cluster.incidents(self.kind).get(subject), self.state
-        usual_s = self.cluster.overrides.profile_for("", ()).of(QueueStalledSettings).clear_s
-        clear_s = int(incident.settings.get("clear_s", usual_s)) if incident else usual_s
+        default_s = self.cluster.overrides.profile_for("", ()).of(QueueStalledSettings).clear_s
+        clear_s = int(incident.settings.get("clear_s", default_s)) if incident else default_s
         still = bool(incident) and any(work.key in stall.members for work in waiting)
         if incident and (
             unknown or (still and incident.cause == "idle_gpus" and self._is_blind(incident, at_ms))
@@ -318,14 +318,14 @@ def _deserves_warning(member: _Member) -> bool:
     if work.gated or (work.priority or 0) < 0:
         return False
     # Every full pool has a few GPUs that nothing fits on.
-    crumbs = (
+    is_remainder = (
         why.cause in ("fragmentation", "cpu_memory", "other")
         and why.free < settings.min_free_share * why.offered
     )
-    return work.workload_class == "inference" or (why.avoidable and not crumbs)
+    return work.workload_class == "inference" or (why.avoidable and not is_remainder)
 
 
-def _is_hushed(profile: Profile, kind: str, at_ms: int) -> bool:
+def _is_muted(profile: Profile, kind: str, at_ms: int) -> bool:
     return bool(profile.exemptions_from(kind, at_ms)) or profile.sections[kind].severity in ("info", "off")
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from detectors.findings import Explanation
-from detectors.scheduling.causes import Case, Cause, Why
+from detectors.scheduling.causes import Cause, Variant, Why
 from detectors.scheduling.work import Work, gpu_units
 from schemas.incidents import Series
 from schemas.text import counted, duration, listed
@@ -23,7 +23,7 @@ _ACTIONS: dict[Cause, str] = {
     "no_fitting_node": "Correct its requests, selector or tolerations, or bring up a node that suits it.",
     "other": "Read its events, and check its volumes, its pod affinity and that its scheduler runs.",
 }
-_CASE_ACTIONS: dict[Case, str] = {
+_VARIANT_ACTIONS: dict[Variant, str] = {
     "too_few": f"Too few GPUs are free, so moving jobs together won't help. {_ACTIONS['capacity']}",
     "meant_to_idle": "It needs GPUs that serving or exempt work holds, which may idle. "
     "Wait, add GPUs, or ask the owner whether fewer replicas would do.",
@@ -54,7 +54,7 @@ def explain(
     else:
         noun = _NOUNS[lead.source] if all(work.source == lead.source for work in members) else "job"
         who = f"{counted(len(members), noun)} of {listed(jobs, 3)} have waited {duration(mean_s)} on average"
-    action = _CASE_ACTIONS[why.case] if why.case else _ACTIONS[why.cause]
+    action = _VARIANT_ACTIONS[why.variant] if why.variant else _ACTIONS[why.cause]
     said = [
         ("The scheduler", in_short(lead.reason)),
         ("The autoscaler", lead.scaling.message if lead.scaling else ""),

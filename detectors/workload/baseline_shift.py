@@ -1,4 +1,4 @@
-"""Utilisation, power or link traffic is far from what is usual for this workload at this hour."""
+"""Utilisation, power or link traffic is far from the workload's baseline for this hour."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +37,7 @@ _START_UP_S = 600
 _NAMES = (("Utilisation", "%"), ("Power", " W"), ("PCIe traffic", " MiB/s"), ("NVLink traffic", " MiB/s"))
 _LEAST_CHANGE = np.array([10, 20, 200, 500])
 _SHIFT_FACTOR = np.array([1, 1, 2, 2])
-# Until it has the days for a pattern, only a steady workload is judged, and only on a sudden change.
+# Until it has the days for a pattern, only a steady workload is evaluated, and only for a sudden change.
 _STEADY_AFTER_S, _STEADY_DEVIATION = 3600, 0.1
 _RECENT_WEIGHT, _SUDDEN = 0.25, 0.7
 # A load this high is bound by the GPU and not by traffic, so that it has no quiet hours to come.
@@ -50,7 +50,7 @@ _FORGIVING = 0.25
 @dataclass(frozen=True)
 class _Shift:
     observed: Floats
-    usual: Floats
+    expected: Floats
     outside: Bools
     by_hour: Bools
 
@@ -100,8 +100,8 @@ class BaselineShift(WindowDetector):
         severity = np.where(certain, WARNING, INFO)
         # Stopping altogether is idle-holding's to report, unless it is a service, which that leaves alone.
         stopped = (observed[:, Quantity.utilization_pct] <= IDLE_UTILIZATION_PCT) & ~placed.serving
-        compared = ~np.isnan(observed + shift.usual).all(axis=1)
-        fallen = np.where(shift.outside, 1 - observed / np.maximum(shift.usual, 1), 0)[:, :2].max(axis=1)
+        compared = ~np.isnan(observed + shift.expected).all(axis=1)
+        fallen = np.where(shift.outside, 1 - observed / np.maximum(shift.expected, 1), 0)[:, :2].max(axis=1)
         return Verdicts(
             verdict_levels(shifted & ~stopped & ~adopted, severity, (compared & ~shifted) | adopted),
             np.full(self.capacity, float(_BLOCK_S)),
@@ -110,7 +110,7 @@ class BaselineShift(WindowDetector):
             placed.held_share * np.maximum(fallen, 0),
             adopted,
             figures={each.name: observed[:, each] for each in SEASONAL}
-            | {f"usual_{each.name}": shift.usual[:, each] for each in SEASONAL},
+            | {f"usual_{each.name}": shift.expected[:, each] for each in SEASONAL},
         )
 
     def _add_to_block(self, window: Window) -> None:
@@ -151,23 +151,25 @@ class BaselineShift(WindowDetector):
                 all_day_band(baselines, used, _STEADY_AFTER_S),
             )
         )
-        by_hour = ~np.isnan(hourly.usual)
-        usual, low, high, deviation = (np.where(by_hour, *pair) for pair in zip(hourly, all_day, strict=True))
+        by_hour = ~np.isnan(hourly.expected)
+        expected, low, high, deviation = (
+            np.where(by_hour, *pair) for pair in zip(hourly, all_day, strict=True)
+        )
         least = np.minimum(settings.min_shift[:, None] * _SHIFT_FACTOR, 0.9)
         margin = np.maximum(settings.deviations[:, None] * deviation, _LEAST_CHANGE)
         outside = (observed < np.minimum(low - margin, low * (1 - least))) | (
             observed > np.maximum(high + margin, high / (1 - least))
         )
         gradual = np.abs(observed - self.recent) < _SUDDEN * least * self.recent
-        outside &= by_hour | ((deviation <= _STEADY_DEVIATION * usual) & ~gradual)
-        return _Shift(observed, usual, outside, by_hour)
+        outside &= by_hour | ((deviation <= _STEADY_DEVIATION * expected) & ~gradual)
+        return _Shift(observed, expected, outside, by_hour)
 
     def _is_certain(self, window: Window, baselines: Baselines, shift: _Shift) -> Bools:
         placed = window.placement
         ranks = window.run_sizes
         floor_pct = np.where(ranks > 1, _SATURATED_RANKS_PCT, _SATURATED_PCT)
-        saturated = (shift.usual[:, Quantity.utilization_pct] >= floor_pct) & ~placed.serving
-        fallen = (shift.outside & (shift.observed < shift.usual)).any(axis=1)
+        saturated = (shift.expected[:, Quantity.utilization_pct] >= floor_pct) & ~placed.serving
+        fallen = (shift.outside & (shift.observed < shift.expected)).any(axis=1)
         known = (
             ~np.isnan(self.recent).all(axis=1)
             | (baselines.past_runs(placed.baseline) >= _KNOWN_AFTER_RUNS)
@@ -197,12 +199,12 @@ class BaselineShift(WindowDetector):
         np.copyto(self.recent, moved, where=~shifted[:, None] & ~np.isnan(moved), casting="same_kind")
 
         # It is counted by workload, or a job of short runs would be news every time.
-        levels, mostly = baselines.all_day, 2 * group_count(shifted, owners) > group_count(evaluated, owners)
+        means, mostly = baselines.all_day, 2 * group_count(shifted, owners) > group_count(evaluated, owners)
         shifted_s = np.maximum(
-            levels.mean[owners, Quantity.shifted_s] + _BLOCK_S * np.where(mostly, 1, -_FORGIVING), 0
+            means.mean[owners, Quantity.shifted_s] + _BLOCK_S * np.where(mostly, 1, -_FORGIVING), 0
         )
-        levels.mean[owners[evaluated], Quantity.shifted_s] = shifted_s[evaluated]
-        levels.learned_s[owners[evaluated], Quantity.shifted_s] = shifted_s[evaluated]
+        means.mean[owners[evaluated], Quantity.shifted_s] = shifted_s[evaluated]
+        means.learned_s[owners[evaluated], Quantity.shifted_s] = shifted_s[evaluated]
         adopted: Bools = evaluated & (shifted_s >= settings.adopt_after_s)
         if np.count_nonzero(adopted):
             baselines.forget_load(np.unique(owners[adopted]))
@@ -213,8 +215,8 @@ class BaselineShift(WindowDetector):
         slot = int(case.slots[0])
         quantity = SEASONAL[int(shift.outside[slot].argmax())]
         (name, unit), by_hour = _NAMES[quantity], shift.by_hour[slot, quantity]
-        observed, usual = case.mean(quantity.name, slot), case.mean(f"usual_{quantity.name}", slot)
-        has_risen = shift.observed[slot, quantity] > shift.usual[slot, quantity]
+        observed, expected = case.mean(quantity.name, slot), case.mean(f"usual_{quantity.name}", slot)
+        has_risen = shift.observed[slot, quantity] > shift.expected[slot, quantity]
         is_service = window.placement.serving[slot]
         signal = name if quantity > Quantity.power_w else name.lower()
         rescheduled = np.isnan(self.recent[slot]).all()
@@ -236,12 +238,12 @@ class BaselineShift(WindowDetector):
             action = "Check whether NCCL has fallen back to a slower path (`NCCL_DEBUG=INFO`)."
         return Explanation(
             summary=f"{name} of {case.job} has averaged {observed:,.0f}{unit} for {duration(case.lasted_s)}, "
-            f"against its usual {usual:,.0f}{unit}{' at that time of day' if by_hour else ''}"
+            f"against its usual {expected:,.0f}{unit}{' at that time of day' if by_hour else ''}"
             f"{f', ever since it was rescheduled to {case.names}' if rescheduled else ''}.",
             action=action,
             blame="application",
             reference=f"this workload's usual {'for this hour of such a day' if by_hour else 'over the day'}",
             cause=f"{signal} {'up' if has_risen else 'down'}",
-            facts={quantity.name: observed, f"usual_{quantity.name}": usual},
+            facts={quantity.name: observed, f"usual_{quantity.name}": expected},
             evidence=[window.series(name, unit.strip(), self._ring(quantity), case.slots, _BLOCK_S)],
         )

@@ -43,7 +43,7 @@ _TAKEN_AWAY = {
 }
 _SIGKILL, _SIGTERM = 137, 143
 _SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
-_OF_USUAL_DURATION = 0.2
+_OF_TYPICAL_DURATION = 0.2
 # A program that is restarted fails at the same point each time. A sweep, or a person at work, varies.
 _ALIKE_LIVES, _ALIKE_MEMORY = 3.5, 1.05
 _LOADED_MIB = 1024
@@ -155,12 +155,12 @@ class CrashLoop(Detector):
         return []
 
     def _follow_lives(self, event: WindowClosed) -> list[Finding]:
-        now, held = event.window.readings, event.window.placement.run >= 0
+        now, allocated = event.window.readings, event.window.placement.run >= 0
         # A program that only empties its cache keeps its context.
-        gone = held & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib < CONTEXT_MIB)
-        np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, where=held, casting="same_kind")
-        self.lived_s[:] += now.covered_s * held
-        self.worked_s[:] += now.covered_s * held * np.fmin(now.busy_share, 1)
+        gone = allocated & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib < CONTEXT_MIB)
+        np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, where=allocated, casting="same_kind")
+        self.lived_s[:] += now.covered_s * allocated
+        self.worked_s[:] += now.covered_s * allocated * np.fmin(now.busy_share, 1)
         by_run: dict[str, list[Gpu]] = defaultdict(list)
         for gpu in sorted(map(self.cluster.gpu, where_true(gone).tolist()), key=lambda gpu: gpu.order):
             if allocation := gpu.allocation:
@@ -192,10 +192,10 @@ class CrashLoop(Detector):
         if lived_s > _SHORT_LIFE_S or not lived_s:
             return []
         past_s = np.sort(self.cluster.baselines.run_duration_s[self.cluster.baseline_of(slots[0])])
-        usual_s = float(
+        typical_s = float(
             np.fmax(past_s[np.count_nonzero(~np.isnan(past_s)) // 2], self.longest_s[slots].max())
         )
-        cut_short = worked_s <= _LITTLE_WORK * lived_s or lived_s <= _OF_USUAL_DURATION * usual_s
+        cut_short = worked_s <= _LITTLE_WORK * lived_s or lived_s <= _OF_TYPICAL_DURATION * typical_s
         failure = _failure(at_ms, allocation, ended, "", lived_s, gpus)
         return self._add(allocation, gpus, replace(failure, peak_mib=peak_mib, doubtful=not cut_short))
 
@@ -212,7 +212,7 @@ class CrashLoop(Detector):
         settings, subject, at_ms = profile.of(CrashLoopSettings), _subject(allocation, gpus), failure.at_ms
         earlier = self._failures.get(subject, (0, []))[1]
         failures = [each for each in earlier if at_ms - each.at_ms <= 1000 * settings.within_s]
-        if settings.severity == "off" or any(_is_echo(failure, each) for each in failures):
+        if settings.severity == "off" or any(_is_duplicate(failure, each) for each in failures):
             return []
         if same_run := [each for each in earlier if each.run == failure.run and failure.reason]:
             failure = replace(failure, lived_s=(at_ms - same_run[-1].at_ms) / 1000)
@@ -252,7 +252,7 @@ class CrashLoop(Detector):
 
 
 def _subject(allocation: Allocation, gpus: Sequence[Gpu]) -> str:
-    """Unnamed runs can be told to be one program only by coming back to the same GPU."""
+    """Unnamed runs can be recognised as one program only by coming back to the same GPU."""
     return allocation.qualified or (f"{gpus[0].node}/{gpus[0].info.id}" if gpus else allocation.run)
 
 
@@ -263,7 +263,7 @@ def _failure(
     return Failure(at_ms, allocation.run, ended, reason, lived_s, refs, models)
 
 
-def _is_echo(failure: Failure, earlier: Failure) -> bool:
+def _is_duplicate(failure: Failure, earlier: Failure) -> bool:
     if failure.at_ms - earlier.at_ms >= _TOGETHER_MS:
         return False
     if failure.run == earlier.run:

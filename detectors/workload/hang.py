@@ -38,11 +38,11 @@ from schemas.text import counted, duration
 
 # Each shorter pause takes this much off the longest, so that one freak stall is forgotten in time.
 _PAUSE_FADE = 0.01
-# Real checkpoints took up to 15 minutes. A run that has waited for an hour is stuck, though a rank stirs.
+# Real checkpoints took up to 15 minutes. A run that has waited an hour is stuck, even with an active rank.
 _LONGEST_CHECKPOINT_S = 3600
-_MISSED_SAMPLES, _SET_OFF_WITHIN_S = 3, 600
+_MISSED_SAMPLES, _CAUSED_WITHIN_S = 3, 600
 # By default a silent node or a lost GPU has its own alert within this.
-_TOLD_AS_SILENT_S = 270
+_SILENCE_ALERTS_WITHIN_S = 270
 
 
 class HangSettings(DetectorSettings, frozen=True):
@@ -72,9 +72,9 @@ class Hang(WindowDetector):
     paused_s = Column(np.float32)
     # A pause whose end shared the last window with what came next, so that it showed neither.
     ending_s = Column(np.float32)
-    # How far into the pause a rank last stirred, and in how many windows one has.
-    stirred_s = Column(np.float32)
-    stirrings = Column(np.int32)
+    # How far into the pause a rank last showed progress, and in how many windows one has.
+    last_progress_s = Column(np.float32)
+    progress_windows = Column(np.int32)
     hung = Column(np.bool_)
     unread_s = Column(np.float32)
 
@@ -92,17 +92,19 @@ class Hang(WindowDetector):
         resumed, over = (working > 0) & ~paused, (reporting > 0) & ~paused
 
         covered_s = group_highest(now.covered_s, runs)
-        longest_s = baselines.usual(Quantity.longest_pause_s, window.placement.baseline, after_s=1)
-        stirs = paused & (group_count(ranks.stirring, runs) > 0)
-        self.stirrings[:] = np.where(over, 0, self.stirrings + stirs)
-        self.stirred_s[:] = np.where(stirs, self.paused_s + covered_s, np.where(over, 0, self.stirred_s))
-        # A rank that works or keeps stirring may be finishing something, as may a run that is starting.
-        patience = np.where((working > 0) | (self.stirrings > 1) | ~ranks.has_worked, 2, 1)
-        needed_s = self.stirred_s + patience * settings.hold_s
-        hold_s = np.minimum(needed_s, np.maximum(_LONGEST_CHECKPOINT_S, patience * settings.hold_s))
+        longest_s = baselines.expected(Quantity.longest_pause_s, window.placement.baseline, after_s=1)
+        has_progress = paused & (group_count(ranks.progressing, runs) > 0)
+        self.progress_windows[:] = np.where(over, 0, self.progress_windows + has_progress)
+        self.last_progress_s[:] = np.where(
+            has_progress, self.paused_s + covered_s, np.where(over, 0, self.last_progress_s)
+        )
+        # A rank that works or shows progress may be finishing something, as may a run that is starting.
+        wait_factor = np.where((working > 0) | (self.progress_windows > 1) | ~ranks.has_worked, 2, 1)
+        needed_s = self.last_progress_s + wait_factor * settings.hold_s
+        hold_s = np.minimum(needed_s, np.maximum(_LONGEST_CHECKPOINT_S, wait_factor * settings.hold_s))
         hold_s = np.fmax(hold_s, settings.pause_margin * longest_s + window.length_s)
         # A node can die in a checkpoint. Its own alert is the one to page, so that has to come first.
-        just_gone = group_count(self._gone(window) & (self.unread_s <= _TOLD_AS_SILENT_S), runs) > 0
+        just_gone = group_count(self._gone(window) & (self.unread_s <= _SILENCE_ALERTS_WITHIN_S), runs) > 0
         hold_s = np.where(just_gone, np.fmax(hold_s, self.paused_s + 2 * covered_s), hold_s)
         self._learn_pause(window, settings, baselines, resumed)
         all_stopped = group_count(ranks.stopped, runs) >= reporting
@@ -111,7 +113,7 @@ class Hang(WindowDetector):
         self.hung[:] = (self.hung | (self.paused_s >= hold_s - JITTER_S)) & ~resumed
         # Ranks that all stop end a pause. They don't end a hang, for the job is no more at work than it was.
         rested = (reporting > 0) & all_stopped & ~self.hung
-        may_go_on = (self.stirrings > 1) & (self.paused_s < needed_s)
+        may_go_on = (self.progress_windows > 1) & (self.paused_s < needed_s)
         return Verdicts(
             verdict_levels(paused, np.where(may_go_on, WARNING, CRITICAL), resumed | rested),
             covered_s,
@@ -140,11 +142,11 @@ class Hang(WindowDetector):
         """Who differs, how, and what to look at."""
         members, trace = case.member_slots, "Take stack traces there (`py-spy dump --pid PID`)"
         # One that the run has long worked without is not what stopped it.
-        gone = self._gone(window) & (self.unread_s <= case.suspected_s + _SET_OFF_WITHIN_S)
+        gone = self._gone(window) & (self.unread_s <= case.suspected_s + _CAUSED_WITHIN_S)
         for odd, state, advice in (
             (members[gone[members]], "no longer reporting", "Find out what became of that GPU or its node"),
             (
-                np.array(list(case.leavers), np.intp),
+                np.array(list(case.released), np.intp),
                 "gone from the job",
                 "Read the log of the rank that exited",
             ),
@@ -152,7 +154,7 @@ class Hang(WindowDetector):
             (members[ranks.stopped[members]], "idle instead", trace),
             (members[ranks.spinning[members]], "alone in that, for the others are idle", trace),
         ):
-            if 0 < len(odd) <= max(len(members) / 2, len(case.leavers)):
+            if 0 < len(odd) <= max(len(members) / 2, len(case.released)):
                 return odd, state, advice
         where = "of each rank, and compare them" if len(members) > 1 else f"on {case.node}"
         return members[:0], "", f"Take stack traces (`py-spy dump --pid PID`) {where}"

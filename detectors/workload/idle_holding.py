@@ -1,4 +1,4 @@
-"""Allocated, with no meaningful compute."""
+"""A GPU is allocated, and does no meaningful compute."""
 
 from functools import partial
 
@@ -48,31 +48,31 @@ class IdleHolding(WindowDetector):
     also_reads = ("sm_activity_pct", "memory_used_mib")
     info_can_be_raised = True
 
-    # How often it has become busy. The first time is its start.
-    wakings = Column(np.int32)
+    # How often the GPU has become busy. The first time is the run's start.
+    busy_periods = Column(np.int32)
     was_working = Column(np.bool_)
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        now, spells = window.readings, window.of(IdlePeriods)
-        self.wakings[:] += now.working & ~self.was_working
+        now, idleness = window.readings, window.of(IdlePeriods)
+        self.busy_periods[:] += now.working & ~self.was_working
         self.was_working[:] = now.working | (self.was_working & ~now.idle)
-        if self.is_quiet(spells.idle):
+        if self.is_quiet(idleness.idle):
             return None
 
         # Serving waits for traffic by design: it is priced, but it pages nobody.
         severity = np.where(window.placement.serving, INFO, WARNING)
-        # A spell allows for blips, so whatever ends one restarts the wait.
+        # An idle period allows for blips, so whatever ends one restarts the wait.
         policy = PendingPolicy(
             settings.warning_after_s,
             np.zeros(self.capacity),
             RESTARTS_WAIT,
             settings.info_after_s,
-            # Sparse samples can miss every burst, of work that has them. And a hang must be told first.
-            needs_samples=(self.wakings > 1) | window.of(Barriers).waiting,
+            # Sparse samples can miss every burst, of work that has them. And a hang must alert first.
+            needs_samples=(self.busy_periods > 1) | window.of(Barriers).waiting,
         )
         return Verdicts(
-            verdict_levels(spells.idle, severity, spells.working),
-            spells.proved_s,
+            verdict_levels(idleness.idle, severity, idleness.working),
+            idleness.confirmed_s,
             policy,
             partial(_explain, window),
             window.placement.held_share,

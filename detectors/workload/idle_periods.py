@@ -1,4 +1,4 @@
-"""Works out which GPUs are in a spell of idleness: a time over which their mean utilisation is 2% or less.
+"""Works out which GPUs are in an idle period: a time over which their mean utilisation is 2% or less.
 
 One idle window proves nothing, since a job that waits for its data may work in one sample of twenty.
 Nor does one busy sample, since a forgotten session may have a keep-alive kernel. The mean tells them apart.
@@ -22,49 +22,49 @@ _FEWEST_WINDOWS, _LONGEST_SAMPLE_S = 3, 300
 _ROUNDING_S = 1e-6
 
 
-class Spells(NamedTuple):
+class Idleness(NamedTuple):
     # A GPU that is neither has had a blip, and the time to come will show what that was.
     idle: Bools
     working: Bools
-    # How long the present spell has lasted, and how much of that this window has shown to be idle.
-    spell_s: Floats
-    proved_s: Floats
+    # How long the idle period has lasted, and how much of it this window has confirmed as idle.
+    period_s: Floats
+    confirmed_s: Floats
 
 
-class IdlePeriods(Stage[Spells]):
-    name = "idle_spells"
+class IdlePeriods(Stage[Idleness]):
+    name = "idle_periods"
 
-    spell_s = Column(np.float64)
-    # The spell's blips, as seconds at full load.
+    period_s = Column(np.float64)
+    # The period's blips, as seconds at full load.
     work_s = Column(np.float64)
-    unproved_s = Column(np.float64)
-    spell_windows = Column(np.int32)
+    unconfirmed_s = Column(np.float64)
+    period_windows = Column(np.int32)
     streak_windows = Column(np.int32)
 
-    def run(self, window: Window, cluster: Cluster, refresh: bool) -> Spells:
-        now, held = window.readings, window.placement.run >= 0
-        quiet, active = held & now.idle, held & now.working
+    def run(self, window: Window, cluster: Cluster, refresh: bool) -> Idleness:
+        now, allocated = window.readings, window.placement.run >= 0
+        quiet, active = allocated & now.idle, allocated & now.working
         self.streak_windows[quiet] = 0
         self.streak_windows[:] += active
-        in_spell = quiet | (active & (self.spell_s > 0))
-        if not np.count_nonzero(in_spell):
-            return Spells(quiet, active, self.spell_s, now.covered_s)
+        in_period = quiet | (active & (self.period_s > 0))
+        if not np.count_nonzero(in_period):
+            return Idleness(quiet, active, self.period_s, now.covered_s)
 
         # The mean must hold over the time that makes a warning. Past that, old blips are forgotten.
         span_s = cluster.overrides.settings_by_gpu("idle_holding").warning_after_s
-        covered_s = now.covered_s * in_spell
-        self.spell_s[:] += covered_s
-        self.spell_windows[:] += in_spell
-        forgotten_s = _IDLE_SHARE * np.clip(self.spell_s - span_s, 0, covered_s)
+        covered_s = now.covered_s * in_period
+        self.period_s[:] += covered_s
+        self.period_windows[:] += in_period
+        forgotten_s = _IDLE_SHARE * np.clip(self.period_s - span_s, 0, covered_s)
         added_s = np.where(
-            in_spell, covered_s * np.fmax(now.utilization_pct / 100, now.unmeasured_work_share), 0
+            in_period, covered_s * np.fmax(now.utilization_pct / 100, now.unmeasured_work_share), 0
         )
         self.work_s[:] = np.maximum(self.work_s + added_s - forgotten_s, 0)
-        working = active & (~in_spell | (self.streak_windows >= _WORK_STREAK_WINDOWS))
+        working = active & (~in_period | (self.streak_windows >= _WORK_STREAK_WINDOWS))
         working |= self.work_s > _IDLE_SHARE * span_s + _ROUNDING_S
-        idle = quiet & (self.work_s <= _IDLE_SHARE * self.spell_s + _ROUNDING_S) & ~working
-        idle &= (self.spell_windows >= _FEWEST_WINDOWS) | (covered_s <= _LONGEST_SAMPLE_S)
-        proved_s = self.unproved_s + now.covered_s
-        self.unproved_s[:] = np.where(idle | working, 0, self.unproved_s + covered_s)
-        self.spell_s[working] = self.work_s[working] = self.spell_windows[working] = 0
-        return Spells(idle, working, self.spell_s, proved_s)
+        idle = quiet & (self.work_s <= _IDLE_SHARE * self.period_s + _ROUNDING_S) & ~working
+        idle &= (self.period_windows >= _FEWEST_WINDOWS) | (covered_s <= _LONGEST_SAMPLE_S)
+        confirmed_s = self.unconfirmed_s + now.covered_s
+        self.unconfirmed_s[:] = np.where(idle | working, 0, self.unconfirmed_s + covered_s)
+        self.period_s[working] = self.work_s[working] = self.period_windows[working] = 0
+        return Idleness(idle, working, self.period_s, confirmed_s)

@@ -23,7 +23,7 @@ from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Fraction, Percent, Seconds
 from detectors.verdicts import (
     INFO,
-    NOBODY,
+    NO_GPUS,
     WARNING,
     Case,
     PendingPolicy,
@@ -55,8 +55,8 @@ _REPLICA_AFTER_S, _SATURATED_PCT = 900, 90
 # In reinforcement learning one part of a job rests while the other works, for minutes at a time.
 _TURN_S, _LOADED_MIB = 60, 2048
 # A guess about either waits this many times as long.
-_CLASSLESS_HOLDS, _TURN_HOLDS = 2, 3
-# A run that has paused shows nothing either way, so it clears at this part of the usual pace.
+_CLASSLESS_WAIT_FACTOR, _TURN_WAIT_FACTOR = 2, 3
+# A run that has paused shows nothing either way, so it clears at this part of the normal pace.
 _UNLOADED_PACE = 0.25
 # A lower clock explains lower power, and is the throttling detector's to report.
 _SLOW_CLOCK = 0.92
@@ -202,7 +202,7 @@ class Imbalance(WindowDetector):
         gaps = _Gaps(groups, replica, own, reference, lasting, unused, compared)
         levels = verdict_levels(suspect & ~doubtful, severity, compared & (widest < 1))
         hold_s = settings.hold_s * np.where(
-            might_take_turns, _TURN_HOLDS, np.where(classless, _CLASSLESS_HOLDS, 1)
+            might_take_turns, _TURN_WAIT_FACTOR, np.where(classless, _CLASSLESS_WAIT_FACTOR, 1)
         )
         # Slowdown that comes in cycles takes longer to confirm, and it is the better explanation.
         hold_s = np.where(window.end_ms - self.throttled_ms < 1000 * hold_s, 2 * hold_s, hold_s)
@@ -332,7 +332,7 @@ class Imbalance(WindowDetector):
             {metric: own, f"reference_{metric}": reference},
             evidence,
             int(self.uneven_since_ms[slot]),
-            culprits=None if names_culprit else NOBODY,
+            culprits=None if names_culprit else NO_GPUS,
             blocks_job=not (unused or gaps.replica[slot]),
         )
 

@@ -1,4 +1,4 @@
-"""Memory is still held on a GPU that nobody has been given."""
+"""Memory is still in use on a GPU that is no longer allocated."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -48,7 +48,7 @@ class MemoryLeftBehind(WindowDetector):
     needs = (("memory_used_mib",),)
     also_reads = ("utilization_pct",)
 
-    was_held = Column(np.bool_)
+    was_allocated = Column(np.bool_)
 
     @classmethod
     def group_key(cls, incident: Incident) -> Hashable | None:
@@ -71,29 +71,29 @@ class MemoryLeftBehind(WindowDetector):
         return [gpu for gpu in on_node if self.subject_of(gpu) == subject]
 
     def recall(self, slots: list[int], incident: Incident) -> None:
-        self.was_held[slots] = True
+        self.was_allocated[slots] = True
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if not window.has("memory_used_mib"):
             return None
         now = window.readings
-        held = window.placement.run >= 0
-        self.was_held[held] = True
-        free = ~held & window.node_status.bindings_known & ~np.isnan(now.memory_floor_mib)
+        allocated = window.placement.run >= 0
+        self.was_allocated[allocated] = True
+        free = ~allocated & window.node_status.bindings_known & ~np.isnan(now.memory_floor_mib)
         # Work that was never bound to anyone is somebody's job that we can't name, and not a leftover.
-        left = free & (now.memory_floor_mib >= settings.min_held_mib) & (self.was_held | now.idle)
+        left = free & (now.memory_floor_mib >= settings.min_held_mib) & (self.was_allocated | now.idle)
         left_mib = self._without_page_cache(window, left)
         left &= left_mib >= settings.min_held_mib
         if self.is_quiet(left):
             return None
         return Verdicts(
-            verdict_levels(left, WARNING, free | (held & (now.covered_s > 0))),
+            verdict_levels(left, WARNING, free | (allocated & (now.covered_s > 0))),
             now.covered_s,
             PendingPolicy(settings.hold_s, settings.clear_s),
             partial(_explain, window, left_mib),
             np.nan_to_num(left_mib / np.maximum(now.memory_total_mib, 1)).clip(0, 1),
-            # Under a new holder the leftover can't be told from that holder's own memory.
-            adopted=held,
+            # Once the GPU is reallocated, the leftover can't be told apart from the new run's memory.
+            adopted=allocated,
         )
 
     def _without_page_cache(self, window: Window, suspect: Bools) -> Floats:

@@ -62,7 +62,7 @@ class MemorySpike(WindowDetector):
     info_can_be_raised = True
 
     recent_mib = Column(np.float32, np.nan)
-    # The usual peak as it stood before the present spike, which teaches a new one.
+    # The baseline peak from before the present spike, which is itself learned as a new peak.
     exceeded_mib = Column(np.float32, np.nan)
     spiking_s = Column(np.float32)
     # The most in use since the present spike began.
@@ -77,26 +77,26 @@ class MemorySpike(WindowDetector):
             return None
         now, placed = window.readings, window.placement
         owners, peak_mib = placed.baseline, now.memory_peak_mib
-        # What people do in a notebook, or side by side on a shared GPU, has no usual size.
+        # What people do in a notebook, or side by side on a shared GPU, has no typical size.
         evaluated = (owners >= 0) & ~np.isnan(peak_mib) & ~placed.interactive & (placed.sharers == 1)
-        usual_mib = np.fmin(
-            self.exceeded_mib, baselines.usual(Quantity.peak_memory_mib, owners, _NOTED_AFTER_S)
+        baseline_mib = np.fmin(
+            self.exceeded_mib, baselines.expected(Quantity.peak_memory_mib, owners, _NOTED_AFTER_S)
         )
         above = evaluated & (
-            peak_mib >= np.maximum(settings.min_ratio * usual_mib, usual_mib + settings.min_jump_mib)
+            peak_mib >= np.maximum(settings.min_ratio * baseline_mib, baseline_mib + settings.min_jump_mib)
         )
         warm = window.end_ms - placed.since_ms >= 1000 * _WARM_AFTER_S
         jumped = (
             warm
-            & (self.recent_mib > usual_mib / 2)
-            & (peak_mib - self.recent_mib >= (peak_mib - usual_mib) / 2)
+            & (self.recent_mib > baseline_mib / 2)
+            & (peak_mib - self.recent_mib >= (peak_mib - baseline_mib) / 2)
         )
         spiking = above & (jumped | (self.spiking_s > 0))
         self.spiking_s[evaluated] = np.where(spiking, self.spiking_s + now.covered_s, 0)[evaluated]
         adopted = self.spiking_s >= settings.adopt_after_s
         spiking &= ~adopted
         self.spiking_s[adopted] = 0
-        self.exceeded_mib[evaluated] = np.where(spiking, usual_mib, np.nan)[evaluated]
+        self.exceeded_mib[evaluated] = np.where(spiking, baseline_mib, np.nan)[evaluated]
 
         severity = np.full(self.capacity, INFO)
         if len(slots := where_true(spiking)):
@@ -111,7 +111,7 @@ class MemorySpike(WindowDetector):
             verdict_levels(spiking, severity, evaluated),
             now.covered_s,
             PendingPolicy(settings.hold_s, np.where(adopted, 0, settings.clear_s)),
-            partial(_explain, window, usual_mib, self.highest_mib),
+            partial(_explain, window, baseline_mib, self.highest_mib),
             adopted=adopted,
         )
 
@@ -130,20 +130,24 @@ class MemorySpike(WindowDetector):
             )
 
 
-def _explain(window: Window, usual_mib: Floats, highest_mib: Floats, case: Case) -> Explanation:
+def _explain(window: Window, baseline_mib: Floats, highest_mib: Floats, case: Case) -> Explanation:
     slot, _ = case.worst(highest_mib)
     peak_mib, total_mib = highest_mib[slot], window.readings.memory_total_mib[slot]
     case, others = case.split(slot, highest_mib >= _SAME_PEAK * peak_mib)
     of_card = "" if np.isnan(total_mib) else f" of {total_mib / 1024:.1f}"
     return Explanation(
         summary=f"Memory on {case.names} has jumped to {peak_mib / 1024:.1f}{of_card} GiB under {case.job}, "
-        f"whose usual peak is {usual_mib[slot] / 1024:.1f} GiB{case.also('far above it', others)}.",
+        f"whose usual peak is {baseline_mib[slot] / 1024:.1f} GiB{case.also('far above it', others)}.",
         action=case.advise(
             "Look for an unusually large batch or request, or a second process (`{show_status}`), and cap "
             "it before the card runs out."
         ),
         blame="application",
         reference="the most memory that this workload has used",
-        facts={"memory_used_mib": peak_mib, "usual_peak_mib": usual_mib[slot], "memory_total_mib": total_mib},
+        facts={
+            "memory_used_mib": peak_mib,
+            "usual_peak_mib": baseline_mib[slot],
+            "memory_total_mib": total_mib,
+        },
         evidence=[window.series("Memory", "MiB", window.history.memory_peak_mib, np.array([slot]))],
     )

@@ -17,10 +17,10 @@ from detectors.baselines.table import Quantity
 from detectors.cluster import Cluster, GpuSettings
 from detectors.window import Window
 from detectors.workload.step_trend import (
-    may_be_staircase,
+    may_rise_in_steps,
     quick_steps_may_stop,
     slow_steps_may_stop,
-    staircase_mib_per_cell,
+    step_trend_mib_per_cell,
     without_jumps,
     without_largest_step,
 )
@@ -32,7 +32,7 @@ _BLOCKS = 4
 class _Scale(NamedTuple):
     step_s: int
     block_steps: int
-    # A short look is easier to fool, so it must see a straight line and an early end.
+    # A short span is easier to fool, so it must see a straight line and an early end.
     evenness: float
     horizon_s: float = np.inf
 
@@ -54,7 +54,7 @@ _SCALES = (
     _Scale(_COARSE_STEP_S, 3, evenness=0.4),
     _Scale(_COARSE_STEP_S, 6, evenness=0.4),
 )
-_DEFAULT_SCALE, _STAIRS_SCALE = 2, 3
+_DEFAULT_SCALE, _STEP_TREND_SCALE = 2, 3
 _MOSTLY_AT_WORK, _LOADED_SHARE = 0.7, 0.4
 _SCALES_STEP_S = np.array([scale.step_s for scale in _SCALES])
 # A warm-up slows down: its last rise is well short of its largest. Steps vary more by themselves.
@@ -63,8 +63,8 @@ _LAST_RISE_SHARE, _LAST_STEP_SHARE = 0.85, 0.65
 _WARM_AFTER_WORK_S, _WARM_AFTER_AGE_S = 120, 1200
 # With the card's size unknown, this much is taken to be left.
 _BLIND_FREE_MIB = 10 * 1024
-# A rise that gives back this much of itself, or this much at all, was one tooth of a sawtooth.
-_TOOTH_FALL, _TOOTH_FALL_MIB = 0.75, 2048
+# A rise that gives back this much of itself, or this much at all, was one cycle of a sawtooth.
+_SAWTOOTH_FALL, _SAWTOOTH_FALL_MIB = 0.75, 2048
 _URGENT_S = 3600
 # A level counts as the run's high once it has been held for this many minutes, which leaves out spikes.
 _HIGH_CELLS = 10
@@ -72,7 +72,7 @@ _HIGH_CELLS = 10
 _NEW_HIGH_MIB = 24
 # Steps may come once an hour. After longer than that with no new high, memory is not rising.
 _LONGEST_REST_MS = 65 * 60_000
-_LONGEST_TOOTH_S, _LARGEST_TOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
+_LONGEST_SAWTOOTH_S, _LARGEST_SAWTOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ class Leaks:
     left_s: Floats
     # Below a size at which the workload has settled before.
     familiar: Bools
-    # The rise may yet be given back, as one tooth of a sawtooth, or its last step may be the last of all.
+    # The rise may yet be given back, as in a sawtooth, or its last step may be the last of all.
     unproven: Bools
-    # Those that have leaked in this run, whose memory says nothing of what their workload needs.
+    # GPUs that have leaked in this run, whose memory says nothing of what their workload needs.
     leaked: Bools
     floor_of: Callable[[int], Floor]
 
@@ -128,7 +128,7 @@ class MemoryTrend(Stage[Leaks]):
     # Where the present rise began and how far it has got, and the top of any rise that was given back.
     rise_from_mib = Column(np.float32, np.nan)
     rise_to_mib = Column(np.float32, np.nan)
-    tooth_mib = Column(np.float32)
+    sawtooth_top_mib = Column(np.float32)
     last_floor_mib = Column(np.float32, np.nan)
     high_mib = Column(np.float32, np.nan)
     new_high_ms = Column(np.int64)
@@ -138,7 +138,7 @@ class MemoryTrend(Stage[Leaks]):
         now, owners, baselines = window.readings, window.placement.baseline, cluster.baselines
         floor_mib = self._record_floor(window)
         free_mib = np.maximum(window.memory_total_mib - floor_mib, 0)
-        self._notice_teeth(floor_mib)
+        self._track_sawtooth(floor_mib)
         trend = self._trend(window, cluster.overrides.settings_by_gpu("memory_leak"), floor_mib, free_mib)
         left_s = free_mib / trend.rate_mib_per_s
         self._follow_high(window, floor_mib)
@@ -147,7 +147,9 @@ class MemoryTrend(Stage[Leaks]):
         )
 
         # Growth towards a size at which this workload has settled before is most likely a cache filling.
-        familiar = (floor_mib < baselines.usual(Quantity.settled_memory_mib, owners)) & ~(left_s < _URGENT_S)
+        familiar = (floor_mib < baselines.expected(Quantity.settled_memory_mib, owners)) & ~(
+            left_s < _URGENT_S
+        )
         self.has_leaked[trend.leaking & ~familiar] = True
         unproven = ~trend.leaking
         if len(slots := where_true(trend.leaking)):
@@ -185,9 +187,9 @@ class MemoryTrend(Stage[Leaks]):
         grown_mib = floor_mib - lowest_mib
         rising_s = _FINE_STEP_S * np.argmax(cells[:, ::-1] <= (lowest_mib + grown_mib / 100)[:, None], axis=1)
         is_fine = _SCALES_STEP_S[self.scale[slots]] == _FINE_STEP_S
-        young: Bools = (rising_s < _LONGEST_TOOTH_S) & is_fine
+        young: Bools = (rising_s < _LONGEST_SAWTOOTH_S) & is_fine
         young |= self.scale[slots] < _DEFAULT_SCALE
-        young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_TOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
+        young &= np.where(np.isnan(left_s), grown_mib < _LARGEST_SAWTOOTH_MIB, left_s > _NO_TIME_TO_WAIT_S)
         age_s, rested_s = self.age_s[slots], (window.end_ms - self.new_high_ms[slots]) / 1000
         quick = quick_steps_may_stop(cells, age_s / _FINE_STEP_S, left_s <= _NO_TIME_TO_WAIT_S)
         slow = slow_steps_may_stop(
@@ -198,11 +200,11 @@ class MemoryTrend(Stage[Leaks]):
         )
         return young | np.where(is_fine, quick | (rested_s > 0), slow)
 
-    def _notice_teeth(self, floor_mib: Floats) -> None:
+    def _track_sawtooth(self, floor_mib: Floats) -> None:
         change_mib = floor_mib - self.last_floor_mib
         np.copyto(self.last_floor_mib, floor_mib, where=~np.isnan(floor_mib), casting="same_kind")
         np.copyto(
-            self.last_jump_mib, change_mib, where=change_mib >= _TOOTH_FALL_MIB / 2, casting="same_kind"
+            self.last_jump_mib, change_mib, where=change_mib >= _SAWTOOTH_FALL_MIB / 2, casting="same_kind"
         )
         # A phase that gives back just what it took, such as an evaluation, says nothing of the rise under it.
         returned = np.abs(change_mib + self.last_jump_mib) <= self.last_jump_mib / 5
@@ -214,10 +216,10 @@ class MemoryTrend(Stage[Leaks]):
 
         fall_mib = self.rise_to_mib - floor_mib
         fallen = fall_mib >= np.minimum(
-            _TOOTH_FALL * (self.rise_to_mib - self.rise_from_mib), _TOOTH_FALL_MIB
+            _SAWTOOTH_FALL * (self.rise_to_mib - self.rise_from_mib), _SAWTOOTH_FALL_MIB
         )
         if np.count_nonzero(fallen):
-            self.tooth_mib[fallen] = (self.rise_to_mib + fall_mib / 4)[fallen]
+            self.sawtooth_top_mib[fallen] = (self.rise_to_mib + fall_mib / 4)[fallen]
             self.rise_from_mib[fallen] = self.rise_to_mib[fallen] = np.nan
 
     def _ring(self, step_s: int) -> Floats:
@@ -247,15 +249,15 @@ class MemoryTrend(Stage[Leaks]):
                 step_s: read_ring(self._ring(step_s), step_s * 1000, window.end_ms, slots)
                 for step_s in (_FINE_STEP_S, _COARSE_STEP_S)
             }
-            self._look_at_each_scale(settings, slots, rings, floor_mib, free_mib, trend)
+            self._evaluate_each_scale(settings, slots, rings, floor_mib, free_mib, trend)
             # Cells run in a notebook take memory in steps too, with long rests between them.
             stepped = ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
-            stepped &= may_be_staircase(rings[_FINE_STEP_S], settings.min_growth_mib[slots])
+            stepped &= may_rise_in_steps(rings[_FINE_STEP_S], settings.min_growth_mib[slots])
             if len(slots := slots[stepped]):
-                self._look_for_stairs(settings, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
+                self._find_step_trends(settings, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
         return trend
 
-    def _look_at_each_scale(
+    def _evaluate_each_scale(
         self,
         settings: GpuSettings,
         slots: Ints,
@@ -280,26 +282,26 @@ class MemoryTrend(Stage[Leaks]):
             if np.count_nonzero(rising):
                 some = slots[rising]
                 span = _Span(number, some, cells[rising], floors[rising], smooth[rising])
-                self._look(settings, span, floor_mib[some], free_mib[some], trend)
+                self._evaluate_scale(settings, span, floor_mib[some], free_mib[some], trend)
             if len(own):
                 some, floors = slots[own], floors[own]
                 flat = floor_mib[some] - floors[:, 1] < settings.min_growth_mib[some] / 4
-                trend.settled[some[flat | (floors[:, -1] <= self.tooth_mib[some])]] = True
+                trend.settled[some[flat | (floors[:, -1] <= self.sawtooth_top_mib[some])]] = True
 
-    def _look_for_stairs(
+    def _find_step_trends(
         self, settings: GpuSettings, slots: Ints, cells: Floats, free_mib: Floats, trend: _Trend
     ) -> None:
-        rate = staircase_mib_per_cell(cells, settings.min_growth_mib[slots]) / _FINE_STEP_S
+        rate = step_trend_mib_per_cell(cells, settings.min_growth_mib[slots]) / _FINE_STEP_S
         leaking = np.where(np.isnan(free_mib), _BLIND_FREE_MIB, free_mib) <= rate * settings.horizon_s[slots]
-        leaking &= cells[:, -1] > self.tooth_mib[slots]
+        leaking &= cells[:, -1] > self.sawtooth_top_mib[slots]
         rising = slots[leaking]
         self.scale[rising], trend.leaking[rising], trend.rate_mib_per_s[rising] = (
-            _STAIRS_SCALE,
+            _STEP_TREND_SCALE,
             True,
             rate[leaking],
         )
 
-    def _look(
+    def _evaluate_scale(
         self, settings: GpuSettings, span: _Span, floor_mib: Floats, free_mib: Floats, trend: _Trend
     ) -> None:
         number, slots, cells, floors, smooth = span
@@ -328,10 +330,10 @@ class MemoryTrend(Stage[Leaks]):
             leaking[stepped] = others[:, -1] >= _LAST_STEP_SHARE * others.max(axis=1)
         # Where the rise is smooth, the last block shows whether it has already stopped.
         leaking &= ~smooth | (floor_mib - floors[:, -1] >= 0.6 * (1 - 1 / scale.block_steps) * rises[:, -1])
-        leaking &= floors[:, -1] > self.tooth_mib[slots]
+        leaking &= floors[:, -1] > self.sawtooth_top_mib[slots]
         rising = slots[leaking]
         self.rise_from_mib[rising] = np.fmin(self.rise_from_mib[rising], floors[leaking, 0])
-        # Where the trend has got to, which leaves out any shorter teeth on top of it.
+        # Where the trend has got to, which leaves out any shorter sawtooth on top of it.
         top_mib = np.fmin(floor_mib, floors[:, -1] + rises[:, -1])
         self.rise_to_mib[rising] = np.fmax(self.rise_to_mib[rising], top_mib[leaking])
 

@@ -38,7 +38,7 @@ _SPREAD_POWER = 2
 
 
 @dataclass(frozen=True)
-class _Usual:
+class _PastRuns:
     runs: Ints
     age_s: Floats
     duration_s: Floats
@@ -86,18 +86,18 @@ class OutlierRun(WindowDetector):
         owners = placed.baseline
         runs = baselines.past_runs(np.arange(baselines.capacity))[owners]
         evaluated &= runs >= settings.min_runs
-        usual_s, limit_s = _usual_and_limit(baselines.run_duration_s, owners, settings.duration_ratio)
-        usual_mib, limit_mib = _usual_and_limit(baselines.run_memory_mib, owners, settings.memory_ratio)
+        median_s, limit_s = _median_and_limit(baselines.run_duration_s, owners, settings.duration_ratio)
+        median_mib, limit_mib = _median_and_limit(baselines.run_memory_mib, owners, settings.memory_ratio)
         age_s = (window.end_ms - placed.since_ms) / 1000 + self.unseen_s
-        too_long = age_s > np.maximum(limit_s, usual_s + _MIN_EXTRA_S)
-        too_large = now.memory_floor_mib > np.maximum(limit_mib, usual_mib + _MIN_EXTRA_MIB)
+        too_long = age_s > np.maximum(limit_s, median_s + _MIN_EXTRA_S)
+        too_large = now.memory_floor_mib > np.maximum(limit_mib, median_mib + _MIN_EXTRA_MIB)
         return Verdicts(
             verdict_levels(
                 evaluated & (too_long | too_large), WARNING, evaluated & ~np.isnan(now.memory_floor_mib)
             ),
             now.covered_s,
             PendingPolicy(settings.hold_s, 6 * settings.hold_s),
-            partial(_explain, window, _Usual(runs, age_s, usual_s, usual_mib, too_long), self.peak_mib),
+            partial(_explain, window, _PastRuns(runs, age_s, median_s, median_mib, too_long), self.peak_mib),
             placed.held_share * too_long,
         )
 
@@ -110,7 +110,7 @@ class OutlierRun(WindowDetector):
         return super().observe(event)
 
 
-def _usual_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats, Floats]:
+def _median_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats, Floats]:
     ordered = np.sort(past, axis=1)
     last = np.maximum(np.count_nonzero(~np.isnan(past), axis=1) - 1, 0)
     # The extremes are left out once there are runs enough, so that one outlier can't hide the next.
@@ -122,18 +122,18 @@ def _usual_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats,
     return median, np.maximum(median * ratio, high * spread**_SPREAD_POWER)
 
 
-def _explain(window: Window, usual: _Usual, peak_mib: Floats, case: Case) -> Explanation:
+def _explain(window: Window, past: _PastRuns, peak_mib: Floats, case: Case) -> Explanation:
     slot, _ = case.worst(peak_mib)
     earlier, age_s = (
-        counted(int(usual.runs[slot]), "run"),
-        usual.age_s[slot],
+        counted(int(past.runs[slot]), "run"),
+        past.age_s[slot],
     )
-    if too_long := usual.too_long[slot]:
-        what = f"lasted {duration(age_s)}, against {duration(usual.duration_s[slot])}"
+    if too_long := past.too_long[slot]:
+        what = f"lasted {duration(age_s)}, against {duration(past.duration_s[slot])}"
         action = "Ask the owner whether it is still making progress, and read its log."
     else:
-        taken_gib, usual_gib = peak_mib[slot] / 1024, usual.memory_mib[slot] / 1024
-        what = f"taken up to {taken_gib:.1f} GiB of a GPU, against {usual_gib:.1f} GiB"
+        taken_gib, median_gib = peak_mib[slot] / 1024, past.memory_mib[slot] / 1024
+        what = f"taken up to {taken_gib:.1f} GiB of a GPU, against {median_gib:.1f} GiB"
         action = "Compare its input, batch size and code with the last run's, before it runs out of memory."
     return Explanation(
         summary=f"This run of {case.job}, on {case.names}, has {what} in its last {earlier}.",
@@ -143,13 +143,13 @@ def _explain(window: Window, usual: _Usual, peak_mib: Floats, case: Case) -> Exp
         cause="long run" if too_long else "large run",
         facts={
             "duration_s": age_s,
-            "usual_duration_s": usual.duration_s[slot],
+            "usual_duration_s": past.duration_s[slot],
             "memory_used_mib": peak_mib[slot],
-            "usual_memory_mib": usual.memory_mib[slot],
+            "usual_memory_mib": past.memory_mib[slot],
         },
         evidence=[
             window.utilization_series(case.slots),
             window.series("Memory", "MiB", window.history.memory_peak_mib, case.slots),
         ],
-        started_ms=int(window.placement.since_ms[slot] + 1000 * usual.duration_s[slot]) if too_long else None,
+        started_ms=int(window.placement.since_ms[slot] + 1000 * past.duration_s[slot]) if too_long else None,
     )

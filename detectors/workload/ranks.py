@@ -34,8 +34,8 @@ _LIKE_CONTEXT, _LOADING_MIB = 0.15, 32
 _STILL_LINK_MIB_S = 1000
 # A waiting H100 draws up to 154 W, under 0.4 of its lightest training, and larger cards a little more.
 _WAITING_W, _WAITING_SHARE, _WAITING_POWER = 175, 0.27, 0.45
-# Small cards and light jobs draw more of their working power, so something else must bear them out.
-_LOW_POWER_IF_BORNE_OUT = 0.75
+# Small cards and light jobs draw more of their working power, so another sign must corroborate it.
+_LOW_POWER_IF_CORROBORATED = 0.75
 _LOW_POWER_OVER_IDLE = 0.3
 # Above a waiting card's power it may be light work, which is never as steady as spinning is.
 _FLAT_POWER, _DEAD_FLAT_POWER, _SWING_WEIGHT = 0.25, 0.04, 0.15
@@ -55,10 +55,10 @@ class Ranks:
     spinning: Bools
     stopped: Bools
     working: Bools
-    # Those that spin by the direct evidence of their memory traffic.
+    # GPUs that spin by the direct evidence of their memory traffic.
     without_traffic: Bools
-    # Those that show progress, however little: they work, copy a checkpoint out, or load a model.
-    stirring: Bools
+    # GPUs that show progress, however little: they work, copy a checkpoint out, or load a model.
+    progressing: Bools
     has_worked: Bools
     working_power_w: Floats
 
@@ -118,8 +118,8 @@ class Barriers(Stage[Waits]):
         has_worked, activity_pct = self.worked_s >= _WORKED_S - JITTER_S, _activity_pct(window)
         # A lone GPU may just be running something lighter under an old name, so it needs its own past.
         several = window.run_sizes > 1
-        usual_w = np.where(several, baselines.usual(Quantity.busy_power_w, placed.baseline), np.nan)
-        working_w = np.where(has_worked, self.at_work[:, _POWER], usual_w)
+        baseline_w = np.where(several, baselines.expected(Quantity.busy_power_w, placed.baseline), np.nan)
+        working_w = np.where(has_worked, self.at_work[:, _POWER], baseline_w)
 
         stopped = now.utilization_pct <= _STOPPED_PCT
         pinned = (now.lowest_utilization_pct >= _PINNED_PCT) & (now.utilization_pct >= _PINNED_MEAN_PCT)
@@ -140,10 +140,10 @@ class Barriers(Stage[Waits]):
         sensed = np.where(np.isnan(self.last_power_w), np.fmax(now.power_w, activity_pct), now.power_w)
         read = ~np.isnan(now.utilization_pct + sensed)
         working = read & ~stopped & ~quiet
-        stirring = (working & ~(pinned & still)) | (
+        progressing = (working & ~(pinned & still)) | (
             stopped & (now.highest_utilization_pct > IDLE_UTILIZATION_PCT)
         )
-        stirring |= ~has_worked & (now.memory_peak_mib - self.last_memory_mib > _LOADING_MIB)
+        progressing |= ~has_worked & (now.memory_peak_mib - self.last_memory_mib > _LOADING_MIB)
         for last, value in ((self.last_power_w, now.power_w), (self.last_memory_mib, now.memory_peak_mib)):
             np.copyto(last, value, where=~np.isnan(value), casting="same_kind")
         return Ranks(
@@ -152,7 +152,7 @@ class Barriers(Stage[Waits]):
             stopped=stopped,
             working=working,
             without_traffic=read & without_traffic,
-            stirring=stirring,
+            progressing=progressing,
             has_worked=has_worked,
             working_power_w=working_w,
         )
@@ -215,13 +215,13 @@ class Barriers(Stage[Waits]):
         return swing_w
 
     def _draws_little(self, window: Window, working_w: Floats, has_other_sign: Bools) -> Bools:
-        now, most_w = window.readings, _LOW_POWER_IF_BORNE_OUT * working_w
+        now, most_w = window.readings, _LOW_POWER_IF_CORROBORATED * working_w
         if not np.count_nonzero(under_most := now.power_w <= most_w):
             return under_most
-        borne_out = has_other_sign | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
+        corroborated = has_other_sign | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
         over_idle_w = self.idle_power_w + _LOW_POWER_OVER_IDLE * (working_w - self.idle_power_w)
         ceiling_w = np.where(
-            borne_out, most_w, np.fmax(_WAITING_POWER * working_w, np.minimum(over_idle_w, most_w))
+            corroborated, most_w, np.fmax(_WAITING_POWER * working_w, np.minimum(over_idle_w, most_w))
         )
         plain = has_other_sign | (now.power_w <= np.maximum(_WAITING_W, _WAITING_SHARE * working_w))
         dead_flat = self._swing_w(window) <= _DEAD_FLAT_POWER * now.power_w
@@ -270,7 +270,7 @@ def _has_never_begun(window: Window) -> Bools:
     now, placed, limit_w = window.readings, window.placement, window.power_limit_w
     has_context = now.memory_floor_mib >= CONTEXT_MIB
     has_company = group_count(has_context, placed.run) > 1
-    # Where holders are guessed, a GPU with a bare context counts as free. Its size gives away whose it is.
+    # Where allocations are guessed, a GPU with a bare context counts as free. Its size shows whose it is.
     bare = has_context & now.idle & (placed.run < 0) & (now.memory_floor_mib <= HELD_MIB)
     bare_mib = GroupStats(np.where(bare, now.memory_floor_mib, np.nan), window.node_status.node).median
     has_company |= ~placed.named & (np.abs(now.memory_floor_mib - bare_mib) <= _LIKE_CONTEXT * bare_mib)

@@ -28,8 +28,8 @@ def without_jumps(cells: Floats) -> Floats:
     floors = _never_again_below(cells)
     rises = np.fmax(floors[:, 1:] - floors[:, :-1], 0)
     ordered, last = np.sort(rises, axis=1), rises.shape[1] - 1
-    usual = (ordered[:, last // 2, None] + ordered[:, (last + 1) // 2, None]) / 2
-    jumps = np.where((rises > _JUMP_OVER_SLOPE * usual) & (usual > 0), rises - usual, 0)
+    median = (ordered[:, last // 2, None] + ordered[:, (last + 1) // 2, None]) / 2
+    jumps = np.where((rises > _JUMP_OVER_SLOPE * median) & (median > 0), rises - median, 0)
     floors[:, :-1] += jumps[:, ::-1].cumsum(axis=1)[:, ::-1]
     return floors + 0 * cells
 
@@ -98,16 +98,16 @@ def slow_steps_may_stop(cells: Floats, age_cells: Floats, rested_cells: Floats, 
     return may_stop
 
 
-def may_be_staircase(cells: Floats, min_growth_mib: Floats) -> Bools:
-    """A quick test that lets every staircase pass."""
+def may_rise_in_steps(cells: Floats, min_growth_mib: Floats) -> Bools:
+    """A quick test that every step trend passes."""
     floors = _never_again_below(cells)
     steps = floors[:, 1:] - floors[:, :-1] >= min_growth_mib[:, None] / 2
     enough: Bools = np.add.reduce(steps, axis=1) >= _MIN_STEPS
     return enough
 
 
-def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
-    """For steps too wide or uneven for blocks: each row's rate of growth, or NaN if it is no staircase."""
+def step_trend_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
+    """For steps too wide or uneven for blocks: each row's rate of growth, or NaN with no step trend."""
     rises = np.diff(_never_again_below(cells), axis=1)
     steps = np.where(rises >= min_growth_mib[:, None] / 2, rises, 0)
     count, total = np.count_nonzero(steps, axis=1), steps.sum(axis=1)
@@ -126,7 +126,7 @@ def staircase_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
         )
         & (late >= np.where(count == _MIN_STEPS, 0, _LATE_SHARE) * total)
         & (steps * (np.abs(position - middle) <= span[:, None] / 3)).any(axis=1)
-        # A rise in most cells is a slope or a sawtooth, which the blocks judge better.
+        # A rise in most cells is a slope or a sawtooth, which the blocks evaluate better.
         & (3 * np.count_nonzero(np.diff(cells, axis=1) >= min_growth_mib[:, None] / 2, axis=1) <= span + 1)
         & (position[-1] - last <= 1.5 * apart)
     )

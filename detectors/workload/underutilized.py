@@ -1,4 +1,4 @@
-"""Allocated and working, but at a small part of what the GPU can do."""
+"""A GPU is allocated and working, but at a small part of what the GPU can do."""
 
 from functools import partial
 
@@ -71,11 +71,11 @@ class Underutilized(WindowDetector):
         self.seen_s[:] = np.minimum(self.seen_s + covered_s, _MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.seen_s, 1e-3), 1)
         self.load_pct[:] += weight * np.where(np.isnan(load_pct), 0, load_pct - self.load_pct)
-        spells = window.of(IdlePeriods)
-        self.has_worked[:] = spells.working | (self.has_worked & (spells.spell_s < _STOPPED_S))
-        at_work = self.has_worked & ~(spells.idle & (spells.spell_s >= _REST_S))
+        idleness = window.of(IdlePeriods)
+        self.has_worked[:] = idleness.working | (self.has_worked & (idleness.period_s < _STOPPED_S))
+        at_work = self.has_worked & ~(idleness.idle & (idleness.period_s >= _REST_S))
 
-        # Whoever holds a seventh of a GPU can't be asked to use more than that.
+        # A run that is allocated a seventh of a GPU can't be asked to use more than that.
         below_pct = settings.below_pct * placed.held_share
         if self.is_quiet(low := evaluated & at_work & (self.load_pct < below_pct)):
             return None

@@ -102,7 +102,7 @@ def adds_news(line: XidTally, incident: Incident, node: Node, settings: "XidSett
 
 
 def calls_for_more(logged: Xid, incidents: Sequence[Incident]) -> bool:
-    """Whether it calls for more than these incidents do for its device. No flood may hide that."""
+    """Whether the line needs a stronger remedy than these incidents give. No flood may hide that."""
     remedy = read_line(logged.kind, logged.code, logged.text).remedy
     lines = [line for each in incidents for line in each.xids]
     if severity_of(remedy) is Severity.CRITICAL and len(lines) < MAX_TALLIES:
@@ -111,7 +111,7 @@ def calls_for_more(logged: Xid, incidents: Sequence[Incident]) -> bool:
 
 
 def present_lines(incident: Incident) -> tuple[XidTally, ...]:
-    """Those since it last came back."""
+    """The incident's lines since its trouble last came back."""
     return incident.xids[len(earlier_lines(incident)) :]
 
 

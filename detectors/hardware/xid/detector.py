@@ -34,7 +34,7 @@ from detectors.hardware.xid.findings import (
     explain,
     fault_on,
     faulty_lines,
-    mended_devices,
+    repaired_devices,
 )
 from detectors.hardware.xid.lines import (
     add_line,
@@ -43,7 +43,7 @@ from detectors.hardware.xid.lines import (
     device_of,
     diagnose,
     entry_of,
-    mends,
+    is_fixed_by_reset,
     needs_action,
 )
 from detectors.hardware.xid.memory_failures import MemoryFailures
@@ -248,7 +248,7 @@ class Xids(Detector):
         return self._update(incident, [as_found(fault)._replace(owner=owner_of(allocation))])
 
     def _update(self, incident: Incident, faults: Sequence[GpuFault] = ()) -> Firing:
-        """With no new line."""
+        """Describes the incident again, with no new line."""
         node = self.cluster.node(incident.nodes[0])
         assert node
         names = (each or "" for each in (incident.run, incident.workload, incident.namespace, incident.team))
@@ -289,7 +289,9 @@ class Xids(Detector):
                 return dataclasses.replace(self._update(incident), boot_id=node.boot_id, is_present=False)
             # A saved log has no samples, so a boot is all the evidence that there will ever be.
             case Rebooted() if (
-                node.has_only_a_log and has_rebooted(incident, node) and mends(present_lines(incident))
+                node.has_only_a_log
+                and has_rebooted(incident, node)
+                and is_fixed_by_reset(present_lines(incident))
             ):
                 resolution = "rebooted"
             case InventoryChanged() if incident.gpus and all(is_replaced(node, gpu) for gpu in incident.gpus):
@@ -306,11 +308,11 @@ class Xids(Detector):
             return None
         if not (covered_s := max((now.covered_s[gpu.slot] for gpu in node.gpus.values()), default=0)):
             return None
-        mended = mended_devices(incident)
+        repaired = repaired_devices(incident)
         repairs = {
             device: repair_of(device, lines, incident, node, event)
             for device, lines in by_device(present_lines(incident)).items()
-            if device not in mended
+            if device not in repaired
             and (device in incident.gpus or diagnose(lines, None).severity is Severity.CRITICAL)
         }
         if all(repairs.values()):
@@ -325,13 +327,13 @@ class Xids(Detector):
             losing_gpus=by_model(models),
             recovered=[device for device, repair in repairs.items() if repair],
         )
-        news = self._note_missing(incident, faulty, node, event) or self._note_landing(incident, node, event)
+        news = self._note_missing(incident, faulty, node, event) or self._note_new_work(incident, node, event)
         return dataclasses.replace(news, **vars(figures)) if news else figures
 
     def _note_missing(
         self, incident: Incident, faulty: list[GpuRef], node: Node, event: WindowClosed
     ) -> Firing | None:
-        """Whoever rebooted the node must hear that it didn't help."""
+        """Notifies whoever rebooted the node that the GPU is still missing."""
         if (
             not has_rebooted(incident, node)
             or event.at_ms - (node.booted_ms or node.first_seen_ms) < _DRIVER_UP_MS
@@ -352,8 +354,8 @@ class Xids(Detector):
         whole = explain(diagnose(faulty_lines(incident, present_lines(incident), ()), incident.job))
         return dataclasses.replace(firing, explanation=after_reboot(whole, missing), faults=found)
 
-    def _note_landing(self, incident: Incident, node: Node, event: WindowClosed) -> Firing | None:
-        """New work on a GPU that only the vendor can mend. Any other may have been reset meanwhile."""
+    def _note_new_work(self, incident: Incident, node: Node, event: WindowClosed) -> Firing | None:
+        """New work on a GPU that only the vendor can repair. Any other GPU may have been reset meanwhile."""
         for device, lines in by_device(present_lines(incident)).items():
             gpu = find_gpu(node, device) if device else None
             # What runs on a cordoned node is most likely a diagnosis.
@@ -361,7 +363,7 @@ class Xids(Detector):
             if (
                 gpu
                 and is_open
-                and not mends(lines)
+                and not is_fixed_by_reset(lines)
                 and (firing := self._note_victim(incident, gpu.ref, gpu.allocation))
             ):
                 return firing

@@ -100,15 +100,15 @@ def as_found(fault: Fault) -> GpuFault:
     )
 
 
-def mended_devices(incident: Incident) -> set[GpuRef | None]:
+def repaired_devices(incident: Incident) -> set[GpuRef | None]:
     return {gpu for each in incident.faults if each.resolved_at for gpu in each.gpus or [None]}
 
 
 def faulty_lines(
     incident: Incident | None, lines: Sequence[XidTally], changed: Sequence[GpuRef | None]
 ) -> Sequence[XidTally]:
-    mended = mended_devices(incident).difference(changed) if incident else set()
-    return [line for line in lines if device_of(line) not in mended] or lines
+    repaired = repaired_devices(incident).difference(changed) if incident else set()
+    return [line for line in lines if device_of(line) not in repaired] or lines
 
 
 def _ruled_severity(lines: Sequence[XidTally], settings: "XidSettings") -> Severity | None:

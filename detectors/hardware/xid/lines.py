@@ -1,4 +1,4 @@
-"""Reads a burst of Xid lines as one story: what failed, who is to blame, and what to do."""
+"""Diagnoses a burst of Xid lines as a whole: what failed, who is to blame, and what to do."""
 
 import re
 from collections import defaultdict
@@ -224,8 +224,8 @@ def needs_action(line: XidTally) -> bool:
     return entry_of(line).remedy >= Remedy.INVESTIGATE
 
 
-def mends(lines: Sequence[XidTally]) -> bool:
-    """Whether a reset or a reboot is a repair for them."""
+def is_fixed_by_reset(lines: Sequence[XidTally]) -> bool:
+    """Whether a reset or a reboot repairs the fault that these lines show."""
     return diagnose(lines, None).remedy < Remedy.DIAGNOSE
 
 

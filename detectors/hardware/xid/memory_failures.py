@@ -38,7 +38,7 @@ class MemoryFailures:
         return found is not None
 
     def count(self, line: XidTally, standing: Sequence[XidTally], boot_id: str | None, within_s: int) -> int:
-        """This line's failure included. `standing` are the lines of its incident that nothing has mended."""
+        """This line's failure included. `standing` are its incident's lines that are not yet repaired."""
         if line.kind != "xid" or line.code not in MEMORY_FAILURES or line.injected:
             return 0
         new, pci = _Failure(to_ms(line.first_at), boot_id, line.device.uuid), line.device.pci or ""

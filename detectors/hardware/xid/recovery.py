@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from detectors.cluster import Allocation, Gpu, Node, find_gpu, is_replaced
 from detectors.events import WindowClosed
-from detectors.hardware.xid.lines import entry_of, mends, needs_action
+from detectors.hardware.xid.lines import entry_of, is_fixed_by_reset, needs_action
 from detectors.window import Window
 from schemas.clock import to_ms
 from schemas.incidents import GpuRef, Incident, Resolution, XidTally
@@ -15,7 +15,7 @@ def has_rebooted(incident: Incident, node: Node) -> bool:
 
 
 def allocation_at(node: Node, gpu: Gpu | None, time_ms: int) -> Allocation | None:
-    """Who held the device then. An unmatched device has a holder only if one run had the whole node."""
+    """The device's allocation then. An unmatched device has one only if one run had the whole node."""
     allocations = {
         each.allocation if each.since_ms <= time_ms else None
         for each in ([gpu] if gpu else node.gpus.values())
@@ -23,8 +23,8 @@ def allocation_at(node: Node, gpu: Gpu | None, time_ms: int) -> Allocation | Non
     return allocations.pop() if len(allocations) == 1 else None
 
 
-def stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
-    """The GPUs whose health speaks for the device's. There are none if it is missing from the node."""
+def representative_gpus(node: Node, device: GpuRef | None) -> list[Gpu]:
+    """The GPUs whose readings show the device's health. There are none if it is missing from the node."""
     if device and (gpu := find_gpu(node, device)):
         return [gpu]
     is_missing = device and (device.index is not None or any(gpu.info.pci for gpu in node.gpus.values()))
@@ -32,7 +32,7 @@ def stand_ins(node: Node, device: GpuRef | None) -> list[Gpu]:
 
 
 def is_readable(device: GpuRef | None, node: Node, window: Window) -> bool:
-    now, node_status, gpus = window.readings, window.node_status, stand_ins(node, device)
+    now, node_status, gpus = window.readings, window.node_status, representative_gpus(node, device)
     return bool(gpus) and all(
         now.was_read[gpu.slot] and not (node_status.gone[gpu.slot] or node_status.driver_down[gpu.slot])
         for gpu in gpus
@@ -45,18 +45,25 @@ def repair_of(
     """What shows the device with these lines to be healthy again, if anything does."""
     if device and is_replaced(node, device):
         return "replaced"
-    now, gpus, rebooted = event.window.readings, stand_ins(node, device), has_rebooted(incident, node)
+    now, gpus, rebooted = (
+        event.window.readings,
+        representative_gpus(node, device),
+        has_rebooted(incident, node),
+    )
     # Nothing shows that a switch was replaced, so a reboot and later work on all its GPUs must do.
-    if not ((mends(lines) or (device is None and rebooted)) and is_readable(device, node, event.window)):
+    if not (
+        (is_fixed_by_reset(lines) or (device is None and rebooted))
+        and is_readable(device, node, event.window)
+    ):
         return None
     if any(now.remap_failed[gpu.slot] > 0 or now.remap_pending[gpu.slot] > 0 for gpu in gpus):
         return None
-    if rebooted and mends(lines):
+    if rebooted and is_fixed_by_reset(lines):
         # A window may still hold samples from before the reboot.
         return "rebooted" if all(now.first_ms[gpu.slot] >= (node.booted_ms or 0) for gpu in gpus) else None
     signs = [line for line in lines if needs_action(line) and entry_of(line).blame != "application"]
     last_ms = to_ms(max(line.last_at for line in signs or lines))
-    # The job that hit the fault can spin at 100% on a dead GPU, so only a later one is proof.
+    # The job that hit the fault can spin at 100% on a dead GPU, so only a later job is proof.
     works = all(now.working[gpu.slot] and is_reallocated(gpu, last_ms, incident, node) for gpu in gpus)
     return (
         "recovered" if works and event.at_ms >= last_ms + 1000 * int(incident.settings["quiet_s"]) else None

@@ -28,7 +28,7 @@ def without_futile_reset(own: Incident, index: Index) -> Incident:
 
 
 def overrules(graver: Incident, other: Incident) -> bool:
-    """Whether a critical fault's remedy settles when the other's GPUs are reset, so that one is enough."""
+    """Whether a critical fault's remedy settles when the other's GPUs are reset, so one remedy is enough."""
     covers = all(any(may_be_same(gpu, each) for each in graver.gpus) for gpu in other.gpus)
     return (
         graver.severity is Severity.CRITICAL is not other.severity

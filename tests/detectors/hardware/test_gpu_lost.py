@@ -43,7 +43,7 @@ def test_a_lost_gpu_leads_when_the_others_ask_for_a_reboot(every_s):
     assert "needs_recovery" in alert.symptoms
 
 
-def test_a_request_that_is_still_waiting_is_told_when_the_recording_ends():
+def test_a_request_that_is_still_waiting_is_reported_when_the_recording_ends():
     scenario = Scenario(21, 4, 60).set(recovery_action=0).set(20, recovery_action=2)
     assert scenario.without_row(20, 100, [1]).of_kind("needs_recovery")
 

@@ -63,7 +63,7 @@ def saving(scenario, start, stop, share):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_long_checkpoint_is_no_hang_while_the_saving_rank_stirs(seed):
+def test_a_long_checkpoint_is_no_hang_while_the_saving_rank_shows_progress(seed):
     assert saving(Scenario(40, 2, seed=seed), 10, 24, 0.18).alerts() == []
 
 
@@ -72,7 +72,7 @@ def test_a_hang_in_a_checkpoint_is_found_once_the_saving_rank_has_gone_still():
     assert (hang.severity, minute_of(hang.alerted_at)) == ("critical", pytest.approx(22.5, abs=1))
 
 
-def test_an_hour_of_waiting_for_a_rank_that_stirs_is_a_warning_that_does_not_say_to_restart():
+def test_an_hour_of_waiting_for_an_active_rank_is_a_warning_that_does_not_say_to_restart():
     (hang,) = saving(Scenario(80, every_s=15), 10, 81, 0.3).of_kind("hang")
     assert (hang.severity, minute_of(hang.alerted_at)) == ("warning", pytest.approx(70, abs=1))
     assert "restart" not in hang.action

@@ -37,7 +37,7 @@ def test_bursts_with_a_mean_above_two_percent_are_low_use_and_never_idleness(bur
     assert low.facts["utilization_pct"] == pytest.approx(blip_pct * every_s / (60 * blip_every), rel=0.15)
 
 
-def test_a_burst_early_in_a_spell_delays_the_warning_until_half_an_hour_has_a_mean_of_two_percent():
+def test_an_early_burst_delays_the_warning_until_half_an_hour_has_a_mean_of_two_percent():
     (incident,) = Scenario(60, 1).set(**IDLE).set(5, 5.8, utilization_pct=100).incidents()
     assert minute_of(incident.alerted_at) == pytest.approx(36, abs=0.6)
 

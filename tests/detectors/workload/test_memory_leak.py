@@ -178,7 +178,7 @@ def test_a_notebook_that_loads_more_over_hours_is_no_leak():
 
 
 @pytest.mark.parametrize(("tooth_minutes", "severity"), [(20, "info"), (38, "info"), (60, "warning")])
-def test_only_the_first_tooth_of_a_long_sawtooth_alerts(tooth_minutes, severity):
+def test_only_the_first_rise_of_a_long_sawtooth_alerts(tooth_minutes, severity):
     scenario = Scenario(200, 1, 30).set(memory_used_mib=lambda m: 40_000 + 15_000 * (m / tooth_minutes % 1))
     (incident,) = scenario.incidents()
     assert (incident.severity, incident.resolution) == (severity, "recovered")
