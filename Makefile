@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PIP ?= $(BIN)/python -m pip
 
-.PHONY: chaos demo scorecard bench bench-collector bench-capacity bench-queries test test-fast lint format reference schemas lock
+.PHONY: chaos demo scorecard bench bench-collector bench-capacity bench-queries test test-fast slow-tests lint format reference schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -14,7 +14,10 @@ test: $(INSTALLED)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=4 --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 test-fast: $(INSTALLED)
-	TEST_NO_SERVERS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=logical --dist=loadfile -m "not slow" $(ARGS)
+	TEST_NO_SERVERS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=logical --dist=loadfile -m "not slow" -rfE $(ARGS)
+
+slow-tests:
+	TEST_RECORD_SLOW=1 $(MAKE) test-fast ARGS="-m ''"
 
 # DATA holds the public data: real/, reports/ and recordings/. ARGS="--preset real" runs the first two alone.
 DATA ?= $(wildcard ../shared/data)

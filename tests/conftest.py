@@ -30,9 +30,16 @@ settings.load_profile("seeded")
 os.environ.setdefault("GOGC", "400")
 
 
+# First, so that `-m` sees the marks.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    fast.deselect(config, items)
+    fast.choose(config, items)
     lanes.deal(items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if os.environ.get("TEST_RECORD_SLOW"):
+        fast.record_slow_tests(report for reports in terminalreporter.stats.values() for report in reports)
 
 
 def pytest_collection_finish():
