@@ -59,6 +59,10 @@ class WindowDetector(Detector):
     def recall(self, slots: list[int], incident: Incident) -> None:
         """After a cold start, rebuilds from an open incident the state that keeps it firing."""
 
+    def is_outdated(self, incident: Incident) -> bool:
+        """Whether an open incident was found under settings that gave it another meaning."""
+        return False
+
     def is_quiet(self, suspect: Bools) -> bool:
         """No verdict could change anything, as in most windows, so `evaluate` may stop after learning."""
         return not (np.count_nonzero(self._pending.suspected_s) or np.count_nonzero(suspect))
@@ -356,7 +360,8 @@ class WindowDetector(Detector):
         """Ties an incident that our state doesn't know to its GPUs, so that only evidence ends it."""
         members, pending, by_run = self.members(subject), self._pending, self.scope == "run"
         all_slots = [gpu.slot for gpu in members]
-        if members and self.cluster.overrides.with_severity(self.section(), "off")[all_slots].all():
+        is_off = members and self.cluster.overrides.with_severity(self.section(), "off")[all_slots].all()
+        if is_off or self.is_outdated(incident):
             pending.reset(all_slots)
             return "superseded"
         if self._firing(members):

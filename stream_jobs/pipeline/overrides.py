@@ -72,6 +72,10 @@ class Overrides(Columns):
             )
         return self._by_gpu[section]
 
+    def has_rule(self, name: str) -> bool:
+        """Whether that rule exists and applies to this cluster."""
+        return any(each.name == name for each in self._rules)
+
     def selected_by(self, rule: str) -> Bools:
         if (rule, ()) not in self._chosen:
             self._chosen[rule, ()] = np.array([rule in each.rules for each in self._profiles.values()])[
