@@ -16,8 +16,8 @@ from detectors.findings import Cleared, Explanation, Finding, Firing
 from detectors.rules import wording
 from detectors.rules.gpus import WindowGpus
 from detectors.rules.interface import Result
-from detectors.rules.settings import Rule, RuleSettings
-from detectors.verdicts import RESTARTS_WAIT, Case, PendingPolicy, Verdicts, verdict_levels
+from detectors.rules.settings import Rule
+from detectors.verdicts import INFO, RESTARTS_WAIT, WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import HISTORY_WINDOWS, Window, nth_ring
 from detectors.windowed import WindowDetector
 from schemas.incidents import RULE_KIND, Incident, Severity
@@ -57,15 +57,13 @@ class Rules(Detector):
         return [Cleared(subject=each.subject, resolution="superseded") for each in removed]
 
     def has_lost_subject(self, incident: Incident) -> bool:
+        # A failure has no node or run, and can come back for as long as its rule exists.
         subject = incident.subject.partition(":")[2]
-        return self._is_removed(incident) or not (
-            self.cluster.node(subject) or self.cluster.run_size(subject)
-        )
+        is_there = not subject or self.cluster.node(subject) or self.cluster.run_size(subject)
+        return self._is_removed(incident) or not is_there
 
     def _is_removed(self, incident: Incident) -> bool:
-        sections = self.cluster.overrides.profile_for("", ()).sections
-        name = incident.subject.partition(":")[0].split(".")[1]
-        return not isinstance(sections.get(name), RuleSettings)
+        return not self.cluster.overrides.has_rule(incident.subject.partition(":")[0].split(".")[1])
 
 
 class RuleDetector(WindowDetector):
@@ -90,6 +88,14 @@ class RuleDetector(WindowDetector):
     def observe(self, event: Event) -> Sequence[Finding]:
         findings = super().observe(event)
         return [*findings, *self._report_failure(event)] if isinstance(event, WindowClosed) else findings
+
+    def is_outdated(self, incident: Incident) -> bool:
+        """An incident never gets milder, so one that is graver than its rule now is must end too."""
+        # An override raises `info` by way of `warning`.
+        is_raised = incident.set_severity or self.cluster.overrides.sets_severity(self.section())
+        highest = max(self.rule.severity.rank, WARNING if is_raised else INFO)
+        found_by = incident.reference, incident.blame
+        return found_by != (wording.reference(self.rule), self.rule.blame) or incident.severity.rank > highest
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         gpus, covered_s = WindowGpus(window, baselines, self.rule.name), window.readings.covered_s
@@ -142,7 +148,7 @@ class RuleDetector(WindowDetector):
             wording.failure(self.rule, self._error),
             "Mend the detector, or take the rule out of the settings, and restart the workers.",
             "unknown",
-            wording.condition_of(self.rule),
+            "",
             f"{self.rule.name} {_FAILED}",
         )
         firing = Firing(
@@ -163,7 +169,7 @@ class RuleDetector(WindowDetector):
             summary=f"{summary}{case.also('meeting it', others)}.",
             action=action,
             blame=self.rule.blame,
-            reference=wording.condition_of(self.rule),
+            reference=wording.reference(self.rule),
             cause=self.rule.name,
             facts=means,
             evidence=[
@@ -192,7 +198,7 @@ class RuleDetector(WindowDetector):
         )
 
     def _definition(self) -> Section:
-        return to_section((self.rule.when, self.rule.detector, self.rule.options, self.scope))
+        return to_section((wording.reference(self.rule), self.rule.blame, self.rule.severity))
 
 
 def for_rule(rule: Rule) -> type[RuleDetector]:

@@ -6,13 +6,20 @@ from math import isnan
 
 from detectors.rules.settings import Rule
 from detectors.verdicts import Case
-from schemas.text import duration, listed
+from schemas.text import digest, duration, listed
 
 _MAX_QUOTED_CHARS = 160
 
 
 def condition_of(rule: Rule) -> str:
     return " ".join(rule.when.split()) or f"the detector {rule.detector}"
+
+
+def reference(rule: Rule) -> str:
+    """All that decides whether the rule is met, so that an incident of an earlier version can be told."""
+    # Options may be long or secret.
+    options = f" (options {digest(sorted(rule.options.items()))})" if rule.options else ""
+    return condition_of(rule) + options
 
 
 def summary(rule: Rule, case: Case, means: Mapping[str, float], units: Mapping[str, str]) -> str:

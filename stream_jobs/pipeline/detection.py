@@ -29,7 +29,8 @@ class Detection:
         self._cluster = cluster = DetectorContext(model, usage, self.overrides, self.index)
         self.tracker = Tracker(name, settings, self.index, self.publisher, cluster, model.status)
         self._stages = [stage() for stage in registry.STAGES]
-        self._detectors = [each(cluster) for each in (*registry.DETECTORS, *map(for_rule, settings.rules))]
+        rules = [for_rule(each) for each in settings.rules if self.overrides.has_rule(each.name)]
+        self._detectors = [each(cluster) for each in (*registry.DETECTORS, *rules)]
         cluster.baselines.keep_rules({rule.name for rule in settings.rules})
         self._listeners: dict[type[Event], list[Detector]] = defaultdict(list)
         for detector in self._detectors:

@@ -184,9 +184,44 @@ def restarted(log, minute, before, after):
     return second.run(log[cut:]).incidents()
 
 
-def test_a_removed_rules_incident_is_resolved():
-    (incident,) = restarted(records(warm()), 20, settings(WARM), settings())
+@pytest.mark.parametrize("rules", [[], [WARM | {"cluster": "edge"}]], ids=["removed", "moved"])
+def test_a_removed_rules_incident_is_resolved(rules):
+    (incident,) = restarted(records(warm()), 20, settings(WARM), settings(*rules))
     assert (incident.cause, incident.resolution) == ("warm_memory", "superseded")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"when": "memory_temperature_c > 82"}),
+        ({"blame": "application"}, {"blame": "hardware"}),
+        ({"blame": "hardware"}, {"blame": "application"}),
+        ({"severity": "critical"}, {"severity": "warning"}),
+    ],
+)
+def test_a_changed_rules_incident_makes_way_for_one_that_is_true_of_the_new_rule(before, after):
+    old, new = restarted(records(warm()), 20, settings(WARM | before), settings(WARM | after))
+    assert (old.resolution, new.resolution) == ("superseded", None)
+    assert minute_of(new.started_at) >= 19
+    assert (new.severity, new.blame) == (Severity.WARNING, after.get("blame", "unknown"))
+
+
+def test_an_incident_ends_even_if_the_new_condition_cannot_be_checked():
+    blind = WARM | {"when": "tensor_activity_pct > 90"}
+    (incident,) = restarted(records(warm()), 20, settings(WARM), settings(blind))
+    assert incident.resolution == "superseded"
+
+
+@pytest.mark.parametrize("change", [{"summary": "New words"}, {"for_s": 60}, {"severity": "critical"}])
+def test_an_incident_goes_on_through_other_changes(change):
+    (incident,) = restarted(records(warm()), 20, settings(WARM), settings(WARM | change))
+    assert (minute_of(incident.started_at), incident.resolution) == (10, None)
+
+
+def test_an_info_rule_that_an_override_raises_keeps_its_one_incident():
+    raised = [{"set": {"warm_memory": {"severity": "critical"}}}]
+    (incident,) = met(warm(), WARM | {"severity": "info"}, overrides=raised)
+    assert (incident.severity, incident.resolution) == (Severity.CRITICAL, None)
 
 
 def test_a_restart_keeps_the_time_served_only_for_the_same_condition():
