@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from detectors.arrays.columns import Column, Floats, Ints
+from detectors.arrays.columns import Column, Floats
 from detectors.arrays.state import Section, nest, to_section, unnest
 from detectors.base import Detector
 from detectors.baselines.table import Baselines
@@ -14,6 +14,7 @@ from detectors.cluster import Cluster, GpuSettings
 from detectors.events import Event, Resumed, WindowClosed
 from detectors.findings import Cleared, Explanation, Finding, Firing
 from detectors.rules import wording
+from detectors.rules.checks import checked_result
 from detectors.rules.gpus import WindowGpus
 from detectors.rules.interface import Result
 from detectors.rules.settings import Rule
@@ -25,6 +26,8 @@ from schemas.incidents import RULE_KIND, Incident, Severity
 # Of a condition's figures, the first are charted and put in the sentence.
 _MAX_SHOWN = 4
 _FAILED = "failed"
+# Before the name of each of a condition's columns, which the rule's detector keeps with its own.
+_OWN = "own."
 
 
 class Rules(Detector):
@@ -121,21 +124,14 @@ class RuleDetector(WindowDetector):
 
     def _checked(self, gpus: WindowGpus) -> Result | None:
         """A mistake in a user's code must not stop the other detectors, so it becomes an incident."""
-        for_each_gpu = partial(np.broadcast_to, shape=gpus.allocated.shape)
+        columns = {name: vars(self)[_OWN + name] for name in self._condition.declared}
         try:
-            with np.errstate(all="ignore"):
-                result = self._condition.evaluate(gpus)
-            met, known = (
-                for_each_gpu(each).astype(bool, casting="safe") for each in (result.met, result.known)
-            )
-            figures = {
-                name: for_each_gpu(result.figures[name]).astype(float) for name in self._condition.figures
-            }
+            result = checked_result(self._condition, gpus, columns)
         except Exception as error:
             self._error = error
             return None
         self._error = None
-        return Result(met, known, figures)
+        return result
 
     def _report_failure(self, event: WindowClosed) -> Sequence[Finding]:
         subject = f"{self.name()}.{_FAILED}"
@@ -145,7 +141,7 @@ class RuleDetector(WindowDetector):
         if is_open and not event.refresh:
             return ()
         explanation = Explanation(
-            wording.failure(self.rule, self._error),
+            wording.failure(self.rule, self._condition, self._error),
             "Mend the detector, or take the rule out of the settings, and restart the workers.",
             "unknown",
             "",
@@ -178,23 +174,14 @@ class RuleDetector(WindowDetector):
             ],
         )
 
-    def grow(self, capacity: int) -> None:
-        super().grow(capacity)
-        self._condition.grow(capacity)
-
-    def reset(self, slots: Ints | list[int] | slice) -> None:
-        super().reset(slots)
-        self._condition.reset(slots)
-
     def save(self) -> Section:
-        return {**super().save(), **nest("rule", self._definition()), **nest("own", self._condition.save())}
+        return {**super().save(), **nest("rule", self._definition())}
 
     def restore(self, saved: Section) -> bool:
         """Time spent meeting an earlier condition says nothing of this one."""
-        own, was = unnest("own", saved), unnest("rule", saved)
-        is_same = bool(was) and np.array_equal(was["json"], self._definition()["json"])
+        was = unnest("rule", saved)
         return (
-            is_same and self._condition.fits(own) and super().restore(saved) and self._condition.restore(own)
+            bool(was) and np.array_equal(was["json"], self._definition()["json"]) and super().restore(saved)
         )
 
     def _definition(self) -> Section:
@@ -210,6 +197,7 @@ def for_rule(rule: Rule) -> type[RuleDetector]:
         "scope": "run" if by_run else "node",
         "faults_by": None if by_run else "gpu",
         "also_reads": condition.reads,
+        **{_OWN + name: column for name, column in condition.declared.items()},
         "charted": Column(np.float32, np.nan, HISTORY_WINDOWS * min(len(condition.figures), _MAX_SHOWN)),
     }
     return type(RuleDetector.__name__, (RuleDetector,), declared)

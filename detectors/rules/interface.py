@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from detectors.arrays.columns import Bools, Columns, Floats
+from detectors.arrays.columns import Bools, Column, Floats
 
 
 class Gpus(Protocol):
@@ -34,16 +34,15 @@ class Result(NamedTuple):
     figures: Mapping[str, Floats] = {}
 
 
-class CustomDetector(Columns, ABC):
+class CustomDetector(ABC):
     """A rule's `options` are its constructor's keyword arguments. Its `Column`s are its state."""
 
     # The metrics that it needs.
     reads: tuple[str, ...] = ()
     # The unit of each figure that an alert gives the mean of, and charts.
     figures: Mapping[str, str] = {}
-
-    def __init__(self) -> None:
-        """The rule makes the columns, so a subclass's constructor needn't call this one."""
+    # Each `Column` adds itself here. The rule keeps the arrays, and sets them as attributes for `evaluate`.
+    declared: ClassVar[Mapping[str, Column[Any]]] = {}
 
     @abstractmethod
     def evaluate(self, gpus: Gpus) -> Result: ...

@@ -5,13 +5,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from detectors.arrays.columns import Columns
+from detectors.rules.checks import check_declarations
 from detectors.rules.entry_points import load_detector
-from detectors.rules.expression import Expression, ExpressionError, unknown_metric
+from detectors.rules.expression import Expression, ExpressionError
 from detectors.rules.interface import CustomDetector
 from detectors.settings import DetectorSettings, Match, Seconds
 from schemas.incidents import Blame, Severity
-from schemas.metrics import METRICS
 
 MAX_RULES = 100
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,62}")
@@ -54,9 +53,7 @@ class Rule(Match, frozen=True, kw_only=True, omit_defaults=True):
 
     def condition(self) -> CustomDetector:
         """A new one each time, since it may keep state."""
-        made = self._expression() if self.when else self._custom_detector()
-        Columns.__init__(made)
-        return made
+        return self._expression() if self.when else self._custom_detector()
 
     def _expression(self) -> Expression:
         try:
@@ -74,7 +71,8 @@ class Rule(Match, frozen=True, kw_only=True, omit_defaults=True):
         except Exception as error:
             key = "options" if self.options else "detector"
             raise ValueError(f"{key} must let {detector.__name__} start, but {error}") from None
-        for name in made.reads:
-            if name not in METRICS:
-                raise ValueError(f"detector must read known metrics, but {unknown_metric(name)}")
+        try:
+            check_declarations(made)
+        except ValueError as error:
+            raise ValueError(f"detector must be a valid detector, but {error}") from None
         return made

@@ -3,7 +3,9 @@
 import traceback
 from collections.abc import Mapping
 from math import isnan
+from pathlib import Path
 
+from detectors.rules.interface import CustomDetector
 from detectors.rules.settings import Rule
 from detectors.verdicts import Case
 from schemas.text import digest, duration, listed
@@ -46,12 +48,19 @@ def action(rule: Rule, case: Case) -> str:
     return _sentence(rule.action).replace("{gpu}", gpus)
 
 
-def failure(rule: Rule, error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{frame.filename.rpartition('/')[2]}, line {frame.lineno}"
+def failure(rule: Rule, detector: CustomDetector, error: Exception) -> str:
+    """It names the last line of the user's own that ran, which is of more use than one deep in numpy."""
+    module = type(detector).evaluate.__module__
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [
+        (frame.f_code.co_filename, line)
+        for frame, line in frames
+        if frame.f_globals.get("__name__") == module
+    ]
+    place = f" ({Path(own[-1][0]).name}, line {own[-1][1]})" if own else ""
     return (
         f"The rule {rule.name} is not being checked, because {condition_of(rule)} fails with "
-        f"{type(error).__name__}: {str(error)[:200]} ({place})."
+        f"{type(error).__name__}: {str(error)[:200]}{place}."
     )
 
 
