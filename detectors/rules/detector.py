@@ -114,6 +114,8 @@ class RuleDetector(WindowDetector):
         gpus.learn(selected & ~met & ~self.is_suspected())
         if self.is_quiet(met):
             return None
+        # A sparse sample speaks for the minutes before it, in which the condition may not have held yet.
+        covered_s = np.where(self.is_suspected(), covered_s, np.minimum(covered_s, window.length_s))
         return Verdicts(
             verdict_levels(met, self.rule.severity.rank, known | ~selected),
             covered_s,

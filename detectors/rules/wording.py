@@ -26,7 +26,7 @@ def reference(rule: Rule) -> str:
 
 def summary(rule: Rule, case: Case, means: Mapping[str, float], units: Mapping[str, str]) -> str:
     """`case` has the GPUs that the means are of."""
-    met, lasted = duration(case.suspected_s), duration(case.lasted_s)
+    met, lasted = duration(min(case.suspected_s, case.lasted_s)), duration(case.lasted_s)
     period = lasted if met == lasted else f"{met} of the last {lasted}"
     condition = condition_of(rule)
     quoted = f" (`{condition}`)" if rule.when and len(condition) <= _MAX_QUOTED_CHARS else ""

@@ -52,6 +52,16 @@ def test_the_condition_must_hold_without_a_break():
     assert len(met(scenario, WARM | {"for_s": 180})) == 1
 
 
+def test_one_sparse_sample_does_not_fill_the_pending_period():
+    def sampled_every_five_minutes(stop):
+        return Scenario(40, 1, 300).set(memory_temperature_c=70).set(20, stop, memory_temperature_c=84)
+
+    assert met(sampled_every_five_minutes(21)) == []
+    (incident,) = met(sampled_every_five_minutes(np.inf))
+    assert minute_of(incident.alerted_at) == 25.5
+    assert "for 20 min under" in incident.summary
+
+
 def test_figures_are_of_the_time_in_which_the_rule_was_met():
     (incident,) = met(warm().set(20, 22, memory_temperature_c=30))
     assert "for 18 min of the last 20 min" in incident.summary
