@@ -34,14 +34,20 @@ _ARITHMETIC: dict[type, np.ufunc] = {
     ast.Div: np.divide,
 }
 _FUNCTIONS = ("peers", "baseline", "abs", "min", "max")
+# As in 80C, but not 0x80 or 1e3.
+_WITH_UNIT = r"(?<![\w.])(?!0[xXbo])\d[\d._]*(?![eE][+-]?\d)[A-Za-z]"
 # What people write in other languages, and what to write here. The first match counts.
 _MISTAKES = {
+    r"[{\[]": "there are no labels or ranges; use the rule's keys, such as `namespace` and `for_s`",
+    r"['\"]": "text can't be compared; use the rule's keys, such as `gpu_model`",
+    r"(?<![\w.])\d+,\d": "write a number with no comma, or put a space after a comma between two numbers",
+    r"\b(true|false)\b": "write 1 or 0",
     r"&&|\bAND\b": "write `and`",
     r"\|\|?|\bOR\b": "write `or`",
     r"!(?!=)|\bNOT\b": "write `not`",
     r"=[<>]": "write `<=` or `>=`",
     r"(?<![<>=!])=(?!=)": "write `==` to compare",
-    r"[%°]": "write numbers with no unit; a metric's name says which unit it is in",
+    rf"[%°]|{_WITH_UNIT}": "write numbers with no unit; a metric's name says which unit it is in",
     r"[^A-Za-z0-9_ .,()<>=!+*/&-]": "an expression can't have this character",
 }
 

@@ -67,7 +67,12 @@ def test_the_bits_of_a_mask_can_be_tested():
         ("power_w > 300 # or 400", "can't have this character"),
         ("power_w >", "at its end"),
         ("(power_w > 1", "character 1 "),
-        ("power_w > 80,5", "a comparison is needed"),
+        ("power_w > 80,5", "character 11 (`80,5`), write a number with no comma"),
+        ("min(memory_used_mib, 40,000) > 3", "write a number with no comma"),
+        ("memory_used_mib > 40GiB", "character 19 (`40GiB`), write numbers with no unit"),
+        ('DCGM_FI_DEV_GPU_TEMP{gpu="0"} > 80', "there are no labels or ranges"),
+        ("gpu_model == 'H100'", "text can't be compared"),
+        ("remap_pending == true", "write 1 or 0"),
         (
             "remap_pending and power_w > 1",
             "character 1 (`remap_pending and power_w > 1`), a comparison is needed",
