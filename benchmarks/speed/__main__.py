@@ -6,7 +6,7 @@ It needs Linux, Prometheus, and what the tests need for Kafka, Postgres and the 
 import argparse
 from collections.abc import Callable
 
-from benchmarks.speed import analyze, dashboard, history, live, reassign, scale
+from benchmarks.speed import analyze, dashboard, history, live, reassign, rules, scale
 
 
 def _options() -> argparse.Namespace:
@@ -27,6 +27,7 @@ def _options() -> argparse.Namespace:
     add("--history-gpus", type=int, default=2_000, help="history: the cluster that is simulated")
     add("--read-gpus", type=int, default=10_000, help="history: the cluster that is read")
     add("--shown-gpus", type=int, default=10_000, help="dashboard: the cluster")
+    add("--rules-gpus", type=int, default=2_000, help="rules: the cluster")
     add("--rows", type=int, default=700_000, help="analyze: the table")
     options = parser.parse_args()
     sizes = {name: value for name, value in vars(options).items() if isinstance(value, int)}
@@ -48,6 +49,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "reassign": lambda options: reassign.run(options.reassigned_gpus),
     "scale": lambda options: scale.by_size([options.gpus // 100, options.gpus // 10, options.gpus]),
     "churn": lambda options: scale.by_day(options.churn_gpus, options.days),
+    "rules": lambda options: rules.run(options.rules_gpus),
     "analyze": lambda options: analyze.run(options.rows, options.days),
     "history": lambda options: history.run(options.history_gpus, options.read_gpus, options.days),
     "dashboard": lambda options: dashboard.run(options.shown_gpus),
