@@ -19,6 +19,7 @@ from detectors.hardware.throttling import Throttling
 from detectors.hardware.xid.detector import Xids
 from detectors.rules.detector import Rules
 from detectors.rules.settings import Rule
+from detectors.rules.shared import SharedFigures
 from detectors.scheduling.hotspot import Hotspot
 from detectors.scheduling.queue_stalled import QueueStalled
 from detectors.workload.baseline_shift import BaselineShift
@@ -66,7 +67,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     QueueStalled,
     Rules,
 )
-STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdlePeriods, MemoryTrend)
+STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdlePeriods, MemoryTrend, SharedFigures)
 
 # The detector that declares each kind.
 BY_KIND = {each.kind: each for each in DETECTORS if not each.other_name}

@@ -1,12 +1,12 @@
 """Makes a detector of each rule. Their incidents share one kind, with the rule's name as the cause."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from detectors.arrays.columns import Column, Floats
+from detectors.arrays.columns import Floats
 from detectors.arrays.state import Section, nest, to_section, unnest
 from detectors.base import Detector
 from detectors.baselines.table import Baselines
@@ -18,10 +18,12 @@ from detectors.rules.checks import checked_result
 from detectors.rules.gpus import WindowGpus
 from detectors.rules.interface import Result
 from detectors.rules.settings import Rule
+from detectors.rules.shared import SharedFigures
 from detectors.verdicts import INFO, RESTARTS_WAIT, WARNING, Case, PendingPolicy, Verdicts, verdict_levels
-from detectors.window import HISTORY_WINDOWS, Window, nth_ring
+from detectors.window import Window
 from detectors.windowed import WindowDetector
 from schemas.incidents import RULE_KIND, Incident, Severity
+from schemas.text import digest
 
 # Of a condition's figures, the first are charted and put in the sentence.
 _MAX_SHOWN = 4
@@ -75,14 +77,19 @@ class RuleDetector(WindowDetector):
     kind = RULE_KIND
     info_can_be_raised = True
     rule: ClassVar[Rule]
-    # The last windows of each figure that is shown, side by side.
-    charted: Floats
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._condition = self.rule.condition()
-        self._shown = list(self._condition.figures)[:_MAX_SHOWN]
+        self._chart_keys = {
+            name: self._chart_key(name) for name in list(self._condition.figures)[:_MAX_SHOWN]
+        }
         self._error: Exception | None = None
+
+    def _chart_key(self, figure: str) -> str:
+        """Rules share a chart, unless the figure comes from one's own code or baseline."""
+        is_own = self.rule.detector or "baseline(" in figure
+        return digest(figure, is_own and (self.rule.name, wording.reference(self.rule)))
 
     @classmethod
     def section(cls) -> str:
@@ -104,8 +111,10 @@ class RuleDetector(WindowDetector):
         gpus, covered_s = WindowGpus(window, baselines, self.rule.name), window.readings.covered_s
         if (result := self._checked(gpus)) is None:
             return None
-        for number, name in enumerate(self._shown):
-            window.write(nth_ring(self.charted, number), result.figures[name])
+        shared = window.of(SharedFigures)
+        rings = {
+            name: shared.chart(window, key, result.figures[name]) for name, key in self._chart_keys.items()
+        }
         selected = self.cluster.overrides.selected_by(self.rule.name)
         if self.scope == "run":
             selected = selected & gpus.allocated
@@ -120,7 +129,7 @@ class RuleDetector(WindowDetector):
             verdict_levels(met, self.rule.severity.rank, known | ~selected),
             covered_s,
             PendingPolicy(settings.for_s, settings.clear_s, RESTARTS_WAIT, critical_after_s=0),
-            partial(self._explain, window),
+            partial(self._explain, window, rings),
             figures={name: np.where(met, values, np.nan) for name, values in result.figures.items()},
         )
 
@@ -158,11 +167,11 @@ class RuleDetector(WindowDetector):
         )
         return [firing]
 
-    def _explain(self, window: Window, case: Case) -> Explanation:
+    def _explain(self, window: Window, rings: Mapping[str, Floats], case: Case) -> Explanation:
         units, action = self._condition.figures, wording.action(self.rule, case)
         case, others = case.split(case.worst(case.each_lasted_s)[0])
         means = {name: case.mean(name) for name in units}
-        summary = wording.summary(self.rule, case, {name: means[name] for name in self._shown}, units)
+        summary = wording.summary(self.rule, case, {name: means[name] for name in rings}, units)
         return Explanation(
             summary=f"{summary}{case.also('meeting it', others)}.",
             action=action,
@@ -170,10 +179,7 @@ class RuleDetector(WindowDetector):
             reference=wording.reference(self.rule),
             cause=self.rule.name,
             facts=means,
-            evidence=[
-                window.series(name, units[name], nth_ring(self.charted, number), case.slots)
-                for number, name in enumerate(self._shown)
-            ],
+            evidence=[window.series(name, units[name], ring, case.slots) for name, ring in rings.items()],
         )
 
     def save(self) -> Section:
@@ -200,6 +206,5 @@ def for_rule(rule: Rule) -> type[RuleDetector]:
         "faults_by": None if by_run else "gpu",
         "also_reads": condition.reads,
         **{_OWN + name: column for name, column in condition.declared.items()},
-        "charted": Column(np.float32, np.nan, HISTORY_WINDOWS * min(len(condition.figures), _MAX_SHOWN)),
     }
     return type(RuleDetector.__name__, (RuleDetector,), declared)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from detectors.arrays.columns import Bools, Floats
-from detectors.arrays.groups import GroupStats
 from detectors.baselines.table import Baselines
 from detectors.rules.expression import unknown_metric
+from detectors.rules.shared import SharedFigures, median_of_peers
 from detectors.window import Window
 from schemas.metrics import METRICS
 
@@ -17,16 +17,21 @@ class WindowGpus:
         self._window = window
         self._baselines = baselines
         self._rule = rule
+        self._asked_metrics: set[str] = set()
         self._asked_baselines: set[str] = set()
 
     def metric(self, name: str) -> Floats:
         if name not in METRICS:
             raise ValueError(unknown_metric(name))
+        self._asked_metrics.add(name)
         return self._window.readings.metric(name)
 
     def peers(self, values: Floats) -> Floats:
-        values = np.broadcast_to(np.asarray(values, np.float64), self.allocated.shape)
-        return GroupStats(values, self._window.placement.peers).median_of_others(values)
+        window = self._window
+        for name in self._asked_metrics:
+            if values is window.readings.metric(name):
+                return window.of(SharedFigures).peers(window, name)
+        return median_of_peers(window, np.broadcast_to(np.asarray(values, np.float64), self.allocated.shape))
 
     def baseline(self, name: str) -> Floats:
         self.metric(name)
