@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Mapping
 from math import isnan
-from pathlib import Path
 
 from detectors.rules.interface import CustomDetector
 from detectors.rules.settings import Rule
@@ -57,7 +56,7 @@ def failure(rule: Rule, detector: CustomDetector, error: Exception) -> str:
         for frame, line in frames
         if frame.f_globals.get("__name__") == module
     ]
-    place = f" ({Path(own[-1][0]).name}, line {own[-1][1]})" if own else ""
+    place = f" ({own[-1][0].rpartition('/')[2]}, line {own[-1][1]})" if own else ""
     return (
         f"The rule {rule.name} is not being checked, because {condition_of(rule)} fails with "
         f"{type(error).__name__}: {str(error)[:200]}{place}."
