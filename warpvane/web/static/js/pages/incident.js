@@ -162,7 +162,7 @@ function Detail({ detail }) {
       <div class="stack">
         <${Panel} title="Cost" class="early" tools=${html`<span class="muted">${incident.unpriced ? "At the fallback price" : "An estimate"}</span>`}>
           <dl class="figures">
-            <div><dt>${isOpen ? "Lost so far" : "Lost"}</dt><dd>${incident.wasted_usd ? say.money(incident.wasted_usd, incident.currency) : "Nothing"}</dd></div>
+            <div><dt>${isOpen ? "Lost so far" : "Lost"}</dt><dd>${incident.wasted_usd ? say.money(incident.wasted_usd, incident.currency) : incident.kind === "rule" ? "Unknown" : "Nothing"}</dd></div>
             ${incident.usd_per_hour > 0 && html`<div><dt>An hour</dt><dd>${say.money(incident.usd_per_hour, incident.currency)}</dd></div>`}
             <div><dt>GPUs stopped or slowed</dt><dd>${say.number(incident.blocked_gpus)}</dd></div>
           </dl>
