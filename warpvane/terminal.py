@@ -3,6 +3,7 @@
 A pipe is filtered too, since `less`, `grep` and `tee` hand what they get to a terminal.
 """
 
+import io
 import re
 import sys
 from typing import Any, TextIO
@@ -52,4 +53,7 @@ def unfiltered(stream: TextIO) -> TextIO:
 
 def filter_output() -> None:
     """The filter is never removed, so that it applies to a traceback too."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Where the locale has no such character as °, printing one must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.stdout, sys.stderr = (each and _Filtered(unfiltered(each)) for each in (sys.stdout, sys.stderr))

@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from tests.support.commands import run
+from tests.support.commands import run, spawn
+from tests.support.scenarios import Scenario
 from warpvane.cli.shared.service import log_to_stderr
 from warpvane.reports.terminal import new_console, say
 
@@ -65,3 +66,9 @@ def test_a_command_is_never_wrapped(capsys, width):
     assert command in shown
     assert len(shown.splitlines()) > 1
     assert "".join(shown.split()) == "".join(f"Do {sentence}".split())
+
+
+def test_a_character_that_the_locale_lacks_is_escaped(write, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    recording = write(Scenario(10, 2, 30).set(gpus=[0], temperature_c=89).csv())
+    assert r"89 \xb0C" in spawn("analyze", recording).stdout
