@@ -70,3 +70,24 @@ class KubernetesSettings(Struct, frozen=True):
     """The label that names its cost centre."""
     pool_label: str = "warpvane/pool"
     """The label that names a node's pool. It wins over the clouds' own."""
+
+
+class PrometheusSettings(Struct, frozen=True):
+    url: str = ""
+    """A Prometheus that `watch` and `collect` read the whole fleet from, as from `--prometheus`."""
+    match: tuple[str, ...] = ()
+    """Only these series, as in `env=prod`."""
+    cluster_label: str = "cluster"
+    """The label that names a series's cluster. A series without it is in `collect.cluster`."""
+    history_days: Annotated[int, Meta(ge=0, le=35)] = 7
+    """How much of the past `watch` reads at its first start."""
+    token_file: str = ""
+    """Holds a bearer token."""
+    user: str = ""
+    """For basic auth."""
+    password_file: str = ""
+    """Holds that user's password."""
+    tenant: str = ""
+    """Sent as X-Scope-OrgID, for Mimir or Cortex."""
+    ca_file: str = ""
+    """The CA of Prometheus's certificate."""
