@@ -1,1 +1,1 @@
-"""The Kubernetes watcher. It only ever reads."""
+"""The Kubernetes watcher, which only ever reads, and the reporting that it shares with Slurm's."""

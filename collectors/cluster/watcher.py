@@ -1,57 +1,31 @@
-"""Reports the cluster's state in hash buckets: each when it changes, and all of them again on a timer."""
+"""Follows a Kubernetes cluster's pods, nodes, queues and events, and reports them."""
 
 import asyncio
 import logging
 import threading
-import time
 from collections import Counter
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from collectors.cluster import events, objects
 from collectors.cluster.api import FORBIDDEN, UNAUTHORIZED, Api
+from collectors.cluster.buckets import BucketReporter
 from collectors.cluster.constraints import SelectedLabels
 from collectors.cluster.informer import Informer, OptionalInformer
 from collectors.cluster.nodes import MAX_NODE_BYTES, read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool
 from collectors.settings import KubernetesSettings
-from schemas.cluster import MAX_BUCKETS, RESTATE_CLUSTER_MS, ClusterState, WatchedObject, Watcher, bucket_of
+from schemas.cluster import WatchedObject, Watcher
 from schemas.errors import UserError
 from schemas.text import counted
 
 logger = logging.getLogger(__name__)
 
-MAX_BUCKET_BYTES = 200_000
-# One changed pod sends its whole bucket again, so they are kept far smaller than a message may be.
-_MEAN_BUCKET_BYTES = 16_000
 _POLL_S = 1.0
 _VOLCANO = ["/apis/scheduling.volcano.sh/v1beta1/podgroups"]
 _KUEUE = [f"/apis/kueue.x-k8s.io/{version}/workloads" for version in ("v1beta2", "v1beta1")]
-
-
-def into_buckets(found: Iterable[WatchedObject], at_least: int = 1) -> list[ClusterState]:
-    """The fewest buckets that are small enough."""
-    ordered = sorted(found, key=lambda each: each.key)
-    sized = [(bucket_of(each.key), len(msgspec.json.encode(each)), each) for each in ordered]
-    count = at_least
-    while True:
-        sizes = [0] * count
-        for bucket, size, _ in sized:
-            sizes[bucket % count] += size + 1
-        if (
-            max(sizes) <= MAX_BUCKET_BYTES and sum(sizes) <= count * _MEAN_BUCKET_BYTES
-        ) or count == MAX_BUCKETS:
-            break
-        count *= 2
-    members: list[list[WatchedObject]] = [[] for _ in range(count)]
-    for bucket, _, each in sized:
-        members[bucket % count].append(each)
-    return [ClusterState(bucket, count, tuple(own)) for bucket, own in enumerate(members)]
 
 
 class ClusterWatcher:
@@ -78,9 +52,7 @@ class ClusterWatcher:
         self._optional: dict[str, OptionalInformer[Any]] = {**self._queues, "events": self._events}
         self._informers = [*self._required, *self._optional.values()]
         self._labels = SelectedLabels()
-        self._sent: list[ClusterState] = []
-        self._resend_at_s = 0.0
-        self._reported_ms = 0
+        self._reporter = BucketReporter(spool)
 
     async def run(self, stop: asyncio.Event) -> None:
         stopping = threading.Event()
@@ -102,7 +74,7 @@ class ClusterWatcher:
                     self._report()
         finally:
             stopping.set()
-        if not self._sent:
+        if not self._reporter.has_reported:
             errors = (each.error for each in self._required if each.error)
             raise UserError(f"the cluster was never read: {next(errors, 'we were stopped too soon')}")
 
@@ -118,34 +90,27 @@ class ClusterWatcher:
             if error and error.status == UNAUTHORIZED:
                 raise UserError(f"Kubernetes doesn't accept our credentials: {error}")
 
-    def _known(self) -> list[WatchedObject]:
+    def _known(self, stated_ms: int) -> list[WatchedObject]:
         pods, notes = self._pods.objects(), self._events.objects()
         queued = [each for informer in self._queues.values() for each in informer.objects()]
         watcher = Watcher(
             name="collect-cluster",
             state="ok",
-            stated_ms=self._reported_ms,
+            stated_ms=stated_ms,
             unread=tuple(name for name, informer in self._optional.items() if informer.unread),
-            refusals=events.refusals(notes, pods, self._reported_ms),
+            refusals=events.refusals(notes, pods, stated_ms),
         )
         nodes = self._labels.trim(self._nodes.objects(), pods)
-        return [*events.with_notes(notes, pods, queued, self._reported_ms), *nodes, watcher]
+        known: list[WatchedObject] = [*events.with_notes(notes, pods, queued, stated_ms), *nodes, watcher]
+        if not self._reporter.has_reported:
+            kinds = Counter(each.KIND for each in known)
+            found = counted(kinds["node"], "GPU node"), counted(kinds["pod"], "GPU pod")
+            logger.info("found %s, %s and %s", *found, counted(kinds["queued"], "queued workload"))
+        return known
 
     def _report(self) -> None:
-        due = time.monotonic() >= self._resend_at_s
-        if not due and not any(informer.changed.is_set() for informer in self._informers):
+        if not self._reporter.is_due and not any(informer.changed.is_set() for informer in self._informers):
             return
         for informer in self._informers:
             informer.changed.clear()
-        if due:
-            self._reported_ms = time.time_ns() // 10**6
-        buckets = into_buckets(self._known(), max(len(self._sent), 1))
-        if not self._sent:
-            kinds = Counter(each.KIND for bucket in buckets for each in bucket.objects)
-            found = counted(kinds["node"], "GPU node"), counted(kinds["pod"], "GPU pod")
-            logger.info("found %s, %s and %s", *found, counted(kinds["queued"], "queued workload"))
-        for bucket in buckets:
-            if due or len(buckets) != len(self._sent) or bucket != self._sent[bucket.bucket]:
-                self._spool.add(bucket)
-        self._sent = buckets
-        self._resend_at_s = time.monotonic() + RESTATE_CLUSTER_MS / 1000 if due else self._resend_at_s
+        self._reporter.report(self._known)

@@ -9,10 +9,10 @@ from itertools import count
 from pathlib import Path
 
 from collectors.cluster.api import Api
+from collectors.cluster.buckets import into_buckets
 from collectors.cluster.nodes import read_node
 from collectors.cluster.objects import read_pod
 from collectors.cluster.owners import Owners
-from collectors.cluster.watcher import into_buckets
 from collectors.settings import KubernetesSettings
 from schemas.clock import MINUTE_MS, to_ms
 from schemas.cluster import Watcher

@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 from collectors.cluster.api import ApiError
+from collectors.cluster.buckets import MAX_BUCKET_BYTES, into_buckets
 from collectors.cluster.nodes import read_node
 from collectors.cluster.objects import read_kueue_workload, read_pod, read_pod_group
 from collectors.cluster.owners import KINDS, Owners
-from collectors.cluster.watcher import MAX_BUCKET_BYTES, into_buckets
 from collectors.settings import KubernetesSettings
 from schemas.cluster import Pod, VirtualGpu, bucket_of
 from tests.support.commands import refusal, spawn

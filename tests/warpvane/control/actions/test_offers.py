@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from collectors.cluster.buckets import into_buckets
 from collectors.cluster.owners import KINDS
-from collectors.cluster.watcher import into_buckets
 from schemas.cluster import ClusterNode, Pod
 from schemas.errors import UserError
 from schemas.events import Message, Record
