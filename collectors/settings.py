@@ -72,6 +72,14 @@ class KubernetesSettings(Struct, frozen=True):
     """The label that names a node's pool. It wins over the clouds' own."""
 
 
+class SlurmSettings(Struct, frozen=True):
+    enabled: bool = False
+    """Whether `collect-cluster` reads Slurm instead of Kubernetes, as with `--slurm`."""
+    # Slurm forgets a job five minutes after its end.
+    interval_s: Annotated[float, Meta(ge=0.01, le=60)] = 30.0
+    """The time between two readings of the controller."""
+
+
 class PrometheusSettings(Struct, frozen=True):
     url: str = ""
     """A Prometheus that `watch` and `collect` read the whole fleet from, as from `--prometheus`."""

@@ -1,6 +1,7 @@
-"""The cluster's objects as the API server has them, and the problems that node collectors report."""
+"""The cluster's objects as Kubernetes or Slurm has them, and the problems that node collectors report."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -46,6 +47,10 @@ RESTATE_CLUSTER_MS = 300_000
 STALE_CLUSTER_MS = RESTATE_CLUSTER_MS + 120_000
 # How a selector names a node's own name, which no label can be called.
 NODE_NAME_KEY = "$name"
+SLURM_GPU = "gres/gpu"
+# Why a Slurm job waits: for its turn, for a limit, for nodes that are out of service or reserved, because
+# it is meant to, or for a person to correct something.
+SlurmWait = Literal["demand", "quota", "nodes", "held", "stuck"]
 
 
 class Problem(Struct, frozen=True, omit_defaults=True):
@@ -124,8 +129,46 @@ class Refusal(Struct, frozen=True):
     cron_run: str = ""
 
 
+class SlurmJob(Struct, frozen=True, omit_defaults=True):
+    """What a Slurm job has that a pod hasn't."""
+
+    # As the job's cgroup may name it. An array's task has a number of its own.
+    ids: tuple[str, ...] = ()
+    partition: str = ""
+    qos: str = ""
+    # Those that it holds on this node, by Slurm's indexes.
+    gpus: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
+    started_ms: int = 0
+    ended_ms: int = 0
+    # The rest are reported only while it waits.
+    wait: SlurmWait | None = None
+    # It needs `requests` so many times over, and with `spread` each on another node.
+    parts: Annotated[int, Meta(ge=1, le=2**32)] = 1
+    spread: bool = False
+    # How many jobs it stands for: an array's tasks that may start, or like jobs further down the queue.
+    jobs: Annotated[int, Meta(ge=1, le=2**40)] = 1
+    # How many of an array's tasks have yet to start.
+    tasks_left: int = 0
+
+
+class SlurmNode(Struct, frozen=True, omit_defaults=True):
+    partitions: tuple[str, ...] = ()
+    # As in MIXED+DRAIN.
+    state: str = ""
+    # Why it is drained or down.
+    reason: str = ""
+
+    @property
+    def in_words(self) -> str:
+        return f'{self.state} ("{self.reason}")' if self.reason else self.state
+
+
 class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
-    """A pod that asks for GPUs. `workload` is its top owner, and `run` is shared by ranks alone."""
+    """A pod that asks for GPUs. `workload` is its top owner, and `run` is shared by ranks alone.
+
+    With `slurm`, it is a Slurm job's part on one node, and its namespace is the account. The first part
+    is named after the run, and is all that there is of a job that waits or has ended.
+    """
 
     KIND = "pod"
     uid: str
@@ -155,6 +198,12 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     scaling: Scaling | None = None
     # Under a CronJob, the name of its Job.
     cron_run: str = ""
+    slurm: SlurmJob | None = None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is a Slurm job that is meant to wait, and so is no demand."""
+        return self.slurm is not None and self.slurm.wait == "held"
 
 
 class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):
@@ -198,6 +247,7 @@ class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
     # CPUs in cores and memory in bytes.
     allocatable: dict[str, float] = {}
     uid: str = ""
+    slurm: SlurmNode | None = None
 
 
 class Watcher(_Object, frozen=True, kw_only=True, tag="watcher"):
@@ -206,9 +256,10 @@ class Watcher(_Object, frozen=True, kw_only=True, tag="watcher"):
     KIND = "watcher"
     state: Literal["ok"]
     stated_ms: Annotated[int, Meta(ge=0, le=MAX_TIME_MS)]
-    # Which of "volcano", "kueue" and "events" are there but can't be read.
+    # Which of "volcano", "kueue", "events" and "slurm" are there but can't be read.
     unread: tuple[str, ...] = ()
     refusals: tuple[Refusal, ...] = ()
+    scheduler: Literal["kubernetes", "slurm"] = "kubernetes"
 
 
 class NodeCollector(_Object, frozen=True, kw_only=True, tag="collector"):
@@ -233,6 +284,10 @@ class ClusterState(Struct, frozen=True, tag_field="type", tag="cluster_state"):
     def __post_init__(self) -> None:
         if MAX_BUCKETS % self.buckets or self.bucket >= self.buckets:
             raise ValueError("buckets must be a power of two, and bucket less than it")
+
+
+def is_slurm(objects: Iterable[FleetObject]) -> bool:
+    return any(isinstance(each, Watcher) and each.scheduler == "slurm" for each in objects)
 
 
 def bucket_of(key: str, buckets: int = MAX_BUCKETS) -> int:

@@ -10,7 +10,7 @@ from tests.support.requirements import ROOT
 SLOW_TESTS = ROOT / "tests/slow.txt"
 # For each case of a test, with its fixtures. This keeps the rest under two minutes on two cores.
 _SLOW_S = 0.25
-_SERVER_FIXTURES = {"kafka", "secured_kafka", "postgres", "kubernetes", "browser", "plain_install"}
+_SERVER_FIXTURES = {"kafka", "secured_kafka", "postgres", "kubernetes", "slurm", "browser", "plain_install"}
 _NO_SERVERS = bool(os.environ.get("TEST_NO_SERVERS"))
 
 

@@ -3,13 +3,14 @@
 import os
 import shutil
 import signal
+import stat
 import subprocess
 from contextlib import ExitStack, contextmanager
 
 from tests.support.requirements import missing
 from tests.support.services import Server, scratch_folder, wait_for
 
-_CLIENTS = "sbatch", "scancel", "scontrol", "squeue"
+_CLIENTS = "sbatch", "scancel", "scontrol", "sinfo", "squeue"
 _NODES = "gpu-1", "gpu-2"
 _CONFIG = """ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -27,7 +28,10 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=bf_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName=gpu-[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7002] CPUs=16
+GresTypes=gpu
+RequeueExit=7
+MessageTimeout=4
+NodeName=gpu-[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7002] CPUs=16 Gres=gpu:h100:4
 PartitionName=train Nodes=ALL Default=YES State=UP
 """
 # Without a second address, Slurm can't resolve even 127.0.0.1.
@@ -35,7 +39,8 @@ _NETWORK = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo ready
 
 
 class Slurm:
-    def __init__(self, folder):
+    def __init__(self, folder, controller):
+        self.controller = controller
         self.folder, self.path = folder, f"{folder / 'bin'}:{os.environ['PATH']}"
 
     def paste(self, command):
@@ -49,11 +54,15 @@ class Slurm:
             timeout=60,
         )
 
-    def submit(self, options=""):
-        """Each job prints the number that its cgroup would have, and then waits."""
-        done = self.paste(f"sbatch --parsable {options} --wrap 'echo job $SLURM_JOB_ID; exec sleep 600'")
+    def submit(self, options="", script="echo job $SLURM_JOB_ID; exec sleep 600"):
+        """By default a job prints the number that its cgroup would have, and then waits."""
+        done = self.paste(f"sbatch --parsable {options} --wrap '{script}'")
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    def cancel_all(self):
+        self.paste("scancel --partition=train")
+        wait_for(lambda: not self.paste("squeue --noheader").stdout, "the jobs to end")
 
     def running(self):
         """The number of each job, by its id as Slurm shows it."""
@@ -70,6 +79,10 @@ def slurm_cluster():
     with scratch_folder() as folder, ExitStack() as stack:
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
         (folder / "bin").mkdir()
+        # Slurm hands out any character device as a GPU.
+        for index in range(4):
+            os.mknod(folder / f"nvidia{index}", stat.S_IFCHR, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"Name=gpu Type=h100 File={folder}/nvidia[0-3]\n")
 
         def start(name, ready, *command):
             (folder / name).mkdir()
@@ -84,13 +97,12 @@ def slurm_cluster():
                 f'#!/bin/sh\nexec {" ".join(inside)} {shutil.which(name)} "$@"\n'
             )
             (folder / "bin" / name).chmod(0o755)
-        start("controller", "Running as primary controller", *inside, "slurmctld", "-D")
+        controller = start("controller", "Running as primary controller", *inside, "slurmctld", "-D")
         for node in _NODES:
             start(node, "started on", *inside, "slurmd", "-D", "-N", node)
-        slurm = Slurm(folder)
+        slurm = Slurm(folder, controller)
         try:
             yield slurm
         finally:
             # A job's processes would outlive its node's daemon.
-            slurm.paste("scancel --partition=train")
-            wait_for(lambda: not slurm.paste("squeue --noheader").stdout, "the jobs to end")
+            slurm.cancel_all()

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from collectors.settings import CollectSettings, KubernetesSettings, PrometheusSettings
+from collectors.settings import CollectSettings, KubernetesSettings, PrometheusSettings, SlurmSettings
 from schemas.kafka import KafkaSettings
 from sinks.database.retention.settings import RetentionSettings
 from sinks.ledger.billing import BillingSettings
@@ -22,6 +22,7 @@ class CommonSettings(Struct, frozen=True):
     kafka: KafkaSettings = KafkaSettings()
     collect: CollectSettings = CollectSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
+    slurm: SlurmSettings = SlurmSettings()
     prometheus: PrometheusSettings = PrometheusSettings()
     service: ServiceSettings = ServiceSettings()
     worker: WorkerSettings = WorkerSettings()

@@ -1,0 +1,1 @@
+"""The Slurm watcher. It only ever reads."""

@@ -1,0 +1,78 @@
+"""Asks the controller for its jobs and nodes, with Slurm's own commands and so with their login."""
+
+import asyncio
+import os
+
+import msgspec
+
+from collectors.slurm.records import Answer, Job, Node
+from schemas.errors import UserError
+from schemas.text import printable
+
+# A controller that is away takes ten seconds to say so, but a long queue takes far longer to print.
+_TIMEOUT_S = 120
+_MAX_CAUSE_CHARS = 400
+# A user's defaults for these commands would filter what they list.
+_FILTERS = ("SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
+_decode = msgspec.json.Decoder(Answer).decode
+
+
+class SlurmError(Exception):
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(" ".join(message.split())[:_MAX_CAUSE_CHARS]))
+
+
+async def read_controller() -> tuple[list[Job], list[Node]]:
+    queue = await _ask("squeue", "--json", "--all", "--local", "--states=all")
+    # Since 23.02 sinfo lists groups of nodes, and before it scontrol had no JSON.
+    command = ("sinfo", "--json") if queue.is_before_23 else ("scontrol", "--json", "--all", "show", "nodes")
+    nodes = (await _ask(*command)).nodes
+    if queue.jobs is None:
+        raise SlurmError("squeue's answer has no list of jobs")
+    if not nodes:
+        raise SlurmError(f"{command[0]} lists no nodes; PrivateData may hide them from this user")
+    return queue.jobs, nodes
+
+
+async def _ask(program: str, *arguments: str) -> Answer:
+    output = await _run(program, *arguments)
+    try:
+        try:
+            answer = _decode(output)
+        except UnicodeDecodeError:
+            # Slurm passes on any bytes that someone puts in a job's name.
+            answer = _decode(output.decode(errors="replace"))
+    except msgspec.DecodeError as error:
+        raise SlurmError(f"{program} printed JSON of no shape that is known: {error}") from None
+    # 22.05 exits with 0 and an empty list when the controller doesn't answer.
+    if answer.errors:
+        first = answer.errors[0]
+        raise SlurmError(f"{program} says: {first.description or first.error}; try `scontrol ping`")
+    return answer
+
+
+async def _run(program: str, *arguments: str) -> bytes:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+    # Otherwise a long list of an array's tasks is cut short.
+    environment["SLURM_BITSTR_LEN"] = "0"
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(
+            program, *arguments, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment
+        )
+    except FileNotFoundError:
+        raise UserError(f"{program} is not on the PATH; run this where Slurm's commands work") from None
+    except OSError as error:
+        raise SlurmError(f"{program} can't be run: {error.strerror}") from None
+    try:
+        output, complaint = await asyncio.wait_for(process.communicate(), _TIMEOUT_S)
+    except TimeoutError:
+        raise SlurmError(f"{program} gave no answer in {_TIMEOUT_S} s") from None
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if process.returncode:
+        said = complaint.decode(errors="replace")[-_MAX_CAUSE_CHARS // 2 :]
+        raise SlurmError(f"{program} exited with {process.returncode}: {said}")
+    return output

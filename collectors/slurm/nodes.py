@@ -1,0 +1,55 @@
+"""A Slurm node's GPUs, partitions and state, and the labels by which jobs are matched with it."""
+
+import re
+from typing import Literal
+
+from collectors.slurm.notation import gpus_by_type
+from collectors.slurm.records import Node, number, words
+from schemas.cluster import SLURM_GPU, ClusterNode, SlurmNode, Taint
+
+MAX_REASON_CHARS = 300
+PARTITION, FEATURE, GPU_TYPE = "partition:", "feature:", "gpu:"
+RESERVED = "reserved"
+# Like a node that an autoscaler has removed, these are not expected to send anything.
+_ABSENT = {"FUTURE", "POWERED_DOWN", "POWERING_DOWN"}
+_OUT_OF_SERVICE = {"DRAIN", "FAIL", "MAINTENANCE", "MAINT", "REBOOT_ISSUED"}
+_BROKEN = {"DOWN", "ERROR", "UNKNOWN", "NOT_RESPONDING", "POWERING_UP", "INVALID", "INVALID_REG"}
+# Slurm or its usual health check drained the node, so no person need know yet.
+_DRAINED_ITSELF = re.compile(
+    r"gres/|Kill task failed|(Pro|Epi)log error|Low [A-Za-z]|batch job complete failure|Duplicate jobid|NHC:"
+)
+_MIG_TYPE = re.compile(r"\dg\.\d+gb")
+
+
+def read_node(node: Node) -> ClusterNode | None:
+    types = gpus_by_type(node.gres)
+    states = [each.upper() for each in (*words(node.state), *node.state_flags)]
+    if not (count := sum(count for _, count in types)) or _ABSENT.intersection(states):
+        return None
+    names = [name for name, _ in types if name]
+    labels = [
+        *(PARTITION + each for each in node.partitions),
+        *(FEATURE + each for each in words(node.features)),
+        *(GPU_TYPE + each for each in names),
+    ]
+    is_divided = any(map(_MIG_TYPE.search, names))
+    host = {"cpu": number(node.cpus), "memory": (number(node.real_memory) or 0) << 20}
+    return ClusterNode(
+        name=node.name,
+        state=_state(set(states), node.reason),
+        pool=next(iter(node.partitions), ""),
+        gpu_model=names[0] if len(set(names)) == 1 and not is_divided else "",
+        sharing="mig" if is_divided else "none",
+        advertised={SLURM_GPU: count},
+        labels=dict.fromkeys(labels, ""),
+        taints=(Taint(RESERVED),) if "RESERVED" in states else (),
+        allocatable={name: amount for name, amount in host.items() if amount},
+        slurm=SlurmNode(tuple(node.partitions), "+".join(states), node.reason[:MAX_REASON_CHARS]),
+    )
+
+
+def _state(states: set[str], reason: str) -> Literal["ready", "not_ready", "cordoned"]:
+    """Only a node that a person took out of service is cordoned, since that mutes its faults."""
+    if states & _OUT_OF_SERVICE:
+        return "not_ready" if "INVALID_REG" in states or _DRAINED_ITSELF.match(reason) else "cordoned"
+    return "not_ready" if states & _BROKEN else "ready"

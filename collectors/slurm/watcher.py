@@ -1,0 +1,87 @@
+"""Reads a Slurm cluster's jobs and nodes at intervals, and reports them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+
+from collectors.cluster.buckets import BucketReporter
+from collectors.publishing.spool import Spool
+from collectors.settings import SlurmSettings
+from collectors.slurm.controller import SlurmError, read_controller
+from collectors.slurm.jobs import read_jobs
+from collectors.slurm.nodes import read_node
+from collectors.slurm.records import Job, Node
+from schemas.cluster import ClusterNode, Pod, WatchedObject, Watcher
+from schemas.errors import UserError
+from schemas.text import counted
+
+logger = logging.getLogger(__name__)
+
+# A controller that answers slowly is asked less often, but before its last answer goes stale.
+_REST_PER_READ, _LONGEST_REST_S = 5, 60
+
+
+def read_objects(jobs: Iterable[Job], nodes: Iterable[Node]) -> list[Pod | ClusterNode]:
+    return [*read_jobs(jobs), *filter(None, map(read_node, nodes))]
+
+
+class SlurmWatcher:
+    def __init__(self, settings: SlurmSettings, spool: Spool) -> None:
+        self._interval_s = settings.interval_s
+        self._spool = spool
+        self._reporter = BucketReporter(spool)
+        self._objects: list[Pod | ClusterNode] = []
+        self._error = ""
+
+    async def run(self, stop: asyncio.Event) -> None:
+        tasks: list[asyncio.Task[object]] = [
+            asyncio.create_task(self._follow()),
+            asyncio.create_task(stop.wait()),
+        ]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for task in done:
+            task.result()
+        if not self._reporter.has_reported:
+            raise UserError(f"the cluster was never read: {self._error or 'we were stopped too soon'}")
+
+    def problem(self) -> str | None:
+        if self._error or not self._reporter.has_reported:
+            return f"Slurm can't be read: {self._error or 'no answer has come yet'}"
+        return None
+
+    async def _follow(self) -> None:
+        while True:
+            began_s = time.monotonic()
+            # State snapshots need no backlog: while the broker is away, the controller is left in peace.
+            if self._spool.is_empty:
+                await self._poll()
+            took_s = time.monotonic() - began_s
+            await asyncio.sleep(max(self._interval_s, min(_REST_PER_READ * took_s, _LONGEST_REST_S)))
+
+    async def _poll(self) -> None:
+        try:
+            self._objects = read_objects(*await read_controller())
+        except SlurmError as error:
+            if str(error) != self._error:
+                logger.warning("Slurm can't be read, so its last answer stands: %s", error)
+            self._error = str(error)
+            if self._reporter.has_reported:
+                self._reporter.report(self._known, is_fresh=False)
+            return
+        if self._error or not self._reporter.has_reported:
+            runs = {each.run for each in self._objects if isinstance(each, Pod)}
+            nodes = sum(isinstance(each, ClusterNode) for each in self._objects)
+            logger.info("found %s and %s", counted(nodes, "GPU node"), counted(len(runs), "GPU job"))
+        self._error = ""
+        self._reporter.report(self._known)
+
+    def _known(self, stated_ms: int) -> list[WatchedObject]:
+        unread = ("slurm",) if self._error else ()
+        watcher = Watcher(
+            name="collect-cluster", state="ok", stated_ms=stated_ms, unread=unread, scheduler="slurm"
+        )
+        return [*self._objects, watcher]
