@@ -25,7 +25,7 @@ class Allocation(NamedTuple):
     # The binding that it came from, by which it is found again.
     origin: str = ""
     shared: bool = False
-    # Whether Kubernetes will say how it ends.
+    # Whether its scheduler will say how it ends.
     exits_known: bool = False
     user: str = ""
     cost_centre: str = ""

@@ -96,6 +96,7 @@ class PodExit(Struct, frozen=True, array_like=True):
     at_ms: int
     workload: str
     failed: bool
+    is_slurm: bool = False
 
 
 class Pattern(NamedTuple):
@@ -198,7 +199,7 @@ class RepeatOffender(Detector):
             return []
         settings = profile.of(RepeatOffenderSettings)
         recent = [each for each in history.endings if at_ms - each.at_ms <= 1000 * settings.within_s]
-        ending = PodExit(at_ms, qualified(after.namespace, after.workload), failed)
+        ending = PodExit(at_ms, qualified(after.namespace, after.workload), failed, bool(after.slurm))
         history.endings = [*recent, ending][-_MAX_ENDINGS:]
         if not (failed and _failure_streak(history.endings, settings)):
             return []
@@ -330,8 +331,9 @@ def _pattern_in_streak(
         failed = [each for each in endings[-count:] if each.failed]
         least = len({each.workload for each in failed})
         if _chance_of_failures(least, count, share) < _CHANCE:
+            what = "failed jobs" if failed[-1].is_slurm else "failed pods"
             return Pattern(
-                [PastFault("", each.at_ms, "failed pods", (), each.workload, False) for each in failed], None
+                [PastFault("", each.at_ms, what, (), each.workload, False) for each in failed], None
             )
     return None
 

@@ -29,7 +29,7 @@ Cause = Literal[
     "unknown",
 ]
 # The variants of a cause that need other advice than the cause's own.
-Variant = Literal["too_few", "meant_to_idle", "too_large", "over_quota_and_too_large", "closed"]
+Variant = Literal["too_few", "meant_to_idle", "too_large", "over_quota_and_too_large", "closed", "stuck"]
 IDLE_AFTER_MS = 10 * MINUTE_MS
 _MAX_NODES = 64
 _MIXED_UNIT = "unit"
@@ -79,6 +79,8 @@ def idle_allocations(gpus: Iterable[tuple[str, Iterable[str], bool]]) -> set[tup
 
 
 class Causes:
+    _NOUN, _CLOSED = "pod", "cordoned or not ready"
+
     def __init__(
         self,
         room: Room,
@@ -115,7 +117,7 @@ class Causes:
                 self._first_in_queue[queue] = max(
                     self._first_in_queue.get(queue, work.priority), work.priority
                 )
-            elif work.priority is not None and not work.gated:
+            elif work.priority is not None and not (work.gated or work.slurm):
                 tried |= {shape: max(tried[shape], work.priority) for shape in work.shapes}
         for shape, priority in tried.items():
             np.maximum(self._wanted_at, priority, out=self._wanted_at, where=room.fitting(shape))
@@ -124,7 +126,10 @@ class Causes:
         if not work.shapes:
             return Why("unknown", "it doesn't say which GPUs it wants")
         if work.shapes not in self._weighed:
-            return Why("unknown", f"over {MAX_SHAPES} different kinds of pod wait")
+            return Why("unknown", f"over {MAX_SHAPES} different kinds of {self._NOUN} wait")
+        return self._of_weighed(work)
+
+    def _of_weighed(self, work: Work) -> Why:
         _, _, base = self._candidates(work.shapes)
         if work.source in ("kueue", "refused") or _QUOTA.search(work.reason):
             return self._by_queue(work)
@@ -175,11 +180,7 @@ class Causes:
         # Kueue says nothing of work that stands behind the head of a strict queue.
         if work.reason and not _QUOTA.search(work.reason):
             return why._replace(detail=f"{queue} has not admitted it")
-        room = (
-            f"while {_are_free(why.free, why.unit)}"
-            if why.free
-            else f"and no fitting {why.unit} is free either"
-        )
+        room = beside_free(why)
         if why.offered and not self._could_hold(work.shapes):
             room = f"and {_too_large(why)}"
             why = why._replace(place=f"too large for {queue}", variant="over_quota_and_too_large")
@@ -214,7 +215,7 @@ class Causes:
             return self._behind_idle(why, fitting, self._wasteful)._replace(avoidable=sure)
         wanted = sum(dict(shape.requests).get(why.resource, 0) * shape.pods for shape in shapes)
         if why.free >= wanted:
-            detail = f"{_are_free(why.free, why.unit)}, but at most {free.max():,.0f} on one node"
+            detail = f"{say_free(why.free, why.unit)}, but at most {free.max():,.0f} on one node"
             return why._replace(
                 cause="fragmentation", detail=detail, unused=free, nodes=self._named(free), avoidable=sure
             )
@@ -230,7 +231,7 @@ class Causes:
                 cause="priority", detail="work of lower priority holds the GPUs and is not preempted"
             )
         if why.free:
-            are_free = f"only {_are_free(why.free, why.unit)} in all, of {why.offered:,.0f}"
+            are_free = f"only {say_free(why.free, why.unit)} in all, of {why.offered:,.0f}"
             # A place of its own, so that this wait doesn't count towards a warning of scattered GPUs.
             why = why._replace(cause="fragmentation", variant="too_few", place=f"too few {why.place}")
             return why._replace(detail=f"{are_free}, which is too few however they are arranged")
@@ -245,7 +246,7 @@ class Causes:
         closed = np.logical_or.reduce([room.fitting_once_open(shape) for shape in shapes]) & ~room.ready
         counts = {
             "more free on nodes that it can't use": vacant[room.ready].sum(),
-            "more on nodes that are cordoned or not ready": vacant[closed].sum(),
+            f"more on nodes that are {self._CLOSED}": vacant[closed].sum(),
         }
         said = "; ".join(f"{count:,.0f} {words}" for words, count in counts.items() if count)
         return f" ({said})" if said else ""
@@ -253,7 +254,7 @@ class Causes:
     def _despite_room(
         self, shapes: tuple[Shape, ...], priority: int | None, short: frozenset[str], why: Why
     ) -> Why:
-        room, are_free = self._room, _are_free(why.free, why.unit)
+        room, are_free = self._room, say_free(why.free, why.unit)
         lacking = [name for name in HOST_RESOURCES if not room.fit_all(shapes, host=[name])]
         if lacking := lacking or sorted(short) or ([] if room.fit_all(shapes) else list(HOST_RESOURCES)):
             what = " or ".join(lacking).replace("cpu", "CPU")
@@ -351,9 +352,15 @@ def _units(count: float, unit: str) -> str:
     return counted(round(count), f"fitting {unit}")
 
 
+def beside_free(why: Why) -> str:
+    return (
+        f"while {say_free(why.free, why.unit)}" if why.free else f"and no fitting {why.unit} is free either"
+    )
+
+
 def _too_large(why: Why) -> str:
     return f"its pods would not fit together even on empty nodes, which have {_units(why.offered, why.unit)}"
 
 
-def _are_free(count: float, unit: str) -> str:
+def say_free(count: float, unit: str) -> str:
     return f"{_units(count, unit)} {'is' if round(count) == 1 else 'are'} free"

@@ -92,6 +92,7 @@ class Room:
             if isinstance(each, Pod) and each.state != "finished" and each.node in numbers
         ]
         self.node_of_pod = np.array([numbers[pod.node] for pod in self.pods], np.intp)
+        self.is_slurm = any(isinstance(each, Pod) and each.slurm for each in known)
         self.ready = self._where(lambda node: node.state == "ready")
         self.virtual = self._where(lambda node: node.sharing == "vgpu")
         # Ten thousand waiting pods ask a few questions between them.
@@ -179,7 +180,7 @@ class Room:
             requests, nodes = dict(shape.requests), self.fitting_once_open(shape)
             needs = {name: amount for name in requests if (amount := _amount(requests, name)) > 0}
             places = [np.floor(self.offered(name)[nodes] / amount + 1e-9) for name, amount in needs.items()]
-            if np.minimum.reduce(places).sum() < shape.pods:
+            if np.minimum(np.minimum.reduce(places), _most_on_a_node(shape)).sum() < shape.pods:
                 return False
             anywhere |= nodes
             for name, count in gpu_units(requests).items():
@@ -209,12 +210,16 @@ class Room:
             left |= {name: self.free(name, without) for name in needs if name not in left}
             # Sums of tenths of a core are not exact.
             places = [np.floor(left[name] / amount + 1e-9) for name, amount in needs.items()]
-            places_on = np.minimum.reduce([self.fitting(shape) * float(shape.pods), *places])
+            places_on = np.minimum.reduce([self.fitting(shape) * _most_on_a_node(shape), *places])
             if places_on.sum() < shape.pods:
                 return False
             placed = np.diff(np.minimum(places_on.cumsum(), shape.pods), prepend=0)
             left |= {name: left[name] - placed * amount for name, amount in needs.items()}
         return True
+
+
+def _most_on_a_node(shape: Shape) -> float:
+    return 1.0 if shape.spread else float(shape.pods)
 
 
 def _amount(requests: Mapping[str, float], resource: str) -> float:

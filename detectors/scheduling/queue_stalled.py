@@ -15,8 +15,9 @@ from detectors.causes import Test
 from detectors.cluster import Allocation, Cluster, Gpu
 from detectors.events import ClusterReported, Event, ObjectChanged, TimePassed
 from detectors.findings import Cleared, Finding, Firing, Owner
-from detectors.scheduling.causes import IDLE_AFTER_MS, Causes, Why, idle_allocations
+from detectors.scheduling.causes import IDLE_AFTER_MS, Why, idle_allocations
 from detectors.scheduling.fit import Room
+from detectors.scheduling.slurm import causes_in
 from detectors.scheduling.wording import explain, wanted_units
 from detectors.scheduling.work import Work, refusal_key, waiting_work
 from detectors.settings import DetectorSettings, Profile, Seconds
@@ -126,7 +127,7 @@ class QueueStalled(Detector):
         """Work that was deleted has not started. A controller may make it anew, to wait again."""
         if not (self.state.stalls and after):
             return
-        if before and before.state == "waiting" != after.state:
+        if (before and before.state == "waiting" != after.state) or _tasks_left(after) < _tasks_left(before):
             self.state.started.append(after.key)
         elif before is None and isinstance(after, Pod):
             self.state.started.append(refusal_key(after.namespace, after.workload))
@@ -166,7 +167,7 @@ class QueueStalled(Detector):
 
     def _groups(self, room: Room, waiting: Sequence[Work], at_ms: int) -> dict[str, list[_Member]]:
         idle = self._idle(at_ms)
-        causes = Causes(room, waiting, idle, self._allowed_to_idle(idle, at_ms))
+        causes = causes_in(room)(room, waiting, idle, self._allowed_to_idle(idle, at_ms))
         groups: dict[str, list[_Member]] = defaultdict(list)
         for work in waiting:
             why = causes.of(work)
@@ -212,7 +213,7 @@ class QueueStalled(Detector):
         }
         stall.sources = tuple(sorted(sources))
         stall.history = {old: counts for old, counts in stall.history.items() if old > step - _EVIDENCE_STEPS}
-        stall.history[step] = float(len(members)), why.free
+        stall.history[step] = float(sum(each.work.jobs for each in members)), why.free
 
     def _losing(
         self, room: Room, members: Sequence[_Member], taken: dict[tuple[str, bool], Floats]
@@ -308,6 +309,11 @@ class QueueStalled(Detector):
     def _is_blind(self, incident: Incident, at_ms: int) -> bool:
         slots = [gpu.slot for gpu in self._gpus_on(incident.nodes) if gpu.shares]
         return not self.cluster.knows_utilization(slots, at_ms)
+
+
+def _tasks_left(found: FleetObject | None) -> int:
+    """A Slurm array goes on waiting while its tasks start."""
+    return found.slurm.tasks_left if isinstance(found, Pod) and found.slurm else 0
 
 
 def _deserves_warning(member: _Member) -> bool:

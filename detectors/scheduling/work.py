@@ -12,12 +12,13 @@ from schemas.cluster import (
     QueuedWork,
     Refusal,
     Scaling,
+    SlurmJob,
     Watcher,
     WorkloadClass,
 )
 from schemas.text import qualified
 
-Source = Literal["pod", "volcano", "kueue", "refused"]
+Source = Literal["pod", "volcano", "kueue", "refused", "slurm"]
 # These say how much of each virtual GPU is wanted, and are no GPUs themselves.
 _PART_OF_GPU = re.compile(r"/(gpumem|gpucores|vgpu-memory|vgpu-cores)")
 
@@ -41,6 +42,8 @@ class Shape(NamedTuple):
     requests: tuple[tuple[str, float], ...]
     constraints: Constraints | None
     pods: int = 1
+    # Whether each needs a node of its own.
+    spread: bool = False
 
 
 class Work(NamedTuple):
@@ -63,6 +66,12 @@ class Work(NamedTuple):
     scaling: Scaling | None = None
     # Whether it is a group that says how many GPUs it needs to start.
     has_minimum: bool = False
+    slurm: SlurmJob | None = None
+
+    @property
+    def jobs(self) -> int:
+        """A Slurm array stands for its tasks, and a job in a long queue for like ones behind it."""
+        return self.slurm.jobs if self.slurm else 1
 
     @property
     def job(self) -> str:
@@ -85,8 +94,10 @@ def waiting_work(objects: Iterable[FleetObject]) -> list[Work]:
     found: list[Work] = []
     for each in objects:
         if isinstance(each, Pod):
-            if each.state == "waiting":
+            if each.state == "waiting" and not each.slurm:
                 pods.append(each)
+            elif each.state == "waiting" and each.slurm and not each.is_held:
+                found.append(of_slurm_job(each, each.slurm))
         elif isinstance(each, Watcher):
             found += map(_of_refusal, each.refusals)
         elif isinstance(each, QueuedWork) and each.state == "waiting":
@@ -121,6 +132,17 @@ def _of_pod(pod: Pod) -> Work:
         workload_class=pod.workload_class,
         gated=pod.gated,
         scaling=pod.scaling,
+    )
+
+
+def of_slurm_job(pod: Pod, job: SlurmJob) -> Work:
+    work = _of_pod(pod)
+    return work._replace(
+        source="slurm",
+        requests={name: amount * job.parts * job.jobs for name, amount in pod.requests.items()},
+        shapes=tuple(shape._replace(pods=job.parts, spread=job.spread) for shape in work.shapes),
+        queue=job.partition,
+        slurm=job,
     )
 
 

@@ -41,6 +41,7 @@ _TAKEN_AWAY = {
     "NodeLost",
     "DeadlineExceeded",
 }
+_OUT_OF_MEMORY = "OUT_OF_MEMORY"
 _SIGKILL, _SIGTERM = 137, 143
 _SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
 _OF_TYPICAL_DURATION = 0.2
@@ -74,6 +75,8 @@ class Failure(Struct, frozen=True):
 
 def pod_failure(before: Pod, after: Pod) -> str | None:
     """Why the pod has just failed or restarted, if it has."""
+    if after.slurm:
+        return _job_failure(before, after)
     reason, code = after.exit_reason, after.exit_code
     failed = (
         after.state == "finished" != before.state
@@ -83,6 +86,17 @@ def pod_failure(before: Pod, after: Pod) -> str | None:
     if not failed and after.restarts <= before.restarts:
         return None
     return reason if reason not in ("", "Error") else f"exit code {code}" if code is not None else "a restart"
+
+
+def _job_failure(before: Pod, after: Pod) -> str | None:
+    """Slurm also queues a job again when it is preempted, loses a node or asks for that itself."""
+    code, has_ended = after.exit_code, after.state == "finished" != before.state
+    # A shell ends with the code of whatever was typed last.
+    if after.workload_class == "interactive" or not (has_ended or after.restarts > before.restarts):
+        return None
+    if after.exit_reason == _OUT_OF_MEMORY:
+        return _OUT_OF_MEMORY
+    return None if code in (None, 0, _SIGKILL, _SIGTERM) else f"exit code {code}"
 
 
 # By workload, with the time after which each list is too old to matter.
@@ -131,6 +145,9 @@ class CrashLoop(Detector):
                 return self._follow_lives(event)
             case ObjectChanged(before=Pod() as before, after=Pod() as after) if before.uid == after.uid:
                 return self._note_pod(before, after, event.at_ms)
+            case ObjectChanged(before=None, after=Pod() as job) if job.slurm and job.state == "finished":
+                # A Slurm job may come and go between two readings of the queue.
+                return self._note_pod(replace(job, state="waiting"), job, event.at_ms)
             case RunEnded():
                 return self._end_life(event.gpus, event.at_ms, ended=True)
             case GpusReleased():
@@ -146,6 +163,8 @@ class CrashLoop(Detector):
         if reason := pod_failure(before, after):
             gpus, ended = self.cluster.run_members(allocation.run), after.state == "finished"
             lived_s = (now_ms - min(gpu.since_ms for gpu in gpus)) / 1000 if gpus else 0
+            if after.slurm and after.slurm.ended_ms:
+                lived_s = max(after.slurm.ended_ms - after.slurm.started_ms, 0) / 1000
             failure = replace(_failure(now_ms, allocation, ended, reason, lived_s, gpus), pod=after.name)
             return self._add(
                 allocation, gpus, failure, min(max(after.restarts - before.restarts, 1), _MAX_FAILURES)
@@ -179,7 +198,8 @@ class CrashLoop(Detector):
         self.lived_s[slots] = self.worked_s[slots] = self.peak_mib[slots] = 0
         if (
             allocation is None
-            or allocation.exits_known
+            # Slurm says how a job ends, but not that its script restarts the program.
+            or (allocation.exits_known and (ended or not _is_slurm(allocation)))
             or allocation.shared
             or allocation.workload_class == "interactive"
         ):
@@ -212,9 +232,14 @@ class CrashLoop(Detector):
         settings, subject, at_ms = profile.of(CrashLoopSettings), _subject(allocation, gpus), failure.at_ms
         earlier = self._failures.get(subject, (0, []))[1]
         failures = [each for each in earlier if at_ms - each.at_ms <= 1000 * settings.within_s]
+        if failure.reason and _is_slurm(allocation):
+            # The node sees a job stop before the controller says why.
+            failures = [each for each in failures if each.reason or each.run != failure.run]
         if settings.severity == "off" or any(_is_duplicate(failure, each) for each in failures):
             return []
-        if same_run := [each for each in earlier if each.run == failure.run and failure.reason]:
+        same_run = [each for each in earlier if each.run == failure.run and failure.reason]
+        # Between its attempts, a Slurm job waits without GPUs.
+        if same_run and not _is_slurm(allocation):
             failure = replace(failure, lived_s=(at_ms - same_run[-1].at_ms) / 1000)
         # Several restarts that are reported together share one life.
         new = [replace(failure, lived_s=failure.lived_s / times)] * times
@@ -249,6 +274,10 @@ class CrashLoop(Detector):
             gpus=last.gpus[:MAX_GPUS_LISTED] or None,
             owner=owner_of(allocation),
         )
+
+
+def _is_slurm(allocation: Allocation) -> bool:
+    return allocation.run.startswith("slurm/")
 
 
 def _subject(allocation: Allocation, gpus: Sequence[Gpu]) -> str:
@@ -316,11 +345,18 @@ def _explain(loop: Sequence[Failure], count: int, since_ms: int, allocation: All
         meanwhile = "roll back to the last version that worked"
     else:
         meanwhile = "suspend it until it is fixed so that its GPUs go to other work"
+    exits = "its pods' exit codes"
+    if last.reason and _is_slurm(allocation):
+        exits, job_id = "its jobs' exit states", last.run.removeprefix("slurm/")
+        action = f"Read the output of job {job_id}"
+        if last.reason == _OUT_OF_MEMORY:
+            action = f"Ask for more host memory than job {job_id} had (`--mem`), or lower what it loads"
+        meanwhile = "hold its waiting jobs with `scontrol hold` until it is fixed"
     return Explanation(
         summary,
         f"{action}, and {meanwhile}.",
         blame="application",
-        reference="its pods' exit codes" if last.reason else "how long its runs last, and how much they work",
+        reference=exits if last.reason else "how long its runs last, and how much they work",
         cause=last.reason or "short runs",
         facts={"failures": count},
         evidence=[_by_minute(loop)],

@@ -127,7 +127,7 @@ class Ingest:
                 dispatch(Rebooted(time_ms, node))
 
     def apply_cluster_state(self, event: ClusterState, now_ms: int) -> None:
-        fleet = self._model.fleet
+        fleet, jobs_changed_on = self._model.fleet, set[str]()
         for before, after in self._model.cache.apply(event):
             found = after or before
             self._detection.dispatch(ObjectChanged(now_ms, before, after))
@@ -136,7 +136,13 @@ class Ingest:
                 fleet.expect_departure(node)
                 self._allocator.update_node_info(node)
                 self._model.status.touch(node.name)
+            elif isinstance(found, Pod) and found.slurm:
+                jobs_changed_on.update(each.node for each in (before, after) if isinstance(each, Pod))
             elif isinstance(after, Pod) and (node := fleet.nodes.get(after.node)) and node.bindings:
+                with contextlib.suppress(DroppedError):
+                    self._allocator.apply_bindings(node, node.bindings, now_ms)
+        for node in filter(None, map(fleet.nodes.get, sorted(jobs_changed_on))):
+            if node.bindings is not None:
                 with contextlib.suppress(DroppedError):
                     self._allocator.apply_bindings(node, node.bindings, now_ms)
 

@@ -19,6 +19,7 @@ from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.fleet.limits import MAX_GPUS, NAMES_PER_GPU, DroppedError
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.fleet.shares import evaluated_as, resolve_shares
+from stream_jobs.pipeline.fleet.slurm_bindings import with_slurm_jobs
 from stream_jobs.pipeline.fleet.state import Gpu, Node, NodeInfo
 from stream_jobs.pipeline.windows.sample_layout import Layout
 from stream_jobs.pipeline.windows.windows import Windows
@@ -138,13 +139,15 @@ class Allocator:
         ]
         self.remove(sorted(gpus, key=lambda gpu: gpu.order), now_ms, None)
 
-    def apply_bindings(self, node: Node, bindings: tuple[Binding, ...], time_ms: int) -> None:
+    def apply_bindings(self, node: Node, reported: tuple[Binding, ...], time_ms: int) -> None:
         """Also called with the same bindings again, when the cluster says something new about their pods."""
+        bindings = with_slurm_jobs(node, reported, self._cluster_cache, time_ms)
         pods = [self._cluster_cache.pod_of(each) for each in bindings]
         if self._fleet.applied_bindings.get(node.name) == (bindings, pods):
+            node.bindings = reported
             return
-        if bindings != node.bindings:
-            node.admission.admit_names(len(_accounts(bindings) - _accounts(node.bindings or ())), time_ms)
+        if reported != node.bindings:
+            node.admission.admit_names(len(_accounts(reported) - _accounts(node.bindings or ())), time_ms)
         self._gpus(node, (gpu for binding in bindings for gpu in binding.gpus))
         infos = {name: gpu.info for name, gpu in node.gpus.items()}
         were_dead, node.dead_pods = (
@@ -166,7 +169,7 @@ class Allocator:
         ]
         if node.bindings is None:
             self._status_tracker.touch(node.name)
-        node.bindings = bindings
+        node.bindings = reported
         if not changed and node.dead_pods == were_dead:
             self._fleet.applied_bindings[node.name] = bindings, pods
             return

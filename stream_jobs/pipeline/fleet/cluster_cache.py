@@ -8,12 +8,14 @@ import msgspec
 
 from schemas.cluster import (
     MAX_BUCKETS,
+    STALE_CLUSTER_MS,
     ClusterNode,
     ClusterState,
     FleetObject,
     NodeCollector,
     Pod,
     Problem,
+    Watcher,
     bucket_of,
 )
 from schemas.events import Binding, Status
@@ -31,6 +33,10 @@ class ClusterCache:
         self._objects: dict[str, FleetObject] = {}
         self._keys_by_bucket: dict[int, set[str]] = defaultdict(set)
         self._pods_by_uid: dict[str, Pod] = {}
+        # Slurm's jobs under each name that a node may know them by, and their parts by node and key.
+        self._jobs_by_run: dict[str, Pod] = {}
+        self._jobs_by_node: dict[str, dict[str, Pod]] = defaultdict(dict)
+        self._watcher: Watcher | None = None
         self._changes: dict[str, FleetObject | None] = {}
         for found in objects:
             self._set(found.key, found)
@@ -45,7 +51,19 @@ class ClusterCache:
 
     def pod_of(self, binding: Binding) -> Pod | None:
         found = self._objects.get(f"{Pod.KIND}/{binding.namespace}/{binding.pod}") if binding.pod else None
-        return found if isinstance(found, Pod) else self._pods_by_uid.get(binding.pod_uid)
+        if isinstance(found, Pod):
+            return found
+        return self._pods_by_uid.get(binding.pod_uid) or self._jobs_by_run.get(binding.run)
+
+    def slurm_jobs_on(self, node: str) -> list[Pod]:
+        """Those that hold GPUs there. Slurm numbers MIG instances as if they were GPUs, which names none."""
+        if not (jobs := self._jobs_by_node.get(node)) or ((own := self.node(node)) and own.sharing == "mig"):
+            return []
+        return [job for _, job in sorted(jobs.items())]
+
+    def slurm_is_current(self, now_ms: int) -> bool:
+        watcher = self._watcher
+        return watcher is None or (not watcher.unread and now_ms - watcher.stated_ms <= STALE_CLUSTER_MS)
 
     def node(self, name: str) -> ClusterNode | None:
         found = self._objects.get(f"{ClusterNode.KIND}//{name}")
@@ -93,6 +111,9 @@ class ClusterCache:
         self._changes[key] = found
         if isinstance(before, Pod):
             self._pods_by_uid.pop(before.uid, None)
+            self._forget_job(before)
+        if isinstance(found or before, Watcher):
+            self._watcher = found if isinstance(found, Watcher) else None
         if found is None:
             del self._objects[key]
             self._keys_by_bucket[bucket_of(key)].discard(key)
@@ -102,7 +123,26 @@ class ClusterCache:
             self._keys_by_bucket[bucket_of(key)].add(key)
         if isinstance(found, Pod) and found.uid:
             self._pods_by_uid[found.uid] = found
+        if isinstance(found, Pod) and found.slurm:
+            self._jobs_by_run |= dict.fromkeys(_runs_of(found), found)
+            if found.slurm.gpus:
+                self._jobs_by_node[found.node][key] = found
         return True
+
+    def _forget_job(self, job: Pod) -> None:
+        for run in _runs_of(job):
+            # Under another account it has another key, and may have been set before this one is removed.
+            if self._jobs_by_run.get(run) is job:
+                del self._jobs_by_run[run]
+        if job.slurm and job.slurm.gpus:
+            del self._jobs_by_node[job.node][job.key]
+
+
+def _runs_of(job: Pod) -> list[str]:
+    """What a node may call a Slurm job, which its first part stands for."""
+    return (
+        [job.run, *(f"slurm/{each}" for each in job.slurm.ids)] if job.slurm and job.name == job.run else []
+    )
 
 
 def _storable(found: _Object) -> _Object:

@@ -1,4 +1,4 @@
-"""Keeps the detectors' view of each node in step with what its collector and Kubernetes say of it."""
+"""Keeps the detectors' view of each node in step with what its collector and scheduler say of it."""
 
 import numpy as np
 
@@ -6,7 +6,14 @@ from detectors.arrays.columns import index_of
 from detectors.arrays.slots import Slots
 from detectors.cluster import NodeNotes
 from detectors.window import NodeStatus
-from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, ClusterNode
+from schemas.cluster import (
+    BLIND_PROBLEMS,
+    DRIVER_PROBLEMS,
+    GPU_PROBLEMS,
+    PAUSED_PROBLEMS,
+    SLURM_GPU,
+    ClusterNode,
+)
 from schemas.events import MAX_GPUS_PER_NODE
 from schemas.gpu_models import memory_mib, power_limit_w, temperature_limit_c
 from schemas.vendors import is_whole_gpu
@@ -89,7 +96,8 @@ class NodeStatusTracker:
                 listed.state == "ready",
                 listed.state != "ready",
             )
-            node_status.advertised[slots] = advertised_gpus(listed)
+            # Slurm has no device plugin to lose a GPU: it drains a node that has too few.
+            node_status.advertised[slots] = np.inf if listed.slurm else advertised_gpus(listed)
         if node.last_samples.ports.states:
             node_status.bad_ports[slots] = len(node.last_samples.ports.bad)
             node_status.port_flaps[slots], node_status.port_errors[slots] = (
@@ -120,12 +128,15 @@ class NodeStatusTracker:
         """Why trouble on this node should page nobody, or None if it should page."""
         node, listed = self._fleet.nodes.get(name), self._cluster_cache.node(name)
         problems = {each.kind for each in self._cluster_cache.problems(name) if not each.gpu}
+        closed = None
+        if listed and listed.state == "cordoned":
+            closed = "the node is drained" if listed.slurm else "the node is cordoned"
         if kind == "queue_stalled":
-            return "the node is cordoned" if listed and listed.state == "cordoned" else None
+            return closed
         if node is None or node.left_cluster:
             return "the node is being removed"
-        if listed and listed.state == "cordoned":
-            return "the node is cordoned"
+        if closed:
+            return closed
         if kind == "xid":
             return None
         if "driver_released" in problems:
@@ -143,7 +154,7 @@ class NodeStatusTracker:
 def advertised_gpus(listed: ClusterNode) -> float:
     if not listed.advertised:
         return np.nan
-    whole = sum(count for resource, count in listed.advertised.items() if is_whole_gpu(resource))
+    whole = sum(count for name, count in listed.advertised.items() if name == SLURM_GPU or is_whole_gpu(name))
     offered = sum(listed.advertised.values())
     return (
         np.inf

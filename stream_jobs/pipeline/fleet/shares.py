@@ -35,8 +35,9 @@ def resolve_shares(
     by_gpu: dict[str, dict[str, list[Share]]] = {name: defaultdict(list) for name in gpus}
     for binding in bindings:
         pod = cluster_cache.pod_of(binding)
-        if pod and pod.state == "finished":
+        if pod and pod.state == "finished" and not pod.slurm:
             # Before Kubernetes 1.34, kubelet goes on listing the devices of a pod that has ended.
+            # A Slurm job is bound by its processes, which hold the GPU for as long as they outlive it.
             continue
         allocation = allocation_of(binding, pod)
         parts = [(name, allocation, fraction) for name, fraction in _parts(binding, pod, gpus)]
