@@ -13,10 +13,11 @@ from schemas.cluster import (
     NodeCollector,
     Pod,
     Watcher,
+    is_slurm,
 )
 from schemas.incidents import Incident
 from schemas.node_names import reported_name
-from schemas.text import counted, duration, listed
+from schemas.text import counted, duration, listed, qualified
 from sinks.alerts.health import ChannelHealth
 from warpvane.reports.terminal import moment, say
 from warpvane.reports.waiting import Waiting
@@ -35,12 +36,13 @@ def print_status(
 ) -> None:
     collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
     nodes = [each for each in objects if isinstance(each, ClusterNode)]
-    running = sum(isinstance(each, Pod) and each.state == "running" for each in objects)
+    pods = (each for each in objects if isinstance(each, Pod) and each.state == "running")
+    running = sum(not each.slurm or each.name == each.run for each in pods)
     counts = [counted(len(collectors), "collector")]
     if len(objects) > len(collectors):
         counts += [
             counted(len(nodes), "GPU node"),
-            f"{counted(running, 'pod')} running",
+            f"{counted(running, 'job' if is_slurm(objects) else 'pod')} running",
             f"{waiting.count:,} waiting"
             + (f", for {duration(waiting.mean_wait_s)} on average" if waiting.mean_wait_s else ""),
         ]
@@ -61,7 +63,8 @@ def print_status(
             label="Name",
         )
     for node in nodes:
-        notes = [node.state.replace("_", " ")] * (node.state != "ready")
+        state = node.slurm.in_words if node.slurm else node.state.replace("_", " ")
+        notes = [state] * (node.state != "ready")
         notes += ["no collector"] * (node.name not in collectors)
         if notes:
             say(console, f"{node.name}: {', '.join(notes)}", indent=2, label="Node")
@@ -79,7 +82,8 @@ def _print_waiting(console: Console, waiting: Waiting) -> None:
             listed([f"{amount:g} {name}" for name, amount in work.requests.items() if "/" in name]) or "GPUs"
         )
         since = _moment(work.since_ms)
-        line = f"{work.namespace}/{work.workload} ({work.kind} {work.name}) wants {wants} since {since}"
+        name = f"{work.kind} {work.name.removeprefix('slurm/')}" + f", {work.jobs:,} jobs" * (work.jobs > 1)
+        line = f"{qualified(work.namespace, work.workload)} ({name}) wants {wants} since {since}"
         said = f' ("{in_short(work.reason)}")' if work.reason else ""
         say(console, line, (f"; {work.cause}: {work.detail}", "bold"), said, indent=2, label="Waiting")
     if more := len(waiting.items[_WAITING_SHOWN:]):
@@ -119,4 +123,5 @@ def _stale(objects: Sequence[FleetObject], received_ms: int | None, now_ms: int)
         return
     for each in objects:
         if isinstance(each, Watcher) and now_ms - each.stated_ms > STALE_CLUSTER_MS:
-            yield f"pods and nodes have not been read {since(each.stated_ms)}; see `collect-cluster`'s log"
+            work = "jobs" if each.scheduler == "slurm" else "pods"
+            yield f"{work} and nodes have not been read {since(each.stated_ms)}; see `collect-cluster`'s log"

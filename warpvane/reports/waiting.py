@@ -8,8 +8,9 @@ from typing import NamedTuple, get_args
 from msgspec import Struct
 
 from detectors.arrays.columns import where_true
-from detectors.scheduling.causes import IDLE_AFTER_MS, MAX_SHAPES, Cause, Causes, Why, idle_allocations
+from detectors.scheduling.causes import IDLE_AFTER_MS, MAX_SHAPES, Cause, Why, idle_allocations
 from detectors.scheduling.fit import Room
+from detectors.scheduling.slurm import causes_in
 from detectors.scheduling.work import Shape, Source, Work, waiting_work
 from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Watcher
 from schemas.text import clean_name
@@ -51,6 +52,8 @@ class WaitingItem(Struct, frozen=True):
     detail: str
     # The scheduler's own words.
     reason: str
+    # How many it stands for, which is more than one only in Slurm.
+    jobs: int = 1
 
 
 class WaitTotals(Struct, frozen=True):
@@ -90,7 +93,7 @@ def explain_queue(objects: Sequence[FleetObject], usage: FleetUsage | None) -> l
         return []
     room, sampled = Room(objects), {gpu.node: gpu for gpu in usage.gpus} if usage else {}
     is_current = usage and (last_reported_ms(objects) or 0) - usage.at_ms <= STALE_CLUSTER_MS
-    causes = Causes(room, waiting, _idle_runs(usage) if usage and is_current else ())
+    causes = causes_in(room)(room, waiting, _idle_runs(usage) if usage and is_current else ())
     # The ledger spells a model as the driver does, and labels don't.
     places = [
         (pool_of(gpu := sampled.get(node.name), node), (gpu and gpu.model) or node.gpu_model)
@@ -126,11 +129,14 @@ def find_waiting(
             *(work.source, work.namespace, work.name, work.workload, work.queue, work.priority),
             *(dict(work.requests), work.since_ms, waited_s(work.since_ms, at_ms)),
             *(why.cause, why.detail, work.reason),
+            jobs=work.jobs,
         )
         for work, why, _ in explain_queue(objects, read_usage(database, cluster))
     ]
     mean_s = _totals(items).mean_wait_s if items else None
-    return Waiting(len(items), mean_s, stale, _by("cause", items), _by("kind", items), items)
+    return Waiting(
+        sum(each.jobs for each in items), mean_s, stale, _by("cause", items), _by("kind", items), items
+    )
 
 
 def _idle_runs(usage: FleetUsage) -> set[tuple[str, str]]:
@@ -145,7 +151,8 @@ def _idle_runs(usage: FleetUsage) -> set[tuple[str, str]]:
 
 
 def _totals(items: Sequence[WaitingItem]) -> WaitTotals:
-    return WaitTotals(len(items), round(sum(each.wait_s for each in items) / len(items), 1))
+    count = sum(each.jobs for each in items)
+    return WaitTotals(count, round(sum(each.wait_s * each.jobs for each in items) / count, 1))
 
 
 def _by(field: str, items: Sequence[WaitingItem]) -> dict[str, WaitTotals]:

@@ -102,7 +102,7 @@ def _of_waiting(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
     for work in view.waiting:
         if work.cluster in fresh:
             key = work.cluster, work.pool or "", view.project_waited_in(work)
-            yield "pool_waiting", (*key, work.cause), 1
+            yield "pool_waiting", (*key, work.cause), work.jobs
             longest_s[key] = max(longest_s[key], work.waited_s or 0)
     yield from (("pool_longest_wait_seconds", key, seconds) for key, seconds in longest_s.items())
 

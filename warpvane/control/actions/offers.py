@@ -45,7 +45,7 @@ def offer(target: Target, action: Action, kubectl: Kubectl, reclaim: ReclaimSett
     effect = command = needs_value = why_not = ""
     try:
         if target.address.kind == "run":
-            effect, command = for_run(target.address.name, action)
+            effect, command = for_run(target.address.name, action, target.state)
             needs_value = "Priority (a whole number)" if action == "priority" else ""
         elif action in READS:
             effect, command = _read(target, action, kubectl)

@@ -6,9 +6,9 @@ import shlex
 from warpvane.control.actions.errors import UnsupportedError
 from warpvane.control.actions.events_and_logs import DEFAULT_LINES
 
-# As the collector names a job, a task of an array, or a component of a heterogeneous job.
+# As the collector names a job, an array's task or its waiting tasks, or a heterogeneous job's component.
 _SLURM_RUN = re.compile(
-    r"slurm/(?:(?P<number>[0-9]{1,20})|(?P<task>[0-9]{1,20}_[0-9]{1,10})"
+    r"slurm/(?:(?P<number>[0-9]{1,20})|(?P<task>[0-9]{1,20}_[0-9]{1,10})|(?P<array>[0-9]{1,20})_\*"
     r"|(?P<leader>[0-9]{1,20})\+[0-9]{1,10}|(?P<sluid>s[0-9A-Z]{13}))"
 )
 # The node, the process, and its start in seconds since boot. With ten digits there, it is the date at
@@ -29,23 +29,38 @@ _SLURM = {
         "scontrol update JobId={} Priority=PRIORITY",
     ),
 }
+_WHILE_WAITING = {
+    "events": _SLURM["events"],
+    "cancel": ("Takes {} out of the queue.", "scancel --state=PENDING {}"),
+    "hold": ("Keeps {} from starting.", "scontrol hold {}"),
+    "release": _SLURM["release"],
+    "priority": ("Sets the priority of {}.", _SLURM["priority"][1]),
+}
+_ONCE_ENDED = {
+    "events": _SLURM["events"],
+    "logs": _SLURM["logs"],
+    "rerun": ("Queues {} to run from the start.", _SLURM["rerun"][1]),
+}
 # A heterogeneous job lists a file for each component, and its script writes to the first.
 _TAIL_OF_OUTPUT = rf"sed -n 's/^ *StdOut=//p' | head -n 1 | xargs -r -d '\n' tail -n {DEFAULT_LINES} --"
 
 
-def for_run(run: str, action: str) -> tuple[str, str]:
+def for_run(run: str, action: str, state: str = "running") -> tuple[str, str]:
     """The action's sentence and its command."""
     if found := _SLURM_RUN.fullmatch(run):
-        return _for_slurm(found, action)
+        return _for_slurm(found, action, state)
     if action == "cancel" and (found := _PLAIN_RUN.fullmatch(run)):
         return _end_process(found[1], found[2], int(found[3]))
     raise UnsupportedError("no scheduler that Warpvane knows has this work")
 
 
-def _for_slurm(run: re.Match[str], action: str) -> tuple[str, str]:
+def _for_slurm(run: re.Match[str], action: str, state: str) -> tuple[str, str]:
     if action not in _SLURM:
         raise UnsupportedError("a Slurm job is ended by cancelling it")
-    effect, command = _SLURM[action]
+    possible = {"waiting": _WHILE_WAITING, "finished": _ONCE_ENDED}.get(state, _SLURM)
+    if action not in possible:
+        raise UnsupportedError("it has ended" if state == "finished" else "it hasn't started")
+    effect, command = possible[action]
     if number := run["number"]:
         # A collector that couldn't ask Slurm knows only this number. If the job is an array's last task,
         # Slurm would take the number for the whole array.
@@ -54,6 +69,10 @@ def _for_slurm(run: re.Match[str], action: str) -> tuple[str, str]:
     elif leader := run["leader"]:
         # Slurm requeues these only whole, and ends them all with the first component.
         job, command = f"the whole of heterogeneous Slurm job {leader}", command.format(leader)
+    elif array := run["array"]:
+        if state != "waiting":
+            raise UnsupportedError("none of the array's tasks waits any more")
+        job, command = f"the waiting tasks of Slurm array {array}", command.format(array)
     elif task := run["task"]:
         job, command = f"only task {task} of its Slurm array", command.format(task)
     else:

@@ -60,13 +60,12 @@ class Target:
 
 
 def find_target(database: Database, address: Address) -> Target | None:
-    """A run is in no table of objects, so the caller must have seen it on a GPU."""
-    if address.kind == "run":
-        run = Ref("", address.name)
-        return Target(address, "running", "", run, run)
+    """Only Slurm's runs are stored as objects, so the caller must have seen any other on a GPU."""
+    run = Ref("", address.name)
+    seen_on_a_gpu = Target(address, "running", "", run, run) if address.kind == "run" else None
     # Nothing is stored under such a name, and Postgres would refuse a NUL.
     if any(printable(each) != each for each in address):
-        return None
+        return seen_on_a_gpu
     row = tables.fleet_objects.c
     query = select(row.detail).where(row.cluster == address.cluster)
     here = row.namespace == address.namespace
@@ -74,7 +73,9 @@ def find_target(database: Database, address: Address) -> Target | None:
         named = [row.kind == Watcher.KIND] if address.kind == "refused" else [here, row.name == address.name]
         objects = msgspec.convert(connection.scalars(query.where(*named)).all(), list[FleetObject])
         if (found := _pick(objects, address)) is None:
-            return None
+            return seen_on_a_gpu
+        if isinstance(found, Pod) and found.slurm:
+            return Target(address, found.state, "", run, run)
         related = connection.scalars(query.where(here, row.workload == found.workload).order_by(row.name))
         return _target(address, found, msgspec.convert(related.all(), list[FleetObject]))
 
@@ -83,7 +84,7 @@ def _pick(objects: list[FleetObject], address: Address) -> Pod | QueuedWork | Re
     for each in objects:
         if isinstance(each, Watcher) and address.kind == "refused":
             return next((r for r in each.refusals if (r.namespace, r.workload) == address[2:]), None)
-        if isinstance(each, Pod) and address.kind == "pod":
+        if isinstance(each, Pod) and address.kind == ("run" if each.slurm else "pod"):
             return each
         if isinstance(each, QueuedWork) and address.kind == each.scheduler:
             return each

@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from collectors.cluster.api import NOT_FOUND, Api, ApiError, Json
 from schemas.clock import to_datetime, to_ms
-from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, Pod, QueuedWork, Watcher
+from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, Pod, QueuedWork, Watcher, is_slurm
 from schemas.errors import UserError
 from schemas.text import duration
 from sinks.clock import wall_clock
@@ -40,6 +40,8 @@ class ClusterSnapshot:
         self.journal = Journal(database, cluster)
         self._read_cluster()
         objects = find_objects(database, Scope(cluster)).get(cluster, [])
+        if is_slurm(objects):
+            raise UserError(f"{cluster} is a Slurm cluster, and reclaim acts only on Kubernetes")
         self.stored_pods = {each.uid: each for each in objects if isinstance(each, Pod)}
         self.stored_nodes = {each.name: each for each in objects if isinstance(each, ClusterNode)}
         self.queued = [each for each in objects if isinstance(each, QueuedWork) and each.state == "waiting"]

@@ -52,7 +52,9 @@ def backlogs_of(queue: Iterable[Queued], reported_ms: int | None, usage_ms: int 
 
 def _add_up(queue: list[Queued]) -> Backlog:
     requests: dict[str, float] = defaultdict(float)
+    causes = Counter[Cause]()
     for each in queue:
+        causes[each.why.cause] += each.work.jobs
         for name, amount in gpu_units(each.work.requests).items():
             requests[name] += amount
-    return Backlog(len(queue), dict(requests), dict(Counter(each.why.cause for each in queue).most_common()))
+    return Backlog(causes.total(), dict(requests), dict(causes.most_common()))

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from schemas.clock import to_datetime, to_ms
-from schemas.cluster import FleetObject, NodeCollector, Pod
+from schemas.cluster import FleetObject, NodeCollector, Pod, is_slurm
 from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
 from schemas.usage import FleetUsage
@@ -101,7 +101,9 @@ def read_cluster_view(database: Database, prices: Prices, cluster: str) -> Clust
     )
 
 
-def _platform(objects: Iterable[FleetObject], work: Iterable[Work]) -> str:
+def _platform(objects: list[FleetObject], work: Iterable[Work]) -> str:
+    if is_slurm(objects):
+        return "slurm"
     if not all(isinstance(each, NodeCollector) for each in objects):
         return "kubernetes"
     return "slurm" if any(each.name.startswith("slurm/") for each in work) else "servers"

@@ -93,7 +93,9 @@ class FleetView:
         if self.scope is None:
             return pools
         # Some of the work that waits in these pools may be hidden from the caller.
-        counts = Counter((each.cluster, each.pool) for each in self._waiting_shown)
+        counts = Counter[tuple[str, str | None]]()
+        for each in self._waiting_shown:
+            counts[each.cluster, each.pool] += each.jobs
         return [o._replace(card=replace(o.card, waiting=counts[o.card.cluster, o.card.name])) for o in pools]
 
     @cached_property

@@ -91,6 +91,8 @@ class Node(Struct, frozen=True, gc=False):
     problems: tuple[str, ...]
     gpus: tuple[Gpu, ...]
     incidents: tuple[Mark, ...]
+    # In Slurm's words, with the reason for a drain.
+    slurm_state: str = ""
 
 
 class Workload(Struct, frozen=True, gc=False):
@@ -143,6 +145,8 @@ class Work(Struct, frozen=True, kw_only=True, gc=False):
     # The scheduler's or the container's own words.
     reason: str = ""
     restarts: int = 0
+    # A Slurm array stands for its waiting tasks, and a job in a long queue for like ones behind it.
+    jobs: int = 1
     exit_code: int | None = None
     activity_pct: float | None = None
     idle_since: datetime | None = None

@@ -96,6 +96,7 @@ def build_node_views(
             tuple(each.detail for each in problems),
             tuple(gpus),
             tuple(mark for mark, _ in marks),
+            own.slurm.in_words if own and own.slurm else "",
         )
         yield NodeView(node, own, parts, usages)
 

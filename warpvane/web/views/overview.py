@@ -157,15 +157,18 @@ def overview(view: FleetView) -> Overview:
         LastKnown(
             sum(each.card.allocated_units for each in stale),
             sum(each.card.idle_units for each in stale),
-            sum(each.cluster in stale_clusters for each in view.waiting),
+            sum(each.jobs for each in view.waiting if each.cluster in stale_clusters),
         ),
     )
 
 
 def _waiting(view: FleetView) -> Waiting:
-    waits_s = [each.waited_s for each in view.waiting if each.waited_s is not None]
-    causes = dict(Counter(each.cause for each in view.waiting).most_common())
-    return Waiting(len(view.waiting), round(sum(waits_s) / len(waits_s), 1) if waits_s else None, causes)
+    causes, timed, waited_s = Counter[str](), 0, 0.0
+    for each in view.waiting:
+        causes[each.cause] += each.jobs
+        if each.waited_s is not None:
+            timed, waited_s = timed + each.jobs, waited_s + each.waited_s * each.jobs
+    return Waiting(causes.total(), round(waited_s / timed, 1) if timed else None, dict(causes.most_common()))
 
 
 def free_units(view: FleetView) -> list[FreeStock]:

@@ -100,7 +100,6 @@ def build_pool_view(
     sums, first, gpus = Sums(), nodes[0].node, [gpu for each in nodes for gpu in each.node.gpus]
     for gpu in gpus:
         sums.add(gpu)
-    states = Counter(each.state for each in work)
     basis: Basis = "sm_activity" if sums.activity["sm_activity"].gpus else "utilization"
     resources = tuple(_resources(nodes, pods, gpus, sums))
     card = Pool(
@@ -110,8 +109,8 @@ def build_pool_view(
         units=sums.units.total(),
         allocated_units=sums.count("busy", "idle"),
         idle_units=sums.count("idle"),
-        running=states["running"],
-        waiting=states["waiting"],
+        running=sum(each.state == "running" for each in work),
+        waiting=sum(each.jobs for each in work if each.state == "waiting"),
         activity_pct=sums.activity[basis].pct,
         usd_per_hour=round(sum(gpu.usd_per_hour for gpu in gpus), 4),
         cost=cost,
@@ -158,8 +157,10 @@ def _warnings(nodes: Sequence[NodeView], sums: Sums, resources: Iterable[Resourc
         if count := sum(mark.severity == severity for mark in marks):
             yield counted(count, "critical incident" if severity == "critical" else "open warning")
     states = Counter[str](each.node.state for each in nodes)
+    is_slurm = any(each.listed and each.listed.slurm for each in nodes)
+    troubles = _NODE_TROUBLE | {"cordoned": "drained"} if is_slurm else _NODE_TROUBLE
     yield from (
-        f"{counted(states[name], 'node')} {words}" for name, words in _NODE_TROUBLE.items() if states[name]
+        f"{counted(states[name], 'node')} {words}" for name, words in troubles.items() if states[name]
     )
     if gone := round(sum(sum(gpu_units({o.name: o.used - o.total}).values()) for o in resources)):
         yield f"{counted(gone, 'unit')} held but no longer offered"

@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from detectors.scheduling import work as queues
 from schemas.clock import MAX_TIME_MS, to_datetime
-from schemas.cluster import FleetObject, Pod, QueuedWork
+from schemas.cluster import SLURM_GPU, FleetObject, Pod, QueuedWork
 from warpvane.reports.waiting import Queued
-from warpvane.web.views.models import Node, Work
+from warpvane.web.views.models import Node, Work, WorkKind
 from warpvane.web.views.nodes import NodeView
 from warpvane.web.views.workloads import UnitShare, mean_by_share, wholly_idle_since
 
@@ -29,11 +31,16 @@ def placed_work(
     for each in held:
         on_node[each.gpu.node, each.occupant.run].append(each)
     found, pod_runs = [], set()
+    jobs: dict[tuple[str, str], list[Pod]] = defaultdict(list)
     for pod in objects:
         if isinstance(pod, Pod) and pod.state != "waiting" and (node := by_name.get(pod.node)):
+            pod_runs.add((pod.node, pod.run))
+            if pod.slurm:
+                jobs[node.pool, pod.run].append(pod)
+                continue
             own = [] if pod.state == "finished" else on_node.get((pod.node, pod.run), [])
             found.append(_of_pod(pod, node, [o for o in own if o.occupant.pod == pod.name] or own))
-            pod_runs.add((pod.node, pod.run))
+    found += (_of_slurm_job(parts, by_name, on_node) for parts in jobs.values())
     runs: dict[tuple[str, str], list[UnitShare]] = defaultdict(list)
     for key, own in on_node.items():
         if key not in pod_runs:
@@ -70,6 +77,21 @@ def _of_pod(pod: Pod, node: Node, held: Sequence[UnitShare]) -> Work:
     )
 
 
+def _of_slurm_job(
+    parts: Sequence[Pod], nodes: Mapping[str, Node], on_node: Mapping[tuple[str, str], list[UnitShare]]
+) -> Work:
+    first = min(parts, key=lambda each: each.name)
+    held = [o for each in parts if each.state != "finished" for o in on_node.get((each.node, each.run), ())]
+    return replace(
+        _of_pod(first, nodes[first.node], held),
+        kind="run",
+        name=first.run,
+        priority=None,
+        requests={SLURM_GPU: sum(each.requests.get(SLURM_GPU, 0) for each in parts)},
+        queue=first.slurm.partition if first.slurm else "",
+    )
+
+
 def _of_run(held: Sequence[UnitShare], since_ms: Mapping[tuple[str, str], int | None]) -> Work:
     who, gpu = held[0].occupant, held[0].gpu
     return Work(
@@ -92,23 +114,33 @@ def _of_run(held: Sequence[UnitShare], since_ms: Mapping[tuple[str, str], int | 
 
 
 def held_work(cluster: str, objects: Iterable[FleetObject]) -> Iterator[Work]:
-    """Work that is on hold. It is in no queue, and waits only for someone to release it."""
+    """Work that is on hold. It is in no queue, and waits for someone to release it, or for another job."""
     for each in objects:
         if isinstance(each, QueuedWork) and each.held:
-            yield Work(
-                cluster=cluster,
-                pool=None,
-                project="",
-                kind=each.scheduler,
-                namespace=each.namespace,
-                name=each.name,
-                workload=each.workload,
-                state="held",
-                priority=each.priority,
-                requests=queues.gpu_units(each.requests),
-                since=_moment(each.created_ms),
-                queue=each.queue,
-            )
+            yield _on_hold(cluster, each, each.scheduler, each.requests, each.queue)
+        elif isinstance(each, Pod) and each.slurm and each.is_held:
+            work = queues.of_slurm_job(each, each.slurm)
+            held = _on_hold(cluster, each, "run", work.requests, work.queue)
+            yield replace(held, team=each.team, reason=each.reason, jobs=work.jobs)
+
+
+def _on_hold(
+    cluster: str, found: Pod | QueuedWork, kind: WorkKind, requests: Mapping[str, float], queue: str
+) -> Work:
+    return Work(
+        cluster=cluster,
+        pool=None,
+        project="",
+        kind=kind,
+        namespace=found.namespace,
+        name=found.name,
+        workload=found.workload,
+        state="held",
+        priority=found.priority,
+        requests=queues.gpu_units(requests),
+        since=_moment(found.created_ms),
+        queue=queue,
+    )
 
 
 class _PoolGuesser:
@@ -154,7 +186,7 @@ def waiting_in_line(
             cluster=cluster,
             pool=pool,
             project=project,
-            kind=work.source,
+            kind="run" if work.source == "slurm" else work.source,
             namespace=work.namespace,
             name=work.name,
             workload=work.workload,
@@ -168,6 +200,7 @@ def waiting_in_line(
             since=_moment(work.since_ms),
             reason=work.reason,
             queue=work.queue,
+            jobs=work.jobs,
             other_pools=tuple(sorted(by_pool.keys() - {pool})),
             cause=why.cause,
             detail=why.detail,

@@ -10,7 +10,7 @@ import { Pager } from "../parts/table.js";
 import { NodeCard } from "../parts/topology.js";
 import { WorkDialog } from "./work.js";
 
-const STATES = { waiting: "Nothing waits.", running: "Nothing runs.", done: "No finished pod is left in the cluster." };
+const STATES = { waiting: "Nothing waits.", running: "Nothing runs.", done: "No finished work is left in the cluster." };
 const NARROWEST_PCT = 15;
 const KIND_NAMES = { volcano: "Volcano", kueue: "Kueue", refused: "Refused by quota" };
 
@@ -32,6 +32,7 @@ function WorkCard({ work, showsPool }) {
         ${work.pool == null && html`<${Tag}>${work.state === "held" ? "On hold" : noPool(work)}<//>`}
         ${work.idle_since && html`<${Tag} tone="warning">Idle for ${say.ageIn(work.cluster, work.idle_since)}<//>`}
         ${work.state === "done" && html`<${Tag} tone=${failed ? "critical" : "good"}>${failed ? `✕ ${work.reason || "Failed"}, exit ${work.exit_code}` : work.reason || "Finished"}<//>`}
+        ${work.jobs > 1 && html`<${Tag}>${say.counted(work.jobs, "job")}<//>`}
         ${work.restarts > 0 && html`<${Tag}>${say.counted(work.restarts, "restart")}<//>`}
         ${KIND_NAMES[work.kind] && html`<${Tag}>${KIND_NAMES[work.kind]} ${work.queue}<//>`}
         ${work.other_pools.length > 0 && html`<${Tag}>${alsoFits(work)}<//>`}

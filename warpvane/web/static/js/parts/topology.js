@@ -81,7 +81,8 @@ export function NodeCard({ node, showsDomain = true }) {
     ${hasNotes &&
     html`<footer>
       <${Stale} cluster=${node.cluster} />
-      ${NODE_STATES[node.state] && html`<${Tag} tone=${node.state === "cordoned" ? "" : "warning"}>${NODE_STATES[node.state]}<//>`}
+      ${NODE_STATES[node.state] && html`<${Tag} tone=${node.state === "cordoned" ? "" : "warning"} title=${node.slurm_state}>
+        ${node.slurm_state && node.state === "cordoned" ? "Drained" : NODE_STATES[node.state]}<//>`}
       ${node.problems.length > 0 && html`<${Tag} title=${node.problems.join("\n")}>Partly blind<//>`}
       ${kinds.slice(0, 3).map((mark) => html`<${IncidentTag} of=${mark} />`)}
     </footer>`}
