@@ -37,11 +37,8 @@ async def read_controller() -> tuple[list[Job], list[Node]]:
 async def _ask(program: str, *arguments: str) -> Answer:
     output = await _run(program, *arguments)
     try:
-        try:
-            answer = _decode(output)
-        except UnicodeDecodeError:
-            # Slurm passes on any bytes that someone puts in a job's name.
-            answer = _decode(output.decode(errors="replace"))
+        # Slurm passes on any bytes that someone puts in a job's name.
+        answer = _decode(output if output.isascii() else output.decode(errors="replace"))
     except msgspec.DecodeError as error:
         raise SlurmError(f"{program} printed JSON of no shape that is known: {error}") from None
     # 22.05 exits with 0 and an empty list when the controller doesn't answer.
