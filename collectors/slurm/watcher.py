@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from collectors.cluster.buckets import BucketReporter
 from collectors.publishing.spool import Spool
@@ -18,12 +18,18 @@ from schemas.text import counted
 
 logger = logging.getLogger(__name__)
 
-# A controller that answers slowly is asked less often, but before its last answer goes stale.
-_REST_PER_READ, _LONGEST_REST_S = 5, 60
+# A controller that answers slowly is asked less often, but soon enough to see each job's end.
+_REST_PER_READ = 5
 
 
 def read_objects(jobs: Iterable[Job], nodes: Iterable[Node]) -> list[Pod | ClusterNode]:
     return [*read_jobs(jobs), *filter(None, map(read_node, nodes))]
+
+
+def summarize(objects: Sequence[Pod | ClusterNode]) -> str:
+    jobs = {each.run: each.slurm.jobs for each in objects if isinstance(each, Pod) and each.slurm}
+    nodes = sum(isinstance(each, ClusterNode) for each in objects)
+    return f"{counted(nodes, 'GPU node')} and {counted(sum(jobs.values()), 'GPU job')}"
 
 
 class SlurmWatcher:
@@ -60,7 +66,7 @@ class SlurmWatcher:
             if self._spool.is_empty:
                 await self._poll()
             took_s = time.monotonic() - began_s
-            await asyncio.sleep(max(self._interval_s, min(_REST_PER_READ * took_s, _LONGEST_REST_S)))
+            await asyncio.sleep(min(max(_REST_PER_READ * took_s, self._interval_s), 2 * self._interval_s))
 
     async def _poll(self) -> None:
         try:
@@ -73,9 +79,7 @@ class SlurmWatcher:
                 self._reporter.report(self._known, is_fresh=False)
             return
         if self._error or not self._reporter.has_reported:
-            runs = {each.run for each in self._objects if isinstance(each, Pod)}
-            nodes = sum(isinstance(each, ClusterNode) for each in self._objects)
-            logger.info("found %s and %s", counted(nodes, "GPU node"), counted(len(runs), "GPU job"))
+            logger.info("found %s", summarize(self._objects))
         self._error = ""
         self._reporter.report(self._known)
 

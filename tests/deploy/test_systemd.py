@@ -13,7 +13,12 @@ from tests.support.commands import run
 from tests.support.requirements import ROOT, missing
 
 # The most exposure that each may have, of 100. systemd calls up to 49 "OK".
-UNITS = {"warpvane-collect.service": 22, "warpvane-watch.service": 22, "warpvane-server@process.service": 15}
+UNITS = {
+    "warpvane-collect.service": 22,
+    "warpvane-watch.service": 22,
+    "warpvane-server@process.service": 15,
+    "warpvane-collect-slurm.service": 17,
+}
 
 
 @pytest.fixture

@@ -51,6 +51,7 @@ class Slurm:
             cwd=self.folder,
             capture_output=True,
             text=True,
+            errors="replace",
             timeout=60,
         )
 

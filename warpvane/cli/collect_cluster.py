@@ -3,9 +3,6 @@
 import asyncio
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from collectors.cluster.watcher import ClusterWatcher
 from collectors.publishing.sender import publish
@@ -26,6 +23,7 @@ from warpvane.cli.shared.options import (
     KafkaOption,
     KubeconfigOption,
     ListenOption,
+    SlurmOption,
 )
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.services.monitoring.collectors import SpoolProbe
@@ -38,9 +36,7 @@ def collect_cluster(
     cluster: Cluster = None,
     kafka: KafkaOption = None,
     output: Output = None,
-    slurm: Annotated[
-        bool, typer.Option("--slurm", help="Read Slurm instead of Kubernetes (slurm.enabled).")
-    ] = False,
+    slurm: SlurmOption = False,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
     duration: Duration = None,

@@ -22,6 +22,7 @@ from warpvane.cli.shared.options import (
     KafkaOption,
     KubeconfigOption,
     SlackOption,
+    SlurmOption,
     WebhookOption,
     print_json,
     settings_from,
@@ -59,6 +60,7 @@ def doctor(
     kernel_log: KernelLog = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
+    slurm: SlurmOption = False,
     kafka: KafkaOption = None,
     database: DatabaseOption = None,
     webhook: WebhookOption = None,
@@ -80,6 +82,7 @@ def doctor(
     flags = collect_flags(cluster=cluster, node=node, dcgm_url=dcgm_url, kernel_log=kernel_log) | {
         ("kubernetes", "kubeconfig"): kubeconfig,
         ("kubernetes", "context"): context,
+        ("slurm", "enabled"): slurm or None,
     }
     settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack, more=flags)
     if not settings.database.url and services == [Service.WATCH]:

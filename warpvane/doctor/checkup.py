@@ -17,6 +17,7 @@ _IF_SILENT = {
     Part.DRIVER: "see whether `nvidia-smi` returns; if it doesn't, reboot the node",
     Part.KERNEL_LOG: "see whether the disk that holds collect.kernel_log answers",
     Part.KUBELET: "see whether kubelet is running",
+    Part.SLURM: "see whether `scontrol ping` finds the controller",
 }
 _UNREACHED = "check its address, and any firewall or NetworkPolicy on the way"
 
@@ -73,6 +74,8 @@ def _checks(part: Part, scope: Scope, node: Node) -> list[Check]:
             return [node.check_kubelet]
         case Part.KUBERNETES:
             return _kubernetes(scope, node)
+        case Part.SLURM:
+            return _slurm(scope)
         case Part.KAFKA:
             return _kafka(scope)
         case Part.DATABASE:
@@ -109,6 +112,14 @@ def _kubernetes(scope: Scope, node: Node) -> list[Check]:
 
         checks.append(lambda: check_accounts(scope, node.check_operator))
     return checks
+
+
+def _slurm(scope: Scope) -> list[Check]:
+    if not (scope.settings.slurm.enabled or scope.needs(Part.SLURM)):
+        return _skip(Part.SLURM, "slurm.enabled is off; `warpvane doctor slurm` asks the controller")
+    from warpvane.doctor.slurm import check_slurm
+
+    return [check_slurm]
 
 
 def _kafka(scope: Scope) -> list[Check]:

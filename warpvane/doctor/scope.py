@@ -13,6 +13,7 @@ class Part(StrEnum):
     KERNEL_LOG = "kernel-log"
     KUBELET = "kubelet"
     KUBERNETES = "kubernetes"
+    SLURM = "slurm"
     KAFKA = "kafka"
     DATABASE = "database"
     CHANNELS = "channels"
@@ -55,8 +56,13 @@ class Scope:
     # Whether a flag or a variable names the broker, be it at the default address.
     names_kafka: bool = False
 
+    def _parts_of(self, service: Service) -> tuple[set[Part], set[Part]]:
+        if service is Service.COLLECT_CLUSTER and self.settings.slurm.enabled:
+            return {Part.SLURM, Part.KAFKA}, set()
+        return _PARTS[service]
+
     def uses(self, part: Part) -> bool:
-        return not self.services or any(part in set.union(*_PARTS[each]) for each in self.services)
+        return not self.services or any(part in set.union(*self._parts_of(each)) for each in self.services)
 
     def needs(self, part: Part) -> bool:
         """Such a part is tried wherever we are, and fails where it would otherwise be skipped."""
@@ -64,7 +70,7 @@ class Scope:
             return True
         if part is Part.CHANNELS and self.send_test:
             return True
-        return part in self.parts or any(part in _PARTS[each][0] for each in self.services)
+        return part in self.parts or any(part in self._parts_of(each)[0] for each in self.services)
 
     @property
     def is_for_a_node(self) -> bool:

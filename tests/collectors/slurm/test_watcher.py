@@ -12,6 +12,7 @@ from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.commands import refusal, service
+from tests.support.doctor import doctor, said, statuses
 from tests.support.queues import stated
 from tests.support.scenarios import IDLE, Scenario
 from tests.support.services import wait_for
@@ -158,7 +159,8 @@ def test_the_commands_for_an_arrays_waiting_tasks_spare_those_that_run(slurm, un
 def test_a_name_of_any_bytes_hides_nothing(slurm, until):
     id = slurm.submit("--gres=gpu:1 --job-name=\"$(printf 'a\\377\\033b')\"")
     name = until(lambda found: found[id].state == "running")[id].workload
-    assert name.startswith("root/a") and name.isprintable()
+    assert name.startswith("root/a")
+    assert name.isprintable()
 
 
 def test_a_controller_that_does_not_answer_leaves_the_cluster_as_it_was(slurm, until):
@@ -172,6 +174,16 @@ def test_a_controller_that_does_not_answer_leaves_the_cluster_as_it_was(slurm, u
     assert (during[id], during["gpu-1"].state) == (before[id], "ready")
     assert during[WATCHER].stated_ms == before[WATCHER].stated_ms
     until(lambda found: not found[WATCHER].unread)
+
+
+def test_doctor_asks_the_controller_in_place_of_kubernetes(slurm, monkeypatch):
+    monkeypatch.setenv("PATH", slurm.path)
+    found = doctor("slurm", "--for", "collect-cluster", "--slurm")
+    assert statuses(found) == {"slurm": ["ok"]}
+    assert "2 GPU nodes" in said(found, "slurm")
+    assert "uses kubernetes" in refusal("doctor", "kubernetes", "--for", "collect-cluster", "--slurm")
+    monkeypatch.setenv("PATH", "")
+    assert "squeue is not on the PATH" in said(doctor("slurm"), "slurm")
 
 
 def test_without_slurms_commands_it_says_so(tmp_path, monkeypatch):

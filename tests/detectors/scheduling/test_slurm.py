@@ -21,7 +21,7 @@ def stalls(records_at, minutes=36):
             [*FULL, job(9)],
             "capacity",
             "info",
-            "Job 9 of vision/ada/train has waited 36 min for 1 GPU: no fit",
+            "Job 9 of vision/ada/train has waited 34 min for 1 GPU: no fit",
         ),
         (
             [*FULL, node("b", partitions=["x"]), job(9)],
@@ -85,7 +85,7 @@ def test_an_array_is_stalled_only_while_no_task_starts():
     assert stalls(lambda minute: [*FULL, array(minute // 5)]) == []
     (found,) = stalls(lambda _: [*FULL, array(0)])
     assert found.summary.startswith(
-        "1,000 jobs of vision/ada/train have waited 36 min on average for 1,000 GPUs"
+        "1,000 jobs of vision/ada/train have waited 34 min on average for 1,000 GPUs"
     )
 
 

@@ -73,6 +73,9 @@ KubeconfigOption = Annotated[
         "--kubeconfig", metavar="FILE", help="Default: the pod's service account, or else $KUBECONFIG."
     ),
 ]
+SlurmOption = Annotated[
+    bool, typer.Option("--slurm", help="Read Slurm instead of Kubernetes (slurm.enabled).")
+]
 ContextOption = Annotated[
     str | None,
     typer.Option("--context", metavar="NAME", help="The kubeconfig's context. Default: its current one."),
