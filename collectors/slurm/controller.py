@@ -5,6 +5,7 @@ import os
 
 import msgspec
 
+from collectors.slurm.notation import gpus_by_type
 from collectors.slurm.records import Answer, Job, Node
 from schemas.errors import UserError
 from schemas.text import printable
@@ -14,6 +15,7 @@ _TIMEOUT_S = 120
 _MAX_CAUSE_CHARS = 400
 # A user's defaults for these commands would filter what they list.
 _FILTERS = ("SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
+_SQUEUE = "squeue", "--json", "--all", "--local", "--states=all"
 _decode = msgspec.json.Decoder(Answer).decode
 
 
@@ -23,7 +25,7 @@ class SlurmError(Exception):
 
 
 async def read_controller() -> tuple[list[Job], list[Node]]:
-    queue = await _ask("squeue", "--json", "--all", "--local", "--states=all")
+    queue = await _ask(*_SQUEUE)
     # Since 23.02 sinfo lists groups of nodes, and before it scontrol had no JSON.
     command = ("sinfo", "--json") if queue.is_before_23 else ("scontrol", "--json", "--all", "show", "nodes")
     nodes = (await _ask(*command)).nodes
@@ -31,7 +33,12 @@ async def read_controller() -> tuple[list[Job], list[Node]]:
         raise SlurmError("squeue's answer has no list of jobs")
     if not nodes:
         raise SlurmError(f"{command[0]} lists no nodes; PrivateData may hide them from this user")
-    return queue.jobs, nodes
+    if queue.jobs or not any(count for node in nodes for _, count in gpus_by_type(node.gres_used)):
+        return queue.jobs, nodes
+    # The first job may have come between the two questions.
+    if jobs := (await _ask(*_SQUEUE)).jobs:
+        return jobs, nodes
+    raise SlurmError("GPUs are in use, but squeue lists no jobs; PrivateData may hide them from this user")
 
 
 async def _ask(program: str, *arguments: str) -> Answer:

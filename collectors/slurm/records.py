@@ -105,6 +105,7 @@ class Node(Struct):
     state_flags: list[str] = []
     reason: str = ""
     gres: str = ""
+    gres_used: str = ""
     partitions: list[str] = []
     features: str | list[str] = ""
     cpus: Number = None

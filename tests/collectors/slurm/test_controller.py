@@ -51,6 +51,16 @@ def test_a_bad_answer_is_not_an_empty_cluster(read, squeue, cause):
         read(squeue=squeue, scontrol=prints(nodes=[]))
 
 
+def test_jobs_that_are_hidden_from_this_user_are_not_an_idle_cluster(read, tmp_path):
+    idle, busy = (prints(nodes=[node("a", gres_used=f"gpu:h100:{n}(IDX:N/A)")]) for n in (0, 1))
+    assert read(squeue=prints(jobs=[]), scontrol=idle)[0] == []
+    with pytest.raises(SlurmError, match="PrivateData"):
+        read(squeue=prints(jobs=[]), scontrol=busy)
+    mark = tmp_path / "asked"
+    just_started = f"[ -e {mark} ] && {prints(jobs=[job(1)])} || {prints(jobs=[])}; : > {mark}"
+    assert len(read(squeue=just_started, scontrol=busy)[0]) == 1
+
+
 def test_a_command_that_hangs_is_ended(read, monkeypatch):
     monkeypatch.setattr(controller, "_TIMEOUT_S", 0.1)
     with pytest.raises(SlurmError, match="no answer"):

@@ -97,6 +97,14 @@ def test_reasons(wait, reasons):
     assert set(map(wait_of, reasons.split())) == {wait}
 
 
+def test_amd_gpus_are_gpus_like_any_other():
+    held = job(1, "RUNNING", nodes="a", gres_detail=["gpu:mi300x:2(IDX:6-7)"])
+    waiting = job(2, tres_per_node="gres/gpu:mi300x:8")
+    held, waiting, own = objects(held, waiting, node("a", gres="gpu:mi300x:8(S:0-1)"))
+    assert (held.slurm.gpus, waiting.requests) == ((6, 7), {SLURM_GPU: 8})
+    assert (own.gpu_model, own.sharing, own.advertised) == ("mi300x", "none", {SLURM_GPU: 8})
+
+
 def test_a_hold_after_a_failed_launch_needs_a_person():
     (held,) = objects(job(1, state_reason="JobHeldUser", state_description="launch failed requeued held"))
     assert held.slurm.wait == "stuck"
