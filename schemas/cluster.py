@@ -152,6 +152,8 @@ class SlurmJob(Struct, frozen=True, omit_defaults=True):
 
 
 class SlurmNode(Struct, frozen=True, omit_defaults=True):
+    # What Slurm's commands call it. Its collector may add a domain to that.
+    name: str = ""
     partitions: tuple[str, ...] = ()
     # As in MIXED+DRAIN.
     state: str = ""

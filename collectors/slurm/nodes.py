@@ -44,7 +44,7 @@ def read_node(node: Node) -> ClusterNode | None:
         labels=dict.fromkeys(labels, ""),
         taints=(Taint(RESERVED),) if "RESERVED" in states else (),
         allocatable={name: amount for name, amount in host.items() if amount},
-        slurm=SlurmNode(tuple(node.partitions), "+".join(states), node.reason[:MAX_REASON_CHARS]),
+        slurm=SlurmNode(node.name, tuple(node.partitions), "+".join(states), node.reason[:MAX_REASON_CHARS]),
     )
 
 

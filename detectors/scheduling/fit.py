@@ -119,7 +119,7 @@ class Room:
 
     def _meeting_one(self, requirement: Requirement) -> Bools:
         if requirement.key == NODE_NAME_KEY:
-            return self._where(lambda node: meets(requirement, node.name))
+            return self._where(lambda node: meets(requirement, (node.slurm or node).name))
         return self._where(
             lambda node: node.labels is None or meets(requirement, node.labels.get(requirement.key))
         )

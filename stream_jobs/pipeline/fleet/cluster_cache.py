@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from schemas.cluster import (
     MAX_BUCKETS,
@@ -37,6 +38,7 @@ class ClusterCache:
         self._jobs_by_run: dict[str, Pod] = {}
         self._jobs_by_node: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._watcher: Watcher | None = None
+        self._collectors_by_short_name: dict[str, set[str]] = defaultdict(set)
         self._changes: dict[str, FleetObject | None] = {}
         for found in objects:
             self._set(found.key, found)
@@ -80,7 +82,7 @@ class ClusterCache:
             for bucket in range(event.bucket, MAX_BUCKETS, event.buckets)
             for key in self._keys_by_bucket.get(bucket, ())
         }
-        for found in event.objects:
+        for found in map(self._under_collectors_name, event.objects):
             if (known := self._objects.get(key := found.key)) == found:
                 reported[key] = known
             else:
@@ -105,6 +107,18 @@ class ClusterCache:
     def forget_status(self, node: str) -> None:
         self._set(NodeCollector(name=node, state="ok").key, None)
 
+    def _under_collectors_name(self, found: FleetObject) -> FleetObject:
+        """Slurm's nodes mostly go by a short host name, even where the hosts' own have a domain."""
+        if isinstance(found, ClusterNode) and found.slurm and found.slurm.name:
+            return replace(found, name=self._collectors_name(found.name))
+        if isinstance(found, Pod) and found.slurm and found.node:
+            return replace(found, node=self._collectors_name(found.node))
+        return found
+
+    def _collectors_name(self, node: str) -> str:
+        names = self._collectors_by_short_name.get(node, ())
+        return min(names) if len(names) == 1 else node
+
     def _set(self, key: str, found: FleetObject | None) -> bool:
         if (before := self._objects.get(key)) == found:
             return False
@@ -114,13 +128,15 @@ class ClusterCache:
             self._forget_job(before)
         if isinstance(found or before, Watcher):
             self._watcher = found if isinstance(found, Watcher) else None
+        if isinstance(collector := found or before, NodeCollector):
+            names = self._collectors_by_short_name[collector.name.partition(".")[0]]
+            (names.add if found else names.discard)(collector.name)
         if found is None:
-            del self._objects[key]
-            self._keys_by_bucket[bucket_of(key)].discard(key)
+            self._keys_by_bucket[_reported_bucket(self._objects.pop(key))].discard(key)
             return True
         self._objects[key] = found
         if not isinstance(found, NodeCollector):
-            self._keys_by_bucket[bucket_of(key)].add(key)
+            self._keys_by_bucket[_reported_bucket(found)].add(key)
         if isinstance(found, Pod) and found.uid:
             self._pods_by_uid[found.uid] = found
         if isinstance(found, Pod) and found.slurm:
@@ -136,6 +152,12 @@ class ClusterCache:
                 del self._jobs_by_run[run]
         if job.slurm and job.slurm.gpus:
             del self._jobs_by_node[job.node][job.key]
+
+
+def _reported_bucket(found: FleetObject) -> int:
+    if isinstance(found, ClusterNode) and found.slurm and found.slurm.name:
+        found = replace(found, name=found.slurm.name)
+    return bucket_of(found.key)
 
 
 def _runs_of(job: Pod) -> list[str]:

@@ -6,9 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from collectors.bindings.processes import job_binding
-from schemas.events import Binding
+from collectors.cluster.buckets import into_buckets
+from schemas.events import Binding, Status
+from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from tests.support.scenarios import IDLE, Scenario, minute_of
-from tests.support.slurm_answers import START_S, job, judged, node, running
+from tests.support.slurm_answers import START_S, job, judged, node, objects, running
 
 
 class Node(Scenario):
@@ -89,6 +91,27 @@ def test_only_a_persons_drain_mutes(reason, muted):
     run = judged(6, lambda _: [node("n1", "DRAIN", reason=reason)], Node(6).set(**IDLE).xid(3, 79))
     (found,) = of_kind(run, "xid")
     assert (found.muted, bool(found.alerted_at)) == (muted, not muted)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "name"),
+    [(["n1.hpc.example"], "n1.hpc.example"), (["n1", "n1.a"], "n1"), (["n1.a", "n1.b"], "n1")],
+)
+def test_slurms_short_name_finds_the_one_host_that_has_it(hosts, name):
+    def report(cache, *records):
+        return [change for bucket in into_buckets(objects(*records), 16) for change in cache.apply(bucket)]
+
+    cache = ClusterCache()
+    report(cache, node("n1"), TASK)
+    for host in hosts:
+        cache.note_status(Status(host, ()))
+    report(cache, node("n1"), TASK)
+    assert (cache.node(name).slurm.name, len(cache.slurm_jobs_on(name))) == ("n1", 1)
+    assert len(cache.all()) == len(hosts) + 2
+    cache.load(cache.all())
+    assert report(cache, node("n1"), TASK) == []
+    report(cache)
+    assert len(cache.all()) == len(hosts)
 
 
 def test_slurm_is_not_blamed_for_gpus_that_it_does_not_offer():
