@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PIP ?= $(BIN)/python -m pip
 
-.PHONY: chaos demo scorecard bench bench-collector bench-capacity bench-queries test test-fast slow-tests lint format reference schemas lock
+.PHONY: chaos demo scorecard bench bench-collector bench-slurm bench-capacity bench-queries test test-fast slow-tests lint format reference schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -32,6 +32,9 @@ bench: $(INSTALLED)
 
 bench-collector: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.collector $(ARGS)
+
+bench-slurm: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.slurm $(ARGS)
 
 bench-capacity: $(INSTALLED)
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.capacity $(ARGS)
