@@ -119,7 +119,8 @@ def waiting_work(objects: Iterable[FleetObject]) -> list[Work]:
     entered = {(each.namespace, each.workload) for each in queued}
     found = [each for each in found if (each.namespace, each.workload) not in entered]
     found += [*map(_of_pod, members[None]), *(_of_entry(each, members[each.key]) for each in queued)]
-    return sorted(found, key=lambda work: (work.since_ms, work.key))
+    # Slurm's ids are numbers, so the shorter is the earlier.
+    return sorted(found, key=lambda work: (work.since_ms, len(work.name) if work.slurm else 0, work.key))
 
 
 def _of_pod(pod: Pod) -> Work:

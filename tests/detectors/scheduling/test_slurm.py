@@ -2,8 +2,9 @@ import re
 
 import pytest
 
+from detectors.scheduling.work import waiting_work
 from tests.support.scenarios import minute_of
-from tests.support.slurm_answers import job, judged, node, running
+from tests.support.slurm_answers import job, judged, node, objects, running
 
 FULL = [node("a"), running(1, "a", [0, 1, 2, 3])]
 HALVES = [node("a"), node("b"), running(1, "a", [0, 1]), running(2, "b", [0, 1])]
@@ -69,6 +70,10 @@ def test_causes_in_slurms_words(records, cause, severity, words):
     assert not re.search(
         "pod|kubectl|cordon|reclaim|namespace", f"{found.summary} {found.action} {found.muted}"
     )
+
+
+def test_jobs_of_one_age_are_in_the_order_of_their_ids():
+    assert [each.name for each in waiting_work(objects(job(10), job(9)))] == ["slurm/9", "slurm/10"]
 
 
 def test_what_is_meant_to_wait_is_no_stall():

@@ -39,6 +39,7 @@ def test_the_pool_board_and_its_commands(stored):
             ("run", "slurm/1", "running", 8),
             ("run", "slurm/4", "done", 1),
         ]
+        assert [served.api("/work", state="waiting")[each] for each in ("total", "jobs")] == [1, 10]
         assert served.api("/overview")["waiting"] == {
             "count": 10,
             "mean_wait_s": 780,

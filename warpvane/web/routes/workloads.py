@@ -15,6 +15,12 @@ routes = Routes("work")
 _SETTLED_MINUTES = 9
 
 
+class WorkPage(Page[Work], kw_only=True):
+    """`jobs` is more than `total` where an item stands for a Slurm array, or for like jobs behind it."""
+
+    jobs: int
+
+
 @routes.get("/workloads")
 def list_workloads(
     view: View,
@@ -77,7 +83,7 @@ def list_work(
     workload: MaybeText = None,
     unplaced: Annotated[bool, Query(description="Only what is in no pool.")] = False,
     q: Search = "",
-) -> Page[Work]:
+) -> WorkPage:
     """Pods, queue entries and Slurm jobs. Those that wait come first, in line, and then the newest."""
     found = [
         each
@@ -89,7 +95,8 @@ def list_work(
         and workload in (None, each.workload)
         and matches(q, each.namespace, each.name, each.workload, each.team, each.node)
     ]
-    return paging.of(sorted(found, key=_in_line))
+    page = paging.of(sorted(found, key=_in_line))
+    return WorkPage(page.items, page.total, page.next, page.previous, jobs=sum(each.jobs for each in found))
 
 
 @routes.get("/work/item")

@@ -57,7 +57,7 @@ function useWork(narrowing, cursorName, limit) {
 function Apart({ title, name, narrowing }) {
   const page = useWork({ ...narrowing, unplaced: true }, name, 10).data;
   return page?.total > 0 &&
-    html`<h3>${title} <span class="count">${say.number(page.total)}</span></h3><${Cards} items=${page.items} /><${Pager} page=${page} name=${name} />`;
+    html`<h3>${title} <span class="count">${say.number(page.jobs)}</span></h3><${Cards} items=${page.items} /><${Pager} page=${page} name=${name} />`;
 }
 
 function Column({ state, narrowing }) {
@@ -65,7 +65,7 @@ function Column({ state, narrowing }) {
   const work = useWork({ ...narrowing, state }, `${state}_page`, 40);
   const isOne = narrowing.pool != null;
   return html`<section class="column" aria-label=${say.capital(state)}>
-    <h2>${say.capital(state)} <span class="count">${work.data && say.number(work.data.total)}</span></h2>
+    <h2>${say.capital(state)} <span class="count">${work.data && say.number(work.data.jobs)}</span></h2>
     <${Loaded} from=${work}>
       ${(page) => html`
         <${Cards} items=${page.items} showsPool=${!isOne} />
