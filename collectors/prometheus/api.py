@@ -1,14 +1,18 @@
 """Prometheus's HTTP API. No error repeats the URL, which may hold a password."""
 
+import base64
 import ssl
 import time
-from typing import Generic, TypeVar
+from collections.abc import Generator
+from typing import Generic, Self, TypeVar
 
 import httpx
 import msgspec
 from msgspec import Struct
 
+from collectors.settings import PrometheusSettings
 from schemas.errors import UserError
+from schemas.secret_files import read_secret
 from schemas.text import check_http_url, one_line
 
 MAX_ANSWER_BYTES = 64 << 20
@@ -18,6 +22,8 @@ _RETRY_WAITS_S = (1, 4, 15)
 _BUSY = (429, 502, 503)
 # How Prometheus, Thanos, Mimir and VictoriaMetrics refuse a query for its size.
 _TOO_MUCH = ("too many", "exceed", "timed out", "timeout", "limit")
+# Thanos and VictoriaMetrics otherwise answer with what they have, and the latter hides its last 30 s.
+_WHOLE_AND_FRESH = {"partial_response": "false", "deny_partial_response": "1", "nocache": "1"}
 _Data = TypeVar("_Data")
 
 
@@ -25,19 +31,16 @@ class TooMuchError(UserError):
     """The query is too large. A shorter period may succeed."""
 
 
-class Access(Struct, frozen=True):
-    url: str
-    token: str = ""
-    user: str = ""
-    password: str = ""
-    tenant: str = ""
-    ca_file: str = ""
+class PartialAnswerError(UserError):
+    """Series may be missing, and their nodes would seem to have gone."""
 
 
 class Result(Struct, gc=False):
     metric: dict[str, str] = {}
     # Pairs of seconds and values, decoded one series at a time, since as objects they are ten times the size.
     values: msgspec.Raw = msgspec.Raw(b"[]")
+    # An instant query's one pair.
+    value: tuple[float, str] | None = None
 
 
 class _Results(Struct):
@@ -49,11 +52,37 @@ class _Answer(Struct, Generic[_Data]):
     data: _Data | None = None
     error: str = ""
     warnings: list[str] | None = None
+    is_partial: bool = msgspec.field(default=False, name="isPartial")
+
+
+class _Login(httpx.Auth):
+    """Reads its file for each request, since tokens are rotated."""
+
+    def __init__(self, settings: PrometheusSettings, url: httpx.URL) -> None:
+        self._settings, self._url_password = settings, url.password
+        self._user = settings.user or url.username
+        if (settings.password_file or url.password) and not self._user:
+            raise UserError("--password-file needs --user")
+        if settings.token_file and self._user:
+            raise UserError("pass --token-file or a user's name and password, not both")
+        self.is_given = bool(self._header())
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        request.headers["authorization"] = self._header()
+        yield request
+
+    def _header(self) -> str:
+        token_file, password_file = self._settings.token_file, self._settings.password_file
+        if token_file:
+            return _header_text(f"Bearer {read_secret('--token-file', token_file)}")
+        password = read_secret("--password-file", password_file) if password_file else self._url_password
+        return self._user and f"Basic {base64.b64encode(f'{self._user}:{password}'.encode()).decode()}"
 
 
 class PrometheusApi:
-    def __init__(self, access: Access) -> None:
-        address = access.url if "://" in access.url else f"http://{access.url}"
+    def __init__(self, settings: PrometheusSettings, accepts_partial: bool = False) -> None:
+        """With `accepts_partial`, an answer's warnings are kept in `warnings`, and are no error."""
+        address = settings.url if "://" in settings.url else f"http://{settings.url}"
         try:
             check_http_url("--prometheus", address)
             url = httpx.URL(address)
@@ -61,25 +90,26 @@ class PrometheusApi:
             raise UserError("--prometheus must be an http:// or https:// URL") from None
         self.name = f"Prometheus at {url.netloc.decode()}"
         self.warnings: dict[str, None] = {}
-        user, password = access.user or url.username, access.password or url.password
-        if password and not user:
-            raise UserError("--password-file needs --user")
-        if access.token and user:
-            raise UserError("pass --token-file or a user's name and password, not both")
-        headers = {"authorization": access.token and f"Bearer {access.token}", "x-scope-orgid": access.tenant}
-        if not all(value.isascii() and value.isprintable() for value in headers.values()):
-            raise UserError("--token-file and --tenant must each hold one line of ASCII text")
-        self._has_credentials = bool(user or access.token)
+        self._accepts_partial = accepts_partial
+        login = _Login(settings, url)
+        self._has_credentials = login.is_given
         self._has_answered = False
         # People paste the address of the page that they have open.
         path = url.path.rstrip("/").partition("/api/v1")[0].removesuffix("/graph").removesuffix("/query")
         self._client = httpx.Client(
             base_url=httpx.URL(scheme=url.scheme, host=url.host, port=url.port, path=f"{path}/api/v1/"),
-            auth=(user, password) if user else None,
-            headers={name: value.strip() for name, value in headers.items() if value},
+            auth=login if login.is_given else None,
+            headers={"x-scope-orgid": _header_text(settings.tenant)} if settings.tenant else {},
+            params={} if accepts_partial else _WHOLE_AND_FRESH,
             timeout=httpx.Timeout(_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
-            verify=_authorities(access.ca_file),
+            verify=_authorities(settings.ca_file),
         )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         self._client.close()
@@ -104,7 +134,10 @@ class PrometheusApi:
             answer = None
         if answer and answer.status == "success" and status == 200:
             self._has_answered = True
-            self.warnings |= dict.fromkeys(one_line(each)[:300] for each in answer.warnings or ())
+            warnings = [one_line(each)[:300] for each in answer.warnings or ()]
+            if (warnings or answer.is_partial) and not self._accepts_partial:
+                raise PartialAnswerError(": ".join([f"{self.name} gives partial answers", *warnings[:1]]))
+            self.warnings |= dict.fromkeys(warnings)
             return answer.data
         raise self._refusal(status, one_line(answer.error)[:300] if answer else "")
 
@@ -151,6 +184,16 @@ class PrometheusApi:
             f"{self.name} doesn't answer as Prometheus's API does ({what}); "
             "the URL should be all that comes before /api/v1"
         )
+
+
+def open_api(settings: PrometheusSettings) -> PrometheusApi:
+    return PrometheusApi(settings)
+
+
+def _header_text(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise UserError("--token-file and --tenant must each hold one line of ASCII text")
+    return text.strip()
 
 
 def _authorities(ca_file: str) -> ssl.SSLContext | bool:

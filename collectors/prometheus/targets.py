@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from collectors.gpus.dcgm_labels import host_names, scrape_target
+from collectors.prometheus.queries import Stored
 from collectors.recordings.exporter.histories import History
 from collectors.recordings.identity import GpuPlacement, HostIndex, is_placeholder
 from collectors.recordings.tables.joining import nearest
@@ -59,7 +58,11 @@ class OneJob:
     """Keeps one job's series of each GPU, since two may differ in its node's name and in their metrics."""
 
     def __init__(self) -> None:
-        self._chosen: dict[str, str] = {}
+        # Each GPU's job, with the time of that job's last sample.
+        self._chosen: dict[str, tuple[str, int]] = {}
+
+    def forget(self, before_ms: int) -> None:
+        self._chosen = {gpu: last for gpu, last in self._chosen.items() if last[1] >= before_ms}
 
     def __call__(self, by_node: ByNode) -> ByNode:
         by_gpu: dict[str, dict[str, list[tuple[str, History]]]] = defaultdict(lambda: defaultdict(list))
@@ -77,14 +80,19 @@ class OneJob:
         self, gpu: str, by_job: dict[str, list[tuple[str, History]]]
     ) -> Iterator[tuple[str, History]]:
         """Other jobs fill in where the job with the most metrics has nothing, as when it has been renamed."""
+        chosen, chosen_ms = self._chosen.get(gpu, (None, 0))
+        last_ms = {job: max(int(each.times_ms[-1]) for _, each in own) for job, own in by_job.items()}
+        # A short stretch may lie between two of the chosen job's scrapes.
+        if chosen and chosen not in by_job and max(last_ms.values()) - chosen_ms <= _YET_TO_SCRAPE_MS:
+            return
         metrics = {job: {each.series.metric for _, each in own} for job, own in by_job.items()}
 
         def rank(job: str) -> tuple[int, bool, int, str]:
             ends_ms = np.concatenate([each.times_ms[[0, -1]] for _, each in by_job[job]])
-            return -len(metrics[job]), job != self._chosen.get(gpu), -int(np.ptp(ends_ms)), job
+            return -len(metrics[job]), job != chosen, -int(np.ptp(ends_ms)), job
 
-        best, *others = sorted(by_job, key=rank)
-        self._chosen[gpu] = best
+        best, *others = sorted(by_job, key=rank) if len(by_job) > 1 else by_job
+        self._chosen[gpu] = best, last_ms[best]
         yield from by_job[best]
         known_ms = [each.times_ms for _, each in by_job[best]]
         for job in others:
@@ -99,12 +107,6 @@ class OneJob:
                     yield by_job[best][0][0], History(series, times_ms[free], values[free])
 
 
-class Up(NamedTuple):
-    labels: dict[str, str]
-    times_ms: NDArray[np.int64]
-    values: NDArray[np.float64]
-
-
 class Failures:
     """Ties each failed scrape to the node that last answered at that target, from one stretch to the next."""
 
@@ -113,7 +115,11 @@ class Failures:
         self.unplaced: dict[str, None] = {}
         self._last: dict[frozenset[tuple[str, str]], tuple[int, str | None]] = {}
 
-    def by_node(self, targets: Iterable[Up], answered: ByNode) -> dict[str, set[int]]:
+    def forget(self, before_ms: int) -> None:
+        self._last = {target: last for target, last in self._last.items() if last[0] >= before_ms}
+        self.unplaced.clear()
+
+    def by_node(self, targets: Iterable[Stored], answered: ByNode) -> dict[str, set[int]]:
         spans: dict[Target, set[tuple[int, int, str]]] = defaultdict(set)
         for node, histories in answered.items():
             for series, times_ms, _ in histories:
@@ -124,7 +130,7 @@ class Failures:
                 failed_ms[node].add(time_ms)
         return failed_ms
 
-    def _place(self, target: Up, spans: list[tuple[int, int, str]]) -> Iterator[tuple[str, int]]:
+    def _place(self, target: Stored, spans: list[tuple[int, int, str]]) -> Iterator[tuple[str, int]]:
         key = frozenset(target.labels.items())
         # The node is None for an unknown target, and empty for one that has no GPU that we keep.
         listed_ms, node = self._last.get(key, (0, None))

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from collectors.gpus.dcgm_card import Card, Series
 from collectors.gpus.dcgm_page import blank_from
 from collectors.gpus.reading import Device
-from collectors.recordings.tables.events import typical_gap_ms
 from schemas.clock import HOUR_MS
 
 # dcgm-exporter's default.
@@ -27,10 +26,6 @@ class History(NamedTuple):
     series: Series
     times_ms: NDArray[np.int64]
     values: NDArray[np.float64]
-
-
-def interval_ms(histories: Sequence[History]) -> int | None:
-    return typical_gap_ms(np.diff(max((each.times_ms for each in histories), key=len)))
 
 
 def pages(histories: Sequence[History], every_ms: int) -> Iterator[tuple[int, list[Device]]]:

@@ -4,16 +4,19 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
+from numpy.typing import NDArray
+
 from collectors.bindings.exporter_labels import LabelledAllocations, as_bindings, unnamed_allocations
 from collectors.bindings.inferred_runs import UnnamedRuns
 from collectors.gpus.dcgm_staleness import FROZEN, StalenessCheck
 from collectors.gpus.expected_gpus import ExpectedGpus
 from collectors.gpus.reading import Device, NodeReading, as_samples
 from collectors.kernel.xid_gauge import GaugeXids
-from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, interval_ms, pages
+from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS, History, pages
 from collectors.recordings.exporter.workloads import Workloads
 from collectors.recordings.identity import HostIndex
-from collectors.recordings.tables.events import MISSED_SAMPLES, RESEND_MS
+from collectors.recordings.tables.events import MISSED_SAMPLES, RESEND_MS, typical_gap_ms
 from collectors.recordings.tables.rows import MAX_GPUS, MAX_ROWS, too_many_gpus, too_many_rows
 from collectors.recordings.tables.unreadable_gpus import FAULTS, STOPPED
 from schemas.cluster import Problem
@@ -21,11 +24,20 @@ from schemas.events import MAX_GPUS_PER_NODE, Bindings, Event, Inventory, NodeEv
 
 _NO_ANSWER = Problem("exporter_unreachable", "Prometheus could not scrape dcgm-exporter")
 _FROZEN = Problem("exporter_unreachable", f"dcgm-exporter's page {FROZEN}")
+# A stretch with fewer scrapes than this can't tell their interval by itself.
+_SCRAPES_KEPT = 8
 
 
 class Scrapes:
-    def __init__(self, emit: Callable[[Timed], None], hosts: HostIndex, gpu_model: str | None = None) -> None:
-        """`gpu_model` is for GPUs that name none."""
+    def __init__(
+        self,
+        emit: Callable[[Timed], None],
+        hosts: HostIndex,
+        gpu_model: str | None = None,
+        is_endless: bool = False,
+    ) -> None:
+        """`gpu_model` is for GPUs that name none. An endless source has no limit of rows."""
+        self._is_endless = is_endless
         self._model_label = {"model": gpu_model} if gpu_model else {}
         self.hosts = hosts
         self.workloads = Workloads()
@@ -33,36 +45,47 @@ class Scrapes:
         self.xids: list[Timed] = []
         self.has_xid_gauge = False
         self.rows = 0
-        self._gpus: set[tuple[str, str]] = set()
+        self._gpu_count = 0
         self._emit = emit
         self._nodes: dict[str, _Node] = {}
 
     def add(self, name: str, histories: Sequence[History], failed_ms: Iterable[int] = ()) -> None:
         """A node's histories must follow those added before. `failed_ms` is when its scrapes failed."""
-        own = {(name, each.series.gpu) for each in histories}
-        self._gpus |= own
-        if len(own) > MAX_GPUS_PER_NODE or len(self._gpus) > MAX_GPUS:
-            raise too_many_gpus()
-        self.has_xid_gauge |= any(each.series.metric.startswith("xid") for each in histories)
         if name not in self._nodes:
             self._nodes[name] = _Node(name, self.workloads, self._emit, self.xids.append)
-        node = self._nodes[name]
-        node.interval_ms = (interval_ms(histories) if histories else None) or node.interval_ms
-        histories = [
-            each._replace(series=each.series._replace(labels=self._model_label | each.series.labels))
-            for each in histories
-        ]
+        node, own = self._nodes[name], {each.series.gpu for each in histories}
+        self._gpu_count += len(own - node.gpus)
+        node.gpus |= own
+        if len(own) > MAX_GPUS_PER_NODE or self._gpu_count > MAX_GPUS:
+            raise too_many_gpus()
+        self.has_xid_gauge |= any(each.series.metric.startswith("xid") for each in histories)
+        if histories:
+            node.learn_interval(max((each.times_ms for each in histories), key=len))
+        if self._model_label:
+            histories = [
+                each._replace(series=each.series._replace(labels=self._model_label | each.series.labels))
+                for each in histories
+            ]
         shown = pages(histories, node.interval_ms) if histories else ()
         failures = ((time_ms, list[Device]()) for time_ms in sorted(failed_ms))
         for time_ms, devices in heapq.merge(shown, failures, key=lambda page: page[0]):
             node.add_scrape(time_ms, devices)
             self.rows += len(devices)
-            if self.rows > MAX_ROWS:
+            if self.rows > MAX_ROWS and not self._is_endless:
                 raise too_many_rows()
 
     def close(self) -> None:
         for node in self._nodes.values():
             node.stop()
+
+    def stop_missing(self, now_ms: int) -> None:
+        """Stops the nodes that have missed several scrapes, with no failed one to show a fault."""
+        for node in self._nodes.values():
+            node.stop_if_missing(now_ms)
+
+    def forget(self, before_ms: int) -> None:
+        self._nodes = {name: node for name, node in self._nodes.items() if node.now_ms >= before_ms}
+        self._gpu_count = sum(len(node.gpus) for node in self._nodes.values())
 
 
 class _Node:
@@ -72,10 +95,12 @@ class _Node:
         self, name: str, workloads: Workloads, emit: Callable[[Timed], None], on_xid: Callable[[Timed], None]
     ) -> None:
         self.interval_ms = USUAL_INTERVAL_MS
+        self.gpus: set[str] = set()
+        self._scraped_ms = np.empty(0, np.int64)
         self._name = name
         self._emit = emit
         self._on_xid = on_xid
-        self._now_ms = self._answered_ms = -1
+        self.now_ms = self._answered_ms = -1
         self._staleness = StalenessCheck()
         self._expected_gpus = ExpectedGpus(name, self)
         self._gauge = GaugeXids(name, self)
@@ -85,16 +110,21 @@ class _Node:
         self._held_by: object = None
         self._bindings = Bindings(name, ())
 
+    def learn_interval(self, times_ms: NDArray[np.int64]) -> None:
+        if len(times_ms) < _SCRAPES_KEPT:
+            times_ms = np.append(self._scraped_ms, times_ms)
+        self._scraped_ms = times_ms[-_SCRAPES_KEPT:].copy()
+        self.interval_ms = typical_gap_ms(np.diff(times_ms)) or self.interval_ms
+
     def add_scrape(self, time_ms: int, devices: list[Device]) -> None:
         """No devices means that the scrape failed."""
         if devices:
             self._answered_ms = time_ms
         # While an exporter's pod is replaced, the old one fails between the new one's answers.
-        elif self._now_ms < 0 or time_ms <= max(self._now_ms, self._answered_ms + self.interval_ms):
+        elif self.now_ms < 0 or time_ms <= max(self.now_ms, self._answered_ms + self.interval_ms):
             return
-        if time_ms - self._now_ms > MISSED_SAMPLES * self.interval_ms:
-            self.stop()
-        self._now_ms, now_s = time_ms, time_ms / 1000
+        self.stop_if_missing(time_ms)
+        self.now_ms, now_s = time_ms, time_ms / 1000
         reading = self._staleness.check(devices, now_s) if devices else NodeReading(problems=[_NO_ANSWER])
         reading = reading or NodeReading(problems=[_FROZEN])
         problems = self._expected_gpus.update(reading, now_s) + self._gauge.update(
@@ -106,15 +136,19 @@ class _Node:
         self._send_snapshot(Status(self._name, tuple(problems)))
         self._emit(Timed(time_ms, as_samples(self._name, self.interval_ms, reading.devices)))
 
+    def stop_if_missing(self, now_ms: int) -> None:
+        if now_ms - self.now_ms > MISSED_SAMPLES * self.interval_ms:
+            self.stop()
+
     def stop(self) -> None:
         """A node may have been scaled down, or Prometheus off. Only a failed scrape shows a fault."""
-        if self._now_ms >= 0:
+        if self.now_ms >= 0:
             self._send_snapshot(Status(self._name, (FAULTS[STOPPED],)))
 
     def _bind(self, known: list[Device]) -> None:
         labelled = self._labels.update(known, only_source=True)
         unclaimed = [device for device in known if device.info.id not in labelled]
-        runs = self._unnamed.update(unclaimed, self._now_ms / 1000)
+        runs = self._unnamed.update(unclaimed, self.now_ms / 1000)
         if (labelled, runs) != self._held_by:
             self._held_by = labelled, runs
             self._bindings = Bindings(self._name, as_bindings(labelled | unnamed_allocations(runs)))
@@ -122,12 +156,12 @@ class _Node:
 
     def _send_snapshot(self, snapshot: NodeEvent) -> None:
         before, due_ms = self._last_sent.get(type(snapshot), (None, 0))
-        if snapshot != before or self._now_ms >= due_ms:
-            self._last_sent[type(snapshot)] = snapshot, self._now_ms + RESEND_MS
-            self._emit(Timed(self._now_ms, snapshot))
+        if snapshot != before or self.now_ms >= due_ms:
+            self._last_sent[type(snapshot)] = snapshot, self.now_ms + RESEND_MS
+            self._emit(Timed(self.now_ms, snapshot))
 
     def add(self, event: Event) -> None:
-        self._on_xid(Timed(self._now_ms, event))
+        self._on_xid(Timed(self.now_ms, event))
 
     def together(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,6 +1,7 @@
 """From a pod's name to its workload, with no API server to ask."""
 
 import re
+from collections.abc import Set
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -34,6 +35,18 @@ class Workloads:
         self.pod_owners: dict[Named, Owner] = {}
         self.job_owners: dict[Named, Owner] = {}
         self._allocations: dict[Consumer, Binding] = {}
+
+    def learn(self, pod_owners: dict[Named, Owner], job_owners: dict[Named, Owner]) -> None:
+        self.pod_owners |= pod_owners
+        self.job_owners |= job_owners
+        if pod_owners:
+            self._allocations.clear()
+
+    def keep_only(self, pods: Set[Named]) -> None:
+        self.pod_owners = {pod: owner for pod, owner in self.pod_owners.items() if pod in pods}
+        jobs = {(namespace, owner.name) for (namespace, _), owner in self.pod_owners.items()}
+        self.job_owners = {job: owner for job, owner in self.job_owners.items() if job in jobs}
+        self._allocations.clear()
 
     def allocation(self, consumer: Consumer) -> Binding:
         if consumer not in self._allocations:

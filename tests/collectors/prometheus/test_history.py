@@ -263,7 +263,7 @@ def test_a_refusal_for_size_halves_the_stretch_and_a_busy_server_is_asked_again(
     gate.script = {3: (422, too_many), 6: (503, b"restarting"), 7: (429, b"")}
     assert analyze(*gate.flags, *period(), "--match", "cluster=slow") == analyze(*ask("slow"))
     steps = {(float(each["end"]) - float(each["start"])) / 30 + 1 for each in gate.asked if "step" in each}
-    assert steps == {121, 60, 1}
+    assert steps == {121, 60}
 
 
 def test_an_answer_past_the_limit_is_refused_with_the_way_out(ask, monkeypatch):

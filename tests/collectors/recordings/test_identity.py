@@ -94,7 +94,7 @@ def url():
 @pytest.mark.parametrize("case", CASES)
 def test_history(url, write, monkeypatch, case, steps):
     monkeypatch.setattr(reader, "_FIRST_STEPS", steps)
-    monkeypatch.setattr(reader, "MAX_STEPS", steps)
+    monkeypatch.setattr("collectors.prometheus.stretches._MAX_STEPS", steps)
     since, until = (to_datetime(at_minute(minute)).isoformat() for minute in (0, 20))
     login = "--user", USER, "--password-file", write(PASSWORD, "password")
     flags = "--since", since, "--until", until, "--match", f"cluster={case}"

@@ -9,9 +9,9 @@ import typer
 
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
 from collectors.recordings.recording import History
+from collectors.settings import PrometheusSettings
 from schemas.clock import DAY_MS, to_ms
 from schemas.errors import UserError
-from schemas.secret_files import read_secret
 from warpvane.cli.shared.options import parse_period
 from warpvane.cli.shared.progress import Meter
 
@@ -59,20 +59,21 @@ def open_history(url: str | None, flags: Flags, zone: tzinfo) -> Iterator[Histor
             raise UserError(f"--{given[0].replace('_', '-')} goes with --prometheus; files are judged whole")
         yield None
         return
-    from collectors.prometheus.api import Access, PrometheusApi
-    from collectors.prometheus.history import Period, PrometheusHistory, matchers
+    from collectors.prometheus.api import PrometheusApi
+    from collectors.prometheus.history import Period, PrometheusHistory
+    from collectors.prometheus.queries import matchers
 
     period, match = Period(*_period_ms(flags, zone), _step_ms(flags.step)), matchers(flags.match or ())
-    access = Access(
+    access = PrometheusSettings(
         url,
-        read_secret("--token-file", flags.token_file) if flags.token_file else "",
-        flags.user or "",
-        read_secret("--password-file", flags.password_file) if flags.password_file else "",
-        flags.tenant or "",
-        flags.ca_file or "",
+        token_file=flags.token_file or "",
+        user=flags.user or "",
+        password_file=flags.password_file or "",
+        tenant=flags.tenant or "",
+        ca_file=flags.ca_file or "",
     )
     meter = Meter("Asking Prometheus", period.until_ms - period.since_ms)
-    with closing(PrometheusApi(access)) as api, closing(meter):
+    with PrometheusApi(access, accepts_partial=True) as api, closing(meter):
         yield PrometheusHistory(api, period, match, meter.advance)
 
 

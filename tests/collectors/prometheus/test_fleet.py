@@ -1,0 +1,134 @@
+"""The fleet's reader, against a real Prometheus. Each made-up case has a `case` label of its own."""
+
+import pytest
+
+from collectors.prometheus.api import PartialAnswerError, open_api
+from collectors.prometheus.fleet import FleetReader, cluster_name
+from collectors.settings import PrometheusSettings
+from schemas.events import Bindings, Samples, Status, Xid
+from schemas.kafka import check_cluster_name
+from tests.support.exporter_series import Series, gpu_labels, scraped, served, steady, target_labels
+from tests.support.prometheus import PASSWORD, TOKEN, USER, gate_before, prometheus_with
+from tests.support.scenarios import Scenario, at_minute
+
+# Scrapes fall between the steps, as real ones do.
+LATE_MS = 7000
+
+
+def node(name, minutes=20, every_s=30, down=(), **labels):
+    scenario = Scenario(minutes, 2, every_s, node=name)
+    up = steady("up", target_labels(name), 1, minutes, every_s)
+    if down:
+        scenario.silent(*down)
+        up.values.update({at: 0 for at in up.values if at_minute(down[0]) <= at < at_minute(down[1])})
+    return labelled([*scraped(served(scenario)), up], **labels)
+
+
+def labelled(some, **labels):
+    return [each._replace(labels=each.labels | labels) for each in some]
+
+
+def xid():
+    gauge = steady("DCGM_FI_DEV_XID_ERRORS", gpu_labels("n1", 1), 0, 20)
+    gauge.values.update({at: 48 for at in gauge.values if at >= at_minute(10)})
+    return scraped([gauge])
+
+
+def late_owner():
+    labels = {"namespace": "ml", "pod": "train-1", "owner_kind": "PyTorchJob", "owner_name": "llm"}
+    return Series("kube_pod_owner", labels, {at_minute(15): 1})
+
+
+@pytest.fixture(scope="module")
+def url():
+    cases = {
+        "mixed": [*node("n1"), *xid(), *node("n2", down=(5, 15)), *node("n3", minutes=8)],
+        "clusters": [*node("n1", cluster="a"), *node("n1", cluster="Prod/EU"), *node("n2")],
+        "sparse": node("n1", every_s=120),
+        "owner": [*node("n1", cluster="o"), *labelled([late_owner()], cluster="o")],
+    }
+    series = [
+        Series(
+            name,
+            labels | {"case": case} | ({"job": case} if "job" in labels else {}),
+            {at + LATE_MS: value for at, value in values.items()},
+        )
+        for case, own in cases.items()
+        for name, labels, values in own
+    ]
+    with prometheus_with(series) as address:
+        yield address.replace("//", f"//{USER}:{PASSWORD.replace(':', '%3A').replace(' ', '%20')}@")
+
+
+def read(url, case, every_minutes):
+    settings, found = PrometheusSettings(url, (f"case={case}",)), {}
+    with open_api(settings) as api:
+        reader = FleetReader(api, settings, "home")
+        for step in range(round(20 / every_minutes)):
+            since_ms, until_ms = at_minute(step * every_minutes), at_minute((step + 1) * every_minutes)
+            for cluster, events in reader.read(since_ms, until_ms).items():
+                assert all(since_ms < each.time_ms <= until_ms for each in events)
+                found.setdefault(cluster, []).extend(events)
+    return found
+
+
+def only(events, kind, name="n1"):
+    return [each for each in events if type(each.event) is kind and each.event.node == name]
+
+
+def problems(events, name):
+    kinds = [[problem.kind for problem in each.event.problems] for each in only(events, Status, name)]
+    return [now for before, now in zip([None, *kinds], kinds, strict=False) if now != before]
+
+
+def test_step_by_step_it_gives_what_it_gives_at_once(url):
+    whole, stepped = read(url, "mixed", 20)["home"], read(url, "mixed", 0.5)["home"]
+    for kind in (Samples, Bindings, Xid):
+        assert only(stepped, kind) == only(whole, kind) != []
+    for events in (whole, stepped):
+        assert [each.time_ms for each in events] == sorted(each.time_ms for each in events)
+        assert problems(events, "n2") == [[], ["exporter_unreachable"], []]
+        assert problems(events, "n3") == [[], ["stopped"]]
+
+
+def test_clusters_go_by_their_label_and_may_share_a_nodes_name(url):
+    found = read(url, "clusters", 10)
+    assert {cluster: {each.event.node for each in own} for cluster, own in found.items()} == {
+        "a": {"n1"},
+        cluster_name("Prod/EU"): {"n1"},
+        "home": {"n2"},
+    }
+
+
+def test_any_label_gives_a_clusters_name_of_its_own():
+    labels = ["a", "A", "a_", "-a", "東京", "大阪", "x" * 63, "x" * 64, "x" * 65, "a\nb"]
+    assert len({check_cluster_name(cluster_name(each)) for each in labels}) == len(labels)
+
+
+def test_a_long_scrape_interval_is_learned_from_single_steps(url):
+    samples = only(read(url, "sparse", 0.5)["home"], Samples)
+    assert [each.event.interval_ms for each in samples[1:]] == [120_000] * 9
+
+
+def test_a_pod_gets_its_owner_when_kube_state_metrics_learns_of_it(url):
+    bindings = only(read(url, "owner", 1)["o"], Bindings)
+    assert list(dict.fromkeys(each.event.bindings[0].workload for each in bindings)) == ["train-1", "llm"]
+
+
+def test_after_a_partial_answer_or_an_old_token_the_same_period_is_read_whole(url, tmp_path):
+    token = tmp_path / "token"
+    token.write_text("expired")
+    with gate_before(f"http://{url.partition('@')[2]}", tmp_path / "ca.pem") as gate:
+        settings = PrometheusSettings(
+            gate.url, ("case=mixed",), token_file=str(token), ca_file=str(tmp_path / "ca.pem")
+        )
+        warned = b'{"status":"success","data":{"result":[]},"warnings":["store gateway is down"]}'
+        gate.script = {4: (200, warned), 9: (200, b'{"status":"success","isPartial":true,"data":{}}')}
+        with open_api(settings) as api:
+            reader = FleetReader(api, settings, "home")
+            token.write_text(TOKEN)
+            for words in ("partial answers: store gateway is down", "partial answers"):
+                with pytest.raises(PartialAnswerError, match=words):
+                    reader.read(at_minute(0), at_minute(20))
+            assert reader.read(at_minute(0), at_minute(20)) == read(url, "mixed", 20)
+    assert {each["partial_response"] for each in gate.asked} == {"false"}
