@@ -65,6 +65,8 @@ class NodeStatus(Columns):
     driver_down = Column(np.bool_)
     exporter_down = Column(np.bool_)
     paused = Column(np.bool_)
+    # It is read from Prometheus, which is failing.
+    source_down = Column(np.bool_)
     # A recording ends with this GPU gone, so there is nothing more to wait for.
     ended_gone = Column(np.bool_)
     # What Kubernetes says. A node that it doesn't know is neither ready nor closed to new work.

@@ -20,6 +20,8 @@ MAX_GPUS_PER_NODE = 128
 # No card has more than seven today.
 MAX_SLICES_PER_GPU = 16
 MAX_XID_TEXT_CHARS = 400
+# Starts the `collector_run` of a relay, which reports many nodes from Prometheus and runs on none of them.
+RELAY_RUN_PREFIX = "prometheus-"
 
 # An idle GPU that holds a context reads 0 to 2%. The ledger, the detectors and the file readers
 # must agree on where work begins.
@@ -231,6 +233,14 @@ class Status(_NodeEvent, frozen=True, tag="status"):
     problems: Annotated[tuple[Problem, ...], Meta(max_length=512)]
 
 
+class SourceStatus(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="source_status"):
+    """Whether a relay can read its source. While it has a problem, the silence of its nodes means nothing."""
+
+    # Tells one source from another, and holds no secret.
+    source: Name
+    problem: Annotated[str, Meta(max_length=1000)] = ""
+
+
 class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended"):
     """Nothing follows, so the last windows may close without a later record to move the clock."""
 
@@ -238,7 +248,7 @@ class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended
 # Unlike a state snapshot, a log line is sent once, so none may be dropped in favour of a later one.
 LogLine = Xid | LoggedFault
 NodeEvent = Samples | Inventory | Bindings | Boot | LogLine | Status
-Event = NodeEvent | ClusterState | RecordingEnded
+Event = NodeEvent | ClusterState | SourceStatus | RecordingEnded
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -251,6 +261,10 @@ class Message(Struct, frozen=True, omit_defaults=True):
     event: Event
     # The sender's monotonic clock at the event, which shows up a request that a frozen broker took late.
     mono_ms: Count | None = None
+
+
+def is_relay(collector_run: str) -> bool:
+    return collector_run.startswith(RELAY_RUN_PREFIX)
 
 
 class Record(NamedTuple):

@@ -41,7 +41,7 @@ Resolution = Literal[
 ]
 Action = Literal["acknowledged", "resolved", "false_positive"]
 # The incidents that Warpvane raises about itself, by the wall clock.
-WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "worker_behind")
+WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "source_failing", "worker_behind")
 # The warnings that `reclaim` gives before it acts.
 NOTICE_KINDS = ("cordon", "reclaim")
 # Users' own rules share one kind. An incident's `cause` is its rule's name.

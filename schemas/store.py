@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from schemas.cluster import FleetObject
 from schemas.errors import UserError
-from schemas.events import GpuInfo
+from schemas.events import GpuInfo, SourceStatus
 from schemas.incidents import Change, Incident, Severity
 from schemas.ledger import LedgerDelta, PoolChange
 from schemas.metric_history import MetricStep
@@ -132,6 +132,8 @@ class Commit(NamedTuple):
     checkpoint: Checkpoint | None
     # Whether the log is in real time and is expected to go on. None leaves what is stored.
     live: bool | None = None
+    # Its changes are as old as their times say, though the cluster has no live log.
+    is_dated: bool = False
 
 
 class Lag(NamedTuple):
@@ -188,3 +190,6 @@ class Store(Protocol):
 
     def report_blindness(self, cluster: str, blindness: Blindness | None) -> None:
         """Open or update the cluster's `evaluation_failing` incident. None resolves it."""
+
+    def report_source(self, status: SourceStatus, cluster: str | None = None) -> None:
+        """Open or resolve the `source_failing` incident of a whole source, or of one cluster in it."""

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from schemas.clock import MINUTE_MS
-from schemas.events import Record, RecordingEnded, UndecodableError, decode_record
+from schemas.events import Record, RecordingEnded, SourceStatus, UndecodableError, decode_record
 from schemas.incidents import Change, Incident
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
 from schemas.store import Baseline, Blindness, Checkpoint, Claim, Commit, DeadLetter, Store
@@ -60,6 +61,7 @@ class ClusterRunner:
         # Since when, by the log's time, we have watched for dropped samples, and our last report about them.
         self._watched_since_ms: int | None = None
         self._reported: tuple[int, Blindness | None] | None = None
+        self._reported_source: SourceStatus | None = None
         # Until the stored offset is reached, records only warm the detectors.
         self._stored: Claim | None = claim
         self._resume_when_warm()
@@ -151,9 +153,17 @@ class ClusterRunner:
         self._resume_when_warm()
 
     def commit(
-        self, checkpoint: bool = False, only_if_output: bool = False, changes_only: bool = False
+        self,
+        checkpoint: bool = False,
+        only_if_output: bool = False,
+        changes_only: bool = False,
+        past: Literal["over", "dated"] | None = None,
     ) -> list[Change]:
-        """Store everything up to `next_offset`, and return the changes that this made final."""
+        """Store everything up to `next_offset`, and return the changes that this made final.
+
+        `past` is for a reader with no live log. With "over", incidents that have ended notify nobody. With
+        "dated", changes are as old as their times say, so that the old ones are sent in a summary.
+        """
         # Until then the stored offset and time must stand, so that a new owner passes over the same records.
         if self.warming or self._taken_until_ms is not None:
             return []
@@ -161,6 +171,9 @@ class ClusterRunner:
         if self.checkpoint_offset is None or (checkpoint and self.next_offset != self.checkpoint_offset):
             saved = Checkpoint(self.next_offset, self.pipeline.save(), self.pipeline.baselines.rows())
         output = self.pipeline.take_changes() if changes_only and not saved else self.pipeline.take_output()
+        if past == "over":
+            ended = {id for id, each in output.incidents.items() if each.resolved_at}
+            output.changes = [each for each in output.changes if each.incident.id not in ended]
         moved = self.next_offset != self.committed_offset and not only_if_output
         if not (output or saved or moved or self._dead_letters):
             return []
@@ -175,6 +188,7 @@ class ClusterRunner:
                 self._dead_letters,
                 saved,
                 False if self._ended else self.live,
+                past == "dated",
             )
         )
         if self._dead_letters:
@@ -188,7 +202,13 @@ class ClusterRunner:
         self.checkpoint_offset = saved.offset if saved else self.checkpoint_offset
         if not changes_only:
             self._report_blindness()
+            self._report_source()
         return output.changes
+
+    def _report_source(self) -> None:
+        if (source := self.pipeline.source) and source != self._reported_source:
+            self._store.report_source(source)
+            self._reported_source = source
 
     def _report_blindness(self) -> None:
         unevaluated, now_ms = self.pipeline.unevaluated, self.pipeline.clock.now_ms

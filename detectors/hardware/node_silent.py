@@ -63,10 +63,10 @@ class NodeSilent(WindowDetector):
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         node_status = window.node_status
-        # When the whole log was silent, no one node's silence means anything.
+        # When the whole log was silent, or a source is, no one node's silence means anything.
         gap_ms = window.end_ms - window.length_s * 1000 - window.previous_end_ms
         restarted = gap_ms > np.maximum(_LOG_GAP_MS, 2 * node_status.interval_ms)
-        self.excused_ms[restarted] = window.end_ms
+        self.excused_ms[restarted | node_status.source_down] = window.end_ms
         # A collector that can't reach its exporter still sends, but has no readings.
         np.fmax(
             self.excused_ms,

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from sqlalchemy import Row, select, update
 
 from schemas.clock import to_datetime
+from schemas.events import SourceStatus
 from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
 from schemas.store import Blindness
 from schemas.text import counted, digest, duration, listed
@@ -22,8 +23,8 @@ ALL_CLUSTERS = "(all)"
 # After an outage of everything, workers and collectors get this long to come back.
 _LONGEST_PENDING_S = 60
 _REFRESH = timedelta(minutes=5)
-# Whoever fails raises and resolves this kind, as only that process knows the cause.
-_BLIND = "evaluation_failing"
+# Whoever fails raises and resolves these kinds, as only that process knows the cause.
+_BLIND, _SOURCE = "evaluation_failing", "source_failing"
 _REFUSED = "refused a message for good"
 # Two right clocks, and a record's way between them, differ by less.
 _CLOCK_ERROR = timedelta(minutes=1)
@@ -67,7 +68,7 @@ class Watchdog:
     def run(self, transaction: AlertTransaction) -> set[str]:
         """Returns the channels that are failing."""
         row, now = tables.incidents.c, transaction.now
-        ours = read_open(transaction, row.kind.in_(WATCHDOG_KINDS), row.kind != _BLIND)
+        ours = read_open(transaction, row.kind.in_(WATCHDOG_KINDS), row.kind.not_in((_BLIND, _SOURCE)))
         known = {(each.kind, each.subject): each for each in ours}
         live = transaction.connection.execute(select(tables.clusters).where(tables.clusters.c.live))
         clusters = [self._cluster(each, now) for each in live]
@@ -215,9 +216,24 @@ def resume_watching(transaction: AlertTransaction, incident: PricedIncident) -> 
         transaction.connection.execute(update(tables.clusters).where(*retired).values(live=True))
 
 
-def write_blindness(database: Database, cluster: str, blindness: Blindness | None) -> None:
-    row = tables.incidents.c
-    own = row.cluster == cluster, row.kind == _BLIND
+def write_source_status(database: Database, status: SourceStatus, cluster: str | None) -> None:
+    blindness = Blindness(
+        Severity.CRITICAL,
+        f"The GPUs{f' of {cluster}' if cluster else ''} are unwatched: {status.problem}.",
+        "Check that Prometheus runs and scrapes the GPU exporters; `warpvane doctor` tests the connection. "
+        "What it has stored meanwhile is evaluated once it answers. "
+        "If the GPUs are gone on purpose, resolve this incident.",
+    )
+    write_blindness(
+        database, cluster or ALL_CLUSTERS, blindness if status.problem else None, _SOURCE, status.source
+    )
+
+
+def write_blindness(
+    database: Database, cluster: str, blindness: Blindness | None, kind: str = _BLIND, source: str = ""
+) -> None:
+    row, subject = tables.incidents.c, source or cluster
+    own = row.cluster == cluster, row.kind == kind, row.subject == subject
     # Nearly always there is nothing to resolve, and a worker shouldn't wait for the routing lock to learn so.
     with alert_transaction(database, write=False) as transaction:
         if not (blindness or read_open(transaction, *own)):
@@ -232,17 +248,16 @@ def write_blindness(database: Database, cluster: str, blindness: Blindness | Non
             if replace(before, **found) != before:
                 write(transaction, [revised(before, transaction.now, **found)])
         elif blindness:
-            write(
-                transaction,
-                [reopened_or_new(transaction, blindness_incident(cluster, blindness, transaction.now))],
-            )
+            new = blindness_incident(cluster, blindness, transaction.now, kind, subject)
+            write(transaction, [reopened_or_new(transaction, new)])
 
 
-def blindness_incident(cluster: str, blindness: Blindness, now: datetime) -> PricedIncident:
+def blindness_incident(
+    cluster: str, blindness: Blindness, now: datetime, kind: str = _BLIND, subject: str = ""
+) -> PricedIncident:
     severity, summary, action, nodes = blindness
-    return replace(
-        _incident(_Trouble(cluster, _BLIND, cluster, severity, now, summary, action), now), nodes=nodes
-    )
+    trouble = _Trouble(cluster, kind, subject or cluster, severity, now, summary, action)
+    return replace(_incident(trouble, now), nodes=nodes)
 
 
 def _age_s(cluster: _Cluster, now: datetime) -> float:

@@ -8,9 +8,10 @@ from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delet
 
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import FleetObject
+from schemas.events import SourceStatus
 from schemas.store import Blindness, Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
 from schemas.text import digest, printable
-from sinks.alerts.watchdog import write_blindness
+from sinks.alerts.watchdog import write_blindness, write_source_status
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
@@ -85,8 +86,9 @@ class SqlStore:
             if (fenced := connection.execute(fence).first()) is None:
                 _raise_if_reset(connection, [cluster])
                 raise FencedError(f"cluster {cluster} has another owner, or the database was restored")
+            is_dated = commit.is_dated or bool(fenced.live)
             write_placements(self._database, connection, cluster, output.inventories)
-            write_incidents(self._database, connection, incidents, changes, bool(fenced.live))
+            write_incidents(self._database, connection, incidents, changes, is_dated)
             write_ledger(self._database, connection, self._prices, cluster, output.ledger)
             write_pool_changes(self._database, connection, cluster, output.pool_changes)
             self._move_cursors(connection, cluster, output.cursors)
@@ -121,6 +123,9 @@ class SqlStore:
 
     def report_blindness(self, cluster: str, blindness: Blindness | None) -> None:
         write_blindness(self._database, cluster, blindness)
+
+    def report_source(self, status: SourceStatus, cluster: str | None = None) -> None:
+        write_source_status(self._database, status, cluster)
 
     def _move_cursors(self, connection: Connection, cluster: str, cursors: dict[str, int | None]) -> None:
         table = tables.ledger_cursors
@@ -164,6 +169,11 @@ class SqlStore:
         rows, gone = changed_rows(connection, cluster, checkpoint.baselines)
         self._database.upsert(connection, tables.baselines, rows)
         _delete(connection, tables.baselines.c.key, cluster, gone)
+
+
+def has_clusters(database: Database) -> bool:
+    with database.transaction(write=False) as connection:
+        return connection.scalar(select(tables.clusters.c.name).limit(1)) is not None
 
 
 def _raise_if_reset(connection: Connection, clusters: list[str]) -> None:

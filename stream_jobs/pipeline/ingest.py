@@ -26,6 +26,7 @@ from schemas.events import (
     Samples,
     Status,
     Xid,
+    is_relay,
 )
 from stream_jobs.pipeline.accounting.accounting import Accounting
 from stream_jobs.pipeline.clock.event_time import event_time_ms
@@ -117,6 +118,7 @@ class Ingest:
                     self._model.status.touch(node.name)
                 dispatch(StatusReported(now_ms, node))
             case Inventory():
+                node.is_relayed = is_relay(message.collector_run)
                 changed = self._allocator.apply_inventory(node, event, time_ms)
                 self._model.inventories.note(node, time_ms, changed)
                 if changed:

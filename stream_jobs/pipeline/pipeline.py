@@ -10,7 +10,7 @@ from detectors.baselines.table import Baselines
 from detectors.events import ClusterReported, Finished, Resumed, TimePassed
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, FleetObject
-from schemas.events import Record, RecordingEnded
+from schemas.events import Record, RecordingEnded, SourceStatus
 from schemas.incidents import Incident
 from schemas.metrics import METRICS
 from schemas.store import Baseline, Output
@@ -85,6 +85,9 @@ class Pipeline:
         if isinstance(message.event, RecordingEnded):
             self._finish()
             return
+        if isinstance(message.event, SourceStatus):
+            self._model.status.note_source(message.event)
+            return
         self._hosts.take(record, message.event.node, self._clock.now_ms)
 
     def _take_from(self, record: Record, node_name: str) -> None:
@@ -93,6 +96,11 @@ class Pipeline:
             self._ingest.apply(self._membership.seen(node_name, self._clock), record, self._clock)
         except DroppedError as reason:
             self.dropped[str(reason)] += 1
+
+    def settle_cleared(self) -> None:
+        """Resolves the incidents that are open only in case their trouble comes back."""
+        self._tracker.end_abandoned(self._clock.now_ms, everywhere=True)
+        self._publish(self._clock.now_ms)
 
     def recall_hosts(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
         self._hosts.recall(gpus_by_node)
@@ -104,6 +112,10 @@ class Pipeline:
     @property
     def now_ms(self) -> int:
         return self._clock.now_ms
+
+    @property
+    def source(self) -> SourceStatus | None:
+        return self._model.status.source
 
     def open_state(self) -> tuple[list[Incident], list[FleetObject]]:
         """What another pipeline needs to `resume` from here."""

@@ -12,7 +12,7 @@ from detectors.arrays.state import from_section, to_section
 from detectors.baselines.table import Baselines
 from schemas.clock import DAY_MS, to_datetime
 from schemas.cluster import FleetObject
-from schemas.events import Message, Record, RecordingEnded, Samples
+from schemas.events import Message, Record, RecordingEnded, Samples, SourceStatus
 from schemas.incidents import Incident
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline.accounting.ledger import ClusterGap
@@ -94,12 +94,19 @@ class ClockedPipeline:
         self.recall_hosts({name: uuids for name, uuids in before.gpus_by_node().items() if uuids})
         self._pipeline.resume(incidents, objects)
 
+    def settle_cleared(self) -> None:
+        self._pipeline.settle_cleared()
+
     def recall_hosts(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
         self._pipeline.recall_hosts(gpus_by_node)
 
     @property
     def baselines(self) -> Baselines:
         return self._pipeline.baselines
+
+    @property
+    def source(self) -> SourceStatus | None:
+        return self._pipeline.source
 
     def coverage(self, now_ms: int) -> Coverage:
         return self._pipeline.coverage(now_ms)

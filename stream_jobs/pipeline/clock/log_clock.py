@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
-from schemas.events import Boot, Message, Record, RecordingEnded, Samples
+from schemas.events import RELAY_RUN_PREFIX, Boot, Message, Record, RecordingEnded, Samples, is_relay
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS
 from stream_jobs.pipeline.fleet.limits import MAX_NODES
 
@@ -31,7 +31,7 @@ _VOTES_FOR_MS = HOUR_MS
 
 
 class Sender(Struct, array_like=True):
-    """A node, or the Kubernetes watcher."""
+    """A node, a relay, or the Kubernetes watcher."""
 
     run: str = ""
     seq: int = -1
@@ -96,7 +96,10 @@ class LogClock(Struct):
 
     def _correct(self, record: Record, by_broker: bool) -> Record:
         stamp_ms, message = record
-        name: str = getattr(message.event, "node", "")
+        # A relay has one clock for all of its nodes, which may have collectors with clocks of their own.
+        name: str = (
+            RELAY_RUN_PREFIX if is_relay(message.collector_run) else getattr(message.event, "node", "")
+        )
         if self.now_ms >= self.vote_at_ms - AGE_ERROR_MS:
             self._vote(by_broker)
         sender = self._sender(name, message)

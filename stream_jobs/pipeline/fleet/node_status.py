@@ -14,7 +14,7 @@ from schemas.cluster import (
     SLURM_GPU,
     ClusterNode,
 )
-from schemas.events import MAX_GPUS_PER_NODE
+from schemas.events import MAX_GPUS_PER_NODE, SourceStatus
 from schemas.gpu_models import memory_mib, power_limit_w, temperature_limit_c
 from schemas.vendors import is_whole_gpu
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
@@ -33,9 +33,16 @@ class NodeStatusTracker:
         self._nodes: dict[int, Node] = {}
         self._pool_slots: Slots[str] = Slots()
         self._stale: set[str] = set()
+        # A relay repeats it every step.
+        self.source: SourceStatus | None = None
 
     def touch(self, name: str) -> None:
         self._stale.add(name)
+
+    def note_source(self, status: SourceStatus) -> None:
+        if status != self.source:
+            self.source = status
+            self._stale.update(self._fleet.nodes)
 
     def _catch_up(self) -> None:
         for name in sorted(self._stale):
@@ -91,6 +98,7 @@ class NodeStatusTracker:
             node_status.paused[gpu.slot] = not (ended or own.isdisjoint(PAUSED_PROBLEMS))
         node_status.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
         node_status.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
+        node_status.source_down[slots] = node.is_relayed and bool(self.source and self.source.problem)
         if listed:
             node_status.ready[slots], node_status.closed[slots] = (
                 listed.state == "ready",

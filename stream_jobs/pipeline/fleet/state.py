@@ -81,6 +81,7 @@ class Node(Struct, forbid_unknown_fields=True):
     dead_pods: list[str] = []
     left_cluster: bool = False
     has_collector: bool = False
+    is_relayed: bool = False
     boot_id: str | None = None
     # None unless it was seen to restart.
     booted_ms: int | None = None

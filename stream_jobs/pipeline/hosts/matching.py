@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from enum import Enum, auto
 
 from schemas.clock import MINUTE_MS
-from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS
+from schemas.events import Record, Samples, is_relay
+from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Node
 from stream_jobs.pipeline.hosts.table import Host, HostTable, Sender
@@ -41,11 +42,29 @@ def is_second_collector(host: Host, sender: Sender) -> bool:
     """For a run that reports at the same time as the host's own."""
     if is_same_boot(host, sender):
         return bool(shared_gpus(host, sender)) or not (sender.gpus and host.gpus)
-    return host.reported == sender.reported and _has_most_gpus(host, sender)
+    return _may_be_named_alike(host, sender) and _has_most_gpus(host, sender)
+
+
+def _may_be_named_alike(host: Host, sender: Sender) -> bool:
+    """Prometheus's labels often call a node something other than its own collector does."""
+    return host.reported == sender.reported or is_relay(host.run) != is_relay(sender.run)
 
 
 def silent_after_ms(node: Node | None) -> float:
     return max(SILENT_AFTER_MS, _SILENT_AFTER_INTERVALS * node.last_samples.interval_ms if node else 0)
+
+
+def should_lead(sender: Sender, leader: Sender | None, node: Node | None, record: Record) -> bool:
+    """For a second collector of a host. A node's own collector knows more than a relay does."""
+    time_ms, event = event_time_ms(record), record.message.event
+    silent_ms = time_ms - ((node and node.last_samples.taken_ms) or 0)
+    more_gpus = len(sender.gpus) - len(leader.gpus if leader else ())
+    if leader and is_relay(leader.run):
+        # A relay that starts reads again what the one before it has sent.
+        return silent_ms > AGE_ERROR_MS if is_relay(sender.run) else more_gpus >= 0
+    # A relay that gets no answer from a dead node would hide that the node itself has stopped.
+    has_news = not is_relay(sender.run) or (type(event) is Samples and bool(event.gpus))
+    return more_gpus > 0 or (has_news and silent_ms > silent_after_ms(node))
 
 
 def placeholder_of(sender: Sender, table: HostTable, nodes: Mapping[str, Node]) -> Host | None:
@@ -67,6 +86,9 @@ def find_host(
     sharing.sort(key=lambda host: (-shared_gpus(host, sender), not is_same_boot(host, sender)))
     for host in sharing:
         if host.reported == sender.reported and _has_most_gpus(host, sender):
+            return host
+    for host in sharing:
+        if _may_be_named_alike(host, sender) and _has_most_gpus(host, sender):
             return host
     named = table.reporting(sender.reported)
     # With no GPU to go by, the boot must do. Clones of a running machine have even that in common.

@@ -17,6 +17,7 @@ from schemas.events import (
     Samples,
     Status,
     Xid,
+    is_relay,
 )
 from schemas.node_names import reported_name
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
@@ -80,6 +81,8 @@ class HostRouter:
 
     def take(self, record: Record, reported: str, now_ms: int) -> None:
         run = record.message.collector_run
+        # A relay stands for one collector on each node.
+        run = f"{run}/{reported}" if is_relay(run) else run
         if route := self._routes.get(run):
             (leader, node), event = route, record.message.event
             if leader.reported == reported and (
@@ -90,7 +93,7 @@ class HostRouter:
         if run in self._recordings:
             self._deliver(record, reported)
         elif (sender := self._senders.get(run) or self._undecided.get(run)) is None:
-            self._add_sender(record, reported, now_ms)
+            self._add_sender(run, record, reported, now_ms)
         elif sender.reported != reported:
             self._note_recording(sender)
             self._deliver(record, reported)
@@ -111,7 +114,7 @@ class HostRouter:
             if sender.host is None:
                 self._decide(sender, now_ms, is_final)
 
-    def _add_sender(self, record: Record, reported: str, now_ms: int) -> None:
+    def _add_sender(self, run: str, record: Record, reported: str, now_ms: int) -> None:
         message, table = record.message, self._table
         is_identifying = isinstance(message.event, Boot | Inventory | Samples)
         is_ambiguous = table.count_reporting(reported) > (reported in table.by_name)
@@ -119,7 +122,7 @@ class HostRouter:
             self._deliver(record, reported)
             return
         time_ms = event_time_ms(record)
-        sender = Sender(message.collector_run, reported, time_ms, time_ms, now_ms)
+        sender = Sender(run, reported, time_ms, time_ms, now_ms)
         self._undecided[sender.run] = sender
         self._wait(sender, record, now_ms)
 
@@ -187,6 +190,9 @@ class HostRouter:
         is_latest = sender.first_ms >= max(
             host.since_ms, ((node and node.last_samples.taken_ms) or 0) - AGE_ERROR_MS
         )
+        if is_relay(sender.run) and not is_relay(host.run) and node:
+            # It takes over only from a collector of the node's own that has stopped.
+            is_latest = sender.first_ms - (node.last_samples.taken_ms or 0) > matching.silent_after_ms(node)
         if is_latest or host.run in ("", sender.run):
             self._lead(sender, host, sender.first_ms, now_ms)
         self._drop_runs(host, keep=COLLECTOR_RUNS_KEPT)
@@ -251,15 +257,9 @@ class HostRouter:
             if not matching.is_second_collector(host, sender):
                 self._reconsider(sender, host, record, now_ms)
                 return
-            is_needed = not node or time_ms - (node.last_samples.taken_ms or 0) > matching.silent_after_ms(
-                node
-            )
-            if is_needed or len(sender.gpus) > len(self._gpus_seen_by(host)):
+            if matching.should_lead(sender, self._senders.get(host.run), node, record):
                 self._lead(sender, host, time_ms, now_ms)
         self._pass_on(sender, host, record)
-
-    def _gpus_seen_by(self, host: Host) -> tuple[str, ...]:
-        return self._senders[host.run].gpus if host.run in host.runs else ()
 
     @staticmethod
     def _is_rival(sender: Sender, host: Host, time_ms: int) -> bool:
@@ -271,6 +271,8 @@ class HostRouter:
         if host.run == sender.run:
             if sender.has_listed_gpus:
                 self._routes[sender.run] = sender, host.name
+        elif is_relay(sender.run) and self._is_covered(host, record):
+            return
         elif not isinstance(record.message.event, LogLine):
             # Two collectors on one machine would take turns, and each undo the other's bindings.
             if self._is_rival(sender, host, event_time_ms(record)):
@@ -280,6 +282,18 @@ class HostRouter:
                 self._dropped["about GPUs that have since been replaced"] += 1
                 return
         self._deliver(record if host.name == sender.reported else _as_from(record, host.name), host.name)
+
+    def _is_covered(self, host: Host, record: Record) -> bool:
+        """Whether the host's leader leaves no need for this record from a relay. That is no fault."""
+        if not (isinstance(record.message.event, LogLine) and (node := self._fleet.nodes.get(host.name))):
+            return bool(host.gpus)
+        last = node.last_samples
+        if is_relay(host.run):
+            return event_time_ms(record) <= (last.taken_ms or 0) + AGE_ERROR_MS
+        has_log = all(
+            each.kind != "kernel_log_unreadable" for each in self._cluster_cache.problems(host.name)
+        )
+        return has_log and event_time_ms(record) <= (last.taken_ms or 0) + last.interval_ms + AGE_ERROR_MS
 
 
 def _has_new_xid(sender: Sender) -> bool:

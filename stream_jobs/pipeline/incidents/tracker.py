@@ -261,10 +261,10 @@ class Tracker:
                 self._settle(id, due_ms)
         self._recent.expire(now_ms)
 
-    def end_abandoned(self, at_ms: int) -> None:
-        """Stops waiting for trouble to come back to a run or a node that is gone."""
+    def end_abandoned(self, at_ms: int, everywhere: bool = False) -> None:
+        """Stops waiting for trouble to come back to a run or a node that is gone, or `everywhere`."""
         for own in self._index.all_cleared():
-            if own.id not in self._pending and self.detectors[own.kind].has_lost_subject(own):
+            if own.id not in self._pending and (everywhere or self.detectors[own.kind].has_lost_subject(own)):
                 self._index.put(advance(own, Input.FINISHED, to_datetime(at_ms)))
                 self._settle(own.id, at_ms)
 
