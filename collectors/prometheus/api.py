@@ -114,6 +114,10 @@ class PrometheusApi:
     def close(self) -> None:
         self._client.close()
 
+    def check(self) -> None:
+        """Raises unless the server answers queries."""
+        self._get("query", _Results, query="vector(1)")
+
     def metric_names(self, start_ms: int, end_ms: int) -> list[str]:
         return self._get("label/__name__/values", list[str], start=start_ms / 1000, end=end_ms / 1000) or []
 

@@ -49,7 +49,10 @@ class _Cluster(ClusterSeries):
         self.labels: set[str] = set()
 
     def take_events(self, stretch: range) -> list[Timed]:
-        self.scrapes.stop_missing(stretch[-1])
+        if not self._events:
+            return []
+        # Where the whole cluster's series have stopped, no one node has.
+        self.scrapes.stop_missing(max(each.time_ms for each in self._events))
         # Only now is it known that a node stopped in an earlier stretch.
         events = [
             each if each.time_ms >= stretch[0] else each._replace(time_ms=stretch[0])
@@ -79,6 +82,8 @@ class FleetReader:
         self._jobs = Jobs()
         self._clusters: dict[str, _Cluster] = {}
         self._forgot_ms = 0
+        # The last step in which targets were scraped, and how many, until it has been counted again.
+        self._last_scraped: tuple[int, int] | None = None
 
     def stretches(self, since_ms: int, until_ms: int) -> Iterator[tuple[int, ByCluster]]:
         """Reads a period of any length in stretches that fit in memory, and gives the end of each."""
@@ -102,7 +107,7 @@ class FleetReader:
         api = self._api
         offered = set(api.metric_names(stretch[0] - self.step_ms, stretch[-1]))
         stored = read_series(api, sorted(filter(metric_of, offered)), self._match, stretch)
-        ups = self._by_cluster(self._jobs.read_up(api, stored, [], stretch))
+        ups = self._by_cluster(scraped := self._jobs.read_up(api, stored, [], stretch))
         self._length.answered(len(stored))
         found = self._by_cluster(stored)
         self._add_clusters(found)
@@ -118,11 +123,20 @@ class FleetReader:
         for name, answer in answers.items():
             self._clusters[name].add(answer)
         events = {name: self._clusters[name].take_events(stretch) for name in answers}
+        if ends_ms := [int(each.times_ms[-1]) for each in scraped]:
+            self._last_scraped = max(ends_ms), ends_ms.count(max(ends_ms))
         if until_ms - self._forgot_ms >= HOUR_MS and answers:
             self._forgot_ms = until_ms
             for cluster in self._clusters.values():
                 cluster.forget(since_ms - _FORGET_AFTER_MS)
         return {name: own for name, own in events.items() if own}
+
+    def was_read_too_early(self) -> bool:
+        """Whether more scrapes have been stored for the last step since it was read."""
+        if not self._last_scraped:
+            return False
+        (at_ms, targets), self._last_scraped = self._last_scraped, None
+        return len(self._jobs.read_up(self._api, (), [], grid(at_ms, at_ms, self.step_ms))) > targets
 
     def _by_cluster(self, stored: Iterable[Stored]) -> dict[str, list[Stored]]:
         by_label = defaultdict(list)

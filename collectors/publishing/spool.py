@@ -82,7 +82,7 @@ class _Unsaved:
 
 
 class Spool:
-    def __init__(self, path: Path | None, max_bytes: int, boot_id: str) -> None:
+    def __init__(self, path: Path | None, max_bytes: int, boot_id: str, run_prefix: str = "") -> None:
         """With no path the spool is in memory, for events that are sent again anyway."""
         self.shed = 0
         # Why the destination accepts nothing just now.
@@ -92,7 +92,7 @@ class Spool:
         self._path = path
         self._max_bytes = max_bytes
         self._boot_id = boot_id
-        self._run = uuid.uuid4().hex[:16]
+        self._run = run_prefix + uuid.uuid4().hex[:16]
         self._unsaved = _Unsaved()
         self._depth = self._sent_id = 0
         # While the disk is failing, when to try it again.

@@ -15,7 +15,7 @@ from schemas.incidents import Severity
 from schemas.kafka import check_cluster_name
 from schemas.text import counted
 from stream_jobs.runner import MemoryRun
-from warpvane.cli.shared import prometheus
+from warpvane.cli.shared import prometheus, prometheus_options
 from warpvane.cli.shared.options import ConfigOption, JsonOption, PriceOption, print_json, settings_from, warn
 from warpvane.cli.shared.progress import with_progress
 from warpvane.cli.shared.recordings import (
@@ -62,12 +62,12 @@ def analyze(
     since: prometheus.Since = None,
     until: prometheus.Until = None,
     step: prometheus.Step = None,
-    match: prometheus.Match = None,
-    token_file: prometheus.TokenFile = None,
-    user: prometheus.User = None,
-    password_file: prometheus.PasswordFile = None,
-    tenant: prometheus.Tenant = None,
-    ca_file: prometheus.CaFile = None,
+    match: prometheus_options.Match = None,
+    token_file: prometheus_options.TokenFile = None,
+    user: prometheus_options.User = None,
+    password_file: prometheus_options.PasswordFile = None,
+    tenant: prometheus_options.Tenant = None,
+    ca_file: prometheus_options.CaFile = None,
 ) -> None:
     """Report the incidents and cost in recorded files, or in Prometheus.
 

@@ -1,8 +1,11 @@
 """`collect`: the node agent. Nothing here may import numpy or SQLAlchemy, since it runs on every node."""
 
 import asyncio
+from functools import partial
 from typing import Any, get_args, get_type_hints
 
+from collectors.publishing.spool import Spool
+from schemas.events import RELAY_RUN_PREFIX
 from schemas.text import digest
 from warpvane.cli.shared.collectors import (
     Cluster,
@@ -16,10 +19,24 @@ from warpvane.cli.shared.collectors import (
     collect_flags,
     collector_settings,
     open_destination,
+    open_spool,
     run_agent,
 )
 from warpvane.cli.shared.options import ConfigOption, KafkaOption, ListenOption
+from warpvane.cli.shared.prometheus_options import (
+    CaFile,
+    LiveUrl,
+    Match,
+    PasswordFile,
+    Tenant,
+    TokenFile,
+    User,
+    check_flags,
+    prometheus_flags,
+)
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
+from warpvane.services.monitoring.monitored import monitored
+from warpvane.settings.common import CommonSettings
 
 
 def collect(
@@ -31,6 +48,13 @@ def collect(
     interval: Interval = None,
     kernel_log: KernelLog = None,
     state_dir: StateDir = None,
+    prometheus: LiveUrl = None,
+    match: Match = None,
+    token_file: TokenFile = None,
+    user: User = None,
+    password_file: PasswordFile = None,
+    tenant: Tenant = None,
+    ca_file: CaFile = None,
     duration: Duration = None,
     listen: ListenOption = None,
     config: ConfigOption = None,
@@ -41,6 +65,7 @@ def collect(
 
     Example: warpvane collect --cluster prod --kafka kafka:9092  # Read the driver, and send to Kafka
     Example: warpvane collect --dcgm-url http://127.0.0.1:9400 --output node.jsonl  # No privileges or Kafka
+    Example: warpvane collect --prometheus http://prometheus:9090 --kafka kafka:9092  # Every node, from afar
     """
     flags = collect_flags(
         cluster=cluster,
@@ -50,8 +75,21 @@ def collect(
         kernel_log=kernel_log,
         state_dir=state_dir,
     )
-    settings = collector_settings(config, kafka, listen, flags)
+    login: dict[str, object] = {
+        "match": match,
+        "token_file": token_file,
+        "user": user,
+        "password_file": password_file,
+        "tenant": tenant,
+        "ca_file": ca_file,
+    }
+    settings = collector_settings(config, kafka, listen, flags | prometheus_flags(url=prometheus, **login))
+    for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
+    check_flags(settings.prometheus, login, {**for_node, "output": output})
     log_to_stderr(settings.service.log_format)
+    if settings.prometheus.url:
+        asyncio.run(_relay(settings, duration))
+        return
     destination = open_destination(settings, output)
     # Each destination has its own spool and place in the log, so a trial run takes nothing from the real one.
     name = f"file-{digest(str(output.absolute()))}" if output else f"cluster-{settings.collect.cluster}"
@@ -62,13 +100,30 @@ def collect(
     asyncio.run(work())
 
 
+async def _relay(settings: CommonSettings, duration_s: float | None) -> None:
+    # These load numpy. A relay runs once for a fleet, and on no GPU node.
+    from collectors.prometheus.api import open_api
+    from collectors.prometheus.follower import Pace
+    from warpvane.services.relay import Relay
+
+    def spool_of(cluster: str) -> Spool:
+        return open_spool(
+            settings.collect, f"prometheus-{cluster}" if cluster else "prometheus", RELAY_RUN_PREFIX
+        )
+
+    with open_api(settings.prometheus) as api:
+        relay = Relay(api, settings, spool_of, partial(open_destination, settings, None), Pace())
+        async with monitored(settings.service, relay):
+            await relay.run(stop_on_signal(duration_s))
+
+
 def plain_options(arguments: list[str]) -> dict[str, Any] | None:
-    """`collect`'s options, or None for help and for mistakes, which are Typer's to explain.
+    """`collect`'s options, or None for help, mistakes and repeatable flags, which are left to Typer.
 
     Typer's own parsing loads pydantic, and the collector would carry those 9 MiB for as long as it runs.
     """
     types = get_type_hints(collect)
-    flags = {f"--{name.replace('_', '-')}": name for name in types if name != "return"}
+    flags = {f"--{name.replace('_', '-')}": name for name in types if name not in ("return", "match")}
     options, words = {}, iter(arguments)
     try:
         for word in words:

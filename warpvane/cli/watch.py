@@ -1,9 +1,9 @@
-"""`watch`: collector, pipeline, store, dashboard and alerts for one machine, in one process."""
+"""`watch`: collector, pipeline, store, dashboard and alerts in one process, for a machine or a fleet."""
 
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +11,9 @@ from typing import Annotated
 import typer
 
 from collectors.agent import gpu_source
+from collectors.prometheus.api import PrometheusApi, open_api
+from collectors.prometheus.follower import Pace
+from collectors.prometheus.queries import matchers
 from collectors.publishing.sender import UnavailableError
 from collectors.settings import CollectSettings
 from schemas.errors import UserError
@@ -19,10 +22,11 @@ from schemas.text import counted, digest
 from sinks.alerts.routes import Routes
 from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.database.connection import Database
-from sinks.database.store import SqlStore
+from sinks.database.store import SqlStore, has_clusters
 from sinks.history.baselines import BaselinesResetError
 from stream_jobs.runner import ClusterRunner
 from warpvane.cli.shared.collectors import (
+    Cluster,
     DcgmUrl,
     Duration,
     Interval,
@@ -35,7 +39,9 @@ from warpvane.cli.shared.collectors import (
 from warpvane.cli.shared.options import (
     WATCH_FILE,
     ConfigOption,
+    ContextOption,
     DatabaseOption,
+    KubeconfigOption,
     ListenOption,
     PortOption,
     PriceOption,
@@ -44,11 +50,25 @@ from warpvane.cli.shared.options import (
     settings_from,
     warn,
 )
+from warpvane.cli.shared.prometheus_options import (
+    CaFile,
+    LiveUrl,
+    Match,
+    PasswordFile,
+    Tenant,
+    TokenFile,
+    User,
+    check_flags,
+    prometheus_flags,
+)
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.links import with_links
 from warpvane.reports import terminal
 from warpvane.services.alerting import make_routes, open_notifier
+from warpvane.services.fleet_watch import FleetWatch
+from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.retention import noting_channels, pruning
+from warpvane.services.watcher_queue import WatcherQueue
 from warpvane.settings.all import Settings
 from warpvane.web.sign_in_link import SignInLink
 
@@ -66,45 +86,90 @@ def watch(
     interval: Interval = None,
     kernel_log: KernelLog = None,
     state_dir: StateDir = None,
+    prometheus: LiveUrl = None,
+    match: Match = None,
+    token_file: TokenFile = None,
+    user: User = None,
+    password_file: PasswordFile = None,
+    tenant: Tenant = None,
+    ca_file: CaFile = None,
+    cluster: Cluster = None,
+    kubernetes: Annotated[
+        bool, typer.Option("--kubernetes", help="With --prometheus, run the Kubernetes watcher too.")
+    ] = False,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
     duration: Duration = None,
     listen: ListenOption = None,
     port: PortOption = None,
     no_dashboard: Annotated[bool, typer.Option("--no-dashboard", help="Serve no dashboard.")] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Watch this machine's GPUs, with no Kafka or Postgres.
+    """Watch this machine's GPUs, or a whole fleet from Prometheus, with no Kafka.
 
     Incidents print as they open, show on the dashboard, and are kept with the ledger in ./warpvane.db.
 
     Example: warpvane watch --price 2.50  # Read the driver, at $2.50 for a GPU-hour
     Example: warpvane watch --dcgm-url http://127.0.0.1:9400  # Read dcgm-exporter instead
+    Example: warpvane watch --prometheus http://prometheus:9090  # Every GPU that it scrapes
     """
     flags = collect_flags(
-        dcgm_url=dcgm_url, node=node, interval_s=interval, kernel_log=kernel_log, state_dir=state_dir
+        cluster=cluster,
+        dcgm_url=dcgm_url,
+        node=node,
+        interval_s=interval,
+        kernel_log=kernel_log,
+        state_dir=state_dir,
     )
+    login: dict[str, object] = {
+        "match": match,
+        "token_file": token_file,
+        "user": user,
+        "password_file": password_file,
+        "tenant": tenant,
+        "ca_file": ca_file,
+    }
+    flags |= prometheus_flags(url=prometheus, **login)
+    flags |= {("kubernetes", "kubeconfig"): kubeconfig, ("kubernetes", "context"): context}
     settings = settings_from(
         config, database=database, prices=price, webhook=webhook, slack=slack, listen=listen, more=flags
     )
+    for_watcher = {"kubernetes": kubernetes, "kubeconfig": kubeconfig, "context": context}
+    for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
+    check_flags(settings.prometheus, {**login, **for_watcher}, {**for_node})
     if no_dashboard and port is not None:
         raise UserError("--port is the dashboard's, so it can't go with --no-dashboard")
     # A wrong route is refused before anything is started.
     make_routes(settings.notify)
-    gpus = asyncio.run(_count_gpus(settings.collect))
-    log_to_stderr(settings.service.log_format)
     url = settings.database.url or f"sqlite:///{WATCH_FILE}"
-    with closing(Database(url)) as opened, ExitStack() as stack:
+    with ExitStack() as stack:
+        api = stack.enter_context(_open_prometheus(settings)) if settings.prometheus.url else None
+        what = (
+            f"the GPUs in {api.name}" if api else counted(asyncio.run(_count_gpus(settings.collect)), "GPU")
+        )
+        log_to_stderr(settings.service.log_format)
+        opened = stack.enter_context(closing(Database(url)))
         opened.migrate()
+        # At a later start, a Prometheus that fails is an outage to alert on.
+        if api and not has_clusters(opened):
+            api.check()
         stack.enter_context(opened.beside_readers())
         address, link = None, SignInLink()
         if not no_dashboard:
             address = stack.enter_context(_dashboard_if_possible(opened, settings, port, link))
-        print(f"Watching {counted(gpus, 'GPU')}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
+        print(f"Watching {what}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
         if address:
             print(f"The dashboard is at {address}", flush=True)
             link.announce(partial(print, flush=True))
         routes = make_routes(with_links(settings, address))
         with noting_channels(opened, routes), pruning(opened, settings, settings.collect.cluster):
-            asyncio.run(_watch(settings, opened, routes, duration))
+            asyncio.run(_watch(settings, opened, routes, duration, api, any(for_watcher.values())))
+
+
+def _open_prometheus(settings: Settings) -> PrometheusApi:
+    # A wrong --match is refused before anything is started.
+    matchers(settings.prometheus.match)
+    return open_api(settings.prometheus)
 
 
 @contextmanager
@@ -142,10 +207,26 @@ async def _count_gpus(settings: CollectSettings) -> int:
     return len(survey.devices) + len(broken)
 
 
-async def _watch(settings: Settings, database: Database, routes: Routes, duration_s: float | None) -> None:
+async def _watch(
+    settings: Settings,
+    database: Database,
+    routes: Routes,
+    duration_s: float | None,
+    api: PrometheusApi | None,
+    with_kubernetes: bool,
+) -> None:
     prices, stop = settings.price_list(), stop_on_signal(duration_s)
     feed = terminal.IncidentFeed(terminal.new_console(), prices)
     async with open_notifier(database, routes) as notifier, notifier.in_background():
+        if api:
+            store, queue = SqlStore(database, prices), WatcherQueue(settings.collect.cluster)
+            fleet = FleetWatch(api, settings, store, notifier.storage, feed.show, queue, Pace())
+            async with (
+                monitored(settings.service, fleet),
+                queue.filled(settings, stop) if with_kubernetes else nullcontext(),
+            ):
+                await fleet.run(stop)
+            return
         pipeline = _InProcess(settings, SqlStore(database, prices), feed, notifier.storage)
         spool_name = f"watch-{digest(str(Path(database.name).absolute()))}"
         await run_agent(settings.collect, settings.service, spool_name, pipeline, stop)

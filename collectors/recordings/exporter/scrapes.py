@@ -24,6 +24,7 @@ from schemas.events import MAX_GPUS_PER_NODE, Bindings, Event, Inventory, NodeEv
 
 _NO_ANSWER = Problem("exporter_unreachable", "Prometheus could not scrape dcgm-exporter")
 _FROZEN = Problem("exporter_unreachable", f"dcgm-exporter's page {FROZEN}")
+_UNLISTED = Problem("stopped", "Prometheus no longer has its series")
 # A stretch with fewer scrapes than this can't tell their interval by itself.
 _SCRAPES_KEPT = 8
 
@@ -38,6 +39,7 @@ class Scrapes:
     ) -> None:
         """`gpu_model` is for GPUs that name none. An endless source has no limit of rows."""
         self._is_endless = is_endless
+        self._stopped = _UNLISTED if is_endless else FAULTS[STOPPED]
         self._model_label = {"model": gpu_model} if gpu_model else {}
         self.hosts = hosts
         self.workloads = Workloads()
@@ -52,7 +54,7 @@ class Scrapes:
     def add(self, name: str, histories: Sequence[History], failed_ms: Iterable[int] = ()) -> None:
         """A node's histories must follow those added before. `failed_ms` is when its scrapes failed."""
         if name not in self._nodes:
-            self._nodes[name] = _Node(name, self.workloads, self._emit, self.xids.append)
+            self._nodes[name] = _Node(name, self.workloads, self._emit, self.xids.append, self._stopped)
         node, own = self._nodes[name], {each.series.gpu for each in histories}
         self._gpu_count += len(own - node.gpus)
         node.gpus |= own
@@ -92,7 +94,12 @@ class _Node:
     """Acts as its own `Journal`. Nothing outlives a recording, so there is nothing to remember."""
 
     def __init__(
-        self, name: str, workloads: Workloads, emit: Callable[[Timed], None], on_xid: Callable[[Timed], None]
+        self,
+        name: str,
+        workloads: Workloads,
+        emit: Callable[[Timed], None],
+        on_xid: Callable[[Timed], None],
+        stopped: Problem,
     ) -> None:
         self.interval_ms = USUAL_INTERVAL_MS
         self.gpus: set[str] = set()
@@ -100,6 +107,7 @@ class _Node:
         self._name = name
         self._emit = emit
         self._on_xid = on_xid
+        self._stopped = stopped
         self.now_ms = self._answered_ms = -1
         self._staleness = StalenessCheck()
         self._expected_gpus = ExpectedGpus(name, self)
@@ -143,7 +151,7 @@ class _Node:
     def stop(self) -> None:
         """A node may have been scaled down, or Prometheus off. Only a failed scrape shows a fault."""
         if self.now_ms >= 0:
-            self._send_snapshot(Status(self._name, (FAULTS[STOPPED],)))
+            self._send_snapshot(Status(self._name, (self._stopped,)))
 
     def _bind(self, known: list[Device]) -> None:
         labelled = self._labels.update(known, only_source=True)

@@ -50,6 +50,11 @@ def collect_flags(**flags: object) -> dict[KeyPath, object]:
     return {("collect", name): value for name, value in flags.items()}
 
 
+def open_spool(settings: CollectSettings, name: str, run_prefix: str = "") -> Spool:
+    path = _state_dir(settings) / f"{name}.spool"
+    return Spool(path, settings.spool_mib << 20, boot_id(settings), run_prefix)
+
+
 async def run_agent(
     settings: CollectSettings,
     service: ServiceSettings,
@@ -57,8 +62,7 @@ async def run_agent(
     destination: Destination,
     stop: asyncio.Event,
 ) -> None:
-    path = _state_dir(settings) / f"{spool_name}.spool"
-    with closing(Spool(path, settings.spool_mib << 20, boot_id(settings))) as spool:
+    with closing(open_spool(settings, spool_name)) as spool:
         agent = Agent(settings, spool, destination)
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, agent.release)
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, agent.take_back)
@@ -75,12 +79,12 @@ def collector_settings(
     return load(CommonSettings, config, os.environ, {**addresses, **flags}, unread="detection")
 
 
-def open_destination(settings: CommonSettings, output: Path | None) -> Destination:
+def open_destination(settings: CommonSettings, output: Path | None, cluster: str = "") -> Destination:
     if output:
         return FileDestination(output)
     from collectors.publishing.kafka import KafkaDestination
 
-    return KafkaDestination(settings.kafka, settings.collect.cluster)
+    return KafkaDestination(settings.kafka, cluster or settings.collect.cluster)
 
 
 def _state_dir(settings: CollectSettings) -> Path:

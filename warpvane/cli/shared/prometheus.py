@@ -29,15 +29,6 @@ Until = Annotated[str | None, typer.Option(metavar="TIME", help="Until this time
 Step = Annotated[
     int | None, typer.Option(metavar="SECONDS", help="The time between Prometheus's samples. Default: 30.")
 ]
-Match = Annotated[
-    list[str] | None,
-    typer.Option(metavar="LABEL=VALUE", help="Only these series, as in cluster=prod. Repeatable."),
-]
-TokenFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds Prometheus's bearer token.")]
-User = Annotated[str | None, typer.Option(metavar="NAME", help="For Prometheus's basic auth.")]
-PasswordFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds that user's password.")]
-Tenant = Annotated[str | None, typer.Option(metavar="ID", help="Sent as X-Scope-OrgID, for Mimir or Cortex.")]
-CaFile = Annotated[str | None, typer.Option(metavar="FILE", help="The CA of Prometheus's certificate.")]
 
 
 class Flags(NamedTuple):

@@ -12,15 +12,19 @@ from warpvane.services.monitoring.probe import Metric, PlainProbe, Values
 _STUCK_S = 600
 
 
+def spool_metrics(spools: list[Spool]) -> Iterator[Metric]:
+    waiting, shed = sum(each.waiting for each in spools), sum(each.shed for each in spools)
+    yield Metric("spool_waiting", "Events that are yet to be acknowledged.", (), {(): waiting})
+    yield Metric("spool_shed_total", "Events that a full spool has dropped.", (), {(): shed})
+
+
 class SpoolProbe(PlainProbe):
     def __init__(self, spool: Spool, source_problem: Callable[[], str | None]) -> None:
         super().__init__(lambda: source_problem() or spool.held_up)
         self._spool = spool
 
     def metrics(self) -> Iterator[Metric]:
-        spool = self._spool
-        yield Metric("spool_waiting", "Events that are yet to be acknowledged.", (), {(): spool.waiting})
-        yield Metric("spool_shed_total", "Events that a full spool has dropped.", (), {(): spool.shed})
+        return spool_metrics([self._spool])
 
 
 class AgentProbe(SpoolProbe):

@@ -43,6 +43,13 @@ class Metric(NamedTuple):
     values: Values
 
 
+def coverage_metrics(age_s: Values, expected: Values, reporting: Values) -> Iterable[Metric]:
+    """Each is by cluster."""
+    yield Metric("cluster_data_age_seconds", "The age of the last record read.", ("cluster",), age_s)
+    yield Metric("gpus_expected", "GPUs that should be reporting.", ("cluster",), expected)
+    yield Metric("gpus_reporting", "GPUs that have reported lately.", ("cluster",), reporting)
+
+
 class Probe(Protocol):
     """Called from the server's threads, while the service goes on."""
 

@@ -10,7 +10,7 @@ from sinks.alerts.notifier import Notifier
 from sinks.clock import wall_clock
 from sinks.database.connection import Database
 from stream_jobs.worker import Worker
-from warpvane.services.monitoring.probe import Metric, Values
+from warpvane.services.monitoring.probe import Metric, Values, coverage_metrics
 
 # Longer than the slowest claim or snapshot of the largest cluster.
 _STUCK_S = 600
@@ -46,9 +46,7 @@ class WorkerProbe:
             expected[key], reporting[key] = runner.pipeline.coverage(0 if lag_records else now_ms)
         yield Metric("worker_lag_records", "Records in the topic that are yet to be read.", _CLUSTER, lag)
         yield Metric("worker_lag_seconds", "The last record's age, while more wait.", _CLUSTER, late_s)
-        yield Metric("cluster_data_age_seconds", "The age of the last record read.", _CLUSTER, age_s)
-        yield Metric("gpus_expected", "GPUs that should be reporting.", _CLUSTER, expected)
-        yield Metric("gpus_reporting", "GPUs that have reported lately.", _CLUSTER, reporting)
+        yield from coverage_metrics(age_s, expected, reporting)
         read: Values = {(cluster,): float(count) for cluster, count in dict(worker.records.read).items()}
         yield Metric("worker_records_total", "Records read, replays included.", _CLUSTER, read)
         dropped: Values = {key: float(n) for key, n in dict(worker.records.dropped).items()}

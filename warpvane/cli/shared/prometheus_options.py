@@ -1,0 +1,36 @@
+"""The flags with which every command reaches Prometheus. Nothing here may import numpy."""
+
+from typing import Annotated
+
+import typer
+
+from collectors.settings import PrometheusSettings
+from schemas.errors import UserError
+from warpvane.settings.layers import KeyPath
+
+LiveUrl = Annotated[
+    str | None,
+    typer.Option("--prometheus", metavar="URL", help="Read the whole fleet from here (prometheus.url)."),
+]
+Match = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LABEL=VALUE", help="Only these series, as in cluster=prod. Repeatable."),
+]
+TokenFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds Prometheus's bearer token.")]
+User = Annotated[str | None, typer.Option(metavar="NAME", help="For Prometheus's basic auth.")]
+PasswordFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds that user's password.")]
+Tenant = Annotated[str | None, typer.Option(metavar="ID", help="Sent as X-Scope-OrgID, for Mimir or Cortex.")]
+CaFile = Annotated[str | None, typer.Option(metavar="FILE", help="The CA of Prometheus's certificate.")]
+
+
+def prometheus_flags(**flags: object) -> dict[KeyPath, object]:
+    return {("prometheus", name): value or None for name, value in flags.items()}
+
+
+def check_flags(
+    settings: PrometheusSettings, for_fleet: dict[str, object], for_node: dict[str, object]
+) -> None:
+    """Refuses a flag that would be ignored. Both have the values of flags, by name."""
+    unused, reason = (for_node, "can't go with") if settings.url else (for_fleet, "goes with")
+    if given := [name for name, value in unused.items() if value]:
+        raise UserError(f"--{given[0].replace('_', '-')} {reason} --prometheus")
