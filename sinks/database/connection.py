@@ -77,6 +77,7 @@ class EncodingError(UserError):
 class Database:
     def __init__(self, url: str) -> None:
         parsed = _parse(url)
+        self.url = url
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         # Without the user and the query, either of which can hold a password.
         server = "" if self.is_sqlite else f"{parsed.host or ''}:{parsed.port or 5432}/"

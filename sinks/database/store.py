@@ -14,6 +14,7 @@ from schemas.text import digest, printable
 from sinks.alerts.watchdog import write_blindness, write_source_status
 from sinks.clock import wall_clock
 from sinks.database import tables
+from sinks.database.backfills import ask_for_backfill
 from sinks.database.connection import Database
 from sinks.history.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.history.gpu_placements import read_listed_gpus, write_placements
@@ -28,9 +29,11 @@ DEAD_LETTERS_KEPT = 1_000
 
 
 class SqlStore:
-    def __init__(self, database: Database, prices: Prices) -> None:
+    def __init__(self, database: Database, prices: Prices, history_days: int = 0) -> None:
+        """`history_days` is how much of its past a cluster gets, if this store is the first to claim it."""
         self._database = database
         self._prices = prices
+        self._history_days = history_days
 
     def claim(self, cluster: str) -> Claim:
         clusters, cursors = tables.clusters.c, tables.ledger_cursors.c
@@ -44,6 +47,8 @@ class SqlStore:
         with self._database.transaction() as connection:
             # From here the cluster's row is locked, so the old owner can't commit between these reads.
             epoch, offset, last_time_ms, live = connection.execute(take).one()
+            if epoch == 1 and self._history_days:
+                ask_for_backfill(self._database, connection, cluster, self._history_days)
             known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
             booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
             return Claim(

@@ -5,7 +5,7 @@ commits fall or how often an inventory is repeated.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -86,6 +86,33 @@ def write_placements(
         unwritten |= updates
         changed |= updates
     _flush(database, connection, unwritten)
+    _blame_anew(connection, cluster, changed)
+
+
+def write_earlier_placements(
+    database: Database,
+    connection: Connection,
+    cluster: str,
+    inventories: Sequence[NodeGpus],
+    last_seen_ms: Mapping[str, int],
+) -> None:
+    """For inventories from before all that are stored. A card that has stayed keeps its one placement."""
+    earlier: dict[str, _History] = defaultdict(dict)
+    for inventory in inventories:
+        _take_in(connection, cluster, earlier[inventory.node], inventory)
+    later = _read_histories(connection, cluster, earlier)
+    changed: _History = {}
+    for each in (each for history in earlier.values() for each in history.values()):
+        gpu = GpuInfo(
+            "", index=each.gpu_index, pci=each.pci, uuid=each.uuid, serial=each.serial, model=each.model
+        )
+        if each.seen_until:
+            changed[each.key] = each
+        elif same := next((own for own in later[each.node].values() if own.is_card(gpu)), None):
+            changed[same.key] = replace(same, seen_from=each.seen_from)
+        else:
+            changed[each.key] = replace(each, seen_until=to_datetime(last_seen_ms[each.node]))
+    _flush(database, connection, dict(changed))
     _blame_anew(connection, cluster, changed)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal
 
 import msgspec
@@ -49,11 +50,27 @@ def _write_rising(connection: Connection, cluster: str, steps: Sequence[MetricSt
     for step in fresh:
         hours.setdefault(hour_of(step.start_ms), []).append(step)
     for hour_ms, own in hours.items():
-        if hour_ms == open_hour_ms:
-            for step in own:
-                _insert(connection, cluster, step.start_ms, _with_steps(defaultdict(list), [step]))
-        else:
-            _insert(connection, cluster, hour_ms, _with_steps(_take_hour(connection, cluster, hour_ms), own))
+        _write_hour(connection, cluster, hour_ms, own, hour_ms == open_hour_ms)
+
+
+def write_earlier_steps(
+    connection: Connection, cluster: str, steps: Sequence[MetricStep], until_ms: int
+) -> None:
+    """For the time before the owner's first sample, at `until_ms`. The step that has it is the owner's."""
+    newest_ms = connection.scalar(select(func.max(_row.start_ms)).where(_row.cluster == cluster)) or 0
+    earlier = (step for step in steps if step.start_ms + STEP_MS <= until_ms)
+    for hour_ms, own in groupby(earlier, lambda step: hour_of(step.start_ms)):
+        _write_hour(connection, cluster, hour_ms, list(own), hour_ms == hour_of(max(newest_ms, until_ms)))
+
+
+def _write_hour(
+    connection: Connection, cluster: str, hour_ms: int, steps: list[MetricStep], is_open: bool
+) -> None:
+    if is_open:
+        for step in steps:
+            _insert(connection, cluster, step.start_ms, _with_steps(defaultdict(list), [step]))
+    else:
+        _insert(connection, cluster, hour_ms, _with_steps(_take_hour(connection, cluster, hour_ms), steps))
 
 
 def hour_of(time_ms: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select, update
 
 from schemas.incidents import (
     NOTICE_KINDS,
@@ -160,6 +160,14 @@ def write_incidents(
     now = wall_clock()
     events = [as_event(change, incident, incident.updated_at) for change, incident in shown]
     add_to_outbox(database, connection, [(event, min(event.time, now) if live else now) for event in events])
+
+
+def write_past_incidents(database: Database, connection: Connection, ended: Sequence[PricedIncident]) -> None:
+    """Nobody is notified of them, so none may be reopened: trouble that comes back could stay quiet."""
+    write_incidents(database, connection, ended, [], live=False)
+    for ids in in_chunks(each.id for each in ended):
+        own = update(tables.incidents).where(tables.incidents.c.id.in_(ids))
+        connection.execute(own.values(recovered_at=None))
 
 
 def as_event(change: ChangeType, incident: PricedIncident, at: datetime, suffix: str = "") -> AnomalyEvent:

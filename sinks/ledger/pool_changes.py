@@ -13,11 +13,15 @@ from sinks.database.connection import Database, in_chunks
 
 
 def write_pool_changes(
-    database: Database, connection: Connection, cluster: str, changes: Sequence[PoolChange]
+    database: Database,
+    connection: Connection,
+    cluster: str,
+    changes: Sequence[PoolChange],
+    come_first: bool = False,
 ) -> None:
-    """A new owner reports every node again, which is no change."""
+    """A new owner reports every node again, which is no change. `come_first` is for a cluster's past."""
     stored, known = tables.pool_changes.c, {}
-    for nodes in in_chunks({each.node for each in changes}):
+    for nodes in in_chunks(() if come_first else {each.node for each in changes}):
         own = select(stored.node, stored.holdings).where(stored.cluster == cluster, stored.node.in_(nodes))
         for node, holdings in connection.execute(own.order_by(stored.changed_at)):
             known[node] = msgspec.convert(holdings, tuple[PoolGpus, ...])

@@ -190,7 +190,7 @@ class Rules:
             _cluster.name.not_in(list(self._with_topics)),
         )
         gone = select(_cluster.name).where(*is_gone)
-        for table in (tables.baselines, tables.fleet_objects, tables.fleet_use):
+        for table in (tables.backfills, tables.baselines, tables.fleet_objects, tables.fleet_use):
             yield Sweep(table, (table.c.cluster.in_(gone),))
         # Its offset stays. From 0 a worker would replay nodes whose cursors are gone, and book them again.
         snapshot = tables.snapshots.c

@@ -44,6 +44,18 @@ snapshots = Table(
     Column("arrays", LargeBinary, nullable=False),
 )
 
+# A new cluster whose past is yet to be read from Prometheus. Its row goes when that is done.
+backfills = Table(
+    "backfills",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("days", Integer, nullable=False),
+    # From the first stretch on: where the past ends, how far it is stored, and the pipeline's state there.
+    Column("until_ms", BigInteger),
+    Column("reached_ms", BigInteger),
+    Column("state", LargeBinary),
+)
+
 baselines = Table(
     "baselines",
     metadata,
