@@ -67,7 +67,8 @@ def due_backfills(database: Database) -> list[Backfill]:
     with database.transaction(write=False) as connection:
         for cluster, days, until_ms, reached_ms in connection.execute(query).all():
             if until_ms := until_ms or min(first_booked_ms(connection, cluster).values(), default=None):
-                since_ms = until_ms - days * DAY_MS
+                # The period's first sample books nothing, so the one at its very start is needed too.
+                since_ms = until_ms - days * DAY_MS - 1
                 due.append(Backfill(cluster, since_ms, until_ms, reached_ms or since_ms))
     return due
 
