@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PIP ?= $(BIN)/python -m pip
 
-.PHONY: chaos demo scorecard bench bench-collector bench-slurm bench-capacity bench-queries test test-fast slow-tests lint format reference schemas lock
+.PHONY: chaos demo scorecard bench bench-collector bench-slurm bench-prometheus bench-capacity bench-queries test test-fast slow-tests lint format reference schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -35,6 +35,9 @@ bench-collector: $(INSTALLED)
 
 bench-slurm: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.slurm $(ARGS)
+
+bench-prometheus: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.prometheus_watch $(ARGS)
 
 bench-capacity: $(INSTALLED)
 	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.capacity $(ARGS)

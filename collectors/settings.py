@@ -82,7 +82,7 @@ class SlurmSettings(Struct, frozen=True):
 
 class PrometheusSettings(Struct, frozen=True):
     url: str = ""
-    """A Prometheus that `watch` and `collect` read the whole fleet from, as from `--prometheus`."""
+    """A Prometheus that `watch` reads the whole fleet from. `collect` needs the flag `--prometheus`."""
     match: tuple[str, ...] = ()
     """Only these series, as in `env=prod`."""
     cluster_label: str = "cluster"

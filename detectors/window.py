@@ -65,7 +65,8 @@ class NodeStatus(Columns):
     driver_down = Column(np.bool_)
     exporter_down = Column(np.bool_)
     paused = Column(np.bool_)
-    # It is read from Prometheus, which is failing.
+    # It is read from Prometheus, and whether that is failing.
+    is_relayed = Column(np.bool_)
     source_down = Column(np.bool_)
     # A recording ends with this GPU gone, so there is nothing more to wait for.
     ended_gone = Column(np.bool_)

@@ -102,6 +102,8 @@ class Follower:
         if self._cause and not self._is_empty:
             logger.info("%s answers again", self._api.name)
         now_ms, self._is_empty = self.pace.now_ms(), not stretch.events
+        if self._is_empty and self._cursor_ms == self.since_ms and not self._cause:
+            logger.warning("%s has no recent GPU series%s; waiting for some", self._api.name, self._narrowed)
         self._cause = f"{self._api.name} has no new GPU series{self._narrowed}" if self._is_empty else None
         is_recent = now_ms - stretch.until_ms < self.lag_ms + self.patience_ms
         catches_up = stretch.until_ms - before_ms >= 2 * (now_ms - began_ms)

@@ -53,7 +53,7 @@ class _Gate(BaseHTTPRequestHandler):
         gate.asked.append(dict(parse_qsl(url.query)) | {"tenant": self.headers.get("x-scope-orgid")})
         if self.headers.get("authorization") != f"Bearer {TOKEN}":
             status, body = 401, b"Unauthorized"
-        elif scripted := gate.script.get(len(gate.asked)):
+        elif scripted := gate.script.get(len(gate.asked), gate.outage):
             status, body = scripted
         else:
             answer = gate.upstream.get(self.path.removeprefix("/behind"))
@@ -69,7 +69,7 @@ class _Gate(BaseHTTPRequestHandler):
 
 @contextmanager
 def gate_before(url, ca_file):
-    """`asked` has each request's parameters. `script` has other answers for some, by number."""
+    """`asked` has each request's parameters. `script` has other answers for some, and `outage` for the rest."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(ca_file)
@@ -78,7 +78,7 @@ def gate_before(url, ca_file):
         httpx.Client(base_url=url, auth=(USER, PASSWORD), verify=context) as upstream,
     ):
         gate.socket = context.wrap_socket(gate.socket, server_side=True)
-        gate.upstream, gate.asked, gate.script = upstream, [], {}
+        gate.upstream, gate.asked, gate.script, gate.outage = upstream, [], {}, None
         gate.url = f"https://127.0.0.1:{gate.server_port}/behind"
         threading.Thread(target=gate.serve_forever, args=(0.01,), daemon=True).start()
         try:

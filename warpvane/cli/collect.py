@@ -85,9 +85,10 @@ def collect(
     }
     settings = collector_settings(config, kafka, listen, flags | prometheus_flags(url=prometheus, **login))
     for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
-    check_flags(settings.prometheus, login, {**for_node, "output": output})
+    check_flags(prometheus, login, {**for_node, "output": output})
     log_to_stderr(settings.service.log_format)
-    if settings.prometheus.url:
+    # Not by the setting: a file that the nodes share with `watch` would make each of them read the fleet.
+    if prometheus:
         asyncio.run(_relay(settings, duration))
         return
     destination = open_destination(settings, output)

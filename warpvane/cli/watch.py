@@ -65,6 +65,7 @@ from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.links import with_links
 from warpvane.reports import terminal
 from warpvane.services.alerting import make_routes, open_notifier
+from warpvane.services.backfill import backfilling
 from warpvane.services.fleet_watch import FleetWatch
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.retention import noting_channels, pruning
@@ -136,7 +137,7 @@ def watch(
     )
     for_watcher = {"kubernetes": kubernetes, "kubeconfig": kubeconfig, "context": context}
     for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
-    check_flags(settings.prometheus, {**login, **for_watcher}, {**for_node})
+    check_flags(settings.prometheus.url, {**login, **for_watcher}, {**for_node})
     if no_dashboard and port is not None:
         raise UserError("--port is the dashboard's, so it can't go with --no-dashboard")
     # A wrong route is refused before anything is started.
@@ -162,7 +163,11 @@ def watch(
             print(f"The dashboard is at {address}", flush=True)
             link.announce(partial(print, flush=True))
         routes = make_routes(with_links(settings, address))
-        with noting_channels(opened, routes), pruning(opened, settings, settings.collect.cluster):
+        with (
+            noting_channels(opened, routes),
+            pruning(opened, settings, settings.collect.cluster),
+            backfilling(opened, settings) if api else nullcontext(),
+        ):
             asyncio.run(_watch(settings, opened, routes, duration, api, any(for_watcher.values())))
 
 
@@ -219,7 +224,8 @@ async def _watch(
     feed = terminal.IncidentFeed(terminal.new_console(), prices)
     async with open_notifier(database, routes) as notifier, notifier.in_background():
         if api:
-            store, queue = SqlStore(database, prices), WatcherQueue(settings.collect.cluster)
+            store = SqlStore(database, prices, settings.prometheus.history_days)
+            queue = WatcherQueue(settings.collect.cluster)
             fleet = FleetWatch(api, settings, store, notifier.storage, feed.show, queue, Pace())
             async with (
                 monitored(settings.service, fleet),

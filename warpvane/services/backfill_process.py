@@ -13,6 +13,7 @@ from threading import Thread
 from collectors.gpus.dcgm_page import metric_of
 from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.fleet import ByCluster, FleetReader
+from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
 from schemas.errors import UserError
 from schemas.store import FencedError
@@ -38,7 +39,7 @@ def read_past(database: Database, settings: Settings, due: Sequence[Backfill]) -
     prices, until_ms = settings.price_list(), max(each.until_ms for each in due)
     clusters = [PastCluster(BackfillStore(database, prices, each), settings.detection) for each in due]
     with PrometheusApi(settings.prometheus) as api:
-        since_ms = _first_stored_ms(api, min(each.since_ms for each in due), until_ms)
+        since_ms = _first_stored_ms(api, min(each.since_ms for each in due), until_ms) - USUAL_INTERVAL_MS
         from_ms = max(since_ms, min(each.reached_ms for each in due) - _LEAD_IN_MS)
         progress = _Progress([each.name for each in clusters], since_ms, from_ms, until_ms)
         reader = FleetReader(api, settings.prometheus, settings.collect.cluster)
@@ -62,8 +63,16 @@ def _first_stored_ms(api: PrometheusApi, since_ms: int, until_ms: int) -> int:
 
 
 def _stretches(reader: FleetReader, since_ms: int, until_ms: int) -> Iterator[tuple[int, ByCluster]]:
+    """Each event is dated at the start of its step, as the present's are, or one step would fall between."""
+    step_ms = reader.step_ms
     for start_ms in range(since_ms, until_ms, _LONGEST_STRETCH_MS):
-        yield from reader.stretches(start_ms, min(start_ms + _LONGEST_STRETCH_MS, until_ms))
+        end_ms = min(start_ms + _LONGEST_STRETCH_MS, until_ms)
+        for reached_ms, found in reader.stretches(start_ms + step_ms, end_ms + step_ms):
+            dated = {
+                name: [each._replace(time_ms=each.time_ms - step_ms) for each in own]
+                for name, own in found.items()
+            }
+            yield reached_ms - step_ms, dated
 
 
 class _Progress:

@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 
 from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.follower import FIRST_START_MS, WARM_UP_MS, Follower, Pace, Resumption, Stretch
-from schemas.clock import HOUR_MS
+from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.errors import UserError
 from schemas.events import NODE_GONE_MS, Event, SourceStatus, Timed
 from schemas.incidents import Change
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 _RETRY_S = 5
 # To read one cluster's gap again holds up the alerts of the others.
 _LONGEST_REREAD_MS = 2 * HOUR_MS
+# As long as the notifier waits for a worker that is catching up.
+_LONGEST_HOLD_MS = 5 * MINUTE_MS
 
 
 class _RewindError(Exception):
@@ -60,6 +62,7 @@ class FleetWatch(PlainProbe):
         # What the store was last told of the source as a whole, under None, and of each cluster in it.
         self._reported: dict[str | None, SourceStatus] = {}
         self._has_polled = self._has_caught_up = False
+        self._held_since_ms = 0
 
     async def run(self, stop: asyncio.Event) -> None:
         since_ms = None
@@ -78,6 +81,9 @@ class FleetWatch(PlainProbe):
                         await asyncio.wait_for(stop.wait(), _RETRY_S)
             except FencedError as error:
                 raise UserError("another process has taken over a cluster in this database") from error
+        self._save()
+
+    def _save(self) -> None:
         for cluster in self._clusters.values():
             # The next start reads again whatever can't be stored now.
             with suppress(StoreUnavailableError, FencedError):
@@ -96,13 +102,10 @@ class FleetWatch(PlainProbe):
             self._claim(follower, stretch)
             for name, events in stretch.events.items():
                 self._feed(name, events, status, stretch.is_latest)
-            for cluster in self._clusters.values():
-                for change in cluster.commit(stretch.is_latest):
-                    self._show(change)
+            self._commit(stretch)
             if stretch.is_latest and stretch.events:
                 self._note_caught_up()
                 self._report_missing(follower, stretch, status)
-            self._alarm.note("pipeline", None)
         # A poll that has only just begun is no sign of health.
         if status.problem or (stretch and stretch.events):
             self._report(status, None)
@@ -138,6 +141,19 @@ class FleetWatch(PlainProbe):
             watched = self._watcher.take(last_ms, everything=is_latest or cluster.is_new)
             own = heapq.merge(watched, own, key=lambda each: each[0])
         cluster.feed(own, until_ms, status)
+
+    def _commit(self, stretch: Stretch) -> None:
+        """Not in the middle of a gap, since the end of an old alert may be in the next stretch."""
+        now_ms = self._pace.now_ms()
+        if not stretch.is_latest and now_ms - stretch.until_ms > self._pace.patience_ms:
+            self._held_since_ms = self._held_since_ms or now_ms
+            if now_ms - self._held_since_ms < _LONGEST_HOLD_MS:
+                return
+        self._held_since_ms = 0
+        for cluster in self._clusters.values():
+            for change in cluster.commit(stretch.is_latest):
+                self._show(change)
+        self._alarm.note("pipeline", None)
 
     def _note_caught_up(self) -> None:
         if not self._has_caught_up:

@@ -98,6 +98,7 @@ class NodeStatusTracker:
             node_status.paused[gpu.slot] = not (ended or own.isdisjoint(PAUSED_PROBLEMS))
         node_status.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
         node_status.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
+        node_status.is_relayed[slots] = node.is_relayed
         node_status.source_down[slots] = node.is_relayed and bool(self.source and self.source.problem)
         if listed:
             node_status.ready[slots], node_status.closed[slots] = (

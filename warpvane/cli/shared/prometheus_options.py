@@ -4,13 +4,12 @@ from typing import Annotated
 
 import typer
 
-from collectors.settings import PrometheusSettings
 from schemas.errors import UserError
 from warpvane.settings.layers import KeyPath
 
 LiveUrl = Annotated[
     str | None,
-    typer.Option("--prometheus", metavar="URL", help="Read the whole fleet from here (prometheus.url)."),
+    typer.Option("--prometheus", metavar="URL", help="Read the whole fleet from here."),
 ]
 Match = Annotated[
     list[str] | None,
@@ -27,10 +26,8 @@ def prometheus_flags(**flags: object) -> dict[KeyPath, object]:
     return {("prometheus", name): value or None for name, value in flags.items()}
 
 
-def check_flags(
-    settings: PrometheusSettings, for_fleet: dict[str, object], for_node: dict[str, object]
-) -> None:
+def check_flags(url: str | None, for_fleet: dict[str, object], for_node: dict[str, object]) -> None:
     """Refuses a flag that would be ignored. Both have the values of flags, by name."""
-    unused, reason = (for_node, "can't go with") if settings.url else (for_fleet, "goes with")
+    unused, reason = (for_node, "can't go with") if url else (for_fleet, "goes with")
     if given := [name for name, value in unused.items() if value]:
         raise UserError(f"--{given[0].replace('_', '-')} {reason} --prometheus")
