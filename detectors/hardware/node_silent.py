@@ -132,7 +132,7 @@ def _explain(window: Window, silent_s: Floats, case: Case) -> Explanation:
         )
         # No collector on the node shows that it still runs.
         if node_status.is_relayed[slot] and not node_status.ready[slot]:
-            action = f"Check that the node is up. If it is, restart {case.vendor.exporter} there, and read its log."
+            action = f"Check that the node is up. If so, restart its {case.vendor.exporter} and read its log."
         summary = (
             f"{case.node} has had no answer from its exporter for {lasted}, so nobody watches its {gpus}."
         )

@@ -69,7 +69,7 @@ class _Gate(BaseHTTPRequestHandler):
 
 @contextmanager
 def gate_before(url, ca_file):
-    """`asked` has each request's parameters. `script` has other answers for some, and `outage` for the rest."""
+    """`asked` has each request's parameters. `script` answers some by number, `outage` the rest."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(ca_file)

@@ -39,8 +39,8 @@ def read_past(database: Database, settings: Settings, due: Sequence[Backfill]) -
     prices, until_ms = settings.price_list(), max(each.until_ms for each in due)
     clusters = [PastCluster(BackfillStore(database, prices, each), settings.detection) for each in due]
     with PrometheusApi(settings.prometheus) as api:
-        since_ms = _first_stored_ms(api, min(each.since_ms for each in due), until_ms) - USUAL_INTERVAL_MS
-        from_ms = max(since_ms, min(each.reached_ms for each in due) - _LEAD_IN_MS)
+        since_ms = _first_stored_ms(api, min(each.since_ms for each in due), until_ms)
+        from_ms = max(since_ms - USUAL_INTERVAL_MS, min(each.reached_ms for each in due) - _LEAD_IN_MS)
         progress = _Progress([each.name for each in clusters], since_ms, from_ms, until_ms)
         reader = FleetReader(api, settings.prometheus, settings.collect.cluster)
         for reached_ms, events in _stretches(reader, from_ms, until_ms):
@@ -80,7 +80,7 @@ class _Progress:
 
     def __init__(self, clusters: list[str], since_ms: int, from_ms: int, until_ms: int) -> None:
         self._what = f"the past {duration((until_ms - since_ms) / 1000)} of {listed(clusters)}"
-        self._since_ms, self._from_ms, self._until_ms = since_ms, from_ms, until_ms
+        self._since_ms, self._from_ms, self._until_ms = min(since_ms, from_ms), from_ms, until_ms
         self._started_s = self._shown_s = time.monotonic()
         logger.info("reading %s from Prometheus, at %s", self._what, f"{to_datetime(from_ms + 1):%F %R} UTC")
 

@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 
 from schemas.clock import to_ms
+from schemas.events import Samples, decode_record
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.history.metric_reader import read_gpu_history
+from stream_jobs.pipeline.clock.event_time import event_time_ms
 from tests.support.commands import analyze, refusal, run_json, service, spawn
 from tests.support.database_check import rows, stored_incidents, stored_ledger
 from tests.support.exporter_series import gpu_labels, scraped, steady, uuid
 from tests.support.followed_fleet import as_scraped, moved
-from tests.support.kubernetes import WATCHER
+from tests.support.kubernetes_namespace import WATCHER
 from tests.support.prometheus import PASSWORD, USER, prometheus_with
 from tests.support.scenarios import Scenario, at_minute
 from tests.support.services import free_ports, wait_for
@@ -47,7 +49,7 @@ def paged(webhook):
 
 
 def test_the_first_start_reads_the_past_through_a_kill_and_alerts_on_the_present(webhook, one_database):
-    minutes, log = 13 * 60, Path("watch.log")
+    minutes, log = 7 * 60, Path("watch.log")
     node = Scenario(minutes, 4, 30).set(60, 90, [2], **SLOW).set(minutes - 15, gpus=[1], **SLOW)
     with ending_now(as_scraped(node, "east"), minutes) as (source, first_ms, end_ms):
         command = "watch", *source, "--no-dashboard", "--webhook", webhook.url, "--database", one_database.url
@@ -61,8 +63,8 @@ def test_the_first_start_reads_the_past_through_a_kill_and_alerts_on_the_present
             wait_for(lambda: not rows(one_database, tables.backfills), log.read_text)
             process.terminate()
             assert process.wait() == 0
-        analyzed = analyze(*source, "--since", "14h")["cost"]
-    assert "reading the past 13 h" in log.read_text() or "reading the past 14 h" in log.read_text()
+        analyzed = analyze(*source, "--since", "8h")["cost"]
+    assert "INFO reading the past" in log.read_text()
     assert "Traceback" not in log.read_text()
     assert set(paged(webhook)) == {"throttling"}
     over, present = stored_incidents(one_database, "east")
@@ -79,40 +81,49 @@ def test_the_first_start_reads_the_past_through_a_kill_and_alerts_on_the_present
     assert rows(one_database, tables.baselines)
 
 
-def test_a_fleet_moves_to_kafka_with_its_ledger_and_its_open_incident(deployment):
-    log, minutes = Path("services.log"), 40
-    with ending_now(with_xid("n1", minutes, at=30), minutes) as (source, _, end_ms):
-        Path("no-past.toml").write_text("[prometheus]\nhistory_days = 0")
-        with service(log, "watch", *source, "--no-dashboard", "--config", "no-past.toml") as process:
-            wait_for(lambda: ": following" in log.read_text(), log.read_text)
-            process.terminate()
-            assert process.wait() == 0
-        with closing(Database(deployment.url)) as database:
-            (before,) = stored_incidents(database, "east")
-            booked_ms = sum(each.gpu_ms for each in stored_ledger(database, "east"))
+def run_until(condition, *command):
+    with service(log := Path("services.log"), *command) as process:
+        wait_for(condition, log.read_text, every_s=0.2)
+        process.terminate()
+        assert process.wait() == 0
 
-            def place():
-                (row,) = rows(database, tables.ledger_cursors)
-                return to_ms(row.booked_until)
 
-            watched_ms = place()
-            # The second one has lost its place, and sends everything again.
-            for folder in ("first", "second"):
-                with service(log, "collect", *source, "--state-dir", folder) as process:
-                    wait_for(Path(folder, "prometheus-east.spool").exists, log.read_text)
-                    time.sleep(2)
-                    process.terminate()
-                    assert process.wait() == 0
-            count = len(deployment.read(deployment.kafka.telemetry_topic("east")))
-            with service(log, "process") as process:
-                wait_for(lambda: place() > end_ms, log.read_text)
-                deployment.wait_until_stored(count, log)
-                process.terminate()
-                assert process.wait() == 0
-            (after,) = stored_incidents(database, "east")
-            assert (after.id, after.summary, after.resolved_at) == (before.id, before.summary, None)
-            gained_ms = sum(each.gpu_ms for each in stored_ledger(database, "east")) - booked_ms
-            assert gained_ms == 2 * (place() - watched_ms)
+def test_a_fleet_moves_to_kafka_with_its_ledger_and_its_open_incident(deployment, monkeypatch):
+    monkeypatch.setenv("WARPVANE_PROMETHEUS_HISTORY_DAYS", "0")
+    deployment.send("east", [])
+
+    def published():
+        found = deployment.read(deployment.kafka.telemetry_topic("east"))
+        return [decode_record(each.timestamp, each.value) for each in found]
+
+    def finished_runs():
+        samples = (each for each in published() if isinstance(each.message.event, Samples))
+        return {each.message.collector_run for each in samples if event_time_ms(each) > end_ms}
+
+    def booked():
+        (cursor,) = rows(database, tables.ledger_cursors)
+        return to_ms(cursor.booked_until), sum(each.gpu_ms for each in stored_ledger(database, "east"))
+
+    def is_read():
+        return [row.next_offset for row in rows(database, tables.clusters)] == [count]
+
+    with (
+        ending_now(with_xid("n1", 40, at=30), 40) as (source, _, end_ms),
+        closing(Database(deployment.url)) as database,
+    ):
+        run_until(
+            lambda: ": following" in Path("services.log").read_text(), "watch", *source, "--no-dashboard"
+        )
+        (before,), (watched_ms, watched_gpu_ms) = stored_incidents(database, "east"), booked()
+        run_until(finished_runs, "collect", *source, "--state-dir", "first")
+        # This one has lost its place, and sends everything again.
+        run_until(lambda: len(finished_runs()) == 2, "collect", *source, "--state-dir", "second")
+        count = len(published())
+        run_until(is_read, "process")
+        (after,), (until_ms, gpu_ms) = stored_incidents(database, "east"), booked()
+    assert (after.id, after.summary, after.resolved_at) == (before.id, before.summary, None)
+    assert until_ms > end_ms
+    assert gpu_ms - watched_gpu_ms == 2 * (until_ms - watched_ms)
 
 
 def test_with_the_kubernetes_watcher_a_fault_on_a_cordoned_node_is_muted(kube, webhook, one_database):

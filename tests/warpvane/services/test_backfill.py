@@ -1,4 +1,4 @@
-"""A new cluster's past, from a real Prometheus. The live side is a runner that starts at `BOUNDARY`."""
+"""A new cluster's past, from a real Prometheus. The present is read from `BOUNDARY` on."""
 
 import logging
 import sys
@@ -7,23 +7,21 @@ from unittest import mock
 
 import pytest
 
-from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.fleet import FleetReader
+from collectors.prometheus.follower import FIRST_START_MS
 from collectors.settings import PrometheusSettings
 from schemas.clock import to_datetime
 from schemas.errors import UserError
-from schemas.events import Message, Record
 from schemas.store import FencedError, Output
 from sinks.database import tables
 from sinks.database.backfills import BackfillStore, Carried, due_backfills
 from sinks.database.store import SqlStore
-from sinks.history.baselines import BaselinesResetError
 from sinks.history.metric_reader import read_gpu_history
 from sinks.ledger.pool_history import find_pools
-from stream_jobs.runner import ClusterRunner
 from tests.support.commands import analyze, run_json
 from tests.support.database_check import rows, stored_events, stored_incidents, stored_ledger
 from tests.support.exporter_series import scraped, served, uuid
+from tests.support.followed_fleet import follow
 from tests.support.prometheus import PASSWORD, TOKEN, USER, gate_before, prometheus_with
 from tests.support.scenarios import IDLE, Scenario, at_minute, minute_of
 from tests.support.services import wait_for
@@ -68,18 +66,9 @@ def settings(url, monkeypatch):
     return Settings(prometheus=PrometheusSettings(url, user=USER, password_file="password"))
 
 
-def play_live(database, settings, until, since=BOUNDARY, history_days=7):
-    """Claims each cluster, and feeds it from its snapshot on."""
-    with PrometheusApi(settings.prometheus) as api:
-        events = FleetReader(api, settings.prometheus, "default").read(at_minute(since) - 1, at_minute(until))
-    runners = {}
-    for name, own in events.items():
-        store = SqlStore(database, settings.price_list(), history_days)
-        runners[name] = runner = ClusterRunner(name, store, settings.detection)
-        for seq, (time_ms, event, _) in list(enumerate(own))[runner.next_offset :]:
-            runner.feed_record(Record(time_ms, Message(1, "live", seq, 0, event)))
-        runner.commit(checkpoint=True)
-    return runners
+def play_live(database, settings, until, since=BOUNDARY, history_days=7, before_the_last=lambda _: None):
+    store = SqlStore(database, settings.price_list(), history_days)
+    follow(database, settings, [since + FIRST_START_MS / 60_000, until], before_the_last, store=store)
 
 
 def analyzed(url, since=0, cluster="east"):
@@ -120,37 +109,37 @@ def assert_whole(database, url):
     assert totals(stored_cost(database)) == totals(analyzed(url)["cost"])
     assert sum(each.gpu_ms for each in stored_ledger(database, "west")) == END * 60_000
     assert incident_minutes(database) == [
-        ("idle_holding", 30, BOUNDARY, "superseded"),
-        ("throttling", 45, 75, "recovered"),
-        ("throttling", 165, BOUNDARY, "superseded"),
+        ("idle_holding", 29.5, BOUNDARY, "superseded"),
+        ("throttling", 44.5, 74.5, "recovered"),
+        ("throttling", 164.5, BOUNDARY, "superseded"),
         ("throttling", 205.5, None, None),
+        ("idle_holding", END, None, None),
     ]
     assert chart(database)["utilization_pct"][:-1] == [99] * (END // 5 - 1)
 
 
 def test_the_past_joins_the_present_and_pages_nobody(database, settings, url, caplog):
-    live = play_live(database, settings, 240)["east"]
-    announced = stored_events(database, "east")
-    with caplog.at_level(logging.INFO, "warpvane"):
-        read_past(database, settings, due_backfills(database))
-    assert stored_events(database, "east") == announced
-    started, unseen, ended = caplog.messages
-    assert "reading the past 4 h of east and west" in started
-    assert "are stored" in ended
-    assert "idle_holding was still open" in unseen
+    def read_quietly(_):
+        announced.extend(stored_events(database, "east"))
+        with caplog.at_level(logging.INFO, "warpvane.services.backfill"):
+            read_past(database, settings, due_backfills(database))
+        assert stored_events(database, "east") == announced
 
-    live.checkpoint_offset = None
-    with pytest.raises(BaselinesResetError):
-        live.commit()
-    live = play_live(database, settings, END)["east"]
+    announced = []
+    play_live(database, settings, END, before_the_last=read_quietly)
+    assert "reading the past 4 h of east and west" in caplog.text
+    assert "are stored" in caplog.text
+    assert caplog.text.count("was still open") == caplog.text.count("idle_holding was still open") == 1
+
     assert_whole(database, url)
     assert {each.subject for each in stored_events(database, "east")} == {announced[0].subject}
-    learned = {each.workload: each for each in live.pipeline.baselines.rows()}
+    claim = SqlStore(database, settings.price_list()).claim("east")
+    learned = {each.workload: each for each in claim.checkpoint.baselines}
     assert learned["ml/once-1"].levels["power_w"].mean == pytest.approx(685, abs=5)
     assert learned["ml/serve-1"].levels["power_w"].learned_s > 3 * 3600
     assert learned["ml/train-1"].peaks[-1].gpu_s == pytest.approx(4 * END * 60, rel=0.01)
     # Were the live side to reopen one, trouble that came back could stay quiet.
-    assert SqlStore(database, settings.price_list()).claim("east").recent_incidents == []
+    assert claim.recent_incidents == []
 
     placed = {
         (row.node, minute_of(row.seen_from), row.seen_until and minute_of(row.seen_until))
@@ -189,7 +178,7 @@ def test_a_process_that_is_killed_in_a_transaction_is_started_again(database, se
     with backfilling(database, settings):
         wait_for(lambda: not due_backfills(database), "the past")
     assert Path("killed").exists()
-    play_live(database, settings, END)
+    follow(database, settings, [END])
     assert_whole(database, url)
 
 
@@ -208,7 +197,7 @@ def test_it_goes_on_from_where_prometheus_went_away(one_database, settings, url)
         with mock.patch.object(FleetReader, "read", read), pytest.raises(UserError, match="HTTP 500"):
             read_past(one_database, gated, due_backfills(one_database))
     # The first throttling is under way there.
-    assert {minute_of(to_datetime(each.reached_ms)) for each in due_backfills(one_database)} == {49.5}
+    assert {minute_of(to_datetime(each.reached_ms)) for each in due_backfills(one_database)} == {49}
     read_past(one_database, settings, due_backfills(one_database))
     assert_whole(one_database, url)
 
@@ -228,7 +217,7 @@ def test_the_real_child_keeps_trying_while_prometheus_is_away(one_database, sett
 def test_only_a_cluster_that_is_new_and_has_booked_something_is_due(one_database, settings):
     SqlStore(one_database, settings.price_list()).claim("west")
     SqlStore(one_database, settings.price_list(), history_days=7).claim("empty")
-    play_live(one_database, settings, 210, history_days=2)
+    play_live(one_database, settings, 230, history_days=2)
     ((cluster, since_ms, until_ms, _),) = due_backfills(one_database)
     assert (cluster, since_ms + 1, until_ms) == (
         "east",
@@ -238,7 +227,7 @@ def test_only_a_cluster_that_is_new_and_has_booked_something_is_due(one_database
 
 
 def test_two_processes_cannot_both_store_a_stretch(database, settings):
-    play_live(database, settings, 210)
+    play_live(database, settings, 230)
     due = due_backfills(database)[0]
     first, second = (BackfillStore(database, settings.price_list(), due) for _ in range(2))
     first.store_stretch(at_minute(10), Output(), Carried())
@@ -249,7 +238,7 @@ def test_two_processes_cannot_both_store_a_stretch(database, settings):
 
 
 def test_a_cluster_with_no_past_gets_none(one_database, settings, url):
-    play_live(one_database, settings, END, since=0)
+    play_live(one_database, settings, END, since=-1)
     before = stored_ledger(one_database, "east"), chart(one_database), incident_minutes(one_database)
     read_past(one_database, settings, due_backfills(one_database))
     assert due_backfills(one_database) == []

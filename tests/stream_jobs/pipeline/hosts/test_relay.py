@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from schemas.events import RELAY_RUN_PREFIX, Message, Record, SourceStatus, Timed
+from schemas.events import RELAY_RUN_PREFIX, Message, Record, RecordingEnded, SourceStatus, Timed
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.scenarios import Scenario, alerts_in, at_minute
@@ -21,7 +21,9 @@ def sent(run, events, name=None):
 
 def judged(*logs):
     log = sorted((record for log in logs for record in log), key=lambda each: each.time_ms)
-    return MemoryRun("test", DetectionSettings()).run(log)
+    return MemoryRun("test", DetectionSettings()).run(
+        [*log, *sent("end", [Timed(at_minute(MINUTES), RecordingEnded())])]
+    )
 
 
 def node(name="n1", every_s=30):
