@@ -6,34 +6,21 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from collectors.prometheus.api import PrometheusApi
-from collectors.prometheus.fleet import FleetReader
+from collectors.prometheus.follower import FIRST_START_MS
 from collectors.settings import PrometheusSettings
-from schemas.events import Message, Record
 from schemas.store import FencedError, Lag
 from sinks.database.backfills import due_backfills
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
-from stream_jobs.runner import ClusterRunner
 from tests.support.exporter_series import served
+from tests.support.followed_fleet import follow
 from tests.support.prometheus import PASSWORD, USER, prometheus_with
-from tests.support.scenarios import Scenario, at_minute
+from tests.support.scenarios import Scenario
 from tests.support.services import scratch_folder
 from warpvane.services.backfill import backfilling
 from warpvane.settings.all import Settings
 
-_GPUS_A_NODE, _LIVE_MINUTES = 8, 2
-
-
-def _start_live(store: SqlStore, settings: Settings, since_ms: int) -> ClusterRunner:
-    with PrometheusApi(settings.prometheus) as api:
-        reader = FleetReader(api, settings.prometheus, "default")
-        events = reader.read(since_ms - 1, since_ms + _LIVE_MINUTES * 60_000)["default"]
-    runner = ClusterRunner("default", store, settings.detection)
-    for seq, (time_ms, event, age_ms) in enumerate(events):
-        runner.feed_record(Record(time_ms, Message(1, "live", seq, age_ms, event)))
-    runner.commit(checkpoint=True)
-    return runner
+_GPUS_A_NODE, _LIVE_MINUTES = 8, FIRST_START_MS // 60_000
 
 
 def _child_peak_mib() -> float:
@@ -48,7 +35,8 @@ def _child_peak_mib() -> float:
 
 def _measure(database: Database, settings: Settings, minutes: int) -> str:
     store = SqlStore(database, settings.price_list(), settings.prometheus.history_days)
-    lag = Lag("default", _start_live(store, settings, at_minute(minutes)).epoch, 0)
+    follow(database, settings, [minutes + _LIVE_MINUTES], store=store)
+    lag = Lag("default", store.claim("default").epoch, 0)
     before, longest_s, peak_mib = os.times(), 0.0, 0.0
     with backfilling(database, settings):
         while due_backfills(database):

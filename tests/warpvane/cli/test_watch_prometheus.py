@@ -27,10 +27,11 @@ SLOW = {"sm_clock_mhz": 1500, "power_w": 540}
 
 @contextmanager
 def ending_now(series, minutes):
-    """Gives the flags that reach it, and the times of its first and last samples."""
+    """Gives the flags that reach it, and the times of its first and last steps."""
     end_ms = (time.time_ns() // 10**6 - 15_000) // 30_000 * 30_000
     Path("password").write_text(PASSWORD)
-    with prometheus_with(moved(series, end_ms - at_minute(minutes))) as url:
+    # A sample at the very end of a step would be in the next one too.
+    with prometheus_with(moved(series, end_ms - 7000 - at_minute(minutes))) as url:
         flags = "--prometheus", url, "--user", USER, "--password-file", "password"
         yield flags, end_ms - minutes * 60_000, end_ms
 
