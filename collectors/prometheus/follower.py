@@ -113,8 +113,11 @@ class Follower:
 
     def _read(self, now_ms: int) -> Stretch:
         reader, step_ms = self._reader, self.pace.step_ms
-        self._due_ms = (now_ms - self.lag_ms) // step_ms * step_ms
-        self._adjust_lag(now_ms)
+        try:
+            self._adjust_lag(now_ms)
+        finally:
+            # After a failure too, so that the next poll waits for the next step.
+            self._due_ms = (now_ms - self.lag_ms) // step_ms * step_ms
         since_ms, due_ms = max(self._cursor_ms, self._empty_until_ms), self._due_ms
         fresh_ms = max(min((now_ms - _FRESH_MS) // step_ms, due_ms // step_ms) * step_ms, since_ms)
         singly = (

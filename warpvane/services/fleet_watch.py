@@ -24,7 +24,8 @@ from warpvane.settings.all import Settings
 
 logger = logging.getLogger(__name__)
 
-_RETRY_S = 5
+# Each try asks Prometheus for the whole fleet.
+_RETRY_S = 30
 # To read one cluster's gap again holds up the alerts of the others.
 _LONGEST_REREAD_MS = 2 * HOUR_MS
 # As long as the notifier waits for a worker that is catching up.

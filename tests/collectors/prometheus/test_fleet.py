@@ -4,6 +4,7 @@ import pytest
 
 from collectors.prometheus.api import PartialAnswerError, open_api
 from collectors.prometheus.fleet import FleetReader, cluster_name
+from collectors.prometheus.follower import Follower, Pace
 from collectors.settings import PrometheusSettings
 from schemas.events import Bindings, Samples, Status, Xid
 from schemas.kafka import check_cluster_name
@@ -103,6 +104,23 @@ def test_clusters_go_by_their_label_and_may_share_a_nodes_name(url):
 def test_any_label_gives_a_clusters_name_of_its_own():
     labels = ["a", "A", "a_", "-a", "東京", "大阪", "x" * 63, "x" * 64, "x" * 65, "a\nb"]
     assert len({check_cluster_name(cluster_name(each)) for each in labels}) == len(labels)
+
+
+def test_a_follower_learns_to_wait_for_a_node_whose_samples_are_stored_late(url, monkeypatch):
+    settings, now_ms, heard = PrometheusSettings(url, ("case=mixed",)), at_minute(0), []
+    with open_api(settings) as api:
+
+        def query(text, at_ms, whole=api.query):
+            is_stored = now_ms - at_ms > 20_000
+            return [each for each in whole(text, at_ms) if is_stored or each.metric["instance"] != "n3:9400"]
+
+        monkeypatch.setattr(api, "query", query)
+        follower = Follower(api, settings, "home", now_ms, Pace(now_ms=lambda: now_ms))
+        now_ms += 42_000
+        for _ in range(6):
+            heard.append(len(only(follower.poll().events.get("home", []), Samples, "n3")))
+            now_ms += round(follower.wait_s() * 1000)
+    assert (heard[0], heard[-3:], follower.lag_ms) == (0, [1, 1, 1], 24_000)
 
 
 def test_a_long_scrape_interval_is_learned_from_single_steps(url):

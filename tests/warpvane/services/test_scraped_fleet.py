@@ -1,6 +1,7 @@
 """From an exporter's page to a webhook, through a real server that scrapes it every second."""
 
 import asyncio
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ from collectors.prometheus.follower import Pace
 from sinks.database import tables
 from sinks.database.store import SqlStore
 from tests.support.database_check import rows
-from tests.support.scraping import PROGRAMS, XID, Exporters, scraping
+from tests.support.scraping import XID, Exporters, scraping
 from tests.support.services import wait_for
 from tests.support.watchdog import received_events
 from warpvane.services import fleet_watch
@@ -51,9 +52,11 @@ def watching(database, settings, pace):
             loop.close()
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_an_xid_a_dead_target_and_a_dead_server_each_alert_once(
-    program, one_database, webhook, write, monkeypatch
+@pytest.mark.parametrize(
+    ("program", "harm"), [("prometheus", signal.SIGSTOP), ("victoria-metrics", signal.SIGKILL)]
+)
+def test_an_xid_a_dead_target_and_a_frozen_or_dead_server_each_alert_once(
+    program, harm, one_database, webhook, write, monkeypatch
 ):
     monkeypatch.setattr(fleet_watch, "FIRST_START_MS", 5000)
     monkeypatch.setattr(api, "_RETRY_WAITS_S", ())
@@ -71,7 +74,7 @@ def test_an_xid_a_dead_target_and_a_dead_server_each_alert_once(
             exporters.changed["n1", 1] = {XID: 48}
             exporters.down.add("n2")
             wait_for(lambda: len(opened()) == 2, opened)
-            server.stop()
+            server.send_signal(harm)
 
             def is_missed():
                 ahead_ms[0] += 10_000
