@@ -60,7 +60,7 @@ def _watching(url: str, folder: Path, webhook: str) -> Iterator[Popen[bytes]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=5000)
-    parser.add_argument("--minutes", type=float, default=15, help="For how long to measure.")
+    parser.add_argument("--minutes", type=float, default=10, help="For how long to measure.")
     parser.add_argument("--server", choices=PROGRAMS, default=PROGRAMS[0])
     options = parser.parse_args()
     os.environ["WARPVANE_PROMETHEUS_HISTORY_DAYS"] = "0"
