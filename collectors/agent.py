@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,6 +24,7 @@ from collectors.host import HostLoad, read_ports, read_text
 from collectors.kernel.fabric_manager import FabricManagerWatch
 from collectors.kernel.xid_gauge import GaugeXids
 from collectors.kernel.xids import POLL_S, KernelXids
+from collectors.limits import Limits
 from collectors.publishing.batching import may_wait
 from collectors.publishing.sender import Destination
 from collectors.publishing.spool import Spool, monotonic_ms
@@ -105,6 +107,7 @@ class Agent:
         self._fabric = FabricManagerWatch(self._node, settings, self._boot_id, spool)
         self.last_poll: Poll | None = None
         self._gauge = GaugeXids(self._node, spool)
+        self._limits = Limits(settings)
         self._load = HostLoad(Path(settings.proc_dir))
         self._operator: OperatorWatch | None = None
         self._expected_gpus = ExpectedGpus(self._node, spool)
@@ -267,7 +270,8 @@ class Agent:
             shed if time.monotonic() < self._shed[1] else None,
         )
         problems = (*reading.problems, *earlier, *self._unmeasured(reading), *filter(None, optional))
-        problems = problems[:_MAX_PROBLEMS]
+        limits = self._limits.update(self._kernel.readable)
+        problems = tuple(filterfalse(self._limits.explain, problems))[:_MAX_PROBLEMS]
         before, after = ({_identity(each): each for each in some} for some in (self._problems, problems))
         for key in sorted(after.keys() - before.keys()):
             logger.warning("%s: %s", key[0], after[key].detail)
@@ -275,7 +279,7 @@ class Agent:
             logger.info("%s is over: %s", key[0], before[key].detail)
         # A count that grows is not worth a message each tick, least of all in a spool that is full.
         if after.keys() != before.keys() or self._is_due(Status):
-            self._send_snapshot(Status(self._node, problems))
+            self._send_snapshot(Status(self._node, problems, limits))
         self._problems = problems
         self.last_poll = Poll(
             time.monotonic(), len(self._expected_gpus.devices), len(reading.devices), problems

@@ -40,6 +40,8 @@ DRIVER_PROBLEMS = ("driver_missing", "driver_mismatch", "driver_hung", "no_gpus"
 BLIND_PROBLEMS = ("exporter_unreachable", "library_missing")
 # No readings are expected for now.
 PAUSED_PROBLEMS = ("driver_released", "driver_starting", "stopped")
+# What a source goes without by design. With `exporter` it has only an exporter's fields, and no processes.
+Limit = Literal["exporter", "no_kernel_log"]
 Sharing = Literal["none", "time_slicing", "mps", "mig", "vgpu"]
 MAX_BUCKETS = 4096
 RESTATE_CLUSTER_MS = 300_000
@@ -270,6 +272,7 @@ class NodeCollector(_Object, frozen=True, kw_only=True, tag="collector"):
     KIND = "collector"
     state: Literal["ok", "impaired"]
     problems: tuple[Problem, ...] = ()
+    limits: tuple[Limit, ...] = ()
 
 
 WatchedObject = Pod | QueuedWork | ClusterNode | Watcher

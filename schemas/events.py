@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
-from schemas.cluster import ClusterState, Problem, WorkloadClass
+from schemas.cluster import ClusterState, Limit, Problem, WorkloadClass
 from schemas.text import MAX_NAME_CHARS
 
 SCHEMA_VERSION = 1
@@ -231,6 +231,8 @@ class Status(_NodeEvent, frozen=True, tag="status"):
     """
 
     problems: Annotated[tuple[Problem, ...], Meta(max_length=512)]
+    # What its source goes without by design, which is no problem.
+    limits: Annotated[tuple[Limit, ...], Meta(max_length=16)] = ()
 
 
 class SourceStatus(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="source_status"):

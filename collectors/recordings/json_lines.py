@@ -46,6 +46,7 @@ class Collected:
         self.infos: dict[tuple[str, str], GpuInfo] = {}
         self._last: dict[tuple[str, str], Samples] = {}
         self._xids: list[tuple[int, Xid]] = []
+        self._nodes_without_log: set[str] = set()
         self.problems: dict[tuple[str, str, str], Problem] = {}
         self.nodes: set[str] = set()
         self._collector_nodes: set[str] = set()
@@ -144,13 +145,15 @@ class Collected:
                 self._xids.append((time_ms, event))
             case Status():
                 self.problems |= {(event.node, each.kind, each.gpu): each for each in event.problems}
+                if "no_kernel_log" in event.limits:
+                    self._nodes_without_log.add(event.node)
             case ClusterState():
                 self.saw_cluster_state = True
 
     @property
     def saw_kernel_log(self) -> bool:
         blind = {node for node, kind, _ in self.problems if kind == "kernel_log_unreadable"}
-        return bool(self._xids or self._collector_nodes - blind)
+        return bool(self._xids or self._collector_nodes - blind - self._nodes_without_log)
 
     def events(self) -> Iterator[Timed]:
         for position in np.lexsort((self._seqs, self._times_ms)).tolist():

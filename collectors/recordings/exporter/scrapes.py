@@ -141,7 +141,7 @@ class _Node:
         if known := self._expected_gpus.devices:
             self._send_snapshot(Inventory(self._name, tuple([device.info for device in known])))
             self._bind(known)
-        self._send_snapshot(Status(self._name, tuple(problems)))
+        self._send_snapshot(Status(self._name, tuple(problems), ("exporter", "no_kernel_log")))
         self._emit(Timed(time_ms, as_samples(self._name, self.interval_ms, reading.devices)))
 
     def stop_if_missing(self, now_ms: int) -> None:

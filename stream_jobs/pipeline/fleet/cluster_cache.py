@@ -95,14 +95,17 @@ class ClusterCache:
     def note_status(self, event: Status) -> bool:
         """Returns whether the collector's status changed."""
         state = NodeCollector(
-            name=event.node, state="impaired" if event.problems else "ok", problems=event.problems
+            name=event.node,
+            state="impaired" if event.problems else "ok",
+            problems=event.problems,
+            limits=event.limits,
         )
         return self._objects.get(key := state.key) != state and self._set(key, _storable(state))
 
     def rename_status(self, old: str, new: str) -> None:
         if isinstance(found := self._objects.get(f"{NodeCollector.KIND}//{old}"), NodeCollector):
             self.forget_status(old)
-            self.note_status(Status(new, found.problems))
+            self.note_status(Status(new, found.problems, found.limits))
 
     def forget_status(self, node: str) -> None:
         self._set(NodeCollector(name=node, state="ok").key, None)

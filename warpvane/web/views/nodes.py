@@ -93,7 +93,7 @@ def build_node_views(
             next((gpu.nvlink_domain for gpu in usages if gpu.nvlink_domain), ""),
             own.instance_type if own else "",
             capacity,
-            tuple(each.detail for each in problems),
+            tuple(each.detail for each in problems if each.kind != "earlier_xid"),
             tuple(gpus),
             tuple(mark for mark, _ in marks),
             own.slurm.in_words if own and own.slurm else "",

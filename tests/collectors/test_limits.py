@@ -1,0 +1,59 @@
+"""What a collector of an exporter reports, with no privileges."""
+
+import asyncio
+import os
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from collectors import limits
+from collectors.agent import Agent
+from collectors.publishing.spool import Spool
+from collectors.settings import CollectSettings
+from schemas.cluster import Problem
+from tests.support.node import dcgm_row, exporter
+from warpvane.services.monitoring.collectors import AgentProbe
+from warpvane.settings.all import load_settings
+
+
+def problems_in_metrics(settings):
+    async def poll_once(agent):
+        running = asyncio.create_task(agent.run(stop := asyncio.Event()))
+        while not (agent.last_poll or running.done()):
+            await asyncio.sleep(0.01)
+        stop.set()
+        await running
+
+    with closing(Spool(None, 1 << 20, "")) as spool:
+        agent = Agent(settings, spool, SimpleNamespace(problem=None, log_time_ms=lambda _: None))
+        asyncio.run(poll_once(agent))
+        metrics = {each.name: each.values for each in AgentProbe(spool, agent, 1).metrics()}
+    return metrics["node_problems"]
+
+
+@pytest.mark.parametrize(("is_named", "expected"), [(False, {}), (True, {("kernel_log_unreadable",): 1})])
+def test_the_kernel_log_is_missed_only_where_one_was_named(node, monkeypatch, is_named, expected):
+    node.kernel_log.unlink()
+    settings = load_settings(None, os.environ, {}).collect
+    if not is_named:
+        monkeypatch.setattr(limits, "DEFAULTS", settings)
+    with exporter(dcgm_row("GPU_UTIL", 90)) as server:
+        assert problems_in_metrics(replace(settings, dcgm_url=server.url)) == expected
+
+
+def test_a_log_that_is_lost_a_kubelet_that_fails_and_anything_under_nvml_are_faults(tmp_path):
+    socket = tmp_path / "kubelet.sock"
+    kinds = "kernel_log_unreadable", "fabric_log_unreadable", "bindings_unreadable", "exporter_unreachable"
+
+    def explained(own):
+        return [own.explain(Problem(kind, "")) for kind in kinds]
+
+    own = limits.Limits(CollectSettings(dcgm_url="http://127.0.0.1:1", kubelet_socket=str(socket)))
+    assert (own.update(False), explained(own)) == (("exporter", "no_kernel_log"), [True, True, True, False])
+    nvml = limits.Limits(CollectSettings(kubelet_socket=str(socket)))
+    assert (nvml.update(False), any(explained(nvml))) == ((), False)
+    own.update(True)
+    socket.touch()
+    assert (own.update(False), any(explained(own))) == (("exporter",), False)
