@@ -82,6 +82,8 @@ class FleetUsage(Struct, frozen=True):
     minutes_end_ms: int
     # By node, then by index.
     gpus: tuple[GpuUsage, ...]
+    # By node, the metrics that its last samples had.
+    metrics: dict[str, tuple[str, ...]] = {}
 
 
 class GpuEntry(Struct, frozen=True, array_like=True, gc=False):
@@ -136,6 +138,8 @@ class UsageColumns(Struct, frozen=True, rename=_STORED_KEYS):
     # By node, and by slot.
     processes: dict[str, tuple[Process, ...]]
     slice_tenths: dict[int, list[SliceTenths]]
+    # Each set of metrics, and the nodes whose last samples had it.
+    nodes_by_metrics: list[tuple[tuple[str, ...], list[str]]] = []
 
 
 class PackedUsage(NamedTuple):

@@ -53,7 +53,8 @@ def read_usage(database: Database, cluster: str) -> FleetUsage | None:
         gpus = tuple(_gpus(columns))
     except (cramjam.DecompressionError, msgspec.DecodeError):
         return None
-    return FleetUsage(cluster, to_ms(row.as_of), to_ms(row.stored_at), columns.minutes_end_ms, gpus)
+    metrics = {node: own for own, nodes in columns.nodes_by_metrics for node in nodes}
+    return FleetUsage(cluster, to_ms(row.as_of), to_ms(row.stored_at), columns.minutes_end_ms, gpus, metrics)
 
 
 def _gpus(columns: UsageColumns) -> Iterator[GpuUsage]:

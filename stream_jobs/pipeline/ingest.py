@@ -75,6 +75,8 @@ class Ingest:
         layout, buffer = self._allocator.layout(node, event), self._windows.buffer
         if node.last_samples.update(event, clock.now_ms, time_ms):
             self._model.status.touch(node.name)
+        # The layout's copy is shared by all nodes.
+        node.last_samples.metrics = layout.shape.metrics
         if event.slices:
             self._accounting.usage.add_slices(node, time_ms)
         covered_ms, values = node.last_samples.advance(time_ms), layout.shape.pack(event.values)

@@ -98,6 +98,11 @@ def applies_in(cluster: str, rule: Match, model: str, allocation: Allocation) ->
     return _fits(rule.cluster, cluster) and _applies(rule, model, (allocation,))
 
 
+def may_apply_in(cluster: str, rule: Match, model: str) -> bool:
+    """Whether it applies to such a GPU under some workload."""
+    return _fits(rule.cluster, cluster) and _applies(Match(gpu_model=rule.gpu_model), model, ())
+
+
 def _is_selective(rule: Match) -> bool:
     return bool(rule.gpu_model or rule.namespace or rule.workload or rule.workload_class)
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from schemas.errors import UserError
 from schemas.text import counted
+from warpvane.cli.shared import prometheus
 from warpvane.cli.shared.collectors import Cluster, DcgmUrl, KernelLog, Node, collect_flags
 from warpvane.cli.shared.options import (
     WATCH_FILE,
@@ -58,6 +59,15 @@ def doctor(
     node: Node = None,
     dcgm_url: DcgmUrl = None,
     kernel_log: KernelLog = None,
+    prometheus_url: Annotated[
+        str | None, typer.Option("--prometheus", metavar="URL", help="Check this as the source of readings.")
+    ] = None,
+    match: prometheus.Match = None,
+    token_file: prometheus.TokenFile = None,
+    user: prometheus.User = None,
+    password_file: prometheus.PasswordFile = None,
+    tenant: prometheus.Tenant = None,
+    ca_file: prometheus.CaFile = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
     slurm: SlurmOption = False,
@@ -75,6 +85,7 @@ def doctor(
     Exits 0 if nothing failed, 1 if something did, and 2 if the command line or the settings can't be read.
 
     Example: warpvane doctor  # Whatever applies here
+    Example: warpvane doctor --prometheus http://localhost:9090  # Has it what the detectors need?
     Example: warpvane doctor --for collect --cluster prod --kafka kafka:9092  # A new GPU node
     Example: warpvane doctor kafka database --config warpvane.toml --json  # Two parts, for a script
     Example: warpvane doctor channels --send-test --config warpvane.toml  # Do alerts arrive?
@@ -83,6 +94,13 @@ def doctor(
         ("kubernetes", "kubeconfig"): kubeconfig,
         ("kubernetes", "context"): context,
         ("slurm", "enabled"): slurm or None,
+        ("prometheus", "url"): prometheus_url,
+        ("prometheus", "match"): match or None,
+        ("prometheus", "token_file"): token_file,
+        ("prometheus", "user"): user,
+        ("prometheus", "password_file"): password_file,
+        ("prometheus", "tenant"): tenant,
+        ("prometheus", "ca_file"): ca_file,
     }
     settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack, more=flags)
     if not settings.database.url and services == [Service.WATCH]:
@@ -117,12 +135,17 @@ def _wrapped(text: str) -> str:
 
 
 def _print(found: list[tuple[Part, Finding]]) -> None:
-    for part, (_, status, detail, fix) in found:
+    for part, (_, status, detail, fix, items, lines) in found:
         word = status.upper() if status == "failed" else status
         typer.echo(typer.style(f"{word:<7}", _COLOURS[status]), unfiltered(sys.stdout), nl=False)
         typer.echo(f"  {part:<10}  {_wrapped(detail)}")
-        if status in ("failed", "warning"):
+        for item in items:
+            typer.echo(f"{_MARGIN}{_wrapped(f'- {item}')}")
+        if status in ("failed", "warning") or lines:
             typer.echo(f"{_MARGIN}{_wrapped(f'Fix: {fix}')}")
+        if lines:
+            # With no margin, since the exporter takes an indented comment for a field.
+            typer.echo("\n".join(["", *lines, ""]))
     counts = Counter(finding.status for _, finding in found)
     if counts["skipped"] == len(found):
         print("\nNothing applies here, so nothing was checked. Pass the service's settings with --config.")

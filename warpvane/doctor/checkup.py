@@ -52,8 +52,8 @@ def _settled(part: Part, scope: Scope, found: list[Finding], is_done: bool) -> l
     if scope.needs(part) and all(each.status == "skipped" for each in found):
         found = [each._replace(status="failed") for each in found]
     return [
-        Finding(one_line(check), status, one_line(detail), one_line(fix))
-        for check, status, detail, fix in found
+        each._replace(check=one_line(each.check), detail=one_line(each.detail), fix=one_line(each.fix))
+        for each in found
     ]
 
 
@@ -63,6 +63,8 @@ def _skip(part: Part, why: str, fix: str = "") -> list[Check]:
 
 def _checks(part: Part, scope: Scope, node: Node) -> list[Check]:
     """Only what applies is imported, since doctor may run within a collector's memory limit."""
+    if scope.leaves_to_prometheus(part):
+        return _skip(part, "the GPUs are read from Prometheus")
     if not scope.uses(part):
         return _skip(part, f"not used by {listed(sorted(scope.services), len(Service))}")
     match part:
@@ -72,6 +74,8 @@ def _checks(part: Part, scope: Scope, node: Node) -> list[Check]:
             return [node.check_kernel_log]
         case Part.KUBELET:
             return [node.check_kubelet]
+        case Part.PROMETHEUS:
+            return _prometheus(scope)
         case Part.KUBERNETES:
             return _kubernetes(scope, node)
         case Part.SLURM:
@@ -82,6 +86,18 @@ def _checks(part: Part, scope: Scope, node: Node) -> list[Check]:
             return _database(scope)
         case Part.CHANNELS:
             return _channels(scope)
+
+
+def _prometheus(scope: Scope) -> list[Check]:
+    prometheus = scope.settings.prometheus
+    if not prometheus.url:
+        return _skip(Part.PROMETHEUS, "no Prometheus is set", "pass --prometheus URL")
+    for name in ("token_file", "password_file", "ca_file"):
+        if scope.is_anothers_secret(Part.PROMETHEUS, getattr(prometheus, name)):
+            return _skip(Part.PROMETHEUS, f"prometheus.{name} is not mounted in this container")
+    from warpvane.doctor.prometheus import check_prometheus
+
+    return [lambda: check_prometheus(scope)]
 
 
 def _kubernetes(scope: Scope, node: Node) -> list[Check]:

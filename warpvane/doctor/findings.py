@@ -14,6 +14,9 @@ class Finding(NamedTuple):
     detail: str
     # For a skipped check, what would make it apply.
     fix: str = ""
+    # The items that `detail` sums up, and what `fix` says to add to a file.
+    items: tuple[str, ...] = ()
+    lines: tuple[str, ...] = ()
 
 
 def ok(check: str, detail: str) -> Finding:

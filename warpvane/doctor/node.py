@@ -13,15 +13,16 @@ from collectors.bindings.binder import Binder
 from collectors.gpus.host_driver import HostDriver
 from collectors.gpus.reading import NodeReading
 from collectors.kernel.xids import KernelXids
+from collectors.limits import does_without_kernel_log, does_without_kubelet
 from collectors.publishing.spool import Spool
-from collectors.settings import CollectSettings
 from schemas.cluster import Problem
 from schemas.text import counted, listed
+from warpvane.doctor.fields import check_fields
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import Part, Scope
 from warpvane.doctor.threads import run_async
+from warpvane.reports.missing_fields import exported
 
-_DEFAULTS = CollectSettings()
 _SPOOL_BYTES = 1 << 20
 # A log that has been read for this long is readable, however much more it holds.
 _READ_LOG_S = 1
@@ -111,6 +112,9 @@ class Node:
             driver = reading.devices[0].info.driver
             which = listed([f"{count} {model}" for model, count in models.items()])
             yield ok(source, f"{source} reads {which}" + f", on driver {driver}" * bool(driver))
+        if reading.devices and self._settings.dcgm_url:
+            gpus = [exported(each.info.model, each.metrics, each.slices) for each in reading.devices]
+            yield from check_fields(self._scope, self._settings.cluster, gpus)
         for problem in reading.problems:
             fix = _FIXES.get(problem.kind, _RESET)
             if problem.kind == "no_gpus" and self._settings.dcgm_url:
@@ -133,15 +137,11 @@ class Node:
             )
         elif not (problem := run_async(self._read_log())):
             yield ok(str(path), f"{path} can be read, so Xids will be seen")
-        elif self._does_without(Part.KERNEL_LOG, self._settings.kernel_log == _DEFAULTS.kernel_log):
-            detail = f"{problem.detail} there; the exporter's gauge stands in, and misses repeats of a code"
-            yield warning(str(path), detail, _LOG_FIX)
+        elif does_without_kernel_log(self._settings) and not self._scope.needs(Part.KERNEL_LOG):
+            detail = f"{path} can't be read, so the exporter's Xid gauge stands in, which misses repeats"
+            yield skipped(str(path), detail, _LOG_FIX)
         else:
             yield failed(str(path), problem.detail, _LOG_FIX)
-
-    def _does_without(self, part: Part, is_default: bool) -> bool:
-        """Those who choose the exporter mostly do so to need no privileges."""
-        return bool(self._settings.dcgm_url) and is_default and not self._scope.needs(part)
 
     async def _read_log(self) -> Problem | None:
         with (
@@ -175,7 +175,7 @@ class Node:
             yield failed(str(socket), detail, fix)
         elif not (detail or self._scope.in_pod):
             yield skipped(str(socket), f"{socket} is not there, so this is no Kubernetes node", _KUBELET_FIX)
-        elif self._does_without(Part.KUBELET, not os.access(socket, os.F_OK)):
+        elif does_without_kubelet(self._settings) and not self._scope.needs(Part.KUBELET):
             yield skipped(str(socket), "with no socket, the exporter's labels say which pod holds each GPU")
         else:
             yield failed(str(socket), detail or f"{socket} is not there", _KUBELET_FIX)

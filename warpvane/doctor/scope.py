@@ -12,6 +12,7 @@ class Part(StrEnum):
     DRIVER = "driver"
     KERNEL_LOG = "kernel-log"
     KUBELET = "kubelet"
+    PROMETHEUS = "prometheus"
     KUBERNETES = "kubernetes"
     SLURM = "slurm"
     KAFKA = "kafka"
@@ -42,6 +43,8 @@ _PARTS = {
         {Part.KERNEL_LOG, Part.KUBELET, Part.KUBERNETES, Part.CHANNELS},
     ),
 }
+_OF_A_NODE = {Part.DRIVER, Part.KERNEL_LOG, Part.KUBELET}
+_READERS = {Service.COLLECT, Service.WATCH}
 # A service may wait for longer, but nobody who runs doctor should have to.
 ANSWER_S = 10
 
@@ -62,6 +65,8 @@ class Scope:
         return _PARTS[service]
 
     def uses(self, part: Part) -> bool:
+        if part is Part.PROMETHEUS:
+            return not self.services or bool(self.services & _READERS)
         return not self.services or any(part in set.union(*self._parts_of(each)) for each in self.services)
 
     def needs(self, part: Part) -> bool:
@@ -70,11 +75,18 @@ class Scope:
             return True
         if part is Part.CHANNELS and self.send_test:
             return True
+        if self.leaves_to_prometheus(part):
+            return False
+        if part is Part.PROMETHEUS and self.settings.prometheus.url and self.services & _READERS:
+            return True
         return part in self.parts or any(part in self._parts_of(each)[0] for each in self.services)
+
+    def leaves_to_prometheus(self, part: Part) -> bool:
+        return part in _OF_A_NODE and bool(self.settings.prometheus.url) and part not in self.parts
 
     @property
     def is_for_a_node(self) -> bool:
-        return bool(self.services & {Service.COLLECT, Service.WATCH})
+        return bool(self.services & _READERS) and not self.settings.prometheus.url
 
     @property
     def in_pod(self) -> bool:

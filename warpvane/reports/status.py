@@ -1,5 +1,6 @@
 """What `status` prints: what the collectors can't see, what work waits, and how the channels fare."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console
@@ -7,6 +8,7 @@ from rich.console import Console
 from detectors.scheduling.wording import in_short
 from schemas.clock import MAX_TIME_MS, to_datetime
 from schemas.cluster import (
+    PAUSED_PROBLEMS,
     STALE_CLUSTER_MS,
     ClusterNode,
     FleetObject,
@@ -18,11 +20,19 @@ from schemas.cluster import (
 from schemas.incidents import Incident
 from schemas.node_names import reported_name
 from schemas.text import counted, duration, listed, qualified
+from schemas.usage import FleetUsage
 from sinks.alerts.health import ChannelHealth
+from warpvane.reports.missing_fields import Exported, MissingFields, exported
 from warpvane.reports.terminal import moment, say
 from warpvane.reports.waiting import Waiting
 
 _WAITING_SHOWN = 20
+# Any other problem keeps something from being seen.
+_LABELS = {"earlier_xid": "Xid", **dict.fromkeys(PAUSED_PROBLEMS, "Paused")}
+_LIMITS = {
+    "exporter": "read through an exporter, which lists no processes",
+    "no_kernel_log": "with no kernel log, so only a change of the exporter's last Xid code is seen",
+}
 
 
 def print_status(
@@ -53,7 +63,9 @@ def print_status(
         say(console, silence.summary, indent=2, label="Silent")
     for collector in collectors.values():
         for kind, detail in dict.fromkeys((problem.kind, problem.detail) for problem in collector.problems):
-            say(console, f"{collector.name}: {kind}: {detail}", indent=2, label="Blind")
+            say(console, f"{collector.name}: {kind}: {detail}", indent=2, label=_LABELS.get(kind, "Blind"))
+    for limit, count in Counter(limit for each in collectors.values() for limit in each.limits).items():
+        say(console, f"{counted(count, 'node')} {_LIMITS[limit]}", indent=2, label="Limit")
     for name in sorted(name for name in collectors if reported_name(name) != name):
         advice = "`nvidia-smi -L` or its boot id tells which it is; give it a name of its own with --node"
         say(
@@ -88,6 +100,28 @@ def _print_waiting(console: Console, waiting: Waiting) -> None:
         say(console, line, (f"; {work.cause}: {work.detail}", "bold"), said, indent=2, label="Waiting")
     if more := len(waiting.items[_WAITING_SHOWN:]):
         say(console, f"and {more:,} more, which --json lists", indent=2, label="Waiting")
+
+
+def reads_an_exporter(found: FleetObject) -> bool:
+    return isinstance(found, NodeCollector) and "exporter" in found.limits
+
+
+def exported_gpus(objects: Sequence[FleetObject], usage: FleetUsage | None) -> list[Exported]:
+    if usage is None:
+        return []
+    nodes = {each.name for each in objects if reads_an_exporter(each) and usage.metrics.get(each.name)}
+    return [
+        exported(gpu.model, usage.metrics[gpu.node], gpu.slices) for gpu in usage.gpus if gpu.node in nodes
+    ]
+
+
+def print_missing(console: Console, missing: MissingFields) -> None:
+    for sentence in missing.sentences():
+        say(console, sentence, indent=2, label="Fields")
+    if missing.lines:
+        say(console, "these lines to dcgm-exporter's counter file, and restart it:", indent=2, label="Add")
+        # With no margin, since the exporter takes an indented comment for a field.
+        console.print("\n".join(["", *missing.lines, ""]), soft_wrap=True)
 
 
 def print_channels(console: Console, channels: Sequence[ChannelHealth]) -> None:

@@ -196,6 +196,7 @@ class UsageTracker:
                 for gpu in node.gpus.values()
                 if gpu.slice_minutes
             },
+            nodes_by_metrics=_nodes_by_metrics(fleet),
         )
         return PackedUsage(now_ms, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(columns), level=1)))
 
@@ -234,6 +235,13 @@ class UsageTracker:
             msgspec.msgpack.encode((node.name, entries))
         )
         return packed
+
+
+def _nodes_by_metrics(fleet: Fleet) -> list[tuple[tuple[str, ...], list[str]]]:
+    found = defaultdict(list)
+    for name, node in fleet.nodes.items():
+        found[node.last_samples.metrics].append(name)
+    return list(found.items())
 
 
 def _fresh_for_ms(node: Node) -> float:

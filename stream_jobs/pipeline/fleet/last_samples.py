@@ -23,6 +23,7 @@ class LastSamples(Struct):
     processes: tuple[Process, ...] = ()
     slices: tuple[Slice, ...] = ()
     ports: Ports = field(default_factory=Ports)
+    metrics: tuple[str, ...] = ()
 
     def update(self, event: Samples, now_ms: int, time_ms: int) -> bool:
         """Returns whether the node's status has changed."""

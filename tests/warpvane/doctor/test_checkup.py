@@ -93,8 +93,12 @@ def test_an_exporter_needs_no_kubelet_unless_that_is_asked_for(node, monkeypatch
     with exporter(dcgm_row("GPU_UTIL", 90, modelName="NVIDIA A100")) as server:
         url = server.url.replace("//", "//user:hunter2@")
         found = doctor("--dcgm-url", url)
-        assert [statuses(found)[part] for part in NODE_PARTS] == [["ok"], ["ok"], ["skipped"]]
+        assert [statuses(found)[part] for part in NODE_PARTS] == [["ok", "warning"], ["ok"], ["skipped"]]
         assert "dcgm-exporter reads 1 NVIDIA A100" in said(found, "driver")
+        assert (
+            "DCGM_FI_DEV_GPU_TEMP, gauge, Read by hotspot and overheating and throttling."
+            in found[1]["lines"]
+        )
         server.status = 503
         found = doctor("driver", "kubelet", "--dcgm-url", url)
     assert statuses(found) == {"driver": ["failed"], "kubelet": ["failed"]}

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from schemas.clock import MINUTE_MS
-from schemas.cluster import ClusterState, Pod, QueuedWork, Watcher
+from schemas.cluster import ClusterState, Pod, Problem, QueuedWork, Watcher
 from schemas.events import Message, Record, Status, encode_message
 from sinks.database.connection import Database
 from tests.support import queues
@@ -92,3 +92,18 @@ def test_analyze_says_that_a_file_of_cluster_state_has_no_samples(write):
     ((time_ms, message),) = stated(0, pod("alone", "alone"))
     file = write(f'{{"time_ms":{time_ms},"message":{encode_message(message).decode()}}}\n', "cluster.jsonl")
     assert run("analyze", file).stdout.startswith("Read no GPU samples, over")
+
+
+@pytest.mark.parametrize("limits", [("exporter", "no_kernel_log"), ()])
+def test_an_exporters_missing_fields_are_named_and_its_limits_are_no_blindness(limits):
+    scenario = Scenario(3)
+    log = list(records(scenario))
+    earlier = Problem("earlier_xid", "GPU 0 had Xid 13 before we came")
+    log.append(Record(log[-1].time_ms, Message(1, "other", 1, 0, Status(scenario.node, (earlier,), limits))))
+    shown = status(log)
+    assert "Blind" not in shown
+    line = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL, counter, Read by memory_errors."
+    signs = line in shown.splitlines(), "memory_errors is off" in shown, "1 node with no kernel log" in shown
+    assert set(signs) == {bool(limits)}
+    assert "GPU_UTIL" not in shown
+    assert (line in str(run_json("status")["missing_fields"])) == bool(limits)
