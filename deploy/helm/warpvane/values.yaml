@@ -21,8 +21,21 @@ image:
 settings: ""
 logFormat: json
 
+# With a url, one unprivileged pod watches every GPU that this Prometheus scrapes, and there is no Kafka. It takes
+# `watch` below, the existingSecret of `notifier`, `watcher.enabled`, and of `dashboard` all but the pod's values.
+prometheus:
+  # As in http://prometheus-operated.monitoring:9090. `match`, `tenant` and the rest of [prometheus] go in `settings`.
+  url: ""
+  # With the key ca.crt. With none, public authorities are trusted.
+  caSecret: ""
+  # none      no Secret
+  # basic     a Secret with the keys username and password
+  # bearer    with the key token
+  login: none
+  existingSecret: ""
+
 kafka:
-  # Required, as in kafka-1:9093,kafka-2:9093.
+  # Required without prometheus.url, as in kafka-1:9093,kafka-2:9093.
   bootstrapServers: ""
   tls: false
   # With the key ca.crt. With none, public authorities are trusted.
@@ -36,7 +49,8 @@ kafka:
   existingSecret: ""
 
 database:
-  # Required unless collectorsOnly. Its key holds postgresql://user:password@host/name.
+  # Its key holds postgresql://user:password@host/name. Required, except under collectorsOnly, and under
+  # prometheus.url, which otherwise keeps SQLite in watch.storage.
   existingSecret: ""
   key: url
   # With the key ca.crt, as for a cloud's Postgres. It turns TLS on, with the server's certificate and name
@@ -45,6 +59,19 @@ database:
 
 # Each part below also takes `env`, a map of names to text, and `podAnnotations`, `podLabels`, `nodeSelector`,
 # `affinity`, `tolerations` and `priorityClassName`.
+
+# The one pod of prometheus.url.
+watch:
+  # SQLite needs a disk, not NFS. The claim outlives the release.
+  storage:
+    size: 20Gi
+    # The cluster's default if empty.
+    className: ""
+    existingClaim: ""
+  # For up to 5,000 GPUs.
+  resources:
+    requests: {cpu: 250m, memory: 768Mi}
+    limits: {memory: 2Gi}
 
 collector:
   enabled: true
@@ -84,7 +111,7 @@ watcher:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {memory: 1Gi}
 
-# Runs before each install and upgrade.
+# Runs on Postgres before each install and upgrade.
 migration:
   enabled: true
   # The login of the tables' owner, if that is not the one in database.existingSecret. It has the same key.
@@ -167,6 +194,8 @@ networkPolicy:
     dns: [{ports: [{port: 53, protocol: UDP}, {port: 53}]}]
     # With none, the ports in kafka.bootstrapServers.
     kafka: []
+    # With none, the port in prometheus.url, and 9090, 8080, 8428 and 10902 for the pods behind a Service.
+    prometheus: []
     database: [{ports: [{port: 5432}, {port: 6432}]}]
     kubernetes: [{ports: [{port: 443}, {port: 6443}, {port: 8443}]}]
     channels: [{ports: [{port: 443}, {port: 9093}]}]

@@ -1,6 +1,7 @@
 {{/* What values.schema.json can't put in plain words. All mistakes are named at once. */}}
 {{- define "warpvane.check" -}}
 {{- $parts := include "warpvane.parts" . | fromYaml }}
+{{- $dashboard := include "warpvane.dashboardPart" . }}
 {{- $mistakes := list }}
 {{- with .Values }}
 {{- $policies := .networkPolicy }}
@@ -9,8 +10,16 @@
     (not .cluster)
   "set image.repository to where you pushed the image that the Dockerfile builds"
     (not .image.repository)
-  "set kafka.bootstrapServers, as in kafka-1:9093,kafka-2:9093"
-    (not .kafka.bootstrapServers)
+  "set prometheus.url for one pod, or else kafka.bootstrapServers, as in kafka-1:9093,kafka-2:9093"
+    (not (or .prometheus.url .kafka.bootstrapServers))
+  "prometheus.url runs one pod, which can't go with kafka.bootstrapServers, collectorsOnly, actions, reclaim or the extender"
+    (and .prometheus.url (or .kafka.bootstrapServers .collectorsOnly .actions.enabled .reclaim.enabled .extender.enabled))
+  "prometheus.url must be like http://prometheus.monitoring:9090, with any login in prometheus.existingSecret"
+    (not (regexMatch "^(https?://[^@?#\\s]+)?$" .prometheus.url))
+  "prometheus.login and prometheus.existingSecret need each other"
+    (eq (eq .prometheus.login "none") (not (empty .prometheus.existingSecret)))
+  "take [prometheus] out of settings, or each collector would read the whole fleet from it"
+    (and $parts.collector (regexMatch "(?m)^\\s*(\\[prometheus\\]|prometheus\\.url)" .settings))
   "kafka.caSecret and kafka.login=mTLS need kafka.tls=true"
     (and (not .kafka.tls) (or .kafka.caSecret (eq .kafka.login "mTLS")))
   "collector.mode=dcgm needs collector.dcgmUrl, which must lead to the exporter of the pod's own node"
@@ -18,9 +27,9 @@
   "collector.dcgmUrl needs collector.mode=dcgm"
     (and .collector.dcgmUrl (ne .collector.mode "dcgm"))
   "set dashboard.existingSecret to a Secret with the key operator-token, or put web.proxy in settings"
-    (and $parts.dashboard (not .dashboard.existingSecret) (not (contains "web.proxy" .settings)))
+    (and $dashboard (not .dashboard.existingSecret) (not (contains "web.proxy" .settings)))
   "dashboard.ingress needs networkPolicy.from.dashboard, or its controller can't connect"
-    (and $parts.dashboard .dashboard.ingress.host $policies.enabled (not $policies.from.dashboard))
+    (and $dashboard .dashboard.ingress.host $policies.enabled (not $policies.from.dashboard))
   "reclaim.cordon needs reclaim.enabled"
     (and .reclaim.cordon (not .reclaim.enabled))
   "the extender has no login, so it needs networkPolicy.enabled and the scheduler in networkPolicy.from.extender"

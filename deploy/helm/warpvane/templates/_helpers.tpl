@@ -40,3 +40,16 @@ name = {{ .Values.cluster | quote }}
 in_cluster = true
 {{- end }}
 {{- end -}}
+
+{{/* The names by which the dashboard is reached. */}}
+{{- define "warpvane.hosts" -}}
+{{- $service := printf "%s-dashboard" (include "warpvane.name" .) }}
+{{- $qualified := printf "%s.%s" $service .Release.Namespace }}
+{{- $hosts := list $service $qualified (printf "%s.svc" $qualified) (printf "%s.svc.cluster.local" $qualified) .Values.dashboard.ingress.host }}
+{{- concat $hosts .Values.dashboard.allowedHosts | compact | join "," -}}
+{{- end -}}
+
+{{/* The part that serves the dashboard, if one does. */}}
+{{- define "warpvane.dashboardPart" -}}
+{{- if and .Values.dashboard.enabled (not .Values.collectorsOnly) }}{{ ternary "dashboard" "watch" (empty .Values.prometheus.url) }}{{ end -}}
+{{- end -}}

@@ -1,10 +1,21 @@
 {{/*
 Every part that is on, as YAML. `uses` is all that it may reach, and decides its secrets and its NetworkPolicy.
-Only a part with an `account` gets a Kubernetes token.
+Only a part with an `account` gets a Kubernetes token. `secretsOf` names the values whose existingSecret it gets.
 */}}
 {{- define "warpvane.parts" -}}
 {{- $name := include "warpvane.name" . }}
 {{- with .Values }}
+
+{{- if and .migration.enabled (not .collectorsOnly) (or .database.existingSecret (not .prometheus.url)) }}
+migration:
+  args: [migrate{{ range .migration.readers }}, {{ printf "--reader=%s" . | quote }}{{ end }}]
+  uses: [database]
+{{- end }}
+
+{{- if .prometheus.url }}
+watch:
+  {{- include "warpvane.watch" $ | nindent 2 }}
+{{- else }}
 
 {{- if .collector.enabled }}
 collector:
@@ -29,12 +40,6 @@ watcher:
 {{- end }}
 
 {{- if not .collectorsOnly }}
-{{- if .migration.enabled }}
-migration:
-  args: [migrate{{ range .migration.readers }}, {{ printf "--reader=%s" . | quote }}{{ end }}]
-  uses: [database]
-{{- end }}
-
 worker:
   args: [process]
   port: 9471
@@ -44,34 +49,23 @@ notifier:
   args: [notify]
   port: 9471
   uses: [kafka, database, channels]
-  secretFolder: channels
-  secretKeys:
-    slack-webhook-url: WARPVANE_NOTIFY_SLACK_WEBHOOK_URL
-    webhook-url: WARPVANE_NOTIFY_WEBHOOK_URL
-    webhook-secret: WARPVANE_NOTIFY_WEBHOOK_SECRET
-    heartbeat-url: WARPVANE_NOTIFY_HEARTBEAT_URL
+  secretsOf: [notifier]
 
 {{- if .dashboard.enabled }}
-{{- $service := printf "%s-dashboard" $name }}
-{{- $qualified := printf "%s.%s" $service $.Release.Namespace }}
-{{- $hosts := list $service $qualified (printf "%s.svc" $qualified) (printf "%s.svc.cluster.local" $qualified) .dashboard.ingress.host }}
 dashboard:
   args: [serve]
   port: 8470
   serves: true
   # Other clusters' kubeconfigs can turn actions on too.
   uses: [database{{ if or .actions.enabled (contains "actions.clusters" .settings) }}, kubernetes{{ end }}]
-  secretFolder: tokens
-  secretKeys:
-    operator-token: WARPVANE_WEB_OPERATOR_TOKEN
-    viewer-token: WARPVANE_WEB_VIEWER_TOKEN
+  secretsOf: [dashboard]
   {{- if .actions.enabled }}
   account: {{ $name }}-actions
   {{- end }}
   env:
     WARPVANE_WEB_HOST: {value: 0.0.0.0}
     WARPVANE_WEB_PORT: {value: "8470"}
-    WARPVANE_WEB_ALLOWED_HOSTS: {value: {{ concat $hosts .dashboard.allowedHosts | compact | join "," | quote }}}
+    WARPVANE_WEB_ALLOWED_HOSTS: {value: {{ include "warpvane.hosts" $ | quote }}}
     {{- if .actions.enabled }}
     WARPVANE_ACTIONS_ENABLED: {value: "true"}
     {{- end }}
@@ -99,6 +93,62 @@ extender:
     WARPVANE_EXTENDER_LISTEN: {value: "0.0.0.0:9480"}
 {{- end }}
 
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* The one pod. Its settings are variables, not flags, so that `kubectl exec` finds them for `doctor` and `status`. */}}
+{{- define "warpvane.watch" -}}
+{{- $name := include "warpvane.name" . }}
+{{- with .Values -}}
+# With a port, a dashboard that can't start is an error.
+args: [watch, {{ ternary "--port=8470" "--no-dashboard" .dashboard.enabled }}{{ if .watcher.enabled }}, --kubernetes{{ end }}]
+port: 9471
+alsoServes: {{ ternary 8470 0 .dashboard.enabled }}
+uses:
+  - prometheus
+  - channels
+  {{- if .database.existingSecret }}
+  - database
+  {{- end }}
+  {{- if or .watcher.enabled (contains "actions.clusters" .settings) }}
+  - kubernetes
+  {{- end }}
+secretsOf: [notifier{{ if .dashboard.enabled }}, dashboard{{ end }}]
+{{- if .watcher.enabled }}
+account: {{ $name }}-collect-cluster
+{{- end }}
+# It answers no probe while it migrates its database.
+startS: 1800
+env:
+  WARPVANE_PROMETHEUS_URL: {value: {{ quote .prometheus.url }}}
+  {{- if .prometheus.caSecret }}
+  WARPVANE_PROMETHEUS_CA_FILE: {value: /etc/warpvane/prometheus-ca/ca.crt}
+  {{- end }}
+  {{- if eq .prometheus.login "basic" }}
+  WARPVANE_PROMETHEUS_USER: {valueFrom: {secretKeyRef: {name: {{ quote .prometheus.existingSecret }}, key: username}}}
+  WARPVANE_PROMETHEUS_PASSWORD_FILE: {value: /etc/warpvane/prometheus-login/password}
+  {{- else if eq .prometheus.login "bearer" }}
+  WARPVANE_PROMETHEUS_TOKEN_FILE: {value: /etc/warpvane/prometheus-login/token}
+  {{- end }}
+  {{- if not .database.existingSecret }}
+  WARPVANE_DATABASE_URL: {value: "sqlite:////var/lib/warpvane/warpvane.db"}
+  {{- end }}
+  {{- if .dashboard.enabled }}
+  WARPVANE_WEB_HOST: {value: 0.0.0.0}
+  # With no Ingress, alerts link to the first of these, which `kubectl port-forward` opens.
+  WARPVANE_WEB_ALLOWED_HOSTS: {value: {{ include "warpvane.hosts" $ | printf "localhost,%s" | quote }}}
+  {{- end }}
+volumes:
+  {{- if not .database.existingSecret }}
+  data:
+    at: /var/lib/warpvane
+    writable: true
+    source: {persistentVolumeClaim: {claimName: {{ .watch.storage.existingClaim | default (printf "%s-watch" $name) | quote }}}}
+  {{- end }}
+  {{- with .prometheus.existingSecret }}
+  prometheus-login: {at: /etc/warpvane/prometheus-login, source: {secret: {secretName: {{ quote . }}, defaultMode: 0440}}}
+  {{- end }}
 {{- end }}
 {{- end -}}
 

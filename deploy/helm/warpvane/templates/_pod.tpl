@@ -6,11 +6,18 @@
 {{- $login := $kafka.login | default "none" }}
 {{- $loginSecret := $own.kafkaSecret | default $kafka.existingSecret }}
 {{- $databaseCa := and (has "database" .uses) $values.database.caSecret }}
+{{- $prometheusCa := and (has "prometheus" .uses) $values.prometheus.caSecret }}
+{{- $secrets := dict }}
+{{- range .secretsOf }}
+{{- if (index $values .).existingSecret }}
+{{- $_ := set $secrets (ternary "channels" "tokens" (eq . "notifier")) (index $values .).existingSecret }}
+{{- end }}
+{{- end }}
 env:
   WARPVANE_CONFIG: {value: /etc/warpvane/settings/warpvane.toml}
   WARPVANE_SERVICE_LOG_FORMAT: {value: {{ $values.logFormat }}}
   WARPVANE_COLLECT_CLUSTER: {value: {{ $values.cluster | quote }}}
-  {{- if and (eq .name "notifier") $values.dashboard.enabled (regexMatch "^[^*]+$" $values.dashboard.ingress.host) }}
+  {{- if and (has "channels" .uses) $values.dashboard.enabled (regexMatch "^[^*]+$" $values.dashboard.ingress.host) }}
   WARPVANE_WEB_URL: {value: {{ printf "https://%s" $values.dashboard.ingress.host | quote }}}
   {{- end }}
   {{- if and .port (not .serves) }}
@@ -49,9 +56,9 @@ env:
   WARPVANE_KAFKA_PASSWORD_FILE: {value: /etc/warpvane/kafka-login/password}
   {{- end }}
 
-  {{- if $own.existingSecret }}
-  {{- range $key, $variable := .secretKeys }}
-  {{ $variable }}: {valueFrom: {secretKeyRef: {name: {{ quote $own.existingSecret }}, key: {{ $key }}, optional: true}}}
+  {{- range $folder, $secret := $secrets }}
+  {{- range $key, $variable := index (include "warpvane.secretKeys" $ | fromYaml) $folder }}
+  {{ $variable }}: {valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ $key }}, optional: true}}}
   {{- end }}
   {{- end }}
 volumes:
@@ -59,7 +66,7 @@ volumes:
   settings:
     at: /etc/warpvane/settings
     source: {configMap: {name: {{ include "warpvane.name" .root }}-{{ ternary "migration" "settings" (eq .name "migration") }}}}
-  {{- range $volume, $secret := dict "kafka-ca" $kafka.caSecret "database-ca" $databaseCa }}
+  {{- range $volume, $secret := dict "kafka-ca" $kafka.caSecret "database-ca" $databaseCa "prometheus-ca" $prometheusCa }}
   {{- with $secret }}
   # That key alone, as such a Secret may also hold the authority's own.
   {{ $volume }}: {at: /etc/warpvane/{{ $volume }}, source: {secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}}
@@ -68,9 +75,21 @@ volumes:
   {{- if ne $login "none" }}
   kafka-login: {at: /etc/warpvane/kafka-login, source: {secret: {secretName: {{ quote $loginSecret }}, defaultMode: 0440}}}
   {{- end }}
-  {{- if $own.existingSecret }}
-  {{ .secretFolder }}: {at: /etc/warpvane/{{ .secretFolder }}, source: {secret: {secretName: {{ quote $own.existingSecret }}, defaultMode: 0440}}}
+  {{- range $folder, $secret := $secrets }}
+  {{ $folder }}: {at: /etc/warpvane/{{ $folder }}, source: {secret: {secretName: {{ quote $secret }}, defaultMode: 0440}}}
   {{- end }}
+{{- end -}}
+
+{{/* By the folder in which each Secret is mounted, the keys that also set a variable. */}}
+{{- define "warpvane.secretKeys" -}}
+channels:
+  slack-webhook-url: WARPVANE_NOTIFY_SLACK_WEBHOOK_URL
+  webhook-url: WARPVANE_NOTIFY_WEBHOOK_URL
+  webhook-secret: WARPVANE_NOTIFY_WEBHOOK_SECRET
+  heartbeat-url: WARPVANE_NOTIFY_HEARTBEAT_URL
+tokens:
+  operator-token: WARPVANE_WEB_OPERATOR_TOKEN
+  viewer-token: WARPVANE_WEB_VIEWER_TOKEN
 {{- end -}}
 
 {{- define "warpvane.pod" -}}
@@ -151,9 +170,9 @@ spec:
       resources: {{ toJson $own.resources }}
       # `kubectl describe` then shows the line that names the cause.
       terminationMessagePolicy: FallbackToLogsOnError
-      {{- with .port }}
-      ports: [{name: {{ $port }}, containerPort: {{ . }}}]
-      startupProbe: {httpGet: {path: /healthz, port: {{ $port }}}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
+      {{- if .port }}
+      ports: [{name: {{ $port }}, containerPort: {{ .port }}}{{ with .alsoServes }}, {name: http, containerPort: {{ . }}}{{ end }}]
+      startupProbe: {httpGet: {path: /healthz, port: {{ $port }}}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: {{ div (.startS | default 180) 2 }}}
       livenessProbe: {httpGet: {path: /healthz, port: {{ $port }}}, periodSeconds: 30, timeoutSeconds: 10}
       readinessProbe: {httpGet: {path: /readyz, port: {{ $port }}}, periodSeconds: 10, timeoutSeconds: 10}
       {{- end }}

@@ -8,6 +8,16 @@
 {{- end }}
 {{- $_ := set $to "kafka" (list (dict "ports" (uniq $ports))) }}
 {{- end }}
+{{- if not $to.prometheus }}
+{{- $url := .Values.prometheus.url }}
+{{- $named := regexFind "^https?://[^/]*" $url | regexFind ":[0-9]+$" | trimPrefix ":" | default (ternary "443" "80" (hasPrefix "https" $url)) }}
+{{- $ports := list }}
+{{- /* A policy sees the pod's port, not its Service's. These are Prometheus's, Mimir's, VictoriaMetrics's and Thanos's. */}}
+{{- range list (atoi $named) 9090 8080 8428 10902 }}
+{{- $ports = append $ports (dict "port" .) }}
+{{- end }}
+{{- $_ := set $to "prometheus" (list (dict "ports" (uniq $ports))) }}
+{{- end }}
 {{- range $name, $part := include "warpvane.parts" . | fromYaml }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -19,9 +29,15 @@ spec:
     matchLabels:
       {{- include "warpvane.selector" (dict "root" $ "name" $name) | nindent 6 }}
   policyTypes: [Ingress, Egress]
+  {{- $ingress := list }}
+  {{- range $peers, $port := dict "dashboard" $part.alsoServes (ternary $name "metrics" (hasKey $part "serves")) $part.port }}
   {{- /* A rule with no peers would let everyone in. */}}
-  {{- with and $part.port (index $from (ternary $name "metrics" (hasKey $part "serves"))) }}
-  ingress: [{from: {{ toJson . }}, ports: [{port: {{ $part.port }}}]}]
+  {{- with and $port (index $from $peers) }}
+  {{- $ingress = append $ingress (dict "from" . "ports" (list (dict "port" $port))) }}
+  {{- end }}
+  {{- end }}
+  {{- with $ingress }}
+  ingress: {{ toJson . }}
   {{- end }}
   egress:
     {{- range prepend $part.uses "dns" }}

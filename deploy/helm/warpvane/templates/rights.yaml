@@ -2,7 +2,7 @@
 {{- $prefix := printf "%s-" (include "warpvane.name" .) }}
 {{- $namespace := .Release.Namespace }}
 {{- $wanted := dict
-  "collect" (and .Values.collector.enabled (eq .Values.collector.mode "nvml"))
+  "collect" (dig "collector" "account" "" (include "warpvane.parts" . | fromYaml))
   "collect-cluster" .Values.watcher.enabled
   "reclaim" .Values.reclaim.enabled
   "cordon" .Values.reclaim.cordon

@@ -1,18 +1,19 @@
 {{- $parts := include "warpvane.parts" . | fromYaml }}
+{{- $dashboard := include "warpvane.dashboardPart" . }}
 {{- range $name, $part := $parts }}
-{{- if $part.serves }}
+{{- if or $part.serves $part.alsoServes }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "warpvane.metadata" (dict "root" $ "name" $name) | nindent 2 }}
+  {{- include "warpvane.metadata" (dict "root" $ "name" (ternary "dashboard" $name (eq $name $dashboard))) | nindent 2 }}
 spec:
   selector:
     {{- include "warpvane.selector" (dict "root" $ "name" $name) | nindent 4 }}
-  ports: [{name: http, port: {{ $part.port }}, targetPort: http}]
+  ports: [{name: http, port: {{ $part.alsoServes | default $part.port }}, targetPort: http}]
 {{- end }}
 {{- end }}
-{{- if and $parts.dashboard .Values.dashboard.ingress.host }}
+{{- if and $dashboard .Values.dashboard.ingress.host }}
 {{- with .Values.dashboard.ingress }}
 ---
 apiVersion: networking.k8s.io/v1
