@@ -1,11 +1,11 @@
 """What a collector of an exporter reports, with no privileges."""
 
 import asyncio
+import json
 import os
 from contextlib import closing
 from types import SimpleNamespace
 
-import pytest
 from msgspec.structs import replace
 
 from collectors import limits
@@ -14,6 +14,7 @@ from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
 from schemas.cluster import Problem
 from tests.support.node import dcgm_row, exporter
+from tests.support.promql import DEPLOYED, promtool
 from warpvane.services.monitoring.collectors import AgentProbe
 from warpvane.settings.all import load_settings
 
@@ -33,14 +34,32 @@ def problems_in_metrics(settings):
     return metrics["node_problems"]
 
 
-@pytest.mark.parametrize(("is_named", "expected"), [(False, {}), (True, {("kernel_log_unreadable",): 1})])
-def test_the_kernel_log_is_missed_only_where_one_was_named(node, monkeypatch, is_named, expected):
+def test_collector_blind_fires_only_where_a_kernel_log_was_named(node, monkeypatch, tmp_path):
     node.kernel_log.unlink()
     settings = load_settings(None, os.environ, {}).collect
-    if not is_named:
-        monkeypatch.setattr(limits, "DEFAULTS", settings)
     with exporter(dcgm_row("GPU_UTIL", 90)) as server:
-        assert problems_in_metrics(replace(settings, dcgm_url=server.url)) == expected
+        problems = {"named": problems_in_metrics(replace(settings, dcgm_url=server.url))}
+        monkeypatch.setattr(limits, "DEFAULTS", settings)
+        problems["default"] = problems_in_metrics(replace(settings, dcgm_url=server.url))
+    assert problems == {"named": {("kernel_log_unreadable",): 1}, "default": {}}
+    test = {
+        "interval": "1m",
+        "input_series": [
+            {"series": f'warpvane_node_problems{{instance="{name}",kind="{kind}"}}', "values": f"{count}x40"}
+            for name, own in problems.items()
+            for (kind,), count in own.items()
+        ],
+        "promql_expr_test": [
+            {
+                "expr": 'sum by(instance)(ALERTS{alertname="WarpvaneCollectorBlind",alertstate="firing"})',
+                "eval_time": "35m",
+                "exp_samples": [{"labels": '{instance="named"}', "value": 1}],
+            }
+        ],
+    }
+    file = tmp_path / "rules.test.yaml"
+    file.write_text(json.dumps({"rule_files": [str(DEPLOYED / "prometheus-rules.yaml")], "tests": [test]}))
+    promtool("test", "rules", file)
 
 
 def test_a_log_that_is_lost_a_kubelet_that_fails_and_anything_under_nvml_are_faults(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import time
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -129,3 +130,21 @@ def one_series_a_column(some):
         for time_ms in times_ms
     ]
     return _csv([["Time", *(series.title for series in some)], *rows])
+
+
+def around_now(cluster, model, every_s, days, **labels):
+    """Two GPUs' series. They go on into the future, so that they are fresh however long the tests take."""
+    fields = {"GPU_UTIL": 90, "POWER_USAGE": 300, "GPU_TEMP": 60, "FB_USED": 900, "FB_FREE": 100}
+    now_s = int(time.time())
+    times_s = [*range(now_s - days * 86_400, now_s - 3600, 1800), *range(now_s - 900, now_s + 900, every_s)]
+    up = Series("up", target_labels(f"{cluster}-1") | {"cluster": cluster}, {s * 1000: 1 for s in times_s})
+    found = scraped(
+        Series(
+            f"DCGM_FI_DEV_{field}",
+            gpu_labels(f"{cluster}-1", gpu, model) | {"cluster": cluster} | labels,
+            {at_s * 1000: value for at_s in times_s},
+        )
+        for gpu in range(2)
+        for field, value in fields.items()
+    )
+    return [up, *found]

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from schemas.errors import UserError
 from schemas.text import counted
-from warpvane.cli.shared import prometheus
 from warpvane.cli.shared.collectors import Cluster, DcgmUrl, KernelLog, Node, collect_flags
 from warpvane.cli.shared.options import (
     WATCH_FILE,
@@ -27,6 +26,17 @@ from warpvane.cli.shared.options import (
     WebhookOption,
     print_json,
     settings_from,
+)
+from warpvane.cli.shared.prometheus_options import (
+    CaFile,
+    LiveUrl,
+    Match,
+    PasswordFile,
+    Tenant,
+    TokenFile,
+    User,
+    check_flags,
+    prometheus_flags,
 )
 from warpvane.doctor.checkup import examine
 from warpvane.doctor.findings import Finding
@@ -59,15 +69,13 @@ def doctor(
     node: Node = None,
     dcgm_url: DcgmUrl = None,
     kernel_log: KernelLog = None,
-    prometheus_url: Annotated[
-        str | None, typer.Option("--prometheus", metavar="URL", help="Check this as the source of readings.")
-    ] = None,
-    match: prometheus.Match = None,
-    token_file: prometheus.TokenFile = None,
-    user: prometheus.User = None,
-    password_file: prometheus.PasswordFile = None,
-    tenant: prometheus.Tenant = None,
-    ca_file: prometheus.CaFile = None,
+    prometheus: LiveUrl = None,
+    match: Match = None,
+    token_file: TokenFile = None,
+    user: User = None,
+    password_file: PasswordFile = None,
+    tenant: Tenant = None,
+    ca_file: CaFile = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
     slurm: SlurmOption = False,
@@ -94,15 +102,20 @@ def doctor(
         ("kubernetes", "kubeconfig"): kubeconfig,
         ("kubernetes", "context"): context,
         ("slurm", "enabled"): slurm or None,
-        ("prometheus", "url"): prometheus_url,
-        ("prometheus", "match"): match or None,
-        ("prometheus", "token_file"): token_file,
-        ("prometheus", "user"): user,
-        ("prometheus", "password_file"): password_file,
-        ("prometheus", "tenant"): tenant,
-        ("prometheus", "ca_file"): ca_file,
     }
+    login: dict[str, object] = {
+        "match": match,
+        "token_file": token_file,
+        "user": user,
+        "password_file": password_file,
+        "tenant": tenant,
+        "ca_file": ca_file,
+    }
+    flags |= prometheus_flags(url=prometheus, **login)
     settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack, more=flags)
+    # A node's parts are checked beside Prometheus only if they are named.
+    for_node: dict[str, object] = {} if parts else {"dcgm_url": dcgm_url, "kernel_log": kernel_log}
+    check_flags(settings.prometheus, login, for_node)
     if not settings.database.url and services == [Service.WATCH]:
         settings = replace(settings, database=replace(settings.database, url=f"sqlite:///{WATCH_FILE}"))
     if not timeout >= 1:

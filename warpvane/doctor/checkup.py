@@ -104,9 +104,11 @@ def _kubernetes(scope: Scope, node: Node) -> list[Check]:
     settings, services = scope.settings, scope.services
     if services:
         acts = Service.SERVE in services and settings.actions.enabled
-        has_accounts = acts or bool(services & {Service.COLLECT_CLUSTER, Service.RECLAIM})
+        has_accounts = acts or scope.runs_the_watcher or Service.RECLAIM in services
         checks: list[Check] = [node.check_operator] * scope.is_for_a_node
         if not (checks or has_accounts):
+            if Service.SERVE not in services:
+                return _skip(Part.KUBERNETES, "there is no account for the Kubernetes watcher")
             return _skip(Part.KUBERNETES, "actions are off", "set actions.enabled")
     elif scope.in_pod and settings.collect.node and not scope.has_kubeconfig:
         return [node.check_operator]

@@ -15,6 +15,8 @@ _COLLECT = "run `warpvane collect` on the nodes, without --dcgm-url"
 
 def check_fields(scope: Scope, cluster: str, gpus: Iterable[Exported], where: str = "") -> Iterator[Finding]:
     missing, check = find_missing(cluster, gpus, scope.settings.detection), f"fields{where}"
+    if not missing.gpus:
+        return
     if not missing.gaps:
         yield ok(check, f"the exporter{where} gives all that the detectors can read of these GPUs")
     elif missing.is_for_any_exporter:

@@ -75,7 +75,7 @@ def _noting_failure(found: list[Finding], check: str, where: str) -> Iterator[No
 def check_accounts(scope: Scope, as_collector: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     settings, found = scope.settings, list[Finding]()
     if scope.services:
-        has_own = bool(scope.services & {Service.COLLECT_CLUSTER, Service.RECLAIM})
+        has_own = scope.runs_the_watcher or Service.RECLAIM in scope.services
     else:
         is_asked = scope.needs(Part.KUBERNETES) and not settings.actions.enabled
         has_own = scope.has_kubeconfig or scope.has_pods_token or is_asked
@@ -102,7 +102,7 @@ def check_accounts(scope: Scope, as_collector: Callable[[], Iterator[Finding]]) 
 def _own_rights(scope: Scope, login: _Login, is_the_pods: bool) -> Iterator[Finding]:
     reclaim = scope.settings.reclaim
     if scope.services:
-        reclaims, watches = Service.RECLAIM in scope.services, Service.COLLECT_CLUSTER in scope.services
+        reclaims, watches = Service.RECLAIM in scope.services, scope.runs_the_watcher
     elif is_the_pods:
         watches = login.name.endswith(Service.COLLECT_CLUSTER) or login.may(WATCHER.telling)
         reclaims = login.name == reclaim.account or (not watches and login.may(RECLAIM.telling))

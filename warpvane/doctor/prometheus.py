@@ -26,7 +26,7 @@ _RECENT_MS = 15 * MINUTE_MS
 # Past this, a pending period has too few samples to tell a fault from a pause.
 _SLOWEST_MS = MINUTE_MS
 _UNREACHED = "check the URL and the login, and any firewall or NetworkPolicy on the way"
-_NO_SERIES = "have it scrape dcgm-exporter, and see on its Targets page that those scrapes succeed"
+_NO_SERIES = "have it scrape the GPUs' exporter, and see on its Targets page that those scrapes succeed"
 _NO_OWNERS = "install kube-state-metrics and have it scraped, or run the Kubernetes watcher"
 
 
@@ -55,7 +55,7 @@ class _Visit:
         selectors = (f"{name}{{{self._match}}}" for name in names)
         if not (selector := next((each for each in selectors if self._has(each, now_ms, _RECENT_MS)), None)):
             narrowed = " that --match allows" * bool(names and self._match)
-            detail = f"it has no dcgm-exporter series{narrowed} from the last {duration(_RECENT_MS / 1000)}"
+            detail = f"it has no GPU series{narrowed} from the last {duration(_RECENT_MS / 1000)}"
             yield failed("series", detail, "correct --match" if narrowed else _NO_SERIES)
             return
         interval_ms = self._interval_ms(selector)
@@ -160,14 +160,14 @@ def _scrapes(interval_ms: int | None) -> Finding:
     detail = f"the exporter is scraped every {interval_ms / 1000:g} s"
     if interval_ms <= _SLOWEST_MS:
         return ok("interval", detail)
-    fix = f"scrape it every {USUAL_INTERVAL_MS // 1000} s, which is how often it reads the GPUs"
+    fix = f"scrape it every {USUAL_INTERVAL_MS // 1000} s"
     return warning("interval", f"{detail}, so faults are found late, and short ones not at all", fix)
 
 
 def _owners(pods: int, has_owners: bool) -> Finding:
     check = "kube-state-metrics"
     if not pods:
-        fix = "under Kubernetes, set DCGM_EXPORTER_KUBERNETES=true for the exporter"
+        fix = "under Kubernetes, turn on the exporter's pod labels"
         return skipped(
             check, "no series names a pod that holds a GPU, so kube-state-metrics is not needed", fix
         )

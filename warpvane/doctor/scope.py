@@ -89,6 +89,13 @@ class Scope:
         return bool(self.services & _READERS) and not self.settings.prometheus.url
 
     @property
+    def runs_the_watcher(self) -> bool:
+        """`watch --prometheus` is taken to do so wherever it has been given an account."""
+        has_account = self.has_pods_token or self.has_kubeconfig or Part.KUBERNETES in self.parts
+        in_watch = Service.WATCH in self.services and bool(self.settings.prometheus.url) and has_account
+        return in_watch or Service.COLLECT_CLUSTER in self.services
+
+    @property
     def in_pod(self) -> bool:
         return "KUBERNETES_SERVICE_HOST" in os.environ
 

@@ -40,6 +40,7 @@ class Gap(Struct, frozen=True):
 
 
 class MissingFields(Struct, frozen=True):
+    # Those that dcgm-exporter gives readings of.
     gpus: int
     gaps: tuple[Gap, ...]
     # For the exporter's counter file.
@@ -61,7 +62,8 @@ class MissingFields(Struct, frozen=True):
 
 
 def find_missing(cluster: str, gpus: Iterable[Exported], settings: DetectionSettings) -> MissingFields:
-    counts = Counter(gpus)
+    # Only dcgm-exporter has a counter file, and a GPU with no readings has another trouble.
+    counts = Counter(gpu for gpu in gpus if gpu.metrics and vendor_of(gpu.model) is NVIDIA)
     affected: Counter[tuple[bool, str]] = Counter()
     missed: dict[tuple[bool, str], set[str]] = defaultdict(set)
     users: dict[str, set[str]] = defaultdict(set)
@@ -84,9 +86,6 @@ def _fields(metrics: Collection[str]) -> tuple[str, ...]:
 
 
 def _gaps(cluster: str, gpu: Exported, settings: DetectionSettings) -> Iterator[tuple[str, bool, set[str]]]:
-    # Only dcgm-exporter has a counter file, and a GPU with no readings has another trouble.
-    if vendor_of(gpu.model) is not NVIDIA or not gpu.metrics:
-        return
     rules = [rule for rule in settings.rules if may_apply_in(cluster, rule, gpu.model)]
     off = lacking(gpu.metrics, rules)
     for kind, detector in BY_KIND.items():

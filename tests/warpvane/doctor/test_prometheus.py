@@ -1,39 +1,18 @@
 """`doctor --prometheus`, against a real Prometheus."""
 
-import time
-
 import pytest
 
 from tests.support.commands import run
 from tests.support.doctor import doctor, own_places, said, statuses  # noqa: F401
-from tests.support.exporter_series import Series, gpu_labels, pod_labels, scraped, target_labels
+from tests.support.exporter_series import around_now, pod_labels
 from tests.support.prometheus import PASSWORD, USER, prometheus_with
 from tests.support.services import free_ports
-
-FIELDS = {"GPU_UTIL": 90, "POWER_USAGE": 300, "GPU_TEMP": 60, "FB_USED": 900, "FB_FREE": 100}
-
-
-def series(cluster, model, every_s, days, **labels):
-    """They go on into the future, so that they are fresh however long the tests take."""
-    now_s = int(time.time())
-    times_s = [*range(now_s - days * 86_400, now_s - 3600, 1800), *range(now_s - 900, now_s + 900, every_s)]
-    up = Series("up", target_labels(f"{cluster}-1") | {"cluster": cluster}, {s * 1000: 1 for s in times_s})
-    found = scraped(
-        Series(
-            f"DCGM_FI_DEV_{field}",
-            gpu_labels(f"{cluster}-1", gpu, model) | {"cluster": cluster} | labels,
-            {at_s * 1000: value for at_s in times_s},
-        )
-        for gpu in range(2)
-        for field, value in FIELDS.items()
-    )
-    return [up, *found]
 
 
 @pytest.fixture(scope="module")
 def server():
-    east = series("east", "NVIDIA H100 80GB HBM3", 30, 7, **pod_labels("train-0"))
-    with prometheus_with(east + series("lab", "NVIDIA GeForce RTX 4090", 120, 2)) as url:
+    east = around_now("east", "NVIDIA H100 80GB HBM3", 30, 7, **pod_labels("train-0"))
+    with prometheus_with(east + around_now("lab", "NVIDIA GeForce RTX 4090", 120, 2)) as url:
         yield url
 
 

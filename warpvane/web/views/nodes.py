@@ -16,6 +16,8 @@ from warpvane.web.views.units import Divider, Part, slots_by_gpu, whole_readings
 
 # Three samples at the longest usual interval.
 _SILENT_MS = 180_000
+# A code from before the collector came, and a node that was stopped or scaled down.
+_NOT_BLINDNESS = ("earlier_xid", "stopped")
 # A GPU with an incident of these kinds can't be given work, even if it is unallocated.
 _BREAKING_KINDS = ("gpu_lost",)
 
@@ -93,7 +95,7 @@ def build_node_views(
             next((gpu.nvlink_domain for gpu in usages if gpu.nvlink_domain), ""),
             own.instance_type if own else "",
             capacity,
-            tuple(each.detail for each in problems if each.kind != "earlier_xid"),
+            tuple(each.detail for each in problems if each.kind not in _NOT_BLINDNESS),
             tuple(gpus),
             tuple(mark for mark, _ in marks),
             own.slurm.in_words if own and own.slurm else "",
