@@ -1,5 +1,6 @@
 """The Helm chart, rendered by Helm and installed on a real API server."""
 
+import json
 import re
 import tomllib
 from contextlib import suppress
@@ -8,7 +9,9 @@ import httpx
 import pytest
 import yaml
 
+from tests.support.exporter_series import around_now
 from tests.support.helm import CHART, Release, helm, outcome, render
+from tests.support.prometheus import PASSWORD, USER, prometheus_with
 from tests.support.requirements import ROOT
 from tests.support.services import wait_for
 from warpvane.settings.all import Settings
@@ -31,6 +34,11 @@ EVERYTHING = LEAST | {
     "networkPolicy": {"from": {"dashboard": PEERS, "extender": PEERS}},
 }
 UNPRIVILEGED = {"collector": {"mode": "dcgm", "dcgmUrl": "http://$(NODE_IP):9400/metrics"}}
+ONE_POD = {key: LEAST[key] for key in ("cluster", "image", "dashboard")} | {
+    "prometheus": {"url": "http://prometheus.monitoring:9090"}
+}
+VARIABLES = {FILE_VARIABLE, *(ENV_PREFIX + "_".join(path).upper() for path, _ in defaults(Settings()))}
+MANUAL = (ROOT / "docs/deployment.md").read_text()
 RIGHTS = "ServiceAccount", "ClusterRole", "ValidatingAdmissionPolicy"
 
 
@@ -77,7 +85,7 @@ def test_its_rights_are_those_of_the_plain_manifests_also_when_it_is_packaged(tm
 
 
 def test_by_default_nothing_can_change_the_cluster_or_be_connected_to(tmp_path):
-    example = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text())[1]
+    example = re.search(r"(?s)```yaml\n(cluster[^`]*kafka.*?)```", MANUAL)[1]
     objects = render(tmp_path, yaml.safe_load(example) | {"kafka": LEAST["kafka"]})
     assert pods(objects).keys() == {"collector", "watcher", "migration", "worker", "notifier", "dashboard"}
     verbs = {verb for each in objects.values() for rule in each.get("rules", ()) for verb in rule["verbs"]}
@@ -106,10 +114,9 @@ def test_each_part_gets_only_its_own_secrets_and_only_real_settings(tmp_path, lo
         "migration": {"databaseSecret": "owner"},
     }
     specs, secrets = pods(render(tmp_path, values)), {}
-    known = {FILE_VARIABLE, *(ENV_PREFIX + "_".join(path).upper() for path, _ in defaults(Settings()))}
     for name, spec in specs.items():
         variables = spec["containers"][0]["env"]
-        assert {each["name"] for each in variables if each["name"].startswith(ENV_PREFIX)} <= known
+        assert {each["name"] for each in variables if each["name"].startswith(ENV_PREFIX)} <= VARIABLES
         named = [each.get("valueFrom", {}).get("secretKeyRef", {}).get("name") for each in variables]
         mounted = [each.get("secret", {}).get("secretName") for each in spec["volumes"]]
         secrets[name] = " ".join(sorted(set(filter(None, named + mounted))))
@@ -152,6 +159,57 @@ def test_a_further_cluster_on_gke_needs_only_kafka(tmp_path):
     assert "cloud.google.com/gke-accelerator" in str(collector["affinity"])
 
 
+def test_one_pod_only_reads_the_cluster_and_keeps_its_ledger_on_a_claim(tmp_path):
+    example = re.search(r"(?s)```yaml\n(cluster[^`]*prometheus.*?)```", MANUAL)[1]
+    objects = render(tmp_path, yaml.safe_load(example))
+    assert sorted(kind for kind, _ in objects) == [
+        *("ClusterRole", "ClusterRoleBinding", "ConfigMap", "Deployment", "NetworkPolicy"),
+        *("PersistentVolumeClaim", "Service", "ServiceAccount"),
+    ]
+    verbs = {verb for each in objects.values() for rule in each.get("rules", ()) for verb in rule["verbs"]}
+    assert verbs == {"get", "list", "watch"}
+    deployment = objects["Deployment", "warpvane-watch"]["spec"]
+    assert (deployment["replicas"], deployment["strategy"]) == (1, {"type": "Recreate"})
+    assert (
+        objects["Service", "warpvane-dashboard"]["spec"]["selector"] == deployment["selector"]["matchLabels"]
+    )
+    policy = objects["NetworkPolicy", "warpvane-watch"]["spec"]
+    reached = {port["port"] for rule in policy["egress"] for port in rule["ports"]}
+    assert ("ingress" in policy, reached & {9090, 9092, 5432}) == (False, {9090})
+
+
+def test_one_pod_on_postgres_has_no_claim_and_without_the_watcher_no_account(tmp_path):
+    scrapers = [{"podSelector": {"matchLabels": {"app": "prometheus"}}}]
+    login = {"login": "bearer", "existingSecret": "login", "caSecret": "authority"}
+    values = ONE_POD | {
+        "prometheus": {"url": "https://mimir.example.com:8443/prometheus"} | login,
+        "watcher": {"enabled": False},
+        "networkPolicy": {"from": {"dashboard": PEERS, "metrics": scrapers}},
+        **{key: EVERYTHING[key] for key in ("database", "notifier", "dashboard")},
+    }
+    objects = render(tmp_path, values)
+    assert not rights(objects)
+    assert "persistentvolumeclaim" not in str(objects).lower()
+    assert pods(objects).keys() == {"migration", "watch"}
+    spec = pods(objects)["watch"]
+    (main,) = spec["containers"]
+    assert (spec["automountServiceAccountToken"], "--kubernetes" in main["args"]) == (False, False)
+    variables = {each["name"]: each.get("value", "secret") for each in main["env"]}
+    assert variables["WARPVANE_WEB_URL"] == "https://gpus.example.com"
+    assert variables["WARPVANE_DATABASE_URL"] == variables["WARPVANE_WEB_OPERATOR_TOKEN"] == "secret"
+    mounted = {each["mountPath"] for each in main["volumeMounts"]}
+    for name in ("WARPVANE_PROMETHEUS_TOKEN_FILE", "WARPVANE_PROMETHEUS_CA_FILE"):
+        assert variables[name].rpartition("/")[0] in mounted
+    assert {name for name in variables if name.startswith(ENV_PREFIX)} <= VARIABLES
+    policy = objects["NetworkPolicy", "warpvane-watch"]["spec"]
+    assert {rule["ports"][0]["port"]: rule["from"] for rule in policy["ingress"]} == {
+        8470: PEERS,
+        9471: scrapers,
+    }
+    assert {8443, 5432} <= {port["port"] for rule in policy["egress"] for port in rule["ports"]}
+    assert ("Ingress", "warpvane-dashboard") in objects
+
+
 @pytest.mark.parametrize(
     ("values", "causes"),
     [
@@ -169,11 +227,17 @@ def test_a_further_cluster_on_gke_needs_only_kafka(tmp_path):
                 *("need kafka.tls", "worker.kafkaSecret"),
             ],
         ),
+        (
+            LEAST | {"prometheus": {"url": "http://me:hunter2@prometheus", "login": "basic"}},
+            ["can't go with kafka", "any login in prometheus.existingSecret", "need each other"],
+        ),
+        (LEAST | {"settings": '[prometheus]\nurl = "http://prometheus"'}, ["take [prometheus] out"]),
     ],
 )
 def test_mistakes_in_the_values_are_named_together(tmp_path, values, causes):
     said = outcome(helm(tmp_path, "template", values=values), expect=1)
     assert [cause for cause in causes if cause not in said] == []
+    assert "hunter2" not in said
 
 
 @pytest.fixture
@@ -187,17 +251,18 @@ def release(kube):
 
 
 def is_ready(container, spec):
-    path = spec["containers"][0]["readinessProbe"]["httpGet"]["path"]
+    probe = spec["containers"][0]["readinessProbe"]["httpGet"]
     with suppress(httpx.TransportError):
-        return httpx.get(f"http://127.0.0.1:{container.port}{path}").is_success
+        return httpx.get(f"http://127.0.0.1:{container.ports[probe['port']]}{probe['path']}").is_success
+
+
+def admitted(release, kube, part):
+    pod = release.template(part)
+    pod["metadata"]["name"] = "trial"
+    return kube.cluster.http.post(f"/api/v1/namespaces/{kube.name}/pods?dryRun=All", json=pod)
 
 
 def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(release, kube, deployment):
-    def admission(part):
-        pod = release.template(part)
-        pod["metadata"]["name"] = "trial"
-        return kube.cluster.http.post(f"/api/v1/namespaces/{kube.name}/pods?dryRun=All", json=pod)
-
     release.secret("database", url=deployment.url)
     own = {
         "kafka": {"bootstrapServers": deployment.kafka.bootstrap_servers},
@@ -205,7 +270,7 @@ def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(re
     }
     assert "is at schema" in release.apply(LEAST | own)
     assert deployment.sql("SELECT count(*) FROM report_incidents") == [(0,)]
-    assert 'violates PodSecurity \\"restricted' in admission("collector").text
+    assert 'violates PodSecurity \\"restricted' in admitted(release, kube, "collector").text
     before = release.template("worker")["metadata"]["annotations"]
 
     spec = release.template("watcher")["spec"]
@@ -226,7 +291,63 @@ def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(re
     assert "is at schema" in release.apply(EVERYTHING | UNPRIVILEGED | own)
     assert release.template("worker")["metadata"]["annotations"] != before
     for part in ("collector", "watcher", "worker", "notifier", "dashboard", "reclaim", "extender"):
-        assert (answer := admission(part)).is_success, answer.text
+        assert (answer := admitted(release, kube, part)).is_success, answer.text
     roles = "/apis/rbac.authorization.k8s.io/v1/clusterroles"
     assert kube.cluster.http.get(f"{roles}/{release.name}-collect").status_code == 404
     assert kube.cluster.http.get(f"{roles}/{release.name}-reclaim").is_success
+
+
+@pytest.fixture(scope="module")
+def prometheus():
+    with prometheus_with(
+        [*around_now("prod", "NVIDIA L4", 30, 0), *around_now("lab", "NVIDIA L4", 30, 0)]
+    ) as url:
+        yield url
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_one_pod_installs_and_watches_prometheus_and_kubernetes(release, kube, prometheus, database, request):
+    token, on_postgres = "0123456789abcdef" * 3, database == "postgres"
+    release.secret("tokens", **{"operator-token": token})
+    release.secret("login", username=USER, password=PASSWORD)
+    values = ONE_POD | {
+        "prometheus": {"url": prometheus, "login": "basic", "existingSecret": "login"},
+        "settings": '[prometheus]\nmatch = ["cluster=prod"]\nhistory_days = 0\n',
+    }
+    if on_postgres:
+        release.secret("database", url=request.getfixturevalue("postgres_url"))
+        values["database"] = LEAST["database"]
+    release.apply(values, migrates=on_postgres)
+    assert (answer := admitted(release, kube, "watch")).is_success, answer.text
+
+    kube.node(listed := f"{kube.name}-gpu", {"nvidia.com/gpu": "8"})
+    pod = release.container(spec := release.template("watch")["spec"])
+    running = pod.start()
+    try:
+        wait_for(lambda: is_ready(pod, spec), running.log, every_s=0.3)
+        url, login = (
+            f"http://127.0.0.1:{pod.ports['http']}/api/v1/nodes",
+            {"Authorization": f"Bearer {token}"},
+        )
+        assert httpx.get(url).status_code == 401
+
+        def nodes():
+            return httpx.get(url, headers=login | {"Host": f"{release.name}-dashboard"}).text
+
+        wait_for(lambda: "prod-1" in (shown := nodes()) and listed in shown, running.log, every_s=0.3)
+        assert "lab-1" not in nodes()
+        checks = json.loads(pod.run("warpvane", "doctor", "--for", "watch", "--json"))["checks"]
+    finally:
+        running.stop()
+    assert running.status == 0
+    passed = {each["part"] for each in checks if each["status"] == "ok"}
+    assert passed == {"prometheus", "kubernetes", "database"}
+    assert [word for word in ("forbidden", PASSWORD, token) if word in running.log()] == []
+    assert (pod.folder / "data/warpvane.db").exists() != on_postgres
+    shown = pod.run("warpvane", "status")
+    assert ("memory_errors is off" in shown, "Blind" in shown) == (True, False)
+
+    release.uninstall()
+    claims = release.get("persistentvolumeclaims")["items"]
+    kept = [each["metadata"]["name"] for each in claims if "deletionTimestamp" not in each["metadata"]]
+    assert kept == ([] if on_postgres else [f"{release.name}-watch"])

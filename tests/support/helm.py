@@ -52,11 +52,11 @@ class Release:
         group = "apis/apps/v1" if plural in ("deployments", "daemonsets") else "api/v1"
         return self._cluster.call("GET", f"/{group}/namespaces/{self._kube.name}/{plural}/{name}")
 
-    def apply(self, values):
+    def apply(self, values, migrates=True):
         """Installs or upgrades. Returns what the migration printed."""
         process = helm(self._folder, "upgrade", "--install", *self._flags, self.name, values=values)
         try:
-            printed = self._run_hook(process)
+            printed = self._run_hook(process) if migrates else ""
             outcome(process)
         finally:
             process.kill()
@@ -87,10 +87,12 @@ class Release:
         ]["template"]
 
     def container(self, spec, node="gpu-1", **places):
-        """With its Secrets, ConfigMap and token as the API server has them. Its port is `port`."""
-        (main,), (port,) = spec["containers"], free_ports(1)
+        """With its Secrets, ConfigMap and token as the API server has them. Its `ports` go by name."""
+        (main,) = spec["containers"]
+        declared = main.get("ports", ())
+        ports = dict(zip((each["name"] for each in declared), free_ports(len(declared)), strict=True))
         folder = self._folder / main["name"]
-        places = {str(each["containerPort"]): port for each in main.get("ports", ())} | places
+        places = {str(each["containerPort"]): ports[each["name"]] for each in declared} | places
         mounts = {each["name"]: each["mountPath"] for each in main["volumeMounts"]}
         places = {path: folder / name for name, path in mounts.items() if name != "tmp"} | places
         fields, variables = {"spec.nodeName": node, "status.hostIP": "127.0.0.1"}, {}
@@ -105,7 +107,7 @@ class Release:
             else:
                 variables[each["name"]] = each["value"].replace("$(NODE_IP)", variables.get("NODE_IP", ""))
         made = Container(folder, [*ENTRYPOINT, *main["args"]], variables, places)
-        made.port = port
+        made.ports = ports
         for volume in spec["volumes"]:
             (folder / volume["name"]).mkdir(exist_ok=True)
             for name, text in self._files(volume).items():
