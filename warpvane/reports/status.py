@@ -31,7 +31,7 @@ _WAITING_SHOWN = 20
 _LABELS = {"earlier_xid": "Xid", **dict.fromkeys(PAUSED_PROBLEMS, "Paused")}
 _LIMITS = {
     "exporter": "read through an exporter, which lists no processes",
-    "no_kernel_log": "with no kernel log, so only a change of the exporter's last Xid code is seen",
+    "no_kernel_log": "with no kernel log, so only the faults that the exporter shows are seen",
 }
 
 

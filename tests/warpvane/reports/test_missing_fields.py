@@ -7,6 +7,7 @@ import pytest
 
 from collectors.gpus.dcgm_page import read_page
 from schemas.events import Slice
+from schemas.vendors import NVIDIA, VENDORS
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.node import dcgm_row
 from warpvane.reports.missing_fields import exported, find_missing
@@ -48,6 +49,12 @@ def test_with_the_lines_added_nothing_is_missing(model):
 def test_a_gpu_is_asked_only_for_what_it_can_have(model, has, lacks):
     text = asked(model)
     assert [word for word in f"{has} {lacks}".split() if word in text] == has.split()
+
+
+def test_another_vendors_gpus_are_neither_asked_for_dcgms_fields_nor_counted(monkeypatch):
+    monkeypatch.setitem(VENDORS, "other", NVIDIA._replace(model_pattern="INSTINCT"))
+    other, own = exported("AMD Instinct MI300X", USUAL, ()), exported(H100, USUAL, ())
+    assert (missing(other).lines, missing(other, own)) == ((), missing(own))
 
 
 def test_a_field_that_may_stop_an_older_exporter_is_commented_out():

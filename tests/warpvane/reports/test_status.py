@@ -9,10 +9,14 @@ from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, Pod, Problem, QueuedWork, Watcher
 from schemas.events import Message, Record, Status, encode_message
 from sinks.database.connection import Database
+from sinks.database.queries import Scope, find_objects
+from sinks.history.usage import read_usage
 from tests.support import queues
 from tests.support.commands import run, run_json
 from tests.support.database_check import play
 from tests.support.scenarios import IDLE, Scenario, records
+from warpvane.settings.all import Settings
+from warpvane.web.views.nodes import build_node_views
 
 URL = "sqlite:///warpvane.db"
 
@@ -107,3 +111,17 @@ def test_an_exporters_missing_fields_are_named_and_its_limits_are_no_blindness(l
     assert set(signs) == {bool(limits)}
     assert "GPU_UTIL" not in shown
     assert (line in str(run_json("status")["missing_fields"])) == bool(limits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_blind"), [("stopped", False), ("earlier_xid", False), ("exporter_unreachable", True)]
+)
+def test_status_and_the_dashboard_agree_on_what_is_blindness(kind, is_blind):
+    scenario = Scenario(3)
+    log = list(records(scenario))
+    event = Status(scenario.node, (Problem(kind, "why"),), ("exporter", "no_kernel_log"))
+    shown = status([*log, Record(log[-1].time_ms, Message(1, "other", 1, 0, event))])
+    with closing(Database(URL)) as database:
+        ((cluster, objects),) = find_objects(database, Scope()).items()
+        (view,) = build_node_views(read_usage(database, cluster), objects, [], Settings().price_list())
+    assert ("Blind" in shown, bool(view.node.problems)) == (is_blind, is_blind)
