@@ -231,7 +231,6 @@ def test_one_pod_on_postgres_has_no_claim_and_without_the_watcher_no_account(tmp
             LEAST | {"prometheus": {"url": "http://me:hunter2@prometheus", "login": "basic"}},
             ["can't go with kafka", "any login in prometheus.existingSecret", "need each other"],
         ),
-        (LEAST | {"settings": '[prometheus]\nurl = "http://prometheus"'}, ["take [prometheus] out"]),
     ],
 )
 def test_mistakes_in_the_values_are_named_together(tmp_path, values, causes):

@@ -113,9 +113,12 @@ def doctor(
     }
     flags |= prometheus_flags(url=prometheus, **login)
     settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack, more=flags)
+    if Service.COLLECT in (services or ()) and not prometheus:
+        # `collect` goes by the flag alone.
+        settings = replace(settings, prometheus=replace(settings.prometheus, url=""))
     # A node's parts are checked beside Prometheus only if they are named.
     for_node: dict[str, object] = {} if parts else {"dcgm_url": dcgm_url, "kernel_log": kernel_log}
-    check_flags(settings.prometheus, login, for_node)
+    check_flags(settings.prometheus.url, login, for_node)
     if not settings.database.url and services == [Service.WATCH]:
         settings = replace(settings, database=replace(settings.database, url=f"sqlite:///{WATCH_FILE}"))
     if not timeout >= 1:

@@ -63,3 +63,11 @@ def test_each_failure_names_its_cause(server, login):
     assert "series that --match allows" in failure(*login, "--match", "cluster=west")
     unreached = failure("--prometheus", f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}")
     assert ("can't reach Prometheus" in unreached, "hunter2" in unreached) == (True, False)
+
+
+def test_a_node_that_shares_the_settings_of_watch_is_checked_as_a_node(node, server, monkeypatch):
+    monkeypatch.setenv("WARPVANE_PROMETHEUS_URL", server)
+    found = doctor("--for", "collect", "--kafka", f"127.0.0.1:{free_ports(1)[0]}", "--timeout", "1")
+    assert "read from Prometheus" not in said(found, "driver")
+    assert statuses(found)["prometheus"] == ["skipped"]
+    assert "goes with --prometheus" in run("doctor", "--for", "collect", "--tenant", "a").stderr

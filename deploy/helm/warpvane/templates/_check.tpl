@@ -18,8 +18,6 @@
     (not (regexMatch "^(https?://[^@?#\\s]+)?$" .prometheus.url))
   "prometheus.login and prometheus.existingSecret need each other"
     (eq (eq .prometheus.login "none") (not (empty .prometheus.existingSecret)))
-  "take [prometheus] out of settings, or each collector would read the whole fleet from it"
-    (and $parts.collector (regexMatch "(?m)^\\s*(\\[prometheus\\]|prometheus\\.url)" .settings))
   "kafka.caSecret and kafka.login=mTLS need kafka.tls=true"
     (and (not .kafka.tls) (or .kafka.caSecret (eq .kafka.login "mTLS")))
   "collector.mode=dcgm needs collector.dcgmUrl, which must lead to the exporter of the pod's own node"
