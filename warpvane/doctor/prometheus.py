@@ -63,7 +63,9 @@ class _Visit:
         yield from self._retention(selector)
         step_ms = max(interval_ms or 0, USUAL_INTERVAL_MS)
         reader = FleetReader(api, self._settings, self._scope.settings.collect.cluster, step_ms)
-        clusters = {name: _Cluster(own) for name, own in reader.read(now_ms - 3 * step_ms, now_ms).items()}
+        # The step under way counts too, since it alone has a target that was added a moment ago.
+        recent = reader.read(now_ms - 3 * step_ms, now_ms + step_ms - 1)
+        clusters = {name: _Cluster(own) for name, own in recent.items()}
         if not any(each.gpus for each in clusters.values()):
             if interval_ms:
                 yield failed("series", "no GPU has been scraped in the last three intervals", _NO_SERIES)
