@@ -55,6 +55,11 @@ class NodeStatus(Columns):
     model_limit_c = Column(np.float32, np.nan)
     model_limit_w = Column(np.float32, np.nan)
     model_memory_mib = Column(np.float32, np.nan)
+    # From the table of vendors: the power limit at which a low clock is routine, the temperature from which
+    # heat can explain one, and the memory that the driver itself uses.
+    assumed_limit_w = Column(np.float32, np.nan)
+    hot_c = Column(np.float32, np.nan)
+    driver_memory_mib = Column(np.float32)
     # When the node's last samples arrived, however old they were, and how often it sends them.
     heard_ms = Column(np.float64, np.nan)
     interval_ms = Column(np.float64, np.nan)
@@ -232,6 +237,11 @@ class Window:
     @cached_property
     def power_limit_w(self) -> Floats:
         return limit_in_force_w(self.readings.power_limit_w, self.node_status.model_limit_w)
+
+    @cached_property
+    def programs_memory_mib(self) -> Floats:
+        """The least that was in use, without the driver's own."""
+        return self.readings.memory_floor_mib - self.node_status.driver_memory_mib
 
     @cached_property
     def run_sizes(self) -> Floats:

@@ -56,6 +56,12 @@ LoggedFaultKind = Literal[
     "fabric_manager_version",
     "fabric_manager_down",
     "fabric_multicast",
+    "hardware_error",
+    "bad_pages",
+    "lost_from_bus",
+    "reset_failed",
+    "ring_timeout",
+    "page_fault",
 ]
 
 
@@ -114,7 +120,7 @@ class Process(Struct, frozen=True, omit_defaults=True):
 
 
 class Slice(Struct, frozen=True, omit_defaults=True):
-    """A MIG instance. `share` is its part of the GPU's compute."""
+    """A MIG instance, or a partition of an AMD GPU. `share` is its part of the GPU's compute."""
 
     gpu: str
     instance: Count
@@ -222,6 +228,8 @@ class LoggedFault(_NodeEvent, frozen=True, tag="logged_fault"):
     log_seq: Count | None = None
     dated: bool = True
     injected: bool = False
+    # Whose driver the lines show the GPUs to have, such as "AMD". Empty leaves it to the node's inventory.
+    vendor: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""
 
 
 class Status(_NodeEvent, frozen=True, tag="status"):

@@ -3,10 +3,15 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from math import nan
 from typing import Any
 
 from schemas.events import Process
-from schemas.vendors import GpuModel, vendor_of
+from schemas.text import clean_name
+from schemas.vendors import AMD, GpuModel, vendor_of
+
+# AMD's exporter gives a board's part number, unless it is set to give the name too.
+_AMD_PARTS = {"102-G30211": "AMD Instinct MI300X OAM"}
 
 
 @lru_cache(maxsize=256)
@@ -22,6 +27,22 @@ def power_limit_w(model: str | None) -> float:
     (400, nan)
     """
     return _row(model).power_limit_w
+
+
+def assumed_power_limit_w(model: str) -> float:
+    """The limit at which a model's low clock is routine, whether or not a source reports that limit."""
+    return _row(model).power_limit_w if _row(model).sags_at_limit else nan
+
+
+def amd_model(name: str | None) -> str:
+    """A name by which the table of vendors knows the GPU to be AMD's, from whatever AMD's tools call it.
+
+    >>> amd_model("102-G30211-0C"), amd_model("MI355X"), amd_model("0x74a1"), amd_model(None)
+    ('AMD Instinct MI300X OAM', 'MI355X', 'AMD 0x74a1', 'AMD GPU')
+    """
+    if name and vendor_of(name) is AMD:
+        return name
+    return _AMD_PARTS.get((name or "").rpartition("-")[0]) or clean_name(f"AMD {name or 'GPU'}")
 
 
 def temperature_limit_c(model: str) -> float:

@@ -41,3 +41,5 @@ FABRIC_PARTS = {
 
 # NVML's recovery actions that stand for an older driver's two reset flags.
 RESET, DRAIN_AND_RESET = 1, 4
+# Not one of NVML's. AMD's exporter says only that a GPU is unhealthy.
+MARKED_UNHEALTHY = 200

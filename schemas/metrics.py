@@ -1,7 +1,7 @@
 """The one table of GPU metrics: each one's range, and what each source calls it.
 
-A name ends in its unit. A metric that is added here is read from dcgm-exporter, from nvidia-smi's output and
-from tables, and rules can use it. Only a live reading through NVML needs code.
+A name ends in its unit. A metric that is added here is read from the vendors' exporters and tools
+and from tables, and rules can use it. Only a live reading through NVML needs code.
 """
 
 import re
@@ -44,6 +44,10 @@ class Metric(NamedTuple):
     smi: str = ""
     smi_dmon: str = ""
     smi_xml: str = ""
+    # For AMD's device-metrics-exporter, without `amd_`, and the titles of `amd-smi monitor` and
+    # `rocm-smi --csv`, in small letters and with underscores for spaces and brackets.
+    amd: str = ""
+    amd_smi: str = ""
     # The input that stands in for it where a source lacks it.
     fallback: str = ""
     # Whether a value shows that the GPU still answers. A source may repeat some values for a lost GPU.
@@ -67,6 +71,10 @@ def _smi_ecc(kind: str, span: str) -> str:
     return " ".join(f"ecc.errors.{kind}.{span}.{part}" for part in ("total", "dram", "device_memory", "sram"))
 
 
+def _amd_violations(*kinds: str) -> str:
+    return " ".join(f"gpu_violation_{kind}_residency_percentage" for kind in kinds)
+
+
 def _by_name(*metrics: Metric) -> dict[str, Metric]:
     return {each.name: each for each in metrics}
 
@@ -74,17 +82,23 @@ def _by_name(*metrics: Metric) -> dict[str, Metric]:
 # fmt: off
 METRICS = _by_name(
     Metric("utilization_pct", 100, dcgm="GPU_UTIL GPU_UTIL_RATIO", dcgmi_dmon="GPUTL",
-           smi="utilization.gpu", smi_dmon="sm", smi_xml="utilization/gpu_util"),
+           smi="utilization.gpu", smi_dmon="sm", smi_xml="utilization/gpu_util",
+           amd="gpu_gfx_activity", amd_smi="gfx% gfx_util gfx gpu_use_%"),
     Metric("memory_activity_pct", 100, dcgm="MEM_COPY_UTIL", dcgmi_dmon="MCUTL",
-           smi="utilization.memory", smi_dmon="mem", smi_xml="utilization/memory_util"),
+           smi="utilization.memory", smi_dmon="mem", smi_xml="utilization/memory_util",
+           amd="gpu_umc_activity",
+           amd_smi="mem% mem_util mem gpu_memory_read/write_activity_% gpu_memory_use_%"),
     # Utilisation leaves out the video engines.
     Metric("encoder_pct", 100, dcgm="ENC_UTIL",
-           smi="utilization.encoder", smi_dmon="enc", smi_xml="utilization/encoder_util"),
+           smi="utilization.encoder", smi_dmon="enc", smi_xml="utilization/encoder_util",
+           amd_smi="enc% enc_util encoder"),
     Metric("decoder_pct", 100, dcgm="DEC_UTIL",
-           smi="utilization.decoder", smi_dmon="dec", smi_xml="utilization/decoder_util"),
+           smi="utilization.decoder", smi_dmon="dec", smi_xml="utilization/decoder_util",
+           amd_smi="dec% dec_util decoder"),
     # Two other readings of what utilisation measures. The second is the sum over a GPU's processes.
     Metric("engine_activity_pct", 100, dcgm="GR_ENGINE_ACTIVE GR_ENGINE_UTIL_RATIO", dcgm_unit="ratio",
-           dcgmi_dmon="GRACT", smi_dmon="gract"),
+           dcgmi_dmon="GRACT", smi_dmon="gract",
+           amd="gpu_gfx_busy_instantaneous"),
     Metric("process_utilization_pct", 100),
     Metric("sm_activity_pct", 100, dcgm="SM_ACTIVE SM_UTIL_RATIO", dcgm_unit="ratio",
            dcgmi_dmon="SMACT", smi_dmon="smutil"),
@@ -94,15 +108,21 @@ METRICS = _by_name(
            dcgmi_dmon="DRAMA", smi_dmon="dram"),
 
     Metric("memory_used_mib", _MAX_MIB, dcgm="FB_USED", dcgmi_dmon="FBUSD",
-           smi="memory.used", smi_dmon="fb", smi_xml="fb_memory_usage/used"),
+           smi="memory.used", smi_dmon="fb", smi_xml="fb_memory_usage/used",
+           amd="gpu_used_vram", amd_smi="vram_used vram_total_used_memory_b"),
     Metric("memory_total_mib", _MAX_MIB, 1, dcgm="FB_TOTAL", dcgmi_dmon="FBTTL",
-           smi="memory.total", smi_xml="fb_memory_usage/total"),
+           smi="memory.total", smi_xml="fb_memory_usage/total",
+           amd="gpu_total_vram", amd_smi="vram_total vram_total_memory_b"),
 
     Metric("temperature_c", _MAX_C, dcgm="GPU_TEMP GPU_TEMP_CELSIUS", dcgmi_dmon="TMPTR",
-           smi="temperature.gpu", smi_dmon="temp gtemp", smi_xml="temperature/gpu_temp"),
+           smi="temperature.gpu", smi_dmon="temp gtemp", smi_xml="temperature/gpu_temp",
+           amd="gpu_junction_temperature", fallback="edge_temperature_c",
+           amd_smi="gpu_t gpu_temp hotspot_temperature temperature_sensor_junction_c"),
     # A card with no memory sensor reads 0.
     Metric("memory_temperature_c", _MAX_C, 1, dcgm="MEMORY_TEMP MEMORY_TEMP_CELSIUS", dcgmi_dmon="MMTMP",
-           smi="temperature.memory", smi_dmon="mtemp", smi_xml="temperature/memory_temp"),
+           smi="temperature.memory", smi_dmon="mtemp", smi_xml="temperature/memory_temp",
+           amd="gpu_memory_temperature",
+           amd_smi="mem_t mem_temp memory_temperature temperature_sensor_memory_c"),
     # A GPU that is past its limit has a margin below zero.
     Metric("temperature_margin_c", _MAX_C, -50, dcgm="GPU_TEMP_LIMIT GPU_TEMP_MARGIN_CELSIUS",
            dcgmi_dmon="GTLIMIT", smi="temperature.gpu.tlimit", smi_xml="temperature/gpu_temp_tlimit"),
@@ -112,23 +132,30 @@ METRICS = _by_name(
     Metric("power_w", _MAX_W, dcgm="POWER_USAGE BOARD_POWER_WATTS", smi_dmon="pwr",
            smi="power.draw power.draw.average power.draw.instant "
                "gpu.power.draw.average gpu.power.draw.instant",
-           smi_xml=_xml_power("power_draw", "average_power_draw", "instant_power_draw")),
+           smi_xml=_xml_power("power_draw", "average_power_draw", "instant_power_draw"),
+           amd="gpu_power_usage gpu_package_power",
+           amd_smi="power power_usage current_socket_graphics_package_power_w "
+                   "average_graphics_package_power_w"),
     Metric("power_limit_w", _MAX_W, 1, dcgm="ENFORCED_POWER_LIMIT BOARD_POWER_LIMIT_ENFORCED_WATTS",
            dcgmi_dmon="EPLMT", smi="enforced.power.limit gpu.power.current_limit",
            smi_xml=_xml_power("current_power_limit", "enforced_power_limit", "power_limit"),
-           fallback="requested_power_limit_w"),
+           fallback="requested_power_limit_w",
+           amd_smi="pwr_cap max_power max_graphics_package_power_w"),
     Metric("energy_j", MAX_COUNT, type="counter", dcgm="TOTAL_ENERGY_CONSUMPTION", dcgm_unit="mJ",
-           dcgmi_dmon="TOTEC", is_sign_of_life=False),
+           dcgmi_dmon="TOTEC", is_sign_of_life=False,
+           amd="gpu_energy_consumed"),
 
     Metric("sm_clock_mhz", _MAX_MHZ, 1, dcgm="SM_CLOCK", dcgmi_dmon="SMCLK", smi_dmon="pclk",
            smi="clocks.sm clocks.current.sm clocks.gr clocks.current.graphics",
-           smi_xml="clocks/sm_clock clocks/graphics_clock"),
+           smi_xml="clocks/sm_clock clocks/graphics_clock",
+           amd="gpu_clock", amd_smi="gfx_clk gfx_clock sclk_clock_speed"),
     Metric("max_sm_clock_mhz", _MAX_MHZ, 1, dcgm="MAX_SM_CLOCK",
            smi="clocks.max.sm clocks.max.graphics clocks.max.gr",
            smi_xml="max_clocks/sm_clock max_clocks/graphics_clock"),
     # GDDR7 runs at 14,000 MHz and more.
     Metric("memory_clock_mhz", 20_000, dcgm="MEM_CLOCK", dcgmi_dmon="MMCLK", smi_dmon="mclk",
-           smi="clocks.mem clocks.current.memory", smi_xml="clocks/mem_clock", is_sign_of_life=False),
+           smi="clocks.mem clocks.current.memory", smi_xml="clocks/mem_clock", is_sign_of_life=False,
+           amd_smi="mem_clock mclk_clock_speed"),
     # `schemas/vendors.py` names its bits.
     Metric("clock_reasons", 0xFFFF, type="mask", dcgm="CLOCK_THROTTLE_REASONS CLOCKS_EVENT_REASONS",
            dcgmi_dmon="DVCCTR", smi="clocks_event_reasons.active clocks_throttle_reasons.active"),
@@ -145,7 +172,8 @@ METRICS = _by_name(
            smi="pcie.link.gen.gpucurrent pcie.link.gen.current",
            smi_xml=f"{_PCIE_LINK}/pcie_gen/current_link_gen"),
     Metric("pcie_replays", MAX_COUNT, type="counter", dcgm="PCIE_REPLAY_COUNTER PCIE_REPLAY_TOTAL",
-           dcgmi_dmon="RPCTR", smi_dmon="pci", smi_xml="pci/replay_counter"),
+           dcgmi_dmon="RPCTR", smi_dmon="pci", smi_xml="pci/replay_counter",
+           amd="pcie_replay_count", amd_smi="pcie_replay pcie_replay_count"),
 
     Metric("nvlink_tx_mib_s", _MAX_NVLINK_MIB_S, dcgm="NVLINK_TX_BYTES", dcgm_unit="B/s",
            dcgmi_dmon="NVLTX", smi_dmon="nvltx"),
@@ -171,9 +199,11 @@ METRICS = _by_name(
 
     # Only its rate is evaluated, which either count gives.
     Metric("ecc_corrected", MAX_COUNT, type="counter", dcgm="ECC_SBE_VOL_TOTAL", dcgmi_dmon="ESVTL",
-           smi=_smi_ecc("corrected", "volatile"), smi_dmon="sbecc", fallback="ecc_aggregate_corrected"),
+           smi=_smi_ecc("corrected", "volatile"), smi_dmon="sbecc", fallback="ecc_aggregate_corrected",
+           amd="gpu_ecc_correct_total", amd_smi="single_ecc single_bit_ecc"),
     Metric("ecc_uncorrected", MAX_COUNT, type="counter", dcgm="ECC_DBE_VOL_TOTAL", dcgmi_dmon="EDVTL",
-           smi=_smi_ecc("uncorrected", "volatile"), smi_dmon="dbecc"),
+           smi=_smi_ecc("uncorrected", "volatile"), smi_dmon="dbecc",
+           amd="gpu_ecc_uncorrect_total", amd_smi="double_ecc double_bit_ecc"),
     Metric("ecc_aggregate_uncorrected", MAX_COUNT, type="counter", dcgm="ECC_DBE_AGG_TOTAL",
            dcgmi_dmon="EDATL", smi=_smi_ecc("uncorrected", "aggregate")),
     Metric("remapped_rows_corrected", 0xFFFF, type="counter", dcgmi_dmon="CRMPS",
@@ -201,7 +231,8 @@ METRICS = _by_name(
 
     # `schemas/health.py` has the codes of the next four. DCGM's higher states only say that it can't tell.
     Metric("recovery_action", 0xFF, type="state", dcgm="GET_GPU_RECOVERY_ACTION GPU_RECOVERY_ACTION",
-           smi="gpu_recovery_action", smi_xml="gpu_recovery_action"),
+           smi="gpu_recovery_action", smi_xml="gpu_recovery_action",
+           amd="gpu_health"),
     Metric("fabric_state", 4, 1, type="state", dcgm="FABRIC_MANAGER_STATUS", dcgmi_dmon="FMSTA",
            smi="fabric.state", smi_xml="fabric/state"),
     Metric("fabric_health_summary", 3, 1, type="state", dcgm="FABRIC_HEALTH_SUMMARY",
@@ -210,17 +241,24 @@ METRICS = _by_name(
     Metric("mig_enabled", 1, type="flag"),
 )
 
+_REASON_AMD_NAMES = {
+    "sw_power_cap": _amd_violations("ppt"),
+    "sw_thermal_slowdown": _amd_violations("socket_thermal", "hbm_thermal", "vr_thermal"),
+    "hw_slowdown": _amd_violations("processor_hot"),
+}
 _REASON_DMON_NAMES = {"sw_power_cap": "pviol", "sw_thermal_slowdown": "tviol"}
 # What sources give in place of a metric, or as one part of it. These are never sent.
 INPUTS = _by_name(
     Metric("memory_free_mib", _MAX_MIB, dcgm="FB_FREE", dcgmi_dmon="FBFRE", smi="memory.free"),
     Metric("memory_reserved_mib", _MAX_MIB, dcgm="FB_RESERVED", dcgmi_dmon="FBRSV", smi="memory.reserved"),
-    Metric("memory_used_pct", 100),
+    Metric("memory_used_pct", 100, amd_smi="gpu_memory_allocated_vram%"),
+    Metric("edge_temperature_c", _MAX_C, amd="gpu_edge_temperature", amd_smi="temperature_sensor_edge_c"),
     Metric("requested_power_limit_w", _MAX_W, 1, dcgm="POWER_MGMT_LIMIT BOARD_POWER_LIMIT_REQUESTED_WATTS",
            dcgmi_dmon="PMLMT", smi="power.limit gpu.power.requested_limit"),
     Metric("ecc_aggregate_corrected", MAX_COUNT, type="counter", dcgm="ECC_SBE_AGG_TOTAL",
            dcgmi_dmon="ESATL", smi=_smi_ecc("corrected", "aggregate")),
     *(Metric(f"reason_{name}", 1, type="flag", smi_dmon=_REASON_DMON_NAMES.get(name, ""),
+             amd=_REASON_AMD_NAMES.get(name, ""),
              smi=f"clocks_event_reasons.{name} clocks_throttle_reasons.{name}",
              smi_xml=f"clocks_event_reasons/clocks_event_reason_{name} "
                      f"clocks_throttle_reasons/clocks_throttle_reason_{name}")
@@ -237,4 +275,5 @@ INPUTS = _by_name(
 # fmt: on
 SOURCE_FIELDS = METRICS | INPUTS
 BY_DCGM_FIELD = {field: each for each in SOURCE_FIELDS.values() for field in each.dcgm.split()}
+BY_AMD_FIELD = {field: each for each in SOURCE_FIELDS.values() for field in each.amd.split()}
 FALLBACKS = {name: each.fallback for name, each in METRICS.items() if each.fallback}

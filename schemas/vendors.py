@@ -6,6 +6,7 @@ Advice names a command by its purpose, as in "`{reset_gpu}`", and `Vendor.advise
 import re
 from collections.abc import Iterable, Mapping
 from enum import IntFlag
+from functools import lru_cache
 from math import nan
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +28,8 @@ class Commands(NamedTuple):
     read_link_errors: str
     read_recovery_action: str
     read_driver_log: str
+    # What the driver, the PCIe bus and the vendor's services have logged since the boot.
+    read_fault_log: str
     # The programs that compute; all processes that hold memory, of any type; and each process's load.
     list_processes: str
     list_memory_users: str
@@ -36,7 +39,7 @@ class Commands(NamedTuple):
     reset_all_gpus: str
     diagnose: str
     bug_report: str
-    # Advice gives only the option for these, just after a whole command of the same tool.
+    # Advice has these just after a whole command of the same tool, so an option alone will do.
     set_power_limit: str
     reset_application_clocks: str
 
@@ -55,6 +58,8 @@ class GpuModel(NamedTuple):
     is_superchip: bool = False
     # Clouds and workstations put most cards in slots of eight lanes, but never the training parts.
     needs_all_lanes: bool = False
+    # Whether its clock falls so far at the power limit that the limit must be assumed where none is reported.
+    sags_at_limit: bool = False
 
 
 class Vendor(NamedTuple):
@@ -66,13 +71,18 @@ class Vendor(NamedTuple):
     # The driver's library and the Prometheus exporter, through which a collector reads its GPUs.
     library: str
     exporter: str
-    # The option of its commands that takes GPUs, joined by commas.
+    # The option of its commands that takes GPUs.
     gpu_option: str
     commands: Commands
     # Matches the commands that can be run at once, with nothing to drain first. `{gpus}` is as above.
     safe_pattern: str
     # By the words in a model's name. The first row that matches counts.
     models: Mapping[str, GpuModel]
+    gpu_separator: str = ","
+    # From this temperature on, heat can explain a low clock. NVIDIA's cards slow themselves at 83 to 93 °C.
+    hot_c: float = 83
+    # The driver's own memory, where that counts as used.
+    driver_memory_mib: float = 0
 
     def advise(self, template: str, gpus: Iterable["GpuRef"] = ()) -> str:
         """Replaces each `{purpose}` with this vendor's command, pointed at `gpus`.
@@ -91,7 +101,14 @@ class Vendor(NamedTuple):
 
     def select(self, text: str, argument: str) -> str:
         """Points the commands in `text` at the GPUs in `argument`, or at all GPUs if that is empty."""
-        return text.replace("{gpus}", f" {self.gpu_option} {argument}" if argument else "")
+        return text.replace("{gpus}", f" {self.selection(argument)}" if argument else "")
+
+    def selection(self, argument: str) -> str:
+        """
+        >>> NVIDIA.selection("0,3"), AMD.selection("0,3")
+        ('-i 0,3', '-g 0 3')
+        """
+        return f"{self.gpu_option} {argument.replace(',', self.gpu_separator)}"
 
 
 NVIDIA = Vendor(
@@ -112,6 +129,7 @@ NVIDIA = Vendor(
         read_link_errors="nvidia-smi nvlink -e{gpus}",
         read_recovery_action="nvidia-smi{gpus} --query-gpu=index,gpu_recovery_action --format=csv",
         read_driver_log="dmesg | grep NVRM",
+        read_fault_log="sudo journalctl -b --no-pager | grep -E 'NVRM|AER|PCIe Bus Error|fabricmanager'",
         list_processes="nvidia-smi{gpus} --query-compute-apps=gpu_bus_id,pid,process_name,used_memory "
         "--format=csv",
         list_memory_users="nvidia-smi{gpus} -q -d PIDS",
@@ -162,11 +180,63 @@ NVIDIA = Vendor(
         "RTX": GpuModel(compute_slices=4),
     },
 )
-VENDORS = {vendor.name: vendor for vendor in (NVIDIA,)}
+AMD = Vendor(
+    name="AMD",
+    model_pattern=r"\bAMD|INSTINCT|RADEON|\bMI\d{3}",
+    resource="amd.com/gpu",
+    library="AMD SMI",
+    exporter="device-metrics-exporter",
+    gpu_option="-g",
+    gpu_separator=" ",
+    commands=Commands(
+        show_status="amd-smi monitor",
+        list_gpus="amd-smi list",
+        read_details="amd-smi metric{gpus}",
+        read_temperatures="amd-smi metric{gpus} --temperature",
+        read_power_limits="amd-smi static{gpus} --limit",
+        read_clock_reasons="amd-smi monitor{gpus} --gfx --violation",
+        read_memory_errors="amd-smi metric{gpus} --ecc --ecc-blocks",
+        read_link_errors="amd-smi metric{gpus} --pcie --xgmi-err",
+        read_recovery_action="amd-smi metric{gpus} --ecc --ecc-blocks",
+        read_driver_log="dmesg | grep amdgpu",
+        read_fault_log="sudo journalctl -b --no-pager | grep -E 'amdgpu|AER|PCIe Bus Error'",
+        list_processes="amd-smi process{gpus}",
+        list_memory_users="amd-smi process{gpus} --general",
+        sample_processes="amd-smi monitor --gfx --process",
+        unlock_clocks="amd-smi reset{gpus} --clocks",
+        reset_gpu="amd-smi reset{gpus} --gpureset",
+        reset_all_gpus="amd-smi reset -g all --gpureset",
+        diagnose="rvs -r 3",
+        bug_report="rocm_techsupport.sh",
+        set_power_limit="amd-smi reset{gpus} --power-cap",
+        reset_application_clocks="--perf-determinism",
+    ),
+    safe_pattern=r"amd-smi (metric|static)({gpus})?( --(temperature|limit|ecc|ecc-blocks|pcie|xgmi-err))*"
+    r"|amd-smi monitor({gpus})? --gfx --violation|amd-smi reset{gpus} --clocks",
+    # Its temperature is that of the hottest spot on the die, which is slowed at 100 °C.
+    hot_c=96,
+    # An MI300X with no process has 283 MiB in use.
+    driver_memory_mib=300,
+    # An MI300X under full load runs at 1,300 MHz, and at 2,100 while it waits. Some names lack the X.
+    models={
+        "MI210": GpuModel(300, 100, sags_at_limit=True),
+        "MI300X": GpuModel(750, 100, 196_592, needs_all_lanes=True, sags_at_limit=True),
+        "MI325X?": GpuModel(1000, 100, needs_all_lanes=True, sags_at_limit=True),
+        "MI350X?": GpuModel(1000, 100, needs_all_lanes=True, sags_at_limit=True),
+        "MI355X?": GpuModel(1400, 100, 294_896, needs_all_lanes=True, sags_at_limit=True),
+        "RADEON": GpuModel(temperature_limit_c=110),
+        # Any other model.
+        "": GpuModel(temperature_limit_c=100),
+    },
+)
+# How the names begin under which AMD's device plugin offers GPUs and partitions, as in `amd.com/cpx_nps4`.
+AMD_RESOURCES = (AMD.resource, *(f"amd.com/{mode}px_" for mode in "sdtqc"))
+VENDORS = {vendor.name: vendor for vendor in (NVIDIA, AMD)}
 
 
+@lru_cache(maxsize=256)
 def vendor_of(model: str | None) -> Vendor:
-    """Recordings often name no model, and those that can be read are from NVIDIA's tools."""
+    """NVIDIA's tools often name no model. The readers of other vendors' tools always give one."""
     name = (model or "").upper()
     return next((each for each in VENDORS.values() if re.search(each.model_pattern, name)), NVIDIA)
 
@@ -176,15 +246,21 @@ def vendor_of_command(command: str) -> Vendor:
     return next((each for each in VENDORS.values() if command in each.commands), NVIDIA)
 
 
+def vendor_of_advice(advice: str) -> Vendor:
+    """By the commands in it."""
+    for vendor in VENDORS.values():
+        if any(f"`{command.partition('{gpus}')[0]}" in advice for command in vendor.commands):
+            return vendor
+    return NVIDIA
+
+
 def is_whole_gpu(resource: str) -> bool:
     return any(resource == each.resource for each in VENDORS.values())
 
 
 def is_safe_command(command: str) -> bool:
-    return any(
-        re.fullmatch(each.select(each.safe_pattern, r"[\w.:,][\w.:,-]*"), command)
-        for each in VENDORS.values()
-    )
+    gpus = r"[\w.:][\w.:-]*(,[\w.:][\w.:-]*)*"
+    return any(re.fullmatch(each.select(each.safe_pattern, gpus), command) for each in VENDORS.values())
 
 
 def selects_gpus(command: str) -> bool:
@@ -205,9 +281,9 @@ def with_other_gpus(advice: str, old_argument: str, new_argument: str) -> str:
     >>> with_other_gpus("GPU 1: run `nvidia-smi -i 1 -q`.", "1", "1,2")
     'GPU 1: run `nvidia-smi -i 1,2 -q`.'
     """
-    options = "|".join(re.escape(each.gpu_option) for each in VENDORS.values())
-    selection = rf"({options}) {re.escape(old_argument)}(?=[ `])"
-    return re.sub(selection, lambda found: f"{found[1]} {new_argument}", advice)
+    selections = {each.selection(old_argument): each.selection(new_argument) for each in VENDORS.values()}
+    pattern = rf"(?:{'|'.join(map(re.escape, selections))})(?=[ `])"
+    return re.sub(pattern, lambda found: selections[found[0]], advice)
 
 
 class ClockReason(IntFlag):

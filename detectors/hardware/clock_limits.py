@@ -6,14 +6,14 @@ import numpy as np
 
 from detectors.arrays.columns import Bools, Floats, Ints
 from detectors.window import Readings, Window
-from schemas.cross_check import IMPOSSIBLE_POWER
+from schemas.cross_check import IMPOSSIBLE_POWER, limit_in_force_w
 
 # A reason bit flickers during clock changes, so it counts only when it is on most of the time.
 REASON_SHARE = 0.6
 # A fall in power or in its limit smaller than this is noise.
 POWER_TOLERANCE = 0.05
-# Cards begin to slow themselves at 83 to 93 °C.
-_HOT_C = 83
+# Memory that is this hot may be why a GPU with a cool core is slowed.
+_HOT_MEMORY_C = 83
 # Not even a laptop is set to slow itself while its core is cooler than this.
 _COOL_C = 65
 # A lightly loaded GPU may clock down to save power, which only peers under the same load would share.
@@ -71,12 +71,12 @@ UNKNOWN = Cause(
 CAUSES = (POWER_BRAKE, THERMAL, POWER_CAP, LOCKED_CLOCK, UNKNOWN, BROKEN_SENSOR, THERMAL_SIGNAL)
 
 
-def is_hot(now: Readings) -> Bools:
-    return now.busy_temperature_c >= _HOT_C
+def is_hot(window: Window) -> Bools:
+    return window.readings.busy_temperature_c >= window.node_status.hot_c
 
 
 def is_cool(now: Readings) -> Bools:
-    cool: Bools = (now.busy_temperature_c < _COOL_C) & ~(now.memory_temperature_c >= _HOT_C)
+    cool: Bools = (now.busy_temperature_c < _COOL_C) & ~(now.memory_temperature_c >= _HOT_MEMORY_C)
     return cool
 
 
@@ -84,9 +84,10 @@ def has_impossible_power(now: Readings, limit_w: Floats) -> Bools:
     return now.lowest_power_w > IMPOSSIBLE_POWER * limit_w
 
 
-def is_at_power_limit(now: Readings) -> Bools:
+def is_at_power_limit(window: Window) -> Bools:
     """Sagging at an uncut power limit is what a healthy GPU does under full load."""
-    limit_w = now.power_limit_w
+    now = window.readings
+    limit_w = limit_in_force_w(now.power_limit_w, window.node_status.assumed_limit_w)
     return (now.busy_power_w >= limit_w * (1 - POWER_TOLERANCE)) & ~has_impossible_power(now, limit_w)
 
 
@@ -104,6 +105,7 @@ def has_frozen_power(window: Window) -> Bools:
 def is_stuck(window: Window, top_clock_mhz: Floats, steady_clock: Bools) -> Bools:
     """Under full load at a clock so low that it needs no peers, baseline or clock reason to show."""
     now = window.readings
+    limit_w = limit_in_force_w(now.power_limit_w, window.node_status.assumed_limit_w)
     share_of_top = now.busy_clock_mhz / top_clock_mhz
     near_idle = now.highest_clock_mhz <= _IDLE_CLOCK_MHZ
     low = (near_idle | (share_of_top <= HALVED)) & (now.utilization_pct >= FULL_LOAD_PCT) & now.working
@@ -114,15 +116,15 @@ def is_stuck(window: Window, top_clock_mhz: Floats, steady_clock: Bools) -> Bool
     held_back = np.fmax(np.fmax(now.power_cap_share, now.thermal_share), now.hardware_slowdown_share) > 0
     rests = np.where(np.isnan(activity_pct), now.idle_reason_share >= REASON_SHARE, activity_pct == 0)
     has_spare_power = np.where(
-        np.isnan(now.busy_power_w + now.power_limit_w),
+        np.isnan(now.busy_power_w + limit_w),
         now.power_cap_share == 0,
-        now.busy_power_w < (1 - _SPARE_POWER) * now.power_limit_w,
+        now.busy_power_w < (1 - _SPARE_POWER) * limit_w,
     )
     # A laptop's real cap may be below the limit that it gives, and then only the driver's reason shows it.
-    locked = steady_clock & (now.busy_power_w < (1 - _AMPLE_POWER) * now.power_limit_w)
+    locked = steady_clock & (now.busy_power_w < (1 - _AMPLE_POWER) * limit_w)
     locked &= ~rests & ~(now.power_cap_share >= REASON_SHARE)
     crawling = (
-        ((share_of_top <= _CRAWLING) | is_hot(now) | locked)
+        ((share_of_top <= _CRAWLING) | is_hot(window) | locked)
         & (has_spare_power | has_impossible_power(now, window.power_limit_w))
         & ~(now.set_clock_share >= REASON_SHARE)
     )
@@ -136,12 +138,12 @@ def find_causes(window: Window, frozen_power: Bools, limit_cut: Bools, steady_cl
     thermal_bit, capped = now.thermal_share > 0, now.power_cap_share >= REASON_SHARE
     signs = (
         (now.brake_share > 0, POWER_BRAKE),
-        (thermal_bit & is_hot(now), THERMAL),
+        (thermal_bit & is_hot(window), THERMAL),
         (has_impossible_power(now, window.power_limit_w) | frozen_power, BROKEN_SENSOR),
         (thermal_bit & ~is_cool(now), THERMAL),
         (limit_cut, POWER_CAP),
         (thermal_bit, THERMAL_SIGNAL),
-        (is_hot(now), THERMAL),
+        (is_hot(window), THERMAL),
         (capped, POWER_CAP),
         (now.hardware_slowdown_share >= REASON_SHARE, UNKNOWN),
         (steady_clock | (now.set_clock_share >= REASON_SHARE), LOCKED_CLOCK),

@@ -39,7 +39,7 @@ from schemas.clock import to_ms
 from schemas.events import LoggedFault
 from schemas.incidents import Fault, GpuRef, Incident, Resolution, Severity, name_gpus
 from schemas.text import printable
-from schemas.vendors import NVIDIA
+from schemas.vendors import VENDORS, vendor_of
 
 KIND = "logged_fault"
 _DRILL = "/drill"
@@ -88,7 +88,7 @@ class LoggedFaults(Detector):
     settings = LoggedFaultSettings
     listens_to = (FaultLogged, WindowClosed, Rebooted, BacklogArrived, NodeRemoved)
     noun = "further errors in the node's logs"
-    first_command = "sudo journalctl -b --no-pager | grep -E 'NVRM|AER|PCIe Bus Error|fabricmanager'"
+    first_command = "{read_fault_log}"
     causes = dict.fromkeys(
         ("xid", "gpu_lost", "link_errors", "fabric_errors", "needs_recovery", KIND), is_one_fault
     )
@@ -265,7 +265,7 @@ def _explain(entry: Entry, line: LoggedFault, node: Node, gpus: Sequence[GpuRef]
     summary += f": {printable(line.detail)}" if line.detail else ""
     return Explanation(
         summary + (DRILL_NOTE if line.injected else "."),
-        NVIDIA.advise(entry.action),
+        (VENDORS.get(line.vendor) or vendor_of(model_on(node))).advise(entry.action, gpus),
         # No hardware is taken out of service for a drill.
         "unknown" if line.injected else entry.blame,
         "the node's logs",

@@ -113,6 +113,67 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         "Restart the job if it has stalled. If the error returns, drain the node, and have the card, its "
         "riser and its cables reseated.",
     ),
+    "bad_pages": Entry(
+        "device",
+        "too many bad memory pages",
+        CRITICAL,
+        "hardware",
+        Proof.REBOOT,
+        "The driver had retired too many memory pages on {gpus}",
+        "Drain the node, run `{bug_report}`, and have the GPU replaced. The driver may refuse to start it "
+        "after a reboot. `{read_driver_log}` has its errors.",
+    ),
+    "hardware_error": Entry(
+        "device",
+        "uncorrectable hardware error",
+        CRITICAL,
+        "hardware",
+        Proof.REBOOT,
+        "The driver found an uncorrectable hardware error on {gpus}",
+        "Read the error counts (`{read_memory_errors}`), then drain and reboot the node. Restart any "
+        "training from an earlier checkpoint. If the error returns, run `{bug_report}`, and contact the "
+        "vendor.",
+    ),
+    "lost_from_bus": Entry(
+        "device",
+        "GPU lost from the bus",
+        CRITICAL,
+        "hardware",
+        Proof.REBOOT,
+        "The PCIe bus lost {gpus}",
+        "Save the driver's messages (`{read_driver_log}`), then drain and power-cycle the node. If the GPU "
+        "doesn't return, or goes again, contact the vendor.",
+    ),
+    "reset_failed": Entry(
+        "device",
+        "GPU reset failed",
+        CRITICAL,
+        "driver",
+        Proof.REBOOT,
+        "The driver tried to reset {gpus}, and failed",
+        "Save the driver's messages (`{read_driver_log}`), then drain and reboot the node.",
+    ),
+    "ring_timeout": Entry(
+        "device",
+        "GPU work timed out",
+        WARNING,
+        "unknown",
+        Proof.QUIET,
+        "Work on {gpus} didn't finish in time, which the driver answers with a reset",
+        "See which program it was (`{read_driver_log}`), and restart the job. If other jobs time out on this "
+        "GPU too, drain the node, and run `{diagnose}`.",
+    ),
+    "page_fault": Entry(
+        "page_fault",
+        "GPU page fault",
+        # A program's own bug pages nobody, as with Xid 31.
+        Severity.INFO,
+        "application",
+        Proof.QUIET,
+        "A program used memory that it didn't own on {gpus}",
+        "Look for an access out of bounds in the program (`{read_driver_log}` has the address). If other "
+        "programs fault on this GPU too, run `{diagnose}`.",
+    ),
     "nvlink_discovery": Entry(
         "nvlink",
         "NVLink discovery failed",

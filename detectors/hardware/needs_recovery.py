@@ -23,6 +23,7 @@ from detectors.hardware.xid.lines import ACTIONS
 from detectors.settings import DetectorSettings, Seconds
 from detectors.verdicts import CRITICAL, RESTARTS_WAIT, WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import Window
+from schemas.health import MARKED_UNHEALTHY
 
 # Each remedy's cause, and what the driver asks for.
 _REQUESTS = {
@@ -34,10 +35,16 @@ _REQUESTS = {
     Remedy.REBOOT_NODE: ("reboot needed", "a reboot of the node"),
 }
 _ACTIONS = ACTIONS | {Remedy.INVESTIGATE: "Read the recovery action (`{read_details}`), and follow it."}
+_UNHEALTHY = Description(
+    "a fault for which the exporter reports the GPU as unhealthy",
+    "Read its error counts (`{read_memory_errors}`), then drain the node and reset the GPU (`{reset_gpu}`). "
+    "If it stays unhealthy, run `{bug_report}`, and contact the vendor.",
+)
 # By default, a missing GPU has its own alert within this time and this many samples more.
 _LOST_WITHIN_S, _LOST_WITHIN_SAMPLES = 90, 4
 # By NVML's code.
 _REMEDIES = np.array([RECOVERY_ACTIONS.get(code, Remedy.INVESTIGATE) for code in range(256)])
+_REMEDIES[MARKED_UNHEALTHY] = Remedy.DRAIN_AND_RESET
 
 
 class NeedsRecoverySettings(DetectorSettings, frozen=True):
@@ -102,7 +109,11 @@ class NeedsRecovery(CutShortDetector):
         return np.where(self.is_waiting, _LOST_WITHIN_S + _LOST_WITHIN_SAMPLES * interval_s, 0)
 
     def _explain(self, window: Window, remedies: Ints, case: Case) -> Explanation:
+        unhealthy = window.readings.recovery_action == MARKED_UNHEALTHY
+
         def describe(slot: int) -> Description:
+            if unhealthy[slot]:
+                return _UNHEALTHY
             remedy = Remedy(remedies[slot])
             return Description(
                 f"a fault for which the driver asks for {_REQUESTS[remedy][1]}", _ACTIONS[remedy]
@@ -113,7 +124,7 @@ class NeedsRecovery(CutShortDetector):
             *describe_each(case, slots, remedies, describe),
             blame="driver",
             reference="the driver's own recovery action",
-            cause=_REQUESTS[Remedy(remedies[slots[0]])][0],
+            cause="marked unhealthy" if unhealthy[slots[0]] else _REQUESTS[Remedy(remedies[slots[0]])][0],
             facts={"recovery_action": window.readings.recovery_action[slots[0]]},
             evidence=[window.utilization_series(case.slots)],
             started_ms=earlier_start_ms(self.cluster, case, self.was_sound),

@@ -152,7 +152,7 @@ class Throttling(CutShortDetector):
         now = window.readings
         self._follow_clock(window)
         # Some laptops give the thermal reason whenever they are at their power limit.
-        routine = is_cool(now) & is_at_power_limit(now)
+        routine = is_cool(now) & is_at_power_limit(window)
         in_slowdown = now.hardware_slowdown_share >= REASON_SHARE
         self.slowdown_s += now.covered_s * in_slowdown
         self.was_sound[now.hardware_slowdown_share < REASON_SHARE] = True
@@ -239,7 +239,7 @@ class Throttling(CutShortDetector):
             window.placement.serving
             | (now.utilization_pct < 0.8 * GroupStats(now.utilization_pct, groups).upper_median)
         )
-        excused = ((leaky | works_harder) & ~is_hot(now)) | coasting | is_at_power_limit(now)
+        excused = ((leaky | works_harder) & ~is_hot(window)) | coasting | is_at_power_limit(window)
         suspect = slow & (flagged | limit_cut | ~excused)
         return _Comparison(_PEERS, clock_mhz, power_w, shortfall, suspect, limit_cut)
 
@@ -257,13 +257,13 @@ class Throttling(CutShortDetector):
         # A heavier phase also lowers the clock, but never the power with it.
         held_back = (
             _is_below(now.busy_power_w, power_w)
-            | (is_hot(now) & ~_is_below(power_w, now.busy_power_w))
+            | (is_hot(window) & ~_is_below(power_w, now.busy_power_w))
             | (np.isnan(now.busy_power_w) & (shortfall >= _BEYOND_DOUBT))
         )
         excused = (
             (now.utilization_pct < FULL_LOAD_PCT)
             | ((now.set_clock_share >= REASON_SHARE) & ~self.ran_free)
-            | is_at_power_limit(now)
+            | is_at_power_limit(window)
         )
         suspect = slow & (flagged | limit_cut | (held_back & ~excused))
         return _Comparison("the usual", clock_mhz, power_w, shortfall, suspect, limit_cut)
@@ -292,7 +292,7 @@ class Throttling(CutShortDetector):
         clock_mhz = baselines.expected(Quantity.busy_clock_mhz, window.placement.class_baseline)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
         if np.count_nonzero(suspect := shortfall >= _BEYOND_DOUBT):
-            excused = (now.set_clock_share >= REASON_SHARE) | is_at_power_limit(now)
+            excused = (now.set_clock_share >= REASON_SHARE) | is_at_power_limit(window)
             suspect &= (now.utilization_pct >= FULL_LOAD_PCT) & ~excused
         nothing = np.full(self.capacity, np.nan)
         return _Comparison("its class's usual", clock_mhz, nothing, shortfall, suspect, nothing > 0)
@@ -313,7 +313,7 @@ class Throttling(CutShortDetector):
         )
         busy = (now.utilization_pct >= FULL_LOAD_PCT) & ~window.of(Barriers).waiting
         self.below_baseline_s[busy] = np.where(sliding, self.below_baseline_s + now.covered_s, 0)[busy]
-        adopted = (self.below_baseline_s > settings.adopt_after_s) & ~is_hot(now)
+        adopted = (self.below_baseline_s > settings.adopt_after_s) & ~is_hot(window)
         healthy = busy & ~faulty & (~sliding | adopted)
         for quantity in (Quantity.busy_clock_mhz, Quantity.busy_power_w, Quantity.power_limit_w):
             values = getattr(now, quantity.name)

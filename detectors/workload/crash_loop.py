@@ -176,7 +176,7 @@ class CrashLoop(Detector):
     def _follow_lives(self, event: WindowClosed) -> list[Finding]:
         now, allocated = event.window.readings, event.window.placement.run >= 0
         # A program that only empties its cache keeps its context.
-        gone = allocated & (self.peak_mib >= _LOADED_MIB) & (now.memory_floor_mib < CONTEXT_MIB)
+        gone = allocated & (self.peak_mib >= _LOADED_MIB) & (event.window.programs_memory_mib < CONTEXT_MIB)
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, where=allocated, casting="same_kind")
         self.lived_s[:] += now.covered_s * allocated
         self.worked_s[:] += now.covered_s * allocated * np.fmin(now.busy_share, 1)

@@ -268,7 +268,7 @@ def _uses_links(window: Window) -> Bools:
 def _has_never_begun(window: Window) -> Bools:
     """Of GPUs that have never moved memory, those that wait for another. A lone one may be a small kernel."""
     now, placed, limit_w = window.readings, window.placement, window.power_limit_w
-    has_context = now.memory_floor_mib >= CONTEXT_MIB
+    has_context = window.programs_memory_mib >= CONTEXT_MIB
     has_company = group_count(has_context, placed.run) > 1
     # Where allocations are guessed, a GPU with a bare context counts as free. Its size shows whose it is.
     bare = has_context & now.idle & (placed.run < 0) & (now.memory_floor_mib <= HELD_MIB)

@@ -36,13 +36,17 @@ DEFAULT_USD_PER_HOUR = {
     "RTX PRO 6000": "3.3631",
     "GB200": "16.00",
     "GB300": "18.00",
+    "MI300X": "6.00",
 }
 # AWS lists no on-demand price for these.
 _OTHER_SOURCES = dict.fromkeys(("GB200", "GB300"), ("Oracle", date(2026, 10, 18)))
+_OTHER_SOURCES["MI300X"] = "Oracle", date(2027, 1, 2)
 ANY_MODEL = "*"
 _MAX_PER_HOUR = 1_000_000
 # Words that only some of NVML, GKE and the node labels put in one model's name.
-_OPTIONAL_WORDS = frozenset(["NVIDIA", "TESLA", "GEFORCE", "MEGA", "VWS", "SHARED", "141GB"])
+_OPTIONAL_WORDS = frozenset(
+    ["NVIDIA", "TESLA", "GEFORCE", "MEGA", "VWS", "SHARED", "141GB", "AMD", "INSTINCT", "OAM"]
+)
 
 
 class DatedRate(Struct, frozen=True):

@@ -15,8 +15,8 @@ from schemas.cluster import (
     ClusterNode,
 )
 from schemas.events import MAX_GPUS_PER_NODE, SourceStatus
-from schemas.gpu_models import memory_mib, power_limit_w, temperature_limit_c
-from schemas.vendors import is_whole_gpu
+from schemas.gpu_models import assumed_power_limit_w, memory_mib, power_limit_w, temperature_limit_c
+from schemas.vendors import is_whole_gpu, vendor_of
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
 
@@ -82,6 +82,10 @@ class NodeStatusTracker:
         node_status.pool[slots] = [self._pool_slots.take(self.pool_of(gpu)) for gpu in gpus]
         node_status.model_limit_c[slots] = [temperature_limit_c(gpu.model) for gpu in gpus]
         node_status.model_limit_w[slots] = [power_limit_w(gpu.model) for gpu in gpus]
+        node_status.assumed_limit_w[slots] = [assumed_power_limit_w(gpu.model) for gpu in gpus]
+        vendors = [vendor_of(gpu.model) for gpu in gpus]
+        node_status.hot_c[slots] = [vendor.hot_c for vendor in vendors]
+        node_status.driver_memory_mib[slots] = [vendor.driver_memory_mib for vendor in vendors]
         node_status.model_memory_mib[slots] = [
             gpu.info.memory_total_mib or memory_mib(gpu.model) for gpu in gpus
         ]

@@ -66,7 +66,7 @@ export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const title = (key) => capital(words(key));
 export const incidentTitle = ({ kind, cause }) => (kind === "rule" && cause ? `Rule ${cause}` : title(kind));
 
-export const model = (name) => name?.replace(/^(NVIDIA|Tesla)[ -]/, "") || "Unknown model";
+export const model = (name) => name?.replace(/^(NVIDIA|Tesla|AMD Instinct)[ -]/, "") || "Unknown model";
 /** A domain's name is a UUID and a clique's number. */
 export const domain = (name) => name.replace(/^([0-9a-f]{8})-[0-9a-f-]{27}/, "$1");
 export const poolName = (name) => name || "(no pool)";
