@@ -80,7 +80,7 @@ def gpu_source(settings: CollectSettings) -> GpuSource:
     _skip_httpx_cli_imports()
     from collectors.gpus.dcgm import DcgmSource
 
-    return DcgmSource(settings.dcgm_url, settings.watchdog_s, node_name(settings))
+    return DcgmSource(settings.dcgm_url, settings.watchdog_s, node_name(settings), HostDriver(settings))
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from collectors.gpus.reading import Device
+from collectors.kernel.driver_messages import pci_address
 from schemas.gpu_models import mig_share
 
 # What follows a device's id when it is one of several replicas: NVIDIA's, GKE's, then HAMi's and Volcano's.
@@ -52,6 +53,11 @@ class DeviceIds:
     def _whole(self, base: str) -> Part | None:
         if base in self._devices:
             return Part(base, 1.0)
+        # AMD's device plugin names a GPU, or its first partition, by its address.
+        if pci := pci_address(base):
+            for device in self._devices.values():
+                if device.info.pci == pci:
+                    return slice_part(device, device.slices[0].instance if device.slices else None)
         if (old := _OLD_MIG.fullmatch(base)) and old["uuid"] in self._devices:
             return slice_part(self._devices[old["uuid"]], int(old["instance"]))
         if (gke := _GKE.fullmatch(base)) and (device := self._by_minor(int(gke["minor"]))):

@@ -7,6 +7,7 @@ from math import inf
 from collectors.gpus.reading import Device
 from schemas.events import CONTEXT_MIB, EMPTY_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
 from schemas.gpu_models import is_superchip, most_idle_power_w, power_limit_w, process_memory_mib
+from schemas.vendors import vendor_of
 
 # Ranks load their weights at different speeds, and end up with much the same memory.
 TOGETHER_S = 240
@@ -25,7 +26,9 @@ def in_use(device: Device) -> bool:
     held_mib = process_memory_mib(device.processes) if is_superchip(device.info.model) else used_mib
     # Utilisation can stay at 100% after the last process has gone.
     limit_w = metrics.get("power_limit_w", power_limit_w(device.info.model))
-    is_empty = metrics.get("memory_used_mib", EMPTY_MIB) < EMPTY_MIB
+    is_empty = (
+        metrics.get("memory_used_mib", inf) < EMPTY_MIB + vendor_of(device.info.model).driver_memory_mib
+    )
     at_rest = is_empty and metrics.get("power_w", inf) < most_idle_power_w(limit_w)
     return held_mib > HELD_MIB or (metrics.get("utilization_pct", 0) > IDLE_UTILIZATION_PCT and not at_rest)
 

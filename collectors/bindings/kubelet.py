@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from schemas.vendors import AMD_RESOURCES
+
 _MAX_REPLY_BYTES = 16 << 20
 _TIMEOUT_S = 3
 # The fields that we read, as (name, number, message type or None for a string, repeated).
@@ -19,7 +21,7 @@ _MESSAGES: dict[str, list[tuple[str, int, str | None, bool]]] = {
     "Claim": [("resources", 4, "ClaimResource", True)],
     "ClaimResource": [("driver", 2, None, False), ("device", 4, None, False)],
 }
-_GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu-number")
+_GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu-number", *AMD_RESOURCES)
 # HAMi and Volcano also offer memory and cores as devices, by the thousand.
 _NOT_DEVICES = ("nvidia.com/gpumem", "nvidia.com/gpucores")
 _DRA_DRIVER = "gpu.nvidia.com"

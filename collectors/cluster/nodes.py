@@ -29,6 +29,7 @@ _RESERVED_LABELS = {
 }
 _MODEL_LABELS = (
     "nvidia.com/gpu.product",
+    "amd.com/gpu.product-name",
     "cloud.google.com/gke-accelerator",
     "karpenter.k8s.aws/instance-gpu-name",
     "eks.amazonaws.com/instance-gpu-name",
@@ -39,6 +40,7 @@ _PRESENCE_LABELS = {
     ("nvidia.com/gpu.present", "true"),
     ("feature.node.kubernetes.io/pci-10de.present", "true"),
     ("kubernetes.azure.com/accelerator", "nvidia"),
+    ("feature.node.kubernetes.io/amd-gpu", "true"),
 }
 _STRATEGY_LABELS = ("cloud.google.com/gke-gpu-sharing-strategy", "nvidia.com/gpu.sharing-strategy")
 # Autoscalers drain a node under a taint, without cordoning it.

@@ -8,10 +8,11 @@ from typing import Any
 from kubernetes.utils import parse_quantity
 
 from collectors.cluster.api import Json
+from schemas.vendors import AMD_RESOURCES
 
 Amounts = dict[str, float]
 
-_GPU_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu")
+_GPU_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu", *AMD_RESOURCES)
 
 
 def is_gpu(resource: str) -> bool:

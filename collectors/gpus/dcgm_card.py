@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from collectors.gpus.amd_card import AMD_MARK, AmdCard
 from collectors.gpus.reading import Consumer, Device, fill_utilization
 from collectors.kernel.driver_messages import pci_address
 from schemas.events import MAX_SLICES_PER_GPU, GpuInfo, Slice
@@ -30,6 +31,15 @@ class Series(NamedTuple):
 class Card:
     """One GPU's series. The labels are parsed once, so a long history costs little more than its values."""
 
+    def __init__(self, series: Sequence[Series]) -> None:
+        self._card = AmdCard(series) if all(AMD_MARK in each.labels for each in series) else _DcgmCard(series)
+
+    def device(self, readings: _Readings) -> Device:
+        """`readings` has each series's value in our unit, or None."""
+        return self._card.device(readings)
+
+
+class _DcgmCard:
     def __init__(self, series: Sequence[Series]) -> None:
         self._identity = series[0].gpu
         self._labels: dict[str, str] = {}
@@ -69,7 +79,6 @@ class Card:
         return next(filter(None, map(self._labels.get, names)), None)
 
     def device(self, readings: _Readings) -> Device:
-        """`readings` has each series's value in our unit, or None."""
         metrics = _metrics(self._board, readings)
         slices = [
             Slice(self._identity, at, share, self._profiles[at], (), _metrics(self._instances[at], readings))

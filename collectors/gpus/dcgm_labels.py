@@ -1,4 +1,4 @@
-"""Recovers dcgm-exporter's own labels from those that a Prometheus scrape has rewritten."""
+"""Recovers an exporter's own labels from those that a Prometheus scrape has rewritten."""
 
 import re
 
@@ -6,7 +6,7 @@ from collectors.gpus.dcgm_page import clean_labels
 
 # `Hostname` is the exporter's pod or container unless it is given the node's name, so those come first.
 _NODE_LABELS = ("kubernetes_node", "node", "nodename", "node_name", "Hostname", "hostname", "host")
-EXPORTER_POD = re.compile(r"(?:dcgm|gpu-metrics)-exporter|^nvidia-dcgm")
+EXPORTER_POD = re.compile(r"(?:dcgm|gpu-metrics)-exporter|^nvidia-dcgm|-metrics-exporter-")
 # What the exporter calls every node whose DCGM engine it reaches over TCP.
 LOOPBACK = re.compile(r"localhost(?:\.localdomain)?|127\.0\.0\.1|::1")
 _EXPORTED = "exported_"

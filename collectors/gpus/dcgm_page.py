@@ -1,6 +1,6 @@
-"""Reads a dcgm-exporter page.
+"""Reads a page of dcgm-exporter or of AMD's device-metrics-exporter.
 
-A Prometheus parser would refuse the whole page for one bad line, and the exporter prints such
+A Prometheus parser would refuse the whole page for one bad line, and dcgm-exporter prints such
 lines: it doesn't escape label values, and it writes an error's text in place of a number.
 """
 
@@ -11,6 +11,8 @@ from functools import lru_cache
 from math import isfinite
 from typing import NamedTuple
 
+from collectors.gpus.amd_card import ENERGY_UJ
+from collectors.gpus.amd_series import amd_metric_of, amd_series_of
 from collectors.gpus.dcgm_card import Card, Series
 from collectors.gpus.reading import Device
 from schemas.events import MAX_GPUS_PER_NODE
@@ -30,7 +32,9 @@ _WIDE = {
 
 MAX_LINE_CHARS = 8192
 _PREFIX = re.compile("DCGM_(?:FI_DEV|FI_PROF|EXP)_")
-_LINE = re.compile(r"\s*(DCGM_\w+)\{(.*)\}\s+(\S+)")
+# What the name of any series that we read looks like.
+SERIES_NAME = r"(?:DCGM|(?:amd_)?(?:gpu|pcie))_\w+"
+_LINE = re.compile(rf"\s*({SERIES_NAME})\{{(.*)\}}\s+(\S+)")
 _LABEL = re.compile(r'\b(\w+)="(.*?)"(?=\s*(?:,\s*\w+="|,?\s*$))')
 
 
@@ -44,7 +48,7 @@ def read_page(page: str, select: Callable[[list[Line]], list[Line]] = list) -> l
     lines = []
     for text in page.splitlines():
         match = _LINE.match(text) if len(text) <= MAX_LINE_CHARS else None
-        if match and (series := series_of(match[1], read_labels(match[2]))):
+        if match and metric_of(match[1]) and (series := series_of(match[1], read_labels(match[2]))):
             lines.append(Line(series, _value(series, match[3])))
     by_gpu: dict[str, list[Line]] = defaultdict(list)
     for line in select(lines):
@@ -55,13 +59,15 @@ def read_page(page: str, select: Callable[[list[Line]], list[Line]] = list) -> l
 
 
 def metric_of(name: str) -> tuple[str, float] | None:
-    """Our metric for a DCGM name, and the factor to our unit."""
+    """Our metric for an exporter's name, and the factor to our unit."""
     prefix = _PREFIX.match(name)
-    return METRICS_BY_FIELD.get(name[prefix.end() :]) if prefix else None
+    return METRICS_BY_FIELD.get(name[prefix.end() :]) if prefix else amd_metric_of(name)
 
 
 def series_of(name: str, labels: dict[str, str]) -> Series | None:
     """None for a metric that we don't read, and for the series of anything but a GPU."""
+    if amd_metric_of(name):
+        return amd_series_of(name, labels)
     gpu = labels.get("UUID") or labels.get("uuid") or labels.get("gpu_uuid") or labels.get("gpu")
     known = metric_of(name)
     return Series(gpu, *known, labels) if gpu and known and "nvlink" not in labels else None
@@ -78,6 +84,9 @@ def clean_labels(labels: dict[str, str]) -> dict[str, str]:
 
 
 def blank_from(metric: str) -> int:
+    if metric == ENERGY_UJ:
+        # An MI300X passes DCGM's blanks within three days.
+        return 2**63
     return MAX_COUNT + 1 if metric in _WIDE else BLANKS[0]
 
 

@@ -2,6 +2,7 @@
 
 from collectors.gpus.reading import Device, NodeReading
 from schemas.cluster import Problem
+from schemas.vendors import vendor_of
 
 # A powered GPU's energy counter always rises, and the exporter reads it every 30 s by default.
 _FROZEN_AFTER_S = 300
@@ -27,7 +28,7 @@ class StalenessCheck:
                 if now_s - self._energy_since[gpu][1] > _FROZEN_AFTER_S:
                     cause, frozen = f"its energy counter {FROZEN}", frozen + 1
             elif not (device.metrics or device.slices or device.xid_marks):
-                cause = "dcgm-exporter has no value for it"
+                cause = f"{vendor_of(device.info.model).exporter} has no value for it"
             if cause:
                 reading.problems.append(Problem("gpu_unreadable", f"GPU {device.info.index}: {cause}", gpu))
             else:

@@ -40,9 +40,16 @@ class HostDriver:
         """By each GPU's address. A device's folder lies within those of its bridges."""
         return {
             pci: [part for part in gpu.resolve().parent.parts if pci_address(part)]
-            for gpu in self._devices(_DISPLAY_CLASS)
+            for gpu in (*self._devices(_DISPLAY_CLASS), *self._amd_gpus())
             if (pci := pci_address(gpu.name))
         }
+
+    def amd_gpus_by_serial(self) -> dict[str, str | None]:
+        """Each one's address."""
+        return {read_text(gpu / "serial_number"): pci_address(gpu.name) for gpu in self._amd_gpus()}
+
+    def _amd_gpus(self) -> list[Path]:
+        return [each for each in self._sys_dir.glob("bus/pci/drivers/amdgpu/*") if pci_address(each.name)]
 
     def _devices(self, pci_class: str) -> list[Path]:
         """NVIDIA's devices, less those passed through to virtual machines, which need no driver here."""

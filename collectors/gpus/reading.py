@@ -10,7 +10,7 @@ from schemas.events import GpuInfo, Process, Samples, Slice
 
 
 class Consumer(Struct, frozen=True):
-    """A pod or job that dcgm-exporter's labels name on a GPU.
+    """A pod or job that an exporter's labels name on a GPU.
 
     `replica` marks one of several that share a device.
     """
@@ -20,6 +20,7 @@ class Consumer(Struct, frozen=True):
     pod: str = ""
     slurm_job: str = ""
     replica: str = ""
+    slurm_user: str = ""
 
 
 class Device(Struct, omit_defaults=True):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from schemas.events import MAX_XID_TEXT_CHARS, XidKind
 from schemas.text import clean_name
 
+PCI_FUNCTION = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _FALLEN_OFF_THE_BUS = 79
 _ADDRESS = r"(?:PCI:)?(?P<address>[0-9a-fA-F]{2,8}(?::[0-9a-fA-F]{2}){1,2})(?:\.[0-7])?"
 _XID = re.compile(rf"(?P<kind>S?Xid) \({_ADDRESS}(?: GPU-C?I:\d+)*\): (?P<code>\d{{1,6}})(?!\d),? ?")

@@ -25,8 +25,8 @@ _KNOWN_BY = {
     r'(?mi)^"?time"?[,;]"?(?:gpu )?\d+"?(?:[,;]|$)': "its titles name GPUs but no metric; "
     "in Grafana, clear the legend's format before you export",
     r"\A\s*<\?xml": "this is XML, but not from `nvidia-smi -q -x`",
-    r"(?m)^# TYPE \w+ (?:gauge|counter)": "no dcgm-exporter metric is near its top; "
-    f"keep only the lines that have `DCGM_`, or if none has, {HOW_TO_RECORD}",
+    r"(?m)^# TYPE \w+ (?:gauge|counter)": "no dcgm-exporter metric is near its top, nor one of AMD's; "
+    f"keep only the lines that have `DCGM_` or `gpu_id=`, or if none has, {HOW_TO_RECORD}",
 }
 _TIME = re.compile(r"\d:\d\d:\d\d|\b1\d{9}")
 

@@ -19,12 +19,14 @@ from schemas.errors import UserError
 # `promtool tsdb dump` has the name among the labels.
 _SERIES = re.compile(r"\s*([A-Za-z_:][\w:]*)?(?:\{(.*)\}\s+|(?<=\w)\s+(?=[-+\d.N]))(\S.*)")
 _DCGM = re.compile(r'\s*(?:DCGM_\w+\{|\{__name__="DCGM_).*\}\s+[-+\d.NE]')
+_AMD = re.compile(r'\s*(?:\{__name__=")?(?:amd_)?(?:gpu|pcie)_\w+[{"](?=.*\bgpu_id=").*\}\s+[-+\d.N]')
 _TYPES = ("# HELP", "# TYPE", "# EOF", "# UNIT")
 _SAME_MOMENT_MS = 1000
 
 
 def is_page(file: TextFile) -> bool:
-    return any(_DCGM.match(line[:MAX_LINE_CHARS]) for _, line in file.head)
+    lines = [line[:MAX_LINE_CHARS] for _, line in file.head]
+    return any(map(_DCGM.match, lines)) or any(map(_AMD.match, lines))
 
 
 @dataclass

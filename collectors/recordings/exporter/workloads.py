@@ -53,7 +53,7 @@ class Workloads:
             self._allocations[consumer] = (
                 self._pod(consumer.namespace, consumer.pod)
                 if consumer.pod
-                else job_binding(consumer.slurm_job, account="", user="", name=f"job {consumer.slurm_job}")
+                else job_binding(consumer.slurm_job, "", consumer.slurm_user, f"job {consumer.slurm_job}")
             )
         return self._allocations[consumer]
 
