@@ -14,9 +14,8 @@ REPORTS = (
     *("mig-util-reads-zero", "gb10-healthy-dead-counters", "tp-hang-at-start"),
     *("stuck-210mhz-bogus-power", "stuck-idle-clock-power-cap"),
     *("smi-plain-table", "smi-q-text"),
+    *("amd-uncorrectable-log", "rocm-smi-csv"),
 )
-AMD_REPORTS = ("amd-uncorrectable-log", "rocm-smi-csv")
-_AMD_IS_NOT_READ = pytest.mark.xfail(reason="AMD's tools are not read", raises=AssertionError, strict=True)
 
 FAULTY_RECORDINGS = {
     "llava_new-vy5c6et7": "a hang of one process, in which one GPU spins",
@@ -51,7 +50,7 @@ def recordings():
     return Recordings(public_data("real"))
 
 
-@pytest.mark.parametrize("name", [*REPORTS, *(pytest.param(n, marks=_AMD_IS_NOT_READ) for n in AMD_REPORTS)])
+@pytest.mark.parametrize("name", REPORTS)
 def test_a_bug_report_comes_out_right(reports, name):
     assert reports.mistake(name) is None
 
@@ -64,6 +63,6 @@ def test_a_recording_has_no_missed_fault_and_no_false_alert(recordings, name):
 
 
 def test_every_report_and_every_labelled_fault_is_listed(reports, recordings):
-    assert sorted(reports.cases) == sorted(REPORTS + AMD_REPORTS)
+    assert sorted(reports.cases) == sorted(REPORTS)
     labelled = {file.removesuffix(".csv.gz") for file, entry in recordings.entries.items() if entry["faults"]}
     assert labelled <= FAULTY_RECORDINGS.keys()

@@ -12,3 +12,4 @@ class FaultLine(NamedTuple):
     pci: tuple[str, ...] = ()
     detail: str = ""
     over: bool = False
+    vendor: str = ""

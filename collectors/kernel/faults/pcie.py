@@ -4,17 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from collectors.kernel.driver_messages import pci_address
+from collectors.kernel.driver_messages import PCI_FUNCTION, pci_address
 from collectors.kernel.faults.line import FaultLine
 from schemas.clock import MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE
+from schemas.vendors import AMD
 
-_FUNCTION = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
-_DEVICE_LINE = re.compile(rf"(?P<driver>[\w-]{{1,32}}) (?P<address>{_FUNCTION}): +(?P<text>.*)")
+_DEVICE_LINE = re.compile(rf"(?P<driver>[\w-]{{1,32}}) (?P<address>{PCI_FUNCTION}): +(?P<text>.*)")
 # Linux 6.8 changed "Uncorrected" to "Uncorrectable". A root port also passes on the errors of other devices.
 _UNCORRECTABLE = re.compile(
     r"Uncorrect(?:ed|able) \((?P<severity>Fatal|Non-Fatal)\)"
-    rf"(?P<passed_on> error (?:message )?received(?::| from) (?P<source>{_FUNCTION})?)?"
+    rf"(?P<passed_on> error (?:message )?received(?::| from) (?P<source>{PCI_FUNCTION})?)?"
 )
 # The kernel says this of each device below an uncorrectable error, so it shows what is on the error's path.
 _IN_RECOVERY = re.compile(r"can't recover \(no error_detected|device has no AER-aware driver")
@@ -47,6 +47,7 @@ class PcieErrors:
         self._last: tuple[str, bool] | None = None
         self._last_ms = self._now_ms = 0
         self._status_bits = 0
+        self._vendor = ""
         self._record: dict[str, str] = {}
 
     def note_gpu(self, address: str) -> None:
@@ -62,8 +63,9 @@ class PcieErrors:
         if not (match := _DEVICE_LINE.search(line)):
             return None
         driver, address, text = match.groups()
-        if driver == "nvidia" or _FOUND_AT_BOOT.search(text):
+        if driver in ("nvidia", "amdgpu") or _FOUND_AT_BOOT.search(text):
             self.note_gpu(address)
+            self._vendor = AMD.name if driver == "amdgpu" else ""
         if bridge := _BRIDGE.search(text):
             self._note_buses(address, int(bridge[1], 16), int(bridge[2] or bridge[1], 16))
         elif error := _UNCORRECTABLE.search(text):
@@ -94,7 +96,7 @@ class PcieErrors:
             return None
         self._record = {"severity": record.get("severity", "")}
         address = record.get("device_id", "")
-        if not re.fullmatch(_FUNCTION, address):
+        if not re.fullmatch(PCI_FUNCTION, address):
             return None
         if record.get("port_type") not in _BRIDGE_PORT_TYPES:
             if value == "0x10de":
@@ -119,7 +121,9 @@ class PcieErrors:
         if not gpus:
             return None
         detail = "" if pci_address(source) in gpus else f"the kernel names {source} as its source"
-        return FaultLine("pcie_fatal" if is_fatal else "pcie_non_fatal", tuple(gpus), detail)
+        return FaultLine(
+            "pcie_fatal" if is_fatal else "pcie_non_fatal", tuple(gpus), detail, vendor=self._vendor
+        )
 
 
 def _bus(pci: str) -> str:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from collectors.kernel.driver_messages import DriverError
+from collectors.kernel.faults.line import FaultLine
 from collectors.kernel.faults.reader import Logged
 from collectors.recordings.kernel_logs.reader import Entry, KernelLog
 from schemas.clock import MAX_TIME_MS, MINUTE_MS
@@ -44,7 +45,9 @@ def log_events(
             offset_ms = end_ms + 1 - min(undated_ms) if end_ms else 0
             where = "are placed after everything else" if end_ms else "are shown as time since boot"
             if any(log.is_the_kernels for log in logs):
-                warn(f"{node}: Xid lines with no date {where}; use `dmesg -T`, or pass --boot-time")
+                is_amds = all(isinstance(each.error, FaultLine) and each.error.vendor for each in own)
+                lines = "amdgpu's lines" if is_amds else "Xid lines"
+                warn(f"{node}: {lines} with no date {where}; use `dmesg -T`, or pass --boot-time")
             else:
                 warn(f"{node}: lines with no date {where}")
         times_ms = [min(max(e.time_ms + (0 if e.dated else offset_ms or 0), 0), MAX_TIME_MS) for e in own]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from collectors.kernel.driver_messages import mentions_driver
+from collectors.kernel.faults.amdgpu import AMDGPU_LINE
 from collectors.kernel.faults.driver import MISMATCH_GOES_ON
 from collectors.kernel.faults.fabric_manager import OWN_LINE
 from collectors.kernel.faults.line import FaultLine
@@ -181,6 +182,7 @@ class KernelLogReader:
             log.file.skip(number, "the Xid message is cut short")
         if not log.is_the_kernels and mentions_driver(line):
             log.is_the_kernels = bool(errors) or _OWN_LINE.search(line) is not None
+        log.is_the_kernels = log.is_the_kernels or AMDGPU_LINE.match(line) is not None
 
     def _fold(self, stamp: Stamp, error: Logged, count: int) -> None:
         dated = stamp.wall_ms is not None

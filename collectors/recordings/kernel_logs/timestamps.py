@@ -43,7 +43,7 @@ _SYSLOG_HOST = re.compile(
     r"\s([^\W_][\w.-]*) (?:kernel(?::|\[| - )|(?:systemd|nv-fabricmanager|nvidia-fabricmanager[\w.-]*)\[)"
 )
 # Talos, pdsh and clush put the node first.
-_LEADING_HOST = re.compile(r"(?!kernel:|NVRM:|nvidia)([^\W_][\w.-]*): (?:kern|\[)")
+_LEADING_HOST = re.compile(r"(?!kernel:|NVRM:|nvidia|amdgpu:)([^\W_][\w.-]*): (?:kern|\[)")
 
 
 class Stamp(NamedTuple):

@@ -15,6 +15,8 @@ from schemas.metrics import BLANKS, MAX_COUNT, SOURCE_FIELDS, unit_ending
 DELIMITERS = ",;\t|"
 # As a delimiter, any run of white space.
 SPACES = " "
+# The same, for amd-smi's screen, which has a space before each unit too.
+SPACES_AND_UNITS = "\x1f"
 
 _MISSING = re.compile(
     r"\[.*\]|#?n/?a|-+|nan|null|none|err!|not supported|unknown error|.*has been deprecated"
@@ -23,6 +25,8 @@ _MISSING = re.compile(
 _QUANTITY = re.compile(r"x?([-+]?[\d.,' \u202f\u2019\ufffd]*\d(?:e[-+]?\d+)?)\.?\s*([^\d\s]*)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")
 _ENTITY = re.compile(r"\b(GPU(?:-C?I)?) (?=\d)")
+_USED_OF_TOTAL = re.compile(r"(?<!\S)([\d.]+)/ *([\d.]+) ([GM]B)")
+_CELL_WITH_UNIT = re.compile(r"(\S+)(?: (W|\S?C|MHz|%|[GM]B)(?!\S)| Mb/s)?")
 _MAX_CACHED_CELLS = 200_000
 _VALUES_TO_GUESS_FROM = 5000
 _TRUTH = {"active": 1, "yes": 1, "true": 1, "not active": 0, "no": 0, "false": 0}
@@ -32,6 +36,9 @@ def split(line: str, delimiter: str) -> list[str]:
     """Line by line, so that one stray quote can't swallow the rest of the file."""
     if delimiter == SPACES:
         return (_ENTITY.sub(r"\1", line) if "GPU" in line else line).split()
+    if delimiter == SPACES_AND_UNITS:
+        line = _USED_OF_TOTAL.sub(r"\1 \3 \2 \3", line.replace("VRAM_USAGE", "VRAM_USED VRAM_TOTAL"))
+        return [value if value == "N/A" else value + unit for value, unit in _CELL_WITH_UNIT.findall(line)]
     if '"' not in line:
         return line.split(delimiter)
     try:
@@ -72,7 +79,8 @@ class Cells(dict[str, float]):
     def __missing__(self, cell: str) -> float:
         if len(self) >= _MAX_CACHED_CELLS:
             self.clear()
-        text = cell.strip().lower()
+        # rocm-smi puts a clock in brackets.
+        text = cell.strip().lower().strip("()" if self._kind == "mhz" else "")
         code = self._words.get(text, health_code(self._field, text))
         self[cell] = code if code is not None else nan if is_missing(text) else self._parse(text)
         return self[cell]

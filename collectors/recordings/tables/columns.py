@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from collectors.kernel.driver_messages import pci_address
+from collectors.recordings.tables.amd_tools import amd_meaning, is_amd_table
 from collectors.recordings.tables.cells import is_missing, is_quantity, unit_in
 from collectors.recordings.tables.custom_columns import names_a_span, names_gpu, work_out
 from collectors.recordings.tables.fields import DMON_NAMES, Meaning, look_up
@@ -17,7 +18,8 @@ from schemas.metrics import SOURCE_FIELDS
 GPU_INDEX = re.compile(r"(?:(?:gpu|cuda|nvidia|card)[ :_-]?)?([0-9]{1,4})(?:[.,]0*)?", re.IGNORECASE)
 _TITLE = re.compile(r"(.*?)\s*(?:[\[(](.*)[\])])?")
 _GPU_MODEL = re.compile(
-    r"nvidia|tesla|geforce|quadro|[rg]tx|\b(?:g?[bh]|[avplt])\d{1,4}[a-z]?\b", re.IGNORECASE
+    r"nvidia|tesla|geforce|quadro|instinct|radeon|\bmi\d{3}|[rg]tx|\b(?:g?[bh]|[avplt])\d{1,4}[a-z]?\b",
+    re.IGNORECASE,
 )
 _MOST_GPUS_TO_ASSUME = 16
 _LAST_RANK = 1000
@@ -38,11 +40,20 @@ def name_columns(titles: Sequence[str], sample: Sample = ()) -> dict[str, Column
     is_dmon = sum(title in DMON_NAMES for title in lowered) > len(titles) / 2 and (
         len(DMON_NAMES.keys() & set(lowered) - {"date", "time", "gpu", "temp", "mem", "pwr"}) > 0
     )
-    found = []
+    found, is_amds = [], is_amd_table(titles)
     for position, title in enumerate(titles):
         cells = [cell for row in sample if not is_missing(cell := row[position].strip())]
-        if is_dmon and title.lower() in DMON_NAMES:
-            meaning: Meaning | None = Meaning(DMON_NAMES[title.lower()])
+        if is_amds:
+            # A script may have added a time or a host. Any other reading is one that we don't know.
+            meaning = amd_meaning(title) or _meaning(title, cells)
+            if (
+                meaning
+                and not amd_meaning(title)
+                and meaning.field in (*SOURCE_FIELDS, "index", "model", "uuid")
+            ):
+                meaning = None
+        elif is_dmon and title.lower() in DMON_NAMES:
+            meaning = Meaning(DMON_NAMES[title.lower()])
         else:
             meaning = _meaning(title, cells)
         if meaning and meaning.field and (meaning := _check(meaning, title, cells)):

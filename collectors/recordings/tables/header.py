@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from collectors.recordings.tables.cells import DELIMITERS, SPACES, is_missing, is_quantity, split
+from collectors.recordings.tables.amd_tools import is_amd_table
+from collectors.recordings.tables.cells import (
+    DELIMITERS,
+    SPACES,
+    SPACES_AND_UNITS,
+    is_missing,
+    is_quantity,
+    split,
+)
 from collectors.recordings.tables.columns import Sample, name_columns
 from collectors.recordings.tables.reshaping import metric_and_value, side_by_side
 from collectors.recordings.text_file import TextFile
@@ -73,7 +81,7 @@ def read_header(number: int, line: str, columns: Sequence[str]) -> Header | None
     """The header that this line is, if it names at least one metric."""
     delimiter = max(DELIMITERS, key=line.count)
     if delimiter not in line and len(line.split()) > 1 and not name_columns([line.strip()]):
-        delimiter = SPACES
+        delimiter = SPACES_AND_UNITS if is_amd_table(line.split()[:MAX_COLUMNS]) else SPACES
     try:
         written = _titles(split(_with_prefix_named(line).lstrip("# "), delimiter))
     except ValueError:
@@ -84,7 +92,7 @@ def read_header(number: int, line: str, columns: Sequence[str]) -> Header | None
     titles = [renames.get(title, title) for title in written]
     known = _known(titles[: MAX_COLUMNS + 1])
     # Any sentence is words with spaces between them, and any row may have a word in it.
-    if not known or (delimiter == SPACES and known < max(len(titles) / 4, 2)):
+    if not known or (delimiter in (SPACES, SPACES_AND_UNITS) and known < max(len(titles) / 4, 2)):
         return None
     if sum(is_quantity(title) or title[:1].isdigit() for title in written) > len(written) / 2:
         return None

@@ -8,6 +8,7 @@ from typing import cast, get_args
 
 from collectors.kernel.driver_messages import pci_address
 from collectors.recordings.options import ReadOptions
+from collectors.recordings.tables.amd_tools import PARTITION_TITLE, is_amd_table
 from collectors.recordings.tables.cells import DELIMITERS, SPACES, is_missing, split
 from collectors.recordings.tables.columns import GPU_INDEX, Column, Sample, name_columns
 from collectors.recordings.tables.explanation import explain
@@ -32,6 +33,7 @@ from collectors.recordings.unknown import HOW_TO_RECORD
 from schemas.cluster import WorkloadClass
 from schemas.errors import UserError
 from schemas.events import Binding, GpuInfo
+from schemas.gpu_models import amd_model
 from schemas.metrics import SOURCE_FIELDS
 from schemas.text import clean_name, listed, qualified
 
@@ -48,7 +50,7 @@ class TableReader:
         self._store = store
         self._options = options
         self._warn = warn
-        self._instance_rows = self._lacks_times = False
+        self._instance_rows = self._partition_rows = self._lacks_times = False
         self._writer = RowWriter(store, options.interval_s)
         self._gatherer: Gatherer | None = None
         self._readings: Readings | None = None
@@ -81,6 +83,8 @@ class TableReader:
         self._check_times()
         if self._instance_rows:
             self._warn("rows of MIG instances are passed over, and their GPUs are judged whole")
+        if self._partition_rows:
+            self._warn("each GPU is judged whole, by its first partition's row")
 
     def _check_times(self) -> None:
         """Runs after the rows are read, so that `--interval` is only suggested where it can help."""
@@ -104,6 +108,9 @@ class TableReader:
         if self._width > MAX_COLUMNS:
             raise ValueError(f"{self._width:,} columns is more than the limit of {MAX_COLUMNS}")
         titles = header.titles
+        self._is_amds = is_amd_table(titles)
+        lowered = [title.lower() for title in titles]
+        self._partition_at = lowered.index(PARTITION_TITLE) if PARTITION_TITLE in lowered else None
         self._single = metric_and_value(titles)
         self._wide = None if self._single else side_by_side(titles)
         if self._wide:
@@ -154,6 +161,7 @@ class TableReader:
         if (
             self._wide
             or self._single
+            or self._partition_at is not None
             or not self._readings
             or delimiter == SPACES
             or "time" not in self._columns
@@ -186,6 +194,9 @@ class TableReader:
                 raise ValueError(f"{len(cells)} cells where {self._width} were expected")
             if line[-1] != "\n" and self._is_cut_short(cells, previous):
                 raise ValueError("the last line is cut short")
+            if self._partition_at is not None and cells[self._partition_at].strip("0 ").isdecimal():
+                self._partition_rows = True
+                return
             suspect = may_report_fault(line)
             for row in self._wide.rows(cells) if self._wide else (cells,):
                 time_ms, labels = (
@@ -283,8 +294,9 @@ class TableReader:
         uuid, pci = label.get("uuid"), pci_address(label.get("pci", ""))
         if number is None and not uuid and not pci:
             raise ValueError("the row names no GPU")
+        model = label.get("model") or self._options.gpu_model
         info = GpuInfo(
-            uuid or pci or str(number), number, uuid, label.get("model") or self._options.gpu_model, pci
+            uuid or pci or str(number), number, uuid, amd_model(model) if self._is_amds else model, pci
         )
         gpu = self._store.gpu_number(label.get("host", self._host).removesuffix(":"), info)
         if unnumbered and self._columns.keys() & TIMES:

@@ -23,7 +23,6 @@ OTHER_TOOLS = {
     "|   0  HL-225              N/A  | 0000:33:00.0     N/A |                   0  |\n"
     "| N/A   26C   N/A    88W / 600W |    768MiB / 98304MiB |     0%           N/A |\n",
     "xpu-smi -q": "=XPU-SMI LOG=\nGPU 0000:03:00.0\n    Temperature\n        GPU Current Temp : 40 C\n",
-    "amd-smi monitor": "GPU  POWER  GPU_TEMP  GFX_UTIL\n" + "  0  140 W     45 °C       0 %\n" * 8,
     "dcgmi diag": "+---+\n| Diagnostic | Result |\n| Metric | Value |\n| PCIe | Fail - GPU: 1 |\n",
     "a training log": "step 7, loss 2.5, lr 0.0003, 4000 tok/s\n" * 30,
 }

@@ -1,0 +1,86 @@
+"""The faults that AMD's driver logs. A reset that begins is only a consequence, and is passed over."""
+
+import re
+
+from collectors.kernel.driver_messages import PCI_FUNCTION, pci_address
+from collectors.kernel.faults.line import FaultLine
+from schemas.clock import MINUTE_MS
+from schemas.events import LoggedFaultKind
+from schemas.text import clean_name
+from schemas.vendors import AMD
+
+# Older kernels put the address last when a probe fails.
+AMDGPU_LINE = re.compile(rf"amdgpu(?: |: probe of )({PCI_FUNCTION}):? (.*)")
+# With neither "new" nor "in total", it is an older driver's running total, printed whenever it is asked for.
+_UNCORRECTABLE = re.compile(
+    r"\b(?P<count>\d{1,18}) (?P<new>new )?uncorrectable hardware errors detected "
+    r"in +(?P<block>\w{1,32}) block"
+)
+_LINK_BLOCK = "xgmi_wafl"
+# When one GPU fails, the others lose their links to it, and report that within seconds.
+_ECHO_MS = MINUTE_MS
+# The pattern's groups fill in the detail.
+_FAULTS: tuple[tuple[re.Pattern[str], LoggedFaultKind, str], ...] = tuple(
+    (re.compile(pattern), kind, detail)  # type: ignore[misc]
+    for pattern, kind, detail in (
+        (r"uncorrectable hardware error ?\((\w{1,64})\) detected", "hardware_error", "the driver names {}"),
+        (
+            r"GPU reset for (\w{1,32}) RAS poison consumption",
+            "hardware_error",
+            "its {} block read corrupt data",
+        ),
+        (
+            r"Saved bad pages (\d{1,9}) reaches threshold value (\d{1,9})",
+            "bad_pages",
+            "{}, with a limit of {}",
+        ),
+        (r"RAS records: ?(\d{1,9}) exceed threshold: ?(\d{1,9})", "bad_pages", "{}, with a limit of {}"),
+        (r"device lost from bus", "lost_from_bus", ""),
+        (r"GPU reset\(\d+\) failed|ASIC reset failed|GPU Recovery Failed", "reset_failed", ""),
+        (r"Fatal error during GPU init|^(?:probe with driver amdgpu )?failed with error", "init_failed", ""),
+        (r"ring ([\w.]{1,32}) timeout(?!, but soft recovered)", "ring_timeout", "the ring was {}"),
+        (
+            r"\] (?:no-retry )?page fault \(src_id:.{0,80}? for process (\S{1,32}) pid",
+            "page_fault",
+            "it was {}",
+        ),
+        (r"\] (?:no-retry )?page fault \(src_id:", "page_fault", ""),
+    )
+)
+
+
+class AmdgpuFaults:
+    def __init__(self) -> None:
+        self._totals: dict[tuple[str, str], int] = {}
+        # The GPU that last had a hardware error, and when.
+        self._failed: tuple[str, int] | None = None
+
+    def read(self, address: str, text: str, at_ms: int) -> FaultLine | None:
+        if not (pci := pci_address(address)):
+            return None
+        fault = self._count(pci, counted, at_ms) if (counted := _UNCORRECTABLE.search(text)) else _match(text)
+        if not fault:
+            return None
+        if fault.kind == "hardware_error":
+            self._failed = pci, at_ms
+        return fault._replace(pci=(pci,), vendor=AMD.name)
+
+    def _count(self, pci: str, counted: re.Match[str], at_ms: int) -> FaultLine | None:
+        count, block = int(counted["count"]), counted["block"].lower()
+        if not counted["new"]:
+            before, self._totals[pci, block] = self._totals.get((pci, block), 0), count
+            count = 0 if count == before else count
+        failed = self._failed
+        is_echo = block == _LINK_BLOCK and failed and failed[0] != pci and abs(at_ms - failed[1]) <= _ECHO_MS
+        return (
+            FaultLine("hardware_error", detail=f"it was in the {block} block")
+            if count and not is_echo
+            else None
+        )
+
+
+def _match(text: str) -> FaultLine | None:
+    for pattern, kind, detail in _FAULTS:
+        if found := pattern.search(text):
+            return FaultLine(kind, detail=detail.format(*map(clean_name, found.groups())))
+    return None
