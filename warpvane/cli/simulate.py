@@ -55,6 +55,7 @@ def simulate(
     faults: Annotated[int, typer.Option(help="At most this many; 0 is a healthy fleet.")] = 8,
     kind: Annotated[list[str] | None, typer.Option(help="Only faults of this kind. Repeatable.")] = None,
     kubernetes: Annotated[bool, typer.Option(help="Send pods and nodes; otherwise jobs are Slurm's.")] = True,
+    vendor: Annotated[str, typer.Option(metavar="NAME", help="Whose GPUs: nvidia, amd or mixed.")] = "nvidia",
     classes: Annotated[bool, typer.Option("--classes", help="Say which class each workload is.")] = False,
     start: Annotated[
         str | None,
@@ -96,6 +97,7 @@ def simulate(
             kinds=tuple(kind or ()),
             kubernetes=kubernetes,
             classes=classes,
+            vendor=vendor,
             start_ms=to_ms(parse_moment(start, "--start")) if start else DEFAULT_START_MS,
         )
     )

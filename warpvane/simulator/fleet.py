@@ -9,7 +9,7 @@ from schemas.events import Message, Record, RecordingEnded
 from warpvane.simulator.collector import records
 from warpvane.simulator.faults.catalog import choose_faults
 from warpvane.simulator.gpus import Slots
-from warpvane.simulator.hardware import KITS, Kit
+from warpvane.simulator.hardware import KITS_BY_VENDOR, Kit
 from warpvane.simulator.nodes import Node
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.truth import GpuName
@@ -24,8 +24,9 @@ _MOST_FAULTY = 0.7
 class Layout:
     """Nodes are added as scenarios need them."""
 
-    def __init__(self, spec: FleetSpec, kits: Mapping[Kit, int] = KITS) -> None:
-        self.spec, self.rng, self._kits = spec, Random(f"layout {spec.seed}"), kits
+    def __init__(self, spec: FleetSpec, kits: Mapping[Kit, int] | None = None) -> None:
+        self.spec, self.rng = spec, Random(f"layout {spec.seed}")
+        self._kits = kits or KITS_BY_VENDOR[spec.vendor]
         self.nodes: list[Node] = []
         self.groups: list[tuple[Scenario, Slots]] = []
         self.gpus = 0
@@ -53,7 +54,13 @@ class Layout:
         return True
 
     def _add_node(self, kit: Kit, size: int, pool: str = "") -> Slots:
-        family = kit.model.name.replace("GeForce ", "").split()[1].partition("-")[0].lower()
+        family = (
+            kit.model.name.replace("GeForce ", "")
+            .replace("Instinct ", "")
+            .split()[1]
+            .partition("-")[0]
+            .lower()
+        )
         name, rng = f"{family}-{len(self.nodes) + 1:02d}", Random(self.rng.getrandbits(64))
         self.nodes.append(Node(name, kit, self.gpus, size, pool or family, rng))
         self.gpus += size
@@ -61,7 +68,7 @@ class Layout:
 
     def fill(self) -> None:
         """Adds healthy work, up to exactly the size that was asked for."""
-        scenarios, weights = zip(*(each for each in HEALTHY if each[0].needs(self.spec)), strict=True)
+        scenarios, weights = zip(*(each for each in HEALTHY if each[0].can_run_in(self.spec)), strict=True)
         refusals = 0
         while refusals < 30:
             refusals += not self.place(self.rng.choices(scenarios, weights)[0], self.spec.gpus)
@@ -75,11 +82,11 @@ class Simulation:
     """`truth` is whole once `records` has been read to its end, which can be done once."""
 
     def __init__(
-        self, spec: FleetSpec, scenarios: Sequence[Scenario] = (), kits: Mapping[Kit, int] = KITS
+        self, spec: FleetSpec, scenarios: Sequence[Scenario] = (), kits: Mapping[Kit, int] | None = None
     ) -> None:
         """Given `scenarios`, it runs those in place of faults of its own choice.
 
-        `kits` has each kit's weight.
+        `kits` has each kit's weight, in place of those of the spec's vendor.
         """
         layout = Layout(spec, kits)
         for scenario in scenarios or choose_faults(spec, layout.rng):

@@ -60,6 +60,9 @@ class Gpus:
         # Leaky chips need more power for the same work, which puts healthy clocks 8-9% apart at the cap.
         silicon = 1 + rng.normal(0, 0.04, count).clip(-0.065, 0.065)
         self._span_w = (of_model("limit_w") - self._loaded_w) * silicon
+        self._demand, self._healthy_memory_rise = of_model("demand"), of_model("memory_rise")
+        self._driver_mib, self._whole_watts = of_model("driver_mib"), of_model("reads_whole_watts") > 0
+        self._reason_bits = of_model("reason_bits").astype(int)
         self._healthy_c_per_w = of_model("rise_c") / of_model("limit_w") * rng.uniform(0.82, 1.18, count)
         self._temperature_c: Column | None = None
 
@@ -73,7 +76,7 @@ class Gpus:
         self.clock_ceiling, self.forced_reasons = np.ones(count), np.zeros(count)
         # What a broken sensor says in place of the true power.
         self.false_power_w = np.full(count, np.nan)
-        self.c_per_w, self.memory_rise = self._healthy_c_per_w.copy(), np.full(count, 1.15)
+        self.c_per_w, self.memory_rise = self._healthy_c_per_w.copy(), self._healthy_memory_rise.copy()
         self.counts_per_s = {name: np.zeros(count) for name in COUNTERS}
         self.pcie_gain = np.ones(count)
 
@@ -100,8 +103,10 @@ class Gpus:
     def __getitem__(self, metric: str) -> Column:
         return self._rows[metric]
 
-    def _wanted_w(self, slots: Slots, load: float) -> Column:
-        wanted_w: Column = self._span_w[slots] * load
+    def _wanted_w(self, slots: Slots | slice, load: float | Column) -> Column:
+        """Only heavy work has the model's whole demand."""
+        demand = 1 + (self._demand[slots] - 1) * np.minimum(load, 1) ** 2
+        wanted_w: Column = self._span_w[slots] * load * demand
         return wanted_w
 
     def normal_clock(self, slots: Slots, load: float) -> Column:
@@ -121,20 +126,23 @@ class Gpus:
         return (temperature_c - self._inlet_c[slots]) / (self.c_per_w[slots] * power_w)
 
     def mend_cooling(self, slots: Slots) -> None:
-        self.c_per_w[slots], self.memory_rise[slots] = self._healthy_c_per_w[slots], 1.15
+        self.c_per_w[slots], self.memory_rise[slots] = (
+            self._healthy_c_per_w[slots],
+            self._healthy_memory_rise[slots],
+        )
 
     def read(self, time_s: float, interval_s: int) -> Column:
         """Moves on by one interval. Returns a row of `ALL_METRICS` for each GPU."""
         count = len(self.duty)
         noise, chance = self._rng.standard_normal((4, count)), self._rng.random(count)
-        used_mib = np.minimum(self.memory_mib + self.leaked_mib + self.stray_mib, self["memory_total_mib"])
-        np.floor(used_mib, out=self["memory_used_mib"])
+        used_mib = self.memory_mib + self.leaked_mib + self.stray_mib + self._driver_mib
+        np.floor(np.minimum(used_mib, self["memory_total_mib"]), out=self["memory_used_mib"])
         loaded = self.memory_mib > 0
         self["pcie_generation"][:] = np.where(loaded, self._pcie_generation, 1)
         load = self._work(noise, interval_s)
         # One sample in fifty falls between steps, and one in a hundred on a kernel that draws more than most.
         load *= 1 + 0.04 * noise[1] - 20 * np.maximum(0.02 - chance, 0) + 50 * np.maximum(chance - 0.99, 0)
-        self._power(load * self._span_w, loaded, noise, chance, time_s, interval_s)
+        self._power(self._wanted_w(slice(None), load), loaded, noise, chance, time_s, interval_s)
         for metric, per_s in self.counts_per_s.items():
             if len(rising := per_s.nonzero()[0]):
                 self[metric][rising] += self._rng.poisson(per_s[rising] * interval_s)
@@ -195,15 +203,15 @@ class Gpus:
         clock_mhz = self["max_sm_clock_mhz"] * share ** (1 / _POWER_EXPONENT)
         clock_mhz = (clock_mhz / _CLOCK_STEP_MHZ).round() * _CLOCK_STEP_MHZ
         self["sm_clock_mhz"][:] = np.where(loaded | (self.clock_ceiling < 1), clock_mhz, self._idle_clock_mhz)
-        self["clock_reasons"][:] = (
-            self.forced_reasons + IDLE_BIT * ~loaded + POWER_CAP_BIT * capped + SW_THERMAL_BIT * hot
-        )
+        reasons = self.forced_reasons + IDLE_BIT * ~loaded + POWER_CAP_BIT * capped + SW_THERMAL_BIT * hot
+        self["clock_reasons"][:] = reasons.astype(int) & self._reason_bits
         self["power_w"][:] = np.where(np.isnan(self.false_power_w), power_w, self.false_power_w).round(2)
+        np.rint(self["power_w"], out=self["power_w"], where=self._whole_watts)
         self["energy_j"][:] += (power_w * step_s).round()
         self["temperature_c"][:] = (temperature_c + 0.4 * noise[2]).round()
         self["temperature_margin_c"][:] = self._max_operating_c - self["temperature_c"]
         memory_c = inlet_c + (temperature_c - inlet_c) * self.memory_rise
         # Memory is cooled by the same plate, but its own fault aside it stays under its limit of 95.
         self["memory_temperature_c"][:] = np.where(
-            self.memory_rise > 1.15, memory_c, np.minimum(memory_c, temperature_c + 5)
+            self.memory_rise > self._healthy_memory_rise, memory_c, np.minimum(memory_c, temperature_c + 5)
         ).round()

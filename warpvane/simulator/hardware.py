@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-Source = Literal["gpm", "nvml", "dcgm", "smi", "wide_smi", "mig"]
+from schemas.vendors import Vendor, vendor_of
+
+Source = Literal["gpm", "nvml", "dcgm", "smi", "wide_smi", "mig", "amd_exporter", "amd_smi"]
 
 
 class GpuModel(NamedTuple):
@@ -24,6 +26,15 @@ class GpuModel(NamedTuple):
     pcie_generation: int
     # The parts that have NVLink also have HBM, with its own sensor, and sit in InfiniBand nodes.
     nvlinks: int
+    # The power that full work would take at the top clock, as a multiple of what the limit allows.
+    demand: float = 1
+    # Its memory's rise in temperature, against its core's.
+    memory_rise: float = 1.15
+    # In use with no process.
+    driver_mib: int = 0
+    reads_whole_watts: bool = False
+    # The bits of `clock_reasons` that it can give.
+    reason_bits: int = 0xFFFF
 
 
 # The H100's power, clocks and heat are measured on public recordings. The others' limits are the devices'
@@ -39,6 +50,11 @@ RTX_2080_TI = GpuModel(
 )
 # A public bug report gives its clock and its power at work. It shares the host's memory.
 GB10 = GpuModel("NVIDIA GB10", 1, 122_880, 120, 5, 12, 210, 2411, 0, 95, 97, 50, 1, 0)
+# From public screens of amd-smi, on which one at its limit runs at 1,278 MHz. Its links are XGMI.
+MI300X = GpuModel(
+    "AMD Instinct MI300X OAM", 8, 196_592, 750, 138, 180, 135, 2100, 900, 100, 110, 50, 5, 7,
+    demand=1.9, memory_rise=0.6, driver_mib=283, reads_whole_watts=True, reason_bits=0x2C,
+)  # fmt: skip
 
 # How the names begin of the metrics that a model lacks. Before Ampere there is no row remapping, an A100
 # gives absolute limits only, and GeForce cards have no ECC.
@@ -57,6 +73,8 @@ _PROFILING = "engine_activity_pct tensor_activity_pct dram_activity_pct"
 _NVML = f"""{_COMMON} clock_reasons power_limit_w temperature_margin_c slowdown_temperature_c max_sm_clock_mhz
     pcie_width max_pcie_width pcie_generation ecc_corrected ecc_uncorrected remap_pending recovery_action
     nvlink_tx_mib_s nvlink_rx_mib_s nvlinks nvlinks_up nvlink_replays nvlink_crc_errors nvlink_recoveries"""
+_AMD_SMI = f"""{_SMI} memory_activity_pct memory_total_mib memory_temperature_c ecc_corrected ecc_uncorrected
+    pcie_replays"""
 _METRICS: dict[Source, list[str]] = {
     "gpm": f"{_NVML} {_PROFILING} sm_activity_pct fabric_state fabric_health_mask".split(),
     "nvml": f"{_NVML} retirement_pending".split(),
@@ -64,6 +82,8 @@ _METRICS: dict[Source, list[str]] = {
     "smi": _SMI.split(),
     "wide_smi": f"{_SMI} memory_activity_pct memory_total_mib power_limit_w".split(),
     "mig": [name for name in _NVML.split() if name != "memory_activity_pct"],
+    "amd_exporter": f"{_AMD_SMI} energy_j clock_reasons recovery_action".split(),
+    "amd_smi": _AMD_SMI.split(),
 }
 ALL_METRICS = tuple(dict.fromkeys(name for names in _METRICS.values() for name in names))
 
@@ -82,12 +102,16 @@ class Kit(NamedTuple):
 
     @property
     def has_agent(self) -> bool:
-        """A table of nvidia-smi's columns comes with no boot, status, host or ports."""
-        return self.source not in ("smi", "wide_smi")
+        """A table of a tool's columns comes with no boot, status, host or ports."""
+        return self.source not in ("smi", "wide_smi", "amd_smi")
 
     @property
     def has_processes(self) -> bool:
-        return self.has_agent and self.source != "dcgm"
+        return self.has_agent and self.source not in ("dcgm", "amd_exporter")
+
+    @property
+    def vendor(self) -> Vendor:
+        return vendor_of(self.model.name)
 
     def __str__(self) -> str:
         return f"{self.model.name} by {self.source}"
@@ -108,4 +132,6 @@ KITS = {
     Kit(RTX_3090, "wide_smi"): 1,
     Kit(RTX_2080_TI, "wide_smi"): 1,
 }
+AMD_KITS = {Kit(MI300X, "amd_exporter"): 6, Kit(MI300X, "amd_smi"): 2}
+KITS_BY_VENDOR = {"nvidia": KITS, "amd": AMD_KITS, "mixed": KITS | AMD_KITS}
 MIG_KIT = Kit(H100, "mig")

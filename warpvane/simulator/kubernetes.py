@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from schemas.cluster import MAX_BUCKETS, ClusterNode, ClusterState, WatchedObject, bucket_of
 from warpvane.simulator.nodes import Node
 
-GPU_RESOURCE = "nvidia.com/gpu"
 POOL_LABEL = "karpenter.sh/nodepool"
 _RESEND_MS = 300_000
 # With a few objects to a GPU at most, a bucket stays under 200 KB.
@@ -48,7 +47,7 @@ class Kubernetes:
                 state="ready",
                 pool=node.pool,
                 gpu_model=node.kit.model.name.replace(" ", "-"),
-                advertised={GPU_RESOURCE: len(node.slots)},
+                advertised={node.kit.vendor.resource: len(node.slots)},
                 labels={POOL_LABEL: node.pool},
             )
         )
@@ -57,7 +56,7 @@ class Kubernetes:
         self.change(f"node//{node.name}", **fields)
 
     def advertise(self, node: Node, gpus: int) -> None:
-        self.change_node(node, advertised={GPU_RESOURCE: gpus})
+        self.change_node(node, advertised={node.kit.vendor.resource: gpus})
 
     def remove_node(self, node: Node) -> None:
         self.remove(f"node//{node.name}")

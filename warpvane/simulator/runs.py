@@ -7,7 +7,6 @@ import numpy as np
 from schemas.cluster import Pod, QueuedWork, WorkloadClass
 from schemas.events import Binding
 from warpvane.simulator.gpus import IDLE, Activity, Column, Slots
-from warpvane.simulator.kubernetes import GPU_RESOURCE
 from warpvane.simulator.nodes import GpuProcess, Node
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.world import GpuGroup, Workload
@@ -28,11 +27,11 @@ class Run:
         group: GpuGroup,
         workload: Workload,
         share: float = 1,
-        resource: str = GPU_RESOURCE,
+        resource: str = "",
         instance: int | None = None,
     ) -> None:
         self.group, self.workload, self.slots = group, workload, group.slots
-        self._world, self._share, self._resource = group.world, share, resource
+        self._world, self._share, self._resource = group.world, share, resource or group.kit.vendor.resource
         self._instances = () if instance is None else ((instance,),)
         self._number = next(group.world.numbers)
         self.id = f"{group.rng.getrandbits(64):016x}"
@@ -66,7 +65,7 @@ class Run:
         )
         yield self.group.minutes(0.1, 4)
         kubernetes.change(self._queued, state="running", reason="")
-        self._put_pods(state="waiting", reason="no node has enough free nvidia.com/gpu")
+        self._put_pods(state="waiting", reason=f"no node has enough free {self.group.kit.vendor.resource}")
         yield self.group.minutes(0, 0.5)
         self.start()
 

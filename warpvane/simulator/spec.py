@@ -5,6 +5,7 @@ from msgspec import Struct
 from schemas.clock import HOUR_MS, MAX_TIME_MS
 from schemas.errors import UserError
 from schemas.text import digest
+from warpvane.simulator.hardware import KITS_BY_VENDOR
 
 MAX_GPUS = 200_000
 MAX_HOURS = 24 * 366
@@ -26,11 +27,14 @@ class FleetSpec(Struct, frozen=True, kw_only=True):
     kubernetes: bool = True
     classes: bool = False
     start_ms: int = DEFAULT_START_MS
+    vendor: str = "nvidia"
 
     @property
     def name(self) -> str:
         """What each collector's run id begins with. It differs if anything in the spec does."""
-        return f"simulation-{digest(repr(self))[:8]}"
+        # The default vendor is left out, so that a seed's bytes stay the same from one release to the next.
+        described = repr(self).replace(", vendor='nvidia'", "")
+        return f"simulation-{digest(described)[:8]}"
 
     def __post_init__(self) -> None:
         if not 1 <= self.gpus <= MAX_GPUS:
@@ -39,6 +43,8 @@ class FleetSpec(Struct, frozen=True, kw_only=True):
             raise UserError(f"a simulation lasts more than 0 and at most {MAX_HOURS:,} hours")
         if not 1 <= self.interval_s <= 60:
             raise UserError("the simulated interval is from 1 to 60 seconds")
+        if self.vendor not in KITS_BY_VENDOR:
+            raise UserError(f"the simulated vendor is one of {', '.join(KITS_BY_VENDOR)}")
         if self.seed < 0 or self.faults < 0:
             raise UserError("the seed and the number of faults can't be negative")
         if not 0 <= self.start_ms <= MAX_TIME_MS - self.hours * HOUR_MS:

@@ -9,15 +9,17 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from schemas.cluster import Pod, WorkloadClass
-from schemas.events import Binding, LogLine, Xid, XidKind
+from schemas.events import Binding, LoggedFault, LoggedFaultKind, LogLine, Xid, XidKind
+from schemas.vendors import NVIDIA
 from warpvane.simulator.gpus import Gpus, Slots
-from warpvane.simulator.hardware import Kit
+from warpvane.simulator.hardware import KITS_BY_VENDOR, Kit
 from warpvane.simulator.kubernetes import Kubernetes
 from warpvane.simulator.nodes import Node
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.timeline import HOUR_S, MINUTE_S, Script, Timeline
 from warpvane.simulator.truth import GpuName, Truth, Undecidable
 
+_PAGE_FAULT_XID = 31
 _TEAMS = ("research", "vision", "speech", "search", "ads", "platform")
 
 
@@ -52,8 +54,21 @@ class World:
     def nodes_of(self, slots: Slots) -> list[Node]:
         return list(dict.fromkeys(self.node_of[slot] for slot in slots.tolist()))
 
+    def log_fault(
+        self, node: Node, kind: LoggedFaultKind, gpu: Slots | None = None, over: bool = False
+    ) -> None:
+        pci = () if gpu is None else (str(node.inventory.gpus[int(gpu[0]) - node.first_slot].pci),)
+        node.log_seq += 1
+        line = LoggedFault(node.name, kind, pci, over=over, boot_id=node.boot_id, log_seq=node.log_seq)
+        self.xids.append((node, line))
+
     def log_xid(self, slot: int, code: int, text: str, lines: int = 1, kind: XidKind = "xid") -> None:
         node = self.node_of[slot]
+        if not is_nvidias(node.kit):
+            # Of the Xids that programs cause, only this has a like in amdgpu's log.
+            if code == _PAGE_FAULT_XID:
+                self.log_fault(node, "page_fault", np.array([slot]))
+            return
         gpu = node.inventory.gpus[slot - node.first_slot]
         processes = (each for some in node.processes.values() for each in some if each.gpu_index == gpu.index)
         process = next(processes, None) if kind == "xid" else None
@@ -153,6 +168,15 @@ class Scenario(NamedTuple):
     kit: Kit | None = None
     own_pool: bool = False
 
+    def can_run_in(self, spec: FleetSpec) -> bool:
+        kits = KITS_BY_VENDOR[spec.vendor]
+        has_kit = (
+            self.kit.vendor.name in {kit.vendor.name for kit in kits}
+            if self.kit
+            else any(map(self.suits, kits))
+        )
+        return has_kit and self.needs(spec)
+
 
 def on_kubernetes(spec: FleetSpec) -> bool:
     return spec.kubernetes
@@ -162,5 +186,14 @@ def off_kubernetes(spec: FleetSpec) -> bool:
     return not spec.kubernetes
 
 
-def has_nvlink(kit: Kit) -> bool:
+def is_nvidias(kit: Kit) -> bool:
+    return kit.vendor is NVIDIA
+
+
+def has_links(kit: Kit) -> bool:
+    """Whether it is a training part, with NVLink or XGMI."""
     return kit.model.nvlinks > 0
+
+
+def has_nvlink(kit: Kit) -> bool:
+    return has_links(kit) and is_nvidias(kit)

@@ -8,10 +8,10 @@ from random import Random
 from typing import Literal, NamedTuple
 
 from schemas.cluster import Pod, QueuedWork, Scaling, WatchedObject
+from schemas.vendors import NVIDIA
 from warpvane.simulator.demo_fleet.assigned_groups import host_resources, in_pool
 from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES
 from warpvane.simulator.faults.case import Case
-from warpvane.simulator.kubernetes import GPU_RESOURCE
 from warpvane.simulator.runs import OWNER_KINDS
 from warpvane.simulator.timeline import MINUTE_S, Script
 from warpvane.simulator.world import GpuGroup, Workload, World
@@ -27,7 +27,7 @@ class _Request(NamedTuple):
     units: int
     priority: int
     reason: str
-    resource: str = GPU_RESOURCE
+    resource: str = NVIDIA.resource
     scheduler: Literal["volcano", "kueue"] | None = None
     scaling: Scaling | None = None
     # By default it is withdrawn before its wait would count as a stall.
@@ -51,7 +51,7 @@ _WISHES = (
     _Request(
         Workload("depth-estimator", "vision", "training"),
         *("a100-research", 1, 8, 0),
-        f"{_NO_NODE}3 Insufficient {GPU_RESOURCE}, 11 {_OTHER_POOLS}",
+        f"{_NO_NODE}3 Insufficient {NVIDIA.resource}, 11 {_OTHER_POOLS}",
     ),
     _Request(
         Workload("reranker", "search", "inference"),
@@ -62,7 +62,7 @@ _WISHES = (
     _Request(
         Workload("ad-ranker", "ads", "inference"),
         *("l40s-serving", 1, 2, 0),
-        f"{_NO_NODE}4 Insufficient {GPU_RESOURCE}, 10 {_OTHER_POOLS}",
+        f"{_NO_NODE}4 Insufficient {NVIDIA.resource}, 10 {_OTHER_POOLS}",
         scaling=Scaling("at_max", "pod didn't trigger scale-up: 1 max node group size reached"),
     ),
 )

@@ -6,6 +6,7 @@ from random import Random
 
 from schemas.errors import UserError
 from warpvane.simulator.faults import (
+    amd,
     clocks,
     devices,
     hangs,
@@ -26,6 +27,7 @@ VARIANTS: tuple[Variant, ...] = tuple(
     for module in (devices, health, logs, links, clocks, memory, hangs, work, history, queues)
     for each in module.variants()
 )
+AMD_VARIANTS = tuple(amd.variants())
 KINDS = tuple(dict.fromkeys(each.kind for each in VARIANTS))
 HISTORY_KINDS = tuple(dict.fromkeys(each.kind for each in history.variants()))
 KUBERNETES_KINDS = set(KINDS) - {
@@ -44,9 +46,11 @@ def _is_fleet_wide(variant: Variant) -> bool:
 
 def _possible(kind: str, spec: FleetSpec) -> list[Variant]:
     """A kind that was asked for by name must be possible."""
-    visible = [each for each in VARIANTS if each.kind == kind and each.scenario.needs(spec)]
+    visible = [
+        each for each in VARIANTS + AMD_VARIANTS if each.kind == kind and each.scenario.can_run_in(spec)
+    ]
     if spec.kinds and not visible:
-        raise UserError(f"{kind} needs Kubernetes")
+        raise UserError(f"{kind} needs {'Kubernetes' if kind in KUBERNETES_KINDS else 'NVIDIA GPUs'}")
     if spec.kinds and (least_hours := min(each.least_hours for each in visible)) > spec.hours:
         raise UserError(f"{kind} needs at least {least_hours:g} hours")
     return [each for each in visible if each.least_hours <= spec.hours]
@@ -75,7 +79,7 @@ def choose_faults(spec: FleetSpec, rng: Random) -> list[Scenario]:
 
 
 def find_variant(kind: str, name: str) -> Variant:
-    return next(each for each in VARIANTS if (each.kind, each.scenario.name) == (kind, name))
+    return next(each for each in VARIANTS + AMD_VARIANTS if (each.kind, each.scenario.name) == (kind, name))
 
 
 def fault_scenario(kind: str, name: str) -> Scenario:

@@ -18,7 +18,7 @@ from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.jobs import ramp
 from warpvane.simulator.workloads.training import draw_recipe, start_training
-from warpvane.simulator.world import GpuGroup, has_nvlink
+from warpvane.simulator.world import GpuGroup, has_links
 
 _LOSS = "% of clock lost"
 
@@ -150,7 +150,7 @@ def variants() -> Iterator[Variant]:
             "throttling",
             also=("overheating",) if cause == "heat" else (),
             # A T4's limit can't be set low enough to matter.
-            suits=has_nvlink if cause == "power cap" else lambda kit: kit.model is not T4,
+            suits=has_links if cause == "power cap" else lambda kit: kit.model is not T4,
         )
         yield make(f"{cause}, one rank", partial(_throttle, cause, True), nodes=(1, 1, 2))
         yield make(f"{cause}, all ranks", partial(_throttle, cause, False))

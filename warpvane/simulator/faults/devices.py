@@ -11,7 +11,7 @@ from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.jobs import reboot
 from warpvane.simulator.workloads.training import start_training
-from warpvane.simulator.world import has_nvlink, on_kubernetes
+from warpvane.simulator.world import has_nvlink, is_nvidias, on_kubernetes
 
 _GSP_TIMEOUT = (
     "Timeout after 6s of waiting for RPC response from GPU0 GSP! Expected function 76 (GSP_RM_CONTROL)"
@@ -209,7 +209,7 @@ def reports(metric: str, kit: Kit) -> bool:
 
 
 def variants() -> Iterator[Variant]:
-    xid = partial(variant, "xid")
+    xid = partial(variant, "xid", suits=is_nvidias)
     yield xid("79, off the bus", partial(_lost_gpu, 79, "gpu_lost"), ("gpu_lost",), nodes=(1, 2, 4))
     yield xid("119, GSP timeout", partial(_lost_gpu, 119, "gpu_hung"), ("gpu_lost",), nodes=(1, 2))
     yield xid("95, uncontained", partial(_fatal_xid, (95, 154)), ("memory_errors",))

@@ -9,7 +9,7 @@ from warpvane.simulator.gpus import IDLE, WAITING, Activity, Slots
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.training import draw_recipe, new_run, start_training, train
-from warpvane.simulator.world import has_nvlink
+from warpvane.simulator.world import has_links
 
 # What a spinning GPU draws above idle, as a load: next to nothing on an H100 NVL, and 0.27 on an RTX 3090.
 _SPIN_LOAD = 0.005, 0.27
@@ -77,7 +77,7 @@ def variants() -> Iterator[Variant]:
     yield hang("every rank spins", partial(_hang, ""), nodes=(1, 1, 2))
     yield hang("odd rank", partial(_hang, "rank"), nodes=(1, 1, 2))
     yield hang("odd rank of a small job", partial(_hang, "rank"), gpus=(4,))
-    yield hang("odd node", partial(_hang, "node"), nodes=(4,), suits=has_nvlink)
+    yield hang("odd node", partial(_hang, "node"), nodes=(4,), suits=has_links)
     yield hang("stuck kernel on a single GPU", partial(_hang, ""), gpus=(1,))
 
     # At such power, only the lack of memory traffic tells a spin from work.

@@ -11,6 +11,7 @@ from warpvane.simulator.hardware import H100, T4, Kit
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.jobs import reboot
 from warpvane.simulator.workloads.training import start_training
+from warpvane.simulator.world import is_nvidias
 
 _ON_A_FABRIC = Kit(H100, "gpm")
 _REBOOT = 2
@@ -23,7 +24,7 @@ def _end_with_reboot(case: Case, slots: Slots) -> Script:
     case.end()
 
 
-def _state(metric: str, value: int, whole_node: bool, stops_job: bool, case: Case) -> Script:
+def health_state(metric: str, value: int, whole_node: bool, stops_job: bool, case: Case) -> Script:
     """No Xid comes with it."""
     group, run, lasts_s = case.group, start_training(case.group), case.group.minutes(15, 30)
     yield from case.wait(lasts_s + 1200, run)
@@ -93,17 +94,21 @@ def variants() -> Iterator[Variant]:
     fabric = partial(variant, "fabric_errors", kit=_ON_A_FABRIC)
     yield fabric("stuck in progress", partial(_never_joins, FabricState.IN_PROGRESS))
     yield fabric("registration failed", partial(_never_joins, FabricState.FAILED))
-    yield fabric("unhealthy route", partial(_state, "fabric_health_mask", 0x19A, True, True))
-    yield fabric("degraded bandwidth", partial(_state, "fabric_health_mask", 0x1A9, False, False))
+    yield fabric("unhealthy route", partial(health_state, "fabric_health_mask", 0x19A, True, True))
+    yield fabric("degraded bandwidth", partial(health_state, "fabric_health_mask", 0x1A9, False, False))
 
-    recovery = partial(variant, "needs_recovery", suits=partial(reports, "recovery_action"))
-    yield recovery("reset, no Xid", partial(_state, "recovery_action", RESET, False, True))
-    yield recovery("reboot, no Xid", partial(_state, "recovery_action", _REBOOT, True, True))
+    recovery = partial(
+        variant, "needs_recovery", suits=lambda kit: is_nvidias(kit) and reports("recovery_action", kit)
+    )
+    yield recovery("reset, no Xid", partial(health_state, "recovery_action", RESET, False, True))
+    yield recovery("reboot, no Xid", partial(health_state, "recovery_action", _REBOOT, True, True))
 
     memory = partial(variant, "memory_errors")
     has_counts = partial(reports, "ecc_uncorrected")
     yield memory(
-        "pending page retirement", partial(_state, "retirement_pending", 1, False, False), kit=Kit(T4, "nvml")
+        "pending page retirement",
+        partial(health_state, "retirement_pending", 1, False, False),
+        kit=Kit(T4, "nvml"),
     )
     yield memory("uncorrectable, before the first sample", _not_reset_since, suits=has_counts)
     yield memory("corrected storm, past 32 bits", _storm_past_32_bits, suits=has_counts)

@@ -4,21 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from schemas.cluster import Problem
-from schemas.events import LoggedFault, LoggedFaultKind
+from schemas.events import LoggedFaultKind
 from warpvane.simulator.faults.case import Case, Variant, stall, variant
-from warpvane.simulator.gpus import Slots
-from warpvane.simulator.nodes import Node
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads.jobs import reboot
 from warpvane.simulator.workloads.training import start_training
-from warpvane.simulator.world import has_nvlink
-
-
-def _log(case: Case, node: Node, kind: LoggedFaultKind, gpu: Slots | None = None, over: bool = False) -> None:
-    pci = () if gpu is None else (str(node.inventory.gpus[int(gpu[0]) - node.first_slot].pci),)
-    node.log_seq += 1
-    line = LoggedFault(node.name, kind, pci, over=over, boot_id=node.boot_id, log_seq=node.log_seq)
-    case.world.xids.append((node, line))
+from warpvane.simulator.world import has_nvlink, is_nvidias
 
 
 def _fatal_pcie_error(case: Case) -> Script:
@@ -26,7 +17,7 @@ def _fatal_pcie_error(case: Case) -> Script:
     (node,), run, gpu = case.group.nodes, start_training(case.group), case.group.one_gpu()
     yield from case.wait(2400, run)
     case.begin(run.workload, gpus=gpu)
-    _log(case, node, "pcie_fatal", gpu)
+    case.world.log_fault(node, "pcie_fatal", gpu)
     stall(run, gpu)
     yield 600
     run.end(1)
@@ -44,7 +35,7 @@ def _failed_start(case: Case) -> Script:
     node.unreadable, node.changed = {index}, True
     node.problems = (Problem("gpu_lost", f"GPU {index} is no longer listed", node.ids[index]),)
     for _ in range(case.rng.randint(5, 12)):
-        _log(case, node, "init_failed", gpu)
+        case.world.log_fault(node, "init_failed", gpu)
         yield case.rng.uniform(20, 120)
     yield from reboot(case.group, node)
     case.end()
@@ -56,19 +47,19 @@ def _no_new_jobs(kind: LoggedFaultKind, case: Case) -> Script:
     yield from case.wait(3000, run)
     case.begin(run.workload, nodes=[node])
     for _ in range(case.rng.randint(2, 5)):
-        _log(case, node, kind)
+        case.world.log_fault(node, kind)
         yield 300
     run.end()
     yield from reboot(case.group, node)
     if kind == "fabric_manager_down":
-        _log(case, node, kind, over=True)
+        case.world.log_fault(node, kind, over=True)
     case.end()
 
 
 def variants() -> Iterator[Variant]:
     logged = partial(variant, "logged_fault")
     yield logged("fatal PCIe error", _fatal_pcie_error)
-    yield logged("RmInitAdapter", _failed_start, ("gpu_lost",))
-    yield logged("driver mismatch", partial(_no_new_jobs, "version_mismatch"))
+    yield logged("RmInitAdapter", _failed_start, ("gpu_lost",), suits=is_nvidias)
+    yield logged("driver mismatch", partial(_no_new_jobs, "version_mismatch"), suits=is_nvidias)
     yield logged("NVLink discovery", partial(_no_new_jobs, "nvlink_discovery"), suits=has_nvlink)
     yield logged("dead Fabric Manager", partial(_no_new_jobs, "fabric_manager_down"), suits=has_nvlink)

@@ -5,14 +5,14 @@ from functools import partial
 
 from schemas.cluster import Constraints, Pod, Requirement
 from warpvane.simulator.faults.case import Case, Variant, variant
-from warpvane.simulator.kubernetes import GPU_RESOURCE, POOL_LABEL
+from warpvane.simulator.kubernetes import POOL_LABEL
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import Script
 from warpvane.simulator.workloads import training
 from warpvane.simulator.world import on_kubernetes
 
 _REASONS = {
-    "fragmentation": f"2 Insufficient {GPU_RESOURCE}",
+    "fragmentation": "2 Insufficient {resource}",
     "CPU taken": "2 Insufficient cpu",
     "misspelt selector": "2 node(s) didn't match Pod's node affinity/selector",
 }
@@ -40,8 +40,8 @@ def _stuck(how: str, case: Case) -> Script:
             run=name,
             team=workload.team,
             created_ms=case.world.tick_ms,
-            requests={GPU_RESOURCE: size if how == "fragmentation" else 1},
-            reason=_REASONS[how],
+            requests={group.kit.vendor.resource: size if how == "fragmentation" else 1},
+            reason=_REASONS[how].replace("{resource}", group.kit.vendor.resource),
             constraints=Constraints(((wanted,),)),
         )
         for number in range(case.rng.randint(1, 40))

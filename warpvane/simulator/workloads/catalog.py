@@ -15,7 +15,7 @@ from warpvane.simulator.workloads import (
     stuck_readings,
     training,
 )
-from warpvane.simulator.world import Scenario, has_nvlink, off_kubernetes, on_kubernetes
+from warpvane.simulator.world import Scenario, has_links, off_kubernetes, on_kubernetes
 
 _SMALL_KERNEL = partial(batch.odd_program, batch.SMALL_KERNEL, "a small kernel, at 100% and idle power")
 _LINK_BENCHMARK = partial(batch.odd_program, batch.LINK_BENCHMARK, "a communication benchmark")
@@ -35,7 +35,7 @@ _LAB_SERVER = partial(lab.without_bindings, (_SPARSE_BURSTS, _DIPS, stuck_readin
 _no_bindings = partial(Scenario, needs=off_kubernetes, suits=lambda kit: not kit.has_processes)
 
 HEALTHY = (
-    (Scenario("training over nodes", jobs.jobs, nodes=(2, 2, 4), suits=has_nvlink), 2),
+    (Scenario("training over nodes", jobs.jobs, nodes=(2, 2, 4), suits=has_links), 2),
     (Scenario("training on a node", jobs.jobs), 5),
     (Scenario("small training", jobs.jobs, gpus=(1, 1, 2, 4, 4)), 10),
     (Scenario("service", serving.steady_service, gpus=(1, 2, 4)), 5),
@@ -44,7 +44,7 @@ HEALTHY = (
     (Scenario("recurring job", batch.recurring_job, gpus=(1, 2, 4)), 3),
     (Scenario("notebooks", batch.notebooks, gpus=(1,)), 5),
     (Scenario("small kernel", _SMALL_KERNEL, gpus=(1,)), 2),
-    (Scenario("link benchmark", _LINK_BENCHMARK, gpus=(2, 4), suits=has_nvlink), 1),
+    (Scenario("link benchmark", _LINK_BENCHMARK, gpus=(2, 4), suits=has_links), 1),
     (Scenario("unused", batch.unused, gpus=(1, 2)), 3),
     (Scenario("MIG", sharing.mig_node, kit=MIG_KIT, needs=on_kubernetes, own_pool=True), 1),
     (Scenario("time-slicing", sharing.time_sliced_node, needs=on_kubernetes, own_pool=True), 1),
@@ -52,7 +52,7 @@ HEALTHY = (
     (Scenario("warm node", jobs.warm_node), 1),
     (Scenario("draughty node", jobs.draughty_node, kit=Kit(T4, "nvml")), 0.5),
     (Scenario("operator's clocks", jobs.operator_clocks), 1),
-    (Scenario("operator's power limit", jobs.operator_power_limit, suits=has_nvlink), 1),
+    (Scenario("operator's power limit", jobs.operator_power_limit, suits=has_links), 1),
     (Scenario("maintenance", jobs.maintained_node, needs=on_kubernetes), 1),
     (Scenario("spot", jobs.spot_node, needs=on_kubernetes), 1),
     (Scenario("sparse bursts", _SPARSE_BURSTS, gpus=(1, 1, 2, 4)), 3),

@@ -4,7 +4,6 @@ import numpy as np
 
 from schemas.events import Slice
 from warpvane.simulator.gpus import IDLE, Activity
-from warpvane.simulator.kubernetes import GPU_RESOURCE
 from warpvane.simulator.runs import Run
 from warpvane.simulator.timeline import MINUTE_S, Script
 from warpvane.simulator.world import GpuGroup
@@ -15,7 +14,7 @@ FULL = np.array(Activity(100, 65, 22, 40, 0.7, 900, 0, 0))
 _MIG_PROFILES = (("3g.40gb", 3, 4), ("2g.20gb", 2, 2), ("1g.10gb", 1, 1), ("1g.10gb", 1, 1))
 
 
-def _sharer(group: GpuGroup, about: str, share: float, part: float, resource: str = GPU_RESOURCE) -> Run:
+def _sharer(group: GpuGroup, about: str, share: float, part: float, resource: str = "") -> Run:
     run = Run(group, group.workload("shared", "inference", about), share, resource).start()
     group.note_light(run.workload)
     run.launch(group.slots, part)
@@ -24,7 +23,7 @@ def _sharer(group: GpuGroup, about: str, share: float, part: float, resource: st
 
 def offer_time_slices(group: GpuGroup) -> None:
     for node in group.nodes:
-        advertised = {GPU_RESOURCE: len(node.slots) * REPLICAS}
+        advertised = {node.kit.vendor.resource: len(node.slots) * REPLICAS}
         group.world.kubernetes.change_node(node, sharing="time_slicing", advertised=advertised)
 
 
