@@ -21,7 +21,7 @@ class CollectSettings(Struct, frozen=True):
     """Set it to `detection.window_s` to send each window's samples in one request, which [spares the
     broker](performance.md#fewer-requests)."""
     dcgm_url: str = ""
-    """A dcgm-exporter to read instead of NVML."""
+    """A dcgm-exporter, or AMD's device-metrics-exporter, to read instead of NVML."""
     kernel_log: str = "/dev/kmsg"
     """That device, or a log file to follow."""
     fabric_manager_logs: str = "/var/log/fabricmanager.log"

@@ -92,6 +92,8 @@ class Firing(Finding):
     coverage: Mapping[str, float] = field(default_factory=dict)
     xids: tuple[XidTally, ...] = ()
     boot_id: str | None = None
+    # Where the detector knows the vendor better than the node's inventory does.
+    first_command: str | None = None
     # From a rule that outranks the severity in the detector's settings.
     set_severity: Severity | None = None
     # Tells apart incidents that open on one subject in the same millisecond.

@@ -58,6 +58,7 @@ LoggedFaultKind = Literal[
     "fabric_multicast",
     "hardware_error",
     "bad_pages",
+    "over_temperature",
     "lost_from_bus",
     "reset_failed",
     "ring_timeout",

@@ -10,8 +10,17 @@ from schemas.events import Process
 from schemas.text import clean_name
 from schemas.vendors import AMD, GpuModel, vendor_of
 
-# AMD's exporter gives a board's part number, unless it is set to give the name too.
-_AMD_PARTS = {"102-G30211": "AMD Instinct MI300X OAM"}
+# AMD's exporter gives a board's part number or its PCI device id, unless it is set to give the name too.
+_AMD_PARTS = {
+    "102-g30211": "AMD Instinct MI300X OAM",
+    "0x740f": "AMD Instinct MI210",
+    "0x74a1": "AMD Instinct MI300X",
+    "0x74b5": "AMD Instinct MI300X VF",
+    "0x74a5": "AMD Instinct MI325X",
+    "0x75a0": "AMD Instinct MI350X",
+    "0x75a3": "AMD Instinct MI355X",
+}
+UNNAMED_AMD_MODEL = "AMD GPU"
 
 
 @lru_cache(maxsize=256)
@@ -37,12 +46,12 @@ def assumed_power_limit_w(model: str) -> float:
 def amd_model(name: str | None) -> str:
     """A name by which the table of vendors knows the GPU to be AMD's, from whatever AMD's tools call it.
 
-    >>> amd_model("102-G30211-0C"), amd_model("MI355X"), amd_model("0x74a1"), amd_model(None)
-    ('AMD Instinct MI300X OAM', 'MI355X', 'AMD 0x74a1', 'AMD GPU')
+    >>> amd_model("102-G30211-0C"), amd_model("MI355X"), amd_model("0x1234"), amd_model(None)
+    ('AMD Instinct MI300X OAM', 'MI355X', 'AMD 0x1234', 'AMD GPU')
     """
-    if name and vendor_of(name) is AMD:
-        return name
-    return _AMD_PARTS.get((name or "").rpartition("-")[0]) or clean_name(f"AMD {name or 'GPU'}")
+    if not name or vendor_of(name) is AMD:
+        return name or UNNAMED_AMD_MODEL
+    return _AMD_PARTS.get(name.lower().rsplit("-", 1)[0]) or clean_name(f"AMD {name}")
 
 
 def temperature_limit_c(model: str) -> float:

@@ -79,10 +79,17 @@ class Vendor(NamedTuple):
     # By the words in a model's name. The first row that matches counts.
     models: Mapping[str, GpuModel]
     gpu_separator: str = ","
+    # The kinds of incident that only its own driver's reports can show, and what it calls a part of a GPU.
+    own_kinds: tuple[str, ...] = ()
+    slice_name: str = "partition"
     # From this temperature on, heat can explain a low clock. NVIDIA's cards slow themselves at 83 to 93 °C.
     hot_c: float = 83
     # The driver's own memory, where that counts as used.
     driver_memory_mib: float = 0
+
+    @property
+    def has_xids(self) -> bool:
+        return "xid" in self.own_kinds
 
     def advise(self, template: str, gpus: Iterable["GpuRef"] = ()) -> str:
         """Replaces each `{purpose}` with this vendor's command, pointed at `gpus`.
@@ -118,6 +125,8 @@ NVIDIA = Vendor(
     library="NVML",
     exporter="dcgm-exporter",
     gpu_option="-i",
+    own_kinds=("xid", "fabric_errors"),
+    slice_name="MIG slice",
     commands=Commands(
         show_status="nvidia-smi",
         list_gpus="nvidia-smi -L",
@@ -229,8 +238,10 @@ AMD = Vendor(
         "": GpuModel(temperature_limit_c=100),
     },
 )
+# How many partitions a GPU has in each compute mode.
+AMD_PARTITIONS = {"spx": 1, "dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
 # How the names begin under which AMD's device plugin offers GPUs and partitions, as in `amd.com/cpx_nps4`.
-AMD_RESOURCES = (AMD.resource, *(f"amd.com/{mode}px_" for mode in "sdtqc"))
+AMD_RESOURCES = (AMD.resource, *(f"amd.com/{mode}_" for mode in AMD_PARTITIONS))
 VENDORS = {vendor.name: vendor for vendor in (NVIDIA, AMD)}
 
 
@@ -246,16 +257,22 @@ def vendor_of_command(command: str) -> Vendor:
     return next((each for each in VENDORS.values() if command in each.commands), NVIDIA)
 
 
-def vendor_of_advice(advice: str) -> Vendor:
-    """By the commands in it."""
-    for vendor in VENDORS.values():
-        if any(f"`{command.partition('{gpus}')[0]}" in advice for command in vendor.commands):
-            return vendor
-    return NVIDIA
+def vendor_of_resource(resource: str) -> Vendor:
+    domain = resource.partition("/")[0]
+    return next((each for each in VENDORS.values() if each.resource.startswith(f"{domain}/")), NVIDIA)
+
+
+def partitions_per_gpu(resource: str) -> int | None:
+    """For a resource that is named after a compute mode.
+
+    >>> partitions_per_gpu("amd.com/cpx_nps4"), partitions_per_gpu("amd.com/gpu")
+    (8, None)
+    """
+    return AMD_PARTITIONS.get(resource.removeprefix("amd.com/").partition("_")[0])
 
 
 def is_whole_gpu(resource: str) -> bool:
-    return any(resource == each.resource for each in VENDORS.values())
+    return any(resource == each.resource for each in VENDORS.values()) or partitions_per_gpu(resource) == 1
 
 
 def is_safe_command(command: str) -> bool:

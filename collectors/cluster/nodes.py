@@ -8,6 +8,7 @@ from collectors.cluster.api import Json
 from collectors.cluster.objects import conditions_of
 from collectors.cluster.requests import is_gpu, read_amounts, reported
 from schemas.cluster import ClusterNode, Sharing, Taint
+from schemas.vendors import partitions_per_gpu
 
 _POOL_LABELS = (
     "karpenter.sh/nodepool",
@@ -42,6 +43,7 @@ _PRESENCE_LABELS = {
     ("kubernetes.azure.com/accelerator", "nvidia"),
     ("feature.node.kubernetes.io/amd-gpu", "true"),
 }
+_PARTITION_LABELS = ("amd.com/compute-memory-partition", "amd.com/gpu.compute-memory-partition")
 _STRATEGY_LABELS = ("cloud.google.com/gke-gpu-sharing-strategy", "nvidia.com/gpu.sharing-strategy")
 # Autoscalers drain a node under a taint, without cordoning it.
 _LEAVING_TAINTS = {
@@ -107,6 +109,10 @@ def _sharing(metadata: Json, model: str, advertised: Mapping[str, float]) -> Sha
     if "volcano.sh/vgpu" in offered or "hami.io/node-nvidia-register" in annotations:
         return "vgpu"
     if "mig-" in offered or "-MIG-" in model or "cloud.google.com/gke-gpu-partition-size" in labels:
+        return "mig"
+    modes = [*offered.split(), _first(labels, _PARTITION_LABELS)]
+    if any((partitions_per_gpu(mode) or 1) > 1 for mode in modes):
+        # AMD's partitions, like MIG's slices, each have compute units of their own.
         return "mig"
     if (strategy := _first(labels, _STRATEGY_LABELS)) == "mps":
         return "mps"

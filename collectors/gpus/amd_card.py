@@ -10,7 +10,7 @@ from schemas.events import MAX_SLICES_PER_GPU, GpuInfo, Slice
 from schemas.gpu_models import amd_model, memory_mib
 from schemas.health import MARKED_UNHEALTHY
 from schemas.metrics import SOURCE_FIELDS
-from schemas.vendors import AMD, SLOWDOWN_REASONS, vendor_of
+from schemas.vendors import AMD, AMD_PARTITIONS, SLOWDOWN_REASONS, vendor_of
 
 if TYPE_CHECKING:
     from collectors.gpus.dcgm_card import Series
@@ -20,7 +20,6 @@ AMD_MARK = "__amd__"
 # The energy counter has a name of its own until it is read, because its blanks are not DCGM's.
 ENERGY_UJ = "energy_uj"
 
-_PARTITIONS = {"dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
 _PER_PARTITION = ("engine_activity_pct", "memory_used_mib", "memory_total_mib")
 # Before version 1.4 these read 0 where they are unsupported, and power still does on later partitions.
 _NEVER_ZERO = ("power_w", "energy_j", "temperature_c", "edge_temperature_c")
@@ -34,7 +33,7 @@ _Values = dict[str, list[float]]
 
 
 def partitions_in(labels: dict[str, str]) -> int:
-    return _PARTITIONS.get(labels.get("gpu_compute_partition_type", "").lower(), 1)
+    return AMD_PARTITIONS.get(labels.get("gpu_compute_partition_type", "").lower(), 1)
 
 
 class AmdCard:
@@ -55,7 +54,9 @@ class AmdCard:
         consumers = (self._consumer(each.labels) for each in series)
         self._consumers = list(filter(None, dict.fromkeys(consumers)))
         names = [self._labels.get(label) for label in ("card_series", "card_model", "model")]
-        self._model = amd_model(next((name for name in names if vendor_of(name) is AMD), names[1]))
+        self._model = amd_model(
+            next((name for name in names if vendor_of(name) is AMD), names[1] or names[2])
+        )
 
     def _consumer(self, labels: dict[str, str]) -> Consumer | None:
         pod, job = labels.get("pod", ""), labels.get("job_id", "")

@@ -11,22 +11,35 @@ _METRICS_BY_FIELD = {
     for field, each in BY_AMD_FIELD.items()
 }
 # Other exporters have names such as `gpu_power_usage` too, and some have a `gpu_id`.
-_OWN_LABELS = ("card_model", "serial_number", "gpu_partition_id", "gpu_compute_partition_type")
+OWN_LABELS = ("card_model", "serial_number", "gpu_partition_id", "gpu_compute_partition_type")
 # A virtual machine's GPUs have none, or all have the same filler.
 _SERIAL = re.compile(r"(?!(?:0x)?[0f-]*$)(?=.*\d)[\w-]{6,}", re.IGNORECASE)
 _NUMBER = re.compile("[0-9]{1,4}")
+_MATCHERS = {
+    "sm_clock_mhz": ['clock_type=~"(?i).*system"'],
+    "engine_activity_pct": ['gpu_compute_partition_type!~"(?i)spx|"'],
+}
 
 
 def amd_metric_of(name: str) -> tuple[str, float] | None:
     return _METRICS_BY_FIELD.get(name.lower().removeprefix("amd_"))
 
 
+def is_amds(labels: dict[str, str]) -> bool:
+    return bool(_NUMBER.fullmatch(labels.get("gpu_id", ""))) and not labels.keys().isdisjoint(OWN_LABELS)
+
+
+def amd_matchers(name: str) -> list[str]:
+    """PromQL that leaves out the series of this name that are not read, which are most of a GPU's clocks."""
+    known = amd_metric_of(name)
+    return ['gpu_id!=""', *_MATCHERS.get(known[0], ())] if known else []
+
+
 def amd_series_of(name: str, labels: dict[str, str]) -> Series | None:
     """Each partition has a `gpu_id` of its own. The label `gpu` gets that of its GPU's first partition."""
-    known, gpu_id = amd_metric_of(name), labels.get("gpu_id", "")
-    if not known or not _NUMBER.fullmatch(gpu_id) or labels.keys().isdisjoint(_OWN_LABELS):
+    if not (known := amd_metric_of(name)) or not is_amds(labels):
         return None
-    metric, is_divided = known[0], partitions_in(labels) > 1
+    metric, gpu_id, is_divided = known[0], labels["gpu_id"], partitions_in(labels) > 1
     if metric == "sm_clock_mhz" and not labels.get("clock_type", "").lower().endswith("system"):
         return None
     if metric == "engine_activity_pct" and not is_divided:

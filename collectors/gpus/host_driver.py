@@ -14,6 +14,7 @@ from schemas.text import counted
 
 # The GPU Operator builds the module anew at each boot, and gives its own pod about this long for that.
 _DRIVER_START_S = 1200
+_READ_AMD = "AMD's GPUs are read from its device-metrics-exporter; pass --dcgm-url http://localhost:5000"
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 # "Other bridge". The PCI bridges of a GB200, which has no Fabric Manager, are NVIDIA's too, of class 0x0604.
 _NVSWITCH_CLASS = "0x0680"
@@ -40,13 +41,21 @@ class HostDriver:
         """By each GPU's address. A device's folder lies within those of its bridges."""
         return {
             pci: [part for part in gpu.resolve().parent.parts if pci_address(part)]
-            for gpu in (*self._devices(_DISPLAY_CLASS), *self._amd_gpus())
+            for gpu in self._devices(_DISPLAY_CLASS) or self._amd_gpus()
             if (pci := pci_address(gpu.name))
         }
 
     def amd_gpus_by_serial(self) -> dict[str, str | None]:
         """Each one's address."""
         return {read_text(gpu / "serial_number"): pci_address(gpu.name) for gpu in self._amd_gpus()}
+
+    def has_only_amd_gpus(self) -> bool:
+        """Beside NVIDIA's cards, an AMD GPU is most likely the processor's own graphics."""
+        return bool(self._amd_gpus()) and not self.gpus_on_bus()
+
+    def logged_errors(self) -> str:
+        """What the kernel's log is read for."""
+        return "amdgpu's errors" if self.has_only_amd_gpus() else "Xids"
 
     def _amd_gpus(self) -> list[Path]:
         return [each for each in self._sys_dir.glob("bus/pci/drivers/amdgpu/*") if pci_address(each.name)]
@@ -75,6 +84,8 @@ class HostDriver:
             if not (booting or loaded):
                 detail = f"{hardware}, but NVIDIA's kernel module is not loaded ({problem.detail})"
                 return Problem("driver_not_loaded", detail)
+        if self.has_only_amd_gpus():
+            return Problem("driver_missing", _READ_AMD)
         return Problem("driver_missing", problem.detail)
 
     def _is_booting(self) -> bool:

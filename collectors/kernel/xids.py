@@ -32,7 +32,9 @@ class LogWatch(ABC):
         self._note = note
         self._retry_s = settings.interval_s
         self._spool = spool
-        self._reader = LogReader(HostDriver(settings).bridges_above_gpus())
+        host = HostDriver(settings)
+        self._reader = LogReader(host.bridges_above_gpus())
+        self._watched = host.logged_errors()
         self._storms = Storms()
         self._follower: Follower | None = None
         self._retry_at_s = 0.0
@@ -131,7 +133,9 @@ class KernelXids(LogWatch):
         return KmsgFollower(self._path, position, self._boot_id)
 
     def _as_problem(self, error: OSError) -> Problem:
-        return Problem("kernel_log_unreadable", f"{self._path}: {error.strerror}, so Xids can't be seen")
+        return Problem(
+            "kernel_log_unreadable", f"{self._path}: {error.strerror}, so {self._watched} can't be seen"
+        )
 
     def _owner_of(self, pid: int) -> Binding | None:
         return self._find_owner(pid)

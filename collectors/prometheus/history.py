@@ -1,4 +1,4 @@
-"""Reads dcgm-exporter's history from Prometheus, one stretch of time after another."""
+"""Reads the GPU exporters' history from Prometheus, one stretch of time after another."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -57,7 +57,9 @@ class PrometheusHistory:
             self._on_read(len(stretch) * step_ms)
         if not scrapes.rows:
             narrowed = " that --match allows" if self._match and names else ""
-            raise UserError(f"{api.name} has no dcgm-exporter series{narrowed} in that period")
+            raise UserError(
+                f"{api.name} has no dcgm-exporter series{narrowed} in that period, and none of AMD's exporter"
+            )
         for note in chain(self._notes(cluster), islice(api.warnings, 5)):
             warn(f"{api.name}: {note}")
 

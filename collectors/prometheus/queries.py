@@ -10,13 +10,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from collectors.gpus.amd_series import amd_matchers, is_amds
 from collectors.prometheus.api import PrometheusApi, Result
 from schemas.errors import UserError
 
 _MATCHER = re.compile(
     r'\s*([A-Za-z_]\w*)\s*(=~|!~|!=|=)\s*("(?:[^"\\]|\\.)*"|\'[^\']*\'|[^,\s"\']+)\s*(?:,|$)'
 )
-_ALLOCATION_LABEL = re.compile("(?:exported_)?(?:pod|namespace|container|hpc_job)")
+_ALLOCATION_LABEL = re.compile("(?:exported_)?(?:pod|namespace|container|hpc_job|job_(?:id|user|partition))")
 
 _decode_points = msgspec.json.Decoder(list[tuple[float, float]], strict=False).decode
 
@@ -66,8 +67,9 @@ def read_series(api: PrometheusApi, names: Iterable[str], match: list[str], stre
     found: list[Stored] = []
     label_sets: dict[tuple[tuple[str, str], ...], dict[str, str]] = {}
     for name in names:
+        only_amds = amd_matchers(name)
         # A bare selector would repeat a series's last value for five minutes after it has ended.
-        query = f"last_over_time({name}{{{','.join(match)}}}[{stretch.step}ms])"
+        query = f"last_over_time({name}{{{','.join([*match, *only_amds])}}}[{stretch.step}ms])"
         # In a range, VictoriaMetrics replaces its last 30 s with the values before them.
         if len(stretch) == 1:
             results = api.query(query, stretch[0])
@@ -79,7 +81,8 @@ def read_series(api: PrometheusApi, names: Iterable[str], match: list[str], stre
             points = list(map(_points, results))
         for result, own in zip(results, points, strict=True):
             result.metric.pop("__name__", None)
-            if len(own[0]):
+            # Other exporters use some of AMD's names, and their targets are no GPU nodes.
+            if len(own[0]) and (not only_amds or is_amds(result.metric)):
                 labels = label_sets.setdefault(tuple(result.metric.items()), result.metric)
                 found.append(Stored(name, labels, *own))
     return found

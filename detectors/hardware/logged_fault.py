@@ -39,7 +39,7 @@ from schemas.clock import to_ms
 from schemas.events import LoggedFault
 from schemas.incidents import Fault, GpuRef, Incident, Resolution, Severity, name_gpus
 from schemas.text import printable
-from schemas.vendors import VENDORS, vendor_of
+from schemas.vendors import VENDORS, Vendor, vendor_of
 
 KIND = "logged_fault"
 _DRILL = "/drill"
@@ -120,6 +120,8 @@ class LoggedFaults(Detector):
             # Fabric Manager can be set to carry on without the GPU whose links have failed.
             is_degraded = incident and incident.cause == _LINK_FAILED and not has_rebooted(incident, node)
             return None if is_degraded else Cleared(subject=subject, resolution="recovered")
+        if _is_of_an_unwatched_gpu(line, node):
+            return None
         devices = [_device(node, pci) for pci in line.pci]
         gpu = find_gpu(node, devices[0]) if devices else None
         allocation = allocation_at(node, gpu, event.logged_ms) if line.dated else None
@@ -166,6 +168,7 @@ class LoggedFaults(Detector):
             if allocation and devices and is_critical
             else None,
             boot_id=node.boot_id,
+            first_command=_vendor(line, node).fill(self.first_command),
             salt=event.seq,
         )
 
@@ -255,6 +258,19 @@ def _repair(
     return "recovered" if is_proven else None
 
 
+def _vendor(line: LoggedFault, node: Node) -> Vendor:
+    """A node that has only a log lists no GPU."""
+    return VENDORS.get(line.vendor) or vendor_of(model_on(node))
+
+
+def _is_of_an_unwatched_gpu(line: LoggedFault, node: Node) -> bool:
+    """Such as a processor's own graphics, on a machine that works on another vendor's cards."""
+    models = [gpu.model for gpu in node.gpus.values()]
+    return bool(line.vendor and models) and all(
+        each and vendor_of(each).name != line.vendor for each in models
+    )
+
+
 def _device(node: Node, pci: str) -> GpuRef:
     ref = GpuRef(node.name, pci=pci)
     return gpu.ref if (gpu := find_gpu(node, ref)) else ref
@@ -265,7 +281,7 @@ def _explain(entry: Entry, line: LoggedFault, node: Node, gpus: Sequence[GpuRef]
     summary += f": {printable(line.detail)}" if line.detail else ""
     return Explanation(
         summary + (DRILL_NOTE if line.injected else "."),
-        (VENDORS.get(line.vendor) or vendor_of(model_on(node))).advise(entry.action, gpus),
+        _vendor(line, node).advise(entry.action, gpus),
         # No hardware is taken out of service for a drill.
         "unknown" if line.injected else entry.blame,
         "the node's logs",

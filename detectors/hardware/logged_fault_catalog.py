@@ -134,6 +134,16 @@ LOGGED_FAULTS: dict[LoggedFaultKind, Entry] = {
         "training from an earlier checkpoint. If the error returns, run `{bug_report}`, and contact the "
         "vendor.",
     ),
+    "over_temperature": Entry(
+        "device",
+        "critical temperature",
+        CRITICAL,
+        "hardware",
+        Proof.REBOOT,
+        "The driver found {gpus} at a critical temperature, which it answers by shutting the node down",
+        "Keep work off the node until its fans, airflow and coolant have been checked. Then watch "
+        "`{read_temperatures}` under load.",
+    ),
     "lost_from_bus": Entry(
         "device",
         "GPU lost from the bus",

@@ -21,6 +21,7 @@ from detectors.events import (
     TroubleSeen,
 )
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
+from detectors.hardware.logged_fault_catalog import LOGGED_FAULTS
 from detectors.hardware.xid.catalog import (
     BUS_FAILURES,
     DIAGNOSE_MEMORY,
@@ -52,7 +53,7 @@ _FAULT_KINDS = {
 # A buggy program raises these wherever it runs. A bad GPU raises them whatever runs on it.
 _AMBIGUOUS = {"Xid 13", "Xid 31"}
 _MEMORY_XIDS = {f"Xid {code}" for code in MEMORY_FAILURES}
-_BUS_XIDS = {f"Xid {code}" for code in BUS_FAILURES}
+_BUS_CAUSES = {f"Xid {code}" for code in BUS_FAILURES} | {LOGGED_FAULTS["lost_from_bus"].cause}
 _DIAGNOSE = (
     "Drain the node and run `{diagnose}`; if that finds nothing, take `{bug_report}` to the vendor before it "
     "gets more work."
@@ -279,7 +280,7 @@ def failing_part(incident: Incident) -> str | None:
         return FAILING_MEMORY if incident.severity is Severity.CRITICAL else None
     if incident.cause in _MEMORY_XIDS:
         return FAILING_MEMORY
-    return FAILING_BUS if incident.cause in _BUS_XIDS else None
+    return FAILING_BUS if incident.cause in _BUS_CAUSES else None
 
 
 def _as_fault(incident: Incident, node: str) -> PastFault:

@@ -18,6 +18,7 @@ from schemas.cluster import (
     Taint,
     Toleration,
 )
+from schemas.vendors import partitions_per_gpu, vendor_of_resource
 
 HOST_RESOURCES = ("cpu", "memory")
 # Kubernetes takes these taints off again when a node is back.
@@ -64,14 +65,19 @@ def unit_name(node: ClusterNode, resource: str) -> str:
     """What one of `resource` is on this node. A divided GPU's parts may go by the whole GPU's name."""
     if profile := resource.partition("/mig-")[2]:
         return f"{profile} slice"
+    if partitions := partitions_per_gpu(resource):
+        return "GPU" if partitions == 1 else f"{resource.partition('/')[2]} partition"
     is_plain = resource.endswith("/gpu")
     # Where its parts have names of their own, the plain name is left to whole GPUs.
-    has_named_parts = any("/mig-" in name or name.endswith(".shared") for name in gpu_units(node.advertised))
+    has_named_parts = any(
+        "/mig-" in name or name.endswith(".shared") or partitions_per_gpu(name)
+        for name in gpu_units(node.advertised)
+    )
     if is_plain and (node.sharing == "none" or has_named_parts):
         return "GPU"
     if node.sharing in ("time_slicing", "mps"):
         return "time slice"
-    return "MIG slice" if is_plain and node.sharing == "mig" else "GPU share"
+    return vendor_of_resource(resource).slice_name if is_plain and node.sharing == "mig" else "GPU share"
 
 
 class Room:

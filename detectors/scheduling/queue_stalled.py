@@ -26,7 +26,7 @@ from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, FleetObject, Pod, Wat
 from schemas.gpu_models import mig_share
 from schemas.incidents import Incident, Series, Severity
 from schemas.text import clean_name
-from schemas.vendors import is_whole_gpu
+from schemas.vendors import is_whole_gpu, partitions_per_gpu
 
 _EVERY_MS = 2 * MINUTE_MS
 _EVIDENCE_STEPS = 30
@@ -240,6 +240,8 @@ class QueueStalled(Detector):
             # Instances may in turn be time-sliced, and then more are offered than the GPUs could hold.
             at_most = len(gpus) / listed.advertised[resource] if gpus else 1
             return model, min(mig_share(model, int(profile[1])), at_most)
+        if partitions := partitions_per_gpu(resource):
+            return model, 1 / partitions
         if listed.sharing == "none" or (
             is_whole_gpu(resource) and len(listed.advertised) > 1 and listed.sharing == "mig"
         ):

@@ -17,6 +17,7 @@ from collectors.limits import does_without_kernel_log, does_without_kubelet
 from collectors.publishing.spool import Spool
 from schemas.cluster import Problem
 from schemas.text import counted, listed
+from schemas.vendors import AMD, vendor_of
 from warpvane.doctor.fields import check_fields
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import Part, Scope
@@ -28,6 +29,8 @@ _SPOOL_BYTES = 1 << 20
 _READ_LOG_S = 1
 _END_SAMPLER_S = 5
 _RESET = "look for its Xid in `dmesg`; then drain the node, and reset the GPU or reboot"
+_AMD_RESET = "read `dmesg | grep amdgpu`; then drain the node, and reset the GPU or reboot"
+_AMD_EXPORTER = f"see that AMD's {AMD.exporter} runs on this node, at the address in collect.dcgm_url"
 _NO_DRIVER = ("driver_missing", "driver_starting", "driver_not_loaded", "library_missing", "no_gpus")
 _FIXES = {
     "driver_starting": "wait for the driver's installer; under the GPU Operator, read its driver pod's log",
@@ -97,12 +100,18 @@ class Node:
         # Every container on a GPU node sees the bus, though few are given the driver.
         return not self._scope.in_container and self._driver.gpus_on_bus() > 0
 
+    def _has_amd_gpus(self) -> bool:
+        models = [device.info.model for device in self._reading().devices]
+        return vendor_of(models[0]) is AMD if models else self._driver.has_only_amd_gpus()
+
     def _applies(self, part: Part) -> bool:
         return self._scope.needs(part) or self._is_meant_to_collect()
 
     def check_driver(self) -> Iterator[Finding]:
         reading, source = self._reading(), "dcgm-exporter" if self._settings.dcgm_url else "NVML"
         on_bus = self._driver.gpus_on_bus()
+        if is_amds := self._has_amd_gpus():
+            source = AMD.exporter
         if not self._applies(Part.DRIVER):
             where = "this container is given no GPU" if on_bus else "this machine has no NVIDIA GPU"
             yield skipped(source, f"{where} ({reading.problems[0].detail})")
@@ -119,6 +128,8 @@ class Node:
             fix = _FIXES.get(problem.kind, _RESET)
             if problem.kind == "no_gpus" and self._settings.dcgm_url:
                 fix = _FIXES["exporter_unreachable"]
+            if is_amds:
+                fix = _AMD_RESET if problem.gpu else _AMD_EXPORTER
             yield failed(problem.kind, problem.detail, fix)
         if not reading.problems and on_bus > len(reading.devices):
             detail = (
@@ -136,10 +147,13 @@ class Node:
                 str(path), f"{path} is a pipe; it was not read, as that would take the collector's lines"
             )
         elif not (problem := run_async(self._read_log())):
-            yield ok(str(path), f"{path} can be read, so Xids will be seen")
+            yield ok(str(path), f"{path} can be read, so {self._driver.logged_errors()} will be seen")
         elif does_without_kernel_log(self._settings) and not self._scope.needs(Part.KERNEL_LOG):
-            detail = f"{path} can't be read, so the exporter's Xid gauge stands in, which misses repeats"
-            yield skipped(str(path), detail, _LOG_FIX)
+            if self._driver.has_only_amd_gpus():
+                lack = "resets and page faults won't be seen"
+            else:
+                lack = "the exporter's Xid gauge stands in, which misses repeats"
+            yield skipped(str(path), f"{path} can't be read, so {lack}", _LOG_FIX)
         else:
             yield failed(str(path), problem.detail, _LOG_FIX)
 

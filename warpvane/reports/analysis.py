@@ -10,12 +10,14 @@ from msgspec import Struct
 
 from collectors.recordings.recording import Recording
 from collectors.recordings.tables.fields import column_name
+from detectors.hardware.per_gpu import LOGGED_KINDS
 from detectors.registry import lacking
 from detectors.rules.settings import Rule
 from schemas.clock import HOUR_MS
 from schemas.events import Record, XidKind
-from schemas.incidents import PricedIncident
+from schemas.incidents import Incident, PricedIncident
 from schemas.ledger import Charge, Cost
+from schemas.vendors import NVIDIA, VENDORS, Vendor, vendor_of, vendor_of_command
 from sinks.incidents.links import docs_url
 from sinks.ledger.entries import Entries, Pricer
 from sinks.ledger.prices import Prices, PriceSettings
@@ -69,6 +71,16 @@ class Analysis(Struct):
     gaps: list[Gap]
     prices: list[PriceUsed]
 
+    @property
+    def vendors(self) -> list[Vendor]:
+        return _vendors([gpu.model for gpu in self.gpus], self.incidents)
+
+
+def _vendors(models: Iterable[str | None], incidents: Iterable[Incident]) -> list[Vendor]:
+    """One for each GPU, and for each fault in a log, which may be all that there is."""
+    commands = [each.first_command for each in incidents if each.kind in LOGGED_KINDS]
+    return [*map(vendor_of, models), *map(vendor_of_command, commands)] or [NVIDIA]
+
 
 def analyze(
     recording: Recording,
@@ -101,7 +113,7 @@ def analyze(
         incidents=incidents,
         cost=total,
         cost_by_workload=lines,
-        not_checked=_not_checked(recording, settings.detection.rules),
+        not_checked=_not_checked(recording, settings.detection.rules, incidents),
         docs={each.kind: docs_url(with_links(settings).detectors_url, each.kind) for each in incidents},
         gaps=gap_finder.gaps(),
         prices=_prices_used(entries, prices, cluster),
@@ -134,10 +146,14 @@ def _count_xids(recording: Recording) -> list[XidCount]:
     return [XidCount(*key, count) for key, count in counts.items()]
 
 
-def _not_checked(recording: Recording, rules: Iterable[Rule]) -> dict[str, str]:
-    """Metrics go by nvidia-smi's names, which are what the user would add to the next recording."""
+def _not_checked(
+    recording: Recording, rules: Iterable[Rule], incidents: Iterable[Incident]
+) -> dict[str, str]:
+    """For NVIDIA's GPUs, metrics go by nvidia-smi's names, which the user would add to the next recording."""
+    vendors = _vendors([gpu.info.model for gpu in recording.gpus], incidents)
+    name_of = column_name if NVIDIA in vendors else str
     needs = {
-        kind: re.sub(r"\w+_\w+", lambda match: column_name(match[0]), need)
+        kind: re.sub(r"\w+_\w+", lambda match: name_of(match[0]), need)
         if recording.samples
         else "GPU samples"
         for kind, need in lacking(recording.metrics, rules).items()
@@ -145,6 +161,7 @@ def _not_checked(recording: Recording, rules: Iterable[Rule]) -> dict[str, str]:
     if not recording.has_cluster_state:
         needs["gpus_unadvertised"] = "Kubernetes's state"
     log = "the kernel's own lines (`journalctl -k`)" if recording.has_service_logs else "a kernel log"
-    if recording.has_logs:
-        return needs
-    return {"xid": log} | ({} if recording.has_service_logs else {"logged_fault": log}) | needs
+    if not recording.has_logs:
+        needs = {"xid": log} | ({} if recording.has_service_logs else {"logged_fault": log}) | needs
+    foreign = {kind for each in VENDORS.values() if each not in vendors for kind in each.own_kinds}
+    return {kind: need for kind, need in needs.items() if kind not in foreign}

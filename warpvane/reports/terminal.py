@@ -14,6 +14,7 @@ from rich.segment import Segment
 from rich.text import Text
 
 from schemas.clock import to_datetime
+from schemas.gpu_models import UNNAMED_AMD_MODEL
 from schemas.incidents import Change, Fault, PricedIncident, Severity, name_gpus
 from schemas.text import counted, duration, listed, printable
 from sinks.alerts.channels.wording import blocked, recurrence
@@ -247,8 +248,10 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
         console.print()
     if analysis.cost.gpu_hours:
         print_cost(console, analysis.cost, analysis.cost_by_workload, "Workload", _SHOWN_WORKLOADS)
-        if analysis.cost.unpriced_gpu_hours and not any(gpu.model for gpu in analysis.gpus):
-            say(console, "The recording names no GPU model; pass one, as in --gpu-model H100.")
+        models = {gpu.model or "" for gpu in analysis.gpus}
+        if analysis.cost.unpriced_gpu_hours and models <= {"", UNNAMED_AMD_MODEL}:
+            example = "MI300X" if any(models) else "H100"
+            say(console, f"The recording names no GPU model; pass one, as in --gpu-model {example}.")
         console.print()
     for need, kinds in unchecked_by_need(analysis).items():
         say(console, (f"Not checked, for lack of {need}: {listed(kinds, len(kinds))}.", "dim"))
@@ -262,7 +265,9 @@ def what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
         parts.append(
             f"{counted(analysis.samples, 'sample')} of {counted(len(analysis.gpus), 'GPU')} on {nodes}"
         )
-    if "xid" not in analysis.not_checked:
+    if not any(vendor.has_xids for vendor in analysis.vendors):
+        parts += ["the kernel's log"] * ("logged_fault" not in analysis.not_checked)
+    elif "xid" not in analysis.not_checked:
         parts.append(counted(sum(xid.count for xid in analysis.xids), "Xid line"))
     first_ms, last_ms = span_ms
     period = (

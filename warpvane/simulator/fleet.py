@@ -1,5 +1,6 @@
 """Places scenarios on nodes, and runs them."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
@@ -54,13 +55,7 @@ class Layout:
         return True
 
     def _add_node(self, kit: Kit, size: int, pool: str = "") -> Slots:
-        family = (
-            kit.model.name.replace("GeForce ", "")
-            .replace("Instinct ", "")
-            .split()[1]
-            .partition("-")[0]
-            .lower()
-        )
+        family = re.sub("GeForce |Instinct ", "", kit.model.name).split()[1].partition("-")[0].lower()
         name, rng = f"{family}-{len(self.nodes) + 1:02d}", Random(self.rng.getrandbits(64))
         self.nodes.append(Node(name, kit, self.gpus, size, pool or family, rng))
         self.gpus += size

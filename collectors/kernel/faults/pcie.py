@@ -47,7 +47,7 @@ class PcieErrors:
         self._last: tuple[str, bool] | None = None
         self._last_ms = self._now_ms = 0
         self._status_bits = 0
-        self._vendor = ""
+        self._amd_gpus: set[str | None] = set()
         self._record: dict[str, str] = {}
 
     def note_gpu(self, address: str) -> None:
@@ -65,7 +65,8 @@ class PcieErrors:
         driver, address, text = match.groups()
         if driver in ("nvidia", "amdgpu") or _FOUND_AT_BOOT.search(text):
             self.note_gpu(address)
-            self._vendor = AMD.name if driver == "amdgpu" else ""
+        if driver == "amdgpu":
+            self._amd_gpus.add(pci_address(address))
         if bridge := _BRIDGE.search(text):
             self._note_buses(address, int(bridge[1], 16), int(bridge[2] or bridge[1], 16))
         elif error := _UNCORRECTABLE.search(text):
@@ -121,9 +122,8 @@ class PcieErrors:
         if not gpus:
             return None
         detail = "" if pci_address(source) in gpus else f"the kernel names {source} as its source"
-        return FaultLine(
-            "pcie_fatal" if is_fatal else "pcie_non_fatal", tuple(gpus), detail, vendor=self._vendor
-        )
+        vendor = AMD.name if self._amd_gpus.issuperset(gpus) else ""
+        return FaultLine("pcie_fatal" if is_fatal else "pcie_non_fatal", tuple(gpus), detail, vendor=vendor)
 
 
 def _bus(pci: str) -> str:

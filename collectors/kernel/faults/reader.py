@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from collectors.kernel.driver_messages import DriverError, DriverMessages, mentions_driver, storm_key
-from collectors.kernel.faults.amdgpu import AMDGPU_LINE, AmdgpuFaults
+from collectors.kernel.faults.amdgpu import AmdgpuFaults
 from collectors.kernel.faults.driver import NVML_MISMATCH, SMI_MISMATCH, DriverFaults
 from collectors.kernel.faults.fabric_manager import OWN_LINE, FabricManagerLines
 from collectors.kernel.faults.gpu_start import PROBE_MARKS
@@ -18,7 +18,7 @@ _PCIE_MARKS = ("AER", "PCIe Bus Error", "[Hardware Error]", "DPC: ", "PCI bridge
 _FABRIC_MARKS = ("abric", "NVSwitch", "NVLink init", "multicast team", "NVL5+")
 _MARKS = ("NVRM", "Xid (", "amdgpu", SMI_MISMATCH, *PROBE_MARKS, *_PCIE_MARKS, *_FABRIC_MARKS)
 _MESSAGE = re.compile(
-    r"NVRM|amdgpu: probe of |nvidia-nvswitch|nvidia: probe of |S?Xid \(|Linux version|"
+    r"NVRM|\[drm:|amdgpu: probe of |nvidia-nvswitch|nvidia: probe of |S?Xid \(|Linux version|"
     r"Failed to initialize NVML|\[Hardware Error\]|"
     rf"(?<= )[0-9a-f]{{4,8}}:[0-9a-f]{{2}}:[0-9a-f]{{2}}\.[0-7]: |{OWN_LINE.pattern}|"
     # After a program's pid, unless rsyslog's count of repeats follows.
@@ -66,8 +66,6 @@ class LogReader:
                 found = self._driver.read(line[start:])
         else:
             if (program := program_of(line)) in _KERNEL:
-                found = self._pcie.read(line, at_ms)
-                if not found and (own := AMDGPU_LINE.search(line)):
-                    found = self._amdgpu.read(own[1], own[2], at_ms)
+                found = self._pcie.read(line, at_ms) or self._amdgpu.read(line, at_ms)
             found = found or self._fabric.read(line, program)
         return [found] if found else []

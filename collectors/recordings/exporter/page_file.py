@@ -1,4 +1,4 @@
-"""Reads saved dcgm-exporter pages: one to a file, one after another, or with a time on each line."""
+"""Reads saved exporter pages: one to a file, one after another, or with a time on each line."""
 
 import re
 from collections import Counter

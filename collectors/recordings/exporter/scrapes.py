@@ -21,9 +21,10 @@ from collectors.recordings.tables.rows import MAX_GPUS, MAX_ROWS, too_many_gpus,
 from collectors.recordings.tables.unreadable_gpus import FAULTS, STOPPED
 from schemas.cluster import Problem
 from schemas.events import MAX_GPUS_PER_NODE, Bindings, Event, Inventory, NodeEvent, Status, Timed
+from schemas.vendors import vendor_of
 
-_NO_ANSWER = Problem("exporter_unreachable", "Prometheus could not scrape dcgm-exporter")
-_FROZEN = Problem("exporter_unreachable", f"dcgm-exporter's page {FROZEN}")
+_NO_ANSWER = "Prometheus could not scrape {}"
+_FROZEN = f"{{}}'s page {FROZEN}"
 _UNLISTED = Problem("stopped", "Prometheus no longer has its series")
 # A stretch with fewer scrapes than this can't tell their interval by itself.
 _SCRAPES_KEPT = 8
@@ -133,8 +134,8 @@ class _Node:
             return
         self.stop_if_missing(time_ms)
         self.now_ms, now_s = time_ms, time_ms / 1000
-        reading = self._staleness.check(devices, now_s) if devices else NodeReading(problems=[_NO_ANSWER])
-        reading = reading or NodeReading(problems=[_FROZEN])
+        reading = self._staleness.check(devices, now_s) if devices else self._unreachable(_NO_ANSWER)
+        reading = reading or self._unreachable(_FROZEN)
         problems = self._expected_gpus.update(reading, now_s) + self._gauge.update(
             reading.devices, True, now_s
         )
@@ -143,6 +144,12 @@ class _Node:
             self._bind(known)
         self._send_snapshot(Status(self._name, tuple(problems), ("exporter", "no_kernel_log")))
         self._emit(Timed(time_ms, as_samples(self._name, self.interval_ms, reading.devices)))
+
+    def _unreachable(self, detail: str) -> NodeReading:
+        model = next((device.info.model for device in self._expected_gpus.devices), None)
+        return NodeReading(
+            problems=[Problem("exporter_unreachable", detail.format(vendor_of(model).exporter))]
+        )
 
     def stop_if_missing(self, now_ms: int) -> None:
         if now_ms - self.now_ms > MISSED_SAMPLES * self.interval_ms:

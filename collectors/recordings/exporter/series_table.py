@@ -1,11 +1,13 @@
-"""Reads tables that keep dcgm-exporter's labels: as columns beside each value, or in each column's title."""
+"""Reads tables that keep an exporter's labels: as columns beside each value, or in each column's title."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from collectors.gpus.dcgm_page import metric_of, read_labels
+from collectors.gpus.amd_card import AMD_MARK
+from collectors.gpus.amd_series import OWN_LABELS, amd_metric_of, is_amds
+from collectors.gpus.dcgm_page import SERIES_NAME, metric_of, read_labels
 from collectors.recordings.exporter.saved_series import MAX_SERIES, Saved, SavedSeries
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.tables.cells import DELIMITERS, Cells, is_missing, split
@@ -16,9 +18,11 @@ from collectors.recordings.tables.header import Header
 from collectors.recordings.tables.reshaping import metric_and_value
 from collectors.recordings.tables.timestamps import TimeParser, row_clock
 from collectors.recordings.text_file import NoMetricError, TextFile
+from schemas.metrics import METRICS
 from schemas.text import clean_name
+from schemas.vendors import AMD, NVIDIA
 
-_TITLE = re.compile(r"(DCGM_\w+)? ?\{(.*)\}")
+_TITLE = re.compile(rf"({SERIES_NAME})? ?\{{(.*)\}}")
 # With one of these labels a GPU may have several allocations, or `pod` is not the pod that uses it. A plain
 # table can't express that.
 _ALLOCATION_LABELS = {"pod_name", "exported_pod", "hpc_job", "GPU_I_ID", "vgpu"}
@@ -35,7 +39,7 @@ class SeriesHeader(NamedTuple):
 
 
 def find_series_header(file: TextFile, options: ReadOptions) -> SeriesHeader | None:
-    if options.columns or not any("DCGM_" in line for _, line in file.head):
+    if options.columns or not any("DCGM_" in line or "gpu_id" in line for _, line in file.head):
         return None
     for number, line in file.head:
         delimiter = max(DELIMITERS, key=re.sub(r"\{[^{}]*\}", "", line).count)
@@ -43,15 +47,23 @@ def find_series_header(file: TextFile, options: ReadOptions) -> SeriesHeader | N
             cells = [cell.strip() for cell in split(line, delimiter)]
             plain = [cell for cell in cells if not _TITLE.fullmatch(cell)]
             # A row of another table may name a series too, but it has a time or a value beside it.
-            if any(metric_of(_series_in(cell)[0]) for cell in cells) and not re.search(
-                r"\d", "".join(plain[:1])
-            ):
+            if any(map(_names_a_series, cells)) and not re.search(r"\d", "".join(plain[:1])):
                 return SeriesHeader(number, delimiter, cells)
             names = [_spelled(cell) for cell in cells]
             needs_labels = _ALLOCATION_LABELS & set(names) or set(names) >= _HOST_LABELS
-            if metric_and_value(names) and {"gpu", "UUID"} & set(names) and needs_labels:
+            of_amd = "gpu_id" in names and _has_amds_series(file) and not set(names).isdisjoint(OWN_LABELS)
+            if metric_and_value(names) and (of_amd or ({"gpu", "UUID"} & set(names) and needs_labels)):
                 return None if _OUR_OWN_COLUMNS & set(names) else SeriesHeader(number, delimiter, names)
     return None
+
+
+def _names_a_series(title: str) -> bool:
+    name, labels = _series_in(title)
+    return bool(metric_of(name)) and (name.startswith("DCGM_") or is_amds(labels))
+
+
+def _has_amds_series(file: TextFile) -> bool:
+    return any(amd_metric_of(word) for _, line in file.head for word in re.findall(SERIES_NAME, line))
 
 
 def _spelled(label: str) -> str:
@@ -63,6 +75,14 @@ def _series_in(title: str) -> tuple[str, dict[str, str]]:
     match = _TITLE.fullmatch(title)
     labels = {_spelled(name): value for name, value in read_labels(match[2]).items()} if match else {}
     return (match and match[1]) or labels.get("__name__", ""), labels
+
+
+def _meaning(name: str) -> Meaning:
+    """An Xid's is that of any plain number."""
+    if known := amd_metric_of(name):
+        is_gauge = known[0] in METRICS and METRICS[known[0]].type == "gauge"
+        return Meaning(known[0] if is_gauge else "xid")
+    return look_up(name) or Meaning("xid")
 
 
 class SeriesTableReader:
@@ -107,16 +127,23 @@ class SeriesTableReader:
                 file.skip(number, str(problem))
                 continue
             for saved, value in readings:
-                self._saved.add(saved, time_ms, value / saved.series.factor)
+                # AMD's values are left in the exporter's unit.
+                factor = 1 if AMD_MARK in saved.series.labels else saved.series.factor
+                self._saved.add(saved, time_ms, value / factor)
             rows += bool(readings)
         if self._ignored and not self._cells:
             raise NoMetricError(f"{file.name}: none of its series is a GPU metric that Warpvane reads")
         file.check_rows(rows)
         roles = {column.position: "the time" for column in clocks.values()}
-        roles |= dict(zip(single or (), ("a DCGM metric", "its value"), strict=False))
+        exporter, metric = (
+            (AMD.exporter, "a metric")
+            if any(map(amd_metric_of, self._cells))
+            else (NVIDIA.exporter, "a DCGM metric")
+        )
+        roles |= dict(zip(single or (), (metric, "its value"), strict=False))
         named = "".join(f"{clean_name(titles[at])} as {role}; " for at, role in roles.items())
-        say(f"read {named}the other columns as dcgm-exporter's {'labels' if single else 'series'}")
-        if ignored := [name for name in self._ignored if name]:
+        say(f"read {named}the other columns as {exporter}'s {'labels' if single else 'series'}")
+        if ignored := [name for name in self._ignored if name and name not in self._cells]:
             say(not_used("metrics", ignored))
 
     def _sample(self) -> Sample:
@@ -129,7 +156,7 @@ class SeriesTableReader:
             self._ignored[name] = None
             return None
         if name not in self._cells:
-            self._cells[name] = Cells(look_up(name) or Meaning("xid"), self._header.delimiter)
+            self._cells[name] = Cells(_meaning(name), self._header.delimiter)
         return saved, self._cells[name]
 
     def _single(self, cells: list[str], name_at: int, value_at: int) -> Iterator[tuple[Saved, float]]:

@@ -11,6 +11,7 @@ PARTITION_TITLE = "xcp"
 _MEANINGS = {
     **dict.fromkeys(("gpu", "device"), Meaning("index")),
     "card_series": Meaning("model"),
+    "card_model": Meaning("model", rank=1),
     "pci_bus": Meaning("pci"),
     **{
         # amd-smi's CSV has no units, and its memory is in MB or in GB.

@@ -44,14 +44,7 @@ def name_columns(titles: Sequence[str], sample: Sample = ()) -> dict[str, Column
     for position, title in enumerate(titles):
         cells = [cell for row in sample if not is_missing(cell := row[position].strip())]
         if is_amds:
-            # A script may have added a time or a host. Any other reading is one that we don't know.
-            meaning = amd_meaning(title) or _meaning(title, cells)
-            if (
-                meaning
-                and not amd_meaning(title)
-                and meaning.field in (*SOURCE_FIELDS, "index", "model", "uuid")
-            ):
-                meaning = None
+            meaning = amd_meaning(title) or _added_by_a_script(title, cells)
         elif is_dmon and title.lower() in DMON_NAMES:
             meaning = Meaning(DMON_NAMES[title.lower()])
         else:
@@ -62,6 +55,12 @@ def name_columns(titles: Sequence[str], sample: Sample = ()) -> dict[str, Column
     for column in sorted(_without_the_hosts(found, lowered), key=lambda column: column.meaning.rank):
         columns.setdefault(column.meaning.field, column)
     return _with_one_clock(columns)
+
+
+def _added_by_a_script(title: str, cells: list[str]) -> Meaning | None:
+    """Such as a time or a host. A reading in AMD's tables is never guessed from its title."""
+    meaning = _meaning(title, cells)
+    return None if meaning and meaning.field in (*SOURCE_FIELDS, "index", "model", "uuid") else meaning
 
 
 def _meaning(title: str, cells: list[str]) -> Meaning | None:

@@ -9,7 +9,7 @@ from detectors.registry import BY_KIND
 from schemas.clock import to_datetime
 from schemas.incidents import Change, ChangeType, Incident, Severity
 from schemas.store import Output
-from schemas.vendors import vendor_of, vendor_of_advice
+from schemas.vendors import vendor_of
 from stream_jobs.pipeline.fleet.state import Fleet
 from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.incidents.rollup import own_part, rolled_up
@@ -41,9 +41,7 @@ class Publisher:
         if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
             own = replace(own, pool=node.info.pool, capacity=node.info.capacity)
         if not own.first_command and (template := BY_KIND[own.kind].first_command):
-            model = model_on(self._fleet.nodes.get(own.nodes[0]) if own.nodes else None)
-            # A node that has only a log lists no GPU, and then the advice shows whose tools it has.
-            vendor = vendor_of(model) if model else vendor_of_advice(own.action)
+            vendor = vendor_of(model_on(self._fleet.nodes.get(own.nodes[0]) if own.nodes else None))
             own = replace(own, first_command=vendor.fill(template))
         alert = self._index.by_id.get(own.caused_by or "")
         incident = rolled_up(own, self._index.members(own.id), alert, before, also_on)

@@ -66,6 +66,7 @@ def with_trouble(before: Incident, firing: Firing, section: str, at: datetime) -
         coverage=dict(firing.coverage),
         xids=firing.xids,
         boot_id=firing.boot_id or before.boot_id,
+        first_command=firing.first_command or before.first_command,
         blocked_gpus=before.blocked_gpus if firing.blocked_gpus is None else firing.blocked_gpus,
     )
     return with_faults(_with_settings(own, firing, section, at), before, firing.faults, at)

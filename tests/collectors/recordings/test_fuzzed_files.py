@@ -12,7 +12,7 @@ from collectors.recordings.recording import Recording
 from schemas.errors import UserError
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
-from tests.support import exporter_series
+from tests.support import amd, exporter_series
 from tests.support.scenarios import Scenario
 from tests.support.smi_text import queries, screens
 from tests.support.smi_xml import reports
@@ -37,6 +37,10 @@ SEEDS = {
     "stamped": exporter_series.stamped_lines(exporter_series.scraped(SERIES)),
     "long": exporter_series.one_metric_a_row(SLICED),
     "wide": exporter_series.one_series_a_column(SERIES),
+    "AMD pages": exporter_series.stamped_lines(amd.served(SCENARIO, "cpx")),
+    "amd-smi": amd.monitor_screen(SCENARIO),
+    "amdgpu": "[ 9.1] amdgpu 0000:10:00.0: 2 new uncorrectable hardware errors detected in umc block\n"
+    "[ 9.2] amdgpu 0000:10:00.0: amdgpu: Saved bad pages 176 reaches threshold value 128\n",
     "kernel log": "Mar  2 09:00:00 n1 kernel: [   12.5] Linux version 6.8.0\n"
     "[Mon Mar  2 09:03:00 2026] NVRM: Xid (PCI:0000:11:00): 31, pid=7, name=python, MMU Fault\n"
     "4,900,73000000,-;NVRM: GPU 0000:10:00.0: GPU has fallen off the bus.\n"

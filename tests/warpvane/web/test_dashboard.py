@@ -76,9 +76,9 @@ def test_the_cards_are_right_and_filters_narrow_everything(served, visit):
     page.go_back()
     page.get_by_label("Project").select_option("beta")
     expect(page.get_by_label("GPUs by how").get_by_role("link")).to_have_text(
-        ["All 2", "Full 0", "MIG 1", "Time-sliced 1"]
+        ["All 2", "Full 0", "Partitioned 1", "Time-sliced 1"]
     )
-    page.get_by_role("link", name="MIG 1").click()
+    page.get_by_role("link", name="Partitioned 1").click()
     page.reload()
     expect(page.locator(".node h4")).to_have_text(["sliced-1"])
     page.get_by_role("link", name="GPUs", exact=True).click()

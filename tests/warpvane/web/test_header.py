@@ -130,7 +130,7 @@ def test_while_paused_a_click_leaves_old_figures_their_time(page, dashboard_db_u
         expect(fetched).to_have_text("19:52:00 UTC+5:30")
         waited = page.get_by_label("Waiting").locator("li .number").all_inner_texts()
         page.clock.set_fixed_time(NOW + timedelta(minutes=30))
-        for control in (page.get_by_role("link", name="MIG 1"), page.locator("#card-idle")):
+        for control in (page.get_by_role("link", name="Partitioned 1"), page.locator("#card-idle")):
             control.click()
             settle(page)
             expect(status).to_contain_text("fetched at 18 Mar, 19:52 UTC+5:30 (30 min ago)")

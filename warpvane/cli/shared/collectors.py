@@ -32,7 +32,7 @@ Node = Annotated[
 ]
 DcgmUrl = Annotated[
     str | None,
-    typer.Option(metavar="URL", help="Read this dcgm-exporter instead of NVML (collect.dcgm_url)."),
+    typer.Option(metavar="URL", help="Read this dcgm-exporter, or AMD's exporter (collect.dcgm_url)."),
 ]
 Interval = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="The time between samples (collect.interval_s).")
@@ -66,7 +66,7 @@ async def run_agent(
         agent = Agent(settings, spool, destination)
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, agent.release)
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, agent.take_back)
-        source = "dcgm-exporter" if settings.dcgm_url else "NVML"
+        source = "its exporter" if settings.dcgm_url else "NVML"
         logger.info("collecting on %s from %s, every %g s", node_name(settings), source, settings.interval_s)
         async with monitored(service, AgentProbe(spool, agent, settings.interval_s)):
             await publish(spool, destination, agent.run(stop))

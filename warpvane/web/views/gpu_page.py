@@ -8,6 +8,7 @@ from schemas.clock import HOUR_MS, to_ms
 from schemas.events import Process
 from schemas.metric_history import STEP_MS
 from schemas.usage import GpuUsage
+from schemas.vendors import vendor_of
 from sinks.alerts.silenced import mark_silenced
 from sinks.history.gpu_records import CardXid, PlacementPeriod, find_gpu_record, find_placement
 from sinks.history.gpu_search import GpuPlacement
@@ -44,6 +45,8 @@ class GpuDetail(Struct):
     placements: list[PlacementPeriod] = []
     incidents: list[GpuIncident] = []
     xids: list[CardXid] = []
+    # False for a vendor whose driver logs no Xids.
+    has_xids: bool = True
     # The cards that were in its slot on this node before it and after it.
     replaced: GpuPlacement | None = None
     replaced_by: GpuPlacement | None = None
@@ -100,6 +103,7 @@ def gpu_detail(view: FleetView, cluster: str, node: str, id: str) -> GpuDetail:
         detail = GpuDetail(cluster, node, id, Card(gpu.index, gpu.model), gpu)
     else:
         raise NotFoundError("there is no such GPU")
+    detail.has_xids = vendor_of(detail.card.model).has_xids
     if usage:
         detail.sm_clock_mhz, detail.power_limit_w = usage.sm_clock_mhz, usage.power_limit_w
         detail.processes = usage.processes

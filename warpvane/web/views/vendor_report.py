@@ -107,6 +107,8 @@ def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
             if known
         ],
     }
+    if not detail.has_xids:
+        del sections["Xids, newest first"]
     for title, lines in sections.items():
         yield from ("", title, *(f"  {line}" for line in lines or ["None."]))
     yield from ("", also_wanted(vendor_of(card.model)))

@@ -72,7 +72,9 @@ export const domain = (name) => name.replace(/^([0-9a-f]{8})-[0-9a-f-]{27}/, "$1
 export const poolName = (name) => name || "(no pool)";
 export const job = ({ namespace, workload }) => (workload ? (namespace ? `${namespace}/${workload}` : workload) : "(unnamed)");
 export const BASES = { sm_activity: "SM activity", utilization: "Plain utilisation" };
-export const UNIT_KINDS = { full: "Full GPU", mig: "MIG slice", time_sliced: "Time slice" };
+const UNIT_KINDS = { full: "Full GPU", mig: "MIG slice", time_sliced: "Time slice" };
+/** The profile of an AMD GPU's partition is its compute mode, such as cpx. */
+export const unitKind = ({ kind, profile }) => (/^.px$/.test(profile) ? "Partition" : UNIT_KINDS[kind]);
 
 /** Why work waits, in the words that `warpvane capacity` uses too. */
 export const cause = (key) => session.get().me.waiting_causes[key];

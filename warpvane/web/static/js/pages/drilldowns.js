@@ -26,7 +26,7 @@ const Free = () =>
   html`<${List} from=${usePage("/free")} empty="No unit is free." columns=${[
     POOL,
     ["Model", (row) => say.model(row.model)],
-    ["Unit", (row) => `${say.UNIT_KINDS[row.kind]} ${row.profile}`],
+    ["Unit", (row) => `${say.unitKind(row)} ${row.profile}`],
     ...[UNITS, GPUS, LOSS],
   ]} />`;
 
@@ -51,7 +51,7 @@ export function AllocatedDialog() {
   const { tab } = useRoute().query;
   const tabs = [[null, "Free inventory"], ["model", "Loss by model"], ["project", "Loss by project"], ["prices", "Prices"]];
   return html`<${Dialog} title="What is free, and what that costs" onClose=${close}
-    lead="A unit is a full GPU, a MIG slice or a time slice. Those on cordoned, unready or silent nodes, on lost GPUs or in a stale cluster are not free.">
+    lead="A unit is a full GPU, a MIG slice, a partition or a time slice. Those on cordoned, unready or silent nodes, on lost GPUs or in a stale cluster are not free.">
     <${Tabs} name="tab" label="Views" options=${tabs} reset=${{ dialog_page: null, page: useRoute().query.page }} />
     ${tab === "prices" ? html`<${Prices} />` : ["model", "project"].includes(tab) ? html`<${Losses} key=${tab} by=${tab} />` : html`<${Free} />`}
   <//>`;
@@ -70,7 +70,7 @@ function UtilizationSums() {
     use.utilization_gpus > 0 && `${say.percent(use.utilization_pct)} plain utilisation over ${say.counted(use.utilization_gpus, "GPU")}`,
   ].filter(Boolean);
   return parts?.length > 0 &&
-    html`<p class="muted">The card has ${parts.join(" and ")}, free ones included. A MIG slice counts by its share of its GPU, and a time slice shows its whole GPU's activity.</p>`;
+    html`<p class="muted">The card has ${parts.join(" and ")}, free ones included. A MIG slice or a partition counts by its share of its GPU, and a time slice shows its whole GPU's activity.</p>`;
 }
 
 export function UtilizationDialog() {

@@ -26,7 +26,7 @@ const Now = ({ gpu, detail }) =>
 
 const Allocations = ({ gpu }) =>
   html`<${Table} rows=${gpu.units} columns=${[
-    ["Unit", (unit) => unit.profile || say.UNIT_KINDS[unit.kind]],
+    ["Unit", (unit) => unit.profile || say.unitKind(unit)],
     ["Held by", (unit) => unit.occupants.map((who) => html`<a href=${workloadLink({ ...who, cluster: gpu.cluster })} title=${who.pod}>${say.job(who)}</a> `), "wide"],
     ["State", (unit) => say.capital(unit.state)],
     gpu.kind === "mig" && ["Activity", (unit) => say.percent(unit.activity_pct), "number"],
@@ -84,7 +84,7 @@ function Detail({ detail }) {
         ${hasLeft ? html`<${Whereabouts} detail=${detail} here=${here} />` : html`<${Now} gpu=${gpu} detail=${detail} />`}
         <${History} target=${target} hasLeft=${hasLeft} />
         <${Panel} title="Incidents"><${Table} rows=${detail.incidents} columns=${incidentsOfCard()} empty="No incident has blamed this card." /><//>
-        <${Panel} title="Xids"><${Table} rows=${detail.xids} columns=${XID_COLUMNS} empty="It has logged no Xid." /><//>
+        ${detail.has_xids && html`<${Panel} title="Xids"><${Table} rows=${detail.xids} columns=${XID_COLUMNS} empty="It has logged no Xid." /><//>`}
       </div>
       <div class="stack">
         <${Panel} title="Card">

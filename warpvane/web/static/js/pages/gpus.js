@@ -6,13 +6,13 @@ import * as say from "../format.js";
 import { Bar, Heading, IncidentTag, Panel, Search, Select, Stale, Tabs, Time } from "../parts/widgets.js";
 import { PagedTable, Table } from "../parts/table.js";
 
-const KINDS = [[null, "All"], ["full", "Full"], ["mig", "MIG"], ["time_sliced", "Time-sliced"]];
+const KINDS = [[null, "All"], ["full", "Full"], ["mig", "Partitioned"], ["time_sliced", "Time-sliced"]];
 const STATES = [["", "Any state"], ["free", "With a free unit"], ["idle", "Held idle"], ["incident", "With an incident"]];
 const SORTS = [["", "By node"], ["activity", "Least active first"], ["temperature", "Hottest first"], ["memory", "Fullest memory first"]];
 
 function Allocations({ gpu }) {
   const held = gpu.units.filter((unit) => unit.occupants.length);
-  if (gpu.kind !== "full") return `${held.length} of ${say.counted(gpu.units.length, say.UNIT_KINDS[gpu.kind].replace("Time", "time"))}`;
+  if (gpu.kind !== "full") return `${held.length} of ${say.counted(gpu.units.length, say.unitKind(gpu.units[0] ?? gpu).replace(/^[TP]/, (first) => first.toLowerCase()))}`;
   if (!held.length) return html`<span class="muted">${say.capital(gpu.units[0].state)}</span>`;
   const [who] = held[0].occupants;
   return html`<a href=${workloadLink({ ...who, cluster: gpu.cluster })}>${say.job(who)}</a>`;

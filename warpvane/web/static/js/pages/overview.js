@@ -106,7 +106,7 @@ function groups(nodes) {
 function Topology({ gpus = { full: 0, mig: 0, time_sliced: 0 } }) {
   const { kind, q, troubled, page } = useRoute().query;
   const nodes = useFiltered("/nodes", { kind, q, troubled: troubled != null, cursor: page, limit: NODES_PER_PAGE });
-  const tabs = [[null, "All", gpus.full + gpus.mig + gpus.time_sliced], ["full", "Full", gpus.full], ["mig", "MIG", gpus.mig], ["time_sliced", "Time-sliced", gpus.time_sliced]];
+  const tabs = [[null, "All", gpus.full + gpus.mig + gpus.time_sliced], ["full", "Full", gpus.full], ["mig", "Partitioned", gpus.mig], ["time_sliced", "Time-sliced", gpus.time_sliced]];
   return html`<${Panel} title="Topology" class="topology" tools=${html`
     <${Tabs} name="kind" label="GPUs by how they are divided" options=${tabs} />
     <span class="spacer" /><${Check} name="troubled">With trouble<//><${Search} label="Find a node or workload" />`}>

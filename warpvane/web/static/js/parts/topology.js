@@ -128,7 +128,7 @@ export function Tooltip() {
   const total = unit.kind !== "mig" && gpu.memory_total_mib ? ` of ${say.gib(gpu.memory_total_mib)}` : "";
   return html`<div class="tooltip" role="tooltip" ref=${element}>
     <strong>${gpu.node} · GPU ${gpu.index ?? "?"}</strong>
-    <p>${say.UNIT_KINDS[unit.kind]}${unit.profile && ` ${unit.profile}`}, ${stateOf(gpu, unit)}</p>
+    <p>${say.unitKind(unit)}${unit.profile && ` ${unit.profile}`}, ${stateOf(gpu, unit)}</p>
     <${Facts} rows=${[
       ["Stale since", asOf && say.moment(asOf)],
       ["Pool", say.poolName(gpu.pool)],
