@@ -111,7 +111,7 @@ class AmdCard:
             id=self._identity,
             index=self._index,
             model=self._model,
-            serial=serial if serial == self._identity else None,
+            serial=serial if serial == self._identity != str(self._index) else None,
             memory_total_mib=round(total_mib) if total_mib else None,
             driver=self._labels.get("driver_version"),
             vbios=self._labels.get("vbios_version"),

@@ -14,6 +14,8 @@ _METRICS_BY_FIELD = {
 OWN_LABELS = ("card_model", "serial_number", "gpu_partition_id", "gpu_compute_partition_type")
 # A virtual machine's GPUs have none, or all have the same filler.
 _SERIAL = re.compile(r"(?!(?:0x)?[0f-]*$)(?=.*\d)[\w-]{6,}", re.IGNORECASE)
+# An MI250, by its name, device id or part number, is two GPUs with one serial.
+_TWO_DIES = re.compile("MI250|0x740[8c]|-D65", re.IGNORECASE)
 _NUMBER = re.compile("[0-9]{1,4}")
 _MATCHERS = {
     "sm_clock_mhz": ['clock_type=~"(?i).*system"'],
@@ -46,6 +48,10 @@ def amd_series_of(name: str, labels: dict[str, str]) -> Series | None:
         return None
     partition, serial = labels.get("gpu_partition_id", ""), labels.get("serial_number", "")
     index = str(max(int(gpu_id) - int(partition), 0) if _NUMBER.fullmatch(partition) else int(gpu_id))
+    if _SERIAL.fullmatch(serial) and _TWO_DIES.search(
+        f"{labels.get('card_model')} {labels.get('card_series')}"
+    ):
+        serial += f"-{int(gpu_id) % 2}"
     return Series(
         serial if _SERIAL.fullmatch(serial) else index, *known, labels | {"gpu": index, AMD_MARK: "1"}
     )

@@ -58,14 +58,14 @@ def test_kubernetes_offers_gpus_or_partitions(resource, count, mode, unit, whole
     assert (unit_name(node, resource), advertised_gpus(node)) == (unit, whole_gpus)
 
 
-def test_a_gpus_page_and_its_record_name_nothing_of_nvidias(migrated_file, tmp_path, page):
+def test_a_gpus_page_and_its_record_name_nothing_of_nvidias(migrated_file, tmp_path, browser):
     (path := tmp_path / "amd.db").write_bytes(migrated_file.read_bytes())
     slices = tuple(
         Slice(gpu_id("n1", 0), n, 0.125, "cpx", metrics={"engine_activity_pct": 0}) for n in range(8)
     )
     with closing(Database(f"sqlite:///{path}")) as database:
         play(database, "prod", steadily([], [node_events("n1", MI300X, [(0, None)], [], slices=slices)]))
-    with serving(f"sqlite:///{path}") as served:
+    with serving(f"sqlite:///{path}") as served, browser.new_page() as page:
         card = {"cluster": "prod", "node": "n1", "id": gpu_id("n1", 0)}
         record = served.get("/api/v1/gpu/report", params=card).text
         page.goto(f"{served.base_url}/gpus")

@@ -76,7 +76,7 @@ watch:
 collector:
   enabled: true
   # nvml   a privileged pod that reads the driver, the kernel log, Fabric Manager's log and kubelet
-  # dcgm   an unprivileged pod that reads the node's dcgm-exporter
+  # dcgm   an unprivileged pod that reads the node's dcgm-exporter, or AMD's device-metrics-exporter
   mode: nvml
   # dcgm: it must lead to the exporter of the pod's own node, as http://$(NODE_IP):9400/metrics does, or a Service
   # whose internalTrafficPolicy is Local.

@@ -57,6 +57,12 @@ def test_a_guests_gpus_are_told_apart_without_serials(filler):
     ]
 
 
+def test_an_mi250s_two_dies_are_two_gpus():
+    shared = {"serial_number": "692221000867", "card_model": "0x740c"}
+    page = "".join(row("gpu_gfx_activity", 50 * gpu, gpu, "none", **shared) for gpu in (0, 1))
+    assert [each.metrics["utilization_pct"] for each in read_page(page)] == [0, 50]
+
+
 def test_partitions_are_slices_of_one_gpu():
     page = row("gpu_power_usage", 400, 1, "cpx") + row("gpu_junction_temperature", 60, 1, "cpx")
     for partition in range(8):

@@ -56,7 +56,7 @@ def test_the_report_names_nothing_of_nvidias_and_asks_for_a_missing_model(tmp_pa
 def test_slurms_labels_name_the_job(tmp_path):
     series = amd.served(SLOW, holder={"job_id": "4711", "job_user": "ada"})
     (path := tmp_path / "saved").write_text(exporter_series.stamped_lines(series))
-    assert {each["workload"] for each in analyze(path)["incidents"]} == {"job 4711"}
+    assert {each["workload"] for each in analyze(path)["incidents"]} == {"ada/job 4711"}
 
 
 def test_a_partitions_row_is_no_gpu_of_its_own(tmp_path):
