@@ -12,7 +12,7 @@ from schemas.vendors import AMD, GpuModel, vendor_of
 
 # AMD's exporter gives a board's part number or its PCI device id, unless it is set to give the name too.
 _AMD_PARTS = {
-    "102-g30211": "AMD Instinct MI300X OAM",
+    **dict.fromkeys(("102-g30211", "102-g30212", "102-g30213"), "AMD Instinct MI300X OAM"),
     "0x740f": "AMD Instinct MI210",
     "0x74a1": "AMD Instinct MI300X",
     "0x74b5": "AMD Instinct MI300X VF",

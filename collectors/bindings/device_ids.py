@@ -55,9 +55,9 @@ class DeviceIds:
             return Part(base, 1.0)
         # AMD's device plugin names a GPU, or its first partition, by its address.
         if pci := pci_address(base):
-            for device in self._devices.values():
-                if device.info.pci == pci:
-                    return slice_part(device, device.slices[0].instance if device.slices else None)
+            for each in self._devices.values():
+                if each.info.pci == pci:
+                    return slice_part(each, each.slices[0].instance if each.slices else None)
         if (old := _OLD_MIG.fullmatch(base)) and old["uuid"] in self._devices:
             return slice_part(self._devices[old["uuid"]], int(old["instance"]))
         if (gke := _GKE.fullmatch(base)) and (device := self._by_minor(int(gke["minor"]))):

@@ -87,7 +87,8 @@ def node_events(
                 gpu: fault for gpu, fault in faults.items() if gpu in allocations and gpu not in sampled
             } | {gpu: _more_specific(fault, before.get(gpu)) for gpu, fault in failed.items()}
             if (mismatched := MISMATCH in faults.values()) != (MISMATCH in before.values()):
-                yield Timed(time_ms, LoggedFault(node, *SMI_MISMATCH_LINE._replace(over=not mismatched)))
+                line = SMI_MISMATCH_LINE._replace(over=not mismatched)
+                yield Timed(time_ms, LoggedFault(node, **line._asdict()))
             if due or faults != before:
                 yield Timed(time_ms, _status(store, node, faults))
         ids = tuple([store.gpus[gpu].info.id for gpu in sampled if gpu not in failed])
