@@ -54,7 +54,7 @@ def checked_result(detector: CustomDetector, gpus: Gpus, columns: Mapping[str, N
 
 def _for_each_gpu(name: str, values: ArrayLike, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:
     try:
-        cells = np.asarray(values).astype(dtype, casting="safe", copy=False)
+        cells: NDArray[Any] = np.asarray(values).astype(dtype, casting="safe", copy=False)
         return cells if cells.shape == shape else np.broadcast_to(cells, shape)
     except (TypeError, ValueError):
         raise TypeError(f"the Result's {name} must be a {dtype.__name__} for each GPU") from None

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-from collectors.cluster.watcher import MAX_BUCKET_BYTES, ClusterWatcher
+from collectors.cluster.buckets import MAX_BUCKET_BYTES
+from collectors.cluster.watcher import ClusterWatcher
 from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
