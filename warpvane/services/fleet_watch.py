@@ -104,7 +104,8 @@ class FleetWatch(PlainProbe):
             for name, events in stretch.events.items():
                 self._feed(name, events, status, stretch.is_latest)
             self._commit(stretch)
-            if stretch.is_latest and stretch.events:
+            # Where samples are stored late, the latest step is always empty.
+            if stretch.is_latest and self._clusters:
                 self._note_caught_up()
                 self._report_missing(follower, stretch, status)
         # A poll that has only just begun is no sign of health.
