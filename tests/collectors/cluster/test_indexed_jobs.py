@@ -56,7 +56,7 @@ def test_the_job_controllers_pods_are_ranks_if_they_all_run_at_once(kube, of_job
     # While the Job exists, its finalizer can keep these pods on a node whose name the next test uses.
     kube.cluster.call("DELETE", f"{path_of(job)[1]}?propagationPolicy=Background")
 
-    found = gangs.join(((each.uid, each.ties) for each in map(read_live_pod, items)), {})
+    found = gangs.join(((each.uid, each.gang_keys) for each in map(read_live_pod, items)), {})
     assert len({pod.run for pod in pods}) == (1 if are_ranks else 4)
     assert len(found) == (4 if of_job.get("completionMode") else 1)
     assert kinds_of_incident(pods) == ["imbalance"] * are_ranks

@@ -40,7 +40,7 @@ def test_a_healthy_node_passes_and_is_left_as_it_was(node, kubelet):
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert lines[0].startswith("ok driver NVML reads 2 NVIDIA H100")
     assert lines[2] == "ok kubelet kubelet answers, with 1 pod on GPUs"
-    assert (done.returncode, lines[-1]) == (0, "0 failed, 0 warnings, 3 ok, 5 skipped.")
+    assert (done.returncode, lines[-1]) == (0, "0 failed, 0 warnings, 3 ok, 6 skipped.")
     assert set(node.folder.rglob("*")) == before
 
 

@@ -132,7 +132,8 @@ def test_the_past_joins_the_present_and_pages_nobody(database, settings, url, ca
     assert caplog.text.count("was still open") == caplog.text.count("idle_holding was still open") == 1
 
     assert_whole(database, url)
-    assert {each.subject for each in stored_events(database, "east")} == {announced[0].subject}
+    still_open = {each.id for each in stored_incidents(database, "east") if not each.resolved_at}
+    assert {each.subject for each in stored_events(database, "east")} == still_open
     claim = SqlStore(database, settings.price_list()).claim("east")
     learned = {each.workload: each for each in claim.checkpoint.baselines}
     assert learned["ml/once-1"].levels["power_w"].mean == pytest.approx(685, abs=5)
@@ -145,13 +146,15 @@ def test_the_past_joins_the_present_and_pages_nobody(database, settings, url, ca
         (row.node, minute_of(row.seen_from), row.seen_until and minute_of(row.seen_until))
         for row in rows(database, tables.gpu_placements)
     }
+    # A sample is dated at the start of its step, half a minute before its scrape.
     assert placed == {
-        *(("slow", 0, None), ("paused", 0, None), ("gone", 0, 100), ("back", 0, 150), ("back", 250, None))
+        *(("slow", -0.5, None), ("paused", -0.5, None), ("gone", -0.5, 99.5)),
+        *(("back", -0.5, 149.5), ("back", 249.5, None)),
     }
     assert all(row.placement for row in rows(database, tables.incident_gpus))
     (pool,) = find_pools(database, settings.price_list(), "east", None)
     assert [(each.event, minute_of(each.at), sum(each.gpus.values())) for each in pool.entries] == [
-        *(("Allocated", 0, 10), ("Changed", 100, 8), ("Now", END, 8))
+        *(("Allocated", -0.5, 10), ("Changed", 99.5, 8), ("Now", END - 0.5, 8))
     ]
     assert float(pool.entries[-1].running_cost) == pytest.approx(stored_cost(database)["total_usd"])
 

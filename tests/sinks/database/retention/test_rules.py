@@ -89,6 +89,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     with database.transaction() as connection:
         pod = {"cluster": "test", "key": "k", "kind": "pod", "namespace": "", "name": "p", "state": "running"}
         connection.execute(insert(tables.fleet_objects).values(**pod, detail={}))
+        connection.execute(insert(tables.backfills).values(cluster="test", days=7))
         words = dict.fromkeys(("cluster", "action_id", "account", "summary"), "test")
         connection.execute(insert(tables.reclaim_log).values(**words, at=fleet.now, step="placed", action={}))
     action_log.begin(database, action_log.Attempt(*"abcdefg"), action_log.Cap((), 1), "")
@@ -115,6 +116,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     of_clusters = {
         "clusters",
         "snapshots",
+        "backfills",
         "baselines",
         "fleet_objects",
         "fleet_use",
