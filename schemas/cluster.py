@@ -47,6 +47,8 @@ MAX_BUCKETS = 4096
 RESTATE_CLUSTER_MS = 300_000
 # The longest that a healthy sender is quiet, with time for the worker to store what it says.
 STALE_CLUSTER_MS = RESTATE_CLUSTER_MS + 120_000
+# A cluster has one watcher, whichever command runs it.
+WATCHER_NAME = "collect-cluster"
 # How a selector names a node's own name, which no label can be called.
 NODE_NAME_KEY = "$name"
 SLURM_GPU = "gres/gpu"

@@ -17,7 +17,7 @@ from collectors.cluster.nodes import MAX_NODE_BYTES, read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool
 from collectors.settings import KubernetesSettings
-from schemas.cluster import WatchedObject, Watcher
+from schemas.cluster import WATCHER_NAME, WatchedObject, Watcher
 from schemas.errors import UserError
 from schemas.text import counted
 
@@ -94,7 +94,7 @@ class ClusterWatcher:
         pods, notes = self._pods.objects(), self._events.objects()
         queued = [each for informer in self._queues.values() for each in informer.objects()]
         watcher = Watcher(
-            name="collect-cluster",
+            name=WATCHER_NAME,
             state="ok",
             stated_ms=stated_ms,
             unread=tuple(name for name, informer in self._optional.items() if informer.unread),

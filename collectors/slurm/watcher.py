@@ -12,7 +12,7 @@ from collectors.slurm.controller import SlurmError, read_controller
 from collectors.slurm.jobs import read_jobs
 from collectors.slurm.nodes import read_node
 from collectors.slurm.records import Job, Node
-from schemas.cluster import ClusterNode, Pod, WatchedObject, Watcher
+from schemas.cluster import WATCHER_NAME, ClusterNode, Pod, WatchedObject, Watcher
 from schemas.errors import UserError
 from schemas.text import counted
 
@@ -86,6 +86,6 @@ class SlurmWatcher:
     def _known(self, stated_ms: int) -> list[WatchedObject]:
         unread = ("slurm",) if self._error else ()
         watcher = Watcher(
-            name="collect-cluster", state="ok", stated_ms=stated_ms, unread=unread, scheduler="slurm"
+            name=WATCHER_NAME, state="ok", stated_ms=stated_ms, unread=unread, scheduler="slurm"
         )
         return [*self._objects, watcher]

@@ -12,6 +12,7 @@ from schemas.events import SourceStatus
 from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
 from schemas.store import Blindness
 from schemas.text import counted, digest, duration, listed
+from sinks.alerts.cluster_watcher import WatcherCheck
 from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.database import tables
 from sinks.database.connection import Database
@@ -23,7 +24,7 @@ ALL_CLUSTERS = "(all)"
 # After an outage of everything, workers and collectors get this long to come back.
 _LONGEST_PENDING_S = 60
 _REFRESH = timedelta(minutes=5)
-# Whoever fails raises and resolves these kinds, as only that process knows the cause.
+# Whoever knows the cause raises and resolves these kinds.
 _BLIND, _SOURCE = "evaluation_failing", "source_failing"
 _REFUSED = "refused a message for good"
 # Two right clocks, and a record's way between them, differ by less.
@@ -60,10 +61,12 @@ class Watchdog:
         self._offsets: dict[str, tuple[int, datetime]] = {}
         # And when we last saw it move with no records waiting.
         self._caught_up_at: dict[str, datetime] = {}
+        self._watchers = WatcherCheck()
 
     def forget(self) -> None:
         """While the database was away no worker could write, which is no fault of theirs."""
         self._first_seen.clear()
+        self._watchers.forget()
 
     def run(self, transaction: AlertTransaction) -> set[str]:
         """Returns the channels that are failing."""
@@ -93,6 +96,7 @@ class Watchdog:
             if key not in seen and self._has_recovered(before, clusters, watched, now):
                 revisions.append(resolved(before, now))
         write(transaction, revisions, refreshed)
+        self._watchers.run(transaction, {each.name: each.last_record_at for each in clusters})
         return {subject for kind, subject in seen if kind == "channel_failing"}
 
     def _cluster(self, row: Row[Any], now: datetime) -> _Cluster:
