@@ -9,10 +9,12 @@ from schemas.events import LoggedFaultKind
 from schemas.text import clean_name
 from schemas.vendors import AMD
 
+# A compute job's queues are not the driver's rings, so its hang has other words.
+_QUEUE_HUNG = "qcm fence wait loop timeout|The cp might be in an unrecoverable|MES might be in unrecoverable"
 # Older kernels put the address last when a probe fails, and give none when work times out.
 AMDGPU_LINE = re.compile(
     rf"amdgpu(?: |: probe of )({PCI_FUNCTION}):? (.*)|"
-    r"\[drm:amdgpu_job_timedout \[amdgpu\]\] \*ERROR\* (ring .*)"
+    rf"(?:\[drm:amdgpu_job_timedout \[amdgpu\]\] \*ERROR\*|amdgpu:) ((?:ring |{_QUEUE_HUNG}).*)"
 )
 # With neither "new" nor "in total", it is an older driver's running total, printed whenever it is asked for.
 _UNCORRECTABLE = re.compile(
@@ -38,15 +40,16 @@ _FAULTS: tuple[tuple[str, LoggedFaultKind, str], ...] = (
     (r"RAS records: ?(\d{1,9}) exceed threshold: ?(\d{1,9})", "bad_pages", "{}, with a limit of {}"),
     (r"over temperature range ?\(SW CTF\)|HW Critical Temperature Fault", "over_temperature", ""),
     (r"device lost from bus", "lost_from_bus", ""),
-    (r"GPU reset\(\d+\) failed|ASIC reset failed|GPU Recovery Failed", "reset_failed", ""),
+    (r"GPU reset\(\d+\) failed|GPU reset end with ret = -|ASIC reset failed|GPU Recovery Failed", "reset_failed", ""),
     (r"Fatal error during GPU init|^(?:probe with driver amdgpu )?failed with error", "init_failed", ""),
     (r"ring ([\w.]{1,32}) timeout(?!, but soft recovered)", "ring_timeout", "the ring was {}"),
+    (_QUEUE_HUNG, "ring_timeout", "a compute queue hung"),
     (
-        r"\] (?:no-retry )?page fault \(src_id:.{0,80}? for process (\S{1,32}) pid",
+        r"\] (?:(?:no-)?retry )?page fault \(src_id:.{0,80}? for process (\S{1,32}) pid",
         "page_fault",
         "it was {}",
     ),
-    (r"\] (?:no-retry )?page fault \(src_id:", "page_fault", ""),
+    (r"\] (?:(?:no-)?retry )?page fault \(src_id:", "page_fault", ""),
 )
 
 

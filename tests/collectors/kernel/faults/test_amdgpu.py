@@ -54,6 +54,20 @@ FAULTS = {
         [f"[drm:amdgpu_job_timedout [amdgpu]] *ERROR* {TIMEOUT}", RESET],
         *("GPU work timed out", "warning"),
     ),
+    "a hung compute queue": (
+        [said("qcm fence wait loop timeout expired"), RESET],
+        *("GPU work timed out", "warning"),
+    ),
+    "an older kernel's hung queue": (
+        ["amdgpu: qcm fence wait loop timeout expired", "amdgpu: Failed to evict process queues", RESET],
+        *("GPU work timed out", "warning"),
+    ),
+    "a hung scheduler": (
+        [said("MES might be in unrecoverable state, issue a GPU reset"), RESET],
+        *("GPU work timed out", "warning"),
+    ),
+    "a reset that ends badly": ([RESET, said("GPU reset end with ret = -62")], "GPU reset failed", "critical"),
+    "a fault that was retried": ([said(PAGE_FAULT.replace("no-", "") + ")")], "GPU page fault", "info"),
     "no start": ([said("Fatal error during GPU init")], "GPU failed to start", "critical"),
     "no probe": ([f"amdgpu: probe of {GPU}.0 failed with error -22"], "GPU failed to start", "critical"),
     "PCIe": ([f"amdgpu {GPU}.0: {FATAL}"], "fatal PCIe error", "critical"),
