@@ -163,12 +163,14 @@ class CrashLoop(Detector):
         if reason := pod_failure(before, after):
             gpus, ended = self.cluster.run_members(allocation.run), after.state == "finished"
             lived_s = (now_ms - min(gpu.since_ms for gpu in gpus)) / 1000 if gpus else 0
+            at_ms = now_ms
             if after.slurm and after.slurm.ended_ms:
+                # One reading of the queue may list jobs that ended hours apart.
+                at_ms = min(after.slurm.ended_ms, now_ms)
                 lived_s = max(after.slurm.ended_ms - after.slurm.started_ms, 0) / 1000
-            failure = replace(_failure(now_ms, allocation, ended, reason, lived_s, gpus), pod=after.name)
-            return self._add(
-                allocation, gpus, failure, min(max(after.restarts - before.restarts, 1), _MAX_FAILURES)
-            )
+            failure = replace(_failure(at_ms, allocation, ended, reason, lived_s, gpus), pod=after.name)
+            times = min(max(after.restarts - before.restarts, 1), _MAX_FAILURES)
+            return self._add(allocation, gpus, failure, now_ms, times)
         if after.state == "finished" != before.state and after.exit_code == 0:
             self._succeeded(allocation.qualified)
         return []
@@ -217,7 +219,7 @@ class CrashLoop(Detector):
         )
         cut_short = worked_s <= _LITTLE_WORK * lived_s or lived_s <= _OF_TYPICAL_DURATION * typical_s
         failure = _failure(at_ms, allocation, ended, "", lived_s, gpus)
-        return self._add(allocation, gpus, replace(failure, peak_mib=peak_mib, doubtful=not cut_short))
+        return self._add(allocation, gpus, replace(failure, peak_mib=peak_mib, doubtful=not cut_short), at_ms)
 
     def _succeeded(self, subject: str) -> None:
         """Of a thousand tasks a few may fail, with no loop in it."""
@@ -226,12 +228,15 @@ class CrashLoop(Detector):
             self._failures[subject] = until_ms, [each for each in failures if each.reason and not each.ended]
 
     def _add(
-        self, allocation: Allocation, gpus: Sequence[Gpu], failure: Failure, times: int = 1
+        self, allocation: Allocation, gpus: Sequence[Gpu], failure: Failure, now_ms: int, times: int = 1
     ) -> list[Finding]:
         profile = self.cluster.overrides.profile_for(gpus[0].model if gpus else "", (allocation,))
         settings, subject, at_ms = profile.of(CrashLoopSettings), _subject(allocation, gpus), failure.at_ms
         earlier = self._failures.get(subject, (0, []))[1]
-        failures = [each for each in earlier if at_ms - each.at_ms <= 1000 * settings.within_s]
+        oldest_ms = now_ms - 1000 * settings.within_s
+        if at_ms < oldest_ms:
+            return []
+        failures = [each for each in earlier if each.at_ms >= oldest_ms]
         if failure.reason and _is_slurm(allocation):
             # The node sees a job stop before the controller says why.
             failures = [each for each in failures if each.reason or each.run != failure.run]
@@ -243,8 +248,8 @@ class CrashLoop(Detector):
             failure = replace(failure, lived_s=(at_ms - same_run[-1].at_ms) / 1000)
         # Several restarts that are reported together share one life.
         new = [replace(failure, lived_s=failure.lived_s / times)] * times
-        failures = [*failures, *new][-_MAX_FAILURES:]
-        self._failures[subject] = at_ms + 1000 * settings.within_s, failures
+        failures = sorted([*failures, *new], key=lambda each: each.at_ms)[-_MAX_FAILURES:]
+        self._failures[subject] = now_ms + 1000 * settings.within_s, failures
         loop = _loop_in(failures, settings)
         return [self._report(subject, allocation, loop, new, profile)] if loop else []
 
@@ -266,7 +271,7 @@ class CrashLoop(Detector):
             subject=subject,
             lost_gpu_hours=lost,
             losing_gpus=by_model(last.models) or None,
-            explanation=_explain(loop, count, started_ms, allocation),
+            explanation=_explain(loop, count, min(started_ms, loop[0].at_ms), allocation),
             severity=Severity.WARNING if certain else Severity.INFO,
             profile=profile,
             started_ms=started_ms,

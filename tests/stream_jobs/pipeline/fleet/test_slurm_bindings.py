@@ -138,3 +138,15 @@ def test_crash_loops(jobs_at, cause):
     found = of_kind(judged(15, lambda minute: [node("n1"), *jobs_at(1 + minute // 3)]), "crash_loop")
     assert [(each.cause, each.severity) for each in found] == [(cause, "warning")] * bool(cause)
     assert all("scontrol hold" in each.action and "kubectl" not in each.action for each in found)
+
+
+@pytest.mark.parametrize(
+    ("minutes_ago", "said"), [((2, 20, 9, 25), ["failed 4 times in 23 min"]), ((2, 50, 200, 400), [])]
+)
+def test_jobs_that_are_first_seen_together_failed_when_slurm_says(minutes_ago, said):
+    jobs = [
+        ended(id) | {"start_time": START_S - 60 * (ago + 1), "end_time": START_S - 60 * ago}
+        for id, ago in enumerate(minutes_ago, 1)
+    ]
+    found = of_kind(judged(2, lambda _: [node("n1"), *jobs]), "crash_loop")
+    assert [each.summary.split(" has ")[1].split(",")[0] for each in found] == said
