@@ -139,8 +139,8 @@ def _explain(window: Window, baseline_mib: Floats, highest_mib: Floats, case: Ca
         summary=f"Memory on {case.names} has jumped to {peak_mib / 1024:.1f}{of_card} GiB under {case.job}, "
         f"whose usual peak is {baseline_mib[slot] / 1024:.1f} GiB{case.also('far above it', others)}.",
         action=case.advise(
-            "Look for an unusually large batch or request, or a second process (`{show_status}`), and cap "
-            "it before the card runs out."
+            "Look for an unusually large batch or request, or a second process (`{list_memory_users}`), "
+            "and cap it before the card runs out."
         ),
         blame="application",
         reference="the most memory that this workload has used",
