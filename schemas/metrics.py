@@ -83,11 +83,11 @@ def _by_name(*metrics: Metric) -> dict[str, Metric]:
 METRICS = _by_name(
     Metric("utilization_pct", 100, dcgm="GPU_UTIL GPU_UTIL_RATIO", dcgmi_dmon="GPUTL",
            smi="utilization.gpu", smi_dmon="sm", smi_xml="utilization/gpu_util",
-           amd="gpu_gfx_activity", amd_smi="gfx% gfx_util gfx gpu_use_%"),
+           amd="gpu_gfx_activity", amd_smi="gfx% gfx_util gfx gfx_activity gpu_use_%"),
     Metric("memory_activity_pct", 100, dcgm="MEM_COPY_UTIL", dcgmi_dmon="MCUTL",
            smi="utilization.memory", smi_dmon="mem", smi_xml="utilization/memory_util",
            amd="gpu_umc_activity",
-           amd_smi="mem% mem_util mem gpu_memory_read/write_activity_% gpu_memory_use_%"),
+           amd_smi="mem% mem_util mem umc_activity gpu_memory_read/write_activity_% gpu_memory_use_%"),
     # Utilisation leaves out the video engines.
     Metric("encoder_pct", 100, dcgm="ENC_UTIL",
            smi="utilization.encoder", smi_dmon="enc", smi_xml="utilization/encoder_util",
@@ -109,15 +109,15 @@ METRICS = _by_name(
 
     Metric("memory_used_mib", _MAX_MIB, dcgm="FB_USED", dcgmi_dmon="FBUSD",
            smi="memory.used", smi_dmon="fb", smi_xml="fb_memory_usage/used",
-           amd="gpu_used_vram", amd_smi="vram_used vram_total_used_memory_b"),
+           amd="gpu_used_vram", amd_smi="vram_used used_vram vram_total_used_memory_b"),
     Metric("memory_total_mib", _MAX_MIB, 1, dcgm="FB_TOTAL", dcgmi_dmon="FBTTL",
            smi="memory.total", smi_xml="fb_memory_usage/total",
-           amd="gpu_total_vram", amd_smi="vram_total vram_total_memory_b"),
+           amd="gpu_total_vram", amd_smi="vram_total total_vram vram_total_memory_b"),
 
     Metric("temperature_c", _MAX_C, dcgm="GPU_TEMP GPU_TEMP_CELSIUS", dcgmi_dmon="TMPTR",
            smi="temperature.gpu", smi_dmon="temp gtemp", smi_xml="temperature/gpu_temp",
            amd="gpu_junction_temperature", fallback="edge_temperature_c",
-           amd_smi="gpu_t gpu_temp hotspot_temperature temperature_sensor_junction_c"),
+           amd_smi="gpu_t gpu_temp hotspot_temperature hotspot temperature_sensor_junction_c"),
     # A card with no memory sensor reads 0.
     Metric("memory_temperature_c", _MAX_C, 1, dcgm="MEMORY_TEMP MEMORY_TEMP_CELSIUS", dcgmi_dmon="MMTMP",
            smi="temperature.memory", smi_dmon="mtemp", smi_xml="temperature/memory_temp",
@@ -134,7 +134,7 @@ METRICS = _by_name(
                "gpu.power.draw.average gpu.power.draw.instant",
            smi_xml=_xml_power("power_draw", "average_power_draw", "instant_power_draw"),
            amd="gpu_power_usage gpu_package_power",
-           amd_smi="power power_usage current_socket_graphics_package_power_w "
+           amd_smi="power power_usage socket_power current_socket_graphics_package_power_w "
                    "average_graphics_package_power_w"),
     Metric("power_limit_w", _MAX_W, 1, dcgm="ENFORCED_POWER_LIMIT BOARD_POWER_LIMIT_ENFORCED_WATTS",
            dcgmi_dmon="EPLMT", smi="enforced.power.limit gpu.power.current_limit",
@@ -148,14 +148,14 @@ METRICS = _by_name(
     Metric("sm_clock_mhz", _MAX_MHZ, 1, dcgm="SM_CLOCK", dcgmi_dmon="SMCLK", smi_dmon="pclk",
            smi="clocks.sm clocks.current.sm clocks.gr clocks.current.graphics",
            smi_xml="clocks/sm_clock clocks/graphics_clock",
-           amd="gpu_clock", amd_smi="gfx_clk gfx_clock sclk_clock_speed"),
+           amd="gpu_clock", amd_smi="gfx_clk gfx_clock gfx_0_clk sclk_clock_speed"),
     Metric("max_sm_clock_mhz", _MAX_MHZ, 1, dcgm="MAX_SM_CLOCK",
            smi="clocks.max.sm clocks.max.graphics clocks.max.gr",
            smi_xml="max_clocks/sm_clock max_clocks/graphics_clock"),
     # GDDR7 runs at 14,000 MHz and more.
     Metric("memory_clock_mhz", 20_000, dcgm="MEM_CLOCK", dcgmi_dmon="MMCLK", smi_dmon="mclk",
            smi="clocks.mem clocks.current.memory", smi_xml="clocks/mem_clock", is_sign_of_life=False,
-           amd_smi="mem_clock mclk_clock_speed"),
+           amd_smi="mem_clock mem_0_clk mclk_clock_speed"),
     # `schemas/vendors.py` names its bits.
     Metric("clock_reasons", 0xFFFF, type="mask", dcgm="CLOCK_THROTTLE_REASONS CLOCKS_EVENT_REASONS",
            dcgmi_dmon="DVCCTR", smi="clocks_event_reasons.active clocks_throttle_reasons.active"),
@@ -252,7 +252,8 @@ INPUTS = _by_name(
     Metric("memory_free_mib", _MAX_MIB, dcgm="FB_FREE", dcgmi_dmon="FBFRE", smi="memory.free"),
     Metric("memory_reserved_mib", _MAX_MIB, dcgm="FB_RESERVED", dcgmi_dmon="FBRSV", smi="memory.reserved"),
     Metric("memory_used_pct", 100, amd_smi="gpu_memory_allocated_vram%"),
-    Metric("edge_temperature_c", _MAX_C, amd="gpu_edge_temperature", amd_smi="temperature_sensor_edge_c"),
+    Metric("edge_temperature_c", _MAX_C, amd="gpu_edge_temperature",
+           amd_smi="edge temperature_sensor_edge_c"),
     Metric("requested_power_limit_w", _MAX_W, 1, dcgm="POWER_MGMT_LIMIT BOARD_POWER_LIMIT_REQUESTED_WATTS",
            dcgmi_dmon="PMLMT", smi="power.limit gpu.power.requested_limit"),
     Metric("ecc_aggregate_corrected", MAX_COUNT, type="counter", dcgm="ECC_SBE_AGG_TOTAL",

@@ -9,10 +9,11 @@ from collectors.recordings.tables.cells import DELIMITERS, SPACES, is_missing, i
 from collectors.recordings.text_file import TextFile
 from schemas.text import clean_name, counted
 
+_AMD_COMMAND = "`amd-smi monitor --watch 10 > gpus.txt`"
 HOW_TO_RECORD = (
     "record with `nvidia-smi --query-gpu=timestamp,index,name,utilization.gpu,utilization.memory,"
     "memory.used,memory.total,temperature.gpu,power.draw,clocks.sm --format=csv -l 10 -f gpus.csv`, "
-    "or for other GPUs write a CSV table with some of those titles"
+    f"on AMD's GPUs with {_AMD_COMMAND}, or for other GPUs write a CSV table with some of those titles"
 )
 SMI_FAILURE = re.compile(
     r"NVIDIA-SMI has failed|No devices were found|Failed to initialize NVML(?:: [\w /]{1,40})?"
@@ -21,6 +22,8 @@ _KERNEL_LOG = "`sudo dmesg -T | warpvane analyze -`"
 _HELP = "NVIDIA System Management Interface -- v"
 _KNOWN_BY = {
     _HELP: f"this has nvidia-smi's help, and no readings that can be told from it; {HOW_TO_RECORD}",
+    r"ROCm System Management Interface|\| AMD-SMI \d": "of AMD's tools, this screen is not read; "
+    f"record with {_AMD_COMMAND}, or add --csv to rocm-smi",
     r'"resultType" ?: ?"(?:matrix|vector)"': "this is an answer of Prometheus's API; pass --prometheus URL",
     r'(?mi)^"?time"?[,;]"?(?:gpu )?\d+"?(?:[,;]|$)': "its titles name GPUs but no metric; "
     "in Grafana, clear the legend's format before you export",

@@ -109,6 +109,18 @@ def monitor_csv(scenario):
     )
 
 
+def metric_csv(scenario):
+    """`amd-smi metric --csv`, whose `mem` is a temperature, and some of whose cells are lists."""
+    header = "timestamp,gpu,gfx_activity,vcn_activity,socket_power,gfx_0_clk,edge,hotspot,mem,"
+    header += "total_vram,used_vram\n"
+    return header + "".join(
+        f'{second},{gpu},{now["utilization_pct"]},"[0, 0]",{now["power_w"]},{now["sm_clock_mhz"]},N/A,'
+        f"{now['temperature_c']},50,{VRAM_MIB},{now['memory_used_mib']}\n"
+        for second, gpus in _rows(scenario)
+        for gpu, now in enumerate(gpus)
+    )
+
+
 def rocm_smi_csv(scenario):
     """A loop of `rocm-smi --csv`, which has no times."""
     header = (

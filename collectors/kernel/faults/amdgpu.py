@@ -40,7 +40,11 @@ _FAULTS: tuple[tuple[str, LoggedFaultKind, str], ...] = (
     (r"RAS records: ?(\d{1,9}) exceed threshold: ?(\d{1,9})", "bad_pages", "{}, with a limit of {}"),
     (r"over temperature range ?\(SW CTF\)|HW Critical Temperature Fault", "over_temperature", ""),
     (r"device lost from bus", "lost_from_bus", ""),
-    (r"GPU reset\(\d+\) failed|GPU reset end with ret = -|ASIC reset failed|GPU Recovery Failed", "reset_failed", ""),
+    (
+        r"GPU reset\(\d+\) failed|GPU reset end with ret = -|ASIC reset failed|GPU Recovery Failed",
+        "reset_failed",
+        "",
+    ),
     (r"Fatal error during GPU init|^(?:probe with driver amdgpu )?failed with error", "init_failed", ""),
     (r"ring ([\w.]{1,32}) timeout(?!, but soft recovered)", "ring_timeout", "the ring was {}"),
     (_QUEUE_HUNG, "ring_timeout", "a compute queue hung"),

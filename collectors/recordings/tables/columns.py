@@ -44,7 +44,7 @@ def name_columns(titles: Sequence[str], sample: Sample = ()) -> dict[str, Column
     for position, title in enumerate(titles):
         cells = [cell for row in sample if not is_missing(cell := row[position].strip())]
         if is_amds:
-            meaning = amd_meaning(title) or _added_by_a_script(title, cells)
+            meaning = amd_meaning(title, titles) or _added_by_a_script(title, cells)
         elif is_dmon and title.lower() in DMON_NAMES:
             meaning = Meaning(DMON_NAMES[title.lower()])
         else:

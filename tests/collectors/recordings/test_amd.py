@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from collectors.recordings.tables.columns import name_columns
 from tests.support import amd, exporter_series
 from tests.support.commands import alerts, analyze, run
 
@@ -25,6 +26,7 @@ FORMS = {
     "one series a column": (lambda: exporter_series.one_series_a_column(amd.served(SLOW, "spx", "amd_")), ()),
     "amd-smi monitor": (lambda: amd.monitor_screen(SLOW), MODEL),
     "amd-smi monitor --csv": (lambda: amd.monitor_csv(SLOW), MODEL),
+    "amd-smi metric --csv": (lambda: amd.metric_csv(SLOW), MODEL),
     "rocm-smi --csv": (lambda: amd.rocm_smi_csv(SLOW), ("--interval", 30)),
 }
 
@@ -64,3 +66,31 @@ def test_a_partitions_row_is_no_gpu_of_its_own(tmp_path):
     (path := tmp_path / "saved").write_text("GPU  XCP  POWER   GPU_T  GFX%     VRAM_USAGE\n" + rows)
     (gpu,) = analyze(path, "--interval", 10)["gpus"]
     assert (gpu["last"]["power_w"], gpu["last"]["memory_used_mib"]) == (400, 2048)
+
+
+def test_an_older_monitor_is_known_without_its_activity_columns(tmp_path):
+    (path := tmp_path / "saved").write_text(
+        "GPU  POWER  GPU_TEMP  MEM_TEMP\n  0  248 W     55 °C     48 °C\n"
+    )
+    (gpu,) = analyze(path, "--interval", 10)["gpus"]
+    assert (gpu["model"], gpu["last"]["power_w"], gpu["last"]["temperature_c"]) == ("AMD GPU", 248, 55)
+
+
+@pytest.mark.parametrize(
+    ("before", "metric"), [("gfx", "memory_activity_pct"), ("hotspot", "memory_temperature_c")]
+)
+def test_mem_means_what_it_does_in_that_command(before, metric):
+    assert name_columns(["gpu", "gfx_voltage", before, "mem"])[metric].title == "mem"
+
+
+def test_rocm_smis_screen_is_refused_with_amds_own_commands(tmp_path):
+    (path := tmp_path / "saved").write_text(
+        "===== ROCm System Management Interface =====\nDevice  Node  IDs\n"
+    )
+    said = run("analyze", path).stderr
+    assert "amd-smi monitor" in said
+    assert "nvidia" not in said
+
+
+def test_a_title_may_have_full_width_brackets():
+    assert "model" in name_columns(["device", "GPU use \uff08%\uff09", "Card Series"])

@@ -66,7 +66,11 @@ FAULTS = {
         [said("MES might be in unrecoverable state, issue a GPU reset"), RESET],
         *("GPU work timed out", "warning"),
     ),
-    "a reset that ends badly": ([RESET, said("GPU reset end with ret = -62")], "GPU reset failed", "critical"),
+    "a reset that ends badly": (
+        [RESET, said("GPU reset end with ret = -62")],
+        "GPU reset failed",
+        "critical",
+    ),
     "a fault that was retried": ([said(PAGE_FAULT.replace("no-", "") + ")")], "GPU page fault", "info"),
     "no start": ([said("Fatal error during GPU init")], "GPU failed to start", "critical"),
     "no probe": ([f"amdgpu: probe of {GPU}.0 failed with error -22"], "GPU failed to start", "critical"),
