@@ -43,6 +43,15 @@ def is_like_memory(one_mib: float, other_mib: float) -> bool:
     return abs(one_mib - other_mib) <= _LIKE_MEMORY * max(one_mib, other_mib)
 
 
+def is_settled(run: str) -> bool:
+    """Whether the run has its last name, which ends with a time.
+
+    >>> is_settled("n1/GPU-1@1700000000"), is_settled("n1@2/GPU-1")
+    (True, False)
+    """
+    return run.rpartition("@")[2].isdecimal()
+
+
 @dataclass
 class _Usage:
     run: str

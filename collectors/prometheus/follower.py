@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
 from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.fleet import ByCluster, FleetReader
+from collectors.prometheus.kept_runs import KeptRuns
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
 from collectors.settings import PrometheusSettings
 from schemas.clock import HOUR_MS, MINUTE_MS
@@ -153,11 +154,16 @@ def _intervals_ms(events: ByCluster) -> Iterator[int]:
 class Resumption:
     """Passes over one cluster's events up to `after_ms`, but for each node's last state snapshots."""
 
-    def __init__(self, after_ms: int) -> None:
+    def __init__(self, after_ms: int, runs: Mapping[str, str]) -> None:
+        """`runs` has each GPU's inferred run at that time."""
+        self.kept_runs = KeptRuns(runs)
         self._after_ms = after_ms
         self._snapshots: dict[tuple[str, type], Inventory | Bindings | Status] = {}
 
     def new_events(self, events: list[Timed]) -> list[Timed]:
+        return self.kept_runs.renamed(self._after(events))
+
+    def _after(self, events: list[Timed]) -> list[Timed]:
         new = []
         for each in events:
             if each.time_ms > self._after_ms:

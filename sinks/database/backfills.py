@@ -4,7 +4,7 @@ The past ends at the owner's first sample. Ledger rows, metric history and ended
 each stretch. What must be joined to the owner's rows waits in `Carried` until the last one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -12,20 +12,25 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, and_, delete, func, select, update
 
 from schemas.clock import DAY_MS, to_datetime, to_ms
+from schemas.cluster import FleetObject
 from schemas.incidents import Incident
 from schemas.ledger import PoolChange
 from schemas.store import Baseline, FencedError, NodeGpus, Output
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.database.fleet_objects import read_objects
 from sinks.history.earlier_baselines import write_earlier_baselines
 from sinks.history.gpu_placements import write_earlier_placements
 from sinks.history.metric_writer import write_earlier_steps
-from sinks.incidents.rows import write_past_incidents
+from sinks.incidents.rows import read_stored, write_incidents, write_past_incidents
 from sinks.ledger.joining import first_booked_ms, join_ledgers
 from sinks.ledger.prices import Prices
 from sinks.ledger.rows import write_ledger
 
 _row = tables.backfills.c
+
+# From the owner's incidents and its cluster's objects, the incidents that the owner is to take over.
+Announce = Callable[[Sequence[Incident], Sequence[FleetObject]], Output]
 
 
 class Backfill(NamedTuple):
@@ -95,7 +100,7 @@ class BackfillStore:
             self._write(connection, output)
         self.backfill = self.backfill._replace(reached_ms=reached_ms)
 
-    def finish(self, output: Output, carried: Carried) -> None:
+    def finish(self, output: Output, carried: Carried, announce: Announce) -> None:
         """Joins the past to the present, and makes the owner load the cluster again."""
         database, (cluster, _, until_ms, _) = self._database, self.backfill
         with database.transaction() as connection:
@@ -107,16 +112,23 @@ class BackfillStore:
             last_ms = {each.node: carried.cursors.get(each.node, until_ms) for each in carried.inventories}
             write_earlier_placements(database, connection, cluster, carried.inventories, last_ms)
             write_earlier_baselines(database, connection, cluster, carried.baselines)
+            self._hand_over(connection, announce)
 
-    def unseen_since(self, incidents: Sequence[Incident]) -> list[Incident]:
-        """Those whose trouble the owner has not found too."""
-        row, (cluster, _, until_ms, _) = tables.incidents.c, self.backfill
-        query = select(row.kind, row.subject).where(
-            row.cluster == cluster, row.opened_at >= to_datetime(until_ms)
-        )
+    def present_ms(self) -> int:
+        """How far the owner has come."""
+        row = tables.clusters.c
         with self._database.transaction(write=False) as connection:
-            seen = {(kind, subject) for kind, subject in connection.execute(query)}
-        return [each for each in incidents if (each.kind, each.subject) not in seen]
+            reached_ms = connection.scalar(select(row.last_time_ms).where(row.name == self.backfill.cluster))
+        return max(reached_ms or 0, self.backfill.until_ms)
+
+    def _hand_over(self, connection: Connection, announce: Announce) -> None:
+        row, (cluster, _, until_ms, _), price = tables.incidents.c, self.backfill, self._prices.apply
+        found = read_stored(connection, row.cluster == cluster, row.opened_at >= to_datetime(until_ms))
+        output = announce([each.unhandled for each in found], read_objects(connection, cluster))
+        changes = [(each.type, price(each.incident)) for each in output.changes]
+        write_incidents(
+            self._database, connection, [*map(price, output.incidents.values())], changes, live=False
+        )
 
     def _is_unmoved(self) -> ColumnElement[bool]:
         cluster, since_ms, _, reached_ms = self.backfill

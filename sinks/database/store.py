@@ -16,6 +16,7 @@ from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.backfills import ask_for_backfill
 from sinks.database.connection import Database
+from sinks.database.fleet_objects import read_objects
 from sinks.history.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.history.gpu_placements import read_listed_gpus, write_placements
 from sinks.history.metric_writer import write_steps
@@ -49,14 +50,13 @@ class SqlStore:
             epoch, offset, last_time_ms, live = connection.execute(take).one()
             if epoch == 1 and self._history_days:
                 ask_for_backfill(self._database, connection, cluster, self._history_days)
-            known = select(tables.fleet_objects.c.detail).where(tables.fleet_objects.c.cluster == cluster)
             booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
             return Claim(
                 epoch,
                 offset,
                 last_time_ms,
                 still_followed(connection, cluster),
-                msgspec.convert(connection.scalars(known).all(), list[FleetObject]),
+                read_objects(connection, cluster),
                 {node: to_ms(until) for node, until in connection.execute(booked)},
                 _read_checkpoint(connection, cluster),
                 bool(live),

@@ -10,7 +10,7 @@ from detectors.baselines.table import Baselines
 from detectors.events import ClusterReported, Finished, Resumed, TimePassed
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, FleetObject
-from schemas.events import Record, RecordingEnded, SourceStatus
+from schemas.events import Binding, Record, RecordingEnded, SourceStatus
 from schemas.incidents import Incident
 from schemas.metrics import METRICS
 from schemas.store import Baseline, Output
@@ -24,6 +24,8 @@ from stream_jobs.pipeline.fleet.limits import DroppedError
 from stream_jobs.pipeline.fleet.membership import Membership
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.hosts.router import HostRouter
+from stream_jobs.pipeline.incidents.faults import is_hardware_fault
+from stream_jobs.pipeline.incidents.lifecycle import State, state_of
 from stream_jobs.pipeline.incidents.publisher import BATCH_MS
 from stream_jobs.pipeline.ingest import Ingest
 from stream_jobs.pipeline.settings import DetectionSettings
@@ -102,8 +104,29 @@ class Pipeline:
         self._tracker.end_abandoned(self._clock.now_ms, everywhere=True)
         self._publish(self._clock.now_ms)
 
+    def lasting_faults(self) -> list[Incident]:
+        """The own part of each hardware fault that goes on, on a node that is still there."""
+        since_ms, nodes = self._clock.now_ms - _REFRESH_MS, self._fleet.nodes
+        heard = {name for name, node in nodes.items() if (node.last_samples.arrived_ms or 0) >= since_ms}
+        return [
+            own
+            for own in self._detection.index.by_id.values()
+            if is_hardware_fault(own) and state_of(own) is State.FIRING and not heard.isdisjoint(own.nodes)
+        ]
+
+    def announce(self, faults: Iterable[Incident], objects: Iterable[FleetObject]) -> Output:
+        """Opens these for another pipeline to go on with, muted as `objects` say. This one is then spent."""
+        self._load(objects)
+        self._publisher.output = Output()
+        self._tracker.open_anew(faults, self._clock.now_ms)
+        self._tracker.publish()
+        return self._publisher.output
+
     def recall_hosts(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
         self._hosts.recall(gpus_by_node)
+
+    def bindings(self) -> list[Binding]:
+        return [each for node in self._fleet.nodes.values() for each in node.bindings or ()]
 
     def gpus_by_node(self) -> dict[str, list[str]]:
         nodes = self._fleet.nodes.values()

@@ -37,16 +37,23 @@ _NICENESS = 10
 def read_past(database: Database, settings: Settings, due: Sequence[Backfill]) -> None:
     """One pass serves all the clusters, since each query is for the whole fleet."""
     prices, until_ms = settings.price_list(), max(each.until_ms for each in due)
-    clusters = [PastCluster(BackfillStore(database, prices, each), settings.detection) for each in due]
+    stores = [BackfillStore(database, prices, each) for each in due]
+    clusters = [PastCluster(each, settings.detection) for each in stores]
     with PrometheusApi(settings.prometheus) as api:
         since_ms = _first_stored_ms(api, min(each.since_ms for each in due), until_ms)
         from_ms = max(since_ms - USUAL_INTERVAL_MS, min(each.reached_ms for each in due) - _LEAD_IN_MS)
         progress = _Progress([each.name for each in clusters], since_ms, from_ms, until_ms)
         reader = FleetReader(api, settings.prometheus, settings.collect.cluster)
-        for reached_ms, events in _stretches(reader, from_ms, until_ms):
-            for cluster in clusters:
-                cluster.take(events.get(cluster.name, ()), reached_ms)
-            progress.show(reached_ms)
+
+        def read(after_ms: int, to_ms: int) -> None:
+            for reached_ms, events in _stretches(reader, after_ms, to_ms):
+                for cluster in clusters:
+                    cluster.take(events.get(cluster.name, ()), reached_ms)
+                progress.show(reached_ms)
+
+        read(from_ms, until_ms)
+        # Only the present tells which faults are not over, and it has moved on meanwhile.
+        read(until_ms, max(each.present_ms() for each in stores))
     for cluster in clusters:
         cluster.finish()
     progress.end()

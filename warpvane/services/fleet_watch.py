@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 
 from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.follower import FIRST_START_MS, WARM_UP_MS, Follower, Pace, Resumption, Stretch
+from collectors.prometheus.kept_runs import inferred_runs
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.errors import UserError
 from schemas.events import NODE_GONE_MS, Event, SourceStatus, Timed
@@ -131,7 +132,8 @@ class FleetWatch(PlainProbe):
         cluster, step_ms = self._clusters[name], self._pace.step_ms
         if name not in self._resumptions:
             # Rounded up, since a snapshot of another kind of collector may be of any time.
-            self._resumptions[name] = Resumption(-(-cluster.next_ms // step_ms) * step_ms)
+            after_ms = -(-cluster.next_ms // step_ms) * step_ms
+            self._resumptions[name] = Resumption(after_ms, inferred_runs(cluster.runner.pipeline.bindings()))
         if not (events := self._resumptions[name].new_events(events)):
             return
         # Dated at the start of its step, a sample is in a window that has ended, and is evaluated at once.

@@ -29,6 +29,8 @@ _DRAIN_POLL_S = 0.05
 class _Place(Struct):
     # Each cluster's last step that is in its spool or has been sent.
     read_ms: dict[str, int] = {}
+    # By cluster and GPU, the runs that no label names.
+    runs: dict[str, dict[str, str]] = {}
 
 
 class Relay(PlainProbe):
@@ -89,20 +91,23 @@ class Relay(PlainProbe):
                     await asyncio.sleep(_DRAIN_POLL_S)
 
     def _add(self, follower: Follower, stretch: Stretch) -> None:
-        read_ms = self._place.read_ms
+        read_ms, runs = self._place.read_ms, self._place.runs
         # An event is dated when it could first be read, so that it has a window's wait for its way to Kafka.
         to_mono_ms = follower.lag_ms + monotonic_ms() - self._pace.now_ms()
         for cluster, events in stretch.events.items():
-            resumption = self._resumptions.setdefault(cluster, Resumption(read_ms.get(cluster, 0)))
+            if not (resumption := self._resumptions.get(cluster)):
+                resumption = Resumption(read_ms.get(cluster, 0), runs.get(cluster, {}))
+                self._resumptions[cluster] = resumption
             if events := resumption.new_events(events):
                 with (spool := self._spool(cluster)).together():
                     for time_ms, event, _ in events:
                         spool.add(event, time_ms + to_mono_ms)
                     spool.add(follower.status())
-                read_ms[cluster] = events[-1].time_ms
+                read_ms[cluster], runs[cluster] = events[-1].time_ms, resumption.kept_runs.runs
         self._place.read_ms = {
             name: at_ms for name, at_ms in read_ms.items() if stretch.until_ms - at_ms < NODE_GONE_MS
         }
+        self._place.runs = {name: own for name, own in runs.items() if name in self._place.read_ms}
         self._notes.remember(_PLACE, self._place)
 
     def _report(self, status: SourceStatus) -> None:

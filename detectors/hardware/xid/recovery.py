@@ -6,8 +6,11 @@ from detectors.cluster import Allocation, Gpu, Node, find_gpu, is_replaced
 from detectors.events import WindowClosed
 from detectors.hardware.xid.lines import entry_of, is_fixed_by_reset, needs_action
 from detectors.window import Window
-from schemas.clock import to_ms
+from schemas.clock import MINUTE_MS, to_ms
 from schemas.incidents import GpuRef, Incident, Resolution, XidTally
+
+# By then a node that is new to us has said what runs on it.
+_BINDINGS_KNOWN_MS = 10 * MINUTE_MS
 
 
 def has_rebooted(incident: Incident, node: Node) -> bool:
@@ -73,5 +76,8 @@ def repair_of(
 def is_reallocated(gpu: Gpu, after_ms: int, incident: Incident, node: Node) -> bool:
     """After a cold start every run looks new, so then only its name can tell."""
     watched = node.first_seen_ms <= to_ms(max(incident.opened_at, incident.began_at))
+    # Another pipeline found it in the node's past, and may have had another name for the same run.
+    if not watched and incident.alerted_at and node.first_seen_ms < to_ms(incident.alerted_at):
+        return gpu.since_ms > max(after_ms, node.first_seen_ms + _BINDINGS_KNOWN_MS)
     another = incident.run is not None and gpu.allocation is not None and gpu.allocation.run != incident.run
     return gpu.since_ms > after_ms and (watched or another)

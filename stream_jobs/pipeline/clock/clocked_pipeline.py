@@ -12,7 +12,7 @@ from detectors.arrays.state import from_section, to_section
 from detectors.baselines.table import Baselines
 from schemas.clock import DAY_MS, to_datetime
 from schemas.cluster import FleetObject
-from schemas.events import Message, Record, RecordingEnded, Samples, SourceStatus
+from schemas.events import Binding, Message, Record, RecordingEnded, Samples, SourceStatus
 from schemas.incidents import Incident
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline.accounting.ledger import ClusterGap
@@ -97,6 +97,12 @@ class ClockedPipeline:
     def settle_cleared(self) -> None:
         self._pipeline.settle_cleared()
 
+    def lasting_faults(self) -> list[Incident]:
+        return self._pipeline.lasting_faults()
+
+    def announce(self, faults: Iterable[Incident], objects: Iterable[FleetObject]) -> Output:
+        return self._pipeline.announce(faults, objects)
+
     def recall_hosts(self, gpus_by_node: Mapping[str, Sequence[str]]) -> None:
         self._pipeline.recall_hosts(gpus_by_node)
 
@@ -107,6 +113,9 @@ class ClockedPipeline:
     @property
     def source(self) -> SourceStatus | None:
         return self._pipeline.source
+
+    def bindings(self) -> list[Binding]:
+        return self._pipeline.bindings()
 
     def coverage(self, now_ms: int) -> Coverage:
         return self._pipeline.coverage(now_ms)

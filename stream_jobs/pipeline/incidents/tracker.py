@@ -75,6 +75,16 @@ class Tracker:
             self._index.put(own := own_part(incident))
             self._set_timer(own)
 
+    def open_anew(self, incidents: Iterable[Incident], at_ms: int) -> None:
+        """Forgets all others, and classifies these as if nobody had been told of them."""
+        self.load((), ())
+        for each in incidents:
+            own = replace(
+                each, revision=0, alerted_at=None, caused_by=None, link=None, muted=None, symptoms=()
+            )
+            self._index.put(own)
+            self._pending[own.id] = _PendingUpdate(at_ms, None, own.severity)
+
     def save(self) -> Section:
         return to_section((list(self._publisher.published.values()), self._recent.all()))
 

@@ -129,7 +129,6 @@ def test_the_past_joins_the_present_and_pages_nobody(database, settings, url, ca
     play_live(database, settings, END, before_the_last=read_quietly)
     assert "reading the past 4 h of east and west" in caplog.text
     assert "are stored" in caplog.text
-    assert caplog.text.count("was still open") == caplog.text.count("idle_holding was still open") == 1
 
     assert_whole(database, url)
     still_open = {each.id for each in stored_incidents(database, "east") if not each.resolved_at}
@@ -237,7 +236,7 @@ def test_two_processes_cannot_both_store_a_stretch(database, settings):
     with pytest.raises(FencedError):
         second.store_stretch(at_minute(10), Output(), Carried())
     with pytest.raises(FencedError):
-        second.finish(Output(), Carried())
+        second.finish(Output(), Carried(), lambda *_: Output())
 
 
 def test_a_cluster_with_no_past_gets_none(one_database, settings, url):

@@ -37,6 +37,7 @@ def url():
         *as_scraped(node("dead").silent(70, END + 1), "east"),
         *as_scraped(node("scaled").silent(50, END + 1), "east", is_listed=False),
         *as_scraped(node("w1", 4).set(20, gpus=[1], **SLOW), "west"),
+        *as_scraped(node("bare", 4).held_by(None).set(20, gpus=[1], **SLOW), "bare"),
         *(each for name in "ab" for each in as_scraped(node(name).silent(36, 48), "cut", is_listed=False)),
     ]
     with prometheus_with(series) as address:
@@ -96,6 +97,12 @@ def test_after_kills_and_a_long_stop_all_is_stored_once(database, url, undisturb
     follow(database, settings, [END])
     assert stored(database) == stored(undisturbed)
     assert sum(each.gpu_ms for each in stored_ledger(database, "west")) == 4 * (END - 0.5) * 60_000
+
+
+def test_a_run_that_no_label_names_is_the_same_run_after_a_restart(one_database, url):
+    for minutes in [FIRST, 45], [60], [END]:
+        follow(one_database, settings_for(url, "cluster=bare"), minutes)
+    assert told(one_database, "bare") == [("opened", "throttling", "bare")]
 
 
 @pytest.mark.parametrize("has_landed", [False, True])
