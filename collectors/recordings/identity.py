@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -230,7 +231,9 @@ def _uuid_key(placement: GpuPlacement) -> str:
 def _may_be_renamed(host: _Host, group: list[GpuPlacement], shared_gpus: int) -> bool:
     """Not if both names report one GPU side by side, as a copy of a file does. A handover is briefer."""
     pairs = ((each, own) for each in group for own in host.current.get(each.uuid or "", ()))
-    if any(_simultaneous(*pair).mean() > 0.5 for pair in pairs):
+    # Prometheus is followed a step at a time, and one step may have both an exporter's pod and its successor.
+    fewest = 1 if isinstance(group[0].origin, Path) else 2
+    if any(beside.mean() > 0.5 and beside.sum() >= fewest for beside in starmap(_simultaneous, pairs)):
         return False
     if _is_made_up(group[0].name) or all(map(_is_made_up, host.names)):
         return True

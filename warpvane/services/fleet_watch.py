@@ -65,6 +65,8 @@ class FleetWatch(PlainProbe):
         self._reported: dict[str | None, SourceStatus] = {}
         self._has_polled = self._has_caught_up = False
         self._held_since_ms = 0
+        # The last step in which any cluster had samples, and the first after the last break in all of them.
+        self._sampled_ms = self._unbroken_since_ms = 0
 
     async def run(self, stop: asyncio.Event) -> None:
         since_ms = None
@@ -105,6 +107,7 @@ class FleetWatch(PlainProbe):
             for name, events in stretch.events.items():
                 self._feed(name, events, status, stretch.is_latest)
             self._commit(stretch)
+            self._note_breaks(follower, stretch)
             # Where samples are stored late, the latest step is always empty.
             if stretch.is_latest and self._clusters:
                 self._note_caught_up()
@@ -166,9 +169,19 @@ class FleetWatch(PlainProbe):
                 gpus = counted(cluster.runner.pipeline.coverage(0).expected, "GPU")
                 logger.info("cluster %s: following %s from %s", name, gpus, self._api.name)
 
+    def _note_breaks(self, follower: Follower, stretch: Stretch) -> None:
+        for step_ms in sorted({each.time_ms for own in stretch.events.values() for each in own}):
+            if step_ms - self._sampled_ms > follower.patience_ms / 2:
+                self._unbroken_since_ms = step_ms
+            self._sampled_ms = max(self._sampled_ms, step_ms)
+
     def _report_missing(self, follower: Follower, stretch: Stretch, status: SourceStatus) -> None:
+        # A Prometheus that has restarted takes a whole interval to scrape every cluster again.
+        has_just_resumed = stretch.until_ms - self._unbroken_since_ms <= follower.patience_ms
         for name, cluster in self._clusters.items():
             is_missing = stretch.until_ms - cluster.next_ms > follower.patience_ms
+            if is_missing and has_just_resumed:
+                continue
             problem = f"{self._api.name} has new GPU series only of other clusters" if is_missing else ""
             self._report(SourceStatus(status.source, problem), name)
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from detectors.registry import BY_KIND
 from schemas.clock import MINUTE_MS, to_datetime
 from schemas.cluster import FleetObject
-from schemas.events import Event, Message, Record, RecordingEnded, Timed
+from schemas.events import RELAY_RUN_PREFIX, Event, Message, Record, RecordingEnded, Timed
 from schemas.incidents import Incident
 from schemas.store import Output
 from schemas.text import digest
@@ -70,7 +70,8 @@ class PastCluster:
 
     def _record(self, time_ms: int, event: Event, age_ms: int = 0) -> Record:
         self._seq += 1
-        return Record(time_ms, Message(1, f"past-{self._resumed_ms}", self._seq, age_ms, event))
+        run = f"{RELAY_RUN_PREFIX}past-{self._resumed_ms}"
+        return Record(time_ms, Message(1, run, self._seq, age_ms, event))
 
     def _take_output(self) -> Output:
         output = self._pipeline.take_output()

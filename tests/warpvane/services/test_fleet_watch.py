@@ -1,6 +1,7 @@
 """`watch --prometheus` through outages, on a real Prometheus that holds two made-up clusters."""
 
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +15,10 @@ from schemas.store import StoreUnavailableError
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from tests.support.database_check import stored_events, stored_history, stored_incidents, stored_ledger
+from tests.support.exporter_series import Series
 from tests.support.followed_fleet import as_scraped, follow
 from tests.support.prometheus import PASSWORD, TOKEN, USER, gate_before, prometheus_with
-from tests.support.scenarios import Scenario, minute_of
+from tests.support.scenarios import Scenario, at_minute, minute_of
 from warpvane.services import fleet_watch
 from warpvane.settings.all import Settings
 
@@ -29,6 +31,21 @@ def node(name, gpus=2):
     return Scenario(END, gpus, 30, node=name).held_by(f"{name}-1")
 
 
+def with_new_exporter_pods(series):
+    """The exporter names its pod as the host, and one step has the scrapes of two pods."""
+    for number, (start, stop) in enumerate(pairwise([0, 35.3, 50.3, END + 1])):
+        pod = f"nvidia-dcgm-exporter-px{'bcd'[number]}zq"
+        for name, labels, values in series:
+            own = {"instance": f"10.0.0.{number}:9400", "pod": pod} | (
+                {"Hostname": pod} if name != "up" else {}
+            )
+            yield Series(
+                name,
+                labels | own,
+                {at: each for at, each in values.items() if at_minute(start) <= at < at_minute(stop)},
+            )
+
+
 @pytest.fixture(scope="module")
 def url():
     slow = node("slow", 4).set(6, 18, [0], **SLOW).set(45, 62, [2], **SLOW)
@@ -38,6 +55,9 @@ def url():
         *as_scraped(node("scaled").silent(50, END + 1), "east", is_listed=False),
         *as_scraped(node("w1", 4).set(20, gpus=[1], **SLOW), "west"),
         *as_scraped(node("bare", 4).held_by(None).set(20, gpus=[1], **SLOW), "bare"),
+        *as_scraped(node("c").silent(36, 49), "cut-longer", is_listed=False),
+        *with_new_exporter_pods(as_scraped(Scenario(END, 2, 15, node="p").held_by("p-1"), "operator")),
+        *as_scraped(node("q"), "operator"),
         *(each for name in "ab" for each in as_scraped(node(name).silent(36, 48), "cut", is_listed=False)),
     ]
     with prometheus_with(series) as address:
@@ -149,6 +169,20 @@ def test_series_that_all_stop_are_one_alert_and_no_silent_node(one_database, url
     assert told(one_database, blamed)
     by_state = [(each.state, each.gpu_ms) for each in stored_ledger(one_database, "cut")]
     assert sum(gpu_ms for state, gpu_ms in by_state if state == "unmeasured") >= 4 * 11 * 60_000
+
+
+def test_a_cluster_that_is_scraped_last_after_an_outage_has_no_alert_of_its_own(one_database, url):
+    follow(one_database, settings_for(url, "cluster=~cut.*"), [FIRST, 36, 37, 41, 48, 48.5, 49, 54])
+    assert told(one_database, "(all)") == [("opened", "source_failing"), ("resolved", "source_failing")]
+    assert told(one_database, "cut-longer") == []
+
+
+def test_an_exporter_pod_that_is_replaced_within_a_step_is_the_same_node(one_database, url):
+    settings = settings_for(url, "cluster=operator")
+    follow(one_database, settings, [FIRST, 35, 35.5, 36, 50, 50.5, 51])
+    follow(one_database, settings, [55, END])
+    assert told(one_database, "operator") == []
+    assert {each.state for each in stored_ledger(one_database, "operator")} == {"busy"}
 
 
 def test_a_second_process_takes_over_and_the_first_one_ends(one_database, url):

@@ -114,3 +114,4 @@ def test_a_fault_that_is_not_over_alerts_once_and_ends_when_it_is_repaired(datab
     assert (
         min(minute_of(each.resolved_at) for each in incidents if each.resolution == "recovered") >= REPAIRED
     )
+    assert "node is up" in next(each.action for each in incidents if each.nodes == ("down",))
