@@ -190,10 +190,6 @@ class PrometheusApi:
         )
 
 
-def open_api(settings: PrometheusSettings) -> PrometheusApi:
-    return PrometheusApi(settings)
-
-
 def _header_text(text: str) -> str:
     if not (text.isascii() and text.isprintable()):
         raise UserError("--token-file and --tenant must each hold one line of ASCII text")

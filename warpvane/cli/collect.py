@@ -28,11 +28,11 @@ from warpvane.cli.shared.prometheus_options import (
     LiveUrl,
     Match,
     PasswordFile,
+    SourceFlags,
     Tenant,
     TokenFile,
     User,
     check_flags,
-    prometheus_flags,
 )
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.services.monitoring.monitored import monitored
@@ -75,17 +75,10 @@ def collect(
         kernel_log=kernel_log,
         state_dir=state_dir,
     )
-    login: dict[str, object] = {
-        "match": match,
-        "token_file": token_file,
-        "user": user,
-        "password_file": password_file,
-        "tenant": tenant,
-        "ca_file": ca_file,
-    }
-    settings = collector_settings(config, kafka, listen, flags | prometheus_flags(url=prometheus, **login))
+    source = SourceFlags(match, token_file, user, password_file, tenant, ca_file)
+    settings = collector_settings(config, kafka, listen, flags | source.as_settings(prometheus))
     for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
-    check_flags(prometheus, login, {**for_node, "output": output})
+    check_flags(prometheus, source._asdict(), {**for_node, "output": output})
     log_to_stderr(settings.service.log_format)
     # Not by the setting: a file that the nodes share with `watch` would make each of them read the fleet.
     if prometheus:
@@ -103,7 +96,7 @@ def collect(
 
 async def _relay(settings: CommonSettings, duration_s: float | None) -> None:
     # These load numpy. A relay runs once for a fleet, and on no GPU node.
-    from collectors.prometheus.api import open_api
+    from collectors.prometheus.api import PrometheusApi
     from collectors.prometheus.follower import Pace
     from warpvane.services.relay import Relay
 
@@ -112,7 +105,7 @@ async def _relay(settings: CommonSettings, duration_s: float | None) -> None:
             settings.collect, f"prometheus-{cluster}" if cluster else "prometheus", RELAY_RUN_PREFIX
         )
 
-    with open_api(settings.prometheus) as api:
+    with PrometheusApi(settings.prometheus) as api:
         relay = Relay(api, settings, spool_of, partial(open_destination, settings, None), Pace())
         async with monitored(settings.service, relay):
             await relay.run(stop_on_signal(duration_s))

@@ -32,11 +32,11 @@ from warpvane.cli.shared.prometheus_options import (
     LiveUrl,
     Match,
     PasswordFile,
+    SourceFlags,
     Tenant,
     TokenFile,
     User,
     check_flags,
-    prometheus_flags,
 )
 from warpvane.doctor.checkup import examine
 from warpvane.doctor.findings import Finding
@@ -103,22 +103,15 @@ def doctor(
         ("kubernetes", "context"): context,
         ("slurm", "enabled"): slurm or None,
     }
-    login: dict[str, object] = {
-        "match": match,
-        "token_file": token_file,
-        "user": user,
-        "password_file": password_file,
-        "tenant": tenant,
-        "ca_file": ca_file,
-    }
-    flags |= prometheus_flags(url=prometheus, **login)
+    source = SourceFlags(match, token_file, user, password_file, tenant, ca_file)
+    flags |= source.as_settings(prometheus)
     settings = settings_from(config, database=database, kafka=kafka, webhook=webhook, slack=slack, more=flags)
     if Service.COLLECT in (services or ()) and not prometheus:
         # `collect` goes by the flag alone.
         settings = replace(settings, prometheus=replace(settings.prometheus, url=""))
     # A node's parts are checked beside Prometheus only if they are named.
     for_node: dict[str, object] = {} if parts else {"dcgm_url": dcgm_url, "kernel_log": kernel_log}
-    check_flags(settings.prometheus.url, login, for_node)
+    check_flags(settings.prometheus.url, source._asdict(), for_node)
     if not settings.database.url and services == [Service.WATCH]:
         settings = replace(settings, database=replace(settings.database, url=f"sqlite:///{WATCH_FILE}"))
     if not timeout >= 1:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from collectors.agent import gpu_source
-from collectors.prometheus.api import PrometheusApi, open_api
+from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.follower import Pace
 from collectors.prometheus.queries import matchers
 from collectors.publishing.sender import UnavailableError
@@ -55,11 +55,11 @@ from warpvane.cli.shared.prometheus_options import (
     LiveUrl,
     Match,
     PasswordFile,
+    SourceFlags,
     Tenant,
     TokenFile,
     User,
     check_flags,
-    prometheus_flags,
 )
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.links import with_links
@@ -122,22 +122,15 @@ def watch(
         kernel_log=kernel_log,
         state_dir=state_dir,
     )
-    login: dict[str, object] = {
-        "match": match,
-        "token_file": token_file,
-        "user": user,
-        "password_file": password_file,
-        "tenant": tenant,
-        "ca_file": ca_file,
-    }
-    flags |= prometheus_flags(url=prometheus, **login)
+    source = SourceFlags(match, token_file, user, password_file, tenant, ca_file)
+    flags |= source.as_settings(prometheus)
     flags |= {("kubernetes", "kubeconfig"): kubeconfig, ("kubernetes", "context"): context}
     settings = settings_from(
         config, database=database, prices=price, webhook=webhook, slack=slack, listen=listen, more=flags
     )
     for_watcher = {"kubernetes": kubernetes, "kubeconfig": kubeconfig, "context": context}
     for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
-    check_flags(settings.prometheus.url, {**login, **for_watcher}, {**for_node})
+    check_flags(settings.prometheus.url, source._asdict() | for_watcher, for_node)
     if no_dashboard and port is not None:
         raise UserError("--port is the dashboard's, so it can't go with --no-dashboard")
     # A wrong route is refused before anything is started.
@@ -174,7 +167,7 @@ def watch(
 def _open_prometheus(settings: Settings) -> PrometheusApi:
     # A wrong --match is refused before anything is started.
     matchers(settings.prometheus.match)
-    return open_api(settings.prometheus)
+    return PrometheusApi(settings.prometheus)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import pytest
 
-from collectors.prometheus.api import open_api
+from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.fleet import FleetReader
 from collectors.settings import PrometheusSettings
 from schemas.clock import to_datetime
@@ -53,7 +53,7 @@ def test_analyze_judges_both_vendors_and_a_down_target_is_a_silent_node(url):
 
 def test_the_fleets_reader_gives_the_same_step_by_step(url):
     settings = PrometheusSettings(url, ("job=amd",))
-    with open_api(settings) as api:
+    with PrometheusApi(settings) as api:
         whole = FleetReader(api, settings, "home").read(at_minute(8), at_minute(12))["home"]
         reader = FleetReader(api, settings, "home")
         steps = [reader.read(at_minute(half / 2), at_minute(half / 2 + 0.5)) for half in range(16, 24)]

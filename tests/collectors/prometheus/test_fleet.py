@@ -2,7 +2,7 @@
 
 import pytest
 
-from collectors.prometheus.api import PartialAnswerError, open_api
+from collectors.prometheus.api import PartialAnswerError, PrometheusApi
 from collectors.prometheus.fleet import FleetReader, cluster_name
 from collectors.prometheus.follower import Follower, Pace
 from collectors.settings import PrometheusSettings
@@ -63,7 +63,7 @@ def url():
 
 def read(url, case, every_minutes):
     settings, found = PrometheusSettings(url, (f"case={case}",)), {}
-    with open_api(settings) as api:
+    with PrometheusApi(settings) as api:
         reader = FleetReader(api, settings, "home")
         for step in range(round(20 / every_minutes)):
             since_ms, until_ms = at_minute(step * every_minutes), at_minute((step + 1) * every_minutes)
@@ -108,7 +108,7 @@ def test_any_label_gives_a_clusters_name_of_its_own():
 
 def test_a_follower_learns_to_wait_for_a_node_whose_samples_are_stored_late(url, monkeypatch):
     settings, now_ms, heard = PrometheusSettings(url, ("case=mixed",)), at_minute(0), []
-    with open_api(settings) as api:
+    with PrometheusApi(settings) as api:
 
         def query(text, at_ms, whole=api.query):
             is_stored = now_ms - at_ms > 20_000
@@ -142,7 +142,7 @@ def test_after_a_partial_answer_or_an_old_token_the_same_period_is_read_whole(ur
         )
         warned = b'{"status":"success","data":{"result":[]},"warnings":["store gateway is down"]}'
         gate.script = {4: (200, warned), 9: (200, b'{"status":"success","isPartial":true,"data":{}}')}
-        with open_api(settings) as api:
+        with PrometheusApi(settings) as api:
             reader = FleetReader(api, settings, "home")
             token.write_text(TOKEN)
             for words in ("partial answers: store gateway is down", "partial answers"):

@@ -1,6 +1,7 @@
 """The flags with which every command reaches Prometheus. Nothing here may import numpy."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -22,11 +23,21 @@ Tenant = Annotated[str | None, typer.Option(metavar="ID", help="Sent as X-Scope-
 CaFile = Annotated[str | None, typer.Option(metavar="FILE", help="The CA of Prometheus's certificate.")]
 
 
-def prometheus_flags(**flags: object) -> dict[KeyPath, object]:
-    return {("prometheus", name): value or None for name, value in flags.items()}
+class SourceFlags(NamedTuple):
+    """The flags that go with `--prometheus`, named as their settings are."""
+
+    match: list[str] | None
+    token_file: str | None
+    user: str | None
+    password_file: str | None
+    tenant: str | None
+    ca_file: str | None
+
+    def as_settings(self, url: str | None) -> dict[KeyPath, object]:
+        return {("prometheus", name): value or None for name, value in {"url": url, **self._asdict()}.items()}
 
 
-def check_flags(url: str | None, for_fleet: dict[str, object], for_node: dict[str, object]) -> None:
+def check_flags(url: str | None, for_fleet: Mapping[str, object], for_node: Mapping[str, object]) -> None:
     """Refuses a flag that would be ignored. Both have the values of flags, by name."""
     unused, reason = (for_node, "can't go with") if url else (for_fleet, "goes with")
     if given := [name for name, value in unused.items() if value]:
