@@ -65,7 +65,7 @@ def collect(
 
     Example: warpvane collect --cluster prod --kafka kafka:9092  # Read the driver, and send to Kafka
     Example: warpvane collect --dcgm-url http://127.0.0.1:9400 --output node.jsonl  # No privileges or Kafka
-    Example: warpvane collect --prometheus http://prometheus:9090 --kafka kafka:9092  # Every node, from afar
+    Example: warpvane collect --prometheus http://prometheus:9090 --kafka kafka:9092  # The whole fleet
     """
     flags = collect_flags(
         cluster=cluster,

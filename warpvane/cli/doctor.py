@@ -93,7 +93,7 @@ def doctor(
     Exits 0 if nothing failed, 1 if something did, and 2 if the command line or the settings can't be read.
 
     Example: warpvane doctor  # Whatever applies here
-    Example: warpvane doctor --prometheus http://localhost:9090  # Has it what the detectors need?
+    Example: warpvane doctor --prometheus http://localhost:9090  # Which exporter fields are missing?
     Example: warpvane doctor --for collect --cluster prod --kafka kafka:9092  # A new GPU node
     Example: warpvane doctor kafka database --config warpvane.toml --json  # Two parts, for a script
     Example: warpvane doctor channels --send-test --config warpvane.toml  # Do alerts arrive?

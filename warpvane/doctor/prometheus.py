@@ -33,13 +33,13 @@ _NO_OWNERS = "install kube-state-metrics and have it scraped, or run the Kuberne
 def check_prometheus(scope: Scope) -> Iterator[Finding]:
     try:
         with PrometheusApi(scope.settings.prometheus) as api:
-            yield from _Visit(scope, api).findings()
+            yield from _SourceCheck(scope, api).findings()
     except UserError as error:
         detail, _, advice = str(error).partition("; ")
         yield failed("connection", detail, advice or _UNREACHED)
 
 
-class _Visit:
+class _SourceCheck:
     def __init__(self, scope: Scope, api: PrometheusApi) -> None:
         self._scope, self._api = scope, api
         self._settings = scope.settings.prometheus

@@ -65,7 +65,7 @@ class World:
     def log_xid(self, slot: int, code: int, text: str, lines: int = 1, kind: XidKind = "xid") -> None:
         node = self.node_of[slot]
         if not is_nvidias(node.kit):
-            # Of the Xids that programs cause, only this has a like in amdgpu's log.
+            # Of the Xids that programs cause, only this has a counterpart in amdgpu's log.
             if code == _PAGE_FAULT_XID:
                 self.log_fault(node, "page_fault", np.array([slot]))
             return

@@ -78,7 +78,7 @@ def _series_in(title: str) -> tuple[str, dict[str, str]]:
 
 
 def _meaning(name: str) -> Meaning:
-    """An Xid's is that of any plain number."""
+    """A series with no unit to convert is read as an Xid's code is: as a plain number."""
     if known := amd_metric_of(name):
         is_gauge = known[0] in METRICS and METRICS[known[0]].type == "gauge"
         return Meaning(known[0] if is_gauge else "xid")
