@@ -78,6 +78,8 @@ class NodeStatus(Columns):
     # What Kubernetes says. A node that it doesn't know is neither ready nor closed to new work.
     ready = Column(np.bool_)
     closed = Column(np.bool_)
+    # Closed by a person or by automation, and not merely unready.
+    cordoned = Column(np.bool_)
     # The whole GPUs that it offers; infinite where they are divided, and so can't be counted.
     advertised = Column(np.float32, np.nan)
     # Network ports that are worse than they have been, and running totals of their counters.

@@ -71,6 +71,9 @@ class WindowDetector(Detector):
         """The GPUs that are in their pending period or firing, as of the last window."""
         return self._pending.suspected_s > 0
 
+    def is_firing(self) -> Bools:
+        return self._pending.level > CLEAR
+
     def subject_of(self, gpu: Gpu) -> str | None:
         if self.scope == "run":
             return allocation.run if (allocation := gpu.allocation) else None

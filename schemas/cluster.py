@@ -237,6 +237,15 @@ class QueuedWork(_Object, frozen=True, kw_only=True, tag="queued"):
         return f"{self.scheduler}/{self.namespace}/{self.name}"
 
 
+class Closing(Struct, frozen=True, omit_defaults=True):
+    """Who closed a node to new work, how and when, as far as its scheduler says."""
+
+    # Slurm's user, or the program that Kubernetes lists as the field's manager.
+    by: str = ""
+    how: str = ""
+    at_ms: Annotated[int, Meta(ge=0, le=MAX_TIME_MS)] = 0
+
+
 class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
     KIND = "node"
     state: Literal["ready", "not_ready", "cordoned"]
@@ -254,6 +263,13 @@ class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):
     allocatable: dict[str, float] = {}
     uid: str = ""
     slurm: SlurmNode | None = None
+    # Also set on a node that Slurm itself has drained or set down, which is `not_ready`.
+    closing: Closing | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it takes no work until it is uncordoned or resumed."""
+        return self.state == "cordoned" or self.closing is not None
 
 
 class Watcher(_Object, frozen=True, kw_only=True, tag="watcher"):

@@ -157,6 +157,12 @@ class Fault(Struct, frozen=True, kw_only=True):
     earlier_workloads: tuple[str, ...] = ()
     # Set on a workload's trouble that has taken its cause's blame: what would be advised if it stood alone.
     own_action: str | None = None
+    # When it was last found to be still there on a node that had been put back in service.
+    back_in_service_at: datetime | None = None
+
+    @property
+    def is_raised_by_return(self) -> bool:
+        return self.back_in_service_at is not None and self.back_in_service_at == self.raised_at
 
     @property
     def is_in_work(self) -> bool:

@@ -9,8 +9,9 @@ NodeState = Literal["in_service", "suspect", "failed", "draining", "in_repair", 
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
 # What repair automation records. A node that is `kept_out` is `failed`, and waits for a person.
 RepairStep = Literal["draining", "in_repair", "checking", "kept_out", "returning"]
-# What made a change: an incident, Kubernetes or Slurm, repair automation, or a person in Warpvane.
-ChangeSource = Literal["incident", "scheduler", "automation", "person"]
+# What made a change: an incident, Kubernetes or Slurm, a bare host's collector, repair automation, or a
+# person in Warpvane.
+ChangeSource = Literal["incident", "scheduler", "collector", "automation", "person"]
 
 
 class ObservedFault(Struct, frozen=True, omit_defaults=True):
@@ -46,6 +47,8 @@ class NodeObserved(Struct, frozen=True):
     at_ms: int
     # None for a node that has left its cluster.
     observation: Observation | None
+    # When it was closed, where its scheduler says. The watcher may have been away then.
+    closed_ms: int = 0
 
 
 class Repair(Struct, frozen=True, kw_only=True):
@@ -75,7 +78,14 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     # When it stopped taking work. None while it takes work, as a failed node may.
     out_since: datetime | None = None
     observed: Observation = Observation()
+    # The observed incidents that a person has marked as false positives.
+    dismissed_ids: tuple[str, ...] = ()
     repair: Repair | None = None
+
+    @property
+    def faults(self) -> tuple[ObservedFault, ...]:
+        """Those that count towards its state."""
+        return tuple(each for each in self.observed.faults if each.incident_id not in self.dismissed_ids)
 
     @property
     def is_kept_out(self) -> bool:

@@ -11,6 +11,7 @@ from schemas.events import GpuInfo, SourceStatus
 from schemas.incidents import Change, Incident, Severity
 from schemas.ledger import LedgerDelta, PoolChange
 from schemas.metric_history import MetricStep
+from schemas.nodes import NodeObserved
 from schemas.usage import PackedUsage
 
 
@@ -92,6 +93,8 @@ class Output(Struct):
     objects: dict[str, FleetObject | None] = {}
     # In the order of the log. An entry may merely repeat what is stored.
     inventories: list[NodeGpus] = []
+    # In the order of the log. An entry may merely repeat what is stored.
+    nodes: list[NodeObserved] = []
     # These come only with `cursors`. An entry may merely repeat what is stored.
     pool_changes: list[PoolChange] = []
     # About once a minute of the log. It replaces the last.
@@ -101,7 +104,7 @@ class Output(Struct):
 
     def __bool__(self) -> bool:
         booked = self.ledger or self.cursors or self.metric_steps
-        return bool(self.incidents or booked or self.objects or self.inventories or self.usage)
+        return bool(self.incidents or booked or self.objects or self.inventories or self.nodes or self.usage)
 
 
 class Checkpoint(NamedTuple):

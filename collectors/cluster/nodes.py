@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Literal
 
 from collectors.cluster.api import Json
 from collectors.cluster.objects import conditions_of
 from collectors.cluster.requests import is_gpu, read_amounts, reported
-from schemas.cluster import ClusterNode, Sharing, Taint
+from schemas.clock import to_ms
+from schemas.cluster import Closing, ClusterNode, Sharing, Taint
 from schemas.vendors import partitions_per_gpu
 
 _POOL_LABELS = (
@@ -51,6 +53,10 @@ _LEAVING_TAINTS = {
     "karpenter.sh/disrupted",
     "cloud.google.com/impending-node-termination",
 }
+# Most taints only reserve a node, so one closes it only if its key says so, as medik8s.io/drain does.
+_CLOSING_TAINT = re.compile(
+    r"(.*/)?([^/]*[-_.])?(out-of-service|maintenance|repair|drain|quarantined?)", re.I
+)
 # Feature discovery gives a node about 8,000. A node with too many is still reported, without them.
 _MAX_LABEL_CHARS = 32_000
 MAX_NODE_BYTES = 4 * _MAX_LABEL_CHARS
@@ -80,6 +86,7 @@ def read_node(item: Json, pool_label: str = "") -> ClusterNode | None:
         taints=read_taints(item),
         allocatable={name: amount for name, amount in offered.items() if name not in advertised},
         uid=item["metadata"].get("uid", ""),
+        closing=_closing(item),
     )
 
 
@@ -96,11 +103,32 @@ def _first(labels: Mapping[str, str], names: Iterable[str]) -> str:
 
 
 def node_state(item: Json) -> Literal["ready", "not_ready", "cordoned"]:
-    spec = item.get("spec", {})
-    leaving = any(taint["key"] in _LEAVING_TAINTS for taint in spec.get("taints", ()))
-    if leaving or spec.get("unschedulable") or "deletionTimestamp" in item["metadata"]:
+    if _closing(item):
         return "cordoned"
     return "ready" if conditions_of(item).get("Ready", {}).get("status") == "True" else "not_ready"
+
+
+def _closing(item: Json) -> Closing | None:
+    spec, metadata = item.get("spec", {}), item["metadata"]
+    if spec.get("unschedulable"):
+        owner = _manager_of(metadata, "unschedulable")
+        at_ms = to_ms(datetime.fromisoformat(owner["time"])) if owner.get("time") else 0
+        return Closing(owner.get("manager", ""), "It is cordoned.", max(at_ms, 0))
+    keys = [taint["key"] for taint in spec.get("taints", ()) if taint["key"] in _LEAVING_TAINTS]
+    keys += [taint.key for taint in read_taints(item) if _CLOSING_TAINT.fullmatch(taint.key)]
+    if keys:
+        # All taints are one field, which the node controller takes over whenever it adds one of its own.
+        manager = _manager_of(metadata, "taints").get("manager", "")
+        return Closing(
+            "" if manager == "kube-controller-manager" else manager, f"It has the taint {keys[0]}."
+        )
+    return Closing(how="It is being deleted.") if "deletionTimestamp" in metadata else None
+
+
+def _manager_of(metadata: Json, spec_field: str) -> Json:
+    entries = metadata.get("managedFields") or ()
+    own = (each for each in entries if f"f:{spec_field}" in each.get("fieldsV1", {}).get("f:spec", ()))
+    return next(own, {})
 
 
 def _sharing(metadata: Json, model: str, advertised: Mapping[str, float]) -> Sharing:

@@ -5,7 +5,8 @@ from typing import Literal
 
 from collectors.slurm.notation import gpus_by_type
 from collectors.slurm.records import Node, number, words
-from schemas.cluster import SLURM_GPU, ClusterNode, SlurmNode, Taint
+from schemas.clock import MAX_TIME_MS
+from schemas.cluster import SLURM_GPU, Closing, ClusterNode, SlurmNode, Taint
 
 MAX_REASON_CHARS = 300
 PARTITION, FEATURE, GPU_TYPE = "partition:", "feature:", "gpu:"
@@ -17,6 +18,9 @@ _BROKEN = {"DOWN", "ERROR", "UNKNOWN", "NOT_RESPONDING", "POWERING_UP", "INVALID
 # Slurm or its usual health check drained the node, so no person need know yet.
 _DRAINED_ITSELF = re.compile(
     r"gres/|Kill task failed|(Pro|Epi)log error|Low [A-Za-z]|batch job complete failure|Duplicate jobid|NHC:"
+)
+_DOWNED_ITSELF = re.compile(
+    r"Not responding|unexpectedly rebooted|ResumeTimeout|timed out|NO NETWORK ADDRESS"
 )
 _MIG_TYPE = re.compile(r"\dg\.\d+gb")
 
@@ -36,7 +40,7 @@ def read_node(node: Node) -> ClusterNode | None:
     host = {"cpu": number(node.cpus), "memory": (number(node.real_memory) or 0) << 20}
     return ClusterNode(
         name=node.name,
-        state=_state(set(states), node.reason),
+        state=_state(set(states), node),
         pool=next(iter(node.partitions), ""),
         gpu_model=names[0] if len(set(names)) == 1 and not is_divided else "",
         sharing="mig" if is_divided else "none",
@@ -45,11 +49,25 @@ def read_node(node: Node) -> ClusterNode | None:
         taints=(Taint(RESERVED),) if "RESERVED" in states else (),
         allocatable={name: amount for name, amount in host.items() if amount},
         slurm=SlurmNode(node.name, tuple(node.partitions), "+".join(states), node.reason[:MAX_REASON_CHARS]),
+        closing=_closing(set(states), node),
     )
 
 
-def _state(states: set[str], reason: str) -> Literal["ready", "not_ready", "cordoned"]:
+def _closing(states: set[str], node: Node) -> Closing | None:
+    if not states & {"DOWN", *_OUT_OF_SERVICE}:
+        return None
+    if not node.reason:
+        return Closing()
+    at_ms = 1000 * int(number(node.reason_changed_at) or 0)
+    return Closing(
+        (node.reason_set_by_user or "")[:MAX_REASON_CHARS], at_ms=at_ms if 0 < at_ms <= MAX_TIME_MS else 0
+    )
+
+
+def _state(states: set[str], node: Node) -> Literal["ready", "not_ready", "cordoned"]:
     """Only a node that a person took out of service is cordoned, since that mutes its faults."""
-    if states & _OUT_OF_SERVICE:
-        return "not_ready" if "INVALID_REG" in states or _DRAINED_ITSELF.match(reason) else "cordoned"
+    # Where Slurm runs as root, only the reason tells its own doing from an administrator's.
+    by_person = (node.reason_set_by_user or "slurm") != "slurm" and not _DOWNED_ITSELF.search(node.reason)
+    if states & _OUT_OF_SERVICE or ("DOWN" in states and node.reason and by_person):
+        return "not_ready" if "INVALID_REG" in states or _DRAINED_ITSELF.match(node.reason) else "cordoned"
     return "not_ready" if states & _BROKEN else "ready"

@@ -104,6 +104,8 @@ class Node(Struct):
     # Only in 22.05. Later they are part of `state`.
     state_flags: list[str] = []
     reason: str = ""
+    reason_set_by_user: str | None = None
+    reason_changed_at: Number = None
     gres: str = ""
     gres_used: str = ""
     partitions: list[str] = []

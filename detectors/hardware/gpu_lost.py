@@ -88,6 +88,8 @@ class GpuLost(WindowDetector):
         # When no GPU of a node has readings, only the collector can say whether the GPUs are to blame.
         alone = self.was_read & (group_count(read, node_status.node) > 0)
         is_reported = node_status.gone | node_status.driver_down
+        # An alert can't be muted, so a planned reboot must not add the node's other GPUs to it.
+        unread &= ~(node_status.cordoned & ~alone & (group_count(self.is_firing(), node_status.node) > 0))
         # A row or two may simply have been dropped, unless the collector says why.
         hold_s = np.where(
             is_reported,

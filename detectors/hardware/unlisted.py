@@ -11,7 +11,13 @@ from detectors.events import Event, NodeEvent, NodeRemoved, NodeRenamed, StatusR
 from detectors.findings import Cleared, Explanation, Finding, Firing, GpuFault
 from detectors.settings import Profile
 from schemas.cluster import PAUSED_PROBLEMS, Problem
-from schemas.incidents import Severity
+from schemas.incidents import Incident, Severity
+
+_PREFIX = "unlisted:"
+
+
+def is_unlisted(incident: Incident) -> bool:
+    return incident.subject.startswith(_PREFIX)
 
 
 class UnlistedDetector(Detector):
@@ -49,7 +55,7 @@ class UnlistedDetector(Detector):
             return ()
         assert isinstance(event, NodeEvent)
         node, problems = event.node, self.cluster.problems(event.node.name)
-        subject, incidents = f"unlisted:{node.name}", self.cluster.incidents(self.kind)
+        subject, incidents = _PREFIX + node.name, self.cluster.incidents(self.kind)
         if not (problems or self._since_ms or incidents):
             return ()
         explanation = next(filter(None, (self.explain(node, each) for each in problems)), None)

@@ -15,6 +15,7 @@ from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.incidents.rows import Stored, add_to_outbox, as_event, read_incidents, read_stored, write_stored
 from sinks.incidents.timeline import ids_meant_by
+from sinks.nodes.following import follow_false_positives
 
 Decision = Action | Literal["false_positive_undone"]
 
@@ -40,12 +41,15 @@ def handle(
             select(cluster).where(cluster.in_(names)).order_by(cluster).with_for_update()
         )
         stored = read_incidents(transaction.connection, ids)
-        return [
+        outcomes = [
             _undo_false_positive(transaction, stored[id], Undoing(by, transaction.now, note))
             if action == "false_positive_undone"
             else _apply(transaction, stored[id], Handling(action, by, transaction.now, note))
             for id in dict.fromkeys(ids)
         ]
+        for each in outcomes if action in ("false_positive", "false_positive_undone") else ():
+            follow_false_positives(database, transaction.connection, each.incident, transaction.now, by)
+        return outcomes
 
 
 def _apply(transaction: AlertTransaction, stored: Stored, handling: Handling) -> Outcome:

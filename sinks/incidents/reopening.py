@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+from msgspec.structs import replace
+
 from schemas.incidents import Fault, Incident
 from sinks.incidents.faults import own_faults
 from sinks.incidents.notable_changes import needs_notification, new_faults
@@ -19,7 +21,7 @@ def drops_acknowledgement(found: Incident, shown: Incident) -> bool:
 
 
 def _is_expected(fault: Fault, shown: Incident) -> bool:
-    if fault.link != "symptom":
+    if fault.link != "symptom" or fault.is_raised_by_return:
         return False
 
     def follows(cause: Fault | Incident) -> bool:
@@ -41,6 +43,12 @@ def reopens(found: Incident, closed: Incident) -> bool:
     is_false = closed.resolution == "false_positive"
     if is_false and found.muted:
         return False
+    if is_false:
+        # Putting the node back is just what someone does who has found nothing wrong with it.
+        faults = (
+            replace(each, raised_at=None) if each.is_raised_by_return else each for each in found.faults
+        )
+        found = replace(found, faults=tuple(faults))
     if not is_false and closed.resolution != "manual":
         return True
     if (

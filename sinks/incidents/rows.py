@@ -142,11 +142,15 @@ def write_incidents(
     incidents: Sequence[PricedIncident],
     changes: Sequence[PricedChange],
     live: bool,
-) -> None:
-    """The caller holds a lock that keeps people's actions out: the cluster's row, or the routing lock."""
+) -> list[PricedIncident]:
+    """Returns the false positives that this has reopened.
+
+    The caller holds a lock that keeps people's actions out: the cluster's row, or the routing lock.
+    """
     handled = read_incidents(
         connection, (each.id for each in incidents), tables.incidents.c.extra_revisions > 0
     )
+    marked = [each for each in handled.values() if each.shown.resolution == "false_positive"]
     shown: list[PricedChange] = []
     steps: list[tuple[ChangeType | None, PricedIncident]] = [*changes, *((None, each) for each in incidents)]
     for change, incident in steps:
@@ -160,6 +164,7 @@ def write_incidents(
     now = wall_clock()
     events = [as_event(change, incident, incident.updated_at) for change, incident in shown]
     add_to_outbox(database, connection, [(event, min(event.time, now) if live else now) for event in events])
+    return [each.shown for each in marked if not each.shown.resolved_at]
 
 
 def write_past_incidents(database: Database, connection: Connection, ended: Sequence[PricedIncident]) -> None:

@@ -1,6 +1,6 @@
 """Works out a node's next record, and the entry in its history, from an observation or a step of repair."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from datetime import datetime
 from functools import reduce
 from typing import NamedTuple
@@ -29,8 +29,81 @@ def with_step(before: NodeRecord, repair: Repair) -> Update:
 
 
 def without_repair(before: NodeRecord, at: datetime, cause: Cause) -> Update:
-    state = reduce(advance, conditions(before.observed, before.observed), before.state)
-    return _changed(replace(before, repair=None), state, at, cause, _ids(before.observed))
+    after = replace(before, repair=None)
+    return _changed(after, _next_state(before, after), at, cause, _ids(after))
+
+
+def first_seen(cluster: str, node: str, observed: Observation, false_ids: Set[str], at: datetime) -> Update:
+    new = NodeRecord(
+        cluster=cluster, node=node, state="in_service", since=at, changed_at=at, source="scheduler"
+    )
+    record, change = with_observation(new, observed, false_ids, at)
+    if change is None:
+        record = replace(
+            record, source="scheduler" if observed.scheduler else "collector", reason="First seen."
+        )
+    return record, _as_change(record, None)
+
+
+def on_leaving(before: NodeRecord, at: datetime) -> NodeChange:
+    source: ChangeSource = "scheduler" if before.observed.scheduler else "collector"
+    _, change = _changed(
+        before, before.state, at, Cause(source, "", "It has left the cluster."), _ids(before)
+    )
+    return replace(change, state=None, out_of_service=False)
+
+
+def with_observation(before: NodeRecord, observed: Observation, false_ids: Set[str], at: datetime) -> Update:
+    is_reopened = before.observed.is_closed and not observed.is_closed
+    after = _dismissing(replace(before, observed=observed), false_ids)
+    after = replace(after, repair=None) if is_reopened else after
+    return _followed(before, after, at, _cause(before, after))
+
+
+def with_dismissed(before: NodeRecord, false_ids: Set[str], at: datetime, cause: Cause) -> Update:
+    return _followed(before, _dismissing(before, false_ids), at, cause)
+
+
+def _dismissing(record: NodeRecord, false_ids: Set[str]) -> NodeRecord:
+    ids = (each.incident_id for each in record.observed.faults)
+    return replace(record, dismissed_ids=tuple(id for id in ids if id in false_ids))
+
+
+def _followed(before: NodeRecord, after: NodeRecord, at: datetime, cause: Cause) -> Update:
+    """The history has an entry for each new state, each new fault, and each time that work stops or resumes."""
+    state = _next_state(before, after)
+    is_same = (state, _is_out(after), after.repair) == (before.state, _is_out(before), before.repair)
+    if is_same and set(_ids(after)) <= set(_ids(before)):
+        return after, None
+    return _changed(after, state, at, cause, _ids(after) or _ids(before) or _repaired_ids(before))
+
+
+def _next_state(before: NodeRecord, after: NodeRecord) -> NodeState:
+    if after.repair:
+        return before.state
+    observations = (replace(each.observed, faults=each.faults) for each in (before, after))
+    return reduce(advance, conditions(*observations), before.state)
+
+
+def _repaired_ids(record: NodeRecord) -> tuple[str, ...]:
+    """Until a node is back in service, its entries name the incidents that it was taken out for."""
+    return record.incident_ids if record.out_since else ()
+
+
+def _cause(before: NodeRecord, after: NodeRecord) -> Cause:
+    was, now = before.observed, after.observed
+    if was.is_closed and not now.is_closed:
+        if before.repair and before.repair.step == "returning":
+            return Cause("automation", before.repair.by, before.repair.reason)
+        verb = "resumed" if now.scheduler == "slurm" else "uncordoned"
+        return Cause("scheduler", "", f"It was {verb}{' with a fault still open' * bool(after.faults)}.")
+    if (was.is_closed, was.is_down) != (now.is_closed, now.is_down):
+        return Cause("scheduler", now.closed_by, now.reason or "It is ready again.")
+    if began := [each for each in after.faults if each.incident_id not in _ids(before)]:
+        return Cause("incident", "", began[0].summary)
+    if was.has_work and not now.has_work:
+        return Cause("scheduler", "", "Its last work has ended.")
+    return Cause("incident", "", after.faults[0].summary if after.faults else "Its faults have ended.")
 
 
 def _changed(
@@ -54,8 +127,8 @@ def _is_out(record: NodeRecord) -> bool:
     return record.observed.is_closed or record.observed.is_down or record.repair is not None
 
 
-def _ids(*observations: Observation) -> list[str]:
-    return [fault.incident_id for each in observations for fault in each.faults]
+def _ids(record: NodeRecord) -> list[str]:
+    return [each.incident_id for each in record.faults]
 
 
 def _as_change(record: NodeRecord, previous_state: NodeState | None) -> NodeChange:

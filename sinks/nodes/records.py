@@ -1,6 +1,7 @@
 """Reads and writes nodes' states and their history."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import ColumnElement, Connection, insert, select
@@ -29,12 +30,27 @@ def find_nodes(
         return sorted(read_records(connection, *conditions), key=lambda each: (each.cluster, each.node))
 
 
+class NodeRow(NamedTuple):
+    cluster: str
+    node: str
+    pool: str
+    state: NodeState
+
+
+def list_states(database: Database) -> list[NodeRow]:
+    """Every node in brief, which costs a large fleet far less than its records do."""
+    query = select(_state.cluster, _state.node, _state.pool, _state.state)
+    with database.transaction(write=False) as connection:
+        return list(map(NodeRow._make, connection.execute(query)))
+
+
 def node_history(database: Database, cluster: str, node: str) -> list[NodeChange]:
     """Oldest first."""
     columns = (_change[name] for name in NodeChange.__struct_fields__)
     query = select(*columns).where(_change.cluster == cluster, _change.node == node).order_by(_change.id)
     with database.transaction(write=False) as connection:
-        return msgspec.convert([row._asdict() for row in connection.execute(query)], list[NodeChange])
+        rows = connection.execute(query).all()
+    return msgspec.convert(rows, list[NodeChange], from_attributes=True)
 
 
 def read_records(connection: Connection, *conditions: ColumnElement[bool]) -> list[NodeRecord]:
@@ -57,7 +73,8 @@ def write_records(
     """The caller holds the cluster's row, which keeps other writers out."""
     repeated = ("cluster", "node", "state", "since", "out_since")
     rows = [
-        {name: getattr(each, name) for name in repeated} | {"record": msgspec.to_builtins(each)}
+        {name: getattr(each, name) for name in repeated}
+        | {"pool": each.observed.pool, "record": msgspec.to_builtins(each)}
         for each in records
     ]
     database.upsert(connection, tables.node_states, rows)

@@ -9,12 +9,14 @@ from detectors.base import Detector
 from detectors.events import Event, FoundFleetWide, GpusReleased, TroubleSeen, WindowClosed
 from detectors.rules.detector import for_rule
 from detectors.window import Window
+from schemas.cluster import ClusterNode
 from stream_jobs.pipeline.accounting.usage import UsageTracker
 from stream_jobs.pipeline.detector_context import DetectorContext
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.incidents.tracker import Tracker
+from stream_jobs.pipeline.incidents.unrepaired import Unrepaired
 from stream_jobs.pipeline.overrides import Overrides
 from stream_jobs.pipeline.settings import DetectionSettings
 
@@ -28,6 +30,7 @@ class Detection:
         self.publisher = Publisher(self.index, model.fleet)
         self._cluster = cluster = DetectorContext(model, usage, self.overrides, self.index)
         self.tracker = Tracker(name, settings, self.index, self.publisher, cluster, model.status)
+        self._unrepaired = Unrepaired(model, self.index)
         self._stages = [stage() for stage in registry.STAGES]
         rules = [for_rule(each) for each in settings.rules if self.overrides.has_rule(each.name)]
         self._detectors = [each(cluster) for each in (*registry.DETECTORS, *rules)]
@@ -51,12 +54,19 @@ class Detection:
         for stage in self._stages:
             stage.reset(event.slots)
 
+    def follow_node(self, before: ClusterNode, after: ClusterNode, at_ms: int) -> None:
+        if self._unrepaired.note_change(before, after, at_ms):
+            self.tracker.raise_unrepaired(self._unrepaired, None, at_ms)
+
     def evaluate(self, window: Window, at_ms: int, refresh: bool) -> None:
-        self._cluster.unmuted = self.tracker.lift_mutes(at_ms)
+        self._cluster.unmuted = unmuted = self.tracker.lift_mutes(at_ms)
+        for own in self._unrepaired.awaited():
+            unmuted.setdefault(own.kind, set()).add(own.subject)
         results = {type(stage): stage.run(window, self._cluster, refresh) for stage in self._stages}
         window = dataclasses.replace(window, results=results)
         self.dispatch(WindowClosed(at_ms, window, refresh))
         self.tracker.follow_outages(window, at_ms)
+        self.tracker.raise_unrepaired(self._unrepaired, window, at_ms)
         if refresh:
             self.tracker.end_abandoned(at_ms)
 

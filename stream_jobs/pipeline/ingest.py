@@ -140,6 +140,8 @@ class Ingest:
                 fleet.expect_departure(node)
                 self._allocator.update_node_info(node)
                 self._model.status.touch(node.name)
+                if isinstance(before, ClusterNode) and isinstance(after, ClusterNode):
+                    self._detection.follow_node(before, after, now_ms)
             elif isinstance(found, Pod) and found.slurm:
                 jobs_changed_on.update(each.node for each in (before, after) if isinstance(each, Pod))
             elif isinstance(after, Pod) and (node := fleet.nodes.get(after.node)) and node.bindings:

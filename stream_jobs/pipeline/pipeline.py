@@ -28,6 +28,7 @@ from stream_jobs.pipeline.incidents.faults import is_hardware_fault
 from stream_jobs.pipeline.incidents.lifecycle import State, state_of
 from stream_jobs.pipeline.incidents.publisher import BATCH_MS
 from stream_jobs.pipeline.ingest import Ingest
+from stream_jobs.pipeline.node_observer import NodeObserver
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.windows.windows import Windows
 
@@ -58,6 +59,7 @@ class Pipeline:
         self._detection = detection = Detection(cluster, settings, model, accounting.usage)
         self._fleet, self.ledger = model.fleet, accounting.ledger
         self._tracker, self._publisher = detection.tracker, detection.publisher
+        self._observer = NodeObserver(model, detection.index) if for_store else None
 
         self._allocator = Allocator(model, windows, self.ledger, detection)
         self._membership = Membership(model, self.ledger, self._allocator, detection)
@@ -72,6 +74,8 @@ class Pipeline:
         self._take(record)
         if self._tracker.has_pending:
             self._publish(self._clock.now_ms)
+        if self._observer and self._observer.changed:
+            self._observer.observe(self._clock.now_ms)
 
     def _publish(self, at_ms: int) -> None:
         self._detection.publish(at_ms)
@@ -166,6 +170,7 @@ class Pipeline:
         output, self._publisher.output = self._publisher.output, Output()
         output.objects = self._model.cache.take_changes()
         output.inventories = self._model.inventories.take()
+        output.nodes = self._observer.take() if self._observer else []
         if with_usage:
             self._accounting.fill(output, self._clock)
         return output
@@ -242,6 +247,7 @@ class Pipeline:
         return {
             "incidents": self._tracker,
             "hosts": self._hosts,
+            "service_returns": self._model.status.returns,
             "buffer": self._windows.buffer,
             f"history_{self._windows.length_s}s": self._windows.history,
             **self._accounting.parts(),
@@ -288,6 +294,8 @@ class Pipeline:
         self._publisher.output.changes.clear()
         self._publisher.output.incidents.clear()
         self._model.inventories.reset()
+        if self._observer:
+            self._observer.reset()
         self._load(objects)
         self._tracker.load(open_incidents, recent_incidents)
         self._allocator.mark_broken(self._fleet.nodes)

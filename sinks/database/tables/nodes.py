@@ -11,6 +11,7 @@ node_states = Table(
     Column("cluster", Text, primary_key=True),
     Column("node", Text, primary_key=True),
     Column("state", Text, nullable=False),
+    Column("pool", Text, nullable=False),
     Column("since", Instant, nullable=False),
     Column("out_since", Instant),
     # The whole `NodeRecord`. The columns above repeat its main fields for queries.

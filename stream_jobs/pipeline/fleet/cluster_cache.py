@@ -1,6 +1,6 @@
 """The cluster's pods, nodes and queued work as last reported, and each collector's problems."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -28,6 +28,8 @@ _Object = TypeVar("_Object", bound=FleetObject)
 
 class ClusterCache:
     def __init__(self) -> None:
+        # Each of these sets is given the nodes whose listing has changed, and closed ones whose work has.
+        self.change_sets: list[set[str]] = []
         self.load(())
 
     def load(self, objects: Iterable[FleetObject]) -> None:
@@ -37,6 +39,7 @@ class ClusterCache:
         # Slurm's jobs under each name that a node may know them by, and their parts by node and key.
         self._jobs_by_run: dict[str, Pod] = {}
         self._jobs_by_node: dict[str, dict[str, Pod]] = defaultdict(dict)
+        self._pods_on: Counter[str] = Counter()
         self._watcher: Watcher | None = None
         self._collectors_by_short_name: dict[str, set[str]] = defaultdict(set)
         self._changes: dict[str, FleetObject | None] = {}
@@ -62,6 +65,9 @@ class ClusterCache:
         if not (jobs := self._jobs_by_node.get(node)) or ((own := self.node(node)) and own.sharing == "mig"):
             return []
         return [job for _, job in sorted(jobs.items())]
+
+    def has_work_on(self, node: str) -> bool:
+        return node in self._pods_on
 
     def slurm_is_current(self, now_ms: int) -> bool:
         watcher = self._watcher
@@ -126,6 +132,8 @@ class ClusterCache:
         if (before := self._objects.get(key)) == found:
             return False
         self._changes[key] = found
+        self._note_node(before, -1)
+        self._note_node(found, 1)
         if isinstance(before, Pod):
             self._pods_by_uid.pop(before.uid, None)
             self._forget_job(before)
@@ -147,6 +155,16 @@ class ClusterCache:
             if found.slurm.gpus:
                 self._jobs_by_node[found.node][key] = found
         return True
+
+    def _note_node(self, found: FleetObject | None, step: int) -> None:
+        name = found.name if isinstance(found, ClusterNode) else ""
+        if isinstance(found, Pod) and found.node and found.state in ("starting", "running"):
+            self._pods_on[found.node] += step
+            if not self._pods_on[found.node]:
+                del self._pods_on[found.node]
+            name = found.node if (listed := self.node(found.node)) and listed.is_closed else ""
+        for changed in self.change_sets if name else ():
+            changed.add(name)
 
     def _forget_job(self, job: Pod) -> None:
         for run in _runs_of(job):

@@ -7,6 +7,7 @@ from stream_jobs.pipeline.fleet.allocations import Allocator
 from stream_jobs.pipeline.fleet.limits import MAX_NODES, DroppedError
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.fleet.state import Node
+from stream_jobs.pipeline.incidents.faults import serious_on
 from stream_jobs.pipeline.snapshot import Clock
 
 
@@ -33,7 +34,13 @@ class Membership:
 
     def remove_departed(self, clock: Clock) -> list[str]:
         """Removes the nodes that have been silent for too long, and returns their names."""
-        departed = self._fleet.take_departed(clock.now_ms - clock.silent_ms)
+        departed = []
+        for node in self._fleet.take_departed(now_ms := clock.now_ms - clock.silent_ms):
+            if self._is_in_repair(node):
+                node.seen_ms = now_ms
+                self._fleet.expect_departure(node)
+            else:
+                departed.append(node)
         for node in departed:
             self._remove(node, clock.now_ms)
             self._model.status.touch(node.name)
@@ -41,6 +48,12 @@ class Membership:
             self._model.inventories.end(node)
             self._model.cache.forget_status(node.name)
         return [node.name for node in departed]
+
+    def _is_in_repair(self, node: Node) -> bool:
+        """A machine may be off for weeks while a part is on order, and its fault must outlast that."""
+        listed, incidents = self._model.cache.node(node.name), self._detection.index.hardware_on(node.name)
+        is_broken = any(each.blame != "unknown" and serious_on(each, node.name) for each in incidents)
+        return bool(listed and listed.is_closed and is_broken)
 
     def rename(self, old: str, new: str, now_ms: int) -> None:
         """Moves a node's GPUs, ledger cursor and incidents to a new name.

@@ -18,14 +18,18 @@ from schemas.events import MAX_GPUS_PER_NODE, SourceStatus
 from schemas.gpu_models import assumed_power_limit_w, memory_mib, power_limit_w, temperature_limit_c
 from schemas.vendors import is_whole_gpu, vendor_of
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
+from stream_jobs.pipeline.fleet.service_returns import STARTS_WITHIN_MS, ServiceReturns
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
+
+BOOTING = "the node is booting"
 
 
 class NodeStatusTracker:
-    """Derives everything from the nodes and the cluster cache, so it needs no place in a snapshot."""
+    """Derives all but `returns` from the nodes and the cluster cache, so only that is in a snapshot."""
 
     def __init__(self, fleet: Fleet, cluster_cache: ClusterCache, booting_s: int) -> None:
         self.node_status = NodeStatus()
+        self.returns = ServiceReturns()
         self._fleet = fleet
         self._cluster_cache = cluster_cache
         self._booting_ms = booting_s * 1000
@@ -109,6 +113,7 @@ class NodeStatusTracker:
                 listed.state == "ready",
                 listed.state != "ready",
             )
+            node_status.cordoned[slots] = listed.state == "cordoned"
             # Slurm has no device plugin to lose a GPU: it drains a node that has too few.
             node_status.advertised[slots] = np.inf if listed.slurm else advertised_gpus(listed)
         if node.last_samples.ports.states:
@@ -159,7 +164,10 @@ class NodeStatusTracker:
             return None
         if kind != "node_silent":
             booting = node.booted_ms is not None and at_ms - node.booted_ms < self._booting_ms
-            return "the node is booting" if booting else None
+            return BOOTING if booting else None
+        back = self.returns.by_node.get(name)
+        if back and listed and listed.state == "ready" and at_ms - back.at_ms < STARTS_WITHIN_MS:
+            return BOOTING
         taken_back = listed and listed.state != "ready" and listed.capacity_type == "spot"
         return "it is a spot node, most likely taken back" if taken_back else None
 

@@ -30,6 +30,12 @@ def serious(own: Incident) -> list[Fault]:
     return [each for each in own.faults if not each.resolved_at and each.severity is not Severity.INFO]
 
 
+def serious_on(own: Incident, node: str) -> list[Fault]:
+    """Those on one of its nodes. An incident that lists no faults stands for one."""
+    faults = serious(own if own.faults else replace(own, faults=(as_fault(own, None),)))
+    return [each for each in faults if each.node in (node, None)]
+
+
 def with_recovered(own: Incident, gpus: Sequence[GpuRef | None], at: datetime) -> Incident:
     if not BY_KIND[own.kind].lists_faults(own):
         return own
@@ -45,7 +51,10 @@ def with_recovered(own: Incident, gpus: Sequence[GpuRef | None], at: datetime) -
 
 def with_faults(own: Incident, before: Incident, found: Sequence[GpuFault], at: datetime) -> Incident:
     if own.faults and not BY_KIND[own.kind].lists_faults(own):
-        return replace(own, faults=(as_fault(own, own.faults[0].raised_at),))
+        old = own.faults[0]
+        return replace(
+            own, faults=(replace(as_fault(own, old.raised_at), back_in_service_at=old.back_in_service_at),)
+        )
     updates = [(_as_entry(own, each), each.is_news) for each in found]
     return replace(own, faults=merged(before, updates, own.boot_id, at))
 
@@ -119,6 +128,7 @@ def _continued(old: Fault, new: Fault, is_news: bool, rebooted: bool, at: dateti
         else new.severity,
         started_at=new.started_at if old.resolved_at else min(old.started_at, new.started_at),
         raised_at=at if is_news else old.raised_at,
+        back_in_service_at=None if old.resolved_at else old.back_in_service_at,
         # A cause that was only `info` has never been in a notification.
         earlier_causes=() if old.severity is Severity.INFO else _others(causes, new.cause or ""),
         earlier_workloads=_others(jobs, new.job),

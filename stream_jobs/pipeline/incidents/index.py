@@ -7,6 +7,7 @@ from datetime import datetime
 from detectors.registry import BY_KIND
 from schemas.clock import HOUR_MS, to_ms
 from schemas.incidents import Incident, Severity
+from stream_jobs.pipeline.incidents.faults import is_hardware_fault
 from stream_jobs.pipeline.incidents.lifecycle import State, state_of
 from stream_jobs.pipeline.incidents.muting import BY_SETTINGS
 from stream_jobs.pipeline.incidents.recurrence import QUIET_RETURNS
@@ -31,6 +32,8 @@ def _hour(moment: datetime) -> int:
 
 class Index:
     def __init__(self) -> None:
+        # Each of these sets is given the nodes whose hardware incidents have changed.
+        self.change_sets: list[set[str]] = []
         self.clear()
 
     def clear(self) -> None:
@@ -52,6 +55,9 @@ class Index:
             if self._firing[before.kind].get(before.subject) is before:
                 del self._firing[before.kind][before.subject]
             self.changed_nodes.update(before.nodes)
+        for each in (before, own):
+            for changed in self.change_sets if each and is_hardware_fault(each) else ():
+                changed.update(each.nodes if each else ())
         old_keys, keys = self._keys.pop(id, frozenset()), frozenset(_keys_of(own) if own else ())
         for key in old_keys - keys:
             self._ids[key].remove(id)
@@ -76,6 +82,10 @@ class Index:
 
     def firing_on(self, kind: str, node: str) -> list[Incident]:
         return self._under([(kind, "node", node)])
+
+    def hardware_on(self, node: str) -> list[Incident]:
+        """The firing incidents of its hardware or driver, muted or not."""
+        return self._under([("hardware", node)])
 
     def cleared(self, kind: str, subject: str) -> Incident | None:
         return next(iter(self._under([(kind, "cleared", subject)])), None)
@@ -127,6 +137,8 @@ def _keys_of(own: Incident) -> Iterator[Hashable]:
         yield from ("cleared", (own.kind, "cleared", own.subject))
     if state is State.FIRING:
         yield from ((own.kind, "node", node) for node in own.nodes)
+        if is_hardware_fault(own):
+            yield from (("hardware", node) for node in own.nodes)
         if own.severity is not Severity.INFO:
             yield from ((own.kind, *place) for place in (("run", own.run), ("job", own.job)) if place[1])
         if own.muted not in (None, BY_SETTINGS, *QUIET_RETURNS):

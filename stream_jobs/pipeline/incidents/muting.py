@@ -2,7 +2,7 @@
 
 from schemas.clock import to_ms
 from schemas.incidents import Incident, Severity
-from stream_jobs.pipeline.fleet.node_status import NodeStatusTracker
+from stream_jobs.pipeline.fleet.node_status import BOOTING, NodeStatusTracker
 
 BY_SETTINGS = "the settings make it info"
 
@@ -19,4 +19,6 @@ def why_muted(own: Incident, nodes: NodeStatusTracker, at_ms: int) -> str | None
     if own.blame == "application":
         return None
     reasons = [nodes.mute_reason(node, own.kind, at_ms) for node in own.nodes]
+    if any(each.back_in_service_at and to_ms(each.back_in_service_at) == at_ms for each in own.faults):
+        reasons = [None if each == BOOTING else each for each in reasons]
     return reasons[0] if reasons and all(reasons) else None

@@ -67,9 +67,19 @@ def rolled_up(
         before = replace(before, nodes=(*before.nodes, *also_on))
     if members or also_on or own.ended_gpu_hours or own.outage or (before and before.own):
         whole = _with_members(whole, own, members, before)
-    whole = with_cause(whole, alert, before)
+    whole = _with_return(with_cause(whole, alert, before))
     kept = _as_own_part(own)
     return whole if _as_own_part(whole) == kept else replace(whole, own=kept)
+
+
+def _with_return(whole: Incident) -> Incident:
+    back = sorted({each.node for each in serious(whole) if each.back_in_service_at and each.node})
+    if not back:
+        return whole
+    verb, whose = ("were", "their") if back[1:] else ("was", "its")
+    return replace(
+        whole, summary=f"{listed(back, 12)} {verb} returned to service with {whose} fault. {whole.summary}"
+    )
 
 
 def _with_members(

@@ -31,6 +31,7 @@ from stream_jobs.pipeline.incidents.outages import Outages
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.incidents.renaming import names_node, with_node_renamed
 from stream_jobs.pipeline.incidents.rollup import own_part, with_ended
+from stream_jobs.pipeline.incidents.unrepaired import Unrepaired, back_in_service
 from stream_jobs.pipeline.incidents.updates import new_incident, summed, with_figures, with_trouble
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.timers import Timers
@@ -122,6 +123,15 @@ class Tracker:
         for own in self._outages.follow(window):
             self._pending.setdefault(own.id, _PendingUpdate(at_ms, self._index.by_id[own.id]))
             self._index.put(own)
+
+    def raise_unrepaired(self, unrepaired: Unrepaired, window: Window | None, at_ms: int) -> None:
+        """With a window, call after every detector has seen it."""
+        seen = {id for id, update in self._pending.items() if update.seen_as}
+        for id, node in unrepaired.take(seen, window, at_ms):
+            own = self._index.by_id[id]
+            update = self._pending.get(id, _PendingUpdate(at_ms, own))
+            self._pending[id] = update._replace(at_ms=at_ms, seen_as=own.severity)
+            self._index.put(back_in_service(own, node, to_datetime(at_ms)))
 
     def _clear(self, own: Incident, resolution: Resolution, at_ms: int) -> None:
         update = self._pending.get(own.id, _PendingUpdate(at_ms, own))
@@ -282,7 +292,7 @@ class Tracker:
         """By kind, returns the subjects that are no longer muted, but need a new sign of their trouble."""
         unmuted: dict[str, set[str]] = defaultdict(set)
         for own in self._index.muted_for_now():
-            if why_muted(own, self._nodes, at_ms) is None:
+            if why_muted(own, self._nodes, at_ms) is None and not self._nodes.returns.awaits(own, at_ms):
                 if BY_KIND[own.kind].is_persistent:
                     update = self._pending.get(own.id, _PendingUpdate(at_ms, own))
                     self._pending[own.id] = update._replace(seen_as=own.severity)

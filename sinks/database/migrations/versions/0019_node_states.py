@@ -15,6 +15,7 @@ def upgrade() -> None:
         sa.Column("cluster", sa.Text, nullable=False),
         sa.Column("node", sa.Text, nullable=False),
         sa.Column("state", sa.Text, nullable=False),
+        sa.Column("pool", sa.Text, nullable=False),
         sa.Column("since", Instant, nullable=False),
         sa.Column("out_since", Instant),
         sa.Column("record", Json, nullable=False),

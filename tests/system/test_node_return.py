@@ -1,0 +1,161 @@
+"""A node's way out of service and back, as its history and the platform's channel tell it."""
+
+from dataclasses import replace
+
+import pytest
+
+from sinks.nodes.records import find_nodes, node_history
+from sinks.nodes.repairs import record_step
+from tests.support import fault_kinds as kinds
+from tests.support.messages import open_alerts
+from tests.support.system import CLUSTER
+
+RETURNED = "n1 was returned to service with its fault. "
+
+
+def states(system):
+    return [each.state for each in node_history(system.database, CLUSTER, "n1")]
+
+
+def state(system):
+    return find_nodes(system.database, node="n1")[0].state
+
+
+def news_since(system, since_s):
+    return [each for each in system.platform if each.is_news and each.received_s >= since_s]
+
+
+def break_node(start, kind, cordoned=False, **more):
+    world, system = start(2, gpus=2)
+    world.start_job("train", "vision", "n1")
+    system.run(minutes=2)
+    if cordoned:
+        world.cordon("n1")
+    world.fail("n1", 1, kind, **more)
+    system.run(seconds=kind.hold_s + 90)
+    return world, system
+
+
+def uncordon(world, system, seconds=60):
+    world.uncordon("n1")
+    at_s = world.now_s
+    system.run(seconds=seconds)
+    return news_since(system, at_s)
+
+
+@pytest.mark.parametrize(
+    ("kind", "meanwhile"),
+    [
+        (kinds.XID_79, None),
+        (kinds.XID_79, "muted"),
+        (kinds.XID_79, "acknowledged"),
+        (kinds.XID_79, "resolved"),
+        (replace(kinds.XID_48, effect=None), "resolved"),
+        (kinds.LOST, "muted"),
+        (kinds.LOST, "resolved"),
+        (kinds.REMAP_FAILED, "acknowledged"),
+        (kinds.REMAP_PENDING, "resolved"),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_a_node_that_is_returned_with_its_fault_alerts_at_once(start, kind, meanwhile):
+    world, system = break_node(start, kind, cordoned=meanwhile == "muted")
+    world.cordon("n1")
+    world.end_job(world.nodes["n1"].jobs[0])
+    system.run(minutes=1)
+    for id in open_alerts(system.platform) if meanwhile in ("acknowledged", "resolved") else ():
+        system.handle(id, meanwhile)
+    system.run(minutes=1)
+    assert state(system) == "in_repair"
+
+    news = uncordon(world, system, 60 if kind.severity == "critical" else 100)
+    assert news and all(each.data["summary"].startswith(RETURNED) for each in news)
+    assert news[0].data["handling"] is None
+    assert ("triggered" in system.pager.alerts.values()) == (kind.severity == "critical")
+    assert state(system) == ("failed" if kind.severity == "critical" else "suspect")
+
+
+def test_a_repaired_node_goes_round_and_pages_nobody_even_if_it_is_uncordoned_as_it_boots(start):
+    world, system = break_node(start, kinds.XID_79)
+    world.cordon("n1")
+    cordoned_s = world.now_s
+    system.run(seconds=30)
+    world.reboot("n1")
+    system.run(seconds=121)
+    uncordon(world, system, 400)
+    assert news_since(system, cordoned_s) == []
+    assert state(system) == "in_service"
+
+
+def test_the_history_is_the_same_across_restarts_and_names_the_incidents(start):
+    world, system = break_node(start, kinds.XID_79)
+    world.cordon("n1")
+    system.run(seconds=30)
+    system.outage("worker", 10)
+    world.reboot("n1")
+    system.run(minutes=6)
+    system.restart_without_snapshot()
+    system.run(minutes=3)
+    assert uncordon(world, system) == []
+    history, xid = node_history(system.database, CLUSTER, "n1"), system.incidents("xid")[0]["id"]
+    assert [(each.state, each.out_of_service, each.source) for each in history] == [
+        ("in_service", False, "scheduler"),
+        ("failed", False, "incident"),
+        ("failed", False, "incident"),
+        ("in_repair", True, "scheduler"),
+        ("checking", True, "incident"),
+        ("in_service", False, "scheduler"),
+    ]
+    assert xid in history[1].incident_ids and history[-1].incident_ids == history[-2].incident_ids != ()
+
+
+@pytest.mark.parametrize("away", [{"minutes": 1}, {"hours": 26}], ids=str)
+def test_a_gpu_that_stays_away_keeps_its_node_in_repair_and_its_alert_open(start, away):
+    world, system = break_node(start, kinds.LOST, cordoned="minutes" in away, survives_reboot=True)
+    world.cordon("n1")
+    world.reboot("n1")
+    system.run(minutes=3)
+    system.run(**away)
+    assert state(system) == "in_repair"
+    assert system.incidents("gpu_lost")[0]["resolved_at"] is None
+    assert uncordon(world, system)[0].data["summary"].startswith(RETURNED)
+
+
+def test_a_false_positive_counts_for_nothing_until_it_is_undone(start):
+    world, system = break_node(start, kinds.XID_79)
+    (id,) = open_alerts(system.platform)
+    system.handle(id, "false_positive")
+    last = node_history(system.database, CLUSTER, "n1")[-1]
+    assert (last.state, last.source, last.by) == ("in_service", "person", "ana")
+    world.end_job(world.nodes["n1"].jobs[0])
+    world.cordon("n1")
+    system.run(minutes=1)
+    assert uncordon(world, system) == []
+    assert state(system) == "in_service"
+    system.handle(id, "false_positive_undone")
+    assert state(system) == "failed"
+
+
+def test_a_persons_uncordon_ends_automations_hold(start):
+    world, system = break_node(start, kinds.XID_79)
+
+    def record(step):
+        return record_step(system.database, CLUSTER, "n1", step, by="repair", reason=step)
+
+    assert not record("in_repair") and record("draining") and record("draining")
+    world.cordon("n1")
+    system.run(minutes=1)
+    assert record("kept_out") and find_nodes(system.database, states=["failed"])[0].is_kept_out
+    assert uncordon(world, system)
+    assert not record("checking")
+    assert states(system)[-3:] == ["draining", "failed", "failed"]
+    assert find_nodes(system.database, node="n1")[0].out_since is None
+
+
+def test_a_bare_host_follows_its_faults(start):
+    world, system = start(2, gpus=2, kubernetes=False)
+    world.fail("n1", 1, replace(kinds.XID_48, effect=None))
+    system.run(minutes=1)
+    world.reboot("n1")
+    system.run(minutes=4)
+    assert states(system)[-2:] == ["failed", "in_service"]
