@@ -51,6 +51,7 @@ STALE_CLUSTER_MS = RESTATE_CLUSTER_MS + 120_000
 WATCHER_NAME = "collect-cluster"
 # How a selector names a node's own name, which no label can be called.
 NODE_NAME_KEY = "$name"
+CORDONED = "It is cordoned."
 SLURM_GPU = "gres/gpu"
 # Why a Slurm job waits: for its turn, for a limit, for nodes that are out of service or reserved, because
 # it is meant to, or for a person to correct something.

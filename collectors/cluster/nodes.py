@@ -9,7 +9,7 @@ from collectors.cluster.api import Json
 from collectors.cluster.objects import conditions_of
 from collectors.cluster.requests import is_gpu, read_amounts, reported
 from schemas.clock import to_ms
-from schemas.cluster import Closing, ClusterNode, Sharing, Taint
+from schemas.cluster import CORDONED, Closing, ClusterNode, Sharing, Taint
 from schemas.vendors import partitions_per_gpu
 
 _POOL_LABELS = (
@@ -113,7 +113,7 @@ def _closing(item: Json) -> Closing | None:
     if spec.get("unschedulable"):
         owner = _manager_of(metadata, "unschedulable")
         at_ms = to_ms(datetime.fromisoformat(owner["time"])) if owner.get("time") else 0
-        return Closing(owner.get("manager", ""), "It is cordoned.", max(at_ms, 0))
+        return Closing(owner.get("manager", ""), CORDONED, max(at_ms, 0))
     keys = [taint["key"] for taint in spec.get("taints", ()) if taint["key"] in _LEAVING_TAINTS]
     keys += [taint.key for taint in read_taints(item) if _CLOSING_TAINT.fullmatch(taint.key)]
     if keys:

@@ -30,6 +30,7 @@ class _Postgres:
         WHERE line #>> '{device,pci}' = g.pci ORDER BY 1
     )"""
     faults = "jsonb_array_elements(i.state -> 'faults') entry(value)"
+    node_incident_ids = "ARRAY(SELECT jsonb_array_elements_text(c.incident_ids))"
     to_object = "jsonb_object_agg"
 
     def field(self, document: str, path: str) -> str:
@@ -54,6 +55,7 @@ class _Sqlite(_Postgres):
         )
     )"""
     faults = "json_each(i.state, '$.faults') entry"
+    node_incident_ids = "c.incident_ids"
     to_object = "json_group_object"
 
     def field(self, document: str, path: str) -> str:
@@ -242,6 +244,39 @@ def _adjustments(sql: _Postgres) -> View:
     return View(columns, "adjustments a")
 
 
+def _nodes(sql: _Postgres) -> View:
+    columns = {
+        **_plain("n", "text", "cluster node pool state"),
+        **_plain("n", "timestamptz", "since out_since"),
+        "scheduler": ("text", sql.field("n.record", "observed.scheduler")),
+        "source": ("text", sql.field("n.record", "source")),
+        "changed_by": ("text", f"NULLIF({sql.field('n.record', 'by')}, '')"),
+        "reason": ("text", sql.field("n.record", "reason")),
+        "repair_step": ("text", sql.field("n.record", "repair.step")),
+    }
+    return View(columns, "node_states n")
+
+
+def _node_history(sql: _Postgres) -> View:
+    next_at = """(
+        SELECT later.at FROM node_changes later
+        WHERE later.node = c.node AND later.cluster = c.cluster AND later.id > c.id ORDER BY later.id LIMIT 1
+    )"""
+    columns = {
+        "id": ("bigint", "c.id"),
+        **_plain("c", "text", "cluster node pool previous_state state"),
+        "started_at": ("timestamptz", "c.at"),
+        "ended_at": ("timestamptz", next_at),
+        "out_of_service": ("boolean", "c.out_of_service"),
+        "source": ("text", "c.source"),
+        "changed_by": ("text", """NULLIF(c."by", '')"""),
+        "reason": ("text", "c.reason"),
+        "incident_ids": ("text[]", sql.node_incident_ids),
+        "repair_step": ("text", "c.step"),
+    }
+    return View(columns, "node_changes c")
+
+
 def _silences() -> View:
     columns = {
         "id": ("bigint", "s.id"),
@@ -273,6 +308,8 @@ def _views(sql: _Postgres) -> dict[str, View]:
         "report_timeline": _timeline(sql),
         "report_gpu_placements": _gpu_placements(),
         "report_gpu_incidents": _gpu_incidents(sql),
+        "report_nodes": _nodes(sql),
+        "report_node_history": _node_history(sql),
         "report_ledger": _ledger(sql, "ledger", "hour", "timestamptz", owners),
         "report_ledger_days": _ledger(sql, "ledger_days", "day", "date", owners),
         "report_ledger_months": _ledger(

@@ -70,7 +70,7 @@ def _dismissing(record: NodeRecord, false_ids: Set[str]) -> NodeRecord:
 
 
 def _followed(before: NodeRecord, after: NodeRecord, at: datetime, cause: Cause) -> Update:
-    """The history has an entry for each new state, each new fault, and each time that work stops or resumes."""
+    """There is an entry for a new state, for a new fault, and when the node stops or resumes taking work."""
     state = _next_state(before, after)
     is_same = (state, _is_out(after), after.repair) == (before.state, _is_out(before), before.repair)
     if is_same and set(_ids(after)) <= set(_ids(before)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from schemas.cluster import ClusterNode
+from schemas.cluster import CORDONED, ClusterNode
 from schemas.incidents import Severity
 from schemas.nodes import NodeObserved, Observation, ObservedFault
 from stream_jobs.pipeline.fleet.model import ClusterModel
@@ -78,4 +78,4 @@ def _reason(listed: ClusterNode) -> str:
         return f"Slurm has it as {listed.slurm.in_words}."
     if listed.state == "not_ready":
         return "Kubernetes has it as NotReady."
-    return (listed.closing and listed.closing.how) or "It is cordoned."
+    return (listed.closing and listed.closing.how) or CORDONED

@@ -31,6 +31,10 @@ def _programs():
     return programs_folder(f"kubernetes-{_VERSION}", _PROGRAMS, f"kubernetes-server={_VERSION}", "etcd")
 
 
+def kubectl():
+    return programs_folder(f"kubectl-{_VERSION}", ["kubectl"], f"kubernetes-client={_VERSION}") / "kubectl"
+
+
 def path_of(manifest):
     """Of the collection that it belongs to, and then of itself."""
     version, kind, metadata = manifest["apiVersion"], manifest["kind"].lower(), manifest["metadata"]

@@ -64,6 +64,8 @@ class Telemetry:
         # Each record's time and value. Its place is its offset.
         self.log = []
         self._world, self._kubernetes = world, kubernetes
+        # A real watcher's objects, in place of the world's own nodes.
+        self.listed = ()
         self._sample_s, self._closing_s = 0, math.inf
         self._interval_s, self._fine_until_s = FINE_S, 0
         self._stated_s, self._stale = {}, set(world.nodes)
@@ -111,9 +113,12 @@ class Telemetry:
         states = {
             each.name: "cordoned" if each.cordon else "ready" if each.up else "not_ready" for each in nodes
         }
+        states = self.listed or states
         if regardless or states != self._cluster:
             self._cluster = states
-            listed = tuple(ClusterNode(name=name, state=state) for name, state in states.items())
+            listed = self.listed or tuple(
+                ClusterNode(name=name, state=state) for name, state in states.items()
+            )
             self._append("watcher", self._world.now_s, ClusterState(0, 1, listed))
 
     def _listed(self, node):

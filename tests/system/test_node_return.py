@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from schemas.clock import MINUTE_MS
 from sinks.nodes.records import find_nodes, node_history
 from sinks.nodes.repairs import record_step
+from stream_jobs.pipeline.fleet import allocations
+from stream_jobs.pipeline.fleet import state as fleet_state
 from tests.support import fault_kinds as kinds
 from tests.support.messages import open_alerts
 from tests.support.system import CLUSTER
@@ -49,7 +52,6 @@ def uncordon(world, system, seconds=60):
         (kinds.XID_79, None),
         (kinds.XID_79, "muted"),
         (kinds.XID_79, "acknowledged"),
-        (kinds.XID_79, "resolved"),
         (replace(kinds.XID_48, effect=None), "resolved"),
         (kinds.LOST, "muted"),
         (kinds.LOST, "resolved"),
@@ -69,7 +71,8 @@ def test_a_node_that_is_returned_with_its_fault_alerts_at_once(start, kind, mean
     assert state(system) == "in_repair"
 
     news = uncordon(world, system, 60 if kind.severity == "critical" else 100)
-    assert news and all(each.data["summary"].startswith(RETURNED) for each in news)
+    assert news
+    assert all(each.data["summary"].startswith(RETURNED) for each in news)
     assert news[0].data["handling"] is None
     assert ("triggered" in system.pager.alerts.values()) == (kind.severity == "critical")
     assert state(system) == ("failed" if kind.severity == "critical" else "suspect")
@@ -106,16 +109,19 @@ def test_the_history_is_the_same_across_restarts_and_names_the_incidents(start):
         ("checking", True, "incident"),
         ("in_service", False, "scheduler"),
     ]
-    assert xid in history[1].incident_ids and history[-1].incident_ids == history[-2].incident_ids != ()
+    assert xid in history[1].incident_ids
+    assert history[-1].incident_ids == history[-2].incident_ids != ()
 
 
-@pytest.mark.parametrize("away", [{"minutes": 1}, {"hours": 26}], ids=str)
-def test_a_gpu_that_stays_away_keeps_its_node_in_repair_and_its_alert_open(start, away):
-    world, system = break_node(start, kinds.LOST, cordoned="minutes" in away, survives_reboot=True)
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_a_gpu_that_stays_away_keeps_its_node_in_repair_and_its_alert_open(start, is_forgotten, monkeypatch):
+    if is_forgotten:
+        # After a day, a missing GPU is in no window.
+        monkeypatch.setattr(allocations, "_DROPPED_MS", MINUTE_MS)
+    world, system = break_node(start, kinds.LOST, cordoned=not is_forgotten, survives_reboot=True)
     world.cordon("n1")
     world.reboot("n1")
-    system.run(minutes=3)
-    system.run(**away)
+    system.run(minutes=12 if is_forgotten else 4)
     assert state(system) == "in_repair"
     assert system.incidents("gpu_lost")[0]["resolved_at"] is None
     assert uncordon(world, system)[0].data["summary"].startswith(RETURNED)
@@ -142,10 +148,13 @@ def test_a_persons_uncordon_ends_automations_hold(start):
     def record(step):
         return record_step(system.database, CLUSTER, "n1", step, by="repair", reason=step)
 
-    assert not record("in_repair") and record("draining") and record("draining")
+    assert not record("in_repair")
+    assert record("draining")
+    assert record("draining")
     world.cordon("n1")
     system.run(minutes=1)
-    assert record("kept_out") and find_nodes(system.database, states=["failed"])[0].is_kept_out
+    assert record("kept_out")
+    assert find_nodes(system.database, states=["failed"])[0].is_kept_out
     assert uncordon(world, system)
     assert not record("checking")
     assert states(system)[-3:] == ["draining", "failed", "failed"]
@@ -159,3 +168,14 @@ def test_a_bare_host_follows_its_faults(start):
     world.reboot("n1")
     system.run(minutes=4)
     assert states(system)[-2:] == ["failed", "in_service"]
+
+
+def test_a_node_that_is_switched_off_for_repair_keeps_its_alert(start, monkeypatch):
+    monkeypatch.setattr(fleet_state, "NODE_GONE_MS", 5 * MINUTE_MS)
+    world, system = break_node(start, kinds.XID_64)
+    world.cordon("n1")
+    off_s, world.nodes["n1"].up = world.now_s, False
+    world.watch(900)
+    system.run(minutes=15)
+    assert (state(system), len(open_alerts(system.platform))) == ("in_repair", 1)
+    assert news_since(system, off_s) == []

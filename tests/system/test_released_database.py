@@ -13,6 +13,7 @@ from sqlalchemy import MetaData, select, update
 
 from sinks.database import tables
 from sinks.database.connection import VERSION_TABLE, Database
+from sinks.nodes.records import find_nodes
 from tests import released
 from tests.released.story import SPARE, Story
 from tests.support import fault_kinds as kinds
@@ -88,6 +89,7 @@ def test_an_upgrade_keeps_what_is_open_and_pages_only_for_what_is_new(engine, sn
             assert [str(each) for each in system.platform + system.owners if each.reason != "reminder"] == []
             assert system.pager.alerts == {}
             assert open_incidents(system) == before
+            assert {each.state for each in find_nodes(database)} == {"in_service", "suspect", "failed"}
 
             fault = world.fail(SPARE, 1, kinds.XID_79)
             system.run(30)
@@ -97,6 +99,7 @@ def test_an_upgrade_keeps_what_is_open_and_pages_only_for_what_is_new(engine, sn
             story.repair()
             system.run(hours=3)
             assert open_incidents(system) == {}
+            assert {each.state for each in find_nodes(database)} == {"in_service"}
             assert announced <= {
                 each.id for each in system.platform + system.owners if each.reason == "resolved"
             }

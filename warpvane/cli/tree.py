@@ -29,6 +29,7 @@ _SECTIONS = {
         ("incidents", "List, explain, acknowledge or close incidents."),
         ("silence", "Keep matching alerts from people for a while."),
         ("status", "Show blind spots, waiting work and failing channels."),
+        ("nodes", "List nodes by state, or show one node's history."),
         ("gpu", "Find a card by its serial or UUID, and print its record."),
         ("cost", "Show what GPU time cost; close or reprice a month."),
         ("capacity", "Forecast demand, and suggest smaller requests."),

@@ -9,6 +9,8 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from schemas.clock import to_ms
+from schemas.nodes import NODE_STATES
+from sinks.nodes.records import list_states
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.models import Workload
 from warpvane.web.views.pools import PoolView
@@ -32,6 +34,7 @@ SERIES = {
     "cluster_use_age_seconds": Series(("cluster",), "The age of the stored use of its GPUs."),
     "open_incidents": Series((*_POOL, "kind", "severity"), "Open incidents, without their symptoms."),
     "pool_booked_cost": Series((*_POOL, "currency"), "All that the ledger has booked to the pool."),
+    "pool_nodes": Series((*_POOL, "state"), "Nodes, by their state on the way out of service and back."),
     "pool_gpus": Series(_POOL, "Physical GPUs."),
     "pool_units": Series((*_POOL, "kind", "state"), "Full GPUs, MIG slices and time slices."),
     "pool_utilization_ratio": Series(_POOL, "The last minute's mean over the GPUs that report it."),
@@ -97,6 +100,14 @@ def _of_pool(pool: PoolView, currency: str) -> Iterator[_Sample]:
     yield "pool_folded_workloads", key, 0
 
 
+def _of_nodes(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
+    counts = Counter((row.cluster, row.pool, row.state) for row in list_states(view.database))
+    for cluster, pool in {key[:2] for key in counts}:
+        if cluster in fresh and view.shows_pool(cluster, pool):
+            key = cluster, pool, view.project_of(cluster, pool)
+            yield from (("pool_nodes", (*key, state), counts[cluster, pool, state]) for state in NODE_STATES)
+
+
 def _of_waiting(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
     longest_s = Counter(dict.fromkeys((_key(each) for each in view.pools if each.card.cluster in fresh), 0))
     for work in view.waiting:
@@ -142,6 +153,7 @@ def _samples(view: FleetView) -> Iterator[_Sample]:
     yield from _even_when_stale(view)
     for pool in pools:
         yield from _of_pool(pool, currency)
+    yield from _of_nodes(view, fresh)
     yield from _of_waiting(view, fresh)
     yield from _of_workloads(pools, currency)
 

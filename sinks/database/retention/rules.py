@@ -52,6 +52,7 @@ class Rules:
             (settings.deliveries_days, self._messages),
             (settings.incidents_days, self._incidents),
             (settings.gpu_history_days, self._placements),
+            (settings.gpu_history_days, self._node_changes),
             (settings.metric_history_days, self._metric_history),
             (settings.silences_days, self._silences),
             (settings.reclaim_days, self._reclaim_log),
@@ -108,6 +109,18 @@ class Rules:
             earlier.seen_until.is_(None),
         )
         yield Sweep(tables.gpu_placements, (_placement.closed_at < before, ~blamed, ~ends_another))
+
+    def _node_changes(self, before: datetime) -> Iterator[Sweep]:
+        """A node's last old entry stays while it gives the state in which the kept period begins."""
+        change, other = tables.node_changes.c, tables.node_changes.alias("other").c
+        same_node, is_old = (
+            (other.node == change.node, other.cluster == change.cluster),
+            change.stored_at < before,
+        )
+        outdated = exists().where(*same_node, other.id > change.id, other.stored_at < before)
+        yield Sweep(tables.node_changes, (is_old, outdated), change.stored_at)
+        is_first = ~exists().where(*same_node, other.id < change.id)
+        yield Sweep(tables.node_changes, (is_old, change.state.is_(None), ~outdated), after=(is_first,))
 
     def _metric_history(self, before: datetime) -> Iterator[Sweep]:
         stored_at = tables.metric_history.c.stored_at
@@ -190,7 +203,13 @@ class Rules:
             _cluster.name.not_in(list(self._with_topics)),
         )
         gone = select(_cluster.name).where(*is_gone)
-        for table in (tables.backfills, tables.baselines, tables.fleet_objects, tables.fleet_use):
+        for table in (
+            tables.backfills,
+            tables.baselines,
+            tables.fleet_objects,
+            tables.fleet_use,
+            tables.node_states,
+        ):
             yield Sweep(table, (table.c.cluster.in_(gone),))
         # Its offset stays. From 0 a worker would replay nodes whose cursors are gone, and book them again.
         snapshot = tables.snapshots.c
@@ -214,7 +233,7 @@ def _last_rows(is_gone: tuple[ColumnElement[bool], ...]) -> Iterator[Sweep]:
     history_tables = tables.ledger_months, tables.incidents, tables.gpu_placements, tables.dead_letters
     is_empty = tuple(~exists().where(table.c.cluster == _cluster.name) for table in history_tables)
     empty: Select[str] = select(_cluster.name).where(*is_gone, *is_empty)
-    for table in (tables.ledger_cursors, tables.pool_changes, tables.snapshots):
+    for table in (tables.ledger_cursors, tables.pool_changes, tables.node_changes, tables.snapshots):
         yield Sweep(table, (table.c.cluster.in_(empty),))
     yield Sweep(tables.clusters, (*is_gone, *is_empty))
 

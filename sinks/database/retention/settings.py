@@ -17,7 +17,7 @@ class RetentionSettings(Struct, frozen=True):
     """An ended incident, with its timeline."""
     # As long as a card's warranty may run.
     gpu_history_days: KeptDays = 1_826
-    """A card's past stays."""
+    """A card's past stays, and a node's [past states](nodes.md#history)."""
     deliveries_days: KeptDays = 90
     """The record of what was sent to whom."""
     silences_days: KeptDays = 365

@@ -1,12 +1,17 @@
 """`collect-cluster` against a real API server, controller manager and scheduler."""
 
 import signal
+import subprocess
+from contextlib import closing
 
 import pytest
 
+from sinks.database.connection import Database
 from tests.support.commands import run, run_json, service, spawn
+from tests.support.kubernetes import kubectl
 from tests.support.kubernetes_namespace import WATCHER, owned_by
 from tests.support.node import gpu_uuid
+from tests.support.node_round import go_round
 from tests.support.services import wait_for
 
 GPU = "nvidia.com/gpu"
@@ -310,3 +315,37 @@ def test_it_survives_api_server_restarts_and_an_expired_watch(kube):
         assert "/api/v1/pods has expired (410 Gone)" in view.log.read_text().removeprefix(before)
         for state in view.states():
             assert {"stays", "gang", "gpu-1"} <= {each.name for each in state.objects}
+
+
+def test_a_nodes_state_follows_kubectl(kube, postgres_url):
+    kube.node("gpu-1", {GPU: 2})
+    kube.pod("train")
+    kube.start_pods(1)
+    closings = iter(["cordon gpu-1", "taint node gpu-1 example.com/maintenance=true:NoSchedule"])
+    openings = iter(["uncordon gpu-1", "taint node gpu-1 example.com/maintenance-"])
+    with kube.watching() as view, closing(Database(postgres_url)) as database:
+
+        def do(command, state):
+            subprocess.run(
+                [kubectl(), "--kubeconfig", kube.cluster.kubeconfig(), *command.split()], check=True
+            )
+            view.until("node", "gpu-1", state=state)
+
+        def end_work():
+            kube.report("train", phase="Failed")
+            view.until("pod", "train", state="finished")
+
+        database.migrate()
+        view.until("pod", "train", state="running")
+        history = go_round(
+            database,
+            "gpu-1",
+            listed=lambda: (*view.objects("node").values(), *view.objects("pod").values()),
+            close=lambda: do(next(closings), "cordoned"),
+            end_work=end_work,
+            reopen=lambda: do(next(openings), "ready"),
+        )
+    assert [(each.by, each.reason) for each in (history[1], history[4])] == [
+        ("kubectl", "It is cordoned."),
+        ("kubectl-taint", "It has the taint example.com/maintenance."),
+    ]

@@ -13,6 +13,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.commands import refusal, service
 from tests.support.doctor import doctor, said, statuses
+from tests.support.node_round import go_round
 from tests.support.queues import stated
 from tests.support.scenarios import IDLE, Scenario
 from tests.support.services import wait_for
@@ -189,3 +190,27 @@ def test_doctor_asks_the_controller_in_place_of_kubernetes(slurm, monkeypatch):
 def test_without_slurms_commands_it_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert "squeue is not on the PATH" in refusal(WATCHER, "--slurm", "--output", tmp_path / "out.jsonl")
+
+
+def test_a_nodes_state_follows_scontrol(slurm, until, one_database):
+    id = slurm.submit("--gres=gpu:1 --nodelist=gpu-2")
+    until(lambda found: found[id].state == "running")
+    closings = iter(["DRAIN", "DOWN"])
+
+    def update(change, state):
+        assert slurm.paste(f"scontrol update NodeName=gpu-2 State={change}").returncode == 0
+        until(lambda found: found["gpu-2"].state == state)
+
+    def end_work():
+        slurm.cancel_all()
+        until(lambda found: found[id].state == "finished")
+
+    history = go_round(
+        one_database,
+        "gpu-2",
+        listed=lambda: tuple(until(bool).values()),
+        close=lambda: update(f"{next(closings)} Reason='bad GPU'", "cordoned"),
+        end_work=end_work,
+        reopen=lambda: update("RESUME", "ready"),
+    )
+    assert [(each.by, "bad GPU" in each.reason) for each in (history[1], history[4])] == [("root", True)] * 2

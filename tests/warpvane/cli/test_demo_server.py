@@ -125,3 +125,8 @@ def test_promtool_accepts_its_metrics_and_every_grafana_panel_has_data(served, t
     panels = json.loads((DEPLOYED / "grafana-dashboard.json").read_text())["panels"]
     queries = [re.sub(r"\$\w+", ".*", target["expr"]) for each in panels for target in each["targets"]]
     assert_answers(tmp_path, {"serve": served.metrics}, {f"count({each}) > bool 0": 1 for each in queries})
+
+
+def test_one_node_is_part_of_the_way_round(served):
+    history = run_json("nodes", "h100-training-03", *served.database)["history"]
+    assert [each["state"] for each in reversed(history)][:4] == ["in_service", "failed", "failed", "draining"]

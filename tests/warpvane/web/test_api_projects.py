@@ -81,3 +81,17 @@ def test_a_node_that_arrives_with_a_fault_says_so_and_no_more(alpha):
         assert marked["incidents"] == [mark]
     assert alpha.items("/incidents", kind="xid") == []
     assert "Faults that involved others are left out" in alpha.get("/api/v1/gpu/report", params=card).text
+
+
+def test_a_nodes_state_is_shown_without_its_time_in_another_project(alpha):
+    assert [(o["node"], o["state"]) for o in alpha.items("/node-states")] == [
+        ("moved", "failed"),
+        ("a-1", "in_service"),
+    ]
+    assert sum(alpha.api("/node-states")["counts"].values()) == 2
+    moved = alpha.api("/node", cluster="prod", node="moved")
+    assert "Xid" not in str(moved)
+    assert moved["faults"][0]["incident_id"] == ""
+    assert 'pool="shared"' not in alpha.get("/metrics").text
+    for path, node in (("node", "b-1"), ("node/report", "b-1"), ("node/report", "moved"), ("node", "")):
+        assert alpha.get(f"/api/v1/{path}", params={"cluster": "prod", "node": node}).status_code == 404

@@ -15,7 +15,7 @@ from tests.support.pages import settle
 from tests.support.services import wait_for
 from warpvane.web.settings import WebSettings
 
-LISTS = ["/", "/pool", "/incidents", "/gpus", "/cost", "/capacity", "/audit"]
+LISTS = ["/", "/pool", "/incidents", "/nodes", "/gpus", "/cost", "/capacity", "/audit"]
 DIALOGS = [f"/?show={name}" for name in ("allocated", "utilization", "idle", "waiting")]
 
 

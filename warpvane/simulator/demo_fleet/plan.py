@@ -24,6 +24,8 @@ class Planted(NamedTuple):
     kind: str
     variant: str
     minute: float
+    # When whoever was paged cordons its node. Otherwise that waits for the reboot.
+    cordoned_minute: float | None = None
 
 
 class Assignment(NamedTuple):
@@ -124,7 +126,7 @@ MIG_LAYOUT = (
 )
 
 _H100, _A100, _L40S = Kit(H100, "gpm"), Kit(A100, "nvml"), Kit(L40S, "nvml")
-_LOST_GPU = Planted("xid", "79, off the bus", -7)
+_LOST_GPU = Planted("xid", "79, off the bus", -7, cordoned_minute=-3)
 _HANG = Planted("hang", "odd rank", -64)
 _STRAGGLER = Planted("imbalance", "busiest rank, peers sleep", -66)
 _FORGOTTEN = Planted("idle_holding", "only loaded", -34)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import count
 
+from schemas.cluster import CORDONED, Closing
 from warpvane.simulator.demo_fleet.assigned_groups import AssignedGroup
 from warpvane.simulator.demo_fleet.mig import mig_node
 from warpvane.simulator.demo_fleet.plan import HISTORY_MINUTES, Use
@@ -60,9 +61,17 @@ def _job(group: AssignedGroup, lasts_s: float) -> Script:
     yield group.minutes(0.5, 6)
 
 
+def _cordon(group: AssignedGroup, at_s: float) -> Script:
+    yield at_s - group.now_s
+    for node in group.nodes:
+        group.world.kubernetes.change_node(node, state="cordoned", closing=Closing("kubectl", CORDONED))
+
+
 def _training(group: AssignedGroup) -> Script:
     if first := group.assignment.first_fault:
         onset_s = (HISTORY_MINUTES + first.minute) * MINUTE_S
+        if first.cordoned_minute is not None:
+            group.world.timeline.spawn(_cordon(group, (HISTORY_MINUTES + first.cordoned_minute) * MINUTE_S))
         yield from _fault(group, find_variant(first.kind, first.variant), onset_s)
     fitting = (find_variant(kind, name) for gpus, kind, name in _LATER_FAULTS if gpus <= len(group.slots))
     possible = [each for each in fitting if each.scenario.needs(group.world.spec)]

@@ -150,7 +150,7 @@ def reboot(group: GpuGroup, node: Node) -> Script:
     yield group.minutes(4, 20) if kubernetes.present else group.minutes(1.5, 2)
     node.boot()
     yield from _come_up(group.world, node)
-    kubernetes.change_node(node, state="ready")
+    kubernetes.change_node(node, state="ready", closing=None)
 
 
 def maintained_node(group: GpuGroup) -> Script:

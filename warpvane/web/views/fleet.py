@@ -203,14 +203,14 @@ class FleetView:
     def among(self, incidents: Iterable[PricedIncident]) -> Iterator[PricedIncident]:
         """The visible incidents, redacted. A symptom whose cause is hidden stands by itself."""
         for each in map(self.redacted, filter(self.shows_incident, incidents)):
-            if self.scope is not None and each.caused_by and not self._shows_id(each.caused_by):
+            if self.scope is not None and each.caused_by and not self.shows_id(each.caused_by):
                 yield replace(each, caused_by=None)
             else:
                 yield each
 
     def stands_alone(self, incident: Incident) -> bool:
         """Whether the incident is grouped under no alert that the caller can see."""
-        return not (incident.caused_by and self._shows_id(incident.caused_by))
+        return not (incident.caused_by and self.shows_id(incident.caused_by))
 
     def redacted(self, incident: PricedIncident) -> PricedIncident:
         """Removes other projects' entries from `faults`. Every incident that is served must pass here."""
@@ -222,7 +222,7 @@ class FleetView:
 
     def _shows_fault(self, incident: Incident, fault: Fault) -> bool:
         if fault.link:
-            return self._shows_id(fault.incident_id)
+            return self.shows_id(fault.incident_id)
         if not fault.node or (fault.job, fault.team) in (("", None), (incident.job, incident.team)):
             return True
         # It hit other work than the incident did, which is another project's if the node has moved since.
@@ -232,7 +232,7 @@ class FleetView:
         )
         return joined_ms[fault.node] <= to_ms(fault.raised_at or fault.started_at)
 
-    def _shows_id(self, id: str) -> bool:
+    def shows_id(self, id: str) -> bool:
         if id not in self._shown_ids:
             found = find_incident(self.database, id)
             self._shown_ids[id] = found is not None and self.shows_incident(found)
@@ -240,7 +240,7 @@ class FleetView:
 
     @cached_property
     def _shown_ids(self) -> dict[str, bool]:
-        """Caches `_shows_id`. It starts with the open incidents, since an alert may have many members."""
+        """Caches `shows_id`. It starts with the open incidents, since an alert may have many members."""
         return {o.id: self.shows_incident(o) for own in self._all.values() for o in own.incidents}
 
     def open_incidents(self) -> Iterator[PricedIncident]:
@@ -250,6 +250,6 @@ class FleetView:
         """Blanks the ids of incidents that the caller can't open. A project still sees that there is one."""
         if self.scope is None or not own.incidents:
             return own
-        marks = tuple(o if self._shows_id(o.id) else replace(o, id="") for o in own.incidents)
+        marks = tuple(o if self.shows_id(o.id) else replace(o, id="") for o in own.incidents)
         gpus = {"gpus": tuple(map(self.masked, own.gpus))} if isinstance(own, Node) else {}
         return replace(own, incidents=marks, **gpus)

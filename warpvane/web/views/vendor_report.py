@@ -11,8 +11,9 @@ from schemas.text import counted, printable
 from schemas.vendors import Vendor, vendor_of
 from sinks.history.gpu_records import CardXid, PlacementPeriod
 from warpvane.reports.gpu_incidents import GpuIncident
-from warpvane.web.views.fleet import FleetView
-from warpvane.web.views.gpu_page import GpuDetail, read_history
+from warpvane.web.views.fleet import FleetView, NotFoundError
+from warpvane.web.views.gpu_page import GpuDetail, gpu_detail, read_history
+from warpvane.web.views.node_states import NodeDetail
 
 _DAYS = 30
 # A longer trace has longer steps, whose means would hide a fault.
@@ -116,3 +117,12 @@ def _lines(view: FleetView, detail: GpuDetail) -> Iterator[str]:
 
 def vendor_report(view: FleetView, detail: GpuDetail) -> str:
     return "".join(f"{printable(line)}\n" for line in _lines(view, detail))
+
+
+def node_report(view: FleetView, node: NodeDetail) -> str:
+    if not node.faulty_gpus:
+        raise NotFoundError(f"no fault of {node.node} names a card; `warpvane gpu` gives any card's record")
+    cards = (
+        gpu_detail(view, node.cluster, node.node, gpu.uuid or str(gpu.index)) for gpu in node.faulty_gpus
+    )
+    return "\n".join(vendor_report(view, each) for each in cards)

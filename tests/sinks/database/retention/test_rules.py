@@ -12,6 +12,7 @@ from sqlalchemy import func, insert, select, update
 
 from schemas.clock import DAY_MS, HOUR_MS, next_month, to_datetime, to_ms
 from schemas.ledger import Account, LedgerDelta
+from schemas.nodes import NodeObserved, Observation
 from schemas.store import Commit, DeadLetter, Output
 from sinks.alerts.silences import add_silence
 from sinks.database import action_log, tables
@@ -29,6 +30,7 @@ from sinks.ledger.billing import BillingSettings
 from sinks.ledger.charges import find_charges
 from sinks.ledger.closing import close_month
 from sinks.ledger.prices import Prices, PriceSettings
+from sinks.nodes.records import node_history
 from tests.support.alerting import DOWN, Fleet, channel
 from tests.support.commands import refusal, run, service
 from tests.support.database_check import play, rows
@@ -317,3 +319,19 @@ def test_watch_prunes_and_notes_its_channels(old_letter, node, tmp_path, monkeyp
         wait_for(lambda: "retention: deleted 1 row of dead_letters" in log.read_text(), log.read_text)
         wait_for(lambda: rows(old_letter, tables.channels)[0].missing_since, log.read_text)
     assert rows(old_letter, tables.dead_letters) == []
+
+
+def test_a_nodes_history_keeps_the_state_in_which_the_kept_period_begins(database):
+    def store(offset, *observed):
+        output = Output(nodes=[NodeObserved(name, 1000 * offset, found) for name, found in observed])
+        sql_store.commit(Commit("test", claim.epoch, offset, offset + 1, None, output, [], None))
+
+    sql_store = SqlStore(database, Prices(PriceSettings()))
+    claim, closed = sql_store.claim("test"), Observation(is_closed=True)
+    store(0, ("a", Observation()), ("a", closed), ("gone", closed), ("gone", None))
+    with database.transaction() as connection:
+        connection.execute(update(tables.node_changes).values(stored_at=datetime(2001, 1, 1, tzinfo=UTC)))
+    store(1, ("a", Observation()))
+    prune_tables(database, DEFAULTS, None)
+    assert [each.state for each in node_history(database, "test", "a")] == ["in_repair", "in_service"]
+    assert node_history(database, "test", "gone") == []

@@ -13,8 +13,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium
 from tests.support.commands import run
-from tests.support.conda import programs_folder
-from tests.support.kubernetes import path_of
+from tests.support.kubernetes import kubectl, path_of
 from tests.support.kubernetes_namespace import KubeNamespace, owned_by
 from tests.support.operator_session import CUSTOM, Operator, allow_reruns, is_leaving, kubelet_of, now, start
 from tests.support.requirements import missing
@@ -31,7 +30,7 @@ def paste(kubernetes, tmp_path_factory):
     if not shutil.which("jq"):
         missing("jq")
     programs, job_domains = (
-        programs_folder("kubectl-1.34", ["kubectl"], "kubernetes-client=1.34"),
+        kubectl().parent,
         tmp_path_factory.mktemp("home"),
     )
     path = os.pathsep.join([os.environ["PATH"], str(programs)])

@@ -13,12 +13,14 @@ import { Gpu } from "./pages/gpu.js";
 import { Gpus } from "./pages/gpus.js";
 import { Incident } from "./pages/incident.js";
 import { Incidents } from "./pages/incidents.js";
+import { Node } from "./pages/node.js";
+import { Nodes } from "./pages/nodes.js";
 import { Overview } from "./pages/overview.js";
 import { Pool } from "./pages/pool.js";
 import { SignIn } from "./pages/sign_in.js";
 import { Workload } from "./pages/workload.js";
 
-const PAGES = { "": Overview, pool: Pool, incidents: Incidents, gpus: Gpus, gpu: Gpu, workload: Workload, cost: Cost, capacity: Capacity, audit: Audit };
+const PAGES = { "": Overview, pool: Pool, incidents: Incidents, nodes: Nodes, node: Node, gpus: Gpus, gpu: Gpu, workload: Workload, cost: Cost, capacity: Capacity, audit: Audit };
 const RETRY_MS = 5000;
 
 /** One page's fault must not take the header, and so the way out, with it. */
@@ -40,7 +42,7 @@ function Dashboard() {
   const [, section, id] = path.split("/");
   const Page = id ? Incident : PAGES[section];
   // A page about one thing starts anew for the next, so it never shows the last one's data.
-  const key = ["gpu", "workload"].includes(section) ? JSON.stringify([path, query.in, query.node, query.id, query.namespace, query.name]) : path;
+  const key = ["node", "gpu", "workload"].includes(section) ? JSON.stringify([path, query.in, query.node, query.id, query.namespace, query.name]) : path;
   return html`<button class="skip" onClick=${() => document.querySelector("main").focus()}>Skip to the content</button>
     <${Header} clusters=${clusters} />
     <main tabindex="-1"><${Guarded} key=${key}><${Page} id=${id} clusters=${clusters ?? []} /><//></main>

@@ -44,6 +44,7 @@ export function refilter(changes, options) {
 export const UNFILTERED = { cluster: null, project: null };
 // `in` is the cluster of the thing shown, which is not the header's filter.
 export const poolLink = (cluster, name, more) => link("/pool", { in: cluster, name, ...more });
+export const nodeLink = (cluster, node) => link("/node", { in: cluster, node });
 export const gpuLink = (cluster, node, id) => link("/gpu", { in: cluster, node, id });
 export const incidentLink = (id) => link(`/incidents/${encodeURIComponent(id)}`);
 export const workloadLink = ({ cluster, namespace, workload }) =>

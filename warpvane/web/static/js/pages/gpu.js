@@ -1,6 +1,6 @@
 // One card: what it is doing, and its record.
 import { html } from "../lib.js";
-import { gpuLink, poolLink, useRoute, workloadLink, UNFILTERED } from "../router.js";
+import { gpuLink, nodeLink, poolLink, useRoute, workloadLink, UNFILTERED } from "../router.js";
 import { apiUrl, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Facts, Heading, IncidentTag, Loaded, Panel, Tabs, Time } from "../parts/widgets.js";
@@ -95,6 +95,7 @@ function Detail({ detail }) {
             ["PCI", card.pci && html`<code>${card.pci}</code>`],
             ["Driver", card.driver],
             ["VBIOS", card.vbios],
+            ["Node", gpu && html`<a href=${nodeLink(cluster, node)}>${node}</a>`],
             ["Pool", gpu && html`<a href=${poolLink(cluster, gpu.pool, UNFILTERED)}>${say.poolName(gpu.pool)}</a>`],
             ["Project", gpu?.project],
             ["It replaced", detail.replaced && html`<${OtherCard} card=${detail.replaced} />`],

@@ -1,6 +1,6 @@
 // One incident: what happened, the evidence, what it costs and what to do.
 import { html, useState } from "../lib.js";
-import { UNFILTERED, gpuLink, incidentLink, poolLink, workloadLink } from "../router.js";
+import { UNFILTERED, gpuLink, incidentLink, nodeLink, poolLink, workloadLink } from "../router.js";
 import { session, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Time } from "../parts/widgets.js";
@@ -170,7 +170,7 @@ function Detail({ detail }) {
         <${Panel} title="Culprit" class="early">
           <${Facts} rows=${[
             ["GPUs", incident.gpus.length > 0 && html`<${Blamed} cluster=${incident.cluster} gpus=${incident.gpus} />`],
-            ["Nodes", !incident.gpus.length && incident.nodes.slice(0, GPUS_LISTED).join(", ")],
+            ["Nodes", incident.nodes.length > 0 && incident.nodes.slice(0, GPUS_LISTED).map((node, n) => html`${n > 0 && ", "}<a href=${nodeLink(incident.cluster, node)}>${node}</a>`)],
             ["Cause", incident.cause && say.title(incident.cause)],
             ["Blame", incident.blame !== "unknown" && say.capital(incident.blame)],
             ["Workload", incident.workload && html`<a href=${workloadLink(incident)}>${say.job(incident)}</a>`],

@@ -6,6 +6,7 @@ import * as say from "../format.js";
 import { Bar, Check, Empty, Loaded, Panel, Problem, Prose, Search, Severity, Spark, Stale, Tabs } from "../parts/widgets.js";
 import { PoolCard, PoolLedger, noPool } from "../parts/pools.js";
 import { Silenced } from "../parts/incident_list.js";
+import { NodeCounts } from "../parts/node_state.js";
 import { Pager } from "../parts/table.js";
 import { Legend, NodeCard } from "../parts/topology.js";
 import { AllocatedDialog, IdleDialog, UtilizationDialog, WaitingDialog } from "./drilldowns.js";
@@ -200,7 +201,7 @@ export function Overview() {
     ${isEmpty
       ? html`<${Nothing} />`
       : html`<div class="overview">
-          <div class="stack"><${Alerts} counts=${data?.open_incidents} /><${Topology} gpus=${data?.gpus} /></div>
+          <div class="stack"><${Alerts} counts=${data?.open_incidents} /><${NodeCounts} /><${Topology} gpus=${data?.gpus} /></div>
           <${Side} />
           <${Pools} />
         </div>`}

@@ -1,6 +1,6 @@
 // Nodes as cards, and their GPUs as cells, slices and slots.
 import { html, store, useEffect, useLayoutEffect, useRef } from "../lib.js";
-import { gpuLink, poolLink } from "../router.js";
+import { gpuLink, nodeLink, poolLink } from "../router.js";
 import { staleness } from "../data.js";
 import * as say from "../format.js";
 import { Facts, IncidentTag, Stale, Tag, glyph } from "./widgets.js";
@@ -71,7 +71,7 @@ export function NodeCard({ node, showsDomain = true }) {
   const hasNotes = isStale || kinds.length > 0 || node.state !== "ready" || node.problems.length > 0;
   return html`<article class="node ${isWide ? "wide" : ""}" aria-label=${node.name}>
     <header>
-      <h4 title=${node.name}>${node.name}</h4>
+      <h4 title=${node.name}><a href=${nodeLink(node.cluster, node.name)} tabindex="-1">${node.name}</a></h4>
       ${node.pool && html`<a href=${poolLink(node.cluster, node.pool)} title="Pool ${node.pool}">${node.pool}</a>`}
     </header>
     <p class="hardware" title=${about}>${about}</p>
