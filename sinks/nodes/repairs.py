@@ -73,7 +73,7 @@ def _update(
         # A worker's commit holds its cluster's row, so neither of us can overwrite the other.
         connection.execute(select(name).where(name == cluster).with_for_update())
         before = read_named(connection, cluster, [node]).get(node)
-        if (updated := before and update(before)) is None:
+        if before is None or (updated := update(before)) is None:
             return False
         record, change = updated
         write_records(database, connection, [record], [change] if change else [])

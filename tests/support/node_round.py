@@ -20,6 +20,7 @@ def go_round(database, name, *, listed, close, end_work, reopen):
         def after(step, seconds=30):
             step()
             world.telemetry.listed, since_s = listed(), world.now_s
+            world.telemetry.restate(name)
             world.watch()
             system.run(seconds)
             return [each for each in system.platform if each.is_news and each.received_s >= since_s]

@@ -114,3 +114,9 @@ def test_a_fault_on_a_cordoned_node_alerts_only_if_it_is_still_there_afterwards(
     xid, lost = scenario.incidents()
     assert (xid.severity, xid.muted, lost.alerted_at) == ("info", "the node is cordoned", None)
     assert len(kubernetes(scenario, 18).alerts()) == 1
+
+
+def test_a_planned_reboot_adds_no_gpu_to_an_open_alert():
+    scenario = Scenario(20).without_row(3, 21, [1]).without_row(12, 16, [0, 2, 3])
+    says(says(kubernetes(scenario, 10, state="cordoned"), 12, "driver_not_loaded"), 16)
+    assert alerts_in(scenario.incidents()) == [("gpu_lost", [1])]

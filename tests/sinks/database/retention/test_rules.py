@@ -125,6 +125,8 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         "ledger_cursors",
         "pool_changes",
         "gpu_placements",
+        "node_states",
+        "node_changes",
     }
     assert counts(database).keys() == of_clusters
 
@@ -256,7 +258,11 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
     assert prune_tables(database, DEFAULTS, None).deleted.keys() == {"metric_history"}
     for with_topics in (None, ["test"]):
         assert prune_tables(database, DEFAULTS, with_topics) == Pruned()
-    assert prune_tables(database, DEFAULTS, ["other"]).deleted.keys() == {"baselines", "fleet_use"}
+    assert prune_tables(database, DEFAULTS, ["other"]).deleted.keys() == {
+        "baselines",
+        "fleet_use",
+        "node_states",
+    }
     assert [row.arrays for row in rows(database, tables.snapshots)] == [b""]
 
     play(database, log, checkpoint=True)
