@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, insert, select
+from sqlalchemy import ColumnElement, Connection, func, insert, select
 
 from schemas.nodes import NodeChange, NodeRecord, NodeState
 from sinks.clock import wall_clock
@@ -42,6 +42,13 @@ def list_states(database: Database) -> list[NodeRow]:
     query = select(_state.cluster, _state.node, _state.pool, _state.state)
     with database.transaction(write=False) as connection:
         return list(map(NodeRow._make, connection.execute(query)))
+
+
+def count_by_pool(database: Database, cluster: str) -> dict[tuple[str, NodeState], int]:
+    query = select(_state.pool, _state.state, func.count()).where(_state.cluster == cluster)
+    with database.transaction(write=False) as connection:
+        rows = connection.execute(query.group_by(_state.pool, _state.state))
+        return {(pool, state): count for pool, state, count in rows}
 
 
 def node_history(database: Database, cluster: str, node: str) -> list[NodeChange]:

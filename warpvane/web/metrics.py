@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from schemas.clock import to_ms
 from schemas.nodes import NODE_STATES
-from sinks.nodes.records import list_states
+from warpvane.web.views.cluster_view import ClusterView
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.models import Workload
 from warpvane.web.views.pools import PoolView
@@ -100,12 +100,11 @@ def _of_pool(pool: PoolView, currency: str) -> Iterator[_Sample]:
     yield "pool_folded_workloads", key, 0
 
 
-def _of_nodes(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
-    counts = Counter((row.cluster, row.pool, row.state) for row in list_states(view.database))
-    for cluster, pool in {key[:2] for key in counts}:
-        if cluster in fresh and view.shows_pool(cluster, pool):
-            key = cluster, pool, view.project_of(cluster, pool)
-            yield from (("pool_nodes", (*key, state), counts[cluster, pool, state]) for state in NODE_STATES)
+def _of_nodes(view: FleetView, cluster_view: ClusterView) -> Iterator[_Sample]:
+    cluster, counts = cluster_view.cluster, cluster_view.node_counts
+    for pool in {pool for pool, _ in counts if view.shows_pool(cluster, pool)}:
+        key = cluster, pool, view.project_of(cluster, pool)
+        yield from (("pool_nodes", (*key, state), counts.get((pool, state), 0)) for state in NODE_STATES)
 
 
 def _of_waiting(view: FleetView, fresh: set[str]) -> Iterator[_Sample]:
@@ -153,7 +152,8 @@ def _samples(view: FleetView) -> Iterator[_Sample]:
     yield from _even_when_stale(view)
     for pool in pools:
         yield from _of_pool(pool, currency)
-    yield from _of_nodes(view, fresh)
+    for each in view.cluster_views:
+        yield from _of_nodes(view, each) if each.cluster in fresh else ()
     yield from _of_waiting(view, fresh)
     yield from _of_workloads(pools, currency)
 

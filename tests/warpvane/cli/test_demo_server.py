@@ -128,5 +128,7 @@ def test_promtool_accepts_its_metrics_and_every_grafana_panel_has_data(served, t
 
 
 def test_one_node_is_part_of_the_way_round(served):
+    by_state = (each for each in samples_in(served.metrics) if each.name == "warpvane_pool_nodes")
+    assert sum(each.value for each in by_state if each.labels["state"] == "draining") == 1
     history = run_json("nodes", "h100-training-03", *served.database)["history"]
     assert [each["state"] for each in reversed(history)][:4] == ["in_service", "failed", "failed", "draining"]

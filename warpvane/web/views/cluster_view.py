@@ -11,6 +11,7 @@ from schemas.clock import to_datetime, to_ms
 from schemas.cluster import FleetObject, NodeCollector, Pod, is_slurm
 from schemas.incidents import PricedIncident
 from schemas.ledger import add_up
+from schemas.nodes import NodeState
 from schemas.usage import FleetUsage
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects, open_incidents
@@ -18,6 +19,7 @@ from sinks.history.usage import read_usage
 from sinks.ledger.charges import find_charges, totals_of
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
+from sinks.nodes.records import count_by_pool
 from warpvane.reports.waiting import Queued, explain_queue, last_reported_ms
 from warpvane.web.views.models import Accumulated, Work
 from warpvane.web.views.nodes import NodeView, build_node_views
@@ -43,6 +45,8 @@ class ClusterView(NamedTuple):
     objects: list[FleetObject]
     # The pools that the ledger has ever had, including removed ones.
     booked_pools: frozenset[str]
+    # By pool and state.
+    node_counts: dict[tuple[str, NodeState], int]
 
 
 def _by_pool(items: Iterable[_Item], pool_of: Callable[[_Item], str | None]) -> dict[str | None, list[_Item]]:
@@ -98,6 +102,7 @@ def read_cluster_view(database: Database, prices: Prices, cluster: str) -> Clust
     return ClusterView(
         *(cluster, _platform(objects, work), *times_ms, pools, nodes, work, queue, incidents, objects),
         frozenset(costs),
+        count_by_pool(database, cluster),
     )
 
 
