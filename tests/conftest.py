@@ -97,9 +97,11 @@ def postgres():
 @pytest.fixture
 def postgres_url(postgres, request):
     """Of an empty database, unless the test also asks for one of the fixtures that would migrate it."""
-    if {"database", "fleet"}.isdisjoint(request.fixturenames):
-        return services.new_database(postgres.port)
-    return services.new_database(postgres.port, request.getfixturevalue("migrated_template"))
+    is_empty = {"database", "fleet"}.isdisjoint(request.fixturenames)
+    template = "template1" if is_empty else request.getfixturevalue("migrated_template")
+    yield (url := services.new_database(postgres.port, template))
+    # Dropped this soon, its files never reach the disk. Kept, they would add up to gigabytes.
+    services.drop_database(postgres.port, url)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,8 @@ import pytest
 SERVERS = ("kubernetes", "plain_install", "secured_kafka", "kafka")
 # Every other lane is a file. Left to the end, one of these would keep a single core busy, or none.
 LONG_FILES = (
+    *("system/test_no_fault_goes_unheard", "warpvane/web/test_api_fuzzed"),
+    *("warpvane/services/test_backfill", "warpvane/services/test_fleet_watch"),
     *("system/test_real_recordings", "system/test_chaos_schedule", "deploy/test_compose"),
     *("warpvane/web/test_dashboard", "warpvane/cli/test_demo_server"),
     *("collectors/gpus/test_nvml", "collectors/kernel/test_following", "collectors/bindings/test_binder"),

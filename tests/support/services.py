@@ -233,6 +233,11 @@ def new_database(port, template="template1"):
     return postgres_url(port, name)
 
 
+def drop_database(port, url):
+    with psycopg.connect(postgres_url(port, "postgres"), autocommit=True) as connection:
+        connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+
 def postgres_programs():
     found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), *filter(None, [shutil.which("initdb")])]
     if not found:

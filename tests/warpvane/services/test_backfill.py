@@ -32,6 +32,8 @@ from warpvane.settings.all import Settings
 
 BOUNDARY, END = 200, 260
 SLOW = {"sm_clock_mhz": 1500, "power_w": 540}
+# The child gives way to every other process, and other tests keep all cores busy.
+AT_FULL_PRIORITY = "from warpvane.services import backfill_process as p; p._NICENESS = 0; p.main()"
 
 
 def fleet():
@@ -62,6 +64,7 @@ def settings(url, monkeypatch):
     monkeypatch.setattr(backfill_process, "_LONGEST_STRETCH_MS", 45 * 60_000)
     monkeypatch.setattr(backfill, "_LOOK_EVERY_S", 0.05)
     monkeypatch.setattr(backfill, "_FIRST_WAIT_S", 0.05)
+    monkeypatch.setattr(backfill, "_CHILD", (sys.executable, "-c", AT_FULL_PRIORITY))
     Path("password").write_text(PASSWORD)
     return Settings(prometheus=PrometheusSettings(url, user=USER, password_file="password"))
 
@@ -170,12 +173,13 @@ def write_and_die(connection, cluster, steps, until_ms, write=backfills.write_ea
         os.kill(os.getpid(), signal.SIGKILL)
 
 backfills.write_earlier_steps, backfill_process._LONGEST_STRETCH_MS = write_and_die, 45 * 60_000
-backfill_process.main()
+{run}
 """
 
 
 def test_a_process_that_is_killed_in_a_transaction_is_started_again(database, settings, url, monkeypatch):
-    monkeypatch.setattr(backfill, "_CHILD", (sys.executable, "-c", KILLED_ONCE.format(at_ms=at_minute(60))))
+    program = KILLED_ONCE.format(at_ms=at_minute(60), run=AT_FULL_PRIORITY)
+    monkeypatch.setattr(backfill, "_CHILD", (sys.executable, "-c", program))
     play_live(database, settings, 240)
     with backfilling(database, settings):
         wait_for(lambda: not due_backfills(database), "the past")
