@@ -65,7 +65,7 @@ class KubernetesSettings(Struct, frozen=True):
     discover_every_s: Seconds = 300.0
     """How soon a new Volcano or Kueue is noticed."""
     user_label: str = "user"
-    """The label that names its user."""
+    """The label or annotation that names its user."""
     cost_centre_label: str = "cost-centre"
     """The label that names its cost centre."""
     pool_label: str = "warpvane/pool"

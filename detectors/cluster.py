@@ -29,6 +29,7 @@ class Allocation(NamedTuple):
     exits_known: bool = False
     user: str = ""
     cost_centre: str = ""
+    pod: str = ""
 
     @property
     def qualified(self) -> str:
@@ -56,7 +57,12 @@ def allocation_of(binding: Binding, pod: Pod | None) -> Allocation:
     origin, known = clean_name(binding.run), pod is not None
     user, cost_centre = clean_name(source.user), clean_name(pod.cost_centre) if pod else ""
     names = run or "?", workload, namespace, team, source.workload_class, origin
-    return Allocation(*names, exits_known=known, user=user, cost_centre=cost_centre)
+    pod_name = clean_name(pod.name if pod and not pod.slurm else binding.pod)
+    return Allocation(*names, exits_known=known, user=user, cost_centre=cost_centre, pod=pod_name)
+
+
+def slurm_job_of(run: str) -> str | None:
+    return run.removeprefix("slurm/") if run.startswith("slurm/") else None
 
 
 class Gpu(Protocol):
@@ -91,6 +97,8 @@ class Node(Protocol):
 
     @property
     def gpus(self) -> Mapping[str, Gpu]: ...
+    @property
+    def pool(self) -> str: ...
     @property
     def has_only_a_log(self) -> bool:
         """Whether a saved kernel log is all that there is of it."""

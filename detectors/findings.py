@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from detectors.arrays.columns import Ints
-from detectors.cluster import Allocation
+from detectors.cluster import Allocation, slurm_job_of
 from detectors.settings import Profile
+from schemas.cluster import WorkloadClass
 from schemas.incidents import Blame, GpuRef, Resolution, Series, Severity, XidTally
 
 # A fault across thousands of GPUs must still fit in one message.
@@ -37,11 +38,23 @@ class Owner(NamedTuple):
     workload: str | None = None
     namespace: str | None = None
     team: str | None = None
+    user: str | None = None
+    workload_class: WorkloadClass = "unknown"
+    # Those that the detector knows of. The pipeline adds the rest of the run's.
+    pods: tuple[str, ...] = ()
+    slurm_job: str | None = None
 
 
 def owner_of(allocation: Allocation | None) -> Owner | None:
     return allocation and Owner(
-        allocation.run, allocation.workload or None, allocation.namespace or None, allocation.team or None
+        run=allocation.run,
+        workload=allocation.workload or None,
+        namespace=allocation.namespace or None,
+        team=allocation.team or None,
+        user=allocation.user or None,
+        workload_class=allocation.workload_class,
+        pods=(allocation.pod,) if allocation.pod else (),
+        slurm_job=slurm_job_of(allocation.run),
     )
 
 

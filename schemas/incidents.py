@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from schemas.cluster import WorkloadClass
 from schemas.events import XidKind
 from schemas.text import counted, listed, qualified
 
@@ -51,6 +52,8 @@ SLOWING_KINDS = ("imbalance", "link_errors", "throttling")
 # How an incident relates to its `caused_by`. One that is `gathering` may yet become an alert of its own.
 Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]
+# A job may have thousands of pods, and a node dozens of jobs.
+MAX_PODS_LISTED, MAX_WORK_LISTED = 16, 16
 
 
 class GpuRef(Struct, frozen=True):
@@ -123,6 +126,23 @@ class XidTally(Struct, frozen=True):
     memory_failures: int = 0
 
 
+class AffectedWork(Struct, frozen=True, kw_only=True):
+    """A run that was on a GPU or a node while that had a fault."""
+
+    run: str
+    workload: str | None = None
+    namespace: str | None = None
+    team: str | None = None
+    user: str | None = None
+    # Only those on the faulty hardware.
+    pods: tuple[str, ...] = ()
+    slurm_job: str | None = None
+
+    @property
+    def job(self) -> str:
+        return qualified(self.namespace, self.workload)
+
+
 class Fault(Struct, frozen=True, kw_only=True):
     """What is wrong with one GPU, or with a node where no GPU can be named.
 
@@ -147,6 +167,9 @@ class Fault(Struct, frozen=True, kw_only=True):
     workload: str | None = None
     namespace: str | None = None
     team: str | None = None
+    user: str | None = None
+    # Its node's.
+    pool: str = ""
     started_at: datetime
     # When it last called for a message of its own: it began, got worse, came back, or hit other work.
     # None if it never has.
@@ -218,7 +241,16 @@ class Incident(Struct, frozen=True, kw_only=True):
     workload: str | None = None
     namespace: str | None = None
     team: str | None = None
+    user: str | None = None
+    workload_class: WorkloadClass = "unknown"
     run: str | None = None
+    # The first few of the run's `pod_count` pods. Those on the blamed GPUs come first.
+    pods: tuple[str, ...] = ()
+    pod_count: int = 0
+    # As Slurm's commands take it.
+    slurm_job: str | None = None
+    # The first few runs that a fault of a GPU, a driver or a node has hit.
+    affected: tuple[AffectedWork, ...] = ()
     nodes: tuple[str, ...] = ()
     gpus: tuple[GpuRef, ...] = ()
     started_at: datetime

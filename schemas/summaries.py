@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from schemas.incidents import Severity
+from schemas.incidents import Resolution, Severity
 
 Occasion = Literal["group", "storm", "backlog", "reminder", "digest"]
 SummaryType = Literal[
@@ -31,6 +31,14 @@ class Brief(Struct, frozen=True, kw_only=True):
     usd_per_hour: Decimal
     url: str | None
     currency: str = "USD"
+    user: str | None = None
+    pods: tuple[str, ...] = ()
+    pod_count: int = 0
+    slurm_job: str | None = None
+    # Its node, where it is on only one.
+    node: str | None = None
+    cause: str | None = None
+    resolution: Resolution | None = None
 
 
 class Place(Struct, frozen=True, kw_only=True):
@@ -40,6 +48,7 @@ class Place(Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...]
     # The work that it last hit, as `namespace/name`.
     workload: str | None
+    user: str | None = None
 
 
 class FaultGroup(Struct, frozen=True, kw_only=True):

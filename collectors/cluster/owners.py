@@ -12,6 +12,7 @@ from collectors.cluster.api import NO_ANSWER, NOT_FOUND, UNAUTHORIZED, Api, ApiE
 from collectors.cluster.kinds import KINDS, LEADER_WORKER_SET, Kind
 from collectors.settings import KubernetesSettings
 from schemas.cluster import WorkloadClass
+from schemas.text import clean_name
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ _MAX_REMEMBERED = 50_000
 _RELABEL_S, _RETRY_S = 600, 60
 # Anyone who can make a pod can write its owner reference, so it must not steer the request.
 PATH_PART = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+# JupyterHub's annotation has the name as it is, and its label has it escaped.
+_JUPYTERHUB_USER, _KUBEFLOW_CREATOR = "hub.jupyter.org/username", "notebooks.kubeflow.org/creator"
 
 
 class Owner(NamedTuple):
@@ -67,6 +70,7 @@ class Owners:
     def __init__(self, api: Api, settings: KubernetesSettings) -> None:
         self._api = api
         self._class_label = settings.class_label
+        self._user_label = settings.user_label
         self._owner_labels = settings.team_label, settings.user_label, settings.cost_centre_label
         # By uid as well, so a later object of the same name is read anew.
         self._memory_of = lru_cache(_MAX_REMEMBERED)(lambda path, uid: _Memory())
@@ -74,7 +78,7 @@ class Owners:
 
     def ownership(self, metadata: Json) -> Ownership:
         """The nearest label wins: the object's own, then its owners', then its namespace's."""
-        namespace, own_labels = metadata["namespace"], metadata.get("labels") or {}
+        namespace, own_labels = metadata["namespace"], self._labels_of(metadata)
         chain, labels = [Owner("/Pod", metadata["name"], metadata["uid"])], own_labels
         owner, has_ranks = controller_of(metadata), False
         if name := own_labels.get("leaderworkerset.sigs.k8s.io/name"):
@@ -97,6 +101,19 @@ class Owners:
         run = _run(chain, labelled == "training" or (has_ranks and labelled is None))
         return Ownership(chain[-1], run, workload_class, team, user, cost_centre, cron_run)
 
+    def _labels_of(self, metadata: Json) -> dict[str, str]:
+        """With the user's label filled in from wherever else the object names its user."""
+        labels: dict[str, str] = metadata.get("labels") or {}
+        annotations, own = metadata.get("annotations") or {}, self._user_label
+        # A label can't hold an e-mail address, so an annotation of the same name counts too.
+        said = (
+            labels.get(own),
+            *map(annotations.get, (own, _JUPYTERHUB_USER, _KUBEFLOW_CREATOR)),
+            labels.get(_JUPYTERHUB_USER),
+        )
+        user = next(filter(None, said), None)
+        return labels | {own: clean_name(user)} if user else labels
+
     def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
         if not (PATH_PART.fullmatch(owner.name) and PATH_PART.fullmatch(owner.version)):
             return None
@@ -118,7 +135,7 @@ class Owners:
             metadata = found["metadata"]
             if owner.uid in ("", metadata.get("uid")):
                 wanted = self._class_label, *self._owner_labels
-                labels = {name: text for name, text in metadata.get("labels", {}).items() if name in wanted}
+                labels = {name: text for name, text in self._labels_of(metadata).items() if name in wanted}
                 memory.read = _Read(controller_of(metadata), labels, _has_ranks(found.get("spec", {})))
         except ApiError as error:
             if error.status != NOT_FOUND:

@@ -12,7 +12,7 @@ from detectors.arrays.columns import Floats, where_true
 from detectors.arrays.state import Section, from_section, to_section
 from detectors.base import Detector
 from detectors.causes import Test
-from detectors.cluster import Allocation, Cluster, Gpu
+from detectors.cluster import Allocation, Cluster, Gpu, slurm_job_of
 from detectors.events import ClusterReported, Event, ObjectChanged, TimePassed
 from detectors.findings import Cleared, Finding, Firing, Owner
 from detectors.scheduling.causes import IDLE_AFTER_MS, Why, idle_allocations
@@ -171,7 +171,9 @@ class QueueStalled(Detector):
         groups: dict[str, list[_Member]] = defaultdict(list)
         for work in waiting:
             why = causes.of(work)
-            allocation = Allocation("", work.workload, work.namespace, work.team, work.workload_class)
+            allocation = Allocation(
+                "", work.workload, work.namespace, work.team, work.workload_class, user=work.user
+            )
             member = _Member(work, why, self.cluster.overrides.profile_for(why.model, (allocation,)))
             if why.cause != "unknown" and member.settings.severity != "off":
                 groups[clean_name(f"{why.cause}: {why.place}")].append(member)
@@ -345,7 +347,14 @@ def _owner(works: Sequence[Work]) -> Owner:
 
     namespace, team = only({work.namespace for work in works}), only({work.team for work in works})
     workload = only({work.workload for work in works}) if namespace else None
-    return Owner(None, workload, namespace, team)
+    return Owner(
+        workload=workload,
+        namespace=namespace,
+        team=team,
+        user=only({work.user for work in works}),
+        pods=tuple(pod for work in works for pod in work.pods) if namespace else (),
+        slurm_job=slurm_job_of(works[0].name) if len(works) == 1 else None,
+    )
 
 
 def _evidence(stall: Stall, at_ms: int) -> list[Series]:

@@ -67,6 +67,8 @@ class Work(NamedTuple):
     # Whether it is a group that says how many GPUs it needs to start.
     has_minimum: bool = False
     slurm: SlurmJob | None = None
+    user: str = ""
+    pods: tuple[str, ...] = ()
 
     @property
     def jobs(self) -> int:
@@ -133,6 +135,8 @@ def _of_pod(pod: Pod) -> Work:
         workload_class=pod.workload_class,
         gated=pod.gated,
         scaling=pod.scaling,
+        user=pod.user,
+        pods=() if pod.slurm else (pod.name,),
     )
 
 
@@ -167,7 +171,13 @@ def _of_entry(entry: QueuedWork, pods: Sequence[Pod]) -> Work:
     if not pods:
         return work
     priority = pods[0].priority if entry.priority is None else entry.priority
-    return work._replace(priority=priority, team=pods[0].team, workload_class=pods[0].workload_class)
+    return work._replace(
+        priority=priority,
+        team=pods[0].team,
+        user=pods[0].user,
+        workload_class=pods[0].workload_class,
+        pods=tuple(pod.name for pod in pods),
+    )
 
 
 def _needed_to_start(entry: QueuedWork, pods: Sequence[Pod]) -> Iterator[Pod]:

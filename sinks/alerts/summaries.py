@@ -53,9 +53,13 @@ def summarize(
     key: str, occasion: Occasion, text: str, incidents: Sequence[PricedIncident], settings: NotifySettings
 ) -> Summary:
     still_open = [each for each in incidents if not each.resolved_at]
-    shared = set(Brief.__struct_fields__) - {"url"}
+    shared = set(Brief.__struct_fields__) - {"url", "node"}
     briefs = (
-        Brief(**{name: getattr(each, name) for name in shared}, url=incident_url(settings, each.id))
+        Brief(
+            **{name: getattr(each, name) for name in shared},
+            url=incident_url(settings, each.id),
+            node=each.nodes[0] if len(each.nodes) == 1 else None,
+        )
         for each in incidents[:MAX_BRIEFS]
     )
     severities = (each.severity for each in still_open or incidents)

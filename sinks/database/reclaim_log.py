@@ -54,6 +54,7 @@ class Work(Struct, frozen=True, kw_only=True):
     pods: tuple[PodRef, ...]
     gpus: float
     since: datetime
+    user: str = ""
 
     @property
     def job(self) -> str:

@@ -24,6 +24,7 @@ class _Postgres:
     )
     event = "parsed.event"
     nodes = "ARRAY(SELECT jsonb_array_elements_text(i.state -> 'nodes'))"
+    pods = "ARRAY(SELECT jsonb_array_elements_text(i.state -> 'pods'))"
     lost_gpu_hours = "(SELECT SUM(CAST(value AS numeric)) FROM jsonb_each_text(i.state -> 'lost_gpu_hours'))"
     xid_codes = """ARRAY(
         SELECT DISTINCT CAST(line ->> 'code' AS integer) FROM jsonb_array_elements(i.state -> 'xids') line
@@ -47,6 +48,7 @@ class _Sqlite(_Postgres):
     revisions = "outbox o"
     event = "o.event"
     nodes = "json_extract(i.state, '$.nodes')"
+    pods = "COALESCE(json_extract(i.state, '$.pods'), '[]')"
     lost_gpu_hours = "(SELECT SUM(value) FROM json_each(i.state, '$.lost_gpu_hours'))"
     xid_codes = """(
         SELECT json_group_array(code) FROM (
@@ -104,6 +106,12 @@ def _incidents(sql: _Postgres) -> View:
             f"COALESCE({sql.typed('integer', sql.field('i.state', 'occurrences'))}, 1)",
         ),
         "cleared_at": ("timestamptz", sql.instant("i.state", "cleared_at")),
+        "user_name": ("text", sql.field("i.state", "user")),
+        "pods": ("text[]", sql.pods),
+        "pod_count": ("integer", f"COALESCE({sql.typed('integer', sql.field('i.state', 'pod_count'))}, 0)"),
+        "slurm_job": ("text", sql.field("i.state", "slurm_job")),
+        "pool": ("text", f"NULLIF({sql.field('i.state', 'pool')}, '')"),
+        "affected": ("jsonb", f"COALESCE({sql.field('i.state', 'affected')}, '[]')"),
     }
     return View(columns, "incidents i")
 
@@ -182,6 +190,7 @@ def _gpu_incidents(sql: _Postgres) -> View:
         **{f"own_{name}": own("text", name) for name in ("severity", "cause", "summary", "action")},
         **{f"own_{name}": own("timestamptz", name) for name in ("started_at", "resolved_at")},
         "own_facts": own("jsonb", "facts"),
+        **{f"own_{name}": own("text", name) for name in ("namespace", "workload", "team", "user")},
     }
     # Every row has its incident, but only an outer join is left out where a query doesn't need it.
     source = """incident_gpus g

@@ -56,12 +56,12 @@ def _general_action(fault: Fault) -> str:
 
 
 def _places(faults: Sequence[Fault]) -> list[Place]:
-    labels: dict[tuple[str | None, str], set[str]] = defaultdict(set)
+    labels: dict[tuple[str | None, str, str | None], set[str]] = defaultdict(set)
     for fault in faults:
-        labels[fault.node, fault.job].update(gpu.label for gpu in fault.gpus if fault.node)
+        labels[fault.node, fault.job, fault.user].update(gpu.label for gpu in fault.gpus if fault.node)
     places = (
-        Place(node=node, gpus=tuple(sorted(own, key=counting_order)), workload=job or None)
-        for (node, job), own in labels.items()
+        Place(node=node, gpus=tuple(sorted(own, key=counting_order)), workload=job or None, user=user)
+        for (node, job, user), own in labels.items()
     )
     return sorted(places, key=lambda each: counting_order(each.node or ""))
 
@@ -82,10 +82,12 @@ def where(group: FaultGroup) -> str:
         f"GPU{'s' * (len(gpus) > 1)} {_all(gpus)} on " * bool(gpus) + _all(list(names))
         for gpus, names in nodes.items()
     ]
-    jobs = listed(
-        list(dict.fromkeys(each.workload for each in group.places if each.workload)), _MOST_WORKLOADS
-    )
+    jobs = listed(list(dict.fromkeys(_work(each) for each in group.places if each.workload)), _MOST_WORKLOADS)
     return ", under ".join(filter(None, ["; ".join(parts), jobs])) or group.cluster
+
+
+def _work(place: Place) -> str:
+    return f"{place.workload} ({place.user})" if place.user else place.workload or ""
 
 
 def _all(names: Sequence[str]) -> str:

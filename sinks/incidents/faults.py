@@ -44,4 +44,6 @@ def as_incident(fault: Fault, alert: Incident) -> Incident:
         workload=fault.workload,
         namespace=fault.namespace,
         team=fault.team,
+        user=fault.user,
+        pool=fault.pool if fault.node or fault.link else alert.pool,
     )

@@ -38,9 +38,12 @@ def _with_faults(incident: Incident) -> tuple[Incident | Fault, ...]:
 def _names(incident: Incident) -> Iterator[str | None]:
     yield from (incident.cluster, incident.pool, *incident.nodes, *(o.node for o in incident.faults))
     for part in _with_faults(incident):
-        yield from (part.kind, part.cause, part.summary, part.job, part.namespace, part.team)
+        yield from (part.kind, part.cause, part.summary, part.job, part.namespace, part.team, part.user)
         yield from (name for gpu in part.gpus for name in (gpu.node, gpu.uuid, gpu.pci))
     yield from (name for each in incident.faults for name in each.earlier_workloads)
+    yield from incident.pods
+    for work in incident.affected:
+        yield from (work.job, work.team, work.user, work.slurm_job, *work.pods)
 
 
 def _run_names(incident: Incident) -> set[str]:
@@ -56,7 +59,7 @@ class Word(NamedTuple):
     text: str
     # The incidents that blame a card with this serial or UUID.
     card_incidents: frozenset[str]
-    # With their clusters. An incident names a pod's run, and not the pod.
+    # With their clusters. An incident lists only the first few of its run's pods.
     pods: list[tuple[str, Pod]]
 
     def prefilter(self) -> ColumnElement[bool]:

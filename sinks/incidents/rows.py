@@ -28,6 +28,7 @@ from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
 from sinks.history.gpu_placements import write_blame
+from sinks.incidents.names import write_names
 from sinks.incidents.reopening import drops_acknowledgement, reopens
 
 _REPEATED_FIELDS = [name for name in PricedIncident.__struct_fields__ if name in tables.incidents.c]
@@ -131,9 +132,10 @@ def _unpriced(stored: Iterable[Stored]) -> list[Incident]:
 
 
 def write_stored(database: Database, connection: Connection, stored: Sequence[Stored]) -> None:
-    """The one way to write an incident's row, since the GPUs that it blames repeat some of it."""
+    """The one way to write an incident's row, since its GPUs' rows and its names' repeat some of it."""
     database.upsert(connection, tables.incidents, [each.row() for each in stored])
     write_blame(database, connection, [each.shown for each in stored])
+    write_names(database, connection, [each.shown for each in stored])
 
 
 def write_incidents(

@@ -48,7 +48,7 @@ class Overrides(Columns):
         if self._is_uniform:
             return self._look_up("", ())
         return self._look_up(
-            model, tuple(allocation._replace(run="", origin="") for allocation in allocations)
+            model, tuple(allocation._replace(run="", origin="", pod="") for allocation in allocations)
         )
 
     def _match(self, model: str, allocations: tuple[Allocation, ...]) -> Profile:

@@ -9,7 +9,7 @@ from rich.console import Console
 from schemas.events import xid_name
 from schemas.incidents import Handling, PricedIncident, Series, Undoing, XidTally, name_gpus
 from schemas.text import counted, duration, listed
-from sinks.alerts.channels.wording import handled
+from sinks.alerts.channels.wording import handled, whose
 from sinks.alerts.silenced import in_force, marked, silences_in
 from sinks.alerts.silences import Silence
 from sinks.clock import wall_clock
@@ -172,7 +172,8 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
     print_consequences(console, incident)
     blame = "" if incident.blame == "unknown" else f"the {incident.blame}'s fault"
     about = {
-        "Workload": ", of team ".join(filter(None, [incident.job, incident.job and incident.team])),
+        "Workload": incident.job,
+        **whose(incident),
         "Blames": name_gpus(incident.gpus) or listed(incident.nodes),
         "Cause": ", ".join(filter(None, [incident.cause, blame])),
         "Muted": incident.muted,

@@ -106,7 +106,7 @@ def _labels(incident: Incident) -> dict[str, str]:
         "occurrence": str(incident.occurrences) if incident.occurrences > 1 else None,
         **{
             name: getattr(incident, name)
-            for name in ("kind", "cluster", "blame", "namespace", "workload", "team")
+            for name in ("kind", "cluster", "blame", "namespace", "workload", "team", "user", "pool")
         },
     }
     return {name: value for name, value in labels.items() if value}
@@ -125,6 +125,8 @@ def _alerts(notice: Notice) -> Iterator[dict[str, Any]]:
         "action": incident.action,
         "next_command": str(next_step(incident)),
         "runbook_url": event.docsurl,
+        "pods": " ".join(incident.pods),
+        "slurm_job": incident.slurm_job,
         "handled": wording.handled(incident),
     }
 

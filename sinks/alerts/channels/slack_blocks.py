@@ -22,6 +22,8 @@ _COMMAND_CHARS, _BRIEFS, _BRIEF_CHARS = 640, 10, 640
 _MESSAGE_CHARS, _SECTION_CHARS, _PIECE_CHARS = 12_000, 2_900, 240
 # A message may have 50 blocks, of which a summary's own take 23.
 _FAULT_SECTIONS = 25
+# The most that one section may have.
+_FIELDS = 10
 _DONE = "\N{WHITE HEAVY CHECK MARK}"
 _MARKS = {
     Severity.INFO: "\N{INFORMATION SOURCE}",
@@ -105,10 +107,13 @@ def _incident(event: LinkedEvent, prefix: str, report: FaultReport) -> list[Json
     incident = event.data
     title = prefix + _title(incident)
     fields = [_plain(f"{name}: {value}", _FIELD_CHARS) for name, value in wording.facts(incident).items()]
-    blocks = [_header(title), _section(incident.summary), {"type": "section", "fields": fields}]
+    blocks = [_header(title), _section(incident.summary)]
     if not incident.resolution:
         blocks.append({"type": "section", "text": _action(incident)})
         blocks += _next(incident)
+    blocks += [
+        {"type": "section", "fields": fields[at : at + _FIELDS]} for at in range(0, len(fields), _FIELDS)
+    ]
     if handled := wording.handled(incident):
         blocks.append(_section(handled, _FIELD_CHARS * 2))
     explain = _plain(f"warpvane incidents explain {incident.id}")

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from schemas.incidents import SLOWING_KINDS, Incident, PricedIncident
+from schemas.incidents import SLOWING_KINDS, AffectedWork, Incident, PricedIncident
 from schemas.summaries import Brief, Summary
 from schemas.text import counted, listed, qualified
 from sinks.ledger.prices import describe_loss, money
 
+_PODS_SHOWN = 3
 _OCCASIONS = {
     "group": "Grouped alerts",
     "storm": "Alert storm",
@@ -64,6 +65,30 @@ def blocked(incident: Incident) -> dict[str, str]:
     return {"Slowed" if incident.resolved_at else "Slows": f"{gpus}, by {share:.0%}" if share else gpus}
 
 
+def whose(incident: Incident) -> dict[str, str]:
+    """Labels for the incident's pods or Slurm job, its owner, and any other work that it hit."""
+    shown, others = incident.pods[:_PODS_SHOWN], [o for o in incident.affected if o.run != incident.run]
+    more = [f"{incident.pod_count - len(shown):,} more"] * (incident.pod_count > len(shown))
+    team = incident.team and (f"team {incident.team}" if incident.user else incident.team)
+    known = {
+        "Pod" + "s" * (incident.pod_count > 1): listed([*shown, *more]),
+        "Slurm job": incident.slurm_job,
+        "Owner": ", of ".join(filter(None, [incident.user, team]))
+        or (incident.namespace and f"namespace {incident.namespace}"),
+        "Also hit" if incident.job else "Work hit": listed([_work(each) for each in others], _PODS_SHOWN),
+    }
+    return {name: value for name, value in known.items() if value}
+
+
+def _work(work: AffectedWork) -> str:
+    """As in "ml/train (ada, pod train-0)"."""
+    pods = work.pods and f"pod{'s' * (len(work.pods) > 1)} {listed(work.pods, 1)}"
+    about = ", ".join(
+        filter(None, [work.user or work.team, f"job {work.slurm_job}" if work.slurm_job else pods or ""])
+    )
+    return f"{work.job or 'unnamed work'} ({about})" if about else work.job
+
+
 def facts(incident: PricedIncident) -> dict[str, str]:
     several_nodes = len({gpu.node for gpu in incident.gpus}) > 1
     gpus = [f"{gpu.label} on {gpu.node}" if several_nodes else gpu.label for gpu in incident.gpus]
@@ -74,7 +99,7 @@ def facts(incident: PricedIncident) -> dict[str, str]:
         "Node" + "s" * (len(incident.nodes) > 1): listed(incident.nodes),
         "GPU" + "s" * (len(gpus) > 1): listed(gpus, 4 if several_nodes else 8),
         "Workload": incident.job,
-        "Owner": incident.team or (incident.namespace and f"namespace {incident.namespace}"),
+        **whose(incident),
         **blocked(incident),
         "Cost": incident.resolution != "false_positive" and describe_loss(incident),
         "Cause": incident.cause,
@@ -85,11 +110,12 @@ def facts(incident: PricedIncident) -> dict[str, str]:
 
 def brief_heading(brief: Brief, in_digest: bool = False) -> str:
     """As in "Critical: hang in prod, ml/train of team vision, $55.04 an hour"."""
-    whose = " of team ".join(filter(None, [qualified(brief.namespace, brief.workload), brief.team]))
+    job = qualified(brief.namespace, brief.workload) + f" ({brief.user})" * bool(brief.user)
+    owner = " of team ".join(filter(None, [job.strip(), brief.team]))
     cost = ""
     if brief.usd_per_hour and not in_digest:
         cost = f"{money(brief.usd_per_hour, brief.currency)} an hour"
     elif brief.wasted_usd:
         cost = f"about {money(brief.wasted_usd, brief.currency)}"
     state = "Ended" if brief.resolved_at else brief.severity.capitalize()
-    return ", ".join(filter(None, [f"{state}: {topic(brief)}", whose, cost]))
+    return ", ".join(filter(None, [f"{state}: {topic(brief)}", owner, cost]))

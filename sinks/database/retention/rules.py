@@ -96,7 +96,11 @@ class Rules:
             ~exists().where(_log_entry.key == _incident.id, _log_entry.ended_at.is_(None)),
             ~exists().where(symptom.caused_by == _incident.id, symptom.resolved_at.is_(None)),
         )
-        dependents = outbox.incident_id, tables.incident_gpus.c.incident_id
+        dependents = (
+            outbox.incident_id,
+            tables.incident_gpus.c.incident_id,
+            tables.incident_names.c.incident_id,
+        )
         yield Sweep(tables.incidents, over, _incident.closed_at, dependents=dependents, locks_routing=True)
 
     def _placements(self, before: datetime) -> Iterator[Sweep]:

@@ -24,6 +24,7 @@ from sinks.database.tables.fleet import fleet_objects as fleet_objects
 from sinks.database.tables.fleet import fleet_use as fleet_use
 from sinks.database.tables.fleet import gpu_placements as gpu_placements
 from sinks.database.tables.fleet import incident_gpus as incident_gpus
+from sinks.database.tables.fleet import incident_names as incident_names
 from sinks.database.tables.fleet import incidents as incidents
 from sinks.database.tables.fleet import metric_history as metric_history
 from sinks.database.tables.fleet import snapshots as snapshots

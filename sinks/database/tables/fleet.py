@@ -114,6 +114,17 @@ incidents = Table(
     *(Index(f"incidents_by_{name}", name, "opened_at") for name in ("cluster", "kind", "team", "workload")),
 )
 
+# Each node, workload, team and user that an incident has named, so that a search by one reads no others.
+incident_names = Table(
+    "incident_names",
+    metadata,
+    Column("incident_id", Text, primary_key=True),
+    Column("field", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("opened_at", Instant, nullable=False),
+    Index("incident_names_by_name", "field", "name", "opened_at", "incident_id"),
+)
+
 # One card's unbroken time in one slot.
 gpu_placements = Table(
     "gpu_placements",

@@ -91,6 +91,10 @@ class Node(Struct, forbid_unknown_fields=True):
     admission: Admission = field(default_factory=Admission)
 
     @property
+    def pool(self) -> str:
+        return self.info.pool
+
+    @property
     def has_only_a_log(self) -> bool:
         return not (self.gpus or self.has_collector)
 

@@ -95,6 +95,7 @@ def _as_entry(own: Incident, found: GpuFault) -> Fault:
         workload=owner and owner.workload,
         namespace=owner and owner.namespace,
         team=owner and owner.team,
+        user=owner and owner.user,
         started_at=to_datetime(found.started_ms),
     )
 
@@ -113,7 +114,7 @@ def _was_named(fault: Fault, before: Incident) -> bool:
 
 def _continued(old: Fault, new: Fault, is_news: bool, rebooted: bool, at: datetime) -> Fault:
     if not (new.workload or old.resolved_at):
-        new = replace(new, workload=old.workload, namespace=old.namespace, team=old.team)
+        new = replace(new, workload=old.workload, namespace=old.namespace, team=old.team, user=old.user)
     causes, jobs = (*old.earlier_causes, old.cause or ""), (*old.earlier_workloads, old.job)
     is_news |= new.severity.rank > old.severity.rank or (new.cause or "") not in causes
     # Only a GPU that is broken harms each job that lands on it.
@@ -155,6 +156,8 @@ def as_fault(own: Incident, raised_at: datetime | None) -> Fault:
         workload=own.workload,
         namespace=own.namespace,
         team=own.team,
+        user=own.user,
+        pool=own.pool,
         started_at=own.began_at,
         raised_at=raised_at,
     )

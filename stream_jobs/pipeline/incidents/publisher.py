@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from detectors.cluster import model_on
 from detectors.registry import BY_KIND
 from schemas.clock import to_datetime
-from schemas.incidents import Change, ChangeType, Incident, Severity
+from schemas.incidents import Change, ChangeType, Fault, Incident, Severity
 from schemas.store import Output
 from schemas.vendors import vendor_of
 from stream_jobs.pipeline.fleet.state import Fleet
@@ -40,6 +40,8 @@ class Publisher:
         before = self.published.pop(own.id, None)
         if not own.capacity and own.nodes and (node := self._fleet.nodes.get(own.nodes[0])):
             own = replace(own, pool=node.info.pool, capacity=node.info.capacity)
+        if any(not each.pool and self._pool_of(each) for each in own.faults):
+            own = replace(own, faults=tuple(replace(o, pool=o.pool or self._pool_of(o)) for o in own.faults))
         if not own.first_command and (template := BY_KIND[own.kind].first_command):
             vendor = vendor_of(model_on(self._fleet.nodes.get(own.nodes[0]) if own.nodes else None))
             own = replace(own, first_command=vendor.fill(template))
@@ -75,6 +77,10 @@ class Publisher:
             self.published[incident.id] = incident
         self._index.put(own := own_part(incident))
         return own
+
+    def _pool_of(self, fault: Fault) -> str:
+        node = self._fleet.nodes.get(fault.node or "")
+        return node.pool if node else ""
 
     def republish(self, incident: Incident, at_ms: int) -> None:
         """Publishes an open incident that has changed only in how it names things."""
@@ -119,7 +125,7 @@ def _significant_fields(incident: Incident) -> tuple[object, ...]:
         [(each.incident_id, each.job, each.resolved_at) for each in incident.faults],
     )
     named = [each if len(each) <= 8 else len(each).bit_length() for each in places]
-    whom = incident.run, named, incident.blocked_gpus.bit_length()
+    whom = incident.run, incident.user, named, incident.blocked_gpus.bit_length()
     status = incident.is_alert, incident.caused_by, incident.occurrences, incident.cleared_at
     return incident.severity, incident.cause, incident.symptoms, remedy, whom, status
 

@@ -149,7 +149,9 @@ def _entries(member: Incident) -> Iterator[Fault]:
     """A member's faults in short, since an alert may have hundreds of members."""
     alike: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
     for fault in serious(member) or [as_fault(member, None)]:
-        alike[fault.node, fault.cause, _for_gpus(fault, "*"), fault.severity, fault.job].append(fault)
+        alike[fault.node, fault.cause, _for_gpus(fault, "*"), fault.severity, fault.job, fault.user].append(
+            fault
+        )
     for faults in alike.values():
         gpus = [gpu for each in faults for gpu in each.gpus]
         yield replace(

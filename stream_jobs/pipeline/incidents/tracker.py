@@ -58,6 +58,7 @@ class Tracker:
         self._name = name
         self._index = index
         self._publisher = publisher
+        self._cluster = cluster
         self._nodes = nodes
         self._classifier = Classifier(index, publisher, settings, cluster, nodes)
         self._outages = Outages(index, publisher, cluster)
@@ -104,7 +105,9 @@ class Tracker:
             known = own = self._index.firing(detector.kind).get(finding.subject)
             if isinstance(finding, Firing):
                 own = known or new_incident(self._name, detector.kind, finding, at_ms)
-                own = with_trouble(with_figures(own, finding, at), finding, detector.section(), at)
+                own = with_trouble(
+                    with_figures(own, finding, at), finding, detector.section(), at, self._cluster
+                )
                 own = self._outages.begun(own)
             elif own is None or (
                 (own := with_figures(own, finding, at)) == known and not isinstance(finding, Cleared)

@@ -5,11 +5,13 @@ from datetime import datetime
 
 from msgspec.structs import asdict, replace
 
+from detectors.cluster import Cluster
 from detectors.findings import MAX_GPUS_LISTED, Finding, Firing
 from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Incident, Severity
 from schemas.text import digest, printable
 from stream_jobs.pipeline.incidents.faults import rounded, with_faults, with_recovered
+from stream_jobs.pipeline.incidents.ownership import with_work
 
 
 def new_incident(cluster: str, kind: str, firing: Firing, at_ms: int) -> Incident:
@@ -42,7 +44,7 @@ def summed(before: Mapping[str, float], more: Mapping[str, float]) -> dict[str, 
     return total
 
 
-def with_trouble(before: Incident, firing: Firing, section: str, at: datetime) -> Incident:
+def with_trouble(before: Incident, firing: Firing, section: str, at: datetime, cluster: Cluster) -> Incident:
     explanation = firing.explanation
     nodes = before.nodes if firing.nodes is None else firing.nodes
     gpus = before.gpus if firing.gpus is None else firing.gpus
@@ -51,7 +53,6 @@ def with_trouble(before: Incident, firing: Firing, section: str, at: datetime) -
         nodes, gpus = [*before.nodes, *nodes], [*before.gpus, *gpus]
     own = replace(
         before,
-        **firing.owner._asdict() if firing.owner else {},
         severity=max(before.severity, firing.severity, key=lambda each: each.rank),
         nodes=tuple(sorted(set(nodes))),
         gpus=tuple(dict.fromkeys(gpus))[:MAX_GPUS_LISTED],
@@ -69,6 +70,7 @@ def with_trouble(before: Incident, firing: Firing, section: str, at: datetime) -
         first_command=firing.first_command or before.first_command,
         blocked_gpus=before.blocked_gpus if firing.blocked_gpus is None else firing.blocked_gpus,
     )
+    own = with_work(own, firing.owner, cluster, has_moved=own.gpus != before.gpus)
     return with_faults(_with_settings(own, firing, section, at), before, firing.faults, at)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import select
 
 from collectors.cluster.api import CONFLICT, Api, ApiError
-from schemas.incidents import Resolution, Severity
+from schemas.incidents import MAX_PODS_LISTED, Resolution, Severity
 from schemas.text import digest, listed
 from sinks.alerts.channels.shadow import SHADOW_SUFFIX
 from sinks.alerts.channels.wording import handled, shorten
@@ -45,6 +45,9 @@ def _parts(action: Action) -> dict[str, dict[str, Any]]:
             "namespace": victim.namespace,
             "workload": victim.workload,
             "team": victim.team or None,
+            "user": victim.user or None,
+            "pods": tuple(pod.name for pod in victim.pods[:MAX_PODS_LISTED]),
+            "pod_count": len(victim.pods),
             "nodes": tuple(sorted({pod.node for pod in victim.pods})),
             "summary": wording.eviction_warning(action, victim),
             "action": wording.eviction_advice(victim),

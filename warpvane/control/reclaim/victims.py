@@ -208,6 +208,7 @@ class VictimChecker:
             namespace=stored.namespace,
             workload=stored.workload,
             team=stored.team,
+            user=stored.user,
             priority=max(pod.priority for pod in gang),
             pods=tuple(PodRef(pod.name, pod.uid, pod.node) for pod in gang),
             gpus=sum(each.share for each in devices),

@@ -223,7 +223,10 @@ class FleetView:
     def _shows_fault(self, incident: Incident, fault: Fault) -> bool:
         if fault.link:
             return self.shows_id(fault.incident_id)
-        if not fault.node or (fault.job, fault.team) in (("", None), (incident.job, incident.team)):
+        if not fault.node or (fault.job, fault.team, fault.user) in (
+            ("", None, None),
+            (incident.job, incident.team, incident.user),
+        ):
             return True
         # It hit other work than the incident did, which is another project's if the node has moved since.
         pools = (self.pool_names() or {}).get(incident.cluster, ())

@@ -1,6 +1,6 @@
 // One incident: what happened, the evidence, what it costs and what to do.
 import { html, useState } from "../lib.js";
-import { UNFILTERED, gpuLink, incidentLink, nodeLink, poolLink, workloadLink } from "../router.js";
+import { UNFILTERED, gpuLink, incidentLink, link, nodeLink, poolLink, workloadLink } from "../router.js";
 import { session, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Time } from "../parts/widgets.js";
@@ -73,6 +73,21 @@ function Faults({ incident }) {
     ]} />
   <//>`;
 }
+
+const Pods = ({ of: { pods, pod_count: count = 0 } }) =>
+  html`<ul>${pods.map((pod) => html`<li>${pod}</li>`)}${count > pods.length && html`<li>and ${say.number(count - pods.length)} more</li>`}</ul>`;
+
+/** Left out where it would only repeat the incident's own workload. */
+const Affected = ({ incident: { affected, cluster, run } }) =>
+  affected.some((each) => each.run !== run) &&
+  html`<${Panel} title="Work that it hit">
+    <${Table} rows=${affected} columns=${[
+      ["Workload", (work) => work.workload && html`<a href=${workloadLink({ cluster, ...work })}>${say.job(work)}</a>`],
+      ["User", (work) => work.user],
+      ["Team", (work) => work.team],
+      ["Pods or job", (work) => work.slurm_job ?? html`<${Pods} of=${work} />`, "wide"],
+    ]} />
+  <//>`;
 
 const Recurrence = ({ incident }) =>
   incident.occurrences > 1 &&
@@ -148,6 +163,7 @@ function Detail({ detail }) {
           <${Command} text=${detail.command} />
         </section>
         <${Faults} incident=${incident} />
+        <${Affected} incident=${incident} />
         <${Panel} title="Evidence">
           ${incident.reference && html`<p class="muted">Compared with ${incident.reference.replace(/\.$/, "")}.${incident.evidence.length > 0 && " The shaded period is the trouble."}</p>`}
           <${Evidence} incident=${incident} />
@@ -174,6 +190,9 @@ function Detail({ detail }) {
             ["Cause", incident.cause && say.title(incident.cause)],
             ["Blame", incident.blame !== "unknown" && say.capital(incident.blame)],
             ["Workload", incident.workload && html`<a href=${workloadLink(incident)}>${say.job(incident)}</a>`],
+            [incident.pod_count > 1 ? "Pods" : "Pod", incident.pods.length > 0 && html`<${Pods} of=${incident} />`],
+            ["Slurm job", incident.slurm_job],
+            ["User", incident.user && html`<a href=${link("/incidents", { state: "all", user: incident.user })}>${incident.user}</a>`],
             ["Team", incident.team],
             ["Pool", incident.pool && html`<a href=${poolLink(incident.cluster, incident.pool, UNFILTERED)}>${incident.pool}</a>`],
             ["Project", detail.project],

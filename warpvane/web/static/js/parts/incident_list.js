@@ -34,7 +34,7 @@ export const incidentColumns = (brief) => [
         <p class="summary sentence"><${Prose} text=${each.summary} /></p>`,
     "wide plain",
   ],
-  !brief && ["Where", (each) => html`<div class="place">${nodes(each) || each.cluster}<p class="summary">${[nodes(each) && each.cluster, each.team].filter(Boolean).join(" · ")}</p></div>`],
+  !brief && ["Where", (each) => html`<div class="place">${nodes(each) || each.cluster}<p class="summary">${[nodes(each) && each.cluster, each.team, each.user].filter(Boolean).join(" · ")}</p></div>`],
   ["Opened", (each) => html`<${Time} at=${each.opened_at} /><p class="summary">${each.resolved_at ? "lasted" : "for"} ${say.age(each.opened_at, each.resolved_at)}</p>`],
   [
     "Lost",
