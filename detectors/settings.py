@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from schemas.clock import to_ms
 from schemas.cluster import WorkloadClass
+from schemas.matching import NOT_EMPTY, conditions_of
 
 Seconds = Annotated[int, Meta(ge=1, le=30 * 86_400)]
 Fraction = Annotated[float, Meta(gt=0, lt=1)]
@@ -16,6 +17,7 @@ Percent = Annotated[float, Meta(gt=0, le=100)]
 Ratio = Annotated[float, Meta(gt=1, le=1000)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
 Celsius = Annotated[float, Meta(ge=0, le=150)]
+_Patterns = str | Annotated[tuple[str, ...], NOT_EMPTY]
 SeverityChoice = Literal["auto", "off", "info", "warning", "critical"]
 
 
@@ -30,17 +32,21 @@ _Section = TypeVar("_Section", bound=DetectorSettings)
 class Match(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Names may hold `*` and `?`. One that is left out matches everything."""
 
-    cluster: str = ""
+    cluster: _Patterns = ""
     gpu_model: str = ""
-    namespace: str = ""
-    workload: str = ""
+    pool: _Patterns = ""
+    node: _Patterns = ""
+    namespace: _Patterns = ""
+    team: _Patterns = ""
+    user: _Patterns = ""
+    workload: _Patterns = ""
     workload_class: WorkloadClass | None = msgspec.field(default=None, name="class")
 
     @property
     def description(self) -> str:
-        named = {"cluster": self.cluster, "GPU model": self.gpu_model, "namespace": self.namespace}
-        named |= {"workload": self.workload, "class": self.workload_class or ""}
-        return ", ".join(f"{name} {value}" for name, value in named.items() if value) or "everything"
+        labels = {"gpu_model": "GPU model", "workload_class": "class"}
+        given = conditions_of(self, Match.__struct_fields__).items()
+        return ", ".join(f"{labels.get(o, o)} {' or '.join(names)}" for o, names in given) or "everything"
 
 
 class Override(Match, frozen=True, kw_only=True):

@@ -49,6 +49,8 @@ NOTICE_KINDS = ("cordon", "reclaim")
 RULE_KIND = "rule"
 # These slow the GPUs that they count as blocked, so that only a part of each one's time is lost.
 SLOWING_KINDS = ("imbalance", "link_errors", "throttling")
+# These say only that something was logged. It may be a program's own bug or a dead GPU, as its cause tells.
+KINDS_OF_MANY_FAULTS = ("xid", "logged_fault")
 # How an incident relates to its `caused_by`. One that is `gathering` may yet become an alert of its own.
 Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]

@@ -8,15 +8,16 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from schemas.clock import find_zone
+from schemas.matching import Names, as_tuple
 from schemas.text import check_http_url, listed
-from sinks.incidents.matching import Matcher, Names, as_tuple
+from sinks.incidents.matching import Matcher
 
 # Stands for the copy that ships with Warpvane, whose address depends on what is running.
 DETECTORS_PAGE = "docs/detectors.md"
 OWNER, PLATFORM, TOPIC = "owner", "platform", "anomaly-topic"
 
 ChannelType = Literal["slack", "slack_bot", "webhook", "alertmanager", "pagerduty"]
-GroupField = Literal["cluster", "kind", "namespace", "team", "workload"]
+GroupField = Literal["cluster", "kind", "namespace", "node", "pool", "team", "user", "workload"]
 _WEEK_S = 604_800
 Period = Annotated[int, Meta(ge=1, le=_WEEK_S)]
 PeriodOrNever = Annotated[int, Meta(ge=0, le=_WEEK_S)]

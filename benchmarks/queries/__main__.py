@@ -38,6 +38,7 @@ _COUNTED = (
     tables.incidents,
     tables.outbox,
     tables.incident_gpus,
+    tables.incident_names,
     tables.deliveries,
 )
 
@@ -65,6 +66,7 @@ def _commands(database: Database) -> dict[str, Callable[[], Sized]]:
         "`incidents`": partial(listing, Sought()),
         "`incidents --open`": partial(listing, Sought("open")),
         "`incidents --since 24h`": partial(listing, Sought(unresolved_at=since(1).since)),
+        "`incidents --team T`": partial(listing, Sought(team="team-7")),
         "`incidents --kind xid --cluster C`": partial(listing, Sought(kind="xid", cluster="cluster-1")),
         "`cost --since 7d`": partial(find_charges, database, since(7), by_workload),
         "`cost --since 30d`": partial(find_charges, database, since(30), by_workload),

@@ -130,6 +130,13 @@ SELECT p.id, p.cluster, kind, p.id, severity, 'team-' || slot % 40,
     state || jsonb_build_object('id', p.id), blame, revision, p.handled
 FROM plan p, LATERAL (SELECT * FROM model_incidents WHERE id = p.model_id OFFSET 0) m
 """
+_NAMES = """
+INSERT INTO incident_names (incident_id, field, name, opened_at)
+SELECT id, field, name, opened_at FROM incidents, LATERAL (
+    VALUES ('team', team), ('workload', workload), ('workload', namespace || '/' || workload)
+    UNION SELECT 'node', jsonb_array_elements_text(state -> 'nodes')
+) named(field, name)
+"""
 _REVISIONS = """
 INSERT INTO outbox (incident_id, revision, event, announced, happened_at, changed_at, handled)
 SELECT p.id, revision, event, true, at, at, CASE WHEN revision = 2 THEN p.handled END

@@ -173,7 +173,9 @@ class LoggedFaults(Detector):
         )
 
     def _profile(self, node: Node, allocation: Allocation | None) -> Profile:
-        return self.cluster.overrides.profile_for(model_on(node), (allocation,) if allocation else ())
+        return self.cluster.overrides.profile_for(
+            model_on(node), (allocation,) if allocation else (), node.name
+        )
 
     def _review(self, incident: Incident, event: NodeEvent) -> Finding | None:
         node, profile = event.node, self._profile(event.node, None)

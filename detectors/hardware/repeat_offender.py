@@ -228,7 +228,7 @@ class RepeatOffender(Detector):
         ]
 
     def _profile(self, node: Node) -> Profile:
-        return self.cluster.overrides.profile_for(model_on(node), ())
+        return self.cluster.overrides.profile_for(model_on(node), (), node.name)
 
     def _report(self, node: Node, pattern: Pattern | None, profile: Profile) -> list[Finding]:
         if pattern is None or profile.of(RepeatOffenderSettings).severity == "off":

@@ -68,7 +68,7 @@ class UnlistedDetector(Detector):
             is_watched = node.gpus and not any(each.kind in PAUSED_PROBLEMS for each in problems)
             return [Cleared(subject=subject, resolution="recovered")] if is_watched else ()
         since_ms = self._since_ms.setdefault(node.name, event.at_ms)
-        profile = self.cluster.overrides.profile_for("", ())
+        profile = self.cluster.overrides.profile_for("", (), node.name)
         is_named = f"{self.kind}:{node.name}" in incidents and subject not in incidents
         is_off = profile.sections[self.kind].severity == "off"
         if is_named or is_off or event.at_ms - since_ms < 1000 * self.hold_s(profile):

@@ -195,7 +195,9 @@ class QueueStalled(Detector):
             for gpu in self._gpus_on({name for name, _ in idle})
             for share in gpu.shares
             if _is_muted(
-                self.cluster.overrides.profile_for(gpu.model, (share.allocation,)), "idle_holding", at_ms
+                self.cluster.overrides.profile_for(gpu.model, (share.allocation,), gpu.node),
+                "idle_holding",
+                at_ms,
             )
         }
 

@@ -230,7 +230,8 @@ class CrashLoop(Detector):
     def _add(
         self, allocation: Allocation, gpus: Sequence[Gpu], failure: Failure, now_ms: int, times: int = 1
     ) -> list[Finding]:
-        profile = self.cluster.overrides.profile_for(gpus[0].model if gpus else "", (allocation,))
+        model, node = (gpus[0].model, gpus[0].node) if gpus else ("", "")
+        profile = self.cluster.overrides.profile_for(model, (allocation,), node)
         settings, subject, at_ms = profile.of(CrashLoopSettings), _subject(allocation, gpus), failure.at_ms
         earlier = self._failures.get(subject, (0, []))[1]
         oldest_ms = now_ms - 1000 * settings.within_s

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 from schemas.incidents import Incident, Severity
+from schemas.matching import as_tuple, is_among
 from schemas.text import digest
 from sinks.alerts.channels.base import Channel
-from sinks.incidents.faults import as_incident, open_faults
+from sinks.incidents.faults import as_incident, is_on_hardware, open_faults
 from sinks.incidents.links import docs_url
-from sinks.incidents.matching import as_tuple, is_among
+from sinks.incidents.matching import names_of
 from sinks.settings import OWNER, PLATFORM, NotifySettings, Route
 
 _GROUP_WAIT_S = 30
@@ -32,8 +33,20 @@ class Routes:
         )
 
     def route(self, incident: Incident) -> Route:
-        default = _TO_OWNER if incident.blame == "application" else _TO_PLATFORM
-        return next((each for each in self.settings.routes if each.matches(incident)), default)
+        """The route whose terms apply."""
+        return self._routes_taken(incident)[-1]
+
+    def _routes_taken(self, incident: Incident) -> list[Route]:
+        """The first that matches. If a hardware fault matched it only by whose work it hit, one more."""
+        taken: list[Route] = []
+        for route in (each for each in self.settings.routes if each.matches(incident)):
+            if not is_on_hardware(incident) or route.means_hardware(incident):
+                return [*taken, route]
+            taken = taken or [route]
+        return [*taken, _TO_OWNER if incident.blame == "application" else _TO_PLATFORM]
+
+    def _names(self, incident: Incident) -> list[str]:
+        return [name for route in self._routes_taken(incident) for name in as_tuple(route.to)]
 
     def channels_for(self, incident: Incident) -> list[Channel]:
         return list(self.targets(incident))
@@ -49,7 +62,7 @@ class Routes:
 
     def _own_channels(self, incident: Incident) -> list[Channel]:
         found: list[Channel] = []
-        for name in as_tuple(self.route(incident).to):
+        for name in self._names(incident):
             if name == OWNER:
                 found += self._owners(incident) or self.platform
             else:
@@ -75,7 +88,7 @@ class Routes:
         wait_s = _GROUP_WAIT_S * bool(fields) if route.group_wait_s is None else route.group_wait_s
         if not wait_s:
             return None
-        return digest(route, *(getattr(incident, name) for name in fields)), timedelta(seconds=wait_s)
+        return digest(route, *(names_of(incident, name) for name in fields)), timedelta(seconds=wait_s)
 
     def remind_every(self, incident: Incident) -> timedelta | None:
         every_s, settings = self.route(incident).remind_every_s, self.settings

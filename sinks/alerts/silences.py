@@ -17,7 +17,7 @@ from schemas.incidents import Incident
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.incidents.faults import as_incident, open_faults, own_faults
+from sinks.incidents.faults import as_incident, is_on_hardware, open_faults, own_faults
 from sinks.incidents.matching import Matcher, names_of
 
 MAX_SILENCES = 1_000
@@ -36,6 +36,8 @@ class Silence(Struct, frozen=True):
     ended_by: str | None
 
     def covers(self, part: "_Part") -> bool:
+        if part.is_on_hardware and not self.matcher.means_hardware(part.alone):
+            return False
         if not self.matcher.id:
             return self.matcher.matches(part.alone)
         # Whoever names an incident means the faults that it has, and can't know of later ones.
@@ -53,6 +55,7 @@ class _Part(NamedTuple):
     alone: Incident
     alert_id: str
     raised_at: datetime | None
+    is_on_hardware: bool
 
 
 def _parts(incident: Incident) -> Iterator[_Part]:
@@ -63,14 +66,14 @@ def _parts(incident: Incident) -> Iterator[_Part]:
         (incident.caused_by, incident.opened_at) if incident.caused_by else (incident.id, None)
     )
     if not faults:
-        yield _Part(incident, alert_id, joined_at)
+        yield _Part(incident, alert_id, joined_at, is_on_hardware(incident))
     elif not is_over and all(each.link for each in faults):
         # As published it also has its members' nodes and severity, and they are matched by themselves.
         found = incident.own or incident
         alone = replace(incident, nodes=found.nodes, severity=incident.set_severity or found.severity)
-        yield _Part(alone, alert_id, joined_at)
+        yield _Part(alone, alert_id, joined_at, is_on_hardware(incident))
     for each in faults:
-        yield _Part(as_incident(each, incident), alert_id, each.raised_at)
+        yield _Part(as_incident(each, incident), alert_id, each.raised_at, is_on_hardware(each))
 
 
 def _read(connection: Connection, *conditions: ColumnElement[bool]) -> list[Silence]:

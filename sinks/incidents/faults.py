@@ -4,6 +4,9 @@ from msgspec.structs import replace
 
 from schemas.incidents import Fault, Incident, Severity
 
+# They blame no application, and yet nothing is broken.
+_SCHEDULING_KINDS = ("hotspot", "queue_stalled")
+
 
 def open_faults(incident: Incident) -> list[Fault]:
     """Its own and its members', above `info`."""
@@ -24,6 +27,12 @@ def is_quiet_return(incident: Incident) -> bool:
     return bool(incident.muted and incident.returned_at and not incident.resolved_at)
 
 
+def is_on_hardware(trouble: Incident | Fault) -> bool:
+    """Whether it is a fault of a GPU, a driver or a node, and not the trouble of some work."""
+    is_in_work = trouble.is_in_work if isinstance(trouble, Fault) else trouble.own_blame == "application"
+    return not is_in_work and trouble.kind not in _SCHEDULING_KINDS
+
+
 def is_urgent(incident: Incident) -> bool:
     """Whether it has a critical fault that is no application's, which must reach people within 30 s."""
     if incident.severity is Severity.CRITICAL and incident.own_blame != "application":
@@ -36,6 +45,7 @@ def as_incident(fault: Fault, alert: Incident) -> Incident:
     return replace(
         alert,
         id=fault.incident_id,
+        own=None,
         kind=fault.kind,
         cause=fault.cause,
         severity=fault.severity,

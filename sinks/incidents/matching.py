@@ -1,26 +1,11 @@
 """Which incidents a route or a silence means."""
 
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from typing import Annotated, TypeVar
+from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from schemas.incidents import Blame, Incident, Severity
-
-_Name = TypeVar("_Name", bound=str)
-# An empty one would match everything, which is the opposite of how it reads.
-_NOT_EMPTY = Meta(min_length=1)
-Names = Annotated[str, _NOT_EMPTY] | Annotated[tuple[str, ...], _NOT_EMPTY]
-
-
-def as_tuple(names: _Name | tuple[_Name, ...]) -> tuple[_Name, ...]:
-    return names if isinstance(names, tuple) else (names,)
-
-
-def is_among(name: str | None, patterns: Iterable[str]) -> bool:
-    # A name with brackets in it must match itself, though it isn't its own pattern.
-    return name is not None and any(name == each or fnmatchcase(name, each) for each in patterns)
+from schemas.incidents import KINDS_OF_MANY_FAULTS, Blame, Incident, Severity
+from schemas.matching import NOT_EMPTY, WORK_FIELDS, Names, conditions_of, meets
 
 
 class Matcher(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -28,30 +13,39 @@ class Matcher(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
 
     kind: Names = ()
     cause: Names = ()
-    severity: Severity | Annotated[tuple[Severity, ...], _NOT_EMPTY] = ()
-    blame: Blame | Annotated[tuple[Blame, ...], _NOT_EMPTY] = ()
+    severity: Severity | Annotated[tuple[Severity, ...], NOT_EMPTY] = ()
+    blame: Blame | Annotated[tuple[Blame, ...], NOT_EMPTY] = ()
     cluster: Names = ()
+    pool: Names = ()
     namespace: Names = ()
     team: Names = ()
+    user: Names = ()
     workload: Names = ()
     node: Names = ()
     id: Names = ()
 
     def conditions(self) -> dict[str, tuple[str, ...]]:
-        given = {name: as_tuple(getattr(self, name)) for name in Matcher.__struct_fields__}
-        return {name: patterns for name, patterns in given.items() if patterns}
+        return conditions_of(self, Matcher.__struct_fields__)
 
     def matches(self, incident: Incident) -> bool:
-        for field in Matcher.__struct_fields__:
-            if given := getattr(self, field):
-                found = [is_among(name, as_tuple(given)) for name in names_of(incident, field)]
-                # Work on one node must not hide a fault that has spread to others.
-                if not (any(found) and (field != "node" or all(found))):
-                    return False
-        return True
+        return all(
+            meets(field, names_of(incident, field), patterns) for field, patterns in self.conditions().items()
+        )
+
+    def means_hardware(self, fault: Incident) -> bool:
+        """Whether it is meant for a hardware fault that it matches.
+
+        One that says only whose work it is about matches a dead GPU because that work happened to be on it.
+        """
+        if not any(getattr(self, field) for field in WORK_FIELDS):
+            return True
+        names_kind = bool(self.kind) and fault.kind not in KINDS_OF_MANY_FAULTS
+        return names_kind or bool(self.blame or self.cause or self.node or self.id)
 
 
 def names_of(incident: Incident, field: str) -> tuple[str | None, ...]:
     if field == "node":
         return incident.nodes
-    return (incident.workload, incident.job or None) if field == "workload" else (getattr(incident, field),)
+    if field == "workload":
+        return incident.workload, incident.job or None
+    return (getattr(incident, field) or None,)

@@ -25,7 +25,8 @@ from schemas.incidents import SEVERITIES, PricedIncident, Severity
 from schemas.text import printable
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.incidents.name_search import mentions, own_nodes, read_words
+from sinks.incidents.name_search import own_nodes, read_words
+from sinks.incidents.names import INDEXED_FIELDS
 
 _LARGEST_BATCH = 2_000
 _DECODER = msgspec.json.Decoder(PricedIncident)
@@ -57,16 +58,27 @@ class Sought(NamedTuple):
     pools: Mapping[str, Collection[str]] | None = None
     opened_before: datetime | None = None
     unresolved_at: datetime | None = None
+    user: str | None = None
+
+    def indexed_names(self) -> list[tuple[str, str]]:
+        """The fields and names that `incident_names` can decide, the most telling first."""
+        return [(field, name) for field in INDEXED_FIELDS if (name := getattr(self, field))]
 
     def conditions(self, table: FromClause) -> list[ColumnElement[bool]]:
         """Those that columns can decide."""
         row = table.c
-        same = "kind", "cluster", "namespace", "workload", "team", "blame"
         found = [
             row[name] == value if value else func.coalesce(row[name], "") == ""
-            for name in same
+            for name in ("kind", "cluster", "namespace", "blame")
             if (value := getattr(self, name)) is not None
         ]
+        work = {"workload": row.workload, "team": row.team, "user": row.state["user"].as_string()}
+        found += [func.coalesce(own, "") == "" for field, own in work.items() if getattr(self, field) == ""]
+        for field, name in self.indexed_names():
+            named = tables.incident_names.alias().c
+            found.append(
+                exists().where(named.incident_id == row.id, named.field == field, named.name == name)
+            )
         if self.state:
             found.append(row.resolved_at.is_(None) if self.state == "open" else row.resolved_at.is_not(None))
         if self.severity:
@@ -110,10 +122,10 @@ def search_incidents(
     with database.transaction(write=False) as connection:
         words = read_words(connection, printable(" ".join(sought.words.split())))
     conditions = sought.conditions(tables.incidents)
-    prefilter = and_(true(), mentions(sought.node or ""), *(word.prefilter() for word in words))
+    prefilter = and_(true(), *(word.prefilter() for word in words))
     if screen is None:
         conditions.append(~sought.is_folded())
-    rows = _newest_first(database, conditions, prefilter, sought.is_folded(), after, limit or _LARGEST_BATCH)
+    rows = _newest_first(database, sought, conditions, prefilter, after, limit or _LARGEST_BATCH)
     # Names are matched last, so that a search can't reveal what is hidden from the caller.
     found = (
         stored
@@ -128,18 +140,24 @@ def search_incidents(
 
 def _newest_first(
     database: Database,
+    sought: Sought,
     conditions: list[ColumnElement[bool]],
     prefilter: ColumnElement[bool],
-    is_folded: ColumnElement[bool],
     after: tuple[datetime, str] | None,
     batch: int,
 ) -> Iterator[tuple[PricedIncident, bool]]:
     row = tables.incidents.c
     # As a condition, the prefilter would have Postgres read the whole table again for every batch.
-    columns = row.opened_at, row.id, case((prefilter, cast(row.state, Text))), is_folded
-    query = select(*columns).where(*conditions).order_by(row.opened_at.desc(), row.id.desc())
+    columns = row.opened_at, row.id, case((prefilter, cast(row.state, Text))), sought.is_folded()
+    query, time, key = select(*columns).where(*conditions), row.opened_at, row.id
+    for field, name in sought.indexed_names()[:1]:
+        # That name's own rows come in order, so a page costs the same however many others there are.
+        named = tables.incident_names.c
+        query = query.where(named.incident_id == row.id, named.field == field, named.name == name)
+        time, key = named.opened_at, named.incident_id
+    query = query.order_by(time.desc(), key.desc())
     while True:
-        older = [row.opened_at <= after[0], or_(row.opened_at < after[0], row.id < after[1])] if after else []
+        older = [time <= after[0], or_(time < after[0], key < after[1])] if after else []
         with database.transaction(write=False) as connection:
             rows = connection.execute(query.where(*older).limit(batch)).all()
         for opened_at, id, state, folded in rows:

@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 from schemas.clock import MAX_TIME_MS, to_ms
 from schemas.incidents import Incident, PricedIncident
 from schemas.ledger import SLICE_MS, Capacity, Rate, round_usd
-from sinks.incidents.matching import is_among
+from schemas.matching import is_among
 from sinks.ledger.billing import MAX_RULES, BillingSettings
 
 # AWS on-demand in us-east-1: each model's cheapest instance, over its number of GPUs.

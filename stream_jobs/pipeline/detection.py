@@ -26,7 +26,7 @@ class Detection:
         self, name: str, settings: DetectionSettings, model: ClusterModel, usage: UsageTracker
     ) -> None:
         self.index = Index()
-        self.overrides = Overrides(name, settings)
+        self.overrides = Overrides(name, settings, model.fleet)
         self.publisher = Publisher(self.index, model.fleet)
         self._cluster = cluster = DetectorContext(model, usage, self.overrides, self.index)
         self.tracker = Tracker(name, settings, self.index, self.publisher, cluster, model.status)

@@ -1,26 +1,37 @@
 """Works out which overrides, exemptions and rules apply to each GPU."""
 
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Columns
 from detectors.cluster import Allocation, Gpu, GpuSettings
 from detectors.settings import Match, Profile
+from schemas.matching import WORK_FIELDS, conditions_of, meets
+from stream_jobs.pipeline.fleet.state import Fleet
 from stream_jobs.pipeline.settings import DetectionSettings
+
+
+class Place(NamedTuple):
+    node: str = ""
+    pool: str = ""
 
 
 class Overrides(Columns):
     profile = Column(np.int32)
 
-    def __init__(self, cluster: str, settings: DetectionSettings) -> None:
+    def __init__(self, cluster: str, settings: DetectionSettings, fleet: Fleet) -> None:
         super().__init__()
+        self._fleet = fleet
         self._settings = settings
-        self._overrides = [each for each in settings.overrides if _fits(each.cluster, cluster)]
-        self._exemptions = [each for each in settings.exemptions if _fits(each.cluster, cluster)]
-        self._rules = [each for each in settings.rules if _fits(each.cluster, cluster)]
+        self._overrides = [each for each in settings.overrides if _is_for(cluster, each)]
+        self._exemptions = [each for each in settings.exemptions if _is_for(cluster, each)]
+        self._rules = [each for each in settings.rules if _is_for(cluster, each)]
         self._is_uniform = not (self._overrides or self._exemptions or any(map(_is_selective, self._rules)))
+        self._names_nodes = any(each.node for each in (*self._overrides, *self._exemptions, *self._rules))
         self._profiles: dict[tuple[tuple[int, ...], ...], Profile] = {}
         self._by_gpu: dict[str, GpuSettings] = {}
         self._chosen: dict[tuple[str, tuple[str, ...]], Bools] = {}
@@ -42,18 +53,21 @@ class Overrides(Columns):
             self._forget()
 
     def of(self, gpu: Gpu) -> Profile:
-        return self.profile_for(gpu.model, tuple(share.allocation for share in gpu.shares))
+        return self.profile_for(gpu.model, tuple(share.allocation for share in gpu.shares), gpu.node)
 
-    def profile_for(self, model: str, allocations: tuple[Allocation, ...]) -> Profile:
+    def profile_for(self, model: str, allocations: tuple[Allocation, ...], node: str = "") -> Profile:
         if self._is_uniform:
-            return self._look_up("", ())
+            return self._look_up("", (), Place())
+        known = self._fleet.nodes.get(node)
+        # Where no rule names a node, all nodes share an answer.
+        place = Place(node if self._names_nodes else "", known.pool if known else "")
         return self._look_up(
-            model, tuple(allocation._replace(run="", origin="", pod="") for allocation in allocations)
+            model, tuple(allocation._replace(run="", origin="", pod="") for allocation in allocations), place
         )
 
-    def _match(self, model: str, allocations: tuple[Allocation, ...]) -> Profile:
+    def _match(self, model: str, allocations: tuple[Allocation, ...], place: Place) -> Profile:
         key = tuple(
-            tuple(number for number, rule in enumerate(rules) if _applies(rule, model, allocations))
+            tuple(number for number, rule in enumerate(rules) if _applies(rule, model, allocations, place))
             for rules in (self._overrides, self._exemptions, self._rules)
         )
         if key not in self._profiles:
@@ -94,36 +108,51 @@ class Overrides(Columns):
         return self._chosen[section, choices]
 
 
-def applies_in(cluster: str, rule: Match, model: str, allocation: Allocation) -> bool:
-    return _fits(rule.cluster, cluster) and _applies(rule, model, (allocation,))
+def applies_in(cluster: str, rule: Match, model: str, allocation: Allocation, place: Place) -> bool:
+    return _is_for(cluster, rule) and _applies(rule, model, (allocation,), place)
 
 
 def may_apply_in(cluster: str, rule: Match, model: str) -> bool:
-    """Whether it applies to such a GPU under some workload."""
-    return _fits(rule.cluster, cluster) and _applies(Match(gpu_model=rule.gpu_model), model, ())
+    """Whether it applies to such a GPU on some node, under some workload."""
+    return _is_for(cluster, rule) and _fits_model(rule, model)
 
 
 def _is_selective(rule: Match) -> bool:
-    return bool(rule.gpu_model or rule.namespace or rule.workload or rule.workload_class)
+    return bool(conditions_of(rule, Match.__struct_fields__).keys() - {"cluster"})
 
 
-def _fits(pattern: str, name: str) -> bool:
-    return not pattern or fnmatchcase(name, pattern)
+def _is_for(cluster: str, rule: Match) -> bool:
+    return _fits(rule, {"cluster": (cluster,)})
 
 
-def _applies(rule: Match, model: str, allocations: tuple[Allocation, ...]) -> bool:
-    """On a shared GPU, a rule about workloads must hold for every one of them."""
+def _fits(rule: Match, names: Mapping[str, Sequence[str]]) -> bool:
+    """Whether the rule's conditions on these fields are met."""
+    return all(meets(field, names[field], patterns) for field, patterns in conditions_of(rule, names).items())
+
+
+def _fits_model(rule: Match, model: str) -> bool:
     # "H100" means "NVIDIA H100 80GB HBM3", but "A10" must not mean "A100".
-    if rule.gpu_model and not fnmatchcase(_words(model), f"*{_words(rule.gpu_model)}*"):
+    return not rule.gpu_model or fnmatchcase(_words(model), f"*{_words(rule.gpu_model)}*")
+
+
+def _applies(rule: Match, model: str, allocations: tuple[Allocation, ...], place: Place) -> bool:
+    """On a shared GPU, a rule about workloads must hold for every one of them."""
+    where = {field: (name,) if name else () for field, name in place._asdict().items()}
+    if not (_fits_model(rule, model) and _fits(rule, where)):
         return False
-    if not (rule.namespace or rule.workload or rule.workload_class):
+    if not conditions_of(rule, (*WORK_FIELDS, "workload_class")):
         return True
-    return bool(allocations) and all(
-        _fits(rule.namespace, allocation.namespace)
-        and (_fits(rule.workload, allocation.workload) or _fits(rule.workload, allocation.qualified))
-        and rule.workload_class in (None, allocation.workload_class)
-        for allocation in allocations
-    )
+    return bool(allocations) and all(_fits(rule, _names_of(each)) for each in allocations)
+
+
+def _names_of(allocation: Allocation) -> dict[str, tuple[str, ...]]:
+    return {
+        "namespace": (allocation.namespace,),
+        "team": (allocation.team,) if allocation.team else (),
+        "user": (allocation.user,) if allocation.user else (),
+        "workload": (allocation.workload, allocation.qualified),
+        "workload_class": (allocation.workload_class,),
+    }
 
 
 def _words(model: str) -> str:

@@ -68,6 +68,11 @@ def list_incidents(
     ] = None,
     cluster: ClusterOption = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this node.")] = None,
+    workload: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only those that hit it; NAME or NAMESPACE/NAME.")
+    ] = None,
+    team: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that hit this team.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that hit this user.")] = None,
     search: Annotated[
         str, typer.Option(metavar="WORDS", help="A node, GPU, serial, workload, team or pod, or other words.")
     ] = "",
@@ -84,6 +89,7 @@ def list_incidents(
 
     Example: warpvane incidents --open --severity warning  # What needs attention now
     Example: warpvane incidents --kind xid --since 7d --json  # A week's Xids, for a script
+    Example: warpvane incidents --user ada --since 7d  # What has hit one person's work
     Example: warpvane incidents --search 'gpu-7 GPU 3'  # One GPU's incidents
     """
     if context.invoked_subcommand:
@@ -96,7 +102,10 @@ def list_incidents(
             severity=severity,
             kind=kind,
             cluster=scope.cluster,
-            node=node,
+            node=node and check_note("--node", node),
+            workload=workload and check_note("--workload", workload),
+            team=team and check_note("--team", team),
+            user=user and check_note("--user", user),
             words=check_note("--search", search),
             opened_before=scope.until,
             unresolved_at=scope.since,

@@ -60,6 +60,8 @@ def add(
     namespace: Annotated[list[str] | None, _names("A namespace.")] = None,
     workload: Annotated[list[str] | None, _names("A workload.")] = None,
     team: Annotated[list[str] | None, _names("A team.")] = None,
+    user: Annotated[list[str] | None, _names("A user.")] = None,
+    pool: Annotated[list[str] | None, _names("A pool of nodes.")] = None,
     severity: Annotated[list[str] | None, _names("warning or critical.", _CHOICES["severity"])] = None,
     blame: Annotated[
         list[str] | None, _names("application, driver, hardware or unknown.", _CHOICES["blame"])
@@ -80,7 +82,7 @@ def add(
     """Keep matching alerts from people for a while. With no options, list the silences.
 
     Names may hold * and ?. Incidents are still stored and published, and one that outlasts the silence
-    is sent then.
+    is sent then. A silence of someone's work leaves hardware faults alone, unless it names them too.
 
     Example: warpvane silence --node gpu-7 --for 4h --reason "new fans"  # During a repair
     Example: warpvane silence --kind idle_holding --team 'vision-*' --for 3d  # One kind, for some teams
@@ -90,6 +92,8 @@ def add(
         "namespace": namespace,
         "workload": workload,
         "team": team,
+        "user": user,
+        "pool": pool,
         "severity": severity,
         "blame": blame,
     }

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from schemas.errors import UserError
 from schemas.incidents import ChangeType, PricedIncident, Series, Severity
+from schemas.matching import as_tuple
 from schemas.text import digest, listed
 from sinks.alerts.channels.anomaly_topic import AnomalyTopic
 from sinks.alerts.channels.base import Channel, Notice
@@ -23,7 +24,6 @@ from sinks.alerts.sender import attempt
 from sinks.clock import wall_clock
 from sinks.database.connection import Database
 from sinks.incidents.links import linked
-from sinks.incidents.matching import as_tuple
 from sinks.incidents.rows import as_event
 from sinks.settings import ChannelSettings, NotifySettings
 from warpvane.links import with_service_links

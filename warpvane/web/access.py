@@ -13,11 +13,11 @@ from fastapi import HTTPException, Request
 
 from schemas.clock import to_datetime
 from schemas.errors import UserError
+from schemas.matching import is_among
 from schemas.secret_files import read_secret
 from schemas.text import clean_name, listed
 from sinks.database.connection import Database
 from sinks.database.ended_sessions import end_session, has_ended
-from sinks.incidents.matching import is_among
 from warpvane.names import check_known
 from warpvane.web.cookies import SessionCookie
 from warpvane.web.settings import Grant, Role, Token, WebSettings, in_list

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sinks.incidents.matching import is_among
+from schemas.matching import is_among
 from warpvane.web.settings import WebSettings, in_list
 
 MAX_BODY_BYTES = 16_384

@@ -265,7 +265,7 @@ class Xids(Detector):
 
     def _profile(self, node: Node, gpu: Gpu | None, allocation: Allocation | None) -> Profile:
         model = gpu.model if gpu else model_on(node)
-        return self.cluster.overrides.profile_for(model, (allocation,) if allocation else ())
+        return self.cluster.overrides.profile_for(model, (allocation,) if allocation else (), node.name)
 
     def _new_subject(
         self, node: Node, line: XidTally, allocation: Allocation | None, ended: list[Cleared]

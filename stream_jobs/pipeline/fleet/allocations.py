@@ -58,6 +58,7 @@ class Allocator:
         node.info = replace(info, pool=node.reported_pool or info.pool)
         self._fleet.note_change(node.name)
         for gpu in node.gpus.values():
+            self._detection.overrides.assign(gpu)
             self._ledger.assign(gpu, node, gpu.slot in self._broken)
 
     def mark_broken(self, also_on: Iterable[str] = ()) -> None:

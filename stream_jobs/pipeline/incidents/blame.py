@@ -3,12 +3,9 @@
 from msgspec.structs import replace
 
 from detectors.registry import BY_KIND
-from schemas.incidents import Blame, Fault, Incident
+from schemas.incidents import KINDS_OF_MANY_FAULTS, Blame, Fault, Incident
 from schemas.text import listed
 from stream_jobs.pipeline.incidents.faults import is_hardware_fault
-
-# The nouns of these kinds say only that something was logged, so the advice names the cause.
-_KINDS_OF_MANY_FAULTS = ("xid", "logged_fault")
 
 
 def with_cause(whole: Incident, alert: Incident | None, before: Incident | None) -> Incident:
@@ -50,7 +47,7 @@ def _inheriting(fault: Fault, blame: Blame, action: str) -> Fault:
 
 def _advice(alert: Incident) -> str:
     cause = f"{BY_KIND[alert.kind].noun} on {listed(alert.nodes)}"
-    if alert.kind in _KINDS_OF_MANY_FAULTS and alert.cause:
+    if alert.kind in KINDS_OF_MANY_FAULTS and alert.cause:
         cause = f"a fault on {listed(alert.nodes)} ({alert.cause})"
     return (
         f"The job is not at fault: the cause is {cause}. "

@@ -16,7 +16,7 @@ from schemas.text import duration
 from schemas.usage import AllocatedShare, GpuUsage
 from sinks.database.reclaim_log import Eviction, PodRef, Victim
 from sinks.ledger.prices import Prices
-from stream_jobs.pipeline.overrides import applies_in
+from stream_jobs.pipeline.overrides import Place, applies_in
 from warpvane.control.reclaim import wording
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.objects import LivePod
@@ -164,13 +164,20 @@ class VictimChecker:
         # An incident knows of the worker's exemptions, even if our own settings lack them.
         ends = [each.exempt_until for each in self._waste[stored.run] if each.exempt_until]
         allocation = Allocation(
-            stored.run, stored.workload, stored.namespace, stored.team, stored.workload_class
+            stored.run,
+            stored.workload,
+            stored.namespace,
+            stored.team,
+            stored.workload_class,
+            user=stored.user,
         )
+        node = snapshot.stored_nodes.get(pod.node)
+        place = Place(pod.node, node.pool if node else "")
         for gpu, _ in self._allocated.get((pod.node, pod.namespace, pod.name), ()):
             ends += [
                 each.end()
                 for each in self._exemptions
-                if applies_in(snapshot.cluster, each, gpu.model, allocation)
+                if applies_in(snapshot.cluster, each, gpu.model, allocation, place)
             ]
         if ends and max(ends) > snapshot.now:
             yield f"it is exempt until {wording.clock(max(ends))}"

@@ -11,13 +11,14 @@ from pydantic import AwareDatetime, BaseModel, Field
 from schemas.clock import HOUR_MS, MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
 from schemas.incidents import Blame, PricedIncident, Severity
+from schemas.matching import is_among
 from schemas.text import MAX_NAME_CHARS, MAX_NOTE_CHARS, listed, one_line
 from sinks.alerts.channels.next_step import next_step
 from sinks.alerts.silenced import ListedIncident, in_force, mark_silenced, marked
 from sinks.alerts.silences import LONGEST, Silence, add_silence, end_silence, find_silences, silence_period
 from sinks.database.queries import node_names
 from sinks.incidents import handling
-from sinks.incidents.matching import Matcher, is_among
+from sinks.incidents.matching import Matcher, names_of
 from sinks.incidents.search import Sought, find_incident, search_incidents
 from sinks.incidents.timeline import find_history
 from warpvane.links import runbooks_on_dashboard
@@ -31,6 +32,7 @@ routes = Routes("incidents")
 Id = Annotated[str, Path(max_length=64)]
 Note = Annotated[str, Field(max_length=MAX_NOTE_CHARS)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
+Patterns = Annotated[list[Name], Field(min_length=1, max_length=1000, description="They may hold * and ?.")]
 _MICROSECOND, _MINUTE = timedelta(microseconds=1), timedelta(minutes=1)
 
 
@@ -62,11 +64,16 @@ class _NewSilence(BaseModel, extra="forbid"):
 
 
 class NewSilence(_NewSilence):
-    covers: Literal["incident", "node", "workload"] = "incident"
+    covers: Literal["incident", "node", "pool", "workload", "team", "user"] = "incident"
 
 
-class NewNodeSilence(_NewSilence):
-    nodes: Annotated[list[Name], Field(min_length=1, max_length=1000, description="They may hold * and ?.")]
+class NewWideSilence(_NewSilence):
+    """Give at least one list. Each that is given must match."""
+
+    nodes: Patterns = []
+    pools: Patterns = []
+    teams: Patterns = []
+    users: Patterns = []
     cluster: Annotated[Name | None, Field(description="Needed only if several have such nodes.")] = None
 
 
@@ -80,6 +87,7 @@ def list_incidents(
     namespace: MaybeText = None,
     workload: MaybeText = None,
     team: MaybeText = None,
+    user: MaybeText = None,
     blame: Blame | None = None,
     node: Annotated[
         str | None, Query(max_length=253, description="One on which it has trouble of its own.")
@@ -97,7 +105,7 @@ def list_incidents(
     since = to_datetime(view.now_ms - hours * HOUR_MS) if hours else None
     names = kind, view.cluster, namespace, workload, team, blame, node
     grouped = symptoms if symptoms == "unlisted" else "all" if symptoms else "none"
-    sought = Sought(state, severity, *names, since, grouped, q, view.pool_names())
+    sought = Sought(state, severity, *names, since, grouped, q, view.pool_names(), user=user)
     after = None
     if paging.cursor:
         if not (given := re.fullmatch(r"([0-9]{1,16})-([0-9a-f]+)", paging.cursor)):
@@ -169,12 +177,13 @@ def _literally(*names: str) -> tuple[str, ...]:
 
 @routes.post("/incidents/{id}/silences")
 def silence_incident(id: Id, body: NewSilence, view: WholeView, caller: Caller) -> Silence:
-    """Keep it from people for a while. Only an operator of all projects may cover its node or workload."""
+    """Keep it from people for a while. Only an operator of all projects may cover more than it."""
     incident, matcher = _visible(view, id), Matcher(id=id)
-    # A silence of a node or a workload could reach into another project.
+    # Any wider silence could reach into another project.
     caller.must_operate(_project(view, incident) if body.covers == "incident" else "")
     if body.covers != "incident":
-        if not (names := incident.nodes if body.covers == "node" else (incident.job,) * bool(incident.job)):
+        found = (incident.job,) if body.covers == "workload" else names_of(incident, body.covers)
+        if not (names := list(filter(None, found))):
             raise UserError(f"this incident has no {body.covers}")
         wider = {"cluster": _literally(incident.cluster), body.covers: _literally(*names)}
         matcher = Matcher(**wider)  # type: ignore[arg-type]
@@ -182,9 +191,11 @@ def silence_incident(id: Id, body: NewSilence, view: WholeView, caller: Caller) 
 
 
 @routes.post("/silences")
-def silence_nodes(body: NewNodeSilence, view: WholeView, caller: Caller) -> Silence:
-    """Silence nodes, now or later, with or without an incident. Needs an operator of all projects."""
+def silence_nodes(body: NewWideSilence, view: WholeView, caller: Caller) -> Silence:
+    """Silence nodes, pools, teams or users, now or later. Needs an operator of all projects."""
     caller.must_operate("")
+    if not (body.nodes or body.pools or body.teams or body.users):
+        raise UserError("name at least one node, pool, team or user")
     known = node_names(view.database)
     check_known("cluster", body.cluster, sorted(known))
     searched = {name: nodes for name, nodes in known.items() if body.cluster in (None, name)}
@@ -194,7 +205,15 @@ def silence_nodes(body: NewNodeSilence, view: WholeView, caller: Caller) -> Sile
     clusters = sorted(name for name, nodes in searched.items() if any(is_among(o, body.nodes) for o in nodes))
     if len(clusters) > 1:
         raise UserError(f"the clusters {listed(clusters)} have such nodes; choose one")
-    matcher = Matcher(cluster=_literally(*clusters), node=tuple(dict.fromkeys(body.nodes)))
+    for pool in body.pools:
+        check_known("pool", pool, sorted({each.card.name for each in view.pools}), as_pattern=True)
+    matcher = Matcher(
+        cluster=_literally(*clusters or filter(None, [body.cluster])),
+        node=tuple(dict.fromkeys(body.nodes)),
+        pool=tuple(dict.fromkeys(body.pools)),
+        team=tuple(dict.fromkeys(body.teams)),
+        user=tuple(dict.fromkeys(body.users)),
+    )
     return add_silence(view.database, matcher, *body.period(), one_line(body.reason), caller.name)
 
 

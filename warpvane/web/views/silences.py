@@ -7,16 +7,17 @@ from functools import cached_property
 from msgspec.structs import asdict, replace
 
 from schemas.incidents import Incident
+from schemas.matching import WORK_FIELDS, as_tuple, is_among
 from sinks.alerts.silenced import ListedSilence, with_incidents
 from sinks.alerts.silences import Silence, find_silences
 from sinks.incidents.faults import as_incident
-from sinks.incidents.matching import Matcher, as_tuple, is_among, names_of
+from sinks.incidents.matching import Matcher, names_of
 from sinks.incidents.search import Sought, find_incident, search_incidents
 from warpvane.web.views.fleet import FleetView
 
 # The conditions whose values may be another project's names.
-_WORK_FIELDS = ("namespace", "team", "workload", "id")
-_NAME_FIELDS = ("cluster", "node", *_WORK_FIELDS)
+_WORK_FIELDS = (*WORK_FIELDS, "id")
+_NAME_FIELDS = ("cluster", "pool", "node", *_WORK_FIELDS)
 
 
 class ShownSilence(ListedSilence, frozen=True):
@@ -62,9 +63,9 @@ class SilenceView:
         if self.is_own(silence):
             return silence
         matcher, names = silence.matcher, defaultdict[str, set[str | None]](set)
-        for cluster, node in self._own_nodes_in(matcher):
-            names["cluster"].add(cluster)
-            names["node"].add(node)
+        for place in self._own_nodes_in(matcher):
+            for field, name in place.items():
+                names[field].add(name)
         for incident in covered:
             for part in (incident, *(as_incident(each, incident) for each in incident.faults)):
                 for field in _NAME_FIELDS:
@@ -81,14 +82,17 @@ class SilenceView:
         nameless = {"reason": "", "created_by": "", "ended_by": silence.ended_by and ""}
         return replace(silence, matcher=replace(matcher, **narrowed), **nameless)
 
-    def _own_nodes_in(self, matcher: Matcher) -> list[tuple[str, str]]:
-        """The caller's nodes that match, with their clusters. A silence of some work matches none."""
+    def _own_nodes_in(self, matcher: Matcher) -> list[dict[str, str]]:
+        """The caller's nodes that match, with their pools and clusters. A silence of some work matches none."""
         given = matcher.conditions()
         if given.keys() & _WORK_FIELDS:
             return []
-        clusters, nodes = given.get("cluster", ("*",)), given.get("node", ("*",))
-        return [each for each in self._nodes if is_among(each[1], nodes) and is_among(each[0], clusters)]
+        return [each for each in self._nodes if all(is_among(each[o], given[o]) for o in given.keys() & each)]
 
     @cached_property
-    def _nodes(self) -> list[tuple[str, str]]:
-        return [(each.node.cluster, each.node.name) for pool in self._view.pools for each in pool.nodes]
+    def _nodes(self) -> list[dict[str, str]]:
+        return [
+            {"cluster": each.node.cluster, "pool": pool.card.name, "node": each.node.name}
+            for pool in self._view.pools
+            for each in pool.nodes
+        ]

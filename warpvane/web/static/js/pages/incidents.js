@@ -11,8 +11,8 @@ import { PagedTable } from "../parts/table.js";
 const options = (any, values) => [["", any], ...values.map((each) => [each, title(each)])];
 
 export function Incidents() {
-  const { state = "open", severity, kind, blame, hours, q, symptoms, page } = useRoute().query;
-  const filters = { severity, kind, blame, hours, q };
+  const { state = "open", severity, kind, blame, hours, q, user, symptoms, page } = useRoute().query;
+  const filters = { severity, kind, blame, hours, q, user };
   const found = useFiltered("/incidents", { ...filters, state: state === "all" ? null : state, symptoms: symptoms == null ? "unlisted" : "true", cursor: page, limit: 50 });
   const isNarrowed = Object.values(filters).some(Boolean);
   const silences = useApi("/silences", { limit: 1 }).data?.total;
@@ -20,7 +20,7 @@ export function Incidents() {
   // On a phone the filters would fill the first screen.
   const [showsFilters, setShowsFilters] = useState(false);
   const filtersSet = [severity, kind, blame, hours, symptoms].filter(Boolean).length;
-  return html`<${Heading} title="Incidents" lead="The newest first. Money lost is an estimate.">
+  return html`<${Heading} title="Incidents" lead="${user ? `Those that hit the work of ${user}. ` : ""}The newest first. Money lost is an estimate.">
       ${silences > 0 && html`<a class="button" href=${link("/audit")}>${counted(silences, "silence")}</a>`}
       <${SilenceNodeButton} onMade=${setMade} />
     <//>

@@ -32,7 +32,10 @@ const Silencing = ({ detail: { incident, may_silence_widely: mayWiden }, onClose
     <label>What<select name="covers">
       <option value="incident">This incident, with the faults that it has now</option>
       ${mayWiden && incident.nodes.length > 0 && html`<option value="node">Everything on ${incident.nodes.length > 1 ? `its ${incident.nodes.length} nodes` : incident.nodes[0]}</option>`}
-      ${mayWiden && incident.workload && html`<option value="workload">Everything about ${say.job(incident)}</option>`}
+      ${mayWiden && incident.workload && html`<option value="workload">The troubles of ${say.job(incident)}, but no hardware fault</option>`}
+      ${mayWiden && incident.user && html`<option value="user">The troubles of ${incident.user}'s work, but no hardware fault</option>`}
+      ${mayWiden && incident.team && html`<option value="team">The troubles of team ${incident.team}'s work, but no hardware fault</option>`}
+      ${mayWiden && incident.pool && html`<option value="pool">Everything in pool ${incident.pool}</option>`}
     </select></label>
     <${PeriodFields} />
   <//>`;

@@ -48,15 +48,19 @@ function SilenceNodes({ onMade, onClose }) {
   const clusters = useApi("/clusters", { limit: 1000 }).data?.items ?? [];
   const offered = useApi("/nodes", { q: typed, limit: NODES_OFFERED }, { slow: true }).data?.items ?? [];
   async function onConfirm(form) {
-    const nodes = form.nodes.split(/[\s,]+/).filter(Boolean);
-    if (!nodes.length) throw new Error("name at least one node");
-    onMade(await send("POST", "/silences", { nodes, cluster: form.cluster || null, ...period(form) }));
+    const lists = ["nodes", "pools", "teams", "users"].map((name) => [name, form[name].split(/[\s,]+/).filter(Boolean)]);
+    const given = Object.fromEntries(lists.filter(([, names]) => names.length));
+    onMade(await send("POST", "/silences", { ...given, cluster: form.cluster || null, ...period(form) }));
   }
   return html`<${Confirm} title="Silence a node" verb="Silence" onConfirm=${onConfirm} onClose=${onClose}
     lead="Trouble on these nodes is recorded, and is sent only if it outlasts the silence or involves other nodes too.">
-    <label>Nodes<input name="nodes" list="nodes" required autocomplete="off" autocapitalize="none" placeholder="gpu-7, rack4-*"
+    <label>Nodes<input name="nodes" list="nodes" autocomplete="off" autocapitalize="none" placeholder="gpu-7, rack4-*"
       onInput=${(event) => setTyped(event.target.value.slice(0, 200))} /></label>
     <datalist id="nodes">${offered.map((node) => html`<option value=${node.name} />`)}</datalist>
+    <details><summary>By pool, team or user</summary>
+      <p class="muted">All that you fill in must match. With no node, a team or a user covers no hardware fault.</p>
+      ${["pools", "teams", "users"].map((name) => html`<label>${say.capital(name)}<input name=${name} autocomplete="off" autocapitalize="none" /></label>`)}
+    </details>
     ${clusters.length > 1 &&
     html`<label>In<select name="cluster">
       <option value="">The cluster that has them</option>
