@@ -11,7 +11,7 @@ from detectors.arrays.period_sums import Figures, PeriodSums
 from detectors.cluster import NodeNotes
 from detectors.findings import Explanation
 from detectors.window import Window
-from schemas.incidents import GpuRef, Severity, name_gpus
+from schemas.incidents import GpuRef, Resolution, Severity, name_gpus
 from schemas.vendors import Vendor
 
 # A verdict above CLEAR is a suspicion, and says how severe an incident it could become.
@@ -147,6 +147,14 @@ class Verdicts:
     # This window's value of each figure that `Case.mean` is to give, for every GPU. After a cold start, a
     # mean goes on from the incident's fact of the same name, so that fact must be the mean too.
     figures: Figures = field(default_factory=dict)
+    # The GPUs that are clear only because nothing is expected of them any more.
+    unwatched: Bools | None = None
+
+    def resolution(self, slots: list[int]) -> Resolution:
+        """How the incident of these GPUs ends, now that they are clear."""
+        if self.unwatched is not None and self.unwatched[slots].any():
+            return "unwatched"
+        return "new_normal" if self.adopted is not None and self.adopted[slots].any() else "recovered"
 
 
 def verdict_levels(suspect: Bools, severity: Ints | int, clear: Bools) -> Ints:

@@ -70,6 +70,8 @@ class NodeStatus(Columns):
     driver_down = Column(np.bool_)
     exporter_down = Column(np.bool_)
     paused = Column(np.bool_)
+    # Its collector has said goodbye, or Prometheus no longer lists its target.
+    stopped = Column(np.bool_)
     # It is read from Prometheus, and whether that is failing.
     is_relayed = Column(np.bool_)
     source_down = Column(np.bool_)

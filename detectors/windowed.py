@@ -191,10 +191,8 @@ class WindowDetector(Detector):
         if not (firing or self._missing(incident)):
             if not touched:
                 return None
-            adopted = verdicts.adopted is not None and any(verdicts.adopted[gpu.slot] for gpu in touched)
-            return Cleared(
-                subject=key, lost_gpu_hours=lost, resolution="new_normal" if adopted else "recovered"
-            )
+            resolution = verdicts.resolution([gpu.slot for gpu in touched])
+            return Cleared(subject=key, lost_gpu_hours=lost, resolution=resolution)
         losing: dict[str, float] = defaultdict(float)
         for gpu in suspects:
             losing[gpu.model] += 0 if verdicts.losing_gpus is None else verdicts.losing_gpus[gpu.slot].item()

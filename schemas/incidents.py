@@ -39,6 +39,10 @@ Resolution = Literal[
     "new_normal",
     "manual",
     "false_positive",
+    "unwatched",
+    "cordoned",
+    "evicted",
+    "withdrawn",
 ]
 Action = Literal["acknowledged", "resolved", "false_positive"]
 # The incidents that Warpvane raises about itself, by the wall clock.

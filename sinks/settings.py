@@ -22,6 +22,9 @@ _WEEK_S = 604_800
 Period = Annotated[int, Meta(ge=1, le=_WEEK_S)]
 PeriodOrNever = Annotated[int, Meta(ge=0, le=_WEEK_S)]
 
+_DOMAIN = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
+EMAIL = re.compile(rf"[A-Za-z0-9._%+'-]{{1,64}}@({_DOMAIN})")
+SLACK_MEMBER = re.compile("[UW][A-Z0-9]{2,20}")
 _SECRETS = ("url", "secret", "token", "routing_key")
 # What each type needs, and what else it may have.
 _KEYS: dict[ChannelType, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -57,6 +60,9 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     # Whose workloads' alerts it gets.
     teams: Names = ()
     namespaces: Names = ()
+    # With either, a bot writes to a job's user. `users` gives a name's Slack member id or e-mail address.
+    email_domains: Names = ()
+    users: dict[str, str] = {}
     summaries: bool = True
     digest: bool = True
     resend_s: Annotated[int, Meta(ge=1, le=900)] = 60
@@ -72,6 +78,25 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             if not given and key in needed:
                 raise ValueError(f"channel {self.name} needs {key}" + f" or {key}_file" * (key in _SECRETS))
         check_http_url(f"channel {self.name}'s url", self.url)
+        if self.writes_to_users and self.type != "slack_bot":
+            raise ValueError(
+                f"channel {self.name} is of type {self.type}, and only a slack_bot writes to users"
+            )
+        for domain in as_tuple(self.email_domains):
+            if not re.fullmatch(_DOMAIN, domain):
+                raise ValueError(
+                    f"channel {self.name}'s email_domains must be like example.com, not {domain!r}"
+                )
+        for user, known_as in self.users.items():
+            if not (SLACK_MEMBER.fullmatch(known_as) or EMAIL.fullmatch(known_as)):
+                raise ValueError(
+                    f"channel {self.name}'s users must give {user!r} an e-mail address "
+                    "or a member id such as U012AB3CD"
+                )
+
+    @property
+    def writes_to_users(self) -> bool:
+        return bool(self.email_domains or self.users)
 
     @property
     def has_owner(self) -> bool:

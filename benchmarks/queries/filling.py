@@ -178,7 +178,7 @@ SELECT DISTINCT cluster, 1, 0, 0, now(), '' FROM assignments
 _STEPS = {
     "workloads": [_CLOCK, "ANALYZE clock", _ASSIGNMENTS, "ANALYZE assignments", _CLUSTERS],
     "the ledger": [_DAILY, "ANALYZE ledger_days", _HOURLY, _MONTHLY, _POOLS, _POOL_CHANGES],
-    "incidents": [_PLAN, "ANALYZE plan", _INCIDENTS, _PLACEMENTS, "ANALYZE gpu_placements", _BLAME],
+    "incidents": [_PLAN, "ANALYZE plan", _INCIDENTS, _NAMES, _PLACEMENTS, "ANALYZE gpu_placements", _BLAME],
     "revisions and deliveries": [_REVISIONS, _DELIVERIES],
 }
 

@@ -34,7 +34,7 @@ from schemas.text import duration
 from schemas.vendors import vendor_of
 
 _MISSED_SAMPLES = 2.5
-_REBOOT = "Drain and reboot the node; contact the vendor if the GPU doesn't return, or goes again."
+_REBOOT = "Drain and reboot the node. Contact the vendor if the GPU doesn't return, or goes again."
 _DRIVER_ACTIONS = {
     "driver_mismatch": REBOOT_FOR_MISMATCH,
     "driver_hung": "Drain and reboot the node; run `{bug_report}` first if it still answers.",

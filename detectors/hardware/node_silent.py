@@ -93,6 +93,7 @@ class NodeSilent(WindowDetector):
             PendingPolicy(at_once, at_once, critical_after_s=0),
             partial(_explain, window, silent_s),
             1.0 * down,
+            unwatched=node_status.stopped,
         )
 
 
@@ -147,7 +148,7 @@ def _explain(window: Window, silent_s: Floats, case: Case) -> Explanation:
     else:
         cause, action = (
             "node down",
-            "Check the node's power, console and network; if it is up, restart its collector.",
+            "Check the node's power, console and network. If it is up, restart its collector.",
         )
         summary = f"{case.node} and its {gpus} have sent nothing for {lasted}, while other nodes report."
     return Explanation(

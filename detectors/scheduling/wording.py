@@ -32,7 +32,7 @@ _ACTIONS: dict[Cause, str] = {
 _VARIANT_ACTIONS: dict[Variant, str] = {
     "too_few": f"Too few GPUs are free, so moving jobs together won't help. {_ACTIONS['capacity']}",
     "meant_to_idle": "It needs GPUs that serving or exempt work holds, which may idle. "
-    "Wait, add GPUs, or ask the owner whether fewer replicas would do.",
+    "Wait, add GPUs, or run fewer replicas of that work.",
     "too_large": "It can't start on today's nodes. Ask for fewer or smaller pods, or add nodes.",
     "over_quota_and_too_large": "More quota helps only if nodes are added too. Otherwise ask for fewer GPUs.",
     "closed": "Uncordon or repair those nodes, or let it run on others.",

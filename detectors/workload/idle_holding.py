@@ -88,9 +88,9 @@ def _explain(window: Window, case: Case) -> Explanation:
     if window.placement.serving[case.slots[0]]:
         action = "If this much quiet is usual, run fewer replicas, scale to zero, or share the GPU."
     elif len(all_slots) < len(case.members):
-        action = f"Ask the owner to put {them} to work or to request fewer GPUs."
+        action = f"Put {them} to work, or request fewer GPUs."
     else:
-        action = f"Ask the owner whether the job is stuck or forgotten, and stop it to free {them}."
+        action = f"If the job is stuck or forgotten, stop it to free {them}."
     return Explanation(
         summary=f"{case.names} {case.verb('has', 'have')} been held by {case.job} for "
         f"{duration(case.lasted_s)} with no sustained compute{memory}{case.also('idle', others)}.",

@@ -17,11 +17,11 @@ from schemas.text import duration
 
 _ALIKE_GROWTH = 0.05
 _JOB_ADVICE = (
-    "Save the job's work now, since running out of memory loses it; then look for tensors that are kept "
+    "Save the job's work now, since running out of memory loses it. Then look for tensors that are kept "
     "across steps, such as losses logged with their graph."
 )
 _SERVER_ADVICE = (
-    "Restart the replica before it runs out of memory; then look for a cache with no limit, or for tensors "
+    "Restart the replica before it runs out of memory. Then look for a cache with no limit, or for tensors "
     "that are kept across requests."
 )
 

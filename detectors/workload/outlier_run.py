@@ -130,7 +130,7 @@ def _explain(window: Window, past: _PastRuns, peak_mib: Floats, case: Case) -> E
     )
     if too_long := past.too_long[slot]:
         what = f"lasted {duration(age_s)}, against {duration(past.duration_s[slot])}"
-        action = "Ask the owner whether it is still making progress, and read its log."
+        action = "Read its log to see whether it is still making progress."
     else:
         taken_gib, median_gib = peak_mib[slot] / 1024, past.memory_mib[slot] / 1024
         what = f"taken up to {taken_gib:.1f} GiB of a GPU, against {median_gib:.1f} GiB"

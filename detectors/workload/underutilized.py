@@ -112,7 +112,7 @@ class Underutilized(WindowDetector):
         return Explanation(
             summary=f"{case.names} {case.verb('has', 'have')} averaged {load_pct:.0f}% {name} for "
             f"{duration(case.lasted_s)} under {case.job}{memory}{case.also('low', others)}.",
-            action=f"Look for {cause}; if this is all that it needs, give it {smaller} or a smaller card.",
+            action=f"Look for {cause}. If this is all that it needs, give it {smaller} or a smaller card.",
             blame="application",
             reference=f"{settings.below_pct[case.slots[0]]:.0f}% of what it holds",
             facts={figure: load_pct},

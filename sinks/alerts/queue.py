@@ -138,7 +138,12 @@ class DeliveryQueue:
             "docsurl": routes.runbook_url(event.data),
             "incidenturl": incident_url(routes.settings, event.subject),
         }
-        return Notice(reason, *linked(event, **links, reminder=reason == "reminder"), memo)
+        return Notice(
+            reason,
+            *linked(event, **links, reminder=reason == "reminder"),
+            memo,
+            direct=routes.direct(event.data, self.channel),
+        )
 
     def remember(self, delivery: Delivery) -> None:
         with alert_transaction(self._database) as transaction:

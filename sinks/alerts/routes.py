@@ -6,7 +6,7 @@ from datetime import timedelta
 from schemas.incidents import Incident, Severity
 from schemas.matching import as_tuple, is_among
 from schemas.text import digest
-from sinks.alerts.channels.base import Channel
+from sinks.alerts.channels.base import Channel, Direct
 from sinks.incidents.faults import as_incident, is_on_hardware, open_faults
 from sinks.incidents.links import docs_url
 from sinks.incidents.matching import names_of
@@ -24,6 +24,7 @@ class Routes:
         self._by_name = channels
         declared = settings.all_channels()
         self._owned = [each for each in declared if each.has_owner]
+        self._writes_to_users = {channels[each.name] for each in declared if each.writes_to_users}
         named = {name for route in settings.routes for name in as_tuple(route.to)} - {PLATFORM}
         common = [each.name for each in declared if not each.has_owner or each.name == PLATFORM]
         self._common = [channels[name] for name in common]
@@ -61,17 +62,17 @@ class Routes:
         return found
 
     def _own_channels(self, incident: Incident) -> list[Channel]:
-        found: list[Channel] = []
-        for name in self._names(incident):
-            if name == OWNER:
-                found += self._owners(incident) or self.platform
-            else:
-                found += self.platform if name == PLATFORM else [self._by_name[name]]
+        found = [each for name in self._names(incident) for each in self._named(name, incident)]
         if incident.kind == "channel_failing" and found:
             # It can't carry the news of its own failure.
             others = [each for each in self._common if each.name != incident.subject]
             found = [each for each in found if each.name != incident.subject] or others
         return found
+
+    def _named(self, name: str, incident: Incident) -> list[Channel]:
+        if name == OWNER:
+            return self._owners(incident) or self.platform
+        return self.platform if name == PLATFORM else [self._by_name[name]]
 
     def _owners(self, incident: Incident) -> list[Channel]:
         return [
@@ -80,6 +81,21 @@ class Routes:
             if is_among(incident.team, as_tuple(each.teams))
             or is_among(incident.namespace, as_tuple(each.namespaces))
         ]
+
+    def direct(self, incident: Incident, channel: Channel) -> Direct | None:
+        """Whether the channel is the one to write to the incident's user, and if that is all it has to do."""
+        if not (
+            incident.user and channel in self._writes_to_users and OWNER in (names := self._names(incident))
+        ):
+            return None
+        owners = self._owners(incident) or self.platform
+        if channel is not next((each for each in owners if each in self._writes_to_users), None):
+            return None
+        is_named = any(channel in self._named(name, incident) for name in names if name != OWNER)
+        is_all_theirs = not is_on_hardware(incident) and all(
+            not is_on_hardware(each) and each.user == incident.user for each in open_faults(incident)
+        )
+        return "instead" if is_all_theirs and not is_named else "as_well"
 
     def group(self, incident: Incident) -> tuple[str, timedelta] | None:
         """The key of the group in which the incident's first alert waits, and for how long."""

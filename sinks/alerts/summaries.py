@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from schemas.endings import is_recovery
 from schemas.incidents import Fault, PricedIncident, Severity
 from schemas.summaries import Brief, Loss, Occasion, Summary, SummaryEvent
 from schemas.text import counted, listed
@@ -105,7 +106,9 @@ def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncide
     lost = f" They cost about {amounts}." if (amounts := describe_waste(incidents)) else ""
     still_open = [each for each in incidents if not each.resolved_at]
     if stage == "resolved":
-        return f"Nothing is left open of {what}.{lost}"
+        unhealed = sum(not is_recovery(each.resolution) for each in incidents)
+        caveat = f" Of those, {unhealed:,} ended with no sign of a recovery." * bool(unhealed)
+        return f"Nothing is left open of {what}.{caveat}{lost}"
     what += {"backlog": " couldn't be sent in time", "reminder": " nobody has acknowledged"}.get(occasion, "")
     if not still_open:
         return f"{what}. None is still open.{lost}"

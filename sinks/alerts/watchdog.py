@@ -94,7 +94,8 @@ class Watchdog:
                 )
         for key, before in known.items():
             if key not in seen and self._has_recovered(before, clusters, watched, now):
-                revisions.append(resolved(before, now))
+                is_removed = before.kind == "channel_failing" and before.subject not in self._channel_names
+                revisions.append(resolved(before, now, "unwatched" if is_removed else "recovered"))
         write(transaction, revisions, refreshed)
         self._watchers.run(transaction, {each.name: each.last_record_at for each in clusters})
         return {subject for kind, subject in seen if kind == "channel_failing"}

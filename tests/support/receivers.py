@@ -69,13 +69,34 @@ def like_slack(body, request):
 
 
 class SlackApi:
-    """The Web API's methods that a bot uses. `messages` has the channel's, by `ts`."""
+    """The Web API's methods that a bot uses. `messages` has the channel's, by `ts`, and `direct` members'.
+
+    `members` has each account by its e-mail address. `errors` has the answer of each method that fails,
+    and under `direct` that of a post to a member.
+    """
 
     CHANNEL_ID = "C0123456789"
 
     def __init__(self):
         self.messages, self.replies, self.files, self.scopes = {}, [], [], {"chat", "files"}
-        self._uploads = {}
+        self.scopes |= {"users", "conversations"}
+        self.members, self.direct, self.errors, self._uploads = {}, {}, {}, {}
+
+    def add_member(self, email, **flags):
+        self.members[email] = {"id": f"U{len(self.members):08}", "deleted": False, "is_bot": False, **flags}
+        return self.members[email]["id"]
+
+    def _member(self, id):
+        return next((each for each in self.members.values() if each["id"] == id), None)
+
+    def _lookupByEmail(self, body, request):
+        found = self.members.get(body.get("email", "").lower())
+        return {"user": found} if found else "users_not_found"
+
+    def _open(self, body, request):
+        if not (member := self._member(body["users"])):
+            return "user_not_found"
+        return "user_disabled" if member["deleted"] else {"channel": {"id": "D" + member["id"][1:]}}
 
     def __call__(self, body, request):
         method = request.path.rpartition("/")[2]
@@ -86,6 +107,8 @@ class SlackApi:
             answer = "invalid_auth"
         elif method.partition(".")[0] not in self.scopes:
             answer = "missing_scope"
+        elif method in self.errors:
+            answer = self.errors[method]
         elif "blocks" in body and _breaks_slacks_limits(body):
             answer = "invalid_blocks"
         else:
@@ -98,18 +121,22 @@ class SlackApi:
 
     def _postMessage(self, body, request):
         ts = f"1700000000.{len(request.server.attempts):06}"
+        is_direct = body["channel"].startswith("D")
+        if is_direct and "direct" in self.errors:
+            return self.errors["direct"]
         if "thread_ts" in body:
             self.replies.append(body)
         else:
-            self.messages[ts] = body
-        return {"channel": self.CHANNEL_ID, "ts": ts}
+            (self.direct if is_direct else self.messages)[ts] = body
+        return {"channel": body["channel"] if is_direct else self.CHANNEL_ID, "ts": ts}
 
     def _update(self, body, request):
-        if body["channel"] != self.CHANNEL_ID:
+        is_direct = body["channel"].startswith("D")
+        if not is_direct and body["channel"] != self.CHANNEL_ID:
             return "channel_not_found"
-        if body["ts"] not in self.messages:
+        if body["ts"] not in (messages := self.direct if is_direct else self.messages):
             return "message_not_found"
-        self.messages[body["ts"]] = body
+        messages[body["ts"]] = body
         return {}
 
     def _getUploadURLExternal(self, body, request):
@@ -119,7 +146,7 @@ class SlackApi:
         return {"file_id": id, "upload_url": f"http://127.0.0.1:{request.server.server_port}/upload/{id}"}
 
     def _completeUploadExternal(self, body, request):
-        if body["channel_id"] != self.CHANNEL_ID:
+        if body["channel_id"] != self.CHANNEL_ID and not body["channel_id"].startswith("D"):
             return "channel_not_found"
         self.files += [(body["thread_ts"], self._uploads[each["id"]]) for each in json.loads(body["files"])]
         return {}

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 from rich.console import Console
 
+from schemas.endings import is_recovery
 from schemas.events import xid_name
 from schemas.incidents import Handling, PricedIncident, Series, Undoing, XidTally, name_gpus
 from schemas.text import counted, duration, listed
@@ -160,13 +161,19 @@ def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]
     if after.muted and after.muted != (before and before.muted):
         yield f"muted: {after.muted}"
     if after.resolution:
-        yield f"resolved: {after.resolution.replace('_', ' ')}"
+        yield f"{_ended(after)}: {after.resolution.replace('_', ' ')}"
+
+
+def _ended(incident: PricedIncident) -> str:
+    return "resolved" if is_recovery(incident.resolution) or incident.resolution == "manual" else "closed"
 
 
 def print_explanation(console: Console, explanation: Explanation) -> None:
     incident, now = explanation.incident, wall_clock()
     print_heading(
-        console, incident, f" in {incident.cluster}, {'resolved' if incident.resolved_at else 'still open'}"
+        console,
+        incident,
+        f" in {incident.cluster}, {_ended(incident) if incident.resolved_at else 'still open'}",
     )
     say(console, incident.summary, indent=2)
     print_consequences(console, incident)

@@ -120,13 +120,14 @@ def _alerts(notice: Notice) -> Iterator[dict[str, Any]]:
     facts = [f"{name}: {value}" for name, value in wording.facts(incident).items()]
     report = fault_report(notice)
     annotations = {
-        "summary": incident.summary,
+        "summary": wording.story(incident),
         "description": "\n".join([*report.news, *report.others, *facts]),
         "action": incident.action,
         "next_command": str(next_step(incident)),
         "runbook_url": event.docsurl,
         "pods": " ".join(incident.pods),
         "slurm_job": incident.slurm_job,
+        "resolution": incident.resolution,
         "handled": wording.handled(incident),
     }
 

@@ -16,6 +16,7 @@ Reason = Literal["alert", "update", "edit", "reminder", "acknowledged", "resolve
 FOR_PEOPLE: frozenset[Reason] = frozenset(
     ("alert", "update", "reminder", "acknowledged", "resolved", "digest")
 )
+Direct = Literal["instead", "as_well"]
 
 
 class TryLaterError(Exception):
@@ -44,6 +45,10 @@ class Notice:
     remember: Callable[[], Awaitable[None]] = _nowhere
     # In an alert, an update or an end, the faults that no earlier message to this channel has named.
     unsent_faults: Sequence[Fault] = ()
+    # Whether the channel should write to the work's user, and whether its own message is then needed.
+    direct: Direct | None = None
+    # Set by the channel on the copy that it words for that user.
+    to_owner: bool = False
 
 
 class Channel(ABC):

@@ -17,6 +17,9 @@ _SAFE = re.compile(
 # These read the database, so they need not be run on a node.
 _OURS = "warpvane "
 _NEEDS_CLUSTER = "warpvane capacity", "warpvane reclaim"
+# A name from a file or a label could be anything, such as a flag.
+_KUBERNETES_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+_SLURM_JOB = re.compile(r"[0-9]+([_+][0-9]+)?")
 
 
 class NextStep(NamedTuple):
@@ -31,11 +34,28 @@ def _is_safe(command: str) -> bool:
     return bool(_SAFE.fullmatch(command)) or is_safe_command(command)
 
 
+def own_command(incident: PricedIncident) -> str | None:
+    """One that the work's owner may run, with no access to its nodes. It changes nothing."""
+    if incident.slurm_job and _SLURM_JOB.fullmatch(incident.slurm_job):
+        # Slurm forgets a job a few minutes after its end, and its accounting doesn't.
+        has_ended = incident.kind in ("crash_loop", "memory_left_behind")
+        return f"{'sacct -j' if has_ended else 'scontrol show job'} {incident.slurm_job}"
+    namespace, pod = incident.namespace or "", next(iter(incident.pods), "")
+    if not (_KUBERNETES_NAME.fullmatch(namespace) and _KUBERNETES_NAME.fullmatch(pod)):
+        return None
+    if incident.kind in ("crash_loop", "queue_stalled", "reclaim"):
+        return f"kubectl describe pod -n {namespace} {pod}"
+    return None if incident.kind == "memory_left_behind" else f"kubectl logs -n {namespace} {pod} --tail=50"
+
+
 def next_step(incident: PricedIncident) -> NextStep:
     cluster = f"--cluster {shlex.quote(incident.cluster)}"
     if incident.kind in NOTICE_KINDS:
         # Their own command calls the action off, which is a choice and no first step.
         return NextStep(f"warpvane reclaim log --since 1d {cluster}", None)
+    # Such an alert goes to the work's own team, who can't log in to a node.
+    if incident.blame == "application" and (command := own_command(incident)):
+        return NextStep(command, None)
     gpus = incident.faulty_gpus or incident.gpus
     node = gpus[0].node if gpus else next(iter(incident.nodes), None)
     is_on_one_node = len({gpu.node for gpu in incident.gpus} or incident.nodes) == 1

@@ -5,13 +5,14 @@ import json
 import re
 from typing import Any
 
+from schemas.endings import is_recovery
 from schemas.incidents import LinkedEvent, PricedIncident, Severity
 from schemas.summaries import Brief, SummaryEvent
 from schemas.text import counted
-from sinks.alerts.channels import wording
+from sinks.alerts.channels import owner_wording, wording
 from sinks.alerts.channels.base import Notice
 from sinks.alerts.channels.fault_report import FaultReport, fault_report, paginate
-from sinks.alerts.channels.next_step import next_step
+from sinks.alerts.channels.next_step import next_step, own_command
 from sinks.incidents.links import is_on_web
 
 Json = dict[str, Any]
@@ -25,6 +26,7 @@ _FAULT_SECTIONS = 25
 # The most that one section may have.
 _FIELDS = 10
 _DONE = "\N{WHITE HEAVY CHECK MARK}"
+_CLOSED = "\N{BLACK SQUARE FOR STOP}"
 _MARKS = {
     Severity.INFO: "\N{INFORMATION SOURCE}",
     Severity.WARNING: "\N{WARNING SIGN}",
@@ -40,6 +42,8 @@ def messages(notice: Notice, editable: bool = False) -> list[Json]:
     """
     if isinstance(notice.event, SummaryEvent):
         return _summary(notice.event, fault_report(notice))
+    if notice.to_owner:
+        return [_to_owner(notice.event)]
     if notice.reason == "acknowledged" and not editable:
         return follow_up(notice)
     prefix = "" if editable else _PREFIXES.get(notice.reason, "")
@@ -51,11 +55,13 @@ def follow_up(notice: Notice) -> list[Json]:
     if isinstance(notice.event, SummaryEvent):
         return messages(notice)
     incident = notice.event.data
+    if notice.to_owner:
+        return [_to_owner(notice.event, _PREFIXES.get(notice.reason, ""), in_short=True)]
     title = _PREFIXES.get(notice.reason, "") + _title(incident)
     if incident.handling and notice.reason in ("acknowledged", "resolved") and _ended_by_hand(incident):
-        lines = [wording.handled(incident) or "", incident.summary]
+        lines = [wording.handled(incident) or "", wording.story(incident)]
     else:
-        lines = [incident.summary, *([] if incident.resolution else [incident.action])]
+        lines = [wording.story(incident), *([] if incident.resolution else [incident.action])]
     facts, report = wording.facts(incident), fault_report(notice)
     lines += [f"{name}: {facts[name]}" for name in ("Seen", "Cost") if name in facts]
     blocks = [_section(line) for line in (title, *lines) if line]
@@ -94,26 +100,23 @@ def _ended_by_hand(incident: PricedIncident) -> bool:
     return incident.resolution in (None, "manual", "false_positive")
 
 
-def _title(incident: PricedIncident) -> str:
+def _title(incident: PricedIncident, to_owner: bool = False) -> str:
     if incident.resolution:
-        state = f"{_DONE} Resolved ({incident.resolution.replace('_', ' ')})"
+        state = f"{_DONE if is_recovery(incident.resolution) else _CLOSED} {wording.state(incident)}"
     else:
-        state = f"{_MARKS[incident.severity]} {incident.severity.capitalize()}"
+        state = f"{_MARKS[incident.severity]} {wording.state(incident)}"
         state += ", acknowledged" * bool(incident.handling)
-    return f"{state}: {wording.topic(incident)}"
+    return f"{state}: {owner_wording.topic(incident) if to_owner else wording.topic(incident)}"
 
 
 def _incident(event: LinkedEvent, prefix: str, report: FaultReport) -> list[Json]:
     incident = event.data
     title = prefix + _title(incident)
-    fields = [_plain(f"{name}: {value}", _FIELD_CHARS) for name, value in wording.facts(incident).items()]
-    blocks = [_header(title), _section(incident.summary)]
+    blocks = [_header(title), _section(wording.story(incident))]
     if not incident.resolution:
         blocks.append({"type": "section", "text": _action(incident)})
         blocks += _next(incident)
-    blocks += [
-        {"type": "section", "fields": fields[at : at + _FIELDS]} for at in range(0, len(fields), _FIELDS)
-    ]
+    blocks += _fields(wording.facts(incident))
     if handled := wording.handled(incident):
         blocks.append(_section(handled, _FIELD_CHARS * 2))
     explain = _plain(f"warpvane incidents explain {incident.id}")
@@ -121,7 +124,31 @@ def _incident(event: LinkedEvent, prefix: str, report: FaultReport) -> list[Json
     links.append(_link(event.docsurl, "Runbook"))
     if not incident.resolution and not incident.handling:
         links.append(_plain(f"warpvane incidents ack {incident.id}"))
-    return _with_faults(title, incident.summary, [*blocks, {"type": "context", "elements": links}], report)
+    # A phone's lock screen shows only this.
+    text = wording.story(incident) + ("" if incident.resolution else f" {incident.action}")
+    return _with_faults(title, text, [*blocks, {"type": "context", "elements": links}], report)
+
+
+def _to_owner(event: LinkedEvent, prefix: str = "", in_short: bool = False) -> Json:
+    """Whoever wrote the names may not be the reader, so nothing but the command is marked up."""
+    incident = event.data
+    title = prefix + _title(incident, to_owner=True)
+    lines = [wording.story(incident), *([] if incident.resolution else [owner_wording.advice(incident)])]
+    blocks = [_section(title, _HEADER_CHARS) if in_short else _header(title), *map(_section, lines)]
+    if not incident.resolution and (command := own_command(incident)):
+        blocks.append({"type": "section", "text": _marked_up(_escape(f"*Next*: `{command}`", _TEXT_CHARS))})
+    if handled := wording.handled(incident):
+        blocks.append(_section(handled, _FIELD_CHARS * 2))
+    if not in_short:
+        links = [_link(event.incidenturl, "Incident")] if event.incidenturl else []
+        blocks += _fields(owner_wording.facts(incident))
+        blocks.append({"type": "context", "elements": [*links, _plain(owner_wording.why_you(incident))]})
+    return _whole(f"{title}. {' '.join(lines)}", blocks)
+
+
+def _fields(facts: dict[str, str]) -> list[Json]:
+    fields = [_plain(f"{name}: {value}", _FIELD_CHARS) for name, value in facts.items()]
+    return [{"type": "section", "fields": fields[at : at + _FIELDS]} for at in range(0, len(fields), _FIELDS)]
 
 
 def _next(incident: PricedIncident) -> list[Json]:
@@ -145,7 +172,9 @@ def _action(incident: PricedIncident) -> Json:
 
 def _summary(event: SummaryEvent, report: FaultReport) -> list[Json]:
     summary, is_digest = event.data, event.type == "warpvane.digest"
-    mark = _MARKS[summary.severity] if summary.open_count or is_digest else _DONE
+    mark = _DONE if all(is_recovery(each.resolution) for each in summary.incidents) else _CLOSED
+    if summary.open_count or is_digest:
+        mark = _MARKS[summary.severity]
     title = f"{mark} {wording.occasion(summary)}"
     if event.type == "warpvane.summary.resolved":
         return [_whole(f"{title}. {summary.summary}", [_header(f"{title}: over"), _section(summary.summary)])]

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,6 +14,7 @@ from sinks.alerts.channels.chart import draw_chart
 from sinks.alerts.channels.http import JSON, HttpChannel, error_word, request
 from sinks.alerts.channels.slack import SLACK_GAP_S, unsent
 from sinks.alerts.channels.slack_blocks import follow_up, messages
+from sinks.alerts.channels.slack_users import SlackUsers
 from sinks.settings import ChannelSettings
 
 logger = logging.getLogger(__name__)
@@ -23,6 +26,10 @@ _PASSING_ERRORS = {
 }
 _MESSAGE_GONE = {"message_not_found", "cant_update_message", "edit_window_closed", "channel_not_found"}
 _CHART_TRIES, _CHART_TIMEOUT_S = 2, 5
+_OWNER_TRIES, _OWNER_TIMEOUT_S = 3, 4
+_NEWS = ("alert", "update")
+# The key under which a memo holds the memo of the owner's thread.
+_OWNER = "owner"
 
 
 class SlackBot(HttpChannel):
@@ -34,8 +41,54 @@ class SlackBot(HttpChannel):
     def __init__(self, settings: ChannelSettings) -> None:
         super().__init__(settings)
         self._channel = settings.channel
+        self._users = SlackUsers(settings, partial(self._call, as_form=True))
 
     async def send(self, notice: Notice) -> None:
+        """The channel has a thread of its own unless the owner's is enough. Each goes on to the end."""
+        memo = notice.memo
+        # A reminder means that the owner hasn't answered.
+        owner_may_do = notice.direct == "instead" or (notice.reason not in _NEWS and _OWNER in memo)
+        if owner_may_do and notice.reason != "reminder" and not memo.get("ts"):
+            if not await self._tell_owner(notice):
+                await self._tell_channel(notice)
+            return
+        await self._tell_channel(notice)
+        await self._tell_owner(notice)
+
+    async def _tell_owner(self, notice: Notice) -> bool:
+        """Returns whether they have it. Once they can't be reached, they are not tried again."""
+        if not isinstance(notice.event, LinkedEvent) or not (user := notice.event.data.user):
+            return False
+        own = notice.memo.get(_OWNER, {})
+        if own.get("user") != user:
+            if not (notice.direct and notice.reason in _NEWS):
+                return False
+            own = notice.memo[_OWNER] = {"user": user}
+        if own.get("is_unreachable"):
+            return False
+        try:
+            async with asyncio.timeout(_OWNER_TIMEOUT_S):
+                own["conversation"] = own.get("conversation") or await self._users.open_conversation(user)
+                await self._post(replace(notice, memo=own, to_owner=True), own["conversation"])
+        except (RefusedError, TryLaterError, TimeoutError) as error:
+            reason, own["failures"] = str(error) or "timed out", own.get("failures", 0) + 1
+            if not isinstance(error, RefusedError) and own["failures"] < _OWNER_TRIES:
+                # Without Slack's wait, which is for one method and would hold up the whole channel.
+                raise TryLaterError(reason) from None
+            logger.warning(
+                "%s: %s goes to the channel, and not to %s: %s", self.name, notice.event.subject, user, reason
+            )
+            own["is_unreachable"] = True
+            return False
+        own["failures"] = 0
+        await self._add_chart(notice, own)
+        return True
+
+    async def _tell_channel(self, notice: Notice) -> None:
+        await self._post(notice, self._channel)
+        await self._add_chart(notice, notice.memo)
+
+    async def _post(self, notice: Notice, channel: str) -> None:
         memo, id = notice.memo, notice.event.id
         # `posted` is the last event that made a message, which a second try must not make again.
         if memo.get("posted") != id:
@@ -43,8 +96,8 @@ class SlackBot(HttpChannel):
                 if notice.reason == "edit":
                     return
                 first = messages(notice, True)[0]
-                posted = await self._call("chat.postMessage", first | {"channel": self._channel})
-                memo.clear()
+                posted = await self._call("chat.postMessage", first | {"channel": channel})
+                memo.pop("charts_tried", None)
                 memo.update(channel=posted.get("channel"), ts=posted.get("ts"), began=id)
             elif notice.reason != "edit":
                 # People who don't follow the thread must still see that it got worse, or that nobody came.
@@ -56,8 +109,6 @@ class SlackBot(HttpChannel):
             parts = messages(notice, True) if memo.get("began") == id else follow_up(notice)
             for part in unsent(notice, parts[1:]):
                 await self._reply(memo, part, broadcast=False)
-        if isinstance(notice.event, LinkedEvent) and memo.get("charts_tried", 0) < _CHART_TRIES:
-            await self._add_chart(notice.event, memo)
 
     async def _reply(self, memo: dict[str, Any], message: dict[str, Any], broadcast: bool) -> None:
         thread = {"channel": memo["channel"], "thread_ts": memo["ts"], "reply_broadcast": broadcast}
@@ -79,9 +130,12 @@ class SlackBot(HttpChannel):
             return False
         return True
 
-    async def _add_chart(self, event: LinkedEvent, memo: dict[str, Any]) -> None:
+    async def _add_chart(self, notice: Notice, memo: dict[str, Any]) -> None:
         """The alert has arrived, so a failure here fails nothing. The next message tries once more."""
-        if not memo["ts"] or not (png := await asyncio.to_thread(draw_chart, event.data.evidence)):
+        event = notice.event
+        if not isinstance(event, LinkedEvent) or memo.get("charts_tried", 0) >= _CHART_TRIES:
+            return
+        if not memo.get("ts") or not (png := await asyncio.to_thread(draw_chart, event.data.evidence)):
             return
         memo["charts_tried"] = memo.get("charts_tried", 0) + 1
         about = {"filename": f"{event.subject}.png", "length": len(png), "alt_txt": "A chart of the evidence"}

@@ -3,12 +3,47 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from schemas.incidents import SLOWING_KINDS, AffectedWork, Incident, PricedIncident
+from schemas.endings import ENDINGS
+from schemas.incidents import (
+    KINDS_OF_MANY_FAULTS,
+    NOTICE_KINDS,
+    RULE_KIND,
+    SLOWING_KINDS,
+    AffectedWork,
+    Incident,
+    PricedIncident,
+)
 from schemas.summaries import Brief, Summary
 from schemas.text import counted, listed, qualified
 from sinks.ledger.prices import describe_loss, money
 
 _PODS_SHOWN = 3
+# The label of such an ending says it all.
+CARRIED_OUT = ("cordoned", "evicted")
+# What each kind is called in a title, before its workload or else before its node. Others go by their names.
+_OF_WORK = {
+    "baseline_shift": "unusual load",
+    "crash_loop": "crash loop",
+    "hang": "hang",
+    "idle_holding": "idle GPUs",
+    "imbalance": "uneven GPU load",
+    "memory_leak": "memory leak",
+    "memory_spike": "memory spike",
+    "outlier_run": "unusual run",
+    "queue_stalled": "long wait for GPUs",
+    "reclaim": "planned eviction",
+    "underutilized": "barely used GPUs",
+}
+_OTHERS = {
+    "cordon": "planned cordon",
+    "gpu_lost": "lost GPU",
+    "gpus_unadvertised": "GPUs not offered to pods",
+    "hotspot": "overloaded shared GPU",
+    "memory_errors": "GPU memory errors",
+    "memory_left_behind": "GPU memory left behind",
+    "needs_recovery": "GPU needs recovery",
+    "repeat_offender": "repeated faults",
+}
 _OCCASIONS = {
     "group": "Grouped alerts",
     "storm": "Alert storm",
@@ -23,8 +58,40 @@ def shorten(text: str, most: int) -> str:
 
 
 def topic(incident: PricedIncident | Brief) -> str:
-    title = incident.kind if isinstance(incident, Brief) else incident.title
-    return f"{title.replace('_', ' ')} in {incident.cluster}"
+    """What broke and where, as in "Xid 79 on gpu-7 (prod)" or "hang in ml/train (prod)"."""
+    kind, job = incident.kind, qualified(incident.namespace, incident.workload)
+    nodes = list(filter(None, [incident.node])) if isinstance(incident, Brief) else incident.nodes
+    if incident.resolution in CARRIED_OUT:
+        return f"{job or listed(nodes)} ({incident.cluster})"
+    what = trouble(incident)
+    if job and (kind in _OF_WORK or not nodes):
+        return f"{what} in {job} ({incident.cluster})"
+    if nodes and kind != "queue_stalled":
+        place = listed(nodes) if len(nodes) < 3 else counted(len(nodes), "node")
+        return f"{what} on {place} ({incident.cluster})"
+    return f"{what} in {incident.cluster}"
+
+
+def trouble(incident: PricedIncident | Brief) -> str:
+    kind = incident.kind
+    if kind == RULE_KIND:
+        return f"rule {incident.cause}"
+    if incident.cause and kind in (*KINDS_OF_MANY_FAULTS, "node_silent"):
+        return incident.cause
+    return _OF_WORK.get(kind) or _OTHERS.get(kind) or kind.replace("_", " ")
+
+
+def state(incident: PricedIncident | Brief) -> str:
+    """Its severity, or how it ended."""
+    return ENDINGS[incident.resolution].label if incident.resolution else incident.severity.capitalize()
+
+
+def story(incident: PricedIncident) -> str:
+    """Its summary. That is in the present tense, so once it has ended the ending comes first."""
+    if not incident.resolution or (incident.kind in NOTICE_KINDS and not incident.handling):
+        return incident.summary
+    ending = ENDINGS[incident.resolution].sentence
+    return f"{ending} Last report: {incident.summary}".lstrip()
 
 
 def occasion(summary: Summary) -> str:
@@ -109,13 +176,14 @@ def facts(incident: PricedIncident) -> dict[str, str]:
 
 
 def brief_heading(brief: Brief, in_digest: bool = False) -> str:
-    """As in "Critical: hang in prod, ml/train of team vision, $55.04 an hour"."""
-    job = qualified(brief.namespace, brief.workload) + f" ({brief.user})" * bool(brief.user)
-    owner = " of team ".join(filter(None, [job.strip(), brief.team]))
+    """As in "Critical: hang in ml/train (prod), ada of team vision, $55.04 an hour"."""
+    job = qualified(brief.namespace, brief.workload)
+    team = brief.team and f"team {brief.team}"
+    owner = " of ".join(filter(None, [brief.user, team]))
+    under = f"under {job}" if job not in topic(brief) else ""
     cost = ""
     if brief.usd_per_hour and not in_digest:
         cost = f"{money(brief.usd_per_hour, brief.currency)} an hour"
     elif brief.wasted_usd:
         cost = f"about {money(brief.wasted_usd, brief.currency)}"
-    state = "Ended" if brief.resolved_at else brief.severity.capitalize()
-    return ", ".join(filter(None, [f"{state}: {topic(brief)}", owner, cost]))
+    return ", ".join(filter(None, [f"{state(brief)}: {topic(brief)}", under, owner, cost]))

@@ -104,6 +104,7 @@ class NodeStatusTracker:
                 node_status.gone[gpu.slot] and ("stopped", gpu.info.id) in problems
             )
             node_status.paused[gpu.slot] = not (ended or own.isdisjoint(PAUSED_PROBLEMS))
+        node_status.stopped[slots] = "stopped" in kinds
         node_status.driver_down[slots] = not kinds.isdisjoint(DRIVER_PROBLEMS)
         node_status.exporter_down[slots] = not kinds.isdisjoint(BLIND_PROBLEMS)
         node_status.is_relayed[slots] = node.is_relayed

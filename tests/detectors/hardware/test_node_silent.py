@@ -45,3 +45,9 @@ def test_files_that_end_at_different_times_are_not_silent_nodes_or_lost_gpus(wri
         line for line in long.splitlines(True) if ":0" not in line[13:15] and " 09:10" not in line
     )
     assert analyze(write(short, "a.csv"), write(later, "b.csv"), "--node", "one")["incidents"] == []
+
+
+def test_a_dead_target_that_is_then_unlisted_has_not_recovered():
+    dead = says(Scenario(30, every_s=30).without_row(5, 31, None).silent(20.1, 31), 5, "exporter_unreachable")
+    (incident,) = judge(says(dead, 20, "stopped"), bystander()).incidents()
+    assert (incident.cause, incident.resolution) == ("exporter unreachable", "unwatched")

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from schemas.incidents import GpuRef
+from schemas.incidents import AffectedWork, GpuRef
 from sinks.incidents.search import Sought, search_incidents
 from tests.support import dashboard_fleet
 from tests.support.commands import run, run_json
@@ -78,3 +78,22 @@ def test_a_member_is_listed_whenever_its_alert_is_not(database, database_url):
     page = run("incidents", "explain", OURS, "--database", database_url).stdout
     assert "Grouped under" in page
     assert "Caused by" not in page
+
+
+def test_incidents_are_listed_by_the_work_that_they_hit(database):
+    hit = AffectedWork(run="r", namespace="ml", workload="serve", team="speech", user="grace")
+    ada = {"namespace": "ml", "workload": "train", "team": "vision", "user": "ada"}
+    store(database, plain("aa01", **ada), plain("aa02", **ada, nodes=("n2",), affected=(hit,)), plain("aa03"))
+    for sought in ({"user": "ada"}, {"team": "vision"}, {"workload": "train"}, {"workload": "ml/train"}):
+        assert ids(database, **sought) == {"aa01", "aa02"}
+    for sought in (
+        {"user": "grace"},
+        {"team": "speech"},
+        {"workload": "serve"},
+        {"node": "n2", "user": "ada"},
+    ):
+        assert ids(database, **sought) == {"aa02"}
+    assert (ids(database, user="ad"), ids(database, user="")) == (set(), {"aa03"})
+    (first,) = search_incidents(database, Sought(user="ada"), 1)
+    (second,) = search_incidents(database, Sought(user="ada"), 5, (first.opened_at, first.id))
+    assert {first.id, second.id} == {"aa01", "aa02"}

@@ -93,7 +93,7 @@ class Actor:
 
     def withdraw(self, action: Action, why: str) -> None:
         summary = f"Withdrew the warning about {wording.subject(action)}: {why}."
-        self._record(replace(action, acted_at=None), "withdrawn", summary, closing="recovered")
+        self._record(replace(action, acted_at=None), "withdrawn", summary, closing="withdrawn")
         self._announce(action, "Withdrawn", summary)
 
     def _give_up(self, action: Action, what: str, error: ApiError) -> None:
@@ -161,7 +161,7 @@ class Actor:
         self._note_evicted(eviction)
 
     def _note_evicted(self, eviction: Eviction) -> None:
-        self._record(eviction, "evicted", wording.evicted(eviction), closing="run_ended", is_done=True)
+        self._record(eviction, "evicted", wording.evicted(eviction), closing="evicted", is_done=True)
         self._announce(eviction, "Evicted", "Evicted, to make room for waiting work of higher priority.")
 
     def _nominate(self, eviction: Eviction, dry_run: bool = False) -> None:
@@ -252,7 +252,7 @@ class Actor:
             self._release(eviction)
             names = listed(sorted(snapshot.pods[uid].name for uid in left), 10)
             summary = f"Evicted only part of {wording.subject(eviction)}, and left {names}: {refusal}."
-            self._record(eviction, "incomplete", summary, closing="run_ended")
+            self._record(eviction, "incomplete", summary, closing="evicted")
             return
         self.is_outdated = True
         rest_of = replace(eviction, victims=victims, frees_gpus=sum(each.gpus for each in victims))
@@ -263,7 +263,7 @@ class Actor:
             unneeded = replace(
                 eviction, victims=tuple(each for each in eviction.victims if each not in victims)
             )
-            notices.close_alerts(transaction, unneeded, "recovered", _UNNEEDED)
+            notices.close_alerts(transaction, unneeded, "withdrawn", _UNNEEDED)
         self._carry_out(rest_of, left & _uids(rest_of), for_waiter=helps)
 
     def _cordon(self, cordon: Cordon) -> None:
@@ -289,7 +289,7 @@ class Actor:
 
     def _note_cordoned(self, cordon: Cordon) -> None:
         summary = wording.cordoned(cordon)
-        self._record(cordon, "cordoned", summary, closing="superseded", is_done=True)
+        self._record(cordon, "cordoned", summary, closing="cordoned", is_done=True)
         self._announce(cordon, "Done", summary)
 
 

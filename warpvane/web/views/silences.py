@@ -83,7 +83,7 @@ class SilenceView:
         return replace(silence, matcher=replace(matcher, **narrowed), **nameless)
 
     def _own_nodes_in(self, matcher: Matcher) -> list[dict[str, str]]:
-        """The caller's nodes that match, with their pools and clusters. A silence of some work matches none."""
+        """The caller's nodes that match, with pool and cluster. A silence of some work matches none."""
         given = matcher.conditions()
         if given.keys() & _WORK_FIELDS:
             return []

@@ -32,6 +32,7 @@ def upgrade() -> None:
     ):
         op.execute(
             "INSERT INTO incident_names (incident_id, field, name, opened_at)"
-            f" SELECT DISTINCT i.id, '{field}', {name}, i.opened_at FROM incidents i{source} WHERE {name} <> ''"
+            f" SELECT DISTINCT i.id, '{field}', {name}, i.opened_at FROM incidents i{source}"
+            f" WHERE {name} <> ''"
         )
     op.create_index("incident_names_by_name", "incident_names", ["field", "name", "opened_at", "incident_id"])

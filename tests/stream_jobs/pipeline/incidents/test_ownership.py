@@ -1,9 +1,13 @@
 """Whose work an incident names."""
 
+import pytest
 from msgspec.structs import replace
 
+from detectors.settings import Override
+from schemas.cluster import ClusterNode, ClusterState
 from schemas.events import Binding
 from schemas.incidents import MAX_PODS_LISTED
+from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.scenarios import IDLE, Scenario, judge
 
 
@@ -50,3 +54,16 @@ def test_a_slurm_jobs_incident_has_its_id_and_user_and_hits_nobody_else():
 
     (idle,) = Job(45, 1, 60).set(2, **IDLE).of_kind("idle_holding")
     assert (idle.user, idle.slurm_job, idle.pods, idle.affected) == ("ada", "812_3", (), ())
+
+
+@pytest.mark.parametrize(
+    "named", [{"user": "a-user"}, {"node": ("x", "a")}, {"pool": "sp*"}, {"team": "research", "node": "a"}]
+)
+def test_an_override_reaches_only_the_user_node_or_pool_that_it_names(named):
+    nodes = [Pods(3, 1, 60, node=name).held_by(f"{name}-1").xid(2, 31, 0) for name in "ab"]
+    # Its pool becomes known only after its GPU has.
+    nodes[0].event(1, ClusterState(0, 1, (ClusterNode(name="a", state="ready", pool="spare"),)))
+    settings = DetectionSettings(overrides=(Override(**named, set={"xid": {"severity": "critical"}}),))
+    found = judge(*nodes, settings=settings).incidents()
+    assert [each.nodes for each in found if each.severity == "critical"] == [("a",)]
+    assert [each.pool for each in found if each.nodes == ("a",)] == ["spare"]

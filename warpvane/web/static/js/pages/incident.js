@@ -56,6 +56,8 @@ function Blamed({ cluster, gpus }) {
 function Faults({ incident }) {
   const faults = incident.faults.filter((each) => each.link !== "symptom");
   if (faults.length < 2) return null;
+  // The end of an incident ends its faults too, whatever became of them.
+  const hasHealed = (fault) => (incident.resolution ?? "recovered") === "recovered" || fault.resolved_at !== incident.resolved_at;
   const cause = (fault) => say.title(fault.cause ?? fault.kind);
   return html`<${Panel} title="Faults">
     <${Table} rows=${faults} columns=${[
@@ -69,7 +71,7 @@ function Faults({ incident }) {
         "wide",
       ],
       ["Since", (fault) => html`<${Time} at=${fault.started_at} />`],
-      ["State", (fault) => (fault.resolved_at ? html`<${Tag}>Recovered<//>` : html`<${Severity} of=${fault.severity} />`)],
+      ["State", (fault) => (fault.resolved_at ? html`<${Tag}>${hasHealed(fault) ? "Recovered" : "Ended"}<//>` : html`<${Severity} of=${fault.severity} />`)],
     ]} />
   <//>`;
 }
