@@ -1,12 +1,12 @@
 """The index of incidents by node, workload, team and user."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, delete, select
 
 from schemas.incidents import AffectedWork, Incident
 from sinks.database import tables
-from sinks.database.connection import Database
+from sinks.database.connection import Database, in_chunks
 from sinks.incidents.name_search import own_nodes
 
 # Those that narrow a search most come first.
@@ -21,13 +21,20 @@ def _names(incident: Incident) -> Iterator[tuple[str, str | None]]:
         yield from (("team", each.team), ("user", each.user))
 
 
-def write_names(database: Database, connection: Connection, incidents: Iterable[Incident]) -> None:
-    """Names are only added, so a fault that has hit one job after another is found by each."""
-    rows = [
-        {"incident_id": each.id, "field": field, "name": name, "opened_at": each.opened_at}
-        for each in incidents
-        for field, name in set(_names(each))
-        if name
-    ]
-    if rows:
-        connection.execute(database.insert(tables.incident_names).on_conflict_do_nothing(), rows)
+def write_names(database: Database, connection: Connection, incidents: Sequence[Incident]) -> None:
+    """Most writes of an incident change only its figures, and so no row here."""
+    table = tables.incident_names
+    wanted = {
+        (each.id, field, name, each.opened_at) for each in incidents for field, name in _names(each) if name
+    }
+    stored = {
+        tuple(row)
+        for ids in in_chunks(each.id for each in incidents)
+        for row in connection.execute(select(table).where(table.c.incident_id.in_(ids)))
+    }
+    for id, field, name, _ in stored - wanted:
+        own = table.c.incident_id == id, table.c.field == field, table.c.name == name
+        connection.execute(delete(table).where(*own))
+    database.upsert(
+        connection, table, [dict(zip(table.c.keys(), row, strict=True)) for row in wanted - stored]
+    )

@@ -13,7 +13,15 @@ from tests.support.database_check import rows
 from tests.support.deployment import read_topic
 
 COMPARED = (
-    *("incidents", "outbox", "incident_gpus", "gpu_placements", "fleet_objects", "baselines"),
+    *(
+        "incidents",
+        "outbox",
+        "incident_gpus",
+        "incident_names",
+        "gpu_placements",
+        "fleet_objects",
+        "baselines",
+    ),
     *("ledger", "ledger_days", "ledger_months", "ledger_pools", "ledger_cursors", "pool_changes"),
     *("dead_letters", "clusters", "metric_history"),
 )

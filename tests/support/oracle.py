@@ -79,8 +79,6 @@ class Oracle:
             *(each for each in reboots if not fault.kind.xid or fault.start_s <= each.start_s),
             *self._periods("silence of node", fault.node),
             *self._periods("silence of kind", *fault.kind.detectors),
-            *self._periods("silence of team", *(each.team for each in fault.jobs)),
-            *self._periods("silence of workload", *(each.workload for each in fault.jobs)),
         ]
 
     def _past_outages_s(self, from_s, allowed_s):

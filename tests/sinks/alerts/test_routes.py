@@ -47,9 +47,9 @@ def test_hardware_goes_to_the_platform_and_a_workloads_own_faults_to_its_owner(f
     [
         ({"kind": "x*"}, {"kind": "xid"}),
         ({"severity": "critical"}, {"severity": Severity.CRITICAL}),
-        ({"namespace": ["a", "b"]}, {"namespace": "b"}),
+        ({"namespace": ["a", "b"]}, {"namespace": "b", **APPLICATION}),
         ({"cause": "warm_*"}, {"kind": "rule", "cause": "warm_memory"}),
-        ({"team": "*"}, {"team": "speech"}),
+        ({"team": "*"}, {"team": "speech", **APPLICATION}),
         ({"blame": ["driver"], "cluster": "prod"}, {"blame": "driver"}),
     ],
 )
@@ -152,7 +152,7 @@ def test_a_silence_can_be_planned(fleet, webhook):
     fleet.configure(webhook_url=webhook.url)
     fleet.command("silence", "--team", "*", "--from", (fleet.now + timedelta(hours=1)).isoformat())
     for name in ("before", "during", "after"):
-        fleet.open(name, team="vision")
+        fleet.open(name, team="vision", **APPLICATION)
         fleet.tick()
         fleet.resolve(name)
         fleet.tick()

@@ -150,7 +150,7 @@ def test_there_are_no_reminders_while_the_trouble_is_away(fleet, notifications, 
 
 
 def test_silences_hide_an_alert_only_while_they_match_every_fault(fleet, notifications):
-    fleet.command("silence", "--workload", "mine")
+    fleet.command("silence", "--workload", "mine", "--blame", "hardware")
     fleet.command("silence", "--node", "gpu-8")
     fleet.open_fault("a", fleet.fault(workload="mine"), fleet.fault("gpu-8", link="same_fault"))
     assert notifications() + notifications(1) == []
@@ -181,7 +181,9 @@ def test_a_silence_of_an_incident_covers_no_later_fault(fleet, notifications):
 @pytest.mark.parametrize("to", [[], "owner"])
 def test_one_faults_route_cannot_swallow_another(fleet, webhook, slack, to):
     team = channel("vision", "slack", slack.url, teams="vision")
-    fleet.configure(team, route(to, team="vision", group_wait_s=600), webhook_url=webhook.url)
+    fleet.configure(
+        team, route(to, team="vision", blame="hardware", group_wait_s=600), webhook_url=webhook.url
+    )
     fleet.open_fault("a", fleet.fault(team="vision"), fleet.fault(**HANG, team="speech"))
     fleet.tick()
     assert webhook.received == []

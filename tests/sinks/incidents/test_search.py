@@ -97,3 +97,5 @@ def test_incidents_are_listed_by_the_work_that_they_hit(database):
     (first,) = search_incidents(database, Sought(user="ada"), 1)
     (second,) = search_incidents(database, Sought(user="ada"), 5, (first.opened_at, first.id))
     assert {first.id, second.id} == {"aa01", "aa02"}
+    store(database, plain("aa01", **ada | {"user": "alan"}, revision=2))
+    assert (ids(database, user="ada"), ids(database, user="alan")) == ({"aa02"}, {"aa01"})

@@ -205,11 +205,13 @@ def test_a_healthy_node_is_silenced_ahead_of_time(visit, stored):
 
     page.get_by_role("button", name="Silence a node").click()
     page.get_by_label("Nodes").fill("hot-1, hot-2")
+    page.get_by_text("By pool, team or user").click()
+    page.get_by_label("Users").fill("ada")
     page.get_by_label("Unit").select_option("until")
     page.get_by_label("End time").fill(local_start)
     confirm(page, "Silence")
     expect(page.get_by_role("region", name="Silences")).to_contain_text("In force node hot-1, hot-2")
-    assert find_silences(stored)[-1].ends_at == start
+    assert (find_silences(stored)[-1].ends_at, find_silences(stored)[-1].matcher.user) == (start, ("ada",))
 
 
 def test_a_silence_shows_in_lists_and_stays_in_the_timeline(visit, stored, dashboard_db_url):
@@ -276,6 +278,7 @@ def test_a_silence_that_would_not_do_what_was_meant_is_refused(client, stored):
     soon = (datetime.now(UTC) + HOUR).isoformat()
     for body, cause in [
         ({"nodes": ["*-1"]}, "choose one"),
+        ({"pools": ["nowhere"]}, "there is no pool 'nowhere'"),
         ({"cluster": "hpc"}, "there is no node 'hot-1'"),
         ({"minutes": 5, "ends_at": soon}, "not both"),
         ({"ends_at": "0001-01-01T00:00:00+09:00"}, "must end after it starts"),
@@ -285,4 +288,5 @@ def test_a_silence_that_would_not_do_what_was_meant_is_refused(client, stored):
         answer = client.post("/api/v1/silences", json={"nodes": ["hot-1"]} | body)
         assert answer.is_client_error
         assert cause in answer.text, answer.text
+    assert "at least one" in client.post("/api/v1/silences", json={"cluster": "prod"}).text
     assert find_silences(stored) == []

@@ -98,7 +98,7 @@ def test_a_bot_keeps_one_message_with_a_thread_and_a_chart(fleet, slack_api):
     fleet.resolve("a")
     fleet.tick()
     assert list(slack.messages) == [ts]
-    assert "Resolved (recovered)" in slack.messages[ts]["text"]
+    assert "Recovered: throttling on gpu-7 (prod)" in slack.messages[ts]["text"]
     assert [(each["thread_ts"], each["reply_broadcast"]) for each in slack.replies] == [
         (ts, True),
         (ts, False),

@@ -241,7 +241,13 @@ def test_pruners_behind_pgbouncer_share_the_work_and_wait_for_no_writer(fleet, p
         writer.execute(update(tables.incidents).where(tables.incidents.c.id == held).values(team="new"))
         runs = list(threads.map(lambda each: prune_tables(each, settings, None), (pooled, pooled, database)))
     assert sum((each.deleted for each in runs), Counter()) == before - counts(database)
-    assert counts(database) == {"clusters": 2, "incidents": 1, "outbox": 2, "incident_gpus": 1}
+    assert counts(database) == {
+        "clusters": 2,
+        "incidents": 1,
+        "outbox": 2,
+        "incident_gpus": 1,
+        "incident_names": 3,
+    }
 
 
 @ON_SQLITE
