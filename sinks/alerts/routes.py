@@ -95,7 +95,9 @@ class Routes:
         is_all_theirs = not is_on_hardware(incident) and all(
             not is_on_hardware(each) and each.user == incident.user for each in open_faults(incident)
         )
-        return "instead" if is_all_theirs and not is_named else "as_well"
+        # That job has ended, and only someone on the node can clear up after it.
+        needs_node = incident.kind == "memory_left_behind"
+        return "instead" if is_all_theirs and not (is_named or needs_node) else "as_well"
 
     def group(self, incident: Incident) -> tuple[str, timedelta] | None:
         """The key of the group in which the incident's first alert waits, and for how long."""

@@ -145,6 +145,12 @@ def test_a_hardware_fault_reaches_the_channel_and_tells_the_user_of_no_repair(fl
     assert "nvidia-smi" not in direct
 
 
+def test_memory_that_a_user_cannot_free_is_told_to_the_channel_too(fleet, api):
+    fleet.open("nb", **IDLE | {"kind": "memory_left_behind"})
+    fleet.tick()
+    assert (len(api.messages), len(api.direct)) == (1, 1)
+
+
 def test_a_named_channel_keeps_its_alert_and_a_mapped_user_gets_one_message(fleet, api, slack_api):
     mapped = 'users = { u3012 = "U00000000" }\n'
     teams = [bot(slack_api, name, teams="vision") + mapped for name in ("first", "second")]
