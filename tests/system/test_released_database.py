@@ -13,6 +13,7 @@ from sqlalchemy import MetaData, select, update
 
 from sinks.database import tables
 from sinks.database.connection import VERSION_TABLE, Database
+from sinks.incidents.search import Sought, search_incidents
 from sinks.nodes.records import find_nodes
 from tests import released
 from tests.released.story import SPARE, Story
@@ -59,6 +60,9 @@ def test_an_upgrade_keeps_every_row_and_gives_the_tables_of_a_new_database(engin
         assert all(before[name] for name in ("incidents", "ledger", "baselines", "deliveries"))
         database.migrate()
         assert every_row() == before
+        stored = search_incidents(database, Sought())
+        old = next(each for each in stored if each.team and each.namespace and not each.own)
+        assert old in search_incidents(database, Sought(node=old.nodes[0], team=old.team, workload=old.job))
         with database.transaction(write=False) as connection:
             context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
             assert compare_metadata(context, tables.metadata) == []
