@@ -369,6 +369,13 @@ class Undoing(Struct, frozen=True):
     note: str = ""
 
 
+class QuietEnd(Struct, frozen=True):
+    """When a lesson stopped keeping an incident quiet, and why."""
+
+    at: datetime
+    why: str
+
+
 class PricedIncident(Incident, frozen=True, kw_only=True):
     """An incident with its estimated loss. `unpriced` means that the fallback rate was used."""
 
@@ -379,6 +386,10 @@ class PricedIncident(Incident, frozen=True, kw_only=True):
     currency: str = "USD"
     # Only on the revision that undoing it made.
     false_positive_undone: Undoing | None = None
+    # The number of the lesson that keeps it quiet, or did to its end. `muted` then says so in words.
+    quieted_by: int | None = None
+    # Only on the revision that made it an alert after all.
+    quiet_ended: QuietEnd | None = None
 
 
 class Change(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """How the conditions of routes, silences, overrides, exemptions and rules match names."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, TypeVar
@@ -21,6 +22,11 @@ def as_tuple(names: _Name | tuple[_Name, ...]) -> tuple[_Name, ...]:
 def is_among(name: str | None, patterns: Iterable[str]) -> bool:
     # A name with brackets in it must match itself, though it isn't its own pattern.
     return name is not None and any(name == each or fnmatchcase(name, each) for each in patterns)
+
+
+def literally(name: str) -> str:
+    """The pattern that matches only that name, since a workload may be called `*`."""
+    return re.sub(r"([*?\[])", r"[\1]", name)
 
 
 def conditions_of(settings: object, fields: Iterable[str]) -> dict[str, tuple[str, ...]]:

@@ -25,11 +25,11 @@ PeriodOrNever = Annotated[int, Meta(ge=0, le=_WEEK_S)]
 _DOMAIN = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
 EMAIL = re.compile(rf"[A-Za-z0-9._%+'-]{{1,64}}@({_DOMAIN})")
 SLACK_MEMBER = re.compile("[UW][A-Z0-9]{2,20}")
-_SECRETS = ("url", "secret", "token", "routing_key")
+_SECRETS = ("url", "secret", "token", "app_token", "routing_key")
 # What each type needs, and what else it may have.
 _KEYS: dict[ChannelType, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "slack": (("url",), ()),
-    "slack_bot": (("token", "channel"), ("url",)),
+    "slack_bot": (("token", "channel"), ("url", "app_token", "operators")),
     "webhook": (("url",), ("secret", "token")),
     "alertmanager": (("url",), ("token",)),
     "pagerduty": (("routing_key",), ("url",)),
@@ -54,6 +54,10 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     secret_file: str = ""
     token: str = ""
     token_file: str = ""
+    app_token: str = ""
+    app_token_file: str = ""
+    # The Slack member ids of those who may act on hardware faults, if not everyone in the channel.
+    operators: Names = ()
     routing_key: str = ""
     routing_key_file: str = ""
     channel: str = ""
@@ -69,7 +73,7 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def __post_init__(self) -> None:
         needed, optional = _KEYS[self.type]
-        for key in (*_SECRETS, "channel"):
+        for key in (*_SECRETS, "channel", "operators"):
             given = [name for name in (key, f"{key}_file") if getattr(self, name, "")]
             if len(given) > 1:
                 raise ValueError(f"channel {self.name} has both {listed(given)}")
@@ -78,6 +82,8 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             if not given and key in needed:
                 raise ValueError(f"channel {self.name} needs {key}" + f" or {key}_file" * (key in _SECRETS))
         check_http_url(f"channel {self.name}'s url", self.url)
+        if not all(SLACK_MEMBER.fullmatch(each) for each in as_tuple(self.operators)):
+            raise ValueError(f"channel {self.name}'s operators must be Slack member ids, such as U024BE7LH")
         if self.writes_to_users and self.type != "slack_bot":
             raise ValueError(
                 f"channel {self.name} is of type {self.type}, and only a slack_bot writes to users"

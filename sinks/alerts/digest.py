@@ -68,7 +68,7 @@ def _waste_of_the_day(transaction: AlertTransaction) -> list[PricedIncident]:
             1 if start >= since else max(end - since, timedelta()) / max(end - start, timedelta(seconds=1))
         )
         usd = round_usd(incident.wasted_usd * Decimal(share))
-        if usd >= _CENT and incident.resolution != "false_positive":
+        if usd >= _CENT and incident.resolution != "false_positive" and not incident.quieted_by:
             found.append(replace(incident, wasted_usd=usd, evidence=(), own=None))
     return sorted(found, key=lambda each: (-each.wasted_usd, each.id))
 

@@ -11,6 +11,7 @@ from schemas.incidents import LinkedEvent, PricedIncident, Severity, encode_json
 from schemas.summaries import SummaryEvent
 from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
 from sinks.alerts.grouping import is_stale
+from sinks.alerts.operators import is_for_operators
 from sinks.alerts.routes import Routes
 from sinks.alerts.transaction import (
     AlertTransaction,
@@ -21,6 +22,7 @@ from sinks.alerts.transaction import (
     is_unleased,
 )
 from sinks.database import tables
+from sinks.database.action_log import last_done
 from sinks.database.connection import Database
 from sinks.incidents.links import incident_url, linked
 from sinks.incidents.notable_changes import faults_raised_since
@@ -116,6 +118,11 @@ class DeliveryQueue:
         event = notice.event
         if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NEWS, "resolved"):
             notice.unsent_faults = faults_raised_since(event.data, self._last_named(transaction, row.key))
+        if self.channel.has_buttons:
+            notice.is_for_operators = is_for_operators(self._routes.settings, self.channel.name)
+            # An incident shows its other actions by itself, and a summary shows none.
+            actions = ["snoozed"] if isinstance(event, LinkedEvent) else ["snoozed", "acknowledged"]
+            notice.remark = last_done(transaction.connection, row.key, actions)
         return Delivery(row.id, row.key, notice)
 
     def _last_named(self, transaction: AlertTransaction, incident_id: str) -> PricedIncident | None:

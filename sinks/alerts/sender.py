@@ -19,7 +19,7 @@ _RESEND_BATCH = 64
 _LEASE_MARGIN_S = 5
 
 
-async def attempt(sending: Awaitable[None], timeout_s: float) -> Failure | None:
+async def attempt(sending: Awaitable[object], timeout_s: float) -> Failure | None:
     try:
         await asyncio.wait_for(sending, timeout_s)
     except TimeoutError:

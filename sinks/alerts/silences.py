@@ -154,13 +154,19 @@ def silence_period(
 def add_silence(
     database: Database, matcher: Matcher, starts_at: datetime, ends_at: datetime, reason: str, by: str
 ) -> Silence:
-    row = {"matcher": msgspec.to_builtins(matcher), "starts_at": starts_at, "ends_at": ends_at}
     with database.transaction() as connection:
-        if len(_unended(connection, now := wall_clock())) >= MAX_SILENCES:
-            raise UserError(f"there are {MAX_SILENCES:,} silences already, which is the limit; end some")
-        statement = insert(tables.silences).values(**row, reason=reason, created_by=by, created_at=now)
-        id = connection.scalar(statement.returning(tables.silences.c.id))
-        return _read(connection, tables.silences.c.id == id)[0]
+        return insert_silence(connection, matcher, starts_at, ends_at, reason, by)
+
+
+def insert_silence(
+    connection: Connection, matcher: Matcher, starts_at: datetime, ends_at: datetime, reason: str, by: str
+) -> Silence:
+    row = {"matcher": msgspec.to_builtins(matcher), "starts_at": starts_at, "ends_at": ends_at}
+    if len(_unended(connection, now := wall_clock())) >= MAX_SILENCES:
+        raise UserError(f"there are {MAX_SILENCES:,} silences already, which is the limit; end some")
+    statement = insert(tables.silences).values(**row, reason=reason, created_by=by, created_at=now)
+    id = connection.scalar(statement.returning(tables.silences.c.id))
+    return _read(connection, tables.silences.c.id == id)[0]
 
 
 def end_silence(database: Database, id: int, by: str) -> Silence:

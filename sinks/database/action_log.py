@@ -1,11 +1,11 @@
-"""The audit log of the dashboard's actions, from which each person's hourly caps are counted too."""
+"""The audit log of actions from the dashboard, Slack and PagerDuty. Hourly caps are counted from it too."""
 
 from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
-from sqlalchemy import func, insert, select, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from schemas.text import printable
 from sinks.clock import wall_clock
@@ -77,6 +77,22 @@ def finish(database: Database, id: int, outcome: Outcome, detail: str) -> None:
     with database.transaction() as connection:
         change = update(tables.action_log).where(_row.id == id)
         connection.execute(change.values(outcome=outcome, detail=_storable(detail)))
+
+
+def add_entry(connection: Connection, attempt: Attempt, outcome: Outcome, detail: str) -> None:
+    """For an action that is done in the caller's transaction, and so needs no `begin`."""
+    texts = {key: _storable(text) for key, text in (attempt._asdict() | {"detail": detail}).items()}
+    connection.execute(insert(tables.action_log).values(**texts, at=wall_clock(), outcome=outcome))
+
+
+def has_entry(connection: Connection, target: str, uid: str) -> bool:
+    return connection.scalar(select(_row.id).where(_row.target == target, _row.uid == uid)) is not None
+
+
+def last_done(connection: Connection, target: str, actions: Collection[str]) -> str:
+    """The detail of the newest such entry, or an empty text."""
+    done = select(_row.detail).where(_row.target == target, _row.action.in_(actions), _row.outcome == "done")
+    return connection.scalar(done.order_by(_row.id.desc()).limit(1)) or ""
 
 
 def find_entries(

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from alembic import command
@@ -53,6 +53,7 @@ _END_FROZEN_WRITERS = text(
     f" WHERE locktype = 'advisory' AND objid = {_WRITER_MARK} AND datname = current_database()"
     " AND wait_event_type = 'Client' AND state_change < now() - :frozen_ms * interval '1 ms'"
 )
+_Id = TypeVar("_Id", str, int)
 _IDS_PER_QUERY = 1_000
 # The driver takes several times as long over a row as Postgres does, so this many go as one document.
 _FEWEST_AS_DOCUMENT, _MOST_AS_DOCUMENT = 20, 5_000
@@ -240,7 +241,7 @@ def _to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def in_chunks(ids: Iterable[str]) -> Iterator[list[str]]:
+def in_chunks(ids: Iterable[_Id]) -> Iterator[list[_Id]]:
     """A statement takes only so many parameters."""
     ordered = sorted(ids)
     return (ordered[start : start + _IDS_PER_QUERY] for start in range(0, len(ordered), _IDS_PER_QUERY))

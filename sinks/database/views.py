@@ -112,6 +112,7 @@ def _incidents(sql: _Postgres) -> View:
         "slurm_job": ("text", sql.field("i.state", "slurm_job")),
         "pool": ("text", f"NULLIF({sql.field('i.state', 'pool')}, '')"),
         "affected": ("jsonb", f"COALESCE({sql.field('i.state', 'affected')}, '[]')"),
+        "quieted_by": ("bigint", "i.quieted_by"),
     }
     return View(columns, "incidents i")
 
@@ -296,6 +297,17 @@ def _silences() -> View:
     return View(columns, "silences s")
 
 
+def _lessons() -> View:
+    columns = {
+        "id": ("bigint", "l.id"),
+        **_plain("l", "text", "cluster kind namespace workload team pool incident_id"),
+        "extent": ("jsonb", "l.extent"),
+        **_plain("l", "timestamptz", "created_at ends_at"),
+        **_plain("l", "text", "created_by note ended_by"),
+    }
+    return View(columns, "lessons l")
+
+
 def _deliveries() -> View:
     columns = {
         "id": ("bigint", "d.id"),
@@ -328,6 +340,7 @@ def _views(sql: _Postgres) -> dict[str, View]:
         "report_closed_months": _closed_months(sql),
         "report_adjustments": _adjustments(sql),
         "report_silences": _silences(),
+        "report_lessons": _lessons(),
         "report_deliveries": _deliveries(),
     }
 

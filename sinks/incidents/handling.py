@@ -1,6 +1,7 @@
 """Records that a person has acknowledged an incident, resolved it, found it false, or taken that back."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct
@@ -13,11 +14,23 @@ from sinks.alerts.transaction import AlertTransaction, alert_transaction, decode
 from sinks.alerts.watchdog import resume_watching, stop_watching
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.incidents.rows import Stored, add_to_outbox, as_event, read_incidents, read_stored, write_stored
+from sinks.incidents.learning import end_lessons, learn, now_alerting, release
+from sinks.incidents.lessons import Lessons
+from sinks.incidents.reopening import drops_acknowledgement, reopens
+from sinks.incidents.rows import (
+    Stored,
+    add_to_outbox,
+    as_event,
+    lock_clusters,
+    read_incidents,
+    read_stored,
+    write_stored,
+)
 from sinks.incidents.timeline import ids_meant_by
 from sinks.nodes.following import follow_false_positives
 
 Decision = Action | Literal["false_positive_undone"]
+OUTGROWN = "The incident has got worse or come back since you saw it, so look at it again."
 
 
 class Outcome(Struct):
@@ -29,30 +42,54 @@ class Outcome(Struct):
 
 
 def handle(
-    database: Database, id_prefixes: Sequence[str], action: Decision, by: str, note: str
+    database: Database,
+    id_prefixes: Sequence[str],
+    action: Decision,
+    by: str,
+    note: str,
+    seen_revision: int | None = None,
+    only_its_pool: bool = False,
 ) -> list[Outcome]:
-    """All or none. A summary's id stands for its incidents."""
+    """All or none. A summary's id stands for its incidents. `only_its_pool` confines what is learned."""
     with alert_transaction(database) as transaction:
         ids = [id for prefix in id_prefixes for id in ids_meant_by(transaction.connection, prefix)]
-        # A worker's commit holds its cluster's row, so neither of us can overwrite the other.
-        names = sorted({each.cluster for each in transaction.incidents(ids).values()})
-        cluster = tables.clusters.c.name
-        transaction.connection.execute(
-            select(cluster).where(cluster.in_(names)).order_by(cluster).with_for_update()
-        )
-        stored = read_incidents(transaction.connection, ids)
-        outcomes = [
-            _undo_false_positive(transaction, stored[id], Undoing(by, transaction.now, note))
-            if action == "false_positive_undone"
-            else _apply(transaction, stored[id], Handling(action, by, transaction.now, note))
-            for id in dict.fromkeys(ids)
-        ]
-        for each in outcomes if action in ("false_positive", "false_positive_undone") else ():
-            follow_false_positives(database, transaction.connection, each.incident, transaction.now, by)
+        lock_clusters(transaction.connection, (each.cluster for each in transaction.incidents(ids).values()))
+        outcomes = []
+        for id in dict.fromkeys(ids):
+            # Each is read in its turn, since undoing one's lesson may have changed the next.
+            stored = read_incidents(transaction.connection, [id])[id]
+            if action == "false_positive_undone":
+                outcomes.append(_undo_false_positive(transaction, stored, Undoing(by, transaction.now, note)))
+            else:
+                handling = Handling(action, by, transaction.now, note)
+                outcomes.append(apply(transaction, stored, handling, seen_revision, only_its_pool))
         return outcomes
 
 
-def _apply(transaction: AlertTransaction, stored: Stored, handling: Handling) -> Outcome:
+def as_seen(
+    transaction: AlertTransaction, incident: PricedIncident, revision: int, to_close: bool
+) -> PricedIncident | None:
+    """That revision, or None if the incident has trouble by now that its reader couldn't know of."""
+    outbox = tables.outbox.c
+    since = select(outbox.event).where(outbox.incident_id == incident.id, outbox.revision >= revision)
+    bodies = transaction.connection.scalars(since.order_by(outbox.revision)).all()
+    states = [decode_event(body).data for body in bodies]
+    if not states or (seen := states[0]).revision != revision:
+        return None
+    if any(one.resolved_at and not following.resolved_at for one, following in pairwise(states)):
+        return None
+    would_reopen = to_close and reopens(incident, replace(seen, resolution="false_positive"))
+    return None if would_reopen or drops_acknowledgement(incident, seen) else seen
+
+
+def apply(
+    transaction: AlertTransaction,
+    stored: Stored,
+    handling: Handling,
+    seen_revision: int | None,
+    only_its_pool: bool = False,
+) -> Outcome:
+    """The caller has locked the incident's cluster. With no `seen_revision`, it was seen as it stands."""
     before, action = stored.shown, handling.action
     earlier = before.handling if before.handling and before.handling.action == action else None
     is_over = before.resolution not in (None, "manual", "false_positive")
@@ -62,7 +99,12 @@ def _apply(transaction: AlertTransaction, stored: Stored, handling: Handling) ->
         )
     if earlier and earlier.by == handling.by and handling.note in ("", earlier.note):
         return Outcome(before, False, f"Nothing to do. {handled(before)}")
-    after = replace(before, handling=handling, false_positive_undone=None)
+    seen: PricedIncident | None = before
+    if seen_revision is not None:
+        seen = as_seen(transaction, before, seen_revision, to_close=action != "acknowledged")
+    if seen is None:
+        return _unchanged(before, OUTGROWN, handling)
+    after = replace(before, handling=handling, false_positive_undone=None, quiet_ended=None)
     if action != "acknowledged" and not earlier:
         after = replace(
             after,
@@ -76,10 +118,18 @@ def _apply(transaction: AlertTransaction, stored: Stored, handling: Handling) ->
         elif before.kind in WATCHDOG_KINDS and not before.resolved_at:
             stop_watching(transaction, before)
     _record(transaction, stored, after)
+    if not earlier and action == "false_positive":
+        _tell_nodes(transaction, stored.shown, handling.by)
+        learned = learn(transaction, seen, before, handling, only_its_pool)
+        return Outcome(stored.shown, True, f"{str(handled(after)).rstrip('.')}. {learned}")
     if not earlier:
         return Outcome(stored.shown, True, str(handled(after)))
     first = str(handled(before))
     return Outcome(stored.shown, True, f"Added to the timeline. Already {first[0].lower()}{first[1:]}")
+
+
+def _tell_nodes(transaction: AlertTransaction, incident: PricedIncident, by: str) -> None:
+    follow_false_positives(transaction.database, transaction.connection, incident, transaction.now, by)
 
 
 def _unchanged(incident: PricedIncident, why: str, asked: Handling | Undoing) -> Outcome:
@@ -92,6 +142,7 @@ def _undo_false_positive(transaction: AlertTransaction, stored: Stored, undoing:
     marked, found = stored.shown, stored.hidden
     if marked.resolution != "false_positive":
         return _unchanged(marked, "The incident is not marked as a false positive.", undoing)
+    ended = end_lessons(transaction, undoing.by, tables.lessons.c.incident_id == marked.id)
     unmarked = _before_marking(transaction, marked)
     restored = replace(marked, handling=unmarked.handling, resolution=unmarked.resolution)
     if unmarked.resolution == "manual" or (unmarked.resolved_at and not found):
@@ -101,7 +152,7 @@ def _undo_false_positive(transaction: AlertTransaction, stored: Stored, undoing:
         came_back = unmarked.resolved_at and not found.resolved_at
         restored = replace(restored, resolved_at=None, handling=None if came_back else restored.handling)
         stored.shown, stored.hidden = restored, None
-        stored.follow(None, found)
+        stored.follow(None, found, Lessons(transaction.connection, [found]))
     elif marked.kind in WATCHDOG_KINDS and not _has_successor(transaction, marked):
         stored.shown = replace(restored, resolved_at=None)
         resume_watching(transaction, marked)
@@ -111,9 +162,11 @@ def _undo_false_positive(transaction: AlertTransaction, stored: Stored, undoing:
         stored.shown = replace(marked, handling=closing, resolution="manual")
     _record(transaction, stored, replace(stored.shown, false_positive_undone=undoing))
     state = "stays closed" if stored.shown.resolved_at else "is open again"
-    return Outcome(
-        stored.shown, True, f"The false positive is undone. The incident {state}, and its loss counts."
-    )
+    message = f"The false positive is undone. The incident {state}, and its loss counts."
+    if ended:
+        message += f" What was learned from it is undone too.{now_alerting(release(transaction, ended))}"
+    _tell_nodes(transaction, stored.shown, undoing.by)
+    return Outcome(stored.shown, True, message)
 
 
 def _before_marking(transaction: AlertTransaction, marked: PricedIncident) -> PricedIncident:

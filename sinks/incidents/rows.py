@@ -3,7 +3,7 @@
 People's actions never enter the pipeline. It goes on following an incident that someone has closed,
 which keeps the same trouble from opening a second one, and its copy waits in `hidden_state`.
 Once that copy has ended it moves to `recovered_state`, since the pipeline may yet reopen it, and a person
-may undo a false positive.
+may undo a false positive. A lesson changes only `muted`, so the incident that it quiets needs no copy.
 """
 
 from collections.abc import Iterable, Sequence
@@ -28,6 +28,7 @@ from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
 from sinks.history.gpu_placements import write_blame
+from sinks.incidents.lessons import Lessons
 from sinks.incidents.names import write_names
 from sinks.incidents.reopening import drops_acknowledgement, reopens
 
@@ -50,20 +51,30 @@ class Stored:
     def unhandled(self) -> PricedIncident:
         """The incident as the pipeline or the watchdog left it, without people's actions."""
         shown = self.shown
-        revision = shown.revision - self.extra_revisions
-        return self.hidden or replace(shown, revision=revision, handling=None, false_positive_undone=None)
+        return self.hidden or replace(
+            shown,
+            revision=shown.revision - self.extra_revisions,
+            muted=None if shown.quieted_by else shown.muted,
+            **dict.fromkeys(("handling", "false_positive_undone", "quieted_by", "quiet_ended")),
+        )
 
-    def follow(self, change: ChangeType | None, found: PricedIncident) -> ChangeType | None:
+    def follow(self, change: ChangeType | None, found: PricedIncident, lessons: Lessons) -> ChangeType | None:
         """Take in the pipeline's next state, and return the change that people see."""
-        handling = self.shown.handling
-        if self.shown.resolved_at:
+        before, handling = self.shown, self.shown.handling
+        if before.resolved_at:
             self.hidden = found
-            if found.resolved_at or not reopens(found, self.shown):
+            if before.resolution == "false_positive":
+                lessons.follow_marked(found)
+            if found.resolved_at or not _reopens(found, before, lessons):
                 return None
             self.extra_revisions += change is None
             self.hidden, handling, change = None, None, "changed"
         elif handling and drops_acknowledgement(found, self.shown):
             handling = None
+        found = _with_lessons(found, before, lessons)
+        if found.quiet_ended:
+            self.extra_revisions += change is None
+            handling, change = None, "changed"
         self.shown = replace(found, revision=found.revision + self.extra_revisions, handling=handling)
         return change
 
@@ -80,6 +91,34 @@ class Stored:
             "recovered_at": own.resolved_at if own.resolution == "recovered" else None,
             "recovered_state": hidden if own.resolved_at else None,
         }
+
+
+def _reopens(found: PricedIncident, closed: PricedIncident, lessons: Lessons) -> bool:
+    if closed.resolution == "false_positive" and found.is_alert:
+        if lessons.covering(found):
+            return False
+        if lessons.taught_by(found):
+            return True
+    return reopens(found, closed)
+
+
+def _with_lessons(found: PricedIncident, before: PricedIncident, lessons: Lessons) -> PricedIncident:
+    # People who were alerted must be notified of the end, so an alert stays an alert.
+    if not found.is_alert or (before.is_alert and not before.resolved_at):
+        return found
+    if found.resolved_at:
+        return (
+            replace(found, muted=before.muted, quieted_by=before.quieted_by) if before.quieted_by else found
+        )
+    if (quieted := lessons.quieted(found)).quieted_by or not before.quieted_by:
+        return quieted
+    return replace(found, quiet_ended=lessons.quiet_end(before.quieted_by, found))
+
+
+def lock_clusters(connection: Connection, names: Iterable[str]) -> None:
+    """A worker's commit holds its cluster's row, so neither it nor a person can overwrite the other."""
+    name = tables.clusters.c.name
+    connection.execute(select(name).where(name.in_(set(names))).order_by(name).with_for_update())
 
 
 def read_stored(connection: Connection, *conditions: ColumnElement[bool]) -> list[Stored]:
@@ -149,15 +188,27 @@ def write_incidents(
 
     The caller holds a lock that keeps people's actions out: the cluster's row, or the routing lock.
     """
+    row, ids = tables.incidents.c, {each.id for each in incidents}
+    states = [*(each for _, each in changes), *incidents]
+    lessons = Lessons(connection, states)
+    taught = {each.id for each in states if lessons.about(each)}
     handled = read_incidents(
-        connection, (each.id for each in incidents), tables.incidents.c.extra_revisions > 0
+        connection, ids - taught, (row.extra_revisions > 0) | row.quieted_by.is_not(None)
     )
+    handled |= read_incidents(connection, taught)
     marked = [each for each in handled.values() if each.shown.resolution == "false_positive"]
+    # A member's figures can get worse with no change to its quiet alert.
+    above = {each.caused_by for each in incidents if each.id in taught and each.caused_by} - ids
+    alerts = read_incidents(connection, above, row.quieted_by.is_not(None) | row.hidden_state.is_not(None))
+    handled |= alerts
+    incidents = [*incidents, *(each.unhandled for each in alerts.values())]
     shown: list[PricedChange] = []
     steps: list[tuple[ChangeType | None, PricedIncident]] = [*changes, *((None, each) for each in incidents)]
     for change, incident in steps:
         if stored := handled.get(incident.id):
-            change, incident = stored.follow(change, incident), stored.shown
+            change, incident = stored.follow(change, incident, lessons), stored.shown
+        elif incident.id in taught:
+            handled[incident.id] = Stored(incident := lessons.quieted(incident))
         if change:
             shown.append((change, incident))
     # Resolved ones go first, to make way for a new incident on the same subject.

@@ -42,11 +42,11 @@ _COMMANDS: dict[str, tuple[Decision, str]] = {
     "resolve": ("resolved", "Close an incident that you have put right. It reopens if the trouble goes on."),
     "false-positive": (
         "false_positive",
-        "Close an incident that was no trouble, and take its loss out of the totals.",
+        "Close an incident that was not a problem, and keep the same trouble quiet for 30 days.",
     ),
     "undo-false-positive": (
         "false_positive_undone",
-        "Take back a false positive. Its loss counts again, and it reopens if the trouble goes on.",
+        "Take back a false positive and its lesson. The incident reopens if the trouble goes on.",
     ),
 }
 

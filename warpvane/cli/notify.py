@@ -30,6 +30,7 @@ from warpvane.services.alerting import make_routes, open_notifier, try_channels
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.monitoring.services import NotifyProbe
 from warpvane.services.retention import noting_channels
+from warpvane.services.slack_buttons import answering_buttons
 from warpvane.settings.all import Settings
 from warpvane.settings.layers import KeyPath
 
@@ -104,7 +105,10 @@ async def _notify(database: Database, routes: Routes, settings: Settings, drain:
             logger.info("runbook links lead to %s; web.url changes that", routes.settings.detectors_url)
         if not drain:
             stop = stop_on_signal()
-            async with monitored(settings.service, NotifyProbe(notifier, database)):
+            async with (
+                monitored(settings.service, NotifyProbe(notifier, database)),
+                answering_buttons(database, routes, settings),
+            ):
                 await notifier.run(stop)
             return []
         left = await notifier.drain()

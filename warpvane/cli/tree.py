@@ -28,6 +28,7 @@ _SECTIONS = {
     "Day to day": (
         ("incidents", "List, explain, acknowledge or close incidents."),
         ("silence", "Keep matching alerts from people for a while."),
+        ("lessons", 'List or undo what "not a problem" keeps quiet.'),
         ("status", "Show blind spots, waiting work and failing channels."),
         ("nodes", "List nodes by state, or show one node's history."),
         ("gpu", "Find a card by its serial or UUID, and print its record."),

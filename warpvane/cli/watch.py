@@ -24,6 +24,7 @@ from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore, has_clusters
 from sinks.history.baselines import BaselinesResetError
+from sinks.incidents.lessons import why_quieted
 from stream_jobs.runner import ClusterRunner
 from warpvane.cli.shared.collectors import (
     Cluster,
@@ -69,6 +70,7 @@ from warpvane.services.backfill import backfilling
 from warpvane.services.fleet_watch import FleetWatch
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.retention import noting_channels, pruning
+from warpvane.services.slack_buttons import answering_buttons
 from warpvane.services.watcher_queue import WatcherQueue
 from warpvane.settings.all import Settings
 from warpvane.web.sign_in_link import SignInLink
@@ -214,8 +216,12 @@ async def _watch(
     with_kubernetes: bool,
 ) -> None:
     prices, stop = settings.price_list(), stop_on_signal(duration_s)
-    feed = terminal.IncidentFeed(terminal.new_console(), prices)
-    async with open_notifier(database, routes) as notifier, notifier.in_background():
+    feed = terminal.IncidentFeed(terminal.new_console(), prices, partial(why_quieted, database))
+    async with (
+        open_notifier(database, routes) as notifier,
+        notifier.in_background(),
+        answering_buttons(database, routes, settings),
+    ):
         if api:
             store = SqlStore(database, prices, settings.prometheus.history_days)
             queue = WatcherQueue(settings.collect.cluster)

@@ -10,14 +10,18 @@ import httpx
 from msgspec.structs import replace
 
 from schemas.errors import UserError
+from sinks.alerts.channels.base import RefusedError
 from sinks.alerts.channels.catalog import CHANNELS
 from sinks.alerts.channels.http import HttpChannel, new_client
+from sinks.alerts.channels.slack_bot import SlackBot
+from sinks.alerts.sender import attempt
 from sinks.settings import ChannelSettings
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import ANSWER_S, Part, Scope
 from warpvane.doctor.threads import run_async
 from warpvane.services.alerting import make_routes, try_channels
 
+_BUTTONS = " buttons"
 _NETWORK = "check its URL, HTTPS_PROXY, and any firewall or NetworkPolicy on the way"
 _SECRET = "check its URL and its token or key, which the receiver may have revoked"
 # By a word in what the receiver answered.
@@ -55,24 +59,45 @@ def check_channels(scope: Scope) -> Iterator[Finding]:
 
 
 async def _reach_all(scope: Scope, declared: list[ChannelSettings]) -> list[Finding]:
-    tries = [_reach_channel(scope, each) for each in declared]
-    if url := scope.settings.notify.heartbeat_url:
-        tries.append(_reach(scope, "heartbeat", "the heartbeat", url))
-    return list(await asyncio.gather(*tries))
+    url = scope.settings.notify.heartbeat_url
+    by_channel, heartbeat = await asyncio.gather(
+        asyncio.gather(*(_reach_channel(scope, each) for each in declared)),
+        asyncio.gather(*([_reach(scope, "heartbeat", "the heartbeat", url)] if url else [])),
+    )
+    return [*(each for own in by_channel for each in own), *heartbeat]
 
 
-async def _reach_channel(scope: Scope, declared: ChannelSettings) -> Finding:
+async def _reach_channel(scope: Scope, declared: ChannelSettings) -> list[Finding]:
     name = declared.name
-    for key in ("url_file", "secret_file", "token_file", "routing_key_file"):
+    for key in ("url_file", "secret_file", "token_file", "app_token_file", "routing_key_file"):
         if scope.is_anothers_secret(Part.CHANNELS, getattr(declared, key)):
-            return skipped(name, f"channel {name}'s {key} is not mounted in this container")
+            return [skipped(name, f"channel {name}'s {key} is not mounted in this container")]
     try:
         channel = CHANNELS[declared.type](declared)
     except UserError as error:
-        return failed(name, str(error), "correct that secret, and see that this user may read its file")
-    await channel.close()
+        return [failed(name, str(error), "correct that secret, and see that this user may read its file")]
     assert isinstance(channel, HttpChannel)
-    return await _reach(scope, name, f"channel {name}", channel.url)
+    try:
+        reached = await _reach(scope, name, f"channel {name}", channel.url)
+        if reached.status == "ok" and isinstance(channel, SlackBot) and channel.has_buttons:
+            return [reached, await _try_app_token(scope, channel)]
+        return [reached]
+    finally:
+        await channel.close()
+
+
+async def _try_app_token(scope: Scope, bot: SlackBot) -> Finding:
+    """It asks for a socket and doesn't open it, so it takes no press from a running service."""
+    check = bot.name + _BUTTONS
+    if not (failure := await attempt(bot.socket_url(), _wait_s(scope))):
+        return ok(check, f"channel {bot.name}: Slack takes its app-level token")
+    fix = "give it an app-level token with the scope connections:write, and turn on the app's Socket Mode"
+    cause = f"channel {bot.name}'s buttons won't work: {failure}"
+    return failed(check, cause, fix if isinstance(failure, RefusedError) else _NETWORK)
+
+
+def _wait_s(scope: Scope) -> float:
+    return min(scope.settings.notify.timeout_s, ANSWER_S, scope.deadline_s / 2)
 
 
 async def _reach(scope: Scope, check: str, what: str, url: str) -> Finding:
@@ -82,7 +107,7 @@ async def _reach(scope: Scope, check: str, what: str, url: str) -> Finding:
         if step.endswith("send_request_headers.started") and about["request"].method != b"CONNECT":
             raise _ConnectedError
 
-    wait_s = min(scope.settings.notify.timeout_s, ANSWER_S, scope.deadline_s / 2)
+    wait_s = _wait_s(scope)
     try:
         async with asyncio.timeout(wait_s), new_client() as client:
             await client.head(
@@ -124,7 +149,7 @@ async def _send_tests(scope: Scope, declared: list[ChannelSettings], reached: li
         slack_webhook_url="",
         heartbeat_url=scope.settings.notify.heartbeat_url * ("heartbeat" in good),
     )
-    found = [each for each in reached if each.status != "ok"]
+    found = [each for each in reached if each.status != "ok" or each.check.endswith(_BUTTONS)]
     for name, _, problem in await try_channels(replace(scope.settings, notify=notify), topic_too=False):
         if problem:
             fix = next((fix for word, fix in _FIXES.items() if word in problem), _SECRET)

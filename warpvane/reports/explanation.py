@@ -127,6 +127,8 @@ def _steps(revisions: Sequence[Revision]) -> Iterator[Step]:
             at = after.resolved_at or after.updated_at
             if before and (action := _new_action(before, after)):
                 at = action.at
+            elif after.quiet_ended:
+                at = after.quiet_ended.at
             yield Step(at, ", ".join(news) or "updated", deliveries if before or after.resolved_at else {})
         before = after
 
@@ -160,6 +162,8 @@ def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]
         yield f"put under {after.caused_by}" if after.caused_by else "stands by itself"
     if after.muted and after.muted != (before and before.muted):
         yield f"muted: {after.muted}"
+    if after.quiet_ended:
+        yield f"no longer quiet: {after.quiet_ended.why}"
     if after.resolution:
         yield f"{_ended(after)}: {after.resolution.replace('_', ' ')}"
 

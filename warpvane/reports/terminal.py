@@ -2,13 +2,14 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from itertools import pairwise
 from math import isfinite
 from statistics import fmean
 
+from msgspec.structs import replace
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
 from rich.text import Text
@@ -162,8 +163,12 @@ def print_incident(
 class IncidentFeed:
     """Prints incidents as they open, get worse and end. A symptom shows only in its cause."""
 
-    def __init__(self, console: Console, prices: Prices) -> None:
+    def __init__(
+        self, console: Console, prices: Prices, lesson_on: Callable[[str], str | None] = lambda id: None
+    ) -> None:
+        """`lesson_on` says why a lesson keeps an incident quiet, which the pipeline's changes don't."""
         self._console = console
+        self._lesson_on = lesson_on
         self._prices = prices
         self._shown: dict[str, PricedIncident] = {}
 
@@ -174,7 +179,9 @@ class IncidentFeed:
                 _print_resolved(self._console, incident)
         elif incident.caused_by is None and _is_worth_printing(incident, before):
             self._shown[incident.id] = incident
-            print_incident(self._console, incident)
+            print_incident(
+                self._console, replace(incident, muted=incident.muted or self._lesson_on(incident.id))
+            )
 
 
 def _is_worth_printing(incident: PricedIncident, shown: PricedIncident | None) -> bool:

@@ -20,19 +20,19 @@ from sinks.database.queries import cluster_names
 from warpvane.control.actions.errors import ActionError
 from warpvane.control.actions.service import Actions
 from warpvane.settings.all import Settings
-from warpvane.web import manual, metrics
+from warpvane.web import manual, metrics, pagerduty
 from warpvane.web.access import Access, warn_of_unknown_projects
 from warpvane.web.api import Services, WholeView
 from warpvane.web.guards import Guards
 from warpvane.web.openapi import describe
-from warpvane.web.routes import actions, cost, fleet, gpus, incidents, nodes, session, workloads
+from warpvane.web.routes import actions, cost, fleet, gpus, incidents, lessons, nodes, session, workloads
 from warpvane.web.sign_in_link import SignInLink
 from warpvane.web.views.fleet import NotFoundError
 from warpvane.web.views.plans import Plans
 from warpvane.web.views.view_cache import ViewCache
 
 STATIC = Path(__file__).with_name("static")
-_ROUTES = [each.routes for each in (session, fleet, workloads, nodes, gpus, incidents, cost, actions)]
+_ROUTES = [each.routes for each in (session, fleet, workloads, nodes, gpus, incidents, lessons, cost, actions)]
 # The browser's router draws each of these, so they all get index.html.
 _PAGES = "/ /pool /incidents /incidents/{id} /nodes /node /gpus /gpu /workload /cost /capacity /audit"
 # An upgrade must show at once, and asking whether a file has changed costs little.
@@ -117,6 +117,10 @@ def create_app(services: Services) -> FastAPI:
     }
     for path, handler in plain.items():
         app.add_api_route(path, handler, methods=["GET", "HEAD"], include_in_schema=False)
+    webhook = pagerduty.PagerDutyWebhook(
+        services.database, services.settings, services.prices.billing.project_of
+    )
+    app.add_api_route(pagerduty.PATH, webhook.receive, methods=["POST"], include_in_schema=False)
     app.mount("/static", _Files(directory=STATIC))
     app.add_middleware(GZipMiddleware, compresslevel=1)
     app.add_middleware(Guards, settings=services.settings.web)

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from schemas.matching import is_among
+from warpvane.web import pagerduty
 from warpvane.web.settings import WebSettings, in_list
 
 MAX_BODY_BYTES = 16_384
@@ -88,6 +89,7 @@ def _malformed(scope: Scope, headers: Headers) -> _Refusal:
         return 400, "a URL can't hold a NUL"
     if "transfer-encoding" in headers:
         return 411, "a body needs a content-length"
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        return 413, f"the limit for a body is {MAX_BODY_BYTES:,} bytes"
+    limit = pagerduty.MAX_BODY_BYTES if scope["path"] == pagerduty.PATH else MAX_BODY_BYTES
+    if int(headers.get("content-length", 0)) > limit:
+        return 413, f"the limit for a body is {limit:,} bytes"
     return None

@@ -82,9 +82,16 @@ class WebSettings(Struct, frozen=True):
     """[Named tokens](api.md#access), each with a role and perhaps a project."""
     session_hours: Annotated[int, Meta(ge=1, le=24 * 90)] = 12
     """How long a browser stays signed in."""
+    pagerduty_secret: str = ""
+    """The secret of [PagerDuty's webhook](channels.md#acknowledging-in-pagerduty), or several with spaces
+    between."""
+    pagerduty_secret_file: str = ""
+    """A file that holds it instead."""
     proxy: ProxySettings = ProxySettings()
 
     def __post_init__(self) -> None:
+        if self.pagerduty_secret and self.pagerduty_secret_file:
+            raise ValueError("give pagerduty_secret or pagerduty_secret_file, but not both")
         if self.host != "localhost":
             try:
                 ip_address(self.host)

@@ -135,7 +135,7 @@ notifier:
   replicas: 1
   kafkaSecret: ""
   # The keys slack-webhook-url, webhook-url, webhook-secret and heartbeat-url set those settings. Every key is
-  # also a file in /etc/warpvane/channels, for the channels in `settings`.
+  # also a file in /etc/warpvane/channels, for the channels in `settings`, such as a Slack bot's two tokens.
   existingSecret: ""
   resources:
     requests: {cpu: 50m, memory: 192Mi}
@@ -144,8 +144,8 @@ notifier:
 dashboard:
   enabled: true
   replicas: 1
-  # Required unless `settings` has web.proxy. The keys operator-token and viewer-token set those settings. Every
-  # key is also a file in /etc/warpvane/tokens, for the tokens and kubeconfigs in `settings`.
+  # Required unless `settings` has web.proxy. The keys operator-token, viewer-token and pagerduty-secret set those
+  # settings. Every key is also a file in /etc/warpvane/tokens, for the tokens and kubeconfigs in `settings`.
   existingSecret: ""
   # The names by which it is reached, besides localhost, its Service's and the Ingress's.
   allowedHosts: []

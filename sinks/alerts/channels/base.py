@@ -49,6 +49,9 @@ class Notice:
     direct: Direct | None = None
     # Set by the channel on the copy that it words for that user.
     to_owner: bool = False
+    # For a channel with buttons: whether its readers may act on hardware faults, and who last pressed one.
+    is_for_operators: bool = False
+    remark: str = ""
 
 
 class Channel(ABC):
@@ -59,6 +62,7 @@ class Channel(ABC):
     keeps_state = False
     # Whether a failed send may have left an alert open there, and a needless resolve does no harm.
     resolves_blindly = False
+    has_buttons = False
     # The least time between two messages, and how many may be in flight.
     gap_s = 0.0
     batch = 1

@@ -25,6 +25,11 @@ def _check_key(name: str, key: str) -> None:
         raise ValueError(f"{name} must be an Events API v2 integration key, of 32 letters and digits")
 
 
+def key_in_title(title: str) -> str | None:
+    """A webhook doesn't always carry the `dedup_key`, so each title ends with it."""
+    return found[1] if (found := re.search(r" \[([0-9a-f]{16})\]\Z", title)) else None
+
+
 class PagerDuty(HttpChannel):
     default_url = "https://events.pagerduty.com/v2/enqueue"
     wanted_reasons = frozenset(("alert", "update", "acknowledged", "resolved"))
@@ -48,6 +53,10 @@ class PagerDuty(HttpChannel):
             return
         report = fault_report(notice)
         body |= _summary(event) if isinstance(event, SummaryEvent) else _incident(event, report.lead)
+        tag = f" [{event.subject}]"
+        body["payload"]["summary"] = (
+            wording.shorten(body["payload"]["summary"], _SUMMARY_CHARS - len(tag)) + tag
+        )
         details = body["payload"]["custom_details"]
         # A further trigger under the same key adds to the alert, and pages nobody again.
         for page in paginate([*report.news, *report.others], _FAULT_BYTES, _FAULT_BYTES):

@@ -14,6 +14,12 @@ def check_token(name: str, token: str) -> None:
         raise ValueError(f"{name} must be one word of ASCII")
 
 
+def check_app_token(name: str, token: str) -> None:
+    check_token(name, token)
+    if not token.startswith("xapp-"):
+        raise ValueError(f"{name} must be an app-level token, which begins with xapp-")
+
+
 class Secret:
     def __init__(
         self, settings: ChannelSettings, key: str, check: Callable[[str, str], object] = check_token

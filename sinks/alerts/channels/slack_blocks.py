@@ -20,9 +20,9 @@ Json = dict[str, Any]
 # Slack refuses a whole message for one section over 3,000 characters, or near 13,000 in all.
 _HEADER_CHARS, _TEXT_CHARS, _FIELD_CHARS, _LINK_CHARS = 150, 1_200, 320, 1_200
 _COMMAND_CHARS, _BRIEFS, _BRIEF_CHARS = 640, 10, 640
-_MESSAGE_CHARS, _SECTION_CHARS, _PIECE_CHARS = 12_000, 2_900, 240
-# A message may have 50 blocks, of which a summary's own take 23.
-_FAULT_SECTIONS = 25
+_MESSAGE_CHARS, _SECTION_CHARS, _PIECE_CHARS = 11_500, 2_900, 240
+# A message may have 50 blocks, of which a summary's own take 23, and its buttons two.
+_FAULT_SECTIONS = 24
 # The most that one section may have.
 _FIELDS = 10
 _DONE = "\N{WHITE HEAVY CHECK MARK}"

@@ -1,7 +1,9 @@
 """Slack's Web API: one message for each incident, edited as it changes, with follow-ups in its thread."""
 
 import asyncio
+import html
 import logging
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +14,10 @@ from schemas.incidents import LinkedEvent, encode_json
 from sinks.alerts.channels.base import FOR_PEOPLE, Notice, RefusedError, TryLaterError
 from sinks.alerts.channels.chart import draw_chart
 from sinks.alerts.channels.http import JSON, HttpChannel, error_word, request
+from sinks.alerts.channels.secrets import Secret, check_app_token
 from sinks.alerts.channels.slack import SLACK_GAP_S, unsent
 from sinks.alerts.channels.slack_blocks import follow_up, messages
+from sinks.alerts.channels.slack_buttons import with_buttons
 from sinks.alerts.channels.slack_users import SlackUsers
 from sinks.settings import ChannelSettings
 
@@ -39,6 +43,8 @@ class SlackBot(HttpChannel):
     gap_s = SLACK_GAP_S
 
     def __init__(self, settings: ChannelSettings) -> None:
+        self.app_token = Secret(settings, "app_token", check_app_token)
+        self.has_buttons = bool(self.app_token.get())
         super().__init__(settings)
         self._channel = settings.channel
         self._users = SlackUsers(settings, partial(self._call, as_form=True))
@@ -95,7 +101,7 @@ class SlackBot(HttpChannel):
             if not await self._edit(notice):
                 if notice.reason == "edit":
                     return
-                first = messages(notice, True)[0]
+                first = self._editable(notice)
                 posted = await self._call("chat.postMessage", first | {"channel": channel})
                 memo.pop("charts_tried", None)
                 memo.update(channel=posted.get("channel"), ts=posted.get("ts"), began=id)
@@ -120,7 +126,7 @@ class SlackBot(HttpChannel):
             return False
         if notice.event.type == "warpvane.summary.reminder":
             return True
-        whole = messages(notice, True)[0]
+        whole = self._editable(notice)
         change = {name: whole[name] for name in ("text", "blocks", "parse")}
         try:
             await self._call("chat.update", change | {name: notice.memo[name] for name in ("channel", "ts")})
@@ -151,8 +157,33 @@ class SlackBot(HttpChannel):
         else:
             memo["charts_tried"] = _CHART_TRIES
 
-    async def _call(self, method: str, arguments: dict[str, Any], as_form: bool = False) -> dict[str, Any]:
-        url, headers = f"{self.url.rstrip('/')}/{method}", self.authorization()
+    def _editable(self, notice: Notice) -> dict[str, Any]:
+        message = messages(notice, True)[0]
+        return with_buttons(message, notice, self.name, self.signing_secret) if self.has_buttons else message
+
+    @property
+    def signing_secret(self) -> str:
+        """Every process that may get a press has this one, whichever app-level token it uses."""
+        return self._token.get()
+
+    async def socket_url(self) -> str:
+        """A secret, which is good for one Socket Mode connection."""
+        answer = await self._call("apps.connections.open", {}, as_form=True, token=self.app_token.get())
+        scheme = "ws" if self.url.startswith("http://") else "wss"
+        if not re.fullmatch(rf"(wss|{scheme})://[\w.:-]+/[!-~]*", url := str(answer.get("url")), re.ASCII):
+            raise TryLaterError("the answer is not Slack's")
+        return url
+
+    async def tell(self, channel_id: str, user_id: str, text: str) -> None:
+        """Only that person sees it."""
+        message = {"text": html.escape(text, quote=False), "mrkdwn": False, "parse": "none"}
+        await self._call("chat.postEphemeral", message | {"channel": channel_id, "user": user_id})
+
+    async def _call(
+        self, method: str, arguments: dict[str, Any], as_form: bool = False, token: str = ""
+    ) -> dict[str, Any]:
+        url = f"{self.url.rstrip('/')}/{method}"
+        headers = {"authorization": f"Bearer {token}"} if token else self.authorization()
         options: dict[str, Any] = {"data": arguments, "headers": headers}
         if not as_form:
             options = {"content": encode_json(arguments), "headers": headers | JSON}

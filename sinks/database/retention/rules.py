@@ -133,6 +133,7 @@ class Rules:
     def _silences(self, before: datetime) -> Iterator[Sweep]:
         silence = tables.silences.c
         yield Sweep(tables.silences, (silence.ends_at < before, silence.created_at < before))
+        yield Sweep(tables.lessons, (tables.lessons.c.ends_at < before,))
 
     def _reclaim_log(self, before: datetime) -> Iterator[Sweep]:
         """An action's last row goes last, or it would look as if it went on."""

@@ -21,7 +21,7 @@ class RetentionSettings(Struct, frozen=True):
     deliveries_days: KeptDays = 90
     """The record of what was sent to whom."""
     silences_days: KeptDays = 365
-    """An ended silence."""
+    """An ended silence or lesson."""
     dead_letters_days: KeptDays = 30
     """An undecodable message."""
     removed_channel_days: KeptDays = 30

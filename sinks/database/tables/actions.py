@@ -1,4 +1,4 @@
-"""What people have asked the dashboard to do to workloads."""
+"""What people have asked the dashboard to do to workloads, and Slack and PagerDuty to do to incidents."""
 
 from sqlalchemy import Column, Index, Table, Text
 
@@ -22,4 +22,6 @@ action_log = Table(
     Column("detail", Text, nullable=False),
     Index("action_log_by_time", "at"),
     Index("action_log_by_person", "person", "at"),
+    # A target's name may be too long for a B-tree.
+    Index("action_log_by_target", "target", postgresql_using="hash"),
 )

@@ -104,6 +104,9 @@ incidents = Table(
     Column("recovered_at", Instant),
     # The pipeline's last copy, however it ended, if a person has closed the incident too.
     Column("recovered_state", Text),
+    # The lesson that keeps it quiet.
+    Column("quieted_by", BigInteger),
+    Index("incidents_quieted", "quieted_by", **where("quieted_by IS NOT NULL")),
     Index("incidents_recovered", "cluster", "recovered_at", **where("recovered_at IS NOT NULL")),
     Index("incidents_hidden", "cluster", **where("hidden_state IS NOT NULL")),
     Index("incidents_one_open", "cluster", "kind", "subject", unique=True, **where("resolved_at IS NULL")),

@@ -20,6 +20,7 @@ from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects, open_incidents
 from sinks.database.reclaim_log import Journal
 from sinks.history.usage import read_usage
+from sinks.incidents.lessons import find_lessons
 from warpvane.control.reclaim import gangs
 from warpvane.control.reclaim.objects import (
     Budget,
@@ -48,6 +49,7 @@ class ClusterSnapshot:
         reported_ms = max((each.stated_ms for each in objects if isinstance(each, Watcher)), default=0)
         self._check_identity()
         self.incidents = open_incidents(database, cluster)
+        self.lessons = [each for each in find_lessons(database) if each.incident.cluster == cluster]
         usage, clusters = read_usage(database, cluster), tables.clusters.c
         with database.transaction(write=False) as connection:
             is_live = connection.scalar(select(clusters.live).where(clusters.name == cluster))

@@ -12,7 +12,7 @@ from detectors.cluster import Allocation
 from schemas.clock import to_datetime, to_ms
 from schemas.cluster import Pod
 from schemas.incidents import GpuRef, PricedIncident
-from schemas.text import duration
+from schemas.text import duration, qualified
 from schemas.usage import AllocatedShare, GpuUsage
 from sinks.database.reclaim_log import Eviction, PodRef, Victim
 from sinks.ledger.prices import Prices
@@ -161,6 +161,7 @@ class VictimChecker:
             return
         if stored.workload_class == "inference" and not self._settings.inference:
             yield "it serves requests, and reclaim.inference is off"
+        yield from self._lessons_about(stored, pod.node)
         # An incident knows of the worker's exemptions, even if our own settings lack them.
         ends = [each.exempt_until for each in self._waste[stored.run] if each.exempt_until]
         allocation = Allocation(
@@ -181,6 +182,19 @@ class VictimChecker:
             ]
         if ends and max(ends) > snapshot.now:
             yield f"it is exempt until {wording.clock(max(ends))}"
+
+    def _lessons_about(self, pod: Pod, node_name: str) -> Iterator[str]:
+        """Idle work may be evicted before it has an incident, so this goes by the lessons themselves."""
+        node = self._snapshot.stored_nodes.get(node_name)
+        alerting = {each.kind for each in self._waste[pod.run] if each.is_alert}
+        for lesson in self._snapshot.lessons:
+            marked = lesson.incident
+            if (
+                marked.kind in set(_WASTE_KINDS) - alerting
+                and marked.job == qualified(pod.namespace, pod.workload)
+                and (node is None or lesson.holds_in(node.pool))
+            ):
+                yield lesson.reason
 
     def _budgets(self, gang: Sequence[LivePod]) -> Counter[str]:
         """A dry run asks about one pod at a time, so it would miss a budget with room for half a gang."""

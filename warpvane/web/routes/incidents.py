@@ -16,6 +16,7 @@ from schemas.text import MAX_NAME_CHARS, MAX_NOTE_CHARS, listed, one_line
 from sinks.alerts.channels.next_step import next_step
 from sinks.alerts.silenced import ListedIncident, in_force, mark_silenced, marked
 from sinks.alerts.silences import LONGEST, Silence, add_silence, end_silence, find_silences, silence_period
+from schemas.matching import literally
 from sinks.database.queries import node_names
 from sinks.incidents import handling
 from sinks.incidents.matching import Matcher, names_of
@@ -51,6 +52,9 @@ class IncidentDetail(Explanation, kw_only=True):
 class Decision(BaseModel, extra="forbid"):
     action: handling.Decision
     note: Note = ""
+    revision: Annotated[
+        int | None, Field(ge=1, lt=2**31, description="The one that was seen. A later fault is not covered.")
+    ] = None
 
 
 class _NewSilence(BaseModel, extra="forbid"):
@@ -166,13 +170,20 @@ def get_incident(id: Id, view: WholeView, shared: Shared, caller: Caller) -> Inc
 def handle_incident(id: Id, body: Decision, view: WholeView, caller: Caller) -> handling.Outcome:
     """Acknowledge it, resolve it, call it false, or undo that. Needs the operator role."""
     caller.must_operate(_project(view, incident := _visible(view, id)))
-    (outcome,) = handling.handle(view.database, [incident.id], body.action, caller.name, one_line(body.note))
+    (outcome,) = handling.handle(
+        view.database,
+        [incident.id],
+        body.action,
+        caller.name,
+        one_line(body.note),
+        body.revision,
+        only_its_pool=caller.operates is not None,
+    )
     return replace(outcome, incident=view.redacted(outcome.incident))
 
 
 def _literally(*names: str) -> tuple[str, ...]:
-    """A silence's names are patterns, and a workload may be called `*`."""
-    return tuple(re.sub(r"([*?\[])", r"[\1]", name) for name in names)
+    return tuple(map(literally, names))
 
 
 @routes.post("/incidents/{id}/silences")

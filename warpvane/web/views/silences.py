@@ -31,7 +31,7 @@ class SilenceView:
     def project_of(self, silence: Silence) -> str:
         """Only a silence of one incident is a project's own."""
         view, ids = self._view, as_tuple(silence.matcher.id)
-        is_single = len(ids) == len(silence.matcher.conditions()) == 1
+        is_single = len(ids) == len(silence.matcher.conditions().keys() - {"severity"}) == 1
         incident = find_incident(view.database, ids[0]) if is_single else None
         return (
             view.project_of(incident.cluster, incident.pool)

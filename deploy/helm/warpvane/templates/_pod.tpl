@@ -90,6 +90,7 @@ channels:
 tokens:
   operator-token: WARPVANE_WEB_OPERATOR_TOKEN
   viewer-token: WARPVANE_WEB_VIEWER_TOKEN
+  pagerduty-secret: WARPVANE_WEB_PAGERDUTY_SECRET
 {{- end -}}
 
 {{- define "warpvane.pod" -}}

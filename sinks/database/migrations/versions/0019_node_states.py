@@ -6,7 +6,7 @@ from alembic import op
 from sinks.database.column_types import Instant, Json, Serial
 
 revision = "0019"
-down_revision = "0016"
+down_revision = "0018"
 
 
 def upgrade() -> None:

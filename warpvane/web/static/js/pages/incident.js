@@ -7,6 +7,7 @@ import { Command, Empty, Facts, Heading, Loaded, Panel, Prose, Severity, Tag, Ti
 import { Chart, inUnit } from "../parts/chart.js";
 import { HandlingButtons } from "../parts/handling.js";
 import { Status, incidentColumns, isSymptom } from "../parts/incident_list.js";
+import { OwnLessons } from "../parts/lessons.js";
 import { Conditions, EndSilence, isPlanned } from "../parts/silences.js";
 import { Table } from "../parts/table.js";
 
@@ -164,6 +165,7 @@ function Detail({ detail }) {
           <p class="muted">Run first${detail.command_node && `, on ${detail.command_node}`}:</p>
           <${Command} text=${detail.command} />
         </section>
+        ${(incident.quieted_by || incident.resolution === "false_positive") && html`<${OwnLessons} incident=${incident} />`}
         <${Faults} incident=${incident} />
         <${Affected} incident=${incident} />
         <${Panel} title="Evidence">

@@ -8,14 +8,16 @@ import { PeriodFields, period } from "./silences.js";
 const DECISIONS = {
   acknowledged: ["Acknowledge", "Says that you are on it. Reminders stop unless it gets more severe or has a new fault."],
   resolved: ["Resolve", "Closes it, as you have put it right. It reopens if the trouble goes on."],
-  false_positive: ["False positive", "Closes it as no trouble, and takes its loss out of the totals. You can undo this."],
-  false_positive_undone: ["Undo false positive", "Puts its loss back in the totals. If the trouble goes on, the incident reopens and its alert is sent again."],
+  false_positive: ["Not a problem", "Closes it as a false positive, and takes its loss out of the totals. If it is a workload's own trouble, the same stays quiet on that workload for 30 days, unless it is worse. You can undo this."],
+  false_positive_undone: ["Undo false positive", "Puts its loss back in the totals, and undoes what was learned from it. If the trouble goes on, the incident reopens and its alert is sent again."],
 };
 
 function Deciding({ action, incident, onDone, onClose }) {
   const [verb, lead] = DECISIONS[action];
+  // The page goes on refreshing behind the dialog.
+  const [revision] = useState(incident.revision);
   async function onConfirm({ note }) {
-    const { changed, message } = await send("POST", `/incidents/${incident.id}/handling`, { action, note });
+    const { changed, message } = await send("POST", `/incidents/${incident.id}/handling`, { action, note, revision });
     // The dialog stays open, with the note in it.
     if (!changed) throw new Error(message);
     onDone(message);

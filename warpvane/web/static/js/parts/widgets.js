@@ -113,12 +113,12 @@ export function Check({ name, children }) {
   </label>`;
 }
 
-export function Command({ text }) {
+export function Command({ text, isBlock = false }) {
   const [copied, setCopied] = useState(false);
   // Browsers offer the clipboard only over HTTPS and on loopback.
   const copy = () => navigator.clipboard.writeText(text).then(() => setCopied(true), () => setCopied(false));
   return html`<div class="command">
-    <code>${text.split(" ").map((word, n) => [n > 0 && " ", html`<span>${word}</span>`])}</code>
+    ${isBlock ? html`<pre><code>${text}</code></pre>` : html`<code>${text.split(" ").map((word, n) => [n > 0 && " ", html`<span>${word}</span>`])}</code>`}
     ${navigator.clipboard && html`<button onClick=${copy} onBlur=${() => setCopied(false)}>${copied ? "Copied" : "Copy"}</button>`}
   </div>`;
 }
