@@ -16,6 +16,7 @@ from detectors.cluster import Allocation, Cluster, Gpu, GpuSettings, find_gpu, i
 from detectors.events import Event, Finished, GpusReleased, NodeRemoved, Resumed, WindowClosed
 from detectors.findings import MAX_FAULTS, Cleared, Explanation, Finding, Firing, GpuFault, owner_of
 from detectors.pending import Pending, for_sparse_samples
+from detectors.settings import Profile
 from detectors.verdicts import CLEAR, INFO, UNKNOWN, WARNING, Case, Verdicts
 from detectors.window import Window
 from schemas.clock import to_ms
@@ -256,7 +257,7 @@ class WindowDetector(Detector):
             **vars(figures),
             explanation=explanation,
             severity=whole.severity,
-            profile=cluster.overrides.of(suspects[0]),
+            profile=self._profile(suspects[0]),
             started_ms=whole.started_ms,
             is_present=is_present,
             nodes=[gpu.node for gpu in culprits or case.gpus],
@@ -272,6 +273,11 @@ class WindowDetector(Detector):
             ),
             boot_id=node.boot_id if node and self.scope == "node" else None,
         )
+
+    def _profile(self, gpu: Gpu) -> Profile:
+        """A workload's overrides also hold for what it has left on a GPU that is free."""
+        blamed, overrides = self.blamed_allocation(gpu), self.cluster.overrides
+        return overrides.profile_for(gpu.model, (blamed,)) if blamed and not gpu.shares else overrides.of(gpu)
 
     def _faults(self, whole: GpuFault, suspects: list[Gpu], case: Case, verdicts: Verdicts) -> list[GpuFault]:
         if self.faults_by != "gpu":

@@ -14,8 +14,9 @@ from urllib.request import getproxies, proxy_bypass
 from slack_sdk.socket_mode.aiohttp import SocketModeClient
 from slack_sdk.socket_mode.request import SocketModeRequest
 
-from sinks.alerts.channels.base import RefusedError, TryLaterError
+from sinks.alerts.channels.base import TryLaterError
 from sinks.alerts.channels.slack_bot import SlackBot
+from sinks.alerts.sender import attempt
 
 logger = logging.getLogger(__name__)
 
@@ -72,13 +73,9 @@ async def listen(bot: SlackBot, listener: Listener, timeout_s: float) -> None:
     try:
         while True:
             began_s, wait_s = time.monotonic(), 0.0
-            try:
-                async with asyncio.timeout(timeout_s):
-                    opened.append(_Connection(await bot.socket_url(), listener))
-                    await opened[-1].connect()
-            except (TryLaterError, RefusedError, TimeoutError) as error:
-                wait_s = error.wait_s if isinstance(error, TryLaterError) else 0
-                logger.warning("%s: buttons don't work just now: %s", bot.name, str(error) or "timed out")
+            if failure := await attempt(_open(bot, listener, opened), timeout_s):
+                wait_s = failure.wait_s if isinstance(failure, TryLaterError) else 0
+                logger.warning("%s: buttons don't work just now: %s", bot.name, failure)
                 await _close(opened, keep=0)
             else:
                 logger.info("%s: listening for its buttons", bot.name)
@@ -91,7 +88,13 @@ async def listen(bot: SlackBot, listener: Listener, timeout_s: float) -> None:
         await _close(opened, keep=0)
 
 
+async def _open(bot: SlackBot, listener: Listener, opened: list[_Connection]) -> None:
+    """The connection is listed before it is made, so that one which times out is closed too."""
+    opened.append(_Connection(await bot.socket_url(), listener))
+    await opened[-1].connect()  # type: ignore[no-untyped-call]
+
+
 async def _close(opened: list[_Connection], keep: int) -> None:
     while len(opened) > keep:
-        await opened[0].close()
+        await opened[0].close()  # type: ignore[no-untyped-call]
         del opened[0]

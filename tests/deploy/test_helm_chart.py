@@ -197,6 +197,7 @@ def test_one_pod_on_postgres_has_no_claim_and_without_the_watcher_no_account(tmp
     variables = {each["name"]: each.get("value", "secret") for each in main["env"]}
     assert variables["WARPVANE_WEB_URL"] == "https://gpus.example.com"
     assert variables["WARPVANE_DATABASE_URL"] == variables["WARPVANE_WEB_OPERATOR_TOKEN"] == "secret"
+    assert variables["WARPVANE_WEB_PAGERDUTY_SECRET"] == "secret"
     mounted = {each["mountPath"] for each in main["volumeMounts"]}
     for name in ("WARPVANE_PROMETHEUS_TOKEN_FILE", "WARPVANE_PROMETHEUS_CA_FILE"):
         assert variables[name].rpartition("/")[0] in mounted

@@ -39,11 +39,11 @@ def analyze(folder, *arguments):
     return done
 
 
-@pytest.mark.parametrize("mig", [False, True])
-def test_systemd_knows_every_line(units, mig):
-    if mig:
-        (units / "warpvane-collect.service.d").mkdir()
-        shutil.copy(units / "mig.conf", units / "warpvane-collect.service.d")
+@pytest.mark.parametrize("drop_ins", [{}, {"mig": "collect", "slack-bot": "server@notify"}])
+def test_systemd_knows_every_line(units, drop_ins):
+    for name, unit in drop_ins.items():
+        (units / f"warpvane-{unit}.service.d").mkdir()
+        shutil.copy(units / f"{name}.conf", units / f"warpvane-{unit}.service.d")
     # It only warns of an unknown key.
     assert "warpvane" not in analyze(units, "verify", *UNITS).stderr
 

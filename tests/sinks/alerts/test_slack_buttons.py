@@ -3,8 +3,6 @@
 import asyncio
 import json
 import logging
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,7 +18,7 @@ from sinks.incidents.handling import handle
 from sinks.incidents.lessons import find_lessons
 from sinks.incidents.search import find_incident
 from tests.support.alerting import channel, route
-from tests.support.commands import refusal, run
+from tests.support.commands import refusal, run, service
 from tests.support.receivers import BOT_TOKEN
 from tests.support.slack_socket import APP_TOKEN, buttons, slack_app, until
 from warpvane.services.alerting import make_routes, open_notifier
@@ -269,6 +267,14 @@ def test_operators_are_member_ids(server, write):
     assert "Slack member ids" in refusal("notify", "--test", "--config", settings)
 
 
-def test_no_command_loads_slacks_sdk_as_it_starts():
-    code = "import sys; from warpvane.cli.tree import whole_tree; whole_tree(); sys.exit('slack_sdk' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+def test_watch_takes_presses_on_sqlite(node, server, app, write, tmp_path):
+    flags = "watch", "--no-dashboard", "--config", write(bot(server), "w.toml")
+    with service(log := tmp_path / "watch.log", *flags) as process:
+        until(lambda: app.sockets)
+        node.log("NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus.")
+        (message,) = until(lambda: list(app.messages.values()))
+        app.press(message, "Acknowledge")
+        until(lambda: "Acknowledged by ann" in json.dumps(list(app.messages.values())))
+        process.terminate()
+        assert process.wait() == 0
+    assert not any(text in log.read_text() for text in ("s3cr3t", "Traceback", "Unclosed"))

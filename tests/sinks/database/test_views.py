@@ -224,6 +224,8 @@ def test_sqlite_shows_what_postgres_does(fleet, tmp_path):
         fill(sqlite, fleet.log)
         for database in (sqlite, fleet.database):
             close_a_month(database)
+            (idle,) = (each.id for each in stored_incidents(database) if each.kind == "idle_holding")
+            handle(database, [idle], "false_positive", "bo", "kept warm")
         for view, columns in documented_columns().items():
             query = f"SELECT {', '.join(name for name, _ in columns)} FROM {view}"
             kinds = [kind for _, kind in columns]

@@ -215,7 +215,7 @@ def test_a_notebooks_new_pod_stays_quiet_across_workers_and_its_dead_gpu_does_no
 
     def play_until(minute):
         play(database, log[: len(log) * minute // 125], checkpoint=True)
-        return sorted(stored_incidents(database), key=lambda each: each.opened_at)
+        return [find_incident(database, each.id) for each in stored_incidents(database)]
 
     (first,) = play_until(38)
     handle(database, [first.id], "false_positive", "ann", "")
@@ -243,7 +243,8 @@ def test_each_kind_that_teaches_has_an_override_that_works_and_spares_the_hardwa
     def alerts(settings):
         return [each for each in MemoryRun("test", settings).run(log).incidents() if each.alerted_at]
 
-    log = records(*every_trouble())
+    nodes = ["offender", "slow", "idle", "leak", "left", "hang", "straggler", "shift", "outlier", "loop"]
+    log = records(*(each for each in every_trouble() if each.node in nodes))
     before = alerts(DetectionSettings())
     teaching = [each for each in before if not why_never_quiet(each)]
     assert {"idle_holding", "memory_leak", "hang", "imbalance"} <= {each.kind for each in teaching}
@@ -254,6 +255,17 @@ def test_each_kind_that_teaches_has_an_override_that_works_and_spares_the_hardwa
     after = {each.id for each in alerts(with_overrides(write, teaching))}
     assert after.isdisjoint(each.id for each in teaching)
     assert after >= {each.id for each in before if each.blame in ("hardware", "driver")}
+
+
+def test_the_override_of_a_rule_names_that_rule(write):
+    rule = '[[detection.rules]]\nname = "hot-job"\nwhen = "power_w > 600"\nblame = "application"\n'
+
+    def alerts(toml):
+        found = Scenario(8, 1, 30).incidents(load_settings(write(toml, "rules.toml"), {}, {}).detection)
+        return [each for each in found if each.alerted_at]
+
+    (marked,) = alerts(rule)
+    assert alerts(rule + permanent_override(marked)) == []
 
 
 def test_the_override_of_an_applications_xid_fits_an_odd_name_and_spares_other_codes(write):

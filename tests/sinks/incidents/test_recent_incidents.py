@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import inspect, text
 
 from schemas.incidents import GpuRef
 from sinks.database import tables
@@ -70,8 +70,9 @@ def test_an_upgrade_from_0012_finds_the_last_days_recoveries(database_url, one_d
         with old.transaction() as connection:
             upgrade_tables(connection, "0012")
             for table in tables.clusters, tables.incidents:
+                columns = [each["name"] for each in inspect(connection).get_columns(table.name)]
                 for row in rows(one_database, table):
-                    known = {name: value for name, value in row._asdict().items() if "recovered" not in name}
+                    known = {name: getattr(row, name) for name in columns}
                     connection.execute(table.insert().values(known))
         old.migrate()
         assert recent(old) == {"new": worker.incidents["new"]}

@@ -93,11 +93,11 @@ def test_the_manuals_command_lines_parse(tree, page):
                     pytest.fail(f"{line}: {error!r}")
 
 
-def test_no_command_imports_scipy_as_it_starts():
+def test_no_command_imports_scipy_or_slacks_sdk_as_it_starts():
     check = "import sys, warpvane.web.app, warpvane.cli.tree as tree; tree.whole_tree(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", check], text=True).split())
     assert {"warpvane.finance.capacity.level", "detectors.hardware.repeat_offender"} <= loaded
-    assert "scipy" not in loaded
+    assert loaded.isdisjoint(("scipy", "slack_sdk"))
 
 
 def test_the_first_screen_and_the_version_load_no_command():

@@ -102,6 +102,7 @@ def test_only_work_that_is_known_to_be_unused_and_unprotected_is_taken(reclaim_c
     case(reclaim_cluster, "serving", labels={"warpvane/class": "inference"})
     case(reclaim_cluster, "pinned", annotations={"karpenter.sh/do-not-disrupt": "true"})
     case(reclaim_cluster, "restarted")
+    case(reclaim_cluster, "excused")
     for name, load in {"quiet": 0, "shared": 8}.items():
         reclaim_cluster.node(name, labels={"for": name}, sharers=2)
         reclaim_cluster.run(name, name)
@@ -112,9 +113,16 @@ def test_only_work_that_is_known_to_be_unused_and_unprotected_is_taken(reclaim_c
     started = {"running": {"startedAt": f"{reclaim_cluster.fleet.now:%Y-%m-%dT%H:%M:%SZ}"}}
     reclaim_cluster.kube.report("restarted", containerStatuses=[{"name": "main", "state": started}])
     reclaim_cluster.pass_minutes(15)
+    (idle,) = (
+        each
+        for each in run_json("incidents", "--kind", "idle_holding")["incidents"]
+        if each["workload"] == "excused"
+    )
+    run_json("incidents", "false-positive", idle["id"], "--by", "ann")
 
     taken, why = reclaim_cluster.plan()
     assert taken == {"for-slow": ["slow"], "for-quiet": ["quiet"]}
+    assert why.pop("excused").startswith("ann called the same trouble not a problem (lesson 1")
     assert {name: text for name, text in why.items() if not name.startswith(("for-", "beside-"))} == {
         **dict.fromkeys(("pausing", "restarted"), "it isn't known to have been idle or underused for 30 min"),
         "unmeasured": "its GPU's readings are stale",
