@@ -21,7 +21,7 @@ const Learned = ({ lesson }) =>
     <p class="summary">${limits(lesson)}</p>
     ${lesson.note && html`<p class="summary">${lesson.note}</p>`}
     <details><summary>Make it permanent</summary>
-      <p class="muted">Add this to the worker's settings. It then alerts at no size.</p>
+      <p class="muted">Add this to the worker's settings. That trouble is then only noted on this workload, however bad it gets.</p>
       <${Command} text=${lesson.override.trimEnd()} isBlock />
     </details>`;
 
