@@ -277,7 +277,9 @@ class WindowDetector(Detector):
     def _profile(self, gpu: Gpu) -> Profile:
         """A workload's overrides also hold for what it has left on a GPU that is free."""
         blamed, overrides = self.blamed_allocation(gpu), self.cluster.overrides
-        return overrides.profile_for(gpu.model, (blamed,)) if blamed and not gpu.shares else overrides.of(gpu)
+        if blamed and not gpu.shares:
+            return overrides.profile_for(gpu.model, (blamed,), gpu.node)
+        return overrides.of(gpu)
 
     def _faults(self, whole: GpuFault, suspects: list[Gpu], case: Case, verdicts: Verdicts) -> list[GpuFault]:
         if self.faults_by != "gpu":

@@ -300,7 +300,7 @@ def _silences() -> View:
 def _lessons() -> View:
     columns = {
         "id": ("bigint", "l.id"),
-        **_plain("l", "text", "cluster kind namespace workload team pool incident_id"),
+        **_plain("l", "text", "cluster kind namespace workload team user_name pool incident_id"),
         "extent": ("jsonb", "l.extent"),
         **_plain("l", "timestamptz", "created_at ends_at"),
         **_plain("l", "text", "created_by note ended_by"),

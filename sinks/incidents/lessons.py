@@ -22,7 +22,8 @@ from sinks.incidents.extent import Extent, extent_of, why_never_quiet
 
 LASTS = timedelta(days=30)
 # What two incidents must share to be the same trouble on the same workload. A run is not among them.
-_SAME = ("cluster", "kind", "namespace", "workload", "team")
+# The user is, since many people's Slurm jobs are called `bash`.
+_SAME = ("cluster", "kind", "namespace", "workload", "team", "user")
 
 _row = tables.lessons.c
 
@@ -133,6 +134,7 @@ class Lessons:
         """`seen` is the incident as the person saw it, and `now` as it stands."""
         values = {
             **{name: getattr(seen, name) for name in ("cluster", "kind", "namespace", "workload", "team")},
+            "user_name": seen.user,
             "incident_id": seen.id,
             "incident": msgspec.to_builtins(replace(seen, evidence=())),
             "extent": msgspec.to_builtins(self._extent(seen).as_long_as(now)),

@@ -25,6 +25,7 @@ class ListedLesson(Struct, frozen=True):
     namespace: str | None
     workload: str | None
     team: str | None
+    user: str | None
     # The only pool in which it holds, if any.
     pool: str | None
     # The incident that was marked.
@@ -62,7 +63,7 @@ def list_lessons(
                     quieted[found.quieted_by].append(found.id)
     return [
         ListedLesson(
-            **_fields(each.incident, "cluster kind namespace workload team"),
+            **_fields(each.incident, "cluster kind namespace workload team user"),
             **_fields(each.extent, "severity causes symptoms gpus blocked_gpus"),
             **_fields(each, "id pool created_by created_at note ends_at ended_by"),
             incident_id=each.incident.id,
@@ -81,7 +82,7 @@ def _fields(source: Struct, names: str) -> dict[str, Any]:
 
 def permanent_override(incident: Incident) -> str:
     """It makes the trouble `info`, so that it is still shown and priced."""
-    names = {name: getattr(incident, name) for name in ("cluster", "namespace", "workload")}
+    names = {name: getattr(incident, name) for name in ("cluster", "namespace", "workload", "user")}
     # A JSON string is a TOML string too, as long as no character is escaped as a surrogate pair.
     lines = [
         f"{key} = {json.dumps(literally(name), ensure_ascii=False)}" for key, name in names.items() if name

@@ -14,6 +14,7 @@ lessons = Table(
     Column("namespace", Text),
     Column("workload", Text, nullable=False),
     Column("team", Text),
+    Column("user_name", Text),
     Column("incident_id", Text, nullable=False),
     # The incident as it was marked, whose own row may go first. The columns above repeat it for queries.
     Column("incident", Json, nullable=False),

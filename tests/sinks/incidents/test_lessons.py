@@ -72,6 +72,7 @@ def test_only_the_same_trouble_no_worse_stays_quiet(taught, webhook):
         "more GPUs": {"gpus": TWO_GPUS},
         "a larger job": {"blocked_gpus": 9},
         "another cause": {"cause": "tensors"},
+        "another user": {"user": "bob"},
         "a symptom": {"symptoms": ("crash_loop",)},
         "another kind": {"kind": "memory_spike"},
         "another workload": {"workload": "eval"},

@@ -192,6 +192,7 @@ class VictimChecker:
             if (
                 marked.kind in set(_WASTE_KINDS) - alerting
                 and marked.job == qualified(pod.namespace, pod.workload)
+                and marked.user in (None, pod.user)
                 and (node is None or lesson.holds_in(node.pool))
             ):
                 yield lesson.reason

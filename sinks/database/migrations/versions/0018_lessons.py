@@ -18,6 +18,7 @@ def upgrade() -> None:
         sa.Column("namespace", sa.Text),
         sa.Column("workload", sa.Text, nullable=False),
         sa.Column("team", sa.Text),
+        sa.Column("user_name", sa.Text),
         sa.Column("incident_id", sa.Text, nullable=False),
         sa.Column("incident", Json, nullable=False),
         sa.Column("extent", Json, nullable=False),
