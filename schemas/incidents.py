@@ -47,8 +47,10 @@ Resolution = Literal[
 Action = Literal["acknowledged", "resolved", "false_positive"]
 # The incidents that Warpvane raises about itself, by the wall clock.
 WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "source_failing", "worker_behind")
-# The warnings that `reclaim` gives before it acts.
-NOTICE_KINDS = ("cordon", "reclaim")
+# The warnings that `reclaim` gives before it acts, and what `repair` says of its nodes.
+NOTICE_KINDS = ("cordon", "reclaim", "repair")
+# The name under which `repair` changes nodes' states and resolves incidents.
+REPAIR_ACTOR = "warpvane repair"
 # Users' own rules share one kind. An incident's `cause` is its rule's name.
 RULE_KIND = "rule"
 # These slow the GPUs that they count as blocked, so that only a part of each one's time is lost.

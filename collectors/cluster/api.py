@@ -33,6 +33,11 @@ class ApiError(Exception):
         super().__init__(printable(message[:_MAX_CAUSE_CHARS]))
         self.status = status
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the same request would get the same answer later."""
+        return self.status in (400, FORBIDDEN, NOT_FOUND, 422)
+
 
 class Api:
     def __init__(self, settings: KubernetesSettings, account_dir: Path, read_s: int = _READ_S) -> None:

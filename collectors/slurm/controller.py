@@ -42,7 +42,7 @@ async def read_controller() -> tuple[list[Job], list[Node]]:
 
 
 async def _ask(program: str, *arguments: str) -> Answer:
-    output = await _run(program, *arguments)
+    output = await run_command(program, *arguments)
     try:
         # Slurm passes on any bytes that someone puts in a job's name.
         answer = _decode(output if output.isascii() else output.decode(errors="replace"))
@@ -55,7 +55,7 @@ async def _ask(program: str, *arguments: str) -> Answer:
     return answer
 
 
-async def _run(program: str, *arguments: str) -> bytes:
+async def run_command(program: str, *arguments: str) -> bytes:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     # Otherwise a long list of an array's tasks is cut short.
     environment["SLURM_BITSTR_LEN"] = "0"

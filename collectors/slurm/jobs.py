@@ -40,6 +40,12 @@ def read_jobs(jobs: Iterable[Job]) -> list[Pod]:
     return found + [pod for members in alike.values() for pod in _first_in_line(members, listed)]
 
 
+def is_on_its_nodes(job: Job) -> bool:
+    """One that has ended or was requeued still is, until its processes have gone."""
+    states = words(job.job_state) or [""]
+    return "COMPLETING" in states or states[0] not in _WAITING | _ENDED
+
+
 def _likeness(job: Job, request: Request) -> Hashable:
     owner, place = (job.account, job.user_id, job.qos), (job.partition, job.features, job.required_nodes)
     return *owner, *place, request, job.state_reason

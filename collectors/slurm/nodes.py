@@ -16,7 +16,7 @@ _ABSENT = {"FUTURE", "POWERED_DOWN", "POWERING_DOWN"}
 _OUT_OF_SERVICE = {"DRAIN", "FAIL", "MAINTENANCE", "MAINT", "REBOOT_ISSUED"}
 _BROKEN = {"DOWN", "ERROR", "UNKNOWN", "NOT_RESPONDING", "POWERING_UP", "INVALID", "INVALID_REG"}
 # Slurm or its usual health check drained the node, so no person need know yet.
-_DRAINED_ITSELF = re.compile(
+DRAINED_ITSELF = re.compile(
     r"gres/|Kill task failed|(Pro|Epi)log error|Low [A-Za-z]|batch job complete failure|Duplicate jobid|NHC:"
 )
 _DOWNED_ITSELF = re.compile(
@@ -25,9 +25,13 @@ _DOWNED_ITSELF = re.compile(
 _MIG_TYPE = re.compile(r"\dg\.\d+gb")
 
 
+def states_of(node: Node) -> list[str]:
+    return [each.upper() for each in (*words(node.state), *node.state_flags)]
+
+
 def read_node(node: Node) -> ClusterNode | None:
     types = gpus_by_type(node.gres)
-    states = [each.upper() for each in (*words(node.state), *node.state_flags)]
+    states = states_of(node)
     if not (count := sum(count for _, count in types)) or _ABSENT.intersection(states):
         return None
     names = [name for name, _ in types if name]
@@ -69,5 +73,5 @@ def _state(states: set[str], node: Node) -> Literal["ready", "not_ready", "cordo
     # Where Slurm runs as root, only the reason tells its own doing from an administrator's.
     by_person = (node.reason_set_by_user or "slurm") != "slurm" and not _DOWNED_ITSELF.search(node.reason)
     if states & _OUT_OF_SERVICE or ("DOWN" in states and node.reason and by_person):
-        return "not_ready" if "INVALID_REG" in states or _DRAINED_ITSELF.match(node.reason) else "cordoned"
+        return "not_ready" if "INVALID_REG" in states or DRAINED_ITSELF.match(node.reason) else "cordoned"
     return "not_ready" if states & _BROKEN else "ready"

@@ -1,21 +1,14 @@
-"""The audit log of `reclaim`. It is also reclaim's only state, and keeps two reclaimers apart."""
+"""What the audit log of `reclaim` holds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, func, insert, or_, select
 
-from schemas.text import printable, qualified
-from sinks.alerts.transaction import AlertTransaction, alert_transaction
-from sinks.clock import wall_clock
+from schemas.text import qualified
 from sinks.database import tables
-from sinks.database.connection import Database
-from sinks.database.queries import Scope
+from sinks.database.step_logs import StepLog
 
 Step = Literal[
     "warned",
@@ -30,10 +23,6 @@ Step = Literal[
     "cordoned",
 ]
 LAST_STEPS: tuple[Step, ...] = ("withdrawn", "placed", "unplaced", "incomplete", "cordoned")
-# The longest cool-down.
-_REMEMBERED = timedelta(days=1)
-
-_row = tables.reclaim_log.c
 
 
 class PodRef(Struct, frozen=True):
@@ -119,68 +108,5 @@ class Entry(Struct, frozen=True):
         return self.step in LAST_STEPS
 
 
-class OvertakenError(Exception):
-    """Another reclaimer has written since this one read, so what this one knows is out of date."""
-
-
-def _read(connection: Connection, *conditions: ColumnElement[bool], limit: int | None = None) -> list[Entry]:
-    query = select(tables.reclaim_log).where(*conditions).order_by(_row.id.desc()).limit(limit)
-    return [msgspec.convert(row, Entry, from_attributes=True) for row in connection.execute(query)][::-1]
-
-
-def find_entries(database: Database, scope: Scope, limit: int) -> list[Entry]:
-    """The newest `limit`, oldest first."""
-    conditions = [_row.cluster == scope.cluster] if scope.cluster else []
-    conditions += [_row.at >= scope.since] if scope.since else []
-    conditions += [_row.at < scope.until] if scope.until else []
-    with database.transaction(write=False) as connection:
-        return _read(connection, *conditions, limit=limit)
-
-
-class Journal:
-    """One cluster's log as it stood at one moment. It takes no entry once another has been made since.
-
-    That needs no lock while Kubernetes is called, and none that a crash could leave behind.
-    """
-
-    def __init__(self, database: Database, cluster: str) -> None:
-        self._database, self._cluster = database, cluster
-        self.written: list[Entry] = []
-        own = _row.cluster == cluster
-        with database.transaction(write=False) as connection:
-            self._seen_id = connection.scalar(select(func.max(_row.id)).where(own)) or 0
-            newest = select(func.max(_row.id)).where(own, _row.id <= self._seen_id).group_by(_row.action_id)
-            matters = or_(
-                _row.step.not_in(LAST_STEPS), _row.step == "cordoned", _row.at > wall_clock() - _REMEMBERED
-            )
-            # The state of each action that goes on, has ended lately, or has ever cordoned a node.
-            self.states = _read(connection, _row.id.in_(newest), matters)
-
-    @contextmanager
-    def writing(
-        self, action: Action, step: Step, account: str, summary: str, is_done: bool = False
-    ) -> Iterator[AlertTransaction]:
-        """What `is_done` already is recorded whatever others have done to other actions."""
-        others = select(_row.id).where(
-            _row.cluster == self._cluster,
-            _row.id > self._seen_id,
-            _row.id.not_in([e.id for e in self.written]),
-        )
-        others = others.where(_row.action_id == action.id) if is_done else others
-        with alert_transaction(self._database) as transaction:
-            if transaction.connection.scalar(others.limit(1)) is not None:
-                raise OvertakenError("another reclaimer is at work on this cluster, so this pass has stopped")
-            statement = insert(tables.reclaim_log).values(
-                cluster=self._cluster,
-                action_id=action.id,
-                at=transaction.now,
-                step=step,
-                account=account,
-                summary=printable(summary),
-                action=msgspec.to_builtins(action),
-            )
-            id = transaction.connection.execute(statement.returning(_row.id)).scalar_one()
-            yield transaction
-        self.written.append(
-            Entry(id, self._cluster, transaction.now, step, account, printable(summary), action)
-        )
+# A day is the longest cool-down.
+RECLAIM_LOG = StepLog(tables.reclaim_log, Entry, "reclaimer", LAST_STEPS, timedelta(days=1), "cordoned")

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from schemas.incidents import Fault, Incident
+from schemas.incidents import REPAIR_ACTOR, Fault, Incident, PricedIncident
 from sinks.incidents.faults import own_faults
 from sinks.incidents.notable_changes import needs_notification, new_faults
 
@@ -51,6 +51,12 @@ def reopens(found: Incident, closed: Incident) -> bool:
         found = replace(found, faults=tuple(faults))
     if not is_false and closed.resolution != "manual":
         return True
+    if isinstance(closed, PricedIncident) and closed.handling and closed.handling.by == REPAIR_ACTOR:
+        # The pipeline can't see a GPU reset, so it takes a node that was reset and checked for unrepaired.
+        faults = (
+            replace(each, raised_at=None) if each.is_raised_by_return else each for each in found.faults
+        )
+        found = replace(found, faults=tuple(faults))
     if (
         found.occurrences > closed.occurrences
         or needs_notification(found, closed)

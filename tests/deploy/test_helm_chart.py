@@ -27,6 +27,7 @@ LEAST = {
 PEERS = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "edge"}}}]
 EVERYTHING = LEAST | {
     "reclaim": {"enabled": True, "cordon": True},
+    "repair": {"enabled": True, "jobsNamespace": "default"},
     "actions": {"enabled": True},
     "extender": {"enabled": True},
     "notifier": {"existingSecret": "channels"},
@@ -128,6 +129,7 @@ def test_each_part_gets_only_its_own_secrets_and_only_real_settings(tmp_path, lo
         "notifier": "authority channels database issuer service-login",
         "dashboard": "database issuer tokens",
         "reclaim": "database issuer",
+        "repair": "database issuer",
         "extender": "database issuer",
     }
     (migration,) = specs["migration"]["containers"]
@@ -290,7 +292,7 @@ def test_it_installs_and_upgrades_and_its_watcher_works_under_its_own_account(re
 
     assert "is at schema" in release.apply(EVERYTHING | UNPRIVILEGED | own)
     assert release.template("worker")["metadata"]["annotations"] != before
-    for part in ("collector", "watcher", "worker", "notifier", "dashboard", "reclaim", "extender"):
+    for part in ("collector", "watcher", "worker", "notifier", "dashboard", "reclaim", "repair", "extender"):
         assert (answer := admitted(release, kube, part)).is_success, answer.text
     roles = "/apis/rbac.authorization.k8s.io/v1/clusterroles"
     assert kube.cluster.http.get(f"{roles}/{release.name}-collect").status_code == 404

@@ -18,6 +18,7 @@ UNITS = {
     "warpvane-watch.service": 22,
     "warpvane-server@process.service": 15,
     "warpvane-collect-slurm.service": 17,
+    "warpvane-repair.service": 20,
 }
 
 

@@ -23,7 +23,7 @@ _CONTROLLERS = (
 )
 RBAC, *_ACTORS = (
     list(yaml.safe_load_all((ROOT / f"deploy/{name}.yaml").read_text()))
-    for name in ("rbac", "reclaim", "reclaim-cordon", "actions")
+    for name in ("rbac", "reclaim", "reclaim-cordon", "repair", "actions")
 )
 
 

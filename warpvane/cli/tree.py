@@ -35,6 +35,7 @@ _SECTIONS = {
         ("cost", "Show what GPU time cost; close or reprice a month."),
         ("capacity", "Forecast demand, and suggest smaller requests."),
         ("reclaim", "Free idle GPUs for work that waits."),
+        ("repair", "Drain broken nodes, and return them once repaired."),
     ),
     "Tuning and upkeep": (
         ("backtest", "Show what other settings would do to the alerts."),

@@ -104,7 +104,7 @@ def _kubernetes(scope: Scope, node: Node) -> list[Check]:
     settings, services = scope.settings, scope.services
     if services:
         acts = Service.SERVE in services and settings.actions.enabled
-        has_accounts = acts or scope.runs_the_watcher or Service.RECLAIM in services
+        has_accounts = acts or scope.has_own_account
         checks: list[Check] = [node.check_operator] * scope.is_for_a_node
         if not (checks or has_accounts):
             if Service.SERVE not in services:
@@ -135,9 +135,12 @@ def _kubernetes(scope: Scope, node: Node) -> list[Check]:
 def _slurm(scope: Scope) -> list[Check]:
     if not (scope.settings.slurm.enabled or scope.needs(Part.SLURM)):
         return _skip(Part.SLURM, "slurm.enabled is off; `warpvane doctor slurm` asks the controller")
-    from warpvane.doctor.slurm import check_slurm
+    from warpvane.doctor.slurm import check_slurm, check_slurm_repair
 
-    return [check_slurm]
+    return [
+        check_slurm,
+        *[lambda: check_slurm_repair(scope.settings.repair)] * (Service.REPAIR in scope.services),
+    ]
 
 
 def _kafka(scope: Scope) -> list[Check]:

@@ -9,8 +9,10 @@ from collectors.settings import KubernetesSettings
 from schemas.errors import UserError
 from schemas.text import listed
 from warpvane.control.actions.settings import ActionCluster
+from warpvane.control.repair.settings import RepairSettings
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
-from warpvane.doctor.rights import ACTIONS, CORDON, RECLAIM, WATCHER, Account, Right
+from warpvane.doctor.repair import check_repair_commands
+from warpvane.doctor.rights import ACTIONS, CORDON, RECLAIM, REPAIR, REPAIR_JOBS, WATCHER, Account, Right
 from warpvane.doctor.scope import ANSWER_S, Part, Scope, Service
 
 _MOST_LISTED = 8
@@ -31,18 +33,20 @@ class _Login:
                 raise
             self.name = "this account"
 
-    def may(self, right: Right) -> bool:
+    def may(self, right: Right, namespace: str = "") -> bool:
         resource, _, part = right.resource.partition("/")
         asked = {"verb": right.verb, "group": right.group, "resource": resource, "subresource": part}
+        asked |= {"namespace": namespace}
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         return bool(
             self._api.send("POST", path, {"spec": {"resourceAttributes": asked}})["status"]["allowed"]
         )
 
-    def _lacking(self, rights: list[Right]) -> str:
+    def _lacking(self, rights: list[Right], namespace: str = "") -> str:
         """A right to what this cluster hasn't installed is not missed."""
         return listed(
-            [str(each) for each in rights if each.group in self._groups and not self.may(each)], _MOST_LISTED
+            [str(each) for each in rights if each.group in self._groups and not self.may(each, namespace)],
+            _MOST_LISTED,
         )
 
     def check_account(self, check: str, account: Account) -> list[Finding]:
@@ -55,6 +59,21 @@ class _Login:
             if (lacking := self._lacking(rights))
         ]
         return found or [ok(check, f"{self.name} has the rights for {check}")]
+
+    def check_cron_job(self, setting: str, cron_job: str) -> Finding:
+        namespace, _, name = cron_job.partition("/")
+        if lacking := self._lacking(REPAIR_JOBS, namespace):
+            fix = (
+                f"bind the ClusterRole for Jobs of {REPAIR.manifest} to this account, in that namespace alone"
+            )
+            return failed(setting, f"{self.name} may not {lacking} in {namespace}", fix)
+        try:
+            found = self._api.whole(f"/apis/batch/v1/namespaces/{namespace}/cronjobs/{name}")
+        except ApiError as error:
+            return failed(setting, str(error), f"make that CronJob, or correct {setting}")
+        if not found["spec"].get("suspend"):
+            return warning(setting, f"CronJob {cron_job} also runs on its schedule", "set its spec.suspend")
+        return ok(setting, f"{self.name} may make Jobs from CronJob {cron_job}")
 
 
 @contextmanager
@@ -75,7 +94,7 @@ def _noting_failure(found: list[Finding], check: str, where: str) -> Iterator[No
 def check_accounts(scope: Scope, as_collector: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     settings, found = scope.settings, list[Finding]()
     if scope.services:
-        has_own = scope.runs_the_watcher or Service.RECLAIM in scope.services
+        has_own = scope.has_own_account
     else:
         is_asked = scope.needs(Part.KUBERNETES) and not settings.actions.enabled
         has_own = scope.has_kubeconfig or scope.has_pods_token or is_asked
@@ -100,7 +119,11 @@ def check_accounts(scope: Scope, as_collector: Callable[[], Iterator[Finding]]) 
 
 
 def _own_rights(scope: Scope, login: _Login, is_the_pods: bool) -> Iterator[Finding]:
-    reclaim = scope.settings.reclaim
+    reclaim, repair = scope.settings.reclaim, scope.settings.repair
+    if Service.REPAIR in scope.services or (not scope.services and login.name == repair.account):
+        yield from _repair_rights(login, repair)
+        if not scope.services:
+            return
     if scope.services:
         reclaims, watches = Service.RECLAIM in scope.services, scope.runs_the_watcher
     elif is_the_pods:
@@ -112,14 +135,25 @@ def _own_rights(scope: Scope, login: _Login, is_the_pods: bool) -> Iterator[Find
     if watches:
         yield from login.check_account(Service.COLLECT_CLUSTER, WATCHER)
     if reclaims:
-        if login.name != reclaim.account:
-            detail = (
-                f"--apply runs only as {reclaim.account}, and these credentials are those of {login.name}"
-            )
-            yield failed(Service.RECLAIM, detail, "run as that account, or change reclaim.account")
+        yield from _check_name(login, Service.RECLAIM, reclaim.account)
         yield from login.check_account(Service.RECLAIM, RECLAIM)
         if reclaim.cordon:
             yield from login.check_account("reclaim.cordon", CORDON)
+
+
+def _check_name(login: _Login, service: Service, wanted: str) -> Iterator[Finding]:
+    if login.name != wanted:
+        detail = f"--apply runs only as {wanted}, and these credentials are those of {login.name}"
+        yield failed(service, detail, f"run as that account, or change {service}.account")
+
+
+def _repair_rights(login: _Login, settings: RepairSettings) -> Iterator[Finding]:
+    yield from _check_name(login, Service.REPAIR, settings.account)
+    yield from login.check_account(Service.REPAIR, REPAIR)
+    for task, cron_job in (("remedy", settings.remedy_job), ("diagnostic", settings.diagnostic_job)):
+        if cron_job:
+            yield login.check_cron_job(f"repair.{task}_job", cron_job)
+    yield from check_repair_commands(settings)
 
 
 def _actions(scope: Scope, cluster: ActionCluster, check: str) -> list[Finding]:

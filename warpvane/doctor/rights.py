@@ -66,6 +66,18 @@ RECLAIM = Account(
     "deploy/reclaim.yaml", [*_EVICTING, *_all("patch", "pods/status")], {}, Right("patch", "pods/status", "")
 )
 CORDON = Account("deploy/reclaim-cordon.yaml", _all("patch", "nodes"), {}, Right("patch", "nodes", ""))
+REPAIR = Account(
+    "deploy/repair.yaml",
+    [
+        *_all("list", "pods nodes"),
+        *_all("create", "events pods/eviction"),
+        *_all("patch", "nodes nodes/status"),
+    ],
+    {},
+    Right("patch", "nodes/status", ""),
+)
+# In the namespace of the operator's CronJobs alone.
+REPAIR_JOBS = [*_all("get", "cronjobs", "batch"), *_all("get create delete", "jobs", "batch")]
 ACTIONS = Account(
     "deploy/actions.yaml",
     _all("get", "pods"),

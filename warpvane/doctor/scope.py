@@ -27,6 +27,7 @@ class Service(StrEnum):
     NOTIFY = "notify"
     SERVE = "serve"
     RECLAIM = "reclaim"
+    REPAIR = "repair"
     WATCH = "watch"
 
 
@@ -38,6 +39,7 @@ _PARTS = {
     Service.NOTIFY: ({Part.DATABASE}, {Part.KAFKA, Part.CHANNELS}),
     Service.SERVE: ({Part.DATABASE}, {Part.KUBERNETES}),
     Service.RECLAIM: ({Part.KUBERNETES, Part.DATABASE}, set()),
+    Service.REPAIR: ({Part.KUBERNETES, Part.DATABASE}, set()),
     Service.WATCH: (
         {Part.DRIVER, Part.DATABASE},
         {Part.KERNEL_LOG, Part.KUBELET, Part.KUBERNETES, Part.CHANNELS},
@@ -62,6 +64,8 @@ class Scope:
     def _parts_of(self, service: Service) -> tuple[set[Part], set[Part]]:
         if service is Service.COLLECT_CLUSTER and self.settings.slurm.enabled:
             return {Part.SLURM, Part.KAFKA}, set()
+        if service is Service.REPAIR and self.repairs_slurm:
+            return {Part.SLURM, Part.DATABASE}, set()
         return _PARTS[service]
 
     def uses(self, part: Part) -> bool:
@@ -94,6 +98,16 @@ class Scope:
         has_account = self.has_pods_token or self.has_kubeconfig or Part.KUBERNETES in self.parts
         in_watch = Service.WATCH in self.services and bool(self.settings.prometheus.url) and has_account
         return in_watch or Service.COLLECT_CLUSTER in self.services
+
+    @property
+    def repairs_slurm(self) -> bool:
+        return bool(self.settings.repair.partitions) or self.settings.slurm.enabled
+
+    @property
+    def has_own_account(self) -> bool:
+        """Whether a service that was asked for calls Kubernetes under its own name."""
+        repairs = Service.REPAIR in self.services and not self.repairs_slurm
+        return repairs or self.runs_the_watcher or Service.RECLAIM in self.services
 
     @property
     def in_pod(self) -> bool:

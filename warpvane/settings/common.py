@@ -13,6 +13,7 @@ from stream_jobs.settings import WorkerSettings
 from warpvane.control.actions.settings import ActionSettings
 from warpvane.control.extender.settings import ExtenderSettings
 from warpvane.control.reclaim.settings import ReclaimSettings
+from warpvane.control.repair.settings import RepairSettings
 from warpvane.services.monitoring.probe import ServiceSettings
 from warpvane.web.settings import WebSettings
 
@@ -31,6 +32,7 @@ class CommonSettings(Struct, frozen=True):
     prices: PriceSettings = msgspec.field(default_factory=PriceSettings)
     billing: BillingSettings = BillingSettings()
     reclaim: ReclaimSettings = ReclaimSettings()
+    repair: RepairSettings = RepairSettings()
     extender: ExtenderSettings = ExtenderSettings()
     actions: ActionSettings = ActionSettings()
     web: WebSettings = WebSettings()

@@ -173,6 +173,17 @@ reclaim:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {memory: 1Gi}
 
+# Drains broken nodes that opt in, has them repaired, and returns them. Its [repair] table goes in settings.
+# See docs/repair.md.
+repair:
+  enabled: false
+  everySeconds: 60
+  # Where the CronJobs of repair.remedy_job and repair.diagnostic_job are. It may make Jobs there alone.
+  jobsNamespace: ""
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
 # Scores nodes for kube-scheduler. It has neither TLS nor a login, so it needs networkPolicy.from.extender.
 extender:
   enabled: false

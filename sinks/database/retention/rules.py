@@ -9,8 +9,10 @@ from sqlalchemy import Column, ColumnElement, Connection, Select, Table, Text, c
 
 from schemas.clock import next_month, to_datetime
 from sinks.database import tables
-from sinks.database.reclaim_log import LAST_STEPS
+from sinks.database.reclaim_log import RECLAIM_LOG
+from sinks.database.repair_log import REPAIR_LOG
 from sinks.database.retention.settings import RetentionSettings
+from sinks.database.step_logs import StepLog
 
 _incident, _delivery, _log_entry = tables.incidents.c, tables.deliveries.c, tables.notification_log.c
 _cluster, _month, _placement = tables.clusters.c, tables.ledger_months.c, tables.gpu_placements.c
@@ -55,7 +57,8 @@ class Rules:
             (settings.gpu_history_days, self._node_changes),
             (settings.metric_history_days, self._metric_history),
             (settings.silences_days, self._silences),
-            (settings.reclaim_days, self._reclaim_log),
+            (settings.reclaim_days, partial(self._step_log, RECLAIM_LOG)),
+            (settings.reclaim_days, partial(self._step_log, REPAIR_LOG)),
             (settings.actions_days, self._action_log),
             (settings.actions_days, self._ended_sessions),
             (settings.dead_letters_days, self._dead_letters),
@@ -135,14 +138,14 @@ class Rules:
         yield Sweep(tables.silences, (silence.ends_at < before, silence.created_at < before))
         yield Sweep(tables.lessons, (tables.lessons.c.ends_at < before,))
 
-    def _reclaim_log(self, before: datetime) -> Iterator[Sweep]:
+    def _step_log(self, log: StepLog[Any], before: datetime) -> Iterator[Sweep]:
         """An action's last row goes last, or it would look as if it went on."""
-        entry, last = tables.reclaim_log.c, tables.reclaim_log.alias("last").c
+        entry, last = log.table.c, log.table.alias("last").c
         same = last.cluster == entry.cluster, last.action_id == entry.action_id
-        ended = exists().where(*same, last.step.in_(LAST_STEPS), last.at < before)
-        yield Sweep(tables.reclaim_log, (entry.at < before, entry.step.not_in(LAST_STEPS), ended))
-        alone = ~exists().where(*same, last.step.not_in(LAST_STEPS))
-        yield Sweep(tables.reclaim_log, (entry.at < before, entry.step.in_(LAST_STEPS)), after=(alone,))
+        ended = exists().where(*same, last.step.in_(log.last_steps), last.at < before)
+        yield Sweep(log.table, (entry.at < before, entry.step.not_in(log.last_steps), ended))
+        alone = ~exists().where(*same, last.step.not_in(log.last_steps))
+        yield Sweep(log.table, (entry.at < before, entry.step.in_(log.last_steps)), after=(alone,))
 
     def _action_log(self, before: datetime) -> Iterator[Sweep]:
         at = tables.action_log.c.at

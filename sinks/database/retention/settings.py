@@ -34,7 +34,7 @@ class RetentionSettings(Struct, frozen=True):
     closed_months_days: KeptDays = 0
     """Closed months and their adjustments."""
     reclaim_days: KeptDays = 730
-    """The audit log of `reclaim`."""
+    """The audit logs of `reclaim` and `repair`."""
     actions_days: KeptDays = 730
     """The audit log of the dashboard's actions."""
     # Five weeks, as long as a baseline lasts.

@@ -32,4 +32,5 @@ from sinks.database.tables.lessons import lessons as lessons
 from sinks.database.tables.nodes import node_changes as node_changes
 from sinks.database.tables.nodes import node_states as node_states
 from sinks.database.tables.reclaim import reclaim_log as reclaim_log
+from sinks.database.tables.reclaim import repair_log as repair_log
 from sinks.database.tables.sessions import ended_sessions as ended_sessions

@@ -15,8 +15,8 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.kubernetes import path_of
 from tests.support.scenarios import Scenario, at_minute
-from warpvane.control.reclaim import gangs
-from warpvane.control.reclaim.objects import read_live_pod
+from warpvane.control import gangs
+from warpvane.control.live_objects import read_live_pod
 
 
 def kinds_of_incident(pods):

@@ -10,7 +10,7 @@ from collectors.cluster.owners import Owners
 from collectors.cluster.requests import pod_requests
 from collectors.settings import KubernetesSettings
 from tests.support.services import wait_for
-from warpvane.control.reclaim.objects import read_live_pod
+from warpvane.control.live_objects import read_live_pod
 
 GPU = "nvidia.com/gpu"
 

@@ -15,7 +15,9 @@ from warpvane.doctor import rights
 NO_LIBRARY = 12
 
 
-@pytest.mark.parametrize("account", [rights.WATCHER, rights.RECLAIM, rights.CORDON, rights.ACTIONS])
+@pytest.mark.parametrize(
+    "account", [rights.WATCHER, rights.RECLAIM, rights.CORDON, rights.REPAIR, rights.ACTIONS]
+)
 def test_it_asks_for_just_the_rights_that_the_manifests_grant(account):
     manifests = yaml.safe_load_all((ROOT / account.manifest).read_text())
     rules = next(each for each in manifests if each["kind"] == "ClusterRole")["rules"]
@@ -54,6 +56,7 @@ def test_each_pod_is_checked_by_its_own_account_under_shared_settings(
     for account, passed in {
         "warpvane-collect-cluster": ["collect-cluster"],
         "warpvane-reclaim": ["reclaim", "reclaim.cordon"],
+        "warpvane-repair": ["repair"],
         "warpvane-actions": ["actions in prod"],
         new_account: [],
     }.items():

@@ -11,7 +11,7 @@ from sinks.clock import wall_clock
 from warpvane.control.actions.errors import ActionError
 from warpvane.control.actions.kinds import SUPPORT, VERSIONS, Field
 from warpvane.control.actions.targets import Ref, Target
-from warpvane.control.reclaim.notices import post_event
+from warpvane.control.notices import post_event
 
 _MAX_DEPTH = 8
 

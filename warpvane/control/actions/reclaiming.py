@@ -11,11 +11,11 @@ from warpvane.control.actions.errors import ActionError
 from warpvane.control.actions.kinds import POD
 from warpvane.control.actions.live import LiveTarget
 from warpvane.control.actions.targets import Ref
+from warpvane.control.evictions import evict_unless_gone, send_eviction
 from warpvane.control.reclaim import wording
-from warpvane.control.reclaim.apply import ACT_WITHIN_S
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
-from warpvane.control.reclaim.evictions import evict_unless_gone, send_eviction
 from warpvane.control.reclaim.victims import NotEvictableError, VictimChecker
+from warpvane.control.stored_cluster import ACT_WITHIN_S
 from warpvane.settings.all import Settings
 
 

@@ -20,7 +20,7 @@ from sinks.database.connection import Database
 from sinks.database.queries import open_incidents
 from sinks.history.usage import read_usage
 from warpvane.control.extender.scores import NEUTRAL, GpuRequest, Scores
-from warpvane.control.reclaim.objects import gpu_count
+from warpvane.control.live_objects import gpu_count
 from warpvane.services.monitoring.probe import Metric, Values
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,17 +15,17 @@ from schemas.text import duration, listed
 from sinks.clock import wall_clock
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import Action, Cordon, Entry, Eviction, Step
+from warpvane.control.cordoning import RECLAIM_SOURCE, set_cordon
+from warpvane.control.evictions import evict_unless_gone, send_eviction
+from warpvane.control.notices import AlertStatus, clock
 from warpvane.control.reclaim import notices, wording
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
-from warpvane.control.reclaim.evictions import evict_unless_gone, send_eviction
-from warpvane.control.reclaim.objects import CORDONED_FOR
 from warpvane.control.reclaim.plan import would_still_help
 from warpvane.control.reclaim.victims import NotEvictableError, VictimChecker
+from warpvane.control.stored_cluster import ACT_WITHIN_S
 from warpvane.settings.all import Settings
 
-# No action is begun on an older snapshot, and none is continued past twice this age.
-ACT_WITHIN_S = 60
-# By then whoever began an action has finished it, or has died.
+# No action is continued past twice `ACT_WITHIN_S`, so by then whoever began it has finished, or has died.
 _ABANDONED = timedelta(seconds=3 * ACT_WITHIN_S)
 # A warning expires this long after it is due, since the work's owner will have forgotten it.
 _EXPIRES_AFTER = timedelta(hours=1)
@@ -56,7 +57,7 @@ class Actor:
     def _due_from(self, now: datetime) -> datetime:
         return now + timedelta(seconds=self._settings.warning_s)
 
-    def _notify_owners(self, action: Action, alerts: notices.AlertStatus) -> None:
+    def _notify_owners(self, action: Action, alerts: AlertStatus) -> None:
         """The wait begins only when the warning has arrived."""
         try:
             notices.post_events(self._api, action, f"{_noun(action)}Planned", wall_clock())
@@ -66,7 +67,7 @@ class Actor:
         if alerts.delivered or not (alerts.has_channels or self._has_channels):
             due_at = self._due_from(wall_clock())
             how = "an Event, and an alert that was delivered" if alerts.delivered else "an Event alone"
-            summary = f"Warned of {wording.subject(action)} with {how}. It is due at {wording.clock(due_at)}."
+            summary = f"Warned of {wording.subject(action)} with {how}. It is due at {clock(due_at)}."
             self._record(replace(action, due_at=due_at), "told", summary)
 
     def expire(self, entry: Entry) -> None:
@@ -119,12 +120,6 @@ class Actor:
         with suppress(ApiError):
             notices.post_events(self._api, action, f"{_noun(action)}{outcome}", wall_clock(), note)
 
-    def _check_age(self, most_s: int) -> None:
-        if (age_s := self._snapshot.age_s) > most_s:
-            raise ApiError(
-                NO_ANSWER, f"what was read of the cluster is {duration(age_s)} old, too old to act on"
-            )
-
     def _evict(self, warned: Action, eviction: Eviction) -> None:
         try:
             for namespace, pod in _pods_of(eviction):
@@ -133,7 +128,7 @@ class Actor:
         except ApiError as error:
             self._give_up(warned, "a dry run was refused", error)
             return
-        self._check_age(ACT_WITHIN_S)
+        self._snapshot.check_age()
         eviction = replace(eviction, acted_at=wall_clock())
         summary = f"Checked again, and began to evict {wording.subject(eviction)}."
         with self._snapshot.journal.writing(eviction, "evicting", self._account, summary) as transaction:
@@ -149,7 +144,7 @@ class Actor:
                 self._nominate(eviction)
             for namespace, (name, uid) in _pods_of(eviction):
                 if uid in uids:
-                    self._check_age(2 * ACT_WITHIN_S)
+                    self._snapshot.check_age(2 * ACT_WITHIN_S)
                     evict_unless_gone(self._api, namespace, name, uid)
                     gone.add(uid)
         except ApiError as error:
@@ -267,18 +262,18 @@ class Actor:
         self._carry_out(rest_of, left & _uids(rest_of), for_waiter=helps)
 
     def _cordon(self, cordon: Cordon) -> None:
-        path = f"/api/v1/nodes/{cordon.node}"
-        metadata = {"uid": cordon.node_uid, "annotations": {CORDONED_FOR: cordon.id}}
-        patch = {"metadata": metadata, "spec": {"unschedulable": True}}
+        send = partial(
+            set_cordon, self._api, RECLAIM_SOURCE, cordon.node, {"uid": cordon.node_uid}, cordon.id
+        )
         try:
-            self._api.send("PATCH", f"{path}?dryRun=All", patch)
+            send(dry_run=True)
         except ApiError as error:
             self._give_up(cordon, "a dry run was refused", error)
             return
-        self._check_age(ACT_WITHIN_S)
+        self._snapshot.check_age()
         cordon = replace(cordon, acted_at=wall_clock())
         self._record(cordon, "cordoning", f"Checked again, and began to cordon node {cordon.node}.")
-        self._api.send("PATCH", path, patch)
+        send()
         self._note_cordoned(cordon)
 
     def _resume_cordon(self, cordon: Cordon) -> None:

@@ -1,71 +1,44 @@
 """A snapshot of a cluster: its objects from the API server, and its GPUs' usage from the database."""
 
-import time
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from urllib.parse import quote
 
-from sqlalchemy import select
-
 from collectors.cluster.api import NOT_FOUND, Api, ApiError, Json
-from schemas.clock import to_datetime, to_ms
-from schemas.cluster import STALE_CLUSTER_MS, ClusterNode, Pod, QueuedWork, Watcher, is_slurm
 from schemas.errors import UserError
-from schemas.text import duration
-from sinks.clock import wall_clock
-from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.database.queries import Scope, find_objects, open_incidents
-from sinks.database.reclaim_log import Journal
-from sinks.history.usage import read_usage
+from sinks.database.reclaim_log import RECLAIM_LOG
+from sinks.database.repair_log import REPAIR_LOG
+from warpvane.control import gangs
 from sinks.incidents.lessons import find_lessons
-from warpvane.control.reclaim import gangs
-from warpvane.control.reclaim.objects import (
+from warpvane.control.journal import Journal
+from warpvane.control.live_objects import (
+    UNFINISHED,
     Budget,
     LivePod,
+    list_items,
     read_budget,
     read_live_node,
     read_live_pod,
     zone_of,
 )
-from warpvane.control.reclaim.wording import ENABLED, OPT_IN_LABEL
+from warpvane.control.marks import ENABLED, RECLAIM_LABEL
+from warpvane.control.stored_cluster import StoredCluster
 
 
-class ClusterSnapshot:
+class ClusterSnapshot(StoredCluster):
     def __init__(self, database: Database, api: Api, cluster: str, fresh_s: int) -> None:
-        self.cluster, self._fresh_s, self._api = cluster, fresh_s, api
-        self._began_s = time.monotonic()
-        # The log is read first, so that the cluster shows all its actions. Usage is read last, to be newest.
-        self.journal = Journal(database, cluster)
+        super().__init__(cluster, fresh_s, "reclaim")
+        self._api = api
+        self.journal = Journal(database, RECLAIM_LOG, cluster)
+        self.repairs = Journal(database, REPAIR_LOG, cluster).states
         self._read_cluster()
-        objects = find_objects(database, Scope(cluster)).get(cluster, [])
-        if is_slurm(objects):
+        self.read_stored(database)
+        if self.is_slurm:
             raise UserError(f"{cluster} is a Slurm cluster, and reclaim acts only on Kubernetes")
-        self.stored_pods = {each.uid: each for each in objects if isinstance(each, Pod)}
-        self.stored_nodes = {each.name: each for each in objects if isinstance(each, ClusterNode)}
-        self.queued = [each for each in objects if isinstance(each, QueuedWork) and each.state == "waiting"]
-        reported_ms = max((each.stated_ms for each in objects if isinstance(each, Watcher)), default=0)
-        self._check_identity()
-        self.incidents = open_incidents(database, cluster)
+        self.check_identity([*self.pods, *(node.uid for node in self.nodes.values())])
         self.lessons = [each for each in find_lessons(database) if each.incident.cluster == cluster]
-        usage, clusters = read_usage(database, cluster), tables.clusters.c
-        with database.transaction(write=False) as connection:
-            is_live = connection.scalar(select(clusters.live).where(clusters.name == cluster))
-        self.now = wall_clock()
-        self.gpus = usage.gpus if usage else ()
-        self.measured_until = to_datetime(usage.minutes_end_ms if usage else 0)
-        # Why nothing may be decided just now.
-        self.staleness = ""
-        if usage is None or not is_live:
-            self.staleness = f"no worker has stored live readings of cluster {cluster}"
-        elif not self.is_fresh(usage.minutes_end_ms):
-            age_s = (self.now - self.measured_until).total_seconds()
-            when = f"{duration(age_s)} old" if age_s > 0 else f"{duration(-age_s)} ahead of this clock"
-            self.staleness = f"the readings of cluster {cluster} are {when}, and reclaim.fresh_s is {fresh_s}"
-        elif to_ms(self.now) - reported_ms > STALE_CLUSTER_MS:
-            self.staleness = f"collect-cluster hasn't stated the pods of cluster {cluster} lately"
         gang_keys = ((pod.uid, pod.gang_keys) for pod in self.pods.values())
         members = ([self.pods[uid] for uid in uids] for uids in gangs.join(gang_keys, self.stored_pods))
         self.gangs = [
@@ -74,29 +47,18 @@ class ClusterSnapshot:
             if any(pod.gpus or pod.has_claims for pod in gang)
         ]
 
-    @property
-    def age_s(self) -> float:
-        # The monotonic clock stops while a machine is suspended.
-        return max(time.monotonic() - self._began_s, (wall_clock() - self.now).total_seconds())
-
-    def is_fresh(self, time_ms: int | None) -> bool:
-        return time_ms is not None and abs(to_ms(self.now) - time_ms) <= self._fresh_s * 1000
-
-    def _list(self, path: str, fields: str = "") -> Iterator[Json]:
-        return (item for page in self._api.pages(path, fields) for item in page["items"] or ())
-
     def _read_cluster(self) -> None:
-        self.nodes = {node.name: node for node in map(read_live_node, self._list("/api/v1/nodes"))}
+        self.nodes = {node.name: node for node in map(read_live_node, list_items(self._api, "/api/v1/nodes"))}
         self.opted_in = {
             item["metadata"]["name"]
-            for item in self._list("/api/v1/namespaces")
-            if (item["metadata"].get("labels") or {}).get(OPT_IN_LABEL) == ENABLED
+            for item in list_items(self._api, "/api/v1/namespaces")
+            if (item["metadata"].get("labels") or {}).get(RECLAIM_LABEL) == ENABLED
         }
         self.budgets: dict[str, list[Budget]] = defaultdict(list)
-        for item in self._list("/apis/policy/v1/poddisruptionbudgets"):
+        for item in list_items(self._api, "/apis/policy/v1/poddisruptionbudgets"):
             self.budgets[item["metadata"]["namespace"]].append(read_budget(item))
         # Pods without GPUs too, since they take a node's CPUs and memory.
-        items = self._list("/api/v1/pods", "status.phase!=Succeeded,status.phase!=Failed")
+        items = list_items(self._api, "/api/v1/pods", UNFINISHED)
         self.pods = {pod.uid: pod for pod in map(read_live_pod, items) if pod}
         volume_of = cache(self._volume_of)
         for pod in self.pods.values():
@@ -114,19 +76,6 @@ class ClusterSnapshot:
             if error.status != NOT_FOUND:
                 raise
         return None
-
-    def _check_identity(self) -> None:
-        """Names such as gpu-01 repeat from cluster to cluster, and UIDs don't."""
-        stored = {*self.stored_pods, *(each.uid for each in self.stored_nodes.values() if each.uid)}
-        if not stored:
-            raise UserError(
-                f"the database has no pods or nodes of {self.cluster}; is collect-cluster running?"
-            )
-        if stored.isdisjoint([*self.pods, *(node.uid for node in self.nodes.values())]):
-            raise UserError(
-                f"the API server has none of the pods and nodes that the database has for {self.cluster},"
-                " so it is another cluster's; see --cluster, --kubeconfig and --context"
-            )
 
 
 def _part(name: str) -> str:

@@ -2,14 +2,19 @@
 
 from datetime import timedelta
 
-from schemas.incidents import Severity
 from schemas.text import counted
 from sinks.database.reclaim_log import Cordon
+from sinks.database.repair_log import RepairEntry
 from warpvane.control.hardware_faults import NodeFault, hardware_faults
-from warpvane.control.reclaim import wording
+from warpvane.control.node_guards import OutOfService, is_actionable, is_known_by, why_another_machine
+from warpvane.control.notices import clock
+from warpvane.control.printing import Note
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
-from warpvane.control.reclaim.plan import HOUR, Note, Review
+from warpvane.control.reclaim.plan import HOUR, Review
 from warpvane.control.reclaim.settings import ReclaimSettings
+
+# The cap is on all of a cluster's GPU nodes together.
+_FLEET = "fleet"
 
 
 class CordonPlanner:
@@ -22,13 +27,12 @@ class CordonPlanner:
         self._faults = {
             node: critical
             for node, faults in hardware_faults(snapshot.incidents).items()
-            if (critical := [each for each in faults if _calls_for_cordon(each)])
+            if (critical := [each for each in faults if each.blame == "hardware" and is_actionable(each)])
         }
-        self._reporting = {gpu.node for gpu in snapshot.gpus if snapshot.is_fresh(gpu.heard_ms)}
-        fleet = [node for node in snapshot.nodes.values() if node.name in snapshot.stored_nodes]
-        self._fleet_size = len(fleet)
-        # Nodes that are out of service for any reason count against the cap.
-        self._out = sum(not node.is_open for node in fleet)
+        self._reporting = snapshot.reporting_nodes()
+        fleet = {name: node for name, node in snapshot.nodes.items() if name in snapshot.stored_nodes}
+        out = (name for name, node in fleet.items() if not node.is_open)
+        self._out = OutOfService(dict.fromkeys(fleet, (_FLEET,)), out)
         self._last_hour = sum(
             bool(each.acted_at and each.acted_at > snapshot.now - HOUR) for _, each in self._past
         )
@@ -63,14 +67,16 @@ class CordonPlanner:
             return "reclaim.cordon is off"
         if not faults:
             return "its incident has ended"
-        if node is None or stored is None or not node.uid == stored.uid == cordon.node_uid:
+        if node is None or node.uid != cordon.node_uid:
             return "it is not the node that the database knows by that name"
-        if all(each.known_at < node.joined_at for each in faults):
-            return "it joined after the fault, which may have been another machine's of that name"
+        if why := why_another_machine(stored, node.uid, node.joined_at, faults):
+            return why
         if node.is_cordoned:
             return "it is cordoned already"
         if node.protection:
             return node.protection
+        if any(_has_dealt_with(each, faults) for each in snapshot.repairs if each.action.node == name):
+            return "`warpvane repair` has taken it out for this fault"
         if name not in self._reporting:
             return "its readings are stale, so it may have been repaired"
         return ""
@@ -86,28 +92,22 @@ class CordonPlanner:
             if entry.step == "cordoned" and is_same and not any(at and at > entry.at for at in returns):
                 return "someone has uncordoned it since it was cordoned for this fault"
             if until > self._snapshot.now:
-                return f"it is in its cool-down until {wording.clock(until)}"
+                return f"it is in its cool-down until {clock(until)}"
         return ""
 
     def _take(self, name: str) -> str:
         """Counts the node against the caps, or says which cap is reached."""
-        settings, out = self._settings, self._out + self._snapshot.nodes[name].is_open
-        if 100 * out > settings.cordoned_pct * self._fleet_size:
-            share = f"{out} of {counted(self._fleet_size, 'GPU node')}"
+        settings = self._settings
+        if over := self._out.over_cap(name, settings.cordoned_pct):
+            share = f"{over[1]} of {counted(self._out.sizes[_FLEET], 'GPU node')}"
             return f"{share} would be out of service, and reclaim.cordoned_pct is {settings.cordoned_pct}"
         if self._last_hour >= settings.cordons_per_hour:
             return f"reclaim.cordons_per_hour, {settings.cordons_per_hour}, is used up"
-        self._out, self._last_hour = out, self._last_hour + 1
+        self._out.take(name)
+        self._last_hour += 1
         return ""
 
 
-def _calls_for_cordon(fault: NodeFault) -> bool:
-    incident = fault.incident
-    is_real = not (incident.xids and all(each.injected for each in incident.xids))
-    return (
-        fault.severity is Severity.CRITICAL
-        and fault.blame == "hardware"
-        and not fault.is_away
-        and not incident.muted
-        and is_real
-    )
+def _has_dealt_with(repair: RepairEntry, faults: list[NodeFault]) -> bool:
+    """Whoever takes a node back from `repair` must not find it cordoned again for what they knew of."""
+    return not repair.is_last or (repair.step == "released" and is_known_by(faults, repair.at))

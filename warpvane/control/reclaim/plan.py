@@ -7,35 +7,27 @@ from decimal import Decimal
 from functools import cache
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from schemas.text import counted, duration, qualified
 from sinks.database.reclaim_log import Action, Entry, Eviction, PodRef, Work
 from sinks.ledger.prices import Prices
 from warpvane.control.hardware_faults import hardware_faults
+from warpvane.control.live_objects import QUOTA, STUCK_AFTER, LivePod
+from warpvane.control.notices import clock
+from warpvane.control.printing import Note
 from warpvane.control.reclaim import wording
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
-from warpvane.control.reclaim.objects import QUOTA, LivePod
 from warpvane.control.reclaim.room import Room, RoomFinder, by_node
 from warpvane.control.reclaim.victims import Candidate, NotEvictableError, VictimChecker
 from warpvane.settings.all import Settings
 
 HOUR = timedelta(hours=1)
-# A pod that is still there this long after its grace period is stuck, and may hold its GPUs for days.
-_STUCK_AFTER = timedelta(minutes=5)
 # Each search may visit every node. Work of a shape that has already failed costs no search.
 MAX_SEARCHES = 100
 _TOO_LITTLE = (
     "the work that may be taken wouldn't free enough GPUs, CPUs and memory on a node that it may use"
 )
-
-
-class Note(Struct, frozen=True):
-    """Work or a node that the plan leaves as it is, and why."""
-
-    name: str
-    why: str
 
 
 class Review(NamedTuple):
@@ -159,7 +151,7 @@ class Planner:
             until = entry.at + timedelta(seconds=settings.cooldown_s)
             if entry.step in ("unplaced", "incomplete") and eviction.waiter.job == job and until > now:
                 raise _NoRoomError(
-                    f"evicting didn't help it last time, so none is tried until {wording.clock(until)}"
+                    f"evicting didn't help it last time, so none is tried until {clock(until)}"
                 )
 
     def _check_obstacles(self, waiters: list[LivePod]) -> None:
@@ -256,7 +248,7 @@ def _room_finder(
         pod
         for pod in snapshot.pods.values()
         if pod.uid not in without
-        and not (pod.state == "leaving" and snapshot.now - _STUCK_AFTER < pod.since < snapshot.now + HOUR)
+        and not (pod.state == "leaving" and snapshot.now - STUCK_AFTER < pod.since < snapshot.now + HOUR)
     )
     budgets = {each.name: each.allows for own in snapshot.budgets.values() for each in own}
     return RoomFinder(nodes, usable, staying, budgets)

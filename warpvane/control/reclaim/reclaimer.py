@@ -8,10 +8,12 @@ from collectors.cluster.api import Api
 from schemas.errors import UserError
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import Action, Cordon, Entry, Eviction
+from warpvane.control.account import check_account
+from warpvane.control.printing import Note
 from warpvane.control.reclaim.apply import Actor
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.cordons import CordonPlanner
-from warpvane.control.reclaim.plan import Note, Planner
+from warpvane.control.reclaim.plan import Planner
 from warpvane.control.reclaim.victims import VictimChecker
 from warpvane.settings.all import Settings
 
@@ -29,6 +31,8 @@ class Plan(Struct, frozen=True):
 
 
 class Reclaimer:
+    name = "reclaim"
+
     def __init__(self, database: Database, api: Api, cluster: str, settings: Settings) -> None:
         # The entries written to the audit log, including those of a pass that then failed.
         self.done: list[Entry] = []
@@ -54,15 +58,7 @@ class Reclaimer:
         return _summed_up(snapshot, evictions, cordons)
 
     def check_account(self) -> None:
-        """With an administrator's credentials, nothing but this code would limit what it does."""
-        review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
-        answer = self._api.send("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
-        name, wanted = answer["status"]["userInfo"].get("username"), self._settings.reclaim.account
-        if name != wanted:
-            raise UserError(
-                f"--apply runs only as {wanted}, and these credentials are those of {name};"
-                " see deploy/reclaim.yaml, --kubeconfig and reclaim.account"
-            )
+        check_account(self._api, self._settings.reclaim.account, "reclaim")
 
     def apply(self) -> Plan:
         """Returns the remaining plan. The cluster is read anew after each eviction, cordon or withdrawal."""

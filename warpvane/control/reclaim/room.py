@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from detectors.scheduling.work import gpu_units
-from warpvane.control.reclaim.objects import LiveNode, LivePod
+from warpvane.control.live_objects import LiveNode, LivePod
 from warpvane.control.reclaim.victims import Candidate
 
 # Sums of tenths of a core aren't exact.

@@ -17,9 +17,9 @@ from schemas.usage import AllocatedShare, GpuUsage
 from sinks.database.reclaim_log import Eviction, PodRef, Victim
 from sinks.ledger.prices import Prices
 from stream_jobs.pipeline.overrides import Place, applies_in
-from warpvane.control.reclaim import wording
+from warpvane.control.live_objects import LivePod
+from warpvane.control.notices import clock
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
-from warpvane.control.reclaim.objects import LivePod
 from warpvane.settings.all import Settings
 
 _WASTE_KINDS = ("idle_holding", "underutilized")
@@ -81,7 +81,7 @@ class VictimChecker:
         """Raises NotEvictableError."""
         victim = self._victim(gang, self.check(gang))
         if not is_warned and (until := self._cooldown_until.get(victim.job)):
-            raise NotEvictableError(f"it is in its cool-down until {wording.clock(until)}", is_waste=True)
+            raise NotEvictableError(f"it is in its cool-down until {clock(until)}", is_waste=True)
         return Candidate(victim, gang, self._budgets(gang))
 
     def check(self, gang: Sequence[LivePod]) -> list[_Device]:
@@ -181,7 +181,7 @@ class VictimChecker:
                 if applies_in(snapshot.cluster, each, gpu.model, allocation, place)
             ]
         if ends and max(ends) > snapshot.now:
-            yield f"it is exempt until {wording.clock(max(ends))}"
+            yield f"it is exempt until {clock(max(ends))}"
 
     def _lessons_about(self, pod: Pod, node_name: str) -> Iterator[str]:
         """Idle work may be evicted before it has an incident, so this goes by the lessons themselves."""

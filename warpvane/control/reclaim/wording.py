@@ -1,20 +1,15 @@
 """What plans, warnings and the audit log say."""
 
 import shlex
-from datetime import datetime
 
 from schemas.text import counted, listed
 from sinks.database.reclaim_log import Action, Cordon, Eviction, Victim, Work
 from sinks.ledger.prices import money
+from warpvane.control.marks import RECLAIM_LABEL
+from warpvane.control.notices import clock
 
-# `enabled` opts a namespace or a node in. Any other value on a pod exempts it.
-OPT_IN_LABEL, ENABLED = "warpvane/reclaim", "enabled"
 # kubectl refuses to change an annotation that is there unless it is told to.
-_EXEMPT = f"{OPT_IN_LABEL}=exempt --overwrite"
-
-
-def clock(at: datetime) -> str:
-    return f"{at:%Y-%m-%d %H:%M} UTC"
+_EXEMPT = f"{RECLAIM_LABEL}=exempt --overwrite"
 
 
 def gpus(count: float) -> str:

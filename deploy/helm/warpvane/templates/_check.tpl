@@ -12,8 +12,8 @@
     (not .image.repository)
   "set prometheus.url for one pod, or else kafka.bootstrapServers, as in kafka-1:9093,kafka-2:9093"
     (not (or .prometheus.url .kafka.bootstrapServers))
-  "prometheus.url runs one pod, which can't go with kafka.bootstrapServers, collectorsOnly, actions, reclaim or the extender"
-    (and .prometheus.url (or .kafka.bootstrapServers .collectorsOnly .actions.enabled .reclaim.enabled .extender.enabled))
+  "prometheus.url runs one pod, which can't go with kafka.bootstrapServers, collectorsOnly, actions, reclaim, repair or the extender"
+    (and .prometheus.url (or .kafka.bootstrapServers .collectorsOnly .actions.enabled .reclaim.enabled .repair.enabled .extender.enabled))
   "prometheus.url must be like http://prometheus.monitoring:9090, with any login in prometheus.existingSecret"
     (not (regexMatch "^(https?://[^@?#\\s]+)?$" .prometheus.url))
   "prometheus.login and prometheus.existingSecret need each other"
@@ -30,6 +30,8 @@
     (and $dashboard .dashboard.ingress.host $policies.enabled (not $policies.from.dashboard))
   "reclaim.cordon needs reclaim.enabled"
     (and .reclaim.cordon (not .reclaim.enabled))
+  "repair.jobsNamespace can't be Warpvane's own, where a Job could read every part's secrets"
+    (eq .repair.jobsNamespace $.Release.Namespace)
   "the extender has no login, so it needs networkPolicy.enabled and the scheduler in networkPolicy.from.extender"
     (and $parts.extender (not (and $policies.enabled $policies.from.extender))) }}
 {{- range $name, $part := $parts }}

@@ -83,6 +83,19 @@ reclaim:
     WARPVANE_RECLAIM_CORDON: {value: "{{ .reclaim.cordon }}"}
 {{- end }}
 
+{{- if .repair.enabled }}
+repair:
+  args: [repair, --apply, --every={{ .repair.everySeconds }}, --cluster={{ .cluster }}]
+  port: 9471
+  uses: [database, kubernetes]
+  account: {{ $name }}-repair
+  env:
+    WARPVANE_REPAIR_ACCOUNT: {value: "system:serviceaccount:{{ $.Release.Namespace }}:{{ $name }}-repair"}
+    WARPVANE_REPAIR_STATE_DIR: {value: /var/lib/warpvane}
+  volumes:
+    state: {at: /var/lib/warpvane, writable: true, source: {emptyDir: {}}}
+{{- end }}
+
 {{- if .extender.enabled }}
 extender:
   args: [extender, --cluster={{ .cluster }}]

@@ -6,9 +6,11 @@
   "collect-cluster" .Values.watcher.enabled
   "reclaim" .Values.reclaim.enabled
   "cordon" .Values.reclaim.cordon
+  "repair" .Values.repair.enabled
+  "repair-jobs" .Values.repair.enabled
   "actions" .Values.actions.enabled
   "rerun" .Values.actions.enabled }}
-{{- range list "rbac" "reclaim" "reclaim-cordon" "actions" }}
+{{- range list "rbac" "reclaim" "reclaim-cordon" "repair" "actions" }}
 {{- $text := $.Files.Get (printf "rights/%s.yaml" .) }}
 {{- if not (contains "kind: ClusterRole" $text) }}
 {{- fail (printf "rights/%s.yaml must be a link to deploy/%s.yaml, or a copy of it" . .) }}
@@ -26,4 +28,16 @@
 {{ toYaml $object }}
 {{- end }}
 {{- end }}
+{{- end }}
+{{- with and .Values.repair.enabled .Values.repair.jobsNamespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $prefix }}repair-jobs
+  namespace: {{ quote . }}
+  labels:
+    {{- include "warpvane.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $prefix }}repair-jobs}
+subjects: [{kind: ServiceAccount, name: {{ $prefix }}repair, namespace: {{ quote $namespace }}}]
 {{- end }}

@@ -14,11 +14,11 @@ from schemas.cluster import ClusterNode, Pod, QueuedWork, Scaling
 from schemas.incidents import GpuRef, Incident, Severity
 from schemas.usage import AllocatedShare, GpuUsage
 from sinks.database.reclaim_log import Cordon, Entry
+from warpvane.control.live_objects import read_live_node, read_live_pod
+from warpvane.control.printing import print_entries
 from warpvane.control.reclaim.cluster_state import ClusterSnapshot
 from warpvane.control.reclaim.cordons import CordonPlanner
-from warpvane.control.reclaim.objects import read_live_node, read_live_pod
 from warpvane.control.reclaim.plan import Planner
-from warpvane.control.reclaim.report import print_entries
 from warpvane.control.reclaim.settings import ReclaimSettings
 from warpvane.settings.all import Settings
 
@@ -35,7 +35,7 @@ class Sketch(ClusterSnapshot):
 
     def __init__(self, gpus=1, joined_at=None):
         self.cluster, self.now, self._fresh_s, self.opted_in = "prod", NOW, 180, {"ml"}
-        self.journal = SimpleNamespace(states=[])
+        self.journal, self.repairs = SimpleNamespace(states=[]), []
         self.pods, self.stored_pods, self.budgets = {}, {}, {}
         self.gangs, self.gpus, self.incidents, self.queued = [], [], [], []
         labels = {"warpvane/reclaim": "enabled", "host": "n1"}

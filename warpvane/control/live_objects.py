@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from collectors.cluster.api import Json
+from collectors.cluster.api import Api, Json
 from collectors.cluster.constraints import exact_constraints
 from collectors.cluster.nodes import node_state, read_taints
 from collectors.cluster.objects import conditions_of
@@ -17,21 +17,25 @@ from collectors.cluster.requests import is_gpu, is_sidecar, pod_requests, read_a
 from detectors.scheduling.fit import meets, untolerated
 from detectors.scheduling.work import gpu_units
 from schemas.cluster import NODE_NAME_KEY, Constraints, Requirement, Taint
-from warpvane.control.reclaim.gangs import GangKey, gang_keys_of
-from warpvane.control.reclaim.wording import ENABLED, OPT_IN_LABEL
+from warpvane.control.gangs import GangKey, gang_keys_of
+from warpvane.control.marks import (
+    CORDONED_FOR,
+    RECLAIM_LABEL,
+    belongs_to_node,
+    node_protection,
+    pod_protection,
+)
 
-CORDONED_FOR = "warpvane/cordoned-for"
-# A pod that an autoscaler may not evict is left alone here too.
-_DO_NOT_EVICT = {
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    "karpenter.sh/do-not-disrupt": "true",
-}
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 # A host port counts as a resource, of which each node has one.
 _PORT = "port "
 _CRITICAL_PRIORITY = 2_000_000_000
 # Looser than the wording that `queue_stalled` asks for, since a false match here only spares a pod.
 QUOTA = re.compile("quota|overused|borrowing limit", re.IGNORECASE)
+
+# A pod that is still there this long after its grace period is stuck, and may hold its GPUs for days.
+STUCK_AFTER = timedelta(minutes=5)
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 State = Literal["waiting", "starting", "running", "leaving"]
 
@@ -56,7 +60,7 @@ class LivePod:
     gang_keys: frozenset[GangKey]
     # Its terms of required anti-affinity.
     anti_affinity: tuple[Json, ...]
-    # Why it must never be evicted.
+    # Why reclaim must never evict it.
     protection: str
     # The rest is only for one that waits. `obstacle` is why evicting can't be trusted to help it.
     obstacle: str = ""
@@ -92,7 +96,7 @@ class LiveNode:
     is_open: bool
     is_cordoned: bool
     cordoned_for: str
-    # Why it must not be cordoned.
+    # Why reclaim must not cordon it.
     protection: str
 
     def offers(self, resource: str) -> float:
@@ -134,6 +138,10 @@ def _selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
     )
 
 
+def list_items(api: Api, path: str, fields: str = "") -> Iterator[Json]:
+    return (item for page in api.pages(path, fields) for item in page["items"] or ())
+
+
 def gpu_count(spec: Json) -> float:
     return sum(gpu_units(reported(pod_requests(spec))).values())
 
@@ -142,14 +150,6 @@ def zone_of(volume: Json) -> Constraints:
     """The nodes that can reach a PersistentVolume."""
     required = volume["spec"].get("nodeAffinity", {}).get("required")
     return exact_constraints({"affinity": {"nodeAffinity": {_REQUIRED: required}}})
-
-
-def _exemption(metadata: Json) -> str:
-    """A misspelt value exempts too, since its writer can only have meant that."""
-    for marks in (metadata.get("labels") or {}, metadata.get("annotations") or {}):
-        if marks.get(OPT_IN_LABEL, ENABLED) != ENABLED:
-            return f"it is marked exempt with {OPT_IN_LABEL}"
-    return ""
 
 
 def read_live_node(item: Json) -> LiveNode:
@@ -165,7 +165,7 @@ def read_live_node(item: Json) -> LiveNode:
         is_open=state == "ready",
         is_cordoned=state == "cordoned",
         cordoned_for=(metadata.get("annotations") or {}).get(CORDONED_FOR, ""),
-        protection=_exemption(metadata) or ("" if OPT_IN_LABEL in labels else "it has not opted in"),
+        protection=node_protection(metadata, RECLAIM_LABEL),
     )
 
 
@@ -214,7 +214,7 @@ def read_live_pod(item: Json) -> LivePod | None:
         has_controller=any(ref.get("controller") for ref in metadata.get("ownerReferences") or ()),
         gang_keys=gang_keys_of(item["metadata"]),
         anti_affinity=tuple(_required(spec, "podAntiAffinity") or ()),
-        protection=_exemption(metadata) or next(_protections(metadata, spec), ""),
+        protection=pod_protection(metadata) or next(_protections(metadata, spec), ""),
         **(_scheduling_fields(item) if state == "waiting" else {}),
     )
 
@@ -224,11 +224,7 @@ def _required(spec: Json, affinity: str) -> Any:
 
 
 def _protections(metadata: Json, spec: Json) -> Iterator[str]:
-    annotations = metadata.get("annotations") or {}
-    for name, value in _DO_NOT_EVICT.items():
-        if annotations.get(name) == value:
-            yield f"it has the annotation {name}"
-    if any(ref["kind"] in ("DaemonSet", "Node") for ref in metadata.get("ownerReferences") or ()):
+    if belongs_to_node(metadata):
         yield "it belongs to its node, and would come straight back"
     if spec.get("priority", 0) >= _CRITICAL_PRIORITY:
         yield "it is critical to the system"

@@ -1,0 +1,1 @@
+"""The ways to run a remedy or a diagnostic, each of which begins it at most once."""
