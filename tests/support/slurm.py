@@ -31,6 +31,7 @@ SlurmdParameters=config_overrides
 GresTypes=gpu
 RequeueExit=7
 MessageTimeout=4
+RebootProgram=/bin/true
 NodeName=gpu-[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-7002] CPUs=16 Gres=gpu:h100:4
 PartitionName=train Nodes=ALL Default=YES State=UP
 """
@@ -39,8 +40,8 @@ _NETWORK = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo ready
 
 
 class Slurm:
-    def __init__(self, folder, controller):
-        self.controller = controller
+    def __init__(self, folder, controller, nodes):
+        self.controller, self._nodes = controller, nodes
         self.folder, self.path = folder, f"{folder / 'bin'}:{os.environ['PATH']}"
 
     def paste(self, command):
@@ -60,6 +61,10 @@ class Slurm:
         done = self.paste(f"sbatch --parsable {options} --wrap '{script}'")
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    def reboot(self, node):
+        self._nodes[node].stop()
+        self._nodes[node].start()
 
     def cancel_all(self):
         self.paste("scancel --partition=train")
@@ -99,9 +104,11 @@ def slurm_cluster():
             )
             (folder / "bin" / name).chmod(0o755)
         controller = start("controller", "Running as primary controller", *inside, "slurmctld", "-D")
-        for node in _NODES:
-            start(node, "started on", *inside, "slurmd", "-D", "-N", node)
-        slurm = Slurm(folder, controller)
+        # With -b, a daemon that starts again says that its node has rebooted.
+        nodes = {
+            node: start(node, "started on", *inside, "slurmd", "-D", "-b", "-N", node) for node in _NODES
+        }
+        slurm = Slurm(folder, controller, nodes)
         try:
             yield slurm
         finally:

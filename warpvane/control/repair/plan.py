@@ -59,6 +59,8 @@ class Planner:
         }
         for name in sorted(actionable, key=lambda name: (min(f.known_at for f in actionable[name]), name)):
             node = self._snapshot.scheduled(name)
+            if node is None:
+                self.spared.append(Note(f"node {name}", "its scheduler has no node of that name"))
             if node is None or node.name in self._held:
                 continue
             faults = repairable(actionable[name])
