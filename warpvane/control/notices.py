@@ -14,7 +14,7 @@ from sinks.alerts.channels.wording import handled, shorten
 from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.incidents.wall_clock import new_incident, read_open, resolved, write
+from sinks.incidents.wall_clock import new_incident, read_open, resolved, revised, write
 from sinks.settings import TOPIC
 
 _MAX_NOTE_CHARS = 1_000
@@ -51,6 +51,12 @@ def close_notices(
         transaction,
         [resolved(each, transaction.now, resolution, summary=summary, action=action) for each in still_open],
     )
+
+
+def reword_notice(transaction: AlertTransaction, id: str, action: str) -> None:
+    """It notifies nobody."""
+    still_open = read_open(transaction, tables.incidents.c.id == id)
+    write(transaction, [revised(each, transaction.now, action=action) for each in still_open])
 
 
 def status_of(database: Database, ids: set[str]) -> AlertStatus:

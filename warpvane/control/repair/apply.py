@@ -199,8 +199,9 @@ class Stepper:
                 refused.append((work, str(refusal)))
             else:
                 self._scheduler.announce(repair, "RepairEvicted", note, work)
-        summary = f"Evicted {len(repair.evicting) - len(refused)} of {len(repair.evicting)}"
-        summary += f", and not {wording.with_reasons(refused)}." if refused else "."
+        summary = (
+            f"Couldn't evict {wording.with_reasons(refused)}." if refused else "Every eviction was accepted."
+        )
         return Move("draining", replace(repair, evicting=tuple(each.id for each, _ in refused)), summary)
 
     def _drained(self, is_faulty: bool) -> Move:

@@ -8,7 +8,7 @@ from sinks.database.connection import Database
 from sinks.database.repair_log import LAST_STEPS, Repair, RepairEntry, Step
 from sinks.nodes.records import find_nodes
 from sinks.nodes.repairs import record_step, release
-from warpvane.control.notices import close_notices, open_notices, status_of
+from warpvane.control.notices import close_notices, open_notices, reword_notice, status_of
 from warpvane.control.repair.snapshot import RepairSnapshot
 from warpvane.control.repair.steps import STEPS, may_follow
 
@@ -60,6 +60,8 @@ class Recorder:
                 where = {"nodes": (repair.node,), "pool": repair.pool}
                 words = {"summary": summary, "action": printable(move.advice)}
                 open_notices(transaction, self._snapshot.cluster, {ids[step]: about | where | words})
+            if step == "kept_out":
+                reword_notice(transaction, ids["draining"], printable(move.advice))
             if repair.is_blocked and STEPS.get(step, STEPS["draining"]).node_step != "draining":
                 close_notices(
                     transaction, [ids["blocked"]], "recovered", f"Node {repair.node} has been drained."

@@ -9,6 +9,7 @@ from schemas.incidents import Fault, Incident, Severity
 from sinks.database.repair_log import Remedy, RepairFault
 from sinks.incidents.faults import own_faults
 from warpvane.control.hardware_faults import NodeFault
+from warpvane.control.node_guards import is_injected
 
 _STRENGTH: tuple[Remedy, ...] = ("reset", "reboot", "replace")
 _BY_XID_REMEDY: dict[XidRemedy, Remedy] = {
@@ -55,7 +56,8 @@ _REQUESTS = ("Xid 154", "reboot needed", "drain and reset needed")
 
 def repairable(faults: Iterable[NodeFault]) -> tuple[RepairFault, ...]:
     """Those of one node's critical faults that a remedy mends."""
-    critical = {(each.incident.id, each.node): each for each in faults if each.severity is Severity.CRITICAL}
+    real = (each for each in faults if not is_injected(each.incident))
+    critical = {(each.incident.id, each.node): each for each in real if each.severity is Severity.CRITICAL}
     return strongest_first(found for each in critical.values() for found in _repairable(each))
 
 

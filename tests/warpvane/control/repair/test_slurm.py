@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import run_json
 from tests.support.doctor import doctor, said
 from tests.support.repair_cluster import EVICTS, HANDS_OVER, TAKES, SlurmRepairs
 from tests.support.services import wait_for
@@ -35,6 +36,8 @@ def test_a_node_goes_from_xid_79_back_into_service_though_killed_at_every_point(
     bystander = slurm.submit("--nodelist=gpu-1 --no-requeue")
     wait_for(lambda: bystander in slurm.running(), "the job to start")
     repairs.break_gpu(NODE)
+    (planned,) = run_json("repair")["repairs"]
+    assert (planned["evicts"], planned["waits_for"]) == ([f"job {victim}"], [f"job {bystander}"])
     assert repairs.apply_through_kills() == ["scontrol State=DRAIN", "scontrol requeue"]
     assert repairs.shown().startswith("draining warpvane/repair ")
     assert list(slurm.running()) == [bystander]

@@ -33,8 +33,10 @@ class SlurmReboot:
         if is_node_gone:
             return
         node = self._slurm.records[self._node]
-        if "REBOOT_REQUESTED" in states_of(node):
+        is_ours = node.reason.startswith(self._reason)
+        # Under another reason, the request may be a person's.
+        if "REBOOT_REQUESTED" in states_of(node) and (is_ours or not node.reason):
             slurm_command("scontrol", "cancel_reboot", self._node)
         # The reboot lifts the drain, and ReturnToService can bring back a node that is merely DOWN.
-        if node.reason.startswith(self._reason) and "DRAIN" not in states_of(node):
+        if is_ours and "DRAIN" not in states_of(node):
             self._slurm.drain(self._node, node.reason)
