@@ -135,8 +135,10 @@ class _RepairCluster:
         """The operator's command. Each run adds its variables to `runs`, and ends once `finish` is called."""
         path = Path(f"{task}.sh").resolve()
         path.write_text(
-            f'#!/bin/sh\necho "$REPAIR_NODE $REPAIR_REMEDY $REPAIR_GPU_INDEXES$WARPVANE_DATABASE_URL" >> {path}.runs\n'
-            f"{body}\nfor _ in $(seq 3000); do [ -s {path}.end ] && exit $(cat {path}.end); sleep 0.02; done\n"
+            "#!/bin/sh\n"
+            'echo "$REPAIR_NODE $REPAIR_REMEDY $REPAIR_GPU_INDEXES$WARPVANE_DATABASE_URL" >> "$0.runs"\n'
+            f"{body}\n"
+            'for _ in $(seq 3000); do [ -s "$0.end" ] && exit $(cat "$0.end"); sleep 0.05; done\n'
         )
         path.chmod(0o755)
         self.configure(**{f"{task}_command": [str(path)]})
@@ -155,8 +157,8 @@ class _RepairCluster:
     def apply_through_kills(self):
         """Runs a pass in a child, which gets SIGKILL at the first point where none has yet, until one ends.
 
-        The points are before and after each entry in the log, each change of a node's state, and each call that
-        changes the cluster or starts a command. Returns those calls.
+        The points are before and after each entry in the log, each change of a node's state, and each
+        call that changes the cluster or starts a command. Returns those calls.
         """
         points, effects = Path("kill-points"), Path("effects")
         points.touch()

@@ -60,6 +60,8 @@ class Stepper:
         # What people have done is noted even while the readings are stale.
         if (move := self._ending()) is None:
             self._context.recorder.show(self._entry)
+            if self._repair.handed_over_at and self._node.closed_by == "warpvane":
+                self._scheduler.keep_closed(self._repair)
             if not self._snapshot.staleness:
                 move = getattr(self, f"_{self._entry.step}")()
         if move is None:
@@ -114,8 +116,9 @@ class Stepper:
     def _keep_out(self, why: str) -> Move:
         self._stop_task()
         repair = self._repair
-        summary = f"{self._name} is kept out of service after {repair.faults[0].cause}. {why}"
-        advice = f"{wording.vendor_report(self._snapshot.cluster, repair)} Once the node is mended, run {self._to_open}."
+        summary = f"{self._name} is kept out of service. {why} Its fault was: {repair.faults[0].summary}"
+        report = wording.vendor_report(self._snapshot.cluster, repair)
+        advice = f"{report} Once the node is mended, run {self._to_open}."
         return Move("kept_out", repair, summary, advice)
 
     def _stop_task(self, is_node_gone: bool = False) -> None:

@@ -79,6 +79,9 @@ class Kubernetes:
         name = repair.scheduler_name
         set_cordon(self.api, REPAIR_SOURCE, name, self.as_read(name), repair.id, dry_run)
 
+    def keep_closed(self, repair: Repair) -> None:
+        """A cordon outlasts a reboot."""
+
     def open(self, repair: Repair) -> None:
         set_cordon(self.api, REPAIR_SOURCE, repair.scheduler_name, self.as_read(repair.scheduler_name), None)
 

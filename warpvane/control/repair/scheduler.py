@@ -66,6 +66,9 @@ class Scheduler(Protocol):
 
     def close(self, repair: Repair, dry_run: bool = False) -> None: ...
 
+    def keep_closed(self, repair: Repair) -> None:
+        """Makes good whatever a remedy has undone of `close`."""
+
     def open(self, repair: Repair) -> None: ...
 
     def evict(self, repair: Repair, work: Work, dry_run: bool = False) -> None:

@@ -89,13 +89,19 @@ class Slurm:
         if reasons.partition("\n")[0].strip() != (self.records[name].reason.strip() or "none"):
             raise SlurmError(f"someone has just changed node {name}, so it is read again in the next pass")
 
-    def drain(self, name: str, reason: str) -> None:
+    def _drain(self, name: str, reason: str) -> None:
         self.check_unchanged(name)
         slurm_command("scontrol", "update", f"NodeName={name}", "State=DRAIN", f"Reason={reason}")
 
     def close(self, repair: Repair, dry_run: bool = False) -> None:
         if not dry_run:
-            self.drain(repair.scheduler_name, reason_for(repair))
+            self._drain(repair.scheduler_name, reason_for(repair))
+
+    def keep_closed(self, repair: Repair) -> None:
+        """Slurm's reboot lifts the drain, and ReturnToService can bring back a node that is merely DOWN."""
+        node = self.records[repair.scheduler_name]
+        if not {"DRAIN", *REBOOT_STATES}.intersection(states_of(node)):
+            self._drain(node.name, node.reason)
 
     def open(self, repair: Repair) -> None:
         self.check_unchanged(repair.scheduler_name)

@@ -71,17 +71,25 @@ def test_a_node_goes_from_xid_79_back_into_service_though_killed_at_every_point(
     )
 
 
-def test_after_slurms_own_reboot_a_node_whose_gpu_stays_away_remains_out(repairs, slurm):
+@pytest.mark.parametrize("by_command", [False, True])
+def test_after_slurms_own_reboot_a_node_whose_gpu_stays_away_remains_out(repairs, slurm, by_command):
+    if by_command:
+        repairs.script("remedy", 'exec scontrol reboot nextstate=DOWN "$REPAIR_NODE"')
     assert "may drain, reboot and resume nodes" in said(doctor("slurm", "--for", "repair"), "slurm")
     repairs.break_gpu(NODE)
-    assert repairs.apply() == TAKES + HANDS_OVER
+    repairs.apply()
     wait_for(lambda: "reboot issued" in repairs.shown(), repairs.shown)
-    assert repairs.apply_after(1) == []
+    repairs.apply_after(1)
+    assert repairs.state(NODE) == "in_repair" or by_command
     repairs.reboot(NODE, mends=False)
     wait_for(
         lambda: slurm.reboot("gpu-1") or "reboot complete" in repairs.shown(), repairs.shown, every_s=0.3
     )
-    assert (repairs.apply(), repairs.apply_after(13)) == (["checking"], ["kept_out"])
+    repairs.apply()
+    assert (repairs.apply_after(13), repairs.steps()[:-1]) == (
+        ["kept_out"],
+        [*TAKES, *HANDS_OVER, "checking"],
+    )
     assert repairs.shown().startswith("drained warpvane/repair ")
     assert (repairs.state(NODE), repairs.alerts().keys()) == ("failed", {"Xid 79", "taken out", "kept out"})
     assert "`scontrol update NodeName=gpu-1 State=RESUME`" in repairs.alerts()["kept out"].action

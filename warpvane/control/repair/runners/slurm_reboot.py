@@ -37,6 +37,3 @@ class SlurmReboot:
         # Under another reason, the request may be a person's.
         if "REBOOT_REQUESTED" in states_of(node) and (is_ours or not node.reason):
             slurm_command("scontrol", "cancel_reboot", self._node)
-        # The reboot lifts the drain, and ReturnToService can bring back a node that is merely DOWN.
-        if is_ours and "DRAIN" not in states_of(node):
-            self._slurm.drain(self._node, node.reason)
