@@ -73,7 +73,7 @@ class _RepairCluster:
         self.pass_minutes(2)
         for node in nodes:
             self.xid(node, code)
-        self.pass_minutes(4)
+        self.pass_minutes(5)
 
     def reboot(self, node, mends=True):
         self.boots[node] = self.boots.get(node, 0) + 1
@@ -352,12 +352,17 @@ class SlurmRepairs(_RepairCluster):
         self.slurm = slurm
         monkeypatch.setenv("PATH", slurm.path)
         self.configure(partitions=["train"])
+        self.wait_for_answer()
         for node in (self.NODE, "gpu-2.example.com"):
             self.reboot(node)
 
     def shown(self):
         """The first node's state and reason."""
         return self.slurm.paste("sinfo -h -N -n gpu-1 -o '%T %E'").stdout.strip()
+
+    def wait_for_answer(self):
+        """Slurm takes a node that was resumed for unresponsive until it has pinged it."""
+        wait_for(lambda: "*" not in self.shown().split()[0], self.shown)
 
     def update(self, words):
         done = self.slurm.paste(f"scontrol update NodeName=gpu-1 {words}")

@@ -54,7 +54,7 @@ def test_a_node_goes_from_xid_79_back_into_service_though_killed_at_every_point(
     repairs.reboot("n1")
     assert repairs.apply_through_kills() == ["1 conditions"]
     assert repairs.apply_after(5) == ["clean"]
-    repairs.pass_minutes(5)
+    repairs.pass_minutes(6)
     assert repairs.apply_through_kills() == ["job diagnostic"]
     repairs.end_job("diagnostic")
     assert repairs.apply_through_kills() == []
@@ -98,7 +98,7 @@ def test_a_node_whose_gpu_stays_away_remains_out_with_its_alert_open(repairs, fl
     # The reboot ends the pod that asked for it.
     repairs.reboot("n1", mends=False)
     repairs.end_job("remedy", "Failed")
-    assert (repairs.apply(), repairs.apply_after(8), repairs.apply_after(5)) == (
+    assert (repairs.apply(), repairs.apply_after(8), repairs.apply_after(6)) == (
         ["checking"],
         [],
         ["kept_out"],
@@ -235,7 +235,7 @@ def test_a_reset_returns_a_node_quietly_and_the_same_fault_again_keeps_it_out(re
     repairs.break_gpu("n1", code=95)
     assert repairs.apply() == TAKES + HANDS_OVER
     repairs.finish("remedy")
-    assert (repairs.apply(), repairs.apply_after(3), repairs.apply_after(5)) == (
+    assert (repairs.apply(), repairs.apply_after(3), repairs.apply_after(6)) == (
         ["checking"],
         ["clean"],
         RETURNS,

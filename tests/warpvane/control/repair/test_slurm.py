@@ -51,13 +51,14 @@ def test_a_node_goes_from_xid_79_back_into_service_though_killed_at_every_point(
     repairs.reboot(NODE)
     repairs.finish("remedy")
     assert (repairs.apply_through_kills(), repairs.apply_after(5)) == ([], ["clean"])
-    repairs.pass_minutes(5)
+    repairs.pass_minutes(6)
     assert repairs.apply_through_kills() == ["run diagnostic"]
     repairs.finish("diagnostic")
     assert repairs.apply_through_kills() == []
     repairs.pass_minutes(3)
     assert repairs.apply_through_kills() == ["scontrol State=RESUME"]
 
+    repairs.wait_for_answer()
     repairs.pass_minutes(1)
     assert repairs.steps() == [
         *(*TAKES, *EVICTS, *EVICTS, *HANDS_OVER),
@@ -86,7 +87,7 @@ def test_after_slurms_own_reboot_a_node_whose_gpu_stays_away_remains_out(repairs
         lambda: slurm.reboot("gpu-1") or "reboot complete" in repairs.shown(), repairs.shown, every_s=0.3
     )
     repairs.apply()
-    assert (repairs.apply_after(13), repairs.steps()[:-1]) == (
+    assert (repairs.apply_after(14), repairs.steps()[:-1]) == (
         ["kept_out"],
         [*TAKES, *HANDS_OVER, "checking"],
     )
@@ -125,7 +126,7 @@ def test_a_node_that_fails_its_diagnostic_is_kept_out(repairs, trouble, why):
     repairs.apply()
     repairs.wait_for_end("remedy")
     repairs.apply()
-    assert (repairs.apply_after(3), repairs.apply_after(5)) == (
+    assert (repairs.apply_after(3), repairs.apply_after(6)) == (
         ["clean"],
         ["starting_diagnostic", "diagnosing"],
     )
