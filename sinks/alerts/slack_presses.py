@@ -13,6 +13,7 @@ from sqlalchemy import select
 
 from schemas.clock import to_datetime
 from schemas.errors import UserError
+from schemas.matching import as_tuple
 from schemas.store import StoreUnavailableError
 from schemas.summaries import SummaryEvent
 from schemas.text import clean_name
@@ -23,7 +24,6 @@ from sinks.alerts.sender import attempt
 from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.database import tables
 from sinks.database.connection import Database
-from schemas.matching import as_tuple
 from sinks.incidents.remote_actions import ProjectOf, RemoteAction, Request, carry_out
 from sinks.settings import NotifySettings
 

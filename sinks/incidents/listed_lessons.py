@@ -11,11 +11,11 @@ from msgspec import Struct
 from sqlalchemy import select
 
 from schemas.incidents import RULE_KIND, Incident, Severity
+from schemas.matching import literally
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
 from sinks.incidents.lessons import Lesson
-from schemas.matching import literally
 
 
 class ListedLesson(Struct, frozen=True):

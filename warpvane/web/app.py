@@ -32,7 +32,9 @@ from warpvane.web.views.plans import Plans
 from warpvane.web.views.view_cache import ViewCache
 
 STATIC = Path(__file__).with_name("static")
-_ROUTES = [each.routes for each in (session, fleet, workloads, nodes, gpus, incidents, lessons, cost, actions)]
+_ROUTES = [
+    each.routes for each in (session, fleet, workloads, nodes, gpus, incidents, lessons, cost, actions)
+]
 # The browser's router draws each of these, so they all get index.html.
 _PAGES = "/ /pool /incidents /incidents/{id} /nodes /node /gpus /gpu /workload /cost /capacity /audit"
 # An upgrade must show at once, and asking whether a file has changed costs little.

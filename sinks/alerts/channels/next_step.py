@@ -52,8 +52,8 @@ def next_step(incident: PricedIncident) -> NextStep:
     cluster = f"--cluster {shlex.quote(incident.cluster)}"
     if incident.kind in NOTICE_KINDS:
         # Their own command calls the action off, which is a choice and no first step.
-        command = "repair" if incident.kind == "repair" else "reclaim"
-        return NextStep(f"warpvane {command} log --since 1d {cluster}", None)
+        actor = "repair" if incident.kind == "repair" else "reclaim"
+        return NextStep(f"warpvane {actor} log --since 1d {cluster}", None)
     # Such an alert goes to the work's own team, who can't log in to a node.
     if incident.blame == "application" and (command := own_command(incident)):
         return NextStep(command, None)

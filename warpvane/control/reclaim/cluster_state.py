@@ -10,8 +10,8 @@ from schemas.errors import UserError
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import RECLAIM_LOG
 from sinks.database.repair_log import REPAIR_LOG
-from warpvane.control import gangs
 from sinks.incidents.lessons import find_lessons
+from warpvane.control import gangs
 from warpvane.control.journal import Journal
 from warpvane.control.live_objects import (
     UNFINISHED,

@@ -20,7 +20,7 @@ _ALERTS: dict[Step, Literal["taken out", "drain blocked", "kept out"]] = {
 }
 _RESOLUTIONS: dict[Step, Resolution] = {
     "returned": "recovered",
-    "released": "superseded",
+    "released": "withdrawn",
     "gone": "node_removed",
 }
 

@@ -11,12 +11,11 @@ from pydantic import AwareDatetime, BaseModel, Field
 from schemas.clock import HOUR_MS, MAX_TIME_MS, to_datetime
 from schemas.errors import UserError
 from schemas.incidents import Blame, PricedIncident, Severity
-from schemas.matching import is_among
+from schemas.matching import is_among, literally
 from schemas.text import MAX_NAME_CHARS, MAX_NOTE_CHARS, listed, one_line
 from sinks.alerts.channels.next_step import next_step
 from sinks.alerts.silenced import ListedIncident, in_force, mark_silenced, marked
 from sinks.alerts.silences import LONGEST, Silence, add_silence, end_silence, find_silences, silence_period
-from schemas.matching import literally
 from sinks.database.queries import node_names
 from sinks.incidents import handling
 from sinks.incidents.matching import Matcher, names_of
