@@ -10,6 +10,7 @@ from sqlalchemy import Row, case, exists, func, literal, or_, select, update
 from schemas.incidents import LinkedEvent, PricedIncident, Severity, encode_json
 from schemas.summaries import SummaryEvent
 from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
+from sinks.alerts.channels.pagerduty import REQUEST_PREFIX
 from sinks.alerts.grouping import is_stale
 from sinks.alerts.operators import is_for_operators
 from sinks.alerts.routes import Routes
@@ -22,7 +23,7 @@ from sinks.alerts.transaction import (
     is_unleased,
 )
 from sinks.database import tables
-from sinks.database.action_log import last_done
+from sinks.database.action_log import last_done, last_from
 from sinks.database.connection import Database
 from sinks.incidents.links import incident_url, linked
 from sinks.incidents.notable_changes import faults_raised_since
@@ -123,6 +124,8 @@ class DeliveryQueue:
             # An incident shows its other actions by itself, and a summary shows none.
             actions = ["snoozed"] if isinstance(event, LinkedEvent) else ["snoozed", "acknowledged"]
             notice.remark = last_done(transaction.connection, row.key, actions)
+        if self.channel.takes_acknowledgements:
+            notice.last_acknowledgement = last_from(transaction.connection, row.key, REQUEST_PREFIX)
         return Delivery(row.id, row.key, notice)
 
     def _last_named(self, transaction: AlertTransaction, incident_id: str) -> PricedIncident | None:

@@ -99,16 +99,19 @@ class AlertTransaction:
         stored = self.stored_event(incident_id, revision)
         return decode_event(stored).data if stored else None
 
-    def delivery(self, channel: Channel, key: str, reason: Reason, **values: Any) -> dict[str, Any]:
+    def delivery(self, channel: Channel | str, key: str, reason: Reason, **values: Any) -> dict[str, Any]:
         times = dict.fromkeys(("created_at", "happened_at", "not_before"), self.now)
-        row = {"channel": channel.name, "key": key, "reason": reason, "state": "pending", "attempts": 0}
+        name = channel if isinstance(channel, str) else channel.name
+        row = {"channel": name, "key": key, "reason": reason, "state": "pending", "attempts": 0}
         return row | times | values
 
     def enqueue(self, *rows: dict[str, Any]) -> None:
         if rows:
             self.connection.execute(insert(tables.deliveries), list(rows))
 
-    def send_current(self, channel: Channel, incident: PricedIncident, reason: Reason, **values: Any) -> None:
+    def send_current(
+        self, channel: Channel | str, incident: PricedIncident, reason: Reason, **values: Any
+    ) -> None:
         """Send the incident as it stands, with today's figures, and so under an id of its own."""
         change: Literal["resolved", "changed"] = "resolved" if incident.resolved_at else "changed"
         event = as_event(change, incident, self.now, f"-{reason}-{self.now.timestamp() * 1000:.0f}")

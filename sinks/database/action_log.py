@@ -89,6 +89,12 @@ def has_entry(connection: Connection, target: str, uid: str) -> bool:
     return connection.scalar(select(_row.id).where(_row.target == target, _row.uid == uid)) is not None
 
 
+def last_from(connection: Connection, target: str, uid_prefix: str) -> int | None:
+    """The id of the newest such entry, whatever its outcome."""
+    own = _row.target == target, _row.uid.startswith(uid_prefix)
+    return connection.scalar(select(func.max(_row.id)).where(*own))
+
+
 def last_done(connection: Connection, target: str, actions: Collection[str]) -> str:
     """The detail of the newest such entry, or an empty text."""
     done = select(_row.detail).where(_row.target == target, _row.action.in_(actions), _row.outcome == "done")

@@ -158,6 +158,10 @@ class PagerDuty:
     def __init__(self):
         self.alerts, self.pages = {}, []
 
+    def acknowledge(self, key):
+        """As a person does in PagerDuty's own app."""
+        self.alerts[key] = "acknowledged"
+
     def __call__(self, body, request):
         payload, key, action = body.get("payload", {}), body["dedup_key"], body["event_action"]
         whole = (

@@ -15,8 +15,9 @@ from starlette.concurrency import run_in_threadpool
 from schemas.errors import UserError
 from schemas.secret_files import read_secret
 from schemas.text import clean_name, printable
-from sinks.alerts.channels.pagerduty import key_in_title
-from sinks.alerts.transaction import alert_transaction
+from sinks.alerts.channels.pagerduty import REQUEST_PREFIX, key_in_title, was_paged_after
+from sinks.alerts.silences import Silences
+from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.database.connection import Database
 from sinks.incidents import remote_actions
 from warpvane.settings.all import Settings
@@ -105,7 +106,7 @@ class PagerDutyWebhook:
         if not (key := incident.incident_key or key_in_title(incident.title or "")):
             return _ignored("its incident is not Warpvane's")
         request = remote_actions.Request(
-            id=f"pagerduty {printable(event.id)}",
+            id=REQUEST_PREFIX + printable(event.id),
             by=f"{clean_name(agent.summary or agent.id)} (PagerDuty {printable(agent.id)})",
             action="acknowledged",
             key=printable(key),
@@ -118,7 +119,23 @@ class PagerDutyWebhook:
             if event.occurred_at < transaction.now - _OLDEST:
                 return _ignored("it is too old")
             answer = remote_actions.carry_out(transaction, request, self._project_of)
+            if answer and not answer.changed:
+                _page_again(transaction, request)
         return answer or _ignored("it has been taken before")
+
+
+def _page_again(transaction: AlertTransaction, refused: remote_actions.Request) -> None:
+    """PagerDuty has stopped paging, for trouble that whoever acknowledged it didn't know of."""
+    incident, now = transaction.incidents([refused.key]).get(refused.key), transaction.now
+    if not (incident and incident.is_alert) or incident.handling or incident.resolved_at:
+        return
+    # The update that follows a silence's end pages by itself.
+    if Silences.unended(transaction.connection, now).cover(incident, now, now):
+        return
+    for entry in transaction.log_entries_on([refused.key]).values():
+        is_open_there = entry.channel in refused.channels and entry.may_be_open_there and not entry.ended_at
+        if is_open_there and not was_paged_after(entry.memo, refused.seen_at):
+            transaction.send_current(entry.channel, incident, "update")
 
 
 def _ignored(why: str) -> remote_actions.Answer:

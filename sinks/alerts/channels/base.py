@@ -52,6 +52,8 @@ class Notice:
     # For a channel with buttons: whether its readers may act on hardware faults, and who last pressed one.
     is_for_operators: bool = False
     remark: str = ""
+    # For a pager: the audit log's number for the last acknowledgement that a person made there.
+    last_acknowledgement: int | None = None
 
 
 class Channel(ABC):
@@ -63,6 +65,8 @@ class Channel(ABC):
     # Whether a failed send may have left an alert open there, and a needless resolve does no harm.
     resolves_blindly = False
     has_buttons = False
+    # Whether people can acknowledge there, after which it pages nobody under the same key.
+    takes_acknowledgements = False
     # The least time between two messages, and how many may be in flight.
     gap_s = 0.0
     batch = 1

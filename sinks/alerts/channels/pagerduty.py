@@ -1,6 +1,8 @@
 """PagerDuty's Events API, version 2. It has reminders and escalation of its own."""
 
+import json
 import re
+from datetime import datetime
 from typing import Any
 
 from schemas.incidents import LinkedEvent, encode_json
@@ -11,6 +13,7 @@ from sinks.alerts.channels.fault_report import fault_report, paginate
 from sinks.alerts.channels.http import HttpChannel
 from sinks.alerts.channels.next_step import next_step
 from sinks.alerts.channels.secrets import Secret
+from sinks.clock import wall_clock
 from sinks.incidents.links import is_on_web
 from sinks.settings import ChannelSettings
 
@@ -18,6 +21,8 @@ _SUMMARY_CHARS, _NAME_CHARS, _BRIEFS = 1_024, 255, 50
 # An event may have 512 KB in all.
 _FAULT_BYTES = 300_000
 _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
+# What begins the id of each request that its webhook makes.
+REQUEST_PREFIX = "pagerduty "
 
 
 def _check_key(name: str, key: str) -> None:
@@ -30,10 +35,14 @@ def key_in_title(title: str) -> str | None:
     return found[1] if (found := re.search(r" \[([0-9a-f]{16})\]\Z", title)) else None
 
 
+def was_paged_after(memo: str | None, at: datetime) -> bool:
+    return bool(json.loads(memo or "{}").get("paged_s", 0) > at.timestamp())
+
+
 class PagerDuty(HttpChannel):
     default_url = "https://events.pagerduty.com/v2/enqueue"
     wanted_reasons = frozenset(("alert", "update", "acknowledged", "resolved"))
-    keeps_state = resolves_blindly = True
+    keeps_state = resolves_blindly = takes_acknowledgements = True
 
     def __init__(self, settings: ChannelSettings) -> None:
         self._routing_key = Secret(settings, "routing_key", _check_key)
@@ -43,9 +52,8 @@ class PagerDuty(HttpChannel):
         event, action = notice.event, _ACTIONS.get(notice.reason, "trigger")
         body: dict[str, Any] = {"routing_key": self._routing_key.get(), "dedup_key": event.subject}
         if isinstance(event, LinkedEvent):
-            if action == "trigger" and notice.memo.get("acknowledged") and not event.data.handling:
-                # The acknowledgement has lapsed, and a trigger on an acknowledged alert would page nobody.
-                await self.post(encode_json(body | {"event_action": "resolve"}))
+            if action == "trigger" and not event.data.handling:
+                await self._end_acknowledgement(notice, body)
             notice.memo["acknowledged"] = event.data.handling is not None
         body["event_action"] = action
         if action != "trigger":
@@ -63,6 +71,15 @@ class PagerDuty(HttpChannel):
             body["payload"]["custom_details"] = ({"Faults": page} if page else {}) | details
             await self.post(encode_json(body))
 
+    async def _end_acknowledgement(self, notice: Notice, body: dict[str, Any]) -> None:
+        """One that was made here or there doesn't cover this news, but would keep it from paging anyone."""
+        memo, last = notice.memo, notice.last_acknowledgement
+        is_acknowledged = memo.get("acknowledged") or last not in (None, memo.get("last_acknowledgement"))
+        if is_acknowledged:
+            await self.post(encode_json(body | {"event_action": "resolve"}))
+        if is_acknowledged or notice.reason == "alert":
+            memo.update(last_acknowledgement=last, paged_s=wall_clock().timestamp())
+
 
 def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:
     incident = event.data
@@ -70,7 +87,8 @@ def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:
     advice = {"What to do": incident.action, "Next": str(next_step(incident)), "Runbook": event.docsurl}
     links = {"Incident": event.incidenturl, "Runbook": event.docsurl}
     payload = {
-        "summary": wording.shorten(f"{wording.topic(incident)}: {lead}{incident.summary}", _SUMMARY_CHARS),
+        # A text message or a call gives only this.
+        "summary": f"{wording.topic(incident)}: {lead}{incident.summary} {incident.action}",
         "source": source,
         "severity": incident.severity,
         "timestamp": incident.started_at,
@@ -89,7 +107,7 @@ def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:
 def _summary(event: SummaryEvent) -> dict[str, Any]:
     summary = event.data
     payload = {
-        "summary": wording.shorten(f"{wording.occasion(summary)}: {summary.summary}", _SUMMARY_CHARS),
+        "summary": f"{wording.occasion(summary)}: {summary.summary}",
         "source": "warpvane",
         "severity": summary.severity,
         "class": summary.occasion,

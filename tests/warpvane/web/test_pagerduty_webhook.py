@@ -98,6 +98,47 @@ def test_an_acknowledgement_carries_back_once_and_covers_no_later_fault(fleet, c
     assert entries == [("Ann", id, outcome) for outcome in ("done", "refused", "refused", "done")]
 
 
+def test_a_later_fault_pages_however_late_the_acknowledgement_arrives(fleet, client, pagerduty):
+    judge, id = pagerduty.judge, fleet.open_fault("xid")
+    fleet.tick()
+
+    def acknowledge():
+        judge.acknowledge(id)
+        return event(fleet, id)
+
+    def fail(index):
+        fleet.skip(1200)
+        fleet.add_faults("xid", fleet.fault(index=index))
+
+    def pages():
+        fleet.settle()
+        assert judge.alerts[id] == "triggered"
+        return len(judge.pages)
+
+    # After the update was added to the acknowledged alert.
+    late, repeated = acknowledge(), acknowledge()
+    fail(4)
+    fleet.tick()
+    assert not changes(client, late)
+    assert pages() == 2
+    assert not changes(client, repeated)
+    assert pages() == 2
+    # In time, but `notify` is away until after the next fault.
+    assert changes(client, acknowledge())
+    fail(5)
+    fleet.skip(1200)
+    assert pages() == 3
+    # While the next fault is silenced.
+    late = acknowledge()
+    fleet.command("silence", "--node", "gpu-7", "--for", "1h")
+    fail(6)
+    assert not changes(client, late)
+    fleet.tick()
+    assert len(judge.pages) == 3
+    fleet.skip(3600)
+    assert pages() == 4
+
+
 def test_what_is_unsigned_odd_or_late_changes_nothing(fleet, client):
     id = fleet.open_fault("xid")
     fleet.tick()
