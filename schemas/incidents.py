@@ -51,6 +51,8 @@ WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "sou
 NOTICE_KINDS = ("cordon", "reclaim", "repair")
 # The name under which `repair` changes nodes' states and resolves incidents.
 REPAIR_ACTOR = "warpvane repair"
+# An incident's `muted`, while a warning that has returned waits out its quiet hours.
+CAME_BACK = "it has come back, and was reported before"
 # Users' own rules share one kind. An incident's `cause` is its rule's name.
 RULE_KIND = "rule"
 # These slow the GPUs that they count as blocked, so that only a part of each one's time is lost.

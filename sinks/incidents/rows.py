@@ -3,7 +3,8 @@
 People's actions never enter the pipeline. It goes on following an incident that someone has closed,
 which keeps the same trouble from opening a second one, and its copy waits in `hidden_state`.
 Once that copy has ended it moves to `recovered_state`, since the pipeline may yet reopen it, and a person
-may undo a false positive. A lesson changes only `muted`, so the incident that it quiets needs no copy.
+may undo a false positive. A lesson changes only `muted`, so the incident that it quiets needs no copy,
+unless the pipeline had muted it too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, func, select, update
 
 from schemas.incidents import (
+    CAME_BACK,
     NOTICE_KINDS,
     WATCHDOG_KINDS,
     AnomalyEvent,
@@ -44,7 +46,7 @@ class Stored:
 
     shown: PricedIncident
     extra_revisions: int = 0
-    # The pipeline's copy, where a person has closed the incident.
+    # The pipeline's copy, where a person has closed the incident or a lesson has overruled its `muted`.
     hidden: PricedIncident | None = None
 
     @property
@@ -61,16 +63,20 @@ class Stored:
     def follow(self, change: ChangeType | None, found: PricedIncident, lessons: Lessons) -> ChangeType | None:
         """Take in the pipeline's next state, and return the change that people see."""
         before, handling = self.shown, self.shown.handling
+        pipelines = found
+        if found.muted == CAME_BACK and _is_up_to_lessons(before, lessons):
+            found = replace(found, muted=None)
         if before.resolved_at:
-            self.hidden = found
+            self.hidden = pipelines
             if before.resolution == "false_positive":
                 lessons.follow_marked(found)
             if found.resolved_at or not _reopens(found, before, lessons):
                 return None
             self.extra_revisions += change is None
-            self.hidden, handling, change = None, None, "changed"
+            handling, change = None, "changed"
         elif handling and drops_acknowledgement(found, self.shown):
             handling = None
+        self.hidden = None if found is pipelines else pipelines
         found = _with_lessons(found, before, lessons)
         if found.quiet_ended:
             self.extra_revisions += change is None
@@ -91,6 +97,13 @@ class Stored:
             "recovered_at": own.resolved_at if own.resolution == "recovered" else None,
             "recovered_state": hidden if own.resolved_at else None,
         }
+
+
+def _is_up_to_lessons(before: PricedIncident, lessons: Lessons) -> bool:
+    """A return is quiet for having been reported before. What a lesson kept quiet never was."""
+    if before.resolution == "false_positive":
+        return lessons.taught_by(before) is not None
+    return bool(before.quieted_by) or (before.is_alert and not before.resolved_at)
 
 
 def _reopens(found: PricedIncident, closed: PricedIncident, lessons: Lessons) -> bool:
@@ -192,9 +205,8 @@ def write_incidents(
     states = [*(each for _, each in changes), *incidents]
     lessons = Lessons(connection, states)
     taught = {each.id for each in states if lessons.about(each)}
-    handled = read_incidents(
-        connection, ids - taught, (row.extra_revisions > 0) | row.quieted_by.is_not(None)
-    )
+    is_overlaid = (row.extra_revisions > 0) | row.quieted_by.is_not(None) | row.hidden_state.is_not(None)
+    handled = read_incidents(connection, ids - taught, is_overlaid)
     handled |= read_incidents(connection, taught)
     marked = [each for each in handled.values() if each.shown.resolution == "false_positive"]
     # A member's figures can get worse with no change to its quiet alert.

@@ -52,6 +52,7 @@ def show(
 
 def _describe(lesson: ListedLesson) -> str:
     place = f"cluster {lesson.cluster}" + f", pool {lesson.pool}" * bool(lesson.pool)
+    work = qualified(lesson.namespace, lesson.workload) + f" (user {lesson.user})" * bool(lesson.user)
     ending = f"was undone by {lesson.ended_by} at" if lesson.ended_by else "ran out at"
     limits = [
         lesson.severity,
@@ -60,7 +61,7 @@ def _describe(lesson: ListedLesson) -> str:
         *(f"{name} {figure(value)}" for name, value in lesson.limits.items()),
     ]
     lines = [
-        f"Lesson {lesson.id}: {lesson.kind} on {qualified(lesson.namespace, lesson.workload)} in {place}"
+        f"Lesson {lesson.id}: {lesson.kind} on {work} in {place}"
         f" {'is quiet until' if lesson.in_force else ending} {moment(lesson.ends_at)} UTC",
         f"  From {lesson.created_by}, who marked {lesson.incident_id} at {moment(lesson.created_at)} UTC"
         + f": {lesson.note}" * bool(lesson.note),

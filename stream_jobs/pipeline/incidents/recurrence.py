@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from detectors.findings import MAX_GPUS_LISTED
 from detectors.registry import BY_KIND
 from schemas.clock import to_ms
-from schemas.incidents import Incident, Outage, Severity
+from schemas.incidents import CAME_BACK, Incident, Outage, Severity
 from stream_jobs.pipeline.incidents import faults
 from stream_jobs.pipeline.incidents.lifecycle import Input, State, advance, state_of
 from stream_jobs.pipeline.incidents.updates import summed
@@ -23,7 +23,6 @@ REMEMBERED_FOR = timedelta(days=1)
 STAYS_OPEN_FOR = timedelta(hours=6)
 # Trouble that has come back for this long is no longer coming and going. These are the default reminders.
 _BACK_FOR_GOOD = {Severity.WARNING: timedelta(hours=4), Severity.CRITICAL: timedelta(hours=1)}
-CAME_BACK = "it has come back, and was reported before"
 _NOT_YET_SERIOUS = "it has come back, and is only noted so far"
 QUIET_RETURNS = CAME_BACK, _NOT_YET_SERIOUS
 

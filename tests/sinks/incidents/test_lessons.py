@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import text
 
-from schemas.incidents import GpuRef, Severity
+from schemas.incidents import CAME_BACK, GpuRef, Severity
 from sinks.incidents.extent import extent_of, why_never_quiet
 from sinks.incidents.handling import handle
 from sinks.incidents.learning import undo_lesson
@@ -104,6 +104,26 @@ def test_trouble_that_gets_worse_while_it_is_quiet_alerts_then(taught, webhook, 
     assert told[name] in explained(taught, name)
     revisions = [o.data.revision for o in stored_events(taught.database, "prod") if o.data.subject == name]
     assert revisions == sorted(set(revisions))
+
+
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_a_return_that_is_worse_than_its_lesson_has_no_quiet_hours(taught, webhook, name):
+    taught.open("second", **LEAK)
+    taught.resolve(name)
+    taught.reopen(name, muted=CAME_BACK)
+    assert alerted(taught, webhook) == []
+    taught.change(name, new_revision=False, **FASTER)
+    assert alerted(taught, webhook) == [name]
+    taught.command("lessons", "undo", 1)
+    alerted(taught, webhook)
+    taught.change(name)
+    assert find_incident(taught.database, taught.incidents[name].id).is_alert
+    taught.resolve(name)
+    taught.tick()
+    assert story(webhook) == [("resolved", "train")]
+    # This time it has been reported before.
+    taught.reopen(name, muted=CAME_BACK)
+    assert alerted(taught, webhook) == []
 
 
 def test_a_member_that_gets_worse_makes_its_quiet_alert_alert(taught, webhook):

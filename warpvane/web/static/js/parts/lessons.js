@@ -17,7 +17,7 @@ function limits(lesson) {
 
 const Learned = ({ lesson }) =>
   html`<b>${lesson.id}</b> <a class="name" href=${incidentLink(lesson.incident_id)}>${say.title(lesson.kind)} on ${say.job(lesson)}</a>${" "}
-    <span class="muted">${[lesson.cluster, lesson.pool].filter(Boolean).join(" · ")}</span>
+    <span class="muted">${[lesson.user && `user ${lesson.user}`, lesson.cluster, lesson.pool].filter(Boolean).join(" · ")}</span>
     <p class="summary">${limits(lesson)}</p>
     ${lesson.note && html`<p class="summary">${lesson.note}</p>`}
     <details><summary>Make it permanent</summary>
