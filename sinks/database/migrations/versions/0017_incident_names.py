@@ -36,3 +36,6 @@ def upgrade() -> None:
             f" WHERE {name} <> ''"
         )
     op.create_index("incident_names_by_name", "incident_names", ["field", "name", "opened_at", "incident_id"])
+    if op.get_bind().dialect.name == "postgresql":
+        # Without figures, Postgres reads all of a busy node's incidents for each page.
+        op.execute("ANALYZE incident_names")
