@@ -9,6 +9,8 @@ from schemas.text import check_http_url
 
 Seconds = Annotated[float, Meta(ge=0.01, le=3600)]
 
+USER_LABEL = "user"
+
 
 class CollectSettings(Struct, frozen=True):
     cluster: str = "default"
@@ -64,7 +66,7 @@ class KubernetesSettings(Struct, frozen=True):
     """The label that names a workload's class."""
     discover_every_s: Seconds = 300.0
     """How soon a new Volcano or Kueue is noticed."""
-    user_label: str = "user"
+    user_label: str = USER_LABEL
     """The label or annotation that names its user."""
     cost_centre_label: str = "cost-centre"
     """The label that names its cost centre."""

@@ -10,9 +10,9 @@ from typing import NamedTuple, get_args
 
 from collectors.cluster.api import NO_ANSWER, NOT_FOUND, UNAUTHORIZED, Api, ApiError, Json
 from collectors.cluster.kinds import KINDS, LEADER_WORKER_SET, Kind
+from collectors.cluster.users import user_in
 from collectors.settings import KubernetesSettings
 from schemas.cluster import WorkloadClass
-from schemas.text import clean_name
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +22,6 @@ _MAX_REMEMBERED = 50_000
 _RELABEL_S, _RETRY_S = 600, 60
 # Anyone who can make a pod can write its owner reference, so it must not steer the request.
 PATH_PART = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
-# JupyterHub's annotation has the name as it is, and its label has it escaped.
-_JUPYTERHUB_USER, _KUBEFLOW_CREATOR = "hub.jupyter.org/username", "notebooks.kubeflow.org/creator"
 
 
 class Owner(NamedTuple):
@@ -104,15 +102,8 @@ class Owners:
     def _labels_of(self, metadata: Json) -> dict[str, str]:
         """With the user's label filled in from wherever else the object names its user."""
         labels: dict[str, str] = metadata.get("labels") or {}
-        annotations, own = metadata.get("annotations") or {}, self._user_label
-        # A label can't hold an e-mail address, so an annotation of the same name counts too.
-        said = (
-            labels.get(own),
-            *map(annotations.get, (own, _JUPYTERHUB_USER, _KUBEFLOW_CREATOR)),
-            labels.get(_JUPYTERHUB_USER),
-        )
-        user = next(filter(None, said), None)
-        return labels | {own: clean_name(user)} if user else labels
+        user = user_in(labels, metadata.get("annotations") or {}, self._user_label)
+        return labels | {self._user_label: user} if user else labels
 
     def _read_owner(self, namespace: str, owner: Owner) -> _Read | None:
         if not (PATH_PART.fullmatch(owner.name) and PATH_PART.fullmatch(owner.version)):

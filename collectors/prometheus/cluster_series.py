@@ -7,7 +7,7 @@ from typing import NamedTuple
 from collectors.gpus.dcgm_labels import as_served
 from collectors.gpus.dcgm_page import series_of
 from collectors.prometheus.api import PrometheusApi
-from collectors.prometheus.owners import Owners
+from collectors.prometheus.owners import Labels, Owners
 from collectors.prometheus.queries import Stored, one_of, read_series
 from collectors.prometheus.targets import ByNode, Failures, OneJob, by_host, target_of
 from collectors.recordings.exporter.histories import History
@@ -21,7 +21,7 @@ class Served(NamedTuple):
 
     by_name: ByNode
     ups: list[Stored]
-    pods: set[Named]
+    pods: dict[Named, Labels]
 
 
 class Jobs:
@@ -42,7 +42,7 @@ def served(found: Iterable[Stored], ups: list[Stored]) -> Served:
     exporter_pods = {(*target_of(each.labels), each.labels.get("pod")) for each in ups}
     by_name: ByNode = defaultdict(list)
     known: dict[int, tuple[str, dict[str, str]]] = {}
-    pods: set[Named] = set()
+    pods: dict[Named, Labels] = {}
     for name, scraped, times_ms, values in found:
         if id(scraped) not in known:
             known[id(scraped)] = as_served(
@@ -52,14 +52,14 @@ def served(found: Iterable[Stored], ups: list[Stored]) -> Served:
         if series := series_of(name, labels):
             by_name[node or UNNAMED_NODE].append(History(series, times_ms, values))
             if pod := series.labels.get("pod"):
-                pods.add((series.labels.get("namespace", ""), pod))
+                pods[series.labels.get("namespace", ""), pod] = series.labels
     return Served(by_name, ups, pods)
 
 
 class ClusterSeries:
-    def __init__(self, api: PrometheusApi, scrapes: Scrapes) -> None:
+    def __init__(self, api: PrometheusApi, scrapes: Scrapes, user_label: str) -> None:
         self.scrapes = scrapes
-        self.owners = Owners(api, scrapes.workloads)
+        self.owners = Owners(api, scrapes.workloads, user_label)
         self.failures = Failures()
         self._one_job = OneJob()
 

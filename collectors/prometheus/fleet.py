@@ -13,7 +13,7 @@ from collectors.prometheus.stretches import StretchLength
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.identity import HostIndex
-from collectors.settings import PrometheusSettings
+from collectors.settings import USER_LABEL, PrometheusSettings
 from schemas.clock import HOUR_MS
 from schemas.errors import UserError
 from schemas.events import Timed
@@ -42,9 +42,9 @@ def cluster_name(label: str) -> str:
 
 
 class _Cluster(ClusterSeries):
-    def __init__(self, api: PrometheusApi) -> None:
+    def __init__(self, api: PrometheusApi, user_label: str) -> None:
         self._events: list[Timed] = []
-        super().__init__(api, Scrapes(self._events.append, HostIndex(), is_endless=True))
+        super().__init__(api, Scrapes(self._events.append, HostIndex(), is_endless=True), user_label)
         # The values of the cluster label that its series have had.
         self.labels: set[str] = set()
 
@@ -72,7 +72,9 @@ class FleetReader:
         settings: PrometheusSettings,
         default_cluster: str,
         step_ms: int = USUAL_INTERVAL_MS,
+        user_label: str = USER_LABEL,
     ) -> None:
+        self._user_label = user_label
         self.step_ms = step_ms
         self._api = api
         self._match = matchers(settings.match)
@@ -155,5 +157,5 @@ class FleetReader:
             )
         for name, own in found.items():
             if name not in self._clusters:
-                self._clusters[name] = _Cluster(self._api)
+                self._clusters[name] = _Cluster(self._api, self._user_label)
             self._clusters[name].labels.update(each.labels.get(self._label, "") for each in own)

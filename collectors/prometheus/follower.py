@@ -10,7 +10,7 @@ from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.fleet import ByCluster, FleetReader
 from collectors.prometheus.kept_runs import KeptRuns
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
-from collectors.settings import PrometheusSettings
+from collectors.settings import USER_LABEL, PrometheusSettings
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.errors import UserError
 from schemas.events import Bindings, Inventory, Samples, SourceStatus, Status, Timed
@@ -55,7 +55,13 @@ class Follower:
     """`poll` blocks. The other methods may be called meanwhile, from another thread."""
 
     def __init__(
-        self, api: PrometheusApi, settings: PrometheusSettings, cluster: str, since_ms: int, pace: Pace
+        self,
+        api: PrometheusApi,
+        settings: PrometheusSettings,
+        cluster: str,
+        since_ms: int,
+        pace: Pace,
+        user_label: str = USER_LABEL,
     ) -> None:
         """`cluster` is for series that name none."""
         self.pace = pace
@@ -64,7 +70,7 @@ class Follower:
         self._api = api
         self._narrowed = " that --match allows" if settings.match else ""
         self._source = clean_name(f"{api.name} {digest(settings.match, settings.tenant)[:6]}")
-        self._reader = FleetReader(api, settings, cluster, pace.step_ms)
+        self._reader = FleetReader(api, settings, cluster, pace.step_ms, user_label)
         self._interval_ms = self._lag_changed_ms = 0
         # Since when we have waited for samples, and why the last poll gave none.
         self._waiting_since_ms: int | None = None

@@ -14,6 +14,7 @@ from collectors.prometheus.stretches import StretchLength
 from collectors.prometheus.targets import ByNode
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.tables.rows import MAX_ROWS
+from collectors.settings import USER_LABEL
 from schemas.errors import UserError
 from schemas.text import clean_name, counted, listed
 
@@ -45,7 +46,7 @@ class PrometheusHistory:
         self._offered = set(api.metric_names(since_ms, until_ms))
         names = sorted(filter(metric_of, self._offered))
         todo = grid(since_ms, until_ms, step_ms) if names else range(0)
-        cluster = ClusterSeries(api, scrapes)
+        cluster = ClusterSeries(api, scrapes, USER_LABEL)
         length = StretchLength(_FIRST_STEPS, _LEAST_STEPS, _POINTS_AT_ONCE)
         while stretch := todo[: length.steps]:
             try:

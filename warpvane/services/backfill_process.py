@@ -43,7 +43,9 @@ def read_past(database: Database, settings: Settings, due: Sequence[Backfill]) -
         since_ms = _first_stored_ms(api, min(each.since_ms for each in due), until_ms)
         from_ms = max(since_ms - USUAL_INTERVAL_MS, min(each.reached_ms for each in due) - _LEAD_IN_MS)
         progress = _Progress([each.name for each in clusters], since_ms, from_ms, until_ms)
-        reader = FleetReader(api, settings.prometheus, settings.collect.cluster)
+        reader = FleetReader(
+            api, settings.prometheus, settings.collect.cluster, user_label=settings.kubernetes.user_label
+        )
 
         def read(after_ms: int, to_ms: int) -> None:
             for reached_ms, events in _stretches(reader, after_ms, to_ms):

@@ -95,7 +95,14 @@ class FleetWatch(PlainProbe):
 
     async def _follow(self, since_ms: int, stop: asyncio.Event) -> None:
         settings, self._resumptions = self._settings, {}
-        follower = Follower(self._api, settings.prometheus, settings.collect.cluster, since_ms, self._pace)
+        follower = Follower(
+            self._api,
+            settings.prometheus,
+            settings.collect.cluster,
+            since_ms,
+            self._pace,
+            settings.kubernetes.user_label,
+        )
         async with aclosing(stretches(follower, stop)) as polls:
             async for stretch in polls:
                 await asyncio.to_thread(self._take, follower, stretch)

@@ -74,7 +74,14 @@ class Relay(PlainProbe):
         else:
             since_ms = now_ms - FIRST_START_MS
             await asyncio.to_thread(self._api.check)
-        follower = Follower(self._api, settings.prometheus, settings.collect.cluster, since_ms, self._pace)
+        follower = Follower(
+            self._api,
+            settings.prometheus,
+            settings.collect.cluster,
+            since_ms,
+            self._pace,
+            settings.kubernetes.user_label,
+        )
         logger.info("collecting from %s", self._api.name)
         for cluster in self._expected():
             self._spool(cluster)

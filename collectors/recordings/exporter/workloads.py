@@ -29,21 +29,26 @@ class Owner(NamedTuple):
 
 
 class Workloads:
-    """`pod_owners` and `job_owners` are by namespace and name, and hold what kube-state-metrics knows."""
+    """`pod_owners`, `job_owners` and `users` are by namespace and name, and hold what Prometheus knows."""
 
     def __init__(self) -> None:
         self.pod_owners: dict[Named, Owner] = {}
         self.job_owners: dict[Named, Owner] = {}
+        self.users: dict[Named, str] = {}
         self._allocations: dict[Consumer, Binding] = {}
 
-    def learn(self, pod_owners: dict[Named, Owner], job_owners: dict[Named, Owner]) -> None:
+    def learn(
+        self, pod_owners: dict[Named, Owner], job_owners: dict[Named, Owner], users: dict[Named, str]
+    ) -> None:
         self.pod_owners |= pod_owners
         self.job_owners |= job_owners
-        if pod_owners:
+        self.users |= users
+        if pod_owners or users:
             self._allocations.clear()
 
     def keep_only(self, pods: Set[Named]) -> None:
         self.pod_owners = {pod: owner for pod, owner in self.pod_owners.items() if pod in pods}
+        self.users = {pod: user for pod, user in self.users.items() if pod in pods}
         jobs = {(namespace, owner.name) for (namespace, _), owner in self.pod_owners.items()}
         self.job_owners = {job: owner for job, owner in self.job_owners.items() if job in jobs}
         self._allocations.clear()
@@ -58,7 +63,7 @@ class Workloads:
         return self._allocations[consumer]
 
     def _pod(self, namespace: str, pod: str) -> Binding:
-        allocation = pod_allocation(namespace, pod)
+        allocation = replace(pod_allocation(namespace, pod), user=self.users.get((namespace, pod), ""))
         if not (owner := self.pod_owners.get((namespace, pod)) or _guess_owner(pod)):
             return allocation
         if owner.kind == "Job":

@@ -40,11 +40,30 @@ def late_owner():
     return Series("kube_pod_owner", labels, {at_minute(15): 1})
 
 
+def users():
+    def about(metric, **labels):
+        return Series(metric, {"namespace": "ml", "pod": "train-1"} | labels, {at_minute(1): 1})
+
+    by_cluster = {
+        "label": [about("kube_pod_labels", label_example_com_owner="ada")],
+        "hub": [
+            about("kube_pod_labels", label_hub_jupyter_org_username="bo-40x-2eorg"),
+            about("kube_pod_annotations", annotation_hub_jupyter_org_username="bo@x.org"),
+        ],
+        "namesake": [about("kube_pod_labels", namespace="other", label_example_com_owner="eve")],
+    }
+    found = node("n1", minutes=3, cluster="exporter", example_com_owner="cy")
+    for cluster, own in by_cluster.items():
+        found += labelled([*node("n1", minutes=3), *own], cluster=cluster)
+    return found
+
+
 @pytest.fixture(scope="module")
 def url():
     cases = {
         "mixed": [*node("n1"), *xid(), *node("n2", down=(5, 15)), *node("n3", minutes=8)],
         "clusters": [*node("n1", cluster="a"), *node("n1", cluster="Prod/EU"), *node("n2")],
+        "users": users(),
         "sparse": node("n1", every_s=120),
         "owner": [*node("n1", cluster="o"), *labelled([late_owner()], cluster="o")],
     }
@@ -64,7 +83,7 @@ def url():
 def read(url, case, every_minutes):
     settings, found = PrometheusSettings(url, (f"case={case}",)), {}
     with PrometheusApi(settings) as api:
-        reader = FleetReader(api, settings, "home")
+        reader = FleetReader(api, settings, "home", user_label="example.com/owner")
         for step in range(round(20 / every_minutes)):
             since_ms, until_ms = at_minute(step * every_minutes), at_minute((step + 1) * every_minutes)
             for cluster, events in reader.read(since_ms, until_ms).items():
@@ -99,6 +118,13 @@ def test_clusters_go_by_their_label_and_may_share_a_nodes_name(url):
         cluster_name("Prod/EU"): {"n1"},
         "home": {"n2"},
     }
+
+
+def test_a_pods_user_comes_from_kube_state_metrics_or_the_exporter(url):
+    found = {
+        name: only(own, Bindings)[0].event.bindings[0].user for name, own in read(url, "users", 20).items()
+    }
+    assert found == {"label": "ada", "hub": "bo@x.org", "namesake": "", "exporter": "cy"}
 
 
 def test_any_label_gives_a_clusters_name_of_its_own():
