@@ -97,7 +97,9 @@ class Routes:
         )
         # That job has ended, and only someone on the node can clear up after it.
         needs_node = incident.kind == "memory_left_behind"
-        return "instead" if is_all_theirs and not (is_named or needs_node) else "as_well"
+        # Only a reminder takes a message that nobody reads to the channel.
+        is_enough = is_all_theirs and self.remind_every(incident) and not (is_named or needs_node)
+        return "instead" if is_enough else "as_well"
 
     def group(self, incident: Incident) -> tuple[str, timedelta] | None:
         """The key of the group in which the incident's first alert waits, and for how long."""

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
+from sinks.alerts.operators import is_for_operators
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silence, Silences
 from sinks.incidents.matching import Matcher
@@ -51,3 +52,19 @@ def test_a_group_is_hidden_only_if_every_member_is_in_the_pool_or_the_users():
     assert sent_to(spread, Route(to="theirs", pool="a100")) == ["theirs", "platform"]
     replica = replace(elsewhere, kind="idle_holding", blame="application", user="grace")
     assert not is_hidden(replace(IDLE, faults=(replica,)), user="ada")
+
+
+@pytest.mark.parametrize(
+    ("conditions", "is_operators"),
+    [
+        *(({field: WORK[field]}, field == "pool") for field in WORK),
+        ({"user": "ada", "blame": "hardware"}, False),
+        ({"blame": "application"}, False),
+        ({"node": "gpu-*", "severity": "critical"}, True),
+    ],
+)
+def test_a_channel_that_gets_only_works_trouble_has_no_operators_unless_it_is_alone(conditions, is_operators):
+    both = tuple(ChannelSettings(name=name, type="webhook", url="http://127.0.0.1:1") for name in "ab")
+    routes = (Route(to="a", **conditions),)
+    assert is_for_operators(NotifySettings(channels=both, routes=routes), "a") == is_operators
+    assert is_for_operators(NotifySettings(channels=both[:1], routes=routes), "a")

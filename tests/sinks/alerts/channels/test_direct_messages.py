@@ -120,6 +120,13 @@ def test_an_unanswered_alert_reaches_the_channel_and_both_hear_of_its_end(fleet,
     ] * 2
 
 
+def test_with_no_reminders_the_channel_hears_at_once(fleet, api, slack_api):
+    fleet.configure(bot(slack_api), remind_warning_every_s=0)
+    fleet.open("nb", **IDLE)
+    fleet.tick()
+    assert (len(api.messages), len(api.direct)) == (1, 1)
+
+
 def test_a_label_cannot_flood_a_colleague_under_any_spelling(fleet, api):
     for number, user in enumerate(["ada", "Ada", "ada@example.com", "ADA@example.com"] * 2):
         fleet.open(f"nb{number}", **IDLE | {"user": user})
