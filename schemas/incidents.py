@@ -47,8 +47,12 @@ Resolution = Literal[
 Action = Literal["acknowledged", "resolved", "false_positive"]
 # The incidents that Warpvane raises about itself, by the wall clock.
 WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "source_failing", "worker_behind")
+# The cluster of one that is about no single cluster.
+ALL_CLUSTERS = "(all)"
 # The warnings that `reclaim` gives before it acts, and what `repair` says of its nodes.
 NOTICE_KINDS = ("cordon", "reclaim", "repair")
+# The action of a notice that has ended and leaves nothing to do.
+NO_ACTION = "Nothing."
 # The name under which `repair` changes nodes' states and resolves incidents.
 REPAIR_ACTOR = "warpvane repair"
 # An incident's `muted`, while a warning that has returned waits out its quiet hours.

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from schemas.incidents import PricedIncident, Severity
+from schemas.incidents import ALL_CLUSTERS, PricedIncident, Severity
 from schemas.store import Blindness, StoreUnavailableError
 from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError
 from sinks.alerts.routes import Routes
 from sinks.alerts.sender import attempt
-from sinks.alerts.watchdog import ALL_CLUSTERS, blindness_incident
+from sinks.alerts.watchdog import blindness_incident
 from sinks.clock import wall_clock
 from sinks.incidents.links import linked
 from sinks.incidents.rows import as_event

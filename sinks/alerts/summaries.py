@@ -14,6 +14,7 @@ from schemas.summaries import Brief, Loss, Occasion, Summary, SummaryEvent
 from schemas.text import counted, listed
 from sinks.incidents.fault_groups import group_faults
 from sinks.incidents.links import incident_url
+from sinks.incidents.trouble_names import kind_name
 from sinks.ledger.prices import moneys
 from sinks.settings import NotifySettings
 
@@ -100,16 +101,18 @@ def describe_waste(incidents: Sequence[PricedIncident]) -> str:
 
 
 def _sentence(stage: Stage, occasion: Occasion, incidents: Sequence[PricedIncident]) -> str:
-    kinds = Counter(each.kind.replace("_", " ") for each in incidents).most_common()
+    kinds = Counter(kind_name(each.kind) for each in incidents).most_common()
     what = f"{counted(len(incidents), 'alert')} in {listed(sorted({each.cluster for each in incidents}))}"
-    what += f" ({listed([f'{count:,} {kind}' for kind, count in kinds])})"
+    what += f" ({listed([f'{count:,} for {kind}' for kind, count in kinds])})"
     lost = f" They cost about {amounts}." if (amounts := describe_waste(incidents)) else ""
     still_open = [each for each in incidents if not each.resolved_at]
     if stage == "resolved":
         unhealed = sum(not is_recovery(each.resolution) for each in incidents)
         caveat = f" Of those, {unhealed:,} ended with no sign of a recovery." * bool(unhealed)
         return f"Nothing is left open of {what}.{caveat}{lost}"
-    what += {"backlog": " couldn't be sent in time", "reminder": " nobody has acknowledged"}.get(occasion, "")
+    what += {"backlog": " couldn't be sent in time", "reminder": " that nobody has acknowledged"}.get(
+        occasion, ""
+    )
     if not still_open:
         return f"{what}. None is still open.{lost}"
     state = f"{len(still_open):,} still open"

@@ -9,7 +9,7 @@ from sqlalchemy import Row, select, update
 
 from schemas.clock import to_datetime
 from schemas.events import SourceStatus
-from schemas.incidents import WATCHDOG_KINDS, PricedIncident, Severity
+from schemas.incidents import ALL_CLUSTERS, WATCHDOG_KINDS, PricedIncident, Severity
 from schemas.store import Blindness
 from schemas.text import counted, digest, duration, listed
 from sinks.alerts.cluster_watcher import WatcherCheck
@@ -20,7 +20,6 @@ from sinks.incidents.wall_clock import new_incident, read_open, reopened_or_new,
 from sinks.settings import TOPIC, NotifySettings
 
 # Stands in for a cluster's name where no one cluster is meant. No cluster can have it.
-ALL_CLUSTERS = "(all)"
 # After an outage of everything, workers and collectors get this long to come back.
 _LONGEST_PENDING_S = 60
 _REFRESH = timedelta(minutes=5)

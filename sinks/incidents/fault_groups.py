@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from schemas.incidents import Fault
 from schemas.summaries import FaultGroup, Place
 from schemas.text import counted, counting_order, listed
+from sinks.incidents.trouble_names import trouble_name
 
 # So that one group always fits in one message to a pager.
 _MOST_PLACES = 250
@@ -68,8 +69,9 @@ def _places(faults: Sequence[Fault]) -> list[Place]:
 
 def title(group: FaultGroup) -> str:
     """As in "throttling (power brake)"."""
-    kind = group.kind.replace("_", " ")
-    return f"{kind} ({group.cause})" if group.cause and group.cause not in (kind, group.kind) else kind
+    name = trouble_name(group.kind, group.cause)
+    is_said = not group.cause or group.cause in name or group.cause == group.kind
+    return name if is_said else f"{name} ({group.cause})"
 
 
 def where(group: FaultGroup) -> str:
@@ -95,7 +97,7 @@ def _all(names: Sequence[str]) -> str:
 
 
 def describe(group: FaultGroup, with_cluster: bool = False) -> str:
-    """As in "Critical: xid (Xid 79): GPU 3 on a. Drain and reboot the node."."""
+    """As in "Critical: Xid 79: GPU 3 on a. Drain and reboot the node."."""
     state = "Ended" if group.ended else group.severity.capitalize()
     count = len({each.node for each in group.places})
     scope = f" in {group.cluster}" * with_cluster + f" on {counted(count, 'node')}" * (count > 3)

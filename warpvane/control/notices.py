@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import select
 
 from collectors.cluster.api import CONFLICT, Api, ApiError
-from schemas.incidents import Resolution, Severity
+from schemas.incidents import NO_ACTION, Resolution, Severity
 from schemas.text import digest, listed
 from sinks.alerts.channels.shadow import SHADOW_SUFFIX
 from sinks.alerts.channels.wording import handled, shorten
@@ -44,7 +44,7 @@ def close_notices(
     ids: Collection[str],
     resolution: Resolution,
     summary: str,
-    action: str = "Nothing.",
+    action: str = NO_ACTION,
 ) -> None:
     still_open = read_open(transaction, tables.incidents.c.id.in_(ids))
     write(

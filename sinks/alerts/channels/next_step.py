@@ -50,13 +50,13 @@ def own_command(incident: PricedIncident) -> str | None:
 
 def next_step(incident: PricedIncident) -> NextStep:
     cluster = f"--cluster {shlex.quote(incident.cluster)}"
+    # Such an alert goes to the work's own team, who can't log in to a node.
+    if incident.blame == "application" and (command := own_command(incident)):
+        return NextStep(command, None)
     if incident.kind in NOTICE_KINDS:
         # Their own command calls the action off, which is a choice and no first step.
         actor = "repair" if incident.kind == "repair" else "reclaim"
         return NextStep(f"warpvane {actor} log --since 1d {cluster}", None)
-    # Such an alert goes to the work's own team, who can't log in to a node.
-    if incident.blame == "application" and (command := own_command(incident)):
-        return NextStep(command, None)
     gpus = incident.faulty_gpus or incident.gpus
     node = gpus[0].node if gpus else next(iter(incident.nodes), None)
     is_on_one_node = len({gpu.node for gpu in incident.gpus} or incident.nodes) == 1

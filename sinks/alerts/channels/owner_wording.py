@@ -16,14 +16,16 @@ _ADVICE = {
     "memory_spike": "Look for an unusually large batch or request, and cap it before memory runs out.",
     "memory_left_behind": "If you left a process running, end it. Otherwise tell the platform team.",
     "power_limit": "You needn't do anything.",
-    "queue_stalled": "Check that what it asks for exists. If so, ask the platform team when it can start.",
-    "xid": "Restart it. If this repeats, run it under compute-sanitizer to find the faulty kernel.",
-    "logged_fault": "Restart it. If this repeats, look for a memory access that is out of bounds.",
+    "hotspot": "Your work may run slowly. If it does, ask the platform team to move it to a free GPU.",
+    "queue_stalled": "Check that some node has what your {noun} asks for. If so, ask the platform team when it can start.",
+    "xid": "Restart your {noun}. If this repeats, run it under compute-sanitizer to find the faulty kernel.",
+    "logged_fault": "Restart your {noun}. If this repeats, look for a memory access that is out of bounds.",
 }
 _NOT_YOURS = (
-    "Your {noun} is not at fault, and repairs are up to the platform team. "
+    "Your {noun} is {surely}not at fault, and repairs are up to the platform team. "
     "Check that it still makes progress. If not, restart it from its last checkpoint."
 )
+_ANY_OTHER = "Check that your {noun} does what you expect. If not, ask the platform team."
 _FACTS = ("Cluster", "Pod", "Pods", "Slurm job", "Cost", "Seen", "Since")
 
 
@@ -43,14 +45,14 @@ def topic(incident: PricedIncident) -> str:
 def advice(incident: PricedIncident) -> str:
     noun, kind = _noun(incident), incident.kind
     if kind != "rule" and is_on_hardware(incident):
-        return _NOT_YOURS.format(noun=noun)
+        return _NOT_YOURS.format(noun=noun, surely="probably " * (incident.blame == "unknown"))
     if kind == "idle_holding" and noun == "notebook":
         return "If you are done, save your work and stop the notebook, so that others can have its GPUs."
     # An alert's advice may take in that of an incident which is grouped under it.
     commands = re.findall(r"`([^`]*)`", incident.action)
     if kind in _ADVICE_FITS and all(map(_OWN_COMMAND.match, commands)):
         return incident.action
-    return _ADVICE.get(kind, f"Check that your {noun} does what you expect. If not, ask the platform team.")
+    return _ADVICE.get(kind, _ANY_OTHER).format(noun=noun)
 
 
 def facts(incident: PricedIncident) -> dict[str, str]:

@@ -4,13 +4,19 @@ import hmac
 import html
 from typing import Any, NamedTuple
 
-from schemas.incidents import PricedIncident
+from schemas.incidents import WATCHDOG_KINDS, PricedIncident
 from schemas.summaries import SummaryEvent
 from sinks.alerts.channels.base import Notice
 from sinks.alerts.channels.wording import shorten
 from sinks.incidents.extent import is_only_in_work, why_never_quiet
 
 _LABELS = {"acknowledged": "Acknowledge", "snoozed": "Snooze", "false_positive": "Not a problem"}
+# Closing a notice is a veto.
+_CALLED_OFF = {
+    "cordon": ("Call off the cordon?", "The node will go on taking work, with its fault."),
+    "reclaim": ("Call off the eviction?", "The work that waits for these GPUs will go on waiting."),
+    "repair": ("Call off the repair?", "The node stays out of service until a person puts it back."),
+}
 _REMARK_CHARS, _SIGNATURE_CHARS = 200, 24
 
 
@@ -55,17 +61,24 @@ def with_buttons(message: dict[str, Any], notice: Notice, channel: str, secret: 
         blocks.append({"type": "context", "elements": [remark]})
     if actions:
         buttons = [{"type": "button", "action_id": each, "text": _text(_LABELS[each])} for each in actions]
-        if not isinstance(event, SummaryEvent) and not is_only_in_work(event.data):
-            buttons[-1]["confirm"] = {
-                "title": _text("Close this alert?"),
-                "text": _text(
-                    "It may be a fault in a GPU, a driver or a node. Nobody will be reminded of it."
-                ),
-                "confirm": _text(_LABELS["false_positive"]),
-                "deny": _text("Cancel"),
-            }
+        if not isinstance(event, SummaryEvent):
+            buttons[-1] |= _closing(event.data)
         blocks.append({"type": "actions", "block_id": ticket.signed(secret), "elements": buttons})
     return message | {"blocks": blocks}
+
+
+def _closing(incident: PricedIncident) -> dict[str, Any]:
+    """What the button that closes it says and asks, where "Not a problem" would hide what it does."""
+    if incident.kind in _CALLED_OFF:
+        label, (title, text) = "Call off", _CALLED_OFF[incident.kind]
+    elif is_only_in_work(incident):
+        return {}
+    else:
+        label, title, text = _LABELS["false_positive"], "Close this alert?", "Nobody will be reminded of it."
+        if incident.kind not in WATCHDOG_KINDS:
+            text = f"It may be a fault in a GPU, a driver or a node. {text}"
+    question = {"title": title, "text": text, "confirm": label, "deny": "Go back"}
+    return {"text": _text(label), "confirm": {name: _text(each) for name, each in question.items()}}
 
 
 def _actions(incident: PricedIncident) -> list[str]:

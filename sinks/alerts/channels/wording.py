@@ -5,9 +5,9 @@ from datetime import datetime
 
 from schemas.endings import ENDINGS
 from schemas.incidents import (
-    KINDS_OF_MANY_FAULTS,
+    ALL_CLUSTERS,
+    NO_ACTION,
     NOTICE_KINDS,
-    RULE_KIND,
     SLOWING_KINDS,
     AffectedWork,
     Incident,
@@ -15,34 +15,17 @@ from schemas.incidents import (
 )
 from schemas.summaries import Brief, Summary
 from schemas.text import counted, listed, qualified
+from sinks.incidents.trouble_names import OF_WORK, trouble_name
 from sinks.ledger.prices import describe_loss, money
 
 _PODS_SHOWN = 3
 # The label of such an ending says it all.
 CARRIED_OUT = ("cordoned", "evicted")
-# What each kind is called in a title, before its workload or else before its node. Others go by their names.
-_OF_WORK = {
-    "baseline_shift": "unusual load",
-    "crash_loop": "crash loop",
-    "hang": "hang",
-    "idle_holding": "idle GPUs",
-    "imbalance": "uneven GPU load",
-    "memory_leak": "memory leak",
-    "memory_spike": "memory spike",
-    "outlier_run": "unusual run",
-    "queue_stalled": "long wait for GPUs",
-    "reclaim": "planned eviction",
-    "underutilized": "barely used GPUs",
-}
-_OTHERS = {
-    "cordon": "planned cordon",
-    "gpu_lost": "lost GPU",
-    "gpus_unadvertised": "GPUs not offered to pods",
-    "hotspot": "overloaded shared GPU",
-    "memory_errors": "GPU memory errors",
-    "memory_left_behind": "GPU memory left behind",
-    "needs_recovery": "GPU needs recovery",
-    "repeat_offender": "repeated faults",
+# By a repair notice's cause, while it is open and once it has ended.
+_REPAIRS = {
+    "taken out": ("{} is out for repair", "repair of {}"),
+    "drain blocked": ("{} can't be drained for repair", "blocked drain of {}"),
+    "kept out": ("{} is kept out of service", "repair of {}"),
 }
 _OCCASIONS = {
     "group": "Grouped alerts",
@@ -63,22 +46,19 @@ def topic(incident: PricedIncident | Brief) -> str:
     nodes = list(filter(None, [incident.node])) if isinstance(incident, Brief) else incident.nodes
     if incident.resolution in CARRIED_OUT:
         return f"{job or listed(nodes)} ({incident.cluster})"
+    if kind == "repair" and (titles := _REPAIRS.get(incident.cause or "")):
+        return f"{titles[bool(incident.resolution)].format(listed(nodes))} ({incident.cluster})"
     what = trouble(incident)
-    if job and (kind in _OF_WORK or not nodes):
+    if job and (kind in OF_WORK or not nodes):
         return f"{what} in {job} ({incident.cluster})"
     if nodes and kind != "queue_stalled":
         place = listed(nodes) if len(nodes) < 3 else counted(len(nodes), "node")
         return f"{what} on {place} ({incident.cluster})"
-    return f"{what} in {incident.cluster}"
+    return what if incident.cluster == ALL_CLUSTERS else f"{what} in {incident.cluster}"
 
 
 def trouble(incident: PricedIncident | Brief) -> str:
-    kind = incident.kind
-    if kind == RULE_KIND:
-        return f"rule {incident.cause}"
-    if incident.cause and kind in (*KINDS_OF_MANY_FAULTS, "node_silent"):
-        return incident.cause
-    return _OF_WORK.get(kind) or _OTHERS.get(kind) or kind.replace("_", " ")
+    return trouble_name(incident.kind, incident.cause)
 
 
 def state(incident: PricedIncident | Brief) -> str:
@@ -88,8 +68,11 @@ def state(incident: PricedIncident | Brief) -> str:
 
 def story(incident: PricedIncident) -> str:
     """Its summary. That is in the present tense, so once it has ended the ending comes first."""
-    if not incident.resolution or (incident.kind in NOTICE_KINDS and not incident.handling):
+    if not incident.resolution:
         return incident.summary
+    if incident.kind in NOTICE_KINDS and not incident.handling:
+        # A repair that is called off can leave its node out of service.
+        return incident.summary if incident.action == NO_ACTION else f"{incident.summary} {incident.action}"
     ending = ENDINGS[incident.resolution].sentence
     return f"{ending} Last report: {incident.summary}".lstrip()
 
@@ -162,7 +145,7 @@ def facts(incident: PricedIncident) -> dict[str, str]:
     if len(incident.gpus) == 1 and incident.gpus[0].uuid not in (None, gpus[0]):
         gpus[0] += f" ({incident.gpus[0].uuid})"
     known = {
-        "Cluster": incident.cluster,
+        "Cluster": incident.cluster != ALL_CLUSTERS and incident.cluster,
         "Node" + "s" * (len(incident.nodes) > 1): listed(incident.nodes),
         "GPU" + "s" * (len(gpus) > 1): listed(gpus, 4 if several_nodes else 8),
         "Workload": incident.job,

@@ -10,17 +10,23 @@ from unittest import mock
 
 import pytest
 
+from schemas.clock import to_ms
 from schemas.incidents import Severity
+from schemas.nodes import NodeObserved, Observation, ObservedFault
 from schemas.store import StoreUnavailableError
 from sinks.alerts.silences import end_silence, find_silences
+from sinks.alerts.transaction import alert_transaction
 from sinks.database.action_log import find_entries
 from sinks.incidents.handling import handle
 from sinks.incidents.lessons import find_lessons
 from sinks.incidents.search import find_incident
+from sinks.nodes.following import write_observed
+from sinks.nodes.records import node_history
 from tests.support.alerting import channel, route
 from tests.support.commands import refusal, run, service
-from tests.support.receivers import BOT_TOKEN
+from tests.support.receivers import BOT_TOKEN, ROUTING_KEY
 from tests.support.slack_socket import APP_TOKEN, buttons, slack_app, until
+from warpvane.control.notices import close_notices, open_notices, status_of
 from warpvane.services.alerting import make_routes, open_notifier
 from warpvane.services.slack_buttons import answering_buttons
 from warpvane.settings.all import load_settings
@@ -108,6 +114,72 @@ def test_each_button_acts_and_the_message_then_says_who_pressed_it(fleet, server
     ]
     timeline = " ".join(fleet.command("incidents", "explain", id).split())
     assert all(each in timeline for each in ("started by bo", "acknowledged by ann", "positive by cy"))
+
+
+def test_an_owner_presses_each_button_in_a_direct_message(fleet, server, app, start):
+    def press(label):
+        answer = app.press(*app.direct.values(), label, user="ada", channel="D00000000")
+        fleet.tick(1)
+        (edited,) = app.direct.values()
+        return answer, json.dumps(edited), buttons(edited)
+
+    app.add_member("ada@example.com")
+    start(bot(server, email_domains="example.com", operators=["UANN"]), route("owner"))
+    fleet.open("notebook", **IDLE, user="ada")
+    fleet.tick()
+    for label, said, left in (
+        ("Snooze", "Snoozed by ada", ALL),
+        ("Acknowledge", "Acknowledged by ada", ALL[1:]),
+        ("Not a problem", "false positive by ada", []),
+    ):
+        answer, shown, offered = press(label)
+        assert (said in answer, said in shown, "Your job" in shown, offered) == (True, True, True, left)
+    assert "ml/notebook (user ada)" in fleet.command("lessons")
+    assert not app.messages
+
+    fleet.open("eval", **IDLE, user="unknown")
+    assert "Acknowledged by bo" in app.press(newest(fleet, app), "Acknowledge", user="bo")
+    fleet.open("train", user="ada", evidence=())
+    assert buttons(newest(fleet, app)) == ALL
+    assert [buttons(each) for each in app.direct.values()] == [[], []]
+
+
+def test_not_a_problem_puts_a_failed_node_back_in_service(fleet, server, app, start):
+    start(bot(server))
+    id = fleet.open_fault("xid")
+    fault = ObservedFault(id, "xid", is_critical=True, summary="A GPU has failed.")
+    observed = NodeObserved("gpu-7", to_ms(fleet.now), Observation(faults=(fault,)))
+    with fleet.database.transaction() as connection:
+        write_observed(fleet.database, connection, "prod", [observed], True)
+    app.press(newest(fleet, app), "Not a problem")
+    before, after = node_history(fleet.database, "prod", "gpu-7")
+    assert (before.state, after.state, after.by) == ("failed", "in_service", "ann (Slack UANN)")
+
+
+def test_a_repairs_notice_says_what_became_of_the_node_and_can_be_called_off(
+    fleet, server, app, start, pagerduty
+):
+    def announce(id, cause):
+        about = {"kind": "repair", "subject": id, "cause": cause, "nodes": ("gpu-7",)}
+        with alert_transaction(fleet.database) as transaction:
+            open_notices(transaction, "prod", {id: about | {"summary": "It is out.", "action": "Wait."}})
+        return newest(fleet, app)
+
+    start(bot(server), channel("pager", "pagerduty", pagerduty.url, routing_key=ROUTING_KEY))
+    message = announce("aa01", "drain blocked")
+    assert "Warning: gpu-7 can't be drained for repair (prod)" in message["text"]
+    assert pagerduty.judge.pages[0]["payload"]["summary"] == (
+        "gpu-7 can't be drained for repair (prod): It is out. Wait. [aa01]"
+    )
+    assert buttons(message) == [*ALL[:2], "Call off"]
+    app.press(message, "Call off")
+    assert "by ann" in status_of(fleet.database, {"aa01"}).veto
+    announce("aa02", "taken out")
+    with alert_transaction(fleet.database) as transaction:
+        close_notices(transaction, ["aa02"], "withdrawn", "It is left to people.", "Uncordon it.")
+    ended = newest(fleet, app)["text"]
+    assert ended.endswith("Called off: repair of gpu-7 (prod). It is left to people. Uncordon it.")
+    assert set(pagerduty.judge.alerts.values()) == {"resolved"}
 
 
 def test_there_are_no_buttons_without_an_app_token_and_no_connection_in_shadow_mode(fleet, server, app):

@@ -46,7 +46,7 @@ def test_a_storm_is_one_summary_with_one_reminder_and_one_end(everyone, fleet, w
         ("summary.resolved", 120),
     ]
     assert summaries[0]["data"]["summary"] == (
-        "120 alerts in prod (120 throttling): 100 still open, stopping or slowing 800 GPUs, "
+        "120 alerts in prod (120 for throttling): 100 still open, stopping or slowing 800 GPUs, "
         "at about $1,376.00 an hour."
     )
     for event in summaries:
@@ -93,7 +93,8 @@ def test_after_an_outage_of_notify_there_is_one_summary(everyone, fleet, webhook
     fleet.settle()
     assert story(webhook)[1:] == [("opened", "fresh"), ("resolved", "before"), ("summary.opened", 3)]
     assert (
-        "4 alerts in prod (4 throttling) couldn't be sent in time: 2 still open" in slack.received[2]["text"]
+        "4 alerts in prod (4 for throttling) couldn't be sent in time: 2 still open"
+        in slack.received[2]["text"]
     )
     assert len(slack.received) == 3
     assert list(pagerduty.judge.alerts.values()) == ["resolved", "triggered", "triggered"]

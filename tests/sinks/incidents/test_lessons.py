@@ -4,8 +4,11 @@ import tomllib
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 from sqlalchemy import text
 
+from collectors.bindings.processes import job_binding
+from schemas.events import Bindings
 from schemas.incidents import CAME_BACK, GpuRef, Severity
 from sinks.incidents.extent import extent_of, why_never_quiet
 from sinks.incidents.handling import handle
@@ -18,7 +21,7 @@ from stream_jobs.runner import MemoryRun
 from tests.support.alerting import Fleet, story
 from tests.support.commands import refusal, run_json
 from tests.support.database_check import play, stored_events, stored_incidents
-from tests.support.every_trouble import every_trouble
+from tests.support.every_trouble import every_trouble, rewritten
 from tests.support.scenarios import IDLE, Scenario, records
 from warpvane.settings.all import load_settings
 
@@ -260,15 +263,26 @@ def with_overrides(write, incidents):
     ).detection
 
 
+def with_users(_, event):
+    """Half of the nodes run Slurm's jobs, and the others pods."""
+    if not isinstance(event, Bindings):
+        return event
+    if event.node in ("idle", "hang", "shift", "loop", "offender"):
+        jobs = [(job_binding(each.run, "physics", "ada", each.workload), each) for each in event.bindings]
+        return replace(event, bindings=tuple(replace(job, gpus=each.gpus) for job, each in jobs))
+    return replace(event, bindings=tuple(replace(each, user="bo@example.com") for each in event.bindings))
+
+
 def test_each_kind_that_teaches_has_an_override_that_works_and_spares_the_hardware(write):
     def alerts(settings):
         return [each for each in MemoryRun("test", settings).run(log).incidents() if each.alerted_at]
 
     nodes = ["offender", "slow", "idle", "leak", "left", "hang", "straggler", "shift", "outlier", "loop"]
-    log = records(*(each for each in every_trouble() if each.node in nodes))
+    log = rewritten(records(*(each for each in every_trouble() if each.node in nodes)), with_users)
     before = alerts(DetectionSettings())
     teaching = [each for each in before if not why_never_quiet(each)]
     assert {"idle_holding", "memory_leak", "hang", "imbalance"} <= {each.kind for each in teaching}
+    assert {each.user for each in teaching} == {"ada", "bo@example.com"}
     for each in teaching:
         extent = extent_of(each, [])
         assert extent.excess_over(extent) is None

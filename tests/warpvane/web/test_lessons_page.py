@@ -3,6 +3,7 @@
 import tomllib
 from contextlib import closing
 
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from sinks.database.connection import Database
@@ -20,6 +21,7 @@ NAME = "<img src=x onerror=alert(1)>"
 
 def raise_idle(database, id, node="sliced-1", pool="slices"):
     incident = plain(id, kind="idle_holding", blame="application", workload=NAME, nodes=(node,), pool=pool)
+    incident = replace(incident, user="ada")
     with database.transaction() as connection:
         write_incidents(database, connection, [incident], [("opened", incident)], False)
 
@@ -82,6 +84,7 @@ def test_a_project_learns_sees_and_undoes_only_its_own(dashboard_db_url, browser
         expect(page.locator(".note")).to_contain_text("beta called the same trouble not a problem")
         expect(page.get_by_role("heading", name="What was learned")).to_be_visible()
         visit("/audit")
+        expect(page.get_by_text("user ada")).to_be_visible()
         page.get_by_text("Make it permanent").click()
         (override,) = tomllib.loads(page.locator(".command pre").inner_text())["detection"]["overrides"]
         assert (override["workload"], page.locator("tbody img").count()) == (NAME, 0)

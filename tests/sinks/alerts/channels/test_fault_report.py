@@ -42,7 +42,7 @@ def test_a_cause_and_remedy_are_said_once(fleet):
     faults = [fleet.fault("n10", 1), fleet.fault("n9", 1), fleet.fault("n2", 0), fleet.fault("n2", 5)]
     faults.append(fleet.fault("n3", None, **BRAKE, severity=Severity.WARNING, workload="train"))
     assert [describe(each) for each in group_faults(("prod", each) for each in faults)] == [
-        "Critical: xid (Xid 79): GPUs 0 and 5 on n2; GPU 1 on n9 and n10. "
+        "Critical: Xid 79: GPUs 0 and 5 on n2; GPU 1 on n9 and n10. "
         "Drain NODE and reset the GPU (`nvidia-smi -r -i GPU`).",
         "Warning: throttling (power brake): n3, under train. Check the power supplies.",
     ]

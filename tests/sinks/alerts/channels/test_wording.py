@@ -8,9 +8,9 @@ from typing import get_args
 import pytest
 from msgspec.structs import asdict, replace
 
-from schemas.incidents import PricedIncident, Resolution
+from schemas.incidents import NO_ACTION, PricedIncident, Resolution
 from sinks.alerts.channels.base import Notice
-from sinks.alerts.channels.next_step import own_command
+from sinks.alerts.channels.next_step import next_step, own_command
 from sinks.alerts.channels.slack_blocks import follow_up, messages
 from sinks.alerts.summaries import summary_event
 from sinks.incidents.links import linked
@@ -74,5 +74,28 @@ def test_only_a_recovery_reads_as_one(incidents, resolution):
 
 def test_a_cordon_is_announced_as_one(incidents):
     about = {"kind": "cordon", "workload": None, "nodes": ("gpu-7",), "summary": "Cordoned node gpu-7."}
-    done = replace(incidents[0], **about, resolved_at=incidents[0].updated_at, resolution="cordoned")
+    done = replace(
+        incidents[0], **about, action=NO_ACTION, resolved_at=incidents[0].updated_at, resolution="cordoned"
+    )
     assert messages(notice(done, "resolved"))[0]["text"][2:] == "Cordoned: gpu-7 (test). Cordoned node gpu-7."
+
+
+@pytest.mark.parametrize(
+    ("kind", "cluster", "title"),
+    [("channel_failing", "(all)", "alerts not delivered"), ("cluster_quiet", "a", "no data arriving in a")],
+)
+def test_warpvanes_own_trouble_has_a_plain_title(incidents, kind, cluster, title):
+    own = replace(incidents[0], kind=kind, cluster=cluster, workload=None, namespace=None, nodes=())
+    (message,) = messages(notice(own))
+    assert message["blocks"][0]["text"]["text"].endswith(f": {title}")
+    assert "(all)" not in json.dumps(message)
+
+
+def test_a_team_that_is_warned_of_an_eviction_gets_a_command_that_it_can_run(incidents):
+    warned = replace(incidents[0], kind="reclaim", blame="application")
+    assert next_step(warned).command == "kubectl describe pod -n ml train-0"
+
+
+def test_an_owner_is_not_cleared_of_a_fault_whose_cause_is_unknown(incidents):
+    silent = next(each for each in incidents if each.kind == "node_silent")
+    assert "probably not at fault" in messages(notice(silent, to_owner=True))[0]["text"]
