@@ -61,12 +61,16 @@ def _commands(database: Database) -> dict[str, Callable[[], Sized]]:
         return Scope(since=wall_clock() - timedelta(days=days))
 
     listing = partial(search_incidents, database, limit=201)
+    with database.transaction(write=False) as connection:
+        first_workload = connection.scalar(select(func.min(tables.incidents.c.workload)))
     by_workload = "namespace", "workload"
     return {
         "`incidents`": partial(listing, Sought()),
         "`incidents --open`": partial(listing, Sought("open")),
         "`incidents --since 24h`": partial(listing, Sought(unresolved_at=since(1).since)),
         "`incidents --team T`": partial(listing, Sought(team="team-7")),
+        "`incidents --node N`": partial(listing, Sought(node="a100-02")),
+        "`incidents --workload W`": partial(listing, Sought(workload=first_workload)),
         "`incidents --kind xid --cluster C`": partial(listing, Sought(kind="xid", cluster="cluster-1")),
         "`cost --since 7d`": partial(find_charges, database, since(7), by_workload),
         "`cost --since 30d`": partial(find_charges, database, since(30), by_workload),

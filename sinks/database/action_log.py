@@ -92,7 +92,8 @@ def has_entry(connection: Connection, target: str, uid: str) -> bool:
 def last_from(connection: Connection, target: str, uid_prefix: str) -> int | None:
     """The id of the newest such entry, whatever its outcome."""
     own = _row.target == target, _row.uid.startswith(uid_prefix)
-    return connection.scalar(select(func.max(_row.id)).where(*own))
+    id: int | None = connection.scalar(select(func.max(_row.id)).where(*own))
+    return id
 
 
 def last_done(connection: Connection, target: str, actions: Collection[str]) -> str:

@@ -17,7 +17,7 @@ _ADVICE = {
     "memory_left_behind": "If you left a process running, end it. Otherwise tell the platform team.",
     "power_limit": "You needn't do anything.",
     "hotspot": "Your work may run slowly. If it does, ask the platform team to move it to a free GPU.",
-    "queue_stalled": "Check that some node has what your {noun} asks for. If so, ask the platform team when it can start.",
+    "queue_stalled": "Check what your {noun} asks for. If it is right, ask the platform team when it starts.",
     "xid": "Restart your {noun}. If this repeats, run it under compute-sanitizer to find the faulty kernel.",
     "logged_fault": "Restart your {noun}. If this repeats, look for a memory access that is out of bounds.",
 }
