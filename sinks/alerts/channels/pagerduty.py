@@ -21,6 +21,8 @@ _SUMMARY_CHARS, _NAME_CHARS, _BRIEFS = 1_024, 255, 50
 # An event may have 512 KB in all.
 _FAULT_BYTES = 300_000
 _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
+# Only its webhook tells of an acknowledgement. By this time, its default for escalating, one is likely.
+_LIKELY_ACKNOWLEDGED_S = 1_800
 # What begins the id of each request that its webhook makes.
 REQUEST_PREFIX = "pagerduty "
 
@@ -73,12 +75,16 @@ class PagerDuty(HttpChannel):
 
     async def _end_acknowledgement(self, notice: Notice, body: dict[str, Any]) -> None:
         """One that was made here or there doesn't cover this news, but would keep it from paging anyone."""
-        memo, last = notice.memo, notice.last_acknowledgement
-        is_acknowledged = memo.get("acknowledged") or last not in (None, memo.get("last_acknowledgement"))
-        if is_acknowledged:
+        memo, last, now_s = notice.memo, notice.last_acknowledgement, wall_clock().timestamp()
+        may_be_acknowledged = (
+            memo.get("acknowledged")
+            or last not in (None, memo.get("last_acknowledgement"))
+            or (notice.reason == "update" and now_s - memo.get("paged_s", 0) > _LIKELY_ACKNOWLEDGED_S)
+        )
+        if may_be_acknowledged:
             await self.post(encode_json(body | {"event_action": "resolve"}))
-        if is_acknowledged or notice.reason == "alert":
-            memo.update(last_acknowledgement=last, paged_s=wall_clock().timestamp())
+        if may_be_acknowledged or notice.reason == "alert":
+            memo.update(last_acknowledgement=last, paged_s=now_s)
 
 
 def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:

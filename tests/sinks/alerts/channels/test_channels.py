@@ -190,6 +190,17 @@ def test_pagerduty_follows_an_incident_under_one_key(fleet, pagerduty):
     assert [each["event_action"] for each in pagerduty.received] == ["trigger", "acknowledge", "resolve"]
 
 
+@pytest.mark.parametrize(("after_s", "between"), [(600, []), (3_600, ["resolve"])])
+def test_pagerduty_pages_for_news_long_after_its_last_page(fleet, pagerduty, after_s, between):
+    fleet.configure(channel("pager", "pagerduty", pagerduty.url, routing_key=ROUTING_KEY))
+    fleet.open("a")
+    fleet.tick()
+    fleet.tick(after_s)
+    fleet.change("a", severity=Severity.CRITICAL)
+    fleet.tick()
+    assert [each["event_action"] for each in pagerduty.received] == ["trigger", *between, "trigger"]
+
+
 def test_a_real_alertmanager_shows_it_firing_past_its_time_out_and_a_restart_and_then_resolved(fleet):
     with services.alertmanager(resolve_timeout_s=1) as server:
 
