@@ -19,7 +19,6 @@ from sinks.database.connection import Database
 from sinks.incidents.wall_clock import new_incident, read_open, reopened_or_new, resolved, revised, write
 from sinks.settings import TOPIC, NotifySettings
 
-# Stands in for a cluster's name where no one cluster is meant. No cluster can have it.
 # After an outage of everything, workers and collectors get this long to come back.
 _LONGEST_PENDING_S = 60
 _REFRESH = timedelta(minutes=5)

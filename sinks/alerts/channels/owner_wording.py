@@ -15,7 +15,6 @@ _OWN_COMMAND = re.compile(r"py-spy dump|kubectl (logs|annotate pod)|scontrol hol
 _ADVICE = {
     "memory_spike": "Look for an unusually large batch or request, and cap it before memory runs out.",
     "memory_left_behind": "If you left a process running, end it. Otherwise tell the platform team.",
-    "power_limit": "You needn't do anything.",
     "hotspot": "Your work may run slowly. If it does, ask the platform team to move it to a free GPU.",
     "queue_stalled": "Check what your {noun} asks for. If it is right, ask the platform team when it starts.",
     "xid": "Restart your {noun}. If this repeats, run it under compute-sanitizer to find the faulty kernel.",
