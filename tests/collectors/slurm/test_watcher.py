@@ -208,7 +208,8 @@ def test_a_nodes_state_follows_scontrol(slurm, until, one_database):
     history = go_round(
         one_database,
         "gpu-2",
-        listed=lambda: tuple(until(bool).values()),
+        # The jobs that failed in other tests amount to a crash loop.
+        listed=lambda: tuple(map(until(bool).get, (WATCHER, "gpu-2", id))),
         close=lambda: update(f"{next(closings)} Reason='bad GPU'", "cordoned"),
         end_work=end_work,
         reopen=lambda: update("RESUME", "ready"),
