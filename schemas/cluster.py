@@ -52,6 +52,8 @@ WATCHER_NAME = "collect-cluster"
 # How a selector names a node's own name, which no label can be called.
 NODE_NAME_KEY = "$name"
 CORDONED = "It is cordoned."
+# It begins a Slurm node's reason and a Node condition's message, and is followed by the repair's id.
+REPAIR_MARK = "warpvane/repair"
 SLURM_GPU = "gres/gpu"
 # Why a Slurm job waits: for its turn, for a limit, for nodes that are out of service or reserved, because
 # it is meant to, or for a person to correct something.
@@ -245,6 +247,9 @@ class Closing(Struct, frozen=True, omit_defaults=True):
     by: str = ""
     how: str = ""
     at_ms: Annotated[int, Meta(ge=0, le=MAX_TIME_MS)] = 0
+    # A `program`, such as an autoscaler or a health check, may know of no fault, or have told nobody of it.
+    # A `repairer` taints a node because it has failed.
+    origin: Literal["person", "program", "repairer"] = "person"
 
 
 class ClusterNode(_Object, frozen=True, kw_only=True, tag="node"):

@@ -194,8 +194,10 @@ class Fault(Struct, frozen=True, kw_only=True):
     earlier_workloads: tuple[str, ...] = ()
     # Set on a workload's trouble that has taken its cause's blame: what would be advised if it stood alone.
     own_action: str | None = None
-    # When it was last found to be still there on a node that had been put back in service.
+    # When it was last found unrepaired on a node that had been put back in service.
     back_in_service_at: datetime | None = None
+    # Set with that where its remedy, such as a GPU reset, could have been carried out unseen.
+    may_be_repaired: bool = False
 
     @property
     def is_raised_by_return(self) -> bool:
@@ -367,6 +369,8 @@ class Handling(Struct, frozen=True):
     by: str
     at: datetime
     note: str = ""
+    # It was resolved while its nodes were out, which vouches for a repair that can't be seen.
+    as_repaired: bool = False
 
 
 class Undoing(Struct, frozen=True):

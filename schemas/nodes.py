@@ -21,6 +21,8 @@ class ObservedFault(Struct, frozen=True, omit_defaults=True):
     kind: str
     is_critical: bool
     summary: str
+    # Its repair may not show until a job has worked, so a person can vouch for it.
+    ends_with_work: bool = False
 
 
 class Observation(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -78,7 +80,7 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     # When it stopped taking work. None while it takes work, as a failed node may.
     out_since: datetime | None = None
     observed: Observation = Observation()
-    # The observed incidents that a person has marked as false positives.
+    # The observed incidents that a person has marked as false positives, or resolved as repaired.
     dismissed_ids: tuple[str, ...] = ()
     repair: Repair | None = None
 

@@ -57,6 +57,8 @@ _LEAVING_TAINTS = {
 _CLOSING_TAINT = re.compile(
     r"(.*/)?([^/]*[-_.])?(out-of-service|maintenance|repair|drain|quarantined?)", re.I
 )
+# Field managers. A browser is OpenShift's console or Headlamp. Warpvane closes a node only after its alert.
+_PEOPLES_TOOLS = re.compile(r"(kubectl|oc|k9s|Mozilla|warpvane)\b")
 # Feature discovery gives a node about 8,000. A node with too many is still reported, without them.
 _MAX_LABEL_CHARS = 32_000
 MAX_NODE_BYTES = 4 * _MAX_LABEL_CHARS
@@ -111,24 +113,36 @@ def node_state(item: Json) -> Literal["ready", "not_ready", "cordoned"]:
 def _closing(item: Json) -> Closing | None:
     spec, metadata = item.get("spec", {}), item["metadata"]
     if spec.get("unschedulable"):
-        owner = _manager_of(metadata, "unschedulable")
+        owner = next(iter(managers_of(metadata, "unschedulable")), {})
         at_ms = to_ms(datetime.fromisoformat(owner["time"])) if owner.get("time") else 0
-        return Closing(owner.get("manager", ""), CORDONED, max(at_ms, 0))
-    keys = [taint["key"] for taint in spec.get("taints", ()) if taint["key"] in _LEAVING_TAINTS]
-    keys += [taint.key for taint in read_taints(item) if _CLOSING_TAINT.fullmatch(taint.key)]
-    if keys:
+        manager = owner.get("manager", "")
+        is_known = not manager or _PEOPLES_TOOLS.match(manager)
+        return Closing(manager, CORDONED, max(at_ms, 0), "person" if is_known else "program")
+    if keys := closing_taints(item):
         # All taints are one field, which the node controller takes over whenever it adds one of its own.
-        manager = _manager_of(metadata, "taints").get("manager", "")
+        manager = next((each.get("manager", "") for each in managers_of(metadata, "taints")), "")
         return Closing(
-            "" if manager == "kube-controller-manager" else manager, f"It has the taint {keys[0]}."
+            "" if manager == "kube-controller-manager" else manager,
+            f"It has the taint {keys[0]}.",
+            origin="program"
+            if keys[0] in _LEAVING_TAINTS
+            else "person"
+            if _PEOPLES_TOOLS.match(manager)
+            else "repairer",
         )
-    return Closing(how="It is being deleted.") if "deletionTimestamp" in metadata else None
+    return Closing(how="It is being deleted.", origin="program") if "deletionTimestamp" in metadata else None
 
 
-def _manager_of(metadata: Json, spec_field: str) -> Json:
+def closing_taints(item: Json) -> list[str]:
+    keys = [
+        taint["key"] for taint in item.get("spec", {}).get("taints", ()) if taint["key"] in _LEAVING_TAINTS
+    ]
+    return keys + [taint.key for taint in read_taints(item) if _CLOSING_TAINT.fullmatch(taint.key)]
+
+
+def managers_of(metadata: Json, spec_field: str) -> list[Json]:
     entries = metadata.get("managedFields") or ()
-    own = (each for each in entries if f"f:{spec_field}" in each.get("fieldsV1", {}).get("f:spec", ()))
-    return next(own, {})
+    return [each for each in entries if f"f:{spec_field}" in (each.get("fieldsV1") or {}).get("f:spec", ())]
 
 
 def _sharing(metadata: Json, model: str, advertised: Mapping[str, float]) -> Sharing:

@@ -6,7 +6,7 @@ from typing import Literal
 from collectors.slurm.notation import gpus_by_type
 from collectors.slurm.records import Node, number, words
 from schemas.clock import MAX_TIME_MS
-from schemas.cluster import SLURM_GPU, Closing, ClusterNode, SlurmNode, Taint
+from schemas.cluster import REPAIR_MARK, SLURM_GPU, Closing, ClusterNode, SlurmNode, Taint
 
 MAX_REASON_CHARS = 300
 PARTITION, FEATURE, GPU_TYPE = "partition:", "feature:", "gpu:"
@@ -63,13 +63,18 @@ def _closing(states: set[str], node: Node) -> Closing | None:
     if not node.reason:
         return Closing()
     at_ms = 1000 * int(number(node.reason_changed_at) or 0)
+    user = node.reason_set_by_user or ""
+    # Health checks and cloud managers run as root, and nothing tells them from an administrator's sudo.
+    is_known = user not in ("", "root", "slurm") or node.reason.startswith(REPAIR_MARK)
     return Closing(
-        (node.reason_set_by_user or "")[:MAX_REASON_CHARS], at_ms=at_ms if 0 < at_ms <= MAX_TIME_MS else 0
+        user[:MAX_REASON_CHARS],
+        at_ms=at_ms if 0 < at_ms <= MAX_TIME_MS else 0,
+        origin="person" if is_known else "program",
     )
 
 
 def _state(states: set[str], node: Node) -> Literal["ready", "not_ready", "cordoned"]:
-    """Only a node that a person took out of service is cordoned, since that mutes its faults."""
+    """A node that Slurm itself took out of service is not cordoned, since that mutes faults."""
     # Where Slurm runs as root, only the reason tells its own doing from an administrator's.
     by_person = (node.reason_set_by_user or "slurm") != "slurm" and not _DOWNED_ITSELF.search(node.reason)
     if states & _OUT_OF_SERVICE or ("DOWN" in states and node.reason and by_person):

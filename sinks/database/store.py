@@ -25,7 +25,7 @@ from sinks.incidents.rows import recovered_since, still_followed, write_incident
 from sinks.ledger.pool_changes import write_pool_changes
 from sinks.ledger.prices import Prices
 from sinks.ledger.rows import write_ledger
-from sinks.nodes.following import follow_false_positives, write_observed
+from sinks.nodes.following import follow_handling, write_observed
 
 DEAD_LETTERS_KEPT = 1_000
 
@@ -94,10 +94,10 @@ class SqlStore:
                 raise FencedError(f"cluster {cluster} has another owner, or the database was restored")
             is_dated = commit.is_dated or bool(fenced.live)
             write_placements(self._database, connection, cluster, output.inventories)
-            unmarked = write_incidents(self._database, connection, incidents, changes, is_dated)
+            reopened = write_incidents(self._database, connection, incidents, changes, is_dated)
             write_observed(self._database, connection, cluster, output.nodes, is_dated)
-            for incident in unmarked:
-                follow_false_positives(self._database, connection, incident, incident.updated_at)
+            for incident in reopened:
+                follow_handling(self._database, connection, incident, incident.updated_at)
             write_ledger(self._database, connection, self._prices, cluster, output.ledger)
             write_pool_changes(self._database, connection, cluster, output.pool_changes)
             self._move_cursors(connection, cluster, output.cursors)

@@ -27,7 +27,7 @@ from sinks.incidents.rows import (
     write_stored,
 )
 from sinks.incidents.timeline import ids_meant_by
-from sinks.nodes.following import follow_false_positives
+from sinks.nodes.following import follow_handling, is_under_repair
 
 Decision = Action | Literal["false_positive_undone"]
 OUTGROWN = "The incident has got worse or come back since you saw it, so look at it again."
@@ -97,7 +97,11 @@ def apply(
         return _unchanged(
             before, "The incident is over already." if is_over else str(handled(before)), handling
         )
-    if earlier and earlier.by == handling.by and handling.note in ("", earlier.note):
+    if action == "resolved" and (
+        (earlier and earlier.as_repaired) or is_under_repair(transaction.connection, stored.unhandled)
+    ):
+        handling = replace(handling, as_repaired=True)
+    if earlier and replace(earlier, at=handling.at) == replace(handling, note=handling.note or earlier.note):
         return Outcome(before, False, f"Nothing to do. {handled(before)}")
     seen: PricedIncident | None = before
     if seen_revision is not None:
@@ -118,8 +122,9 @@ def apply(
         elif before.kind in WATCHDOG_KINDS and not before.resolved_at:
             stop_watching(transaction, before)
     _record(transaction, stored, after)
-    if not earlier and action == "false_positive":
+    if action != "acknowledged":
         _tell_nodes(transaction, stored.shown, handling.by)
+    if not earlier and action == "false_positive":
         learned = learn(transaction, seen, before, handling, only_its_pool)
         return Outcome(stored.shown, True, f"{str(handled(after)).rstrip('.')}. {learned}")
     if not earlier:
@@ -129,7 +134,7 @@ def apply(
 
 
 def _tell_nodes(transaction: AlertTransaction, incident: PricedIncident, by: str) -> None:
-    follow_false_positives(transaction.database, transaction.connection, incident, transaction.now, by)
+    follow_handling(transaction.database, transaction.connection, incident, transaction.now, by)
 
 
 def _unchanged(incident: PricedIncident, why: str, asked: Handling | Undoing) -> Outcome:

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from schemas.incidents import REPAIR_ACTOR, Fault, Incident, PricedIncident
+from schemas.incidents import Fault, Incident, PricedIncident
 from sinks.incidents.faults import own_faults
 from sinks.incidents.notable_changes import needs_notification, new_faults
 
@@ -51,12 +51,8 @@ def reopens(found: Incident, closed: Incident) -> bool:
         found = replace(found, faults=tuple(faults))
     if not is_false and closed.resolution != "manual":
         return True
-    if isinstance(closed, PricedIncident) and closed.handling and closed.handling.by == REPAIR_ACTOR:
-        # The pipeline can't see a GPU reset, so it takes a node that was reset and checked for unrepaired.
-        faults = (
-            replace(each, raised_at=None) if each.is_raised_by_return else each for each in found.faults
-        )
-        found = replace(found, faults=tuple(faults))
+    if _is_vouched_for(found, closed):
+        return False
     if (
         found.occurrences > closed.occurrences
         or needs_notification(found, closed)
@@ -70,6 +66,18 @@ def reopens(found: Incident, closed: Incident) -> bool:
         is_sign = not closed.last_seen_at or found.last_seen_at != closed.last_seen_at
         return is_sign and sum(each.count for each in found.xids) > sum(each.count for each in closed.xids)
     return bool(found.losing_gpus) and found.updated_at - closed.updated_at >= REOPEN_AFTER
+
+
+def _is_vouched_for(found: Incident, closed: Incident) -> bool:
+    """Whether all that is new is the return of a node whose unseen repair a person has reported."""
+    handling = closed.handling if isinstance(closed, PricedIncident) else None
+    news = new_faults(found, closed)
+    return (
+        bool(handling and handling.as_repaired and news)
+        and all(each.may_be_repaired and each.is_raised_by_return for each in news)
+        and found.last_seen_at == closed.last_seen_at
+        and not _has_new_member(found, closed)
+    )
 
 
 def _has_new_member(found: Incident, closed: Incident) -> bool:

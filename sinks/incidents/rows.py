@@ -197,7 +197,7 @@ def write_incidents(
     changes: Sequence[PricedChange],
     live: bool,
 ) -> list[PricedIncident]:
-    """Returns the false positives that this has reopened.
+    """Returns those that a person had closed, and that this has reopened.
 
     The caller holds a lock that keeps people's actions out: the cluster's row, or the routing lock.
     """
@@ -208,7 +208,7 @@ def write_incidents(
     is_overlaid = (row.extra_revisions > 0) | row.quieted_by.is_not(None) | row.hidden_state.is_not(None)
     handled = read_incidents(connection, ids - taught, is_overlaid)
     handled |= read_incidents(connection, taught)
-    marked = [each for each in handled.values() if each.shown.resolution == "false_positive"]
+    marked = [each for each in handled.values() if each.shown.resolution in ("manual", "false_positive")]
     # A member's figures can get worse with no change to its quiet alert.
     above = {each.caused_by for each in incidents if each.id in taught and each.caused_by} - ids
     alerts = read_incidents(connection, above, row.quieted_by.is_not(None) | row.hidden_state.is_not(None))

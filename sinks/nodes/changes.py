@@ -1,6 +1,6 @@
 """Works out a node's next record, and the entry in its history, from an observation or a step of repair."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from datetime import datetime
 from functools import reduce
 from typing import NamedTuple
@@ -19,6 +19,13 @@ class Cause(NamedTuple):
     reason: str
 
 
+class Dismissals(NamedTuple):
+    """The incidents that people have marked as false positives, and those resolved as repaired."""
+
+    false_ids: set[str]
+    repaired_ids: set[str]
+
+
 def with_step(before: NodeRecord, repair: Repair) -> Update:
     cause = Cause("automation", repair.by, repair.reason)
     after = replace(before, repair=repair)
@@ -33,11 +40,13 @@ def without_repair(before: NodeRecord, at: datetime, cause: Cause) -> Update:
     return _changed(after, _next_state(before, after), at, cause, _ids(after))
 
 
-def first_seen(cluster: str, node: str, observed: Observation, false_ids: Set[str], at: datetime) -> Update:
+def first_seen(
+    cluster: str, node: str, observed: Observation, dismissals: Dismissals, at: datetime
+) -> Update:
     new = NodeRecord(
         cluster=cluster, node=node, state="in_service", since=at, changed_at=at, source="scheduler"
     )
-    record, change = with_observation(new, observed, false_ids, at)
+    record, change = with_observation(new, observed, dismissals, at)
     if change is None:
         record = replace(
             record, source="scheduler" if observed.scheduler else "collector", reason="First seen."
@@ -45,28 +54,33 @@ def first_seen(cluster: str, node: str, observed: Observation, false_ids: Set[st
     return record, _as_change(record, None)
 
 
-def on_leaving(before: NodeRecord, at: datetime) -> NodeChange:
+def on_leaving(before: NodeRecord, at: datetime, reason: str) -> NodeChange:
     source: ChangeSource = "scheduler" if before.observed.scheduler else "collector"
-    _, change = _changed(
-        before, before.state, at, Cause(source, "", "It has left the cluster."), _ids(before)
-    )
+    _, change = _changed(before, before.state, at, Cause(source, "", reason), _ids(before))
     return replace(change, state=None, out_of_service=False)
 
 
-def with_observation(before: NodeRecord, observed: Observation, false_ids: Set[str], at: datetime) -> Update:
+def with_observation(
+    before: NodeRecord, observed: Observation, dismissals: Dismissals, at: datetime
+) -> Update:
     is_reopened = before.observed.is_closed and not observed.is_closed
-    after = _dismissing(replace(before, observed=observed), false_ids)
+    after = _dismissing(replace(before, observed=observed), dismissals)
     after = replace(after, repair=None) if is_reopened else after
     return _followed(before, after, at, _cause(before, after))
 
 
-def with_dismissed(before: NodeRecord, false_ids: Set[str], at: datetime, cause: Cause) -> Update:
-    return _followed(before, _dismissing(before, false_ids), at, cause)
+def with_dismissed(before: NodeRecord, dismissals: Dismissals, at: datetime, cause: Cause) -> Update:
+    return _followed(before, _dismissing(before, dismissals), at, cause)
 
 
-def _dismissing(record: NodeRecord, false_ids: Set[str]) -> NodeRecord:
-    ids = (each.incident_id for each in record.observed.faults)
-    return replace(record, dismissed_ids=tuple(id for id in ids if id in false_ids))
+def _dismissing(record: NodeRecord, dismissals: Dismissals) -> NodeRecord:
+    ids = (
+        each.incident_id
+        for each in record.observed.faults
+        if each.incident_id in dismissals.false_ids
+        or (each.ends_with_work and each.incident_id in dismissals.repaired_ids)
+    )
+    return replace(record, dismissed_ids=tuple(ids))
 
 
 def _followed(before: NodeRecord, after: NodeRecord, at: datetime, cause: Cause) -> Update:

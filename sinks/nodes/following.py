@@ -1,18 +1,25 @@
-"""Brings nodes' states up to date with what the pipeline has observed, and with people's false positives."""
+"""Brings nodes' states up to date with what the pipeline has observed, and with what people have said."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import Any
 
-from sqlalchemy import Connection, delete, or_, select
+import msgspec
+from sqlalchemy import Connection, Row, delete, select
 
 from schemas.clock import to_datetime
-from schemas.incidents import Incident
-from schemas.nodes import NodeChange, NodeObserved, NodeRecord
+from schemas.incidents import REPAIR_ACTOR, Incident, Resolution
+from schemas.nodes import ChangeSource, NodeChange, NodeObserved, NodeRecord, ObservedFault
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
-from sinks.nodes.changes import Cause, first_seen, on_leaving, with_dismissed, with_observation
-from sinks.nodes.records import read_named, write_records
+from sinks.nodes.changes import Cause, Dismissals, first_seen, on_leaving, with_dismissed, with_observation
+from sinks.nodes.records import read_named, write_changes, write_records
+
+_REASONS: dict[Resolution | None, str] = {
+    "false_positive": "Its incident was marked a false positive.",
+    "manual": "Its incident was resolved as repaired.",
+}
 
 
 def write_observed(
@@ -23,7 +30,7 @@ def write_observed(
         return
     stored = read_named(connection, cluster, {each.node for each in observed})
     faults = (fault for each in observed if each.observation for fault in each.observation.faults)
-    false_ids = _false_positives(connection, {each.incident_id for each in faults})
+    dismissals = _dismissals(connection, faults)
     records, changes, now = dict(stored), list[NodeChange](), wall_clock()
     for each in observed:
         # A clock that was wrongly ahead must not hold every later entry at its time.
@@ -31,14 +38,14 @@ def write_observed(
         closed_at = min(to_datetime(each.closed_ms), at) if each.closed_ms else at
         before, change = records.pop(each.node, None), None
         if each.observation is None:
-            change = before and on_leaving(before, at)
+            change = before and on_leaving(before, at, "It has left the cluster.")
         elif before is None:
             records[each.node], change = first_seen(
-                cluster, each.node, each.observation, false_ids, closed_at
+                cluster, each.node, each.observation, dismissals, closed_at
             )
         else:
             at = at if before.observed.is_closed else closed_at
-            records[each.node], change = with_observation(before, each.observation, false_ids, at)
+            records[each.node], change = with_observation(before, each.observation, dismissals, at)
         changes += [change] if change else []
     changed = [record for name, record in records.items() if record != stored.get(name)]
     write_records(database, connection, changed, changes)
@@ -47,29 +54,54 @@ def write_observed(
         connection.execute(delete(tables.node_states).where(row.cluster == cluster, row.node.in_(names)))
 
 
-def follow_false_positives(
+def end_histories(connection: Connection, deleted: Sequence[Row[Any]]) -> None:
+    """For the rows of retired clusters' nodes, whose histories end at their cluster's last record."""
+    cluster = tables.clusters.c
+    last_ms = {
+        row.name: row.last_time_ms for row in connection.execute(select(cluster.name, cluster.last_time_ms))
+    }
+    records = msgspec.convert([each.record for each in deleted], list[NodeRecord])
+    why = "Its cluster has been retired."
+    write_changes(
+        connection, [on_leaving(each, to_datetime(last_ms.get(each.cluster) or 0), why) for each in records]
+    )
+
+
+def follow_handling(
     database: Database, connection: Connection, incident: Incident, at: datetime, by: str | None = None
 ) -> None:
-    """Call when the incident's mark has been set or taken back, `by` a person or by the trouble's return."""
+    """Call when the incident has been closed or opened again, `by` a person or by the trouble's return."""
     names = {*incident.nodes, *(each.node for each in incident.faults if each.node)}
     records = read_named(connection, incident.cluster, names).values()
-    false_ids = _false_positives(
-        connection, {f.incident_id for each in records for f in each.observed.faults}
-    )
-    is_false = incident.resolution == "false_positive"
-    reason = "Its incident was marked a false positive." if is_false else incident.summary
-    cause = Cause("incident", "", reason) if by is None else Cause("person", by, reason)
-    updates = [with_dismissed(each, false_ids, at, cause) for each in records]
+    dismissals = _dismissals(connection, (fault for each in records for fault in each.observed.faults))
+    reason = _REASONS.get(incident.resolution, incident.summary)
+    source: ChangeSource = "incident" if by is None else "automation" if by == REPAIR_ACTOR else "person"
+    updates = [with_dismissed(each, dismissals, at, Cause(source, by or "", reason)) for each in records]
     changed: list[NodeRecord] = [after for after, _ in updates if after not in records]
     write_records(database, connection, changed, [change for _, change in updates if change])
 
 
-def _false_positives(connection: Connection, ids: Iterable[str]) -> set[str]:
-    """Those of the incidents that are marked so, or are grouped under one that is."""
-    own, alert = tables.incidents, tables.incidents.alias("alert")
+def is_under_repair(connection: Connection, incident: Incident) -> bool:
+    """Whether each of its faulty nodes is out of service, or has come back with no repair seen."""
+    faults = [each for each in incident.faults if each.node and not (each.resolved_at or each.is_in_work)]
+    records = read_named(connection, incident.cluster, {each.node or "" for each in faults})
+    out = {name for name, each in records.items() if each.observed.is_closed or each.repair}
+    return bool(faults) and all(each.node in out or each.may_be_repaired for each in faults)
+
+
+def _dismissals(connection: Connection, faults: Iterable[ObservedFault]) -> Dismissals:
+    """What people have said of those faults' incidents, or of the alerts that they are grouped under."""
+    own, closed = tables.incidents, tables.incidents.alias("closed")
     query = (
-        select(own.c.id)
-        .outerjoin(alert, alert.c.id == own.c.caused_by)
-        .where(or_(own.c.resolution == "false_positive", alert.c.resolution == "false_positive"))
+        select(own.c.id, closed.c.resolution, closed.c.state)
+        .join(closed, closed.c.id.in_([own.c.id, own.c.caused_by]))
+        .where(closed.c.resolution.in_(_REASONS))
     )
-    return {id for chunk in in_chunks(ids) for id in connection.scalars(query.where(own.c.id.in_(chunk)))}
+    found = Dismissals(set(), set())
+    for chunk in in_chunks({each.incident_id for each in faults}):
+        for id, resolution, state in connection.execute(query.where(own.c.id.in_(chunk))):
+            if resolution == "false_positive":
+                found.false_ids.add(id)
+            elif (state.get("handling") or {}).get("as_repaired"):
+                found.repaired_ids.add(id)
+    return found

@@ -85,6 +85,10 @@ def write_records(
         for each in records
     ]
     database.upsert(connection, tables.node_states, rows)
+    write_changes(connection, changes)
+
+
+def write_changes(connection: Connection, changes: Sequence[NodeChange]) -> None:
     if changes:
         statement = insert(tables.node_changes).values(stored_at=wall_clock())
         connection.execute(statement, [msgspec.structs.asdict(each) for each in changes])

@@ -10,13 +10,11 @@ both are then put down to automation. The node is in service once the watcher ha
 
 from collections.abc import Callable, Sequence
 
-from sqlalchemy import select
-
 from schemas.nodes import NodeRecord, Repair, RepairStep
 from schemas.text import printable
 from sinks.clock import wall_clock
-from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.incidents.rows import lock_clusters
 from sinks.nodes.changes import Cause, Update, with_step, without_repair
 from sinks.nodes.records import read_named, write_records
 
@@ -68,10 +66,8 @@ def release(database: Database, cluster: str, node: str, *, by: str, reason: str
 def _update(
     database: Database, cluster: str, node: str, update: Callable[[NodeRecord], Update | None]
 ) -> bool:
-    name = tables.clusters.c.name
     with database.transaction() as connection:
-        # A worker's commit holds its cluster's row, so neither of us can overwrite the other.
-        connection.execute(select(name).where(name == cluster).with_for_update())
+        lock_clusters(connection, [cluster])
         before = read_named(connection, cluster, [node]).get(node)
         if before is None or (updated := update(before)) is None:
             return False

@@ -60,7 +60,7 @@ class Detection:
 
     def evaluate(self, window: Window, at_ms: int, refresh: bool) -> None:
         self._cluster.unmuted = unmuted = self.tracker.lift_mutes(at_ms)
-        for own in self._unrepaired.awaited():
+        for own in self._unrepaired.awaited(window):
             unmuted.setdefault(own.kind, set()).add(own.subject)
         results = {type(stage): stage.run(window, self._cluster, refresh) for stage in self._stages}
         window = dataclasses.replace(window, results=results)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from detectors.hardware.unseen_repairs import ends_with_work
 from schemas.cluster import CORDONED, ClusterNode
 from schemas.incidents import Severity
 from schemas.nodes import NodeObserved, Observation, ObservedFault
@@ -67,7 +68,11 @@ class NodeObserver:
             if not is_drill(own) and (faults := serious_on(own, name)):
                 worst = max(faults, key=lambda each: each.severity.rank)
                 is_critical = worst.severity is Severity.CRITICAL
-                found.append(ObservedFault(own.id, own.kind, is_critical, worst.summary or own.summary))
+                summary, needs_work = (
+                    worst.summary or own.summary,
+                    all(ends_with_work(own, f) for f in faults),
+                )
+                found.append(ObservedFault(own.id, own.kind, is_critical, summary, needs_work))
         return sorted(found, key=lambda each: not each.is_critical)
 
 

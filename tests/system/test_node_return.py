@@ -28,6 +28,9 @@ def news_since(system, since_s):
     return [each for each in system.platform if each.is_news and each.received_s >= since_s]
 
 
+NEEDS_RESET = replace(kinds.XID_119, effect=None)
+
+
 def break_node(start, kind, cordoned=False, **more):
     world, system = start(2, gpus=2)
     world.start_job("train", "vision", "n1")
@@ -52,7 +55,9 @@ def uncordon(world, system, seconds=60):
         (kinds.XID_79, None),
         (kinds.XID_79, "muted"),
         (kinds.XID_79, "acknowledged"),
-        (replace(kinds.XID_48, effect=None), "resolved"),
+        (kinds.XID_64, "resolved"),
+        (kinds.UNCORRECTABLE, "resolved"),
+        (kinds.PCIE_REPLAYS, "acknowledged"),
         (kinds.LOST, "muted"),
         (kinds.LOST, "resolved"),
         (kinds.REMAP_FAILED, "acknowledged"),
@@ -76,6 +81,80 @@ def test_a_node_that_is_returned_with_its_fault_alerts_at_once(start, kind, mean
     assert news[0].data["handling"] is None
     assert ("triggered" in system.pager.alerts.values()) == (kind.severity == "critical")
     assert state(system) == ("failed" if kind.severity == "critical" else "suspect")
+
+
+@pytest.mark.parametrize("is_muted", [False, True])
+def test_a_reset_that_a_person_reports_while_the_node_is_out_pages_nobody(start, is_muted):
+    world, system = break_node(start, NEEDS_RESET, cordoned=is_muted)
+    world.cordon("n1")
+    world.end_job(world.nodes["n1"].jobs[0])
+    system.run(seconds=30)
+    system.handle(system.incidents("xid")[0]["id"], "resolved")
+    assert state(system) == "checking"
+    assert (uncordon(world, system, 150), state(system)) == ([], "in_service")
+
+    world.fail("n1", 1, NEEDS_RESET)
+    system.run(seconds=30)
+    assert (len(open_alerts(system.platform)), state(system)) == (1, "failed")
+
+
+def test_a_return_with_no_word_of_a_reset_claims_only_that_none_was_seen(start):
+    world, system = break_node(start, NEEDS_RESET)
+    (id,) = open_alerts(system.platform)
+    system.handle(id, "resolved")
+    world.cordon("n1")
+    system.run(seconds=30)
+    (alert,) = uncordon(world, system)
+    assert alert.data["summary"].startswith("n1 was returned to service, and no repair has been seen. ")
+    assert state(system) == "failed"
+    system.handle(id, "resolved")
+    assert state(system) == "in_service"
+
+
+@pytest.mark.parametrize("is_reset", [False, True])
+@pytest.mark.parametrize("reading", ["ecc_uncorrected", "remap_pending"])
+def test_readings_that_a_reset_clears_decide_whatever_a_person_says(start, reading, is_reset):
+    world, system = break_node(start, replace(kinds.XID_48, effect=None, readings={reading: 1}))
+    world.cordon("n1")
+    system.run(seconds=45)
+    if is_reset:
+        world.mend(world.faults[0])
+    else:
+        system.handle(system.incidents("xid")[0]["id"], "resolved")
+    news = uncordon(world, system, 400 if is_reset else 90)
+    if is_reset:
+        assert (news, open_alerts(system.platform), state(system)) == ([], {}, "in_service")
+    else:
+        assert news[-1].data["summary"].startswith(RETURNED)
+        assert state(system) == "failed"
+
+
+def test_a_node_of_a_fleet_wide_alert_is_named_when_it_returns(start):
+    world, system = start(6, gpus=1)
+    system.run(minutes=1)
+    for name in sorted(world.nodes, reverse=True):
+        world.fail(name, 0, kinds.XID_64)
+    system.run(minutes=2)
+    (id,) = open_alerts(system.platform)
+    world.cordon("n1")
+    system.handle(id, "acknowledged")
+    system.run(seconds=30)
+    (alert,) = uncordon(world, system)
+    assert (alert.id, alert.data["handling"]) == (id, None)
+    assert alert.data["summary"].startswith(RETURNED)
+
+
+def test_a_fault_that_another_follows_during_the_repair_still_alerts(start):
+    world, system = break_node(start, kinds.XID_64)
+    world.cordon("n1")
+    world.reboot("n1")
+    system.run(minutes=3)
+    world.fail("n1", 1, NEEDS_RESET)
+    system.run(seconds=30)
+    for each in system.incidents("xid"):
+        system.handle(each["id"], "resolved")
+    assert state(system) == "in_repair"
+    assert uncordon(world, system)[0].data["summary"].startswith(RETURNED)
 
 
 def test_a_repaired_node_goes_round_and_pages_nobody_even_if_it_is_uncordoned_as_it_boots(start):

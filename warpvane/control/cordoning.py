@@ -1,6 +1,7 @@
 """Cordons and uncordons a Kubernetes node, in a way that shows afterwards who did it."""
 
 from collectors.cluster.api import Api, Json
+from collectors.cluster.nodes import managers_of
 from warpvane.control.marks import CORDONED_FOR
 
 RECLAIM_SOURCE, REPAIR_SOURCE = "warpvane-reclaim", "warpvane-repair"
@@ -19,8 +20,4 @@ def set_cordon(
 
 def cordoned_by(node: Json) -> set[str]:
     """The field managers of its cordon. An annotation would outlast a person's uncordon and new cordon."""
-    return {
-        each.get("manager", "")
-        for each in node["metadata"].get("managedFields") or ()
-        if "f:unschedulable" in (each.get("fieldsV1") or {}).get("f:spec", ())
-    }
+    return {each.get("manager", "") for each in managers_of(node["metadata"], "unschedulable")}

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from detectors.arrays.state import Section
+from detectors.arrays.state import Section, nest, unnest
 from detectors.base import Detector
 from detectors.causes import Pair, near_on_gpu, near_on_node
 from detectors.cluster import Allocation, Cluster, Gpu, Node, find_gpu, is_replaced, model_on
@@ -48,6 +48,7 @@ from detectors.hardware.xid.lines import (
 )
 from detectors.hardware.xid.memory_failures import MemoryFailures
 from detectors.hardware.xid.recovery import allocation_at, has_rebooted, is_readable, repair_of
+from detectors.hardware.xid.resets import Resets
 from detectors.settings import DetectorSettings, Positive, Profile, Seconds
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
 from schemas.incidents import GpuRef, Incident, Resolution, Severity, XidTally
@@ -127,11 +128,13 @@ class Xids(Detector):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._memory_failures = MemoryFailures()
+        self._resets = Resets()
 
     def save(self) -> Section:
-        return self._memory_failures.save()
+        return {**self._memory_failures.save(), **nest("resets", self._resets.save())}
 
     def restore(self, saved: Section) -> bool:
+        self._resets.restore(unnest("resets", saved))
         return self._memory_failures.restore(saved)
 
     def observe(self, event: Event) -> Sequence[Finding]:
@@ -144,6 +147,7 @@ class Xids(Detector):
             return self._take_line(event)
         if isinstance(event, WindowClosed):
             incidents = sorted(self.cluster.incidents(self.kind).items())
+            self._resets.keep_only({each.id for _, each in incidents})
             found = (self._watch(each, event) for _, each in incidents if each.severity is Severity.CRITICAL)
         else:
             assert isinstance(event, NodeEvent)
@@ -310,7 +314,7 @@ class Xids(Detector):
             return None
         repaired = repaired_devices(incident)
         repairs = {
-            device: repair_of(device, lines, incident, node, event)
+            device: repair_of(device, lines, incident, node, event, self._resets)
             for device, lines in by_device(present_lines(incident)).items()
             if device not in repaired
             and (device in incident.gpus or diagnose(lines, None).severity is Severity.CRITICAL)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from detectors.cluster import Allocation, Gpu, Node, find_gpu, is_replaced
 from detectors.events import WindowClosed
-from detectors.hardware.xid.lines import entry_of, is_fixed_by_reset, needs_action
+from detectors.hardware.xid.catalog import RESETS
+from detectors.hardware.xid.lines import diagnose, entry_of, is_fixed_by_reset, needs_action
+from detectors.hardware.xid.resets import Resets
 from detectors.window import Window
 from schemas.clock import MINUTE_MS, to_ms
 from schemas.incidents import GpuRef, Incident, Resolution, XidTally
@@ -43,7 +45,12 @@ def is_readable(device: GpuRef | None, node: Node, window: Window) -> bool:
 
 
 def repair_of(
-    device: GpuRef | None, lines: Sequence[XidTally], incident: Incident, node: Node, event: WindowClosed
+    device: GpuRef | None,
+    lines: Sequence[XidTally],
+    incident: Incident,
+    node: Node,
+    event: WindowClosed,
+    resets: Resets,
 ) -> Resolution | None:
     """What shows the device with these lines to be healthy again, if anything does."""
     if device and is_replaced(node, device):
@@ -59,13 +66,16 @@ def repair_of(
         and is_readable(device, node, event.window)
     ):
         return None
+    signs = [line for line in lines if needs_action(line) and entry_of(line).blame != "application"]
+    last_ms = to_ms(max(line.last_at for line in signs or lines))
+    cleared = [resets.follow(incident.id, gpu, now, last_ms) for gpu in gpus]
     if any(now.remap_failed[gpu.slot] > 0 or now.remap_pending[gpu.slot] > 0 for gpu in gpus):
         return None
     if rebooted and is_fixed_by_reset(lines):
         # A window may still hold samples from before the reboot.
         return "rebooted" if all(now.first_ms[gpu.slot] >= (node.booted_ms or 0) for gpu in gpus) else None
-    signs = [line for line in lines if needs_action(line) and entry_of(line).blame != "application"]
-    last_ms = to_ms(max(line.last_at for line in signs or lines))
+    if all(cleared) and diagnose(lines, None).remedy in RESETS:
+        return "recovered"
     # The job that hit the fault can spin at 100% on a dead GPU, so only a later job is proof.
     works = all(now.working[gpu.slot] and is_reallocated(gpu, last_ms, incident, node) for gpu in gpus)
     return (

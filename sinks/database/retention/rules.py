@@ -1,11 +1,24 @@
 """Which rows have expired. Ages count from when a row was stored, so a replay of last year is new today."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime, time, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import Column, ColumnElement, Connection, Select, Table, Text, cast, exists, func, or_, select
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    Table,
+    Text,
+    cast,
+    exists,
+    func,
+    or_,
+    select,
+)
 
 from schemas.clock import next_month, to_datetime
 from sinks.database import tables
@@ -13,6 +26,7 @@ from sinks.database.reclaim_log import RECLAIM_LOG
 from sinks.database.repair_log import REPAIR_LOG
 from sinks.database.retention.settings import RetentionSettings
 from sinks.database.step_logs import StepLog
+from sinks.nodes.following import end_histories
 
 _incident, _delivery, _log_entry = tables.incidents.c, tables.deliveries.c, tables.notification_log.c
 _cluster, _month, _placement = tables.clusters.c, tables.ledger_months.c, tables.gpu_placements.c
@@ -32,6 +46,8 @@ class Sweep(NamedTuple):
     locks_routing: bool = False
     # What earlier sweeps must have brought about. A dry run takes it for granted.
     after: tuple[ColumnElement[bool], ...] = ()
+    # Is given each batch of deleted rows, in the same transaction.
+    on_deleted: Callable[[Connection, Sequence[Row[Any]]], None] | None = None
 
 
 class Rules:
@@ -216,9 +232,9 @@ class Rules:
             tables.baselines,
             tables.fleet_objects,
             tables.fleet_use,
-            tables.node_states,
         ):
             yield Sweep(table, (table.c.cluster.in_(gone),))
+        yield Sweep(tables.node_states, (tables.node_states.c.cluster.in_(gone),), on_deleted=end_histories)
         # Its offset stays. From 0 a worker would replay nodes whose cursors are gone, and book them again.
         snapshot = tables.snapshots.c
         filled = snapshot.cluster.in_(gone), func.length(snapshot.arrays) > 0

@@ -82,7 +82,12 @@ def _batch(database: Database, sweep: Sweep) -> tuple[Counter[str], bool]:
     chosen = address.in_(rows) if database.is_sqlite else address == any_(func.array(rows.scalar_subquery()))
     statement = update(sweep.table).values(sweep.values) if sweep.values else delete(sweep.table)
     with database.transaction(ROUTING_LOCK if sweep.locks_routing else None) as connection:
-        count = connection.execute(statement.where(chosen)).rowcount
+        if sweep.on_deleted:
+            rows_gone = connection.execute(delete(sweep.table).where(chosen).returning(sweep.table)).all()
+            sweep.on_deleted(connection, rows_gone)
+            count = len(rows_gone)
+        else:
+            count = connection.execute(statement.where(chosen)).rowcount
     return Counter({sweep.table.name: count}), count == BATCH_ROWS
 
 

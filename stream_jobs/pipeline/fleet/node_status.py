@@ -12,16 +12,19 @@ from schemas.cluster import (
     GPU_PROBLEMS,
     PAUSED_PROBLEMS,
     SLURM_GPU,
+    Closing,
     ClusterNode,
 )
 from schemas.events import MAX_GPUS_PER_NODE, SourceStatus
 from schemas.gpu_models import assumed_power_limit_w, memory_mib, power_limit_w, temperature_limit_c
+from schemas.incidents import Incident
 from schemas.vendors import is_whole_gpu, vendor_of
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.service_returns import STARTS_WITHIN_MS, ServiceReturns
 from stream_jobs.pipeline.fleet.state import Fleet, Gpu, Node
 
 BOOTING = "the node is booting"
+_OF_THE_DRIVER = ("gpu_lost", "logged_fault", "fabric_errors")
 
 
 class NodeStatusTracker:
@@ -143,18 +146,18 @@ class NodeStatusTracker:
             pool,
         )
 
-    def mute_reason(self, name: str, kind: str, at_ms: int) -> str | None:
+    def mute_reason(self, name: str, own: Incident, at_ms: int) -> str | None:
         """Why trouble on this node should page nobody, or None if it should page."""
         node, listed = self._fleet.nodes.get(name), self._cluster_cache.node(name)
         problems = {each.kind for each in self._cluster_cache.problems(name) if not each.gpu}
-        closed = None
+        closed, kind = None, own.kind
         if listed and listed.state == "cordoned":
             closed = "the node is drained" if listed.slurm else "the node is cordoned"
         if kind == "queue_stalled":
             return closed
         if node is None or node.left_cluster:
             return "the node is being removed"
-        if closed:
+        if closed and listed and _is_expected(own, node, listed.closing):
             return closed
         if kind == "xid":
             return None
@@ -171,6 +174,18 @@ class NodeStatusTracker:
             return BOOTING
         taken_back = listed and listed.state != "ready" and listed.capacity_type == "spot"
         return "it is a spot node, most likely taken back" if taken_back else None
+
+
+def _is_expected(own: Incident, node: Node, closing: Closing | None) -> bool:
+    """Whether whoever closed the node is looking at it, or may have caused this trouble."""
+    if closing is None or closing.origin != "program":
+        return closing is None or closing.origin == "person"
+    if own.kind == "node_silent":
+        # A node that was closed because it had fallen silent was not switched off on purpose.
+        last = node.last_samples
+        return closing.at_ms <= (last.arrived_ms or 0) + 2 * last.interval_ms
+    # An upgrade takes away the driver and its services, but breaks no hardware.
+    return own.kind == "gpus_unadvertised" or (own.blame != "hardware" and own.kind in _OF_THE_DRIVER)
 
 
 def advertised_gpus(listed: ClusterNode) -> float:

@@ -130,6 +130,7 @@ def _continued(old: Fault, new: Fault, is_news: bool, rebooted: bool, at: dateti
         started_at=new.started_at if old.resolved_at else min(old.started_at, new.started_at),
         raised_at=at if is_news else old.raised_at,
         back_in_service_at=None if old.resolved_at else old.back_in_service_at,
+        may_be_repaired=old.may_be_repaired and not (old.resolved_at or is_news),
         # A cause that was only `info` has never been in a notification.
         earlier_causes=() if old.severity is Severity.INFO else _others(causes, new.cause or ""),
         earlier_workloads=_others(jobs, new.job),

@@ -18,7 +18,7 @@ def why_muted(own: Incident, nodes: NodeStatusTracker, at_ms: int) -> str | None
         return f"it is exempt until {own.exempt_until:%Y-%m-%d %H:%M %Z}"
     if own.blame == "application":
         return None
-    reasons = [nodes.mute_reason(node, own.kind, at_ms) for node in own.nodes]
+    reasons = [nodes.mute_reason(node, own, at_ms) for node in own.nodes]
     if any(each.back_in_service_at and to_ms(each.back_in_service_at) == at_ms for each in own.faults):
         reasons = [None if each == BOOTING else each for each in reasons]
     return reasons[0] if reasons and all(reasons) else None

@@ -73,12 +73,18 @@ def rolled_up(
 
 
 def _with_return(whole: Incident) -> Incident:
-    back = sorted({each.node for each in serious(whole) if each.back_in_service_at and each.node})
-    if not back:
+    faults = [each for each in serious(whole) if each.back_in_service_at]
+    certain = sorted({each.node for each in faults if each.node and not each.may_be_repaired})
+    if not (back := certain or sorted({each.node for each in faults if each.node})):
         return whole
     verb, whose = ("were", "their") if back[1:] else ("was", "its")
+    lead = f"{listed(back, 12)} {verb} returned to service"
+    if certain:
+        return replace(whole, summary=f"{lead} with {whose} fault. {whole.summary}")
     return replace(
-        whole, summary=f"{listed(back, 12)} {verb} returned to service with {whose} fault. {whole.summary}"
+        whole,
+        summary=f"{lead}, and no repair has been seen. {whole.summary}",
+        action=f"{whole.action} If that has been done, resolve this incident.",
     )
 
 

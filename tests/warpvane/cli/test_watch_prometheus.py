@@ -74,6 +74,9 @@ def test_the_first_start_reads_the_past_through_a_kill_and_alerts_on_the_present
         True,
     )
     assert over.id not in str(webhook.received)
+    assert [each["state"] for each in run_json("nodes", "--database", one_database.url)["nodes"]] == [
+        "suspect"
+    ]
 
     cost = run_json("cost", "--database", one_database.url, "--since", "2d")["cost"]
     assert (cost["total_usd"], cost["gpu_hours"]) == (analyzed["total_usd"], analyzed["gpu_hours"])

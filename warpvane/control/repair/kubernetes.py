@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from collectors.cluster.api import NO_ANSWER, Api, ApiError, Json
-from collectors.cluster.nodes import node_state, read_node
+from collectors.cluster.nodes import closing_taints, node_state, read_node
 from collectors.cluster.objects import conditions_of
 from schemas.text import listed
 from sinks.clock import wall_clock
@@ -47,6 +47,8 @@ class Kubernetes:
         offered = advertised_gpus(gpu_node) if gpu_node else 0
         is_ours = bool(managers) and managers <= {RECLAIM_SOURCE, REPAIR_SOURCE}
         is_ready = conditions_of(item).get("Ready", {}).get("status") == "True"
+        # An uncordon doesn't undo a person's or a repairer's taint.
+        taint = next((f"it has the taint {key}" for key in closing_taints(item)), "")
         protection = node_protection(metadata, REPAIR_LABEL)
         if metadata["name"].startswith(_AUTOPILOT_PREFIX) and not self._settings.repair.autopilot:
             protection = protection or "Autopilot recreates a cordoned node, and repair.autopilot is off"
@@ -59,7 +61,7 @@ class Kubernetes:
             closed_by="nobody" if node_state(item) != "cordoned" else "warpvane" if is_ours else "other",
             action_id=(metadata.get("annotations") or {}).get(CORDONED_FOR, ""),
             closed_how=f"cordoned by {listed(sorted(managers))}" if managers else "being removed or cordoned",
-            unfitness="" if is_ready else "it is not Ready",
+            unfitness=taint if is_ready else "it is not Ready",
             offered_gpus=offered if math.isfinite(offered) else None,
             protection=protection,
         )

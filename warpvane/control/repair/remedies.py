@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from detectors.hardware.logged_fault_catalog import LOGGED_FAULTS, Proof
+from detectors.hardware.unseen_repairs import ends_with_work, xid_remedy
+from detectors.hardware.xid.catalog import RESETS
 from detectors.hardware.xid.catalog import Remedy as XidRemedy
-from detectors.hardware.xid.lines import diagnose
 from schemas.incidents import Fault, Incident, Severity
 from sinks.database.repair_log import Remedy, RepairFault
 from sinks.incidents.faults import own_faults
@@ -12,10 +12,8 @@ from warpvane.control.hardware_faults import NodeFault
 from warpvane.control.node_guards import is_injected
 
 _STRENGTH: tuple[Remedy, ...] = ("reset", "reboot", "replace")
-_BY_XID_REMEDY: dict[XidRemedy, Remedy] = {
-    XidRemedy.RESET_GPU: "reset",
-    XidRemedy.RESET_WITH_PEERS: "reset",
-    XidRemedy.DRAIN_AND_RESET: "reset",
+_BY_XID_REMEDY: dict[XidRemedy | None, Remedy] = {
+    **dict.fromkeys(RESETS, "reset"),
     XidRemedy.REBOOT_NODE: "reboot",
     XidRemedy.DIAGNOSE: "replace",
     XidRemedy.CONTACT_VENDOR: "replace",
@@ -49,7 +47,6 @@ BY_CAUSE: dict[str, dict[str, Remedy]] = {
         "NVLink multicast failed": "reboot",
     },
 }
-_PROVED_BY_WORK = {each.cause for each in LOGGED_FAULTS.values() if each.proof is Proof.NEW_WORK}
 # The driver asks these of GPUs that still work, mostly because another has failed.
 _REQUESTS = ("Xid 154", "reboot needed", "drain and reset needed")
 
@@ -80,7 +77,6 @@ def _repairable(found: NodeFault) -> Iterator[RepairFault]:
             continue
         if remedy := _remedy(incident, fault):
             cause = fault.cause or incident.kind
-            is_logged = incident.kind == "logged_fault" and cause in _PROVED_BY_WORK
             # A GPU that never gave a reading can't be named, and no work is on it.
             is_unlisted = cause == "no answer" and not fault.gpus
             yield RepairFault(
@@ -90,7 +86,7 @@ def _repairable(found: NodeFault) -> Iterator[RepairFault]:
                 gpus=fault.gpus,
                 summary=fault.summary or found.summary,
                 remedy=remedy,
-                ends_with_work=is_logged or (incident.kind == "xid" and remedy == "reset"),
+                ends_with_work=ends_with_work(incident, fault),
                 breaks_work=not (cause in _REQUESTS or is_unlisted or incident.kind == "repeat_offender"),
             )
 
@@ -100,6 +96,4 @@ def _remedy(incident: Incident, fault: Fault) -> Remedy | None:
         return "replace"
     if incident.kind != "xid":
         return BY_CAUSE.get(incident.kind, {}).get(fault.cause or "")
-    real = [line for line in incident.xids if not line.injected]
-    lines = [line for line in real if not fault.gpus or any(map(line.device.is_same, fault.gpus))]
-    return _BY_XID_REMEDY.get(diagnose(lines, None).remedy) if lines else None
+    return _BY_XID_REMEDY.get(xid_remedy(incident, fault))

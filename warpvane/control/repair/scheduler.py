@@ -6,9 +6,6 @@ from typing import Literal, NamedTuple, Protocol
 
 from sinks.database.repair_log import Repair
 
-# It begins a Slurm node's reason and a Node condition's message, and is followed by the repair's id.
-MARK = "warpvane/repair"
-
 
 class ScheduledNode(NamedTuple):
     name: str

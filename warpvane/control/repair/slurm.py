@@ -11,8 +11,9 @@ from collectors.slurm.jobs import is_on_its_nodes, read_jobs
 from collectors.slurm.nodes import DRAINED_ITSELF, states_of
 from collectors.slurm.notation import gpus_by_type, hosts
 from collectors.slurm.records import Job, Node, number, words
+from schemas.cluster import REPAIR_MARK
 from sinks.database.repair_log import Repair
-from warpvane.control.repair.scheduler import MARK, RefusedError, ScheduledNode, Work
+from warpvane.control.repair.scheduler import RefusedError, ScheduledNode, Work
 from warpvane.control.repair.settings import RepairSettings
 
 REBOOT_STATES = {"REBOOT_REQUESTED", "REBOOT_ISSUED", "REBOOT"}
@@ -22,7 +23,7 @@ _CLOSED = {"DRAIN", "DOWN", "FAIL"}
 _CLAIMED = {"MAINTENANCE", "MAINT", "FUTURE", *REBOOT_STATES}
 _UNFIT = {"NOT_RESPONDING", "INVALID_REG", "INVALID", "UNKNOWN", "ERROR", "POWERING_UP", *REBOOT_STATES}
 _POWERED_DOWN = {"POWERED_DOWN", "POWERING_DOWN"}
-_OUR_REASON = re.compile(rf"{MARK} (\w+)")
+_OUR_REASON = re.compile(rf"{REPAIR_MARK} (\w+)")
 _NOT_REQUEUEABLE = re.compile("presently disabled|Only batch jobs")
 
 
@@ -129,7 +130,7 @@ class Slurm:
 
 
 def reason_for(repair: Repair) -> str:
-    return f"{MARK} {repair.id}: {repair.faults[0].cause}"
+    return f"{REPAIR_MARK} {repair.id}: {repair.faults[0].cause}"
 
 
 def _read_work(job: Job) -> Work:

@@ -1,15 +1,18 @@
 """A snapshot of a cluster for `repair`: its nodes from the scheduler, and their faults from the database."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime
 
 from sqlalchemy import or_
 
+from detectors.hardware.unseen_repairs import ends_with_work
 from schemas.usage import GpuUsage
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import RECLAIM_LOG
 from sinks.database.repair_log import REPAIR_LOG
+from sinks.incidents.faults import own_faults
 from sinks.incidents.rows import Stored, read_stored
 from warpvane.control.hardware_faults import hardware_faults
 from warpvane.control.journal import Journal
@@ -36,9 +39,12 @@ class RepairSnapshot(StoredCluster):
             if each.action.taken_at and each.step != "kept_out"
         ]
         self.recent = _read_recent(database, cluster, min(starts)) if starts else []
+        taken_at = {each.action.node: each.action.taken_at for each in self.under_way}
         # What the detectors still find, even if a person has closed its incident.
         self.found_faults = hardware_faults(
-            each.unhandled for each in self.recent if not each.unhandled.resolved_at
+            each.unhandled
+            for each in self.recent
+            if not (each.unhandled.resolved_at or _was_repaired_before(each, taken_at))
         )
         self.gpus_by_node: dict[str, list[GpuUsage]] = defaultdict(list)
         for gpu in self.gpus:
@@ -48,6 +54,18 @@ class RepairSnapshot(StoredCluster):
         """The node that Warpvane knows by that name."""
         stored = self.stored_nodes.get(name)
         return self.nodes.get(stored.slurm.name if stored and stored.slurm else name)
+
+
+def _was_repaired_before(stored: Stored, taken_at: Mapping[str, datetime | None]) -> bool:
+    """An earlier reset's Xid may still be waiting for a job. Its GPU is sound, and so is the work on it."""
+    handling, found = stored.shown.handling, stored.unhandled
+    faults = [each for each in own_faults(found) if not each.resolved_at]
+    return bool(handling and handling.as_repaired and faults) and all(
+        ends_with_work(found, each)
+        and handling
+        and handling.at < (taken_at.get(each.node or "") or handling.at)
+        for each in faults
+    )
 
 
 def _read_recent(database: Database, cluster: str, since: datetime) -> list[Stored]:

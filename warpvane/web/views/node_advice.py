@@ -42,6 +42,10 @@ def advise(record: NodeRecord, name: str, incidents: Sequence[Incident], has_car
             return NodeAdvice(
                 f"Wait for its work to end, or evict it. {remedy}".strip(), _command(record, name, "work")
             )
+        case "in_repair" if record.faults and all(each.ends_with_work for each in record.faults):
+            text = f"{remedy} That repair may not show, so resolve its incident once it is done."
+            ids = (each.incident_id for each in record.faults)
+            return NodeAdvice(text.strip(), shlex.join(("warpvane", "incidents", "resolve", *ids)))
         case "in_repair" if record.faults:
             return NodeAdvice(f"Keep it out until its faults have ended. {remedy}".strip())
         case "in_repair":

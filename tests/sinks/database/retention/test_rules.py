@@ -272,6 +272,10 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
         "node_states",
     }
     assert [row.arrays for row in rows(database, tables.snapshots)] == [b""]
+    assert (
+        ask(database, "SELECT node FROM report_node_history WHERE ended_at IS NULL AND state IS NOT NULL")
+        == []
+    )
 
     play(database, log, checkpoint=True)
     assert sum(row.gpu_ms for row in rows(database, tables.ledger)) == HOUR_MS // 3

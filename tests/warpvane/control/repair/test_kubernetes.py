@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from sinks.incidents.handling import handle
 from sinks.nodes.records import node_history
 from tests.support.alerting import channel
 from tests.support.commands import refusal, run, run_json
@@ -235,15 +236,27 @@ def test_a_reset_returns_a_node_quietly_and_the_same_fault_again_keeps_it_out(re
     repairs.break_gpu("n1", code=95)
     assert repairs.apply() == TAKES + HANDS_OVER
     repairs.finish("remedy")
-    assert (repairs.apply(), repairs.apply_after(3), repairs.apply_after(6)) == (
-        ["checking"],
-        ["clean"],
-        RETURNS,
-    )
+    repairs.patch("n1", spec={"taints": [{"key": "medik8s.io/drain", "effect": "NoSchedule"}]})
+    assert (repairs.apply(), repairs.apply_after(3)) == (["checking"], [])
+    repairs.patch("n1", spec={"taints": None})
+    assert (repairs.apply(), repairs.apply_after(6)) == (["clean"], RETURNS)
     assert (repairs.apply_after(2), repairs.alerts(), repairs.is_cordoned("n1")) == ([], {}, False)
+    assert repairs.state("n1") == "in_service"
     repairs.break_gpu("n1", code=95)
     assert (repairs.apply(), repairs.runs("remedy")) == ([*TAKES, "kept_out"], ["n1 reset 0"])
     assert "was for the same fault" in repairs.said
+
+
+def test_a_gpu_that_was_reset_is_not_taken_for_broken_in_a_later_repair(repairs):
+    repairs.break_gpu("n1", code=95)
+    repairs.cordon("n1")
+    repairs.pass_minutes(1)
+    handle(repairs.fleet.database, [repairs.alerts()["Xid 95"].id], "resolved", "ana", "")
+    repairs.cordon("n1", False)
+    repairs.run("sound", "n1", gpu=0)
+    repairs.pass_minutes(2)
+    repairs.xid("n1", 119, gpu=1)
+    assert (repairs.apply_after(5), repairs.evicted()) == (TAKES, [])
 
 
 def test_it_goes_on_from_reclaims_cordon_and_spares_another_agents_condition(repairs, monkeypatch):

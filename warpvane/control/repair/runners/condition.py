@@ -1,11 +1,12 @@
 """Asks a repairer, such as medik8s, for the remedy with a condition on the Node."""
 
 from collectors.cluster.api import Json
+from schemas.cluster import REPAIR_MARK
 from sinks.clock import wall_clock
 from sinks.database.repair_log import Repair
 from warpvane.control.repair.kubernetes import Kubernetes
 from warpvane.control.repair.runners.runner import Outcome
-from warpvane.control.repair.scheduler import MARK, RefusedError
+from warpvane.control.repair.scheduler import RefusedError
 
 
 class Condition:
@@ -23,7 +24,7 @@ class Condition:
 
     def _is_ours(self, condition: Json, id: str = "") -> bool:
         return bool(
-            condition["type"] == self._type and condition.get("message", "").startswith(f"{MARK} {id}")
+            condition["type"] == self._type and condition.get("message", "").startswith(f"{REPAIR_MARK} {id}")
         )
 
     def outcome(self, has_begun: bool) -> Outcome:
@@ -42,7 +43,7 @@ class Condition:
             "type": self._type,
             "status": self._status,
             "reason": repair.remedy.capitalize(),
-            "message": f"{MARK} {repair.id}: {repair.faults[0].summary}",
+            "message": f"{REPAIR_MARK} {repair.id}: {repair.faults[0].summary}",
             "lastHeartbeatTime": stamp,
             "lastTransitionTime": stamp,
         }
