@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from schemas.incidents import REPAIR_ACTOR, Resolution
+from schemas.incidents import NO_ACTION, REPAIR_ACTOR, Resolution
 from schemas.text import digest, printable
 from sinks.database.connection import Database
 from sinks.database.repair_log import LAST_STEPS, Repair, RepairEntry, Step
@@ -53,7 +53,7 @@ class Recorder:
         with journal.writing(repair, step, self._account, summary) as transaction:
             if step in LAST_STEPS:
                 close_notices(
-                    transaction, list(ids.values()), _RESOLUTIONS[step], summary, move.advice or "Nothing."
+                    transaction, list(ids.values()), _RESOLUTIONS[step], summary, move.advice or NO_ACTION
                 )
             elif step in ids and move.advice:
                 about = {"kind": "repair", "subject": f"{repair.id}/{_ALERTS[step]}", "cause": _ALERTS[step]}
