@@ -156,6 +156,11 @@ class SlurmJob(Struct, frozen=True, omit_defaults=True):
     jobs: Annotated[int, Meta(ge=1, le=2**40)] = 1
     # How many of an array's tasks have yet to start.
     tasks_left: int = 0
+    # Since when it had waited for GPUs, once it has started.
+    queued_ms: int = 0
+    # Once it has ended: its first few hundred nodes, and the one that Slurm blames, which 22.05 doesn't say.
+    nodes: tuple[str, ...] = ()
+    failed_node: str = ""
 
 
 class SlurmNode(Struct, frozen=True, omit_defaults=True):
@@ -208,6 +213,13 @@ class Pod(_Object, frozen=True, kw_only=True, tag="pod"):
     # Under a CronJob, the name of its Job.
     cron_run: str = ""
     slurm: SlurmJob | None = None
+    # When it was given its node or last restarted, and when it last exited.
+    started_ms: int = 0
+    exited_ms: int = 0
+    # What Kubernetes says of an eviction. It is never the program's output.
+    exit_detail: str = ""
+    # Its deletion was asked for while it still ran.
+    deleted: bool = False
 
     @property
     def is_held(self) -> bool:

@@ -63,6 +63,8 @@ RULE_KIND = "rule"
 SLOWING_KINDS = ("imbalance", "link_errors", "throttling")
 # These say only that something was logged. It may be a program's own bug or a dead GPU, as its cause tells.
 KINDS_OF_MANY_FAULTS = ("xid", "logged_fault")
+# Ends the subject of a logged fault whose line was written from user space.
+DRILL_SUFFIX = "/drill"
 # How an incident relates to its `caused_by`. One that is `gathering` may yet become an alert of its own.
 Link = Literal["symptom", "same_fault", "gathering"]
 ChangeType = Literal["opened", "changed", "resolved"]

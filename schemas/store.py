@@ -12,6 +12,7 @@ from schemas.incidents import Change, Incident, Severity
 from schemas.ledger import LedgerDelta, PoolChange
 from schemas.metric_history import MetricStep
 from schemas.nodes import NodeObserved
+from schemas.runs import Attempt
 from schemas.usage import PackedUsage
 
 
@@ -101,9 +102,11 @@ class Output(Struct):
     usage: PackedUsage | None = None
     # Oldest first. An entry may merely repeat what is stored.
     metric_steps: list[MetricStep] = []
+    # The attempts that changed, by id; None for one that was another run under an earlier name.
+    attempts: dict[str, Attempt | None] = {}
 
     def __bool__(self) -> bool:
-        booked = self.ledger or self.cursors or self.metric_steps
+        booked = self.ledger or self.cursors or self.metric_steps or self.attempts
         return bool(self.incidents or booked or self.objects or self.inventories or self.nodes or self.usage)
 
 
@@ -168,6 +171,8 @@ class Claim(NamedTuple):
     recent_incidents: Sequence[Incident] = ()
     # The UUIDs that each node last listed.
     gpus_by_node: Mapping[str, Sequence[str]] = {}
+    # Those that the pipeline still follows, oldest first.
+    attempts: Sequence[Attempt] = ()
 
 
 class FencedError(Exception):

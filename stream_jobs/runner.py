@@ -84,7 +84,9 @@ class ClusterRunner:
         if self._stored is not None and (regardless or self.next_offset >= self.committed_offset):
             stored = self._stored
             self.pipeline.recall_hosts(stored.gpus_by_node)
-            self.pipeline.resume(stored.open_incidents, stored.objects, stored.recent_incidents)
+            self.pipeline.resume(
+                stored.open_incidents, stored.objects, stored.recent_incidents, stored.attempts
+            )
             self._stored = None
 
     def skip_warming(self) -> None:

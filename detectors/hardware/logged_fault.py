@@ -37,12 +37,11 @@ from detectors.hardware.xid.recovery import (
 from detectors.settings import DetectorSettings, Profile, Seconds
 from schemas.clock import to_ms
 from schemas.events import LoggedFault
-from schemas.incidents import Fault, GpuRef, Incident, Resolution, Severity, name_gpus
+from schemas.incidents import DRILL_SUFFIX, Fault, GpuRef, Incident, Resolution, Severity, name_gpus
 from schemas.text import printable
 from schemas.vendors import VENDORS, Vendor, vendor_of
 
 KIND = "logged_fault"
-_DRILL = "/drill"
 _VERSION_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.group == VERSIONS}
 _START_CAUSES = {entry.cause for entry in BY_CAUSE.values() if entry.group == START}
 _LINK_FAILED = LOGGED_FAULTS["fabric_link_failed"].cause
@@ -58,11 +57,11 @@ class LoggedFaultSettings(DetectorSettings, frozen=True):
 
 def subject_of(node: str, line: LoggedFault) -> str:
     # Whatever people did about a drill must not cover a real fault.
-    return f"{KIND}:{node}/{LOGGED_FAULTS[line.kind].group}{_DRILL * line.injected}"
+    return f"{KIND}:{node}/{LOGGED_FAULTS[line.kind].group}{DRILL_SUFFIX * line.injected}"
 
 
 def is_logged_drill(incident: Incident) -> bool:
-    return incident.kind == KIND and incident.subject.endswith(_DRILL)
+    return incident.kind == KIND and incident.subject.endswith(DRILL_SUFFIX)
 
 
 def is_one_fault(pair: Pair) -> bool:

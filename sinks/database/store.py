@@ -26,6 +26,8 @@ from sinks.ledger.pool_changes import write_pool_changes
 from sinks.ledger.prices import Prices
 from sinks.ledger.rows import write_ledger
 from sinks.nodes.following import follow_handling, write_observed
+from sinks.runs.reading import followed_attempts
+from sinks.runs.writing import judge_again, write_attempts
 
 DEAD_LETTERS_KEPT = 1_000
 
@@ -65,6 +67,7 @@ class SqlStore:
                 if last_time_ms
                 else (),
                 read_listed_gpus(connection, cluster),
+                followed_attempts(connection, cluster),
             )
 
     def owns(self, cluster: str, epoch: int) -> bool:
@@ -98,6 +101,9 @@ class SqlStore:
             write_observed(self._database, connection, cluster, output.nodes, is_dated)
             for incident in reopened:
                 follow_handling(self._database, connection, incident, incident.updated_at)
+                judge_again(self._database, connection, incident)
+            revised = {each.id: each for _, each in changes}.values()
+            write_attempts(self._database, connection, output.attempts, revised)
             write_ledger(self._database, connection, self._prices, cluster, output.ledger)
             write_pool_changes(self._database, connection, cluster, output.pool_changes)
             self._move_cursors(connection, cluster, output.cursors)

@@ -28,6 +28,7 @@ from sinks.incidents.rows import (
 )
 from sinks.incidents.timeline import ids_meant_by
 from sinks.nodes.following import follow_handling, is_under_repair
+from sinks.runs.writing import judge_again
 
 Decision = Action | Literal["false_positive_undone"]
 OUTGROWN = "The incident has got worse or come back since you saw it, so look at it again."
@@ -123,7 +124,7 @@ def apply(
             stop_watching(transaction, before)
     _record(transaction, stored, after)
     if action != "acknowledged":
-        _tell_nodes(transaction, stored.shown, handling.by)
+        _follow_mark(transaction, stored.shown, handling.by)
     if not earlier and action == "false_positive":
         learned = learn(transaction, seen, before, handling, only_its_pool)
         return Outcome(stored.shown, True, f"{str(handled(after)).rstrip('.')}. {learned}")
@@ -133,8 +134,9 @@ def apply(
     return Outcome(stored.shown, True, f"Added to the timeline. Already {first[0].lower()}{first[1:]}")
 
 
-def _tell_nodes(transaction: AlertTransaction, incident: PricedIncident, by: str) -> None:
+def _follow_mark(transaction: AlertTransaction, incident: PricedIncident, by: str) -> None:
     follow_handling(transaction.database, transaction.connection, incident, transaction.now, by)
+    judge_again(transaction.database, transaction.connection, incident)
 
 
 def _unchanged(incident: PricedIncident, why: str, asked: Handling | Undoing) -> Outcome:
@@ -170,7 +172,7 @@ def _undo_false_positive(transaction: AlertTransaction, stored: Stored, undoing:
     message = f"The false positive is undone. The incident {state}, and its loss counts."
     if ended:
         message += f" What was learned from it is undone too.{now_alerting(release(transaction, ended))}"
-    _tell_nodes(transaction, stored.shown, undoing.by)
+    _follow_mark(transaction, stored.shown, undoing.by)
     return Outcome(stored.shown, True, message)
 
 

@@ -15,7 +15,7 @@ from detectors.events import (
 from detectors.hardware.logged_fault import LoggedFaults, subject_of
 from detectors.hardware.xid.bursts import calls_for_more
 from detectors.hardware.xid.detector import Xids
-from schemas.cluster import ClusterNode, ClusterState, Pod
+from schemas.cluster import ClusterNode, ClusterState, FleetObject, Pod
 from schemas.events import (
     Bindings,
     Boot,
@@ -130,9 +130,12 @@ class Ingest:
                 node.boot_id, node.booted_ms = event.boot_id, time_ms if node.boot_id else None
                 dispatch(Rebooted(time_ms, node))
 
-    def apply_cluster_state(self, event: ClusterState, now_ms: int) -> None:
+    def apply_cluster_state(
+        self, event: ClusterState, now_ms: int
+    ) -> list[tuple[FleetObject | None, FleetObject | None]]:
+        """Returns each object that changed, before and after."""
         fleet, jobs_changed_on = self._model.fleet, set[str]()
-        for before, after in self._model.cache.apply(event):
+        for before, after in (changes := self._model.cache.apply(event)):
             found = after or before
             self._detection.dispatch(ObjectChanged(now_ms, before, after))
             if isinstance(found, ClusterNode) and (node := fleet.nodes.get(found.name)):
@@ -151,6 +154,7 @@ class Ingest:
             if node.bindings is not None:
                 with contextlib.suppress(DroppedError):
                     self._allocator.apply_bindings(node, node.bindings, now_ms)
+        return changes
 
 
 def _is_flooding(node: Node, message: Message, time_ms: int) -> bool:

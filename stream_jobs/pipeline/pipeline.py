@@ -13,6 +13,7 @@ from schemas.cluster import ClusterState, FleetObject
 from schemas.events import Binding, Record, RecordingEnded, SourceStatus
 from schemas.incidents import Incident
 from schemas.metrics import METRICS
+from schemas.runs import Attempt
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.accounting import Accounting
@@ -29,6 +30,7 @@ from stream_jobs.pipeline.incidents.lifecycle import State, state_of
 from stream_jobs.pipeline.incidents.publisher import BATCH_MS
 from stream_jobs.pipeline.ingest import Ingest
 from stream_jobs.pipeline.node_observer import NodeObserver
+from stream_jobs.pipeline.runs.tracker import RunTracker
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.windows.windows import Windows
 
@@ -60,6 +62,7 @@ class Pipeline:
         self._fleet, self.ledger = model.fleet, accounting.ledger
         self._tracker, self._publisher = detection.tracker, detection.publisher
         self._observer = NodeObserver(model, detection.index) if for_store else None
+        self.runs = RunTracker(cluster, model)
 
         self._allocator = Allocator(model, windows, self.ledger, detection)
         self._membership = Membership(model, self.ledger, self._allocator, detection)
@@ -72,6 +75,8 @@ class Pipeline:
         if record.time_ms > self._clock.now_ms:
             self._advance(record.time_ms)
         self._take(record)
+        if self.runs.changed_nodes:
+            self.runs.follow_allocations(self._clock.now_ms)
         if self._tracker.has_pending:
             self._publish(self._clock.now_ms)
         if self._observer and self._observer.changed:
@@ -85,7 +90,8 @@ class Pipeline:
         message = record.message
         if isinstance(message.event, ClusterState):
             if is_new(self._clock.watcher_seqs, message.collector_run, message.seq):
-                self._ingest.apply_cluster_state(message.event, self._clock.now_ms)
+                changes = self._ingest.apply_cluster_state(message.event, self._clock.now_ms)
+                self.runs.note_objects(changes, self._clock.now_ms)
                 self._detection.dispatch(ClusterReported(record.time_ms - message.age_ms))
             return
         if isinstance(message.event, RecordingEnded):
@@ -171,6 +177,7 @@ class Pipeline:
         output.objects = self._model.cache.take_changes()
         output.inventories = self._model.inventories.take()
         output.nodes = self._observer.take() if self._observer else []
+        output.attempts = self.runs.take()
         if with_usage:
             self._accounting.fill(output, self._clock)
         return output
@@ -200,6 +207,7 @@ class Pipeline:
                 )
         if self._accounting.history:
             self._accounting.history.close_until(closable_ms)
+        self.runs.pass_time(clock.now_ms)
         self._tracker.pass_time(closable_ms)
         self._detection.dispatch(TimePassed(closable_ms))
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
@@ -213,6 +221,7 @@ class Pipeline:
             end_ms, clock.evaluated_until_ms, placement, self._model.status.refresh()
         )
         self.baselines.peaks.learn(window)
+        self.runs.add(window)
         self._accounting.add(window, clock.now_ms)
         at_ms = min(end_ms, clock.now_ms)
         self._detection.evaluate(window, at_ms, refresh)
@@ -247,6 +256,7 @@ class Pipeline:
         return {
             "incidents": self._tracker,
             "hosts": self._hosts,
+            "runs": self.runs,
             "service_returns": self._model.status.returns,
             "buffer": self._windows.buffer,
             f"history_{self._windows.length_s}s": self._windows.history,
@@ -289,6 +299,7 @@ class Pipeline:
         open_incidents: Iterable[Incident],
         objects: Iterable[FleetObject],
         recent_incidents: Iterable[Incident] = (),
+        attempts: Iterable[Attempt] = (),
     ) -> None:
         """End a replay that only warmed the detectors: from here on what is stored is the truth."""
         self._publisher.output.changes.clear()
@@ -297,6 +308,7 @@ class Pipeline:
         if self._observer:
             self._observer.reset()
         self._load(objects)
+        self.runs.resume(attempts, self._clock.now_ms)
         self._tracker.load(open_incidents, recent_incidents)
         self._allocator.mark_broken(self._fleet.nodes)
         self._detection.dispatch(Resumed(self._clock.now_ms))

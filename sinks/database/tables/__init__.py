@@ -33,4 +33,6 @@ from sinks.database.tables.nodes import node_changes as node_changes
 from sinks.database.tables.nodes import node_states as node_states
 from sinks.database.tables.reclaim import reclaim_log as reclaim_log
 from sinks.database.tables.reclaim import repair_log as repair_log
+from sinks.database.tables.runs import attempt_names as attempt_names
+from sinks.database.tables.runs import run_attempts as run_attempts
 from sinks.database.tables.sessions import ended_sessions as ended_sessions

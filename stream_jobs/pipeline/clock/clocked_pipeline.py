@@ -14,6 +14,7 @@ from schemas.clock import DAY_MS, to_datetime
 from schemas.cluster import FleetObject
 from schemas.events import Binding, Message, Record, RecordingEnded, Samples, SourceStatus
 from schemas.incidents import Incident
+from schemas.runs import Attempt
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline.accounting.ledger import ClusterGap
 from stream_jobs.pipeline.clock.log_clock import LARGE_STEP_MS, LogClock
@@ -92,7 +93,7 @@ class ClockedPipeline:
             self._cluster, self._settings, before.ledger.cursors, before.baselines.rows(), self._for_store
         )
         self.recall_hosts({name: uuids for name, uuids in before.gpus_by_node().items() if uuids})
-        self._pipeline.resume(incidents, objects)
+        self._pipeline.resume(incidents, objects, attempts=before.runs.followed())
 
     def settle_cleared(self) -> None:
         self._pipeline.settle_cleared()
@@ -147,9 +148,10 @@ class ClockedPipeline:
         open_incidents: Iterable[Incident],
         objects: Iterable[FleetObject],
         recent: Iterable[Incident] = (),
+        attempts: Iterable[Attempt] = (),
     ) -> None:
         pipeline = self._pipeline
-        pipeline.resume(open_incidents, objects, recent)
+        pipeline.resume(open_incidents, objects, recent, attempts)
         # If the snapshot had no clock, what is stored says how far time had come, rightly or not.
         booked_ms = max(pipeline.ledger.cursors.values(), default=0)
         if (reached_ms := max(pipeline.now_ms, booked_ms)) > self.clock.now_ms + LARGE_STEP_MS:

@@ -77,9 +77,12 @@ class ClusterCache:
         found = self._objects.get(f"{ClusterNode.KIND}//{name}")
         return found if isinstance(found, ClusterNode) else None
 
-    def problems(self, node: str) -> tuple[Problem, ...]:
+    def collector(self, node: str) -> NodeCollector | None:
         found = self._objects.get(f"{NodeCollector.KIND}//{node}")
-        return found.problems if isinstance(found, NodeCollector) else ()
+        return found if isinstance(found, NodeCollector) else None
+
+    def problems(self, node: str) -> tuple[Problem, ...]:
+        return found.problems if (found := self.collector(node)) else ()
 
     def apply(self, event: ClusterState) -> list[tuple[FleetObject | None, FleetObject | None]]:
         """Returns each object that changed, before and after."""
@@ -109,7 +112,7 @@ class ClusterCache:
         return self._objects.get(key := state.key) != state and self._set(key, _storable(state))
 
     def rename_status(self, old: str, new: str) -> None:
-        if isinstance(found := self._objects.get(f"{NodeCollector.KIND}//{old}"), NodeCollector):
+        if found := self.collector(old):
             self.forget_status(old)
             self.note_status(Status(new, found.problems, found.limits))
 
@@ -119,12 +122,12 @@ class ClusterCache:
     def _under_collectors_name(self, found: FleetObject) -> FleetObject:
         """Slurm's nodes mostly go by a short host name, even where the hosts' own have a domain."""
         if isinstance(found, ClusterNode) and found.slurm and found.slurm.name:
-            return replace(found, name=self._collectors_name(found.name))
+            return replace(found, name=self.collectors_name(found.name))
         if isinstance(found, Pod) and found.slurm and found.node:
-            return replace(found, node=self._collectors_name(found.node))
+            return replace(found, node=self.collectors_name(found.node))
         return found
 
-    def _collectors_name(self, node: str) -> str:
+    def collectors_name(self, node: str) -> str:
         names = self._collectors_by_short_name.get(node, ())
         return min(names) if len(names) == 1 else node
 

@@ -1,0 +1,1 @@
+"""Stores runs, and puts each failure down to its cause."""

@@ -1,0 +1,1 @@
+"""Follows each run from its start to its exit."""

@@ -1,0 +1,47 @@
+"""Knows since when each node has been watched closely enough to vouch for its hardware."""
+
+from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, NodeCollector
+from schemas.runs import BEFORE_EXIT_MS, Attempt
+from schemas.text import listed
+from stream_jobs.pipeline.fleet.last_samples import is_unbroken
+from stream_jobs.pipeline.fleet.model import ClusterModel
+from stream_jobs.pipeline.fleet.state import Node
+
+_READINGS, _KERNEL_LOG = "readings", "kernel log"
+_NO_READINGS = {*BLIND_PROBLEMS, *DRIVER_PROBLEMS, *GPU_PROBLEMS, *PAUSED_PROBLEMS, "spool_full"}
+_NO_KERNEL_LOG = {"kernel_log_unreadable", "kernel_log_overrun", "spool_full", "stopped"}
+
+
+class Watch:
+    def __init__(self, model: ClusterModel) -> None:
+        self._fleet, self._cache = model.fleet, model.cache
+        # By what is watched, and by node.
+        self.since_ms: dict[str, dict[str, int]] = {_READINGS: {}, _KERNEL_LOG: {}}
+
+    def check(self, now_ms: int) -> None:
+        found: dict[str, dict[str, int]] = {_READINGS: {}, _KERNEL_LOG: {}}
+        for name, node in self._fleet.nodes.items():
+            for what in _watched(node, self._cache.collector(name), now_ms):
+                found[what][name] = self.since_ms[what].get(name, now_ms)
+        self.since_ms = found
+
+    def unwatched(self, attempt: Attempt) -> str:
+        """What had a gap between now and shortly before the attempt's exit."""
+        from_ms = max(attempt.started_ms, attempt.exit.at_ms - BEFORE_EXIT_MS if attempt.exit else 0)
+        for what, wording in ((_READINGS, "the GPUs of"), (_KERNEL_LOG, "the kernel log of")):
+            since_ms = self.since_ms[what]
+            if nodes := [name for name in attempt.nodes if since_ms.get(name, from_ms + 1) > from_ms]:
+                return f"{wording} {listed(nodes, 3)}"
+        return ""
+
+
+def _watched(node: Node, collector: NodeCollector | None, now_ms: int) -> list[str]:
+    last = node.last_samples
+    if not (last.arrived_ms and is_unbroken(now_ms - last.arrived_ms, last.interval_ms)):
+        return []
+    problems = {each.kind for each in collector.problems} if collector else set()
+    has_log = collector and not node.is_relayed and "no_kernel_log" not in collector.limits
+    return [
+        *[_READINGS] * problems.isdisjoint(_NO_READINGS),
+        *[_KERNEL_LOG] * bool(has_log and problems.isdisjoint(_NO_KERNEL_LOG)),
+    ]
