@@ -85,6 +85,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     # Of its first node, by which it is priced.
     pool: str = ""
     capacity: str = ""
+    other_pools: tuple[str, ...] = ()
     # How often the scheduler had restarted it before, which counts attempts that were never seen.
     restarts: int = 0
     queued_ms: int | None = None

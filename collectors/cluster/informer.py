@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -19,6 +20,8 @@ _MAX_BACKOFF_S = 10
 _RELIST_S = 3600
 # A restarting API server refuses everyone for a moment.
 _GRACE_S = 60
+# While the broker is away, so many deleted objects wait to be reported.
+_MAX_DEPARTED = 20_000
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, msgspec.ValidationError)
 
 _Kept = TypeVar("_Kept", bound=msgspec.Struct)
@@ -32,6 +35,7 @@ class Informer(Generic[_Kept]):
         convert: Callable[[Json], _Kept | None],
         fields: str = "",
         max_bytes: int = MAX_OBJECT_BYTES,
+        keeps_departed: bool = False,
     ) -> None:
         """`paths` are versions of one resource, newest first.
 
@@ -43,6 +47,9 @@ class Informer(Generic[_Kept]):
         self.has_worked = False
         self.error: ApiError | None = None
         self.changed = threading.Event()
+        # With `keeps_departed`, the last state of each deleted object, until whoever reports it takes it.
+        self.departed: deque[_Kept] = deque(maxlen=_MAX_DEPARTED)
+        self._keeps_departed = keeps_departed
         self._api = api
         self._paths = paths
         self._convert = convert
@@ -115,6 +122,9 @@ class Informer(Generic[_Kept]):
         if event["type"] == "BOOKMARK":
             return
         uid = event["object"]["metadata"]["uid"]
+        if event["type"] == "DELETED" and self._keeps_departed and (last := self._keep(event["object"])):
+            self.departed.append(last)
+            self.changed.set()
         kept = None if event["type"] == "DELETED" else self._keep(event["object"])
         if kept != self._objects.get(uid):
             if kept:

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal
 
 from collectors.cluster.api import Json
 from collectors.cluster.constraints import read_constraints
+from collectors.cluster.exits import read_exit, started_ms
 from collectors.cluster.owners import Owners
 from collectors.cluster.requests import is_gpu, pod_requests, read_amounts, reported
 from schemas.clock import to_ms
@@ -44,7 +45,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         return None
     ownership, annotations = owners.ownership(metadata), metadata.get("annotations") or {}
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    ending, state = _last_exit(containers), _pod_state(item)
+    ending, state = read_exit(item, containers, owners), _pod_state(item)
     stuck: Json = next(
         (each["state"]["waiting"] for each in containers if "waiting" in each.get("state", {})), {}
     )
@@ -71,8 +72,12 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         if state == "waiting"
         else stuck.get("reason", ""),
         restarts=sum(each.get("restartCount", 0) for each in containers),
-        exit_reason=_disruption(item) or status.get("reason") or ending.get("reason", ""),
-        exit_code=ending.get("exitCode"),
+        exit_reason=ending.reason,
+        exit_code=ending.code,
+        exit_detail=ending.detail[:MAX_REASON_CHARS],
+        exited_ms=ending.at_ms,
+        deleted=ending.was_deleted,
+        started_ms=started_ms(item),
         constraints=read_constraints(spec) if state == "waiting" else Constraints(),
         gated=state == "waiting" and bool(spec.get("schedulingGates")),
         cron_run=ownership.cron_run,
@@ -87,19 +92,6 @@ def _pod_state(item: Json) -> Literal["waiting", "starting", "running", "finishe
         # A finalizer can keep a deleted pod, which will never be scheduled.
         return "finished" if "deletionTimestamp" in item["metadata"] else "waiting"
     return "running" if phase == "Running" else "starting"
-
-
-def _disruption(item: Json) -> str:
-    """A pod that is preempted or drained exits with 137 or 143, through no fault of its own."""
-    condition = conditions_of(item).get("DisruptionTarget", {})
-    return str(condition.get("reason", "")) if condition.get("status") == "True" else ""
-
-
-def _last_exit(containers: Iterable[Json]) -> Json:
-    """A failure says more than a clean end. Its message can be the program's output, so it is not used."""
-    states = (container.get(name, {}) for container in containers for name in ("state", "lastState"))
-    exits: list[Json] = [state["terminated"] for state in states if "terminated" in state]
-    return max(exits, key=lambda end: (end.get("exitCode", 0) != 0, end.get("finishedAt") or ""), default={})
 
 
 def _virtual_gpus(annotations: Mapping[str, str]) -> tuple[VirtualGpu, ...]:

@@ -45,6 +45,7 @@ class _Read(NamedTuple):
     controller: Owner | None
     labels: dict[str, str]
     has_ranks: bool = False
+    has_deadline: bool = False
 
 
 @dataclass(slots=True)
@@ -99,6 +100,20 @@ class Owners:
         run = _run(chain, labelled == "training" or (has_ranks and labelled is None))
         return Ownership(chain[-1], run, workload_class, team, user, cost_centre, cron_run)
 
+    def job_with_deadline(self, metadata: Json) -> Json | None:
+        """The pod's Job as it is now, if that has a deadline. Its start moves when it is resumed."""
+        owner, namespace = controller_of(metadata), metadata["namespace"]
+        if not (owner and owner.kind == "batch/Job"):
+            return None
+        if not ((read := self._read_owner(namespace, owner)) and read.has_deadline):
+            return None
+        try:
+            return self._api.whole(f"/apis/batch/{owner.version}/namespaces/{namespace}/jobs/{owner.name}")
+        except ApiError as error:
+            if error.status != NOT_FOUND:
+                self._do_without(owner.kind, error)
+            return None
+
     def _labels_of(self, metadata: Json) -> dict[str, str]:
         """With the user's label filled in from wherever else the object names its user."""
         labels: dict[str, str] = metadata.get("labels") or {}
@@ -127,7 +142,10 @@ class Owners:
             if owner.uid in ("", metadata.get("uid")):
                 wanted = self._class_label, *self._owner_labels
                 labels = {name: text for name, text in self._labels_of(metadata).items() if name in wanted}
-                memory.read = _Read(controller_of(metadata), labels, _has_ranks(found.get("spec", {})))
+                spec = found.get("spec", {})
+                memory.read = _Read(
+                    controller_of(metadata), labels, _has_ranks(spec), "activeDeadlineSeconds" in spec
+                )
         except ApiError as error:
             if error.status != NOT_FOUND:
                 self._do_without(owner.kind, error)

@@ -17,7 +17,7 @@ from collectors.cluster.nodes import MAX_NODE_BYTES, read_node
 from collectors.cluster.owners import Owners
 from collectors.publishing.spool import Spool
 from collectors.settings import KubernetesSettings
-from schemas.cluster import WATCHER_NAME, WatchedObject, Watcher
+from schemas.cluster import WATCHER_NAME, Pod, WatchedObject, Watcher
 from schemas.errors import UserError
 from schemas.text import counted
 
@@ -32,7 +32,12 @@ class ClusterWatcher:
     def __init__(self, settings: KubernetesSettings, account_dir: Path, spool: Spool) -> None:
         api = Api(settings, account_dir)
         self._spool = spool
-        self._pods = Informer(api, ["/api/v1/pods"], partial(objects.read_pod, owners=Owners(api, settings)))
+        self._pods = Informer(
+            api,
+            ["/api/v1/pods"],
+            partial(objects.read_pod, owners=Owners(api, settings)),
+            keeps_departed=True,
+        )
         read = partial(read_node, pool_label=settings.pool_label)
         self._nodes = Informer(api, ["/api/v1/nodes"], read, max_bytes=MAX_NODE_BYTES)
         again_s = settings.discover_every_s
@@ -90,8 +95,22 @@ class ClusterWatcher:
             if error and error.status == UNAUTHORIZED:
                 raise UserError(f"Kubernetes doesn't accept our credentials: {error}")
 
+    def _pods_with_departed(self) -> list[Pod]:
+        """A deleted pod is reported once more, or its exit would be lost. One of its name waits a round."""
+        # Read first, since a pod that is no longer in this list is then among the departed.
+        present, departed = self._pods.objects(), self._pods.departed
+        last: dict[str, Pod] = {}
+        later = []
+        for pod in [departed.popleft() for _ in range(len(departed))]:
+            if pod.node and last.setdefault(pod.key, pod) is not pod:
+                later.append(pod)
+        departed.extendleft(reversed(later))
+        if last:
+            self._pods.changed.set()
+        return [*(pod for pod in present if pod.key not in last), *last.values()]
+
     def _known(self, stated_ms: int) -> list[WatchedObject]:
-        pods, notes = self._pods.objects(), self._events.objects()
+        pods, notes = self._pods_with_departed(), self._events.objects()
         queued = [each for informer in self._queues.values() for each in informer.objects()]
         watcher = Watcher(
             name=WATCHER_NAME,

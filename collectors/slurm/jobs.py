@@ -16,6 +16,8 @@ from schemas.text import clean_name
 
 # Of jobs that wait alike, only the first few are listed, and fewer where that would make too many in all.
 MAX_ALIKE, MAX_WAITING = 100, 5_000
+# An ended job's nodes are listed in one object, which must stay small.
+_MAX_ENDED_NODES = 256
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
 # In the other states, Slurm or a person ended it, and its exit code says nothing of the program.
 _EXITED = {"COMPLETED", "FAILED", "OUT_OF_MEMORY"}
@@ -72,6 +74,11 @@ def _time_ms(seconds: Number) -> int:
     return 1000 * (number(seconds) or 0)
 
 
+def _queued_ms(job: Job) -> int:
+    """It has waited for GPUs only since its dependencies were met."""
+    return max(_time_ms(job.submit_time), _time_ms(job.eligible_time))
+
+
 def _common(job: Job) -> tuple[Pod, SlurmJob]:
     # Named as a node's collector names it, so that the two make one run.
     user = job.user_name or f"uid-{job.user_id}"
@@ -112,7 +119,8 @@ def _running(job: Job, request: Request | None, states: list[str]) -> Iterator[P
             node=node,
             requests={SLURM_GPU: count, **host_resources(job.tres_alloc_str, len(nodes))},
             reason="" if states == ["RUNNING"] else "+".join(states),
-            slurm=replace(slurm, gpus=own, started_ms=pod.created_ms),
+            exit_reason="PREEMPTED" if number(job.preempt_time) else "",
+            slurm=replace(slurm, gpus=own, started_ms=pod.created_ms, queued_ms=_queued_ms(job)),
         )
 
 
@@ -125,7 +133,14 @@ def _ended(job: Job, request: Request, state: str) -> Pod:
         requests={SLURM_GPU: request.gpus * request.parts},
         exit_reason=state,
         exit_code=job.shell_exit_code if state in _EXITED else None,
-        slurm=replace(slurm, started_ms=pod.created_ms, ended_ms=_time_ms(job.end_time)),
+        slurm=replace(
+            slurm,
+            started_ms=pod.created_ms,
+            ended_ms=_time_ms(job.end_time),
+            queued_ms=_queued_ms(job),
+            nodes=tuple(hosts(job.nodes)[:_MAX_ENDED_NODES]),
+            failed_node=job.failed_node,
+        ),
     )
 
 
@@ -150,8 +165,7 @@ def _waiting(job: Job, request: Request, behind: int) -> Pod:
         pod,
         state="waiting",
         priority=number(job.priority) or 0,
-        # It has waited for GPUs only since its dependencies were met.
-        created_ms=max(_time_ms(job.submit_time), 0 if wait == "held" else _time_ms(job.eligible_time)),
+        created_ms=_time_ms(job.submit_time) if wait == "held" else _queued_ms(job),
         requests={SLURM_GPU: request.gpus, **host_resources(job.tres_req_str, request.parts)},
         reason=reason[:MAX_REASON_CHARS],
         # A job that is queued again keeps the code of its last attempt.

@@ -25,24 +25,14 @@ from schemas.cluster import Pod
 from schemas.events import CONTEXT_MIB, HELD_MIB, Binding
 from schemas.gpu_models import is_superchip
 from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
+from schemas.runs import SIGKILL_CODE, SIGTERM_CODE, TAKEN_AWAY
 from schemas.text import duration
 
 # The ranks of a job die together, which is one failure. Restarts of one pod are each their own.
 _TOGETHER_MS = 60_000
 _MAX_FAILURES = 64
 _EVIDENCE_MINUTES = 30
-# The platform ended these, and not the workload.
-_TAKEN_AWAY = {
-    "Evicted",
-    "Preempting",
-    "Terminated",
-    "NodeShutdown",
-    "Shutdown",
-    "NodeLost",
-    "DeadlineExceeded",
-}
 _OUT_OF_MEMORY = "OUT_OF_MEMORY"
-_SIGKILL, _SIGTERM = 137, 143
 _SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
 _OF_TYPICAL_DURATION = 0.2
 # A program that is restarted fails at the same point each time. A sweep, or a person at work, varies.
@@ -80,8 +70,8 @@ def pod_failure(before: Pod, after: Pod) -> str | None:
     reason, code = after.exit_reason, after.exit_code
     failed = (
         after.state == "finished" != before.state
-        and reason not in _TAKEN_AWAY
-        and (reason == "OOMKilled" or code not in (None, 0, _SIGKILL, _SIGTERM))
+        and reason not in TAKEN_AWAY
+        and (reason == "OOMKilled" or code not in (None, 0, SIGKILL_CODE, SIGTERM_CODE))
     )
     if not failed and after.restarts <= before.restarts:
         return None
@@ -96,7 +86,7 @@ def _job_failure(before: Pod, after: Pod) -> str | None:
         return None
     if after.exit_reason == _OUT_OF_MEMORY:
         return _OUT_OF_MEMORY
-    return None if code in (None, 0, _SIGKILL, _SIGTERM) else f"exit code {code}"
+    return None if code in (None, 0, SIGKILL_CODE, SIGTERM_CODE) else f"exit code {code}"
 
 
 # By workload, with the time after which each list is too old to matter.

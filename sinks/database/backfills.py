@@ -26,6 +26,7 @@ from sinks.incidents.rows import read_stored, write_incidents, write_past_incide
 from sinks.ledger.joining import first_booked_ms, join_ledgers
 from sinks.ledger.prices import Prices
 from sinks.ledger.rows import write_ledger
+from sinks.runs.writing import write_past_attempts
 
 _row = tables.backfills.c
 
@@ -153,3 +154,4 @@ class BackfillStore:
         write_past_incidents(database, connection, own)
         write_ledger(database, connection, self._prices, cluster, output.ledger)
         write_earlier_steps(connection, cluster, output.metric_steps, until_ms)
+        write_past_attempts(database, connection, output.attempts, own)

@@ -32,6 +32,12 @@ class _Postgres:
     )"""
     faults = "jsonb_array_elements(i.state -> 'faults') entry(value)"
     node_incident_ids = "ARRAY(SELECT jsonb_array_elements_text(c.incident_ids))"
+    run_nodes = "ARRAY(SELECT jsonb_object_keys(a.attempt -> 'gpus') ORDER BY 1)"
+    run_pods = "ARRAY(SELECT jsonb_object_keys(a.attempt -> 'pods') ORDER BY 1)"
+    run_gpus = (
+        "ARRAY(SELECT jsonb_array_elements_text(jsonb_path_query_array(a.attempt, '$.gpus.*[*].ref.uuid')))"
+    )
+    blamed_nodes = "ARRAY(SELECT jsonb_array_elements_text(a.verdict -> 'blamed_nodes'))"
     to_object = "jsonb_object_agg"
 
     def field(self, document: str, path: str) -> str:
@@ -58,6 +64,18 @@ class _Sqlite(_Postgres):
     )"""
     faults = "json_each(i.state, '$.faults') entry"
     node_incident_ids = "c.incident_ids"
+    run_nodes = (
+        "(SELECT json_group_array(key) FROM (SELECT key FROM json_each(a.attempt, '$.gpus') ORDER BY 1))"
+    )
+    run_pods = (
+        "(SELECT json_group_array(key) FROM (SELECT key FROM json_each(a.attempt, '$.pods') ORDER BY 1))"
+    )
+    run_gpus = """(
+        SELECT json_group_array(json_extract(gpu.value, '$.ref.uuid'))
+        FROM json_each(a.attempt, '$.gpus') node, json_each(node.value) gpu
+        WHERE json_extract(gpu.value, '$.ref.uuid') IS NOT NULL
+    )"""
+    blamed_nodes = "COALESCE(json_extract(a.verdict, '$.blamed_nodes'), '[]')"
     to_object = "json_group_object"
 
     def field(self, document: str, path: str) -> str:
@@ -287,6 +305,46 @@ def _node_history(sql: _Postgres) -> View:
     return View(columns, "node_changes c")
 
 
+def _run_attempts(sql: _Postgres) -> View:
+    def when_ended(expression: str) -> str:
+        return f"CASE WHEN a.ended_at IS NOT NULL THEN {expression} END"
+
+    is_settled = sql.typed("boolean", sql.field("a.verdict", "is_settled"))
+    hardware = f"COALESCE({sql.field('a.verdict', 'hardware')}, 'unknown')"
+    columns = {
+        **_plain("a", "text", "id cluster run namespace workload team"),
+        "user_name": ("text", f"COALESCE({sql.field('a.attempt', 'user')}, '')"),
+        "pool": ("text", f"COALESCE({sql.field('a.attempt', 'pool')}, '')"),
+        "source": ("text", sql.field("a.attempt", "source")),
+        "nodes": ("text[]", sql.run_nodes),
+        "pods": ("text[]", sql.run_pods),
+        "gpus": ("numeric", "a.gpus"),
+        "gpu_uuids": ("text[]", sql.run_gpus),
+        **_plain("a", "timestamptz", "queued_at started_at ended_at"),
+        "restarts": ("integer", "a.restarts"),
+        "outcome": ("text", "a.outcome"),
+        "exit_reason": ("text", when_ended(sql.field("a.attempt", "exit.reason"))),
+        "exit_code": ("bigint", when_ended(sql.field("a.attempt", "exit.code"))),
+        "cause": ("text", "a.cause"),
+        "is_settled": ("boolean", f"CASE WHEN a.cause IS NOT NULL THEN COALESCE({is_settled}, FALSE) END"),
+        "hardware": ("text", f"CASE WHEN a.outcome NOT IN ('running', 'succeeded') THEN {hardware} END"),
+        "blamed_nodes": ("text[]", sql.blamed_nodes),
+    }
+    return View(columns, "run_attempts a")
+
+
+def _runs(sql: _Postgres) -> View:
+    """Each run's last attempt, with the times of its first."""
+    same_run = "FROM run_attempts o WHERE o.run = a.run AND o.cluster = a.cluster"
+    columns = {name: typed for name, typed in _run_attempts(sql).columns.items() if name != "id"}
+    columns |= {
+        name: ("timestamptz", f"(SELECT MIN(o.{name}) {same_run})") for name in ("queued_at", "started_at")
+    }
+    columns["failed_attempts"] = "bigint", f"(SELECT COUNT(o.cause) {same_run})"
+    later = "(o.started_at, o.restarts, o.id) > (a.started_at, a.restarts, a.id)"
+    return View(columns, f"run_attempts a WHERE NOT EXISTS (SELECT 1 {same_run} AND {later})")
+
+
 def _silences() -> View:
     columns = {
         "id": ("bigint", "s.id"),
@@ -331,6 +389,8 @@ def _views(sql: _Postgres) -> dict[str, View]:
         "report_gpu_incidents": _gpu_incidents(sql),
         "report_nodes": _nodes(sql),
         "report_node_history": _node_history(sql),
+        "report_runs": _runs(sql),
+        "report_run_attempts": _run_attempts(sql),
         "report_ledger": _ledger(sql, "ledger", "hour", "timestamptz", owners),
         "report_ledger_days": _ledger(sql, "ledger_days", "day", "date", owners),
         "report_ledger_months": _ledger(

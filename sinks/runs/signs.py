@@ -14,6 +14,8 @@ MEMORY_KINDS = ("memory_leak", "memory_spike")
 _NEVER_FATAL = ("throttling", "overheating", "repeat_offender", "gpus_unadvertised", "rule")
 # A unit that couldn't be retired is a matter for the vendor, but the program goes on.
 _SURVIVED_XIDS = {"Xid 157", "Xid 161"}
+# A job whose GPU has broken waits for its collective to time out, which takes up to half an hour by default.
+_STALLED_MS = 35 * MINUTE_MS
 _MOST_SIGNS = 16
 _Bearing = Literal["own", "possible", "nearby"]
 
@@ -126,6 +128,9 @@ def _of_fault(
     times = fault.started_at, *(at for line in lines for at in (line.first_at, line.last_at))
     times_ms = sorted(at_ms for at_ms in map(to_ms, times) if at_ms <= exit_ms + AFTER_EXIT_MS)
     is_critical = fault.severity is Severity.CRITICAL and fault.kind not in _NEVER_FATAL
+    if is_critical:
+        stalled_ms = attempt.started_ms if fault.kind == "gpu_lost" else exit_ms - _STALLED_MS
+        from_ms = min(from_ms, max(attempt.started_ms, stalled_ms))
     # Only a GPU that stays broken harms the program after the one that it hit.
     fresh_ms = [
         at_ms for at_ms in times_ms if at_ms >= max(from_ms, 0 if is_critical else attempt.started_ms)

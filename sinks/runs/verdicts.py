@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from schemas.clock import MINUTE_MS
 from schemas.incidents import name_gpus
 from schemas.runs import (
+    BEFORE_EXIT_MS,
     EVICTED,
     NODE_LOST,
     OUT_OF_MEMORY,
@@ -118,7 +120,10 @@ def _cause(
             else _evicted(attempt, exit)
         )
     if broken:
-        return _broke(broken, exit, True)
+        is_close = any(
+            o.at_ms >= exit.at_ms - BEFORE_EXIT_MS - MINUTE_MS or o.kind == "gpu_lost" for o in broken
+        )
+        return _broke(broken, exit, is_close or has_hung)
     if exit.reason in NODE_LOST:
         if attempt.capacity == "spot":
             return _Cause("preemption", False, "Its node was a spot node, which was most likely taken back.")

@@ -1,5 +1,6 @@
 """Writes attempts with their verdicts, and judges them again when a fault comes late or is dismissed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -47,6 +48,21 @@ def write_attempts(
     )
     if names := [row for each in attempts for row in _names(each)]:
         database.upsert(connection, tables.attempt_names, names)
+
+
+def write_past_attempts(
+    database: Database,
+    connection: Connection,
+    changed: Mapping[str, Attempt | None],
+    moved: Iterable[Incident],
+) -> None:
+    """Only those that have ended. The cluster's owner has its own attempt for a run that goes on."""
+    ended = {
+        id: attempt and replace(attempt, is_followed=False)
+        for id, attempt in changed.items()
+        if attempt is None or attempt.ended_ms is not None
+    }
+    write_attempts(database, connection, ended, moved)
 
 
 def judge_again(database: Database, connection: Connection, incident: Incident) -> None:
@@ -117,7 +133,15 @@ def _judge(
 
 def _names(attempt: Attempt) -> list[dict[str, Any]]:
     at = to_datetime(attempt.exit.at_ms if attempt.exit else attempt.started_ms)
-    names = {"pod": list(attempt.pods), "node": attempt.nodes if _needs_verdict(attempt) else []}
+    jobs = {attempt.batch_job, attempt.workload.rpartition("/")[2]} - {attempt.workload}
+    if attempt.run.startswith("slurm/"):
+        # The id of its array or its heterogeneous job.
+        jobs.update(re.findall(r"^slurm/(\d+)[_+]", attempt.run))
+    names = {
+        "pod": list(attempt.pods),
+        "job": sorted(jobs - {""}),
+        "node": attempt.nodes if _needs_verdict(attempt) else [],
+    }
     return [
         {"attempt_id": attempt.id, "field": field, "name": name, "at": at}
         for field, own in names.items()

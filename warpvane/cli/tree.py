@@ -27,6 +27,7 @@ _SECTIONS = {
     ),
     "Day to day": (
         ("incidents", "List, explain, acknowledge or close incidents."),
+        ("why", "Tell why a job was slow or died, and what that cost."),
         ("silence", "Keep matching alerts from people for a while."),
         ("lessons", 'List or undo what "not a problem" keeps quiet.'),
         ("status", "Show blind spots, waiting work and failing channels."),

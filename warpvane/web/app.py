@@ -25,7 +25,18 @@ from warpvane.web.access import Access, warn_of_unknown_projects
 from warpvane.web.api import Services, WholeView
 from warpvane.web.guards import Guards
 from warpvane.web.openapi import describe
-from warpvane.web.routes import actions, cost, fleet, gpus, incidents, lessons, nodes, session, workloads
+from warpvane.web.routes import (
+    actions,
+    cost,
+    fleet,
+    gpus,
+    incidents,
+    lessons,
+    nodes,
+    runs,
+    session,
+    workloads,
+)
 from warpvane.web.sign_in_link import SignInLink
 from warpvane.web.views.fleet import NotFoundError
 from warpvane.web.views.plans import Plans
@@ -33,7 +44,7 @@ from warpvane.web.views.view_cache import ViewCache
 
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [
-    each.routes for each in (session, fleet, workloads, nodes, gpus, incidents, lessons, cost, actions)
+    each.routes for each in (session, fleet, workloads, runs, nodes, gpus, incidents, lessons, cost, actions)
 ]
 # The browser's router draws each of these, so they all get index.html.
 _PAGES = "/ /pool /incidents /incidents/{id} /nodes /node /gpus /gpu /workload /cost /capacity /audit"

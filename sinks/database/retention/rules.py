@@ -18,6 +18,7 @@ from sqlalchemy import (
     func,
     or_,
     select,
+    true,
 )
 
 from schemas.clock import next_month, to_datetime
@@ -72,6 +73,7 @@ class Rules:
             (settings.gpu_history_days, self._placements),
             (settings.gpu_history_days, self._node_changes),
             (settings.metric_history_days, self._metric_history),
+            (settings.runs_days, self._runs),
             (settings.silences_days, self._silences),
             (settings.reclaim_days, partial(self._step_log, RECLAIM_LOG)),
             (settings.reclaim_days, partial(self._step_log, REPAIR_LOG)),
@@ -148,6 +150,11 @@ class Rules:
     def _metric_history(self, before: datetime) -> Iterator[Sweep]:
         stored_at = tables.metric_history.c.stored_at
         yield Sweep(tables.metric_history, (stored_at < before,), stored_at)
+
+    def _runs(self, before: datetime) -> Iterator[Sweep]:
+        attempt, names = tables.run_attempts.c, (tables.attempt_names.c.attempt_id,)
+        over = attempt.stored_at < before, ~attempt.is_followed
+        yield Sweep(tables.run_attempts, over, attempt.stored_at, dependents=names)
 
     def _silences(self, before: datetime) -> Iterator[Sweep]:
         silence = tables.silences.c
@@ -235,6 +242,11 @@ class Rules:
         ):
             yield Sweep(table, (table.c.cluster.in_(gone),))
         yield Sweep(tables.node_states, (tables.node_states.c.cluster.in_(gone),), on_deleted=end_histories)
+        attempt = tables.run_attempts.c
+        unended = attempt.cluster.in_(gone), attempt.is_followed == true(), attempt.ended_at.is_(None)
+        yield Sweep(tables.run_attempts, unended, dependents=(tables.attempt_names.c.attempt_id,))
+        settling = attempt.cluster.in_(gone), attempt.is_followed == true(), attempt.ended_at.is_not(None)
+        yield Sweep(tables.run_attempts, settling, values={"is_followed": False})
         # Its offset stays. From 0 a worker would replay nodes whose cursors are gone, and book them again.
         snapshot = tables.snapshots.c
         filled = snapshot.cluster.in_(gone), func.length(snapshot.arrays) > 0

@@ -40,3 +40,6 @@ class RetentionSettings(Struct, frozen=True):
     # Five weeks, as long as a baseline lasts.
     metric_history_days: KeptDays = 35
     """The [charts](retention.md#metric-history) of GPUs and workloads."""
+    # Half a year shows which nodes keep failing, and a large fleet makes millions of runs a month.
+    runs_days: KeptDays = 180
+    """An ended [run](runs.md), with its exit and the cause of its failure."""

@@ -34,7 +34,8 @@ run_attempts = Table(
     Index("run_attempts_followed", "cluster", **where("is_followed")),
 )
 
-# An attempt's pods and, once it has ended without success, its nodes with the time of its exit.
+# An attempt's pods, its job's other names and, unless it succeeded,
+# its nodes with the time of its exit.
 attempt_names = Table(
     "attempt_names",
     metadata,

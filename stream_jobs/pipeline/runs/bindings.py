@@ -1,4 +1,4 @@
-"""Gives each attempt the GPUs that were allocated to it, and makes attempts of runs that no scheduler lists."""
+"""Gives each attempt its allocated GPUs, and makes attempts of runs that no scheduler lists."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,8 +6,10 @@ from typing import NamedTuple
 from detectors.cluster import Allocation
 from schemas.clock import MINUTE_MS
 from schemas.runs import Attempt, Exit, RunGpu, RunPod
+from schemas.text import clean_name
 from stream_jobs.pipeline.fleet.last_samples import is_unbroken
-from stream_jobs.pipeline.fleet.state import Fleet, Node
+from stream_jobs.pipeline.fleet.model import ClusterModel
+from stream_jobs.pipeline.fleet.state import Node
 from stream_jobs.pipeline.runs.attempts import Attempts
 from stream_jobs.pipeline.runs.owners import set_owner
 
@@ -32,9 +34,9 @@ def _holdings(node: Node, now_ms: int) -> dict[str, _Holding]:
 
 
 class BoundRuns:
-    def __init__(self, attempts: Attempts, fleet: Fleet) -> None:
+    def __init__(self, attempts: Attempts, model: ClusterModel) -> None:
         self._attempts = attempts
-        self._fleet = fleet
+        self._fleet, self._cache = model.fleet, model.cache
         # By node and run.
         self._held: dict[str, dict[str, _Holding]] = {}
         # When each node was last heard before its present silence.
@@ -67,8 +69,18 @@ class BoundRuns:
         if (gpus := (*now, *gone) if now else known or ()) != known:
             attempt.gpus[name] = gpus
             self._attempts.touch(attempt)
-        if not (attempt.pool or attempt.capacity) and (node := self._fleet.nodes.get(name)):
-            attempt.pool, attempt.capacity = node.info.pool, node.info.capacity
+        self._note_pool(attempt, name)
+
+    def _note_pool(self, attempt: Attempt, name: str) -> None:
+        node, listed = self._fleet.nodes.get(name), self._cache.node(name)
+        pool = node.pool if node else clean_name(listed.pool) if listed else ""
+        capacity = node.info.capacity if node else listed.capacity_type if listed else ""
+        if not attempt.pool and (pool, capacity) not in (("", ""), (attempt.pool, attempt.capacity)):
+            attempt.pool, attempt.capacity = pool, capacity
+            self._attempts.touch(attempt)
+        elif pool not in ("", attempt.pool, *attempt.other_pools):
+            attempt.other_pools += (pool,)
+            self._attempts.touch(attempt)
 
     def note_silence(self, now_ms: int) -> None:
         """A run that is gone when its node comes back ended about when the node fell silent."""

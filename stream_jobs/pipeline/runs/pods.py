@@ -73,7 +73,7 @@ class PodRuns:
             self._begin(pod, now_ms, is_new=True)
 
     def end_exited(self) -> None:
-        """Ends each attempt whose last pod has exited. A job may have thousands, so it is not asked for each."""
+        """Ends each attempt whose last pod has exited. Call it once for many pods, as a job has thousands."""
         exited, self._exited = self._exited, {}
         for attempt in exited.values():
             exits = [each.exit for each in attempt.pods.values() if each.exit]

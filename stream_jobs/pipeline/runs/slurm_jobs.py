@@ -102,7 +102,8 @@ class SlurmRuns:
         """A node's state may be in a later bucket than its job's."""
         for attempt in self._attempts.by_id.values():
             exit = attempt.exit
-            if exit and exit.reason in (REQUEUED, "NODE_FAIL") and not exit.node and name in attempt.gpus:
-                if node := self._lost_node(attempt):
-                    attempt.exit = Exit(exit.at_ms, "failed", "NODE_FAIL", exit.code, node=node)
-                    self._attempts.touch(attempt)
+            if not (exit and exit.reason in (REQUEUED, "NODE_FAIL") and not exit.node):
+                continue
+            if name in attempt.gpus and (node := self._lost_node(attempt)):
+                attempt.exit = Exit(exit.at_ms, "failed", "NODE_FAIL", exit.code, node=node)
+                self._attempts.touch(attempt)

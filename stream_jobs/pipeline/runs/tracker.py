@@ -32,7 +32,7 @@ class RunTracker:
         # Add a function here to hear of each attempt as it ends.
         self.on_end = attempts.on_end
         self.on_end.append(self._note_full_gpu)
-        self._bound = BoundRuns(attempts, model.fleet)
+        self._bound = BoundRuns(attempts, model)
         self._pods = PodRuns(attempts, self._bound.place)
         self._slurm = SlurmRuns(attempts, model.cache, self._bound.place)
         self._watch, self._memory = Watch(model), FullMemory(model.fleet)

@@ -43,6 +43,8 @@ class Assignment(NamedTuple):
     # Of tasks and services: their usual load when busiest, and their share of the card's memory.
     utilization: float = 0.8
     memory: float = 0.898
+    # The exit code and reason of its tasks that fail, or of its first job.
+    failure: tuple[int, str] | None = None
 
     @property
     def workload_class(self) -> WorkloadClass:
@@ -165,10 +167,18 @@ KUBERNETES = DemoCluster(
                 Assignment(1, "notebooks", "notebook", "research"),
                 Assignment(1, "notebooks", "notebook", "vision"),
                 Assignment(4, "training", "segmenter", "vision", first_fault=_LEAK),
-                Assignment(1, "tasks", "eval-checkpoints", "research", utilization=0.9, memory=0.6),
+                Assignment(
+                    1,
+                    "tasks",
+                    "eval-checkpoints",
+                    "research",
+                    utilization=0.9,
+                    memory=0.6,
+                    failure=(137, "OOMKilled"),
+                ),
                 Assignment(1, "tasks", "index-builder", "search", utilization=0.26, memory=0.18),
                 Assignment(2, "free"),
-                Assignment(2, "training", "query-rewriter", "search"),
+                Assignment(2, "training", "query-rewriter", "search", failure=(143, "PreemptionByScheduler")),
                 Assignment(6, "free"),
             ),
             "p4de.24xlarge",

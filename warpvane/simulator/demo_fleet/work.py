@@ -49,6 +49,7 @@ def _fault(group: AssignedGroup, variant: Variant, onset_s: float) -> Script:
 
 
 def _job(group: AssignedGroup, lasts_s: float) -> Script:
+    failure = None if group.now_s else group.assignment.failure
     recipe = training.draw_recipe(group)
     run = training.new_run(group, recipe)
     if group.now_s:
@@ -57,7 +58,7 @@ def _job(group: AssignedGroup, lasts_s: float) -> Script:
         run.start()
     run.spawn(training.train(run, recipe))
     yield lasts_s
-    run.end()
+    run.end(*failure or ())
     yield group.minutes(0.5, 6)
 
 
@@ -97,7 +98,7 @@ def _tasks(group: AssignedGroup) -> Script:
         run = Run(group, workload).start()
         run.spawn(batch.steadily(run, work, group.assignment.memory))
         yield group.minutes(6, 9)
-        run.end(0 if number % _TASKS_PER_FAILURE else 1)
+        run.end(*(0, "") if number % _TASKS_PER_FAILURE else group.assignment.failure or (1, ""))
         yield group.minutes(0.2, 1)
 
 

@@ -11,9 +11,11 @@ from schemas.store import Baseline, PastRun
 from schemas.text import qualified
 from sinks.history.baselines import BaselineScope, find_baselines
 from sinks.ledger.charges import find_workload_charges
+from sinks.runs.search import WorkloadKey
 from warpvane.finance.cost.statement import CostLine, statements
 from warpvane.web.views.fleet import FleetView, NotFoundError
 from warpvane.web.views.models import Workload
+from warpvane.web.views.runs import runs_of
 
 _COST_DAYS = 30
 _MAX_BASELINES = 50
@@ -65,7 +67,8 @@ def workload_detail(view: FleetView, cluster: str, namespace: str, workload: str
     since = to_datetime(max((view.cluster_view(cluster).at_ms or view.now_ms) - (_COST_DAYS - 1) * DAY_MS, 0))
     by_project = find_workload_charges(view.database, cluster, *name, since.date())
     charges = {key: own for key, own in by_project.items() if view.shows(key[0])}
-    is_known = holdings or charges or any((o.namespace, o.workload) == name for o in view.all_work())
+    is_known: object = holdings or charges or any((o.namespace, o.workload) == name for o in view.all_work())
+    is_known = is_known or runs_of(view, cluster, WorkloadKey(cluster, *name).condition, most=1)
     full_name, baselines = qualified(*name), []
     if full_name and (is_known or view.scope is None):
         found = find_baselines(view.database, BaselineScope(cluster, full_name), _MAX_BASELINES)

@@ -6,6 +6,7 @@ import * as say from "../format.js";
 import { Empty, Facts, Heading, Loaded, Panel, Spark, Tabs } from "../parts/widgets.js";
 import { Chart, PERIODS, Traces, inUnit } from "../parts/chart.js";
 import { incidentColumns } from "../parts/incident_list.js";
+import { Runs } from "../parts/runs.js";
 import { PagedTable, Table } from "../parts/table.js";
 
 const HOURS = Array.from({ length: 24 }, (_, hour) => hour);
@@ -66,12 +67,13 @@ function Detail({ detail }) {
     <//>
     <div class="split">
       <div class="stack">
+        <${Runs} target=${target} />
         <${Panel} title="History" tools=${html`<${Tabs} name="hours" label="Period" options=${PERIODS} />`}>
           <${Loaded} from=${trace}>${(found) => html`<${Traces} trace=${found} />`}<//>
         <//>
         ${baselines.map((each) => html`<${Baseline} key=${each.model} baseline=${each} />`)}
         ${!baselines.length && html`<${Panel} title="Baseline"><${Empty}>None is stored yet. They are saved every 15 minutes, for workloads that have GPUs to themselves.<//><//>`}
-        <${Panel} title="Incidents"><${PagedTable} from=${incidents} columns=${incidentColumns(true)} empty="It has had no incident." /><//>
+        <${Panel} title="Incidents"><${PagedTable} from=${incidents} columns=${incidentColumns(true)} empty="No detector has reported on it. A run that fails is no incident by itself." /><//>
       </div>
       <div class="stack">
         <${Panel} title="Holds now">
