@@ -95,6 +95,8 @@ def _common(job: Job) -> tuple[Pod, SlurmJob]:
         user=names.user,
         created_ms=_time_ms(job.start_time),
         restarts=number(job.restart_cnt) or 0,
+        # A requeue sets this anew.
+        exited_ms=_time_ms(job.submit_time) if number(job.restart_cnt) else 0,
     )
     # The array's own number passes to its last task.
     ids = () if names.run.endswith("*") else (str(job.job_id), job.step_id.sluid if job.step_id else None)

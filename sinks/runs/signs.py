@@ -128,17 +128,19 @@ def _of_fault(
     times = fault.started_at, *(at for line in lines for at in (line.first_at, line.last_at))
     times_ms = sorted(at_ms for at_ms in map(to_ms, times) if at_ms <= exit_ms + AFTER_EXIT_MS)
     is_critical = fault.severity is Severity.CRITICAL and fault.kind not in _NEVER_FATAL
-    if is_critical:
+    bearing = bearing_of(attempt, fault.node, fault.gpus)
+    if is_critical and bearing != "nearby":
         stalled_ms = attempt.started_ms if fault.kind == "gpu_lost" else exit_ms - _STALLED_MS
         from_ms = min(from_ms, max(attempt.started_ms, stalled_ms))
     # Only a GPU that stays broken harms the program after the one that it hit.
     fresh_ms = [
         at_ms for at_ms in times_ms if at_ms >= max(from_ms, 0 if is_critical else attempt.started_ms)
     ]
-    bearing = bearing_of(attempt, fault.node, fault.gpus)
     is_serious = fault.severity is not Severity.INFO
     is_open = not ended or to_ms(ended) >= exit_ms
-    if not (is_serious and times_ms and (fresh_ms or (is_open and bearing == "own"))):
+    # A fault that pages nobody, or that the settings have made quiet, still means that not all was well.
+    is_worth_noting = is_serious or (fresh_ms and bearing == "own" and fault.kind not in _NEVER_FATAL)
+    if not (is_worth_noting and times_ms and (fresh_ms or (is_open and bearing == "own"))):
         return
     ends_programs = fault.kind in ("xid", "logged_fault") and fault.cause not in _SURVIVED_XIDS
     yield Sign(
@@ -146,6 +148,7 @@ def _of_fault(
         summary=fault.summary or _own_summary(incident),
         node=fault.node,
         gpus=fault.gpus,
-        is_fatal=is_critical or (bool(fresh_ms) and (ends_programs or fault.kind == "node_silent")),
+        is_fatal=is_critical
+        or (is_serious and bool(fresh_ms) and (ends_programs or fault.kind == "node_silent")),
         bearing=bearing if fresh_ms else "old",
     )

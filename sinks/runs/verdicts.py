@@ -189,6 +189,8 @@ def _own_failure(
         )
     if growth:
         return _Cause("gpu_memory", False, f"Its GPU memory was running out. {growth[0].summary}")
+    if any(each.kind == "hang" for each in signs) and len(attempt.gpus) > 1:
+        return _Cause("application", False, "It had hung, which the network between its nodes can cause too.")
     reason = "The program exited with an error of its own, so its log should say why."
     if hardware == "fine":
         return _Cause("application", True, reason)

@@ -12,6 +12,7 @@ from sinks.database import tables
 from sinks.database.store import SqlStore
 from sinks.history.metric_writer import write_steps
 from sinks.ledger.prices import Prices, PriceSettings
+from sinks.runs.reading import read_attempts
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
@@ -46,6 +47,11 @@ def stored_events(database, cluster="test"):
     return [event for event in events if event.data.cluster == cluster]
 
 
+def stored_attempts(database, cluster="test"):
+    with database.transaction(write=False) as connection:
+        return read_attempts(connection, tables.run_attempts.c.cluster == cluster)
+
+
 def stored_history(database, cluster="test"):
     return [_history_row(row) for row in rows(database, tables.metric_history) if row.cluster == cluster]
 
@@ -65,6 +71,7 @@ class Undisturbed:
         for record in records:
             pipeline.feed(record)
         output = pipeline.take_output()
+        self._attempts = {id: each for id, each in output.attempts.items() if each}
         self._changes = [_revision(each.incident) for each in output.changes]
 
         with closing(create_engine("sqlite://").connect()) as connection:
@@ -77,6 +84,7 @@ class Undisturbed:
         assert stored_ledger(database, self._cluster) == self._ledger
         assert [_revision(each.data) for each in stored_events(database, self._cluster)] == self._changes
         assert sorted(stored_history(database, self._cluster)) == self._history
+        assert {o.attempt.id: o.attempt for o in stored_attempts(database, self._cluster)} == self._attempts
 
 
 def _revision(incident):

@@ -77,13 +77,13 @@ class Slurm:
 
 
 @contextmanager
-def slurm_cluster():
+def slurm_cluster(more_config=""):
     if not all(map(shutil.which, ("slurmctld", "slurmd", "ip", *_CLIENTS))):
         missing("Slurm (slurmctld, slurmd and slurm-client) and iproute2")
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         missing("root, to give Slurm a network of its own")
     with scratch_folder() as folder, ExitStack() as stack:
-        (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
+        (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder) + more_config)
         (folder / "bin").mkdir()
         # Slurm hands out any character device as a GPU.
         for index in range(4):

@@ -25,13 +25,15 @@ class SlurmRuns:
             if before and before.name == before.run and (attempt := self._started(before.run)):
                 self._attempts.end(attempt, Exit(now_ms, "unknown"), now_ms)
         elif after.state == "waiting":
-            self._requeue(after, now_ms)
+            self._requeue(after, now_ms, before.exit_reason if before else "")
         elif after.state == "finished":
             if not (before and before.state == "finished"):
                 self._finish(after, after.slurm, now_ms)
         # While a job is cleaned up, its start and its nodes are no longer those of its attempt.
         elif "COMPLETING" not in after.reason:
             self._run(after, after.slurm, now_ms)
+        elif (attempt := self._started(after.run)) and after.restarts > attempt.restarts:
+            self._requeue(after, now_ms, after.exit_reason)
 
     def adopt(self, job: Pod, now_ms: int) -> None:
         """For a job that was stored before its run was."""
@@ -84,11 +86,12 @@ class SlurmRuns:
         outcome = outcome_of(job.exit_reason, job.exit_code)
         self._attempts.end(attempt, Exit(at_ms, outcome, job.exit_reason, job.exit_code, node=node), at_ms)
 
-    def _requeue(self, job: Pod, at_ms: int) -> None:
-        """The controller doesn't say why it has queued a job again, but a node that is down tells."""
+    def _requeue(self, job: Pod, now_ms: int, reason: str = "") -> None:
+        """Slurm shows a preemption only until the job has stopped, and a lost node only by that node's state."""
         if attempt := self._started(job.run):
             node = self._lost_node(attempt)
-            reason = "NODE_FAIL" if node else job.exit_reason or REQUEUED
+            reason = reason or ("NODE_FAIL" if node else REQUEUED)
+            at_ms = job.exited_ms if attempt.started_ms < job.exited_ms < now_ms else now_ms
             self._attempts.end(attempt, Exit(at_ms, "failed", reason, job.exit_code, node=node), at_ms)
 
     def _lost_node(self, attempt: Attempt) -> str:

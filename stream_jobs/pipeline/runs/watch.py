@@ -39,7 +39,8 @@ def _watched(node: Node, collector: NodeCollector | None, now_ms: int) -> list[s
     last = node.last_samples
     if not (last.arrived_ms and is_unbroken(now_ms - last.arrived_ms, last.interval_ms)):
         return []
-    problems = {each.kind for each in collector.problems} if collector else set()
+    # One GPU's problem becomes an incident on that GPU, and the others are watched as before.
+    problems = {each.kind for each in collector.problems if not each.gpu} if collector else set()
     has_log = collector and not node.is_relayed and "no_kernel_log" not in collector.limits
     return [
         *[_READINGS] * problems.isdisjoint(_NO_READINGS),
