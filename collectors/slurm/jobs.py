@@ -36,8 +36,8 @@ def read_jobs(jobs: Iterable[Job]) -> list[Pod]:
                 alike[_likeness(job, request)].append((job, request))
         elif states[0] not in _ENDED:
             found += _running(job, request, states)
-        elif request and job.nodes:
-            found.append(_ended(job, request, states[0]))
+        elif job.nodes and (gpus := request.gpus * request.parts if request else _held_gpus(job)):
+            found.append(_ended(job, gpus, states[0]))
     listed = min(max(MAX_WAITING // max(len(alike), 1), 1), MAX_ALIKE)
     return found + [pod for members in alike.values() for pod in _first_in_line(members, listed)]
 
@@ -126,13 +126,17 @@ def _running(job: Job, request: Request | None, states: list[str]) -> Iterator[P
         )
 
 
-def _ended(job: Job, request: Request, state: str) -> Pod:
+def _held_gpus(job: Job) -> int:
+    return sum(len(gpu_indexes(each)) for each in job.gres_detail)
+
+
+def _ended(job: Job, gpus: float, state: str) -> Pod:
     pod, slurm = _common(job)
     return replace(
         pod,
         state="finished",
         node=next(iter(hosts(job.nodes)), ""),
-        requests={SLURM_GPU: request.gpus * request.parts},
+        requests={SLURM_GPU: gpus},
         exit_reason=state,
         exit_code=job.shell_exit_code if state in _EXITED else None,
         slurm=replace(

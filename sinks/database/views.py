@@ -340,6 +340,9 @@ def _runs(sql: _Postgres) -> View:
     columns |= {
         name: ("timestamptz", f"(SELECT MIN(o.{name}) {same_run})") for name in ("queued_at", "started_at")
     }
+    # A scheduler may not count a restart, and an attempt may come and go unseen.
+    stored = f"(SELECT COUNT(*) - 1 {same_run})"
+    columns["restarts"] = "integer", f"CASE WHEN a.restarts > {stored} THEN a.restarts ELSE {stored} END"
     columns["failed_attempts"] = "bigint", f"(SELECT COUNT(o.cause) {same_run})"
     later = "(o.started_at, o.restarts, o.id) > (a.started_at, a.restarts, a.id)"
     return View(columns, f"run_attempts a WHERE NOT EXISTS (SELECT 1 {same_run} AND {later})")

@@ -72,9 +72,9 @@ def _hardware(attempt: Attempt, exit: Exit, faults: Sequence[Sign]) -> tuple[Har
         return "unknown", f"A GPU that may have been one of its own had a fault. {_told(possible[0], exit)}"
     if exit.reason in NODE_LOST:
         return "unknown", ""
-    if attempt.unwatched is None:
+    if attempt.unwatched is None and attempt.is_followed:
         return "unknown", "No fault has been seen so far, but one may be logged up to five minutes later."
-    if attempt.unwatched or not attempt.gpus:
+    if attempt.unwatched != "" or not attempt.gpus:
         gap = attempt.unwatched or "its GPUs"
         return "unknown", f"No fault was seen, but Warpvane wasn't watching {gap} throughout."
     if fatal := [each for each in faults if each.is_fatal]:

@@ -69,6 +69,10 @@ class ClusterCache:
     def has_work_on(self, node: str) -> bool:
         return node in self._pods_on
 
+    @property
+    def has_watcher(self) -> bool:
+        return self._watcher is not None
+
     def slurm_is_current(self, now_ms: int) -> bool:
         watcher = self._watcher
         return watcher is None or (not watcher.unread and now_ms - watcher.stated_ms <= STALE_CLUSTER_MS)

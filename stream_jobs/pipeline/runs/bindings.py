@@ -1,6 +1,6 @@
 """Gives each attempt its allocated GPUs, and makes attempts of runs that no scheduler lists."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from detectors.cluster import Allocation
@@ -12,6 +12,8 @@ from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.fleet.state import Node
 from stream_jobs.pipeline.runs.attempts import Attempts
 from stream_jobs.pipeline.runs.owners import set_owner
+
+_LATE_MS = 2 * MINUTE_MS
 
 
 class _Holding(NamedTuple):
@@ -34,7 +36,9 @@ def _holdings(node: Node, now_ms: int) -> dict[str, _Holding]:
 
 
 class BoundRuns:
-    def __init__(self, attempts: Attempts, model: ClusterModel) -> None:
+    def __init__(self, attempts: Attempts, model: ClusterModel, was_removed: Callable[[str], bool]) -> None:
+        """`was_removed` says whether the pod of that namespace and name has lately been deleted."""
+        self._was_removed = was_removed
         self._attempts = attempts
         self._fleet, self._cache = model.fleet, model.cache
         # By node and run.
@@ -116,6 +120,12 @@ class BoundRuns:
         # On a shared GPU the time is that of whichever sharer came or went last.
         started_ms = min(holding.since_ms, now_ms)
         was_under_way = started_ms <= node.watched_since_ms + MINUTE_MS
+        if allocation.pod and self._was_removed(f"{allocation.namespace}/{allocation.pod}"):
+            return None
+        is_scheduled = allocation.pod or allocation.run.startswith("slurm/")
+        if is_scheduled and self._cache.has_watcher and now_ms - started_ms > _LATE_MS:
+            # It comes from a spool, and its scheduler has long since reported both its start and its end.
+            return None
         return self._attempts.begin(allocation.run, "bindings", started_ms, was_under_way=was_under_way)
 
     def _update(self, attempt: Attempt, name: str, holding: _Holding) -> None:
@@ -141,7 +151,12 @@ class BoundRuns:
                     renamed.was_under_way |= attempt.was_under_way
                     self._attempts.touch(renamed)
             return
-        at_ms = self._silent_since_ms.get(name, now_ms)
+        node, refs = self._fleet.nodes.get(name), {gpu.ref for gpu in holding.gpus}
+        freed_ms = (gpu.since_ms for gpu in (node.gpus.values() if node else ()) if gpu.ref in refs)
+        at_ms = max((each for each in freed_ms if attempt.started_ms < each < now_ms), default=now_ms)
+        # A spool gives the true time. A collector that was down says only that the run is gone by now.
+        if now_ms - at_ms <= _LATE_MS:
+            at_ms = self._silent_since_ms.get(name, at_ms)
         self._attempts.end(attempt, Exit(at_ms, "unknown"), at_ms)
 
     def _heir(self, name: str, attempt: Attempt, holding: _Holding) -> str | None:

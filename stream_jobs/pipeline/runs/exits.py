@@ -22,6 +22,11 @@ _TOGETHER_MS = MINUTE_MS
 _NODE_LOST_WITHIN_MS = 10 * MINUTE_MS
 
 
+def no_later(reported_ms: int, latest_ms: int) -> int:
+    """A scheduler's time may be missing, or by a clock that is ahead of the log's."""
+    return reported_ms if 0 < reported_ms < latest_ms else latest_ms
+
+
 def outcome_of(reason: str, code: int | None) -> Outcome:
     if reason in STOPPED:
         return "stopped"
@@ -38,9 +43,7 @@ def pod_exit(pod: Pod, now_ms: int) -> Exit:
     outcome = outcome_of(reason, code)
     if outcome == "unknown" and pod.state != "finished":
         outcome = "failed"
-    return Exit(
-        min(pod.exited_ms or now_ms, now_ms), outcome, reason, code, pod.exit_detail, pod.name, pod.node
-    )
+    return Exit(no_later(pod.exited_ms, now_ms), outcome, reason, code, pod.exit_detail, pod.name, pod.node)
 
 
 def removal_exit(pod: Pod, now_ms: int) -> Exit:

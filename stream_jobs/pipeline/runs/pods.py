@@ -7,13 +7,16 @@ from msgspec.structs import replace
 from schemas.clock import MINUTE_MS
 from schemas.cluster import Pod, QueuedWork
 from schemas.runs import Attempt, Exit, RunPod
+from schemas.text import clean_name
 from schemas.vendors import is_whole_gpu
 from stream_jobs.pipeline.runs.attempts import Attempts
-from stream_jobs.pipeline.runs.exits import first_exit, pod_exit, removal_exit
+from stream_jobs.pipeline.runs.exits import first_exit, no_later, pod_exit, removal_exit
 from stream_jobs.pipeline.runs.owners import set_owner
 
 # Pods that are made this soon after a queue admitted their workload have waited in that queue.
 _ADMITTED_WITHIN_MS = 2 * MINUTE_MS
+# Kubelet may list a pod's GPUs for a while after the pod has gone.
+_LINGERS_MS = 10 * MINUTE_MS
 
 
 def _is_alive(pod: Pod | None) -> bool:
@@ -31,6 +34,8 @@ class PodRuns:
         self._place = place
         # When Kueue or Volcano began to hold a workload back, and when it let it go.
         self.queued_ms: dict[str, tuple[int, int | None]] = {}
+        # The pods that have lately been deleted, by namespace and name.
+        self.removed_ms: dict[str, int] = {}
         self._exited: dict[str, Attempt] = {}
 
     def note_queued(self, before: QueuedWork | None, after: QueuedWork | None, now_ms: int) -> None:
@@ -50,6 +55,7 @@ class PodRuns:
         if before and (after is None or after.uid != before.uid):
             if _is_alive(before):
                 self._exit(before, removal_exit(before, now_ms))
+            self.removed_ms[f"{before.namespace}/{before.name}"] = now_ms
             before = None
         if after is None or not after.node or (before and before.state == "finished"):
             return
@@ -66,6 +72,11 @@ class PodRuns:
             set_owner(attempt, after)
             self._attempts.touch(attempt)
 
+    def forget_removed(self, now_ms: int) -> None:
+        self.removed_ms = {
+            key: at_ms for key, at_ms in self.removed_ms.items() if now_ms - at_ms < _LINGERS_MS
+        }
+
     def adopt(self, pod: Pod, now_ms: int) -> None:
         """For a pod that was stored before its run was."""
         attempt = self._attempts.running(pod.run)
@@ -81,8 +92,8 @@ class PodRuns:
                 self._end(attempt, max(each.at_ms for each in exits))
 
     def _end(self, attempt: Attempt, ended_ms: int) -> None:
-        if exit := first_exit(each.exit for each in attempt.pods.values() if each.exit):
-            self._attempts.end(attempt, exit, ended_ms)
+        exit = first_exit(each.exit for each in attempt.pods.values() if each.exit)
+        self._attempts.end(attempt, exit or Exit(ended_ms, "unknown"), ended_ms)
 
     def _disown(self, pod: Pod) -> None:
         if (attempt := self._attempts.running(pod.run)) and attempt.pods.pop(pod.name, None):
@@ -91,7 +102,7 @@ class PodRuns:
                 self._attempts.withdraw(attempt)
 
     def _begin(self, pod: Pod, now_ms: int, is_new: bool) -> None:
-        attempt, started_ms = self._attempts.running(pod.run), min(pod.started_ms or now_ms, now_ms)
+        attempt, started_ms = self._attempts.running(pod.run), no_later(pod.started_ms, now_ms)
         survivors: dict[str, RunPod] = {}
         requested: dict[str, float] = {}
         if attempt and (attempt.exit or pod.name in attempt.pods):
@@ -110,10 +121,10 @@ class PodRuns:
             attempt = self._attempts.begin(
                 *(pod.run, "kubernetes", started_ms, pod.uid, pod.restarts),
                 restarts=max([pod.restarts, *(each.restarts + 1 for each in earlier)]),
-                queued_ms=min(self._queued_ms(pod), started_ms) or None
-                if is_new and not pod.restarts
+                queued_ms=no_later(self._queued_ms(pod), started_ms)
+                if is_new and pod.created_ms and not pod.restarts
                 else None,
-                batch_job=pod.cron_run or (pod.workload if pod.owner_kind == "batch/Job" else ""),
+                batch_job=pod.cron_run or (clean_name(pod.workload) if pod.owner_kind == "batch/Job" else ""),
                 pods=survivors,
                 requested_gpus=requested,
             )
@@ -143,6 +154,8 @@ class PodRuns:
             # It went down with the rank that failed first, and that is one failure.
             del attempt.pods[pod.name]
             attempt.requested_gpus.pop(pod.name, None)
+            if all(each.node != own.node for each in attempt.pods.values()):
+                attempt.gpus.pop(own.node, None)
             attempt = earlier[0]
             self._attempts.touch(attempt)
         attempt.pods[pod.name] = replace(own, exit=exit)

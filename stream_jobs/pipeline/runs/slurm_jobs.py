@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from schemas.cluster import SLURM_GPU, Pod, SlurmJob
 from schemas.runs import REQUEUED, Attempt, Exit
+from schemas.text import clean_name
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.runs.attempts import Attempts
-from stream_jobs.pipeline.runs.exits import outcome_of
+from stream_jobs.pipeline.runs.exits import no_later, outcome_of
 from stream_jobs.pipeline.runs.owners import set_owner
 
 _LOST_STATES = ("DOWN", "NOT_RESPONDING")
@@ -47,11 +48,11 @@ class SlurmRuns:
 
     def _run(self, job: Pod, slurm: SlurmJob, now_ms: int) -> Attempt:
         if (attempt := self._started(job.run)) and job.restarts > attempt.restarts:
-            self._requeue(job, min(slurm.started_ms or now_ms, now_ms))
+            self._requeue(job, no_later(slurm.started_ms, now_ms))
         attempt = self._started(job.run) or self._begin(job, slurm, now_ms)
         if job.node and job.state != "finished":
             attempt.requested_gpus[job.node] = job.requests.get(SLURM_GPU, 0)
-        for node in filter(None, (job.node, *map(self._cache.collectors_name, slurm.nodes))):
+        for node in filter(None, (job.node, *map(self._cache.collectors_name, map(clean_name, slurm.nodes)))):
             self._place(attempt, node)
         if not attempt.requested_gpus:
             attempt.requested_gpus[job.node] = job.requests.get(SLURM_GPU, 0)
@@ -59,7 +60,7 @@ class SlurmRuns:
         return attempt
 
     def _begin(self, job: Pod, slurm: SlurmJob, now_ms: int) -> Attempt:
-        started_ms = min(slurm.started_ms or now_ms, now_ms)
+        started_ms = no_later(slurm.started_ms, now_ms)
         # Its node may have seen it start, or even end, before the controller was asked.
         seen = [each for each in self._attempts.of(job.run) if each.source == "bindings"]
         seen = [each for each in seen if each.ended_ms is None or each.ended_ms >= started_ms]
@@ -68,7 +69,7 @@ class SlurmRuns:
         attempt = self._attempts.begin(
             *(job.run, "slurm", started_ms, job.restarts),
             restarts=job.restarts,
-            queued_ms=min(slurm.queued_ms, started_ms) or None,
+            queued_ms=no_later(slurm.queued_ms, started_ms) if slurm.queued_ms else None,
             gpus={node: gpus for each in seen for node, gpus in each.gpus.items()},
             full_gpu=next((each.full_gpu for each in seen if each.full_gpu), None),
         )
@@ -79,7 +80,7 @@ class SlurmRuns:
         earlier = [each for each in self._attempts.of(job.run) if each.source == "slurm"]
         if not self._started(job.run) and any(each.started_ms >= slurm.started_ms for each in earlier):
             return
-        attempt, at_ms = self._run(job, slurm, now_ms), min(slurm.ended_ms or now_ms, now_ms)
+        attempt, at_ms = self._run(job, slurm, now_ms), no_later(slurm.ended_ms, now_ms)
         node = self._cache.collectors_name(slurm.failed_node)
         if job.exit_reason == "NODE_FAIL":
             node = node or self._lost_node(attempt)

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from detectors.arrays.state import Section, from_section, to_section
 from detectors.window import Window
+from schemas.clock import MAX_TIME_MS
 from schemas.cluster import ClusterNode, FleetObject, Pod, QueuedWork
 from schemas.incidents import GpuRef
 from schemas.runs import AFTER_EXIT_MS, Attempt
+from schemas.text import clean_name
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.runs.attempts import Attempts
 from stream_jobs.pipeline.runs.bindings import BoundRuns
@@ -17,12 +20,22 @@ from stream_jobs.pipeline.runs.pods import PodRuns
 from stream_jobs.pipeline.runs.slurm_jobs import SlurmRuns
 from stream_jobs.pipeline.runs.watch import Watch
 
+_MOST_GPUS = 1e6
+
 
 class _Saved(Struct):
     attempts: list[Attempt]
     queued_ms: dict[str, tuple[int, int | None]]
+    removed_ms: dict[str, int]
     watched_since_ms: dict[str, dict[str, int]]
     full_by_run: dict[str, tuple[int, GpuRef]]
+
+
+def _storable(pod: Pod) -> Pod:
+    """With names that fit an index, and that an allocation has too."""
+    run, name, node, cron_run = map(clean_name, (pod.run, pod.name, pod.node, pod.cron_run))
+    requests = {resource: min(max(amount, 0), _MOST_GPUS) for resource, amount in pod.requests.items()}
+    return replace(pod, run=run or "?", name=name, node=node, cron_run=cron_run, requests=requests)
 
 
 class RunTracker:
@@ -32,8 +45,8 @@ class RunTracker:
         # Add a function here to hear of each attempt as it ends.
         self.on_end = attempts.on_end
         self.on_end.append(self._note_full_gpu)
-        self._bound = BoundRuns(attempts, model)
-        self._pods = PodRuns(attempts, self._bound.place)
+        self._bound = BoundRuns(attempts, model, lambda pod: pod in self._pods.removed_ms)
+        self._pods: PodRuns = PodRuns(attempts, self._bound.place)
         self._slurm = SlurmRuns(attempts, model.cache, self._bound.place)
         self._watch, self._memory = Watch(model), FullMemory(model.fleet)
         self.changed_nodes: set[str] = set()
@@ -50,7 +63,9 @@ class RunTracker:
         for before, after in changes:
             if isinstance(before, Pod | None) and isinstance(after, Pod | None):
                 is_slurm = any(each and each.slurm for each in (before, after))
-                (self._slurm if is_slurm else self._pods).note(before, after, now_ms)
+                (self._slurm if is_slurm else self._pods).note(
+                    before and _storable(before), after and _storable(after), now_ms
+                )
             elif isinstance(after, ClusterNode) and after.slurm and after.state != "ready":
                 self._slurm.note_node_change(after.name)
         self._pods.end_exited()
@@ -65,6 +80,7 @@ class RunTracker:
 
     def pass_time(self, now_ms: int) -> None:
         self._watch.check(now_ms)
+        self._pods.forget_removed(now_ms)
         self._bound.note_silence(now_ms)
         self._began_ms = self._began_ms or now_ms
         if now_ms - self._began_ms > 12 * AFTER_EXIT_MS:
@@ -88,15 +104,23 @@ class RunTracker:
         self._bound.reset(now_ms)
         self.changed_nodes.update(self._fleet.nodes)
         # A database from before runs were stored has pods that no attempt names.
-        for pod in sorted((each for each in self._cache.all() if isinstance(each, Pod)), key=lambda o: o.key):
-            at_ms = max(now_ms, pod.started_ms, pod.created_ms)
+        for pod in sorted(
+            (_storable(each) for each in self._cache.all() if isinstance(each, Pod)), key=lambda o: o.key
+        ):
+            at_ms = now_ms or min(max(pod.started_ms, pod.created_ms, 0), MAX_TIME_MS)
             if not pod.slurm:
                 self._pods.adopt(pod, at_ms)
             elif pod.state in ("starting", "running"):
                 self._slurm.adopt(pod, at_ms)
 
     def save(self) -> Section:
-        saved = _Saved(self.followed(), self._pods.queued_ms, self._watch.since_ms, self._memory.by_run)
+        saved = _Saved(
+            self.followed(),
+            self._pods.queued_ms,
+            self._pods.removed_ms,
+            self._watch.since_ms,
+            self._memory.by_run,
+        )
         return to_section(saved)
 
     def restore(self, saved: Section) -> bool:
@@ -105,5 +129,5 @@ class RunTracker:
         self._attempts.load(found.attempts)
         self._bound.reset(max((gpu.since_ms for gpu in self._fleet.by_slot.values()), default=0))
         self._pods.queued_ms, self._watch.since_ms = found.queued_ms, found.watched_since_ms
-        self._memory.by_run = found.full_by_run
+        self._pods.removed_ms, self._memory.by_run = found.removed_ms, found.full_by_run
         return True

@@ -53,8 +53,8 @@ def test_each_way_to_end(one_database, monkeypatch):
             until(True, *lost)
             slurm.paste("scontrol update NodeName=gpu-2 State=DOWN Reason=dead")
             until(False, *lost, late)
+        play(one_database, watchers_log(output))
 
-    play(one_database, watchers_log(output))
     told = {name: run_json("why", id, "--database", one_database.url) for name, id in ids.items()}
     last = {name: answer["runs"][-1] for name, answer in told.items()}
     assert {

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -11,8 +12,8 @@ from playwright.sync_api import expect
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.database.retention import sweeper
 from sinks.database.retention.settings import RetentionSettings
-from sinks.database.retention.sweeper import prune_tables
 from tests.support.commands import refusal, run, run_json
 from tests.support.dashboard_fleet import SCRIPT, serving
 from tests.support.database_check import play, rows
@@ -123,6 +124,7 @@ def test_the_views_and_retention(database):
         ["n1"],
     ]
 
-    prune_tables(database, RetentionSettings(), wall_clock() + timedelta(days=181), None)
+    with mock.patch.object(sweeper, "wall_clock", return_value=wall_clock() + timedelta(days=181)):
+        sweeper.prune_tables(database, RetentionSettings(), None)
     assert [each.workload for each in rows(database, tables.run_attempts)] == ["serve"]
     assert [each.name for each in rows(database, tables.attempt_names)] == ["serve-1"]

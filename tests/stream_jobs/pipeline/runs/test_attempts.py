@@ -138,3 +138,23 @@ def test_restarts_and_replays_change_nothing(make, one_database):
     play(one_database, log)
     assert_stored_as_in_memory(one_database, "test", log)
     assert len(stored_attempts(one_database)) >= 2
+
+
+def test_a_pod_that_kubelet_still_lists_is_no_new_run():
+    (found,) = attempts_of(log_of(ending(1), job_node(until=20)))
+    assert (found.source, minutes(found)) == ("kubernetes", (0, 14))
+
+
+def test_bindings_from_a_spool_keep_their_times():
+    stages = {3: (Binding("job", ("a",), "train"),), 8: ()}
+    late = [Timed(at_minute(30), Bindings("n", own), (30 - at) * 60_000) for at, own in stages.items()]
+    (found,) = attempts_of(as_recording([Timed(at_minute(0), Bindings("n", ())), *late], "test"))
+    assert minutes(found) == (3, 8)
+
+
+def test_impossible_times_and_names_are_stored_all_the_same(database):
+    name = "".join(chr(0x1F300 + 7 * number % 700) for number in range(1000))
+    odd = pod(name, 1e308, name, created_ms=-(2**62), started_ms=2**62, exited_ms=-1, restarts=0)
+    play(database, log_of({1: [odd], 2: [replace(odd, state="finished", exit_code=1, restarts=2**40)]}))
+    (found,) = stored_attempts(database)
+    assert (minutes(found.attempt), found.attempt.outcome) == ((1, 2), "failed")
