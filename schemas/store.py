@@ -8,6 +8,7 @@ from msgspec import Struct
 from schemas.cluster import FleetObject
 from schemas.errors import UserError
 from schemas.events import GpuInfo, SourceStatus
+from schemas.goodput import RunTime, WindowLosses
 from schemas.incidents import Change, Incident, Severity
 from schemas.ledger import LedgerDelta, PoolChange
 from schemas.metric_history import MetricStep
@@ -98,6 +99,9 @@ class Output(Struct):
     nodes: list[NodeObserved] = []
     # These come only with `cursors`. An entry may merely repeat what is stored.
     pool_changes: list[PoolChange] = []
+    # These come only with `cursors`: the ledger's time by run, and what was lost of it, oldest first.
+    run_times: list[RunTime] = []
+    losses: list[WindowLosses] = []
     # About once a minute of the log. It replaces the last.
     usage: PackedUsage | None = None
     # Oldest first. An entry may merely repeat what is stored.
@@ -106,7 +110,7 @@ class Output(Struct):
     attempts: dict[str, Attempt | None] = {}
 
     def __bool__(self) -> bool:
-        booked = self.ledger or self.cursors or self.metric_steps or self.attempts
+        booked = self.ledger or self.cursors or self.losses or self.metric_steps or self.attempts
         return bool(self.incidents or booked or self.objects or self.inventories or self.nodes or self.usage)
 
 

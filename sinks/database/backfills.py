@@ -19,6 +19,7 @@ from schemas.store import Baseline, FencedError, NodeGpus, Output
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.fleet_objects import read_objects
+from sinks.goodput.writing import write_run_times
 from sinks.history.earlier_baselines import write_earlier_baselines
 from sinks.history.gpu_placements import write_earlier_placements
 from sinks.history.metric_writer import write_earlier_steps
@@ -153,5 +154,8 @@ class BackfillStore:
         own = [self._prices.apply(each) for each in ended if to_ms(each.opened_at) < until_ms]
         write_past_incidents(database, connection, own)
         write_ledger(database, connection, self._prices, cluster, output.ledger)
+        # A stretch is stored with its snapshot, so no loss comes twice.
+        times = [*output.run_times, *(time for window in output.losses for time in window.times)]
+        write_run_times(database, connection, self._prices, cluster, times)
         write_earlier_steps(connection, cluster, output.metric_steps, until_ms)
         write_past_attempts(database, connection, output.attempts, own)

@@ -17,6 +17,7 @@ from sinks.database import tables
 from sinks.database.backfills import ask_for_backfill
 from sinks.database.connection import Database
 from sinks.database.fleet_objects import read_objects
+from sinks.goodput.writing import write_goodput
 from sinks.history.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.history.gpu_placements import read_listed_gpus, write_placements
 from sinks.history.metric_writer import write_steps
@@ -105,6 +106,7 @@ class SqlStore:
             revised = {each.id: each for _, each in changes}.values()
             write_attempts(self._database, connection, output.attempts, revised)
             write_ledger(self._database, connection, self._prices, cluster, output.ledger)
+            write_goodput(self._database, connection, self._prices, cluster, output)
             write_pool_changes(self._database, connection, cluster, output.pool_changes)
             self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)

@@ -1,0 +1,153 @@
+"""Held GPU time, split into useful time and one cause of loss each. Time is whole milliseconds.
+
+The ledger says how long a run's GPUs were busy, idle or unmeasured. The detectors' findings only move time
+within that, so the parts always add up to it, whatever order the two arrive in.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple, get_args
+
+from msgspec import Struct
+
+from schemas.clock import HOUR_MS
+from schemas.ledger import Account, Rate, round_usd
+
+Cause = Literal["start_up", "idle", "hang", "slowdown", "hardware", "redone"]
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+CAUSE_NAMES: dict[Cause, str] = {
+    "start_up": "Start-up",
+    "idle": "Idleness",
+    "hang": "Hang",
+    "slowdown": "Slowdown",
+    "hardware": "Hardware fault",
+    "redone": "Redone work (estimate)",
+}
+# Device readings don't show a checkpoint for certain, so the work since the last one is a guess.
+ESTIMATED_CAUSES: tuple[Cause, ...] = ("redone",)
+# What held time is divided into.
+PARTS = ("useful", *CAUSES, "unmeasured")
+
+# The first three are the ledger's. `waiting` is busy time in which the GPU did no work, as at a barrier.
+Measure = Literal[
+    "busy", "idle", "unmeasured", "waiting", "slowdown", "redone", "hardware", "hang", "start_up"
+]
+MEASURES: tuple[Measure, ...] = get_args(Measure)
+
+
+class RunTime(NamedTuple):
+    """Some of a run's GPU time, within five minutes or a whole hour."""
+
+    start_ms: int
+    minutes: int
+    account: Account
+    run: str
+    measure: Measure
+    gpu_ms: int
+
+
+class WindowLosses(NamedTuple):
+    """What was found to be lost as one window closed. It may lie in earlier windows, back to its onset."""
+
+    # A replay repeats these, so the store passes over any that is no later than the last one it took.
+    end_ms: int
+    times: list[RunTime]
+    # The log's clock was set back to `end_ms`, so that earlier ends are new again.
+    is_step_back: bool = False
+
+
+def divide(measured: Mapping[Measure, Any], least: Callable[[Any, Any], Any] = min) -> dict[str, Any]:
+    """Each of `PARTS`, from whole numbers or SQL columns. No loss takes more than the losses before it leave.
+
+    >>> found = divide(Counter(busy=90, idle=10, waiting=60, hang=75, redone=40))
+    >>> {part: ms for part, ms in found.items() if ms}
+    {'redone': 30, 'hang': 70}
+    """
+
+    def take(whole: Any, *measures: Measure) -> list[Any]:
+        """Each measure's part of the whole, and what is left."""
+        wanted, edges = 0, [0]
+        for each in measures:
+            wanted = wanted + measured[each]
+            edges.append(least(wanted, whole))
+        return [later - earlier for earlier, later in zip(edges, [*edges[1:], whole], strict=True)]
+
+    waiting, slowdown, redone, useful = take(measured["busy"], "waiting", "slowdown", "redone")
+    hardware, hang, start_up, idle = take(measured["idle"] + waiting, "hardware", "hang", "start_up")
+    lost = {"slowdown": slowdown, "redone": redone, "hardware": hardware, "hang": hang, "start_up": start_up}
+    return {"useful": useful, **lost, "idle": idle, "unmeasured": measured["unmeasured"]}
+
+
+class PricedTime(NamedTuple):
+    rate: Rate
+    currency: str
+    # By each of `PARTS`.
+    gpu_ms: Mapping[str, int]
+
+
+class Goodput(Struct, frozen=True, kw_only=True):
+    """Useful, lost and unmeasured hours add up to held hours. Money is in `currency`."""
+
+    # Useful time over useful and lost time. None where none was measured.
+    goodput: float | None
+    held_gpu_hours: float
+    useful_gpu_hours: float
+    lost_gpu_hours: float
+    unmeasured_gpu_hours: float
+    lost_gpu_hours_by_cause: dict[Cause, float]
+    # The causes add up to it exactly. It is part of what the ledger bills, and no extra charge.
+    lost_usd: Decimal
+    lost_usd_by_cause: dict[Cause, Decimal]
+    estimated_causes: tuple[Cause, ...] = ESTIMATED_CAUSES
+    currency: str = "USD"
+    # Whether some lost time costs the fallback rate.
+    unpriced: bool = False
+    # What was lost while prices were in other currencies. Its hours are in the figures above.
+    lost_in_other_currencies: dict[str, Decimal] = {}
+
+
+def add_up_goodput(times: Iterable[PricedTime], currency: str = "USD") -> Goodput:
+    gpu_ms, unpriced = Counter[str](), False
+    money_ms: dict[str, dict[Cause, Decimal]] = {currency: dict.fromkeys(CAUSES, Decimal(0))}
+    for rate, code, own_ms in times:
+        gpu_ms.update(own_ms)
+        for cause in CAUSES:
+            if own_ms[cause]:
+                amounts = money_ms.setdefault(code, dict.fromkeys(CAUSES, Decimal(0)))
+                amounts[cause] += own_ms[cause] * rate.usd_per_hour
+                unpriced |= not rate.priced
+    money = {
+        code: {cause: round_usd(amount / HOUR_MS) for cause, amount in amounts.items()}
+        for code, amounts in money_ms.items()
+    }
+    totals = {code: sum(amounts.values(), Decimal(0)) for code, amounts in sorted(money.items())}
+    useful_ms, lost_ms = gpu_ms["useful"], sum(gpu_ms[cause] for cause in CAUSES)
+    return Goodput(
+        goodput=round(useful_ms / (useful_ms + lost_ms), 6) if useful_ms + lost_ms else None,
+        held_gpu_hours=_hours(gpu_ms.total()),
+        useful_gpu_hours=_hours(useful_ms),
+        lost_gpu_hours=_hours(lost_ms),
+        unmeasured_gpu_hours=_hours(gpu_ms["unmeasured"]),
+        lost_gpu_hours_by_cause={cause: _hours(gpu_ms[cause]) for cause in CAUSES},
+        lost_usd=totals.pop(currency),
+        lost_usd_by_cause=money[currency],
+        currency=currency,
+        unpriced=unpriced,
+        lost_in_other_currencies=totals,
+    )
+
+
+def _hours(gpu_ms: int) -> float:
+    return round(gpu_ms / HOUR_MS, 6)
+
+
+class GoodputLine(Goodput, frozen=True, kw_only=True):
+    # What it is grouped by, such as {"team": "vision"}. An empty name is unknown.
+    group: dict[str, str]
+
+
+class GoodputReport(Goodput, frozen=True, kw_only=True):
+    """The whole, and its lines: days in order, or else whatever lost most first."""
+
+    lines: list[GoodputLine]

@@ -1,0 +1,1 @@
+"""Stores and reads what held GPU time was spent on."""
