@@ -6,10 +6,9 @@ from msgspec import Struct
 from rich.console import Console
 
 from schemas.text import counted, duration, qualified
-from sinks.ledger.prices import money
 from warpvane.reports.terminal import moment, say
 from warpvane.web.views.models import Work
-from warpvane.web.views.runs import Run, RunCost, RunStory
+from warpvane.web.views.runs import Run, RunStory
 
 _STYLES = {"succeeded": "green", "failed": "bold red", "running": "bold cyan"}
 
@@ -62,15 +61,7 @@ def _print_story(console: Console, story: RunStory) -> None:
         say(console, step.text + (f" ({step.incident_id[:6]})" if step.incident_id else ""), indent=4)
     if story.explanation:
         say(console, story.explanation, indent=2, label="Why")
-    say(console, _cost_words(story.cost), indent=2, label="Cost")
-
-
-def _cost_words(cost: RunCost) -> str:
-    words = f"About {money(cost.usd, cost.currency)} for {cost.gpu_hours:,.1f} GPU-hours"
-    words += ", at the fallback rate" * cost.unpriced
-    if 0 < cost.failed_usd < cost.usd:
-        words += f", of which {money(cost.failed_usd, cost.currency)} went to attempts that failed"
-    return f"{words}."
+    say(console, story.cost.summary, indent=2, label="Cost")
 
 
 def _print_others(console: Console, runs: Sequence[Run]) -> None:

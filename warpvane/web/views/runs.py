@@ -1,7 +1,7 @@
 """A run as one caller may see it: how it went, why it ended, and what it cost."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 
@@ -10,8 +10,9 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import ColumnElement, Connection
 
 from schemas.clock import HOUR_MS, to_datetime
+from schemas.goodput import CAUSE_NAMES, Goodput
 from schemas.incidents import GpuRef
-from schemas.ledger import round_usd
+from schemas.ledger import round_usd, to_cents
 from schemas.runs import (
     AFTER_EXIT_MS,
     Attempt,
@@ -21,7 +22,11 @@ from schemas.runs import (
     RunSource,
     StoredAttempt,
 )
+from schemas.text import listed
 from sinks.database import tables
+from sinks.database.queries import Scope
+from sinks.goodput.reading import find_goodput
+from sinks.ledger.prices import money
 from sinks.runs.exit_words import exit_words, signal_of
 from sinks.runs.reading import incidents_on, read_attempts
 from sinks.runs.search import WorkloadKey, in_pools, latest_runs
@@ -74,6 +79,9 @@ class RunCost(Struct, kw_only=True):
     failed_usd: Decimal
     currency: str
     unpriced: bool
+    # How much of the time was useful, and what the rest was lost to. None until some has been booked.
+    goodput: Goodput | None
+    summary: str
 
 
 class RunStory(Run, kw_only=True):
@@ -213,10 +221,39 @@ def _cost(view: FleetView, found: Sequence[StoredAttempt], now_ms: int) -> RunCo
             amount = Decimal(str(gpus * hours)) * rate.usd_per_hour
             gpu_hours, usd, unpriced = gpu_hours + gpus * hours, usd + amount, unpriced or not rate.priced
             failed_usd += amount if verdict.cause else 0
-    return RunCost(
+    currency, first = view.prices.currency, found[0].attempt
+    scope = Scope(first.cluster, to_datetime(first.started_ms))
+    booked = find_goodput(
+        view.database, scope, only={"run": first.run}, projects=view.projects, currency=currency
+    )
+    cost = RunCost(
         gpu_hours=round(gpu_hours, 6),
         usd=round_usd(usd),
         failed_usd=round_usd(failed_usd),
-        currency=view.prices.currency,
+        currency=currency,
         unpriced=unpriced,
+        goodput=None
+        if booked.goodput is None
+        else Goodput(**{name: getattr(booked, name) for name in Goodput.__struct_fields__}),
+        summary="",
     )
+    return replace(cost, summary=" ".join(_cost_words(cost)))
+
+
+def _cost_words(cost: RunCost) -> Iterator[str]:
+    words = f"About {money(cost.usd, cost.currency)} for {cost.gpu_hours:,.1f} GPU-hours"
+    words += ", at the fallback rate" * cost.unpriced
+    if 0 < cost.failed_usd < cost.usd:
+        words += f", of which {money(cost.failed_usd, cost.currency)} went to attempts that failed"
+    yield f"{words}."
+    if (booked := cost.goodput) and booked.goodput is not None:
+        # Rounded down, so that only a run that lost nothing reads as 100%.
+        yield f"Its goodput is {int(100 * booked.goodput)}%."
+        by_size = sorted(booked.lost_usd_by_cause.items(), key=lambda each: -each[1])
+        parts = [
+            f"{CAUSE_NAMES[cause].lower()} {money(usd, booked.currency)}"
+            for cause, usd in by_size
+            if to_cents(usd)
+        ]
+        if parts:
+            yield f"It lost {money(booked.lost_usd, booked.currency)}: {listed(parts, len(parts))}."

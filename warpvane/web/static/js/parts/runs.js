@@ -10,11 +10,6 @@ const OUTCOME_TONES = { succeeded: "good", failed: "critical", running: "strong"
 const Outcome = ({ of: { outcome } }) => html`<${Tag} tone=${OUTCOME_TONES[outcome]}>${outcome === "unknown" ? "Ended" : say.title(outcome)}<//>`;
 const cause = (run) => run.cause && (run.cause === "unknown" ? "Not settled" : `${say.title(run.cause)}${run.is_settled ? "" : ", not settled"}`);
 
-function costWords({ usd, failed_usd: failed, gpu_hours: hours, currency, unpriced }) {
-  const part = failed > 0 && failed < usd ? `, of which ${say.money(failed, currency)} went to attempts that failed` : "";
-  return `It has cost about ${say.money(usd, currency)} for ${say.counted(Math.round(hours * 10) / 10, "GPU-hour")}${unpriced ? ", at the fallback rate" : ""}${part}.`;
-}
-
 const Step = ({ step }) => html`<li>
   <${Time} at=${step.at} /><${Prose} text=${step.text} />${step.incident_id && html` <a href=${incidentLink(step.incident_id)}>Open the incident</a>`}
 </li>`;
@@ -25,7 +20,7 @@ function Story({ cluster, run, title }) {
       <p class="muted"><${Prose} text=${story.name + (story.retry_of ? `, a retry of ${story.retry_of}` : "")} /></p>
       ${story.explanation && html`<p class="remark"><${Prose} text=${story.explanation} /></p>`}
       <ol class="timeline">${story.steps.map((step) => html`<${Step} step=${step} />`)}</ol>
-      <p>${costWords(story.cost)}</p>
+      <p><strong>Cost.</strong> ${story.cost.summary}</p>
     <//>`}
   <//>`;
 }
