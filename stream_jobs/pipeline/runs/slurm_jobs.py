@@ -88,7 +88,7 @@ class SlurmRuns:
         self._attempts.end(attempt, Exit(at_ms, outcome, job.exit_reason, job.exit_code, node=node), at_ms)
 
     def _requeue(self, job: Pod, now_ms: int, reason: str = "") -> None:
-        """Slurm shows a preemption only until the job has stopped, and a lost node only by that node's state."""
+        """Slurm shows a preemption only until the job has stopped, and a lost node only by its state."""
         if attempt := self._started(job.run):
             node = self._lost_node(attempt)
             reason = reason or ("NODE_FAIL" if node else REQUEUED)

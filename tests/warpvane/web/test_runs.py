@@ -3,24 +3,30 @@
 import json
 from contextlib import closing
 from datetime import timedelta
+from decimal import Decimal
 from unittest import mock
 
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
+from schemas.clock import HOUR_MS
+from schemas.goodput import RunTime
+from schemas.ledger import Account
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.retention import sweeper
 from sinks.database.retention.settings import RetentionSettings
+from sinks.goodput.writing import write_run_times
+from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.commands import refusal, run, run_json
 from tests.support.dashboard_fleet import SCRIPT, serving
 from tests.support.database_check import play, rows
 from tests.support.pages import visiting
 from tests.support.queues import pod
 from tests.support.runs import ending, job_node, log_of
-from tests.support.scenarios import IDLE, WAITING, at_minute
+from tests.support.scenarios import H100, IDLE, WAITING, at_minute
 from warpvane.web.settings import Token, WebSettings
 
 TRAIN = {"cluster": "test", "namespace": "ml", "workload": "train"}
@@ -128,3 +134,15 @@ def test_the_views_and_retention(database):
         sweeper.prune_tables(database, RetentionSettings(), None)
     assert [each.workload for each in rows(database, tables.run_attempts)] == ["serve"]
     assert [each.name for each in rows(database, tables.attempt_names)] == ["serve-1"]
+
+
+def test_the_cost_says_what_was_lost_and_to_what(one_database):
+
+    account, prices = Account(H100, "ml", "train"), Prices(PriceSettings({"H100": Decimal(4)}))
+    hours = {("train-2", "busy"): 3, ("train-2", "idle"): 1, ("other", "idle"): 9}
+    times = [RunTime(at_minute(0), 60, account, run, of, n * HOUR_MS) for (run, of), n in hours.items()]
+    play(one_database, log_of({0: [pod("train-2", 4, "n1")], 1: []}), cluster="booked")
+    with one_database.transaction() as connection:
+        write_run_times(one_database, connection, prices, "booked", times)
+    (story,) = run_json("why", "train-2", "--database", one_database.url)["runs"]
+    assert story["cost"]["summary"].endswith("Its goodput is 75%. It lost $4.00: idleness $4.00.")
