@@ -103,7 +103,7 @@ def _cause(
         return _Cause(None, False, f"{lead}, so it may have finished or failed.")
     if exit.reason in OUT_OF_MEMORY:
         return _Cause(
-            "host_memory", True, "It used more of the host's memory than it may. That is not GPU memory."
+            "host_memory", True, "It used more of the host's memory than was allowed. That is not GPU memory."
         )
     if exit.reason in PREEMPTED:
         return _Cause("preemption", True, "The scheduler gave its GPUs to other work.")
@@ -189,9 +189,10 @@ def _own_failure(
         )
     if growth:
         return _Cause("gpu_memory", False, f"Its GPU memory was running out. {growth[0].summary}")
-    if any(each.kind == "hang" for each in signs) and len(attempt.gpus) > 1:
+    has_hung = any(each.kind == "hang" for each in signs)
+    if has_hung and len(attempt.gpus) > 1:
         return _Cause("application", False, "It had hung, which the network between its nodes can cause too.")
-    reason = "The program exited with an error of its own, so its log should say why."
+    reason = f"The program {'hung, and then ' * has_hung}exited with an error of its own, so its log should say why."
     if hardware == "fine":
         return _Cause("application", True, reason)
     return _Cause("application", False, "The program exited with an error, and nothing else explains it.")

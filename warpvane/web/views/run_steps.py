@@ -10,6 +10,7 @@ from schemas.clock import to_datetime, to_ms
 from schemas.incidents import SLOWING_KINDS, GpuRef, Incident, Severity, name_gpus
 from schemas.runs import REQUEUED, Attempt, FailureCause, StoredAttempt, Verdict
 from schemas.text import counted, duration, listed
+from sinks.incidents.faults import is_symptom
 from sinks.runs.exit_words import exit_words
 from sinks.runs.signs import bearing_of, faults_on_hardware
 
@@ -54,7 +55,14 @@ def tell(found: Sequence[StoredAttempt], incidents: Iterable[Incident], now_ms: 
             steps += _of_attempt(each, is_first=not number, is_last=number == len(found) - 1)
         elif number == 1:
             steps.append(_skipped(skipped))
-    touched = filter(None, (_of_incident(each, found, now_ms) for each in incidents))
+    told = {each.id: (each, step) for each in incidents if (step := _of_incident(each, found, now_ms))}
+    kinds = {id: step.kind for id, (_, step) in told.items()}
+    # A symptom that only says again what its cause does, as an ECC counter does of its Xid, is left out.
+    touched = (
+        step
+        for each, step in told.values()
+        if not (is_symptom(each) and kinds.get(each.caused_by or "") == step.kind)
+    )
     steps += sorted(touched, key=lambda step: (step.at, step.incident_id))[-_MOST_INCIDENTS:]
     return sorted(steps, key=lambda step: step.at)
 
