@@ -92,6 +92,9 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         pod = {"cluster": "test", "key": "k", "kind": "pod", "namespace": "", "name": "p", "state": "running"}
         connection.execute(insert(tables.fleet_objects).values(**pod, detail={}))
         connection.execute(insert(tables.backfills).values(cluster="test", days=7))
+        (running,) = connection.scalars(select(tables.run_attempts.c.id))
+        name = {"attempt_id": running, "field": "pod", "name": "p", "at": start}
+        connection.execute(insert(tables.attempt_names).values(name))
         words = dict.fromkeys(("cluster", "action_id", "account", "summary"), "test")
         connection.execute(insert(tables.reclaim_log).values(**words, at=fleet.now, step="placed", action={}))
         connection.execute(insert(tables.repair_log).values(**words, at=fleet.now, step="gone", action={}))
@@ -121,6 +124,8 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         "clusters",
         "snapshots",
         "backfills",
+        "run_attempts",
+        "attempt_names",
         "baselines",
         "fleet_objects",
         "fleet_use",
