@@ -64,6 +64,7 @@ def test_a_project_sees_nothing_of_another_on_any_route(guarded):
     target = {"cluster": "prod", "kind": "pod", "namespace": "storefront", "name": "scanner-0"}
     guarded.get("/api/v1/work/logs", params=target)
     named = target | {"node": "timed-1", "id": gpu_id("timed-1", 0), "workload": "scanner", "pool": "shared"}
+    named["run"] = "scanner-0"
     for method, path, own in [*operations(guarded), ("get", "/metrics", {})]:
         if method != "get" or path == "/api/v1/session":
             continue
