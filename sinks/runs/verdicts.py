@@ -192,7 +192,8 @@ def _own_failure(
     has_hung = any(each.kind == "hang" for each in signs)
     if has_hung and len(attempt.gpus) > 1:
         return _Cause("application", False, "It had hung, which the network between its nodes can cause too.")
-    reason = f"The program {'hung, and then ' * has_hung}exited with an error of its own, so its log should say why."
+    hung = "hung, and then " * has_hung
+    reason = f"The program {hung}exited with an error of its own, so its log should say why."
     if hardware == "fine":
         return _Cause("application", True, reason)
     return _Cause("application", False, "The program exited with an error, and nothing else explains it.")
