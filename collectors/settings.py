@@ -1,5 +1,6 @@
 """The collectors' settings."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -91,6 +92,8 @@ class PrometheusSettings(Struct, frozen=True):
     """The label that names a series's cluster. A series without it is in `collect.cluster`."""
     history_days: Annotated[int, Meta(ge=0, le=35)] = 7
     """How much of the past `watch` reads at its first start."""
+    progress_counters: Annotated[tuple[str, ...], Meta(max_length=50)] = ()
+    """Metrics that rise while a job [makes progress](progress.md#your-own-counters), as in `train_steps_total`."""
     token_file: str = ""
     """Holds a bearer token."""
     user: str = ""
@@ -101,3 +104,10 @@ class PrometheusSettings(Struct, frozen=True):
     """Sent as X-Scope-OrgID, for Mimir or Cortex."""
     ca_file: str = ""
     """The CA of Prometheus's certificate."""
+
+    def __post_init__(self) -> None:
+        for name in self.progress_counters:
+            if not re.fullmatch("[A-Za-z_:][A-Za-z0-9_:]*", name):
+                raise ValueError(
+                    f"progress_counters takes the names of metrics, with no labels, not {name!r}"
+                )

@@ -28,12 +28,15 @@ from detectors.workload.hang import Hang
 from detectors.workload.idle_holding import IdleHolding
 from detectors.workload.idle_periods import IdlePeriods
 from detectors.workload.imbalance import Imbalance
+from detectors.workload.kv_cache_full import KvCacheFull
 from detectors.workload.memory_leak import MemoryLeak
 from detectors.workload.memory_left_behind import MemoryLeftBehind
 from detectors.workload.memory_spike import MemorySpike
 from detectors.workload.memory_trend import MemoryTrend
 from detectors.workload.outlier_run import OutlierRun
+from detectors.workload.progress import WorkloadProgress
 from detectors.workload.ranks import Barriers
+from detectors.workload.slow_replica import SlowReplica
 from detectors.workload.underutilized import Underutilized
 from schemas.incidents import RULE_KIND
 
@@ -60,6 +63,8 @@ DETECTORS: tuple[type[Detector], ...] = (
     MemoryLeftBehind,
     Hang,
     Imbalance,
+    SlowReplica,
+    KvCacheFull,
     BaselineShift,
     OutlierRun,
     CrashLoop,
@@ -67,7 +72,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     QueueStalled,
     Rules,
 )
-STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdlePeriods, MemoryTrend, SharedFigures)
+STAGES: tuple[type[Stage[Any]], ...] = (Barriers, IdlePeriods, MemoryTrend, SharedFigures, WorkloadProgress)
 
 # The detector that declares each kind.
 BY_KIND = {each.kind: each for each in DETECTORS if not each.other_name}

@@ -1,10 +1,10 @@
 """What a detector sees: one closed window over the whole cluster. Every array has one cell per GPU slot."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import isnan
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, read_
 from detectors.arrays.groups import group_count
 from schemas.clock import to_datetime
 from schemas.cross_check import limit_in_force_w
-from schemas.events import IDLE_UTILIZATION_PCT
+from schemas.events import IDLE_UTILIZATION_PCT, Engine
 from schemas.incidents import Series
 from schemas.metrics import METRICS
 
@@ -217,6 +217,13 @@ def nth_ring(rings: Floats, number: int) -> Floats:
     return rings[:, number * HISTORY_WINDOWS : (number + 1) * HISTORY_WINDOWS]
 
 
+class EngineReading(NamedTuple):
+    # The run that leads the replica.
+    run: str
+    time_ms: int
+    engine: Engine
+
+
 @dataclass(frozen=True)
 class Window:
     end_ms: int
@@ -226,6 +233,8 @@ class Window:
     placement: Placement
     node_status: NodeStatus
     history: History
+    # Workloads' own counters, in the order in which they came.
+    engines: Sequence[EngineReading] = ()
     # What each stage has worked out, by the stage's class.
     results: Mapping[type, Any] = field(default_factory=dict)
 

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
 from schemas.cluster import ClusterState, Limit, Problem, WorkloadClass
+from schemas.servers import Counted
 from schemas.text import MAX_NAME_CHARS
 
 SCHEMA_VERSION = 1
@@ -20,6 +21,8 @@ MAX_GPUS_PER_NODE = 128
 # No card has more than seven today.
 MAX_SLICES_PER_GPU = 16
 MAX_XID_TEXT_CHARS = 400
+# So many fit in one message, even with the longest names.
+MAX_ENGINES_PER_MESSAGE = 100
 # Starts the `collector_run` of a relay, which reports many nodes from Prometheus and runs on none of them.
 RELAY_RUN_PREFIX = "prometheus-"
 
@@ -38,6 +41,8 @@ NODE_GONE_MS = 7 * DAY_MS
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f]*(?!\n)$")]
 GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+Label = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+Amount = Annotated[float, Meta(ge=0, le=2**62)]
 PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}(?!\n)$")]
 XidKind = Literal["xid", "sxid"]
 LoggedFaultKind = Literal[
@@ -252,6 +257,51 @@ class SourceStatus(Struct, frozen=True, omit_defaults=True, tag_field="type", ta
     problem: Annotated[str, Meta(max_length=1000)] = ""
 
 
+class Target(Struct, frozen=True, omit_defaults=True, order=True):
+    """Whose counters these are: a pod's, a Slurm job's, or else those of the only run on a node."""
+
+    namespace: Label = ""
+    pod: Label = ""
+    slurm_job: Label = ""
+    node: Label = ""
+
+
+class Engine(Struct, frozen=True, omit_defaults=True):
+    """What one engine or model of a server, or one named counter, did in the `span_ms` before the event.
+
+    One whose counters are missing or were reset is left out. Null is unknown.
+    """
+
+    target: Target
+    # The address that was scraped, and the model and engine there, or the name of the counter.
+    instance: Label
+    name: Label
+    server: Label
+    counted: Counted
+    span_ms: Annotated[int, Meta(ge=1, le=HOUR_MS)]
+    moved: bool
+    # False until it has counted anything since it started.
+    has_worked: bool = True
+    # The tokens or inferences that it put out in that time, and the prompt tokens that it took in.
+    output: Amount | None = None
+    input: Amount | None = None
+    # Requests, and the KV cache's use from 0 to 1, at the end of that time.
+    running: Amount | None = None
+    waiting: Amount | None = None
+    cache_share: Amount | None = None
+    preemptions: Amount | None = None
+
+    @property
+    def requests(self) -> float | None:
+        return self.waiting if self.running is None else self.running + (self.waiting or 0)
+
+
+class Progress(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="progress"):
+    """Workloads' own counters. It belongs to no node, so it can come from another sender than their samples."""
+
+    engines: Annotated[tuple[Engine, ...], Meta(max_length=MAX_ENGINES_PER_MESSAGE)]
+
+
 class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended"):
     """Nothing follows, so the last windows may close without a later record to move the clock."""
 
@@ -259,7 +309,7 @@ class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended
 # Unlike a state snapshot, a log line is sent once, so none may be dropped in favour of a later one.
 LogLine = Xid | LoggedFault
 NodeEvent = Samples | Inventory | Bindings | Boot | LogLine | Status
-Event = NodeEvent | ClusterState | SourceStatus | RecordingEnded
+Event = NodeEvent | ClusterState | SourceStatus | Progress | RecordingEnded
 
 
 class Message(Struct, frozen=True, omit_defaults=True):

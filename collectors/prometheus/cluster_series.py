@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from collectors.gpus.dcgm_labels import as_served
+from collectors.gpus.dcgm_labels import as_served, host_names
 from collectors.gpus.dcgm_page import series_of
 from collectors.prometheus.api import PrometheusApi
 from collectors.prometheus.owners import Labels, Owners
+from collectors.prometheus.progress import Engines
 from collectors.prometheus.queries import Stored, one_of, read_series
 from collectors.prometheus.targets import ByNode, Failures, OneJob, by_host, target_of
 from collectors.recordings.exporter.histories import History
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.exporter.workloads import Named
 from collectors.recordings.hosts import UNNAMED_NODE
+from schemas.events import Timed
 
 
 class Served(NamedTuple):
@@ -62,6 +64,9 @@ class ClusterSeries:
         self.owners = Owners(api, scrapes.workloads, user_label)
         self.failures = Failures()
         self._one_job = OneJob()
+        self._engines = Engines()
+        # The labels of one series of each node in the last stretch.
+        self._labels_by_node: dict[str, dict[str, str]] = {}
 
     def add(self, stretch: Served) -> None:
         """Asks nothing of the server, so it comes after every query that may fail."""
@@ -69,6 +74,14 @@ class ClusterSeries:
         failed_ms = self.failures.by_node(stretch.ups, by_node)
         for node in sorted(by_node.keys() | failed_ms.keys()):
             self.scrapes.add(node, by_node[node], failed_ms[node])
+        self._labels_by_node = {node: own[0].series.labels for node, own in by_node.items() if own}
+
+    def progress(self, counters: list[Stored], stretch: range) -> list[Timed]:
+        """Comes after `add`, so that a server's address can be matched with its node's exporter's."""
+        return self._engines.events(counters, stretch, self._nodes_by_address)
+
+    def _nodes_by_address(self) -> dict[str, str]:
+        return {name: node for node, labels in self._labels_by_node.items() for name in host_names(labels)}
 
     def forget(self, before_ms: int) -> None:
         """Lets go of the pods, targets and nodes that have not been seen since."""

@@ -8,6 +8,7 @@ from operator import attrgetter
 from collectors.gpus.dcgm_page import metric_of
 from collectors.prometheus.api import PrometheusApi, TooMuchError
 from collectors.prometheus.cluster_series import ClusterSeries, Jobs, served
+from collectors.prometheus.progress import ProgressQueries
 from collectors.prometheus.queries import Stored, grid, matchers, one_of, read_series
 from collectors.prometheus.stretches import StretchLength
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
@@ -48,11 +49,13 @@ class _Cluster(ClusterSeries):
         # The values of the cluster label that its series have had.
         self.labels: set[str] = set()
 
-    def take_events(self, stretch: range) -> list[Timed]:
+    def take_events(self, stretch: range, counters: list[Stored]) -> list[Timed]:
         if not self._events:
             return []
         # Where the whole cluster's series have stopped, no one node has.
-        self.scrapes.stop_missing(max(each.time_ms for each in self._events))
+        self.scrapes.stop_missing(last_ms := max(each.time_ms for each in self._events))
+        # The steps after the GPUs' last will be read again.
+        self._events += self.progress(counters, grid(stretch[0], last_ms, stretch.step))
         # Only now is it known that a node stopped in an earlier stretch.
         events = [
             each if each.time_ms >= stretch[0] else each._replace(time_ms=stretch[0])
@@ -82,6 +85,7 @@ class FleetReader:
         self._default_cluster = default_cluster
         self._length = StretchLength(_FIRST_STEPS, 1, _POINTS_AT_ONCE)
         self._jobs = Jobs()
+        self._counters = ProgressQueries(api, self._match, settings.progress_counters)
         self._clusters: dict[str, _Cluster] = {}
         self._forgot_ms = 0
         # The last step in which targets were scraped, and how many, until it has been counted again.
@@ -110,7 +114,8 @@ class FleetReader:
         offered = set(api.metric_names(stretch[0] - self.step_ms, stretch[-1]))
         stored = read_series(api, sorted(filter(metric_of, offered)), self._match, stretch)
         ups = self._by_cluster(scraped := self._jobs.read_up(api, stored, [], stretch))
-        self._length.answered(len(stored))
+        counters = self._counters.read(offered, stretch) if stored else []
+        self._length.answered(len(stored) + len(counters))
         found = self._by_cluster(stored)
         self._add_clusters(found)
         answers = {
@@ -124,14 +129,18 @@ class FleetReader:
             cluster.owners.find(answer.pods, stretch, offered, in_cluster)
         for name, answer in answers.items():
             self._clusters[name].add(answer)
-        events = {name: self._clusters[name].take_events(stretch) for name in answers}
-        if ends_ms := [int(each.times_ms[-1]) for each in scraped]:
-            self._last_scraped = max(ends_ms), ends_ms.count(max(ends_ms))
+        own_counters = self._by_cluster(counters)
+        events = {name: self._clusters[name].take_events(stretch, own_counters[name]) for name in answers}
+        self._note_scrapes(scraped)
         if until_ms - self._forgot_ms >= HOUR_MS and answers:
             self._forgot_ms = until_ms
             for cluster in self._clusters.values():
                 cluster.forget(since_ms - _FORGET_AFTER_MS)
         return {name: own for name, own in events.items() if own}
+
+    def _note_scrapes(self, ups: list[Stored]) -> None:
+        if ends_ms := [int(each.times_ms[-1]) for each in ups]:
+            self._last_scraped = max(ends_ms), ends_ms.count(max(ends_ms))
 
     def was_read_too_early(self) -> bool:
         """Whether more scrapes have been stored for the last step since it was read."""
@@ -159,3 +168,19 @@ class FleetReader:
             if name not in self._clusters:
                 self._clusters[name] = _Cluster(self._api, self._user_label)
             self._clusters[name].labels.update(each.labels.get(self._label, "") for each in own)
+
+
+class CounterReader(FleetReader):
+    """Reads only the workloads' own counters, for a fleet whose collectors send the GPUs."""
+
+    def read(self, since_ms: int, until_ms: int) -> ByCluster:
+        if not (stretch := grid(since_ms + 1, until_ms, self.step_ms)):
+            return {}
+        offered = set(self._api.metric_names(stretch[0] - self.step_ms, stretch[-1]))
+        if not (stored := self._counters.read(offered, stretch)):
+            return {}
+        self._note_scrapes(self._jobs.read_up(self._api, stored, [], stretch))
+        self._length.answered(len(stored))
+        self._add_clusters(found := self._by_cluster(stored))
+        events = {name: self._clusters[name].progress(own, stretch) for name, own in found.items()}
+        return {name: own for name, own in events.items() if own}

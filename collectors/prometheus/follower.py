@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from collectors.prometheus.api import PrometheusApi
-from collectors.prometheus.fleet import ByCluster, FleetReader
+from collectors.prometheus.fleet import ByCluster, CounterReader, FleetReader
 from collectors.prometheus.kept_runs import KeptRuns
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
 from collectors.settings import USER_LABEL, PrometheusSettings
@@ -62,6 +62,7 @@ class Follower:
         since_ms: int,
         pace: Pace,
         user_label: str = USER_LABEL,
+        counters_only: bool = False,
     ) -> None:
         """`cluster` is for series that name none."""
         self.pace = pace
@@ -70,7 +71,9 @@ class Follower:
         self._api = api
         self._narrowed = " that --match allows" if settings.match else ""
         self._source = clean_name(f"{api.name} {digest(settings.match, settings.tenant)[:6]}")
-        self._reader = FleetReader(api, settings, cluster, pace.step_ms, user_label)
+        reader = CounterReader if counters_only else FleetReader
+        self._reader = reader(api, settings, cluster, pace.step_ms, user_label)
+        self._wanted = "workload counters" if counters_only else "GPU series"
         self._interval_ms = self._lag_changed_ms = 0
         # Since when we have waited for samples, and why the last poll gave none.
         self._waiting_since_ms: int | None = None
@@ -110,8 +113,12 @@ class Follower:
             logger.info("%s answers again", self._api.name)
         now_ms, self._is_empty = self.pace.now_ms(), not stretch.events
         if self._is_empty and self._cursor_ms == self.since_ms and not self._cause:
-            logger.warning("%s has no recent GPU series%s; waiting for some", self._api.name, self._narrowed)
-        self._cause = f"{self._api.name} has no new GPU series{self._narrowed}" if self._is_empty else None
+            logger.warning(
+                "%s has no recent %s%s; waiting for some", self._api.name, self._wanted, self._narrowed
+            )
+        self._cause = (
+            f"{self._api.name} has no new {self._wanted}{self._narrowed}" if self._is_empty else None
+        )
         is_recent = now_ms - stretch.until_ms < self.lag_ms + self.patience_ms
         catches_up = stretch.until_ms - before_ms >= 2 * (now_ms - began_ms)
         if stretch.events and (is_recent or catches_up):

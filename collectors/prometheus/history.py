@@ -1,6 +1,6 @@
 """Reads the GPU exporters' history from Prometheus, one stretch of time after another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 
 import msgspec
@@ -9,6 +9,7 @@ from msgspec import Struct
 from collectors.gpus.dcgm_page import metric_of
 from collectors.prometheus.api import PrometheusApi, TooMuchError
 from collectors.prometheus.cluster_series import ClusterSeries, Jobs, served
+from collectors.prometheus.progress import ProgressQueries
 from collectors.prometheus.queries import grid, one_of, read_series
 from collectors.prometheus.stretches import StretchLength
 from collectors.prometheus.targets import ByNode
@@ -31,7 +32,12 @@ class Period(Struct, frozen=True):
 
 class PrometheusHistory:
     def __init__(
-        self, api: PrometheusApi, period: Period, match: list[str], on_read: Callable[[int], None]
+        self,
+        api: PrometheusApi,
+        period: Period,
+        match: list[str],
+        on_read: Callable[[int], None],
+        progress_counters: Sequence[str] = (),
     ) -> None:
         """`on_read` is called with each stretch's length in milliseconds."""
         self._api = api
@@ -40,6 +46,7 @@ class PrometheusHistory:
         self._on_read = on_read
         self._cluster: str | None = None
         self._jobs = Jobs()
+        self._counters = ProgressQueries(api, match, progress_counters)
 
     def __call__(self, scrapes: Scrapes, warn: Callable[[str], None]) -> None:
         api, (since_ms, until_ms, step_ms) = self._api, msgspec.structs.astuple(self._period)
@@ -80,8 +87,12 @@ class PrometheusHistory:
         own = served(found, self._jobs.read_up(self._api, found, self._in_cluster, stretch))
         self._check_size(cluster.scrapes.rows, own.by_name, stretch, steps_left)
         cluster.owners.find(own.pods, stretch, self._offered, self._in_cluster)
+        counters = self._counters.read(self._offered, stretch) if found else []
         cluster.add(own)
-        return len(found)
+        in_cluster = [each for each in counters if each.labels.get("cluster") in (None, self._cluster)]
+        for event in cluster.progress(in_cluster, stretch):
+            cluster.scrapes.emit(event)
+        return len(found) + len(counters)
 
     @property
     def _in_cluster(self) -> list[str]:

@@ -48,6 +48,8 @@ class Quantity(IntEnum):
     longest_pause_s = 9
     # How long the workload's load has lately been far from its baseline, over all its runs.
     shifted_s = 10
+    # The longest time for which its own counters stood still, and then moved again.
+    longest_stall_s = 11
 
 
 # These are also learned for each hour of a weekday and of a weekend day.

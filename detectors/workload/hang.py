@@ -2,7 +2,8 @@
 
 Ranks that wait for a checkpoint look the same. The rank that saves it shows a little activity now and then,
 and each sign of that starts the wait anew. Samples can miss those signs, so each workload's longest pause
-that ended in work is learned too, and a hang has to outlast it.
+that ended in work is learned too, and a hang has to outlast it. Where the workload has counters of its own,
+`stalls.py` has the last word.
 """
 
 from functools import partial
@@ -31,8 +32,8 @@ from detectors.verdicts import (
     verdict_levels,
 )
 from detectors.window import Window
-from detectors.windowed import WindowDetector
 from detectors.workload.ranks import SIGNS_OF_WORK, Barriers, Ranks
+from detectors.workload.stalls import Stalls
 from schemas.incidents import Incident, name_gpus
 from schemas.text import counted, duration
 
@@ -53,11 +54,15 @@ class HangSettings(DetectorSettings, frozen=True):
     """How many times the longest pause it must last."""
     max_pause_s: Seconds = 1800
     """A longer pause is never learned."""
+    server_hold_s: Seconds = 60
+    """How long a server may hold requests and make [no progress](progress.md#when-it-is-a-hang)."""
+    counter_hold_s: Seconds = 1200
+    """The same for a counter that moves only now and then, such as training steps."""
     clear_s: Seconds = 60
     """How long the run must be back at work."""
 
 
-class Hang(WindowDetector):
+class Hang(Stalls):
     kind = "hang"
     settings = HangSettings
     noun = "a hang"
@@ -79,9 +84,13 @@ class Hang(WindowDetector):
     unread_s = Column(np.float32)
 
     def recall(self, slots: list[int], incident: Incident) -> None:
-        self.hung[slots] = True
+        super().recall(slots, incident)
+        self.hung[slots] = ~self.stalled[slots]
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
+        return self.with_counters(window, settings, baselines, self._by_gpus(window, settings, baselines))
+
+    def _by_gpus(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if (ranks := window.of(Barriers).ranks) is None:
             return None
         now, runs, paused = window.readings, window.placement.run, window.of(Barriers).waiting
@@ -89,7 +98,9 @@ class Hang(WindowDetector):
         if self.is_quiet(ranks.spinning | self.hung | (self.paused_s + self.ending_s > 0)):
             return None
         reporting, working = group_count(ranks.read, runs), group_count(ranks.working, runs)
-        resumed, over = (working > 0) & ~paused, (reporting > 0) & ~paused
+        vouched = self.vouched_for(window)
+        paused = paused & ~vouched
+        resumed, over = (working > 0) & ~paused, ((reporting > 0) & ~paused) | vouched
 
         covered_s = group_highest(now.covered_s, runs)
         longest_s = baselines.expected(Quantity.longest_pause_s, window.placement.baseline, after_s=1)
@@ -110,7 +121,7 @@ class Hang(WindowDetector):
         all_stopped = group_count(ranks.stopped, runs) >= reporting
         self.ending_s[:] = self.paused_s * (over & ~resumed & ~all_stopped)
         self.paused_s[:] = np.where(over, 0, self.paused_s + paused * covered_s)
-        self.hung[:] = (self.hung | (self.paused_s >= hold_s - JITTER_S)) & ~resumed
+        self.hung[:] = (self.hung | (self.paused_s >= hold_s - JITTER_S)) & ~resumed & ~vouched
         # Ranks that all stop end a pause. They don't end a hang, for the job is no more at work than it was.
         rested = (reporting > 0) & all_stopped & ~self.hung
         may_go_on = (self.progress_windows > 1) & (self.paused_s < needed_s)

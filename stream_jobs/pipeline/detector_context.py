@@ -19,6 +19,7 @@ class DetectorContext:
         # The subjects whose mutes have just been lifted, by kind.
         self.unmuted: Mapping[str, Set[str]] = {}
         self._fleet, self._cluster_cache, self._status_tracker = model.fleet, model.cache, model.status
+        self._replicas = model.replicas
         self._usage = usage
         self._index = index
 
@@ -36,6 +37,12 @@ class DetectorContext:
 
     def run_size(self, run: str) -> int:
         return self._fleet.run_size(run)
+
+    def replica_leader(self, run: str) -> str:
+        return self._replicas.leader_of(run)
+
+    def replica_members(self, leader: str) -> list[Gpu]:
+        return self._replicas.members(leader)
 
     def pool_of(self, slot: int) -> str:
         return self._status_tracker.pool_of(self.gpu(slot))

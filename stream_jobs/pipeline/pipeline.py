@@ -10,13 +10,14 @@ from detectors.baselines.table import Baselines
 from detectors.events import ClusterReported, Finished, Resumed, TimePassed
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, FleetObject
-from schemas.events import Binding, Record, RecordingEnded, SourceStatus
+from schemas.events import Binding, Progress, Record, RecordingEnded, SourceStatus
 from schemas.incidents import Incident
 from schemas.metrics import METRICS
 from schemas.runs import Attempt
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.accounting import Accounting
+from stream_jobs.pipeline.clock.event_time import event_time_ms
 from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.fleet.admission import is_new
 from stream_jobs.pipeline.fleet.allocations import Allocator
@@ -99,6 +100,9 @@ class Pipeline:
             return
         if isinstance(message.event, SourceStatus):
             self._model.status.note_source(message.event)
+            return
+        if isinstance(message.event, Progress):
+            self._model.replicas.add(message.event, event_time_ms(record))
             return
         self._hosts.take(record, message.event.node, self._clock.now_ms)
 
@@ -217,8 +221,10 @@ class Pipeline:
 
     def _evaluate(self, end_ms: int, refresh: bool) -> None:
         clock, placement = self._clock, self._fleet.placement
+        engines, serving_on = self._model.replicas.take(end_ms)
+        self._allocator.reclassify(serving_on, clock.now_ms)
         window = self._windows.close(
-            end_ms, clock.evaluated_until_ms, placement, self._model.status.refresh()
+            end_ms, clock.evaluated_until_ms, placement, self._model.status.refresh(), engines
         )
         self.baselines.peaks.learn(window)
         self.runs.add(window)
@@ -258,6 +264,7 @@ class Pipeline:
             "hosts": self._hosts,
             "runs": self.runs,
             "service_returns": self._model.status.returns,
+            "replicas": self._model.replicas,
             "buffer": self._windows.buffer,
             f"history_{self._windows.length_s}s": self._windows.history,
             **self._accounting.parts(),

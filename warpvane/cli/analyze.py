@@ -88,7 +88,9 @@ def analyze(
     options = read_options(timezone, columns, interval, node, gpu_model, boot_time, date_order)
     flags = prometheus.Flags(since, until, step, match, token_file, user, password_file, tenant, ca_file)
     files, notes = files or ([] if prometheus_url else _piped()), list[str]()
-    with prometheus.open_history(prometheus_url, flags, options.timezone) as source:
+    with prometheus.open_history(
+        prometheus_url, flags, options.timezone, settings.prometheus.progress_counters
+    ) as source:
         recording = read_files(files, options, source, notes)
     records = with_progress("Judging", recording.records(), recording.span_ms)
     result, dropped = analysis.analyze(recording, records, cluster, settings, runner)

@@ -25,6 +25,7 @@ from warpvane.cli.shared.collectors import (
 from warpvane.cli.shared.options import ConfigOption, KafkaOption, ListenOption
 from warpvane.cli.shared.prometheus_options import (
     CaFile,
+    CountersOnly,
     LiveUrl,
     Match,
     PasswordFile,
@@ -55,6 +56,7 @@ def collect(
     password_file: PasswordFile = None,
     tenant: Tenant = None,
     ca_file: CaFile = None,
+    counters_only: CountersOnly = False,
     duration: Duration = None,
     listen: ListenOption = None,
     config: ConfigOption = None,
@@ -78,11 +80,13 @@ def collect(
     source = SourceFlags(match, token_file, user, password_file, tenant, ca_file)
     settings = collector_settings(config, kafka, listen, flags | source.as_settings(prometheus))
     for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
-    check_flags(prometheus, source._asdict(), {**for_node, "output": output})
+    check_flags(
+        prometheus, {**source._asdict(), "counters_only": counters_only}, {**for_node, "output": output}
+    )
     log_to_stderr(settings.service.log_format)
     # Not by the setting: a file that the nodes share with `watch` would make each of them read the fleet.
     if prometheus:
-        asyncio.run(_relay(settings, duration))
+        asyncio.run(_relay(settings, duration, counters_only))
         return
     destination = open_destination(settings, output)
     # Each destination has its own spool and place in the log, so a trial run takes nothing from the real one.
@@ -94,19 +98,20 @@ def collect(
     asyncio.run(work())
 
 
-async def _relay(settings: CommonSettings, duration_s: float | None) -> None:
+async def _relay(settings: CommonSettings, duration_s: float | None, counters_only: bool) -> None:
     # These load numpy. A relay runs once for a fleet, and on no GPU node.
     from collectors.prometheus.api import PrometheusApi
     from collectors.prometheus.follower import Pace
     from warpvane.services.relay import Relay
 
     def spool_of(cluster: str) -> Spool:
-        return open_spool(
-            settings.collect, f"prometheus-{cluster}" if cluster else "prometheus", RELAY_RUN_PREFIX
-        )
+        name = "counters" if counters_only else "prometheus"
+        return open_spool(settings.collect, f"{name}-{cluster}" if cluster else name, RELAY_RUN_PREFIX)
 
     with PrometheusApi(settings.prometheus) as api:
-        relay = Relay(api, settings, spool_of, partial(open_destination, settings, None), Pace())
+        relay = Relay(
+            api, settings, spool_of, partial(open_destination, settings, None), Pace(), counters_only
+        )
         async with monitored(settings.service, relay):
             await relay.run(stop_on_signal(duration_s))
 
@@ -117,7 +122,11 @@ def plain_options(arguments: list[str]) -> dict[str, Any] | None:
     Typer's own parsing loads pydantic, and the collector would carry those 9 MiB for as long as it runs.
     """
     types = get_type_hints(collect)
-    flags = {f"--{name.replace('_', '-')}": name for name in types if name not in ("return", "match")}
+    flags = {
+        f"--{name.replace('_', '-')}": name
+        for name in types
+        if name not in ("return", "match", "counters_only")
+    }
     options, words = {}, iter(arguments)
     try:
         for word in words:

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 _PLACE = "place"
 # A cluster that had no samples for this long before an outage is not said to be waiting for its end.
 _GONE_MS = 15 * MINUTE_MS
+# Older counters would come after their windows have closed.
+_COUNTERS_FROM_MS = 2 * MINUTE_MS
 _DRAIN_POLL_S = 0.05
 
 
@@ -41,6 +43,7 @@ class Relay(PlainProbe):
         open_spool: Callable[[str], Spool],
         open_destination: Callable[[str], Destination],
         pace: Pace,
+        counters_only: bool = False,
     ) -> None:
         """Both functions take a cluster's name. The spool of `""` holds only our place in Prometheus."""
         super().__init__(lambda: next(filter(None, (each.held_up for each in self._all())), None))
@@ -49,6 +52,7 @@ class Relay(PlainProbe):
         self._open_spool = open_spool
         self._open_destination = open_destination
         self._pace = pace
+        self._counters_only = counters_only
         self._spools: dict[str, Spool] = {}
         self._resumptions: dict[str, Resumption] = {}
         self._senders: list[asyncio.Future[None]] = []
@@ -69,7 +73,11 @@ class Relay(PlainProbe):
 
     async def _follow(self) -> None:
         settings, now_ms = self._settings, self._pace.now_ms()
-        if read_ms := max(self._place.read_ms.values(), default=None):
+        if self._counters_only:
+            since_ms = now_ms - _COUNTERS_FROM_MS
+            if not self._place.read_ms:
+                await asyncio.to_thread(self._api.check)
+        elif read_ms := max(self._place.read_ms.values(), default=None):
             since_ms = max(read_ms - WARM_UP_MS, now_ms - NODE_GONE_MS)
         else:
             since_ms = now_ms - FIRST_START_MS
@@ -81,6 +89,7 @@ class Relay(PlainProbe):
             since_ms,
             self._pace,
             settings.kubernetes.user_label,
+            self._counters_only,
         )
         logger.info("collecting from %s", self._api.name)
         for cluster in self._expected():
@@ -89,7 +98,8 @@ class Relay(PlainProbe):
             async for stretch in polls:
                 if stretch and stretch.events:
                     self._add(follower, stretch)
-                elif (status := follower.status()).problem:
+                # Collectors go on watching the GPUs, so counters that fail leave nobody blind.
+                elif not self._counters_only and (status := follower.status()).problem:
                     self._report(status)
                 # Prometheus keeps the backlog better than a spool that would fill.
                 while self._spools and not (
@@ -109,7 +119,8 @@ class Relay(PlainProbe):
                 with (spool := self._spool(cluster)).together():
                     for time_ms, event, _ in events:
                         spool.add(event, time_ms + to_mono_ms)
-                    spool.add(follower.status())
+                    if not self._counters_only:
+                        spool.add(follower.status())
                 read_ms[cluster], runs[cluster] = events[-1].time_ms, resumption.kept_runs.runs
         self._place.read_ms = {
             name: at_ms for name, at_ms in read_ms.items() if stretch.until_ms - at_ms < NODE_GONE_MS

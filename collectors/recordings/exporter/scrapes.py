@@ -49,13 +49,13 @@ class Scrapes:
         self.has_xid_gauge = False
         self.rows = 0
         self._gpu_count = 0
-        self._emit = emit
+        self.emit = emit
         self._nodes: dict[str, _Node] = {}
 
     def add(self, name: str, histories: Sequence[History], failed_ms: Iterable[int] = ()) -> None:
         """A node's histories must follow those added before. `failed_ms` is when its scrapes failed."""
         if name not in self._nodes:
-            self._nodes[name] = _Node(name, self.workloads, self._emit, self.xids.append, self._stopped)
+            self._nodes[name] = _Node(name, self.workloads, self.emit, self.xids.append, self._stopped)
         node, own = self._nodes[name], {each.series.gpu for each in histories}
         self._gpu_count += len(own - node.gpus)
         node.gpus |= own

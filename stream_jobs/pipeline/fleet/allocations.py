@@ -1,6 +1,7 @@
 """Applies inventories and bindings to GPUs. When a GPU is reallocated, its detector state is reset."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -32,6 +33,7 @@ _BREAKING_KINDS = [kind for kind, detector in BY_KIND.items() if detector.breaks
 class Allocator:
     def __init__(self, model: ClusterModel, windows: Windows, ledger: Ledger, detection: Detection) -> None:
         self._fleet, self._cluster_cache, self._status_tracker = model.fleet, model.cache, model.status
+        self._replicas = model.replicas
         self._windows = windows
         self._ledger = ledger
         self._detection = detection
@@ -164,6 +166,7 @@ class Allocator:
             infos,
             self._cluster_cache,
             {name: gpu.shares for name, gpu in node.gpus.items()},
+            self._replicas.classified,
         )
         changed = [
             gpu for name, gpu in node.gpus.items() if gpu.shares != wanted[name] or node.bindings is None
@@ -190,6 +193,13 @@ class Allocator:
             if gpu.slice_minutes:
                 reset_reallocated(gpu.slice_minutes, gpu.shares, time_ms)
             self.assign(gpu)
+
+    def reclassify(self, nodes: Iterable[str], time_ms: int) -> None:
+        """For nodes on which a workload has turned out to be a server."""
+        for node in map(self._fleet.nodes.__getitem__, nodes):
+            self._fleet.applied_bindings.pop(node.name, None)
+            with suppress(DroppedError):
+                self.apply_bindings(node, node.bindings or (), time_ms)
 
     def _note_ended_runs(
         self, node: Node, leaving: list[Gpu], wanted: dict[str, tuple[Share, ...]], time_ms: int

@@ -1,7 +1,7 @@
 """Joins a node's bindings with the cluster's pods, to find each allocation's share of each GPU."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from detectors.cluster import Allocation, Share, allocation_of
@@ -30,6 +30,7 @@ def resolve_shares(
     gpus: Mapping[str, GpuInfo],
     cluster_cache: ClusterCache,
     former: Mapping[str, tuple[Share, ...]],
+    classified: Callable[[Allocation], Allocation],
 ) -> dict[str, tuple[Share, ...]]:
     """The shares of each of `gpus`, which add up to 1 at most."""
     by_gpu: dict[str, dict[str, list[Share]]] = {name: defaultdict(list) for name in gpus}
@@ -39,7 +40,7 @@ def resolve_shares(
             # Before Kubernetes 1.34, kubelet goes on listing the devices of a pod that has ended.
             # A Slurm job is bound by its processes, which hold the GPU for as long as they outlive it.
             continue
-        allocation = allocation_of(binding, pod)
+        allocation = classified(allocation_of(binding, pod))
         parts = [(name, allocation, fraction) for name, fraction in _parts(binding, pod, gpus)]
         if pod is None and (binding.pod or binding.pod_uid):
             # A deleted pod keeps its GPUs until it has stopped, and keeps its owner's name meanwhile.

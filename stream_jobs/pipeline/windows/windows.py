@@ -1,6 +1,8 @@
 """A cluster's windows: those that are still open to samples, and the last few that have closed."""
 
-from detectors.window import History, NodeStatus, Placement, Window
+from collections.abc import Sequence
+
+from detectors.window import EngineReading, History, NodeStatus, Placement, Window
 from stream_jobs.pipeline.windows.aggregation import aggregate
 from stream_jobs.pipeline.windows.buffer import WindowBuffer
 
@@ -11,9 +13,18 @@ class Windows:
         self.buffer = WindowBuffer(self.length_ms)
         self.history = History()
 
-    def close(self, end_ms: int, previous_end_ms: int, placement: Placement, status: NodeStatus) -> Window:
+    def close(
+        self,
+        end_ms: int,
+        previous_end_ms: int,
+        placement: Placement,
+        status: NodeStatus,
+        engines: Sequence[EngineReading],
+    ) -> Window:
         readings = aggregate(self.buffer.take(end_ms), placement.since_ms, status.model_limit_w)
-        window = Window(end_ms, previous_end_ms, self.length_s, readings, placement, status, self.history)
+        window = Window(
+            end_ms, previous_end_ms, self.length_s, readings, placement, status, self.history, engines
+        )
         self.history.add(window)
         return window
 

@@ -1,6 +1,6 @@
 """The flags with which `analyze` reads Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Annotated, NamedTuple
@@ -44,7 +44,9 @@ class Flags(NamedTuple):
 
 
 @contextmanager
-def open_history(url: str | None, flags: Flags, zone: tzinfo) -> Iterator[History | None]:
+def open_history(
+    url: str | None, flags: Flags, zone: tzinfo, progress_counters: Sequence[str]
+) -> Iterator[History | None]:
     if not url:
         if given := [name for name, value in flags._asdict().items() if value not in (None, [])]:
             raise UserError(f"--{given[0].replace('_', '-')} goes with --prometheus; files are judged whole")
@@ -65,7 +67,7 @@ def open_history(url: str | None, flags: Flags, zone: tzinfo) -> Iterator[Histor
     )
     meter = Meter("Asking Prometheus", period.until_ms - period.since_ms)
     with PrometheusApi(access, accepts_partial=True) as api, closing(meter):
-        yield PrometheusHistory(api, period, match, meter.advance)
+        yield PrometheusHistory(api, period, match, meter.advance, progress_counters)
 
 
 def _period_ms(flags: Flags, zone: tzinfo) -> tuple[int, int]:

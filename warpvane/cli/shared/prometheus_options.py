@@ -16,6 +16,9 @@ Match = Annotated[
     list[str] | None,
     typer.Option(metavar="LABEL=VALUE", help="Only these series, as in cluster=prod. Repeatable."),
 ]
+CountersOnly = Annotated[
+    bool, typer.Option("--counters-only", help="Send only workloads' own counters, beside node collectors.")
+]
 TokenFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds Prometheus's bearer token.")]
 User = Annotated[str | None, typer.Option(metavar="NAME", help="For Prometheus's basic auth.")]
 PasswordFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds that user's password.")]
