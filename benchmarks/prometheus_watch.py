@@ -48,7 +48,7 @@ _PENDING_S = {
 
 
 @contextmanager
-def _watching(url: str, folder: Path, webhook: str) -> Iterator[Popen[bytes]]:
+def watching(url: str, folder: Path, webhook: str) -> Iterator[Popen[bytes]]:
     """Gives the process once it has reached the present."""
     flags = "--prometheus", url, "--webhook", f"http://{webhook}", "--port", 0
     log = folder / f"{time.time_ns()}.log"
@@ -76,7 +76,7 @@ def main() -> None:
         serve(receive) as webhook,
         scratch_folder() as folder,
     ):
-        with _watching(server.url, folder, webhook) as process:
+        with watching(server.url, folder, webhook) as process:
             time.sleep(3 * _SCRAPE_S)
             began_s, before_s = time.monotonic(), cpu_s(process.pid)
             exporters.changed[nodes[0], 1] = {XID: 48}
@@ -86,7 +86,7 @@ def main() -> None:
             cores = (cpu_s(process.pid) - before_s) / (time.monotonic() - began_s)
             peak_mib = memory_mib(process.pid)
         killed_s = time.monotonic()
-        with _watching(server.url, folder, webhook) as process:
+        with watching(server.url, folder, webhook) as process:
             restart = (
                 f"{time.monotonic() - killed_s:.0f} s, {cpu_s(process.pid):.0f} CPU-s, "
                 f"{memory_mib(process.pid):.0f} MiB"

@@ -93,7 +93,7 @@ class PrometheusSettings(Struct, frozen=True):
     history_days: Annotated[int, Meta(ge=0, le=35)] = 7
     """How much of the past `watch` reads at its first start."""
     progress_counters: Annotated[tuple[str, ...], Meta(max_length=50)] = ()
-    """Metrics that rise while a job [makes progress](progress.md#your-own-counters), as in `train_steps_total`."""
+    """Metrics that rise while a job [makes progress](progress.md#your-own-counters)."""
     token_file: str = ""
     """Holds a bearer token."""
     user: str = ""

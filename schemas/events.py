@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
 from schemas.cluster import ClusterState, Limit, Problem, WorkloadClass
 from schemas.servers import Counted
-from schemas.text import MAX_NAME_CHARS
+from schemas.text import MAX_NAME_CHARS, qualified
 
 SCHEMA_VERSION = 1
 MAX_MESSAGE_BYTES = 1_000_000
@@ -292,12 +292,17 @@ class Engine(Struct, frozen=True, omit_defaults=True):
     preemptions: Amount | None = None
 
     @property
+    def replica(self) -> str:
+        target = self.target
+        return qualified(target.namespace, target.pod) if target.pod else self.instance or target.node
+
+    @property
     def requests(self) -> float | None:
         return self.waiting if self.running is None else self.running + (self.waiting or 0)
 
 
 class Progress(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="progress"):
-    """Workloads' own counters. It belongs to no node, so it can come from another sender than their samples."""
+    """Workloads' own counters. They belong to no node, so another sender than the GPUs' may send them."""
 
     engines: Annotated[tuple[Engine, ...], Meta(max_length=MAX_ENGINES_PER_MESSAGE)]
 

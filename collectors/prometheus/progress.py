@@ -128,7 +128,7 @@ _Rows = list[tuple[int, ServerMetric]]
 
 
 def _by_engine(series: list[Stored], nodes: Callable[[], Mapping[str, str]]) -> dict[_EngineId, _Rows]:
-    """Each engine's series by their rows. Triton's and its vLLM backend's series of a model are one engine."""
+    """Each engine's series, by row. A model's series from Triton and from its vLLM backend are one engine."""
     engines: dict[_EngineId, _Rows] = {}
     known: dict[int, _EngineId] = {}
     for row, (name, labels, _, _) in enumerate(series):

@@ -54,7 +54,7 @@ class HangSettings(DetectorSettings, frozen=True):
     """How many times the longest pause it must last."""
     max_pause_s: Seconds = 1800
     """A longer pause is never learned."""
-    server_hold_s: Seconds = 60
+    server_hold_s: Seconds = 45
     """How long a server may hold requests and make [no progress](progress.md#when-it-is-a-hang)."""
     counter_hold_s: Seconds = 1200
     """The same for a counter that moves only now and then, such as training steps."""

@@ -97,7 +97,7 @@ class ImbalanceSettings(DetectorSettings, frozen=True):
     min_power_gap: Fraction = 0.20
     """The least gap in power."""
     min_replica_speed: Fraction = 0.6
-    """The share of its peers' speed at which a server's replica is slow, by [its own counters](progress.md)."""
+    """The share of its peers' speed at which a replica is slow, by [its own counters](progress.md)."""
     hold_s: Seconds = 300
     """How long the smoothed gap must last."""
     clear_s: Seconds = 300

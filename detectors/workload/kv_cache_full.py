@@ -11,7 +11,13 @@ from detectors.findings import Explanation
 from detectors.settings import DetectorSettings, Percent, Seconds
 from detectors.verdicts import WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import Window
-from detectors.workload.progress import EngineState, ReplicaDetector, WorkloadProgress, name_replica
+from detectors.workload.progress import (
+    EngineState,
+    ReplicaDetector,
+    WorkloadProgress,
+    elapsed_s,
+    name_replica,
+)
 from schemas.clock import MINUTE_MS
 from schemas.events import Engine
 from schemas.text import duration
@@ -42,7 +48,7 @@ class KvCacheFull(ReplicaDetector):
         if not (replicas := window.of(WorkloadProgress).replicas):
             return None
         cache_pct, per_minute = np.full((2, self.capacity), np.nan)
-        preempts, worst = np.zeros(self.capacity, bool), {}
+        preempts, worst = np.zeros(self.capacity, bool), dict[int, Engine]()
         for replica in replicas:
             known = [
                 each for each in replica.engines if None not in (each.last.cache_share, each.last.preemptions)
@@ -57,7 +63,7 @@ class KvCacheFull(ReplicaDetector):
             return None
         return Verdicts(
             verdict_levels(suspect, WARNING, ~np.isnan(cache_pct)),
-            np.full(self.capacity, float(window.length_s)),
+            np.full(self.capacity, elapsed_s(window)),
             PendingPolicy(settings.hold_s, settings.clear_s),
             partial(_explain, window, worst),
             figures={"cache_pct": cache_pct, "preemptions_per_minute": per_minute},
@@ -77,8 +83,8 @@ def _explain(window: Window, worst: dict[int, Engine], case: Case) -> Explanatio
             f"{duration(case.lasted_s)}, with {facts['preemptions_per_minute']:,.1f} preemptions a minute."
         ),
         action=(
-            "Add a replica, give the cache more of the GPU's memory, or lower the number of requests that run "
-            "at once; each preempted request is computed again."
+            "Add a replica, give the cache more of the GPU's memory, or lower the number of requests that "
+            "run at once; each preempted request is computed again."
         ),
         blame="application",
         reference="the server's own figures for its cache",

@@ -16,12 +16,13 @@ from detectors.windowed import WindowDetector
 from schemas.clock import HOUR_MS
 from schemas.events import Engine
 from schemas.incidents import Series
-from schemas.text import clean_name, qualified
+from schemas.text import clean_name
 
 # A reading holds for this many of its own intervals, so one late scrape changes nothing.
 _FRESH_SPANS = 2.5
 _FORGET_MS = HOUR_MS
 _RATE_WEIGHT = 0.2
+_LONGEST_STEP_S = 300
 
 
 class EngineState(Struct):
@@ -32,6 +33,8 @@ class EngineState(Struct):
     # In how many readings it has moved, and its recent output in those.
     moves: int = 0
     output_per_s: float = 0
+    # How long before the scrape at which it last moved it seems to have stopped, by how little it had put out.
+    stopped_early_s: float = 0
     preempted_ms: int = 0
 
     @property
@@ -52,8 +55,10 @@ class EngineState(Struct):
         had_work = self.has_work
         self.last, self.read_ms = engine, time_ms
         if engine.moved or not (is_next and had_work and self.has_work):
-            self.still_since_ms = time_ms
+            self.still_since_ms, self.stopped_early_s = time_ms, 0
         if engine.moved:
+            if self.output_per_s and engine.output is not None:
+                self.stopped_early_s = max(engine.span_ms / 1000 - engine.output / self.output_per_s, 0)
             self.moves += 1
             weight = max(_RATE_WEIGHT, 1 / self.moves)
             self.output_per_s += weight * (1000 * (engine.output or 0) / engine.span_ms - self.output_per_s)
@@ -75,7 +80,7 @@ class Replica:
     engines: list[EngineState]
     is_moving: bool
     stalls: list[Stall]
-    # How long the stall had lasted that has just ended in progress, of a counter that moves only now and then.
+    # For a counter that moves only now and then, the length of a stall that has just ended in progress.
     ended_stall_s: float
 
     @property
@@ -121,14 +126,12 @@ def unit_of(engine: Engine) -> str:
 
 
 def name_replica(engine: Engine) -> str:
-    """
-    >>> from schemas.events import Target
-    >>> name_replica(Engine(Target("ml", "chat-0"), "10.0.0.7:8000", "", "vLLM", "tokens", 30_000, True))
-    'vLLM replica ml/chat-0'
-    """
-    target = engine.target
-    name = qualified(target.namespace, target.pod) if target.pod else engine.instance or target.node
-    return clean_name(f"{engine.server} replica {name}")
+    return clean_name(f"{engine.server} replica {engine.replica}")
+
+
+def elapsed_s(window: Window) -> float:
+    """The time that a verdict from counters covers. A window in which no GPU was sampled is not evaluated."""
+    return min((window.end_ms - window.previous_end_ms) / 1000, _LONGEST_STEP_S)
 
 
 class WorkloadProgress(Stage[Counters]):

@@ -1,4 +1,4 @@
-"""One replica of a server is much slower than its peers, by its own counters, and its load doesn't explain it.
+"""By its own counters, one replica is much slower than its peers, and its load doesn't explain that.
 
 A replica with more traffic serves each request more slowly, and one with less puts out less. So a replica is
 slow only if it holds about as many requests as its peers, or more, and still gets no more done than they do.
@@ -16,7 +16,14 @@ from detectors.findings import Explanation
 from detectors.verdicts import WARNING, Case, PendingPolicy, Verdicts, verdict_levels
 from detectors.window import Window
 from detectors.workload.imbalance import Imbalance, ImbalanceSettings
-from detectors.workload.progress import Replica, ReplicaDetector, WorkloadProgress, name_replica, unit_of
+from detectors.workload.progress import (
+    Replica,
+    ReplicaDetector,
+    WorkloadProgress,
+    elapsed_s,
+    name_replica,
+    unit_of,
+)
 from schemas.text import duration
 
 _SMOOTHING_S = 120
@@ -51,7 +58,7 @@ class SlowReplica(ReplicaDetector):
         is_read = np.array([not each.stalls for each in replicas]) & ~np.isnan(now[:, _OUTPUT])
         is_read &= window.placement.sharers[leads] == 1
         before = self.smoothed[leads]
-        moved = before + min(window.length_s / _SMOOTHING_S, 1) * (now - before)
+        moved = before + min(elapsed_s(window) / _SMOOTHING_S, 1) * (now - before)
         self.smoothed[leads[is_read]] = np.where(np.isnan(moved), now, moved)[is_read]
 
         own = np.where(is_read[:, None], self.smoothed[leads], np.nan).astype(np.float64)
@@ -75,7 +82,7 @@ class SlowReplica(ReplicaDetector):
             replica_of[each.slots] = number
 
         def by_gpu(values: Floats, fill: float = np.nan) -> Floats:
-            return np.append(values, fill)[replica_of]
+            return np.append(values, fill).take(replica_of)
 
         if self.is_quiet(suspect := by_gpu(is_slow.astype(float)) > 0):
             return None
@@ -83,7 +90,7 @@ class SlowReplica(ReplicaDetector):
         peers_now = np.array([GroupStats(each, groups).median_of_others(each) for each in now.T]).T
         return Verdicts(
             verdict_levels(suspect, WARNING, by_gpu(is_well.astype(float)) > 0),
-            np.full(self.capacity, float(window.length_s)),
+            np.full(self.capacity, elapsed_s(window)),
             PendingPolicy(settings.hold_s, settings.clear_s),
             partial(self._explain, window, replicas, replica_of, groups),
             by_gpu(np.where(is_slow, 1 - speed, 0), 0) * window.placement.held_share,
@@ -105,11 +112,12 @@ class SlowReplica(ReplicaDetector):
         facts = {name: case.mean(name) for name in ("output_per_s", "requests")}
         facts |= {f"peers_{name}": case.mean(f"peers_{name}") for name in facts}
         state = "waiting" if engine.running is None else "running"
+        output, requests, peers_output, peers_requests = map(_figure, facts.values())
         return Explanation(
             summary=(
-                f"The {name_replica(engine)} has put out {_figure(facts['output_per_s'])} {unit_of(engine)} a second "
-                f"for {duration(case.lasted_s)} with {_figure(facts['requests'])} requests {state}, against its "
-                f"peers' {_figure(facts['peers_output_per_s'])} with {_figure(facts['peers_requests'])}."
+                f"The {name_replica(engine)} has put out {output} {unit_of(engine)} a second "
+                f"for {duration(case.lasted_s)} with {requests} requests {state}, against its "
+                f"peers' {peers_output} with {peers_requests}."
             ),
             action=(
                 f"Compare the CPU limits, flags and links of the {name_replica(engine)} with its peers'; "

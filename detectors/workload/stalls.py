@@ -1,6 +1,6 @@
 """The half of `hang` that goes by a workload's own counters, which outrank what its GPUs read.
 
-A server's tokens move all the time, so a minute without any is a hang. Other counters move now and then, so
+A server's tokens move all the time, so under a minute without any is a hang. Other counters move now and then, so
 the longest stall that ended in progress is learned, and GPUs that are at work earn a longer wait.
 """
 
@@ -24,7 +24,14 @@ from detectors.verdicts import (
     Verdicts,
 )
 from detectors.window import Window
-from detectors.workload.progress import Replica, ReplicaDetector, Stall, WorkloadProgress, name_replica
+from detectors.workload.progress import (
+    Replica,
+    ReplicaDetector,
+    Stall,
+    WorkloadProgress,
+    elapsed_s,
+    name_replica,
+)
 from detectors.workload.ranks import Barriers
 from schemas.incidents import Incident
 from schemas.text import clean_name, counted, duration
@@ -81,7 +88,7 @@ class Stalls(ReplicaDetector):
         for replica in replicas:
             slots = replica.slots
             is_unworked = not working[slots].any() and window.readings.was_read[slots].any()
-            self.unworked_s[slots] = self.unworked_s[slots].min() + window.length_s if is_unworked else 0
+            self.unworked_s[slots] = self.unworked_s[slots].min() + elapsed_s(window) if is_unworked else 0
             self._learn(window, baselines, replica)
             own = [
                 each for each in replica.stalls if self._is_due(each, window, slots[0], settings, longest_s)
@@ -93,12 +100,12 @@ class Stalls(ReplicaDetector):
                 )
                 levels[slots] = WARNING if may_go_on else CRITICAL
                 lasted_s = max(each.lasted_s for each in own)
-                covered_s[slots] = np.where(was_suspected[slots], window.length_s, lasted_s)
+                covered_s[slots] = np.where(was_suspected[slots], elapsed_s(window), lasted_s)
                 self.stalled[slots], self.looked_busy[slots] = True, not is_unworked
             elif replica.stalls and self.stalled[slots].any():
                 levels[slots] = UNKNOWN
             elif vouched[slots[0]] or (replica.is_quiet and self.stalled[slots].any()):
-                levels[slots], covered_s[slots] = CLEAR, window.length_s
+                levels[slots], covered_s[slots] = CLEAR, elapsed_s(window)
         is_due = np.isin(np.arange(self.capacity), list(due))
         self.stalled[:] &= is_due | self.is_firing()
         policy = PendingPolicy(
@@ -132,7 +139,8 @@ class Stalls(ReplicaDetector):
         if not state.is_named and not state.last.has_worked:
             return bool(lasted_s >= max(short_s, _FIRST_REQUEST_S))
         if _moves_all_the_time(stall):
-            return bool(lasted_s >= short_s)
+            # This saves a whole scrape, where the stall began just after one.
+            return bool(lasted_s + min(state.stopped_early_s, lasted_s) >= short_s)
         if lasted_s < settings.pause_margin[slot] * longest_s[slot] + state.last.span_ms / 1000:
             return False
         if not state.is_named:

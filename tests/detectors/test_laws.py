@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from detectors import registry
 from detectors.registry import KINDS
 from schemas.clock import to_ms
-from schemas.events import Bindings, Samples, Xid
+from schemas.events import Bindings, Progress, Samples, Xid
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.runner import MemoryRun
 from tests.support.every_trouble import BLIND_FROM, SETTINGS, every_trouble, rewritten, with_sharers
@@ -43,6 +43,8 @@ def test_the_fleet_has_every_kind_and_each_explains_itself(incidents):
 
 def blind(log, from_minute, metrics=None):
     def change(time_ms, event):
+        if isinstance(event, Progress) and time_ms >= at_minute(from_minute):
+            return Progress(())
         if not isinstance(event, Samples) or time_ms < at_minute(from_minute):
             return event
         names = event.metrics * len(event.gpus)

@@ -8,6 +8,7 @@ from schemas.cluster import ClusterNode, ClusterState, Pod
 from schemas.events import Binding, Bindings, LoggedFault
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute
+from tests.support.servers import STUCK, Replica, Served
 
 MINUTES, BLIND_FROM = 150, 135
 
@@ -28,6 +29,10 @@ def every_trouble():
         for number, start in enumerate(starts):
             scenario.held_by(None, start - 1).held_by(f"{scenario.node}-{number}", start)
         return scenario
+
+    def replica(pod, start=0, **levels):
+        served = Served(MINUTES, pod, every_s=60).set(start, **levels)
+        return Replica(MINUTES, pod, served, every_s=60, node=pod)
 
     left = node("left", 2).held_by(None, 100).set(100, **IDLE)
     left.left_mib = np.array([0, 30_000])
@@ -59,6 +64,9 @@ def every_trouble():
         node("hang").set(100, **WAITING).set(100, gpus=[1], **IDLE),
         node("straggler").set(100, gpus=[0], utilization_pct=50),
         node("shift", 2).set(80, utilization_pct=50),
+        replica("stuck-0", 100, **STUCK),
+        replica("lagging-0", 100, output=300),
+        replica("lagging-1", 70, cache=0.97, preemptions=0.5),
         rerun(node("outlier", 2), [3, 13, 23, 33, 43, 53]),
         rerun(node("loop", 2).set(61, **IDLE), [1, *range(100, MINUTES, 4)]),
         node("shared", 2).set(gpus=[1], **IDLE, memory_used_mib=0).set(0, 70, [0], utilization_pct=60),

@@ -17,7 +17,7 @@ _NUMBER = r"(\d[\d,]*(?:\.\d+)?)"
 _DURATION = r"(\d+ (?:days|h(?: \d+ min)?|min|s))\b"
 _UNIT_MINUTES = {"days": 1440, "h": 60, "min": 1, "s": 1 / 60}
 _GPUS = re.compile(r"GPUs? (\d+(?:(?:, | and )\d+)*) on ([\w-]+)")
-_OTHER_NAMES = re.compile(r"S?Xid \d+")
+_OTHER_NAMES = re.compile(r"S?Xid \d+|replica \S+")
 # A period is given to the minute, and a sample falls at either end of the time that it stands for.
 _SLACK_MIN = 1.5
 _UNJUDGED_MIN = -1, 0, 0.01
@@ -321,6 +321,35 @@ def _nvlinks(said):
 def _waited(said):
     _, pod = said.fleet["unlisted"].extra[-1].event.objects
     return said.end - minute_of(to_datetime(pod.created_ms)), pod.requests["nvidia.com/gpu"]
+
+
+def _served(said, level, node=None):
+    (served,) = (node or said.node).served
+    levels = served.levels[level][(served.minute >= said.start) & (served.minute <= said.end)]
+    return levels.min(), levels.max()
+
+
+@phrase("holds # requests", "hang")
+def _held_requests(said):
+    return [np.add(_served(said, "running"), _served(said, "waiting"))]
+
+
+@phrase("put out # tokens a second for @ with # requests running, against its peers' # with #", "imbalance")
+def _slow_replica(said):
+    own, peer = (
+        [_served(said, level, node) for level in ("output", "running")]
+        for node in (None, said.fleet["lagging-1"])
+    )
+    return own[0], *_since_it_began(said), own[1], *peer
+
+
+@phrase("been #% full for @, with # preemptions a minute", "kv_cache_full")
+def _full_cache(said):
+    return (
+        np.multiply(_served(said, "cache"), 100),
+        *_since_it_began(said),
+        np.multiply(_served(said, "preemptions"), 60),
+    )
 
 
 def _since_it_began(said):

@@ -19,6 +19,7 @@ from schemas.events import Bindings, Inventory, Samples, Timed
 from schemas.text import counted, duration, listed
 from warpvane.doctor.fields import check_fields
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
+from warpvane.doctor.progress import check_progress
 from warpvane.doctor.scope import Scope
 from warpvane.reports.missing_fields import Exported, exported
 
@@ -74,6 +75,8 @@ class _SourceCheck:
             yield cluster.summary(name)
             yield from check_fields(self._scope, name, cluster.gpus, f" in {name}" * (len(clusters) > 1))
         yield _owners(sum(each.pods for each in clusters.values()), "kube_pod_owner" in offered)
+        events = (each.event for own in recent.values() for each in own)
+        yield from check_progress(events, self._settings.progress_counters, offered)
 
     def _has(self, selector: str, at_ms: int, span_ms: int) -> bool:
         return bool(self._api.query(f"count(last_over_time({selector}[{span_ms}ms]))", at_ms))

@@ -11,7 +11,7 @@ from msgspec import Struct
 from rich.console import Console
 
 from schemas.clock import to_datetime
-from schemas.events import Record
+from schemas.events import Progress, Record
 from schemas.incidents import PricedIncident, name_gpus
 from schemas.text import counted, duration
 from sinks.ledger.prices import Prices, money
@@ -61,15 +61,19 @@ def backtest(
     before: DetectionSettings,
     after: DetectionSettings,
     prices: Prices,
+    named_counters: tuple[Sequence[str], Sequence[str]] | None = None,
 ) -> Backtest:
+    """With `named_counters`, each side gets only those that its own settings name."""
     runs, stream = [MemoryRun(cluster, settings) for settings in (before, after)], iter(records)
     result = Backtest(list(_setting_changes("detection", *map(_as_tree, (before, after)))))
+    if named_counters:
+        result.settings += _setting_changes("prometheus.progress_counters", *map(list, named_counters))
     while batch := list(islice(stream, _BATCH)):
         result.messages += len(batch)
         result.first_at = result.first_at or to_datetime(batch[0].time_ms)
         result.last_at = to_datetime(batch[-1].time_ms)
-        for run in runs:
-            run.run(batch)
+        for run, named in zip(runs, named_counters or (None, None), strict=True):
+            run.run(batch if named is None else [_with_only(named, each) for each in batch])
     old, new = ([prices.apply(incident) for incident in run.incidents()] for run in runs)
     result.alerts_before, result.alerts_after = (sum(each.is_alert for each in side) for side in (old, new))
     for one, other in sorted(
@@ -85,6 +89,13 @@ def backtest(
         elif other and other.is_alert:
             result.appeared.append(AlertChange(one, other, [f"was {_quiet_as(one)}"] if one else []))
     return result
+
+
+def _with_only(named: Sequence[str], record: Record) -> Record:
+    if not isinstance(event := record.message.event, Progress):
+        return record
+    kept = tuple(each for each in event.engines if each.counted != "named" or each.name in named)
+    return record._replace(message=msgspec.structs.replace(record.message, event=Progress(kept)))
 
 
 def _as_tree(settings: DetectionSettings) -> dict[str, Any]:

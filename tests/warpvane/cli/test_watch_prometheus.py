@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from detectors.workload.hang import HangSettings
 from schemas.clock import to_ms
-from schemas.events import Samples, decode_record
+from schemas.events import Progress, Samples, Timed, as_recording, decode_record
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.history.metric_reader import read_gpu_history
 from stream_jobs.pipeline.clock.event_time import event_time_ms
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.runner import MemoryRun
 from tests.support.commands import analyze, refusal, run_json, service, spawn
 from tests.support.database_check import rows, stored_incidents, stored_ledger
 from tests.support.exporter_series import gpu_labels, scraped, steady, uuid
@@ -19,6 +22,7 @@ from tests.support.followed_fleet import as_scraped, moved
 from tests.support.kubernetes_namespace import WATCHER
 from tests.support.prometheus import PASSWORD, USER, prometheus_with
 from tests.support.scenarios import Scenario, at_minute
+from tests.support.servers import STUCK, Replica, Served
 from tests.support.services import free_ports, wait_for
 from tests.support.watchdog import received_events
 
@@ -166,3 +170,24 @@ def test_a_shared_setting_does_not_make_a_nodes_collector_read_the_fleet(node, m
     monkeypatch.setenv("WARPVANE_PROMETHEUS_URL", f"127.0.0.1:{free_ports(1)[0]}")
     spawn("collect", "--output", "node.jsonl", "--duration", "0.5")
     assert '"samples"' in Path("node.jsonl").read_text()
+
+
+def test_counters_alone_join_the_samples_of_a_nodes_own_collector(deployment):
+    served = Served(6, cluster="east").set(3, **STUCK)
+    deployment.send("east", [])
+
+    def published():
+        found = deployment.read(deployment.kafka.telemetry_topic("east"))
+        return [decode_record(each.timestamp, each.value) for each in found]
+
+    with ending_now(served.series(), 6) as (source, first_ms, _):
+        command = "collect", *source, "--counters-only", "--state-dir", "state"
+        run_until(lambda: len(published()) > 1, *command)
+    counters = [Timed(event_time_ms(each), each.message.event) for each in published()]
+    assert {type(each.event) for each in counters} == {Progress}
+    own = [each._replace(time_ms=each.time_ms + first_ms - at_minute(0)) for each in Replica(7).events()]
+    log = as_recording(sorted(own + counters, key=lambda each: each.time_ms), "both")
+    # Two readings without progress are 30 s apart.
+    settings = DetectionSettings(hang=HangSettings(server_hold_s=30))
+    (hang,) = MemoryRun("east", settings).run(log).incidents()
+    assert "vLLM replica ml/chat-0 holds 15 requests" in hang.summary

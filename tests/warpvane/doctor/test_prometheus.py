@@ -32,6 +32,7 @@ def test_it_reports_the_source_and_leaves_this_machines_gpus_alone(login):
     assert {name: each["status"] for name, each in checks.items()} == {
         **dict.fromkeys(("connection", "interval", "retention", "cluster east"), "ok"),
         **dict.fromkeys(("fields", "kube-state-metrics"), "warning"),
+        "workload counters": "skipped",
     }
     assert checks["cluster east"]["detail"] == "cluster east has 2 NVIDIA H100 80GB HBM3 on 1 node"
     assert "every 30 s" in checks["interval"]["detail"]

@@ -232,7 +232,8 @@ def test_no_healthy_workload_of_unknown_class_idles_for_half_an_hour():
 
 
 def test_every_kind_is_simulated():
-    assert sorted([*KINDS, "rule"]) == list(registry.KINDS)
+    # The simulator makes no counters of a workload's own, which are all that shows a KV cache.
+    assert sorted([*KINDS, "rule", "kv_cache_full"]) == list(registry.KINDS)
 
 
 @pytest.mark.parametrize("kubernetes", [True, False])
