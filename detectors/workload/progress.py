@@ -78,6 +78,8 @@ class Replica:
     slots: Ints
     # Its servers' engines. Named counters are not among them.
     engines: list[EngineState]
+    # Whether its next reading is not yet due. Only then does it speak against what the GPUs read.
+    is_current: bool
     is_moving: bool
     stalls: list[Stall]
     # For a counter that moves only now and then, the length of a stall that has just ended in progress.
@@ -222,7 +224,13 @@ def _replica(
     if named and not is_moving and all(map(is_fresh, named)):
         latest = min(named, key=lambda each: (each.still_s, -each.moves))
         stalls += [Stall(latest, latest.still_s)] * bool(latest.still_s)
-    return Replica(np.array([gpu.slot for gpu in gpus]), engines, is_moving, stalls, ended_stall_s)
+    is_current = any(
+        window.end_ms - each.read_ms < each.last.span_ms + 1000 * window.length_s
+        for each in (*engines, *named)
+    )
+    return Replica(
+        np.array([gpu.slot for gpu in gpus]), engines, is_current, is_moving, stalls, ended_stall_s
+    )
 
 
 class ReplicaDetector(WindowDetector):

@@ -97,8 +97,8 @@ class SlowReplica(ReplicaDetector):
             figures={
                 "output_per_s": by_gpu(now[:, _OUTPUT]),
                 "requests": by_gpu(now[:, _LOAD]),
-                "peers_output_per_s": by_gpu(peers_now[:, _OUTPUT]),
-                "peers_requests": by_gpu(peers_now[:, _LOAD]),
+                "reference_output_per_s": by_gpu(peers_now[:, _OUTPUT]),
+                "reference_requests": by_gpu(peers_now[:, _LOAD]),
             },
         )
 
@@ -110,7 +110,7 @@ class SlowReplica(ReplicaDetector):
         others = np.flatnonzero((groups == groups[number]) & (np.arange(len(groups)) != number))
         peers = np.array([replicas[each].slots[0] for each in others])
         facts = {name: case.mean(name) for name in ("output_per_s", "requests")}
-        facts |= {f"peers_{name}": case.mean(f"peers_{name}") for name in facts}
+        facts |= {f"reference_{name}": case.mean(f"reference_{name}") for name in facts}
         state = "waiting" if engine.running is None else "running"
         output, requests, peers_output, peers_requests = map(_figure, facts.values())
         return Explanation(

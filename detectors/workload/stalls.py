@@ -66,7 +66,7 @@ class Stalls(ReplicaDetector):
         for each in window.of(WorkloadProgress).replicas:
             # A quiet server inside a training job says nothing of the trainer.
             is_quiet = each.is_quiet and window.placement.serving[each.slots[0]]
-            vouched[each.slots] = each.is_moving or is_quiet
+            vouched[each.slots] = each.is_current and (each.is_moving or is_quiet)
         return vouched
 
     def with_counters(
@@ -104,7 +104,7 @@ class Stalls(ReplicaDetector):
                 self.stalled[slots], self.looked_busy[slots] = True, not is_unworked
             elif replica.stalls and self.stalled[slots].any():
                 levels[slots] = UNKNOWN
-            elif vouched[slots[0]] or (replica.is_quiet and self.stalled[slots].any()):
+            elif vouched[slots[0]] or (replica.is_current and replica.is_quiet and self.stalled[slots].any()):
                 levels[slots], covered_s[slots] = CLEAR, elapsed_s(window)
         is_due = np.isin(np.arange(self.capacity), list(due))
         self.stalled[:] &= is_due | self.is_firing()

@@ -18,6 +18,7 @@ _LEAST_LOAD_PCT = 5
 _SIZE_FACTS = {
     "memory_leak": "growth_mib_per_hour",
     "memory_left_behind": "memory_used_mib",
+    "kv_cache_full": "preemptions_per_minute",
     _WAITING_KIND: "wanted",
 }
 

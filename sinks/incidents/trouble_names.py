@@ -9,6 +9,7 @@ OF_WORK = {
     "hang": "hang",
     "idle_holding": "idle GPUs",
     "imbalance": "uneven GPU load",
+    "kv_cache_full": "full KV cache",
     "memory_leak": "memory leak",
     "memory_spike": "memory spike",
     "outlier_run": "unusual run",

@@ -161,6 +161,16 @@ def test_a_further_cluster_on_gke_needs_only_kafka(tmp_path):
     assert "cloud.google.com/gke-accelerator" in str(collector["affinity"])
 
 
+def test_the_counters_pod_alone_gets_the_login_of_prometheus(tmp_path):
+    values = {"counters": {"url": "http://p:9999"}, "prometheus": {"login": "bearer", "existingSecret": "p"}}
+    found = pods(objects := render(tmp_path, LEAST | values))
+    (container,) = found["counters"]["containers"]
+    assert container["args"] == ["collect", "--counters-only", "--prometheus=http://p:9999"]
+    assert {each["name"] for each in container["env"]} <= VARIABLES
+    assert [name for name, pod in found.items() if "prometheus-login/token" in str(pod)] == ["counters"]
+    assert "9999" in str(objects["NetworkPolicy", "warpvane-counters"])
+
+
 def test_one_pod_only_reads_the_cluster_and_keeps_its_ledger_on_a_claim(tmp_path):
     example = re.search(r"(?s)```yaml\n(cluster[^`]*prometheus.*?)```", MANUAL)[1]
     objects = render(tmp_path, yaml.safe_load(example))

@@ -111,6 +111,15 @@ watcher:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {memory: 1Gi}
 
+# With a url, one pod sends inference servers' and jobs' own counters from that Prometheus, beside the collectors.
+# It takes the caSecret, login and existingSecret of `prometheus`.
+counters:
+  url: ""
+  kafkaSecret: ""
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+
 # Runs on Postgres before each install and upgrade.
 migration:
   enabled: true

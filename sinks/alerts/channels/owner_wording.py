@@ -9,7 +9,7 @@ from sinks.incidents.faults import is_on_hardware
 # The detectors' own advice for these is about the work alone.
 _ADVICE_FITS = (
     *("baseline_shift", "crash_loop", "hang", "idle_holding", "imbalance", "memory_leak"),
-    *("outlier_run", "reclaim", "underutilized"),
+    *("kv_cache_full", "outlier_run", "reclaim", "underutilized"),
 )
 _OWN_COMMAND = re.compile(r"py-spy dump|kubectl (logs|annotate pod)|scontrol hold|NCCL_DEBUG=|--mem")
 _ADVICE = {

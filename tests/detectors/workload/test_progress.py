@@ -113,7 +113,7 @@ def test_a_counter_of_ended_requests_is_believed_once_the_gpus_stop_too():
 
 def test_without_counters_the_gpus_decide_as_before():
     (before,) = hangs(Replica(15).set(5, **WAITING))
-    (after,) = hangs(serving(Served(15).missing(3), **WAITING))
+    (after,) = hangs(serving(Served(15).missing(4.5), **WAITING))
     assert (after.alerted_at, after.summary) == (before.alerted_at, before.summary)
 
 

@@ -278,6 +278,7 @@ def test_each_kind_that_teaches_has_an_override_that_works_and_spares_the_hardwa
         return [each for each in MemoryRun("test", settings).run(log).incidents() if each.alerted_at]
 
     nodes = ["offender", "slow", "idle", "leak", "left", "hang", "straggler", "shift", "outlier", "loop"]
+    nodes += ["stuck-0", "lagging-0", "lagging-1"]
     log = rewritten(records(*(each for each in every_trouble() if each.node in nodes)), with_users)
     before = alerts(DetectionSettings())
     teaching = [each for each in before if not why_never_quiet(each)]

@@ -16,6 +16,10 @@
     (and .prometheus.url (or .kafka.bootstrapServers .collectorsOnly .actions.enabled .reclaim.enabled .repair.enabled .extender.enabled))
   "prometheus.url must be like http://prometheus.monitoring:9090, with any login in prometheus.existingSecret"
     (not (regexMatch "^(https?://[^@?#\\s]+)?$" .prometheus.url))
+  "counters.url must be like http://prometheus.monitoring:9090, with any login in prometheus.existingSecret"
+    (not (regexMatch "^(https?://[^@?#\\s]+)?$" .counters.url))
+  "counters.url goes with Kafka; with prometheus.url, the one pod reads the counters itself"
+    (and .counters.url .prometheus.url)
   "prometheus.login and prometheus.existingSecret need each other"
     (eq (eq .prometheus.login "none") (not (empty .prometheus.existingSecret)))
   "kafka.caSecret and kafka.login=mTLS need kafka.tls=true"

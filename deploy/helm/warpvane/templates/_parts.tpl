@@ -39,6 +39,17 @@ watcher:
   account: {{ $name }}-collect-cluster
 {{- end }}
 
+{{- if .counters.url }}
+counters:
+  args: [collect, --counters-only, {{ printf "--prometheus=%s" .counters.url | quote }}]
+  port: 9471
+  uses: [kafka, prometheus]
+  env:
+    WARPVANE_COLLECT_STATE_DIR: {value: /var/lib/warpvane}
+  volumes:
+    state: {at: /var/lib/warpvane, writable: true, source: {emptyDir: {}}}
+{{- end }}
+
 {{- if not .collectorsOnly }}
 worker:
   args: [process]
@@ -135,15 +146,6 @@ account: {{ $name }}-collect-cluster
 startS: 1800
 env:
   WARPVANE_PROMETHEUS_URL: {value: {{ quote .prometheus.url }}}
-  {{- if .prometheus.caSecret }}
-  WARPVANE_PROMETHEUS_CA_FILE: {value: /etc/warpvane/prometheus-ca/ca.crt}
-  {{- end }}
-  {{- if eq .prometheus.login "basic" }}
-  WARPVANE_PROMETHEUS_USER: {valueFrom: {secretKeyRef: {name: {{ quote .prometheus.existingSecret }}, key: username}}}
-  WARPVANE_PROMETHEUS_PASSWORD_FILE: {value: /etc/warpvane/prometheus-login/password}
-  {{- else if eq .prometheus.login "bearer" }}
-  WARPVANE_PROMETHEUS_TOKEN_FILE: {value: /etc/warpvane/prometheus-login/token}
-  {{- end }}
   {{- if not .database.existingSecret }}
   WARPVANE_DATABASE_URL: {value: "sqlite:////var/lib/warpvane/warpvane.db"}
   {{- end }}
@@ -152,16 +154,13 @@ env:
   # With no Ingress, alerts link to the first of these, which `kubectl port-forward` opens.
   WARPVANE_WEB_ALLOWED_HOSTS: {value: {{ include "warpvane.hosts" $ | printf "localhost,%s" | quote }}}
   {{- end }}
+{{- if not .database.existingSecret }}
 volumes:
-  {{- if not .database.existingSecret }}
   data:
     at: /var/lib/warpvane
     writable: true
     source: {persistentVolumeClaim: {claimName: {{ .watch.storage.existingClaim | default (printf "%s-watch" $name) | quote }}}}
-  {{- end }}
-  {{- with .prometheus.existingSecret }}
-  prometheus-login: {at: /etc/warpvane/prometheus-login, source: {secret: {secretName: {{ quote . }}, defaultMode: 0440}}}
-  {{- end }}
+{{- end }}
 {{- end }}
 {{- end -}}
 

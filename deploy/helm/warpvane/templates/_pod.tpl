@@ -6,7 +6,7 @@
 {{- $login := $kafka.login | default "none" }}
 {{- $loginSecret := $own.kafkaSecret | default $kafka.existingSecret }}
 {{- $databaseCa := and (has "database" .uses) $values.database.caSecret }}
-{{- $prometheusCa := and (has "prometheus" .uses) $values.prometheus.caSecret }}
+{{- $prometheus := ternary $values.prometheus dict (has "prometheus" .uses) }}
 {{- $secrets := dict }}
 {{- range .secretsOf }}
 {{- if (index $values .).existingSecret }}
@@ -56,6 +56,16 @@ env:
   WARPVANE_KAFKA_PASSWORD_FILE: {value: /etc/warpvane/kafka-login/password}
   {{- end }}
 
+  {{- if $prometheus.caSecret }}
+  WARPVANE_PROMETHEUS_CA_FILE: {value: /etc/warpvane/prometheus-ca/ca.crt}
+  {{- end }}
+  {{- if eq ($prometheus.login | default "none") "basic" }}
+  WARPVANE_PROMETHEUS_USER: {valueFrom: {secretKeyRef: {name: {{ quote $prometheus.existingSecret }}, key: username}}}
+  WARPVANE_PROMETHEUS_PASSWORD_FILE: {value: /etc/warpvane/prometheus-login/password}
+  {{- else if eq ($prometheus.login | default "none") "bearer" }}
+  WARPVANE_PROMETHEUS_TOKEN_FILE: {value: /etc/warpvane/prometheus-login/token}
+  {{- end }}
+
   {{- range $folder, $secret := $secrets }}
   {{- range $key, $variable := index (include "warpvane.secretKeys" $ | fromYaml) $folder }}
   {{ $variable }}: {valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: {{ $key }}, optional: true}}}
@@ -66,11 +76,14 @@ volumes:
   settings:
     at: /etc/warpvane/settings
     source: {configMap: {name: {{ include "warpvane.name" .root }}-{{ ternary "migration" "settings" (eq .name "migration") }}}}
-  {{- range $volume, $secret := dict "kafka-ca" $kafka.caSecret "database-ca" $databaseCa "prometheus-ca" $prometheusCa }}
+  {{- range $volume, $secret := dict "kafka-ca" $kafka.caSecret "database-ca" $databaseCa "prometheus-ca" $prometheus.caSecret }}
   {{- with $secret }}
   # That key alone, as such a Secret may also hold the authority's own.
   {{ $volume }}: {at: /etc/warpvane/{{ $volume }}, source: {secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}}
   {{- end }}
+  {{- end }}
+  {{- with $prometheus.existingSecret }}
+  prometheus-login: {at: /etc/warpvane/prometheus-login, source: {secret: {secretName: {{ quote . }}, defaultMode: 0440}}}
   {{- end }}
   {{- if ne $login "none" }}
   kafka-login: {at: /etc/warpvane/kafka-login, source: {secret: {secretName: {{ quote $loginSecret }}, defaultMode: 0440}}}

@@ -9,7 +9,7 @@
 {{- $_ := set $to "kafka" (list (dict "ports" (uniq $ports))) }}
 {{- end }}
 {{- if not $to.prometheus }}
-{{- $url := .Values.prometheus.url }}
+{{- $url := .Values.prometheus.url | default .Values.counters.url }}
 {{- $named := regexFind "^https?://[^/]*" $url | regexFind ":[0-9]+$" | trimPrefix ":" | default (ternary "443" "80" (hasPrefix "https" $url)) }}
 {{- $ports := list }}
 {{- /* A policy sees the pod's port, not its Service's. These are Prometheus's, Mimir's, VictoriaMetrics's and Thanos's. */}}
