@@ -33,7 +33,7 @@ class EngineState(Struct):
     # In how many readings it has moved, and its recent output in those.
     moves: int = 0
     output_per_s: float = 0
-    # How long before the scrape at which it last moved it seems to have stopped, by how little it had put out.
+    # How early in its last interval with progress it seems to have stopped, by how little it put out.
     stopped_early_s: float = 0
     preempted_ms: int = 0
 

@@ -1,6 +1,6 @@
 """The half of `hang` that goes by a workload's own counters, which outrank what its GPUs read.
 
-A server's tokens move all the time, so under a minute without any is a hang. Other counters move now and then, so
+A server's tokens move all the time, so a short stall is a hang. Other counters move now and then, so
 the longest stall that ended in progress is learned, and GPUs that are at work earn a longer wait.
 """
 
