@@ -39,17 +39,16 @@ class ProgressQueries:
         self._api = api
         self._match = [_where_labelled(each) for each in match if not _OF_THE_EXPORTER.match(each)]
         self._names = {*SERVER_METRICS, *named}
-        # Why the counters were last left unread, if they were.
-        self.problem: str | None = None
+        self._has_warned = False
 
     def read(self, offered: Set[str], stretch: range) -> list[Stored]:
         """Asks nothing of a server that has none. Too many of them must not hold up the GPUs' series."""
         try:
             return self._read(sorted(self._names & offered), stretch)
         except TooMuchError as error:
-            if not self.problem:
+            if not self._has_warned:
                 logger.warning("workloads' own counters are left out: %s", error)
-            self.problem = str(error)
+            self._has_warned = True
             return []
 
     def _read(self, names: list[str], stretch: range) -> list[Stored]:

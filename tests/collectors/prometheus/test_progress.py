@@ -8,9 +8,12 @@ from msgspec.structs import replace
 
 from collectors.prometheus.api import PrometheusApi, TooMuchError
 from collectors.prometheus.fleet import CounterReader, FleetReader
+from collectors.prometheus.progress import ProgressQueries
 from collectors.settings import PrometheusSettings
 from schemas.clock import to_datetime
 from schemas.events import Progress, Target
+from sinks.database.backfills import due_backfills
+from sinks.database.store import SqlStore
 from tests.support.commands import analyze, refusal, run_json
 from tests.support.database_check import stored_incidents
 from tests.support.followed_fleet import as_scraped, follow
@@ -20,6 +23,7 @@ from tests.support.scraping import scraping
 from tests.support.servers import SGLANG, STEPS, STUCK, TRITON, LiveServers, Served, progress_events
 from tests.support.services import wait_for
 from warpvane.doctor.progress import check_progress
+from warpvane.services.backfill_process import read_past
 from warpvane.settings.all import Settings
 
 MINUTES = 28
@@ -96,6 +100,20 @@ def test_watch_alerts_in_time_and_a_kill_repeats_nothing(settings, one_database)
         20,
         21,
     )
+
+
+def test_the_first_week_has_the_hangs_of_the_past(settings, one_database):
+    own = Settings(prometheus=settings)
+    # The present begins 30 minutes back, which is too late for the job's hang to be found there.
+    follow(one_database, own, [MINUTES + 29], store=SqlStore(one_database, own.price_list(), history_days=1))
+    read_past(one_database, own, due_backfills(one_database))
+    hangs = [each for each in stored_incidents(one_database, "east") if each.kind == "hang"]
+    assert {each.workload for each in hangs} == {"chat-0", "train-0"}
+
+
+def test_a_fleet_with_no_counters_is_asked_for_none():
+    queries = ProgressQueries(None, [], ["train_steps_total"])
+    assert queries.read({"up", "DCGM_FI_DEV_GPU_UTIL"}, range(0, 60_000, 30_000)) == []
 
 
 def test_stretches_change_nothing_and_counters_alone_are_the_same(settings):

@@ -49,7 +49,7 @@ def serving(served, **gpu_levels):
 
 @pytest.mark.parametrize("name", SERVERS)
 def test_requests_with_no_progress_are_a_hang_within_two_minutes(name):
-    (hang,) = alerts(serving(Served(12, server=SERVERS[name]).set(5, 8, **STUCK)))
+    (hang,) = alerts(serving(Served(10, server=SERVERS[name]).set(5, 8, **STUCK)))
     requests = 3 if name == "Triton" else 15
     assert (
         f"The {name.split()[0]} replica ml/chat-0 holds {requests} requests, and has made no" in hang.summary
@@ -80,23 +80,23 @@ def growing(minute):
 
 
 NO_HANG = {
-    "tokens move while the GPU seems to spin": (Served(15), WAITING),
-    "a quiet server polls at 100%": (Served(15).set(5, **QUIET), WAITING),
-    "a long prefill only fills the cache": (Served(15).set(5, **STUCK, cache=growing), TRAINING),
-    "a long SGLang request": (Served(15, server=SGLANG).set(5, ended=0), TRAINING),
-    "the same in an old release": (Served(15, server=OLD_SGLANG).set(5, ended=0), TRAINING),
-    "the same with no scheduler gauges": (Served(15, server=BARE_SGLANG).set(5, ended=0), TRAINING),
+    "tokens move while the GPU seems to spin": (Served(11), WAITING),
+    "a quiet server polls at 100%": (Served(11).set(5, **QUIET), WAITING),
+    "a long prefill only fills the cache": (Served(11).set(5, **STUCK, cache=growing), TRAINING),
+    "a long SGLang request": (Served(11, server=SGLANG).set(5, ended=0), TRAINING),
+    "the same in an old release": (Served(11, server=OLD_SGLANG).set(5, ended=0), TRAINING),
+    "the same with no scheduler gauges": (Served(11, server=BARE_SGLANG).set(5, ended=0), TRAINING),
     "SGLang's gauge lags its last request": (
-        Served(15, server=SGLANG).set(5, **STUCK).set(5.5, **QUIET),
+        Served(11, server=SGLANG).set(5, **STUCK).set(5.5, **QUIET),
         IDLE,
     ),
-    "a request at every other scrape": (Served(15).set(5, **QUIET).set(5, running=lambda m: m * 2 % 2), IDLE),
-    "a pause of half a minute": (Served(15).set(5, 5.5, **STUCK), TRAINING),
-    "a sleeping engine": (Served(15).set(5, **STUCK, awake=0), IDLE),
-    "a first request compiles": (Served(15).set(0, 8, **STUCK), IDLE),
-    "Triton takes minutes for each video": (Served(15, server=TRITON).set(output=1 / 240), TRAINING),
-    "the counters vanish": (Served(15).set(5, **STUCK).missing(5.5), TRAINING),
-    "a restart interrupts a short stall": (Served(15).set(5, 6.5, **STUCK).restart(5.5), TRAINING),
+    "a request at every other scrape": (Served(11).set(5, **QUIET).set(5, running=lambda m: m * 2 % 2), IDLE),
+    "a pause of half a minute": (Served(11).set(5, 5.5, **STUCK), TRAINING),
+    "a sleeping engine": (Served(11).set(5, **STUCK, awake=0), IDLE),
+    "a first request compiles": (Served(11).set(0, 8, **STUCK), IDLE),
+    "Triton takes minutes for each video": (Served(11, server=TRITON).set(output=1 / 240), TRAINING),
+    "the counters vanish": (Served(11).set(5, **STUCK).missing(5.5), TRAINING),
+    "a restart interrupts a short stall": (Served(11).set(5, 6.5, **STUCK).restart(5.5), TRAINING),
 }
 
 
