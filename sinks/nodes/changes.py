@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from schemas.nodes import ChangeSource, NodeChange, NodeRecord, NodeState, Observation, Repair
+from sinks.incidents.dismissals import Dismissals
 from sinks.nodes.transitions import advance, conditions
 
 Update = tuple[NodeRecord, NodeChange | None]
@@ -17,13 +18,6 @@ class Cause(NamedTuple):
     source: ChangeSource
     by: str
     reason: str
-
-
-class Dismissals(NamedTuple):
-    """The incidents that people have marked as false positives, and those resolved as repaired."""
-
-    false_ids: set[str]
-    repaired_ids: set[str]
 
 
 def with_step(before: NodeRecord, repair: Repair) -> Update:

@@ -1,6 +1,6 @@
 """Brings nodes' states up to date with what the pipeline has observed, and with what people have said."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -9,11 +9,12 @@ from sqlalchemy import Connection, Row, delete, select
 
 from schemas.clock import to_datetime
 from schemas.incidents import REPAIR_ACTOR, Incident, Resolution
-from schemas.nodes import ChangeSource, NodeChange, NodeObserved, NodeRecord, ObservedFault
+from schemas.nodes import ChangeSource, NodeChange, NodeObserved, NodeRecord
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
-from sinks.nodes.changes import Cause, Dismissals, first_seen, on_leaving, with_dismissed, with_observation
+from sinks.incidents.dismissals import read_dismissals
+from sinks.nodes.changes import Cause, first_seen, on_leaving, with_dismissed, with_observation
 from sinks.nodes.records import read_named, write_changes, write_records
 
 _REASONS: dict[Resolution | None, str] = {
@@ -30,7 +31,7 @@ def write_observed(
         return
     stored = read_named(connection, cluster, {each.node for each in observed})
     faults = (fault for each in observed if each.observation for fault in each.observation.faults)
-    dismissals = _dismissals(connection, faults)
+    dismissals = read_dismissals(connection, (each.incident_id for each in faults))
     records, changes, now = dict(stored), list[NodeChange](), wall_clock()
     for each in observed:
         # A clock that was wrongly ahead must not hold every later entry at its time.
@@ -73,7 +74,8 @@ def follow_handling(
     """Call when the incident has been closed or opened again, `by` a person or by the trouble's return."""
     names = {*incident.nodes, *(each.node for each in incident.faults if each.node)}
     records = read_named(connection, incident.cluster, names).values()
-    dismissals = _dismissals(connection, (fault for each in records for fault in each.observed.faults))
+    ids = (fault.incident_id for each in records for fault in each.observed.faults)
+    dismissals = read_dismissals(connection, ids)
     reason = _REASONS.get(incident.resolution, incident.summary)
     source: ChangeSource = "incident" if by is None else "automation" if by == REPAIR_ACTOR else "person"
     updates = [with_dismissed(each, dismissals, at, Cause(source, by or "", reason)) for each in records]
@@ -87,21 +89,3 @@ def is_under_repair(connection: Connection, incident: Incident) -> bool:
     records = read_named(connection, incident.cluster, {each.node or "" for each in faults})
     out = {name for name, each in records.items() if each.observed.is_closed or each.repair}
     return bool(faults) and all(each.node in out or each.may_be_repaired for each in faults)
-
-
-def _dismissals(connection: Connection, faults: Iterable[ObservedFault]) -> Dismissals:
-    """What people have said of those faults' incidents, or of the alerts that they are grouped under."""
-    own, closed = tables.incidents, tables.incidents.alias("closed")
-    query = (
-        select(own.c.id, closed.c.resolution, closed.c.state)
-        .join(closed, closed.c.id.in_([own.c.id, own.c.caused_by]))
-        .where(closed.c.resolution.in_(_REASONS))
-    )
-    found = Dismissals(set(), set())
-    for chunk in in_chunks({each.incident_id for each in faults}):
-        for id, resolution, state in connection.execute(query.where(own.c.id.in_(chunk))):
-            if resolution == "false_positive":
-                found.false_ids.add(id)
-            elif (state.get("handling") or {}).get("as_repaired"):
-                found.repaired_ids.add(id)
-    return found

@@ -16,7 +16,7 @@ from schemas.runs import AFTER_EXIT_MS, BEFORE_EXIT_MS, Attempt, StoredAttempt, 
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
-from sinks.incidents.false_positives import false_positives
+from sinks.incidents.dismissals import read_dismissals
 from sinks.runs.reading import incidents_on, read_attempts
 from sinks.runs.signs import faults_on_hardware, find_signs, strongest
 from sinks.runs.verdicts import judge
@@ -117,7 +117,8 @@ def _judge(
         before = stored[attempt.id].verdict.signs if attempt.id in stored else ()
         kept = [each for each in before if each.kind == "xid" and each.bearing == "own"]
         signs[attempt.id] = strongest([*find_signs(attempt, list(near.values())), *kept])
-    false_ids = false_positives(connection, {each.incident_id for own in signs.values() for each in own})
+    ids = (each.incident_id for own in signs.values() for each in own)
+    false_ids = read_dismissals(connection, ids).false_ids
     return [
         StoredAttempt(
             attempt,
