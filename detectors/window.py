@@ -103,6 +103,7 @@ class Readings:
     # Any of `METRICS`, aggregated as its type says. The fields below are those that built-in detectors read.
     metric: Callable[[str], Floats]
     first_ms: Floats
+    last_ms: Floats
     # Also above zero for a GPU that its node's samples left out.
     covered_s: Floats
     utilization_pct: Floats
@@ -156,6 +157,8 @@ class Readings:
     fabric_health_mask: Floats
     mig_enabled: Floats
     busy_share: Floats
+    # Of the samples, those that the ledger books as busy.
+    working_share: Floats
     # Of the samples, those in which utilisation read 0 and the other readings showed work.
     unmeasured_work_share: Floats
     # Over the samples in which the GPU was busy, since an idle GPU clocks down by design.

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from detectors.arrays.columns import Bools
+from detectors.arrays.columns import Bools, Ints
 from detectors.arrays.state import Section, nest, unnest
 from detectors.base import Detector
 from detectors.baselines.table import Baselines
@@ -46,6 +46,8 @@ class WindowDetector(Detector):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._pending = Pending()
+        # Those of the last window, if it gave any.
+        self.verdicts: Verdicts | None = None
         # Two detectors may share a kind, so a subject says whose it is.
         self._prefix = f"{self.name()}:"
 
@@ -74,6 +76,16 @@ class WindowDetector(Detector):
 
     def is_firing(self) -> Bools:
         return self._pending.level > CLEAR
+
+    def is_seriously_suspected(self) -> Bools:
+        """As `is_suspected`, for more than `info`."""
+        return (self._pending.serious_s > 0) | self.is_alerting()
+
+    def is_alerting(self) -> Bools:
+        return self._pending.level > INFO
+
+    def suspected_since_ms(self) -> Ints:
+        return self._pending.since_ms
 
     def subject_of(self, gpu: Gpu) -> str | None:
         if self.scope == "run":
@@ -135,8 +147,10 @@ class WindowDetector(Detector):
         cluster, window = self.cluster, event.window
         verdicts = self.evaluate(window, cluster.overrides.settings_by_gpu(self.section()), cluster.baselines)
         if verdicts is None:
+            self.verdicts = None
             return []
         verdicts = for_sparse_samples(self._with_severity_settings(verdicts), window.node_status.interval_ms)
+        self.verdicts = verdicts
         moved = set(self._pending.advance(window, verdicts).tolist())
         if event.refresh:
             moved.update(np.flatnonzero(self._pending.level).tolist())

@@ -1,11 +1,14 @@
 """Drives one cluster's pipeline against a store. The Kafka worker and in-process commands share it."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Literal
 
 from schemas.clock import MINUTE_MS
 from schemas.events import Record, RecordingEnded, SourceStatus, UndecodableError, decode_record
+from schemas.goodput import RunTime
 from schemas.incidents import Change, Incident
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
 from schemas.store import Baseline, Blindness, Checkpoint, Claim, Commit, DeadLetter, Store
@@ -233,6 +236,7 @@ class MemoryRun:
         self.pipeline = ClockedPipeline(cluster, settings, baselines=baselines, for_store=False)
         self._incidents: dict[str, Incident] = {}
         self._ledger: dict[LedgerDelta, Amounts] = {}
+        self._run_ms = Counter[RunTime]()
         # Alerts as they stood each time that their trouble had come back, and was not kept quiet.
         self.returns: dict[tuple[str, int], Incident] = {}
 
@@ -253,6 +257,11 @@ class MemoryRun:
         for delta in output.ledger:
             line = delta._replace(**Amounts(0)._asdict())
             self._ledger[line] = delta.amounts.plus(self._ledger.get(line, Amounts(0)))
+        for time in chain(output.run_times, *(each.times for each in output.losses)):
+            self._run_ms[time._replace(gpu_ms=0)] += time.gpu_ms
+
+    def run_times(self) -> Iterator[RunTime]:
+        return (line._replace(gpu_ms=gpu_ms) for line, gpu_ms in self._run_ms.items())
 
     def incidents(self) -> list[Incident]:
         return sorted(self._incidents.values(), key=lambda incident: (incident.opened_at, incident.id))

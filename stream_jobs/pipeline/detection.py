@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Collection
 
 from detectors import registry
 from detectors.arrays.columns import Columns
@@ -9,6 +10,7 @@ from detectors.base import Detector
 from detectors.events import Event, FoundFleetWide, GpusReleased, TroubleSeen, WindowClosed
 from detectors.rules.detector import for_rule
 from detectors.window import Window
+from detectors.windowed import WindowDetector
 from schemas.cluster import ClusterNode
 from stream_jobs.pipeline.accounting.usage import UsageTracker
 from stream_jobs.pipeline.detector_context import DetectorContext
@@ -43,6 +45,9 @@ class Detection:
         # The stages and detectors, by their names in a snapshot.
         self.parts: dict[str, Columns] = {each.name: each for each in self._stages}
         self.parts |= {each.name(): each for each in self._detectors}
+
+    def window_detectors(self, kinds: Collection[str]) -> list[WindowDetector]:
+        return [each for each in self._detectors if isinstance(each, WindowDetector) and each.kind in kinds]
 
     def dispatch(self, event: Event) -> None:
         for detector in self._listeners[type(event)]:

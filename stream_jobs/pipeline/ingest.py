@@ -80,8 +80,9 @@ class Ingest:
         if event.slices:
             self._accounting.usage.add_slices(node, time_ms)
         covered_ms, values = node.last_samples.advance(time_ms), layout.shape.pack(event.values)
-        self._accounting.ledger.book(node, layout, values, time_ms, covered_ms)
-        node.admission.admit_samples(time_ms // self._windows.length_ms, time_ms < clock.closed_until_ms)
+        is_late = time_ms < clock.closed_until_ms
+        self._accounting.ledger.book(node, layout, values, time_ms, covered_ms, is_late)
+        node.admission.admit_samples(time_ms // self._windows.length_ms, is_late)
         buffer.add(layout.shape.metrics, time_ms, covered_ms, layout.slots, values)
         if layout.absent:
             buffer.add((), time_ms, covered_ms, layout.absent, b"")

@@ -18,6 +18,7 @@ from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.accounting import Accounting
 from stream_jobs.pipeline.clock.event_time import event_time_ms
+from stream_jobs.pipeline.accounting.goodput.tracker import GoodputTracker
 from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.fleet.admission import is_new
 from stream_jobs.pipeline.fleet.allocations import Allocator
@@ -65,7 +66,8 @@ class Pipeline:
         self._observer = NodeObserver(model, detection.index) if for_store else None
         self.runs = RunTracker(cluster, model)
 
-        self._allocator = Allocator(model, windows, self.ledger, detection)
+        self._goodput = GoodputTracker(model.fleet, self.ledger, detection, settings.checkpoint_every_s)
+        self._allocator = Allocator(model, windows, self.ledger, self._goodput, detection)
         self._membership = Membership(model, self.ledger, self._allocator, detection)
         self._ingest = Ingest(model, windows, accounting, self._allocator, detection)
         self._hosts = HostRouter(
@@ -174,6 +176,7 @@ class Pipeline:
         output, kept = self.take_output(with_usage=False), self._publisher.output
         kept.ledger, kept.cursors, kept.pool_changes = output.ledger, output.cursors, output.pool_changes
         output.ledger, output.cursors, output.pool_changes = [], {}, []
+        kept.run_times, kept.losses, output.run_times, output.losses = output.run_times, output.losses, [], []
         return output
 
     def take_output(self, with_usage: bool = True) -> Output:
@@ -215,7 +218,7 @@ class Pipeline:
         self._tracker.pass_time(closable_ms)
         self._detection.dispatch(TimePassed(closable_ms))
         if closable_ms // _REFRESH_MS > clock.closed_until_ms // _REFRESH_MS:
-            self.ledger.flush(self._publisher.output)
+            self._flush_ledger()
             self._forget_the_departed()
         clock.closed_until_ms = closable_ms
 
@@ -232,6 +235,7 @@ class Pipeline:
         at_ms = min(end_ms, clock.now_ms)
         self._detection.evaluate(window, at_ms, refresh)
         self._publish(at_ms)
+        self._goodput.add(window)
         clock.evaluated_until_ms = end_ms
 
     def _forget_the_departed(self) -> None:
@@ -255,7 +259,12 @@ class Pipeline:
         self._tracker.stop_gathering(now_ms)
         self._publisher.close_batch(now_ms)
         self._publish(now_ms)
+        self._goodput.close(self._clock.evaluated_until_ms + 1)
+        self._flush_ledger()
+
+    def _flush_ledger(self) -> None:
         self.ledger.flush(self._publisher.output)
+        self._publisher.output.losses += self._goodput.take_losses()
 
     def _parts(self) -> dict[str, Stateful]:
         """The parts that have state, by their names in a snapshot."""
@@ -263,6 +272,7 @@ class Pipeline:
             "incidents": self._tracker,
             "hosts": self._hosts,
             "runs": self.runs,
+            "goodput": self._goodput,
             "service_returns": self._model.status.returns,
             "replicas": self._model.replicas,
             "buffer": self._windows.buffer,
@@ -274,7 +284,7 @@ class Pipeline:
     def save(self) -> bytes:
         """A snapshot. The ledger is flushed with it, because a new owner replays from no further back."""
         self.ledger.drop_ended_cursors()
-        self.ledger.flush(self._publisher.output)
+        self._flush_ledger()
         nodes = list(self._fleet.nodes.values())
         core = snapshot.Core(
             tuple(METRICS), self.ledger.capacity, self._clock, nodes, self._model.cache.all()

@@ -30,6 +30,8 @@ class _CommonSettings(Struct, frozen=True):
     With 0, each has its own alert until there are enough."""
     booting_s: Annotated[int, Meta(ge=0, le=86_400)] = 600
     """How long a node counts as booting."""
+    checkpoint_every_s: Annotated[int, Meta(ge=0, le=7 * 86_400)] = 3600
+    """How often jobs are taken to save where no pause shows it, for [redone work](goodput.md#redone-work)."""
     metric_history: bool = True
     """Whether to store [metric history](retention.md#metric-history)."""
     rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES)] = ()

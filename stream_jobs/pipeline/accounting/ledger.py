@@ -1,17 +1,16 @@
 """Books every GPU-millisecond between a node's samples exactly once."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
 
-from detectors.arrays.columns import Column, Columns
+from detectors.arrays.columns import Bools, Column, Columns
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.events import NODE_GONE_MS
-from schemas.ledger import SLICE_MS, Account, LedgerDelta, PoolChange, PoolGpus
+from schemas.ledger import SLICE_MS, Account, PoolChange, PoolGpus
 from schemas.store import Output
-from stream_jobs.pipeline.accounting.totals import ALLOCATED, BROKEN, FREE, UNKNOWN, Split, Totals
+from stream_jobs.pipeline.accounting.totals import ALLOCATED, BROKEN, FREE, UNKNOWN, Split, Totals, cut
 from stream_jobs.pipeline.fleet.state import Gpu, Node, NodeInfo
 from stream_jobs.pipeline.windows.sample_layout import Layout, packed
 
@@ -41,14 +40,23 @@ class Ledger(Columns):
         self._bookings: dict[str, tuple[Layout, bytes]] = {}
         self._pool_gpus: dict[str, tuple[PoolGpus, ...]] = {}
         self._pool_changes: list[PoolChange] = []
-        self._reversals: list[LedgerDelta] = []
+        self._reversals = Output()
 
     def assign(self, gpu: Gpu, node: Node, broken: bool) -> None:
         status = BROKEN if broken else ALLOCATED if gpu.shares else UNKNOWN if node.bindings is None else FREE
         self.booking[gpu.slot] = self._totals.booking(_split(gpu, node.info), status)
         self._bookings.pop(gpu.node, None)
 
-    def book(self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int) -> None:
+    def split_of(self, booking: int) -> Split:
+        return self._totals.split_of(booking)
+
+    def is_broken(self) -> Bools:
+        broken: Bools = self.booking & 3 == BROKEN
+        return broken
+
+    def book(
+        self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int, is_late: bool
+    ) -> None:
         """A sample covers the `covered_ms` before it. The rest of a gap is booked as unmeasured."""
         if not node.gpus:
             # The node may turn out to be a known one under a new name, whose cursor must not move.
@@ -73,10 +81,10 @@ class Ledger(Columns):
         metrics = layout.shape.metrics
         start_ms = cursor_ms - cursor_ms % SLICE_MS
         if cursor_ms < time_ms <= start_ms + SLICE_MS:
-            self._totals.add((start_ms, SLICE_MS), known[1], cursor_ms, time_ms, metrics, values)
+            self._totals.add((start_ms, SLICE_MS, is_late), known[1], cursor_ms, time_ms, metrics, values)
             return
-        for start_ms, from_ms, to_ms in _cut(cursor_ms, time_ms, SLICE_MS):
-            self._totals.add((start_ms, SLICE_MS), known[1], from_ms, to_ms, metrics, values)
+        for start_ms, from_ms, to_ms in cut(cursor_ms, time_ms, SLICE_MS):
+            self._totals.add((start_ms, SLICE_MS, is_late), known[1], from_ms, to_ms, metrics, values)
 
     def _note_pool_gpus(self, node: Node, at_ms: int) -> None:
         info = node.info
@@ -106,7 +114,9 @@ class Ledger(Columns):
             # A wrong clock made the gap. Reverse it, since those hours are about to be booked for real.
             splits = [split for split, gpus in gap.booked for _ in range(gpus)]
             _add_unmeasured(totals := Totals(), splits, max(gap.from_ms, gap.to_ms + by_ms), gap.to_ms)
-            self._reversals += [each._replace(gpu_ms=-each.gpu_ms) for each in totals.take()]
+            deltas, times = totals.take()
+            self._reversals.ledger += [each._replace(gpu_ms=-each.gpu_ms) for each in deltas]
+            self._reversals.run_times += [each._replace(gpu_ms=-each.gpu_ms) for each in times]
 
     def end(self, name: str) -> None:
         """The node has left. If its name comes back, the time in between was never capacity."""
@@ -130,21 +140,23 @@ class Ledger(Columns):
         self._ended.clear()
 
     def flush(self, output: Output) -> None:
-        output.ledger += self._totals.take() + self._reversals
+        deltas, times = self._totals.take()
+        output.ledger += deltas + self._reversals.ledger
+        output.run_times += times + self._reversals.run_times
         output.cursors |= self._moved
         output.pool_changes += self._pool_changes
-        self._moved, self._pool_changes, self._reversals = {}, [], []
+        self._moved, self._pool_changes, self._reversals = {}, [], Output()
         self.booking[:] = self._totals.keep_only(self.booking)
         self._bookings.clear()
 
 
 def _add_unmeasured(totals: Totals, splits: list[Split], from_ms: int, to_ms: int) -> None:
     bookings = packed([totals.booking(split, UNKNOWN) for split in splits])
-    for _, first_ms, last_ms in _cut(from_ms, to_ms, HOUR_MS):
+    for _, first_ms, last_ms in cut(from_ms, to_ms, HOUR_MS):
         # A whole unmeasured hour is uniform, so it needs no five-minute slices.
         step_ms = HOUR_MS if last_ms - first_ms == HOUR_MS else SLICE_MS
-        for start_ms, begin_ms, end_ms in _cut(first_ms, last_ms, step_ms):
-            totals.add((start_ms, step_ms), bookings, begin_ms, end_ms, (), b"")
+        for start_ms, begin_ms, end_ms in cut(first_ms, last_ms, step_ms):
+            totals.add((start_ms, step_ms, False), bookings, begin_ms, end_ms, (), b"")
 
 
 def _split(gpu: Gpu, info: NodeInfo) -> Split:
@@ -165,11 +177,5 @@ def _split(gpu: Gpu, info: NodeInfo) -> Split:
         for allocation, part, _, _ in gpu.shares
     )
     pool = Account(model, pool=info.pool, capacity=info.capacity)
-    return Split(pool, tuple(parts), "unavailable" if info.drained else "unallocated")
-
-
-def _cut(from_ms: int, to_ms: int, step_ms: int) -> Iterator[tuple[int, int, int]]:
-    """The start of each step that the time touches, and where the time begins and ends in it."""
-    while from_ms < to_ms:
-        start_ms = from_ms - from_ms % step_ms
-        yield start_ms, from_ms, (from_ms := min(to_ms, start_ms + step_ms))
+    runs = tuple(share.allocation.run for share in gpu.shares)
+    return Split(pool, tuple(parts), "unavailable" if info.drained else "unallocated", runs)

@@ -4,7 +4,7 @@ Every amount is a whole number that depends on one sample alone, so no sum depen
 """
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from detectors.arrays.columns import Floats
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.cross_check import CHECKED_METRICS, believable_power_w, cross_check, limit_in_force_w
 from schemas.events import IDLE_UTILIZATION_PCT
+from schemas.goodput import Measure, RunTime
 from schemas.gpu_models import power_limit_w
 from schemas.ledger import LEDGER_STATES, Account, Amounts, LedgerDelta, LedgerState
 
@@ -34,8 +35,8 @@ _MAX_PERIODS_AS_ARRAYS = 8
 _MAX_PARTS_AT_ONCE = 1_000_000
 
 Ints = NDArray[np.int64]
-# Its start and its length.
-Period = tuple[int, int]
+# Its start, its length, and whether its samples came after their window had closed.
+Period = tuple[int, int, bool]
 
 
 class Split(NamedTuple):
@@ -45,6 +46,8 @@ class Split(NamedTuple):
     parts: tuple[tuple[Account, float], ...] = ()
     # The state of the unallocated rest, which on a drained node is `unavailable`.
     rest: LedgerState = "unallocated"
+    # The run of each of `parts`.
+    runs: tuple[str, ...] = ()
 
 
 class _Pending:
@@ -67,7 +70,8 @@ class Totals:
         self._pending_messages = 0
         # Time, energy and usage, by cell and state.
         self._sums: dict[Period, Floats] = {}
-        self._totals: dict[tuple[Period, Account, LedgerState], Amounts] = {}
+        self._totals: dict[tuple[int, int, Account, LedgerState], Amounts] = {}
+        self._run_ms = Counter[tuple[int, int, Account, str, Measure]]()
         self._forget_splits()
 
     def _forget_splits(self) -> None:
@@ -91,6 +95,9 @@ class Totals:
             self._widths.extend([edges.index(1.0) + 1] * len(edges))
             self._model_limits_w.extend([power_limit_w(split.pool.model)] * len(edges))
         return first * 4 + status
+
+    def split_of(self, booking: int) -> Split:
+        return self._cells[booking >> 2][0]
 
     def add(
         self,
@@ -151,7 +158,7 @@ class Totals:
                 yield samples, cells, np.diff(until_ms.astype(np.int64), prepend=0)
 
     def _name_sums(self) -> None:
-        for period, sums in self._sums.items():
+        for (start_ms, length_ms, is_late), sums in self._sums.items():
             keys = np.flatnonzero(sums[0])
             for key, own in zip(keys.tolist(), sums.T[keys].astype(np.int64).tolist(), strict=True):
                 cell, number = divmod(key, len(LEDGER_STATES))
@@ -161,21 +168,31 @@ class Totals:
                 if state == "unallocated" or (split.parts and state != "unavailable"):
                     is_allocated = place < len(split.parts)
                     account, state = (split.parts[place][0], state) if is_allocated else (account, split.rest)
+                    # A gap that an earlier release's snapshot holds has no runs.
+                    if place < len(split.runs) and state != "unallocated" and state != "unavailable":
+                        # Nothing says whether busy time that no detector has seen was work or a hang.
+                        measure = "unmeasured" if is_late and state == "busy" else state
+                        self._run_ms[
+                            start_ms, length_ms // MINUTE_MS, account, split.runs[place], measure
+                        ] += own[0]
                 amounts = Amounts(own[0], own[1] or None, own[2] if state in ("busy", "idle") else None)
-                known = self._totals.get(line := (period, account, state))
+                known = self._totals.get(line := (start_ms, length_ms, account, state))
                 self._totals[line] = known.plus(amounts) if known else amounts
         self._sums.clear()
 
-    def take(self) -> list[LedgerDelta]:
+    def take(self) -> tuple[list[LedgerDelta], list[RunTime]]:
+        """All the time, and the part of it that runs held."""
         self._sum_pending()
         self._name_sums()
         deltas = []
-        for ((start_ms, length_ms), account, state), amounts in sorted(self._totals.items()):
+        for (start_ms, length_ms, account, state), amounts in sorted(self._totals.items()):
             hour_ms = start_ms - start_ms % HOUR_MS
             minutes = (start_ms - hour_ms) // MINUTE_MS, length_ms // MINUTE_MS
             deltas.append(LedgerDelta(hour_ms, account, state, *amounts, *minutes))
+        times = [RunTime(*key, gpu_ms) for key, gpu_ms in self._run_ms.items()]
         self._totals.clear()
-        return deltas
+        self._run_ms.clear()
+        return deltas, times
 
     def keep_only(self, bookings: Ints) -> Ints:
         """Call just after `take`. Drops the splits that no booking uses, and renumbers the bookings."""
@@ -199,3 +216,10 @@ def _load_and_power(metrics: tuple[str, ...], values: Floats, model_limit_w: Flo
     power_w = believable_power_w(read.get("power_w", missing), limit_w)
     estimate_pct = np.minimum(100 * power_w / limit_w, 100)
     return np.where(works_unmeasured, estimate_pct, read.get("utilization_pct", missing)), power_w
+
+
+def cut(from_ms: int, to_ms: int, step_ms: int) -> Iterator[tuple[int, int, int]]:
+    """The start of each step that the time touches, and where the time begins and ends in it."""
+    while from_ms < to_ms:
+        start_ms = from_ms - from_ms % step_ms
+        yield start_ms, from_ms, (from_ms := min(to_ms, start_ms + step_ms))

@@ -13,6 +13,7 @@ from detectors.baselines.table import Baselines
 from schemas.clock import DAY_MS, to_datetime
 from schemas.cluster import FleetObject
 from schemas.events import Binding, Message, Record, RecordingEnded, Samples, SourceStatus
+from schemas.goodput import WindowLosses
 from schemas.incidents import Incident
 from schemas.runs import Attempt
 from schemas.store import Baseline, Output
@@ -86,6 +87,7 @@ class ClockedPipeline:
             return
         before.feed(_END)
         self._earlier = earlier = self.take_output()
+        earlier.losses.append(WindowLosses(now_ms - 1, [], is_step_back=True))
         incidents, objects = before.open_state()
         incidents = [_no_later_than(each, to_datetime(now_ms)) for each in incidents]
         earlier.incidents |= {each.id: each for each in incidents}

@@ -14,6 +14,7 @@ from schemas.clock import DAY_MS, MINUTE_MS
 from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
 from schemas.incidents import Resolution, Severity
 from schemas.text import clean_name
+from stream_jobs.pipeline.accounting.goodput.tracker import GoodputTracker
 from stream_jobs.pipeline.accounting.ledger import Ledger
 from stream_jobs.pipeline.accounting.mig_usage import reset_reallocated
 from stream_jobs.pipeline.detection import Detection
@@ -31,17 +32,30 @@ _BREAKING_KINDS = [kind for kind, detector in BY_KIND.items() if detector.breaks
 
 
 class Allocator:
-    def __init__(self, model: ClusterModel, windows: Windows, ledger: Ledger, detection: Detection) -> None:
+    def __init__(
+        self,
+        model: ClusterModel,
+        windows: Windows,
+        ledger: Ledger,
+        goodput: GoodputTracker,
+        detection: Detection,
+    ) -> None:
         self._fleet, self._cluster_cache, self._status_tracker = model.fleet, model.cache, model.status
         self._replicas = model.replicas
         self._windows = windows
-        self._ledger = ledger
+        self._ledger, self._goodput = ledger, goodput
         self._detection = detection
         self._broken: set[int] = set()
 
     def grow(self, capacity: int) -> None:
         per_gpu = self._fleet.placement, self._status_tracker.node_status, self._detection.overrides
-        for columns in (*per_gpu, self._ledger, self._windows.history, *self._detection.parts.values()):
+        for columns in (
+            *per_gpu,
+            self._ledger,
+            self._goodput,
+            self._windows.history,
+            *self._detection.parts.values(),
+        ):
             columns.grow(capacity)
 
     def assign(self, gpu: Gpu) -> None:
@@ -240,6 +254,7 @@ class Allocator:
 
     def _release(self, gpus: list[Gpu], time_ms: int, reason: Resolution | None) -> None:
         if gpus:
+            self._goodput.release(gpus, time_ms)
             self._detection.release(GpusReleased(time_ms, gpus, index_of([gpu.slot for gpu in gpus]), reason))
 
 

@@ -14,9 +14,11 @@ from detectors.findings import by_model
 from detectors.hardware.node_silent import NodeSilent
 from detectors.registry import BY_KIND, KINDS
 from detectors.window import Window
+from detectors.workload.hang import Hang
 from detectors.workload.ranks import Barriers
 from schemas.clock import HOUR_MS, MINUTE_MS, to_ms
 from schemas.incidents import Incident, Outage, Severity
+from stream_jobs.pipeline.incidents.faults import is_hardware_fault
 from stream_jobs.pipeline.incidents.index import Index, causes_first
 from stream_jobs.pipeline.incidents.publisher import Publisher
 from stream_jobs.pipeline.incidents.updates import summed
@@ -58,6 +60,19 @@ class Outages:
                 outage = replace(own.outage, stalled_gpus={})
             if outage != own.outage:
                 yield replace(own, outage=outage)
+
+    def stopped_by_hardware(self) -> dict[str, int]:
+        """The runs that a fault of a GPU, a driver or a node has stopped or hung, each with its onset."""
+        index, onsets_ms = self._index, dict[str, int]()
+        faults = (each for kind in _KINDS for each in index.firing(kind).values())
+        pairs: list[tuple[Incident, Incident | None]] = []
+        pairs += [(each, each) for each in faults if each.outage and each.outage.stalled_gpus]
+        pairs += [(each, index.by_id.get(each.caused_by or "")) for each in index.firing(Hang.kind).values()]
+        for own, cause in pairs:
+            if own.run and cause and is_hardware_fault(cause):
+                began_ms = to_ms(own.began_at)
+                onsets_ms[own.run] = min(began_ms, onsets_ms.get(own.run, began_ms))
+        return onsets_ms
 
     def _is_counted(self, own: Incident, window: Window) -> bool:
         """A node that stays away for longer than a reboot is priced by the incident about its silence."""

@@ -127,6 +127,9 @@ class Tracker:
             self._pending.setdefault(own.id, _PendingUpdate(at_ms, self._index.by_id[own.id]))
             self._index.put(own)
 
+    def stopped_by_hardware(self) -> dict[str, int]:
+        return self._outages.stopped_by_hardware()
+
     def raise_unrepaired(self, unrepaired: Unrepaired, window: Window | None, at_ms: int) -> None:
         """With a window, call after every detector has seen it."""
         seen = {id for id, update in self._pending.items() if update.seen_as}

@@ -10,6 +10,7 @@ import numpy as np
 from detectors.arrays.columns import Floats, Ints
 from detectors.window import PRESENCE_BITS, PRESENCE_WORDS, Readings
 from schemas.cross_check import cross_check
+from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.metrics import METRICS
 from schemas.vendors import ClockReason
 from stream_jobs.pipeline.windows.buffer import Rows
@@ -68,7 +69,7 @@ class _Plan:
         self._knows_busy = "utilization_pct" in metrics
         self._knows_reasons = self._knows_busy and "clock_reasons" in metrics
         self._busy_means = self._want(_BUSY_MEANS if self._knows_busy else {})
-        self.names += ["busy_share", "unmeasured_work_share"] * self._knows_busy + list(
+        self.names += ["busy_share", "working_share", "unmeasured_work_share"] * self._knows_busy + list(
             _REASON_MASKS
         ) * self._knows_reasons
 
@@ -89,7 +90,8 @@ class _Plan:
             busy = np.where(is_busy, 1.0, np.nan)
             # Adding zero times a reading keeps a missing one missing.
             averaged += [cells[self._busy_means] * busy, (is_busy + 0 * utilization_pct)[None]]
-            averaged.append(works_unmeasured[None].astype(float))
+            is_working = (utilization_pct > IDLE_UTILIZATION_PCT) + 0 * utilization_pct
+            averaged.append(np.array([np.where(works_unmeasured, 1, is_working), works_unmeasured]))
             if self._knows_reasons:
                 reasons = cells[self._metrics.index("clock_reasons")]
                 averaged.append((np.fmax(reasons, 0).astype(np.int64) & _MASKS != 0) * (busy + 0 * reasons))
@@ -130,16 +132,16 @@ def aggregate(rows: Rows, since_ms: Ints, model_limit_w: Floats) -> Readings:
     order = order[(rows.time_ms >= since_ms[rows.slots])[order]]
     slots = rows.slots[order]
     # The first row stays missing, and stands for every reading that has no source.
-    table = np.full((PRESENCE_WORDS + 3 + len(plan.names), capacity), np.nan)
+    table = np.full((PRESENCE_WORDS + 4 + len(plan.names), capacity), np.nan)
     blocks = []
     for gpus, places in _blocks(slots, capacity):
         own = order[places]
-        table[1, gpus] = rows.time_ms[own[0]]
+        table[1:3, gpus] = rows.time_ms[own[[0, -1]]]
         cells = np.ascontiguousarray(rows.values[own].transpose(2, 0, 1))
-        table[2:, gpus] = plan.read(cells, model_limit_w[gpus])
+        table[3:, gpus] = plan.read(cells, model_limit_w[gpus])
         blocks.append((gpus, cells))
     table.flags.writeable = False
-    presence, (signs_of_life, *named) = np.split(table[2:], [PRESENCE_WORDS])
+    presence, (signs_of_life, *named) = np.split(table[3:], [PRESENCE_WORDS])
     seen = np.bitwise_or.reduce(np.fmax(presence, 0).astype(np.int64), axis=1).tolist()
     readings: dict[str, Any] = dict.fromkeys(_READINGS, table[0]) | dict(zip(plan.names, named, strict=True))
     readings |= {
@@ -148,6 +150,7 @@ def aggregate(rows: Rows, since_ms: Ints, model_limit_w: Floats) -> Readings:
         "was_read": signs_of_life > 0,
         "metric": cache(partial(_one_metric, rows.metrics, blocks, capacity)),
         "first_ms": table[1],
+        "last_ms": table[2],
         "covered_s": np.bincount(slots, rows.covered_ms[order], capacity) / 1000,
     }
     return Readings(**readings)

@@ -1,0 +1,65 @@
+"""What one window says of each GPU: how long it worked, and whether its run stood still and why."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from detectors.arrays.columns import Bools, Floats
+from detectors.arrays.groups import group_count
+from detectors.verdicts import CLEAR, UNKNOWN
+from detectors.window import Window
+from detectors.windowed import WindowDetector
+from detectors.workload.ranks import Barriers
+
+
+class Activity(NamedTuple):
+    """Of allocated GPUs. The ledger books `working_ms` and `waiting_ms` alike, as busy."""
+
+    is_read: Bools
+    from_ms: Floats
+    to_ms: Floats
+    working_ms: Floats
+    waiting_ms: Floats
+    idle_ms: Floats
+    # Whether its run stands still, or waits for a few of its ranks.
+    is_paused: Bools
+
+
+def activity_in(window: Window, is_broken: Bools) -> Activity:
+    now, runs, waits = window.readings, window.placement.run, window.of(Barriers)
+    is_read = (now.working_share >= 0) & (runs >= 0) & (now.covered_s > 0)
+    covered_ms = 1000 * now.covered_s * is_read
+    working_ms = np.where(is_read, covered_ms * now.working_share, 0)
+    # A broken GPU's idle time is booked to its pool.
+    idle_ms = (covered_ms - working_ms) * ~is_broken
+    waiting_ms = np.zeros(len(runs))
+    if waits.ranks and np.count_nonzero(waits.waiting):
+        waiting_ms = working_ms * (waits.waiting & ~waits.ranks.working)
+        working_ms = working_ms - waiting_ms
+    # A broken GPU's readings prove no work, unless it is its run's only GPU.
+    works = (working_ms > 0) & (~is_broken | (window.run_sizes == 1))
+    is_paused = is_read & (waits.waiting | (group_count(works, runs) == 0))
+    return Activity(
+        is_read, now.last_ms - covered_ms, now.last_ms, working_ms, waiting_ms, idle_ms, is_paused
+    )
+
+
+class Hangs(NamedTuple):
+    is_suspected: Bools
+    # Since when each GPU that is found to be hung has been so. NaN for the others.
+    since_ms: Floats
+
+
+def hangs_in(detectors: Iterable[WindowDetector], capacity: int) -> Hangs | None:
+    """From the detectors' own state, which no mute, silence or grouping touches. None if there are none."""
+    found = None
+    for detector in detectors:
+        if not np.count_nonzero(is_suspected := detector.is_suspected()):
+            continue
+        # An incident stays open for a while after its run is back at work.
+        goes_on = is_suspected & ((detector.verdicts.levels if detector.verdicts else UNKNOWN) != CLEAR)
+        since_ms = np.where(goes_on & detector.is_firing(), detector.suspected_since_ms(), np.nan)
+        found = found or Hangs(np.zeros(capacity, bool), np.full(capacity, np.nan))
+        found = Hangs(found.is_suspected | goes_on, np.fmin(found.since_ms, since_ms))
+    return found

@@ -1,0 +1,253 @@
+"""Follows each allocated GPU from window to window, and says which of its time was lost.
+
+Time whose cause isn't known yet is set aside, and the ledger's busy or idle stands for it meanwhile. It is
+given its cause back to the onset, or dropped. A moment is in one span at most, so none is lost twice.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, where_true
+from detectors.arrays.state import Section, from_section, nest, to_section, unnest
+from detectors.window import Window
+from schemas.clock import MINUTE_MS
+from schemas.goodput import Measure, WindowLosses
+from schemas.incidents import SLOWING_KINDS
+from stream_jobs.pipeline.accounting.goodput.slowdowns import pace_in
+from stream_jobs.pipeline.accounting.goodput.spans import (
+    GPU_MS,
+    SPAN_CELLS,
+    TO_MS,
+    Loss,
+    Spans,
+    drop,
+    extend,
+    take,
+)
+from stream_jobs.pipeline.accounting.goodput.stalls import Activity, activity_in, hangs_in
+from stream_jobs.pipeline.accounting.ledger import Ledger
+from stream_jobs.pipeline.detection import Detection
+from stream_jobs.pipeline.fleet.state import Fleet, Gpu
+
+# A run that hasn't begun to work by then is idle, and not starting.
+_LONGEST_START_MS = 30 * MINUTE_MS
+# One window may catch a trial step of a job that is still compiling.
+_STARTED_AFTER_WINDOWS = 2
+# A run that has its GPUs this soon after its node was first seen was under way before.
+_ALREADY_THERE_MS = MINUTE_MS
+# A scheduler may say how a run ended this long after its GPUs were given back.
+_EXIT_KNOWN_WITHIN_MS = 15 * MINUTE_MS
+# Collectors' clocks jitter, and a longer break between two windows' samples is time that wasn't seen.
+_UNBROKEN_MS = 1000
+_SLOWING_KINDS = (*SLOWING_KINDS, "baseline_shift")
+# What a GPU was last losing time to, which is taken to go on until it is given back.
+_ONGOING: tuple[Measure, ...] = ("waiting", "hardware", "hang", "slowdown")
+
+
+class _Unsettled(Struct):
+    # Found since the last window. They go out with the next, whose end tells a replay from news.
+    losses: list[Loss] = []
+    # By run, oldest first: when it gave GPUs back, and what is lost if it turns out to have failed.
+    if_failed: dict[str, tuple[int, list[Loss]]] = {}
+
+
+class GoodputTracker(Columns):
+    # Time in which it stood still, for a reason that may yet turn out to be a start-up, a hang or a fault.
+    stalled = Column(np.float64, 0, SPAN_CELLS)
+    # Time in which it looked busy while its run was suspected of hanging.
+    doubted = Column(np.float64, 0, SPAN_CELLS)
+    # What it has lost to a slowdown that is still in its pending period.
+    slowed = Column(np.float64, 0, SPAN_CELLS)
+    # Its useful time since its run last paused, which is the best sign of a checkpoint.
+    unsaved = Column(np.float64, 0, SPAN_CELLS)
+    # The time of its last sample in a closed window. 0 until it has one under this allocation.
+    seen_ms = Column(np.float64)
+    # Until when its run counts as starting, or 0 once it has started.
+    starts_by_ms = Column(np.float64)
+    worked_windows = Column(np.int8)
+    was_paused = Column(np.bool_)
+    slowing_detectors = Column(np.int8)
+    slow_shares = Column(np.float32, 0, 5)
+    ongoing_shares = Column(np.float32, 0, len(_ONGOING))
+
+    def __init__(self, fleet: Fleet, ledger: Ledger, detection: Detection, checkpoint_every_s: int) -> None:
+        super().__init__()
+        self._fleet, self._ledger, self._tracker = fleet, ledger, detection.tracker
+        self._hang_detectors = detection.window_detectors(("hang",))
+        self._slowing_detectors = detection.window_detectors(_SLOWING_KINDS)
+        self._checkpoint_every_ms = 1000 * checkpoint_every_s
+        self._unsettled = _Unsettled()
+        self._closed: list[WindowLosses] = []
+
+    def add(self, window: Window) -> None:
+        """Call after every detector has seen the window."""
+        seen = activity_in(window, self._ledger.is_broken())
+        self._note_first_samples(window, seen)
+        self.ongoing_shares[seen.is_read] = 0
+        seen, is_held_up = self._follow_stalls(window, seen)
+        self._follow_start(seen)
+        useful_ms = self._follow_pace(window, seen, is_held_up)
+        # Only work that follows a pause shows that the pause was no failure.
+        drop(self.unsaved, self.was_paused & seen.is_read & ~seen.is_paused)
+        np.copyto(self.was_paused, seen.is_paused, where=seen.is_read)
+        extend(self.unsaved, useful_ms * ~seen.is_paused, seen.from_ms, seen.to_ms)
+        np.copyto(self.seen_ms, seen.to_ms, where=seen.is_read)
+        self.close(window.end_ms)
+
+    def _note_first_samples(self, window: Window, seen: Activity) -> None:
+        if not np.count_nonzero(follows_break := seen.is_read & (seen.from_ms > self.seen_ms + _UNBROKEN_MS)):
+            return
+        # A span is spread evenly, so it can't reach over time that wasn't seen. That also covers a restart
+        # with no log to replay, in which what was set aside may have been booked since the snapshot.
+        for spans in (self.stalled, self.doubted, self.slowed):
+            drop(spans, follows_break)
+        placed, fleet = window.placement, self._fleet
+        # Nobody waits for a notebook to start, and one sharer's start doesn't show beside the others.
+        is_new = follows_break & (self.seen_ms == 0) & ~placed.interactive & (placed.sharers == 1)
+        for gpu in map(fleet.by_slot.__getitem__, where_true(is_new).tolist()):
+            if gpu.since_ms > fleet.nodes[gpu.node].first_seen_ms + _ALREADY_THERE_MS:
+                self.starts_by_ms[gpu.slot] = gpu.since_ms + _LONGEST_START_MS
+
+    def _follow_stalls(self, window: Window, seen: Activity) -> tuple[Activity, Bools]:
+        """Returns the activity with no work left in a stalled run, and the GPUs that may be hung."""
+        is_doubted = is_lost = np.zeros(self.capacity, bool)
+        onsets_ms: list[tuple[Measure, Floats]] = []
+        if hangs := hangs_in(self._hang_detectors, self.capacity):
+            is_doubted = hangs.is_suspected & seen.is_read
+            seen = seen._replace(is_paused=seen.is_paused | is_doubted)
+        if stopped_runs := self._tracker.stopped_by_hardware():
+            onsets_ms.append(("hardware", since_ms := np.full(self.capacity, np.nan)))
+            for run, at_ms in stopped_runs.items():
+                since_ms[[gpu.slot for gpu in self._fleet.members(run)]] = at_ms
+        if hangs:
+            onsets_ms.append(("hang", hangs.since_ms))
+        for cause, since_ms in onsets_ms:
+            if len(slots := where_true(is_own := seen.is_paused & ~np.isnan(since_ms) & ~is_lost)):
+                is_lost = is_lost | is_own
+                self._lose_now(cause, is_own * (seen.working_ms + seen.waiting_ms + seen.idle_ms), seen)
+                self._lose(cause, take(self.stalled, slots, since_ms[slots]))
+                self._lose("waiting", doubted := take(self.doubted, slots, since_ms[slots]))
+                self._lose(cause, doubted)
+        if onsets_ms:
+            waiting_ms = seen.waiting_ms + seen.working_ms * is_lost
+            seen = seen._replace(working_ms=seen.working_ms * ~is_lost, waiting_ms=waiting_ms)
+            extend(self.doubted, seen.working_ms * is_doubted, seen.from_ms, seen.to_ms)
+        self._lose_now("waiting", seen.waiting_ms, seen)
+        drop(self.doubted, seen.is_read & ~is_doubted)
+        may_get_cause = seen.is_paused | (self.starts_by_ms > 0)
+        drop(self.stalled, seen.is_read & ~may_get_cause)
+        still_ms = (seen.waiting_ms + seen.idle_ms) * (may_get_cause & ~is_lost)
+        extend(self.stalled, still_ms, seen.from_ms, seen.to_ms)
+        return seen, is_doubted
+
+    def _follow_start(self, seen: Activity) -> None:
+        if not len(slots := where_true((self.starts_by_ms > 0) & seen.is_read)):
+            return
+        self.worked_windows[slots] = (self.worked_windows[slots] + 1) * ~seen.is_paused[slots]
+        has_started = self.worked_windows[slots] >= _STARTED_AFTER_WINDOWS
+        self._lose("start_up", take(self.stalled, slots[has_started]))
+        over = slots[has_started | (seen.to_ms[slots] > self.starts_by_ms[slots])]
+        self.starts_by_ms[over] = self.worked_windows[over] = 0
+
+    def _follow_pace(self, window: Window, seen: Activity, is_doubted: Bools) -> Floats:
+        """Returns the useful time."""
+        if (pace := pace_in(window, self._slowing_detectors, self.slow_shares)) is None:
+            self.slowed[:, GPU_MS] = self.slowing_detectors[:] = 0
+            return seen.working_ms
+        working_ms = seen.working_ms * ~is_doubted
+        if len(slots := where_true(pace.firing > self.slowing_detectors)):
+            self._lose("slowdown", slowed := take(self.slowed, slots))
+            self.unsaved[slots, GPU_MS] = np.maximum(self.unsaved[slots, GPU_MS] - slowed.cells[:, GPU_MS], 0)
+        self.slowing_detectors[:] = pace.firing
+        drop(self.slowed, ~pace.is_suspected)
+        extend(self.slowed, working_ms * (pace.suspected - pace.lost), seen.from_ms, seen.to_ms)
+        self._lose_now("slowdown", lost_ms := working_ms * pace.lost, seen)
+        return seen.working_ms - lost_ms
+
+    def release(self, gpus: Sequence[Gpu], at_ms: int) -> None:
+        """Call before the GPUs are reallocated. Their last samples will be in no window."""
+        if held := [gpu for gpu in gpus if gpu.shares and self.seen_ms[gpu.slot]]:
+            slots = np.array([gpu.slot for gpu in held])
+            if np.count_nonzero(shares := self.ongoing_shares[slots]):
+                from_ms = self.seen_ms[slots]
+                to_ms = np.array([self._fleet.nodes[gpu.node].last_samples.taken_ms or 0 for gpu in held])
+                for measure, share in zip(_ONGOING, shares.T, strict=True):
+                    cells = np.stack([share * (to_ms - from_ms), from_ms, to_ms], axis=1)
+                    self._lose(measure, Spans(slots, cells))
+            # A short task ends before it has worked for long enough to count as started.
+            self._lose("start_up", take(self.stalled, slots[self.worked_windows[slots] > 0]))
+            if_failed = self._unsettled.if_failed
+            for loss in self._take_attempt(slots):
+                _, earlier = if_failed.pop(run := loss.split.runs[0], (0, []))
+                if_failed[run] = at_ms, [*earlier, loss]
+        self.reset([gpu.slot for gpu in gpus])
+
+    def note_failure(self, run: str, at_ms: int) -> None:
+        """The run, or one attempt of it, has failed. If it keeps its GPUs, it starts again on them."""
+        self._unsettled.losses += self._unsettled.if_failed.pop(run, (0, []))[1]
+        if gpus := self._fleet.members(run):
+            self._unsettled.losses += self._take_attempt(slots := np.array([gpu.slot for gpu in gpus]))
+            self.starts_by_ms[slots], self.worked_windows[slots] = at_ms + _LONGEST_START_MS, 0
+
+    def _take_attempt(self, slots: Ints) -> list[Loss]:
+        """What these GPUs lose if their run fails now: a start that led nowhere, and the unsaved work."""
+        placed, every_ms = self._fleet.placement, self._checkpoint_every_ms
+        slots = slots[(placed.sharers[slots] == 1) & ~placed.interactive[slots]]
+        losses = self._losses("start_up", take(self.stalled, slots[self.starts_by_ms[slots] > 0]))
+        # A server keeps no work that it could lose.
+        slots = slots[~placed.serving[slots]]
+        _, from_ms, to_ms = self.unsaved[slots].T
+        # A checkpoint that made no pause is overdue by then, and on average half an interval ago.
+        saved_ms = np.where(to_ms - from_ms > every_ms, to_ms - every_ms / 2, 0)
+        losses += self._losses("redone", take(self.unsaved, slots, saved_ms))
+        self.unsaved[slots, GPU_MS] = 0
+        return losses
+
+    def _lose_now(self, measure: Measure, gpu_ms: Floats, seen: Activity) -> None:
+        if len(slots := where_true(gpu_ms > 0)):
+            own_ms, from_ms, to_ms = gpu_ms[slots], seen.from_ms[slots], seen.to_ms[slots]
+            self.ongoing_shares[slots, _ONGOING.index(measure)] = own_ms / (to_ms - from_ms)
+            self._lose(measure, Spans(slots, np.stack([own_ms, from_ms, to_ms], axis=1)))
+
+    def _lose(self, measure: Measure, spans: Spans) -> None:
+        self._unsettled.losses += self._losses(measure, spans)
+
+    def _losses(self, measure: Measure, spans: Spans) -> list[Loss]:
+        """One for the GPUs of each booking, whose periods differ only as their nodes' clocks do."""
+        counts = spans.cells[:, GPU_MS] >= 1
+        if not np.count_nonzero(counts):
+            return []
+        bookings, which = np.unique(self._ledger.booking[spans.slots[counts]], return_inverse=True)
+        sums = np.array([np.bincount(which, cells) for cells in spans.cells[counts].T], float)
+        sums[GPU_MS + 1 : TO_MS + 1] /= np.bincount(which)
+        found = zip(bookings.tolist(), np.rint(sums.T).astype(np.int64).tolist(), strict=True)
+        return [Loss(self._ledger.split_of(booking), measure, *cells) for booking, cells in found]
+
+    def close(self, end_ms: int) -> None:
+        """Dates the losses that were found since the last call. Each call must give a later time."""
+        unsettled = self._unsettled
+        if unsettled.losses:
+            self._closed.append(
+                WindowLosses(end_ms, [time for each in unsettled.losses for time in each.times()])
+            )
+            unsettled.losses = []
+        for run, (at_ms, _) in list(unsettled.if_failed.items()):
+            if at_ms > end_ms - _EXIT_KNOWN_WITHIN_MS:
+                break
+            del unsettled.if_failed[run]
+
+    def take_losses(self) -> list[WindowLosses]:
+        closed, self._closed = self._closed, []
+        return closed
+
+    def save(self) -> Section:
+        return {**super().save(), **nest("unsettled", to_section(self._unsettled))}
+
+    def restore(self, saved: Section) -> bool:
+        unsettled = from_section(unnest("unsettled", saved), _Unsettled)
+        if unsettled is None or not super().restore(saved):
+            return False
+        self._unsettled = unsettled
+        return True
