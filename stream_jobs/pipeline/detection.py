@@ -63,7 +63,8 @@ class Detection:
         if self._unrepaired.note_change(before, after, at_ms):
             self.tracker.raise_unrepaired(self._unrepaired, None, at_ms)
 
-    def evaluate(self, window: Window, at_ms: int, refresh: bool) -> None:
+    def evaluate(self, window: Window, at_ms: int, refresh: bool) -> Window:
+        """Returns the window with what the stages have worked out."""
         self._cluster.unmuted = unmuted = self.tracker.lift_mutes(at_ms)
         for own in self._unrepaired.awaited(window):
             unmuted.setdefault(own.kind, set()).add(own.subject)
@@ -74,6 +75,7 @@ class Detection:
         self.tracker.raise_unrepaired(self._unrepaired, window, at_ms)
         if refresh:
             self.tracker.end_abandoned(at_ms)
+        return window
 
     def publish(self, at_ms: int) -> None:
         for incident in self.tracker.seen():

@@ -67,6 +67,7 @@ class Pipeline:
         self.runs = RunTracker(cluster, model)
 
         self._goodput = GoodputTracker(model.fleet, self.ledger, detection, settings.checkpoint_every_s)
+        self.runs.on_end.append(self._goodput.note_end)
         self._allocator = Allocator(model, windows, self.ledger, self._goodput, detection)
         self._membership = Membership(model, self.ledger, self._allocator, detection)
         self._ingest = Ingest(model, windows, accounting, self._allocator, detection)
@@ -233,7 +234,7 @@ class Pipeline:
         self.runs.add(window)
         self._accounting.add(window, clock.now_ms)
         at_ms = min(end_ms, clock.now_ms)
-        self._detection.evaluate(window, at_ms, refresh)
+        window = self._detection.evaluate(window, at_ms, refresh)
         self._publish(at_ms)
         self._goodput.add(window)
         clock.evaluated_until_ms = end_ms

@@ -145,9 +145,11 @@ def records(world: World) -> Iterator[Record]:
             yield sent(node, tick_ms, xid)
         world.xids.clear()
         readings = world.gpus.read(tick_ms / 1000, spec.interval_s)
+        world.progress.advance(spec.interval_s)
         for collector, chance in zip(collectors, world.noise.random(len(collectors)).tolist(), strict=True):
             node, time_ms = collector.node, tick_ms + collector.phase_ms
             if node.up and node.collecting:
                 world.truth.sampled_gpu_s += len(node.ids) * spec.interval_s
                 for event in collector.events(time_ms, readings, chance):
                     yield sent(node, time_ms, event)
+    world.progress.end_all()

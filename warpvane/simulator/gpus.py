@@ -54,6 +54,7 @@ class Gpus:
             return np.array([getattr(model, field) for model in models], float)
 
         self._empty_w, self._loaded_w = of_model("empty_w"), of_model("loaded_w")
+        self._default_limit_w = of_model("limit_w")
         self._idle_clock_mhz, self._max_operating_c = of_model("idle_clock_mhz"), of_model("max_operating_c")
         self._pcie_generation, self._inlet_c = of_model("pcie_generation"), inlet_c
         self._mean_inlet_c = inlet_c
@@ -114,6 +115,21 @@ class Gpus:
         allowed_w = self["power_limit_w"][slots] * _CAP_HEADROOM - self._loaded_w[slots]
         clock: Column = (allowed_w / self._wanted_w(slots, load)).clip(max=1) ** (1 / _POWER_EXPONENT)
         return clock
+
+    def computes(self) -> NDArray[np.bool_]:
+        """Whether each is asked for real work, and not to rest, spin or copy a checkpoint out."""
+        asked = Activity(*self.activity)
+        spins = (asked.sm_pct == WAITING.sm_pct) & (asked.dram_pct == WAITING.dram_pct)
+        return np.logical_and((asked.tensor_pct > 0) | (asked.utilization_pct > 10), ~np.asarray(spins))
+
+    def clock_kept(self, slots: Slots) -> Column:
+        """The share of the clock that they would have at their present work, with the default power limit."""
+        allowed_w = self._default_limit_w[slots] * _CAP_HEADROOM - self._loaded_w[slots]
+        wanted_w = np.maximum(self._wanted_w(slots, Activity(*self.activity[:, slots]).load), 1)
+        healthy_mhz = self["max_sm_clock_mhz"][slots] * (allowed_w / wanted_w).clip(max=1) ** (
+            1 / _POWER_EXPONENT
+        )
+        return np.minimum(self["sm_clock_mhz"][slots] / healthy_mhz, 1)
 
     def power_at(self, slots: Slots, load: float, clock: Column) -> Column:
         return self._loaded_w[slots] + self._wanted_w(slots, load) * clock**_POWER_EXPONENT

@@ -72,6 +72,7 @@ class Run:
     def start(self) -> "Run":
         self._put_pods(state="running")
         name, team = self.workload.name, self.workload.team
+        self._world.progress.start(self.id, name, self.slots, self._share)
         for rank, node in enumerate(self._nodes):
             ids = tuple(node.ids[index] for index in self._indexes(node))
             shares = () if self._share == 1 else (self._share,) * len(ids)
@@ -119,7 +120,13 @@ class Run:
         )
         self._pods = [self._world.kubernetes.put(self.group.own_pod(pod)) for pod in pods]
 
+    def save(self) -> None:
+        """A checkpoint is complete, so a failure no longer loses the work before it."""
+        self._world.progress.save(self.id)
+
     def change_pods(self, **fields: Any) -> None:
+        if fields.get("exit_code") and self.workload.workload_class in ("training", "batch"):
+            self._world.progress.fail(self.id)
         for key in self._pods:
             self._world.kubernetes.change(key, **fields)
 
@@ -172,6 +179,7 @@ class Run:
             node.changed = True
         reason = reason or ("Error" if exit_code else "Completed")
         self.change_pods(state="finished", exit_code=exit_code, exit_reason=reason, reason="")
+        self._world.progress.end(self.id)
         self._world.kubernetes.change(self._queued, state="finished")
         self._world.timeline.spawn(self._collect_garbage(self.group.finished_pods_stay_s))
 

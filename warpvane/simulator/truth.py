@@ -38,12 +38,25 @@ class Undecidable(Struct, kw_only=True):
     gpus: tuple[GpuName, ...]
 
 
+class GpuTime(Struct):
+    held_s: float = 0
+    # Without what was lost to a fault's slower pace, or done again after a failure.
+    useful_s: float = 0
+
+
 class Truth(Struct):
     faults: list[Fault] = []
     undecidable: list[Undecidable] = []
     # What each workload is, and what is special about a node, by name.
     about: dict[str, str] = {}
     sampled_gpu_s: float = 0
+    # By workload.
+    gpu_time: dict[str, GpuTime] = {}
+
+    @property
+    def goodput(self) -> float:
+        times = self.gpu_time.values()
+        return sum(each.useful_s for each in times) / sum(each.held_s for each in times)
 
     @property
     def healthy_gpu_days(self) -> float:

@@ -15,6 +15,7 @@ from warpvane.simulator.gpus import Gpus, Slots
 from warpvane.simulator.hardware import KITS_BY_VENDOR, Kit
 from warpvane.simulator.kubernetes import Kubernetes
 from warpvane.simulator.nodes import Node
+from warpvane.simulator.progress import Progress
 from warpvane.simulator.spec import FleetSpec
 from warpvane.simulator.timeline import HOUR_S, MINUTE_S, Script, Timeline
 from warpvane.simulator.truth import GpuName, Truth, Undecidable
@@ -40,6 +41,7 @@ class World:
         for node in nodes:
             self.kubernetes.add_node(node)
         self.timeline, self.truth = Timeline(), Truth()
+        self.progress = Progress(self.gpus, self.truth)
         self.numbers = count(1)
         self.xids: list[tuple[Node, LogLine]] = []
         # What a script does takes effect at the first tick that follows.

@@ -15,6 +15,7 @@ from warpvane.simulator.world import GpuGroup, Scenario, Workload
 # Time for a job to show what it is like when well, and for the last alert to come before the end.
 _SETTLE_S = 25 * MINUTE_S
 _SPARE_S = 12 * MINUTE_S
+_SLOWING_KINDS = ("imbalance", "link_errors", "overheating", "throttling")
 
 
 class Variant(NamedTuple):
@@ -66,10 +67,13 @@ class Case:
             hardware=str(self.group.kit),
         )
         world.truth.faults.append(self._fault)
+        is_service = workload is not None and workload.workload_class == "inference"
+        world.progress.is_slowed[self.group.slots] = self._kind in _SLOWING_KINDS and not is_service
 
     def end(self) -> None:
         assert self._fault
         self._fault.end_ms = self.world.tick_ms
+        self.world.progress.is_slowed[self.group.slots] = False
 
 
 def variant(

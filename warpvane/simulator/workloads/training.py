@@ -114,6 +114,7 @@ def train(run: Run, recipe: Recipe) -> Script:
         run.do(WAITING)
         run.do(_SAVING, run.slots[:1])
         yield pause_s
+        run.save()
         run.do(run.work)
         yield recipe.checkpoint_every_s / 2
         if recipe.evaluation != "none":
@@ -254,6 +255,7 @@ def _train_and_save_shards(run: Run, recipe: Recipe, active_share: float) -> Scr
             for activity, lasts_s in ((_COPYING_A_SHARD, copy_s), (IDLE, copy_s * (1 / active_share - 1))):
                 run.do(activity, run.slots[:1])
                 yield min(lasts_s, until_s - group.now_s)
+        run.save()
 
 
 def taking_turns(run: Run, recipe: Recipe) -> Script:

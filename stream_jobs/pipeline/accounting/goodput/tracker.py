@@ -15,6 +15,7 @@ from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.goodput import Measure, WindowLosses
 from schemas.incidents import SLOWING_KINDS
+from schemas.runs import Attempt
 from stream_jobs.pipeline.accounting.goodput.slowdowns import pace_in
 from stream_jobs.pipeline.accounting.goodput.spans import (
     GPU_MS,
@@ -68,6 +69,7 @@ class GoodputTracker(Columns):
     starts_by_ms = Column(np.float64)
     worked_windows = Column(np.int8)
     was_paused = Column(np.bool_)
+    is_stopped = Column(np.bool_)
     slowing_detectors = Column(np.int8)
     slow_shares = Column(np.float32, 0, 5)
     ongoing_shares = Column(np.float32, 0, len(_ONGOING))
@@ -130,6 +132,7 @@ class GoodputTracker(Columns):
                 self._lose(cause, take(self.stalled, slots, since_ms[slots]))
                 self._lose("waiting", doubted := take(self.doubted, slots, since_ms[slots]))
                 self._lose(cause, doubted)
+        np.copyto(self.is_stopped, is_lost, where=seen.is_read)
         if onsets_ms:
             waiting_ms = seen.waiting_ms + seen.working_ms * is_lost
             seen = seen._replace(working_ms=seen.working_ms * ~is_lost, waiting_ms=waiting_ms)
@@ -178,14 +181,19 @@ class GoodputTracker(Columns):
                     self._lose(measure, Spans(slots, cells))
             # A short task ends before it has worked for long enough to count as started.
             self._lose("start_up", take(self.stalled, slots[self.worked_windows[slots] > 0]))
+            # A run that ends while it is hung or stopped by a fault has failed, whoever ended it.
+            self._unsettled.losses += self._take_attempt(slots[self.is_stopped[slots]])
             if_failed = self._unsettled.if_failed
             for loss in self._take_attempt(slots):
                 _, earlier = if_failed.pop(run := loss.split.runs[0], (0, []))
                 if_failed[run] = at_ms, [*earlier, loss]
         self.reset([gpu.slot for gpu in gpus])
 
-    def note_failure(self, run: str, at_ms: int) -> None:
-        """The run, or one attempt of it, has failed. If it keeps its GPUs, it starts again on them."""
+    def note_end(self, attempt: Attempt) -> None:
+        """A run that fails and keeps its GPUs starts again on them."""
+        if attempt.outcome != "failed":
+            return
+        run, at_ms = attempt.run, attempt.ended_ms or 0
         self._unsettled.losses += self._unsettled.if_failed.pop(run, (0, []))[1]
         if gpus := self._fleet.members(run):
             self._unsettled.losses += self._take_attempt(slots := np.array([gpu.slot for gpu in gpus]))
