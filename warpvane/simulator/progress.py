@@ -6,6 +6,7 @@ It goes by what scripts have asked of each GPU, and by what faults do to its pac
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warpvane.simulator.gpus import Column, Gpus, Slots
 from warpvane.simulator.truth import GpuTime, Truth
@@ -58,13 +59,15 @@ class Progress:
     def advance(self, seconds: float) -> None:
         """Call once the GPUs have been read, for their clocks."""
         self._held_s += seconds
-        self._useful_s += seconds * self._gpus.computes() * self._pace()
+        computes = self._gpus.computes()
+        self._useful_s += seconds * computes * self._pace(computes)
 
-    def _pace(self) -> Column:
+    def _pace(self, computes: NDArray[np.bool_]) -> Column:
         """A job keeps the pace of the ranks that have to wait, or where none does, of its slowest clock."""
         pace = np.ones(len(self.is_slowed))
         for own in self._runs.values() if self.is_slowed.any() else ():
             if self.is_slowed[own.slots[0]]:
                 duty = self._gpus.duty[own.slots].min()
-                pace[own.slots] = duty if duty < 1 else self._gpus.clock_kept(own.slots).min()
+                clock = self._gpus.clock_kept(own.slots).min(where=computes[own.slots], initial=1)
+                pace[own.slots] = duty if duty < 1 else clock
         return pace

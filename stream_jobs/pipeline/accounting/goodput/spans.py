@@ -22,6 +22,10 @@ class Spans(NamedTuple):
     cells: Floats
 
 
+def spans_of(slots: Ints, gpu_ms: Floats, from_ms: Floats, to_ms: Floats) -> Spans:
+    return Spans(slots, np.stack([gpu_ms[slots], from_ms[slots], to_ms[slots]], axis=1))
+
+
 def extend(spans: Floats, gpu_ms: Floats, from_ms: Floats, to_ms: Floats) -> None:
     grows = gpu_ms > 0
     np.copyto(spans[:, FROM_MS], from_ms, where=grows & (spans[:, GPU_MS] == 0))

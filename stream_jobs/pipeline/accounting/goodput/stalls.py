@@ -24,6 +24,8 @@ class Activity(NamedTuple):
     idle_ms: Floats
     # Whether its run stands still, or waits for a few of its ranks.
     is_paused: Bools
+    # Whether no rank of its run works, as in a checkpoint. One that does is more likely evaluating.
+    may_save: Bools
 
 
 def activity_in(window: Window, is_broken: Bools) -> Activity:
@@ -39,10 +41,10 @@ def activity_in(window: Window, is_broken: Bools) -> Activity:
         working_ms = working_ms - waiting_ms
     # A broken GPU's readings prove no work, unless it is its run's only GPU.
     works = (working_ms > 0) & (~is_broken | (window.run_sizes == 1))
-    is_paused = is_read & (waits.waiting | (group_count(works, runs) == 0))
-    return Activity(
-        is_read, now.last_ms - covered_ms, now.last_ms, working_ms, waiting_ms, idle_ms, is_paused
-    )
+    may_save = is_read & (group_count(works, runs) == 0)
+    is_paused = may_save | (is_read & waits.waiting)
+    from_ms = now.last_ms - covered_ms
+    return Activity(is_read, from_ms, now.last_ms, working_ms, waiting_ms, idle_ms, is_paused, may_save)
 
 
 class Hangs(NamedTuple):

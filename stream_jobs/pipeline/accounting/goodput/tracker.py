@@ -16,6 +16,7 @@ from schemas.clock import MINUTE_MS
 from schemas.goodput import Measure, WindowLosses
 from schemas.incidents import SLOWING_KINDS
 from schemas.runs import Attempt
+from stream_jobs.pipeline.accounting.goodput.edges import Edges
 from stream_jobs.pipeline.accounting.goodput.slowdowns import pace_in
 from stream_jobs.pipeline.accounting.goodput.spans import (
     GPU_MS,
@@ -25,6 +26,7 @@ from stream_jobs.pipeline.accounting.goodput.spans import (
     Spans,
     drop,
     extend,
+    spans_of,
     take,
 )
 from stream_jobs.pipeline.accounting.goodput.stalls import Activity, activity_in, hangs_in
@@ -68,7 +70,7 @@ class GoodputTracker(Columns):
     # Until when its run counts as starting, or 0 once it has started.
     starts_by_ms = Column(np.float64)
     worked_windows = Column(np.int8)
-    was_paused = Column(np.bool_)
+    may_have_saved = Column(np.bool_)
     is_stopped = Column(np.bool_)
     slowing_detectors = Column(np.int8)
     slow_shares = Column(np.float32, 0, 5)
@@ -80,7 +82,7 @@ class GoodputTracker(Columns):
         self._hang_detectors = detection.window_detectors(("hang",))
         self._slowing_detectors = detection.window_detectors(_SLOWING_KINDS)
         self._checkpoint_every_ms = 1000 * checkpoint_every_s
-        self._unsettled = _Unsettled()
+        self._edges, self._unsettled = Edges(), _Unsettled()
         self._closed: list[WindowLosses] = []
 
     def add(self, window: Window) -> None:
@@ -88,13 +90,14 @@ class GoodputTracker(Columns):
         seen = activity_in(window, self._ledger.is_broken())
         self._note_first_samples(window, seen)
         self.ongoing_shares[seen.is_read] = 0
-        seen, is_held_up = self._follow_stalls(window, seen)
+        seen, is_doubted = self._follow_stalls(window, self._follow_edges(window, seen))
         self._follow_start(seen)
-        useful_ms = self._follow_pace(window, seen, is_held_up)
+        useful_ms = self._follow_pace(window, seen, is_doubted)
         # Only work that follows a pause shows that the pause was no failure.
-        drop(self.unsaved, self.was_paused & seen.is_read & ~seen.is_paused)
-        np.copyto(self.was_paused, seen.is_paused, where=seen.is_read)
-        extend(self.unsaved, useful_ms * ~seen.is_paused, seen.from_ms, seen.to_ms)
+        works = seen.is_read & ~seen.is_paused
+        drop(self.unsaved, self.may_have_saved & works)
+        self.may_have_saved[:] = (self.may_have_saved | seen.may_save) & ~works
+        extend(self.unsaved, useful_ms * works, seen.from_ms, seen.to_ms)
         np.copyto(self.seen_ms, seen.to_ms, where=seen.is_read)
         self.close(window.end_ms)
 
@@ -111,6 +114,17 @@ class GoodputTracker(Columns):
         for gpu in map(fleet.by_slot.__getitem__, where_true(is_new).tolist()):
             if gpu.since_ms > fleet.nodes[gpu.node].first_seen_ms + _ALREADY_THERE_MS:
                 self.starts_by_ms[gpu.slot] = gpu.since_ms + _LONGEST_START_MS
+
+    def _follow_edges(self, window: Window, seen: Activity) -> Activity:
+        if (waits_ms := self._edges.waits_ms(window, seen)) is None:
+            return seen
+        # What a slowdown or a hang has taken of the last window is not there to lose.
+        before_ms, now_ms = waits_ms[0] * (1 - self.slow_shares.max(axis=1)) * ~self.is_stopped, waits_ms[1]
+        slots, from_ms = where_true(before_ms > 0), self.seen_ms - before_ms
+        self._lose("waiting", spans_of(slots, before_ms, from_ms, self.seen_ms))
+        extend(self.stalled, before_ms, from_ms, self.seen_ms)
+        self.unsaved[:, GPU_MS] = np.maximum(self.unsaved[:, GPU_MS] - before_ms, 0)
+        return seen._replace(working_ms=seen.working_ms - now_ms, waiting_ms=seen.waiting_ms + now_ms)
 
     def _follow_stalls(self, window: Window, seen: Activity) -> tuple[Activity, Bools]:
         """Returns the activity with no work left in a stalled run, and the GPUs that may be hung."""
@@ -129,8 +143,10 @@ class GoodputTracker(Columns):
             if len(slots := where_true(is_own := seen.is_paused & ~np.isnan(since_ms) & ~is_lost)):
                 is_lost = is_lost | is_own
                 self._lose_now(cause, is_own * (seen.working_ms + seen.waiting_ms + seen.idle_ms), seen)
-                self._lose(cause, take(self.stalled, slots, since_ms[slots]))
-                self._lose("waiting", doubted := take(self.doubted, slots, since_ms[slots]))
+                # An onset is that of the first sample to show it, in the first window that it fills.
+                from_ms = (since_ms - (seen.to_ms - seen.from_ms) - 1000 * window.length_s)[slots]
+                self._lose(cause, take(self.stalled, slots, from_ms))
+                self._lose("waiting", doubted := take(self.doubted, slots, from_ms))
                 self._lose(cause, doubted)
         np.copyto(self.is_stopped, is_lost, where=seen.is_read)
         if onsets_ms:
@@ -187,7 +203,8 @@ class GoodputTracker(Columns):
             for loss in self._take_attempt(slots):
                 _, earlier = if_failed.pop(run := loss.split.runs[0], (0, []))
                 if_failed[run] = at_ms, [*earlier, loss]
-        self.reset([gpu.slot for gpu in gpus])
+        for columns in (self, self._edges):
+            columns.reset([gpu.slot for gpu in gpus])
 
     def note_end(self, attempt: Attempt) -> None:
         """A run that fails and keeps its GPUs starts again on them."""
@@ -215,9 +232,9 @@ class GoodputTracker(Columns):
 
     def _lose_now(self, measure: Measure, gpu_ms: Floats, seen: Activity) -> None:
         if len(slots := where_true(gpu_ms > 0)):
-            own_ms, from_ms, to_ms = gpu_ms[slots], seen.from_ms[slots], seen.to_ms[slots]
+            own_ms, from_ms, to_ms = (spans := spans_of(slots, gpu_ms, seen.from_ms, seen.to_ms)).cells.T
             self.ongoing_shares[slots, _ONGOING.index(measure)] = own_ms / (to_ms - from_ms)
-            self._lose(measure, Spans(slots, np.stack([own_ms, from_ms, to_ms], axis=1)))
+            self._lose(measure, spans)
 
     def _lose(self, measure: Measure, spans: Spans) -> None:
         self._unsettled.losses += self._losses(measure, spans)
@@ -250,12 +267,17 @@ class GoodputTracker(Columns):
         closed, self._closed = self._closed, []
         return closed
 
+    def grow(self, capacity: int) -> None:
+        super().grow(capacity)
+        self._edges.grow(capacity)
+
     def save(self) -> Section:
-        return {**super().save(), **nest("unsettled", to_section(self._unsettled))}
+        parts = nest("edges", self._edges.save()) | nest("unsettled", to_section(self._unsettled))
+        return {**super().save(), **parts}
 
     def restore(self, saved: Section) -> bool:
         unsettled = from_section(unnest("unsettled", saved), _Unsettled)
-        if unsettled is None or not super().restore(saved):
+        if unsettled is None or not (self._edges.restore(unnest("edges", saved)) and super().restore(saved)):
             return False
         self._unsettled = unsettled
         return True
